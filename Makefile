@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Generated code needs a runtime at least as new as its generator, so the generator is the oldest
+# that pyproject.toml allows, in an environment of its own.
+GENERATOR := .venv-protos
+PROTOC := $(GENERATOR)/bin/python -m grpc_tools.protoc -Iprotos protos/policyfuzz_protos/v1/*.proto
+
+.PHONY: demo test install lint protos bench constraints
+
+demo: install
+	$(BIN)/policyfuzz run --env mountain-car --tests 50000
+
+test: install
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+install: $(VENV)/.installed
+
+lint: install $(GENERATOR)/.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && \
+	$(PROTOC) --python_out="$$fresh" --pyi_out="$$fresh" --grpc_python_out="$$fresh" && \
+	diff -r -x '*.proto' -x '__*' "$$fresh/policyfuzz_protos/v1" protos/policyfuzz_protos/v1
+
+protos: $(GENERATOR)/.installed
+	$(PROTOC) --python_out=protos --pyi_out=protos --grpc_python_out=protos
+
+bench: install
+	$(PIP) --editable '.[bench]'
+	$(BIN)/python -m benchmarks $(BENCH)
+
+constraints: install
+	$(PIP) uv
+	$(BIN)/python scripts/pin.py
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+$(GENERATOR)/.installed:
+	$(PYTHON) -m venv $(GENERATOR)
+	$(GENERATOR)/bin/python -m pip install --quiet grpcio-tools==1.66.2
+	touch $@

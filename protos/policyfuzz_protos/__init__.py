@@ -1,0 +1,1 @@
+"""The gRPC contracts of policyfuzz and the code generated from them."""

@@ -1,0 +1,1 @@
+"""The services behind policyfuzz. Internal, apart from what docs/extending.md names."""

@@ -1,0 +1,1 @@
+"""Policies: conversion into bundles, and batched inference."""

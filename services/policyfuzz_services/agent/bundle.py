@@ -1,0 +1,78 @@
+"""A policy as one safetensors file: a JSON description, an ONNX graph and arrays. No pickle."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import safetensors.numpy
+from pydantic import Field, JsonValue, ValidationError
+from safetensors import SafetensorError
+
+from policyfuzz_services.core.batches import Arrays
+from policyfuzz_services.core.errors import SetupError, describe
+from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.spaces import Spaces
+
+FORMAT = 1
+
+# Graph inputs that are no observations. Output "next_" + name follows each recurrent state.
+NOISE = "policy_noise"
+STATE = "policy_state_"
+
+
+class Normalisation(Model):
+    """Frozen VecNormalize settings; the arrays are "mean/KEY" and "variance/KEY"."""
+
+    keys: list[str]
+    clip: float
+    epsilon: float
+
+
+class Description(Model):
+    format: int = FORMAT
+    algorithm: str
+    # Code that acts in place of a graph.
+    function: str | None = None
+    # As the network was trained, so after any frame stack. Unknown for a foreign graph.
+    spaces: Spaces | None = None
+    # Every forward pass has this many rows, since rounding can depend on their number.
+    tile: int = Field(default=64, ge=1, le=4_096)
+    normalisation: Normalisation | None = None
+    frame_stack: int = Field(default=1, ge=1, le=256)
+    masked: bool = False
+    # Why it cannot act stochastically; None if it can.
+    deterministic_because: str | None = None
+    # How to rebuild the Stable-Baselines3 policy from the arrays "weights/NAME", critics included.
+    training: dict[str, JsonValue] = Field(default_factory=dict)
+    # For a bundled agent: its recipe and what was measured.
+    provenance: dict[str, JsonValue] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    description: Description
+    graph: bytes = b""
+    arrays: Arrays = field(default_factory=dict)
+
+    def to_bytes(self) -> bytes:
+        blobs = {"description": self.description.model_dump_json().encode(), "graph": self.graph}
+        return safetensors.numpy.save(
+            {name: np.frombuffer(blob, dtype=np.uint8) for name, blob in blobs.items()}
+            | {name: np.asarray(array, order="C") for name, array in self.arrays.items()}
+        )
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Bundle":
+        try:
+            arrays = safetensors.numpy.load(data)
+            description = Description.model_validate_json(arrays.pop("description").tobytes())
+            graph = arrays.pop("graph").tobytes()
+        except (SafetensorError, KeyError, ValidationError) as error:
+            raise SetupError(
+                f"The policy is not a policyfuzz bundle ({describe(error):.100})."
+            ) from error
+        if description.format > FORMAT:
+            raise SetupError("The policy was bundled by a newer policyfuzz; upgrade to use it.")
+        return cls(description, graph, arrays)
+
+

@@ -1,0 +1,156 @@
+"""Rebuilds the policy in a Stable-Baselines3 .zip of version 1.x or 2.x, without its pickles."""
+
+import base64
+import importlib
+import io
+import json
+import math
+import pickle
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+
+from policyfuzz_services.agent.conversion import inert
+from policyfuzz_services.agent.conversion.upgrade import upgrade
+from policyfuzz_services.core import limits
+from policyfuzz_services.core.errors import LimitError, PolicyfuzzError, SetupError, describe
+
+# Where the classes live that a checkpoint may name without any flag.
+_LIBRARY_MODULES = {
+    *(f"stable_baselines3.{name}.policies" for name in ("common", "dqn", "sac", "td3")),
+    *(
+        f"sb3_contrib.{name}.policies"
+        for name in ("ars", "crossq", "qrdqn", "tqc", "common.maskable", "common.recurrent")
+    ),
+    "stable_baselines3.common.torch_layers",
+    "torch.nn.modules.activation",
+    "torch.nn.modules.linear",
+}
+_TRAINING_ONLY = ("optimizer_class", "optimizer_kwargs")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    policy: BasePolicy
+    # The algorithm's plain settings, such as gamma; enough to tell algorithms apart.
+    settings: dict[str, Any]
+    policy_arguments: dict[str, Any]
+
+
+def read_checkpoint(path: Path, trust_code: bool) -> Checkpoint:
+    try:
+        return _read(path, trust_code)
+    except PolicyfuzzError:
+        raise
+    except Exception as error:
+        raise SetupError(
+            f"{path} is damaged, or is no Stable-Baselines3 checkpoint ({describe(error):.200})."
+        ) from error
+
+
+def _read(path: Path, trust_code: bool) -> Checkpoint:
+    with zipfile.ZipFile(path) as archive:
+        _refuse_large(archive, path)
+        data = json.loads(archive.read("data"))
+        weights = _read_weights(archive.read("policy.pth"), path)
+
+    def decode(key: str) -> Any:
+        if not (isinstance(data[key], dict) and ":serialized:" in data[key]):
+            return data[key]
+        pickled = base64.b64decode(data[key][":serialized:"])
+        try:
+            return _revive(inert.read(pickled))
+        except _NeedsCodeError as error:
+            if trust_code:
+                return pickle.loads(pickled)
+            raise SetupError(
+                f"{path} needs to run code of its own ({key} refers to {error}); "
+                "pass --trust-code if you trust the file."
+            ) from None
+
+    policy_class = decode("policy_class")
+    arguments = {k: v for k, v in decode("policy_kwargs").items() if k not in _TRAINING_ONLY}
+    arguments, weights = upgrade(policy_class, arguments, weights)
+    if data.get("use_sde"):
+        arguments["use_sde"] = True
+    # ARS has no optimiser, and so no schedule.
+    schedule = [] if "ARS" in policy_class.__name__ else [lambda _: 0.0]
+    with torch.random.fork_rng(devices=[]):
+        policy = policy_class(
+            decode("observation_space"), decode("action_space"), *schedule, **arguments
+        )
+    policy.load_state_dict(weights)
+    return Checkpoint(policy, plain_settings(data), arguments)
+
+
+def plain_settings(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Keeps an algorithm's numbers, but not those that differ between two saves of one model."""
+    return {
+        key: value
+        for key, value in sorted(attributes.items())
+        if isinstance(value, int | float) and math.isfinite(value) and key != "start_time"
+    }
+
+
+def _refuse_large(archive: zipfile.ZipFile, path: Path) -> None:
+    unpacked = sum(member.file_size for member in archive.infolist())
+    if unpacked > limits.MODEL_BYTES:
+        raise LimitError(
+            f"{path} unpacks to {unpacked // limits.MIB} MiB, "
+            f"and the limit is {limits.MODEL_BYTES // limits.MIB} MiB."
+        )
+
+
+def _read_weights(data: bytes, path: Path) -> dict[str, torch.Tensor]:
+    # Since torch 1.6 the weights are an archive within the archive.
+    if zipfile.is_zipfile(io.BytesIO(data)):
+        _refuse_large(zipfile.ZipFile(io.BytesIO(data)), path)
+    try:
+        return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
+    except pickle.UnpicklingError as error:
+        raise SetupError(f"The weights in {path} hold more than tensors; none was run.") from error
+
+
+class _NeedsCodeError(Exception):
+    pass
+
+
+def _revive(value: Any) -> Any:
+    """Turns inert stand-ins into spaces, numbers and the libraries' own classes."""
+    if isinstance(value, dict):
+        return {key: _revive(item) for key, item in value.items() if key not in _TRAINING_ONLY}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_revive, value))
+    value = inert.numbers(value)
+    if (reference := inert.reference(value)) is None:
+        return value
+    module, _, name = reference.rpartition(".")
+    if isinstance(value, type) and module in _LIBRARY_MODULES:
+        found = getattr(importlib.import_module(module), name, None)
+        if isinstance(found, type) and issubclass(found, torch.nn.Module):
+            return found
+    if isinstance(value, inert.Inert) and module.startswith(("gym.spaces", "gymnasium.spaces")):
+        return _space(name, value.state)
+    raise _NeedsCodeError("a pickled function or class" if "cloudpickle" in module else reference)
+
+
+def _space(kind: str, state: dict[str, Any]) -> spaces.Space[Any]:
+    fields = {key: inert.numbers(value) for key, value in state.items()}
+    match kind:
+        case "Box":
+            return spaces.Box(fields["low"], fields["high"], dtype=inert.dtype(state["dtype"]).type)
+        case "Discrete":
+            return spaces.Discrete(fields["n"])
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(fields["nvec"])
+        case "MultiBinary":
+            return spaces.MultiBinary(_revive(state["n"]))
+        case "Dict":
+            # As pairs, which keep their order; the features are joined in it.
+            return spaces.Dict(list(_revive(state["spaces"]).items()))
+    raise SetupError(f"The policy has a {kind} space, which is not supported.")

@@ -1,0 +1,221 @@
+"""Traces a Stable-Baselines3 policy, through the library's own code, into an ONNX graph."""
+
+import copy
+import io
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.distributions import (
+    DiagGaussianDistribution,
+    SquashedDiagGaussianDistribution,
+)
+from stable_baselines3.common.policies import BasePolicy
+
+from policyfuzz_services.agent.bundle import NOISE, STATE, Bundle, Description
+from policyfuzz_services.agent.conversion.checkpoint import Checkpoint
+from policyfuzz_services.agent.graph_policy import GraphPolicy
+from policyfuzz_services.core.batches import Arrays
+from policyfuzz_services.core.errors import SetupError, describe
+from policyfuzz_services.core.gym_spaces import from_gymnasium
+from policyfuzz_services.core.services import PolicyStart
+from policyfuzz_services.core.spaces import ACTION_MASK, OBSERVATION, Spaces
+from policyfuzz_services.core.spec import PolicySpec
+
+_LARGE_OBSERVATION_BYTES = 4_096
+_TOLERANCE = 1e-4
+_ALGORITHM_OF_MODULE = {
+    "maskable": "MaskablePPO",
+    "recurrent": "RecurrentPPO",
+    "dqn": "DQN",
+    "qrdqn": "QR-DQN",
+    "sac": "SAC",
+    "td3": "TD3",
+    "tqc": "TQC",
+    "crossq": "CrossQ",
+    "ars": "ARS",
+}
+
+
+def export(checkpoint: Checkpoint) -> Bundle:
+    """Returns a bundle that has been tested against the policy's own `predict`."""
+    policy = checkpoint.policy
+    described = from_gymnasium(policy.observation_space, policy.action_space)
+    algorithm = _algorithm(checkpoint)
+    was_training = policy.training
+    policy.set_training_mode(False)
+    try:
+        actor = _Actor(policy, described)
+        large = sum(spec.nbytes for spec in described.observations) > _LARGE_OBSERVATION_BYTES
+        description = Description(
+            algorithm=algorithm,
+            spaces=described,
+            tile=4 if large else 64,
+            masked=algorithm == "MaskablePPO",
+            deterministic_because=_deterministic_because(actor, algorithm),
+            training={
+                "policy_class": _plain(type(policy)),
+                "policy_arguments": _plain(checkpoint.policy_arguments),
+                "settings": checkpoint.settings,
+            },
+        )
+        weights = {f"weights/{k}": v.cpu().numpy().copy() for k, v in policy.state_dict().items()}
+        bundle = Bundle(description, _trace(actor, described), weights)
+        _verify(bundle, policy, described)
+    finally:
+        policy.set_training_mode(was_training)
+    return bundle
+
+
+class _Actor(torch.nn.Module):
+    """From observations, states and noise to actions or scores, and next states."""
+
+    def __init__(self, policy: BasePolicy, described: Spaces) -> None:
+        super().__init__()
+        self.policy: Any = policy
+        self.described = described
+        self.distribution = getattr(getattr(policy, "actor", policy), "action_dist", None)
+        self.extra_inputs: dict[str, tuple[int, ...]] = {}
+        if shape := getattr(policy, "lstm_hidden_state_shape", None):
+            layers, _, size = shape
+            self.extra_inputs = {f"{STATE}hidden": (layers, size), f"{STATE}cell": (layers, size)}
+        if isinstance(self.distribution, DiagGaussianDistribution):
+            self.extra_inputs[NOISE] = (described.action.size,)
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        names = [spec.name for spec in self.described.observations]
+        given = dict(zip([*names, *self.extra_inputs], tensors, strict=True))
+        observation: Any = {name: given[name] for name in names}
+        if not self.described.is_dict:
+            observation = observation[OBSERVATION]
+        states = [given[name].transpose(0, 1) for name in given if name.startswith(STATE)]
+
+        # Scores rather than their argmax: they show NaN, and take masks and noise later.
+        scores: list[torch.Tensor] = []
+        heads = [getattr(self.policy, n, None) for n in ("action_net", "q_net", "quantile_net")]
+        head = next((module for module in heads if module is not None), self)
+        with head.register_forward_hook(lambda _module, _inputs, output: scores.append(output)):
+            if states:
+                # A zero state is what the start of an episode means, so the flag can stay off.
+                starts = torch.zeros(len(tensors[0]), device=tensors[0].device)
+                action, states = self.policy._predict(observation, states, starts, True)
+            else:
+                action = self.policy._predict(observation, deterministic=True)
+
+        if self.described.action.kind == "box":
+            action = self._continuous(action, given.get(NOISE))
+        elif self.described.action.kind != "multi_binary":
+            action = scores[-1].mean(dim=1) if hasattr(self.policy, "quantile_net") else scores[-1]
+        return action, *(state.transpose(0, 1) for state in states)
+
+    def _continuous(self, action: torch.Tensor, noise: torch.Tensor | None) -> torch.Tensor:
+        if noise is not None and self.distribution is not None:
+            normal = self.distribution.distribution
+            action = normal.mean + normal.stddev * noise
+            if isinstance(self.distribution, SquashedDiagGaussianDistribution):
+                action = torch.tanh(action)
+        space = self.policy.action_space
+        low, high = (torch.tensor(b.ravel()).to(action) for b in (space.low, space.high))
+        if self.policy.squash_output:
+            return low + 0.5 * (action + 1.0) * (high - low)
+        return torch.minimum(torch.maximum(action, low), high)
+
+
+def _trace(actor: _Actor, described: Spaces) -> bytes:
+    examples = {
+        spec.name: torch.from_numpy(np.zeros((2, *spec.shape), dtype=spec.dtype))
+        for spec in described.observations
+    } | {name: torch.zeros(2, *shape) for name, shape in actor.extra_inputs.items()}
+    outputs = ["action", *(f"next_{name}" for name in examples if name.startswith(STATE))]
+    graph = io.BytesIO()
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            # They concern branches on data, and the comparison with `predict` tests for those.
+            warnings.simplefilter("ignore")
+            torch.onnx.export(
+                actor.eval(),
+                tuple(example.to(actor.policy.device) for example in examples.values()),
+                graph,  # type: ignore[arg-type]
+                input_names=list(examples),
+                output_names=outputs,
+                dynamic_axes={name: {0: "batch"} for name in [*examples, *outputs]},
+                dynamo=False,
+            )
+    except Exception as error:
+        raise SetupError(
+            f"The policy cannot be converted to ONNX ({describe(error):.200}); "
+            "wrap it in a Python function and name that as module:name."
+        ) from error
+    return graph.getvalue()
+
+
+def _verify(bundle: Bundle, policy: BasePolicy, described: Spaces, count: int = 32) -> None:
+    masked = bundle.description.masked
+    start = PolicyStart(
+        policy=PolicySpec(policy=""),
+        spaces=described.replace(action_mask=masked),
+        seeds=np.zeros(count, dtype=np.uint64),
+    )
+    session = GraphPolicy(bundle).open(start)
+    space = copy.deepcopy(policy.observation_space)
+    space.seed(0)
+    state = None
+    # Two steps, so that a recurrent state is tested too.
+    for _ in range(2):
+        observations = _observations(space, count)
+        given: Any = observations if described.is_dict else observations[OBSERVATION]
+        due, state = policy.predict(given, state, deterministic=True)
+        if masked:
+            observations[ACTION_MASK] = np.ones((count, sum(described.action.choices)), dtype=bool)
+        actions = session.act(np.arange(count), observations)
+        agree = np.isclose(actions, due, _TOLERANCE, _TOLERANCE).reshape(count, -1).all(axis=1)
+        # Rounding may tip one near tie between choices.
+        if (~agree).sum() > (described.action.kind != "box"):
+            raise SetupError(
+                "Converted to ONNX, the policy acts differently from its own predict(); "
+                "wrap it in a Python function and name that as module:name."
+            )
+
+
+def _observations(space: spaces.Space[Any], count: int) -> Arrays:
+    parts = space.spaces if isinstance(space, spaces.Dict) else {OBSERVATION: space}
+    batches = {}
+    for name, part in parts.items():
+        batches[name] = np.array([part.sample() for _ in range(count)], dtype=part.dtype)
+        if batches[name].dtype.kind == "f":
+            # Some spaces are bounded by the largest float, where any network overflows.
+            batches[name] = np.tanh(batches[name])
+    return batches
+
+
+def _algorithm(checkpoint: Checkpoint) -> str:
+    modules = [part for cls in type(checkpoint.policy).__mro__ for part in cls.__module__.split(".")]
+    known = next((_ALGORITHM_OF_MODULE[m] for m in modules if m in _ALGORITHM_OF_MODULE), None)
+    settings = checkpoint.settings
+    if known == "TD3" and settings.get("target_noise_clip") == 0:
+        return "DDPG"
+    on_policy = "TRPO" if "cg_max_steps" in settings else "PPO" if "n_epochs" in settings else "A2C"
+    return known or on_policy
+
+
+def _deterministic_because(actor: _Actor, algorithm: str) -> str | None:
+    if actor.distribution is None:
+        return f"{algorithm} has no distribution over actions"
+    if actor.described.action.kind == "multi_binary":
+        return "sampling MultiBinary actions is not supported"
+    if actor.described.action.kind == "box" and NOISE not in actor.extra_inputs:
+        return "it explores with gSDE, whose noise predict() never draws again"
+    return None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, str | int | float | None):
+        return value
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}:{named.__qualname__}"

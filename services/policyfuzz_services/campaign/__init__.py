@@ -1,0 +1,1 @@
+"""The loop that joins the services, and the front door."""

@@ -1,0 +1,1 @@
+"""What all services share: records, specs, Protocols and the episode loop. No gRPC, no torch."""

@@ -1,0 +1,67 @@
+"""The one gate through which a spec or a bundle can name Python code."""
+
+import functools
+import importlib
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from policyfuzz_services.core.errors import SetupError, describe
+
+LIVE = "live:"
+
+
+@dataclass(frozen=True)
+class CodeAccess:
+    """Says whether named code may run, and holds the live objects of a script or notebook."""
+
+    trusted: bool = False
+    live: dict[str, Any] = field(default_factory=dict)
+
+    def require_trust(self, name: str) -> None:
+        if not self.trusted:
+            raise SetupError(
+                f"{name!r} names Python code. A server never runs that; for a campaign directory "
+                "that you trust, pass --trust-code."
+            )
+
+    def load(self, name: str) -> Any:
+        """Returns the object named by `module:name`, `path/file.py:name` or `live:key`."""
+        if name.startswith(LIVE):
+            if name not in self.live:
+                raise SetupError(
+                    f"The campaign used a live Python object as its {name.removeprefix(LIVE)}, "
+                    "which is never stored; pass it again through the Python API."
+                )
+            return self.live[name]
+        self.require_trust(name)
+        module, _, attribute = name.rpartition(":")
+        if not module:
+            raise SetupError(f"{name!r} should name Python code as module:name.")
+        try:
+            return functools.reduce(getattr, attribute.split("."), import_module(module))
+        except Exception as error:
+            raise SetupError(f"Cannot load {name!r}: {describe(error)}.") from error
+
+
+def import_module(module: str) -> Any:
+    """Imports by name or by path; a file's folder joins the search path, as a script's does."""
+    if not module.endswith(".py"):
+        return importlib.import_module(module)
+    path = Path(module).resolve(strict=True)
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    imported = importlib.import_module(path.stem)
+    if Path(imported.__file__ or "").resolve() != path:
+        raise ImportError(f"another module named {path.stem!r} is already in use; rename the file")
+    return imported
+
+
+def anchor(name: str, folder: Path) -> str:
+    """Turns `module:name` into an absolute `file.py:name` if the module lies in `folder`."""
+    module, colon, attribute = name.rpartition(":")
+    if not colon or name.startswith(LIVE):
+        return name
+    file = folder / (module if module.endswith(".py") else f"{module}.py")
+    return f"{file.resolve()}:{attribute}" if module.endswith(".py") or file.is_file() else name

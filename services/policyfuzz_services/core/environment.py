@@ -1,0 +1,111 @@
+"""What an environment is to the rest of policyfuzz."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import Field, JsonValue
+
+from policyfuzz_services.core.batches import Array, Arrays, Batch
+from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.records import Cases, Trajectories
+from policyfuzz_services.core.spaces import InputSpace, Spaces
+
+
+class EnvironmentInfo(Model):
+    """environment.proto specifies each field."""
+
+    input_space: InputSpace
+    spaces: Spaces
+    horizon: int
+    state_size: int
+    state_low: list[float]
+    state_high: list[float]
+    descriptor_size: int
+    extras: list[str] = Field(default_factory=list)
+    progress_extra: str | None = None
+    progress_margin: float = 0.0
+    low_return: float | None = None
+    repeatable: bool = True
+    parallel_episodes: int = 64
+    initial_size: int = 1_000
+    nominal_rate: float = 100.0
+    default_agent: str | None = None
+    default_validator: str | None = None
+    strategy_settings: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
+
+    @property
+    def trajectory_bytes(self) -> int:
+        """The size of one episode's record if it runs to the horizon."""
+        return (self.horizon + 1) * (4 * self.state_size + self.spaces.action.nbytes + 8)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Step(Batch):
+    """One row for each episode that was reset or advanced."""
+
+    outcomes: Array
+    observations: Arrays
+    states: Array
+    rewards: Array
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class World:
+    """Where a policy that reads the simulator itself finds what it controls."""
+
+    __pydantic_config__ = Batch.__pydantic_config__
+
+    address: str
+    actor: int
+    route: Array
+
+
+class Episodes(ABC):
+    """Episodes that run side by side and never affect each other. For one thread."""
+
+    first: Step
+    worlds: Sequence[World] = ()
+
+    @abstractmethod
+    def step(self, rows: Array, actions: Array) -> Step:
+        """Advances the running episodes `rows`, applying the horizon and the crash rule.
+
+        The arrays of the result belong to the caller.
+        """
+
+    def extras(self) -> Arrays:
+        """Returns a float64 column, over all the episodes, for each name in the info's `extras`."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Releases the simulators."""
+
+
+class Environment(ABC):
+    """Turns cases into episodes. It keeps no state between calls, and threads may share it."""
+
+    info: EnvironmentInfo
+
+    @abstractmethod
+    def start(self, cases: Cases) -> Episodes:
+        """Resets one episode for each case; a case that is refused starts as `INVALID`."""
+
+    def sample(self, count: int, rng: np.random.Generator) -> Array:
+        return self.info.input_space.sample(count, rng)
+
+    def describe_behaviour(self, trajectories: Trajectories) -> Array:
+        """Returns a descriptor for each episode; by default its mean state and its final state."""
+        sums = np.add.reduceat(trajectories.states, trajectories.starts, dtype=np.float64)
+        final = trajectories.states[trajectories.starts + trajectories.lengths - 1]
+        return np.hstack([sums / trajectories.lengths[:, None], final])
+
+    def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
+        """Yields an RGB picture of one case after the reset and after each action."""
+        raise SetupError("This environment cannot draw its episodes.")
+
+    @property
+    def frames_per_second(self) -> float:
+        return 30.0

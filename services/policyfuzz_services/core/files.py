@@ -1,0 +1,36 @@
+"""Writing files so that a reader sees each one whole or not at all."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from policyfuzz_services.core.errors import InfrastructureError
+
+PARTIAL = ".partial-"
+
+
+def partial_path(path: Path) -> Path:
+    """Returns an unused name beside `path`, with the same suffix."""
+    return path.with_name(f"{PARTIAL}{uuid.uuid4().hex}{path.suffix}")
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, and renames it to `path` once it is written and on disk."""
+    partial = partial_path(path)
+    try:
+        yield partial
+        with partial.open("r+b") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise InfrastructureError(f"Cannot write {path}: {error.strerror or error}.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with atomically(path) as partial:
+        partial.write_bytes(data)

@@ -1,0 +1,16 @@
+"""Stated limits. docs/reference.md lists them."""
+
+MIB = 1 << 20
+
+MODEL_BYTES = 512 * MIB  # as a file, and again when unpacked
+CAMPAIGN_FILE_BYTES = MIB
+HORIZON = 100_000
+COORDINATES = 1_000
+BATCH_SIZE = 65_536
+BATCH_BYTES = 32 * MIB  # a batch's inputs, one step's observations, or one episode's trajectory
+LAG = 64
+WORKERS = 1_024
+STATE_SIZE = 512  # a longer observation is recorded in pooled form
+MESSAGE_BYTES = 64 * MIB
+CHUNK_BYTES = MIB
+ROLLOUT_BYTES = 256 * MIB  # the trajectories that one rollout holds while it runs

@@ -1,0 +1,10 @@
+"""Finds environments and strategies by name, built in or installed."""
+
+from collections.abc import Mapping
+from importlib.metadata import EntryPoint, entry_points
+
+
+def registered(group: str, built_in: Mapping[str, str]) -> dict[str, EntryPoint]:
+    """Maps names to entry points, which import nothing until loaded. Built-in names win."""
+    own = {name: EntryPoint(name, target, group) for name, target in built_in.items()}
+    return {point.name: point for point in entry_points(group=group)} | own

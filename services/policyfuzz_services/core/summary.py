@@ -1,0 +1,64 @@
+"""What is said about a campaign. spec.proto specifies each field."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import Field
+
+from policyfuzz_services.core.environment import EnvironmentInfo
+from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.spec import ResolvedSpec
+
+FORMAT = 1
+
+Status = Literal["queued", "running", "finished", "interrupted", "failed"]
+
+
+class Summary(Model):
+    """A campaign's totals."""
+
+    id: str
+    status: Status
+    reason: str = ""
+    env: str
+    strategy: str
+    tests: int = 0
+    crashes: int = 0
+    valid: int = 0
+    unconfirmed: int = 0
+    unique_crashes: int = 0
+    distinct_crashes: int = 0
+    stopped: int = 0
+    invalid: int = 0
+    errors: int = 0
+    seconds: float = 0.0
+    progress: float = 0.0
+    digest: str = ""
+    remarks: list[str] = Field(default_factory=list)
+
+    @property
+    def active(self) -> bool:
+        return self.status in ("queued", "running")
+
+
+class Manifest(Model):
+    format: int = FORMAT
+    spec: ResolvedSpec
+    environment: EnvironmentInfo
+    versions: dict[str, str]
+    created: str
+    status: Status
+
+
+class Finding(Model):
+    """One thing that the preflight examined."""
+
+    name: str
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    summary: Summary
+    state: bytes = b""

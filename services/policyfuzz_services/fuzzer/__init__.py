@@ -1,0 +1,1 @@
+"""Strategies, and the session that runs one for a campaign."""

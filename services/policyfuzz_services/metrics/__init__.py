@@ -1,0 +1,1 @@
+"""The campaign directory, and what is computed from it."""

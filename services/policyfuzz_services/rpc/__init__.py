@@ -1,0 +1,1 @@
+"""What all services share on the wire: messages, errors, channels and serving."""

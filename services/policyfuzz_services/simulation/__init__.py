@@ -1,0 +1,1 @@
+"""Environments: batched reset and step, and whole rollouts."""

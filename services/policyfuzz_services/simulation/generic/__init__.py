@@ -1,0 +1,1 @@
+"""Any Gymnasium environment, with the inputs and the crash rule that a spec declares."""

@@ -1,0 +1,47 @@
+"""Finds what makes a Gymnasium environment: an id, or a function named in the spec."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import gymnasium
+from gymnasium.envs.registration import parse_env_id
+
+from policyfuzz_services.core.code import LIVE, CodeAccess, import_module
+from policyfuzz_services.core.errors import SetupError, missing_extra, suggest
+from policyfuzz_services.core.spec import EnvironmentSpec
+
+Env: TypeAlias = gymnasium.Env[Any, Any]
+
+
+def find_factory(
+    spec: EnvironmentSpec, code: CodeAccess, other_names: Sequence[str]
+) -> Callable[..., Env]:
+    """Returns a function from constructor arguments to a new environment."""
+    module, _, name = spec.name.rpartition(":")
+    if module and not spec.name.startswith(LIVE):
+        code.require_trust(spec.name)
+        import_module(module)
+    if module and (spec.name.startswith(LIVE) or name not in gymnasium.registry):
+        factory: Callable[..., Env] = code.load(spec.name)
+        return factory
+    if name not in gymnasium.registry:
+        known = [*other_names, *gymnasium.registry]
+        raise SetupError(f"There is no environment {spec.name!r}; {suggest(name, known)}")
+    return functools.partial(_make, name, max_episode_steps=spec.horizon)
+
+
+def family(env: Env) -> str:
+    """Returns the id without its version, such as "CartPole"; empty if there is no id."""
+    registration = env.unwrapped.spec
+    return parse_env_id(registration.id)[1] if registration else ""
+
+
+def _make(env_id: str, **arguments: Any) -> Env:
+    try:
+        return gymnasium.make(env_id, disable_env_checker=True, **arguments)
+    except gymnasium.error.DependencyNotInstalled as error:
+        # Gymnasium's own advice leads to a build that needs SWIG and a compiler.
+        if "box2d" in str(error).lower():
+            raise missing_extra(env_id, "box2d") from error
+        raise

@@ -1,0 +1,36 @@
+"""Builds the environment that a spec names."""
+
+from policyfuzz_services.core import limits
+from policyfuzz_services.core.code import CodeAccess
+from policyfuzz_services.core.environment import Environment
+from policyfuzz_services.core.errors import LimitError, PolicyfuzzError, SetupError, describe
+from policyfuzz_services.core.plugins import registered
+from policyfuzz_services.core.spec import EnvironmentSpec
+
+_BUILT_IN = {
+    "mountain-car": "policyfuzz_services.simulation.mountain_car:MountainCar",
+    "bipedal-walker": "policyfuzz_services.simulation.walker:make_walker",
+}
+
+
+def make_environment(spec: EnvironmentSpec, code: CodeAccess) -> Environment:
+    named = registered("policyfuzz.environments", _BUILT_IN)
+    try:
+        if spec.name in named:
+            environment: Environment = named[spec.name].load()(spec)
+        else:
+            # Late, so that the vectorised benchmarks start without importing Gymnasium.
+            from policyfuzz_services.simulation.generic.environment import GymnasiumEnvironment
+
+            environment = GymnasiumEnvironment(spec, code, other_names=list(named))
+    except PolicyfuzzError:
+        raise
+    except Exception as error:
+        raise SetupError(f"Cannot make the environment {spec.name!r}: {describe(error)}.") from error
+    if environment.info.trajectory_bytes > limits.BATCH_BYTES:
+        raise LimitError(
+            f"One episode of {spec.name!r} would record "
+            f"{environment.info.trajectory_bytes // limits.MIB} MiB, and the limit is "
+            f"{limits.BATCH_BYTES // limits.MIB} MiB; set a shorter horizon."
+        )
+    return environment

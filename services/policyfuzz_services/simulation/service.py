@@ -1,0 +1,126 @@
+"""The simulation service, in the caller's process."""
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+
+from policyfuzz_services.core import limits
+from policyfuzz_services.core.batches import Array, Arrays
+from policyfuzz_services.core.code import CodeAccess
+from policyfuzz_services.core.environment import Environment, EnvironmentInfo, Episodes, Step
+from policyfuzz_services.core.episode_loop import run_episodes
+from policyfuzz_services.core.errors import LimitError, SetupError
+from policyfuzz_services.core.records import Cases, Outcome, Results
+from policyfuzz_services.core.services import Agent, Job
+from policyfuzz_services.core.spaces import check_rows
+from policyfuzz_services.core.spec import EnvironmentSpec
+from policyfuzz_services.core.tasks import Task
+from policyfuzz_services.simulation.failures import blamed_on_environment, isolating_failures
+from policyfuzz_services.simulation.registry import make_environment
+
+
+class LocalSimulation:
+    def __init__(self, agent: Agent, code: CodeAccess) -> None:
+        self._agent = agent
+        self._by_json = functools.lru_cache(maxsize=16)(
+            lambda text: make_environment(EnvironmentSpec.model_validate_json(text), code)
+        )
+
+    def environment(self, env: EnvironmentSpec) -> Environment:
+        return self._by_json(env.model_dump_json())
+
+    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        return self.environment(env).info
+
+    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
+        environment = self.environment(env)
+        _check_count(count, environment.info)
+        return environment.sample(count, np.random.default_rng(seed))
+
+    def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
+        environment = self.environment(env)
+        _check_cases(cases, environment.info)
+        if len(cases) > (most := _capacity(environment.info)):
+            raise LimitError(f"At most {most} episodes of {env.name!r} can run side by side.")
+        with blamed_on_environment():
+            return _CheckedEpisodes(environment.start(cases), environment.info)
+
+    def rollout(self, job: Job) -> Task[Results]:
+        environment = self.environment(job.env)
+        _check_cases(job.cases, environment.info)
+
+        def attempt(part: Job) -> Task[Results]:
+            with blamed_on_environment():
+                return (yield from run_episodes(environment, self._agent, part))
+
+        size = _capacity(environment.info)
+        parts = []
+        for start in range(0, len(job.cases), size):
+            part = replace(job, cases=job.cases[start : start + size])
+            parts.append((yield from isolating_failures(attempt, part, environment.info)))
+        return Results.concatenate(parts)
+
+
+def _capacity(info: EnvironmentInfo) -> int:
+    """The most episodes that may run side by side within the limits on memory and messages."""
+    by_step = limits.BATCH_BYTES // sum(spec.nbytes for spec in info.spaces.observations)
+    by_trajectory = limits.ROLLOUT_BYTES // info.trajectory_bytes
+    return max(1, min(info.parallel_episodes, by_step, by_trajectory))
+
+
+def _check_count(count: int, info: EnvironmentInfo) -> None:
+    most = min(limits.BATCH_SIZE, limits.BATCH_BYTES // (8 * info.input_space.dim))
+    if not 0 < count <= most:
+        raise LimitError(f"A batch holds from 1 to {most} cases, not {count}.")
+
+
+def _check_cases(cases: Cases, info: EnvironmentInfo) -> None:
+    _check_count(len(cases), info)
+    count = len(cases)
+    due = {
+        "ids": ("int64", (count,)),
+        "inputs": ("float64", (count, info.input_space.dim)),
+        "env_seeds": ("int64", (count,)),
+    }
+    for name, column in cases.columns().items():
+        if (column.dtype.name, column.shape) != due[name]:
+            raise SetupError(
+                f"The tensor {name!r} is {column.dtype.name} {column.shape}, "
+                f"but {due[name][0]} {due[name][1]} was due."
+            )
+    inside = info.input_space.contains(cases.inputs) & (cases.env_seeds >= 0)
+    if not inside.all():
+        raise SetupError(
+            f"Case {cases.ids[~inside][0]} lies outside the input space, or its seed is negative."
+        )
+
+
+class _CheckedEpisodes(Episodes):
+    """Guards an environment against callers from outside; the episode loop needs no guard."""
+
+    def __init__(self, episodes: Episodes, info: EnvironmentInfo) -> None:
+        self._episodes = episodes
+        self._action = info.spaces.action
+        self._outcomes = episodes.first.outcomes.copy()
+        self.first = episodes.first
+
+    def step(self, rows: Array, actions: Array) -> Step:
+        check_rows(rows, len(self._outcomes))
+        self._action.check(actions, len(rows))
+        if (self._outcomes[rows] != Outcome.RUNNING).any():
+            raise SetupError("An episode that has ended cannot be advanced.")
+        low, high = self._action.bounds()
+        whole = self._action.kind == "box" or (actions % 1 == 0).all()
+        if not (whole and ((low <= actions) & (actions <= high)).all()):
+            raise SetupError(f"The tensor 'action' holds values outside {self._action}.")
+        with blamed_on_environment():
+            step = self._episodes.step(rows, actions.astype(self._action.dtype))
+        self._outcomes[rows] = step.outcomes
+        return step
+
+    def extras(self) -> Arrays:
+        return self._episodes.extras()
+
+    def close(self) -> None:
+        self._episodes.close()

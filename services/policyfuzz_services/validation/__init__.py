@@ -1,0 +1,1 @@
+"""The differential check that a crash was avoidable."""

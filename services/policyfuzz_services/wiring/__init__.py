@@ -1,0 +1,1 @@
+"""The only place that knows which implementation stands behind each Protocol."""
