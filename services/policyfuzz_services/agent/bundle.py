@@ -1,7 +1,6 @@
 """A policy as one safetensors file: a JSON description, an ONNX graph and arrays. No pickle."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 import safetensors.numpy
@@ -74,5 +73,3 @@ class Bundle:
         if description.format > FORMAT:
             raise SetupError("The policy was bundled by a newer policyfuzz; upgrade to use it.")
         return cls(description, graph, arrays)
-
-

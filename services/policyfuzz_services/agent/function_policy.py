@@ -18,7 +18,7 @@ class FunctionPolicy:
     def __init__(self, target: Any) -> None:
         if not callable(target):
             raise SetupError(
-                f"A policy in Python should be a function or a class, not a {type(target).__name__}."
+                f"A policy in Python is a function or a class, not a {type(target).__name__}."
             )
         self._target = target
 
@@ -52,7 +52,9 @@ class FunctionSession:
 
     def _function(self, row: int) -> Callable[[Any], Any]:
         if row not in self._instances:
-            self._instances[row] = self._target() if isinstance(self._target, type) else self._target
+            self._instances[row] = (
+                self._target() if isinstance(self._target, type) else self._target
+            )
         return self._instances[row]
 
     def _observation(self, observations: Arrays, index: int) -> Any:

@@ -54,7 +54,7 @@ class GraphPolicy:
             and (trained is None or _same_meaning(trained, offered, spaces.action))
         ):
             return preprocessors
-        due = trained or f"observations {({name: self.graph.shapes[name] for name in inputs})}"
+        due = trained or f"observations { ({name: self.graph.shapes[name] for name in inputs}) }"
         frames = self.bundle.description.frame_stack
         stacked = f" (stacked {frames} times for the policy)" if frames > 1 else ""
         raise SetupError(
@@ -116,7 +116,9 @@ class GraphSession:
             return self._actions.from_values(output)
         if self._noise:
             output = output + self._noise.gumbel(rows, output.shape[1])
-        return self._actions.from_scores(output, observations[ACTION_MASK] if self._masked else None)
+        return self._actions.from_scores(
+            output, observations[ACTION_MASK] if self._masked else None
+        )
 
     def close(self) -> None:
         pass

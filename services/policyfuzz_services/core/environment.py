@@ -10,7 +10,7 @@ from pydantic import Field, JsonValue
 from policyfuzz_services.core.batches import Array, Arrays, Batch
 from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.model import Model
-from policyfuzz_services.core.records import Cases, Trajectories
+from policyfuzz_services.core.records import Cases, Needs, Outcome, Results, Trajectories
 from policyfuzz_services.core.spaces import InputSpace, Spaces
 
 
@@ -40,6 +40,33 @@ class EnvironmentInfo(Model):
     def trajectory_bytes(self) -> int:
         """The size of one episode's record if it runs to the horizon."""
         return (self.horizon + 1) * (4 * self.state_size + self.spaces.action.nbytes + 8)
+
+    @property
+    def verdict_extras(self) -> list[str]:
+        """The names of the extras that come with a verdict."""
+        return ["weak_verdict", *(f"validator_{n}" for n in ("outcome", "return", *self.extras))]
+
+    def show_case(self, cases: Cases, row: int) -> str:
+        shown = self.input_space.show(cases.inputs[row])
+        is_seed = self.input_space.coordinates[0].kind == "seed"
+        return shown if is_seed else f"{shown}; environment seed {cases.env_seeds[row]}"
+
+    def error_results(self, messages: list[str], needs: Needs) -> Results:
+        """Returns one `ERROR` row for each message, shaped like this environment's results."""
+        count = len(messages)
+        none_kept = Trajectories.empty(count, self.state_size, self.spaces.action)
+        return Results(
+            outcomes=np.full(count, Outcome.ERROR, dtype=np.int8),
+            verdicts=np.zeros(count, dtype=np.int8),
+            steps=np.zeros(count, dtype=np.int64),
+            returns=np.zeros(count),
+            final_states=np.zeros((count, self.state_size), dtype=np.float32),
+            trajectory_hashes=np.zeros(count, dtype=np.uint64),
+            extras={name: np.full(count, np.nan) for name in self.extras},
+            errors=messages,
+            descriptors=np.zeros((count, self.descriptor_size)) if needs.descriptors else None,
+            trajectories=None if needs.trajectories == "none" else none_kept,
+        )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

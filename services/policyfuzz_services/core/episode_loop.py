@@ -122,5 +122,7 @@ def _results(
         extras=extras,
         errors=[""] * len(outcomes),
         descriptors=environment.describe_behaviour(paths) if needs.descriptors else None,
-        trajectories=kept[needs.trajectories] if needs.trajectories in kept else paths.only(crashed),
+        trajectories=kept[needs.trajectories]
+        if needs.trajectories in kept
+        else paths.only(crashed),
     )

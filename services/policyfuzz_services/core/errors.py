@@ -35,6 +35,10 @@ class UnavailableError(InfrastructureError):
     """A failure that may pass, so the work is worth another try."""
 
 
+class SessionLostError(UnavailableError):
+    """A fuzzer session has gone with its replica; only its last snapshot can bring it back."""
+
+
 class EpisodeError(InfrastructureError):
     """An environment or a policy broke while episodes were running."""
 

@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from policyfuzz_services.core.errors import InfrastructureError
@@ -21,6 +21,7 @@ def atomically(path: Path) -> Iterator[Path]:
     """Yields a temporary path, and renames it to `path` once it is written and on disk."""
     partial = partial_path(path)
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         with partial.open("r+b") as written:
             os.fsync(written.fileno())
@@ -28,7 +29,8 @@ def atomically(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise InfrastructureError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -3,6 +3,7 @@
 MIB = 1 << 20
 
 MODEL_BYTES = 512 * MIB  # as a file, and again when unpacked
+BUNDLE_BYTES = 2 * MODEL_BYTES  # the graph, and the weights for repair
 CAMPAIGN_FILE_BYTES = MIB
 HORIZON = 100_000
 COORDINATES = 1_000

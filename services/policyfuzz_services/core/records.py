@@ -13,6 +13,7 @@ from policyfuzz_services.core.batches import Array, Arrays, Batch, Rows
 from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.hashing import hash_rows
 from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.spaces import TensorSpec
 
 NO_TEST = -1
 NO_GENERATION = -1
@@ -86,6 +87,16 @@ class Trajectories(Batch):
     def __post_init__(self) -> None:
         if not self.lengths.sum() == len(self.states) == len(self.actions) == len(self.rewards):
             raise SetupError("The lengths of Trajectories do not add up to their rows.")
+
+    @classmethod
+    def empty(cls, count: int, state_size: int, action: TensorSpec) -> Self:
+        """Stands for `count` episodes that were not kept."""
+        return cls(
+            lengths=np.zeros(count, dtype=np.int64),
+            states=np.zeros((0, state_size), dtype=np.float32),
+            actions=np.zeros((0, *action.shape), dtype=action.dtype),
+            rewards=np.zeros(0),
+        )
 
     @cached_property
     def starts(self) -> Array:

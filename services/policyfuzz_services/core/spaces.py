@@ -165,4 +165,6 @@ def check_rows(rows: Array, count: int) -> None:
         and 0 <= rows[0] <= rows[-1] < count
         and (rows[1:] > rows[:-1]).all()
     ):
-        raise SetupError(f"The tensor 'rows' should hold increasing integers from 0 to {count - 1}.")
+        raise SetupError(
+            f"The tensor 'rows' should hold increasing integers from 0 to {count - 1}."
+        )

@@ -40,6 +40,10 @@ class Summary(Model):
     def active(self) -> bool:
         return self.status in ("queued", "running")
 
+    def killed(self) -> "Summary":
+        """What an active summary means once nothing is running its campaign."""
+        return self.replace(status="interrupted", reason="killed")
+
 
 class Manifest(Model):
     format: int = FORMAT

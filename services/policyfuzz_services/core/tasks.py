@@ -18,13 +18,13 @@ T = TypeVar("T")
 Task: TypeAlias = Generator[Prefixes | None, Array | None, T]
 
 
-def _stop_none(prefixes: Prefixes) -> Array:
+def stop_none(prefixes: Prefixes) -> Array:
     return np.zeros(len(prefixes), dtype=bool)
 
 
 def complete(
     task: Task[T],
-    judge: Callable[[Prefixes], Array] = _stop_none,
+    judge: Callable[[Prefixes], Array] = stop_none,
     on_heartbeat: Callable[[], None] = lambda: None,
 ) -> T:
     """Runs a task to its end. An exception from either callback cancels it."""

@@ -7,11 +7,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from policyfuzz_services.core.environment import EnvironmentInfo
 from policyfuzz_services.core.errors import EpisodeError, HangError, PolicyfuzzError, describe
-from policyfuzz_services.core.records import Needs, Outcome, Results, Trajectories
+from policyfuzz_services.core.records import Results
 from policyfuzz_services.core.services import Job
 from policyfuzz_services.core.tasks import Task
 
@@ -46,7 +44,7 @@ def isolating_failures(
     except EpisodeError as error:
         _log.debug("An attempt at %d cases failed", count, exc_info=error)
         if failed and count == 1:
-            return _error_row(str(error), info, job.needs)
+            return info.error_results([str(error)], job.needs)
         # Each hang costs a whole timeout, so halving would be the slow way to find one.
         size = 1 if isinstance(error, HangError) else (count + 1) // 2
     parts = []
@@ -54,25 +52,3 @@ def isolating_failures(
         part = replace(job, cases=job.cases[start : start + size])
         parts.append((yield from isolating_failures(attempt, part, info, failed=True)))
     return Results.concatenate(parts)
-
-
-def _error_row(message: str, info: EnvironmentInfo, needs: Needs) -> Results:
-    action = info.spaces.action
-    no_trajectory = Trajectories(
-        lengths=np.zeros(1, dtype=np.int64),
-        states=np.zeros((0, info.state_size), dtype=np.float32),
-        actions=np.zeros((0, *action.shape), dtype=action.dtype),
-        rewards=np.zeros(0),
-    )
-    return Results(
-        outcomes=np.full(1, Outcome.ERROR, dtype=np.int8),
-        verdicts=np.zeros(1, dtype=np.int8),
-        steps=np.zeros(1, dtype=np.int64),
-        returns=np.zeros(1),
-        final_states=np.zeros((1, info.state_size), dtype=np.float32),
-        trajectory_hashes=np.zeros(1, dtype=np.uint64),
-        extras={name: np.full(1, np.nan) for name in info.extras},
-        errors=[message],
-        descriptors=np.zeros((1, info.descriptor_size)) if needs.descriptors else None,
-        trajectories=None if needs.trajectories == "none" else no_trajectory,
-    )

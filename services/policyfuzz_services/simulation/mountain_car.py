@@ -61,7 +61,7 @@ class MountainCar(Environment):
         from gymnasium.envs.classic_control import MountainCarEnv
 
         with MountainCarEnv(render_mode="rgb_array") as stock:
-            stock.state = inputs
+            stock.state = (inputs[0], inputs[1])
             yield np.asarray(stock.render())
             for action in actions:
                 stock.step(action)

@@ -26,7 +26,9 @@ def make_environment(spec: EnvironmentSpec, code: CodeAccess) -> Environment:
     except PolicyfuzzError:
         raise
     except Exception as error:
-        raise SetupError(f"Cannot make the environment {spec.name!r}: {describe(error)}.") from error
+        raise SetupError(
+            f"Cannot make the environment {spec.name!r}: {describe(error)}."
+        ) from error
     if environment.info.trajectory_bytes > limits.BATCH_BYTES:
         raise LimitError(
             f"One episode of {spec.name!r} would record "

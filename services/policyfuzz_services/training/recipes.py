@@ -27,6 +27,9 @@ class Recipe:
     accepted_failure_rates: tuple[float, float]
     # Lower bounds on the medians of per-episode extras: standing still never fails, yet is useless.
     least_medians: Mapping[str, float]
+    # The last `candidates` checkpoints are tried, each on `trials` random cases.
+    candidates: int
+    trials: int
 
 
 def _mountain_car() -> gymnasium.Env[Any, Any]:
@@ -81,6 +84,8 @@ RECIPES = {
         target_failure_rate=0.015,
         accepted_failure_rates=(0.005, 0.05),
         least_medians={},
+        candidates=30,
+        trials=2_000,
     ),
     "mountain-car-ppo": Recipe(
         benchmark="mountain-car",
@@ -90,11 +95,19 @@ RECIPES = {
         steps=480_000,
         checkpoint_every=32_000,
         seed=0,
-        settings={"n_steps": 16, "batch_size": 64, "n_epochs": 4, "gamma": 0.99, "gae_lambda": 0.98},
+        settings={
+            "n_steps": 16,
+            "batch_size": 64,
+            "n_epochs": 4,
+            "gamma": 0.99,
+            "gae_lambda": 0.98,
+        },
         normalize=True,
         target_failure_rate=0.0,
         accepted_failure_rates=(0.0, 0.0),
         least_medians={},
+        candidates=30,
+        trials=2_000,
     ),
     "bipedal-walker-tqc": Recipe(
         benchmark="bipedal-walker",
@@ -108,6 +121,8 @@ RECIPES = {
         target_failure_rate=0.03,
         accepted_failure_rates=(0.005, 0.08),
         least_medians={"distance": 22.0},
+        candidates=10,
+        trials=250,
     ),
     "bipedal-walker-sac": Recipe(
         benchmark="bipedal-walker",
@@ -121,5 +136,7 @@ RECIPES = {
         target_failure_rate=0.0,
         accepted_failure_rates=(0.0, 0.02),
         least_medians={"distance": 22.0},
+        candidates=10,
+        trials=250,
     ),
 }

@@ -191,7 +191,9 @@ def _observations(space: spaces.Space[Any], count: int) -> Arrays:
 
 
 def _algorithm(checkpoint: Checkpoint) -> str:
-    modules = [part for cls in type(checkpoint.policy).__mro__ for part in cls.__module__.split(".")]
+    modules = [
+        part for cls in type(checkpoint.policy).__mro__ for part in cls.__module__.split(".")
+    ]
     known = next((_ALGORITHM_OF_MODULE[m] for m in modules if m in _ALGORITHM_OF_MODULE), None)
     settings = checkpoint.settings
     if known == "TD3" and settings.get("target_noise_clip") == 0:

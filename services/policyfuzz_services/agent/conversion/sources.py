@@ -12,7 +12,7 @@ from policyfuzz_services.agent.conversion import zoo
 from policyfuzz_services.agent.conversion.statistics import with_saved_statistics, with_statistics
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.bundled import bundled_agents
-from policyfuzz_services.core.code import anchor
+from policyfuzz_services.core.code import LIVE, anchor
 from policyfuzz_services.core.errors import LimitError, SetupError, describe, suggest
 from policyfuzz_services.core.model import Count, Model
 from policyfuzz_services.core.spec import NO_POLICY, WrapperSpec
@@ -35,23 +35,35 @@ class PolicySource(Model):
     def _from_source(cls, value: Any) -> Any:
         return {"source": str(value)} if isinstance(value, str | Path) else value
 
+    @property
+    def changes_bundle(self) -> bool:
+        return bool(self.statistics or self.frame_stack)
+
+    def applied_to(self, bundle: Bundle) -> Bundle:
+        """Adds the statistics and the frame stack that are stated."""
+        if bundle.description.function and self.changes_bundle:
+            raise SetupError("A policy in Python does its own normalising and frame stacking.")
+        if self.statistics:
+            bundle = with_saved_statistics(bundle, _checked(Path(self.statistics)))
+        return _stacked(bundle, self.frame_stack) if self.frame_stack else bundle
+
     def anchored(self, folder: Path) -> "PolicySource":
         """Makes paths, and modules that lie in `folder`, independent of the working directory."""
         source = self.source
         if source.lower() == NO_POLICY:
             source = NO_POLICY
-        elif not source.startswith(HUB) and source not in bundled_agents():
+        elif not source.startswith((HUB, LIVE)) and source not in bundled_agents():
             is_code = _CODE.fullmatch(source) and not (folder / source).exists()
-            source = anchor(source, folder) if is_code else _within(folder, source)
+            source = anchor(source, folder) if is_code else within(folder, source)
         return self.replace(
             source=source,
-            statistics=self.statistics and _within(folder, self.statistics),
+            statistics=self.statistics and within(folder, self.statistics),
             wrappers=self.wrappers
             and [wrapper.replace(name=anchor(wrapper.name, folder)) for wrapper in self.wrappers],
         )
 
 
-def _within(folder: Path, path: str) -> str:
+def within(folder: Path, path: str) -> str:
     # A campaign file written on Windows should work everywhere.
     return str((folder / Path(path.replace("\\", "/")).expanduser()).absolute())
 
@@ -64,15 +76,13 @@ def convert(policy: PolicySource, trust_code: bool = False) -> Bundle:
 
         path, companions = hub.download(source)
     elif _CODE.fullmatch(source) and not Path(source).exists():
-        if policy.statistics or policy.frame_stack:
-            raise SetupError("A policy in Python does its own normalising and frame stacking.")
-        return of_function(source)
+        return policy.applied_to(of_function(source))
     else:
         path = _locate(source)
         if path.suffix.lower() not in (".onnx", ".safetensors"):
             companions = zoo.companions_of(path)
 
-    statistics = Path(policy.statistics) if policy.statistics else companions.statistics
+    statistics = policy.statistics or companions.statistics
     if companions.needs_statistics and not statistics:
         raise SetupError(
             f"{path} was trained on normalised observations, but its vecnormalize.pkl is missing; "
@@ -80,14 +90,13 @@ def convert(policy: PolicySource, trust_code: bool = False) -> Bundle:
         )
     if companions.wrappers and policy.wrappers is None:
         raise SetupError(
-            f"{path} was trained with the wrappers {str(companions.wrappers):.200}; list them "
+            f"{path} was trained with the wrappers {companions.wrappers!s:.200}; list them "
             "under the policy's `wrappers` in a campaign file, or write `wrappers: []` for none."
         )
     bundle = _read(path, trust_code)
-    if statistics:
-        bundle = with_saved_statistics(bundle, _checked(statistics))
     frames = policy.frame_stack or max(companions.frame_stack, bundle.description.frame_stack)
-    return _stacked(bundle, frames)
+    found = policy.replace(statistics=statistics, frame_stack=frames if frames > 1 else None)
+    return found.applied_to(bundle)
 
 
 def of_function(name: str) -> Bundle:
@@ -180,7 +189,9 @@ def _read_onnx(path: Path) -> Bundle:
     except LimitError:
         raise
     except Exception as error:
-        raise SetupError(f"{path} is damaged, or is no ONNX file ({describe(error):.200}).") from error
+        raise SetupError(
+            f"{path} is damaged, or is no ONNX file ({describe(error):.200})."
+        ) from error
     reason = "an ONNX file has no distribution over actions"
     return Bundle(
         Description(algorithm="ONNX", deterministic_because=reason), model.SerializeToString()

@@ -58,7 +58,7 @@ class Start:
         for path, value in self.attributes.items():
             *parents, name = path.split(".")
             owner = functools.reduce(getattr, parents, core)
-            changed |= not np.array_equal(getattr(owner, name, None), value)
+            changed |= not np.array_equal(getattr(owner, name, ()), value)
             setattr(owner, name, value)
         return changed
 
@@ -117,7 +117,9 @@ def _set_state(core: Any, values: dict[str, Any]) -> None:
             f"{type(core).__name__} has no vector `state` to set; "
             "declare the input as an attribute, an option or an argument."
         )
-    places = {f"{key}{i}": (vector, i) for key, vector in vectors.items() for i in range(len(vector))}
+    places = {
+        f"{key}{i}": (vector, i) for key, vector in vectors.items() for i in range(len(vector))
+    }
     for place, value in values.items():
         if place not in places:
             raise SetupError(f"The state has no element {place!r}; {suggest(place, places)}")

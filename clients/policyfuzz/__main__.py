@@ -1,0 +1,3 @@
+from policyfuzz.cli import main
+
+main(prog_name="policyfuzz")

@@ -1,0 +1,115 @@
+"""The functions of the Python API, which mirror the commands. docs/python.md shows them in use."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from policyfuzz import replaying, running
+from policyfuzz.campaign import Campaign
+from policyfuzz.setups import Setup, code_access, take_live_objects
+from policyfuzz_services.core.code import CodeAccess
+from policyfuzz_services.core.errors import InfrastructureError, SetupError, suggest
+from policyfuzz_services.core.spec import Resources
+from policyfuzz_services.core.summary import Finding, Summary
+
+if TYPE_CHECKING:
+    from policyfuzz.estimating import Estimate
+
+
+def run(
+    file: Path | str | None = None,
+    *,
+    trust_code: bool = False,
+    progress: running.Progress = None,
+    **options: Any,
+) -> Campaign:
+    """Runs a campaign in this process and its workers.
+
+    Args:
+        file: A campaign file, which the options override.
+        trust_code: Lets a model file run code of its own while it is converted.
+        progress: Called with the summary several times a second.
+        **options: Any key of a campaign file or of its `env`. `env` may also be a function that
+            makes the environment; `agent` and `validator` a Stable-Baselines3 model or a
+            function; `crash` and `descriptor` a function.
+
+    Raises:
+        SetupError: The set-up is wrong.
+        InfrastructureError: The campaign broke. What it had found is in its directory.
+    """
+    setup = Setup.of(file, options, trust_code)
+    out = running.destination(setup)
+    return _ended(out, running.run_here(setup, out, progress))
+
+
+def resume(
+    path: Path | str,
+    *,
+    workers: int | None = None,
+    memory_gigabytes: float | None = None,
+    trust_code: bool = False,
+    progress: running.Progress = None,
+    **live: Any,
+) -> Campaign:
+    """Continues a campaign. Functions that were passed to `run` are passed again, as then."""
+    given = {"workers": workers, "memory_gigabytes": memory_gigabytes}
+    resources = Resources.parse(given, "Invalid option")
+    summary = running.resume_here(Path(path), resources, _code(trust_code, live), progress)
+    return _ended(Path(path), summary)
+
+
+def check(
+    file: Path | str | None = None, *, trust_code: bool = False, **options: Any
+) -> list[Finding]:
+    """Examines the set-up that `run` would get, and returns what passed and what did not."""
+    return running.check_here(Setup.of(file, options, trust_code))
+
+
+def estimate(
+    file: Path | str | None = None, *, trust_code: bool = False, **options: Any
+) -> "Estimate":
+    """Measures the agent's failure rate on `tests` random cases; the options are those of `run`."""
+    from policyfuzz import estimating
+
+    return estimating.estimate(Setup.of(file, options, trust_code))
+
+
+def replay(
+    path: Path | str,
+    ids: Sequence[int] | None = None,
+    *,
+    reruns: int = 0,
+    video: Path | str | None = None,
+    workers: int | None = None,
+    trust_code: bool = False,
+    **live: Any,
+) -> replaying.Replay:
+    """Runs tests again: those in `ids`, or every crash. `live` is as for `resume`.
+
+    Args:
+        reruns: For a stochastic agent, how often to run each test with other action noise too.
+        video: A .gif or .mp4 file, to film the one test in `ids`, or else the first crash.
+    """
+    chosen = [] if video and ids is None else ids
+    film = Path(video) if video else None
+    return replaying.replay(Path(path), chosen, _code(trust_code, live), reruns, film, workers)
+
+
+def _code(trusted: bool, live: dict[str, Any]) -> CodeAccess:
+    known = ("env", "agent", "validator", "crash", "descriptor")
+    for name in live.keys() - known:
+        raise SetupError(f"There is no option {name!r}; {suggest(name, known)}")
+    return code_access(take_live_objects(live), trusted)
+
+
+def _ended(path: Path, summary: Summary) -> Campaign:
+    remarks = " ".join(summary.remarks)
+    if summary.status == "interrupted":
+        raise KeyboardInterrupt(f"policyfuzz.resume({str(path)!r}) continues the campaign.")
+    if summary.status == "failed":
+        error = SetupError if summary.reason == "setup" else InfrastructureError
+        raise error(f"The campaign in {path} stopped. {remarks}")
+    if remarks:
+        warnings.warn(remarks, stacklevel=3)
+    return Campaign(path)

@@ -1,0 +1,59 @@
+"""A stored campaign, for reading. Nothing here runs any code that the campaign names."""
+
+from pathlib import Path
+
+import pyarrow as pa
+
+from policyfuzz_services.core.errors import ConflictError, SetupError, suggest
+from policyfuzz_services.core.files import atomically
+from policyfuzz_services.core.summary import Summary
+from policyfuzz_services.metrics import export
+from policyfuzz_services.metrics.directory import CampaignDirectory
+
+
+class Campaign:
+    """A campaign directory, finished or still running."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self._directory = CampaignDirectory(self.path)
+        self.input_names = [
+            c.name for c in self._directory.manifest.environment.input_space.coordinates
+        ]
+        """The names of the numbers in a test's `input`, in order."""
+
+    @property
+    def summary(self) -> Summary:
+        """The totals as of the last checkpoint."""
+        return self._directory.summary()
+
+    def tests(self, *, crashes: bool = False, actions: bool = False) -> pa.Table:
+        """Returns a row for each test, or for each crash; `actions` adds those that were stored."""
+        return pa.concat_tables(export.exported_tables(self._directory, crashes, actions))
+
+    def export(
+        self,
+        file: Path | str,
+        *,
+        format: str | None = None,
+        crashes: bool = False,
+        actions: bool = False,
+    ) -> int:
+        """Writes the rows of `tests` to a file, by default in the format of its suffix.
+
+        Returns:
+            The number of rows.
+        """
+        path = Path(file)
+        format = format or path.suffix.lower().removeprefix(".")
+        if format not in export.WRITERS:
+            raise SetupError(f"There is no format {format!r}; {suggest(format, export.WRITERS)}")
+        if path.is_dir() or self._directory.owns(path):
+            raise ConflictError(f"{path} is a folder or a part of the campaign; name another file.")
+        with atomically(path) as partial, partial.open("wb") as opened:
+            return export.write(
+                export.exported_tables(self._directory, crashes, actions), format, opened
+            )
+
+    def __repr__(self) -> str:
+        return f"Campaign({str(self.path)!r})"

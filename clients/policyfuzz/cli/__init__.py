@@ -1,0 +1,22 @@
+"""The command line. A command imports what it needs when it runs, so that --help is quick."""
+
+import click
+
+from policyfuzz.cli import campaigns, operations, remote, stored
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="policyfuzz")
+def main() -> None:
+    """Finds, validates and replays the failures of trained reinforcement-learning agents.
+
+    \b
+    Start with:   policyfuzz run --env mountain-car --tests 50000
+    Exit status:  0 done, 1 a gate failed, 2 wrong set-up or input, 3 infrastructure failed
+    """
+
+
+for _module in (campaigns, stored, remote, operations):
+    for _command in vars(_module).values():
+        if isinstance(_command, click.Command):
+            main.add_command(_command)

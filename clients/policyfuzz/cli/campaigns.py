@@ -1,0 +1,115 @@
+"""Commands that run an agent: run, resume, check and estimate."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from policyfuzz.cli import options, summaries
+from policyfuzz.cli.command import BROKEN, WRONG_INPUT, Output, command
+from policyfuzz.cli.remote import watched
+
+
+@command()
+@options.setup
+@click.option(
+    "--out", metavar="DIR", help="A new folder for the results.  [default: in campaigns/]"
+)
+@options.optional_server
+@options.fail_on_crash
+def run(
+    file: Path | None, server: str | None, fail_on_crash: bool, trust_code: bool, **given: Any
+) -> Output:
+    """Search for an agent's failures. Options override the campaign FILE."""
+    from policyfuzz import running
+    from policyfuzz.setups import Setup
+
+    setup = Setup.of(file, given, trust_code)
+    out = running.destination(setup)
+    if server:
+        from policyfuzz.server import Server
+
+        with Server(server) as remote:
+            started = remote.submit(file, trust_code=trust_code, **given)
+            summary, status = watched(remote, started.id, fail_on_crash)
+            if summary.status != "finished":
+                return summaries.of_server(summary, server, status)
+            remote.download(summary.id, out)
+    else:
+        with summaries.live_progress() as progress:
+            summary = running.run_here(setup, out, progress)
+        status = summaries.exit_status(summary, fail_on_crash)
+    return summaries.of_directory(summary, out, status)
+
+
+@command()
+@click.argument("campaign", metavar="DIR")
+@options.workers
+@click.option("--memory-gigabytes", metavar="GIB", help="Another limit for the campaign's state.")
+@options.trust_code
+@options.optional_server
+@options.fail_on_crash
+def resume(
+    campaign: str, server: str | None, fail_on_crash: bool, trust_code: bool, **given: Any
+) -> Output:
+    """Continue a campaign from its checkpoint. With --server, DIR is its id."""
+    from policyfuzz import running
+    from policyfuzz_services.core.code import CodeAccess
+    from policyfuzz_services.core.spec import Resources
+
+    if server:
+        from policyfuzz.server import Server
+
+        with Server(server) as remote:
+            summary, status = watched(remote, remote.resume(campaign, **given).id, fail_on_crash)
+        return summaries.of_server(summary, server, status)
+    path, resources = Path(campaign), Resources.parse(given, "Invalid option")
+    with summaries.live_progress() as progress:
+        summary = running.resume_here(path, resources, CodeAccess(trust_code), progress)
+    return summaries.of_directory(summary, path, summaries.exit_status(summary, fail_on_crash))
+
+
+@command()
+@options.setup
+@options.optional_server
+def check(file: Path | None, server: str | None, **given: Any) -> Output:
+    """Examine a set-up without starting a campaign."""
+    import policyfuzz
+
+    if server:
+        with policyfuzz.Server(server) as remote:
+            findings = remote.check(file, **given)
+    else:
+        findings = policyfuzz.check(file, **given)
+    failed = [finding.name for finding in findings if not finding.passed]
+    lines = [f"{'ok  ' if f.passed else 'FAIL'}  {f.name}: {f.detail}" for f in findings]
+    document = {"passed": not failed, "findings": [finding.model_dump() for finding in findings]}
+    broke = any(name.endswith("errors") for name in failed)
+    return Output(document, "\n".join(lines), BROKEN if broke else WRONG_INPUT if failed else 0)
+
+
+@command()
+@options.subject
+@click.option("--tests", metavar="N", help="How many random cases.  [default: 1000]")
+def estimate(file: Path | None, **given: Any) -> Output:
+    """Measure an agent's failure rate on random cases, with an exact 95% interval."""
+    import policyfuzz
+
+    found = policyfuzz.estimate(file, **given)
+    lines = [f"{found.failures:,} of {found.tests:,} random cases fail."]
+    if found.failures:
+        lines.append(
+            f"The failure rate is {_percent(found.rate)} "
+            f"(95% interval {_percent(found.low)} to {_percent(found.high)})."
+        )
+    else:
+        lines.append(f"The failure rate is below {_percent(found.high)}, with 95% confidence.")
+    if found.invalid:
+        lines.append(f"The environment refused another {found.invalid:,} cases.")
+    for name, span in found.failing_inputs.items():
+        lines.append(f"The failures have {name} from {span.low:.4g} to {span.high:.4g}.")
+    return Output(found.model_dump(), "\n".join(lines))
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"

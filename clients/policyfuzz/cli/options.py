@@ -1,0 +1,96 @@
+"""Options that several commands take. Values stay text: the campaign file's rules read them."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
+
+F = TypeVar("F", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def _ranges(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> Any:
+    inputs = {}
+    for value in values:
+        if not (found := re.fullmatch(r"\s*([^=]+?)\s*=\s*\[?([^,:]+)[,:]([^,:\]]+)\]?\s*", value)):
+            raise click.BadParameter(
+                f"{value!r} should be NAME=LOW:HIGH, such as position=-1.2:0.6."
+            )
+        inputs[found[1]] = {"range": [found[2], found[3]]}
+    return inputs or None
+
+
+workers = click.option("--workers", metavar="N", help="Worker processes.  [default: one per core]")
+trust_code = click.option(
+    "--trust-code", is_flag=True, help="Run code that a model file or a stored campaign names."
+)
+fail_on_crash = click.option(
+    "--fail-on-crash", is_flag=True, help="Exit with 1 if a crash is valid or unchecked."
+)
+optional_server = click.option("--server", metavar="HOST:PORT", help="Use this campaign service.")
+server = click.option(
+    "--server",
+    metavar="HOST:PORT",
+    default=DEFAULT_ADDRESSES["campaign"],
+    envvar="POLICYFUZZ_SERVER",
+    show_default=True,
+    show_envvar=True,
+    help="The campaign service.",
+)
+tests = click.option("--tests", metavar="N", help="The budget in tests, such as 50000 or 1e5.")
+
+subject = _together(
+    click.argument("file", type=PATH, required=False),
+    click.option(
+        "--env",
+        metavar="NAME",
+        help="mountain-car, bipedal-walker, a Gymnasium id or module:factory.",
+    ),
+    click.option(
+        "--agent",
+        metavar="SOURCE",
+        help="A Stable-Baselines3 .zip, an RL Zoo folder, an .onnx file, hf:OWNER/REPO or "
+        "module:function.  [default: the bundled agent]",
+    ),
+    click.option("--statistics", metavar="FILE", help="The agent's vecnormalize.pkl."),
+    click.option("--horizon", metavar="STEPS", help="The most steps in an episode."),
+    click.option(
+        "--range",
+        "inputs",
+        metavar="NAME=LOW:HIGH",
+        multiple=True,
+        callback=_ranges,
+        help="Another range for one input coordinate.",
+    ),
+    click.option("--seed", metavar="S", help="Seeds the search.  [default: 0]"),
+    click.option("--env-seed", metavar="S|vary", help="Seeds the environment.  [default: 0]"),
+    workers,
+    click.option("--force", flag_value=True, default=None, help="Go on if the preflight objects."),
+    trust_code,
+)
+setup = _together(
+    subject,
+    click.option(
+        "--validator",
+        metavar="SOURCE|none",
+        help="The policy that shows a crash was avoidable.  [default: the bundled one, if any]",
+    ),
+    click.option("--strategy", metavar="NAME", help="[default: mdpfuzz; random for a bare seed]"),
+    tests,
+    click.option("--time", metavar="90s", help="The budget in time.  [default: 60s]"),
+    click.option("--batch-size", metavar="N", help="Tests asked of the strategy at once."),
+    click.option("--initial-size", metavar="N", help="Inputs in the initial corpus."),
+)

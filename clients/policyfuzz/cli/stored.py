@@ -1,0 +1,109 @@
+"""Commands on a campaign directory: show, export and replay."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from policyfuzz.cli import options, summaries
+from policyfuzz.cli.command import GATE_FAILED, Output, command, terminal
+from policyfuzz_services.core.errors import SetupError
+
+_SHOWN = 5
+
+
+@command()
+@click.argument("directory", metavar="DIR", type=options.PATH)
+def show(directory: Path) -> Output:
+    """Summarise a campaign, also while it runs, and list its first crashes."""
+    from policyfuzz_services.metrics.directory import IS_CRASH, CampaignDirectory
+    from policyfuzz_services.metrics.segments import cases_of
+
+    stored = CampaignDirectory(directory)
+    output, info = summaries.of_directory(stored.summary(), directory), stored.manifest.environment
+    lines: list[str] = []
+    for table in stored.tables(["id", "input", "env_seed", "verdict", "steps"], IS_CRASH):
+        first = table.slice(0, _SHOWN - len(lines))
+        lines += [
+            f"  {row['id']:>8}  {row['verdict']:<11}  {row['steps']:>4} steps  "
+            f"{info.show_case(cases_of(first, info), index)}"
+            for index, row in enumerate(first.to_pylist())
+        ]
+        if len(lines) == _SHOWN:
+            break
+    body, _, step = output.text.rpartition("\n")
+    text = "\n".join([body, *(["First crashes:", *lines] if lines else []), step])
+    return Output(output.document, text)
+
+
+@command()
+@click.argument("directory", metavar="DIR", type=options.PATH)
+@click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(["jsonl", "csv", "parquet"], case_sensitive=False),
+    help="[default: the suffix of --out, or jsonl]",
+)
+@click.option("--crashes", is_flag=True, help="Only the crashes.")
+@click.option("--actions", is_flag=True, help="Add the actions, which are stored for crashes.")
+@click.option("--out", metavar="FILE", type=options.PATH, help="[default: standard output]")
+def export(
+    directory: Path, format_name: str | None, crashes: bool, actions: bool, out: Path | None
+) -> Output:
+    """Write a campaign's tests as a table."""
+    from policyfuzz.campaign import Campaign
+    from policyfuzz_services.metrics import export as exporting
+    from policyfuzz_services.metrics.directory import CampaignDirectory
+
+    if out:
+        rows = Campaign(directory).export(out, format=format_name, crashes=crashes, actions=actions)
+        return Output({"rows": rows, "file": str(out)}, f"Wrote {rows:,} rows to {out}.")
+    tables = exporting.exported_tables(CampaignDirectory(directory), crashes, actions)
+    if terminal().as_json:
+        return Output({"tests": [row for table in tables for row in table.to_pylist()]}, "")
+    stdout: Any = terminal().stdout
+    if format_name == "parquet" and stdout.isatty():
+        raise SetupError("Parquet is not text; name a file with --out.")
+    exporting.write(tables, format_name or "jsonl", stdout.buffer)
+    return Output(None, "")
+
+
+@command()
+@click.argument("directory", metavar="DIR", type=options.PATH)
+@click.argument("ids", metavar="[ID]...", type=int, nargs=-1)
+@click.option("--all", "every", is_flag=True, help="Every crash.")
+@click.option("--video", metavar="FILE", type=options.PATH, help="Film one test, as .gif or .mp4.")
+@click.option(
+    "--reruns",
+    metavar="N",
+    type=click.IntRange(0, 10_000),
+    default=0,
+    help="For a stochastic agent, also run each test N times with other noise.",
+)
+@options.workers
+@options.trust_code
+def replay(
+    directory: Path, ids: tuple[int, ...], every: bool, video: Path | None, **given: Any
+) -> Output:
+    """Run stored tests again and compare them with their record; by default the first crash."""
+    import policyfuzz
+
+    if every and (ids or video):
+        raise SetupError("--all replays every crash, so it goes with neither ids nor --video.")
+    done = policyfuzz.replay(directory, None if every else ids, video=video, **given)
+    lines = [f"{done.identical:,} of {done.replayed:,} identical; {done.crashed:,} crashed."]
+    if not done.replayed:
+        lines = ["The campaign holds no crash to replay."]
+    if done.differing:
+        more = ", ..." if len(done.differing) > 10 else ""
+        lines += [
+            f"Different: {', '.join(map(str, done.differing[:10]))}{more}. Under their recorded "
+            f"actions {done.crashed_with_recorded_actions:,} of these crash.",
+            "Another kind of CPU, other library versions or a changed environment can cause this.",
+        ]
+    for test, count in done.crashes_in_reruns.items():
+        lines.append(f"Test {test} crashes in {count} of {done.reruns} reruns.")
+    if video:
+        lines.append(f"Wrote {video}.")
+    status = GATE_FAILED if done.differing and done.repeatable else 0
+    return Output(done.model_dump(), "\n".join(lines), status)

@@ -1,0 +1,122 @@
+"""A campaign's summary for people: live while it runs, and at its end."""
+
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from policyfuzz.cli.command import BROKEN, GATE_FAILED, INTERRUPTED, WRONG_INPUT, Output, say
+
+if TYPE_CHECKING:
+    from policyfuzz_services.core.summary import Summary
+
+_LOG_SECONDS = 10.0
+
+
+def quoted(path: Path | str) -> str:
+    """Returns a path or a name as it should be typed in a command."""
+    if isinstance(path, Path) and path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    text = str(path)
+    return shlex.quote(f"./{text}" if isinstance(path, Path) and text.startswith("-") else text)
+
+
+@contextmanager
+def live_progress() -> Iterator[Callable[["Summary"], None]]:
+    """Yields a callback that draws a bar on a terminal, and elsewhere logs a line now and then."""
+    if not sys.stderr.isatty():
+        due = time.monotonic() + _LOG_SECONDS
+
+        def log(summary: "Summary") -> None:
+            nonlocal due
+            if summary.active and time.monotonic() >= due:
+                due += _LOG_SECONDS
+                say(f"{summary.progress:4.0%}  {_progress_text(summary)}")
+
+        yield log
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = (BarColumn(16), TextColumn("{task.description}", markup=False))
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("checking the set-up", total=None)
+        yield lambda now: bar.update(
+            task, total=1, completed=now.progress, description=_progress_text(now)
+        )
+
+
+def _progress_text(summary: "Summary") -> str:
+    if not summary.tests:
+        return "waiting for its turn" if summary.status == "queued" else "starting"
+    left = timedelta(seconds=round(summary.seconds * (1 / summary.progress - 1)))
+    return (
+        f"{summary.tests:,} tests, {summary.tests / summary.seconds:,.0f}/s, "
+        f"{summary.crashes:,} crashes, {left} left"
+    )
+
+
+def exit_status(summary: "Summary", fail_on_crash: bool = False) -> int:
+    if summary.status == "failed":
+        return WRONG_INPUT if summary.reason == "setup" else BROKEN
+    if summary.status == "interrupted":
+        return INTERRUPTED if summary.reason == "cancelled" else BROKEN
+    if summary.errors:
+        return BROKEN
+    return GATE_FAILED if fail_on_crash and summary.unique_crashes else 0
+
+
+def of_directory(summary: "Summary", path: Path, status: int = 0) -> Output:
+    from policyfuzz_services.metrics.directory import CampaignDirectory
+
+    spec = CampaignDirectory(path).manifest.spec
+    names = [spec.env.model_dump_json(), *(policy.model_dump_json() for policy in spec.policies)]
+    if summary.status in ("interrupted", "failed"):
+        step = f"resume {quoted(path)}"
+    elif summary.crashes:
+        step = f"replay {quoted(path)} --video crash.gif"
+    else:
+        step = f"export {quoted(path)} --out tests.csv"
+    if not step.startswith("export") and any(".py:" in name for name in names):
+        step += " --trust-code"
+    return _output(summary, step, status, {"directory": str(path)}, f"saved in  {quoted(path)}")
+
+
+def of_server(summary: "Summary", server: str, status: int = 0) -> Output:
+    verb = "watch" if summary.active else "download" if summary.status == "finished" else "resume"
+    step = f"{verb} {quoted(summary.id)} --server {quoted(server)}"
+    return _output(summary, step, status, {}, f"id        {summary.id}")
+
+
+def _output(summary: "Summary", step: str, status: int, more: dict[str, str], place: str) -> Output:
+    reason = "" if summary.reason in ("", "budget", "failure") else f" ({summary.reason})"
+    speed = f", {summary.tests / summary.seconds:,.0f} a second" if summary.seconds else ""
+    others = {"stopped": summary.stopped, "invalid": summary.invalid, "errors": summary.errors}
+    verdicts = {
+        "valid": summary.valid,
+        "unconfirmed": summary.unconfirmed,
+        "unchecked": summary.crashes - summary.valid - summary.unconfirmed,
+    }
+    lines = [
+        f"{summary.strategy} on {summary.env}: {summary.status}{reason}",
+        f"  tests     {summary.tests:,} in {summary.seconds:,.1f} s{speed}{_listed(others)}",
+        f"  crashes   {summary.crashes:,}{_listed(verdicts)}",
+        f"  unique    {summary.unique_crashes:,} cases, "
+        f"{summary.distinct_crashes:,} distinct trajectories",
+        f"  digest    {summary.digest[:16] or '-'}",
+        f"  {place}",
+        *summary.remarks,
+    ]
+    if summary.crashes and summary.strategy != "random":
+        lines.append("The search seeks crashes out; for a failure rate, use policyfuzz estimate.")
+    lines.append(f"Next: policyfuzz {step}")
+    return Output(summary.model_dump() | more, "\n".join(lines), status)
+
+
+def _listed(counts: dict[str, int]) -> str:
+    parts = [f"{count:,} {name}" for name, count in counts.items() if count]
+    return f" ({', '.join(parts)})" if parts else ""

@@ -1,0 +1,72 @@
+"""Reads a YAML or JSON file that a user wrote."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.reader import ReaderError
+
+from policyfuzz_services.core import limits
+from policyfuzz_services.core.errors import LimitError, SetupError
+
+_MOST_VALUES = 100_000
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limits.CAMPAIGN_FILE_BYTES + 1)
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(data) > limits.CAMPAIGN_FILE_BYTES:
+        raise LimitError(
+            f"{path} is over {limits.CAMPAIGN_FILE_BYTES // limits.MIB} MiB, the limit."
+        )
+    document = _parse(data, path)
+    if not isinstance(document, dict):
+        found = "is empty" if document is None else f"holds {document!r:.40}"
+        raise SetupError(f"{path} {found}; it should hold keys and values, such as `tests: 1000`.")
+    _refuse_endless(document, path)
+    return document
+
+
+def _parse(data: bytes, path: Path) -> Any:
+    try:
+        if path.suffix.lower() == ".json":
+            return json.loads(data, object_pairs_hook=_without_repeats)
+        return YAML(typ="safe", pure=True).load(data)
+    except (UnicodeError, ReaderError) as error:
+        raise SetupError(
+            f"{path} is not plain UTF-8 text, or holds a control character; save it as UTF-8."
+        ) from error
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = ", ".join(part for part in (error.context, error.problem) if part)
+        advice = "; indent with spaces, not tabs" if "\\t" in problem else ""
+        raise SetupError(f"{path}{line}: {problem:.200}{advice}.") from error
+    except json.JSONDecodeError as error:
+        raise SetupError(f"{path}, line {error.lineno}: {error.msg}, as JSON requires.") from error
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise SetupError(f"{path}: {error!s:.200}.") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"found duplicate key {key!r}")
+    return dict(pairs)
+
+
+def _refuse_endless(document: Any, path: Path) -> None:
+    """YAML's aliases let a few lines stand for billions of values, or for a loop."""
+    waiting, count = [document], 0
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict | list):
+            count += len(value)
+            waiting.extend(value.values() if isinstance(value, dict) else value)
+        if count > _MOST_VALUES:
+            raise LimitError(f"{path} holds over {_MOST_VALUES:,} values, the limit.")

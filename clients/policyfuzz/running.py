@@ -1,0 +1,68 @@
+"""Runs campaigns in this process, and follows them here or on a server."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TypeAlias
+
+from policyfuzz.setups import Setup
+from policyfuzz_services.campaign.service import LocalCampaigns, new_name
+from policyfuzz_services.core.code import CodeAccess
+from policyfuzz_services.core.services import Campaigns
+from policyfuzz_services.core.spec import Resources
+from policyfuzz_services.core.summary import Finding, Summary
+from policyfuzz_services.metrics.directory import CampaignDirectory
+from policyfuzz_services.metrics.service import refuse_occupied
+from policyfuzz_services.wiring.embedded import embedded
+
+Progress: TypeAlias = Callable[[Summary], None] | None
+
+
+def destination(setup: Setup) -> Path:
+    """Returns the folder for a new campaign, and refuses one that is in use before any work."""
+    stated = setup.stated
+    out = Path(stated.out or Path("campaigns", new_name(stated.env.name, stated.strategy)))
+    refuse_occupied(CampaignDirectory(out))
+    return out
+
+
+def run_here(setup: Setup, out: Path, progress: Progress) -> Summary:
+    """Returns once the campaign has stopped; Ctrl-C stops it at a checkpoint."""
+    folder = out.resolve()
+    with _campaigns(folder.parent, setup.code, setup.stated.workers) as campaigns:
+        started = campaigns.submit(setup.spec(campaigns.upload), folder.name)
+        return _see_through(campaigns, started.id, progress)
+
+
+def resume_here(path: Path, resources: Resources, code: CodeAccess, progress: Progress) -> Summary:
+    directory = CampaignDirectory(path)
+    if (summary := directory.summary()).status == "finished":
+        return summary
+    folder, workers = path.resolve(), resources.workers or directory.manifest.spec.workers
+    with _campaigns(folder.parent, code, workers) as campaigns:
+        return _see_through(campaigns, campaigns.resume(folder.name, resources).id, progress)
+
+
+def check_here(setup: Setup) -> list[Finding]:
+    with _campaigns(Path(), setup.code, setup.stated.workers) as campaigns:
+        return campaigns.check(setup.spec(campaigns.upload))
+
+
+def follow(campaigns: Campaigns, campaign: str, progress: Progress) -> Summary:
+    for summary in campaigns.watch(campaign):
+        if progress:
+            progress(summary)
+    return summary
+
+
+@contextmanager
+def _campaigns(root: Path, code: CodeAccess, workers: int | None) -> Iterator[Campaigns]:
+    with embedded(root, code, workers) as backends, closing(LocalCampaigns(backends)) as campaigns:
+        yield campaigns
+
+
+def _see_through(campaigns: Campaigns, campaign: str, progress: Progress) -> Summary:
+    try:
+        return follow(campaigns, campaign, progress)
+    except KeyboardInterrupt:
+        return campaigns.cancel(campaign)

@@ -1,0 +1,79 @@
+"""The agent service over gRPC: its servicer and its client."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+import grpc
+
+from policyfuzz_protos.v1 import agent_pb2 as pb
+from policyfuzz_protos.v1 import agent_pb2_grpc as pb_grpc
+from policyfuzz_services.core.batches import Array, Arrays
+from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.core.services import Agent, PolicySession, PolicyStart
+from policyfuzz_services.core.spaces import ACTION_MASK, check_rows
+from policyfuzz_services.rpc.channels import Connection, Stream
+from policyfuzz_services.rpc.messages import array, arrays, pack, unpack
+from policyfuzz_services.rpc.serving import Server, first
+
+# Below an environment's usual step timeout, so that a silent replica is not taken for a hang.
+_ACT_SECONDS = 20.0
+_OPEN_SECONDS = 40.0
+
+
+def serve(agent: Agent, listen: str) -> Server:
+    servicer = _Servicer(agent)
+    return Server(
+        "policyfuzz.v1.AgentService",
+        lambda server: pb_grpc.add_AgentServiceServicer_to_server(servicer, server),
+        listen,
+    )
+
+
+class _Servicer(pb_grpc.AgentServiceServicer):
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+
+    def Act(
+        self, requests: Iterator[pb.ActRequest], _: grpc.ServicerContext
+    ) -> Iterator[pb.ActResponse]:
+        start = unpack(PolicyStart, first(requests, "start").start)
+        with closing(self._agent.open(start)) as session:
+            yield pb.ActResponse()
+            for request in requests:
+                rows = array(request.observe.rows, "rows")
+                observations = arrays(request.observe.observations)
+                _check(start, rows, observations)
+                yield pack(pb.ActResponse, actions=session.act(rows, observations))
+
+
+def _check(start: PolicyStart, rows: Array, observations: Arrays) -> None:
+    check_rows(rows, len(start.seeds))
+    spaces = start.spaces
+    for spec in spaces.observations:
+        if spec.name not in observations:
+            raise SetupError(f"The tensor {spec.name!r} is missing from the observations.")
+        spec.check(observations[spec.name], len(rows))
+    if spaces.action_mask and len(observations.get(ACTION_MASK, ())) != len(rows):
+        raise SetupError(f"The tensor {ACTION_MASK!r} should have {len(rows)} rows.")
+
+
+class RemoteAgent:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._stub = pb_grpc.AgentServiceStub(connection.channel)
+
+    def open(self, start: PolicyStart) -> PolicySession:
+        return _RemoteSession(Stream(self._connection, self._stub.Act), start)
+
+
+class _RemoteSession:
+    def __init__(self, stream: Stream[pb.ActRequest, pb.ActResponse], start: PolicyStart) -> None:
+        self._stream = stream
+        stream.exchange(pack(pb.ActRequest, start=start), _OPEN_SECONDS)
+
+    def act(self, rows: Array, observations: Arrays) -> Array:
+        request = pack(pb.ActRequest, observe={"rows": rows, "observations": observations})
+        return array(self._stream.exchange(request, _ACT_SECONDS).actions, "actions")
+
+    def close(self) -> None:
+        self._stream.close()

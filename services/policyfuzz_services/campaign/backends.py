@@ -1,0 +1,17 @@
+"""The services that a campaign runs on."""
+
+from dataclasses import dataclass
+
+from policyfuzz_services.core.services import Fuzzer, Metrics, Simulation, Validation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backends:
+    simulation: Simulation
+    validation: Validation
+    fuzzer: Fuzzer
+    metrics: Metrics
+    workers: int
+    """Rollouts at once, for a spec that does not say."""
+    patience: float = 120.0
+    """Seconds for which a passing failure is retried; enough for a container to restart."""

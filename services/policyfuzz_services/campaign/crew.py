@@ -1,0 +1,93 @@
+"""Runs rollouts and validations side by side, each of which can be cancelled and retried."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import tenacity
+from typing_extensions import Self
+
+from policyfuzz_services.core.batches import Array
+from policyfuzz_services.core.errors import SessionLostError, UnavailableError
+from policyfuzz_services.core.records import Cases, Prefixes, Results
+from policyfuzz_services.core.services import Job, Simulation
+from policyfuzz_services.core.tasks import Task, complete, stop_none
+
+T = TypeVar("T")
+
+
+class CancelledError(Exception):
+    pass
+
+
+def retrying(patience: float, sleep: Callable[[float], Any], sessions: bool) -> tenacity.Retrying:
+    """Retries passing failures for `patience` seconds of waiting, however long the work took.
+
+    Args:
+        sessions: Whether the work opens its own fuzzer session, and so can recover a lost one.
+    """
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(
+            lambda error: (
+                isinstance(error, UnavailableError)
+                and (sessions or not isinstance(error, SessionLostError))
+            )
+        ),
+        wait=tenacity.wait_exponential(multiplier=0.1, max=3),
+        stop=lambda state: state.idle_for >= patience,
+        sleep=sleep,
+        reraise=True,
+    )
+
+
+class Crew:
+    """Threads that wait for the simulation service, where the work is done."""
+
+    def __init__(self, simulation: Simulation, size: int, patience: float = 0.0) -> None:
+        self.simulation = simulation
+        self.size = size
+        self._patience = patience
+        self._threads = ThreadPoolExecutor(size, thread_name_prefix="crew")
+        self._closed = threading.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._threads.shutdown(cancel_futures=True)
+
+    def spread(self, work: Callable[[Cases], T], cases: Cases, parts: int) -> list[Future[T]]:
+        """Queues `work` for up to `parts` consecutive shards of the cases."""
+        size = -(-len(cases) // parts)
+        shards = (cases[start : start + size] for start in range(0, len(cases), size))
+        return [self._threads.submit(work, shard) for shard in shards]
+
+    def finish(
+        self, start: Callable[[], Task[T]], judge: Callable[[Prefixes], Array] = stop_none
+    ) -> T:
+        """Runs a task to its end on the calling thread, again if it meets a passing failure."""
+        retry = retrying(self._patience, self._pause, sessions=False)
+        return retry(lambda: complete(start(), judge, on_heartbeat=self._pause))
+
+    def run(self, job: Job, judge: Callable[[Prefixes], Array] = stop_none) -> Results:
+        """Runs one job on all the workers, and waits for it."""
+
+        def work(cases: Cases) -> Results:
+            return self.finish(lambda: self.simulation.rollout(replace(job, cases=cases)), judge)
+
+        futures = self.spread(work, job.cases, self.size)
+        return Results.concatenate([future.result() for future in futures])
+
+    def warm_up(self, job: Job) -> None:
+        """Has every worker load the environment and the policy, by one step of the first case."""
+        cases = job.cases[np.zeros(self.size, dtype=int)]
+        brief = replace(job, cases=cases, needs=job.needs.replace(pause_step=1))
+        self.run(brief, judge=lambda prefixes: np.ones(len(prefixes), dtype=bool))
+
+    def _pause(self, seconds: float = 0.0) -> None:
+        if self._closed.wait(seconds):
+            raise CancelledError

@@ -1,0 +1,191 @@
+"""The campaign loop: ask, test, tell and store, in an order that timing cannot change."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from policyfuzz_services.campaign.backends import Backends
+from policyfuzz_services.campaign.crew import Crew
+from policyfuzz_services.campaign.journal import Journal
+from policyfuzz_services.campaign.testing import Tester
+from policyfuzz_services.core.errors import PolicyfuzzError, SessionLostError, SetupError
+from policyfuzz_services.core.records import Proposals, Results, Tests
+from policyfuzz_services.core.services import FuzzerSession, FuzzerSetup, Job
+from policyfuzz_services.core.summary import Checkpoint, Manifest, Status, Summary
+
+_POLL_SECONDS = 0.05
+_GIB = 1 << 30
+
+
+@dataclass
+class Control:
+    """The link between a running campaign and the threads that watch or stop it."""
+
+    summary: Summary
+    stop_reason: str = ""
+
+
+@dataclass
+class _Flight:
+    """A batch in flight, as far as the budget reaches."""
+
+    proposals: Proposals
+    is_whole: bool
+    shards: list[Future[Results]] = field(default_factory=list)
+
+
+class _StopError(Exception):
+    def __init__(self, status: Status, reason: str, *remarks: str) -> None:
+        self.status, self.reason, self.remarks = status, reason, remarks
+
+
+def failure(error: PolicyfuzzError) -> tuple[Status, str, str]:
+    """Returns the status, the reason and the remark of a campaign that `error` has stopped."""
+    return "failed", "setup" if isinstance(error, SetupError) else "failure", str(error)
+
+
+def run_campaign(
+    manifest: Manifest, checkpoint: Checkpoint, backends: Backends, control: Control
+) -> Summary:
+    """Goes on from `checkpoint` until the campaign stops, and returns what it last committed.
+
+    If it raises, everything after the last checkpoint is void.
+    """
+    spec = manifest.spec
+    setup = FuzzerSetup(spec=spec, environment=manifest.environment)
+    needs = backends.fuzzer.plan(setup).needs
+    if needs.trajectories == "none" and spec.keep_megabytes:
+        needs = needs.replace(trajectories="crashes")
+    journal = Journal(manifest, checkpoint, backends.metrics)
+    with (
+        closing(backends.fuzzer.open(setup, journal.snapshot)) as fuzzer,
+        Crew(backends.simulation, spec.workers or backends.workers, backends.patience) as crew,
+    ):
+        tester = Tester(
+            manifest=manifest,
+            crew=crew,
+            validation=backends.validation,
+            needs=needs,
+            judge=fuzzer.judge,
+        )
+        try:
+            _Loop(manifest, journal, fuzzer, crew, tester, control).run()
+        except _StopError as stop:
+            return journal.commit(fuzzer.snapshot, stop.status, stop.reason, *stop.remarks)
+    raise AssertionError("The loop ends only by stopping.")
+
+
+class _Loop:
+    def __init__(
+        self,
+        manifest: Manifest,
+        journal: Journal,
+        fuzzer: FuzzerSession,
+        crew: Crew,
+        tester: Callable[..., Results],
+        control: Control,
+    ) -> None:
+        self._spec = manifest.spec
+        self._journal = journal
+        self._fuzzer = fuzzer
+        self._crew = crew
+        self._tester = tester
+        self._control = control
+        self._flights: deque[_Flight] = deque()
+        self._issued = journal.tally.counts["tests"]
+        self._most_errors = journal.tally.counts["errors"] + self._spec.max_errors
+
+    def run(self) -> None:
+        for proposals in self._fuzzer.restored:
+            self._admit(proposals)
+        self._ask()
+        self._warm_up()
+        self._journal.start_clock()
+        self._launch()
+        while self._flights:
+            flight = self._flights[0]
+            results = self._wait_for(flight)
+            self._flights.popleft()
+            if flight.is_whole:
+                self._fuzzer.tell(results)
+            self._ask()
+            self._launch()
+            self._store(flight.proposals, results)
+            if self._flights:
+                self._check_limits()
+        if self._issued == self._spec.tests:
+            raise _StopError("finished", "budget")
+        remark = f"{self._spec.strategy} has nothing left to try, so it ended within its budget."
+        raise _StopError("finished", "exhausted", remark)
+
+    def _ask(self) -> None:
+        while len(self._flights) < self._spec.lag and self._issued != self._spec.tests:
+            if not len(proposals := self._fuzzer.ask(self._spec.batch_size)):
+                return
+            self._admit(proposals)
+
+    def _admit(self, proposals: Proposals) -> None:
+        # Cut after asking, so that a shorter campaign is a prefix of a longer one.
+        within = proposals[: self._spec.tests - self._issued] if self._spec.tests else proposals
+        self._flights.append(_Flight(within, is_whole=len(within) == len(proposals)))
+        self._issued += len(within)
+
+    def _warm_up(self) -> None:
+        for policy in self._spec.policies if self._flights else ():
+            cases = self._flights[0].proposals.cases
+            self._crew.warm_up(Job(env=self._spec.env.seen_by(policy), policy=policy, cases=cases))
+
+    def _launch(self) -> None:
+        # Large shards are the fastest, but all workers need one while the oldest batch is told.
+        parts = -(-self._crew.size // max(1, len(self._flights) - 1))
+        for flight in self._flights:
+            if not flight.shards:
+                is_last = flight is self._flights[-1] and self._issued == self._spec.tests
+                shards = self._crew.size if is_last else parts
+                flight.shards = self._crew.spread(self._tester, flight.proposals.cases, shards)
+
+    def _wait_for(self, flight: _Flight) -> Results:
+        for shard in flight.shards:
+            while True:
+                self._check_clock(flight)
+                if wait([shard], _POLL_SECONDS).done:
+                    break
+                self._control.summary = self._journal.summary()
+            error = shard.exception()
+            if isinstance(error, PolicyfuzzError) and not isinstance(error, SessionLostError):
+                raise _StopError(*failure(error)) from error
+        return Results.concatenate([shard.result() for shard in flight.shards])
+
+    def _check_clock(self, flight: _Flight) -> None:
+        if self._control.stop_reason:
+            raise _StopError("interrupted", self._control.stop_reason)
+        if self._spec.time and self._journal.seconds >= self._spec.time:
+            done = itertools.takewhile(lambda s: s.done() and not s.exception(), flight.shards)
+            if parts := [shard.result() for shard in done]:
+                results = Results.concatenate(parts)
+                self._store(flight.proposals[: len(results)], results)
+            if self._journal.tally.counts["tests"]:
+                raise _StopError("finished", "budget")
+
+    def _store(self, proposals: Proposals, results: Results) -> None:
+        seconds = np.full(len(results), self._journal.seconds)
+        self._journal.add(Tests(proposals=proposals, results=results, seconds=seconds))
+        self._control.summary = self._journal.summary()
+
+    def _check_limits(self) -> None:
+        if self._journal.tally.counts["errors"] >= self._most_errors:
+            remark = f"It stopped after {self._spec.max_errors} errors (max_errors)."
+            raise _StopError("failed", "errors", remark)
+        if self._journal.checkpoint_is_due:
+            self._journal.commit(self._fuzzer.snapshot)
+            if self._journal.memory_needed > self._spec.memory_gigabytes * _GIB:
+                remark = (
+                    f"Its state needs more than {self._spec.memory_gigabytes:g} GiB; "
+                    "resume it with a higher --memory-gigabytes."
+                )
+                raise _StopError("failed", "memory", remark)

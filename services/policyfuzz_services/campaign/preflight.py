@@ -1,0 +1,163 @@
+"""Tries a set-up on a few cases, to catch what would make a whole campaign meaningless."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from policyfuzz_services.campaign.crew import Crew
+from policyfuzz_services.campaign.sampling import draw_cases
+from policyfuzz_services.core.batches import Array
+from policyfuzz_services.core.errors import EpisodeError, SetupError
+from policyfuzz_services.core.records import Cases, Outcome, Results
+from policyfuzz_services.core.services import Job
+from policyfuzz_services.core.spec import PolicySpec
+from policyfuzz_services.core.summary import Finding, Manifest
+
+_FEW, _ENOUGH, _THOROUGH = 4, 40, 200
+_IMPLAUSIBLE_RATE = 0.9
+
+
+def refuse_implausible(manifest: Manifest, crew: Crew) -> None:
+    """The brief form, run before each campaign. What cannot run is refused even if forced."""
+    preflight = _Preflight(manifest, crew, thorough=False)
+    for finding in preflight.spaces():
+        if not finding.passed:
+            raise SetupError(finding.detail)
+    for finding in () if manifest.spec.force else preflight.behaviour():
+        if not finding.passed:
+            raise SetupError(f"{finding.detail} To run anyway, pass --force.")
+
+
+def examine(manifest: Manifest, crew: Crew) -> list[Finding]:
+    preflight = _Preflight(manifest, crew, thorough=True)
+    findings = list(preflight.spaces())
+    if all(finding.passed for finding in findings):
+        findings += preflight.behaviour()
+    return findings
+
+
+class _Preflight:
+    def __init__(self, manifest: Manifest, crew: Crew, thorough: bool) -> None:
+        self._spec = spec = manifest.spec
+        self._info = manifest.environment
+        self._crew = crew
+        self._thorough = thorough
+        # About ten seconds' worth, for an environment as slow as a driving simulator too.
+        affordable = max(_FEW, int(10 * self._info.nominal_rate))
+        count = min(_THOROUGH if thorough else _ENOUGH, affordable)
+        self._cases = draw_cases(crew.simulation, spec, count)
+        self._policies = dict(zip(("agent", "validator"), spec.policies, strict=False))
+        self._first: dict[str, Results] = {}
+
+    def spaces(self) -> Iterator[Finding]:
+        for role, policy in self._policies.items():
+            name = f"{role} spaces"
+            try:
+                spaces = self._crew.simulation.describe(self._spec.env.seen_by(policy)).spaces
+                self._first[role] = results = self._run(policy, self._cases[:_FEW])
+            except SetupError as error:
+                detail = f"The {role} cannot run in {self._spec.env.name!r}. {error}"
+                yield Finding(name=name, passed=False, detail=detail)
+                continue
+            if all(results.errors):
+                raise EpisodeError(f"With the {role}, {self._first_error(results)}")
+            yield Finding(name=name, passed=True, detail=f"The {role} takes {spaces}.")
+
+    def behaviour(self) -> Iterator[Finding]:
+        if self._info.repeatable:
+            yield (repeats := self._repeats())
+            # Where episodes differ anyway, every coordinate would seem to have an effect.
+            if repeats.passed:
+                yield from self._effects()
+        for role, policy in self._policies.items():
+            yield from self._baseline(role, policy)
+
+    def _repeats(self) -> Finding:
+        first = self._first["agent"]
+        rows = np.flatnonzero(first.outcomes != Outcome.ERROR)[::-1]
+        # In another order, and with other neighbours.
+        rows = rows[: len(rows) // 2 + 1]
+        again = self._run(self._spec.agent, self._cases[rows])
+        differing = rows[~_same(first[rows], again)]
+        detail = "The same case gives the same episode."
+        if len(differing):
+            detail = (
+                f"The case {self._info.show_case(self._cases, differing[0])} gave two different "
+                "episodes, so crashes would not replay; take all randomness from the seed of "
+                "reset(), and keep no state between episodes."
+            )
+        return Finding(name="repeatability", passed=not len(differing), detail=detail)
+
+    def _effects(self) -> Iterator[Finding]:
+        coordinates = self._info.input_space.coordinates
+        declared = [
+            index
+            for index, c in enumerate(coordinates)
+            if c.kind == "seed" or (c.name in self._spec.env.inputs and c.low != c.high)
+        ]
+        # Most show at once. One that matters only together with another needs more cases.
+        idle = self._idle(declared, self._cases[:1], self._first["agent"][:1])
+        if idle:
+            cases = self._cases[: _ENOUGH // 2]
+            idle = self._idle(idle, cases, self._run(self._spec.agent, cases))
+        for index in declared:
+            name = coordinates[index].name
+            detail = f"Changing {name!r} changes the episode."
+            if index in idle:
+                advice = (
+                    "declare what varies under env.inputs"
+                    if coordinates[index].kind == "seed"
+                    else "check its spelling and where it is declared to take effect"
+                )
+                detail = f"Changing the input {name!r} changed no episode; {advice}."
+            yield Finding(name=f"effect of {name}", passed=index not in idle, detail=detail)
+
+    def _idle(self, indices: list[int], cases: Cases, results: Results) -> list[int]:
+        """Returns the coordinates whose move to the farther bound changes no episode."""
+        space, idle = self._info.input_space, []
+        farthest = np.where(cases.inputs > (space.low + space.high) / 2, space.low, space.high)
+        for start in range(0, len(indices), _ENOUGH):
+            group = indices[start : start + _ENOUGH]
+            moved = [np.where(np.arange(space.dim) == i, farthest, cases.inputs) for i in group]
+            variants = Cases.concatenate([replace(cases, inputs=inputs) for inputs in moved])
+            after = self._run(self._spec.agent, variants)
+            same = _same(Results.concatenate([results] * len(group)), after).reshape(len(group), -1)
+            idle += [index for index, row in zip(group, same, strict=True) if row.all()]
+        return idle
+
+    def _baseline(self, role: str, policy: PolicySpec) -> Iterator[Finding]:
+        results = self._first[role]
+        if self._thorough or results.passed.sum() < 2:
+            results = self._run(policy, self._cases)
+        if self._thorough and any(results.errors):
+            yield Finding(name=f"{role} errors", passed=False, detail=self._first_error(results))
+        failures, complete = int(results.crashed.sum()), int(results.complete.sum())
+        passed = failures < _IMPLAUSIBLE_RATE * complete
+        detail = f"The {role} fails on {failures} of {complete} random cases."
+        if not complete:
+            detail = f"The environment refused all of {len(results)} random cases."
+        elif not passed:
+            detail = (
+                f"{detail[:-1]}, so it is probably missing its normalisation statistics "
+                "(vecnormalize.pkl; name them with --statistics, or use its RL Zoo folder) or a "
+                "wrapper from training, or the crash rule is wrong."
+            )
+        yield Finding(name=f"{role} baseline", passed=passed, detail=detail)
+
+    def _run(self, policy: PolicySpec, cases: Cases) -> Results:
+        return self._crew.run(Job(env=self._spec.env.seen_by(policy), policy=policy, cases=cases))
+
+    def _first_error(self, results: Results) -> str:
+        row = next(row for row, error in enumerate(results.errors) if error)
+        case = self._info.show_case(self._cases, row)
+        share = f"{sum(map(bool, results.errors))} of {len(results)}"
+        return f"{share} cases ended in an error, first {case}. {results.errors[row]}"
+
+
+def _same(first: Results, second: Results) -> Array:
+    return np.asarray(
+        (first.trajectory_hashes == second.trajectory_hashes)
+        & (first.returns == second.returns)
+        & (first.outcomes == second.outcomes)
+    )

@@ -1,0 +1,88 @@
+"""Settles everything that a spec leaves open, once, and never by the number of workers."""
+
+import importlib.metadata
+import platform
+from contextlib import suppress
+from datetime import datetime, timezone
+
+from policyfuzz_services.campaign.backends import Backends
+from policyfuzz_services.core import limits
+from policyfuzz_services.core.bundled import bundled_agents
+from policyfuzz_services.core.environment import EnvironmentInfo
+from policyfuzz_services.core.errors import LimitError, SetupError
+from policyfuzz_services.core.services import FuzzerSetup, Policies
+from policyfuzz_services.core.spec import NO_POLICY, CampaignSpec, PolicySpec, ResolvedSpec
+from policyfuzz_services.core.summary import Manifest
+
+DEFAULT_SECONDS = 60.0
+_LEAST_BATCHES = 40
+_LEAST_LAG, _MOST_LAG = 3, 8
+_LIBRARIES = (
+    "policyfuzz",
+    "numpy",
+    "onnxruntime",
+    "gymnasium",
+    "torch",
+    "box2d",
+    "numba",
+    "mujoco",
+)
+
+
+def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
+    env = spec.env.seen_by(spec.agent) if spec.agent else spec.env
+    info = backends.simulation.describe(env)
+    agent = _stored(spec.agent, info.default_agent, backends.metrics)
+    if agent is None:
+        raise SetupError(f"{env.name!r} has no bundled agent; name yours with --agent.")
+    time = None if spec.tests else spec.time or DEFAULT_SECONDS
+    expected_tests = spec.tests or int((time or 0) * info.nominal_rate)
+    batch_size = spec.batch_size or _batch_size(expected_tests, info)
+    if 8 * batch_size * info.input_space.dim > limits.BATCH_BYTES:
+        raise LimitError(
+            f"A batch's inputs may take {limits.BATCH_BYTES // limits.MIB} MiB; lower batch_size."
+        )
+    # The same share of the budget is in flight as with the least lag and the fewest batches.
+    lag = _LEAST_LAG * expected_tests // (_LEAST_BATCHES * batch_size)
+    settled = {
+        "agent": agent,
+        "validator": _stored(spec.validator, info.default_validator, backends.metrics),
+        "strategy": spec.strategy or ("mdpfuzz" if info.input_space.mutable.any() else "random"),
+        "time": time,
+        "batch_size": batch_size,
+        "lag": spec.lag or min(max(lag, _LEAST_LAG), _MOST_LAG),
+        "initial_size": spec.initial_size or max(1, min(info.initial_size, expected_tests // 10)),
+    }
+    resolved = ResolvedSpec.model_validate(dict(spec) | settled)
+    plan = backends.fuzzer.plan(FuzzerSetup(spec=resolved, environment=info))
+    return Manifest(
+        spec=resolved.replace(settings={resolved.strategy: plan.settings}),
+        environment=info,
+        versions=library_versions(),
+        created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        status="queued",
+    )
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "machine": platform.machine()}
+    for library in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[library] = importlib.metadata.version(library)
+    return versions
+
+
+def _batch_size(expected_tests: int, info: EnvironmentInfo) -> int:
+    """As large as is fast, yet small enough for a strategy to act on its feedback many times."""
+    return max(1, min(info.parallel_episodes, expected_tests // _LEAST_BATCHES))
+
+
+def _stored(given: PolicySpec | None, default: str | None, store: Policies) -> PolicySpec | None:
+    policy = given or PolicySpec(policy=default or NO_POLICY)
+    if policy.policy == NO_POLICY:
+        return None
+    if bundled := bundled_agents().get(policy.policy):
+        return policy.replace(policy=store.put_policy(bundled.read_bytes()), source=policy.policy)
+    if not given:
+        raise SetupError(f"The bundled agent {default!r} is missing; install policyfuzz again.")
+    return policy

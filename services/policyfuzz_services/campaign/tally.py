@@ -1,0 +1,93 @@
+"""A campaign's running totals, and the digest of its tests."""
+
+import hashlib
+from dataclasses import replace
+
+import numpy as np
+
+from policyfuzz_services.core import limits
+from policyfuzz_services.core.hashing import HashSet
+from policyfuzz_services.core.records import Cases, Outcome, Phase, Results, Tests, Verdict
+from policyfuzz_services.core.summary import Manifest, Summary
+
+
+class Tally:
+    saved = ("counts", "_digest", "_cases", "_trajectories", "_kept_bytes", "_searched", "_error")
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self.counts = {"tests": 0, "errors": 0}
+        self._digest = b""
+        self._cases = HashSet()
+        self._trajectories = HashSet()
+        self._kept_bytes = 0
+        self._searched = False
+        self._error = ""
+
+    def add(self, tests: Tests) -> Tests:
+        """Counts the tests, and returns them with only the trajectories that are to be stored."""
+        cases, results = tests.proposals.cases, tests.results
+        broken = np.flatnonzero([bool(error) for error in results.errors])
+        added = {
+            "tests": len(tests),
+            "crashes": results.crashed.sum(),
+            "valid": (results.verdicts == Verdict.VALID).sum(),
+            "unconfirmed": (results.verdicts == Verdict.UNCONFIRMED).sum(),
+            "stopped": (results.outcomes == Outcome.STOPPED).sum(),
+            "invalid": (results.outcomes == Outcome.INVALID).sum(),
+            "errors": len(broken),
+        }
+        for name, count in added.items():
+            self.counts[name] = self.counts.get(name, 0) + int(count)
+        counted = results.crashed & (results.verdicts != Verdict.UNCONFIRMED)
+        self._cases.add(cases[counted].hashes())
+        self._trajectories.add(results.trajectory_hashes[counted])
+        self._digest = _chain(self._digest, cases, results)
+        self._searched |= bool((tests.proposals.phases == Phase.SEARCH).any())
+        if len(broken) and not self._error:
+            row = broken[0]
+            case = self._manifest.environment.show_case(cases, row)
+            self._error = f"Test {cases.ids[row]} ({case}) ended in an error. {results.errors[row]}"
+        return replace(tests, results=self._for_storage(results))
+
+    def summarise(self, summary: Summary, remarks: list[str]) -> Summary:
+        own = [self._error] if self._error else []
+        spec = self._manifest.spec
+        if summary.status == "finished" and self.counts["tests"] and not self._searched:
+            own.append(
+                f"The campaign ended before {spec.strategy} left its initial phase "
+                f"(initial_size {spec.initial_size}), so no test was guided by it."
+            )
+        if self._kept_bytes > spec.keep_megabytes * limits.MIB:
+            own.append(
+                f"Later crashes were stored without their actions, since those had reached "
+                f"{spec.keep_megabytes:g} MiB (keep_megabytes); they replay from their cases."
+            )
+        return summary.replace(
+            **self.counts,
+            unique_crashes=len(self._cases),
+            distinct_crashes=len(self._trajectories),
+            digest=self._digest.hex(),
+            remarks=own + remarks,
+        )
+
+    def _for_storage(self, results: Results) -> Results:
+        paths = results.trajectories
+        if paths is not None:
+            info = self._manifest.environment
+            sizes = paths.lengths * results.crashed * (info.trajectory_bytes // (info.horizon + 1))
+            totals = self._kept_bytes + np.cumsum(sizes)
+            self._kept_bytes = int(totals[-1])
+            within = totals <= self._manifest.spec.keep_megabytes * limits.MIB
+            paths = paths.only(results.crashed & within)
+        return replace(results, trajectories=paths, descriptors=None)
+
+
+def _chain(digest: bytes, cases: Cases, results: Results) -> bytes:
+    """One link for each test, so that the digest does not depend on where batches end."""
+    whole = [cases.env_seeds, results.outcomes, results.verdicts, results.steps]
+    real = np.column_stack([cases.inputs, results.returns]).astype("<f8")
+    rows = np.hstack([real.view("<i8"), np.column_stack(whole).astype("<i8")])
+    for row in rows.view(f"V{8 * rows.shape[1]}").ravel().tolist():
+        digest = hashlib.sha256(digest + row).digest()
+    return digest

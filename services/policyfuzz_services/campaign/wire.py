@@ -1,0 +1,104 @@
+"""The campaign service over gRPC: its servicer and its client."""
+
+from collections.abc import Iterator
+
+import grpc
+
+from policyfuzz_protos.v1 import campaign_pb2 as pb
+from policyfuzz_protos.v1 import campaign_pb2_grpc as pb_grpc
+from policyfuzz_services.core import limits
+from policyfuzz_services.core.services import Campaigns, FileChunk
+from policyfuzz_services.core.spec import CampaignSpec, Resources
+from policyfuzz_services.core.summary import Finding, Summary
+from policyfuzz_services.rpc.channels import SLOW_CALL_SECONDS, Connection
+from policyfuzz_services.rpc.messages import chunks, join, pack, unpack
+from policyfuzz_services.rpc.serving import Server
+
+
+def serve(campaigns: Campaigns, listen: str) -> Server:
+    servicer = _Servicer(campaigns)
+    return Server(
+        "policyfuzz.v1.CampaignService",
+        lambda server: pb_grpc.add_CampaignServiceServicer_to_server(servicer, server),
+        listen,
+    )
+
+
+class _Servicer(pb_grpc.CampaignServiceServicer):
+    def __init__(self, campaigns: Campaigns) -> None:
+        self._campaigns = campaigns
+
+    def Upload(
+        self, requests: Iterator[pb.UploadRequest], _: grpc.ServicerContext
+    ) -> pb.UploadResponse:
+        bundle = join((request.data for request in requests), limits.BUNDLE_BYTES)
+        return pb.UploadResponse(policy=self._campaigns.upload(bundle))
+
+    def Check(self, request: pb.CheckRequest, _: grpc.ServicerContext) -> pb.CheckResponse:
+        findings = self._campaigns.check(unpack(CampaignSpec, request.spec))
+        return pack(pb.CheckResponse, findings=findings)
+
+    def Submit(self, request: pb.SubmitRequest, _: grpc.ServicerContext) -> pb.SubmitResponse:
+        summary = self._campaigns.submit(unpack(CampaignSpec, request.spec), request.id or None)
+        return pack(pb.SubmitResponse, summary=summary)
+
+    def Resume(self, request: pb.ResumeRequest, _: grpc.ServicerContext) -> pb.ResumeResponse:
+        summary = self._campaigns.resume(request.id, unpack(Resources, request.resources))
+        return pack(pb.ResumeResponse, summary=summary)
+
+    def Watch(
+        self, request: pb.WatchRequest, _: grpc.ServicerContext
+    ) -> Iterator[pb.WatchResponse]:
+        for summary in self._campaigns.watch(request.id):
+            yield pack(pb.WatchResponse, summary=summary)
+
+    def Cancel(self, request: pb.CancelRequest, _: grpc.ServicerContext) -> pb.CancelResponse:
+        return pack(pb.CancelResponse, summary=self._campaigns.cancel(request.id))
+
+    def List(self, request: pb.ListRequest, _: grpc.ServicerContext) -> pb.ListResponse:
+        return pack(pb.ListResponse, summaries=self._campaigns.summaries())
+
+    def Download(
+        self, request: pb.DownloadRequest, _: grpc.ServicerContext
+    ) -> Iterator[pb.DownloadResponse]:
+        for chunk in self._campaigns.download(request.id):
+            yield pack(pb.DownloadResponse, chunk=chunk)
+
+
+class RemoteCampaigns:
+    def __init__(self, connection: Connection) -> None:
+        self._call = connection.call
+        self._responses = connection.responses
+        self._stub = pb_grpc.CampaignServiceStub(connection.channel)
+
+    def upload(self, bundle: bytes) -> str:
+        requests = (pb.UploadRequest(data=chunk) for chunk in chunks(bundle))
+        return str(self._call(self._stub.Upload, requests, SLOW_CALL_SECONDS).policy)
+
+    def check(self, spec: CampaignSpec) -> list[Finding]:
+        response = self._call(self._stub.Check, pack(pb.CheckRequest, spec=spec), SLOW_CALL_SECONDS)
+        return [unpack(Finding, finding) for finding in response.findings]
+
+    def submit(self, spec: CampaignSpec, campaign: str | None = None) -> Summary:
+        request = pack(pb.SubmitRequest, spec=spec, id=campaign)
+        return unpack(Summary, self._call(self._stub.Submit, request, SLOW_CALL_SECONDS).summary)
+
+    def resume(self, campaign: str, resources: Resources) -> Summary:
+        request = pack(pb.ResumeRequest, id=campaign, resources=resources)
+        return unpack(Summary, self._call(self._stub.Resume, request, SLOW_CALL_SECONDS).summary)
+
+    def watch(self, campaign: str) -> Iterator[Summary]:
+        for response in self._responses(self._stub.Watch, pb.WatchRequest(id=campaign)):
+            yield unpack(Summary, response.summary)
+
+    def cancel(self, campaign: str) -> Summary:
+        response = self._call(self._stub.Cancel, pb.CancelRequest(id=campaign), SLOW_CALL_SECONDS)
+        return unpack(Summary, response.summary)
+
+    def summaries(self) -> list[Summary]:
+        response = self._call(self._stub.List, pb.ListRequest())
+        return [unpack(Summary, summary) for summary in response.summaries]
+
+    def download(self, campaign: str) -> Iterator[FileChunk]:
+        for response in self._responses(self._stub.Download, pb.DownloadRequest(id=campaign)):
+            yield unpack(FileChunk, response.chunk)

@@ -1,0 +1,91 @@
+"""The fuzzer service, in the caller's process."""
+
+import functools
+import threading
+
+import numpy as np
+
+from policyfuzz_services.core import limits, state
+from policyfuzz_services.core.batches import Array
+from policyfuzz_services.core.errors import LimitError, SetupError
+from policyfuzz_services.core.records import Prefixes, Proposals, Results
+from policyfuzz_services.core.services import FuzzerSetup, Plan, Simulation, Snapshot
+from policyfuzz_services.fuzzer.issuer import Issuer
+from policyfuzz_services.fuzzer.registry import make_strategy
+from policyfuzz_services.fuzzer.strategy import Notes
+
+
+class LocalFuzzer:
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+
+    def plan(self, setup: FuzzerSetup) -> Plan:
+        strategy = self.open(setup).strategy
+        return Plan(settings=strategy.settings.model_dump(mode="json"), needs=strategy.needs)
+
+    def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> "LocalSession":
+        sample = functools.partial(self._simulation.sample, setup.spec.env)
+        return LocalSession(
+            setup, Issuer(setup.spec, setup.environment.input_space, sample), snapshot
+        )
+
+
+class LocalSession:
+    saved = ("strategy", "_issuer", "_in_flight")
+
+    def __init__(self, setup: FuzzerSetup, issuer: Issuer, snapshot: bytes) -> None:
+        self.strategy = make_strategy(setup, issuer)
+        self._name = setup.spec.strategy
+        self._issuer = issuer
+        self._in_flight: list[tuple[Proposals, Notes]] = []
+        self._lock = threading.Lock()
+        if snapshot:
+            state.restore(self, snapshot)
+        self.restored = [proposals for proposals, _ in self._in_flight]
+
+    def ask(self, count: int) -> Proposals:
+        if not 0 < count <= limits.BATCH_SIZE:
+            raise LimitError(f"A batch holds from 1 to {limits.BATCH_SIZE} cases, not {count}.")
+        with self._lock:
+            if len(self._in_flight) >= limits.LAG:
+                raise LimitError(f"At most {limits.LAG} batches may be in flight; tell one first.")
+            if self._issuer.exhausted:
+                return self._issuer.nothing()
+            first = self._issuer.issued
+            proposals, notes = self.strategy.ask(count)
+            due = np.arange(first, self._issuer.issued)
+            if len(due) > count or not np.array_equal(proposals.cases.ids, due):
+                raise SetupError(
+                    f"The strategy {self._name!r} should return all that it issues, in order, "
+                    "and no more than it is asked for."
+                )
+            if len(proposals):
+                self._in_flight.append((proposals, notes))
+            return proposals
+
+    def judge(self, prefixes: Prefixes) -> Array:
+        with self._lock:
+            for proposals, notes in self._in_flight:
+                if np.isin(prefixes.ids, proposals.cases.ids).all():
+                    return self.strategy.judge(prefixes, notes)
+        raise SetupError("The prefixes should all belong to one batch in flight.")
+
+    def tell(self, results: Results) -> None:
+        with self._lock:
+            due = len(self._in_flight[0][0]) if self._in_flight else 0
+            if not due or len(results) != due:
+                raise SetupError(f"The strategy waits for {due} results, not {len(results)}.")
+            needs = self.strategy.needs
+            if (needs.descriptors and results.descriptors is None) or (
+                needs.trajectories != "none" and results.trajectories is None
+            ):
+                raise SetupError("The results lack the descriptors or trajectories of the plan.")
+            proposals, notes = self._in_flight.pop(0)
+            self.strategy.tell(proposals, results, notes)
+
+    def snapshot(self) -> Snapshot:
+        with self._lock:
+            return Snapshot(state.save(self), self.strategy.remarks())
+
+    def close(self) -> None:
+        pass

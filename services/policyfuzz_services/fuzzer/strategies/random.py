@@ -1,0 +1,15 @@
+"""Random search, the baseline: independent inputs, none twice."""
+
+from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.records import NO_GENERATION, Phase, Proposals, Results
+from policyfuzz_services.fuzzer.strategy import Notes, Strategy
+
+
+class Random(Strategy[Model]):
+    needs_coordinates = False
+
+    def ask(self, count: int) -> tuple[Proposals, Notes]:
+        return self.issuer.fresh(count, Phase.SEARCH, NO_GENERATION), {}
+
+    def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
+        pass

@@ -1,0 +1,80 @@
+"""What a strategy is to the fuzzer service."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
+
+import numpy as np
+
+from policyfuzz_services.core.batches import Array
+from policyfuzz_services.core.environment import EnvironmentInfo
+from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.records import Needs, Prefixes, Proposals, Results
+from policyfuzz_services.fuzzer.issuer import Issuer
+
+SettingsT = TypeVar("SettingsT", bound=Model)
+Notes: TypeAlias = dict[str, Any]
+"""What a strategy wants back with a batch, such as its parents. `core.state` must save it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    environment: EnvironmentInfo
+    issuer: Issuer
+    seed: int
+    batch_size: int
+    initial_size: int
+
+
+class Strategy(ABC, Generic[SettingsT]):
+    """Proposes tests and learns from their results. It reads no clock, file or simulator.
+
+    Several batches are in flight at once; they are told whole, in the order they were asked for.
+    One thread calls it at a time. Attributes named in `saved` survive a snapshot (`core.state`).
+    """
+
+    settings_type: ClassVar[type[Model]] = Model
+    needs_coordinates: ClassVar[bool] = True
+    """Whether it relies on nearby inputs behaving alike, which is not so for a bare seed."""
+
+    saved: ClassVar[tuple[str, ...]] = ("rng",)
+
+    def __init__(self, context: Context, settings: SettingsT) -> None:
+        self.context = context
+        self.settings = settings
+        self.issuer = context.issuer
+        self.space = context.environment.input_space
+        self.rng = np.random.default_rng([context.seed, 0])
+
+    @property
+    def needs(self) -> Needs:
+        """What `tell` must bring, and where `judge` is called; fixed for the campaign."""
+        return Needs()
+
+    @abstractmethod
+    def ask(self, count: int) -> tuple[Proposals, Notes]:
+        """Returns at most `count` proposals from the issuer, in the order it made them.
+
+        None means that the strategy waits for results or, with no batch in flight, that it has
+        finished. Such an answer must change no state.
+        """
+
+    @abstractmethod
+    def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
+        """Learns from the oldest batch in flight. Only complete episodes' returns compare."""
+
+    def judge(self, prefixes: Prefixes, notes: Notes) -> Array:
+        """Marks the paused episodes to stop, from their batch's notes and their ids alone.
+
+        Whether earlier batches have been told by now depends on timing, so it must not matter.
+        """
+        return np.zeros(len(prefixes), dtype=bool)
+
+    def remarks(self) -> list[str]:
+        """Sentences for the user, as things stand."""
+        return []
+
+    def survived(self, results: Results) -> Array:
+        """Marks the passes that are no low-return faults: the only fit children."""
+        floor = self.context.environment.low_return
+        return results.passed if floor is None else results.passed & (results.returns >= floor)

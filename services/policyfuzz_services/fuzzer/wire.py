@@ -1,0 +1,148 @@
+"""The fuzzer service over gRPC: its servicer and its client."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import Any, TypeVar
+
+import grpc
+
+from policyfuzz_protos.v1 import fuzzer_pb2 as pb
+from policyfuzz_protos.v1 import fuzzer_pb2_grpc as pb_grpc
+from policyfuzz_services.core import limits
+from policyfuzz_services.core.batches import Array
+from policyfuzz_services.core.errors import SessionLostError, SetupError, UnavailableError
+from policyfuzz_services.core.records import Prefixes, Proposals, Results
+from policyfuzz_services.core.services import Fuzzer, FuzzerSession, FuzzerSetup, Plan, Snapshot
+from policyfuzz_services.rpc.channels import SLOW_CALL_SECONDS, Connection, Stream
+from policyfuzz_services.rpc.messages import array, chunks, pack, unpack
+from policyfuzz_services.rpc.serving import Server
+
+Part = TypeVar("Part", pb.FuzzRequest, pb.FuzzResponse)
+
+
+def serve(fuzzer: Fuzzer, listen: str) -> Server:
+    servicer = _Servicer(fuzzer)
+    return Server(
+        "policyfuzz.v1.FuzzerService",
+        lambda server: pb_grpc.add_FuzzerServiceServicer_to_server(servicer, server),
+        listen,
+    )
+
+
+def _in_parts(kind: type[Part], contents: Iterable[dict[str, Any]]) -> Iterator[Part]:
+    """Yields at least one message, with `more` set on all but the last."""
+    remaining = iter(contents)
+    content = next(remaining, {})
+    for following in remaining:
+        yield pack(kind, **content, more=True)
+        content = following
+    yield pack(kind, **content)
+
+
+def _whole_requests(requests: Iterator[pb.FuzzRequest]) -> Iterator[list[pb.FuzzRequest]]:
+    parts: list[pb.FuzzRequest] = []
+    for request in requests:
+        parts.append(request)
+        if request.WhichOneof("request") != parts[0].WhichOneof("request"):
+            raise SetupError("The parts of a request should all be of one kind.")
+        if not request.more:
+            yield parts
+            parts = []
+
+
+class _Servicer(pb_grpc.FuzzerServiceServicer):
+    def __init__(self, fuzzer: Fuzzer) -> None:
+        self._fuzzer = fuzzer
+
+    def Plan(self, request: pb.PlanRequest, _: grpc.ServicerContext) -> pb.PlanResponse:
+        return pack(pb.PlanResponse, plan=self._fuzzer.plan(unpack(FuzzerSetup, request.setup)))
+
+    def Fuzz(
+        self, requests: Iterator[pb.FuzzRequest], _: grpc.ServicerContext
+    ) -> Iterator[pb.FuzzResponse]:
+        whole = _whole_requests(requests)
+        with closing(self._open(next(whole, []))) as session:
+            yield from _in_parts(pb.FuzzResponse, ({"proposals": p} for p in session.restored))
+            for parts in whole:
+                yield from _in_parts(pb.FuzzResponse, _answer(session, parts))
+
+    def _open(self, parts: list[pb.FuzzRequest]) -> FuzzerSession:
+        if not parts or not parts[0].HasField("open"):
+            raise SetupError("The first message of the stream should set 'open'.")
+        snapshot = b"".join(part.open.snapshot for part in parts)
+        return self._fuzzer.open(unpack(FuzzerSetup, parts[0].open.setup), snapshot)
+
+
+def _answer(session: FuzzerSession, parts: list[pb.FuzzRequest]) -> Iterator[dict[str, Any]]:
+    match parts[0].WhichOneof("request"):
+        case "ask":
+            yield {"proposals": session.ask(parts[0].ask)}
+        case "judge":
+            prefixes = Prefixes.concatenate([unpack(Prefixes, part.judge) for part in parts])
+            yield {"stop": session.judge(prefixes)}
+        case "tell":
+            session.tell(Results.concatenate([unpack(Results, part.tell) for part in parts]))
+        case "save":
+            snapshot = session.snapshot()
+            yield {"remarks": snapshot.remarks}
+            yield from ({"snapshot": chunk} for chunk in chunks(snapshot.data))
+        case _:
+            raise SetupError("A request after the first should set ask, judge, tell or save.")
+
+
+class RemoteFuzzer:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._stub = pb_grpc.FuzzerServiceStub(connection.channel)
+
+    def plan(self, setup: FuzzerSetup) -> Plan:
+        request = pack(pb.PlanRequest, setup=setup)
+        return unpack(Plan, self._connection.call(self._stub.Plan, request).plan)
+
+    def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> FuzzerSession:
+        return _RemoteSession(Stream(self._connection, self._stub.Fuzz), setup, snapshot)
+
+
+class _RemoteSession:
+    def __init__(
+        self, stream: Stream[pb.FuzzRequest, pb.FuzzResponse], setup: FuzzerSetup, snapshot: bytes
+    ) -> None:
+        self._stream = stream
+        self._lock = threading.Lock()
+        parts = [{"setup": setup}, *({"snapshot": chunk} for chunk in chunks(snapshot))]
+        responses = self._exchange({"open": part} for part in parts)
+        self.restored = [
+            unpack(Proposals, r.proposals) for r in responses if r.HasField("proposals")
+        ]
+
+    def ask(self, count: int) -> Proposals:
+        responses = self._exchange([{"ask": count}])
+        return Proposals.concatenate([unpack(Proposals, part.proposals) for part in responses])
+
+    def judge(self, prefixes: Prefixes) -> Array:
+        responses = self._exchange({"judge": part} for part in prefixes.split(limits.CHUNK_BYTES))
+        return array(responses[0].stop, "stop")
+
+    def tell(self, results: Results) -> None:
+        self._exchange({"tell": part} for part in results.split(limits.CHUNK_BYTES))
+
+    def snapshot(self) -> Snapshot:
+        responses = self._exchange([{"save": {}}])
+        remarks = [remark for part in responses for remark in part.remarks]
+        return Snapshot(b"".join(part.snapshot for part in responses), remarks)
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def _exchange(self, contents: Iterable[dict[str, Any]]) -> list[pb.FuzzResponse]:
+        with self._lock:
+            for request in _in_parts(pb.FuzzRequest, contents):
+                self._stream.send(request)
+            responses: list[pb.FuzzResponse] = []
+            try:
+                while not responses or responses[-1].more:
+                    responses.append(self._stream.receive(SLOW_CALL_SECONDS))
+            except UnavailableError as error:
+                raise SessionLostError(str(error)) from error
+            return responses

@@ -1,0 +1,145 @@
+"""The simulation service over gRPC: its servicer and its client."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+
+import grpc
+import numpy as np
+
+from policyfuzz_protos.v1 import simulation_pb2 as pb
+from policyfuzz_protos.v1 import simulation_pb2_grpc as pb_grpc
+from policyfuzz_services.core import limits
+from policyfuzz_services.core.batches import Array, Arrays
+from policyfuzz_services.core.environment import EnvironmentInfo, Episodes, Step
+from policyfuzz_services.core.errors import SetupError, UnavailableError
+from policyfuzz_services.core.records import Cases, Prefixes, Results
+from policyfuzz_services.core.services import Job, Simulation
+from policyfuzz_services.core.spec import EnvironmentSpec
+from policyfuzz_services.core.tasks import Task, throttled
+from policyfuzz_services.rpc.channels import CALL_SECONDS, Connection, Stream
+from policyfuzz_services.rpc.messages import array, arrays, pack, unpack
+from policyfuzz_services.rpc.serving import HEARTBEAT_SECONDS, Server, first
+
+
+def serve(simulation: Simulation, listen: str) -> Server:
+    servicer = _Servicer(simulation)
+    return Server(
+        "policyfuzz.v1.SimulationService",
+        lambda server: pb_grpc.add_SimulationServiceServicer_to_server(servicer, server),
+        listen,
+    )
+
+
+class _Servicer(pb_grpc.SimulationServiceServicer):
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+
+    def Describe(self, request: pb.DescribeRequest, _: grpc.ServicerContext) -> pb.DescribeResponse:
+        env = unpack(EnvironmentSpec, request.env)
+        return pack(pb.DescribeResponse, info=self._simulation.describe(env))
+
+    def Sample(self, request: pb.SampleRequest, _: grpc.ServicerContext) -> pb.SampleResponse:
+        env = unpack(EnvironmentSpec, request.env)
+        inputs = self._simulation.sample(env, request.count, request.seed)
+        return pack(pb.SampleResponse, inputs=inputs)
+
+    def Play(
+        self, requests: Iterator[pb.PlayRequest], _: grpc.ServicerContext
+    ) -> Iterator[pb.PlayResponse]:
+        episodes = None
+        with ExitStack() as opened:
+            for request in requests:
+                if request.HasField("reset"):
+                    opened.close()
+                    env = unpack(EnvironmentSpec, request.reset.env)
+                    started = self._simulation.reset(env, unpack(Cases, request.reset.cases))
+                    episodes = opened.enter_context(closing(started))
+                    step = episodes.first
+                elif episodes is None:
+                    raise SetupError("The first message of the stream should set 'reset'.")
+                else:
+                    advance = request.advance
+                    rows, actions = array(advance.rows, "rows"), array(advance.actions, "actions")
+                    step = episodes.step(rows, actions)
+                yield pack(pb.PlayResponse, step=step, extras=episodes.extras())
+
+    def Rollout(
+        self, requests: Iterator[pb.RolloutRequest], _: grpc.ServicerContext
+    ) -> Iterator[pb.RolloutResponse]:
+        job = unpack(Job, first(requests, "job").job)
+        with closing(throttled(self._simulation.rollout(job), HEARTBEAT_SECONDS)) as task:
+            stop = None
+            while True:
+                try:
+                    prefixes = task.send(stop)
+                except StopIteration as end:
+                    results: Results = end.value
+                    break
+                if prefixes is None:
+                    yield pack(pb.RolloutResponse, heartbeat={})
+                    stop = None
+                else:
+                    stops = []
+                    for part in prefixes.split(limits.CHUNK_BYTES):
+                        yield pack(pb.RolloutResponse, prefixes=part)
+                        stops.append(array(first(requests, "stop").stop, "stop").ravel())
+                    stop = np.concatenate(stops)
+        for results_part in results.split(limits.CHUNK_BYTES):
+            yield pack(pb.RolloutResponse, results=results_part)
+
+
+class RemoteSimulation:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._stub = pb_grpc.SimulationServiceStub(connection.channel)
+
+    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        response = self._connection.call(self._stub.Describe, pack(pb.DescribeRequest, env=env))
+        return unpack(EnvironmentInfo, response.info)
+
+    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
+        request = pack(pb.SampleRequest, env=env, count=count, seed=seed)
+        return array(self._connection.call(self._stub.Sample, request).inputs, "inputs")
+
+    def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
+        return _RemoteEpisodes(Stream(self._connection, self._stub.Play), env, cases)
+
+    def rollout(self, job: Job) -> Task[Results]:
+        stream: Stream[pb.RolloutRequest, pb.RolloutResponse]
+        with closing(stream := Stream(self._connection, self._stub.Rollout)):
+            stream.send(pack(pb.RolloutRequest, job=job))
+            parts: list[Results] = []
+            while (response := stream.receive_or_end(CALL_SECONDS)) is not None:
+                if response.HasField("results"):
+                    parts.append(unpack(Results, response.results))
+                elif response.HasField("prefixes"):
+                    stop = yield unpack(Prefixes, response.prefixes)
+                    stream.send(pack(pb.RolloutRequest, stop=stop))
+                else:
+                    yield None
+        if sum(map(len, parts)) != len(job.cases):
+            raise UnavailableError(f"The results from {self._connection.peer} are incomplete.")
+        return Results.concatenate(parts)
+
+
+class _RemoteEpisodes(Episodes):
+    def __init__(
+        self, stream: Stream[pb.PlayRequest, pb.PlayResponse], env: EnvironmentSpec, cases: Cases
+    ) -> None:
+        self._stream = stream
+        self._seconds = CALL_SECONDS + env.step_timeout
+        self.first = self._exchange(pack(pb.PlayRequest, reset={"env": env, "cases": cases}))
+
+    def step(self, rows: Array, actions: Array) -> Step:
+        return self._exchange(pack(pb.PlayRequest, advance={"rows": rows, "actions": actions}))
+
+    def extras(self) -> Arrays:
+        return self._extras
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def _exchange(self, request: pb.PlayRequest) -> Step:
+        response = self._stream.exchange(request, self._seconds)
+        self._extras = arrays(response.extras)
+        return unpack(Step, response.step)

@@ -1,0 +1,87 @@
+"""Chooses among a recipe's checkpoints by their measured failure rates, and bundles the choice."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from policyfuzz_services.agent.bundle import Bundle
+from policyfuzz_services.agent.conversion.sources import PolicySource, convert
+from policyfuzz_services.campaign.backends import Backends
+from policyfuzz_services.campaign.crew import Crew
+from policyfuzz_services.campaign.resolve import library_versions
+from policyfuzz_services.campaign.sampling import random_results
+from policyfuzz_services.core.code import CodeAccess
+from policyfuzz_services.core.errors import EpisodeError, SetupError
+from policyfuzz_services.core.records import Results
+from policyfuzz_services.core.spec import CampaignSettings, EnvironmentSpec, PolicySpec
+from policyfuzz_services.training.learning import checkpoints, steps_of
+from policyfuzz_services.training.recipes import Recipe
+from policyfuzz_services.wiring.embedded import embedded
+
+# The choice favours a lucky sample, so the figures that are kept come from another, larger one.
+_CHOICE_SEED, _REPORT_SEED = 1, 2
+_REPORT_FACTOR = 4
+
+
+@dataclass(frozen=True)
+class Measurement:
+    tests: int
+    failure_rate: float
+    medians: dict[str, float]
+
+
+def select(recipe: Recipe, folder: Path, say: Callable[[str], None]) -> Bundle:
+    """Returns the acceptable checkpoint nearest the target rate; the later one on a tie."""
+    with embedded(folder, CodeAccess()) as backends:
+        ranked = []
+        for checkpoint in checkpoints(folder)[-recipe.candidates :]:
+            bundle = convert(PolicySource(source=str(checkpoint)))
+            measured = _measure(recipe, bundle, backends, _CHOICE_SEED, recipe.trials)
+            rates = [measurement.failure_rate for measurement in measured.values()]
+            say(f"{checkpoint.name} fails on {' and '.join(f'{rate:.1%}' for rate in rates)}")
+            if all(_acceptable(recipe, measurement) for measurement in measured.values()):
+                miss = abs(float(np.mean(rates)) - recipe.target_failure_rate)
+                ranked.append((miss, -steps_of(checkpoint), bundle))
+        if not ranked:
+            low, high = recipe.accepted_failure_rates
+            raise SetupError(
+                f"No checkpoint in {folder} fails on {low:.1%} to {high:.1%} of random cases and "
+                "makes enough headway; train again with another --seed."
+            )
+        _, negated_steps, bundle = min(ranked, key=lambda entry: entry[:2])
+        measured = _measure(recipe, bundle, backends, _REPORT_SEED, _REPORT_FACTOR * recipe.trials)
+    provenance = {
+        "recipe": {key: value for key, value in vars(recipe).items() if not callable(value)},
+        "chosen_step": -negated_steps,
+        "chosen_by": "the failure rate nearest target_failure_rate, on other cases than these",
+        "measured": {name: asdict(measurement) for name, measurement in measured.items()},
+        "versions": library_versions(),
+    }
+    description = bundle.description.replace(provenance=json.loads(json.dumps(provenance)))
+    return replace(bundle, description=description)
+
+
+def _measure(
+    recipe: Recipe, bundle: Bundle, backends: Backends, seed: int, count: int
+) -> dict[str, Measurement]:
+    policy = PolicySpec(policy=backends.metrics.put_policy(bundle.to_bytes()))
+    measured = {}
+    with Crew(backends.simulation, backends.workers) as crew:
+        for name, vary in (("env_seed_0", False), ("env_seed_vary", True)):
+            env = EnvironmentSpec(name=recipe.benchmark)
+            spec = CampaignSettings(env=env, seed=seed, vary_env_seed=vary)
+            results = Results.concatenate([r for _, r in random_results(crew, spec, policy, count)])
+            if error := next(filter(None, results.errors), None):
+                raise EpisodeError(error)
+            medians = {key: float(np.median(results.extras[key])) for key in recipe.least_medians}
+            measured[name] = Measurement(count, float(results.crashed.mean()), medians)
+    return measured
+
+
+def _acceptable(recipe: Recipe, measurement: Measurement) -> bool:
+    low, high = recipe.accepted_failure_rates
+    far_enough = all(measurement.medians[k] >= least for k, least in recipe.least_medians.items())
+    return far_enough and low <= measurement.failure_rate <= high

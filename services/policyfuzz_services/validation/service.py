@@ -1,0 +1,37 @@
+"""The validation service, in the caller's process."""
+
+import numpy as np
+
+from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.core.records import Verdict, Verdicts
+from policyfuzz_services.core.services import Claim, Job, Simulation
+from policyfuzz_services.core.tasks import Task
+
+
+class LocalValidation:
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+
+    def validate(self, claim: Claim) -> Task[Verdicts]:
+        env = claim.env.seen_by(claim.validator)
+        info = self._simulation.describe(env)
+        progress = info.progress_extra
+        if progress and np.shape(claim.extras.get(progress, ())) != (len(claim.cases),):
+            raise SetupError(f"The claim needs the agent's extra {progress!r} for each case.")
+        job = Job(env=env, policy=claim.validator, cases=claim.cases)
+        results = yield from self._simulation.rollout(job)
+
+        valid = weak = results.passed
+        if progress:
+            # Standing still never fails, and proves nothing.
+            beyond = results.extras[progress] > claim.extras[progress] + info.progress_margin
+            valid = valid & beyond
+        if info.low_return is not None:
+            weak = weak & (results.returns >= info.low_return)
+        own = {"outcome": results.outcomes, "return": results.returns, **results.extras}
+        extras = {f"validator_{name}": column for name, column in own.items()}
+        return Verdicts(
+            verdicts=np.where(valid, Verdict.VALID, Verdict.UNCONFIRMED).astype(np.int8),
+            extras={k: v.astype(np.float64) for k, v in (extras | {"weak_verdict": weak}).items()},
+            errors=results.errors,
+        )

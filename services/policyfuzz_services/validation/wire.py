@@ -1,0 +1,58 @@
+"""The validation service over gRPC: its servicer and its client."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+import grpc
+
+from policyfuzz_protos.v1 import validation_pb2 as pb
+from policyfuzz_protos.v1 import validation_pb2_grpc as pb_grpc
+from policyfuzz_services.core.errors import UnavailableError
+from policyfuzz_services.core.records import Verdicts
+from policyfuzz_services.core.services import Claim, Validation
+from policyfuzz_services.core.tasks import Task, throttled
+from policyfuzz_services.rpc.channels import CALL_SECONDS, Connection
+from policyfuzz_services.rpc.messages import pack, unpack
+from policyfuzz_services.rpc.serving import HEARTBEAT_SECONDS, Server
+
+
+def serve(validation: Validation, listen: str) -> Server:
+    servicer = _Servicer(validation)
+    return Server(
+        "policyfuzz.v1.ValidationService",
+        lambda server: pb_grpc.add_ValidationServiceServicer_to_server(servicer, server),
+        listen,
+    )
+
+
+class _Servicer(pb_grpc.ValidationServiceServicer):
+    def __init__(self, validation: Validation) -> None:
+        self._validation = validation
+
+    def Validate(
+        self, request: pb.ValidateRequest, _: grpc.ServicerContext
+    ) -> Iterator[pb.ValidateResponse]:
+        task = self._validation.validate(unpack(Claim, request.claim))
+        with closing(throttled(task, HEARTBEAT_SECONDS)) as paced:
+            while True:
+                try:
+                    next(paced)
+                except StopIteration as end:
+                    yield pack(pb.ValidateResponse, verdicts=end.value)
+                    return
+                yield pack(pb.ValidateResponse, heartbeat={})
+
+
+class RemoteValidation:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._stub = pb_grpc.ValidationServiceStub(connection.channel)
+
+    def validate(self, claim: Claim) -> Task[Verdicts]:
+        request = pack(pb.ValidateRequest, claim=claim)
+        # Longer than the service's own wait for a silent simulation replica.
+        for response in self._connection.responses(self._stub.Validate, request, 2 * CALL_SECONDS):
+            if response.HasField("verdicts"):
+                return unpack(Verdicts, response.verdicts)
+            yield None
+        raise UnavailableError(f"There came no verdicts from {self._connection.peer}.")

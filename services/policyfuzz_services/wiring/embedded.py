@@ -1,0 +1,42 @@
+"""All services in this process, with rollouts in worker processes: no ports, no containers."""
+
+import functools
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import joblib
+
+from policyfuzz_services.campaign.backends import Backends
+from policyfuzz_services.core.code import CodeAccess
+from policyfuzz_services.fuzzer.service import LocalFuzzer
+from policyfuzz_services.metrics.policies import PolicyFolder
+from policyfuzz_services.metrics.service import LocalMetrics
+from policyfuzz_services.simulation.pool import PooledSimulation
+from policyfuzz_services.validation.service import LocalValidation
+from policyfuzz_services.wiring.workers import with_own_agent
+
+
+def cores() -> int:
+    """Counts the cores that this process may use, which in a container are not all."""
+    return int(joblib.cpu_count())
+
+
+@contextmanager
+def embedded(root: Path, code: CodeAccess, workers: int | None = None) -> Iterator[Backends]:
+    """Yields services that keep their campaigns in `root`."""
+    size = workers or cores()
+    with tempfile.TemporaryDirectory(prefix="policyfuzz-") as folder:
+        factory = functools.partial(with_own_agent, Path(folder), code)
+        with (
+            closing(PooledSimulation(factory, size)) as simulation,
+            closing(LocalMetrics(root, PolicyFolder(Path(folder)))) as metrics,
+        ):
+            yield Backends(
+                simulation=simulation,
+                validation=LocalValidation(simulation),
+                fuzzer=LocalFuzzer(simulation),
+                metrics=metrics,
+                workers=size,
+            )

@@ -1,0 +1,94 @@
+"""Every service in this process, called directly or through real gRPC servers."""
+
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+from policyfuzz_services.agent import wire as agent_wire
+from policyfuzz_services.agent.service import LocalAgent
+from policyfuzz_services.campaign import wire as campaign_wire
+from policyfuzz_services.campaign.backends import Backends
+from policyfuzz_services.campaign.service import LocalCampaigns
+from policyfuzz_services.core import services as protocols
+from policyfuzz_services.core.bundled import bundled_agents
+from policyfuzz_services.core.code import CodeAccess
+from policyfuzz_services.core.spec import CampaignSpec, PolicySpec
+from policyfuzz_services.fuzzer import wire as fuzzer_wire
+from policyfuzz_services.fuzzer.service import LocalFuzzer
+from policyfuzz_services.metrics import wire as metrics_wire
+from policyfuzz_services.metrics.policies import PolicyFolder
+from policyfuzz_services.metrics.service import LocalMetrics
+from policyfuzz_services.rpc.channels import Connection
+from policyfuzz_services.simulation import wire as simulation_wire
+from policyfuzz_services.simulation.service import LocalSimulation
+from policyfuzz_services.validation import wire as validation_wire
+from policyfuzz_services.validation.service import LocalValidation
+
+
+@dataclass
+class Services:
+    root: object
+    agent: protocols.Agent
+    simulation: protocols.Simulation
+    validation: protocols.Validation
+    fuzzer: protocols.Fuzzer
+    metrics: protocols.Metrics
+    campaigns: protocols.Campaigns
+    addresses: dict
+
+    def bundled(self, name):
+        return PolicySpec(policy=self.metrics.put_policy(bundled_agents()[name].read_bytes()))
+
+    def stored(self, bundle, **settings):
+        return PolicySpec(policy=self.metrics.put_policy(bundle.to_bytes()), **settings)
+
+    def run(self, **spec):
+        """Runs a campaign to its end; its directory is `root / summary.id`."""
+        started = self.campaigns.submit(CampaignSpec.model_validate(spec))
+        return list(self.campaigns.watch(started.id))[-1]
+
+
+@contextmanager
+def services_in(folder, over_grpc=False, code=None):
+    """There are no worker processes, so a hanging environment would hang the test."""
+    code = code or CodeAccess(trusted=True)
+    addresses = {}
+    with ExitStack() as opened:
+
+        def reach(name, local, wire, client):
+            if not over_grpc:
+                return local
+            server = wire.serve(local, "127.0.0.1:0")
+            opened.callback(server.stop)
+            addresses[name] = server.address
+            return client(opened.enter_context(closing(Connection(name, server.address))))
+
+        root = folder / "campaigns"
+        store = opened.enter_context(closing(LocalMetrics(root, PolicyFolder(folder / "policies"))))
+        metrics = reach("metrics", store, metrics_wire, metrics_wire.RemoteMetrics)
+        agent = reach(
+            "agent", LocalAgent(metrics.get_policy, code), agent_wire, agent_wire.RemoteAgent
+        )
+        simulation = reach(
+            "simulation",
+            LocalSimulation(agent, code),
+            simulation_wire,
+            simulation_wire.RemoteSimulation,
+        )
+        validation = reach(
+            "validation",
+            LocalValidation(simulation),
+            validation_wire,
+            validation_wire.RemoteValidation,
+        )
+        fuzzer = reach("fuzzer", LocalFuzzer(simulation), fuzzer_wire, fuzzer_wire.RemoteFuzzer)
+        backends = Backends(
+            simulation=simulation,
+            validation=validation,
+            fuzzer=fuzzer,
+            metrics=metrics,
+            workers=2,
+            patience=1.0,
+        )
+        local = opened.enter_context(closing(LocalCampaigns(backends)))
+        campaigns = reach("campaign", local, campaign_wire, campaign_wire.RemoteCampaigns)
+        yield Services(root, agent, simulation, validation, fuzzer, metrics, campaigns, addresses)
