@@ -10,6 +10,7 @@ TORCH = "torch==2.13.0"
 GPU_LIBRARY = re.compile(r"nvidia-|cuda-|triton")
 
 command = [sys.executable, "-m", "uv", "pip", "compile", "pyproject.toml", "--all-extras"]
+command += ["--no-python-downloads"]
 options = ["--universal", "--python-version=3.10", "--no-header", "--no-annotate", "--constraint=-"]
 compiled = subprocess.run(
     [*command, *options], input=TORCH, text=True, stdout=subprocess.PIPE, check=True
