@@ -34,7 +34,7 @@ class Description(Model):
     function: str | None = None
     # As the network was trained, so after any frame stack. Unknown for a foreign graph.
     spaces: Spaces | None = None
-    # Every forward pass has this many rows, since rounding can depend on their number.
+    # The rows of a forward pass, where rounding depends on their number.
     tile: int = Field(default=64, ge=1, le=4_096)
     normalisation: Normalisation | None = None
     frame_stack: int = Field(default=1, ge=1, le=256)

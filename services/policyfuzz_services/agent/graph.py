@@ -1,5 +1,8 @@
 """Runs an ONNX graph so that each row's result is independent of the other rows."""
 
+import bisect
+from dataclasses import dataclass
+
 import numpy as np
 import onnxruntime
 
@@ -8,12 +11,23 @@ from policyfuzz_services.core.errors import SetupError, describe
 
 _ONNX_DTYPES = {"float": "float32", "double": "float64"}
 _ERRORS_ONLY = 3
+# Sizes of forward passes, in 16ths of a policy's tile. Large passes are the cheapest per row, and
+# small ones waste the least on the last few episodes of a batch.
+_LADDER = (1, 2, 4, 8, 12, 16, 24, 32, 40, 48, 56, 64)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A forward pass holds up to `most_rows` rows, padded to the first of `sizes` that fits."""
+
+    sizes: tuple[int, ...]
+    most_rows: int
 
 
 class Graph:
     """Threads may share it."""
 
-    def __init__(self, model: bytes, tile: int) -> None:
+    def __init__(self, model: bytes) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = _ERRORS_ONLY
@@ -29,43 +43,56 @@ class Graph:
         self.outputs: list[str] = [node.name for node in self._session.get_outputs()]
         batch_axis = inputs[0].shape[0]
         self._fixed_rows = batch_axis if isinstance(batch_axis, int) else None
-        self._tile = self._fixed_rows or tile
 
-    def rows_are_independent(self, shapes: dict[str, tuple[int, ...]]) -> bool:
-        """Tries whether moving rows and changing their neighbours alters any bit of the result."""
-        rng = np.random.default_rng(0)
-        count = self._tile
-        feeds = {name: self._probe(name, (count, *shape), rng) for name, shape in shapes.items()}
-        some = rng.permutation(count)[: (count + 1) // 2]
-        together = self.run(feeds)
-        apart = self.run({name: batch[some] for name, batch in feeds.items()})
-        return all(together[name][some].tobytes() == apart[name].tobytes() for name in together)
+    def choose_tiling(self, shapes: dict[str, tuple[int, ...]], tile: int) -> Tiling:
+        """Returns the fastest tiling in which no bit of a row's result depends on other rows.
 
-    def run(self, feeds: Arrays, row_by_row: bool = False) -> Arrays:
+        Rounding can differ with the size of a pass and with a row's place in it, so both are tried.
+        """
+        ladder = sorted({max(1, tile * sixteenths // 16) for sixteenths in _LADDER})
+        candidates = [(self._fixed_rows,)] if self._fixed_rows else [tuple(ladder), (tile,)]
+        for sizes in candidates:
+            if self._rows_are_independent(shapes, tiling := Tiling(sizes, sizes[-1])):
+                return tiling
+        return Tiling((self._fixed_rows or 1,), most_rows=1)
+
+    def run(self, feeds: Arrays, tiling: Tiling) -> Arrays:
+        feeds = {name: np.asarray(batch, self.dtypes[name]) for name, batch in feeds.items()}
         count = len(next(iter(feeds.values())))
-        used = 1 if row_by_row else self._tile
-        size = self._fixed_rows or used
-        passes = -(-count // used)
-        tiles = {}
-        for name, batch in feeds.items():
-            tiles[name] = np.zeros((passes, size, *batch.shape[1:]), dtype=self.dtypes[name])
-            slots = tiles[name][:, 0] if row_by_row else tiles[name].reshape(-1, *batch.shape[1:])
-            slots[:count] = batch
-        run, outputs = self._session.run, self.outputs
-        results = [
-            run(outputs, {name: tiled[index] for name, tiled in tiles.items()})
-            for index in range(passes)
-        ]
-        return {
-            name: np.concatenate([result[index][:used] for result in results])[:count]
-            for index, name in enumerate(outputs)
-        }
+        passes = []
+        for start in range(0, count, tiling.most_rows):
+            rows = min(tiling.most_rows, count - start)
+            size = tiling.sizes[bisect.bisect_left(tiling.sizes, rows)]
+            tile = {name: _padded(b[start : start + rows], size) for name, b in feeds.items()}
+            passes.append([output[:rows] for output in self._session.run(self.outputs, tile)])
+        columns = passes[0] if len(passes) == 1 else map(np.concatenate, zip(*passes, strict=True))
+        return dict(zip(self.outputs, columns, strict=True))
+
+    def _rows_are_independent(self, shapes: dict[str, tuple[int, ...]], tiling: Tiling) -> bool:
+        rng = np.random.default_rng(0)
+        count = tiling.most_rows
+        feeds = {name: self._probe(name, (count, *shape), rng) for name, shape in shapes.items()}
+        together = self.run(feeds, tiling)
+        for rows in (*tiling.sizes, (count + 1) // 2):
+            some = rng.permutation(count)[:rows]
+            apart = self.run({name: batch[some] for name, batch in feeds.items()}, tiling)
+            if any(together[name][some].tobytes() != apart[name].tobytes() for name in together):
+                return False
+        return True
 
     def _probe(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
         if self.dtypes[name].kind == "f":
             return rng.standard_normal(shape)
         # Other integers may be indices, of which only the smallest are sure to be valid.
         return rng.integers(256 if self.dtypes[name] == np.uint8 else 2, size=shape)
+
+
+def _padded(batch: Array, size: int) -> Array:
+    if len(batch) == size:
+        return batch
+    padded = np.zeros((size, *batch.shape[1:]), dtype=batch.dtype)
+    padded[: len(batch)] = batch
+    return padded
 
 
 def _dtype(onnx_type: str) -> np.dtype[np.generic]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from policyfuzz_services.agent.actions import Actions, refuse_nan
 from policyfuzz_services.agent.bundle import NOISE, STATE, Bundle
-from policyfuzz_services.agent.graph import Graph
+from policyfuzz_services.agent.graph import Graph, Tiling
 from policyfuzz_services.agent.noise import Noise
 from policyfuzz_services.agent.preprocessing import Preprocessor
 from policyfuzz_services.core.batches import Array, Arrays
@@ -18,8 +18,8 @@ class GraphPolicy:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
-        self.graph = Graph(bundle.graph, bundle.description.tile)
-        self._row_by_row: bool | None = None
+        self.graph = Graph(bundle.graph)
+        self._tiling: Tiling | None = None
 
     def open(self, start: PolicyStart) -> "GraphSession":
         preprocessors = self._connect(start.spaces)
@@ -28,13 +28,13 @@ class GraphPolicy:
                 "The policy was trained with action masks, but the environment has no method "
                 "action_masks(); add one, or declare the wrapper that did in training."
             )
-        if self._row_by_row is None:
+        if self._tiling is None:
             shapes = self.graph.shapes | {name: p.shape for name, p in preprocessors.items()}
             try:
-                self._row_by_row = not self.graph.rows_are_independent(shapes)
+                self._tiling = self.graph.choose_tiling(shapes, self.bundle.description.tile)
             except Exception as error:
                 raise SetupError(f"The policy's graph does not run: {describe(error)}.") from error
-        return GraphSession(self, preprocessors, start, self._row_by_row)
+        return GraphSession(self, preprocessors, start, self._tiling)
 
     def _connect(self, spaces: Spaces) -> dict[str, Preprocessor]:
         """Pairs each observation input of the graph with the environment's tensor for it."""
@@ -77,11 +77,11 @@ class GraphSession:
         policy: GraphPolicy,
         preprocessors: dict[str, Preprocessor],
         start: PolicyStart,
-        row_by_row: bool,
+        tiling: Tiling,
     ) -> None:
         graph = self._graph = policy.graph
         self._preprocessors = preprocessors
-        self._row_by_row = row_by_row
+        self._tiling = tiling
         self._episodes = len(start.seeds)
         self._masked = policy.bundle.description.masked
         self._actions = Actions(start.spaces.action)
@@ -105,7 +105,7 @@ class GraphSession:
             noise = self._noise
             feeds[NOISE] = noise.normal(rows, size) if noise else np.zeros((len(rows), size))
         try:
-            outputs = self._graph.run(feeds, self._row_by_row)
+            outputs = self._graph.run(feeds, self._tiling)
         except Exception as error:
             raise EpisodeError(f"The policy raised {describe(error)}.") from error
         for name, state in self._states.items():

@@ -1,0 +1,26 @@
+"""Runs the named benchmarks, or all, and exits with 1 if a requirement is missed."""
+
+import importlib
+import platform
+import sys
+
+import click
+
+from benchmarks.measuring import Sheet
+from policyfuzz_services.wiring.embedded import cores
+
+BENCHMARKS = ("mountain_car", "long_campaign", "walker", "walker_memory", "cart_pole")
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(BENCHMARKS))
+def main(names: tuple[str, ...]) -> None:
+    print(f"{platform.machine()}, {cores()} cores, Python {platform.python_version()}")
+    sheet = Sheet()
+    for name in names or BENCHMARKS:
+        print(f"\n{name}", flush=True)
+        importlib.import_module(f"benchmarks.{name}").measure(sheet)
+    sys.exit(1 if sheet.missed else 0)
+
+
+main()

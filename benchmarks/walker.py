@@ -1,0 +1,100 @@
+"""A whole walker campaign beside the plain loop, and the cost of one step in four simulators."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import envpool
+import gymnasium
+import numpy as np
+from sb3_contrib import TQC
+from stable_baselines3 import SAC
+
+from benchmarks import measuring
+from benchmarks.measuring import Sheet
+from policyfuzz_services.core.records import Cases, Outcome
+from policyfuzz_services.core.spec import EnvironmentSpec
+from policyfuzz_services.simulation.walker import make_walker, world
+from policyfuzz_services.simulation.walker.environment import HORIZON
+
+_ENV_ID = "BipedalWalkerHardcore-v3"
+_ROUNDS = 3
+
+
+def measure(sheet: Sheet) -> None:
+    env = gymnasium.make(_ENV_ID, max_episode_steps=HORIZON)
+    if folder := measuring.third_party_walkers():
+        unused = {"learning_rate": 0.0, "lr_schedule": lambda _: 0.0, "buffer_size": 1}
+        model = SAC.load(folder / "sac.zip", custom_objects=unused)
+    else:
+        model = measuring.bundled_model("bipedal-walker-tqc", TQC, env)
+    sheet.figure("plain loop", plain := measuring.plain_loop(model, env), "tests/s")
+    run = measuring.campaign(*measuring.walker_options(), "--tests=3000")
+    sheet.figure(f"{run.summary['strategy']}, embedded", run.rate, "tests/s")
+    sheet.at_least("  over the plain loop", run.rate / plain, "times", 12)
+
+    # In turns, and the best round of each, so that a busy moment does not decide.
+    simulators = (_stock, _envpool, _solver, _ours)
+    rounds = [[simulator(model) for simulator in simulators] for _ in range(_ROUNDS)]
+    stock, pooled, solver, ours = np.min(rounds, axis=0)
+    sheet.figure("a step, resets included: Gymnasium", stock, "µs")
+    sheet.figure("  EnvPool, on one thread", pooled, "µs")
+    sheet.figure("  Box2D's solver alone", solver, "µs")
+    sheet.below("  policyfuzz", ours, "µs", pooled)
+
+
+class _Stopwatch:
+    """Adds up the time spent in the calls made through it, which leaves the policy out."""
+
+    seconds = 0.0
+
+    def __call__(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        started = time.perf_counter()
+        result = function(*arguments, **named)
+        self.seconds += time.perf_counter() - started
+        return result
+
+
+def _act(model: Any, observations: Any) -> Any:
+    return model.predict(observations, deterministic=True)[0]
+
+
+def _stock(model: Any) -> float:
+    env, timed, steps = gymnasium.make(_ENV_ID, max_episode_steps=HORIZON), _Stopwatch(), 0
+    for seed in range(6):
+        observation, ended = timed(env.reset, seed=seed)[0], [False]
+        while not any(ended):
+            observation, _, *ended, _ = timed(env.step, _act(model, observation))
+            steps += 1
+    return 1e6 * timed.seconds / steps
+
+
+def _envpool(model: Any) -> float:
+    count = make_walker(EnvironmentSpec(name="bipedal-walker")).info.parallel_episodes
+    pool, timed = envpool.make_gymnasium(_ENV_ID, num_envs=count, num_threads=1), _Stopwatch()
+    observations = timed(pool.reset)[0]
+    for _ in range(HORIZON):
+        observations = timed(pool.step, _act(model, observations))[0]
+    return 1e6 * timed.seconds / (count * HORIZON)
+
+
+def _ours(model: Any, timed: _Stopwatch | None = None) -> float:
+    walker, whole = make_walker(EnvironmentSpec(name="bipedal-walker")), _Stopwatch()
+    rows, steps = np.arange(walker.info.parallel_episodes), 0
+    episodes = whole(
+        walker.start, Cases.of(walker.sample(len(rows), np.random.default_rng(0)), rows)
+    )
+    step = episodes.first
+    while (running := step.outcomes == Outcome.RUNNING).any():
+        rows = rows[running]
+        step = whole(episodes.step, rows, _act(model, step.states[running]))
+        steps += len(rows)
+    whole(episodes.close)
+    return 1e6 * (timed or whole).seconds / steps
+
+
+def _solver(model: Any) -> float:
+    timed, solve = _Stopwatch(), world._step
+    with patch.object(world, "_step", lambda *arguments: timed(solve, *arguments)):
+        return _ours(model, timed)
