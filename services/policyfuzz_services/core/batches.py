@@ -1,5 +1,6 @@
 """Records that hold many episodes as columns."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, TypeAlias
@@ -30,11 +31,12 @@ class Batch:
 
     def __post_init__(self) -> None:
         sizes = {name: _size(column) for name, column in self._leaves()}
-        if len(set(sizes.values())) > 1 or None in sizes.values():
+        distinct = set(sizes.values())
+        if len(distinct) > 1 or None in distinct:
             raise SetupError(f"{type(self).__name__} needs one row per episode, but has {sizes}.")
 
     def __len__(self) -> int:
-        return len(getattr(self, fields(self)[0].name))
+        return len(getattr(self, _names(type(self))[0]))
 
     def __getitem__(self, rows: Rows) -> Self:
         return type(self)(**{name: _take(column, rows) for name, column in self.columns().items()})
@@ -59,7 +61,7 @@ class Batch:
             yield from self[len(self) // 2 :].split(most_bytes)
 
     def columns(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: getattr(self, name) for name in _names(type(self))}
 
     def _leaves(self) -> Iterator[tuple[str, Any]]:
         for name, column in self.columns().items():
@@ -67,6 +69,11 @@ class Batch:
                 yield from ((f"{name}.{key}", leaf) for key, leaf in column.items())
             elif column is not None:
                 yield name, column
+
+
+@functools.cache
+def _names(kind: type[Batch]) -> list[str]:
+    return [field.name for field in fields(kind)]
 
 
 def _size(column: Any) -> int | None:

@@ -47,6 +47,17 @@ class MountainCar(Environment):
             nominal_rate=10_000,
             default_agent="mountain-car-dqn",
             default_validator="mountain-car-ppo",
+            strategy_settings={
+                "mdpfuzz-gmm": {"fresh_below": 0.02},
+                "seqdivfuzz": {"fresh_below": 0.02, "kernel_sizes": [2, 1, 1]},
+                "curefuzz": {
+                    "standardise": False,
+                    "return_weight": 0.1,
+                    "novel_above": 10,
+                    "far_above": 10,
+                },
+                "qdfuzz": {"bounds": [[LEFT_WALL, RIGHT_WALL], [-TOP_SPEED, TOP_SPEED]]},
+            },
         )
 
     def start(self, cases: Cases) -> Episodes:

@@ -1,28 +1,24 @@
-"""The walker as an `Environment`: physics one world at a time, and all else for the whole batch."""
+"""The walker as an `Environment`: its input, its spaces and its oracle."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
-from policyfuzz_services.core.batches import Array, Arrays
-from policyfuzz_services.core.environment import Environment, EnvironmentInfo, Episodes, Step
-from policyfuzz_services.core.records import Cases, Outcome, Trajectories
+from policyfuzz_services.core.batches import Array
+from policyfuzz_services.core.environment import Environment, EnvironmentInfo, Episodes
+from policyfuzz_services.core.records import Cases, Trajectories
 from policyfuzz_services.core.spaces import OBSERVATION, Coordinate, InputSpace, Spaces, TensorSpec
 from policyfuzz_services.core.spec import EnvironmentSpec
 from policyfuzz_services.simulation.benchmark import refuse_changes, with_ranges
-from policyfuzz_services.simulation.walker.course import FINISH, PIT, SCALE, STUMP, make_course
-from policyfuzz_services.simulation.walker.lidar import RAYS, Lidar
-from policyfuzz_services.simulation.walker.world import FPS, START_X, TORQUE, WalkerWorld
+from policyfuzz_services.simulation.walker.course import PIT, STUMP
+from policyfuzz_services.simulation.walker.episodes import Walkers
+from policyfuzz_services.simulation.walker.lidar import RAYS
+from policyfuzz_services.simulation.walker.world import FPS
 
 HORIZON = 300
 _OBSTACLES = 15
-_SENSORS = 14
-_FALL_REWARD = -100
-_HIP_ANGLES, _KNEE_ANGLES, _JOINT_SPEEDS = [4, 9], [6, 11], [5, 7, 10, 12]
-_TOP_SPEEDS = np.array([4.0, 6.0, 4.0, 6.0])
-_VIEW = np.array([600 / SCALE, 400 / SCALE])
+_HIP_ANGLES = [4, 9]
 
 _LEG_HIGH = [math.pi, 5.0, math.pi, 5.0]
 _LEG_LOW = [-bound for bound in _LEG_HIGH]
@@ -76,7 +72,7 @@ class BipedalWalker(Environment):
         )
 
     def start(self, cases: Cases) -> Episodes:
-        return _Walkers(cases, self.info.horizon)
+        return Walkers(cases, self.info.horizon)
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
         """The mean size of each hip's angle, after the reset."""
@@ -98,65 +94,3 @@ class BipedalWalker(Environment):
     @property
     def frames_per_second(self) -> float:
         return FPS
-
-
-class _Walkers(Episodes):
-    """Each expression keeps Gymnasium's order of operations and its float widths."""
-
-    def __init__(self, cases: Cases, horizon: int) -> None:
-        count = len(cases)
-        courses = list(
-            map(make_course, cases.inputs.astype(int).tolist(), cases.env_seeds.tolist())
-        )
-        self._worlds = [WalkerWorld(course) for course in courses]
-        self._lidar = Lidar(courses)
-        self._shaping = np.zeros(count)
-        self._x, self._furthest = np.zeros(count), np.zeros(count)
-        # The reset ends with one step in which no motor acts.
-        self._steps_left = np.full(count, horizon + 1)
-        first = self.step(np.arange(count), np.zeros((count, 4), dtype=np.float32))
-        self.first = replace(first, rewards=np.zeros(count))
-
-    def step(self, rows: Array, actions: Array) -> Step:
-        efforts = np.minimum(np.abs(actions), 1)
-        motors = np.hstack([_TOP_SPEEDS * np.sign(actions), TORQUE * efforts]).tolist()
-        worlds = self._worlds
-        readings = np.array(
-            [worlds[row].step(m) for row, m in zip(rows.tolist(), motors, strict=True)]
-        )
-        x, fell = readings[:, _SENSORS], readings[:, -1] > 0
-        states = self._observe(rows, readings)
-
-        shaping = 130 * x / SCALE - 5.0 * np.abs(readings[:, 0])
-        rewards = (shaping - self._shaping[rows]).astype(np.float32)
-        for costs in (0.00035 * TORQUE * efforts).T:
-            rewards -= costs
-        failed = fell | (x < 0)
-        rewards[failed] = _FALL_REWARD
-
-        self._shaping[rows], self._x[rows] = shaping, x
-        self._furthest[rows] = np.maximum(self._furthest[rows], x)
-        self._steps_left[rows] -= 1
-        ended = failed | (x > FINISH) | (self._steps_left[rows] == 0)
-        return Step(
-            outcomes=np.where(fell, Outcome.CRASH, ended * Outcome.PASS).astype(np.int8),
-            observations={OBSERVATION: states},
-            states=states,
-            rewards=rewards.astype(np.float64),
-        )
-
-    def extras(self) -> Arrays:
-        return {"distance": self._x - START_X, "furthest": self._furthest - START_X}
-
-    def close(self) -> None:
-        self._worlds.clear()
-
-    def _observe(self, rows: Array, readings: Array) -> Array:
-        sensors = readings[:, :_SENSORS].copy()
-        sensors[:, 1] = 2.0 * sensors[:, 1] / FPS
-        sensors[:, 2:4] = 0.3 * sensors[:, 2:4] * _VIEW / FPS
-        sensors[:, _JOINT_SPEEDS] /= _TOP_SPEEDS
-        sensors[:, _KNEE_ANGLES] += 1.0
-        fractions = np.empty((len(rows), RAYS), dtype=np.float32)
-        self._lidar.cast(rows, readings[:, _SENSORS : _SENSORS + 2].copy(), fractions)
-        return np.concatenate([sensors, fractions], axis=1, dtype=np.float32)

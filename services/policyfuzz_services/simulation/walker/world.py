@@ -15,7 +15,6 @@ from Box2D import _Box2D as native
 from policyfuzz_services.simulation.walker.course import CELL, LEVEL, SCALE, START_CELLS, Course
 
 FPS = 50
-TORQUE = 80
 _VELOCITY_ITERATIONS, _POSITION_ITERATIONS = 180, 60
 _GROUND_FRICTION = 2.5
 _HULL_CORNERS = [(-30, 9), (6, 9), (34, 1), (34, -8), (-30, -8)]
@@ -28,7 +27,6 @@ _set_torque = native.b2RevoluteJoint___SetMaxMotorTorque
 _joint_angle = native.b2RevoluteJoint___GetJointAngle
 _joint_speed = native.b2RevoluteJoint___GetJointSpeed
 _angle, _spin = native.b2Body___GetAngle, native.b2Body___GetAngularVelocity
-_velocity = native.b2Body___GetLinearVelocity
 _x, _y = native.b2Vec2_x_get, native.b2Vec2_y_get
 _fixture_a, _fixture_b = native.b2Contact___GetFixtureA, native.b2Contact___GetFixtureB
 _address = native.b2Fixture___hash__
@@ -92,14 +90,18 @@ class WalkerWorld:
         self._lay(course)
         self._hull, self._touches.hull = self._part(_definitions.hull, _START_Y, 0.0)
         self._hull.ApplyForceToCenter((course.push, 0), True)
-        # A view of the body's own vector, which follows it.
-        self._position = native.b2Body___GetPosition(self._hull)
-        self._joints = [joint for side in (-1, 1) for joint in self._leg(side)]
+        joints = [joint for side in (-1, 1) for joint in self._leg(side)]
+        # These two are views of the body's own vectors, and follow it.
+        position = native.b2Body___GetPosition(self._hull)
+        velocity = native.b2Body___GetLinearVelocity(self._hull)
+        # Bare pointers save each call a look-up. The world owns what they point to.
+        self._pointers = [
+            part.this for part in (self._world, self._hull, position, velocity, *joints)
+        ]
 
     def step(self, motors: list[float]) -> tuple[float, ...]:
         """Takes four speeds and four torques. Returns 14 raw sensors, x, y and whether it fell."""
-        world, hull, touches = self._world, self._hull, self._touches
-        hip0, knee0, hip1, knee1 = self._joints
+        world, hull, position, velocity, hip0, knee0, hip1, knee1 = self._pointers
         _set_speed(hip0, motors[0])
         _set_speed(knee0, motors[1])
         _set_speed(hip1, motors[2])
@@ -109,14 +111,13 @@ class WalkerWorld:
         _set_torque(hip1, motors[6])
         _set_torque(knee1, motors[7])
         _step(world, 1.0 / FPS, _VELOCITY_ITERATIONS, _POSITION_ITERATIONS)
-        velocity = _velocity(hull)
-        foot0, foot1 = touches.feet.values()
+        foot0, foot1 = self._touches.feet.values()
         # fmt: off
         return (
             _angle(hull), _spin(hull), _x(velocity), _y(velocity),
             _joint_angle(hip0), _joint_speed(hip0), _joint_angle(knee0), _joint_speed(knee0), foot0,
             _joint_angle(hip1), _joint_speed(hip1), _joint_angle(knee1), _joint_speed(knee1), foot1,
-            _x(self._position), _y(self._position), touches.fell,
+            _x(position), _y(position), self._touches.fell,
         )
         # fmt: on
 
