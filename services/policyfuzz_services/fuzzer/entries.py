@@ -30,6 +30,17 @@ class Entries(Batch):
         )
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Endings(Entries):
+    """Entries that also remember where their episodes ended."""
+
+    final_states: Array
+
+    @classmethod
+    def of(cls, proposals: Proposals, results: Results) -> Self:
+        return cls(**Entries.of(proposals, results).columns(), final_states=results.final_states)
+
+
 class GrowingColumns:
     """Named arrays of equal length, with appends in amortised constant time."""
 

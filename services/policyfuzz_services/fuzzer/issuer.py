@@ -83,6 +83,11 @@ class Issuer:
         self._seen.add(hash_rows(inputs, env_seeds))
         return self._issue(inputs, env_seeds, Phase.SEARCH, Origin.GENERATED, generation)
 
+    def examples(self, count: int, rng: np.random.Generator) -> Array:
+        """Draws random inputs to learn from, without issuing them."""
+        sizes = np.diff([*range(0, count, _BLOCK), count]).tolist()
+        return np.concatenate([self._sample(size, int(rng.integers(2**63))) for size in sizes])
+
     def _refill(self) -> bool:
         """Makes sure that an unseen case is waiting, unless none can be found."""
         # Thirty draws for each case of a finite space miss the last one with odds of e^-30.

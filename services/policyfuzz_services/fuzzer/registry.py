@@ -13,6 +13,11 @@ _PACKAGE = "policyfuzz_services.fuzzer.strategies"
 _BUILT_IN = {
     "random": f"{_PACKAGE}.random:Random",
     "mdpfuzz": f"{_PACKAGE}.mdpfuzz:MdpFuzz",
+    "mdpfuzz-gmm": f"{_PACKAGE}.mdpfuzz_gmm:MdpFuzzGmm",
+    "curefuzz": f"{_PACKAGE}.curefuzz:CureFuzz",
+    "gmodel": f"{_PACKAGE}.gmodel:GModel",
+    "seqdivfuzz": f"{_PACKAGE}.seqdivfuzz:SeqDivFuzz",
+    "qdfuzz": f"{_PACKAGE}.qdfuzz:QdFuzz",
 }
 
 

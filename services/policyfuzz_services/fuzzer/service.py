@@ -13,6 +13,7 @@ from policyfuzz_services.core.services import FuzzerSetup, Plan, Simulation, Sna
 from policyfuzz_services.fuzzer.issuer import Issuer
 from policyfuzz_services.fuzzer.registry import make_strategy
 from policyfuzz_services.fuzzer.strategy import Notes
+from policyfuzz_services.fuzzer.threads import one_blas_thread
 
 
 class LocalFuzzer:
@@ -46,7 +47,7 @@ class LocalSession:
     def ask(self, count: int) -> Proposals:
         if not 0 < count <= limits.BATCH_SIZE:
             raise LimitError(f"A batch holds from 1 to {limits.BATCH_SIZE} cases, not {count}.")
-        with self._lock:
+        with self._lock, one_blas_thread:
             if len(self._in_flight) >= limits.LAG:
                 raise LimitError(f"At most {limits.LAG} batches may be in flight; tell one first.")
             if self._issuer.exhausted:
@@ -64,14 +65,14 @@ class LocalSession:
             return proposals
 
     def judge(self, prefixes: Prefixes) -> Array:
-        with self._lock:
+        with self._lock, one_blas_thread:
             for proposals, notes in self._in_flight:
                 if np.isin(prefixes.ids, proposals.cases.ids).all():
                     return self.strategy.judge(prefixes, notes)
         raise SetupError("The prefixes should all belong to one batch in flight.")
 
     def tell(self, results: Results) -> None:
-        with self._lock:
+        with self._lock, one_blas_thread:
             due = len(self._in_flight[0][0]) if self._in_flight else 0
             if not due or len(results) != due:
                 raise SetupError(f"The strategy waits for {due} results, not {len(results)}.")

@@ -2,19 +2,30 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import numpy as np
+from pydantic import AfterValidator, Field
 
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.environment import EnvironmentInfo
-from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.model import Model, Real
 from policyfuzz_services.core.records import Needs, Prefixes, Proposals, Results
 from policyfuzz_services.fuzzer.issuer import Issuer
 
 SettingsT = TypeVar("SettingsT", bound=Model)
 Notes: TypeAlias = dict[str, Any]
 """What a strategy wants back with a batch, such as its parents. `core.state` must save it."""
+
+
+def _rising(bounds: list[float]) -> list[float]:
+    if len(bounds) != 2 or bounds[0] >= bounds[1]:
+        raise ValueError(f"should be [low, high] with the lower bound first, not {bounds}")
+    return bounds
+
+
+Interval = Annotated[list[Real], AfterValidator(_rising)]
+Share = Annotated[Real, Field(ge=0, le=1)]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,44 +4,35 @@ import numpy as np
 
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.model import Model
-from policyfuzz_services.core.records import Origin, Phase, Proposals, Results
+from policyfuzz_services.core.records import Origin, Proposals, Results
 from policyfuzz_services.fuzzer.entries import Entries, GrowingColumns
+from policyfuzz_services.fuzzer.initial import InitialPhase
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
 
 
 class MdpFuzz(Strategy[Model]):
-    saved = ("_drawn", "_unprobed", "_initial_in_flight", "_pool", "_cumulative")
+    saved = ("_initial", "_pool", "_cumulative")
 
     def __init__(self, context: Context, settings: Model) -> None:
         super().__init__(context, settings)
-        self._drawn = 0
-        self._unprobed: Entries | None = None
-        self._initial_in_flight = 0
+        self._initial = InitialPhase(self.issuer, context.initial_size)
         self._pool = GrowingColumns()
         self._cumulative = GrowingColumns()
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
-        missing = self.context.initial_size - self._drawn
-        if missing and len(corpus := self.issuer.fresh(min(count, missing), Phase.INITIAL)):
-            self._drawn += len(corpus)
-            self._initial_in_flight += 1
-            return corpus, {}
-        if self._unprobed:
-            parents, self._unprobed = self._unprobed[:count], self._unprobed[count:]
-            self._initial_in_flight += 1
-            return self.issuer.mutants(parents, Phase.INITIAL, Origin.PROBE), {"parents": parents}
-        if self._initial_in_flight or not len(self._pool):
+        if batch := self._initial.ask(count):
+            return batch
+        if not len(self._pool):
             return self.issuer.nothing(), {}
         parents = Entries(**self._pool.take(self._select(count)))
         return self.issuer.mutants(parents), {"parents": parents}
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
+        self._initial.tell(proposals)
         told = Entries.of(proposals, results)
         origin = proposals.origins[0]
-        self._initial_in_flight -= int(origin != Origin.MUTANT)
         if origin == Origin.RANDOM:
-            earlier = [self._unprobed] if self._unprobed else []
-            self._unprobed = Entries.concatenate([*earlier, told[results.complete]])
+            self._initial.probe(told[results.complete])
             return
         parents: Entries = notes["parents"]
         weights = self._sensitivity(parents, told) * results.complete

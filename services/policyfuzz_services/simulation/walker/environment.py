@@ -69,6 +69,18 @@ class BipedalWalker(Environment):
             nominal_rate=60,
             default_agent="bipedal-walker-tqc",
             default_validator="bipedal-walker-sac",
+            strategy_settings={
+                "mdpfuzz-gmm": {"fresh_below": 0.02},
+                "seqdivfuzz": {"fresh_below": 0.02},
+                "curefuzz": {
+                    "standardise": False,
+                    "return_weight": 0.1,
+                    "novel_above": 10,
+                    "far_above": 10,
+                },
+                "gmodel": {"state_bounds": [-5, 5]},
+                "qdfuzz": {"bounds": [[0.1376, 0.5332], [0.5793, 1.0496]]},
+            },
         )
 
     def start(self, cases: Cases) -> Episodes:

@@ -1,0 +1,54 @@
+"""The initial phase: a corpus of random inputs, then a probe of each that is worth one."""
+
+from policyfuzz_services.core.records import Origin, Phase, Proposals
+from policyfuzz_services.fuzzer.entries import Entries
+from policyfuzz_services.fuzzer.issuer import Issuer
+from policyfuzz_services.fuzzer.strategy import Notes
+
+
+class InitialPhase:
+    """The corpus is issued before any probe, so strategies under one seed share it."""
+
+    saved = ("_missing", "_unprobed", "_in_flight")
+
+    def __init__(self, issuer: Issuer, size: int) -> None:
+        self._issuer = issuer
+        self._missing = size
+        self._unprobed: Entries | None = None
+        self._in_flight = 0
+
+    @property
+    def waiting(self) -> bool:
+        """Whether one of its batches has yet to be told."""
+        return self._in_flight > 0
+
+    @property
+    def over(self) -> bool:
+        return not (self._missing or self._unprobed or self._in_flight)
+
+    def ask(self, count: int) -> tuple[Proposals, Notes] | None:
+        """Returns a batch, which is empty while it waits, or None if the search may go ahead.
+
+        The notes of probes hold their `parents`.
+        """
+        if len(corpus := self._issuer.fresh(min(count, self._missing), Phase.INITIAL)):
+            self._missing -= len(corpus)
+            self._in_flight += 1
+            return corpus, {}
+        if self._unprobed:
+            parents, self._unprobed = self._unprobed[:count], self._unprobed[count:]
+            self._in_flight += 1
+            return self._issuer.mutants(parents, Phase.INITIAL, Origin.PROBE), {"parents": parents}
+        return (self._issuer.nothing(), {}) if self.waiting else None
+
+    def tell(self, proposals: Proposals) -> None:
+        """Takes note of a told batch, its own or not."""
+        self._in_flight -= int(proposals.phases[0] == Phase.INITIAL)
+
+    def probe(self, entries: Entries) -> None:
+        earlier = [self._unprobed] if self._unprobed else []
+        self._unprobed = entries.concatenate([*earlier, entries])
+
+    def extend(self, count: int) -> None:
+        """Adds `count` random inputs to the corpus, which opens the phase again if it was over."""
+        self._missing += count

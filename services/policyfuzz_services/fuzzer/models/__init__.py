@@ -1,0 +1,1 @@
+"""What the strategies learn: densities, networks, grids and running statistics."""

@@ -1,0 +1,93 @@
+"""Small torch networks that take all their randomness from a strategy's NumPy generator.
+
+Campaigns share a process, so torch's global generator is never drawn from or seeded.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from policyfuzz_services.core.batches import Array, Arrays
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def use_one_thread() -> None:
+    """Call before each piece of work: the setting belongs to the calling thread."""
+    torch.set_num_threads(1)
+
+
+def tensor(values: Array) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float32)
+
+
+def perceptron(*sizes: int) -> nn.Sequential:
+    """Linear layers with a ReLU between each two."""
+    layers = [(nn.Linear(*shape), nn.ReLU(inplace=True)) for shape in itertools.pairwise(sizes)]
+    return nn.Sequential(*[layer for pair in layers for layer in pair][:-1])
+
+
+def blank(build: Callable[[], Network]) -> Network:
+    """Builds a network whose weights have yet to be set."""
+    with torch.device("meta"):
+        network = build()
+    return network.to_empty(device="cpu")
+
+
+def initialised(build: Callable[[], Network], rng: np.random.Generator) -> Network:
+    """Builds a network with torch's usual distribution of weights, drawn from `rng`."""
+    network = blank(build)
+    for layer in network.modules():
+        if isinstance(layer, nn.BatchNorm1d):
+            layer.reset_parameters()
+        elif isinstance(layer, nn.Linear | nn.Conv1d | nn.LSTM):
+            fan_in = layer.hidden_size if isinstance(layer, nn.LSTM) else layer.weight[0].numel()
+            for weights in layer.parameters():
+                weights.data = tensor(rng.uniform(-1, 1, weights.shape) / np.sqrt(fan_in))
+    return network
+
+
+def weights_of(network: nn.Module) -> Arrays:
+    return _arrays(network.state_dict().items())
+
+
+def load(network: Network, weights: Arrays) -> Network:
+    network.load_state_dict(_tensors(weights))
+    return network
+
+
+class Learner:
+    """A network and its optimiser, saved together so that training goes on exactly."""
+
+    def __init__(self, network: nn.Module, optimiser: torch.optim.Optimizer) -> None:
+        self.network = network
+        self.optimiser = optimiser
+
+    def step(self, loss: torch.Tensor) -> None:
+        self.optimiser.zero_grad()
+        loss.backward()
+        self.optimiser.step()
+
+    def get_state(self) -> dict[str, Any]:
+        moments = self.optimiser.state_dict()["state"]
+        return {
+            "weights": weights_of(self.network),
+            "moments": {index: _arrays(named.items()) for index, named in moments.items()},
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        load(self.network, state["weights"])
+        moments = {index: _tensors(named) for index, named in state["moments"].items()}
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
+
+
+def _arrays(named: Iterable[tuple[str, torch.Tensor]]) -> Arrays:
+    return {name: values.numpy().copy() for name, values in named}
+
+
+def _tensors(named: Arrays) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(values) for name, values in named.items()}
