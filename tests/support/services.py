@@ -4,6 +4,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from policyfuzz_services.agent import wire as agent_wire
+from policyfuzz_services.agent.conversion.sources import of_function
 from policyfuzz_services.agent.service import LocalAgent
 from policyfuzz_services.campaign import wire as campaign_wire
 from policyfuzz_services.campaign.backends import Backends
@@ -11,7 +12,10 @@ from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.core import services as protocols
 from policyfuzz_services.core.bundled import bundled_agents
 from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.spec import CampaignSpec, PolicySpec
+from policyfuzz_services.core.records import Needs
+from policyfuzz_services.core.services import Job
+from policyfuzz_services.core.spec import CampaignSpec, EnvironmentSpec, PolicySpec
+from policyfuzz_services.core.tasks import complete, stop_none
 from policyfuzz_services.fuzzer import wire as fuzzer_wire
 from policyfuzz_services.fuzzer.service import LocalFuzzer
 from policyfuzz_services.metrics import wire as metrics_wire
@@ -22,6 +26,7 @@ from policyfuzz_services.simulation import wire as simulation_wire
 from policyfuzz_services.simulation.service import LocalSimulation
 from policyfuzz_services.validation import wire as validation_wire
 from policyfuzz_services.validation.service import LocalValidation
+from tests.support.toys import named
 
 
 @dataclass
@@ -92,3 +97,14 @@ def services_in(folder, over_grpc=False, code=None):
         local = opened.enter_context(closing(LocalCampaigns(backends)))
         campaigns = reach("campaign", local, campaign_wire, campaign_wire.RemoteCampaigns)
         yield Services(root, agent, simulation, validation, fuzzer, metrics, campaigns, addresses)
+
+
+def rollout(services, env, policy, cases, judge=stop_none, **needs):
+    env = EnvironmentSpec.model_validate(env)
+    job = Job(env=env, policy=policy, cases=cases, needs=Needs(**needs))
+    return complete(services.simulation.rollout(job), judge)
+
+
+def toy(services, name):
+    """Stores one of the policies in `toys`."""
+    return services.stored(of_function(named(name)))
