@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from policyfuzz.api import check, estimate, replay, resume, run
+    from policyfuzz.api import check, estimate, replay, report, resume, run, study
     from policyfuzz.campaign import Campaign
     from policyfuzz.server import Server
     from policyfuzz_services.core.errors import InfrastructureError, PolicyfuzzError, SetupError
@@ -21,8 +21,10 @@ __all__ = [
     "check",
     "estimate",
     "replay",
+    "report",
     "resume",
     "run",
+    "study",
 ]
 
 _MODULES = {"Campaign": "policyfuzz.campaign", "Server": "policyfuzz.server"}

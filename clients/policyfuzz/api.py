@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from policyfuzz_services.core.summary import Finding, Summary
 
 if TYPE_CHECKING:
     from policyfuzz.estimating import Estimate
+    from policyfuzz.reporting import Report
 
 
 def run(
@@ -94,6 +96,40 @@ def replay(
     chosen = [] if video and ids is None else ids
     film = Path(video) if video else None
     return replaying.replay(Path(path), chosen, _code(trust_code, live), reruns, film, workers)
+
+
+def study(
+    file: Path | str | None = None,
+    *,
+    server: str | None = None,
+    trust_code: bool = False,
+    progress: running.Progress = None,
+    **options: Any,
+) -> "Report":
+    """Runs or continues a study, and writes its report.
+
+    Args:
+        file: A study file, or the folder of a study to continue.
+        server: The HOST:PORT of a campaign service to run the campaigns on.
+        **options: `strategies`, `repeats`, and those of `run`.
+    """
+    from policyfuzz import study_plans, studying
+
+    plan = study_plans.Plan.of(file, options, server, trust_code)
+    studying.run_study(plan, lambda *_: nullcontext(progress))
+    return report(plan.directory.path)
+
+
+def report(*paths: Path | str, out: Path | str | None = None, exact: bool = False) -> "Report":
+    """Writes the report of a campaign, a study or several studies, from stored data alone.
+
+    Args:
+        out: An .html file; by default report.html in the one folder given.
+        exact: Clusters every crash, however many, rather than a seeded sample.
+    """
+    from policyfuzz import reporting
+
+    return reporting.report([Path(path) for path in paths], Path(out) if out else None, exact)
 
 
 def _code(trusted: bool, live: dict[str, Any]) -> CodeAccess:

@@ -45,18 +45,24 @@ class Setup:
     trust_code: bool
 
     @classmethod
-    def of(cls, file: Path | str | None, options: Mapping[str, Any], trust_code: bool) -> "Setup":
+    def of(
+        cls,
+        file: Path | str | None,
+        options: Mapping[str, Any],
+        trust_code: bool,
+        kind: type[CampaignFile] = CampaignFile,
+    ) -> "Setup":
         """Options override the file; one that is None is not given."""
         given = {key: value for key, value in options.items() if value is not None}
         live = take_live_objects(given)
         statistics = given.pop("statistics", None)
         given = _nested(given)
         # Alone first, so that a wrong option is not blamed on the file.
-        CampaignFile.parse(_merged({"env": "any"}, given), "Invalid option")
+        kind.parse(_merged({"env": "any"}, given), "Invalid option")
         document = read_document(Path(file)) if file else {}
         if "env" not in document and "name" not in given.get("env", {}) and not file:
             raise SetupError("Name an environment with --env, such as --env mountain-car.")
-        stated = CampaignFile.parse(_merged(document, given), str(file or "Invalid option"))
+        stated = kind.parse(_merged(document, given), str(file or "Invalid option"))
         stated = _anchored(stated, given, Path(file).parent if file else Path())
         if statistics:
             if not stated.agent:

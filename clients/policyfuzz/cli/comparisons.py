@@ -1,0 +1,76 @@
+"""Commands that compare and present: study and report."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import policyfuzz
+from policyfuzz.cli import options, summaries
+from policyfuzz.cli.command import Output, command, say
+
+if TYPE_CHECKING:
+    from policyfuzz.reporting import Report
+    from policyfuzz_services.core.summary import Summary
+    from policyfuzz_services.metrics.studies import Slot
+
+
+@command()
+@options.setup
+@click.option("--strategies", metavar="A,B", help="The strategies to compare; random always joins.")
+@click.option("--repeats", metavar="R", help="Campaigns of each strategy.  [default: 10]")
+@click.option("--out", metavar="DIR", help="The study's folder.  [default: in campaigns/]")
+@options.optional_server
+@options.fail_on_crash
+def study(
+    file: Path | None, server: str | None, fail_on_crash: bool, trust_code: bool, **given: Any
+) -> Output:
+    """Compare strategies under one budget, and write the report.
+
+    Options override the study FILE. To continue a study, or to add repeats or strategies, give its
+    folder as FILE or repeat the command with the same --out.
+    """
+    from policyfuzz import studying
+    from policyfuzz.study_plans import Plan
+
+    plan = Plan.of(file, given, server, trust_code)
+    folder = plan.directory.path
+    begun: list[Slot] = []
+
+    @contextmanager
+    def watcher(slot: "Slot", number: int, total: int) -> Iterator[Callable[["Summary"], None]]:
+        begun.append(slot)
+        say(f"Campaign {number} of {total}: {slot.name}")
+        with summaries.live_progress() as progress:
+            yield progress
+
+    try:
+        finished = studying.run_study(plan, watcher)
+    except BaseException:
+        if begun and (server or plan.directory.has_begun):
+            where = f" --server {summaries.quoted(server)}" if server else ""
+            trust = " --trust-code" * (".py:" in plan.manifest.spec.model_dump_json())
+            say(f"To continue: policyfuzz study {summaries.quoted(folder)}{where}{trust}")
+        raise
+    statuses = [summaries.exit_status(summary, fail_on_crash) for summary in finished]
+    say("Writing the report.")
+    return _output(policyfuzz.report(folder), max(statuses))
+
+
+@command()
+@click.argument("directories", metavar="DIR...", type=options.PATH, nargs=-1, required=True)
+@click.option("--out", metavar="FILE.html", type=options.PATH, help="[default: DIR/report.html]")
+@click.option("--exact", is_flag=True, help="Cluster every crash, not at most 5,000; slow.")
+def report(directories: tuple[Path, ...], out: Path | None, exact: bool) -> Output:
+    """Write an HTML report of a campaign, a study, or several studies pooled."""
+    return _output(policyfuzz.report(*directories, out=out, exact=exact))
+
+
+def _output(made: "Report", status: int = 0) -> Output:
+    files = [
+        f"Report: {summaries.quoted(Path(made.file))}",
+        f"Tables: {summaries.quoted(Path(made.tables))} (CSV and LaTeX)",
+    ]
+    return Output(made.model_dump(), "\n".join([*made.finding, *made.cautions, *files]), status)

@@ -1,0 +1,1 @@
+"""Metrics and statistics of stored campaigns. docs/studies.md defines each."""

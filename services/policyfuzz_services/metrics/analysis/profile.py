@@ -1,0 +1,122 @@
+"""A campaign reduced to what reports show, small enough to hold hundreds at once."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from policyfuzz_services.core import limits
+from policyfuzz_services.core.batches import Array
+from policyfuzz_services.core.spaces import InputSpace
+from policyfuzz_services.core.summary import Manifest, Summary
+from policyfuzz_services.metrics.analysis import concepts, coverage, measures
+from policyfuzz_services.metrics.analysis.crashes import CampaignLog, Crashes, read_log, read_states
+from policyfuzz_services.metrics.analysis.diversity import SEED, diversity, padded
+from policyfuzz_services.metrics.directory import CampaignDirectory
+
+MOST_CLUSTERED = 5_000
+_PADDED_BYTES = 160 * limits.MIB
+_CURVE_POINTS = 201
+_FIRST_CRASHES = 10
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Profile:
+    path: Path
+    manifest: Manifest
+    summary: Summary
+    metrics: dict[str, float]
+    budget: Array
+    """Evenly spaced tests or seconds, at which `curves` count the crashes found."""
+    curves: dict[str, Array]
+    generations: Counter[int]
+    first_crashes: Crashes
+    crashing_inputs: Array
+    """All of them, or a sample."""
+    random_inputs: Array
+    recorded: int
+    """How many unique crashes have their states stored."""
+    clustered_outputs: int
+    sampled_inputs: Array
+    sampled_endings: Array
+    """With `sampled_inputs`, distinct crashes in random order, for joint clustering."""
+    corpus: Array
+    fruitful_roots: Array | None
+    """The hashes, among `corpus`, of cases with a crashing mutant; None if nothing is mutated."""
+    falls: list[concepts.FallKind]
+
+
+def has_coordinates(space: InputSpace) -> bool:
+    """Whether nearness of inputs means anything; that of bare seeds does not."""
+    return bool(space.mutable.any())
+
+
+# These matrices are small: more threads only wait for each other, and may change the rounding.
+@threadpool_limits.wrap(limits=1)  # type: ignore[untyped-decorator]
+def profile(directory: CampaignDirectory, exact: bool = False) -> Profile:
+    """`exact` clusters every crash, however many, rather than a seeded sample."""
+    manifest, log = directory.manifest, read_log(directory)
+    spec, info, crashes = manifest.spec, manifest.environment, log.crashes
+    most = len(crashes) if exact else MOST_CLUSTERED
+    inputs = _sample(crashes, most).cases.inputs
+    by_input = diversity(inputs if has_coordinates(info.input_space) else inputs[:0])
+
+    recorded = crashes[crashes.recorded]
+    row_bytes = 4 * info.state_size * (int(recorded.steps.max(initial=0)) + 1)
+    fitting = most if exact else min(most, max(3, _PADDED_BYTES // row_bytes))
+    ids = _sample(recorded, fitting).cases.ids
+    joint_ids = _shuffled(recorded[recorded.distinct]).cases.ids
+    states = read_states(directory, np.union1d(ids, joint_ids))
+    episodes = [states[test] for test in ids.tolist()]
+    by_output = diversity(padded(episodes))
+    endings = np.array([coverage.ending(states[test]) for test in joint_ids.tolist()])
+
+    budget = np.linspace(0, measures.budget_spanned(log, spec), _CURVE_POINTS)
+    spent = measures.budget_spent(log, spec)
+    is_walker = spec.env.name == concepts.WALKER
+    return Profile(
+        path=directory.path,
+        manifest=manifest,
+        summary=log.summary,
+        metrics=measures.counted_metrics(log, spec)
+        | {
+            "input_diversity": by_input.count,
+            "input_silhouette": by_input.silhouette,
+            "output_diversity": by_output.count,
+            "output_silhouette": by_output.silhouette,
+        },
+        budget=budget,
+        curves={
+            "distinct_crashes": np.searchsorted(spent[crashes.distinct], budget, side="right"),
+            "unique_crashes": np.searchsorted(spent, budget, side="right"),
+        },
+        generations=Counter(measures.generations(log, spec).tolist()),
+        first_crashes=crashes[np.flatnonzero(crashes.distinct)[:_FIRST_CRASHES]],
+        crashing_inputs=inputs,
+        random_inputs=log.random_inputs,
+        recorded=len(recorded),
+        clustered_outputs=len(ids),
+        sampled_inputs=_shuffled(crashes[crashes.distinct]).cases.inputs,
+        sampled_endings=endings.reshape(-1, coverage.ENDING_STEPS, info.state_size),
+        corpus=log.corpus.hashes(),
+        fruitful_roots=_fruitful_roots(log),
+        falls=concepts.contrasting_falls(ids, episodes, by_output.labels) if is_walker else [],
+    )
+
+
+def _sample(crashes: Crashes, most: int) -> Crashes:
+    return crashes[np.sort(np.random.default_rng(SEED).permutation(len(crashes))[:most])]
+
+
+def _shuffled(crashes: Crashes) -> Crashes:
+    return crashes[np.random.default_rng(SEED).permutation(len(crashes))[: coverage.MOST_SAMPLED]]
+
+
+def _fruitful_roots(log: CampaignLog) -> Array | None:
+    if not log.mutates:
+        return None
+    # Probes are left out: strategies under one seed make the same ones, and so would overlap.
+    roots = log.crashes.roots[log.crashes.bred]
+    return log.corpus[np.isin(log.corpus.ids, roots)].hashes()

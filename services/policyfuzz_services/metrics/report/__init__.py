@@ -1,0 +1,1 @@
+"""Reports of campaigns and studies, from stored data alone."""

@@ -1,0 +1,71 @@
+"""What all plots share: one style, the strategies' colours, and embedding in the page."""
+
+import base64
+import io
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib.style
+from matplotlib.figure import Figure
+
+from policyfuzz_services.metrics.report.tables import printable
+from policyfuzz_services.metrics.studies import BASELINE
+
+WIDTH = 10.0
+GREY, BLUE = "#c9ced4", "#0072b2"
+# Told apart with the common kinds of colour blindness too.
+_COLOURS = (BLUE, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6a3d9a", "#999933")
+_STYLE: dict[Any, Any] = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 10,
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "policyfuzz",
+    # A dollar sign in a user's name is not the start of a formula.
+    "text.parse_math": False,
+}
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    caption: str
+    source: str
+    """A data: address of an SVG picture."""
+
+
+@contextmanager
+def drawing() -> Iterator[None]:
+    """Plots are made within this, so that no matplotlibrc of the user's changes them."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        # The browser draws the text, with fonts of its own.
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
+
+
+def new_figure(height: float) -> Figure:
+    return Figure(figsize=(WIDTH, height), layout="constrained")
+
+
+def embed(figure: Figure, title: str, caption: str) -> Plot:
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", dpi=150, metadata={"Date": None})
+    encoded = base64.b64encode(svg.getvalue()).decode()
+    return Plot(title, caption, f"data:image/svg+xml;base64,{encoded}")
+
+
+def colours(strategies: Iterable[str]) -> dict[str, str]:
+    cycle = itertools.cycle(_COLOURS)
+    return {name: "#333333" if name == BASELINE else next(cycle) for name in strategies}
+
+
+def label(text: str) -> str:
+    """A user's name, short enough to leave room for the plot."""
+    text = printable(text)
+    return text if len(text) <= 32 else f"{text[:29]}..."
