@@ -72,7 +72,7 @@ def test_a_timed_campaign_is_a_prefix_of_a_longer_one(services):
 
 
 def test_a_cancelled_campaign_resumes_to_the_same_digest(services):
-    settings = spec(services, tests=1_500, batch_size=10)
+    settings = spec(services, tests=1_500, batch_size=50)
     campaign = services.campaigns.submit(CampaignSpec(**settings)).id
     next(summary for summary in services.campaigns.watch(campaign) if summary.tests)
     stopped = services.campaigns.cancel(campaign)

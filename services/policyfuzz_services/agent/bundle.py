@@ -61,15 +61,15 @@ class Bundle:
         )
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "Bundle":
+    def from_bytes(cls, data: bytes, name: str = "The policy") -> "Bundle":
         try:
             arrays = safetensors.numpy.load(data)
             description = Description.model_validate_json(arrays.pop("description").tobytes())
             graph = arrays.pop("graph").tobytes()
         except (SafetensorError, KeyError, ValidationError) as error:
             raise SetupError(
-                f"The policy is not a policyfuzz bundle ({describe(error):.100})."
+                f"{name} is damaged, or is no policyfuzz bundle ({describe(error):.100})."
             ) from error
         if description.format > FORMAT:
-            raise SetupError("The policy was bundled by a newer policyfuzz; upgrade to use it.")
+            raise SetupError(f"{name} was bundled by a newer policyfuzz; upgrade to use it.")
         return cls(description, graph, arrays)

@@ -158,7 +158,7 @@ def _read(path: Path, trust_code: bool) -> Bundle:
     if suffix == ".onnx":
         return _read_onnx(path)
     if suffix == ".safetensors":
-        bundle = Bundle.from_bytes(path.read_bytes())
+        bundle = Bundle.from_bytes(path.read_bytes(), str(path))
         if bundle.description.function and not trust_code:
             raise SetupError(
                 f"{path} names the code {bundle.description.function!r}; "

@@ -1,0 +1,13 @@
+# In which traffic does a driver collide? Needs the highway extra, and runs about 3 tests a second.
+#   policyfuzz run examples/highway/campaign.yaml
+env:
+  name: driving:make_highway
+  horizon: 8
+  inputs:
+    density: {range: [0.8, 2.5], argument: density}
+    lanes: {range: [2, 4], integer: true, argument: lanes}
+  crash: {info: crashed}
+agent: driving:tailgater
+validator: driving:dawdler
+env_seed: vary
+tests: 100

@@ -1,0 +1,29 @@
+"""Asking a bundle for actions, outside any episode."""
+
+import copy
+
+import numpy as np
+from gymnasium.vector.utils import batch_space
+
+from policyfuzz_services.core.gym_spaces import from_gymnasium
+from policyfuzz_services.core.services import PolicyStart
+
+
+def sample(space, count):
+    batched = batch_space(copy.deepcopy(space), count)
+    batched.seed(0)
+    return batched.sample()
+
+
+def open_session(services, bundle, observation, action, count, masks=False, **settings):
+    start = PolicyStart(
+        policy=services.stored(bundle, **settings),
+        spaces=from_gymnasium(observation, action, masks),
+        seeds=np.arange(count, dtype=np.uint64),
+    )
+    return services.agent.open(start)
+
+
+def act(session, observations, rows=None):
+    named = observations if isinstance(observations, dict) else {"observation": observations}
+    return session.act(np.arange(len(next(iter(named.values())))) if rows is None else rows, named)
