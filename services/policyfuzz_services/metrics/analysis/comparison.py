@@ -233,7 +233,7 @@ def _refuse_other_settings(
 
 def _names(specs: list[ResolvedSpec]) -> list[str]:
     names = [
-        f"{spec.env.name}, " + (f"{spec.tests:,} tests" if spec.tests else f"{spec.time:,g} s")
+        f"{spec.env.name} in " + (f"{spec.tests:,} tests" if spec.tests else f"{spec.time:,g} s")
         for spec in specs
     ]
     counts = Counter(names)

@@ -67,7 +67,8 @@ def _place(profile: Profile) -> str:
     coordinate = coordinates[index]
     return (
         f" Nine in ten have {coordinate.name} between {coordinate.show(low[index])} and "
-        f"{coordinate.show(high[index])}, where {100 * shares[index]:.2g}% of random inputs lie."
+        f"{coordinate.show(high[index])}, a stretch that holds {100 * shares[index]:.2g}% of the "
+        "inputs drawn at random."
     )
 
 
@@ -83,7 +84,7 @@ def _cautions(profile: Profile) -> list[str]:
     if summary.crashes:
         cautions.append(
             "These counts rate the search, and do not say how often the agent fails; "
-            "policyfuzz estimate measures that."
+            "the estimate command measures that."
         )
     return cautions
 

@@ -54,7 +54,7 @@ def diversity_note(profiles: Sequence[Profile]) -> str:
     ):
         sentences.append(
             "Where crashes are many, clusters and plots of inputs rest on a seeded sample; "
-            "policyfuzz report --exact uses them all."
+            "the option --exact uses them all."
         )
     if any(own.recorded < own.summary.unique_crashes for own in profiles):
         sentences.append(

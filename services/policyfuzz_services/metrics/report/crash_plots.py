@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import PercentFormatter
 from scipy.stats import wasserstein_distance
 
@@ -16,7 +17,9 @@ from policyfuzz_services.metrics.report import canvas
 from policyfuzz_services.metrics.report.canvas import Plot
 from policyfuzz_services.metrics.report.tables import counted
 
+_SHADES = LinearSegmentedColormap.from_list("shades", ["#bcdcf0", "#04284d"])
 _BINS = 80
+_NARROWEST, _BUNCHED = 1e-9, 0.25
 _MOST_NUMERIC, _MOST_CATEGORICAL, _MOST_LABELS = 6, 20, 12
 _MOST_POINTS = 2_000
 
@@ -83,33 +86,38 @@ def concept_heatmaps(profile: Profile) -> Plot | None:
 def _strips(crashes: dict[str, Array], drawn: Array, space: InputSpace, ranked: list[int]) -> Plot:
     """A histogram for a campaign; for a study, one shaded strip for each strategy."""
     indices = ranked[:_MOST_NUMERIC]
-    columns = min(2, len(indices))
-    rows = -(-len(indices) // columns)
-    figure = canvas.new_figure(rows * max(2.6, 0.9 + 0.3 * len(crashes)))
-    for place, index in enumerate(indices, 1):
-        axes, coordinate = figure.add_subplot(rows, columns, place), space.coordinates[index]
-        edges = _edges(
-            coordinate, np.concatenate([v[:, index] for v in (drawn, *crashes.values())])
-        )
+    together = np.vstack(list(crashes.values()))
+    panels = [
+        (index, title, edges)
+        for index in indices
+        for title, edges in _views(space.coordinates[index], together[:, index], drawn[:, index])
+    ]
+    columns = min(2, len(panels))
+    rows = -(-len(panels) // columns)
+    figure = canvas.new_figure(rows * max(2.8, 1.0 + 0.3 * len(crashes)))
+    for place, (index, title, edges) in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, place)
         shares = np.array([_shares(inputs[:, index], edges) for inputs in crashes.values()])
-        axes.set(xlabel=canvas.label(coordinate.name), xlim=edges[[0, -1]])
+        axes.set(xlabel=title, xlim=edges[[0, -1]])
+        axes.locator_params("x", nbins=5)
         if len(crashes) > 1:
             mesh = axes.pcolormesh(
                 edges,
                 np.arange(len(crashes) + 1) - 0.5,
                 np.ma.masked_equal(shares, 0),
-                cmap="viridis_r",
+                cmap=_SHADES,
                 vmin=0,
                 rasterized=True,
             )
             axes.set_yticks(range(len(crashes)), list(map(canvas.label, crashes)))
             axes.invert_yaxis()
-            figure.colorbar(mesh, label="Share of crashes", format=PercentFormatter(1), pad=0.02)
+            axes.hlines(np.arange(len(crashes) - 1) + 0.5, *edges[[0, -1]], color="white", lw=3)
+            figure.colorbar(mesh, label="Share of crashes", format=PercentFormatter(1, 0), pad=0.02)
         else:
             found = axes.stairs(shares[0], edges, fill=True, color=canvas.BLUE)
             usual = axes.stairs(_shares(drawn[:, index], edges), edges, color="#555555")
             axes.set_ylabel("Share")
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
+            axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     caption = "How each strategy's unique crashes divide along a coordinate. White means none."
     if len(crashes) == 1:
         figure.legend(
@@ -198,13 +206,18 @@ def _codes(coordinate: Coordinate) -> Array:
     return np.arange(coordinate.low or 0, (coordinate.high or 0) + 1)
 
 
-def _edges(coordinate: Coordinate, values: Array) -> Array:
-    low = values.min() if coordinate.low is None else coordinate.low
-    high = values.max() if coordinate.high is None else coordinate.high
-    if coordinate.kind == "real":
-        return np.histogram_bin_edges(values, _BINS, (low, high))
-    width = np.ceil((high - low + 1) / _BINS)
-    return np.asarray(np.arange(low, high + 1 + width, width) - 0.5)
+def _views(coordinate: Coordinate, crashing: Array, drawn: Array) -> list[tuple[str, Array]]:
+    """Titles and bin edges: of the whole range, and of a close-up if the crashes are bunched."""
+    first, last, name = crashing.min(), crashing.max(), canvas.label(coordinate.name)
+    low = min(first, drawn.min()) if coordinate.low is None else coordinate.low
+    high = max(last, drawn.max()) if coordinate.high is None else coordinate.high
+    if coordinate.kind != "real":
+        width = np.ceil((high - low + 1) / _BINS)
+        return [(name, np.arange(low, high + 1 + width, width) - 0.5)]
+    views = [(name, np.histogram_bin_edges(crashing, _BINS, (low, high)))]
+    if _NARROWEST < (last - first) / ((high - low) or 1) < _BUNCHED:
+        views.append((f"{name}, close up", np.linspace(first, last, _BINS // 2 + 1)))
+    return views
 
 
 def _shares(values: Array, edges: Array) -> Array:

@@ -9,13 +9,13 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodF
 from policyfuzz_services.metrics.analysis.measures import METRICS
 from policyfuzz_services.metrics.analysis.overlap import Overlap
 from policyfuzz_services.metrics.analysis.profile import Profile
-from policyfuzz_services.metrics.analysis.statistics import margin
 from policyfuzz_services.metrics.report import canvas
 from policyfuzz_services.metrics.report.canvas import Plot
 from policyfuzz_services.metrics.report.tables import counted
 from policyfuzz_services.metrics.studies import BASELINE
 
 _MOST_REGIONS = 16
+_ROUND = [1, 2, 5, 10]
 _THOUSANDS = "{x:,.10g}"
 
 
@@ -24,13 +24,16 @@ def discovery_curves(strategies: Mapping[str, Sequence[Profile]]) -> Plot | None
         return None
     repeats = next(iter(strategies.values()))
     budget, colours = repeats[0].budget, canvas.colours(strategies)
+    # The legend lists them in the order in which their lines end.
+    ends = {n: sum(own.summary.distinct_crashes for own in ps) for n, ps in strategies.items()}
+    names = sorted(ends, key=lambda name: -ends[name])
     figure = canvas.new_figure(4.0)
     for axes, metric in zip(figure.subplots(1, 2), repeats[0].curves, strict=True):
         lines = []
-        for name, profiles in strategies.items():
-            curves = np.array([own.curves[metric] for own in profiles])
-            mean, half, colour = curves.mean(axis=0), margin(curves), colours[name]
-            axes.fill_between(budget, mean - half, mean + half, color=colour, alpha=0.14, lw=0)
+        for name in names:
+            curves = np.array([own.curves[metric] for own in strategies[name]])
+            mean, colour = curves.mean(axis=0), colours[name]
+            axes.fill_between(budget, curves.min(0), curves.max(0), color=colour, alpha=0.12, lw=0)
             lines += axes.plot(budget, mean, color=colour, ls="--" if name == BASELINE else "-")
         axes.set(
             xlabel="Tests" if repeats[0].manifest.spec.tests else "Seconds",
@@ -38,16 +41,16 @@ def discovery_curves(strategies: Mapping[str, Sequence[Profile]]) -> Plot | None
             xlim=(0, budget[-1]),
         )
         axes.set_ylim(bottom=0)
-        axes.xaxis.set_major_locator(MaxNLocator(5))
-        axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=_ROUND))
+        axes.yaxis.set_major_locator(MaxNLocator(8, steps=_ROUND, integer=True))
         axes.xaxis.set_major_formatter(_THOUSANDS)
         axes.yaxis.set_major_formatter(_THOUSANDS)
         axes.grid(alpha=0.25)
     if len(strategies) > 1:
-        figure.legend(lines, list(map(canvas.label, strategies)), loc="outside right center")
+        figure.legend(lines, list(map(canvas.label, names)), loc="outside right center")
     caption = "Crashes found as the budget was spent."
     if len(repeats) > 1:
-        caption += f" A line is the mean of {len(repeats)} repeats, and its band a 95% interval."
+        caption += f" A line is the mean of {len(repeats)} repeats, and its band their range."
     return canvas.embed(figure, "Discovery curves", caption)
 
 
@@ -98,17 +101,16 @@ def overlap_regions(overlap: Overlap | None) -> Plot | None:
     regions, names = overlap.regions[:_MOST_REGIONS], list(overlap.totals)
     figure = canvas.new_figure(3.0 + 0.3 * len(names))
     above, below = figure.subplots(2, sharex=True, height_ratios=[2.7, 0.3 * len(names)])
-    places = range(len(regions))
-    bars = above.bar(places, [r.observed for r in regions], 0.6, color=canvas.GREY)
-    (marks,) = above.plot(places, [r.expected for r in regions], "_", color="black", ms=22, mew=2)
+    places = np.arange(len(regions))
+    bars = above.bar(places - 0.18, [r.observed for r in regions], 0.36, color=canvas.BLUE)
+    chance = above.bar(places + 0.18, [r.expected for r in regions], 0.36, color=canvas.GREY)
+    above.bar_label(bars, fmt="{:,.0f}", padding=2)
     for place, region in enumerate(regions):
-        top = (place, max(region.observed, region.expected))
-        above.annotate(f"{region.observed:,}", top, (0, 4), textcoords="offset points", ha="center")
         members = [names.index(name) for name in region.strategies]
         below.plot([place] * len(names), range(len(names)), "o", color="#e8ebee", ms=9)
         below.plot([place] * len(members), members, "o-", color=canvas.BLUE, ms=9)
     figure.legend(
-        [bars, marks], ["found", "expected by chance"], loc="outside upper right", ncols=2
+        [bars, chance], ["found", "expected by chance"], loc="outside upper right", ncols=2
     )
     above.set_ylabel("Initial inputs")
     above.margins(y=0.12)
@@ -121,7 +123,7 @@ def overlap_regions(overlap: Overlap | None) -> Plot | None:
     caption = (
         "Each bar counts the initial inputs that led to a crashing mutant under exactly the "
         f"strategies marked below it, out of {counted(overlap.corpus, 'shared input')} in all "
-        "repeats."
+        "repeats. Strategies that choose their parents alike also mutate alike under one seed."
     )
     if len(overlap.regions) > len(regions):
         caption += f" These are the largest {len(regions)} of {len(overlap.regions)} combinations."

@@ -25,7 +25,7 @@ def study_page(gathered: Gathered) -> Page:
     for number, (benchmark, alone) in enumerate(zip(benchmarks, singles, strict=True), 1):
         sentences = [words.leader(benchmark)]
         if benchmark.values(words.HEADLINE).any():
-            sentences += filter(None, [words.against_baseline(alone), words.variety(benchmark)])
+            sentences += filter(None, [words.against_baseline(alone), words.variety(alone)])
         own = _benchmark_sections(benchmark, alone)
         if several:
             blocks = [block for section in own for block in section.blocks]
@@ -95,8 +95,9 @@ def _cautions(
     ]
     for benchmark in benchmarks:
         for name in benchmark.strategies:
-            if remarks := [p.summary.remarks for p in benchmark.of(name) if p.summary.remarks]:
-                where = f"{benchmark.name}: " * several
-                times = counted(len(remarks), "repeat")
-                cautions.append(f"{where}{name} has remarks in {times}. {' '.join(remarks[0])}")
+            if remarked := [own.summary for own in benchmark.of(name) if own.summary.remarks]:
+                first, *others = remarked
+                where = f"{benchmark.name}, " * several + f"campaign {first.id}"
+                more = f" (remarks in {counted(len(others), 'more repeat')})" * bool(others)
+                cautions.append(f"In {where}{more}: {' '.join(first.remarks)}")
     return cautions + common.validity_cautions([own for b in benchmarks for own in b.profiles])

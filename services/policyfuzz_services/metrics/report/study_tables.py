@@ -8,7 +8,7 @@ from policyfuzz_services.metrics.analysis.comparison import Benchmark, Compariso
 from policyfuzz_services.metrics.analysis.measures import METRICS
 from policyfuzz_services.metrics.report import common
 from policyfuzz_services.metrics.report.study_words import HEADLINE
-from policyfuzz_services.metrics.report.tables import NO_VALUE, Cell, Score, Table
+from policyfuzz_services.metrics.report.tables import NO_VALUE, Cell, Score, Table, counted
 from policyfuzz_services.metrics.studies import BASELINE
 
 _CRASHES = ("distinct_crashes", "unique_crashes", "crash_ratio", "tests", "seconds")
@@ -30,15 +30,18 @@ _LETTERS = (
 def score_tables(alone: Comparison) -> list[Table]:
     (benchmark,) = alone.benchmarks
     joint = [
-        f"{METRICS[key].title} is out of {own.clusters} clusters, from {own.sample_size} distinct "
-        "crashes of each campaign, or all of one that has fewer."
+        f"{METRICS[key].title} is out of {counted(own.clusters, 'cluster')}, from up to "
+        f"{own.sample_size} crashes of each campaign."
         for key, own in benchmark.coverages.items()
         if own.clusters
     ]
-    spreads = f"Cells are the mean ± the relative standard deviation over the repeats. {_LETTERS}"
+    spreads = (
+        "Cells are the mean ± the relative standard deviation over the repeats, and rows are in "
+        f"order of mean rank for distinct crashes. {_LETTERS}"
+    )
     costs = (
-        "Lower is better for tests and generations. “(2 of 6)” marks a mean over only the repeats "
-        "that have a value; in the ranking, finding no crash costs the most tests."
+        "Lower is better for tests and generations. A mean is over the repeats that have a value, "
+        "and says so if some have none; in the ranking, finding no crash costs the most tests."
     )
     clusters = " ".join([*joint, common.diversity_note(benchmark.profiles)])
     return [

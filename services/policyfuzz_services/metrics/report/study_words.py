@@ -8,6 +8,7 @@ from policyfuzz_services.metrics.report.tables import counted, listed, number
 from policyfuzz_services.metrics.studies import BASELINE
 
 HEADLINE = "distinct_crashes"
+_VARIETY = "behaviour_coverage"
 
 
 def leader(benchmark: Benchmark) -> str:
@@ -59,19 +60,18 @@ def against_baseline(comparison: Comparison) -> str:
     return " ".join(f"{starts[key]}: {listed(names)}." for key, names in verdicts.items() if names)
 
 
-def variety(benchmark: Benchmark) -> str:
-    joint = benchmark.coverages.get("behaviour_coverage")
-    if not joint or joint.clusters < 2:
+def variety(alone: Comparison) -> str:
+    (benchmark,), ranking = alone.benchmarks, alone.rankings.get(_VARIETY)
+    if not ranking or (clusters := benchmark.coverages[_VARIETY].clusters) < 2:
         return ""
-    covered = benchmark.values("behaviour_coverage").mean(axis=0)
-    if covered.min() == covered.max():
-        return ""
-    widest, narrowest = (benchmark.strategies[i] for i in (covered.argmax(), covered.argmin()))
-    return (
-        f"Of {joint.clusters} clusters of behaviour before a crash, {widest} reaches the most "
-        f"({number(covered.max())} on average) and {narrowest} the fewest "
-        f"({number(covered.min())})."
+    covered = benchmark.values(_VARIETY).mean(axis=0)
+    reach = (
+        f"On average the strategies reach from {number(covered.min())} to {number(covered.max())} "
+        f"of {clusters} clusters of behaviour before a crash"
     )
+    if narrow := [name for name, letter in ranking.letters.items() if letter != "a"]:
+        return f"{reach}. Less varied than {ranking.best}, the best: {listed(narrow)}."
+    return f"{reach}; none is shown to be the most varied."
 
 
 def power(comparison: Comparison) -> str:

@@ -39,11 +39,12 @@ class Score:
     letter: str = ""
 
     @property
-    def text(self) -> str:
+    def deviation(self) -> str:
+        """What follows the mean."""
         spread = self.spread
         rsd = f" ± {spread.rsd:.1f}%" if math.isfinite(spread.rsd) else ""
         some = f" ({spread.count} of {self.repeats})" if 0 < spread.count < self.repeats else ""
-        return f"{number(spread.mean)}{rsd}{some}"
+        return rsd + some
 
 
 Cell: TypeAlias = str | float | Score
@@ -115,7 +116,7 @@ def listed(words: Sequence[str]) -> str:
 
 def shown(cell: Cell) -> str:
     if isinstance(cell, Score):
-        return cell.text
+        return number(cell.spread.mean) + cell.deviation
     return printable(cell) if isinstance(cell, str) else number(cell)
 
 
