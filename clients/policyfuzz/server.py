@@ -2,30 +2,38 @@
 
 import itertools
 import shutil
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 from typing_extensions import Self
 
 from policyfuzz.campaign import Campaign
 from policyfuzz.running import Progress, follow
 from policyfuzz.setups import Setup
-from policyfuzz_services.core.errors import InfrastructureError, SetupError
+from policyfuzz_services.core.errors import InfrastructureError, SetupError, UnavailableError
 from policyfuzz_services.core.files import partial_path
+from policyfuzz_services.core.retries import PATIENCE_SECONDS, retrying
 from policyfuzz_services.core.spec import CampaignSpec, Resources
 from policyfuzz_services.core.summary import Finding, Summary
 from policyfuzz_services.metrics.directory import CampaignDirectory
 from policyfuzz_services.metrics.service import refuse_occupied
 from policyfuzz_services.wiring.served import remote_campaigns
 
+T = TypeVar("T")
+
 
 class Server:
-    """The campaign service at HOST:PORT. Its campaigns go on whether or not a client watches."""
+    """The campaign service at HOST:PORT. Its campaigns go on whether or not a client watches.
+
+    The token and the certificate authority come from POLICYFUZZ_TOKEN and POLICYFUZZ_TLS_CA.
+    """
 
     def __init__(self, address: str) -> None:
         self._opened = ExitStack()
         self._campaigns = self._opened.enter_context(remote_campaigns(address))
+        self._answers = 0
 
     def __enter__(self) -> Self:
         return self
@@ -51,17 +59,25 @@ class Server:
         **options: Any,
     ) -> Summary:
         """Uploads the policies and starts a campaign; the options are those of `policyfuzz.run`."""
-        return self._campaigns.submit(self._spec(Setup.of(file, options, trust_code)), name)
+        spec = self._spec(Setup.of(file, options, trust_code))
+        return self._heard(self._campaigns.submit(spec, name))
 
     def resume(
         self, campaign: str, *, workers: int | None = None, memory_gigabytes: float | None = None
     ) -> Summary:
         given = {"workers": workers, "memory_gigabytes": memory_gigabytes}
-        return self._campaigns.resume(campaign, Resources.parse(given, "Invalid option"))
+        resources = Resources.parse(given, "Invalid option")
+        return self._heard(self._campaigns.resume(campaign, resources))
 
     def watch(self, campaign: str, progress: Progress = None) -> Summary:
         """Waits until the campaign stops, calling `progress` several times a second."""
-        return follow(self._campaigns, campaign, progress)
+
+        def report(summary: Summary) -> None:
+            self._heard(summary)
+            if progress:
+                progress(summary)
+
+        return self._through_restarts(lambda: follow(self._campaigns, campaign, report))
 
     def cancel(self, campaign: str) -> Summary:
         return self._campaigns.cancel(campaign)
@@ -71,7 +87,22 @@ class Server:
 
     def download(self, campaign: str, out: Path | str) -> Campaign:
         """Copies the campaign's directory to the new or empty folder `out`, whole or not at all."""
-        out = Path(out)
+        return self._through_restarts(lambda: self._download(campaign, Path(out)))
+
+    def _heard(self, summary: Summary) -> Summary:
+        self._answers += 1
+        return summary
+
+    def _through_restarts(self, work: Callable[[], T]) -> T:
+        """Waits for a server that has answered before; any other may just be a wrong address."""
+        try:
+            return work()
+        except UnavailableError:
+            if not self._answers:
+                raise
+        return retrying(PATIENCE_SECONDS, progress=lambda: self._answers)(work)
+
+    def _download(self, campaign: str, out: Path) -> Campaign:
         refuse_occupied(CampaignDirectory(out))
         partial = partial_path(out.resolve())
         try:

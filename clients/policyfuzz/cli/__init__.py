@@ -2,7 +2,7 @@
 
 import click
 
-from policyfuzz.cli import campaigns, comparisons, operations, remote, stored
+from policyfuzz.cli import campaigns, comparisons, operations, remote, serve, stored
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -16,7 +16,7 @@ def main() -> None:
     """
 
 
-for _module in (campaigns, stored, comparisons, remote, operations):
+for _module in (campaigns, stored, comparisons, remote, serve, operations):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             main.add_command(_command)

@@ -1,8 +1,6 @@
-"""Commands for operators and maintainers: serve and train."""
+"""The command for maintainers: train."""
 
 import sys
-import threading
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,59 +10,6 @@ import click
 from policyfuzz.cli import options
 from policyfuzz.cli.command import Output, command, say
 from policyfuzz_services.core.errors import ConflictError, SetupError, suggest
-from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
-
-
-def _peer_options(function: Callable[..., Output]) -> Callable[..., Output]:
-    for name, address in reversed(DEFAULT_ADDRESSES.items()):
-        if name != "campaign":
-            function = click.option(
-                f"--{name}",
-                metavar="HOST:PORT",
-                default=address,
-                show_default=True,
-                envvar=f"POLICYFUZZ_{name.upper()}",
-                show_envvar=True,
-                help=f"Where the {name} service is.",
-            )(function)
-    return function
-
-
-@command()
-@click.argument("service")
-@click.option("--listen", metavar="HOST:PORT", help="[default: the service's port on 127.0.0.1]")
-@_peer_options
-@click.option(
-    "--store",
-    metavar="DIR",
-    type=options.PATH,
-    default="store",
-    show_default=True,
-    help="Where the metrics service keeps campaigns and policies.",
-)
-@click.option(
-    "--workers",
-    metavar="N",
-    type=click.IntRange(1, 1_024),
-    help="Simulation's workers, or a campaign's rollouts at once.  [default: one per core]",
-)
-def serve(
-    service: str, listen: str | None, store: Path, workers: int | None, **peers: str
-) -> Output:
-    """Run one SERVICE: campaign, simulation, agent, validation, fuzzer or metrics."""
-    if service not in DEFAULT_ADDRESSES:
-        raise SetupError(f"There is no service {service!r}; {suggest(service, DEFAULT_ADDRESSES)}")
-    from policyfuzz_services.wiring.served import Deployment, serving
-
-    listen = listen or DEFAULT_ADDRESSES[service]
-    deployment = Deployment(listen=listen, addresses=peers, store=store, workers=workers)
-    with serving(service, deployment) as server:
-        try:
-            say(f"Serving {service} on {server.address}.")
-            threading.Event().wait()
-        except KeyboardInterrupt:
-            say(f"Stopping {service}.")
-    return Output({"service": service, "address": server.address}, "")
 
 
 @command()
@@ -97,7 +42,7 @@ def train(name: str, out: Path | None, checkpoints: Path | None, seed: int | Non
     recipe = RECIPES[name] if seed is None else replace(RECIPES[name], seed=seed)
     folder = checkpoints or Path("training", name if seed is None else f"{name}-{seed}")
     with Progress(console=Console(file=sys.stderr), transient=True) as bar:
-        task = bar.add_task(name, total=recipe.steps)
+        task = bar.add_task(name, total=recipe.stages[-1].until)
         learn(recipe, folder, lambda steps: bar.update(task, completed=steps))
     bundle = select(recipe, folder, say)
     write_atomically(out, bundle.to_bytes())

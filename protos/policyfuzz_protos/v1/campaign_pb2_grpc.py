@@ -82,7 +82,8 @@ class CampaignServiceServicer(object):
     """
 
     def Upload(self, request_iterator, context):
-        """Stores a policy bundle, for use in a spec.
+        """Stores a policy bundle, for use in a spec. Refuses anything else, and a bundle that names code
+        or a file.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -111,6 +112,7 @@ class CampaignServiceServicer(object):
 
     def Watch(self, request, context):
         """Sends a summary now and several times a second after; the last is neither queued nor running.
+        Ends with UNAVAILABLE if the service stops; the campaign goes on when it is back.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -28,7 +28,7 @@ from policyfuzz_protos.v1 import episodes_pb2 as policyfuzz__protos_dot_v1_dot_e
 from policyfuzz_protos.v1 import spec_pb2 as policyfuzz__protos_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!policyfuzz_protos/v1/fuzzer.proto\x12\rpolicyfuzz.v1\x1a!policyfuzz_protos/v1/common.proto\x1a&policyfuzz_protos/v1/environment.proto\x1a#policyfuzz_protos/v1/episodes.proto\x1a\x1fpolicyfuzz_protos/v1/spec.proto\"m\n\x0b\x46uzzerSetup\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.policyfuzz.v1.CampaignSpec\x12\x33\n\x0b\x65nvironment\x18\x02 \x01(\x0b\x32\x1e.policyfuzz.v1.EnvironmentInfo\"R\n\x04Plan\x12%\n\x08settings\x18\x01 \x01(\x0b\x32\x13.policyfuzz.v1.Json\x12#\n\x05needs\x18\x02 \x01(\x0b\x32\x14.policyfuzz.v1.Needs\"8\n\x0bPlanRequest\x12)\n\x05setup\x18\x01 \x01(\x0b\x32\x1a.policyfuzz.v1.FuzzerSetup\"1\n\x0cPlanResponse\x12!\n\x04plan\x18\x01 \x01(\x0b\x32\x13.policyfuzz.v1.Plan\"\xb6\x02\n\x0b\x46uzzRequest\x12/\n\x04open\x18\x01 \x01(\x0b\x32\x1f.policyfuzz.v1.FuzzRequest.OpenH\x00\x12\r\n\x03\x61sk\x18\x02 \x01(\x03H\x00\x12(\n\x05judge\x18\x03 \x01(\x0b\x32\x17.policyfuzz.v1.PrefixesH\x00\x12&\n\x04tell\x18\x04 \x01(\x0b\x32\x16.policyfuzz.v1.ResultsH\x00\x12/\n\x04save\x18\x05 \x01(\x0b\x32\x1f.policyfuzz.v1.FuzzRequest.SaveH\x00\x12\x0c\n\x04more\x18\x06 \x01(\x08\x1a\x43\n\x04Open\x12)\n\x05setup\x18\x01 \x01(\x0b\x32\x1a.policyfuzz.v1.FuzzerSetup\x12\x10\n\x08snapshot\x18\x02 \x01(\x0c\x1a\x06\n\x04SaveB\t\n\x07request\"\x91\x01\n\x0c\x46uzzResponse\x12+\n\tproposals\x18\x01 \x01(\x0b\x32\x18.policyfuzz.v1.Proposals\x12#\n\x04stop\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12\x10\n\x08snapshot\x18\x03 \x01(\x0c\x12\x0f\n\x07remarks\x18\x04 \x03(\t\x12\x0c\n\x04more\x18\x05 \x01(\x08\x32\x95\x01\n\rFuzzerService\x12?\n\x04Plan\x12\x1a.policyfuzz.v1.PlanRequest\x1a\x1b.policyfuzz.v1.PlanResponse\x12\x43\n\x04\x46uzz\x12\x1a.policyfuzz.v1.FuzzRequest\x1a\x1b.policyfuzz.v1.FuzzResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!policyfuzz_protos/v1/fuzzer.proto\x12\rpolicyfuzz.v1\x1a!policyfuzz_protos/v1/common.proto\x1a&policyfuzz_protos/v1/environment.proto\x1a#policyfuzz_protos/v1/episodes.proto\x1a\x1fpolicyfuzz_protos/v1/spec.proto\"m\n\x0b\x46uzzerSetup\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.policyfuzz.v1.CampaignSpec\x12\x33\n\x0b\x65nvironment\x18\x02 \x01(\x0b\x32\x1e.policyfuzz.v1.EnvironmentInfo\"R\n\x04Plan\x12%\n\x08settings\x18\x01 \x01(\x0b\x32\x13.policyfuzz.v1.Json\x12#\n\x05needs\x18\x02 \x01(\x0b\x32\x14.policyfuzz.v1.Needs\"8\n\x0bPlanRequest\x12)\n\x05setup\x18\x01 \x01(\x0b\x32\x1a.policyfuzz.v1.FuzzerSetup\"1\n\x0cPlanResponse\x12!\n\x04plan\x18\x01 \x01(\x0b\x32\x13.policyfuzz.v1.Plan\"\xe5\x02\n\x0b\x46uzzRequest\x12/\n\x04open\x18\x01 \x01(\x0b\x32\x1f.policyfuzz.v1.FuzzRequest.OpenH\x00\x12\r\n\x03\x61sk\x18\x02 \x01(\x03H\x00\x12(\n\x05judge\x18\x03 \x01(\x0b\x32\x17.policyfuzz.v1.PrefixesH\x00\x12&\n\x04tell\x18\x04 \x01(\x0b\x32\x16.policyfuzz.v1.ResultsH\x00\x12/\n\x04save\x18\x05 \x01(\x0b\x32\x1f.policyfuzz.v1.FuzzRequest.SaveH\x00\x12-\n\theartbeat\x18\x07 \x01(\x0b\x32\x18.policyfuzz.v1.HeartbeatH\x00\x12\x0c\n\x04more\x18\x06 \x01(\x08\x1a\x43\n\x04Open\x12)\n\x05setup\x18\x01 \x01(\x0b\x32\x1a.policyfuzz.v1.FuzzerSetup\x12\x10\n\x08snapshot\x18\x02 \x01(\x0c\x1a\x06\n\x04SaveB\t\n\x07request\"\x91\x01\n\x0c\x46uzzResponse\x12+\n\tproposals\x18\x01 \x01(\x0b\x32\x18.policyfuzz.v1.Proposals\x12#\n\x04stop\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12\x10\n\x08snapshot\x18\x03 \x01(\x0c\x12\x0f\n\x07remarks\x18\x04 \x03(\t\x12\x0c\n\x04more\x18\x05 \x01(\x08\x32\x95\x01\n\rFuzzerService\x12?\n\x04Plan\x12\x1a.policyfuzz.v1.PlanRequest\x1a\x1b.policyfuzz.v1.PlanResponse\x12\x43\n\x04\x46uzz\x12\x1a.policyfuzz.v1.FuzzRequest\x1a\x1b.policyfuzz.v1.FuzzResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,13 +44,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PLANRESPONSE']._serialized_start=450
   _globals['_PLANRESPONSE']._serialized_end=499
   _globals['_FUZZREQUEST']._serialized_start=502
-  _globals['_FUZZREQUEST']._serialized_end=812
-  _globals['_FUZZREQUEST_OPEN']._serialized_start=726
-  _globals['_FUZZREQUEST_OPEN']._serialized_end=793
-  _globals['_FUZZREQUEST_SAVE']._serialized_start=795
-  _globals['_FUZZREQUEST_SAVE']._serialized_end=801
-  _globals['_FUZZRESPONSE']._serialized_start=815
-  _globals['_FUZZRESPONSE']._serialized_end=960
-  _globals['_FUZZERSERVICE']._serialized_start=963
-  _globals['_FUZZERSERVICE']._serialized_end=1112
+  _globals['_FUZZREQUEST']._serialized_end=859
+  _globals['_FUZZREQUEST_OPEN']._serialized_start=773
+  _globals['_FUZZREQUEST_OPEN']._serialized_end=840
+  _globals['_FUZZREQUEST_SAVE']._serialized_start=842
+  _globals['_FUZZREQUEST_SAVE']._serialized_end=848
+  _globals['_FUZZRESPONSE']._serialized_start=862
+  _globals['_FUZZRESPONSE']._serialized_end=1007
+  _globals['_FUZZERSERVICE']._serialized_start=1010
+  _globals['_FUZZERSERVICE']._serialized_end=1159
 # @@protoc_insertion_point(module_scope)

@@ -38,7 +38,7 @@ class PlanResponse(_message.Message):
     def __init__(self, plan: _Optional[_Union[Plan, _Mapping]] = ...) -> None: ...
 
 class FuzzRequest(_message.Message):
-    __slots__ = ("open", "ask", "judge", "tell", "save", "more")
+    __slots__ = ("open", "ask", "judge", "tell", "save", "heartbeat", "more")
     class Open(_message.Message):
         __slots__ = ("setup", "snapshot")
         SETUP_FIELD_NUMBER: _ClassVar[int]
@@ -54,14 +54,16 @@ class FuzzRequest(_message.Message):
     JUDGE_FIELD_NUMBER: _ClassVar[int]
     TELL_FIELD_NUMBER: _ClassVar[int]
     SAVE_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
     open: FuzzRequest.Open
     ask: int
     judge: _episodes_pb2.Prefixes
     tell: _episodes_pb2.Results
     save: FuzzRequest.Save
+    heartbeat: _episodes_pb2.Heartbeat
     more: bool
-    def __init__(self, open: _Optional[_Union[FuzzRequest.Open, _Mapping]] = ..., ask: _Optional[int] = ..., judge: _Optional[_Union[_episodes_pb2.Prefixes, _Mapping]] = ..., tell: _Optional[_Union[_episodes_pb2.Results, _Mapping]] = ..., save: _Optional[_Union[FuzzRequest.Save, _Mapping]] = ..., more: bool = ...) -> None: ...
+    def __init__(self, open: _Optional[_Union[FuzzRequest.Open, _Mapping]] = ..., ask: _Optional[int] = ..., judge: _Optional[_Union[_episodes_pb2.Prefixes, _Mapping]] = ..., tell: _Optional[_Union[_episodes_pb2.Results, _Mapping]] = ..., save: _Optional[_Union[FuzzRequest.Save, _Mapping]] = ..., heartbeat: _Optional[_Union[_episodes_pb2.Heartbeat, _Mapping]] = ..., more: bool = ...) -> None: ...
 
 class FuzzResponse(_message.Message):
     __slots__ = ("proposals", "stop", "snapshot", "remarks", "more")

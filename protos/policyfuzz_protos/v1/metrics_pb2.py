@@ -27,7 +27,7 @@ from policyfuzz_protos.v1 import episodes_pb2 as policyfuzz__protos_dot_v1_dot_e
 from policyfuzz_protos.v1 import spec_pb2 as policyfuzz__protos_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"policyfuzz_protos/v1/metrics.proto\x12\rpolicyfuzz.v1\x1a!policyfuzz_protos/v1/common.proto\x1a#policyfuzz_protos/v1/episodes.proto\x1a\x1fpolicyfuzz_protos/v1/spec.proto\" \n\x10PutPolicyRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"#\n\x11PutPolicyResponse\x12\x0e\n\x06policy\x18\x01 \x01(\t\"\"\n\x10GetPolicyRequest\x12\x0e\n\x06policy\x18\x01 \x01(\t\"!\n\x11GetPolicyResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"c\n\rCreateRequest\x12)\n\x08manifest\x18\x01 \x01(\x0b\x32\x17.policyfuzz.v1.Manifest\x12\'\n\x07summary\x18\x02 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\"\x10\n\x0e\x43reateResponse\"\x1b\n\rReopenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"s\n\x0eReopenResponse\x12)\n\x08manifest\x18\x01 \x01(\x0b\x32\x17.policyfuzz.v1.Manifest\x12\'\n\x07summary\x18\x02 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\x12\r\n\x05state\x18\x03 \x01(\x0c\"@\n\rRecordRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12#\n\x05tests\x18\x02 \x01(\x0b\x32\x14.policyfuzz.v1.Tests\"\x10\n\x0eRecordResponse\"G\n\rCommitRequest\x12\'\n\x07summary\x18\x01 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\x12\r\n\x05state\x18\x02 \x01(\x0c\"\x10\n\x0e\x43ommitResponse\"\x1e\n\x10SummariseRequest\x12\n\n\x02id\x18\x01 \x01(\t\"<\n\x11SummariseResponse\x12\'\n\x07summary\x18\x01 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\"\x15\n\x13SummariseAllRequest\"A\n\x14SummariseAllResponse\x12)\n\tsummaries\x18\x01 \x03(\x0b\x32\x16.policyfuzz.v1.Summary\"\x1e\n\x10ReadFilesRequest\x12\n\n\x02id\x18\x01 \x01(\t\"<\n\x11ReadFilesResponse\x12\'\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x18.policyfuzz.v1.FileChunk2\xd1\x05\n\x0eMetricsService\x12P\n\tPutPolicy\x12\x1f.policyfuzz.v1.PutPolicyRequest\x1a .policyfuzz.v1.PutPolicyResponse(\x01\x12P\n\tGetPolicy\x12\x1f.policyfuzz.v1.GetPolicyRequest\x1a .policyfuzz.v1.GetPolicyResponse0\x01\x12\x45\n\x06\x43reate\x12\x1c.policyfuzz.v1.CreateRequest\x1a\x1d.policyfuzz.v1.CreateResponse\x12G\n\x06Reopen\x12\x1c.policyfuzz.v1.ReopenRequest\x1a\x1d.policyfuzz.v1.ReopenResponse0\x01\x12G\n\x06Record\x12\x1c.policyfuzz.v1.RecordRequest\x1a\x1d.policyfuzz.v1.RecordResponse(\x01\x12G\n\x06\x43ommit\x12\x1c.policyfuzz.v1.CommitRequest\x1a\x1d.policyfuzz.v1.CommitResponse(\x01\x12N\n\tSummarise\x12\x1f.policyfuzz.v1.SummariseRequest\x1a .policyfuzz.v1.SummariseResponse\x12W\n\x0cSummariseAll\x12\".policyfuzz.v1.SummariseAllRequest\x1a#.policyfuzz.v1.SummariseAllResponse\x12P\n\tReadFiles\x12\x1f.policyfuzz.v1.ReadFilesRequest\x1a .policyfuzz.v1.ReadFilesResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"policyfuzz_protos/v1/metrics.proto\x12\rpolicyfuzz.v1\x1a!policyfuzz_protos/v1/common.proto\x1a#policyfuzz_protos/v1/episodes.proto\x1a\x1fpolicyfuzz_protos/v1/spec.proto\"<\n\x10PutPolicyRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x11\n\x04size\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x07\n\x05_size\"#\n\x11PutPolicyResponse\x12\x0e\n\x06policy\x18\x01 \x01(\t\"\"\n\x10GetPolicyRequest\x12\x0e\n\x06policy\x18\x01 \x01(\t\"!\n\x11GetPolicyResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"c\n\rCreateRequest\x12)\n\x08manifest\x18\x01 \x01(\x0b\x32\x17.policyfuzz.v1.Manifest\x12\'\n\x07summary\x18\x02 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\"\x1f\n\x0e\x43reateResponse\x12\r\n\x05lease\x18\x01 \x01(\t\"\x1b\n\rReopenRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x82\x01\n\x0eReopenResponse\x12)\n\x08manifest\x18\x01 \x01(\x0b\x32\x17.policyfuzz.v1.Manifest\x12\'\n\x07summary\x18\x02 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\x12\r\n\x05state\x18\x03 \x01(\x0c\x12\r\n\x05lease\x18\x04 \x01(\t\"^\n\rRecordRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12#\n\x05tests\x18\x02 \x01(\x0b\x32\x14.policyfuzz.v1.Tests\x12\r\n\x05\x63ount\x18\x03 \x01(\x03\x12\r\n\x05lease\x18\x04 \x01(\t\"\x10\n\x0eRecordResponse\"d\n\rCommitRequest\x12\'\n\x07summary\x18\x01 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\x12\r\n\x05state\x18\x02 \x01(\x0c\x12\x0c\n\x04size\x18\x03 \x01(\x03\x12\r\n\x05lease\x18\x04 \x01(\t\"\x10\n\x0e\x43ommitResponse\"\x1e\n\x10SummariseRequest\x12\n\n\x02id\x18\x01 \x01(\t\"<\n\x11SummariseResponse\x12\'\n\x07summary\x18\x01 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\"\x15\n\x13SummariseAllRequest\"A\n\x14SummariseAllResponse\x12)\n\tsummaries\x18\x01 \x03(\x0b\x32\x16.policyfuzz.v1.Summary\"\x1e\n\x10ReadFilesRequest\x12\n\n\x02id\x18\x01 \x01(\t\"<\n\x11ReadFilesResponse\x12\'\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x18.policyfuzz.v1.FileChunk2\xd1\x05\n\x0eMetricsService\x12P\n\tPutPolicy\x12\x1f.policyfuzz.v1.PutPolicyRequest\x1a .policyfuzz.v1.PutPolicyResponse(\x01\x12P\n\tGetPolicy\x12\x1f.policyfuzz.v1.GetPolicyRequest\x1a .policyfuzz.v1.GetPolicyResponse0\x01\x12\x45\n\x06\x43reate\x12\x1c.policyfuzz.v1.CreateRequest\x1a\x1d.policyfuzz.v1.CreateResponse\x12G\n\x06Reopen\x12\x1c.policyfuzz.v1.ReopenRequest\x1a\x1d.policyfuzz.v1.ReopenResponse0\x01\x12G\n\x06Record\x12\x1c.policyfuzz.v1.RecordRequest\x1a\x1d.policyfuzz.v1.RecordResponse(\x01\x12G\n\x06\x43ommit\x12\x1c.policyfuzz.v1.CommitRequest\x1a\x1d.policyfuzz.v1.CommitResponse(\x01\x12N\n\tSummarise\x12\x1f.policyfuzz.v1.SummariseRequest\x1a .policyfuzz.v1.SummariseResponse\x12W\n\x0cSummariseAll\x12\".policyfuzz.v1.SummariseAllRequest\x1a#.policyfuzz.v1.SummariseAllResponse\x12P\n\tReadFiles\x12\x1f.policyfuzz.v1.ReadFilesRequest\x1a .policyfuzz.v1.ReadFilesResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,41 +35,41 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'policyfuzz_protos.v1.metric
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PUTPOLICYREQUEST']._serialized_start=158
-  _globals['_PUTPOLICYREQUEST']._serialized_end=190
-  _globals['_PUTPOLICYRESPONSE']._serialized_start=192
-  _globals['_PUTPOLICYRESPONSE']._serialized_end=227
-  _globals['_GETPOLICYREQUEST']._serialized_start=229
-  _globals['_GETPOLICYREQUEST']._serialized_end=263
-  _globals['_GETPOLICYRESPONSE']._serialized_start=265
-  _globals['_GETPOLICYRESPONSE']._serialized_end=298
-  _globals['_CREATEREQUEST']._serialized_start=300
-  _globals['_CREATEREQUEST']._serialized_end=399
-  _globals['_CREATERESPONSE']._serialized_start=401
-  _globals['_CREATERESPONSE']._serialized_end=417
-  _globals['_REOPENREQUEST']._serialized_start=419
-  _globals['_REOPENREQUEST']._serialized_end=446
-  _globals['_REOPENRESPONSE']._serialized_start=448
-  _globals['_REOPENRESPONSE']._serialized_end=563
-  _globals['_RECORDREQUEST']._serialized_start=565
-  _globals['_RECORDREQUEST']._serialized_end=629
-  _globals['_RECORDRESPONSE']._serialized_start=631
-  _globals['_RECORDRESPONSE']._serialized_end=647
-  _globals['_COMMITREQUEST']._serialized_start=649
-  _globals['_COMMITREQUEST']._serialized_end=720
-  _globals['_COMMITRESPONSE']._serialized_start=722
-  _globals['_COMMITRESPONSE']._serialized_end=738
-  _globals['_SUMMARISEREQUEST']._serialized_start=740
-  _globals['_SUMMARISEREQUEST']._serialized_end=770
-  _globals['_SUMMARISERESPONSE']._serialized_start=772
-  _globals['_SUMMARISERESPONSE']._serialized_end=832
-  _globals['_SUMMARISEALLREQUEST']._serialized_start=834
-  _globals['_SUMMARISEALLREQUEST']._serialized_end=855
-  _globals['_SUMMARISEALLRESPONSE']._serialized_start=857
-  _globals['_SUMMARISEALLRESPONSE']._serialized_end=922
-  _globals['_READFILESREQUEST']._serialized_start=924
-  _globals['_READFILESREQUEST']._serialized_end=954
-  _globals['_READFILESRESPONSE']._serialized_start=956
-  _globals['_READFILESRESPONSE']._serialized_end=1016
-  _globals['_METRICSSERVICE']._serialized_start=1019
-  _globals['_METRICSSERVICE']._serialized_end=1740
+  _globals['_PUTPOLICYREQUEST']._serialized_end=218
+  _globals['_PUTPOLICYRESPONSE']._serialized_start=220
+  _globals['_PUTPOLICYRESPONSE']._serialized_end=255
+  _globals['_GETPOLICYREQUEST']._serialized_start=257
+  _globals['_GETPOLICYREQUEST']._serialized_end=291
+  _globals['_GETPOLICYRESPONSE']._serialized_start=293
+  _globals['_GETPOLICYRESPONSE']._serialized_end=326
+  _globals['_CREATEREQUEST']._serialized_start=328
+  _globals['_CREATEREQUEST']._serialized_end=427
+  _globals['_CREATERESPONSE']._serialized_start=429
+  _globals['_CREATERESPONSE']._serialized_end=460
+  _globals['_REOPENREQUEST']._serialized_start=462
+  _globals['_REOPENREQUEST']._serialized_end=489
+  _globals['_REOPENRESPONSE']._serialized_start=492
+  _globals['_REOPENRESPONSE']._serialized_end=622
+  _globals['_RECORDREQUEST']._serialized_start=624
+  _globals['_RECORDREQUEST']._serialized_end=718
+  _globals['_RECORDRESPONSE']._serialized_start=720
+  _globals['_RECORDRESPONSE']._serialized_end=736
+  _globals['_COMMITREQUEST']._serialized_start=738
+  _globals['_COMMITREQUEST']._serialized_end=838
+  _globals['_COMMITRESPONSE']._serialized_start=840
+  _globals['_COMMITRESPONSE']._serialized_end=856
+  _globals['_SUMMARISEREQUEST']._serialized_start=858
+  _globals['_SUMMARISEREQUEST']._serialized_end=888
+  _globals['_SUMMARISERESPONSE']._serialized_start=890
+  _globals['_SUMMARISERESPONSE']._serialized_end=950
+  _globals['_SUMMARISEALLREQUEST']._serialized_start=952
+  _globals['_SUMMARISEALLREQUEST']._serialized_end=973
+  _globals['_SUMMARISEALLRESPONSE']._serialized_start=975
+  _globals['_SUMMARISEALLRESPONSE']._serialized_end=1040
+  _globals['_READFILESREQUEST']._serialized_start=1042
+  _globals['_READFILESREQUEST']._serialized_end=1072
+  _globals['_READFILESRESPONSE']._serialized_start=1074
+  _globals['_READFILESRESPONSE']._serialized_end=1134
+  _globals['_METRICSSERVICE']._serialized_start=1137
+  _globals['_METRICSSERVICE']._serialized_end=1858
 # @@protoc_insertion_point(module_scope)

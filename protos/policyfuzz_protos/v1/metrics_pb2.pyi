@@ -9,10 +9,12 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PutPolicyRequest(_message.Message):
-    __slots__ = ("data",)
+    __slots__ = ("data", "size")
     DATA_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
     data: bytes
-    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+    size: int
+    def __init__(self, data: _Optional[bytes] = ..., size: _Optional[int] = ...) -> None: ...
 
 class PutPolicyResponse(_message.Message):
     __slots__ = ("policy",)
@@ -41,8 +43,10 @@ class CreateRequest(_message.Message):
     def __init__(self, manifest: _Optional[_Union[_spec_pb2.Manifest, _Mapping]] = ..., summary: _Optional[_Union[_spec_pb2.Summary, _Mapping]] = ...) -> None: ...
 
 class CreateResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("lease",)
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    lease: str
+    def __init__(self, lease: _Optional[str] = ...) -> None: ...
 
 class ReopenRequest(_message.Message):
     __slots__ = ("id",)
@@ -51,34 +55,44 @@ class ReopenRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class ReopenResponse(_message.Message):
-    __slots__ = ("manifest", "summary", "state")
+    __slots__ = ("manifest", "summary", "state", "lease")
     MANIFEST_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
     manifest: _spec_pb2.Manifest
     summary: _spec_pb2.Summary
     state: bytes
-    def __init__(self, manifest: _Optional[_Union[_spec_pb2.Manifest, _Mapping]] = ..., summary: _Optional[_Union[_spec_pb2.Summary, _Mapping]] = ..., state: _Optional[bytes] = ...) -> None: ...
+    lease: str
+    def __init__(self, manifest: _Optional[_Union[_spec_pb2.Manifest, _Mapping]] = ..., summary: _Optional[_Union[_spec_pb2.Summary, _Mapping]] = ..., state: _Optional[bytes] = ..., lease: _Optional[str] = ...) -> None: ...
 
 class RecordRequest(_message.Message):
-    __slots__ = ("id", "tests")
+    __slots__ = ("id", "tests", "count", "lease")
     ID_FIELD_NUMBER: _ClassVar[int]
     TESTS_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
     id: str
     tests: _episodes_pb2.Tests
-    def __init__(self, id: _Optional[str] = ..., tests: _Optional[_Union[_episodes_pb2.Tests, _Mapping]] = ...) -> None: ...
+    count: int
+    lease: str
+    def __init__(self, id: _Optional[str] = ..., tests: _Optional[_Union[_episodes_pb2.Tests, _Mapping]] = ..., count: _Optional[int] = ..., lease: _Optional[str] = ...) -> None: ...
 
 class RecordResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class CommitRequest(_message.Message):
-    __slots__ = ("summary", "state")
+    __slots__ = ("summary", "state", "size", "lease")
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
     summary: _spec_pb2.Summary
     state: bytes
-    def __init__(self, summary: _Optional[_Union[_spec_pb2.Summary, _Mapping]] = ..., state: _Optional[bytes] = ...) -> None: ...
+    size: int
+    lease: str
+    def __init__(self, summary: _Optional[_Union[_spec_pb2.Summary, _Mapping]] = ..., state: _Optional[bytes] = ..., size: _Optional[int] = ..., lease: _Optional[str] = ...) -> None: ...
 
 class CommitResponse(_message.Message):
     __slots__ = ()

@@ -27,6 +27,9 @@ if _version_not_supported:
 
 class MetricsServiceStub(object):
     """The only writer of campaign directories and the keeper of policy bundles.
+
+    Create and Reopen grant a lease on the campaign, which voids the one before. A write under a void
+    lease fails with UNAVAILABLE, so one that arrives late cannot undo the work that replaced it.
     """
 
     def __init__(self, channel):
@@ -84,6 +87,9 @@ class MetricsServiceStub(object):
 
 class MetricsServiceServicer(object):
     """The only writer of campaign directories and the keeper of policy bundles.
+
+    Create and Reopen grant a lease on the campaign, which voids the one before. A write under a void
+    lease fails with UNAVAILABLE, so one that arrives late cannot undo the work that replaced it.
     """
 
     def PutPolicy(self, request_iterator, context):
@@ -208,6 +214,9 @@ def add_MetricsServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class MetricsService(object):
     """The only writer of campaign directories and the keeper of policy bundles.
+
+    Create and Reopen grant a lease on the campaign, which voids the one before. A write under a void
+    lease fails with UNAVAILABLE, so one that arrives late cannot undo the work that replaced it.
     """
 
     @staticmethod

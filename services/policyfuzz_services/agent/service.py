@@ -1,25 +1,34 @@
 """The agent service, in the caller's process."""
 
-import functools
+import threading
 from collections.abc import Callable
+from typing import TypeAlias
+
+from cachetools import TTLCache
 
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.agent.function_policy import FunctionPolicy
 from policyfuzz_services.agent.graph_policy import GraphPolicy
+from policyfuzz_services.agent.vetting import refuse_external_data
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.errors import LimitError, SetupError
 from policyfuzz_services.core.services import PolicySession, PolicyStart
 
-_CACHED_POLICIES = 8
+_Loaded: TypeAlias = tuple[GraphPolicy | FunctionPolicy, str | None]
+
+_CACHED_POLICIES = 16
 
 
 class LocalAgent:
-    def __init__(self, fetch: Callable[[str], bytes], code: CodeAccess) -> None:
-        """`fetch` returns the bundle with a given hash."""
+    def __init__(
+        self, fetch: Callable[[str], bytes], code: CodeAccess, idle_seconds: float = 600.0
+    ) -> None:
+        """`fetch` returns the bundle with a given hash, which is kept until it has lain idle."""
         self._fetch = fetch
         self._code = code
-        self._load = functools.lru_cache(_CACHED_POLICIES)(self._read)
+        self._cache: TTLCache[str, _Loaded] = TTLCache(_CACHED_POLICIES, idle_seconds)
+        self._lock = threading.Lock()
 
     def open(self, start: PolicyStart) -> PolicySession:
         if start.seeds.ndim != 1 or not 0 < len(start.seeds) <= limits.BATCH_SIZE:
@@ -29,8 +38,24 @@ class LocalAgent:
             raise SetupError(f"The policy cannot act stochastically: {deterministic_because}.")
         return policy.open(start)
 
-    def _read(self, policy: str) -> tuple[GraphPolicy | FunctionPolicy, str | None]:
+    def release_idle(self) -> int:
+        """Drops the policies that have lain idle, and returns their number."""
+        with self._lock:
+            return len(self._cache.expire())
+
+    def _load(self, policy: str) -> _Loaded:
+        with self._lock:
+            cached = self._cache.get(policy)
+        loaded = cached or self._read(policy)
+        with self._lock:
+            # Storing it again restarts its time.
+            self._cache[policy] = loaded
+        return loaded
+
+    def _read(self, policy: str) -> _Loaded:
         bundle = Bundle.from_bytes(self._fetch(policy))
         function = bundle.description.function
+        if not self._code.trusted:
+            refuse_external_data(bundle.graph)
         loaded = FunctionPolicy(self._code.load(function)) if function else GraphPolicy(bundle)
         return loaded, bundle.description.deterministic_because

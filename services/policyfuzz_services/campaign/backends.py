@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from policyfuzz_services.core.retries import PATIENCE_SECONDS
 from policyfuzz_services.core.services import Fuzzer, Metrics, Simulation, Validation
 
 
@@ -13,5 +14,5 @@ class Backends:
     metrics: Metrics
     workers: int
     """Rollouts at once, for a spec that does not say."""
-    patience: float = 120.0
+    patience: float = PATIENCE_SECONDS
     """Seconds for which a passing failure is retried; enough for a container to restart."""

@@ -3,16 +3,17 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-import tenacity
 from typing_extensions import Self
 
 from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.errors import SessionLostError, UnavailableError
+from policyfuzz_services.core.errors import SessionLostError
 from policyfuzz_services.core.records import Cases, Prefixes, Results
+from policyfuzz_services.core.retries import retrying
 from policyfuzz_services.core.services import Job, Simulation
 from policyfuzz_services.core.tasks import Task, complete, stop_none
 
@@ -21,26 +22,6 @@ T = TypeVar("T")
 
 class CancelledError(Exception):
     pass
-
-
-def retrying(patience: float, sleep: Callable[[float], Any], sessions: bool) -> tenacity.Retrying:
-    """Retries passing failures for `patience` seconds of waiting, however long the work took.
-
-    Args:
-        sessions: Whether the work opens its own fuzzer session, and so can recover a lost one.
-    """
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(
-            lambda error: (
-                isinstance(error, UnavailableError)
-                and (sessions or not isinstance(error, SessionLostError))
-            )
-        ),
-        wait=tenacity.wait_exponential(multiplier=0.1, max=3),
-        stop=lambda state: state.idle_for >= patience,
-        sleep=sleep,
-        reraise=True,
-    )
 
 
 class Crew:
@@ -64,13 +45,14 @@ class Crew:
         """Queues `work` for up to `parts` consecutive shards of the cases."""
         size = -(-len(cases) // parts)
         shards = (cases[start : start + size] for start in range(0, len(cases), size))
-        return [self._threads.submit(work, shard) for shard in shards]
+        return [self._threads.submit(copy_context().run, work, shard) for shard in shards]
 
     def finish(
         self, start: Callable[[], Task[T]], judge: Callable[[Prefixes], Array] = stop_none
     ) -> T:
         """Runs a task to its end on the calling thread, again if it meets a passing failure."""
-        retry = retrying(self._patience, self._pause, sessions=False)
+        # A lost fuzzer session takes more than another try: the campaign must go back.
+        retry = retrying(self._patience, self._pause, unless=SessionLostError)
         return retry(lambda: complete(start(), judge, on_heartbeat=self._pause))
 
     def run(self, job: Job, judge: Callable[[Prefixes], Array] = stop_none) -> Results:

@@ -28,6 +28,8 @@ class Control:
 
     summary: Summary
     stop_reason: str = ""
+    checkpointed: int = 0
+    """The tests that its last checkpoint holds."""
 
 
 @dataclass
@@ -182,7 +184,7 @@ class _Loop:
             remark = f"It stopped after {self._spec.max_errors} errors (max_errors)."
             raise _StopError("failed", "errors", remark)
         if self._journal.checkpoint_is_due:
-            self._journal.commit(self._fuzzer.snapshot)
+            self._control.checkpointed = self._journal.commit(self._fuzzer.snapshot).tests
             if self._journal.memory_needed > self._spec.memory_gigabytes * _GIB:
                 remark = (
                     f"Its state needs more than {self._spec.memory_gigabytes:g} GiB; "

@@ -1,65 +1,147 @@
-"""The campaign service, in the caller's process: each campaign runs on a thread of its own."""
+"""The campaign service, in the caller's process: a campaign runs on a thread of its own."""
 
 import logging
 import re
 import secrets
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from typing import Any, TypeVar
 
 from policyfuzz_services.campaign import preflight
 from policyfuzz_services.campaign.backends import Backends
-from policyfuzz_services.campaign.crew import Crew, retrying
+from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.campaign.engine import Control, failure, run_campaign
 from policyfuzz_services.campaign.resolve import library_versions, resolve
-from policyfuzz_services.core.errors import InfrastructureError, PolicyfuzzError, describe
+from policyfuzz_services.core.errors import (
+    InfrastructureError,
+    LimitError,
+    PolicyfuzzError,
+    UnavailableError,
+    describe,
+)
+from policyfuzz_services.core.logs import current_campaign, events
+from policyfuzz_services.core.retries import retrying
 from policyfuzz_services.core.services import FileChunk
 from policyfuzz_services.core.spec import CampaignSpec, Resources
 from policyfuzz_services.core.summary import Finding, Manifest, Status, Summary
 
+T = TypeVar("T")
+
+MOST_WAITING = 256
 _WATCH_SECONDS = 0.2
+# While a caller waits for the answer; less than the deadline of its call.
+_BRIEF_PATIENCE_SECONDS = 20.0
 _log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Run(Control):
+    turn: Future[None] = field(default_factory=Future)
     ended: threading.Event = field(default_factory=threading.Event)
 
 
 class LocalCampaigns:
     def __init__(self, backends: Backends, at_once: int = 4) -> None:
-        """Campaigns beyond `at_once` wait their turn."""
+        """Campaigns beyond `at_once` wait their turn, in the order of their arrival."""
         self._backends = backends
         self._metrics = backends.metrics
-        self._turns = threading.Semaphore(at_once)
+        self._patience = min(backends.patience, _BRIEF_PATIENCE_SECONDS)
+        self._turns = ThreadPoolExecutor(at_once, thread_name_prefix="campaign")
         self._runs: dict[str, _Run] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
 
     def upload(self, bundle: bytes) -> str:
-        return self._metrics.put_policy(bundle)
+        return self._patiently(self._metrics.put_policy, bundle)
 
     def check(self, spec: CampaignSpec) -> list[Finding]:
-        with self._crew(spec) as crew:
-            return preflight.examine(resolve(spec, self._backends), crew)
+        return self._patiently(lambda: self._preflight(spec, preflight.examine))[1]
 
     def submit(self, spec: CampaignSpec, campaign: str | None = None) -> Summary:
-        manifest = resolve(spec, self._backends)
-        with self._crew(spec) as crew:
-            preflight.refuse_implausible(manifest, crew)
+        self._refuse_crowding()
+        manifest, _ = self._patiently(self._preflight, spec, preflight.refuse_implausible)
         strategy = manifest.spec.strategy
         name = campaign or new_name(spec.env.name, strategy)
         summary = Summary(id=name, status="queued", env=spec.env.name, strategy=strategy)
         with self._lock:
+            self._get_ready()
             self._metrics.create(manifest, summary)
             return self._start(summary, Resources())
 
     def resume(self, campaign: str, resources: Resources) -> Summary:
+        return self._patiently(self._resume, campaign, resources)
+
+    def watch(self, campaign: str) -> Iterator[Summary]:
+        run = self._patiently(self._runs.get, campaign)
+        while run and not run.ended.is_set():
+            yield run.summary
+            run.ended.wait(_WATCH_SECONDS)
+        yield run.summary if run else self._patiently(self._current, campaign)
+
+    def cancel(self, campaign: str) -> Summary:
+        if not (run := self._patiently(self._runs.get, campaign)):
+            return self._patiently(self._current, campaign)
+        self._stop([run], "cancelled")
+        return run.summary
+
+    def summaries(self) -> list[Summary]:
+        return self._patiently(
+            lambda: [self._current(stored.id, stored) for stored in self._metrics.summarise_all()]
+        )
+
+    def download(self, campaign: str) -> Iterator[FileChunk]:
+        return self._metrics.read_files(campaign)
+
+    def count(self, status: str) -> int:
+        """Counts the campaigns that are queued, or running."""
+        return sum(run.summary.status == status for run in list(self._runs.values()))
+
+    def close(self) -> None:
+        """Stops every campaign at a checkpoint."""
         with self._lock:
+            self._closed.set()
+        self._stop(list(self._runs.values()), "shutdown")
+        self._turns.shutdown()
+
+    def _get_ready(self) -> None:
+        if self._closed.is_set():
+            raise UnavailableError("The campaign service is stopping.")
+
+    def _patiently(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Does a caller's work, again if a service that it needs is restarting."""
+
+        def attempt() -> T:
+            self._get_ready()
+            return work(*arguments)
+
+        def pause(seconds: float) -> None:
+            if self._closed.wait(seconds):
+                self._get_ready()
+
+        return retrying(self._patience, pause)(attempt)
+
+    def _refuse_crowding(self) -> None:
+        if self.count("queued") >= MOST_WAITING:
+            raise LimitError(f"{MOST_WAITING} campaigns are waiting already; try again later.")
+
+    def _preflight(
+        self, spec: CampaignSpec, examine: Callable[[Manifest, Crew], T]
+    ) -> tuple[Manifest, T]:
+        manifest = resolve(spec, self._backends)
+        with Crew(self._backends.simulation, spec.workers or self._backends.workers) as crew:
+            return manifest, examine(manifest, crew)
+
+    def _resume(self, campaign: str, resources: Resources) -> Summary:
+        with self._lock:
+            self._get_ready()
             summary = self._current(campaign)
             if summary.active or summary.status == "finished":
                 return summary
+            self._refuse_crowding()
             # A campaign that cannot go on is refused here, and stays as it is.
             manifest, checkpoint = self._metrics.reopen(campaign)
             try:
@@ -68,77 +150,62 @@ class LocalCampaigns:
             except PolicyfuzzError:
                 self._metrics.commit(replace(checkpoint, summary=summary))
                 raise
+            if checkpoint.summary.status != "finished":
+                # Stored, so that a restart does not forget it while it waits.
+                queued = checkpoint.summary.replace(status="queued", reason="")
+                self._metrics.commit(replace(checkpoint, summary=queued))
             return self._start(summary.replace(status="queued", reason=""), resources)
-
-    def watch(self, campaign: str) -> Iterator[Summary]:
-        run = self._runs.get(campaign)
-        while run and not run.ended.is_set():
-            yield run.summary
-            run.ended.wait(_WATCH_SECONDS)
-        yield run.summary if run else self._current(campaign)
-
-    def cancel(self, campaign: str) -> Summary:
-        if not (run := self._runs.get(campaign)):
-            return self._current(campaign)
-        run.stop_reason = "cancelled"
-        run.ended.wait()
-        return run.summary
-
-    def summaries(self) -> list[Summary]:
-        return [self._current(stored.id, stored) for stored in self._metrics.summarise_all()]
-
-    def download(self, campaign: str) -> Iterator[FileChunk]:
-        return self._metrics.read_files(campaign)
-
-    def close(self) -> None:
-        """Stops every campaign at a checkpoint."""
-        runs = list(self._runs.values())
-        for run in runs:
-            run.stop_reason = run.stop_reason or "shutdown"
-        for run in runs:
-            run.ended.wait()
-
-    def _crew(self, spec: CampaignSpec) -> Crew:
-        return Crew(self._backends.simulation, spec.workers or self._backends.workers)
 
     def _current(self, campaign: str, stored: Summary | None = None) -> Summary:
         if run := self._runs.get(campaign):
             return run.summary
-        if stored is None or stored.active:
+        if stored and not stored.active:
+            return stored
+        # Under the lock, since a campaign is stored a moment before it is started.
+        with self._lock:
+            if run := self._runs.get(campaign):
+                return run.summary
             stored = self._metrics.summarise(campaign)
         # The metrics service may still hold the lock for a campaign service that has died.
         return stored.killed() if stored.active else stored
 
     def _start(self, summary: Summary, resources: Resources) -> Summary:
-        run = self._runs[summary.id] = _Run(summary)
-        threading.Thread(target=self._run, args=(run, resources), daemon=True).start()
+        run = _Run(summary)
+        run.turn = self._turns.submit(copy_context().run, self._run, run, resources)
+        self._runs[summary.id] = run
         return summary
+
+    def _stop(self, runs: list[_Run], reason: str) -> None:
+        with self._lock:
+            waiting = [run for run in runs if not run.turn.cancelled() and run.turn.cancel()]
+            for run in runs:
+                run.stop_reason = run.stop_reason or reason
+        for run in waiting:
+            # It only has to be marked as stopped, and that need not wait for a turn.
+            copy_context().run(self._run, run, Resources())
+        for run in runs:
+            run.ended.wait()
 
     def _run(self, run: _Run, resources: Resources) -> None:
         campaign = run.summary.id
+        current_campaign.set(campaign)
         try:
-            run.summary = self._run_in_turn(run, resources)
+            retry = retrying(self._backends.patience, progress=lambda: run.checkpointed)
+            run.summary = retry(self._attempt, run, resources)
         except Exception as error:
             _log.debug("The campaign %s failed", campaign, exc_info=error)
             known = error if isinstance(error, PolicyfuzzError) else None
             cause = known or InfrastructureError(f"The campaign broke: {describe(error)}.")
             run.summary = self._end(run.summary, *failure(cause))
         finally:
+            end = run.summary
+            outcome = f"{end.status} ({end.reason}) after {end.tests} tests, {end.crashes} crashes"
+            events.info("Ended: %s. %s", outcome, " ".join(end.remarks))
             with self._lock:
                 # The store may have been what failed, and then only this record tells of it.
                 if run.summary.reason != "failure" and self._runs[campaign] is run:
                     del self._runs[campaign]
             run.ended.set()
-
-    def _run_in_turn(self, run: _Run, resources: Resources) -> Summary:
-        while not self._turns.acquire(timeout=_WATCH_SECONDS):
-            if run.stop_reason:
-                return self._end(run.summary, "interrupted", run.stop_reason)
-        try:
-            retry = retrying(self._backends.patience, time.sleep, sessions=True)
-            return retry(self._attempt, run, resources)
-        finally:
-            self._turns.release()
 
     def _attempt(self, run: _Run, resources: Resources) -> Summary:
         if run.stop_reason:
@@ -151,14 +218,18 @@ class LocalCampaigns:
         _warn_of_other_libraries(manifest)
         running = checkpoint.summary.replace(status="running", reason="")
         self._metrics.commit(replace(checkpoint, summary=running))
+        run.summary, run.checkpointed = running, running.tests
+        events.info("Running from test %d.", running.tests)
         spec = manifest.spec.replace(**resources.model_dump(exclude_none=True))
         return run_campaign(manifest.replace(spec=spec), checkpoint, self._backends, run)
 
     def _end(self, latest: Summary, status: Status, reason: str, *remarks: str) -> Summary:
         """Gives the last checkpoint a final status, as far as the store allows."""
-        ending = {"status": status, "reason": reason, "remarks": list(remarks)}
+        ending: dict[str, Any] = {"status": status, "reason": reason, "remarks": list(remarks)}
         try:
             _, checkpoint = self._metrics.reopen(latest.id)
+            if checkpoint.summary.status == "finished":
+                ending = {}
             latest = checkpoint.summary.replace(**ending)
             self._metrics.commit(replace(checkpoint, summary=latest))
         except PolicyfuzzError as error:

@@ -6,12 +6,12 @@ import grpc
 
 from policyfuzz_protos.v1 import campaign_pb2 as pb
 from policyfuzz_protos.v1 import campaign_pb2_grpc as pb_grpc
-from policyfuzz_services.core import limits
 from policyfuzz_services.core.services import Campaigns, FileChunk
 from policyfuzz_services.core.spec import CampaignSpec, Resources
 from policyfuzz_services.core.summary import Finding, Summary
 from policyfuzz_services.rpc.channels import SLOW_CALL_SECONDS, Connection
-from policyfuzz_services.rpc.messages import chunks, join, pack, unpack
+from policyfuzz_services.rpc.messages import pack, unpack
+from policyfuzz_services.rpc.parts import bundle_parts, joined_bundle
 from policyfuzz_services.rpc.serving import Server
 
 
@@ -31,8 +31,7 @@ class _Servicer(pb_grpc.CampaignServiceServicer):
     def Upload(
         self, requests: Iterator[pb.UploadRequest], _: grpc.ServicerContext
     ) -> pb.UploadResponse:
-        bundle = join((request.data for request in requests), limits.BUNDLE_BYTES)
-        return pb.UploadResponse(policy=self._campaigns.upload(bundle))
+        return pb.UploadResponse(policy=self._campaigns.upload(joined_bundle(requests)))
 
     def Check(self, request: pb.CheckRequest, _: grpc.ServicerContext) -> pb.CheckResponse:
         findings = self._campaigns.check(unpack(CampaignSpec, request.spec))
@@ -72,7 +71,7 @@ class RemoteCampaigns:
         self._stub = pb_grpc.CampaignServiceStub(connection.channel)
 
     def upload(self, bundle: bytes) -> str:
-        requests = (pb.UploadRequest(data=chunk) for chunk in chunks(bundle))
+        requests = bundle_parts(pb.UploadRequest, bundle)
         return str(self._call(self._stub.Upload, requests, SLOW_CALL_SECONDS).policy)
 
     def check(self, spec: CampaignSpec) -> list[Finding]:

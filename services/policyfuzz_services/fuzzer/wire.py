@@ -12,10 +12,13 @@ from policyfuzz_protos.v1 import fuzzer_pb2_grpc as pb_grpc
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.errors import SessionLostError, SetupError, UnavailableError
+from policyfuzz_services.core.logs import events
 from policyfuzz_services.core.records import Prefixes, Proposals, Results
 from policyfuzz_services.core.services import Fuzzer, FuzzerSession, FuzzerSetup, Plan, Snapshot
+from policyfuzz_services.rpc import quotas
 from policyfuzz_services.rpc.channels import SLOW_CALL_SECONDS, Connection, Stream
 from policyfuzz_services.rpc.messages import array, chunks, pack, unpack
+from policyfuzz_services.rpc.parts import refuse_beyond
 from policyfuzz_services.rpc.serving import Server
 
 Part = TypeVar("Part", pb.FuzzRequest, pb.FuzzResponse)
@@ -42,13 +45,17 @@ def _in_parts(kind: type[Part], contents: Iterable[dict[str, Any]]) -> Iterator[
 
 def _whole_requests(requests: Iterator[pb.FuzzRequest]) -> Iterator[list[pb.FuzzRequest]]:
     parts: list[pb.FuzzRequest] = []
+    size = 0
     for request in requests:
+        if request.HasField("heartbeat"):
+            continue
+        refuse_beyond(quotas.JOINED_BYTES, size := size + request.ByteSize())
         parts.append(request)
         if request.WhichOneof("request") != parts[0].WhichOneof("request"):
             raise SetupError("The parts of a request should all be of one kind.")
         if not request.more:
             yield parts
-            parts = []
+            parts, size = [], 0
 
 
 class _Servicer(pb_grpc.FuzzerServiceServicer):
@@ -71,7 +78,10 @@ class _Servicer(pb_grpc.FuzzerServiceServicer):
         if not parts or not parts[0].HasField("open"):
             raise SetupError("The first message of the stream should set 'open'.")
         snapshot = b"".join(part.open.snapshot for part in parts)
-        return self._fuzzer.open(unpack(FuzzerSetup, parts[0].open.setup), snapshot)
+        setup = unpack(FuzzerSetup, parts[0].open.setup)
+        session = self._fuzzer.open(setup, snapshot)
+        events.info("%s %s.", "Restored" if snapshot else "Started", setup.spec.strategy)
+        return session
 
 
 def _answer(session: FuzzerSession, parts: list[pb.FuzzRequest]) -> Iterator[dict[str, Any]]:
@@ -95,13 +105,15 @@ class RemoteFuzzer:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._stub = pb_grpc.FuzzerServiceStub(connection.channel)
+        self._fuzz = pb_grpc.FuzzerServiceStub(connection.session_channel).Fuzz
 
     def plan(self, setup: FuzzerSetup) -> Plan:
         request = pack(pb.PlanRequest, setup=setup)
         return unpack(Plan, self._connection.call(self._stub.Plan, request).plan)
 
     def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> FuzzerSession:
-        return _RemoteSession(Stream(self._connection, self._stub.Fuzz), setup, snapshot)
+        heartbeat = pack(pb.FuzzRequest, heartbeat={})
+        return _RemoteSession(Stream(self._connection, self._fuzz, heartbeat), setup, snapshot)
 
 
 class _RemoteSession:
@@ -111,7 +123,7 @@ class _RemoteSession:
         self._stream = stream
         self._lock = threading.Lock()
         parts = [{"setup": setup}, *({"snapshot": chunk} for chunk in chunks(snapshot))]
-        responses = self._exchange({"open": part} for part in parts)
+        responses = self._converse({"open": part} for part in parts)
         self.restored = [
             unpack(Proposals, r.proposals) for r in responses if r.HasField("proposals")
         ]
@@ -136,13 +148,17 @@ class _RemoteSession:
         self._stream.close()
 
     def _exchange(self, contents: Iterable[dict[str, Any]]) -> list[pb.FuzzResponse]:
+        try:
+            return self._converse(contents)
+        except UnavailableError as error:
+            raise SessionLostError(str(error)) from error
+
+    def _converse(self, contents: Iterable[dict[str, Any]]) -> list[pb.FuzzResponse]:
         with self._lock:
             for request in _in_parts(pb.FuzzRequest, contents):
                 self._stream.send(request)
             responses: list[pb.FuzzResponse] = []
-            try:
-                while not responses or responses[-1].more:
-                    responses.append(self._stream.receive(SLOW_CALL_SECONDS))
-            except UnavailableError as error:
-                raise SessionLostError(str(error)) from error
+            while not responses or responses[-1].more:
+                # Long, since a strategy may train; a frozen replica fails its pings much sooner.
+                responses.append(self._stream.receive(SLOW_CALL_SECONDS))
             return responses

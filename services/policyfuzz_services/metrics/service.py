@@ -1,6 +1,9 @@
 """The metrics service, in the caller's process: the only writer of campaign directories."""
 
+import errno
+import logging
 import re
+import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,7 +15,13 @@ import safetensors.numpy
 from filelock import BaseFileLock, FileLock, Timeout
 
 from policyfuzz_services.core import limits
-from policyfuzz_services.core.errors import ConflictError, NotFoundError, SetupError, suggest
+from policyfuzz_services.core.errors import (
+    ConflictError,
+    InfrastructureError,
+    NotFoundError,
+    SetupError,
+    suggest,
+)
 from policyfuzz_services.core.files import PARTIAL, atomically, write_atomically
 from policyfuzz_services.core.records import Tests
 from policyfuzz_services.core.services import FileChunk
@@ -23,6 +32,7 @@ from policyfuzz_services.metrics.segments import to_table
 
 # A reader holds the lock for an instant to see whether a campaign is alive.
 _LOCK_SECONDS = 1.0
+_log = logging.getLogger(__name__)
 
 
 class LocalMetrics:
@@ -43,12 +53,19 @@ class LocalMetrics:
             # Of two that create it at once, only one can make this folder.
             directory.tests_folder.mkdir()
         except OSError as error:
-            raise SetupError(f"Cannot create {directory.path}: {error.strerror}.") from error
-        self._hold(directory)
-        for bundle in bundles:
-            directory.policies.put_policy(bundle)
-        _write_checkpoint(directory, Checkpoint(summary))
-        _write_manifest(directory, manifest)
+            kind = InfrastructureError if error.errno == errno.ENOSPC else SetupError
+            raise kind(f"Cannot create {directory.path}: {error.strerror}.") from error
+        try:
+            self._hold(directory)
+            for bundle in bundles:
+                directory.policies.put_policy(bundle)
+            _write_checkpoint(directory, Checkpoint(summary))
+            _write_manifest(directory, manifest)
+        except InfrastructureError:
+            # The folder was empty, and half a campaign would keep its name from being used.
+            self._release(directory.path)
+            shutil.rmtree(directory.path, ignore_errors=True)
+            raise
 
     def reopen(self, campaign: str) -> tuple[Manifest, Checkpoint]:
         directory = self._existing(campaign)
@@ -83,15 +100,24 @@ class LocalMetrics:
             _write_checkpoint(directory, checkpoint)
             if directory.manifest.status != summary.status:
                 _write_manifest(directory, directory.manifest.replace(status=summary.status))
-        finally:
-            if not summary.active:
-                self._release(directory.path)
+        except InfrastructureError:
+            self._release(directory.path)
+            raise
+        if not summary.active:
+            self._release(directory.path)
 
     def summarise(self, campaign: str) -> Summary:
         return self._existing(campaign).summary()
 
     def summarise_all(self) -> list[Summary]:
-        return [self.summarise(campaign) for campaign in self._campaigns()]
+        summaries = []
+        for campaign in self._campaigns():
+            try:
+                summaries.append(self.summarise(campaign))
+            except SetupError as error:
+                # One damaged directory must not keep the others from being listed or resumed.
+                _log.warning("%s", error)
+        return summaries
 
     def read_files(self, campaign: str) -> Iterator[FileChunk]:
         directory = self._existing(campaign)
@@ -116,7 +142,8 @@ class LocalMetrics:
         return sorted(file.parent.name for file in self._root.glob("*/manifest.json"))
 
     def _directory(self, campaign: str) -> CampaignDirectory:
-        if campaign in ("", ".", "..") or re.search(r"[/\\\0]", campaign) or len(campaign) > 200:
+        is_long = len(campaign.encode(errors="replace")) > 240
+        if campaign in ("", ".", "..") or re.search(r"[/\\\0]", campaign) or is_long:
             raise SetupError(f"{campaign!r:.80} cannot name a campaign; use a plain folder name.")
         return CampaignDirectory(self._root / campaign)
 

@@ -4,16 +4,30 @@ import itertools
 from collections.abc import Iterator
 
 import grpc
+from prometheus_client import Counter
 
 from policyfuzz_protos.v1 import metrics_pb2 as pb
 from policyfuzz_protos.v1 import metrics_pb2_grpc as pb_grpc
 from policyfuzz_services.core import limits
+from policyfuzz_services.core.logs import current_campaign, events
 from policyfuzz_services.core.records import Tests
 from policyfuzz_services.core.services import FileChunk, Metrics
 from policyfuzz_services.core.summary import Checkpoint, Manifest, Summary
+from policyfuzz_services.metrics.leases import Leases
+from policyfuzz_services.rpc import quotas
 from policyfuzz_services.rpc.channels import SLOW_CALL_SECONDS, Connection
-from policyfuzz_services.rpc.messages import chunks, join, pack, unpack
+from policyfuzz_services.rpc.messages import chunks, pack, unpack
+from policyfuzz_services.rpc.parts import (
+    bundle_parts,
+    joined,
+    joined_bundle,
+    refuse_beyond,
+    refuse_incomplete,
+)
 from policyfuzz_services.rpc.serving import Server, first
+
+_TESTS = Counter("policyfuzz_tests", "Tests committed.", ["env", "strategy"])
+_CRASHES = Counter("policyfuzz_crashes", "Crashes committed, of any verdict.", ["env", "strategy"])
 
 
 def serve(metrics: Metrics, listen: str) -> Server:
@@ -28,12 +42,12 @@ def serve(metrics: Metrics, listen: str) -> Server:
 class _Servicer(pb_grpc.MetricsServiceServicer):
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
+        self._leases = Leases()
 
     def PutPolicy(
         self, requests: Iterator[pb.PutPolicyRequest], _: grpc.ServicerContext
     ) -> pb.PutPolicyResponse:
-        bundle = join((request.data for request in requests), limits.BUNDLE_BYTES)
-        return pb.PutPolicyResponse(policy=self._metrics.put_policy(bundle))
+        return pb.PutPolicyResponse(policy=self._metrics.put_policy(joined_bundle(requests)))
 
     def GetPolicy(
         self, request: pb.GetPolicyRequest, _: grpc.ServicerContext
@@ -42,34 +56,46 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
             yield pb.GetPolicyResponse(data=chunk)
 
     def Create(self, request: pb.CreateRequest, _: grpc.ServicerContext) -> pb.CreateResponse:
-        self._metrics.create(unpack(Manifest, request.manifest), unpack(Summary, request.summary))
-        return pb.CreateResponse()
+        summary = unpack(Summary, request.summary)
+        current_campaign.set(summary.id)
+        with self._leases.granting(summary.id) as lease:
+            self._metrics.create(unpack(Manifest, request.manifest), summary)
+        events.info("Created.")
+        return pb.CreateResponse(lease=lease)
 
     def Reopen(
         self, request: pb.ReopenRequest, _: grpc.ServicerContext
     ) -> Iterator[pb.ReopenResponse]:
-        manifest, checkpoint = self._metrics.reopen(request.id)
-        yield pack(pb.ReopenResponse, manifest=manifest, summary=checkpoint.summary)
+        with self._leases.granting(request.id) as lease:
+            manifest, checkpoint = self._metrics.reopen(request.id)
+        yield pack(pb.ReopenResponse, manifest=manifest, summary=checkpoint.summary, lease=lease)
         for chunk in chunks(checkpoint.state):
             yield pb.ReopenResponse(state=chunk)
 
     def Record(
-        self, requests: Iterator[pb.RecordRequest], context: grpc.ServicerContext
+        self, requests: Iterator[pb.RecordRequest], _: grpc.ServicerContext
     ) -> pb.RecordResponse:
-        parts = [first(requests, "tests"), *requests]
-        # A stream that broke off also ends, and half a segment must not be written.
-        if context.is_active():
-            tests = Tests.concatenate([unpack(Tests, part.tests) for part in parts])
-            self._metrics.record(parts[0].id, tests)
+        head, parts, size = first(requests, "tests"), [], 0
+        for request in itertools.chain([head], requests):
+            parts.append(unpack(Tests, request.tests))
+            refuse_beyond(quotas.JOINED_BYTES, size := size + request.ByteSize())
+        refuse_incomplete(sum(map(len, parts)), head.count, "tests")
+        with self._leases.writing(head.id, head.lease):
+            self._metrics.record(head.id, Tests.concatenate(parts))
         return pb.RecordResponse()
 
     def Commit(
-        self, requests: Iterator[pb.CommitRequest], context: grpc.ServicerContext
+        self, requests: Iterator[pb.CommitRequest], _: grpc.ServicerContext
     ) -> pb.CommitResponse:
         head = first(requests, "summary")
-        state = b"".join(part.state for part in itertools.chain([head], requests))
-        if context.is_active():
-            self._metrics.commit(Checkpoint(unpack(Summary, head.summary), state))
+        summary = unpack(Summary, head.summary)
+        parts = (part.state for part in itertools.chain([head], requests))
+        state = joined(parts, head.size, quotas.JOINED_BYTES)
+        with self._leases.writing(summary.id, head.lease):
+            before = self._metrics.summarise(summary.id)
+            self._metrics.commit(Checkpoint(summary, state))
+        _TESTS.labels(before.env, before.strategy).inc(max(0, summary.tests - before.tests))
+        _CRASHES.labels(before.env, before.strategy).inc(max(0, summary.crashes - before.crashes))
         return pb.CommitResponse()
 
     def Summarise(
@@ -94,9 +120,10 @@ class RemoteMetrics:
         self._call = connection.call
         self._responses = connection.responses
         self._stub = pb_grpc.MetricsServiceStub(connection.channel)
+        self._leases: dict[str, str] = {}
 
     def put_policy(self, bundle: bytes) -> str:
-        requests = (pb.PutPolicyRequest(data=chunk) for chunk in chunks(bundle))
+        requests = bundle_parts(pb.PutPolicyRequest, bundle)
         return str(self._call(self._stub.PutPolicy, requests, SLOW_CALL_SECONDS).policy)
 
     def get_policy(self, policy: str) -> bytes:
@@ -104,10 +131,12 @@ class RemoteMetrics:
         return b"".join(response.data for response in responses)
 
     def create(self, manifest: Manifest, summary: Summary) -> None:
-        self._call(self._stub.Create, pack(pb.CreateRequest, manifest=manifest, summary=summary))
+        request = pack(pb.CreateRequest, manifest=manifest, summary=summary)
+        self._leases[summary.id] = self._call(self._stub.Create, request).lease
 
     def reopen(self, campaign: str) -> tuple[Manifest, Checkpoint]:
         parts = list(self._responses(self._stub.Reopen, pb.ReopenRequest(id=campaign)))
+        self._leases[campaign] = parts[0].lease
         state = b"".join(part.state for part in parts)
         summary = unpack(Summary, parts[0].summary)
         return unpack(Manifest, parts[0].manifest), Checkpoint(summary, state)
@@ -115,10 +144,12 @@ class RemoteMetrics:
     def record(self, campaign: str, tests: Tests) -> None:
         parts = tests.split(limits.CHUNK_BYTES)
         requests = [pack(pb.RecordRequest, id=campaign, tests=part) for part in parts]
+        requests[0].count, requests[0].lease = len(tests), self._leases.get(campaign, "")
         self._call(self._stub.Record, iter(requests))
 
     def commit(self, checkpoint: Checkpoint) -> None:
-        head = pack(pb.CommitRequest, summary=checkpoint.summary)
+        head = pack(pb.CommitRequest, summary=checkpoint.summary, size=len(checkpoint.state))
+        head.lease = self._leases.get(checkpoint.summary.id, "")
         state = (pb.CommitRequest(state=chunk) for chunk in chunks(checkpoint.state))
         self._call(self._stub.Commit, itertools.chain([head], state), SLOW_CALL_SECONDS)
 

@@ -1,19 +1,20 @@
 """The client's side of a connection."""
 
+import ipaddress
 import json
 import queue
 import re
-import threading
-import time
-import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import grpc
 
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.errors import SetupError, UnavailableError
+from policyfuzz_services.core.logs import current_campaign
+from policyfuzz_services.rpc import quotas, security
 from policyfuzz_services.rpc.statuses import as_error
+from policyfuzz_services.rpc.watchdog import Alarm
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -23,19 +24,27 @@ CALL_SECONDS = 30.0
 SLOW_CALL_SECONDS = 600.0
 """For those that load, train or move a model."""
 
-MESSAGE_OPTIONS = [
+CAMPAIGN_HEADER = "policyfuzz-campaign-bin"
+SHARED_OPTIONS = [
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
     ("grpc.max_send_message_length", limits.MESSAGE_BYTES),
+    # A busy peer answers pings and a frozen one does not, so it is noticed long before a deadline.
+    ("grpc.keepalive_time_ms", 3_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
 ]
 _OPTIONS = [
-    *MESSAGE_OPTIONS,
+    *SHARED_OPTIONS,
     ("grpc.service_config", json.dumps({"loadBalancingConfig": [{"round_robin": {}}]})),
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 2_000),
+    # A restarted container may have a new address, which gRPC would seek only after 30 seconds.
+    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
     # Services talk to each other directly, whatever proxy the environment names for the web.
     ("grpc.enable_http_proxy", 0),
 ]
-_WATCHDOG_SECONDS = 0.25
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -46,23 +55,39 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 class Connection:
-    """A channel to all the replicas of one service, which gRPC finds by DNS and takes in turn."""
+    """Channels to all the replicas of one service, which gRPC takes in turn."""
 
     def __init__(self, service: str, address: str) -> None:
-        host, port = split_address(address)
-        self.channel = grpc.insecure_channel(f"dns:///{host}:{port}", _OPTIONS)
-        self.peer = f"the {service} service at {host}:{port}"
+        """`address` is a HOST:PORT to look up in DNS, or several IPv4 addresses with commas."""
+        target, credentials = _target(address), security.channel_credentials()
+        # Sessions take turns among themselves: if short calls came between them in a regular
+        # pattern, every session could land on the same replica. Both share their sockets.
+        self.channel, self.session_channel = (
+            grpc.secure_channel(target, credentials, _OPTIONS)
+            if credentials
+            else grpc.insecure_channel(target, _OPTIONS)
+            for _ in range(2)
+        )
+        self.peer = f"the {service} service at {address.strip()}"
+        self._authorization = security.authorization()
+
+    def metadata(self) -> list[tuple[str, str | bytes]]:
+        headers: dict[str, str | bytes | None] = {
+            "authorization": self._authorization,
+            CAMPAIGN_HEADER: current_campaign.get().encode(errors="replace"),
+        }
+        return [(key, value) for key, value in headers.items() if value]
 
     def call(self, method: Callable[..., Any], request: Any, seconds: float = CALL_SECONDS) -> Any:
         """Makes a call with one response; `request` is an iterator if the method takes a stream."""
         with as_error(self.peer):
-            return method(request, timeout=seconds)
+            return method(request, timeout=seconds, metadata=self.metadata())
 
     def responses(
         self, method: Callable[..., Any], request: Any, seconds: float = CALL_SECONDS
     ) -> Iterator[Any]:
         """Makes a call with many responses, each of which may take `seconds`."""
-        reader: _Reader[Any] = _Reader(method(request), self.peer)
+        reader: _Reader[Any] = _Reader(method(request, metadata=self.metadata()), self.peer)
         try:
             while (response := reader.next(seconds)) is not None:
                 yield response
@@ -71,24 +96,47 @@ class Connection:
 
     def close(self) -> None:
         self.channel.close()
+        self.session_channel.close()
+
+
+def _target(address: str) -> str:
+    replicas = [split_address(part) for part in address.split(",")]
+    listed = ",".join(f"{host}:{port}" for host, port in replicas)
+    if len(replicas) == 1:
+        return f"dns:///{listed}"
+    try:
+        for host, _ in replicas:
+            ipaddress.IPv4Address(host)
+    except ValueError as error:
+        raise SetupError(f"A list of replicas takes IPv4 addresses, not {address!r}.") from error
+    return f"ipv4:{listed}"
 
 
 class Stream(Generic[Request, Response]):
     """A bidirectional call with a deadline for each response. For one thread at a time."""
 
-    def __init__(self, connection: Connection, method: Callable[..., Any]) -> None:
+    def __init__(
+        self, connection: Connection, method: Callable[..., Any], heartbeat: Request | None = None
+    ) -> None:
+        """`heartbeat` is sent in long pauses, so that the server does not take it for idle."""
         self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
-        call = method(iter(self._requests.get, None))
+        call = method(_sent(self._requests, heartbeat), metadata=connection.metadata())
         self._reader: _Reader[Response] = _Reader(call, connection.peer)
 
     def send(self, request: Request) -> None:
         self._requests.put(request)
 
     def receive_or_end(self, seconds: float) -> Response | None:
-        return self._reader.next(seconds)
+        try:
+            return self._reader.next(seconds)
+        except BaseException:
+            # Otherwise gRPC's thread would wait for the next request for ever.
+            self.close()
+            raise
 
     def receive(self, seconds: float) -> Response:
-        if (response := self._reader.next(seconds)) is None:
+        if (response := self.receive_or_end(seconds)) is None:
+            self.close()
             raise UnavailableError(f"The stream from {self._reader.peer} ended early.")
         return response
 
@@ -101,36 +149,29 @@ class Stream(Generic[Request, Response]):
         self._reader.call.cancel()
 
 
+def _sent(
+    requests: queue.SimpleQueue[Request | None], heartbeat: Request | None
+) -> Iterator[Request]:
+    while True:
+        try:
+            request = requests.get(timeout=None if heartbeat is None else quotas.IDLE_SECONDS / 10)
+        except queue.Empty:
+            request = heartbeat
+        if request is None:
+            return
+        yield request
+
+
 class _Reader(Generic[Response]):
-    """gRPC has deadlines only for whole calls, so one thread cancels those that fall silent."""
-
-    _all: ClassVar["weakref.WeakSet[_Reader[Any]]"] = weakref.WeakSet()
-    _lock = threading.Lock()
-    _watchdog: threading.Thread | None = None
-
     def __init__(self, call: Any, peer: str) -> None:
         self.call = call
         self.peer = peer
-        self._deadline = float("inf")
-        with _Reader._lock:
-            _Reader._all.add(self)
-            if _Reader._watchdog is None:
-                _Reader._watchdog = threading.Thread(target=_Reader._watch, daemon=True)
-                _Reader._watchdog.start()
+        self._alarm = Alarm(call.cancel)
 
     def next(self, seconds: float) -> Response | None:
-        self._deadline = time.monotonic() + seconds
+        self._alarm.set(seconds)
         try:
             with as_error(self.peer):
                 return next(self.call, None)
         finally:
-            self._deadline = float("inf")
-
-    @classmethod
-    def _watch(cls) -> None:
-        while True:
-            time.sleep(_WATCHDOG_SECONDS)
-            with cls._lock:
-                late = [r.call for r in cls._all if r._deadline < time.monotonic()]
-            for call in late:
-                call.cancel()
+            self._alarm.clear()

@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from policyfuzz_protos.v1 import common_pb2
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.batches import Array, Arrays
-from policyfuzz_services.core.errors import LimitError, SetupError
+from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.model import explain
 
 M = TypeVar("M", bound=Message)
@@ -70,16 +70,6 @@ def chunks(data: bytes) -> Iterator[bytes]:
     """Yields at least one."""
     for start in range(0, len(data) or 1, limits.CHUNK_BYTES):
         yield data[start : start + limits.CHUNK_BYTES]
-
-
-def join(parts: Iterable[bytes], most_bytes: int) -> bytes:
-    kept, size = [], 0
-    for part in parts:
-        size += len(part)
-        if size > most_bytes:
-            raise LimitError(f"The upload is over the limit of {most_bytes // limits.MIB} MiB.")
-        kept.append(part)
-    return b"".join(kept)
 
 
 @functools.cache

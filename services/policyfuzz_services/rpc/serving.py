@@ -2,47 +2,72 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from policyfuzz_services.core.errors import InfrastructureError, SetupError
-from policyfuzz_services.rpc.channels import MESSAGE_OPTIONS, split_address
-from policyfuzz_services.rpc.statuses import as_status
+from policyfuzz_services.rpc import quotas, security
+from policyfuzz_services.rpc.channels import SHARED_OPTIONS, split_address
+from policyfuzz_services.rpc.gate import Gate
 
 T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 1.0
-_THREADS = 256
+# Otherwise a second server on the port would silently take half of the calls.
+_OWN_PORT = ("grpc.so_reuseport", 0)
+_OPTIONS = [
+    *SHARED_OPTIONS,
+    _OWN_PORT,
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+    ("grpc.http2.max_ping_strikes", 0),
+    # A client looks for new replicas only when a connection closes. Calls under way go on for as
+    # long as they need: the largest value means no limit.
+    ("grpc.max_connection_age_ms", 10_000),
+    ("grpc.max_connection_age_grace_ms", 2**31 - 1),
+]
 
 
 class Server:
     def __init__(self, name: str, register: Callable[[grpc.Server], None], listen: str) -> None:
         """Starts serving. `name` is the service's full name; the port 0 takes any free one."""
-        self._server = grpc.server(
-            ThreadPoolExecutor(_THREADS, thread_name_prefix="rpc"),
-            interceptors=[_Statuses()],
-            # Otherwise a second server on the port would silently take half of the calls.
-            options=[*MESSAGE_OPTIONS, ("grpc.so_reuseport", 0)],
-        )
-        register(self._server)
+        threads = ThreadPoolExecutor(quotas.THREADS, thread_name_prefix="rpc")
+        server = grpc.server(threads, interceptors=[Gate()], options=_OPTIONS)
+        register(server)
+        names = [name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, server)
         self._health = health.HealthServicer()
         self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        names = [name, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, self._server)
-        host, port = split_address(listen)
-        try:
-            self.address = f"{host}:{self._server.add_insecure_port(f'{host}:{port}')}"
-        except RuntimeError as error:
-            raise InfrastructureError(f"Cannot listen on {listen}; is the port in use?") from error
-        self._server.start()
+        self._servers: list[grpc.Server] = []
+        self.address = self._start(server, listen, security.server_credentials())
+
+    def answer_probes(self, listen: str) -> None:
+        """Serves health checks alone on another port, without TLS, which probes do not speak."""
+        self._start(grpc.server(ThreadPoolExecutor(4), options=[_OWN_PORT]), listen, None)
 
     def stop(self, grace_seconds: float = 0.0) -> None:
+        """Takes no new calls, and cancels those that are still open after `grace_seconds`."""
         self._health.enter_graceful_shutdown()
-        self._server.stop(grace_seconds).wait()
+        for server in self._servers:
+            server.stop(grace_seconds).wait()
+
+    def _start(
+        self, server: grpc.Server, listen: str, credentials: grpc.ServerCredentials | None
+    ) -> str:
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        host, port = split_address(listen)
+        try:
+            if credentials:
+                port = server.add_secure_port(f"{host}:{port}", credentials)
+            else:
+                port = server.add_insecure_port(f"{host}:{port}")
+        except RuntimeError as error:
+            raise InfrastructureError(f"Cannot listen on {listen}; is the port in use?") from error
+        server.start()
+        self._servers.append(server)
+        return f"{host}:{port}"
 
 
 def first(requests: Iterator[T], field: str) -> T:
@@ -51,27 +76,3 @@ def first(requests: Iterator[T], field: str) -> T:
     if request is None or not request.HasField(field):  # type: ignore[attr-defined]
         raise SetupError(f"The next message of the stream should set {field!r}.")
     return request
-
-
-class _Statuses(grpc.ServerInterceptor):
-    def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        handler, method = continuation(handler_call_details), handler_call_details.method
-        if handler is None or not method.startswith("/policyfuzz."):
-            return handler
-        sides = (handler.request_streaming, handler.response_streaming)
-        kind = "_".join("stream" if streaming else "unary" for streaming in sides)
-        behaviour = getattr(handler, kind)
-
-        def single(request: Any, context: grpc.ServicerContext) -> Any:
-            with as_status(context, method):
-                return behaviour(request, context)
-
-        def many(request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
-            with as_status(context, method):
-                yield from behaviour(request, context)
-
-        return getattr(grpc, f"{kind}_rpc_method_handler")(
-            many if handler.response_streaming else single,
-            handler.request_deserializer,
-            handler.response_serializer,
-        )

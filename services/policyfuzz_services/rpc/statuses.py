@@ -7,6 +7,9 @@ from contextlib import contextmanager
 import grpc
 
 from policyfuzz_services.core import errors
+from policyfuzz_services.core.logs import events
+from policyfuzz_services.core.retries import OverloadedError
+from policyfuzz_services.rpc import security
 
 _CODES = {
     errors.NotFoundError: grpc.StatusCode.NOT_FOUND,
@@ -14,6 +17,7 @@ _CODES = {
     errors.LimitError: grpc.StatusCode.OUT_OF_RANGE,
     errors.SetupError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.EpisodeError: grpc.StatusCode.ABORTED,
+    OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
     errors.PolicyfuzzError: grpc.StatusCode.INTERNAL,
 }
@@ -42,6 +46,8 @@ def as_status(context: grpc.ServicerContext, method: str) -> Iterator[None]:
         code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
         if code is None:
             _log.exception("%s broke", method)
+        elif not isinstance(error, OverloadedError):
+            events.info("%s ended with %s: %r", method, code.name, f"{error!s:.300}")
         detail = str(error) if code else f"The service broke: {errors.describe(error)}."
         context.set_trailing_metadata(((_OWN, "1"),))
         cut = detail.encode(errors="replace")[:_DETAIL_BYTES].decode(errors="ignore")
@@ -60,15 +66,20 @@ def as_error(peer: str) -> Iterator[None]:
 def _error(status: grpc.RpcError, peer: str) -> errors.PolicyfuzzError:
     code, detail = status.code(), status.details() or ""
     is_own = any(entry[0] == _OWN for entry in status.trailing_metadata() or ())  # type: ignore[index]
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        return errors.SetupError(
+            f"The token for {peer} is missing or wrong; set {security.TOKEN} to the server's."
+        )
     if code in _PASSING and not is_own:
         return errors.UnavailableError(
-            f"Cannot reach {peer}; check the address, and that it is running."
+            f"Cannot reach {peer}; check the address, that it is running, and that "
+            f"{security.AUTHORITY} vouches for it if it uses TLS."
             if code == grpc.StatusCode.UNAVAILABLE
             else f"There was no answer in time from {peer}."
         )
     if code == grpc.StatusCode.UNIMPLEMENTED:
         return errors.SetupError(f"What answers is not {peer}; check the address.")
-    if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED and not is_own:
         kind = errors.LimitError if "larger than max" in detail else errors.UnavailableError
         return kind(f"The call to {peer} was refused: {detail}.")
     return _ERRORS.get(code, errors.InfrastructureError)(detail)

@@ -20,6 +20,7 @@ from policyfuzz_services.core.errors import (
     SetupError,
     describe,
 )
+from policyfuzz_services.core.logs import current_campaign
 from policyfuzz_services.core.records import Cases, Prefixes, Results
 from policyfuzz_services.core.services import Job, Simulation
 from policyfuzz_services.core.spec import EnvironmentSpec
@@ -102,7 +103,7 @@ class _Worker:
             self._start()
         ready = False
         try:
-            self._pipes.send(job)
+            self._pipes.send((current_campaign.get(), job))
             deadline = time.monotonic() + _START_SECONDS
             while True:
                 try:

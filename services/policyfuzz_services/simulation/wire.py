@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 
 import grpc
 import numpy as np
+from prometheus_client import Counter
 
 from policyfuzz_protos.v1 import simulation_pb2 as pb
 from policyfuzz_protos.v1 import simulation_pb2_grpc as pb_grpc
@@ -19,6 +20,8 @@ from policyfuzz_services.core.tasks import Task, throttled
 from policyfuzz_services.rpc.channels import CALL_SECONDS, Connection, Stream
 from policyfuzz_services.rpc.messages import array, arrays, pack, unpack
 from policyfuzz_services.rpc.serving import HEARTBEAT_SECONDS, Server, first
+
+_EPISODES = Counter("policyfuzz_episodes", "Episodes of the rollouts that ended here.", ["env"])
 
 
 def serve(simulation: Simulation, listen: str) -> Server:
@@ -84,6 +87,7 @@ class _Servicer(pb_grpc.SimulationServiceServicer):
                         yield pack(pb.RolloutResponse, prefixes=part)
                         stops.append(array(first(requests, "stop").stop, "stop").ravel())
                     stop = np.concatenate(stops)
+        _EPISODES.labels(job.env.name).inc(len(results))
         for results_part in results.split(limits.CHUNK_BYTES):
             yield pack(pb.RolloutResponse, results=results_part)
 
@@ -92,6 +96,7 @@ class RemoteSimulation:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._stub = pb_grpc.SimulationServiceStub(connection.channel)
+        self._sessions = pb_grpc.SimulationServiceStub(connection.session_channel)
 
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
         response = self._connection.call(self._stub.Describe, pack(pb.DescribeRequest, env=env))
@@ -102,11 +107,11 @@ class RemoteSimulation:
         return array(self._connection.call(self._stub.Sample, request).inputs, "inputs")
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
-        return _RemoteEpisodes(Stream(self._connection, self._stub.Play), env, cases)
+        return _RemoteEpisodes(Stream(self._connection, self._sessions.Play), env, cases)
 
     def rollout(self, job: Job) -> Task[Results]:
         stream: Stream[pb.RolloutRequest, pb.RolloutResponse]
-        with closing(stream := Stream(self._connection, self._stub.Rollout)):
+        with closing(stream := Stream(self._connection, self._sessions.Rollout)):
             stream.send(pack(pb.RolloutRequest, job=job))
             parts: list[Results] = []
             while (response := stream.receive_or_end(CALL_SECONDS)) is not None:

@@ -7,6 +7,7 @@ import sys
 
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.errors import PolicyfuzzError
+from policyfuzz_services.core.logs import current_campaign
 from policyfuzz_services.core.records import Prefixes
 from policyfuzz_services.core.tasks import complete, throttled
 from policyfuzz_services.simulation.pipes import Pipes
@@ -32,7 +33,8 @@ def main() -> None:
         return stop
 
     while True:
-        job = pipes.receive()
+        campaign, job = pipes.receive()
+        current_campaign.set(campaign)
         try:
             simulation.describe(job.env)
             pipes.send(None)

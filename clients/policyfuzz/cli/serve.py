@@ -1,0 +1,116 @@
+"""The command that runs one service."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from policyfuzz.cli import options
+from policyfuzz.cli.command import Output, command
+from policyfuzz_services.core.errors import SetupError, suggest
+from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
+
+
+def _setting(name: str, description: str, **details: Any) -> Callable[[options.F], options.F]:
+    """An option that a container can also take from the environment."""
+    variable = f"POLICYFUZZ_{name.upper().replace('-', '_')}"
+    return click.option(
+        f"--{name}",
+        help=description,
+        envvar=variable,
+        show_envvar=True,
+        show_default=True,
+        **details,
+    )
+
+
+def _peers(function: Callable[..., Output]) -> Callable[..., Output]:
+    for name, address in reversed(DEFAULT_ADDRESSES.items()):
+        if name != "campaign":
+            where = f"Where the {name} service is."
+            function = _setting(name, where, metavar="HOST:PORT", default=address)(function)
+    return function
+
+
+@command()
+@click.argument("service")
+@_setting("listen", "By default the service's own port on 127.0.0.1.", metavar="HOST:PORT")
+@_peers
+@_setting(
+    "store",
+    "Metrics: where campaigns and policies are kept.",
+    metavar="DIR",
+    type=options.PATH,
+    default="store",
+)
+@_setting(
+    "workers",
+    "Simulation: worker processes. Campaign: rollouts at once for each. By default one per core.",
+    metavar="N",
+    type=click.IntRange(1, 1_024),
+)
+@_setting(
+    "at-once",
+    "Campaign: how many run while the others wait.",
+    metavar="N",
+    type=click.IntRange(1, 128),
+    default=4,
+)
+@_setting(
+    "patience",
+    "Campaign: how long a lost service is awaited.",
+    metavar="SECONDS",
+    type=click.IntRange(0),
+    default=120,
+)
+@_setting(
+    "allow-env",
+    "Simulation: the installed environments that clients may name.",
+    metavar="PATTERN",
+    multiple=True,
+    default=["*"],
+)
+@_setting(
+    "allow-text",
+    "Simulation: the arguments, options and attributes to which clients may give text.",
+    metavar="PATTERN",
+    multiple=True,
+)
+@_setting("allow-anonymous", "Serve beyond loopback without a token.", is_flag=True)
+@_setting("probes", "Also answer health checks here, without TLS.", metavar="HOST:PORT")
+@_setting("prometheus", "Serve Prometheus metrics here.", metavar="HOST:PORT")
+def serve(
+    service: str,
+    listen: str | None,
+    allow_env: tuple[str, ...],
+    allow_text: tuple[str, ...],
+    **settings: Any,
+) -> Output:
+    """Run one SERVICE: campaign, simulation, agent, validation, fuzzer or metrics.
+
+    POLICYFUZZ_TOKEN sets the token. POLICYFUZZ_TLS_CERT, POLICYFUZZ_TLS_KEY and POLICYFUZZ_TLS_CA
+    name the files for TLS.
+    """
+    if service not in DEFAULT_ADDRESSES:
+        raise SetupError(f"There is no service {service!r}; {suggest(service, DEFAULT_ADDRESSES)}")
+    from policyfuzz_services.core.logs import events, log_as_service
+    from policyfuzz_services.simulation.allowance import Allowance
+    from policyfuzz_services.wiring.served import Deployment, serving
+
+    peers = {name: settings.pop(name) for name in DEFAULT_ADDRESSES if name in settings}
+    deployment = Deployment(
+        listen=listen or DEFAULT_ADDRESSES[service],
+        addresses=peers,
+        allowance=Allowance(environments=allow_env, text=allow_text),
+        **settings,
+    )
+    log_as_service(service)
+    with serving(service, deployment) as server:
+        try:
+            events.info("Serving %s on %s.", service, server.address)
+            threading.Event().wait()
+        except KeyboardInterrupt:
+            events.info("Draining.")
+    events.info("Stopped.")
+    return Output({"service": service, "address": server.address}, "")

@@ -1,0 +1,84 @@
+"""What the operator lets a server's clients ask of an environment.
+
+Naming code is refused elsewhere, by `CodeAccess`. But an environment may take text for a path or a
+class, and which text it does is not known here, so it gets none that the operator has not allowed.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from pydantic import JsonValue
+
+from policyfuzz_services.core.batches import Array
+from policyfuzz_services.core.environment import EnvironmentInfo, Episodes
+from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.core.records import Cases, Results
+from policyfuzz_services.core.services import Job, Simulation
+from policyfuzz_services.core.spec import EnvironmentSpec
+from policyfuzz_services.core.tasks import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allowance:
+    """Shell-style patterns."""
+
+    environments: Sequence[str] = ("*",)
+    text: Sequence[str] = ()
+    """Arguments, options and attributes that may hold text; nested keys are joined by dots."""
+
+    def check(self, env: EnvironmentSpec) -> None:
+        if not _matches(env.name, self.environments):
+            raise SetupError(
+                f"This server does not run {env.name!r:.80}; its operator allows "
+                f"{', '.join(self.environments)} (--allow-env)."
+            )
+        settings = list(env.arguments.items())
+        for spec in env.inputs.values():
+            settings += [(place, spec.choices) for place in spec.targets.values()]
+            if spec.attribute and "._" in f".{spec.attribute}":
+                raise SetupError(f"A server sets no private attribute: {spec.attribute!r:.80}.")
+        for key, value in settings:
+            for place in _places_of_text(key, value):
+                if not _matches(place, self.text):
+                    raise SetupError(
+                        f"This server passes no text to an environment as {place!r:.80}, since it "
+                        "could name a file or code; its operator can allow it with --allow-text."
+                    )
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _places_of_text(place: str, value: JsonValue) -> Iterator[str]:
+    if isinstance(value, str):
+        yield place
+    elif isinstance(value, list):
+        for item in value:
+            yield from _places_of_text(place, item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _places_of_text(f"{place}.{key}", item)
+
+
+class GuardedSimulation:
+    def __init__(self, simulation: Simulation, allowance: Allowance) -> None:
+        self._simulation = simulation
+        self._check = allowance.check
+
+    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        self._check(env)
+        return self._simulation.describe(env)
+
+    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
+        self._check(env)
+        return self._simulation.sample(env, count, seed)
+
+    def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
+        self._check(env)
+        return self._simulation.reset(env, cases)
+
+    def rollout(self, job: Job) -> Task[Results]:
+        self._check(job.env)
+        return self._simulation.rollout(job)
