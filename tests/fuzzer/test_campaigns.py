@@ -1,0 +1,144 @@
+"""Whole campaigns of every strategy, with real episodes."""
+
+import threading
+from contextlib import closing
+
+import pytest
+
+from policyfuzz_services.campaign.backends import Backends
+from policyfuzz_services.campaign.service import LocalCampaigns
+from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.core.spec import CampaignSpec, Resources
+from policyfuzz_services.fuzzer.registry import strategies
+from policyfuzz_services.metrics.directory import CampaignDirectory
+from tests.fuzzer.scripted import QUICK
+from tests.support.services import toy
+from tests.support.toys import line
+
+TESTS, CANCELLED_AT = 400, 240
+PLUG_IN = """
+import numpy as np
+
+from policyfuzz_services.core.model import Count, Model
+from policyfuzz_services.fuzzer.strategy import Strategy
+
+
+class Settings(Model):
+    steps: Count = 100
+
+
+class Sweep(Strategy):
+    settings_type = Settings
+    saved = ("position",)
+    position = 0
+
+    def ask(self, count):
+        end = min(self.position + count, self.settings.steps)
+        shares = np.arange(self.position, end)[:, None] / self.settings.steps
+        self.position = end
+        inputs = self.space.low + shares * (self.space.high - self.space.low)
+        return self.issuer.generated(inputs, generation=0), {}
+
+    def tell(self, proposals, results, notes):
+        pass
+
+
+class Greedy(Sweep):
+    def ask(self, count):
+        return super().ask(count + 1)
+"""
+
+
+class Cancelling:
+    """A fuzzer, and its session, that has its campaign cancelled in the middle of the search."""
+
+    def __init__(self, fuzzer):
+        self.plan, self._fuzzer, self._told = fuzzer.plan, fuzzer, 0
+
+    def open(self, setup, snapshot):
+        self._session = self._fuzzer.open(setup, snapshot)
+        return self
+
+    def tell(self, results):
+        self._session.tell(results)
+        before, self._told = self._told, self._told + len(results)
+        if before < CANCELLED_AT <= self._told:
+            cancelling = threading.Thread(target=self.cancel)
+            cancelling.start()
+            # It returns only when the campaign has stopped.
+            cancelling.join(0.05)
+
+    def __getattr__(self, name):
+        return getattr(self._session, name)
+
+
+@pytest.fixture(scope="module", params=["mountain-car", "gymnasium"])
+def subject(request, local):
+    if request.param == "gymnasium":
+        speed = {"choices": [0.02, 0.03, 0.04], "argument": "speed"}
+        env = line(horizon=10)
+        return {
+            "env": env | {"inputs": env["inputs"] | {"speed": speed}},
+            "agent": toy(local, "bold"),
+        }
+    # The short horizon makes crashes common enough for seqdivfuzz to train on.
+    return {"env": {"name": "mountain-car", "horizon": 105}, "validator": {"policy": "none"}}
+
+
+@pytest.fixture(scope="module", params=strategies())
+def unbroken(request, local, subject):
+    sizes = {"tests": TESTS, "batch_size": 40, "initial_size": 60}
+    spec = subject | sizes | {"strategy": request.param, "settings": QUICK, "force": True}
+    return spec, local.run(**spec, workers=1)
+
+
+def test_a_campaign_spends_its_budget_and_finds_crashes(unbroken):
+    spec, summary = unbroken
+    assert (summary.status, summary.tests, summary.errors) == ("finished", TESTS, 0)
+    assert summary.crashes > 0
+    assert (summary.stopped > 0) == (spec["strategy"] == "seqdivfuzz")
+
+
+def test_two_workers_and_a_cancel_and_resume_leave_the_digest_as_it_is(local, services, unbroken):
+    spec, summary = unbroken
+    fuzzer = Cancelling(services.fuzzer)
+    others = {name: getattr(local, name) for name in ("simulation", "validation", "metrics")}
+    with closing(LocalCampaigns(Backends(**others, fuzzer=fuzzer, workers=2))) as campaigns:
+        name = f"{summary.id}-{len(services.addresses)}"
+        fuzzer.cancel = lambda: campaigns.cancel(name)
+        campaigns.submit(CampaignSpec(**spec), name)
+        *_, cancelled = campaigns.watch(name)
+        assert cancelled.reason == "cancelled"
+        assert CANCELLED_AT <= cancelled.tests < TESTS
+        campaigns.resume(name, Resources())
+        *_, resumed = campaigns.watch(name)
+    assert (resumed.digest, resumed.remarks) == (summary.digest, summary.remarks)
+
+
+@pytest.fixture
+def plugged_in(services, tmp_path, monkeypatch):
+    """Installs a distribution that registers strategies, and returns a way to run them."""
+    (tmp_path / "sweeping.py").write_text(PLUG_IN)
+    (metadata := tmp_path / "sweeping-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: sweeping\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(
+        "[policyfuzz.strategies]\n"
+        "sweep = sweeping:Sweep\ngreedy = sweeping:Greedy\nlost = sweeping:Lost\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    spec = {"env": line(), "agent": toy(services, "bold"), "tests": 100, "batch_size": 8}
+    return lambda strategy, **more: services.run(**spec, strategy=strategy, **more)
+
+
+def test_an_installed_strategy_runs_with_its_own_settings(services, plugged_in):
+    summary = plugged_in("sweep", settings={"sweep": {"steps": 20}})
+    assert summary.reason == "exhausted"
+    tables = CampaignDirectory(services.root / summary.id).tables(["input"])
+    inputs = [row for table in tables for row in table["input"].to_pylist()]
+    assert inputs == [[step / 20] for step in range(20)]
+
+
+def test_a_faulty_plug_in_is_named(plugged_in):
+    assert "'greedy' should return" in plugged_in("greedy").remarks[0]
+    with pytest.raises(SetupError, match="Cannot load the strategy 'lost'"):
+        plugged_in("lost")
