@@ -9,7 +9,7 @@ import click
 from benchmarks.measuring import Sheet
 from policyfuzz_services.wiring.embedded import cores
 
-BENCHMARKS = ("mountain_car", "long_campaign", "walker", "walker_memory", "cart_pole")
+BENCHMARKS = ("mountain_car", "long_campaign", "walker", "walker_memory", "cart_pole", "strategies")
 
 
 @click.command()
