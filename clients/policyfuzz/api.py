@@ -95,6 +95,7 @@ def replay(
     """
     chosen = [] if video and ids is None else ids
     film = Path(video) if video else None
+    workers = Resources.parse({"workers": workers}, "Invalid option").workers
     return replaying.replay(Path(path), chosen, _code(trust_code, live), reruns, film, workers)
 
 

@@ -45,8 +45,11 @@ def _parse(data: bytes, path: Path) -> Any:
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(part for part in (error.context, error.problem) if part)
-        advice = "; indent with spaces, not tabs" if "\\t" in problem else ""
-        raise SetupError(f"{path}{line}: {problem:.200}{advice}.") from error
+        if "character '\\t'" in problem:
+            problem = "indent with spaces, not tabs"
+        elif "\N{NO-BREAK SPACE}".encode() in data:
+            problem += " (the file holds a no-break space, which YAML does not take for a space)"
+        raise SetupError(f"{path}{line}: {problem:.300}.") from error
     except json.JSONDecodeError as error:
         raise SetupError(f"{path}, line {error.lineno}: {error.msg}, as JSON requires.") from error
     except (YAMLError, ValueError, TypeError, RecursionError) as error:

@@ -12,11 +12,11 @@ from policyfuzz_services.agent.conversion.sources import (
     convert,
     of_function,
     of_model,
-    within,
 )
 from policyfuzz_services.core.bundled import bundled_agents
 from policyfuzz_services.core.code import LIVE, CodeAccess, anchor
 from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.core.files import within
 from policyfuzz_services.core.spec import (
     NO_POLICY,
     CampaignSettings,

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from policyfuzz.setups import Setup
+from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.errors import LimitError, SetupError
 
 CLEAN = "# Größe\nenv:\n  name: mountain-car\n  horizon: 150\ntests: 100000\n"
@@ -76,6 +77,7 @@ def test_durations_mean_what_they_look_like(read, text, seconds):
         ("env: {name: a, horizon: 1e9}", "'env.horizon' should be less than or equal to 100000"),
         ("tests: 5", "'env' is missing"),
         ("", "is empty"),
+        ("env:\n  name:\u00a0a\n  horizon: 5", "no-break space"),
         (CLEAN.encode("cp1252"), "save it as UTF-8"),
         ("env: !!python/object/apply:os.getcwd []", "line 1"),
     ],
@@ -122,3 +124,11 @@ def test_options_override_the_file_and_keep_the_rest(read):
 def test_a_wrong_option_is_not_blamed_on_the_file(read):
     with pytest.raises(SetupError, match=r"^Invalid option: 'tests'"):
         read(CLEAN, tests="0")
+
+
+def test_a_package_beside_the_file_is_found_and_keeps_its_own_imports(read, tmp_path):
+    (package := tmp_path / "lab_code").mkdir()
+    (package / "__init__.py").write_text("SPEED = 3")
+    (package / "worlds.py").write_text("from . import SPEED")
+    for name in ("lab_code.worlds:SPEED", "lab_code:SPEED", "lab_code\\worlds.py:SPEED"):
+        assert CodeAccess(trusted=True).load(read(f"env: {name}").env.name) == 3

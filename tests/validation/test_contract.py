@@ -33,7 +33,7 @@ def test_a_crash_is_valid_only_if_the_validator_passes_the_same_case(services):
 
 def test_a_walker_must_also_get_past_the_place_of_the_fall(services):
     validator, course = services.bundled("bipedal-walker-sac"), [[1] * 15] * 2
-    answer = validate(services, WALKER, validator, course, furthest=np.array([2.0, 60.0]))
+    answer = validate(services, WALKER, validator, course, furthest=np.array([6.0, 60.0]))
     assert answer.verdicts.tolist() == [Verdict.VALID, Verdict.UNCONFIRMED]
     assert answer.extras["weak_verdict"].tolist() == [1, 1]
     assert sorted(answer.extras) == sorted(services.simulation.describe(WALKER).verdict_extras)

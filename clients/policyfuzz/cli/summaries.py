@@ -52,7 +52,7 @@ def live_progress() -> Iterator[Callable[["Summary"], None]]:
 
 def _progress_text(summary: "Summary") -> str:
     if not summary.tests:
-        return "waiting for its turn" if summary.status == "queued" else "starting"
+        return "queued" if summary.status == "queued" else "starting"
     left = timedelta(seconds=round(summary.seconds * (1 / summary.progress - 1)))
     return (
         f"{summary.tests:,} tests, {summary.tests / summary.seconds:,.0f}/s, "
@@ -74,14 +74,13 @@ def of_directory(summary: "Summary", path: Path, status: int = 0) -> Output:
     from policyfuzz_services.metrics.directory import CampaignDirectory
 
     spec = CampaignDirectory(path).manifest.spec
-    names = [spec.env.model_dump_json(), *(policy.model_dump_json() for policy in spec.policies)]
     if summary.status in ("interrupted", "failed"):
         step = f"resume {quoted(path)}"
     elif summary.crashes:
         step = f"replay {quoted(path)} --video crash.gif"
     else:
         step = f"export {quoted(path)} --out tests.csv"
-    if not step.startswith("export") and any(".py:" in name for name in names):
+    if not step.startswith("export") and spec.names_code:
         step += " --trust-code"
     return _output(summary, step, status, {"directory": str(path)}, f"saved in  {quoted(path)}")
 

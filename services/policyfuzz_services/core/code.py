@@ -2,12 +2,14 @@
 
 import functools
 import importlib
+import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from policyfuzz_services.core.errors import SetupError, describe
+from policyfuzz_services.core.files import within
 
 LIVE = "live:"
 
@@ -46,16 +48,22 @@ class CodeAccess:
 
 
 def import_module(module: str) -> Any:
-    """Imports by name or by path; a file's folder joins the search path, as a script's does."""
+    """Imports by name or by path. A file's folder, or its package's, joins the search path."""
     if not module.endswith(".py"):
         return importlib.import_module(module)
     path = Path(module).resolve(strict=True)
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
-    imported = importlib.import_module(path.stem)
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    imported = importlib.import_module(name)
     if Path(imported.__file__ or "").resolve() != path:
-        raise ImportError(f"another module named {path.stem!r} is already in use; rename the file")
+        raise ImportError(f"another module named {name!r} is already in use; rename the file")
     return imported
+
+
+def looks_like_code(name: str) -> bool:
+    return bool(re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d][\w.]*", name))
 
 
 def anchor(name: str, folder: Path) -> str:
@@ -63,5 +71,8 @@ def anchor(name: str, folder: Path) -> str:
     module, colon, attribute = name.rpartition(":")
     if not colon or name.startswith(LIVE):
         return name
-    file = folder / (module if module.endswith(".py") else f"{module}.py")
-    return f"{file.resolve()}:{attribute}" if module.endswith(".py") or file.is_file() else name
+    if module.endswith(".py"):
+        return f"{within(folder, module)}:{attribute}"
+    stem = folder.joinpath(*module.split("."))
+    files = [file for file in (Path(f"{stem}.py"), stem / "__init__.py") if file.is_file()]
+    return f"{files[0].resolve()}:{attribute}" if files else name

@@ -1,4 +1,4 @@
-"""Writing files so that a reader sees each one whole or not at all."""
+"""Paths, and writing files so that a reader sees each one whole or not at all."""
 
 import os
 import uuid
@@ -36,3 +36,9 @@ def atomically(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, data: bytes) -> None:
     with atomically(path) as partial:
         partial.write_bytes(data)
+
+
+def within(folder: Path, path: str) -> str:
+    """Returns a path that a user wrote as an absolute one."""
+    # A campaign file written on Windows should work everywhere.
+    return str((folder / Path(path.replace("\\", "/")).expanduser()).absolute())

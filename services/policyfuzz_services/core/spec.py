@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from typing_extensions import Self
 
 from policyfuzz_services.core import limits
+from policyfuzz_services.core.code import looks_like_code
 from policyfuzz_services.core.model import Count, Model, Positive, Real, Seconds, Whole
 
 NO_POLICY = "none"
@@ -166,6 +167,14 @@ class ResolvedSpec(CampaignSettings):
     @property
     def policies(self) -> list[PolicySpec]:
         return [self.agent, self.validator] if self.validator else [self.agent]
+
+    @property
+    def names_code(self) -> bool:
+        env = self.env
+        in_env = (
+            ":" in env.name or env.wrappers or env.descriptor or (env.crash and env.crash.function)
+        )
+        return bool(in_env or any(p.wrappers or looks_like_code(p.source) for p in self.policies))
 
 
 class Resources(Model):

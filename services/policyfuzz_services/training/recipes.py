@@ -1,12 +1,26 @@
 """How each bundled agent is trained, and which of its checkpoints is kept."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, SupportsFloat
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import gymnasium
 
-_STOCK_FALL_REWARD = -100
+from policyfuzz_services.training.courses import RacingWalker, gentle_walker
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """A stretch of training. Each after the first starts from the last checkpoint before it."""
+
+    make_env: Callable[[], gymnasium.Env[Any, Any]]
+    parallel_envs: int
+    until: int
+    checkpoint_every: int
+    settings: Mapping[str, Any]
+    # Steps without updates at the start, while the replay buffer fills again.
+    refill: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,128 +29,134 @@ class Recipe:
 
     benchmark: str
     algorithm: str
-    make_env: Callable[[], gymnasium.Env[Any, Any]]
-    parallel_envs: int
-    steps: int
-    checkpoint_every: int
     seed: int
-    settings: Mapping[str, Any]
+    stages: tuple[Stage, ...]
     normalize: bool = False
     # An agent under test should fail now and then, so the checkpoint is chosen by its failure rate.
     target_failure_rate: float
     accepted_failure_rates: tuple[float, float]
     # Lower bounds on the medians of per-episode extras: standing still never fails, yet is useless.
-    least_medians: Mapping[str, float]
+    least_medians: Mapping[str, float] = field(default_factory=dict)
     # The last `candidates` checkpoints are tried, each on `trials` random cases.
     candidates: int
     trials: int
 
 
-def _mountain_car() -> gymnasium.Env[Any, Any]:
-    return gymnasium.make("MountainCar-v0")
+def _first_steps(until: int, fall_reward: float) -> Stage:
+    return Stage(
+        make_env=partial(gentle_walker, fall_reward=fall_reward),
+        parallel_envs=8,
+        until=until,
+        checkpoint_every=20_000,
+        settings={
+            "policy_kwargs": {"net_arch": [256, 256], "optimizer_kwargs": {"fused": True}},
+            "gradient_steps": 2,
+            "n_steps": 3,
+            "learning_rate": 7.3e-4,
+            "batch_size": 256,
+            "tau": 0.01,
+            "ent_coef": 0.01,
+            "learning_starts": 10_000,
+        },
+    )
 
 
-def _walker(fall_reward: float) -> Callable[[], gymnasium.Env[Any, Any]]:
-    def soften(reward: SupportsFloat) -> SupportsFloat:
-        # The stock penalty teaches a young policy to stand still.
-        return fall_reward if reward == _STOCK_FALL_REWARD else reward
+def _racing(until: int, fall_reward: float, learning_rate: float) -> Stage:
+    """Updates cost far more than the fast walker's steps, so each gets more fresh data."""
+    return Stage(
+        make_env=partial(RacingWalker, reward_per_metre=6.0, fall_reward=fall_reward),
+        parallel_envs=32,
+        until=until,
+        checkpoint_every=80_000,
+        settings={"gradient_steps": 2, "learning_rate": learning_rate},
+        refill=32_000,
+    )
 
-    def make() -> gymnasium.Env[Any, Any]:
-        env = gymnasium.make("BipedalWalkerHardcore-v3", max_episode_steps=400)
-        return gymnasium.wrappers.TransformReward(env, soften)
-
-    return make
-
-
-_WALKER_SETTINGS = {
-    "policy_kwargs": {"net_arch": [256, 256], "optimizer_kwargs": {"fused": True}},
-    "gradient_steps": 2,
-    "n_steps": 3,
-    "learning_rate": 7.3e-4,
-    "batch_size": 256,
-    "tau": 0.01,
-    "ent_coef": 0.01,
-    "learning_starts": 10_000,
-}
 
 RECIPES = {
     "mountain-car-dqn": Recipe(
         benchmark="mountain-car",
         algorithm="DQN",
-        make_env=_mountain_car,
-        parallel_envs=1,
-        steps=120_000,
-        checkpoint_every=2_000,
         seed=0,
-        settings={
-            "policy_kwargs": {"net_arch": [256, 256]},
-            "learning_rate": 4e-3,
-            "gamma": 0.99,
-            "batch_size": 128,
-            "buffer_size": 10_000,
-            "learning_starts": 1_000,
-            "train_freq": 16,
-            "gradient_steps": 8,
-            "target_update_interval": 600,
-            "exploration_fraction": 0.2,
-            "exploration_final_eps": 0.07,
-        },
+        stages=(
+            Stage(
+                make_env=partial(gymnasium.make, "MountainCar-v0"),
+                parallel_envs=1,
+                until=120_000,
+                checkpoint_every=2_000,
+                settings={
+                    "policy_kwargs": {"net_arch": [256, 256]},
+                    "learning_rate": 4e-3,
+                    "gamma": 0.99,
+                    "batch_size": 128,
+                    "buffer_size": 10_000,
+                    "learning_starts": 1_000,
+                    "train_freq": 16,
+                    "gradient_steps": 8,
+                    "target_update_interval": 600,
+                    "exploration_fraction": 0.2,
+                    "exploration_final_eps": 0.07,
+                },
+            ),
+        ),
         target_failure_rate=0.015,
         accepted_failure_rates=(0.005, 0.05),
-        least_medians={},
         candidates=30,
         trials=2_000,
     ),
     "mountain-car-ppo": Recipe(
         benchmark="mountain-car",
         algorithm="PPO",
-        make_env=_mountain_car,
-        parallel_envs=16,
-        steps=480_000,
-        checkpoint_every=32_000,
         seed=0,
-        settings={
-            "n_steps": 16,
-            "batch_size": 64,
-            "n_epochs": 4,
-            "gamma": 0.99,
-            "gae_lambda": 0.98,
-        },
+        stages=(
+            Stage(
+                make_env=partial(gymnasium.make, "MountainCar-v0"),
+                parallel_envs=16,
+                until=480_000,
+                checkpoint_every=32_000,
+                settings={
+                    "n_steps": 16,
+                    "batch_size": 64,
+                    "n_epochs": 4,
+                    "gamma": 0.99,
+                    "gae_lambda": 0.98,
+                },
+            ),
+        ),
         normalize=True,
         target_failure_rate=0.0,
         accepted_failure_rates=(0.0, 0.0),
-        least_medians={},
-        candidates=30,
+        candidates=5,
         trials=2_000,
     ),
     "bipedal-walker-tqc": Recipe(
         benchmark="bipedal-walker",
         algorithm="TQC",
-        make_env=_walker(fall_reward=-10),
-        parallel_envs=8,
-        steps=500_000,
-        checkpoint_every=20_000,
         seed=1,
-        settings=_WALKER_SETTINGS,
+        stages=(
+            _first_steps(until=180_000, fall_reward=-10),
+            _racing(until=340_000, fall_reward=-20, learning_rate=5e-4),
+            _racing(until=1_940_000, fall_reward=-80, learning_rate=3e-4),
+        ),
         target_failure_rate=0.03,
         accepted_failure_rates=(0.005, 0.08),
-        least_medians={"distance": 22.0},
-        candidates=10,
+        least_medians={"distance": 21.0},
+        candidates=4,
         trials=250,
     ),
     "bipedal-walker-sac": Recipe(
         benchmark="bipedal-walker",
         algorithm="SAC",
-        make_env=_walker(fall_reward=-20),
-        parallel_envs=8,
-        steps=1_000_000,
-        checkpoint_every=20_000,
         seed=2,
-        settings=_WALKER_SETTINGS,
+        stages=(
+            _first_steps(until=540_000, fall_reward=-20),
+            _racing(until=860_000, fall_reward=-20, learning_rate=5e-4),
+            _racing(until=3_260_000, fall_reward=-100, learning_rate=2e-4),
+        ),
         target_failure_rate=0.0,
         accepted_failure_rates=(0.0, 0.02),
-        least_medians={"distance": 22.0},
-        candidates=10,
+        least_medians={"distance": 21.0},
+        candidates=4,
         trials=250,
     ),
 }

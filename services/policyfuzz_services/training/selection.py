@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -54,14 +55,20 @@ def select(recipe: Recipe, folder: Path, say: Callable[[str], None]) -> Bundle:
         _, negated_steps, bundle = min(ranked, key=lambda entry: entry[:2])
         measured = _measure(recipe, bundle, backends, _REPORT_SEED, _REPORT_FACTOR * recipe.trials)
     provenance = {
-        "recipe": {key: value for key, value in vars(recipe).items() if not callable(value)},
+        "recipe": asdict(recipe),
         "chosen_step": -negated_steps,
         "chosen_by": "the failure rate nearest target_failure_rate, on other cases than these",
         "measured": {name: asdict(measurement) for name, measurement in measured.items()},
         "versions": library_versions(),
     }
-    description = bundle.description.replace(provenance=json.loads(json.dumps(provenance)))
+    plain = json.loads(json.dumps(provenance, default=_as_call))
+    description = bundle.description.replace(provenance=plain)
     return replace(bundle, description=description)
+
+
+def _as_call(make_env: "partial[object]") -> str:
+    arguments = [*map(repr, make_env.args), *(f"{k}={v!r}" for k, v in make_env.keywords.items())]
+    return f"{make_env.func.__name__}({', '.join(arguments)})"
 
 
 def _measure(

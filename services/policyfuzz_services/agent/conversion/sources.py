@@ -1,6 +1,5 @@
 """Recognises what kind of policy a user has named, and converts it."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,13 @@ from policyfuzz_services.agent.conversion import zoo
 from policyfuzz_services.agent.conversion.statistics import with_saved_statistics, with_statistics
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.bundled import bundled_agents
-from policyfuzz_services.core.code import LIVE, anchor
+from policyfuzz_services.core.code import LIVE, anchor, looks_like_code
 from policyfuzz_services.core.errors import LimitError, SetupError, describe, suggest
+from policyfuzz_services.core.files import within
 from policyfuzz_services.core.model import Count, Model
 from policyfuzz_services.core.spec import NO_POLICY, WrapperSpec
 
 HUB = "hf:"
-_CODE = re.compile(r"(.+\.py|[\w.]+):[^\W\d][\w.]*")
 
 
 class PolicySource(Model):
@@ -53,7 +52,7 @@ class PolicySource(Model):
         if source.lower() == NO_POLICY:
             source = NO_POLICY
         elif not source.startswith((HUB, LIVE)) and source not in bundled_agents():
-            is_code = _CODE.fullmatch(source) and not (folder / source).exists()
+            is_code = looks_like_code(source) and not (folder / source).exists()
             source = anchor(source, folder) if is_code else within(folder, source)
         return self.replace(
             source=source,
@@ -63,11 +62,6 @@ class PolicySource(Model):
         )
 
 
-def within(folder: Path, path: str) -> str:
-    # A campaign file written on Windows should work everywhere.
-    return str((folder / Path(path.replace("\\", "/")).expanduser()).absolute())
-
-
 def convert(policy: PolicySource, trust_code: bool = False) -> Bundle:
     """`trust_code` allows a checkpoint's own pickled classes to run, here and only here."""
     source, companions = policy.source, zoo.Companions()
@@ -75,7 +69,7 @@ def convert(policy: PolicySource, trust_code: bool = False) -> Bundle:
         from policyfuzz_services.agent.conversion import hub
 
         path, companions = hub.download(source)
-    elif _CODE.fullmatch(source) and not Path(source).exists():
+    elif looks_like_code(source) and not Path(source).exists():
         return policy.applied_to(of_function(source))
     else:
         path = _locate(source)

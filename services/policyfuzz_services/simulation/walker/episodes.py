@@ -15,7 +15,7 @@ from policyfuzz_services.core.records import Cases, Outcome
 from policyfuzz_services.core.spaces import OBSERVATION
 from policyfuzz_services.simulation.walker.course import FINISH, SCALE, make_course
 from policyfuzz_services.simulation.walker.lidar import RAYS, Lidar
-from policyfuzz_services.simulation.walker.world import FPS, START_X, WalkerWorld
+from policyfuzz_services.simulation.walker.world import FPS, WalkerWorld
 
 _SENSORS = 14
 _X, _Y, _FELL = range(_SENSORS, _SENSORS + 3)
@@ -24,7 +24,9 @@ _HIP_SPEED, _KNEE_SPEED = 4.0, 6.0
 _VIEW_WIDTH, _VIEW_HEIGHT = 600 / SCALE, 400 / SCALE
 _FALL_REWARD = -100
 _PASS, _CRASH = Outcome.PASS.value, Outcome.CRASH.value
-_PROGRESS = np.dtype([("shaping", "f8"), ("x", "f8"), ("furthest", "f8"), ("steps_left", "i8")])
+_PROGRESS = np.dtype(
+    [("shaping", "f8"), ("distance", "f8"), ("furthest", "f8"), ("steps_left", "i8")]
+)
 
 
 class Walkers(Episodes):
@@ -56,8 +58,7 @@ class Walkers(Episodes):
         )
 
     def extras(self) -> Arrays:
-        progress = self._progress
-        return {"distance": progress["x"] - START_X, "furthest": progress["furthest"] - START_X}
+        return {name: self._progress[name].copy() for name in ("distance", "furthest")}
 
     def close(self) -> None:
         self._worlds.clear()
@@ -110,7 +111,7 @@ def _score(readings: Array, actions: Array, rows: Array, progress: Array) -> tup
         for action in actions[index]:
             reward -= np.float32(0.00035 * _TORQUE) * _effort(action)
         rewards[index] = _FALL_REWARD if fell or x < 0 else reward
-        episode.shaping, episode.x, episode.furthest = shaping, x, max(x, episode.furthest)
+        episode.shaping, episode.distance, episode.furthest = shaping, x, max(x, episode.furthest)
         episode.steps_left -= 1
         if fell:
             outcomes[index] = _CRASH

@@ -19,7 +19,7 @@ _VELOCITY_ITERATIONS, _POSITION_ITERATIONS = 180, 60
 _GROUND_FRICTION = 2.5
 _HULL_CORNERS = [(-30, 9), (6, 9), (34, 1), (34, -8), (-30, -8)]
 _HIP_HEIGHT, _LEG_WIDTH, _LEG_LENGTH = -8 / SCALE, 8 / SCALE, 34 / SCALE
-START_X, _START_Y = CELL * START_CELLS / 2, LEVEL + 2 * _LEG_LENGTH
+_START_X, _START_Y = CELL * START_CELLS / 2, LEVEL + 2 * _LEG_LENGTH
 
 _step = native.b2World_Step
 _set_speed = native.b2RevoluteJoint___SetMotorSpeed
@@ -135,7 +135,7 @@ class WalkerWorld:
 
     def _part(self, fixture: Any, height: float, angle: float) -> tuple[Any, int]:
         """Returns a new body, and the address by which contacts name it."""
-        body = self._world.CreateDynamicBody(position=(START_X, height), angle=angle)
+        body = self._world.CreateDynamicBody(position=(_START_X, height), angle=angle)
         return body, _address(native.b2Body___CreateFixture(body, fixture))
 
     def _leg(self, side: int) -> tuple[Any, Any]:
