@@ -7,13 +7,17 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GENERATOR := .venv-protos
 PROTOC := $(GENERATOR)/bin/python -m grpc_tools.protoc -Iprotos protos/policyfuzz_protos/v1/*.proto
 
-.PHONY: demo test install lint protos bench constraints
+.PHONY: demo test test-compose install lint protos bench constraints
 
 demo: install
 	$(BIN)/policyfuzz run --env mountain-car --tests 50000
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# The file's name keeps it out of `make test`, since it needs a Docker engine.
+test-compose: install
+	$(BIN)/pytest -x -v --durations=0 tests/deployment/in_containers.py
 
 install: $(VENV)/.installed
 

@@ -19,7 +19,7 @@ from policyfuzz_services.core.spec import CampaignSpec, Resources
 from policyfuzz_services.core.summary import Finding, Summary
 from policyfuzz_services.metrics.directory import CampaignDirectory
 from policyfuzz_services.metrics.service import refuse_occupied
-from policyfuzz_services.wiring.served import remote_campaigns
+from policyfuzz_services.wiring.remote import remote_campaigns
 
 T = TypeVar("T")
 

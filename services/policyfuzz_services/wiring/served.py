@@ -1,49 +1,36 @@
-"""One service behind a gRPC server, with clients for the services that it needs."""
+"""One service behind a gRPC server, with clients for the services that it needs.
+
+Each imports only its own logic, which makes a restart quicker and a replica smaller.
+"""
 
 import functools
 import ipaddress
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
+import joblib
 import prometheus_client
 
-from policyfuzz_services.agent import wire as agent_wire
-from policyfuzz_services.agent.service import LocalAgent
-from policyfuzz_services.agent.vetting import vet_upload
-from policyfuzz_services.campaign import wire as campaign_wire
-from policyfuzz_services.campaign.backends import Backends
-from policyfuzz_services.campaign.standing import StandingCampaigns
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.errors import InfrastructureError, SetupError
 from policyfuzz_services.core.logs import events
 from policyfuzz_services.core.retries import PATIENCE_SECONDS
-from policyfuzz_services.core.services import Campaigns
-from policyfuzz_services.fuzzer import wire as fuzzer_wire
-from policyfuzz_services.fuzzer.service import LocalFuzzer
 from policyfuzz_services.metrics import wire as metrics_wire
-from policyfuzz_services.metrics.policies import PolicyFolder
-from policyfuzz_services.metrics.service import LocalMetrics
 from policyfuzz_services.rpc import quotas, security
 from policyfuzz_services.rpc.channels import Connection, split_address
 from policyfuzz_services.rpc.serving import Server
-from policyfuzz_services.simulation import wire as simulation_wire
 from policyfuzz_services.simulation.allowance import Allowance, GuardedSimulation
-from policyfuzz_services.simulation.pool import PooledSimulation
-from policyfuzz_services.validation import wire as validation_wire
-from policyfuzz_services.validation.service import LocalValidation
-from policyfuzz_services.wiring.embedded import cores
-from policyfuzz_services.wiring.workers import with_remote_agent
+from policyfuzz_services.simulation.wire import RemoteSimulation
+
+T = TypeVar("T")
 
 _GRACE_SECONDS = 20.0
 # A fuzzer's streams last as long as their campaigns, which are quicker moved than awaited.
 _FUZZER_GRACE_SECONDS = 1.0
-
-_CAMPAIGNS = prometheus_client.Gauge(
-    "policyfuzz_campaigns", "The campaigns that are queued or running.", ["status"]
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,26 +56,10 @@ def serving(name: str, deployment: Deployment) -> Iterator[Server]:
     with ExitStack() as opened:
         if deployment.prometheus:
             _export_measurements(deployment.prometheus)
-        if name == "campaign":
-            campaigns = opened.enter_context(closing(_campaigns(deployment, opened)))
-            server = campaign_wire.serve(campaigns, deployment.listen)
-            opened.callback(server.stop, _GRACE_SECONDS)
-            # Checkpoints come first, and they also end the streams of those who watch.
-            opened.callback(campaigns.close)
-            campaigns.carry_on()
-        else:
-            server = _start(name, deployment, opened)
-            grace = _FUZZER_GRACE_SECONDS if name == "fuzzer" else _GRACE_SECONDS
-            opened.callback(server.stop, grace)
+        server = _STARTERS[name](_Place(deployment, opened))
         if deployment.probes:
             server.answer_probes(deployment.probes)
         yield server
-
-
-@contextmanager
-def remote_campaigns(address: str) -> Iterator[Campaigns]:
-    with closing(Connection("campaign", address)) as connection:
-        yield campaign_wire.RemoteCampaigns(connection)
 
 
 def _refuse_exposure(deployment: Deployment) -> None:
@@ -111,53 +82,112 @@ def _export_measurements(listen: str) -> None:
         raise InfrastructureError(f"Cannot listen on {listen}: {error.strerror}.") from error
 
 
-def _connect(service: str, deployment: Deployment, opened: ExitStack) -> Connection:
-    return opened.enter_context(closing(Connection(service, deployment.addresses[service])))
+@dataclass(frozen=True)
+class _Place:
+    """Where a service starts. What it opens here is closed in the reverse order."""
+
+    deployment: Deployment
+    opened: ExitStack
+
+    @property
+    def workers(self) -> int:
+        return self.deployment.workers or int(joblib.cpu_count())
+
+    def connect(self, service: str) -> Connection:
+        address = self.deployment.addresses[service]
+        return self.opened.enter_context(closing(Connection(service, address)))
+
+    def serve(
+        self, start: Callable[[T, str], Server], logic: T, grace: float = _GRACE_SECONDS
+    ) -> Server:
+        server = start(logic, self.deployment.listen)
+        self.opened.callback(server.stop, grace)
+        return server
 
 
-def _campaigns(deployment: Deployment, opened: ExitStack) -> StandingCampaigns:
-    connect = functools.partial(_connect, deployment=deployment, opened=opened)
+def _campaign(place: _Place) -> Server:
+    from policyfuzz_services.agent.vetting import vet_upload
+    from policyfuzz_services.campaign import wire
+    from policyfuzz_services.campaign.backends import Backends
+    from policyfuzz_services.campaign.standing import StandingCampaigns
+    from policyfuzz_services.fuzzer.wire import RemoteFuzzer
+    from policyfuzz_services.validation.wire import RemoteValidation
+
     backends = Backends(
-        simulation=simulation_wire.RemoteSimulation(connect("simulation")),
-        validation=validation_wire.RemoteValidation(connect("validation")),
-        fuzzer=fuzzer_wire.RemoteFuzzer(connect("fuzzer")),
-        metrics=metrics_wire.RemoteMetrics(connect("metrics")),
-        workers=deployment.workers or cores(),
-        patience=deployment.patience,
+        simulation=RemoteSimulation(place.connect("simulation")),
+        validation=RemoteValidation(place.connect("validation")),
+        fuzzer=RemoteFuzzer(place.connect("fuzzer")),
+        metrics=metrics_wire.RemoteMetrics(place.connect("metrics")),
+        workers=place.workers,
+        patience=place.deployment.patience,
     )
-    campaigns = StandingCampaigns(backends, deployment.at_once, vet_upload)
+    campaigns = StandingCampaigns(backends, place.deployment.at_once, vet_upload)
+    server = place.serve(wire.serve, campaigns)
+    # Checkpoints come before the server stops, and they end the streams of those who watch.
+    place.opened.callback(campaigns.close)
+    campaigns.carry_on()
+    gauge = prometheus_client.Gauge("policyfuzz_campaigns", "Campaigns not yet ended.", ["status"])
     for status in ("queued", "running"):
-        _CAMPAIGNS.labels(status).set_function(functools.partial(campaigns.count, status))
-    return campaigns
+        gauge.labels(status).set_function(functools.partial(campaigns.count, status))
+    return server
 
 
-def _start(name: str, deployment: Deployment, opened: ExitStack) -> Server:
-    connect = functools.partial(_connect, deployment=deployment, opened=opened)
-    listen = deployment.listen
-    match name:
-        case "simulation":
-            factory = functools.partial(with_remote_agent, deployment.addresses["agent"])
-            pool = PooledSimulation(factory, deployment.workers or cores())
-            guarded = GuardedSimulation(opened.enter_context(closing(pool)), deployment.allowance)
-            return simulation_wire.serve(guarded, listen)
-        case "agent":
-            fetch = metrics_wire.RemoteMetrics(connect("metrics")).get_policy
-            agent = LocalAgent(fetch, CodeAccess(), quotas.IDLE_SECONDS)
-            opened.callback((stopped := threading.Event()).set)
-            threading.Thread(target=_release_idle, args=(agent, stopped), daemon=True).start()
-            return agent_wire.serve(agent, listen)
-        case "validation":
-            simulation = simulation_wire.RemoteSimulation(connect("simulation"))
-            return validation_wire.serve(LocalValidation(simulation), listen)
-        case "fuzzer":
-            simulation = simulation_wire.RemoteSimulation(connect("simulation"))
-            return fuzzer_wire.serve(LocalFuzzer(simulation), listen)
-    store = deployment.store
+def _simulation(place: _Place) -> Server:
+    from policyfuzz_services.simulation import wire
+    from policyfuzz_services.simulation.pool import PooledSimulation
+    from policyfuzz_services.wiring.workers import with_remote_agent
+
+    factory = functools.partial(with_remote_agent, place.deployment.addresses["agent"])
+    pool = place.opened.enter_context(closing(PooledSimulation(factory, place.workers)))
+    return place.serve(wire.serve, GuardedSimulation(pool, place.deployment.allowance))
+
+
+def _agent(place: _Place) -> Server:
+    from policyfuzz_services.agent import wire
+    from policyfuzz_services.agent.service import LocalAgent
+
+    fetch = metrics_wire.RemoteMetrics(place.connect("metrics")).get_policy
+    agent = LocalAgent(fetch, CodeAccess(), quotas.IDLE_SECONDS)
+    place.opened.callback((stopped := threading.Event()).set)
+
+    def release_idle() -> None:
+        while not stopped.wait(quotas.IDLE_SECONDS / 10):
+            if released := agent.release_idle():
+                events.info("Released %d idle policies.", released)
+
+    threading.Thread(target=release_idle, daemon=True).start()
+    return place.serve(wire.serve, agent)
+
+
+def _validation(place: _Place) -> Server:
+    from policyfuzz_services.validation import wire
+    from policyfuzz_services.validation.service import LocalValidation
+
+    return place.serve(wire.serve, LocalValidation(RemoteSimulation(place.connect("simulation"))))
+
+
+def _fuzzer(place: _Place) -> Server:
+    from policyfuzz_services.fuzzer import wire
+    from policyfuzz_services.fuzzer.service import LocalFuzzer
+
+    fuzzer = LocalFuzzer(RemoteSimulation(place.connect("simulation")))
+    return place.serve(wire.serve, fuzzer, _FUZZER_GRACE_SECONDS)
+
+
+def _metrics(place: _Place) -> Server:
+    from policyfuzz_services.metrics.policies import PolicyFolder
+    from policyfuzz_services.metrics.service import LocalMetrics
+
+    store = place.deployment.store
     metrics = LocalMetrics(store / "campaigns", PolicyFolder(store / "policies"))
-    return metrics_wire.serve(opened.enter_context(closing(metrics)), listen)
+    return place.serve(metrics_wire.serve, place.opened.enter_context(closing(metrics)))
 
 
-def _release_idle(agent: LocalAgent, stopped: threading.Event) -> None:
-    while not stopped.wait(quotas.IDLE_SECONDS / 10):
-        if released := agent.release_idle():
-            events.info("Released %d idle policies.", released)
+_STARTERS = {
+    "campaign": _campaign,
+    "simulation": _simulation,
+    "agent": _agent,
+    "validation": _validation,
+    "fuzzer": _fuzzer,
+    "metrics": _metrics,
+}

@@ -1,0 +1,3 @@
+name: policyfuzz
+include:
+  - compose/services.yaml
