@@ -130,9 +130,9 @@ def test_concepts_of_two_steps():
 
 def test_the_farthest_clusters_are_shown_by_a_typical_fall_and_a_near_unlike_one():
     forward = [1.0, 0.9, 1.15, 0.7, 1.4, 0.5, 1.6, 0.2, 2.4]
-    tilts, labels = [*forward, 0.0, -2.0], np.array([0] * 9 + [1, 2])
+    tilts, labels = [*forward, 0.0, -2.0, -2.0], np.array([0] * 9 + [1, 2, 2])
     episodes = [walker_states(60, tilt) for tilt in tilts]
-    many, one = concepts.contrasting_falls(np.arange(11) + 100, episodes, labels)
+    many, copies = concepts.contrasting_falls(np.arange(12) + 100, episodes, labels)
     # The median is 1.0, the nearest 35% are the first four, and 0.7 is least like 1.0.
     assert (many.size, list(many.heatmaps)) == (9, [100, 103])
-    assert (one.size, list(one.heatmaps)) == (1, [110])
+    assert (copies.size, list(copies.heatmaps)) == (2, [110])

@@ -225,7 +225,7 @@ def test_time_is_not_pooled_with_tests_and_shared_seeds_are_pointed_out(tmp_path
     studies = [tiny(tmp_path / "a"), tiny(tmp_path / "b", tests=3), tiny(tmp_path / "c", time=5)]
     made = policyfuzz.report(*studies, out=tmp_path / "all.html")
     assert [s for s in made.finding if "pooled" in s] == made.finding[:1]
-    assert "2 benchmarks pooled, under equal tests" in made.finding[0]
+    assert "2 pooled benchmarks under equal tests" in made.finding[0]
     assert any("not independent" in caution for caution in made.cautions)
     assert table(tmp_path / "all-tables", "benchmark-3-efficiency")[0]["UD-AUC group"] == "a"
 

@@ -154,7 +154,7 @@ class Gathered:
         for benchmark in self.benchmarks:
             kinds["tests" if benchmark.spec.tests else "time"].append(benchmark)
         pools = [
-            Comparison(f"{len(own)} benchmarks pooled, under equal {kind}", own)
+            Comparison(f"{len(own)} pooled benchmarks under equal {kind}", own)
             for kind, own in kinds.items()
         ]
         return [pool for pool in pools if len(pool.benchmarks) > 1 and len(pool.strategies) > 1]

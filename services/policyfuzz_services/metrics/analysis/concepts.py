@@ -72,6 +72,8 @@ def _median(rows: Array) -> Array:
 
 def _examples(rows: Array, profile: Array) -> Array:
     order = np.argsort(np.linalg.norm(rows - profile, axis=1), kind="stable")
-    near = order[1 : max(2, int(np.ceil(_NEAREST_SHARE * len(rows))))]
+    # Many inputs give one and the same fall, and a copy of the typical one would show nothing.
+    others = order[(rows[order] != rows[order[0]]).any(axis=1)]
+    near = others[: max(1, int(np.ceil(_NEAREST_SHARE * len(rows))) - 1)]
     unlike = np.argsort(-np.linalg.norm(rows[near] - rows[order[0]], axis=1), kind="stable")
     return np.concatenate([order[:1], near[unlike[:1]]])

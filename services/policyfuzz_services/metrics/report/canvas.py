@@ -17,8 +17,16 @@ from policyfuzz_services.metrics.studies import BASELINE
 
 WIDTH = 10.0
 GREY, BLUE = "#c9ced4", "#0072b2"
-# Told apart with the common kinds of colour blindness too.
-_COLOURS = (BLUE, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6a3d9a", "#999933")
+_COLOURS = {
+    BASELINE: "#333333",
+    "mdpfuzz": BLUE,
+    "mdpfuzz-gmm": "#e69f00",
+    "curefuzz": "#009e73",
+    "gmodel": "#cc79a7",
+    "seqdivfuzz": "#56b4e9",
+    "qdfuzz": "#d55e00",
+}
+_SPARE_COLOURS = ("#6a3d9a", "#999933", "#882255", "#44aa99")
 _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -61,8 +69,9 @@ def embed(figure: Figure, title: str, caption: str) -> Plot:
 
 
 def colours(strategies: Iterable[str]) -> dict[str, str]:
-    cycle = itertools.cycle(_COLOURS)
-    return {name: "#333333" if name == BASELINE else next(cycle) for name in strategies}
+    """A built-in strategy has the same colour in every report."""
+    spare = itertools.cycle(_SPARE_COLOURS)
+    return {name: _COLOURS.get(name) or next(spare) for name in strategies}
 
 
 def label(text: str) -> str:

@@ -99,5 +99,5 @@ def _cautions(
                 first, *others = remarked
                 where = f"{benchmark.name}, " * several + f"campaign {first.id}"
                 more = f" (remarks in {counted(len(others), 'more repeat')})" * bool(others)
-                cautions.append(f"In {where}{more}: {' '.join(first.remarks)}")
+                cautions.append(f"From {where}{more}: {' '.join(first.remarks)}")
     return cautions + common.validity_cautions([own for b in benchmarks for own in b.profiles])

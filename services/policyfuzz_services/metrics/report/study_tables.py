@@ -70,11 +70,12 @@ def baseline_table(alone: Comparison) -> Table:
 def rank_table(comparison: Comparison, folded: bool) -> Table:
     rows: list[list[Cell]] = []
     for key, ranking in comparison.rankings.items():
-        cells = {ranking.best: "best"} | {
+        ranks = ranking.mean_ranks
+        cells = {
             name: f"{contrast.effect:.2f} {contrast.size[0].upper()}"
             for (name, other), contrast in ranking.contrasts.items()
             if other == ranking.best
-        }
+        } | {name: "best" for name, rank in ranks.items() if rank == ranks[ranking.best]}
         row = (
             f"{ranking.letters[name]}, {cells[name]}" if name in cells else NO_VALUE
             for name in comparison.strategies

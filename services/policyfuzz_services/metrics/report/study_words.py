@@ -35,8 +35,8 @@ def pooled_leader(pool: Comparison) -> str:
     best = min(ranks.values())
     leaders = [name for name, rank in ranks.items() if rank == best]
     return (
-        f"With {pool.name}, the best mean rank for distinct crashes, {number(best)} among "
-        f"{len(ranks)} strategies, goes to {listed(leaders)}."
+        f"Over {pool.name}, {listed(leaders)} did best at finding distinct crashes, with a mean "
+        f"rank of {number(best)} among {len(ranks)} strategies."
     )
 
 
@@ -82,7 +82,7 @@ def power(comparison: Comparison) -> str:
         return (
             f"With {counted(pairs, 'repeat')}, no difference can be significant: the smallest "
             f"possible p is {least:.3g}. That takes at least {statistics.pairs_needed(1)} "
-            f"repeats{f', and better {needed}' * (tests > 1)}."
+            f"repeats{f', and {needed} for one difference to stand alone' * (tests > 1)}."
         )
     if pairs < needed:
         return (
