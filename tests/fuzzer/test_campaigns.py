@@ -1,6 +1,9 @@
 """Whole campaigns of every strategy, with real episodes."""
 
+import functools
+import itertools
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -16,6 +19,7 @@ from tests.support.services import toy
 from tests.support.toys import line
 
 TESTS, CANCELLED_AT = 400, 240
+PAIRS = list(itertools.product(strategies(), ["mountain-car", "gymnasium"]))
 PLUG_IN = """
 import numpy as np
 
@@ -63,33 +67,43 @@ class Cancelling:
         self._session.tell(results)
         before, self._told = self._told, self._told + len(results)
         if before < CANCELLED_AT <= self._told:
-            cancelling = threading.Thread(target=self.cancel)
-            cancelling.start()
-            # It returns only when the campaign has stopped.
-            cancelling.join(0.05)
+            self.cancel()
 
     def __getattr__(self, name):
         return getattr(self._session, name)
 
 
-@pytest.fixture(scope="module", params=["mountain-car", "gymnasium"])
-def subject(request, local):
-    if request.param == "gymnasium":
-        speed = {"choices": [0.02, 0.03, 0.04], "argument": "speed"}
+def begin_to_cancel(campaigns, name):
+    """Holds the campaign's own thread until the request is in; `cancel` waits for the stop."""
+    threading.Thread(target=campaigns.cancel, args=[name]).start()
+    while not campaigns._runs[name].stop_reason:
+        time.sleep(0.001)
+
+
+def subject(local, name):
+    if name == "gymnasium":
         env = line(horizon=10)
-        return {
-            "env": env | {"inputs": env["inputs"] | {"speed": speed}},
-            "agent": toy(local, "bold"),
-        }
+        env["inputs"]["speed"] = {"choices": [0.02, 0.03, 0.04], "argument": "speed"}
+        return {"env": env, "agent": toy(local, "bold")}
     # The short horizon makes crashes common enough for seqdivfuzz to train on.
-    return {"env": {"name": "mountain-car", "horizon": 105}, "validator": {"policy": "none"}}
+    return {"env": {"name": name, "horizon": 105}, "validator": {"policy": "none"}}
 
 
-@pytest.fixture(scope="module", params=strategies())
-def unbroken(request, local, subject):
-    sizes = {"tests": TESTS, "batch_size": 40, "initial_size": 60}
-    spec = subject | sizes | {"strategy": request.param, "settings": QUICK, "force": True}
-    return spec, local.run(**spec, workers=1)
+@pytest.fixture(scope="module")
+def run_once(local):
+    @functools.cache
+    def run(strategy, name):
+        sizes = {"tests": TESTS, "batch_size": 40, "initial_size": 60}
+        spec = subject(local, name) | sizes | {"strategy": strategy, "settings": QUICK}
+        spec["force"] = True
+        return spec, local.run(**spec, workers=1)
+
+    return run
+
+
+@pytest.fixture(params=PAIRS, ids="-".join)
+def unbroken(request, run_once):
+    return run_once(*request.param)
 
 
 def test_a_campaign_spends_its_budget_and_finds_crashes(unbroken):
@@ -105,7 +119,7 @@ def test_two_workers_and_a_cancel_and_resume_leave_the_digest_as_it_is(local, se
     others = {name: getattr(local, name) for name in ("simulation", "validation", "metrics")}
     with closing(LocalCampaigns(Backends(**others, fuzzer=fuzzer, workers=2))) as campaigns:
         name = f"{summary.id}-{len(services.addresses)}"
-        fuzzer.cancel = lambda: campaigns.cancel(name)
+        fuzzer.cancel = functools.partial(begin_to_cancel, campaigns, name)
         campaigns.submit(CampaignSpec(**spec), name)
         *_, cancelled = campaigns.watch(name)
         assert cancelled.reason == "cancelled"

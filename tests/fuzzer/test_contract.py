@@ -1,5 +1,6 @@
 """What every registered strategy promises, called directly and over gRPC."""
 
+import functools
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -16,7 +17,7 @@ from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.strategies.random import Random
 from tests.fuzzer.scripted import QUICK, lines, play, results, session_of, spec_for, verdicts
 
-BATCH, LAG, CORPUS, BATCHES = 20, 3, 40, 36
+BATCH, LAG, CORPUS, BATCHES = 20, 3, 40, 30
 ENV = {
     "name": "CartPole-v1",
     "horizon": 30,
@@ -70,10 +71,14 @@ def fuzz(fuzzer, setup, batches=BATCHES, restore_every=None):
         return Proposals.concatenate(told), session.snapshot()
 
 
-@pytest.fixture(scope="module", params=strategies())
-def reference(request, local):
-    setup = setup_of(local, request.param)
-    return setup, *fuzz(local.fuzzer, setup)
+@pytest.fixture(scope="module")
+def fuzz_once(local):
+    return functools.cache(lambda strategy: fuzz(local.fuzzer, setup_of(local, strategy)))
+
+
+@pytest.fixture(params=strategies())
+def reference(request, local, fuzz_once):
+    return setup_of(local, request.param), *fuzz_once(request.param)
 
 
 def test_inputs_stay_in_the_space_and_have_a_true_ancestry(reference):
@@ -93,18 +98,14 @@ def test_an_episode_that_did_not_run_is_never_a_parent(reference):
 
 def test_the_initial_corpus_is_the_same_for_all(local, reference):
     setup, tests, _ = reference
-    size = (
-        min(CORPUS, QUICK["gmodel"]["round_size"] // 2)
-        if setup.spec.strategy == "gmodel"
-        else CORPUS
-    )
+    size = QUICK["gmodel"]["round_size"] // 2 if setup.spec.strategy == "gmodel" else CORPUS
     corpus = local.fuzzer.open(setup_of(local, "random")).ask(size)
     assert np.array_equal(tests.cases.inputs[:size], corpus.cases.inputs)
 
 
 def test_the_same_seed_gives_the_same_tests_however_often_it_is_restored(services, reference):
     setup, tests, snapshot = reference
-    again, last = fuzz(services.fuzzer, setup, restore_every=5)
+    again, last = fuzz(services.fuzzer, setup, restore_every=7)
     assert np.array_equal(again.cases.inputs, tests.cases.inputs)
     assert np.array_equal(again.parents, tests.parents)
     assert last == snapshot

@@ -1,4 +1,5 @@
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -129,6 +130,24 @@ def test_it_retrains_when_the_crashes_double_and_a_batch_keeps_its_own_network(m
     assert sizes == [20, 40]
     assert 0 < before.sum() < 50
     assert np.array_equal(verdicts(session, waiting, odd, CHECKPOINT), before)
+
+
+def test_paused_episodes_are_judged_while_the_network_trains(monkeypatch):
+    session = session_of("seqdivfuzz", {"most_steps": 1}, initial_size=200)
+    play(session, 200, crashed=np.arange(200) < 19)
+    play(session, 19)
+    play(session, 200)
+    last_crash, paused, answers = session.ask(1), session.ask(5), []
+    session.tell(results(last_crash, crashed=True))
+    with ThreadPoolExecutor(1) as worker:
+
+        def train(*arguments, train=Lookalikes.train):
+            answers.append(worker.submit(judged, session, paused).result(timeout=60))
+            return train(*arguments)
+
+        monkeypatch.setattr(Lookalikes, "train", train)
+        session.ask(1)
+    assert np.shape(answers) == (1, 5)
 
 
 def test_each_crash_meets_ten_of_each_kind_and_twice_as_many_passes_meet_ten_passes():

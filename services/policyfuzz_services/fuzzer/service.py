@@ -65,8 +65,9 @@ class LocalSession:
             return proposals
 
     def judge(self, prefixes: Prefixes) -> Array:
-        with self._lock, one_blas_thread:
-            for proposals, notes in self._in_flight:
+        # Without the lock, so that paused workers need not wait while the strategy trains.
+        with one_blas_thread:
+            for proposals, notes in self._in_flight.copy():
                 if np.isin(prefixes.ids, proposals.cases.ids).all():
                     return self.strategy.judge(prefixes, notes)
         raise SetupError("The prefixes should all belong to one batch in flight.")

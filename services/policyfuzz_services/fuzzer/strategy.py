@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field
 
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.environment import EnvironmentInfo
-from policyfuzz_services.core.model import Model, Real
+from policyfuzz_services.core.model import Count, Model, Real
 from policyfuzz_services.core.records import Needs, Prefixes, Proposals, Results
 from policyfuzz_services.fuzzer.issuer import Issuer
 
@@ -25,6 +25,8 @@ def _rising(bounds: list[float]) -> list[float]:
 
 
 Interval = Annotated[list[Real], AfterValidator(_rising)]
+Steps = Annotated[Count, Field(le=100_000)]
+"""Optimiser steps in one go, during which a campaign cannot be cancelled."""
 Share = Annotated[Real, Field(ge=0, le=1)]
 
 
@@ -41,7 +43,8 @@ class Strategy(ABC, Generic[SettingsT]):
     """Proposes tests and learns from their results. It reads no clock, file or simulator.
 
     Several batches are in flight at once; they are told whole, in the order they were asked for.
-    One thread calls it at a time. Attributes named in `saved` survive a snapshot (`core.state`).
+    Only `judge` may run during another call. Attributes named in `saved` survive a snapshot
+    (`core.state`).
     """
 
     settings_type: ClassVar[type[Model]] = Model

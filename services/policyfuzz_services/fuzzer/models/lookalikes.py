@@ -13,7 +13,7 @@ from policyfuzz_services.core.hashing import mix
 from policyfuzz_services.core.model import Count, Model, Positive
 from policyfuzz_services.fuzzer.models import networks, siamese
 from policyfuzz_services.fuzzer.models.running import Moments
-from policyfuzz_services.fuzzer.strategy import Share
+from policyfuzz_services.fuzzer.strategy import Share, Steps
 
 _PARTNERS, _PASSES_PER_CRASH = 10, 2
 _HELD_OUT = 0.2
@@ -32,7 +32,7 @@ class LookalikeSettings(Model):
     learning_rate: Annotated[Positive, Field(le=1)] = 1e-3
     epochs: Count = 100
     training_batch: Count = 64
-    most_steps: Count = 2_000
+    most_steps: Steps = 2_000
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from policyfuzz_services.fuzzer.initial import InitialPhase
 from policyfuzz_services.fuzzer.models.generator import InputGenerator
 from policyfuzz_services.fuzzer.models.grid import Grid, Visits
 from policyfuzz_services.fuzzer.models.running import finite
-from policyfuzz_services.fuzzer.strategy import Context, Interval, Notes, Strategy
+from policyfuzz_services.fuzzer.strategy import Context, Interval, Notes, Steps, Strategy
 
 _LEAST_ROUND = 100
 # Gymnasium's environments often write "unbounded" as the largest float32.
@@ -28,8 +28,8 @@ class GModelSettings(Model):
     state_bounds: Interval | None = None
     round_size: Annotated[_Size, Field(ge=2)] | None = None
     examples: _Size = 1_000
-    first_steps: Count = 500
-    round_steps: Count = 100
+    first_steps: Steps = 500
+    round_steps: Steps = 100
     training_batch: _Size = 25
     learning_rate: Annotated[Positive, Field(le=1)] = 3e-4
 
