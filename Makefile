@@ -17,7 +17,7 @@ test: install
 
 # The file's name keeps it out of `make test`, since it needs a Docker engine.
 test-compose: install
-	$(BIN)/pytest -x -v --durations=0 tests/deployment/in_containers.py
+	$(BIN)/pytest -v --durations=0 tests/deployment/in_containers.py
 
 install: $(VENV)/.installed
 

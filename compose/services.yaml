@@ -13,7 +13,7 @@ x-service: &service
     driver: local
   healthcheck:
     test: [CMD, python, -m, policyfuzz_services.rpc.probe, "127.0.0.1:50050"]
-    interval: 15s
+    interval: 30s
     timeout: 10s
     start_period: 60s
   environment:

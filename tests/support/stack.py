@@ -1,13 +1,17 @@
 """The six services as separate processes on loopback."""
 
+import os
 import socket
 import subprocess
 import sys
+import urllib.request
 from contextlib import ExitStack
 
-import grpc
+from prometheus_client.parser import text_string_to_metric_families
 
+from policyfuzz_services.rpc.probe import is_serving
 from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
+from tests.support.waiting import until
 
 
 def free_addresses(count):
@@ -18,11 +22,24 @@ def free_addresses(count):
         return [f"127.0.0.1:{s.getsockname()[1]}" for s in sockets]
 
 
+def total(page, metric, **labels):
+    """Adds up the samples on a Prometheus page that have these labels."""
+    families = text_string_to_metric_families(page)
+    samples = [sample for family in families for sample in family.samples]
+    return sum(s.value for s in samples if s.name == metric and labels.items() <= s.labels.items())
+
+
 class Stack:
-    def __init__(self, folder, workers=2):
+    def __init__(self, folder, workers=2, doubled=(), environment=None):
+        """A service in `doubled` has a second replica, named like "fuzzer-2"."""
         self.folder = folder
         self.workers = workers
-        self.addresses = dict(zip(DEFAULT_ADDRESSES, free_addresses(6), strict=True))
+        self.environment = environment or {}
+        names = [*DEFAULT_ADDRESSES, *(f"{name}-2" for name in doubled)]
+        free = iter(free_addresses(3 * len(names)))
+        self.addresses, self.probes, self.exporters = (
+            {name: next(free) for name in names} for _ in range(3)
+        )
         self.server = self.addresses["campaign"]
         self.processes = {}
 
@@ -41,25 +58,47 @@ class Stack:
         for name in list(self.processes):
             self.kill(name)
 
-    def start(self, name):
-        peers = [f"--{peer}={at}" for peer, at in self.addresses.items() if peer != "campaign"]
+    def replicas(self, service):
+        return [name for name in self.addresses if name.startswith(service)]
+
+    def start(self, name, *options):
+        peers = [
+            f"--{peer}={','.join(self.addresses[replica] for replica in self.replicas(peer))}"
+            for peer in DEFAULT_ADDRESSES
+            if peer != "campaign"
+        ]
         own = [
+            name.removesuffix("-2"),
             f"--listen={self.addresses[name]}",
+            f"--probes={self.probes[name]}",
+            f"--prometheus={self.exporters[name]}",
             f"--store={self.folder}",
             f"--workers={self.workers}",
         ]
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / f"{name}.log").open("ab") as log:
             self.processes[name] = subprocess.Popen(
-                [sys.executable, "-m", "policyfuzz", "serve", name, *own, *peers], stderr=log
+                [sys.executable, "-m", "policyfuzz", "serve", *own, *peers, *options],
+                stderr=log,
+                env=os.environ | self.environment,
             )
 
     def wait_for(self, name):
-        options = [("grpc.max_reconnect_backoff_ms", 200), ("grpc.enable_http_proxy", 0)]
-        with grpc.insecure_channel(self.addresses[name], options) as channel:
-            grpc.channel_ready_future(channel).result(timeout=120)
+        def is_up():
+            assert self.processes[name].poll() is None, self.log(name)
+            return is_serving(self.probes[name])
+
+        until(is_up)
 
     def kill(self, name):
         process = self.processes.pop(name)
         process.kill()
         process.wait()
+
+    def log(self, name):
+        return (self.folder / f"{name}.log").read_text()
+
+    def measured(self, name, metric, **labels):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{self.exporters[name]}/metrics") as page:
+            return total(page.read().decode(), metric, **labels)

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import os
 import queue
 import re
 from collections.abc import Callable, Iterator
@@ -18,6 +19,9 @@ from policyfuzz_services.rpc.watchdog import Alarm
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
+
+# Read when gRPC first starts; otherwise its own remarks would come between our sentences.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 CALL_SECONDS = 30.0
 """The deadline of a call, or of one message of a stream, that does little work."""

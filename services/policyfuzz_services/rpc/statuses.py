@@ -1,6 +1,7 @@
 """Errors as gRPC status codes and back, so that local and remote services fail alike."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,11 +23,9 @@ _CODES = {
     errors.PolicyfuzzError: grpc.StatusCode.INTERNAL,
 }
 _ERRORS = {code: kind for kind, code in _CODES.items() if kind is not errors.PolicyfuzzError}
-_PASSING = (
-    grpc.StatusCode.UNAVAILABLE,
-    grpc.StatusCode.DEADLINE_EXCEEDED,
-    grpc.StatusCode.CANCELLED,
-)
+_PASSING = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+# How gRPC says that something took the connection, and then did not speak as expected.
+_FAILED_GREETING = re.compile(r"last error.*(ssl|tls|socket closed|reset|end of)", re.IGNORECASE)
 # Details travel as a header, percent-encoded, and gRPC drops headers beyond 8 KiB.
 _DETAIL_BYTES = 2_000
 _OWN = "policyfuzz-error"
@@ -70,13 +69,13 @@ def _error(status: grpc.RpcError, peer: str) -> errors.PolicyfuzzError:
         return errors.SetupError(
             f"The token for {peer} is missing or wrong; set {security.TOKEN} to the server's."
         )
+    if code == grpc.StatusCode.UNAVAILABLE and not is_own:
+        advice = "check the address, and that it is running"
+        if _FAILED_GREETING.search(detail):
+            advice = f"set {security.AUTHORITY} to its authority if it uses TLS, and only then"
+        return errors.UnavailableError(f"Cannot reach {peer}; {advice}.")
     if code in _PASSING and not is_own:
-        return errors.UnavailableError(
-            f"Cannot reach {peer}; check the address, that it is running, and that "
-            f"{security.AUTHORITY} vouches for it if it uses TLS."
-            if code == grpc.StatusCode.UNAVAILABLE
-            else f"There was no answer in time from {peer}."
-        )
+        return errors.UnavailableError(f"There was no answer in time from {peer}.")
     if code == grpc.StatusCode.UNIMPLEMENTED:
         return errors.SetupError(f"What answers is not {peer}; check the address.")
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED and not is_own:
