@@ -21,7 +21,6 @@ def test_eight_clients_all_finish_and_memory_levels_off(tmp_path):
         warm = {name: footprint(stack, name) for name in stack.addresses}
         summaries += crowd(stack.server, rounds=4)
         growth = {name: footprint(stack, name) - warm[name] for name in warm}
-        print(warm, growth)
         assert max(growth.values()) < LEVEL_MEGABYTES, growth
 
         assert len({summary.id for summary in summaries}) == 56
