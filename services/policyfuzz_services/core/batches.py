@@ -72,7 +72,7 @@ class Batch:
 
 
 @functools.cache
-def _names(kind: type[Batch]) -> list[str]:
+def _names(kind: type) -> list[str]:
     return [field.name for field in fields(kind)]
 
 

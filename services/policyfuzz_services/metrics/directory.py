@@ -1,7 +1,7 @@
 """Reads a campaign directory, also while the campaign runs. docs/format.md describes it."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -67,7 +67,7 @@ class CampaignDirectory:
         return {int(file.stem): file for file in files}
 
     def tables(
-        self, columns: Sequence[str] | None = None, where: pc.Expression | None = None
+        self, columns: list[str] | None = None, where: pc.Expression | None = None
     ) -> Iterator[pa.Table]:
         """Yields the committed tests in order, one segment at a time."""
         committed = self._checkpoint(with_state=False).summary.tests

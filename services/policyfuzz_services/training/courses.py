@@ -27,9 +27,13 @@ def gentle_walker(fall_reward: float) -> gymnasium.Env[Any, Any]:
 
 
 class RacingWalker(gymnasium.Env[Array, Array]):
-    """The fast walker on random courses, rewarded for distance alone until it falls."""
+    """The fast walker on random courses, rewarded for distance alone until it falls.
 
-    def __init__(self, reward_per_metre: float, fall_reward: float) -> None:
+    A share of the courses has the environment seed 0, which campaigns use by default.
+    """
+
+    def __init__(self, reward_per_metre: float, fall_reward: float, seed_0_share: float) -> None:
+        self._seed_0_share = seed_0_share
         self._walker = make_walker(EnvironmentSpec(name="bipedal-walker", horizon=_HORIZON))
         self._reward_per_metre = reward_per_metre
         self._fall_reward = fall_reward
@@ -40,7 +44,8 @@ class RacingWalker(gymnasium.Env[Array, Array]):
     ) -> tuple[Array, dict[str, Any]]:
         super().reset(seed=seed)
         rng = self.np_random
-        case = Cases.of(self._walker.sample(1, rng), int(rng.integers(2**31)))
+        inputs, env_seed = self._walker.sample(1, rng), int(rng.integers(2**31))
+        case = Cases.of(inputs, 0 if env_seed < self._seed_0_share * 2**31 else env_seed)
         self._episode = self._walker.start(case)
         self._distance = self._reached()
         return self._episode.first.states[0], {}

@@ -40,6 +40,9 @@ class Recipe:
     # The last `candidates` checkpoints are tried, each on `trials` random cases.
     candidates: int
     trials: int
+    # A candidate has the mean weights of this many checkpoints in a row, which evens out the noise
+    # of the last updates.
+    averaged: int = 1
 
 
 def _first_steps(until: int, fall_reward: float) -> Stage:
@@ -61,10 +64,12 @@ def _first_steps(until: int, fall_reward: float) -> Stage:
     )
 
 
-def _racing(until: int, fall_reward: float, learning_rate: float) -> Stage:
+def _racing(until: int, fall_reward: float, learning_rate: float, seed_0_share: float = 0) -> Stage:
     """Updates cost far more than the fast walker's steps, so each gets more fresh data."""
     return Stage(
-        make_env=partial(RacingWalker, reward_per_metre=6.0, fall_reward=fall_reward),
+        make_env=partial(
+            RacingWalker, reward_per_metre=6.0, fall_reward=fall_reward, seed_0_share=seed_0_share
+        ),
         parallel_envs=32,
         until=until,
         checkpoint_every=80_000,
@@ -136,13 +141,15 @@ RECIPES = {
         stages=(
             _first_steps(until=180_000, fall_reward=-10),
             _racing(until=340_000, fall_reward=-20, learning_rate=5e-4),
-            _racing(until=1_940_000, fall_reward=-80, learning_rate=3e-4),
+            _racing(until=420_000, fall_reward=-80, learning_rate=3e-4),
+            _racing(until=900_000, fall_reward=-100, learning_rate=4e-4, seed_0_share=0.3),
         ),
         target_failure_rate=0.03,
         accepted_failure_rates=(0.005, 0.08),
         least_medians={"distance": 21.0},
-        candidates=4,
+        candidates=2,
         trials=250,
+        averaged=5,
     ),
     "bipedal-walker-sac": Recipe(
         benchmark="bipedal-walker",
@@ -151,12 +158,14 @@ RECIPES = {
         stages=(
             _first_steps(until=540_000, fall_reward=-20),
             _racing(until=860_000, fall_reward=-20, learning_rate=5e-4),
-            _racing(until=3_260_000, fall_reward=-100, learning_rate=2e-4),
+            _racing(until=1_340_000, fall_reward=-100, learning_rate=2e-4),
+            _racing(until=1_740_000, fall_reward=-100, learning_rate=2e-4, seed_0_share=0.3),
         ),
         target_failure_rate=0.0,
         accepted_failure_rates=(0.0, 0.02),
         least_medians={"distance": 21.0},
-        candidates=4,
+        candidates=2,
         trials=250,
+        averaged=5,
     ),
 }

@@ -7,9 +7,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from policyfuzz_services.agent.bundle import Bundle
-from policyfuzz_services.agent.conversion.sources import PolicySource, convert
+from policyfuzz_services.agent.conversion.checkpoint import read_checkpoint
+from policyfuzz_services.agent.conversion.export import export
+from policyfuzz_services.agent.conversion.statistics import with_saved_statistics
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.campaign.resolve import library_versions
@@ -38,8 +41,9 @@ def select(recipe: Recipe, folder: Path, say: Callable[[str], None]) -> Bundle:
     """Returns the acceptable checkpoint nearest the target rate; the later one on a tie."""
     with embedded(folder, CodeAccess()) as backends:
         ranked = []
-        for checkpoint in checkpoints(folder)[-recipe.candidates :]:
-            bundle = convert(PolicySource(source=str(checkpoint)))
+        saved = checkpoints(folder)
+        for end in range(len(saved))[-recipe.candidates :]:
+            checkpoint, bundle = saved[end], _averaged(saved[: end + 1][-recipe.averaged :])
             measured = _measure(recipe, bundle, backends, _CHOICE_SEED, recipe.trials)
             rates = [measurement.failure_rate for measurement in measured.values()]
             say(f"{checkpoint.name} fails on {' and '.join(f'{rate:.1%}' for rate in rates)}")
@@ -64,6 +68,15 @@ def select(recipe: Recipe, folder: Path, say: Callable[[str], None]) -> Bundle:
     plain = json.loads(json.dumps(provenance, default=_as_call))
     description = bundle.description.replace(provenance=plain)
     return replace(bundle, description=description)
+
+
+def _averaged(folders: list[Path]) -> Bundle:
+    loaded = [read_checkpoint(folder / "model.zip", trust_code=False) for folder in folders]
+    weights = [checkpoint.policy.state_dict() for checkpoint in loaded]
+    means = {name: torch.stack([each[name] for each in weights]).mean(0) for name in weights[0]}
+    loaded[-1].policy.load_state_dict(means)
+    bundle, statistics = export(loaded[-1]), folders[-1] / "vecnormalize.pkl"
+    return with_saved_statistics(bundle, statistics) if statistics.exists() else bundle
 
 
 def _as_call(make_env: "partial[object]") -> str:

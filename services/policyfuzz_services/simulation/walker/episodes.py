@@ -66,7 +66,7 @@ class Walkers(Episodes):
 
 @numba.njit(inline="always")
 def _effort(action: np.float32) -> np.float32:
-    return min(np.abs(action), np.float32(1))  # type: ignore[no-any-return]
+    return min(np.abs(action), np.float32(1))
 
 
 @numba.njit(cache=True)
