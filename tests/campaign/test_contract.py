@@ -9,6 +9,7 @@ from policyfuzz import Campaign
 from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.records import Outcome, Verdict
 from policyfuzz_services.core.spec import CampaignSpec, Resources
+from policyfuzz_services.metrics.directory import CampaignDirectory
 from tests.support.services import toy
 from tests.support.toys import line
 
@@ -143,3 +144,12 @@ def test_a_wrong_spec_creates_nothing(services, changes, message):
     with pytest.raises(SetupError, match=message):
         services.run(**spec(services, **changes))
     assert services.campaigns.summaries() == before
+
+
+@pytest.mark.parametrize(("settings", "checkpoint"), [({}, 4), ({"checkpoint": 30}, 30)])
+def test_the_default_pause_lies_within_the_episodes(local, settings, checkpoint):
+    env = line(horizon=100, inputs={"start": {"range": [0.51, 0.54], "option": "start"}})
+    strategy = {"strategy": "seqdivfuzz", "settings": {"seqdivfuzz": settings}}
+    summary = local.run(**spec(local, env=env, **strategy, tests=5, force=True))
+    stored = CampaignDirectory(local.root / summary.id).manifest.spec
+    assert stored.settings["seqdivfuzz"]["checkpoint"] == checkpoint

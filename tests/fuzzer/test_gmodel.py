@@ -75,7 +75,7 @@ def test_a_campaign_generates_more_inputs_where_final_states_are_rare():
         return lines(np.where(inputs > 0.75, np.sin(inputs * [1e3, 1e4]), 0))
 
     settings = {"novelty_weight": 30, "bins": 100, "round_size": 400, "first_steps": 100}
-    session = session_of("gmodel", settings | {"round_steps": 200, "learning_rate": 2e-3})
+    session = session_of("gmodel", settings | {"round_steps": 600, "learning_rate": 1e-3})
     play(session, 200, states=states)
     assert np.mean(session.ask(200).cases.inputs > 0.75) > 0.6
 

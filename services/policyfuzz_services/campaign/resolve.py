@@ -5,17 +5,22 @@ import platform
 from contextlib import suppress
 from datetime import datetime, timezone
 
+import numpy as np
+
 from policyfuzz_services.campaign.backends import Backends
+from policyfuzz_services.campaign.crew import Crew
+from policyfuzz_services.campaign.sampling import draw_cases
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.bundled import bundled_agents
 from policyfuzz_services.core.environment import EnvironmentInfo
 from policyfuzz_services.core.errors import LimitError, SetupError
-from policyfuzz_services.core.services import FuzzerSetup, Policies
+from policyfuzz_services.core.services import FuzzerSetup, Job, Plan, Policies
 from policyfuzz_services.core.spec import NO_POLICY, CampaignSpec, PolicySpec, ResolvedSpec
 from policyfuzz_services.core.summary import Manifest
 
 DEFAULT_SECONDS = 60.0
 _LEAST_BATCHES = 40
+_LENGTH_SAMPLES = 11
 _LEAST_LAG, _MOST_LAG = 3, 8
 _LIBRARIES = (
     "policyfuzz",
@@ -54,7 +59,7 @@ def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
         "initial_size": spec.initial_size or max(1, min(info.initial_size, expected_tests // 10)),
     }
     resolved = ResolvedSpec.model_validate(dict(spec) | settled)
-    plan = backends.fuzzer.plan(FuzzerSetup(spec=resolved, environment=info))
+    plan = _plan(resolved, info, backends)
     return Manifest(
         spec=resolved.replace(settings={resolved.strategy: plan.settings}),
         environment=info,
@@ -70,6 +75,23 @@ def library_versions() -> dict[str, str]:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[library] = importlib.metadata.version(library)
     return versions
+
+
+def _plan(spec: ResolvedSpec, info: EnvironmentInfo, backends: Backends) -> Plan:
+    """A pause that most episodes never reach is planned again, as if they ended at the horizon."""
+    plan = backends.fuzzer.plan(FuzzerSetup(spec=spec, environment=info))
+    if plan.needs.pause_step is None:
+        return plan
+    cases = draw_cases(backends.simulation, spec, _LENGTH_SAMPLES)
+    with Crew(backends.simulation, spec.workers or backends.workers) as crew:
+        results = crew.run(Job(env=spec.env.seen_by(spec.agent), policy=spec.agent, cases=cases))
+    lengths = results.steps[results.complete]
+    if len(lengths) and (median := int(np.median(lengths))) <= plan.needs.pause_step:
+        # A pause that the user set may lie beyond that horizon, and then stands.
+        with suppress(SetupError):
+            shorter = info.replace(horizon=median)
+            return backends.fuzzer.plan(FuzzerSetup(spec=spec, environment=shorter))
+    return plan
 
 
 def _batch_size(expected_tests: int, info: EnvironmentInfo) -> int:

@@ -31,6 +31,8 @@ class CampaignDirectory:
 
     @cached_property
     def manifest(self) -> Manifest:
+        if (self.path / "study.json").is_file():
+            raise NotFoundError(f"{self.path} is a study; use policyfuzz study or report on it.")
         if not self.manifest_file.is_file():
             raise NotFoundError(f"There is no campaign in {self.path}.")
         with _reading(self.manifest_file):

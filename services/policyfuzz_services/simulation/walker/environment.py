@@ -82,6 +82,8 @@ class BipedalWalker(Environment):
                 "qdfuzz": {"bounds": [[0.1376, 0.5332], [0.5793, 1.0496]]},
             },
         )
+        # Numba compiles on first use, which within a rollout could be taken for a hang.
+        self.start(Cases.of(self.info.input_space.low[None])).close()
 
     def start(self, cases: Cases) -> Episodes:
         return Walkers(cases, self.info.horizon)
