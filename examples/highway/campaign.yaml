@@ -1,4 +1,4 @@
-# In which traffic does a driver collide? Needs the highway extra, and runs about 3 tests a second.
+# In which traffic does a driver collide? Needs the highway extra.
 #   policyfuzz run examples/highway/campaign.yaml
 env:
   name: driving:make_highway

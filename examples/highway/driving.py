@@ -5,7 +5,7 @@ import highway_env
 
 gymnasium.register_envs(highway_env)
 
-IDLE, SLOWER = 1, 4
+FASTER, SLOWER = 3, 4
 
 
 def make_highway(density, lanes, render_mode=None):
@@ -16,7 +16,7 @@ def make_highway(density, lanes, render_mode=None):
 def tailgater(observation):
     """Each row after the first is another car: present, then x and y in shares of their range."""
     ahead = [x for present, x, y, *_ in observation[1:] if present and x > 0 and abs(y) < 0.1]
-    return SLOWER if ahead and min(ahead) < 0.15 else IDLE
+    return SLOWER if ahead and min(ahead) < 0.08 else FASTER
 
 
 def dawdler(observation):

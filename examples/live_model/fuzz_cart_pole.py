@@ -9,7 +9,7 @@ model = PPO("MlpPolicy", "CartPole-v1", seed=0).learn(8_000)
 campaign = policyfuzz.run(
     env=lambda: gymnasium.make("CartPole-v1"),
     agent=model,
-    inputs={"angle": {"range": [-0.2, 0.2], "state": 2}},
+    inputs={"angle": {"range": [-0.2, 0.2], "state": 2}, "spin": {"range": [-2, 2], "state": 3}},
     horizon=60,
     tests=500,
 )

@@ -38,7 +38,7 @@ def load_with_the_library(algorithm, path, env):
     given = {key: None for key in pickled if key not in ("policy_class", "policy_kwargs")}
     given |= {"observation_space": env.observation_space, "action_space": env.action_space}
     given |= {"learning_rate": 0.0, "clip_range": 0.0, "train_freq": 1, "buffer_size": 1}
-    return algorithm.load(path, custom_objects=given | {"target_entropy": "auto"})
+    return algorithm.load(path, custom_objects=given | {"target_entropy": 0.0})
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

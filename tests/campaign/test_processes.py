@@ -45,6 +45,8 @@ def stack(tmp_path_factory):
 
 def start_and_wait_for_a_checkpoint(out):
     command = [*COMMAND, "run", *SPEC, "--workers=1", f"--out={out}", "--json"]
+    # Under a shell's background job, the child would inherit that Ctrl-C is ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     process = psutil.Popen(command, stdout=subprocess.PIPE)
     while process.poll() is None:
         with suppress(SetupError):
@@ -68,6 +70,7 @@ def test_six_services_give_the_embedded_digest(cli, reference, stack):
 
 def test_a_killed_campaign_resumes_to_the_same_digest(cli, reference, tmp_path):
     process = start_and_wait_for_a_checkpoint(tmp_path / "out")
+    process.suspend()
     workers = process.children()
     assert "Another process" in cli("resume", "out", status=2).stderr
     process.kill()

@@ -12,7 +12,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(
-    ("example", "tests"), [("lunar_lander", 60), ("custom_environment", 300), ("highway", 30)]
+    ("example", "tests"), [("lunar_lander", 60), ("custom_environment", 300), ("highway", 16)]
 )
 def test_an_example_finds_valid_crashes_that_replay(cli, example, tests):
     file = EXAMPLES / example / "campaign.yaml"

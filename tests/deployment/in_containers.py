@@ -92,8 +92,6 @@ def test_a_walker_campaign_with_an_uploaded_agent_gives_the_embedded_digest(
     )
     (agent := tmp_path / "own.safetensors").write_bytes(own.to_bytes())
     options = {"env": "bipedal-walker", "agent": agent, "batch_size": 8, "force": True}
-    # The first step compiles the walker, which is slow on a busy machine.
-    options["step_timeout"] = 600
     summary = server.watch(server.submit(name="walker", tests=32, **options).id)
     assert (summary.status, summary.tests, summary.errors) == ("finished", 32, 0)
     assert all(episodes(container, "bipedal-walker") for container in stack.of("simulation"))
