@@ -36,7 +36,7 @@ class Batch:
             raise SetupError(f"{type(self).__name__} needs one row per episode, but has {sizes}.")
 
     def __len__(self) -> int:
-        return len(getattr(self, _names(type(self))[0]))
+        return len(getattr(self, self._names()[0]))
 
     def __getitem__(self, rows: Rows) -> Self:
         return type(self)(**{name: _take(column, rows) for name, column in self.columns().items()})
@@ -61,7 +61,12 @@ class Batch:
             yield from self[len(self) // 2 :].split(most_bytes)
 
     def columns(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _names(type(self))}
+        return {name: getattr(self, name) for name in self._names()}
+
+    @classmethod
+    @functools.cache
+    def _names(cls) -> list[str]:
+        return [field.name for field in fields(cls)]
 
     def _leaves(self) -> Iterator[tuple[str, Any]]:
         for name, column in self.columns().items():
@@ -69,11 +74,6 @@ class Batch:
                 yield from ((f"{name}.{key}", leaf) for key, leaf in column.items())
             elif column is not None:
                 yield name, column
-
-
-@functools.cache
-def _names(kind: type) -> list[str]:
-    return [field.name for field in fields(kind)]
 
 
 def _size(column: Any) -> int | None:
