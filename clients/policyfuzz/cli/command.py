@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import os
 import re
 import signal
 import sys
@@ -88,6 +89,8 @@ class _Command(click.Command):
 
 
 def _set_up_process(verbose: bool) -> None:
+    # Arrow's own allocator keeps a heap for each thread that has ever written a segment.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(message)s" if verbose else "%(message)s"
     )

@@ -5,7 +5,6 @@ Each imports only its own logic, which makes a restart quicker and a replica sma
 
 import functools
 import ipaddress
-import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -176,8 +175,6 @@ def _fuzzer(place: _Place) -> Server:
 
 
 def _metrics(place: _Place) -> Server:
-    # Arrow's own allocator keeps a heap for each thread that has ever written a segment.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     from policyfuzz_services.metrics.policies import PolicyFolder
     from policyfuzz_services.metrics.service import LocalMetrics
 
