@@ -2,7 +2,17 @@
 
 import click
 
-from policyfuzz.cli import campaigns, comparisons, operations, remote, serve, stored
+from policyfuzz.cli import (
+    campaigns,
+    comparisons,
+    diagnoses,
+    monitors,
+    operations,
+    remote,
+    repairs,
+    serve,
+    stored,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -16,7 +26,18 @@ def main() -> None:
     """
 
 
-for _module in (campaigns, stored, comparisons, remote, serve, operations):
-    for _command in vars(_module).values():
-        if isinstance(_command, click.Command):
+for _module in (
+    campaigns,
+    stored,
+    comparisons,
+    diagnoses,
+    repairs,
+    monitors,
+    remote,
+    serve,
+    operations,
+):
+    for _name, _command in vars(_module).items():
+        # The commands of a group have private names.
+        if isinstance(_command, click.Command) and not _name.startswith("_"):
             main.add_command(_command)

@@ -9,7 +9,7 @@ import click
 from policyfuzz.cli import options
 from policyfuzz.cli.command import Output, command
 from policyfuzz_services.core.errors import SetupError, suggest
-from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
+from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES, LISTENING
 
 
 def _setting(name: str, description: str, **details: Any) -> Callable[[options.F], options.F]:
@@ -44,6 +44,7 @@ def _peers(function: Callable[..., Output]) -> Callable[..., Output]:
     type=options.PATH,
     default="store",
 )
+@_setting("model", "Monitor: the file that monitor train wrote.", metavar="FILE", type=options.PATH)
 @_setting(
     "workers",
     "Simulation: worker processes. Campaign: rollouts at once for each. By default one per core.",
@@ -87,20 +88,20 @@ def serve(
     allow_text: tuple[str, ...],
     **settings: Any,
 ) -> Output:
-    """Run one SERVICE: campaign, simulation, agent, validation, fuzzer or metrics.
+    """Run one SERVICE: campaign, simulation, agent, validation, fuzzer, metrics or monitor.
 
     POLICYFUZZ_TOKEN sets the token. POLICYFUZZ_TLS_CERT, POLICYFUZZ_TLS_KEY and POLICYFUZZ_TLS_CA
     name the files for TLS.
     """
-    if service not in DEFAULT_ADDRESSES:
-        raise SetupError(f"There is no service {service!r}; {suggest(service, DEFAULT_ADDRESSES)}")
+    if service not in LISTENING:
+        raise SetupError(f"There is no service {service!r}; {suggest(service, LISTENING)}")
     from policyfuzz_services.core.logs import events, log_as_service
     from policyfuzz_services.simulation.allowance import Allowance
     from policyfuzz_services.wiring.served import Deployment, serving
 
     peers = {name: settings.pop(name) for name in DEFAULT_ADDRESSES if name in settings}
     deployment = Deployment(
-        listen=listen or DEFAULT_ADDRESSES[service],
+        listen=listen or LISTENING[service],
         addresses=peers,
         allowance=Allowance(environments=allow_env, text=allow_text),
         **settings,

@@ -40,6 +40,7 @@ class Deployment:
     listen: str
     addresses: Mapping[str, str]
     store: Path
+    model: Path | None = None
     workers: int | None = None
     at_once: int = 4
     patience: float = PATIENCE_SECONDS
@@ -183,6 +184,15 @@ def _metrics(place: _Place) -> Server:
     return place.serve(metrics_wire.serve, place.opened.enter_context(closing(metrics)))
 
 
+def _monitor(place: _Place) -> Server:
+    from policyfuzz_services.monitor import wire
+    from policyfuzz_services.monitor.service import LocalMonitoring
+
+    if place.deployment.model is None:
+        raise SetupError("Name the monitor to serve with --model; monitor train makes one.")
+    return place.serve(wire.serve, LocalMonitoring.from_file(place.deployment.model))
+
+
 _STARTERS = {
     "campaign": _campaign,
     "simulation": _simulation,
@@ -190,4 +200,5 @@ _STARTERS = {
     "validation": _validation,
     "fuzzer": _fuzzer,
     "metrics": _metrics,
+    "monitor": _monitor,
 }

@@ -1,0 +1,1 @@
+"""Commands that explain crashes and check for their return: triage and regress."""

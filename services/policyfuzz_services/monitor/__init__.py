@@ -1,0 +1,1 @@
+"""Learns to warn of a crash before it happens."""

@@ -1,0 +1,1 @@
+"""Trains an agent on its crashes, and measures whether it got better."""

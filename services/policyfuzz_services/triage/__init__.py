@@ -1,0 +1,1 @@
+"""Groups crashes into failure modes, and explains each."""
