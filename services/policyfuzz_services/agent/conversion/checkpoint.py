@@ -32,6 +32,7 @@ _LIBRARY_MODULES = {
     "torch.nn.modules.linear",
 }
 _TRAINING_ONLY = ("optimizer_class", "optimizer_kwargs")
+_VARIABLES = "pytorch_variables.pth"
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ def _read(path: Path, trust_code: bool) -> Checkpoint:
         _refuse_large(archive, path)
         data = json.loads(archive.read("data"))
         weights = _read_weights(archive.read("policy.pth"), path)
+        if _VARIABLES in archive.namelist():
+            data |= _read_weights(archive.read(_VARIABLES), path)
 
     def decode(key: str) -> Any:
         if not (isinstance(data[key], dict) and ":serialized:" in data[key]):
@@ -90,11 +93,15 @@ def _read(path: Path, trust_code: bool) -> Checkpoint:
 
 def plain_settings(attributes: dict[str, Any]) -> dict[str, Any]:
     """Keeps an algorithm's numbers, but not those that differ between two saves of one model."""
-    return {
+    settings: dict[str, Any] = {
         key: value
         for key, value in sorted(attributes.items())
         if isinstance(value, int | float) and math.isfinite(value) and key != "start_time"
     }
+    if isinstance(learned := attributes.get("log_ent_coef"), torch.Tensor):
+        # The library's way to say that the temperature is learned, and where it starts.
+        settings["ent_coef"] = f"auto_{learned.exp().item()}"
+    return settings
 
 
 def _refuse_large(archive: zipfile.ZipFile, path: Path) -> None:
@@ -111,7 +118,7 @@ def _read_weights(data: bytes, path: Path) -> dict[str, torch.Tensor]:
     if zipfile.is_zipfile(io.BytesIO(data)):
         _refuse_large(zipfile.ZipFile(io.BytesIO(data)), path)
     try:
-        return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
+        return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True) or {})
     except pickle.UnpicklingError as error:
         raise SetupError(f"The weights in {path} hold more than tensors; none was run.") from error
 

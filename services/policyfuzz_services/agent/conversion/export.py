@@ -47,7 +47,7 @@ def export(checkpoint: Checkpoint) -> Bundle:
     was_training = policy.training
     policy.set_training_mode(False)
     try:
-        actor = _Actor(policy, described)
+        actor = Actor(policy, described)
         large = sum(spec.nbytes for spec in described.observations) > _LARGE_OBSERVATION_BYTES
         description = Description(
             algorithm=algorithm,
@@ -62,14 +62,14 @@ def export(checkpoint: Checkpoint) -> Bundle:
             },
         )
         weights = {f"weights/{k}": v.cpu().numpy().copy() for k, v in policy.state_dict().items()}
-        bundle = Bundle(description, _trace(actor, described), weights)
+        bundle = Bundle(description, trace(actor, described), weights)
         _verify(bundle, policy, described)
     finally:
         policy.set_training_mode(was_training)
     return bundle
 
 
-class _Actor(torch.nn.Module):
+class Actor(torch.nn.Module):
     """From observations, states and noise to actions or scores, and next states."""
 
     def __init__(self, policy: BasePolicy, described: Spaces) -> None:
@@ -123,7 +123,7 @@ class _Actor(torch.nn.Module):
         return torch.minimum(torch.maximum(action, low), high)
 
 
-def _trace(actor: _Actor, described: Spaces) -> bytes:
+def trace(actor: Actor, described: Spaces) -> bytes:
     examples = {
         spec.name: torch.from_numpy(np.zeros((2, *spec.shape), dtype=spec.dtype))
         for spec in described.observations
@@ -202,7 +202,7 @@ def _algorithm(checkpoint: Checkpoint) -> str:
     return known or on_policy
 
 
-def _deterministic_because(actor: _Actor, algorithm: str) -> str | None:
+def _deterministic_because(actor: Actor, algorithm: str) -> str | None:
     if actor.distribution is None:
         return f"{algorithm} has no distribution over actions"
     if actor.described.action.kind == "multi_binary":
