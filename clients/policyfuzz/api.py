@@ -1,7 +1,7 @@
 """The functions of the Python API, which mirror the commands. docs/python.md shows them in use."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -57,7 +57,7 @@ def resume(
     """Continues a campaign. Functions that were passed to `run` are passed again, as then."""
     given = {"workers": workers, "memory_gigabytes": memory_gigabytes}
     resources = Resources.parse(given, "Invalid option")
-    summary = running.resume_here(Path(path), resources, _code(trust_code, live), progress)
+    summary = running.resume_here(Path(path), resources, stored_code(trust_code, live), progress)
     return _ended(Path(path), summary)
 
 
@@ -96,7 +96,7 @@ def replay(
     chosen = [] if video and ids is None else ids
     film = Path(video) if video else None
     workers = Resources.parse({"workers": workers}, "Invalid option").workers
-    return replaying.replay(Path(path), chosen, _code(trust_code, live), reruns, film, workers)
+    return replaying.replay(Path(path), chosen, stored_code(trust_code, live), reruns, film, workers)
 
 
 def study(
@@ -133,10 +133,11 @@ def report(*paths: Path | str, out: Path | str | None = None, exact: bool = Fals
     return reporting.report([Path(path) for path in paths], Path(out) if out else None, exact)
 
 
-def _code(trusted: bool, live: dict[str, Any]) -> CodeAccess:
+def stored_code(trusted: bool, live: dict[str, Any], others: Iterable[str] = ()) -> CodeAccess:
+    """What may run for a stored campaign. `others` are the caller's options, for the message."""
     known = ("env", "agent", "validator", "crash", "descriptor")
     for name in live.keys() - known:
-        raise SetupError(f"There is no option {name!r}; {suggest(name, known)}")
+        raise SetupError(f"There is no option {name!r}; {suggest(name, [*known, *others])}")
     return code_access(take_live_objects(live), trusted)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from policyfuzz_services.core.errors import InfrastructureError
+from policyfuzz_services.core.errors import InfrastructureError, SetupError
 
 PARTIAL = ".partial-"
 
@@ -36,6 +36,15 @@ def atomically(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, data: bytes) -> None:
     with atomically(path) as partial:
         partial.write_bytes(data)
+
+
+def refuse_unwritable(file: Path) -> None:
+    """For use before long work whose result goes to `file`."""
+    nearest = next(parent for parent in file.absolute().parents if parent.exists())
+    if file.is_dir() or not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise SetupError(
+            f"Cannot write {file}; it should be a file in a folder that you may change."
+        )
 
 
 def within(folder: Path, path: str) -> str:
