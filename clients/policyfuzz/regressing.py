@@ -1,0 +1,114 @@
+"""Checks a new agent against a stored campaign and that campaign's own agent."""
+
+from pathlib import Path
+from typing import Any
+
+from policyfuzz.api import stored_code
+from policyfuzz.setups import Setup
+from policyfuzz_services.agent.bundle import Bundle, Description
+from policyfuzz_services.agent.conversion.sources import convert, of_function, of_model
+from policyfuzz_services.campaign.crew import Crew
+from policyfuzz_services.core.code import LIVE, CodeAccess
+from policyfuzz_services.core.errors import ConflictError, SetupError
+from policyfuzz_services.core.files import refuse_unwritable, write_atomically
+from policyfuzz_services.core.spec import NO_POLICY, PolicySpec
+from policyfuzz_services.metrics.directory import CampaignDirectory
+from policyfuzz_services.triage.options import RegressOptions
+from policyfuzz_services.triage.record import TriageFolder
+from policyfuzz_services.triage.regression import Regression, compare
+from policyfuzz_services.wiring.embedded import embedded
+
+_NEW = f"{LIVE}new agent"
+
+
+def regress(
+    path: Path | str,
+    agent: Any,
+    *,
+    statistics: Path | str | None = None,
+    junit: Path | str | None = None,
+    workers: int | None = None,
+    trust_code: bool = False,
+    old_agent: Any = None,
+    **options: Any,
+) -> Regression:
+    """Runs a new agent on a campaign's stored cases, and tests whether it is the worse one.
+
+    Args:
+        agent: The new agent, in any form that `run` takes.
+        junit: An .xml file to write.
+        old_agent: The campaign's own agent, if that was passed to `run` as a function.
+        **options: `cases`, `crashes`, `passes`, `alpha`, `strict` and `seed`, and the other
+            functions that were passed to `run`.
+    """
+    settings = RegressOptions.taken_from(options)
+    code = stored_code(trust_code, options | {"agent": old_agent}, RegressOptions.model_fields)
+    directory = CampaignDirectory(Path(path))
+    old = directory.manifest.spec.agent
+    given = {"env": "stored", "agent": agent, "statistics": statistics, "workers": workers}
+    setup = Setup.of(None, given, trust_code)
+    file = _junit_file(Path(junit).expanduser()) if junit else None
+    old_bundle = directory.policies.get_policy(old.policy)
+    before = Bundle.from_bytes(old_bundle).description
+    new, bundle, live = _new_agent(setup, old, before)
+    remarks = []
+    if before.normalisation and bundle.graph and not bundle.description.normalisation:
+        remarks.append(
+            "The old agent has normalisation statistics and the new one has none; if it should, "
+            "name them with --statistics."
+        )
+    try:
+        triage = TriageFolder(directory.path).read()
+    except SetupError as error:
+        triage, remarks = None, [*remarks, str(error)]
+
+    code = CodeAccess(code.trusted, code.live | live)
+    with (
+        embedded(directory.path.parent, code, setup.stated.workers) as backends,
+        Crew(backends.simulation, backends.workers) as crew,
+    ):
+        backends.metrics.put_policy(old_bundle)
+        new = new.replace(policy=backends.metrics.put_policy(bundle.to_bytes()))
+        comparison = compare(directory, crew, new, settings, triage)
+    if file:
+        write_atomically(file, comparison.to_junit())
+    return comparison.regression.replace(remarks=remarks + comparison.regression.remarks)
+
+
+def _junit_file(file: Path) -> Path:
+    # No file of a campaign ends so, and thus none can be overwritten.
+    if file.suffix.lower() != ".xml" or file.is_dir():
+        raise ConflictError(f"{file} should be a file whose name ends in .xml, such as junit.xml.")
+    refuse_unwritable(file)
+    return file
+
+
+def _new_agent(
+    setup: Setup, old: PolicySpec, before: Description
+) -> tuple[PolicySpec, Bundle, dict[str, Any]]:
+    """What the user does not state about the new agent is as it was for the old one."""
+    named = setup.stated.agent
+    if named is None or named.source == NO_POLICY:
+        raise SetupError("Name the new agent with --agent.")
+    if named.wrappers is None and old.wrappers:
+        named = named.replace(wrappers=old.wrappers)
+    function = setup.code.live.get(named.source)
+    if function:
+        bundle = named.applied_to(of_function(_NEW))
+    elif named.source in setup.live:
+        bundle = named.applied_to(of_model(setup.live[named.source]))
+    else:
+        bundle = convert(named, setup.trust_code)
+        if bundle.description.function:
+            # The user named this code, which says nothing for code that the campaign names.
+            function, bundle = setup.code.load(bundle.description.function), of_function(_NEW)
+    now = bundle.description
+    if bundle.graph and not named.frame_stack and now.frame_stack < before.frame_stack:
+        bundle = named.replace(statistics=None, frame_stack=before.frame_stack).applied_to(bundle)
+    stochastic = old.stochastic and not now.deterministic_because
+    if "stochastic" in named.model_fields_set:
+        stochastic = named.stochastic
+    policy = PolicySpec(
+        policy="", source=named.source, stochastic=stochastic, wrappers=named.wrappers or []
+    )
+    return policy, bundle, {_NEW: function} if function else {}

@@ -1,0 +1,121 @@
+"""Triages a stored campaign, and replays the example of a mode."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from policyfuzz.api import stored_code
+from policyfuzz_services.campaign.crew import Crew
+from policyfuzz_services.core.code import CodeAccess
+from policyfuzz_services.core.errors import EpisodeError, SetupError
+from policyfuzz_services.core.files import refuse_unwritable
+from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.records import Outcome, Proposals, Tests, Verdict
+from policyfuzz_services.core.spec import Resources
+from policyfuzz_services.metrics.analysis.crashes import read_log
+from policyfuzz_services.metrics.directory import CampaignDirectory
+from policyfuzz_services.metrics.segments import to_table
+from policyfuzz_services.simulation.pool import PooledSimulation
+from policyfuzz_services.simulation.registry import make_environment
+from policyfuzz_services.triage.diagnosis import diagnose
+from policyfuzz_services.triage.options import TriageOptions
+from policyfuzz_services.triage.record import Triage, TriageFolder
+from policyfuzz_services.triage.shaking import shaking_simulation
+from policyfuzz_services.triage.shrinking import stated_nominal
+from policyfuzz_services.triage.trials import Trials
+from policyfuzz_services.triage.wording import replay_command
+from policyfuzz_services.wiring.embedded import cores
+
+
+class ExampleReplay(Model):
+    mode: int
+    case: str
+    outcome: str
+    verdict: str | None
+    steps: int
+    identical: bool
+    repeatable: bool
+    """Whether the environment promises identical episodes at all."""
+
+
+def triage(
+    path: Path | str, *, workers: int | None = None, trust_code: bool = False, **options: Any
+) -> Triage:
+    """Groups a campaign's crashes into failure modes, and stores them in its directory.
+
+    Args:
+        **options: `cases`, `reruns`, `noise`, `nominal` (values by coordinate name) and `seed`,
+            and the functions that were passed to `run`.
+    """
+    settings = TriageOptions.taken_from(options)
+    code = stored_code(trust_code, options, TriageOptions.model_fields)
+    workers = Resources.parse({"workers": workers}, "Invalid option").workers
+    directory, folder = CampaignDirectory(Path(path)), TriageFolder(Path(path))
+    stated_nominal(directory.manifest.environment.input_space, settings.nominal)
+    refuse_unwritable(folder.file)
+    log = read_log(directory)
+    found, pictures = Triage(tests=log.summary.tests), dict[str, bytes]()
+    if len(log.crashes):
+        with (
+            _trials(directory, code, workers or cores()) as trials,
+            closing(make_environment(trials.env, code)) as environment,
+        ):
+            found, pictures = diagnose(directory, log, trials, environment, settings)
+    folder.write(found, pictures)
+    names_code = directory.manifest.spec.names_code
+    commands = [replay_command(directory.path, mode, names_code) for mode in found.modes]
+    modes = [mode.replace(replay=own) for mode, own in zip(found.modes, commands, strict=True)]
+    return found.replace(modes=modes)
+
+
+def replay_mode(
+    path: Path | str,
+    mode: int,
+    *,
+    video: Path | str | None = None,
+    trust_code: bool = False,
+    **live: Any,
+) -> ExampleReplay:
+    """Runs the shrunk example of a stored mode again, and may film it beside the validator."""
+    directory, code = CampaignDirectory(Path(path)), stored_code(trust_code, live, ())
+    info, stored = directory.manifest.environment, TriageFolder(directory.path).read()
+    if stored is None:
+        raise SetupError(f"{path} has not been triaged; run policyfuzz triage on it first.")
+    if not 1 <= mode <= len(stored.modes):
+        raise SetupError(f"There is no mode {mode}; the triage found {len(stored.modes)}.")
+    if video:
+        from policyfuzz.video import film, refuse_unknown_format
+
+        refuse_unknown_format(Path(video))
+    example = stored.modes[mode - 1].example
+    with _trials(directory, code, 1) as trials:
+        results = trials.test(example.cases)
+        for error in trials.errors:
+            raise EpisodeError(error)
+        if video:
+            zero = np.zeros(1, dtype=np.int64)
+            lineage = dict.fromkeys(("phases", "origins", "generations", "roots", "parents"), zero)
+            proposals = Proposals(cases=example.cases, **lineage)
+            test = Tests(proposals=proposals, results=results, seconds=zero)
+            film(directory, to_table(test, info), trials.crew, code, Path(video))
+    same_path = f"{results.trajectory_hashes[0]:016x}" == example.trajectory_hash
+    return ExampleReplay(
+        mode=mode,
+        case=example.text,
+        outcome=Outcome(results.outcomes[0]).name.lower(),
+        verdict=Verdict(results.verdicts[0]).name.lower() if results.crashed[0] else None,
+        steps=results.steps[0],
+        identical=same_path and results.crashed[0],
+        repeatable=info.repeatable,
+    )
+
+
+@contextmanager
+def _trials(directory: CampaignDirectory, code: CodeAccess, workers: int) -> Iterator[Trials]:
+    factory = functools.partial(shaking_simulation, directory.policies_folder.absolute(), code)
+    with closing(PooledSimulation(factory, workers)) as pool, Crew(pool, workers) as crew:
+        yield Trials(directory.manifest, crew)

@@ -1,0 +1,155 @@
+"""What a triage found, and how it is kept in the campaign directory. See docs/triage.md."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from pydantic import Field
+
+from policyfuzz_services.core.errors import SetupError, describe
+from policyfuzz_services.core.files import write_atomically
+from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.records import Cases
+from policyfuzz_services.triage.rules import Rule
+
+FORMAT = 1
+_PICTURES = "mode-*"
+
+
+class Share(Model):
+    count: int
+    of: int
+
+    @property
+    def rate(self) -> float:
+        return self.count / self.of if self.of else 0.0
+
+
+class Trigger(Model):
+    """Where a mode's crashes lie, and what happens there."""
+
+    text: str
+    rule: Rule
+    covers: Share
+    """The mode's stored crashes that the rule holds for."""
+    breadth: Share
+    """The random inputs that it holds for."""
+    crashes: Share
+    same_mode: Share
+    """With `crashes`, on fresh cases that the rule holds for."""
+
+
+class Trait(Model):
+    """A state value that sets a mode's last steps apart."""
+
+    index: int
+    mean: float
+    ordinary: float
+    """Its mean in random episodes."""
+
+
+class Example(Model):
+    """A stored crash, shrunk."""
+
+    test: int
+    input: list[float]
+    env_seed: int
+    text: str
+    off_nominal_before: int
+    off_nominal: list[str]
+    """The coordinates that still differ from the nominal input."""
+    verdict: str
+    steps: int
+    trajectory_hash: str
+
+    @property
+    def cases(self) -> Cases:
+        return Cases.of(np.array([self.input]), self.env_seed)
+
+
+class Mode(Model):
+    number: int
+    """Its rank: 1 is the one most worth fixing."""
+    unique_crashes: int
+    distinct_crashes: int
+    steps: int
+    """The median length of its episodes."""
+    traits: list[Trait]
+    trigger: Trigger | None
+    base: Share
+    """Random cases that end in this mode."""
+    rate: float
+    """The estimated share of random cases that do, from all the fresh cases."""
+    sturdiness: Share
+    """Reruns with noise on the actions that still crash."""
+    example: Example
+    replay: str = ""
+    """The command that runs the example. It names the directory, so it is not stored."""
+    picture: str = Field(pattern=r"^mode-[0-9a-f]+\.(gif|png)$")
+    tests: list[int]
+    """The ids of the crashes that were grouped into it."""
+
+
+class Triage(Model):
+    format: int = FORMAT
+    tests: int
+    """The campaign's length when it was triaged."""
+    unique_crashes: int = 0
+    grouped: int = 0
+    """How many of them were examined; if not all, the modes' counts are estimates."""
+    base: Share = Share(count=0, of=0)
+    """Fresh random cases that crash."""
+    noise: float = 0.0
+    nominal: str = ""
+    episodes: int = 0
+    """How many the agent ran for this triage."""
+    errors: int = 0
+    remarks: list[str] = Field(default_factory=list)
+    modes: list[Mode] = Field(default_factory=list)
+
+
+class TriageFolder:
+    def __init__(self, campaign: Path) -> None:
+        self.path = campaign / "triage"
+        self.file = self.path / "triage.json"
+
+    def read(self) -> Triage | None:
+        if not self.file.exists():
+            return None
+        try:
+            document = json.loads(self.file.read_bytes())
+            if document["format"] > FORMAT:
+                raise SetupError(
+                    f"{self.file} was written by a newer policyfuzz; upgrade to use it."
+                )
+            return Triage.model_validate(document)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise self._damaged(self.file, error) from error
+
+    def picture(self, mode: Mode) -> bytes:
+        try:
+            return (self.path / mode.picture).read_bytes()
+        except OSError as error:
+            raise self._damaged(self.path / mode.picture, error) from error
+
+    def write(self, triage: Triage, pictures: Mapping[str, bytes]) -> None:
+        """The earlier triage stays whole until the new JSON replaces it."""
+        for name, data in pictures.items():
+            write_atomically(self.path / name, data)
+        text = triage.model_dump_json(exclude={"modes": {"__all__": {"replay"}}})
+        write_atomically(self.file, text.encode())
+        for file in self.path.glob(_PICTURES):
+            if file.name not in pictures:
+                file.unlink(missing_ok=True)
+
+    @staticmethod
+    def _damaged(file: Path, error: Exception) -> SetupError:
+        return SetupError(
+            f"{file} is missing or damaged ({describe(error):.100}); run policyfuzz triage again."
+        )
+
+
+def picture_name(data: bytes, suffix: str) -> str:
+    return _PICTURES.replace("*", hashlib.sha256(data).hexdigest()[:12]) + suffix

@@ -1,0 +1,31 @@
+import pytest
+
+import policyfuzz
+from policyfuzz.triaging import triage
+from tests.triage import hazards
+
+
+@pytest.fixture(scope="session")
+def planted(tmp_path_factory):
+    """The folder of a campaign on the toy, and its triage."""
+    out = tmp_path_factory.mktemp("planted") / "it's here"
+    policyfuzz.run(
+        env=hazards.env(),
+        agent=hazards.named("rash"),
+        validator=hazards.named("careful"),
+        strategy="random",
+        env_seed="vary",
+        tests=1_200,
+        workers=1,
+        out=out,
+    )
+    return out, triage(out, cases=250, nominal={"wind": 0.5}, workers=1, trust_code=True)
+
+
+@pytest.fixture(scope="session")
+def car(tmp_path_factory):
+    out = tmp_path_factory.mktemp("car")
+    policyfuzz.run(
+        env="mountain-car", tests=600, batch_size=600, strategy="random", workers=1, out=out
+    )
+    return out

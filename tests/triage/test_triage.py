@@ -1,0 +1,168 @@
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import policyfuzz
+from policyfuzz.triaging import triage
+from policyfuzz_services.metrics.report.page import Page
+from policyfuzz_services.triage import evidence
+from policyfuzz_services.triage.section import triage_section
+from tests.support import toys
+from tests.triage import hazards
+
+
+def conditions(mode):
+    (clause,) = mode.trigger.rule.clauses
+    return {condition.coordinate: condition for condition in clause}
+
+
+def html_of(campaign, tmp_path):
+    page = Page(title="", finding=[], cautions=[], sections=[triage_section(campaign)])
+    page.write(tmp_path / "page.html", tmp_path / "tables")
+    return (tmp_path / "page.html").read_text()
+
+
+def test_three_planted_regions_give_three_modes_and_their_rules(planted):
+    band, corner, box = map(conditions, planted[1].modes)
+    assert (set(band), set(corner), set(box)) == ({"x"}, {"x", "surface"}, {"x", "load"})
+    # The unavoidable crashes from 0.2 to 0.25 end alike, and must not widen the band.
+    assert (band["x"].low, band["x"].high) == pytest.approx((0.1, 0.2), abs=0.01)
+    assert (corner["x"].low, corner["x"].high) == (pytest.approx(0.8, abs=0.01), None)
+    assert corner["surface"].labels == [hazards.HOSTILE]
+    assert (box["x"].low, box["x"].high) == pytest.approx((0.3, 0.6), abs=0.01)
+    assert str(box["load"]) == "load at least 5"
+
+
+def test_rates_on_fresh_cases_are_those_of_the_planted_regions(planted):
+    folder, found = planted
+    assert [mode.rate for mode in found.modes] == pytest.approx([0.1, 0.2 / 3, 0.15], abs=0.015)
+    assert found.base.rate == pytest.approx(0.367, abs=0.06)
+    assert all(
+        m.trigger.same_mode.of == 250 and m.trigger.same_mode.rate > 0.95 for m in found.modes
+    )
+    total = policyfuzz.Campaign(folder).summary.unique_crashes
+    assert sum(mode.unique_crashes for mode in found.modes) == total
+
+
+def test_the_commonest_mode_ranks_last_because_noise_removes_it(planted):
+    modes = planted[1].modes
+    assert [mode.sturdiness.rate for mode in modes] == [1, 1, 0]
+    assert modes[2].unique_crashes > modes[0].unique_crashes
+
+
+def test_examples_are_shrunk_as_far_as_the_validator_still_succeeds(planted):
+    band, corner, box = (mode.example for mode in planted[1].modes)
+    assert {band.verdict, corner.verdict, box.verdict} == {"valid"}
+    assert [e.off_nominal for e in (band, corner, box)] == [["x"], ["x", "surface"], ["load"]]
+    assert band.input[:3] == [pytest.approx(0.2, abs=0.005), 0.5, 4]
+    assert corner.input[0] == pytest.approx(0.8, abs=0.01)
+    assert box.input[:3] == [0.5, 0.5, 5]
+
+
+def test_the_printed_command_replays_the_example_and_notices_a_change(cli, planted):
+    folder, found = planted
+    assert "identical" in cli(*shlex.split(found.modes[1].replay)[1:]).stdout
+    stored = Path(shutil.copytree(folder, "copy"), "triage/triage.json")
+    document = json.loads(stored.read_text())
+    document["modes"][0]["example"]["input"][0] = 0.27
+    stored.write_text(json.dumps(document))
+    replayed = cli("triage", "copy", "--replay=1", "--trust-code", "--json", status=1).json
+    assert replayed["outcome"] == "pass"
+
+
+def test_the_report_embeds_a_picture_for_each_mode_and_keeps_labels_as_text(planted, tmp_path):
+    html = html_of(planted[0], tmp_path)
+    assert html.count("data:image/png;base64,") == 3
+    assert "&lt;i&gt;ice &amp; \\x07" in html
+    assert "<i>" not in html
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:99], "run policyfuzz triage again"),
+        (lambda text: text.replace('"format":1', '"format":2'), "newer policyfuzz"),
+        (lambda text: text.replace('"picture":"', '"picture":"../triage/'), "damaged"),
+        (lambda text: text.replace('"tests":1200', '"tests":900'), "has gone on since"),
+    ],
+)
+def test_the_report_says_when_a_triage_is_unusable_or_old(planted, tmp_path, change, message):
+    copy = shutil.copytree(planted[0], tmp_path / "copy")
+    stored = copy / "triage/triage.json"
+    stored.write_text(change(stored.read_text()))
+    assert message in html_of(copy, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--cases=0"], "'cases' should be greater than 0"),
+        (["--noise=2"], "'noise' should be less than or equal to 1"),
+        (["--nominal=wind"], "NAME=VALUE"),
+        (["--nominal=wnd=0"], "did you mean 'wind'"),
+        (["--nominal=load=0.5"], "a whole number from 0 to 9"),
+        (["--nominal=surface=tat"], "did you mean 'tar'"),
+        (["--replay=4"], "the triage found 3"),
+        (["--replay=1", "--seed=3"], "does not go with --seed"),
+        (["--video=a.gif"], "name that with --replay"),
+        (["--workers=1"], "--trust-code"),
+    ],
+)
+def test_bad_input_is_refused_and_the_stored_triage_stays(cli, planted, arguments, message):
+    before = {file: file.read_bytes() for file in (planted[0] / "triage").iterdir()}
+    assert message in cli("triage", planted[0], *arguments, status=2).stderr
+    assert {file: file.read_bytes() for file in (planted[0] / "triage").iterdir()} == before
+
+
+def test_counts_are_estimated_from_a_sample_and_unstored_states_are_recomputed(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(evidence, "_MOST", 30)
+    live = {"agent": lambda observation: [0.0], "workers": 1}
+    options = {"tests": 400, "keep_megabytes": 0, "out": tmp_path}
+    total = policyfuzz.run(env=hazards.env(inputs={}), **live, **options).summary.unique_crashes
+    found = triage(tmp_path, cases=40, trust_code=True, **live)
+    (mode,) = found.modes
+    assert found.grouped == len(mode.tests) == 30 < total == mode.unique_crashes
+    # Nothing can be said of a bare seed, or shrunk in it.
+    assert (mode.trigger, mode.example.off_nominal, mode.example.verdict) == (None, [], "unchecked")
+
+
+def test_one_crash_is_one_mode_and_none_is_none(cli):
+    options = {"env": toys.line(), "strategy": "random", "workers": 1, "tests": 3, "force": True}
+    campaign = policyfuzz.run(**options, agent=toys.named("bold"), out="one")
+    assert campaign.summary.crashes == 1
+    text = cli("triage", "one", "--cases=20", "--workers=1", "--trust-code").stdout
+    assert "1 failure mode in 1 unique crash" in text
+    assert "no rule" in text
+    policyfuzz.run(**options, agent=toys.named("timid"), out="none")
+    assert cli("triage", "none", "--json").json["modes"] == []
+    assert triage_section(Path("none")) is None
+
+
+def test_the_rules_cover_the_failing_band_of_the_zoos_mountain_car(cli, third_party):
+    policyfuzz.run(
+        env="mountain-car",
+        agent=str(third_party / "zoo/dqn/MountainCar-v0_1"),
+        inputs={"position": {"range": [-1.2, 0.6]}},
+        strategy="random",
+        tests=4_000,
+        batch_size=1_000,
+        workers=1,
+        out="zoo",
+    )
+    modes = triage("zoo", cases=100, workers=1).modes
+    space = policyfuzz.Campaign("zoo")._directory.manifest.environment.input_space
+    positions = np.linspace(-1.2, 0.6, 18_001)
+    inputs = np.column_stack([positions, 0 * positions])
+    covered = np.any([m.trigger.rule.holds(inputs, space) for m in modes if m.trigger], axis=0)
+    band = (positions > -0.684) & (positions < -0.638)
+    assert covered[band].mean() > 0.9
+    assert covered[~band].sum() < 0.1 * band.sum()
+    with Image.open(f"zoo/triage/{modes[0].picture}") as clip:
+        assert clip.n_frames > 20
