@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from policyfuzz import Campaign
 from policyfuzz_services.core.records import Outcome
 from policyfuzz_services.fuzzer.models.behaviour import BehaviourMap
 from tests.fuzzer.scripted import SQUARE, play, session_of
@@ -70,3 +71,10 @@ def test_a_single_occupied_cell_is_remarked_on():
     play(session, 10)
     play(session, 10)
     assert "one cell" in session.snapshot().remarks[0]
+
+
+def test_the_bundled_walkers_gait_spreads_over_the_grid(cli):
+    sizes = ("--tests", 60, "--initial-size", 20, "--batch-size", 20, "--horizon", 60)
+    flags = ("--strategy", "qdfuzz", "--validator", "none", "--workers", 1, "--out", "walk")
+    cli("run", "--env", "bipedal-walker", *sizes, *flags)
+    assert len(set(Campaign("walk").tests()["parent"].drop_null().to_pylist())) > 8

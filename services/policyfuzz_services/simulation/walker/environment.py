@@ -79,7 +79,6 @@ class BipedalWalker(Environment):
                     "far_above": 10,
                 },
                 "gmodel": {"state_bounds": [-5, 5]},
-                "qdfuzz": {"bounds": [[0.1376, 0.5332], [0.5793, 1.0496]]},
             },
         )
         # Numba compiles on first use, which within a rollout could be taken for a hang.
