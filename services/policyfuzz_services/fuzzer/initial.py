@@ -1,9 +1,16 @@
 """The initial phase: a corpus of random inputs, then a probe of each that is worth one."""
 
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.records import Origin, Phase, Proposals
 from policyfuzz_services.fuzzer.entries import Entries
 from policyfuzz_services.fuzzer.issuer import Issuer
-from policyfuzz_services.fuzzer.strategy import Notes
+
+Notes: TypeAlias = dict[str, Any]
+"""What a strategy wants back with a batch, such as its parents. `core.state` must save it."""
 
 
 class InitialPhase:
@@ -40,6 +47,26 @@ class InitialPhase:
             self._in_flight += 1
             return self._issuer.mutants(parents, Phase.INITIAL, Origin.PROBE), {"parents": parents}
         return (self._issuer.nothing(), {}) if self.waiting else None
+
+    def adopt(self, proposals: Proposals) -> tuple[Array, Notes]:
+        """Takes a batch of another's initial phase in place of its own, to be told at once.
+
+        Returns:
+            The rows that it would have asked for, and their notes.
+        """
+        rows, notes = np.arange(len(proposals)), {}
+        if proposals.origins[0] == Origin.PROBE:
+            if not self._unprobed:
+                return rows[:0], {}
+            wanted = np.isin(self._unprobed.ids, proposals.parents)
+            notes["parents"], self._unprobed = self._unprobed[wanted], self._unprobed[~wanted]
+            rows = rows[np.isin(proposals.parents, notes["parents"].ids)]
+        self._in_flight += bool(len(rows))
+        return rows, notes
+
+    def close(self) -> None:
+        """Ends an adopted phase, whatever it would still have asked for."""
+        self._missing, self._unprobed = 0, None
 
     def tell(self, proposals: Proposals) -> None:
         """Takes note of a told batch, its own or not."""

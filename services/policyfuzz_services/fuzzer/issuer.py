@@ -62,13 +62,28 @@ class Issuer:
         cases = Cases.concatenate(parts)
         return self._issue(cases.inputs, cases.env_seeds, phase, Origin.RANDOM, generation)
 
+    def drafts(self, parents: Entries) -> Array:
+        """Returns a mutant of each parent's input, without issuing it."""
+        return self._mutation(parents.inputs, self._rng)
+
+    def is_new(self, inputs: Array, env_seeds: Array | None = None) -> Array:
+        """Marks the cases not yet issued. With no seeds, they get what a fresh case would."""
+        if env_seeds is None and self._spec.vary_env_seed:
+            return np.ones(len(inputs), dtype=bool)
+        seeds = self._env_seeds(len(inputs), self._rng) if env_seeds is None else env_seeds
+        return ~self._seen.contains(hash_rows(inputs, seeds))
+
     def mutants(
-        self, parents: Entries, phase: Phase = Phase.SEARCH, origin: Origin = Origin.MUTANT
+        self,
+        parents: Entries,
+        phase: Phase = Phase.SEARCH,
+        origin: Origin = Origin.MUTANT,
+        drafts: Array | None = None,
     ) -> Proposals:
         """Issues one mutant of each parent. A repeat is redrawn up to 99 times, then kept."""
-        inputs = parents.inputs.copy()
-        repeats = np.arange(len(parents))
-        for _ in range(1 + _REDRAWS):
+        inputs = self.drafts(parents) if drafts is None else drafts.copy()
+        repeats = np.flatnonzero(~self._seen.add(hash_rows(inputs, parents.env_seeds)))
+        for _ in range(_REDRAWS):
             if not len(repeats):
                 break
             inputs[repeats] = self._mutation(parents.inputs[repeats], self._rng)

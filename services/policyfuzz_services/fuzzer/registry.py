@@ -1,5 +1,6 @@
 """Builds the strategy that a spec names."""
 
+from collections.abc import Mapping
 from importlib.metadata import EntryPoint
 from typing import Any
 
@@ -18,6 +19,8 @@ _BUILT_IN = {
     "gmodel": f"{_PACKAGE}.gmodel:GModel",
     "seqdivfuzz": f"{_PACKAGE}.seqdivfuzz:SeqDivFuzz",
     "qdfuzz": f"{_PACKAGE}.qdfuzz:QdFuzz",
+    "screening": f"{_PACKAGE}.screening:Screening",
+    "portfolio": f"{_PACKAGE}.portfolio:Portfolio",
 }
 
 
@@ -26,22 +29,15 @@ def strategies() -> dict[str, EntryPoint]:
 
 
 def make_strategy(setup: FuzzerSetup, issuer: Issuer) -> Strategy[Any]:
-    spec, environment, known = setup.spec, setup.environment, strategies()
-    for name in (spec.strategy, *spec.settings):
-        if name not in known:
-            raise SetupError(f"There is no strategy {name!r}; {suggest(name, known)}")
-    name = spec.strategy
-    try:
-        kind: type[Strategy[Any]] = known[name].load()
-    except Exception as error:
-        raise SetupError(f"Cannot load the strategy {name!r}: {describe(error)}.") from error
-    if kind.needs_coordinates and not environment.input_space.mutable.any():
+    spec, environment, name = setup.spec, setup.environment, setup.spec.strategy
+    for other in spec.settings:
+        _entry(other)
+    if _kind(name).needs_coordinates and not environment.input_space.mutable.any():
         raise SetupError(
             f"The strategy {name!r} searches near earlier inputs, but the input of "
             f"{spec.env.name!r} is only a seed or cannot vary; declare env.inputs in a campaign "
             "file, or use --strategy random."
         )
-    given = environment.strategy_settings.get(name, {}) | spec.settings.get(name, {})
     context = Context(
         environment=environment,
         issuer=issuer,
@@ -49,4 +45,26 @@ def make_strategy(setup: FuzzerSetup, issuer: Issuer) -> Strategy[Any]:
         batch_size=spec.batch_size,
         initial_size=spec.initial_size,
     )
+    return build(name, spec.settings.get(name, {}), context)
+
+
+def build(name: str, settings: Mapping[str, Any], context: Context) -> Strategy[Any]:
+    """`settings` override the environment's own for this strategy."""
+    kind = _kind(name)
+    given = context.environment.strategy_settings.get(name, {}) | dict(settings)
     return kind(context, kind.settings_type.parse(given, f"The settings of {name!r}"))
+
+
+def _entry(name: str) -> EntryPoint:
+    if name not in (known := strategies()):
+        raise SetupError(f"There is no strategy {name!r}; {suggest(name, known)}")
+    return known[name]
+
+
+def _kind(name: str) -> type[Strategy[Any]]:
+    entry = _entry(name)
+    try:
+        kind: type[Strategy[Any]] = entry.load()
+    except Exception as error:
+        raise SetupError(f"Cannot load the strategy {name!r}: {describe(error)}.") from error
+    return kind

@@ -10,7 +10,6 @@ from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.model import Count, Model
 from policyfuzz_services.core.records import Needs, Origin, Proposals, Results, Trajectories
 from policyfuzz_services.fuzzer.entries import Endings
-from policyfuzz_services.fuzzer.initial import InitialPhase
 from policyfuzz_services.fuzzer.slots import SlotPool
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
 
@@ -24,13 +23,12 @@ SettingsT = TypeVar("SettingsT", bound=SlotSettings)
 
 
 class SlotSearch(Strategy[SettingsT]):
-    saved: ClassVar[tuple[str, ...]] = ("_initial", "_pool", "_refills")
+    saved: ClassVar[tuple[str, ...]] = ("_pool", "_refills")
     only_passes_start: ClassVar[bool]
     """Whether an initial input that does not pass is replaced by another."""
 
     def __init__(self, context: Context, settings: SettingsT) -> None:
         super().__init__(context, settings)
-        self._initial = InitialPhase(self.issuer, context.initial_size)
         self._pool = SlotPool(settings.tries)
         self._refills = 0
         # The last few slots would run in tiny batches, and can last long, so a refill joins them.
@@ -55,14 +53,14 @@ class SlotSearch(Strategy[SettingsT]):
         return Needs(trajectories="all")
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
-        if batch := self._initial.ask(count):
+        if batch := self.initial.ask(count):
             return batch
         if not (parents := self._pool.select(count, self.rng)):
             return self.issuer.nothing(), {}
         return self.issuer.mutants(parents), {"parents": parents}
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
-        self._initial.tell(proposals)
+        self.initial.tell(proposals)
         told = Endings.of(proposals, results)
         if proposals.origins[0] == Origin.RANDOM:
             self._tell_corpus(told, results)
@@ -73,18 +71,18 @@ class SlotSearch(Strategy[SettingsT]):
         else:
             self._tell_children(notes["parents"], told, results)
         refill = self.settings.when_empty == "refill"
-        if refill and self._initial.over and len(self._pool) < self._fewest_slots:
-            self._initial.extend(self.context.initial_size)
+        if refill and self.initial.over and len(self._pool) < self._fewest_slots:
+            self.initial.extend(self.context.initial_size)
             self._refills += 1
 
     def _tell_corpus(self, told: Endings, results: Results) -> None:
         assert results.trajectories is not None
         kept = results.passed if self.only_passes_start else results.complete
         if self.only_passes_start:
-            self._initial.extend(int((~kept).sum()))
+            self.initial.extend(int((~kept).sum()))
         if kept.any():
             self.learn_corpus(told[kept], results.trajectories[kept], first=not self._refills)
-            self._initial.probe(told[kept])
+            self.initial.probe(told[kept])
 
     def _tell_children(self, parents: Endings, children: Endings, results: Results) -> None:
         assert results.trajectories is not None

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Generic, TypeAlias, TypeVar
+from typing import Annotated, ClassVar, Generic, TypeVar
 
 import numpy as np
 from pydantic import AfterValidator, Field
@@ -11,11 +11,11 @@ from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.environment import EnvironmentInfo
 from policyfuzz_services.core.model import Count, Model, Real
 from policyfuzz_services.core.records import Needs, Prefixes, Proposals, Results
+from policyfuzz_services.fuzzer.initial import InitialPhase
+from policyfuzz_services.fuzzer.initial import Notes as Notes
 from policyfuzz_services.fuzzer.issuer import Issuer
 
 SettingsT = TypeVar("SettingsT", bound=Model)
-Notes: TypeAlias = dict[str, Any]
-"""What a strategy wants back with a batch, such as its parents. `core.state` must save it."""
 
 
 def _rising(bounds: list[float]) -> list[float]:
@@ -51,7 +51,7 @@ class Strategy(ABC, Generic[SettingsT]):
     needs_coordinates: ClassVar[bool] = True
     """Whether it relies on nearby inputs behaving alike, which is not so for a bare seed."""
 
-    saved: ClassVar[tuple[str, ...]] = ("rng",)
+    saved: ClassVar[tuple[str, ...]] = ("rng", "initial")
 
     def __init__(self, context: Context, settings: SettingsT) -> None:
         self.context = context
@@ -59,6 +59,8 @@ class Strategy(ABC, Generic[SettingsT]):
         self.issuer = context.issuer
         self.space = context.environment.input_space
         self.rng = np.random.default_rng([context.seed, 0])
+        self.initial = InitialPhase(context.issuer, context.initial_size)
+        """For a strategy that wants one. It asks this first, and tells it every batch."""
 
     @property
     def needs(self) -> Needs:

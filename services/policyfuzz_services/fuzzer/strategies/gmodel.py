@@ -37,14 +37,14 @@ class GModelSettings(Model):
 class GModel(Strategy[GModelSettings]):
     settings_type = GModelSettings
     saved = (
-        *("_initial", "_generator", "_grid", "_visits", "_buffer"),
+        *("_generator", "_grid", "_visits", "_buffer"),
         *("_round", "_generated", "_random_left"),
     )
 
     def __init__(self, context: Context, settings: GModelSettings) -> None:
         self._round_size = settings.round_size or max(_LEAST_ROUND, context.batch_size)
         super().__init__(context, settings.replace(round_size=self._round_size))
-        self._initial = InitialPhase(self.issuer, self._round_size // 2)
+        self.initial = InitialPhase(self.issuer, self._round_size // 2)
         self._generator = InputGenerator(self.space, settings.learning_rate, self.rng)
         self._grid = Grid(settings.bins)
         self._visits = Visits()
@@ -54,7 +54,7 @@ class GModel(Strategy[GModelSettings]):
         self._random_left = 0
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
-        if batch := self._initial.ask(count):
+        if batch := self.initial.ask(count):
             return batch
         if not (len(self._generated) or self._random_left):
             self._begin_round()
@@ -68,7 +68,7 @@ class GModel(Strategy[GModelSettings]):
         return (proposals, {}) if len(proposals) else self.ask(count)
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
-        self._initial.tell(proposals)
+        self.initial.tell(proposals)
         complete = results.complete
         self._buffer.append(
             inputs=proposals.cases.inputs[complete], final_states=results.final_states[complete]

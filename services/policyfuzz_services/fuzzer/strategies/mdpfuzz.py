@@ -6,21 +6,19 @@ from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.model import Model
 from policyfuzz_services.core.records import Origin, Proposals, Results
 from policyfuzz_services.fuzzer.entries import Entries, GrowingColumns
-from policyfuzz_services.fuzzer.initial import InitialPhase
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
 
 
 class MdpFuzz(Strategy[Model]):
-    saved = ("_initial", "_pool", "_cumulative")
+    saved = ("_pool", "_cumulative")
 
     def __init__(self, context: Context, settings: Model) -> None:
         super().__init__(context, settings)
-        self._initial = InitialPhase(self.issuer, context.initial_size)
         self._pool = GrowingColumns()
         self._cumulative = GrowingColumns()
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
-        if batch := self._initial.ask(count):
+        if batch := self.initial.ask(count):
             return batch
         if not len(self._pool):
             return self.issuer.nothing(), {}
@@ -28,11 +26,11 @@ class MdpFuzz(Strategy[Model]):
         return self.issuer.mutants(parents), {"parents": parents}
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
-        self._initial.tell(proposals)
+        self.initial.tell(proposals)
         told = Entries.of(proposals, results)
         origin = proposals.origins[0]
         if origin == Origin.RANDOM:
-            self._initial.probe(told[results.complete])
+            self.initial.probe(told[results.complete])
             return
         parents: Entries = notes["parents"]
         weights = self._sensitivity(parents, told) * results.complete

@@ -9,7 +9,6 @@ from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.model import Count, Model
 from policyfuzz_services.core.records import Needs, Phase, Proposals, Results
 from policyfuzz_services.fuzzer.entries import Entries, GrowingColumns
-from policyfuzz_services.fuzzer.initial import InitialPhase
 from policyfuzz_services.fuzzer.models.behaviour import AXES, BehaviourMap
 from policyfuzz_services.fuzzer.strategy import Context, Interval, Notes, Strategy
 
@@ -21,11 +20,10 @@ class QdFuzzSettings(Model):
 
 class QdFuzz(Strategy[QdFuzzSettings]):
     settings_type = QdFuzzSettings
-    saved = ("_initial", "_corpus", "_map", "_elites", "_cells")
+    saved = ("_corpus", "_map", "_elites", "_cells")
 
     def __init__(self, context: Context, settings: QdFuzzSettings) -> None:
         super().__init__(context, settings)
-        self._initial = InitialPhase(self.issuer, context.initial_size)
         self._corpus = GrowingColumns()
         self._map = BehaviourMap(settings.bins, settings.bounds)
         self._elites: Entries | None = None
@@ -36,7 +34,7 @@ class QdFuzz(Strategy[QdFuzzSettings]):
         return Needs(descriptors=True)
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
-        if batch := self._initial.ask(count):
+        if batch := self.initial.ask(count):
             return batch
         if len(self._corpus):
             corpus, self._corpus = self._corpus.take(slice(None)), GrowingColumns()
@@ -50,7 +48,7 @@ class QdFuzz(Strategy[QdFuzzSettings]):
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
         assert results.descriptors is not None
-        self._initial.tell(proposals)
+        self.initial.tell(proposals)
         told = Entries.of(proposals, results)[results.complete]
         descriptors = results.descriptors[results.complete]
         if proposals.phases[0] == Phase.INITIAL:

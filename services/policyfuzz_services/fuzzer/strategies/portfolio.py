@@ -1,0 +1,135 @@
+"""Portfolio: a bandit shares the budget among other strategies, by the new failures they find."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BeforeValidator, Field, JsonValue
+
+from policyfuzz_services.core import state
+from policyfuzz_services.core.batches import Array
+from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.records import Needs, Origin, Prefixes, Proposals, Results
+from policyfuzz_services.fuzzer.entries import Entries
+from policyfuzz_services.fuzzer.models.bandit import Bandit
+from policyfuzz_services.fuzzer.registry import build
+from policyfuzz_services.fuzzer.strategies.screening import Screening
+from policyfuzz_services.fuzzer.strategy import Context, Notes, Share, Strategy
+
+_SCREENING = "screening"
+# SeqDivFuzz is MDPFuzz-GMM that saves steps, and the bandit counts tests.
+_DEFAULT_ARMS = ("mdpfuzz", "mdpfuzz-gmm", "curefuzz", "gmodel", "qdfuzz", _SCREENING)
+_MEMORY_BATCHES = 40
+_ARM_STREAM = 5
+
+
+def _with_settings(arms: Any) -> Any:
+    names = arms.replace(",", " ").split() if isinstance(arms, str) else arms
+    pairs = names.items() if isinstance(names, dict) else None
+    if isinstance(names, list) and all(isinstance(name, str) for name in names):
+        pairs = dict.fromkeys(names).items()
+    return arms if pairs is None else {name: settings or {} for name, settings in pairs}
+
+
+class PortfolioSettings(Model):
+    arms: Annotated[dict[str, dict[str, JsonValue]], BeforeValidator(_with_settings)] = Field(
+        default_factory=lambda: {name: {} for name in _DEFAULT_ARMS}
+    )
+    random_share: Share = 0.1
+
+
+class _Arms(dict[str, Strategy[Any]]):
+    """Strategies by name, as one part of a snapshot."""
+
+    def get_state(self) -> dict[str, bytes]:
+        return {name: state.save(arm) for name, arm in self.items()}
+
+    def set_state(self, saved: dict[str, bytes]) -> None:
+        for name, arm in self.items():
+            state.restore(arm, saved[name])
+
+
+class Portfolio(Strategy[PortfolioSettings]):
+    settings_type = PortfolioSettings
+    saved = ("_named", "_bandit", "_tests", "_paid")
+
+    def __init__(self, context: Context, settings: PortfolioSettings) -> None:
+        if "portfolio" in settings.arms:
+            raise SetupError("A portfolio cannot be one of its own arms.")
+        arms = _Arms()
+        wanted = {"random": {}, _SCREENING: {}} | settings.arms
+        for number, (name, own) in enumerate(wanted.items()):
+            seed = np.random.default_rng([context.seed, _ARM_STREAM, number]).integers(2**63)
+            arms[name] = build(name, own, replace(context, seed=int(seed)))
+        settled = {name: arm.settings.model_dump(mode="json") for name, arm in arms.items()}
+        super().__init__(context, settings.replace(arms=settled))
+        self._named, self._arms = arms, list(arms.values())
+        screening = arms[_SCREENING]
+        assert isinstance(screening, Screening)
+        self._screening = screening
+        self._bandit = Bandit(len(arms), _MEMORY_BATCHES * context.batch_size)
+        self._tests, self._paid = np.zeros((2, len(arms)), dtype=np.int64)
+
+    @property
+    def needs(self) -> Needs:
+        needs = [arm.needs for arm in self._arms]
+        pauses = {need.pause_step for need in needs} - {None}
+        if len(pauses) > 1:
+            raise SetupError("The arms of 'portfolio' should pause episodes at the same step.")
+        kept = max((need.trajectories for need in needs), key=["none", "crashes", "all"].index)
+        return Needs(trajectories=kept, descriptors=True, pause_step=min(pauses, default=None))
+
+    def ask(self, count: int) -> tuple[Proposals, Notes]:
+        if batch := self.initial.ask(count):
+            return batch[0], {}
+        if not self._tests.any():
+            for arm in self._arms:
+                arm.initial.close()
+        unguided = self.rng.binomial(count, self.settings.random_share)
+        shares = self._bandit.share(count - unguided, self.rng)
+        shares[0] += unguided
+        batches, pulls = [], []
+        # An arm may have fewer to offer than its share. Screening comes last and takes the rest.
+        for number in [*range(2, len(shares)), 0, 1]:
+            wanted = count - sum(map(len, batches)) if number == 1 else int(shares[number])
+            proposals, notes = self._arms[number].ask(wanted) if wanted else (None, {})
+            if proposals:
+                batches.append(proposals)
+                pulls.append((number, proposals.cases.ids[0], len(proposals), notes))
+                self._tests[number] += len(proposals)
+        return Proposals.concatenate(batches or [self.issuer.nothing()]), {"pulls": pulls}
+
+    def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
+        pay = self._screening.learn(proposals, results)
+        if "pulls" not in notes:
+            self._tell_initial(proposals, results)
+            return
+        numbers = np.zeros(len(proposals), dtype=np.int64)
+        for number, first, count, own in notes["pulls"]:
+            rows = slice(start := first - proposals.cases.ids[0], start + count)
+            numbers[rows] = number
+            if self._arms[number] is not self._screening:
+                self._arms[number].tell(proposals[rows], results[rows], own)
+        self._bandit.learn(numbers, pay)
+        self._paid = self._paid + np.bincount(numbers[pay > 0], minlength=len(self._arms))
+
+    def judge(self, prefixes: Prefixes, notes: Notes) -> Array:
+        stop = super().judge(prefixes, notes)
+        for number, first, count, own in notes.get("pulls", ()):
+            if (rows := (first <= prefixes.ids) & (prefixes.ids < first + count)).any():
+                stop[rows] = self._arms[number].judge(prefixes[rows], own)
+        return stop
+
+    def remarks(self) -> list[str]:
+        ranked = sorted(zip(self._paid, self._tests, self._named, strict=True), reverse=True)
+        return [", ".join(f"{name} {paid:,} in {tests:,}" for paid, tests, name in ranked)]
+
+    def _tell_initial(self, proposals: Proposals, results: Results) -> None:
+        self.initial.tell(proposals)
+        if proposals.origins[0] == Origin.RANDOM:
+            self.initial.probe(Entries.of(proposals, results)[results.complete])
+        for arm in self._arms[2:]:
+            rows, notes = arm.initial.adopt(proposals)
+            if len(rows):
+                arm.tell(proposals[rows], results[rows], notes)

@@ -1,0 +1,106 @@
+"""Screening: learns from all tests which ones pay, and simulates only promising candidates."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+from sklearn.ensemble import ExtraTreesRegressor
+
+from policyfuzz_services.core.batches import Array
+from policyfuzz_services.core.model import Count, Model, Real
+from policyfuzz_services.core.records import NO_TEST, Needs, Phase, Proposals, Results
+from policyfuzz_services.fuzzer.models.discoveries import Discoveries, behaviour_size
+from policyfuzz_services.fuzzer.models.history import History
+from policyfuzz_services.fuzzer.strategy import Context, Notes, Share, Strategy
+
+_MEMORY = 8_192
+_TREES, _LEAST_LEAF = 32, 5
+_GROWTH_BETWEEN_FITS = 0.1
+
+
+class ScreeningSettings(Model):
+    candidates: Annotated[Count, Field(le=1_000)] = 16
+    greed: Annotated[Real, Field(ge=0, le=100)] = 2.0
+    mutant_share: Share = 0.3
+    least_pay: Share = 0.25
+
+
+class Screening(Strategy[ScreeningSettings]):
+    settings_type = ScreeningSettings
+    saved = ("_discoveries", "_history", "_examples", "_fitted_at")
+
+    def __init__(self, context: Context, settings: ScreeningSettings) -> None:
+        super().__init__(context, settings)
+        info = context.environment
+        size = behaviour_size(info.descriptor_size, info.state_size)
+        self._discoveries = Discoveries(size, settings.least_pay)
+        self._history = History(self.space, _MEMORY)
+        # A snapshot holds what the trees were fitted to, from which they grow again the same.
+        self._examples: tuple[Array, Array] | None = None
+        self._fitted_at = 0
+        self._trees: Any = None
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(descriptors=True)
+
+    def ask(self, count: int) -> tuple[Proposals, Notes]:
+        if batch := self.initial.ask(count):
+            return batch
+        if not (tests := self._history.tests) or not tests.pay.any():
+            return self.issuer.fresh(count, Phase.SEARCH), {}
+        self._fit_if_due()
+        mutants = self._mutants(self.rng.binomial(count, self.settings.mutant_share))
+        generated = self._generated(count - len(mutants))
+        fresh = self.issuer.fresh(count - len(mutants) - len(generated), Phase.SEARCH)
+        return Proposals.concatenate([mutants, generated, fresh]), {}
+
+    def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
+        self.initial.tell(proposals)
+        self.learn(proposals, results)
+
+    def learn(self, proposals: Proposals, results: Results) -> Array:
+        """Takes in tests, whoever proposed them, and returns what each was worth."""
+        pay = self._discoveries.pay(results, self.rng)
+        self._history.add(proposals, results, pay)
+        return pay
+
+    def _fit_if_due(self) -> None:
+        history = self._history
+        assert history.tests
+        if history.told - self._fitted_at >= _GROWTH_BETWEEN_FITS * len(history.tests):
+            self._examples = history.tests.features, history.tests.pay
+            self._fitted_at, self._trees = history.told, None
+        if self._trees is None:
+            assert self._examples
+            self._trees = ExtraTreesRegressor(
+                _TREES, min_samples_leaf=_LEAST_LEAF, random_state=self._fitted_at % 2**32
+            ).fit(*self._examples)
+
+    def _generated(self, count: int) -> Proposals:
+        if not count:
+            return self.issuer.nothing()
+        inputs = np.unique(self.issuer.examples(count * self.settings.candidates, self.rng), axis=0)
+        inputs = inputs[self.issuer.is_new(inputs)]
+        chosen = self._screened(inputs, np.full(len(inputs), NO_TEST), count)
+        return self.issuer.generated(inputs[chosen], generation=0)
+
+    def _mutants(self, count: int) -> Proposals:
+        tests = self._history.tests
+        assert tests
+        # Each lineage's crashes are drawn as often in all as a lone crash is.
+        weights = tests.pay / np.maximum(self._history.crashes_of_lineage(), 1) ** 2
+        size = count * self.settings.candidates
+        parents = tests[self.rng.choice(len(tests), size, p=weights / weights.sum())]
+        drafts = self.issuer.drafts(parents)
+        new = np.flatnonzero(self.issuer.is_new(drafts, parents.env_seeds))
+        chosen = new[self._screened(drafts[new], parents.ids[new], count)]
+        return self.issuer.mutants(parents[chosen], drafts=drafts[chosen])
+
+    def _screened(self, inputs: Array, parents: Array, count: int) -> Array:
+        """Draws by a power of the expected pay, since taking the best would find one crash anew."""
+        if not len(inputs):
+            return np.zeros(0, dtype=np.int64)
+        expected = self._trees.predict(self._history.features(inputs, parents))
+        keys = self.settings.greed * np.log(expected + 1e-9) + self.rng.gumbel(size=len(inputs))
+        return np.asarray(np.argsort(-keys, kind="stable")[:count])
