@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+PCLA ?= pcla
+PCLA_PYTHON ?= python3.10
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Generated code needs a runtime at least as new as its generator, so the generator is the oldest
@@ -7,7 +9,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GENERATOR := .venv-protos
 PROTOC := $(GENERATOR)/bin/python -m grpc_tools.protoc -Iprotos protos/policyfuzz_protos/v1/*.proto
 
-.PHONY: demo test test-compose install lint protos bench constraints
+.PHONY: demo test test-compose install lint protos bench constraints pcla
 
 demo: install
 	$(BIN)/policyfuzz run --env mountain-car --tests 50000
@@ -41,6 +43,9 @@ bench: install
 constraints: install
 	$(PIP) uv
 	$(BIN)/python scripts/pin.py
+
+pcla:
+	@bash scripts/fetch_pcla.sh "$(PCLA)" "$(PCLA_PYTHON)"
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -22,6 +22,7 @@ x-service: &service
     POLICYFUZZ_VALIDATION: validation:50054
     POLICYFUZZ_FUZZER: fuzzer:50055
     POLICYFUZZ_METRICS: metrics:50056
+    POLICYFUZZ_ROUTE: carla=carla-simulation:50052
     # Ports are published on 127.0.0.1 only. A token that is set is required all the same.
     POLICYFUZZ_ALLOW_ANONYMOUS: "true"
     # These pass through from the shell, or from .env.
@@ -31,6 +32,22 @@ x-service: &service
     POLICYFUZZ_PATIENCE:
     POLICYFUZZ_ALLOW_ENV:
     POLICYFUZZ_ALLOW_TEXT:
+
+# CARLA's client must be its server's version, which has no wheel beyond Python 3.10.
+x-carla-client: &carla-client
+  <<: *service
+  image: ${POLICYFUZZ_CARLA_IMAGE:-policyfuzz:carla}
+  profiles: [carla, carla-cpu]
+  networks: [default, simulator]
+
+x-carla-server: &carla-server
+  image: carlasim/carla:0.9.15
+  restart: unless-stopped
+  logging:
+    driver: local
+  networks:
+    simulator:
+      aliases: [carla-server]
 
 # Services stop in the reverse order of depends_on, so campaigns can write their checkpoints.
 services:
@@ -72,5 +89,54 @@ services:
         TORCH_INDEX: ${POLICYFUZZ_TORCH_INDEX:-https://download.pytorch.org/whl/cpu}
         EXTRAS: ${POLICYFUZZ_EXTRAS:-box2d}
 
+  carla-simulation:
+    <<: *carla-client
+    command: serve simulation --listen 0.0.0.0:50052 --agent carla-agent:50053 --carla carla-server:2000
+    depends_on: [carla-agent]
+    # The server's image has no client, so its readiness is checked from here.
+    healthcheck:
+      test: >-
+        python -m policyfuzz_services.rpc.probe 127.0.0.1:50050 &&
+        python -m policyfuzz_services.simulation.carla.client.ready carla-server:2000
+      interval: 30s
+      timeout: 40s
+      start_period: 180s
+
+  carla-agent:
+    <<: *carla-client
+    command: serve agent --listen 0.0.0.0:50053 --carla carla-server:2000 --pcla /pcla
+    depends_on: [metrics]
+    # Without a checkout, an empty volume stands in its place.
+    volumes: ["${POLICYFUZZ_PCLA:-no-pcla}:/pcla:ro"]
+    build:
+      context: ..
+      dockerfile: compose/Dockerfile
+      args:
+        PYTHON_VERSION: "3.10"
+        TORCH_INDEX: ${POLICYFUZZ_TORCH_INDEX:-https://download.pytorch.org/whl/cpu}
+        EXTRAS: carla
+
+  carla:
+    <<: *carla-server
+    profiles: [carla]
+    command: /bin/bash ./CarlaUE4.sh -RenderOffScreen -nosound -carla-rpc-port=2000
+    environment:
+      NVIDIA_DRIVER_CAPABILITIES: all
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
+
+  carla-cpu:
+    <<: *carla-server
+    profiles: [carla-cpu]
+    command: /bin/bash ./CarlaUE4.sh -nullrhi -nosound -carla-rpc-port=2000
+
+networks:
+  # CARLA has no authentication.
+  simulator:
+    internal: true
+
 volumes:
   campaigns:
+  no-pcla:

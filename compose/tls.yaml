@@ -14,3 +14,5 @@ services:
   validation: *tls
   fuzzer: *tls
   metrics: *tls
+  carla-simulation: *tls
+  carla-agent: *tls

@@ -5,7 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-TORCH = "torch==2.13.0"
+# CARLA's client must be its server's version, and the study's has no wheel beyond Python 3.10.
+CHOSEN = "torch==2.13.0\ncarla==0.9.15; python_version < '3.11'"
 # torch's builds for GPUs pin these themselves, and its CPU build needs none of them.
 GPU_LIBRARY = re.compile(r"nvidia-|cuda-|triton")
 
@@ -13,7 +14,7 @@ command = [sys.executable, "-m", "uv", "pip", "compile", "pyproject.toml", "--al
 command += ["--no-python-downloads"]
 options = ["--universal", "--python-version=3.10", "--no-header", "--no-annotate", "--constraint=-"]
 compiled = subprocess.run(
-    [*command, *options], input=TORCH, text=True, stdout=subprocess.PIPE, check=True
+    [*command, *options], input=CHOSEN, text=True, stdout=subprocess.PIPE, check=True
 )
 pins = [line for line in compiled.stdout.splitlines() if not GPU_LIBRARY.match(line)]
 Path("constraints.txt").write_text("\n".join(["# Written by `make constraints`.", *pins, ""]))

@@ -1,4 +1,4 @@
-"""The functions of the Python API, which mirror the commands. docs/python.md shows them in use."""
+"""The Python API, whose functions mirror the commands. docs/your-agent.md shows them in use."""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -96,7 +96,9 @@ def replay(
     chosen = [] if video and ids is None else ids
     film = Path(video) if video else None
     workers = Resources.parse({"workers": workers}, "Invalid option").workers
-    return replaying.replay(Path(path), chosen, stored_code(trust_code, live), reruns, film, workers)
+    return replaying.replay(
+        Path(path), chosen, stored_code(trust_code, live), reruns, film, workers
+    )
 
 
 def study(

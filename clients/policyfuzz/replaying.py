@@ -29,6 +29,9 @@ class Replay(Model):
     identical: int = 0
     crashed: int = 0
     """How many ended in a crash this time, identical or not."""
+    stored_crashes: int = 0
+    recurred: int = 0
+    """Of the `stored_crashes` among those replayed, how many crashed again."""
     differing: list[int] = Field(default_factory=list)
     crashed_with_recorded_actions: int = 0
     """Of the differing crashes, those that the stored actions still bring about."""
@@ -140,6 +143,8 @@ def _add(total: Replay, directory: CampaignDirectory, crew: Crew, table: pa.Tabl
         replayed=total.replayed + len(table),
         identical=total.identical + int(identical.sum()),
         crashed=total.crashed + int(results.crashed.sum()),
+        stored_crashes=total.stored_crashes + int((outcomes == Outcome.CRASH).sum()),
+        recurred=total.recurred + int(results.crashed[outcomes == Outcome.CRASH].sum()),
         differing=total.differing + job.cases.ids[~identical].tolist(),
         crashed_with_recorded_actions=total.crashed_with_recorded_actions + by_actions,
         crashes_in_reruns=total.crashes_in_reruns | dict(counts),

@@ -45,6 +45,7 @@ def run(
 @command()
 @click.argument("campaign", metavar="DIR")
 @options.workers
+@options.site
 @click.option("--memory-gigabytes", metavar="GIB", help="Another limit for the campaign's state.")
 @options.trust_code
 @options.optional_server
@@ -81,10 +82,10 @@ def check(file: Path | None, server: str | None, **given: Any) -> Output:
             findings = remote.check(file, **given)
     else:
         findings = policyfuzz.check(file, **given)
-    failed = [finding.name for finding in findings if not finding.passed]
+    failed = [finding for finding in findings if not finding.passed]
     lines = [f"{'ok  ' if f.passed else 'FAIL'}  {f.name}: {f.detail}" for f in findings]
     document = {"passed": not failed, "findings": [finding.model_dump() for finding in findings]}
-    broke = any(name.endswith("errors") for name in failed)
+    broke = any(finding.infrastructure for finding in failed)
     return Output(document, "\n".join(lines), BROKEN if broke else WRONG_INPUT if failed else 0)
 
 

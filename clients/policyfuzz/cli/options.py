@@ -1,5 +1,6 @@
 """Options that several commands take. Values stay text: the campaign file's rules read them."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+from policyfuzz_services.core.site import CARLA, DEFAULT_CARLA, PCLA
 from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,6 +35,43 @@ def _ranges(_context: click.Context, _option: click.Parameter, values: tuple[str
     return inputs or None
 
 
+def _exported(variable: str) -> Callable[[click.Context, click.Parameter, Any], None]:
+    """Sets a variable for the length of the command, as if the shell had."""
+
+    def export(context: click.Context, option: click.Parameter, value: Any) -> None:
+        if not value:
+            return
+        # --server is read first, by being eager.
+        if context.params.get("server"):
+            raise click.UsageError(
+                f"A campaign service uses what its operator names; leave out {option.opts[0]}."
+            )
+        if (before := os.environ.get(variable)) is None:
+            context.call_on_close(lambda: os.environ.pop(variable))
+        else:
+            context.call_on_close(lambda: os.environ.update({variable: before}))
+        os.environ[variable] = " ".join(value) if option.multiple else value
+
+    return export
+
+
+site = _together(
+    click.option(
+        "--carla",
+        metavar="HOST:PORT",
+        multiple=True,
+        expose_value=False,
+        callback=_exported(CARLA),
+        help=f"A CARLA server; repeat it for more.  [default: {CARLA}, or {DEFAULT_CARLA}]",
+    ),
+    click.option(
+        "--pcla",
+        metavar="DIR",
+        expose_value=False,
+        callback=_exported(PCLA),
+        help=f"A checkout of PCLA, for pcla: agents.  [default: {PCLA}]",
+    ),
+)
 workers = click.option("--workers", metavar="N", help="Worker processes.  [default: one per core]")
 trust_code = click.option(
     "--trust-code", is_flag=True, help="Run code that a model file or a stored campaign names."
@@ -40,12 +79,15 @@ trust_code = click.option(
 fail_on_crash = click.option(
     "--fail-on-crash", is_flag=True, help="Exit with 1 if a crash is valid or unchecked."
 )
-optional_server = click.option("--server", metavar="HOST:PORT", help="Use this campaign service.")
+optional_server = click.option(
+    "--server", metavar="HOST:PORT", is_eager=True, help="Use this campaign service."
+)
 server = click.option(
     "--server",
     metavar="HOST:PORT",
     default=DEFAULT_ADDRESSES["campaign"],
     envvar="POLICYFUZZ_SERVER",
+    is_eager=True,
     show_default=True,
     show_envvar=True,
     help="The campaign service.",
@@ -57,13 +99,13 @@ subject = _together(
     click.option(
         "--env",
         metavar="NAME",
-        help="mountain-car, bipedal-walker, a Gymnasium id or module:factory.",
+        help="mountain-car, bipedal-walker, carla, a Gymnasium id or module:factory.",
     ),
     click.option(
         "--agent",
         metavar="SOURCE",
-        help="A Stable-Baselines3 .zip, an RL Zoo folder, an .onnx file, hf:OWNER/REPO or "
-        "module:function.  [default: the bundled agent]",
+        help="A Stable-Baselines3 .zip, an RL Zoo folder, an .onnx file, hf:OWNER/REPO, "
+        "pcla:NAME or module:function.  [default: the bundled agent]",
     ),
     click.option("--statistics", metavar="FILE", help="The agent's vecnormalize.pkl."),
     click.option("--horizon", metavar="STEPS", help="The most steps in an episode."),
@@ -78,6 +120,7 @@ subject = _together(
     click.option("--seed", metavar="S", help="Seeds the search.  [default: 0]"),
     click.option("--env-seed", metavar="S|vary", help="Seeds the environment.  [default: 0]"),
     workers,
+    site,
     click.option("--force", flag_value=True, default=None, help="Go on if the preflight objects."),
     trust_code,
 )

@@ -81,6 +81,7 @@ def export(
     help="For a stochastic agent, also run each test N times with other noise.",
 )
 @options.workers
+@options.site
 @options.trust_code
 def replay(
     directory: Path, ids: tuple[int, ...], every: bool, video: Path | None, **given: Any
@@ -94,7 +95,12 @@ def replay(
     lines = [f"{done.identical:,} of {done.replayed:,} identical; {done.crashed:,} crashed."]
     if not done.replayed:
         lines = ["The campaign holds no crash to replay."]
-    if done.differing:
+    if done.replayed and not done.repeatable:
+        lines = [
+            f"{done.recurred:,} of {done.stored_crashes:,} crashes recurred; {done.identical:,} of "
+            f"{done.replayed:,} episodes were identical, which this simulator does not promise."
+        ]
+    elif done.differing:
         more = ", ..." if len(done.differing) > 10 else ""
         lines += [
             f"Different: {', '.join(map(str, done.differing[:10]))}{more}. Under their recorded "

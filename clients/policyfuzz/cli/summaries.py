@@ -1,20 +1,17 @@
 """A campaign's summary for people: live while it runs, and at its end."""
 
 import shlex
-import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from policyfuzz.cli.command import BROKEN, GATE_FAILED, INTERRUPTED, WRONG_INPUT, Output, say
+from policyfuzz.cli.command import BROKEN, GATE_FAILED, INTERRUPTED, WRONG_INPUT, Output
+from policyfuzz.cli.progress import progress_bar
 
 if TYPE_CHECKING:
     from policyfuzz_services.core.summary import Summary
-
-_LOG_SECONDS = 10.0
 
 
 def quoted(path: Path | str) -> str:
@@ -27,27 +24,8 @@ def quoted(path: Path | str) -> str:
 
 @contextmanager
 def live_progress() -> Iterator[Callable[["Summary"], None]]:
-    """Yields a callback that draws a bar on a terminal, and elsewhere logs a line now and then."""
-    if not sys.stderr.isatty():
-        due = time.monotonic() + _LOG_SECONDS
-
-        def log(summary: "Summary") -> None:
-            nonlocal due
-            if summary.active and time.monotonic() >= due:
-                due += _LOG_SECONDS
-                say(f"{summary.progress:4.0%}  {_progress_text(summary)}")
-
-        yield log
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn
-
-    columns = (BarColumn(16), TextColumn("{task.description}", markup=False))
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("checking the set-up", total=None)
-        yield lambda now: bar.update(
-            task, total=1, completed=now.progress, description=_progress_text(now)
-        )
+    with progress_bar() as show:
+        yield lambda now: show(_progress_text(now), now.progress) if now.active else None
 
 
 def _progress_text(summary: "Summary") -> str:

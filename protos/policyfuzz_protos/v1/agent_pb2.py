@@ -27,7 +27,7 @@ from policyfuzz_protos.v1 import environment_pb2 as policyfuzz__protos_dot_v1_do
 from policyfuzz_protos.v1 import episodes_pb2 as policyfuzz__protos_dot_v1_dot_episodes__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n policyfuzz_protos/v1/agent.proto\x12\rpolicyfuzz.v1\x1a!policyfuzz_protos/v1/common.proto\x1a&policyfuzz_protos/v1/environment.proto\x1a#policyfuzz_protos/v1/episodes.proto\"M\n\x05World\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x02 \x01(\x03\x12$\n\x05route\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\"\xab\x01\n\x0bPolicyStart\x12)\n\x06policy\x18\x01 \x01(\x0b\x32\x19.policyfuzz.v1.PolicySpec\x12%\n\x06spaces\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Spaces\x12$\n\x05seeds\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12$\n\x06worlds\x18\x04 \x03(\x0b\x32\x14.policyfuzz.v1.World\"\xd1\x02\n\nActRequest\x12+\n\x05start\x18\x01 \x01(\x0b\x32\x1a.policyfuzz.v1.PolicyStartH\x00\x12\x39\n\x07observe\x18\x02 \x01(\x0b\x32&.policyfuzz.v1.ActRequest.ObservationsH\x00\x1a\xcf\x01\n\x0cObservations\x12#\n\x04rows\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12N\n\x0cobservations\x18\x02 \x03(\x0b\x32\x38.policyfuzz.v1.ActRequest.Observations.ObservationsEntry\x1aJ\n\x11ObservationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor:\x02\x38\x01\x42\t\n\x07request\"5\n\x0b\x41\x63tResponse\x12&\n\x07\x61\x63tions\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor2P\n\x0c\x41gentService\x12@\n\x03\x41\x63t\x12\x19.policyfuzz.v1.ActRequest\x1a\x1a.policyfuzz.v1.ActResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n policyfuzz_protos/v1/agent.proto\x12\rpolicyfuzz.v1\x1a!policyfuzz_protos/v1/common.proto\x1a&policyfuzz_protos/v1/environment.proto\x1a#policyfuzz_protos/v1/episodes.proto\"M\n\x05World\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x02 \x01(\x03\x12$\n\x05route\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\"\xab\x01\n\x0bPolicyStart\x12)\n\x06policy\x18\x01 \x01(\x0b\x32\x19.policyfuzz.v1.PolicySpec\x12%\n\x06spaces\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Spaces\x12$\n\x05seeds\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12$\n\x06worlds\x18\x04 \x03(\x0b\x32\x14.policyfuzz.v1.World\"\x86\x03\n\nActRequest\x12+\n\x05start\x18\x01 \x01(\x0b\x32\x1a.policyfuzz.v1.PolicyStartH\x00\x12\x39\n\x07observe\x18\x02 \x01(\x0b\x32&.policyfuzz.v1.ActRequest.ObservationsH\x00\x12,\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x1d.policyfuzz.v1.ActRequest.EndH\x00\x1a\xcf\x01\n\x0cObservations\x12#\n\x04rows\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12N\n\x0cobservations\x18\x02 \x03(\x0b\x32\x38.policyfuzz.v1.ActRequest.Observations.ObservationsEntry\x1aJ\n\x11ObservationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor:\x02\x38\x01\x1a\x05\n\x03\x45ndB\t\n\x07request\"5\n\x0b\x41\x63tResponse\x12&\n\x07\x61\x63tions\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor2P\n\x0c\x41gentService\x12@\n\x03\x41\x63t\x12\x19.policyfuzz.v1.ActRequest\x1a\x1a.policyfuzz.v1.ActResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,13 +41,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_POLICYSTART']._serialized_start=243
   _globals['_POLICYSTART']._serialized_end=414
   _globals['_ACTREQUEST']._serialized_start=417
-  _globals['_ACTREQUEST']._serialized_end=754
-  _globals['_ACTREQUEST_OBSERVATIONS']._serialized_start=536
-  _globals['_ACTREQUEST_OBSERVATIONS']._serialized_end=743
-  _globals['_ACTREQUEST_OBSERVATIONS_OBSERVATIONSENTRY']._serialized_start=669
-  _globals['_ACTREQUEST_OBSERVATIONS_OBSERVATIONSENTRY']._serialized_end=743
-  _globals['_ACTRESPONSE']._serialized_start=756
-  _globals['_ACTRESPONSE']._serialized_end=809
-  _globals['_AGENTSERVICE']._serialized_start=811
-  _globals['_AGENTSERVICE']._serialized_end=891
+  _globals['_ACTREQUEST']._serialized_end=807
+  _globals['_ACTREQUEST_OBSERVATIONS']._serialized_start=582
+  _globals['_ACTREQUEST_OBSERVATIONS']._serialized_end=789
+  _globals['_ACTREQUEST_OBSERVATIONS_OBSERVATIONSENTRY']._serialized_start=715
+  _globals['_ACTREQUEST_OBSERVATIONS_OBSERVATIONSENTRY']._serialized_end=789
+  _globals['_ACTREQUEST_END']._serialized_start=791
+  _globals['_ACTREQUEST_END']._serialized_end=796
+  _globals['_ACTRESPONSE']._serialized_start=809
+  _globals['_ACTRESPONSE']._serialized_end=862
+  _globals['_AGENTSERVICE']._serialized_start=864
+  _globals['_AGENTSERVICE']._serialized_end=944
 # @@protoc_insertion_point(module_scope)

@@ -31,7 +31,7 @@ class PolicyStart(_message.Message):
     def __init__(self, policy: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., spaces: _Optional[_Union[_environment_pb2.Spaces, _Mapping]] = ..., seeds: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., worlds: _Optional[_Iterable[_Union[World, _Mapping]]] = ...) -> None: ...
 
 class ActRequest(_message.Message):
-    __slots__ = ("start", "observe")
+    __slots__ = ("start", "observe", "end")
     class Observations(_message.Message):
         __slots__ = ("rows", "observations")
         class ObservationsEntry(_message.Message):
@@ -46,11 +46,16 @@ class ActRequest(_message.Message):
         rows: _common_pb2.Tensor
         observations: _containers.MessageMap[str, _common_pb2.Tensor]
         def __init__(self, rows: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., observations: _Optional[_Mapping[str, _common_pb2.Tensor]] = ...) -> None: ...
+    class End(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
     START_FIELD_NUMBER: _ClassVar[int]
     OBSERVE_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
     start: PolicyStart
     observe: ActRequest.Observations
-    def __init__(self, start: _Optional[_Union[PolicyStart, _Mapping]] = ..., observe: _Optional[_Union[ActRequest.Observations, _Mapping]] = ...) -> None: ...
+    end: ActRequest.End
+    def __init__(self, start: _Optional[_Union[PolicyStart, _Mapping]] = ..., observe: _Optional[_Union[ActRequest.Observations, _Mapping]] = ..., end: _Optional[_Union[ActRequest.End, _Mapping]] = ...) -> None: ...
 
 class ActResponse(_message.Message):
     __slots__ = ("actions",)

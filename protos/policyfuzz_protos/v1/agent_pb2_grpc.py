@@ -47,9 +47,9 @@ class AgentServiceServicer(object):
     """
 
     def Act(self, request_iterator, context):
-        """Chooses actions for one batch of episodes. Each request gets one response. What the policy
-        remembers of an episode (recurrent state, stacked frames) lives as long as the stream, and an
-        episode's actions do not depend on the other episodes.
+        """Chooses actions for one batch of episodes. Each request but an end gets one response. What
+        the policy remembers of an episode (recurrent state, stacked frames) lives as long as the
+        stream, and an episode's actions do not depend on the other episodes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

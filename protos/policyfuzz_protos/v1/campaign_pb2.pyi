@@ -1,4 +1,5 @@
 from policyfuzz_protos.v1 import common_pb2 as _common_pb2
+from policyfuzz_protos.v1 import environment_pb2 as _environment_pb2
 from policyfuzz_protos.v1 import spec_pb2 as _spec_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -27,21 +28,11 @@ class CheckRequest(_message.Message):
     spec: _spec_pb2.CampaignSpec
     def __init__(self, spec: _Optional[_Union[_spec_pb2.CampaignSpec, _Mapping]] = ...) -> None: ...
 
-class Finding(_message.Message):
-    __slots__ = ("name", "passed", "detail")
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    PASSED_FIELD_NUMBER: _ClassVar[int]
-    DETAIL_FIELD_NUMBER: _ClassVar[int]
-    name: str
-    passed: bool
-    detail: str
-    def __init__(self, name: _Optional[str] = ..., passed: bool = ..., detail: _Optional[str] = ...) -> None: ...
-
 class CheckResponse(_message.Message):
     __slots__ = ("findings",)
     FINDINGS_FIELD_NUMBER: _ClassVar[int]
-    findings: _containers.RepeatedCompositeFieldContainer[Finding]
-    def __init__(self, findings: _Optional[_Iterable[_Union[Finding, _Mapping]]] = ...) -> None: ...
+    findings: _containers.RepeatedCompositeFieldContainer[_environment_pb2.Finding]
+    def __init__(self, findings: _Optional[_Iterable[_Union[_environment_pb2.Finding, _Mapping]]] = ...) -> None: ...
 
 class SubmitRequest(_message.Message):
     __slots__ = ("spec", "id")

@@ -100,7 +100,7 @@ class WrapperSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., arguments: _Optional[_Union[_common_pb2.Json, _Mapping]] = ...) -> None: ...
 
 class EnvironmentInfo(_message.Message):
-    __slots__ = ("input_space", "spaces", "horizon", "state_size", "state_low", "state_high", "descriptor_size", "extras", "progress_extra", "progress_margin", "low_return", "repeatable", "parallel_episodes", "initial_size", "nominal_rate", "default_agent", "default_validator", "strategy_settings")
+    __slots__ = ("input_space", "spaces", "horizon", "state_size", "state_low", "state_high", "descriptor_size", "extras", "progress_extra", "progress_margin", "low_return", "repeatable", "parallel_episodes", "initial_size", "nominal_rate", "default_agent", "default_validator", "strategy_settings", "external")
     INPUT_SPACE_FIELD_NUMBER: _ClassVar[int]
     SPACES_FIELD_NUMBER: _ClassVar[int]
     HORIZON_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +119,7 @@ class EnvironmentInfo(_message.Message):
     DEFAULT_AGENT_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_VALIDATOR_FIELD_NUMBER: _ClassVar[int]
     STRATEGY_SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    EXTERNAL_FIELD_NUMBER: _ClassVar[int]
     input_space: InputSpace
     spaces: Spaces
     horizon: int
@@ -137,7 +138,20 @@ class EnvironmentInfo(_message.Message):
     default_agent: str
     default_validator: str
     strategy_settings: _common_pb2.Json
-    def __init__(self, input_space: _Optional[_Union[InputSpace, _Mapping]] = ..., spaces: _Optional[_Union[Spaces, _Mapping]] = ..., horizon: _Optional[int] = ..., state_size: _Optional[int] = ..., state_low: _Optional[_Iterable[float]] = ..., state_high: _Optional[_Iterable[float]] = ..., descriptor_size: _Optional[int] = ..., extras: _Optional[_Iterable[str]] = ..., progress_extra: _Optional[str] = ..., progress_margin: _Optional[float] = ..., low_return: _Optional[float] = ..., repeatable: bool = ..., parallel_episodes: _Optional[int] = ..., initial_size: _Optional[int] = ..., nominal_rate: _Optional[float] = ..., default_agent: _Optional[str] = ..., default_validator: _Optional[str] = ..., strategy_settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ...) -> None: ...
+    external: bool
+    def __init__(self, input_space: _Optional[_Union[InputSpace, _Mapping]] = ..., spaces: _Optional[_Union[Spaces, _Mapping]] = ..., horizon: _Optional[int] = ..., state_size: _Optional[int] = ..., state_low: _Optional[_Iterable[float]] = ..., state_high: _Optional[_Iterable[float]] = ..., descriptor_size: _Optional[int] = ..., extras: _Optional[_Iterable[str]] = ..., progress_extra: _Optional[str] = ..., progress_margin: _Optional[float] = ..., low_return: _Optional[float] = ..., repeatable: bool = ..., parallel_episodes: _Optional[int] = ..., initial_size: _Optional[int] = ..., nominal_rate: _Optional[float] = ..., default_agent: _Optional[str] = ..., default_validator: _Optional[str] = ..., strategy_settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., external: bool = ...) -> None: ...
+
+class Finding(_message.Message):
+    __slots__ = ("name", "passed", "detail", "infrastructure")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PASSED_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    INFRASTRUCTURE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    passed: bool
+    detail: str
+    infrastructure: bool
+    def __init__(self, name: _Optional[str] = ..., passed: bool = ..., detail: _Optional[str] = ..., infrastructure: bool = ...) -> None: ...
 
 class InputSpace(_message.Message):
     __slots__ = ("coordinates", "cyclic")

@@ -27,7 +27,7 @@ from policyfuzz_protos.v1 import environment_pb2 as policyfuzz__protos_dot_v1_do
 from policyfuzz_protos.v1 import episodes_pb2 as policyfuzz__protos_dot_v1_dot_episodes__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%policyfuzz_protos/v1/simulation.proto\x12\rpolicyfuzz.v1\x1a!policyfuzz_protos/v1/common.proto\x1a&policyfuzz_protos/v1/environment.proto\x1a#policyfuzz_protos/v1/episodes.proto\">\n\x0f\x44\x65scribeRequest\x12+\n\x03\x65nv\x18\x01 \x01(\x0b\x32\x1e.policyfuzz.v1.EnvironmentSpec\"@\n\x10\x44\x65scribeResponse\x12,\n\x04info\x18\x01 \x01(\x0b\x32\x1e.policyfuzz.v1.EnvironmentInfo\"Y\n\rSampleRequest\x12+\n\x03\x65nv\x18\x01 \x01(\x0b\x32\x1e.policyfuzz.v1.EnvironmentSpec\x12\r\n\x05\x63ount\x18\x02 \x01(\x03\x12\x0c\n\x04seed\x18\x03 \x01(\x04\"7\n\x0eSampleResponse\x12%\n\x06inputs\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\"\xb5\x02\n\x0bPlayRequest\x12\x31\n\x05reset\x18\x01 \x01(\x0b\x32 .policyfuzz.v1.PlayRequest.ResetH\x00\x12\x35\n\x07\x61\x64vance\x18\x02 \x01(\x0b\x32\".policyfuzz.v1.PlayRequest.AdvanceH\x00\x1aY\n\x05Reset\x12+\n\x03\x65nv\x18\x01 \x01(\x0b\x32\x1e.policyfuzz.v1.EnvironmentSpec\x12#\n\x05\x63\x61ses\x18\x02 \x01(\x0b\x32\x14.policyfuzz.v1.Cases\x1aV\n\x07\x41\x64vance\x12#\n\x04rows\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07\x61\x63tions\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.TensorB\t\n\x07request\"\x87\x02\n\x04Step\x12;\n\x0cobservations\x18\x01 \x03(\x0b\x32%.policyfuzz.v1.Step.ObservationsEntry\x12%\n\x06states\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07rewards\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12\'\n\x08outcomes\x18\x04 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x1aJ\n\x11ObservationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor:\x02\x38\x01\"\xb0\x01\n\x0cPlayResponse\x12!\n\x04step\x18\x01 \x01(\x0b\x32\x13.policyfuzz.v1.Step\x12\x37\n\x06\x65xtras\x18\x02 \x03(\x0b\x32\'.policyfuzz.v1.PlayResponse.ExtrasEntry\x1a\x44\n\x0b\x45xtrasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor:\x02\x38\x01\"\xb6\x01\n\x03Job\x12+\n\x03\x65nv\x18\x01 \x01(\x0b\x32\x1e.policyfuzz.v1.EnvironmentSpec\x12)\n\x06policy\x18\x02 \x01(\x0b\x32\x19.policyfuzz.v1.PolicySpec\x12#\n\x05\x63\x61ses\x18\x03 \x01(\x0b\x32\x14.policyfuzz.v1.Cases\x12#\n\x05needs\x18\x04 \x01(\x0b\x32\x14.policyfuzz.v1.Needs\x12\r\n\x05rerun\x18\x05 \x01(\x03\"e\n\x0eRolloutRequest\x12!\n\x03job\x18\x01 \x01(\x0b\x32\x12.policyfuzz.v1.JobH\x00\x12%\n\x04stop\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.TensorH\x00\x42\t\n\x07request\"\xa4\x01\n\x0fRolloutResponse\x12-\n\theartbeat\x18\x01 \x01(\x0b\x32\x18.policyfuzz.v1.HeartbeatH\x00\x12+\n\x08prefixes\x18\x02 \x01(\x0b\x32\x17.policyfuzz.v1.PrefixesH\x00\x12)\n\x07results\x18\x03 \x01(\x0b\x32\x16.policyfuzz.v1.ResultsH\x00\x42\n\n\x08response2\xba\x02\n\x11SimulationService\x12K\n\x08\x44\x65scribe\x12\x1e.policyfuzz.v1.DescribeRequest\x1a\x1f.policyfuzz.v1.DescribeResponse\x12\x45\n\x06Sample\x12\x1c.policyfuzz.v1.SampleRequest\x1a\x1d.policyfuzz.v1.SampleResponse\x12\x43\n\x04Play\x12\x1a.policyfuzz.v1.PlayRequest\x1a\x1b.policyfuzz.v1.PlayResponse(\x01\x30\x01\x12L\n\x07Rollout\x12\x1d.policyfuzz.v1.RolloutRequest\x1a\x1e.policyfuzz.v1.RolloutResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%policyfuzz_protos/v1/simulation.proto\x12\rpolicyfuzz.v1\x1a!policyfuzz_protos/v1/common.proto\x1a&policyfuzz_protos/v1/environment.proto\x1a#policyfuzz_protos/v1/episodes.proto\">\n\x0f\x44\x65scribeRequest\x12+\n\x03\x65nv\x18\x01 \x01(\x0b\x32\x1e.policyfuzz.v1.EnvironmentSpec\"@\n\x10\x44\x65scribeResponse\x12,\n\x04info\x18\x01 \x01(\x0b\x32\x1e.policyfuzz.v1.EnvironmentInfo\"Q\n\x0e\x45xamineRequest\x12+\n\x03\x65nv\x18\x01 \x01(\x0b\x32\x1e.policyfuzz.v1.EnvironmentSpec\x12\x12\n\nafterwards\x18\x02 \x01(\x08\";\n\x0f\x45xamineResponse\x12(\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x16.policyfuzz.v1.Finding\"Y\n\rSampleRequest\x12+\n\x03\x65nv\x18\x01 \x01(\x0b\x32\x1e.policyfuzz.v1.EnvironmentSpec\x12\r\n\x05\x63ount\x18\x02 \x01(\x03\x12\x0c\n\x04seed\x18\x03 \x01(\x04\"7\n\x0eSampleResponse\x12%\n\x06inputs\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\"\xb5\x02\n\x0bPlayRequest\x12\x31\n\x05reset\x18\x01 \x01(\x0b\x32 .policyfuzz.v1.PlayRequest.ResetH\x00\x12\x35\n\x07\x61\x64vance\x18\x02 \x01(\x0b\x32\".policyfuzz.v1.PlayRequest.AdvanceH\x00\x1aY\n\x05Reset\x12+\n\x03\x65nv\x18\x01 \x01(\x0b\x32\x1e.policyfuzz.v1.EnvironmentSpec\x12#\n\x05\x63\x61ses\x18\x02 \x01(\x0b\x32\x14.policyfuzz.v1.Cases\x1aV\n\x07\x41\x64vance\x12#\n\x04rows\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07\x61\x63tions\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.TensorB\t\n\x07request\"\x87\x02\n\x04Step\x12;\n\x0cobservations\x18\x01 \x03(\x0b\x32%.policyfuzz.v1.Step.ObservationsEntry\x12%\n\x06states\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07rewards\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12\'\n\x08outcomes\x18\x04 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x1aJ\n\x11ObservationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor:\x02\x38\x01\"\xb0\x01\n\x0cPlayResponse\x12!\n\x04step\x18\x01 \x01(\x0b\x32\x13.policyfuzz.v1.Step\x12\x37\n\x06\x65xtras\x18\x02 \x03(\x0b\x32\'.policyfuzz.v1.PlayResponse.ExtrasEntry\x1a\x44\n\x0b\x45xtrasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor:\x02\x38\x01\"\xb6\x01\n\x03Job\x12+\n\x03\x65nv\x18\x01 \x01(\x0b\x32\x1e.policyfuzz.v1.EnvironmentSpec\x12)\n\x06policy\x18\x02 \x01(\x0b\x32\x19.policyfuzz.v1.PolicySpec\x12#\n\x05\x63\x61ses\x18\x03 \x01(\x0b\x32\x14.policyfuzz.v1.Cases\x12#\n\x05needs\x18\x04 \x01(\x0b\x32\x14.policyfuzz.v1.Needs\x12\r\n\x05rerun\x18\x05 \x01(\x03\"e\n\x0eRolloutRequest\x12!\n\x03job\x18\x01 \x01(\x0b\x32\x12.policyfuzz.v1.JobH\x00\x12%\n\x04stop\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.TensorH\x00\x42\t\n\x07request\"\xa4\x01\n\x0fRolloutResponse\x12-\n\theartbeat\x18\x01 \x01(\x0b\x32\x18.policyfuzz.v1.HeartbeatH\x00\x12+\n\x08prefixes\x18\x02 \x01(\x0b\x32\x17.policyfuzz.v1.PrefixesH\x00\x12)\n\x07results\x18\x03 \x01(\x0b\x32\x16.policyfuzz.v1.ResultsH\x00\x42\n\n\x08response2\x84\x03\n\x11SimulationService\x12K\n\x08\x44\x65scribe\x12\x1e.policyfuzz.v1.DescribeRequest\x1a\x1f.policyfuzz.v1.DescribeResponse\x12H\n\x07\x45xamine\x12\x1d.policyfuzz.v1.ExamineRequest\x1a\x1e.policyfuzz.v1.ExamineResponse\x12\x45\n\x06Sample\x12\x1c.policyfuzz.v1.SampleRequest\x1a\x1d.policyfuzz.v1.SampleResponse\x12\x43\n\x04Play\x12\x1a.policyfuzz.v1.PlayRequest\x1a\x1b.policyfuzz.v1.PlayResponse(\x01\x30\x01\x12L\n\x07Rollout\x12\x1d.policyfuzz.v1.RolloutRequest\x1a\x1e.policyfuzz.v1.RolloutResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,30 +42,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIBEREQUEST']._serialized_end=230
   _globals['_DESCRIBERESPONSE']._serialized_start=232
   _globals['_DESCRIBERESPONSE']._serialized_end=296
-  _globals['_SAMPLEREQUEST']._serialized_start=298
-  _globals['_SAMPLEREQUEST']._serialized_end=387
-  _globals['_SAMPLERESPONSE']._serialized_start=389
-  _globals['_SAMPLERESPONSE']._serialized_end=444
-  _globals['_PLAYREQUEST']._serialized_start=447
-  _globals['_PLAYREQUEST']._serialized_end=756
-  _globals['_PLAYREQUEST_RESET']._serialized_start=568
-  _globals['_PLAYREQUEST_RESET']._serialized_end=657
-  _globals['_PLAYREQUEST_ADVANCE']._serialized_start=659
-  _globals['_PLAYREQUEST_ADVANCE']._serialized_end=745
-  _globals['_STEP']._serialized_start=759
-  _globals['_STEP']._serialized_end=1022
-  _globals['_STEP_OBSERVATIONSENTRY']._serialized_start=948
-  _globals['_STEP_OBSERVATIONSENTRY']._serialized_end=1022
-  _globals['_PLAYRESPONSE']._serialized_start=1025
-  _globals['_PLAYRESPONSE']._serialized_end=1201
-  _globals['_PLAYRESPONSE_EXTRASENTRY']._serialized_start=1133
-  _globals['_PLAYRESPONSE_EXTRASENTRY']._serialized_end=1201
-  _globals['_JOB']._serialized_start=1204
-  _globals['_JOB']._serialized_end=1386
-  _globals['_ROLLOUTREQUEST']._serialized_start=1388
-  _globals['_ROLLOUTREQUEST']._serialized_end=1489
-  _globals['_ROLLOUTRESPONSE']._serialized_start=1492
-  _globals['_ROLLOUTRESPONSE']._serialized_end=1656
-  _globals['_SIMULATIONSERVICE']._serialized_start=1659
-  _globals['_SIMULATIONSERVICE']._serialized_end=1973
+  _globals['_EXAMINEREQUEST']._serialized_start=298
+  _globals['_EXAMINEREQUEST']._serialized_end=379
+  _globals['_EXAMINERESPONSE']._serialized_start=381
+  _globals['_EXAMINERESPONSE']._serialized_end=440
+  _globals['_SAMPLEREQUEST']._serialized_start=442
+  _globals['_SAMPLEREQUEST']._serialized_end=531
+  _globals['_SAMPLERESPONSE']._serialized_start=533
+  _globals['_SAMPLERESPONSE']._serialized_end=588
+  _globals['_PLAYREQUEST']._serialized_start=591
+  _globals['_PLAYREQUEST']._serialized_end=900
+  _globals['_PLAYREQUEST_RESET']._serialized_start=712
+  _globals['_PLAYREQUEST_RESET']._serialized_end=801
+  _globals['_PLAYREQUEST_ADVANCE']._serialized_start=803
+  _globals['_PLAYREQUEST_ADVANCE']._serialized_end=889
+  _globals['_STEP']._serialized_start=903
+  _globals['_STEP']._serialized_end=1166
+  _globals['_STEP_OBSERVATIONSENTRY']._serialized_start=1092
+  _globals['_STEP_OBSERVATIONSENTRY']._serialized_end=1166
+  _globals['_PLAYRESPONSE']._serialized_start=1169
+  _globals['_PLAYRESPONSE']._serialized_end=1345
+  _globals['_PLAYRESPONSE_EXTRASENTRY']._serialized_start=1277
+  _globals['_PLAYRESPONSE_EXTRASENTRY']._serialized_end=1345
+  _globals['_JOB']._serialized_start=1348
+  _globals['_JOB']._serialized_end=1530
+  _globals['_ROLLOUTREQUEST']._serialized_start=1532
+  _globals['_ROLLOUTREQUEST']._serialized_end=1633
+  _globals['_ROLLOUTRESPONSE']._serialized_start=1636
+  _globals['_ROLLOUTRESPONSE']._serialized_end=1800
+  _globals['_SIMULATIONSERVICE']._serialized_start=1803
+  _globals['_SIMULATIONSERVICE']._serialized_end=2191
 # @@protoc_insertion_point(module_scope)

@@ -4,7 +4,7 @@ from policyfuzz_protos.v1 import episodes_pb2 as _episodes_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -19,6 +19,20 @@ class DescribeResponse(_message.Message):
     INFO_FIELD_NUMBER: _ClassVar[int]
     info: _environment_pb2.EnvironmentInfo
     def __init__(self, info: _Optional[_Union[_environment_pb2.EnvironmentInfo, _Mapping]] = ...) -> None: ...
+
+class ExamineRequest(_message.Message):
+    __slots__ = ("env", "afterwards")
+    ENV_FIELD_NUMBER: _ClassVar[int]
+    AFTERWARDS_FIELD_NUMBER: _ClassVar[int]
+    env: _environment_pb2.EnvironmentSpec
+    afterwards: bool
+    def __init__(self, env: _Optional[_Union[_environment_pb2.EnvironmentSpec, _Mapping]] = ..., afterwards: bool = ...) -> None: ...
+
+class ExamineResponse(_message.Message):
+    __slots__ = ("findings",)
+    FINDINGS_FIELD_NUMBER: _ClassVar[int]
+    findings: _containers.RepeatedCompositeFieldContainer[_environment_pb2.Finding]
+    def __init__(self, findings: _Optional[_Iterable[_Union[_environment_pb2.Finding, _Mapping]]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
     __slots__ = ("env", "count", "seed")

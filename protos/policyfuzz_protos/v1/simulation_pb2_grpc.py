@@ -40,6 +40,11 @@ class SimulationServiceStub(object):
                 request_serializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.DescribeResponse.FromString,
                 _registered_method=True)
+        self.Examine = channel.unary_unary(
+                '/policyfuzz.v1.SimulationService/Examine',
+                request_serializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.ExamineRequest.SerializeToString,
+                response_deserializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.ExamineResponse.FromString,
+                _registered_method=True)
         self.Sample = channel.unary_unary(
                 '/policyfuzz.v1.SimulationService/Sample',
                 request_serializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.SampleRequest.SerializeToString,
@@ -63,6 +68,13 @@ class SimulationServiceServicer(object):
 
     def Describe(self, request, context):
         """Describes an environment without running it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Examine(self, request, context):
+        """Tests the servers of an external simulator. Any other environment has no findings.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -98,6 +110,11 @@ def add_SimulationServiceServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.DescribeRequest.FromString,
                     response_serializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.DescribeResponse.SerializeToString,
+            ),
+            'Examine': grpc.unary_unary_rpc_method_handler(
+                    servicer.Examine,
+                    request_deserializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.ExamineRequest.FromString,
+                    response_serializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.ExamineResponse.SerializeToString,
             ),
             'Sample': grpc.unary_unary_rpc_method_handler(
                     servicer.Sample,
@@ -143,6 +160,33 @@ class SimulationService(object):
             '/policyfuzz.v1.SimulationService/Describe',
             policyfuzz__protos_dot_v1_dot_simulation__pb2.DescribeRequest.SerializeToString,
             policyfuzz__protos_dot_v1_dot_simulation__pb2.DescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Examine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/policyfuzz.v1.SimulationService/Examine',
+            policyfuzz__protos_dot_v1_dot_simulation__pb2.ExamineRequest.SerializeToString,
+            policyfuzz__protos_dot_v1_dot_simulation__pb2.ExamineResponse.FromString,
             options,
             channel_credentials,
             insecure,

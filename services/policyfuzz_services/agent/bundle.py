@@ -7,12 +7,14 @@ import safetensors.numpy
 from pydantic import Field, JsonValue, ValidationError
 from safetensors import SafetensorError
 
+from policyfuzz_services.agent.driver import Driver
 from policyfuzz_services.core.batches import Arrays
 from policyfuzz_services.core.errors import SetupError, describe
 from policyfuzz_services.core.model import Model
 from policyfuzz_services.core.spaces import Spaces
 
 FORMAT = 1
+PCLA_NAME = r"^carl_[a-z0-9]{1,20}(_[0-9]{1,3})?$"
 
 # Graph inputs that are no observations. Output "next_" + name follows each recurrent state.
 NOISE = "policy_noise"
@@ -32,6 +34,10 @@ class Description(Model):
     algorithm: str
     # Code that acts in place of a graph.
     function: str | None = None
+    # Or one of the rule-based drivers.
+    driver: Driver | None = None
+    # Or an agent in the PCLA checkout of the machine that runs it, of the family without cameras.
+    pcla: str | None = Field(default=None, pattern=PCLA_NAME)
     # As the network was trained, so after any frame stack. Unknown for a foreign graph.
     spaces: Spaces | None = None
     # The rows of a forward pass, where rounding depends on their number.

@@ -7,15 +7,18 @@ from typing import TypeAlias
 from cachetools import TTLCache
 
 from policyfuzz_services.agent.bundle import Bundle
+from policyfuzz_services.agent.driver import DriverPolicy
 from policyfuzz_services.agent.function_policy import FunctionPolicy
 from policyfuzz_services.agent.graph_policy import GraphPolicy
+from policyfuzz_services.agent.pcla import PclaPolicy
 from policyfuzz_services.agent.vetting import refuse_external_data
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.errors import LimitError, SetupError
 from policyfuzz_services.core.services import PolicySession, PolicyStart
 
-_Loaded: TypeAlias = tuple[GraphPolicy | FunctionPolicy, str | None]
+_Policy: TypeAlias = GraphPolicy | FunctionPolicy | PclaPolicy
+_Loaded: TypeAlias = tuple[_Policy, str | None]
 
 _CACHED_POLICIES = 16
 
@@ -54,8 +57,14 @@ class LocalAgent:
 
     def _read(self, policy: str) -> _Loaded:
         bundle = Bundle.from_bytes(self._fetch(policy))
-        function = bundle.description.function
         if not self._code.trusted:
             refuse_external_data(bundle.graph)
-        loaded = FunctionPolicy(self._code.load(function)) if function else GraphPolicy(bundle)
-        return loaded, bundle.description.deterministic_because
+        return self._build(bundle), bundle.description.deterministic_because
+
+    def _build(self, bundle: Bundle) -> _Policy:
+        description = bundle.description
+        if description.function:
+            return FunctionPolicy(self._code.load(description.function))
+        if description.driver:
+            return DriverPolicy(description.driver)
+        return PclaPolicy(description.pcla) if description.pcla else GraphPolicy(bundle)

@@ -1,14 +1,14 @@
 """The agent service over gRPC: its servicer and its client."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 
 import grpc
 
 from policyfuzz_protos.v1 import agent_pb2 as pb
 from policyfuzz_protos.v1 import agent_pb2_grpc as pb_grpc
 from policyfuzz_services.core.batches import Array, Arrays
-from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.core.errors import PolicyfuzzError, SetupError
 from policyfuzz_services.core.services import Agent, PolicySession, PolicyStart
 from policyfuzz_services.core.spaces import ACTION_MASK, check_rows
 from policyfuzz_services.rpc.channels import Connection, Stream
@@ -18,6 +18,8 @@ from policyfuzz_services.rpc.serving import Server, first
 # Below an environment's usual step timeout, so that a silent replica is not taken for a hang.
 _ACT_SECONDS = 20.0
 _OPEN_SECONDS = 40.0
+# A policy that reads a world loads its weights for each episode, under deadlines of its own.
+_WORLD_SECONDS = 600.0
 
 
 def serve(agent: Agent, listen: str) -> Server:
@@ -40,6 +42,8 @@ class _Servicer(pb_grpc.AgentServiceServicer):
         with closing(self._agent.open(start)) as session:
             yield pb.ActResponse()
             for request in requests:
+                if request.HasField("end"):
+                    break
                 rows = array(request.observe.rows, "rows")
                 observations = arrays(request.observe.observations)
                 _check(start, rows, observations)
@@ -69,11 +73,19 @@ class RemoteAgent:
 class _RemoteSession:
     def __init__(self, stream: Stream[pb.ActRequest, pb.ActResponse], start: PolicyStart) -> None:
         self._stream = stream
-        stream.exchange(pack(pb.ActRequest, start=start), _OPEN_SECONDS)
+        self._in_world = bool(start.worlds)
+        self._exchange(pack(pb.ActRequest, start=start), _OPEN_SECONDS)
 
     def act(self, rows: Array, observations: Arrays) -> Array:
         request = pack(pb.ActRequest, observe={"rows": rows, "observations": observations})
-        return array(self._stream.exchange(request, _ACT_SECONDS).actions, "actions")
+        return array(self._exchange(request, _ACT_SECONDS).actions, "actions")
 
     def close(self) -> None:
-        self._stream.close()
+        with closing(self._stream), suppress(PolicyfuzzError):
+            if self._in_world:
+                # The policy must have left the world before the next episode begins in it.
+                self._stream.send(pack(pb.ActRequest, end={}))
+                self._stream.receive_or_end(_WORLD_SECONDS)
+
+    def _exchange(self, request: pb.ActRequest, seconds: float) -> pb.ActResponse:
+        return self._stream.exchange(request, _WORLD_SECONDS if self._in_world else seconds)

@@ -93,6 +93,7 @@ class _Loop:
         control: Control,
     ) -> None:
         self._spec = manifest.spec
+        self._is_external = manifest.environment.external
         self._journal = journal
         self._fuzzer = fuzzer
         self._crew = crew
@@ -106,7 +107,9 @@ class _Loop:
         for proposals in self._fuzzer.restored:
             self._admit(proposals)
         self._ask()
-        self._warm_up()
+        # An external simulator has no workers to warm, and each of its episodes is dear.
+        if not self._is_external:
+            self._warm_up()
         self._journal.start_clock()
         self._launch()
         while self._flights:

@@ -16,6 +16,7 @@ from policyfuzz_services.core.summary import Finding, Manifest
 
 _FEW, _ENOUGH, _THOROUGH = 4, 40, 200
 _IMPLAUSIBLE_RATE = 0.9
+_LEAST_AGREEMENT = 0.75
 
 
 def refuse_implausible(manifest: Manifest, crew: Crew) -> None:
@@ -30,11 +31,14 @@ def refuse_implausible(manifest: Manifest, crew: Crew) -> None:
 
 
 def examine(manifest: Manifest, crew: Crew) -> list[Finding]:
+    findings = crew.simulation.examine(manifest.spec.env)
+    if not all(finding.passed for finding in findings):
+        return findings
     preflight = _Preflight(manifest, crew, thorough=True)
-    findings = list(preflight.spaces())
+    findings += preflight.spaces()
     if all(finding.passed for finding in findings):
         findings += preflight.behaviour()
-    return findings
+    return findings + crew.simulation.examine(manifest.spec.env, afterwards=True)
 
 
 class _Preflight:
@@ -60,9 +64,13 @@ class _Preflight:
                 detail = f"The {role} cannot run in {self._spec.env.name!r}. {error}"
                 yield Finding(name=name, passed=False, detail=detail)
                 continue
-            if all(results.errors):
+            if not all(results.errors):
+                yield Finding(name=name, passed=True, detail=f"The {role} takes {spaces}.")
+            elif self._thorough and self._info.external:
+                # As one item among the simulator's, which an exception would hide.
+                yield self._errors(role, results)
+            else:
                 raise EpisodeError(f"With the {role}, {self._first_error(results)}")
-            yield Finding(name=name, passed=True, detail=f"The {role} takes {spaces}.")
 
     def behaviour(self) -> Iterator[Finding]:
         if self._info.repeatable:
@@ -70,6 +78,8 @@ class _Preflight:
             # Where episodes differ anyway, every coordinate would seem to have an effect.
             if repeats.passed:
                 yield from self._effects()
+        elif self._thorough:
+            yield self._agreement()
         for role, policy in self._policies.items():
             yield from self._baseline(role, policy)
 
@@ -88,6 +98,18 @@ class _Preflight:
                 "reset(), and keep no state between episodes."
             )
         return Finding(name="repeatability", passed=not len(differing), detail=detail)
+
+    def _agreement(self) -> Finding:
+        first = self._first["agent"]
+        again = self._run(self._spec.agent, self._cases[: len(first)])
+        alike = int(((first.outcomes == again.outcomes) & (again.outcomes != Outcome.ERROR)).sum())
+        detail = (
+            f"{alike} of {len(first)} cases ended alike when run again, and "
+            f"{_same(first, again).sum()} gave the very same episode"
+        )
+        passed = alike >= _LEAST_AGREEMENT * len(first)
+        advice = "." if passed else ", so few crashes would recur; see the environment's docs."
+        return Finding(name="replay agreement", passed=passed, detail=detail + advice)
 
     def _effects(self) -> Iterator[Finding]:
         coordinates = self._info.input_space.coordinates
@@ -131,12 +153,14 @@ class _Preflight:
         if self._thorough or results.passed.sum() < 2:
             results = self._run(policy, self._cases)
         if self._thorough and any(results.errors):
-            yield Finding(name=f"{role} errors", passed=False, detail=self._first_error(results))
+            yield self._errors(role, results)
         failures, complete = int(results.crashed.sum()), int(results.complete.sum())
         passed = failures < _IMPLAUSIBLE_RATE * complete
         detail = f"The {role} fails on {failures} of {complete} random cases."
         if not complete:
             detail = f"The environment refused all of {len(results)} random cases."
+        elif not passed and self._info.external:
+            detail = f"{detail[:-1]}, so its set-up or the simulator is probably wrong."
         elif not passed:
             detail = (
                 f"{detail[:-1]}, so it is probably missing its normalisation statistics "
@@ -147,6 +171,10 @@ class _Preflight:
 
     def _run(self, policy: PolicySpec, cases: Cases) -> Results:
         return self._crew.run(Job(env=self._spec.env.seen_by(policy), policy=policy, cases=cases))
+
+    def _errors(self, role: str, results: Results) -> Finding:
+        detail = self._first_error(results)
+        return Finding(name=f"{role} errors", passed=False, detail=detail, infrastructure=True)
 
     def _first_error(self, results: Results) -> str:
         row = next(row for row, error in enumerate(results.errors) if error)

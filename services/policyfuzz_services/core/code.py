@@ -12,6 +12,7 @@ from policyfuzz_services.core.errors import SetupError, describe
 from policyfuzz_services.core.files import within
 
 LIVE = "live:"
+PCLA = "pcla:"
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def import_module(module: str) -> Any:
 
 
 def looks_like_code(name: str) -> bool:
-    return bool(re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d][\w.]*", name))
+    return not name.startswith(PCLA) and bool(re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d][\w.]*", name))
 
 
 def anchor(name: str, folder: Path) -> str:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from pydantic import Field, JsonValue
@@ -12,6 +13,9 @@ from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.model import Model
 from policyfuzz_services.core.records import Cases, Needs, Outcome, Results, Trajectories
 from policyfuzz_services.core.spaces import InputSpace, Spaces
+
+if TYPE_CHECKING:
+    from policyfuzz_services.core.summary import Finding
 
 
 class EnvironmentInfo(Model):
@@ -29,6 +33,7 @@ class EnvironmentInfo(Model):
     progress_margin: float = 0.0
     low_return: float | None = None
     repeatable: bool = True
+    external: bool = False
     parallel_episodes: int = 64
     initial_size: int = 1_000
     nominal_rate: float = 100.0
@@ -94,6 +99,7 @@ class Episodes(ABC):
     """Episodes that run side by side and never affect each other. For one thread."""
 
     first: Step
+    """Read only after the policy has been opened, since a simulator may tick for it then."""
     worlds: Sequence[World] = ()
 
     @abstractmethod
@@ -106,6 +112,9 @@ class Episodes(ABC):
     def extras(self) -> Arrays:
         """Returns a float64 column, over all the episodes, for each name in the info's `extras`."""
         return {}
+
+    def stop_watching(self) -> None:  # noqa: B027 (optional)
+        """Comes before the policy is closed, which may then remove things from the worlds."""
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Releases the simulators."""
@@ -129,6 +138,10 @@ class Environment(ABC):
         final = trajectories.states[trajectories.starts + trajectories.lengths - 1]
         return np.hstack([sums / trajectories.lengths[:, None], final])
 
+    def examine(self, afterwards: bool) -> list["Finding"]:
+        """Tests an external simulator, before or after policies have run on it."""
+        return []
+
     def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
         """Yields an RGB picture of one case after the reset and after each action."""
         raise SetupError("This environment cannot draw its episodes.")
@@ -136,3 +149,6 @@ class Environment(ABC):
     @property
     def frames_per_second(self) -> float:
         return 30.0
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Lets go of an external simulator, until it is next needed."""

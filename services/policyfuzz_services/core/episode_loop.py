@@ -1,6 +1,6 @@
 """Runs a policy on a batch of cases: one batched action and one batched step per tick."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 import xxhash
@@ -32,7 +32,9 @@ def run_episodes(environment: Environment, agent: Agent, job: Job) -> Task[Resul
                 PolicyStart(policy=job.policy, spaces=spaces, seeds=seeds, worlds=episodes.worlds)
             )
         ) as policy,
+        ExitStack() as watching,
     ):
+        watching.callback(episodes.stop_watching)
         step = episodes.first
         recorder = _Recorder(step, spaces.action)
         rows = np.arange(len(job.cases))

@@ -33,6 +33,12 @@ class Model(BaseModel):
         except ValidationError as error:
             raise SetupError(f"{where}: {explain(error, cls)}") from error
 
+    @classmethod
+    def taken_from(cls, options: dict[str, Any]) -> Self:
+        """Removes its own keys from `options`; one that is None is not given."""
+        own = {key: options.pop(key, None) for key in cls.model_fields}
+        return cls.parse({k: each for k, each in own.items() if each is not None}, "Invalid option")
+
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 

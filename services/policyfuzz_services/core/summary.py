@@ -60,6 +60,7 @@ class Finding(Model):
     name: str
     passed: bool
     detail: str
+    infrastructure: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ import ipaddress
 import json
 import os
 import queue
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 import grpc
 
 from policyfuzz_services.core import limits
+from policyfuzz_services.core.addresses import split_address
 from policyfuzz_services.core.errors import SetupError, UnavailableError
 from policyfuzz_services.core.logs import current_campaign
 from policyfuzz_services.rpc import quotas, security
@@ -49,13 +49,6 @@ _OPTIONS = [
     # Services talk to each other directly, whatever proxy the environment names for the web.
     ("grpc.enable_http_proxy", 0),
 ]
-
-
-def split_address(address: str) -> tuple[str, int]:
-    found = re.fullmatch(r"(\[[\da-fA-F:.]+\]|[\w.-]+):(\d{1,5})", address.strip(), re.ASCII)
-    if not found or int(found[2]) >= 2**16:
-        raise SetupError(f"{address!r} should be HOST:PORT, such as 127.0.0.1:50051.")
-    return found[1], int(found[2])
 
 
 class Connection:

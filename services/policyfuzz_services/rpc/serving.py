@@ -8,9 +8,10 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from policyfuzz_services.core.addresses import split_address
 from policyfuzz_services.core.errors import InfrastructureError, SetupError
 from policyfuzz_services.rpc import quotas, security
-from policyfuzz_services.rpc.channels import SHARED_OPTIONS, split_address
+from policyfuzz_services.rpc.channels import SHARED_OPTIONS
 from policyfuzz_services.rpc.gate import Gate
 
 T = TypeVar("T")

@@ -16,6 +16,7 @@ from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.records import Cases, Results
 from policyfuzz_services.core.services import Job, Simulation
 from policyfuzz_services.core.spec import EnvironmentSpec
+from policyfuzz_services.core.summary import Finding
 from policyfuzz_services.core.tasks import Task
 
 
@@ -70,6 +71,10 @@ class GuardedSimulation:
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
         self._check(env)
         return self._simulation.describe(env)
+
+    def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
+        self._check(env)
+        return self._simulation.examine(env, afterwards)
 
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
         self._check(env)

@@ -22,12 +22,15 @@ from policyfuzz_services.core.errors import (
 )
 from policyfuzz_services.core.logs import current_campaign
 from policyfuzz_services.core.records import Cases, Prefixes, Results
-from policyfuzz_services.core.services import Job, Simulation
+from policyfuzz_services.core.services import Job
 from policyfuzz_services.core.spec import EnvironmentSpec
+from policyfuzz_services.core.summary import Finding
 from policyfuzz_services.core.tasks import Task
 from policyfuzz_services.simulation import worker as worker_program
+from policyfuzz_services.simulation.external import in_turns
 from policyfuzz_services.simulation.failures import isolating_failures
 from policyfuzz_services.simulation.pipes import Pipes
+from policyfuzz_services.simulation.service import LocalSimulation
 
 _POLL_SECONDS = 0.1
 _START_SECONDS = 300.0
@@ -35,9 +38,12 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 
 class PooledSimulation:
-    """Runs each rollout in one of `size` worker processes, and everything else in this one."""
+    """Runs each rollout in one of `size` worker processes, and everything else in this one.
 
-    def __init__(self, factory: Callable[[], Simulation], size: int) -> None:
+    That includes rollouts on an external simulator, whose servers need a single owner.
+    """
+
+    def __init__(self, factory: Callable[[], LocalSimulation], size: int) -> None:
         try:
             self._factory = cloudpickle.dumps(factory)
         except Exception as error:
@@ -54,6 +60,9 @@ class PooledSimulation:
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
         return self._here.describe(env)
 
+    def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
+        return self._here.examine(env, afterwards)
+
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
         return self._here.sample(env, count, seed)
 
@@ -61,11 +70,14 @@ class PooledSimulation:
         return self._here.reset(env, cases)
 
     def rollout(self, job: Job) -> Task[Results]:
-        return (yield from isolating_failures(self._attempt, job, self.describe(job.env)))
+        if (info := self.describe(job.env)).external:
+            return (yield from in_turns(self._here.rollout, job))
+        return (yield from isolating_failures(self._attempt, job, info))
 
     def close(self) -> None:
         for worker in self._workers:
             worker.stop()
+        self._here.close()
 
     def _attempt(self, job: Job) -> Task[Results]:
         while True:

@@ -10,6 +10,7 @@ from policyfuzz_services.core.spec import EnvironmentSpec
 _BUILT_IN = {
     "mountain-car": "policyfuzz_services.simulation.mountain_car:MountainCar",
     "bipedal-walker": "policyfuzz_services.simulation.walker:make_walker",
+    "carla": "policyfuzz_services.simulation.carla.environment:Carla",
 }
 
 

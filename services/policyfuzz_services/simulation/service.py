@@ -15,6 +15,7 @@ from policyfuzz_services.core.records import Cases, Outcome, Results
 from policyfuzz_services.core.services import Agent, Job
 from policyfuzz_services.core.spaces import check_rows
 from policyfuzz_services.core.spec import EnvironmentSpec
+from policyfuzz_services.core.summary import Finding
 from policyfuzz_services.core.tasks import Task
 from policyfuzz_services.simulation.failures import blamed_on_environment, isolating_failures
 from policyfuzz_services.simulation.registry import make_environment
@@ -23,15 +24,22 @@ from policyfuzz_services.simulation.registry import make_environment
 class LocalSimulation:
     def __init__(self, agent: Agent, code: CodeAccess) -> None:
         self._agent = agent
+        self._external: dict[str, Environment] = {}
         self._by_json = functools.lru_cache(maxsize=16)(
             lambda text: make_environment(EnvironmentSpec.model_validate_json(text), code)
         )
 
     def environment(self, env: EnvironmentSpec) -> Environment:
-        return self._by_json(env.model_dump_json())
+        environment = self._by_json(env.model_dump_json())
+        if environment.info.external:
+            self._external[env.name] = environment
+        return environment
 
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
         return self.environment(env).info
+
+    def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
+        return self.environment(env).examine(afterwards)
 
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
         environment = self.environment(env)
@@ -44,7 +52,12 @@ class LocalSimulation:
         if len(cases) > (most := _capacity(environment.info)):
             raise LimitError(f"At most {most} episodes of {env.name!r} can run side by side.")
         with blamed_on_environment():
-            return _CheckedEpisodes(environment.start(cases), environment.info)
+            episodes = environment.start(cases)
+            try:
+                return _CheckedEpisodes(episodes, environment.info)
+            except BaseException:
+                episodes.close()
+                raise
 
     def rollout(self, job: Job) -> Task[Results]:
         environment = self.environment(job.env)
@@ -60,6 +73,10 @@ class LocalSimulation:
             part = replace(job, cases=job.cases[start : start + size])
             parts.append((yield from isolating_failures(attempt, part, environment.info)))
         return Results.concatenate(parts)
+
+    def close(self) -> None:
+        while self._external:
+            self._external.popitem()[1].close()
 
 
 def _capacity(info: EnvironmentInfo) -> int:

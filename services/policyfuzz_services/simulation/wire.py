@@ -16,8 +16,9 @@ from policyfuzz_services.core.errors import SetupError, UnavailableError
 from policyfuzz_services.core.records import Cases, Prefixes, Results
 from policyfuzz_services.core.services import Job, Simulation
 from policyfuzz_services.core.spec import EnvironmentSpec
+from policyfuzz_services.core.summary import Finding
 from policyfuzz_services.core.tasks import Task, throttled
-from policyfuzz_services.rpc.channels import CALL_SECONDS, Connection, Stream
+from policyfuzz_services.rpc.channels import CALL_SECONDS, SLOW_CALL_SECONDS, Connection, Stream
 from policyfuzz_services.rpc.messages import array, arrays, pack, unpack
 from policyfuzz_services.rpc.serving import HEARTBEAT_SECONDS, Server, first
 
@@ -40,6 +41,10 @@ class _Servicer(pb_grpc.SimulationServiceServicer):
     def Describe(self, request: pb.DescribeRequest, _: grpc.ServicerContext) -> pb.DescribeResponse:
         env = unpack(EnvironmentSpec, request.env)
         return pack(pb.DescribeResponse, info=self._simulation.describe(env))
+
+    def Examine(self, request: pb.ExamineRequest, _: grpc.ServicerContext) -> pb.ExamineResponse:
+        env = unpack(EnvironmentSpec, request.env)
+        return pack(pb.ExamineResponse, findings=self._simulation.examine(env, request.afterwards))
 
     def Sample(self, request: pb.SampleRequest, _: grpc.ServicerContext) -> pb.SampleResponse:
         env = unpack(EnvironmentSpec, request.env)
@@ -102,9 +107,16 @@ class RemoteSimulation:
         response = self._connection.call(self._stub.Describe, pack(pb.DescribeRequest, env=env))
         return unpack(EnvironmentInfo, response.info)
 
+    def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
+        request = pack(pb.ExamineRequest, env=env, afterwards=afterwards)
+        response = self._connection.call(self._stub.Examine, request, SLOW_CALL_SECONDS)
+        return [unpack(Finding, finding) for finding in response.findings]
+
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
         request = pack(pb.SampleRequest, env=env, count=count, seed=seed)
-        return array(self._connection.call(self._stub.Sample, request).inputs, "inputs")
+        # An external simulator may have to load its map first.
+        response = self._connection.call(self._stub.Sample, request, SLOW_CALL_SECONDS)
+        return array(response.inputs, "inputs")
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
         return _RemoteEpisodes(Stream(self._connection, self._sessions.Play), env, cases)

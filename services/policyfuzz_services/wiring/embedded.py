@@ -9,6 +9,7 @@ from pathlib import Path
 import joblib
 
 from policyfuzz_services.campaign.backends import Backends
+from policyfuzz_services.core import site
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.fuzzer.service import LocalFuzzer
 from policyfuzz_services.metrics.policies import PolicyFolder
@@ -27,6 +28,8 @@ def cores() -> int:
 def embedded(root: Path, code: CodeAccess, workers: int | None = None) -> Iterator[Backends]:
     """Yields services that keep their campaigns in `root`."""
     size = workers or cores()
+    # A rollout on a CARLA server takes no core here.
+    at_once = workers or max(size, len(site.carla_servers()))
     with tempfile.TemporaryDirectory(prefix="policyfuzz-") as folder:
         factory = functools.partial(with_own_agent, Path(folder), code)
         with (
@@ -38,5 +41,5 @@ def embedded(root: Path, code: CodeAccess, workers: int | None = None) -> Iterat
                 validation=LocalValidation(simulation),
                 fuzzer=LocalFuzzer(simulation),
                 metrics=metrics,
-                workers=size,
+                workers=at_once,
             )

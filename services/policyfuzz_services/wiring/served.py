@@ -15,15 +15,18 @@ from typing import TypeVar
 import joblib
 import prometheus_client
 
+from policyfuzz_services.core import site
+from policyfuzz_services.core.addresses import split_address
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.errors import InfrastructureError, SetupError
 from policyfuzz_services.core.logs import events
 from policyfuzz_services.core.retries import PATIENCE_SECONDS
 from policyfuzz_services.metrics import wire as metrics_wire
 from policyfuzz_services.rpc import quotas, security
-from policyfuzz_services.rpc.channels import Connection, split_address
+from policyfuzz_services.rpc.channels import Connection
 from policyfuzz_services.rpc.serving import Server
 from policyfuzz_services.simulation.allowance import Allowance, GuardedSimulation
+from policyfuzz_services.simulation.routing import RoutedSimulation
 from policyfuzz_services.simulation.wire import RemoteSimulation
 
 T = TypeVar("T")
@@ -39,6 +42,8 @@ class Deployment:
 
     listen: str
     addresses: Mapping[str, str]
+    routes: Mapping[str, str] = field(default_factory=dict)
+    """The simulation service of each environment that has one of its own."""
     store: Path
     model: Path | None = None
     workers: int | None = None
@@ -54,6 +59,8 @@ class Deployment:
 def serving(name: str, deployment: Deployment) -> Iterator[Server]:
     """Drains on the way out: first the service's own work ends, then what that work needs."""
     _refuse_exposure(deployment)
+    # A wrong address is the operator's to hear of, not a client's.
+    site.carla_servers()
     with ExitStack() as opened:
         if deployment.prometheus:
             _export_measurements(deployment.prometheus)
@@ -94,9 +101,17 @@ class _Place:
     def workers(self) -> int:
         return self.deployment.workers or int(joblib.cpu_count())
 
-    def connect(self, service: str) -> Connection:
-        address = self.deployment.addresses[service]
+    def connect(self, service: str, address: str | None = None) -> Connection:
+        address = address or self.deployment.addresses[service]
         return self.opened.enter_context(closing(Connection(service, address)))
+
+    def simulation(self) -> RoutedSimulation:
+        def at(address: str | None) -> RemoteSimulation:
+            return RemoteSimulation(self.connect("simulation", address))
+
+        return RoutedSimulation(
+            at(None), {env: at(to) for env, to in self.deployment.routes.items()}
+        )
 
     def serve(
         self, start: Callable[[T, str], Server], logic: T, grace: float = _GRACE_SECONDS
@@ -115,7 +130,7 @@ def _campaign(place: _Place) -> Server:
     from policyfuzz_services.validation.wire import RemoteValidation
 
     backends = Backends(
-        simulation=RemoteSimulation(place.connect("simulation")),
+        simulation=place.simulation(),
         validation=RemoteValidation(place.connect("validation")),
         fuzzer=RemoteFuzzer(place.connect("fuzzer")),
         metrics=metrics_wire.RemoteMetrics(place.connect("metrics")),
@@ -164,14 +179,14 @@ def _validation(place: _Place) -> Server:
     from policyfuzz_services.validation import wire
     from policyfuzz_services.validation.service import LocalValidation
 
-    return place.serve(wire.serve, LocalValidation(RemoteSimulation(place.connect("simulation"))))
+    return place.serve(wire.serve, LocalValidation(place.simulation()))
 
 
 def _fuzzer(place: _Place) -> Server:
     from policyfuzz_services.fuzzer import wire
     from policyfuzz_services.fuzzer.service import LocalFuzzer
 
-    fuzzer = LocalFuzzer(RemoteSimulation(place.connect("simulation")))
+    fuzzer = LocalFuzzer(place.simulation())
     return place.serve(wire.serve, fuzzer, _FUZZER_GRACE_SECONDS)
 
 

@@ -81,14 +81,29 @@ def _read(path: Path, trust_code: bool) -> Checkpoint:
     arguments, weights = upgrade(policy_class, arguments, weights)
     if data.get("use_sde"):
         arguments["use_sde"] = True
+    policy = build_policy(
+        policy_class, decode("observation_space"), decode("action_space"), arguments
+    )
+    policy.load_state_dict(weights)
+    return Checkpoint(policy, plain_settings(data), arguments)
+
+
+def build_policy(
+    policy_class: type[BasePolicy],
+    observation: spaces.Space[Any],
+    action: spaces.Space[Any],
+    arguments: dict[str, Any],
+) -> BasePolicy:
     # ARS has no optimiser, and so no schedule.
     schedule = [] if "ARS" in policy_class.__name__ else [lambda _: 0.0]
     with torch.random.fork_rng(devices=[]):
-        policy = policy_class(
-            decode("observation_space"), decode("action_space"), *schedule, **arguments
-        )
-    policy.load_state_dict(weights)
-    return Checkpoint(policy, plain_settings(data), arguments)
+        return policy_class(observation, action, *schedule, **arguments)
+
+
+def library_class(module: str, name: str) -> type[torch.nn.Module] | None:
+    """Returns a class that a checkpoint may name without any flag, or None for any other name."""
+    found = module in _LIBRARY_MODULES and getattr(importlib.import_module(module), name, None)
+    return found if isinstance(found, type) and issubclass(found, torch.nn.Module) else None
 
 
 def plain_settings(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -137,10 +152,8 @@ def _revive(value: Any) -> Any:
     if (reference := inert.reference(value)) is None:
         return value
     module, _, name = reference.rpartition(".")
-    if isinstance(value, type) and module in _LIBRARY_MODULES:
-        found = getattr(importlib.import_module(module), name, None)
-        if isinstance(found, type) and issubclass(found, torch.nn.Module):
-            return found
+    if isinstance(value, type) and (found := library_class(module, name)):
+        return found
     if isinstance(value, inert.Inert) and module.startswith(("gym.spaces", "gymnasium.spaces")):
         return _space(name, value.state)
     raise _NeedsCodeError("a pickled function or class" if "cloudpickle" in module else reference)

@@ -123,7 +123,8 @@ class Actor(torch.nn.Module):
         return torch.minimum(torch.maximum(action, low), high)
 
 
-def trace(actor: Actor, described: Spaces) -> bytes:
+def trace(actor: Any, described: Spaces) -> bytes:
+    """Takes a module that has an `Actor`'s `policy` and `extra_inputs`."""
     examples = {
         spec.name: torch.from_numpy(np.zeros((2, *spec.shape), dtype=spec.dtype))
         for spec in described.observations

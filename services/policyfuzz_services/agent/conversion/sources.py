@@ -1,17 +1,18 @@
 """Recognises what kind of policy a user has named, and converts it."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field, model_validator
 
-from policyfuzz_services.agent.bundle import Bundle, Description
+from policyfuzz_services.agent.bundle import PCLA_NAME, Bundle, Description
 from policyfuzz_services.agent.conversion import zoo
 from policyfuzz_services.agent.conversion.statistics import with_saved_statistics, with_statistics
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.bundled import bundled_agents
-from policyfuzz_services.core.code import LIVE, anchor, looks_like_code
+from policyfuzz_services.core.code import LIVE, PCLA, anchor, looks_like_code
 from policyfuzz_services.core.errors import LimitError, SetupError, describe, suggest
 from policyfuzz_services.core.files import within
 from policyfuzz_services.core.model import Count, Model
@@ -40,7 +41,7 @@ class PolicySource(Model):
 
     def applied_to(self, bundle: Bundle) -> Bundle:
         """Adds the statistics and the frame stack that are stated."""
-        if bundle.description.function and self.changes_bundle:
+        if not bundle.graph and self.changes_bundle:
             raise SetupError("A policy in Python does its own normalising and frame stacking.")
         if self.statistics:
             bundle = with_saved_statistics(bundle, _checked(Path(self.statistics)))
@@ -51,7 +52,7 @@ class PolicySource(Model):
         source = self.source
         if source.lower() == NO_POLICY:
             source = NO_POLICY
-        elif not source.startswith((HUB, LIVE)) and source not in bundled_agents():
+        elif not source.startswith((HUB, LIVE, PCLA)) and source not in bundled_agents():
             is_code = looks_like_code(source) and not (folder / source).exists()
             source = anchor(source, folder) if is_code else within(folder, source)
         return self.replace(
@@ -69,6 +70,8 @@ def convert(policy: PolicySource, trust_code: bool = False) -> Bundle:
         from policyfuzz_services.agent.conversion import hub
 
         path, companions = hub.download(source)
+    elif source.startswith(PCLA):
+        return policy.applied_to(_of_pcla(source.removeprefix(PCLA)))
     elif looks_like_code(source) and not Path(source).exists():
         return policy.applied_to(of_function(source))
     else:
@@ -96,6 +99,16 @@ def convert(policy: PolicySource, trust_code: bool = False) -> Bundle:
 def of_function(name: str) -> Bundle:
     reason = "a Python function takes no noise"
     return Bundle(Description(algorithm="Python", function=name, deterministic_because=reason))
+
+
+def _of_pcla(name: str) -> Bundle:
+    if not re.fullmatch(PCLA_NAME, name):
+        raise SetupError(
+            f"{name!r:.60} is none of PCLA's Roach and CaRL agents; "
+            f"name one such as {PCLA}carl_roach_0 or {PCLA}carl_carlv11."
+        )
+    reason = "PCLA chooses how its agents sample"
+    return Bundle(Description(algorithm="PCLA", pcla=name, deterministic_because=reason))
 
 
 def of_model(model: Any) -> Bundle:

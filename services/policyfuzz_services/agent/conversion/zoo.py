@@ -40,13 +40,18 @@ def companions_of(checkpoint: Path) -> Companions:
     folder = checkpoint.parent
     # CheckpointCallback saves the statistics of the moment beside each model.
     own = folder / re.sub(r"_(\d+_steps)\.zip$", r"_vecnormalize_\1.pkl", checkpoint.name)
-    candidates = [own] if own != checkpoint else []
+    candidates = [own_statistics(checkpoint), *[own] * (own != checkpoint)]
     if config := _zoo_config(checkpoint):
         return from_config(config, _first_file([*candidates, config.with_name("vecnormalize.pkl")]))
     # Beside several models, a lone statistics file could belong to any of them.
     if len(list(folder.glob("*.zip"))) == 1:
         candidates += [folder / name for name in _STATISTICS_NAMES]
     return Companions(statistics=_first_file(candidates))
+
+
+def own_statistics(checkpoint: Path) -> Path:
+    """Where a repair puts the statistics of the checkpoint that it writes."""
+    return checkpoint.with_suffix(".vecnormalize.pkl")
 
 
 def from_config(config: Path, statistics: Path | None) -> Companions:

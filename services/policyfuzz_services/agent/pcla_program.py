@@ -1,0 +1,110 @@
+"""The process of a PCLA agent: a second client of the simulator, which never advances it.
+
+It runs on PCLA's own Python, so it imports only `carla` and the standard library.
+"""
+
+import functools
+import importlib
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import carla
+
+from policyfuzz_services.core.carla_client import connect, greet
+from policyfuzz_services.core.child_program import RefusalError, answer_calls
+
+_POSE = ("x", "y", "z", "pitch", "yaw", "roll")
+_POLL_SECONDS = 0.0005
+_SUBSCRIBING_SECONDS = 0.3
+
+
+class _WithoutTick:
+    def __init__(self, world: carla.World) -> None:
+        self._world = world
+
+    def tick(self, *_: object) -> int:
+        return int(self._world.get_snapshot().frame)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._world, name)
+
+
+@functools.cache
+def _passenger_class(checkout: str) -> Any:
+    sys.path.insert(0, checkout)
+    base: Any = importlib.import_module("PCLA").PCLA
+
+    class Passenger(base):  # type: ignore[misc]
+        world: Any
+
+        def setup_sensors(self) -> None:
+            # PCLA ticks here, which would move the world without its Traffic Manager.
+            world, self.world = self.world, _WithoutTick(self.world)
+            try:
+                super().setup_sensors()
+            finally:
+                self.world = world
+
+    return Passenger
+
+
+class _Host:
+    def __init__(self) -> None:
+        self._clients: dict[str, carla.Client] = {}
+
+    def begin(
+        self, checkout: str, name: str, address: str, actor: int, route: list[list[float]]
+    ) -> None:
+        client = self._client(address)
+        self._world = client.get_world()
+        # Until the next tick a new client lists no actors, but it can ask for one by its id.
+        if (vehicle := self._world.get_actor(actor)) is None:
+            raise LookupError(f"there is no actor {actor} at {address}")
+        with tempfile.TemporaryDirectory(prefix="policyfuzz-") as folder:
+            _write_route(route, file := Path(folder, "route.xml"))
+            try:
+                self._pcla = _passenger_class(checkout)(name, vehicle, str(file), client)
+            except (ImportError, FileNotFoundError, ValueError) as error:
+                raise RefusalError(
+                    f"PCLA cannot load {name} with {sys.executable} ({error!s:.200}); check the "
+                    "name, and that the checkout has the weights and packages of `make pcla`."
+                ) from error
+            except KeyboardInterrupt as error:
+                raise TimeoutError("PCLA's watchdog ended the loading of the agent") from error
+
+    def act(self, frame: int) -> list[float]:
+        # This client may lag behind the one that ticks. wait_for_tick would deadlock if not.
+        while self._world.get_snapshot().frame < frame:
+            time.sleep(_POLL_SECONDS)
+        control = self._pcla.get_action()
+        return [control.steer, control.throttle, control.brake]
+
+    def end(self) -> None:
+        """PCLA destroys the vehicle, and every sensor that it can find."""
+        self._pcla.cleanup()
+        del self._pcla
+
+    def _client(self, address: str) -> carla.Client:
+        if address in self._clients:
+            greet(self._clients[address])
+        else:
+            self._clients[address] = connect(address)
+            # This subscribes in the background, and a frame that is missed is never sent again.
+            self._clients[address].get_world()
+            time.sleep(_SUBSCRIBING_SECONDS)
+        return self._clients[address]
+
+
+def _write_route(route: list[list[float]], file: Path) -> None:
+    root = ElementTree.Element("route", id="_", town="_")
+    for pose in route:
+        ElementTree.SubElement(root, "waypoint", dict(zip(_POSE, map(str, pose), strict=True)))
+    ElementTree.ElementTree(root).write(file)
+
+
+def main() -> None:
+    answer_calls(_Host())

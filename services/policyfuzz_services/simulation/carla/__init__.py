@@ -1,0 +1,1 @@
+"""The study's driving benchmark, on CARLA servers that the user or the operator runs."""

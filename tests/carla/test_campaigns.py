@@ -1,0 +1,105 @@
+"""Whole campaigns and commands. Their figures say nothing about CARLA."""
+
+import json
+
+import pytest
+from PIL import Image
+
+from policyfuzz.campaign import Campaign
+from policyfuzz_services.core import site
+from policyfuzz_services.core.spec import CampaignSpec
+from policyfuzz_services.fuzzer.registry import strategies
+from tests.carla.driving import drawn, town
+from tests.support.stack import Stack
+
+pytestmark = pytest.mark.carla
+
+TESTS = 10
+BRIEF_TRAINING = {"gmodel": {"round_size": 4, "first_steps": 20, "round_steps": 5}}
+
+
+@pytest.mark.parametrize("strategy", strategies())
+def test_every_strategy_reaches_its_search(local, stand_in, strategy):
+    settings = {"strategy": strategy, "settings": BRIEF_TRAINING, "initial_size": 2}
+    summary = local.run(env=town(1), tests=TESTS, validator={"policy": "none"}, **settings)
+    assert (summary.status, summary.tests, summary.errors) == ("finished", TESTS, 0)
+    tests = Campaign(local.root / summary.id).tests().to_pylist()
+    assert any(test["phase"] == "search" and test["outcome"] == "pass" for test in tests)
+
+
+class RoutedStack(Stack):
+    """As in the compose file, only a route leads to the simulation service that has CARLA."""
+
+    def start(self, name):
+        route = f"--route=carla={self.addresses['simulation']}"
+        super().start(name, route, f"--simulation={self.addresses['metrics']}")
+
+
+def test_the_separate_services_validate_roach_with_carl(cli, unconnected, checkout, tmp_path):
+    (tmp_path / "campaign.json").write_text(json.dumps({"env": town(2, horizon=110)}))
+    with RoutedStack(tmp_path / "store", workers=1) as stack:
+        ran = cli(
+            *("run", "campaign.json", "--server", stack.server, "--tests", 3, "--force", "--json"),
+            *("--agent", "pcla:carl_roach_0", "--validator", "pcla:carl_carlv11", "--workers", 2),
+        )
+        stack.processes["simulation"].terminate()
+        stack.processes["simulation"].wait()
+    assert (ran.json["tests"], ran.json["crashes"], ran.json["valid"]) == (3, 3, 3)
+    begun = {(b["agent"], b["sampling"], b["pid"]) for b in checkout.noted("begin")}
+    assert sorted(b[:2] for b in begun) == [("carl_carlv11", "mean"), ("carl_roach_0", "roach")]
+    assert not unconnected.report()["synchronous"]
+
+
+def test_replay_counts_the_crashes_that_recur(cli, unconnected, tmp_path, monkeypatch):
+    (tmp_path / "campaign.json").write_text(json.dumps({"env": town(1)}))
+    monkeypatch.delenv(site.CARLA)
+    here = ("--carla", unconnected.address, "--workers", 1)
+    unconnected.inject(collide=(9, 2), spare_episodes=4)
+    run = ("run", "campaign.json", "--tests", 2, "--validator", "none", "--out", "c", "--json")
+    assert cli(*run, *here).json["crashes"] == 2
+
+    unconnected.inject(collide=(9, 1))
+    assert "1 of 2 crashes recurred" in cli("replay", "c", "--all", *here).stdout
+    cli("replay", "c", "--video", "crash.gif", *here)
+    with Image.open(tmp_path / "crash.gif") as film:
+        assert film.n_frames > 5
+    monkeypatch.setenv(site.CARLA, unconnected.address)
+
+
+def findings(cli, tmp_path, status):
+    (tmp_path / "campaign.json").write_text(json.dumps({"env": town(1)}))
+    ran = cli("check", "campaign.json", "--workers", 1, "--json", status=status)
+    return {f["name"].split(" ", 1)[1]: f["passed"] for f in ran.json["findings"]}
+
+
+def test_check_passes_each_item(cli, unconnected, tmp_path):
+    items = "version, spawn points, route lengths, forced collision, spaces, agreement, baseline"
+    expected = dict.fromkeys([*items.split(", "), "leftover actors"], True)
+    assert findings(cli, tmp_path, status=0) == expected
+
+
+@pytest.mark.parametrize(
+    ("fault", "item"),
+    [
+        ({"version": "0.9.14"}, "connection"),
+        ({"spawn_points": 200}, "spawn points"),
+        ({"renumbered": True}, "route lengths"),
+        ({"deaf": True}, "forced collision"),
+    ],
+)
+def test_check_fails_the_item_that_is_wrong(cli, unconnected, tmp_path, fault, item):
+    unconnected.inject(**fault)
+    found = findings(cli, tmp_path, status=3)
+    assert [name for name, passed in found.items() if not passed] == [item]
+
+
+def test_check_notices_disagreement_and_leftovers(local, unconnected):
+    drawn(local)
+    unconnected.litter()
+    spec = CampaignSpec.model_validate({"env": town(), "validator": {"policy": "none"}})
+    unconnected.inject(collide=(9, 2), spare_episodes=1)
+    failed = [f.name for f in local.campaigns.check(spec) if not f.passed]
+    assert failed == ["replay agreement", f"{unconnected.address} leftover actors"]
+    # Not being its own, the car stays until the town is next loaded.
+    local.simulation.close()
+    drawn(local)

@@ -1,0 +1,153 @@
+"""What needs neither the carla package nor a server."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from policyfuzz_services.agent.bundle import Bundle
+from policyfuzz_services.core import site
+from policyfuzz_services.core.bundled import bundled_agents
+from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.core.records import Cases, Outcome
+from policyfuzz_services.fuzzer.mutation import Mutation
+from policyfuzz_services.simulation.carla import scenes
+from policyfuzz_services.simulation.carla.trip import Rules, Sighting, Trip
+from tests.support.services import rollout
+
+POINTS = np.array([[4.0 * i, 0, i / 100, i] for i in range(scenes.SPAWN_POINTS)])
+# Along the y axis, so that a mix-up of the ego's axes with the world's shows.
+ROUTE = np.array([[0, y, 0, 0, 90, 0, 4 if y < 20 else 1] for y in range(0, 52, 2)], dtype=float)
+
+
+def sighting(frame, y=0.0, speed=0.0, npcs=(), astray=0, collision=None):
+    ego = [0, y, 0, 0, 1, 0, 0, speed, 0, 0, 0.5, 0]
+    report = {"frame": frame, "ego": ego, "npcs": npcs, "corners_astray": astray}
+    return Sighting.of(report | {"collision_frame": collision})
+
+
+def trip(*sightings, horizon=200, **rules):
+    made = Trip(ROUTE, np.array([0, 50, 0]), sighting(100), horizon, Rules(**rules))
+    for seen in sightings:
+        made.advance(seen)
+    return made
+
+
+def test_a_mutation_moves_63_of_the_66_numbers_by_at_most_their_steps():
+    rng = np.random.default_rng(0)
+    parents = scenes.sample(POINTS, 300, rng)
+    moves = np.abs(Mutation(scenes.INPUTS)(parents, rng) - parents)
+    assert (moves[:, 3:] > 0).all()
+    assert moves.max(axis=0) == pytest.approx([0, 0, 0, 0.15, 0.15, 5] + [0.1] * 60, rel=0.05)
+
+
+def test_a_random_input_is_a_listed_route_with_npcs_on_other_spawn_points():
+    assert (len(scenes.ROUTES), len(np.unique(scenes.ROUTES, axis=0))) == (102, 77)
+    inputs = scenes.sample(POINTS, 200, np.random.default_rng(0))
+    assert scenes.INPUTS.contains(inputs).all()
+    assert set(inputs[:, 2]) == {0, 1, 2, 3}
+    for row in inputs:
+        assert row[:2].tolist() in scenes.ROUTES.tolist()
+        assert row[3:6].tolist() == POINTS[int(row[0]), [0, 1, 3]].tolist()
+        assert len(set(row[6::2]) & set(POINTS[:, 0])) == 30
+        assert np.abs(row[6::2] - row[3]).min() >= 10
+
+
+def test_a_scene_takes_heights_from_the_nearest_point_and_drops_an_npc_beside_the_ego():
+    row = np.array([10, 20, 2, 40.1, 0.1, 7, 41.9, 0.1, *[81.0, 0.2] * 29])
+    scene = scenes.Scene.of(row, POINTS)
+    assert (scene.weather, scene.ego) == ("HardRainNoon", [40.1, 0.1, 0.1, 7])
+    assert scene.npcs == [None] + [[81, 0.2, 0.2, 20]] * 29
+    row[3] = 60
+    assert scenes.Scene.of(row, POINTS) is None
+
+
+@pytest.mark.parametrize(
+    ("seen", "rules", "reward"),
+    [
+        (sighting(101, y=1, speed=3), {}, 1 + 0.6),
+        (sighting(101, y=30), {}, 10),
+        (sighting(101, y=-30), {}, -10),
+        (sighting(101, y=1, speed=3, astray=1), {}, 1 + 0.6 - 3),
+        (sighting(101, y=1, speed=3, astray=1), {"lane_invasion": False}, 1 + 0.6),
+        (sighting(101, y=46), {"arrival_bonus": 100}, 110),
+        (sighting(101, y=44), {"arrival_bonus": 100}, 10),
+    ],
+)
+def test_the_reward(seen, rules, reward):
+    assert trip(seen, **rules).step().rewards == pytest.approx([reward])
+
+
+@pytest.mark.parametrize(
+    ("seen", "outcome"),
+    [
+        (sighting(101, y=45), Outcome.RUNNING),
+        (sighting(101, y=45.1), Outcome.PASS),
+        (sighting(103, y=45.1), Outcome.PASS),
+        (sighting(103, y=44), Outcome.CRASH),
+        (sighting(102, y=46, collision=101), Outcome.CRASH),
+        (sighting(101, collision=100), Outcome.INVALID),
+    ],
+)
+def test_the_oracle(seen, outcome):
+    assert trip(seen, horizon=3).outcome == outcome
+
+
+def test_the_state_and_the_observation():
+    npcs = [[-2, 32, 0, 4], [0, 300, 0, 0]]
+    step = trip(sighting(101, y=12), sighting(102, y=22, speed=6, npcs=npcs)).step()
+    motion = [0, 22, 0, 0, 1, 0, 0, 6, 0, 0, 0.5, 0]
+    assert step.states[0] == pytest.approx([*motion, 1, 0, 50, 96 - 50, 96 + 10, 0.0025])
+    seen = {name: batch[0] for name, batch in step.observations.items()}
+    assert seen["route"] == pytest.approx(np.array([[2 * i, 0] for i in range(1, 21)]), abs=1e-6)
+    assert seen["vehicles"][:3].tolist() == [[10, 2, 4, 0, 1], [278, 0, 0, 0, 1], [0] * 5]
+
+
+def test_only_the_cautious_driver_brakes_for_a_car_that_is_about_to_cross():
+    crossing = trip(sighting(101, speed=9, npcs=[[8, 14, -6, 0]])).step().observations
+    brakes = {}
+    for name in ("carla-bold", "carla-cautious"):
+        driver = Bundle.from_bytes(bundled_agents()[name].read_bytes()).description.driver
+        brakes[name] = driver({key: batch[0] for key, batch in crossing.items()})[2]
+    assert brakes["carla-bold"] == 0 < brakes["carla-cautious"]
+
+
+def test_a_driver_is_refused_in_another_environment(local):
+    with pytest.raises(SetupError, match="drives in 'carla' only"):
+        rollout(local, "mountain-car", local.bundled("carla-bold"), Cases.of([[-0.5, 0]]))
+
+
+def test_servers_are_named_once_each(monkeypatch):
+    monkeypatch.setenv(site.CARLA, "a:2000, b:2000 a:02000")
+    assert site.carla_servers() == ("a:2000", "b:2000")
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--carla", "localhost"], "should be HOST:PORT, such as 127.0.0.1:2000"),
+        (["--agent", "pcla:../../x"], "none of PCLA's Roach and CaRL agents"),
+        (["--agent", "carla-bold", "--range", "start=1:2"], "takes no 'inputs'"),
+        (["--carla", "a:1", "--server", "b:1"], "its operator names; leave out --carla"),
+    ],
+)
+def test_a_wrong_option_is_refused_before_any_connection(cli, options, complaint):
+    assert complaint in cli("run", "--env", "carla", "--workers", 1, *options, status=2).stderr
+
+
+@pytest.mark.parametrize("answer", ["", "no\n"])
+def test_pcla_is_fetched_only_once_its_licences_are_accepted(tmp_path, answer):
+    script = Path(__file__).parents[2] / "scripts" / "fetch_pcla.sh"
+    ran = subprocess.run(
+        ["bash", script, tmp_path / "pcla", sys.executable],
+        input=answer,
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PCLA_REPOSITORY": str(tmp_path / "nowhere")},
+    )
+    assert (ran.returncode, ran.stderr.strip()) == (2, "Nothing was fetched.")
+    assert "Apache-2.0" in ran.stdout and "Civil-A" in ran.stdout
+    assert not list(tmp_path.iterdir())
