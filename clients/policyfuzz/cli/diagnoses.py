@@ -43,6 +43,7 @@ def _values(_context: click.Context, _option: click.Parameter, pairs: tuple[str,
 @click.option("--replay", "mode", metavar="MODE", type=int, help="Only run a mode's example again.")
 @click.option("--video", metavar="FILE", type=options.PATH, help="With --replay: a .gif or .mp4.")
 @options.workers
+@options.site
 @options.trust_code
 def triage(
     directory: Path, mode: int | None, video: Path | None, trust_code: bool, **given: Any
@@ -96,6 +97,7 @@ def _replay(directory: Path, mode: int, video: Path | None, trust_code: bool) ->
 @click.option("--alpha", metavar="P", help="The gate's rate of false alarms.  [default: 0.05]")
 @_seed
 @options.workers
+@options.site
 @options.trust_code
 def regress(directory: Path, **given: Any) -> Output:
     """Run a new agent on a campaign's cases; exit with 1 if it is worse than the old one."""

@@ -1,23 +1,12 @@
 """What users may set for a triage and for a regression run. The docs give the defaults."""
 
-from typing import Any
-
 from pydantic import Field
-from typing_extensions import Self
 
 from policyfuzz_services.core.model import Count, Model, Real, Whole
 
 
 class _Options(Model):
     seed: Whole = 0
-
-    @classmethod
-    def taken_from(cls, options: dict[str, Any]) -> Self:
-        """Removes its own keys from `options`; one that is None is not given."""
-        own = {key: options.pop(key, None) for key in cls.model_fields}
-        return cls.parse(
-            {k: value for k, value in own.items() if value is not None}, "Invalid option"
-        )
 
 
 class TriageOptions(_Options):

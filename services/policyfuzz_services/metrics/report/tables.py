@@ -81,6 +81,13 @@ class Table:
             writer.writerow(as_cell(value) for cell in row for value in _plain(cell))
         return text.getvalue()
 
+    def to_text(self) -> str:
+        """For a terminal."""
+        rows = [list(map(shown, row)) for row in (self.columns, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join([printable(self.caption), *lines])
+
     def to_latex(self) -> str:
         """A bare tabular, for the booktabs package."""
 

@@ -1,0 +1,173 @@
+"""Repairs the agent of a stored campaign, or of a study once for each strategy."""
+
+import logging
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from policyfuzz.api import stored_code
+from policyfuzz.rerunning import rerunning
+from policyfuzz_services.agent.bundle import Bundle
+from policyfuzz_services.agent.conversion.zoo import own_statistics
+from policyfuzz_services.agent.service import LocalAgent
+from policyfuzz_services.campaign.service import LocalCampaigns
+from policyfuzz_services.core.errors import ConflictError, SetupError
+from policyfuzz_services.core.files import refuse_unwritable, write_atomically
+from policyfuzz_services.metrics.directory import CampaignDirectory
+from policyfuzz_services.metrics.studies import StudyDirectory
+from policyfuzz_services.repair import words
+from policyfuzz_services.repair.assessing import Assessor
+from policyfuzz_services.repair.ground import Ground
+from policyfuzz_services.repair.imitation import refuse_without_teacher
+from policyfuzz_services.repair.lessons import Findings
+from policyfuzz_services.repair.record import FOLDER, Repair, RepairSettings, record_file
+from policyfuzz_services.repair.replay import refuse_on_policy
+from policyfuzz_services.repair.student import Student
+from policyfuzz_services.repair.workshop import Workshop
+
+_BUDGETS = {
+    "practice": ("episodes", 40_000),
+    "imitate": ("episodes", 4_000),
+    "replay": ("updates", 50_000),
+}
+_FUZZ_SECONDS = 60
+_log = logging.getLogger("policyfuzz_services.repair")
+
+
+def repair(
+    path: Path | str,
+    out: Path | str | None = None,
+    *,
+    workers: int | None = None,
+    trust_code: bool = False,
+    progress: Callable[[str, float], None] | None = None,
+    **options: Any,
+) -> Repair:
+    """Trains a copy of the agent on a campaign's crashes, and measures whether it got better.
+
+    Args:
+        path: A campaign, or a study, each of whose strategies then supplies one repair.
+        out: A new .zip file; for a study, a folder. By default it lies in `path`, under repairs.
+        progress: Called with the stage of the work and the share of it that is done.
+        **options: `method`, `episodes`, `updates`, `held_out`, `fuzz_tests`, `control` and `seed`,
+            and the functions that were passed to `run`.
+    """
+    folder = Path(path)
+    stated = RepairSettings.taken_from(options)
+    code = stored_code(trust_code, options, RepairSettings.model_fields)
+    sources = _campaigns_by_strategy(folder)
+    first = next(iter(sources.values()))[0]
+    spec, info = first.manifest.spec, first.manifest.environment
+    settings = _settled(stated, first)
+    suffix = "" if StudyDirectory(folder).exists else ".zip"
+    out = Path(out).expanduser() if out else folder / FOLDER / f"{settings.method}{suffix}"
+    files = _files(folder, out, list(sources), settings.control)
+    student = Student(Bundle.from_bytes(first.policies.get_policy(spec.agent.policy)), info, code)
+    if settings.method == "replay":
+        refuse_on_policy(student)
+    if settings.method == "imitate":
+        refuse_without_teacher(spec)
+    progress = progress or (lambda *_: None)
+
+    with (
+        rerunning(first, code, workers) as (backends, crew),
+        closing(LocalCampaigns(backends)) as campaigns,
+    ):
+        ground = Ground(
+            spec=spec,
+            info=info,
+            crew=crew,
+            policies=backends.metrics,
+            agent=LocalAgent(backends.metrics.get_policy, code),
+            seed=settings.seed,
+            held_out_size=settings.held_out,
+        )
+        progress("the original: held-out cases", 0)
+        findings = _findings(sources, ground, settings.control)
+        fuzzers = {name: own[0].manifest.spec for name, own in sources.items()}
+        assessor = Assessor(ground, campaigns, settings.fuzz_tests or 0)
+        workshop = Workshop(
+            student=student,
+            ground=ground,
+            assessor=assessor,
+            settings=settings,
+            fuzzers=fuzzers if settings.fuzz_tests else {},
+            progress=progress,
+        )
+        made = Repair(
+            settings=settings,
+            discrete_actions=info.spaces.action.kind != "box",
+            validator_shift=spec.validator and assessor.action_shift(spec.validator),
+            agents=[],
+        )
+        for source, own in findings.items():
+            made = made.replace(agents=[*made.agents, workshop.repair(source, own, files[source])])
+            made = made.replace(finding=words.finding(made))
+            write_atomically(record_file(folder, out), made.model_dump_json(indent=2).encode())
+    return made
+
+
+def _campaigns_by_strategy(folder: Path) -> dict[str, list[CampaignDirectory]]:
+    study = StudyDirectory(folder)
+    slots = study.slots() if study.exists else []
+    campaigns = [slot.directory for slot in slots if slot.summary()]
+    by_strategy: dict[str, list[CampaignDirectory]] = {}
+    for campaign in campaigns if study.exists else [CampaignDirectory(folder)]:
+        by_strategy.setdefault(campaign.manifest.spec.strategy, []).append(campaign)
+    if not any(c.summary().unique_crashes for own in by_strategy.values() for c in own):
+        raise SetupError(
+            f"{folder} holds no valid or unchecked crash to learn from; fuzz for longer."
+        )
+    return by_strategy
+
+
+def _settled(settings: RepairSettings, campaign: CampaignDirectory) -> RepairSettings:
+    given = settings.model_fields_set
+    unit, default = _BUDGETS[settings.method]
+    for other in {"episodes", "updates"} & given - {unit}:
+        raise SetupError(f"The method {settings.method} counts {unit}, not {other}; use --{unit}.")
+    most = max(1, int(_FUZZ_SECONDS * campaign.manifest.environment.nominal_rate))
+    defaults = {unit: default, "fuzz_tests": min(campaign.summary().tests, most)}
+    return settings.replace(**{key: each for key, each in defaults.items() if key not in given})
+
+
+def _files(folder: Path, out: Path, sources: list[str], control: bool) -> dict[str, Path]:
+    """Names the checkpoints, and refuses before any work what could not be written."""
+    if StudyDirectory(folder).exists:
+        if out.suffix.lower() == ".zip" or out.is_file():
+            raise SetupError(
+                f"A study gives an agent for each strategy, so {out} should be a folder."
+            )
+        files = {name: out / f"{name}.zip" for name in [*sources, *[words.CONTROL] * control]}
+    elif out.suffix != ".zip":
+        raise SetupError(f"{out} should end in .zip, as Stable-Baselines3 expects.")
+    else:
+        files = {sources[0]: out}
+        if control:
+            files[words.CONTROL] = out.with_stem(f"{out.stem}-{words.CONTROL}")
+    for file in files.values():
+        for taken in filter(Path.exists, (file, own_statistics(file))):
+            raise ConflictError(
+                f"{taken} exists, and a repair replaces nothing; choose another --out."
+            )
+    for file in (record_file(folder, out), *files.values()):
+        refuse_unwritable(file)
+    return files
+
+
+def _findings(
+    sources: dict[str, list[CampaignDirectory]], ground: Ground, control: bool
+) -> dict[str, Findings]:
+    everything = {name: Findings.of(campaigns, ground) for name, campaigns in sources.items()}
+    findings = {name: own for name, own in everything.items() if own.crashes}
+    if not findings:
+        raise SetupError(
+            "Every crash is also a held-out case, which leaves none to learn from; lower "
+            "--held-out, or run the campaign with --env-seed vary."
+        )
+    for name in everything.keys() - findings.keys():
+        _log.warning("%s found no crash to learn from, so it gets no repair.", name)
+    if control:
+        findings[words.CONTROL] = next(iter(everything.values())).without_crashes()
+    return findings

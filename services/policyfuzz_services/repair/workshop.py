@@ -1,0 +1,75 @@
+"""One repair from start to end: train, write the checkpoint, and measure it."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from policyfuzz_services.core.spec import ResolvedSpec
+from policyfuzz_services.repair import library
+from policyfuzz_services.repair.assessing import Assessor
+from policyfuzz_services.repair.choosing import keeping_the_best
+from policyfuzz_services.repair.ground import Ground
+from policyfuzz_services.repair.imitation import imitate
+from policyfuzz_services.repair.lessons import Findings
+from policyfuzz_services.repair.practice import practise
+from policyfuzz_services.repair.record import (
+    SIGNIFICANCE,
+    RepairedAgent,
+    RepairSettings,
+    keeps_return,
+)
+from policyfuzz_services.repair.replay import replay
+from policyfuzz_services.repair.student import Student
+from policyfuzz_services.seeding import repeatably
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workshop:
+    student: Student
+    ground: Ground
+    assessor: Assessor
+    settings: RepairSettings
+    """With its budget filled in."""
+    fuzzers: Mapping[str, ResolvedSpec]
+    progress: Callable[[str, float], None]
+
+    def repair(self, source: str, findings: Findings, file: Path) -> RepairedAgent:
+        student, began = self.student, time.monotonic()
+        student.forget()
+        with repeatably(self.settings.seed):
+            for done in self._training(findings):
+                self.progress(f"{source}: training", done)
+            # Before it is measured, so that a failure there does not lose the training.
+            statistics = library.save(student, self.ground.info.spaces, file)
+        seconds = time.monotonic() - began
+        self.progress(f"{source}: held-out cases", 0)
+        policy = self.ground.policy_of(student.bundle())
+        failures, returns = self.assessor.held_out(policy)
+        return RepairedAgent(
+            source=source,
+            file=str(file),
+            statistics=statistics and str(statistics),
+            crash_cases=len(findings.crashes),
+            seconds=seconds,
+            failures=failures,
+            mean_return=returns,
+            action_shift=self.assessor.action_shift(policy),
+            fuzzed={
+                name: self.assessor.fuzz(
+                    spec, policy, functools.partial(self.progress, f"{source}: fuzzing by {name}")
+                )
+                for name, spec in self.fuzzers.items()
+            },
+            better=failures.p_better < SIGNIFICANCE and keeps_return(returns.before, returns.after),
+        )
+
+    def _training(self, findings: Findings) -> Iterator[float]:
+        student, ground, settings = self.student, self.ground, self.settings
+        if settings.updates:
+            return replay(student, ground, findings, settings.updates)
+        assert settings.episodes
+        method = imitate if settings.method == "imitate" else practise
+        training = method(student, ground, findings, settings.episodes)
+        return keeping_the_best(training, student, ground)

@@ -1,0 +1,145 @@
+import json
+
+import numpy as np
+import pytest
+import stable_baselines3
+import torch
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+import policyfuzz
+from policyfuzz_services.repair import ground
+from tests.repair import ledge
+
+SMALL = {"held_out": 200, "fuzz_tests": 0, "workers": 1, "trust_code": True}
+FLAGS = ("--held-out", 200, "--workers", 1, "--trust-code")
+
+
+@pytest.fixture(scope="module")
+def walked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sac")
+    return ledge.campaign(folder, "SAC", validator=f"{ledge.__file__}:careful")
+
+
+def falls(model, discrete, normalise=lambda observation: observation):
+    """Counted with the library alone."""
+    env, count = ledge.Ledge(discrete), 0
+    for start in np.linspace(-0.5, 0.95, 30):
+        observation, _ = env.reset(options={"start": start})
+        for _ in range(5):
+            action, _ = model.predict(normalise(observation), deterministic=True)
+            observation, _, fell, _, _ = env.step(action)
+            if fell:
+                count += 1
+                break
+    return count
+
+
+@pytest.mark.parametrize(("algorithm", "normalised"), [("PPO", True), ("DQN", False)])
+def test_practice_mends_an_agent_that_the_library_loads(tmp_path, algorithm, normalised):
+    campaign = ledge.campaign(tmp_path, algorithm, normalised)
+    original = (tmp_path / "rash.zip").read_bytes()
+    (agent,) = policyfuzz.repair(campaign, tmp_path / "new.zip", episodes=5_000, **SMALL).agents
+    assert agent.better
+    assert agent.failures.after < agent.failures.before / 2
+    assert (tmp_path / "rash.zip").read_bytes() == original
+
+    seen = {}
+    if normalised:
+        seen["normalise"] = VecNormalize.load(
+            agent.statistics, DummyVecEnv([ledge.Ledge])
+        ).normalize_obs
+    old, new = (
+        falls(getattr(stable_baselines3, algorithm).load(file), algorithm == "DQN", **seen)
+        for file in (tmp_path / "rash.zip", agent.file)
+    )
+    assert new < old / 2
+
+
+def test_the_command_with_a_control_and_its_report(cli, walked, tmp_path):
+    ran = cli("repair", walked, "--out", "<b>.zip", "--episodes", 5_000, "--control", *FLAGS)
+    assert ran.stdout.startswith("The agent got better")
+    (record,) = (json.loads(f.read_text()) for f in (walked / "repairs").glob("*.json"))
+    repaired, control = record["agents"]
+    assert (repaired["crash_cases"] > 0, control["crash_cases"]) == (True, 0)
+    assert (tmp_path / "<b>-control.zip").is_file()
+    distinct = repaired["fuzzed"]["random"]["distinct_crashes"]
+    assert distinct["after"] < distinct["before"] / 2
+
+    cli("report", walked)
+    page = (walked / "report.html").read_text()
+    assert "&lt;b&gt;.zip (practice)" in page and "<b>.zip" not in page
+
+
+def test_no_held_out_case_is_trained_on_and_a_seed_repeats(walked, tmp_path, monkeypatch):
+    runs, run = [], ground.Ground.run
+
+    def noting(self, policy, cases, *more, **named):
+        if policy.stochastic or cases is self.choice:
+            runs.append(np.isin(cases.hashes(), self.held_out.hashes()).any())
+        return run(self, policy, cases, *more, **named)
+
+    monkeypatch.setattr(ground.Ground, "run", noting)
+    weights = []
+    for workers in (1, 2):
+        file = tmp_path / f"{workers}.zip"
+        policyfuzz.repair(walked, file, episodes=300, **SMALL | {"workers": workers})
+        weights.append(stable_baselines3.SAC.load(file).policy.parameters_to_vector())
+    assert len(runs) > 20 and not any(runs)
+    assert np.array_equal(*weights)
+
+
+def test_replay_takes_the_published_tiny_steps_and_admits_no_gain(walked, tmp_path):
+    done = policyfuzz.repair(walked, tmp_path / "new.zip", method="replay", updates=50, **SMALL)
+    assert done.finding[0].startswith("The agent did not get measurably better")
+    old, new = (
+        stable_baselines3.SAC.load(file).policy
+        for file in (walked.parent / "rash.zip", tmp_path / "new.zip")
+    )
+    for part in ("actor", "critic"):
+        pairs = zip(getattr(old, part).parameters(), getattr(new, part).parameters(), strict=True)
+        # Adam moves a weight by about its learning rate in each update.
+        assert 1e-6 < max(torch.dist(a, b, torch.inf) for a, b in pairs) < 2e-5
+
+
+def test_imitation_takes_on_the_validators_actions(walked, tmp_path, monkeypatch):
+    monkeypatch.setattr("policyfuzz_services.repair.imitation._UPDATES_A_ROUND", 150)
+    policyfuzz.repair(walked, tmp_path / "new.zip", method="imitate", episodes=1_000, **SMALL)
+    actions, _ = stable_baselines3.SAC.load(tmp_path / "new.zip").predict(
+        np.array([[0.0], [1.0]]), deterministic=True
+    )
+    assert actions[0] == pytest.approx(0.6, abs=0.1) and actions[1] < 0.3
+
+
+def test_a_study_gives_a_matrix(tmp_path):
+    options = ledge.subject(tmp_path, "TD3")
+    policyfuzz.study(**options, strategies=["mdpfuzz"], repeats=1, out=tmp_path / "study")
+    done = policyfuzz.repair(
+        tmp_path / "study", method="replay", updates=10, **SMALL | {"fuzz_tests": 50}
+    )
+    both = ["mdpfuzz", "random"]
+    assert {agent.source: sorted(agent.fuzzed) for agent in done.agents} == dict.fromkeys(
+        both, both
+    )
+    assert sorted(file.stem for file in (tmp_path / "study/repairs/replay").iterdir()) == both
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (("--out", "taken.zip"), "a repair replaces nothing"),
+        (("--out", "new.onnx"), "should end in .zip"),
+        (("--updates", 5), "counts episodes, not updates"),
+        (("--method", "magic"), "'practice', 'replay' or 'imitate'"),
+        (("--held-out", "1e9"), "50000"),
+    ],
+)
+def test_wrong_options_are_refused(cli, walked, tmp_path, options, complaint):
+    (tmp_path / "taken.zip").write_text("mine")
+    assert complaint in cli("repair", walked, "--trust-code", *options, status=2).stderr
+    assert (tmp_path / "taken.zip").read_text() == "mine"
+
+
+def test_what_cannot_be_repaired_is_named(cli, tmp_path):
+    campaign = ledge.campaign(tmp_path, "PPO", tests=40)
+    for method, complaint in (("replay", "off-policy"), ("imitate", "validator")):
+        assert complaint in cli("repair", campaign, "--method", method, *FLAGS, status=2).stderr
