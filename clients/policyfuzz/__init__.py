@@ -9,25 +9,45 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from policyfuzz.api import check, estimate, replay, report, resume, run, study
     from policyfuzz.campaign import Campaign
+    from policyfuzz.monitoring import evaluate_monitor, train_monitor
+    from policyfuzz.regressing import regress
+    from policyfuzz.repairing import repair
     from policyfuzz.server import Server
+    from policyfuzz.triaging import triage
     from policyfuzz_services.core.errors import InfrastructureError, PolicyfuzzError, SetupError
+    from policyfuzz_services.monitor.wrapper import SafetyMonitor
 
 __all__ = [
     "Campaign",
     "InfrastructureError",
     "PolicyfuzzError",
+    "SafetyMonitor",
     "Server",
     "SetupError",
     "check",
     "estimate",
+    "evaluate_monitor",
+    "regress",
+    "repair",
     "replay",
     "report",
     "resume",
     "run",
     "study",
+    "train_monitor",
+    "triage",
 ]
 
-_MODULES = {"Campaign": "policyfuzz.campaign", "Server": "policyfuzz.server"}
+_MODULES = {
+    "Campaign": "policyfuzz.campaign",
+    "SafetyMonitor": "policyfuzz_services.monitor.wrapper",
+    "Server": "policyfuzz.server",
+    "evaluate_monitor": "policyfuzz.monitoring",
+    "regress": "policyfuzz.regressing",
+    "repair": "policyfuzz.repairing",
+    "train_monitor": "policyfuzz.monitoring",
+    "triage": "policyfuzz.triaging",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from policyfuzz_services.core.errors import NotFoundError, SetupError
@@ -13,8 +14,12 @@ from policyfuzz_services.metrics.analysis.measures import METRICS
 from policyfuzz_services.metrics.analysis.profile import Profile, profile
 from policyfuzz_services.metrics.directory import CampaignDirectory
 from policyfuzz_services.metrics.report.campaign_page import campaign_page
+from policyfuzz_services.metrics.report.page import Page
 from policyfuzz_services.metrics.report.study_page import study_page
 from policyfuzz_services.metrics.studies import StudyDirectory
+from policyfuzz_services.monitor.section import monitor_section
+from policyfuzz_services.repair.section import repair_section
+from policyfuzz_services.triage.section import triage_section
 
 _LOG_SECONDS = 10.0
 _log = logging.getLogger("policyfuzz_services.metrics")
@@ -52,6 +57,8 @@ def report(paths: Sequence[Path], out: Path | None, exact: bool) -> Report:
         studies = [StudyDirectory(path) for path in paths]
         gathered = gather(studies, lambda directories: _profiles(directories, exact))
         page, measured = study_page(gathered), _all_measured(gathered)
+    if len(paths) == 1:
+        page = _with_later_work(page, paths[0])
     tables = file.with_name(f"{file.stem}-tables")
     page.write(file, tables)
     return Report(
@@ -61,6 +68,17 @@ def report(paths: Sequence[Path], out: Path | None, exact: bool) -> Report:
         cautions=page.cautions,
         campaigns=measured,
     )
+
+
+def _with_later_work(page: Page, folder: Path) -> Page:
+    """Adds what triage, repair and monitor have stored."""
+    sections = [
+        triage_section(folder),
+        *page.sections,
+        repair_section(folder),
+        monitor_section(folder),
+    ]
+    return replace(page, sections=list(filter(None, sections)))
 
 
 def _only_campaign(paths: list[Path]) -> CampaignDirectory | None:

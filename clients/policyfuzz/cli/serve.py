@@ -33,10 +33,24 @@ def _peers(function: Callable[..., Output]) -> Callable[..., Output]:
     return function
 
 
+def _route(text: str) -> tuple[str, str]:
+    env, _, address = text.partition("=")
+    if not (env and address):
+        raise SetupError(f"{text!r} should be ENV=HOST:PORT, such as carla=127.0.0.1:50062.")
+    return env, address
+
+
 @command()
 @click.argument("service")
 @_setting("listen", "By default the service's own port on 127.0.0.1.", metavar="HOST:PORT")
 @_peers
+@_setting(
+    "route",
+    "Campaign, validation, fuzzer: another simulation service, for one environment.",
+    metavar="ENV=HOST:PORT",
+    multiple=True,
+)
+@options.site
 @_setting(
     "store",
     "Metrics: where campaigns and policies are kept.",
@@ -84,6 +98,7 @@ def _peers(function: Callable[..., Output]) -> Callable[..., Output]:
 def serve(
     service: str,
     listen: str | None,
+    route: tuple[str, ...],
     allow_env: tuple[str, ...],
     allow_text: tuple[str, ...],
     **settings: Any,
@@ -103,6 +118,7 @@ def serve(
     deployment = Deployment(
         listen=listen or LISTENING[service],
         addresses=peers,
+        routes=dict(map(_route, route)),
         allowance=Allowance(environments=allow_env, text=allow_text),
         **settings,
     )

@@ -1,0 +1,96 @@
+"""What is said about a monitor, and where a campaign or a study keeps it."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from policyfuzz_services.core.errors import SetupError, describe
+from policyfuzz_services.core.files import PARTIAL, write_atomically
+from policyfuzz_services.core.model import Model
+
+FORMAT = 1
+FOLDER = "monitors"
+
+
+class EpisodeScores(Model):
+    """On whole episodes. A share is None where there was nothing to count."""
+
+    crashes: int
+    passes: int
+    recall: float | None
+    """The share of crashes whose first alarm came at least the lead before their end."""
+    false_alarms: float | None
+    """The share of passing episodes with an alarm."""
+    median_warning: float | None
+    """In steps, among the crashes that had an alarm at all."""
+
+
+class Warnings(Model):
+    overall: EpisodeScores
+    by_verdict: dict[str, EpisodeScores]
+    """Empty unless some crashes are unconfirmed."""
+    by_strategy: dict[str, EpisodeScores]
+    recall_by_lead: dict[int, float]
+
+
+class WindowScores(Model):
+    """The study's scores, on one window of each episode."""
+
+    crashes: int
+    passes: int
+    accuracy: float | None
+    false_positive_rate: float | None
+
+
+class Windows(Model):
+    overall: WindowScores
+    by_strategy: dict[str, WindowScores]
+
+
+class Baseline(Model):
+    rule: str
+    episodes: Warnings
+
+
+class Evaluation(Model):
+    format: int = FORMAT
+    name: str
+    file: str
+    model: str
+    trained_on: str | None
+    """The one strategy whose episodes it learned from, if it was only one."""
+    training: dict[str, int | float]
+    threshold: float
+    lead: int
+    false_alarms_allowed: float | None
+    tested_on: Literal["test part", "all"]
+    """The test part, or all of a folder that shares no root with what the monitor saw."""
+    episodes: Warnings | None
+    baseline: Baseline | None
+    windows: Windows | None
+    remarks: list[str] = Field(default_factory=list)
+
+    def store(self, folder: Path) -> None:
+        file = folder / FOLDER / f"{self.name}.json"
+        write_atomically(file, self.model_dump_json(indent=2).encode())
+
+
+def files_in(folder: Path, suffix: str) -> list[Path]:
+    """The monitors or the evaluations of a campaign or a study."""
+    files = sorted((folder / FOLDER).glob(f"*{suffix}"))
+    return [file for file in files if not file.name.startswith(PARTIAL)]
+
+
+def read_evaluation(file: Path) -> Evaluation:
+    try:
+        document = json.loads(file.read_bytes())
+        if document["format"] > FORMAT:
+            raise SetupError(f"{file} was written by a newer policyfuzz; upgrade to use it.")
+        return Evaluation.model_validate(document)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SetupError(
+            f"{file} is damaged ({describe(error):.100}); "
+            "policyfuzz monitor evaluate writes it anew."
+        ) from error

@@ -1,0 +1,110 @@
+"""The monitor service, in the caller's process. monitor.proto is its specification."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from typing_extensions import Self
+
+from policyfuzz_services.core import limits
+from policyfuzz_services.core.batches import Array, Arrays, Batch
+from policyfuzz_services.core.errors import LimitError, SetupError
+from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.spaces import Spaces, check_rows
+from policyfuzz_services.monitor.model import Monitor
+from policyfuzz_services.monitor.steps import rows_of
+
+# TodyNet's inner tensors take megabytes for each window.
+_MOST_EPISODES = 256
+
+
+class MonitorInfo(Model):
+    model: str
+    env: str
+    agent: str
+    spaces: Spaces
+    threshold: float
+    false_alarms: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Assessments(Batch):
+    risks: Array
+    alarms: Array
+
+
+class MonitorSession(Protocol):
+    """Episodes side by side, for one thread."""
+
+    def assess(self, rows: Array, observations: Arrays, actions: Array | None) -> Assessments:
+        """Takes observations and the actions that led to them; with no actions, episodes begin."""
+
+    def close(self) -> None: ...
+
+
+class Monitoring(Protocol):
+    def describe(self) -> MonitorInfo: ...
+
+    def open(self, episodes: int) -> MonitorSession: ...
+
+
+class LocalMonitoring:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    @classmethod
+    def from_file(cls, file: Path) -> Self:
+        return cls(Monitor.load(file))
+
+    def describe(self) -> MonitorInfo:
+        own = self._monitor.description
+        return MonitorInfo(**{name: getattr(own, name) for name in MonitorInfo.model_fields})
+
+    def open(self, episodes: int) -> MonitorSession:
+        window_bytes = 4 * self._monitor.description.window * self._monitor.features
+        most = min(_MOST_EPISODES, limits.BATCH_BYTES // window_bytes)
+        if not 0 < episodes <= most:
+            raise LimitError(f"A session follows from 1 to {most} episodes, not {episodes}.")
+        return _Session(self._monitor, episodes)
+
+
+class _Session:
+    def __init__(self, monitor: Monitor, episodes: int) -> None:
+        self._monitor = monitor
+        shape = (episodes, monitor.description.window, monitor.features)
+        self._windows = np.zeros(shape, dtype=np.float32)
+        self._steps = np.full(episodes, -1)
+        self._alarms = np.zeros(episodes, dtype=bool)
+
+    def assess(self, rows: Array, observations: Arrays, actions: Array | None) -> Assessments:
+        check_rows(rows, len(self._steps))
+        latest = self._latest(len(rows), observations, actions)[:, None]
+        if actions is None:
+            self._windows[rows], self._steps[rows], self._alarms[rows] = latest, 0, False
+        elif self._steps[rows].min() < 0:
+            raise SetupError("An episode begins with a reset, which comes without actions.")
+        else:
+            self._windows[rows] = np.concatenate([self._windows[rows, 1:], latest], axis=1)
+            self._steps[rows] += 1
+        risks = self._monitor.network.risks(self._windows[rows], self._steps[rows])
+        self._alarms[rows] |= risks > self._monitor.description.threshold
+        return Assessments(risks=risks, alarms=self._alarms[rows])
+
+    def close(self) -> None:
+        pass
+
+    def _latest(self, count: int, observations: Arrays, actions: Array | None) -> Array:
+        spaces = self._monitor.description.spaces
+        for spec in spaces.observations:
+            if spec.name not in observations:
+                raise SetupError(f"The tensor {spec.name!r} is missing from the observations.")
+            spec.check(observations[spec.name], count)
+        if actions is None:
+            actions = np.zeros((count, *spaces.action.shape))
+        spaces.action.check(actions, count)
+        latest = rows_of(self._monitor.states(observations), actions)
+        if np.isnan(latest).any():
+            # A risk of NaN exceeds no threshold, and would pass for safety.
+            raise SetupError("An observation or an action holds NaN, which has no risk.")
+        return latest
