@@ -18,6 +18,7 @@ QUICK = {
     "gmodel": {"round_size": 60, "examples": 50, "first_steps": 5, "round_steps": 3},
     "seqdivfuzz": {"least_examples": 5, "most_steps": 30, "least_recall": 0, "similar_above": 0.5},
 }
+QUICK["portfolio"] = {"arms": {"mdpfuzz": {}, "curefuzz": {}, "qdfuzz": {}} | QUICK}
 
 
 def categories(count, cyclic=False):

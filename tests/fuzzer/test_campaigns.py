@@ -110,7 +110,8 @@ def test_a_campaign_spends_its_budget_and_finds_crashes(unbroken):
     spec, summary = unbroken
     assert (summary.status, summary.tests, summary.errors) == ("finished", TESTS, 0)
     assert summary.crashes > 0
-    assert (summary.stopped > 0) == (spec["strategy"] == "seqdivfuzz")
+    # The portfolio of these tests has it as an arm.
+    assert (summary.stopped > 0) == (spec["strategy"] in ("seqdivfuzz", "portfolio"))
 
 
 def test_two_workers_and_a_cancel_and_resume_leave_the_digest_as_it_is(local, services, unbroken):

@@ -20,7 +20,7 @@ from policyfuzz_services.fuzzer.strategy import Context, Notes, Share, Strategy
 _SCREENING = "screening"
 # SeqDivFuzz is MDPFuzz-GMM that saves steps, and the bandit counts tests.
 _DEFAULT_ARMS = ("mdpfuzz", "mdpfuzz-gmm", "curefuzz", "gmodel", "qdfuzz", _SCREENING)
-_MEMORY_BATCHES = 40
+_MEMORY_BATCHES = 100
 _ARM_STREAM = 5
 
 
@@ -122,8 +122,11 @@ class Portfolio(Strategy[PortfolioSettings]):
         return stop
 
     def remarks(self) -> list[str]:
+        if not self._paid.any():
+            return []
         ranked = sorted(zip(self._paid, self._tests, self._named, strict=True), reverse=True)
-        return [", ".join(f"{name} {paid:,} in {tests:,}" for paid, tests, name in ranked)]
+        yields = ", ".join(f"{name} {paid:,} in {tests:,}" for paid, tests, name in ranked if tests)
+        return [f"Distinct crashes in the tests of each arm: {yields}."]
 
     def _tell_initial(self, proposals: Proposals, results: Results) -> None:
         self.initial.tell(proposals)

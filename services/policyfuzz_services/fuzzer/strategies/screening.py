@@ -21,7 +21,7 @@ _GROWTH_BETWEEN_FITS = 0.1
 class ScreeningSettings(Model):
     candidates: Annotated[Count, Field(le=1_000)] = 16
     greed: Annotated[Real, Field(ge=0, le=100)] = 2.0
-    mutant_share: Share = 0.3
+    mutant_share: Share = 0.15
     least_pay: Share = 0.25
 
 

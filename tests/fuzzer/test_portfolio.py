@@ -1,0 +1,111 @@
+"""The portfolio, its screening arm, and what they are paid for."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.core.hashing import hash_rows
+from policyfuzz_services.core.records import Origin, Phase, Proposals, Verdict
+from policyfuzz_services.fuzzer.models.bandit import Bandit
+from policyfuzz_services.fuzzer.models.discoveries import Discoveries, behaviour_size
+from tests.fuzzer.scripted import SQUARE, lines, results, session_of
+
+ARMS = {"arms": "mdpfuzz, qdfuzz"}
+
+
+def left(inputs):
+    return (inputs[:, 0] < 0.2) & (inputs[:, 1] < 0.25)
+
+
+def right(inputs):
+    return (inputs[:, 0] > 0.8) & (inputs[:, 1] > 0.75)
+
+
+def fuzz(strategy, settings=None, spoil=lambda told, inputs: told):
+    """Two corners crash, each a twentieth of the square. Returns the tests after the 400th."""
+    session = session_of(strategy, settings, SQUARE, batch_size=50, initial_size=200)
+    batches = []
+    while sum(map(len, batches)) < 1_000:
+        batches.append(proposals := session.ask(50))
+        inputs = proposals.cases.inputs
+        told = results(proposals, crashed=left(inputs) | right(inputs), states=lines(inputs))
+        told = replace(told, trajectory_hashes=hash_rows(inputs, proposals.cases.env_seeds))
+        session.tell(spoil(told, inputs))
+    return Proposals.concatenate(batches), session
+
+
+def shares(tests):
+    inputs = tests.cases.inputs[400:]
+    return left(inputs).mean(), right(inputs).mean()
+
+
+@pytest.mark.parametrize(("strategy", "settings"), [("screening", {}), ("portfolio", ARMS)])
+def test_it_learns_where_the_crashes_are_and_keeps_to_all_of_them(strategy, settings):
+    assert min(shares(fuzz(strategy, settings)[0])) > 0.2
+
+
+def test_without_greed_screening_is_random():
+    assert max(shares(fuzz("screening", {"greed": 0, "mutant_share": 0})[0])) < 0.09
+
+
+def one_trajectory(told, inputs):
+    return replace(told, trajectory_hashes=np.where(left(inputs), 1, told.trajectory_hashes))
+
+
+def unavoidable(told, inputs):
+    return replace(told, verdicts=np.where(left(inputs), Verdict.UNCONFIRMED, told.verdicts))
+
+
+@pytest.mark.parametrize("spoil", [one_trajectory, unavoidable])
+def test_it_leaves_crashes_that_tell_nothing(spoil):
+    worthless, worthwhile = shares(fuzz("portfolio", ARMS, spoil)[0])
+    assert worthless < 0.08 and worthwhile > 0.4
+
+
+def test_the_arms_share_one_initial_phase_and_each_gets_a_turn():
+    tests, session = fuzz("portfolio", ARMS)
+    initial = tests.origins[tests.phases == Phase.INITIAL].tolist()
+    assert initial == [Origin.RANDOM] * 200 + [Origin.PROBE] * 200
+    (remark,) = session.snapshot().remarks
+    assert remark.split(": ")[1].startswith("screening")
+    assert all(arm in remark for arm in ("random", "mdpfuzz", "qdfuzz"))
+
+
+def test_jittering_one_crash_pays_less_than_a_new_kind():
+    discoveries, rng = Discoveries(behaviour_size(2, 2), 0.25), np.random.default_rng(0)
+    session = session_of("random")
+
+    def pay(ends):
+        proposals = session.ask(len(ends))
+        told = results(proposals, crashed=True, states=lines(ends))
+        hashes = proposals.cases.ids.astype(np.uint64)
+        return discoveries.pay(replace(told, trajectory_hashes=hashes), rng)
+
+    pay(np.vstack([rng.normal(centre, 0.01, (20, 2)) for centre in ([0, 0], [1, 1])]))
+    jittered, new = pay([[0.001, 0], [1, -1]])
+    assert (jittered, new) == pytest.approx((0.25 + 0.75 / 21, 1))
+
+
+def test_the_bandit_follows_the_arm_that_pays_now():
+    bandit, rng = Bandit(3, memory=500), np.random.default_rng(0)
+    for chances in ([0.3, 0.02, 0.02], [0, 0.02, 0.3]):
+        for _ in range(60):
+            pulls = bandit.share(50, rng)
+            arms = np.repeat(np.arange(3), pulls)
+            bandit.learn(arms, rng.binomial(1, np.take(chances, arms)))
+        assert pulls[np.argmax(chances)] >= 40
+
+
+@pytest.mark.parametrize(
+    ("arms", "complaint"),
+    [
+        (["portfolio"], "one of its own arms"),
+        (["qdfuz"], "did you mean 'qdfuzz'"),
+        ({"qdfuzz": {"bin": 3}}, "did you mean 'bins'"),
+    ],
+)
+def test_wrong_arms_are_explained(arms, complaint):
+    with pytest.raises(SetupError, match=complaint):
+        session_of("portfolio", {"arms": arms})
