@@ -100,6 +100,8 @@ def test_check_notices_disagreement_and_leftovers(local, unconnected):
     unconnected.inject(collide=(9, 2), spare_episodes=1)
     failed = [f.name for f in local.campaigns.check(spec) if not f.passed]
     assert failed == ["replay agreement", f"{unconnected.address} leftover actors"]
+    # The forced collision and three runs of four cases: waiting for the server repeats none.
+    assert unconnected.report()["egos"] == 13
     # Not being its own, the car stays until the town is next loaded.
     local.simulation.close()
     drawn(local)

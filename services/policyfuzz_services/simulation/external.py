@@ -18,8 +18,7 @@ _POLL_SECONDS = 0.1
 def in_turns(rollout: Callable[[Job], Task[Results]], job: Job) -> Task[Results]:
     """Runs the cases one by one, each once a simulator is free."""
     parts: list[Results] = []
-    # At least once, so that a job without cases is refused as anywhere else.
-    while len(parts) < max(1, len(job.cases)):
+    while len(parts) < len(job.cases):
         single = replace(job, cases=job.cases[len(parts) : len(parts) + 1])
         try:
             parts.append((yield from _with_heartbeats(rollout(single))))

@@ -27,7 +27,6 @@ from policyfuzz_services.core.spec import EnvironmentSpec
 from policyfuzz_services.core.summary import Finding
 from policyfuzz_services.core.tasks import Task
 from policyfuzz_services.simulation import worker as worker_program
-from policyfuzz_services.simulation.external import in_turns
 from policyfuzz_services.simulation.failures import isolating_failures
 from policyfuzz_services.simulation.pipes import Pipes
 from policyfuzz_services.simulation.service import LocalSimulation
@@ -71,7 +70,7 @@ class PooledSimulation:
 
     def rollout(self, job: Job) -> Task[Results]:
         if (info := self.describe(job.env)).external:
-            return (yield from in_turns(self._here.rollout, job))
+            return (yield from self._here.rollout(job))
         return (yield from isolating_failures(self._attempt, job, info))
 
     def close(self) -> None:

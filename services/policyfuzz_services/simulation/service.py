@@ -17,6 +17,7 @@ from policyfuzz_services.core.spaces import check_rows
 from policyfuzz_services.core.spec import EnvironmentSpec
 from policyfuzz_services.core.summary import Finding
 from policyfuzz_services.core.tasks import Task
+from policyfuzz_services.simulation.external import in_turns
 from policyfuzz_services.simulation.failures import blamed_on_environment, isolating_failures
 from policyfuzz_services.simulation.registry import make_environment
 
@@ -62,7 +63,14 @@ class LocalSimulation:
     def rollout(self, job: Job) -> Task[Results]:
         environment = self.environment(job.env)
         _check_cases(job.cases, environment.info)
+        run = functools.partial(self._run, environment)
+        return (yield from in_turns(run, job) if environment.info.external else run(job))
 
+    def close(self) -> None:
+        while self._external:
+            self._external.popitem()[1].close()
+
+    def _run(self, environment: Environment, job: Job) -> Task[Results]:
         def attempt(part: Job) -> Task[Results]:
             with blamed_on_environment():
                 return (yield from run_episodes(environment, self._agent, part))
@@ -73,10 +81,6 @@ class LocalSimulation:
             part = replace(job, cases=job.cases[start : start + size])
             parts.append((yield from isolating_failures(attempt, part, environment.info)))
         return Results.concatenate(parts)
-
-    def close(self) -> None:
-        while self._external:
-            self._external.popitem()[1].close()
 
 
 def _capacity(info: EnvironmentInfo) -> int:
