@@ -98,7 +98,7 @@ def repair(
         made = Repair(
             settings=settings,
             discrete_actions=info.spaces.action.kind != "box",
-            validator_shift=spec.validator and assessor.action_shift(spec.validator),
+            validator_shift=assessor.action_shift(spec.validator) if spec.validator else None,
             agents=[],
         )
         for source, own in findings.items():

@@ -51,7 +51,7 @@ def fit(
     Each crash has more than `lead` rows.
     """
     tape = Tape([*crashes, *passes])
-    network, rng = EarlyNet(tape), np.random.default_rng(torch.randint(2**31, ()).item())
+    network, rng = EarlyNet(tape), np.random.default_rng(int(torch.randint(2**31, ())))
     optimiser = torch.optim.AdamW(network.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs * _UPDATES_AN_EPOCH)
 

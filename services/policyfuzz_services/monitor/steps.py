@@ -47,4 +47,4 @@ class Tape:
     def windows(self, episodes: Array, steps: Array, length: int) -> Array:
         """Returns the `length` rows up to each step, oldest first; the reset's row fills gaps."""
         reach = np.maximum(steps[:, None] + np.arange(1 - length, 1), 0)
-        return self.rows.take(self.starts[episodes, None] + reach, axis=0)
+        return np.asarray(self.rows.take(self.starts[episodes, None] + reach, axis=0))

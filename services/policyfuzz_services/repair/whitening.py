@@ -48,9 +48,9 @@ class WhitenedAdam:
             self._adam.step()
             for layer, whitener in learning.items():
                 move = self._moves[layer] @ whitener
-                layer.weight += move[:, : layer.in_features]
+                layer.weight.add_(move[:, : layer.in_features])
                 if layer.bias is not None:
-                    layer.bias += move[:, -1]
+                    layer.bias.add_(move[:, -1])
 
     def scale_steps(self, factor: float) -> None:
         self._adam.param_groups[0]["lr"] *= factor

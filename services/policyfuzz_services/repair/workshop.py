@@ -50,7 +50,7 @@ class Workshop:
         return RepairedAgent(
             source=source,
             file=str(file),
-            statistics=statistics and str(statistics),
+            statistics=str(statistics) if statistics else None,
             crash_cases=len(findings.crashes),
             seconds=seconds,
             failures=failures,

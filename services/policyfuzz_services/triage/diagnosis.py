@@ -120,7 +120,9 @@ class _Diagnosis:
 
         outside = ~rule.holds(cases.inputs, self.space) if rule else np.zeros(len(cases))
         best = np.lexsort((self._endings.oddness(label, shaken), -recurrences, outside))[0]
-        example, results = self._example(cases[[best]], label, None if outside[best] else rule)
+        example, results = self._example(
+            cases[best : best + 1], label, None if outside[best] else rule
+        )
         return Mode(
             number=0,
             unique_crashes=round(members.weights.sum()),

@@ -21,7 +21,8 @@ _TRAITS = 3
 
 def overview(states: Array) -> Array:
     """States from all through an episode, as many as an ending has."""
-    return states[np.linspace(0, len(states) - 1, ENDING_STEPS).round().astype(int)]
+    steps: Array = np.linspace(0, len(states) - 1, ENDING_STEPS).round().astype(int)
+    return states[steps]
 
 
 class Endings:

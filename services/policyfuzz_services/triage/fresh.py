@@ -80,7 +80,8 @@ class FreshCases:
 
     def ordinary(self, count: int) -> Array:
         """Overviews of random episodes: of those that pass, if any does."""
-        overviews, passed = [], []
+        overviews: list[Array] = []
+        passed = []
         for block in blocks(self.draw(count), self._info):
             results = self._trials.run(block, Needs(trajectories="all"))
             results = results[results.complete]

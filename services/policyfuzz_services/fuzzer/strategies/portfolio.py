@@ -34,7 +34,7 @@ def _with_settings(arms: Any) -> Any:
 
 class PortfolioSettings(Model):
     arms: Annotated[dict[str, dict[str, JsonValue]], BeforeValidator(_with_settings)] = Field(
-        default_factory=lambda: {name: {} for name in _DEFAULT_ARMS}
+        default_factory=lambda: _with_settings(list(_DEFAULT_ARMS))
     )
     random_share: Share = 0.1
 
@@ -58,7 +58,7 @@ class Portfolio(Strategy[PortfolioSettings]):
         if "portfolio" in settings.arms:
             raise SetupError("A portfolio cannot be one of its own arms.")
         arms = _Arms()
-        wanted = {"random": {}, _SCREENING: {}} | settings.arms
+        wanted: dict[str, dict[str, JsonValue]] = {"random": {}, _SCREENING: {}, **settings.arms}
         for number, (name, own) in enumerate(wanted.items()):
             seed = np.random.default_rng([context.seed, _ARM_STREAM, number]).integers(2**63)
             arms[name] = build(name, own, replace(context, seed=int(seed)))
@@ -74,7 +74,7 @@ class Portfolio(Strategy[PortfolioSettings]):
     @property
     def needs(self) -> Needs:
         needs = [arm.needs for arm in self._arms]
-        pauses = {need.pause_step for need in needs} - {None}
+        pauses = {need.pause_step for need in needs if need.pause_step}
         if len(pauses) > 1:
             raise SetupError("The arms of 'portfolio' should pause episodes at the same step.")
         kept = max((need.trajectories for need in needs), key=["none", "crashes", "all"].index)
@@ -89,7 +89,8 @@ class Portfolio(Strategy[PortfolioSettings]):
         unguided = self.rng.binomial(count, self.settings.random_share)
         shares = self._bandit.share(count - unguided, self.rng)
         shares[0] += unguided
-        batches, pulls = [], []
+        batches: list[Proposals] = []
+        pulls = []
         # An arm may have fewer to offer than its share. Screening comes last and takes the rest.
         for number in [*range(2, len(shares)), 0, 1]:
             wanted = count - sum(map(len, batches)) if number == 1 else int(shares[number])

@@ -1,6 +1,6 @@
 """What is made of the client's reports: observations, recorded states, rewards and the oracle."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class Sighting:
     @classmethod
     def of(cls, report: dict[str, Any]) -> "Sighting":
         ego, npcs = np.array(report["ego"]), np.array(report["npcs"]).reshape(-1, 4)
-        return cls(**dict(report, ego=ego, npcs=npcs))
+        return replace(cls(**report), ego=ego, npcs=npcs)
 
     @property
     def speed(self) -> float:
