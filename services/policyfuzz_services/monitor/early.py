@@ -12,11 +12,13 @@ from policyfuzz_services.monitor.steps import Tape
 WINDOW = 17
 _LAGS = (0, 3, 8, 16)
 _LAYERS = [128, 64]
-_LEARNING_RATE, _WEIGHT_DECAY, _INPUT_NOISE = 2e-3, 0.05, 0.15
+_LEARNING_RATE, _WEIGHT_DECAY, _INPUT_NOISE = 2e-3, 0.05, 0.2
 _UPDATES_AN_EPOCH, _EPISODES_A_BATCH = 100, 32
 # A pass is judged by its riskiest steps, which are sought among all its steps once an epoch.
 _RISKY_STEPS, _RANDOM_STEPS, _CRASH_STEPS = 4, 8, 12
 _DENSE_WEIGHT = 0.5
+# In units of the lead. Much earlier, most crashes still look like passes.
+_WARNING_SPAN = (0.8, 1.6)
 
 
 class EarlyNet(torch.nn.Module):
@@ -50,6 +52,7 @@ def fit(
 
     Each crash has more than `lead` rows.
     """
+    nearest, furthest = (round(share * lead) for share in _WARNING_SPAN)
     tape = Tape([*crashes, *passes])
     network, rng = EarlyNet(tape), np.random.default_rng(int(torch.randint(2**31, ())))
     optimiser = torch.optim.AdamW(network.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
@@ -72,7 +75,7 @@ def fit(
         network.train()
         for _ in range(_UPDATES_AN_EPOCH):
             bad = rng.integers(len(crashes), size=_EPISODES_A_BATCH)
-            early = lead + rng.integers(lead + 1, size=(len(bad), _CRASH_STEPS))
+            early = rng.integers(nearest, furthest + 1, size=(len(bad), _CRASH_STEPS))
             before = logits(bad, np.maximum(tape.lengths[bad, None] - 1 - early, 0))
             drawn = rng.choice(len(numbers), _EPISODES_A_BATCH, p=chances / chances.sum())
             good = numbers[drawn]
