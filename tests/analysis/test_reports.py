@@ -247,7 +247,7 @@ def test_an_unfinished_study_compares_its_complete_repeats(tmp_path, first, comp
         (["s", "newer"], "Name the file"),
         (["c", "--out", "c/manifest.json"], "ends in .html"),
         (["newer"], "written by a newer policyfuzz"),
-        (["cut"], "study.json is damaged"),
+        (["cut"], "study.json is missing or damaged"),
     ],
 )
 def test_wrong_arguments(cli, tmp_path, arguments, message):

@@ -1,6 +1,5 @@
 """Reads a campaign directory, also while the campaign runs. docs/format.md describes it."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -12,11 +11,15 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
-from policyfuzz_services.core.errors import NotFoundError, SetupError, describe
-from policyfuzz_services.core.summary import FORMAT, Checkpoint, Manifest, Summary
+from policyfuzz_services.core.documents import damaged, read_document
+from policyfuzz_services.core.errors import NotFoundError, SetupError
+from policyfuzz_services.core.summary import Checkpoint, Manifest, Summary
 from policyfuzz_services.metrics.policies import PolicyFolder
 
 IS_CRASH = pc.field("outcome") == "crash"
+COUNTS = IS_CRASH & (pc.field("verdict") != "unconfirmed")
+"""The crashes that count against the agent."""
+_REMEDY = "restore it from a copy"
 
 
 class CampaignDirectory:
@@ -35,13 +38,7 @@ class CampaignDirectory:
             raise NotFoundError(f"{self.path} is a study; use policyfuzz study or report on it.")
         if not self.manifest_file.is_file():
             raise NotFoundError(f"There is no campaign in {self.path}.")
-        with _reading(self.manifest_file):
-            document = json.loads(self.manifest_file.read_bytes())
-            if document["format"] > FORMAT:
-                raise SetupError(
-                    f"{self.path} was written by a newer policyfuzz; upgrade to use it."
-                )
-            return Manifest.model_validate(document)
+        return read_document(self.manifest_file, Manifest, _REMEDY)
 
     def summary(self) -> Summary:
         summary = self._checkpoint(with_state=False).summary
@@ -114,4 +111,4 @@ def _reading(file: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-        raise SetupError(f"{file} is missing or damaged ({describe(error):.200}).") from error
+        raise damaged(file, error, _REMEDY) from error

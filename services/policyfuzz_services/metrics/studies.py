@@ -1,6 +1,5 @@
 """A study's directory: what was asked for, and a campaign for each strategy and repeat."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ from typing import Annotated
 from filelock import FileLock, Timeout
 from pydantic import Field
 
-from policyfuzz_services.core.errors import ConflictError, NotFoundError, SetupError, describe
+from policyfuzz_services.core.documents import read_document
+from policyfuzz_services.core.errors import ConflictError, NotFoundError, SetupError
 from policyfuzz_services.core.files import PARTIAL, write_atomically
 from policyfuzz_services.core.model import Count, Model
 from policyfuzz_services.core.spec import CampaignSpec
@@ -70,17 +70,7 @@ class StudyDirectory:
     def read(self) -> StudyManifest:
         if not self.exists:
             raise NotFoundError(f"There is no study in {self.path}.")
-        try:
-            document = json.loads(self.manifest_file.read_bytes())
-            if document["format"] > FORMAT:
-                raise SetupError(
-                    f"{self.path} was written by a newer policyfuzz; upgrade to use it."
-                )
-            return StudyManifest.model_validate(document)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise SetupError(
-                f"{self.manifest_file} is damaged ({describe(error):.200})."
-            ) from error
+        return read_document(self.manifest_file, StudyManifest, "restore it from a copy")
 
     def write(self, manifest: StudyManifest) -> None:
         write_atomically(self.manifest_file, manifest.model_dump_json(indent=2).encode())

@@ -1,12 +1,11 @@
 """What is said about a monitor, and where a campaign or a study keeps it."""
 
-import json
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
-from policyfuzz_services.core.errors import SetupError, describe
+from policyfuzz_services.core.documents import read_document
 from policyfuzz_services.core.files import PARTIAL, write_atomically
 from policyfuzz_services.core.model import Model
 
@@ -84,13 +83,4 @@ def files_in(folder: Path, suffix: str) -> list[Path]:
 
 
 def read_evaluation(file: Path) -> Evaluation:
-    try:
-        document = json.loads(file.read_bytes())
-        if document["format"] > FORMAT:
-            raise SetupError(f"{file} was written by a newer policyfuzz; upgrade to use it.")
-        return Evaluation.model_validate(document)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise SetupError(
-            f"{file} is damaged ({describe(error):.100}); "
-            "policyfuzz monitor evaluate writes it anew."
-        ) from error
+    return read_document(file, Evaluation, "policyfuzz monitor evaluate writes it anew")

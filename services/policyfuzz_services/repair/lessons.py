@@ -9,13 +9,12 @@ import pyarrow.compute as pc
 
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.records import Cases, Results
-from policyfuzz_services.metrics.directory import IS_CRASH, CampaignDirectory
+from policyfuzz_services.metrics.directory import COUNTS, CampaignDirectory
 from policyfuzz_services.metrics.segments import cases_of
 from policyfuzz_services.repair.exploring import Explorer
 from policyfuzz_services.repair.ground import Ground
 
 MOST_EPISODES = 20_000
-_COUNTS = IS_CRASH & (pc.field("verdict") != "unconfirmed")
 _PASSED = pc.field("outcome") == "pass"
 _ROUND = 200
 _LEAST_ROUNDS = 10
@@ -32,7 +31,7 @@ class Findings:
 
     @classmethod
     def of(cls, campaigns: Sequence[CampaignDirectory], ground: Ground) -> "Findings":
-        return cls(*(_distinct(campaigns, where, ground) for where in (_COUNTS, _PASSED)))
+        return cls(*(_distinct(campaigns, where, ground) for where in (COUNTS, _PASSED)))
 
     def without_crashes(self) -> "Findings":
         return Findings(self.crashes[:0], self.passes)

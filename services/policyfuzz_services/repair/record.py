@@ -1,13 +1,12 @@
 """What a repair was asked and what it measured, as stored under DIR/repairs."""
 
 import hashlib
-import json
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from policyfuzz_services.core.errors import SetupError, describe
+from policyfuzz_services.core.documents import read_document
 from policyfuzz_services.core.model import Count, Model, Whole
 from policyfuzz_services.metrics.analysis.paired import Paired
 
@@ -80,15 +79,6 @@ def record_file(folder: Path, out: Path) -> Path:
 
 
 def stored_repairs(folder: Path) -> list[Repair]:
-    repairs = map(_read, (folder / FOLDER).glob("[!.]*.json"))
+    files = (folder / FOLDER).glob("[!.]*.json")
+    repairs = [read_document(file, Repair, "remove it") for file in files]
     return sorted(repairs, key=lambda repair: [agent.file for agent in repair.agents])
-
-
-def _read(file: Path) -> Repair:
-    try:
-        document = json.loads(file.read_bytes())
-        if document["format"] > FORMAT:
-            raise SetupError(f"{file} was written by a newer policyfuzz; upgrade to use it.")
-        return Repair.model_validate(document)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise SetupError(f"{file} is damaged ({describe(error):.200}); remove it.") from error

@@ -1,14 +1,13 @@
 """What a triage found, and how it is kept in the campaign directory. See docs/triage.md."""
 
 import hashlib
-import json
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 from pydantic import Field
 
-from policyfuzz_services.core.errors import SetupError, describe
+from policyfuzz_services.core.documents import damaged, read_document
 from policyfuzz_services.core.files import write_atomically
 from policyfuzz_services.core.model import Model
 from policyfuzz_services.core.records import Cases
@@ -16,6 +15,7 @@ from policyfuzz_services.triage.rules import Rule
 
 FORMAT = 1
 _PICTURES = "mode-*"
+_REMEDY = "run policyfuzz triage again"
 
 
 class Share(Model):
@@ -116,23 +116,13 @@ class TriageFolder:
         self.file = self.path / "triage.json"
 
     def read(self) -> Triage | None:
-        if not self.file.exists():
-            return None
-        try:
-            document = json.loads(self.file.read_bytes())
-            if document["format"] > FORMAT:
-                raise SetupError(
-                    f"{self.file} was written by a newer policyfuzz; upgrade to use it."
-                )
-            return Triage.model_validate(document)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise self._damaged(self.file, error) from error
+        return read_document(self.file, Triage, _REMEDY) if self.file.exists() else None
 
     def picture(self, mode: Mode) -> bytes:
         try:
             return (self.path / mode.picture).read_bytes()
         except OSError as error:
-            raise self._damaged(self.path / mode.picture, error) from error
+            raise damaged(self.path / mode.picture, error, _REMEDY) from error
 
     def write(self, triage: Triage, pictures: Mapping[str, bytes]) -> None:
         """The earlier triage stays whole until the new JSON replaces it."""
@@ -143,12 +133,6 @@ class TriageFolder:
         for file in self.path.glob(_PICTURES):
             if file.name not in pictures:
                 file.unlink(missing_ok=True)
-
-    @staticmethod
-    def _damaged(file: Path, error: Exception) -> SetupError:
-        return SetupError(
-            f"{file} is missing or damaged ({describe(error):.100}); run policyfuzz triage again."
-        )
 
 
 def picture_name(data: bytes, suffix: str) -> str:

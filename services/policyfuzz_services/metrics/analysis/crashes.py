@@ -11,14 +11,13 @@ from policyfuzz_services.core.environment import EnvironmentInfo
 from policyfuzz_services.core.hashing import HashSet
 from policyfuzz_services.core.records import NO_GENERATION, Cases
 from policyfuzz_services.core.summary import Summary
-from policyfuzz_services.metrics.directory import IS_CRASH, CampaignDirectory
+from policyfuzz_services.metrics.directory import COUNTS, CampaignDirectory
 from policyfuzz_services.metrics.segments import cases_of, empty_table
 
 _COLUMNS = (
     *("id", "input", "env_seed", "outcome", "verdict", "steps", "phase", "origin"),
     *("generation", "root", "seconds", "trajectory_hash", "rewards"),
 )
-_COUNTS = IS_CRASH & (pc.field("verdict").is_null() | (pc.field("verdict") != "unconfirmed"))
 _IS_RANDOM = pc.field("origin") == "random"
 _MOST_RANDOM = 5_000
 
@@ -63,7 +62,7 @@ def read_log(directory: CampaignDirectory) -> CampaignLog:
     for table in directory.tables(list(_COLUMNS), pc.field("id") < summary.tests):
         if not len(table):
             break
-        crashes.append(_new_crashes(table.filter(_COUNTS), info, seen_cases, seen_trajectories))
+        crashes.append(_new_crashes(table.filter(COUNTS), info, seen_cases, seen_trajectories))
         drawn = table.filter(_IS_RANDOM)
         corpus.append(cases_of(drawn.filter(pc.field("phase") == "initial"), info))
         more = cases_of(drawn.slice(0, _MOST_RANDOM - len(random_inputs)), info)
