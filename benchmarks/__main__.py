@@ -1,4 +1,4 @@
-"""Runs the named benchmarks, or all, and exits with 1 if a requirement is missed."""
+"""Runs the named benchmarks, or the usual ones, and exits with 1 if a requirement is missed."""
 
 import importlib
 import platform
@@ -10,10 +10,11 @@ from benchmarks.measuring import Sheet
 from policyfuzz_services.wiring.embedded import cores
 
 BENCHMARKS = ("mountain_car", "long_campaign", "walker", "walker_memory", "cart_pole", "strategies")
+ON_REQUEST = ("portfolio",)
 
 
 @click.command()
-@click.argument("names", nargs=-1, type=click.Choice(BENCHMARKS))
+@click.argument("names", nargs=-1, type=click.Choice(BENCHMARKS + ON_REQUEST))
 def main(names: tuple[str, ...]) -> None:
     print(f"{platform.machine()}, {cores()} cores, Python {platform.python_version()}")
     sheet = Sheet()
