@@ -50,3 +50,16 @@ def test_cases_that_keep_crashing_are_drawn_most_and_never_twice_in_a_round():
     draws = np.array([hard.draw(4, rng) for _ in range(200)])
     assert all(len(set(draw)) == 4 for draw in draws)
     assert set(np.argsort(np.bincount(draws.ravel()))[-3:]) == {3, 4, 30}
+
+
+def test_whitening_copes_with_dead_units_and_leaves_their_weights_alone():
+    with repeatably(0):
+        layer = torch.nn.Linear(256, 1)
+        inputs = torch.zeros(64, 256)
+        inputs[:, :3] = torch.randn(64, 3)
+    before = layer.weight.detach().clone()
+    optimiser = WhitenedAdam(layer, 1e-3)
+    optimiser.watch(lambda: layer(inputs))
+    optimiser.minimise((layer(inputs) - 1).square().mean())
+    moved = (layer.weight - before).abs()[0]
+    assert moved[:3].min() > 1e-4 > moved[3:].max()

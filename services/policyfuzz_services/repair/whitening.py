@@ -12,6 +12,8 @@ import torch
 # As a share of the mean eigenvalue. It bounds the step in directions that no state has shown.
 _DAMPING = 1e-3
 _NEW_SHARE = 0.1
+# A policy that is sure of its choices hardly changes, and would ask for ever larger steps.
+_MOST_LEARNING_RATE = 1e-3
 
 
 class WhitenedAdam:
@@ -31,8 +33,11 @@ class WhitenedAdam:
         for hook in hooks:
             hook.remove()
         for layer in filter(self._moments.__contains__, self._moves):
-            values, vectors = torch.linalg.eigh(self._moments[layer])
-            scales = (values.clamp(min=0) + _DAMPING * values.mean()).rsqrt()
+            moment = self._moments[layer]
+            # Damped first, since the many zero rows of dead units can keep eigh from converging.
+            floor = _DAMPING * moment.diagonal().mean()
+            values, vectors = torch.linalg.eigh(moment + floor * torch.eye(len(moment)))
+            scales = values.rsqrt()
             # Symmetric, so that it changes little between calls and Adam's averages stay valid.
             self._whiteners[layer] = ((vectors * scales) @ vectors.T).float()
 
@@ -53,7 +58,8 @@ class WhitenedAdam:
                     layer.bias.add_(move[:, -1])
 
     def scale_steps(self, factor: float) -> None:
-        self._adam.param_groups[0]["lr"] *= factor
+        group = self._adam.param_groups[0]
+        group["lr"] = min(group["lr"] * factor, _MOST_LEARNING_RATE)
 
     def _record(self, layer: torch.nn.Module, given: tuple[torch.Tensor, ...]) -> None:
         rows = given[0].flatten(0, -2).double()
