@@ -25,7 +25,7 @@ _LANDER = Path(__file__).parents[1] / "examples" / "lunar_lander" / "campaign.ya
 
 def measure(sheet: Sheet) -> None:
     walker = walker_options()
-    _compare(sheet, "walker-vary", [*walker, "--env-seed=vary", "--tests=3000"], 1.5)
+    _compare(sheet, "walker-vary", [*walker, "--env-seed=vary", "--tests=2000"], 1.5)
     _compare(sheet, "walker-fixed", [*walker, "--tests=2000"], 1)
     _compare(sheet, "mountain-car", ["--env=mountain-car", "--tests=20000"], 1)
     _compare(sheet, "lunar-lander", [str(_LANDER), "--tests=1000"], 1)

@@ -108,8 +108,8 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
             )
         elif not self._trained:
             remarks.append(
-                f"seqdivfuzz is not stopping episodes, since its network would let only "
-                f"{self._recall:.0%} of held-out crashes finish."
+                f"seqdivfuzz is not stopping episodes, since its network would stop "
+                f"{1 - self._recall:.0%} of held-out crashes too."
             )
         return remarks
 

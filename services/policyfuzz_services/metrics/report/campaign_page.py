@@ -25,7 +25,7 @@ def campaign_page(profile: Profile) -> Page:
             Section("Results", [_outcomes(profile), _metrics(profile)]),
             Section("The search", searched),
             Section("The crashes", [*found, _first_crashes(profile)]),
-            Section("Details", [common.setup_table("setup", [profile])]),
+            Section("Details", common.setup_tables([profile])),
         ],
     )
 

@@ -12,7 +12,7 @@ from policyfuzz_services.metrics.analysis.profile import Profile, has_coordinate
 from policyfuzz_services.metrics.report.tables import Table, counted, number
 
 
-def setup_table(name: str, profiles: Sequence[Profile]) -> Table:
+def setup_tables(profiles: Sequence[Profile]) -> list[Table]:
     """The profiles differ at most in strategy and seed."""
     manifest = profiles[0].manifest
     spec, specs = manifest.spec, [own.manifest.spec for own in profiles]
@@ -28,11 +28,14 @@ def setup_table(name: str, profiles: Sequence[Profile]) -> Table:
         "Environment seed": "varies" if spec.vary_env_seed else str(spec.env_seed),
         "Initial corpus": counted(spec.initial_size, "input"),
         "Batches": f"{counted(spec.batch_size, 'test')}, {spec.lag} in flight",
-        **{f"Settings of {key}": _compact(value) for key, value in settings.items()},
         "Begun": manifest.created,
         "Versions": ", ".join(f"{key} {value}" for key, value in manifest.versions.items()),
     }
-    return Table(name, "Set-up", ["Setting", "Value"], list(rows.items()))
+    tables = [Table("setup", "Set-up", ["Setting", "Value"], list(rows.items()))]
+    if stated := [(strategy, _compact(own)) for strategy, own in settings.items()]:
+        title, columns = "Settings of the strategies", ["Strategy", "Settings"]
+        tables.append(Table("settings", title, columns, stated, folded=True))
+    return tables
 
 
 def diversity_note(profiles: Sequence[Profile]) -> str:

@@ -56,7 +56,7 @@ def _benchmark_sections(benchmark: Benchmark, alone: Comparison) -> list[Section
         tables.overlap_table(benchmark),
     ]
     crashes = [*crash_plots.input_plots(strategies), crash_plots.concept_heatmaps(illustrated)]
-    details = [common.setup_table("setup", benchmark.profiles), tables.campaign_table(benchmark)]
+    details = [*common.setup_tables(benchmark.profiles), tables.campaign_table(benchmark)]
     return [
         Section("Results", [*results, *_statistics(alone, folded=True)]),
         Section("The searches", searches),
