@@ -158,3 +158,15 @@ def test_a_threshold_keeps_its_rate_nineteen_times_in_twenty(passes):
     peaks = np.random.default_rng(0).normal(size=(2_000, passes))
     rates = norm.sf([threshold_for(row, 0.02) for row in peaks])
     assert 0.02 < np.mean(rates > 0.02) < 0.06
+
+
+def test_a_threshold_keeps_its_promise_when_passes_are_relatives():
+    rng, roots = np.random.default_rng(0), np.repeat(np.arange(400), 5)
+    # Uniform peaks, so a threshold t is exceeded by 1 - t of new episodes.
+    samples = [(rng.random(400) + 1e-6 * rng.random((5, 400))).T.ravel() for _ in range(200)]
+
+    def broken(*known):
+        return np.mean([1 - threshold_for(peaks, 0.02, *known) > 0.02 for peaks in samples])
+
+    assert broken(roots) < 0.08
+    assert broken() > 0.15

@@ -100,7 +100,8 @@ def _early(
     network = Network(_graph(trained, examples), early.WINDOW)
 
     most = max(_CALIBRATION_PASSES, passes_needed(rate))
-    calm = library.sample(calibration, 0, most, "the threshold").episodes
+    apart = library.sample(calibration, 0, most, "the threshold")
+    calm, roots = apart.episodes, apart.entries.roots
     if len(calm) < passes_needed(rate):
         raise SetupError(f"Only {len(calm):,} passes could be loaded; raise --false-alarms.")
     peaks = np.array(
@@ -108,8 +109,8 @@ def _early(
     )
     columns = library.catalogue.manifest.environment.state_size
     wire = best_tripwire(crashes, passes, columns, options.lead, rate)
-    level = threshold_for(np.array([wire.signal(rows).max() for rows in calm]), rate)
-    found = {"threshold": threshold_for(peaks, rate), "tripwire": wire.replace(level=level)}
+    level = threshold_for(np.array([wire.signal(rows).max() for rows in calm]), rate, roots)
+    found = {"threshold": threshold_for(peaks, rate, roots), "tripwire": wire.replace(level=level)}
     return network, sample, found
 
 
