@@ -1,6 +1,7 @@
 """The PCLA adapter as a real second client, with a substitute that has PCLA's traps."""
 
 import importlib.util
+import signal
 import sysconfig
 import venv
 from pathlib import Path
@@ -69,7 +70,12 @@ def test_two_episodes_at_once_get_a_process_each(local, stand_in, checkout):
     [("aborting", "died (signal 6"), ("slow", "watchdog"), ("nan", "returned NaN")],
 )
 def test_a_broken_agent_is_an_error(local, stand_in, checkout, variant, cause):
-    results = drive(local, agent=f"pcla:carl_{variant}", env=BRIEF)
+    # As in a shell's background job, whose children inherit it.
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        results = drive(local, agent=f"pcla:carl_{variant}", env=BRIEF)
+    finally:
+        signal.signal(signal.SIGINT, handler)
     assert results.outcomes[0] == Outcome.ERROR
     assert cause in results.errors[0]
 

@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import signal
 import threading
 import traceback
 from collections.abc import Callable
@@ -21,6 +22,8 @@ def answer_calls(target: object, leave: Callable[[], None] = lambda: None) -> No
     # What a library reads or prints must not touch the pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    # A shell's background job ignores SIGINT, which would disarm a library's watchdog.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def read() -> None:
