@@ -27,6 +27,10 @@ class Batch:
     kinds: ClassVar[dict[str, type["Batch"]]] = {}
 
     def __init_subclass__(cls) -> None:
+        # A checkpoint finds the class by its bare name, so that modules are free to move.
+        other = Batch.kinds.get(cls.__name__, cls).__module__
+        if other != cls.__module__:
+            raise TypeError(f"{other} has a batch named {cls.__name__}; choose another name.")
         Batch.kinds[cls.__name__] = cls
 
     def __post_init__(self) -> None:

@@ -33,7 +33,7 @@ _PART_OF_FIFTH = np.array([*[Part.TRAINING] * 3, Part.VALIDATION, Part.TEST])
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Entries(Batch):
+class Listings(Batch):
     """Tests that ran to their end.
 
     They are ordered by the hash of their trajectories, so the first few are a uniform sample.
@@ -73,13 +73,13 @@ class Catalogue:
         listed = [entries for own in enumerate(self.campaigns) for entries in _entries(*own)]
         if not listed:
             raise SetupError(f"{path} holds no finished episode yet; run or resume it first.")
-        entries = Entries.concatenate(listed)
+        entries = Listings.concatenate(listed)
         entries = entries[np.argsort(entries.hashes, kind="stable")]
         _, first, same = np.unique(entries.hashes, return_index=True, return_inverse=True)
         # Roots of different parts can lead to one trajectory. It stays where it was first found.
         self._entries = entries[entries.parts == entries.parts[first][same]]
 
-    def entries(self, strategy: str | None = None) -> Entries:
+    def entries(self, strategy: str | None = None) -> Listings:
         """Those of one strategy, or all."""
         if strategy is None:
             return self._entries
@@ -99,7 +99,7 @@ def campaigns_in(path: Path) -> list[CampaignDirectory]:
     return begun
 
 
-def _entries(position: int, directory: CampaignDirectory) -> Iterator[Entries]:
+def _entries(position: int, directory: CampaignDirectory) -> Iterator[Listings]:
     info = directory.manifest.environment
     kept: dict[str, pa.Table] = {}
     for segment in directory.tables(_COLUMNS):
@@ -113,7 +113,7 @@ def _entries(position: int, directory: CampaignDirectory) -> Iterator[Entries]:
     table = pa.concat_tables(kept.values())
     is_root = pc.field("id").isin(pc.unique(table["root"]))
     roots = cases_of(pa.concat_tables(directory.tables(_CASE_COLUMNS, is_root)), info)
-    yield Entries(
+    yield Listings(
         hashes=table["trajectory_hash"].to_numpy(),
         campaigns=np.full(len(table), position),
         strategies=np.full(len(table), directory.manifest.spec.strategy, dtype=object),

@@ -7,7 +7,7 @@ import numpy as np
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.monitor import windows
-from policyfuzz_services.monitor.catalogue import Catalogue, Entries, Part
+from policyfuzz_services.monitor.catalogue import Catalogue, Listings, Part
 from policyfuzz_services.monitor.library import Library, Sample
 from policyfuzz_services.monitor.model import Monitor
 from policyfuzz_services.monitor.scores import (
@@ -77,7 +77,7 @@ def warning_time(alarms: Array) -> int:
 
 
 class _Judge:
-    def __init__(self, sample: Sample, found: Entries, strategies: list[str], lead: int) -> None:
+    def __init__(self, sample: Sample, found: Listings, strategies: list[str], lead: int) -> None:
         self._entries = entries = sample.entries
         self._lead = lead
         self._verdicts = {"confirmed": ~entries.unconfirmed, "unconfirmed": entries.unconfirmed}
@@ -118,7 +118,7 @@ class _Judge:
         return {lead: float(np.mean(times >= lead)) for lead in leads}
 
 
-def _windows(monitor: Monitor, library: Library, held_out: Entries) -> Windows:
+def _windows(monitor: Monitor, library: Library, held_out: Listings) -> Windows:
     usable, names = windows.usable(held_out), library.catalogue.strategies
     return Windows(
         overall=_window_scores(monitor, library, usable, "testing"),
@@ -132,7 +132,7 @@ def _windows(monitor: Monitor, library: Library, held_out: Entries) -> Windows:
 
 
 def _window_scores(
-    monitor: Monitor, library: Library, entries: Entries, purpose: str
+    monitor: Monitor, library: Library, entries: Listings, purpose: str
 ) -> WindowScores:
     sample = library.sample(entries, windows.CRASHES // 5, windows.PASSES // 5, purpose)
     ends = zip(
@@ -150,7 +150,7 @@ def _window_scores(
     )
 
 
-def _remarks(monitor: Monitor, catalogue: Catalogue, held_out: Entries) -> list[str]:
+def _remarks(monitor: Monitor, catalogue: Catalogue, held_out: Listings) -> list[str]:
     remarks = []
     if monitor.description.agent != catalogue.manifest.spec.agent.policy:
         remarks.append("It was trained on another agent, so its threshold promises nothing here.")

@@ -15,7 +15,7 @@ from policyfuzz_services.core.errors import EpisodeError, SetupError
 from policyfuzz_services.core.records import Needs, Trajectories
 from policyfuzz_services.core.services import Job
 from policyfuzz_services.metrics.segments import TRAJECTORY_COLUMNS, trajectories_of
-from policyfuzz_services.monitor.catalogue import Catalogue, Entries
+from policyfuzz_services.monitor.catalogue import Catalogue, Listings
 from policyfuzz_services.monitor.steps import rows_of
 
 _SAMPLE_BYTES = 512 * limits.MIB  # of one outcome
@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Sample(Batch):
-    entries: Entries
+    entries: Listings
     episodes: list[Array]
     """The rows of each."""
 
@@ -43,7 +43,7 @@ class Library:
         self._info = catalogue.manifest.environment
         self._cache: LRUCache[int, Array] = LRUCache(_CACHE_BYTES, lambda rows: rows.nbytes)
 
-    def sample(self, entries: Entries, crashes: int, passes: int, purpose: str) -> Sample:
+    def sample(self, entries: Listings, crashes: int, passes: int, purpose: str) -> Sample:
         """Returns up to so many different episodes of each outcome."""
         entries = entries.distinct()
         row_bytes = 4 * (self._info.state_size + self._info.spaces.action.size)
@@ -65,10 +65,10 @@ class Library:
             self.progress(stage, done / len(episodes))
             yield rows
 
-    def _fetch(self, entries: Entries, stage: str) -> dict[int, Array]:
+    def _fetch(self, entries: Listings, stage: str) -> dict[int, Array]:
         found = {key: self._cache[key] for key in entries.hashes.tolist() if key in self._cache}
 
-        def lacking() -> Entries:
+        def lacking() -> Listings:
             return entries[~np.isin(entries.hashes, np.fromiter(found, np.uint64))]
 
         self.progress(stage, 0)
@@ -84,7 +84,7 @@ class Library:
         self._cache.update(found)
         return found
 
-    def _stored(self, entries: Entries) -> Iterator[tuple[int, Array]]:
+    def _stored(self, entries: Listings) -> Iterator[tuple[int, Array]]:
         for position in np.unique(entries.campaigns[entries.crashed]).tolist():
             ids = entries.cases.ids[entries.crashed & (entries.campaigns == position)]
             columns = ["trajectory_hash", *TRAJECTORY_COLUMNS]
@@ -93,7 +93,7 @@ class Library:
                 paths = trajectories_of(table, self._info)
                 yield from _episodes(table["trajectory_hash"].to_numpy(), paths)
 
-    def _run(self, entries: Entries) -> Iterator[tuple[int, Array]]:
+    def _run(self, entries: Listings) -> Iterator[tuple[int, Array]]:
         spec = self.catalogue.manifest.spec
         env, needs = spec.env.seen_by(spec.agent), Needs(trajectories="all")
         results = self._crew.run(Job(env=env, policy=spec.agent, cases=entries.cases, needs=needs))

@@ -12,7 +12,7 @@ import torch
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.monitor import early, todynet, windows
-from policyfuzz_services.monitor.catalogue import Catalogue, Entries, Part
+from policyfuzz_services.monitor.catalogue import Catalogue, Listings, Part
 from policyfuzz_services.monitor.library import Library, Sample
 from policyfuzz_services.monitor.model import Description, Monitor, Network
 from policyfuzz_services.monitor.options import TrainingOptions
@@ -56,7 +56,7 @@ def train(library: Library, options: TrainingOptions) -> Monitor:
             network, sample, found = _early(library, learning, calibration, options)
         else:
             network, sample, found = _todynet(library, learning, options)
-    crashed, used = sample.entries.crashed, Entries.concatenate([learning, calibration])
+    crashed, used = sample.entries.crashed, Listings.concatenate([learning, calibration])
     stated = {"epochs", "batch_size", "learning_rate", "seed"}
     description = Description(
         model=options.model,
@@ -75,19 +75,19 @@ def train(library: Library, options: TrainingOptions) -> Monitor:
     return Monitor(description, network.graph, np.union1d(used.roots, used.hashes))
 
 
-def _data(entries: Entries, options: TrainingOptions) -> tuple[Entries, Entries]:
+def _data(entries: Listings, options: TrainingOptions) -> tuple[Listings, Listings]:
     """What the network learns from, and what sets its threshold."""
     entries = entries.distinct()
     if options.model == "todynet":
         return windows.usable(entries.of_part(Part.TRAINING, Part.VALIDATION)), entries[:0]
     learning, apart = entries.of_part(Part.TRAINING), entries.of_part(Part.VALIDATION)
     # Only passes set the threshold, so the crashes beside them are free to learn from.
-    learning = Entries.concatenate([learning, apart[apart.crashed]])
+    learning = Listings.concatenate([learning, apart[apart.crashed]])
     return learning[~learning.crashed | (learning.steps >= options.lead)], apart[~apart.crashed]
 
 
 def _early(
-    library: Library, learning: Entries, calibration: Entries, options: TrainingOptions
+    library: Library, learning: Listings, calibration: Listings, options: TrainingOptions
 ) -> tuple[Network, Sample, dict[str, Any]]:
     rate = options.false_alarms
     assert options.epochs and rate
@@ -115,7 +115,7 @@ def _early(
 
 
 def _todynet(
-    library: Library, learning: Entries, options: TrainingOptions
+    library: Library, learning: Listings, options: TrainingOptions
 ) -> tuple[Network, Sample, dict[str, Any]]:
     assert options.epochs and options.batch_size and options.learning_rate
     sample = library.sample(learning, windows.CRASHES * 4 // 5, windows.PASSES * 4 // 5, "training")

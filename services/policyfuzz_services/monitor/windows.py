@@ -4,7 +4,7 @@ import numpy as np
 
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.hashing import mix
-from policyfuzz_services.monitor.catalogue import Entries
+from policyfuzz_services.monitor.catalogue import Listings
 from policyfuzz_services.monitor.library import Sample
 
 STEPS = 25
@@ -12,7 +12,7 @@ CRASHES, PASSES = 900, 2_100
 """For each strategy. A fifth of them is for testing."""
 
 
-def usable(entries: Entries) -> Entries:
+def usable(entries: Listings) -> Listings:
     """Leaves out unconfirmed crashes, and episodes shorter than a window."""
     return entries[~entries.unconfirmed & (entries.steps >= STEPS)]
 
