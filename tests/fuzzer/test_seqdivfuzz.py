@@ -99,7 +99,7 @@ def test_nothing_is_stopped_if_prefixes_do_not_reveal_the_outcome():
 
     session, batch = started({}, alike)
     assert not judged(session, batch, alike).any()
-    assert "only 0% of held-out crashes" in session.snapshot().remarks[0]
+    assert "stop 100% of held-out crashes" in session.snapshot().remarks[0]
 
 
 def test_a_tenth_of_flagged_episodes_finish_and_their_crashes_are_reported():
