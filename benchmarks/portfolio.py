@@ -1,6 +1,7 @@
 """`portfolio` beside the published methods, under equal budgets in tests.
 
-The studies are kept in campaigns/portfolio, and a second run continues them.
+The studies are kept in campaigns/reproduce, where two are also those of `make reproduce`. A second
+run continues them.
 """
 
 import json
@@ -17,18 +18,18 @@ from policyfuzz_services.metrics.directory import COUNTS, CampaignDirectory
 from policyfuzz_services.simulation.walker.course import CELL, make_course
 
 PUBLISHED = ("random", "mdpfuzz", "mdpfuzz-gmm", "curefuzz", "gmodel", "seqdivfuzz", "qdfuzz")
-# Lower seeds were used for tuning.
-_FIRST_SEED, _REPEATS = 100, 6
 _CELLS = 1_000
-_LANDER = Path(__file__).parents[1] / "examples" / "lunar_lander" / "campaign.yaml"
+_ROOT = Path(__file__).parents[1]
+_LIKE_THE_STUDIES = [f"--strategies={','.join(PUBLISHED)},portfolio", "--repeats=6", "--seed=200"]
 
 
 def measure(sheet: Sheet) -> None:
-    walker = walker_options()
-    _compare(sheet, "walker-vary", [*walker, "--env-seed=vary", "--tests=2000"], 1.5)
-    _compare(sheet, "walker-fixed", [*walker, "--tests=2000"], 1)
-    _compare(sheet, "mountain-car", ["--env=mountain-car", "--tests=20000"], 1)
-    _compare(sheet, "lunar-lander", [str(_LANDER), "--tests=1000"], 1)
+    varied = [*walker_options(), *_LIKE_THE_STUDIES, "--env-seed=vary", "--tests=4000"]
+    _compare(sheet, "bipedal-walker-vary", varied, 1.5)
+    for name in ("bipedal-walker", "mountain-car"):
+        _compare(sheet, f"{name}-tests", [f"{_ROOT}/studies/{name}.yaml"], 1)
+    lander = f"{_ROOT}/examples/lunar_lander/campaign.yaml"
+    _compare(sheet, "lunar-lander", [lander, *_LIKE_THE_STUDIES], 1)
 
 
 def crashing_cells(campaign: CampaignDirectory) -> int:
@@ -56,8 +57,7 @@ def _obstacles_met(obstacles: list[int], env_seed: int, furthest: float) -> tupl
 
 def _compare(sheet: Sheet, name: str, options: list[str], least_ratio: float) -> None:
     command = [sys.executable, "-m", "policyfuzz", "study", *options, "--json"]
-    command += [f"--strategies={','.join(PUBLISHED)},portfolio", f"--repeats={_REPEATS}"]
-    command += [f"--seed={_FIRST_SEED}", f"--out=campaigns/portfolio/{name}"]
+    command.append(f"--out=campaigns/reproduce/{name}")
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     rows = defaultdict(list)
     for campaign in report["campaigns"]:

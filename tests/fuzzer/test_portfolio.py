@@ -98,6 +98,16 @@ def test_the_bandit_follows_the_arm_that_pays_now():
         assert pulls[np.argmax(chances)] >= 40
 
 
+def test_the_bandit_decides_sooner_on_small_steady_pays_than_on_rare_large_ones():
+    def share_of_the_better(pay):
+        bandit = Bandit(2, memory=10_000)
+        for arm, total in enumerate([6, 3]):
+            bandit.learn(np.full(200, arm), pay * (np.arange(200) < total / pay))
+        return bandit.share(2_000, np.random.default_rng(0))[0] / 2_000
+
+    assert share_of_the_better(1) < 0.88 < 0.93 < share_of_the_better(0.25)
+
+
 @pytest.mark.parametrize(
     ("arms", "complaint"),
     [

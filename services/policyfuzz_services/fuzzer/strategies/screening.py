@@ -14,14 +14,17 @@ from policyfuzz_services.fuzzer.models.history import History
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Share, Strategy
 
 _MEMORY = 8_192
-_TREES, _LEAST_LEAF = 32, 5
+_TREES = 32
+_LEAF_SIZES = (5, 20)
 _GROWTH_BETWEEN_FITS = 0.1
+# Candidates beyond this many times the mean promise count alike, so that rarer failures get tests.
+_PROMISING = 3.0
 
 
 class ScreeningSettings(Model):
     candidates: Annotated[Count, Field(le=1_000)] = 16
     greed: Annotated[Real, Field(ge=0, le=100)] = 2.0
-    mutant_share: Share = 0.15
+    mutant_share: Share = 0.25
     least_pay: Share = 0.25
 
 
@@ -73,9 +76,12 @@ class Screening(Strategy[ScreeningSettings]):
             self._fitted_at, self._trees = history.told, None
         if self._trees is None:
             assert self._examples
+            features, pay = self._examples
+            # A leaf without a crash says little unless it is large enough to expect one.
+            leaf = int(np.clip(len(pay) / np.count_nonzero(pay), *_LEAF_SIZES))
             self._trees = ExtraTreesRegressor(
-                _TREES, min_samples_leaf=_LEAST_LEAF, random_state=self._fitted_at % 2**32
-            ).fit(*self._examples)
+                _TREES, min_samples_leaf=leaf, random_state=self._fitted_at % 2**32
+            ).fit(features, pay)
 
     def _generated(self, count: int) -> Proposals:
         if not count:
@@ -102,5 +108,6 @@ class Screening(Strategy[ScreeningSettings]):
         if not len(inputs):
             return np.zeros(0, dtype=np.int64)
         expected = self._trees.predict(self._history.features(inputs, parents))
+        expected = np.minimum(expected, _PROMISING * expected.mean())
         keys = self.settings.greed * np.log(expected + 1e-9) + self.rng.gumbel(size=len(inputs))
         return np.asarray(np.argsort(-keys, kind="stable")[:count])

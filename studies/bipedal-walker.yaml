@@ -1,0 +1,6 @@
+# `make reproduce` runs this as it stands, and again with a budget in time.
+env: bipedal-walker
+strategies: [random, mdpfuzz, mdpfuzz-gmm, curefuzz, gmodel, seqdivfuzz, qdfuzz, portfolio]
+repeats: 6
+seed: 200  # Lower seeds were used to tune portfolio.
+tests: 3_000
