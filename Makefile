@@ -29,6 +29,7 @@ lint: install $(GENERATOR)/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
+	$(BIN)/buf breaking --against tests/released/v1.binpb
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && \
 	$(PROTOC) --python_out="$$fresh" --pyi_out="$$fresh" --grpc_python_out="$$fresh" && \
 	diff -r -x '*.proto' -x '__*' "$$fresh/policyfuzz_protos/v1" protos/policyfuzz_protos/v1

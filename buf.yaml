@@ -1,6 +1,9 @@
 version: v2
 modules:
   - path: protos
+breaking:
+  use:
+    - FILE
 lint:
   use:
     - STANDARD

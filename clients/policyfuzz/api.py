@@ -1,16 +1,15 @@
 """The Python API, whose functions mirror the commands. docs/your-agent.md shows them in use."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from policyfuzz import replaying, running
 from policyfuzz.campaign import Campaign
-from policyfuzz.setups import Setup, code_access, take_live_objects
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.errors import InfrastructureError, SetupError, suggest
+from policyfuzz.setups import Setup, stored_code
+from policyfuzz_services.core.errors import InfrastructureError, SetupError
 from policyfuzz_services.core.spec import Resources
 from policyfuzz_services.core.summary import Finding, Summary
 
@@ -95,7 +94,6 @@ def replay(
     """
     chosen = [] if video and ids is None else ids
     film = Path(video) if video else None
-    workers = Resources.parse({"workers": workers}, "Invalid option").workers
     return replaying.replay(
         Path(path), chosen, stored_code(trust_code, live), reruns, film, workers
     )
@@ -133,14 +131,6 @@ def report(*paths: Path | str, out: Path | str | None = None, exact: bool = Fals
     from policyfuzz import reporting
 
     return reporting.report([Path(path) for path in paths], Path(out) if out else None, exact)
-
-
-def stored_code(trusted: bool, live: dict[str, Any], others: Iterable[str] = ()) -> CodeAccess:
-    """What may run for a stored campaign. `others` are the caller's options, for the message."""
-    known = ("env", "agent", "validator", "crash", "descriptor")
-    for name in live.keys() - known:
-        raise SetupError(f"There is no option {name!r}; {suggest(name, [*known, *others])}")
-    return code_access(take_live_objects(live), trusted)
 
 
 def _ended(path: Path, summary: Summary) -> Campaign:

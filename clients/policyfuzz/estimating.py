@@ -10,7 +10,7 @@ from policyfuzz_services.campaign import preflight
 from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.campaign.resolve import resolve
 from policyfuzz_services.campaign.sampling import random_results
-from policyfuzz_services.core.errors import EpisodeError, SetupError
+from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.model import Model
 from policyfuzz_services.core.spec import NO_POLICY, PolicySpec
 from policyfuzz_services.wiring.embedded import embedded
@@ -51,9 +51,7 @@ def estimate(setup: Setup) -> Estimate:
         with Crew(backends.simulation, backends.workers) as crew:
             preflight.refuse_implausible(manifest, crew)
             for cases, results in random_results(crew, spec, manifest.spec.agent, count):
-                for row in (row for row, error in enumerate(results.errors) if error):
-                    # Leaving such cases out would bias the rate.
-                    raise EpisodeError(f"On {info.show_case(cases, row)}: {results.errors[row]}")
+                info.refuse_errors(cases, results)
                 tests += int(results.complete.sum())
                 failures += int(results.crashed.sum())
                 least = np.vstack([least, cases.inputs[results.crashed]]).min(axis=0)

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from policyfuzz.api import stored_code
 from policyfuzz.rerunning import rerunning
+from policyfuzz.setups import stored_code
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.errors import ConflictError, NotFoundError, SetupError
 from policyfuzz_services.core.files import refuse_unwritable

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from policyfuzz.api import stored_code
-from policyfuzz.setups import Setup
+from policyfuzz.setups import Setup, stored_code
 from policyfuzz_services.agent.bundle import Bundle, Description
 from policyfuzz_services.agent.conversion.sources import convert, of_function, of_model
 from policyfuzz_services.campaign.crew import Crew

@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from policyfuzz.api import stored_code
 from policyfuzz.rerunning import rerunning
+from policyfuzz.setups import stored_code
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.agent.conversion.zoo import own_statistics
 from policyfuzz_services.agent.service import LocalAgent
@@ -15,13 +15,13 @@ from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.core.errors import ConflictError, SetupError
 from policyfuzz_services.core.files import refuse_unwritable, write_atomically
 from policyfuzz_services.metrics.directory import CampaignDirectory
-from policyfuzz_services.metrics.studies import StudyDirectory
+from policyfuzz_services.metrics.studies import StudyDirectory, campaigns_in
 from policyfuzz_services.repair import words
 from policyfuzz_services.repair.assessing import Assessor
 from policyfuzz_services.repair.ground import Ground
 from policyfuzz_services.repair.imitation import refuse_without_teacher
-from policyfuzz_services.repair.lessons import Findings
-from policyfuzz_services.repair.record import FOLDER, Repair, RepairSettings, record_file
+from policyfuzz_services.repair.lessons import Material
+from policyfuzz_services.repair.record import FOLDER, Repair, RepairOptions, record_file
 from policyfuzz_services.repair.replay import refuse_on_policy
 from policyfuzz_services.repair.student import Student
 from policyfuzz_services.repair.workshop import Workshop
@@ -54,8 +54,8 @@ def repair(
             and the functions that were passed to `run`.
     """
     folder = Path(path)
-    stated = RepairSettings.taken_from(options)
-    code = stored_code(trust_code, options, RepairSettings.model_fields)
+    stated = RepairOptions.taken_from(options)
+    code = stored_code(trust_code, options, RepairOptions.model_fields)
     sources = _campaigns_by_strategy(folder)
     first = next(iter(sources.values()))[0]
     spec, info = first.manifest.spec, first.manifest.environment
@@ -84,7 +84,7 @@ def repair(
             held_out_size=settings.held_out,
         )
         progress("the original: held-out cases", 0)
-        findings = _findings(sources, ground, settings.control)
+        material = _material(sources, ground, settings.control)
         fuzzers = {name: own[0].manifest.spec for name, own in sources.items()}
         assessor = Assessor(ground, campaigns, settings.fuzz_tests or 0)
         workshop = Workshop(
@@ -101,7 +101,7 @@ def repair(
             validator_shift=assessor.action_shift(spec.validator) if spec.validator else None,
             agents=[],
         )
-        for source, own in findings.items():
+        for source, own in material.items():
             made = made.replace(agents=[*made.agents, workshop.repair(source, own, files[source])])
             made = made.replace(finding=words.finding(made))
             write_atomically(record_file(folder, out), made.model_dump_json(indent=2).encode())
@@ -109,11 +109,8 @@ def repair(
 
 
 def _campaigns_by_strategy(folder: Path) -> dict[str, list[CampaignDirectory]]:
-    study = StudyDirectory(folder)
-    slots = study.slots() if study.exists else []
-    campaigns = [slot.directory for slot in slots if slot.summary()]
     by_strategy: dict[str, list[CampaignDirectory]] = {}
-    for campaign in campaigns if study.exists else [CampaignDirectory(folder)]:
+    for campaign in campaigns_in(folder):
         by_strategy.setdefault(campaign.manifest.spec.strategy, []).append(campaign)
     if not any(c.summary().unique_crashes for own in by_strategy.values() for c in own):
         raise SetupError(
@@ -122,7 +119,7 @@ def _campaigns_by_strategy(folder: Path) -> dict[str, list[CampaignDirectory]]:
     return by_strategy
 
 
-def _settled(settings: RepairSettings, campaign: CampaignDirectory) -> RepairSettings:
+def _settled(settings: RepairOptions, campaign: CampaignDirectory) -> RepairOptions:
     given = settings.model_fields_set
     unit, default = _BUDGETS[settings.method]
     for other in {"episodes", "updates"} & given - {unit}:
@@ -156,18 +153,18 @@ def _files(folder: Path, out: Path, sources: list[str], control: bool) -> dict[s
     return files
 
 
-def _findings(
+def _material(
     sources: dict[str, list[CampaignDirectory]], ground: Ground, control: bool
-) -> dict[str, Findings]:
-    everything = {name: Findings.of(campaigns, ground) for name, campaigns in sources.items()}
-    findings = {name: own for name, own in everything.items() if own.crashes}
-    if not findings:
+) -> dict[str, Material]:
+    everything = {name: Material.of(campaigns, ground) for name, campaigns in sources.items()}
+    material = {name: own for name, own in everything.items() if own.crashes}
+    if not material:
         raise SetupError(
             "Every crash is also a held-out case, which leaves none to learn from; lower "
             "--held-out, or run the campaign with --env-seed vary."
         )
-    for name in everything.keys() - findings.keys():
+    for name in everything.keys() - material.keys():
         _log.warning("%s found no crash to learn from, so it gets no repair.", name)
     if control:
-        findings[words.CONTROL] = next(iter(everything.values())).without_crashes()
-    return findings
+        material[words.CONTROL] = next(iter(everything.values())).without_crashes()
+    return material

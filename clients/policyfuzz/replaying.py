@@ -1,7 +1,7 @@
 """Runs stored tests again, and says whether they came out the same."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field
 
+from policyfuzz.rerunning import rerunning
 from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.code import CodeAccess
@@ -19,7 +20,6 @@ from policyfuzz_services.core.records import Needs, Outcome, Results
 from policyfuzz_services.core.services import Job, Simulation
 from policyfuzz_services.metrics.directory import IS_CRASH, CampaignDirectory
 from policyfuzz_services.metrics.segments import cases_of, codes_of, trajectories_of
-from policyfuzz_services.wiring.embedded import embedded
 
 _ROWS_AT_ONCE = 4_096
 
@@ -67,25 +67,13 @@ def replay(
     if video and chosen is not None and not len(chosen):
         raise SetupError(f"{path} holds no crash to film; name the id of another test.")
     total = Replay(reruns=reruns, repeatable=directory.manifest.environment.repeatable)
-    with stored_policies(directory, code, workers) as crew:
+    with rerunning(directory, code, workers) as (_, crew):
         for table in _crashes(directory) if chosen is None else [chosen]:
             if len(table):
                 total = _add(total, directory, crew, table)
         if video:
             film(directory, chosen, crew, code, video)
     return total
-
-
-@contextmanager
-def stored_policies(
-    directory: CampaignDirectory, code: CodeAccess, workers: int | None
-) -> Iterator[Crew]:
-    """Yields workers that can run the campaign's policies. It writes nothing to the directory."""
-    with embedded(directory.path.parent, code, workers) as backends:
-        for policy in directory.manifest.spec.policies:
-            backends.metrics.put_policy(directory.policies.get_policy(policy.policy))
-        with Crew(backends.simulation, backends.workers) as crew:
-            yield crew
 
 
 def _crashes(directory: CampaignDirectory) -> Iterator[pa.Table]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from policyfuzz_services.core.errors import NotFoundError, SetupError
 from policyfuzz_services.core.model import Model
-from policyfuzz_services.metrics.analysis.comparison import Gathered, gather
+from policyfuzz_services.metrics.analysis.gathering import Gathered, gather
 from policyfuzz_services.metrics.analysis.measures import METRICS
 from policyfuzz_services.metrics.analysis.profile import Profile, profile
 from policyfuzz_services.metrics.directory import CampaignDirectory
@@ -72,13 +72,8 @@ def report(paths: Sequence[Path], out: Path | None, exact: bool) -> Report:
 
 def _with_later_work(page: Page, folder: Path) -> Page:
     """Adds what triage, repair and monitor have stored."""
-    sections = [
-        triage_section(folder),
-        *page.sections,
-        repair_section(folder),
-        monitor_section(folder),
-    ]
-    return replace(page, sections=list(filter(None, sections)))
+    later = (triage_section(folder), repair_section(folder), monitor_section(folder))
+    return replace(page, sections=[*filter(None, later), *page.sections])
 
 
 def _only_campaign(paths: list[Path]) -> CampaignDirectory | None:

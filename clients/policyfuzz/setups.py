@@ -1,7 +1,7 @@
 """A campaign as a user states it: a file, flags or arguments, and perhaps live objects."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from policyfuzz_services.agent.conversion.sources import (
 )
 from policyfuzz_services.core.bundled import bundled_agents
 from policyfuzz_services.core.code import LIVE, CodeAccess, anchor
-from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.core.errors import SetupError, suggest
 from policyfuzz_services.core.files import within
 from policyfuzz_services.core.spec import (
     NO_POLICY,
@@ -122,6 +122,14 @@ def take_live_objects(options: dict[str, Any]) -> dict[str, Any]:
 def code_access(live: dict[str, Any], trusted: bool) -> CodeAccess:
     """A model reaches the workers as a bundle, so only the functions go along."""
     return CodeAccess(trusted, {name: item for name, item in live.items() if not _is_model(item)})
+
+
+def stored_code(trusted: bool, live: dict[str, Any], others: Iterable[str] = ()) -> CodeAccess:
+    """What may run for a stored campaign. `others` are the caller's options, for the message."""
+    known = ("env", "agent", "validator", "crash", "descriptor")
+    for name in live.keys() - known:
+        raise SetupError(f"There is no option {name!r}; {suggest(name, [*known, *others])}")
+    return code_access(take_live_objects(live), trusted)
 
 
 def _is_model(item: object) -> bool:

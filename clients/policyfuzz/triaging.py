@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from policyfuzz.api import stored_code
+from policyfuzz.setups import stored_code
 from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.errors import EpisodeError, SetupError
@@ -27,7 +27,7 @@ from policyfuzz_services.triage.record import Triage, TriageFolder
 from policyfuzz_services.triage.shaking import shaking_simulation
 from policyfuzz_services.triage.shrinking import stated_nominal
 from policyfuzz_services.triage.trials import Trials
-from policyfuzz_services.triage.wording import replay_command
+from policyfuzz_services.triage.words import replay_command
 from policyfuzz_services.wiring.embedded import cores
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from gymnasium import spaces
 from huggingface_hub import constants as hub_settings
@@ -113,6 +114,13 @@ def test_a_custom_network_needs_trust_and_then_matches_predict(local, tmp_path):
 def test_a_bundle_that_names_code_needs_trust(tmp_path):
     (tmp_path / "a.safetensors").write_bytes(of_function("os:getcwd").to_bytes())
     with pytest.raises(SetupError, match="--trust-code"):
+        load(tmp_path / "a.safetensors")
+
+
+def test_a_bundle_of_a_later_format_is_not_taken_for_a_damaged_one(tmp_path):
+    description = np.frombuffer(b'{"format": 2, "unheard_of": true}', np.uint8)
+    (tmp_path / "a.safetensors").write_bytes(safetensors.numpy.save({"description": description}))
+    with pytest.raises(SetupError, match="written by a newer policyfuzz"):
         load(tmp_path / "a.safetensors")
 
 

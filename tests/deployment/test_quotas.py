@@ -12,9 +12,14 @@ from policyfuzz_services.agent.service import LocalAgent
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.bundled import bundled_agents
 from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.errors import LimitError, SetupError, UnavailableError
+from policyfuzz_services.core.errors import (
+    LimitError,
+    OverloadedError,
+    SetupError,
+    UnavailableError,
+)
 from policyfuzz_services.core.records import Cases
-from policyfuzz_services.core.retries import OverloadedError, retrying
+from policyfuzz_services.core.retries import retrying
 from policyfuzz_services.core.services import FuzzerSetup, PolicyStart
 from policyfuzz_services.core.spec import EnvironmentSpec, PolicySpec
 from policyfuzz_services.core.summary import Checkpoint

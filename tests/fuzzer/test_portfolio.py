@@ -23,9 +23,9 @@ def right(inputs):
     return (inputs[:, 0] > 0.8) & (inputs[:, 1] > 0.75)
 
 
-def fuzz(strategy, settings=None, spoil=lambda told, inputs: told):
+def fuzz(settings, spoil=lambda told, inputs: told):
     """Two corners crash, each a twentieth of the square. Returns the tests after the 400th."""
-    session = session_of(strategy, settings, SQUARE, batch_size=50, initial_size=200)
+    session = session_of("portfolio", settings, SQUARE, batch_size=50, initial_size=200)
     batches = []
     while sum(map(len, batches)) < 1_000:
         batches.append(proposals := session.ask(50))
@@ -41,13 +41,14 @@ def shares(tests):
     return left(inputs).mean(), right(inputs).mean()
 
 
-@pytest.mark.parametrize(("strategy", "settings"), [("screening", {}), ("portfolio", ARMS)])
-def test_it_learns_where_the_crashes_are_and_keeps_to_all_of_them(strategy, settings):
-    assert min(shares(fuzz(strategy, settings)[0])) > 0.2
+@pytest.mark.parametrize("settings", [{"arms": []}, ARMS])
+def test_it_learns_where_the_crashes_are_and_keeps_to_all_of_them(settings):
+    assert min(shares(fuzz(settings)[0])) > 0.2
 
 
 def test_without_greed_screening_is_random():
-    assert max(shares(fuzz("screening", {"greed": 0, "mutant_share": 0})[0])) < 0.09
+    tests, _ = fuzz({"arms": {"screening": {"greed": 0, "mutant_share": 0}}})
+    assert max(shares(tests)) < 0.09
 
 
 def one_trajectory(told, inputs):
@@ -60,12 +61,12 @@ def unavoidable(told, inputs):
 
 @pytest.mark.parametrize("spoil", [one_trajectory, unavoidable])
 def test_it_leaves_crashes_that_tell_nothing(spoil):
-    worthless, worthwhile = shares(fuzz("portfolio", ARMS, spoil)[0])
+    worthless, worthwhile = shares(fuzz(ARMS, spoil)[0])
     assert worthless < 0.08 and worthwhile > 0.4
 
 
 def test_the_arms_share_one_initial_phase_and_each_gets_a_turn():
-    tests, session = fuzz("portfolio", ARMS)
+    tests, session = fuzz(ARMS)
     initial = tests.origins[tests.phases == Phase.INITIAL].tolist()
     assert initial == [Origin.RANDOM] * 200 + [Origin.PROBE] * 200
     (remark,) = session.snapshot().remarks

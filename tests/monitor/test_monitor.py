@@ -45,9 +45,9 @@ def test_it_warns_in_time_where_a_plain_threshold_cannot(early):
 
 
 def test_the_parts_share_no_root_and_no_trajectory(study, file):
-    entries = Catalogue(study).entries()
-    assert len(np.unique(entries.roots)) < len(entries.distinct()) < len(entries)
-    test, rest = entries.of_part(Part.TEST), entries.of_part(Part.TRAINING, Part.VALIDATION)
+    listings = Catalogue(study).listings()
+    assert len(np.unique(listings.roots)) < len(listings.distinct()) < len(listings)
+    test, rest = listings.of_part(Part.TEST), listings.of_part(Part.TRAINING, Part.VALIDATION)
     for known in (np.union1d(rest.roots, rest.hashes), Monitor.load(file).seen):
         assert not np.isin(np.union1d(test.roots, test.hashes), known).any()
 
@@ -156,7 +156,7 @@ def test_a_damaged_file_is_refused(file, tmp_path):
 @pytest.mark.parametrize("passes", [passes_needed(0.02), 1_000])
 def test_a_threshold_keeps_its_rate_nineteen_times_in_twenty(passes):
     peaks = np.random.default_rng(0).normal(size=(2_000, passes))
-    rates = norm.sf([threshold_for(row, 0.02) for row in peaks])
+    rates = norm.sf([threshold_for(row, 0.02, np.arange(passes)) for row in peaks])
     assert 0.02 < np.mean(rates > 0.02) < 0.06
 
 
@@ -165,8 +165,8 @@ def test_a_threshold_keeps_its_promise_when_passes_are_relatives():
     # Uniform peaks, so a threshold t is exceeded by 1 - t of new episodes.
     samples = [(rng.random(400) + 1e-6 * rng.random((5, 400))).T.ravel() for _ in range(200)]
 
-    def broken(*known):
-        return np.mean([1 - threshold_for(peaks, 0.02, *known) > 0.02 for peaks in samples])
+    def broken(known):
+        return np.mean([1 - threshold_for(peaks, 0.02, known) > 0.02 for peaks in samples])
 
     assert broken(roots) < 0.08
-    assert broken() > 0.15
+    assert broken(np.arange(len(roots))) > 0.15

@@ -7,11 +7,11 @@ from policyfuzz.cli import (
     comparisons,
     diagnoses,
     monitors,
-    operations,
     remote,
     repairs,
     serve,
     stored,
+    training,
 )
 
 
@@ -35,7 +35,7 @@ for _module in (
     monitors,
     remote,
     serve,
-    operations,
+    training,
 ):
     for _name, _command in vars(_module).items():
         # The commands of a group have private names.

@@ -50,7 +50,7 @@ def triage(
 ) -> Output:
     """Group a campaign's crashes into failure modes, each with a rule and an example."""
     from policyfuzz import triaging
-    from policyfuzz_services.triage import wording
+    from policyfuzz_services.triage import words
 
     if mode is not None:
         for name in (name for name, value in given.items() if value and name != "workers"):
@@ -59,12 +59,12 @@ def triage(
     if video:
         raise SetupError("--video films the example of one mode; name that with --replay.")
     found = triaging.triage(directory, trust_code=trust_code, **given)
-    lines = wording.summary(found)
+    lines = words.summary(found)
     for own in found.modes:
-        facts = wording.facts(own, found) | {"Picture": quoted(directory / "triage" / own.picture)}
-        lines += ["", wording.heading(own), *(f"  {key:<11} {fact}" for key, fact in facts.items())]
+        facts = words.facts(own, found) | {"Picture": quoted(directory / "triage" / own.picture)}
+        lines += ["", words.heading(own), *(f"  {key:<11} {fact}" for key, fact in facts.items())]
     if found.modes:
-        lines += ["", *wording.closing(found), f"Next: policyfuzz report {quoted(directory)}"]
+        lines += ["", *words.closing(found), f"Next: policyfuzz report {quoted(directory)}"]
     return Output(found.model_dump(mode="json"), "\n".join(lines), BROKEN if found.errors else 0)
 
 

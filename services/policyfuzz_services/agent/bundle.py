@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import safetensors.numpy
-from pydantic import Field, JsonValue, ValidationError
+from pydantic import Field, JsonValue
 from safetensors import SafetensorError
 
 from policyfuzz_services.agent.driver import Driver
 from policyfuzz_services.core.batches import Arrays
+from policyfuzz_services.core.documents import parse_document
 from policyfuzz_services.core.errors import SetupError, describe
 from policyfuzz_services.core.model import Model
 from policyfuzz_services.core.spaces import Spaces
@@ -70,12 +71,10 @@ class Bundle:
     def from_bytes(cls, data: bytes, name: str = "The policy") -> "Bundle":
         try:
             arrays = safetensors.numpy.load(data)
-            description = Description.model_validate_json(arrays.pop("description").tobytes())
+            description = parse_document(arrays.pop("description").tobytes(), Description, name)
             graph = arrays.pop("graph").tobytes()
-        except (SafetensorError, KeyError, ValidationError) as error:
+        except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise SetupError(
                 f"{name} is damaged, or is no policyfuzz bundle ({describe(error):.100})."
             ) from error
-        if description.format > FORMAT:
-            raise SetupError(f"{name} was bundled by a newer policyfuzz; upgrade to use it.")
         return cls(description, graph, arrays)

@@ -23,11 +23,8 @@ _WORLD_SECONDS = 600.0
 
 
 def serve(agent: Agent, listen: str) -> Server:
-    servicer = _Servicer(agent)
     return Server(
-        "policyfuzz.v1.AgentService",
-        lambda server: pb_grpc.add_AgentServiceServicer_to_server(servicer, server),
-        listen,
+        _Servicer(agent), pb_grpc.add_AgentServiceServicer_to_server, pb.DESCRIPTOR, listen
     )
 
 
@@ -53,10 +50,7 @@ class _Servicer(pb_grpc.AgentServiceServicer):
 def _check(start: PolicyStart, rows: Array, observations: Arrays) -> None:
     check_rows(rows, len(start.seeds))
     spaces = start.spaces
-    for spec in spaces.observations:
-        if spec.name not in observations:
-            raise SetupError(f"The tensor {spec.name!r} is missing from the observations.")
-        spec.check(observations[spec.name], len(rows))
+    spaces.check(observations, len(rows))
     if spaces.action_mask and len(observations.get(ACTION_MASK, ())) != len(rows):
         raise SetupError(f"The tensor {ACTION_MASK!r} should have {len(rows)} rows.")
 

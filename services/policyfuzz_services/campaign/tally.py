@@ -39,7 +39,7 @@ class Tally:
         }
         for name, count in added.items():
             self.counts[name] = self.counts.get(name, 0) + int(count)
-        counted = results.crashed & (results.verdicts != Verdict.UNCONFIRMED)
+        counted = results.counted
         self._cases.add(cases[counted].hashes())
         self._trajectories.add(results.trajectory_hashes[counted])
         self._digest = _chain(self._digest, cases, results)

@@ -16,11 +16,8 @@ from policyfuzz_services.rpc.serving import Server
 
 
 def serve(campaigns: Campaigns, listen: str) -> Server:
-    servicer = _Servicer(campaigns)
     return Server(
-        "policyfuzz.v1.CampaignService",
-        lambda server: pb_grpc.add_CampaignServiceServicer_to_server(servicer, server),
-        listen,
+        _Servicer(campaigns), pb_grpc.add_CampaignServiceServicer_to_server, pb.DESCRIPTOR, listen
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, JsonValue
 
 from policyfuzz_services.core.batches import Array, Arrays, Batch
-from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.core.errors import EpisodeError, SetupError
 from policyfuzz_services.core.model import Model
 from policyfuzz_services.core.records import Cases, Needs, Outcome, Results, Trajectories
 from policyfuzz_services.core.spaces import InputSpace, Spaces
@@ -55,6 +55,11 @@ class EnvironmentInfo(Model):
         shown = self.input_space.show(cases.inputs[row])
         is_seed = self.input_space.coordinates[0].kind == "seed"
         return shown if is_seed else f"{shown}; environment seed {cases.env_seeds[row]}"
+
+    def refuse_errors(self, cases: Cases, results: Results) -> None:
+        """For work that leaving out the broken episodes would bias."""
+        for row in (row for row, error in enumerate(results.errors) if error):
+            raise EpisodeError(f"On {self.show_case(cases, row)}: {results.errors[row]}")
 
     def error_results(self, messages: list[str], needs: Needs) -> Results:
         """Returns one `ERROR` row for each message, shaped like this environment's results."""

@@ -27,12 +27,20 @@ class LimitError(SetupError):
     """The input is beyond a stated limit."""
 
 
+class NewerFormatError(SetupError):
+    """A later release wrote the file."""
+
+
 class InfrastructureError(PolicyfuzzError):
     """A service, a process or the disk failed. It says nothing about the agent."""
 
 
 class UnavailableError(InfrastructureError):
     """A failure that may pass, so the work is worth another try."""
+
+
+class OverloadedError(UnavailableError):
+    """A service is sound but full, and has not begun the work."""
 
 
 class SessionLostError(UnavailableError):

@@ -141,6 +141,11 @@ class Results(Batch):
         return np.asarray(self.outcomes == Outcome.CRASH)
 
     @property
+    def counted(self) -> Array:
+        """Marks the crashes that count against the agent."""
+        return np.asarray(self.crashed & (self.verdicts != Verdict.UNCONFIRMED))
+
+    @property
     def passed(self) -> Array:
         return np.asarray(self.outcomes == Outcome.PASS)
 

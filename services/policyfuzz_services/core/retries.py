@@ -6,14 +6,10 @@ from typing import Any
 
 import tenacity
 
-from policyfuzz_services.core.errors import UnavailableError
+from policyfuzz_services.core.errors import OverloadedError, UnavailableError
 from policyfuzz_services.core.logs import events
 
 PATIENCE_SECONDS = 120.0
-
-
-class OverloadedError(UnavailableError):
-    """A service is sound but full, and has not begun the work."""
 
 
 def retrying(

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from policyfuzz_services.core.batches import Array
+from policyfuzz_services.core.batches import Array, Arrays
 from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.model import Model
 
@@ -149,6 +149,13 @@ class Spaces(Model):
     @property
     def is_dict(self) -> bool:
         return [spec.name for spec in self.observations] != [OBSERVATION]
+
+    def check(self, observations: Arrays, count: int) -> None:
+        """Refuses observations from outside that are not those of `count` episodes."""
+        for spec in self.observations:
+            if spec.name not in observations:
+                raise SetupError(f"The tensor {spec.name!r} is missing from the observations.")
+            spec.check(observations[spec.name], count)
 
     def __str__(self) -> str:
         named = ", ".join(f"{spec.name}: {spec}" for spec in self.observations)

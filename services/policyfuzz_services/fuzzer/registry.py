@@ -19,7 +19,6 @@ _BUILT_IN = {
     "gmodel": f"{_PACKAGE}.gmodel:GModel",
     "seqdivfuzz": f"{_PACKAGE}.seqdivfuzz:SeqDivFuzz",
     "qdfuzz": f"{_PACKAGE}.qdfuzz:QdFuzz",
-    "screening": f"{_PACKAGE}.screening:Screening",
     "portfolio": f"{_PACKAGE}.portfolio:Portfolio",
 }
 
@@ -48,9 +47,14 @@ def make_strategy(setup: FuzzerSetup, issuer: Issuer) -> Strategy[Any]:
     return build(name, spec.settings.get(name, {}), context)
 
 
-def build(name: str, settings: Mapping[str, Any], context: Context) -> Strategy[Any]:
+def build(
+    name: str,
+    settings: Mapping[str, Any],
+    context: Context,
+    kind: type[Strategy[Any]] | None = None,
+) -> Strategy[Any]:
     """`settings` override the environment's own for this strategy."""
-    kind = _kind(name)
+    kind = kind or _kind(name)
     given = context.environment.strategy_settings.get(name, {}) | dict(settings)
     return kind(context, kind.settings_type.parse(given, f"The settings of {name!r}"))
 

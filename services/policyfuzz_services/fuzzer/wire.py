@@ -25,11 +25,8 @@ Part = TypeVar("Part", pb.FuzzRequest, pb.FuzzResponse)
 
 
 def serve(fuzzer: Fuzzer, listen: str) -> Server:
-    servicer = _Servicer(fuzzer)
     return Server(
-        "policyfuzz.v1.FuzzerService",
-        lambda server: pb_grpc.add_FuzzerServiceServicer_to_server(servicer, server),
-        listen,
+        _Servicer(fuzzer), pb_grpc.add_FuzzerServiceServicer_to_server, pb.DESCRIPTOR, listen
     )
 
 

@@ -16,6 +16,7 @@ from policyfuzz_services.core.errors import NotFoundError, SetupError
 from policyfuzz_services.core.summary import Checkpoint, Manifest, Summary
 from policyfuzz_services.metrics.policies import PolicyFolder
 
+IS_PASS = pc.field("outcome") == "pass"
 IS_CRASH = pc.field("outcome") == "crash"
 COUNTS = IS_CRASH & (pc.field("verdict") != "unconfirmed")
 """The crashes that count against the agent."""

@@ -111,3 +111,12 @@ class StudyDirectory:
             yield
         finally:
             lock.release()
+
+
+def campaigns_in(path: Path) -> list[CampaignDirectory]:
+    """The one campaign, or those of a study that have begun."""
+    study = StudyDirectory(path)
+    places = [s.directory for s in study.slots()] if study.exists else [CampaignDirectory(path)]
+    if not (begun := [place for place in places if place.manifest_file.is_file()]):
+        raise NotFoundError(f"There is no campaign, and no study that has begun, in {path}.")
+    return begun

@@ -31,11 +31,8 @@ _CRASHES = Counter("policyfuzz_crashes", "Crashes committed, of any verdict.", [
 
 
 def serve(metrics: Metrics, listen: str) -> Server:
-    servicer = _Servicer(metrics)
     return Server(
-        "policyfuzz.v1.MetricsService",
-        lambda server: pb_grpc.add_MetricsServiceServicer_to_server(servicer, server),
-        listen,
+        _Servicer(metrics), pb_grpc.add_MetricsServiceServicer_to_server, pb.DESCRIPTOR, listen
     )
 
 

@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from typing_extensions import Self
 
 from policyfuzz_services.core.batches import Array, Batch
-from policyfuzz_services.core.errors import NotFoundError, SetupError, suggest
+from policyfuzz_services.core.errors import SetupError, suggest
 from policyfuzz_services.core.records import Cases
 from policyfuzz_services.metrics.directory import CampaignDirectory
 from policyfuzz_services.metrics.segments import cases_of
-from policyfuzz_services.metrics.studies import StudyDirectory
+from policyfuzz_services.metrics.studies import campaigns_in
 
 _CASE_COLUMNS = ["id", "input", "env_seed"]
 _COLUMNS = [*_CASE_COLUMNS, "outcome", "verdict", "steps", "root", "trajectory_hash"]
@@ -63,43 +63,34 @@ class Listings(Batch):
 
 
 class Catalogue:
-    """A trajectory that several strategies found has an entry for each, all in one part."""
+    """A trajectory that several strategies found has a listing for each, all in one part."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.campaigns = campaigns_in(path)
         self.manifest = self.campaigns[0].manifest
         self.strategies = list(dict.fromkeys(own.manifest.spec.strategy for own in self.campaigns))
-        listed = [entries for own in enumerate(self.campaigns) for entries in _entries(*own)]
+        listed = [listings for own in enumerate(self.campaigns) for listings in _listings(*own)]
         if not listed:
             raise SetupError(f"{path} holds no finished episode yet; run or resume it first.")
-        entries = Listings.concatenate(listed)
-        entries = entries[np.argsort(entries.hashes, kind="stable")]
-        _, first, same = np.unique(entries.hashes, return_index=True, return_inverse=True)
+        listings = Listings.concatenate(listed)
+        listings = listings[np.argsort(listings.hashes, kind="stable")]
+        _, first, same = np.unique(listings.hashes, return_index=True, return_inverse=True)
         # Roots of different parts can lead to one trajectory. It stays where it was first found.
-        self._entries = entries[entries.parts == entries.parts[first][same]]
+        self._listings = listings[listings.parts == listings.parts[first][same]]
 
-    def entries(self, strategy: str | None = None) -> Listings:
+    def listings(self, strategy: str | None = None) -> Listings:
         """Those of one strategy, or all."""
         if strategy is None:
-            return self._entries
+            return self._listings
         if strategy not in self.strategies:
             raise SetupError(
                 f"{self.path} has no campaign of {strategy!r}; {suggest(strategy, self.strategies)}"
             )
-        return self._entries[self._entries.strategies == strategy]
+        return self._listings[self._listings.strategies == strategy]
 
 
-def campaigns_in(path: Path) -> list[CampaignDirectory]:
-    """The one campaign, or those of a study that have begun."""
-    study = StudyDirectory(path)
-    places = [s.directory for s in study.slots()] if study.exists else [CampaignDirectory(path)]
-    if not (begun := [place for place in places if place.manifest_file.is_file()]):
-        raise NotFoundError(f"There is no campaign, and no study that has begun, in {path}.")
-    return begun
-
-
-def _entries(position: int, directory: CampaignDirectory) -> Iterator[Listings]:
+def _listings(position: int, directory: CampaignDirectory) -> Iterator[Listings]:
     info = directory.manifest.environment
     kept: dict[str, pa.Table] = {}
     for segment in directory.tables(_COLUMNS):

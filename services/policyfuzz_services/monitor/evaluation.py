@@ -33,9 +33,9 @@ def refuse_unfit(monitor: Monitor, catalogue: Catalogue) -> None:
 def evaluate(monitor: Monitor, file: Path, library: Library, episodes: int) -> Evaluation:
     """Follows up to `episodes` crashes and as many passes; TodyNet is also scored on windows."""
     catalogue, own = library.catalogue, monitor.description
-    entries = catalogue.entries()
-    is_related = bool(np.isin(entries.roots, monitor.seen).any())
-    held_out = entries.of_part(Part.TEST) if is_related else entries
+    listings = catalogue.listings()
+    is_related = bool(np.isin(listings.roots, monitor.seen).any())
+    held_out = listings.of_part(Part.TEST) if is_related else listings
     held_out = held_out[~np.isin(held_out.hashes, monitor.seen)]
     if not len(held_out):
         raise SetupError(
@@ -78,29 +78,29 @@ def warning_time(alarms: Array) -> int:
 
 class _Judge:
     def __init__(self, sample: Sample, found: Listings, strategies: list[str], lead: int) -> None:
-        self._entries = entries = sample.entries
+        self._listings = listings = sample.listings
         self._lead = lead
-        self._verdicts = {"confirmed": ~entries.unconfirmed, "unconfirmed": entries.unconfirmed}
+        self._verdicts = {"confirmed": ~listings.unconfirmed, "unconfirmed": listings.unconfirmed}
         # A trajectory counts for every strategy that found it.
         self._strategies = {
-            name: np.isin(entries.hashes, found.hashes[found.strategies == name])
+            name: np.isin(listings.hashes, found.hashes[found.strategies == name])
             for name in strategies
         }
 
     def warnings(self, alarms: list[Array]) -> Warnings:
-        times, crashed = np.array([warning_time(own) for own in alarms]), self._entries.crashed
+        times, crashed = np.array([warning_time(own) for own in alarms]), self._listings.crashed
         by_verdict = {
             name: self._scores(times, crashed & of) for name, of in self._verdicts.items()
         }
         return Warnings(
             overall=self._scores(times, np.ones_like(crashed)),
-            by_verdict=by_verdict if self._entries.unconfirmed.any() else {},
+            by_verdict=by_verdict if self._listings.unconfirmed.any() else {},
             by_strategy={name: self._scores(times, of) for name, of in self._strategies.items()},
             recall_by_lead=self._curve(times[crashed]) if crashed.any() else {},
         )
 
     def _scores(self, times: Array, among: Array) -> EpisodeScores:
-        crashed = self._entries.crashed
+        crashed = self._listings.crashed
         crashes, passes = times[among & crashed], times[among & ~crashed]
         warned = crashes[crashes != NO_ALARM]
         return EpisodeScores(
@@ -112,7 +112,7 @@ class _Judge:
         )
 
     def _curve(self, times: Array) -> dict[int, float]:
-        longest = int(self._entries.steps[self._entries.crashed].max())
+        longest = int(self._listings.steps[self._listings.crashed].max())
         spread = np.linspace(0, longest + 1, _CURVE_POINTS).round().astype(int)
         leads = np.union1d(spread, [self._lead]).tolist()
         return {lead: float(np.mean(times >= lead)) for lead in leads}
@@ -132,16 +132,16 @@ def _windows(monitor: Monitor, library: Library, held_out: Listings) -> Windows:
 
 
 def _window_scores(
-    monitor: Monitor, library: Library, entries: Listings, purpose: str
+    monitor: Monitor, library: Library, listings: Listings, purpose: str
 ) -> WindowScores:
-    sample = library.sample(entries, windows.CRASHES // 5, windows.PASSES // 5, purpose)
+    sample = library.sample(listings, windows.CRASHES // 5, windows.PASSES // 5, purpose)
     ends = zip(
         library.counted("classifying windows", sample.episodes),
         windows.window_ends(sample),
         strict=True,
     )
     risks = np.array([monitor.network.risks_at(rows, end[None])[0] for rows, end in ends])
-    alarms, crashed = risks > monitor.description.threshold, sample.entries.crashed
+    alarms, crashed = risks > monitor.description.threshold, sample.listings.crashed
     return WindowScores(
         crashes=int(crashed.sum()),
         passes=int((~crashed).sum()),

@@ -11,7 +11,7 @@ from cachetools import LRUCache
 from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.batches import Array, Batch
-from policyfuzz_services.core.errors import EpisodeError, SetupError
+from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.records import Needs, Trajectories
 from policyfuzz_services.core.services import Job
 from policyfuzz_services.metrics.segments import TRAJECTORY_COLUMNS, trajectories_of
@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Sample(Batch):
-    entries: Listings
+    listings: Listings
     episodes: list[Array]
     """The rows of each."""
 
@@ -43,19 +43,19 @@ class Library:
         self._info = catalogue.manifest.environment
         self._cache: LRUCache[int, Array] = LRUCache(_CACHE_BYTES, lambda rows: rows.nbytes)
 
-    def sample(self, entries: Listings, crashes: int, passes: int, purpose: str) -> Sample:
+    def sample(self, listings: Listings, crashes: int, passes: int, purpose: str) -> Sample:
         """Returns up to so many different episodes of each outcome."""
-        entries = entries.distinct()
+        listings = listings.distinct()
         row_bytes = 4 * (self._info.state_size + self._info.spaces.action.size)
-        chosen = np.zeros(len(entries), dtype=bool)
-        for is_kind, most in ((entries.crashed, crashes), (~entries.crashed, passes)):
-            fits = np.cumsum(is_kind * (entries.steps + 1)) * row_bytes <= _SAMPLE_BYTES
+        chosen = np.zeros(len(listings), dtype=bool)
+        for is_kind, most in ((listings.crashed, crashes), (~listings.crashed, passes)):
+            fits = np.cumsum(is_kind * (listings.steps + 1)) * row_bytes <= _SAMPLE_BYTES
             chosen |= is_kind & fits & (np.cumsum(is_kind) <= most)
-        entries = entries[chosen]
-        found = self._fetch(entries, f"episodes for {purpose}")
-        hashes = entries.hashes.tolist()
+        listings = listings[chosen]
+        found = self._fetch(listings, f"episodes for {purpose}")
+        hashes = listings.hashes.tolist()
         return Sample(
-            entries=entries[np.array([key in found for key in hashes], dtype=bool)],
+            listings=listings[np.array([key in found for key in hashes], dtype=bool)],
             episodes=[found[key] for key in hashes if key in found],
         )
 
@@ -65,11 +65,11 @@ class Library:
             self.progress(stage, done / len(episodes))
             yield rows
 
-    def _fetch(self, entries: Listings, stage: str) -> dict[int, Array]:
-        found = {key: self._cache[key] for key in entries.hashes.tolist() if key in self._cache}
+    def _fetch(self, listings: Listings, stage: str) -> dict[int, Array]:
+        found = {key: self._cache[key] for key in listings.hashes.tolist() if key in self._cache}
 
         def lacking() -> Listings:
-            return entries[~np.isin(entries.hashes, np.fromiter(found, np.uint64))]
+            return listings[~np.isin(listings.hashes, np.fromiter(found, np.uint64))]
 
         self.progress(stage, 0)
         found |= self._stored(lacking())
@@ -80,29 +80,27 @@ class Library:
         for start in range(0, len(unstored), size):
             self.progress(stage, start / len(unstored))
             found |= self._run(unstored[start : start + size])
-        self._complain_of_changes(len(entries) - len(found), len(unstored))
+        self._complain_of_changes(len(listings) - len(found), len(unstored))
         self._cache.update(found)
         return found
 
-    def _stored(self, entries: Listings) -> Iterator[tuple[int, Array]]:
-        for position in np.unique(entries.campaigns[entries.crashed]).tolist():
-            ids = entries.cases.ids[entries.crashed & (entries.campaigns == position)]
+    def _stored(self, listings: Listings) -> Iterator[tuple[int, Array]]:
+        for position in np.unique(listings.campaigns[listings.crashed]).tolist():
+            ids = listings.cases.ids[listings.crashed & (listings.campaigns == position)]
             columns = ["trajectory_hash", *TRAJECTORY_COLUMNS]
             tables = self.catalogue.campaigns[position].tables(columns, pc.field("id").isin(ids))
             for table in filter(len, tables):
                 paths = trajectories_of(table, self._info)
                 yield from _episodes(table["trajectory_hash"].to_numpy(), paths)
 
-    def _run(self, entries: Listings) -> Iterator[tuple[int, Array]]:
+    def _run(self, listings: Listings) -> Iterator[tuple[int, Array]]:
         spec = self.catalogue.manifest.spec
         env, needs = spec.env.seen_by(spec.agent), Needs(trajectories="all")
-        results = self._crew.run(Job(env=env, policy=spec.agent, cases=entries.cases, needs=needs))
-        for row in (row for row, error in enumerate(results.errors) if error):
-            case = self._info.show_case(entries.cases, row)
-            raise EpisodeError(f"On {case}: {results.errors[row]}")
+        results = self._crew.run(Job(env=env, policy=spec.agent, cases=listings.cases, needs=needs))
+        self._info.refuse_errors(listings.cases, results)
         assert results.trajectories is not None
-        as_before = results.complete & (results.crashed == entries.crashed)
-        return _episodes(entries.hashes, results.trajectories.only(as_before))
+        as_before = results.complete & (results.crashed == listings.crashed)
+        return _episodes(listings.hashes, results.trajectories.only(as_before))
 
     def _complain_of_changes(self, changed: int, run: int) -> None:
         # A few are expected on another kind of CPU, or of a simulator that does not repeat itself.

@@ -1,7 +1,6 @@
 """A trained monitor, and its file: a JSON description and an ONNX graph. See docs/monitor.md."""
 
 import hashlib
-import json
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -15,7 +14,8 @@ from safetensors import SafetensorError
 from policyfuzz_services.agent.vetting import refuse_external_data
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.errors import LimitError, SetupError, describe
+from policyfuzz_services.core.documents import parse_document
+from policyfuzz_services.core.errors import LimitError, NewerFormatError, SetupError, describe
 from policyfuzz_services.core.files import write_atomically
 from policyfuzz_services.core.model import Model
 from policyfuzz_services.core.spaces import Spaces
@@ -110,20 +110,16 @@ class Monitor:
     def load(cls, file: Path) -> "Monitor":
         parts = _read(file)
         try:
-            document = json.loads(parts["monitor"])
-            if document["format"] > FORMAT:
-                raise _NewerError
+            description = parse_document(parts["monitor"], Description, str(file))
             if _checksum(parts) != parts["checksum"]:
                 raise ValueError("its checksum is wrong")
             refuse_external_data(parts["graph"])
             seen = np.frombuffer(parts["seen"], "<u8")
-            monitor = cls(Description.model_validate(document), parts["graph"], seen)
+            monitor = cls(description, parts["graph"], seen)
             if monitor.network.follow(np.zeros((2, monitor.features), np.float32)).shape != (2,):
                 raise ValueError("its graph should give one logit for each window")
-        except _NewerError:
-            raise SetupError(
-                f"{file} was written by a newer policyfuzz; upgrade to use it."
-            ) from None
+        except NewerFormatError:
+            raise
         # The errors of ONNX Runtime have no narrower base.
         except Exception as error:
             raise SetupError(
@@ -142,10 +138,6 @@ class Monitor:
         description, seen = self.description.model_dump_json(), self.seen.astype("<u8")
         parts = (description.encode(), self.network.graph, seen.tobytes())
         return dict(zip(_PARTS, parts, strict=True))
-
-
-class _NewerError(Exception):
-    pass
 
 
 def _read(file: Path) -> dict[str, bytes]:

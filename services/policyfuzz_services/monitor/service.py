@@ -96,10 +96,7 @@ class _Session:
 
     def _latest(self, count: int, observations: Arrays, actions: Array | None) -> Array:
         spaces = self._monitor.description.spaces
-        for spec in spaces.observations:
-            if spec.name not in observations:
-                raise SetupError(f"The tensor {spec.name!r} is missing from the observations.")
-            spec.check(observations[spec.name], count)
+        spaces.check(observations, count)
         if actions is None:
             actions = np.zeros((count, *spaces.action.shape))
         spaces.action.check(actions, count)

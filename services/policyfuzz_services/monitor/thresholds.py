@@ -15,13 +15,13 @@ def passes_needed(rate: float) -> int:
     return math.ceil(math.log(1 - CONFIDENCE) / math.log1p(-rate))
 
 
-def threshold_for(peaks: Array, rate: float, roots: Array | None = None) -> float:
+def threshold_for(peaks: Array, rate: float, roots: Array) -> float:
     """Returns the lowest peak that, at the confidence, at most `rate` of new episodes exceed.
 
     The plain quantile would break that promise every other time. Episodes with one of the `roots`
     are relatives; where they leave too little evidence, the threshold is the highest peak.
     """
-    effect = 1.0 if roots is None else _design_effect(peaks > np.quantile(peaks, 1 - rate), roots)
+    effect = _design_effect(peaks > np.quantile(peaks, 1 - rate), roots)
     independent = round(len(peaks) / effect)
     above = np.arange(independent)
     allowed = above[binom.cdf(above, independent, rate) <= 1 - CONFIDENCE].max(initial=0)

@@ -26,7 +26,7 @@ _CRASHES, _PASSES, _CALIBRATION_PASSES = 3_000, 4_000, 2_000
 
 
 def refuse_too_little(catalogue: Catalogue, options: TrainingOptions) -> None:
-    learning, calibration = _data(catalogue.entries(options.strategy), options)
+    learning, calibration = _data(catalogue.listings(options.strategy), options)
     shortest = windows.STEPS if options.model == "todynet" else options.lead
     wants = [
         (learning.crashed, LEAST_EPISODES, f"crashes of {shortest} steps or more to learn from"),
@@ -49,14 +49,14 @@ def train(library: Library, options: TrainingOptions) -> Monitor:
     """`options` are settled, and have passed `refuse_too_little`."""
     catalogue = library.catalogue
     manifest = catalogue.manifest
-    learning, calibration = _data(catalogue.entries(options.strategy), options)
+    learning, calibration = _data(catalogue.listings(options.strategy), options)
     assert options.seed is not None
     with repeatably(options.seed):
         if options.model == "early":
             network, sample, found = _early(library, learning, calibration, options)
         else:
             network, sample, found = _todynet(library, learning, options)
-    crashed, used = sample.entries.crashed, Listings.concatenate([learning, calibration])
+    crashed, used = sample.listings.crashed, Listings.concatenate([learning, calibration])
     stated = {"epochs", "batch_size", "learning_rate", "seed"}
     description = Description(
         model=options.model,
@@ -75,12 +75,12 @@ def train(library: Library, options: TrainingOptions) -> Monitor:
     return Monitor(description, network.graph, np.union1d(used.roots, used.hashes))
 
 
-def _data(entries: Listings, options: TrainingOptions) -> tuple[Listings, Listings]:
+def _data(listings: Listings, options: TrainingOptions) -> tuple[Listings, Listings]:
     """What the network learns from, and what sets its threshold."""
-    entries = entries.distinct()
+    listings = listings.distinct()
     if options.model == "todynet":
-        return windows.usable(entries.of_part(Part.TRAINING, Part.VALIDATION)), entries[:0]
-    learning, apart = entries.of_part(Part.TRAINING), entries.of_part(Part.VALIDATION)
+        return windows.usable(listings.of_part(Part.TRAINING, Part.VALIDATION)), listings[:0]
+    learning, apart = listings.of_part(Part.TRAINING), listings.of_part(Part.VALIDATION)
     # Only passes set the threshold, so the crashes beside them are free to learn from.
     learning = Listings.concatenate([learning, apart[apart.crashed]])
     return learning[~learning.crashed | (learning.steps >= options.lead)], apart[~apart.crashed]
@@ -92,7 +92,7 @@ def _early(
     rate = options.false_alarms
     assert options.epochs and rate
     sample = library.sample(learning, _CRASHES, _PASSES, "training")
-    crashed = sample.entries.crashed
+    crashed = sample.listings.crashed
     crashes, passes = sample[crashed].episodes, sample[~crashed].episodes
     progress = functools.partial(library.progress, "training")
     trained = early.fit(crashes, passes, options.lead, options.epochs, progress)
@@ -101,7 +101,7 @@ def _early(
 
     most = max(_CALIBRATION_PASSES, passes_needed(rate))
     apart = library.sample(calibration, 0, most, "the threshold")
-    calm, roots = apart.episodes, apart.entries.roots
+    calm, roots = apart.episodes, apart.listings.roots
     if len(calm) < passes_needed(rate):
         raise SetupError(f"Only {len(calm):,} passes could be loaded; raise --false-alarms.")
     peaks = np.array(
@@ -125,7 +125,7 @@ def _todynet(
     )
     trained = todynet.fit(
         cut,
-        torch.tensor(sample.entries.crashed),
+        torch.tensor(sample.listings.crashed),
         options.epochs,
         options.batch_size,
         options.learning_rate,

@@ -12,14 +12,14 @@ CRASHES, PASSES = 900, 2_100
 """For each strategy. A fifth of them is for testing."""
 
 
-def usable(entries: Listings) -> Listings:
+def usable(listings: Listings) -> Listings:
     """Leaves out unconfirmed crashes, and episodes shorter than a window."""
-    return entries[~entries.unconfirmed & (entries.steps >= STEPS)]
+    return listings[~listings.unconfirmed & (listings.steps >= STEPS)]
 
 
 def window_ends(sample: Sample) -> Array:
     """A crash's window ends with it. A pass's lies anywhere, in one place for every monitor."""
     steps = np.array([len(rows) - 1 for rows in sample.episodes], dtype=np.int64)
     places = np.maximum(steps - STEPS + 1, 1).astype(np.uint64)
-    back = (mix(sample.entries.hashes) % places).astype(np.int64)
-    return np.where(sample.entries.crashed, steps, steps - back)
+    back = (mix(sample.listings.hashes) % places).astype(np.int64)
+    return np.where(sample.listings.crashed, steps, steps - back)

@@ -15,11 +15,8 @@ from policyfuzz_services.rpc.serving import Server, first
 
 
 def serve(monitoring: Monitoring, listen: str) -> Server:
-    servicer = _Servicer(monitoring)
     return Server(
-        "policyfuzz.v1.MonitorService",
-        lambda server: pb_grpc.add_MonitorServiceServicer_to_server(servicer, server),
-        listen,
+        _Servicer(monitoring), pb_grpc.add_MonitorServiceServicer_to_server, pb.DESCRIPTOR, listen
     )
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from policyfuzz_services.metrics.report.tables import NO_VALUE, Table, counted
+from policyfuzz_services.metrics.report.phrases import NO_VALUE, counted
+from policyfuzz_services.metrics.report.tables import Table
 from policyfuzz_services.monitor.scores import EpisodeScores, Evaluation
 
 

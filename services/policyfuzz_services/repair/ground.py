@@ -10,7 +10,7 @@ from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.environment import EnvironmentInfo
-from policyfuzz_services.core.errors import EpisodeError, SetupError
+from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.records import Cases, Needs, Results, Trajectories
 from policyfuzz_services.core.services import Agent, Job, Policies
 from policyfuzz_services.core.spec import PolicySpec, ResolvedSpec
@@ -98,8 +98,7 @@ class Ground:
                 rerun=rerun,
             )
         )
-        for row in (row for row, error in enumerate(results.errors) if error):
-            raise EpisodeError(f"On {self.info.show_case(cases, row)}: {results.errors[row]}")
+        self.info.refuse_errors(cases, results)
         return results
 
     def paths(self, policy: PolicySpec, cases: Cases) -> Trajectories:

@@ -9,7 +9,7 @@ from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.spec import ResolvedSpec
 from policyfuzz_services.repair.exploring import Explorer, tensors
 from policyfuzz_services.repair.ground import Ground
-from policyfuzz_services.repair.lessons import Findings, rounds
+from policyfuzz_services.repair.lessons import Material, rounds
 from policyfuzz_services.repair.observing import actions_along, decisions, network_inputs
 from policyfuzz_services.repair.student import Student
 
@@ -25,7 +25,7 @@ def refuse_without_teacher(spec: ResolvedSpec) -> None:
         )
 
 
-def imitate(student: Student, ground: Ground, findings: Findings, episodes: int) -> Iterator[float]:
+def imitate(student: Student, ground: Ground, material: Material, episodes: int) -> Iterator[float]:
     """Trains the student, and yields the share that is done after each round."""
     teacher, spaces = ground.spec.validator, ground.info.spaces
     assert teacher
@@ -34,7 +34,7 @@ def imitate(student: Student, ground: Ground, findings: Findings, episodes: int)
     remembered: deque[tuple[dict[str, torch.Tensor], torch.Tensor]] = deque(
         maxlen=_REMEMBERED_ROUNDS
     )
-    for results, done in rounds(explorer, ground, findings.crashes, episodes):
+    for results, done in rounds(explorer, ground, material.crashes, episodes):
         paths = results.trajectories
         assert paths is not None
         rows = decisions(paths)

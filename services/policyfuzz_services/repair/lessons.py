@@ -9,13 +9,12 @@ import pyarrow.compute as pc
 
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.records import Cases, Results
-from policyfuzz_services.metrics.directory import COUNTS, CampaignDirectory
+from policyfuzz_services.metrics.directory import COUNTS, IS_PASS, CampaignDirectory
 from policyfuzz_services.metrics.segments import cases_of
 from policyfuzz_services.repair.exploring import Explorer
 from policyfuzz_services.repair.ground import Ground
 
 MOST_EPISODES = 20_000
-_PASSED = pc.field("outcome") == "pass"
 _ROUND = 200
 _LEAST_ROUNDS = 10
 _HARD_SHARE = 0.6
@@ -23,18 +22,18 @@ _FIRST_RATE, _LEAST_RATE, _FADING = 0.4, 0.01, 0.3
 
 
 @dataclass(frozen=True)
-class Findings:
+class Material:
     """Cases in the order they were found, none of them held out and none with another's episode."""
 
     crashes: Cases
     passes: Cases
 
     @classmethod
-    def of(cls, campaigns: Sequence[CampaignDirectory], ground: Ground) -> "Findings":
-        return cls(*(_distinct(campaigns, where, ground) for where in (COUNTS, _PASSED)))
+    def of(cls, campaigns: Sequence[CampaignDirectory], ground: Ground) -> "Material":
+        return cls(*(_distinct(campaigns, where, ground) for where in (COUNTS, IS_PASS)))
 
-    def without_crashes(self) -> "Findings":
-        return Findings(self.crashes[:0], self.passes)
+    def without_crashes(self) -> "Material":
+        return Material(self.crashes[:0], self.passes)
 
 
 def rounds(

@@ -15,7 +15,7 @@ from policyfuzz_services.core.records import Results, Trajectories
 from policyfuzz_services.repair.critic import Critic
 from policyfuzz_services.repair.exploring import Explorer, Inputs, tensors
 from policyfuzz_services.repair.ground import Ground
-from policyfuzz_services.repair.lessons import Findings, rounds
+from policyfuzz_services.repair.lessons import Material, rounds
 from policyfuzz_services.repair.observing import decisions, network_inputs
 from policyfuzz_services.repair.student import Student
 from policyfuzz_services.repair.whitening import WhitenedAdam
@@ -32,11 +32,11 @@ _WATCHED_ROWS = 4_096
 
 
 def practise(
-    student: Student, ground: Ground, findings: Findings, episodes: int
+    student: Student, ground: Ground, material: Material, episodes: int
 ) -> Iterator[float]:
     """Trains the student, and yields the share that is done after each round."""
     pupil = _Pupil(student, ground)
-    lessons = rounds(pupil.explorer, ground, findings.crashes, episodes)
+    lessons = rounds(pupil.explorer, ground, material.crashes, episodes)
     for number, (results, done) in enumerate(lessons):
         pupil.learn(results, critic_passes=1 if number else _WARM_UP_PASSES)
         yield done

@@ -20,7 +20,7 @@ def keeps_return(before: float, after: float) -> bool:
     return after >= before - RETURN_TOLERANCE * abs(before)
 
 
-class RepairSettings(Model):
+class RepairOptions(Model):
     method: Literal["practice", "replay", "imitate"] = "practice"
     episodes: Count | None = None
     updates: Count | None = None
@@ -66,7 +66,7 @@ class RepairedAgent(Model):
 
 class Repair(Model):
     format: int = FORMAT
-    settings: RepairSettings
+    settings: RepairOptions
     discrete_actions: bool
     validator_shift: float | None
     """The validator's `action_shift`, for scale."""

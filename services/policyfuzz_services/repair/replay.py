@@ -12,9 +12,9 @@ from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.records import Cases, Trajectories
 from policyfuzz_services.core.spaces import OBSERVATION
+from policyfuzz_services.repair.algorithms import algorithm_of, model_of
 from policyfuzz_services.repair.ground import Ground
-from policyfuzz_services.repair.lessons import Findings
-from policyfuzz_services.repair.library import algorithm_of, model_of
+from policyfuzz_services.repair.lessons import Material
 from policyfuzz_services.repair.observing import decisions, network_inputs
 from policyfuzz_services.repair.student import Student
 
@@ -32,9 +32,9 @@ def refuse_on_policy(student: Student) -> None:
         )
 
 
-def replay(student: Student, ground: Ground, findings: Findings, updates: int) -> Iterator[float]:
+def replay(student: Student, ground: Ground, material: Material, updates: int) -> Iterator[float]:
     """Trains the student, and yields the share that is done now and then."""
-    crash_quota = CRASH_TRANSITIONS if findings.crashes else 0
+    crash_quota = CRASH_TRANSITIONS if material.crashes else 0
     model = model_of(
         student,
         learning_rate=_LEARNING_RATE,
@@ -43,8 +43,8 @@ def replay(student: Student, ground: Ground, findings: Findings, updates: int) -
     )
     model.set_logger(Logger(None, []))
     for cases, quota, copies in (
-        (findings.crashes, crash_quota, CRASH_WEIGHT),
-        (findings.passes, ALL_TRANSITIONS - crash_quota, 1),
+        (material.crashes, crash_quota, CRASH_WEIGHT),
+        (material.passes, ALL_TRANSITIONS - crash_quota, 1),
     ):
         for paths, rows in _transitions(ground, cases, quota):
             _store(model, student, ground, paths, np.repeat(rows, copies))

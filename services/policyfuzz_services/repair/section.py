@@ -5,7 +5,8 @@ from pathlib import Path
 
 from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.metrics.report.page import Block, Section
-from policyfuzz_services.metrics.report.tables import Cell, Table, counted, number
+from policyfuzz_services.metrics.report.phrases import counted, number
+from policyfuzz_services.metrics.report.tables import Cell, Table
 from policyfuzz_services.repair.record import Change, Repair, stored_repairs
 
 

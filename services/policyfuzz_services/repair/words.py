@@ -1,6 +1,6 @@
 """What a repair showed, in plain sentences."""
 
-from policyfuzz_services.metrics.report.tables import counted, number
+from policyfuzz_services.metrics.report.phrases import counted, number
 from policyfuzz_services.repair.record import (
     RETURN_TOLERANCE,
     SIGNIFICANCE,

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from policyfuzz_services.core.spec import ResolvedSpec
-from policyfuzz_services.repair import library
+from policyfuzz_services.repair import algorithms
 from policyfuzz_services.repair.assessing import Assessor
 from policyfuzz_services.repair.choosing import keeping_the_best
 from policyfuzz_services.repair.ground import Ground
 from policyfuzz_services.repair.imitation import imitate
-from policyfuzz_services.repair.lessons import Findings
+from policyfuzz_services.repair.lessons import Material
 from policyfuzz_services.repair.practice import practise
 from policyfuzz_services.repair.record import (
     SIGNIFICANCE,
     RepairedAgent,
-    RepairSettings,
+    RepairOptions,
     keeps_return,
 )
 from policyfuzz_services.repair.replay import replay
@@ -30,19 +30,19 @@ class Workshop:
     student: Student
     ground: Ground
     assessor: Assessor
-    settings: RepairSettings
+    settings: RepairOptions
     """With its budget filled in."""
     fuzzers: Mapping[str, ResolvedSpec]
     progress: Callable[[str, float], None]
 
-    def repair(self, source: str, findings: Findings, file: Path) -> RepairedAgent:
+    def repair(self, source: str, material: Material, file: Path) -> RepairedAgent:
         student, began = self.student, time.monotonic()
         student.forget()
         with repeatably(self.settings.seed):
-            for done in self._training(findings):
+            for done in self._training(material):
                 self.progress(f"{source}: training", done)
             # Before it is measured, so that a failure there does not lose the training.
-            statistics = library.save(student, self.ground.info.spaces, file)
+            statistics = algorithms.save(student, self.ground.info.spaces, file)
         seconds = time.monotonic() - began
         self.progress(f"{source}: held-out cases", 0)
         policy = self.ground.policy_of(student.bundle())
@@ -51,7 +51,7 @@ class Workshop:
             source=source,
             file=str(file),
             statistics=str(statistics) if statistics else None,
-            crash_cases=len(findings.crashes),
+            crash_cases=len(material.crashes),
             seconds=seconds,
             failures=failures,
             mean_return=returns,
@@ -65,11 +65,11 @@ class Workshop:
             better=failures.p_better < SIGNIFICANCE and keeps_return(returns.before, returns.after),
         )
 
-    def _training(self, findings: Findings) -> Iterator[float]:
+    def _training(self, material: Material) -> Iterator[float]:
         student, ground, settings = self.student, self.ground, self.settings
         if settings.updates:
-            return replay(student, ground, findings, settings.updates)
+            return replay(student, ground, material, settings.updates)
         assert settings.episodes
         method = imitate if settings.method == "imitate" else practise
-        training = method(student, ground, findings, settings.episodes)
+        training = method(student, ground, material, settings.episodes)
         return keeping_the_best(training, student, ground)

@@ -11,8 +11,8 @@ import grpc
 from grpc_health.v1 import health
 from prometheus_client import Gauge, Histogram
 
+from policyfuzz_services.core.errors import OverloadedError
 from policyfuzz_services.core.logs import current_campaign, events
-from policyfuzz_services.core.retries import OverloadedError
 from policyfuzz_services.rpc import quotas, security
 from policyfuzz_services.rpc.channels import CAMPAIGN_HEADER
 from policyfuzz_services.rpc.statuses import as_status

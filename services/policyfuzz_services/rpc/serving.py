@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import grpc
+from google.protobuf.descriptor import FileDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -32,11 +33,14 @@ _OPTIONS = [
 
 
 class Server:
-    def __init__(self, name: str, register: Callable[[grpc.Server], None], listen: str) -> None:
-        """Starts serving. `name` is the service's full name; the port 0 takes any free one."""
+    def __init__(
+        self, servicer: T, add: Callable[[T, grpc.Server], None], file: FileDescriptor, listen: str
+    ) -> None:
+        """Starts serving the one service of a .proto `file`. The port 0 takes any free one."""
+        (name,) = (service.full_name for service in file.services_by_name.values())
         threads = ThreadPoolExecutor(quotas.THREADS, thread_name_prefix="rpc")
         server = grpc.server(threads, interceptors=[Gate()], options=_OPTIONS)
-        register(server)
+        add(servicer, server)
         names = [name, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
         self._health = health.HealthServicer()

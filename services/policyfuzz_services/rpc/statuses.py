@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import grpc
 
 from policyfuzz_services.core import errors
+from policyfuzz_services.core.errors import OverloadedError
 from policyfuzz_services.core.logs import events
-from policyfuzz_services.core.retries import OverloadedError
 from policyfuzz_services.rpc import security
 
 _CODES = {

@@ -1,10 +1,18 @@
-"""What a spec may change about a built-in benchmark."""
+"""What MountainCar and the walker share, and what a spec may change about them."""
 
 from collections.abc import Mapping
+
+from pydantic import JsonValue
 
 from policyfuzz_services.core.errors import SetupError, suggest
 from policyfuzz_services.core.spaces import Coordinate, InputSpace
 from policyfuzz_services.core.spec import EnvironmentSpec
+
+PUBLISHED_SETTINGS: dict[str, dict[str, JsonValue]] = {
+    "mdpfuzz-gmm": {"fresh_below": 0.02},
+    "seqdivfuzz": {"fresh_below": 0.02},
+    "curefuzz": {"standardise": False, "return_weight": 0.1, "novel_above": 10, "far_above": 10},
+}
 
 
 def refuse_changes(spec: EnvironmentSpec, gymnasium_id: str) -> None:

@@ -7,8 +7,8 @@ from contextvars import copy_context
 from dataclasses import replace
 from typing import Any
 
+from policyfuzz_services.core.errors import OverloadedError
 from policyfuzz_services.core.records import Results
-from policyfuzz_services.core.retries import OverloadedError
 from policyfuzz_services.core.services import Job
 from policyfuzz_services.core.tasks import Task
 

@@ -9,7 +9,7 @@ from policyfuzz_services.core.environment import Environment, EnvironmentInfo, E
 from policyfuzz_services.core.records import Cases, Outcome, Trajectories
 from policyfuzz_services.core.spaces import OBSERVATION, Coordinate, InputSpace, Spaces, TensorSpec
 from policyfuzz_services.core.spec import EnvironmentSpec
-from policyfuzz_services.simulation.benchmark import refuse_changes, with_ranges
+from policyfuzz_services.simulation.benchmark import PUBLISHED_SETTINGS, refuse_changes, with_ranges
 
 LEFT_WALL, RIGHT_WALL, GOAL = -1.2, 0.6, 0.5
 TOP_SPEED = 0.07
@@ -48,14 +48,8 @@ class MountainCar(Environment):
             default_agent="mountain-car-dqn",
             default_validator="mountain-car-ppo",
             strategy_settings={
-                "mdpfuzz-gmm": {"fresh_below": 0.02},
+                **PUBLISHED_SETTINGS,
                 "seqdivfuzz": {"fresh_below": 0.02, "kernel_sizes": [2, 1, 1]},
-                "curefuzz": {
-                    "standardise": False,
-                    "return_weight": 0.1,
-                    "novel_above": 10,
-                    "far_above": 10,
-                },
                 "qdfuzz": {"bounds": [[LEFT_WALL, RIGHT_WALL], [-TOP_SPEED, TOP_SPEED]]},
             },
         )

@@ -26,10 +26,10 @@ _EPISODES = Counter("policyfuzz_episodes", "Episodes of the rollouts that ended 
 
 
 def serve(simulation: Simulation, listen: str) -> Server:
-    servicer = _Servicer(simulation)
     return Server(
-        "policyfuzz.v1.SimulationService",
-        lambda server: pb_grpc.add_SimulationServiceServicer_to_server(servicer, server),
+        _Servicer(simulation),
+        pb_grpc.add_SimulationServiceServicer_to_server,
+        pb.DESCRIPTOR,
         listen,
     )
 

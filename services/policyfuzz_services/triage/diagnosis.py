@@ -13,8 +13,8 @@ from policyfuzz_services.core.environment import Environment
 from policyfuzz_services.core.errors import EpisodeError, PolicyfuzzError
 from policyfuzz_services.core.records import Cases, Results, Verdict
 from policyfuzz_services.metrics.analysis.crashes import CampaignLog
-from policyfuzz_services.metrics.directory import IS_CRASH, CampaignDirectory
-from policyfuzz_services.metrics.report.tables import counted
+from policyfuzz_services.metrics.directory import IS_CRASH, IS_PASS, CampaignDirectory
+from policyfuzz_services.metrics.report.phrases import counted
 from policyfuzz_services.triage import pictures, shrinking
 from policyfuzz_services.triage.endings import Endings
 from policyfuzz_services.triage.evidence import gather
@@ -24,7 +24,7 @@ from policyfuzz_services.triage.record import Example, Mode, Share, Triage, Trig
 from policyfuzz_services.triage.rule_search import find_rule
 from policyfuzz_services.triage.rules import Rule
 from policyfuzz_services.triage.shaking import default_noise
-from policyfuzz_services.triage.stored import IS_PASS, sample_cases, sample_rows
+from policyfuzz_services.triage.stored import sample_cases, sample_rows
 from policyfuzz_services.triage.trials import Trials, affordable
 
 _IS_OTHER = IS_PASS | (IS_CRASH & (pc.field("verdict") == "unconfirmed"))

@@ -9,7 +9,7 @@ import numpy as np
 from policyfuzz_services.campaign.sampling import draw_cases
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.batches import Array, Batch
-from policyfuzz_services.core.records import Cases, Needs, Results, Verdict
+from policyfuzz_services.core.records import Cases, Needs, Results
 from policyfuzz_services.core.spaces import InputSpace
 from policyfuzz_services.metrics.analysis.coverage import ending
 from policyfuzz_services.triage.endings import NO_MODE, Endings, overview
@@ -39,7 +39,7 @@ class Judged(Batch):
 
 
 def modes_of(results: Results, endings: Endings) -> Array:
-    rows = np.flatnonzero(results.crashed & (results.verdicts != Verdict.UNCONFIRMED))
+    rows = np.flatnonzero(results.counted)
     modes = np.full(len(results), NO_MODE)
     modes[rows] = endings.place([ending(states) for states in episodes_of(results[rows])])
     return modes

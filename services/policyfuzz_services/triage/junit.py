@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 from xml.etree import ElementTree
 
-from policyfuzz_services.metrics.report.tables import printable
+from policyfuzz_services.metrics.report.phrases import printable
 
 _TOTALS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 

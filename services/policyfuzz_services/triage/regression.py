@@ -18,12 +18,12 @@ from policyfuzz_services.core.services import Job
 from policyfuzz_services.core.spec import PolicySpec
 from policyfuzz_services.metrics.analysis.crashes import read_log
 from policyfuzz_services.metrics.analysis.paired import Paired
-from policyfuzz_services.metrics.directory import CampaignDirectory
-from policyfuzz_services.metrics.report.tables import counted
+from policyfuzz_services.metrics.directory import IS_PASS, CampaignDirectory
+from policyfuzz_services.metrics.report.phrases import counted
 from policyfuzz_services.triage.junit import Entry, to_junit
 from policyfuzz_services.triage.options import RegressOptions
 from policyfuzz_services.triage.record import Triage
-from policyfuzz_services.triage.stored import IS_PASS, sample_cases, sample_rows
+from policyfuzz_services.triage.stored import sample_cases, sample_rows
 from policyfuzz_services.triage.trials import affordable, blocks
 
 Change: TypeAlias = Literal[

@@ -7,8 +7,9 @@ from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.metrics.directory import CampaignDirectory
 from policyfuzz_services.metrics.report.canvas import Plot
 from policyfuzz_services.metrics.report.page import Block, Section
-from policyfuzz_services.metrics.report.tables import Cell, Table, counted
-from policyfuzz_services.triage import wording
+from policyfuzz_services.metrics.report.phrases import counted
+from policyfuzz_services.metrics.report.tables import Cell, Table
+from policyfuzz_services.triage import words
 from policyfuzz_services.triage.record import Mode, Triage, TriageFolder
 
 _TITLE = "Failure modes"
@@ -31,7 +32,7 @@ def _section(directory: CampaignDirectory, stored: TriageFolder) -> Section | No
     triage = stored.read()
     if triage is None or not triage.modes:
         return None
-    blocks: list[Block] = [" ".join(wording.summary(triage))]
+    blocks: list[Block] = [" ".join(words.summary(triage))]
     if directory.summary().tests != triage.tests:
         blocks.append(
             f"The triage covers the first {counted(triage.tests, 'test')}, and the campaign has "
@@ -39,16 +40,16 @@ def _section(directory: CampaignDirectory, stored: TriageFolder) -> Section | No
         )
     blocks.append(_overview(triage))
     for mode in triage.modes:
-        command = wording.replay_command(Path("DIR"), mode, directory.manifest.spec.names_code)
-        facts = wording.facts(mode.replace(replay=command), triage)
+        command = words.replay_command(Path("DIR"), mode, directory.manifest.spec.names_code)
+        facts = words.facts(mode.replace(replay=command), triage)
         kind = mode.picture.rpartition(".")[2]
         source = f"data:image/{kind};base64,{base64.b64encode(stored.picture(mode)).decode()}"
         title = f"Mode {mode.number} in figures"
         blocks += [
-            Plot(wording.heading(mode), _CAPTIONS[kind], source),
+            Plot(words.heading(mode), _CAPTIONS[kind], source),
             Table(f"mode-{mode.number}", title, ["What", "Found"], list(facts.items())),
         ]
-    return Section(_TITLE, [*blocks, *wording.closing(triage)])
+    return Section(_TITLE, [*blocks, *words.closing(triage)])
 
 
 def _overview(triage: Triage) -> Table:
@@ -62,7 +63,7 @@ def _row(mode: Mode) -> list[Cell]:
     under_rule = mode.trigger.crashes.rate if mode.trigger and mode.trigger.crashes.of else None
     return [
         str(mode.number),
-        wording.rule_text(mode),
+        words.rule_text(mode),
         mode.distinct_crashes,
         100 * mode.rate,
         float("nan") if under_rule is None else 100 * under_rule,

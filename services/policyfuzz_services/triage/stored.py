@@ -9,8 +9,6 @@ from policyfuzz_services.core.records import Cases
 from policyfuzz_services.metrics.directory import CampaignDirectory
 from policyfuzz_services.metrics.segments import cases_of, empty_table
 
-IS_PASS = pc.field("outcome") == "pass"
-
 
 def sample_rows(ids: Array, most: int) -> Array:
     """Picks by a hash of the id, so the pick from two parts is among the picks from each."""

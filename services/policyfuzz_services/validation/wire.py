@@ -17,10 +17,10 @@ from policyfuzz_services.rpc.serving import HEARTBEAT_SECONDS, Server
 
 
 def serve(validation: Validation, listen: str) -> Server:
-    servicer = _Servicer(validation)
     return Server(
-        "policyfuzz.v1.ValidationService",
-        lambda server: pb_grpc.add_ValidationServiceServicer_to_server(servicer, server),
+        _Servicer(validation),
+        pb_grpc.add_ValidationServiceServicer_to_server,
+        pb.DESCRIPTOR,
         listen,
     )
 

@@ -5,7 +5,7 @@ from scipy.spatial.distance import cdist
 
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.hashing import HashSet
-from policyfuzz_services.core.records import Results, Verdict
+from policyfuzz_services.core.records import Results
 from policyfuzz_services.fuzzer.models.running import Moments, Reservoir
 
 _REMEMBERED = 512
@@ -27,7 +27,7 @@ class Discoveries:
     def pay(self, results: Results, rng: np.random.Generator) -> Array:
         """Returns a value from 0 to 1 for each test, and remembers the crashes."""
         assert results.descriptors is not None
-        rows = np.flatnonzero(results.crashed & (results.verdicts != Verdict.UNCONFIRMED))
+        rows = np.flatnonzero(results.counted)
         rows = rows[self._trajectories.add(results.trajectory_hashes[rows])]
         pay = np.zeros(len(results))
         if len(rows):

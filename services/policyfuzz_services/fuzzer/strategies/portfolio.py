@@ -14,7 +14,7 @@ from policyfuzz_services.core.records import Needs, Origin, Prefixes, Proposals,
 from policyfuzz_services.fuzzer.entries import Entries
 from policyfuzz_services.fuzzer.models.bandit import Bandit
 from policyfuzz_services.fuzzer.registry import build
-from policyfuzz_services.fuzzer.strategies.screening import Screening
+from policyfuzz_services.fuzzer.screening import Screening
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Share, Strategy
 
 _SCREENING = "screening"
@@ -61,7 +61,8 @@ class Portfolio(Strategy[PortfolioSettings]):
         wanted: dict[str, dict[str, JsonValue]] = {"random": {}, _SCREENING: {}, **settings.arms}
         for number, (name, own) in enumerate(wanted.items()):
             seed = np.random.default_rng([context.seed, _ARM_STREAM, number]).integers(2**63)
-            arms[name] = build(name, own, replace(context, seed=int(seed)))
+            kind = Screening if name == _SCREENING else None
+            arms[name] = build(name, own, replace(context, seed=int(seed)), kind)
         settled = {name: arm.settings.model_dump(mode="json") for name, arm in arms.items()}
         super().__init__(context, settings.replace(arms=settled))
         self._named, self._arms = arms, list(arms.values())

@@ -4,9 +4,10 @@ import numpy as np
 
 from policyfuzz_services.metrics.analysis.measures import METRICS
 from policyfuzz_services.metrics.analysis.profile import Profile
-from policyfuzz_services.metrics.report import canvas, common, crash_plots, search_plots
+from policyfuzz_services.metrics.report import canvas, common, fall_plots, input_plots, search_plots
 from policyfuzz_services.metrics.report.page import Page, Section
-from policyfuzz_services.metrics.report.tables import Cell, Table, counted, number
+from policyfuzz_services.metrics.report.phrases import counted, number
+from policyfuzz_services.metrics.report.tables import Cell, Table
 
 _CENTRAL = [0.05, 0.95]
 
@@ -15,7 +16,7 @@ _CENTRAL = [0.05, 0.95]
 def campaign_page(profile: Profile) -> Page:
     summary = profile.summary
     alone = {summary.strategy: [profile]}
-    found = [*crash_plots.input_plots(alone), crash_plots.concept_heatmaps(profile)]
+    found = [*input_plots.crash_places(alone), fall_plots.concept_heatmaps(profile)]
     searched = [search_plots.discovery_curves(alone), search_plots.generation_boxes(alone)]
     return Page(
         title=f"Campaign: {summary.strategy} on {summary.env}",

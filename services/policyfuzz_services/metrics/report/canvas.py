@@ -12,7 +12,7 @@ from typing import Any
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from policyfuzz_services.metrics.report.tables import printable
+from policyfuzz_services.metrics.report.phrases import printable
 from policyfuzz_services.metrics.studies import BASELINE
 
 WIDTH = 10.0
@@ -25,8 +25,9 @@ _COLOURS = {
     "gmodel": "#cc79a7",
     "seqdivfuzz": "#56b4e9",
     "qdfuzz": "#d55e00",
+    "portfolio": "#6a3d9a",
 }
-_SPARE_COLOURS = ("#6a3d9a", "#999933", "#882255", "#44aa99")
+_SPARE_COLOURS = ("#999933", "#882255", "#44aa99")
 _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,

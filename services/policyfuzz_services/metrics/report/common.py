@@ -9,7 +9,8 @@ from threadpoolctl import threadpool_limits
 from policyfuzz_services.core.spec import PolicySpec
 from policyfuzz_services.metrics.analysis.diversity import diversity
 from policyfuzz_services.metrics.analysis.profile import Profile, has_coordinates
-from policyfuzz_services.metrics.report.tables import Table, counted, number
+from policyfuzz_services.metrics.report.phrases import counted, number
+from policyfuzz_services.metrics.report.tables import Table
 
 
 def setup_tables(profiles: Sequence[Profile]) -> list[Table]:

@@ -10,7 +10,8 @@ import jinja2
 
 from policyfuzz_services.core.files import write_atomically
 from policyfuzz_services.metrics.report.canvas import Plot
-from policyfuzz_services.metrics.report.tables import Table, printable, shown
+from policyfuzz_services.metrics.report.phrases import printable
+from policyfuzz_services.metrics.report.tables import Table, shown
 
 Block: TypeAlias = str | Table | Plot
 

@@ -11,7 +11,7 @@ from policyfuzz_services.metrics.analysis.overlap import Overlap
 from policyfuzz_services.metrics.analysis.profile import Profile
 from policyfuzz_services.metrics.report import canvas
 from policyfuzz_services.metrics.report.canvas import Plot
-from policyfuzz_services.metrics.report.tables import counted
+from policyfuzz_services.metrics.report.phrases import counted
 from policyfuzz_services.metrics.studies import BASELINE
 
 _MOST_REGIONS = 16

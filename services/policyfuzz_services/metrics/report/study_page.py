@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
-from policyfuzz_services.metrics.analysis.comparison import Benchmark, Comparison, Gathered
-from policyfuzz_services.metrics.report import canvas, common, crash_plots, search_plots
+from policyfuzz_services.metrics.analysis.comparison import Benchmark, Comparison
+from policyfuzz_services.metrics.analysis.gathering import Gathered
+from policyfuzz_services.metrics.report import canvas, common, fall_plots, input_plots, search_plots
 from policyfuzz_services.metrics.report import study_tables as tables
 from policyfuzz_services.metrics.report import study_words as words
 from policyfuzz_services.metrics.report.page import Block, Page, Section
-from policyfuzz_services.metrics.report.tables import Table, counted, listed
+from policyfuzz_services.metrics.report.phrases import counted, listed
+from policyfuzz_services.metrics.report.tables import Table
 
 _ILLUSTRATOR = "qdfuzz"
 
@@ -55,7 +57,7 @@ def _benchmark_sections(benchmark: Benchmark, alone: Comparison) -> list[Section
         search_plots.overlap_regions(benchmark.overlap),
         tables.overlap_table(benchmark),
     ]
-    crashes = [*crash_plots.input_plots(strategies), crash_plots.concept_heatmaps(illustrated)]
+    crashes = [*input_plots.crash_places(strategies), fall_plots.concept_heatmaps(illustrated)]
     details = [*common.setup_tables(benchmark.profiles), tables.campaign_table(benchmark)]
     return [
         Section("Results", [*results, *_statistics(alone, folded=True)]),

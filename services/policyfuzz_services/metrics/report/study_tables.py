@@ -7,8 +7,9 @@ from policyfuzz_services.metrics.analysis import statistics
 from policyfuzz_services.metrics.analysis.comparison import Benchmark, Comparison
 from policyfuzz_services.metrics.analysis.measures import METRICS
 from policyfuzz_services.metrics.report import common
+from policyfuzz_services.metrics.report.phrases import NO_VALUE, counted
 from policyfuzz_services.metrics.report.study_words import HEADLINE
-from policyfuzz_services.metrics.report.tables import NO_VALUE, Cell, Score, Table, counted
+from policyfuzz_services.metrics.report.tables import Cell, Score, Table
 from policyfuzz_services.metrics.studies import BASELINE
 
 _CRASHES = ("distinct_crashes", "unique_crashes", "crash_ratio", "tests", "seconds")

@@ -3,8 +3,9 @@
 import math
 
 from policyfuzz_services.metrics.analysis import statistics
-from policyfuzz_services.metrics.analysis.comparison import Benchmark, Comparison, Gathered
-from policyfuzz_services.metrics.report.tables import counted, listed, number
+from policyfuzz_services.metrics.analysis.comparison import Benchmark, Comparison
+from policyfuzz_services.metrics.analysis.gathering import Gathered
+from policyfuzz_services.metrics.report.phrases import counted, listed, number
 from policyfuzz_services.metrics.studies import BASELINE
 
 HEADLINE = "distinct_crashes"

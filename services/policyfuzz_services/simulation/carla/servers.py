@@ -20,11 +20,11 @@ from policyfuzz_services.core.errors import (
     ConflictError,
     EpisodeError,
     InfrastructureError,
+    OverloadedError,
     PolicyfuzzError,
     UnavailableError,
 )
 from policyfuzz_services.core.logs import events
-from policyfuzz_services.core.retries import OverloadedError
 
 _PROGRAM = "policyfuzz_services.simulation.carla.client.program"
 CHORE_SECONDS = 60.0

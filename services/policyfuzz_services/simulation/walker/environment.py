@@ -10,7 +10,7 @@ from policyfuzz_services.core.environment import Environment, EnvironmentInfo, E
 from policyfuzz_services.core.records import Cases, Trajectories
 from policyfuzz_services.core.spaces import OBSERVATION, Coordinate, InputSpace, Spaces, TensorSpec
 from policyfuzz_services.core.spec import EnvironmentSpec
-from policyfuzz_services.simulation.benchmark import refuse_changes, with_ranges
+from policyfuzz_services.simulation.benchmark import PUBLISHED_SETTINGS, refuse_changes, with_ranges
 from policyfuzz_services.simulation.walker.course import PIT, STUMP
 from policyfuzz_services.simulation.walker.episodes import Walkers
 from policyfuzz_services.simulation.walker.lidar import RAYS
@@ -70,14 +70,7 @@ class BipedalWalker(Environment):
             default_agent="bipedal-walker-tqc",
             default_validator="bipedal-walker-sac",
             strategy_settings={
-                "mdpfuzz-gmm": {"fresh_below": 0.02},
-                "seqdivfuzz": {"fresh_below": 0.02},
-                "curefuzz": {
-                    "standardise": False,
-                    "return_weight": 0.1,
-                    "novel_above": 10,
-                    "far_above": 10,
-                },
+                **PUBLISHED_SETTINGS,
                 "gmodel": {"state_bounds": [-5, 5]},
             },
         )

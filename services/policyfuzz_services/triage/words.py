@@ -5,7 +5,7 @@ from pathlib import Path
 
 from scipy.stats import binomtest
 
-from policyfuzz_services.metrics.report.tables import counted, listed, number
+from policyfuzz_services.metrics.report.phrases import counted, listed, number
 from policyfuzz_services.triage.record import Mode, Share, Triage
 
 _NAMED = 5
@@ -26,8 +26,8 @@ def measured(share: Share) -> str:
 
 def replay_command(campaign: Path, mode: Mode, names_code: bool) -> str:
     folder = f"./{campaign}" if str(campaign).startswith("-") else str(campaign)
-    words = ["policyfuzz", "triage", folder, "--replay", str(mode.number)]
-    return shlex.join(words + ["--trust-code"] * names_code)
+    command = ["policyfuzz", "triage", folder, "--replay", str(mode.number)]
+    return shlex.join(command + ["--trust-code"] * names_code)
 
 
 def summary(triage: Triage) -> list[str]:

@@ -1,9 +1,8 @@
-"""Plots of the crashes themselves: where their inputs lie, and how the walker falls."""
+"""Plots of where the crashes' inputs lie."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import PercentFormatter
@@ -11,11 +10,9 @@ from scipy.stats import wasserstein_distance
 
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.spaces import Coordinate, InputSpace
-from policyfuzz_services.metrics.analysis import concepts
 from policyfuzz_services.metrics.analysis.profile import Profile
 from policyfuzz_services.metrics.report import canvas
 from policyfuzz_services.metrics.report.canvas import Plot
-from policyfuzz_services.metrics.report.tables import counted
 
 _SHADES = LinearSegmentedColormap.from_list("shades", ["#bcdcf0", "#04284d"])
 _BINS = 80
@@ -24,7 +21,7 @@ _MOST_NUMERIC, _MOST_CATEGORICAL, _MOST_LABELS = 6, 20, 12
 _MOST_POINTS = 2_000
 
 
-def input_plots(strategies: Mapping[str, Sequence[Profile]]) -> list[Plot]:
+def crash_places(strategies: Mapping[str, Sequence[Profile]]) -> list[Plot]:
     """Shows the crashes of each strategy against inputs drawn at random."""
     crashes = {
         name: np.vstack([own.crashing_inputs for own in profiles])
@@ -51,36 +48,6 @@ def input_plots(strategies: Mapping[str, Sequence[Profile]]) -> list[Plot]:
     if categorical := most_telling("categorical"):
         plots.append(_categories(crashes, drawn, space, categorical))
     return plots
-
-
-def concept_heatmaps(profile: Profile) -> Plot | None:
-    if not profile.falls:
-        return None
-    figure = canvas.new_figure(0.6 + 2.0 * len(profile.falls))
-    grid = figure.subplots(len(profile.falls), 2, sharex=True, sharey=True, squeeze=False)
-    for row, letter, kind in zip(grid, "AB", profile.falls, strict=False):
-        row[1].set_visible(len(kind.heatmaps) > 1)
-        for axes, role, test in zip(row, ("typical", "a variant"), kind.heatmaps, strict=False):
-            image = axes.imshow(
-                kind.heatmaps[test],
-                cmap=colormaps["YlGnBu"].with_extremes(bad=canvas.GREY),
-                vmin=0,
-                vmax=1,
-                aspect="auto",
-                interpolation="none",
-                extent=(0.5 - concepts.STEPS, 0.5, len(concepts.CONCEPTS) - 0.5, -0.5),
-            )
-            axes.set_title(f"Cluster {letter} ({counted(kind.size, 'fall')}), {role}: test {test}")
-            axes.set_yticks(range(len(concepts.CONCEPTS)), concepts.CONCEPTS)
-    figure.supxlabel("Steps before the fall", fontsize=10)
-    figure.colorbar(image, ax=grid, label="Strength", shrink=0.8)
-    which = "the two clusters that differ most" if len(profile.falls) > 1 else "the only cluster"
-    caption = (
-        f"The last {concepts.STEPS} steps of falls in {profile.path.name}, from {which} under "
-        "Output Diversity. The concepts are read from the observations, not from the policy. Grey "
-        "is before the episode began."
-    )
-    return canvas.embed(figure, "How the walker falls", caption)
 
 
 def _strips(crashes: dict[str, Array], drawn: Array, space: InputSpace, ranked: list[int]) -> Plot:

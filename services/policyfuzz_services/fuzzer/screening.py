@@ -1,4 +1,4 @@
-"""Screening: learns from all tests which ones pay, and simulates only promising candidates."""
+"""The portfolio's own arm: learns which tests pay, and simulates only promising candidates."""
 
 from typing import Annotated, Any
 
@@ -48,8 +48,6 @@ class Screening(Strategy[ScreeningSettings]):
         return Needs(descriptors=True)
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
-        if batch := self.initial.ask(count):
-            return batch
         if not (tests := self._history.tests) or not tests.pay.any():
             return self.issuer.fresh(count, Phase.SEARCH), {}
         self._fit_if_due()
@@ -59,7 +57,6 @@ class Screening(Strategy[ScreeningSettings]):
         return Proposals.concatenate([mutants, generated, fresh]), {}
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
-        self.initial.tell(proposals)
         self.learn(proposals, results)
 
     def learn(self, proposals: Proposals, results: Results) -> Array:
