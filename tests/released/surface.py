@@ -1,0 +1,116 @@
+"""Lists what users can depend on, a line each. `python -m tests.released.surface` prints it."""
+
+import inspect
+import typing
+
+import click
+from pydantic import BaseModel
+
+import policyfuzz
+from policyfuzz.cli import main
+from policyfuzz.estimating import Estimate
+from policyfuzz.replaying import Replay
+from policyfuzz.reporting import Report
+from policyfuzz.study_plans import StudyFile
+from policyfuzz.triaging import ExampleReplay
+from policyfuzz_services.core import state
+from policyfuzz_services.core.bundled import bundled_agents
+from policyfuzz_services.core.summary import Finding, Summary
+from policyfuzz_services.fuzzer.registry import strategies
+from policyfuzz_services.fuzzer.screening import ScreeningSettings
+from policyfuzz_services.metrics.analysis.measures import METRICS
+from policyfuzz_services.monitor.options import EvaluationOptions, TrainingOptions
+from policyfuzz_services.monitor.scores import Evaluation
+from policyfuzz_services.repair.record import Repair, RepairOptions
+from policyfuzz_services.simulation.carla.trip import Rules
+from policyfuzz_services.triage.options import RegressOptions, TriageOptions
+from policyfuzz_services.triage.record import Triage
+from policyfuzz_services.triage.regression import Regression
+from tests.fuzzer.scripted import session_of
+
+MODELS = {
+    "file": StudyFile,
+    "arguments carla": Rules,
+    "settings screening": ScreeningSettings,
+    "options evaluate_monitor": EvaluationOptions,
+    "options regress": RegressOptions,
+    "options repair": RepairOptions,
+    "options train_monitor": TrainingOptions,
+    "options triage": TriageOptions,
+    "result check": Finding,
+    "result estimate": Estimate,
+    "result monitor": Evaluation,
+    "result regress": Regression,
+    "result repair": Repair,
+    "result replay": Replay,
+    "result report": Report,
+    "result run": Summary,
+    "result triage": Triage,
+    "result triage --replay": ExampleReplay,
+}
+
+
+def surface():
+    lines = [*commands(main, "policyfuzz"), *python()]
+    lines += [f"{label} {key}" for label, model in MODELS.items() for key in keys(model)]
+    lines += [f"agent {name}" for name in bundled_agents()]
+    lines += [f"metric {name}" for name in METRICS]
+    for name in strategies():
+        session = session_of(name)
+        lines += [f"strategy {name}"]
+        lines += [f"settings {name} {key}" for key in keys(session.strategy.settings_type)]
+        lines += [f"state {name} {key}" for key in leaves(state.loads(session.snapshot().data))]
+    return sorted(set(lines))
+
+
+def commands(command, path):
+    yield f"command {path}"
+    arguments = [own for own in command.params if isinstance(own, click.Argument)]
+    for place, own in enumerate(arguments, 1):
+        yield f"command {path} argument {place}{' required' * own.required}"
+    for own in (own for own in command.params if own not in arguments):
+        yield from (f"command {path} {flag}{' required' * own.required}" for flag in own.opts)
+        if own.envvar:
+            yield f"variable {own.envvar}"
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from commands(inner, f"{path} {name}")
+
+
+def python():
+    for name in policyfuzz.__all__:
+        yield from parameters(name, item := getattr(policyfuzz, name))
+        for member, value in vars(item).items() if isinstance(item, type) else ():
+            if not member.startswith("_"):
+                yield from parameters(f"{name}.{member}", value)
+
+
+def parameters(name, item):
+    yield f"python {name}"
+    if not callable(item) or name.endswith("Error"):
+        return
+    for place, own in enumerate(inspect.signature(item).parameters.values()):
+        if own.kind == own.VAR_KEYWORD:
+            yield f"python {name} **"
+        elif own.name != "self":
+            position = f" {place}" * (own.kind != own.KEYWORD_ONLY)
+            yield f"python {name}{position} {own.name}{' required' * (own.default is own.empty)}"
+
+
+def keys(annotation):
+    """The dotted keys of a model, and of the models within it."""
+    if hasattr(annotation, "model_fields") and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield name
+            yield from (f"{name}.{key}" for key in keys(field.annotation))
+    for inner in typing.get_args(annotation):
+        yield from keys(inner)
+
+
+def leaves(tree):
+    for key, value in tree.items():
+        inner = list(leaves(value)) if isinstance(value, dict) and "rng" not in key else []
+        yield from [f"{key}.{leaf}" for leaf in inner] or [key]
+
+
+if __name__ == "__main__":
+    print(*surface(), sep="\n")
