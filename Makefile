@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 PCLA ?= pcla
 PCLA_PYTHON ?= python3.10
+STUDIES ?= mountain-car bipedal-walker
+TIME ?= 30s
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Generated code needs a runtime at least as new as its generator, so the generator is the oldest
@@ -9,7 +11,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 GENERATOR := .venv-protos
 PROTOC := $(GENERATOR)/bin/python -m grpc_tools.protoc -Iprotos protos/policyfuzz_protos/v1/*.proto
 
-.PHONY: demo test test-compose install lint protos bench constraints pcla
+.PHONY: demo test test-compose install lint protos bench reproduce constraints pcla
 
 demo: install
 	$(BIN)/policyfuzz run --env mountain-car --tests 50000
@@ -40,6 +42,12 @@ protos: $(GENERATOR)/.installed
 bench: install
 	$(PIP) --editable '.[bench]'
 	$(BIN)/python -m benchmarks $(BENCH)
+
+reproduce: install
+	set -e; for name in $(STUDIES); do \
+		$(BIN)/policyfuzz study studies/$$name.yaml --out campaigns/reproduce/$$name-tests; \
+		$(BIN)/policyfuzz study studies/$$name.yaml --out campaigns/reproduce/$$name-$(TIME) --time $(TIME); \
+	done
 
 constraints: install
 	$(PIP) uv
