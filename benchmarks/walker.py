@@ -30,8 +30,8 @@ def measure(sheet: Sheet) -> None:
     else:
         model = measuring.bundled_model("bipedal-walker-tqc", TQC, env)
     sheet.figure("plain loop", plain := measuring.plain_loop(model, env), "tests/s")
-    run = measuring.campaign(*measuring.walker_options(), "--tests=3000")
-    sheet.figure(f"{run.summary['strategy']}, embedded", run.rate, "tests/s")
+    run = measuring.campaign(*measuring.walker_options(), "--strategy=mdpfuzz", "--tests=3000")
+    sheet.figure("mdpfuzz, embedded", run.rate, "tests/s")
     sheet.at_least("  over the plain loop", run.rate / plain, "times", 12)
 
     # In turns, and the best round of each, so that a busy moment does not decide.

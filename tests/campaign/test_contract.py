@@ -16,7 +16,8 @@ from tests.support.toys import line
 
 def spec(services, **changes):
     policies = {"agent": toy(services, "bold"), "validator": toy(services, "careless")}
-    return {"env": line(), **policies, "tests": 300, "batch_size": 20, **changes}
+    search = {"strategy": "mdpfuzz", "tests": 300, "batch_size": 20}
+    return {"env": line(), **policies, **search, **changes}
 
 
 def rows(services, summary, **options):
@@ -46,6 +47,12 @@ def test_the_summary_agrees_with_the_rows(services):
         fields = *test["input"], test["return"], test["env_seed"], *codes, test["steps"]
         digest = hashlib.sha256(digest + struct.pack("<2d4q", *fields)).digest()
     assert summary.digest == digest.hex()
+
+
+def test_the_default_strategy_is_the_portfolio_unless_the_input_is_only_a_seed(local):
+    brief = spec(local, strategy=None, tests=20)
+    assert local.run(**brief).strategy == "portfolio"
+    assert local.run(**brief | {"env": line(inputs={})}).strategy == "random"
 
 
 def test_many_inputs_with_one_trajectory_are_one_distinct_crash(services):

@@ -6,7 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import policyfuzz
 from tests.support.waiting import until
 
-SEARCH = {"env": "mountain-car", "seed": 5, "batch_size": 500, "lag": 3, "initial_size": 500}
+SEARCH = {"env": "mountain-car", "strategy": "mdpfuzz", "seed": 5}
+SEARCH |= {"batch_size": 500, "lag": 3, "initial_size": 500}
 # No episode reaches the flag in ten steps, so each is cheap and leaves a trajectory to store.
 BRIEF = {
     "env": "mountain-car",

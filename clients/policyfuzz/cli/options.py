@@ -131,7 +131,7 @@ setup = _together(
         metavar="SOURCE|none",
         help="The policy that shows a crash was avoidable.  [default: the bundled one, if any]",
     ),
-    click.option("--strategy", metavar="NAME", help="[default: mdpfuzz; random for a bare seed]"),
+    click.option("--strategy", metavar="NAME", help="[default: portfolio; random for a bare seed]"),
     tests,
     click.option("--time", metavar="90s", help="The budget in time.  [default: 60s]"),
     click.option("--batch-size", metavar="N", help="Tests asked of the strategy at once."),

@@ -52,7 +52,7 @@ def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
     settled = {
         "agent": agent,
         "validator": _stored(spec.validator, info.default_validator, backends.metrics),
-        "strategy": spec.strategy or ("mdpfuzz" if info.input_space.mutable.any() else "random"),
+        "strategy": spec.strategy or ("portfolio" if info.input_space.mutable.any() else "random"),
         "time": time,
         "batch_size": batch_size,
         "lag": spec.lag or min(max(lag, _LEAST_LAG), _MOST_LAG),
