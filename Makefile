@@ -16,8 +16,9 @@ PROTOC := $(GENERATOR)/bin/python -m grpc_tools.protoc -Iprotos protos/policyfuz
 demo: install
 	$(BIN)/policyfuzz run --env mountain-car --tests 50000
 
+# More workers than cores, since many tests wait for processes and timeouts.
 test: install
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 4 --dist loadfile --no-loadscope-reorder
 
 # The file's name keeps it out of `make test`, since it needs a Docker engine.
 test-compose: install

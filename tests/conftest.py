@@ -14,6 +14,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # Tests run side by side, and their tiny networks gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+_SLOWEST_FIRST = (
+    "carla/test_campaigns",
+    "deployment/",
+    "campaign/test_processes",
+    "repair/",
+    "agent/test_third_party",
+    "client/",
+    "fuzzer/test_campaigns",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """A file runs in one worker, so a slow one that started last would leave a core idle."""
+    items.sort(key=lambda item: [f"tests/{name}" not in item.nodeid for name in _SLOWEST_FIRST])
 
 
 @pytest.fixture(scope="module", params=["local", "grpc"])
