@@ -109,7 +109,7 @@ def replay_mode(
         outcome=Outcome(results.outcomes[0]).name.lower(),
         verdict=Verdict(results.verdicts[0]).name.lower() if results.crashed[0] else None,
         steps=results.steps[0],
-        identical=same_path and results.crashed[0],
+        identical=same_path and bool(results.crashed[0]),
         repeatable=info.repeatable,
     )
 

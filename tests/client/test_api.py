@@ -19,6 +19,7 @@ def test_live_objects_reach_the_workers_and_are_never_stored(tmp_path):
     crashes = campaign.tests(crashes=True)
     assert isinstance(crashes, pa.Table)
     assert campaign.input_names == ["start"]
+    assert campaign.summary.remarks == []
     assert 0.8 < min(crashes["input"].to_pylist())[0] < 0.83
     assert not any(secret.encode() in f.read_bytes() for f in tmp_path.rglob("*") if f.is_file())
 

@@ -66,7 +66,7 @@ def test_it_leaves_crashes_that_tell_nothing(spoil):
 
 
 def test_the_arms_share_one_initial_phase_and_each_gets_a_turn():
-    tests, session = fuzz(ARMS)
+    tests, session = fuzz(ARMS | {"show_yields": True})
     initial = tests.origins[tests.phases == Phase.INITIAL].tolist()
     assert initial == [Origin.RANDOM] * 200 + [Origin.PROBE] * 200
     (remark,) = session.snapshot().remarks

@@ -37,6 +37,7 @@ class PortfolioSettings(Model):
         default_factory=lambda: _with_settings(list(_DEFAULT_ARMS))
     )
     random_share: Share = 0.1
+    show_yields: bool = False
 
 
 class _Arms(dict[str, Strategy[Any]]):
@@ -124,7 +125,7 @@ class Portfolio(Strategy[PortfolioSettings]):
         return stop
 
     def remarks(self) -> list[str]:
-        if not self._paid.any():
+        if not (self.settings.show_yields and self._paid.any()):
             return []
         ranked = sorted(zip(self._paid, self._tests, self._named, strict=True), reverse=True)
         yields = ", ".join(f"{name} {paid:,} in {tests:,}" for paid, tests, name in ranked if tests)
