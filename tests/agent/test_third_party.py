@@ -120,7 +120,8 @@ def test_walker_crashes_are_the_same_everywhere_and_in_stock_gymnasium(cli, thir
         "--validator",
         third_party / "walker/td3.onnx",
     )
-    run = ("run", "--env=bipedal-walker", *policies, "--tests=120", "--batch-size=24", "--json")
+    search = ("--strategy=mdpfuzz", "--tests=120", "--batch-size=24")
+    run = ("run", "--env=bipedal-walker", *policies, *search, "--json")
     two = cli(*run, "--workers=2", "--out=two").json
     assert two["valid"] > 0
     assert cli(*run, "--workers=1").json["digest"] == two["digest"]

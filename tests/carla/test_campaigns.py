@@ -9,6 +9,7 @@ from policyfuzz.campaign import Campaign
 from policyfuzz_services.core import site
 from policyfuzz_services.core.spec import CampaignSpec
 from policyfuzz_services.fuzzer.registry import strategies
+from policyfuzz_services.fuzzer.strategies.portfolio import PortfolioSettings
 from tests.carla.driving import drawn, town
 from tests.support.stack import Stack
 
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.carla
 
 TESTS = 10
 BRIEF_TRAINING = {"gmodel": {"round_size": 4, "first_steps": 20, "round_steps": 5}}
+BRIEF_TRAINING["portfolio"] = {"arms": dict.fromkeys(PortfolioSettings().arms) | BRIEF_TRAINING}
 
 
 @pytest.mark.parametrize("strategy", strategies())
@@ -64,6 +66,11 @@ def test_replay_counts_the_crashes_that_recur(cli, unconnected, tmp_path, monkey
     with Image.open(tmp_path / "crash.gif") as film:
         assert film.n_frames > 5
     monkeypatch.setenv(site.CARLA, unconnected.address)
+
+
+def test_a_server_without_a_port_is_refused(cli, stand_in):
+    ran = cli("run", "--env=carla", "--workers=1", "--carla=localhost", status=2)
+    assert "should be HOST:PORT, such as 127.0.0.1:2000" in ran.stderr
 
 
 def findings(cli, tmp_path, status):

@@ -128,7 +128,6 @@ def test_servers_are_named_once_each(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        (["--carla", "localhost"], "should be HOST:PORT, such as 127.0.0.1:2000"),
         (["--agent", "pcla:../../x"], "none of PCLA's Roach and CaRL agents"),
         (["--agent", "carla-bold", "--range", "start=1:2"], "takes no 'inputs'"),
         (["--carla", "a:1", "--server", "b:1"], "its operator names; leave out --carla"),
