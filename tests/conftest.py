@@ -14,6 +14,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # Tests run side by side, and their tiny networks gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Nor should each command start a worker for every core; a test that needs more asks for them.
+os.environ.setdefault("LOKY_MAX_CPU_COUNT", "1")
 _SLOWEST_FIRST = (
     "carla/test_campaigns",
     "deployment/",

@@ -100,7 +100,9 @@ def _side_by_side(
 
 def _write(frames: Iterator[Array], fps: float, file: Path) -> None:
     if file.suffix.lower() == ".gif":
-        images = map(Image.fromarray, frames)
+        # Pillow's default, the median cut, would take most of the time of a replay.
+        octree = Image.Quantize.FASTOCTREE
+        images = (Image.fromarray(frame).quantize(method=octree) for frame in frames)
         next(images).save(file, save_all=True, append_images=images, duration=1000 / fps, loop=0)
     else:
         with imageio.get_writer(file, fps=fps) as writer:

@@ -5,7 +5,7 @@ from stable_baselines3 import PPO
 
 import policyfuzz
 
-model = PPO("MlpPolicy", "CartPole-v1", seed=0).learn(8_000)
+model = PPO("MlpPolicy", "CartPole-v1", seed=0).learn(4_000)
 campaign = policyfuzz.run(
     env=lambda: gymnasium.make("CartPole-v1"),
     agent=model,

@@ -96,7 +96,14 @@ def test_onnx_actions_match_onnx_runtime(local, third_party):
 
 def test_a_zoo_agent_works_from_its_folder_and_is_stopped_without_its_statistics(cli, third_party):
     folder = third_party / "zoo/ppo/MountainCar-v0_1"
-    run = ("run", "--env=mountain-car", "--tests=200", "--batch-size=100", "--json")
+    run = (
+        "run",
+        "--env=mountain-car",
+        "--tests=200",
+        "--batch-size=100",
+        "--strategy=random",
+        "--json",
+    )
     assert cli(*run, "--agent", folder).json["crashes"] == 0
     shutil.copy(folder / "MountainCar-v0.zip", "alone.zip")
     assert "missing its normalisation statistics" in cli(*run, "--agent=alone.zip", status=2).stderr

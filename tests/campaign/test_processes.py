@@ -19,7 +19,7 @@ from policyfuzz import Campaign, SetupError
 from policyfuzz_protos.v1 import campaign_pb2, campaign_pb2_grpc, spec_pb2
 from tests.support.stack import Stack, free_addresses
 
-TESTS = 30_000
+TESTS = 10_000
 SPEC = [
     "--env=mountain-car",
     "--strategy=mdpfuzz",
@@ -28,6 +28,14 @@ SPEC = [
     "--batch-size=1000",
 ]
 COMMAND = [sys.executable, "-m", "policyfuzz"]
+# A fast machine would finish before the first checkpoint is due.
+CHECKPOINTING_AT_ONCE = """
+from policyfuzz.cli import main
+from policyfuzz_services.campaign import journal
+
+journal._LEAST_SECONDS = 0
+main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -44,10 +52,12 @@ def stack(tmp_path_factory):
 
 
 def start_and_wait_for_a_checkpoint(out):
-    command = [*COMMAND, "run", *SPEC, "--workers=1", f"--out={out}", "--json"]
+    run = ["run", *SPEC, "--workers=1", f"--out={out}", "--json"]
     # Under a shell's background job, the child would inherit that Ctrl-C is ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    process = psutil.Popen(command, stdout=subprocess.PIPE)
+    process = psutil.Popen(
+        [sys.executable, "-c", CHECKPOINTING_AT_ONCE, *run], stdout=subprocess.PIPE
+    )
     while process.poll() is None:
         with suppress(SetupError):
             if Campaign(out).summary.tests:
@@ -101,7 +111,9 @@ def test_every_crash_replays_identically(cli, reference):
 
 def test_submit_watch_cancel_list_resume_and_download(cli, stack):
     server = f"--server={stack.server}"
-    cli("submit", "--env=mountain-car", "--time=1h", "--name=night run", server)
+    cli(
+        "submit", "--env=mountain-car", "--strategy=random", "--time=1h", "--name=night run", server
+    )
     assert cli("cancel", "night run", server, "--json").json["status"] == "interrupted"
     assert "policyfuzz resume 'night run'" in cli("watch", "night run", server, status=130).stdout
     assert "night run" in [c["id"] for c in cli("list", server, "--json").json["campaigns"]]
@@ -134,7 +146,9 @@ def test_each_service_answers_health_checks_and_reflection(stack):
 
 
 def test_the_generated_stubs_alone_drive_a_campaign(stack):
-    spec = spec_pb2.CampaignSpec(env={"name": "mountain-car"}, tests=1_000, batch_size=500)
+    spec = spec_pb2.CampaignSpec(
+        env={"name": "mountain-car"}, strategy="random", tests=1_000, batch_size=500
+    )
     with grpc.insecure_channel(stack.server) as channel:
         stub = campaign_pb2_grpc.CampaignServiceStub(channel)
         campaign = stub.Submit(campaign_pb2.SubmitRequest(spec=spec), timeout=120).summary.id

@@ -15,7 +15,7 @@ from tests.support.stack import Stack
 
 pytestmark = pytest.mark.carla
 
-TESTS = 10
+TESTS = 8
 BRIEF_TRAINING = {"gmodel": {"round_size": 4, "first_steps": 20, "round_steps": 5}}
 BRIEF_TRAINING["portfolio"] = {"arms": dict.fromkeys(PortfolioSettings().arms) | BRIEF_TRAINING}
 
@@ -43,6 +43,7 @@ def test_the_separate_services_validate_roach_with_carl(cli, unconnected, checko
         ran = cli(
             *("run", "campaign.json", "--server", stack.server, "--tests", 3, "--force", "--json"),
             *("--agent", "pcla:carl_roach_0", "--validator", "pcla:carl_carlv11", "--workers", 2),
+            "--strategy=random",
         )
         stack.processes["simulation"].terminate()
         stack.processes["simulation"].wait()

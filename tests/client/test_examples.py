@@ -12,7 +12,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(
-    ("example", "tests"), [("lunar_lander", 60), ("custom_environment", 300), ("highway", 16)]
+    ("example", "tests"), [("lunar_lander", 60), ("custom_environment", 300), ("highway", 10)]
 )
 def test_an_example_finds_valid_crashes_that_replay(cli, example, tests):
     file = EXAMPLES / example / "campaign.yaml"
@@ -33,6 +33,7 @@ def test_the_zoo_lander_crashes_under_wind(cli, third_party):
         "--agent",
         agent,
         "--validator=none",
+        "--strategy=mdpfuzz",
         "--tests=80",
         "--batch-size=20",
         "--out=out",

@@ -54,7 +54,9 @@ def test_killing_each_service_changes_no_test(stack, server, tmp_path):
     for service in DOUBLED:
         stack.kill(name := busy(stack, service))
         campaign.goes_on()
-        revive(stack, name)
+        stack.start(name)
+    for name in stack.addresses:
+        stack.wait_for(name)
     for name in ("validation", "metrics", "campaign"):
         stack.kill(name)
         before = checkpointed(stack, "killed").tests

@@ -82,6 +82,10 @@ def trap(tmp_path):
     assert (tmp_path / "sprung").exists()
 
 
+def car(**settings):
+    return CampaignSpec(env="mountain-car", strategy="random", **settings)
+
+
 def refusal(call):
     with pytest.raises(grpc.RpcError) as refused:
         call()
@@ -130,7 +134,7 @@ def assert_agent_refuses(connect, data, message):
     """Goes round the front door, by storing the policy with the metrics service."""
     agent = {"policy": RemoteMetrics(connect("metrics")).put_policy(data)}
     with pytest.raises(SetupError, match=message):
-        RemoteCampaigns(connect("campaign")).submit(CampaignSpec(env="mountain-car", agent=agent))
+        RemoteCampaigns(connect("campaign")).submit(car(agent=agent))
 
 
 def with_weights_in_a_file():
@@ -191,11 +195,11 @@ def test_a_path_outside_the_store_is_refused(stack, connect, tmp_path):
     campaigns = RemoteCampaigns(connect("campaign"))
     for name in ("../../escaped", str(tmp_path / "escaped"), "../policies"):
         with pytest.raises(SetupError, match="plain folder name"):
-            campaigns.submit(CampaignSpec(env="mountain-car", tests=1, force=True), name)
+            campaigns.submit(car(tests=1, force=True), name)
         with pytest.raises(SetupError, match="plain folder name"):
             list(campaigns.download(name))
         with pytest.raises(SetupError, match="SHA-256"):
-            campaigns.submit(CampaignSpec(env="mountain-car", agent={"policy": name}))
+            campaigns.submit(car(agent={"policy": name}))
     assert not list(stack.folder.parent.rglob("escaped")) + list(tmp_path.iterdir())
 
 

@@ -38,7 +38,8 @@ def clip(environment: Environment, case: Cases, actions: Array) -> bytes:
             if (len(actions) - step) % every == 0:
                 frames.append(Image.fromarray(picture))
     width, height = frames[0].size
-    first, *rest = (frame.resize((_WIDTH, max(1, height * _WIDTH // width))) for frame in frames)
+    size = (_WIDTH, max(1, height * _WIDTH // width))
+    first, *rest = (f.resize(size).quantize(method=Image.Quantize.FASTOCTREE) for f in frames)
     durations = [round(1_000 * every / fps)] * len(rest) + [_HOLD_MILLISECONDS]
     gif = io.BytesIO()
     first.save(gif, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
