@@ -16,8 +16,10 @@ PROTOC := $(GENERATOR)/bin/python -m grpc_tools.protoc -Iprotos protos/policyfuz
 demo: install
 	$(BIN)/policyfuzz run --env mountain-car --tests 50000
 
-# More workers than cores, since many tests wait for processes and timeouts.
+# Tests start hundreds of processes, which would each compile the source where Python writes no
+# bytecode. There are more workers than cores, since many tests wait for processes and timeouts.
 test: install
+	$(BIN)/python -m compileall -q clients protos services
 	$(BIN)/pytest -q -n 4 --dist loadfile --no-loadscope-reorder
 
 # The file's name keeps it out of `make test`, since it needs a Docker engine.

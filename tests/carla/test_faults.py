@@ -141,7 +141,7 @@ def test_the_readiness_check(stand_in):
 
 def test_a_killed_campaign_leaves_the_server_empty_and_running_freely(unconnected, tmp_path):
     command = [sys.executable, "-m", "policyfuzz", "run", "--env=carla", "--workers=1"]
-    with subprocess.Popen(command, cwd=tmp_path) as process:
+    with subprocess.Popen([*command, "--strategy=random"], cwd=tmp_path) as process:
         until(lambda: unconnected.report()["actors"] or process.poll() is not None)
         process.kill()
     until(lambda: not unconnected.report()["synchronous"])

@@ -6,8 +6,22 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import policyfuzz
 from tests.support.waiting import until
 
-SEARCH = {"env": "mountain-car", "strategy": "mdpfuzz", "seed": 5}
-SEARCH |= {"batch_size": 500, "lag": 3, "initial_size": 500}
+# Each step is a call between processes, so episodes are short. They start just below the flag,
+# where the PPO often turns back and the DQN drives on.
+SEARCH = {
+    "env": {
+        "name": "mountain-car",
+        "horizon": 25,
+        "inputs": {"position": {"range": [0.35, 0.45]}, "velocity": {"range": [0.005, 0.025]}},
+    },
+    "agent": "mountain-car-ppo",
+    "validator": "mountain-car-dqn",
+    "strategy": "mdpfuzz",
+    "seed": 5,
+    "batch_size": 100,
+    "lag": 3,
+    "initial_size": 100,
+}
 # No episode reaches the flag in ten steps, so each is cheap and leaves a trajectory to store.
 BRIEF = {
     "env": "mountain-car",
