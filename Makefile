@@ -20,7 +20,7 @@ demo: install
 # bytecode. There are more workers than cores, since many tests wait for processes and timeouts.
 test: install
 	$(BIN)/python -m compileall -q clients protos services
-	$(BIN)/pytest -q -n 4 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder
 
 # The file's name keeps it out of `make test`, since it needs a Docker engine.
 test-compose: install

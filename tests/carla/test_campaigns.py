@@ -23,6 +23,8 @@ BRIEF_TRAINING["portfolio"] = {"arms": dict.fromkeys(PortfolioSettings().arms) |
 @pytest.mark.parametrize("strategy", strategies())
 def test_every_strategy_reaches_its_search(local, stand_in, strategy):
     settings = {"strategy": strategy, "settings": BRIEF_TRAINING, "initial_size": 2}
+    # The preflight does not involve the strategy, and would add half as many episodes again.
+    settings["force"] = True
     summary = local.run(env=town(1), tests=TESTS, validator={"policy": "none"}, **settings)
     assert (summary.status, summary.tests, summary.errors) == ("finished", TESTS, 0)
     tests = Campaign(local.root / summary.id).tests().to_pylist()

@@ -52,7 +52,9 @@ def test_a_run_ends_with_a_summary_and_a_next_command_that_works(cli, car):
 
 
 def test_the_walker_is_filmed_beside_its_validator(cli):
-    cli("run", "--env=bipedal-walker", "--tests=2", "--horizon=30", "--workers=1", "--out=out")
+    cli(
+        "run", "--env=bipedal-walker", "--tests=2", "--horizon=30", "--strategy=random", "--out=out"
+    )
     cli("replay", "out", 0, "--video=walk.mp4", "--workers=1")
     first, *_, last = imageio.mimread("walk.mp4")
     assert first.shape == (320, 960, 3)

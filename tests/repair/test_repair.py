@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import policyfuzz
 from policyfuzz_services.repair import ground
-from tests.repair import ledge
+from tests.repair import ledge, rash
 
 SMALL = {"held_out": 200, "fuzz_tests": 0, "workers": 1, "trust_code": True}
 FLAGS = ("--held-out", 200, "--workers", 1, "--trust-code")
@@ -17,7 +17,7 @@ FLAGS = ("--held-out", 200, "--workers", 1, "--trust-code")
 @pytest.fixture(scope="module")
 def walked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sac")
-    return ledge.campaign(folder, "SAC", validator=f"{ledge.__file__}:careful")
+    return rash.campaign(folder, "SAC", validator=f"{ledge.__file__}:careful")
 
 
 def falls(model, discrete, normalise=lambda observation: observation):
@@ -36,7 +36,7 @@ def falls(model, discrete, normalise=lambda observation: observation):
 
 @pytest.mark.parametrize(("algorithm", "normalised"), [("PPO", True), ("DQN", False)])
 def test_practice_mends_an_agent_that_the_library_loads(tmp_path, algorithm, normalised):
-    campaign = ledge.campaign(tmp_path, algorithm, normalised)
+    campaign = rash.campaign(tmp_path, algorithm, normalised)
     original = (tmp_path / "rash.zip").read_bytes()
     (agent,) = policyfuzz.repair(campaign, tmp_path / "new.zip", episodes=5_000, **SMALL).agents
     assert agent.better
@@ -111,7 +111,7 @@ def test_imitation_takes_on_the_validators_actions(walked, tmp_path, monkeypatch
 
 
 def test_a_study_gives_a_matrix(tmp_path):
-    options = ledge.subject(tmp_path, "TD3")
+    options = rash.subject(tmp_path, "TD3")
     policyfuzz.study(**options, strategies=["mdpfuzz"], repeats=1, out=tmp_path / "study")
     done = policyfuzz.repair(
         tmp_path / "study", method="replay", updates=10, **SMALL | {"fuzz_tests": 50}
@@ -140,6 +140,6 @@ def test_wrong_options_are_refused(cli, walked, tmp_path, options, complaint):
 
 
 def test_what_cannot_be_repaired_is_named(cli, tmp_path):
-    campaign = ledge.campaign(tmp_path, "PPO", tests=40)
+    campaign = rash.campaign(tmp_path, "PPO", tests=40)
     for method, complaint in (("replay", "off-policy"), ("imitate", "validator")):
         assert complaint in cli("repair", campaign, "--method", method, *FLAGS, status=2).stderr

@@ -5,11 +5,12 @@ from importlib.metadata import EntryPoint
 from typing import Any
 
 from policyfuzz_services.core.errors import SetupError, describe, suggest
-from policyfuzz_services.core.plugins import registered
+from policyfuzz_services.core.plugins import find, registered
 from policyfuzz_services.core.services import FuzzerSetup
 from policyfuzz_services.fuzzer.issuer import Issuer
 from policyfuzz_services.fuzzer.strategy import Context, Strategy
 
+_GROUP = "policyfuzz.strategies"
 _PACKAGE = "policyfuzz_services.fuzzer.strategies"
 _BUILT_IN = {
     "random": f"{_PACKAGE}.random:Random",
@@ -24,7 +25,7 @@ _BUILT_IN = {
 
 
 def strategies() -> dict[str, EntryPoint]:
-    return registered("policyfuzz.strategies", _BUILT_IN)
+    return registered(_GROUP, _BUILT_IN)
 
 
 def make_strategy(setup: FuzzerSetup, issuer: Issuer) -> Strategy[Any]:
@@ -60,9 +61,9 @@ def build(
 
 
 def _entry(name: str) -> EntryPoint:
-    if name not in (known := strategies()):
-        raise SetupError(f"There is no strategy {name!r}; {suggest(name, known)}")
-    return known[name]
+    if (entry := find(name, _GROUP, _BUILT_IN)) is None:
+        raise SetupError(f"There is no strategy {name!r}; {suggest(name, strategies())}")
+    return entry
 
 
 def _kind(name: str) -> type[Strategy[Any]]:

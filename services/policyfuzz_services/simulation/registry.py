@@ -4,9 +4,10 @@ from policyfuzz_services.core import limits
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.environment import Environment
 from policyfuzz_services.core.errors import LimitError, PolicyfuzzError, SetupError, describe
-from policyfuzz_services.core.plugins import registered
+from policyfuzz_services.core.plugins import find, registered
 from policyfuzz_services.core.spec import EnvironmentSpec
 
+_GROUP = "policyfuzz.environments"
 _BUILT_IN = {
     "mountain-car": "policyfuzz_services.simulation.mountain_car:MountainCar",
     "bipedal-walker": "policyfuzz_services.simulation.walker:make_walker",
@@ -15,15 +16,16 @@ _BUILT_IN = {
 
 
 def make_environment(spec: EnvironmentSpec, code: CodeAccess) -> Environment:
-    named = registered("policyfuzz.environments", _BUILT_IN)
+    entry = find(spec.name, _GROUP, _BUILT_IN)
     try:
-        if spec.name in named:
-            environment: Environment = named[spec.name].load()(spec)
+        if entry is not None:
+            environment: Environment = entry.load()(spec)
         else:
             # Late, so that the vectorised benchmarks start without importing Gymnasium.
             from policyfuzz_services.simulation.generic.environment import GymnasiumEnvironment
 
-            environment = GymnasiumEnvironment(spec, code, other_names=list(named))
+            others = list(registered(_GROUP, _BUILT_IN))
+            environment = GymnasiumEnvironment(spec, code, other_names=others)
     except PolicyfuzzError:
         raise
     except Exception as error:
