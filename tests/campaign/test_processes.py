@@ -22,6 +22,7 @@ from tests.support.stack import Stack, free_addresses
 TESTS = 10_000
 SPEC = [
     "--env=mountain-car",
+    "--horizon=130",
     "--strategy=mdpfuzz",
     f"--tests={TESTS}",
     "--seed=3",

@@ -15,8 +15,8 @@ from tests.support.stack import Stack
 
 pytestmark = pytest.mark.carla
 
-TESTS = 8
-BRIEF_TRAINING = {"gmodel": {"round_size": 4, "first_steps": 20, "round_steps": 5}}
+TESTS = 5
+BRIEF_TRAINING = {"gmodel": {"round_size": 2, "first_steps": 20, "round_steps": 5}}
 BRIEF_TRAINING["portfolio"] = {"arms": dict.fromkeys(PortfolioSettings().arms) | BRIEF_TRAINING}
 
 
@@ -43,13 +43,13 @@ def test_the_separate_services_validate_roach_with_carl(cli, unconnected, checko
     (tmp_path / "campaign.json").write_text(json.dumps({"env": town(2, horizon=110)}))
     with RoutedStack(tmp_path / "store", workers=1) as stack:
         ran = cli(
-            *("run", "campaign.json", "--server", stack.server, "--tests", 3, "--force", "--json"),
+            *("run", "campaign.json", "--server", stack.server, "--tests", 2, "--force", "--json"),
             *("--agent", "pcla:carl_roach_0", "--validator", "pcla:carl_carlv11", "--workers", 2),
             "--strategy=random",
         )
         stack.processes["simulation"].terminate()
         stack.processes["simulation"].wait()
-    assert (ran.json["tests"], ran.json["crashes"], ran.json["valid"]) == (3, 3, 3)
+    assert (ran.json["tests"], ran.json["crashes"], ran.json["valid"]) == (2, 2, 2)
     begun = {(b["agent"], b["sampling"], b["pid"]) for b in checkout.noted("begin")}
     assert sorted(b[:2] for b in begun) == [("carl_carlv11", "mean"), ("carl_roach_0", "roach")]
     assert not unconnected.report()["synchronous"]

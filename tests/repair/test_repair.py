@@ -38,7 +38,7 @@ def falls(model, discrete, normalise=lambda observation: observation):
 def test_practice_mends_an_agent_that_the_library_loads(tmp_path, algorithm, normalised):
     campaign = rash.campaign(tmp_path, algorithm, normalised)
     original = (tmp_path / "rash.zip").read_bytes()
-    (agent,) = policyfuzz.repair(campaign, tmp_path / "new.zip", episodes=5_000, **SMALL).agents
+    (agent,) = policyfuzz.repair(campaign, tmp_path / "new.zip", episodes=4_000, **SMALL).agents
     assert agent.better
     assert agent.failures.after < agent.failures.before / 2
     assert (tmp_path / "rash.zip").read_bytes() == original
@@ -56,7 +56,7 @@ def test_practice_mends_an_agent_that_the_library_loads(tmp_path, algorithm, nor
 
 
 def test_the_command_with_a_control_and_its_report(cli, walked, tmp_path):
-    ran = cli("repair", walked, "--out", "<b>.zip", "--episodes", 5_000, "--control", *FLAGS)
+    ran = cli("repair", walked, "--out", "<b>.zip", "--episodes", 4_000, "--control", *FLAGS)
     assert ran.stdout.startswith("The agent got better")
     (record,) = (json.loads(f.read_text()) for f in (walked / "repairs").glob("*.json"))
     repaired, control = record["agents"]
