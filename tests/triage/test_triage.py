@@ -10,7 +10,8 @@ from PIL import Image
 import policyfuzz
 from policyfuzz.triaging import triage
 from policyfuzz_services.metrics.report.page import Page
-from policyfuzz_services.triage import evidence
+from policyfuzz_services.triage import evidence, words
+from policyfuzz_services.triage.record import Share
 from policyfuzz_services.triage.section import triage_section
 from tests.support import toys
 from tests.triage import hazards
@@ -47,6 +48,17 @@ def test_rates_on_fresh_cases_are_those_of_the_planted_regions(planted):
     )
     total = policyfuzz.Campaign(folder).summary.unique_crashes
     assert sum(mode.unique_crashes for mode in found.modes) == total
+
+
+@pytest.mark.parametrize(
+    ("count", "of", "doubted"), [(30, 600, False), (6, 600, True), (0, 600, True), (0, 0, True)]
+)
+def test_a_rule_that_fresh_cases_do_not_bear_out_says_so(planted, count, of, doubted):
+    mode = planted[1].modes[0]
+    assert words.rule_text(mode) == mode.trigger.text
+    trigger = mode.trigger.replace(same_mode=Share(count=count, of=of))
+    rare = mode.replace(trigger=trigger, base=Share(count=7, of=1_200))
+    assert ("not borne out" in words.heading(rare)) == doubted
 
 
 def test_the_commonest_mode_ranks_last_because_noise_removes_it(planted):

@@ -15,11 +15,17 @@ def percent(rate: float) -> str:
     return f"{100 * rate:.0f}%" if rate >= 0.1 else f"{100 * rate:.2g}%"
 
 
+def _interval(share: Share) -> tuple[float, float]:
+    """Clopper and Pearson's, at 95%."""
+    low, high = binomtest(share.count, share.of).proportion_ci()
+    return low, high
+
+
 def measured(share: Share) -> str:
-    """A rate with its counts and its Clopper-Pearson 95% interval."""
+    """A rate with its counts and its interval."""
     if not share.of:
         return "not measured"
-    low, high = binomtest(share.count, share.of).proportion_ci()
+    low, high = _interval(share)
     counts = f"{share.count:,} of {share.of:,}"
     return f"{percent(share.rate)} ({counts}; {percent(low)} to {percent(high)})"
 
@@ -49,7 +55,13 @@ def heading(mode: Mode) -> str:
 
 
 def rule_text(mode: Mode) -> str:
-    return mode.trigger.text if mode.trigger else "no rule over the inputs found"
+    if not mode.trigger:
+        return "no rule over the inputs found"
+    # Mutants resemble each other, so a rule may only describe where the search happened to be.
+    fresh = mode.trigger.same_mode
+    if fresh.of and _interval(fresh)[0] > mode.base.rate:
+        return mode.trigger.text
+    return f"{mode.trigger.text} (not borne out by fresh cases)"
 
 
 def facts(mode: Mode, triage: Triage) -> dict[str, str]:
