@@ -47,6 +47,13 @@ def test_the_first_observation_is_rebuilt_from_the_state(local):
     assert observation[:2] == pytest.approx([np.cos(1), np.sin(1)])
 
 
+def test_setting_a_state_draws_no_complaint_from_gymnasiums_checker(local, recwarn):
+    inputs = {"angle": {"range": [-0.2, 0.2], "state": 2}}
+    env = {"name": "CartPole-v1", "arguments": {"disable_env_checker": False}}
+    assert first_observation(local, [0.125], **env, inputs=inputs)[2] == 0.125
+    assert not [warning for warning in recwarn if "Env.reset" in str(warning.message)]
+
+
 def test_a_mujoco_state_can_be_set(local):
     inputs = {"lean": {"range": [-0.1, 0.1], "state": "qpos.2"}}
     assert first_observation(local, [0.0625], name="Hopper-v5", inputs=inputs)[1] == 0.0625

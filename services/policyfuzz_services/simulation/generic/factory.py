@@ -39,7 +39,7 @@ def family(env: Env) -> str:
 
 def _make(env_id: str, **arguments: Any) -> Env:
     try:
-        return gymnasium.make(env_id, disable_env_checker=True, **arguments)
+        return gymnasium.make(env_id, **{"disable_env_checker": True} | arguments)
     except gymnasium.error.DependencyNotInstalled as error:
         # Gymnasium's own advice leads to a build that needs SWIG and a compiler.
         if "box2d" in str(error).lower():

@@ -39,6 +39,8 @@ class Start:
         core = env.unwrapped
         own_reset = core.reset
 
+        # Gymnasium's checker reads the signature.
+        @functools.wraps(own_reset)
         def reset(**arguments: Any) -> tuple[Any, dict[str, Any]]:
             del core.reset
             # Before, for attributes that the reset reads; after, for those that it overwrites.
