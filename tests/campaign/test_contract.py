@@ -6,6 +6,7 @@ import struct
 import pytest
 
 from policyfuzz import Campaign
+from policyfuzz_services.campaign.service import new_name
 from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.records import Outcome, Verdict
 from policyfuzz_services.core.spec import CampaignSpec, Resources
@@ -53,6 +54,10 @@ def test_the_default_strategy_is_the_portfolio_unless_the_input_is_only_a_seed(l
     brief = spec(local, strategy=None, tests=20)
     assert local.run(**brief).strategy == "portfolio"
     assert local.run(**brief | {"env": line(inputs={})}).strategy == "random"
+
+
+def test_campaigns_that_start_in_the_same_second_get_different_names():
+    assert len({new_name("mountain-car", "random") for _ in range(1_000)}) == 1_000
 
 
 def test_many_inputs_with_one_trajectory_are_one_distinct_crash(services):

@@ -242,7 +242,7 @@ def new_name(env: str, strategy: str | None) -> str:
         env.rpartition(":")[2],
         strategy,
         f"{datetime.now():%Y%m%d-%H%M%S}",
-        secrets.token_hex(2),
+        secrets.token_hex(4),
     ]
     return re.sub(r"[^\w.-]+", "_", "-".join(word[:60] for word in words if word))
 
