@@ -66,7 +66,7 @@ def film(
         int(np.ceil(environment.frames_per_second / _MOST_FPS)), -(-longest // _MOST_FRAMES)
     )
     fps = min(environment.frames_per_second / every, _MOST_FPS)
-    with atomically(file) as partial, blamed_on_environment():
+    with atomically(file) as partial:
         _write(_side_by_side(reels, longest, every, int(fps * _HOLD_SECONDS)), fps, partial)
 
 
@@ -91,11 +91,12 @@ def _captioned(pictures: Iterator[Array], role: str, steps: int, ending: str) ->
 def _side_by_side(
     reels: list[Iterator[Array]], steps: int, every: int, hold: int
 ) -> Iterator[Array]:
-    for step, frames in zip(range(steps + 1), zip(*reels, strict=True), strict=False):
-        if step == steps:
-            yield from [np.hstack(frames)] * max(hold, 1)
-        elif step % every == 0:
-            yield np.hstack(frames)
+    with blamed_on_environment():
+        for step, frames in zip(range(steps + 1), zip(*reels, strict=True), strict=False):
+            if step == steps:
+                yield from [np.hstack(frames)] * max(hold, 1)
+            elif step % every == 0:
+                yield np.hstack(frames)
 
 
 def _write(frames: Iterator[Array], fps: float, file: Path) -> None:
@@ -105,6 +106,8 @@ def _write(frames: Iterator[Array], fps: float, file: Path) -> None:
         images = (Image.fromarray(frame).quantize(method=octree) for frame in frames)
         next(images).save(file, save_all=True, append_images=images, duration=1000 / fps, loop=0)
     else:
+        # Shielding ffmpeg from Ctrl-C takes a full fork, whose child gRPC's hooks sometimes abort.
+        os.environ.setdefault("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", "1")
         with imageio.get_writer(file, fps=fps) as writer:
             for frame in frames:
                 writer.append_data(frame)

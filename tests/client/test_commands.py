@@ -1,6 +1,8 @@
 import csv
+import errno
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -60,6 +62,23 @@ def test_the_walker_is_filmed_beside_its_validator(cli):
     assert first.shape == (320, 960, 3)
     assert (first[60:] != last[60:]).any()
     assert ".gif or .mp4" in cli("replay", "out", 0, "--video=walk.avi", status=2).stderr
+
+
+def test_encoding_a_video_runs_no_fork_hooks(car, tmp_path, monkeypatch):
+    monkeypatch.delenv("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", raising=False)
+    forks = []
+    os.register_at_fork(before=lambda: forks.append(True))
+    policyfuzz.replay(car.path, [0], video=tmp_path / "car.mp4", workers=1)
+    assert (tmp_path / "car.mp4").stat().st_size and not forks
+
+
+def test_a_video_that_cannot_be_written_is_not_blamed_on_the_environment(cli, car, monkeypatch):
+    def full_disk(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left")
+
+    monkeypatch.setattr(Image.Image, "save", full_disk)
+    refused = cli("replay", car.path, 0, "--video=car.gif", "--workers=1", status=3)
+    assert "Cannot write car.gif: No space left" in refused.stderr
 
 
 def test_fail_on_crash_is_a_gate(cli):
