@@ -1,7 +1,8 @@
 """Shows how far a long command has come."""
 
 import sys
-import time
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -14,15 +15,8 @@ _LOG_SECONDS = 10.0
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
     """Yields a callback for a text and a share: a bar on a terminal, else a line now and then."""
     if not sys.stderr.isatty():
-        due = time.monotonic() + _LOG_SECONDS
-
-        def log(text: str, share: float) -> None:
-            nonlocal due
-            if time.monotonic() >= due:
-                due = time.monotonic() + _LOG_SECONDS
-                say(f"{share:4.0%}  {text}")
-
-        yield log
+        with _progress_log() as log:
+            yield log
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
@@ -31,3 +25,23 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("checking the set-up", total=None)
         yield lambda text, share: bar.update(task, total=1, completed=share, description=text)
+
+
+@contextmanager
+def _progress_log() -> Iterator[Callable[[str, float], None]]:
+    """Prints from a thread, since a long stage may report only once, at its start."""
+    unsaid: deque[str] = deque(maxlen=1)
+    ended = threading.Event()
+
+    def say_now_and_then() -> None:
+        while not ended.wait(_LOG_SECONDS):
+            if unsaid:
+                say(unsaid.pop())
+
+    speaker = threading.Thread(target=say_now_and_then, daemon=True)
+    speaker.start()
+    try:
+        yield lambda text, share: unsaid.append(f"{share:4.0%}  {text}")
+    finally:
+        ended.set()
+        speaker.join()
