@@ -17,7 +17,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from policyfuzz import Campaign, SetupError
 from policyfuzz_protos.v1 import campaign_pb2, campaign_pb2_grpc, spec_pb2
-from tests.support.stack import Stack, free_addresses
+from tests.support.ports import free_addresses
+from tests.support.stack import Stack
 
 TESTS = 10_000
 SPEC = [

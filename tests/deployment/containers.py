@@ -6,7 +6,8 @@ import secrets
 import subprocess
 from pathlib import Path
 
-from tests.support.stack import free_addresses, total
+from tests.support.ports import free_addresses
+from tests.support.stack import total
 
 ROOT = Path(__file__).parents[2]
 # From inside, since Docker Desktop has no route to a container. Bash starts faster than Python.

@@ -33,7 +33,8 @@ from policyfuzz_services.rpc.channels import Connection
 from policyfuzz_services.rpc.messages import pack
 from policyfuzz_services.simulation.wire import RemoteSimulation
 from tests.deployment.scenarios import BRIEF
-from tests.support.stack import Stack, free_addresses
+from tests.support.ports import free_addresses
+from tests.support.stack import Stack
 
 TINY = BRIEF | {"tests": 10}
 

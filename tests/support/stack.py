@@ -1,25 +1,16 @@
 """The six services as separate processes on loopback."""
 
 import os
-import socket
 import subprocess
 import sys
 import urllib.request
-from contextlib import ExitStack
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from policyfuzz_services.rpc.probe import is_serving
 from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
+from tests.support.ports import free_addresses
 from tests.support.waiting import until
-
-
-def free_addresses(count):
-    with ExitStack() as opened:
-        sockets = [
-            opened.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [f"127.0.0.1:{s.getsockname()[1]}" for s in sockets]
 
 
 def total(page, metric, **labels):
