@@ -1,1 +1,1 @@
-"""The services behind policyfuzz. Internal, apart from what docs/extending.md names."""
+"""The services behind policyfuzz. All of this package is internal."""
