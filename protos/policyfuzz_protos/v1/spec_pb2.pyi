@@ -65,7 +65,7 @@ class CampaignSpec(_message.Message):
     def __init__(self, env: _Optional[_Union[_environment_pb2.EnvironmentSpec, _Mapping]] = ..., agent: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., validator: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., strategy: _Optional[str] = ..., settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., tests: _Optional[int] = ..., time: _Optional[float] = ..., seed: _Optional[int] = ..., env_seed: _Optional[int] = ..., vary_env_seed: bool = ..., batch_size: _Optional[int] = ..., lag: _Optional[int] = ..., initial_size: _Optional[int] = ..., workers: _Optional[int] = ..., keep_megabytes: _Optional[float] = ..., memory_gigabytes: _Optional[float] = ..., max_errors: _Optional[int] = ..., force: bool = ...) -> None: ...
 
 class Summary(_message.Message):
-    __slots__ = ("id", "status", "reason", "env", "strategy", "tests", "crashes", "valid", "unconfirmed", "unique_crashes", "distinct_crashes", "stopped", "invalid", "errors", "seconds", "progress", "digest", "remarks")
+    __slots__ = ("id", "status", "reason", "env", "strategy", "tests", "crashes", "valid", "unconfirmed", "unique_crashes", "distinct_crashes", "stopped", "invalid", "errors", "seconds", "progress", "digest", "remarks", "cautions")
     ID_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +84,7 @@ class Summary(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     REMARKS_FIELD_NUMBER: _ClassVar[int]
+    CAUTIONS_FIELD_NUMBER: _ClassVar[int]
     id: str
     status: Status
     reason: str
@@ -102,7 +103,8 @@ class Summary(_message.Message):
     progress: float
     digest: str
     remarks: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., reason: _Optional[str] = ..., env: _Optional[str] = ..., strategy: _Optional[str] = ..., tests: _Optional[int] = ..., crashes: _Optional[int] = ..., valid: _Optional[int] = ..., unconfirmed: _Optional[int] = ..., unique_crashes: _Optional[int] = ..., distinct_crashes: _Optional[int] = ..., stopped: _Optional[int] = ..., invalid: _Optional[int] = ..., errors: _Optional[int] = ..., seconds: _Optional[float] = ..., progress: _Optional[float] = ..., digest: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ...) -> None: ...
+    cautions: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., reason: _Optional[str] = ..., env: _Optional[str] = ..., strategy: _Optional[str] = ..., tests: _Optional[int] = ..., crashes: _Optional[int] = ..., valid: _Optional[int] = ..., unconfirmed: _Optional[int] = ..., unique_crashes: _Optional[int] = ..., distinct_crashes: _Optional[int] = ..., stopped: _Optional[int] = ..., invalid: _Optional[int] = ..., errors: _Optional[int] = ..., seconds: _Optional[float] = ..., progress: _Optional[float] = ..., digest: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., cautions: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Manifest(_message.Message):
     __slots__ = ("format", "spec", "environment", "versions", "created", "status")

@@ -6,6 +6,8 @@ A message is a sentence for the user that names the cause and, where there is on
 import difflib
 from collections.abc import Iterable
 
+from policyfuzz_services.core.limits import MIB
+
 
 class PolicyfuzzError(Exception):
     """Base of all errors that policyfuzz raises on purpose."""
@@ -67,6 +69,16 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def describe(error: BaseException) -> str:
     """Returns a foreign exception as one short line."""
     return " ".join(f"{type(error).__name__}: {error}".split())[:400].rstrip(".: ")
+
+
+def too_large(subject: str, size: int, limit: int, remedy: str = "") -> LimitError:
+    """`subject` ends in a verb, such as "big.onnx is". The sizes are in bytes."""
+    # Rounded up, so that a size just past the limit does not read as the limit itself.
+    tenths = -(-10 * size // MIB)
+    ending = f"; {remedy}." if remedy else "."
+    return LimitError(
+        f"{subject} {tenths / 10:,.1f} MiB, over the limit of {limit // MIB:,} MiB{ending}"
+    )
 
 
 def missing_extra(feature: str, extra: str) -> SetupError:

@@ -43,6 +43,14 @@ class Model(BaseModel):
         return self.model_copy(update=changes)
 
 
+def omitted_unless_set(default: Any, **constraints: Any) -> Any:
+    """A field that is not written while it has its default.
+
+    A release that lacks the field then still reads the document, and a bundle keeps its hash.
+    """
+    return Field(default=default, exclude_if=lambda value: value == default, **constraints)
+
+
 def explain(error: ValidationError, model: object = None) -> str:
     """Words the first problem with its key and what was expected."""
     # A misspelt key also makes the right one missing, and is the better thing to report.

@@ -7,7 +7,15 @@ from typing_extensions import Self
 
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.code import looks_like_code
-from policyfuzz_services.core.model import Count, Model, Positive, Real, Seconds, Whole
+from policyfuzz_services.core.model import (
+    Count,
+    Model,
+    Positive,
+    Real,
+    Seconds,
+    Whole,
+    omitted_unless_set,
+)
 
 NO_POLICY = "none"
 INPUT_TARGETS = ("option", "argument", "attribute", "state")
@@ -113,6 +121,7 @@ class PolicySpec(Model):
     source: str = ""
     stochastic: bool = False
     wrappers: list[WrapperSpec] = Field(default_factory=list)
+    cautions: list[str] = omitted_unless_set([])
 
 
 class CampaignSettings(Model):

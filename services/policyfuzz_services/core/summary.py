@@ -35,6 +35,7 @@ class Summary(Model):
     progress: float = 0.0
     digest: str = ""
     remarks: list[str] = Field(default_factory=list)
+    cautions: list[str] = Field(default_factory=list)
 
     @property
     def active(self) -> bool:
@@ -61,6 +62,7 @@ class Finding(Model):
     passed: bool
     detail: str
     infrastructure: bool = False
+    caution: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Reads a campaign directory, also while the campaign runs. docs/format.md describes it."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -91,9 +92,13 @@ class CampaignDirectory:
         _ = self.manifest  # It refuses a folder that is no campaign, or one of a later format.
         with _reading(self.checkpoint_file), safe_open(self.checkpoint_file, "numpy") as file:
             summary = Summary.model_validate_json(file.get_tensor("summary").tobytes())
+            # The first release did not tell cautions from other remarks.
+            cautions = summary.remarks
+            if "cautions" in file.keys():  # noqa: SIM118 (it is no mapping)
+                cautions = json.loads(file.get_tensor("cautions").tobytes())
             state = file.get_tensor("state").tobytes() if with_state else b""
         # The folder may have been renamed or copied.
-        return Checkpoint(summary.replace(id=self.path.absolute().name), state)
+        return Checkpoint(summary.replace(id=self.path.absolute().name, cautions=cautions), state)
 
     def _is_locked(self) -> bool:
         if not self.lock_file.exists():

@@ -1,6 +1,7 @@
 """The metrics service, in the caller's process: the only writer of campaign directories."""
 
 import errno
+import json
 import logging
 import re
 import shutil
@@ -185,7 +186,13 @@ def refuse_occupied(directory: CampaignDirectory) -> None:
 
 
 def _write_checkpoint(directory: CampaignDirectory, checkpoint: Checkpoint) -> None:
-    blobs = {"summary": checkpoint.summary.model_dump_json().encode(), "state": checkpoint.state}
+    summary = checkpoint.summary
+    blobs = {
+        # Apart, since the first release refuses a summary with a key that it does not know.
+        "summary": summary.model_dump_json(exclude={"cautions"}).encode(),
+        "cautions": json.dumps(summary.cautions).encode(),
+        "state": checkpoint.state,
+    }
     arrays = {name: np.frombuffer(blob, dtype=np.uint8) for name, blob in blobs.items()}
     write_atomically(directory.checkpoint_file, safetensors.numpy.save(arrays))
 

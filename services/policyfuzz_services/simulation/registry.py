@@ -3,7 +3,7 @@
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.environment import Environment
-from policyfuzz_services.core.errors import LimitError, PolicyfuzzError, SetupError, describe
+from policyfuzz_services.core.errors import PolicyfuzzError, SetupError, describe, too_large
 from policyfuzz_services.core.plugins import find, registered
 from policyfuzz_services.core.spec import EnvironmentSpec
 
@@ -33,9 +33,9 @@ def make_environment(spec: EnvironmentSpec, code: CodeAccess) -> Environment:
             f"Cannot make the environment {spec.name!r}: {describe(error)}."
         ) from error
     if environment.info.trajectory_bytes > limits.BATCH_BYTES:
-        raise LimitError(
-            f"One episode of {spec.name!r} would record "
-            f"{environment.info.trajectory_bytes // limits.MIB} MiB, and the limit is "
-            f"{limits.BATCH_BYTES // limits.MIB} MiB; set a shorter horizon."
+        subject, size = (
+            f"One episode of {spec.name!r} would record",
+            environment.info.trajectory_bytes,
         )
+        raise too_large(subject, size, limits.BATCH_BYTES, "set a shorter horizon")
     return environment
