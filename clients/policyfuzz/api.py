@@ -73,7 +73,10 @@ def estimate(
     """Measures the agent's failure rate on `tests` random cases; the options are those of `run`."""
     from policyfuzz import estimating
 
-    return estimating.estimate(Setup.of(file, options, trust_code))
+    found = estimating.estimate(Setup.of(file, options, trust_code))
+    if found.cautions:
+        warnings.warn(" ".join(found.cautions), stacklevel=2)
+    return found
 
 
 def replay(
@@ -140,6 +143,6 @@ def _ended(path: Path, summary: Summary) -> Campaign:
     if summary.status == "failed":
         error = SetupError if summary.reason == "setup" else InfrastructureError
         raise error(f"The campaign in {path} stopped. {remarks}")
-    if remarks:
-        warnings.warn(remarks, stacklevel=3)
+    if summary.cautions:
+        warnings.warn(" ".join(summary.cautions), stacklevel=3)
     return Campaign(path)

@@ -37,8 +37,8 @@ def regress(
         agent: The new agent, in any form that `run` takes.
         junit: An .xml file to write.
         old_agent: The campaign's own agent, if that was passed to `run` as a function.
-        **options: `cases`, `crashes`, `passes`, `alpha`, `strict` and `seed`, and the other
-            functions that were passed to `run`.
+        **options: `cases`, `crashes`, `passes`, `alpha`, `strict`, `seed` and `env_seed`, and the
+            other functions that were passed to `run`.
     """
     settings = RegressOptions.taken_from(options)
     code = stored_code(trust_code, options | {"agent": old_agent}, RegressOptions.model_fields)
@@ -61,7 +61,8 @@ def regress(
     except SetupError as error:
         triage, remarks = None, [*remarks, str(error)]
 
-    code = CodeAccess(code.trusted, code.live | live)
+    # The user named the new agent's code, which says nothing for code that the campaign names.
+    code = CodeAccess(code.trusted, code.live | live, named=(bundle.description.function or "",))
     with (
         embedded(directory.path.parent, code, setup.stated.workers) as backends,
         Crew(backends.simulation, backends.workers) as crew,
@@ -71,7 +72,7 @@ def regress(
         comparison = compare(directory, crew, new, settings, triage)
     if file:
         write_atomically(file, comparison.to_junit())
-    return comparison.regression.replace(remarks=remarks + comparison.regression.remarks)
+    return comparison.regression.with_cautions(remarks)
 
 
 def _junit_file(file: Path) -> Path:
@@ -98,9 +99,6 @@ def _new_agent(
         bundle = named.applied_to(of_model(setup.live[named.source]))
     else:
         bundle = convert(named, setup.trust_code)
-        if bundle.description.function:
-            # The user named this code, which says nothing for code that the campaign names.
-            function, bundle = setup.code.load(bundle.description.function), of_function(_NEW)
     now = bundle.description
     if bundle.graph and not named.frame_stack and now.frame_stack < before.frame_stack:
         bundle = named.replace(statistics=None, frame_stack=before.frame_stack).applied_to(bundle)

@@ -15,16 +15,17 @@ from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.errors import EpisodeError, SetupError
-from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.model import Remarked
 from policyfuzz_services.core.records import Needs, Outcome, Results
 from policyfuzz_services.core.services import Job, Simulation
 from policyfuzz_services.metrics.directory import IS_CRASH, CampaignDirectory
 from policyfuzz_services.metrics.segments import cases_of, codes_of, trajectories_of
+from policyfuzz_services.wiring.embedded import camera
 
 _ROWS_AT_ONCE = 4_096
 
 
-class Replay(Model):
+class Replay(Remarked):
     replayed: int = 0
     identical: int = 0
     crashed: int = 0
@@ -72,7 +73,7 @@ def replay(
             if len(table):
                 total = _add(total, directory, crew, table)
         if video:
-            film(directory, chosen, crew, code, video)
+            total = total.replace(remarks=film(directory, chosen, crew, camera(code), video))
     return total
 
 

@@ -13,14 +13,14 @@ from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.errors import EpisodeError, SetupError
 from policyfuzz_services.core.files import refuse_unwritable
-from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.model import Remarked
 from policyfuzz_services.core.records import Outcome, Proposals, Tests, Verdict
 from policyfuzz_services.core.spec import Resources
 from policyfuzz_services.metrics.analysis.crashes import read_log
 from policyfuzz_services.metrics.directory import CampaignDirectory
+from policyfuzz_services.metrics.report.phrases import counted
 from policyfuzz_services.metrics.segments import to_table
 from policyfuzz_services.simulation.pool import PooledSimulation
-from policyfuzz_services.simulation.registry import make_environment
 from policyfuzz_services.triage.diagnosis import diagnose
 from policyfuzz_services.triage.options import TriageOptions
 from policyfuzz_services.triage.record import Triage, TriageFolder
@@ -28,10 +28,10 @@ from policyfuzz_services.triage.shaking import shaking_simulation
 from policyfuzz_services.triage.shrinking import stated_nominal
 from policyfuzz_services.triage.trials import Trials
 from policyfuzz_services.triage.words import replay_command
-from policyfuzz_services.wiring.embedded import cores
+from policyfuzz_services.wiring.embedded import camera, cores
 
 
-class ExampleReplay(Model):
+class ExampleReplay(Remarked):
     mode: int
     case: str
     outcome: str
@@ -60,11 +60,14 @@ def triage(
     log = read_log(directory)
     found, pictures = Triage(tests=log.summary.tests), dict[str, bytes]()
     if len(log.crashes):
-        with (
-            _trials(directory, code, workers or cores()) as trials,
-            closing(make_environment(trials.env, code)) as environment,
-        ):
-            found, pictures = diagnose(directory, log, trials, environment, settings)
+        with _trials(directory, code, workers or cores()) as trials:
+            found, pictures = diagnose(directory, log, trials, camera(code), settings)
+    if unconfirmed := log.summary.unconfirmed:
+        caution = (
+            f"Left out: {counted(unconfirmed, 'crash')} on which the validator does not succeed "
+            "either; to triage those, run the campaign with --validator none."
+        )
+        found = found.with_cautions([caution])
     folder.write(found, pictures)
     names_code = directory.manifest.spec.names_code
     commands = [replay_command(directory.path, mode, names_code) for mode in found.modes]
@@ -92,6 +95,7 @@ def replay_mode(
 
         refuse_unknown_format(Path(video))
     example = stored.modes[mode - 1].example
+    remarks: list[str] = []
     with _trials(directory, code, 1) as trials:
         results = trials.test(example.cases)
         for error in trials.errors:
@@ -101,7 +105,7 @@ def replay_mode(
             lineage = dict.fromkeys(("phases", "origins", "generations", "roots", "parents"), zero)
             proposals = Proposals(cases=example.cases, **lineage)
             test = Tests(proposals=proposals, results=results, seconds=zero)
-            film(directory, to_table(test, info), trials.crew, code, Path(video))
+            remarks = film(directory, to_table(test, info), trials.crew, camera(code), Path(video))
     same_path = f"{results.trajectory_hashes[0]:016x}" == example.trajectory_hash
     return ExampleReplay(
         mode=mode,
@@ -111,6 +115,8 @@ def replay_mode(
         steps=results.steps[0],
         identical=same_path and bool(results.crashed[0]),
         repeatable=info.repeatable,
+        remarks=remarks,
+        cautions=[],
     )
 
 

@@ -1,7 +1,11 @@
 """Films one test: the agent beside the validator, on the same case."""
 
+import functools
+import itertools
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +13,15 @@ import pyarrow as pa
 
 from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.code import CodeAccess
+from policyfuzz_services.core.environment import Footage
 from policyfuzz_services.core.errors import EpisodeError, SetupError, missing_extra
 from policyfuzz_services.core.files import atomically
-from policyfuzz_services.core.records import Needs, Outcome
-from policyfuzz_services.core.services import Job
+from policyfuzz_services.core.records import Needs, Outcome, Trajectories
+from policyfuzz_services.core.services import Camera, Job
+from policyfuzz_services.core.spec import EnvironmentSpec
 from policyfuzz_services.metrics.directory import CampaignDirectory
+from policyfuzz_services.metrics.report.state_plots import state_plots
 from policyfuzz_services.metrics.segments import cases_of, trajectories_of
-from policyfuzz_services.simulation.failures import blamed_on_environment
-from policyfuzz_services.simulation.registry import make_environment
 
 try:
     import imageio.v2 as imageio
@@ -36,49 +40,83 @@ def refuse_unknown_format(file: Path) -> None:
         raise SetupError(f"The video {file} should end in .gif or .mp4.")
 
 
+@dataclass(frozen=True)
+class _Take:
+    role: str
+    env: EnvironmentSpec
+    path: Trajectories
+    ending: str
+
+    @property
+    def steps(self) -> int:
+        return len(self.path.actions) - 1
+
+
 def film(
-    directory: CampaignDirectory, test: pa.Table, crew: Crew, code: CodeAccess, file: Path
-) -> None:
-    # Environments draw with pygame, which needs neither a screen nor a sound card for this.
-    for variable in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
-        os.environ.setdefault(variable, "dummy")
+    directory: CampaignDirectory, test: pa.Table, crew: Crew, camera: Camera, file: Path
+) -> list[str]:
+    """Returns remarks. Where the environment cannot be drawn, plots of its states stand in."""
+    cases = cases_of(test, directory.manifest.environment)
+    takes = list(_takes(directory, test, crew))
+    longest = max(take.steps for take in takes)
+    try:
+        with ExitStack() as opened:
+            reels = []
+            for take in takes:
+                steps = functools.partial(_steps, take.steps, longest)
+                reels.append(camera.film(take.env, cases, take.path.actions[1:], steps))
+                opened.callback(reels[-1].pictures.close)
+            _write_side_by_side(takes, reels, file)
+    except (SetupError, EpisodeError) as error:
+        steps_of = [_steps(take.steps, longest, _MOST_FPS) for take in takes]
+        plots = state_plots([take.path.states for take in takes], steps_of, _HEIGHT)
+        reels = [Footage(_MOST_FPS, *each) for each in zip(steps_of, plots, strict=True)]
+        _write_side_by_side(takes, reels, file)
+        return [f"Plots stand in for pictures. {error}"]
+    return []
+
+
+def _takes(directory: CampaignDirectory, test: pa.Table, crew: Crew) -> Iterator[_Take]:
     spec, info = directory.manifest.spec, directory.manifest.environment
     cases, recorded = cases_of(test, info), trajectories_of(test, info)
-    reels, longest = [], 0
     for role, policy in zip(("agent", "validator"), spec.policies, strict=False):
         env = spec.env.seen_by(policy)
-        results = crew.run(
-            Job(env=env, policy=policy, cases=cases, needs=Needs(trajectories="all"))
-        )
+        if role == "agent" and recorded.lengths[0]:
+            yield _Take(role, env, recorded, test["outcome"][0].as_py())
+            continue
+        job = Job(env=env, policy=policy, cases=cases, needs=Needs(trajectories="all"))
+        results = crew.run(job)
         if results.errors[0] or results.trajectories is None:
             raise EpisodeError(f"The {role} cannot be filmed. {results.errors[0]}")
-        actions, ending = (
-            results.trajectories.actions[1:],
-            Outcome(results.outcomes[0]).name.lower(),
-        )
-        if role == "agent" and recorded.lengths[0]:
-            actions, ending = recorded.actions[1:], test["outcome"][0].as_py()
-        environment = make_environment(env, code)
-        pictures = environment.film(cases.inputs[0], int(cases.env_seeds[0]), actions)
-        reels.append(_captioned(pictures, role, len(actions), ending))
-        longest = max(longest, len(actions))
-    every = max(
-        int(np.ceil(environment.frames_per_second / _MOST_FPS)), -(-longest // _MOST_FRAMES)
-    )
-    fps = min(environment.frames_per_second / every, _MOST_FPS)
+        yield _Take(role, env, results.trajectories, Outcome(results.outcomes[0]).name.lower())
+
+
+def _every(longest: int, fps: float) -> int:
+    return max(int(np.ceil(fps / _MOST_FPS)), -(-longest // _MOST_FRAMES))
+
+
+def _steps(own: int, longest: int, fps: float) -> list[int]:
+    return [*range(0, own, _every(longest, fps)), own]
+
+
+def _write_side_by_side(takes: list[_Take], reels: list[Footage], file: Path) -> None:
+    speed = reels[0].frames_per_second
+    fps = min(speed / _every(max(take.steps for take in takes), speed), _MOST_FPS)
+    count = max(len(reel.steps) for reel in reels) + int(fps * _HOLD_SECONDS)
+    panes = zip(*map(_captioned, takes, reels), strict=True)
     with atomically(file) as partial:
-        _write(_side_by_side(reels, longest, every, int(fps * _HOLD_SECONDS)), fps, partial)
+        _write(map(np.hstack, itertools.islice(panes, count)), fps, partial)
 
 
-def _captioned(pictures: Iterator[Array], role: str, steps: int, ending: str) -> Iterator[Array]:
+def _captioned(take: _Take, reel: Footage) -> Iterator[Array]:
     """Repeats the last picture without end."""
     font = ImageFont.load_default(18)
-    for step, picture in enumerate(pictures):
+    for step, picture in zip(reel.steps, reel.pictures, strict=False):
         height, width = picture.shape[:2]
         # Video codecs want both sides to be multiples of 16.
         size = (16 * max(1, round(width * _HEIGHT / height / 16)), _HEIGHT)
         image = Image.fromarray(picture).resize(size)
-        caption = f"{role}, step {step}" + (f": {ending}" if step == steps else "")
+        caption = f"{take.role}, step {step}" + (f": {take.ending}" if step == take.steps else "")
         colour = "darkred" if caption.endswith("crash") else "black"
         draw = ImageDraw.Draw(image)
         draw.text((10, 8), caption, colour, font, stroke_width=2, stroke_fill="white")
@@ -86,17 +124,6 @@ def _captioned(pictures: Iterator[Array], role: str, steps: int, ending: str) ->
         yield (frame := np.asarray(image))
     while True:
         yield frame
-
-
-def _side_by_side(
-    reels: list[Iterator[Array]], steps: int, every: int, hold: int
-) -> Iterator[Array]:
-    with blamed_on_environment():
-        for step, frames in zip(range(steps + 1), zip(*reels, strict=True), strict=False):
-            if step == steps:
-                yield from [np.hstack(frames)] * max(hold, 1)
-            elif step % every == 0:
-                yield np.hstack(frames)
 
 
 def _write(frames: Iterator[Array], fps: float, file: Path) -> None:

@@ -41,7 +41,7 @@ def test_spaces_that_disagree_are_both_shown_even_under_force(services):
 
 def test_an_implausible_set_up_runs_only_when_forced(local):
     spec = {"env": line(inputs=HOPELESS), "agent": toy(local, "bold"), "tests": 10}
-    with pytest.raises(SetupError, match=r"fails on 40 of 40.*statistics.*--force"):
+    with pytest.raises(SetupError, match=r"fails on 40 of 40.*that weak.*--force"):
         local.run(**spec)
     assert local.run(**spec, force=True).crashes == 10
 

@@ -225,4 +225,4 @@ def test_estimate_gives_the_exact_interval_or_an_upper_bound(cli):
     assert found["failing_inputs"]["start"]["low"] == pytest.approx(0.75, abs=0.01)
     none = cli("estimate", toy_file(), "--tests=100", "--json").json
     assert (none["failures"], none["low"]) == (0, 0)
-    assert none["high"] == pytest.approx(1 - 0.05 ** (1 / 100))
+    assert none["high"] == pytest.approx(1 - 0.025 ** (1 / 100))

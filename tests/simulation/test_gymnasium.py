@@ -108,6 +108,8 @@ def test_a_box2d_episode_does_not_depend_on_those_before_it(local):
         (line(arguments={"sped": 1}), "unexpected keyword argument 'sped'"),
         ({"name": "Blackjack-v1", "crash": "terminated"}, "Tuple, which is not supported"),
         ({"name": "Cartpole-v1"}, "did you mean 'CartPole-v1'"),
+        ({"name": "Hopper-v3"}, "retired. Its successor is Hopper-v4, and the newest is Hopper-v5"),
+        ({"name": "LunarLander-v2"}, "retired. Its successor is LunarLander-v3;"),
     ],
 )
 def test_a_spec_that_cannot_work_says_why(local, spec, message):

@@ -16,9 +16,9 @@ from policyfuzz.cli.remote import watched
     "--out", metavar="DIR", help="A new folder for the results.  [default: in campaigns/]"
 )
 @options.optional_server
-@options.fail_on_crash
+@options.gate
 def run(
-    file: Path | None, server: str | None, fail_on_crash: bool, trust_code: bool, **given: Any
+    file: Path | None, server: str | None, gate: summaries.Gate, trust_code: bool, **given: Any
 ) -> Output:
     """Search for an agent's failures. Options override the campaign FILE."""
     from policyfuzz import running
@@ -31,14 +31,14 @@ def run(
 
         with Server(server) as remote:
             started = remote.submit(file, trust_code=trust_code, **given)
-            summary, status = watched(remote, started.id, fail_on_crash)
+            summary, status = watched(remote, started.id, gate)
             if summary.status != "finished":
                 return summaries.of_server(summary, server, status)
             remote.download(summary.id, out)
     else:
         with summaries.live_progress() as progress:
             summary = running.run_here(setup, out, progress)
-        status = summaries.exit_status(summary, fail_on_crash)
+        status = summaries.exit_status(summary, gate)
     return summaries.of_directory(summary, out, status)
 
 
@@ -49,9 +49,9 @@ def run(
 @click.option("--memory-gigabytes", metavar="GIB", help="Another limit for the campaign's state.")
 @options.trust_code
 @options.optional_server
-@options.fail_on_crash
+@options.gate
 def resume(
-    campaign: str, server: str | None, fail_on_crash: bool, trust_code: bool, **given: Any
+    campaign: str, server: str | None, gate: summaries.Gate, trust_code: bool, **given: Any
 ) -> Output:
     """Continue a campaign from its checkpoint. With --server, DIR is its id."""
     from policyfuzz import running
@@ -62,12 +62,12 @@ def resume(
         from policyfuzz.server import Server
 
         with Server(server) as remote:
-            summary, status = watched(remote, remote.resume(campaign, **given).id, fail_on_crash)
+            summary, status = watched(remote, remote.resume(campaign, **given).id, gate)
         return summaries.of_server(summary, server, status)
     path, resources = Path(campaign), Resources.parse(given, "Invalid option")
     with summaries.live_progress() as progress:
         summary = running.resume_here(path, resources, CodeAccess(trust_code), progress)
-    return summaries.of_directory(summary, path, summaries.exit_status(summary, fail_on_crash))
+    return summaries.of_directory(summary, path, summaries.exit_status(summary, gate))
 
 
 @command()
@@ -83,8 +83,15 @@ def check(file: Path | None, server: str | None, **given: Any) -> Output:
     else:
         findings = policyfuzz.check(file, **given)
     failed = [finding for finding in findings if not finding.passed]
-    lines = [f"{'ok  ' if f.passed else 'FAIL'}  {f.name}: {f.detail}" for f in findings]
-    document = {"passed": not failed, "findings": [finding.model_dump() for finding in findings]}
+    lines = [
+        f"{'FAIL' if not f.passed else 'WARN' if f.caution else 'ok  '}  {f.name}: {f.detail}"
+        for f in findings
+    ]
+    document = {
+        "passed": not failed,
+        "findings": [finding.model_dump() for finding in findings],
+        "cautions": [finding.detail for finding in findings if finding.caution],
+    }
     broke = any(finding.infrastructure for finding in failed)
     return Output(document, "\n".join(lines), BROKEN if broke else WRONG_INPUT if failed else 0)
 
@@ -92,24 +99,23 @@ def check(file: Path | None, server: str | None, **given: Any) -> Output:
 @command()
 @options.subject
 @click.option("--tests", metavar="N", help="How many random cases.  [default: 1000]")
-def estimate(file: Path | None, **given: Any) -> Output:
+def estimate(file: Path | None, trust_code: bool, **given: Any) -> Output:
     """Measure an agent's failure rate on random cases, with an exact 95% interval."""
-    import policyfuzz
+    from policyfuzz import estimating
+    from policyfuzz.setups import Setup
 
-    found = policyfuzz.estimate(file, **given)
-    lines = [f"{found.failures:,} of {found.tests:,} random cases fail."]
-    if found.failures:
-        lines.append(
-            f"The failure rate is {_percent(found.rate)} "
-            f"(95% interval {_percent(found.low)} to {_percent(found.high)})."
-        )
-    else:
-        lines.append(f"The failure rate is below {_percent(found.high)}, with 95% confidence.")
+    found = estimating.estimate(Setup.of(file, given, trust_code))
+    rate = _percent(found.rate) if found.failures else f"below {_percent(found.high)}"
+    lines = [
+        f"{found.failures:,} of {found.tests:,} random cases fail.",
+        f"The failure rate is {rate} "
+        f"(95% interval {_percent(found.low)} to {_percent(found.high)}).",
+    ]
     if found.invalid:
         lines.append(f"The environment refused another {found.invalid:,} cases.")
     for name, span in found.failing_inputs.items():
         lines.append(f"The failures have {name} from {span.low:.4g} to {span.high:.4g}.")
-    return Output(found.model_dump(), "\n".join(lines))
+    return Output(found.model_dump(), "\n".join([*lines, *found.remark_lines()]))
 
 
 def _percent(share: float) -> str:

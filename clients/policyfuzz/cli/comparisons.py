@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 @click.option("--repeats", metavar="R", help="Campaigns of each strategy.  [default: 10]")
 @click.option("--out", metavar="DIR", help="The study's folder.  [default: in campaigns/]")
 @options.optional_server
-@options.fail_on_crash
+@options.gate
 def study(
-    file: Path | None, server: str | None, fail_on_crash: bool, trust_code: bool, **given: Any
+    file: Path | None, server: str | None, gate: summaries.Gate, trust_code: bool, **given: Any
 ) -> Output:
     """Compare strategies under one budget, and write the report.
 
@@ -54,7 +54,7 @@ def study(
             trust = " --trust-code" * (".py:" in plan.manifest.spec.model_dump_json())
             say(f"To continue: policyfuzz study {summaries.quoted(folder)}{where}{trust}")
         raise
-    statuses = [summaries.exit_status(summary, fail_on_crash) for summary in finished]
+    statuses = [summaries.exit_status(summary, gate) for summary in finished]
     say("Writing the report.")
     return _output(policyfuzz.report(folder), max(statuses))
 
@@ -69,8 +69,12 @@ def report(directories: tuple[Path, ...], out: Path | None, exact: bool) -> Outp
 
 
 def _output(made: "Report", status: int = 0) -> Output:
+    from policyfuzz_services.core.model import marked
+
     files = [
         f"Report: {summaries.quoted(Path(made.file))}",
         f"Tables: {summaries.quoted(Path(made.tables))} (CSV and LaTeX)",
     ]
-    return Output(made.model_dump(), "\n".join([*made.finding, *made.cautions, *files]), status)
+    return Output(
+        made.model_dump(), "\n".join([*made.finding, *marked(made.cautions), *files]), status
+    )

@@ -65,6 +65,8 @@ def triage(
         lines += ["", words.heading(own), *(f"  {key:<11} {fact}" for key, fact in facts.items())]
     if found.modes:
         lines += ["", *words.closing(found), f"Next: policyfuzz report {quoted(directory)}"]
+    else:
+        lines += found.remark_lines()
     return Output(found.model_dump(mode="json"), "\n".join(lines), BROKEN if found.errors else 0)
 
 
@@ -78,6 +80,7 @@ def _replay(directory: Path, mode: int, video: Path | None, trust_code: bool) ->
         f"Mode {mode}: {done.case}",
         f"{done.outcome.capitalize()}{verdict} at step {done.steps:,}, {likeness} the triage's.",
         *[f"Wrote {video}."] * bool(video),
+        *done.remark_lines(),
     ]
     status = GATE_FAILED if done.repeatable and not done.identical else 0
     return Output(done.model_dump(), "\n".join(lines), status)
@@ -95,6 +98,11 @@ def _replay(directory: Path, mode: int, video: Path | None, trust_code: bool) ->
 @click.option("--crashes", metavar="N", help="Stored crashes to run.  [default: all]")
 @click.option("--passes", metavar="N", help="Stored passes to run.  [default: up to 1000]")
 @click.option("--alpha", metavar="P", help="The gate's rate of false alarms.  [default: 0.05]")
+@click.option(
+    "--env-seed",
+    metavar="S|vary",
+    help="For the fresh cases.  [default: vary, or the campaign's if that is not 0]",
+)
 @_seed
 @options.workers
 @options.site
@@ -117,7 +125,7 @@ def regress(directory: Path, **given: Any) -> Output:
         f"Stored passes   {done.still_passing:,} still passing, {done.newly_failing:,} newly "
         f"failing{f' (tests {shown})' * bool(newly)}",
         gate_sentence(done),
-        *done.remarks,
+        *done.remark_lines(),
     ]
     if done.errors:
         lines.append(f"Broken: {done.errors:,} of the episodes ended in an error.")

@@ -1,10 +1,11 @@
 """Options that several commands take. Values stay text: the campaign file's rules read them."""
 
+import functools
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import click
 
@@ -76,9 +77,25 @@ workers = click.option("--workers", metavar="N", help="Worker processes.  [defau
 trust_code = click.option(
     "--trust-code", is_flag=True, help="Run code that a model file or a stored campaign names."
 )
-fail_on_crash = click.option(
-    "--fail-on-crash", is_flag=True, help="Exit with 1 if a crash is valid or unchecked."
-)
+
+
+def gate(function: F) -> F:
+    """Hands the command the argument `gate`; of the two flags, the stricter holds."""
+
+    @click.option(
+        "--fail-on-crash", is_flag=True, help="Exit with 1 if a crash is valid or unchecked."
+    )
+    @click.option(
+        "--fail-on-any-crash", is_flag=True, help="Exit with 1 on a crash, whatever its verdict."
+    )
+    @functools.wraps(function)
+    def with_gate(fail_on_crash: bool, fail_on_any_crash: bool, **arguments: Any) -> Any:
+        chosen = "any" if fail_on_any_crash else "counted" if fail_on_crash else None
+        return function(gate=chosen, **arguments)
+
+    return cast(F, with_gate)
+
+
 optional_server = click.option(
     "--server", metavar="HOST:PORT", is_eager=True, help="Use this campaign service."
 )
@@ -118,7 +135,9 @@ subject = _together(
         help="Another range for one input coordinate.",
     ),
     click.option("--seed", metavar="S", help="Seeds the search.  [default: 0]"),
-    click.option("--env-seed", metavar="S|vary", help="Seeds the environment.  [default: 0]"),
+    click.option(
+        "--env-seed", metavar="S|vary", help="Seeds the environment.  [default: 0; estimate: vary]"
+    ),
     workers,
     site,
     click.option("--force", flag_value=True, default=None, help="Go on if the preflight objects."),

@@ -16,7 +16,7 @@ _campaign = click.argument("campaign", metavar="ID")
 
 
 def watched(
-    remote: "policyfuzz.Server", campaign: str, fail_on_crash: bool
+    remote: "policyfuzz.Server", campaign: str, gate: summaries.Gate
 ) -> tuple["Summary", int]:
     """Returns the last summary and the exit status. Ctrl-C ends the watching, not the campaign."""
     latest: list[Summary] = []
@@ -32,7 +32,7 @@ def watched(
         if not latest:
             raise
         return latest[0], INTERRUPTED
-    return summary, summaries.exit_status(summary, fail_on_crash)
+    return summary, summaries.exit_status(summary, gate)
 
 
 @command()
@@ -48,11 +48,11 @@ def submit(file: Path | None, server: str, **given: Any) -> Output:
 @command()
 @_campaign
 @options.server
-@options.fail_on_crash
-def watch(campaign: str, server: str, fail_on_crash: bool) -> Output:
+@options.gate
+def watch(campaign: str, server: str, gate: summaries.Gate) -> Output:
     """Follow a campaign on a server until it stops."""
     with policyfuzz.Server(server) as remote:
-        summary, status = watched(remote, campaign, fail_on_crash)
+        summary, status = watched(remote, campaign, gate)
     return summaries.of_server(summary, server, status)
 
 

@@ -5,13 +5,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from policyfuzz.cli.command import BROKEN, GATE_FAILED, INTERRUPTED, WRONG_INPUT, Output
 from policyfuzz.cli.progress import progress_bar
 
 if TYPE_CHECKING:
     from policyfuzz_services.core.summary import Summary
+
+Gate: TypeAlias = Literal["counted", "any"] | None
+"""Which crashes make the exit status 1."""
 
 
 def quoted(path: Path | str) -> str:
@@ -38,14 +41,15 @@ def _progress_text(summary: "Summary") -> str:
     )
 
 
-def exit_status(summary: "Summary", fail_on_crash: bool = False) -> int:
+def exit_status(summary: "Summary", gate: Gate = None) -> int:
     if summary.status == "failed":
         return WRONG_INPUT if summary.reason == "setup" else BROKEN
     if summary.status == "interrupted":
         return INTERRUPTED if summary.reason == "cancelled" else BROKEN
     if summary.errors:
         return BROKEN
-    return GATE_FAILED if fail_on_crash and summary.unique_crashes else 0
+    gated = {"counted": summary.unique_crashes, "any": summary.crashes, None: 0}
+    return GATE_FAILED if gated[gate] else 0
 
 
 def of_directory(summary: "Summary", path: Path, status: int = 0) -> Output:
@@ -70,6 +74,8 @@ def of_server(summary: "Summary", server: str, status: int = 0) -> Output:
 
 
 def _output(summary: "Summary", step: str, status: int, more: dict[str, str], place: str) -> Output:
+    from policyfuzz_services.core.model import marked
+
     reason = "" if summary.reason in ("", "budget", "failure") else f" ({summary.reason})"
     speed = f", {summary.tests / summary.seconds:,.0f} a second" if summary.seconds else ""
     others = {"stopped": summary.stopped, "invalid": summary.invalid, "errors": summary.errors}
@@ -86,11 +92,11 @@ def _output(summary: "Summary", step: str, status: int, more: dict[str, str], pl
         f"{summary.distinct_crashes:,} distinct trajectories",
         f"  digest    {summary.digest[:16] or '-'}",
         f"  {place}",
-        *summary.remarks,
+        *summary.information,
     ]
     if summary.crashes and summary.strategy != "random":
         lines.append("The search seeks crashes out; for a failure rate, use policyfuzz estimate.")
-    lines.append(f"Next: policyfuzz {step}")
+    lines += [*marked(summary.cautions), f"Next: policyfuzz {step}"]
     return Output(summary.model_dump() | more, "\n".join(lines), status)
 
 

@@ -34,7 +34,7 @@ TENSOR_KIND_MULTI_DISCRETE: TensorKind
 TENSOR_KIND_MULTI_BINARY: TensorKind
 
 class EnvironmentSpec(_message.Message):
-    __slots__ = ("name", "arguments", "horizon", "inputs", "crash", "wrappers", "descriptor", "step_timeout")
+    __slots__ = ("name", "arguments", "horizon", "inputs", "crash", "wrappers", "descriptor", "step_timeout", "one_at_a_time")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
     HORIZON_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,7 @@ class EnvironmentSpec(_message.Message):
     WRAPPERS_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
     STEP_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    ONE_AT_A_TIME_FIELD_NUMBER: _ClassVar[int]
     name: str
     arguments: _common_pb2.Json
     horizon: int
@@ -51,7 +52,8 @@ class EnvironmentSpec(_message.Message):
     wrappers: _containers.RepeatedCompositeFieldContainer[WrapperSpec]
     descriptor: str
     step_timeout: float
-    def __init__(self, name: _Optional[str] = ..., arguments: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., horizon: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[InputSpec, _Mapping]]] = ..., crash: _Optional[_Union[CrashRule, _Mapping]] = ..., wrappers: _Optional[_Iterable[_Union[WrapperSpec, _Mapping]]] = ..., descriptor: _Optional[str] = ..., step_timeout: _Optional[float] = ...) -> None: ...
+    one_at_a_time: bool
+    def __init__(self, name: _Optional[str] = ..., arguments: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., horizon: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[InputSpec, _Mapping]]] = ..., crash: _Optional[_Union[CrashRule, _Mapping]] = ..., wrappers: _Optional[_Iterable[_Union[WrapperSpec, _Mapping]]] = ..., descriptor: _Optional[str] = ..., step_timeout: _Optional[float] = ..., one_at_a_time: bool = ...) -> None: ...
 
 class InputSpec(_message.Message):
     __slots__ = ("name", "range", "choices", "integer", "step", "option", "argument", "attribute", "state")

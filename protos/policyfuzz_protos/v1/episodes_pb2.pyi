@@ -38,6 +38,13 @@ class Origin(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ORIGIN_MUTANT: _ClassVar[Origin]
     ORIGIN_GENERATED: _ClassVar[Origin]
 
+class Flag(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FLAG_UNSPECIFIED: _ClassVar[Flag]
+    FLAG_UNJUDGED_END: _ClassVar[Flag]
+    FLAG_INFO_KEY_SEEN: _ClassVar[Flag]
+    FLAG_RAN_ALONE: _ClassVar[Flag]
+
 class Keep(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     KEEP_UNSPECIFIED: _ClassVar[Keep]
@@ -62,6 +69,10 @@ ORIGIN_RANDOM: Origin
 ORIGIN_PROBE: Origin
 ORIGIN_MUTANT: Origin
 ORIGIN_GENERATED: Origin
+FLAG_UNSPECIFIED: Flag
+FLAG_UNJUDGED_END: Flag
+FLAG_INFO_KEY_SEEN: Flag
+FLAG_RAN_ALONE: Flag
 KEEP_UNSPECIFIED: Keep
 KEEP_NONE: Keep
 KEEP_CRASHES: Keep
@@ -104,7 +115,7 @@ class Trajectories(_message.Message):
     def __init__(self, lengths: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., states: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., actions: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., rewards: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class Results(_message.Message):
-    __slots__ = ("outcomes", "verdicts", "steps", "returns", "final_states", "trajectory_hashes", "extras", "errors", "descriptors", "trajectories")
+    __slots__ = ("outcomes", "verdicts", "steps", "returns", "final_states", "trajectory_hashes", "extras", "errors", "descriptors", "trajectories", "flags")
     class ExtrasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +133,7 @@ class Results(_message.Message):
     ERRORS_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTORS_FIELD_NUMBER: _ClassVar[int]
     TRAJECTORIES_FIELD_NUMBER: _ClassVar[int]
+    FLAGS_FIELD_NUMBER: _ClassVar[int]
     outcomes: _common_pb2.Tensor
     verdicts: _common_pb2.Tensor
     steps: _common_pb2.Tensor
@@ -132,7 +144,8 @@ class Results(_message.Message):
     errors: _containers.RepeatedScalarFieldContainer[str]
     descriptors: _common_pb2.Tensor
     trajectories: Trajectories
-    def __init__(self, outcomes: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., verdicts: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., steps: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., returns: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., final_states: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., trajectory_hashes: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., extras: _Optional[_Mapping[str, _common_pb2.Tensor]] = ..., errors: _Optional[_Iterable[str]] = ..., descriptors: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., trajectories: _Optional[_Union[Trajectories, _Mapping]] = ...) -> None: ...
+    flags: _common_pb2.Tensor
+    def __init__(self, outcomes: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., verdicts: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., steps: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., returns: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., final_states: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., trajectory_hashes: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., extras: _Optional[_Mapping[str, _common_pb2.Tensor]] = ..., errors: _Optional[_Iterable[str]] = ..., descriptors: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., trajectories: _Optional[_Union[Trajectories, _Mapping]] = ..., flags: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class Needs(_message.Message):
     __slots__ = ("trajectories", "descriptors", "pause_step")

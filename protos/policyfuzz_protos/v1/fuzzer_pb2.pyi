@@ -66,15 +66,17 @@ class FuzzRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[FuzzRequest.Open, _Mapping]] = ..., ask: _Optional[int] = ..., judge: _Optional[_Union[_episodes_pb2.Prefixes, _Mapping]] = ..., tell: _Optional[_Union[_episodes_pb2.Results, _Mapping]] = ..., save: _Optional[_Union[FuzzRequest.Save, _Mapping]] = ..., heartbeat: _Optional[_Union[_episodes_pb2.Heartbeat, _Mapping]] = ..., more: bool = ...) -> None: ...
 
 class FuzzResponse(_message.Message):
-    __slots__ = ("proposals", "stop", "snapshot", "remarks", "more")
+    __slots__ = ("proposals", "stop", "snapshot", "remarks", "more", "cautions")
     PROPOSALS_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     REMARKS_FIELD_NUMBER: _ClassVar[int]
     MORE_FIELD_NUMBER: _ClassVar[int]
+    CAUTIONS_FIELD_NUMBER: _ClassVar[int]
     proposals: _episodes_pb2.Proposals
     stop: _common_pb2.Tensor
     snapshot: bytes
     remarks: _containers.RepeatedScalarFieldContainer[str]
     more: bool
-    def __init__(self, proposals: _Optional[_Union[_episodes_pb2.Proposals, _Mapping]] = ..., stop: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., snapshot: _Optional[bytes] = ..., remarks: _Optional[_Iterable[str]] = ..., more: bool = ...) -> None: ...
+    cautions: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, proposals: _Optional[_Union[_episodes_pb2.Proposals, _Mapping]] = ..., stop: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., snapshot: _Optional[bytes] = ..., remarks: _Optional[_Iterable[str]] = ..., more: bool = ..., cautions: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -74,7 +74,8 @@ class SimulationServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Examine(self, request, context):
-        """Tests the servers of an external simulator. Any other environment has no findings.
+        """Tests the servers of an external simulator, or with random actions whether the declarations
+        of a Gymnasium environment can take effect.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from policyfuzz_services.campaign.backends import Backends
+from policyfuzz_services.campaign.cautions import Doubts
 from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.campaign.journal import Journal
 from policyfuzz_services.campaign.testing import Tester
@@ -42,12 +43,12 @@ class _Flight:
 
 
 class _StopError(Exception):
-    def __init__(self, status: Status, reason: str, *remarks: str) -> None:
-        self.status, self.reason, self.remarks = status, reason, remarks
+    def __init__(self, status: Status, reason: str, *cautions: str) -> None:
+        self.status, self.reason, self.cautions = status, reason, cautions
 
 
 def failure(error: PolicyfuzzError) -> tuple[Status, str, str]:
-    """Returns the status, the reason and the remark of a campaign that `error` has stopped."""
+    """Returns the status, the reason and the caution of a campaign that `error` has stopped."""
     return "failed", "setup" if isinstance(error, SetupError) else "failure", str(error)
 
 
@@ -63,7 +64,7 @@ def run_campaign(
     needs = backends.fuzzer.plan(setup).needs
     if needs.trajectories == "none" and spec.keep_megabytes:
         needs = needs.replace(trajectories="crashes")
-    journal = Journal(manifest, checkpoint, backends.metrics)
+    journal = Journal(manifest, checkpoint, backends.metrics, Doubts(manifest, backends.simulation))
     with (
         closing(backends.fuzzer.open(setup, journal.snapshot)) as fuzzer,
         Crew(backends.simulation, spec.workers or backends.workers, backends.patience) as crew,
@@ -78,7 +79,7 @@ def run_campaign(
         try:
             _Loop(manifest, journal, fuzzer, crew, tester, control).run()
         except _StopError as stop:
-            return journal.commit(fuzzer.snapshot, stop.status, stop.reason, *stop.remarks)
+            return journal.commit(fuzzer.snapshot, stop.status, stop.reason, *stop.cautions)
     raise AssertionError("The loop ends only by stopping.")
 
 
@@ -125,8 +126,8 @@ class _Loop:
                 self._check_limits()
         if self._issued == self._spec.tests:
             raise _StopError("finished", "budget")
-        remark = f"{self._spec.strategy} has nothing left to try, so it ended within its budget."
-        raise _StopError("finished", "exhausted", remark)
+        caution = f"{self._spec.strategy} has nothing left to try, so it ended within its budget."
+        raise _StopError("finished", "exhausted", caution)
 
     def _ask(self) -> None:
         while len(self._flights) < self._spec.lag and self._issued != self._spec.tests:
@@ -184,13 +185,13 @@ class _Loop:
 
     def _check_limits(self) -> None:
         if self._journal.tally.counts["errors"] >= self._most_errors:
-            remark = f"It stopped after {self._spec.max_errors} errors (max_errors)."
-            raise _StopError("failed", "errors", remark)
+            caution = f"It stopped after {self._spec.max_errors} errors (max_errors)."
+            raise _StopError("failed", "errors", caution)
         if self._journal.checkpoint_is_due:
             self._control.checkpointed = self._journal.commit(self._fuzzer.snapshot).tests
             if self._journal.memory_needed > self._spec.memory_gigabytes * _GIB:
-                remark = (
+                caution = (
                     f"Its state needs more than {self._spec.memory_gigabytes:g} GiB; "
                     "resume it with a higher --memory-gigabytes."
                 )
-                raise _StopError("failed", "memory", remark)
+                raise _StopError("failed", "memory", caution)

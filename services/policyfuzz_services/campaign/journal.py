@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from policyfuzz_services.campaign.cautions import Doubts
 from policyfuzz_services.campaign.tally import Tally
 from policyfuzz_services.core import limits, state
 from policyfuzz_services.core.records import Tests
@@ -20,16 +21,19 @@ _STATE_COPIES = 5
 class Journal:
     saved = ("tally", "snapshot")
 
-    def __init__(self, manifest: Manifest, checkpoint: Checkpoint, metrics: Metrics) -> None:
+    def __init__(
+        self, manifest: Manifest, checkpoint: Checkpoint, metrics: Metrics, doubts: Doubts
+    ) -> None:
         self._spec = manifest.spec
         self._metrics = metrics
         self._base = checkpoint.summary.replace(status="running", reason="")
-        self.tally = Tally(manifest)
+        self.tally = Tally(manifest, doubts)
         self.snapshot = b""
         if checkpoint.state:
             state.restore(self, checkpoint.state)
         self.memory_needed = 0
-        self._remarks: list[str] = []
+        self._cautions: list[str] = []
+        self._information: list[str] = []
         self._unrecorded: list[Tests] = []
         self._unrecorded_bytes = 0
         self.start_clock()
@@ -52,32 +56,33 @@ class Journal:
         if self._unrecorded_bytes >= _SEGMENT_BYTES:
             self._record()
 
-    def summary(self, status: Status = "running", reason: str = "", *remarks: str) -> Summary:
+    def summary(self, status: Status = "running", reason: str = "", *cautions: str) -> Summary:
         spec, seconds = self._spec, self.seconds
         spent = (
             self.tally.counts["tests"] / spec.tests if spec.tests else seconds / (spec.time or 1)
         )
         progress = 1.0 if status == "finished" else min(spent, 1.0)
         now = self._base.replace(status=status, reason=reason, seconds=seconds, progress=progress)
-        return self.tally.summarise(now, [*self._remarks, *remarks])
+        return self.tally.summarise(now, [*self._cautions, *cautions], self._information)
 
     def commit(
         self,
         take_snapshot: Callable[[], Snapshot],
         status: Status = "running",
         reason: str = "",
-        *remarks: str,
+        *cautions: str,
     ) -> Summary:
         started = time.monotonic()
         self._record()
         snapshot = take_snapshot()
-        self._remarks = snapshot.remarks
+        self._cautions = snapshot.cautions
+        self._information = [each for each in snapshot.remarks if each not in snapshot.cautions]
         self.snapshot = snapshot.data
         # Nothing goes on from a finished campaign, and its strategy's state can be large.
         saved = b"" if status == "finished" else state.save(self)
         self.snapshot = b""
         del snapshot
-        summary = self.summary(status, reason, *remarks)
+        summary = self.summary(status, reason, *cautions)
         self._metrics.commit(Checkpoint(summary, saved))
         self.memory_needed = _STATE_COPIES * len(saved)
         now = time.monotonic()

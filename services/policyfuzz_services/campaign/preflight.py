@@ -5,45 +5,63 @@ from dataclasses import replace
 
 import numpy as np
 
+from policyfuzz_services.campaign.cautions import Doubts, evidence_in
 from policyfuzz_services.campaign.crew import Crew
+from policyfuzz_services.campaign.independence import examine_independence, same_episodes
 from policyfuzz_services.campaign.sampling import draw_cases
-from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.errors import EpisodeError, SetupError
 from policyfuzz_services.core.records import Cases, Outcome, Results
 from policyfuzz_services.core.services import Job
-from policyfuzz_services.core.spec import PolicySpec
+from policyfuzz_services.core.spec import PolicySpec, ResolvedSpec
 from policyfuzz_services.core.summary import Finding, Manifest
 
 _FEW, _ENOUGH, _THOROUGH = 4, 40, 200
+_INDEPENDENCE_BRIEF, _INDEPENDENCE_THOROUGH = 128, 1_024
 _IMPLAUSIBLE_RATE = 0.9
 _LEAST_AGREEMENT = 0.75
 
 
-def refuse_implausible(manifest: Manifest, crew: Crew) -> None:
-    """The brief form, run before each campaign. What cannot run is refused even if forced."""
+def refuse_implausible(manifest: Manifest, crew: Crew) -> Manifest:
+    """The brief form, run before each campaign. What cannot run is refused even if forced.
+
+    Returns the manifest to run, whose episodes run one at a time if they have to.
+    """
     preflight = _Preflight(manifest, crew, thorough=False)
     for finding in preflight.spaces():
         if not finding.passed:
             raise SetupError(finding.detail)
-    for finding in () if manifest.spec.force else preflight.behaviour():
-        if not finding.passed:
-            raise SetupError(f"{finding.detail} To run anyway, pass --force.")
+    if not manifest.spec.force:
+        for finding in preflight.behaviour():
+            if not finding.passed:
+                raise SetupError(f"{finding.detail} To run anyway, pass --force.")
+    elif manifest.environment.repeatable:
+        preflight.repeatability()
+    return preflight.manifest
+
+
+def settle_sharing(manifest: Manifest, crew: Crew) -> Manifest:
+    """Returns the manifest, with episodes one at a time if they have to be."""
+    preflight = _Preflight(manifest, crew, thorough=False)
+    preflight.repeatability()
+    return preflight.manifest
 
 
 def examine(manifest: Manifest, crew: Crew) -> list[Finding]:
-    findings = crew.simulation.examine(manifest.spec.env)
+    env, is_external = manifest.spec.env, manifest.environment.external
+    findings = crew.simulation.examine(env) if is_external else []
     if not all(finding.passed for finding in findings):
         return findings
     preflight = _Preflight(manifest, crew, thorough=True)
     findings += preflight.spaces()
     if all(finding.passed for finding in findings):
         findings += preflight.behaviour()
-    return findings + crew.simulation.examine(manifest.spec.env, afterwards=True)
+    return findings + crew.simulation.examine(env, afterwards=True)
 
 
 class _Preflight:
     def __init__(self, manifest: Manifest, crew: Crew, thorough: bool) -> None:
-        self._spec = spec = manifest.spec
+        self.manifest = manifest
+        spec = manifest.spec
         self._info = manifest.environment
         self._crew = crew
         self._thorough = thorough
@@ -53,6 +71,11 @@ class _Preflight:
         self._cases = draw_cases(crew.simulation, spec, count)
         self._policies = dict(zip(("agent", "validator"), spec.policies, strict=False))
         self._first: dict[str, Results] = {}
+        self._all: dict[str, Results] = {}
+
+    @property
+    def _spec(self) -> ResolvedSpec:
+        return self.manifest.spec
 
     def spaces(self) -> Iterator[Finding]:
         for role, policy in self._policies.items():
@@ -74,30 +97,50 @@ class _Preflight:
 
     def behaviour(self) -> Iterator[Finding]:
         if self._info.repeatable:
-            yield (repeats := self._repeats())
+            yield (repeats := self.repeatability())
             # Where episodes differ anyway, every coordinate would seem to have an effect.
             if repeats.passed:
                 yield from self._effects()
         elif self._thorough:
             yield self._agreement()
-        for role, policy in self._policies.items():
-            yield from self._baseline(role, policy)
+        yield from self._declarations()
+        for role in self._policies:
+            yield from self._baseline(role)
 
-    def _repeats(self) -> Finding:
-        first = self._first["agent"]
-        rows = np.flatnonzero(first.outcomes != Outcome.ERROR)[::-1]
-        # In another order, and with other neighbours.
-        rows = rows[: len(rows) // 2 + 1]
-        again = self._run(self._spec.agent, self._cases[rows])
-        differing = rows[~_same(first[rows], again)]
-        detail = "The same case gives the same episode."
-        if len(differing):
+    def repeatability(self) -> Finding:
+        """From here on episodes run one at a time, if that is what makes them repeat."""
+        spec, name = self._spec, "repeatability"
+        count = _INDEPENDENCE_THOROUGH if self._thorough else _INDEPENDENCE_BRIEF
+        if self._info.default_agent and not spec.names_code:
+            # A benchmark's episodes are independent, which leaves the policy's rounding to test.
+            count = _FEW
+        cases = draw_cases(self._crew.simulation, spec, count)
+        found = examine_independence(self._crew, self._job(spec.agent, cases))
+        if found.unrepeatable:
             detail = (
-                f"The case {self._info.show_case(self._cases, differing[0])} gave two different "
-                "episodes, so crashes would not replay; take all randomness from the seed of "
-                "reset(), and keep no state between episodes."
+                f"The case {self._info.show_case(found.unrepeatable, 0)} gave two different "
+                "episodes, even alone, so crashes would not replay; take all randomness from the "
+                "seed of reset(), that of global generators too, and keep no state between "
+                "episodes."
             )
-        return Finding(name="repeatability", passed=not len(differing), detail=detail)
+            return Finding(name=name, passed=False, detail=detail)
+        detail = "The same case gives the same episode."
+        if found.shares_state:
+            detail = (
+                "Episodes in one process share state, such as a global generator or a simulator, "
+                "so they run one at a time; then the same case gives the same episode."
+            )
+            alone = spec.replace(env=spec.env.replace(one_at_a_time=True))
+            self.manifest = self.manifest.replace(spec=alone)
+            self._first = {r: self._run(p, self._cases[:_FEW]) for r, p in self._policies.items()}
+        return Finding(name=name, passed=True, detail=detail)
+
+    def _declarations(self) -> list[Finding]:
+        doubts = Doubts(self.manifest, self._crew.simulation)
+        findings = doubts.findings(evidence_in(self._first["agent"]))
+        if self._thorough or not all(finding.passed for finding in findings):
+            findings = doubts.findings(evidence_in(self._on_all_cases("agent")))
+        return findings
 
     def _agreement(self) -> Finding:
         first = self._first["agent"]
@@ -105,7 +148,7 @@ class _Preflight:
         alike = int(((first.outcomes == again.outcomes) & (again.outcomes != Outcome.ERROR)).sum())
         detail = (
             f"{alike} of {len(first)} cases ended alike when run again, and "
-            f"{_same(first, again).sum()} gave the very same episode"
+            f"{same_episodes(first, again).sum()} gave the very same episode"
         )
         passed = alike >= _LEAST_AGREEMENT * len(first)
         advice = "." if passed else ", so few crashes would recur; see the environment's docs."
@@ -144,14 +187,16 @@ class _Preflight:
             moved = [np.where(np.arange(space.dim) == i, farthest, cases.inputs) for i in group]
             variants = Cases.concatenate([replace(cases, inputs=inputs) for inputs in moved])
             after = self._run(self._spec.agent, variants)
-            same = _same(Results.concatenate([results] * len(group)), after).reshape(len(group), -1)
+            same = same_episodes(Results.concatenate([results] * len(group)), after).reshape(
+                len(group), -1
+            )
             idle += [index for index, row in zip(group, same, strict=True) if row.all()]
         return idle
 
-    def _baseline(self, role: str, policy: PolicySpec) -> Iterator[Finding]:
+    def _baseline(self, role: str) -> Iterator[Finding]:
         results = self._first[role]
         if self._thorough or results.passed.sum() < 2:
-            results = self._run(policy, self._cases)
+            results = self._on_all_cases(role)
         if self._thorough and any(results.errors):
             yield self._errors(role, results)
         failures, complete = int(results.crashed.sum()), int(results.complete.sum())
@@ -163,14 +208,22 @@ class _Preflight:
             detail = f"{detail[:-1]}, so its set-up or the simulator is probably wrong."
         elif not passed:
             detail = (
-                f"{detail[:-1]}, so it is probably missing its normalisation statistics "
-                "(vecnormalize.pkl; name them with --statistics, or use its RL Zoo folder) or a "
-                "wrapper from training, or the crash rule is wrong."
+                f"{detail[:-1]}, which leaves nothing to search for. Either it is that weak on "
+                "these inputs, or the crash rule, the arguments or the wrappers are not the ones "
+                "that it was trained for."
             )
         yield Finding(name=f"{role} baseline", passed=passed, detail=detail)
 
+    def _on_all_cases(self, role: str) -> Results:
+        if role not in self._all:
+            self._all[role] = self._run(self._policies[role], self._cases)
+        return self._all[role]
+
     def _run(self, policy: PolicySpec, cases: Cases) -> Results:
-        return self._crew.run(Job(env=self._spec.env.seen_by(policy), policy=policy, cases=cases))
+        return self._crew.run(self._job(policy, cases))
+
+    def _job(self, policy: PolicySpec, cases: Cases) -> Job:
+        return Job(env=self._spec.env.seen_by(policy), policy=policy, cases=cases)
 
     def _errors(self, role: str, results: Results) -> Finding:
         detail = self._first_error(results)
@@ -181,11 +234,3 @@ class _Preflight:
         case = self._info.show_case(self._cases, row)
         share = f"{sum(map(bool, results.errors))} of {len(results)}"
         return f"{share} cases ended in an error, first {case}. {results.errors[row]}"
-
-
-def _same(first: Results, second: Results) -> Array:
-    return np.asarray(
-        (first.trajectory_hashes == second.trajectory_hashes)
-        & (first.returns == second.returns)
-        & (first.outcomes == second.outcomes)
-    )

@@ -1,12 +1,15 @@
 """Random cases for measuring a policy, outside any strategy."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
 from policyfuzz_services.campaign.crew import Crew
+from policyfuzz_services.core.hashing import HashSet
 from policyfuzz_services.core.records import Cases, Results
 from policyfuzz_services.core.services import Job, Simulation
+from policyfuzz_services.core.spaces import InputSpace
 from policyfuzz_services.core.spec import CampaignSettings, PolicySpec
 
 # Apart from the streams that a strategy takes from the same seed.
@@ -23,10 +26,43 @@ def draw_cases(simulation: Simulation, spec: CampaignSettings, count: int, block
     )
 
 
+def distinct_cases(
+    simulation: Simulation, spec: CampaignSettings, count: int, first_block: int = 1
+) -> Iterator[Cases]:
+    """Yields `count` random cases, none twice; fewer if the environment has no more.
+
+    By default they are other than those of the preflight.
+    """
+    seen, size = HashSet(), min(_BLOCK, count)
+    for block in itertools.count(first_block):
+        drawn = draw_cases(simulation, spec, size, block)
+        new = drawn[seen.add(drawn.hashes())][:count]
+        if len(new):
+            yield new
+        count -= len(new)
+        if not count or (size == _BLOCK and not len(new)):
+            return
+        size = min(_BLOCK, count) if len(new) == size else _BLOCK
+
+
 def random_results(
     crew: Crew, spec: CampaignSettings, policy: PolicySpec, count: int
 ) -> Iterator[tuple[Cases, Results]]:
-    """Runs the policy on `count` random cases, other than those of the preflight."""
-    for start in range(0, count, _BLOCK):
-        cases = draw_cases(crew.simulation, spec, min(_BLOCK, count - start), 1 + start // _BLOCK)
+    for cases in distinct_cases(crew.simulation, spec, count):
         yield cases, crew.run(Job(env=spec.env.seen_by(policy), policy=policy, cases=cases))
+
+
+def sample_cautions(spec: CampaignSettings, space: InputSpace, asked: int, drawn: int) -> list[str]:
+    """What a rate on distinct random cases leaves out."""
+    cautions = []
+    if drawn < asked:
+        cautions.append(
+            f"There {'is' if drawn == 1 else 'are'} only {drawn:,} different "
+            f"case{'s' * (drawn != 1)}, and none is counted twice."
+        )
+    if not spec.vary_env_seed and space.coordinates[0].kind != "seed":
+        cautions.append(
+            f"Every case has the environment seed {spec.env_seed}, so this holds for that seed "
+            "alone; --env-seed vary draws a new one for each."
+        )
+    return cautions

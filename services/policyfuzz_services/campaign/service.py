@@ -59,11 +59,11 @@ class LocalCampaigns:
         return self._patiently(self._metrics.put_policy, bundle)
 
     def check(self, spec: CampaignSpec) -> list[Finding]:
-        return self._patiently(lambda: self._preflight(spec, preflight.examine))[1]
+        return self._patiently(lambda: self._preflight(spec, preflight.examine))
 
     def submit(self, spec: CampaignSpec, campaign: str | None = None) -> Summary:
         self._refuse_crowding()
-        manifest, _ = self._patiently(self._preflight, spec, preflight.refuse_implausible)
+        manifest = self._patiently(self._preflight, spec, preflight.refuse_implausible)
         strategy = manifest.spec.strategy
         name = campaign or new_name(spec.env.name, strategy)
         summary = Summary(id=name, status="queued", env=spec.env.name, strategy=strategy)
@@ -128,12 +128,10 @@ class LocalCampaigns:
         if self.count("queued") >= MOST_WAITING:
             raise LimitError(f"{MOST_WAITING} campaigns are waiting already; try again later.")
 
-    def _preflight(
-        self, spec: CampaignSpec, examine: Callable[[Manifest, Crew], T]
-    ) -> tuple[Manifest, T]:
+    def _preflight(self, spec: CampaignSpec, examine: Callable[[Manifest, Crew], T]) -> T:
         manifest = resolve(spec, self._backends)
         with Crew(self._backends.simulation, spec.workers or self._backends.workers) as crew:
-            return manifest, examine(manifest, crew)
+            return examine(manifest, crew)
 
     def _resume(self, campaign: str, resources: Resources) -> Summary:
         with self._lock:
@@ -223,9 +221,10 @@ class LocalCampaigns:
         spec = manifest.spec.replace(**resources.model_dump(exclude_none=True))
         return run_campaign(manifest.replace(spec=spec), checkpoint, self._backends, run)
 
-    def _end(self, latest: Summary, status: Status, reason: str, *remarks: str) -> Summary:
+    def _end(self, latest: Summary, status: Status, reason: str, *cautions: str) -> Summary:
         """Gives the last checkpoint a final status, as far as the store allows."""
-        ending: dict[str, Any] = {"status": status, "reason": reason, "remarks": list(remarks)}
+        ending: dict[str, Any] = {"status": status, "reason": reason}
+        ending |= {"remarks": list(cautions), "cautions": list(cautions)}
         try:
             _, checkpoint = self._metrics.reopen(latest.id)
             if checkpoint.summary.status == "finished":

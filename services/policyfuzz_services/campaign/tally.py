@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from policyfuzz_services.campaign.cautions import Doubts, evidence_in, information_from
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.hashing import HashSet
 from policyfuzz_services.core.records import Cases, Outcome, Phase, Results, Tests, Verdict
@@ -14,7 +15,8 @@ from policyfuzz_services.core.summary import Manifest, Summary
 class Tally:
     saved = ("counts", "_digest", "_cases", "_trajectories", "_kept_bytes", "_searched", "_error")
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, doubts: Doubts) -> None:
+        self._doubts = doubts
         self._manifest = manifest
         self.counts = {"tests": 0, "errors": 0}
         self._digest = b""
@@ -30,7 +32,7 @@ class Tally:
         broken = np.flatnonzero([bool(error) for error in results.errors])
         added = {
             "tests": len(tests),
-            "crashes": results.crashed.sum(),
+            **evidence_in(results),
             "valid": (results.verdicts == Verdict.VALID).sum(),
             "unconfirmed": (results.verdicts == Verdict.UNCONFIRMED).sum(),
             "stopped": (results.outcomes == Outcome.STOPPED).sum(),
@@ -50,25 +52,40 @@ class Tally:
             self._error = f"Test {cases.ids[row]} ({case}) ended in an error. {results.errors[row]}"
         return replace(tests, results=self._for_storage(results))
 
-    def summarise(self, summary: Summary, remarks: list[str]) -> Summary:
+    def summarise(self, summary: Summary, cautions: list[str], remarks: list[str]) -> Summary:
+        """`cautions` and `remarks` come after its own; the remarks are mere information."""
+        spec, counts = self._manifest.spec, self.counts
         own = [self._error] if self._error else []
-        spec = self._manifest.spec
-        if summary.status == "finished" and self.counts["tests"] and not self._searched:
+        if summary.status == "finished" and counts["tests"] and not self._searched:
             own.append(
                 f"The campaign ended before {spec.strategy} left its initial phase "
                 f"(initial_size {spec.initial_size}), so no test was guided by it."
             )
-        if self._kept_bytes > spec.keep_megabytes * limits.MIB:
+        if unconfirmed := counts.get("unconfirmed"):
             own.append(
+                f"The validator does not succeed on {unconfirmed:,} of the agent's "
+                f"{counts['crashes']:,} crashes. Those are not counted, and --fail-on-crash lets "
+                "them pass; --fail-on-any-crash does not."
+            )
+        if summary.reason == "exhausted" and not spec.vary_env_seed:
+            own.append(
+                f"Every test had the environment seed {spec.env_seed}, and others may give other "
+                "episodes; to try them, pass --env-seed vary."
+            )
+        information = information_from(counts)
+        if self._kept_bytes > spec.keep_megabytes * limits.MIB:
+            information.append(
                 f"Later crashes were stored without their actions, since those had reached "
                 f"{spec.keep_megabytes:g} MiB (keep_megabytes); they replay from their cases."
             )
+        cautions = own + self._doubts.cautions(counts) * bool(counts["tests"]) + cautions
         return summary.replace(
-            **self.counts,
+            **{name: count for name, count in counts.items() if name in Summary.model_fields},
             unique_crashes=len(self._cases),
             distinct_crashes=len(self._trajectories),
             digest=self._digest.hex(),
-            remarks=own + remarks,
+            remarks=cautions + information + remarks,
+            cautions=cautions,
         )
 
     def _for_storage(self, results: Results) -> Results:

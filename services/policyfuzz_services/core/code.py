@@ -21,17 +21,29 @@ class CodeAccess:
 
     trusted: bool = False
     live: dict[str, Any] = field(default_factory=dict)
+    on_server: bool = False
+    named: tuple[str, ...] = ()
+    """Code that the user has named just now, which may run even if the rest may not."""
+    loaded: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
+    """What `load` has returned in this process."""
 
     def require_trust(self, name: str) -> None:
-        if not self.trusted:
+        if self.on_server:
             raise SetupError(
-                f"{name!r} names Python code. A server never runs that; for a campaign directory "
-                "that you trust, pass --trust-code."
+                f"{name!r} names Python code, which a server never runs; run this without --server."
+            )
+        if not (self.trusted or name in self.named):
+            raise SetupError(
+                f"{name!r} names Python code; if you trust the campaign, pass --trust-code."
             )
 
     def load(self, name: str) -> Any:
         """Returns the object named by `module:name`, `path/file.py:name` or `live:key`."""
-        if name.startswith(LIVE):
+        self.loaded[name] = self._find(name)
+        return self.loaded[name]
+
+    def _find(self, name: str) -> Any:
+        if name.startswith(LIVE) and not self.on_server:
             if name not in self.live:
                 raise SetupError(
                     f"The campaign used a live Python object as its {name.removeprefix(LIVE)}, "
@@ -44,7 +56,7 @@ class CodeAccess:
             raise SetupError(f"{name!r} should name Python code as module:name.")
         try:
             return functools.reduce(getattr, attribute.split("."), import_module(module))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise SetupError(f"Cannot load {name!r}: {describe(error)}.") from error
 
 

@@ -1,7 +1,7 @@
 """What an environment is to the rest of policyfuzz."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, JsonValue
 
 from policyfuzz_services.core.batches import Array, Arrays, Batch
-from policyfuzz_services.core.errors import EpisodeError, SetupError
+from policyfuzz_services.core.errors import CannotDrawError, EpisodeError
 from policyfuzz_services.core.model import Model
 from policyfuzz_services.core.records import Cases, Needs, Outcome, Results, Trajectories
 from policyfuzz_services.core.spaces import InputSpace, Spaces
@@ -76,6 +76,7 @@ class EnvironmentInfo(Model):
             errors=messages,
             descriptors=np.zeros((count, self.descriptor_size)) if needs.descriptors else None,
             trajectories=None if needs.trajectories == "none" else none_kept,
+            flags=np.zeros(count, dtype=np.uint8),
         )
 
 
@@ -100,6 +101,15 @@ class World:
     route: Array
 
 
+@dataclass(frozen=True)
+class Footage:
+    """Pictures of an episode, taken as they are asked for. Close `pictures` after use."""
+
+    frames_per_second: float
+    steps: Sequence[int]
+    pictures: Generator[Array, None, None]
+
+
 class Episodes(ABC):
     """Episodes that run side by side and never affect each other. For one thread."""
 
@@ -118,6 +128,10 @@ class Episodes(ABC):
         """Returns a float64 column, over all the episodes, for each name in the info's `extras`."""
         return {}
 
+    def flags(self) -> Array | None:
+        """Returns a uint8 column of `Flag`, over all the episodes; None if none has any."""
+        return None
+
     def stop_watching(self) -> None:  # noqa: B027 (optional)
         """Comes before the policy is closed, which may then remove things from the worlds."""
 
@@ -129,6 +143,8 @@ class Environment(ABC):
     """Turns cases into episodes. It keeps no state between calls, and threads may share it."""
 
     info: EnvironmentInfo
+    code: Sequence[object] = ()
+    """The user's classes and functions that its episodes run, whose shared state is watched."""
 
     @abstractmethod
     def start(self, cases: Cases) -> Episodes:
@@ -144,12 +160,21 @@ class Environment(ABC):
         return np.hstack([sums / trajectories.lengths[:, None], final])
 
     def examine(self, afterwards: bool) -> list["Finding"]:
-        """Tests an external simulator, before or after policies have run on it."""
+        """Tests the declarations, or an external simulator before or after policies ran on it."""
         return []
 
     def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
         """Yields an RGB picture of one case after the reset and after each action."""
-        raise SetupError("This environment cannot draw its episodes.")
+        raise CannotDrawError("This environment cannot draw its episodes.")
+
+    def pictures(
+        self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]
+    ) -> Iterator[Array]:
+        """Yields the pictures of `film` after these numbers of steps, which increase."""
+        wanted = set(steps)
+        for step, picture in enumerate(self.film(inputs, env_seed, actions)):
+            if step in wanted:
+                yield picture
 
     @property
     def frames_per_second(self) -> float:

@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing
 import numpy as np
 import xxhash
 
-from policyfuzz_services.core.batches import Array, Arrays
-from policyfuzz_services.core.environment import Environment, Step
+from policyfuzz_services.core.batches import Array
+from policyfuzz_services.core.environment import Environment, Episodes, Step
 from policyfuzz_services.core.errors import EpisodeError, SetupError
 from policyfuzz_services.core.hashing import mix
 from policyfuzz_services.core.records import (
@@ -59,7 +59,7 @@ def run_episodes(environment: Environment, agent: Agent, job: Job) -> Task[Resul
             step = episodes.step(rows, actions)
             recorder.add(rows, actions, step)
             yield None
-        return _results(environment, job.needs, recorder.finish(), outcomes, episodes.extras())
+        return _results(environment, job.needs, recorder.finish(), outcomes, episodes)
 
 
 class _Recorder:
@@ -101,7 +101,7 @@ class _Recorder:
 
 
 def _results(
-    environment: Environment, needs: Needs, paths: Trajectories, outcomes: Array, extras: Arrays
+    environment: Environment, needs: Needs, paths: Trajectories, outcomes: Array, episodes: Episodes
 ) -> Results:
     returns = np.add.reduceat(paths.rewards, paths.starts)
     if not np.isfinite(returns).all():
@@ -113,6 +113,7 @@ def _results(
         xxhash.xxh3_64_intdigest(paths.states[span].tobytes() + paths.actions[span].tobytes())
         for span in paths.spans()
     ]
+    flags = episodes.flags()
     kept = {"none": None, "all": paths}
     return Results(
         outcomes=outcomes,
@@ -121,7 +122,8 @@ def _results(
         returns=returns,
         final_states=paths.states[paths.starts + paths.lengths - 1],
         trajectory_hashes=np.array(hashes, dtype=np.uint64),
-        extras=extras,
+        extras=episodes.extras(),
+        flags=np.zeros(len(outcomes), dtype=np.uint8) if flags is None else flags,
         errors=[""] * len(outcomes),
         descriptors=environment.describe_behaviour(paths) if needs.descriptors else None,
         trajectories=kept[needs.trajectories]

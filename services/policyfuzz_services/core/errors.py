@@ -33,6 +33,10 @@ class NewerFormatError(SetupError):
     """A later release wrote the file."""
 
 
+class CannotDrawError(SetupError):
+    """The environment gives no pictures."""
+
+
 class InfrastructureError(PolicyfuzzError):
     """A service, a process or the disk failed. It says nothing about the agent."""
 
@@ -55,6 +59,10 @@ class EpisodeError(InfrastructureError):
 
 class HangError(EpisodeError):
     """An environment or a policy stopped answering while episodes were running."""
+
+
+class RestartError(EpisodeError):
+    """An environment has learnt how it must be called, and its episodes should start again."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ BATCH_SIZE = 65_536
 BATCH_BYTES = 32 * MIB  # a batch's inputs, one step's observations, or one episode's trajectory
 LAG = 64
 WORKERS = 1_024
+SPARE_WORKERS = 64  # beside the rollouts: one for each session of reset and step, or description
 STATE_SIZE = 512  # a longer observation is recorded in pooled form
 MESSAGE_BYTES = 64 * MIB
 CHUNK_BYTES = MIB

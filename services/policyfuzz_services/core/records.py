@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 from functools import cached_property
 from typing import Literal
 
@@ -33,6 +33,12 @@ class Verdict(IntEnum):
     VALID = 1
     UNCONFIRMED = 2
     UNCHECKED = 3
+
+
+class Flag(IntFlag):
+    UNJUDGED_END = 1
+    INFO_KEY_SEEN = 2
+    RAN_ALONE = 4
 
 
 class Phase(IntEnum):
@@ -135,6 +141,16 @@ class Results(Batch):
     errors: list[str]
     descriptors: Array | None = None
     trajectories: Trajectories | None = None
+    flags: Array | None = None
+
+    def has(self, flag: Flag) -> Array:
+        """Marks the episodes with that flag."""
+        if self.flags is None:
+            return np.zeros(len(self), dtype=bool)
+        return np.asarray(self.flags & np.uint8(flag) != 0)
+
+    def flagged(self, flag: Flag) -> Self:
+        return self if self.flags is None else replace(self, flags=self.flags | np.uint8(flag))
 
     @property
     def crashed(self) -> Array:

@@ -5,14 +5,14 @@ Each has two implementations that behave alike and raise the same errors: the lo
 unless they say so.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from pydantic import JsonValue
 
 from policyfuzz_services.core.batches import Array, Arrays, Batch
-from policyfuzz_services.core.environment import EnvironmentInfo, Episodes, World
+from policyfuzz_services.core.environment import EnvironmentInfo, Episodes, Footage, World
 from policyfuzz_services.core.model import Model
 from policyfuzz_services.core.records import (
     Cases,
@@ -45,6 +45,10 @@ class Job:
     needs: Needs = field(default_factory=Needs)
     rerun: int = 0
 
+    def in_parts(self, size: int) -> list["Job"]:
+        starts = range(0, len(self.cases), size)
+        return [replace(self, cases=self.cases[start : start + size]) for start in starts]
+
 
 class Simulation(Protocol):
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo: ...
@@ -57,6 +61,20 @@ class Simulation(Protocol):
 
     def rollout(self, job: Job) -> Task[Results]:
         """A case on which the environment or the policy keeps breaking ends as `ERROR`."""
+
+
+class Camera(Protocol):
+    def film(
+        self,
+        env: EnvironmentSpec,
+        case: Cases,
+        actions: Array,
+        steps: Callable[[float], Sequence[int]],
+    ) -> Footage:
+        """`steps` chooses the pictures, given the steps in a second; it must choose at least one.
+
+        It raises a `PolicyfuzzError` if the environment cannot be drawn here.
+        """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +125,8 @@ class Plan(Model):
 class Snapshot:
     data: bytes
     remarks: list[str]
+    cautions: list[str] = field(default_factory=list)
+    """Those of the remarks that are no mere information."""
 
 
 class FuzzerSession(Protocol):

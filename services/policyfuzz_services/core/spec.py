@@ -93,6 +93,7 @@ class EnvironmentSpec(Model):
     wrappers: list[WrapperSpec] = Field(default_factory=list)
     descriptor: str | None = None
     step_timeout: Seconds = 60.0
+    one_at_a_time: bool = omitted_unless_set(False)
 
     @model_validator(mode="before")
     @classmethod

@@ -3,18 +3,19 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import Field
-
 from policyfuzz_services.core.environment import EnvironmentInfo
-from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.model import Model, Remarked
 from policyfuzz_services.core.spec import ResolvedSpec
 
 FORMAT = 1
 
+# The findings that a campaign's own episodes can refute.
+CRASH_RULE, INFO_KEY = "crash rule", "info key"
+
 Status = Literal["queued", "running", "finished", "interrupted", "failed"]
 
 
-class Summary(Model):
+class Summary(Remarked):
     """A campaign's totals."""
 
     id: str
@@ -34,8 +35,6 @@ class Summary(Model):
     seconds: float = 0.0
     progress: float = 0.0
     digest: str = ""
-    remarks: list[str] = Field(default_factory=list)
-    cautions: list[str] = Field(default_factory=list)
 
     @property
     def active(self) -> bool:

@@ -87,7 +87,8 @@ class LocalSession:
 
     def snapshot(self) -> Snapshot:
         with self._lock:
-            return Snapshot(state.save(self), self.strategy.remarks())
+            cautions = self.strategy.cautions()
+            return Snapshot(state.save(self), self.strategy.remarks() + cautions, cautions)
 
     def close(self) -> None:
         pass

@@ -87,7 +87,11 @@ class Strategy(ABC, Generic[SettingsT]):
         return np.zeros(len(prefixes), dtype=bool)
 
     def remarks(self) -> list[str]:
-        """Sentences for the user, as things stand."""
+        """Information for the user, as things stand."""
+        return []
+
+    def cautions(self) -> list[str]:
+        """Sentences that say why the search may be weaker than the user expects."""
         return []
 
     def survived(self, results: Results) -> Array:

@@ -92,7 +92,7 @@ def _answer(session: FuzzerSession, parts: list[pb.FuzzRequest]) -> Iterator[dic
             session.tell(Results.concatenate([unpack(Results, part.tell) for part in parts]))
         case "save":
             snapshot = session.snapshot()
-            yield {"remarks": snapshot.remarks}
+            yield {"remarks": snapshot.remarks, "cautions": snapshot.cautions}
             yield from ({"snapshot": chunk} for chunk in chunks(snapshot.data))
         case _:
             raise SetupError("A request after the first should set ask, judge, tell or save.")
@@ -139,7 +139,8 @@ class _RemoteSession:
     def snapshot(self) -> Snapshot:
         responses = self._exchange([{"save": {}}])
         remarks = [remark for part in responses for remark in part.remarks]
-        return Snapshot(b"".join(part.snapshot for part in responses), remarks)
+        cautions = [caution for part in responses for caution in part.cautions]
+        return Snapshot(b"".join(part.snapshot for part in responses), remarks, cautions)
 
     def close(self) -> None:
         self._stream.close()

@@ -3,11 +3,9 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
-
 from policyfuzz_services.core.documents import read_document
 from policyfuzz_services.core.files import PARTIAL, write_atomically
-from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.model import Model, Remarked
 
 FORMAT = 1
 FOLDER = "monitors"
@@ -53,7 +51,7 @@ class Baseline(Model):
     episodes: Warnings
 
 
-class Evaluation(Model):
+class Evaluation(Remarked):
     format: int = FORMAT
     name: str
     file: str
@@ -69,7 +67,6 @@ class Evaluation(Model):
     episodes: Warnings | None
     baseline: Baseline | None
     windows: Windows | None
-    remarks: list[str] = Field(default_factory=list)
 
     def store(self, folder: Path) -> None:
         file = folder / FOLDER / f"{self.name}.json"

@@ -36,7 +36,7 @@ def findings(evaluation: Evaluation) -> Iterator[str]:
     if baseline := evaluation.baseline:
         record = _record(baseline.episodes.overall, evaluation.lead)
         yield f"The best plain threshold, {baseline.rule}, {record}."
-    yield from evaluation.remarks
+    yield from evaluation.remark_lines()
 
 
 def matrices(evaluations: Sequence[Evaluation]) -> Iterator[Table]:

@@ -1,54 +1,106 @@
-"""Pins a failure in a batch on the cases that cause it."""
+"""Says whose code raised an exception, and pins a failure in a batch on the cases that cause it."""
 
 import logging
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
+import numpy as np
+
+import policyfuzz_services
 from policyfuzz_services.core.environment import EnvironmentInfo
-from policyfuzz_services.core.errors import EpisodeError, HangError, PolicyfuzzError, describe
-from policyfuzz_services.core.records import Results
+from policyfuzz_services.core.errors import EpisodeError, PolicyfuzzError, describe
+from policyfuzz_services.core.records import Flag, Results
 from policyfuzz_services.core.services import Job
 from policyfuzz_services.core.tasks import Task
 
+_MOST_PARTS = 64
+# Each error costs two new processes, and a rollout with this many is broken anyway.
+_MOST_FRESH_ERRORS = 8
 _log = logging.getLogger(__name__)
 
 
 @contextmanager
-def blamed_on_environment() -> Iterator[None]:
+def blamed_on_environment(subject: str = "The environment") -> Iterator[None]:
+    """`subject` is blamed only for an exception that has passed through code of its own."""
     try:
         yield
     except PolicyfuzzError:
         raise
-    except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        raise EpisodeError(
-            f"The environment raised {describe(error)} "
-            f"({Path(frame.filename).name}, line {frame.lineno})."
-        ) from error
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        foreign = [frame for frame in frames if _is_foreign(Path(frame.filename))]
+        frame = (foreign or frames)[-1]
+        fact = f"raised {describe(error)} ({Path(frame.filename).name}, line {frame.lineno})"
+        if foreign:
+            raise EpisodeError(f"{subject} {fact}.") from error
+        raise EpisodeError(f"policyfuzz itself {fact}; --verbose shows where.") from error
+
+
+def _is_foreign(file: Path) -> bool:
+    own = (Path(module.__file__ or "").parent for module in (policyfuzz_services, np))
+    is_standard = file.is_relative_to(sysconfig.get_path("stdlib")) or "<frozen" in file.name
+    is_installed = "site-packages" in file.parts
+    return not any(map(file.is_relative_to, own)) and (is_installed or not is_standard)
 
 
 def isolating_failures(
     attempt: Callable[[Job], Task[Results]], job: Job, info: EnvironmentInfo, failed: bool = False
 ) -> Task[Results]:
-    """Runs a job, and splits it on failure. A case that fails again, alone, ends as `ERROR`.
+    """Runs a job, and halves it on failure. A case that fails again, alone, ends as `ERROR`.
 
     Args:
         failed: Whether these cases were part of an attempt that has already failed.
     """
-    count = len(job.cases)
     try:
         return (yield from attempt(job))
     except EpisodeError as error:
-        _log.debug("An attempt at %d cases failed", count, exc_info=error)
-        if failed and count == 1:
+        _log.debug("An attempt at %d cases failed", len(job.cases), exc_info=error)
+        if failed and len(job.cases) == 1:
             return info.error_results([str(error)], job.needs)
-        # Each hang costs a whole timeout, so halving would be the slow way to find one.
-        size = 1 if isinstance(error, HangError) else (count + 1) // 2
     parts = []
-    for start in range(0, count, size):
-        part = replace(job, cases=job.cases[start : start + size])
+    for part in _split(job, 2):
         parts.append((yield from isolating_failures(attempt, part, info, failed=True)))
     return Results.concatenate(parts)
+
+
+class Attempts(Protocol):
+    """A worker whose process is replaced after each failure."""
+
+    @property
+    def is_fresh(self) -> bool: ...
+
+    def run(self, job: Job, isolate: bool) -> Task[Results]: ...
+
+
+def isolating_in_fresh_workers(worker: Attempts, job: Job, info: EnvironmentInfo) -> Task[Results]:
+    """Runs a job. A case ends as `ERROR` if it fails again as the first of a new process.
+
+    What earlier episodes have leaked or damaged is thus never blamed on a sound case.
+    """
+    waiting, done = [job], []
+    failures = errors = 0
+    while waiting:
+        part, is_fresh = waiting.pop(), worker.is_fresh
+        try:
+            done.append((yield from worker.run(part, isolate=errors >= _MOST_FRESH_ERRORS)))
+        except EpisodeError as error:
+            if failures and is_fresh and len(part.cases) == 1:
+                done.append(info.error_results([str(error)], job.needs))
+                errors += 1
+            else:
+                # Not in halves, since each failure costs a process, and each hang a timeout.
+                waiting += reversed(_split(part, _MOST_PARTS))
+            failures += 1
+    results = Results.concatenate(done)
+    if failures == 1 and not errors and len(done) > 1:
+        # They failed side by side, and never alone.
+        return results.flagged(Flag.RAN_ALONE)
+    return results
+
+
+def _split(job: Job, parts: int) -> list[Job]:
+    return job.in_parts(-(-len(job.cases) // parts))

@@ -4,6 +4,7 @@ import pickle
 import queue
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import IO, Any
 
 import cloudpickle
@@ -31,6 +32,10 @@ class Pipes:
             self._inbox.put(CLOSED)
             raise EOFError
         return message
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._outgoing.close()
 
     def _read(self, incoming: IO[bytes], on_close: Callable[[], None]) -> None:
         try:

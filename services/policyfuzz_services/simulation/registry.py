@@ -15,6 +15,10 @@ _BUILT_IN = {
 }
 
 
+def is_built_in(name: str) -> bool:
+    return name in _BUILT_IN
+
+
 def make_environment(spec: EnvironmentSpec, code: CodeAccess) -> Environment:
     entry = find(spec.name, _GROUP, _BUILT_IN)
     try:
@@ -28,7 +32,7 @@ def make_environment(spec: EnvironmentSpec, code: CodeAccess) -> Environment:
             environment = GymnasiumEnvironment(spec, code, other_names=others)
     except PolicyfuzzError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise SetupError(
             f"Cannot make the environment {spec.name!r}: {describe(error)}."
         ) from error

@@ -1,7 +1,8 @@
 """The simulation service, in the caller's process."""
 
 import functools
-from dataclasses import replace
+import weakref
+from contextlib import closing, suppress
 
 import numpy as np
 
@@ -10,8 +11,8 @@ from policyfuzz_services.core.batches import Array, Arrays
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.environment import Environment, EnvironmentInfo, Episodes, Step
 from policyfuzz_services.core.episode_loop import run_episodes
-from policyfuzz_services.core.errors import LimitError, SetupError
-from policyfuzz_services.core.records import Cases, Outcome, Results
+from policyfuzz_services.core.errors import LimitError, RestartError, SetupError
+from policyfuzz_services.core.records import Cases, Flag, Outcome, Results
 from policyfuzz_services.core.services import Agent, Job
 from policyfuzz_services.core.spaces import check_rows
 from policyfuzz_services.core.spec import EnvironmentSpec
@@ -20,18 +21,21 @@ from policyfuzz_services.core.tasks import Task
 from policyfuzz_services.simulation.external import in_turns
 from policyfuzz_services.simulation.failures import blamed_on_environment, isolating_failures
 from policyfuzz_services.simulation.registry import make_environment
+from policyfuzz_services.simulation.shared_state import UserCode
 
 
 class LocalSimulation:
     def __init__(self, agent: Agent, code: CodeAccess) -> None:
         self._agent = agent
+        self._code = code
+        self._sharing = weakref.WeakSet[Environment]()
         self._external: dict[str, Environment] = {}
         self._by_json = functools.lru_cache(maxsize=16)(
             lambda text: make_environment(EnvironmentSpec.model_validate_json(text), code)
         )
 
     def environment(self, env: EnvironmentSpec) -> Environment:
-        environment = self._by_json(env.model_dump_json())
+        environment = self._by_json(env.replace(one_at_a_time=False).model_dump_json())
         if environment.info.external:
             self._external[env.name] = environment
         return environment
@@ -44,13 +48,13 @@ class LocalSimulation:
 
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
         environment = self.environment(env)
-        _check_count(count, environment.info)
+        check_count(count, environment.info)
         return environment.sample(count, np.random.default_rng(seed))
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
         environment = self.environment(env)
         _check_cases(cases, environment.info)
-        if len(cases) > (most := _capacity(environment.info)):
+        if len(cases) > (most := 1 if env.one_at_a_time else _capacity(environment.info)):
             raise LimitError(f"At most {most} episodes of {env.name!r} can run side by side.")
         with blamed_on_environment():
             episodes = environment.start(cases)
@@ -60,27 +64,70 @@ class LocalSimulation:
                 episodes.close()
                 raise
 
-    def rollout(self, job: Job) -> Task[Results]:
+    def rollout(self, job: Job, isolate: bool = True) -> Task[Results]:
+        """Without `isolate` an `EpisodeError` is raised, for a caller that retries elsewhere."""
         environment = self.environment(job.env)
-        _check_cases(job.cases, environment.info)
-        run = functools.partial(self._run, environment)
-        return (yield from in_turns(run, job) if environment.info.external else run(job))
+        info = environment.info
+        _check_cases(job.cases, info)
+
+        def run(whole: Job) -> Task[Results]:
+            attempt = functools.partial(self._attempt, environment)
+            parts = []
+            for part in whole.in_parts(_capacity(info)):
+                task = isolating_failures(attempt, part, info) if isolate else attempt(part)
+                parts.append((yield from task))
+            return Results.concatenate(parts)
+
+        return (yield from in_turns(run, job) if info.external else run(job))
 
     def close(self) -> None:
         while self._external:
             self._external.popitem()[1].close()
 
-    def _run(self, environment: Environment, job: Job) -> Task[Results]:
-        def attempt(part: Job) -> Task[Results]:
-            with blamed_on_environment():
-                return (yield from run_episodes(environment, self._agent, part))
-
-        size = _capacity(environment.info)
+    def _attempt(self, environment: Environment, job: Job) -> Task[Results]:
+        """Runs the episodes side by side, unless they turn out to share state."""
+        is_sharing = job.env.one_at_a_time or environment in self._sharing
+        if len(job.cases) == 1:
+            return (yield from self._episodes(environment, job))
+        if not is_sharing and (results := (yield from self._if_unshared(environment, job))):
+            return results
         parts = []
-        for start in range(0, len(job.cases), size):
-            part = replace(job, cases=job.cases[start : start + size])
-            parts.append((yield from isolating_failures(attempt, part, environment.info)))
-        return Results.concatenate(parts)
+        for single in job.in_parts(1):
+            # If nothing changes this time, the first episodes only filled a cache.
+            results = None if is_sharing else (yield from self._if_unshared(environment, single))
+            if results is None:
+                is_sharing = True
+                results = yield from self._episodes(environment, single)
+            parts.append(results)
+        if not is_sharing:
+            return Results.concatenate(parts)
+        if not job.env.one_at_a_time:
+            self._sharing.add(environment)
+        return Results.concatenate(parts).flagged(Flag.RAN_ALONE)
+
+    def _if_unshared(self, environment: Environment, job: Job) -> Task[Results | None]:
+        """Returns None if the episodes have changed state that others could see."""
+        task = self._episodes(environment, job)
+        if not (code := UserCode([*environment.code, *self._code.loaded.values()])):
+            return (yield from task)
+        before = code.fingerprint()
+        with closing(task):
+            # Also after the first step, since closing an environment may restore what it changed.
+            answer, is_first = None, True
+            while True:
+                try:
+                    event = task.send(answer)
+                except StopIteration as end:
+                    return None if code.has_changed(before) else end.value
+                if is_first and code.has_changed(before):
+                    return None
+                answer, is_first = (yield event), False
+
+    def _episodes(self, environment: Environment, job: Job) -> Task[Results]:
+        with blamed_on_environment(), suppress(RestartError):
+            return (yield from run_episodes(environment, self._agent, job))
+        with blamed_on_environment():
+            return (yield from run_episodes(environment, self._agent, job))
 
 
 def _capacity(info: EnvironmentInfo) -> int:
@@ -90,14 +137,14 @@ def _capacity(info: EnvironmentInfo) -> int:
     return max(1, min(info.parallel_episodes, by_step, by_trajectory))
 
 
-def _check_count(count: int, info: EnvironmentInfo) -> None:
+def check_count(count: int, info: EnvironmentInfo) -> None:
     most = min(limits.BATCH_SIZE, limits.BATCH_BYTES // (8 * info.input_space.dim))
     if not 0 < count <= most:
         raise LimitError(f"A batch holds from 1 to {most} cases, not {count}.")
 
 
 def _check_cases(cases: Cases, info: EnvironmentInfo) -> None:
-    _check_count(len(cases), info)
+    check_count(len(cases), info)
     count = len(cases)
     due = {
         "ids": ("int64", (count,)),

@@ -9,9 +9,9 @@ from threadpoolctl import threadpool_limits
 
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.environment import Environment
 from policyfuzz_services.core.errors import EpisodeError, PolicyfuzzError
 from policyfuzz_services.core.records import Cases, Results, Verdict
+from policyfuzz_services.core.services import Camera
 from policyfuzz_services.metrics.analysis.crashes import CampaignLog
 from policyfuzz_services.metrics.directory import IS_CRASH, IS_PASS, CampaignDirectory
 from policyfuzz_services.metrics.report.phrases import counted
@@ -38,13 +38,14 @@ def diagnose(
     directory: CampaignDirectory,
     log: CampaignLog,
     trials: Trials,
-    environment: Environment,
+    camera: Camera,
     options: TriageOptions,
 ) -> tuple[Triage, dict[str, bytes]]:
     """For a campaign with crashes. Returns the triage, and its pictures by name."""
-    doctor = _Diagnosis(directory, log, trials, environment, options)
+    doctor = _Diagnosis(directory, log, trials, camera, options)
     modes = [doctor.mode(label) for label in range(doctor.count)]
     modes.sort(key=lambda m: (m.rate * m.sturdiness.rate, m.rate, m.distinct_crashes), reverse=True)
+    cautions = [*dict.fromkeys(doctor.cautions), *_about_errors(trials)]
     triage = Triage(
         tests=log.summary.tests,
         unique_crashes=len(log.crashes),
@@ -54,7 +55,8 @@ def diagnose(
         nominal=doctor.space.show(doctor.nominal) if doctor.space.mutable.any() else "",
         episodes=trials.episodes,
         errors=len(trials.errors),
-        remarks=[*dict.fromkeys(doctor.remarks), *_about_errors(trials)],
+        remarks=cautions + doctor.information,
+        cautions=cautions,
         modes=[mode.replace(number=number) for number, mode in enumerate(modes, 1)],
     )
     return triage, doctor.pictures
@@ -71,14 +73,15 @@ class _Diagnosis:
         directory: CampaignDirectory,
         log: CampaignLog,
         trials: Trials,
-        environment: Environment,
+        camera: Camera,
         options: TriageOptions,
     ) -> None:
         info = directory.manifest.environment
         self.space = info.input_space
-        self.remarks: list[str] = []
+        self.cautions: list[str] = []
+        self.information: list[str] = []
         self.pictures: dict[str, bytes] = {}
-        self._trials, self._environment, self._reruns = trials, environment, options.reruns
+        self._trials, self._camera, self._reruns = trials, camera, options.reruns
         self.noise = options.noise or default_noise(info.spaces.action)
         self._cases = options.cases or affordable(info, 10, 10, 2_000)
         self._fresh = FreshCases(trials, options.seed)
@@ -96,6 +99,12 @@ class _Diagnosis:
         most = min(_MOST_OTHERS, limits.BATCH_BYTES // (8 * self.space.dim))
         others = sample_cases(directory, _IS_OTHER, most).inputs
         random = self._fresh.draw(2 * self._cases)
+        different = len(np.unique(random.hashes()))
+        if 2 * different < len(random):
+            self.cautions.append(
+                f"The {len(random):,} fresh cases are repeats of {different:,}, so the rates say "
+                "nothing of other environment seeds; for those, run with --env-seed vary."
+            )
         crashing = self.evidence.cases.inputs
         self._tested = np.vstack([crashing, others])
         self.nominal = shrinking.nominal_input(self.space, random.inputs, crashing, others)
@@ -175,7 +184,7 @@ class _Diagnosis:
         shrunk = shrinking.shrink(self.space, start, self.nominal, fails, self._portion(4, 8, 300))
         results = self._trials.test(Cases.of(shrunk[None], env_seed))
         if not results.crashed[0]:
-            self.remarks.append(f"The example from test {case.ids[0]} did not crash once more.")
+            self.cautions.append(f"The example from test {case.ids[0]} did not crash once more.")
         differing = (shrunk != self.nominal) & self.space.mutable
         example = Example(
             test=case.ids[0],
@@ -201,13 +210,14 @@ class _Diagnosis:
 
     def _picture(self, example: Example, results: Results, label: int) -> str:
         data, suffix = b"", ".gif"
-        if results.crashed[0] and results.trajectories is not None:
+        # What could not be filmed once is not tried again.
+        if results.crashed[0] and results.trajectories is not None and not self.information:
             try:
                 data = pictures.clip(
-                    self._environment, example.cases, results.trajectories.actions[1:]
+                    self._camera, self._trials.env, example.cases, results.trajectories.actions[1:]
                 )
             except PolicyfuzzError as error:
-                self.remarks.append(f"Plots stand in for clips. {error}")
+                self.information.append(f"Plots stand in for clips. {error}")
         if not data:
             own, traits = self._endings.modes == label, self._endings.traits(label)
             data, suffix = pictures.plot(self._endings.windows, own, traits), ".png"

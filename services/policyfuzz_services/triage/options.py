@@ -1,6 +1,8 @@
 """What users may set for a triage and for a regression run. The docs give the defaults."""
 
-from pydantic import Field
+from typing import Any, Literal
+
+from pydantic import Field, TypeAdapter, field_validator
 
 from policyfuzz_services.core.model import Count, Model, Real, Whole
 
@@ -22,3 +24,14 @@ class RegressOptions(_Options):
     passes: Whole | None = None
     alpha: Real = Field(default=0.05, gt=0, lt=1)
     strict: bool = False
+    env_seed: Whole | Literal["vary"] | None = None
+
+    @field_validator("env_seed", mode="before")
+    @classmethod
+    def _seed_or_vary(cls, value: Any) -> Any:
+        if value is None or str(value).strip().lower() == "vary":
+            return value and "vary"
+        try:
+            return TypeAdapter(Whole).validate_python(value)
+        except ValueError:
+            raise ValueError(f"should be a whole number or vary, not {value!r:.60}") from None

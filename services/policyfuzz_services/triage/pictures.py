@@ -1,19 +1,17 @@
 """A picture of a failure mode: a clip of its last seconds, or else a plot of its last states."""
 
 import io
-import os
-from collections import deque
 from collections.abc import Sequence
+from contextlib import closing
 
 import numpy as np
 from PIL import Image
 
 from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.environment import Environment
-from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.records import Cases
+from policyfuzz_services.core.services import Camera
+from policyfuzz_services.core.spec import EnvironmentSpec
 from policyfuzz_services.metrics.report import canvas
-from policyfuzz_services.simulation.failures import blamed_on_environment
 from policyfuzz_services.triage.record import Trait
 
 _SECONDS = 2.5
@@ -23,27 +21,28 @@ _HOLD_MILLISECONDS = 1_200
 _MOST_LINES = 60
 
 
-def clip(environment: Environment, case: Cases, actions: Array) -> bytes:
+def clip(camera: Camera, env: EnvironmentSpec, case: Cases, actions: Array) -> bytes:
     """Returns a GIF. It raises a `PolicyfuzzError` if the environment cannot draw."""
-    for variable in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
-        os.environ.setdefault(variable, "dummy")
-    fps = environment.frames_per_second
-    every = int(np.ceil(fps / _MOST_FPS))
-    frames: deque[Image.Image] = deque(maxlen=max(2, round(_SECONDS * fps / every)))
-    with blamed_on_environment():
-        pictures = environment.film(case.inputs[0], int(case.env_seeds[0]), actions)
-        for step, picture in enumerate(pictures):
-            if picture.ndim != 3:
-                raise SetupError("The environment's render() gives no picture.")
-            if (len(actions) - step) % every == 0:
-                frames.append(Image.fromarray(picture))
+
+    def last_seconds(fps: float) -> list[int]:
+        every = _every(fps)
+        return sorted(range(len(actions), -1, -every)[: max(2, round(_SECONDS * fps / every))])
+
+    footage = camera.film(env, case, actions, last_seconds)
+    with closing(footage.pictures):
+        frames = [Image.fromarray(picture) for picture in footage.pictures]
+    fps = footage.frames_per_second
     width, height = frames[0].size
     size = (_WIDTH, max(1, height * _WIDTH // width))
     first, *rest = (f.resize(size).quantize(method=Image.Quantize.FASTOCTREE) for f in frames)
-    durations = [round(1_000 * every / fps)] * len(rest) + [_HOLD_MILLISECONDS]
+    durations = [round(1_000 * _every(fps) / fps)] * len(rest) + [_HOLD_MILLISECONDS]
     gif = io.BytesIO()
     first.save(gif, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
     return gif.getvalue()
+
+
+def _every(fps: float) -> int:
+    return int(np.ceil(fps / _MOST_FPS))
 
 
 @canvas.drawing()

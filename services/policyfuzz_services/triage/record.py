@@ -9,7 +9,7 @@ from pydantic import Field
 
 from policyfuzz_services.core.documents import damaged, read_document
 from policyfuzz_services.core.files import write_atomically
-from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.model import Model, Remarked
 from policyfuzz_services.core.records import Cases
 from policyfuzz_services.triage.rules import Rule
 
@@ -92,7 +92,7 @@ class Mode(Model):
     """The ids of the crashes that were grouped into it."""
 
 
-class Triage(Model):
+class Triage(Remarked):
     format: int = FORMAT
     tests: int
     """The campaign's length when it was triaged."""
@@ -106,7 +106,6 @@ class Triage(Model):
     episodes: int = 0
     """How many the agent ran for this triage."""
     errors: int = 0
-    remarks: list[str] = Field(default_factory=list)
     modes: list[Mode] = Field(default_factory=list)
 
 

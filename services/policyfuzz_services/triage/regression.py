@@ -2,20 +2,23 @@
 
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 
+from policyfuzz_services.campaign.cautions import Doubts, evidence_in
 from policyfuzz_services.campaign.crew import Crew
-from policyfuzz_services.campaign.sampling import draw_cases
+from policyfuzz_services.campaign.preflight import settle_sharing
+from policyfuzz_services.campaign.sampling import distinct_cases, draw_cases, sample_cautions
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.errors import EpisodeError, SetupError
-from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.model import Model, Remarked
 from policyfuzz_services.core.records import Cases, Outcome
 from policyfuzz_services.core.services import Job
-from policyfuzz_services.core.spec import PolicySpec
+from policyfuzz_services.core.spec import PolicySpec, ResolvedSpec
 from policyfuzz_services.metrics.analysis.crashes import read_log
 from policyfuzz_services.metrics.analysis.paired import Paired
 from policyfuzz_services.metrics.directory import IS_PASS, CampaignDirectory
@@ -32,7 +35,6 @@ Change: TypeAlias = Literal[
 
 # Apart from the samples of an estimate and of a triage.
 _FIRST_BLOCK = 2_000_000
-_BLOCK = 4_096
 _FEW = 4
 _log = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ class ModeChange(Model):
     still_failing: int
 
 
-class Regression(Model):
+class Regression(Remarked):
     passed: bool
     worse: bool
     """Whether the paired test on fresh cases found the new agent worse."""
@@ -61,7 +63,6 @@ class Regression(Model):
     failing_tests: dict[str, list[int]]
     """The ids behind `still_failing` and `newly_failing`."""
     modes: list[ModeChange]
-    remarks: list[str]
 
 
 @dataclass(frozen=True)
@@ -84,12 +85,14 @@ def compare(
     count = options.cases or affordable(info, 20, 20, 5_000)
     runner.refuse_broken()
     _log.info("Running both agents on %s.", counted(count, "fresh case"))
-    gate = runner.gate(count, options.seed)
+    fresh = _fresh_spec(directory.manifest.spec, options)
+    gate, cautions = runner.gate(fresh, count)
     fresh_errors = list(runner.errors)
     if not fresh_errors and 0.5**gate.cases > options.alpha:
+        remedy = "raise --cases" if fresh.vary_env_seed else "raise --cases, or use --env-seed vary"
         raise SetupError(
-            f"With {counted(gate.cases, 'fresh case')} the gate could never fail at an alpha of "
-            f"{options.alpha:g}; raise --cases."
+            f"With {counted(gate.cases, 'different fresh case')} the gate could never fail at an "
+            f"alpha of {options.alpha:g}; {remedy}."
         )
 
     crashes = read_log(directory).crashes.cases
@@ -108,7 +111,12 @@ def compare(
 
     fixed, still, newly = tests("fixed"), tests("still_failing"), tests("newly_failing")
     worse = gate.p_worse <= options.alpha
-    remarks = runner.errors[:1]
+    remarks = runner.errors[:1] + cautions
+    if unconfirmed := directory.summary().unconfirmed:
+        remarks.append(
+            f"Left out: {counted(unconfirmed, 'stored crash')} on which the validator does not "
+            "succeed either."
+        )
     if unreproduced := len(tests("unreproduced")):
         remarks.append(
             f"Left out: {counted(unreproduced, 'stored case')} on which the old agent does not "
@@ -144,6 +152,15 @@ def compare(
     return Comparison(regression, {"gate": [verdict, *broken], **suites})
 
 
+def _fresh_spec(spec: ResolvedSpec, options: RegressOptions) -> ResolvedSpec:
+    """A campaign with another seed than the default has had it fixed by its user."""
+    env_seed = options.env_seed
+    if env_seed is None:
+        env_seed = "vary" if spec.vary_env_seed or not spec.env_seed else spec.env_seed
+    varies = env_seed == "vary"
+    return spec.replace(seed=options.seed, vary_env_seed=varies, env_seed=0 if varies else env_seed)
+
+
 def gate_sentence(regression: Regression) -> str:
     gate = regression.gate
     return (
@@ -173,7 +190,9 @@ class _Stored:
 class _Runner:
     def __init__(self, directory: CampaignDirectory, crew: Crew, new: PolicySpec) -> None:
         self._spec, self._info = directory.manifest.spec, directory.manifest.environment
-        self._crew = crew
+        self._manifest, self._crew = directory.manifest, crew
+        self._new_spec = self._spec.replace(agent=new, validator=None, force=False)
+        self._evidence = Counter(crashes=directory.summary().crashes)
         self._policies = {"old": self._spec.agent, "new": new}
         self.errors: list[str] = []
 
@@ -188,17 +207,25 @@ class _Runner:
             if all(errors):
                 raise EpisodeError(errors[0])
         self.errors.clear()
+        if self._info.repeatable:
+            candidate = self._manifest.replace(spec=self._new_spec)
+            env = settle_sharing(candidate, self._crew).spec.env
+            self._spec = self._spec.replace(env=env)
+        del self._evidence["unjudged"]
 
-    def gate(self, count: int, seed: int) -> Paired:
-        """The search picked its cases by the old agent's outcomes, so only fresh ones are fair."""
-        parts = []
-        for start in range(0, count, _BLOCK):
-            size, block = min(_BLOCK, count - start), _FIRST_BLOCK + start // _BLOCK
-            cases = draw_cases(self._crew.simulation, self._spec.replace(seed=seed), size, block)
-            parts.append([self._run(role, cases)[0] for role in self._policies])
+    def gate(self, fresh: ResolvedSpec, count: int) -> tuple[Paired, list[str]]:
+        """The search picked its cases by the old agent's outcomes, so only fresh ones are fair.
+
+        Also returns the cautions.
+        """
+        drawn = distinct_cases(self._crew.simulation, fresh, count, _FIRST_BLOCK)
+        parts = [[self._run(role, cases)[0] for role in self._policies] for cases in drawn]
         outcomes = np.hstack(parts)
         complete = np.isin(outcomes, [Outcome.PASS, Outcome.CRASH]).all(axis=0)
-        return Paired.of(*(outcomes[:, complete] == Outcome.CRASH))
+        cautions = sample_cautions(fresh, self._info.input_space, count, outcomes.shape[1])
+        candidate = self._manifest.replace(spec=self._new_spec)
+        cautions += Doubts(candidate, self._crew.simulation).cautions(self._evidence)
+        return Paired.of(*(outcomes[:, complete] == Outcome.CRASH)), cautions
 
     def stored(self, cases: Cases, recorded: Outcome) -> Iterator[_Stored]:
         same: Change = "still_failing" if recorded == Outcome.CRASH else "still_passing"
@@ -225,6 +252,8 @@ class _Runner:
         results = self._crew.run(
             Job(env=self._spec.env.seen_by(policy), policy=policy, cases=cases)
         )
+        if role == "new":
+            self._evidence += evidence_in(results)
         errors = [
             error and f"With the {role} agent, on {self._info.show_case(cases, row)}: {error}"
             for row, error in enumerate(results.errors)

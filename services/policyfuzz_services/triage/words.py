@@ -108,4 +108,4 @@ def _shrunk(mode: Mode) -> str:
 
 
 def closing(triage: Triage) -> list[str]:
-    return [f"The nominal input: {triage.nominal}."] * bool(triage.nominal) + triage.remarks
+    return [f"The nominal input: {triage.nominal}."] * bool(triage.nominal) + triage.remark_lines()

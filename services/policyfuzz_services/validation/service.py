@@ -30,8 +30,10 @@ class LocalValidation:
             weak = weak & (results.returns >= info.low_return)
         own = {"outcome": results.outcomes, "return": results.returns, **results.extras}
         extras = {f"validator_{name}": column for name, column in own.items()}
+        # An episode that broke or was refused shows nothing, so the crash still counts.
+        otherwise = np.where(results.complete, Verdict.UNCONFIRMED, Verdict.UNCHECKED)
         return Verdicts(
-            verdicts=np.where(valid, Verdict.VALID, Verdict.UNCONFIRMED).astype(np.int8),
+            verdicts=np.where(valid, Verdict.VALID, otherwise).astype(np.int8),
             extras={k: v.astype(np.float64) for k, v in (extras | {"weak_verdict": weak}).items()},
             errors=results.errors,
         )

@@ -11,9 +11,11 @@ import joblib
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.core import site
 from policyfuzz_services.core.code import CodeAccess
+from policyfuzz_services.core.services import Camera
 from policyfuzz_services.fuzzer.service import LocalFuzzer
 from policyfuzz_services.metrics.policies import PolicyFolder
 from policyfuzz_services.metrics.service import LocalMetrics
+from policyfuzz_services.simulation.camera import WorkerCamera
 from policyfuzz_services.simulation.pool import PooledSimulation
 from policyfuzz_services.validation.service import LocalValidation
 from policyfuzz_services.wiring.workers import with_own_agent
@@ -22,6 +24,11 @@ from policyfuzz_services.wiring.workers import with_own_agent
 def cores() -> int:
     """Counts the cores that this process may use, which in a container are not all."""
     return int(joblib.cpu_count())
+
+
+def camera(code: CodeAccess) -> Camera:
+    # Filming runs no policy, so none has to be found.
+    return WorkerCamera(functools.partial(with_own_agent, Path(), code), code)
 
 
 @contextmanager

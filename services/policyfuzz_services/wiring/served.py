@@ -163,7 +163,7 @@ def _agent(place: _Place) -> Server:
     from policyfuzz_services.agent.service import LocalAgent
 
     fetch = metrics_wire.RemoteMetrics(place.connect("metrics")).get_policy
-    agent = LocalAgent(fetch, CodeAccess(), quotas.IDLE_SECONDS)
+    agent = LocalAgent(fetch, CodeAccess(on_server=True), quotas.IDLE_SECONDS)
     place.opened.callback((stopped := threading.Event()).set)
 
     def release_idle() -> None:

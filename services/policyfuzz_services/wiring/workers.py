@@ -17,4 +17,4 @@ def with_remote_agent(address: str) -> LocalSimulation:
     from policyfuzz_services.agent.wire import RemoteAgent
     from policyfuzz_services.rpc.channels import Connection
 
-    return LocalSimulation(RemoteAgent(Connection("agent", address)), CodeAccess())
+    return LocalSimulation(RemoteAgent(Connection("agent", address)), CodeAccess(on_server=True))

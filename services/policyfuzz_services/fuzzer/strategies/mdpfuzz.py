@@ -40,7 +40,7 @@ class MdpFuzz(Strategy[Model]):
             worse = self.survived(results) & (told.returns < parents.returns)
             self._admit(told[worse], weights[worse])
 
-    def remarks(self) -> list[str]:
+    def cautions(self) -> list[str]:
         if len(self._pool) and not self._total:
             return [
                 "No mutation has changed the return, so mdpfuzz has nothing to steer by and "

@@ -56,7 +56,7 @@ class QdFuzz(Strategy[QdFuzzSettings]):
         else:
             self._insert(told, descriptors)
 
-    def remarks(self) -> list[str]:
+    def cautions(self) -> list[str]:
         if len(self._cells) == 1:
             return [
                 "All episodes fell into one cell, so qdfuzz mutates a single input; "

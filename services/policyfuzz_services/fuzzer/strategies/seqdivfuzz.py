@@ -86,32 +86,35 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
             self._counts["audited_crashes"] += int(crashed[audited][flagged].sum())
 
     def remarks(self) -> list[str]:
+        if not (audited := self._counts["audited"]):
+            return []
+        crashes = self._counts["audited_crashes"]
+        return [
+            f"seqdivfuzz let {audited} episodes finish that it would have stopped, "
+            f"and {crashes} of them crashed ({crashes / audited:.1%})."
+        ]
+
+    def cautions(self) -> list[str]:
         if not self.settings.stop_early:
             return []
-        remarks = []
-        if audited := self._counts["audited"]:
-            crashes = self._counts["audited_crashes"]
-            remarks.append(
-                f"seqdivfuzz let {audited} episodes finish that it would have stopped, "
-                f"and {crashes} of them crashed ({crashes / audited:.1%})."
-            )
+        cautions = []
         if 2 * (self._crashes.seen + self._passes.seen) < self._counts["complete"]:
-            remarks.append(
+            cautions.append(
                 f"Most episodes end by step {self._checkpoint}, where seqdivfuzz would judge "
                 "them; set its checkpoint to 40% of their usual length."
             )
         if not self._trained_at:
-            remarks.append(
+            cautions.append(
                 f"seqdivfuzz has stopped nothing: it trains once its search has begun and "
                 f"{self.settings.least_examples} crashes and as many passes have outlasted step "
                 f"{self._checkpoint}, and it has {self._crashes.seen} and {self._passes.seen}."
             )
         elif not self._trained:
-            remarks.append(
+            cautions.append(
                 f"seqdivfuzz is not stopping episodes, since its network would stop "
                 f"{1 - self._recall:.0%} of held-out crashes too."
             )
-        return remarks
+        return cautions
 
     def _check_settings(self) -> None:
         settings, horizon = self.settings, self.context.environment.horizon

@@ -22,6 +22,7 @@ def campaign_page(profile: Profile) -> Page:
         title=f"Campaign: {summary.strategy} on {summary.env}",
         finding=_finding(profile),
         cautions=_cautions(profile),
+        information=summary.information,
         sections=[
             Section("Results", [_outcomes(profile), _metrics(profile)]),
             Section("The search", searched),
@@ -81,7 +82,7 @@ def _cautions(profile: Profile) -> list[str]:
             f"The campaign {state}, with {summary.progress:.0%} of its budget spent. This is what "
             "it had stored by its last checkpoint."
         )
-    cautions += [*summary.remarks, *common.validity_cautions([profile])]
+    cautions += [*summary.cautions, *common.validity_cautions([profile])]
     if summary.crashes:
         cautions.append(
             "These counts rate the search, and do not say how often the agent fails; "

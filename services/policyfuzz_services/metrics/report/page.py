@@ -30,6 +30,7 @@ class Page:
     """Plain sentences, the main one first."""
     cautions: list[str]
     sections: list[Section]
+    information: Sequence[str] = ()
 
     @property
     def tables(self) -> list[Table]:

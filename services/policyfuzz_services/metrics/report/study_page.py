@@ -1,7 +1,9 @@
 """The report of one study, or of several together."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
+from policyfuzz_services.core.summary import Summary
 from policyfuzz_services.metrics.analysis.comparison import Benchmark, Comparison
 from policyfuzz_services.metrics.analysis.gathering import Gathered
 from policyfuzz_services.metrics.report import canvas, common, fall_plots, input_plots, search_plots
@@ -39,6 +41,7 @@ def study_page(gathered: Gathered) -> Page:
         title=f"Study: strategies compared on {listed(environments)}" if benchmarks else "Study",
         finding=finding or ["No repeat is complete yet, so there is nothing to compare."],
         cautions=words.omissions(gathered) + _cautions(benchmarks, singles, pools),
+        information=_of_campaigns(benchmarks, lambda summary: summary.information),
         sections=[*sections, Section("Metrics", [tables.metric_table()])],
     )
 
@@ -95,11 +98,18 @@ def _cautions(
         for pool in pools
         if not pool.is_independent
     ]
+    cautions += _of_campaigns(benchmarks, lambda summary: summary.cautions)
+    return cautions + common.validity_cautions([own for b in benchmarks for own in b.profiles])
+
+
+def _of_campaigns(benchmarks: list[Benchmark], said: Callable[[Summary], list[str]]) -> list[str]:
+    """What the first campaign of each strategy that has anything to say has said."""
+    sentences = []
     for benchmark in benchmarks:
         for name in benchmark.strategies:
-            if remarked := [own.summary for own in benchmark.of(name) if own.summary.remarks]:
+            if remarked := [own.summary for own in benchmark.of(name) if said(own.summary)]:
                 first, *others = remarked
-                where = f"{benchmark.name}, " * several + f"campaign {first.id}"
+                where = f"{benchmark.name}, " * (len(benchmarks) > 1) + f"campaign {first.id}"
                 more = f" (remarks in {counted(len(others), 'more repeat')})" * bool(others)
-                cautions.append(f"From {where}{more}: {' '.join(first.remarks)}")
-    return cautions + common.validity_cautions([own for b in benchmarks for own in b.profiles])
+                sentences.append(f"From {where}{more}: {' '.join(said(first))}")
+    return sentences

@@ -1,7 +1,10 @@
-"""The crash rules of well-known environments."""
+"""The crash rules of well-known environments, and what is known about how they end."""
+
+import gymnasium
 
 from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.spec import CrashRule
+from policyfuzz_services.simulation.generic.factory import Env, family
 
 _ENDS_ON_FAILURE = (
     "CartPole",
@@ -28,6 +31,24 @@ _RULES = {
     # Swinging up from the worst start costs under 400.
     "Pendulum": CrashRule(return_below=-500),
 }
+
+
+_NEVER_TERMINATE = ("Pendulum", "HalfCheetah", "Swimmer", "Reacher", "Pusher", "HumanoidStandup")
+
+
+def known_rule(family: str) -> CrashRule | None:
+    return _RULES.get(family)
+
+
+def never_terminates(env: Env) -> bool:
+    """Whether that is certain. A wrapper that is not Gymnasium's own could end an episode."""
+    layer = env
+    while type(layer).__module__.startswith("gymnasium."):
+        if not isinstance(layer, gymnasium.Wrapper):
+            is_lenient = not getattr(layer, "_terminate_when_unhealthy", True)
+            return is_lenient or family(env) in _NEVER_TERMINATE
+        layer = layer.env
+    return False
 
 
 def default_rule(family: str, name: str) -> CrashRule:

@@ -1,7 +1,7 @@
 """A Gymnasium environment as an `Environment`: one new instance for each episode."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import gymnasium
@@ -10,16 +10,32 @@ import numpy as np
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.batches import Array
 from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.environment import Environment, EnvironmentInfo, Episodes, Step
-from policyfuzz_services.core.errors import EpisodeError, LimitError, SetupError
+from policyfuzz_services.core.environment import Environment, EnvironmentInfo
+from policyfuzz_services.core.errors import (
+    CannotDrawError,
+    EpisodeError,
+    LimitError,
+    RestartError,
+    SetupError,
+)
 from policyfuzz_services.core.gym_spaces import from_gymnasium
-from policyfuzz_services.core.records import Cases, Outcome, Trajectories
-from policyfuzz_services.core.spaces import ACTION_MASK, Spaces
+from policyfuzz_services.core.records import Cases, Trajectories
 from policyfuzz_services.core.spec import CrashRule, EnvironmentSpec
-from policyfuzz_services.simulation.generic.crash_rules import default_rule
+from policyfuzz_services.core.summary import Finding
+from policyfuzz_services.simulation.failures import blamed_on_environment
+from policyfuzz_services.simulation.generic import api
+from policyfuzz_services.simulation.generic.crash_rules import (
+    default_rule,
+    known_rule,
+    never_terminates,
+)
+from policyfuzz_services.simulation.generic.declarations import examine_rule
+from policyfuzz_services.simulation.generic.episodes import GymnasiumEpisodes, Stepper
 from policyfuzz_services.simulation.generic.factory import Env, family, find_factory
 from policyfuzz_services.simulation.generic.inputs import Inputs, Start
+from policyfuzz_services.simulation.generic.oracle import Oracle, Rules
 from policyfuzz_services.simulation.generic.states import States
+from policyfuzz_services.simulation.shared_state import UserCode
 
 
 class GymnasiumEnvironment(Environment):
@@ -31,14 +47,20 @@ class GymnasiumEnvironment(Environment):
         self._wrappers = [(code.load(w.name), w.arguments) for w in spec.wrappers]
         self._descriptor = code.load(spec.descriptor) if spec.descriptor else None
         self._inputs = Inputs(spec.inputs)
+        self._stepper = Stepper()
         some_input = self._inputs.space.sample(1, np.random.default_rng(0))[0]
         with self._make(self._inputs.start(some_input, 0)) as env:
             masked = env.has_wrapper_attr("action_masks")
             spaces = from_gymnasium(env.observation_space, env.action_space, masked)
-            horizon = _horizon(spec, env)
-            self._rule = spec.crash or default_rule(family(env), spec.name)
+            self._own_limit = _time_limit(env)
+            horizon = _horizon(spec, self._own_limit)
+            rule = spec.crash or default_rule(family(env), spec.name)
+            usual = known_rule(family(env))
+            self._cannot_crash = rule == CrashRule(terminated=True) and never_terminates(env)
             self._frames_per_second = float(env.metadata.get("render_fps") or 30)
-        self._function = code.load(self._rule.function) if self._rule.function else None
+            self.code = [self._factory, *map(type, _layers(env))]
+        function = code.load(rule.function) if rule.function else None
+        self._rules = Rules(horizon=horizon, crash=rule, function=function, usual=usual)
         self._states = States(spaces)
         size = len(self._states.low)
         self.info = EnvironmentInfo(
@@ -51,42 +73,70 @@ class GymnasiumEnvironment(Environment):
             descriptor_size=2 if self._descriptor else 2 * size,
         )
 
-    def start(self, cases: Cases) -> Episodes:
+    def start(self, cases: Cases) -> GymnasiumEpisodes:
         with ExitStack() as opened:
             envs, resets = [], []
             for values, env_seed in zip(cases.inputs, cases.env_seeds.tolist(), strict=True):
                 start = self._inputs.start(values, env_seed)
                 envs.append(opened.enter_context(self._make(start)))
-                resets.append(envs[-1].reset(seed=start.seed, options=start.options or None))
-            oracle = _Oracle(self._rule, self._function, self.info.horizon, len(envs))
-            episodes = _Episodes(envs, resets, oracle, self.info.spaces, self._states)
+                resets.append(api.reset(envs[-1], start.seed, start.options))
+            oracle = Oracle(self._rules, len(envs))
+            episodes = GymnasiumEpisodes(
+                envs, resets, oracle, self.info.spaces, self._states, self._stepper
+            )
             opened.pop_all()
         return episodes
+
+    def examine(self, afterwards: bool) -> list[Finding]:
+        if afterwards:
+            return []
+        name, findings = self._spec.name, []
+        if self._own_limit and self._own_limit < self.info.horizon:
+            detail = (
+                f"The horizon of {self.info.horizon:,} steps has no effect, since {name!r} ends "
+                f"each episode itself after {self._own_limit:,}; lift its own time limit."
+            )
+            findings.append(Finding(name="horizon", passed=True, caution=True, detail=detail))
+        if self._cannot_crash:
+            detail = (
+                f"Set up like this, {name!r} never terminates, so the crash rule `terminated` can "
+                "never be met; declare another under env.crash."
+            )
+            return [*findings, Finding(name="termination", passed=False, detail=detail)]
+        with blamed_on_environment():
+            code = UserCode(self.code)
+            return [*findings, *examine_rule(self._rules.crash, self.info, self.start, code)]
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
         if not self._descriptor:
             return super().describe_behaviour(trajectories)
         states, actions = trajectories.states, trajectories.actions
-        pairs = [self._descriptor(states[span], actions[span][1:]) for span in trajectories.spans()]
-        descriptors = np.array(pairs, dtype=np.float64)
-        if descriptors.shape[1:] != (2,) or not np.isfinite(descriptors).all():
-            raise EpisodeError(f"The descriptor should return two finite numbers, not {pairs[0]}.")
-        return descriptors
+        with blamed_on_environment("The descriptor"):
+            pairs = [self._descriptor(states[s], actions[s][1:]) for s in trajectories.spans()]
+        with suppress(TypeError, ValueError):
+            descriptors = np.array(pairs, dtype=np.float64)
+            if descriptors.shape[1:] == (2,) and np.isfinite(descriptors).all():
+                return descriptors
+        raise EpisodeError(f"The descriptor should return two finite numbers, not {pairs[0]}.")
 
     def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
-        start = self._inputs.start(inputs, env_seed)
-        try:
-            env = self._make(start, render_mode="rgb_array")
-        except TypeError as error:
-            raise SetupError(
-                f"To be filmed, {self._spec.name!r} must take the argument render_mode."
-            ) from error
-        with env:
-            env.reset(seed=start.seed, options=start.options or None)
-            yield np.asarray(env.render())
-            for action in _one_by_one(actions):
-                env.step(action)
-                yield np.asarray(env.render())
+        return self.pictures(inputs, env_seed, actions, range(len(actions) + 1))
+
+    def pictures(
+        self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]
+    ) -> Iterator[Array]:
+        start, wanted = self._inputs.start(inputs, env_seed), set(steps)
+        # Without pictures first, since those that have gone out cannot be taken back.
+        with suppress(RestartError), self._make(start) as env:
+            api.reset(env, start.seed, start.options)
+            self._stepper([env] * len(actions), actions)
+        with self._make_drawing(start) as env:
+            api.reset(env, start.seed, start.options)
+            for step in range(len(actions) + 1):
+                if step:
+                    self._stepper([env], actions[step - 1 : step])
+                if step in wanted:
+                    yield np.asarray(env.render())
 
     @property
     def frames_per_second(self) -> float:
@@ -94,22 +144,40 @@ class GymnasiumEnvironment(Environment):
 
     def _make(self, start: Start, **more: Any) -> Env:
         # Never reused: Box2D and others carry traces of one episode into the next.
-        env = self._factory(**{**self._spec.arguments, **start.arguments, **more})
-        if not isinstance(env, gymnasium.Env):
-            raise SetupError(
-                f"{self._spec.name!r} should make one Gymnasium environment, "
-                f"not a {type(env).__name__}."
-            )
+        made = self._factory(**{**self._spec.arguments, **start.arguments, **more})
+        env = api.as_gymnasium(made, self._spec.name)
         start.install(env)
         for wrapper, arguments in self._wrappers:
             env = wrapper(env, **arguments)
         return env
 
+    def _make_drawing(self, start: Start) -> Env:
+        try:
+            return self._make(start, render_mode="rgb_array")
+        except TypeError as error:
+            if "render_mode" not in str(error):
+                raise
+        if (env := self._make(start)).render_mode == "rgb_array":
+            return env
+        env.close()
+        raise CannotDrawError(
+            f"To be filmed, {self._spec.name!r} must take the argument render_mode."
+        )
 
-def _horizon(spec: EnvironmentSpec, env: Env) -> int:
-    horizon = spec.horizon
-    if not horizon and env.has_wrapper_attr("_max_episode_steps"):
-        horizon = env.get_wrapper_attr("_max_episode_steps")
+
+def _layers(env: Env) -> Iterator[Env]:
+    yield env
+    if isinstance(env, gymnasium.Wrapper):
+        yield from _layers(env.env)
+
+
+def _time_limit(env: Env) -> int | None:
+    has_limit = env.has_wrapper_attr("_max_episode_steps")
+    return env.get_wrapper_attr("_max_episode_steps") if has_limit else None
+
+
+def _horizon(spec: EnvironmentSpec, own: int | None) -> int:
+    horizon = spec.horizon or own
     if not horizon:
         raise SetupError(
             f"{spec.name!r} has no time limit of its own; give the most steps in an episode with "
@@ -121,78 +189,3 @@ def _horizon(spec: EnvironmentSpec, env: Env) -> int:
             f"{limits.HORIZON}; set a shorter horizon."
         )
     return int(horizon)
-
-
-def _one_by_one(actions: Array) -> Any:
-    """Plain integers, or rows of a copy, since some environments write into their action."""
-    return actions.tolist() if actions.ndim == 1 and actions.dtype.kind == "i" else actions.copy()
-
-
-class _Oracle:
-    """Applies the horizon and the crash rule to the steps of a batch."""
-
-    def __init__(
-        self, rule: CrashRule, function: Callable[..., Any] | None, horizon: int, count: int
-    ) -> None:
-        self._rule = rule
-        self._function = function
-        self._steps_left = np.full(count, horizon)
-        self._returns = np.zeros(count)
-
-    def outcomes(self, rows: Array, steps: list[Any], rewards: Array) -> Array:
-        rule = self._rule
-        _, _, terminations, truncations, infos = zip(*steps, strict=True)
-        self._steps_left[rows] -= 1
-        self._returns[rows] += rewards
-        terminated = np.array(terminations, dtype=bool)
-        ended = terminated | np.array(truncations, dtype=bool) | (self._steps_left[rows] == 0)
-        crashed = np.where(terminated, rule.terminated, ended & rule.truncated)
-        if rule.return_below is not None:
-            crashed |= ended & (self._returns[rows] < rule.return_below)
-        if rule.last_reward_below is not None:
-            crashed |= ended & (rewards < rule.last_reward_below)
-        if rule.info:
-            crashed |= [bool(info.get(rule.info)) for info in infos]
-        if self._function:
-            crashed |= [bool(self._function(*step)) for step in steps]
-        return np.where(crashed, Outcome.CRASH, ended * Outcome.PASS).astype(np.int8)
-
-
-class _Episodes(Episodes):
-    def __init__(
-        self, envs: list[Env], resets: list[Any], oracle: _Oracle, spaces: Spaces, states: States
-    ) -> None:
-        self._envs = envs
-        self._oracle = oracle
-        self._spaces = spaces
-        self._is_dict = spaces.is_dict
-        self._states = states
-        refused = np.array([bool(info.get("invalid")) for _, info in resets])
-        outcomes = (refused * Outcome.INVALID).astype(np.int8)
-        self.first = self._gather(envs, resets, np.zeros(len(envs)), outcomes)
-
-    def step(self, rows: Array, actions: Array) -> Step:
-        envs = [self._envs[row] for row in rows.tolist()]
-        steps = [env.step(action) for env, action in zip(envs, _one_by_one(actions), strict=True)]
-        rewards = np.array([step[1] for step in steps], dtype=np.float64).reshape(len(rows))
-        return self._gather(envs, steps, rewards, self._oracle.outcomes(rows, steps, rewards))
-
-    def close(self) -> None:
-        for env in self._envs:
-            env.close()
-
-    def _gather(self, envs: list[Env], steps: list[Any], rewards: Array, outcomes: Array) -> Step:
-        observations = {}
-        for spec in self._spaces.observations:
-            parts = [step[0][spec.name] if self._is_dict else step[0] for step in steps]
-            batch = observations[spec.name] = np.array(parts, dtype=spec.dtype)
-            if batch.shape[1:] != spec.shape:
-                raise SetupError(
-                    f"The environment declares {spec.name!r} with shape {spec.shape}, "
-                    f"but returns {batch.shape[1:]}."
-                )
-        states = self._states(observations)
-        if self._spaces.action_mask:
-            masks = [np.ravel(env.get_wrapper_attr("action_masks")()) for env in envs]
-            observations[ACTION_MASK] = np.array(masks, dtype=bool)
-        return Step(outcomes=outcomes, observations=observations, states=states, rewards=rewards)

@@ -1,6 +1,7 @@
 """Finds what makes a Gymnasium environment: an id, or a function named in the spec."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -10,6 +11,7 @@ from gymnasium.envs.registration import parse_env_id
 from policyfuzz_services.core.code import LIVE, CodeAccess, import_module
 from policyfuzz_services.core.errors import SetupError, missing_extra, suggest
 from policyfuzz_services.core.spec import EnvironmentSpec
+from policyfuzz_services.simulation import registrations
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
 
@@ -18,17 +20,48 @@ def find_factory(
     spec: EnvironmentSpec, code: CodeAccess, other_names: Sequence[str]
 ) -> Callable[..., Env]:
     """Returns a function from constructor arguments to a new environment."""
+    registrations.install()
     module, _, name = spec.name.rpartition(":")
     if module and not spec.name.startswith(LIVE):
         code.require_trust(spec.name)
         import_module(module)
-    if module and (spec.name.startswith(LIVE) or name not in gymnasium.registry):
+    is_function = name not in gymnasium.registry and all(map(str.isidentifier, name.split(".")))
+    if module and (spec.name.startswith(LIVE) or is_function):
         factory: Callable[..., Env] = code.load(spec.name)
         return factory
+    if later := successors(name):
+        newest = f", and the newest is {later[-1]}" * (len(later) > 1)
+        raise SetupError(
+            f"{name} is retired. Its successor is {later[0]}{newest}; name one with --env. "
+            "They may differ from what the agent was trained on."
+        )
     if name not in gymnasium.registry:
         known = [*other_names, *gymnasium.registry]
-        raise SetupError(f"There is no environment {spec.name!r}; {suggest(name, known)}")
+        raise SetupError(
+            f"There is no environment {spec.name!r}; {suggest(name, known)} "
+            "For an id that a module of yours registers, write module:id."
+        )
     return functools.partial(_make, name, max_episode_steps=spec.horizon)
+
+
+def successors(env_id: str) -> list[str]:
+    """The later versions, oldest first, of an id that Gymnasium can no longer make."""
+    found = re.fullmatch(r"(.+)-v(\d{1,9})", env_id)
+    if not found or _can_make(env_id):
+        return []
+    stem, version = found[1], int(found[2])
+    later = {
+        spec.version: spec.id
+        for spec in gymnasium.registry.values()
+        if spec.id.startswith(f"{stem}-v") and spec.version and spec.version > version
+    }
+    return [later[version] for version in sorted(later) if _can_make(later[version])]
+
+
+def _can_make(env_id: str) -> bool:
+    """Gymnasium keeps some retired ids, with a function that only raises."""
+    spec = gymnasium.registry.get(env_id)
+    return spec is not None and getattr(spec.entry_point, "__module__", "") != "gymnasium.envs"
 
 
 def family(env: Env) -> str:

@@ -1,0 +1,145 @@
+"""A subprocess that ends with this process, and whose own children end with it.
+
+Run as a program, this file is the watchdog that sees to both after this process has been killed.
+It must be another process, since a subprocess that hangs in native code cannot end itself.
+"""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import psutil
+
+_SWEEPS = 5
+
+
+class ProcessTree:
+    """Its standard input and output are pipes."""
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], folder: str) -> None:
+        # Descendants inherit it, which identifies those that have left their parent and session.
+        self._marker = f"POLICYFUZZ_TREE_{secrets.token_hex(8).upper()}"
+        self.process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**environment, self._marker: "1"},
+            cwd=folder,
+            # Ctrl-C is for the parent, which ends things in order.
+            start_new_session=True,
+        )
+        self._root = psutil.Process(self.process.pid)
+        self._has_ended = False
+        _watchdog.add(self._marker, self.process.pid)
+
+    @property
+    def memory(self) -> int:
+        """The resident bytes of the subprocess itself."""
+        with suppress(psutil.Error):
+            return int(self._root.memory_info().rss)
+        return 0
+
+    def end(self) -> int:
+        """Kills all of it, and returns the subprocess's exit status, negative for a signal."""
+        if not self._has_ended:
+            self._has_ended = True
+            _kill({self._marker: self._root})
+            _watchdog.remove(self._marker)
+        return self.process.wait()
+
+
+class _Watchdog:
+    """Runs for as long as this process has any tree, and is told of each through a pipe."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._trees: dict[str, int] = {}
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def add(self, marker: str, pid: int) -> None:
+        with self._lock:
+            self._trees[marker] = pid
+            if self._process and self._process.poll() is None:
+                self._tell(f"{marker} {pid}")
+                return
+            self._stop()
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", "import runpy, sys; sys.path[:] = sys.argv[2:]; "
+                 "runpy.run_path(sys.argv[1], run_name='__main__')", __file__, *sys.path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                bufsize=0,
+                start_new_session=True,
+            )  # fmt: skip
+            for each in self._trees.items():
+                self._tell("{} {}".format(*each))
+
+    def remove(self, marker: str) -> None:
+        with self._lock:
+            del self._trees[marker]
+            if self._trees:
+                self._tell(marker)
+            else:
+                self._stop()
+
+    def _tell(self, line: str) -> None:
+        if self._process and self._process.stdin:
+            with suppress(OSError):
+                self._process.stdin.write(f"{line}\n".encode())
+
+    def _stop(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
+        self._process = None
+
+
+_watchdog = _Watchdog()
+
+
+def _kill(trees: Mapping[str, psutil.Process | None]) -> None:
+    for root in filter(None, trees.values()):
+        family = [root]
+        with suppress(psutil.Error):
+            family += root.children(recursive=True)
+        if sys.platform != "win32" and (root.is_running() or not psutil.pid_exists(root.pid)):
+            with suppress(OSError):
+                os.killpg(root.pid, signal.SIGKILL)
+        for member in family:
+            with suppress(psutil.Error):
+                member.kill()
+    # Again, since one may have started another before it was killed.
+    for _ in range(_SWEEPS):
+        if not sum(_kill_if_marked(pid, trees) for pid in psutil.pids()):
+            break
+
+
+def _kill_if_marked(pid: int, markers: Mapping[str, object]) -> bool:
+    with suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        if markers.keys() & process.environ().keys():
+            process.kill()
+            return True
+    return False
+
+
+def _watch() -> None:
+    trees: dict[str, psutil.Process | None] = {}
+    for line in sys.stdin:
+        marker, *pid = line.split()
+        if not pid:
+            trees.pop(marker, None)
+            continue
+        trees[marker] = None
+        with suppress(psutil.Error):
+            trees[marker] = psutil.Process(int(pid[0]))
+    _kill(trees)
+
+
+if __name__ == "__main__":
+    _watch()
