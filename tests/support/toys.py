@@ -79,6 +79,14 @@ def dizzy(observation):
     return float("nan") if 0.3 <= observation[0] <= 0.32 else 0
 
 
+def rest_three(observation):
+    return [0.0] * 3
+
+
+def push_three(observation):
+    return [-1.0] * 3
+
+
 def is_far(observation, reward, terminated, truncated, info):
     return observation[0] > 0.5
 

@@ -110,6 +110,6 @@ def replay(
     for test, count in done.crashes_in_reruns.items():
         lines.append(f"Test {test} crashes in {count} of {done.reruns} reruns.")
     if video:
-        lines.append(f"Wrote {video}.")
+        lines += [f"Wrote {video}.", *done.remark_lines()]
     status = GATE_FAILED if done.differing and done.repeatable else 0
     return Output(done.model_dump(), "\n".join(lines), status)

@@ -16,7 +16,7 @@ from policyfuzz_services.core.spec import PolicySpec, ResolvedSpec
 from policyfuzz_services.core.summary import Finding, Manifest
 
 _FEW, _ENOUGH, _THOROUGH = 4, 40, 200
-_INDEPENDENCE_BRIEF, _INDEPENDENCE_THOROUGH = 128, 1_024
+_INDEPENDENCE_BRIEF, _INDEPENDENCE_THOROUGH = 128, 512
 _IMPLAUSIBLE_RATE = 0.9
 _LEAST_AGREEMENT = 0.75
 

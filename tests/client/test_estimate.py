@@ -1,0 +1,76 @@
+"""Rates and gates rest on different cases, each with a new seed."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.stats import binom
+
+from policyfuzz.estimating import interval
+from tests.support import unruly
+from tests.support.toys import line, named
+
+# The start is drawn from the seed, and `bold` falls from beyond 1 - 5 * speed.
+SPEEDS = {"speed": {"choices": [0.02, 0.04, 0.06], "argument": "speed"}}
+
+
+def file(env=None, agent="bold", **keys):
+    document = {"env": env or line(inputs=SPEEDS), "agent": named(agent), **keys}
+    Path("c.json").write_text(json.dumps(document))
+    return "c.json"
+
+
+def test_each_case_gets_a_new_seed(cli):
+    found = cli("estimate", file(), "--tests=2000", "--json").json
+    assert (found["tests"], found["cautions"]) == (2_000, [])
+    assert found["low"] < 0.2 < found["high"] < found["low"] + 0.04
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+def test_with_a_fixed_seed_no_case_counts_twice(cli, in_file):
+    arguments = [file(env_seed=0)] if in_file else [file(), "--env-seed=0"]
+    found = cli("estimate", *arguments, "--tests=100", "--json").json
+    assert (found["tests"], found["failures"], found["invalid"]) == (3, 0, 0)
+    assert found["high"] == pytest.approx(1 - 0.025 ** (1 / 3))
+    assert "only 3 different cases" in found["cautions"][0]
+    assert "that seed alone" in found["cautions"][1]
+
+
+def test_cases_that_give_the_same_few_episodes_are_a_caution(cli):
+    env = line(inputs={"start": {"choices": [0.1, 0.9], "option": "start"}})
+    assert "Caution: The 50 cases gave only 2" in cli("estimate", file(env), "--tests=50").stdout
+
+
+def test_a_stochastic_policy_draws_new_noise_for_each_case(cli):
+    Path("c.json").write_text(
+        json.dumps(
+            {"env": "mountain-car", "agent": {"source": "mountain-car-ppo", "stochastic": 1}}
+        )
+    )
+    one_start = ("--range=position=-0.45:-0.45", "--horizon=115", "--force")
+    found = cli("estimate", "c.json", *one_start, "--tests=200", "--json").json
+    assert 0 < found["failures"] < found["tests"] == 200
+
+
+@pytest.mark.parametrize("tests", [20, 1_000])
+def test_the_interval_covers_at_least_95_percent(tests):
+    counts = np.arange(min(tests, 60) + 1)
+    low, high = np.array([interval(int(count), tests) for count in counts]).T
+    for rate in np.linspace(0.2, 20, 100) / tests:
+        assert binom.pmf(counts, tests, rate) @ ((low <= rate) & (rate <= high)) >= 0.95
+
+
+def test_regress_sees_a_loss_that_the_campaign_s_seed_hides(cli):
+    cli("run", file(agent="timid"), "--strategy=random", "--tests=3", "--force", "--out=out")
+    new = ("regress", "out", "--agent", named("bold"), "--trust-code", "--cases=200")
+    gate = cli(*new, "--json", status=1).json["gate"]
+    assert (gate["cases"], gate["before"]) == (200, 0) and 25 < gate["after"] < 60
+    assert "With 3 different fresh cases" in cli(*new, "--env-seed=0", status=2).stderr
+
+
+def test_regress_loads_the_new_agent_in_the_workers_alone(cli):
+    cli("run", "--env=mountain-car", "--strategy=random", "--tests=5", "--out=out")
+    Path("quits.py").write_text("import sys\nsys.exit()\n")
+    assert "SystemExit" in cli("regress", "out", "--agent=quits:act", status=2).stderr
+    cli("regress", "out", "--agent", unruly.named("steer"), "--cases=20", status=1)

@@ -1,0 +1,53 @@
+"""Episodes that share a process equal those of a plain loop."""
+
+import numpy as np
+import pytest
+
+from policyfuzz import Campaign
+from policyfuzz_services.agent.conversion.sources import of_function
+from policyfuzz_services.core.records import Cases, Flag
+from tests.support import unruly
+from tests.support.services import rollout, services_in
+
+SEEDS = range(70, 90)
+
+
+@pytest.fixture
+def alone(tmp_path):
+    """Services that have not met the environment before."""
+    with services_in(tmp_path) as services:
+        yield services
+
+
+def steering(services):
+    return services.stored(of_function(unruly.named("steer")))
+
+
+@pytest.mark.parametrize("name", ["NumpyGusts", "PythonGusts", "ClassGusts"])
+def test_state_in_python_is_noticed_in_the_rollout_that_changes_it(alone, name):
+    spec, agent = unruly.spec(name), steering(alone)
+    if name == "ClassGusts":
+        early = rollout(alone, spec, agent, Cases.of(np.c_[range(20)]))
+        assert not early.has(Flag.RAN_ALONE).any()
+    results = rollout(alone, spec, agent, Cases.of(np.c_[[*SEEDS, 77]]))
+    due = [unruly.plain_return(getattr(unruly, name)(), seed) for seed in [*SEEDS, 77]]
+    assert results.returns == pytest.approx(due)
+    assert results.has(Flag.RAN_ALONE).all()
+
+
+@pytest.mark.parametrize("name", ["Boat", "Charted"])
+def test_no_state_or_a_cache_that_fills_once_keeps_episodes_side_by_side(alone, name):
+    unruly.CHARTS.clear()
+    for _ in range(2):
+        results = rollout(alone, unruly.spec(name), steering(alone), Cases.of(np.c_[SEEDS]))
+        assert not results.has(Flag.RAN_ALONE).any()
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_the_preflight_finds_rare_effects_of_native_state(alone, force):
+    spec = unruly.spec("NativeGusts")
+    summary = alone.run(env=spec, agent=steering(alone), tests=200, workers=1, force=force)
+    tests = Campaign(alone.root / summary.id).tests().to_pylist()
+    due = [unruly.plain_return(unruly.NativeGusts(), int(test["input"][0])) for test in tests]
+    assert [test["return"] for test in tests] == pytest.approx(due)
+    assert ["one at a time" in remark for remark in summary.information] == [True]

@@ -1,0 +1,167 @@
+"""Users' code runs in worker processes, which are replaced and leave nothing behind."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import closing, suppress
+
+import numpy as np
+import psutil
+import pytest
+
+from policyfuzz_services.agent.conversion.sources import of_function
+from policyfuzz_services.core.code import CodeAccess
+from policyfuzz_services.core.errors import EpisodeError, HangError, SetupError
+from policyfuzz_services.core.records import Cases
+from policyfuzz_services.core.services import Job
+from policyfuzz_services.core.spec import EnvironmentSpec, PolicySpec
+from policyfuzz_services.core.tasks import complete
+from policyfuzz_services.simulation import worker
+from policyfuzz_services.wiring.embedded import embedded
+from tests.support import unruly
+from tests.support.waiting import until
+
+COMMAND = [sys.executable, "-m", "policyfuzz"]
+SCRIPT = """
+import gymnasium, policyfuzz
+from tests.support.unruly import Boat, plain_return, steer
+
+class Breezy(Boat):
+    def wind(self):
+        return 0.01
+
+gymnasium.register("ByClass-v0", Breezy, max_episode_steps=20)
+gymnasium.register("ByName-v0", "__main__:Breezy", max_episode_steps=20)
+for out, env in enumerate(["ByClass-v0", "ByName-v0", lambda: gymnasium.make("ByClass-v0")]):
+    options = {"crash": "terminated", "tests": 3, "workers": 1, "out": f"out-{out}"}
+    for test in policyfuzz.run(env=env, agent=steer, **options).tests().to_pylist():
+        print(test["return"], plain_return(Breezy(), int(test["input"][0])))
+"""
+
+
+@pytest.fixture
+def backends(tmp_path):
+    with embedded(tmp_path, CodeAccess(trusted=True), workers=1) as made:
+        yield made
+
+
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "log"
+
+
+def env(name, log=None, step_timeout=60, **arguments):
+    arguments |= {"log": str(log)} if log else {}
+    return EnvironmentSpec(**unruly.spec(name, arguments=arguments, step_timeout=step_timeout))
+
+
+def run(backends, spec, seeds):
+    policy = backends.metrics.put_policy(of_function(unruly.named("steer")).to_bytes())
+    job = Job(env=spec, policy=PolicySpec(policy=policy), cases=Cases.of(np.c_[seeds]))
+    return complete(backends.simulation.rollout(job))
+
+
+def pids(log):
+    return [int(word) for word in log.read_text().split()]
+
+
+def have_ended(log):
+    for pid in pids(log):
+        with suppress(psutil.NoSuchProcess):
+            if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                return False
+    return True
+
+
+def campaign_file(folder, spec):
+    document = {"env": spec.model_dump(mode="json"), "agent": unruly.named("steer"), "tests": 4}
+    (folder / "campaign.json").write_text(json.dumps(document))
+    return folder / "campaign.json"
+
+
+def test_no_call_makes_the_environment_in_the_caller_s_process(backends, log):
+    simulation, spec = backends.simulation, env("Logged", log)
+    assert simulation.describe(spec).horizon == 20
+    assert simulation.sample(spec, 3, 0).shape == (3, 1)
+    assert simulation.examine(spec)
+    with closing(simulation.reset(spec, Cases.of(np.c_[[5]]))) as episodes:
+        # An open session keeps no rollout waiting, although there is one worker.
+        assert run(backends, spec, [5]).returns == pytest.approx(
+            [unruly.plain_return(unruly.Boat(), 5)]
+        )
+        start = episodes.first.states[0, 0]
+        assert episodes.step(np.arange(1), np.array([1])).states[0, 0] == pytest.approx(
+            start + 0.05
+        )
+    assert os.getpid() not in pids(log)
+
+
+@pytest.mark.parametrize(
+    ("act", "error", "message"),
+    [
+        ("exit", SetupError, "Cannot make the environment .*SystemExit"),
+        ("abort", EpisodeError, r"being made.*killed its process \(exit status 0\)"),
+        ("hang", HangError, "hung while it was being made, for 2 s"),
+    ],
+)
+def test_a_constructor_that_never_returns_is_an_error(
+    backends, log, monkeypatch, act, error, message
+):
+    backends.simulation.describe(env("Boat"))
+    monkeypatch.setattr(worker, "_LEAST_MAKING_SECONDS", 2 if act == "hang" else 60)
+    with pytest.raises(error, match=message):
+        backends.simulation.describe(env("Logged", log, step_timeout=0.1, act=act))
+
+
+def test_an_environment_s_threads_and_native_prints_do_not_reach_the_command(tmp_path, log):
+    file = campaign_file(tmp_path, env("Logged", log, act="linger"))
+    command = [*COMMAND, "run", file, "--json", f"--out={tmp_path / 'out'}"]
+    ran = subprocess.run(command, capture_output=True, check=True, timeout=300)
+    assert json.loads(ran.stdout)["tests"] == 4
+    assert b"the simulator greets you" in ran.stderr
+
+
+def test_a_worker_s_descendants_end_with_it(tmp_path, log):
+    with embedded(tmp_path, CodeAccess(trusted=True), workers=1) as backends:
+        run(backends, env("Launching", log), [0])
+        assert all(map(psutil.pid_exists, pids(log)))
+    until(lambda: have_ended(log))
+
+
+def test_a_worker_that_hangs_in_native_code_ends_when_its_parent_is_killed(tmp_path, log):
+    file = campaign_file(tmp_path, env("Launching", log, hangs=True))
+    with subprocess.Popen([*COMMAND, "run", file, f"--out={tmp_path / 'out'}"]) as parent:
+        try:
+            until(lambda: log.exists() and log.read_text().endswith("\n"))
+            assert not have_ended(log)
+        finally:
+            parent.kill()
+    until(lambda: have_ended(log))
+
+
+def test_only_the_case_that_breaks_a_process_is_blamed(backends):
+    results = run(backends, env("Poisoning"), range(8))
+    assert [bool(error) for error in results.errors] == [seed == 3 for seed in range(8)]
+    due = [unruly.plain_return(unruly.Boat(), seed) for seed in range(8) if seed != 3]
+    assert np.delete(results.returns, 3).tolist() == pytest.approx(due)
+
+
+def test_a_worker_is_replaced_if_it_keeps_growing_and_only_then(backends, log):
+    for name, processes in (("Logged", 1), ("Leaking", 2)):
+        log.write_text("")
+        for seed in range(5):
+            run(backends, env(name, log), [seed])
+        assert len(set(pids(log))) == processes
+
+
+def test_ids_that_a_script_registers_work_in_the_workers(tmp_path, request):
+    (tmp_path / "script.py").write_text(
+        f"import sys; sys.path.append({str(request.config.rootpath)!r})\n{SCRIPT}"
+    )
+    ran = subprocess.run(
+        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    pairs = [line.split() for line in ran.stdout.splitlines()]
+    assert len(pairs) == 9, ran.stderr
+    assert all(float(found) == pytest.approx(float(due)) for found, due in pairs)
