@@ -31,6 +31,12 @@ class Coordinate(Model):
         step = step or (high - low) / 4
         return cls(name=name, kind="real", low=low, high=high, step=step, frozen=low == high)
 
+    @classmethod
+    def integer(cls, name: str, low: float, high: float, step: float | None = None) -> "Coordinate":
+        """By default it mutates by a quarter of its range, and at least by 1."""
+        step = 0.0 if low == high else step or max((high - low) / 4, 1.0)
+        return cls(name=name, kind="integer", low=low, high=high, step=step, frozen=low == high)
+
     def show(self, value: float) -> str:
         if self.labels:
             return self.labels[int(value - (self.low or 0))]

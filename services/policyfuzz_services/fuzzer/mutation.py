@@ -9,37 +9,52 @@ _CHANGE_PROBABILITY = 0.1
 
 
 class Mutation:
-    """Adds noise to each real coordinate, and changes each discrete one with probability 0.1."""
+    """Adds noise to each number, and changes each category with probability 0.1."""
 
     def __init__(self, space: InputSpace) -> None:
         self._cyclic = space.cyclic
         self._low, self._high = space.low, space.high
+        # The first release stored integers with no step, and its campaigns go on as they began.
+        stepped = np.array([c.kind == "integer" and c.step > 0 for c in space.coordinates])
         self._real = np.flatnonzero(space.mutable & ~space.discrete)
-        self._discrete = np.flatnonzero(space.mutable & space.discrete)
-        self._steps = np.array([space.coordinates[i].step for i in self._real])
-        self._uniform = np.array([space.coordinates[i].uniform_step for i in self._real], bool)
+        self._integer = np.flatnonzero(space.mutable & stepped)
+        self._categorical = np.flatnonzero(space.mutable & space.discrete & ~stepped)
+        self._steps = np.array([c.step for c in space.coordinates])
+        self._uniform = np.array([c.uniform_step for c in space.coordinates])
 
     def __call__(self, parents: Array, rng: np.random.Generator) -> Array:
         children = parents.copy()
         if len(self._real):
-            children[:, self._real] += self._noise(len(parents), rng)
-        if len(self._discrete):
-            children[:, self._discrete] = self._changed(parents[:, self._discrete], rng)
-        return np.asarray(np.clip(children, self._low, self._high))
+            children[:, self._real] += self._noise(self._real, len(parents), rng)
+        if len(self._integer):
+            children[:, self._integer] += np.rint(self._noise(self._integer, len(parents), rng))
+        if len(self._categorical):
+            children[:, self._categorical] = self._changed(parents[:, self._categorical], rng)
+        children = np.clip(children, self._low, self._high)
+        if len(self._integer):
+            self._move_by_one(children, np.flatnonzero((children == parents).all(axis=1)), rng)
+        return np.asarray(children)
 
-    def _noise(self, count: int, rng: np.random.Generator) -> Array:
-        noise = rng.standard_normal((count, len(self._real)))
-        noise[:, self._uniform] = rng.uniform(-1, 1, (count, int(self._uniform.sum())))
-        return np.asarray(noise * self._steps)
+    def _noise(self, columns: Array, count: int, rng: np.random.Generator) -> Array:
+        noise, uniform = rng.standard_normal((count, len(columns))), self._uniform[columns]
+        noise[:, uniform] = rng.uniform(-1, 1, (count, int(uniform.sum())))
+        return np.asarray(noise * self._steps[columns])
+
+    def _move_by_one(self, children: Array, rows: Array, rng: np.random.Generator) -> None:
+        """For the children that rounding or clipping has left equal to their parents."""
+        columns = rng.choice(self._integer, len(rows))
+        values, moves = children[rows, columns], rng.choice([-1, 1], len(rows))
+        outside = (values + moves < self._low[columns]) | (values + moves > self._high[columns])
+        children[rows, columns] += np.where(outside, -moves, moves)
 
     def _changed(self, values: Array, rng: np.random.Generator) -> Array:
         change = np.asarray(rng.random(values.shape) < _CHANGE_PROBABILITY)
-        if not len(self._real):
+        if not len(self._real) + len(self._integer):
             unchanged = np.flatnonzero(~change.any(axis=1))
             # The study's walker advances its first obstacle when no other has changed.
             forced = 0 if self._cyclic else rng.integers(values.shape[1], size=len(unchanged))
             change[unchanged, forced] = True
-        low = self._low[self._discrete]
-        sizes = self._high[self._discrete] - low + 1
+        low = self._low[self._categorical]
+        sizes = self._high[self._categorical] - low + 1
         shifts = 1 if self._cyclic else 1 + np.floor(rng.random(values.shape) * (sizes - 1))
         return np.asarray(low + (values - low + change * shifts) % sizes)

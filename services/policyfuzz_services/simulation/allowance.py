@@ -18,6 +18,7 @@ from policyfuzz_services.core.services import Job, Simulation
 from policyfuzz_services.core.spec import EnvironmentSpec
 from policyfuzz_services.core.summary import Finding
 from policyfuzz_services.core.tasks import Task
+from policyfuzz_services.simulation.generic.path_syntax import parse_path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +37,9 @@ class Allowance:
             )
         settings = list(env.arguments.items())
         for spec in env.inputs.values():
-            settings += [(place, spec.choices) for place in spec.targets.values()]
-            if spec.attribute and "._" in f".{spec.attribute}":
-                raise SetupError(f"A server sets no private attribute: {spec.attribute!r:.80}.")
+            for target, place in spec.targets.items():
+                is_path = target in ("attribute", "state")
+                settings.append((_public_dotted(place) if is_path else place, spec.choices))
         for key, value in settings:
             for place in _places_of_text(key, value):
                 if not _matches(place, self.text):
@@ -46,6 +47,14 @@ class Allowance:
                         f"This server passes no text to an environment as {place!r:.80}, since it "
                         "could name a file or code; its operator can allow it with --allow-text."
                     )
+
+
+def _public_dotted(path: str) -> str:
+    """Returns the path in one spelling, so that `a["b"]` is allowed just where `a.b` is."""
+    dotted = ".".join(step.text for step in parse_path(path))
+    if "._" in f".{dotted}":
+        raise SetupError(f"A server sets no private attribute: {path!r:.80}.")
+    return dotted
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

@@ -1,21 +1,26 @@
 """Turns the coordinates that a spec declares into an input space, and an input into a start."""
 
+import copy
 import functools
 import json
 from collections import defaultdict
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.errors import SetupError, suggest
+from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.spaces import Coordinate, InputSpace
 from policyfuzz_services.core.spec import INPUT_TARGETS, InputSpec
+from policyfuzz_services.simulation.generic import initial_state
+from policyfuzz_services.simulation.generic.attribute_paths import AttributePath
 from policyfuzz_services.simulation.generic.factory import Env
+from policyfuzz_services.simulation.generic.first_observation import Change, FirstObservation, Reset
+from policyfuzz_services.simulation.generic.observers import recording
+from policyfuzz_services.simulation.generic.path_syntax import parse_path
+from policyfuzz_services.simulation.generic.sharing import SharedObjects
 
 _SEED = Coordinate(name="seed", kind="seed", low=0, high=2**31 - 1)
-_OBSERVERS = ("_get_obs", "_get_ob", "_get_observation")
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,9 @@ class Start:
     options: dict[str, Any]
     attributes: dict[str, Any]
     state: dict[str, Any]
+    shared_before: SharedObjects = field(default_factory=SharedObjects)
+    shared_after: SharedObjects = field(default_factory=SharedObjects)
+    """Apart, since the first reset may load what later episodes share."""
 
     def install(self, env: Env) -> None:
         """Makes the next reset apply the attributes and the state.
@@ -37,32 +45,55 @@ class Start:
         if not (self.attributes or self.state):
             return
         core = env.unwrapped
-        own_reset = core.reset
+        own_reset, was_hooked = core.reset, "reset" in vars(core)
 
         # Gymnasium's checker reads the signature.
         @functools.wraps(own_reset)
-        def reset(**arguments: Any) -> tuple[Any, dict[str, Any]]:
-            del core.reset
+        def reset(**arguments: Any) -> Reset:
+            if was_hooked:
+                vars(core)["reset"] = own_reset
+            else:
+                del core.reset
             # Before, for attributes that the reset reads; after, for those that it overwrites.
-            self._set_attributes(core)
-            observation, info = own_reset(**arguments)
-            overwritten = self._set_attributes(core)
-            if self.state:
-                _set_state(core, self.state)
-            if self.state or overwritten:
-                observation = _observe(core, observation, must=bool(self.state))
-            return observation, info
+            self._set_before(core)
+            with recording(core) as recorded:
+                first = own_reset(**arguments)
+            if not (changes := self._changes(core)):
+                return first
+            observation = FirstObservation(core, arguments, first, recorded, changes)
+            self._set_after(core, changes)
+            return observation.rebuilt()
 
         core.reset = reset  # type: ignore[method-assign]
 
-    def _set_attributes(self, core: Env) -> bool:
-        changed = False
-        for path, value in self.attributes.items():
-            *parents, name = path.split(".")
-            owner = functools.reduce(getattr, parents, core)
-            changed |= not np.array_equal(getattr(owner, name, ()), value)
-            setattr(owner, name, value)
-        return changed
+    def _set_before(self, core: Env) -> None:
+        for text, value in self.attributes.items():
+            if not hasattr(core, text) and _is_optional(type(core), text):
+                setattr(core, text, copy.deepcopy(value))
+            # The reset may yet create it. If it does not, the error comes afterwards.
+            with suppress(SetupError):
+                unshare = functools.partial(self.shared_before.unshare, core)
+                AttributePath(text).set(core, value, unshare)
+
+    def _changes(self, core: Env) -> list[Change]:
+        attributes = [(AttributePath(text), value) for text, value in self.attributes.items()]
+        state = [(initial_state.state_path(core, at), value) for at, value in self.state.items()]
+        changes = [Change(path, v, False) for path, v in attributes if not path.holds(core, v)]
+        return changes + [Change(path, value, True) for path, value in state]
+
+    def _set_after(self, core: Env, changes: list[Change]) -> None:
+        if self.state:
+            initial_state.detach_state(core)
+        for change in changes:
+            path = change.path
+            if change.is_state or path.steps[0].text in initial_state.STATE_NAMES:
+                initial_state.refuse_fraction(core, path, change.value)
+            if change.is_state and initial_state.is_own(core, path):
+                path.set(core, change.value)
+            else:
+                path.set(core, change.value, functools.partial(self.shared_after.unshare, core))
+        if any(change.path.steps[0].text == "data" for change in changes):
+            initial_state.update_derived(core)
 
 
 class Inputs:
@@ -74,6 +105,9 @@ class Inputs:
                     f"The input {name!r} should say where it takes effect, with one of "
                     f"{', '.join(INPUT_TARGETS)}, such as `attribute: {name}`."
                 )
+            if path := spec.attribute or spec.state:
+                parse_path(path)
+        self._shared = SharedObjects(), SharedObjects()
         coordinates = [_coordinate(name, spec) for name, spec in declared.items()]
         self.space = InputSpace(coordinates=coordinates or [_SEED])
 
@@ -84,7 +118,7 @@ class Inputs:
         for spec, value in zip(self._declared.values(), values.tolist(), strict=True):
             ((target, place),) = spec.targets.items()
             if spec.choices:
-                value = spec.choices[int(value)]
+                value = copy.deepcopy(spec.choices[int(value)])
             by_target[target][place] = int(value) if spec.integer and spec.range else value
         return Start(
             seed=env_seed,
@@ -92,6 +126,8 @@ class Inputs:
             options=by_target["option"],
             attributes=by_target["attribute"],
             state=by_target["state"],
+            shared_before=self._shared[0],
+            shared_after=self._shared[1],
         )
 
 
@@ -104,45 +140,15 @@ def _coordinate(name: str, spec: InputSpec) -> Coordinate:
         )
     low, high = spec.range
     if spec.integer:
-        return Coordinate(name=name, kind="integer", low=low, high=high, frozen=low == high)
+        return Coordinate.integer(name, low, high, spec.step)
     return Coordinate.real(name, low, high, spec.step)
 
 
-def _set_state(core: Any, values: dict[str, Any]) -> None:
-    is_mujoco = hasattr(core, "set_state") and hasattr(getattr(core, "data", None), "qpos")
-    if is_mujoco:
-        vectors = {"qpos.": core.data.qpos.copy(), "qvel.": core.data.qvel.copy()}
-    elif isinstance(getattr(core, "state", None), np.ndarray | tuple | list):
-        vectors = {"": np.array(core.state)}
-    else:
-        raise SetupError(
-            f"{type(core).__name__} has no vector `state` to set; "
-            "declare the input as an attribute, an option or an argument."
-        )
-    places = {
-        f"{key}{i}": (vector, i) for key, vector in vectors.items() for i in range(len(vector))
-    }
-    for place, value in values.items():
-        if place not in places:
-            raise SetupError(f"The state has no element {place!r}; {suggest(place, places)}")
-        vector, index = places[place]
-        vector[index] = value
-    if is_mujoco:
-        core.set_state(*vectors.values())
-    else:
-        core.state = vectors[""]
-
-
-def _observe(core: Any, stale: Any, must: bool) -> Any:
-    """Rebuilds the first observation; Gymnasium has no standard way to ask for it."""
-    for name in _OBSERVERS:
-        if hasattr(core, name):
-            return getattr(core, name)()
-    if not must:
-        return stale
-    if np.shape(core.state) != np.shape(stale):
-        raise SetupError(
-            f"The first observation of {type(core).__name__} cannot be rebuilt from a new state; "
-            "give it a method _get_obs(), or take the state as an option of reset."
-        )
-    return np.array(core.state, dtype=np.asarray(stale).dtype)
+def _is_optional(kind: type, name: str) -> bool:
+    """Whether a method looks the attribute up by its name, as in `getattr(self, "wind", 0)`."""
+    codes = (getattr(own, "__code__", None) for cls in kind.__mro__ for own in vars(cls).values())
+    return any(
+        name in code.co_consts and {"getattr", "hasattr"} & set(code.co_names)
+        for code in codes
+        if code
+    )
