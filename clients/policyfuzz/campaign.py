@@ -1,11 +1,12 @@
 """A stored campaign, for reading. Nothing here runs any code that the campaign names."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow as pa
 
 from policyfuzz_services.core.errors import ConflictError, SetupError, suggest
-from policyfuzz_services.core.files import atomically
+from policyfuzz_services.core.files import atomically, user_path
 from policyfuzz_services.core.summary import Summary
 from policyfuzz_services.metrics import export
 from policyfuzz_services.metrics.directory import CampaignDirectory
@@ -15,7 +16,7 @@ class Campaign:
     """A campaign directory, finished or still running."""
 
     def __init__(self, path: Path | str) -> None:
-        self.path = Path(path)
+        self.path = user_path(path)
         self._directory = CampaignDirectory(self.path)
         self.input_names = [
             c.name for c in self._directory.manifest.environment.input_space.coordinates
@@ -29,7 +30,7 @@ class Campaign:
 
     def tests(self, *, crashes: bool = False, actions: bool = False) -> pa.Table:
         """Returns a row for each test, or for each crash; `actions` adds those that were stored."""
-        return pa.concat_tables(export.exported_tables(self._directory, crashes, actions))
+        return pa.concat_tables(self._tables(crashes, actions))
 
     def export(
         self,
@@ -44,16 +45,18 @@ class Campaign:
         Returns:
             The number of rows.
         """
-        path = Path(file)
+        path = user_path(file)
         format = format or path.suffix.lower().removeprefix(".")
         if format not in export.WRITERS:
             raise SetupError(f"There is no format {format!r}; {suggest(format, export.WRITERS)}")
         if path.is_dir() or self._directory.owns(path):
             raise ConflictError(f"{path} is a folder or a part of the campaign; name another file.")
         with atomically(path) as partial, partial.open("wb") as opened:
-            return export.write(
-                export.exported_tables(self._directory, crashes, actions), format, opened
-            )
+            return export.write(self._tables(crashes, actions), format, opened)
+
+    def _tables(self, crashes: bool, actions: bool) -> Iterator[pa.Table]:
+        # Opened anew, so that it is verified anew however long this object has lived.
+        return export.exported_tables(CampaignDirectory(self.path), crashes, actions)
 
     def __repr__(self) -> str:
         return f"Campaign({str(self.path)!r})"

@@ -1,13 +1,12 @@
 """Services in this process that can run a stored campaign's policies without changing it."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.core.code import CodeAccess
+from policyfuzz_services.core.scratch import scratch_folder
 from policyfuzz_services.core.spec import Resources
 from policyfuzz_services.metrics.directory import CampaignDirectory
 from policyfuzz_services.wiring.embedded import embedded
@@ -18,9 +17,10 @@ def rerunning(
     campaign: CampaignDirectory, code: CodeAccess, workers: int | None
 ) -> Iterator[tuple[Backends, Crew]]:
     workers = Resources.parse({"workers": workers}, "Invalid option").workers
+    campaign.verify()
     with (
-        tempfile.TemporaryDirectory(prefix="policyfuzz-") as scratch,
-        embedded(Path(scratch), code, workers) as backends,
+        scratch_folder() as scratch,
+        embedded(scratch, code, workers) as backends,
         Crew(backends.simulation, backends.workers) as crew,
     ):
         for policy in campaign.manifest.spec.policies:

@@ -11,8 +11,8 @@ from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.services import Campaigns
 from policyfuzz_services.core.spec import Resources
 from policyfuzz_services.core.summary import Finding, Summary
+from policyfuzz_services.metrics.creation import refuse_occupied
 from policyfuzz_services.metrics.directory import CampaignDirectory
-from policyfuzz_services.metrics.service import refuse_occupied
 from policyfuzz_services.wiring.embedded import embedded
 
 Progress: TypeAlias = Callable[[Summary], None] | None
@@ -37,6 +37,7 @@ def run_here(setup: Setup, out: Path, progress: Progress) -> Summary:
 def resume_here(path: Path, resources: Resources, code: CodeAccess, progress: Progress) -> Summary:
     directory = CampaignDirectory(path)
     if (summary := directory.summary()).status == "finished":
+        directory.verify()
         return summary
     folder, workers = path.resolve(), resources.workers or directory.manifest.spec.workers
     with _campaigns(folder.parent, code, workers) as campaigns:

@@ -1,7 +1,6 @@
 """A client of a running campaign service."""
 
 import itertools
-import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
@@ -12,13 +11,18 @@ from typing_extensions import Self
 from policyfuzz.campaign import Campaign
 from policyfuzz.running import Progress, follow
 from policyfuzz.setups import Setup
-from policyfuzz_services.core.errors import InfrastructureError, SetupError, UnavailableError
-from policyfuzz_services.core.files import partial_path
+from policyfuzz_services.core.errors import (
+    InfrastructureError,
+    NewerFormatError,
+    SetupError,
+    UnavailableError,
+)
+from policyfuzz_services.core.files import atomically, user_path
 from policyfuzz_services.core.retries import PATIENCE_SECONDS, retrying
 from policyfuzz_services.core.spec import CampaignSpec, Resources
 from policyfuzz_services.core.summary import Finding, Summary
+from policyfuzz_services.metrics.creation import creating
 from policyfuzz_services.metrics.directory import CampaignDirectory
-from policyfuzz_services.metrics.service import refuse_occupied
 from policyfuzz_services.wiring.remote import remote_campaigns
 
 T = TypeVar("T")
@@ -87,7 +91,7 @@ class Server:
 
     def download(self, campaign: str, out: Path | str) -> Campaign:
         """Copies the campaign's directory to the new or empty folder `out`, whole or not at all."""
-        return self._through_restarts(lambda: self._download(campaign, Path(out)))
+        return self._through_restarts(lambda: self._download(campaign, user_path(out)))
 
     def _heard(self, summary: Summary) -> Summary:
         self._answers += 1
@@ -103,29 +107,32 @@ class Server:
         return retrying(PATIENCE_SECONDS, progress=lambda: self._answers)(work)
 
     def _download(self, campaign: str, out: Path) -> Campaign:
-        refuse_occupied(CampaignDirectory(out))
-        partial = partial_path(out.resolve())
-        try:
+        with creating(CampaignDirectory(out)) as (staging, lock):
             by_file = itertools.groupby(self._campaigns.download(campaign), lambda c: c.path)
             for name, chunks in by_file:
-                path = partial / _inside(name)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("wb") as file:
+                with atomically(staging.path / _inside(name)) as path, path.open("wb") as file:
                     file.writelines(chunk.data for chunk in chunks)
-            out.mkdir(exist_ok=True)
-            # The manifest, which makes the folder a campaign, comes last.
-            for entry in sorted(partial.iterdir(), key=lambda e: e.suffix == ".json"):
-                shutil.move(entry, out)
-        except OSError as error:
-            raise InfrastructureError(f"Cannot write {out}: {error.strerror}.") from error
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            _refuse_damaged(staging, campaign)
+        lock.release()
         return Campaign(out)
 
     def _spec(self, setup: Setup) -> CampaignSpec:
         if setup.code.live:
             raise SetupError("A server runs no Python objects of its clients; run this embedded.")
         return setup.spec(self._campaigns.upload)
+
+
+def _refuse_damaged(copy: CampaignDirectory, campaign: str) -> None:
+    try:
+        copy.verify()
+        for policy in copy.manifest.spec.policies:
+            copy.policies.get_policy(policy.policy)
+    except NewerFormatError:
+        # Kept as it came, for the release that can read it.
+        return
+    except SetupError as error:
+        cause = str(error).replace(str(copy.path), campaign)
+        raise SetupError(f"The server's campaign cannot be used: {cause}") from error
 
 
 def _inside(name: str) -> PurePosixPath:

@@ -1,6 +1,5 @@
 """Runs a study's campaigns one at a time, so that each has the machine to itself."""
 
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Protocol, TypeAlias
@@ -49,15 +48,16 @@ def run_study(plan: Plan, watcher: Watcher) -> list[Summary]:
         with directory.held():
             # Again, since another process may have begun a study here meanwhile.
             manifest = StudyManifest.parse(dict(plan.settled()), "Invalid study")
-            directory.write(manifest)
             for bundle in plan.bundles:
                 directory.policies.put_policy(bundle)
+            # Last, so that a folder which says that it is a study can be continued as one.
+            directory.write(manifest)
             slots, summaries = directory.slots(), []
+            # Damage should cost seconds, not the hours until the report finds it.
+            for slot in filter(Slot.summary, slots):
+                slot.directory.verify()
             for number, slot in enumerate(slots, 1):
                 summary = slot.summary()
-                if summary is None:
-                    # What a kill left of a campaign that was being created or downloaded.
-                    shutil.rmtree(slot.directory.path, ignore_errors=True)
                 if summary is None or summary.status != "finished":
                     with watcher(slot, number, len(slots)) as progress:
                         summary = venue.complete(slot, manifest.id, progress)

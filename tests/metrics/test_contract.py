@@ -1,11 +1,14 @@
 """What every metrics service must do, local or remote."""
 
 import hashlib
+import json
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+import policyfuzz
 from policyfuzz_services.core import records
 from policyfuzz_services.core.errors import ConflictError, NotFoundError, SetupError
 from policyfuzz_services.core.spec import EnvironmentSpec, ResolvedSpec
@@ -30,16 +33,18 @@ def create(services, name):
     return manifest, summary
 
 
-def record(services, manifest, name, start, end):
+def recorded(manifest, start, end):
     ids, ones = np.arange(start, end), np.ones(end - start, dtype=np.int8)
     cases = records.Cases(ids=ids, inputs=np.zeros((len(ids), 1)), env_seeds=ids)
     proposals = records.Proposals(
         cases=cases, phases=ones, origins=ones, generations=ids, roots=ids, parents=ids
     )
     results = manifest.environment.error_results(["x"] * len(ids), records.Needs())
-    services.metrics.record(
-        name, records.Tests(proposals=proposals, results=results, seconds=ids * 1.0)
-    )
+    return records.Tests(proposals=proposals, results=results, seconds=ids * 1.0)
+
+
+def record(services, manifest, name, start, end):
+    services.metrics.record(name, recorded(manifest, start, end))
 
 
 def stored_ids(path):
@@ -117,3 +122,21 @@ def test_an_unknown_campaign_suggests_the_nearest(services):
     assert "nightly" in [summary.id for summary in services.metrics.summarise_all()]
     with pytest.raises(NotFoundError, match="did you mean 'nightly'"):
         services.metrics.summarise("nigthly")
+
+
+def test_any_error_is_stored_summarised_and_exported(services, tmp_path):
+    text = "bad \udc80\0 é" + "x" * 70_000_000 + " the cause"
+    manifest, summary = create(services, "garbled")
+    tests = recorded(manifest, 0, 1)
+    services.metrics.record(
+        "garbled", replace(tests, results=replace(tests.results, errors=[text]))
+    )
+    ended = summary.replace(tests=1, status="finished", remarks=[text], cautions=[text])
+    services.metrics.commit(Checkpoint(ended))
+    campaign = policyfuzz.Campaign(services.root / "garbled")
+    for suffix in ("jsonl", "csv", "parquet"):
+        assert campaign.export(tmp_path / f"tests.{suffix}") == 1
+    error = json.loads((tmp_path / "tests.jsonl").read_text())["error"]
+    assert error.startswith(r"bad \udc80\x00 éx") and error.endswith("x the cause")
+    summary = services.metrics.summarise("garbled")
+    assert summary.remarks == summary.cautions == [error]

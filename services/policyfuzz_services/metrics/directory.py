@@ -1,27 +1,35 @@
 """Reads a campaign directory, also while the campaign runs. docs/format.md describes it."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import xxhash
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
+from policyfuzz_services.core import limits
+from policyfuzz_services.core.digest import extend_digest
 from policyfuzz_services.core.documents import damaged, read_document
 from policyfuzz_services.core.errors import NotFoundError, SetupError
+from policyfuzz_services.core.records import Outcome, Verdict
 from policyfuzz_services.core.summary import Checkpoint, Manifest, Summary
+from policyfuzz_services.metrics.checkpoints import Segment, StoredCheckpoint, read_checkpoint
 from policyfuzz_services.metrics.policies import PolicyFolder
+from policyfuzz_services.metrics.segments import cases_of, codes_of
 
 IS_PASS = pc.field("outcome") == "pass"
 IS_CRASH = pc.field("outcome") == "crash"
 COUNTS = IS_CRASH & (pc.field("verdict") != "unconfirmed")
 """The crashes that count against the agent."""
 _REMEDY = "restore it from a copy"
+# Recomputing the digest takes about a second for each million tests.
+_MOST_REDIGESTED = 5_000_000
 
 
 class CampaignDirectory:
@@ -33,6 +41,7 @@ class CampaignDirectory:
         self.tests_folder = path / "tests"
         self.policies_folder = path / "policies"
         self.policies = PolicyFolder(self.policies_folder)
+        self._verified: tuple[int, list[Segment]] = (-1, [])
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -51,7 +60,44 @@ class CampaignDirectory:
         return summary
 
     def checkpoint(self) -> Checkpoint:
-        return self._checkpoint(with_state=True)
+        stored = self._checkpoint(with_state=True)
+        return Checkpoint(stored.summary, stored.state)
+
+    def verify(self) -> list[Segment]:
+        """Refuses damage to the checkpoint or to any committed segment, and returns those.
+
+        This object reads them once for each checkpoint, however often it is asked.
+        """
+        tests = self._checkpoint(with_state=False).summary.tests
+        if self._verified[0] != tests:
+            self._verified = (tests, list(self.verified_segments()))
+        return self._verified[1]
+
+    def verified_segments(self) -> Iterator[Segment]:
+        """As `verify`, but yields each as soon as it has passed."""
+        stored = self._checkpoint(with_state=True)
+        summary, segments = stored.summary, stored.segments
+        del stored
+        if segments is None:
+            segments = self.segments_until(summary.tests)
+            self._verify_by_digest(segments, summary)
+            yield from segments
+            return
+        known = set(self._verified[1])
+        for segment in segments:
+            with _reading(file := self._existing_segment(segment.first_id)):
+                if segment not in known and _checksum(file) != segment.checksum:
+                    raise ValueError("it does not match its checksum")
+            yield segment
+
+    def segments_until(self, tests: int) -> list[Segment]:
+        """Describes the segments of the first `tests` tests; a committed one keeps its checksum."""
+        committed = {s.first_id: s for s in self._checkpoint(with_state=False).segments or ()}
+        segments, next_id = [], 0
+        while next_id < tests:
+            segments.append(committed.get(next_id) or self._describe(next_id))
+            next_id += segments[-1].rows
+        return segments
 
     def owns(self, file: Path) -> bool:
         """Whether writing `file` would damage the campaign."""
@@ -71,34 +117,64 @@ class CampaignDirectory:
         self, columns: list[str] | None = None, where: pc.Expression | None = None
     ) -> Iterator[pa.Table]:
         """Yields the committed tests in order, one segment at a time."""
-        committed = self._checkpoint(with_state=False).summary.tests
-        segments, next_id = self.segments(), 0
-        while next_id < committed:
-            if next_id not in segments:
-                raise SetupError(f"{self.segment_file(next_id)} is missing from the campaign.")
-            with _reading(segments[next_id]):
-                table = pq.read_table(segments[next_id], columns=columns, filters=where)
-                next_id += pq.read_metadata(segments[next_id]).num_rows
-            yield table
+        # All of them first: a caller may stop early, or have printed rows by the time of an error.
+        for segment in self.verify():
+            yield self._read(segment, columns, where)
 
     def columns(self) -> list[str]:
         """The names of the stored columns; none before the first segment."""
-        if not (first := self.segments().get(0)):
+        if not self.verify():
             return []
-        with _reading(first):
+        with _reading(first := self.segment_file(0)):
             return list(pq.read_schema(first).names)
 
-    def _checkpoint(self, with_state: bool) -> Checkpoint:
+    def _checkpoint(self, with_state: bool) -> StoredCheckpoint:
         _ = self.manifest  # It refuses a folder that is no campaign, or one of a later format.
-        with _reading(self.checkpoint_file), safe_open(self.checkpoint_file, "numpy") as file:
-            summary = Summary.model_validate_json(file.get_tensor("summary").tobytes())
-            # The first release did not tell cautions from other remarks.
-            cautions = summary.remarks
-            if "cautions" in file.keys():  # noqa: SIM118 (it is no mapping)
-                cautions = json.loads(file.get_tensor("cautions").tobytes())
-            state = file.get_tensor("state").tobytes() if with_state else b""
+        with _reading(self.checkpoint_file):
+            stored = read_checkpoint(self.checkpoint_file, with_state)
         # The folder may have been renamed or copied.
-        return Checkpoint(summary.replace(id=self.path.absolute().name, cautions=cautions), state)
+        return replace(stored, summary=stored.summary.replace(id=self.path.absolute().name))
+
+    def _existing_segment(self, first_id: int) -> Path:
+        if not (file := self.segment_file(first_id)).is_file():
+            raise SetupError(f"{file} is missing from the campaign; {_REMEDY}.")
+        return file
+
+    def _describe(self, first_id: int) -> Segment:
+        with _reading(file := self._existing_segment(first_id)):
+            ids = pq.read_table(file, columns=["id"])["id"].to_numpy()
+            if not len(ids) or ids[0] != first_id or (ids[1:] - ids[:-1] != 1).any():
+                raise ValueError("it holds other tests than its name says")
+            return Segment(first_id, len(ids), _checksum(file))
+
+    def _read(
+        self, segment: Segment, columns: list[str] | None = None, where: pc.Expression | None = None
+    ) -> pa.Table:
+        with _reading(file := self.segment_file(segment.first_id)):
+            return pq.read_table(
+                file, columns=columns, filters=where, page_checksum_verification=True
+            )
+
+    def _verify_by_digest(self, segments: list[Segment], summary: Summary) -> None:
+        """For the first release, which stored no checksums. The digest covers the main columns."""
+        if summary.tests > _MOST_REDIGESTED:
+            return
+        digest = b""
+        for segment in segments:
+            table = self._read(segment)
+            with _reading(self.segment_file(segment.first_id)):
+                digest = extend_digest(
+                    digest,
+                    cases_of(table, self.manifest.environment),
+                    returns=table["return"].to_numpy(),
+                    outcomes=codes_of(table["outcome"], Outcome),
+                    verdicts=codes_of(table["verdict"], Verdict),
+                    steps=table["steps"].to_numpy(),
+                )
+        if digest.hex() != summary.digest:
+            raise SetupError(
+                f"{self.path} is damaged: its tests do not give its digest; {_REMEDY}."
+            )
 
     def _is_locked(self) -> bool:
         if not self.lock_file.exists():
@@ -112,9 +188,18 @@ class CampaignDirectory:
             return False
 
 
+def _checksum(file: Path) -> str:
+    """Of the whole file, since Parquet's own leave out its footer and the headers of its pages."""
+    checksum = xxhash.xxh3_64()
+    with file.open("rb") as opened:
+        while data := opened.read(limits.CHUNK_BYTES):
+            checksum.update(data)
+    return checksum.hexdigest()
+
+
 @contextmanager
 def _reading(file: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError, pa.ArrowException) as error:
         raise damaged(file, error, _REMEDY) from error

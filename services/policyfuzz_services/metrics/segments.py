@@ -21,6 +21,7 @@ from policyfuzz_services.core.records import (
     Trajectories,
     Verdict,
 )
+from policyfuzz_services.core.text import storable
 
 TRAJECTORY_COLUMNS = ("states", "actions", "rewards")
 
@@ -47,7 +48,7 @@ def to_table(tests: Tests, info: EnvironmentInfo) -> pa.Table:
             "trajectory_hash": results.trajectory_hashes,
             "origin": _vocabulary(Origin).take(proposals.origins),
             "parent": _unless(proposals.parents, NO_TEST),
-            "error": pa.array([error or None for error in results.errors], pa.string()),
+            "error": pa.array([storable(e) if e else None for e in results.errors], pa.string()),
             **{
                 f"extra_{name}": pa.array(column, mask=np.isnan(column))
                 for name, column in sorted(results.extras.items())

@@ -1,10 +1,7 @@
 """The metrics service, in the caller's process: the only writer of campaign directories."""
 
-import errno
-import json
+import itertools
 import logging
-import re
-import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,34 +9,38 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
-import safetensors.numpy
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock
 
 from policyfuzz_services.core import limits
 from policyfuzz_services.core.errors import (
     ConflictError,
-    InfrastructureError,
     NotFoundError,
+    PolicyfuzzError,
     SetupError,
     suggest,
 )
-from policyfuzz_services.core.files import PARTIAL, atomically, write_atomically
+from policyfuzz_services.core.files import atomically, write_atomically
 from policyfuzz_services.core.records import Tests
 from policyfuzz_services.core.services import FileChunk
 from policyfuzz_services.core.summary import Checkpoint, Manifest, Summary
+from policyfuzz_services.metrics.checkpoints import write_checkpoint
+from policyfuzz_services.metrics.creation import acquire_lock, creating, remove_partials
 from policyfuzz_services.metrics.directory import CampaignDirectory
 from policyfuzz_services.metrics.policies import PolicyFolder
 from policyfuzz_services.metrics.segments import to_table
 
-# A reader holds the lock for an instant to see whether a campaign is alive.
-_LOCK_SECONDS = 1.0
 _log = logging.getLogger(__name__)
 
 
 class LocalMetrics:
-    def __init__(self, root: Path, policies: PolicyFolder) -> None:
-        """Each campaign is a folder in `root`; `policies` keeps uploads for all of them."""
+    def __init__(self, root: Path, policies: PolicyFolder, portable_names: bool = True) -> None:
+        """Each campaign is a folder in `root`; `policies` keeps uploads for all of them.
+
+        Args:
+            portable_names: Refuses names that another system could not give to a folder.
+        """
         self._root = root
+        self._portable_names = portable_names
         self.put_policy = policies.put_policy
         self.get_policy = policies.get_policy
         self._locks: dict[Path, BaseFileLock] = {}
@@ -48,37 +49,29 @@ class LocalMetrics:
     def create(self, manifest: Manifest, summary: Summary) -> None:
         directory = self._directory(summary.id)
         bundles = [self.get_policy(spec.policy) for spec in manifest.spec.policies]
-        try:
-            directory.path.mkdir(parents=True, exist_ok=True)
-            refuse_occupied(directory)
-            # Of two that create it at once, only one can make this folder.
-            directory.tests_folder.mkdir()
-        except OSError as error:
-            kind = InfrastructureError if error.errno == errno.ENOSPC else SetupError
-            raise kind(f"Cannot create {directory.path}: {error.strerror}.") from error
-        try:
-            self._hold(directory)
+        with creating(directory) as (staging, lock):
             for bundle in bundles:
-                directory.policies.put_policy(bundle)
-            _write_checkpoint(directory, Checkpoint(summary))
-            _write_manifest(directory, manifest)
-        except InfrastructureError:
-            # The folder was empty, and half a campaign would keep its name from being used.
-            self._release(directory.path)
-            shutil.rmtree(directory.path, ignore_errors=True)
-            raise
+                staging.policies.put_policy(bundle)
+            write_checkpoint(staging.checkpoint_file, Checkpoint(summary), [])
+            _write_manifest(staging, manifest)
+        with self._guard:
+            self._locks[directory.path] = lock
 
     def reopen(self, campaign: str) -> tuple[Manifest, Checkpoint]:
         directory = self._existing(campaign)
         for spec in directory.manifest.spec.policies:
             self.put_policy(directory.policies.get_policy(spec.policy))
         self._hold(directory)
-        checkpoint = directory.checkpoint()
+        try:
+            directory.verify()
+            checkpoint = directory.checkpoint()
+        except PolicyfuzzError:
+            self._release(directory.path)
+            raise
         for first_id, file in directory.segments().items():
             if first_id >= checkpoint.summary.tests:
                 file.unlink()
-        for leftover in directory.path.rglob(f"{PARTIAL}*"):
-            leftover.unlink(missing_ok=True)
+        remove_partials(directory)
         return directory.manifest, checkpoint
 
     def record(self, campaign: str, tests: Tests) -> None:
@@ -91,17 +84,18 @@ class LocalMetrics:
             raise ConflictError(f"Test {ids[0]} of {campaign!r} is already committed.")
         with atomically(directory.segment_file(int(ids[0]))) as partial:
             table = to_table(tests, directory.manifest.environment)
-            pq.write_table(table, partial, compression="zstd")
+            pq.write_table(table, partial, compression="zstd", write_page_checksum=True)
 
     def commit(self, checkpoint: Checkpoint) -> None:
         summary = checkpoint.summary
         directory = self._existing(summary.id)
         self._hold(directory)
         try:
-            _write_checkpoint(directory, checkpoint)
+            segments = directory.segments_until(summary.tests)
+            write_checkpoint(directory.checkpoint_file, checkpoint, segments)
             if directory.manifest.status != summary.status:
                 _write_manifest(directory, directory.manifest.replace(status=summary.status))
-        except InfrastructureError:
+        except PolicyfuzzError:
             self._release(directory.path)
             raise
         if not summary.active:
@@ -122,14 +116,19 @@ class LocalMetrics:
 
     def read_files(self, campaign: str) -> Iterator[FileChunk]:
         directory = self._existing(campaign)
-        policies = {directory.policies.path(p.policy) for p in directory.manifest.spec.policies}
+        hashes = {spec.policy for spec in directory.manifest.spec.policies}
+        policies = list(map(directory.policies.path, hashes))
+        # These refuse a file that is missing or damaged.
+        directory.summary()
+        for policy in hashes:
+            directory.policies.get_policy(policy)
         with ExitStack() as opened:
             # Opened first, it stays as it is when a later checkpoint replaces it. Segments beyond
             # it do no harm, since nothing reads them.
             checkpoint = opened.enter_context(directory.checkpoint_file.open("rb"))
-            committed = directory.summary().tests
-            segments = [file for first, file in directory.segments().items() if first < committed]
-            for path in (directory.checkpoint_file, *policies, *segments, directory.manifest_file):
+            segments = (directory.segment_file(s.first_id) for s in directory.verified_segments())
+            first, last = [directory.checkpoint_file, *policies], [directory.manifest_file]
+            for path in itertools.chain(first, segments, last):
                 name = path.relative_to(directory.path).as_posix()
                 with checkpoint if path == directory.checkpoint_file else path.open("rb") as file:
                     while data := file.read(limits.CHUNK_BYTES):
@@ -143,8 +142,9 @@ class LocalMetrics:
         return sorted(file.parent.name for file in self._root.glob("*/manifest.json"))
 
     def _directory(self, campaign: str) -> CampaignDirectory:
-        is_long = len(campaign.encode(errors="replace")) > 240
-        if campaign in ("", ".", "..") or re.search(r"[/\\\0]", campaign) or is_long:
+        is_plain = campaign not in ("", "..") and Path(campaign).name == campaign
+        is_portable = "\\" not in campaign and len(campaign.encode(errors="replace")) <= 240
+        if not is_plain or "\0" in campaign or (self._portable_names and not is_portable):
             raise SetupError(f"{campaign!r:.80} cannot name a campaign; use a plain folder name.")
         return CampaignDirectory(self._root / campaign)
 
@@ -158,43 +158,13 @@ class LocalMetrics:
 
     def _hold(self, directory: CampaignDirectory) -> None:
         with self._guard:
-            if directory.path in self._locks:
-                return
-            lock = FileLock(directory.lock_file, thread_local=False)
-            try:
-                lock.acquire(timeout=_LOCK_SECONDS)
-            except Timeout as error:
-                raise ConflictError(f"Another process is running {directory.path}.") from error
-            except OSError as error:
-                raise SetupError(f"Cannot write to {directory.path}: {error.strerror}.") from error
-            self._locks[directory.path] = lock
+            if directory.path not in self._locks:
+                self._locks[directory.path] = acquire_lock(directory)
 
     def _release(self, path: Path) -> None:
         with self._guard:
             if lock := self._locks.pop(path, None):
                 lock.release()
-
-
-def refuse_occupied(directory: CampaignDirectory) -> None:
-    path = directory.path
-    if directory.manifest_file.exists():
-        raise ConflictError(
-            f"{path} already holds a campaign; resume it, or choose another folder."
-        )
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise ConflictError(f"{path} is in use for something else; choose a new or empty folder.")
-
-
-def _write_checkpoint(directory: CampaignDirectory, checkpoint: Checkpoint) -> None:
-    summary = checkpoint.summary
-    blobs = {
-        # Apart, since the first release refuses a summary with a key that it does not know.
-        "summary": summary.model_dump_json(exclude={"cautions"}).encode(),
-        "cautions": json.dumps(summary.cautions).encode(),
-        "state": checkpoint.state,
-    }
-    arrays = {name: np.frombuffer(blob, dtype=np.uint8) for name, blob in blobs.items()}
-    write_atomically(directory.checkpoint_file, safetensors.numpy.save(arrays))
 
 
 def _write_manifest(directory: CampaignDirectory, manifest: Manifest) -> None:

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from policyfuzz_services.core.documents import read_document
 from policyfuzz_services.core.errors import ConflictError, NotFoundError, SetupError
-from policyfuzz_services.core.files import PARTIAL, write_atomically
+from policyfuzz_services.core.files import is_partial, write_atomically
 from policyfuzz_services.core.model import Count, Model
 from policyfuzz_services.core.spec import CampaignSpec
 from policyfuzz_services.core.summary import Summary
@@ -90,11 +90,16 @@ class StudyDirectory:
     def refuse_occupied(self) -> None:
         if self.exists or not self.path.exists():
             return
-        own = (self._lock_file.name, PARTIAL)
-        if not self.path.is_dir() or any(not e.name.startswith(own) for e in self.path.iterdir()):
+        if not self.path.is_dir() or not all(map(self._is_leftover, self.path.iterdir())):
             raise ConflictError(
                 f"{self.path} is in use for something else; choose a new or empty folder."
             )
+
+    def _is_leftover(self, entry: Path) -> bool:
+        """Whether it is written before study.json, so that a stop may have left it."""
+        if entry.name == "policies" and entry.is_dir():
+            return self._lock_file.exists()
+        return entry == self._lock_file or is_partial(entry)
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -132,7 +132,9 @@ class RemoteMetrics:
         self._leases[summary.id] = self._call(self._stub.Create, request).lease
 
     def reopen(self, campaign: str) -> tuple[Manifest, Checkpoint]:
-        parts = list(self._responses(self._stub.Reopen, pb.ReopenRequest(id=campaign)))
+        # It reads every segment before it answers.
+        request = pb.ReopenRequest(id=campaign)
+        parts = list(self._responses(self._stub.Reopen, request, SLOW_CALL_SECONDS))
         self._leases[campaign] = parts[0].lease
         state = b"".join(part.state for part in parts)
         summary = unpack(Summary, parts[0].summary)

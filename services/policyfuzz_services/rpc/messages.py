@@ -16,6 +16,7 @@ from policyfuzz_services.core import limits
 from policyfuzz_services.core.batches import Array, Arrays
 from policyfuzz_services.core.errors import SetupError
 from policyfuzz_services.core.model import explain
+from policyfuzz_services.core.text import encodable, storable
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
@@ -30,6 +31,8 @@ _DTYPES = {
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _MOST_AXES = 16
+# The fields that may quote an error.
+_MESSAGES = ("errors", "remarks", "cautions", "detail")
 
 
 def pack(kind: type[M], **fields: Any) -> M:
@@ -108,7 +111,7 @@ def _fill_field(message: Any, field: FieldDescriptor, item: Any) -> None:
     elif _is_map(field):
         for key, entry in item.items():
             if isinstance(entry, str):
-                target[key] = entry
+                target[key] = encodable(entry)
             else:
                 _fill(target[key], entry)
     elif field.message_type is not None:
@@ -118,6 +121,12 @@ def _fill_field(message: Any, field: FieldDescriptor, item: Any) -> None:
             _fill(target.add(), entry)
     elif field.enum_type is not None:
         setattr(message, field.name, _prefix(field.enum_type) + item.upper())
+    elif field.type == field.TYPE_STRING:
+        fit = storable if field.name in _MESSAGES else encodable
+        if isinstance(target, str):
+            setattr(message, field.name, fit(item))
+        else:
+            target.extend([text and fit(text) for text in item])
     elif hasattr(target, "extend"):
         target.extend(item)
     else:

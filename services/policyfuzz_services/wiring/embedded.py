@@ -1,7 +1,6 @@
 """All services in this process, with rollouts in worker processes: no ports, no containers."""
 
 import functools
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.core import site
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.services import Camera
+from policyfuzz_services.core.scratch import scratch_folder
 from policyfuzz_services.fuzzer.service import LocalFuzzer
 from policyfuzz_services.metrics.policies import PolicyFolder
 from policyfuzz_services.metrics.service import LocalMetrics
@@ -37,11 +37,11 @@ def embedded(root: Path, code: CodeAccess, workers: int | None = None) -> Iterat
     size = workers or cores()
     # A rollout on a CARLA server takes no core here.
     at_once = workers or max(size, len(site.carla_servers()))
-    with tempfile.TemporaryDirectory(prefix="policyfuzz-") as folder:
-        factory = functools.partial(with_own_agent, Path(folder), code)
+    with scratch_folder() as folder:
+        factory = functools.partial(with_own_agent, folder, code)
         with (
             closing(PooledSimulation(factory, size)) as simulation,
-            closing(LocalMetrics(root, PolicyFolder(Path(folder)))) as metrics,
+            closing(LocalMetrics(root, PolicyFolder(folder), portable_names=False)) as metrics,
         ):
             yield Backends(
                 simulation=simulation,
