@@ -12,11 +12,14 @@ import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 import click
 
+from policyfuzz.cli.streams import answering, best_effort, reserve_stdout
 from policyfuzz_services.core.errors import PolicyfuzzError, SetupError, describe
+from policyfuzz_services.core.files import user_path
 
 GATE_FAILED, WRONG_INPUT, BROKEN, INTERRUPTED = 1, 2, 3, 130
 
@@ -34,7 +37,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Terminal:
-    stdout: IO[str]
+    stdout: IO[str] | None
     as_json: bool
 
 
@@ -44,11 +47,10 @@ def terminal() -> Terminal:
     return found
 
 
-def say(text: str, file: IO[str] | None = None) -> None:
-    """Prints, by default to standard error. Users' text cannot steer the terminal."""
-    click.echo(
-        _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text), file or sys.stderr
-    )
+def say(text: str) -> None:
+    """Prints to standard error."""
+    with best_effort(sys.stderr):
+        click.echo(_printable(text), sys.stderr)
 
 
 def command(name: str | None = None) -> Callable[[Callable[..., Output]], click.Command]:
@@ -56,16 +58,13 @@ def command(name: str | None = None) -> Callable[[Callable[..., Output]], click.
         @functools.wraps(function)
         def run(as_json: bool, verbose: bool, **arguments: Any) -> None:
             context = click.get_current_context()
-            context.obj = Terminal(sys.stdout, as_json)
             _set_up_process(verbose)
+            context.obj = Terminal(sys.stdout, as_json)
+            arguments = {name: _with_home(value) for name, value in arguments.items()}
             # What an environment or a library prints must not mix with the answer.
-            with redirect_stdout(sys.stderr):
+            with best_effort(sys.stderr), redirect_stdout(sys.stderr):
                 output = _guarded(functools.partial(function, **arguments), verbose)
-            if as_json:
-                click.echo(json.dumps(output.document, indent=2))
-            elif output.text:
-                say(output.text, sys.stdout)
-            context.exit(output.status)
+            context.exit(_guarded(lambda: _printed(output, as_json), verbose).status)
 
         made = click.command(name, cls=_Command)(run)
         made.params += [
@@ -83,12 +82,33 @@ class _Command(click.Command):
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
-            if as_json:
-                click.echo(json.dumps({"error": error.format_message()}))
+            if as_json and sys.stdout:
+                with best_effort(sys.stdout):
+                    click.echo(json.dumps({"error": error.format_message()}))
             raise
 
 
+def _with_home(value: Any) -> Any:
+    """The shell leaves the ~ of --out=~/runs as it is."""
+    if isinstance(value, tuple):
+        return tuple(map(_with_home, value))
+    return user_path(value) if isinstance(value, Path) else value
+
+
+def _printable(text: str) -> str:
+    """Users' text cannot steer the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def _printed(output: Output, as_json: bool) -> Output:
+    if text := json.dumps(output.document, indent=2) if as_json else _printable(output.text):
+        with answering(sys.stdout) as stdout:
+            click.echo(text, stdout)
+    return output
+
+
 def _set_up_process(verbose: bool) -> None:
+    reserve_stdout()
     # Arrow's own allocator keeps a heap for each thread that has ever written a segment.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     logging.basicConfig(
@@ -105,13 +125,17 @@ def _guarded(function: Callable[[], Output], verbose: bool) -> Output:
         return function()
     except KeyboardInterrupt:
         message, status = "Interrupted.", INTERRUPTED
-    except BrokenPipeError:
-        raise
-    except Exception as error:
+    except BaseException as error:
         if verbose:
-            traceback.print_exc()
+            with best_effort(sys.stderr):
+                traceback.print_exc()
         message, status = str(error), WRONG_INPUT if isinstance(error, SetupError) else BROKEN
-        if not isinstance(error, PolicyfuzzError):
+        if isinstance(error, SystemExit):
+            message = (
+                f"Code that policyfuzz ran for you called sys.exit({error.code!r:.80}) before the "
+                "work was done; --verbose shows where."
+            )
+        elif not isinstance(error, PolicyfuzzError):
             message = f"policyfuzz broke with {describe(error)}; --verbose shows where."
     say(message if status == INTERRUPTED else f"Error: {message}")
     return Output({"error": message}, "", status)

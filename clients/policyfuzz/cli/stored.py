@@ -7,9 +7,11 @@ import click
 
 from policyfuzz.cli import options, summaries
 from policyfuzz.cli.command import GATE_FAILED, Output, command, terminal
+from policyfuzz.cli.streams import answering
 from policyfuzz_services.core.errors import SetupError
 
 _SHOWN = 5
+_STANDARD_OUTPUT = (Path("/dev/stdout"), Path("/dev/fd/1"))
 
 
 @command()
@@ -55,16 +57,17 @@ def export(
     from policyfuzz_services.metrics import export as exporting
     from policyfuzz_services.metrics.directory import CampaignDirectory
 
-    if out:
+    if out and out not in _STANDARD_OUTPUT:
         rows = Campaign(directory).export(out, format=format_name, crashes=crashes, actions=actions)
         return Output({"rows": rows, "file": str(out)}, f"Wrote {rows:,} rows to {out}.")
     tables = exporting.exported_tables(CampaignDirectory(directory), crashes, actions)
     if terminal().as_json:
         return Output({"tests": [row for table in tables for row in table.to_pylist()]}, "")
-    stdout: Any = terminal().stdout
-    if format_name == "parquet" and stdout.isatty():
-        raise SetupError("Parquet is not text; name a file with --out.")
-    exporting.write(tables, format_name or "jsonl", stdout.buffer)
+    stdout: Any
+    with answering(terminal().stdout) as stdout:
+        if format_name == "parquet" and stdout.isatty():
+            raise SetupError("Parquet is not text; name a file with --out.")
+        exporting.write(tables, format_name or "jsonl", stdout.buffer)
     return Output(None, "")
 
 
