@@ -96,7 +96,7 @@ def test_code_that_exits_is_status_3(code):
     assert ran.returncode == 3 and "sys.exit" in json.loads(ran.stdout)["error"]
 
 
-@pytest.mark.parametrize("out", ["runs\\first", "~/first"])
+@pytest.mark.parametrize("out", ["runs\\first", "~/first", "caf\udce9"])
 def test_a_path_means_the_same_in_every_command(cli, tmp_path, monkeypatch, out):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     options = ["--env=mountain-car", "--strategy=random", "--tests=20", "--workers=1", "--force"]

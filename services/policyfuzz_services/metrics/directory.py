@@ -21,7 +21,7 @@ from policyfuzz_services.core.records import Outcome, Verdict
 from policyfuzz_services.core.summary import Checkpoint, Manifest, Summary
 from policyfuzz_services.metrics.checkpoints import Segment, StoredCheckpoint, read_checkpoint
 from policyfuzz_services.metrics.policies import PolicyFolder
-from policyfuzz_services.metrics.segments import cases_of, codes_of
+from policyfuzz_services.metrics.segments import cases_of, codes_of, open_segment
 
 IS_PASS = pc.field("outcome") == "pass"
 IS_CRASH = pc.field("outcome") == "crash"
@@ -125,8 +125,8 @@ class CampaignDirectory:
         """The names of the stored columns; none before the first segment."""
         if not self.verify():
             return []
-        with _reading(first := self.segment_file(0)):
-            return list(pq.read_schema(first).names)
+        with _reading(first := self.segment_file(0)), open_segment(first) as opened:
+            return list(pq.read_schema(opened).names)
 
     def _checkpoint(self, with_state: bool) -> StoredCheckpoint:
         _ = self.manifest  # It refuses a folder that is no campaign, or one of a later format.
@@ -141,8 +141,9 @@ class CampaignDirectory:
         return file
 
     def _describe(self, first_id: int) -> Segment:
-        with _reading(file := self._existing_segment(first_id)):
-            ids = pq.read_table(file, columns=["id"])["id"].to_numpy()
+        with _reading(file := self._existing_segment(first_id)), open_segment(file) as opened:
+            table = pq.read_table(opened, columns=["id"], page_checksum_verification=True)
+            ids = table["id"].to_numpy()
             if not len(ids) or ids[0] != first_id or (ids[1:] - ids[:-1] != 1).any():
                 raise ValueError("it holds other tests than its name says")
             return Segment(first_id, len(ids), _checksum(file))
@@ -150,9 +151,9 @@ class CampaignDirectory:
     def _read(
         self, segment: Segment, columns: list[str] | None = None, where: pc.Expression | None = None
     ) -> pa.Table:
-        with _reading(file := self.segment_file(segment.first_id)):
+        with _reading(file := self.segment_file(segment.first_id)), open_segment(file) as opened:
             return pq.read_table(
-                file, columns=columns, filters=where, page_checksum_verification=True
+                opened, columns=columns, filters=where, page_checksum_verification=True
             )
 
     def _verify_by_digest(self, segments: list[Segment], summary: Summary) -> None:

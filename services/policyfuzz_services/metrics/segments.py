@@ -1,6 +1,8 @@
 """Tests as Arrow tables: the columns of a campaign's Parquet segments. See docs/format.md."""
 
+import os
 from enum import IntEnum
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +26,11 @@ from policyfuzz_services.core.records import (
 from policyfuzz_services.core.text import storable
 
 TRAJECTORY_COLUMNS = ("states", "actions", "rewards")
+
+
+def open_segment(file: Path, mode: str = "r") -> pa.NativeFile:
+    """By its bytes, since Arrow takes no path that is not UTF-8."""
+    return pa.OSFile(os.fsencode(file), mode)
 
 
 def to_table(tests: Tests, info: EnvironmentInfo) -> pa.Table:

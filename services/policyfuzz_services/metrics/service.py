@@ -27,7 +27,7 @@ from policyfuzz_services.metrics.checkpoints import write_checkpoint
 from policyfuzz_services.metrics.creation import acquire_lock, creating, remove_partials
 from policyfuzz_services.metrics.directory import CampaignDirectory
 from policyfuzz_services.metrics.policies import PolicyFolder
-from policyfuzz_services.metrics.segments import to_table
+from policyfuzz_services.metrics.segments import open_segment, to_table
 
 _log = logging.getLogger(__name__)
 
@@ -82,9 +82,12 @@ class LocalMetrics:
             raise SetupError("A segment should hold at least one test, with consecutive ids.")
         if ids[0] < directory.summary().tests:
             raise ConflictError(f"Test {ids[0]} of {campaign!r} is already committed.")
-        with atomically(directory.segment_file(int(ids[0]))) as partial:
-            table = to_table(tests, directory.manifest.environment)
-            pq.write_table(table, partial, compression="zstd", write_page_checksum=True)
+        table = to_table(tests, directory.manifest.environment)
+        with (
+            atomically(directory.segment_file(int(ids[0]))) as partial,
+            open_segment(partial, "w") as file,
+        ):
+            pq.write_table(table, file, compression="zstd", write_page_checksum=True)
 
     def commit(self, checkpoint: Checkpoint) -> None:
         summary = checkpoint.summary

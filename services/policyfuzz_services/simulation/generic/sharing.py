@@ -2,7 +2,7 @@
 
 import copy
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 
 from policyfuzz_services.core.environment import Environment
 
+_ATOMS = {str, int, float, bytes}
 _CODE = (type, ModuleType, FunctionType, FrameType)
 
 
@@ -58,18 +59,17 @@ def has_finaliser(item: Any) -> bool:
 
 
 def _reachable(
-    roots: Iterable[Any], opaque: tuple[type, ...], excluded: dict[int, Any]
+    roots: list[Any], opaque: tuple[type, ...], excluded: dict[int, Any]
 ) -> dict[int, Any]:
     """Includes objects of the `opaque` types, but does not look into them."""
     found: dict[int, Any] = {}
-    waiting = list(roots)
+    waiting = roots
     while waiting:
-        item = waiting.pop()
-        if type(item) in (str, int, float, bytes) or id(item) in found or id(item) in excluded:
-            continue
-        found[id(item)] = item
-        if not issubclass(type(item), opaque):
-            waiting += gc.get_referents(item)
+        new = {id(item): item for item in waiting if type(item) not in _ATOMS}
+        new = {key: item for key, item in new.items() if key not in found and key not in excluded}
+        found |= new
+        closed = {kind for kind in set(map(type, new.values())) if issubclass(kind, opaque)}
+        waiting = gc.get_referents(*(item for item in new.values() if type(item) not in closed))
     return found
 
 
