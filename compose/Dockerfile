@@ -28,6 +28,8 @@ RUN pip install --no-deps --force-reinstall . \
 # Numba compiles the walker into its cache. With few arenas, malloc reuses what idle threads freed.
 ENV NUMBA_CACHE_DIR=/tmp/numba \
     MALLOC_ARENA_MAX=2 \
+    ORT_DISABLE_TELEMETRY=1 \
+    HF_HUB_DISABLE_TELEMETRY=1 \
     POLICYFUZZ_STORE=/store \
     POLICYFUZZ_PROBES=0.0.0.0:50050 \
     POLICYFUZZ_PROMETHEUS=0.0.0.0:9464

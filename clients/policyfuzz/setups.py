@@ -1,18 +1,25 @@
 """A campaign as a user states it: a file, flags or arguments, and perhaps live objects."""
 
-import sys
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from policyfuzz.documents import read_document
+from policyfuzz.live_objects import LIVE_OPTIONS, is_model
+from policyfuzz.live_objects import take_live_objects as take_live_objects
+from policyfuzz_services.agent.conversion.env_arguments import differences, with_recorded
+from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.agent.conversion.sources import (
-    PolicySource,
-    convert,
-    of_function,
-    of_model,
+    Converted,
+    Located,
+    convert_located,
+    convert_model,
+    locate,
 )
+from policyfuzz_services.agent.conversion.target import Describe, Target
 from policyfuzz_services.core.bundled import bundled_agents
 from policyfuzz_services.core.code import LIVE, CodeAccess, anchor
 from policyfuzz_services.core.errors import SetupError, suggest
@@ -43,6 +50,8 @@ class Setup:
     stated: CampaignFile
     live: dict[str, Any]
     trust_code: bool
+    # The campaign file's.
+    folder: Path = Path()
 
     @classmethod
     def of(
@@ -51,90 +60,141 @@ class Setup:
         options: Mapping[str, Any],
         trust_code: bool,
         kind: type[CampaignFile] = CampaignFile,
+        live_prefix: str = LIVE,
     ) -> "Setup":
-        """Options override the file; one that is None is not given."""
+        """Options override the file; one that is None is not given.
+
+        Another `live_prefix` keeps the names of its objects apart from a stored campaign's.
+        """
         given = {key: value for key, value in options.items() if value is not None}
-        live = take_live_objects(given)
+        live = take_live_objects(given, live_prefix)
         statistics = given.pop("statistics", None)
         given = _nested(given)
         # Alone first, so that a wrong option is not blamed on the file.
         kind.parse(_merged({"env": "any"}, given), "Invalid option")
-        document = read_document(Path(file)) if file else {}
-        if "env" not in document and "name" not in given.get("env", {}) and not file:
-            raise SetupError("Name an environment with --env, such as --env mountain-car.")
-        stated = kind.parse(_merged(document, given), str(file or "Invalid option"))
-        stated = _anchored(stated, given, Path(file).parent if file else Path())
-        if statistics:
+        folder, where = Path(file).parent if file else Path(), str(file or "Invalid option")
+        merged = _merged(read_document(Path(file)) if file else {}, given)
+        live |= take_live_objects(merged, live_prefix)
+        env = _as_mapping(merged.get("env") or {})
+        if isinstance(env, dict) and "name" not in env:
+            agent = kind.parse(merged | {"env": "any"}, where).agent
+            agent = agent and agent.anchored(Path() if "agent" in given else folder)
+            if name := agent and _recorded_env(agent, trust_code):
+                merged["env"] = env | {"name": name}
+            elif not file:
+                raise SetupError("Name an environment with --env, such as --env mountain-car.")
+        stated = _anchored(kind.parse(merged, where), given, folder)
+        if statistics or statistics is False:
             if not stated.agent:
                 raise SetupError("--statistics belongs to an agent; name that with --agent.")
-            agent = stated.agent.replace(statistics=within(Path(), str(statistics)))
-            stated = stated.replace(agent=agent)
-        return cls(stated, live, trust_code)
+            stated = stated.replace(agent=stated.agent.with_statistics(statistics, Path()))
+        return cls(stated, live, trust_code, folder)
 
     @property
     def code(self) -> CodeAccess:
         """Code that users name themselves may run; code inside a model file needs `trust_code`."""
         return code_access(self.live, trusted=True)
 
-    def spec(self, upload: Callable[[bytes], str]) -> CampaignSpec:
-        """Converts the policies, and hands their bundles to `upload`."""
-        policies = {role: self._policy(getattr(self.stated, role), upload) for role in _ROLES}
+    def spec(
+        self, upload: Callable[[bytes], str], describe: Describe | None = None
+    ) -> CampaignSpec:
+        """Converts the policies, and hands their bundles to `upload`.
+
+        `describe` is a simulation service's. Without it, one is started if a policy needs it.
+        """
+        named = {role: policy for role in _ROLES if (policy := getattr(self.stated, role))}
+        located = {role: locate(policy.source) for role, policy in named.items()}
+        recorded = located.get("agent", Located()).companions
+        env = with_recorded(self.stated.env, recorded, self.live)
+        # As far as the agent's record sets them, the validator's must too.
+        added = sorted(env.arguments.keys() - self.stated.env.arguments.keys())
+        policies = {}
+        with _describing(describe, self.code) as describe:
+            for role, policy in named.items():
+                stored, cautions = policy.source, []
+                if stored != NO_POLICY and (
+                    stored not in bundled_agents() or policy.changes_bundle
+                ):
+                    made = self._convert(policy, located[role], env, describe, role)
+                    stored, cautions = upload(made.bundle.to_bytes()), made.cautions
+                own = located[role].companions.env_kwargs
+                if own is not None and (others := [key for key in added if key not in own]):
+                    cautions.append(
+                        f"The {role} was trained without the agent's env_kwargs "
+                        f"{', '.join(others)}, but runs with them."
+                    )
+                policies[role] = PolicySpec(
+                    policy=stored,
+                    source=policy.source,
+                    stochastic=policy.stochastic,
+                    wrappers=policy.wrappers or [],
+                    cautions=cautions,
+                )
         settings = {name: getattr(self.stated, name) for name in CampaignSettings.model_fields}
-        return CampaignSpec.model_validate(settings | policies)
+        return CampaignSpec.model_validate(settings | policies | {"env": env})
 
-    def _policy(
-        self, named: PolicySource | None, upload: Callable[[bytes], str]
-    ) -> PolicySpec | None:
-        if named is None:
-            return None
-        source = named.source
-        if source == NO_POLICY or (source in bundled_agents() and not named.changes_bundle):
-            policy = source
-        elif source in self.live:
-            item = self.live[source]
-            bundle = of_model(item) if _is_model(item) else of_function(source)
-            policy = upload(named.applied_to(bundle).to_bytes())
-        else:
-            policy = upload(convert(named, self.trust_code).to_bytes())
-        wrappers = named.wrappers or []
-        return PolicySpec(
-            policy=policy, source=source, stochastic=named.stochastic, wrappers=wrappers
-        )
+    def convert(
+        self,
+        policy: PolicySource,
+        env: EnvironmentSpec,
+        describe: Describe,
+        role: str = "new agent",
+    ) -> Converted:
+        """Converts a policy for an environment that is settled, such as a stored campaign's."""
+        return self._convert(policy, locate(policy.source), env, describe, role)
 
-
-def take_live_objects(options: dict[str, Any]) -> dict[str, Any]:
-    """Replaces each Python object among the options by a name, and returns the objects by name."""
-    live = {}
-    for key in ("env", "crash", "descriptor", *_ROLES):
-        value = options.get(key)
-        if key == "env" and hasattr(value, "observation_space") and not isinstance(value, type):
-            raise SetupError(
-                "Each episode gets a new environment, so pass a function that makes one, such as "
-                "env=lambda: gymnasium.make('CartPole-v1')."
-            )
-        if callable(value) or _is_model(value):
-            name = LIVE + key
-            live[name] = value
-            options[key] = {"function": name} if key == "crash" else name
-    return live
+    def _convert(
+        self,
+        policy: PolicySource,
+        located: Located,
+        env: EnvironmentSpec,
+        describe: Describe,
+        role: str,
+    ) -> Converted:
+        target = Target(env.replace(wrappers=env.wrappers + (policy.wrappers or [])), describe)
+        if is_model(model := self.live.get(policy.source)):
+            return convert_model(policy, model, target)
+        made = convert_located(policy, located, self.trust_code, target, [self.folder])
+        return replace(made, cautions=made.cautions + differences(env, located.companions, role))
 
 
 def code_access(live: dict[str, Any], trusted: bool) -> CodeAccess:
     """A model reaches the workers as a bundle, so only the functions go along."""
-    return CodeAccess(trusted, {name: item for name, item in live.items() if not _is_model(item)})
+    return CodeAccess(trusted, {name: item for name, item in live.items() if not is_model(item)})
 
 
 def stored_code(trusted: bool, live: dict[str, Any], others: Iterable[str] = ()) -> CodeAccess:
     """What may run for a stored campaign. `others` are the caller's options, for the message."""
-    known = ("env", "agent", "validator", "crash", "descriptor")
-    for name in live.keys() - known:
-        raise SetupError(f"There is no option {name!r}; {suggest(name, [*known, *others])}")
+    for name in live.keys() - LIVE_OPTIONS:
+        raise SetupError(f"There is no option {name!r}; {suggest(name, [*LIVE_OPTIONS, *others])}")
     return code_access(take_live_objects(live), trusted)
 
 
-def _is_model(item: object) -> bool:
-    library = sys.modules.get("stable_baselines3.common.base_class")
-    return library is not None and isinstance(item, library.BaseAlgorithm)
+@contextmanager
+def _describing(describe: Describe | None, code: CodeAccess) -> Iterator[Describe]:
+    with ExitStack() as opened:
+
+        @functools.cache
+        def own() -> Describe:
+            from policyfuzz_services.wiring.embedded import embedded
+
+            return opened.enter_context(embedded(Path(), code, 1)).simulation.describe
+
+        yield describe or (lambda env: own()(env))
+
+
+def _recorded_env(agent: PolicySource, trust_code: bool) -> str | None:
+    """The id in an RL Zoo record. Its files may be a stranger's, so they import only if trusted."""
+    recorded = locate(agent.source).companions
+    name = recorded.env_id
+    if name and ":" in name and not trust_code:
+        raise SetupError(
+            f"{agent.source} names the environment {name!r}, which imports Python code; pass "
+            "--trust-code if you trust it, or name the environment with --env."
+        )
+    if name and trust_code and len(recorded.packages) == 1 and ":" not in name:
+        name = f"{recorded.packages[0]}:{name}"
+    return name and anchor(name, Path())
 
 
 def _as_mapping(env: Any) -> Any:

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator
 from policyfuzz.setups import CampaignFile, Setup, code_access, take_live_objects
 from policyfuzz_services.campaign.service import new_name
 from policyfuzz_services.core.bundled import bundled_agents
-from policyfuzz_services.core.code import LIVE, CodeAccess
+from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.errors import ConflictError, SetupError
 from policyfuzz_services.core.spec import NO_POLICY, Resources
 from policyfuzz_services.metrics.studies import BASELINE, Repeats, StudyDirectory, StudyManifest
@@ -121,8 +121,8 @@ def _stated(setup: Setup, server: str | None) -> Plan:
 def _stored(
     directory: StudyDirectory, given: dict[str, Any], server: str | None, trust_code: bool
 ) -> Plan:
+    rest = {key: value for key, value in given.items() if not take_live_objects({key: value})}
     stored, live = directory.read(), take_live_objects(given)
-    rest = {key: value for key, value in given.items() if f"{LIVE}{key}" not in live}
     if fixed := sorted(rest.keys() - _Changes.model_fields.keys()):
         raise SetupError(
             f"{directory.path} fixes {', '.join(fixed)} already; with a study's folder, give only "
@@ -145,7 +145,8 @@ def _stored(
 def _conditions(manifest: StudyManifest, strategies: list[str]) -> dict[str, Any]:
     """All that decides the results of these strategies' campaigns."""
     spec = manifest.spec
-    conditions = spec.model_dump(exclude={"agent": {"source"}, "validator": {"source"}})
+    for_people = {"source", "cautions"}
+    conditions = spec.model_dump(exclude={"agent": for_people, "validator": for_people})
     conditions["settings"] = [spec.settings.get(name, {}) for name in strategies]
     for harmless in ("force", "memory_gigabytes", "max_errors"):
         del conditions[harmless]

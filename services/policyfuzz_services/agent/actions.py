@@ -47,6 +47,24 @@ class Actions:
         return output.astype(spec.dtype)
 
 
+class Rescaling:
+    """Maps actions linearly from a policy's bounds, by default [-1, 1], to the environment's."""
+
+    def __init__(self, own: TensorSpec | None, due: TensorSpec) -> None:
+        self._low, self._high = (bound.astype(due.dtype).ravel() for bound in due.bounds())
+        low, high = own.bounds() if own else (np.array(-1), np.array(1))
+        self._own_low, self._own_span = (x.astype(due.dtype).ravel() for x in (low, high - low))
+        if due.kind != "box" or not np.isfinite([*self._low, *self._high, *self._own_span]).all():
+            raise SetupError("rescale_actions needs Box actions with finite bounds.")
+
+    def __call__(self, output: Array) -> Array:
+        if output.size != len(output) * self._low.size:
+            # `Actions` has the message for it.
+            return output
+        share = (output.reshape(len(output), -1) - self._own_low) / self._own_span
+        return np.asarray(self._low + share * (self._high - self._low))
+
+
 def refuse_nan(output: Array, observations: Arrays) -> None:
     if np.isnan(output).any():
         if all(np.isfinite(batch).all() for batch in observations.values()):

@@ -11,7 +11,7 @@ from policyfuzz_services.agent.driver import Driver
 from policyfuzz_services.core.batches import Arrays
 from policyfuzz_services.core.documents import parse_document
 from policyfuzz_services.core.errors import SetupError, describe
-from policyfuzz_services.core.model import Model
+from policyfuzz_services.core.model import Model, omitted_unless_set
 from policyfuzz_services.core.spaces import Spaces
 
 FORMAT = 1
@@ -28,6 +28,19 @@ class Normalisation(Model):
     keys: list[str]
     clip: float
     epsilon: float
+
+
+class Ports(Model):
+    """What the inputs and outputs of a user's own ONNX graph are."""
+
+    # The output that holds the action, or a score for each choice.
+    action: str | None = None
+    # The observation's key for each input that is not named after it.
+    inputs: dict[str, str] = Field(default_factory=dict)
+    # For each input of recurrent state, the output that holds its next value. It starts at zero.
+    state: dict[str, str] = Field(default_factory=dict)
+    # Inputs that are filled with one number.
+    constants: dict[str, float] = Field(default_factory=dict)
 
 
 class Description(Model):
@@ -52,6 +65,9 @@ class Description(Model):
     training: dict[str, JsonValue] = Field(default_factory=dict)
     # For a bundled agent: its recipe and what was measured.
     provenance: dict[str, JsonValue] = Field(default_factory=dict)
+    ports: Ports | None = omitted_unless_set(None)
+    # Maps actions from the bounds in `spaces`, or else from [-1, 1], to the environment's.
+    rescale_actions: bool = omitted_unless_set(False)
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,8 @@ class FunctionSession:
         self._target = target
         self._instances: dict[int, Callable[[Any], Any]] = {}
         self._is_dict = start.spaces.is_dict
-        self._actions = Actions(start.spaces.action)
+        self._spec = start.spaces.action
+        self._actions = Actions(self._spec)
 
     def act(self, rows: Array, observations: Arrays) -> Array:
         # Copies, because the caller records these arrays.
@@ -41,14 +42,38 @@ class FunctionSession:
                 self._function(row)(self._observation(copies, index))
                 for index, row in enumerate(rows.tolist())
             ]
-            output = np.array(chosen, dtype=np.float64)
         except Exception as error:
             raise EpisodeError(f"The policy raised {describe(error)}.") from error
-        refuse_nan(output, observations)
+        output = _numbers(chosen)
+        # None converts to NaN.
+        if output is None or output.size != len(rows) * self._spec.size or np.isnan(output).any():
+            output = np.array([self._action(returned) for returned in chosen])
+            refuse_nan(output, observations)
         return self._actions.from_values(output)
 
     def close(self) -> None:
         self._instances.clear()
+
+    def _action(self, returned: Any) -> Array:
+        """Takes the action out of a tensor, or out of the pair that `predict` returns."""
+        if returned is None:
+            raise EpisodeError("The policy returned None instead of an action.")
+        value, size = returned, self._spec.size
+        if isinstance(returned, tuple) and len(returned) == 2:
+            first, state = (_numbers(part) for part in returned)
+            # Of two parts that both look like actions, either could be meant.
+            is_state = state is None or state.size != size or isinstance(returned[1], tuple)
+            if first is not None and first.size == size and is_state:
+                value = first
+        action = _numbers(value)
+        if action is None or action.size != size:
+            shape = "" if action is None else f" of shape {action.shape}"
+            shown = " ".join(repr(returned).split())
+            raise SetupError(
+                f"The policy returned the {type(returned).__name__} {shown:.80}{shape}, but the "
+                f"environment takes {self._spec}; return the action alone."
+            )
+        return action.ravel()
 
     def _function(self, row: int) -> Callable[[Any], Any]:
         if row not in self._instances:
@@ -61,3 +86,14 @@ class FunctionSession:
         if self._is_dict:
             return {name: batch[index] for name, batch in observations.items()}
         return observations[OBSERVATION][index]
+
+
+def _numbers(value: Any) -> Array | None:
+    """Returns None for anything that is no array of numbers."""
+    if value is None:
+        return None
+    try:
+        # A tensor may carry a gradient, or lie on a GPU.
+        return np.array(value.tolist() if hasattr(value, "detach") else value, dtype=np.float64)
+    except (TypeError, ValueError, RuntimeError):
+        return None

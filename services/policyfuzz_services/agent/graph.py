@@ -1,6 +1,7 @@
 """Runs an ONNX graph so that each row's result is independent of the other rows."""
 
 import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,8 @@ from policyfuzz_services.core.batches import Array, Arrays
 from policyfuzz_services.core.errors import SetupError, describe
 
 _ONNX_DTYPES = {"float": "float32", "double": "float64"}
-_ERRORS_ONLY = 3
+# Its errors are raised as well as logged.
+_FATAL_ONLY = 4
 # Sizes of forward passes, in 16ths of a policy's tile. Large passes are the cheapest per row, and
 # small ones waste the least on the last few episodes of a batch.
 _LADDER = (1, 2, 4, 8, 12, 16, 24, 32, 40, 48, 56, 64)
@@ -27,22 +29,26 @@ class Tiling:
 class Graph:
     """Threads may share it."""
 
-    def __init__(self, model: bytes) -> None:
+    def __init__(self, model: bytes, outputs: Sequence[str] = ()) -> None:
+        """Computes only `outputs`, if any are named."""
+        # Some builds for Windows ignore the variable that the package sets.
+        onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.log_severity_level = _ERRORS_ONLY
+        options.log_severity_level = _FATAL_ONLY
         try:
             self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         except Exception as error:
             raise SetupError(f"ONNX Runtime cannot load the policy: {describe(error)}.") from error
         inputs = self._session.get_inputs()
-        if not inputs or not all(node.shape for node in inputs):
-            raise SetupError("Each input of the ONNX graph needs a batch axis in front.")
+        if not inputs:
+            raise SetupError("The ONNX graph has no input for the observation.")
+        self.whole_shapes = {node.name: tuple(node.shape) for node in inputs}
         self.shapes = {node.name: tuple(node.shape[1:]) for node in inputs}
         self.dtypes = {node.name: _dtype(node.type) for node in inputs}
-        self.outputs: list[str] = [node.name for node in self._session.get_outputs()]
-        batch_axis = inputs[0].shape[0]
-        self._fixed_rows = batch_axis if isinstance(batch_axis, int) else None
+        self.outputs: list[str] = [*outputs] or [node.name for node in self._session.get_outputs()]
+        batch_axis = inputs[0].shape[0] if inputs[0].shape else 1
+        self.fixed_rows = batch_axis if isinstance(batch_axis, int) else None
 
     def choose_tiling(self, shapes: dict[str, tuple[int, ...]], tile: int) -> Tiling:
         """Returns the fastest tiling in which no bit of a row's result depends on other rows.
@@ -50,11 +56,11 @@ class Graph:
         Rounding can differ with the size of a pass and with a row's place in it, so both are tried.
         """
         ladder = sorted({max(1, tile * sixteenths // 16) for sixteenths in _LADDER})
-        candidates = [(self._fixed_rows,)] if self._fixed_rows else [tuple(ladder), (tile,)]
+        candidates = [(self.fixed_rows,)] if self.fixed_rows else [tuple(ladder), (tile,)]
         for sizes in candidates:
             if self._rows_are_independent(shapes, tiling := Tiling(sizes, sizes[-1])):
                 return tiling
-        return Tiling((self._fixed_rows or 1,), most_rows=1)
+        return Tiling((self.fixed_rows or 1,), most_rows=1)
 
     def run(self, feeds: Arrays, tiling: Tiling) -> Arrays:
         feeds = {name: np.asarray(batch, self.dtypes[name]) for name, batch in feeds.items()}
@@ -67,6 +73,10 @@ class Graph:
             passes.append([output[:rows] for output in self._session.run(self.outputs, tile)])
         columns = passes[0] if len(passes) == 1 else map(np.concatenate, zip(*passes, strict=True))
         return dict(zip(self.outputs, columns, strict=True))
+
+    def run_once(self, feeds: Arrays) -> Arrays:
+        """Takes the inputs in the graph's own shapes and types."""
+        return dict(zip(self.outputs, self._session.run(self.outputs, feeds), strict=True))
 
     def _rows_are_independent(self, shapes: dict[str, tuple[int, ...]], tiling: Tiling) -> bool:
         rng = np.random.default_rng(0)

@@ -1,16 +1,25 @@
 """A policy whose network is an ONNX graph."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeAlias
+
 import numpy as np
 
-from policyfuzz_services.agent.actions import Actions, refuse_nan
-from policyfuzz_services.agent.bundle import NOISE, STATE, Bundle
+from policyfuzz_services.agent.actions import Actions, Rescaling, refuse_nan
+from policyfuzz_services.agent.bundle import NOISE, STATE, Bundle, Ports
 from policyfuzz_services.agent.graph import Graph, Tiling
+from policyfuzz_services.agent.graph_inputs import connect
 from policyfuzz_services.agent.noise import Noise
 from policyfuzz_services.agent.preprocessing import Preprocessor
+from policyfuzz_services.agent.row_by_row import RowByRow
 from policyfuzz_services.core.batches import Array, Arrays
 from policyfuzz_services.core.errors import EpisodeError, SetupError, describe
 from policyfuzz_services.core.services import PolicyStart
-from policyfuzz_services.core.spaces import ACTION_MASK, Spaces, TensorSpec
+from policyfuzz_services.core.spaces import ACTION_MASK
+
+# From the rows of episodes and their inputs to their actions or scores.
+_Network: TypeAlias = Callable[[Array, Arrays], Array]
 
 
 class GraphPolicy:
@@ -18,57 +27,71 @@ class GraphPolicy:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
-        self.graph = Graph(bundle.graph)
+        self._ports = ports = bundle.description.ports or Ports()
+        needed = dict.fromkeys([ports.action, *ports.state.values()]) if ports.action else {}
+        self.graph = Graph(bundle.graph, list(needed))
+        self._output = ports.action or default_output(self.graph.outputs)
         self._tiling: Tiling | None = None
+        self._takes_batches = self.graph.fixed_rows != 1 and not (ports.state or ports.constants)
 
     def open(self, start: PolicyStart) -> "GraphSession":
-        preprocessors = self._connect(start.spaces)
+        preprocessors = connect(self.graph, self.bundle, start.spaces)
         if self.bundle.description.masked and not start.spaces.action_mask:
             raise SetupError(
                 "The policy was trained with action masks, but the environment has no method "
                 "action_masks(); add one, or declare the wrapper that did in training."
             )
-        if self._tiling is None:
-            shapes = self.graph.shapes | {name: p.shape for name, p in preprocessors.items()}
-            try:
-                self._tiling = self.graph.choose_tiling(shapes, self.bundle.description.tile)
-            except Exception as error:
-                raise SetupError(f"The policy's graph does not run: {describe(error)}.") from error
-        return GraphSession(self, preprocessors, start, self._tiling)
+        shapes = {name: preprocessor.shape for name, preprocessor in preprocessors.items()}
+        try:
+            network = self._network(shapes, len(start.seeds))
+        except Exception as error:
+            raise SetupError(f"The policy's graph does not run: {describe(error)}.") from error
+        return GraphSession(self, preprocessors, start, network)
 
-    def _connect(self, spaces: Spaces) -> dict[str, Preprocessor]:
-        """Pairs each observation input of the graph with the environment's tensor for it."""
-        trained = self.bundle.description.spaces
-        inputs = [name for name in self.graph.shapes if not name.startswith((NOISE, STATE))]
-        offered = {spec.name: spec for spec in spaces.observations}
-        if trained is None and len(inputs) == len(offered) == 1:
-            offered = {inputs[0]: spaces.observations[0]}
-        preprocessors = {
-            name: Preprocessor(offered[name], self.bundle, self.graph.shapes[name])
-            for name in inputs
-            if name in offered
-        }
-        if (
-            len(preprocessors) == len(inputs)
-            and all(preprocessor.fits for preprocessor in preprocessors.values())
-            and (trained is None or _same_meaning(trained, offered, spaces.action))
+    def _network(self, shapes: dict[str, tuple[int, ...]], episodes: int) -> _Network:
+        graph, ports = self.graph, self._ports
+        if self.bundle.description.spaces or any(
+            n.startswith((NOISE, STATE)) for n in graph.shapes
         ):
-            return preprocessors
-        due = trained or f"observations { ({name: self.graph.shapes[name] for name in inputs}) }"
-        frames = self.bundle.description.frame_stack
-        stacked = f" (stacked {frames} times for the policy)" if frames > 1 else ""
-        raise SetupError(
-            f"The policy has {due}, but the environment has {spaces}{stacked}; if it was trained "
-            "with a frame stack or wrappers, declare them with the policy in a campaign file."
-        )
+            return self._batched(shapes, episodes)
+        has_batch_axis = all(len(graph.whole_shapes[n]) == len(s) + 1 for n, s in shapes.items())
+        if has_batch_axis and self._takes_batches:
+            # A graph that was traced on one row may declare a batch axis and yet fail on more.
+            with suppress(Exception):
+                return self._batched(shapes, episodes)
+            self._takes_batches = False
+        return RowByRow(graph, ports, self._output, shapes, episodes)
+
+    def _batched(self, shapes: dict[str, tuple[int, ...]], episodes: int) -> _Network:
+        if self._tiling is None:
+            tile = self.bundle.description.tile
+            self._tiling = self.graph.choose_tiling(self.graph.shapes | shapes, tile)
+        return _Batched(self.graph, self._tiling, self._output, episodes)
 
 
-def _same_meaning(trained: Spaces, offered: dict[str, TensorSpec], action: TensorSpec) -> bool:
-    pairs = [(spec, offered[spec.name]) for spec in trained.observations if spec.name in offered]
-    return trained.action.shape == action.shape and all(
-        due.kind == given.kind and ("discrete" not in due.kind or due.choices == given.choices)
-        for due, given in [*pairs, (trained.action, action)]
-    )
+def default_output(outputs: list[str]) -> str:
+    """The action of a bundle whose description names none."""
+    return next((name for name in outputs if name.startswith("action")), outputs[0])
+
+
+class _Batched:
+    """Runs a graph whose inputs and outputs all have a batch axis in front."""
+
+    def __init__(self, graph: Graph, tiling: Tiling, output: str, episodes: int) -> None:
+        self._graph, self._tiling, self._output = graph, tiling, output
+        self._states = {
+            name: np.zeros((episodes, *shape), dtype=graph.dtypes[name])
+            for name, shape in graph.shapes.items()
+            if name.startswith(STATE)
+        }
+
+    def __call__(self, rows: Array, feeds: Arrays) -> Array:
+        for name, state in self._states.items():
+            feeds[name] = state[rows]
+        outputs = self._graph.run(feeds, self._tiling)
+        for name, state in self._states.items():
+            state[rows] = outputs[f"next_{name}"]
+        return outputs[self._output]
 
 
 class GraphSession:
@@ -77,43 +100,35 @@ class GraphSession:
         policy: GraphPolicy,
         preprocessors: dict[str, Preprocessor],
         start: PolicyStart,
-        tiling: Tiling,
+        network: _Network,
     ) -> None:
-        graph = self._graph = policy.graph
+        description, action = policy.bundle.description, start.spaces.action
+        self._graph = policy.graph
         self._preprocessors = preprocessors
-        self._tiling = tiling
+        self._network = network
         self._episodes = len(start.seeds)
-        self._masked = policy.bundle.description.masked
-        self._actions = Actions(start.spaces.action)
+        self._masked = description.masked
+        self._actions = Actions(action)
         self._noise = Noise(start.seeds) if start.policy.stochastic else None
-        self._output = next((n for n in graph.outputs if n.startswith("action")), graph.outputs[0])
-        self._states = {
-            name: np.zeros((self._episodes, *shape), dtype=graph.dtypes[name])
-            for name, shape in graph.shapes.items()
-            if name.startswith(STATE)
-        }
+        own = description.spaces.action if description.spaces else None
+        self._rescale = Rescaling(own, action) if description.rescale_actions else None
 
     def act(self, rows: Array, observations: Arrays) -> Array:
         feeds = {
             name: preprocess(rows, observations[preprocess.name], self._episodes)
             for name, preprocess in self._preprocessors.items()
         }
-        for name, state in self._states.items():
-            feeds[name] = state[rows]
         if NOISE in self._graph.shapes:
             (size,) = self._graph.shapes[NOISE]
             noise = self._noise
             feeds[NOISE] = noise.normal(rows, size) if noise else np.zeros((len(rows), size))
         try:
-            outputs = self._graph.run(feeds, self._tiling)
+            output = self._network(rows, feeds)
         except Exception as error:
-            raise EpisodeError(f"The policy raised {describe(error)}.") from error
-        for name, state in self._states.items():
-            state[rows] = outputs[f"next_{name}"]
-        output = outputs[self._output]
+            raise EpisodeError(f"The policy's graph failed: {describe(error)}.") from error
         refuse_nan(output, observations)
         if not self._actions.are_scores(output):
-            return self._actions.from_values(output)
+            return self._actions.from_values(self._rescale(output) if self._rescale else output)
         if self._noise:
             output = output + self._noise.gumbel(rows, output.shape[1])
         return self._actions.from_scores(

@@ -1,4 +1,4 @@
-"""What Stable-Baselines3's vector wrappers did to observations in training, in their order."""
+"""What Stable-Baselines3's vector wrappers did to observations in training, in either order."""
 
 import numpy as np
 
@@ -31,21 +31,42 @@ class Preprocessor:
         self._transposed = is_image and not _fits(self.shape, due)
         if self._transposed:
             self.shape = (self.shape[2], *self.shape[:2])
-        self.fits = _fits(self.shape, due) and (
-            self._mean is None or self._mean.shape == spec.shape
-        )
+        # The statistics' shape tells whether VecNormalize was inside or outside VecFrameStack.
+        self.statistics_shape = None if self._mean is None else self._mean.shape
+        self._normalises_first = self.statistics_shape == spec.shape
+        self.statistics_fit = self.statistics_shape in (None, spec.shape, self.shape)
+        self.fits = _fits(self.shape, due)
 
     def __call__(self, rows: Array, batch: Array, episodes: int) -> Array:
-        if self._normalisation and self._mean is not None:
-            clip = self._normalisation.clip
-            batch = np.clip((batch - self._mean) / self._deviation, -clip, clip).astype(np.float32)
+        if self._normalises_first:
+            batch = self._normalised(batch)
         if self._frames > 1:
             if self._history is None:
                 shape = (self._frames, episodes, *self._frame_shape)
                 self._history = np.zeros(shape, dtype=batch.dtype)
             frames = self._history[:, rows] = np.concatenate([self._history[1:, rows], batch[None]])
             batch = np.concatenate(frames, axis=self._axis + 1)
-        return batch.transpose(0, 3, 1, 2) if self._transposed else batch
+        if self._transposed:
+            batch = batch.transpose(0, 3, 1, 2)
+        return batch if self._normalises_first or self._mean is None else self._normalised(batch)
+
+    def _normalised(self, batch: Array) -> Array:
+        if not self._normalisation:
+            return batch
+        clip = self._normalisation.clip
+        return np.asarray(np.clip((batch - self._mean) / self._deviation, -clip, clip), np.float32)
+
+
+def stacked_frames(frame: tuple[int, ...], due: tuple[object, ...]) -> int | None:
+    """Returns how many frames make up the shape `due`, if a stack of them does."""
+    layouts = [frame, (frame[2], *frame[:2])] if len(frame) == 3 else [frame]
+    for shape in (layout for layout in layouts if layout and len(layout) == len(due)):
+        for axis in {0, len(shape) - 1} if len(shape) == 3 else {len(shape) - 1}:
+            if isinstance(size := due[axis], int) and size >= shape[axis] > 0:
+                frames = size // shape[axis]
+                if _fits((*shape[:axis], shape[axis] * frames, *shape[axis + 1 :]), due):
+                    return frames
+    return None
 
 
 def _fits(shape: tuple[int, ...], due: tuple[object, ...]) -> bool:

@@ -51,6 +51,10 @@ def save(student: Student, seen: Spaces, file: Path) -> Path | None:
     statistics = None
     if normalisation := student.original.description.normalisation:
         statistics, arrays = own_statistics(file), student.original.arrays
+        shapes = {spec.name: spec.shape for spec in seen.observations}
+        if any(arrays[f"mean/{key}"].shape != shapes[key] for key in normalisation.keys):
+            # VecNormalize was outside the frame stack, so it saw what the network sees.
+            seen = student.spaces
         normaliser = VecNormalize(
             DummyVecEnv([lambda: _Spaces(seen)]),
             training=False,

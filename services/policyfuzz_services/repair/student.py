@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from stable_baselines3.common.policies import BasePolicy
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.agent.conversion.checkpoint import Checkpoint, build_policy, library_class
 from policyfuzz_services.agent.conversion.export import export
+from policyfuzz_services.agent.conversion.imports import importing_from
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.environment import EnvironmentInfo
 from policyfuzz_services.core.errors import SetupError, describe
@@ -22,19 +24,23 @@ _WEIGHTS = "weights/"
 
 
 class Student:
-    def __init__(self, original: Bundle, info: EnvironmentInfo, code: CodeAccess) -> None:
+    def __init__(
+        self, original: Bundle, info: EnvironmentInfo, code: CodeAccess, source: str = ""
+    ) -> None:
+        """The agent's own classes may lie in the working directory, or beside its `source`."""
         _refuse_unteachable(original, info)
         assert original.description.spaces
         self.original = original
         self.spaces = original.description.spaces
         training: Any = original.description.training
         self._first_settings: dict[str, Any] = training["settings"]
-        self.policy_arguments: dict[str, Any] = _revived(training["policy_arguments"], code)
-        self.policy: BasePolicy = build_policy(
-            _revived(training["policy_class"], code),
-            *to_gymnasium(self.spaces),
-            self.policy_arguments,
-        )
+        with importing_from([Path(), Path(source), Path(source).parent] if code.trusted else []):
+            self.policy_arguments: dict[str, Any] = _revived(training["policy_arguments"], code)
+            self.policy: BasePolicy = build_policy(
+                _revived(training["policy_class"], code),
+                *to_gymnasium(self.spaces),
+                self.policy_arguments,
+            )
         self.policy.set_training_mode(False)
         self.forget()
 
@@ -86,6 +92,7 @@ def _refuse_unteachable(bundle: Bundle, info: EnvironmentInfo) -> None:
     obstacles = {
         "recurrent agents": description.algorithm == "RecurrentPPO",
         "action masks": description.masked,
+        "rescale_actions, only the wrapper RescaleAction": description.rescale_actions,
         "MultiBinary actions": spaces.action.kind == "multi_binary",
         "observations too large to record whole, such as images": info.state_size
         != sum(spec.size for spec in spaces.observations),

@@ -12,7 +12,7 @@ import torch
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.agent.conversion.checkpoint import read_checkpoint
 from policyfuzz_services.agent.conversion.export import export
-from policyfuzz_services.agent.conversion.statistics import with_saved_statistics
+from policyfuzz_services.agent.conversion.statistics import Statistics
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.campaign.resolve import library_versions
@@ -76,7 +76,7 @@ def _averaged(folders: list[Path]) -> Bundle:
     means = {name: torch.stack([each[name] for each in weights]).mean(0) for name in weights[0]}
     loaded[-1].policy.load_state_dict(means)
     bundle, statistics = export(loaded[-1]), folders[-1] / "vecnormalize.pkl"
-    return with_saved_statistics(bundle, statistics) if statistics.exists() else bundle
+    return Statistics.read(statistics).frozen_into(bundle) if statistics.exists() else bundle
 
 
 def _as_call(make_env: "partial[object]") -> str:

@@ -18,7 +18,7 @@ from stable_baselines3.common.policies import BasePolicy
 from policyfuzz_services.agent.conversion import inert
 from policyfuzz_services.agent.conversion.upgrade import upgrade
 from policyfuzz_services.core import limits
-from policyfuzz_services.core.errors import LimitError, PolicyfuzzError, SetupError, describe
+from policyfuzz_services.core.errors import PolicyfuzzError, SetupError, describe, too_large
 
 # Where the classes live that a checkpoint may name without any flag.
 _LIBRARY_MODULES = {
@@ -70,7 +70,7 @@ def _read(path: Path, trust_code: bool) -> Checkpoint:
             return _revive(inert.read(pickled))
         except _NeedsCodeError as error:
             if trust_code:
-                return pickle.loads(pickled)
+                return _unpickle(pickled, path)
             raise SetupError(
                 f"{path} needs to run code of its own ({key} refers to {error}); "
                 "pass --trust-code if you trust the file."
@@ -81,11 +81,26 @@ def _read(path: Path, trust_code: bool) -> Checkpoint:
     arguments, weights = upgrade(policy_class, arguments, weights)
     if data.get("use_sde"):
         arguments["use_sde"] = True
-    policy = build_policy(
-        policy_class, decode("observation_space"), decode("action_space"), arguments
-    )
-    policy.load_state_dict(weights)
+    observation, action = decode("observation_space"), decode("action_space")
+    try:
+        policy = build_policy(policy_class, observation, action, arguments)
+        policy.load_state_dict(weights)
+    except Exception as error:
+        raise SetupError(
+            f"The policy in {path} cannot be rebuilt with the classes installed here "
+            f"({describe(error):.200})."
+        ) from error
     return Checkpoint(policy, plain_settings(data), arguments)
+
+
+def _unpickle(pickled: bytes, path: Path) -> Any:
+    try:
+        return pickle.loads(pickled)
+    except Exception as error:
+        raise SetupError(
+            f"{path} refers to code that cannot be loaded ({describe(error):.200}); install its "
+            "module, or put that in the working directory or beside the checkpoint."
+        ) from error
 
 
 def build_policy(
@@ -122,10 +137,7 @@ def plain_settings(attributes: dict[str, Any]) -> dict[str, Any]:
 def _refuse_large(archive: zipfile.ZipFile, path: Path) -> None:
     unpacked = sum(member.file_size for member in archive.infolist())
     if unpacked > limits.MODEL_BYTES:
-        raise LimitError(
-            f"{path} unpacks to {unpacked // limits.MIB} MiB, "
-            f"and the limit is {limits.MODEL_BYTES // limits.MIB} MiB."
-        )
+        raise too_large(f"{path} unpacks to", unpacked, limits.MODEL_BYTES)
 
 
 def _read_weights(data: bytes, path: Path) -> dict[str, torch.Tensor]:

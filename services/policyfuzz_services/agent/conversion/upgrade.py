@@ -1,4 +1,4 @@
-"""Rewrites a policy saved by Stable-Baselines3 1.x as the equal one of version 2."""
+"""Rewrites a policy saved by Stable-Baselines3 or sb3-contrib 1.x as the equal one of version 2."""
 
 from typing import Any
 
@@ -33,6 +33,11 @@ def upgrade(
         for name in [name for name in weights if name.startswith("features_extractor.")]:
             for branch in _BRANCHES:
                 weights.setdefault(f"{branch}_{name}", weights[name])
+    # Before 1.7 the layer of a linear ARS policy was its whole network, not the first of a list.
+    if "ARS" in policy_class.__name__:
+        for kind in ("weight", "bias"):
+            if f"action_net.{kind}" in weights:
+                weights[f"action_net.0.{kind}"] = weights.pop(f"action_net.{kind}")
     return arguments, weights
 
 

@@ -1,17 +1,20 @@
-"""Finds a checkpoint in a folder, and what belongs to it: RL Zoo's layout, and plainer ones."""
+"""Finds a checkpoint in a folder, and what RL Zoo recorded beside it, on disk or for the Hub."""
 
+import ast
 import re
+import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
+from policyfuzz_services.agent.conversion.formats import OTHER_WAYS
+from policyfuzz_services.agent.conversion.zoo_yaml import TAG, read_settings
+from policyfuzz_services.core.errors import SetupError
 
-from policyfuzz_services.core.errors import SetupError, describe
-
-_STATISTICS_NAMES = ("vecnormalize.pkl", "vec_normalize.pkl")
-_OFF = ("", "false", "null", "none")
+SETTINGS_FILES = ("config.yml", "args.yml", "env_kwargs.yml")
+HUB_STATISTICS = "vec_normalize.pkl"
+_METRICS = "train_eval_metrics.zip"
+_OFF = ("", "false", "null", "none", "[]")
 
 
 @dataclass(frozen=True)
@@ -20,33 +23,36 @@ class Companions:
 
     statistics: Path | None = None
     needs_statistics: bool = False
+    rewards_only: bool = False
     frame_stack: int = 1
     wrappers: list[Any] = field(default_factory=list)
+    env_id: str | None = None
+    # None if there is no record. A value that is no plain data is an `Unreadable`.
+    env_kwargs: dict[str, Any] | None = None
+    # Modules that were imported to register the environment.
+    packages: list[str] = field(default_factory=list)
+    # Files that the Hub may hold, but could not be asked for.
+    unreached: list[str] = field(default_factory=list)
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Leaves out sound archives of other things, such as the Hub's metrics."""
+    return [path for path in sorted(folder.glob("*.zip")) if _may_be_checkpoint(path)]
 
 
 def checkpoint_in(folder: Path) -> Path:
-    found = sorted(folder.glob("*.zip"))
+    found = checkpoints_in(folder) or sorted(folder.glob("*.zip"))
     # The Zoo names the final model after the environment, like the folder of its settings.
     final = [path for path in found if path.with_suffix("").is_dir()]
     if len(found) == 1 or len(final) == 1:
         return (final or found)[0]
     if not found:
-        raise SetupError(f"There is no .zip checkpoint in {folder}; name the folder that holds it.")
+        raise SetupError(
+            f"There is no .zip checkpoint in {folder}; name the folder that holds it. For a model "
+            f"of another library, {OTHER_WAYS}."
+        )
     names = ", ".join(path.name for path in found[:10])
     raise SetupError(f"{folder} holds several checkpoints ({names}); name one of them.")
-
-
-def companions_of(checkpoint: Path) -> Companions:
-    folder = checkpoint.parent
-    # CheckpointCallback saves the statistics of the moment beside each model.
-    own = folder / re.sub(r"_(\d+_steps)\.zip$", r"_vecnormalize_\1.pkl", checkpoint.name)
-    candidates = [own_statistics(checkpoint), *[own] * (own != checkpoint)]
-    if config := _zoo_config(checkpoint):
-        return from_config(config, _first_file([*candidates, config.with_name("vecnormalize.pkl")]))
-    # Beside several models, a lone statistics file could belong to any of them.
-    if len(list(folder.glob("*.zip"))) == 1:
-        candidates += [folder / name for name in _STATISTICS_NAMES]
-    return Companions(statistics=_first_file(candidates))
 
 
 def own_statistics(checkpoint: Path) -> Path:
@@ -54,37 +60,83 @@ def own_statistics(checkpoint: Path) -> Path:
     return checkpoint.with_suffix(".vecnormalize.pkl")
 
 
-def from_config(config: Path, statistics: Path | None) -> Companions:
-    settings = _read_config(config)
-    normalize = str(settings.get("normalize", "")).lower()
-    wrappers = [settings.get(key, "") for key in ("env_wrapper", "vec_env_wrapper")]
-    frames = str(settings.get("frame_stack", ""))
+def companions_of(checkpoint: Path) -> Companions:
+    folder = checkpoint.parent
+    if settings := _settings_folder(checkpoint):
+        return companions_in(settings, settings / "vecnormalize.pkl", settings.name)
+    if any(_is_from_zoo(folder / name) for name in SETTINGS_FILES):
+        # Beside several models, a lone statistics file could belong to any of them.
+        is_alone = len(checkpoints_in(folder)) == 1
+        return companions_in(folder, folder / HUB_STATISTICS if is_alone else None)
+    return Companions()
+
+
+def companions_in(folder: Path, statistics: Path | None, env_id: str | None = None) -> Companions:
+    files = [folder / name for name in SETTINGS_FILES]
+    config, args, uploaded = (read_settings(file) if file.is_file() else {} for file in files)
+    normalize = str(config.get("normalize", "")).lower()
+    rewards_only = bool(re.search(r"norm_obs\W+false", normalize))
+    wrappers = [config.get(key, "") for key in ("env_wrapper", "vec_env_wrapper")]
+    frames = str(config.get("frame_stack", ""))
+    # As in the Zoo, the command line's arguments replace those of the hyperparameters as a whole.
+    env_kwargs = _keywords(args.get("env_kwargs") or config.get("env_kwargs") or uploaded, folder)
+    packages = args.get("gym_packages")
     return Companions(
-        statistics=statistics,
-        needs_statistics=normalize not in _OFF and not re.search(r"norm_obs\W+false", normalize),
+        statistics=statistics if statistics and statistics.is_file() else None,
+        needs_statistics=normalize not in _OFF and not rewards_only,
+        rewards_only=rewards_only,
         frame_stack=int(frames) if frames.isdigit() else 1,
         wrappers=[wrapper for wrapper in wrappers if str(wrapper).lower() not in _OFF],
+        env_id=args["env"] if isinstance(args.get("env"), str) else env_id,
+        env_kwargs=env_kwargs if any(map(Path.is_file, files)) else None,
+        packages=[str(package) for package in packages] if isinstance(packages, list) else [],
     )
 
 
-def _first_file(candidates: list[Path]) -> Path | None:
-    return next((path for path in candidates if path.is_file()), None)
+def _keywords(recorded: Any, folder: Path) -> dict[str, Any]:
+    try:
+        if isinstance(recorded, str):
+            # The Zoo takes Python source, such as "dict(g=2.0)", for its dictionaries.
+            match ast.parse(recorded.strip(), mode="eval").body:
+                case ast.Call(func=ast.Name(id="dict"), args=[], keywords=keywords):
+                    recorded = {word.arg: ast.literal_eval(word.value) for word in keywords}
+                case literal:
+                    recorded = ast.literal_eval(literal)
+        # How it was shown is no part of what it did.
+        return {str(key): value for key, value in recorded.items() if key != "render_mode"}
+    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise SetupError(
+            f"The env_kwargs recorded in {folder} are not plain keys and values "
+            f"({recorded!r:.100}); write them there as such."
+        ) from error
 
 
-def _zoo_config(checkpoint: Path) -> Path | None:
-    own = checkpoint.with_suffix("") / "config.yml"
-    if own.is_file():
+def _may_be_checkpoint(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return "data" in archive.namelist()
+    except (OSError, zipfile.BadZipFile):
+        return path.is_file()
+
+
+def _settings_folder(checkpoint: Path) -> Path | None:
+    own = checkpoint.with_suffix("")
+    if (own / "config.yml").is_file() or _is_from_zoo(own / "args.yml"):
         return own
     if not re.fullmatch(r"best_model|rl_model_\d+_steps", checkpoint.stem):
         return None
-    found = [path.with_name("config.yml") for path in checkpoint.parent.glob("*/args.yml")]
-    return _first_file(found) if len(found) == 1 else None
+    found = {path.parent for path in checkpoint.parent.glob("*/args.yml")}
+    found = found or {p.parent for p in checkpoint.parent.glob("*/config.yml") if _is_from_zoo(p)}
+    settings = found.pop() if len(found) == 1 else None
+    return settings if settings and (settings / "config.yml").is_file() else None
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _is_from_zoo(file: Path) -> bool:
+    """People have files of these names of their own, which mean other things."""
     try:
-        # The base loader ignores the Python tags that the Zoo writes, and builds nothing from them.
-        document = YAML(typ="base", pure=True).load(path)
-        return dict(document[0] if isinstance(document, list) else document)
-    except (YAMLError, OSError, TypeError, ValueError, IndexError) as error:
-        raise SetupError(f"{path} is no RL Zoo configuration ({describe(error):.200}).") from error
+        with file.open("rb") as opened:
+            start = opened.read(len(TAG))
+    except OSError:
+        return False
+    has_company = sum(file.with_name(name).is_file() for name in (*SETTINGS_FILES, _METRICS)) > 1
+    return start.startswith(TAG.encode()) or has_company

@@ -1,0 +1,135 @@
+"""Tells what a model file is from its content, without loading it."""
+
+import json
+import re
+import zipfile
+from pathlib import Path
+
+from policyfuzz_services.core import limits
+from policyfuzz_services.core.errors import SetupError, too_large
+
+OTHER_WAYS = (
+    "load it in a Python function from an observation to an action and name that as module:name, "
+    "or export it to ONNX"
+)
+_START_BYTES = 1 << 16
+# Patterns for the name of a member of a zip archive; the first that matches decides.
+_ARCHIVES = {
+    r"[^/]+/(constants\.pkl|code/.*)": "a TorchScript module",
+    r"([^/]+/)?(archive_format|serialized_exported_program\.json)": "a torch.export program",
+    r"[^/]+/data\.pkl": "a file of torch.save",
+    r"model\.weights\.h5": "a Keras model",
+    r"parameter_list": "a model of Stable Baselines 2, for TensorFlow",
+    r".*\.npy": "an archive of NumPy arrays",
+}
+# Patterns for the first bytes.
+_STARTS = {
+    rb"\x89HDF": "an HDF5 file, such as Keras writes",
+    rb"\x93NUMPY": "a NumPy array",
+    rb"....TFL3": "a TensorFlow Lite model",
+    rb"....ORTM": "a model in ONNX Runtime's own format",
+    rb"\x80\x02\x8a\x0al\xfc\x9cF": "a file of torch.save",
+    rb"\x80[\x02-\x05]": "a Python pickle",
+    rb"\x1f\x8b\x08": "a gzip archive",
+    rb"[\x81-\x8f\x91-\x9f].{0,20}params": "a file of Flax parameters",
+}
+_SUFFIXES = {
+    ".pb": "a TensorFlow graph",
+    ".msgpack": "a MessagePack file",
+    ".json": "a JSON file",
+    ".joblib": "a file of joblib",
+}
+
+
+def checked(path: Path) -> Path:
+    if not path.is_file():
+        raise SetupError(f"There is no file {path}.")
+    refuse_large(path, path.stat().st_size)
+    return path
+
+
+def refuse_large(path: Path, size: int) -> None:
+    if size > limits.MODEL_BYTES:
+        raise too_large(f"{path} is", size, limits.MODEL_BYTES)
+
+
+def format_of(path: Path) -> str:
+    """Returns ".zip", ".onnx" or ".safetensors", and refuses any other file as what it is."""
+    try:
+        with checked(path).open("rb") as file:
+            start = file.read(_START_BYTES)
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
+    suffix = path.suffix.lower()
+    if start.startswith(b"version https://git-lfs"):
+        raise SetupError(
+            f"{path} is damaged: only its Git LFS pointer is here; run `git lfs pull`."
+        )
+    if start[8:9] == b"{" and (names := _tensor_names(path)) is not None:
+        if "description" in names:
+            return ".safetensors"
+        raise _foreign(path, "a safetensors file of another library's weights")
+    if start.startswith(b"PK"):
+        _refuse_other_archive(path)
+        return suffix if suffix in (".onnx", ".safetensors") else ".zip"
+    if start.startswith(b"\x80") and b"VecNormalize" in start[:512]:
+        raise SetupError(
+            f"{path} holds VecNormalize's statistics; name it with --statistics, and the "
+            "checkpoint with --agent."
+        )
+    for pattern, kind in _STARTS.items():
+        if re.match(pattern, start, re.DOTALL):
+            raise _foreign(path, kind)
+    if suffix in (".zip", ".onnx", ".safetensors"):
+        return suffix
+    if suffix == ".py":
+        raise SetupError(f"{path} is Python code; name the function in it, as {path.name}:NAME.")
+    # An ONNX model begins with its version.
+    if start.startswith(b"\x08") and suffix not in _SUFFIXES:
+        return ".onnx"
+    raise _foreign(path, _SUFFIXES.get(suffix, "a file of an unknown kind"))
+
+
+def _refuse_other_archive(path: Path) -> None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+            if "data" in names and "parameter_list" not in names:
+                return
+            matches = (
+                (name, kind)
+                for pattern, kind in _ARCHIVES.items()
+                for name in names
+                if re.fullmatch(pattern, name)
+            )
+            name, kind = next(matches, ("", ""))
+            if name.endswith("data.pkl"):
+                with archive.open(name) as pickled:
+                    kind += _torch_content(pickled.read(_START_BYTES))
+    except zipfile.BadZipFile:
+        return
+    if not kind:
+        raise SetupError(
+            f"{path} is a zip archive, but no Stable-Baselines3 checkpoint; if it holds one, "
+            f"unpack it. For a model of another library, {OTHER_WAYS}."
+        )
+    raise _foreign(path, kind)
+
+
+def _torch_content(pickled: bytes) -> str:
+    if b"model_state_dict" in pickled:
+        return " (a training checkpoint, such as rsl_rl writes)"
+    return " (a whole module)" if b"_forward_hooks" in pickled else " (weights, or a state_dict)"
+
+
+def _tensor_names(path: Path) -> list[str] | None:
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        try:
+            return list(json.loads(file.read(min(size, limits.MODEL_BYTES))))
+        except (ValueError, RecursionError):
+            return None
+
+
+def _foreign(path: Path, kind: str) -> SetupError:
+    return SetupError(f"{path} is {kind}, which policyfuzz does not load; {OTHER_WAYS}.")

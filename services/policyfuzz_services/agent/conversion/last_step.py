@@ -1,0 +1,139 @@
+"""What the last observations that a model keeps say about how it was trained.
+
+`_last_obs` is what the network saw last. Under VecNormalize, `_last_original_obs` is the same
+observation before normalising for an off-policy algorithm, and the first one of training for the
+others. Without VecNormalize it is the previous observation for the former and None for the latter.
+"""
+
+import base64
+import json
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from policyfuzz_services.agent.conversion import inert
+from policyfuzz_services.agent.conversion.statistics import Statistics, observations_by_key
+from policyfuzz_services.core import limits
+from policyfuzz_services.core.batches import Array, Arrays
+from policyfuzz_services.core.spaces import Spaces
+
+_ROUNDING = 1e-5
+
+
+@dataclass(frozen=True)
+class LastStep:
+    seen: Arrays = field(default_factory=dict)
+    original: Arrays = field(default_factory=dict)
+    off_policy: bool = False
+    steps: int = 0
+    start_time: float | None = None
+
+    @classmethod
+    def of(cls, attributes: Mapping[str, Any]) -> "LastStep":
+        """Takes the attributes of a model, live or as a checkpoint stores them."""
+        seen, original = (_decoded(attributes.get(k)) for k in ("_last_obs", "_last_original_obs"))
+        steps, start_time = attributes.get("num_timesteps"), attributes.get("start_time")
+        off_policy = "buffer_size" in attributes
+        return cls(seen, original, off_policy, steps if isinstance(steps, int) else 0, start_time)
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "LastStep":
+        """A file that cannot be read says nothing."""
+        try:
+            with zipfile.ZipFile(checkpoint) as archive, archive.open("data") as data:
+                return cls.of(json.loads(data.read(limits.MODEL_BYTES)))
+        except Exception:
+            return cls()
+
+    def normalised(self, spaces: Spaces) -> Literal["yes", "probably", "unknown", "no"]:
+        """Whether the network's observations were normalised; VecNormalize may do rewards only."""
+        if not self.original:
+            return "no" if self.seen else "unknown"
+        pairs = [(raw, seen) for _, raw, seen in self._pairs(self.original)]
+        if pairs and all(np.array_equal(raw, seen) for raw, seen in pairs):
+            return "no"
+        # VecNormalize gives a type of its own.
+        if any(raw.dtype != seen.dtype for raw, seen in pairs):
+            return "yes"
+        outside = self._leaves_bounds(spaces)
+        if not self.off_policy:
+            return "yes" if outside else "probably"
+        return "probably" if outside or any(_is_rescaled(*pair) for pair in pairs) else "unknown"
+
+    def was_saved_with(self, statistics: Statistics) -> bool:
+        """Whether they turn a raw observation, theirs or the model's, into the one it saw last."""
+        # Without VecNormalize, the model's own two observations can be equal by chance.
+        raws = [statistics.latest, *[self.original] * bool(statistics.means)]
+        return any(self._distance(raw, statistics) < _ROUNDING for raw in raws)
+
+    def speaks_against(self, statistics: Statistics) -> bool:
+        """Whether normalising takes the raw observation further from what the network saw."""
+        if not (self.off_policy and statistics.means):
+            return False
+        raw, normalised = (self._distance(self.original, s) for s in (Statistics(), statistics))
+        return raw < normalised
+
+    def is_same_run(self, other: "LastStep") -> bool:
+        if self.start_time and self.start_time == other.start_time:
+            return True
+        # Continued training starts the clock again, but keeps the first observation.
+        return (
+            not self.off_policy
+            and self.steps != other.steps
+            and bool(self.original)
+            and all(np.array_equal(v, other.original.get(k, ())) for k, v in self.original.items())
+        )
+
+    def _distance(self, raw: Arrays, statistics: Statistics) -> float:
+        distances = [
+            np.abs(statistics.normalise(key, batch.astype(np.float64)) - seen).max()
+            for key, batch, seen in self._pairs(raw)
+            if key not in statistics.means or statistics.means[key].shape == batch.shape[1:]
+        ]
+        return float(max(distances, default=np.inf))
+
+    def _pairs(self, raw: Arrays) -> Iterator[tuple[str, Array, Array]]:
+        """Each raw batch with the one seen, or with its newest frame if a stack came between."""
+        for key in raw.keys() & self.seen.keys():
+            batch, seen = raw[key], self.seen[key]
+            if seen.ndim > 1:
+                seen = seen[..., -batch.shape[-1] :]
+            if seen.shape == batch.shape:
+                yield key, batch, seen
+
+    def _leaves_bounds(self, spaces: Spaces) -> bool:
+        """By a wide margin, since many environments overstep the bounds that they declare."""
+        for spec in spaces.observations:
+            seen, raw = self.seen.get(spec.name), self.original.get(spec.name)
+            if spec.kind != "box" or seen is None or raw is None or seen.shape[1:] != spec.shape:
+                continue
+            low, high = spec.bounds()
+            if raw.shape != seen.shape:
+                # The bounds of a stack are not in the order of its frames.
+                low, high = low.min(), high.max()
+            margin = (high - low) / 10
+            is_outside = (seen < low - margin) | (seen > high + margin)
+            if is_outside.any() and (raw >= low).all() and (raw <= high).all():
+                return True
+        return False
+
+
+def _is_rescaled(raw: Array, seen: Array) -> bool:
+    """Whether, over three environments or more, each coordinate is one rising line of the raw."""
+    if len(raw) < 3 or raw.dtype.kind != "f":
+        return False
+    x, y = ((part - part.mean(axis=0, dtype=np.float64)) for part in (raw, seen))
+    varying = x.std(axis=0) > 0
+    x, y = x[:, varying], y[:, varying]
+    slopes = y.std(axis=0) / x.std(axis=0)
+    return bool((np.abs(slopes - 1) > 0.1).any() and np.abs(slopes * x - y).max() < _ROUNDING)
+
+
+def _decoded(value: Any) -> Arrays:
+    if isinstance(value, dict) and ":serialized:" in value:
+        value = inert.read(base64.b64decode(value[":serialized:"]))
+    return observations_by_key(value)

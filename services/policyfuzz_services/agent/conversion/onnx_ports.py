@@ -1,0 +1,153 @@
+"""Works out what the inputs and outputs of a user's ONNX graph are, wherever that is certain."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from policyfuzz_services.agent.bundle import NOISE, STATE, Ports
+from policyfuzz_services.agent.conversion.onnx_structure import Shape, Structure
+from policyfuzz_services.agent.graph_policy import default_output
+from policyfuzz_services.core.errors import SetupError, suggest
+from policyfuzz_services.core.spaces import Spaces, TensorSpec
+
+# Words by which the names of a state and of its next value differ.
+_DIRECTIONS = {
+    "in",
+    "ins",
+    "input",
+    "out",
+    "outs",
+    "output",
+    "next",
+    "new",
+    "prev",
+    "init",
+    "initial",
+}
+_NO_ACTION = re.compile(
+    r"(?<![a-z])(?<!q_)(?<!action_)(values?|val|v|vf|critic|(neg_?)?log_?(p|prob|std|var)s?|stds?"
+    r"|sigmas?|entropy|shape|version|memory)(?![a-z])"
+)
+
+
+def find_ports(
+    graph: Structure, stated: Ports, spaces: Callable[[], Spaces | None], path: Path
+) -> Ports:
+    _refuse_unknown([*stated.inputs, *stated.state, *stated.constants], graph.inputs, "input", path)
+    named = [*stated.state.values(), *filter(None, [stated.action])]
+    _refuse_unknown(named, graph.outputs, "output", path)
+    ports = stated
+    if len([name for name in graph.inputs if not name.startswith((NOISE, STATE))]) > 1:
+        ports = _with_state(graph, stated, spaces())
+    taken = [*ports.state.values(), *(f"next_{n}" for n in graph.inputs if n.startswith(STATE))]
+    outputs = [name for name in graph.outputs if name not in taken] or taken
+    return ports.replace(action=stated.action or _action(graph, outputs, spaces, path))
+
+
+def is_default(ports: Ports, graph: Structure) -> bool:
+    """Whether the graph runs the same without `ports`, so that its bundle need not hold them."""
+    rows = {None, *(shape[0] for shape in graph.inputs.values() if shape)}
+    batched = len(graph.outputs) == 1 or all(s and s[0] in rows for s in graph.outputs.values())
+    return batched and ports == Ports(action=default_output(list(graph.outputs)))
+
+
+def _refuse_unknown(names: Iterable[str], known: Iterable[str], kind: str, path: Path) -> None:
+    for name in sorted(set(names) - set(known)):
+        raise SetupError(f"{path} has no {kind} {name!r}; {suggest(name, known)}")
+
+
+def _with_state(graph: Structure, stated: Ports, spaces: Spaces | None) -> Ports:
+    keys = [spec.name for spec in spaces.observations] if spaces else []
+    settled = {*stated.inputs, *stated.state, *stated.constants, *keys}
+    inputs = [name for name in graph.inputs if name not in settled]
+    # The flag only clears the state, which is zero at the start anyway.
+    flags = {name: 0.0 for name in inputs if re.fullmatch(r"episode_starts?", name)}
+    inputs = [name for name in inputs if name not in flags]
+    state = dict(stated.state)
+    # Unless the observation's inputs are known by name, one of the rest is for it.
+    spare = 0 if stated.inputs or graph.inputs.keys() & keys else 1
+
+    def has_same_shape(name: str, output: str) -> bool:
+        own, other = graph.inputs[name], graph.outputs[output]
+        is_observation = spaces and any(_size(own) == spec.size for spec in spaces.observations)
+        return (
+            bool(spaces)
+            and not is_observation
+            and len(own) == len(other)
+            and own[-1:] == other[-1:]
+        )
+
+    tests: list[Callable[[str, str], bool]] = [
+        lambda name, output: graph.state_continued_by(output) == name,
+        lambda name, output: _stem(name) == _stem(output) != [],
+        has_same_shape,
+    ]
+    for test in tests:
+        free = [name for name in graph.outputs if name not in (stated.action, *state.values())]
+        pairs = [(i, o) for i in inputs if i not in state for o in free if test(i, o)]
+        certain = {i: o for i, o in pairs if sum(i == a or o == b for a, b in pairs) == 1}
+        leaves_action = stated.action or len(certain) < len(free)
+        if leaves_action and len(set(inputs) - state.keys() - certain.keys()) >= spare:
+            state |= certain
+    return stated.replace(state=state, constants=flags | stated.constants)
+
+
+def _stem(name: str) -> list[str]:
+    """The same for h_in and h_out, h0 and hn, or state.1 and state."""
+    name = re.sub(r"^([hc])_?[0n]$", r"\1", re.sub(r"\.\d+$", "", name).lower())
+    return [word for word in re.findall(r"[a-z]+|\d+", name) if word not in _DIRECTIONS]
+
+
+def _action(
+    graph: Structure, outputs: list[str], spaces: Callable[[], Spaces | None], path: Path
+) -> str:
+    if len(outputs) == 1:
+        return outputs[0]
+    if len(plain := [name for name in outputs if name.lower() in ("action", "actions")]) == 1:
+        return plain[0]
+    action = described.action if (described := spaces()) else None
+    left = [
+        name
+        for name in outputs
+        if not _NO_ACTION.search(name.lower()) and (not action or _fits(graph, name, action))
+    ]
+    is_box = bool(action and action.kind == "box")
+    preferences: list[Callable[[str], bool]] = [
+        lambda name: "deterministic" in name.lower(),
+        lambda name: "action" in name.lower(),
+        lambda name: not is_box and name in graph.integers,
+        lambda name: not any(_NO_ACTION.search(w.lower()) for w in graph.last_weights(name)),
+        # A log-probability has one number for each row, and no axis for the action.
+        lambda name: is_box and len(graph.outputs[name]) > 1,
+        lambda name: is_box and graph.ends_in_tanh(name),
+    ]
+    for prefers in preferences:
+        left = [name for name in left if prefers(name)] or left
+    if len(left) != 1:
+        shown = ", ".join(f"{name} {graph.outputs[name]}" for name in outputs[:20])
+        raise SetupError(
+            f"{path} has several outputs ({shown}), and nothing shows which is the action; name "
+            "it as the policy's `onnx: {action: NAME}` in a campaign file, and pair any inputs of "
+            "recurrent state with their outputs under `onnx.state`."
+        )
+    return left[0]
+
+
+def _fits(graph: Structure, output: str, action: TensorSpec) -> bool:
+    shape = graph.outputs[output]
+    # A first axis is the batch's only if it has an input's size.
+    rows = {own[0] for own in graph.inputs.values() if len(own) > 1}
+    size = _size(shape[1:] if shape and shape[0] in rows else shape)
+    if len(shape) > 1 and shape[-1] is None:
+        return True
+    if action.kind == "box":
+        return size == action.size and output not in graph.integers
+    if output in graph.integers or action.kind == "multi_binary":
+        return size == action.size
+    # One real number beside scores is a value, not a choice.
+    return size == sum(action.choices) or (size == action.size and "action" in output.lower())
+
+
+def _size(shape: Shape) -> int:
+    return math.prod(size or 1 for size in shape)

@@ -1,0 +1,92 @@
+"""The keys with which a user states a policy."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, field_validator, model_validator
+
+from policyfuzz_services.agent.bundle import Bundle, Ports
+from policyfuzz_services.agent.conversion.formats import checked
+from policyfuzz_services.agent.conversion.statistics import Statistics
+from policyfuzz_services.core.bundled import bundled_agents
+from policyfuzz_services.core.code import LIVE, PCLA, anchor, looks_like_code
+from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.core.files import within
+from policyfuzz_services.core.model import Count, Model
+from policyfuzz_services.core.spec import NO_POLICY, WrapperSpec
+
+HUB = "hf:"
+NO_STATISTICS = "none"
+
+
+class PolicySource(Model):
+    """A policy as a user names it. What is unset is taken from the files beside a checkpoint."""
+
+    source: str = Field(min_length=1)
+    statistics: str | None = None
+    frame_stack: Count | None = Field(default=None, le=256)
+    wrappers: list[WrapperSpec] | None = None
+    stochastic: bool = False
+    rescale_actions: bool | None = None
+    onnx: Ports | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_source(cls, value: Any) -> Any:
+        return {"source": str(value)} if isinstance(value, str | Path) else value
+
+    @field_validator("source", "statistics", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else value
+
+    @field_validator("statistics", mode="before")
+    @classmethod
+    def _none(cls, value: Any) -> Any:
+        return _or_none(value)
+
+    @property
+    def changes_bundle(self) -> bool:
+        return bool(self.statistics or self.frame_stack or self.rescale_actions or self.onnx)
+
+    def applied_to(self, bundle: Bundle) -> Bundle:
+        """Adds the statistics, the frame stack and the rescaling that are stated."""
+        if self.onnx:
+            raise SetupError(f"The key `onnx` is for an .onnx file, which {self.source} is not.")
+        has_file = self.statistics not in (None, "", NO_STATISTICS)
+        if not bundle.graph and (has_file or self.frame_stack or self.rescale_actions):
+            raise SetupError(
+                "A policy in Python does its own normalising, frame stacking and rescaling."
+            )
+        if self.statistics:
+            found = Statistics.read(checked(Path(self.statistics))) if has_file else Statistics()
+            bundle = found.frozen_into(bundle)
+        stated = {"frame_stack": self.frame_stack, "rescale_actions": self.rescale_actions}
+        changes = {key: value for key, value in stated.items() if value is not None}
+        return replace(bundle, description=bundle.description.replace(**changes))
+
+    def anchored(self, folder: Path) -> "PolicySource":
+        """Makes paths, and modules that lie in `folder`, independent of the working directory."""
+        source = self.source
+        if source.lower() == NO_POLICY:
+            source = NO_POLICY
+        elif not source.startswith((HUB, LIVE, PCLA)) and source not in bundled_agents():
+            is_code = looks_like_code(source) and not (folder / source).exists()
+            source = anchor(source, folder) if is_code else within(folder, source)
+        return self.with_statistics(self.statistics, folder).replace(
+            source=source,
+            wrappers=self.wrappers
+            and [wrapper.replace(name=anchor(wrapper.name, folder)) for wrapper in self.wrappers],
+        )
+
+    def with_statistics(self, stated: Any, folder: Path) -> "PolicySource":
+        name = _or_none(stated)
+        if name and name != NO_STATISTICS:
+            name = within(folder, str(name))
+        return self.replace(statistics=name)
+
+
+def _or_none(value: Any) -> Any:
+    is_none = value is False or (isinstance(value, str) and value.lower() == NO_STATISTICS)
+    return NO_STATISTICS if is_none else value

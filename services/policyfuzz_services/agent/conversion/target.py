@@ -1,0 +1,80 @@
+"""The environment that a policy is converted for, and whether it is the one of training."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from policyfuzz_services.core.environment import EnvironmentInfo
+from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.core.spaces import Spaces, TensorSpec
+from policyfuzz_services.core.spec import EnvironmentSpec, WrapperSpec
+
+Describe: TypeAlias = Callable[[EnvironmentSpec], EnvironmentInfo]
+
+
+@dataclass(frozen=True)
+class Target:
+    """It is made only by `describe`, so none of its code runs here."""
+
+    # With the policy's own wrappers.
+    env: EnvironmentSpec
+    describe: Describe
+
+    @cached_property
+    def spaces(self) -> Spaces | None:
+        """None if it cannot be made, which whoever runs it will report."""
+        try:
+            return self.describe(self.env).spaces
+        except SetupError:
+            return None
+
+    def lacks(self, wrapper: str) -> bool:
+        """A factory or a registration may add wrappers, so only the made environment can tell."""
+        if not self.spaces:
+            return False
+        check = WrapperSpec(name=f"{__name__}:require_wrapper", arguments={"name": wrapper})
+        try:
+            self.describe(self.env.replace(wrappers=[*self.env.wrappers, check]))
+        except SetupError:
+            return True
+        return False
+
+    def check_bounds(self, trained: TensorSpec, subject: str) -> list[str]:
+        """Refuses action bounds other than those of training, or returns the cautions for them."""
+        if trained.kind != "box" or not self.spaces:
+            return []
+        action = self.spaces.action
+        if action.kind != "box" or action.shape != trained.shape:
+            return []
+        own, due = np.array(trained.bounds()), np.array(action.bounds())
+        # ClipAction declares no bounds, and actions are clipped here anyway.
+        if (np.isclose(own, due) | np.isinf(own) | np.isinf(due)).all():
+            return []
+        problem = (
+            f"{subject} was trained with the action bounds {_bounds(trained)}, but the "
+            f"environment has {_bounds(action)}; in a campaign file, declare the wrapper that it "
+            "was trained with, such as gymnasium.wrappers:RescaleAction, or set the policy's "
+            "`rescale_actions` to true or false."
+        )
+        # An input that is a constructor argument may change the bounds on purpose.
+        if any(coordinate.argument for coordinate in self.env.inputs.values()):
+            return [problem]
+        raise SetupError(problem)
+
+
+def require_wrapper(env: Any, name: str) -> Any:
+    """A wrapper that changes nothing, and refuses an environment that lacks the one named."""
+    layer = env
+    while type(layer).__name__ != name:
+        if layer is layer.unwrapped:
+            raise SetupError(f"The environment lacks the wrapper {name}.")
+        layer = layer.env
+    return env
+
+
+def _bounds(spec: TensorSpec) -> str:
+    low, high = (" ".join(f"{value:g}" for value in side[:8]) for side in (spec.low, spec.high))
+    return f"[{low}, {high}]"
