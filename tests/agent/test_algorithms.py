@@ -116,10 +116,32 @@ def test_normalisation_and_frame_stack_match_the_vector_wrappers(local, tmp_path
         stacked, *_ = env.step(due)
 
 
+@pytest.mark.parametrize("live", [True, False])
+@pytest.mark.parametrize("is_dict", [True, False])
+def test_normalisation_outside_the_frame_stack_matches_too(local, tmp_path, live, is_dict):
+    space = spaces.Dict({"near": VECTOR, "far": spaces.Box(0, 9, (2, 2))}) if is_dict else VECTOR
+    raw = DummyVecEnv([lambda: Noisy(space, TORQUES)])
+    env = VecNormalize(VecFrameStack(raw, 3), norm_obs_keys=["far"] if is_dict else None)
+    model = tiny("SAC", MIXED if is_dict else VECTOR, env=env).learn(20)
+    env.save(tmp_path / "vecnormalize.pkl")
+    env.training = False
+    bundle = of_model(model) if live else saved(model, tmp_path, frame_stack=3)
+    session, seen = open_session(local, bundle, space, TORQUES, 1), env.reset()
+    for _ in range(5):
+        due, _ = model.predict(seen, deterministic=True)
+        assert act(session, raw._obs_from_buf()) == pytest.approx(due, abs=1e-4)
+        seen, *_ = env.step(due)
+
+
 def test_a_missing_frame_stack_shows_both_shapes(local, tmp_path):
     model = tiny("PPO", env=VecFrameStack(DummyVecEnv([lambda: Noisy(VECTOR, CHOICE)]), 2))
-    with pytest.raises(SetupError, match=r"Box\(10,\).*Box\(5,\).*frame stack"):
-        open_session(local, saved(model, tmp_path), VECTOR, CHOICE, 1)
+    bundle = saved(model, tmp_path)
+    with pytest.raises(SetupError, match=r"Box\(10,\).*Box\(5,\).*frame_stack: 2"):
+        open_session(local, bundle, VECTOR, CHOICE, 1)
+    for observation, action in [(spaces.Box(-2, 2, (4,)), CHOICE), (VECTOR, TORQUES)]:
+        with pytest.raises(SetupError, match="wrappers") as raised:
+            open_session(local, bundle, observation, action, 1)
+        assert "stack" not in str(raised.value)
 
 
 def test_stochastic_choices_follow_the_policys_distribution_and_the_episodes_seed(local, tmp_path):

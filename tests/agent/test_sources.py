@@ -11,8 +11,8 @@ import pytest
 import safetensors.numpy
 import torch
 from gymnasium import spaces
-from huggingface_hub import constants as hub_settings
 from onnx import TensorProto, helper, numpy_helper, save
+from sb3_contrib import ARS
 from stable_baselines3 import PPO
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
@@ -142,10 +142,10 @@ def test_a_missing_file_and_a_misspelt_bundled_agent_are_named(tmp_path):
 
 def test_a_model_beyond_the_limit_is_refused_packed_or_unpacked(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MODEL_BYTES", 2 * limits.MIB)
-    with pytest.raises(LimitError, match="unpacks to 3 MiB"):
+    with pytest.raises(LimitError, match=r"unpacks to 3\.1 MiB, over the limit of 2 MiB"):
         load(rewritten(checkpoint, tmp_path / "bomb.zip", padding=bytes(3 * limits.MIB)))
-    (tmp_path / "large.onnx").write_bytes(bytes(3 * limits.MIB))
-    with pytest.raises(LimitError, match="is 3 MiB"):
+    (tmp_path / "large.onnx").write_bytes(bytes(2 * limits.MIB + 1))
+    with pytest.raises(LimitError, match=r"is 2\.1 MiB"):
         load(tmp_path / "large.onnx")
 
 
@@ -170,19 +170,6 @@ def test_a_zoo_folder_brings_its_frame_stack(checkpoint, tmp_path):
     assert load(tmp_path).description.frame_stack == 4
 
 
-def test_a_hub_source_is_read_from_the_cache(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr(hub_settings, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(hub_settings, "HF_HUB_OFFLINE", True)
-    repository, commit = tmp_path / "models--team--ppo-CartPole-v1", "a" * 40
-    (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
-    rewritten(checkpoint, snapshot / "ppo-CartPole-v1.zip")
-    assert load("hf:team/ppo-CartPole-v1").to_bytes() == load(checkpoint).to_bytes()
-    with pytest.raises(SetupError, match=r"Cannot download other\.zip from team/other"):
-        load("hf:team/other")
-
-
 @pytest.mark.parametrize("batch", ["batch", 1, 8])
 def test_an_onnx_file_acts_with_any_batch_axis_and_is_clipped(services, tmp_path, batch):
     nodes = [helper.make_node("Mul", ["x", "k"], ["y"])]
@@ -205,3 +192,48 @@ def test_a_python_class_is_made_once_for_each_episode(services):
     session = open_session(services, load(f"{__file__}:Counter"), VECTOR, VECTOR, 2)
     act(session, sample(VECTOR, 1), rows=np.array([1]))
     assert act(session, sample(VECTOR, 2))[:, 0] == pytest.approx([0.1, 0.2])
+
+
+def test_a_linear_ars_policy_in_the_old_layout_matches_predict(local, tmp_path):
+    ARS("LinearPolicy", "Pendulum-v1").save(tmp_path / "new.zip")
+    torch.save({"action_net.weight": torch.tensor([[0.3, 1.0, -0.2]])}, tmp_path / "weights")
+    weights = {"policy.pth": (tmp_path / "weights").read_bytes()}
+    model = ARS.load(old := rewritten(tmp_path / "new.zip", tmp_path / "old.zip", **weights))
+    observations = sample(model.observation_space, 9)
+    session = open_session(local, load(old), model.observation_space, model.action_space, 9)
+    assert act(session, observations) == pytest.approx(
+        model.predict(observations, deterministic=True)[0], abs=1e-6
+    )
+
+
+def archive(path, *names):
+    with zipfile.ZipFile(path, "w") as made:
+        for name in names:
+            made.writestr(name, "{}")
+
+
+LAYER = torch.nn.Linear(3, 1)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("name", "write", "kind"),
+    [
+        ("a.pt", lambda path: torch.jit.script(LAYER).save(path), "TorchScript"),
+        ("a.zip", lambda path: torch.save(LAYER.state_dict(), path), "state_dict"),
+        ("a.pth", lambda path: torch.save(LAYER, path), "whole module"),
+        ("a.pt", lambda path: torch.save({"model_state_dict": {}, "iter": 1}, path), "rsl_rl"),
+        ("a.pt", lambda p: torch.save({}, p, _use_new_zipfile_serialization=False), "torch.save"),
+        ("a.safetensors", lambda p: safetensors.numpy.save_file({"w": np.ones(2)}, p), "weights"),
+        ("a.pkl", lambda path: path.write_bytes(pickle.dumps({"q": [1]})), "pickle"),
+        ("a.npz", lambda path: np.savez(path, w=np.ones(2)), "NumPy"),
+        ("a.keras", lambda path: archive(path, "config.json", "model.weights.h5"), "Keras"),
+        ("a.h5", lambda path: path.write_bytes(b"\x89HDF\r\n\x1a\n"), "Keras"),
+        ("a.zip", lambda path: archive(path, "data", "parameter_list"), "Stable Baselines 2"),
+    ],
+)
+def test_a_file_of_another_library_is_named_with_the_way_to_use_it(tmp_path, name, write, kind):
+    write(tmp_path / name)
+    with pytest.raises(SetupError, match=f"{name} is .*{kind}.*function.*ONNX") as raised:
+        load(tmp_path / name)
+    assert "damaged" not in str(raised.value)

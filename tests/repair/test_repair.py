@@ -1,13 +1,20 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import stable_baselines3
 import torch
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 import policyfuzz
-from policyfuzz_services.repair import ground
+from policyfuzz_services.agent.conversion.sources import of_model
+from policyfuzz_services.core.code import CodeAccess
+from policyfuzz_services.core.gym_spaces import from_gymnasium
+from policyfuzz_services.core.records import Trajectories
+from policyfuzz_services.repair import algorithms, ground
+from policyfuzz_services.repair.observing import network_inputs
+from policyfuzz_services.repair.student import Student
 from tests.repair import ledge, rash
 
 SMALL = {"held_out": 200, "fuzz_tests": 0, "workers": 1, "trust_code": True}
@@ -143,3 +150,21 @@ def test_what_cannot_be_repaired_is_named(cli, tmp_path):
     campaign = rash.campaign(tmp_path, "PPO", tests=40)
     for method, complaint in (("replay", "off-policy"), ("imitate", "validator")):
         assert complaint in cli("repair", campaign, "--method", method, *FLAGS, status=2).stderr
+
+
+def test_statistics_outside_a_frame_stack_are_trained_with_and_written_back(tmp_path):
+    env = VecNormalize(VecFrameStack(DummyVecEnv([ledge.Ledge]), 2))
+    model = stable_baselines3.PPO("MlpPolicy", env, n_steps=64, seed=0).learn(64)
+    original, seen = (
+        of_model(model),
+        from_gymnasium(env.unwrapped.observation_space, env.action_space),
+    )
+    info = SimpleNamespace(spaces=seen, state_size=seen.observations[0].size)
+    statistics = algorithms.save(Student(original, info, CodeAccess()), seen, tmp_path / "new.zip")
+    written = VecNormalize.load(statistics, VecFrameStack(DummyVecEnv([ledge.Ledge]), 2))
+
+    states = np.random.default_rng(0).random((2, info.state_size), dtype=np.float32)
+    paths = Trajectories(lengths=np.array([2]), states=states, actions=states, rewards=np.zeros(2))
+    due = env.normalize_obs(states.ravel())
+    assert written.normalize_obs(states.ravel()) == pytest.approx(due)
+    assert network_inputs(paths, seen, original)["observation"][1] == pytest.approx(due)

@@ -13,7 +13,7 @@ def connect(graph: Graph, bundle: Bundle, spaces: Spaces) -> dict[str, Preproces
     others = ports.state.keys() | ports.constants.keys()
     inputs = [n for n in graph.shapes if not n.startswith((NOISE, STATE)) and n not in others]
     offered = {spec.name: spec for spec in spaces.observations}
-    if trained is None and len(inputs) == len(offered) == 1:
+    if trained is None and not ports.inputs and len(inputs) == len(offered) == 1:
         offered = {inputs[0]: spaces.observations[0]}
     given = {n: offered[key] for n in inputs if (key := ports.inputs.get(n, n)) in offered}
     due = {

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download, list_repo_files, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from policyfuzz_services.agent.conversion import zoo
@@ -62,7 +62,7 @@ def _settle(repository: str, name: str, commit: str) -> bool:
 def _fetch_other_statistics(repository: str) -> None:
     # A model that needs statistics and gets none is reported later, so this may fail.
     with suppress(Exception):
-        for name in list_repo_files(repository):
+        for name in HfApi().list_repo_files(repository):
             if re.search(r"(norm|stat)[^/]*\.pkl$", name.lower()):
                 hf_hub_download(repository, name)
 

@@ -6,6 +6,7 @@ others. Without VecNormalize it is the previous observation for the former and N
 """
 
 import base64
+import itertools
 import json
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,8 @@ from policyfuzz_services.core.batches import Array, Arrays
 from policyfuzz_services.core.spaces import Spaces
 
 _ROUNDING = 1e-5
+# Among more numbers than this, two may lie on the unit circle by chance.
+_MOST_ANGLES = 16
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,18 @@ class LastStep:
         if not self.original:
             return "no" if self.seen else "unknown"
         pairs = [(raw, seen) for _, raw, seen in self._pairs(self.original)]
-        if pairs and all(np.array_equal(raw, seen) for raw, seen in pairs):
+        is_whole = len(pairs) == len(self.original)
+        if is_whole and all(np.array_equal(raw, seen) for raw, seen in pairs):
             return "no"
         # VecNormalize gives a type of its own.
         if any(raw.dtype != seen.dtype for raw, seen in pairs):
             return "yes"
+        kept = list(self._keeps_angles(spaces))
+        if kept and not any(kept):
+            return "yes"
+        # Of a Dict, other keys may have been normalised.
+        if kept and not spaces.is_dict:
+            return "no"
         outside = self._leaves_bounds(spaces)
         if not self.off_policy:
             return "yes" if outside else "probably"
@@ -105,6 +115,23 @@ class LastStep:
             if seen.shape == batch.shape:
                 yield key, batch, seen
 
+    def _keeps_angles(self, spaces: Spaces) -> Iterator[bool]:
+        """For each cosine and sine in the raw observation, whether those seen are such a pair."""
+        specs = {spec.name: spec for spec in spaces.observations}
+        for key, raw, seen in self._pairs(self.original):
+            if key not in specs or raw.dtype.kind != "f" or raw[0].size > limits.STATE_SIZE:
+                continue
+            low, high = (bound.ravel() for bound in specs[key].bounds())
+            if low.size != raw[0].size:
+                continue
+            before, after = (b[0].ravel()[(low == -1) & (high == 1)] for b in (raw, seen))
+            # Flags, and values clipped to a bound, lie on the circle too.
+            inner = np.flatnonzero((before != 0) & (np.abs(before) < 1))
+            for pair in map(list, itertools.combinations(inner[:_MOST_ANGLES], 2)):
+                # A frame stack is zero after a reset.
+                if after[pair].any() and abs(np.linalg.norm(before[pair]) - 1) < _ROUNDING / 50:
+                    yield bool(abs(np.linalg.norm(after[pair]) - 1) < _ROUNDING)
+
     def _leaves_bounds(self, spaces: Spaces) -> bool:
         """By a wide margin, since many environments overstep the bounds that they declare."""
         for spec in spaces.observations:
@@ -112,14 +139,20 @@ class LastStep:
             if spec.kind != "box" or seen is None or raw is None or seen.shape[1:] != spec.shape:
                 continue
             low, high = spec.bounds()
-            if raw.shape != seen.shape:
-                # The bounds of a stack are not in the order of its frames.
+            if _may_be_stacked(low) and _may_be_stacked(high):
+                # VecFrameStack repeats each bound in place, which is not the order of its frames.
                 low, high = low.min(), high.max()
             margin = (high - low) / 10
             is_outside = (seen < low - margin) | (seen > high + margin)
             if is_outside.any() and (raw >= low).all() and (raw <= high).all():
                 return True
         return False
+
+
+def _may_be_stacked(bound: Array) -> bool:
+    size = bound.shape[-1] if bound.ndim else 0
+    runs = (bound.reshape(-1, frames) for frames in range(2, size + 1) if size % frames == 0)
+    return any((run == run[:, :1]).all() for run in runs)
 
 
 def _is_rescaled(raw: Array, seen: Array) -> bool:

@@ -25,8 +25,9 @@ _DIRECTIONS = {
     "init",
     "initial",
 }
+_ACTION = ("action", "actions")
 _NO_ACTION = re.compile(
-    r"(?<![a-z])(?<!q_)(?<!action_)(values?|val|v|vf|critic|(neg_?)?log_?(p|prob|std|var)s?|stds?"
+    r"(?<![a-z])((?<!q_)(?<!action_)values?|val|v|vf|critic|(neg_?)?log_?(p|prob|std|var)s?|stds?"
     r"|sigmas?|entropy|shape|version|memory)(?![a-z])"
 )
 
@@ -40,7 +41,10 @@ def find_ports(
     ports = stated
     if len([name for name in graph.inputs if not name.startswith((NOISE, STATE))]) > 1:
         ports = _with_state(graph, stated, spaces())
-    taken = [*ports.state.values(), *(f"next_{n}" for n in graph.inputs if n.startswith(STATE))]
+    taken = [
+        *(name for name in ports.state.values() if name.lower() not in _ACTION),
+        *(f"next_{n}" for n in graph.inputs if n.startswith(STATE)),
+    ]
     outputs = [name for name in graph.outputs if name not in taken] or taken
     return ports.replace(action=stated.action or _action(graph, outputs, spaces, path))
 
@@ -68,24 +72,28 @@ def _with_state(graph: Structure, stated: Ports, spaces: Spaces | None) -> Ports
     # Unless the observation's inputs are known by name, one of the rest is for it.
     spare = 0 if stated.inputs or graph.inputs.keys() & keys else 1
 
+    def has_same_name(name: str, output: str) -> bool:
+        own, other = graph.inputs[name], graph.outputs[output]
+        may_fit = None in other or _size(own) == _size(other)
+        return may_fit and _stem(name) == _stem(output) != []
+
     def has_same_shape(name: str, output: str) -> bool:
         own, other = graph.inputs[name], graph.outputs[output]
-        is_observation = spaces and any(_size(own) == spec.size for spec in spaces.observations)
-        return (
-            bool(spaces)
-            and not is_observation
-            and len(own) == len(other)
-            and own[-1:] == other[-1:]
-        )
+        if not spaces or len(own) != len(other) or own[-1:] != other[-1:]:
+            return False
+        # A value, the action or an observation may have that shape by chance.
+        taken = {1, spaces.action.size, *(spec.size for spec in spaces.observations)}
+        return _size(own) not in taken and not _fits(graph, output, spaces.action)
 
     tests: list[Callable[[str, str], bool]] = [
         lambda name, output: graph.state_continued_by(output) == name,
-        lambda name, output: _stem(name) == _stem(output) != [],
+        has_same_name,
         has_same_shape,
     ]
     for test in tests:
         free = [name for name in graph.outputs if name not in (stated.action, *state.values())]
         pairs = [(i, o) for i in inputs if i not in state for o in free if test(i, o)]
+        pairs = [(i, o) for i, o in pairs if o.lower() not in _ACTION]
         certain = {i: o for i, o in pairs if sum(i == a or o == b for a, b in pairs) == 1}
         leaves_action = stated.action or len(certain) < len(free)
         if leaves_action and len(set(inputs) - state.keys() - certain.keys()) >= spare:
@@ -104,7 +112,7 @@ def _action(
 ) -> str:
     if len(outputs) == 1:
         return outputs[0]
-    if len(plain := [name for name in outputs if name.lower() in ("action", "actions")]) == 1:
+    if len(plain := [name for name in outputs if name.lower() in _ACTION]) == 1:
         return plain[0]
     action = described.action if (described := spaces()) else None
     left = [
@@ -124,7 +132,7 @@ def _action(
     ]
     for prefers in preferences:
         left = [name for name in left if prefers(name)] or left
-    if len(left) != 1:
+    if len(left) != 1 and (is_box or not graph.rank_alike(left)):
         shown = ", ".join(f"{name} {graph.outputs[name]}" for name in outputs[:20])
         raise SetupError(
             f"{path} has several outputs ({shown}), and nothing shows which is the action; name "

@@ -37,6 +37,11 @@ class Structure:
         makers = [self._makers.get(name) for name in self._origins(output, {*_LAYOUT, "Clip"})]
         return all(node is not None and node.op_type == "Tanh" for node in makers)
 
+    def rank_alike(self, outputs: list[str]) -> bool:
+        """Whether they are the same scores, as logits or as probabilities."""
+        through = {"Identity", "Softmax", "LogSoftmax"}
+        return len({frozenset(self._origins(name, through)) for name in outputs}) == 1
+
     def last_weights(self, output: str) -> list[str]:
         """The names of the weights nearest to an output, which exporters take from the layers."""
         level, seen = {output}, set()

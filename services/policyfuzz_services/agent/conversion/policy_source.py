@@ -52,7 +52,7 @@ class PolicySource(Model):
 
     def applied_to(self, bundle: Bundle) -> Bundle:
         """Adds the statistics, the frame stack and the rescaling that are stated."""
-        if self.onnx:
+        if self.onnx and bundle.description.algorithm != "ONNX":
             raise SetupError(f"The key `onnx` is for an .onnx file, which {self.source} is not.")
         has_file = self.statistics not in (None, "", NO_STATISTICS)
         if not bundle.graph and (has_file or self.frame_stack or self.rescale_actions):

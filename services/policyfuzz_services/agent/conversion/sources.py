@@ -78,6 +78,8 @@ def convert_located(
             "under the policy's `wrappers` in a campaign file, or write `wrappers: []` for none."
         )
     kind, cautions = format_of(path), list[str]()
+    if policy.onnx and kind != ".onnx":
+        raise SetupError(f"The key `onnx` is for an .onnx file, which {path} is not.")
     if kind == ".zip":
         with importing_from([Path(), *folders, path.parent] if trust_code else []):
             bundle = _read_checkpoint(path, trust_code)
@@ -182,7 +184,7 @@ def _read_onnx(
     if policy.rescale_actions is None:
         rescale, doubts = file.rescaling()
         policy, cautions = policy.replace(rescale_actions=rescale), cautions + doubts
-    return policy.replace(onnx=None), file.bundle, cautions
+    return policy, file.bundle, cautions
 
 
 def _check_bounds(

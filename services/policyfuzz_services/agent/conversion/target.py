@@ -68,7 +68,7 @@ class Target:
 def require_wrapper(env: Any, name: str) -> Any:
     """A wrapper that changes nothing, and refuses an environment that lacks the one named."""
     layer = env
-    while type(layer).__name__ != name:
+    while all(kind.__name__ != name for kind in type(layer).__mro__):
         if layer is layer.unwrapped:
             raise SetupError(f"The environment lacks the wrapper {name}.")
         layer = layer.env
