@@ -33,19 +33,21 @@ class RowByRow:
         }
         self._feeds = [dict(first) for _ in range(episodes)]
         # Once now, so that a graph that cannot run is a fault of the set-up and not of an episode.
-        self._step(first, {name: np.zeros(shape) for name, shape in shapes.items()})
+        self(np.array([0]), {name: np.zeros((1, *shape)) for name, shape in shapes.items()})
+        self._feeds[0] = first
 
-    def __call__(self, rows: Array, feeds: Arrays) -> Array:
-        outputs = [
-            self._step(self._feeds[row], {name: batch[index] for name, batch in feeds.items()})
-            for index, row in enumerate(rows.tolist())
-        ]
-        return np.array(outputs)
-
-    def _step(self, feeds: Arrays, observation: Arrays) -> Array:
-        for name, part in observation.items():
-            feeds[name] = np.full(self._shapes[name], part, self._graph.dtypes[name])
-        outputs = self._graph.run_once(feeds)
-        for name, following in self._next.items():
-            feeds[name] = outputs[following].reshape(feeds[name].shape)
-        return np.asarray(outputs[self._output].reshape(self._copies, -1)[0])
+    def __call__(self, rows: Array, observations: Arrays) -> Array:
+        batches = {}
+        for name, batch in observations.items():
+            repeated = batch.astype(self._graph.dtypes[name])[:, None].repeat(self._copies, axis=1)
+            batches[name] = repeated.reshape(len(rows), *self._shapes[name])
+        actions = []
+        for index, row in enumerate(rows.tolist()):
+            feeds = self._feeds[row]
+            for name, batch in batches.items():
+                feeds[name] = batch[index, ...]
+            outputs = self._graph.run_once(feeds)
+            for name, following in self._next.items():
+                feeds[name] = outputs[following].reshape(feeds[name].shape)
+            actions.append(outputs[self._output])
+        return np.array(actions).reshape(len(rows), self._copies, -1)[:, 0]

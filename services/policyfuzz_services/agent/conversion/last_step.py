@@ -6,7 +6,6 @@ others. Without VecNormalize it is the previous observation for the former and N
 """
 
 import base64
-import itertools
 import json
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from policyfuzz_services.agent.conversion import inert
 from policyfuzz_services.agent.conversion.statistics import Statistics, observations_by_key
@@ -23,8 +23,6 @@ from policyfuzz_services.core.batches import Array, Arrays
 from policyfuzz_services.core.spaces import Spaces
 
 _ROUNDING = 1e-5
-# Among more numbers than this, two may lie on the unit circle by chance.
-_MOST_ANGLES = 16
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class LastStep:
         # VecNormalize gives a type of its own.
         if any(raw.dtype != seen.dtype for raw, seen in pairs):
             return "yes"
-        kept = list(self._keeps_angles(spaces))
+        kept = list(self._keeps_angles())
         if kept and not any(kept):
             return "yes"
         # Of a Dict, other keys may have been normalised.
@@ -115,22 +113,16 @@ class LastStep:
             if seen.shape == batch.shape:
                 yield key, batch, seen
 
-    def _keeps_angles(self, spaces: Spaces) -> Iterator[bool]:
+    def _keeps_angles(self) -> Iterator[bool]:
         """For each cosine and sine in the raw observation, whether those seen are such a pair."""
-        specs = {spec.name: spec for spec in spaces.observations}
-        for key, raw, seen in self._pairs(self.original):
-            if key not in specs or raw.dtype.kind != "f" or raw[0].size > limits.STATE_SIZE:
+        for _, raw, seen in self._pairs(self.original):
+            if raw.dtype.kind != "f" or not 2 <= raw[0].size <= limits.STATE_SIZE:
                 continue
-            low, high = (bound.ravel() for bound in specs[key].bounds())
-            if low.size != raw[0].size:
-                continue
-            before, after = (b[0].ravel()[(low == -1) & (high == 1)] for b in (raw, seen))
-            # Flags, and values clipped to a bound, lie on the circle too.
-            inner = np.flatnonzero((before != 0) & (np.abs(before) < 1))
-            for pair in map(list, itertools.combinations(inner[:_MOST_ANGLES], 2)):
-                # A frame stack is zero after a reset.
-                if after[pair].any() and abs(np.linalg.norm(before[pair]) - 1) < _ROUNDING / 50:
-                    yield bool(abs(np.linalg.norm(after[pair]) - 1) < _ROUNDING)
+            before, after = (sliding_window_view(b[0].ravel(), 2) for b in (raw, seen))
+            on_circle = np.abs(np.hypot(*before.T) - 1) < _ROUNDING / 50
+            # A number near 1 beside one near 0 is common, and a frame stack is zero after a reset.
+            telling = (np.abs(before).min(axis=1) > 0.01) & after.any(axis=1)
+            yield from np.abs(np.hypot(*after[on_circle & telling].T) - 1) < _ROUNDING
 
     def _leaves_bounds(self, spaces: Spaces) -> bool:
         """By a wide margin, since many environments overstep the bounds that they declare."""
@@ -138,21 +130,24 @@ class LastStep:
             seen, raw = self.seen.get(spec.name), self.original.get(spec.name)
             if spec.kind != "box" or seen is None or raw is None or seen.shape[1:] != spec.shape:
                 continue
-            low, high = spec.bounds()
-            if _may_be_stacked(low) and _may_be_stacked(high):
-                # VecFrameStack repeats each bound in place, which is not the order of its frames.
-                low, high = low.min(), high.max()
+            lows, highs = zip(*_readings(*spec.bounds()), strict=True)
+            low, high = np.min(lows, axis=0), np.max(highs, axis=0)
             margin = (high - low) / 10
             is_outside = (seen < low - margin) | (seen > high + margin)
+            if raw.shape != seen.shape:
+                low, high = low.min(), high.max()
             if is_outside.any() and (raw >= low).all() and (raw <= high).all():
                 return True
         return False
 
 
-def _may_be_stacked(bound: Array) -> bool:
-    size = bound.shape[-1] if bound.ndim else 0
-    runs = (bound.reshape(-1, frames) for frames in range(2, size + 1) if size % frames == 0)
-    return any((run == run[:, :1]).all() for run in runs)
+def _readings(low: Array, high: Array) -> Iterator[tuple[Array, Array]]:
+    """The bounds as they are, and by frames: VecFrameStack repeats each bound in place."""
+    yield low, high
+    size = low.shape[-1] if low.ndim else 0
+    for frames in (count for count in range(2, size + 1) if size % count == 0):
+        if all(np.array_equal(b, b[..., ::frames].repeat(frames, axis=-1)) for b in (low, high)):
+            yield np.tile(low[..., ::frames], frames), np.tile(high[..., ::frames], frames)
 
 
 def _is_rescaled(raw: Array, seen: Array) -> bool:

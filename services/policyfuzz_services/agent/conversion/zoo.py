@@ -63,7 +63,8 @@ def own_statistics(checkpoint: Path) -> Path:
 def companions_of(checkpoint: Path) -> Companions:
     folder = checkpoint.parent
     if settings := _settings_folder(checkpoint):
-        return companions_in(settings, settings / "vecnormalize.pkl", settings.name)
+        env_id = settings.name if re.search(r"-v\d+$", settings.name) else None
+        return companions_in(settings, settings / "vecnormalize.pkl", env_id)
     if any(_is_from_zoo(folder / name) for name in SETTINGS_FILES):
         # Beside several models, a lone statistics file could belong to any of them.
         is_alone = len(checkpoints_in(folder)) == 1
