@@ -6,6 +6,9 @@ The names in `__all__` are public; every module below this one is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+# It turns the libraries' telemetry off.
+import policyfuzz_services  # noqa: F401
+
 if TYPE_CHECKING:
     from policyfuzz.api import check, estimate, replay, report, resume, run, study
     from policyfuzz.campaign import Campaign

@@ -10,6 +10,7 @@ from policyfuzz import replaying, running
 from policyfuzz.campaign import Campaign
 from policyfuzz.setups import Setup, stored_code
 from policyfuzz_services.core.errors import InfrastructureError, SetupError
+from policyfuzz_services.core.files import user_path
 from policyfuzz_services.core.spec import Resources
 from policyfuzz_services.core.summary import Finding, Summary
 
@@ -56,8 +57,10 @@ def resume(
     """Continues a campaign. Functions that were passed to `run` are passed again, as then."""
     given = {"workers": workers, "memory_gigabytes": memory_gigabytes}
     resources = Resources.parse(given, "Invalid option")
-    summary = running.resume_here(Path(path), resources, stored_code(trust_code, live), progress)
-    return _ended(Path(path), summary)
+    summary = running.resume_here(
+        user_path(path), resources, stored_code(trust_code, live), progress
+    )
+    return _ended(user_path(path), summary)
 
 
 def check(
@@ -96,9 +99,9 @@ def replay(
         video: A .gif or .mp4 file, to film the one test in `ids`, or else the first crash.
     """
     chosen = [] if video and ids is None else ids
-    film = Path(video) if video else None
+    film = user_path(video) if video else None
     return replaying.replay(
-        Path(path), chosen, stored_code(trust_code, live), reruns, film, workers
+        user_path(path), chosen, stored_code(trust_code, live), reruns, film, workers
     )
 
 
@@ -133,7 +136,9 @@ def report(*paths: Path | str, out: Path | str | None = None, exact: bool = Fals
     """
     from policyfuzz import reporting
 
-    return reporting.report([Path(path) for path in paths], Path(out) if out else None, exact)
+    return reporting.report(
+        [user_path(path) for path in paths], user_path(out) if out else None, exact
+    )
 
 
 def _ended(path: Path, summary: Summary) -> Campaign:

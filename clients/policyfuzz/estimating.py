@@ -46,7 +46,7 @@ def estimate(setup: Setup) -> Estimate:
     if setup.stated.time:
         raise SetupError("An estimate needs a fixed number of tests; give one with --tests.")
     with embedded(Path(), setup.code, setup.stated.workers) as backends:
-        spec = setup.spec(backends.metrics.put_policy).replace(
+        spec = setup.spec(backends.metrics.put_policy, backends.simulation.describe).replace(
             strategy="random", settings={}, validator=PolicySpec(policy=NO_POLICY)
         )
         if not {"env_seed", "vary_env_seed"} & setup.stated.model_fields_set:

@@ -10,7 +10,7 @@ from policyfuzz.rerunning import rerunning
 from policyfuzz.setups import stored_code
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.errors import ConflictError, NotFoundError, SetupError
-from policyfuzz_services.core.files import refuse_unwritable
+from policyfuzz_services.core.files import refuse_unwritable, user_path
 from policyfuzz_services.monitor import training
 from policyfuzz_services.monitor.catalogue import Catalogue
 from policyfuzz_services.monitor.evaluation import evaluate, refuse_unfit
@@ -42,7 +42,7 @@ def train_monitor(
     """
     settings = TrainingOptions.taken_from(options).settled()
     code = stored_code(trust_code, options, TrainingOptions.model_fields)
-    catalogue = Catalogue(Path(path))
+    catalogue = Catalogue(user_path(path))
     plan = {_file(catalogue.path, out, own): own for own in _each(catalogue, settings)}
     evaluations = []
     with _library(catalogue, code, workers, progress) as library:
@@ -68,8 +68,8 @@ def evaluate_monitor(
     """
     settings = EvaluationOptions.taken_from(options)
     code = stored_code(trust_code, options, EvaluationOptions.model_fields)
-    catalogue = Catalogue(Path(path))
-    files: Sequence[Path] = [Path(file).expanduser() for file in monitors]
+    catalogue = Catalogue(user_path(path))
+    files: Sequence[Path] = [user_path(file) for file in monitors]
     if not (files := files or files_in(catalogue.path, SUFFIX)):
         raise NotFoundError(f"{path} has no monitor; name one, or run policyfuzz monitor train.")
     loaded = {file: Monitor.load(file) for file in files}
@@ -98,7 +98,7 @@ def _each(catalogue: Catalogue, settings: TrainingOptions) -> list[TrainingOptio
 
 def _file(folder: Path, out: Path | str | None, settings: TrainingOptions) -> Path:
     name = "-".join(filter(None, [settings.model, settings.strategy]))
-    file = Path(out).expanduser() if out else folder / FOLDER / f"{name}{SUFFIX}"
+    file = user_path(out) if out else folder / FOLDER / f"{name}{SUFFIX}"
     if out and settings.matrix:
         raise SetupError(f"--matrix writes several files, to {folder / FOLDER}; leave out --out.")
     if file.suffix != SUFFIX:

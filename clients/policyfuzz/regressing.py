@@ -5,19 +5,18 @@ from typing import Any
 
 from policyfuzz.setups import Setup, stored_code
 from policyfuzz_services.agent.bundle import Bundle, Description
-from policyfuzz_services.agent.conversion.sources import convert, of_function, of_model
+from policyfuzz_services.agent.conversion.policy_source import PolicySource
+from policyfuzz_services.agent.conversion.target import WRAPPER_CHECK
 from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.core.code import LIVE, CodeAccess
 from policyfuzz_services.core.errors import ConflictError, SetupError
-from policyfuzz_services.core.files import refuse_unwritable, write_atomically
-from policyfuzz_services.core.spec import NO_POLICY, PolicySpec
+from policyfuzz_services.core.files import refuse_unwritable, user_path, write_atomically
+from policyfuzz_services.core.spec import NO_POLICY, PolicySpec, ResolvedSpec
 from policyfuzz_services.metrics.directory import CampaignDirectory
 from policyfuzz_services.triage.options import RegressOptions
 from policyfuzz_services.triage.record import TriageFolder
 from policyfuzz_services.triage.regression import Regression, compare
 from policyfuzz_services.wiring.embedded import embedded
-
-_NEW = f"{LIVE}new agent"
 
 
 def regress(
@@ -42,37 +41,35 @@ def regress(
     """
     settings = RegressOptions.taken_from(options)
     code = stored_code(trust_code, options | {"agent": old_agent}, RegressOptions.model_fields)
-    directory = CampaignDirectory(Path(path))
+    directory = CampaignDirectory(user_path(path))
     old = directory.manifest.spec.agent
     given = {"env": "stored", "agent": agent, "statistics": statistics, "workers": workers}
-    setup = Setup.of(None, given, trust_code)
-    file = _junit_file(Path(junit).expanduser()) if junit else None
+    setup = Setup.of(None, given, trust_code, live_prefix=f"{LIVE}new ")
+    named = setup.stated.agent
+    if named is None or named.source == NO_POLICY:
+        raise SetupError("Name the new agent with --agent.")
+    file = _junit_file(user_path(junit)) if junit else None
     old_bundle = directory.policies.get_policy(old.policy)
-    before = Bundle.from_bytes(old_bundle).description
-    new, bundle, live = _new_agent(setup, old, before)
-    remarks = []
-    if before.normalisation and bundle.graph and not bundle.description.normalisation:
-        remarks.append(
-            "The old agent has normalisation statistics and the new one has none; if it should, "
-            "name them with --statistics."
-        )
     try:
-        triage = TriageFolder(directory.path).read()
+        triage, cautions = TriageFolder(directory.path).read(), []
     except SetupError as error:
-        triage, remarks = None, [*remarks, str(error)]
+        triage, cautions = None, [str(error)]
 
     # The user named the new agent's code, which says nothing for code that the campaign names.
-    code = CodeAccess(code.trusted, code.live | live, named=(bundle.description.function or "",))
+    own = (named.source, *(wrapper.name for wrapper in named.wrappers or ()), WRAPPER_CHECK)
+    code = CodeAccess(code.trusted, code.live | setup.code.live, named=own)
     with (
         embedded(directory.path.parent, code, setup.stated.workers) as backends,
         Crew(backends.simulation, backends.workers) as crew,
     ):
+        before = Bundle.from_bytes(old_bundle).description
+        new, bundle = _new_agent(setup, named, directory.manifest.spec, before, crew)
         backends.metrics.put_policy(old_bundle)
         new = new.replace(policy=backends.metrics.put_policy(bundle.to_bytes()))
         comparison = compare(directory, crew, new, settings, triage)
     if file:
         write_atomically(file, comparison.to_junit())
-    return comparison.regression.with_cautions(remarks)
+    return comparison.regression.with_cautions(cautions)
 
 
 def _junit_file(file: Path) -> Path:
@@ -84,28 +81,32 @@ def _junit_file(file: Path) -> Path:
 
 
 def _new_agent(
-    setup: Setup, old: PolicySpec, before: Description
-) -> tuple[PolicySpec, Bundle, dict[str, Any]]:
+    setup: Setup, named: PolicySource, spec: ResolvedSpec, before: Description, crew: Crew
+) -> tuple[PolicySpec, Bundle]:
     """What the user does not state about the new agent is as it was for the old one."""
-    named = setup.stated.agent
-    if named is None or named.source == NO_POLICY:
-        raise SetupError("Name the new agent with --agent.")
+    old = spec.agent
     if named.wrappers is None and old.wrappers:
         named = named.replace(wrappers=old.wrappers)
-    function = setup.code.live.get(named.source)
-    if function:
-        bundle = named.applied_to(of_function(_NEW))
-    elif named.source in setup.live:
-        bundle = named.applied_to(of_model(setup.live[named.source]))
-    else:
-        bundle = convert(named, setup.trust_code)
+    converted = setup.convert(named, spec.env, crew.simulation.describe)
+    bundle, cautions = converted.bundle, list(converted.cautions)
     now = bundle.description
     if bundle.graph and not named.frame_stack and now.frame_stack < before.frame_stack:
-        bundle = named.replace(statistics=None, frame_stack=before.frame_stack).applied_to(bundle)
+        bundle = PolicySource(source=named.source, frame_stack=before.frame_stack).applied_to(
+            bundle
+        )
+    if before.normalisation and bundle.graph and not now.normalisation and not named.statistics:
+        cautions.append(
+            "The old agent has normalisation statistics and the new one has none; if it should, "
+            "name them with --statistics."
+        )
     stochastic = old.stochastic and not now.deterministic_because
     if "stochastic" in named.model_fields_set:
         stochastic = named.stochastic
     policy = PolicySpec(
-        policy="", source=named.source, stochastic=stochastic, wrappers=named.wrappers or []
+        policy="",
+        source=named.source,
+        stochastic=stochastic,
+        wrappers=named.wrappers or [],
+        cautions=cautions,
     )
-    return policy, bundle, {_NEW: function} if function else {}
+    return policy, bundle

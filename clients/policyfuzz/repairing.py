@@ -13,7 +13,7 @@ from policyfuzz_services.agent.conversion.zoo import own_statistics
 from policyfuzz_services.agent.service import LocalAgent
 from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.core.errors import ConflictError, SetupError
-from policyfuzz_services.core.files import refuse_unwritable, write_atomically
+from policyfuzz_services.core.files import refuse_unwritable, user_path, write_atomically
 from policyfuzz_services.metrics.directory import CampaignDirectory
 from policyfuzz_services.metrics.studies import StudyDirectory, campaigns_in
 from policyfuzz_services.repair import words
@@ -53,7 +53,7 @@ def repair(
         **options: `method`, `episodes`, `updates`, `held_out`, `fuzz_tests`, `control` and `seed`,
             and the functions that were passed to `run`.
     """
-    folder = Path(path)
+    folder = user_path(path)
     stated = RepairOptions.taken_from(options)
     code = stored_code(trust_code, options, RepairOptions.model_fields)
     sources = _campaigns_by_strategy(folder)
@@ -61,9 +61,14 @@ def repair(
     spec, info = first.manifest.spec, first.manifest.environment
     settings = _settled(stated, first)
     suffix = "" if StudyDirectory(folder).exists else ".zip"
-    out = Path(out).expanduser() if out else folder / FOLDER / f"{settings.method}{suffix}"
+    out = user_path(out) if out else folder / FOLDER / f"{settings.method}{suffix}"
     files = _files(folder, out, list(sources), settings.control)
-    student = Student(Bundle.from_bytes(first.policies.get_policy(spec.agent.policy)), info, code)
+    student = Student(
+        Bundle.from_bytes(first.policies.get_policy(spec.agent.policy)),
+        info,
+        code,
+        source=spec.agent.source,
+    )
     if settings.method == "replay":
         refuse_on_policy(student)
     if settings.method == "imitate":

@@ -97,7 +97,7 @@ def _only_campaign(paths: list[Path]) -> CampaignDirectory | None:
 def _destination(paths: list[Path], out: Path | None) -> Path:
     if out is None and len(paths) > 1:
         raise SetupError("Name the file for a report of several studies, such as --out all.html.")
-    file = out.expanduser() if out else paths[0] / "report.html"
+    file = out or paths[0] / "report.html"
     # No file of a campaign or a study ends so, and thus none can be overwritten.
     if file.suffix.lower() not in (".html", ".htm") or file.is_dir():
         raise SetupError(f"{file} should be a file whose name ends in .html, such as report.html.")

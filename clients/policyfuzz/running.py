@@ -30,7 +30,7 @@ def run_here(setup: Setup, out: Path, progress: Progress) -> Summary:
     """Returns once the campaign has stopped; Ctrl-C stops it at a checkpoint."""
     folder = out.resolve()
     with _campaigns(folder.parent, setup.code, setup.stated.workers) as campaigns:
-        started = campaigns.submit(setup.spec(campaigns.upload), folder.name)
+        started = campaigns.submit(setup.spec(campaigns.upload, campaigns.describe), folder.name)
         return _see_through(campaigns, started.id, progress)
 
 
@@ -46,7 +46,7 @@ def resume_here(path: Path, resources: Resources, code: CodeAccess, progress: Pr
 
 def check_here(setup: Setup) -> list[Finding]:
     with _campaigns(Path(), setup.code, setup.stated.workers) as campaigns:
-        return campaigns.check(setup.spec(campaigns.upload))
+        return campaigns.check(setup.spec(campaigns.upload, campaigns.describe))
 
 
 def follow(campaigns: Campaigns, campaign: str, progress: Progress) -> Summary:

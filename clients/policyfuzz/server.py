@@ -119,7 +119,7 @@ class Server:
     def _spec(self, setup: Setup) -> CampaignSpec:
         if setup.code.live:
             raise SetupError("A server runs no Python objects of its clients; run this embedded.")
-        return setup.spec(self._campaigns.upload)
+        return setup.spec(self._campaigns.upload, self._campaigns.describe)
 
 
 def _refuse_damaged(copy: CampaignDirectory, campaign: str) -> None:

@@ -23,7 +23,7 @@ from policyfuzz_services.agent.conversion.target import Describe, Target
 from policyfuzz_services.core.bundled import bundled_agents
 from policyfuzz_services.core.code import LIVE, CodeAccess, anchor
 from policyfuzz_services.core.errors import SetupError, suggest
-from policyfuzz_services.core.files import within
+from policyfuzz_services.core.files import user_path, within
 from policyfuzz_services.core.spec import (
     NO_POLICY,
     CampaignSettings,
@@ -52,6 +52,7 @@ class Setup:
     trust_code: bool
     # The campaign file's.
     folder: Path = Path()
+    cautions: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -72,14 +73,15 @@ class Setup:
         given = _nested(given)
         # Alone first, so that a wrong option is not blamed on the file.
         kind.parse(_merged({"env": "any"}, given), "Invalid option")
-        folder, where = Path(file).parent if file else Path(), str(file or "Invalid option")
-        merged = _merged(read_document(Path(file)) if file else {}, given)
+        folder, where = user_path(file).parent if file else Path(), str(file or "Invalid option")
+        merged = _merged(read_document(user_path(file)) if file else {}, given)
         live |= take_live_objects(merged, live_prefix)
-        env = _as_mapping(merged.get("env") or {})
+        env, cautions = _as_mapping(merged.get("env") or {}), tuple[str, ...]()
         if isinstance(env, dict) and "name" not in env:
             agent = kind.parse(merged | {"env": "any"}, where).agent
             agent = agent and agent.anchored(Path() if "agent" in given else folder)
             if name := agent and _recorded_env(agent, trust_code):
+                name, cautions = _unless_retired(name)
                 merged["env"] = env | {"name": name}
             elif not file:
                 raise SetupError("Name an environment with --env, such as --env mountain-car.")
@@ -88,7 +90,7 @@ class Setup:
             if not stated.agent:
                 raise SetupError("--statistics belongs to an agent; name that with --agent.")
             stated = stated.replace(agent=stated.agent.with_statistics(statistics, Path()))
-        return cls(stated, live, trust_code, folder)
+        return cls(stated, live, trust_code, folder, cautions)
 
     @property
     def code(self) -> CodeAccess:
@@ -128,7 +130,7 @@ class Setup:
                     source=policy.source,
                     stochastic=policy.stochastic,
                     wrappers=policy.wrappers or [],
-                    cautions=cautions,
+                    cautions=[*self.cautions, *cautions] if role == "agent" else cautions,
                 )
         settings = {name: getattr(self.stated, name) for name in CampaignSettings.model_fields}
         return CampaignSpec.model_validate(settings | policies | {"env": env})
@@ -197,6 +199,19 @@ def _recorded_env(agent: PolicySource, trust_code: bool) -> str | None:
     return name and anchor(name, Path())
 
 
+def _unless_retired(env_id: str) -> tuple[str, tuple[str, ...]]:
+    """Returns the id to use in place of a recorded one, and the cautions."""
+    from policyfuzz_services.simulation.generic.factory import successors
+
+    if not (later := successors(env_id)):
+        return env_id, ()
+    caution = (
+        f"The agent was trained on {env_id}, which is retired, so it runs on the successor "
+        f"{later[0]}, which may differ; name an environment with --env to settle that."
+    )
+    return later[0], (caution,)
+
+
 def _as_mapping(env: Any) -> Any:
     return {"name": env} if isinstance(env, str) else env
 
@@ -243,9 +258,11 @@ def _anchored(stated: CampaignFile, given: dict[str, Any], beside_file: Path) ->
         descriptor=env.descriptor and anchor(env.descriptor, folder("descriptor")),
         wrappers=[w.replace(name=anchor(w.name, folder("wrappers"))) for w in env.wrappers],
     )
+    if out := stated.out:
+        out = str(user_path(out).absolute()) if "out" in given else within(beside_file, out)
     return stated.replace(
         env=env,
         agent=stated.agent and stated.agent.anchored(folder("agent")),
         validator=stated.validator and stated.validator.anchored(folder("validator")),
-        out=stated.out and within(folder("out"), stated.out),
+        out=out,
     )

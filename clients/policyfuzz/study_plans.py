@@ -15,6 +15,7 @@ from policyfuzz_services.campaign.service import new_name
 from policyfuzz_services.core.bundled import bundled_agents
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.errors import ConflictError, SetupError
+from policyfuzz_services.core.files import user_path
 from policyfuzz_services.core.spec import NO_POLICY, Resources
 from policyfuzz_services.metrics.studies import BASELINE, Repeats, StudyDirectory, StudyManifest
 
@@ -64,8 +65,8 @@ class Plan:
             if "strategies" in given:
                 raise SetupError("Give --strategies or --strategy, not both.")
             given["strategies"] = given.pop("strategy")
-        if source and Path(source).is_dir():
-            plan = _stored(StudyDirectory(Path(source)), given, server, trust_code)
+        if source and user_path(source).is_dir():
+            plan = _stored(StudyDirectory(user_path(source)), given, server, trust_code)
         else:
             plan = _stated(Setup.of(source, given, trust_code, StudyFile), server)
         if server and plan.code.live:
@@ -99,7 +100,7 @@ def _stated(setup: Setup, server: str | None) -> Plan:
             f"Name the strategies to compare with {BASELINE}, such as --strategies mdpfuzz,qdfuzz."
         )
     out = stated.out or Path("campaigns", new_name(stated.env.name, "study"))
-    directory = StudyDirectory(Path(out))
+    directory = StudyDirectory(user_path(out))
     directory.refuse_occupied()
     bundles: list[bytes] = []
 

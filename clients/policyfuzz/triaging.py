@@ -12,7 +12,7 @@ from policyfuzz.setups import stored_code
 from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.core.code import CodeAccess
 from policyfuzz_services.core.errors import EpisodeError, SetupError
-from policyfuzz_services.core.files import refuse_unwritable
+from policyfuzz_services.core.files import refuse_unwritable, user_path
 from policyfuzz_services.core.model import Remarked
 from policyfuzz_services.core.records import Outcome, Proposals, Tests, Verdict
 from policyfuzz_services.core.spec import Resources
@@ -54,7 +54,7 @@ def triage(
     settings = TriageOptions.taken_from(options)
     code = stored_code(trust_code, options, TriageOptions.model_fields)
     workers = Resources.parse({"workers": workers}, "Invalid option").workers
-    directory, folder = CampaignDirectory(Path(path)), TriageFolder(Path(path))
+    directory, folder = CampaignDirectory(user_path(path)), TriageFolder(user_path(path))
     stated_nominal(directory.manifest.environment.input_space, settings.nominal)
     refuse_unwritable(folder.file)
     log = read_log(directory)
@@ -84,7 +84,7 @@ def replay_mode(
     **live: Any,
 ) -> ExampleReplay:
     """Runs the shrunk example of a stored mode again, and may film it beside the validator."""
-    directory, code = CampaignDirectory(Path(path)), stored_code(trust_code, live, ())
+    directory, code = CampaignDirectory(user_path(path)), stored_code(trust_code, live, ())
     info, stored = directory.manifest.environment, TriageFolder(directory.path).read()
     if stored is None:
         raise SetupError(f"{path} has not been triaged; run policyfuzz triage on it first.")
@@ -93,7 +93,7 @@ def replay_mode(
     if video:
         from policyfuzz.video import film, refuse_unknown_format
 
-        refuse_unknown_format(Path(video))
+        refuse_unknown_format(user_path(video))
     example = stored.modes[mode - 1].example
     remarks: list[str] = []
     with _trials(directory, code, 1) as trials:
@@ -105,7 +105,9 @@ def replay_mode(
             lineage = dict.fromkeys(("phases", "origins", "generations", "roots", "parents"), zero)
             proposals = Proposals(cases=example.cases, **lineage)
             test = Tests(proposals=proposals, results=results, seconds=zero)
-            remarks = film(directory, to_table(test, info), trials.crew, camera(code), Path(video))
+            remarks = film(
+                directory, to_table(test, info), trials.crew, camera(code), user_path(video)
+            )
     same_path = f"{results.trajectory_hashes[0]:016x}" == example.trajectory_hash
     return ExampleReplay(
         mode=mode,

@@ -106,7 +106,7 @@ def test_a_zoo_agent_works_from_its_folder_and_is_stopped_without_its_statistics
     )
     assert cli(*run, "--agent", folder).json["crashes"] == 0
     shutil.copy(folder / "MountainCar-v0.zip", "alone.zip")
-    assert "missing its normalisation statistics" in cli(*run, "--agent=alone.zip", status=2).stderr
+    assert "--statistics" in cli(*run, "--agent=alone.zip", status=2).stderr
     statistics = folder / "MountainCar-v0" / "vecnormalize.pkl"
     assert cli(*run, "--agent=alone.zip", "--statistics", statistics).json["crashes"] == 0
 
@@ -144,3 +144,10 @@ def test_walker_crashes_are_the_same_everywhere_and_in_stock_gymnasium(cli, thir
         endings = [stock.step(np.float32(action))[2] for action in crash["actions"]]
         assert endings == [False] * (crash["steps"] - 1) + [True]
         assert stock.game_over
+
+
+def test_a_zoo_agent_of_a_retired_environment_runs_on_its_successor(cli, third_party):
+    agent = third_party / "zoo/ppo/LunarLander-v2_1"
+    summary = cli("run", "--agent", agent, "--tests=2", "--json").json
+    assert summary["env"] == "LunarLander-v3"
+    assert "trained on LunarLander-v2, which is retired" in summary["cautions"][0]

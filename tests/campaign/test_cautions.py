@@ -34,7 +34,7 @@ def test_a_sound_campaign_has_no_caution(services):
 def test_an_info_key_that_no_step_has_is_refused_with_the_nearest(services):
     env = unruly.spec("Labelled", crash={"info": "ground"}, horizon=1)
     assert doubtful(services, env, steering(services))["info key"] is False
-    with pytest.raises(SetupError, match="key 'ground'.*did you mean 'grounded'"):
+    with pytest.raises(SetupError, match=r"key 'ground'.*did you mean 'grounded'"):
         services.run(env=env, agent=steering(services))
     forced = services.run(env=env, agent=steering(services), tests=5, force=True)
     assert "did you mean 'grounded'" in forced.cautions[0]

@@ -133,7 +133,7 @@ def test_actions_are_kept_up_to_the_cap(services):
     crashes = rows(services, summary, crashes=True, actions=True)
     assert crashes[0]["actions"] == [1] * crashes[0]["steps"]
     assert crashes[-1]["actions"] is None
-    assert "keep_megabytes" in summary.remarks[0]
+    assert "keep_megabytes" in summary.information[0]
 
 
 def test_the_memory_limit_stops_a_campaign_at_a_checkpoint(services):

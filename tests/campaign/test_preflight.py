@@ -7,7 +7,7 @@ from tests.support.toys import line
 
 START = {"start": {"range": [0, 1], "option": "start"}}
 HOPELESS = {"start": {"range": [0.95, 1], "option": "start"}}
-MISSPELT = START | {"drift": {"range": [0, 0.1], "attribute": "drfit"}}
+MISSPELT = START | {"drift": {"range": [0, 0.1], "option": "drfit"}}
 
 
 def failed(services, env, agent="bold", validator="timid"):

@@ -48,7 +48,7 @@ def test_a_stochastic_policy_draws_new_noise_for_each_case(cli):
             {"env": "mountain-car", "agent": {"source": "mountain-car-ppo", "stochastic": 1}}
         )
     )
-    one_start = ("--range=position=-0.45:-0.45", "--horizon=115", "--force")
+    one_start = ("--range=position=-0.465:-0.465", "--horizon=115", "--force")
     found = cli("estimate", "c.json", *one_start, "--tests=200", "--json").json
     assert 0 < found["failures"] < found["tests"] == 200
 

@@ -22,7 +22,7 @@ def validate(services, env, validator, inputs, **extras):
 def test_a_crash_is_valid_only_if_the_validator_passes_the_same_case(services):
     env = EnvironmentSpec(**line("raise"))
     answer = validate(services, env, toy(services, "careless"), [[0.85], [0.95], [0.31]])
-    assert answer.verdicts.tolist() == [Verdict.VALID, Verdict.UNCONFIRMED, Verdict.UNCONFIRMED]
+    assert answer.verdicts.tolist() == [Verdict.VALID, Verdict.UNCONFIRMED, Verdict.UNCHECKED]
     assert answer.extras["validator_outcome"].tolist() == [
         Outcome.PASS,
         Outcome.CRASH,

@@ -56,6 +56,7 @@ def resume(
     """Continue a campaign from its checkpoint. With --server, DIR is its id."""
     from policyfuzz import running
     from policyfuzz_services.core.code import CodeAccess
+    from policyfuzz_services.core.files import user_path
     from policyfuzz_services.core.spec import Resources
 
     if server:
@@ -64,7 +65,7 @@ def resume(
         with Server(server) as remote:
             summary, status = watched(remote, remote.resume(campaign, **given).id, gate)
         return summaries.of_server(summary, server, status)
-    path, resources = Path(campaign), Resources.parse(given, "Invalid option")
+    path, resources = user_path(campaign), Resources.parse(given, "Invalid option")
     with summaries.live_progress() as progress:
         summary = running.resume_here(path, resources, CodeAccess(trust_code), progress)
     return summaries.of_directory(summary, path, summaries.exit_status(summary, gate))

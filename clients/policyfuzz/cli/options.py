@@ -116,7 +116,8 @@ subject = _together(
     click.option(
         "--env",
         metavar="NAME",
-        help="mountain-car, bipedal-walker, carla, a Gymnasium id or module:factory.",
+        help="mountain-car, bipedal-walker, carla, a Gymnasium id or module:factory.  "
+        "[default: that of an RL Zoo agent]",
     ),
     click.option(
         "--agent",
@@ -124,7 +125,7 @@ subject = _together(
         help="A Stable-Baselines3 .zip, an RL Zoo folder, an .onnx file, hf:OWNER/REPO, "
         "pcla:NAME or module:function.  [default: the bundled agent]",
     ),
-    click.option("--statistics", metavar="FILE", help="The agent's vecnormalize.pkl."),
+    click.option("--statistics", metavar="FILE|none", help="The agent's vecnormalize.pkl."),
     click.option("--horizon", metavar="STEPS", help="The most steps in an episode."),
     click.option(
         "--range",

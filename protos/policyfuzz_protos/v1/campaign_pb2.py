@@ -27,7 +27,7 @@ from policyfuzz_protos.v1 import environment_pb2 as policyfuzz__protos_dot_v1_do
 from policyfuzz_protos.v1 import spec_pb2 as policyfuzz__protos_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#policyfuzz_protos/v1/campaign.proto\x12\rpolicyfuzz.v1\x1a!policyfuzz_protos/v1/common.proto\x1a&policyfuzz_protos/v1/environment.proto\x1a\x1fpolicyfuzz_protos/v1/spec.proto\"9\n\rUploadRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x11\n\x04size\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x07\n\x05_size\" \n\x0eUploadResponse\x12\x0e\n\x06policy\x18\x01 \x01(\t\"9\n\x0c\x43heckRequest\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.policyfuzz.v1.CampaignSpec\"9\n\rCheckResponse\x12(\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x16.policyfuzz.v1.Finding\"R\n\rSubmitRequest\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.policyfuzz.v1.CampaignSpec\x12\x0f\n\x02id\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x05\n\x03_id\"9\n\x0eSubmitResponse\x12\'\n\x07summary\x18\x01 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\"a\n\tResources\x12\x14\n\x07workers\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x1d\n\x10memory_gigabytes\x18\x02 \x01(\x01H\x01\x88\x01\x01\x42\n\n\x08_workersB\x13\n\x11_memory_gigabytes\"H\n\rResumeRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12+\n\tresources\x18\x02 \x01(\x0b\x32\x18.policyfuzz.v1.Resources\"9\n\x0eResumeResponse\x12\'\n\x07summary\x18\x01 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\"\x1a\n\x0cWatchRequest\x12\n\n\x02id\x18\x01 \x01(\t\"8\n\rWatchResponse\x12\'\n\x07summary\x18\x01 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\"\x1b\n\rCancelRequest\x12\n\n\x02id\x18\x01 \x01(\t\"9\n\x0e\x43\x61ncelResponse\x12\'\n\x07summary\x18\x01 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\"\r\n\x0bListRequest\"9\n\x0cListResponse\x12)\n\tsummaries\x18\x01 \x03(\x0b\x32\x16.policyfuzz.v1.Summary\"\x1d\n\x0f\x44ownloadRequest\x12\n\n\x02id\x18\x01 \x01(\t\";\n\x10\x44ownloadResponse\x12\'\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x18.policyfuzz.v1.FileChunk2\xc9\x04\n\x0f\x43\x61mpaignService\x12G\n\x06Upload\x12\x1c.policyfuzz.v1.UploadRequest\x1a\x1d.policyfuzz.v1.UploadResponse(\x01\x12\x42\n\x05\x43heck\x12\x1b.policyfuzz.v1.CheckRequest\x1a\x1c.policyfuzz.v1.CheckResponse\x12\x45\n\x06Submit\x12\x1c.policyfuzz.v1.SubmitRequest\x1a\x1d.policyfuzz.v1.SubmitResponse\x12\x45\n\x06Resume\x12\x1c.policyfuzz.v1.ResumeRequest\x1a\x1d.policyfuzz.v1.ResumeResponse\x12\x44\n\x05Watch\x12\x1b.policyfuzz.v1.WatchRequest\x1a\x1c.policyfuzz.v1.WatchResponse0\x01\x12\x45\n\x06\x43\x61ncel\x12\x1c.policyfuzz.v1.CancelRequest\x1a\x1d.policyfuzz.v1.CancelResponse\x12?\n\x04List\x12\x1a.policyfuzz.v1.ListRequest\x1a\x1b.policyfuzz.v1.ListResponse\x12M\n\x08\x44ownload\x12\x1e.policyfuzz.v1.DownloadRequest\x1a\x1f.policyfuzz.v1.DownloadResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#policyfuzz_protos/v1/campaign.proto\x12\rpolicyfuzz.v1\x1a!policyfuzz_protos/v1/common.proto\x1a&policyfuzz_protos/v1/environment.proto\x1a\x1fpolicyfuzz_protos/v1/spec.proto\"9\n\rUploadRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x11\n\x04size\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x07\n\x05_size\" \n\x0eUploadResponse\x12\x0e\n\x06policy\x18\x01 \x01(\t\"I\n\x1a\x44\x65scribeEnvironmentRequest\x12+\n\x03\x65nv\x18\x01 \x01(\x0b\x32\x1e.policyfuzz.v1.EnvironmentSpec\"K\n\x1b\x44\x65scribeEnvironmentResponse\x12,\n\x04info\x18\x01 \x01(\x0b\x32\x1e.policyfuzz.v1.EnvironmentInfo\"9\n\x0c\x43heckRequest\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.policyfuzz.v1.CampaignSpec\"9\n\rCheckResponse\x12(\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x16.policyfuzz.v1.Finding\"R\n\rSubmitRequest\x12)\n\x04spec\x18\x01 \x01(\x0b\x32\x1b.policyfuzz.v1.CampaignSpec\x12\x0f\n\x02id\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x05\n\x03_id\"9\n\x0eSubmitResponse\x12\'\n\x07summary\x18\x01 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\"a\n\tResources\x12\x14\n\x07workers\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x1d\n\x10memory_gigabytes\x18\x02 \x01(\x01H\x01\x88\x01\x01\x42\n\n\x08_workersB\x13\n\x11_memory_gigabytes\"H\n\rResumeRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12+\n\tresources\x18\x02 \x01(\x0b\x32\x18.policyfuzz.v1.Resources\"9\n\x0eResumeResponse\x12\'\n\x07summary\x18\x01 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\"\x1a\n\x0cWatchRequest\x12\n\n\x02id\x18\x01 \x01(\t\"8\n\rWatchResponse\x12\'\n\x07summary\x18\x01 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\"\x1b\n\rCancelRequest\x12\n\n\x02id\x18\x01 \x01(\t\"9\n\x0e\x43\x61ncelResponse\x12\'\n\x07summary\x18\x01 \x01(\x0b\x32\x16.policyfuzz.v1.Summary\"\r\n\x0bListRequest\"9\n\x0cListResponse\x12)\n\tsummaries\x18\x01 \x03(\x0b\x32\x16.policyfuzz.v1.Summary\"\x1d\n\x0f\x44ownloadRequest\x12\n\n\x02id\x18\x01 \x01(\t\";\n\x10\x44ownloadResponse\x12\'\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x18.policyfuzz.v1.FileChunk2\xb7\x05\n\x0f\x43\x61mpaignService\x12G\n\x06Upload\x12\x1c.policyfuzz.v1.UploadRequest\x1a\x1d.policyfuzz.v1.UploadResponse(\x01\x12l\n\x13\x44\x65scribeEnvironment\x12).policyfuzz.v1.DescribeEnvironmentRequest\x1a*.policyfuzz.v1.DescribeEnvironmentResponse\x12\x42\n\x05\x43heck\x12\x1b.policyfuzz.v1.CheckRequest\x1a\x1c.policyfuzz.v1.CheckResponse\x12\x45\n\x06Submit\x12\x1c.policyfuzz.v1.SubmitRequest\x1a\x1d.policyfuzz.v1.SubmitResponse\x12\x45\n\x06Resume\x12\x1c.policyfuzz.v1.ResumeRequest\x1a\x1d.policyfuzz.v1.ResumeResponse\x12\x44\n\x05Watch\x12\x1b.policyfuzz.v1.WatchRequest\x1a\x1c.policyfuzz.v1.WatchResponse0\x01\x12\x45\n\x06\x43\x61ncel\x12\x1c.policyfuzz.v1.CancelRequest\x1a\x1d.policyfuzz.v1.CancelResponse\x12?\n\x04List\x12\x1a.policyfuzz.v1.ListRequest\x1a\x1b.policyfuzz.v1.ListResponse\x12M\n\x08\x44ownload\x12\x1e.policyfuzz.v1.DownloadRequest\x1a\x1f.policyfuzz.v1.DownloadResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,36 +38,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UPLOADREQUEST']._serialized_end=219
   _globals['_UPLOADRESPONSE']._serialized_start=221
   _globals['_UPLOADRESPONSE']._serialized_end=253
-  _globals['_CHECKREQUEST']._serialized_start=255
-  _globals['_CHECKREQUEST']._serialized_end=312
-  _globals['_CHECKRESPONSE']._serialized_start=314
-  _globals['_CHECKRESPONSE']._serialized_end=371
-  _globals['_SUBMITREQUEST']._serialized_start=373
-  _globals['_SUBMITREQUEST']._serialized_end=455
-  _globals['_SUBMITRESPONSE']._serialized_start=457
-  _globals['_SUBMITRESPONSE']._serialized_end=514
-  _globals['_RESOURCES']._serialized_start=516
-  _globals['_RESOURCES']._serialized_end=613
-  _globals['_RESUMEREQUEST']._serialized_start=615
-  _globals['_RESUMEREQUEST']._serialized_end=687
-  _globals['_RESUMERESPONSE']._serialized_start=689
-  _globals['_RESUMERESPONSE']._serialized_end=746
-  _globals['_WATCHREQUEST']._serialized_start=748
-  _globals['_WATCHREQUEST']._serialized_end=774
-  _globals['_WATCHRESPONSE']._serialized_start=776
-  _globals['_WATCHRESPONSE']._serialized_end=832
-  _globals['_CANCELREQUEST']._serialized_start=834
-  _globals['_CANCELREQUEST']._serialized_end=861
-  _globals['_CANCELRESPONSE']._serialized_start=863
-  _globals['_CANCELRESPONSE']._serialized_end=920
-  _globals['_LISTREQUEST']._serialized_start=922
-  _globals['_LISTREQUEST']._serialized_end=935
-  _globals['_LISTRESPONSE']._serialized_start=937
-  _globals['_LISTRESPONSE']._serialized_end=994
-  _globals['_DOWNLOADREQUEST']._serialized_start=996
-  _globals['_DOWNLOADREQUEST']._serialized_end=1025
-  _globals['_DOWNLOADRESPONSE']._serialized_start=1027
-  _globals['_DOWNLOADRESPONSE']._serialized_end=1086
-  _globals['_CAMPAIGNSERVICE']._serialized_start=1089
-  _globals['_CAMPAIGNSERVICE']._serialized_end=1674
+  _globals['_DESCRIBEENVIRONMENTREQUEST']._serialized_start=255
+  _globals['_DESCRIBEENVIRONMENTREQUEST']._serialized_end=328
+  _globals['_DESCRIBEENVIRONMENTRESPONSE']._serialized_start=330
+  _globals['_DESCRIBEENVIRONMENTRESPONSE']._serialized_end=405
+  _globals['_CHECKREQUEST']._serialized_start=407
+  _globals['_CHECKREQUEST']._serialized_end=464
+  _globals['_CHECKRESPONSE']._serialized_start=466
+  _globals['_CHECKRESPONSE']._serialized_end=523
+  _globals['_SUBMITREQUEST']._serialized_start=525
+  _globals['_SUBMITREQUEST']._serialized_end=607
+  _globals['_SUBMITRESPONSE']._serialized_start=609
+  _globals['_SUBMITRESPONSE']._serialized_end=666
+  _globals['_RESOURCES']._serialized_start=668
+  _globals['_RESOURCES']._serialized_end=765
+  _globals['_RESUMEREQUEST']._serialized_start=767
+  _globals['_RESUMEREQUEST']._serialized_end=839
+  _globals['_RESUMERESPONSE']._serialized_start=841
+  _globals['_RESUMERESPONSE']._serialized_end=898
+  _globals['_WATCHREQUEST']._serialized_start=900
+  _globals['_WATCHREQUEST']._serialized_end=926
+  _globals['_WATCHRESPONSE']._serialized_start=928
+  _globals['_WATCHRESPONSE']._serialized_end=984
+  _globals['_CANCELREQUEST']._serialized_start=986
+  _globals['_CANCELREQUEST']._serialized_end=1013
+  _globals['_CANCELRESPONSE']._serialized_start=1015
+  _globals['_CANCELRESPONSE']._serialized_end=1072
+  _globals['_LISTREQUEST']._serialized_start=1074
+  _globals['_LISTREQUEST']._serialized_end=1087
+  _globals['_LISTRESPONSE']._serialized_start=1089
+  _globals['_LISTRESPONSE']._serialized_end=1146
+  _globals['_DOWNLOADREQUEST']._serialized_start=1148
+  _globals['_DOWNLOADREQUEST']._serialized_end=1177
+  _globals['_DOWNLOADRESPONSE']._serialized_start=1179
+  _globals['_DOWNLOADRESPONSE']._serialized_end=1238
+  _globals['_CAMPAIGNSERVICE']._serialized_start=1241
+  _globals['_CAMPAIGNSERVICE']._serialized_end=1936
 # @@protoc_insertion_point(module_scope)

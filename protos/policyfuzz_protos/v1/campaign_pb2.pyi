@@ -22,6 +22,18 @@ class UploadResponse(_message.Message):
     policy: str
     def __init__(self, policy: _Optional[str] = ...) -> None: ...
 
+class DescribeEnvironmentRequest(_message.Message):
+    __slots__ = ("env",)
+    ENV_FIELD_NUMBER: _ClassVar[int]
+    env: _environment_pb2.EnvironmentSpec
+    def __init__(self, env: _Optional[_Union[_environment_pb2.EnvironmentSpec, _Mapping]] = ...) -> None: ...
+
+class DescribeEnvironmentResponse(_message.Message):
+    __slots__ = ("info",)
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    info: _environment_pb2.EnvironmentInfo
+    def __init__(self, info: _Optional[_Union[_environment_pb2.EnvironmentInfo, _Mapping]] = ...) -> None: ...
+
 class CheckRequest(_message.Message):
     __slots__ = ("spec",)
     SPEC_FIELD_NUMBER: _ClassVar[int]

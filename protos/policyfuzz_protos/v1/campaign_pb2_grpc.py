@@ -40,6 +40,11 @@ class CampaignServiceStub(object):
                 request_serializer=policyfuzz__protos_dot_v1_dot_campaign__pb2.UploadRequest.SerializeToString,
                 response_deserializer=policyfuzz__protos_dot_v1_dot_campaign__pb2.UploadResponse.FromString,
                 _registered_method=True)
+        self.DescribeEnvironment = channel.unary_unary(
+                '/policyfuzz.v1.CampaignService/DescribeEnvironment',
+                request_serializer=policyfuzz__protos_dot_v1_dot_campaign__pb2.DescribeEnvironmentRequest.SerializeToString,
+                response_deserializer=policyfuzz__protos_dot_v1_dot_campaign__pb2.DescribeEnvironmentResponse.FromString,
+                _registered_method=True)
         self.Check = channel.unary_unary(
                 '/policyfuzz.v1.CampaignService/Check',
                 request_serializer=policyfuzz__protos_dot_v1_dot_campaign__pb2.CheckRequest.SerializeToString,
@@ -84,6 +89,13 @@ class CampaignServiceServicer(object):
     def Upload(self, request_iterator, context):
         """Stores a policy bundle, for use in a spec. Refuses anything else, and a bundle that names code
         or a file.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeEnvironment(self, request, context):
+        """Describes an environment as this deployment makes it, so that a policy can be converted for it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -146,6 +158,11 @@ def add_CampaignServiceServicer_to_server(servicer, server):
                     servicer.Upload,
                     request_deserializer=policyfuzz__protos_dot_v1_dot_campaign__pb2.UploadRequest.FromString,
                     response_serializer=policyfuzz__protos_dot_v1_dot_campaign__pb2.UploadResponse.SerializeToString,
+            ),
+            'DescribeEnvironment': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeEnvironment,
+                    request_deserializer=policyfuzz__protos_dot_v1_dot_campaign__pb2.DescribeEnvironmentRequest.FromString,
+                    response_serializer=policyfuzz__protos_dot_v1_dot_campaign__pb2.DescribeEnvironmentResponse.SerializeToString,
             ),
             'Check': grpc.unary_unary_rpc_method_handler(
                     servicer.Check,
@@ -211,6 +228,33 @@ class CampaignService(object):
             '/policyfuzz.v1.CampaignService/Upload',
             policyfuzz__protos_dot_v1_dot_campaign__pb2.UploadRequest.SerializeToString,
             policyfuzz__protos_dot_v1_dot_campaign__pb2.UploadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeEnvironment(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/policyfuzz.v1.CampaignService/DescribeEnvironment',
+            policyfuzz__protos_dot_v1_dot_campaign__pb2.DescribeEnvironmentRequest.SerializeToString,
+            policyfuzz__protos_dot_v1_dot_campaign__pb2.DescribeEnvironmentResponse.FromString,
             options,
             channel_credentials,
             insecure,

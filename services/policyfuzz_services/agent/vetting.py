@@ -12,7 +12,7 @@ from policyfuzz_services.core.errors import SetupError
 def vet_upload(data: bytes) -> None:
     bundle = Bundle.from_bytes(data)
     if function := bundle.description.function:
-        CodeAccess(trusted=False).require_trust(function)
+        CodeAccess(on_server=True).require_trust(function)
     refuse_external_data(bundle.graph)
 
 

@@ -27,7 +27,8 @@ class Journal:
         self._spec = manifest.spec
         self._metrics = metrics
         self._base = checkpoint.summary.replace(status="running", reason="")
-        self.tally = Tally(manifest, doubts)
+        self._doubts = doubts
+        self.tally = Tally(manifest)
         self.snapshot = b""
         if checkpoint.state:
             state.restore(self, checkpoint.state)
@@ -63,7 +64,9 @@ class Journal:
         )
         progress = 1.0 if status == "finished" else min(spent, 1.0)
         now = self._base.replace(status=status, reason=reason, seconds=seconds, progress=progress)
-        return self.tally.summarise(now, [*self._cautions, *cautions], self._information)
+        counts = self.tally.counts
+        doubts = self._doubts.cautions(counts) if counts["tests"] else []
+        return self.tally.summarise(now, [*doubts, *self._cautions, *cautions], self._information)
 
     def commit(
         self,

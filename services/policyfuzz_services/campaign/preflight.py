@@ -212,6 +212,7 @@ class _Preflight:
                 "these inputs, or the crash rule, the arguments or the wrappers are not the ones "
                 "that it was trained for."
             )
+            detail = " ".join([detail, *self._policies[role].cautions])
         yield Finding(name=f"{role} baseline", passed=passed, detail=detail)
 
     def _on_all_cases(self, role: str) -> Results:

@@ -16,6 +16,7 @@ from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.campaign.engine import Control, failure, run_campaign
 from policyfuzz_services.campaign.resolve import library_versions, resolve
+from policyfuzz_services.core.environment import EnvironmentInfo
 from policyfuzz_services.core.errors import (
     InfrastructureError,
     LimitError,
@@ -26,7 +27,7 @@ from policyfuzz_services.core.errors import (
 from policyfuzz_services.core.logs import current_campaign, events
 from policyfuzz_services.core.retries import retrying
 from policyfuzz_services.core.services import FileChunk
-from policyfuzz_services.core.spec import CampaignSpec, Resources
+from policyfuzz_services.core.spec import CampaignSpec, EnvironmentSpec, Resources
 from policyfuzz_services.core.summary import Finding, Manifest, Status, Summary
 
 T = TypeVar("T")
@@ -57,6 +58,9 @@ class LocalCampaigns:
 
     def upload(self, bundle: bytes) -> str:
         return self._patiently(self._metrics.put_policy, bundle)
+
+    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        return self._patiently(self._backends.simulation.describe, env)
 
     def check(self, spec: CampaignSpec) -> list[Finding]:
         return self._patiently(lambda: self._preflight(spec, preflight.examine))

@@ -1,22 +1,21 @@
 """A campaign's running totals, and the digest of its tests."""
 
-import hashlib
 from dataclasses import replace
 
 import numpy as np
 
-from policyfuzz_services.campaign.cautions import Doubts, evidence_in, information_from
+from policyfuzz_services.campaign.cautions import evidence_in, information_from
 from policyfuzz_services.core import limits
+from policyfuzz_services.core.digest import extend_digest
 from policyfuzz_services.core.hashing import HashSet
-from policyfuzz_services.core.records import Cases, Outcome, Phase, Results, Tests, Verdict
+from policyfuzz_services.core.records import Outcome, Phase, Results, Tests, Verdict
 from policyfuzz_services.core.summary import Manifest, Summary
 
 
 class Tally:
     saved = ("counts", "_digest", "_cases", "_trajectories", "_kept_bytes", "_searched", "_error")
 
-    def __init__(self, manifest: Manifest, doubts: Doubts) -> None:
-        self._doubts = doubts
+    def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self.counts = {"tests": 0, "errors": 0}
         self._digest = b""
@@ -44,7 +43,14 @@ class Tally:
         counted = results.counted
         self._cases.add(cases[counted].hashes())
         self._trajectories.add(results.trajectory_hashes[counted])
-        self._digest = _chain(self._digest, cases, results)
+        self._digest = extend_digest(
+            self._digest,
+            cases,
+            returns=results.returns,
+            outcomes=results.outcomes,
+            verdicts=results.verdicts,
+            steps=results.steps,
+        )
         self._searched |= bool((tests.proposals.phases == Phase.SEARCH).any())
         if len(broken) and not self._error:
             row = broken[0]
@@ -78,7 +84,7 @@ class Tally:
                 f"Later crashes were stored without their actions, since those had reached "
                 f"{spec.keep_megabytes:g} MiB (keep_megabytes); they replay from their cases."
             )
-        cautions = own + self._doubts.cautions(counts) * bool(counts["tests"]) + cautions
+        cautions = own + cautions
         return summary.replace(
             **{name: count for name, count in counts.items() if name in Summary.model_fields},
             unique_crashes=len(self._cases),
@@ -98,13 +104,3 @@ class Tally:
             within = totals <= self._manifest.spec.keep_megabytes * limits.MIB
             paths = paths.only(results.crashed & within)
         return replace(results, trajectories=paths, descriptors=None)
-
-
-def _chain(digest: bytes, cases: Cases, results: Results) -> bytes:
-    """One link for each test, so that the digest does not depend on where batches end."""
-    whole = [cases.env_seeds, results.outcomes, results.verdicts, results.steps]
-    real = np.column_stack([cases.inputs, results.returns]).astype("<f8")
-    rows = np.hstack([real.view("<i8"), np.column_stack(whole).astype("<i8")])
-    for row in rows.view(f"V{8 * rows.shape[1]}").ravel().tolist():
-        digest = hashlib.sha256(digest + row).digest()
-    return digest

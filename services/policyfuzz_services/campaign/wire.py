@@ -6,8 +6,9 @@ import grpc
 
 from policyfuzz_protos.v1 import campaign_pb2 as pb
 from policyfuzz_protos.v1 import campaign_pb2_grpc as pb_grpc
+from policyfuzz_services.core.environment import EnvironmentInfo
 from policyfuzz_services.core.services import Campaigns, FileChunk
-from policyfuzz_services.core.spec import CampaignSpec, Resources
+from policyfuzz_services.core.spec import CampaignSpec, EnvironmentSpec, Resources
 from policyfuzz_services.core.summary import Finding, Summary
 from policyfuzz_services.rpc.channels import SLOW_CALL_SECONDS, Connection
 from policyfuzz_services.rpc.messages import pack, unpack
@@ -29,6 +30,12 @@ class _Servicer(pb_grpc.CampaignServiceServicer):
         self, requests: Iterator[pb.UploadRequest], _: grpc.ServicerContext
     ) -> pb.UploadResponse:
         return pb.UploadResponse(policy=self._campaigns.upload(joined_bundle(requests)))
+
+    def DescribeEnvironment(
+        self, request: pb.DescribeEnvironmentRequest, _: grpc.ServicerContext
+    ) -> pb.DescribeEnvironmentResponse:
+        info = self._campaigns.describe(unpack(EnvironmentSpec, request.env))
+        return pack(pb.DescribeEnvironmentResponse, info=info)
 
     def Check(self, request: pb.CheckRequest, _: grpc.ServicerContext) -> pb.CheckResponse:
         findings = self._campaigns.check(unpack(CampaignSpec, request.spec))
@@ -70,6 +77,11 @@ class RemoteCampaigns:
     def upload(self, bundle: bytes) -> str:
         requests = bundle_parts(pb.UploadRequest, bundle)
         return str(self._call(self._stub.Upload, requests, SLOW_CALL_SECONDS).policy)
+
+    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        request = pack(pb.DescribeEnvironmentRequest, env=env)
+        response = self._call(self._stub.DescribeEnvironment, request, SLOW_CALL_SECONDS)
+        return unpack(EnvironmentInfo, response.info)
 
     def check(self, spec: CampaignSpec) -> list[Finding]:
         response = self._call(self._stub.Check, pack(pb.CheckRequest, spec=spec), SLOW_CALL_SECONDS)

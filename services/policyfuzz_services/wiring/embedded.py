@@ -10,8 +10,8 @@ import joblib
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.core import site
 from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.services import Camera
 from policyfuzz_services.core.scratch import scratch_folder
+from policyfuzz_services.core.services import Camera
 from policyfuzz_services.fuzzer.service import LocalFuzzer
 from policyfuzz_services.metrics.policies import PolicyFolder
 from policyfuzz_services.metrics.service import LocalMetrics

@@ -13,6 +13,7 @@ from policyfuzz_services.core.spaces import Spaces, TensorSpec
 from policyfuzz_services.core.spec import EnvironmentSpec, WrapperSpec
 
 Describe: TypeAlias = Callable[[EnvironmentSpec], EnvironmentInfo]
+WRAPPER_CHECK = f"{__name__}:require_wrapper"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Target:
         """A factory or a registration may add wrappers, so only the made environment can tell."""
         if not self.spaces:
             return False
-        check = WrapperSpec(name=f"{__name__}:require_wrapper", arguments={"name": wrapper})
+        check = WrapperSpec(name=WRAPPER_CHECK, arguments={"name": wrapper})
         try:
             self.describe(self.env.replace(wrappers=[*self.env.wrappers, check]))
         except SetupError:
