@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from policyfuzz_services.agent.bundle import Bundle
-from policyfuzz_services.core.bundled import bundled_agents
+from policyfuzz_services.runtime.bundled import bundled_agents
 
 WORKERS = 2
 _PLAIN_SECONDS = 10
@@ -59,7 +59,7 @@ def campaign(*options: object) -> Run:
     """Runs `policyfuzz run` as a user does: default settings, validation and storage on."""
     import pyarrow.compute as pc
 
-    from policyfuzz_services.metrics.directory import CampaignDirectory
+    from policyfuzz_services.metrics.store.directory import CampaignDirectory
 
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "policyfuzz", "run", *map(str, options)]

@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.measuring import Sheet, walker_options
-from policyfuzz_services.metrics.directory import COUNTS, CampaignDirectory
-from policyfuzz_services.simulation.walker.course import CELL, make_course
+from policyfuzz_services.metrics.store.directory import COUNTS, CampaignDirectory
+from policyfuzz_services.simulation.environments.walker.course import CELL, make_course
 
 PUBLISHED = ("random", "mdpfuzz", "mdpfuzz-gmm", "curefuzz", "gmodel", "seqdivfuzz", "qdfuzz")
 _CELLS = 1_000

@@ -13,10 +13,10 @@ from stable_baselines3 import SAC
 
 from benchmarks import measuring
 from benchmarks.measuring import Sheet
-from policyfuzz_services.core.records import Cases, Outcome
-from policyfuzz_services.core.spec import EnvironmentSpec
-from policyfuzz_services.simulation.walker import make_walker, world
-from policyfuzz_services.simulation.walker.environment import HORIZON
+from policyfuzz_services.domain.records import Cases, Outcome
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.simulation.environments.walker import make_walker, world
+from policyfuzz_services.simulation.environments.walker.environment import HORIZON
 
 _ENV_ID = "BipedalWalkerHardcore-v3"
 _ROUNDS = 3

@@ -12,7 +12,7 @@ x-service: &service
   logging:
     driver: local
   healthcheck:
-    test: [CMD, python, -m, policyfuzz_services.rpc.probe, "127.0.0.1:50050"]
+    test: [CMD, python, -m, policyfuzz_services.runtime.rpc.probe, "127.0.0.1:50050"]
     interval: 30s
     timeout: 10s
     start_period: 60s
@@ -96,8 +96,8 @@ services:
     # The server's image has no client, so its readiness is checked from here.
     healthcheck:
       test: >-
-        python -m policyfuzz_services.rpc.probe 127.0.0.1:50050 &&
-        python -m policyfuzz_services.simulation.carla.client.ready carla-server:2000
+        python -m policyfuzz_services.runtime.rpc.probe 127.0.0.1:50050 &&
+        python -m policyfuzz_services.simulation.environments.carla.client.ready carla-server:2000
       interval: 30s
       timeout: 40s
       start_period: 180s

@@ -2,7 +2,7 @@
 
 from policyfuzz_services.agent.bundle import Bundle, Description
 from policyfuzz_services.agent.driver import Driver
-from policyfuzz_services.core.bundled import FOLDER
+from policyfuzz_services.runtime.bundled import FOLDER
 
 DRIVERS = {
     "carla-bold": Driver(cruise=12, cornering=6, braking=7, gap=6, berth=1.5, foresight=0),

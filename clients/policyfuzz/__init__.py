@@ -12,12 +12,12 @@ import policyfuzz_services  # noqa: F401
 if TYPE_CHECKING:
     from policyfuzz.api import check, estimate, replay, report, resume, run, study
     from policyfuzz.campaign import Campaign
-    from policyfuzz.monitoring import evaluate_monitor, train_monitor
     from policyfuzz.regressing import regress
-    from policyfuzz.repairing import repair
     from policyfuzz.server import Server
-    from policyfuzz.triaging import triage
-    from policyfuzz_services.core.errors import InfrastructureError, PolicyfuzzError, SetupError
+    from policyfuzz_services.domain.errors import InfrastructureError, PolicyfuzzError, SetupError
+    from policyfuzz_services.jobs.monitor.job import evaluate_monitor, train_monitor
+    from policyfuzz_services.jobs.repair.job import repair
+    from policyfuzz_services.jobs.triage.job import triage
     from policyfuzz_services.monitor.wrapper import SafetyMonitor
 
 __all__ = [
@@ -45,11 +45,11 @@ _MODULES = {
     "Campaign": "policyfuzz.campaign",
     "SafetyMonitor": "policyfuzz_services.monitor.wrapper",
     "Server": "policyfuzz.server",
-    "evaluate_monitor": "policyfuzz.monitoring",
+    "evaluate_monitor": "policyfuzz_services.jobs.monitor.job",
     "regress": "policyfuzz.regressing",
-    "repair": "policyfuzz.repairing",
-    "train_monitor": "policyfuzz.monitoring",
-    "triage": "policyfuzz.triaging",
+    "repair": "policyfuzz_services.jobs.repair.job",
+    "train_monitor": "policyfuzz_services.jobs.monitor.job",
+    "triage": "policyfuzz_services.jobs.triage.job",
 }
 
 
@@ -57,7 +57,7 @@ def __getattr__(name: str) -> Any:
     # Late, so that the command line answers before NumPy and Arrow have loaded.
     if name not in __all__:
         raise AttributeError(f"module 'policyfuzz' has no attribute {name!r}")
-    default = "policyfuzz_services.core.errors" if name.endswith("Error") else "policyfuzz.api"
+    default = "policyfuzz_services.domain.errors" if name.endswith("Error") else "policyfuzz.api"
     return getattr(importlib.import_module(_MODULES.get(name, default)), name)
 
 

@@ -6,17 +6,18 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from policyfuzz import replaying, running
+from policyfuzz import running
 from policyfuzz.campaign import Campaign
 from policyfuzz.setups import Setup, stored_code
-from policyfuzz_services.core.errors import InfrastructureError, SetupError
-from policyfuzz_services.core.files import user_path
-from policyfuzz_services.core.spec import Resources
-from policyfuzz_services.core.summary import Finding, Summary
+from policyfuzz_services.domain.errors import InfrastructureError, SetupError
+from policyfuzz_services.domain.spec import Resources
+from policyfuzz_services.domain.summary import Finding, Summary
+from policyfuzz_services.jobs import replay
+from policyfuzz_services.runtime.files import user_path
 
 if TYPE_CHECKING:
-    from policyfuzz.estimating import Estimate
-    from policyfuzz.reporting import Report
+    from policyfuzz_services.jobs.estimate import Estimate
+    from policyfuzz_services.jobs.report import Report
 
 
 def run(
@@ -74,9 +75,9 @@ def estimate(
     file: Path | str | None = None, *, trust_code: bool = False, **options: Any
 ) -> "Estimate":
     """Measures the agent's failure rate on `tests` random cases; the options are those of `run`."""
-    from policyfuzz import estimating
+    from policyfuzz_services.jobs import estimate
 
-    found = estimating.estimate(Setup.of(file, options, trust_code))
+    found = estimate.estimate(Setup.of(file, options, trust_code))
     if found.cautions:
         warnings.warn(" ".join(found.cautions), stacklevel=2)
     return found
@@ -91,7 +92,7 @@ def replay(
     workers: int | None = None,
     trust_code: bool = False,
     **live: Any,
-) -> replaying.Replay:
+) -> replay.Replay:
     """Runs tests again: those in `ids`, or every crash. `live` is as for `resume`.
 
     Args:
@@ -100,7 +101,7 @@ def replay(
     """
     chosen = [] if video and ids is None else ids
     film = user_path(video) if video else None
-    return replaying.replay(
+    return replay.replay(
         user_path(path), chosen, stored_code(trust_code, live), reruns, film, workers
     )
 
@@ -120,10 +121,11 @@ def study(
         server: The HOST:PORT of a campaign service to run the campaigns on.
         **options: `strategies`, `repeats`, and those of `run`.
     """
-    from policyfuzz import study_plans, studying
+    from policyfuzz import study_plans
+    from policyfuzz_services.jobs import study
 
     plan = study_plans.Plan.of(file, options, server, trust_code)
-    studying.run_study(plan, lambda *_: nullcontext(progress))
+    study.run_study(plan, lambda *_: nullcontext(progress))
     return report(plan.directory.path)
 
 
@@ -134,9 +136,9 @@ def report(*paths: Path | str, out: Path | str | None = None, exact: bool = Fals
         out: An .html file; by default report.html in the one folder given.
         exact: Clusters every crash, however many, rather than a seeded sample.
     """
-    from policyfuzz import reporting
+    from policyfuzz_services.jobs import report
 
-    return reporting.report(
+    return report.report(
         [user_path(path) for path in paths], user_path(out) if out else None, exact
     )
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from policyfuzz_services.core.errors import ConflictError, SetupError, suggest
-from policyfuzz_services.core.files import atomically, user_path
-from policyfuzz_services.core.summary import Summary
-from policyfuzz_services.metrics import export
-from policyfuzz_services.metrics.directory import CampaignDirectory
+from policyfuzz_services.domain.errors import ConflictError, SetupError, suggest
+from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.metrics.store import export
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.runtime.files import atomically, user_path
 
 
 class Campaign:

@@ -9,8 +9,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.errors import LimitError, SetupError
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.errors import LimitError, SetupError
 
 _MOST_VALUES = 100_000
 

@@ -7,15 +7,15 @@ from policyfuzz.setups import Setup, stored_code
 from policyfuzz_services.agent.bundle import Bundle, Description
 from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.agent.conversion.target import WRAPPER_CHECK
-from policyfuzz_services.campaign.crew import Crew
-from policyfuzz_services.core.code import LIVE, CodeAccess
-from policyfuzz_services.core.errors import ConflictError, SetupError
-from policyfuzz_services.core.files import refuse_unwritable, user_path, write_atomically
-from policyfuzz_services.core.spec import NO_POLICY, PolicySpec, ResolvedSpec
-from policyfuzz_services.metrics.directory import CampaignDirectory
-from policyfuzz_services.triage.options import RegressOptions
-from policyfuzz_services.triage.record import TriageFolder
-from policyfuzz_services.triage.regression import Regression, compare
+from policyfuzz_services.domain.errors import ConflictError, SetupError
+from policyfuzz_services.domain.jobs.triage import TriageFolder
+from policyfuzz_services.domain.spec import NO_POLICY, PolicySpec, ResolvedSpec
+from policyfuzz_services.jobs.regress import Regression, compare
+from policyfuzz_services.jobs.triage.options import RegressOptions
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.rollout.runner import Runner
+from policyfuzz_services.runtime.code import LIVE, CodeAccess
+from policyfuzz_services.runtime.files import refuse_unwritable, user_path, write_atomically
 from policyfuzz_services.wiring.embedded import embedded
 
 
@@ -60,13 +60,13 @@ def regress(
     code = CodeAccess(code.trusted, code.live | setup.code.live, named=own)
     with (
         embedded(directory.path.parent, code, setup.stated.workers) as backends,
-        Crew(backends.simulation, backends.workers) as crew,
+        Runner(backends.simulation, backends.workers) as runner,
     ):
         before = Bundle.from_bytes(old_bundle).description
-        new, bundle = _new_agent(setup, named, directory.manifest.spec, before, crew)
+        new, bundle = _new_agent(setup, named, directory.manifest.spec, before, runner)
         backends.metrics.put_policy(old_bundle)
         new = new.replace(policy=backends.metrics.put_policy(bundle.to_bytes()))
-        comparison = compare(directory, crew, new, settings, triage)
+        comparison = compare(directory, runner, new, settings, triage)
     if file:
         write_atomically(file, comparison.to_junit())
     return comparison.regression.with_cautions(cautions)
@@ -81,13 +81,13 @@ def _junit_file(file: Path) -> Path:
 
 
 def _new_agent(
-    setup: Setup, named: PolicySource, spec: ResolvedSpec, before: Description, crew: Crew
+    setup: Setup, named: PolicySource, spec: ResolvedSpec, before: Description, runner: Runner
 ) -> tuple[PolicySpec, Bundle]:
     """What the user does not state about the new agent is as it was for the old one."""
     old = spec.agent
     if named.wrappers is None and old.wrappers:
         named = named.replace(wrappers=old.wrappers)
-    converted = setup.convert(named, spec.env, crew.simulation.describe)
+    converted = setup.convert(named, spec.env, runner.simulation.describe)
     bundle, cautions = converted.bundle, list(converted.cautions)
     now = bundle.description
     if bundle.graph and not named.frame_stack and now.frame_stack < before.frame_stack:

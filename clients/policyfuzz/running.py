@@ -7,12 +7,12 @@ from typing import TypeAlias
 
 from policyfuzz.setups import Setup
 from policyfuzz_services.campaign.service import LocalCampaigns, new_name
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.services import Campaigns
-from policyfuzz_services.core.spec import Resources
-from policyfuzz_services.core.summary import Finding, Summary
-from policyfuzz_services.metrics.creation import refuse_occupied
-from policyfuzz_services.metrics.directory import CampaignDirectory
+from policyfuzz_services.domain.services import Campaigns
+from policyfuzz_services.domain.spec import Resources
+from policyfuzz_services.domain.summary import Finding, Summary
+from policyfuzz_services.metrics.store.creation import refuse_occupied
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.wiring.embedded import embedded
 
 Progress: TypeAlias = Callable[[Summary], None] | None

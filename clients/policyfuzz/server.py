@@ -11,18 +11,18 @@ from typing_extensions import Self
 from policyfuzz.campaign import Campaign
 from policyfuzz.running import Progress, follow
 from policyfuzz.setups import Setup
-from policyfuzz_services.core.errors import (
+from policyfuzz_services.domain.errors import (
     InfrastructureError,
     NewerFormatError,
     SetupError,
     UnavailableError,
 )
-from policyfuzz_services.core.files import atomically, user_path
-from policyfuzz_services.core.retries import PATIENCE_SECONDS, retrying
-from policyfuzz_services.core.spec import CampaignSpec, Resources
-from policyfuzz_services.core.summary import Finding, Summary
-from policyfuzz_services.metrics.creation import creating
-from policyfuzz_services.metrics.directory import CampaignDirectory
+from policyfuzz_services.domain.spec import CampaignSpec, Resources
+from policyfuzz_services.domain.summary import Finding, Summary
+from policyfuzz_services.metrics.store.creation import creating
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.runtime.files import atomically, user_path
+from policyfuzz_services.runtime.retries import PATIENCE_SECONDS, retrying
 from policyfuzz_services.wiring.remote import remote_campaigns
 
 T = TypeVar("T")

@@ -20,17 +20,17 @@ from policyfuzz_services.agent.conversion.sources import (
     locate,
 )
 from policyfuzz_services.agent.conversion.target import Describe, Target
-from policyfuzz_services.core.bundled import bundled_agents
-from policyfuzz_services.core.code import LIVE, CodeAccess, anchor
-from policyfuzz_services.core.errors import SetupError, suggest
-from policyfuzz_services.core.files import user_path, within
-from policyfuzz_services.core.spec import (
+from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.spec import (
     NO_POLICY,
     CampaignSettings,
     CampaignSpec,
     EnvironmentSpec,
     PolicySpec,
 )
+from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.runtime.code import LIVE, CodeAccess, anchor
+from policyfuzz_services.runtime.files import user_path, within
 
 _ROLES = ("agent", "validator")
 # Keys of a campaign file's `env` that may be given on their own as options.
@@ -201,7 +201,7 @@ def _recorded_env(agent: PolicySource, trust_code: bool) -> str | None:
 
 def _unless_retired(env_id: str) -> tuple[str, tuple[str, ...]]:
     """Returns the id to use in place of a recorded one, and the cautions."""
-    from policyfuzz_services.simulation.generic.factory import successors
+    from policyfuzz_services.simulation.environments.gymnasium.factory import successors
 
     if not (later := successors(env_id)):
         return env_id, ()

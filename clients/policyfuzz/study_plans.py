@@ -12,12 +12,17 @@ from pydantic import BeforeValidator
 
 from policyfuzz.setups import CampaignFile, Setup, code_access, take_live_objects
 from policyfuzz_services.campaign.service import new_name
-from policyfuzz_services.core.bundled import bundled_agents
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.errors import ConflictError, SetupError
-from policyfuzz_services.core.files import user_path
-from policyfuzz_services.core.spec import NO_POLICY, Resources
-from policyfuzz_services.metrics.studies import BASELINE, Repeats, StudyDirectory, StudyManifest
+from policyfuzz_services.domain.errors import ConflictError, SetupError
+from policyfuzz_services.domain.spec import NO_POLICY, Resources
+from policyfuzz_services.metrics.store.studies import (
+    BASELINE,
+    Repeats,
+    StudyDirectory,
+    StudyManifest,
+)
+from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.files import user_path
 
 DEFAULT_REPEATS = 10
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from policyfuzz.setups import Setup
-from policyfuzz_services.core.records import Cases
-from policyfuzz_services.core.spec import CampaignSpec
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.spec import CampaignSpec
 from tests.support.services import rollout
 
 SEEDS = (3, 4, 5)

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from policyfuzz_services.agent.conversion.sources import PolicySource, convert, of_model
-from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.domain.errors import SetupError
 from tests.support.policies import act, open_session, sample
 from tests.support.toys import Noisy
 

@@ -6,10 +6,10 @@ import torch
 from gymnasium import spaces
 
 from policyfuzz_services.agent.function_policy import FunctionPolicy
-from policyfuzz_services.core.errors import EpisodeError, SetupError
-from policyfuzz_services.core.gym_spaces import from_gymnasium
-from policyfuzz_services.core.services import PolicyStart
-from policyfuzz_services.core.spec import PolicySpec
+from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.gym_spaces import from_gymnasium
+from policyfuzz_services.domain.services import PolicyStart
+from policyfuzz_services.domain.spec import PolicySpec
 from tests.support.policies import act
 
 CHOICE, PEDALS = spaces.Discrete(3), spaces.Box(-1, 1, (2,))

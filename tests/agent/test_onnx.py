@@ -11,7 +11,7 @@ import torch
 from stable_baselines3 import SAC, TD3
 
 from policyfuzz_services.agent.bundle import Bundle
-from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.domain.errors import SetupError
 from tests.agent.conftest import greedy, plain_returns
 from tests.agent.trained import PENDULUM, new_model, own_returns, trained
 

@@ -17,8 +17,8 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
 from policyfuzz_services.agent.conversion.sources import PolicySource, convert, of_function
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.errors import LimitError, SetupError
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.errors import LimitError, SetupError
 from tests.support.policies import act, open_session, sample
 
 VECTOR = spaces.Box(-1, 1, (3,), np.float32)

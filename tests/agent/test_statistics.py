@@ -7,7 +7,7 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
 
-from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.domain.errors import SetupError
 from tests.agent.conftest import greedy, plain_returns
 from tests.agent.trained import PENDULUM, new_model, own_returns, trained
 

@@ -15,7 +15,7 @@ from stable_baselines3 import DQN, PPO, SAC
 
 from policyfuzz import Campaign
 from policyfuzz_services.agent.conversion.sources import PolicySource, convert
-from policyfuzz_services.simulation.walker.stock import stock_walker
+from policyfuzz_services.simulation.environments.walker.stock import stock_walker
 from tests.support.policies import act, open_session
 from tests.support.stack import Stack
 

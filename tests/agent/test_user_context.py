@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvW
 import policyfuzz
 from policyfuzz.setups import Setup
 from policyfuzz.study_plans import Plan
-from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.domain.errors import SetupError
 from tests.agent.conftest import HORIZON, greedy, plain_returns
 from tests.agent.trained import PENDULUM, new_model, trained
 

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants as hub_settings
 
 from policyfuzz.setups import Setup
-from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.domain.errors import SetupError
 from tests.agent.trained import PENDULUM, own_returns, trained, zoo_yaml
 
 REPOSITORY = "hf:team/ppo-Pendulum-v1"

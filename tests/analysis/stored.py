@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from policyfuzz_services.campaign.tally import Tally
-from policyfuzz_services.core import records
-from policyfuzz_services.core.environment import EnvironmentInfo
-from policyfuzz_services.core.records import Cases, Origin, Outcome, Phase, Trajectories, Verdict
-from policyfuzz_services.core.spaces import Coordinate, InputSpace, Spaces, TensorSpec
-from policyfuzz_services.core.spec import CampaignSpec, ResolvedSpec
-from policyfuzz_services.core.summary import Checkpoint, Manifest, Summary
-from policyfuzz_services.metrics.directory import CampaignDirectory
-from policyfuzz_services.metrics.policies import PolicyFolder
+from policyfuzz_services.campaign.totals import Totals
+from policyfuzz_services.domain import records
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.records import Cases, Origin, Outcome, Phase, Trajectories, Verdict
+from policyfuzz_services.domain.spaces import Coordinate, InputSpace, Spaces, TensorSpec
+from policyfuzz_services.domain.spec import CampaignSpec, ResolvedSpec
+from policyfuzz_services.domain.summary import Checkpoint, Manifest, Summary
 from policyfuzz_services.metrics.service import LocalMetrics
-from policyfuzz_services.metrics.studies import StudyDirectory, StudyManifest
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.policies import PolicyFolder
+from policyfuzz_services.metrics.store.studies import StudyDirectory, StudyManifest
 
 LINE = [Coordinate.real("x", 0, 1)]
 
@@ -63,16 +63,16 @@ def write_campaign(path, rows, coordinates=LINE, state_size=1, status="finished"
     spec = ResolvedSpec.model_validate(defaults | settings)
     manifest = Manifest(spec=spec, environment=info, versions={}, created="today", status="queued")
     summary = Summary(id=path.name, status="queued", env=spec.env.name, strategy=spec.strategy)
-    tally = Tally(manifest)
+    totals = Totals(manifest)
     with closing(LocalMetrics(path.parent, policies)) as metrics:
         metrics.create(manifest, summary)
         if rows:
             tests = _tests(rows, state_size)
             # In two segments, so that readers have to join them.
             for part in filter(len, (tests[: len(rows) // 2], tests[len(rows) // 2 :])):
-                metrics.record(path.name, tally.add(part))
+                metrics.record(path.name, totals.add(part))
         ended = summary.replace(status=status, seconds=rows[-1].seconds if rows else 0.0)
-        metrics.commit(Checkpoint(tally.summarise(ended, [], [])))
+        metrics.commit(Checkpoint(totals.summarise(ended, [], [])))
     return CampaignDirectory(path)
 
 

@@ -4,7 +4,7 @@ from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from sklearn.metrics import silhouette_score
 
-from policyfuzz_services.core.spaces import Coordinate, InputSpace
+from policyfuzz_services.domain.spaces import Coordinate, InputSpace
 from policyfuzz_services.metrics.analysis import concepts, coverage
 from policyfuzz_services.metrics.analysis.diversity import diversity, padded
 from policyfuzz_services.metrics.analysis.overlap import overlap

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from policyfuzz_services.core.spaces import Coordinate
+from policyfuzz_services.domain.spaces import Coordinate
 from policyfuzz_services.metrics.analysis import profile as profiles
 from policyfuzz_services.metrics.analysis.crashes import read_log
 from policyfuzz_services.metrics.analysis.profile import profile

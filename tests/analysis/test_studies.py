@@ -8,9 +8,9 @@ import pytest
 
 import policyfuzz
 from policyfuzz.study_plans import Plan
-from policyfuzz_services.core.bundled import bundled_agents
-from policyfuzz_services.core.spec import CampaignSpec
-from policyfuzz_services.metrics.studies import StudyDirectory
+from policyfuzz_services.domain.spec import CampaignSpec
+from policyfuzz_services.metrics.store.studies import StudyDirectory
+from policyfuzz_services.runtime.bundled import bundled_agents
 from tests.support.services import services_in
 
 QUICK = {"env": "mountain-car", "horizon": 2, "force": True, "validator": "none", "workers": 1}

@@ -7,9 +7,9 @@ import pytest
 
 import policyfuzz
 from policyfuzz_services.agent.conversion.sources import of_function
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.spec import CampaignSpec
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.spec import CampaignSpec
+from policyfuzz_services.runtime.code import CodeAccess
 from tests.support import unruly
 from tests.support.services import services_in, toy
 from tests.support.toys import line, named

@@ -7,10 +7,10 @@ import pytest
 
 from policyfuzz import Campaign
 from policyfuzz_services.campaign.service import new_name
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.records import Outcome, Verdict
-from policyfuzz_services.core.spec import CampaignSpec, Resources
-from policyfuzz_services.metrics.directory import CampaignDirectory
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.records import Outcome, Verdict
+from policyfuzz_services.domain.spec import CampaignSpec, Resources
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from tests.support.services import toy
 from tests.support.toys import line
 

@@ -1,7 +1,7 @@
 import pytest
 
-from policyfuzz_services.core.errors import EpisodeError, SetupError
-from policyfuzz_services.core.spec import CampaignSpec
+from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.spec import CampaignSpec
 from tests.support.services import toy
 from tests.support.toys import line
 

@@ -33,9 +33,9 @@ COMMAND = [sys.executable, "-m", "policyfuzz"]
 # A fast machine would finish before the first checkpoint is due.
 CHECKPOINTING_AT_ONCE = """
 from policyfuzz.cli import main
-from policyfuzz_services.campaign import journal
+from policyfuzz_services.campaign import checkpointer
 
-journal._LEAST_SECONDS = 0
+checkpointer._LEAST_SECONDS = 0
 main()
 """
 

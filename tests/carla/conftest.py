@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from policyfuzz_services.core import site
-from policyfuzz_services.simulation.carla.servers import named_servers
+from policyfuzz_services.runtime import site
+from policyfuzz_services.simulation.environments.carla.servers import named_servers
 from tests.carla.stand_in.handle import StandIn
 
 
@@ -51,14 +51,14 @@ class Checkout:
         # The name has what XML and a shell would trip over.
         self.path = folder / "P<C> & 'LA'"
         shutil.copytree(Path(__file__).with_name("substitute"), self.path)
-        self._journal = self.path / "journal.jsonl"
+        self._checkpointer = self.path / "checkpointer.jsonl"
         self.forget()
 
     def forget(self):
-        self._journal.write_text("")
+        self._checkpointer.write_text("")
 
     def noted(self, event):
-        entries = map(json.loads, self._journal.read_text().splitlines())
+        entries = map(json.loads, self._checkpointer.read_text().splitlines())
         return [entry for entry in entries if entry["event"] == event]
 
 

@@ -1,8 +1,8 @@
 """Cases and rollouts for the tests."""
 
 from policyfuzz_services.agent.conversion.sources import PolicySource, convert
-from policyfuzz_services.core.records import Cases
-from policyfuzz_services.core.spec import EnvironmentSpec
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.spec import EnvironmentSpec
 from tests.support.services import rollout
 
 

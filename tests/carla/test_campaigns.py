@@ -6,10 +6,10 @@ import pytest
 from PIL import Image
 
 from policyfuzz.campaign import Campaign
-from policyfuzz_services.core import site
-from policyfuzz_services.core.spec import CampaignSpec
+from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.strategies.portfolio import PortfolioSettings
+from policyfuzz_services.runtime import site
 from tests.carla.driving import drawn, town
 from tests.support.stack import Stack
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.records import Outcome
-from policyfuzz_services.core.spec import EnvironmentSpec
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.records import Outcome
+from policyfuzz_services.domain.spec import EnvironmentSpec
 from tests.carla.driving import drawn, drive, town
 
 pytestmark = pytest.mark.carla
@@ -107,7 +107,7 @@ def test_an_address_is_no_argument(local, stand_in):
 @pytest.mark.parametrize(("target", "command"), [((70, 2), 3), ((42, -30), 1), ((38, 30), 2)])
 def test_a_route_takes_the_right_way_through_a_junction(target, command):
     carla = pytest.importorskip("carla")
-    from policyfuzz_services.simulation.carla.client.roads import corners_astray, plan
+    from policyfuzz_services.simulation.environments.carla.client.roads import corners_astray, plan
 
     roads = carla.Map("crossing", Path(__file__).with_name("crossing.xodr").read_text())
     start, end = carla.Location(5, 2, 0), carla.Location(*target, 0)

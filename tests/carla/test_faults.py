@@ -10,12 +10,12 @@ import pytest
 
 from policyfuzz.cli.summaries import exit_status
 from policyfuzz_services.campaign.service import LocalCampaigns
-from policyfuzz_services.core import site
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.errors import ConflictError
-from policyfuzz_services.core.records import Outcome
-from policyfuzz_services.core.spec import CampaignSpec, Resources
-from policyfuzz_services.simulation.carla.servers import Server, named_servers
+from policyfuzz_services.domain.errors import ConflictError
+from policyfuzz_services.domain.records import Outcome
+from policyfuzz_services.domain.spec import CampaignSpec, Resources
+from policyfuzz_services.runtime import site
+from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.simulation.environments.carla.servers import Server, named_servers
 from policyfuzz_services.wiring.embedded import embedded
 from tests.carla.driving import drawn, drive, town
 from tests.support.waiting import until
@@ -130,7 +130,7 @@ def test_a_server_has_one_owner_on_a_machine(local, stand_in):
 
 def test_the_readiness_check(stand_in):
     def readiness():
-        module = "policyfuzz_services.simulation.carla.client.ready"
+        module = "policyfuzz_services.simulation.environments.carla.client.ready"
         command = [sys.executable, "-m", module, stand_in.address]
         return subprocess.run(command, capture_output=True, check=False).returncode
 

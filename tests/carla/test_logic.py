@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from policyfuzz_services.agent.bundle import Bundle
-from policyfuzz_services.core import site
-from policyfuzz_services.core.bundled import bundled_agents
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.records import Cases, Outcome
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.fuzzer.mutation import Mutation
-from policyfuzz_services.simulation.carla import scenes
-from policyfuzz_services.simulation.carla.trip import Rules, Sighting, Trip
+from policyfuzz_services.runtime import site
+from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.simulation.environments.carla import scenes
+from policyfuzz_services.simulation.environments.carla.trip import Rules, Sighting, Trip
 from tests.support.services import rollout
 
 POINTS = np.array([[4.0 * i, 0, i / 100, i] for i in range(scenes.SPAWN_POINTS)])

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from policyfuzz_services.agent.conversion.sources import PolicySource, convert
-from policyfuzz_services.core import driving, site
-from policyfuzz_services.core.environment import World
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.records import Outcome
-from policyfuzz_services.core.services import PolicyStart
-from policyfuzz_services.core.spec import EnvironmentSpec
+from policyfuzz_services.domain.environment import World
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.records import Outcome
+from policyfuzz_services.domain.services import PolicyStart
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.runtime import driving, site
 from tests.carla.driving import drawn, drive, town
 
 pytestmark = pytest.mark.carla

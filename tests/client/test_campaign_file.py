@@ -3,8 +3,8 @@ import json
 import pytest
 
 from policyfuzz.setups import Setup
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.errors import LimitError, SetupError
+from policyfuzz_services.domain.errors import LimitError, SetupError
+from policyfuzz_services.runtime.code import CodeAccess
 
 CLEAN = "# Größe\nenv:\n  name: mountain-car\n  horizon: 150\ntests: 100000\n"
 

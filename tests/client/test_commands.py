@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 import policyfuzz
-from policyfuzz_services.metrics.export import as_cell
+from policyfuzz_services.metrics.store.export import as_cell
 from tests.support.toys import line, named
 
 CAR = ("--env=mountain-car", "--tests=600", "--batch-size=200", "--strategy=random", "--workers=1")

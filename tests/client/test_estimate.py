@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from policyfuzz.estimating import interval
+from policyfuzz_services.jobs.estimate import interval
 from tests.support import unruly
 from tests.support.toys import line, named
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import policyfuzz
-from policyfuzz_services.core.files import within
+from policyfuzz_services.runtime.files import within
 from tests.analysis.stored import crashing, write_campaign
 
 POLICYFUZZ = [sys.executable, "-m", "policyfuzz"]

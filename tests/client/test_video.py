@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from policyfuzz_services.simulation import camera
+from policyfuzz_services.simulation.workers import camera
 from tests.support.toys import line, named
 
 

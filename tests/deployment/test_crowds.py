@@ -2,7 +2,7 @@
 
 import psutil
 
-from policyfuzz_services.core.limits import MIB
+from policyfuzz_services.domain.limits import MIB
 from tests.deployment.scenarios import LEVEL_MEGABYTES, crowd
 from tests.support.stack import Stack
 from tests.support.waiting import until

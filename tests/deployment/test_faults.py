@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from policyfuzz import Campaign, Server
-from policyfuzz_services.core.errors import InfrastructureError
+from policyfuzz_services.domain.errors import InfrastructureError
 from tests.deployment.scenarios import BRIEF, SEARCH, Endless, assert_as_embedded
 from tests.support.stack import Stack
 from tests.support.waiting import until

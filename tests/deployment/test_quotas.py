@@ -9,25 +9,25 @@ import pytest
 from policyfuzz_protos.v1 import metrics_pb2 as pb
 from policyfuzz_protos.v1.metrics_pb2_grpc import MetricsServiceStub
 from policyfuzz_services.agent.service import LocalAgent
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.bundled import bundled_agents
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.errors import (
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.errors import (
     LimitError,
     OverloadedError,
     SetupError,
     UnavailableError,
 )
-from policyfuzz_services.core.records import Cases
-from policyfuzz_services.core.retries import retrying
-from policyfuzz_services.core.services import FuzzerSetup, PolicyStart
-from policyfuzz_services.core.spec import EnvironmentSpec, PolicySpec
-from policyfuzz_services.core.summary import Checkpoint
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.services import FuzzerSetup, PolicyStart
+from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec
+from policyfuzz_services.domain.summary import Checkpoint
 from policyfuzz_services.metrics import wire as metrics_wire
-from policyfuzz_services.rpc import quotas
-from policyfuzz_services.rpc.channels import Connection
-from policyfuzz_services.rpc.messages import pack
-from policyfuzz_services.rpc.probe import is_serving
+from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.retries import retrying
+from policyfuzz_services.runtime.rpc import quotas
+from policyfuzz_services.runtime.rpc.channels import Connection
+from policyfuzz_services.runtime.rpc.messages import pack
+from policyfuzz_services.runtime.rpc.probe import is_serving
 from tests.metrics.test_contract import create, record, stored_ids
 from tests.support.services import services_in
 from tests.support.waiting import until
@@ -115,7 +115,7 @@ def test_a_stream_that_ends_early_writes_nothing(served, to_metrics, monkeypatch
             to_metrics.call(method, iter([request]))
 
     monkeypatch.setattr(
-        "policyfuzz_services.core.records.Tests.split", lambda tests, _: [tests[:2]]
+        "policyfuzz_services.domain.records.Tests.split", lambda tests, _: [tests[:2]]
     )
     with pytest.raises(SetupError, match="brought 2 tests, but announced 4"):
         record(served, manifest, "cut", 0, 4)

@@ -23,14 +23,14 @@ from policyfuzz_protos.v1.simulation_pb2 import PlayRequest
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.agent.conversion.sources import of_function
 from policyfuzz_services.campaign.wire import RemoteCampaigns
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.bundled import bundled_agents
-from policyfuzz_services.core.errors import LimitError, SetupError, UnavailableError
-from policyfuzz_services.core.records import Cases
-from policyfuzz_services.core.spec import CampaignSpec, EnvironmentSpec
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.errors import LimitError, SetupError, UnavailableError
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec
 from policyfuzz_services.metrics.wire import RemoteMetrics
-from policyfuzz_services.rpc.channels import Connection
-from policyfuzz_services.rpc.messages import pack
+from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.runtime.rpc.channels import Connection
+from policyfuzz_services.runtime.rpc.messages import pack
 from policyfuzz_services.simulation.wire import RemoteSimulation
 from tests.deployment.scenarios import BRIEF
 from tests.support.ports import free_addresses

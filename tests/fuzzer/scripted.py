@@ -2,12 +2,18 @@
 
 import numpy as np
 
-from policyfuzz_services.core.environment import EnvironmentInfo
-from policyfuzz_services.core.records import Outcome, Prefixes, Results, Trajectories
-from policyfuzz_services.core.services import FuzzerSetup
-from policyfuzz_services.core.spaces import OBSERVATION, Coordinate, InputSpace, Spaces, TensorSpec
-from policyfuzz_services.core.spec import ResolvedSpec
-from policyfuzz_services.fuzzer.issuer import Issuer
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.records import Outcome, Prefixes, Results, Trajectories
+from policyfuzz_services.domain.services import FuzzerSetup
+from policyfuzz_services.domain.spaces import (
+    OBSERVATION,
+    Coordinate,
+    InputSpace,
+    Spaces,
+    TensorSpec,
+)
+from policyfuzz_services.domain.spec import ResolvedSpec
+from policyfuzz_services.fuzzer.case_factory import CaseFactory
 from policyfuzz_services.fuzzer.service import LocalSession
 
 HORIZON = 30
@@ -34,7 +40,7 @@ def spec_for(strategy="random", settings=None, **changes):
 
 def issuer_for(spec, space, sample=None):
     sample = sample or space.sample
-    return Issuer(spec, space, lambda count, seed: sample(count, np.random.default_rng(seed)))
+    return CaseFactory(spec, space, lambda count, seed: sample(count, np.random.default_rng(seed)))
 
 
 def session_of(strategy, settings=None, space=UNIT, sample=None, info=None, **changes):

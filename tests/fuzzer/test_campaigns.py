@@ -10,10 +10,10 @@ import pytest
 
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.service import LocalCampaigns
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.spec import CampaignSpec, Resources
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.spec import CampaignSpec, Resources
 from policyfuzz_services.fuzzer.registry import strategies
-from policyfuzz_services.metrics.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from tests.fuzzer.scripted import QUICK
 from tests.support.services import toy
 from tests.support.toys import line
@@ -23,7 +23,7 @@ PAIRS = list(itertools.product(strategies(), ["mountain-car", "gymnasium"]))
 PLUG_IN = """
 import numpy as np
 
-from policyfuzz_services.core.model import Count, Model
+from policyfuzz_services.domain.model import Count, Model
 from policyfuzz_services.fuzzer.strategy import Strategy
 
 

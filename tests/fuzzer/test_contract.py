@@ -10,9 +10,9 @@ import pytest
 import threadpoolctl
 import torch
 
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.records import Outcome, Proposals
-from policyfuzz_services.core.services import FuzzerSetup
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.records import Outcome, Proposals
+from policyfuzz_services.domain.services import FuzzerSetup
 from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.strategies.random import Random
 from tests.fuzzer.scripted import QUICK, lines, play, results, session_of, spec_for, verdicts

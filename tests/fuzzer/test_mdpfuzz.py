@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from policyfuzz_services.core.records import Outcome, Proposals
+from policyfuzz_services.domain.records import Outcome, Proposals
 from tests.fuzzer.scripted import play, session_of
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import multivariate_normal
 
-from policyfuzz_services.core.records import Origin
+from policyfuzz_services.domain.records import Origin
 from policyfuzz_services.fuzzer.models.freshness import Freshness, FreshnessSettings
 from policyfuzz_services.fuzzer.models.mixture import Mixture
 from tests.fuzzer.scripted import HORIZON, lines, play, session_of, trajectories

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policyfuzz_services.core.spaces import Coordinate, InputSpace
-from policyfuzz_services.core.spec import InputSpec
+from policyfuzz_services.domain.spaces import Coordinate, InputSpace
+from policyfuzz_services.domain.spec import InputSpec
 from policyfuzz_services.fuzzer.mutation import Mutation
-from policyfuzz_services.simulation.generic.inputs import Inputs
+from policyfuzz_services.simulation.environments.gymnasium.inputs import Inputs
 
 
 def declared(low, high, **more):

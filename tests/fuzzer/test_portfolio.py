@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.hashing import hash_rows
-from policyfuzz_services.core.records import Origin, Phase, Proposals, Verdict
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.hashing import hash_rows
+from policyfuzz_services.domain.records import Origin, Phase, Proposals, Verdict
 from policyfuzz_services.fuzzer.models.bandit import Bandit
 from policyfuzz_services.fuzzer.models.discoveries import Discoveries, behaviour_size
 from tests.fuzzer.scripted import SQUARE, lines, results, session_of

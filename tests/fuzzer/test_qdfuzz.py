@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from policyfuzz import Campaign
-from policyfuzz_services.core.records import Outcome
+from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.fuzzer.models.behaviour import BehaviourMap
 from tests.fuzzer.scripted import SQUARE, play, session_of
 

@@ -5,9 +5,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from policyfuzz_services.core.records import Outcome, Phase
-from policyfuzz_services.fuzzer.models.lookalikes import Lookalikes, training_pairs
-from policyfuzz_services.metrics.directory import CampaignDirectory
+from policyfuzz_services.domain.records import Outcome, Phase
+from policyfuzz_services.fuzzer.models.prefix_classifier import PrefixClassifier, training_pairs
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from tests.fuzzer.scripted import HORIZON, lines, play, results, session_of, verdicts
 from tests.support.services import toy
 from tests.support.toys import line
@@ -114,8 +114,8 @@ def test_a_tenth_of_flagged_episodes_finish_and_their_crashes_are_reported():
 
 
 def test_it_retrains_when_the_crashes_double_and_a_batch_keeps_its_own_network(monkeypatch):
-    sizes, train = [], Lookalikes.train
-    monkeypatch.setattr(Lookalikes, "train", lambda *a: sizes.append(len(a[1])) or train(*a))
+    sizes, train = [], PrefixClassifier.train
+    monkeypatch.setattr(PrefixClassifier, "train", lambda *a: sizes.append(len(a[1])) or train(*a))
     session = session_of("seqdivfuzz", BRIEF, initial_size=400)
     play(session, 400, crashed=np.arange(400) < 20, states=lines([[0, 1]] * 20 + [[0, 0]] * 380))
     play(session, 20)
@@ -141,11 +141,11 @@ def test_paused_episodes_are_judged_while_the_network_trains(monkeypatch):
     session.tell(results(last_crash, crashed=True))
     with ThreadPoolExecutor(1) as worker:
 
-        def train(*arguments, train=Lookalikes.train):
+        def train(*arguments, train=PrefixClassifier.train):
             answers.append(worker.submit(judged, session, paused).result(timeout=60))
             return train(*arguments)
 
-        monkeypatch.setattr(Lookalikes, "train", train)
+        monkeypatch.setattr(PrefixClassifier, "train", train)
         session.ask(1)
     assert np.shape(answers) == (1, 5)
 

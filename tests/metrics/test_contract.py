@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import policyfuzz
-from policyfuzz_services.core import records
-from policyfuzz_services.core.errors import ConflictError, NotFoundError, SetupError
-from policyfuzz_services.core.spec import EnvironmentSpec, ResolvedSpec
-from policyfuzz_services.core.summary import Checkpoint, Manifest, Summary
-from policyfuzz_services.metrics.directory import CampaignDirectory
-from policyfuzz_services.metrics.policies import PolicyFolder
+from policyfuzz_services.domain import records
+from policyfuzz_services.domain.errors import ConflictError, NotFoundError, SetupError
+from policyfuzz_services.domain.spec import EnvironmentSpec, ResolvedSpec
+from policyfuzz_services.domain.summary import Checkpoint, Manifest, Summary
 from policyfuzz_services.metrics.service import LocalMetrics
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.policies import PolicyFolder
 from tests.support.services import toy
 from tests.support.toys import line
 

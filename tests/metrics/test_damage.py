@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import policyfuzz
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.text import storable
-from policyfuzz_services.metrics.directory import CampaignDirectory
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.text import storable
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from tests.analysis.stored import crashing, write_campaign
 from tests.support.services import services_in, toy
 from tests.support.toys import line

@@ -7,17 +7,17 @@ import safetensors.numpy
 from scipy.stats import norm
 
 import policyfuzz
-from policyfuzz_services.core.errors import LimitError, SetupError
-from policyfuzz_services.core.spaces import OBSERVATION
+from policyfuzz_services.domain.errors import LimitError, SetupError
+from policyfuzz_services.domain.spaces import OBSERVATION
+from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex, Part
+from policyfuzz_services.jobs.monitor.evaluation import NO_ALARM, warning_time
+from policyfuzz_services.jobs.monitor.thresholds import passes_needed, threshold_for
+from policyfuzz_services.jobs.monitor.todynet import TodyNet
 from policyfuzz_services.monitor import wire
-from policyfuzz_services.monitor.catalogue import Catalogue, Part
-from policyfuzz_services.monitor.evaluation import NO_ALARM, warning_time
 from policyfuzz_services.monitor.model import Monitor
 from policyfuzz_services.monitor.service import LocalMonitoring
 from policyfuzz_services.monitor.steps import rows_of
-from policyfuzz_services.monitor.thresholds import passes_needed, threshold_for
-from policyfuzz_services.monitor.todynet import TodyNet
-from policyfuzz_services.rpc.channels import Connection
+from policyfuzz_services.runtime.rpc.channels import Connection
 from policyfuzz_services.wiring.served import Deployment, serving
 from tests.monitor import mast
 
@@ -45,7 +45,7 @@ def test_it_warns_in_time_where_a_plain_threshold_cannot(early):
 
 
 def test_the_parts_share_no_root_and_no_trajectory(study, file):
-    listings = Catalogue(study).listings()
+    listings = EpisodeIndex(study).listings()
     assert len(np.unique(listings.roots)) < len(listings.distinct()) < len(listings)
     test, rest = listings.of_part(Part.TEST), listings.of_part(Part.TRAINING, Part.VALIDATION)
     for known in (np.union1d(rest.roots, rest.hashes), Monitor.load(file).seen):

@@ -8,24 +8,24 @@ from pydantic import BaseModel
 
 import policyfuzz
 from policyfuzz.cli import main
-from policyfuzz.estimating import Estimate
-from policyfuzz.replaying import Replay
-from policyfuzz.reporting import Report
 from policyfuzz.study_plans import StudyFile
-from policyfuzz.triaging import ExampleReplay
-from policyfuzz_services.core import state
-from policyfuzz_services.core.bundled import bundled_agents
-from policyfuzz_services.core.summary import Finding, Summary
+from policyfuzz_services.domain import state
+from policyfuzz_services.domain.jobs.monitor import Evaluation
+from policyfuzz_services.domain.jobs.monitor_options import EvaluationOptions, TrainingOptions
+from policyfuzz_services.domain.jobs.repair import Repair, RepairOptions
+from policyfuzz_services.domain.jobs.triage import Triage
+from policyfuzz_services.domain.summary import Finding, Summary
 from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.screening import ScreeningSettings
+from policyfuzz_services.jobs.estimate import Estimate
+from policyfuzz_services.jobs.regress import Regression
+from policyfuzz_services.jobs.replay import Replay
+from policyfuzz_services.jobs.report import Report
+from policyfuzz_services.jobs.triage.job import ExampleReplay
+from policyfuzz_services.jobs.triage.options import RegressOptions, TriageOptions
 from policyfuzz_services.metrics.analysis.measures import METRICS
-from policyfuzz_services.monitor.options import EvaluationOptions, TrainingOptions
-from policyfuzz_services.monitor.scores import Evaluation
-from policyfuzz_services.repair.record import Repair, RepairOptions
-from policyfuzz_services.simulation.carla.trip import Rules
-from policyfuzz_services.triage.options import RegressOptions, TriageOptions
-from policyfuzz_services.triage.record import Triage
-from policyfuzz_services.triage.regression import Regression
+from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.simulation.environments.carla.trip import Rules
 from tests.fuzzer.scripted import session_of
 
 MODELS = {

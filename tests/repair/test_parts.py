@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from policyfuzz_services.core.records import Cases
-from policyfuzz_services.repair.lessons import HardCases
-from policyfuzz_services.repair.practice import telling_steps
-from policyfuzz_services.repair.whitening import WhitenedAdam
-from policyfuzz_services.seeding import repeatably
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.jobs.repair.dataset import HardCases
+from policyfuzz_services.jobs.repair.practice import telling_steps
+from policyfuzz_services.jobs.repair.whitening import WhitenedAdam
+from policyfuzz_services.runtime.seeding import repeatably
 
 
 def test_whitening_learns_along_a_direction_that_the_inputs_barely_use():

@@ -9,12 +9,12 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 
 import policyfuzz
 from policyfuzz_services.agent.conversion.sources import of_model
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.gym_spaces import from_gymnasium
-from policyfuzz_services.core.records import Trajectories
-from policyfuzz_services.repair import algorithms, ground
-from policyfuzz_services.repair.observing import network_inputs
-from policyfuzz_services.repair.student import Student
+from policyfuzz_services.domain.gym_spaces import from_gymnasium
+from policyfuzz_services.domain.records import Trajectories
+from policyfuzz_services.jobs.repair import algorithms, case_splits
+from policyfuzz_services.jobs.repair.observations import network_inputs
+from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
+from policyfuzz_services.runtime.code import CodeAccess
 from tests.repair import ledge, rash
 
 SMALL = {"held_out": 200, "fuzz_tests": 0, "workers": 1, "trust_code": True}
@@ -78,14 +78,14 @@ def test_the_command_with_a_control_and_its_report(cli, walked, tmp_path):
 
 
 def test_no_held_out_case_is_trained_on_and_a_seed_repeats(walked, tmp_path, monkeypatch):
-    runs, run = [], ground.Ground.run
+    runs, run = [], case_splits.CaseSplits.run
 
     def noting(self, policy, cases, *more, **named):
         if policy.stochastic or cases is self.choice:
             runs.append(np.isin(cases.hashes(), self.held_out.hashes()).any())
         return run(self, policy, cases, *more, **named)
 
-    monkeypatch.setattr(ground.Ground, "run", noting)
+    monkeypatch.setattr(case_splits.CaseSplits, "run", noting)
     weights = []
     for workers in (1, 2):
         file = tmp_path / f"{workers}.zip"
@@ -109,7 +109,7 @@ def test_replay_takes_the_published_tiny_steps_and_admits_no_gain(walked, tmp_pa
 
 
 def test_imitation_takes_on_the_validators_actions(walked, tmp_path, monkeypatch):
-    monkeypatch.setattr("policyfuzz_services.repair.imitation._UPDATES_A_ROUND", 150)
+    monkeypatch.setattr("policyfuzz_services.jobs.repair.imitation._UPDATES_A_ROUND", 150)
     policyfuzz.repair(walked, tmp_path / "new.zip", method="imitate", episodes=1_000, **SMALL)
     actions, _ = stable_baselines3.SAC.load(tmp_path / "new.zip").predict(
         np.array([[0.0], [1.0]]), deterministic=True
@@ -160,7 +160,9 @@ def test_statistics_outside_a_frame_stack_are_trained_with_and_written_back(tmp_
         from_gymnasium(env.unwrapped.observation_space, env.action_space),
     )
     info = SimpleNamespace(spaces=seen, state_size=seen.observations[0].size)
-    statistics = algorithms.save(Student(original, info, CodeAccess()), seen, tmp_path / "new.zip")
+    statistics = algorithms.save(
+        TrainablePolicy(original, info, CodeAccess()), seen, tmp_path / "new.zip"
+    )
     written = VecNormalize.load(statistics, VecFrameStack(DummyVecEnv([ledge.Ledge]), 2))
 
     states = np.random.default_rng(0).random((2, info.state_size), dtype=np.float32)

@@ -5,9 +5,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from policyfuzz_services.core.errors import LimitError, NotFoundError, SetupError
-from policyfuzz_services.core.records import Cases, Outcome
-from policyfuzz_services.core.spec import EnvironmentSpec, PolicySpec
+from policyfuzz_services.domain.errors import LimitError, NotFoundError, SetupError
+from policyfuzz_services.domain.records import Cases, Outcome
+from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec
 from tests.support.services import rollout, toy
 from tests.support.toys import line
 

@@ -4,11 +4,11 @@ import gymnasium
 import numpy as np
 import pytest
 
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.errors import LimitError, SetupError
-from policyfuzz_services.core.records import Cases
-from policyfuzz_services.core.spec import EnvironmentSpec
-from policyfuzz_services.simulation.registry import make_environment
+from policyfuzz_services.domain.errors import LimitError, SetupError
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.simulation.environments.registry import make_environment
 from tests.support.services import rollout, toy
 from tests.support.toys import line, named
 
@@ -139,7 +139,7 @@ def test_named_code_needs_trust(spec):
 def test_an_installed_plug_in_adds_an_environment(tmp_path, monkeypatch):
     (metadata := tmp_path / "cars-1.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: cars\nVersion: 1\n")
-    target = "policyfuzz_services.simulation.mountain_car:MountainCar"
+    target = "policyfuzz_services.simulation.environments.mountain_car:MountainCar"
     (metadata / "entry_points.txt").write_text(f"[policyfuzz.environments]\nmy-car = {target}\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert (

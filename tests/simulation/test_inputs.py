@@ -11,14 +11,14 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policyfuzz_services.core.code import LIVE, CodeAccess
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.records import Cases
-from policyfuzz_services.core.spec import EnvironmentSpec, InputSpec
-from policyfuzz_services.simulation.allowance import Allowance
-from policyfuzz_services.simulation.generic.attribute_paths import AttributePath
-from policyfuzz_services.simulation.generic.inputs import Inputs
-from policyfuzz_services.simulation.registry import make_environment
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.spec import EnvironmentSpec, InputSpec
+from policyfuzz_services.runtime.code import LIVE, CodeAccess
+from policyfuzz_services.simulation.allowlist import Allowlist
+from policyfuzz_services.simulation.environments.gymnasium.attribute_paths import AttributePath
+from policyfuzz_services.simulation.environments.gymnasium.inputs import Inputs
+from policyfuzz_services.simulation.environments.registry import make_environment
 
 SEED = 3
 SETTINGS = {"physics": {"drag": 1.0}}
@@ -310,20 +310,20 @@ def test_a_stale_first_observation_is_refused(env, path):
         started(env, 5.0, attribute=path)
 
 
-def on_server(allowance, value, **place):
+def on_server(allowlist, value, **place):
     inputs = {"x": {"choices": [value], **place}}
-    allowance.check(EnvironmentSpec(name="CartPole-v1", inputs=inputs))
+    allowlist.check(EnvironmentSpec(name="CartPole-v1", inputs=inputs))
 
 
 @pytest.mark.parametrize("target", ["attribute", "state"])
 @pytest.mark.parametrize("path", ["_a", " _a", "a[0]._b", "a[_b]", "a[ '_b' ]", '["_a"]', "a.0._b"])
 def test_a_server_refuses_a_private_name_however_it_is_spelt(path, target):
     with pytest.raises(SetupError, match="private attribute"):
-        on_server(Allowance(), 1, **{target: path})
+        on_server(Allowlist(), 1, **{target: path})
 
 
 def test_a_server_allows_text_by_place_however_it_is_spelt():
-    allowance = Allowance(text=["config.observation.*"])
-    on_server(allowance, "x", attribute="config[observation]['type']")
+    allowlist = Allowlist(text=["config.observation.*"])
+    on_server(allowlist, "x", attribute="config[observation]['type']")
     with pytest.raises(SetupError, match=r"'config\.file'.*--allow-text"):
-        on_server(allowance, "x", attribute='config["file"]')
+        on_server(allowlist, "x", attribute='config["file"]')

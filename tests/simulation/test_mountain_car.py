@@ -2,9 +2,9 @@ import gymnasium
 import numpy as np
 import pytest
 
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.records import Cases, Outcome
-from policyfuzz_services.core.spec import EnvironmentSpec
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.records import Cases, Outcome
+from policyfuzz_services.domain.spec import EnvironmentSpec
 from tests.support.services import rollout
 
 STUDY = EnvironmentSpec(name="mountain-car")

@@ -5,7 +5,7 @@ import pytest
 
 from policyfuzz import Campaign
 from policyfuzz_services.agent.conversion.sources import of_function
-from policyfuzz_services.core.records import Cases, Flag
+from policyfuzz_services.domain.records import Cases, Flag
 from tests.support import unruly
 from tests.support.services import rollout, services_in
 

@@ -5,12 +5,12 @@ import weakref
 import numpy as np
 import pytest
 
-from policyfuzz_services.core.records import Cases, Outcome
-from policyfuzz_services.core.spec import EnvironmentSpec
-from policyfuzz_services.simulation.walker import make_walker
-from policyfuzz_services.simulation.walker.course import make_course
-from policyfuzz_services.simulation.walker.lidar import _REACH, Lidar
-from policyfuzz_services.simulation.walker.stock import stock_walker
+from policyfuzz_services.domain.records import Cases, Outcome
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.simulation.environments.walker import make_walker
+from policyfuzz_services.simulation.environments.walker.course import make_course
+from policyfuzz_services.simulation.environments.walker.lidar import _REACH, Lidar
+from policyfuzz_services.simulation.environments.walker.stock import stock_walker
 from tests.support.services import rollout
 
 WALKER = EnvironmentSpec(name="bipedal-walker")

@@ -11,13 +11,13 @@ import psutil
 import pytest
 
 from policyfuzz_services.agent.conversion.sources import of_function
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.errors import EpisodeError, HangError, SetupError
-from policyfuzz_services.core.records import Cases
-from policyfuzz_services.core.services import Job
-from policyfuzz_services.core.spec import EnvironmentSpec, PolicySpec
-from policyfuzz_services.core.tasks import complete
-from policyfuzz_services.simulation import worker
+from policyfuzz_services.domain.errors import EpisodeError, HangError, SetupError
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.services import Rollout
+from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec
+from policyfuzz_services.domain.tasks import complete
+from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.simulation.workers import worker
 from policyfuzz_services.wiring.embedded import embedded
 from tests.support import unruly
 from tests.support.waiting import until
@@ -58,7 +58,7 @@ def env(name, log=None, step_timeout=60, **arguments):
 
 def run(backends, spec, seeds):
     policy = backends.metrics.put_policy(of_function(unruly.named("steer")).to_bytes())
-    job = Job(env=spec, policy=PolicySpec(policy=policy), cases=Cases.of(np.c_[seeds]))
+    job = Rollout(env=spec, policy=PolicySpec(policy=policy), cases=Cases.of(np.c_[seeds]))
     return complete(backends.simulation.rollout(job))
 
 

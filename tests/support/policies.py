@@ -5,8 +5,8 @@ import copy
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from policyfuzz_services.core.gym_spaces import from_gymnasium
-from policyfuzz_services.core.services import PolicyStart
+from policyfuzz_services.domain.gym_spaces import from_gymnasium
+from policyfuzz_services.domain.services import PolicyStart
 
 
 def sample(space, count):

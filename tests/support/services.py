@@ -9,19 +9,19 @@ from policyfuzz_services.agent.service import LocalAgent
 from policyfuzz_services.campaign import wire as campaign_wire
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.service import LocalCampaigns
-from policyfuzz_services.core import services as protocols
-from policyfuzz_services.core.bundled import bundled_agents
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.records import Needs
-from policyfuzz_services.core.services import Job
-from policyfuzz_services.core.spec import CampaignSpec, EnvironmentSpec, PolicySpec
-from policyfuzz_services.core.tasks import complete, stop_none
+from policyfuzz_services.domain import services as protocols
+from policyfuzz_services.domain.records import Needs
+from policyfuzz_services.domain.services import Rollout
+from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, PolicySpec
+from policyfuzz_services.domain.tasks import complete, stop_none
 from policyfuzz_services.fuzzer import wire as fuzzer_wire
 from policyfuzz_services.fuzzer.service import LocalFuzzer
 from policyfuzz_services.metrics import wire as metrics_wire
-from policyfuzz_services.metrics.policies import PolicyFolder
 from policyfuzz_services.metrics.service import LocalMetrics
-from policyfuzz_services.rpc.channels import Connection
+from policyfuzz_services.metrics.store.policies import PolicyFolder
+from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.rpc.channels import Connection
 from policyfuzz_services.simulation import wire as simulation_wire
 from policyfuzz_services.simulation.service import LocalSimulation
 from policyfuzz_services.validation import wire as validation_wire
@@ -101,7 +101,7 @@ def services_in(folder, over_grpc=False, code=None):
 
 def rollout(services, env, policy, cases, judge=stop_none, **needs):
     env = EnvironmentSpec.model_validate(env)
-    job = Job(env=env, policy=policy, cases=cases, needs=Needs(**needs))
+    job = Rollout(env=env, policy=policy, cases=cases, needs=Needs(**needs))
     return complete(services.simulation.rollout(job), judge)
 
 

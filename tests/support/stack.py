@@ -7,7 +7,7 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from policyfuzz_services.rpc.probe import is_serving
+from policyfuzz_services.runtime.rpc.probe import is_serving
 from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
 from tests.support.ports import free_addresses
 from tests.support.waiting import until

@@ -1,7 +1,7 @@
 import pytest
 
 import policyfuzz
-from policyfuzz.triaging import triage
+from policyfuzz_services.jobs.triage.job import triage
 from tests.triage import hazards
 
 

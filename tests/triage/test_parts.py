@@ -4,13 +4,13 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from policyfuzz_services.core.gym_spaces import from_gymnasium
-from policyfuzz_services.core.services import PolicyStart
-from policyfuzz_services.core.spaces import ACTION_MASK, Coordinate, InputSpace
-from policyfuzz_services.triage.grouping import MOST_MODES, group
-from policyfuzz_services.triage.rule_search import find_rule
-from policyfuzz_services.triage.shaking import ShakenPolicy, ShakingAgent
-from policyfuzz_services.triage.shrinking import shrink
+from policyfuzz_services.domain.gym_spaces import from_gymnasium
+from policyfuzz_services.domain.services import PolicyStart
+from policyfuzz_services.domain.spaces import ACTION_MASK, Coordinate, InputSpace
+from policyfuzz_services.jobs.triage.grouping import MOST_MODES, group
+from policyfuzz_services.jobs.triage.rule_search import find_rule
+from policyfuzz_services.jobs.triage.shrinking import shrink
+from policyfuzz_services.rollout.stages.action_noise import ShakenPolicy, ShakingAgent
 
 SEEDS = st.integers(0, 2**32)
 KINDS = {"kind": "categorical", "low": 1, "high": 3, "labels": ["stump", "stairs", "pit"]}

@@ -8,11 +8,12 @@ import pytest
 from PIL import Image
 
 import policyfuzz
-from policyfuzz.triaging import triage
-from policyfuzz_services.metrics.report.page import Page
-from policyfuzz_services.triage import evidence, words
-from policyfuzz_services.triage.record import Share
-from policyfuzz_services.triage.section import triage_section
+from policyfuzz_services.domain.jobs.triage import Share
+from policyfuzz_services.jobs.triage import crash_sample
+from policyfuzz_services.jobs.triage.job import triage
+from policyfuzz_services.reporting import triage_text
+from policyfuzz_services.reporting.page import Page
+from policyfuzz_services.reporting.triage_section import triage_section
 from tests.support import toys
 from tests.triage import hazards
 
@@ -55,10 +56,10 @@ def test_rates_on_fresh_cases_are_those_of_the_planted_regions(planted):
 )
 def test_a_rule_that_fresh_cases_do_not_bear_out_says_so(planted, count, of, doubted):
     mode = planted[1].modes[0]
-    assert words.rule_text(mode) == mode.trigger.text
+    assert triage_text.rule_text(mode) == mode.trigger.text
     trigger = mode.trigger.replace(same_mode=Share(count=count, of=of))
     rare = mode.replace(trigger=trigger, base=Share(count=7, of=1_200))
-    assert ("not borne out" in words.heading(rare)) == doubted
+    assert ("not borne out" in triage_text.heading(rare)) == doubted
 
 
 def test_the_commonest_mode_ranks_last_because_noise_removes_it(planted):

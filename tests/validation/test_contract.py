@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.records import Cases, Outcome, Verdict
-from policyfuzz_services.core.services import Claim
-from policyfuzz_services.core.spec import EnvironmentSpec
-from policyfuzz_services.core.tasks import complete
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.records import Cases, Outcome, Verdict
+from policyfuzz_services.domain.services import Claim
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.tasks import complete
 from tests.support.services import toy
 from tests.support.toys import line
 

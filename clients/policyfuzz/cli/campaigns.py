@@ -55,9 +55,9 @@ def resume(
 ) -> Output:
     """Continue a campaign from its checkpoint. With --server, DIR is its id."""
     from policyfuzz import running
-    from policyfuzz_services.core.code import CodeAccess
-    from policyfuzz_services.core.files import user_path
-    from policyfuzz_services.core.spec import Resources
+    from policyfuzz_services.domain.spec import Resources
+    from policyfuzz_services.runtime.code import CodeAccess
+    from policyfuzz_services.runtime.files import user_path
 
     if server:
         from policyfuzz.server import Server
@@ -102,10 +102,10 @@ def check(file: Path | None, server: str | None, **given: Any) -> Output:
 @click.option("--tests", metavar="N", help="How many random cases.  [default: 1000]")
 def estimate(file: Path | None, trust_code: bool, **given: Any) -> Output:
     """Measure an agent's failure rate on random cases, with an exact 95% interval."""
-    from policyfuzz import estimating
     from policyfuzz.setups import Setup
+    from policyfuzz_services.jobs import estimate
 
-    found = estimating.estimate(Setup.of(file, given, trust_code))
+    found = estimate.estimate(Setup.of(file, given, trust_code))
     rate = _percent(found.rate) if found.failures else f"below {_percent(found.high)}"
     lines = [
         f"{found.failures:,} of {found.tests:,} random cases fail.",

@@ -18,8 +18,8 @@ from typing import IO, Any
 import click
 
 from policyfuzz.cli.streams import answering, best_effort, reserve_stdout
-from policyfuzz_services.core.errors import PolicyfuzzError, SetupError, describe
-from policyfuzz_services.core.files import user_path
+from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError, describe
+from policyfuzz_services.runtime.files import user_path
 
 GATE_FAILED, WRONG_INPUT, BROKEN, INTERRUPTED = 1, 2, 3, 130
 

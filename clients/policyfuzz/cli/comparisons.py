@@ -12,9 +12,9 @@ from policyfuzz.cli import options, summaries
 from policyfuzz.cli.command import Output, command, say
 
 if TYPE_CHECKING:
-    from policyfuzz.reporting import Report
-    from policyfuzz_services.core.summary import Summary
-    from policyfuzz_services.metrics.studies import Slot
+    from policyfuzz_services.domain.summary import Summary
+    from policyfuzz_services.jobs.report import Report
+    from policyfuzz_services.metrics.store.studies import Slot
 
 
 @command()
@@ -32,8 +32,8 @@ def study(
     Options override the study FILE. To continue a study, or to add repeats or strategies, give its
     folder as FILE or repeat the command with the same --out.
     """
-    from policyfuzz import studying
     from policyfuzz.study_plans import Plan
+    from policyfuzz_services.jobs import study
 
     plan = Plan.of(file, given, server, trust_code)
     folder = plan.directory.path
@@ -47,7 +47,7 @@ def study(
             yield progress
 
     try:
-        finished = studying.run_study(plan, watcher)
+        finished = study.run_study(plan, watcher)
     except BaseException:
         if begun and (server or plan.directory.has_begun):
             where = f" --server {summaries.quoted(server)}" if server else ""
@@ -69,7 +69,7 @@ def report(directories: tuple[Path, ...], out: Path | None, exact: bool) -> Outp
 
 
 def _output(made: "Report", status: int = 0) -> Output:
-    from policyfuzz_services.core.model import marked
+    from policyfuzz_services.domain.model import marked
 
     files = [
         f"Report: {summaries.quoted(Path(made.file))}",

@@ -8,7 +8,7 @@ import click
 from policyfuzz.cli import options
 from policyfuzz.cli.command import BROKEN, GATE_FAILED, Output, command
 from policyfuzz.cli.summaries import quoted
-from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.domain.errors import SetupError
 
 _SHOWN = 10
 _seed = click.option("--seed", metavar="S", help="Seeds the fresh cases.  [default: 0]")
@@ -49,8 +49,8 @@ def triage(
     directory: Path, mode: int | None, video: Path | None, trust_code: bool, **given: Any
 ) -> Output:
     """Group a campaign's crashes into failure modes, each with a rule and an example."""
-    from policyfuzz import triaging
-    from policyfuzz_services.triage import words
+    from policyfuzz_services.jobs.triage import job
+    from policyfuzz_services.reporting import triage_text
 
     if mode is not None:
         for name in (name for name, value in given.items() if value and name != "workers"):
@@ -58,20 +58,26 @@ def triage(
         return _replay(directory, mode, video, trust_code)
     if video:
         raise SetupError("--video films the example of one mode; name that with --replay.")
-    found = triaging.triage(directory, trust_code=trust_code, **given)
-    lines = words.summary(found)
+    found = job.triage(directory, trust_code=trust_code, **given)
+    lines = triage_text.summary(found)
     for own in found.modes:
-        facts = words.facts(own, found) | {"Picture": quoted(directory / "triage" / own.picture)}
-        lines += ["", words.heading(own), *(f"  {key:<11} {fact}" for key, fact in facts.items())]
+        facts = triage_text.facts(own, found) | {
+            "Picture": quoted(directory / "triage" / own.picture)
+        }
+        lines += [
+            "",
+            triage_text.heading(own),
+            *(f"  {key:<11} {fact}" for key, fact in facts.items()),
+        ]
     if found.modes:
-        lines += ["", *words.closing(found), f"Next: policyfuzz report {quoted(directory)}"]
+        lines += ["", *triage_text.closing(found), f"Next: policyfuzz report {quoted(directory)}"]
     else:
         lines += found.remark_lines()
     return Output(found.model_dump(mode="json"), "\n".join(lines), BROKEN if found.errors else 0)
 
 
 def _replay(directory: Path, mode: int, video: Path | None, trust_code: bool) -> Output:
-    from policyfuzz.triaging import replay_mode
+    from policyfuzz_services.jobs.triage.job import replay_mode
 
     done = replay_mode(directory, mode, video=video, trust_code=trust_code)
     verdict = f" ({done.verdict})" if done.verdict else ""
@@ -110,7 +116,7 @@ def _replay(directory: Path, mode: int, video: Path | None, trust_code: bool) ->
 def regress(directory: Path, **given: Any) -> Output:
     """Run a new agent on a campaign's cases; exit with 1 if it is worse than the old one."""
     from policyfuzz import regressing
-    from policyfuzz_services.triage.regression import gate_sentence
+    from policyfuzz_services.jobs.regress import gate_sentence
 
     done = regressing.regress(directory, **given)
     newly = done.failing_tests["newly_failing"]

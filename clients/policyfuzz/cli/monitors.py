@@ -11,7 +11,7 @@ from policyfuzz.cli.progress import progress_bar
 from policyfuzz.cli.summaries import quoted
 
 if TYPE_CHECKING:
-    from policyfuzz_services.monitor.scores import Evaluation
+    from policyfuzz_services.domain.jobs.monitor import Evaluation
 
 _episodes = click.option(
     "--episodes",
@@ -44,7 +44,7 @@ _episodes = click.option(
 @options.trust_code
 def _train(directory: Path, **given: Any) -> Output:
     """Train a monitor on a campaign or a study, and score it on held-out episodes."""
-    from policyfuzz.monitoring import train_monitor
+    from policyfuzz_services.jobs.monitor.job import train_monitor
 
     with progress_bar() as progress:
         return _output(train_monitor(directory, progress=progress, **given))
@@ -59,7 +59,7 @@ def _train(directory: Path, **given: Any) -> Output:
 @options.trust_code
 def _evaluate(directory: Path, files: tuple[Path, ...], **given: Any) -> Output:
     """Score monitors, by default those in DIR, on episodes that they have never seen."""
-    from policyfuzz.monitoring import evaluate_monitor
+    from policyfuzz_services.jobs.monitor.job import evaluate_monitor
 
     with progress_bar() as progress:
         return _output(evaluate_monitor(directory, *files, progress=progress, **given))
@@ -71,7 +71,7 @@ monitor = click.Group(
 
 
 def _output(evaluations: list["Evaluation"]) -> Output:
-    from policyfuzz_services.monitor.words import findings, matrices
+    from policyfuzz_services.reporting.monitor_text import findings, matrices
 
     parts = ["\n  ".join([quoted(Path(own.file)), *findings(own)]) for own in evaluations]
     parts += [table.to_text() for table in matrices(evaluations)]

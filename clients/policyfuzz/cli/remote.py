@@ -10,7 +10,7 @@ from policyfuzz.cli import options, summaries
 from policyfuzz.cli.command import INTERRUPTED, Output, command
 
 if TYPE_CHECKING:
-    from policyfuzz_services.core.summary import Summary
+    from policyfuzz_services.domain.summary import Summary
 
 _campaign = click.argument("campaign", metavar="ID")
 

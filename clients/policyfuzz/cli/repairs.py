@@ -39,11 +39,11 @@ from policyfuzz.cli.summaries import quoted
 @options.trust_code
 def repair(directory: Path, **given: Any) -> Output:
     """Train a copy of the agent on a campaign's crashes, and measure whether it got better."""
-    from policyfuzz import repairing
-    from policyfuzz_services.repair.section import matrix
+    from policyfuzz_services.jobs.repair import job
+    from policyfuzz_services.reporting.repair_section import matrix
 
     with progress_bar() as progress:
-        done = repairing.repair(directory, progress=progress, **given)
+        done = job.repair(directory, progress=progress, **given)
     lines = list(done.finding)
     if len(done.agents) > 1 and (table := matrix(done, "matrix")):
         lines += ["", table.to_text(), ""]

@@ -8,7 +8,7 @@ import click
 
 from policyfuzz.cli import options
 from policyfuzz.cli.command import Output, command
-from policyfuzz_services.core.errors import SetupError, suggest
+from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES, LISTENING
 
 
@@ -110,8 +110,8 @@ def serve(
     """
     if service not in LISTENING:
         raise SetupError(f"There is no service {service!r}; {suggest(service, LISTENING)}")
-    from policyfuzz_services.core.logs import events, log_as_service
-    from policyfuzz_services.simulation.allowance import Allowance
+    from policyfuzz_services.runtime.logs import events, log_as_service
+    from policyfuzz_services.simulation.allowlist import Allowlist
     from policyfuzz_services.wiring.served import Deployment, serving
 
     peers = {name: settings.pop(name) for name in DEFAULT_ADDRESSES if name in settings}
@@ -119,7 +119,7 @@ def serve(
         listen=listen or LISTENING[service],
         addresses=peers,
         routes=dict(map(_route, route)),
-        allowance=Allowance(environments=allow_env, text=allow_text),
+        allowlist=Allowlist(environments=allow_env, text=allow_text),
         **settings,
     )
     log_as_service(service)

@@ -8,7 +8,7 @@ import click
 from policyfuzz.cli import options, summaries
 from policyfuzz.cli.command import GATE_FAILED, Output, command, terminal
 from policyfuzz.cli.streams import answering
-from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.domain.errors import SetupError
 
 _SHOWN = 5
 _STANDARD_OUTPUT = (Path("/dev/stdout"), Path("/dev/fd/1"))
@@ -18,8 +18,8 @@ _STANDARD_OUTPUT = (Path("/dev/stdout"), Path("/dev/fd/1"))
 @click.argument("directory", metavar="DIR", type=options.PATH)
 def show(directory: Path) -> Output:
     """Summarise a campaign, also while it runs, and list its first crashes."""
-    from policyfuzz_services.metrics.directory import IS_CRASH, CampaignDirectory
-    from policyfuzz_services.metrics.segments import cases_of
+    from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
+    from policyfuzz_services.metrics.store.segments import cases_of
 
     stored = CampaignDirectory(directory)
     output, info = summaries.of_directory(stored.summary(), directory), stored.manifest.environment
@@ -54,8 +54,8 @@ def export(
 ) -> Output:
     """Write a campaign's tests as a table."""
     from policyfuzz.campaign import Campaign
-    from policyfuzz_services.metrics import export as exporting
-    from policyfuzz_services.metrics.directory import CampaignDirectory
+    from policyfuzz_services.metrics.store import export as exporting
+    from policyfuzz_services.metrics.store.directory import CampaignDirectory
 
     if out and out not in _STANDARD_OUTPUT:
         rows = Campaign(directory).export(out, format=format_name, crashes=crashes, actions=actions)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from policyfuzz_services.core.errors import InfrastructureError
+from policyfuzz_services.domain.errors import InfrastructureError
 
 _STDOUT, _STDERR = 1, 2
 

@@ -11,7 +11,7 @@ from policyfuzz.cli.command import BROKEN, GATE_FAILED, INTERRUPTED, WRONG_INPUT
 from policyfuzz.cli.progress import progress_bar
 
 if TYPE_CHECKING:
-    from policyfuzz_services.core.summary import Summary
+    from policyfuzz_services.domain.summary import Summary
 
 Gate: TypeAlias = Literal["counted", "any"] | None
 """Which crashes make the exit status 1."""
@@ -53,7 +53,7 @@ def exit_status(summary: "Summary", gate: Gate = None) -> int:
 
 
 def of_directory(summary: "Summary", path: Path, status: int = 0) -> Output:
-    from policyfuzz_services.metrics.directory import CampaignDirectory
+    from policyfuzz_services.metrics.store.directory import CampaignDirectory
 
     spec = CampaignDirectory(path).manifest.spec
     if summary.status in ("interrupted", "failed"):
@@ -74,7 +74,7 @@ def of_server(summary: "Summary", server: str, status: int = 0) -> Output:
 
 
 def _output(summary: "Summary", step: str, status: int, more: dict[str, str], place: str) -> Output:
-    from policyfuzz_services.core.model import marked
+    from policyfuzz_services.domain.model import marked
 
     reason = "" if summary.reason in ("", "budget", "failure") else f" ({summary.reason})"
     speed = f", {summary.tests / summary.seconds:,.0f} a second" if summary.seconds else ""

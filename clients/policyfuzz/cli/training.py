@@ -9,7 +9,7 @@ import click
 
 from policyfuzz.cli import options
 from policyfuzz.cli.command import Output, command, say
-from policyfuzz_services.core.errors import ConflictError, SetupError, suggest
+from policyfuzz_services.domain.errors import ConflictError, SetupError, suggest
 
 
 @command()
@@ -27,7 +27,7 @@ def train(name: str, out: Path | None, checkpoints: Path | None, seed: int | Non
     from rich.console import Console
     from rich.progress import Progress
 
-    from policyfuzz_services.core.files import write_atomically
+    from policyfuzz_services.runtime.files import write_atomically
     from policyfuzz_services.training.learning import learn
     from policyfuzz_services.training.recipes import RECIPES
     from policyfuzz_services.training.selection import select

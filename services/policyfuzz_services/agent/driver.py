@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from policyfuzz_services.agent.function_policy import FunctionPolicy, FunctionSession
-from policyfuzz_services.core import driving
-from policyfuzz_services.core.batches import Array, Arrays
-from policyfuzz_services.core.model import Model, Positive, Real
-from policyfuzz_services.core.services import PolicyStart
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.model import Model, Positive, Real
+from policyfuzz_services.domain.services import PolicyStart
+from policyfuzz_services.runtime import driving
 
 # Of the benchmark's car, in metres and radians.
 _WHEELBASE, _FULL_LOCK = 2.85, math.radians(70)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from policyfuzz_services.agent.actions import Actions, refuse_nan
-from policyfuzz_services.core.batches import Array, Arrays
-from policyfuzz_services.core.errors import EpisodeError, SetupError, describe
-from policyfuzz_services.core.services import PolicyStart
-from policyfuzz_services.core.spaces import OBSERVATION
+from policyfuzz_services.domain.actions import Actions, refuse_nan
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.errors import EpisodeError, SetupError, describe
+from policyfuzz_services.domain.services import PolicyStart
+from policyfuzz_services.domain.spaces import OBSERVATION
 
 
 class FunctionPolicy:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnxruntime
 
-from policyfuzz_services.core.batches import Array, Arrays
-from policyfuzz_services.core.errors import SetupError, describe
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.errors import SetupError, describe
 
 _ONNX_DTYPES = {"float": "float32", "double": "float64"}
 # Its errors are raised as well as logged.

@@ -3,8 +3,8 @@
 from policyfuzz_services.agent.bundle import NOISE, STATE, Bundle, Ports
 from policyfuzz_services.agent.graph import Graph
 from policyfuzz_services.agent.preprocessing import Preprocessor, stacked_frames
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.spaces import Spaces, TensorSpec
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.spaces import Spaces, TensorSpec
 
 
 def connect(graph: Graph, bundle: Bundle, spaces: Spaces) -> dict[str, Preprocessor]:

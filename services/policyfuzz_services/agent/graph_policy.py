@@ -6,17 +6,17 @@ from typing import TypeAlias
 
 import numpy as np
 
-from policyfuzz_services.agent.actions import Actions, Rescaling, refuse_nan
 from policyfuzz_services.agent.bundle import NOISE, STATE, Bundle, Ports
 from policyfuzz_services.agent.graph import Graph, Tiling
 from policyfuzz_services.agent.graph_inputs import connect
-from policyfuzz_services.agent.noise import Noise
 from policyfuzz_services.agent.preprocessing import Preprocessor
 from policyfuzz_services.agent.row_by_row import RowByRow
-from policyfuzz_services.core.batches import Array, Arrays
-from policyfuzz_services.core.errors import EpisodeError, SetupError, describe
-from policyfuzz_services.core.services import PolicyStart
-from policyfuzz_services.core.spaces import ACTION_MASK
+from policyfuzz_services.domain.actions import Actions, Rescaling, refuse_nan
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.errors import EpisodeError, SetupError, describe
+from policyfuzz_services.domain.noise import Noise
+from policyfuzz_services.domain.services import PolicyStart
+from policyfuzz_services.domain.spaces import ACTION_MASK
 
 # From the rows of episodes and their inputs to their actions or scores.
 _Network: TypeAlias = Callable[[Array, Arrays], Array]

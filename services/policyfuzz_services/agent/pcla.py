@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from policyfuzz_services.agent.actions import Actions, refuse_nan
-from policyfuzz_services.core import driving, site
-from policyfuzz_services.core.batches import Array, Arrays
-from policyfuzz_services.core.child import Child
-from policyfuzz_services.core.environment import World
-from policyfuzz_services.core.errors import EpisodeError, SetupError
-from policyfuzz_services.core.services import PolicyStart
+from policyfuzz_services.domain.actions import Actions, refuse_nan
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.environment import World
+from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.services import PolicyStart
+from policyfuzz_services.runtime import driving, site
+from policyfuzz_services.runtime.child import Child
 
 _PROGRAM = "policyfuzz_services.agent.pcla_program"
 # Beyond PCLA's own watchdog of 260 s, which covers the loading of weights.

@@ -3,8 +3,8 @@
 import numpy as np
 
 from policyfuzz_services.agent.bundle import Bundle
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.spaces import TensorSpec
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.spaces import TensorSpec
 
 
 class Preprocessor:

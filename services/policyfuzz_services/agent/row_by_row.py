@@ -6,7 +6,7 @@ import numpy as np
 
 from policyfuzz_services.agent.bundle import Ports
 from policyfuzz_services.agent.graph import Graph
-from policyfuzz_services.core.batches import Array, Arrays
+from policyfuzz_services.domain.batches import Array, Arrays
 
 
 class RowByRow:

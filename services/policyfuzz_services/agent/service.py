@@ -12,10 +12,10 @@ from policyfuzz_services.agent.function_policy import FunctionPolicy
 from policyfuzz_services.agent.graph_policy import GraphPolicy
 from policyfuzz_services.agent.pcla import PclaPolicy
 from policyfuzz_services.agent.vetting import refuse_external_data
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.errors import LimitError, SetupError
-from policyfuzz_services.core.services import PolicySession, PolicyStart
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.errors import LimitError, SetupError
+from policyfuzz_services.domain.services import PolicySession, PolicyStart
+from policyfuzz_services.runtime.code import CodeAccess
 
 _Policy: TypeAlias = GraphPolicy | FunctionPolicy | PclaPolicy
 _Loaded: TypeAlias = tuple[_Policy, str | None]

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from google.protobuf.message import DecodeError, Message
 
 from policyfuzz_services.agent.bundle import Bundle
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.runtime.code import CodeAccess
 
 
 def vet_upload(data: bytes) -> None:

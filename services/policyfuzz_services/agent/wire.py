@@ -7,13 +7,13 @@ import grpc
 
 from policyfuzz_protos.v1 import agent_pb2 as pb
 from policyfuzz_protos.v1 import agent_pb2_grpc as pb_grpc
-from policyfuzz_services.core.batches import Array, Arrays
-from policyfuzz_services.core.errors import PolicyfuzzError, SetupError
-from policyfuzz_services.core.services import Agent, PolicySession, PolicyStart
-from policyfuzz_services.core.spaces import ACTION_MASK, check_rows
-from policyfuzz_services.rpc.channels import Connection, Stream
-from policyfuzz_services.rpc.messages import array, arrays, pack, unpack
-from policyfuzz_services.rpc.serving import Server, first
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError
+from policyfuzz_services.domain.services import Agent, PolicySession, PolicyStart
+from policyfuzz_services.domain.spaces import ACTION_MASK, check_rows
+from policyfuzz_services.runtime.rpc.channels import Connection, Stream
+from policyfuzz_services.runtime.rpc.messages import array, arrays, pack, unpack
+from policyfuzz_services.runtime.rpc.serving import Server, first
 
 # Below an environment's usual step timeout, so that a silent replica is not taken for a hang.
 _ACT_SECONDS = 20.0

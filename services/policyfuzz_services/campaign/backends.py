@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from policyfuzz_services.core.retries import PATIENCE_SECONDS
-from policyfuzz_services.core.services import Fuzzer, Metrics, Simulation, Validation
+from policyfuzz_services.domain.services import Fuzzer, Metrics, Simulation, Validation
+from policyfuzz_services.runtime.retries import PATIENCE_SECONDS
 
 
 @dataclass(frozen=True, kw_only=True)

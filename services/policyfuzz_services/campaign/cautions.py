@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 
-from policyfuzz_services.core.errors import EpisodeError
-from policyfuzz_services.core.records import Flag, Results
-from policyfuzz_services.core.services import Simulation
-from policyfuzz_services.core.summary import CRASH_RULE, INFO_KEY, Finding, Manifest
+from policyfuzz_services.domain.errors import EpisodeError
+from policyfuzz_services.domain.records import Flag, Results
+from policyfuzz_services.domain.services import Simulation
+from policyfuzz_services.domain.summary import CRASH_RULE, INFO_KEY, Finding, Manifest
 
 _ROLES = ("agent", "validator")
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.cautions import Doubts
-from policyfuzz_services.campaign.crew import Crew
-from policyfuzz_services.campaign.journal import Journal
-from policyfuzz_services.campaign.testing import Tester
-from policyfuzz_services.core.errors import PolicyfuzzError, SessionLostError, SetupError
-from policyfuzz_services.core.records import Proposals, Results, Tests
-from policyfuzz_services.core.services import FuzzerSession, FuzzerSetup, Job
-from policyfuzz_services.core.summary import Checkpoint, Manifest, Status, Summary
+from policyfuzz_services.campaign.checkpointer import Checkpointer
+from policyfuzz_services.campaign.tester import Tester
+from policyfuzz_services.domain.errors import PolicyfuzzError, SessionLostError, SetupError
+from policyfuzz_services.domain.records import Proposals, Results, Tests
+from policyfuzz_services.domain.services import FuzzerSession, FuzzerSetup, Rollout
+from policyfuzz_services.domain.summary import Checkpoint, Manifest, Status, Summary
+from policyfuzz_services.rollout.runner import Runner
 
 _POLL_SECONDS = 0.05
 _GIB = 1 << 30
@@ -64,22 +64,24 @@ def run_campaign(
     needs = backends.fuzzer.plan(setup).needs
     if needs.trajectories == "none" and spec.keep_megabytes:
         needs = needs.replace(trajectories="crashes")
-    journal = Journal(manifest, checkpoint, backends.metrics, Doubts(manifest, backends.simulation))
+    checkpointer = Checkpointer(
+        manifest, checkpoint, backends.metrics, Doubts(manifest, backends.simulation)
+    )
     with (
-        closing(backends.fuzzer.open(setup, journal.snapshot)) as fuzzer,
-        Crew(backends.simulation, spec.workers or backends.workers, backends.patience) as crew,
+        closing(backends.fuzzer.open(setup, checkpointer.snapshot)) as fuzzer,
+        Runner(backends.simulation, spec.workers or backends.workers, backends.patience) as runner,
     ):
         tester = Tester(
             manifest=manifest,
-            crew=crew,
+            runner=runner,
             validation=backends.validation,
             needs=needs,
             judge=fuzzer.judge,
         )
         try:
-            _Loop(manifest, journal, fuzzer, crew, tester, control).run()
+            _Loop(manifest, checkpointer, fuzzer, runner, tester, control).run()
         except _StopError as stop:
-            return journal.commit(fuzzer.snapshot, stop.status, stop.reason, *stop.cautions)
+            return checkpointer.commit(fuzzer.snapshot, stop.status, stop.reason, *stop.cautions)
     raise AssertionError("The loop ends only by stopping.")
 
 
@@ -87,22 +89,22 @@ class _Loop:
     def __init__(
         self,
         manifest: Manifest,
-        journal: Journal,
+        checkpointer: Checkpointer,
         fuzzer: FuzzerSession,
-        crew: Crew,
+        runner: Runner,
         tester: Callable[..., Results],
         control: Control,
     ) -> None:
         self._spec = manifest.spec
         self._is_external = manifest.environment.external
-        self._journal = journal
+        self._checkpointer = checkpointer
         self._fuzzer = fuzzer
-        self._crew = crew
+        self._runner = runner
         self._tester = tester
         self._control = control
         self._flights: deque[_Flight] = deque()
-        self._issued = journal.tally.counts["tests"]
-        self._most_errors = journal.tally.counts["errors"] + self._spec.max_errors
+        self._issued = checkpointer.totals.counts["tests"]
+        self._most_errors = checkpointer.totals.counts["errors"] + self._spec.max_errors
 
     def run(self) -> None:
         for proposals in self._fuzzer.restored:
@@ -111,7 +113,7 @@ class _Loop:
         # An external simulator has no workers to warm, and each of its episodes is dear.
         if not self._is_external:
             self._warm_up()
-        self._journal.start_clock()
+        self._checkpointer.start_clock()
         self._launch()
         while self._flights:
             flight = self._flights[0]
@@ -144,16 +146,18 @@ class _Loop:
     def _warm_up(self) -> None:
         for policy in self._spec.policies if self._flights else ():
             cases = self._flights[0].proposals.cases
-            self._crew.warm_up(Job(env=self._spec.env.seen_by(policy), policy=policy, cases=cases))
+            self._runner.warm_up(
+                Rollout(env=self._spec.env.seen_by(policy), policy=policy, cases=cases)
+            )
 
     def _launch(self) -> None:
         # Large shards are the fastest, but all workers need one while the oldest batch is told.
-        parts = -(-self._crew.size // max(1, len(self._flights) - 1))
+        parts = -(-self._runner.size // max(1, len(self._flights) - 1))
         for flight in self._flights:
             if not flight.shards:
                 is_last = flight is self._flights[-1] and self._issued == self._spec.tests
-                shards = self._crew.size if is_last else parts
-                flight.shards = self._crew.spread(self._tester, flight.proposals.cases, shards)
+                shards = self._runner.size if is_last else parts
+                flight.shards = self._runner.spread(self._tester, flight.proposals.cases, shards)
 
     def _wait_for(self, flight: _Flight) -> Results:
         for shard in flight.shards:
@@ -161,7 +165,7 @@ class _Loop:
                 self._check_clock(flight)
                 if wait([shard], _POLL_SECONDS).done:
                     break
-                self._control.summary = self._journal.summary()
+                self._control.summary = self._checkpointer.summary()
             error = shard.exception()
             if isinstance(error, PolicyfuzzError) and not isinstance(error, SessionLostError):
                 raise _StopError(*failure(error)) from error
@@ -170,26 +174,26 @@ class _Loop:
     def _check_clock(self, flight: _Flight) -> None:
         if self._control.stop_reason:
             raise _StopError("interrupted", self._control.stop_reason)
-        if self._spec.time and self._journal.seconds >= self._spec.time:
+        if self._spec.time and self._checkpointer.seconds >= self._spec.time:
             done = itertools.takewhile(lambda s: s.done() and not s.exception(), flight.shards)
             if parts := [shard.result() for shard in done]:
                 results = Results.concatenate(parts)
                 self._store(flight.proposals[: len(results)], results)
-            if self._journal.tally.counts["tests"]:
+            if self._checkpointer.totals.counts["tests"]:
                 raise _StopError("finished", "budget")
 
     def _store(self, proposals: Proposals, results: Results) -> None:
-        seconds = np.full(len(results), self._journal.seconds)
-        self._journal.add(Tests(proposals=proposals, results=results, seconds=seconds))
-        self._control.summary = self._journal.summary()
+        seconds = np.full(len(results), self._checkpointer.seconds)
+        self._checkpointer.add(Tests(proposals=proposals, results=results, seconds=seconds))
+        self._control.summary = self._checkpointer.summary()
 
     def _check_limits(self) -> None:
-        if self._journal.tally.counts["errors"] >= self._most_errors:
+        if self._checkpointer.totals.counts["errors"] >= self._most_errors:
             caution = f"It stopped after {self._spec.max_errors} errors (max_errors)."
             raise _StopError("failed", "errors", caution)
-        if self._journal.checkpoint_is_due:
-            self._control.checkpointed = self._journal.commit(self._fuzzer.snapshot).tests
-            if self._journal.memory_needed > self._spec.memory_gigabytes * _GIB:
+        if self._checkpointer.checkpoint_is_due:
+            self._control.checkpointed = self._checkpointer.commit(self._fuzzer.snapshot).tests
+            if self._checkpointer.memory_needed > self._spec.memory_gigabytes * _GIB:
                 caution = (
                     f"Its state needs more than {self._spec.memory_gigabytes:g} GiB; "
                     "resume it with a higher --memory-gigabytes."

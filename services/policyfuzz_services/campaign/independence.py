@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from policyfuzz_services.campaign.crew import Crew
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.records import Cases, Flag, Outcome, Results
-from policyfuzz_services.core.services import Job
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.records import Cases, Flag, Outcome, Results
+from policyfuzz_services.domain.services import Rollout
+from policyfuzz_services.rollout.runner import Runner
 
 ROUND = 8
 _STEPS_PER_CASE, _SECONDS_PER_CASE = 40, 0.04
@@ -22,20 +22,20 @@ class Independence:
     unrepeatable: Cases | None = None
 
 
-def examine_independence(crew: Crew, job: Job) -> Independence:
+def examine_independence(runner: Runner, job: Rollout) -> Independence:
     """Takes the cases round by round, and fewer of them if their episodes are long or slow."""
     steps_left = _STEPS_PER_CASE * len(job.cases)
     deadline = time.monotonic() + _SECONDS_PER_CASE * len(job.cases)
     shares_state = False
     for part in job.in_parts(ROUND):
         # In one rollout, since spreading them over the workers would keep them apart.
-        together = crew.finish(functools.partial(crew.simulation.rollout, part))
+        together = runner.finish(functools.partial(runner.simulation.rollout, part))
         rows = np.flatnonzero(together.outcomes != Outcome.ERROR)[::-1]
         if len(rows):
             alone = replace(part, env=part.env.replace(one_at_a_time=True), cases=part.cases[rows])
-            first = crew.run(alone)
+            first = runner.run(alone)
             if not same_episodes(together[rows], first).all():
-                again = crew.run(replace(alone, cases=alone.cases[::-1]))[::-1]
+                again = runner.run(replace(alone, cases=alone.cases[::-1]))[::-1]
                 if not (repeats := same_episodes(first, again)).all():
                     return Independence(unrepeatable=alone.cases[~repeats])
                 shares_state = True

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from policyfuzz_services.campaign.cautions import Doubts, evidence_in
-from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.campaign.independence import examine_independence, same_episodes
-from policyfuzz_services.campaign.sampling import draw_cases
-from policyfuzz_services.core.errors import EpisodeError, SetupError
-from policyfuzz_services.core.records import Cases, Outcome, Results
-from policyfuzz_services.core.services import Job
-from policyfuzz_services.core.spec import PolicySpec, ResolvedSpec
-from policyfuzz_services.core.summary import Finding, Manifest
+from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.records import Cases, Outcome, Results
+from policyfuzz_services.domain.services import Rollout
+from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
+from policyfuzz_services.domain.summary import Finding, Manifest
+from policyfuzz_services.rollout.random_cases import draw_cases
+from policyfuzz_services.rollout.runner import Runner
 
 _FEW, _ENOUGH, _THOROUGH = 4, 40, 200
 _INDEPENDENCE_BRIEF, _INDEPENDENCE_THOROUGH = 128, 512
@@ -21,12 +21,12 @@ _IMPLAUSIBLE_RATE = 0.9
 _LEAST_AGREEMENT = 0.75
 
 
-def refuse_implausible(manifest: Manifest, crew: Crew) -> Manifest:
+def refuse_implausible(manifest: Manifest, runner: Runner) -> Manifest:
     """The brief form, run before each campaign. What cannot run is refused even if forced.
 
     Returns the manifest to run, whose episodes run one at a time if they have to.
     """
-    preflight = _Preflight(manifest, crew, thorough=False)
+    preflight = _Preflight(manifest, runner, thorough=False)
     for finding in preflight.spaces():
         if not finding.passed:
             raise SetupError(finding.detail)
@@ -39,36 +39,36 @@ def refuse_implausible(manifest: Manifest, crew: Crew) -> Manifest:
     return preflight.manifest
 
 
-def settle_sharing(manifest: Manifest, crew: Crew) -> Manifest:
+def settle_sharing(manifest: Manifest, runner: Runner) -> Manifest:
     """Returns the manifest, with episodes one at a time if they have to be."""
-    preflight = _Preflight(manifest, crew, thorough=False)
+    preflight = _Preflight(manifest, runner, thorough=False)
     preflight.repeatability()
     return preflight.manifest
 
 
-def examine(manifest: Manifest, crew: Crew) -> list[Finding]:
+def examine(manifest: Manifest, runner: Runner) -> list[Finding]:
     env, is_external = manifest.spec.env, manifest.environment.external
-    findings = crew.simulation.examine(env) if is_external else []
+    findings = runner.simulation.examine(env) if is_external else []
     if not all(finding.passed for finding in findings):
         return findings
-    preflight = _Preflight(manifest, crew, thorough=True)
+    preflight = _Preflight(manifest, runner, thorough=True)
     findings += preflight.spaces()
     if all(finding.passed for finding in findings):
         findings += preflight.behaviour()
-    return findings + crew.simulation.examine(env, afterwards=True)
+    return findings + runner.simulation.examine(env, afterwards=True)
 
 
 class _Preflight:
-    def __init__(self, manifest: Manifest, crew: Crew, thorough: bool) -> None:
+    def __init__(self, manifest: Manifest, runner: Runner, thorough: bool) -> None:
         self.manifest = manifest
         spec = manifest.spec
         self._info = manifest.environment
-        self._crew = crew
+        self._runner = runner
         self._thorough = thorough
         # About ten seconds' worth, for an environment as slow as a driving simulator too.
         affordable = max(_FEW, int(10 * self._info.nominal_rate))
         count = min(_THOROUGH if thorough else _ENOUGH, affordable)
-        self._cases = draw_cases(crew.simulation, spec, count)
+        self._cases = draw_cases(runner.simulation, spec, count)
         self._policies = dict(zip(("agent", "validator"), spec.policies, strict=False))
         self._first: dict[str, Results] = {}
         self._all: dict[str, Results] = {}
@@ -81,7 +81,7 @@ class _Preflight:
         for role, policy in self._policies.items():
             name = f"{role} spaces"
             try:
-                spaces = self._crew.simulation.describe(self._spec.env.seen_by(policy)).spaces
+                spaces = self._runner.simulation.describe(self._spec.env.seen_by(policy)).spaces
                 self._first[role] = results = self._run(policy, self._cases[:_FEW])
             except SetupError as error:
                 detail = f"The {role} cannot run in {self._spec.env.name!r}. {error}"
@@ -114,8 +114,8 @@ class _Preflight:
         if self._info.default_agent and not spec.names_code:
             # A benchmark's episodes are independent, which leaves the policy's rounding to test.
             count = _FEW
-        cases = draw_cases(self._crew.simulation, spec, count)
-        found = examine_independence(self._crew, self._job(spec.agent, cases))
+        cases = draw_cases(self._runner.simulation, spec, count)
+        found = examine_independence(self._runner, self._job(spec.agent, cases))
         if found.unrepeatable:
             detail = (
                 f"The case {self._info.show_case(found.unrepeatable, 0)} gave two different "
@@ -136,7 +136,7 @@ class _Preflight:
         return Finding(name=name, passed=True, detail=detail)
 
     def _declarations(self) -> list[Finding]:
-        doubts = Doubts(self.manifest, self._crew.simulation)
+        doubts = Doubts(self.manifest, self._runner.simulation)
         findings = doubts.findings(evidence_in(self._first["agent"]))
         if self._thorough or not all(finding.passed for finding in findings):
             findings = doubts.findings(evidence_in(self._on_all_cases("agent")))
@@ -221,10 +221,10 @@ class _Preflight:
         return self._all[role]
 
     def _run(self, policy: PolicySpec, cases: Cases) -> Results:
-        return self._crew.run(self._job(policy, cases))
+        return self._runner.run(self._job(policy, cases))
 
-    def _job(self, policy: PolicySpec, cases: Cases) -> Job:
-        return Job(env=self._spec.env.seen_by(policy), policy=policy, cases=cases)
+    def _job(self, policy: PolicySpec, cases: Cases) -> Rollout:
+        return Rollout(env=self._spec.env.seen_by(policy), policy=policy, cases=cases)
 
     def _errors(self, role: str, results: Results) -> Finding:
         detail = self._first_error(results)

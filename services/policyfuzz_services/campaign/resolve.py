@@ -8,15 +8,15 @@ from datetime import datetime, timezone
 import numpy as np
 
 from policyfuzz_services.campaign.backends import Backends
-from policyfuzz_services.campaign.crew import Crew
-from policyfuzz_services.campaign.sampling import draw_cases
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.bundled import bundled_agents
-from policyfuzz_services.core.environment import EnvironmentInfo
-from policyfuzz_services.core.errors import LimitError, SetupError
-from policyfuzz_services.core.services import FuzzerSetup, Job, Plan, Policies
-from policyfuzz_services.core.spec import NO_POLICY, CampaignSpec, PolicySpec, ResolvedSpec
-from policyfuzz_services.core.summary import Manifest
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.errors import LimitError, SetupError
+from policyfuzz_services.domain.services import FuzzerSetup, Plan, Policies, Rollout
+from policyfuzz_services.domain.spec import NO_POLICY, CampaignSpec, PolicySpec, ResolvedSpec
+from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.rollout.random_cases import draw_cases
+from policyfuzz_services.rollout.runner import Runner
+from policyfuzz_services.runtime.bundled import bundled_agents
 
 DEFAULT_SECONDS = 60.0
 _LEAST_BATCHES = 40
@@ -83,8 +83,10 @@ def _plan(spec: ResolvedSpec, info: EnvironmentInfo, backends: Backends) -> Plan
     if plan.needs.pause_step is None:
         return plan
     cases = draw_cases(backends.simulation, spec, _LENGTH_SAMPLES)
-    with Crew(backends.simulation, spec.workers or backends.workers) as crew:
-        results = crew.run(Job(env=spec.env.seen_by(spec.agent), policy=spec.agent, cases=cases))
+    with Runner(backends.simulation, spec.workers or backends.workers) as runner:
+        results = runner.run(
+            Rollout(env=spec.env.seen_by(spec.agent), policy=spec.agent, cases=cases)
+        )
     lengths = results.steps[results.complete]
     if len(lengths) and (median := int(np.median(lengths))) <= plan.needs.pause_step:
         # A pause that the user set may lie beyond that horizon, and then stands.

@@ -13,22 +13,22 @@ from typing import Any, TypeVar
 
 from policyfuzz_services.campaign import preflight
 from policyfuzz_services.campaign.backends import Backends
-from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.campaign.engine import Control, failure, run_campaign
 from policyfuzz_services.campaign.resolve import library_versions, resolve
-from policyfuzz_services.core.environment import EnvironmentInfo
-from policyfuzz_services.core.errors import (
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.errors import (
     InfrastructureError,
     LimitError,
     PolicyfuzzError,
     UnavailableError,
     describe,
 )
-from policyfuzz_services.core.logs import current_campaign, events
-from policyfuzz_services.core.retries import retrying
-from policyfuzz_services.core.services import FileChunk
-from policyfuzz_services.core.spec import CampaignSpec, EnvironmentSpec, Resources
-from policyfuzz_services.core.summary import Finding, Manifest, Status, Summary
+from policyfuzz_services.domain.services import FileChunk
+from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, Resources
+from policyfuzz_services.domain.summary import Finding, Manifest, Status, Summary
+from policyfuzz_services.rollout.runner import Runner
+from policyfuzz_services.runtime.logs import current_campaign, events
+from policyfuzz_services.runtime.retries import retrying
 
 T = TypeVar("T")
 
@@ -132,10 +132,10 @@ class LocalCampaigns:
         if self.count("queued") >= MOST_WAITING:
             raise LimitError(f"{MOST_WAITING} campaigns are waiting already; try again later.")
 
-    def _preflight(self, spec: CampaignSpec, examine: Callable[[Manifest, Crew], T]) -> T:
+    def _preflight(self, spec: CampaignSpec, examine: Callable[[Manifest, Runner], T]) -> T:
         manifest = resolve(spec, self._backends)
-        with Crew(self._backends.simulation, spec.workers or self._backends.workers) as crew:
-            return examine(manifest, crew)
+        with Runner(self._backends.simulation, spec.workers or self._backends.workers) as runner:
+            return examine(manifest, runner)
 
     def _resume(self, campaign: str, resources: Resources) -> Summary:
         with self._lock:

@@ -6,14 +6,14 @@ import grpc
 
 from policyfuzz_protos.v1 import campaign_pb2 as pb
 from policyfuzz_protos.v1 import campaign_pb2_grpc as pb_grpc
-from policyfuzz_services.core.environment import EnvironmentInfo
-from policyfuzz_services.core.services import Campaigns, FileChunk
-from policyfuzz_services.core.spec import CampaignSpec, EnvironmentSpec, Resources
-from policyfuzz_services.core.summary import Finding, Summary
-from policyfuzz_services.rpc.channels import SLOW_CALL_SECONDS, Connection
-from policyfuzz_services.rpc.messages import pack, unpack
-from policyfuzz_services.rpc.parts import bundle_parts, joined_bundle
-from policyfuzz_services.rpc.serving import Server
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.services import Campaigns, FileChunk
+from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, Resources
+from policyfuzz_services.domain.summary import Finding, Summary
+from policyfuzz_services.runtime.rpc.channels import SLOW_CALL_SECONDS, Connection
+from policyfuzz_services.runtime.rpc.messages import pack, unpack
+from policyfuzz_services.runtime.rpc.parts import bundle_parts, joined_bundle
+from policyfuzz_services.runtime.rpc.serving import Server
 
 
 def serve(campaigns: Campaigns, listen: str) -> Server:

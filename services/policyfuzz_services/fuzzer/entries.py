@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from typing_extensions import Self
 
-from policyfuzz_services.core.batches import Array, Arrays, Batch, Rows
-from policyfuzz_services.core.records import Proposals, Results
+from policyfuzz_services.domain.batches import Array, Arrays, Batch, Rows
+from policyfuzz_services.domain.records import Proposals, Results
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -31,7 +31,7 @@ class Entries(Batch):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Endings(Entries):
+class EndingFeatures(Entries):
     """Entries that also remember where their episodes ended."""
 
     final_states: Array

@@ -4,10 +4,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.records import Origin, Phase, Proposals
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.records import Origin, Phase, Proposals
+from policyfuzz_services.fuzzer.case_factory import CaseFactory
 from policyfuzz_services.fuzzer.entries import Entries
-from policyfuzz_services.fuzzer.issuer import Issuer
 
 Notes: TypeAlias = dict[str, Any]
 """What a strategy wants back with a batch, such as its parents. `core.state` must save it."""
@@ -18,7 +18,7 @@ class InitialPhase:
 
     saved = ("_missing", "_unprobed", "_in_flight")
 
-    def __init__(self, issuer: Issuer, size: int) -> None:
+    def __init__(self, issuer: CaseFactory, size: int) -> None:
         self._issuer = issuer
         self._missing = size
         self._unprobed: Entries | None = None

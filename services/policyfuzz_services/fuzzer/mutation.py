@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.spaces import InputSpace
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.spaces import InputSpace
 
 _CHANGE_PROBABILITY = 0.1
 

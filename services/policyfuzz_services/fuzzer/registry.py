@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from importlib.metadata import EntryPoint
 from typing import Any
 
-from policyfuzz_services.core.errors import SetupError, describe, suggest
-from policyfuzz_services.core.plugins import find, registered
-from policyfuzz_services.core.services import FuzzerSetup
-from policyfuzz_services.fuzzer.issuer import Issuer
+from policyfuzz_services.domain.errors import SetupError, describe, suggest
+from policyfuzz_services.domain.services import FuzzerSetup
+from policyfuzz_services.fuzzer.case_factory import CaseFactory
 from policyfuzz_services.fuzzer.strategy import Context, Strategy
+from policyfuzz_services.runtime.plugins import find, registered
 
 _GROUP = "policyfuzz.strategies"
 _PACKAGE = "policyfuzz_services.fuzzer.strategies"
@@ -28,7 +28,7 @@ def strategies() -> dict[str, EntryPoint]:
     return registered(_GROUP, _BUILT_IN)
 
 
-def make_strategy(setup: FuzzerSetup, issuer: Issuer) -> Strategy[Any]:
+def make_strategy(setup: FuzzerSetup, issuer: CaseFactory) -> Strategy[Any]:
     spec, environment, name = setup.spec, setup.environment, setup.spec.strategy
     for other in spec.settings:
         _entry(other)

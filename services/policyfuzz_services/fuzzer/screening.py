@@ -6,9 +6,9 @@ import numpy as np
 from pydantic import Field
 from sklearn.ensemble import ExtraTreesRegressor
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.model import Count, Model, Real
-from policyfuzz_services.core.records import NO_TEST, Needs, Phase, Proposals, Results
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.model import Count, Model, Real
+from policyfuzz_services.domain.records import NO_TEST, Needs, Phase, Proposals, Results
 from policyfuzz_services.fuzzer.models.discoveries import Discoveries, behaviour_size
 from policyfuzz_services.fuzzer.models.history import History
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Share, Strategy

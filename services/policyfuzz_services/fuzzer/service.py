@@ -5,12 +5,12 @@ import threading
 
 import numpy as np
 
-from policyfuzz_services.core import limits, state
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.errors import LimitError, SetupError
-from policyfuzz_services.core.records import Prefixes, Proposals, Results
-from policyfuzz_services.core.services import FuzzerSetup, Plan, Simulation, Snapshot
-from policyfuzz_services.fuzzer.issuer import Issuer
+from policyfuzz_services.domain import limits, state
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import LimitError, SetupError
+from policyfuzz_services.domain.records import Prefixes, Proposals, Results
+from policyfuzz_services.domain.services import FuzzerSetup, Plan, Simulation, Snapshot
+from policyfuzz_services.fuzzer.case_factory import CaseFactory
 from policyfuzz_services.fuzzer.registry import make_strategy
 from policyfuzz_services.fuzzer.strategy import Notes
 from policyfuzz_services.fuzzer.threads import one_blas_thread
@@ -27,14 +27,14 @@ class LocalFuzzer:
     def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> "LocalSession":
         sample = functools.partial(self._simulation.sample, setup.spec.env)
         return LocalSession(
-            setup, Issuer(setup.spec, setup.environment.input_space, sample), snapshot
+            setup, CaseFactory(setup.spec, setup.environment.input_space, sample), snapshot
         )
 
 
 class LocalSession:
     saved = ("strategy", "_issuer", "_in_flight")
 
-    def __init__(self, setup: FuzzerSetup, issuer: Issuer, snapshot: bytes) -> None:
+    def __init__(self, setup: FuzzerSetup, issuer: CaseFactory, snapshot: bytes) -> None:
         self.strategy = make_strategy(setup, issuer)
         self._name = setup.spec.strategy
         self._issuer = issuer

@@ -7,13 +7,13 @@ from typing import Annotated, ClassVar, Generic, TypeVar
 import numpy as np
 from pydantic import AfterValidator, Field
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.environment import EnvironmentInfo
-from policyfuzz_services.core.model import Count, Model, Real
-from policyfuzz_services.core.records import Needs, Prefixes, Proposals, Results
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.model import Count, Model, Real
+from policyfuzz_services.domain.records import Needs, Prefixes, Proposals, Results
+from policyfuzz_services.fuzzer.case_factory import CaseFactory
 from policyfuzz_services.fuzzer.initial import InitialPhase
 from policyfuzz_services.fuzzer.initial import Notes as Notes
-from policyfuzz_services.fuzzer.issuer import Issuer
 
 SettingsT = TypeVar("SettingsT", bound=Model)
 
@@ -33,7 +33,7 @@ Share = Annotated[Real, Field(ge=0, le=1)]
 @dataclass(frozen=True, kw_only=True)
 class Context:
     environment: EnvironmentInfo
-    issuer: Issuer
+    issuer: CaseFactory
     seed: int
     batch_size: int
     initial_size: int

@@ -9,17 +9,17 @@ import grpc
 
 from policyfuzz_protos.v1 import fuzzer_pb2 as pb
 from policyfuzz_protos.v1 import fuzzer_pb2_grpc as pb_grpc
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.errors import SessionLostError, SetupError, UnavailableError
-from policyfuzz_services.core.logs import events
-from policyfuzz_services.core.records import Prefixes, Proposals, Results
-from policyfuzz_services.core.services import Fuzzer, FuzzerSession, FuzzerSetup, Plan, Snapshot
-from policyfuzz_services.rpc import quotas
-from policyfuzz_services.rpc.channels import SLOW_CALL_SECONDS, Connection, Stream
-from policyfuzz_services.rpc.messages import array, chunks, pack, unpack
-from policyfuzz_services.rpc.parts import refuse_beyond
-from policyfuzz_services.rpc.serving import Server
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import SessionLostError, SetupError, UnavailableError
+from policyfuzz_services.domain.records import Prefixes, Proposals, Results
+from policyfuzz_services.domain.services import Fuzzer, FuzzerSession, FuzzerSetup, Plan, Snapshot
+from policyfuzz_services.runtime.logs import events
+from policyfuzz_services.runtime.rpc import quotas
+from policyfuzz_services.runtime.rpc.channels import SLOW_CALL_SECONDS, Connection, Stream
+from policyfuzz_services.runtime.rpc.messages import array, chunks, pack, unpack
+from policyfuzz_services.runtime.rpc.parts import refuse_beyond
+from policyfuzz_services.runtime.rpc.serving import Server
 
 Part = TypeVar("Part", pb.FuzzRequest, pb.FuzzResponse)
 

@@ -11,23 +11,23 @@ import numpy as np
 import pyarrow.parquet as pq
 from filelock import BaseFileLock
 
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.errors import (
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.errors import (
     ConflictError,
     NotFoundError,
     PolicyfuzzError,
     SetupError,
     suggest,
 )
-from policyfuzz_services.core.files import atomically, write_atomically
-from policyfuzz_services.core.records import Tests
-from policyfuzz_services.core.services import FileChunk
-from policyfuzz_services.core.summary import Checkpoint, Manifest, Summary
-from policyfuzz_services.metrics.checkpoints import write_checkpoint
-from policyfuzz_services.metrics.creation import acquire_lock, creating, remove_partials
-from policyfuzz_services.metrics.directory import CampaignDirectory
-from policyfuzz_services.metrics.policies import PolicyFolder
-from policyfuzz_services.metrics.segments import open_segment, to_table
+from policyfuzz_services.domain.records import Tests
+from policyfuzz_services.domain.services import FileChunk
+from policyfuzz_services.domain.summary import Checkpoint, Manifest, Summary
+from policyfuzz_services.metrics.store.checkpoints import write_checkpoint
+from policyfuzz_services.metrics.store.creation import acquire_lock, creating, remove_partials
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.policies import PolicyFolder
+from policyfuzz_services.metrics.store.segments import open_segment, to_table
+from policyfuzz_services.runtime.files import atomically, write_atomically
 
 _log = logging.getLogger(__name__)
 

@@ -8,23 +8,23 @@ from prometheus_client import Counter
 
 from policyfuzz_protos.v1 import metrics_pb2 as pb
 from policyfuzz_protos.v1 import metrics_pb2_grpc as pb_grpc
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.logs import current_campaign, events
-from policyfuzz_services.core.records import Tests
-from policyfuzz_services.core.services import FileChunk, Metrics
-from policyfuzz_services.core.summary import Checkpoint, Manifest, Summary
-from policyfuzz_services.metrics.leases import Leases
-from policyfuzz_services.rpc import quotas
-from policyfuzz_services.rpc.channels import SLOW_CALL_SECONDS, Connection
-from policyfuzz_services.rpc.messages import chunks, pack, unpack
-from policyfuzz_services.rpc.parts import (
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.records import Tests
+from policyfuzz_services.domain.services import FileChunk, Metrics
+from policyfuzz_services.domain.summary import Checkpoint, Manifest, Summary
+from policyfuzz_services.metrics.store.leases import Leases
+from policyfuzz_services.runtime.logs import current_campaign, events
+from policyfuzz_services.runtime.rpc import quotas
+from policyfuzz_services.runtime.rpc.channels import SLOW_CALL_SECONDS, Connection
+from policyfuzz_services.runtime.rpc.messages import chunks, pack, unpack
+from policyfuzz_services.runtime.rpc.parts import (
     bundle_parts,
     joined,
     joined_bundle,
     refuse_beyond,
     refuse_incomplete,
 )
-from policyfuzz_services.rpc.serving import Server, first
+from policyfuzz_services.runtime.rpc.serving import Server, first
 
 _TESTS = Counter("policyfuzz_tests", "Tests committed.", ["env", "strategy"])
 _CRASHES = Counter("policyfuzz_crashes", "Crashes committed, of any verdict.", ["env", "strategy"])

@@ -12,16 +12,16 @@ from pydantic import Field
 from safetensors import SafetensorError
 
 from policyfuzz_services.agent.vetting import refuse_external_data
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.documents import parse_document
-from policyfuzz_services.core.errors import LimitError, NewerFormatError, SetupError, describe
-from policyfuzz_services.core.files import write_atomically
-from policyfuzz_services.core.model import Model
-from policyfuzz_services.core.spaces import Spaces
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import LimitError, NewerFormatError, SetupError, describe
+from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.spaces import Spaces
 from policyfuzz_services.monitor.steps import Tape
-from policyfuzz_services.monitor.tripwire import Tripwire
-from policyfuzz_services.simulation.generic.states import States
+from policyfuzz_services.monitor.threshold_baseline import ThresholdBaseline
+from policyfuzz_services.runtime.documents import parse_document
+from policyfuzz_services.runtime.files import write_atomically
+from policyfuzz_services.simulation.environments.gymnasium.states import States
 
 FORMAT = 1
 SUFFIX = ".safetensors"
@@ -50,7 +50,7 @@ class Description(Model):
     lead: int
     false_alarms: float | None
     """The rate that the threshold was set for."""
-    tripwire: Tripwire | None
+    tripwire: ThresholdBaseline | None
     training: dict[str, int | float]
 
 

@@ -7,11 +7,11 @@ from typing import Protocol
 import numpy as np
 from typing_extensions import Self
 
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.batches import Array, Arrays, Batch
-from policyfuzz_services.core.errors import LimitError, SetupError
-from policyfuzz_services.core.model import Model
-from policyfuzz_services.core.spaces import Spaces, check_rows
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array, Arrays, Batch
+from policyfuzz_services.domain.errors import LimitError, SetupError
+from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.spaces import Spaces, check_rows
 from policyfuzz_services.monitor.model import Monitor
 from policyfuzz_services.monitor.steps import rows_of
 

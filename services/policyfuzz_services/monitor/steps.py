@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.environment import EnvironmentInfo
-from policyfuzz_services.core.spaces import OBSERVATION, Spaces, TensorSpec
-from policyfuzz_services.simulation.generic.states import States
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, TensorSpec
+from policyfuzz_services.simulation.environments.gymnasium.states import States
 
 # An infinite observation is legal, but a network would turn it into NaN.
 _LARGEST = np.float32(1e9)

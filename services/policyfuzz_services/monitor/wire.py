@@ -7,11 +7,11 @@ import grpc
 
 from policyfuzz_protos.v1 import monitor_pb2 as pb
 from policyfuzz_protos.v1 import monitor_pb2_grpc as pb_grpc
-from policyfuzz_services.core.batches import Array, Arrays
+from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.monitor.service import Assessments, MonitorInfo, Monitoring, MonitorSession
-from policyfuzz_services.rpc.channels import CALL_SECONDS, Connection, Stream
-from policyfuzz_services.rpc.messages import array, arrays, pack, unpack
-from policyfuzz_services.rpc.serving import Server, first
+from policyfuzz_services.runtime.rpc.channels import CALL_SECONDS, Connection, Stream
+from policyfuzz_services.runtime.rpc.messages import array, arrays, pack, unpack
+from policyfuzz_services.runtime.rpc.serving import Server, first
 
 
 def serve(monitoring: Monitoring, listen: str) -> Server:

@@ -6,9 +6,9 @@ from typing import Any, SupportsFloat
 import gymnasium
 import numpy as np
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.gym_spaces import from_gymnasium
-from policyfuzz_services.core.spaces import OBSERVATION
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.gym_spaces import from_gymnasium
+from policyfuzz_services.domain.spaces import OBSERVATION
 from policyfuzz_services.monitor.model import Monitor
 from policyfuzz_services.monitor.service import LocalMonitoring
 

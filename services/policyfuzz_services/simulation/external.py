@@ -7,15 +7,15 @@ from contextvars import copy_context
 from dataclasses import replace
 from typing import Any
 
-from policyfuzz_services.core.errors import OverloadedError
-from policyfuzz_services.core.records import Results
-from policyfuzz_services.core.services import Job
-from policyfuzz_services.core.tasks import Task
+from policyfuzz_services.domain.errors import OverloadedError
+from policyfuzz_services.domain.records import Results
+from policyfuzz_services.domain.services import Rollout
+from policyfuzz_services.domain.tasks import Task
 
 _POLL_SECONDS = 0.1
 
 
-def in_turns(rollout: Callable[[Job], Task[Results]], job: Job) -> Task[Results]:
+def in_turns(rollout: Callable[[Rollout], Task[Results]], job: Rollout) -> Task[Results]:
     """Runs the cases one by one, each once a simulator is free."""
     parts: list[Results] = []
     while len(parts) < len(job.cases):

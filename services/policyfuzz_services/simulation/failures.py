@@ -11,11 +11,11 @@ from typing import Protocol
 import numpy as np
 
 import policyfuzz_services
-from policyfuzz_services.core.environment import EnvironmentInfo
-from policyfuzz_services.core.errors import EpisodeError, PolicyfuzzError, describe
-from policyfuzz_services.core.records import Flag, Results
-from policyfuzz_services.core.services import Job
-from policyfuzz_services.core.tasks import Task
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.errors import EpisodeError, PolicyfuzzError, describe
+from policyfuzz_services.domain.records import Flag, Results
+from policyfuzz_services.domain.services import Rollout
+from policyfuzz_services.domain.tasks import Task
 
 _MOST_PARTS = 64
 # Each error costs two new processes, and a rollout with this many is broken anyway.
@@ -48,7 +48,10 @@ def _is_foreign(file: Path) -> bool:
 
 
 def isolating_failures(
-    attempt: Callable[[Job], Task[Results]], job: Job, info: EnvironmentInfo, failed: bool = False
+    attempt: Callable[[Rollout], Task[Results]],
+    job: Rollout,
+    info: EnvironmentInfo,
+    failed: bool = False,
 ) -> Task[Results]:
     """Runs a job, and halves it on failure. A case that fails again, alone, ends as `ERROR`.
 
@@ -73,10 +76,12 @@ class Attempts(Protocol):
     @property
     def is_fresh(self) -> bool: ...
 
-    def run(self, job: Job, isolate: bool) -> Task[Results]: ...
+    def run(self, job: Rollout, isolate: bool) -> Task[Results]: ...
 
 
-def isolating_in_fresh_workers(worker: Attempts, job: Job, info: EnvironmentInfo) -> Task[Results]:
+def isolating_in_fresh_workers(
+    worker: Attempts, job: Rollout, info: EnvironmentInfo
+) -> Task[Results]:
     """Runs a job. A case ends as `ERROR` if it fails again as the first of a new process.
 
     What earlier episodes have leaked or damaged is thus never blamed on a sound case.
@@ -102,5 +107,5 @@ def isolating_in_fresh_workers(worker: Attempts, job: Job, info: EnvironmentInfo
     return results
 
 
-def _split(job: Job, parts: int) -> list[Job]:
+def _split(job: Rollout, parts: int) -> list[Rollout]:
     return job.in_parts(-(-len(job.cases) // parts))

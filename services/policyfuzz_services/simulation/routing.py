@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.environment import EnvironmentInfo, Episodes
-from policyfuzz_services.core.records import Cases, Results
-from policyfuzz_services.core.services import Job, Simulation
-from policyfuzz_services.core.spec import EnvironmentSpec
-from policyfuzz_services.core.summary import Finding
-from policyfuzz_services.core.tasks import Task
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes
+from policyfuzz_services.domain.records import Cases, Results
+from policyfuzz_services.domain.services import Rollout, Simulation
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.domain.tasks import Task
 
 
 class RoutedSimulation:
@@ -28,7 +28,7 @@ class RoutedSimulation:
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
         return self._of(env).reset(env, cases)
 
-    def rollout(self, job: Job) -> Task[Results]:
+    def rollout(self, job: Rollout) -> Task[Results]:
         return self._of(job.env).rollout(job)
 
     def _of(self, env: EnvironmentSpec) -> Simulation:

@@ -6,21 +6,21 @@ from contextlib import closing, suppress
 
 import numpy as np
 
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.batches import Array, Arrays
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.environment import Environment, EnvironmentInfo, Episodes, Step
-from policyfuzz_services.core.episode_loop import run_episodes
-from policyfuzz_services.core.errors import LimitError, RestartError, SetupError
-from policyfuzz_services.core.records import Cases, Flag, Outcome, Results
-from policyfuzz_services.core.services import Agent, Job
-from policyfuzz_services.core.spaces import check_rows
-from policyfuzz_services.core.spec import EnvironmentSpec
-from policyfuzz_services.core.summary import Finding
-from policyfuzz_services.core.tasks import Task
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, Step
+from policyfuzz_services.domain.errors import LimitError, RestartError, SetupError
+from policyfuzz_services.domain.records import Cases, Flag, Outcome, Results
+from policyfuzz_services.domain.services import Agent, Rollout
+from policyfuzz_services.domain.spaces import check_rows
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.domain.tasks import Task
+from policyfuzz_services.rollout.episode_loop import run_episodes
+from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.simulation.environments.registry import make_environment
 from policyfuzz_services.simulation.external import in_turns
 from policyfuzz_services.simulation.failures import blamed_on_environment, isolating_failures
-from policyfuzz_services.simulation.registry import make_environment
 from policyfuzz_services.simulation.shared_state import UserCode
 
 
@@ -64,13 +64,13 @@ class LocalSimulation:
                 episodes.close()
                 raise
 
-    def rollout(self, job: Job, isolate: bool = True) -> Task[Results]:
+    def rollout(self, job: Rollout, isolate: bool = True) -> Task[Results]:
         """Without `isolate` an `EpisodeError` is raised, for a caller that retries elsewhere."""
         environment = self.environment(job.env)
         info = environment.info
         _check_cases(job.cases, info)
 
-        def run(whole: Job) -> Task[Results]:
+        def run(whole: Rollout) -> Task[Results]:
             attempt = functools.partial(self._attempt, environment)
             parts = []
             for part in whole.in_parts(_capacity(info)):
@@ -84,7 +84,7 @@ class LocalSimulation:
         while self._external:
             self._external.popitem()[1].close()
 
-    def _attempt(self, environment: Environment, job: Job) -> Task[Results]:
+    def _attempt(self, environment: Environment, job: Rollout) -> Task[Results]:
         """Runs the episodes side by side, unless they turn out to share state."""
         is_sharing = job.env.one_at_a_time or environment in self._sharing
         if len(job.cases) == 1:
@@ -105,7 +105,7 @@ class LocalSimulation:
             self._sharing.add(environment)
         return Results.concatenate(parts).flagged(Flag.RAN_ALONE)
 
-    def _if_unshared(self, environment: Environment, job: Job) -> Task[Results | None]:
+    def _if_unshared(self, environment: Environment, job: Rollout) -> Task[Results | None]:
         """Returns None if the episodes have changed state that others could see."""
         task = self._episodes(environment, job)
         if not (code := UserCode([*environment.code, *self._code.loaded.values()])):
@@ -123,7 +123,7 @@ class LocalSimulation:
                     return None
                 answer, is_first = (yield event), False
 
-    def _episodes(self, environment: Environment, job: Job) -> Task[Results]:
+    def _episodes(self, environment: Environment, job: Rollout) -> Task[Results]:
         with blamed_on_environment(), suppress(RestartError):
             return (yield from run_episodes(environment, self._agent, job))
         with blamed_on_environment():

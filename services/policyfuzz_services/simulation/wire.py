@@ -9,18 +9,23 @@ from prometheus_client import Counter
 
 from policyfuzz_protos.v1 import simulation_pb2 as pb
 from policyfuzz_protos.v1 import simulation_pb2_grpc as pb_grpc
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.batches import Array, Arrays
-from policyfuzz_services.core.environment import EnvironmentInfo, Episodes, Step
-from policyfuzz_services.core.errors import SetupError, UnavailableError
-from policyfuzz_services.core.records import Cases, Prefixes, Results
-from policyfuzz_services.core.services import Job, Simulation
-from policyfuzz_services.core.spec import EnvironmentSpec
-from policyfuzz_services.core.summary import Finding
-from policyfuzz_services.core.tasks import Task, throttled
-from policyfuzz_services.rpc.channels import CALL_SECONDS, SLOW_CALL_SECONDS, Connection, Stream
-from policyfuzz_services.rpc.messages import array, arrays, pack, unpack
-from policyfuzz_services.rpc.serving import HEARTBEAT_SECONDS, Server, first
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Step
+from policyfuzz_services.domain.errors import SetupError, UnavailableError
+from policyfuzz_services.domain.records import Cases, Prefixes, Results
+from policyfuzz_services.domain.services import Rollout, Simulation
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.domain.tasks import Task, throttled
+from policyfuzz_services.runtime.rpc.channels import (
+    CALL_SECONDS,
+    SLOW_CALL_SECONDS,
+    Connection,
+    Stream,
+)
+from policyfuzz_services.runtime.rpc.messages import array, arrays, pack, unpack
+from policyfuzz_services.runtime.rpc.serving import HEARTBEAT_SECONDS, Server, first
 
 _EPISODES = Counter("policyfuzz_episodes", "Episodes of the rollouts that ended here.", ["env"])
 
@@ -74,7 +79,7 @@ class _Servicer(pb_grpc.SimulationServiceServicer):
     def Rollout(
         self, requests: Iterator[pb.RolloutRequest], _: grpc.ServicerContext
     ) -> Iterator[pb.RolloutResponse]:
-        job = unpack(Job, first(requests, "job").job)
+        job = unpack(Rollout, first(requests, "job").job)
         with closing(throttled(self._simulation.rollout(job), HEARTBEAT_SECONDS)) as task:
             stop = None
             while True:
@@ -121,7 +126,7 @@ class RemoteSimulation:
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
         return _RemoteEpisodes(Stream(self._connection, self._sessions.Play), env, cases)
 
-    def rollout(self, job: Job) -> Task[Results]:
+    def rollout(self, job: Rollout) -> Task[Results]:
         stream: Stream[pb.RolloutRequest, pb.RolloutResponse]
         with closing(stream := Stream(self._connection, self._sessions.Rollout)):
             stream.send(pack(pb.RolloutRequest, job=job))

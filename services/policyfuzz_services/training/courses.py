@@ -5,11 +5,11 @@ from typing import Any, SupportsFloat
 import gymnasium
 import numpy as np
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.gym_spaces import to_gymnasium
-from policyfuzz_services.core.records import Cases, Outcome
-from policyfuzz_services.core.spec import EnvironmentSpec
-from policyfuzz_services.simulation.walker import make_walker
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.gym_spaces import to_gymnasium
+from policyfuzz_services.domain.records import Cases, Outcome
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.simulation.environments.walker import make_walker
 
 _HORIZON = 400
 _STOCK_FALL_REWARD = -100

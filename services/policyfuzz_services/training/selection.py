@@ -14,13 +14,13 @@ from policyfuzz_services.agent.conversion.checkpoint import read_checkpoint
 from policyfuzz_services.agent.conversion.export import export
 from policyfuzz_services.agent.conversion.statistics import Statistics
 from policyfuzz_services.campaign.backends import Backends
-from policyfuzz_services.campaign.crew import Crew
 from policyfuzz_services.campaign.resolve import library_versions
-from policyfuzz_services.campaign.sampling import random_results
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.errors import EpisodeError, SetupError
-from policyfuzz_services.core.records import Results
-from policyfuzz_services.core.spec import CampaignSettings, EnvironmentSpec, PolicySpec
+from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.records import Results
+from policyfuzz_services.domain.spec import CampaignSettings, EnvironmentSpec, PolicySpec
+from policyfuzz_services.rollout.random_cases import random_results
+from policyfuzz_services.rollout.runner import Runner
+from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.training.learning import checkpoints, steps_of
 from policyfuzz_services.training.recipes import Recipe
 from policyfuzz_services.wiring.embedded import embedded
@@ -89,11 +89,13 @@ def _measure(
 ) -> dict[str, Measurement]:
     policy = PolicySpec(policy=backends.metrics.put_policy(bundle.to_bytes()))
     measured = {}
-    with Crew(backends.simulation, backends.workers) as crew:
+    with Runner(backends.simulation, backends.workers) as runner:
         for name, vary in (("env_seed_0", False), ("env_seed_vary", True)):
             env = EnvironmentSpec(name=recipe.benchmark)
             spec = CampaignSettings(env=env, seed=seed, vary_env_seed=vary)
-            results = Results.concatenate([r for _, r in random_results(crew, spec, policy, count)])
+            results = Results.concatenate(
+                [r for _, r in random_results(runner, spec, policy, count)]
+            )
             if error := next(filter(None, results.errors), None):
                 raise EpisodeError(error)
             medians = {key: float(np.median(results.extras[key])) for key in recipe.least_medians}

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.records import Verdict, Verdicts
-from policyfuzz_services.core.services import Claim, Job, Simulation
-from policyfuzz_services.core.tasks import Task
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.records import Verdict, Verdicts
+from policyfuzz_services.domain.services import Claim, Rollout, Simulation
+from policyfuzz_services.domain.tasks import Task
 
 
 class LocalValidation:
@@ -18,7 +18,7 @@ class LocalValidation:
         progress = info.progress_extra
         if progress and np.shape(claim.extras.get(progress, ())) != (len(claim.cases),):
             raise SetupError(f"The claim needs the agent's extra {progress!r} for each case.")
-        job = Job(env=env, policy=claim.validator, cases=claim.cases)
+        job = Rollout(env=env, policy=claim.validator, cases=claim.cases)
         results = yield from self._simulation.rollout(job)
 
         valid = weak = results.passed

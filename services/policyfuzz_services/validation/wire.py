@@ -7,13 +7,13 @@ import grpc
 
 from policyfuzz_protos.v1 import validation_pb2 as pb
 from policyfuzz_protos.v1 import validation_pb2_grpc as pb_grpc
-from policyfuzz_services.core.errors import UnavailableError
-from policyfuzz_services.core.records import Verdicts
-from policyfuzz_services.core.services import Claim, Validation
-from policyfuzz_services.core.tasks import Task, throttled
-from policyfuzz_services.rpc.channels import CALL_SECONDS, Connection
-from policyfuzz_services.rpc.messages import pack, unpack
-from policyfuzz_services.rpc.serving import HEARTBEAT_SECONDS, Server
+from policyfuzz_services.domain.errors import UnavailableError
+from policyfuzz_services.domain.records import Verdicts
+from policyfuzz_services.domain.services import Claim, Validation
+from policyfuzz_services.domain.tasks import Task, throttled
+from policyfuzz_services.runtime.rpc.channels import CALL_SECONDS, Connection
+from policyfuzz_services.runtime.rpc.messages import pack, unpack
+from policyfuzz_services.runtime.rpc.serving import HEARTBEAT_SECONDS, Server
 
 
 def serve(validation: Validation, listen: str) -> Server:

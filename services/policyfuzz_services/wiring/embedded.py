@@ -8,15 +8,15 @@ from pathlib import Path
 import joblib
 
 from policyfuzz_services.campaign.backends import Backends
-from policyfuzz_services.core import site
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.scratch import scratch_folder
-from policyfuzz_services.core.services import Camera
+from policyfuzz_services.domain.services import Camera
 from policyfuzz_services.fuzzer.service import LocalFuzzer
-from policyfuzz_services.metrics.policies import PolicyFolder
 from policyfuzz_services.metrics.service import LocalMetrics
-from policyfuzz_services.simulation.camera import WorkerCamera
-from policyfuzz_services.simulation.pool import PooledSimulation
+from policyfuzz_services.metrics.store.policies import PolicyFolder
+from policyfuzz_services.runtime import site
+from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.scratch import scratch_folder
+from policyfuzz_services.simulation.workers.camera import WorkerCamera
+from policyfuzz_services.simulation.workers.pool import PooledSimulation
 from policyfuzz_services.validation.service import LocalValidation
 from policyfuzz_services.wiring.workers import with_own_agent
 

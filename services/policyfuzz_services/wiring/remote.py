@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from policyfuzz_services.campaign.wire import RemoteCampaigns
-from policyfuzz_services.core.services import Campaigns
-from policyfuzz_services.rpc.channels import Connection
+from policyfuzz_services.domain.services import Campaigns
+from policyfuzz_services.runtime.rpc.channels import Connection
 
 
 @contextmanager

@@ -15,17 +15,17 @@ from typing import TypeVar
 import joblib
 import prometheus_client
 
-from policyfuzz_services.core import site
-from policyfuzz_services.core.addresses import split_address
-from policyfuzz_services.core.code import CodeAccess
-from policyfuzz_services.core.errors import InfrastructureError, SetupError
-from policyfuzz_services.core.logs import events
-from policyfuzz_services.core.retries import PATIENCE_SECONDS
+from policyfuzz_services.domain.errors import InfrastructureError, SetupError
 from policyfuzz_services.metrics import wire as metrics_wire
-from policyfuzz_services.rpc import quotas, security
-from policyfuzz_services.rpc.channels import Connection
-from policyfuzz_services.rpc.serving import Server
-from policyfuzz_services.simulation.allowance import Allowance, GuardedSimulation
+from policyfuzz_services.runtime import site
+from policyfuzz_services.runtime.addresses import split_address
+from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.logs import events
+from policyfuzz_services.runtime.retries import PATIENCE_SECONDS
+from policyfuzz_services.runtime.rpc import quotas, security
+from policyfuzz_services.runtime.rpc.channels import Connection
+from policyfuzz_services.runtime.rpc.serving import Server
+from policyfuzz_services.simulation.allowlist import Allowlist, GuardedSimulation
 from policyfuzz_services.simulation.routing import RoutedSimulation
 from policyfuzz_services.simulation.wire import RemoteSimulation
 
@@ -49,7 +49,7 @@ class Deployment:
     workers: int | None = None
     at_once: int = 4
     patience: float = PATIENCE_SECONDS
-    allowance: Allowance = field(default_factory=Allowance)
+    allowlist: Allowlist = field(default_factory=Allowlist)
     allow_anonymous: bool = False
     probes: str | None = None
     prometheus: str | None = None
@@ -125,7 +125,7 @@ def _campaign(place: _Place) -> Server:
     from policyfuzz_services.agent.vetting import vet_upload
     from policyfuzz_services.campaign import wire
     from policyfuzz_services.campaign.backends import Backends
-    from policyfuzz_services.campaign.standing import StandingCampaigns
+    from policyfuzz_services.campaign.recovery import RecoveringCampaigns
     from policyfuzz_services.fuzzer.wire import RemoteFuzzer
     from policyfuzz_services.validation.wire import RemoteValidation
 
@@ -137,7 +137,7 @@ def _campaign(place: _Place) -> Server:
         workers=place.workers,
         patience=place.deployment.patience,
     )
-    campaigns = StandingCampaigns(backends, place.deployment.at_once, vet_upload)
+    campaigns = RecoveringCampaigns(backends, place.deployment.at_once, vet_upload)
     server = place.serve(wire.serve, campaigns)
     # Checkpoints come before the server stops, and they end the streams of those who watch.
     place.opened.callback(campaigns.close)
@@ -150,12 +150,12 @@ def _campaign(place: _Place) -> Server:
 
 def _simulation(place: _Place) -> Server:
     from policyfuzz_services.simulation import wire
-    from policyfuzz_services.simulation.pool import PooledSimulation
+    from policyfuzz_services.simulation.workers.pool import PooledSimulation
     from policyfuzz_services.wiring.workers import with_remote_agent
 
     factory = functools.partial(with_remote_agent, place.deployment.addresses["agent"])
     pool = place.opened.enter_context(closing(PooledSimulation(factory, place.workers)))
-    return place.serve(wire.serve, GuardedSimulation(pool, place.deployment.allowance))
+    return place.serve(wire.serve, GuardedSimulation(pool, place.deployment.allowlist))
 
 
 def _agent(place: _Place) -> Server:
@@ -191,8 +191,8 @@ def _fuzzer(place: _Place) -> Server:
 
 
 def _metrics(place: _Place) -> Server:
-    from policyfuzz_services.metrics.policies import PolicyFolder
     from policyfuzz_services.metrics.service import LocalMetrics
+    from policyfuzz_services.metrics.store.policies import PolicyFolder
 
     store = place.deployment.store
     metrics = LocalMetrics(store / "campaigns", PolicyFolder(store / "policies"))

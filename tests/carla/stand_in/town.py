@@ -5,7 +5,7 @@ from pathlib import Path
 
 import carla
 
-from policyfuzz_services.simulation.carla.scenes import ROUTES, SPAWN_POINTS
+from policyfuzz_services.simulation.environments.carla.scenes import ROUTES, SPAWN_POINTS
 
 OPENDRIVE = Path(__file__).with_name("ring.xodr").read_text()
 _STRAIGHT, _HALF_RING = 400, 525.66

@@ -17,8 +17,8 @@ from stable_baselines3.common.policies import BasePolicy
 
 from policyfuzz_services.agent.conversion import inert
 from policyfuzz_services.agent.conversion.upgrade import upgrade
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.errors import PolicyfuzzError, SetupError, describe, too_large
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError, describe, too_large
 
 # Where the classes live that a checkpoint may name without any flag.
 _LIBRARY_MODULES = {

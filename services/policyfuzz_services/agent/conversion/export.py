@@ -17,12 +17,12 @@ from stable_baselines3.common.policies import BasePolicy
 from policyfuzz_services.agent.bundle import NOISE, STATE, Bundle, Description
 from policyfuzz_services.agent.conversion.checkpoint import Checkpoint
 from policyfuzz_services.agent.graph_policy import GraphPolicy
-from policyfuzz_services.core.batches import Arrays
-from policyfuzz_services.core.errors import SetupError, describe
-from policyfuzz_services.core.gym_spaces import from_gymnasium
-from policyfuzz_services.core.services import PolicyStart
-from policyfuzz_services.core.spaces import ACTION_MASK, OBSERVATION, Spaces
-from policyfuzz_services.core.spec import PolicySpec
+from policyfuzz_services.domain.batches import Arrays
+from policyfuzz_services.domain.errors import SetupError, describe
+from policyfuzz_services.domain.gym_spaces import from_gymnasium
+from policyfuzz_services.domain.services import PolicyStart
+from policyfuzz_services.domain.spaces import ACTION_MASK, OBSERVATION, Spaces
+from policyfuzz_services.domain.spec import PolicySpec
 
 _LARGE_OBSERVATION_BYTES = 4_096
 _TOLERANCE = 1e-4

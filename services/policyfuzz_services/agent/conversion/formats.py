@@ -5,8 +5,8 @@ import re
 import zipfile
 from pathlib import Path
 
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.errors import SetupError, too_large
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.errors import SetupError, too_large
 
 OTHER_WAYS = (
     "load it in a Python function from an observation to an action and name that as module:name, "

@@ -9,7 +9,7 @@ from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from policyfuzz_services.agent.conversion import zoo
-from policyfuzz_services.core.errors import SetupError, describe
+from policyfuzz_services.domain.errors import SetupError, describe
 
 # The client reads its variable only once, and the user may have imported it first.
 constants.HF_HUB_DISABLE_TELEMETRY = True

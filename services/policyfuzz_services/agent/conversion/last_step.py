@@ -18,9 +18,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from policyfuzz_services.agent.conversion import inert
 from policyfuzz_services.agent.conversion.statistics import Statistics, observations_by_key
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.batches import Array, Arrays
-from policyfuzz_services.core.spaces import Spaces
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.spaces import Spaces
 
 _ROUNDING = 1e-5
 

@@ -12,7 +12,7 @@ from policyfuzz_services.agent.conversion.checkpoint import Checkpoint, plain_se
 from policyfuzz_services.agent.conversion.export import export
 from policyfuzz_services.agent.conversion.statistics import Statistics
 from policyfuzz_services.agent.conversion.target import Target
-from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.domain.errors import SetupError
 
 # They leave observations and actions alone, or do to them what policyfuzz does anyway.
 _HARMLESS = {

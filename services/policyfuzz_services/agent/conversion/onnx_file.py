@@ -13,8 +13,8 @@ from policyfuzz_services.agent.conversion.formats import refuse_large
 from policyfuzz_services.agent.conversion.onnx_ports import find_ports, is_default
 from policyfuzz_services.agent.conversion.onnx_structure import Structure
 from policyfuzz_services.agent.conversion.statistics_search import REMEDY, statistics_among
-from policyfuzz_services.core.errors import SetupError, describe
-from policyfuzz_services.core.spaces import Spaces
+from policyfuzz_services.domain.errors import SetupError, describe
+from policyfuzz_services.domain.spaces import Spaces
 
 # The layers of the actors of SAC, TQC and CrossQ, and of TD3 and DDPG, whose `predict` rescales.
 _LIBRARY_ACTOR = r"(.*\.)?(latent_pi|actor\.mu)\.\d+\.weight"

@@ -8,8 +8,8 @@ from pathlib import Path
 from policyfuzz_services.agent.bundle import NOISE, STATE, Ports
 from policyfuzz_services.agent.conversion.onnx_structure import Shape, Structure
 from policyfuzz_services.agent.graph_policy import default_output
-from policyfuzz_services.core.errors import SetupError, suggest
-from policyfuzz_services.core.spaces import Spaces, TensorSpec
+from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.spaces import Spaces, TensorSpec
 
 # Words by which the names of a state and of its next value differ.
 _DIRECTIONS = {

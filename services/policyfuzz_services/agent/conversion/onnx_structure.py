@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from policyfuzz_services.core.batches import Array
+from policyfuzz_services.domain.batches import Array
 
 # None stands for a size that is free.
 Shape: TypeAlias = tuple[int | None, ...]

@@ -9,9 +9,9 @@ import numpy as np
 
 from policyfuzz_services.agent.bundle import Bundle, Normalisation
 from policyfuzz_services.agent.conversion import inert
-from policyfuzz_services.core.batches import Array, Arrays
-from policyfuzz_services.core.errors import SetupError, describe
-from policyfuzz_services.core.spaces import OBSERVATION
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.errors import SetupError, describe
+from policyfuzz_services.domain.spaces import OBSERVATION
 
 
 @dataclass(frozen=True)

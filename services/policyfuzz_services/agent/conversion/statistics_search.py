@@ -14,9 +14,9 @@ from policyfuzz_services.agent.conversion.zoo import (
     own_statistics,
 )
 from policyfuzz_services.agent.preprocessing import stacked_frames
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.spaces import Spaces
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.spaces import Spaces
 
 REMEDY = "name the right file with --statistics, or write `--statistics none` if it needs none"
 _USUAL_NAMES = ("vecnormalize.pkl", "vec_normalize.pkl")

@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from policyfuzz_services.core.environment import EnvironmentInfo
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.spaces import Spaces, TensorSpec
-from policyfuzz_services.core.spec import EnvironmentSpec, WrapperSpec
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.spaces import Spaces, TensorSpec
+from policyfuzz_services.domain.spec import EnvironmentSpec, WrapperSpec
 
 Describe: TypeAlias = Callable[[EnvironmentSpec], EnvironmentInfo]
 WRAPPER_CHECK = f"{__name__}:require_wrapper"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.domain.errors import SetupError
 
 Weights = dict[str, torch.Tensor]
 

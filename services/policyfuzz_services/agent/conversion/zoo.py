@@ -9,7 +9,7 @@ from typing import Any
 
 from policyfuzz_services.agent.conversion.formats import OTHER_WAYS
 from policyfuzz_services.agent.conversion.zoo_yaml import TAG, read_settings
-from policyfuzz_services.core.errors import SetupError
+from policyfuzz_services.domain.errors import SetupError
 
 SETTINGS_FILES = ("config.yml", "args.yml", "env_kwargs.yml")
 HUB_STATISTICS = "vec_normalize.pkl"

@@ -10,7 +10,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, SequenceNode
 
-from policyfuzz_services.core.errors import SetupError, describe
+from policyfuzz_services.domain.errors import SetupError, describe
 
 TAG = "!!python/object/apply:collections.OrderedDict"
 _MOST_VALUES = 100_000

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from policyfuzz_services.core.batches import Array
+from policyfuzz_services.domain.batches import Array
 
 # In pulls. An arm about which all is forgotten is taken for an average one, with this confidence.
 _PRIOR = 20

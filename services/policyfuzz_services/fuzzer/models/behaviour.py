@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from policyfuzz_services.core.batches import Array
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.fuzzer.models.grid import Grid
 from policyfuzz_services.fuzzer.models.running import Moments, finite
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from policyfuzz_services.core.batches import Array
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.fuzzer.models import networks
 
 _HIDDEN, _OUTPUTS = 64, 16

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from policyfuzz_services.core.batches import Array
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.fuzzer.models import networks
 
 _LEVELS = 25

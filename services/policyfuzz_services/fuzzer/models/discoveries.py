@@ -3,9 +3,9 @@
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.hashing import HashSet
-from policyfuzz_services.core.records import Results
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.hashing import HashSet
+from policyfuzz_services.domain.records import Results
 from policyfuzz_services.fuzzer.models.running import Moments, Reservoir
 
 _REMEMBERED = 512

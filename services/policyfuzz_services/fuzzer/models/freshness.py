@@ -6,9 +6,9 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.model import Count, Model, Positive
-from policyfuzz_services.core.records import Trajectories
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.model import Count, Model, Positive
+from policyfuzz_services.domain.records import Trajectories
 from policyfuzz_services.fuzzer.models.mixture import STARTING_POINTS, Mixture
 from policyfuzz_services.fuzzer.models.running import Moments, Outliers, in_groups
 from policyfuzz_services.fuzzer.strategy import Share

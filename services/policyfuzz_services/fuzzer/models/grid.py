@@ -4,8 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.hashing import hash_rows
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.hashing import hash_rows
 from policyfuzz_services.fuzzer.models.running import finite
 
 

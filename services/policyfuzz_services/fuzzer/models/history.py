@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.records import Proposals, Results
-from policyfuzz_services.core.spaces import InputSpace
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.records import Proposals, Results
+from policyfuzz_services.domain.spaces import InputSpace
 from policyfuzz_services.fuzzer.entries import Entries
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from policyfuzz_services.core.batches import Array
+from policyfuzz_services.domain.batches import Array
 
 STARTING_POINTS = 15
 _FLOOR = 1e-5

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from policyfuzz_services.core.batches import Array, Arrays
+from policyfuzz_services.domain.batches import Array, Arrays
 
 Network = TypeVar("Network", bound=nn.Module)
 

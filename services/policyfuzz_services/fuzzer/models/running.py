@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.records import Trajectories
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.records import Trajectories
 
 _LARGEST = 1e15
 _MOST_DEVIATIONS = 1e3

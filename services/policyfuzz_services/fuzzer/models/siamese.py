@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from policyfuzz_services.core.batches import Array
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.fuzzer.models.networks import perceptron
 
 COMPACT_STEPS = 20

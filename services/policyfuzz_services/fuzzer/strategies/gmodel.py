@@ -5,10 +5,10 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.model import Count, Model, Positive, Real
-from policyfuzz_services.core.records import Phase, Proposals, Results
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.model import Count, Model, Positive, Real
+from policyfuzz_services.domain.records import Phase, Proposals, Results
 from policyfuzz_services.fuzzer.entries import GrowingColumns
 from policyfuzz_services.fuzzer.initial import InitialPhase
 from policyfuzz_services.fuzzer.models.generator import InputGenerator

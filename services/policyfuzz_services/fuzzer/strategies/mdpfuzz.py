@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.model import Model
-from policyfuzz_services.core.records import Origin, Proposals, Results
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.records import Origin, Proposals, Results
 from policyfuzz_services.fuzzer.entries import Entries, GrowingColumns
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
 

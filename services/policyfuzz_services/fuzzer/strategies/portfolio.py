@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, Field, JsonValue
 
-from policyfuzz_services.core import state
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.model import Model
-from policyfuzz_services.core.records import Needs, Origin, Prefixes, Proposals, Results
+from policyfuzz_services.domain import state
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.records import Needs, Origin, Prefixes, Proposals, Results
 from policyfuzz_services.fuzzer.entries import Entries
 from policyfuzz_services.fuzzer.models.bandit import Bandit
 from policyfuzz_services.fuzzer.registry import build

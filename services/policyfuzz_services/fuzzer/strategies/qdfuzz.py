@@ -5,9 +5,9 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.model import Count, Model
-from policyfuzz_services.core.records import Needs, Phase, Proposals, Results
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.model import Count, Model
+from policyfuzz_services.domain.records import Needs, Phase, Proposals, Results
 from policyfuzz_services.fuzzer.entries import Entries, GrowingColumns
 from policyfuzz_services.fuzzer.models.behaviour import AXES, BehaviourMap
 from policyfuzz_services.fuzzer.strategy import Context, Interval, Notes, Strategy

@@ -1,7 +1,7 @@
 """Random search, the baseline: independent inputs, none twice."""
 
-from policyfuzz_services.core.model import Model
-from policyfuzz_services.core.records import NO_GENERATION, Phase, Proposals, Results
+from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.records import NO_GENERATION, Phase, Proposals, Results
 from policyfuzz_services.fuzzer.strategy import Notes, Strategy
 
 

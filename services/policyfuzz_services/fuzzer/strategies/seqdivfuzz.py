@@ -5,12 +5,16 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.errors import SetupError
-from policyfuzz_services.core.hashing import mix
-from policyfuzz_services.core.model import Count
-from policyfuzz_services.core.records import Needs, Phase, Prefixes, Proposals, Results
-from policyfuzz_services.fuzzer.models.lookalikes import Lookalikes, LookalikeSettings, Trained
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.hashing import mix
+from policyfuzz_services.domain.model import Count
+from policyfuzz_services.domain.records import Needs, Phase, Prefixes, Proposals, Results
+from policyfuzz_services.fuzzer.models.prefix_classifier import (
+    LookalikeSettings,
+    PrefixClassifier,
+    Trained,
+)
 from policyfuzz_services.fuzzer.models.running import Reservoir
 from policyfuzz_services.fuzzer.strategies.mdpfuzz_gmm import GmmSettings, MdpFuzzGmm
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Share
@@ -38,7 +42,7 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
         self._checkpoint = settings.checkpoint or max(1, int(_CHECKPOINT_SHARE * info.horizon))
         super().__init__(context, settings.replace(checkpoint=self._checkpoint))
         self._check_settings()
-        self._lookalikes = Lookalikes(settings, self._checkpoint, info.state_size)
+        self._lookalikes = PrefixClassifier(settings, self._checkpoint, info.state_size)
         self._network_rng = np.random.default_rng([context.seed, _NETWORK_STREAM])
         self._salt = self._network_rng.integers(2**64, dtype=np.uint64)
         shape = (len(self._lookalikes.read), info.state_size)

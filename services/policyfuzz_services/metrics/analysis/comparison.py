@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.spaces import InputSpace
-from policyfuzz_services.core.spec import ResolvedSpec
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.spaces import InputSpace
+from policyfuzz_services.domain.spec import ResolvedSpec
 from policyfuzz_services.metrics.analysis import coverage, statistics
 from policyfuzz_services.metrics.analysis.measures import METRICS
 from policyfuzz_services.metrics.analysis.overlap import Overlap, overlap

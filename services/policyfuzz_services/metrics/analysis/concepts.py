@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial.distance import pdist, squareform
 
-from policyfuzz_services.core.batches import Array
+from policyfuzz_services.domain.batches import Array
 
 WALKER = "bipedal-walker"
 CONCEPTS = (

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.preprocessing import StandardScaler
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.spaces import InputSpace
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.spaces import InputSpace
 from policyfuzz_services.metrics.analysis.diversity import cluster, count_different, project
 
 MOST_SAMPLED, LEAST_SAMPLED = 200, 10

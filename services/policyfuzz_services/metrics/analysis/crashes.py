@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from policyfuzz_services.core.batches import Array, Batch
-from policyfuzz_services.core.environment import EnvironmentInfo
-from policyfuzz_services.core.hashing import HashSet
-from policyfuzz_services.core.records import NO_GENERATION, Cases
-from policyfuzz_services.core.summary import Summary
-from policyfuzz_services.metrics.directory import COUNTS, CampaignDirectory
-from policyfuzz_services.metrics.segments import cases_of, empty_table
+from policyfuzz_services.domain.batches import Array, Batch
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.hashing import HashSet
+from policyfuzz_services.domain.records import NO_GENERATION, Cases
+from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.metrics.store.directory import COUNTS, CampaignDirectory
+from policyfuzz_services.metrics.store.segments import cases_of, empty_table
 
 _COLUMNS = (
     *("id", "input", "env_seed", "outcome", "verdict", "steps", "phase", "origin"),

@@ -11,7 +11,7 @@ from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import silhouette_score
 
-from policyfuzz_services.core.batches import Array
+from policyfuzz_services.domain.batches import Array
 
 SEED = 42
 _COMPONENTS = 10

@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from policyfuzz_services.core.errors import ConflictError
-from policyfuzz_services.core.spec import ResolvedSpec
+from policyfuzz_services.domain.errors import ConflictError
+from policyfuzz_services.domain.spec import ResolvedSpec
 from policyfuzz_services.metrics.analysis.comparison import Benchmark, Comparison, conditions
 from policyfuzz_services.metrics.analysis.profile import Profile
-from policyfuzz_services.metrics.directory import CampaignDirectory
-from policyfuzz_services.metrics.studies import StudyDirectory
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.studies import StudyDirectory
 
 # What may differ between the campaigns of one benchmark.
 _FREE = (

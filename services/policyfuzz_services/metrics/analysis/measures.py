@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.spec import ResolvedSpec
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.spec import ResolvedSpec
 from policyfuzz_services.metrics.analysis.concepts import WALKER
 from policyfuzz_services.metrics.analysis.crashes import CampaignLog
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from policyfuzz_services.core.batches import Array
+from policyfuzz_services.domain.batches import Array
 
 
 @dataclass(frozen=True)

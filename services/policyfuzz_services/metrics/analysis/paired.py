@@ -4,8 +4,8 @@ import numpy as np
 from scipy.stats import binomtest
 from typing_extensions import Self
 
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.model import Model
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.model import Model
 
 
 class Paired(Model):

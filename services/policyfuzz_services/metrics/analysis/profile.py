@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from policyfuzz_services.core import limits
-from policyfuzz_services.core.batches import Array
-from policyfuzz_services.core.spaces import InputSpace
-from policyfuzz_services.core.summary import Manifest, Summary
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.spaces import InputSpace
+from policyfuzz_services.domain.summary import Manifest, Summary
 from policyfuzz_services.metrics.analysis import concepts, coverage, measures
 from policyfuzz_services.metrics.analysis.crashes import CampaignLog, Crashes, read_log, read_states
 from policyfuzz_services.metrics.analysis.diversity import SEED, diversity, padded
-from policyfuzz_services.metrics.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
 
 MOST_CLUSTERED = 5_000
 _PADDED_BYTES = 160 * limits.MIB

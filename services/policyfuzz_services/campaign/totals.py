@@ -1,0 +1,106 @@
+"""A campaign's running totals, and the digest of its tests."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from policyfuzz_services.campaign.cautions import evidence_in, information_from
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.digest import extend_digest
+from policyfuzz_services.domain.hashing import HashSet
+from policyfuzz_services.domain.records import Outcome, Phase, Results, Tests, Verdict
+from policyfuzz_services.domain.summary import Manifest, Summary
+
+
+class Totals:
+    saved = ("counts", "_digest", "_cases", "_trajectories", "_kept_bytes", "_searched", "_error")
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self.counts = {"tests": 0, "errors": 0}
+        self._digest = b""
+        self._cases = HashSet()
+        self._trajectories = HashSet()
+        self._kept_bytes = 0
+        self._searched = False
+        self._error = ""
+
+    def add(self, tests: Tests) -> Tests:
+        """Counts the tests, and returns them with only the trajectories that are to be stored."""
+        cases, results = tests.proposals.cases, tests.results
+        broken = np.flatnonzero([bool(error) for error in results.errors])
+        added = {
+            "tests": len(tests),
+            **evidence_in(results),
+            "valid": (results.verdicts == Verdict.VALID).sum(),
+            "unconfirmed": (results.verdicts == Verdict.UNCONFIRMED).sum(),
+            "stopped": (results.outcomes == Outcome.STOPPED).sum(),
+            "invalid": (results.outcomes == Outcome.INVALID).sum(),
+            "errors": len(broken),
+        }
+        for name, count in added.items():
+            self.counts[name] = self.counts.get(name, 0) + int(count)
+        counted = results.counted
+        self._cases.add(cases[counted].hashes())
+        self._trajectories.add(results.trajectory_hashes[counted])
+        self._digest = extend_digest(
+            self._digest,
+            cases,
+            returns=results.returns,
+            outcomes=results.outcomes,
+            verdicts=results.verdicts,
+            steps=results.steps,
+        )
+        self._searched |= bool((tests.proposals.phases == Phase.SEARCH).any())
+        if len(broken) and not self._error:
+            row = broken[0]
+            case = self._manifest.environment.show_case(cases, row)
+            self._error = f"Test {cases.ids[row]} ({case}) ended in an error. {results.errors[row]}"
+        return replace(tests, results=self._for_storage(results))
+
+    def summarise(self, summary: Summary, cautions: list[str], remarks: list[str]) -> Summary:
+        """`cautions` and `remarks` come after its own; the remarks are mere information."""
+        spec, counts = self._manifest.spec, self.counts
+        own = [self._error] if self._error else []
+        if summary.status == "finished" and counts["tests"] and not self._searched:
+            own.append(
+                f"The campaign ended before {spec.strategy} left its initial phase "
+                f"(initial_size {spec.initial_size}), so no test was guided by it."
+            )
+        if unconfirmed := counts.get("unconfirmed"):
+            own.append(
+                f"The validator does not succeed on {unconfirmed:,} of the agent's "
+                f"{counts['crashes']:,} crashes. Those are not counted, and --fail-on-crash lets "
+                "them pass; --fail-on-any-crash does not."
+            )
+        if summary.reason == "exhausted" and not spec.vary_env_seed:
+            own.append(
+                f"Every test had the environment seed {spec.env_seed}, and others may give other "
+                "episodes; to try them, pass --env-seed vary."
+            )
+        information = information_from(counts)
+        if self._kept_bytes > spec.keep_megabytes * limits.MIB:
+            information.append(
+                f"Later crashes were stored without their actions, since those had reached "
+                f"{spec.keep_megabytes:g} MiB (keep_megabytes); they replay from their cases."
+            )
+        cautions = own + cautions
+        return summary.replace(
+            **{name: count for name, count in counts.items() if name in Summary.model_fields},
+            unique_crashes=len(self._cases),
+            distinct_crashes=len(self._trajectories),
+            digest=self._digest.hex(),
+            remarks=cautions + information + remarks,
+            cautions=cautions,
+        )
+
+    def _for_storage(self, results: Results) -> Results:
+        paths = results.trajectories
+        if paths is not None:
+            info = self._manifest.environment
+            sizes = paths.lengths * results.crashed * (info.trajectory_bytes // (info.horizon + 1))
+            totals = self._kept_bytes + np.cumsum(sizes)
+            self._kept_bytes = int(totals[-1])
+            within = totals <= self._manifest.spec.keep_megabytes * limits.MIB
+            paths = paths.only(results.crashed & within)
+        return replace(results, trajectories=paths, descriptors=None)

@@ -1,1 +1,0 @@
-"""What all services share: records, specs, Protocols and the episode loop. No gRPC, no torch."""

@@ -1,0 +1,1 @@
+"""Spaces, specs, records, errors, limits, random streams and the Protocols. No input or output."""

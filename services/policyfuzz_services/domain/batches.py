@@ -1,0 +1,107 @@
+"""Records that hold many episodes as columns."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+from pydantic import ConfigDict
+from typing_extensions import Self
+
+from policyfuzz_services.domain.errors import SetupError
+
+Array: TypeAlias = np.ndarray[Any, Any]
+Arrays: TypeAlias = dict[str, Array]
+Rows: TypeAlias = Array | slice
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Batch:
+    """Columns of equal length: arrays, lists, named arrays or other batches, or None if absent.
+
+    The first field is always present. Nobody writes into a batch's arrays once it is built.
+    """
+
+    __pydantic_config__ = ConfigDict(arbitrary_types_allowed=True)
+    kinds: ClassVar[dict[str, type["Batch"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        # A checkpoint finds the class by its bare name, so that modules are free to move.
+        other = Batch.kinds.get(cls.__name__, cls).__module__
+        if other != cls.__module__:
+            raise TypeError(f"{other} has a batch named {cls.__name__}; choose another name.")
+        Batch.kinds[cls.__name__] = cls
+
+    def __post_init__(self) -> None:
+        sizes = {name: _size(column) for name, column in self._leaves()}
+        distinct = set(sizes.values())
+        if len(distinct) > 1 or None in distinct:
+            raise SetupError(f"{type(self).__name__} needs one row per episode, but has {sizes}.")
+
+    def __len__(self) -> int:
+        return len(getattr(self, self._names()[0]))
+
+    def __getitem__(self, rows: Rows) -> Self:
+        return type(self)(**{name: _take(column, rows) for name, column in self.columns().items()})
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
+        names = parts[0].columns()
+        return cls(**{name: _join([getattr(part, name) for part in parts]) for name in names})
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(column, "nbytes", 0) for _, column in self._leaves())
+
+    def split(self, most_bytes: int) -> Iterator[Self]:
+        """Yields at least one part, each within `most_bytes` unless it is a single row."""
+        if len(self) <= 1 or self.nbytes <= most_bytes:
+            yield self
+        else:
+            yield from self[: len(self) // 2].split(most_bytes)
+            yield from self[len(self) // 2 :].split(most_bytes)
+
+    def columns(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._names()}
+
+    @classmethod
+    @functools.cache
+    def _names(cls) -> list[str]:
+        return [field.name for field in fields(cls)]
+
+    def _leaves(self) -> Iterator[tuple[str, Any]]:
+        for name, column in self.columns().items():
+            if isinstance(column, dict):
+                yield from ((f"{name}.{key}", leaf) for key, leaf in column.items())
+            elif column is not None:
+                yield name, column
+
+
+def _size(column: Any) -> int | None:
+    return None if getattr(column, "ndim", 1) == 0 else len(column)
+
+
+def _take(column: Any, rows: Rows) -> Any:
+    if column is None:
+        return None
+    if isinstance(column, dict):
+        return {name: leaf[rows] for name, leaf in column.items()}
+    if isinstance(column, list) and not isinstance(rows, slice):
+        return [column[row] for row in np.arange(len(column))[rows].tolist()]
+    return column[rows]
+
+
+def _join(columns: list[Any]) -> Any:
+    first = columns[0]
+    if first is None:
+        return None
+    if isinstance(first, dict):
+        return {name: np.concatenate([column[name] for column in columns]) for name in first}
+    if isinstance(first, list):
+        return [item for column in columns for item in column]
+    if isinstance(first, Batch):
+        return first.concatenate(columns)
+    return np.concatenate(columns)

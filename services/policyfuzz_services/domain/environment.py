@@ -1,0 +1,184 @@
+"""What an environment is to the rest of policyfuzz."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import Field, JsonValue
+
+from policyfuzz_services.domain.batches import Array, Arrays, Batch
+from policyfuzz_services.domain.errors import CannotDrawError, EpisodeError
+from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results, Trajectories
+from policyfuzz_services.domain.spaces import InputSpace, Spaces
+
+if TYPE_CHECKING:
+    from policyfuzz_services.domain.summary import Finding
+
+
+class EnvironmentInfo(Model):
+    """environment.proto specifies each field."""
+
+    input_space: InputSpace
+    spaces: Spaces
+    horizon: int
+    state_size: int
+    state_low: list[float]
+    state_high: list[float]
+    descriptor_size: int
+    extras: list[str] = Field(default_factory=list)
+    progress_extra: str | None = None
+    progress_margin: float = 0.0
+    low_return: float | None = None
+    repeatable: bool = True
+    external: bool = False
+    parallel_episodes: int = 64
+    initial_size: int = 1_000
+    nominal_rate: float = 100.0
+    default_agent: str | None = None
+    default_validator: str | None = None
+    strategy_settings: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
+
+    @property
+    def trajectory_bytes(self) -> int:
+        """The size of one episode's record if it runs to the horizon."""
+        return (self.horizon + 1) * (4 * self.state_size + self.spaces.action.nbytes + 8)
+
+    @property
+    def verdict_extras(self) -> list[str]:
+        """The names of the extras that come with a verdict."""
+        return ["weak_verdict", *(f"validator_{n}" for n in ("outcome", "return", *self.extras))]
+
+    def show_case(self, cases: Cases, row: int) -> str:
+        shown = self.input_space.show(cases.inputs[row])
+        is_seed = self.input_space.coordinates[0].kind == "seed"
+        return shown if is_seed else f"{shown}; environment seed {cases.env_seeds[row]}"
+
+    def refuse_errors(self, cases: Cases, results: Results) -> None:
+        """For work that leaving out the broken episodes would bias."""
+        for row in (row for row, error in enumerate(results.errors) if error):
+            raise EpisodeError(f"On {self.show_case(cases, row)}: {results.errors[row]}")
+
+    def error_results(self, messages: list[str], needs: Needs) -> Results:
+        """Returns one `ERROR` row for each message, shaped like this environment's results."""
+        count = len(messages)
+        none_kept = Trajectories.empty(count, self.state_size, self.spaces.action)
+        return Results(
+            outcomes=np.full(count, Outcome.ERROR, dtype=np.int8),
+            verdicts=np.zeros(count, dtype=np.int8),
+            steps=np.zeros(count, dtype=np.int64),
+            returns=np.zeros(count),
+            final_states=np.zeros((count, self.state_size), dtype=np.float32),
+            trajectory_hashes=np.zeros(count, dtype=np.uint64),
+            extras={name: np.full(count, np.nan) for name in self.extras},
+            errors=messages,
+            descriptors=np.zeros((count, self.descriptor_size)) if needs.descriptors else None,
+            trajectories=None if needs.trajectories == "none" else none_kept,
+            flags=np.zeros(count, dtype=np.uint8),
+        )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Step(Batch):
+    """One row for each episode that was reset or advanced."""
+
+    outcomes: Array
+    observations: Arrays
+    states: Array
+    rewards: Array
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class World:
+    """Where a policy that reads the simulator itself finds what it controls."""
+
+    __pydantic_config__ = Batch.__pydantic_config__
+
+    address: str
+    actor: int
+    route: Array
+
+
+@dataclass(frozen=True)
+class Footage:
+    """Pictures of an episode, taken as they are asked for. Close `pictures` after use."""
+
+    frames_per_second: float
+    steps: Sequence[int]
+    pictures: Generator[Array, None, None]
+
+
+class Episodes(ABC):
+    """Episodes that run side by side and never affect each other. For one thread."""
+
+    first: Step
+    """Read only after the policy has been opened, since a simulator may tick for it then."""
+    worlds: Sequence[World] = ()
+
+    @abstractmethod
+    def step(self, rows: Array, actions: Array) -> Step:
+        """Advances the running episodes `rows`, applying the horizon and the crash rule.
+
+        The arrays of the result belong to the caller.
+        """
+
+    def extras(self) -> Arrays:
+        """Returns a float64 column, over all the episodes, for each name in the info's `extras`."""
+        return {}
+
+    def flags(self) -> Array | None:
+        """Returns a uint8 column of `Flag`, over all the episodes; None if none has any."""
+        return None
+
+    def stop_watching(self) -> None:  # noqa: B027 (optional)
+        """Comes before the policy is closed, which may then remove things from the worlds."""
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Releases the simulators."""
+
+
+class Environment(ABC):
+    """Turns cases into episodes. It keeps no state between calls, and threads may share it."""
+
+    info: EnvironmentInfo
+    code: Sequence[object] = ()
+    """The user's classes and functions that its episodes run, whose shared state is watched."""
+
+    @abstractmethod
+    def start(self, cases: Cases) -> Episodes:
+        """Resets one episode for each case; a case that is refused starts as `INVALID`."""
+
+    def sample(self, count: int, rng: np.random.Generator) -> Array:
+        return self.info.input_space.sample(count, rng)
+
+    def describe_behaviour(self, trajectories: Trajectories) -> Array:
+        """Returns a descriptor for each episode; by default its mean state and its final state."""
+        sums = np.add.reduceat(trajectories.states, trajectories.starts, dtype=np.float64)
+        final = trajectories.states[trajectories.starts + trajectories.lengths - 1]
+        return np.hstack([sums / trajectories.lengths[:, None], final])
+
+    def examine(self, afterwards: bool) -> list["Finding"]:
+        """Tests the declarations, or an external simulator before or after policies ran on it."""
+        return []
+
+    def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
+        """Yields an RGB picture of one case after the reset and after each action."""
+        raise CannotDrawError("This environment cannot draw its episodes.")
+
+    def pictures(
+        self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]
+    ) -> Iterator[Array]:
+        """Yields the pictures of `film` after these numbers of steps, which increase."""
+        wanted = set(steps)
+        for step, picture in enumerate(self.film(inputs, env_seed, actions)):
+            if step in wanted:
+                yield picture
+
+    @property
+    def frames_per_second(self) -> float:
+        return 30.0
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Lets go of an external simulator, until it is next needed."""

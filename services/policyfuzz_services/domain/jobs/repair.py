@@ -1,0 +1,84 @@
+"""What a repair was asked and what it measured, as stored under DIR/repairs."""
+
+import hashlib
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from policyfuzz_services.domain.model import Count, Model, Whole
+from policyfuzz_services.metrics.analysis.paired import Paired
+from policyfuzz_services.runtime.documents import read_document
+
+FORMAT = 1
+SIGNIFICANCE = 0.05
+RETURN_TOLERANCE = 0.05
+FOLDER = "repairs"
+
+
+def keeps_return(before: float, after: float) -> bool:
+    return after >= before - RETURN_TOLERANCE * abs(before)
+
+
+class RepairOptions(Model):
+    method: Literal["practice", "replay", "imitate"] = "practice"
+    episodes: Count | None = None
+    updates: Count | None = None
+    held_out: Annotated[Count, Field(le=50_000)] = 2_000
+    fuzz_tests: Whole | None = None
+    control: bool = False
+    seed: Whole = 0
+
+
+class Change(Model):
+    before: float
+    after: float
+
+    @property
+    def cut(self) -> float:
+        """The share by which it fell; NaN if it was 0."""
+        return 1 - self.after / self.before if self.before else float("nan")
+
+
+class Fuzzed(Model):
+    """Two new campaigns that differ only in the agent."""
+
+    tests: int
+    crashes: Change
+    unique_crashes: Change
+    distinct_crashes: Change
+
+
+class RepairedAgent(Model):
+    source: str
+    """The strategy whose crashes it learned from, or "control"."""
+    file: str
+    statistics: str | None
+    crash_cases: int
+    seconds: float
+    failures: Paired
+    mean_return: Change
+    action_shift: float | None
+    """How far its actions lie from the original's on passing episodes; None if none passed."""
+    fuzzed: dict[str, Fuzzed]
+    better: bool
+
+
+class Repair(Model):
+    format: int = FORMAT
+    settings: RepairOptions
+    discrete_actions: bool
+    validator_shift: float | None
+    """The validator's `action_shift`, for scale."""
+    agents: list[RepairedAgent]
+    finding: list[str] = Field(default_factory=list)
+
+
+def record_file(folder: Path, out: Path) -> Path:
+    return folder / FOLDER / f"{hashlib.sha256(bytes(out.absolute())).hexdigest()[:12]}.json"
+
+
+def stored_repairs(folder: Path) -> list[Repair]:
+    files = (folder / FOLDER).glob("[!.]*.json")
+    repairs = [read_document(file, Repair, "remove it") for file in files]
+    return sorted(repairs, key=lambda repair: [agent.file for agent in repair.agents])

@@ -1,0 +1,201 @@
+"""Cases, results and tests. episodes.proto specifies each field."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import IntEnum, IntFlag
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from typing_extensions import Self
+
+from policyfuzz_services.domain.batches import Array, Arrays, Batch, Rows
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.hashing import hash_rows
+from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.spaces import TensorSpec
+
+NO_TEST = -1
+NO_GENERATION = -1
+
+
+class Outcome(IntEnum):
+    RUNNING = 0
+    PASS = 1
+    CRASH = 2
+    STOPPED = 3
+    INVALID = 4
+    ERROR = 5
+
+
+class Verdict(IntEnum):
+    NONE = 0
+    VALID = 1
+    UNCONFIRMED = 2
+    UNCHECKED = 3
+
+
+class Flag(IntFlag):
+    UNJUDGED_END = 1
+    INFO_KEY_SEEN = 2
+    RAN_ALONE = 4
+
+
+class Phase(IntEnum):
+    INITIAL = 1
+    SEARCH = 2
+
+
+class Origin(IntEnum):
+    RANDOM = 1
+    PROBE = 2
+    MUTANT = 3
+    GENERATED = 4
+
+
+class Needs(Model):
+    """What is wanted from a rollout beyond the cheap columns of `Results`."""
+
+    trajectories: Literal["none", "crashes", "all"] = "none"
+    descriptors: bool = False
+    pause_step: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Cases(Batch):
+    ids: Array
+    inputs: Array
+    env_seeds: Array
+
+    @classmethod
+    def of(cls, inputs: Array, env_seeds: Array | int = 0) -> Self:
+        """Numbers the inputs from 0, for use outside a campaign."""
+        count = len(inputs)
+        return cls(
+            ids=np.arange(count),
+            inputs=np.asarray(inputs, dtype=np.float64),
+            env_seeds=np.full(count, env_seeds, dtype=np.int64),
+        )
+
+    def hashes(self) -> Array:
+        return hash_rows(self.inputs, self.env_seeds)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Trajectories(Batch):
+    """Episodes end to end. Row 0 of each is the reset, with a zero action and reward."""
+
+    lengths: Array
+    states: Array
+    actions: Array
+    rewards: Array
+
+    def __post_init__(self) -> None:
+        if not self.lengths.sum() == len(self.states) == len(self.actions) == len(self.rewards):
+            raise SetupError("The lengths of Trajectories do not add up to their rows.")
+
+    @classmethod
+    def empty(cls, count: int, state_size: int, action: TensorSpec) -> Self:
+        """Stands for `count` episodes that were not kept."""
+        return cls(
+            lengths=np.zeros(count, dtype=np.int64),
+            states=np.zeros((0, state_size), dtype=np.float32),
+            actions=np.zeros((0, *action.shape), dtype=action.dtype),
+            rewards=np.zeros(0),
+        )
+
+    @cached_property
+    def starts(self) -> Array:
+        starts: Array = np.cumsum(self.lengths) - self.lengths
+        return starts
+
+    def spans(self) -> Iterator[slice]:
+        """Yields each episode's rows."""
+        return map(slice, self.starts.tolist(), (self.starts + self.lengths).tolist())
+
+    def __getitem__(self, rows: Rows) -> Self:
+        lengths = self.lengths[rows]
+        shift = self.starts[rows] - (np.cumsum(lengths) - lengths)
+        flat = np.arange(lengths.sum()) + np.repeat(shift, lengths)
+        return type(self)(
+            lengths=lengths,
+            states=self.states[flat],
+            actions=self.actions[flat],
+            rewards=self.rewards[flat],
+        )
+
+    def only(self, kept: Array) -> Self:
+        """Empties the episodes outside the mask `kept`, leaving each in its place."""
+        return replace(self[kept], lengths=np.where(kept, self.lengths, 0))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Results(Batch):
+    outcomes: Array
+    verdicts: Array
+    steps: Array
+    returns: Array
+    final_states: Array
+    trajectory_hashes: Array
+    extras: Arrays
+    errors: list[str]
+    descriptors: Array | None = None
+    trajectories: Trajectories | None = None
+    flags: Array | None = None
+
+    def has(self, flag: Flag) -> Array:
+        """Marks the episodes with that flag."""
+        if self.flags is None:
+            return np.zeros(len(self), dtype=bool)
+        return np.asarray(self.flags & np.uint8(flag) != 0)
+
+    def flagged(self, flag: Flag) -> Self:
+        return self if self.flags is None else replace(self, flags=self.flags | np.uint8(flag))
+
+    @property
+    def crashed(self) -> Array:
+        return np.asarray(self.outcomes == Outcome.CRASH)
+
+    @property
+    def counted(self) -> Array:
+        """Marks the crashes that count against the agent."""
+        return np.asarray(self.crashed & (self.verdicts != Verdict.UNCONFIRMED))
+
+    @property
+    def passed(self) -> Array:
+        return np.asarray(self.outcomes == Outcome.PASS)
+
+    @property
+    def complete(self) -> Array:
+        """Marks the episodes that ran to their own end, the only ones whose returns compare."""
+        return np.asarray(self.passed | self.crashed)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Prefixes(Batch):
+    ids: Array
+    states: Array
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Proposals(Batch):
+    cases: Cases
+    phases: Array
+    origins: Array
+    generations: Array
+    roots: Array
+    parents: Array
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Tests(Batch):
+    proposals: Proposals
+    results: Results
+    seconds: Array
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Verdicts(Batch):
+    verdicts: Array
+    extras: Arrays
+    errors: list[str]

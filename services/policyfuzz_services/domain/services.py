@@ -1,0 +1,200 @@
+"""The Protocol of each service. The .proto file of the same name is its specification.
+
+Each has two implementations that behave alike and raise the same errors: the logic itself
+(`service.py`) and a gRPC client (`wire.py`). Services may be shared by threads; sessions may not,
+unless they say so.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from pydantic import JsonValue
+
+from policyfuzz_services.domain.batches import Array, Arrays, Batch
+from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Footage, World
+from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.records import (
+    Cases,
+    Needs,
+    Prefixes,
+    Proposals,
+    Results,
+    Tests,
+    Verdicts,
+)
+from policyfuzz_services.domain.spaces import Spaces
+from policyfuzz_services.domain.spec import (
+    CampaignSpec,
+    EnvironmentSpec,
+    PolicySpec,
+    ResolvedSpec,
+    Resources,
+)
+from policyfuzz_services.domain.summary import Checkpoint, Finding, Manifest, Summary
+from policyfuzz_services.domain.tasks import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollout:
+    __pydantic_config__ = Batch.__pydantic_config__
+
+    env: EnvironmentSpec
+    policy: PolicySpec
+    cases: Cases
+    needs: Needs = field(default_factory=Needs)
+    rerun: int = 0
+
+    def in_parts(self, size: int) -> list["Rollout"]:
+        starts = range(0, len(self.cases), size)
+        return [replace(self, cases=self.cases[start : start + size]) for start in starts]
+
+
+class Simulation(Protocol):
+    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo: ...
+
+    def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]: ...
+
+    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array: ...
+
+    def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes: ...
+
+    def rollout(self, job: Rollout) -> Task[Results]:
+        """A case on which the environment or the policy keeps breaking ends as `ERROR`."""
+
+
+class Camera(Protocol):
+    def film(
+        self,
+        env: EnvironmentSpec,
+        case: Cases,
+        actions: Array,
+        steps: Callable[[float], Sequence[int]],
+    ) -> Footage:
+        """`steps` chooses the pictures, given the steps in a second; it must choose at least one.
+
+        It raises a `PolicyfuzzError` if the environment cannot be drawn here.
+        """
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyStart:
+    __pydantic_config__ = Batch.__pydantic_config__
+
+    policy: PolicySpec
+    spaces: Spaces
+    seeds: Array
+    worlds: Sequence[World] = ()
+
+
+class PolicySession(Protocol):
+    def act(self, rows: Array, observations: Arrays) -> Array: ...
+
+    def close(self) -> None: ...
+
+
+class Agent(Protocol):
+    def open(self, start: PolicyStart) -> PolicySession: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    __pydantic_config__ = Batch.__pydantic_config__
+
+    env: EnvironmentSpec
+    validator: PolicySpec
+    cases: Cases
+    extras: Arrays
+
+
+class Validation(Protocol):
+    def validate(self, claim: Claim) -> Task[Verdicts]: ...
+
+
+class FuzzerSetup(Model):
+    spec: ResolvedSpec
+    environment: EnvironmentInfo
+
+
+class Plan(Model):
+    settings: dict[str, JsonValue]
+    needs: Needs
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    data: bytes
+    remarks: list[str]
+    cautions: list[str] = field(default_factory=list)
+    """Those of the remarks that are no mere information."""
+
+
+class FuzzerSession(Protocol):
+    """One campaign's strategy. Threads may share it."""
+
+    restored: list[Proposals]
+    """The batches that were in flight in the snapshot that it was opened with."""
+
+    def ask(self, count: int) -> Proposals: ...
+
+    def judge(self, prefixes: Prefixes) -> Array: ...
+
+    def tell(self, results: Results) -> None: ...
+
+    def snapshot(self) -> Snapshot: ...
+
+    def close(self) -> None: ...
+
+
+class Fuzzer(Protocol):
+    def plan(self, setup: FuzzerSetup) -> Plan: ...
+
+    def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> FuzzerSession: ...
+
+
+class Policies(Protocol):
+    def put_policy(self, bundle: bytes) -> str: ...
+
+    def get_policy(self, policy: str) -> bytes: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileChunk:
+    path: str
+    data: bytes
+
+
+class Metrics(Policies, Protocol):
+    def create(self, manifest: Manifest, summary: Summary) -> None: ...
+
+    def reopen(self, campaign: str) -> tuple[Manifest, Checkpoint]: ...
+
+    def record(self, campaign: str, tests: Tests) -> None: ...
+
+    def commit(self, checkpoint: Checkpoint) -> None: ...
+
+    def summarise(self, campaign: str) -> Summary: ...
+
+    def summarise_all(self) -> list[Summary]: ...
+
+    def read_files(self, campaign: str) -> Iterator[FileChunk]: ...
+
+
+class Campaigns(Protocol):
+    def upload(self, bundle: bytes) -> str: ...
+
+    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo: ...
+
+    def check(self, spec: CampaignSpec) -> list[Finding]: ...
+
+    def submit(self, spec: CampaignSpec, campaign: str | None = None) -> Summary: ...
+
+    def resume(self, campaign: str, resources: Resources) -> Summary: ...
+
+    def watch(self, campaign: str) -> Iterator[Summary]: ...
+
+    def cancel(self, campaign: str) -> Summary: ...
+
+    def summaries(self) -> list[Summary]: ...
+
+    def download(self, campaign: str) -> Iterator[FileChunk]: ...

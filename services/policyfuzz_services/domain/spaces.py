@@ -1,0 +1,183 @@
+"""Input, observation and action spaces, as data. environment.proto specifies each field."""
+
+import math
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.model import Model
+
+OBSERVATION = "observation"
+ACTION_MASK = "action_mask"
+
+
+class Coordinate(Model):
+    name: str
+    kind: Literal["real", "integer", "categorical", "seed"]
+    low: float | None = None
+    high: float | None = None
+    step: float = 0.0
+    uniform_step: bool = False
+    frozen: bool = False
+    labels: list[str] = Field(default_factory=list)
+
+    @classmethod
+    def real(cls, name: str, low: float, high: float, step: float | None = None) -> "Coordinate":
+        """By default it mutates by a quarter of its range, as in the study's MountainCar."""
+        step = step or (high - low) / 4
+        return cls(name=name, kind="real", low=low, high=high, step=step, frozen=low == high)
+
+    @classmethod
+    def integer(cls, name: str, low: float, high: float, step: float | None = None) -> "Coordinate":
+        """By default it mutates by a quarter of its range, and at least by 1."""
+        step = 0.0 if low == high else step or max((high - low) / 4, 1.0)
+        return cls(name=name, kind="integer", low=low, high=high, step=step, frozen=low == high)
+
+    def show(self, value: float) -> str:
+        if self.labels:
+            return self.labels[int(value - (self.low or 0))]
+        return f"{value:.6g}" if self.kind == "real" else str(int(value))
+
+
+class InputSpace(Model):
+    coordinates: list[Coordinate] = Field(min_length=1)
+    cyclic: bool = False
+
+    @property
+    def dim(self) -> int:
+        return len(self.coordinates)
+
+    @property
+    def low(self) -> Array:
+        return np.array([-np.inf if c.low is None else c.low for c in self.coordinates])
+
+    @property
+    def high(self) -> Array:
+        return np.array([np.inf if c.high is None else c.high for c in self.coordinates])
+
+    @property
+    def discrete(self) -> Array:
+        return np.array([c.kind != "real" for c in self.coordinates])
+
+    @property
+    def mutable(self) -> Array:
+        return np.array([not c.frozen and c.kind != "seed" for c in self.coordinates])
+
+    @property
+    def scale(self) -> Array:
+        """The unit of distance along each coordinate: its range, or else four mutation steps."""
+        span = self.high - self.low
+        steps = np.array([4 * c.step or 1.0 for c in self.coordinates])
+        return np.where(np.isfinite(span) & (span > 0), span, steps)
+
+    @property
+    def size(self) -> float:
+        """The number of different inputs; infinite with a real coordinate that can vary."""
+        span = self.high - self.low
+        return float(math.prod(np.where(self.discrete | (span == 0), span + 1, np.inf).tolist()))
+
+    def sample(self, count: int, rng: np.random.Generator) -> Array:
+        """Draws uniformly; every coordinate must have bounds."""
+        low, high, discrete = self.low, self.high, self.discrete
+        offsets = rng.random((count, self.dim)) * (high - low + discrete)
+        return np.asarray(np.minimum(low + np.where(discrete, np.floor(offsets), offsets), high))
+
+    def contains(self, inputs: Array) -> Array:
+        whole = (inputs == np.floor(inputs)) | ~self.discrete
+        inside = np.isfinite(inputs) & (inputs >= self.low) & (inputs <= self.high)
+        return np.asarray((whole & inside).all(axis=1))
+
+    def distance(self, first: Array, second: Array) -> Array:
+        return np.asarray(np.linalg.norm((first - second) / self.scale, axis=1))
+
+    def show(self, values: Array) -> str:
+        """Words one input, leaving out the coordinates that never vary."""
+        varying = [
+            (c, value)
+            for c, value in zip(self.coordinates, values, strict=True)
+            if c.low is None or c.low != c.high
+        ]
+        if self.cyclic:
+            return " ".join(c.show(value) for c, value in varying)
+        return ", ".join(f"{c.name}={c.show(value)}" for c, value in varying)
+
+
+class TensorSpec(Model):
+    name: str
+    kind: Literal["box", "discrete", "multi_discrete", "multi_binary"]
+    dtype: str
+    shape: tuple[int, ...]
+    low: list[float]
+    high: list[float]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    @cached_property
+    def choices(self) -> list[int]:
+        """How many values each element of a discrete tensor can take."""
+        low, high = self.bounds()
+        return [int(count) for count in (high - low + 1).ravel()]
+
+    def bounds(self) -> tuple[Array, Array]:
+        return np.resize(self.low, self.shape), np.resize(self.high, self.shape)
+
+    def check(self, batch: Array, count: int) -> None:
+        """Refuses a batch from outside that is not `count` tensors of this shape."""
+        if batch.shape != (count, *self.shape):
+            raise SetupError(
+                f"The tensor {self.name!r} has shape {batch.shape}, "
+                f"but {(count, *self.shape)} was due."
+            )
+
+    def __str__(self) -> str:
+        if self.kind == "discrete":
+            return f"Discrete({self.choices[0]})"
+        if self.kind == "multi_discrete":
+            return f"MultiDiscrete({self.choices})"
+        return f"{'Box' if self.kind == 'box' else 'MultiBinary'}{self.shape}"
+
+
+class Spaces(Model):
+    observations: list[TensorSpec] = Field(min_length=1)
+    action: TensorSpec
+    action_mask: bool = False
+
+    @property
+    def is_dict(self) -> bool:
+        return [spec.name for spec in self.observations] != [OBSERVATION]
+
+    def check(self, observations: Arrays, count: int) -> None:
+        """Refuses observations from outside that are not those of `count` episodes."""
+        for spec in self.observations:
+            if spec.name not in observations:
+                raise SetupError(f"The tensor {spec.name!r} is missing from the observations.")
+            spec.check(observations[spec.name], count)
+
+    def __str__(self) -> str:
+        named = ", ".join(f"{spec.name}: {spec}" for spec in self.observations)
+        observations = f"{{{named}}}" if self.is_dict else self.observations[0]
+        return f"observations {observations} and actions {self.action}"
+
+
+def check_rows(rows: Array, count: int) -> None:
+    """Refuses rows from outside that are not increasing positions among `count` episodes."""
+    if not (
+        rows.ndim == 1
+        and rows.dtype.kind == "i"
+        and len(rows)
+        and 0 <= rows[0] <= rows[-1] < count
+        and (rows[1:] > rows[:-1]).all()
+    ):
+        raise SetupError(
+            f"The tensor 'rows' should hold increasing integers from 0 to {count - 1}."
+        )

@@ -1,0 +1,70 @@
+"""What is said about a campaign. spec.proto specifies each field."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.model import Model, Remarked
+from policyfuzz_services.domain.spec import ResolvedSpec
+
+FORMAT = 1
+
+# The findings that a campaign's own episodes can refute.
+CRASH_RULE, INFO_KEY = "crash rule", "info key"
+
+Status = Literal["queued", "running", "finished", "interrupted", "failed"]
+
+
+class Summary(Remarked):
+    """A campaign's totals."""
+
+    id: str
+    status: Status
+    reason: str = ""
+    env: str
+    strategy: str
+    tests: int = 0
+    crashes: int = 0
+    valid: int = 0
+    unconfirmed: int = 0
+    unique_crashes: int = 0
+    distinct_crashes: int = 0
+    stopped: int = 0
+    invalid: int = 0
+    errors: int = 0
+    seconds: float = 0.0
+    progress: float = 0.0
+    digest: str = ""
+
+    @property
+    def active(self) -> bool:
+        return self.status in ("queued", "running")
+
+    def killed(self) -> "Summary":
+        """What an active summary means once nothing is running its campaign."""
+        return self.replace(status="interrupted", reason="killed")
+
+
+class Manifest(Model):
+    format: int = FORMAT
+    spec: ResolvedSpec
+    environment: EnvironmentInfo
+    versions: dict[str, str]
+    created: str
+    status: Status
+
+
+class Finding(Model):
+    """One thing that the preflight examined."""
+
+    name: str
+    passed: bool
+    detail: str
+    infrastructure: bool = False
+    caution: bool = False
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    summary: Summary
+    state: bytes = b""

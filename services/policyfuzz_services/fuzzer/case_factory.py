@@ -1,0 +1,145 @@
+"""Makes proposals for a strategy: numbers them, records their ancestry and avoids repeats."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.hashing import HashSet, hash_rows
+from policyfuzz_services.domain.records import NO_TEST, Cases, Origin, Phase, Proposals
+from policyfuzz_services.domain.spaces import InputSpace
+from policyfuzz_services.domain.spec import ResolvedSpec
+from policyfuzz_services.fuzzer.entries import Entries
+from policyfuzz_services.fuzzer.mutation import Mutation
+
+_BLOCK = 1_024
+_REDRAWS = 99
+_SEEDS = 2**31
+# The streams that a campaign's seed is split into; the strategy's own is 0.
+_FRESH_STREAM, _MUTATION_STREAM = 1, 2
+
+
+class CaseFactory:
+    """A case counts as seen once it is issued, so a strategy must return all that it issues.
+
+    Fresh cases come in an order that depends on the campaign's seed alone. Strategies under one
+    seed therefore share their initial corpus, as long as they issue it before any mutant.
+    """
+
+    saved = ("issued", "_seen", "_rng", "_blocks", "_waiting", "_dry")
+
+    def __init__(
+        self, spec: ResolvedSpec, space: InputSpace, sample: Callable[[int, int], Array]
+    ) -> None:
+        """`sample(count, seed)` draws from the environment's own distribution."""
+        self.issued = 0
+        self._spec = spec
+        self._sample = sample
+        self._size = math.inf if spec.vary_env_seed else space.size
+        self._mutation = Mutation(space)
+        self._rng = np.random.default_rng([spec.seed, _MUTATION_STREAM])
+        self._seen = HashSet()
+        self._blocks = 0
+        self._waiting = Cases.of(np.empty((0, space.dim)))
+        self._dry = False
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether every case that there is has been issued."""
+        return len(self._seen) >= self._size
+
+    def nothing(self) -> Proposals:
+        return self.fresh(0, Phase.SEARCH)
+
+    def fresh(self, count: int, phase: Phase, generation: int = 0) -> Proposals:
+        """Issues random cases that are new; fewer than `count` only if no more can be found."""
+        parts = [self._waiting[:0]]
+        while (missing := count - sum(map(len, parts))) and self._refill():
+            drawn, self._waiting = self._waiting[:missing], self._waiting[missing:]
+            parts.append(drawn[self._seen.add(drawn.hashes())])
+        cases = Cases.concatenate(parts)
+        return self._issue(cases.inputs, cases.env_seeds, phase, Origin.RANDOM, generation)
+
+    def drafts(self, parents: Entries) -> Array:
+        """Returns a mutant of each parent's input, without issuing it."""
+        return self._mutation(parents.inputs, self._rng)
+
+    def is_new(self, inputs: Array, env_seeds: Array | None = None) -> Array:
+        """Marks the cases not yet issued. With no seeds, they get what a fresh case would."""
+        if env_seeds is None and self._spec.vary_env_seed:
+            return np.ones(len(inputs), dtype=bool)
+        seeds = self._env_seeds(len(inputs), self._rng) if env_seeds is None else env_seeds
+        return ~self._seen.contains(hash_rows(inputs, seeds))
+
+    def mutants(
+        self,
+        parents: Entries,
+        phase: Phase = Phase.SEARCH,
+        origin: Origin = Origin.MUTANT,
+        drafts: Array | None = None,
+    ) -> Proposals:
+        """Issues one mutant of each parent. A repeat is redrawn up to 99 times, then kept."""
+        inputs = self.drafts(parents) if drafts is None else drafts.copy()
+        repeats = np.flatnonzero(~self._seen.add(hash_rows(inputs, parents.env_seeds)))
+        for _ in range(_REDRAWS):
+            if not len(repeats):
+                break
+            inputs[repeats] = self._mutation(parents.inputs[repeats], self._rng)
+            hashes = hash_rows(inputs[repeats], parents.env_seeds[repeats])
+            repeats = repeats[~self._seen.add(hashes)]
+        children = self._issue(inputs, parents.env_seeds, phase, origin, parents.generations + 1)
+        return replace(children, roots=parents.roots, parents=parents.ids)
+
+    def generated(self, inputs: Array, generation: int) -> Proposals:
+        """Issues inputs that the strategy made itself, repeats included."""
+        env_seeds = self._env_seeds(len(inputs), self._rng)
+        self._seen.add(hash_rows(inputs, env_seeds))
+        return self._issue(inputs, env_seeds, Phase.SEARCH, Origin.GENERATED, generation)
+
+    def examples(self, count: int, rng: np.random.Generator) -> Array:
+        """Draws random inputs to learn from, without issuing them."""
+        sizes = np.diff([*range(0, count, _BLOCK), count]).tolist()
+        return np.concatenate([self._sample(size, int(rng.integers(2**63))) for size in sizes])
+
+    def _refill(self) -> bool:
+        """Makes sure that an unseen case is waiting, unless none can be found."""
+        # Thirty draws for each case of a finite space miss the last one with odds of e^-30.
+        patience = 100 + (30 * self._size / _BLOCK if math.isfinite(self._size) else 0)
+        while not (self._dry or self.exhausted):
+            self._waiting = self._waiting[~self._seen.contains(self._waiting.hashes())]
+            if len(self._waiting):
+                return True
+            rng = np.random.default_rng([self._spec.seed, _FRESH_STREAM, self._blocks])
+            inputs = self._sample(_BLOCK, int(rng.integers(2**63)))
+            self._waiting = Cases.of(inputs, self._env_seeds(_BLOCK, rng))
+            self._blocks += 1
+            patience -= 1
+            self._dry = patience < 0
+        return False
+
+    def _env_seeds(self, count: int, rng: np.random.Generator) -> Array:
+        if self._spec.vary_env_seed:
+            return rng.integers(_SEEDS, size=count)
+        return np.full(count, self._spec.env_seed, dtype=np.int64)
+
+    def _issue(
+        self,
+        inputs: Array,
+        env_seeds: Array,
+        phase: Phase,
+        origin: Origin,
+        generations: Array | int,
+    ) -> Proposals:
+        count = len(inputs)
+        ids = np.arange(self.issued, self.issued + count)
+        self.issued += count
+        return Proposals(
+            cases=Cases(ids=ids, inputs=inputs, env_seeds=env_seeds),
+            phases=np.full(count, phase, dtype=np.int8),
+            origins=np.full(count, origin, dtype=np.int8),
+            generations=np.full(count, generations, dtype=np.int64),
+            roots=ids,
+            parents=np.full(count, NO_TEST),
+        )

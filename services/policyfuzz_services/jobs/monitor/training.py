@@ -1,0 +1,152 @@
+"""Makes a monitor from a catalogue's episodes: chooses the data, trains, and sets the threshold."""
+
+import functools
+import io
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.jobs.monitor_options import TrainingOptions
+from policyfuzz_services.jobs.monitor import early, todynet, windows
+from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex, Listings, Part
+from policyfuzz_services.jobs.monitor.episode_loader import EpisodeLoader, Sample
+from policyfuzz_services.jobs.monitor.thresholds import passes_needed, threshold_for
+from policyfuzz_services.monitor.model import Description, Monitor, Network
+from policyfuzz_services.monitor.steps import Tape, monitored_spaces
+from policyfuzz_services.monitor.threshold_baseline import best_tripwire
+from policyfuzz_services.runtime.seeding import repeatably
+
+LEAST_EPISODES = 20
+_CRASHES, _PASSES, _CALIBRATION_PASSES = 3_000, 4_000, 2_000
+
+
+def refuse_too_little(catalogue: EpisodeIndex, options: TrainingOptions) -> None:
+    learning, calibration = _data(catalogue.listings(options.strategy), options)
+    shortest = windows.STEPS if options.model == "todynet" else options.lead
+    wants = [
+        (learning.crashed, LEAST_EPISODES, f"crashes of {shortest} steps or more to learn from"),
+        (~learning.crashed, LEAST_EPISODES, "passes to learn from"),
+    ]
+    if rate := options.false_alarms:
+        what = f"more passes to set a threshold for {rate * 100:g}% false alarms"
+        wants.append((~calibration.crashed, passes_needed(rate), what))
+    for marks, least, what in wants:
+        if (found := int(marks.sum())) < least:
+            whose = f"{options.strategy} in " if options.strategy else ""
+            longer = f"about {math.ceil(least / found)} times as long" if found else "for longer"
+            raise SetupError(
+                f"A monitor needs {least:,} {what}, all with different trajectories. With the "
+                f"held-out ones set aside, {whose}{catalogue.path} has {found:,}; fuzz {longer}."
+            )
+
+
+def train(library: EpisodeLoader, options: TrainingOptions) -> Monitor:
+    """`options` are settled, and have passed `refuse_too_little`."""
+    catalogue = library.catalogue
+    manifest = catalogue.manifest
+    learning, calibration = _data(catalogue.listings(options.strategy), options)
+    assert options.seed is not None
+    with repeatably(options.seed):
+        if options.model == "early":
+            network, sample, found = _early(library, learning, calibration, options)
+        else:
+            network, sample, found = _todynet(library, learning, options)
+    crashed, used = sample.listings.crashed, Listings.concatenate([learning, calibration])
+    stated = {"epochs", "batch_size", "learning_rate", "seed"}
+    description = Description(
+        model=options.model,
+        env=manifest.spec.env.name,
+        agent=manifest.spec.agent.policy,
+        strategy=options.strategy,
+        spaces=monitored_spaces(manifest.environment),
+        window=network.window,
+        first_step=network.first_step,
+        lead=options.lead,
+        false_alarms=options.false_alarms,
+        training={"crashes": int(crashed.sum()), "passes": int((~crashed).sum())}
+        | options.model_dump(include=stated, exclude_none=True),
+        **found,
+    )
+    return Monitor(description, network.graph, np.union1d(used.roots, used.hashes))
+
+
+def _data(listings: Listings, options: TrainingOptions) -> tuple[Listings, Listings]:
+    """What the network learns from, and what sets its threshold."""
+    listings = listings.distinct()
+    if options.model == "todynet":
+        return windows.usable(listings.of_part(Part.TRAINING, Part.VALIDATION)), listings[:0]
+    learning, apart = listings.of_part(Part.TRAINING), listings.of_part(Part.VALIDATION)
+    # Only passes set the threshold, so the crashes beside them are free to learn from.
+    learning = Listings.concatenate([learning, apart[apart.crashed]])
+    return learning[~learning.crashed | (learning.steps >= options.lead)], apart[~apart.crashed]
+
+
+def _early(
+    library: EpisodeLoader, learning: Listings, calibration: Listings, options: TrainingOptions
+) -> tuple[Network, Sample, dict[str, Any]]:
+    rate = options.false_alarms
+    assert options.epochs and rate
+    sample = library.sample(learning, _CRASHES, _PASSES, "training")
+    crashed = sample.listings.crashed
+    crashes, passes = sample[crashed].episodes, sample[~crashed].episodes
+    progress = functools.partial(library.progress, "training")
+    trained = early.fit(crashes, passes, options.lead, options.epochs, progress)
+    examples = {"rows": torch.zeros(2, early.WINDOW, passes[0].shape[1]), "steps": torch.zeros(2)}
+    network = Network(_graph(trained, examples), early.WINDOW)
+
+    most = max(_CALIBRATION_PASSES, passes_needed(rate))
+    apart = library.sample(calibration, 0, most, "the threshold")
+    calm, roots = apart.episodes, apart.listings.roots
+    if len(calm) < passes_needed(rate):
+        raise SetupError(f"Only {len(calm):,} passes could be loaded; raise --false-alarms.")
+    peaks = np.array(
+        [network.follow(rows).max() for rows in library.counted("the threshold", calm)]
+    )
+    columns = library.catalogue.manifest.environment.state_size
+    wire = best_tripwire(crashes, passes, columns, options.lead, rate)
+    level = threshold_for(np.array([wire.signal(rows).max() for rows in calm]), rate, roots)
+    found = {"threshold": threshold_for(peaks, rate, roots), "tripwire": wire.replace(level=level)}
+    return network, sample, found
+
+
+def _todynet(
+    library: EpisodeLoader, learning: Listings, options: TrainingOptions
+) -> tuple[Network, Sample, dict[str, Any]]:
+    assert options.epochs and options.batch_size and options.learning_rate
+    sample = library.sample(learning, windows.CRASHES * 4 // 5, windows.PASSES * 4 // 5, "training")
+    numbers: Array = np.arange(len(sample))
+    cut = torch.from_numpy(
+        Tape(sample.episodes).windows(numbers, windows.window_ends(sample), windows.STEPS)
+    )
+    trained = todynet.fit(
+        cut,
+        torch.tensor(sample.listings.crashed),
+        options.epochs,
+        options.batch_size,
+        options.learning_rate,
+        functools.partial(library.progress, "training"),
+    )
+    network = Network(_graph(trained, {"rows": cut[:2]}), windows.STEPS, windows.STEPS)
+    return network, sample, {"threshold": 0.5, "tripwire": None}
+
+
+def _graph(network: torch.nn.Module, examples: dict[str, torch.Tensor]) -> bytes:
+    graph = io.BytesIO()
+    with warnings.catch_warnings():
+        # They concern shapes that are constants of these networks.
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            network.eval(),
+            tuple(examples.values()),
+            graph,  # type: ignore[arg-type]
+            input_names=list(examples),
+            output_names=["logit"],
+            dynamic_axes={name: {0: "batch"} for name in [*examples, "logit"]},
+            dynamo=False,
+        )
+    return graph.getvalue()

@@ -1,0 +1,262 @@
+"""Compares a new agent with a campaign's own: on its stored cases, and on fresh ones."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from policyfuzz_services.campaign.cautions import Doubts, evidence_in
+from policyfuzz_services.campaign.preflight import settle_sharing
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.jobs.triage import Triage
+from policyfuzz_services.domain.model import Model, Remarked
+from policyfuzz_services.domain.records import Cases, Outcome
+from policyfuzz_services.domain.services import Rollout
+from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
+from policyfuzz_services.jobs.triage.episodes import affordable, blocks
+from policyfuzz_services.jobs.triage.options import RegressOptions
+from policyfuzz_services.metrics.analysis.crashes import read_log
+from policyfuzz_services.metrics.analysis.paired import Paired
+from policyfuzz_services.metrics.store.directory import IS_PASS, CampaignDirectory
+from policyfuzz_services.metrics.store.samples import sample_cases, sample_rows
+from policyfuzz_services.reporting.junit import Entry, to_junit
+from policyfuzz_services.reporting.phrases import counted
+from policyfuzz_services.rollout.random_cases import distinct_cases, draw_cases, sample_cautions
+from policyfuzz_services.rollout.runner import Runner
+
+Change: TypeAlias = Literal[
+    "fixed", "still_failing", "newly_failing", "still_passing", "unreproduced", "error"
+]
+
+# Apart from the samples of an estimate and of a triage.
+_FIRST_BLOCK = 2_000_000
+_FEW = 4
+_log = logging.getLogger(__name__)
+
+
+class ModeChange(Model):
+    mode: int
+    rule: str | None
+    fixed: int
+    still_failing: int
+
+
+class Regression(Remarked):
+    passed: bool
+    worse: bool
+    """Whether the paired test on fresh cases found the new agent worse."""
+    gate: Paired
+    alpha: float
+    strict: bool
+    fixed: int
+    still_failing: int
+    newly_failing: int
+    still_passing: int
+    unreproduced: int
+    """Stored cases on which the campaign's own agent no longer does what it did."""
+    errors: int
+    failing_tests: dict[str, list[int]]
+    """The ids behind `still_failing` and `newly_failing`."""
+    modes: list[ModeChange]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    regression: Regression
+    suites: dict[str, list[Entry]]
+
+    def to_junit(self) -> bytes:
+        return to_junit(self.suites)
+
+
+def compare(
+    directory: CampaignDirectory,
+    runner: Runner,
+    new: PolicySpec,
+    options: RegressOptions,
+    triage: Triage | None,
+) -> Comparison:
+    info, runner = directory.manifest.environment, _Runner(directory, runner, new)
+    count = options.cases or affordable(info, 20, 20, 5_000)
+    runner.refuse_broken()
+    _log.info("Running both agents on %s.", counted(count, "fresh case"))
+    fresh = _fresh_spec(directory.manifest.spec, options)
+    gate, cautions = runner.gate(fresh, count)
+    fresh_errors = list(runner.errors)
+    if not fresh_errors and 0.5**gate.cases > options.alpha:
+        remedy = "raise --cases" if fresh.vary_env_seed else "raise --cases, or use --env-seed vary"
+        raise SetupError(
+            f"With {counted(gate.cases, 'different fresh case')} the gate could never fail at an "
+            f"alpha of {options.alpha:g}; {remedy}."
+        )
+
+    crashes = read_log(directory).crashes.cases
+    if options.crashes is not None:
+        crashes = crashes[sample_rows(crashes.ids, options.crashes)]
+    wanted = affordable(info, 10, 10, 1_000) if options.passes is None else options.passes
+    passes = sample_cases(directory, IS_PASS, wanted)
+    _log.info("Running the new agent on %s.", counted(len(crashes) + len(passes), "stored case"))
+    stored = {
+        "stored_crashes": list(runner.stored(crashes, Outcome.CRASH)),
+        "stored_passes": list(runner.stored(passes, Outcome.PASS)),
+    }
+
+    def tests(change: Change) -> list[int]:
+        return [own.test for own in itertools.chain(*stored.values()) if own.change == change]
+
+    fixed, still, newly = tests("fixed"), tests("still_failing"), tests("newly_failing")
+    worse = gate.p_worse <= options.alpha
+    remarks = runner.errors[:1] + cautions
+    if unconfirmed := directory.summary().unconfirmed:
+        remarks.append(
+            f"Left out: {counted(unconfirmed, 'stored crash')} on which the validator does not "
+            "succeed either."
+        )
+    if unreproduced := len(tests("unreproduced")):
+        remarks.append(
+            f"Left out: {counted(unreproduced, 'stored case')} on which the old agent does not "
+            "repeat its record here, as can happen on another kind of CPU."
+        )
+    regression = Regression(
+        passed=not (worse or runner.errors or (options.strict and (still or newly))),
+        worse=worse,
+        gate=gate,
+        alpha=options.alpha,
+        strict=options.strict,
+        fixed=len(fixed),
+        still_failing=len(still),
+        newly_failing=len(newly),
+        still_passing=len(tests("still_passing")),
+        unreproduced=unreproduced,
+        errors=len(runner.errors),
+        failing_tests={"still_failing": still, "newly_failing": newly},
+        modes=[
+            ModeChange(
+                mode=mode.number,
+                rule=mode.trigger.text if mode.trigger else None,
+                fixed=len(set(mode.tests).intersection(fixed)),
+                still_failing=len(set(mode.tests).intersection(still)),
+            )
+            for mode in (triage.modes if triage else [])
+        ],
+        remarks=remarks,
+    )
+    verdict = Entry("not worse", "failure" if worse else "passed", gate_sentence(regression))
+    broken = [Entry(f"error {n}", "error", error) for n, error in enumerate(fresh_errors, 1)]
+    suites = {name: [own.entry(options.strict) for own in rows] for name, rows in stored.items()}
+    return Comparison(regression, {"gate": [verdict, *broken], **suites})
+
+
+def _fresh_spec(spec: ResolvedSpec, options: RegressOptions) -> ResolvedSpec:
+    """A campaign with another seed than the default has had it fixed by its user."""
+    env_seed = options.env_seed
+    if env_seed is None:
+        env_seed = "vary" if spec.vary_env_seed or not spec.env_seed else spec.env_seed
+    varies = env_seed == "vary"
+    return spec.replace(seed=options.seed, vary_env_seed=varies, env_seed=0 if varies else env_seed)
+
+
+def gate_sentence(regression: Regression) -> str:
+    gate = regression.gate
+    return (
+        f"Of {counted(gate.cases, 'fresh case')} the old agent fails {gate.before:,} and the new "
+        f"one {gate.after:,} ({gate.broken:,} broken, {gate.fixed:,} mended). It is "
+        f"{'worse' if regression.worse else 'not shown to be worse'}: p = {gate.p_worse:.2g}, "
+        f"and the limit is {regression.alpha:g}."
+    )
+
+
+@dataclass(frozen=True)
+class _Stored:
+    test: int
+    change: Change
+    detail: str
+
+    def entry(self, strict: bool) -> Entry:
+        name, words = f"test {self.test}", f"{self.change.replace('_', ' ')}: {self.detail}"
+        if self.change == "error":
+            return Entry(name, "error", self.detail)
+        if self.change in ("fixed", "still_passing"):
+            return Entry(name, "passed", words)
+        fails = strict and self.change != "unreproduced"
+        return Entry(name, "failure" if fails else "skipped", words)
+
+
+class _Runner:
+    def __init__(self, directory: CampaignDirectory, runner: Runner, new: PolicySpec) -> None:
+        self._spec, self._info = directory.manifest.spec, directory.manifest.environment
+        self._manifest, self._runner = directory.manifest, runner
+        self._new_spec = self._spec.replace(agent=new, validator=None, force=False)
+        self._evidence = Counter(crashes=directory.summary().crashes)
+        self._policies = {"old": self._spec.agent, "new": new}
+        self.errors: list[str] = []
+
+    def refuse_broken(self) -> None:
+        """Pinning an error on each of thousands of cases would take long, and tell no more."""
+        cases = draw_cases(self._runner.simulation, self._spec, _FEW)
+        for role in self._policies:
+            try:
+                _, errors = self._run(role, cases)
+            except SetupError as error:
+                raise SetupError(f"The {role} agent cannot run. {error}") from error
+            if all(errors):
+                raise EpisodeError(errors[0])
+        self.errors.clear()
+        if self._info.repeatable:
+            candidate = self._manifest.replace(spec=self._new_spec)
+            env = settle_sharing(candidate, self._runner).spec.env
+            self._spec = self._spec.replace(env=env)
+        del self._evidence["unjudged"]
+
+    def gate(self, fresh: ResolvedSpec, count: int) -> tuple[Paired, list[str]]:
+        """The search picked its cases by the old agent's outcomes, so only fresh ones are fair.
+
+        Also returns the cautions.
+        """
+        drawn = distinct_cases(self._runner.simulation, fresh, count, _FIRST_BLOCK)
+        parts = [[self._run(role, cases)[0] for role in self._policies] for cases in drawn]
+        outcomes = np.hstack(parts)
+        complete = np.isin(outcomes, [Outcome.PASS, Outcome.CRASH]).all(axis=0)
+        cautions = sample_cautions(fresh, self._info.input_space, count, outcomes.shape[1])
+        candidate = self._manifest.replace(spec=self._new_spec)
+        cautions += Doubts(candidate, self._runner.simulation).cautions(self._evidence)
+        return Paired.of(*(outcomes[:, complete] == Outcome.CRASH)), cautions
+
+    def stored(self, cases: Cases, recorded: Outcome) -> Iterator[_Stored]:
+        same: Change = "still_failing" if recorded == Outcome.CRASH else "still_passing"
+        changed: Change = "fixed" if recorded == Outcome.CRASH else "newly_failing"
+        for block in blocks(cases, self._info):
+            after, errors = self._run("new", block)
+            # Another CPU rounds in another way, so the old agent must show the difference here.
+            rows = np.flatnonzero((after != recorded) & (after != Outcome.ERROR))
+            before = np.full(len(block), recorded)
+            if len(rows):
+                before[rows], own_errors = self._run("old", block[rows])
+                for row, error in zip(rows.tolist(), own_errors, strict=True):
+                    errors[row] = error
+            for row, test in enumerate(block.ids.tolist()):
+                change = same if after[row] == recorded else changed
+                if before[row] != recorded or after[row] == Outcome.INVALID:
+                    change = "unreproduced"
+                if errors[row]:
+                    change = "error"
+                yield _Stored(test, change, errors[row] or self._info.show_case(block, row))
+
+    def _run(self, role: str, cases: Cases) -> tuple[Array, list[str]]:
+        policy = self._policies[role]
+        results = self._runner.run(
+            Rollout(env=self._spec.env.seen_by(policy), policy=policy, cases=cases)
+        )
+        if role == "new":
+            self._evidence += evidence_in(results)
+        errors = [
+            error and f"With the {role} agent, on {self._info.show_case(cases, row)}: {error}"
+            for row, error in enumerate(results.errors)
+        ]
+        self.errors += filter(None, errors)
+        return results.outcomes, errors

@@ -1,0 +1,116 @@
+"""Where a repair trains and is measured: a campaign's environment, and cases kept apart."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from policyfuzz_services.agent.bundle import Bundle
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.records import Cases, Needs, Results, Trajectories
+from policyfuzz_services.domain.services import Agent, Policies, Rollout
+from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
+from policyfuzz_services.rollout.runner import Runner
+
+# Apart from the streams that a campaign takes from the same seed.
+_HELD_OUT, _CHOICE, _TRAINING, _FUZZING = 11, 12, 13, 14
+_USUAL_EPISODES = 64
+_MOST_DRAWS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseSplits:
+    spec: ResolvedSpec
+    info: EnvironmentInfo
+    runner: Runner
+    policies: Policies
+    agent: Agent
+    """Runs policies in this process."""
+    seed: int
+    held_out_size: int
+
+    @cached_property
+    def held_out(self) -> Cases:
+        """Random cases that decide nothing and are never trained on."""
+        return self._drawn(self.held_out_size, np.random.default_rng([self.seed, _HELD_OUT]))
+
+    @cached_property
+    def choice(self) -> Cases:
+        """Random cases on which checkpoints are chosen."""
+        rng = np.random.default_rng([self.seed, _CHOICE])
+        return self.fresh(max(1, self.held_out_size // 2), rng)
+
+    @cached_property
+    def baseline(self) -> Results:
+        """The original agent on the held-out cases."""
+        results = self.run(self.spec.agent, self.held_out)
+        if not results.complete.any():
+            raise SetupError(f"The environment refused all {len(results)} held-out cases.")
+        return results
+
+    @cached_property
+    def usual(self) -> Trajectories:
+        """Some episodes of the original agent, from which a method takes its scales."""
+        return self.paths(self.spec.agent, self.choice[:_USUAL_EPISODES])
+
+    @property
+    def fuzzing_seed(self) -> int:
+        return int(np.random.default_rng([self.seed, _FUZZING]).integers(2**31))
+
+    def training_rng(self) -> np.random.Generator:
+        return np.random.default_rng([self.seed, _TRAINING])
+
+    def is_open(self, cases: Cases) -> Array:
+        """Marks the cases that may be trained on."""
+        return np.isin(cases.hashes(), self.held_out.hashes(), invert=True)
+
+    def fresh(self, count: int, rng: np.random.Generator) -> Cases:
+        """Up to `count` random cases outside the held-out set."""
+        for _ in range(_MOST_DRAWS):
+            drawn = self._drawn(count, rng)
+            if len(cases := drawn[self.is_open(drawn)]):
+                return cases
+        raise SetupError(
+            "The held-out cases cover nearly all that this environment has, which leaves none to "
+            "train on; lower --held-out, or run the campaign with --env-seed vary."
+        )
+
+    def policy_of(self, bundle: Bundle) -> PolicySpec:
+        """The campaign's agent with other weights."""
+        return self.spec.agent.replace(policy=self.policies.put_policy(bundle.to_bytes()))
+
+    def run(
+        self,
+        policy: PolicySpec,
+        cases: Cases,
+        trajectories: Literal["none", "all"] = "none",
+        rerun: int = 0,
+    ) -> Results:
+        results = self.runner.run(
+            Rollout(
+                env=self.spec.env.seen_by(policy),
+                policy=policy,
+                cases=cases,
+                needs=Needs(trajectories=trajectories),
+                rerun=rerun,
+            )
+        )
+        self.info.refuse_errors(cases, results)
+        return results
+
+    def paths(self, policy: PolicySpec, cases: Cases) -> Trajectories:
+        paths = self.run(policy, cases, "all").trajectories
+        assert paths is not None
+        return paths
+
+    def _drawn(self, count: int, rng: np.random.Generator) -> Cases:
+        """Without repeats, which a paired test would count as independent."""
+        spec = self.spec
+        inputs = self.runner.simulation.sample(spec.env, count, int(rng.integers(2**63)))
+        seeds = rng.integers(2**31, size=count) if spec.vary_env_seed else spec.env_seed
+        cases = Cases.of(inputs, seeds)
+        kept = cases[np.sort(np.unique(cases.hashes(), return_index=True)[1])]
+        return replace(kept, ids=np.arange(len(kept)))

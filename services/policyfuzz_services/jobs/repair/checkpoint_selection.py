@@ -1,0 +1,43 @@
+"""Chooses among the checkpoints of a repair, on cases apart from the held-out ones."""
+
+from collections.abc import Iterator
+
+import torch
+
+from policyfuzz_services.domain.jobs.repair import keeps_return
+from policyfuzz_services.jobs.repair.case_splits import CaseSplits
+from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
+
+CHECKPOINTS = 5
+
+
+def keeping_the_best(
+    training: Iterator[float], student: TrainablePolicy, ground: CaseSplits
+) -> Iterator[float]:
+    """Passes on the progress of `training`, and leaves the student with its best checkpoint.
+
+    A checkpoint is the mean of the weights since the one before, which cancels much of the noise
+    of single updates. The best is the one that fails least among those that keep the return.
+    """
+    usual = ground.run(ground.spec.agent, ground.choice)
+    usual_return = float(usual.returns[usual.complete].mean())
+    total, count, taken = student.weights(), 0, 0
+    best, least = total, (True, float("inf"))
+    for done in training:
+        latest, count = student.weights(), count + 1
+        total = {name: _mean(total[name], each, count) for name, each in latest.items()}
+        if int(done * CHECKPOINTS) > taken:
+            student.policy.load_state_dict(total)
+            results = ground.run(ground.policy_of(student.bundle()), ground.choice)
+            kept = keeps_return(usual_return, float(results.returns[results.complete].mean()))
+            if (flaws := (not kept, float(results.crashed.sum()))) <= least:
+                best, least = total, flaws
+            student.policy.load_state_dict(latest)
+            count, taken = 0, int(done * CHECKPOINTS)
+        yield done
+    student.policy.load_state_dict(best)
+    student.update_targets()
+
+
+def _mean(so_far: torch.Tensor, latest: torch.Tensor, count: int) -> torch.Tensor:
+    return so_far.lerp(latest, 1 / count) if latest.is_floating_point() else latest

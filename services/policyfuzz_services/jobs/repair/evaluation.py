@@ -1,0 +1,86 @@
+"""Measures a repaired agent beside the original: on held-out cases, and under new campaigns."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from policyfuzz_services.campaign.service import LocalCampaigns
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import InfrastructureError
+from policyfuzz_services.domain.jobs.repair import Change, Fuzzed
+from policyfuzz_services.domain.records import Trajectories
+from policyfuzz_services.domain.spec import CampaignSpec, PolicySpec, ResolvedSpec
+from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.jobs.repair.case_splits import CaseSplits
+from policyfuzz_services.jobs.repair.exploration import half_range
+from policyfuzz_services.jobs.repair.observations import actions_along, decisions
+from policyfuzz_services.metrics.analysis.paired import Paired
+
+_SHIFT_EPISODES = 100
+_SIZED_BY_BUDGET = ("time", "batch_size", "lag", "initial_size")
+
+
+class Assessor:
+    def __init__(self, ground: CaseSplits, campaigns: LocalCampaigns, fuzz_tests: int) -> None:
+        self._ground, self._campaigns, self._fuzz_tests = ground, campaigns, fuzz_tests
+        self._before: dict[str, Summary] = {}
+
+    def held_out(self, policy: PolicySpec) -> tuple[Paired, Change]:
+        """Returns the failures and the mean return."""
+        before, after = self._ground.baseline, self._ground.run(policy, self._ground.held_out)
+        both = before.complete & after.complete
+        returns = Change(before=before.returns[both].mean(), after=after.returns[both].mean())
+        return Paired.of(before.crashed[both], after.crashed[both]), returns
+
+    def action_shift(self, policy: PolicySpec) -> float | None:
+        """The mean change of an action as a share of its range, or the share of choices changed."""
+        ground = self._ground
+        if self._passing is None or policy.wrappers != ground.spec.agent.wrappers:
+            return None
+        action, (paths, original) = ground.info.spaces.action, self._passing
+        own = self._actions(paths, policy)
+        if action.kind != "box":
+            return float(np.mean(own != original))
+        changes = np.abs(own - original).reshape(len(own), -1)
+        return float(np.mean(changes / (2 * half_range(action))))
+
+    def fuzz(
+        self, like: ResolvedSpec, policy: PolicySpec, progress: Callable[[float], None]
+    ) -> Fuzzed:
+        """Runs the strategy of `like` under a new seed, on the original and on `policy`."""
+        if like.strategy not in self._before:
+            self._before[like.strategy] = self._campaign(like, lambda done: progress(done / 2))
+        before = self._before[like.strategy]
+        after = self._campaign(like.replace(agent=policy), lambda done: progress(0.5 + done / 2))
+        changes = {
+            name: Change(before=getattr(before, name), after=getattr(after, name))
+            for name in ("crashes", "unique_crashes", "distinct_crashes")
+        }
+        return Fuzzed(tests=self._fuzz_tests, **changes)
+
+    @cached_property
+    def _passing(self) -> tuple[Trajectories, Array] | None:
+        ground = self._ground
+        if not (cases := ground.held_out[ground.baseline.passed][:_SHIFT_EPISODES]):
+            return None
+        paths = ground.paths(ground.spec.agent, cases)
+        return paths, self._actions(paths, ground.spec.agent)
+
+    def _actions(self, paths: Trajectories, policy: PolicySpec) -> Array:
+        ground = self._ground
+        return actions_along(paths, ground.info.spaces, ground.agent, policy)[decisions(paths)]
+
+    def _campaign(self, like: ResolvedSpec, progress: Callable[[float], None]) -> Summary:
+        fresh = {"tests": self._fuzz_tests, "seed": self._ground.fuzzing_seed, "force": True}
+        resources = {"keep_megabytes": 0, "workers": None}
+        spec = dict(like) | dict.fromkeys(_SIZED_BY_BUDGET) | fresh | resources
+        # None would mean the bundled validator.
+        spec["validator"] = like.validator or PolicySpec(policy="none")
+        started = self._campaigns.submit(CampaignSpec.model_validate(spec))
+        for summary in self._campaigns.watch(started.id):
+            progress(summary.progress)
+        if summary.status != "finished" or summary.errors:
+            why = " ".join(summary.remarks) or f"{summary.errors} tests ended in an error."
+            raise InfrastructureError(f"The campaign that measures the repair broke. {why}")
+        return summary

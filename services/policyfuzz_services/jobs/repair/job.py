@@ -1,0 +1,175 @@
+"""Repairs the agent of a stored campaign, or of a study once for each strategy."""
+
+import logging
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from policyfuzz.rerunning import rerunning
+from policyfuzz.setups import stored_code
+from policyfuzz_services.agent.bundle import Bundle
+from policyfuzz_services.agent.conversion.zoo import own_statistics
+from policyfuzz_services.agent.service import LocalAgent
+from policyfuzz_services.campaign.service import LocalCampaigns
+from policyfuzz_services.domain.errors import ConflictError, SetupError
+from policyfuzz_services.domain.jobs.repair import FOLDER, Repair, RepairOptions, record_file
+from policyfuzz_services.jobs.repair.case_splits import CaseSplits
+from policyfuzz_services.jobs.repair.dataset import Dataset
+from policyfuzz_services.jobs.repair.evaluation import Assessor
+from policyfuzz_services.jobs.repair.imitation import refuse_without_teacher
+from policyfuzz_services.jobs.repair.pipeline import RepairPipeline
+from policyfuzz_services.jobs.repair.replay import refuse_on_policy
+from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.studies import StudyDirectory, campaigns_in
+from policyfuzz_services.reporting import repair_text
+from policyfuzz_services.runtime.files import refuse_unwritable, user_path, write_atomically
+
+_BUDGETS = {
+    "practice": ("episodes", 40_000),
+    "imitate": ("episodes", 4_000),
+    "replay": ("updates", 50_000),
+}
+_FUZZ_SECONDS = 60
+_log = logging.getLogger("policyfuzz_services.jobs.repair")
+
+
+def repair(
+    path: Path | str,
+    out: Path | str | None = None,
+    *,
+    workers: int | None = None,
+    trust_code: bool = False,
+    progress: Callable[[str, float], None] | None = None,
+    **options: Any,
+) -> Repair:
+    """Trains a copy of the agent on a campaign's crashes, and measures whether it got better.
+
+    Args:
+        path: A campaign, or a study, each of whose strategies then supplies one repair.
+        out: A new .zip file; for a study, a folder. By default it lies in `path`, under repairs.
+        progress: Called with the stage of the work and the share of it that is done.
+        **options: `method`, `episodes`, `updates`, `held_out`, `fuzz_tests`, `control` and `seed`,
+            and the functions that were passed to `run`.
+    """
+    folder = user_path(path)
+    stated = RepairOptions.taken_from(options)
+    code = stored_code(trust_code, options, RepairOptions.model_fields)
+    sources = _campaigns_by_strategy(folder)
+    first = next(iter(sources.values()))[0]
+    spec, info = first.manifest.spec, first.manifest.environment
+    settings = _settled(stated, first)
+    suffix = "" if StudyDirectory(folder).exists else ".zip"
+    out = user_path(out) if out else folder / FOLDER / f"{settings.method}{suffix}"
+    files = _files(folder, out, list(sources), settings.control)
+    student = TrainablePolicy(
+        Bundle.from_bytes(first.policies.get_policy(spec.agent.policy)),
+        info,
+        code,
+        source=spec.agent.source,
+    )
+    if settings.method == "replay":
+        refuse_on_policy(student)
+    if settings.method == "imitate":
+        refuse_without_teacher(spec)
+    progress = progress or (lambda *_: None)
+
+    with (
+        rerunning(first, code, workers) as (backends, runner),
+        closing(LocalCampaigns(backends)) as campaigns,
+    ):
+        ground = CaseSplits(
+            spec=spec,
+            info=info,
+            runner=runner,
+            policies=backends.metrics,
+            agent=LocalAgent(backends.metrics.get_policy, code),
+            seed=settings.seed,
+            held_out_size=settings.held_out,
+        )
+        progress("the original: held-out cases", 0)
+        material = _material(sources, ground, settings.control)
+        fuzzers = {name: own[0].manifest.spec for name, own in sources.items()}
+        assessor = Assessor(ground, campaigns, settings.fuzz_tests or 0)
+        workshop = RepairPipeline(
+            student=student,
+            ground=ground,
+            assessor=assessor,
+            settings=settings,
+            fuzzers=fuzzers if settings.fuzz_tests else {},
+            progress=progress,
+        )
+        made = Repair(
+            settings=settings,
+            discrete_actions=info.spaces.action.kind != "box",
+            validator_shift=assessor.action_shift(spec.validator) if spec.validator else None,
+            agents=[],
+        )
+        for source, own in material.items():
+            made = made.replace(agents=[*made.agents, workshop.repair(source, own, files[source])])
+            made = made.replace(finding=repair_text.finding(made))
+            write_atomically(record_file(folder, out), made.model_dump_json(indent=2).encode())
+    return made
+
+
+def _campaigns_by_strategy(folder: Path) -> dict[str, list[CampaignDirectory]]:
+    by_strategy: dict[str, list[CampaignDirectory]] = {}
+    for campaign in campaigns_in(folder):
+        by_strategy.setdefault(campaign.manifest.spec.strategy, []).append(campaign)
+    if not any(c.summary().unique_crashes for own in by_strategy.values() for c in own):
+        raise SetupError(
+            f"{folder} holds no valid or unchecked crash to learn from; fuzz for longer."
+        )
+    return by_strategy
+
+
+def _settled(settings: RepairOptions, campaign: CampaignDirectory) -> RepairOptions:
+    given = settings.model_fields_set
+    unit, default = _BUDGETS[settings.method]
+    for other in {"episodes", "updates"} & given - {unit}:
+        raise SetupError(f"The method {settings.method} counts {unit}, not {other}; use --{unit}.")
+    most = max(1, int(_FUZZ_SECONDS * campaign.manifest.environment.nominal_rate))
+    defaults = {unit: default, "fuzz_tests": min(campaign.summary().tests, most)}
+    return settings.replace(**{key: each for key, each in defaults.items() if key not in given})
+
+
+def _files(folder: Path, out: Path, sources: list[str], control: bool) -> dict[str, Path]:
+    """Names the checkpoints, and refuses before any work what could not be written."""
+    if StudyDirectory(folder).exists:
+        if out.suffix.lower() == ".zip" or out.is_file():
+            raise SetupError(
+                f"A study gives an agent for each strategy, so {out} should be a folder."
+            )
+        files = {name: out / f"{name}.zip" for name in [*sources, *[repair_text.CONTROL] * control]}
+    elif out.suffix != ".zip":
+        raise SetupError(f"{out} should end in .zip, as Stable-Baselines3 expects.")
+    else:
+        files = {sources[0]: out}
+        if control:
+            files[repair_text.CONTROL] = out.with_stem(f"{out.stem}-{repair_text.CONTROL}")
+    for file in files.values():
+        for taken in filter(Path.exists, (file, own_statistics(file))):
+            raise ConflictError(
+                f"{taken} exists, and a repair replaces nothing; choose another --out."
+            )
+    for file in (record_file(folder, out), *files.values()):
+        refuse_unwritable(file)
+    return files
+
+
+def _material(
+    sources: dict[str, list[CampaignDirectory]], ground: CaseSplits, control: bool
+) -> dict[str, Dataset]:
+    everything = {name: Dataset.of(campaigns, ground) for name, campaigns in sources.items()}
+    material = {name: own for name, own in everything.items() if own.crashes}
+    if not material:
+        raise SetupError(
+            "Every crash is also a held-out case, which leaves none to learn from; lower "
+            "--held-out, or run the campaign with --env-seed vary."
+        )
+    for name in everything.keys() - material.keys():
+        _log.warning("%s found no crash to learn from, so it gets no repair.", name)
+    if control:
+        material[repair_text.CONTROL] = next(iter(everything.values())).without_crashes()
+    return material

@@ -1,0 +1,75 @@
+"""One repair from start to end: train, write the checkpoint, and measure it."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from policyfuzz_services.domain.jobs.repair import (
+    SIGNIFICANCE,
+    RepairedAgent,
+    RepairOptions,
+    keeps_return,
+)
+from policyfuzz_services.domain.spec import ResolvedSpec
+from policyfuzz_services.jobs.repair import algorithms
+from policyfuzz_services.jobs.repair.case_splits import CaseSplits
+from policyfuzz_services.jobs.repair.checkpoint_selection import keeping_the_best
+from policyfuzz_services.jobs.repair.dataset import Dataset
+from policyfuzz_services.jobs.repair.evaluation import Assessor
+from policyfuzz_services.jobs.repair.imitation import imitate
+from policyfuzz_services.jobs.repair.practice import practise
+from policyfuzz_services.jobs.repair.replay import replay
+from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
+from policyfuzz_services.runtime.seeding import repeatably
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepairPipeline:
+    student: TrainablePolicy
+    ground: CaseSplits
+    assessor: Assessor
+    settings: RepairOptions
+    """With its budget filled in."""
+    fuzzers: Mapping[str, ResolvedSpec]
+    progress: Callable[[str, float], None]
+
+    def repair(self, source: str, material: Dataset, file: Path) -> RepairedAgent:
+        student, began = self.student, time.monotonic()
+        student.forget()
+        with repeatably(self.settings.seed):
+            for done in self._training(material):
+                self.progress(f"{source}: training", done)
+            # Before it is measured, so that a failure there does not lose the training.
+            statistics = algorithms.save(student, self.ground.info.spaces, file)
+        seconds = time.monotonic() - began
+        self.progress(f"{source}: held-out cases", 0)
+        policy = self.ground.policy_of(student.bundle())
+        failures, returns = self.assessor.held_out(policy)
+        return RepairedAgent(
+            source=source,
+            file=str(file),
+            statistics=str(statistics) if statistics else None,
+            crash_cases=len(material.crashes),
+            seconds=seconds,
+            failures=failures,
+            mean_return=returns,
+            action_shift=self.assessor.action_shift(policy),
+            fuzzed={
+                name: self.assessor.fuzz(
+                    spec, policy, functools.partial(self.progress, f"{source}: fuzzing by {name}")
+                )
+                for name, spec in self.fuzzers.items()
+            },
+            better=failures.p_better < SIGNIFICANCE and keeps_return(returns.before, returns.after),
+        )
+
+    def _training(self, material: Dataset) -> Iterator[float]:
+        student, ground, settings = self.student, self.ground, self.settings
+        if settings.updates:
+            return replay(student, ground, material, settings.updates)
+        assert settings.episodes
+        method = imitate if settings.method == "imitate" else practise
+        training = method(student, ground, material, settings.episodes)
+        return keeping_the_best(training, student, ground)

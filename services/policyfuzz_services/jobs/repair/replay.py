@@ -1,0 +1,99 @@
+"""The published repair: offline updates with the algorithm's own loss, on weighted transitions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from policyfuzz_services.agent.conversion.checkpoint import plain_settings
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.records import Cases, Trajectories
+from policyfuzz_services.domain.spaces import OBSERVATION
+from policyfuzz_services.jobs.repair.algorithms import algorithm_of, model_of
+from policyfuzz_services.jobs.repair.case_splits import CaseSplits
+from policyfuzz_services.jobs.repair.dataset import Dataset
+from policyfuzz_services.jobs.repair.observations import decisions, network_inputs
+from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
+
+CRASH_TRANSITIONS, ALL_TRANSITIONS, CRASH_WEIGHT = 10_000, 100_000, 10
+_LEARNING_RATE, _BATCH = 1e-7, 256
+_UPDATES_AT_ONCE = 50
+_EPISODES_AT_ONCE = 64
+
+
+def refuse_on_policy(student: TrainablePolicy) -> None:
+    if not issubclass(algorithm_of(student), OffPolicyAlgorithm):
+        raise SetupError(
+            f"The method replay needs an off-policy algorithm, which {student.algorithm} is not; "
+            "use the default method."
+        )
+
+
+def replay(
+    student: TrainablePolicy, ground: CaseSplits, material: Dataset, updates: int
+) -> Iterator[float]:
+    """Trains the student, and yields the share that is done now and then."""
+    crash_quota = CRASH_TRANSITIONS if material.crashes else 0
+    model = model_of(
+        student,
+        learning_rate=_LEARNING_RATE,
+        buffer_size=ALL_TRANSITIONS + (CRASH_WEIGHT - 1) * crash_quota,
+        n_steps=1,
+    )
+    model.set_logger(Logger(None, []))
+    for cases, quota, copies in (
+        (material.crashes, crash_quota, CRASH_WEIGHT),
+        (material.passes, ALL_TRANSITIONS - crash_quota, 1),
+    ):
+        for paths, rows in _transitions(ground, cases, quota):
+            _store(model, student, ground, paths, np.repeat(rows, copies))
+            yield 0.0
+    if not model.replay_buffer.size():
+        raise SetupError("The campaign has no passing episode for the control to learn from.")
+    for done in range(0, updates, _UPDATES_AT_ONCE):
+        steps = min(_UPDATES_AT_ONCE, updates - done)
+        model.train(gradient_steps=steps, batch_size=_BATCH)
+        # DQN and its kin update their target networks here, by the count of steps taken.
+        for _ in range(steps):
+            model._on_step()
+        yield (done + steps) / updates
+    student.policy.load_state_dict(model.policy.state_dict())
+    student.settings |= {k: v for k, v in plain_settings(vars(model)).items() if k == "ent_coef"}
+
+
+def _transitions(
+    ground: CaseSplits, cases: Cases, quota: int
+) -> Iterator[tuple[Trajectories, Array]]:
+    """Yields whole episodes in order, and their steps, until these fill the quota."""
+    for start in range(0, len(cases), _EPISODES_AT_ONCE):
+        if not quota:
+            return
+        paths = ground.paths(ground.spec.agent, cases[start : start + _EPISODES_AT_ONCE])
+        rows = decisions(paths)[:quota]
+        quota -= len(rows)
+        yield paths, rows
+
+
+def _store(
+    model: Any, student: TrainablePolicy, ground: CaseSplits, paths: Trajectories, rows: Array
+) -> None:
+    inputs = network_inputs(paths, ground.info.spaces, student.original)
+    actions = paths.actions
+    if student.spaces.action.kind == "box":
+        actions = model.policy.scale_action(actions)
+    # An episode cut off by the horizon could have gone on, so its value does not end there.
+    ended = np.zeros(len(actions), dtype=bool)
+    ended[paths.starts + paths.lengths - 1] = paths.lengths <= ground.info.horizon
+
+    def seen(row: int) -> Any:
+        observation = {name: each[row : row + 1] for name, each in inputs.items()}
+        return observation if student.spaces.is_dict else observation[OBSERVATION]
+
+    for row in rows.tolist():
+        after = slice(row + 1, row + 2)
+        model.replay_buffer.add(
+            seen(row), seen(row + 1), actions[after], paths.rewards[after], ended[after], [{}]
+        )

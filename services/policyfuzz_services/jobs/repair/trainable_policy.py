@@ -1,0 +1,124 @@
+"""A bundle's Stable-Baselines3 policy, brought back to life so that it can learn."""
+
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from stable_baselines3.common.policies import BasePolicy
+
+from policyfuzz_services.agent.bundle import Bundle
+from policyfuzz_services.agent.conversion.checkpoint import Checkpoint, build_policy, library_class
+from policyfuzz_services.agent.conversion.export import export
+from policyfuzz_services.agent.conversion.imports import importing_from
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.errors import SetupError, describe
+from policyfuzz_services.domain.gym_spaces import to_gymnasium
+from policyfuzz_services.runtime.code import CodeAccess
+
+Weights = Mapping[str, torch.Tensor]
+
+_WEIGHTS = "weights/"
+
+
+class TrainablePolicy:
+    def __init__(
+        self, original: Bundle, info: EnvironmentInfo, code: CodeAccess, source: str = ""
+    ) -> None:
+        """The agent's own classes may lie in the working directory, or beside its `source`."""
+        _refuse_unteachable(original, info)
+        assert original.description.spaces
+        self.original = original
+        self.spaces = original.description.spaces
+        training: Any = original.description.training
+        self._first_settings: dict[str, Any] = training["settings"]
+        with importing_from([Path(), Path(source), Path(source).parent] if code.trusted else []):
+            self.policy_arguments: dict[str, Any] = _revived(training["policy_arguments"], code)
+            self.policy: BasePolicy = build_policy(
+                _revived(training["policy_class"], code),
+                *to_gymnasium(self.spaces),
+                self.policy_arguments,
+            )
+        self.policy.set_training_mode(False)
+        self.forget()
+
+    @property
+    def algorithm(self) -> str:
+        return self.original.description.algorithm
+
+    def forget(self) -> None:
+        """Returns to the weights that it came with."""
+        self.settings = dict(self._first_settings)
+        arrays = self.original.arrays
+        self.policy.load_state_dict(
+            {
+                name.removeprefix(_WEIGHTS): torch.tensor(array)
+                for name, array in arrays.items()
+                if name.startswith(_WEIGHTS)
+            }
+        )
+
+    def weights(self) -> Weights:
+        return {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
+
+    def update_targets(self) -> None:
+        """Makes the slow copies of the network that acts equal to it, for further training."""
+        for name in ("actor", "q_net", "quantile_net"):
+            if target := getattr(self.policy, f"{name}_target", None):
+                target.load_state_dict(getattr(self.policy, name).state_dict())
+
+    def bundle(self) -> Bundle:
+        """The policy as it is now, with the original's normalisation and frame stack."""
+        made = export(Checkpoint(self.policy, self.settings, self.policy_arguments))
+        description = self.original.description.replace(provenance={})
+        return Bundle(description, made.graph, self.original.arrays | made.arrays)
+
+    def with_graph(self, graph: bytes) -> Bundle:
+        """A light bundle that takes noise, for acting only."""
+        arrays = {k: v for k, v in self.original.arrays.items() if not k.startswith(_WEIGHTS)}
+        description = self.original.description.replace(deterministic_because=None)
+        return replace(self.original, description=description, graph=graph, arrays=arrays)
+
+
+def _refuse_unteachable(bundle: Bundle, info: EnvironmentInfo) -> None:
+    description, spaces = bundle.description, info.spaces
+    if not description.training:
+        raise SetupError(
+            f"Repair trains a Stable-Baselines3 checkpoint, but this agent is "
+            f"{description.algorithm}; run the campaign with the .zip that it came from."
+        )
+    obstacles = {
+        "recurrent agents": description.algorithm == "RecurrentPPO",
+        "action masks": description.masked,
+        "rescale_actions, only the wrapper RescaleAction": description.rescale_actions,
+        "MultiBinary actions": spaces.action.kind == "multi_binary",
+        "observations too large to record whole, such as images": info.state_size
+        != sum(spec.size for spec in spaces.observations),
+    }
+    for obstacle in (name for name, present in obstacles.items() if present):
+        raise SetupError(
+            f"Repair does not support {obstacle}; export the crashes, and add them to your own "
+            "training."
+        )
+
+
+def _revived(value: Any, code: CodeAccess) -> Any:
+    """Turns the names of classes in a bundle's description back into classes."""
+    if isinstance(value, dict):
+        return {key: _revived(item, code) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_revived(item, code) for item in value]
+    if not (isinstance(value, str) and ":" in value):
+        return value
+    if known := library_class(*value.split(":", 1)):
+        return known
+    if not code.trusted:
+        raise SetupError(f"The agent is built from {value!r}; pass --trust-code if you trust it.")
+    try:
+        return pkgutil.resolve_name(value)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise SetupError(
+            f"The agent is built from {value!r}, which cannot be imported ({describe(error)})."
+        ) from error

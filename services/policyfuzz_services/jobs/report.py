@@ -1,0 +1,136 @@
+"""Makes the report of a campaign or of studies. Nothing here runs any code that they name."""
+
+import logging
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from policyfuzz_services.domain.errors import NotFoundError, SetupError
+from policyfuzz_services.domain.model import Model
+from policyfuzz_services.metrics.analysis.gathering import Gathered, gather
+from policyfuzz_services.metrics.analysis.measures import METRICS
+from policyfuzz_services.metrics.analysis.profile import Profile, profile
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.studies import StudyDirectory
+from policyfuzz_services.reporting.campaign_page import campaign_page
+from policyfuzz_services.reporting.monitor_section import monitor_section
+from policyfuzz_services.reporting.page import Page
+from policyfuzz_services.reporting.repair_section import repair_section
+from policyfuzz_services.reporting.study_page import study_page
+from policyfuzz_services.reporting.triage_section import triage_section
+
+_LOG_SECONDS = 10.0
+_log = logging.getLogger("policyfuzz_services.metrics")
+
+
+class Measured(Model):
+    """One campaign in a report."""
+
+    directory: str
+    benchmark: str
+    strategy: str
+    seed: int
+    errors: int
+    metrics: dict[str, int | float | None]
+    """None where a metric is undefined."""
+
+
+class Report(Model):
+    file: str
+    tables: str
+    """The folder of the tables as CSV and LaTeX."""
+    finding: list[str]
+    cautions: list[str]
+    campaigns: list[Measured]
+
+
+def report(paths: Sequence[Path], out: Path | None, exact: bool) -> Report:
+    paths = list({path.resolve(): path for path in paths}.values())
+    campaign = _only_campaign(paths)
+    file = _destination(paths, out)
+    if campaign:
+        own = profile(campaign, exact)
+        page, measured = campaign_page(own), [_measured(own, own.summary.env, own.metrics)]
+    else:
+        studies = [StudyDirectory(path) for path in paths]
+        gathered = gather(studies, lambda directories: _profiles(directories, exact))
+        page, measured = study_page(gathered), _all_measured(gathered)
+    if len(paths) == 1:
+        page = _with_later_work(page, paths[0])
+    tables = file.with_name(f"{file.stem}-tables")
+    page.write(file, tables)
+    return Report(
+        file=str(file),
+        tables=str(tables),
+        finding=page.finding,
+        cautions=page.cautions,
+        campaigns=measured,
+    )
+
+
+def _with_later_work(page: Page, folder: Path) -> Page:
+    """Adds what triage, repair and monitor have stored."""
+    later = (triage_section(folder), repair_section(folder), monitor_section(folder))
+    return replace(page, sections=[*filter(None, later), *page.sections])
+
+
+def _only_campaign(paths: list[Path]) -> CampaignDirectory | None:
+    """Returns None if the paths are studies."""
+    if not paths:
+        raise SetupError("Name the folder of a campaign or a study to report.")
+    for path in paths:
+        if StudyDirectory(path).exists:
+            continue
+        if not (campaign := CampaignDirectory(path)).manifest_file.is_file():
+            raise NotFoundError(f"There is no campaign or study in {path}.")
+        if len(paths) > 1:
+            raise SetupError(
+                f"{path} is a campaign, and only studies are reported together; report it alone, "
+                "or compare strategies with policyfuzz study."
+            )
+        return campaign
+    return None
+
+
+def _destination(paths: list[Path], out: Path | None) -> Path:
+    if out is None and len(paths) > 1:
+        raise SetupError("Name the file for a report of several studies, such as --out all.html.")
+    file = out or paths[0] / "report.html"
+    # No file of a campaign or a study ends so, and thus none can be overwritten.
+    if file.suffix.lower() not in (".html", ".htm") or file.is_dir():
+        raise SetupError(f"{file} should be a file whose name ends in .html, such as report.html.")
+    return file
+
+
+def _profiles(directories: list[CampaignDirectory], exact: bool) -> list[Profile]:
+    profiles: list[Profile] = []
+    due = time.monotonic() + _LOG_SECONDS
+    for directory in directories:
+        if time.monotonic() >= due:
+            due = time.monotonic() + _LOG_SECONDS
+            _log.info("Analysed %d of %d campaigns.", len(profiles), len(directories))
+        profiles.append(profile(directory, exact))
+    return profiles
+
+
+def _all_measured(gathered: Gathered) -> list[Measured]:
+    measured = []
+    for benchmark in gathered.benchmarks:
+        columns = {key: benchmark.values(key).ravel() for key in METRICS}
+        for row, own in enumerate(benchmark.profiles):
+            metrics = {key: float(column[row]) for key, column in columns.items()}
+            measured.append(_measured(own, benchmark.name, metrics))
+    return measured
+
+
+def _measured(own: Profile, benchmark: str, metrics: dict[str, float]) -> Measured:
+    return Measured(
+        directory=str(own.path),
+        benchmark=benchmark,
+        strategy=own.summary.strategy,
+        seed=own.manifest.spec.seed,
+        errors=own.summary.errors,
+        metrics={key: value if math.isfinite(value) else None for key, value in metrics.items()},
+    )

@@ -1,0 +1,77 @@
+"""Runs a campaign's agent on cases of the triage's choosing, and keeps count."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from policyfuzz_services.campaign.tester import Tester
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.records import Cases, Needs, Results
+from policyfuzz_services.domain.services import Rollout
+from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.domain.tasks import stop_none
+from policyfuzz_services.rollout.runner import Runner
+from policyfuzz_services.rollout.stages.action_noise import ShakenPolicy
+from policyfuzz_services.validation.service import LocalValidation
+
+_MOST_AT_ONCE = 4_096
+
+
+def affordable(info: EnvironmentInfo, seconds: float, least: int, most: int) -> int:
+    """A number of episodes that suits the environment's speed, and is the same on any machine."""
+    return int(np.clip(seconds * info.nominal_rate, least, most))
+
+
+def blocks(cases: Cases, info: EnvironmentInfo) -> Iterator[Cases]:
+    """Splits cases so that their trajectories fit in memory."""
+    size = min(_MOST_AT_ONCE, limits.ROLLOUT_BYTES // info.trajectory_bytes)
+    return (cases[start : start + size] for start in range(0, len(cases), size))
+
+
+def episodes_of(results: Results) -> list[Array]:
+    """The states of each episode; none for one that was not kept."""
+    paths = results.trajectories
+    assert paths is not None
+    states = np.nan_to_num(paths.states, posinf=0, neginf=0)
+    return [states[span] for span in paths.spans()]
+
+
+class Trials:
+    def __init__(self, manifest: Manifest, runner: Runner) -> None:
+        self.manifest, self.runner = manifest, runner
+        self.env = manifest.spec.env.seen_by(manifest.spec.agent)
+        self.episodes = 0
+        self.errors: list[str] = []
+
+    def run(self, cases: Cases, needs: Needs) -> Results:
+        job = Rollout(env=self.env, policy=self.manifest.spec.agent, cases=cases, needs=needs)
+        return self._counted(cases, self.runner.run(job))
+
+    def shake(self, cases: Cases, noise: float, rerun: int) -> Results:
+        """Each `rerun` has other noise."""
+        policy = ShakenPolicy(**dict(self.manifest.spec.agent), noise=noise)
+        job = Rollout(env=self.env, policy=policy, cases=cases, rerun=rerun)
+        return self._counted(cases, self.runner.run(job))
+
+    def test(self, cases: Cases) -> Results:
+        """As a campaign does: crashes keep their trajectories, and get a verdict."""
+        tester = Tester(
+            manifest=self.manifest,
+            runner=self.runner,
+            validation=LocalValidation(self.runner.simulation),
+            needs=Needs(trajectories="crashes"),
+            judge=stop_none,
+        )
+        futures = self.runner.spread(tester, cases, self.runner.size)
+        return self._counted(cases, Results.concatenate([future.result() for future in futures]))
+
+    def _counted(self, cases: Cases, results: Results) -> Results:
+        self.episodes += len(cases)
+        self.errors += [
+            f"On {self.manifest.environment.show_case(cases, row)}: {error}"
+            for row, error in enumerate(results.errors)
+            if error
+        ]
+        return results

@@ -1,0 +1,142 @@
+"""Moves a crashing input toward a nominal one, for as long as it still fails."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from policyfuzz_services.domain import rules
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.spaces import Coordinate, InputSpace
+
+_STOPS = 7
+_SLIDES = 3
+
+
+def stated_nominal(space: InputSpace, stated: Mapping[str, object]) -> dict[int, float]:
+    """Maps columns to the values that a user gave by name, as numbers or labels."""
+    names = [c.name for c, mutable in zip(space.coordinates, space.mutable, strict=True) if mutable]
+    values = {}
+    for name, value in stated.items():
+        if name not in names:
+            advice = suggest(name, names) if names else "this campaign has none."
+            raise SetupError(f"There is no input coordinate {name!r} to shrink; {advice}")
+        column = rules.column_of(name, space)
+        values[column] = _stated_value(space.coordinates[column], str(value))
+    return values
+
+
+def _stated_value(coordinate: Coordinate, text: str) -> float:
+    if coordinate.kind == "categorical":
+        codes = rules.codes_of(coordinate)
+        if text not in codes:
+            raise SetupError(f"{coordinate.name!r} has no choice {text!r}; {suggest(text, codes)}")
+        return codes[text]
+    try:
+        value = float(text)
+    except ValueError:
+        value = np.nan
+    alone = InputSpace(coordinates=[coordinate])
+    if not alone.contains(np.array([[value]]))[0]:
+        raise SetupError(
+            f"The nominal {coordinate.name!r} should be {'a whole' if alone.discrete[0] else 'a'} "
+            f"number from {alone.low[0]:g} to {alone.high[0]:g}, not {text!r:.60}."
+        )
+    return value
+
+
+def nominal_input(space: InputSpace, random: Array, crashing: Array, others: Array) -> Array:
+    """The middle of each number's range, and the label that crashes least of each category."""
+    with np.errstate(invalid="ignore"):
+        middle = (space.low + space.high) / 2
+    middle = np.where(np.isfinite(middle), middle, np.median(random, axis=0))
+    nominal = np.where(space.discrete, np.floor(middle), _tidy(middle, space.scale * 1e-9))
+    # One label for a whole sequence, so that what remains of a crash stands out.
+    everywhere = slice(None) if rules.is_sequence(space) else None
+
+    def risk(label: str, column: int) -> float:
+        crashes, rest = (
+            rules.marks_of(label, inputs, space)[:, everywhere or column].sum()
+            for inputs in (crashing, others)
+        )
+        return float((crashes + 1) / (rest + 1))
+
+    for column, coordinate in enumerate(space.coordinates):
+        if coordinate.kind == "categorical":
+            codes = rules.codes_of(coordinate)
+            risks = {label: risk(label, column) for label in codes}
+            nominal[column] = codes[min(risks, key=risks.__getitem__)]
+    return nominal
+
+
+def shrink(
+    space: InputSpace, start: Array, nominal: Array, fails: Callable[[Array], Array], budget: int
+) -> Array:
+    """Returns `start`, or an input nearer to `nominal` that `fails` has marked.
+
+    First it resets as many coordinates as it can, in ever smaller blocks; then it slides the
+    numbers that remain. `fails` is asked about at most `budget` inputs, in batches.
+    """
+    shrinker = _Shrinker(space, start, np.where(space.mutable, nominal, start), fails, budget)
+    size = len(shrinker.differing)
+    while size:
+        shrinker.reset_blocks(size)
+        size = min((size + 1) // 2, len(shrinker.differing)) if size > 1 else 0
+    for column in shrinker.differing:
+        if space.coordinates[column].kind != "categorical":
+            shrinker.slide(column)
+    return shrinker.best
+
+
+class _Shrinker:
+    def __init__(
+        self,
+        space: InputSpace,
+        start: Array,
+        nominal: Array,
+        fails: Callable[[Array], Array],
+        budget: int,
+    ) -> None:
+        self.best = start
+        self._space, self._nominal, self._fails, self._budget = space, nominal, fails, budget
+
+    @property
+    def differing(self) -> Array:
+        return np.flatnonzero(self.best != self._nominal)
+
+    def reset_blocks(self, size: int) -> None:
+        # From the end, where a sequence is least likely to have been reached.
+        columns = self.differing[::-1]
+        resets = np.zeros((-(-len(columns) // size), self._space.dim), dtype=bool)
+        resets[np.arange(len(columns)) // size, columns] = True
+        alone = resets[self._try(np.where(resets, self._nominal, self.best))]
+        # Blocks that can each go may not all go together.
+        together = np.where(np.logical_or.accumulate(alone), self._nominal, self.best)
+        if len(together):
+            self.best = together[np.max(1 + self._try(together[1:]), initial=0)]
+
+    def slide(self, column: int) -> None:
+        limit = self._nominal[column]
+        for _ in range(_SLIDES):
+            here = self.best[column]
+            stops, gap = np.linspace(limit, here, _STOPS + 2, retstep=True)
+            stops = _tidy(stops, max(abs(gap), self._space.discrete[column]))
+            stops = np.unique(stops[(stops - limit) * (here - stops) > 0])
+            stops = stops if limit < here else stops[::-1]
+            inputs = np.where(np.arange(self._space.dim) == column, stops[:, None], self.best)
+            first = np.min(self._try(inputs), initial=len(stops))
+            self.best = inputs[first] if first < len(stops) else self.best
+            limit = stops[first - 1] if first else limit
+
+    def _try(self, inputs: Array) -> Array:
+        """Returns the rows that fail, of those that the budget allows."""
+        inputs = inputs[: self._budget]
+        self._budget -= len(inputs)
+        return np.flatnonzero(self._fails(inputs) if len(inputs) else [])
+
+
+def _tidy(values: Array, precision: Array | float) -> Array:
+    """Drops the decimal digits that are finer than `precision`."""
+    digits = -np.floor(np.log10(np.maximum(precision, 1e-300))).astype(int)
+    pairs = zip(values.tolist(), np.broadcast_to(digits, values.shape).tolist(), strict=True)
+    return np.array([round(value, places) + 0.0 for value, places in pairs])

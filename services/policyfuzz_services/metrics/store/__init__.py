@@ -1,0 +1,1 @@
+"""The directories of campaigns, studies and jobs."""

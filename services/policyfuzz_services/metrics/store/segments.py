@@ -1,0 +1,118 @@
+"""Tests as Arrow tables: the columns of a campaign's Parquet segments. See docs/format.md."""
+
+import os
+from enum import IntEnum
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.records import (
+    NO_GENERATION,
+    NO_TEST,
+    Cases,
+    Needs,
+    Origin,
+    Outcome,
+    Phase,
+    Proposals,
+    Tests,
+    Trajectories,
+    Verdict,
+)
+from policyfuzz_services.domain.text import storable
+
+TRAJECTORY_COLUMNS = ("states", "actions", "rewards")
+
+
+def open_segment(file: Path, mode: str = "r") -> pa.NativeFile:
+    """By its bytes, since Arrow takes no path that is not UTF-8."""
+    return pa.OSFile(os.fsencode(file), mode)
+
+
+def to_table(tests: Tests, info: EnvironmentInfo) -> pa.Table:
+    proposals, results = tests.proposals, tests.results
+    cases = proposals.cases
+    paths = results.trajectories
+    if paths is None:
+        paths = Trajectories.empty(len(tests), info.state_size, info.spaces.action)
+    return pa.table(
+        {
+            "id": cases.ids,
+            "input": _lists(cases.inputs, np.ones(len(tests), dtype=np.int64)),
+            "env_seed": cases.env_seeds,
+            "outcome": _vocabulary(Outcome).take(results.outcomes),
+            "verdict": _vocabulary(Verdict).take(results.verdicts),
+            "steps": results.steps,
+            "return": results.returns,
+            "phase": _vocabulary(Phase).take(proposals.phases),
+            "generation": _unless(proposals.generations, NO_GENERATION),
+            "root": proposals.roots,
+            "seconds": tests.seconds,
+            "trajectory_hash": results.trajectory_hashes,
+            "origin": _vocabulary(Origin).take(proposals.origins),
+            "parent": _unless(proposals.parents, NO_TEST),
+            "error": pa.array([storable(e) if e else None for e in results.errors], pa.string()),
+            **{
+                f"extra_{name}": pa.array(column, mask=np.isnan(column))
+                for name, column in sorted(results.extras.items())
+            },
+            **{name: _lists(getattr(paths, name), paths.lengths) for name in TRAJECTORY_COLUMNS},
+        }
+    )
+
+
+def empty_table(info: EnvironmentInfo) -> pa.Table:
+    none = np.zeros(0, dtype=np.int64)
+    cases = Cases.of(np.zeros((0, info.input_space.dim)))
+    proposals = Proposals(
+        cases=cases, phases=none, origins=none, generations=none, roots=none, parents=none
+    )
+    results = info.error_results([], Needs())
+    return to_table(Tests(proposals=proposals, results=results, seconds=np.zeros(0)), info)
+
+
+def cases_of(table: pa.Table, info: EnvironmentInfo) -> Cases:
+    return Cases(
+        ids=table["id"].to_numpy(),
+        inputs=_flat(table["input"]).reshape(len(table), info.input_space.dim),
+        env_seeds=table["env_seed"].to_numpy(),
+    )
+
+
+def codes_of(words: pa.ChunkedArray, kind: type[IntEnum]) -> Array:
+    """Turns a column of outcomes, verdicts, phases or origins back into int8; null becomes 0."""
+    return np.asarray(pc.index_in(words, _vocabulary(kind)).fill_null(0).to_numpy(), np.int8)
+
+
+def trajectories_of(table: pa.Table, info: EnvironmentInfo) -> Trajectories:
+    """An episode that was not kept has the length 0."""
+    lengths = table["rewards"].combine_chunks().value_lengths().fill_null(0)
+    return Trajectories(
+        lengths=lengths.to_numpy().astype(np.int64),
+        states=_flat(table["states"]).reshape(-1, info.state_size),
+        actions=_flat(table["actions"]).reshape(-1, *info.spaces.action.shape),
+        rewards=_flat(table["rewards"]),
+    )
+
+
+def _vocabulary(kind: type[IntEnum]) -> pa.Array:
+    names = {member.value: member.name.lower() for member in kind if member}
+    return pa.array([names.get(code) for code in range(max(names) + 1)])
+
+
+def _unless(values: Array, absent: int) -> pa.Array:
+    return pa.array(values, mask=values == absent)
+
+
+def _lists(rows: Array, lengths: Array) -> pa.Array:
+    """Flattens each run of `lengths` rows into one list; null where there are none."""
+    offsets = np.concatenate([[0], np.cumsum(lengths)]) * int(np.prod(rows.shape[1:]))
+    return pa.LargeListArray.from_arrays(offsets, rows.ravel(), mask=pa.array(lengths == 0))
+
+
+def _flat(column: pa.ChunkedArray) -> Array:
+    return np.asarray(column.combine_chunks().flatten().to_numpy(zero_copy_only=False))

@@ -1,0 +1,127 @@
+"""A study's directory: what was asked for, and a campaign for each strategy and repeat."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from filelock import FileLock, Timeout
+from pydantic import Field
+
+from policyfuzz_services.domain.errors import ConflictError, NotFoundError, SetupError
+from policyfuzz_services.domain.model import Count, Model
+from policyfuzz_services.domain.spec import CampaignSpec
+from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.policies import PolicyFolder
+from policyfuzz_services.runtime.documents import read_document
+from policyfuzz_services.runtime.files import is_partial, write_atomically
+
+FORMAT = 1
+BASELINE = "random"
+
+FolderName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
+Repeats = Annotated[Count, Field(le=1_000)]
+
+
+class StudyManifest(Model):
+    format: int = FORMAT
+    id: FolderName
+    """Starts the names of the campaigns on a server, which many studies may share."""
+    strategies: list[FolderName]
+    repeats: Repeats
+    spec: CampaignSpec
+    """What all the campaigns share; its seed is that of the first repeat."""
+    server: str | None = None
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of one campaign in a study, whether or not it has begun."""
+
+    spec: CampaignSpec
+    directory: CampaignDirectory
+
+    @property
+    def name(self) -> str:
+        return self.directory.path.name
+
+    def summary(self) -> Summary | None:
+        return self.directory.summary() if self.directory.manifest_file.exists() else None
+
+
+class StudyDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest_file = path / "study.json"
+        self.campaigns_folder = path / "campaigns"
+        self.policies = PolicyFolder(path / "policies")
+        self._lock_file = path / ".lock"
+
+    @property
+    def exists(self) -> bool:
+        return self.manifest_file.is_file()
+
+    @property
+    def has_begun(self) -> bool:
+        return any(self.campaigns_folder.glob("*/manifest.json"))
+
+    def read(self) -> StudyManifest:
+        if not self.exists:
+            raise NotFoundError(f"There is no study in {self.path}.")
+        return read_document(self.manifest_file, StudyManifest, "restore it from a copy")
+
+    def write(self, manifest: StudyManifest) -> None:
+        write_atomically(self.manifest_file, manifest.model_dump_json(indent=2).encode())
+
+    def slots(self) -> list[Slot]:
+        """Repeat by repeat, so that a study cut short still compares all its strategies."""
+        manifest = self.read()
+        return [
+            Slot(
+                manifest.spec.replace(strategy=strategy, seed=manifest.spec.seed + repeat),
+                CampaignDirectory(self.campaigns_folder / f"{strategy}-{repeat + 1}"),
+            )
+            for repeat in range(manifest.repeats)
+            for strategy in manifest.strategies
+        ]
+
+    def refuse_occupied(self) -> None:
+        if self.exists or not self.path.exists():
+            return
+        if not self.path.is_dir() or not all(map(self._is_leftover, self.path.iterdir())):
+            raise ConflictError(
+                f"{self.path} is in use for something else; choose a new or empty folder."
+            )
+
+    def _is_leftover(self, entry: Path) -> bool:
+        """Whether it is written before study.json, so that a stop may have left it."""
+        if entry.name == "policies" and entry.is_dir():
+            return self._lock_file.exists()
+        return entry == self._lock_file or is_partial(entry)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps other processes from running the study."""
+        lock = FileLock(self._lock_file)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout as error:
+            raise ConflictError(f"Another process is running {self.path}.") from error
+        except OSError as error:
+            raise SetupError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def campaigns_in(path: Path) -> list[CampaignDirectory]:
+    """The one campaign, or those of a study that have begun."""
+    study = StudyDirectory(path)
+    places = [s.directory for s in study.slots()] if study.exists else [CampaignDirectory(path)]
+    if not (begun := [place for place in places if place.manifest_file.is_file()]):
+        raise NotFoundError(f"There is no campaign, and no study that has begun, in {path}.")
+    return begun

@@ -1,0 +1,1 @@
+"""Every sentence, table, plot and page that is made for a person."""

@@ -1,0 +1,71 @@
+"""The failure modes as a section of a campaign's report, from the stored triage alone."""
+
+import base64
+from pathlib import Path
+
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.jobs.triage import Mode, Triage, TriageFolder
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.reporting import triage_text
+from policyfuzz_services.reporting.canvas import Plot
+from policyfuzz_services.reporting.page import Block, Section
+from policyfuzz_services.reporting.phrases import counted
+from policyfuzz_services.reporting.tables import Cell, Table
+
+_TITLE = "Failure modes"
+_CAPTIONS = {
+    "gif": "The last seconds of the example.",
+    "png": "The last steps of this mode's crashes in blue, and of the others' in grey.",
+}
+
+
+def triage_section(folder: Path) -> Section | None:
+    """`folder` is the campaign's directory. Returns None if no modes are stored in it."""
+    try:
+        return _section(CampaignDirectory(folder), TriageFolder(folder))
+    except SetupError as error:
+        # The rest of the report does not depend on the triage.
+        return Section(_TITLE, [str(error)])
+
+
+def _section(directory: CampaignDirectory, stored: TriageFolder) -> Section | None:
+    triage = stored.read()
+    if triage is None or not triage.modes:
+        return None
+    blocks: list[Block] = [" ".join(triage_text.summary(triage))]
+    if directory.summary().tests != triage.tests:
+        blocks.append(
+            f"The triage covers the first {counted(triage.tests, 'test')}, and the campaign has "
+            "gone on since; run policyfuzz triage again."
+        )
+    blocks.append(_overview(triage))
+    for mode in triage.modes:
+        command = triage_text.replay_command(Path("DIR"), mode, directory.manifest.spec.names_code)
+        facts = triage_text.facts(mode.replace(replay=command), triage)
+        kind = mode.picture.rpartition(".")[2]
+        source = f"data:image/{kind};base64,{base64.b64encode(stored.picture(mode)).decode()}"
+        title = f"Mode {mode.number} in figures"
+        blocks += [
+            Plot(triage_text.heading(mode), _CAPTIONS[kind], source),
+            Table(f"mode-{mode.number}", title, ["What", "Found"], list(facts.items())),
+        ]
+    return Section(_TITLE, [*blocks, *triage_text.closing(triage)])
+
+
+def _overview(triage: Triage) -> Table:
+    columns = ["Mode", "Rule", "Distinct crashes", "Random cases (%)"]
+    columns += ["Crashes under the rule (%)", "Sturdiness (%)"]
+    note = "Modes are ranked by the share of random cases that end in them, times their sturdiness."
+    return Table("modes", "The modes", columns, [_row(mode) for mode in triage.modes], note)
+
+
+def _row(mode: Mode) -> list[Cell]:
+    under_rule = mode.trigger.crashes.rate if mode.trigger and mode.trigger.crashes.of else None
+    return [
+        str(mode.number),
+        triage_text.rule_text(mode),
+        mode.distinct_crashes,
+        100 * mode.rate,
+        float("nan") if under_rule is None else 100 * under_rule,
+        100 * mode.sturdiness.rate,
+    ]

@@ -1,0 +1,132 @@
+"""Runs a policy on a batch of cases: one batched action and one batched step per tick."""
+
+from contextlib import ExitStack, closing
+
+import numpy as np
+import xxhash
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import Environment, Episodes, Step
+from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.hashing import mix
+from policyfuzz_services.domain.records import (
+    Needs,
+    Outcome,
+    Prefixes,
+    Results,
+    Trajectories,
+    Verdict,
+)
+from policyfuzz_services.domain.services import Agent, PolicyStart, Rollout
+from policyfuzz_services.domain.spaces import TensorSpec
+from policyfuzz_services.domain.tasks import Task
+
+
+def run_episodes(environment: Environment, agent: Agent, job: Rollout) -> Task[Results]:
+    spaces = environment.info.spaces
+    seeds = mix(job.cases.hashes() ^ np.uint64(job.rerun))
+    with (
+        closing(environment.start(job.cases)) as episodes,
+        closing(
+            agent.open(
+                PolicyStart(policy=job.policy, spaces=spaces, seeds=seeds, worlds=episodes.worlds)
+            )
+        ) as policy,
+        ExitStack() as watching,
+    ):
+        watching.callback(episodes.stop_watching)
+        step = episodes.first
+        recorder = _Recorder(step, spaces.action)
+        rows = np.arange(len(job.cases))
+        outcomes = np.zeros(len(rows), dtype=np.int8)
+        while True:
+            ended, observations = step.outcomes, step.observations
+            if recorder.ticks == job.needs.pause_step and not ended.all():
+                paused = rows[ended == Outcome.RUNNING]
+                stop = yield Prefixes(ids=job.cases.ids[paused], states=recorder.prefixes(paused))
+                if stop is None or stop.shape != paused.shape:
+                    raise SetupError(f"The tensor 'stop' should have the shape {paused.shape}.")
+                ended = ended.copy()
+                ended[ended == Outcome.RUNNING] = np.where(stop, Outcome.STOPPED, Outcome.RUNNING)
+            if ended.any():
+                outcomes[rows] = ended
+                running = ended == Outcome.RUNNING
+                rows = rows[running]
+                if not len(rows):
+                    break
+                observations = {name: batch[running] for name, batch in observations.items()}
+            actions = policy.act(rows, observations)
+            step = episodes.step(rows, actions)
+            recorder.add(rows, actions, step)
+            yield None
+        return _results(environment, job.needs, recorder.finish(), outcomes, episodes)
+
+
+class _Recorder:
+    """Keeps each tick's arrays as they are, and sorts them by episode once, at the end."""
+
+    def __init__(self, first: Step, action: TensorSpec) -> None:
+        self._count = len(first)
+        self._rows = [np.arange(self._count)]
+        self._states = [first.states]
+        self._actions = [np.zeros((self._count, *action.shape), dtype=action.dtype)]
+        self._rewards = [np.zeros(self._count)]
+
+    @property
+    def ticks(self) -> int:
+        return len(self._rows) - 1
+
+    def add(self, rows: Array, actions: Array, step: Step) -> None:
+        self._rows.append(rows)
+        self._states.append(step.states)
+        self._actions.append(actions)
+        self._rewards.append(step.rewards)
+
+    def prefixes(self, rows: Array) -> Array:
+        ticks = zip(self._rows[1:], self._states[1:], strict=True)
+        return np.stack([states[np.searchsorted(live, rows)] for live, states in ticks], axis=1)
+
+    def finish(self) -> Trajectories:
+        rows = np.concatenate(self._rows)
+        lengths = np.bincount(rows, minlength=self._count)
+        ticks = np.repeat(np.arange(len(self._rows)), [len(live) for live in self._rows])
+        order = np.empty_like(rows)
+        order[(np.cumsum(lengths) - lengths)[rows] + ticks] = np.arange(len(rows))
+        return Trajectories(
+            lengths=lengths,
+            states=np.concatenate(self._states).take(order, axis=0),
+            actions=np.concatenate(self._actions).take(order, axis=0),
+            rewards=np.concatenate(self._rewards).take(order),
+        )
+
+
+def _results(
+    environment: Environment, needs: Needs, paths: Trajectories, outcomes: Array, episodes: Episodes
+) -> Results:
+    returns = np.add.reduceat(paths.rewards, paths.starts)
+    if not np.isfinite(returns).all():
+        raise EpisodeError("The environment gave a reward that is NaN or infinite.")
+    if np.isnan(paths.states).any():
+        raise EpisodeError("The environment gave an observation with NaN.")
+    crashed = outcomes == Outcome.CRASH
+    hashes = [
+        xxhash.xxh3_64_intdigest(paths.states[span].tobytes() + paths.actions[span].tobytes())
+        for span in paths.spans()
+    ]
+    flags = episodes.flags()
+    kept = {"none": None, "all": paths}
+    return Results(
+        outcomes=outcomes,
+        verdicts=np.where(crashed, Verdict.UNCHECKED, Verdict.NONE).astype(np.int8),
+        steps=paths.lengths - 1,
+        returns=returns,
+        final_states=paths.states[paths.starts + paths.lengths - 1],
+        trajectory_hashes=np.array(hashes, dtype=np.uint64),
+        extras=episodes.extras(),
+        flags=np.zeros(len(outcomes), dtype=np.uint8) if flags is None else flags,
+        errors=[""] * len(outcomes),
+        descriptors=environment.describe_behaviour(paths) if needs.descriptors else None,
+        trajectories=kept[needs.trajectories]
+        if needs.trajectories in kept
+        else paths.only(crashed),
+    )

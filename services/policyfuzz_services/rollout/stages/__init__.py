@@ -1,0 +1,1 @@
+"""What happens between the simulator and the policy, one file each."""

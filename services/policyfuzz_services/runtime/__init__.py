@@ -1,0 +1,1 @@
+"""Processes, files, logs, retries, plug-ins and gRPC."""

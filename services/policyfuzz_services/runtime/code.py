@@ -1,0 +1,91 @@
+"""The one gate through which a spec or a bundle can name Python code."""
+
+import functools
+import importlib
+import re
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from policyfuzz_services.domain.errors import SetupError, describe
+from policyfuzz_services.runtime.files import within
+
+LIVE = "live:"
+PCLA = "pcla:"
+
+
+@dataclass(frozen=True)
+class CodeAccess:
+    """Says whether named code may run, and holds the live objects of a script or notebook."""
+
+    trusted: bool = False
+    live: dict[str, Any] = field(default_factory=dict)
+    on_server: bool = False
+    named: tuple[str, ...] = ()
+    """Code that the user has named just now, which may run even if the rest may not."""
+    loaded: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
+    """What `load` has returned in this process."""
+
+    def require_trust(self, name: str) -> None:
+        if self.on_server:
+            raise SetupError(
+                f"{name!r} names Python code, which a server never runs; run this without --server."
+            )
+        if not (self.trusted or name in self.named):
+            raise SetupError(
+                f"{name!r} names Python code; if you trust the campaign, pass --trust-code."
+            )
+
+    def load(self, name: str) -> Any:
+        """Returns the object named by `module:name`, `path/file.py:name` or `live:key`."""
+        self.loaded[name] = self._find(name)
+        return self.loaded[name]
+
+    def _find(self, name: str) -> Any:
+        if name.startswith(LIVE) and not self.on_server:
+            if name not in self.live:
+                raise SetupError(
+                    f"The campaign used a live Python object as its {name.removeprefix(LIVE)}, "
+                    "which is never stored; pass it again through the Python API."
+                )
+            return self.live[name]
+        self.require_trust(name)
+        module, _, attribute = name.rpartition(":")
+        if not module:
+            raise SetupError(f"{name!r} should name Python code as module:name.")
+        try:
+            return functools.reduce(getattr, attribute.split("."), import_module(module))
+        except (Exception, SystemExit) as error:
+            raise SetupError(f"Cannot load {name!r}: {describe(error)}.") from error
+
+
+def import_module(module: str) -> Any:
+    """Imports by name or by path. A file's folder, or its package's, joins the search path."""
+    if not module.endswith(".py"):
+        return importlib.import_module(module)
+    path = Path(module).resolve(strict=True)
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    imported = importlib.import_module(name)
+    if Path(imported.__file__ or "").resolve() != path:
+        raise ImportError(f"another module named {name!r} is already in use; rename the file")
+    return imported
+
+
+def looks_like_code(name: str) -> bool:
+    return not name.startswith(PCLA) and bool(re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d][\w.]*", name))
+
+
+def anchor(name: str, folder: Path) -> str:
+    """Turns `module:name` into an absolute `file.py:name` if the module lies in `folder`."""
+    module, colon, attribute = name.rpartition(":")
+    if not colon or name.startswith(LIVE):
+        return name
+    if module.endswith(".py"):
+        return f"{within(folder, module)}:{attribute}"
+    stem = folder.joinpath(*module.split("."))
+    files = [file for file in (Path(f"{stem}.py"), stem / "__init__.py") if file.is_file()]
+    return f"{files[0].resolve()}:{attribute}" if files else name

@@ -1,0 +1,162 @@
+"""Python records as protobuf messages and back, matched by field name."""
+
+import functools
+import json
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+from pydantic import TypeAdapter, ValidationError
+
+from policyfuzz_protos.v1 import common_pb2
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.model import explain
+from policyfuzz_services.domain.text import encodable, storable
+
+M = TypeVar("M", bound=Message)
+T = TypeVar("T")
+
+_DTYPES = {
+    name: np.dtype(name).newbyteorder("<")
+    for name in (
+        "bool",
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+        *(f"float{bits}" for bits in (16, 32, 64)),
+    )
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_MOST_AXES = 16
+# The fields that may quote an error.
+_MESSAGES = ("errors", "remarks", "cautions", "detail")
+
+
+def pack(kind: type[M], **fields: Any) -> M:
+    """Builds a message from records, arrays and plain values; None leaves a field unset."""
+    message = kind()
+    _fill(message, fields)
+    return message
+
+
+def unpack(kind: type[T], message: Message) -> T:
+    """Reads a message from outside as a record, or refuses it."""
+    adapter = _adapter(cast(Hashable, kind))
+    try:
+        record: T = adapter.validate_python(_value(message, message.DESCRIPTOR.name))
+    except ValidationError as error:
+        raise SetupError(f"{message.DESCRIPTOR.name}: {explain(error, kind)}") from error
+    return record
+
+
+def array(tensor: common_pb2.Tensor, name: str) -> Array:
+    """The result is read-only."""
+    dtype, shape, data = _DTYPES.get(tensor.dtype), tuple(tensor.shape), tensor.data
+    if dtype is None:
+        raise SetupError(f"The tensor {name!r} is missing, or has the dtype {tensor.dtype!r:.40}.")
+    sound = len(shape) <= _MOST_AXES and all(0 <= size <= limits.MESSAGE_BYTES for size in shape)
+    if not sound or math.prod(shape) * dtype.itemsize != len(data):
+        raise SetupError(
+            f"The tensor {name!r} has {len(data)} bytes, which do not fit {dtype} {shape!r:.80}."
+        )
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def arrays(tensors: Mapping[str, common_pb2.Tensor]) -> Arrays:
+    return {name: array(tensors[name], name) for name in sorted(tensors)}
+
+
+def chunks(data: bytes) -> Iterator[bytes]:
+    """Yields at least one."""
+    for start in range(0, len(data) or 1, limits.CHUNK_BYTES):
+        yield data[start : start + limits.CHUNK_BYTES]
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+@functools.cache
+def _is_map(field: FieldDescriptor) -> bool:
+    return field.message_type is not None and field.message_type.GetOptions().map_entry
+
+
+def _prefix(enum: Any) -> str:
+    return str(enum.values[0].name).removesuffix("UNSPECIFIED")
+
+
+def _fill(message: Any, value: Any) -> None:
+    message.SetInParent()
+    if isinstance(message, common_pb2.Tensor):
+        message.dtype = _DTYPE_NAMES[value.dtype]
+        message.shape.extend(value.shape)
+        message.data = value.tobytes()
+    elif isinstance(message, common_pb2.Json):
+        message.text = json.dumps(value)
+    else:
+        fields = message.DESCRIPTOR.fields_by_name
+        for name, item in (value if isinstance(value, dict) else vars(value)).items():
+            if item is not None and name in fields:
+                _fill_field(message, fields[name], item)
+
+
+def _fill_field(message: Any, field: FieldDescriptor, item: Any) -> None:
+    target = getattr(message, field.name)
+    if isinstance(target, Message):
+        _fill(target, item)
+    elif _is_map(field):
+        for key, entry in item.items():
+            if isinstance(entry, str):
+                target[key] = encodable(entry)
+            else:
+                _fill(target[key], entry)
+    elif field.message_type is not None:
+        # Ordered mappings travel as lists, since a protobuf map has no order.
+        is_named = isinstance(item, dict)
+        for entry in [vars(v) | {"name": k} for k, v in item.items()] if is_named else item:
+            _fill(target.add(), entry)
+    elif field.enum_type is not None:
+        setattr(message, field.name, _prefix(field.enum_type) + item.upper())
+    elif field.type == field.TYPE_STRING:
+        fit = storable if field.name in _MESSAGES else encodable
+        if isinstance(target, str):
+            setattr(message, field.name, fit(item))
+        else:
+            target.extend([text and fit(text) for text in item])
+    elif hasattr(target, "extend"):
+        target.extend(item)
+    else:
+        setattr(message, field.name, item)
+
+
+def _value(value: Any, name: str) -> Any:
+    if isinstance(value, common_pb2.Tensor):
+        return array(value, name)
+    if isinstance(value, common_pb2.Json):
+        try:
+            return json.loads(value.text)
+        except (ValueError, RecursionError) as error:
+            raise SetupError(f"{name!r} should hold one JSON document.") from error
+    if not isinstance(value, Message):
+        return list(value) if hasattr(value, "extend") else value
+    fields: dict[str, Any] = {}
+    for field in value.DESCRIPTOR.fields:
+        if field.has_presence and not value.HasField(field.name):
+            continue
+        item = getattr(value, field.name)
+        if _is_map(field):
+            fields[field.name] = {key: _value(item[key], key) for key in sorted(item)}
+        elif field.enum_type is not None:
+            if item:
+                known = field.enum_type.values_by_number.get(item)
+                word = known.name.removeprefix(_prefix(field.enum_type)) if known else str(item)
+                fields[field.name] = word.lower()
+        elif field.message_type is not None and not isinstance(item, Message):
+            fields[field.name] = [_value(entry, field.name) for entry in item]
+        else:
+            fields[field.name] = _value(item, field.name)
+    return fields

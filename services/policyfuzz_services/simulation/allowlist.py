@@ -1,0 +1,98 @@
+"""What the operator lets a server's clients ask of an environment.
+
+Naming code is refused elsewhere, by `CodeAccess`. But an environment may take text for a path or a
+class, and which text it does is not known here, so it gets none that the operator has not allowed.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from pydantic import JsonValue
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.records import Cases, Results
+from policyfuzz_services.domain.services import Rollout, Simulation
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.domain.tasks import Task
+from policyfuzz_services.simulation.environments.gymnasium.path_syntax import parse_path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Allowlist:
+    """Shell-style patterns."""
+
+    environments: Sequence[str] = ("*",)
+    text: Sequence[str] = ()
+    """Arguments, options and attributes that may hold text; nested keys are joined by dots."""
+
+    def check(self, env: EnvironmentSpec) -> None:
+        if not _matches(env.name, self.environments):
+            raise SetupError(
+                f"This server does not run {env.name!r:.80}; its operator allows "
+                f"{', '.join(self.environments)} (--allow-env)."
+            )
+        settings = list(env.arguments.items())
+        for spec in env.inputs.values():
+            for target, place in spec.targets.items():
+                is_path = target in ("attribute", "state")
+                settings.append((_public_dotted(place) if is_path else place, spec.choices))
+        for key, value in settings:
+            for place in _places_of_text(key, value):
+                if not _matches(place, self.text):
+                    raise SetupError(
+                        f"This server passes no text to an environment as {place!r:.80}, since it "
+                        "could name a file or code; its operator can allow it with --allow-text."
+                    )
+
+
+def _public_dotted(path: str) -> str:
+    """Returns the path in one spelling, so that `a["b"]` is allowed just where `a.b` is."""
+    dotted = ".".join(step.text for step in parse_path(path))
+    if "._" in f".{dotted}":
+        raise SetupError(f"A server sets no private attribute: {path!r:.80}.")
+    return dotted
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _places_of_text(place: str, value: JsonValue) -> Iterator[str]:
+    if isinstance(value, str):
+        yield place
+    elif isinstance(value, list):
+        for item in value:
+            yield from _places_of_text(place, item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _places_of_text(f"{place}.{key}", item)
+
+
+class GuardedSimulation:
+    def __init__(self, simulation: Simulation, allowlist: Allowlist) -> None:
+        self._simulation = simulation
+        self._check = allowlist.check
+
+    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        self._check(env)
+        return self._simulation.describe(env)
+
+    def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
+        self._check(env)
+        return self._simulation.examine(env, afterwards)
+
+    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
+        self._check(env)
+        return self._simulation.sample(env, count, seed)
+
+    def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
+        self._check(env)
+        return self._simulation.reset(env, cases)
+
+    def rollout(self, job: Rollout) -> Task[Results]:
+        self._check(job.env)
+        return self._simulation.rollout(job)

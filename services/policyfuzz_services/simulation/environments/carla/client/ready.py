@@ -1,0 +1,22 @@
+"""A readiness check that disturbs no episode: `python -m` this module with a HOST:PORT."""
+
+import sys
+
+from policyfuzz_services.runtime.carla_client import connect
+from policyfuzz_services.runtime.child_program import RefusalError
+
+_WORLD_SECONDS = 20.0
+
+
+def main(address: str) -> None:
+    try:
+        client = connect(address)
+        # A server tells its version long before it has a world.
+        client.set_timeout(_WORLD_SECONDS)
+        client.get_world()
+    except (RuntimeError, RefusalError) as error:
+        sys.exit(f"CARLA is not ready: {error}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,129 @@
+"""The study's CARLA benchmark."""
+
+import importlib.util
+import math
+from collections.abc import Iterator
+from contextlib import closing
+
+import numpy as np
+from pydantic import JsonValue
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import Environment, EnvironmentInfo
+from policyfuzz_services.domain.errors import InfrastructureError, SetupError, missing_extra
+from policyfuzz_services.domain.records import Cases, Trajectories
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.runtime import driving
+from policyfuzz_services.simulation.environments.carla import acceptance, scenes
+from policyfuzz_services.simulation.environments.carla.episode import EXTRAS, Episode
+from policyfuzz_services.simulation.environments.carla.servers import Server, named_servers
+from policyfuzz_services.simulation.environments.carla.trip import STATE_SIZE, VELOCITY, Rules
+
+HORIZON = 200
+_WINDOW = 33
+_CUREFUZZ: dict[str, JsonValue] = {
+    "standardise": False,
+    "return_weight": 0.01,
+    # The study compares a millionth of the curiosity with 100.
+    "novel_above": 1e8,
+    "far_above": 100,
+    "learning_rate": 1e-6,
+}
+_GMODEL: dict[str, JsonValue] = {
+    "round_size": 20,
+    "bins": 10,
+    "state_bounds": [-100, 400],
+    "training_batch": 1,
+    "first_steps": 10_000,
+    "round_steps": 10_000,
+}
+
+
+class Carla(Environment):
+    """The input is a route, a weather and where the cars stand; a crash is a collision or delay."""
+
+    def __init__(self, spec: EnvironmentSpec) -> None:
+        for key in ("inputs", "crash", "wrappers", "descriptor"):
+            if getattr(spec, key):
+                raise SetupError(f"The benchmark 'carla' takes no {key!r}; leave that out.")
+        self._rules = Rules.parse(spec.arguments, "The arguments of 'carla'")
+        self._step_seconds = spec.step_timeout
+        if importlib.util.find_spec("carla") is None:
+            raise missing_extra("The benchmark 'carla'", "carla")
+        horizon = spec.horizon or HORIZON
+        self.info = EnvironmentInfo(
+            input_space=scenes.INPUTS,
+            spaces=driving.SPACES,
+            horizon=horizon,
+            state_size=STATE_SIZE,
+            state_low=[-math.inf] * STATE_SIZE,
+            state_high=[math.inf] * STATE_SIZE,
+            descriptor_size=2,
+            extras=EXTRAS,
+            repeatable=False,
+            external=True,
+            parallel_episodes=1,
+            initial_size=100,
+            nominal_rate=0.05,
+            default_agent="carla-bold",
+            default_validator="carla-cautious",
+            strategy_settings={
+                "curefuzz": _CUREFUZZ,
+                "gmodel": _GMODEL,
+                "seqdivfuzz": {"fresh_below": 0.1, "checkpoint": min(_WINDOW, horizon)},
+                "qdfuzz": {"bounds": [[0, 15], [0, 0.5]]},
+            },
+        )
+
+    def sample(self, count: int, rng: np.random.Generator) -> Array:
+        (servers := named_servers()).open()
+        return scenes.sample(_spawn_points(servers.all[0]), count, rng)
+
+    def start(self, cases: Cases) -> Episode:
+        server = (servers := named_servers()).take()
+        horizon = self.info.horizon
+        episode = Episode(server, self._rules, horizon, self._step_seconds, servers.give_back)
+        try:
+            scene = scenes.Scene.of(cases.inputs[0], _spawn_points(server), self._rules.npcs)
+            episode.begin(scene, int(cases.env_seeds[0]))
+        except BaseException:
+            episode.close()
+            raise
+        return episode
+
+    def describe_behaviour(self, trajectories: Trajectories) -> Array:
+        """The mean speed, and the standard deviation of the steering."""
+        descriptors = np.zeros((len(trajectories), 2))
+        for row, span in zip(descriptors, trajectories.spans(), strict=True):
+            states, actions = trajectories.states[span][1:], trajectories.actions[span][1:]
+            if len(states):
+                row[:] = np.linalg.norm(states[:, VELOCITY], axis=1).mean(), actions[:, 0].std()
+        return descriptors
+
+    def examine(self, afterwards: bool) -> list[Finding]:
+        return acceptance.examine(named_servers(), afterwards)
+
+    def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
+        from policyfuzz_services.simulation.environments.carla.picture import draw
+
+        # All at once, since another film may be waiting for the same server.
+        with closing(self.start(Cases.of(inputs[None], env_seed))) as episode:
+            steps = [episode.first]
+            for action in actions:
+                has_ended = steps[-1].outcomes.any()
+                steps.append(steps[-1] if has_ended else episode.step(np.arange(1), action[None]))
+        return (draw(step.observations) for step in steps)
+
+    @property
+    def frames_per_second(self) -> float:
+        return 20.0
+
+    def close(self) -> None:
+        named_servers().close()
+
+
+def _spawn_points(server: Server) -> Array:
+    if not (finding := acceptance.spawn_points(server)).passed:
+        raise InfrastructureError(finding.detail)
+    return server.spawn_points

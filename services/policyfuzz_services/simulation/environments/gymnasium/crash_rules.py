@@ -1,0 +1,67 @@
+"""The crash rules of well-known environments, and what is known about how they end."""
+
+import gymnasium
+
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.spec import CrashRule
+from policyfuzz_services.simulation.environments.gymnasium.factory import Env, family
+
+_ENDS_ON_FAILURE = (
+    "CartPole",
+    "InvertedPendulum",
+    "InvertedDoublePendulum",
+    "Hopper",
+    "Walker2d",
+    "Ant",
+    "Humanoid",
+)
+_ENDS_ON_SUCCESS = ("Acrobot", "MountainCar", "MountainCarContinuous")
+# These terminate either way, and give -100 for a failure.
+_ENDS_WITH_PENALTY = (
+    "LunarLander",
+    "LunarLanderContinuous",
+    "BipedalWalker",
+    "BipedalWalkerHardcore",
+)
+
+_RULES = {
+    **dict.fromkeys(_ENDS_ON_FAILURE, CrashRule(terminated=True)),
+    **dict.fromkeys(_ENDS_ON_SUCCESS, CrashRule(truncated=True)),
+    **dict.fromkeys(_ENDS_WITH_PENALTY, CrashRule(last_reward_below=-99)),
+    # Swinging up from the worst start costs under 400.
+    "Pendulum": CrashRule(return_below=-500),
+}
+
+
+_NEVER_TERMINATE = ("Pendulum", "HalfCheetah", "Swimmer", "Reacher", "Pusher", "HumanoidStandup")
+
+
+def known_rule(family: str) -> CrashRule | None:
+    return _RULES.get(family)
+
+
+def never_terminates(env: Env) -> bool:
+    """Whether that is certain. A wrapper that is not Gymnasium's own could end an episode."""
+    layer = env
+    while type(layer).__module__.startswith("gymnasium."):
+        if not isinstance(layer, gymnasium.Wrapper):
+            is_lenient = not getattr(layer, "_terminate_when_unhealthy", True)
+            return is_lenient or family(env) in _NEVER_TERMINATE
+        layer = layer.env
+    return False
+
+
+def default_rule(family: str, name: str) -> CrashRule:
+    if family not in _RULES:
+        raise SetupError(
+            f"What counts as a crash in {name!r}? Add one of these lines to a campaign file:\n"
+            "  env:\n"
+            f"    name: {name}\n"
+            "    crash: terminated               # it ends early only on failure\n"
+            "    crash: truncated                # it ends early only on success\n"
+            "    crash: {return_below: 100}\n"
+            "    crash: {info: crashed}          # a key of the step's info\n"
+            "    crash: {function: rules:fell}   # fell(observation, reward, terminated, "
+            "truncated, info)"
+        )
+    return _RULES[family]

@@ -1,0 +1,91 @@
+"""Tests with random actions whether a crash rule can take effect."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.errors import RestartError, suggest
+from policyfuzz_services.domain.records import Cases, Outcome
+from policyfuzz_services.domain.spaces import ACTION_MASK, TensorSpec
+from policyfuzz_services.domain.spec import CrashRule
+from policyfuzz_services.domain.summary import CRASH_RULE, INFO_KEY, Finding
+from policyfuzz_services.simulation.environments.gymnasium.episodes import GymnasiumEpisodes
+from policyfuzz_services.simulation.shared_state import UserCode
+
+_EPISODES = 8
+_SECONDS = 10.0
+
+
+def examine_rule(
+    rule: CrashRule,
+    info: EnvironmentInfo,
+    start: Callable[[Cases], GymnasiumEpisodes],
+    code: UserCode,
+) -> Iterator[Finding]:
+    has_crashed, keys = False, set[str]()
+    with suppress(RestartError):
+        for outcome, step_info in _random_steps(info, start):
+            has_crashed |= outcome == Outcome.CRASH
+            keys.update(map(str, step_info or ()))
+            if has_crashed and (not rule.info or rule.info in keys):
+                break
+    if rule.info:
+        yield _info_key(rule.info, keys, code)
+    detail = "Random actions meet the crash rule."
+    if not has_crashed:
+        detail = (
+            "No episode met the crash rule, not even under random actions, so nothing shows that "
+            "it can be met; check env.crash."
+        )
+    yield Finding(name=CRASH_RULE, passed=True, caution=not has_crashed, detail=detail)
+
+
+def _info_key(key: str, seen: set[str], code: UserCode) -> Finding:
+    if key in seen:
+        return Finding(name=INFO_KEY, passed=True, detail=f"The info has the key {key!r}.")
+    missing = f"No step's info had the key {key!r}, which the crash rule names"
+    # Some environments set such a key only when it is true.
+    if code.mentions(key):
+        detail = (
+            f"{missing}. The environment's code mentions it, so it may be set on a crash alone; "
+            "if it is not, the rule cannot be met."
+        )
+        return Finding(name=INFO_KEY, passed=True, caution=True, detail=detail)
+    advice = suggest(key, seen) if seen else "every info was empty."
+    return Finding(name=INFO_KEY, passed=False, detail=f"{missing}; {advice}")
+
+
+def _random_steps(
+    info: EnvironmentInfo, start: Callable[[Cases], GymnasiumEpisodes]
+) -> Iterator[tuple[int, dict[object, object]]]:
+    rng, row = np.random.default_rng(0), np.arange(1)
+    deadline = time.monotonic() + _SECONDS
+    cases = Cases.of(info.input_space.sample(_EPISODES, rng), np.arange(_EPISODES))
+    for index in range(_EPISODES):
+        with closing(start(cases[index : index + 1])) as episodes:
+            step = episodes.first
+            while step.outcomes[0] == Outcome.RUNNING:
+                if time.monotonic() > deadline:
+                    return
+                mask = step.observations.get(ACTION_MASK)
+                step = episodes.step(row, _random_action(info.spaces.action, mask, rng))
+                yield step.outcomes[0], episodes.infos[0]
+
+
+def _random_action(spec: TensorSpec, mask: Array | None, rng: np.random.Generator) -> Array:
+    low, high = spec.bounds()
+    if spec.kind == "box":
+        is_bounded = np.isfinite(high - low)
+        uniform = np.where(is_bounded, low, -1) + rng.random(spec.shape) * np.where(
+            is_bounded, high - low, 2
+        )
+        return np.asarray(np.clip(uniform, low, high), spec.dtype)[None]
+    scores = rng.random(sum(spec.choices))
+    if mask is not None and mask.size == scores.size:
+        scores += mask.ravel()
+    chosen = [group.argmax() for group in np.split(scores, np.cumsum(spec.choices)[:-1])]
+    return np.asarray(low + np.reshape(chosen, spec.shape), spec.dtype)[None]

@@ -1,0 +1,194 @@
+"""A Gymnasium environment as an `Environment`: one new instance for each episode."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import Environment, EnvironmentInfo
+from policyfuzz_services.domain.errors import (
+    CannotDrawError,
+    EpisodeError,
+    LimitError,
+    RestartError,
+    SetupError,
+)
+from policyfuzz_services.domain.gym_spaces import from_gymnasium
+from policyfuzz_services.domain.records import Cases, Trajectories
+from policyfuzz_services.domain.spec import CrashRule, EnvironmentSpec
+from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.rollout.stages.crash_rule import Oracle, Rules
+from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.simulation.environments.gymnasium import api
+from policyfuzz_services.simulation.environments.gymnasium.crash_rules import (
+    default_rule,
+    known_rule,
+    never_terminates,
+)
+from policyfuzz_services.simulation.environments.gymnasium.declarations import examine_rule
+from policyfuzz_services.simulation.environments.gymnasium.episodes import (
+    GymnasiumEpisodes,
+    Stepper,
+)
+from policyfuzz_services.simulation.environments.gymnasium.factory import Env, family, find_factory
+from policyfuzz_services.simulation.environments.gymnasium.inputs import Inputs, Start
+from policyfuzz_services.simulation.environments.gymnasium.states import States
+from policyfuzz_services.simulation.failures import blamed_on_environment
+from policyfuzz_services.simulation.shared_state import UserCode
+
+
+class GymnasiumEnvironment(Environment):
+    def __init__(
+        self, spec: EnvironmentSpec, code: CodeAccess, other_names: Sequence[str] = ()
+    ) -> None:
+        self._spec = spec
+        self._factory = find_factory(spec, code, other_names)
+        self._wrappers = [(code.load(w.name), w.arguments) for w in spec.wrappers]
+        self._descriptor = code.load(spec.descriptor) if spec.descriptor else None
+        self._inputs = Inputs(spec.inputs)
+        self._stepper = Stepper()
+        some_input = self._inputs.space.sample(1, np.random.default_rng(0))[0]
+        with self._make(self._inputs.start(some_input, 0)) as env:
+            masked = env.has_wrapper_attr("action_masks")
+            spaces = from_gymnasium(env.observation_space, env.action_space, masked)
+            self._own_limit = _time_limit(env)
+            horizon = _horizon(spec, self._own_limit)
+            rule = spec.crash or default_rule(family(env), spec.name)
+            usual = known_rule(family(env))
+            self._cannot_crash = rule == CrashRule(terminated=True) and never_terminates(env)
+            self._frames_per_second = float(env.metadata.get("render_fps") or 30)
+            self.code = [self._factory, *map(type, _layers(env))]
+        function = code.load(rule.function) if rule.function else None
+        self._rules = Rules(horizon=horizon, crash=rule, function=function, usual=usual)
+        self._states = States(spaces)
+        size = len(self._states.low)
+        self.info = EnvironmentInfo(
+            input_space=self._inputs.space,
+            spaces=spaces,
+            horizon=horizon,
+            state_size=size,
+            state_low=self._states.low,
+            state_high=self._states.high,
+            descriptor_size=2 if self._descriptor else 2 * size,
+        )
+
+    def start(self, cases: Cases) -> GymnasiumEpisodes:
+        with ExitStack() as opened:
+            envs, resets = [], []
+            for values, env_seed in zip(cases.inputs, cases.env_seeds.tolist(), strict=True):
+                start = self._inputs.start(values, env_seed)
+                envs.append(opened.enter_context(self._make(start)))
+                resets.append(api.reset(envs[-1], start.seed, start.options))
+            oracle = Oracle(self._rules, len(envs))
+            episodes = GymnasiumEpisodes(
+                envs, resets, oracle, self.info.spaces, self._states, self._stepper
+            )
+            opened.pop_all()
+        return episodes
+
+    def examine(self, afterwards: bool) -> list[Finding]:
+        if afterwards:
+            return []
+        name, findings = self._spec.name, []
+        if self._own_limit and self._own_limit < self.info.horizon:
+            detail = (
+                f"The horizon of {self.info.horizon:,} steps has no effect, since {name!r} ends "
+                f"each episode itself after {self._own_limit:,}; lift its own time limit."
+            )
+            findings.append(Finding(name="horizon", passed=True, caution=True, detail=detail))
+        if self._cannot_crash:
+            detail = (
+                f"Set up like this, {name!r} never terminates, so the crash rule `terminated` can "
+                "never be met; declare another under env.crash."
+            )
+            return [*findings, Finding(name="termination", passed=False, detail=detail)]
+        with blamed_on_environment():
+            code = UserCode(self.code)
+            return [*findings, *examine_rule(self._rules.crash, self.info, self.start, code)]
+
+    def describe_behaviour(self, trajectories: Trajectories) -> Array:
+        if not self._descriptor:
+            return super().describe_behaviour(trajectories)
+        states, actions = trajectories.states, trajectories.actions
+        with blamed_on_environment("The descriptor"):
+            pairs = [self._descriptor(states[s], actions[s][1:]) for s in trajectories.spans()]
+        with suppress(TypeError, ValueError):
+            descriptors = np.array(pairs, dtype=np.float64)
+            if descriptors.shape[1:] == (2,) and np.isfinite(descriptors).all():
+                return descriptors
+        raise EpisodeError(f"The descriptor should return two finite numbers, not {pairs[0]}.")
+
+    def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
+        return self.pictures(inputs, env_seed, actions, range(len(actions) + 1))
+
+    def pictures(
+        self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]
+    ) -> Iterator[Array]:
+        start, wanted = self._inputs.start(inputs, env_seed), set(steps)
+        # Without pictures first, since those that have gone out cannot be taken back.
+        with suppress(RestartError), self._make(start) as env:
+            api.reset(env, start.seed, start.options)
+            self._stepper([env] * len(actions), actions)
+        with self._make_drawing(start) as env:
+            api.reset(env, start.seed, start.options)
+            for step in range(len(actions) + 1):
+                if step:
+                    self._stepper([env], actions[step - 1 : step])
+                if step in wanted:
+                    yield np.asarray(env.render())
+
+    @property
+    def frames_per_second(self) -> float:
+        return self._frames_per_second
+
+    def _make(self, start: Start, **more: Any) -> Env:
+        # Never reused: Box2D and others carry traces of one episode into the next.
+        made = self._factory(**{**self._spec.arguments, **start.arguments, **more})
+        env = api.as_gymnasium(made, self._spec.name)
+        start.install(env)
+        for wrapper, arguments in self._wrappers:
+            env = wrapper(env, **arguments)
+        return env
+
+    def _make_drawing(self, start: Start) -> Env:
+        try:
+            return self._make(start, render_mode="rgb_array")
+        except TypeError as error:
+            if "render_mode" not in str(error):
+                raise
+        if (env := self._make(start)).render_mode == "rgb_array":
+            return env
+        env.close()
+        raise CannotDrawError(
+            f"To be filmed, {self._spec.name!r} must take the argument render_mode."
+        )
+
+
+def _layers(env: Env) -> Iterator[Env]:
+    yield env
+    if isinstance(env, gymnasium.Wrapper):
+        yield from _layers(env.env)
+
+
+def _time_limit(env: Env) -> int | None:
+    has_limit = env.has_wrapper_attr("_max_episode_steps")
+    return env.get_wrapper_attr("_max_episode_steps") if has_limit else None
+
+
+def _horizon(spec: EnvironmentSpec, own: int | None) -> int:
+    horizon = spec.horizon or own
+    if not horizon:
+        raise SetupError(
+            f"{spec.name!r} has no time limit of its own; give the most steps in an episode with "
+            "--horizon, or as env.horizon in a campaign file."
+        )
+    if horizon > limits.HORIZON:
+        raise LimitError(
+            f"Episodes of {spec.name!r} last up to {horizon} steps, and the limit is "
+            f"{limits.HORIZON}; set a shorter horizon."
+        )
+    return int(horizon)

@@ -1,0 +1,80 @@
+"""Finds what makes a Gymnasium environment: an id, or a function named in the spec."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import gymnasium
+from gymnasium.envs.registration import parse_env_id
+
+from policyfuzz_services.domain.errors import SetupError, missing_extra, suggest
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.runtime.code import LIVE, CodeAccess, import_module
+from policyfuzz_services.simulation.workers import registrations
+
+Env: TypeAlias = gymnasium.Env[Any, Any]
+
+
+def find_factory(
+    spec: EnvironmentSpec, code: CodeAccess, other_names: Sequence[str]
+) -> Callable[..., Env]:
+    """Returns a function from constructor arguments to a new environment."""
+    registrations.install()
+    module, _, name = spec.name.rpartition(":")
+    if module and not spec.name.startswith(LIVE):
+        code.require_trust(spec.name)
+        import_module(module)
+    is_function = name not in gymnasium.registry and all(map(str.isidentifier, name.split(".")))
+    if module and (spec.name.startswith(LIVE) or is_function):
+        factory: Callable[..., Env] = code.load(spec.name)
+        return factory
+    if later := successors(name):
+        newest = f", and the newest is {later[-1]}" * (len(later) > 1)
+        raise SetupError(
+            f"{name} is retired. Its successor is {later[0]}{newest}; name one with --env. "
+            "They may differ from what the agent was trained on."
+        )
+    if name not in gymnasium.registry:
+        known = [*other_names, *gymnasium.registry]
+        raise SetupError(
+            f"There is no environment {spec.name!r}; {suggest(name, known)} "
+            "For an id that a module of yours registers, write module:id."
+        )
+    return functools.partial(_make, name, max_episode_steps=spec.horizon)
+
+
+def successors(env_id: str) -> list[str]:
+    """The later versions, oldest first, of an id that Gymnasium can no longer make."""
+    found = re.fullmatch(r"(.+)-v(\d{1,9})", env_id)
+    if not found or _can_make(env_id):
+        return []
+    stem, version = found[1], int(found[2])
+    later = {
+        spec.version: spec.id
+        for spec in gymnasium.registry.values()
+        if spec.id.startswith(f"{stem}-v") and spec.version and spec.version > version
+    }
+    return [later[version] for version in sorted(later) if _can_make(later[version])]
+
+
+def _can_make(env_id: str) -> bool:
+    """Gymnasium keeps some retired ids, with a function that only raises."""
+    spec = gymnasium.registry.get(env_id)
+    return spec is not None and getattr(spec.entry_point, "__module__", "") != "gymnasium.envs"
+
+
+def family(env: Env) -> str:
+    """Returns the id without its version, such as "CartPole"; empty if there is no id."""
+    registration = env.unwrapped.spec
+    return parse_env_id(registration.id)[1] if registration else ""
+
+
+def _make(env_id: str, **arguments: Any) -> Env:
+    try:
+        return gymnasium.make(env_id, **{"disable_env_checker": True} | arguments)
+    except gymnasium.error.DependencyNotInstalled as error:
+        # Gymnasium's own advice leads to a build that needs SWIG and a compiler.
+        if "box2d" in str(error).lower():
+            raise missing_extra(env_id, "box2d") from error
+        raise

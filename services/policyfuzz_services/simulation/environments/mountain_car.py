@@ -1,0 +1,119 @@
+"""The study's MountainCar: Gymnasium's MountainCar-v0 dynamics, for a whole batch at once."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, Step
+from policyfuzz_services.domain.records import Cases, Outcome, Trajectories
+from policyfuzz_services.domain.spaces import (
+    OBSERVATION,
+    Coordinate,
+    InputSpace,
+    Spaces,
+    TensorSpec,
+)
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.simulation.environments.benchmark import (
+    PUBLISHED_SETTINGS,
+    refuse_changes,
+    with_ranges,
+)
+
+LEFT_WALL, RIGHT_WALL, GOAL = -1.2, 0.6, 0.5
+TOP_SPEED = 0.07
+FORCE, GRAVITY = 0.001, 0.0025
+HORIZON = 200
+
+_LOW, _HIGH = [LEFT_WALL, -TOP_SPEED], [RIGHT_WALL, TOP_SPEED]
+_INPUTS = InputSpace(
+    coordinates=[Coordinate.real("position", -0.6, -0.4, 0.05), Coordinate.real("velocity", 0, 0)]
+)
+_SPACES = Spaces(
+    observations=[
+        TensorSpec(name=OBSERVATION, kind="box", dtype="float32", shape=(2,), low=_LOW, high=_HIGH)
+    ],
+    action=TensorSpec(name="action", kind="discrete", dtype="int64", shape=(), low=[0], high=[2]),
+)
+
+
+class MountainCar(Environment):
+    """The input is the start; a crash is being short of the goal at the horizon."""
+
+    def __init__(self, spec: EnvironmentSpec) -> None:
+        refuse_changes(spec, "MountainCar-v0")
+        widest = {"position": (LEFT_WALL, RIGHT_WALL), "velocity": (-TOP_SPEED, TOP_SPEED)}
+        self.info = EnvironmentInfo(
+            input_space=with_ranges(_INPUTS, spec, widest),
+            spaces=_SPACES,
+            horizon=spec.horizon or HORIZON,
+            state_size=2,
+            state_low=_LOW,
+            state_high=_HIGH,
+            descriptor_size=2,
+            parallel_episodes=4_096,
+            initial_size=10_000,
+            nominal_rate=10_000,
+            default_agent="mountain-car-dqn",
+            default_validator="mountain-car-ppo",
+            strategy_settings={
+                **PUBLISHED_SETTINGS,
+                "seqdivfuzz": {"fresh_below": 0.02, "kernel_sizes": [2, 1, 1]},
+                "qdfuzz": {"bounds": [[LEFT_WALL, RIGHT_WALL], [-TOP_SPEED, TOP_SPEED]]},
+            },
+        )
+
+    def start(self, cases: Cases) -> Episodes:
+        return _Cars(cases.inputs, self.info.horizon)
+
+    def describe_behaviour(self, trajectories: Trajectories) -> Array:
+        """The final position and velocity."""
+        last_rows = trajectories.starts + trajectories.lengths - 1
+        return np.asarray(trajectories.states[last_rows], dtype=np.float64)
+
+    def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
+        from gymnasium.envs.classic_control import MountainCarEnv
+
+        with MountainCarEnv(render_mode="rgb_array") as stock:
+            stock.state = (inputs[0], inputs[1])
+            yield np.asarray(stock.render())
+            for action in actions:
+                stock.step(action)
+                yield np.asarray(stock.render())
+
+
+class _Cars(Episodes):
+    def __init__(self, inputs: Array, horizon: int) -> None:
+        count = len(inputs)
+        self._positions, self._velocities = inputs.T.copy()
+        self._steps_left = np.full(count, horizon)
+        self.first = _step(self._positions, self._velocities, 0.0, np.zeros(count, dtype=np.int8))
+
+    def step(self, rows: Array, actions: Array) -> Step:
+        # The order of the float64 operations is Gymnasium's, so the results are equal bit for bit.
+        position, velocity = self._positions[rows], self._velocities[rows]
+        velocity += (actions - 1) * FORCE + np.cos(3 * position) * -GRAVITY
+        velocity = np.minimum(np.maximum(velocity, -TOP_SPEED), TOP_SPEED)
+        position = np.minimum(np.maximum(position + velocity, LEFT_WALL), RIGHT_WALL)
+        velocity[(position == LEFT_WALL) & (velocity < 0)] = 0
+        steps_left = self._steps_left[rows] - 1
+        self._positions[rows], self._velocities[rows] = position, velocity
+        self._steps_left[rows] = steps_left
+
+        at_goal, timed_out = position >= GOAL, steps_left == 0
+        outcomes = np.zeros(len(rows), dtype=np.int8)
+        outcomes[timed_out] = Outcome.CRASH
+        outcomes[at_goal & (timed_out | (velocity >= 0))] = Outcome.PASS
+        return _step(position, velocity, -1.0, outcomes)
+
+
+def _step(position: Array, velocity: Array, reward: float, outcomes: Array) -> Step:
+    states = np.empty((len(position), 2), dtype=np.float32)
+    states[:, 0], states[:, 1] = position, velocity
+    return Step(
+        outcomes=outcomes,
+        observations={OBSERVATION: states},
+        states=states,
+        rewards=np.full(len(position), reward),
+    )

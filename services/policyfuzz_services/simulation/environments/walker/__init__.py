@@ -1,0 +1,13 @@
+"""The study's BipedalWalker: Gymnasium's hardcore walker, bit for bit, without its overhead."""
+
+from policyfuzz_services.domain.environment import Environment
+from policyfuzz_services.domain.errors import missing_extra
+from policyfuzz_services.domain.spec import EnvironmentSpec
+
+
+def make_walker(spec: EnvironmentSpec) -> Environment:
+    try:
+        from policyfuzz_services.simulation.environments.walker.environment import BipedalWalker
+    except ModuleNotFoundError as error:
+        raise missing_extra("The benchmark 'bipedal-walker'", "box2d") from error
+    return BipedalWalker(spec)

@@ -1,0 +1,112 @@
+"""The walker as an `Environment`: its input, its spaces and its oracle."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes
+from policyfuzz_services.domain.records import Cases, Trajectories
+from policyfuzz_services.domain.spaces import (
+    OBSERVATION,
+    Coordinate,
+    InputSpace,
+    Spaces,
+    TensorSpec,
+)
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.simulation.environments.benchmark import (
+    PUBLISHED_SETTINGS,
+    refuse_changes,
+    with_ranges,
+)
+from policyfuzz_services.simulation.environments.walker.course import PIT, STUMP
+from policyfuzz_services.simulation.environments.walker.episodes import Walkers
+from policyfuzz_services.simulation.environments.walker.lidar import RAYS
+from policyfuzz_services.simulation.environments.walker.world import FPS
+
+HORIZON = 300
+_OBSTACLES = 15
+_HIP_ANGLES = [4, 9]
+
+_LEG_HIGH = [math.pi, 5.0, math.pi, 5.0]
+_LEG_LOW = [-bound for bound in _LEG_HIGH]
+_HIGH = [math.pi, 5.0, 5.0, 5.0, *[*_LEG_HIGH, 5.0] * 2, *[1.0] * RAYS]
+_LOW = [-math.pi, -5.0, -5.0, -5.0, *[*_LEG_LOW, 0.0] * 2, *[-1.0] * RAYS]
+_SPACES = Spaces(
+    observations=[
+        TensorSpec(name=OBSERVATION, kind="box", dtype="float32", shape=(24,), low=_LOW, high=_HIGH)
+    ],
+    action=TensorSpec(name="action", kind="box", dtype="float32", shape=(4,), low=[-1], high=[1]),
+)
+_INPUTS = InputSpace(
+    coordinates=[
+        Coordinate(
+            name=f"obstacle_{number}",
+            kind="categorical",
+            low=STUMP,
+            high=PIT,
+            labels=["stump", "stairs", "pit"],
+        )
+        for number in range(1, _OBSTACLES + 1)
+    ],
+    cyclic=True,
+)
+
+
+class BipedalWalker(Environment):
+    """The input is the kind of each obstacle; a crash is the hull touching the ground."""
+
+    def __init__(self, spec: EnvironmentSpec) -> None:
+        refuse_changes(spec, "BipedalWalkerHardcore-v3")
+        widest = {coordinate.name: (STUMP, PIT) for coordinate in _INPUTS.coordinates}
+        self.info = EnvironmentInfo(
+            input_space=with_ranges(_INPUTS, spec, widest),
+            spaces=_SPACES,
+            horizon=spec.horizon or HORIZON,
+            state_size=len(_LOW),
+            state_low=_LOW,
+            state_high=_HIGH,
+            descriptor_size=2,
+            extras=["distance", "furthest"],
+            progress_extra="furthest",
+            # About half the hull's length.
+            progress_margin=1.0,
+            low_return=10,
+            parallel_episodes=32,
+            initial_size=1_000,
+            nominal_rate=60,
+            default_agent="bipedal-walker-tqc",
+            default_validator="bipedal-walker-sac",
+            strategy_settings={
+                **PUBLISHED_SETTINGS,
+                "gmodel": {"state_bounds": [-5, 5]},
+            },
+        )
+        # Numba compiles on first use, which within a rollout could be taken for a hang.
+        self.start(Cases.of(self.info.input_space.low[None])).close()
+
+    def start(self, cases: Cases) -> Episodes:
+        return Walkers(cases, self.info.horizon)
+
+    def describe_behaviour(self, trajectories: Trajectories) -> Array:
+        """The mean size of each hip's angle, after the reset."""
+        angles = np.abs(trajectories.states[:, _HIP_ANGLES], dtype=np.float64)
+        angles[trajectories.starts] = 0
+        sums = np.add.reduceat(angles, trajectories.starts)
+        return np.asarray(sums / np.maximum(trajectories.lengths - 1, 1)[:, None])
+
+    def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
+        from policyfuzz_services.simulation.environments.walker.stock import stock_walker
+
+        with stock_walker(inputs.tolist(), env_seed, "rgb_array") as stock:
+            stock.reset()
+            yield np.asarray(stock.render())
+            for action in actions:
+                stock.step(action)
+                yield np.asarray(stock.render())
+
+    @property
+    def frames_per_second(self) -> float:
+        return FPS

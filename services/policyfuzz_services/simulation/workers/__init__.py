@@ -1,0 +1,1 @@
+"""The processes in which rollouts, and all of the users' code, run."""

@@ -1,0 +1,234 @@
+"""The simulation service on all cores, safe from environments that hang or kill their process."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from cachetools import LRUCache
+
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Step
+from policyfuzz_services.domain.errors import OverloadedError, PolicyfuzzError, UnavailableError
+from policyfuzz_services.domain.records import Cases, Results
+from policyfuzz_services.domain.services import Rollout
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.domain.tasks import Task, complete
+from policyfuzz_services.simulation.environments.registry import is_built_in
+from policyfuzz_services.simulation.failures import isolating_in_fresh_workers
+from policyfuzz_services.simulation.service import LocalSimulation, check_count
+from policyfuzz_services.simulation.workers.worker import POLL_SECONDS, Blueprint, Deadline, Worker
+from policyfuzz_services.simulation.workers.worker_program import Profile
+
+_CLOSING = Deadline(10.0, "", "")
+_EXAMINING_SECONDS, _SLOW_SECONDS = 12.0, 500.0
+
+
+class PooledSimulation:
+    """Runs up to `size` rollouts at once, each in a worker process.
+
+    Only the code of a built-in environment ever runs in this process, and only outside rollouts.
+    The exception is a built-in external simulator, whose servers need a single owner.
+    """
+
+    def __init__(self, factory: Callable[[], LocalSimulation], size: int) -> None:
+        blueprint = Blueprint.of(factory)
+        self._here = factory()
+        self._workers = _Workers(blueprint, size)
+        self._rollouts = threading.Semaphore(size)
+        self._other_calls = threading.Semaphore(limits.SPARE_WORKERS)
+        # The single owner of the plug-ins' external simulators.
+        self._owner, self._owners_turn = _Workers(blueprint, 1, eager=False), threading.Semaphore()
+        self._profiles: LRUCache[str, Profile] = LRUCache(64)
+        self._findings: LRUCache[tuple[str, bool], list[Finding]] = LRUCache(64)
+        self._lock = threading.Lock()
+
+    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        return complete(self._described(env))
+
+    def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
+        if is_built_in(env.name):
+            return self._here.examine(env, afterwards)
+        key = (_key(env), afterwards)
+        with self._lock:
+            findings = self._findings.get(key)
+        if findings is None:
+            is_external = self.describe(env).external
+            seconds = env.step_timeout + (_SLOW_SECONDS if is_external else _EXAMINING_SECONDS)
+            deadline = replace(Deadline.for_step(env), seconds=seconds)
+            findings = self._call(env, deadline, "examine", env, afterwards)
+            if not is_external:
+                with self._lock:
+                    self._findings[key] = findings
+        return list(findings)
+
+    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
+        if is_built_in(env.name):
+            return self._here.sample(env, count, seed)
+        profile = complete(self._profile(env))
+        if not profile.samples_uniformly:
+            return np.asarray(self._call(env, Deadline.for_making(env), "sample", env, count, seed))
+        check_count(count, profile.info)
+        return profile.info.input_space.sample(count, np.random.default_rng(seed))
+
+    def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
+        if is_built_in(env.name):
+            return self._here.reset(env, cases)
+        with ExitStack() as held:
+            worker = held.enter_context(self._spare(self.describe(env).external))
+            complete(worker.call(Deadline.for_making(env), "make", env))
+            episodes = _WorkerEpisodes(worker, env, cases)
+            episodes.held = held.pop_all()
+        return episodes
+
+    def rollout(self, job: Rollout) -> Task[Results]:
+        info = yield from self._described(job.env)
+        if info.external and is_built_in(job.env.name):
+            return (yield from self._here.rollout(job))
+        turn = self._owners_turn if info.external else self._rollouts
+        while not turn.acquire(timeout=POLL_SECONDS):
+            yield None
+        try:
+            with (self._owner if info.external else self._workers).one() as worker:
+                return (yield from isolating_in_fresh_workers(_Attempts(worker), job, info))
+        finally:
+            turn.release()
+
+    def close(self) -> None:
+        for worker in self._owner.idle():
+            with suppress(PolicyfuzzError):
+                complete(worker.call(_CLOSING, "close"))
+        self._owner.close()
+        self._workers.close()
+        self._here.close()
+
+    def _described(self, env: EnvironmentSpec) -> Task[EnvironmentInfo]:
+        if is_built_in(env.name):
+            return self._here.describe(env)
+        return (yield from self._profile(env)).info
+
+    def _profile(self, env: EnvironmentSpec) -> Task[Profile]:
+        key = _key(env)
+        with self._lock:
+            profile = self._profiles.get(key)
+        if profile is None:
+            with self._spare(external=False) as worker:
+                profile = yield from worker.call(Deadline.for_making(env), "profile", env)
+            with self._lock:
+                self._profiles[key] = profile
+        return profile
+
+    def _call(self, env: EnvironmentSpec, deadline: Deadline, method: str, *arguments: Any) -> Any:
+        with self._spare(self.describe(env).external) as worker:
+            complete(worker.call(Deadline.for_making(env), "make", env))
+            return complete(worker.call(deadline, method, *arguments))
+
+    @contextmanager
+    def _spare(self, external: bool) -> Iterator[Worker]:
+        """A worker for anything but a rollout, which neither waits for one nor delays one."""
+        turn = self._owners_turn if external else self._other_calls
+        if not turn.acquire(blocking=external):
+            raise OverloadedError(
+                f"The simulation has reached its limit of {limits.SPARE_WORKERS} processes for "
+                "sessions and descriptions; try again later."
+            )
+        try:
+            with (self._owner if external else self._workers).one() as worker:
+                yield worker
+        finally:
+            turn.release()
+
+
+def _key(env: EnvironmentSpec) -> str:
+    return env.replace(one_at_a_time=False).model_dump_json()
+
+
+class _Workers:
+    """Starts a worker whenever none is idle, and keeps up to `size` idle ones."""
+
+    def __init__(self, blueprint: Blueprint, size: int, eager: bool = True) -> None:
+        self._blueprint, self._size = blueprint, size
+        self._idle = deque(Worker(blueprint) for _ in range(size * eager))
+        self._all = set(self._idle)
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    @contextmanager
+    def one(self) -> Iterator[Worker]:
+        with self._lock:
+            if self._is_closed:
+                raise UnavailableError("The simulation service is stopping.")
+            worker = self._idle.popleft() if self._idle else Worker(self._blueprint)
+            self._all.add(worker)
+        try:
+            yield worker
+        finally:
+            with self._lock:
+                if len(self._idle) < self._size and not self._is_closed:
+                    self._idle.append(worker)
+                else:
+                    self._all.discard(worker)
+                    worker.close()
+
+    def idle(self) -> list[Worker]:
+        return list(self._idle)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            for worker in self._all:
+                worker.close()
+
+
+class _Attempts:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    @property
+    def is_fresh(self) -> bool:
+        return self._worker.is_fresh
+
+    def run(self, job: Rollout, isolate: bool) -> Task[Results]:
+        worker = self._worker
+        yield from worker.call(Deadline.for_making(job.env), "make", job.env)
+        results: Results = yield from worker.call(
+            Deadline.for_step(job.env), "rollout", job, isolate
+        )
+        if any(results.errors):
+            worker.close()
+        else:
+            worker.note_episodes()
+        return results
+
+
+class _WorkerEpisodes(Episodes):
+    held: ExitStack
+
+    def __init__(self, worker: Worker, env: EnvironmentSpec, cases: Cases) -> None:
+        self._worker = worker
+        self._deadline = Deadline.for_step(env)
+        self.first = self._exchange("reset", env, cases)
+
+    def step(self, rows: Array, actions: Array) -> Step:
+        if not self._worker.is_alive:
+            raise UnavailableError("The episodes have ended with their process; reset them.")
+        return self._exchange("step", rows, actions)
+
+    def extras(self) -> Arrays:
+        return self._extras
+
+    def close(self) -> None:
+        with self.held, suppress(PolicyfuzzError):
+            if self._worker.is_alive:
+                complete(self._worker.call(self._deadline, "end_episodes"))
+                self._worker.note_episodes()
+
+    def _exchange(self, method: str, *arguments: Any) -> Step:
+        reply: tuple[Step, Arrays] = complete(self._worker.call(self._deadline, method, *arguments))
+        step, self._extras = reply
+        return step

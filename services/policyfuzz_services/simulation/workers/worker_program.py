@@ -1,0 +1,150 @@
+"""The program of a worker process: answers one call after another until its parent goes away.
+
+It sends None as a sign of life, `Prefixes` to be judged, and ends a call with (failed, value).
+"""
+
+import faulthandler
+import functools
+import logging
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, Step
+from policyfuzz_services.domain.errors import EpisodeError, PolicyfuzzError, SetupError, describe
+from policyfuzz_services.domain.records import Cases, Prefixes, Results
+from policyfuzz_services.domain.services import Rollout
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.domain.tasks import complete, throttled
+from policyfuzz_services.runtime.logs import current_campaign
+from policyfuzz_services.simulation.failures import blamed_on_environment
+from policyfuzz_services.simulation.service import LocalSimulation
+from policyfuzz_services.simulation.workers import registrations
+from policyfuzz_services.simulation.workers.pipes import Pipes
+
+HEARTBEAT_SECONDS = 0.2
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What the parent needs to know of an environment that it never makes itself."""
+
+    info: EnvironmentInfo
+    samples_uniformly: bool
+    frames_per_second: float
+    uses_mujoco: bool
+
+
+class Host:
+    _episodes: Episodes
+    _pictures: Iterator[Array]
+
+    def __init__(self, simulation: LocalSimulation, pipes: Pipes) -> None:
+        self._simulation = simulation
+        self._pipes = pipes
+
+    def make(self, env: EnvironmentSpec) -> None:
+        self._simulation.describe(env)
+
+    def profile(self, env: EnvironmentSpec) -> Profile:
+        environment = self._simulation.environment(env)
+        return Profile(
+            info=environment.info,
+            samples_uniformly=type(environment).sample is Environment.sample,
+            frames_per_second=environment.frames_per_second,
+            uses_mujoco="mujoco" in sys.modules,
+        )
+
+    def examine(self, env: EnvironmentSpec, afterwards: bool) -> list[Finding]:
+        return self._simulation.examine(env, afterwards)
+
+    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
+        return self._simulation.sample(env, count, seed)
+
+    def rollout(self, job: Rollout, isolate: bool) -> Results:
+        task = throttled(self._simulation.rollout(job, isolate), HEARTBEAT_SECONDS)
+        return complete(task, self._judge, on_heartbeat=lambda: self._pipes.send(None))
+
+    def reset(self, env: EnvironmentSpec, cases: Cases) -> tuple[Step, Arrays]:
+        self._episodes = self._simulation.reset(env, cases)
+        return self._episodes.first, self._episodes.extras()
+
+    def step(self, rows: Array, actions: Array) -> tuple[Step, Arrays]:
+        return self._episodes.step(rows, actions), self._episodes.extras()
+
+    def end_episodes(self) -> None:
+        self._episodes.close()
+
+    def film(self, env: EnvironmentSpec, case: Cases, actions: Array, steps: Sequence[int]) -> None:
+        environment = self._simulation.environment(env)
+        self._pictures = environment.pictures(
+            case.inputs[0], int(case.env_seeds[0]), actions, steps
+        )
+
+    def next_picture(self) -> Array | None:
+        return next(self._pictures, None)
+
+    def close(self) -> None:
+        self._simulation.close()
+
+    def _judge(self, prefixes: Prefixes) -> Array:
+        self._pipes.send(prefixes)
+        stop: Array = self._pipes.receive()
+        return stop
+
+
+def main() -> None:
+    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # What an environment reads or prints must not touch the pipes.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    pipes = Pipes(incoming, outgoing, on_close=lambda: os._exit(0))
+    try:
+        _serve(pipes)
+    finally:
+        # An environment's threads would keep the process alive.
+        os._exit(1)
+
+
+def _serve(pipes: Pipes) -> None:
+    log_level, pickled_factory, registered = pipes.receive()
+    logging.basicConfig()
+    logging.getLogger("policyfuzz_services").setLevel(log_level)
+    if log_level <= logging.DEBUG:
+        faulthandler.enable()
+    registrations.offer(registered)
+    try:
+        host = Host(pickle.loads(pickled_factory)(), pipes)
+    except PolicyfuzzError as error:
+        pipes.send((True, error))
+        return
+    except (Exception, SystemExit) as error:
+        message = (
+            f"A live object cannot be rebuilt in the workers ({describe(error)}); define it in "
+            "the script itself, or in a module that sys.path leads to."
+        )
+        pipes.send((True, SetupError(message)))
+        return
+    pipes.send((False, None))
+    while True:
+        campaign, method, arguments = pipes.receive()
+        current_campaign.set(campaign)
+        pipes.send(_reply(functools.partial(getattr(host, method), *arguments)))
+
+
+def _reply(call: Callable[[], Any]) -> tuple[bool, Any]:
+    try:
+        with blamed_on_environment():
+            return False, call()
+    except PolicyfuzzError as error:
+        _log.debug("A call to a worker failed", exc_info=error)
+        # A plug-in's own subclass would make the parent import the plug-in.
+        known = (kind for kind in type(error).__mro__ if kind.__module__ == EpisodeError.__module__)
+        return True, next(known)(str(error))
