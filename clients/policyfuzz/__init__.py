@@ -10,14 +10,23 @@ from typing import TYPE_CHECKING, Any
 import policyfuzz_services  # noqa: F401
 
 if TYPE_CHECKING:
-    from policyfuzz.api import check, estimate, replay, report, resume, run, study
+    from policyfuzz.api import (
+        check,
+        estimate,
+        evaluate_monitor,
+        regress,
+        repair,
+        replay,
+        report,
+        resume,
+        run,
+        study,
+        train_monitor,
+        triage,
+    )
     from policyfuzz.campaign import Campaign
-    from policyfuzz.regressing import regress
     from policyfuzz.server import Server
     from policyfuzz_services.domain.errors import InfrastructureError, PolicyfuzzError, SetupError
-    from policyfuzz_services.jobs.monitor.job import evaluate_monitor, train_monitor
-    from policyfuzz_services.jobs.repair.job import repair
-    from policyfuzz_services.jobs.triage.job import triage
     from policyfuzz_services.monitor.wrapper import SafetyMonitor
 
 __all__ = [
@@ -45,11 +54,6 @@ _MODULES = {
     "Campaign": "policyfuzz.campaign",
     "SafetyMonitor": "policyfuzz_services.monitor.wrapper",
     "Server": "policyfuzz.server",
-    "evaluate_monitor": "policyfuzz_services.jobs.monitor.job",
-    "regress": "policyfuzz.regressing",
-    "repair": "policyfuzz_services.jobs.repair.job",
-    "train_monitor": "policyfuzz_services.jobs.monitor.job",
-    "triage": "policyfuzz_services.jobs.triage.job",
 }
 
 

@@ -1,23 +1,32 @@
-"""The Python API, whose functions mirror the commands. docs/your-agent.md shows them in use."""
+"""The Python API, whose functions mirror the commands. docs/your-agent.md shows them in use.
+
+Those that run a job take `server`, the HOST:PORT at which to run it, and `progress`, which is
+called with the stage of the work and the share of it that is done.
+"""
 
 import warnings
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias, cast
 
-from policyfuzz import running
+from policyfuzz import job_requests, running, study_plans
 from policyfuzz.campaign import Campaign
+from policyfuzz.job_requests import Request
 from policyfuzz.setups import Setup, stored_code
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError
+from policyfuzz_services.domain.jobs.estimate import Estimate
+from policyfuzz_services.domain.jobs.kinds import JobProgress
+from policyfuzz_services.domain.jobs.monitor import Evaluation
+from policyfuzz_services.domain.jobs.regress import Regression
+from policyfuzz_services.domain.jobs.repair import Repair
+from policyfuzz_services.domain.jobs.replay import Replay
+from policyfuzz_services.domain.jobs.report import Report
+from policyfuzz_services.domain.jobs.triage import Triage
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.domain.summary import Finding, Summary
-from policyfuzz_services.jobs import replay
 from policyfuzz_services.runtime.files import user_path
 
-if TYPE_CHECKING:
-    from policyfuzz_services.jobs.estimate import Estimate
-    from policyfuzz_services.jobs.report import Report
+StageProgress: TypeAlias = Callable[[str, float], None] | None
 
 
 def run(
@@ -72,12 +81,16 @@ def check(
 
 
 def estimate(
-    file: Path | str | None = None, *, trust_code: bool = False, **options: Any
-) -> "Estimate":
+    file: Path | str | None = None,
+    *,
+    trust_code: bool = False,
+    server: str | None = None,
+    progress: StageProgress = None,
+    **options: Any,
+) -> Estimate:
     """Measures the agent's failure rate on `tests` random cases; the options are those of `run`."""
-    from policyfuzz_services.jobs import estimate
-
-    found = estimate.estimate(Setup.of(file, options, trust_code))
+    request = job_requests.estimate(file, trust_code=trust_code, **options)
+    found: Estimate = _job(request, server, _by_stage(progress))
     if found.cautions:
         warnings.warn(" ".join(found.cautions), stacklevel=2)
     return found
@@ -91,19 +104,74 @@ def replay(
     video: Path | str | None = None,
     workers: int | None = None,
     trust_code: bool = False,
+    server: str | None = None,
+    progress: StageProgress = None,
     **live: Any,
-) -> replay.Replay:
+) -> Replay:
     """Runs tests again: those in `ids`, or every crash. `live` is as for `resume`.
 
     Args:
         reruns: For a stochastic agent, how often to run each test with other action noise too.
         video: A .gif or .mp4 file, to film the one test in `ids`, or else the first crash.
     """
-    chosen = [] if video and ids is None else ids
-    film = user_path(video) if video else None
-    return replay.replay(
-        user_path(path), chosen, stored_code(trust_code, live), reruns, film, workers
+    request = job_requests.replay(
+        path, ids, reruns=reruns, video=video, workers=workers, trust_code=trust_code, **live
     )
+    return cast(Replay, _job(request, server, _by_stage(progress)))
+
+
+def triage(
+    path: Path | str,
+    *,
+    workers: int | None = None,
+    trust_code: bool = False,
+    server: str | None = None,
+    progress: StageProgress = None,
+    **options: Any,
+) -> Triage:
+    """Groups a campaign's crashes into failure modes, and stores them in its directory.
+
+    Args:
+        **options: `cases`, `reruns`, `noise`, `nominal` (values by coordinate name) and `seed`,
+            and the functions that were passed to `run`.
+    """
+    request = job_requests.triage(path, workers=workers, trust_code=trust_code, **options)
+    return cast(Triage, _job(request, server, _by_stage(progress)))
+
+
+def regress(
+    path: Path | str,
+    agent: Any,
+    *,
+    statistics: Path | str | None = None,
+    junit: Path | str | None = None,
+    old_agent: Any = None,
+    workers: int | None = None,
+    trust_code: bool = False,
+    server: str | None = None,
+    progress: StageProgress = None,
+    **options: Any,
+) -> Regression:
+    """Runs a new agent on a campaign's stored cases, and tests whether it is the worse one.
+
+    Args:
+        agent: The new agent, in any form that `run` takes.
+        junit: An .xml file to write.
+        old_agent: The campaign's own agent, if that was passed to `run` as a function.
+        **options: `cases`, `crashes`, `passes`, `alpha`, `strict`, `seed` and `env_seed`, and the
+            other functions that were passed to `run`.
+    """
+    request = job_requests.regress(
+        path,
+        agent,
+        statistics=statistics,
+        junit=junit,
+        old_agent=old_agent,
+        workers=workers,
+        trust_code=trust_code,
+        **options,
+    )
+    return cast(Regression, _job(request, server, _by_stage(progress)))
 
 
 def study(
@@ -113,34 +181,116 @@ def study(
     trust_code: bool = False,
     progress: running.Progress = None,
     **options: Any,
-) -> "Report":
+) -> Report:
     """Runs or continues a study, and writes its report.
 
     Args:
         file: A study file, or the folder of a study to continue.
-        server: The HOST:PORT of a campaign service to run the campaigns on.
+        progress: Called with the summary of the campaign that is running.
         **options: `strategies`, `repeats`, and those of `run`.
     """
-    from policyfuzz import study_plans
-    from policyfuzz_services.jobs import study
-
-    plan = study_plans.Plan.of(file, options, server, trust_code)
-    study.run_study(plan, lambda *_: nullcontext(progress))
-    return report(plan.directory.path)
+    request, _ = study_plans.study(file, server=server, trust_code=trust_code, **options)
+    done = _job(request, server, lambda now: progress and now.campaign and progress(now.campaign))
+    return cast(Report, done.report)
 
 
-def report(*paths: Path | str, out: Path | str | None = None, exact: bool = False) -> "Report":
+def report(
+    *paths: Path | str,
+    out: Path | str | None = None,
+    exact: bool = False,
+    server: str | None = None,
+    progress: StageProgress = None,
+) -> Report:
     """Writes the report of a campaign, a study or several studies, from stored data alone.
 
     Args:
         out: An .html file; by default report.html in the one folder given.
         exact: Clusters every crash, however many, rather than a seeded sample.
     """
-    from policyfuzz_services.jobs import report
+    request = job_requests.report(*paths, out=out, exact=exact)
+    return cast(Report, _job(request, server, _by_stage(progress)))
 
-    return report.report(
-        [user_path(path) for path in paths], user_path(out) if out else None, exact
+
+def repair(
+    path: Path | str,
+    out: Path | str | None = None,
+    *,
+    workers: int | None = None,
+    trust_code: bool = False,
+    server: str | None = None,
+    progress: StageProgress = None,
+    **options: Any,
+) -> Repair:
+    """Trains a copy of the agent on a campaign's crashes, and measures whether it got better.
+
+    Args:
+        path: A campaign, or a study, each of whose strategies then supplies one repair.
+        out: A new .zip file; for a study, a folder. By default it lies in `path`, under repairs.
+        **options: `method`, `episodes`, `updates`, `held_out`, `fuzz_tests`, `control` and `seed`,
+            and the functions that were passed to `run`.
+    """
+    request = job_requests.repair(path, out, workers=workers, trust_code=trust_code, **options)
+    return cast(Repair, _job(request, server, _by_stage(progress)))
+
+
+def train_monitor(
+    path: Path | str,
+    out: Path | str | None = None,
+    *,
+    workers: int | None = None,
+    trust_code: bool = False,
+    server: str | None = None,
+    progress: StageProgress = None,
+    **options: Any,
+) -> list[Evaluation]:
+    """Trains a monitor, or with `matrix` one for each strategy, and scores it on held-out episodes.
+
+    Args:
+        path: A campaign or a study.
+        out: A new .safetensors file; by default one in the folder monitors under `path`.
+        **options: `model`, `lead`, `false_alarms`, `strategy`, `matrix`, `epochs`, `batch_size`,
+            `learning_rate`, `episodes` and `seed`, and the functions that were passed to `run`.
+    """
+    request = job_requests.train_monitor(
+        path, out, workers=workers, trust_code=trust_code, **options
     )
+    return list(_job(request, server, _by_stage(progress)).evaluations)
+
+
+def evaluate_monitor(
+    path: Path | str,
+    *monitors: Path | str,
+    workers: int | None = None,
+    trust_code: bool = False,
+    server: str | None = None,
+    progress: StageProgress = None,
+    **options: Any,
+) -> list[Evaluation]:
+    """Scores monitors, by default the folder's own, on episodes that they have never seen.
+
+    Args:
+        **options: `episodes`, and the functions that were passed to `run`.
+    """
+    request = job_requests.evaluate_monitor(
+        path, *monitors, workers=workers, trust_code=trust_code, **options
+    )
+    return list(_job(request, server, _by_stage(progress)).evaluations)
+
+
+def _job(request: Request, server: str | None, listener: Callable[[JobProgress], Any]) -> Any:
+    if not server:
+        return running.run_job_here(request, listener)
+    # Late, so that an embedded run never loads gRPC.
+    from policyfuzz.server import Server
+
+    with Server(server) as remote:
+        started, places = remote._submit(request)
+        summary = remote.watch_job(started.id, lambda now: listener(now.progress))
+        return remote._fetch(summary, places, with_files=True)
+
+
+def _by_stage(progress: StageProgress) -> Callable[[JobProgress], Any]:
+    return lambda now: progress and now.stage and progress(now.stage, now.share)
 
 
 def _ended(path: Path, summary: Summary) -> Campaign:

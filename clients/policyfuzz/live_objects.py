@@ -8,8 +8,9 @@ from typing import Any
 
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
+from policyfuzz_services.domain.code_names import LIVE
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.runtime.code import LIVE, CodeAccess, anchor
+from policyfuzz_services.runtime.code import CodeAccess, anchor
 
 LIVE_OPTIONS = ("env", "agent", "validator", "crash", "descriptor", "wrappers")
 _MAIN = "__main__:"

@@ -1,19 +1,21 @@
-"""Runs campaigns in this process, and follows them here or on a server."""
+"""Runs campaigns and jobs in this process, and follows campaigns here or on a server."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+from policyfuzz.job_requests import Request
 from policyfuzz.setups import Setup
-from policyfuzz_services.campaign.service import LocalCampaigns, new_name
+from policyfuzz_services.domain.jobs.kinds import JobProgress, JobSpec
+from policyfuzz_services.domain.names import new_name
 from policyfuzz_services.domain.services import Campaigns
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.domain.summary import Finding, Summary
 from policyfuzz_services.metrics.store.creation import refuse_occupied
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.runtime.code import CodeAccess
-from policyfuzz_services.wiring.embedded import embedded
+from policyfuzz_services.wiring.embedded import EmbeddedJobs, embedded_campaigns
 
 Progress: TypeAlias = Callable[[Summary], None] | None
 
@@ -29,7 +31,7 @@ def destination(setup: Setup) -> Path:
 def run_here(setup: Setup, out: Path, progress: Progress) -> Summary:
     """Returns once the campaign has stopped; Ctrl-C stops it at a checkpoint."""
     folder = out.resolve()
-    with _campaigns(folder.parent, setup.code, setup.stated.workers) as campaigns:
+    with embedded_campaigns(folder.parent, setup.code, setup.stated.workers) as campaigns:
         started = campaigns.submit(setup.spec(campaigns.upload, campaigns.describe), folder.name)
         return _see_through(campaigns, started.id, progress)
 
@@ -40,13 +42,18 @@ def resume_here(path: Path, resources: Resources, code: CodeAccess, progress: Pr
         directory.verify()
         return summary
     folder, workers = path.resolve(), resources.workers or directory.manifest.spec.workers
-    with _campaigns(folder.parent, code, workers) as campaigns:
+    with embedded_campaigns(folder.parent, code, workers) as campaigns:
         return _see_through(campaigns, campaigns.resume(folder.name, resources).id, progress)
 
 
 def check_here(setup: Setup) -> list[Finding]:
-    with _campaigns(Path(), setup.code, setup.stated.workers) as campaigns:
+    with embedded_campaigns(Path(), setup.code, setup.stated.workers) as campaigns:
         return campaigns.check(setup.spec(campaigns.upload, campaigns.describe))
+
+
+def run_job_here(request: Request, listener: Callable[[JobProgress], None]) -> Any:
+    with closing(EmbeddedJobs(request.code, request.workers)) as here:
+        return here.run(JobSpec.model_validate({request.kind: request.build(here)}), listener)
 
 
 def follow(campaigns: Campaigns, campaign: str, progress: Progress) -> Summary:
@@ -54,12 +61,6 @@ def follow(campaigns: Campaigns, campaign: str, progress: Progress) -> Summary:
         if progress:
             progress(summary)
     return summary
-
-
-@contextmanager
-def _campaigns(root: Path, code: CodeAccess, workers: int | None) -> Iterator[Campaigns]:
-    with embedded(root, code, workers) as backends, closing(LocalCampaigns(backends)) as campaigns:
-        yield campaigns
 
 
 def _see_through(campaigns: Campaigns, campaign: str, progress: Progress) -> Summary:

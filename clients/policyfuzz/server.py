@@ -3,40 +3,49 @@
 import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, TypeVar
 
 from typing_extensions import Self
 
+from policyfuzz import job_requests, study_plans
 from policyfuzz.campaign import Campaign
+from policyfuzz.job_requests import Request
 from policyfuzz.running import Progress, follow
+from policyfuzz.served_jobs import Places, ServedJobs
 from policyfuzz.setups import Setup
 from policyfuzz_services.domain.errors import (
-    InfrastructureError,
     NewerFormatError,
     SetupError,
     UnavailableError,
+    suggest,
 )
+from policyfuzz_services.domain.jobs.kinds import KINDS, JobSummary
+from policyfuzz_services.domain.jobs.triage import Triage
 from policyfuzz_services.domain.spec import CampaignSpec, Resources
 from policyfuzz_services.domain.summary import Finding, Summary
 from policyfuzz_services.metrics.store.creation import creating
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.transfer import relative_path
+from policyfuzz_services.reporting.shell import quoted
 from policyfuzz_services.runtime.files import atomically, user_path
 from policyfuzz_services.runtime.retries import PATIENCE_SECONDS, retrying
-from policyfuzz_services.wiring.remote import remote_campaigns
+from policyfuzz_services.wiring.remote import remote_services
 
 T = TypeVar("T")
 
 
 class Server:
-    """The campaign service at HOST:PORT. Its campaigns go on whether or not a client watches.
+    """The deployment at HOST:PORT. Its campaigns and jobs go on without their client.
 
     The token and the certificate authority come from POLICYFUZZ_TOKEN and POLICYFUZZ_TLS_CA.
     """
 
     def __init__(self, address: str) -> None:
         self._opened = ExitStack()
-        self._campaigns = self._opened.enter_context(remote_campaigns(address))
+        self._address = address
+        self._campaigns, self._jobs = self._opened.enter_context(remote_services(address))
+        self._served = ServedJobs(self._campaigns, self._jobs)
         self._answers = 0
 
     def __enter__(self) -> Self:
@@ -93,7 +102,67 @@ class Server:
         """Copies the campaign's directory to the new or empty folder `out`, whole or not at all."""
         return self._through_restarts(lambda: self._download(campaign, user_path(out)))
 
-    def _heard(self, summary: Summary) -> Summary:
+    def submit_job(
+        self, kind: str, /, *arguments: Any, name: str | None = None, **options: Any
+    ) -> JobSummary:
+        """Starts a job and returns at once.
+
+        Args:
+            kind: The name of a function, such as "triage"; the other arguments are its own.
+        """
+        if kind not in KINDS:
+            raise SetupError(f"There is no kind of job {kind!r}; {suggest(kind, KINDS)}")
+        if kind == "study":
+            request, _ = study_plans.study(*arguments, server=self._address, **options)
+        else:
+            request = getattr(job_requests, kind)(*arguments, **options)
+        return self._submit(request, name)[0]
+
+    def watch_job(
+        self, job: str, progress: Callable[[JobSummary], None] | None = None
+    ) -> JobSummary:
+        """Waits until the job stops, calling `progress` several times a second."""
+
+        def follow_job() -> JobSummary:
+            for summary in map(self._heard, self._jobs.watch(job)):
+                if progress:
+                    progress(summary)
+            return summary
+
+        return self._through_restarts(follow_job)
+
+    def cancel_job(self, job: str) -> JobSummary:
+        return self._jobs.cancel(job)
+
+    def resume_job(self, job: str) -> JobSummary:
+        return self._heard(self._jobs.resume(job))
+
+    def jobs(self) -> list[JobSummary]:
+        return self._jobs.summaries()
+
+    def download_job(self, job: str, out: Path | str | None = None) -> Any:
+        """Copies a finished job's files to `out`, by default jobs/ID, and returns its result."""
+        summary = next(self._jobs.watch(job))
+        return self._fetch(summary, Places.of(job, user_path(out) if out else None), True)
+
+    def _submit(self, request: Request, name: str | None = None) -> tuple[JobSummary, Places]:
+        summary, places = self._served.submit(request, name)
+        return self._heard(summary), places
+
+    def _fetch(self, summary: JobSummary, places: Places, with_files: bool) -> Any:
+        result = self._through_restarts(lambda: self._served.result(summary, places))
+        if with_files:
+            self._through_restarts(lambda: self._served.download(summary.id, places))
+        if isinstance(result, Triage) and result.modes:
+            from policyfuzz_services.reporting.triage_text import with_commands
+
+            folder = Path(result.folder).parent
+            campaign = folder if folder in places.known.values() else folder.name
+            named = f"{quoted(campaign)} --server {quoted(self._address)}"
+            result = with_commands(result, named, names_code=False)
+        return result
+
+    def _heard(self, summary: T) -> T:
         self._answers += 1
         return summary
 
@@ -110,7 +179,10 @@ class Server:
         with creating(CampaignDirectory(out)) as (staging, lock):
             by_file = itertools.groupby(self._campaigns.download(campaign), lambda c: c.path)
             for name, chunks in by_file:
-                with atomically(staging.path / _inside(name)) as path, path.open("wb") as file:
+                with (
+                    atomically(staging.path / relative_path(name)) as path,
+                    path.open("wb") as file,
+                ):
                     file.writelines(chunk.data for chunk in chunks)
             _refuse_damaged(staging, campaign)
         lock.release()
@@ -133,10 +205,3 @@ def _refuse_damaged(copy: CampaignDirectory, campaign: str) -> None:
     except SetupError as error:
         cause = str(error).replace(str(copy.path), campaign)
         raise SetupError(f"The server's campaign cannot be used: {cause}") from error
-
-
-def _inside(name: str) -> PurePosixPath:
-    path = PurePosixPath(name)
-    if path.is_absolute() or ".." in path.parts or "\\" in name or ":" in name:
-        raise InfrastructureError(f"The server sent a file outside the campaign: {name!r:.80}.")
-    return path

@@ -20,6 +20,7 @@ from policyfuzz_services.agent.conversion.sources import (
     locate,
 )
 from policyfuzz_services.agent.conversion.target import Describe, Target
+from policyfuzz_services.domain.code_names import LIVE
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.spec import (
     NO_POLICY,
@@ -29,7 +30,7 @@ from policyfuzz_services.domain.spec import (
     PolicySpec,
 )
 from policyfuzz_services.runtime.bundled import bundled_agents
-from policyfuzz_services.runtime.code import LIVE, CodeAccess, anchor
+from policyfuzz_services.runtime.code import CodeAccess, anchor
 from policyfuzz_services.runtime.files import user_path, within
 
 _ROLES = ("agent", "validator")
@@ -201,7 +202,7 @@ def _recorded_env(agent: PolicySource, trust_code: bool) -> str | None:
 
 def _unless_retired(env_id: str) -> tuple[str, tuple[str, ...]]:
     """Returns the id to use in place of a recorded one, and the cautions."""
-    from policyfuzz_services.simulation.environments.gymnasium.factory import successors
+    from policyfuzz_services.domain.gym_ids import successors
 
     if not (later := successors(env_id)):
         return env_id, ()

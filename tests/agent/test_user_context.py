@@ -11,10 +11,10 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvW
 
 import policyfuzz
 from policyfuzz.setups import Setup
-from policyfuzz.study_plans import Plan
 from policyfuzz_services.domain.errors import SetupError
 from tests.agent.conftest import HORIZON, greedy, plain_returns
 from tests.agent.trained import PENDULUM, new_model, trained
+from tests.support.studies import planned
 
 EXTRACTOR = """
 from stable_baselines3.common.torch_layers import FlattenExtractor
@@ -141,8 +141,8 @@ def test_objects_anywhere_in_the_options_reach_the_workers_and_replay(tmp_path, 
 
 def test_a_caution_does_not_make_a_study_differ(tmp_path):
     options = {"env": "mountain-car", "agent": "mountain-car-dqn", "strategies": "mdpfuzz"}
-    plan = Plan.of(None, options | {"tests": 10, "out": tmp_path / "study"}, None, False)
-    spec = plan.manifest.spec
-    doubted = spec.replace(agent=spec.agent.replace(cautions=["A doubt."]))
-    plan.directory.write(plan.manifest.replace(spec=doubted, id="study-0"))
-    assert plan.settled().id == "study-0"
+    options |= {"tests": 10, "out": tmp_path / "study"}
+    directory, manifest = planned(**options)
+    doubted = manifest.spec.replace(agent=manifest.spec.agent.replace(cautions=["A doubt."]))
+    directory.write(manifest.replace(spec=doubted, id="study-0"))
+    assert planned(**options)[1].id == "study-0"

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from policyfuzz_services.metrics.analysis.paired import Paired
+from policyfuzz_services.domain.paired import Paired
 
 
 def test_only_the_cases_that_changed_decide():

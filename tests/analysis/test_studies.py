@@ -7,11 +7,10 @@ from pathlib import Path
 import pytest
 
 import policyfuzz
-from policyfuzz.study_plans import Plan
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.metrics.store.studies import StudyDirectory
 from policyfuzz_services.runtime.bundled import bundled_agents
-from tests.support.services import services_in
+from tests.support.studies import planned
 
 QUICK = {"env": "mountain-car", "horizon": 2, "force": True, "validator": "none", "workers": 1}
 SMALL = QUICK | {"tests": 8, "batch_size": 4, "initial_size": 2, "strategies": "mdpfuzz", "seed": 5}
@@ -69,16 +68,6 @@ def test_a_study_that_was_cut_short_and_grew_equals_an_unbroken_one(cli, finishe
     assert digests("s") == digests(finished)
 
 
-def test_a_server_gives_the_same_study_and_runs_nothing_twice(cli, finished, tmp_path):
-    with services_in(tmp_path / "server", over_grpc=True) as services:
-        command = flags(**SMALL, repeats=1, out="s", server=services.addresses["campaign"])
-        cli("study", *command)
-        shutil.rmtree("s/campaigns/mdpfuzz-1")
-        assert "random-1" not in cli("study", *command, "--fail-on-crash", status=1).stderr
-        assert len(services.campaigns.summaries()) == 2
-    assert digests("s").items() < digests(finished).items()
-
-
 def test_a_running_campaign_can_be_reported(local, tmp_path):
     spec = {"env": {"name": "mountain-car", "horizon": 130}, "tests": 10**9, "force": True}
     started = local.campaigns.submit(CampaignSpec(**spec, batch_size=4, strategy="random"))
@@ -111,7 +100,7 @@ def test_a_study_that_the_preflight_refused_can_be_corrected(cli):
     unforced = {key: value for key, value in SMALL.items() if key != "force"}
     refused = cli("study", *flags(**unforced, out="s"), status=2)
     assert "pass --force" in refused.stderr and "To continue" not in refused.stderr
-    corrected = Plan.of(None, SMALL | {"horizon": 200, "out": "s"}, None, False).settled()
+    _, corrected = planned(**SMALL | {"horizon": 200, "out": "s"})
     assert corrected.spec.env.horizon == 200
 
 
@@ -128,7 +117,7 @@ def test_a_study_that_has_begun_cannot_change(cli, copy, changes, differing):
 
 def test_a_study_grows_and_never_shrinks(copy):
     more = {"strategies": "qdfuzz", "repeats": 1, "workers": 2, "settings": {"qdfuzz": {"a": 1}}}
-    settled = Plan.of(None, SMALL | more | {"out": copy}, None, False).settled()
+    _, settled = planned(**SMALL | more | {"out": copy})
     assert (settled.strategies, settled.repeats) == (["random", "mdpfuzz", "qdfuzz"], 2)
 
 
@@ -175,10 +164,10 @@ def test_stored_code_needs_trust(cli, copy, tmp_path):
 def test_a_study_file_as_people_type_it(tmp_path, line):
     file = tmp_path / "study.yaml"
     file.write_text(f"env: mountain-car\n{line}\nrepeats: '6'\ntime: 1m\nout: s", "utf-8-sig")
-    plan = Plan.of(file, {"tests": "1e3"}, None, False)
-    assert plan.manifest.strategies == ["random", "mdpfuzz", "qdfuzz"]
-    assert (plan.manifest.repeats, plan.manifest.spec.tests) == (6, 1_000)
-    assert plan.directory.path == tmp_path / "s"
+    directory, manifest = planned(file, tests="1e3")
+    assert manifest.strategies == ["random", "mdpfuzz", "qdfuzz"]
+    assert (manifest.repeats, manifest.spec.tests) == (6, 1_000)
+    assert directory.path == tmp_path / "s"
 
 
 def test_a_misspelt_key_of_a_study_file(cli, tmp_path):

@@ -10,19 +10,17 @@ import policyfuzz
 from policyfuzz.cli import main
 from policyfuzz.study_plans import StudyFile
 from policyfuzz_services.domain import state
-from policyfuzz_services.domain.jobs.monitor import Evaluation
-from policyfuzz_services.domain.jobs.monitor_options import EvaluationOptions, TrainingOptions
+from policyfuzz_services.domain.jobs.estimate import Estimate
+from policyfuzz_services.domain.jobs.kinds import JobSummary
+from policyfuzz_services.domain.jobs.monitor import Evaluation, EvaluationOptions, TrainingOptions
+from policyfuzz_services.domain.jobs.regress import Regression, RegressOptions
 from policyfuzz_services.domain.jobs.repair import Repair, RepairOptions
-from policyfuzz_services.domain.jobs.triage import Triage
+from policyfuzz_services.domain.jobs.replay import Replay
+from policyfuzz_services.domain.jobs.report import Report
+from policyfuzz_services.domain.jobs.triage import ExampleReplay, Triage, TriageOptions
 from policyfuzz_services.domain.summary import Finding, Summary
 from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.screening import ScreeningSettings
-from policyfuzz_services.jobs.estimate import Estimate
-from policyfuzz_services.jobs.regress import Regression
-from policyfuzz_services.jobs.replay import Replay
-from policyfuzz_services.jobs.report import Report
-from policyfuzz_services.jobs.triage.job import ExampleReplay
-from policyfuzz_services.jobs.triage.options import RegressOptions, TriageOptions
 from policyfuzz_services.metrics.analysis.measures import METRICS
 from policyfuzz_services.runtime.bundled import bundled_agents
 from policyfuzz_services.simulation.environments.carla.trip import Rules
@@ -39,6 +37,7 @@ MODELS = {
     "options triage": TriageOptions,
     "result check": Finding,
     "result estimate": Estimate,
+    "result job": JobSummary,
     "result monitor": Evaluation,
     "result regress": Regression,
     "result repair": Repair,

@@ -6,8 +6,8 @@ import pytest
 from policyfuzz_services.agent.conversion.sources import of_function
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.runtime.blame import blamed_on_environment
 from policyfuzz_services.simulation.environments.gymnasium.states import States
-from policyfuzz_services.simulation.failures import blamed_on_environment
 from tests.support import unruly
 from tests.support.services import rollout
 

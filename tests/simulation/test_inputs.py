@@ -11,10 +11,11 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
+from policyfuzz_services.domain.code_names import LIVE
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec, InputSpec
-from policyfuzz_services.runtime.code import LIVE, CodeAccess
+from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.simulation.allowlist import Allowlist
 from policyfuzz_services.simulation.environments.gymnasium.attribute_paths import AttributePath
 from policyfuzz_services.simulation.environments.gymnasium.inputs import Inputs

@@ -22,6 +22,7 @@ from policyfuzz_services.metrics.store.policies import PolicyFolder
 from policyfuzz_services.runtime.bundled import bundled_agents
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.rpc.channels import Connection
+from policyfuzz_services.runtime.rpc.serving import Server
 from policyfuzz_services.simulation import wire as simulation_wire
 from policyfuzz_services.simulation.service import LocalSimulation
 from policyfuzz_services.validation import wire as validation_wire
@@ -62,7 +63,7 @@ def services_in(folder, over_grpc=False, code=None):
         def reach(name, local, wire, client):
             if not over_grpc:
                 return local
-            server = wire.serve(local, "127.0.0.1:0")
+            server = Server("127.0.0.1:0", wire.service(local))
             opened.callback(server.stop)
             addresses[name] = server.address
             return client(opened.enter_context(closing(Connection(name, server.address))))

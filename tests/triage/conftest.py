@@ -1,7 +1,7 @@
 import pytest
 
 import policyfuzz
-from policyfuzz_services.jobs.triage.job import triage
+from policyfuzz import triage
 from tests.triage import hazards
 
 

@@ -5,12 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from policyfuzz_services.domain.gym_spaces import from_gymnasium
-from policyfuzz_services.domain.services import PolicyStart
 from policyfuzz_services.domain.spaces import ACTION_MASK, Coordinate, InputSpace
 from policyfuzz_services.jobs.triage.grouping import MOST_MODES, group
 from policyfuzz_services.jobs.triage.rule_search import find_rule
 from policyfuzz_services.jobs.triage.shrinking import shrink
-from policyfuzz_services.rollout.stages.action_noise import ShakenPolicy, ShakingAgent
+from policyfuzz_services.rollout.stages.action_noise import ActionNoise
 
 SEEDS = st.integers(0, 2**32)
 KINDS = {"kind": "categorical", "low": 1, "high": 3, "labels": ["stump", "stairs", "pit"]}
@@ -123,24 +122,11 @@ def test_shrinking_leaves_only_what_is_needed_even_if_either_of_two_would_do():
     assert np.flatnonzero(shrunk != STUMP).tolist() in ([1, 4], [1, 6])
 
 
-class Still:
-    """An agent, and its session, whose action is always zero."""
-
-    def open(self, start):
-        self.action = start.spaces.action
-        return self
-
-    def act(self, rows, observations):
-        return np.zeros((len(rows), *self.action.shape), self.action.dtype)
-
-
 def shaken(action, noise, rows, mask=None):
-    start = PolicyStart(
-        policy=ShakenPolicy(policy="", noise=noise),
-        spaces=from_gymnasium(spaces.Discrete(1), action, mask is not None),
-        seeds=np.arange(4_000, dtype=np.uint64),
-    )
-    return ShakingAgent(Still()).open(start).act(rows, {ACTION_MASK: mask} if mask else {})
+    described = from_gymnasium(spaces.Discrete(1), action, mask is not None)
+    stage = ActionNoise(described, np.arange(4_000, dtype=np.uint64), noise)
+    stage.observe(rows, {ACTION_MASK: mask} if mask else {})
+    return stage.act(rows, np.zeros((len(rows), *action.shape), action.dtype))
 
 
 @pytest.mark.parametrize(

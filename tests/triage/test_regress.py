@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import policyfuzz
-from policyfuzz.regressing import regress
+from policyfuzz import regress
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.runtime.bundled import bundled_agents
 from tests.support import toys

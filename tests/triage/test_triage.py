@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 import policyfuzz
+from policyfuzz import triage
 from policyfuzz_services.domain.jobs.triage import Share
 from policyfuzz_services.jobs.triage import crash_sample
-from policyfuzz_services.jobs.triage.job import triage
 from policyfuzz_services.reporting import triage_text
 from policyfuzz_services.reporting.page import Page
 from policyfuzz_services.reporting.triage_section import triage_section
@@ -135,7 +135,7 @@ def test_bad_input_is_refused_and_the_stored_triage_stays(cli, planted, argument
 def test_counts_are_estimated_from_a_sample_and_unstored_states_are_recomputed(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(evidence, "_MOST", 30)
+    monkeypatch.setattr(crash_sample, "_MOST", 30)
     live = {"agent": lambda observation: [0.0], "workers": 1}
     options = {"tests": 400, "keep_megabytes": 0, "out": tmp_path}
     total = policyfuzz.run(env=hazards.env(inputs={}), **live, **options).summary.unique_crashes

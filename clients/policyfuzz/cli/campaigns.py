@@ -1,13 +1,17 @@
 """Commands that run an agent: run, resume, check and estimate."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from policyfuzz.cli import options, summaries
+from policyfuzz.cli import jobs, options, summaries
 from policyfuzz.cli.command import BROKEN, WRONG_INPUT, Output, command
-from policyfuzz.cli.remote import watched
+from policyfuzz.cli.remote import is_job, watched, watched_job
+from policyfuzz_services.domain.errors import NotFoundError
+
+if TYPE_CHECKING:
+    from policyfuzz.job_requests import Request
 
 
 @command()
@@ -53,7 +57,7 @@ def run(
 def resume(
     campaign: str, server: str | None, gate: summaries.Gate, trust_code: bool, **given: Any
 ) -> Output:
-    """Continue a campaign from its checkpoint. With --server, DIR is its id."""
+    """Continue a campaign from its checkpoint. With --server, DIR is its id, or a job's."""
     from policyfuzz import running
     from policyfuzz_services.domain.spec import Resources
     from policyfuzz_services.runtime.code import CodeAccess
@@ -63,7 +67,13 @@ def resume(
         from policyfuzz.server import Server
 
         with Server(server) as remote:
-            summary, status = watched(remote, remote.resume(campaign, **given).id, gate)
+            try:
+                resumed = remote.resume(campaign, **given)
+            except NotFoundError:
+                if not is_job(remote, campaign):
+                    raise
+                return watched_job(remote, server, remote.resume_job(campaign).id, gate)
+            summary, status = watched(remote, resumed.id, gate)
         return summaries.of_server(summary, server, status)
     path, resources = user_path(campaign), Resources.parse(given, "Invalid option")
     with summaries.live_progress() as progress:
@@ -100,24 +110,9 @@ def check(file: Path | None, server: str | None, **given: Any) -> Output:
 @command()
 @options.subject
 @click.option("--tests", metavar="N", help="How many random cases.  [default: 1000]")
-def estimate(file: Path | None, trust_code: bool, **given: Any) -> Output:
+@jobs.job
+def estimate(file: Path | None, **given: Any) -> "Request":
     """Measure an agent's failure rate on random cases, with an exact 95% interval."""
-    from policyfuzz.setups import Setup
-    from policyfuzz_services.jobs import estimate
+    from policyfuzz import job_requests
 
-    found = estimate.estimate(Setup.of(file, given, trust_code))
-    rate = _percent(found.rate) if found.failures else f"below {_percent(found.high)}"
-    lines = [
-        f"{found.failures:,} of {found.tests:,} random cases fail.",
-        f"The failure rate is {rate} "
-        f"(95% interval {_percent(found.low)} to {_percent(found.high)}).",
-    ]
-    if found.invalid:
-        lines.append(f"The environment refused another {found.invalid:,} cases.")
-    for name, span in found.failing_inputs.items():
-        lines.append(f"The failures have {name} from {span.low:.4g} to {span.high:.4g}.")
-    return Output(found.model_dump(), "\n".join([*lines, *found.remark_lines()]))
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.3g}%"
+    return job_requests.estimate(file, **given)

@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from policyfuzz.cli import options
-from policyfuzz.cli.command import Output, command
-from policyfuzz.cli.progress import progress_bar
-from policyfuzz.cli.summaries import quoted
+from policyfuzz.cli import jobs, options
+from policyfuzz.cli.command import command
 
 if TYPE_CHECKING:
-    from policyfuzz_services.domain.jobs.monitor import Evaluation
+    from policyfuzz.job_requests import Request
+
 
 _episodes = click.option(
     "--episodes",
@@ -42,12 +41,12 @@ _episodes = click.option(
 @options.workers
 @options.site
 @options.trust_code
-def _train(directory: Path, **given: Any) -> Output:
+@jobs.job
+def _train(directory: Path, **given: Any) -> "Request":
     """Train a monitor on a campaign or a study, and score it on held-out episodes."""
-    from policyfuzz_services.jobs.monitor.job import train_monitor
+    from policyfuzz import job_requests
 
-    with progress_bar() as progress:
-        return _output(train_monitor(directory, progress=progress, **given))
+    return job_requests.train_monitor(directory, **given)
 
 
 @command("evaluate")
@@ -57,22 +56,14 @@ def _train(directory: Path, **given: Any) -> Output:
 @options.workers
 @options.site
 @options.trust_code
-def _evaluate(directory: Path, files: tuple[Path, ...], **given: Any) -> Output:
+@jobs.job
+def _evaluate(directory: Path, files: tuple[Path, ...], **given: Any) -> "Request":
     """Score monitors, by default those in DIR, on episodes that they have never seen."""
-    from policyfuzz_services.jobs.monitor.job import evaluate_monitor
+    from policyfuzz import job_requests
 
-    with progress_bar() as progress:
-        return _output(evaluate_monitor(directory, *files, progress=progress, **given))
+    return job_requests.evaluate_monitor(directory, *files, **given)
 
 
 monitor = click.Group(
     "monitor", [_train, _evaluate], help="Train and evaluate monitors that warn of a crash."
 )
-
-
-def _output(evaluations: list["Evaluation"]) -> Output:
-    from policyfuzz_services.reporting.monitor_text import findings, matrices
-
-    parts = ["\n  ".join([quoted(Path(own.file)), *findings(own)]) for own in evaluations]
-    parts += [table.to_text() for table in matrices(evaluations)]
-    return Output([own.model_dump(mode="json") for own in evaluations], "\n\n".join(parts))

@@ -97,8 +97,9 @@ def gate(function: F) -> F:
 
 
 optional_server = click.option(
-    "--server", metavar="HOST:PORT", is_eager=True, help="Use this campaign service."
+    "--server", metavar="HOST:PORT", is_eager=True, help="Run it on this server."
 )
+detach = click.option("--detach", is_flag=True, help="With --server: submit the job and return.")
 server = click.option(
     "--server",
     metavar="HOST:PORT",

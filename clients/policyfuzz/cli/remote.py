@@ -1,13 +1,15 @@
-"""Commands for campaigns on a server: submit, watch, cancel, list and download."""
+"""Commands for campaigns and jobs on a server: submit, watch, cancel, list and download."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import policyfuzz
-from policyfuzz.cli import options, summaries
+from policyfuzz.cli import jobs, options, summaries
 from policyfuzz.cli.command import INTERRUPTED, Output, command
+from policyfuzz_services.domain.errors import NotFoundError, SetupError
 
 if TYPE_CHECKING:
     from policyfuzz_services.domain.summary import Summary
@@ -35,6 +37,19 @@ def watched(
     return summary, summaries.exit_status(summary, gate)
 
 
+def is_job(remote: "policyfuzz.Server", name: str) -> bool:
+    """For a name that no campaign has."""
+    with suppress(SetupError):
+        return any(job.id == name for job in remote.jobs())
+    return False
+
+
+def watched_job(remote: "policyfuzz.Server", server: str, job: str, gate: summaries.Gate) -> Output:
+    from policyfuzz.served_jobs import Places
+
+    return jobs.watched(remote, server, job, Places.of(job), gate)
+
+
 @command()
 @options.setup
 @click.option("--name", metavar="ID", help="The campaign's id.  [default: a new one]")
@@ -50,9 +65,14 @@ def submit(file: Path | None, server: str, **given: Any) -> Output:
 @options.server
 @options.gate
 def watch(campaign: str, server: str, gate: summaries.Gate) -> Output:
-    """Follow a campaign on a server until it stops."""
+    """Follow a campaign or a job on a server until it stops."""
     with policyfuzz.Server(server) as remote:
-        summary, status = watched(remote, campaign, gate)
+        try:
+            summary, status = watched(remote, campaign, gate)
+        except NotFoundError:
+            if not is_job(remote, campaign):
+                raise
+            return watched_job(remote, server, campaign, gate)
     return summaries.of_server(summary, server, status)
 
 
@@ -60,32 +80,51 @@ def watch(campaign: str, server: str, gate: summaries.Gate) -> Output:
 @_campaign
 @options.server
 def cancel(campaign: str, server: str) -> Output:
-    """Stop a campaign on a server at a checkpoint, from which it can be resumed."""
+    """Stop a campaign or a job on a server; it can be resumed."""
     with policyfuzz.Server(server) as remote:
-        return summaries.of_server(remote.cancel(campaign), server)
+        try:
+            return summaries.of_server(remote.cancel(campaign), server)
+        except NotFoundError:
+            if not is_job(remote, campaign):
+                raise
+            return jobs.of_summary(remote.cancel_job(campaign), server)
 
 
 @command("list")
 @options.server
 def list_campaigns(server: str) -> Output:
-    """List the campaigns on a server."""
+    """List the campaigns and the jobs on a server."""
     with policyfuzz.Server(server) as remote:
-        found = remote.summaries()
-    width = max((len(summary.id) for summary in found), default=0)
+        found, own_jobs = remote.summaries(), []
+        # A server of the first release has none.
+        with suppress(SetupError):
+            own_jobs = remote.jobs()
+    width = max(map(len, [s.id for s in found] + [job.id for job in own_jobs]), default=0)
     lines = [
         f"{s.id:<{width}}  {s.status:<11}  {s.tests:>11,} tests  {s.crashes:>9,} crashes"
         for s in found
     ]
-    document = {"campaigns": [summary.model_dump() for summary in found]}
+    lines += [f"{job.id:<{width}}  {job.status:<11}  {job.kind} job" for job in own_jobs]
+    document = {
+        "campaigns": [summary.model_dump() for summary in found],
+        "jobs": [job.model_dump() for job in own_jobs],
+    }
     return Output(document, "\n".join(lines) or "The server has no campaigns.")
 
 
 @command()
 @_campaign
-@click.option("--out", metavar="DIR", type=options.PATH, help="[default: campaigns/ID]")
+@click.option("--out", metavar="DIR", type=options.PATH, help="[default: campaigns/ID, or jobs/ID]")
 @options.server
 def download(campaign: str, out: Path | None, server: str) -> Output:
-    """Copy a campaign's directory from a server, also while it runs."""
+    """Copy a campaign's directory from a server, also while it runs, or a finished job's files."""
     with policyfuzz.Server(server) as remote:
-        copy = remote.download(campaign, out or Path("campaigns", campaign))
+        try:
+            copy = remote.download(campaign, out or Path("campaigns", campaign))
+        except NotFoundError:
+            if not is_job(remote, campaign):
+                raise
+            kind = next(job.kind for job in remote.jobs() if job.id == campaign)
+            output = jobs.shown(kind, remote.download_job(campaign, out))
+            return Output(output.document, output.text)
     return summaries.of_directory(copy.summary, copy.path)

@@ -1,14 +1,15 @@
 """The command that repairs an agent."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from policyfuzz.cli import options
-from policyfuzz.cli.command import Output, command
-from policyfuzz.cli.progress import progress_bar
-from policyfuzz.cli.summaries import quoted
+from policyfuzz.cli import jobs, options
+from policyfuzz.cli.command import command
+
+if TYPE_CHECKING:
+    from policyfuzz.job_requests import Request
 
 
 @command()
@@ -37,16 +38,9 @@ from policyfuzz.cli.summaries import quoted
 @options.workers
 @options.site
 @options.trust_code
-def repair(directory: Path, **given: Any) -> Output:
+@jobs.job
+def repair(directory: Path, **given: Any) -> "Request":
     """Train a copy of the agent on a campaign's crashes, and measure whether it got better."""
-    from policyfuzz_services.jobs.repair import job
-    from policyfuzz_services.reporting.repair_section import matrix
+    from policyfuzz import job_requests
 
-    with progress_bar() as progress:
-        done = job.repair(directory, progress=progress, **given)
-    lines = list(done.finding)
-    if len(done.agents) > 1 and (table := matrix(done, "matrix")):
-        lines += ["", table.to_text(), ""]
-    files = [file for agent in done.agents for file in (agent.file, agent.statistics) if file]
-    lines += [f"Wrote {quoted(Path(file))}." for file in files]
-    return Output(done.model_dump(mode="json"), "\n".join(lines))
+    return job_requests.repair(directory, **given)

@@ -73,6 +73,13 @@ def _route(text: str) -> tuple[str, str]:
     default=4,
 )
 @_setting(
+    "jobs-at-once",
+    "Metrics: how many jobs run while the others wait.",
+    metavar="N",
+    type=click.IntRange(1, 128),
+    default=2,
+)
+@_setting(
     "patience",
     "Campaign: how long a lost service is awaited.",
     metavar="SECONDS",
@@ -99,8 +106,6 @@ def serve(
     service: str,
     listen: str | None,
     route: tuple[str, ...],
-    allow_env: tuple[str, ...],
-    allow_text: tuple[str, ...],
     **settings: Any,
 ) -> Output:
     """Run one SERVICE: campaign, simulation, agent, validation, fuzzer, metrics or monitor.
@@ -111,7 +116,6 @@ def serve(
     if service not in LISTENING:
         raise SetupError(f"There is no service {service!r}; {suggest(service, LISTENING)}")
     from policyfuzz_services.runtime.logs import events, log_as_service
-    from policyfuzz_services.simulation.allowlist import Allowlist
     from policyfuzz_services.wiring.served import Deployment, serving
 
     peers = {name: settings.pop(name) for name in DEFAULT_ADDRESSES if name in settings}
@@ -119,7 +123,6 @@ def serve(
         listen=listen or LISTENING[service],
         addresses=peers,
         routes=dict(map(_route, route)),
-        allowlist=Allowlist(environments=allow_env, text=allow_text),
         **settings,
     )
     log_as_service(service)

@@ -1,14 +1,17 @@
 """Commands on a campaign directory: show, export and replay."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from policyfuzz.cli import options, summaries
-from policyfuzz.cli.command import GATE_FAILED, Output, command, terminal
+from policyfuzz.cli import jobs, options, summaries
+from policyfuzz.cli.command import Output, command, terminal
 from policyfuzz.cli.streams import answering
 from policyfuzz_services.domain.errors import SetupError
+
+if TYPE_CHECKING:
+    from policyfuzz.job_requests import Request
 
 _SHOWN = 5
 _STANDARD_OUTPUT = (Path("/dev/stdout"), Path("/dev/fd/1"))
@@ -86,33 +89,11 @@ def export(
 @options.workers
 @options.site
 @options.trust_code
-def replay(
-    directory: Path, ids: tuple[int, ...], every: bool, video: Path | None, **given: Any
-) -> Output:
+@jobs.job
+def replay(directory: Path, ids: tuple[int, ...], every: bool, **given: Any) -> "Request":
     """Run stored tests again and compare them with their record; by default the first crash."""
-    import policyfuzz
+    from policyfuzz import job_requests
 
-    if every and (ids or video):
+    if every and (ids or given["video"]):
         raise SetupError("--all replays every crash, so it goes with neither ids nor --video.")
-    done = policyfuzz.replay(directory, None if every else ids, video=video, **given)
-    lines = [f"{done.identical:,} of {done.replayed:,} identical; {done.crashed:,} crashed."]
-    if not done.replayed:
-        lines = ["The campaign holds no crash to replay."]
-    if done.replayed and not done.repeatable:
-        lines = [
-            f"{done.recurred:,} of {done.stored_crashes:,} crashes recurred; {done.identical:,} of "
-            f"{done.replayed:,} episodes were identical, which this simulator does not promise."
-        ]
-    elif done.differing:
-        more = ", ..." if len(done.differing) > 10 else ""
-        lines += [
-            f"Different: {', '.join(map(str, done.differing[:10]))}{more}. Under their recorded "
-            f"actions {done.crashed_with_recorded_actions:,} of these crash.",
-            "Another kind of CPU, other library versions or a changed environment can cause this.",
-        ]
-    for test, count in done.crashes_in_reruns.items():
-        lines.append(f"Test {test} crashes in {count} of {done.reruns} reruns.")
-    if video:
-        lines += [f"Wrote {video}.", *done.remark_lines()]
-    status = GATE_FAILED if done.differing and done.repeatable else 0
-    return Output(done.model_dump(), "\n".join(lines), status)
+    return job_requests.replay(directory, None if every else ids, **given)

@@ -1,6 +1,5 @@
 """A campaign's summary for people: live while it runs, and at its end."""
 
-import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from policyfuzz.cli.command import BROKEN, GATE_FAILED, INTERRUPTED, WRONG_INPUT, Output
 from policyfuzz.cli.progress import progress_bar
+from policyfuzz_services.reporting.shell import quoted
 
 if TYPE_CHECKING:
     from policyfuzz_services.domain.summary import Summary
@@ -17,21 +17,13 @@ Gate: TypeAlias = Literal["counted", "any"] | None
 """Which crashes make the exit status 1."""
 
 
-def quoted(path: Path | str) -> str:
-    """Returns a path or a name as it should be typed in a command."""
-    if isinstance(path, Path) and path.is_relative_to(Path.cwd()):
-        path = path.relative_to(Path.cwd())
-    text = str(path)
-    return shlex.quote(f"./{text}" if isinstance(path, Path) and text.startswith("-") else text)
-
-
 @contextmanager
 def live_progress() -> Iterator[Callable[["Summary"], None]]:
     with progress_bar() as show:
-        yield lambda now: show(_progress_text(now), now.progress) if now.active else None
+        yield lambda now: show(progress_text(now), now.progress) if now.active else None
 
 
-def _progress_text(summary: "Summary") -> str:
+def progress_text(summary: "Summary") -> str:
     if not summary.tests:
         return "queued" if summary.status == "queued" else "starting"
     left = timedelta(seconds=round(summary.seconds * (1 / summary.progress - 1)))

@@ -107,18 +107,20 @@ class PlayResponse(_message.Message):
     def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., extras: _Optional[_Mapping[str, _common_pb2.Tensor]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("env", "policy", "cases", "needs", "rerun")
+    __slots__ = ("env", "policy", "cases", "needs", "rerun", "action_noise")
     ENV_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     CASES_FIELD_NUMBER: _ClassVar[int]
     NEEDS_FIELD_NUMBER: _ClassVar[int]
     RERUN_FIELD_NUMBER: _ClassVar[int]
+    ACTION_NOISE_FIELD_NUMBER: _ClassVar[int]
     env: _environment_pb2.EnvironmentSpec
     policy: _episodes_pb2.PolicySpec
     cases: _episodes_pb2.Cases
     needs: _episodes_pb2.Needs
     rerun: int
-    def __init__(self, env: _Optional[_Union[_environment_pb2.EnvironmentSpec, _Mapping]] = ..., policy: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., cases: _Optional[_Union[_episodes_pb2.Cases, _Mapping]] = ..., needs: _Optional[_Union[_episodes_pb2.Needs, _Mapping]] = ..., rerun: _Optional[int] = ...) -> None: ...
+    action_noise: float
+    def __init__(self, env: _Optional[_Union[_environment_pb2.EnvironmentSpec, _Mapping]] = ..., policy: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., cases: _Optional[_Union[_episodes_pb2.Cases, _Mapping]] = ..., needs: _Optional[_Union[_episodes_pb2.Needs, _Mapping]] = ..., rerun: _Optional[int] = ..., action_noise: _Optional[float] = ...) -> None: ...
 
 class RolloutRequest(_message.Message):
     __slots__ = ("job", "stop")
@@ -137,3 +139,33 @@ class RolloutResponse(_message.Message):
     prefixes: _episodes_pb2.Prefixes
     results: _episodes_pb2.Results
     def __init__(self, heartbeat: _Optional[_Union[_episodes_pb2.Heartbeat, _Mapping]] = ..., prefixes: _Optional[_Union[_episodes_pb2.Prefixes, _Mapping]] = ..., results: _Optional[_Union[_episodes_pb2.Results, _Mapping]] = ...) -> None: ...
+
+class Shots(_message.Message):
+    __slots__ = ("most_per_second", "least_gap", "last_seconds")
+    MOST_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    LEAST_GAP_FIELD_NUMBER: _ClassVar[int]
+    LAST_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    most_per_second: float
+    least_gap: int
+    last_seconds: float
+    def __init__(self, most_per_second: _Optional[float] = ..., least_gap: _Optional[int] = ..., last_seconds: _Optional[float] = ...) -> None: ...
+
+class FilmRequest(_message.Message):
+    __slots__ = ("env", "cases", "actions", "shots")
+    ENV_FIELD_NUMBER: _ClassVar[int]
+    CASES_FIELD_NUMBER: _ClassVar[int]
+    ACTIONS_FIELD_NUMBER: _ClassVar[int]
+    SHOTS_FIELD_NUMBER: _ClassVar[int]
+    env: _environment_pb2.EnvironmentSpec
+    cases: _episodes_pb2.Cases
+    actions: _common_pb2.Tensor
+    shots: Shots
+    def __init__(self, env: _Optional[_Union[_environment_pb2.EnvironmentSpec, _Mapping]] = ..., cases: _Optional[_Union[_episodes_pb2.Cases, _Mapping]] = ..., actions: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., shots: _Optional[_Union[Shots, _Mapping]] = ...) -> None: ...
+
+class FilmResponse(_message.Message):
+    __slots__ = ("steps_per_second", "picture")
+    STEPS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    PICTURE_FIELD_NUMBER: _ClassVar[int]
+    steps_per_second: float
+    picture: _common_pb2.Tensor
+    def __init__(self, steps_per_second: _Optional[float] = ..., picture: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ...) -> None: ...

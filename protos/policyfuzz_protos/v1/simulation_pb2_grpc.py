@@ -60,6 +60,11 @@ class SimulationServiceStub(object):
                 request_serializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.RolloutRequest.SerializeToString,
                 response_deserializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.RolloutResponse.FromString,
                 _registered_method=True)
+        self.Film = channel.unary_stream(
+                '/policyfuzz.v1.SimulationService/Film',
+                request_serializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.FilmRequest.SerializeToString,
+                response_deserializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.FilmResponse.FromString,
+                _registered_method=True)
 
 
 class SimulationServiceServicer(object):
@@ -104,6 +109,13 @@ class SimulationServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Film(self, request, context):
+        """Draws one episode under given actions.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SimulationServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -131,6 +143,11 @@ def add_SimulationServiceServicer_to_server(servicer, server):
                     servicer.Rollout,
                     request_deserializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.RolloutRequest.FromString,
                     response_serializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.RolloutResponse.SerializeToString,
+            ),
+            'Film': grpc.unary_stream_rpc_method_handler(
+                    servicer.Film,
+                    request_deserializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.FilmRequest.FromString,
+                    response_serializer=policyfuzz__protos_dot_v1_dot_simulation__pb2.FilmResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -269,6 +286,33 @@ class SimulationService(object):
             '/policyfuzz.v1.SimulationService/Rollout',
             policyfuzz__protos_dot_v1_dot_simulation__pb2.RolloutRequest.SerializeToString,
             policyfuzz__protos_dot_v1_dot_simulation__pb2.RolloutResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Film(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/policyfuzz.v1.SimulationService/Film',
+            policyfuzz__protos_dot_v1_dot_simulation__pb2.FilmRequest.SerializeToString,
+            policyfuzz__protos_dot_v1_dot_simulation__pb2.FilmResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -13,7 +13,7 @@ from policyfuzz_services.domain.services import Agent, PolicySession, PolicyStar
 from policyfuzz_services.domain.spaces import ACTION_MASK, check_rows
 from policyfuzz_services.runtime.rpc.channels import Connection, Stream
 from policyfuzz_services.runtime.rpc.messages import array, arrays, pack, unpack
-from policyfuzz_services.runtime.rpc.serving import Server, first
+from policyfuzz_services.runtime.rpc.serving import Service, first
 
 # Below an environment's usual step timeout, so that a silent replica is not taken for a hang.
 _ACT_SECONDS = 20.0
@@ -22,10 +22,8 @@ _OPEN_SECONDS = 40.0
 _WORLD_SECONDS = 600.0
 
 
-def serve(agent: Agent, listen: str) -> Server:
-    return Server(
-        _Servicer(agent), pb_grpc.add_AgentServiceServicer_to_server, pb.DESCRIPTOR, listen
-    )
+def service(agent: Agent) -> Service:
+    return Service(_Servicer(agent), pb_grpc.add_AgentServiceServicer_to_server, pb.DESCRIPTOR)
 
 
 class _Servicer(pb_grpc.AgentServiceServicer):

@@ -15,7 +15,7 @@ from policyfuzz_services.campaign.checkpointer import Checkpointer
 from policyfuzz_services.campaign.tester import Tester
 from policyfuzz_services.domain.errors import PolicyfuzzError, SessionLostError, SetupError
 from policyfuzz_services.domain.records import Proposals, Results, Tests
-from policyfuzz_services.domain.services import FuzzerSession, FuzzerSetup, Rollout
+from policyfuzz_services.domain.services import FuzzerSession, FuzzerSetup
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Status, Summary
 from policyfuzz_services.rollout.runner import Runner
 
@@ -146,9 +146,7 @@ class _Loop:
     def _warm_up(self) -> None:
         for policy in self._spec.policies if self._flights else ():
             cases = self._flights[0].proposals.cases
-            self._runner.warm_up(
-                Rollout(env=self._spec.env.seen_by(policy), policy=policy, cases=cases)
-            )
+            self._runner.warm_up(self._spec.env, policy, cases)
 
     def _launch(self) -> None:
         # Large shards are the fastest, but all workers need one while the oldest batch is told.

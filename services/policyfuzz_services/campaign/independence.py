@@ -1,17 +1,16 @@
 """Tests whether a case gives one episode, whatever runs before it or beside it."""
 
-import functools
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.records import Cases, Flag, Outcome, Results
-from policyfuzz_services.domain.services import Rollout
+from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec
 from policyfuzz_services.rollout.runner import Runner
 
-ROUND = 8
+_ROUND = 8
 _STEPS_PER_CASE, _SECONDS_PER_CASE = 40, 0.04
 
 
@@ -22,22 +21,23 @@ class Independence:
     unrepeatable: Cases | None = None
 
 
-def examine_independence(runner: Runner, job: Rollout) -> Independence:
+def examine_independence(
+    runner: Runner, env: EnvironmentSpec, policy: PolicySpec, cases: Cases
+) -> Independence:
     """Takes the cases round by round, and fewer of them if their episodes are long or slow."""
-    steps_left = _STEPS_PER_CASE * len(job.cases)
-    deadline = time.monotonic() + _SECONDS_PER_CASE * len(job.cases)
-    shares_state = False
-    for part in job.in_parts(ROUND):
+    steps_left = _STEPS_PER_CASE * len(cases)
+    deadline = time.monotonic() + _SECONDS_PER_CASE * len(cases)
+    shares_state, alone = False, env.replace(one_at_a_time=True)
+    for start in range(0, len(cases), _ROUND):
+        part = cases[start : start + _ROUND]
         # In one rollout, since spreading them over the workers would keep them apart.
-        together = runner.finish(functools.partial(runner.simulation.rollout, part))
-        rows = np.flatnonzero(together.outcomes != Outcome.ERROR)[::-1]
-        if len(rows):
-            alone = replace(part, env=part.env.replace(one_at_a_time=True), cases=part.cases[rows])
-            first = runner.run(alone)
+        together = runner.rollout(env, policy, part)
+        if len(rows := np.flatnonzero(together.outcomes != Outcome.ERROR)):
+            first = runner.run(alone, policy, part[rows[::-1]])[::-1]
             if not same_episodes(together[rows], first).all():
-                again = runner.run(replace(alone, cases=alone.cases[::-1]))[::-1]
-                if not (repeats := same_episodes(first, again)).all():
-                    return Independence(unrepeatable=alone.cases[~repeats])
+                repeats = same_episodes(first, runner.run(alone, policy, part[rows]))
+                if not repeats.all():
+                    return Independence(unrepeatable=part[rows[~repeats]])
                 shares_state = True
         shares_state |= bool(together.has(Flag.RAN_ALONE).any())
         steps_left -= int(together.steps.sum())

@@ -9,10 +9,9 @@ from policyfuzz_services.campaign.cautions import Doubts, evidence_in
 from policyfuzz_services.campaign.independence import examine_independence, same_episodes
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.records import Cases, Outcome, Results
-from policyfuzz_services.domain.services import Rollout
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
 from policyfuzz_services.domain.summary import Finding, Manifest
-from policyfuzz_services.rollout.random_cases import draw_cases
+from policyfuzz_services.rollout.random_cases import measuring_cases
 from policyfuzz_services.rollout.runner import Runner
 
 _FEW, _ENOUGH, _THOROUGH = 4, 40, 200
@@ -68,7 +67,7 @@ class _Preflight:
         # About ten seconds' worth, for an environment as slow as a driving simulator too.
         affordable = max(_FEW, int(10 * self._info.nominal_rate))
         count = min(_THOROUGH if thorough else _ENOUGH, affordable)
-        self._cases = draw_cases(runner.simulation, spec, count)
+        self._cases = measuring_cases(runner.simulation, spec, count)
         self._policies = dict(zip(("agent", "validator"), spec.policies, strict=False))
         self._first: dict[str, Results] = {}
         self._all: dict[str, Results] = {}
@@ -114,8 +113,8 @@ class _Preflight:
         if self._info.default_agent and not spec.names_code:
             # A benchmark's episodes are independent, which leaves the policy's rounding to test.
             count = _FEW
-        cases = draw_cases(self._runner.simulation, spec, count)
-        found = examine_independence(self._runner, self._job(spec.agent, cases))
+        cases = measuring_cases(self._runner.simulation, spec, count)
+        found = examine_independence(self._runner, spec.env, spec.agent, cases)
         if found.unrepeatable:
             detail = (
                 f"The case {self._info.show_case(found.unrepeatable, 0)} gave two different "
@@ -221,10 +220,7 @@ class _Preflight:
         return self._all[role]
 
     def _run(self, policy: PolicySpec, cases: Cases) -> Results:
-        return self._runner.run(self._job(policy, cases))
-
-    def _job(self, policy: PolicySpec, cases: Cases) -> Rollout:
-        return Rollout(env=self._spec.env.seen_by(policy), policy=policy, cases=cases)
+        return self._runner.run(self._spec.env, policy, cases)
 
     def _errors(self, role: str, results: Results) -> Finding:
         detail = self._first_error(results)

@@ -11,10 +11,10 @@ from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import LimitError, SetupError
-from policyfuzz_services.domain.services import FuzzerSetup, Plan, Policies, Rollout
+from policyfuzz_services.domain.services import FuzzerSetup, Plan, Policies
 from policyfuzz_services.domain.spec import NO_POLICY, CampaignSpec, PolicySpec, ResolvedSpec
 from policyfuzz_services.domain.summary import Manifest
-from policyfuzz_services.rollout.random_cases import draw_cases
+from policyfuzz_services.rollout.random_cases import measuring_cases
 from policyfuzz_services.rollout.runner import Runner
 from policyfuzz_services.runtime.bundled import bundled_agents
 
@@ -37,7 +37,7 @@ _LIBRARIES = (
 def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
     env = spec.env.seen_by(spec.agent) if spec.agent else spec.env
     info = backends.simulation.describe(env)
-    agent = _stored(spec.agent, info.default_agent, backends.metrics)
+    agent = stored_policy(spec.agent, info.default_agent, backends.metrics)
     if agent is None:
         raise SetupError(f"{env.name!r} has no bundled agent; name yours with --agent.")
     time = None if spec.tests else spec.time or DEFAULT_SECONDS
@@ -51,7 +51,7 @@ def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
     lag = _LEAST_LAG * expected_tests // (_LEAST_BATCHES * batch_size)
     settled = {
         "agent": agent,
-        "validator": _stored(spec.validator, info.default_validator, backends.metrics),
+        "validator": stored_policy(spec.validator, info.default_validator, backends.metrics),
         "strategy": spec.strategy or ("portfolio" if info.input_space.mutable.any() else "random"),
         "time": time,
         "batch_size": batch_size,
@@ -82,11 +82,9 @@ def _plan(spec: ResolvedSpec, info: EnvironmentInfo, backends: Backends) -> Plan
     plan = backends.fuzzer.plan(FuzzerSetup(spec=spec, environment=info))
     if plan.needs.pause_step is None:
         return plan
-    cases = draw_cases(backends.simulation, spec, _LENGTH_SAMPLES)
+    cases = measuring_cases(backends.simulation, spec, _LENGTH_SAMPLES)
     with Runner(backends.simulation, spec.workers or backends.workers) as runner:
-        results = runner.run(
-            Rollout(env=spec.env.seen_by(spec.agent), policy=spec.agent, cases=cases)
-        )
+        results = runner.run(spec.env, spec.agent, cases)
     lengths = results.steps[results.complete]
     if len(lengths) and (median := int(np.median(lengths))) <= plan.needs.pause_step:
         # A pause that the user set may lie beyond that horizon, and then stands.
@@ -101,7 +99,9 @@ def _batch_size(expected_tests: int, info: EnvironmentInfo) -> int:
     return max(1, min(info.parallel_episodes, expected_tests // _LEAST_BATCHES))
 
 
-def _stored(given: PolicySpec | None, default: str | None, store: Policies) -> PolicySpec | None:
+def stored_policy(
+    given: PolicySpec | None, default: str | None, store: Policies
+) -> PolicySpec | None:
     policy = given or PolicySpec(policy=default or NO_POLICY)
     if policy.policy == NO_POLICY:
         return None

@@ -1,14 +1,11 @@
 """The campaign service, in the caller's process: a campaign runs on a thread of its own."""
 
 import logging
-import re
-import secrets
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from typing import Any, TypeVar
 
 from policyfuzz_services.campaign import preflight
@@ -23,6 +20,7 @@ from policyfuzz_services.domain.errors import (
     UnavailableError,
     describe,
 )
+from policyfuzz_services.domain.names import new_name
 from policyfuzz_services.domain.services import FileChunk
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, Resources
 from policyfuzz_services.domain.summary import Finding, Manifest, Status, Summary
@@ -238,16 +236,6 @@ class LocalCampaigns:
         except PolicyfuzzError as error:
             _log.debug("Cannot store how %s ended", latest.id, exc_info=error)
         return latest.replace(**ending)
-
-
-def new_name(env: str, strategy: str | None) -> str:
-    words = [
-        env.rpartition(":")[2],
-        strategy,
-        f"{datetime.now():%Y%m%d-%H%M%S}",
-        secrets.token_hex(4),
-    ]
-    return re.sub(r"[^\w.-]+", "_", "-".join(word[:60] for word in words if word))
 
 
 def _warn_of_other_libraries(manifest: Manifest) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.records import Cases, Needs, Prefixes, Results
-from policyfuzz_services.domain.services import Claim, Rollout, Validation
+from policyfuzz_services.domain.services import Claim, Validation
 from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.rollout.runner import Runner
@@ -23,10 +23,9 @@ class Tester:
 
     def __call__(self, cases: Cases) -> Results:
         spec = self.manifest.spec
-        job = Rollout(
-            env=spec.env.seen_by(spec.agent), policy=spec.agent, cases=cases, needs=self.needs
+        results = self.runner.rollout(
+            spec.env, spec.agent, cases, needs=self.needs, judge=self.judge
         )
-        results = self.runner.finish(lambda: self.runner.simulation.rollout(job), self.judge)
         return self._validated(spec.validator, cases, results) if spec.validator else results
 
     def _validated(self, validator: PolicySpec, cases: Cases, results: Results) -> Results:

@@ -13,12 +13,12 @@ from policyfuzz_services.domain.summary import Finding, Summary
 from policyfuzz_services.runtime.rpc.channels import SLOW_CALL_SECONDS, Connection
 from policyfuzz_services.runtime.rpc.messages import pack, unpack
 from policyfuzz_services.runtime.rpc.parts import bundle_parts, joined_bundle
-from policyfuzz_services.runtime.rpc.serving import Server
+from policyfuzz_services.runtime.rpc.serving import Service
 
 
-def serve(campaigns: Campaigns, listen: str) -> Server:
-    return Server(
-        _Servicer(campaigns), pb_grpc.add_CampaignServiceServicer_to_server, pb.DESCRIPTOR, listen
+def service(campaigns: Campaigns) -> Service:
+    return Service(
+        _Servicer(campaigns), pb_grpc.add_CampaignServiceServicer_to_server, pb.DESCRIPTOR
     )
 
 

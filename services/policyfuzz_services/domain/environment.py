@@ -1,18 +1,20 @@
 """What an environment is to the rest of policyfuzz."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pydantic import Field, JsonValue
 
 from policyfuzz_services.domain.batches import Array, Arrays, Batch
 from policyfuzz_services.domain.errors import CannotDrawError, EpisodeError
-from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.model import Count, Model, Positive
 from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results, Trajectories
 from policyfuzz_services.domain.spaces import InputSpace, Spaces
+from policyfuzz_services.domain.spec import CrashRule
 
 if TYPE_CHECKING:
     from policyfuzz_services.domain.summary import Finding
@@ -91,6 +93,27 @@ class Step(Batch):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class RawStep(Step):
+    """A step whose outcomes are left to the environment's `rules`."""
+
+    terminated: Array
+    truncated: Array
+    returned: list[Any]
+    """For each episode, (observation, reward, terminated, truncated, info)."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """When an episode ends, and when that is a crash."""
+
+    horizon: int
+    crash: CrashRule
+    function: Callable[..., Any] | None = None
+    usual: CrashRule | None = None
+    """The rule that the environment has by default, if it is a well-known one."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class World:
     """Where a policy that reads the simulator itself finds what it controls."""
 
@@ -101,12 +124,29 @@ class World:
     route: Array
 
 
+class Shots(Model):
+    """Which steps of an episode are filmed. The last one always is."""
+
+    most_per_second: Positive
+    least_gap: Count = 1
+    last_seconds: Positive | None = None
+
+    def gap(self, steps_per_second: float) -> int:
+        return max(math.ceil(steps_per_second / self.most_per_second), self.least_gap)
+
+    def steps(self, last: int, steps_per_second: float) -> list[int]:
+        gap = self.gap(steps_per_second)
+        if not self.last_seconds:
+            return [*range(0, last, gap), last]
+        count = max(2, round(self.last_seconds * steps_per_second / gap))
+        return sorted(range(last, -1, -gap)[:count])
+
+
 @dataclass(frozen=True)
 class Footage:
     """Pictures of an episode, taken as they are asked for. Close `pictures` after use."""
 
     frames_per_second: float
-    steps: Sequence[int]
     pictures: Generator[Array, None, None]
 
 
@@ -119,9 +159,10 @@ class Episodes(ABC):
 
     @abstractmethod
     def step(self, rows: Array, actions: Array) -> Step:
-        """Advances the running episodes `rows`, applying the horizon and the crash rule.
+        """Advances the running episodes `rows`.
 
-        The arrays of the result belong to the caller.
+        It applies the horizon and the crash rule, unless the environment has `rules`. The arrays
+        of the result belong to the caller.
         """
 
     def extras(self) -> Arrays:
@@ -143,6 +184,8 @@ class Environment(ABC):
     """Turns cases into episodes. It keeps no state between calls, and threads may share it."""
 
     info: EnvironmentInfo
+    rules: Rules | None = None
+    """If set, its episodes return a `RawStep`, and the pipeline applies these."""
     code: Sequence[object] = ()
     """The user's classes and functions that its episodes run, whose shared state is watched."""
 

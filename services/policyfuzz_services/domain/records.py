@@ -11,7 +11,7 @@ from typing_extensions import Self
 
 from policyfuzz_services.domain.batches import Array, Arrays, Batch, Rows
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.hashing import hash_rows
+from policyfuzz_services.domain.hashing import hash_rows, mix
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.spaces import TensorSpec
 
@@ -79,6 +79,10 @@ class Cases(Batch):
 
     def hashes(self) -> Array:
         return hash_rows(self.inputs, self.env_seeds)
+
+    def noise_seeds(self, rerun: int) -> Array:
+        """From these, all noise within an episode is drawn; each `rerun` has other noise."""
+        return mix(self.hashes() ^ np.uint64(rerun))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -5,14 +5,15 @@ Each has two implementations that behave alike and raise the same errors: the lo
 unless they say so.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from pydantic import JsonValue
 
 from policyfuzz_services.domain.batches import Array, Arrays, Batch
-from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Footage, World
+from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Footage, Shots, World
+from policyfuzz_services.domain.jobs.kinds import JobSpec, JobSummary
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import (
     Cases,
@@ -44,6 +45,7 @@ class Rollout:
     cases: Cases
     needs: Needs = field(default_factory=Needs)
     rerun: int = 0
+    action_noise: float = 0.0
 
     def in_parts(self, size: int) -> list["Rollout"]:
         starts = range(0, len(self.cases), size)
@@ -62,19 +64,8 @@ class Simulation(Protocol):
     def rollout(self, job: Rollout) -> Task[Results]:
         """A case on which the environment or the policy keeps breaking ends as `ERROR`."""
 
-
-class Camera(Protocol):
-    def film(
-        self,
-        env: EnvironmentSpec,
-        case: Cases,
-        actions: Array,
-        steps: Callable[[float], Sequence[int]],
-    ) -> Footage:
-        """`steps` chooses the pictures, given the steps in a second; it must choose at least one.
-
-        It raises a `PolicyfuzzError` if the environment cannot be drawn here.
-        """
+    def film(self, env: EnvironmentSpec, case: Cases, actions: Array, shots: Shots) -> Footage:
+        """It, or its pictures, raise a `PolicyfuzzError` if the environment cannot be drawn."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,3 +189,24 @@ class Campaigns(Protocol):
     def summaries(self) -> list[Summary]: ...
 
     def download(self, campaign: str) -> Iterator[FileChunk]: ...
+
+
+class Jobs(Protocol):
+    def upload_files(self, chunks: Iterable[FileChunk]) -> str: ...
+
+    def manifest(self, campaign: str) -> Manifest: ...
+
+    def submit(self, spec: JobSpec, job: str | None = None) -> JobSummary: ...
+
+    def resume(self, job: str) -> JobSummary: ...
+
+    def watch(self, job: str) -> Iterator[JobSummary]: ...
+
+    def cancel(self, job: str) -> JobSummary: ...
+
+    def summaries(self) -> list[JobSummary]: ...
+
+    def result(self, job: str) -> str:
+        """As JSON."""
+
+    def files(self, job: str) -> Iterator[FileChunk]: ...

@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from typing_extensions import Self
 
 from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.code_names import looks_like_code
 from policyfuzz_services.domain.model import (
     Count,
     Model,
@@ -15,7 +16,6 @@ from policyfuzz_services.domain.model import (
     Whole,
     omitted_unless_set,
 )
-from policyfuzz_services.runtime.code import looks_like_code
 
 NO_POLICY = "none"
 INPUT_TARGETS = ("option", "argument", "attribute", "state")

@@ -17,6 +17,8 @@ from policyfuzz_services.domain.batches import Arrays, Batch
 from policyfuzz_services.domain.errors import SetupError, describe
 
 _TREE = "tree"
+# Attributes that have been renamed since checkpoints first held them.
+_FORMER_KEYS = {("Checkpointer", "totals"): "tally"}
 
 
 def save(owner: object) -> bytes:
@@ -41,8 +43,10 @@ def loads(data: bytes) -> Any:
         raise SetupError(f"The saved state is damaged ({describe(error)}).") from error
 
 
-def _saved_names(owner: object) -> list[str]:
-    return [name for cls in type(owner).__mro__ for name in vars(cls).get("saved", ())]
+def _saved_names(owner: object) -> dict[str, str]:
+    """Maps each attribute to its key in a checkpoint."""
+    names = (name for cls in type(owner).__mro__ for name in vars(cls).get("saved", ()))
+    return {name: _FORMER_KEYS.get((type(owner).__name__, name), name) for name in names}
 
 
 def _capture(value: Any) -> Any:
@@ -51,7 +55,7 @@ def _capture(value: Any) -> Any:
     if hasattr(value, "get_state"):
         return value.get_state()
     if hasattr(value, "saved"):
-        return {name: _capture(getattr(value, name)) for name in _saved_names(value)}
+        return {key: _capture(getattr(value, name)) for name, key in _saved_names(value).items()}
     return value
 
 
@@ -61,8 +65,8 @@ def _restore(current: Any, state: Any) -> Any:
     elif hasattr(current, "set_state"):
         current.set_state(state)
     elif hasattr(current, "saved"):
-        for name in _saved_names(current):
-            setattr(current, name, _restore(getattr(current, name), state[name]))
+        for name, key in _saved_names(current).items():
+            setattr(current, name, _restore(getattr(current, name), state[key]))
     else:
         return state
     return current

@@ -8,17 +8,16 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.hashing import HashSet, hash_rows
-from policyfuzz_services.domain.records import NO_TEST, Cases, Origin, Phase, Proposals
+from policyfuzz_services.domain.records import Cases, Origin, Phase, Proposals
 from policyfuzz_services.domain.spaces import InputSpace
 from policyfuzz_services.domain.spec import ResolvedSpec
+from policyfuzz_services.domain.streams import Stream, generator
 from policyfuzz_services.fuzzer.entries import Entries
 from policyfuzz_services.fuzzer.mutation import Mutation
+from policyfuzz_services.rollout.random_cases import draw_cases, draw_env_seeds
 
 _BLOCK = 1_024
 _REDRAWS = 99
-_SEEDS = 2**31
-# The streams that a campaign's seed is split into; the strategy's own is 0.
-_FRESH_STREAM, _MUTATION_STREAM = 1, 2
 
 
 class CaseFactory:
@@ -39,7 +38,7 @@ class CaseFactory:
         self._sample = sample
         self._size = math.inf if spec.vary_env_seed else space.size
         self._mutation = Mutation(space)
-        self._rng = np.random.default_rng([spec.seed, _MUTATION_STREAM])
+        self._rng = generator(spec.seed, Stream.MUTATION)
         self._seen = HashSet()
         self._blocks = 0
         self._waiting = Cases.of(np.empty((0, space.dim)))
@@ -70,7 +69,9 @@ class CaseFactory:
         """Marks the cases not yet issued. With no seeds, they get what a fresh case would."""
         if env_seeds is None and self._spec.vary_env_seed:
             return np.ones(len(inputs), dtype=bool)
-        seeds = self._env_seeds(len(inputs), self._rng) if env_seeds is None else env_seeds
+        seeds = (
+            draw_env_seeds(self._spec, len(inputs), self._rng) if env_seeds is None else env_seeds
+        )
         return ~self._seen.contains(hash_rows(inputs, seeds))
 
     def mutants(
@@ -94,7 +95,7 @@ class CaseFactory:
 
     def generated(self, inputs: Array, generation: int) -> Proposals:
         """Issues inputs that the strategy made itself, repeats included."""
-        env_seeds = self._env_seeds(len(inputs), self._rng)
+        env_seeds = draw_env_seeds(self._spec, len(inputs), self._rng)
         self._seen.add(hash_rows(inputs, env_seeds))
         return self._issue(inputs, env_seeds, Phase.SEARCH, Origin.GENERATED, generation)
 
@@ -111,18 +112,12 @@ class CaseFactory:
             self._waiting = self._waiting[~self._seen.contains(self._waiting.hashes())]
             if len(self._waiting):
                 return True
-            rng = np.random.default_rng([self._spec.seed, _FRESH_STREAM, self._blocks])
-            inputs = self._sample(_BLOCK, int(rng.integers(2**63)))
-            self._waiting = Cases.of(inputs, self._env_seeds(_BLOCK, rng))
+            rng = generator(self._spec.seed, Stream.FRESH_CASES, self._blocks)
+            self._waiting = draw_cases(self._sample, self._spec, _BLOCK, rng)
             self._blocks += 1
             patience -= 1
             self._dry = patience < 0
         return False
-
-    def _env_seeds(self, count: int, rng: np.random.Generator) -> Array:
-        if self._spec.vary_env_seed:
-            return rng.integers(_SEEDS, size=count)
-        return np.full(count, self._spec.env_seed, dtype=np.int64)
 
     def _issue(
         self,

@@ -11,6 +11,7 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.model import Count, Model, Real
 from policyfuzz_services.domain.records import Needs, Prefixes, Proposals, Results
+from policyfuzz_services.domain.streams import Stream, generator
 from policyfuzz_services.fuzzer.case_factory import CaseFactory
 from policyfuzz_services.fuzzer.initial import InitialPhase
 from policyfuzz_services.fuzzer.initial import Notes as Notes
@@ -58,7 +59,7 @@ class Strategy(ABC, Generic[SettingsT]):
         self.settings = settings
         self.issuer = context.issuer
         self.space = context.environment.input_space
-        self.rng = np.random.default_rng([context.seed, 0])
+        self.rng = generator(context.seed, Stream.STRATEGY)
         self.initial = InitialPhase(context.issuer, context.initial_size)
         """For a strategy that wants one. It asks this first, and tells it every batch."""
 

@@ -19,15 +19,13 @@ from policyfuzz_services.runtime.rpc import quotas
 from policyfuzz_services.runtime.rpc.channels import SLOW_CALL_SECONDS, Connection, Stream
 from policyfuzz_services.runtime.rpc.messages import array, chunks, pack, unpack
 from policyfuzz_services.runtime.rpc.parts import refuse_beyond
-from policyfuzz_services.runtime.rpc.serving import Server
+from policyfuzz_services.runtime.rpc.serving import Service
 
 Part = TypeVar("Part", pb.FuzzRequest, pb.FuzzResponse)
 
 
-def serve(fuzzer: Fuzzer, listen: str) -> Server:
-    return Server(
-        _Servicer(fuzzer), pb_grpc.add_FuzzerServiceServicer_to_server, pb.DESCRIPTOR, listen
-    )
+def service(fuzzer: Fuzzer) -> Service:
+    return Service(_Servicer(fuzzer), pb_grpc.add_FuzzerServiceServicer_to_server, pb.DESCRIPTOR)
 
 
 def _in_parts(kind: type[Part], contents: Iterable[dict[str, Any]]) -> Iterator[Part]:

@@ -1,59 +1,41 @@
 """An agent's failure rate under uniform sampling, with an exact interval."""
 
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 from scipy.stats import binomtest
 
-from policyfuzz.setups import Setup
 from policyfuzz_services.campaign import preflight
 from policyfuzz_services.campaign.cautions import Doubts, evidence_in, information_from
 from policyfuzz_services.campaign.resolve import resolve
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.hashing import HashSet
-from policyfuzz_services.domain.model import Model, Remarked
+from policyfuzz_services.domain.jobs.estimate import Estimate, EstimateSpec, Span
 from policyfuzz_services.domain.spec import NO_POLICY, PolicySpec
 from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.reporting.phrases import counted
-from policyfuzz_services.rollout.random_cases import random_results, sample_cautions
+from policyfuzz_services.rollout.random_cases import distinct_cases, sample_cautions
 from policyfuzz_services.rollout.runner import Runner
-from policyfuzz_services.wiring.embedded import embedded
 
 DEFAULT_TESTS = 1_000
 _CONFIDENCE = 0.95
 
 
-class Span(Model):
-    low: float
-    high: float
-
-
-class Estimate(Remarked):
-    tests: int
-    """Different cases that ran to their end; those that the environment refused are not counted."""
-    failures: int
-    rate: float
-    low: float
-    high: float
-    """With `low`, the two-sided Clopper-Pearson 95% interval."""
-    invalid: int
-    failing_inputs: dict[str, Span]
-    """For each coordinate that varies, the least and the greatest value among the failures."""
-
-
-def estimate(setup: Setup) -> Estimate:
-    if setup.stated.time:
+def estimate(work: EstimateSpec, context: JobContext) -> Estimate:
+    if work.spec.time:
         raise SetupError("An estimate needs a fixed number of tests; give one with --tests.")
-    with embedded(Path(), setup.code, setup.stated.workers) as backends:
-        spec = setup.spec(backends.metrics.put_policy, backends.simulation.describe).replace(
-            strategy="random", settings={}, validator=PolicySpec(policy=NO_POLICY)
-        )
-        if not {"env_seed", "vary_env_seed"} & setup.stated.model_fields_set:
-            spec = spec.replace(vary_env_seed=True)
-        with Runner(backends.simulation, backends.workers) as runner:
-            manifest = preflight.refuse_implausible(resolve(spec, backends), runner)
-            return _measure(manifest, runner, spec.tests or DEFAULT_TESTS)
+    spec = work.spec.replace(
+        strategy="random",
+        settings={},
+        validator=PolicySpec(policy=NO_POLICY),
+        vary_env_seed=not work.fix_env_seed,
+    )
+    context.progress("checking the set-up")
+    manifest = preflight.refuse_implausible(resolve(spec, context.backends), context.runner)
+    count = spec.tests or DEFAULT_TESTS
+    with context.counting("running random cases", count):
+        return _measure(manifest, context.runner, count)
 
 
 def _measure(manifest: Manifest, runner: Runner, count: int) -> Estimate:
@@ -61,7 +43,8 @@ def _measure(manifest: Manifest, runner: Runner, count: int) -> Estimate:
     drawn = tests = 0
     evidence, episodes = Counter[str](), HashSet()
     least, most = np.full(info.input_space.dim, np.inf), np.full(info.input_space.dim, -np.inf)
-    for cases, results in random_results(runner, spec, spec.agent, count):
+    for cases in distinct_cases(runner.simulation, spec, count):
+        results = runner.run(spec.env, spec.agent, cases)
         info.refuse_errors(cases, results)
         drawn += len(cases)
         tests += int(results.complete.sum())

@@ -1,79 +1,54 @@
 """Runs stored tests again, and says whether they came out the same."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import Field
 
-from policyfuzz.rerunning import rerunning
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
-from policyfuzz_services.domain.model import Remarked
-from policyfuzz_services.domain.records import Needs, Outcome, Results
-from policyfuzz_services.domain.services import Rollout, Simulation
+from policyfuzz_services.domain.jobs.replay import Replay, ReplaySpec
+from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results
+from policyfuzz_services.domain.services import Simulation
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.filming import film
 from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
 from policyfuzz_services.metrics.store.segments import cases_of, codes_of, trajectories_of
+from policyfuzz_services.reporting.video import refuse_unknown_format
 from policyfuzz_services.rollout.runner import Runner
-from policyfuzz_services.runtime.code import CodeAccess
-from policyfuzz_services.wiring.embedded import camera
 
 _ROWS_AT_ONCE = 4_096
 
 
-class Replay(Remarked):
-    replayed: int = 0
-    identical: int = 0
-    crashed: int = 0
-    """How many ended in a crash this time, identical or not."""
-    stored_crashes: int = 0
-    recurred: int = 0
-    """Of the `stored_crashes` among those replayed, how many crashed again."""
-    differing: list[int] = Field(default_factory=list)
-    crashed_with_recorded_actions: int = 0
-    """Of the differing crashes, those that the stored actions still bring about."""
-    reruns: int = 0
-    crashes_in_reruns: dict[int, int] = Field(default_factory=dict)
-    """For each test, in how many of the `reruns` with other action noise it crashed."""
-    repeatable: bool = True
-    """Whether the environment promises identical episodes at all."""
-
-
-def replay(
-    path: Path,
-    ids: Sequence[int] | None,
-    code: CodeAccess,
-    reruns: int = 0,
-    video: Path | None = None,
-    workers: int | None = None,
-) -> Replay:
-    """Replays the tests `ids`; every crash if that is None; the first if it is empty."""
-    directory = CampaignDirectory(path)
-    spec = directory.manifest.spec
-    if reruns and not spec.agent.stochastic:
+def replay(work: ReplaySpec, context: JobContext) -> Replay:
+    directory = CampaignDirectory(Path(work.campaign))
+    if work.reruns and not directory.manifest.spec.agent.stochastic:
         raise SetupError(
             "Reruns draw new action noise, but this campaign's agent is deterministic."
         )
-    if video and (ids is None or len(ids) > 1):
+    if work.video and (work.every_crash or len(work.ids) > 1):
         raise SetupError("A video shows one test; name its id, or none for the first crash.")
-    if video:
-        from policyfuzz_services.jobs.filming import film, refuse_unknown_format
-
-        refuse_unknown_format(video)
-    chosen = None if ids is None else _chosen(directory, ids)
-    if video and chosen is not None and not len(chosen):
-        raise SetupError(f"{path} holds no crash to film; name the id of another test.")
-    total = Replay(reruns=reruns, repeatable=directory.manifest.environment.repeatable)
-    with rerunning(directory, code, workers) as (_, runner):
+    if work.video:
+        refuse_unknown_format(Path(work.video))
+    chosen = None if work.every_crash else _chosen(directory, work.ids)
+    if work.video and chosen is not None and not len(chosen):
+        raise SetupError(f"{work.campaign} holds no crash to film; name the id of another test.")
+    total = Replay(reruns=work.reruns, repeatable=directory.manifest.environment.repeatable)
+    runner = context.runner_for(directory)
+    count = directory.summary().crashes if chosen is None else len(chosen)
+    with context.counting("replaying", count * (1 + work.reruns)):
         for table in _crashes(directory) if chosen is None else [chosen]:
             if len(table):
                 total = _add(total, directory, runner, table)
-        if video:
-            total = total.replace(remarks=film(directory, chosen, runner, camera(code), video))
+    if work.video:
+        context.progress("filming")
+        remarks = film(directory, chosen, runner, Path(work.video))
+        total = total.replace(video=work.video, remarks=remarks)
     return total
 
 
@@ -104,11 +79,12 @@ def _chosen(directory: CampaignDirectory, ids: Sequence[int]) -> pa.Table:
 
 def _add(total: Replay, directory: CampaignDirectory, runner: Runner, table: pa.Table) -> Replay:
     spec, info = directory.manifest.spec, directory.manifest.environment
-    job = Rollout(env=spec.env.seen_by(spec.agent), policy=spec.agent, cases=cases_of(table, info))
+    cases = cases_of(table, info)
+    run = functools.partial(runner.run, spec.env, spec.agent, cases)
     outcomes, steps = codes_of(table["outcome"], Outcome), table["steps"].to_numpy()
-    results = _run_as_before(runner, job, outcomes == Outcome.STOPPED, steps)
+    results = _run_as_before(run, cases, outcomes == Outcome.STOPPED, steps)
     for row in (row for row, error in enumerate(results.errors) if error):
-        raise EpisodeError(f"Test {job.cases.ids[row]} ended in an error. {results.errors[row]}")
+        raise EpisodeError(f"Test {cases.ids[row]} ended in an error. {results.errors[row]}")
     identical = (
         (results.outcomes == outcomes)
         & (results.steps == steps)
@@ -116,40 +92,41 @@ def _add(total: Replay, directory: CampaignDirectory, runner: Runner, table: pa.
         & (results.trajectory_hashes == table["trajectory_hash"].to_numpy())
     )
     paths = trajectories_of(table, info)
+    env = spec.env.seen_by(spec.agent)
     by_actions = sum(
         _crashes_under(
-            runner.simulation,
-            replace(job, cases=job.cases[row : row + 1]),
-            paths[row : row + 1].actions[1:],
+            runner.simulation, env, cases[row : row + 1], paths[row : row + 1].actions[1:]
         )
         for row in np.flatnonzero(~identical & (paths.lengths > 1))
     )
-    reruns = [runner.run(replace(job, rerun=rerun + 1)).crashed for rerun in range(total.reruns)]
-    counts = (
-        zip(job.cases.ids.tolist(), np.sum(reruns, axis=0).tolist(), strict=True) if reruns else ()
-    )
+    reruns = [run(rerun=rerun + 1).crashed for rerun in range(total.reruns)]
+    counts = zip(cases.ids.tolist(), np.sum(reruns, axis=0).tolist(), strict=True) if reruns else ()
     return total.replace(
         replayed=total.replayed + len(table),
         identical=total.identical + int(identical.sum()),
         crashed=total.crashed + int(results.crashed.sum()),
         stored_crashes=total.stored_crashes + int((outcomes == Outcome.CRASH).sum()),
         recurred=total.recurred + int(results.crashed[outcomes == Outcome.CRASH].sum()),
-        differing=total.differing + job.cases.ids[~identical].tolist(),
+        differing=total.differing + cases.ids[~identical].tolist(),
         crashed_with_recorded_actions=total.crashed_with_recorded_actions + by_actions,
         crashes_in_reruns=total.crashes_in_reruns | dict(counts),
     )
 
 
-def _run_as_before(runner: Runner, job: Rollout, stopped: Array, steps: Array) -> Results:
+def _run_as_before(
+    run: Callable[..., Results], cases: Cases, stopped: Array, steps: Array
+) -> Results:
     """Stops the episodes that the strategy stopped; within a campaign, all pause at one step."""
     if not stopped.any():
-        return runner.run(job)
-    paused = replace(job, needs=Needs(pause_step=int(steps[stopped][0])))
-    return runner.run(paused, lambda prefixes: np.isin(prefixes.ids, job.cases.ids[stopped]))
+        return run()
+    pause = Needs(pause_step=int(steps[stopped][0]))
+    return run(needs=pause, judge=lambda prefixes: np.isin(prefixes.ids, cases.ids[stopped]))
 
 
-def _crashes_under(simulation: Simulation, job: Rollout, actions: Array) -> bool:
-    with closing(simulation.reset(job.env, job.cases)) as episodes:
+def _crashes_under(
+    simulation: Simulation, env: EnvironmentSpec, case: Cases, actions: Array
+) -> bool:
+    with closing(simulation.reset(env, case)) as episodes:
         outcome = episodes.first.outcomes[0]
         for action in actions:
             if outcome != Outcome.RUNNING:

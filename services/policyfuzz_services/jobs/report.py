@@ -1,14 +1,12 @@
 """Makes the report of a campaign or of studies. Nothing here runs any code that they name."""
 
-import logging
 import math
-import time
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
-from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.jobs.report import Measured, Report, ReportSpec
+from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.metrics.analysis.gathering import Gathered, gather
 from policyfuzz_services.metrics.analysis.measures import METRICS
 from policyfuzz_services.metrics.analysis.profile import Profile, profile
@@ -21,33 +19,13 @@ from policyfuzz_services.reporting.repair_section import repair_section
 from policyfuzz_services.reporting.study_page import study_page
 from policyfuzz_services.reporting.triage_section import triage_section
 
-_LOG_SECONDS = 10.0
-_log = logging.getLogger("policyfuzz_services.metrics")
+_ANALYSING = "analysing campaigns"
 
 
-class Measured(Model):
-    """One campaign in a report."""
-
-    directory: str
-    benchmark: str
-    strategy: str
-    seed: int
-    errors: int
-    metrics: dict[str, int | float | None]
-    """None where a metric is undefined."""
-
-
-class Report(Model):
-    file: str
-    tables: str
-    """The folder of the tables as CSV and LaTeX."""
-    finding: list[str]
-    cautions: list[str]
-    campaigns: list[Measured]
-
-
-def report(paths: Sequence[Path], out: Path | None, exact: bool) -> Report:
-    paths = list({path.resolve(): path for path in paths}.values())
+def report(work: ReportSpec, context: JobContext) -> Report:
+    paths = list({path.resolve(): path for path in map(Path, work.folders)}.values())
+    out, exact = Path(work.out) if work.out else None, work.exact
+    context.progress(_ANALYSING)
     campaign = _only_campaign(paths)
     file = _destination(paths, out)
     if campaign:
@@ -55,7 +33,7 @@ def report(paths: Sequence[Path], out: Path | None, exact: bool) -> Report:
         page, measured = campaign_page(own), [_measured(own, own.summary.env, own.metrics)]
     else:
         studies = [StudyDirectory(path) for path in paths]
-        gathered = gather(studies, lambda directories: _profiles(directories, exact))
+        gathered = gather(studies, lambda directories: _profiles(directories, exact, context))
         page, measured = study_page(gathered), _all_measured(gathered)
     if len(paths) == 1:
         page = _with_later_work(page, paths[0])
@@ -104,14 +82,14 @@ def _destination(paths: list[Path], out: Path | None) -> Path:
     return file
 
 
-def _profiles(directories: list[CampaignDirectory], exact: bool) -> list[Profile]:
+def _profiles(
+    directories: list[CampaignDirectory], exact: bool, context: JobContext
+) -> list[Profile]:
     profiles: list[Profile] = []
-    due = time.monotonic() + _LOG_SECONDS
     for directory in directories:
-        if time.monotonic() >= due:
-            due = time.monotonic() + _LOG_SECONDS
-            _log.info("Analysed %d of %d campaigns.", len(profiles), len(directories))
+        context.progress(_ANALYSING, len(profiles) / len(directories))
         profiles.append(profile(directory, exact))
+    context.progress("drawing the report")
     return profiles
 
 

@@ -20,20 +20,21 @@ from policyfuzz_services.domain.errors import (
     suggest,
 )
 from policyfuzz_services.domain.records import Tests
-from policyfuzz_services.domain.services import FileChunk
+from policyfuzz_services.domain.services import FileChunk, Policies
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Summary
 from policyfuzz_services.metrics.store.checkpoints import write_checkpoint
 from policyfuzz_services.metrics.store.creation import acquire_lock, creating, remove_partials
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.policies import PolicyFolder
+from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS
 from policyfuzz_services.metrics.store.segments import open_segment, to_table
+from policyfuzz_services.metrics.store.transfer import stored_files
 from policyfuzz_services.runtime.files import atomically, write_atomically
 
 _log = logging.getLogger(__name__)
 
 
 class LocalMetrics:
-    def __init__(self, root: Path, policies: PolicyFolder, portable_names: bool = True) -> None:
+    def __init__(self, root: Path, policies: Policies, portable_names: bool = True) -> None:
         """Each campaign is a folder in `root`; `policies` keeps uploads for all of them.
 
         Args:
@@ -130,7 +131,15 @@ class LocalMetrics:
             # it do no harm, since nothing reads them.
             checkpoint = opened.enter_context(directory.checkpoint_file.open("rb"))
             segments = (directory.segment_file(s.first_id) for s in directory.verified_segments())
-            first, last = [directory.checkpoint_file, *policies], [directory.manifest_file]
+            results = [
+                file
+                for file in stored_files(directory.path)
+                if file.relative_to(directory.path).parts[0] in RESULT_FOLDERS
+            ]
+            first, last = (
+                [directory.checkpoint_file, *policies],
+                [*results, directory.manifest_file],
+            )
             for path in itertools.chain(first, segments, last):
                 name = path.relative_to(directory.path).as_posix()
                 with checkpoint if path == directory.checkpoint_file else path.open("rb") as file:

@@ -24,16 +24,14 @@ from policyfuzz_services.runtime.rpc.parts import (
     refuse_beyond,
     refuse_incomplete,
 )
-from policyfuzz_services.runtime.rpc.serving import Server, first
+from policyfuzz_services.runtime.rpc.serving import Service, first
 
 _TESTS = Counter("policyfuzz_tests", "Tests committed.", ["env", "strategy"])
 _CRASHES = Counter("policyfuzz_crashes", "Crashes committed, of any verdict.", ["env", "strategy"])
 
 
-def serve(metrics: Metrics, listen: str) -> Server:
-    return Server(
-        _Servicer(metrics), pb_grpc.add_MetricsServiceServicer_to_server, pb.DESCRIPTOR, listen
-    )
+def service(metrics: Metrics) -> Service:
+    return Service(_Servicer(metrics), pb_grpc.add_MetricsServiceServicer_to_server, pb.DESCRIPTOR)
 
 
 class _Servicer(pb_grpc.MetricsServiceServicer):

@@ -3,7 +3,6 @@
 import hashlib
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, TypeAlias
 
 import numpy as np
 import onnxruntime
@@ -15,6 +14,7 @@ from policyfuzz_services.agent.vetting import refuse_external_data
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import LimitError, NewerFormatError, SetupError, describe
+from policyfuzz_services.domain.jobs.monitor import Kind
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.spaces import Spaces
 from policyfuzz_services.monitor.steps import Tape
@@ -25,8 +25,6 @@ from policyfuzz_services.simulation.environments.gymnasium.states import States
 
 FORMAT = 1
 SUFFIX = ".safetensors"
-
-Kind: TypeAlias = Literal["early", "todynet"]
 
 _PARTS = ("monitor", "graph", "seen")
 _ROWS_AT_ONCE = 256

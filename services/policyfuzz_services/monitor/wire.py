@@ -11,12 +11,12 @@ from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.monitor.service import Assessments, MonitorInfo, Monitoring, MonitorSession
 from policyfuzz_services.runtime.rpc.channels import CALL_SECONDS, Connection, Stream
 from policyfuzz_services.runtime.rpc.messages import array, arrays, pack, unpack
-from policyfuzz_services.runtime.rpc.serving import Server, first
+from policyfuzz_services.runtime.rpc.serving import Service, first
 
 
-def serve(monitoring: Monitoring, listen: str) -> Server:
-    return Server(
-        _Servicer(monitoring), pb_grpc.add_MonitorServiceServicer_to_server, pb.DESCRIPTOR, listen
+def service(monitoring: Monitoring) -> Service:
+    return Service(
+        _Servicer(monitoring), pb_grpc.add_MonitorServiceServicer_to_server, pb.DESCRIPTOR
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from policyfuzz_services.metrics.store.studies import BASELINE
+from policyfuzz_services.domain.jobs.study import BASELINE
 from policyfuzz_services.reporting.phrases import printable
 
 WIDTH = 10.0

@@ -6,7 +6,8 @@ from pathlib import Path
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.jobs.monitor import Evaluation, Warnings, files_in, read_evaluation
+from policyfuzz_services.domain.jobs.monitor import Evaluation, Warnings
+from policyfuzz_services.metrics.store.job_results import monitor_files, read_evaluation
 from policyfuzz_services.reporting import canvas
 from policyfuzz_services.reporting.canvas import Plot
 from policyfuzz_services.reporting.monitor_text import findings, matrices, percent
@@ -25,7 +26,7 @@ _WINDOWS = (
 
 def monitor_section(folder: Path) -> Section | None:
     evaluations, complaints = [], []
-    for file in files_in(folder, ".json"):
+    for file in monitor_files(folder, ".json"):
         try:
             evaluations.append(read_evaluation(file))
         except SetupError as error:

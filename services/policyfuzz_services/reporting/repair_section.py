@@ -4,7 +4,8 @@ import math
 from pathlib import Path
 
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.jobs.repair import Change, Repair, stored_repairs
+from policyfuzz_services.domain.jobs.repair import Change, Repair
+from policyfuzz_services.metrics.store.job_results import stored_repairs
 from policyfuzz_services.reporting.page import Block, Section
 from policyfuzz_services.reporting.phrases import counted, number
 from policyfuzz_services.reporting.tables import Cell, Table

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
+from policyfuzz_services.domain.jobs.study import BASELINE
 from policyfuzz_services.metrics.analysis.measures import METRICS
 from policyfuzz_services.metrics.analysis.overlap import Overlap
 from policyfuzz_services.metrics.analysis.profile import Profile
-from policyfuzz_services.metrics.store.studies import BASELINE
 from policyfuzz_services.reporting import canvas
 from policyfuzz_services.reporting.canvas import Plot
 from policyfuzz_services.reporting.phrases import counted

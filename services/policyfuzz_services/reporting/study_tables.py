@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Sequence
 
+from policyfuzz_services.domain.jobs.study import BASELINE
 from policyfuzz_services.metrics.analysis import statistics
 from policyfuzz_services.metrics.analysis.comparison import Benchmark, Comparison
 from policyfuzz_services.metrics.analysis.measures import METRICS
-from policyfuzz_services.metrics.store.studies import BASELINE
 from policyfuzz_services.reporting import common
 from policyfuzz_services.reporting.phrases import NO_VALUE, counted
 from policyfuzz_services.reporting.study_text import HEADLINE
@@ -62,7 +62,7 @@ def baseline_table(alone: Comparison) -> Table:
         rows.append([name, mean, mean - half, mean + half, *_contrast_cells(contrast)])
     columns = ["Strategy", "Mean gain", "95% from", "95% to", *_CONTRAST_COLUMNS]
     note = (
-        "The interval is TrainablePolicy's, for this one difference and with no correction. The effect is "
+        "The interval is Student's, for this one difference and with no correction. The effect is "
         "the rank-biserial correlation, from -1 (lost every repeat) to 1 (won every one)."
     )
     return Table("baseline", f"Distinct crashes against {BASELINE}", columns, rows, note)

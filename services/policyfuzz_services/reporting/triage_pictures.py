@@ -8,41 +8,28 @@ import numpy as np
 from PIL import Image
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import Footage, Shots
 from policyfuzz_services.domain.jobs.triage import Trait
-from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.services import Camera
-from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.reporting import canvas
 
-_SECONDS = 2.5
-_MOST_FPS = 15
 _WIDTH = 420
 _HOLD_MILLISECONDS = 1_200
 _MOST_LINES = 60
+SHOTS = Shots(most_per_second=15, last_seconds=2.5)
 
 
-def clip(camera: Camera, env: EnvironmentSpec, case: Cases, actions: Array) -> bytes:
-    """Returns a GIF. It raises a `PolicyfuzzError` if the environment cannot draw."""
-
-    def last_seconds(fps: float) -> list[int]:
-        every = _every(fps)
-        return sorted(range(len(actions), -1, -every)[: max(2, round(_SECONDS * fps / every))])
-
-    footage = camera.film(env, case, actions, last_seconds)
+def clip(footage: Footage) -> bytes:
+    """Returns a GIF of footage that was filmed with `SHOTS`."""
     with closing(footage.pictures):
         frames = [Image.fromarray(picture) for picture in footage.pictures]
     fps = footage.frames_per_second
     width, height = frames[0].size
     size = (_WIDTH, max(1, height * _WIDTH // width))
     first, *rest = (f.resize(size).quantize(method=Image.Quantize.FASTOCTREE) for f in frames)
-    durations = [round(1_000 * _every(fps) / fps)] * len(rest) + [_HOLD_MILLISECONDS]
+    durations = [round(1_000 * SHOTS.gap(fps) / fps)] * len(rest) + [_HOLD_MILLISECONDS]
     gif = io.BytesIO()
     first.save(gif, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
     return gif.getvalue()
-
-
-def _every(fps: float) -> int:
-    return int(np.ceil(fps / _MOST_FPS))
 
 
 @canvas.drawing()

@@ -4,8 +4,9 @@ import base64
 from pathlib import Path
 
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.jobs.triage import Mode, Triage, TriageFolder
+from policyfuzz_services.domain.jobs.triage import Mode, Triage
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.job_results import TriageFolder
 from policyfuzz_services.reporting import triage_text
 from policyfuzz_services.reporting.canvas import Plot
 from policyfuzz_services.reporting.page import Block, Section
@@ -39,9 +40,8 @@ def _section(directory: CampaignDirectory, stored: TriageFolder) -> Section | No
             "gone on since; run policyfuzz triage again."
         )
     blocks.append(_overview(triage))
-    for mode in triage.modes:
-        command = triage_text.replay_command(Path("DIR"), mode, directory.manifest.spec.names_code)
-        facts = triage_text.facts(mode.replace(replay=command), triage)
+    for mode in triage_text.with_commands(triage, "DIR", directory.manifest.spec.names_code).modes:
+        facts = triage_text.facts(mode, triage)
         kind = mode.picture.rpartition(".")[2]
         source = f"data:image/{kind};base64,{base64.b64encode(stored.picture(mode)).decode()}"
         title = f"Mode {mode.number} in figures"

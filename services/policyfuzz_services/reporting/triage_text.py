@@ -1,8 +1,5 @@
 """A triage in sentences, the same for the terminal and the report."""
 
-import shlex
-from pathlib import Path
-
 from scipy.stats import binomtest
 
 from policyfuzz_services.domain.jobs.triage import Mode, Share, Triage
@@ -30,10 +27,14 @@ def measured(share: Share) -> str:
     return f"{percent(share.rate)} ({counts}; {percent(low)} to {percent(high)})"
 
 
-def replay_command(campaign: Path, mode: Mode, names_code: bool) -> str:
-    folder = f"./{campaign}" if str(campaign).startswith("-") else str(campaign)
-    command = ["policyfuzz", "triage", folder, "--replay", str(mode.number)]
-    return shlex.join(command + ["--trust-code"] * names_code)
+def with_commands(triage: Triage, campaign: str, names_code: bool) -> Triage:
+    """`campaign` is how a command names it, as typed."""
+    trust = " --trust-code" * names_code
+    modes = [
+        mode.replace(replay=f"policyfuzz triage {campaign} --replay {mode.number}{trust}")
+        for mode in triage.modes
+    ]
+    return triage.replace(modes=modes, campaign_arguments=campaign)
 
 
 def summary(triage: Triage) -> list[str]:

@@ -8,7 +8,6 @@ import xxhash
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Environment, Episodes, Step
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
-from policyfuzz_services.domain.hashing import mix
 from policyfuzz_services.domain.records import (
     Needs,
     Outcome,
@@ -20,13 +19,14 @@ from policyfuzz_services.domain.records import (
 from policyfuzz_services.domain.services import Agent, PolicyStart, Rollout
 from policyfuzz_services.domain.spaces import TensorSpec
 from policyfuzz_services.domain.tasks import Task
+from policyfuzz_services.rollout.pipeline import start_episodes
 
 
 def run_episodes(environment: Environment, agent: Agent, job: Rollout) -> Task[Results]:
     spaces = environment.info.spaces
-    seeds = mix(job.cases.hashes() ^ np.uint64(job.rerun))
+    seeds = job.cases.noise_seeds(job.rerun)
     with (
-        closing(environment.start(job.cases)) as episodes,
+        closing(start_episodes(environment, job.cases, job.rerun, job.action_noise)) as episodes,
         closing(
             agent.open(
                 PolicyStart(policy=job.policy, spaces=spaces, seeds=seeds, worlds=episodes.worlds)

@@ -1,41 +1,53 @@
-"""Random cases for measuring a policy, outside any strategy."""
+"""The one way to draw random cases, for strategies and for measuring."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.hashing import HashSet
-from policyfuzz_services.domain.records import Cases, Results
-from policyfuzz_services.domain.services import Rollout, Simulation
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.spaces import InputSpace
-from policyfuzz_services.domain.spec import CampaignSettings, PolicySpec
-from policyfuzz_services.rollout.runner import Runner
+from policyfuzz_services.domain.spec import CampaignSettings
+from policyfuzz_services.domain.streams import Sample, Stream, generator
 
-# Apart from the streams that a strategy takes from the same seed.
-_STREAM = 3
 _BLOCK = 4_096
 
 
-def draw_cases(simulation: Simulation, spec: CampaignSettings, count: int, block: int = 0) -> Cases:
-    """Draws independently, so with repeats; each `block` is another sample."""
-    rng = np.random.default_rng([spec.seed, _STREAM, block])
-    inputs = simulation.sample(spec.env, count, int(rng.integers(2**63)))
-    return Cases.of(
-        inputs, rng.integers(2**31, size=count) if spec.vary_env_seed else spec.env_seed
-    )
+def draw_cases(
+    sample: Callable[[int, int], Array],
+    spec: CampaignSettings,
+    count: int,
+    rng: np.random.Generator,
+) -> Cases:
+    """Draws independently, so with repeats. `sample(count, seed)` is the environment's own."""
+    return Cases.of(sample(count, int(rng.integers(2**63))), draw_env_seeds(spec, count, rng))
+
+
+def draw_env_seeds(spec: CampaignSettings, count: int, rng: np.random.Generator) -> Array:
+    if spec.vary_env_seed:
+        return rng.integers(2**31, size=count)
+    return np.full(count, spec.env_seed, dtype=np.int64)
+
+
+def measuring_cases(
+    simulation: Simulation, spec: CampaignSettings, count: int, block: int = Sample.PREFLIGHT
+) -> Cases:
+    """Each `block` is another sample, and none is a strategy's."""
+    rng = generator(spec.seed, Stream.MEASURING, block)
+    return draw_cases(functools.partial(simulation.sample, spec.env), spec, count, rng)
 
 
 def distinct_cases(
-    simulation: Simulation, spec: CampaignSettings, count: int, first_block: int = 1
+    simulation: Simulation, spec: CampaignSettings, count: int, first_block: int = Sample.ESTIMATE
 ) -> Iterator[Cases]:
-    """Yields `count` random cases, none twice; fewer if the environment has no more.
-
-    By default they are other than those of the preflight.
-    """
+    """Yields `count` random cases, none twice; fewer if the environment has no more."""
     seen, size = HashSet(), min(_BLOCK, count)
     for block in itertools.count(first_block):
-        drawn = draw_cases(simulation, spec, size, block)
+        drawn = measuring_cases(simulation, spec, size, block)
         new = drawn[seen.add(drawn.hashes())][:count]
         if len(new):
             yield new
@@ -43,13 +55,6 @@ def distinct_cases(
         if not count or (size == _BLOCK and not len(new)):
             return
         size = min(_BLOCK, count) if len(new) == size else _BLOCK
-
-
-def random_results(
-    runner: Runner, spec: CampaignSettings, policy: PolicySpec, count: int
-) -> Iterator[tuple[Cases, Results]]:
-    for cases in distinct_cases(runner.simulation, spec, count):
-        yield cases, runner.run(Rollout(env=spec.env.seen_by(policy), policy=policy, cases=cases))
 
 
 def sample_cautions(spec: CampaignSettings, space: InputSpace, asked: int, drawn: int) -> list[str]:

@@ -1,23 +1,26 @@
-"""Runs rollouts and validations side by side, each of which can be cancelled and retried."""
+"""The one way from cases to results: over all the workers, with retries, and cancellable."""
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
-from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from typing_extensions import Self
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SessionLostError
-from policyfuzz_services.domain.records import Cases, Prefixes, Results
+from policyfuzz_services.domain.records import Cases, Needs, Prefixes, Results
 from policyfuzz_services.domain.services import Rollout, Simulation
+from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec
 from policyfuzz_services.domain.tasks import Task, complete, stop_none
 from policyfuzz_services.runtime.retries import retrying
 
 T = TypeVar("T")
+
+# Progress shows as shards end, but small ones are slow.
+_LEAST_SHARD, _MOST_ROUNDS = 64, 8
 
 
 class CancelledError(Exception):
@@ -30,6 +33,8 @@ class Runner:
     def __init__(self, simulation: Simulation, size: int, patience: float = 0.0) -> None:
         self.simulation = simulation
         self.size = size
+        self.on_results: Callable[[int], None] | None = None
+        """While it is set, `run` and `map` tell it of each number of cases that is done."""
         self._patience = patience
         self._threads = ThreadPoolExecutor(size, thread_name_prefix="runner")
         self._closed = threading.Event()
@@ -40,6 +45,42 @@ class Runner:
     def __exit__(self, *_: object) -> None:
         self._closed.set()
         self._threads.shutdown(cancel_futures=True)
+
+    def run(self, env: EnvironmentSpec, policy: PolicySpec, cases: Cases, **how: Any) -> Results:
+        """Runs the cases on all the workers. `how` is as for `rollout`."""
+        return self.map(lambda shard: self.rollout(env, policy, shard, **how), cases)
+
+    def rollout(
+        self,
+        env: EnvironmentSpec,
+        policy: PolicySpec,
+        cases: Cases,
+        *,
+        needs: Needs | None = None,
+        judge: Callable[[Prefixes], Array] = stop_none,
+        rerun: int = 0,
+        action_noise: float = 0.0,
+    ) -> Results:
+        """Runs the cases side by side on one worker. `env` is without the policy's wrappers."""
+        rollout = Rollout(
+            env=env.seen_by(policy),
+            policy=policy,
+            cases=cases,
+            needs=needs or Needs(),
+            rerun=rerun,
+            action_noise=action_noise,
+        )
+        return self.finish(lambda: self.simulation.rollout(rollout), judge)
+
+    def map(self, work: Callable[[Cases], Results], cases: Cases) -> Results:
+        """Does `work` on shards of the cases, side by side, and waits for it."""
+        rounds = -(-len(cases) // (_LEAST_SHARD * self.size)) if self.on_results else 1
+        parts = []
+        for future in self.spread(work, cases, self.size * min(rounds, _MOST_ROUNDS)):
+            parts.append(future.result())
+            if self.on_results:
+                self.on_results(len(parts[-1]))
+        return Results.concatenate(parts)
 
     def spread(self, work: Callable[[Cases], T], cases: Cases, parts: int) -> list[Future[T]]:
         """Queues `work` for up to `parts` consecutive shards of the cases."""
@@ -55,20 +96,15 @@ class Runner:
         retry = retrying(self._patience, self._pause, unless=SessionLostError)
         return retry(lambda: complete(start(), judge, on_heartbeat=self._pause))
 
-    def run(self, job: Rollout, judge: Callable[[Prefixes], Array] = stop_none) -> Results:
-        """Runs one job on all the workers, and waits for it."""
-
-        def work(cases: Cases) -> Results:
-            return self.finish(lambda: self.simulation.rollout(replace(job, cases=cases)), judge)
-
-        futures = self.spread(work, job.cases, self.size)
-        return Results.concatenate([future.result() for future in futures])
-
-    def warm_up(self, job: Rollout) -> None:
+    def warm_up(self, env: EnvironmentSpec, policy: PolicySpec, cases: Cases) -> None:
         """Has every worker load the environment and the policy, by one step of the first case."""
-        cases = job.cases[np.zeros(self.size, dtype=int)]
-        brief = replace(job, cases=cases, needs=job.needs.replace(pause_step=1))
-        self.run(brief, judge=lambda prefixes: np.ones(len(prefixes), dtype=bool))
+        self.run(
+            env,
+            policy,
+            cases[np.zeros(self.size, dtype=int)],
+            needs=Needs(pause_step=1),
+            judge=lambda prefixes: np.ones(len(prefixes), dtype=bool),
+        )
 
     def _pause(self, seconds: float = 0.0) -> None:
         if self._closed.wait(seconds):

@@ -2,17 +2,14 @@
 
 import functools
 import importlib
-import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from policyfuzz_services.domain.code_names import LIVE
 from policyfuzz_services.domain.errors import SetupError, describe
 from policyfuzz_services.runtime.files import within
-
-LIVE = "live:"
-PCLA = "pcla:"
 
 
 @dataclass(frozen=True)
@@ -73,10 +70,6 @@ def import_module(module: str) -> Any:
     if Path(imported.__file__ or "").resolve() != path:
         raise ImportError(f"another module named {name!r} is already in use; rename the file")
     return imported
-
-
-def looks_like_code(name: str) -> bool:
-    return not name.startswith(PCLA) and bool(re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d][\w.]*", name))
 
 
 def anchor(name: str, folder: Path) -> str:

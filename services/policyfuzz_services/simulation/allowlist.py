@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 from pydantic import JsonValue
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes
+from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Footage, Shots
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.domain.services import Rollout, Simulation
@@ -96,3 +96,7 @@ class GuardedSimulation:
     def rollout(self, job: Rollout) -> Task[Results]:
         self._check(job.env)
         return self._simulation.rollout(job)
+
+    def film(self, env: EnvironmentSpec, case: Cases, actions: Array, shots: Shots) -> Footage:
+        self._check(env)
+        return self._simulation.film(env, case, actions, shots)

@@ -1,18 +1,11 @@
-"""Says whose code raised an exception, and pins a failure in a batch on the cases that cause it."""
+"""Pins a failure in a batch on the cases that cause it."""
 
 import logging
-import sysconfig
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 from typing import Protocol
 
-import numpy as np
-
-import policyfuzz_services
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.errors import EpisodeError, PolicyfuzzError, describe
+from policyfuzz_services.domain.errors import EpisodeError
 from policyfuzz_services.domain.records import Flag, Results
 from policyfuzz_services.domain.services import Rollout
 from policyfuzz_services.domain.tasks import Task
@@ -21,30 +14,6 @@ _MOST_PARTS = 64
 # Each error costs two new processes, and a rollout with this many is broken anyway.
 _MOST_FRESH_ERRORS = 8
 _log = logging.getLogger(__name__)
-
-
-@contextmanager
-def blamed_on_environment(subject: str = "The environment") -> Iterator[None]:
-    """`subject` is blamed only for an exception that has passed through code of its own."""
-    try:
-        yield
-    except PolicyfuzzError:
-        raise
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        foreign = [frame for frame in frames if _is_foreign(Path(frame.filename))]
-        frame = (foreign or frames)[-1]
-        fact = f"raised {describe(error)} ({Path(frame.filename).name}, line {frame.lineno})"
-        if foreign:
-            raise EpisodeError(f"{subject} {fact}.") from error
-        raise EpisodeError(f"policyfuzz itself {fact}; --verbose shows where.") from error
-
-
-def _is_foreign(file: Path) -> bool:
-    own = (Path(module.__file__ or "").parent for module in (policyfuzz_services, np))
-    is_standard = file.is_relative_to(sysconfig.get_path("stdlib")) or "<frozen" in file.name
-    is_installed = "site-packages" in file.parts
-    return not any(map(file.is_relative_to, own)) and (is_installed or not is_standard)
 
 
 def isolating_failures(

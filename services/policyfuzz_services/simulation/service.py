@@ -2,25 +2,35 @@
 
 import functools
 import weakref
+from collections.abc import Generator
 from contextlib import closing, suppress
 
 import numpy as np
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, Step
-from policyfuzz_services.domain.errors import LimitError, RestartError, SetupError
+from policyfuzz_services.domain.environment import (
+    Environment,
+    EnvironmentInfo,
+    Episodes,
+    Footage,
+    Shots,
+    Step,
+)
+from policyfuzz_services.domain.errors import CannotDrawError, LimitError, RestartError, SetupError
 from policyfuzz_services.domain.records import Cases, Flag, Outcome, Results
 from policyfuzz_services.domain.services import Agent, Rollout
-from policyfuzz_services.domain.spaces import check_rows
+from policyfuzz_services.domain.spaces import TensorSpec, check_rows
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.domain.tasks import Task
 from policyfuzz_services.rollout.episode_loop import run_episodes
+from policyfuzz_services.rollout.pipeline import start_episodes
+from policyfuzz_services.runtime.blame import blamed_on_environment
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.simulation.environments.registry import make_environment
 from policyfuzz_services.simulation.external import in_turns
-from policyfuzz_services.simulation.failures import blamed_on_environment, isolating_failures
+from policyfuzz_services.simulation.failures import isolating_failures
 from policyfuzz_services.simulation.shared_state import UserCode
 
 
@@ -57,7 +67,7 @@ class LocalSimulation:
         if len(cases) > (most := 1 if env.one_at_a_time else _capacity(environment.info)):
             raise LimitError(f"At most {most} episodes of {env.name!r} can run side by side.")
         with blamed_on_environment():
-            episodes = environment.start(cases)
+            episodes = start_episodes(environment, cases)
             try:
                 return _CheckedEpisodes(episodes, environment.info)
             except BaseException:
@@ -69,6 +79,8 @@ class LocalSimulation:
         environment = self.environment(job.env)
         info = environment.info
         _check_cases(job.cases, info)
+        if not 0 <= job.action_noise <= 1:
+            raise SetupError(f"The action noise should be from 0 to 1, not {job.action_noise}.")
 
         def run(whole: Rollout) -> Task[Results]:
             attempt = functools.partial(self._attempt, environment)
@@ -79,6 +91,25 @@ class LocalSimulation:
             return Results.concatenate(parts)
 
         return (yield from in_turns(run, job) if info.external else run(job))
+
+    def film(self, env: EnvironmentSpec, case: Cases, actions: Array, shots: Shots) -> Footage:
+        environment = self.environment(env)
+        info, speed = environment.info, environment.frames_per_second
+        _check_cases(case, info)
+        if len(case) > 1 or not actions.ndim or len(actions) > info.horizon:
+            raise SetupError(f"A film shows one case, with at most {info.horizon} actions.")
+        actions = _checked_actions(actions, info.spaces.action, len(actions))
+        steps = shots.steps(len(actions), speed)
+
+        def pictures() -> Generator[Array, None, None]:
+            with blamed_on_environment():
+                seed = int(case.env_seeds[0])
+                for picture in environment.pictures(case.inputs[0], seed, actions, steps):
+                    if picture.ndim != 3 or picture.shape[2] not in (3, 4):
+                        raise CannotDrawError("The environment's render() gives no RGB picture.")
+                    yield picture[:, :, :3].astype(np.uint8)
+
+        return Footage(speed, pictures())
 
     def close(self) -> None:
         while self._external:
@@ -164,6 +195,15 @@ def _check_cases(cases: Cases, info: EnvironmentInfo) -> None:
         )
 
 
+def _checked_actions(actions: Array, spec: TensorSpec, count: int) -> Array:
+    spec.check(actions, count)
+    low, high = spec.bounds()
+    whole = spec.kind == "box" or (actions % 1 == 0).all()
+    if not (whole and ((low <= actions) & (actions <= high)).all()):
+        raise SetupError(f"The tensor 'action' holds values outside {spec}.")
+    return actions.astype(spec.dtype)
+
+
 class _CheckedEpisodes(Episodes):
     """Guards an environment against callers from outside; the episode loop needs no guard."""
 
@@ -175,15 +215,11 @@ class _CheckedEpisodes(Episodes):
 
     def step(self, rows: Array, actions: Array) -> Step:
         check_rows(rows, len(self._outcomes))
-        self._action.check(actions, len(rows))
+        actions = _checked_actions(actions, self._action, len(rows))
         if (self._outcomes[rows] != Outcome.RUNNING).any():
             raise SetupError("An episode that has ended cannot be advanced.")
-        low, high = self._action.bounds()
-        whole = self._action.kind == "box" or (actions % 1 == 0).all()
-        if not (whole and ((low <= actions) & (actions <= high)).all()):
-            raise SetupError(f"The tensor 'action' holds values outside {self._action}.")
         with blamed_on_environment():
-            step = self._episodes.step(rows, actions.astype(self._action.dtype))
+            step = self._episodes.step(rows, actions)
         self._outcomes[rows] = step.outcomes
         return step
 

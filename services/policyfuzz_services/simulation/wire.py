@@ -11,7 +11,7 @@ from policyfuzz_protos.v1 import simulation_pb2 as pb
 from policyfuzz_protos.v1 import simulation_pb2_grpc as pb_grpc
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Step
+from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Footage, Shots, Step
 from policyfuzz_services.domain.errors import SetupError, UnavailableError
 from policyfuzz_services.domain.records import Cases, Prefixes, Results
 from policyfuzz_services.domain.services import Rollout, Simulation
@@ -25,17 +25,14 @@ from policyfuzz_services.runtime.rpc.channels import (
     Stream,
 )
 from policyfuzz_services.runtime.rpc.messages import array, arrays, pack, unpack
-from policyfuzz_services.runtime.rpc.serving import HEARTBEAT_SECONDS, Server, first
+from policyfuzz_services.runtime.rpc.serving import HEARTBEAT_SECONDS, Service, first
 
 _EPISODES = Counter("policyfuzz_episodes", "Episodes of the rollouts that ended here.", ["env"])
 
 
-def serve(simulation: Simulation, listen: str) -> Server:
-    return Server(
-        _Servicer(simulation),
-        pb_grpc.add_SimulationServiceServicer_to_server,
-        pb.DESCRIPTOR,
-        listen,
+def service(simulation: Simulation) -> Service:
+    return Service(
+        _Servicer(simulation), pb_grpc.add_SimulationServiceServicer_to_server, pb.DESCRIPTOR
     )
 
 
@@ -101,6 +98,17 @@ class _Servicer(pb_grpc.SimulationServiceServicer):
         for results_part in results.split(limits.CHUNK_BYTES):
             yield pack(pb.RolloutResponse, results=results_part)
 
+    def Film(self, request: pb.FilmRequest, _: grpc.ServicerContext) -> Iterator[pb.FilmResponse]:
+        footage = self._simulation.film(
+            unpack(EnvironmentSpec, request.env),
+            unpack(Cases, request.cases),
+            array(request.actions, "actions"),
+            unpack(Shots, request.shots),
+        )
+        with closing(footage.pictures):
+            yield pb.FilmResponse(steps_per_second=footage.frames_per_second)
+            yield from (pack(pb.FilmResponse, picture=picture) for picture in footage.pictures)
+
 
 class RemoteSimulation:
     def __init__(self, connection: Connection) -> None:
@@ -142,6 +150,12 @@ class RemoteSimulation:
         if sum(map(len, parts)) != len(job.cases):
             raise UnavailableError(f"The results from {self._connection.peer} are incomplete.")
         return Results.concatenate(parts)
+
+    def film(self, env: EnvironmentSpec, case: Cases, actions: Array, shots: Shots) -> Footage:
+        request = pack(pb.FilmRequest, env=env, cases=case, actions=actions, shots=shots)
+        responses = self._connection.responses(self._stub.Film, request, SLOW_CALL_SECONDS)
+        speed = next(responses).steps_per_second
+        return Footage(speed, (array(response.picture, "picture") for response in responses))
 
 
 class _RemoteEpisodes(Episodes):

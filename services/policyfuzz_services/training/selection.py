@@ -18,7 +18,7 @@ from policyfuzz_services.campaign.resolve import library_versions
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.records import Results
 from policyfuzz_services.domain.spec import CampaignSettings, EnvironmentSpec, PolicySpec
-from policyfuzz_services.rollout.random_cases import random_results
+from policyfuzz_services.rollout.random_cases import distinct_cases
 from policyfuzz_services.rollout.runner import Runner
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.training.learning import checkpoints, steps_of
@@ -94,7 +94,10 @@ def _measure(
             env = EnvironmentSpec(name=recipe.benchmark)
             spec = CampaignSettings(env=env, seed=seed, vary_env_seed=vary)
             results = Results.concatenate(
-                [r for _, r in random_results(runner, spec, policy, count)]
+                [
+                    runner.run(spec.env, policy, cases)
+                    for cases in distinct_cases(runner.simulation, spec, count)
+                ]
             )
             if error := next(filter(None, results.errors), None):
                 raise EpisodeError(error)

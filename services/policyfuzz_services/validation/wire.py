@@ -13,15 +13,12 @@ from policyfuzz_services.domain.services import Claim, Validation
 from policyfuzz_services.domain.tasks import Task, throttled
 from policyfuzz_services.runtime.rpc.channels import CALL_SECONDS, Connection
 from policyfuzz_services.runtime.rpc.messages import pack, unpack
-from policyfuzz_services.runtime.rpc.serving import HEARTBEAT_SECONDS, Server
+from policyfuzz_services.runtime.rpc.serving import HEARTBEAT_SECONDS, Service
 
 
-def serve(validation: Validation, listen: str) -> Server:
-    return Server(
-        _Servicer(validation),
-        pb_grpc.add_ValidationServiceServicer_to_server,
-        pb.DESCRIPTOR,
-        listen,
+def service(validation: Validation) -> Service:
+    return Service(
+        _Servicer(validation), pb_grpc.add_ValidationServiceServicer_to_server, pb.DESCRIPTOR
     )
 
 

@@ -1,21 +1,28 @@
 """All services in this process, with rollouts in worker processes: no ports, no containers."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import joblib
 
 from policyfuzz_services.campaign.backends import Backends
-from policyfuzz_services.domain.services import Camera
+from policyfuzz_services.campaign.service import LocalCampaigns
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.jobs.kinds import JobProgress, JobSpec
+from policyfuzz_services.domain.services import Campaigns
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.fuzzer.service import LocalFuzzer
+from policyfuzz_services.jobs.context import run_job
 from policyfuzz_services.metrics.service import LocalMetrics
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.policies import PolicyFolder
 from policyfuzz_services.runtime import site
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.scratch import scratch_folder
-from policyfuzz_services.simulation.workers.camera import WorkerCamera
 from policyfuzz_services.simulation.workers.pool import PooledSimulation
 from policyfuzz_services.validation.service import LocalValidation
 from policyfuzz_services.wiring.workers import with_own_agent
@@ -24,11 +31,6 @@ from policyfuzz_services.wiring.workers import with_own_agent
 def cores() -> int:
     """Counts the cores that this process may use, which in a container are not all."""
     return int(joblib.cpu_count())
-
-
-def camera(code: CodeAccess) -> Camera:
-    # Filming runs no policy, so none has to be found.
-    return WorkerCamera(functools.partial(with_own_agent, Path(), code), code)
 
 
 @contextmanager
@@ -50,3 +52,37 @@ def embedded(root: Path, code: CodeAccess, workers: int | None = None) -> Iterat
                 metrics=metrics,
                 workers=at_once,
             )
+
+
+@contextmanager
+def embedded_campaigns(root: Path, code: CodeAccess, workers: int | None) -> Iterator[Campaigns]:
+    with embedded(root, code, workers) as backends, closing(LocalCampaigns(backends)) as campaigns:
+        yield campaigns
+
+
+class EmbeddedJobs:
+    """Runs a job on the calling thread. Workers start only once something needs them."""
+
+    def __init__(self, code: CodeAccess, workers: int | None) -> None:
+        self._code, self._workers = code, workers
+        self._opened = ExitStack()
+
+    def upload(self, bundle: bytes) -> str:
+        return self._backends.metrics.put_policy(bundle)
+
+    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        return self._backends.simulation.describe(env)
+
+    def manifest(self, campaign: str) -> Manifest:
+        return CampaignDirectory(Path(campaign)).manifest
+
+    def run(self, spec: JobSpec, listener: Callable[[JobProgress], None]) -> Any:
+        return run_job(spec, lambda: self._backends, self._code, listener)
+
+    def close(self) -> None:
+        self._opened.close()
+
+    @functools.cached_property
+    def _backends(self) -> Backends:
+        root = self._opened.enter_context(scratch_folder())
+        return self._opened.enter_context(embedded(root, self._code, self._workers))

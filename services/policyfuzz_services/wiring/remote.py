@@ -1,14 +1,15 @@
-"""The campaign service of a deployment, as its clients reach it."""
+"""A deployment's campaigns and jobs, as its clients reach them."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from policyfuzz_services.campaign.wire import RemoteCampaigns
-from policyfuzz_services.domain.services import Campaigns
+from policyfuzz_services.domain.services import Campaigns, Jobs
+from policyfuzz_services.jobs.wire import RemoteJobs
 from policyfuzz_services.runtime.rpc.channels import Connection
 
 
 @contextmanager
-def remote_campaigns(address: str) -> Iterator[Campaigns]:
+def remote_services(address: str) -> Iterator[tuple[Campaigns, Jobs]]:
     with closing(Connection("campaign", address)) as connection:
-        yield RemoteCampaigns(connection)
+        yield RemoteCampaigns(connection), RemoteJobs(connection)

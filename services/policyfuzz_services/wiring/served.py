@@ -6,16 +6,16 @@ Each imports only its own logic, which makes a restart quicker and a replica sma
 import functools
 import ipaddress
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 import joblib
 import prometheus_client
 
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError
+from policyfuzz_services.jobs import wire as jobs_wire
 from policyfuzz_services.metrics import wire as metrics_wire
 from policyfuzz_services.runtime import site
 from policyfuzz_services.runtime.addresses import split_address
@@ -24,12 +24,10 @@ from policyfuzz_services.runtime.logs import events
 from policyfuzz_services.runtime.retries import PATIENCE_SECONDS
 from policyfuzz_services.runtime.rpc import quotas, security
 from policyfuzz_services.runtime.rpc.channels import Connection
-from policyfuzz_services.runtime.rpc.serving import Server
+from policyfuzz_services.runtime.rpc.serving import Server, Service
 from policyfuzz_services.simulation.allowlist import Allowlist, GuardedSimulation
 from policyfuzz_services.simulation.routing import RoutedSimulation
 from policyfuzz_services.simulation.wire import RemoteSimulation
-
-T = TypeVar("T")
 
 _GRACE_SECONDS = 20.0
 # A fuzzer's streams last as long as their campaigns, which are quicker moved than awaited.
@@ -48,8 +46,10 @@ class Deployment:
     model: Path | None = None
     workers: int | None = None
     at_once: int = 4
+    jobs_at_once: int = 2
     patience: float = PATIENCE_SECONDS
-    allowlist: Allowlist = field(default_factory=Allowlist)
+    allow_env: Sequence[str] = ("*",)
+    allow_text: Sequence[str] = ()
     allow_anonymous: bool = False
     probes: str | None = None
     prometheus: str | None = None
@@ -113,10 +113,8 @@ class _Place:
             at(None), {env: at(to) for env, to in self.deployment.routes.items()}
         )
 
-    def serve(
-        self, start: Callable[[T, str], Server], logic: T, grace: float = _GRACE_SECONDS
-    ) -> Server:
-        server = start(logic, self.deployment.listen)
+    def serve(self, *services: Service, grace: float = _GRACE_SECONDS) -> Server:
+        server = Server(self.deployment.listen, *services)
         self.opened.callback(server.stop, grace)
         return server
 
@@ -138,7 +136,9 @@ def _campaign(place: _Place) -> Server:
         patience=place.deployment.patience,
     )
     campaigns = RecoveringCampaigns(backends, place.deployment.at_once, vet_upload)
-    server = place.serve(wire.serve, campaigns)
+    server = place.serve(
+        wire.service(campaigns), jobs_wire.service(jobs_wire.RemoteJobs(place.connect("metrics")))
+    )
     # Checkpoints come before the server stops, and they end the streams of those who watch.
     place.opened.callback(campaigns.close)
     campaigns.carry_on()
@@ -155,7 +155,8 @@ def _simulation(place: _Place) -> Server:
 
     factory = functools.partial(with_remote_agent, place.deployment.addresses["agent"])
     pool = place.opened.enter_context(closing(PooledSimulation(factory, place.workers)))
-    return place.serve(wire.serve, GuardedSimulation(pool, place.deployment.allowlist))
+    allowlist = Allowlist(environments=place.deployment.allow_env, text=place.deployment.allow_text)
+    return place.serve(wire.service(GuardedSimulation(pool, allowlist)))
 
 
 def _agent(place: _Place) -> Server:
@@ -172,14 +173,14 @@ def _agent(place: _Place) -> Server:
                 events.info("Released %d idle policies.", released)
 
     threading.Thread(target=release_idle, daemon=True).start()
-    return place.serve(wire.serve, agent)
+    return place.serve(wire.service(agent))
 
 
 def _validation(place: _Place) -> Server:
     from policyfuzz_services.validation import wire
     from policyfuzz_services.validation.service import LocalValidation
 
-    return place.serve(wire.serve, LocalValidation(place.simulation()))
+    return place.serve(wire.service(LocalValidation(place.simulation())))
 
 
 def _fuzzer(place: _Place) -> Server:
@@ -187,16 +188,32 @@ def _fuzzer(place: _Place) -> Server:
     from policyfuzz_services.fuzzer.service import LocalFuzzer
 
     fuzzer = LocalFuzzer(place.simulation())
-    return place.serve(wire.serve, fuzzer, _FUZZER_GRACE_SECONDS)
+    return place.serve(wire.service(fuzzer), grace=_FUZZER_GRACE_SECONDS)
 
 
 def _metrics(place: _Place) -> Server:
+    from policyfuzz_services.jobs.service import LocalJobs
     from policyfuzz_services.metrics.service import LocalMetrics
     from policyfuzz_services.metrics.store.policies import PolicyFolder
+    from policyfuzz_services.wiring.job_program import JobSettings
 
-    store = place.deployment.store
+    deployment, store = place.deployment, place.deployment.store
     metrics = LocalMetrics(store / "campaigns", PolicyFolder(store / "policies"))
-    return place.serve(metrics_wire.serve, place.opened.enter_context(closing(metrics)))
+    place.opened.callback(metrics.close)
+    settings = JobSettings(
+        addresses=deployment.addresses,
+        routes=deployment.routes,
+        policies=(store / "policies").absolute(),
+        workers=place.workers,
+        patience=deployment.patience,
+    )
+    jobs = place.opened.enter_context(
+        closing(LocalJobs(store, settings.command(), deployment.jobs_at_once))
+    )
+    server = place.serve(metrics_wire.service(metrics), jobs_wire.service(jobs))
+    # Before the server stops, since that ends the streams of those who watch.
+    place.opened.callback(jobs.close)
+    return server
 
 
 def _monitor(place: _Place) -> Server:
@@ -205,7 +222,7 @@ def _monitor(place: _Place) -> Server:
 
     if place.deployment.model is None:
         raise SetupError("Name the monitor to serve with --model; monitor train makes one.")
-    return place.serve(wire.serve, LocalMonitoring.from_file(place.deployment.model))
+    return place.serve(wire.service(LocalMonitoring.from_file(place.deployment.model)))
 
 
 _STARTERS = {

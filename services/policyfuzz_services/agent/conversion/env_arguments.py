@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from policyfuzz_services.agent.conversion.zoo import Companions
+from policyfuzz_services.domain.code_names import looks_like_code
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.runtime.code import looks_like_code
 
 # `gymnasium.make` takes it for itself.
 _TIME_LIMIT = "max_episode_steps"

@@ -9,11 +9,12 @@ from pydantic import Field, field_validator, model_validator
 from policyfuzz_services.agent.bundle import Bundle, Ports
 from policyfuzz_services.agent.conversion.formats import checked
 from policyfuzz_services.agent.conversion.statistics import Statistics
+from policyfuzz_services.domain.code_names import LIVE, PCLA, looks_like_code
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Count, Model
 from policyfuzz_services.domain.spec import NO_POLICY, WrapperSpec
 from policyfuzz_services.runtime.bundled import bundled_agents
-from policyfuzz_services.runtime.code import LIVE, PCLA, anchor, looks_like_code
+from policyfuzz_services.runtime.code import anchor
 from policyfuzz_services.runtime.files import within
 
 HUB = "hf:"

@@ -14,10 +14,10 @@ from policyfuzz_services.agent.conversion.last_step import LastStep
 from policyfuzz_services.agent.conversion.policy_source import HUB
 from policyfuzz_services.agent.conversion.policy_source import PolicySource as PolicySource
 from policyfuzz_services.agent.conversion.target import Target
+from policyfuzz_services.domain.code_names import LIVE, PCLA, looks_like_code
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.spec import NO_POLICY
 from policyfuzz_services.runtime.bundled import bundled_agents
-from policyfuzz_services.runtime.code import LIVE, PCLA, looks_like_code
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,73 @@
-"""What is said about a monitor, and where a campaign or a study keeps it."""
+"""What the training and the evaluation of a monitor are asked, and what they find."""
 
-from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, TypeAlias
 
-from policyfuzz_services.domain.model import Model, Remarked
-from policyfuzz_services.runtime.documents import read_document
-from policyfuzz_services.runtime.files import PARTIAL, write_atomically
+from pydantic import Field
+
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.jobs.base import Work
+from policyfuzz_services.domain.model import Count, Model, Positive, Remarked, Whole
 
 FORMAT = 1
-FOLDER = "monitors"
+
+
+Kind: TypeAlias = Literal["early", "todynet"]
+
+_DEFAULTS = {
+    "early": {"epochs": 20, "false_alarms": 0.02, "seed": 0},
+    "todynet": {"epochs": 100, "batch_size": 512, "learning_rate": 1e-4, "seed": 42},
+}
+
+
+class EvaluationOptions(Model):
+    episodes: Whole | None = None
+    """How many held-out crashes, and as many passes, are followed from start to end."""
+
+    def episodes_for(self, model: Kind) -> int:
+        # TodyNet takes seconds for one episode.
+        default = 2_000 if model == "early" else 0
+        if self.episodes == 0 and default:
+            raise SetupError("An early monitor is scored on episodes alone; raise --episodes.")
+        return default if self.episodes is None else self.episodes
+
+
+class TrainingOptions(EvaluationOptions):
+    model: Kind = "early"
+    strategy: str | None = None
+    matrix: bool = False
+    lead: Annotated[Count, Field(le=1_000_000)] = 20
+    false_alarms: Annotated[Positive, Field(lt=1)] | None = None
+    epochs: Count | None = None
+    batch_size: Annotated[Count, Field(le=1_024)] | None = None
+    learning_rate: Annotated[Positive, Field(le=1)] | None = None
+    seed: Whole | None = None
+
+    def settled(self) -> "TrainingOptions":
+        """With the model's defaults."""
+        if self.matrix and self.strategy:
+            raise SetupError("--matrix trains on each strategy in turn; leave out --strategy.")
+        self.episodes_for(self.model)
+        stated, defaults = self.model_dump(exclude_none=True), _DEFAULTS[self.model]
+        for other, own in _DEFAULTS.items():
+            for name in sorted(stated.keys() & own.keys() - defaults.keys()):
+                raise SetupError(f"--{name.replace('_', '-')} goes only with --model {other}.")
+        return self.replace(**defaults | stated)
+
+
+class MonitorTrainingSpec(Work):
+    outputs, replaces_files = ("out",), False
+
+    campaign: str
+    out: str | None = None
+    options: TrainingOptions = TrainingOptions()
+
+
+class MonitorEvaluationSpec(Work):
+    inputs = ("campaign", "monitors")
+
+    campaign: str
+    monitors: list[str] = Field(default_factory=list)
+    options: EvaluationOptions = EvaluationOptions()
 
 
 class EpisodeScores(Model):
@@ -68,16 +127,6 @@ class Evaluation(Remarked):
     baseline: Baseline | None
     windows: Windows | None
 
-    def store(self, folder: Path) -> None:
-        file = folder / FOLDER / f"{self.name}.json"
-        write_atomically(file, self.model_dump_json(indent=2).encode())
 
-
-def files_in(folder: Path, suffix: str) -> list[Path]:
-    """The monitors or the evaluations of a campaign or a study."""
-    files = sorted((folder / FOLDER).glob(f"*{suffix}"))
-    return [file for file in files if not file.name.startswith(PARTIAL)]
-
-
-def read_evaluation(file: Path) -> Evaluation:
-    return read_document(file, Evaluation, "policyfuzz monitor evaluate writes it anew")
+class Evaluations(Model):
+    evaluations: list[Evaluation]

@@ -1,19 +1,16 @@
 """What a repair was asked and what it measured, as stored under DIR/repairs."""
 
-import hashlib
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from policyfuzz_services.domain.jobs.base import Work
 from policyfuzz_services.domain.model import Count, Model, Whole
-from policyfuzz_services.metrics.analysis.paired import Paired
-from policyfuzz_services.runtime.documents import read_document
+from policyfuzz_services.domain.paired import Paired
 
 FORMAT = 1
 SIGNIFICANCE = 0.05
 RETURN_TOLERANCE = 0.05
-FOLDER = "repairs"
 
 
 def keeps_return(before: float, after: float) -> bool:
@@ -28,6 +25,14 @@ class RepairOptions(Model):
     fuzz_tests: Whole | None = None
     control: bool = False
     seed: Whole = 0
+
+
+class RepairSpec(Work):
+    outputs, replaces_files = ("out",), False
+
+    campaign: str
+    out: str | None = None
+    options: RepairOptions = RepairOptions()
 
 
 class Change(Model):
@@ -72,13 +77,3 @@ class Repair(Model):
     """The validator's `action_shift`, for scale."""
     agents: list[RepairedAgent]
     finding: list[str] = Field(default_factory=list)
-
-
-def record_file(folder: Path, out: Path) -> Path:
-    return folder / FOLDER / f"{hashlib.sha256(bytes(out.absolute())).hexdigest()[:12]}.json"
-
-
-def stored_repairs(folder: Path) -> list[Repair]:
-    files = (folder / FOLDER).glob("[!.]*.json")
-    repairs = [read_document(file, Repair, "remove it") for file in files]
-    return sorted(repairs, key=lambda repair: [agent.file for agent in repair.agents])

@@ -1,21 +1,35 @@
-"""What a triage found, and how it is kept in the campaign directory. See docs/triage.md."""
-
-import hashlib
-from collections.abc import Mapping
-from pathlib import Path
+"""What a triage is asked, and what it finds. See docs/triage.md."""
 
 import numpy as np
 from pydantic import Field
 
-from policyfuzz_services.domain.model import Model, Remarked
+from policyfuzz_services.domain.jobs.base import Work
+from policyfuzz_services.domain.model import Count, Model, Real, Remarked, Whole
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.rules import Rule
-from policyfuzz_services.runtime.documents import damaged, read_document
-from policyfuzz_services.runtime.files import write_atomically
 
 FORMAT = 1
-_PICTURES = "mode-*"
-_REMEDY = "run policyfuzz triage again"
+
+
+class TriageOptions(Model):
+    seed: Whole = 0
+    cases: Count | None = Field(default=None, le=100_000)
+    reruns: Count = Field(default=4, le=1_000)
+    noise: Real | None = Field(default=None, gt=0, le=1)
+    nominal: dict[str, object] = Field(default_factory=dict)
+
+
+class TriageSpec(Work):
+    campaign: str
+    options: TriageOptions = TriageOptions()
+
+
+class ExampleSpec(Work):
+    outputs = ("video",)
+
+    campaign: str
+    mode: int
+    video: str | None = None
 
 
 class Share(Model):
@@ -107,32 +121,19 @@ class Triage(Remarked):
     """How many the agent ran for this triage."""
     errors: int = 0
     modes: list[Mode] = Field(default_factory=list)
+    folder: str = ""
+    """Where the pictures are. It is not stored, and neither is the next."""
+    campaign_arguments: str = ""
+    """How a command names the campaign."""
 
 
-class TriageFolder:
-    def __init__(self, campaign: Path) -> None:
-        self.path = campaign / "triage"
-        self.file = self.path / "triage.json"
-
-    def read(self) -> Triage | None:
-        return read_document(self.file, Triage, _REMEDY) if self.file.exists() else None
-
-    def picture(self, mode: Mode) -> bytes:
-        try:
-            return (self.path / mode.picture).read_bytes()
-        except OSError as error:
-            raise damaged(self.path / mode.picture, error, _REMEDY) from error
-
-    def write(self, triage: Triage, pictures: Mapping[str, bytes]) -> None:
-        """The earlier triage stays whole until the new JSON replaces it."""
-        for name, data in pictures.items():
-            write_atomically(self.path / name, data)
-        text = triage.model_dump_json(exclude={"modes": {"__all__": {"replay"}}})
-        write_atomically(self.file, text.encode())
-        for file in self.path.glob(_PICTURES):
-            if file.name not in pictures:
-                file.unlink(missing_ok=True)
-
-
-def picture_name(data: bytes, suffix: str) -> str:
-    return _PICTURES.replace("*", hashlib.sha256(data).hexdigest()[:12]) + suffix
+class ExampleReplay(Remarked):
+    mode: int
+    case: str
+    outcome: str
+    verdict: str | None
+    steps: int
+    identical: bool
+    repeatable: bool
+    """Whether the environment promises identical episodes at all."""
+    video: str | None = None

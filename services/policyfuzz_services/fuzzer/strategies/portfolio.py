@@ -11,6 +11,7 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import Needs, Origin, Prefixes, Proposals, Results
+from policyfuzz_services.domain.streams import Stream, generator
 from policyfuzz_services.fuzzer.entries import Entries
 from policyfuzz_services.fuzzer.models.bandit import Bandit
 from policyfuzz_services.fuzzer.registry import build
@@ -21,7 +22,6 @@ _SCREENING = "screening"
 # SeqDivFuzz is MDPFuzz-GMM that saves steps, and the bandit counts tests.
 _DEFAULT_ARMS = ("mdpfuzz", "mdpfuzz-gmm", "curefuzz", "gmodel", "qdfuzz", _SCREENING)
 _MEMORY_BATCHES = 100
-_ARM_STREAM = 5
 
 
 def _with_settings(arms: Any) -> Any:
@@ -61,7 +61,7 @@ class Portfolio(Strategy[PortfolioSettings]):
         arms = _Arms()
         wanted: dict[str, dict[str, JsonValue]] = {"random": {}, _SCREENING: {}, **settings.arms}
         for number, (name, own) in enumerate(wanted.items()):
-            seed = np.random.default_rng([context.seed, _ARM_STREAM, number]).integers(2**63)
+            seed = generator(context.seed, Stream.PORTFOLIO_ARM, number).integers(2**63)
             kind = Screening if name == _SCREENING else None
             arms[name] = build(name, own, replace(context, seed=int(seed)), kind)
         settled = {name: arm.settings.model_dump(mode="json") for name, arm in arms.items()}

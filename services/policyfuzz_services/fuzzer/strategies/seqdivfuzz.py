@@ -10,6 +10,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.hashing import mix
 from policyfuzz_services.domain.model import Count
 from policyfuzz_services.domain.records import Needs, Phase, Prefixes, Proposals, Results
+from policyfuzz_services.domain.streams import Stream, generator
 from policyfuzz_services.fuzzer.models.prefix_classifier import (
     LookalikeSettings,
     PrefixClassifier,
@@ -21,8 +22,6 @@ from policyfuzz_services.fuzzer.strategy import Context, Notes, Share
 
 _CHECKPOINT_SHARE = 0.4
 _MOST_CRASHES, _MOST_PASSES = 200, 2_000
-# The network has a stream of its own, so that it changes no input until it stops an episode.
-_NETWORK_STREAM = 4
 
 
 class SeqDivFuzzSettings(GmmSettings, LookalikeSettings):
@@ -43,7 +42,7 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
         super().__init__(context, settings.replace(checkpoint=self._checkpoint))
         self._check_settings()
         self._lookalikes = PrefixClassifier(settings, self._checkpoint, info.state_size)
-        self._network_rng = np.random.default_rng([context.seed, _NETWORK_STREAM])
+        self._network_rng = generator(context.seed, Stream.PREFIX_CLASSIFIER)
         self._salt = self._network_rng.integers(2**64, dtype=np.uint64)
         shape = (len(self._lookalikes.read), info.state_size)
         self._crashes = Reservoir(_MOST_CRASHES, shape)

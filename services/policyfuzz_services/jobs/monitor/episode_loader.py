@@ -12,7 +12,6 @@ from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Batch
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Needs, Trajectories
-from policyfuzz_services.domain.services import Rollout
 from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex, Listings
 from policyfuzz_services.metrics.store.segments import TRAJECTORY_COLUMNS, trajectories_of
 from policyfuzz_services.monitor.steps import rows_of
@@ -95,10 +94,8 @@ class EpisodeLoader:
 
     def _run(self, listings: Listings) -> Iterator[tuple[int, Array]]:
         spec = self.catalogue.manifest.spec
-        env, needs = spec.env.seen_by(spec.agent), Needs(trajectories="all")
-        results = self._runner.run(
-            Rollout(env=env, policy=spec.agent, cases=listings.cases, needs=needs)
-        )
+        needs = Needs(trajectories="all")
+        results = self._runner.run(spec.env, spec.agent, listings.cases, needs=needs)
         self._info.refuse_errors(listings.cases, results)
         assert results.trajectories is not None
         as_before = results.complete & (results.crashed == listings.crashed)

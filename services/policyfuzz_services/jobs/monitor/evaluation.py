@@ -7,7 +7,6 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.jobs.monitor import (
-    FOLDER,
     Baseline,
     EpisodeScores,
     Evaluation,
@@ -18,6 +17,7 @@ from policyfuzz_services.domain.jobs.monitor import (
 from policyfuzz_services.jobs.monitor import windows
 from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex, Listings, Part
 from policyfuzz_services.jobs.monitor.episode_loader import EpisodeLoader, Sample
+from policyfuzz_services.metrics.store.job_results import MONITORS
 from policyfuzz_services.monitor.model import Monitor
 from policyfuzz_services.monitor.steps import monitored_spaces
 
@@ -53,7 +53,7 @@ def evaluate(monitor: Monitor, file: Path, library: EpisodeLoader, episodes: int
             baseline = Baseline(rule=str(tripwire), episodes=judge.warnings(trips))
     on_windows = _windows(monitor, library, held_out) if own.model == "todynet" else None
     # Another folder's monitor may have the name of one of this folder's.
-    is_at_home = file.parent.resolve() == (catalogue.path / FOLDER).resolve()
+    is_at_home = file.parent.resolve() == (catalogue.path / MONITORS).resolve()
     return Evaluation(
         name=file.stem if is_at_home else f"{file.stem}-{monitor.name}",
         file=str(file),

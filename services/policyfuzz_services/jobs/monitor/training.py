@@ -11,7 +11,7 @@ import torch
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.jobs.monitor_options import TrainingOptions
+from policyfuzz_services.domain.jobs.monitor import TrainingOptions
 from policyfuzz_services.jobs.monitor import early, todynet, windows
 from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex, Listings, Part
 from policyfuzz_services.jobs.monitor.episode_loader import EpisodeLoader, Sample

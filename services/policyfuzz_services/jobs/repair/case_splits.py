@@ -1,5 +1,6 @@
 """Where a repair trains and is measured: a campaign's environment, and cases kept apart."""
 
+import functools
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -11,12 +12,12 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases, Needs, Results, Trajectories
-from policyfuzz_services.domain.services import Agent, Policies, Rollout
+from policyfuzz_services.domain.services import Agent, Policies
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
+from policyfuzz_services.domain.streams import Stream, generator
+from policyfuzz_services.rollout.random_cases import draw_cases
 from policyfuzz_services.rollout.runner import Runner
 
-# Apart from the streams that a campaign takes from the same seed.
-_HELD_OUT, _CHOICE, _TRAINING, _FUZZING = 11, 12, 13, 14
 _USUAL_EPISODES = 64
 _MOST_DRAWS = 20
 
@@ -35,12 +36,12 @@ class CaseSplits:
     @cached_property
     def held_out(self) -> Cases:
         """Random cases that decide nothing and are never trained on."""
-        return self._drawn(self.held_out_size, np.random.default_rng([self.seed, _HELD_OUT]))
+        return self._drawn(self.held_out_size, generator(self.seed, Stream.REPAIR_HELD_OUT))
 
     @cached_property
     def choice(self) -> Cases:
         """Random cases on which checkpoints are chosen."""
-        rng = np.random.default_rng([self.seed, _CHOICE])
+        rng = generator(self.seed, Stream.REPAIR_SELECTION)
         return self.fresh(max(1, self.held_out_size // 2), rng)
 
     @cached_property
@@ -58,10 +59,10 @@ class CaseSplits:
 
     @property
     def fuzzing_seed(self) -> int:
-        return int(np.random.default_rng([self.seed, _FUZZING]).integers(2**31))
+        return int(generator(self.seed, Stream.REPAIR_FUZZING).integers(2**31))
 
     def training_rng(self) -> np.random.Generator:
-        return np.random.default_rng([self.seed, _TRAINING])
+        return generator(self.seed, Stream.REPAIR_TRAINING)
 
     def is_open(self, cases: Cases) -> Array:
         """Marks the cases that may be trained on."""
@@ -89,15 +90,8 @@ class CaseSplits:
         trajectories: Literal["none", "all"] = "none",
         rerun: int = 0,
     ) -> Results:
-        results = self.runner.run(
-            Rollout(
-                env=self.spec.env.seen_by(policy),
-                policy=policy,
-                cases=cases,
-                needs=Needs(trajectories=trajectories),
-                rerun=rerun,
-            )
-        )
+        needs = Needs(trajectories=trajectories)
+        results = self.runner.run(self.spec.env, policy, cases, needs=needs, rerun=rerun)
         self.info.refuse_errors(cases, results)
         return results
 
@@ -108,9 +102,7 @@ class CaseSplits:
 
     def _drawn(self, count: int, rng: np.random.Generator) -> Cases:
         """Without repeats, which a paired test would count as independent."""
-        spec = self.spec
-        inputs = self.runner.simulation.sample(spec.env, count, int(rng.integers(2**63)))
-        seeds = rng.integers(2**31, size=count) if spec.vary_env_seed else spec.env_seed
-        cases = Cases.of(inputs, seeds)
+        sample = functools.partial(self.runner.simulation.sample, self.spec.env)
+        cases = draw_cases(sample, self.spec, count, rng)
         kept = cases[np.sort(np.unique(cases.hashes(), return_index=True)[1])]
         return replace(kept, ids=np.arange(len(kept)))

@@ -9,13 +9,13 @@ from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import InfrastructureError
 from policyfuzz_services.domain.jobs.repair import Change, Fuzzed
+from policyfuzz_services.domain.paired import Paired
 from policyfuzz_services.domain.records import Trajectories
 from policyfuzz_services.domain.spec import CampaignSpec, PolicySpec, ResolvedSpec
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.jobs.repair.case_splits import CaseSplits
 from policyfuzz_services.jobs.repair.exploration import half_range
 from policyfuzz_services.jobs.repair.observations import actions_along, decisions
-from policyfuzz_services.metrics.analysis.paired import Paired
 
 _SHIFT_EPISODES = 100
 _SIZED_BY_BUDGET = ("time", "batch_size", "lag", "initial_size")

@@ -1,19 +1,14 @@
 """Repairs the agent of a stored campaign, or of a study once for each strategy."""
 
 import logging
-from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
-from typing import Any
 
-from policyfuzz.rerunning import rerunning
-from policyfuzz.setups import stored_code
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.agent.conversion.zoo import own_statistics
 from policyfuzz_services.agent.service import LocalAgent
-from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain.errors import ConflictError, SetupError
-from policyfuzz_services.domain.jobs.repair import FOLDER, Repair, RepairOptions, record_file
+from policyfuzz_services.domain.jobs.repair import Repair, RepairOptions, RepairSpec
+from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.repair.case_splits import CaseSplits
 from policyfuzz_services.jobs.repair.dataset import Dataset
 from policyfuzz_services.jobs.repair.evaluation import Assessor
@@ -22,9 +17,10 @@ from policyfuzz_services.jobs.repair.pipeline import RepairPipeline
 from policyfuzz_services.jobs.repair.replay import refuse_on_policy
 from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.job_results import REPAIRS, record_file
 from policyfuzz_services.metrics.store.studies import StudyDirectory, campaigns_in
 from policyfuzz_services.reporting import repair_text
-from policyfuzz_services.runtime.files import refuse_unwritable, user_path, write_atomically
+from policyfuzz_services.runtime.files import refuse_unwritable, write_atomically
 
 _BUDGETS = {
     "practice": ("episodes", 40_000),
@@ -35,33 +31,14 @@ _FUZZ_SECONDS = 60
 _log = logging.getLogger("policyfuzz_services.jobs.repair")
 
 
-def repair(
-    path: Path | str,
-    out: Path | str | None = None,
-    *,
-    workers: int | None = None,
-    trust_code: bool = False,
-    progress: Callable[[str, float], None] | None = None,
-    **options: Any,
-) -> Repair:
-    """Trains a copy of the agent on a campaign's crashes, and measures whether it got better.
-
-    Args:
-        path: A campaign, or a study, each of whose strategies then supplies one repair.
-        out: A new .zip file; for a study, a folder. By default it lies in `path`, under repairs.
-        progress: Called with the stage of the work and the share of it that is done.
-        **options: `method`, `episodes`, `updates`, `held_out`, `fuzz_tests`, `control` and `seed`,
-            and the functions that were passed to `run`.
-    """
-    folder = user_path(path)
-    stated = RepairOptions.taken_from(options)
-    code = stored_code(trust_code, options, RepairOptions.model_fields)
+def repair(work: RepairSpec, context: JobContext) -> Repair:
+    folder, stated, code = Path(work.campaign), work.options, context.code
     sources = _campaigns_by_strategy(folder)
     first = next(iter(sources.values()))[0]
     spec, info = first.manifest.spec, first.manifest.environment
     settings = _settled(stated, first)
     suffix = "" if StudyDirectory(folder).exists else ".zip"
-    out = user_path(out) if out else folder / FOLDER / f"{settings.method}{suffix}"
+    out = Path(work.out) if work.out else folder / REPAIRS / f"{settings.method}{suffix}"
     files = _files(folder, out, list(sources), settings.control)
     student = TrainablePolicy(
         Bundle.from_bytes(first.policies.get_policy(spec.agent.policy)),
@@ -73,43 +50,39 @@ def repair(
         refuse_on_policy(student)
     if settings.method == "imitate":
         refuse_without_teacher(spec)
-    progress = progress or (lambda *_: None)
-
-    with (
-        rerunning(first, code, workers) as (backends, runner),
-        closing(LocalCampaigns(backends)) as campaigns,
-    ):
-        ground = CaseSplits(
-            spec=spec,
-            info=info,
-            runner=runner,
-            policies=backends.metrics,
-            agent=LocalAgent(backends.metrics.get_policy, code),
-            seed=settings.seed,
-            held_out_size=settings.held_out,
-        )
-        progress("the original: held-out cases", 0)
-        material = _material(sources, ground, settings.control)
-        fuzzers = {name: own[0].manifest.spec for name, own in sources.items()}
-        assessor = Assessor(ground, campaigns, settings.fuzz_tests or 0)
-        workshop = RepairPipeline(
-            student=student,
-            ground=ground,
-            assessor=assessor,
-            settings=settings,
-            fuzzers=fuzzers if settings.fuzz_tests else {},
-            progress=progress,
-        )
-        made = Repair(
-            settings=settings,
-            discrete_actions=info.spaces.action.kind != "box",
-            validator_shift=assessor.action_shift(spec.validator) if spec.validator else None,
-            agents=[],
-        )
-        for source, own in material.items():
-            made = made.replace(agents=[*made.agents, workshop.repair(source, own, files[source])])
-            made = made.replace(finding=repair_text.finding(made))
-            write_atomically(record_file(folder, out), made.model_dump_json(indent=2).encode())
+    runner, backends, progress = context.runner_for(first), context.backends, context.progress
+    campaigns = context.campaigns()
+    ground = CaseSplits(
+        spec=spec,
+        info=info,
+        runner=runner,
+        policies=backends.metrics,
+        agent=LocalAgent(backends.metrics.get_policy, code),
+        seed=settings.seed,
+        held_out_size=settings.held_out,
+    )
+    progress("the original: held-out cases", 0)
+    material = _material(sources, ground, settings.control)
+    fuzzers = {name: own[0].manifest.spec for name, own in sources.items()}
+    assessor = Assessor(ground, campaigns, settings.fuzz_tests or 0)
+    workshop = RepairPipeline(
+        student=student,
+        ground=ground,
+        assessor=assessor,
+        settings=settings,
+        fuzzers=fuzzers if settings.fuzz_tests else {},
+        progress=progress,
+    )
+    made = Repair(
+        settings=settings,
+        discrete_actions=info.spaces.action.kind != "box",
+        validator_shift=assessor.action_shift(spec.validator) if spec.validator else None,
+        agents=[],
+    )
+    for source, own in material.items():
+        made = made.replace(agents=[*made.agents, workshop.repair(source, own, files[source])])
+        made = made.replace(finding=repair_text.finding(made))
+        write_atomically(record_file(folder, out), made.model_dump_json(indent=2).encode())
     return made
 
 
@@ -125,7 +98,7 @@ def _campaigns_by_strategy(folder: Path) -> dict[str, list[CampaignDirectory]]:
 
 
 def _settled(settings: RepairOptions, campaign: CampaignDirectory) -> RepairOptions:
-    given = settings.model_fields_set
+    given = settings.model_dump(exclude_none=True).keys()
     unit, default = _BUDGETS[settings.method]
     for other in {"episodes", "updates"} & given - {unit}:
         raise SetupError(f"The method {settings.method} counts {unit}, not {other}; use --{unit}.")

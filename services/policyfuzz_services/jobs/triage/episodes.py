@@ -1,6 +1,7 @@
 """Runs a campaign's agent on cases of the triage's choosing, and keeps count."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -9,11 +10,9 @@ from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.records import Cases, Needs, Results
-from policyfuzz_services.domain.services import Rollout
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.domain.tasks import stop_none
 from policyfuzz_services.rollout.runner import Runner
-from policyfuzz_services.rollout.stages.action_noise import ShakenPolicy
 from policyfuzz_services.validation.service import LocalValidation
 
 _MOST_AT_ONCE = 4_096
@@ -45,15 +44,10 @@ class Trials:
         self.episodes = 0
         self.errors: list[str] = []
 
-    def run(self, cases: Cases, needs: Needs) -> Results:
-        job = Rollout(env=self.env, policy=self.manifest.spec.agent, cases=cases, needs=needs)
-        return self._counted(cases, self.runner.run(job))
-
-    def shake(self, cases: Cases, noise: float, rerun: int) -> Results:
-        """Each `rerun` has other noise."""
-        policy = ShakenPolicy(**dict(self.manifest.spec.agent), noise=noise)
-        job = Rollout(env=self.env, policy=policy, cases=cases, rerun=rerun)
-        return self._counted(cases, self.runner.run(job))
+    def run(self, cases: Cases, needs: Needs | None = None, **how: Any) -> Results:
+        spec = self.manifest.spec
+        results = self.runner.run(spec.env, spec.agent, cases, needs=needs, **how)
+        return self._counted(cases, results)
 
     def test(self, cases: Cases) -> Results:
         """As a campaign does: crashes keep their trajectories, and get a verdict."""
@@ -64,8 +58,7 @@ class Trials:
             needs=Needs(trajectories="crashes"),
             judge=stop_none,
         )
-        futures = self.runner.spread(tester, cases, self.runner.size)
-        return self._counted(cases, Results.concatenate([future.result() for future in futures]))
+        return self._counted(cases, self.runner.map(tester, cases))
 
     def _counted(self, cases: Cases, results: Results) -> Results:
         self.episodes += len(cases)

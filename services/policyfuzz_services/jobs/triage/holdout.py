@@ -12,13 +12,12 @@ from policyfuzz_services.domain.jobs.triage import Share
 from policyfuzz_services.domain.records import Cases, Needs, Results
 from policyfuzz_services.domain.rules import Clause, Interval, Rule, column_of
 from policyfuzz_services.domain.spaces import InputSpace
+from policyfuzz_services.domain.streams import Sample, Stream, generator
 from policyfuzz_services.jobs.triage.episodes import Trials, blocks, episodes_of
 from policyfuzz_services.jobs.triage.features import NO_MODE, EndingFeatures, overview
 from policyfuzz_services.metrics.analysis.coverage import ending
-from policyfuzz_services.rollout.random_cases import draw_cases
+from policyfuzz_services.rollout.random_cases import measuring_cases
 
-# Apart from the samples of an estimate.
-_FIRST_BLOCK = 1_000_000
 _DRAWS_PER_CASE = 50
 
 
@@ -67,15 +66,15 @@ class FreshCases:
         self._trials = trials
         self._info = trials.manifest.environment
         self._spec = trials.manifest.spec.replace(seed=seed)
-        self._blocks = itertools.count(_FIRST_BLOCK)
-        self._rng = np.random.default_rng([seed, _FIRST_BLOCK])
+        self._blocks = itertools.count(Sample.TRIAGE)
+        self._rng = generator(seed, Stream.TRIAGE_RULES)
         self._most = min(limits.BATCH_SIZE, limits.BATCH_BYTES // (8 * self._info.input_space.dim))
 
     def draw(self, count: int) -> Cases:
         sizes = [min(self._most, count - start) for start in range(0, count, self._most)]
         simulation = self._trials.runner.simulation
         return Cases.concatenate(
-            [draw_cases(simulation, self._spec, size, next(self._blocks)) for size in sizes]
+            [measuring_cases(simulation, self._spec, size, next(self._blocks)) for size in sizes]
         )
 
     def ordinary(self, count: int) -> Array:

@@ -1,6 +1,5 @@
 """A triage from start to end: group the crashes, then explain, shake and shrink each mode."""
 
-import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -15,21 +14,21 @@ from policyfuzz_services.domain.jobs.triage import (
     Mode,
     Share,
     Triage,
+    TriageOptions,
     Trigger,
-    picture_name,
 )
 from policyfuzz_services.domain.records import Cases, Results, Verdict
 from policyfuzz_services.domain.rules import Rule
-from policyfuzz_services.domain.services import Camera
+from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.triage import shrinking
 from policyfuzz_services.jobs.triage.crash_sample import gather
 from policyfuzz_services.jobs.triage.episodes import Trials, affordable
 from policyfuzz_services.jobs.triage.features import EndingFeatures
 from policyfuzz_services.jobs.triage.holdout import FreshCases, Judged, judge
-from policyfuzz_services.jobs.triage.options import TriageOptions
 from policyfuzz_services.jobs.triage.rule_search import find_rule
 from policyfuzz_services.metrics.analysis.crashes import CampaignLog
 from policyfuzz_services.metrics.store.directory import IS_CRASH, IS_PASS, CampaignDirectory
+from policyfuzz_services.metrics.store.job_results import picture_name
 from policyfuzz_services.metrics.store.samples import sample_cases, sample_rows
 from policyfuzz_services.reporting import triage_pictures
 from policyfuzz_services.reporting.phrases import counted
@@ -37,7 +36,6 @@ from policyfuzz_services.rollout.stages.action_noise import default_noise
 
 _IS_OTHER = IS_PASS | (IS_CRASH & (pc.field("verdict") == "unconfirmed"))
 _MOST_OTHERS = 50_000
-_log = logging.getLogger(__name__)
 
 
 # These matrices are small: more threads only wait for each other, and may change the rounding.
@@ -46,28 +44,31 @@ def diagnose(
     directory: CampaignDirectory,
     log: CampaignLog,
     trials: Trials,
-    camera: Camera,
     options: TriageOptions,
+    context: JobContext,
 ) -> tuple[Triage, dict[str, bytes]]:
     """For a campaign with crashes. Returns the triage, and its pictures by name."""
-    doctor = _Diagnosis(directory, log, trials, camera, options)
-    modes = [doctor.mode(label) for label in range(doctor.count)]
+    diagnosis = _Diagnosis(directory, log, trials, options, context)
+    modes = []
+    for label in range(diagnosis.count):
+        context.progress(f"examining {counted(diagnosis.count, 'mode')}", label / diagnosis.count)
+        modes.append(diagnosis.mode(label))
     modes.sort(key=lambda m: (m.rate * m.sturdiness.rate, m.rate, m.distinct_crashes), reverse=True)
-    cautions = [*dict.fromkeys(doctor.cautions), *_about_errors(trials)]
+    cautions = [*dict.fromkeys(diagnosis.cautions), *_about_errors(trials)]
     triage = Triage(
         tests=log.summary.tests,
         unique_crashes=len(log.crashes),
-        noise=doctor.noise,
-        grouped=len(doctor.evidence),
-        base=doctor.base.crashes,
-        nominal=doctor.space.show(doctor.nominal) if doctor.space.mutable.any() else "",
+        noise=diagnosis.noise,
+        grouped=len(diagnosis.evidence),
+        base=diagnosis.base.crashes,
+        nominal=diagnosis.space.show(diagnosis.nominal) if diagnosis.space.mutable.any() else "",
         episodes=trials.episodes,
         errors=len(trials.errors),
-        remarks=cautions + doctor.information,
+        remarks=cautions + diagnosis.information,
         cautions=cautions,
         modes=[mode.replace(number=number) for number, mode in enumerate(modes, 1)],
     )
-    return triage, doctor.pictures
+    return triage, diagnosis.pictures
 
 
 def _about_errors(trials: Trials) -> list[str]:
@@ -81,20 +82,20 @@ class _Diagnosis:
         directory: CampaignDirectory,
         log: CampaignLog,
         trials: Trials,
-        camera: Camera,
         options: TriageOptions,
+        context: JobContext,
     ) -> None:
         info = directory.manifest.environment
         self.space = info.input_space
         self.cautions: list[str] = []
         self.information: list[str] = []
         self.pictures: dict[str, bytes] = {}
-        self._trials, self._camera, self._reruns = trials, camera, options.reruns
+        self._trials, self._reruns = trials, options.reruns
         self.noise = options.noise or default_noise(info.spaces.action)
         self._cases = options.cases or affordable(info, 10, 10, 2_000)
         self._fresh = FreshCases(trials, options.seed)
 
-        _log.info("Grouping %s.", counted(len(log.crashes), "crash"))
+        context.progress(f"grouping {counted(len(log.crashes), 'crash')}")
         ordinary = self._fresh.ordinary(self._portion(5, 5, 200))
         self.evidence = gather(directory, log.crashes, trials)
         if not (len(ordinary) and len(self.evidence)):
@@ -118,11 +119,10 @@ class _Diagnosis:
         self.nominal = shrinking.nominal_input(self.space, random.inputs, crashing, others)
         for column, value in shrinking.stated_nominal(self.space, options.nominal).items():
             self.nominal[column] = value
-        _log.info("Measuring the base rate on %s.", counted(len(random), "fresh case"))
-        self.base = self._judge(random)
+        with context.counting("measuring the base rate", len(random)):
+            self.base = self._judge(random)
 
     def mode(self, label: int) -> Mode:
-        _log.info("Examining mode %d of %d.", label + 1, self.count)
         own = self._endings.modes == label
         members, base = self.evidence[own], self.base.ending_in(label)
         trigger, rate = None, base.rate
@@ -132,7 +132,10 @@ class _Diagnosis:
         shaken = np.flatnonzero(own & self.evidence.distinct if members.distinct.any() else own)
         shaken = shaken[sample_rows(self.evidence.cases.ids[shaken], self._portion(25, 2, 50))]
         cases = self.evidence.cases[shaken]
-        reruns = [self._trials.shake(cases, self.noise, n + 1) for n in range(self._reruns)]
+        reruns = [
+            self._trials.run(cases, action_noise=self.noise, rerun=n + 1)
+            for n in range(self._reruns)
+        ]
         recurrences = np.sum([results.crashed for results in reruns], axis=0)
 
         outside = ~rule.holds(cases.inputs, self.space) if rule else np.zeros(len(cases))
@@ -221,9 +224,12 @@ class _Diagnosis:
         # What could not be filmed once is not tried again.
         if results.crashed[0] and results.trajectories is not None and not self.information:
             try:
-                data = triage_pictures.clip(
-                    self._camera, self._trials.env, example.cases, results.trajectories.actions[1:]
+                film, actions = (
+                    self._trials.runner.simulation.film,
+                    results.trajectories.actions[1:],
                 )
+                footage = film(self._trials.env, example.cases, actions, triage_pictures.SHOTS)
+                data = triage_pictures.clip(footage)
             except PolicyfuzzError as error:
                 self.information.append(f"Plots stand in for clips. {error}")
         if not data:

@@ -22,6 +22,7 @@ _LOCK_SECONDS = 1.0
 _STAGING = f"{PARTIAL}campaign"
 _OWN_NAME = re.compile(
     r"checkpoint\.safetensors|policies(/[0-9a-f]{64}\.safetensors)?|tests(/\d{12}\.parquet)?"
+    r"|(triage|repairs|monitors)(/.+)?"
 )
 
 

@@ -1,16 +1,18 @@
 """A study's directory: what was asked for, and a campaign for each strategy and repeat."""
 
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from filelock import FileLock, Timeout
 from pydantic import Field
 
 from policyfuzz_services.domain.errors import ConflictError, NotFoundError, SetupError
-from policyfuzz_services.domain.model import Count, Model
+from policyfuzz_services.domain.jobs.study import BASELINE, Repeats, StudySpec
+from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
@@ -19,16 +21,14 @@ from policyfuzz_services.runtime.documents import read_document
 from policyfuzz_services.runtime.files import is_partial, write_atomically
 
 FORMAT = 1
-BASELINE = "random"
 
 FolderName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
-Repeats = Annotated[Count, Field(le=1_000)]
 
 
 class StudyManifest(Model):
     format: int = FORMAT
     id: FolderName
-    """Starts the names of the campaigns on a server, which many studies may share."""
+    """Starts the names of its jobs on a server, which many studies may share."""
     strategies: list[FolderName]
     repeats: Repeats
     spec: CampaignSpec
@@ -74,6 +74,32 @@ class StudyDirectory:
 
     def write(self, manifest: StudyManifest) -> None:
         write_atomically(self.manifest_file, manifest.model_dump_json(indent=2).encode())
+
+    def settled(self, work: StudySpec) -> StudyManifest:
+        """The manifest to store. A study that has begun can grow, but it cannot change."""
+        # Unchecked, since whoever runs the strategies has the better message for a wrong name.
+        new = StudyManifest.model_construct(
+            id=f"study-{secrets.token_hex(4)}",
+            strategies=list(dict.fromkeys([BASELINE, *work.strategies])),
+            repeats=work.repeats,
+            spec=work.spec.replace(strategy=None),
+            server=work.server,
+        )
+        if not self.exists:
+            return new
+        old = self.read()
+        before, now = _conditions(old, old.strategies), _conditions(new, old.strategies)
+        differing = [key for key in before if before[key] != now[key]]
+        if not self.has_begun:
+            # Under the same id, a job that a server is still running is found again.
+            return new if differing else new.replace(id=old.id)
+        if differing:
+            raise ConflictError(
+                f"{self.path} holds a study that differs in {', '.join(differing)}; "
+                "give what its study.json says to continue it, or choose another folder."
+            )
+        strategies = list(dict.fromkeys(old.strategies + new.strategies))
+        return new.replace(id=old.id, strategies=strategies, repeats=max(old.repeats, new.repeats))
 
     def slots(self) -> list[Slot]:
         """Repeat by repeat, so that a study cut short still compares all its strategies."""
@@ -125,3 +151,16 @@ def campaigns_in(path: Path) -> list[CampaignDirectory]:
     if not (begun := [place for place in places if place.manifest_file.is_file()]):
         raise NotFoundError(f"There is no campaign, and no study that has begun, in {path}.")
     return begun
+
+
+def _conditions(manifest: StudyManifest, strategies: list[str]) -> dict[str, Any]:
+    """All that decides the results of these strategies' campaigns."""
+    spec = manifest.spec
+    for_people = {"source", "cautions"}
+    conditions = spec.model_dump(exclude={"agent": for_people, "validator": for_people})
+    conditions["settings"] = [spec.settings.get(name, {}) for name in strategies]
+    for harmless in ("force", "memory_gigabytes", "max_errors"):
+        del conditions[harmless]
+    # Under a budget in time, the machine is a part of the comparison.
+    machine = {"workers": spec.workers, "server": manifest.server}
+    return conditions | (dict.fromkeys(machine) if spec.tests else machine)

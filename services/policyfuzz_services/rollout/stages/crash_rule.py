@@ -1,38 +1,41 @@
 """Applies the horizon and the crash rule to the steps of a batch."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import RawStep, Rules, Step
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Flag, Outcome
 from policyfuzz_services.domain.spec import CrashRule
-from policyfuzz_services.simulation.failures import blamed_on_environment
+from policyfuzz_services.rollout.stages.stage import Stage
+from policyfuzz_services.runtime.blame import blamed_on_environment
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rules:
-    horizon: int
-    crash: CrashRule
-    function: Callable[..., Any] | None
-    usual: CrashRule | None
-    """The rule that the environment has by default, if it is a well-known one."""
-
-
-class Oracle:
+class CrashRuleStage(Stage):
     def __init__(self, rules: Rules, count: int) -> None:
         self._rules = rules
         self._steps_left = np.full(count, rules.horizon)
         self._returns = np.zeros(count)
-        self.flags = np.zeros(count, dtype=np.uint8)
+        self.flags: Array = np.zeros(count, dtype=np.uint8)
 
-    def outcomes(
+    def judge(self, rows: Array, step: Step) -> Step:
+        assert isinstance(step, RawStep)
+        outcomes = self._outcomes(
+            rows, step.returned, step.rewards, step.terminated, step.truncated
+        )
+        return Step(
+            outcomes=outcomes,
+            observations=step.observations,
+            states=step.states,
+            rewards=step.rewards,
+        )
+
+    def _outcomes(
         self, rows: Array, steps: Sequence[Any], rewards: Array, terminated: Array, truncated: Array
     ) -> Array:
-        """`steps` are as the environments returned them."""
         rule, function = self._rules.crash, self._rules.function
         self._steps_left[rows] -= 1
         self._returns[rows] += rewards

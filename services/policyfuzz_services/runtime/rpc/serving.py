@@ -1,8 +1,8 @@
-"""The server's side: one service, with the standard health and reflection services beside it."""
+"""The server's side: services, with the standard health and reflection services beside them."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import grpc
 from google.protobuf.descriptor import FileDescriptor
@@ -32,19 +32,27 @@ _OPTIONS = [
 ]
 
 
+class Service(NamedTuple):
+    """A servicer, the generated function that adds it to a server, and its .proto file."""
+
+    servicer: Any
+    add: Callable[[Any, grpc.Server], None]
+    file: FileDescriptor
+
+
 class Server:
-    def __init__(
-        self, servicer: T, add: Callable[[T, grpc.Server], None], file: FileDescriptor, listen: str
-    ) -> None:
-        """Starts serving the one service of a .proto `file`. The port 0 takes any free one."""
-        (name,) = (service.full_name for service in file.services_by_name.values())
+    def __init__(self, listen: str, *services: Service) -> None:
+        """Starts serving. The port 0 takes any free one."""
         threads = ThreadPoolExecutor(quotas.THREADS, thread_name_prefix="rpc")
         server = grpc.server(threads, interceptors=[Interceptor()], options=_OPTIONS)
-        add(servicer, server)
-        names = [name, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(names, server)
         self._health = health.HealthServicer()
-        self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
+        for servicer, add, file in services:
+            add(servicer, server)
+            (name,) = (service.full_name for service in file.services_by_name.values())
+            self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+            names.append(name)
+        reflection.enable_server_reflection(names, server)
         self._servers: list[grpc.Server] = []
         self.address = self._start(server, listen, security.server_credentials())
 

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Step
+from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Footage, Shots, Step
 from policyfuzz_services.domain.errors import OverloadedError, PolicyfuzzError, UnavailableError
 from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.domain.services import Rollout
@@ -22,6 +22,7 @@ from policyfuzz_services.domain.tasks import Task, complete
 from policyfuzz_services.simulation.environments.registry import is_built_in
 from policyfuzz_services.simulation.failures import isolating_in_fresh_workers
 from policyfuzz_services.simulation.service import LocalSimulation, check_count
+from policyfuzz_services.simulation.workers.camera import Camera
 from policyfuzz_services.simulation.workers.worker import POLL_SECONDS, Blueprint, Deadline, Worker
 from policyfuzz_services.simulation.workers.worker_program import Profile
 
@@ -40,6 +41,7 @@ class PooledSimulation:
         blueprint = Blueprint.of(factory)
         self._here = factory()
         self._workers = _Workers(blueprint, size)
+        self._camera = Camera(blueprint)
         self._rollouts = threading.Semaphore(size)
         self._other_calls = threading.Semaphore(limits.SPARE_WORKERS)
         # The single owner of the plug-ins' external simulators.
@@ -98,6 +100,11 @@ class PooledSimulation:
                 return (yield from isolating_in_fresh_workers(_Attempts(worker), job, info))
         finally:
             turn.release()
+
+    def film(self, env: EnvironmentSpec, case: Cases, actions: Array, shots: Shots) -> Footage:
+        if not is_built_in(env.name) or not self.describe(env).external:
+            return self._camera.film(env, case, actions, shots, complete(self._profile(env)))
+        return self._here.film(env, case, actions, shots)
 
     def close(self) -> None:
         for worker in self._owner.idle():

@@ -9,20 +9,26 @@ import logging
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, Step
+from policyfuzz_services.domain.environment import (
+    Environment,
+    EnvironmentInfo,
+    Episodes,
+    Shots,
+    Step,
+)
 from policyfuzz_services.domain.errors import EpisodeError, PolicyfuzzError, SetupError, describe
 from policyfuzz_services.domain.records import Cases, Prefixes, Results
 from policyfuzz_services.domain.services import Rollout
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.domain.tasks import complete, throttled
+from policyfuzz_services.runtime.blame import blamed_on_environment
 from policyfuzz_services.runtime.logs import current_campaign
-from policyfuzz_services.simulation.failures import blamed_on_environment
 from policyfuzz_services.simulation.service import LocalSimulation
 from policyfuzz_services.simulation.workers import registrations
 from policyfuzz_services.simulation.workers.pipes import Pipes
@@ -81,11 +87,8 @@ class Host:
     def end_episodes(self) -> None:
         self._episodes.close()
 
-    def film(self, env: EnvironmentSpec, case: Cases, actions: Array, steps: Sequence[int]) -> None:
-        environment = self._simulation.environment(env)
-        self._pictures = environment.pictures(
-            case.inputs[0], int(case.env_seeds[0]), actions, steps
-        )
+    def film(self, env: EnvironmentSpec, case: Cases, actions: Array, shots: Shots) -> None:
+        self._pictures = self._simulation.film(env, case, actions, shots).pictures
 
     def next_picture(self) -> Array | None:
         return next(self._pictures, None)

@@ -1,40 +1,52 @@
 """Tests with random actions whether a crash rule can take effect."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.environment import (
+    Environment,
+    RawStep,
+    Rules,
+    Step,
+)
 from policyfuzz_services.domain.errors import RestartError, suggest
 from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.domain.spaces import ACTION_MASK, TensorSpec
-from policyfuzz_services.domain.spec import CrashRule
 from policyfuzz_services.domain.summary import CRASH_RULE, INFO_KEY, Finding
-from policyfuzz_services.simulation.environments.gymnasium.episodes import GymnasiumEpisodes
+from policyfuzz_services.rollout.pipeline import Pipeline
+from policyfuzz_services.rollout.stages.crash_rule import CrashRuleStage
+from policyfuzz_services.rollout.stages.stage import Stage
 from policyfuzz_services.simulation.shared_state import UserCode
 
 _EPISODES = 8
 _SECONDS = 10.0
 
 
-def examine_rule(
-    rule: CrashRule,
-    info: EnvironmentInfo,
-    start: Callable[[Cases], GymnasiumEpisodes],
-    code: UserCode,
-) -> Iterator[Finding]:
-    has_crashed, keys = False, set[str]()
+class _InfoKeys(Stage):
+    def __init__(self) -> None:
+        self.seen: set[str] = set()
+
+    def judge(self, rows: Array, step: Step) -> Step:
+        assert isinstance(step, RawStep)
+        self.seen.update(str(key) for *_, info in step.returned for key in info or ())
+        return step
+
+
+def examine_rule(environment: Environment) -> Iterator[Finding]:
+    assert environment.rules
+    rule = environment.rules.crash
+    has_crashed, keys = False, _InfoKeys()
     with suppress(RestartError):
-        for outcome, step_info in _random_steps(info, start):
+        for outcome in _random_steps(environment, environment.rules, keys):
             has_crashed |= outcome == Outcome.CRASH
-            keys.update(map(str, step_info or ()))
-            if has_crashed and (not rule.info or rule.info in keys):
+            if has_crashed and (not rule.info or rule.info in keys.seen):
                 break
     if rule.info:
-        yield _info_key(rule.info, keys, code)
+        yield _info_key(rule.info, keys.seen, UserCode(environment.code))
     detail = "Random actions meet the crash rule."
     if not has_crashed:
         detail = (
@@ -59,21 +71,21 @@ def _info_key(key: str, seen: set[str], code: UserCode) -> Finding:
     return Finding(name=INFO_KEY, passed=False, detail=f"{missing}; {advice}")
 
 
-def _random_steps(
-    info: EnvironmentInfo, start: Callable[[Cases], GymnasiumEpisodes]
-) -> Iterator[tuple[int, dict[object, object]]]:
+def _random_steps(environment: Environment, rules: Rules, keys: _InfoKeys) -> Iterator[int]:
+    info = environment.info
     rng, row = np.random.default_rng(0), np.arange(1)
     deadline = time.monotonic() + _SECONDS
     cases = Cases.of(info.input_space.sample(_EPISODES, rng), np.arange(_EPISODES))
     for index in range(_EPISODES):
-        with closing(start(cases[index : index + 1])) as episodes:
+        simulator = environment.start(cases[index : index + 1])
+        with closing(Pipeline(simulator, [keys, CrashRuleStage(rules, 1)])) as episodes:
             step = episodes.first
             while step.outcomes[0] == Outcome.RUNNING:
                 if time.monotonic() > deadline:
                     return
                 mask = step.observations.get(ACTION_MASK)
                 step = episodes.step(row, _random_action(info.spaces.action, mask, rng))
-                yield step.outcomes[0], episodes.infos[0]
+                yield step.outcomes[0]
 
 
 def _random_action(spec: TensorSpec, mask: Array | None, rng: np.random.Generator) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.environment import Environment, EnvironmentInfo
+from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Rules
 from policyfuzz_services.domain.errors import (
     CannotDrawError,
     EpisodeError,
@@ -21,7 +21,7 @@ from policyfuzz_services.domain.gym_spaces import from_gymnasium
 from policyfuzz_services.domain.records import Cases, Trajectories
 from policyfuzz_services.domain.spec import CrashRule, EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
-from policyfuzz_services.rollout.stages.crash_rule import Oracle, Rules
+from policyfuzz_services.runtime.blame import blamed_on_environment
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.simulation.environments.gymnasium import api
 from policyfuzz_services.simulation.environments.gymnasium.crash_rules import (
@@ -37,8 +37,6 @@ from policyfuzz_services.simulation.environments.gymnasium.episodes import (
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env, family, find_factory
 from policyfuzz_services.simulation.environments.gymnasium.inputs import Inputs, Start
 from policyfuzz_services.simulation.environments.gymnasium.states import States
-from policyfuzz_services.simulation.failures import blamed_on_environment
-from policyfuzz_services.simulation.shared_state import UserCode
 
 
 class GymnasiumEnvironment(Environment):
@@ -63,7 +61,7 @@ class GymnasiumEnvironment(Environment):
             self._frames_per_second = float(env.metadata.get("render_fps") or 30)
             self.code = [self._factory, *map(type, _layers(env))]
         function = code.load(rule.function) if rule.function else None
-        self._rules = Rules(horizon=horizon, crash=rule, function=function, usual=usual)
+        self.rules = Rules(horizon=horizon, crash=rule, function=function, usual=usual)
         self._states = States(spaces)
         size = len(self._states.low)
         self.info = EnvironmentInfo(
@@ -83,9 +81,8 @@ class GymnasiumEnvironment(Environment):
                 start = self._inputs.start(values, env_seed)
                 envs.append(opened.enter_context(self._make(start)))
                 resets.append(api.reset(envs[-1], start.seed, start.options))
-            oracle = Oracle(self._rules, len(envs))
             episodes = GymnasiumEpisodes(
-                envs, resets, oracle, self.info.spaces, self._states, self._stepper
+                envs, resets, self.info.spaces, self._states, self._stepper
             )
             opened.pop_all()
         return episodes
@@ -107,8 +104,7 @@ class GymnasiumEnvironment(Environment):
             )
             return [*findings, Finding(name="termination", passed=False, detail=detail)]
         with blamed_on_environment():
-            code = UserCode(self.code)
-            return [*findings, *examine_rule(self._rules.crash, self.info, self.start, code)]
+            return [*findings, *examine_rule(self)]
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
         if not self._descriptor:

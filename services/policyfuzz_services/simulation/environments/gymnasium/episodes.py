@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.environment import Episodes, Step
+from policyfuzz_services.domain.environment import Episodes, RawStep, Step
 from policyfuzz_services.domain.errors import RestartError, SetupError
 from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.domain.spaces import ACTION_MASK, Spaces
-from policyfuzz_services.rollout.stages.crash_rule import Oracle
 from policyfuzz_services.simulation.environments.gymnasium import api
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env
 from policyfuzz_services.simulation.environments.gymnasium.states import States
@@ -45,41 +44,41 @@ class GymnasiumEpisodes(Episodes):
         self,
         envs: list[Env],
         resets: list[tuple[Any, dict[str, Any]]],
-        oracle: Oracle,
         spaces: Spaces,
         states: States,
         stepper: Stepper,
     ) -> None:
         self._envs = envs
-        self._oracle = oracle
         self._spaces = spaces
         self._is_dict = spaces.is_dict
         self._states = states
         self._stepper = stepper
-        observations, self.infos = zip(*resets, strict=True)
-        """Those of the latest reset or step."""
-        refused = np.array([bool(info.get("invalid")) for info in self.infos])
-        outcomes = (refused * Outcome.INVALID).astype(np.int8)
-        self.first = self._gather(envs, observations, np.zeros(len(envs)), outcomes)
+        observations, infos = zip(*resets, strict=True)
+        refused = np.array([bool(info.get("invalid")) for info in infos])
+        self.first = Step(
+            outcomes=(refused * Outcome.INVALID).astype(np.int8),
+            rewards=np.zeros(len(envs)),
+            **self._seen(envs, observations),
+        )
 
     def step(self, rows: Array, actions: Array) -> Step:
         envs = [self._envs[row] for row in rows.tolist()]
-        steps = self._stepper(envs, actions)
-        observations, paid, terminations, truncations, self.infos = api.columns(steps)
-        rewards = api.scalars(paid, np.float64, "the reward")
-        terminated = api.scalars(terminations, bool, "terminated")
-        truncated = api.scalars(truncations, bool, "truncated")
-        outcomes = self._oracle.outcomes(rows, steps, rewards, terminated, truncated)
-        return self._gather(envs, observations, rewards, outcomes)
-
-    def flags(self) -> Array:
-        return self._oracle.flags
+        returned = self._stepper(envs, actions)
+        observations, rewards, terminations, truncations, _ = api.columns(returned)
+        return RawStep(
+            outcomes=np.zeros(len(envs), dtype=np.int8),
+            rewards=api.scalars(rewards, np.float64, "the reward"),
+            terminated=api.scalars(terminations, bool, "terminated"),
+            truncated=api.scalars(truncations, bool, "truncated"),
+            returned=returned,
+            **self._seen(envs, observations),
+        )
 
     def close(self) -> None:
         for env in self._envs:
             env.close()
 
-    def _gather(self, envs: list[Env], seen: Sequence[Any], rewards: Array, ended: Array) -> Step:
+    def _seen(self, envs: list[Env], seen: Sequence[Any]) -> dict[str, Any]:
         observations = {
             spec.name: api.tensors(_under(spec.name, seen) if self._is_dict else seen, spec)
             for spec in self._spaces.observations
@@ -88,7 +87,7 @@ class GymnasiumEpisodes(Episodes):
         if self._spaces.action_mask:
             masks = [np.ravel(env.get_wrapper_attr("action_masks")()) for env in envs]
             observations[ACTION_MASK] = np.array(masks, dtype=bool)
-        return Step(outcomes=ended, observations=observations, states=states, rewards=rewards)
+        return {"observations": observations, "states": states}
 
 
 def _under(key: str, observations: Sequence[Any]) -> list[Any]:

@@ -1,16 +1,17 @@
 """Finds what makes a Gymnasium environment: an id, or a function named in the spec."""
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import gymnasium
 from gymnasium.envs.registration import parse_env_id
 
+from policyfuzz_services.domain.code_names import LIVE
 from policyfuzz_services.domain.errors import SetupError, missing_extra, suggest
+from policyfuzz_services.domain.gym_ids import successors
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.runtime.code import LIVE, CodeAccess, import_module
+from policyfuzz_services.runtime.code import CodeAccess, import_module
 from policyfuzz_services.simulation.workers import registrations
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
@@ -42,26 +43,6 @@ def find_factory(
             "For an id that a module of yours registers, write module:id."
         )
     return functools.partial(_make, name, max_episode_steps=spec.horizon)
-
-
-def successors(env_id: str) -> list[str]:
-    """The later versions, oldest first, of an id that Gymnasium can no longer make."""
-    found = re.fullmatch(r"(.+)-v(\d{1,9})", env_id)
-    if not found or _can_make(env_id):
-        return []
-    stem, version = found[1], int(found[2])
-    later = {
-        spec.version: spec.id
-        for spec in gymnasium.registry.values()
-        if spec.id.startswith(f"{stem}-v") and spec.version and spec.version > version
-    }
-    return [later[version] for version in sorted(later) if _can_make(later[version])]
-
-
-def _can_make(env_id: str) -> bool:
-    """Gymnasium keeps some retired ids, with a function that only raises."""
-    spec = gymnasium.registry.get(env_id)
-    return spec is not None and getattr(spec.entry_point, "__module__", "") != "gymnasium.envs"
 
 
 def family(env: Env) -> str:

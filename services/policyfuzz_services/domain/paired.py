@@ -1,7 +1,6 @@
 """Two agents' outcomes on the same cases, compared by McNemar's exact test."""
 
 import numpy as np
-from scipy.stats import binomtest
 from typing_extensions import Self
 
 from policyfuzz_services.domain.batches import Array
@@ -37,4 +36,7 @@ class Paired(Model):
 
 
 def _chance_of_as_many(count: int, changed: int) -> float:
+    # Late, since SciPy is slow to import and most users of this module only read a result.
+    from scipy.stats import binomtest
+
     return float(binomtest(count, changed, alternative="greater").pvalue) if changed else 1.0

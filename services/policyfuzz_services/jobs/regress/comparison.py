@@ -1,7 +1,6 @@
 """Compares a new agent with a campaign's own: on its stored cases, and on fresh ones."""
 
 import itertools
-import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,56 +12,32 @@ from policyfuzz_services.campaign.cautions import Doubts, evidence_in
 from policyfuzz_services.campaign.preflight import settle_sharing
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.jobs.regress import ModeChange, Regression, RegressOptions
 from policyfuzz_services.domain.jobs.triage import Triage
-from policyfuzz_services.domain.model import Model, Remarked
+from policyfuzz_services.domain.paired import Paired
 from policyfuzz_services.domain.records import Cases, Outcome
-from policyfuzz_services.domain.services import Rollout
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
+from policyfuzz_services.domain.streams import Sample
+from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.triage.episodes import affordable, blocks
-from policyfuzz_services.jobs.triage.options import RegressOptions
 from policyfuzz_services.metrics.analysis.crashes import read_log
-from policyfuzz_services.metrics.analysis.paired import Paired
 from policyfuzz_services.metrics.store.directory import IS_PASS, CampaignDirectory
 from policyfuzz_services.metrics.store.samples import sample_cases, sample_rows
 from policyfuzz_services.reporting.junit import Entry, to_junit
 from policyfuzz_services.reporting.phrases import counted
-from policyfuzz_services.rollout.random_cases import distinct_cases, draw_cases, sample_cautions
+from policyfuzz_services.reporting.regress_text import gate_sentence
+from policyfuzz_services.rollout.random_cases import (
+    distinct_cases,
+    measuring_cases,
+    sample_cautions,
+)
 from policyfuzz_services.rollout.runner import Runner
 
 Change: TypeAlias = Literal[
     "fixed", "still_failing", "newly_failing", "still_passing", "unreproduced", "error"
 ]
 
-# Apart from the samples of an estimate and of a triage.
-_FIRST_BLOCK = 2_000_000
 _FEW = 4
-_log = logging.getLogger(__name__)
-
-
-class ModeChange(Model):
-    mode: int
-    rule: str | None
-    fixed: int
-    still_failing: int
-
-
-class Regression(Remarked):
-    passed: bool
-    worse: bool
-    """Whether the paired test on fresh cases found the new agent worse."""
-    gate: Paired
-    alpha: float
-    strict: bool
-    fixed: int
-    still_failing: int
-    newly_failing: int
-    still_passing: int
-    unreproduced: int
-    """Stored cases on which the campaign's own agent no longer does what it did."""
-    errors: int
-    failing_tests: dict[str, list[int]]
-    """The ids behind `still_failing` and `newly_failing`."""
-    modes: list[ModeChange]
 
 
 @dataclass(frozen=True)
@@ -76,18 +51,18 @@ class Comparison:
 
 def compare(
     directory: CampaignDirectory,
-    runner: Runner,
+    context: JobContext,
     new: PolicySpec,
     options: RegressOptions,
     triage: Triage | None,
 ) -> Comparison:
-    info, runner = directory.manifest.environment, _Runner(directory, runner, new)
+    info, agents = directory.manifest.environment, _Agents(directory, context.runner, new)
     count = options.cases or affordable(info, 20, 20, 5_000)
-    runner.refuse_broken()
-    _log.info("Running both agents on %s.", counted(count, "fresh case"))
+    agents.refuse_broken()
     fresh = _fresh_spec(directory.manifest.spec, options)
-    gate, cautions = runner.gate(fresh, count)
-    fresh_errors = list(runner.errors)
+    with context.counting("running both agents on fresh cases", 2 * count):
+        gate, cautions = agents.gate(fresh, count)
+    fresh_errors = list(agents.errors)
     if not fresh_errors and 0.5**gate.cases > options.alpha:
         remedy = "raise --cases" if fresh.vary_env_seed else "raise --cases, or use --env-seed vary"
         raise SetupError(
@@ -100,18 +75,18 @@ def compare(
         crashes = crashes[sample_rows(crashes.ids, options.crashes)]
     wanted = affordable(info, 10, 10, 1_000) if options.passes is None else options.passes
     passes = sample_cases(directory, IS_PASS, wanted)
-    _log.info("Running the new agent on %s.", counted(len(crashes) + len(passes), "stored case"))
-    stored = {
-        "stored_crashes": list(runner.stored(crashes, Outcome.CRASH)),
-        "stored_passes": list(runner.stored(passes, Outcome.PASS)),
-    }
+    with context.counting("running the new agent on stored cases", len(crashes) + len(passes)):
+        stored = {
+            "stored_crashes": list(agents.stored(crashes, Outcome.CRASH)),
+            "stored_passes": list(agents.stored(passes, Outcome.PASS)),
+        }
 
     def tests(change: Change) -> list[int]:
         return [own.test for own in itertools.chain(*stored.values()) if own.change == change]
 
     fixed, still, newly = tests("fixed"), tests("still_failing"), tests("newly_failing")
     worse = gate.p_worse <= options.alpha
-    remarks = runner.errors[:1] + cautions
+    remarks = agents.errors[:1] + cautions
     if unconfirmed := directory.summary().unconfirmed:
         remarks.append(
             f"Left out: {counted(unconfirmed, 'stored crash')} on which the validator does not "
@@ -123,7 +98,7 @@ def compare(
             "repeat its record here, as can happen on another kind of CPU."
         )
     regression = Regression(
-        passed=not (worse or runner.errors or (options.strict and (still or newly))),
+        passed=not (worse or agents.errors or (options.strict and (still or newly))),
         worse=worse,
         gate=gate,
         alpha=options.alpha,
@@ -133,7 +108,7 @@ def compare(
         newly_failing=len(newly),
         still_passing=len(tests("still_passing")),
         unreproduced=unreproduced,
-        errors=len(runner.errors),
+        errors=len(agents.errors),
         failing_tests={"still_failing": still, "newly_failing": newly},
         modes=[
             ModeChange(
@@ -154,21 +129,10 @@ def compare(
 
 def _fresh_spec(spec: ResolvedSpec, options: RegressOptions) -> ResolvedSpec:
     """A campaign with another seed than the default has had it fixed by its user."""
-    env_seed = options.env_seed
-    if env_seed is None:
-        env_seed = "vary" if spec.vary_env_seed or not spec.env_seed else spec.env_seed
-    varies = env_seed == "vary"
-    return spec.replace(seed=options.seed, vary_env_seed=varies, env_seed=0 if varies else env_seed)
-
-
-def gate_sentence(regression: Regression) -> str:
-    gate = regression.gate
-    return (
-        f"Of {counted(gate.cases, 'fresh case')} the old agent fails {gate.before:,} and the new "
-        f"one {gate.after:,} ({gate.broken:,} broken, {gate.fixed:,} mended). It is "
-        f"{'worse' if regression.worse else 'not shown to be worse'}: p = {gate.p_worse:.2g}, "
-        f"and the limit is {regression.alpha:g}."
-    )
+    usual = "vary" if spec.vary_env_seed or not spec.env_seed else str(spec.env_seed)
+    varies = (env_seed := options.env_seed or usual) == "vary"
+    fixed = 0 if varies else int(env_seed)
+    return spec.replace(seed=options.seed, vary_env_seed=varies, env_seed=fixed)
 
 
 @dataclass(frozen=True)
@@ -187,7 +151,7 @@ class _Stored:
         return Entry(name, "failure" if fails else "skipped", words)
 
 
-class _Runner:
+class _Agents:
     def __init__(self, directory: CampaignDirectory, runner: Runner, new: PolicySpec) -> None:
         self._spec, self._info = directory.manifest.spec, directory.manifest.environment
         self._manifest, self._runner = directory.manifest, runner
@@ -198,7 +162,7 @@ class _Runner:
 
     def refuse_broken(self) -> None:
         """Pinning an error on each of thousands of cases would take long, and tell no more."""
-        cases = draw_cases(self._runner.simulation, self._spec, _FEW)
+        cases = measuring_cases(self._runner.simulation, self._spec, _FEW)
         for role in self._policies:
             try:
                 _, errors = self._run(role, cases)
@@ -218,7 +182,7 @@ class _Runner:
 
         Also returns the cautions.
         """
-        drawn = distinct_cases(self._runner.simulation, fresh, count, _FIRST_BLOCK)
+        drawn = distinct_cases(self._runner.simulation, fresh, count, Sample.REGRESS)
         parts = [[self._run(role, cases)[0] for role in self._policies] for cases in drawn]
         outcomes = np.hstack(parts)
         complete = np.isin(outcomes, [Outcome.PASS, Outcome.CRASH]).all(axis=0)
@@ -249,9 +213,7 @@ class _Runner:
 
     def _run(self, role: str, cases: Cases) -> tuple[Array, list[str]]:
         policy = self._policies[role]
-        results = self._runner.run(
-            Rollout(env=self._spec.env.seen_by(policy), policy=policy, cases=cases)
-        )
+        results = self._runner.run(self._spec.env, policy, cases)
         if role == "new":
             self._evidence += evidence_in(results)
         errors = [

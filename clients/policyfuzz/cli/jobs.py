@@ -1,0 +1,133 @@
+"""What the commands that run a job share: where it runs, its progress, and how it is shown."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from policyfuzz.cli import options, summaries
+from policyfuzz.cli.command import BROKEN, GATE_FAILED, INTERRUPTED, Output, say
+from policyfuzz.cli.progress import progress_bar
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.reporting.shell import quoted
+
+if TYPE_CHECKING:
+    from policyfuzz.job_requests import Request
+    from policyfuzz.served_jobs import Places
+    from policyfuzz.server import Server
+    from policyfuzz_services.domain.jobs.kinds import JobProgress, JobSummary
+
+
+def job(function: Callable[..., "Request"]) -> Callable[..., Output]:
+    """Makes a command of a function that returns a request, with --server and --detach."""
+
+    @options.optional_server
+    @options.detach
+    @functools.wraps(function)
+    def run(server: str | None, detach: bool, **arguments: Any) -> Output:
+        return output_of(function(**arguments), server, detach)
+
+    return run
+
+
+def output_of(
+    request: "Request",
+    server: str | None,
+    detach: bool,
+    gate: summaries.Gate = None,
+    on_progress: Callable[["JobProgress"], None] = lambda _: None,
+) -> Output:
+    if not server:
+        from policyfuzz import running
+
+        if detach:
+            raise SetupError("--detach leaves a job on a server; name that with --server.")
+        with _live_progress(on_progress) as listener:
+            return shown(request.kind, running.run_job_here(request, listener), gate)
+    from policyfuzz.server import Server
+
+    with Server(server) as remote:
+        summary, places = remote._submit(request)
+        if detach:
+            return of_summary(summary, server)
+        return watched(remote, server, summary.id, places, gate, download=True)
+
+
+def watched(
+    remote: "Server",
+    server: str,
+    job: str,
+    places: "Places",
+    gate: summaries.Gate = None,
+    download: bool = False,
+) -> Output:
+    """Ctrl-C ends the watching, not the job."""
+    try:
+        with _live_progress(lambda _: None) as listener:
+            summary = remote.watch_job(job, lambda now: listener(now.progress))
+    except KeyboardInterrupt:
+        say(f"The job goes on: policyfuzz watch {quoted(job)} --server {quoted(server)}")
+        raise
+    if summary.status == "interrupted":
+        return of_summary(summary, server, INTERRUPTED)
+    if summary.reason == "failure":
+        say(f"To try again: policyfuzz resume {quoted(job)} --server {quoted(server)}")
+    output = shown(summary.kind, remote._fetch(summary, places, download), gate)
+    if download:
+        return output
+    step = f"Its files: policyfuzz download {quoted(job)} --server {quoted(server)}"
+    return Output(output.document, f"{output.text}\n{step}", output.status)
+
+
+def of_summary(summary: "JobSummary", server: str, status: int = 0) -> Output:
+    verb = "watch" if summary.active else "download" if summary.status == "finished" else "resume"
+    lines = [
+        f"{summary.kind} job {summary.id}: {summary.status}",
+        *filter(None, [summary.error]),
+        f"Next: policyfuzz {verb} {quoted(summary.id)} --server {quoted(server)}",
+    ]
+    return Output(summary.model_dump(), "\n".join(lines), status)
+
+
+def shown(kind: str, result: Any, gate: summaries.Gate = None) -> Output:
+    from policyfuzz_services.reporting.job_text import text_of
+
+    document, status = result.model_dump(mode="json"), 0
+    match kind:
+        case "replay":
+            status = GATE_FAILED if result.differing and result.repeatable else 0
+        case "replay_mode":
+            status = GATE_FAILED if result.repeatable and not result.identical else 0
+        case "triage":
+            status = BROKEN if result.errors else 0
+        case "regress":
+            status = BROKEN if result.errors else 0 if result.passed else GATE_FAILED
+        case "study":
+            document = document["report"]
+            status = max(summaries.exit_status(summary, gate) for summary in result.campaigns)
+        case "train_monitor" | "evaluate_monitor":
+            document = document["evaluations"]
+    return Output(document, text_of(result), status)
+
+
+@contextmanager
+def _live_progress(
+    also: Callable[["JobProgress"], None],
+) -> Iterator[Callable[["JobProgress"], None]]:
+    announced = ""
+    with progress_bar() as show:
+
+        def listener(now: "JobProgress") -> None:
+            nonlocal announced
+            also(now)
+            if not now.campaign:
+                left = now.seconds_left
+                suffix = "" if left is None else f", {timedelta(seconds=round(left))} left"
+                show(f"{now.stage or 'starting'}{suffix}", now.share)
+                return
+            if now.stage != announced:
+                say(announced := now.stage)
+            show(summaries.progress_text(now.campaign), now.share)
+
+        yield listener

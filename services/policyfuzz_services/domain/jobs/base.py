@@ -1,0 +1,28 @@
+"""What the specs of all kinds of job share."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from typing_extensions import Self
+
+from policyfuzz_services.domain.model import Model
+
+
+class Work(Model):
+    """Its paths are the user's own when it runs embedded, and a server's references on the wire."""
+
+    inputs: ClassVar[tuple[str, ...]] = ("campaign",)
+    """The fields that name folders or files to read."""
+    outputs: ClassVar[tuple[str, ...]] = ()
+    """The fields that name a file or a folder to write."""
+    replaces_files: ClassVar[bool] = True
+
+    def relocated(self, of_input: Callable[[str], str], of_output: Callable[[str], str]) -> Self:
+        changes: dict[str, object] = {}
+        for names, move in ((self.inputs, of_input), (self.outputs, of_output)):
+            for name in names:
+                if isinstance(value := getattr(self, name), list):
+                    changes[name] = list(map(move, value))
+                elif value is not None:
+                    changes[name] = move(value)
+        return self.replace(**changes)

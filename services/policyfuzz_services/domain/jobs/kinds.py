@@ -1,0 +1,104 @@
+"""The kinds of job, and what is said about one while it runs."""
+
+from typing import Any, NamedTuple
+
+from pydantic import Field, model_validator
+from typing_extensions import Self
+
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.jobs.base import Work
+from policyfuzz_services.domain.jobs.estimate import Estimate, EstimateSpec
+from policyfuzz_services.domain.jobs.monitor import (
+    Evaluations,
+    MonitorEvaluationSpec,
+    MonitorTrainingSpec,
+)
+from policyfuzz_services.domain.jobs.regress import Regression, RegressSpec
+from policyfuzz_services.domain.jobs.repair import Repair, RepairSpec
+from policyfuzz_services.domain.jobs.replay import Replay, ReplaySpec
+from policyfuzz_services.domain.jobs.report import Report, ReportSpec
+from policyfuzz_services.domain.jobs.study import Study, StudySpec
+from policyfuzz_services.domain.jobs.triage import ExampleReplay, ExampleSpec, Triage, TriageSpec
+from policyfuzz_services.domain.model import Count, Model
+from policyfuzz_services.domain.summary import Status, Summary
+
+OUTPUT = "{output}"
+"""In what a server says of a job, this folder holds its outputs, and {input-N} its Nth input."""
+
+
+def input_folder(number: int) -> str:
+    return f"{{input-{number}}}"
+
+
+class Kind(NamedTuple):
+    result: type[Model]
+    function: str
+    """Within the package `jobs`; it takes the spec and a `JobContext`."""
+
+
+KINDS = {
+    "estimate": Kind(Estimate, "estimate:estimate"),
+    "replay": Kind(Replay, "replay:replay"),
+    "triage": Kind(Triage, "triage.job:triage"),
+    "replay_mode": Kind(ExampleReplay, "triage.job:replay_mode"),
+    "regress": Kind(Regression, "regress.job:regress"),
+    "study": Kind(Study, "study:study"),
+    "report": Kind(Report, "report:report"),
+    "repair": Kind(Repair, "repair.job:repair"),
+    "train_monitor": Kind(Evaluations, "monitor.job:train_monitor"),
+    "evaluate_monitor": Kind(Evaluations, "monitor.job:evaluate_monitor"),
+}
+
+
+class JobSpec(Model):
+    estimate: EstimateSpec | None = None
+    replay: ReplaySpec | None = None
+    triage: TriageSpec | None = None
+    replay_mode: ExampleSpec | None = None
+    regress: RegressSpec | None = None
+    study: StudySpec | None = None
+    report: ReportSpec | None = None
+    repair: RepairSpec | None = None
+    train_monitor: MonitorTrainingSpec | None = None
+    evaluate_monitor: MonitorEvaluationSpec | None = None
+    workers: Count | None = Field(default=None, le=limits.WORKERS)
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if sum(getattr(self, kind) is not None for kind in KINDS) != 1:
+            raise ValueError(f"should set exactly one of {', '.join(KINDS)}")
+        return self
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in KINDS if getattr(self, kind) is not None)
+
+    @property
+    def work(self) -> Work:
+        work: Work = getattr(self, self.kind)
+        return work
+
+    def with_work(self, work: Work) -> Self:
+        changes: dict[str, Any] = {self.kind: work}
+        return self.replace(**changes)
+
+
+class JobProgress(Model):
+    stage: str = ""
+    share: float = 0.0
+    seconds_left: float | None = None
+    campaign: Summary | None = None
+
+
+class JobSummary(Model):
+    id: str
+    kind: str
+    status: Status
+    reason: str = ""
+    error: str = ""
+    created: str = ""
+    progress: JobProgress = JobProgress()
+
+    @property
+    def active(self) -> bool:
+        return self.status in ("queued", "running")

@@ -1,0 +1,69 @@
+"""What a regression gate is asked, and what it finds."""
+
+from typing import Any, Literal
+
+from pydantic import Field, TypeAdapter, field_validator
+
+from policyfuzz_services.domain.jobs.base import Work
+from policyfuzz_services.domain.model import Count, Model, Real, Remarked, Whole
+from policyfuzz_services.domain.paired import Paired
+from policyfuzz_services.domain.spec import PolicySpec
+
+
+class RegressOptions(Model):
+    seed: Whole = 0
+    cases: Count | None = None
+    crashes: Whole | None = None
+    passes: Whole | None = None
+    alpha: Real = Field(default=0.05, gt=0, lt=1)
+    strict: bool = False
+    env_seed: str | None = None
+    """A whole number, or "vary"."""
+
+    @field_validator("env_seed", mode="before")
+    @classmethod
+    def _seed_or_vary(cls, value: Any) -> Any:
+        if value is None or str(value).strip().lower() == "vary":
+            return value and "vary"
+        try:
+            return str(TypeAdapter(Whole).validate_python(value))
+        except ValueError:
+            raise ValueError(f"should be a whole number or vary, not {value!r:.60}") from None
+
+
+class RegressSpec(Work):
+    outputs = ("junit",)
+
+    campaign: str
+    agent: PolicySpec
+    stated: list[Literal["wrappers", "stochastic", "frame_stack", "statistics"]] = Field(
+        default_factory=list
+    )
+    options: RegressOptions = RegressOptions()
+    junit: str | None = None
+
+
+class ModeChange(Model):
+    mode: int
+    rule: str | None
+    fixed: int
+    still_failing: int
+
+
+class Regression(Remarked):
+    passed: bool
+    worse: bool
+    """Whether the paired test on fresh cases found the new agent worse."""
+    gate: Paired
+    alpha: float
+    strict: bool
+    fixed: int
+    still_failing: int
+    newly_failing: int
+    still_passing: int
+    unreproduced: int
+    """Stored cases on which the campaign's own agent no longer does what it did."""
+    errors: int
+    failing_tests: dict[str, list[int]]
+    """The ids behind `still_failing` and `newly_failing`."""
+    modes: list[ModeChange]

@@ -1,0 +1,33 @@
+"""What a report is asked, and what it says of itself."""
+
+from policyfuzz_services.domain.jobs.base import Work
+from policyfuzz_services.domain.model import Model
+
+
+class ReportSpec(Work):
+    inputs, outputs = ("folders",), ("out",)
+
+    folders: list[str]
+    out: str | None = None
+    exact: bool = False
+
+
+class Measured(Model):
+    """One campaign in a report."""
+
+    directory: str
+    benchmark: str
+    strategy: str
+    seed: int
+    errors: int
+    metrics: dict[str, int | float | None]
+    """None where a metric is undefined."""
+
+
+class Report(Model):
+    file: str
+    tables: str
+    """The folder of the tables as CSV and LaTeX."""
+    finding: list[str]
+    cautions: list[str]
+    campaigns: list[Measured]

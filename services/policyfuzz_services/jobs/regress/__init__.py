@@ -1,0 +1,1 @@
+"""Tests whether a new agent is worse than a campaign's own."""

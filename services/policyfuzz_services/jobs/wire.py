@@ -1,0 +1,135 @@
+"""The job service over gRPC: its servicer and its client."""
+
+from collections.abc import Iterable, Iterator
+
+import grpc
+
+from policyfuzz_protos.v1 import jobs_pb2 as pb
+from policyfuzz_protos.v1 import jobs_pb2_grpc as pb_grpc
+from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError
+from policyfuzz_services.domain.jobs.kinds import JobSpec, JobSummary
+from policyfuzz_services.domain.services import FileChunk, Jobs
+from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.runtime.rpc.channels import SLOW_CALL_SECONDS, Connection
+from policyfuzz_services.runtime.rpc.messages import pack, unpack
+from policyfuzz_services.runtime.rpc.serving import Service
+
+_UPLOAD_SECONDS = 3_600.0
+
+
+def service(jobs: Jobs) -> Service:
+    return Service(_Servicer(jobs), pb_grpc.add_JobServiceServicer_to_server, pb.DESCRIPTOR)
+
+
+class _Servicer(pb_grpc.JobServiceServicer):
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs
+
+    def UploadFiles(
+        self, requests: Iterator[pb.UploadFilesRequest], _: grpc.ServicerContext
+    ) -> pb.UploadFilesResponse:
+        def chunks() -> Iterator[FileChunk]:
+            for request in requests:
+                if request.HasField("chunk"):
+                    yield unpack(FileChunk, request.chunk)
+                if request.last:
+                    return
+            raise SetupError("The upload ended before its last message.")
+
+        return pb.UploadFilesResponse(input=self._jobs.upload_files(chunks()))
+
+    def ReadManifest(
+        self, request: pb.ReadManifestRequest, _: grpc.ServicerContext
+    ) -> pb.ReadManifestResponse:
+        return pack(pb.ReadManifestResponse, manifest=self._jobs.manifest(request.campaign))
+
+    def SubmitJob(
+        self, request: pb.SubmitJobRequest, _: grpc.ServicerContext
+    ) -> pb.SubmitJobResponse:
+        summary = self._jobs.submit(unpack(JobSpec, request.spec), request.id or None)
+        return pack(pb.SubmitJobResponse, summary=summary)
+
+    def ResumeJob(
+        self, request: pb.ResumeJobRequest, _: grpc.ServicerContext
+    ) -> pb.ResumeJobResponse:
+        return pack(pb.ResumeJobResponse, summary=self._jobs.resume(request.id))
+
+    def WatchJob(
+        self, request: pb.WatchJobRequest, _: grpc.ServicerContext
+    ) -> Iterator[pb.WatchJobResponse]:
+        for summary in self._jobs.watch(request.id):
+            yield pack(pb.WatchJobResponse, summary=summary)
+
+    def CancelJob(
+        self, request: pb.CancelJobRequest, _: grpc.ServicerContext
+    ) -> pb.CancelJobResponse:
+        return pack(pb.CancelJobResponse, summary=self._jobs.cancel(request.id))
+
+    def ListJobs(self, request: pb.ListJobsRequest, _: grpc.ServicerContext) -> pb.ListJobsResponse:
+        return pack(pb.ListJobsResponse, summaries=self._jobs.summaries())
+
+    def FetchResult(
+        self, request: pb.FetchResultRequest, _: grpc.ServicerContext
+    ) -> pb.FetchResultResponse:
+        return pb.FetchResultResponse(result={"text": self._jobs.result(request.id)})
+
+    def FetchFiles(
+        self, request: pb.FetchFilesRequest, _: grpc.ServicerContext
+    ) -> Iterator[pb.FetchFilesResponse]:
+        for chunk in self._jobs.files(request.id):
+            yield pack(pb.FetchFilesResponse, chunk=chunk)
+
+
+class RemoteJobs:
+    def __init__(self, connection: Connection) -> None:
+        self._call = connection.call
+        self._responses = connection.responses
+        self._stub = pb_grpc.JobServiceStub(connection.channel)
+
+    def upload_files(self, chunks: Iterable[FileChunk]) -> str:
+        failures: list[Exception] = []
+
+        def requests() -> Iterator[pb.UploadFilesRequest]:
+            try:
+                yield from (pack(pb.UploadFilesRequest, chunk=chunk) for chunk in chunks)
+            except Exception as error:
+                # gRPC would only log it. Without a last message, the server stores nothing.
+                failures.append(error)
+                return
+            yield pb.UploadFilesRequest(last=True)
+
+        try:
+            return str(self._call(self._stub.UploadFiles, requests(), _UPLOAD_SECONDS).input)
+        except PolicyfuzzError as error:
+            raise (failures[0] if failures else error) from None
+
+    def manifest(self, campaign: str) -> Manifest:
+        response = self._call(self._stub.ReadManifest, pb.ReadManifestRequest(campaign=campaign))
+        return unpack(Manifest, response.manifest)
+
+    def submit(self, spec: JobSpec, job: str | None = None) -> JobSummary:
+        request = pack(pb.SubmitJobRequest, spec=spec, id=job)
+        return unpack(JobSummary, self._call(self._stub.SubmitJob, request).summary)
+
+    def resume(self, job: str) -> JobSummary:
+        response = self._call(self._stub.ResumeJob, pb.ResumeJobRequest(id=job))
+        return unpack(JobSummary, response.summary)
+
+    def watch(self, job: str) -> Iterator[JobSummary]:
+        for response in self._responses(self._stub.WatchJob, pb.WatchJobRequest(id=job)):
+            yield unpack(JobSummary, response.summary)
+
+    def cancel(self, job: str) -> JobSummary:
+        response = self._call(self._stub.CancelJob, pb.CancelJobRequest(id=job), SLOW_CALL_SECONDS)
+        return unpack(JobSummary, response.summary)
+
+    def summaries(self) -> list[JobSummary]:
+        response = self._call(self._stub.ListJobs, pb.ListJobsRequest())
+        return [unpack(JobSummary, summary) for summary in response.summaries]
+
+    def result(self, job: str) -> str:
+        return str(self._call(self._stub.FetchResult, pb.FetchResultRequest(id=job)).result.text)
+
+    def files(self, job: str) -> Iterator[FileChunk]:
+        for response in self._responses(self._stub.FetchFiles, pb.FetchFilesRequest(id=job)):
+            yield unpack(FileChunk, response.chunk)

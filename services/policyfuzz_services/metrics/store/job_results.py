@@ -1,0 +1,71 @@
+"""Where a campaign or a study keeps what triage, repair and monitor have found."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from policyfuzz_services.domain.jobs.monitor import Evaluation
+from policyfuzz_services.domain.jobs.repair import Repair
+from policyfuzz_services.domain.jobs.triage import Mode, Triage
+from policyfuzz_services.runtime.documents import damaged, read_document
+from policyfuzz_services.runtime.files import PARTIAL, write_atomically
+
+TRIAGE, REPAIRS, MONITORS = RESULT_FOLDERS = ("triage", "repairs", "monitors")
+_PICTURES = "mode-*"
+_REMEDY = "run policyfuzz triage again"
+
+
+class TriageFolder:
+    def __init__(self, campaign: Path) -> None:
+        self.path = campaign / TRIAGE
+        self.file = self.path / "triage.json"
+
+    def read(self) -> Triage | None:
+        return read_document(self.file, Triage, _REMEDY) if self.file.exists() else None
+
+    def picture(self, mode: Mode) -> bytes:
+        try:
+            return (self.path / mode.picture).read_bytes()
+        except OSError as error:
+            raise damaged(self.path / mode.picture, error, _REMEDY) from error
+
+    def write(self, triage: Triage, pictures: Mapping[str, bytes]) -> None:
+        """The earlier triage stays whole until the new JSON replaces it."""
+        for name, data in pictures.items():
+            write_atomically(self.path / name, data)
+        text = triage.model_dump_json(
+            exclude={"modes": {"__all__": {"replay"}}, "folder": True, "campaign_arguments": True}
+        )
+        write_atomically(self.file, text.encode())
+        for file in self.path.glob(_PICTURES):
+            if file.name not in pictures:
+                file.unlink(missing_ok=True)
+
+
+def picture_name(data: bytes, suffix: str) -> str:
+    return _PICTURES.replace("*", hashlib.sha256(data).hexdigest()[:12]) + suffix
+
+
+def record_file(folder: Path, out: Path) -> Path:
+    return folder / REPAIRS / f"{hashlib.sha256(bytes(out.absolute())).hexdigest()[:12]}.json"
+
+
+def stored_repairs(folder: Path) -> list[Repair]:
+    files = (folder / REPAIRS).glob("[!.]*.json")
+    repairs = [read_document(file, Repair, "remove it") for file in files]
+    return sorted(repairs, key=lambda repair: [agent.file for agent in repair.agents])
+
+
+def write_evaluation(folder: Path, evaluation: Evaluation) -> None:
+    file = folder / MONITORS / f"{evaluation.name}.json"
+    write_atomically(file, evaluation.model_dump_json(indent=2).encode())
+
+
+def monitor_files(folder: Path, suffix: str) -> list[Path]:
+    """The monitors or the evaluations of a campaign or a study."""
+    files = sorted((folder / MONITORS).glob(f"*{suffix}"))
+    return [file for file in files if not file.name.startswith(PARTIAL)]
+
+
+def read_evaluation(file: Path) -> Evaluation:
+    return read_document(file, Evaluation, "policyfuzz monitor evaluate writes it anew")

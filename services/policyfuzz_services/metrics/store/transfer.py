@@ -1,0 +1,50 @@
+"""Moves the files of campaigns, studies and jobs between machines."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
+
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.services import FileChunk
+from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS
+from policyfuzz_services.runtime.files import is_partial
+
+_INDEXES = ("checkpoint.safetensors", "manifest.json", "study.json")
+
+
+def stored_files(folder: Path) -> list[Path]:
+    """The files of a campaign or a study, without what else a user keeps there."""
+    return [file for file in _candidates(folder) if file.is_file() and not is_partial(file)]
+
+
+def in_reading_order(files: Iterable[Path]) -> list[Path]:
+    """Checkpoints first: the segments that one commits stay as they are while more are added."""
+    return sorted(files, key=lambda file: file.name not in _INDEXES)
+
+
+def in_writing_order(files: Iterable[Path]) -> list[Path]:
+    """What refers to other files comes after them."""
+    return sorted(files, key=lambda file: (file.suffix == ".json", file.name in _INDEXES))
+
+
+def chunks_of(file: Path, name: str) -> Iterator[FileChunk]:
+    with file.open("rb") as opened:
+        yield FileChunk(path=name, data=opened.read(limits.CHUNK_BYTES))
+        while data := opened.read(limits.CHUNK_BYTES):
+            yield FileChunk(path=name, data=data)
+
+
+def relative_path(name: str) -> PurePosixPath:
+    """Refuses a path from another machine that would lead out of its folder."""
+    path = PurePosixPath(name)
+    if not path.parts or path.is_absolute() or ".." in path.parts or set("\\:\0") & set(name):
+        raise SetupError(f"The path {name!r:.80} should be relative, and stay within its folder.")
+    return path
+
+
+def _candidates(folder: Path) -> Iterator[Path]:
+    yield from (folder / name for name in _INDEXES)
+    for name in ("policies", "tests", *RESULT_FOLDERS):
+        yield from sorted((folder / name).rglob("*"))
+    for campaign in sorted(folder.glob("campaigns/*/")):
+        yield from _candidates(campaign)

@@ -1,0 +1,137 @@
+"""The result of each kind of job as text for a terminal.
+
+What is slow to import is imported by the one function that needs it.
+"""
+
+import functools
+from pathlib import Path
+
+from policyfuzz_services.domain.jobs.estimate import Estimate
+from policyfuzz_services.domain.jobs.monitor import Evaluations
+from policyfuzz_services.domain.jobs.regress import Regression
+from policyfuzz_services.domain.jobs.repair import Repair
+from policyfuzz_services.domain.jobs.replay import Replay
+from policyfuzz_services.domain.jobs.report import Report
+from policyfuzz_services.domain.jobs.study import Study
+from policyfuzz_services.domain.jobs.triage import ExampleReplay, Triage
+from policyfuzz_services.domain.model import Model, marked
+from policyfuzz_services.reporting import regress_text
+from policyfuzz_services.reporting.shell import quoted
+
+_SHOWN = 10
+
+
+def text_of(result: Model) -> str:
+    return "\n".join(_lines(result))
+
+
+@functools.singledispatch
+def _lines(result: Model) -> list[str]:
+    raise NotImplementedError(type(result))
+
+
+_lines.register(Regression, regress_text.lines)
+
+
+@_lines.register
+def _estimate(found: Estimate) -> list[str]:
+    low, high, rate = (f"{100 * share:.3g}%" for share in (found.low, found.high, found.rate))
+    lines = [
+        f"{found.failures:,} of {found.tests:,} random cases fail.",
+        f"The failure rate is {rate if found.failures else f'below {high}'} "
+        f"(95% interval {low} to {high}).",
+    ]
+    if found.invalid:
+        lines.append(f"The environment refused another {found.invalid:,} cases.")
+    for name, span in found.failing_inputs.items():
+        lines.append(f"The failures have {name} from {span.low:.4g} to {span.high:.4g}.")
+    return [*lines, *found.remark_lines()]
+
+
+@_lines.register
+def _replay(done: Replay) -> list[str]:
+    lines = [f"{done.identical:,} of {done.replayed:,} identical; {done.crashed:,} crashed."]
+    if not done.replayed:
+        lines = ["The campaign holds no crash to replay."]
+    if done.replayed and not done.repeatable:
+        lines = [
+            f"{done.recurred:,} of {done.stored_crashes:,} crashes recurred; {done.identical:,} of "
+            f"{done.replayed:,} episodes were identical, which this simulator does not promise."
+        ]
+    elif done.differing:
+        more = ", ..." if len(done.differing) > _SHOWN else ""
+        lines += [
+            f"Different: {', '.join(map(str, done.differing[:_SHOWN]))}{more}. Under their "
+            f"recorded actions {done.crashed_with_recorded_actions:,} of these crash.",
+            "Another kind of CPU, other library versions or a changed environment can cause this.",
+        ]
+    for test, count in done.crashes_in_reruns.items():
+        lines.append(f"Test {test} crashes in {count} of {done.reruns} reruns.")
+    return [*lines, *_written(done.video), *done.remark_lines()]
+
+
+@_lines.register
+def _triage(found: Triage) -> list[str]:
+    from policyfuzz_services.reporting import triage_text
+
+    lines = triage_text.summary(found)
+    if not found.modes:
+        return [*lines, *found.remark_lines()]
+    folder = Path(found.folder)
+    for mode in found.modes:
+        facts = triage_text.facts(mode, found) | {"Picture": quoted(folder / mode.picture)}
+        lines += ["", triage_text.heading(mode), *(f"  {k:<11} {v}" for k, v in facts.items())]
+    lines += ["", *triage_text.closing(found)]
+    return [*lines, f"Next: policyfuzz report {found.campaign_arguments}"]
+
+
+@_lines.register
+def _example(done: ExampleReplay) -> list[str]:
+    verdict = f" ({done.verdict})" if done.verdict else ""
+    likeness = "identical to" if done.identical else "different from"
+    return [
+        f"Mode {done.mode}: {done.case}",
+        f"{done.outcome.capitalize()}{verdict} at step {done.steps:,}, {likeness} the triage's.",
+        *_written(done.video),
+        *done.remark_lines(),
+    ]
+
+
+@_lines.register
+def _report(made: Report) -> list[str]:
+    return [
+        *made.finding,
+        *marked(made.cautions),
+        f"Report: {quoted(Path(made.file))}",
+        f"Tables: {quoted(Path(made.tables))} (CSV and LaTeX)",
+    ]
+
+
+@_lines.register
+def _study(done: Study) -> list[str]:
+    return _report(done.report)
+
+
+@_lines.register
+def _repair(done: Repair) -> list[str]:
+    from policyfuzz_services.reporting.repair_section import matrix
+
+    lines = list(done.finding)
+    if len(done.agents) > 1 and (table := matrix(done, "matrix")):
+        lines += ["", table.to_text(), ""]
+    return [
+        *lines,
+        *_written(*(f for agent in done.agents for f in (agent.file, agent.statistics))),
+    ]
+
+
+@_lines.register
+def _monitors(done: Evaluations) -> list[str]:
+    from policyfuzz_services.reporting.monitor_text import findings, matrices
+
+    parts = ["\n  ".join([quoted(Path(own.file)), *findings(own)]) for own in done.evaluations]
+    return ["\n\n".join([*parts, *(table.to_text() for table in matrices(done.evaluations))])]
+
+
+def _written(*files: str | None) -> list[str]:
+    return [f"Wrote {quoted(Path(file))}." for file in files if file]
