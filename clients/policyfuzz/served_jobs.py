@@ -51,7 +51,11 @@ class Places:
         if not isinstance(value, str):
             return value
         pattern = "|".join([*map(re.escape, self.known), _ANY_FOLDER])
-        return re.sub(pattern, lambda found: str(self.known.get(found[0], self.usual)), value)
+        return re.sub(f"({pattern})(/?)", self._local_folder, value)
+
+    def _local_folder(self, found: re.Match[str]) -> str:
+        folder, slash = self.known.get(found[1], self.usual), found[2]
+        return "" if slash and folder == Path() else f"{folder}{slash}"
 
 
 class ServedJobs:

@@ -46,7 +46,13 @@ def server(stack):
 @pytest.fixture(scope="module")
 def folders(stack, tmp_path_factory):
     """Two working directories with a copy of the server's campaign `car`."""
-    options = dict(env="mountain-car", horizon=115, strategy="random", tests=1_200, force=True)
+    options = {
+        "env": "mountain-car",
+        "horizon": 115,
+        "strategy": "random",
+        "tests": 1_200,
+        "force": True,
+    }
     here, there = (tmp_path_factory.mktemp(name) for name in ("embedded", "served"))
     with policyfuzz.Server(stack.server) as remote:
         remote.submit(name="car", agent="mountain-car-ppo", validator="mountain-car-dqn", **options)

@@ -8,7 +8,7 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.hashing import HashSet, hash_rows
-from policyfuzz_services.domain.records import Cases, Origin, Phase, Proposals
+from policyfuzz_services.domain.records import NO_TEST, Cases, Origin, Phase, Proposals
 from policyfuzz_services.domain.spaces import InputSpace
 from policyfuzz_services.domain.spec import ResolvedSpec
 from policyfuzz_services.domain.streams import Stream, generator

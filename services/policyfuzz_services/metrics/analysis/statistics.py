@@ -68,7 +68,7 @@ def spread(values: Array) -> Spread:
 
 
 def margin(values: Array) -> Array:
-    """Half the width of TrainablePolicy's 95% interval for the mean of each column."""
+    """Half the width of Student's 95% interval for the mean of each column."""
     if len(values) < 2:
         return np.full(values.shape[1:], np.nan)
     error = values.std(axis=0, ddof=1) / math.sqrt(len(values))
