@@ -39,9 +39,17 @@ def measure(sheet: Sheet) -> None:
     sheet.at_least("  of random's rate", 100 * guided.rate / random.rate, "%", 60)
 
     with tempfile.TemporaryDirectory() as store, Stack(Path(store), WORKERS) as stack:
-        served = campaign(*OPTIONS, "--strategy=random", f"--server={stack.server}")
-    sheet.figure("random, through six services", served.rate, "tests/s")
-    sheet.at_least("  over the plain loop", served.rate / plain, "times", 50)
+        for tests, repeats, least in ((200_000, 2, 90), (4_000, 7, 80)):
+            options = ("--env=mountain-car", f"--tests={tests}", "--strategy=random")
+            # In turns, since the machine's speed drifts.
+            pairs = [
+                (campaign(*options).rate, campaign(*options, f"--server={stack.server}").rate)
+                for _ in range(repeats)
+            ]
+            embedded, served = np.median(pairs, axis=0)
+            sheet.figure(f"random, {tests:,} tests, embedded", embedded, "tests/s")
+            sheet.figure("  through six services", served, "tests/s")
+            sheet.at_least("  of the embedded rate", 100 * served / embedded, "%", least)
 
 
 def _product_seconds(model: DQN) -> float:

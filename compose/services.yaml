@@ -16,7 +16,7 @@ x-service: &service
     interval: 30s
     timeout: 10s
     start_period: 60s
-  environment:
+  environment: &environment
     POLICYFUZZ_SIMULATION: simulation:50052
     POLICYFUZZ_AGENT: agent:50053
     POLICYFUZZ_VALIDATION: validation:50054
@@ -29,7 +29,9 @@ x-service: &service
     POLICYFUZZ_TOKEN:
     POLICYFUZZ_WORKERS:
     POLICYFUZZ_AT_ONCE:
+    POLICYFUZZ_JOBS_AT_ONCE:
     POLICYFUZZ_PATIENCE:
+    POLICYFUZZ_POLICIES:
     POLICYFUZZ_ALLOW_ENV:
     POLICYFUZZ_ALLOW_TEXT:
 
@@ -71,6 +73,12 @@ services:
     <<: *service
     command: serve simulation --listen 0.0.0.0:50052
     depends_on: [agent]
+    # The operator's own environments. Without a folder, an empty volume stands in its place.
+    volumes: ["${POLICYFUZZ_ENV_DIR:-no-envs}:/envs:ro"]
+    environment:
+      <<: *environment
+      PYTHONPATH: /envs
+      POLICYFUZZ_LOAD_ENV:
 
   agent:
     <<: *service
@@ -87,7 +95,7 @@ services:
       args:
         PYTHON_VERSION: ${POLICYFUZZ_PYTHON_VERSION:-3.11}
         TORCH_INDEX: ${POLICYFUZZ_TORCH_INDEX:-https://download.pytorch.org/whl/cpu}
-        EXTRAS: ${POLICYFUZZ_EXTRAS:-box2d}
+        EXTRAS: ${POLICYFUZZ_EXTRAS:-box2d,video}
 
   carla-simulation:
     <<: *carla-client
@@ -139,4 +147,5 @@ networks:
 
 volumes:
   campaigns:
+  no-envs:
   no-pcla:

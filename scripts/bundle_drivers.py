@@ -1,8 +1,8 @@
 """Writes the bundles of the built-in CARLA drivers, which hold nothing but these numbers."""
 
 from policyfuzz_services.agent.bundle import Bundle, Description
-from policyfuzz_services.agent.driver import Driver
 from policyfuzz_services.runtime.bundled import FOLDER
+from policyfuzz_services.simulation.environments.carla.agents.driver import Driver
 
 DRIVERS = {
     "carla-bold": Driver(cruise=12, cornering=6, braking=7, gap=6, berth=1.5, foresight=0),

@@ -1,6 +1,6 @@
 """Finds, validates and replays the failures of trained reinforcement-learning agents.
 
-The names in `__all__` are public; every module below this one is internal.
+The names in `__all__`, here and in `policyfuzz.plugins`, are public; other modules are internal.
 """
 
 import importlib

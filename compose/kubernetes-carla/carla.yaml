@@ -47,7 +47,10 @@ spec:
           readinessProbe:
             exec:
               command:
-                [python, -m, policyfuzz_services.simulation.environments.carla.client.ready, "127.0.0.1:2000"]
+                - python
+                - -m
+                - policyfuzz_services.simulation.environments.carla.client.ready
+                - 127.0.0.1:2000
             periodSeconds: 20
             timeoutSeconds: 40
             # Loading a town keeps the server silent for a while.

@@ -13,7 +13,7 @@ kind: Deployment
 metadata:
   name: agent
 spec:
-  replicas: 2
+  replicas: 1
   selector:
     matchLabels: {app.kubernetes.io/component: agent}
   template:

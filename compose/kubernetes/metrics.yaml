@@ -24,11 +24,12 @@ spec:
     spec:
       containers:
         - name: service
-          args: [serve, metrics, "--listen=0.0.0.0:50056"]
+          args: [serve, metrics, "--listen=0.0.0.0:50056", --workers=4]
           ports:
             - {name: grpc, containerPort: 50056}
           resources:
-            requests: {cpu: 250m, memory: 512Mi}
+            # Jobs run here, and a repair or a monitor trains a network.
+            requests: {cpu: "1", memory: 2Gi}
           volumeMounts:
             - {name: store, mountPath: /store}
       volumes:

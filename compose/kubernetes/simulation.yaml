@@ -40,5 +40,4 @@ spec:
     - type: Resource
       resource:
         name: cpu
-        # Low, because a worker spends part of each step waiting for the agent.
-        target: {type: Utilization, averageUtilization: 50}
+        target: {type: Utilization, averageUtilization: 70}

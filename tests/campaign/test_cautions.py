@@ -132,3 +132,23 @@ def test_a_server_does_not_offer_a_flag_that_it_lacks(tmp_path):
     ):
         served.run(env=line(), agent=toy(served, "bold"))
     assert "--trust-code" not in str(refused.value)
+
+
+def test_a_generator_that_the_seed_misses_is_named(local):
+    for name, due in (("OwnGenerator", True), ("ReseededGenerator", False)):
+        found = doubtful(local, unruly.spec(name, inputs=CLIFF), steering(local))
+        assert ("generator rng" in found) == due
+
+
+def test_a_nested_info_key_is_refused_and_one_that_is_put_together_is_not(local):
+    for key, passed in (("grounded", False), ("hit_pier", True)):
+        env = unruly.spec("Reporting", crash={"info": key})
+        assert doubtful(local, env, steering(local))["info key"] is passed
+
+
+def test_a_default_rule_on_rewards_is_refused_under_a_wrapper_that_changes_them(local):
+    clipped = {"name": "gymnasium.wrappers:ClipReward", "arguments": {"min_reward": -1}}
+    env = {"name": "LunarLander-v3", "wrappers": [clipped]}
+    assert doubtful(local, env, steering(local))["rewards"] is False
+    declared = doubtful(local, env | {"crash": {"last_reward_below": -99}}, steering(local))
+    assert declared["terminations"] and "rewards" not in declared

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from policyfuzz_services.runtime import site
+from policyfuzz_services.simulation.environments.carla import site
 from policyfuzz_services.simulation.environments.carla.servers import named_servers
 from tests.carla.stand_in.handle import StandIn
 

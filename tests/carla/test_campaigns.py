@@ -9,7 +9,7 @@ from policyfuzz.campaign import Campaign
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.strategies.portfolio import PortfolioSettings
-from policyfuzz_services.runtime import site
+from policyfuzz_services.simulation.environments.carla import site
 from tests.carla.driving import drawn, town
 from tests.support.stack import Stack
 

@@ -13,8 +13,8 @@ from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain.errors import ConflictError
 from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.domain.spec import CampaignSpec, Resources
-from policyfuzz_services.runtime import site
 from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.simulation.environments.carla import site
 from policyfuzz_services.simulation.environments.carla.servers import Server, named_servers
 from policyfuzz_services.wiring.embedded import embedded
 from tests.carla.driving import drawn, drive, town

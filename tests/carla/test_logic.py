@@ -12,9 +12,8 @@ from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.fuzzer.mutation import Mutation
-from policyfuzz_services.runtime import site
 from policyfuzz_services.runtime.bundled import bundled_agents
-from policyfuzz_services.simulation.environments.carla import scenes
+from policyfuzz_services.simulation.environments.carla import scenes, site
 from policyfuzz_services.simulation.environments.carla.trip import Rules, Sighting, Trip
 from tests.support.services import rollout
 

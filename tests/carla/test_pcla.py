@@ -15,7 +15,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.domain.services import PolicyStart
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.runtime import driving, site
+from policyfuzz_services.simulation.environments.carla import driving, site
 from tests.carla.driving import drawn, drive, town
 
 pytestmark = pytest.mark.carla

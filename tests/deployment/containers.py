@@ -6,6 +6,7 @@ import secrets
 import subprocess
 from pathlib import Path
 
+from tests.deployment.scenarios import LOADED
 from tests.support.ports import free_addresses
 from tests.support.stack import total
 
@@ -39,6 +40,8 @@ class Containers:
             "POLICYFUZZ_PORT": self.server.rpartition(":")[2],
             "POLICYFUZZ_TOKEN": self.token,
             "POLICYFUZZ_WORKERS": "1",
+            "POLICYFUZZ_ENV_DIR": str(Path(__file__).with_name("own_environments")),
+            "POLICYFUZZ_LOAD_ENV": " ".join(LOADED),
         }
 
     def compose(self, *arguments):

@@ -19,6 +19,7 @@ from tests.deployment.scenarios import (
     SEARCH,
     Endless,
     assert_as_embedded,
+    assert_own_environments_run,
     crowd,
 )
 from tests.support.waiting import until
@@ -96,6 +97,15 @@ def test_a_walker_campaign_with_an_uploaded_agent_gives_the_embedded_digest(
     assert (summary.status, summary.tests, summary.errors) == ("finished", 32, 0)
     assert all(episodes(container, "bipedal-walker") for container in stack.of("simulation"))
     assert_as_embedded(server, "walker", tmp_path, **options)
+
+
+def test_an_operators_own_environments_run_and_are_triaged(stack, server, cli, tmp_path):
+    assert_own_environments_run(server, tmp_path)
+    where = f"--server={stack.server}"
+    found = cli("triage", "Steeper", "--cases=20", where, "--json").json
+    assert found["modes"]
+    assert cli("replay", "Steep-v0", "--video=crash.mp4", where, "--json").json["identical"]
+    assert (tmp_path / "crash.mp4").stat().st_size
 
 
 def test_campaigns_spread_over_fuzzers_and_onto_an_added_simulation_replica(

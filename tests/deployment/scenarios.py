@@ -2,11 +2,13 @@
 
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 import policyfuzz
 from tests.support.waiting import until
 
-# Each step is a call between processes, so episodes are short. They start just below the flag,
+# Episodes are short, since with the agent service each step is a call between processes.
+# They start just below the flag,
 # where the PPO often turns back and the DQN drives on.
 SEARCH = {
     "env": {
@@ -32,6 +34,7 @@ BRIEF = {
     "tests": 4_000,
     "batch_size": 2_000,
 }
+LOADED = ("slopes", "Steeper=slopes:make_steeper")
 CLIENTS = 8
 # Keeping the results of 32 brief campaigns would take over 40 MiB.
 LEVEL_MEGABYTES = 25
@@ -83,6 +86,20 @@ def assert_as_embedded(server, campaign, folder, **options):
     assert copy.summary.digest == embedded.summary.digest
     assert copy.tests()["id"].to_pylist() == list(range(tests))
     assert copy.tests().drop_columns("seconds") == embedded.tests().drop_columns("seconds")
+
+
+def assert_own_environments_run(server, folder):
+    """Those of `LOADED` give the tests that their code gives embedded."""
+    file = Path(__file__).parent / "own_environments/slopes.py"
+    options = {"agent": "mountain-car-ppo", "crash": "truncated", "horizon": 125, "tests": 60}
+    digests = set()
+    for name, code in (("Steep-v0", "Steep"), ("Steeper", "make_steeper")):
+        served = server.watch(server.submit(name=name, env=name, force=True, **options).id)
+        here = policyfuzz.run(out=folder / name, env=f"{file}:{code}", force=True, **options)
+        assert (served.digest, served.errors) == (here.summary.digest, 0)
+        assert served.crashes
+        digests.add(served.digest)
+    assert len(digests) == 2
 
 
 def crowd(address, rounds):

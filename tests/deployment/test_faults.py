@@ -17,7 +17,9 @@ DOUBLED = ("simulation", "agent", "fuzzer")
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    with Stack(tmp_path_factory.mktemp("stack"), workers=1, doubled=DOUBLED) as running:
+    # So that the agent service has work to lose.
+    how = {"doubled": DOUBLED, "environment": {"POLICYFUZZ_POLICIES": "agent"}}
+    with Stack(tmp_path_factory.mktemp("stack"), workers=1, **how) as running:
         yield running
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from policyfuzz import Campaign
 from policyfuzz_services.agent.conversion.sources import of_function
@@ -33,6 +34,32 @@ def test_state_in_python_is_noticed_in_the_rollout_that_changes_it(alone, name):
     due = [unruly.plain_return(getattr(unruly, name)(), seed) for seed in [*SEEDS, 77]]
     assert results.returns == pytest.approx(due)
     assert results.has(Flag.RAN_ALONE).all()
+
+
+def test_a_change_that_a_later_reset_puts_back_is_noticed(alone):
+    spec, agent, seeds = unruly.spec("ClassGusts"), steering(alone), [1, 77, 2]
+    rollout(alone, spec, agent, Cases.of(np.c_[[0]]))
+    results = rollout(alone, spec, agent, Cases.of(np.c_[seeds]))
+    assert results.crashed.tolist() == [False, True, False]
+
+
+def test_each_instance_has_its_own_copy_of_the_arguments(alone):
+    spec = unruly.spec("Configured", arguments={"config": {"gale": 0.3}})
+    assert rollout(alone, spec, steering(alone), Cases.of(np.c_[SEEDS])).crashed.all()
+
+
+class Layered:
+    def __init__(self):
+        self.layer = torch.nn.Linear(1, 1)
+
+    def __call__(self, observation):
+        return unruly.steer(observation)
+
+
+def test_a_policy_that_makes_layers_keeps_episodes_side_by_side(alone):
+    agent = alone.stored(of_function(f"{__name__}:Layered"))
+    results = rollout(alone, unruly.spec("Boat"), agent, Cases.of(np.c_[SEEDS]))
+    assert not results.has(Flag.RAN_ALONE).any()
 
 
 @pytest.mark.parametrize("name", ["Boat", "Charted"])

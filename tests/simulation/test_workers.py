@@ -165,3 +165,56 @@ def test_ids_that_a_script_registers_work_in_the_workers(tmp_path, request):
     pairs = [line.split() for line in ran.stdout.splitlines()]
     assert len(pairs) == 9, ran.stderr
     assert all(float(found) == pytest.approx(float(due)) for found, due in pairs)
+
+
+MODULE = """
+import gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Pole(CartPoleEnv):
+    def __init__(self, force=10):
+        super().__init__()
+        self.force_mag = force
+
+gymnasium.register("Pole-v0", entry_point="poles:Pole", max_episode_steps=30)
+"""
+CHANGING = """
+import gymnasium, policyfuzz, poles
+from gymnasium.envs.registration import WrapperSpec
+
+def failures(env):
+    try:
+        return policyfuzz.estimate(
+            env=env, agent=lambda seen: int(seen[2] + seen[3] > 0), crash="terminated", tests=8,
+            force=True,
+        ).failures
+    except policyfuzz.SetupError as error:
+        return error
+
+class Mirrored(gymnasium.ActionWrapper):
+    def action(self, action):
+        return 1 - action
+
+class Logged(poles.Pole):
+    log = open("log.txt", "w")
+
+print(failures("Pole-v0"))
+gymnasium.spec("Pole-v0").kwargs["force"] = -10
+print(failures("Pole-v0"), failures("poles:Pole-v0"))
+wrappers = (WrapperSpec("Mirrored", "__main__:Mirrored", {}),)
+gymnasium.register("Back-v0", "poles:Pole", max_episode_steps=30, additional_wrappers=wrappers)
+print(failures("Back-v0"))
+gymnasium.register("CartPole-v1", Logged, max_episode_steps=30)
+print(failures("CartPole-v1"))
+"""
+
+
+def test_what_a_script_changes_in_an_id_holds_in_the_workers(tmp_path):
+    (tmp_path / "poles.py").write_text(MODULE)
+    (tmp_path / "script.py").write_text(CHANGING)
+    ran = subprocess.run(
+        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    *counts, refusal = ran.stdout.splitlines()
+    assert counts == ["0", "8 8", "8"], ran.stderr
+    assert "'CartPole-v1' cannot be sent to the workers" in refusal

@@ -218,3 +218,35 @@ CARGO = []
 class Leaking(Logged):
     def begin(self, seed):
         CARGO.append(np.ones(100 << 20, np.uint8))
+
+
+class OwnGenerator(Boat):
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def wind(self):
+        return self.rng.normal(0, 0.1)
+
+
+class ReseededGenerator(OwnGenerator):
+    def begin(self, seed):
+        self.rng = np.random.default_rng(seed)
+
+
+class Configured(Boat):
+    def __init__(self, config):
+        self.gale = config.pop("gale", 0.0)
+
+    def wind(self):
+        return self.gale
+
+
+class Reporting(Boat):
+    obstacle = "pier"
+
+    def step(self, action):
+        *step, _ = super().step(action)
+        info = {"status": {"grounded": step[2]}}
+        if self.offset > 8:
+            info[f"hit_{self.obstacle}"] = True
+        return *step, info

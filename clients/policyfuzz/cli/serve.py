@@ -1,4 +1,4 @@
-"""The command that runs one service."""
+"""The command that runs one service, or all."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import click
 from policyfuzz.cli import options
 from policyfuzz.cli.command import Output, command
 from policyfuzz_services.domain.errors import SetupError, suggest
-from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES, LISTENING
+from policyfuzz_services.wiring.addresses import ALL, DEFAULT_ADDRESSES, LISTENING, following
 
 
 def _setting(name: str, description: str, **details: Any) -> Callable[[options.F], options.F]:
@@ -46,7 +46,7 @@ def _route(text: str) -> tuple[str, str]:
 @_peers
 @_setting(
     "route",
-    "Campaign, validation, fuzzer: another simulation service, for one environment.",
+    "Campaign, validation, fuzzer, metrics: another simulation service, for one environment.",
     metavar="ENV=HOST:PORT",
     multiple=True,
 )
@@ -61,7 +61,8 @@ def _route(text: str) -> tuple[str, str]:
 @_setting("model", "Monitor: the file that monitor train wrote.", metavar="FILE", type=options.PATH)
 @_setting(
     "workers",
-    "Simulation: worker processes. Campaign: rollouts at once for each. By default one per core.",
+    "Simulation: worker processes. Campaign, metrics: rollouts at once for each campaign or job. "
+    "By default one per core.",
     metavar="N",
     type=click.IntRange(1, 1_024),
 )
@@ -81,10 +82,22 @@ def _route(text: str) -> tuple[str, str]:
 )
 @_setting(
     "patience",
-    "Campaign: how long a lost service is awaited.",
+    "Campaign, metrics: how long a lost service is awaited.",
     metavar="SECONDS",
     type=click.IntRange(0),
     default=120,
+)
+@_setting(
+    "policies",
+    "Simulation: run policies in its workers, which is faster, or in the agent service. By "
+    "default in the workers, unless --agent is given without --metrics.",
+    type=click.Choice(["worker", "agent"]),
+)
+@_setting(
+    "load-env",
+    "Simulation: a module that registers Gymnasium ids, or [NAME=]MODULE:FACTORY.",
+    metavar="MODULE",
+    multiple=True,
 )
 @_setting(
     "allow-env",
@@ -110,6 +123,8 @@ def serve(
 ) -> Output:
     """Run one SERVICE: campaign, simulation, agent, validation, fuzzer, metrics or monitor.
 
+    "all" runs the first six in this process, on the port of --listen and the five after it.
+
     POLICYFUZZ_TOKEN sets the token. POLICYFUZZ_TLS_CERT, POLICYFUZZ_TLS_KEY and POLICYFUZZ_TLS_CA
     name the files for TLS.
     """
@@ -119,6 +134,15 @@ def serve(
     from policyfuzz_services.wiring.served import Deployment, serving
 
     peers = {name: settings.pop(name) for name in DEFAULT_ADDRESSES if name in settings}
+    source = click.get_current_context().get_parameter_source
+    stated = {name for name in peers if source(name) != click.core.ParameterSource.DEFAULT}
+    if service == ALL:
+        usual = following(listen or LISTENING[ALL])
+        peers = {name: peers[name] if name in stated else usual[name] for name in peers}
+    elif "agent" in stated and "metrics" not in stated:
+        # Its workers would not find the policies.
+        settings["policies"] = settings["policies"] or "agent"
+    settings["policies"] = settings["policies"] or "worker"
     deployment = Deployment(
         listen=listen or LISTENING[service],
         addresses=peers,

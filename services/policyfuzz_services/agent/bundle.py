@@ -7,12 +7,12 @@ import safetensors.numpy
 from pydantic import Field, JsonValue
 from safetensors import SafetensorError
 
-from policyfuzz_services.agent.driver import Driver
 from policyfuzz_services.domain.batches import Arrays
 from policyfuzz_services.domain.errors import SetupError, describe
 from policyfuzz_services.domain.model import Model, omitted_unless_set
 from policyfuzz_services.domain.spaces import Spaces
 from policyfuzz_services.runtime.documents import parse_document
+from policyfuzz_services.simulation.environments.carla.agents.driver import Driver
 
 FORMAT = 1
 PCLA_NAME = r"^carl_[a-z0-9]{1,20}(_[0-9]{1,3})?$"

@@ -1,5 +1,6 @@
 """A policy that is Python code."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +10,15 @@ from policyfuzz_services.domain.actions import Actions, refuse_nan
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import EpisodeError, SetupError, describe
 from policyfuzz_services.domain.services import PolicyStart
-from policyfuzz_services.domain.spaces import OBSERVATION
+from policyfuzz_services.domain.spaces import OBSERVATION, Spaces
 
 
 class FunctionPolicy:
     """A function from one observation to one action, or a class of such, made once per episode."""
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: Any, check: Callable[[Spaces], None] = lambda _: None) -> None:
+        """`check` refuses spaces that the policy does not fit."""
+        self._check = check
         if not callable(target):
             raise SetupError(
                 f"A policy in Python is a function or a class, not a {type(target).__name__}."
@@ -23,6 +26,7 @@ class FunctionPolicy:
         self._target = target
 
     def open(self, start: PolicyStart) -> "FunctionSession":
+        self._check(start.spaces)
         return FunctionSession(self._target, start)
 
 
@@ -30,6 +34,7 @@ class FunctionSession:
     def __init__(self, target: Any, start: PolicyStart) -> None:
         self._target = target
         self._instances: dict[int, Callable[[Any], Any]] = {}
+        self._is_alone = len(start.seeds) == 1
         self._is_dict = start.spaces.is_dict
         self._spec = start.spaces.action
         self._actions = Actions(self._spec)
@@ -78,9 +83,16 @@ class FunctionSession:
     def _function(self, row: int) -> Callable[[Any], Any]:
         if row not in self._instances:
             self._instances[row] = (
-                self._target() if isinstance(self._target, type) else self._target
+                self._instance() if isinstance(self._target, type) else self._target
             )
         return self._instances[row]
+
+    def _instance(self) -> Any:
+        if self._is_alone or not (torch := sys.modules.get("torch")):
+            return self._target()
+        # New layers draw initial weights, which would look like state that the episodes share.
+        with torch.random.fork_rng(devices=[]):
+            return self._target()
 
     def _observation(self, observations: Arrays, index: int) -> Any:
         if self._is_dict:

@@ -1,21 +1,23 @@
 """The agent service, in the caller's process."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeAlias
 
 from cachetools import TTLCache
 
 from policyfuzz_services.agent.bundle import Bundle
-from policyfuzz_services.agent.driver import DriverPolicy
 from policyfuzz_services.agent.function_policy import FunctionPolicy
 from policyfuzz_services.agent.graph_policy import GraphPolicy
-from policyfuzz_services.agent.pcla import PclaPolicy
 from policyfuzz_services.agent.vetting import refuse_external_data
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import LimitError, SetupError
 from policyfuzz_services.domain.services import PolicySession, PolicyStart
 from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.logs import events
+from policyfuzz_services.simulation.environments.carla.agents.pcla import PclaPolicy
+from policyfuzz_services.simulation.environments.carla.driving import require_driving
 
 _Policy: TypeAlias = GraphPolicy | FunctionPolicy | PclaPolicy
 _Loaded: TypeAlias = tuple[_Policy, str | None]
@@ -46,6 +48,17 @@ class LocalAgent:
         with self._lock:
             return len(self._cache.expire())
 
+    def keep_releasing_idle(self) -> None:
+        """Starts a thread that drops idle policies, for a process that may get no next call."""
+
+        def release() -> None:
+            while True:
+                time.sleep(self._cache.ttl / 10)
+                if released := self.release_idle():
+                    events.info("Released %d idle policies.", released)
+
+        threading.Thread(target=release, daemon=True).start()
+
     def _load(self, policy: str) -> _Loaded:
         with self._lock:
             cached = self._cache.get(policy)
@@ -66,5 +79,5 @@ class LocalAgent:
         if description.function:
             return FunctionPolicy(self._code.load(description.function))
         if description.driver:
-            return DriverPolicy(description.driver)
+            return FunctionPolicy(description.driver, require_driving)
         return PclaPolicy(description.pcla) if description.pcla else GraphPolicy(bundle)

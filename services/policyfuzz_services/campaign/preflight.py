@@ -64,7 +64,7 @@ class _Preflight:
         self._info = manifest.environment
         self._runner = runner
         self._thorough = thorough
-        # About ten seconds' worth, for an environment as slow as a driving simulator too.
+        # As many as take about ten seconds, for an environment as slow as a driving simulator too.
         affordable = max(_FEW, int(10 * self._info.nominal_rate))
         count = min(_THOROUGH if thorough else _ENOUGH, affordable)
         self._cases = measuring_cases(runner.simulation, spec, count)
@@ -119,8 +119,8 @@ class _Preflight:
             detail = (
                 f"The case {self._info.show_case(found.unrepeatable, 0)} gave two different "
                 "episodes, even alone, so crashes would not replay; take all randomness from the "
-                "seed of reset(), that of global generators too, and keep no state between "
-                "episodes."
+                "seed of reset(), that of global generators too, keep no state between episodes, "
+                "and have a policy in Python act deterministically."
             )
             return Finding(name=name, passed=False, detail=detail)
         detail = "The same case gives the same episode."

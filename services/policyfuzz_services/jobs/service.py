@@ -3,11 +3,9 @@
 That lets one be cancelled at any point, and keeps the global state of torch and Matplotlib apart.
 """
 
-import json
 import logging
-import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, field
@@ -29,8 +27,8 @@ from policyfuzz_services.domain.services import FileChunk
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.jobs import JobStore, StoredJob
+from policyfuzz_services.runtime.child import Child, Program
 from policyfuzz_services.runtime.logs import current_campaign, events
-from policyfuzz_services.runtime.process_tree import ProcessTree
 
 MOST_WAITING = 256
 _WATCH_SECONDS = 0.2
@@ -42,20 +40,19 @@ class _Run:
     summary: JobSummary
     turn: Future[None] = field(default_factory=Future)
     ended: threading.Event = field(default_factory=threading.Event)
-    process: ProcessTree | None = None
+    process: Child | None = None
     stop_reason: str = ""
 
 
 class LocalJobs:
-    def __init__(self, store: Path, command: Sequence[str], at_once: int = 2) -> None:
+    def __init__(self, store: Path, module: str, settings: object, at_once: int = 2) -> None:
         """Takes up the jobs that the last server on this store left unfinished.
 
-        Args:
-            command: Reads a line with a `JobSpec`, runs it in its working folder, and prints lines
-                of JSON: {"progress": ...}, and at last {"result": ...} or {"error": ...}.
+        `module` is a child program. It receives `settings` and a `JobSpec`, runs the job in its
+        working folder, sends `JobProgress`, and at last the result as JSON, or an error.
         """
         self._store = JobStore(store)
-        self._command = command
+        self._module, self._settings = module, settings
         self._turns = ThreadPoolExecutor(at_once, thread_name_prefix="job")
         self._runs: dict[str, _Run] = {}
         self._lock = threading.RLock()
@@ -157,7 +154,7 @@ class LocalJobs:
             for run in runs:
                 run.stop_reason = run.stop_reason or reason
                 if run.process:
-                    run.process.process.kill()
+                    run.process.kill()
         for run in waiting:
             copy_context().run(self._run, run)
         for run in runs:
@@ -200,33 +197,29 @@ class LocalJobs:
         run.summary = run.summary.replace(status="running")
         with self._lock:
             _refuse_if_stopped(run)
-            run.process = tree = ProcessTree(
-                self._command, os.environ, str(self._store.folder(name))
+            run.process = child = Child(
+                Program(module=self._module, folder=self._store.folder(name))
             )
         try:
-            result = _follow(tree, job.spec, run)
+            child.send((self._settings, job.spec))
+            result = _follow(child, run)
         finally:
-            tree.end()
+            child.kill()
         summary = run.summary.replace(status="finished", progress=JobProgress(share=1))
         return self._store.collect(job).replace(summary=summary, result=result)
 
 
-def _follow(tree: ProcessTree, spec: JobSpec, run: _Run) -> str:
-    assert tree.process.stdin and tree.process.stdout
-    with tree.process.stdin as order:
-        order.write(f"{spec.model_dump_json()}\n".encode())
-    with tree.process.stdout as lines:
-        for line in lines:
-            match json.loads(line):
-                case {"progress": progress}:
-                    run.summary = run.summary.replace(progress=JobProgress.model_validate(progress))
-                case {"result": result}:
-                    return json.dumps(result)
-                case {"error": message, "setup": is_setup}:
-                    raise (SetupError if is_setup else InfrastructureError)(message)
-    status = tree.process.wait()
-    cause = f"signal {-status}" if status < 0 else f"exit status {status}"
-    raise InfrastructureError(f"The job's process died ({cause}); it may have run out of memory.")
+def _follow(child: Child, run: _Run) -> str:
+    try:
+        while isinstance(message := child.receive(), JobProgress):
+            run.summary = run.summary.replace(progress=message)
+    except EOFError:
+        raise InfrastructureError(
+            f"The job's process died ({child.cause_of_death()}); it may have run out of memory."
+        ) from None
+    if isinstance(message, Exception):
+        raise message
+    return str(message)
 
 
 def _refuse_if_stopped(run: _Run) -> None:

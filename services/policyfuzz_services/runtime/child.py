@@ -1,137 +1,124 @@
-"""A supervised process, for a library that can hang or abort whatever loads it."""
+"""A supervised child process: a simulation worker, a job, or a client of CARLA."""
 
-import json
 import logging
+import os
 import queue
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from policyfuzz_services.domain.errors import (
-    EpisodeError,
-    HangError,
-    InfrastructureError,
-    PolicyfuzzError,
-)
-from policyfuzz_services.runtime.child_program import LEAVING_SECONDS
+from policyfuzz_services.runtime.child_program import Pipes
+from policyfuzz_services.runtime.process_tree import ProcessTree
 
-# Another interpreter finds this package, but takes every library from its own environment.
+_DYING_SECONDS = 1.0
+# This package comes last and briefly, so another interpreter takes every library from its own.
 _BOOT = """
 import importlib, sys
-sys.path[:] = [*filter(None, sys.path), sys.argv[1]]
+module, package, *paths = sys.argv[1:]
+del sys.argv[1:]
+sys.path[:] = [*(paths or filter(None, sys.path)), package]
 import policyfuzz_services
 sys.path.pop()
-importlib.import_module(sys.argv[2]).main()
+importlib.import_module(module).main()
 """
 _log = logging.getLogger(__name__)
 
 
-class Child:
-    """Runs `module.main`, which hands an object to `answer_calls`. For one thread at a time.
+@dataclass(frozen=True, kw_only=True)
+class Program:
+    """A module whose `main` calls `pipes_to_parent`. The defaults are this process's, as of now."""
 
-    A call that fails in any way kills the process, since its state is then unknown.
+    module: str
+    python: str = sys.executable
+    search_path: Sequence[str] = field(
+        default_factory=lambda: [str(Path(path).absolute()) for path in sys.path]
+    )
+    """Empty for the interpreter's own."""
+    folder: Path = field(default_factory=Path.cwd)
+    variables: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    is_quiet: bool = False
+    """What it prints goes to the debug log, and its last line into the cause of its death."""
+    leaving_seconds: float = 0.0
+    """How long it may tidy up once its parent has gone or has closed it."""
+
+
+class Child:
+    """It ends with this process, and its own children end with it.
+
+    It is not a `multiprocessing` child: those run the user's main script again, or fork, which
+    gRPC does not survive.
     """
 
-    def __init__(
-        self,
-        name: str,
-        module: str,
-        *,
-        python: str = sys.executable,
-        environment: Mapping[str, str] | None = None,
-        refusal: type[PolicyfuzzError] = InfrastructureError,
-    ) -> None:
-        """`name` starts the sentences about its failures."""
-        self._name = name
-        self._refusal = refusal
-        self._last_words = ""
-        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        try:
-            self._process = subprocess.Popen(
-                [python, "-u", "-c", _BOOT, str(Path(__file__).parents[2]), module],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env=environment,
-                # Ctrl-C is for the parent, which ends things in order.
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise refusal(f"{name} cannot start with {python}: {error.strerror}.") from error
-        assert self._process.stdin and self._process.stdout and self._process.stderr
-        self._calls = self._process.stdin
-        _follow(self._process.stdout, self._replies.put)
-        self._output = _follow(self._process.stderr, self._overhear)
+    def __init__(self, program: Program) -> None:
+        """Raises `OSError` if it cannot start."""
+        package = str(Path(__file__).parents[2])
+        self._leaving_seconds = program.leaving_seconds
+        self._tree = ProcessTree(
+            [program.python, "-c", _BOOT, program.module, package, *program.search_path],
+            program.variables,
+            program.folder,
+            stderr=subprocess.PIPE if program.is_quiet else None,
+            leaving_seconds=program.leaving_seconds,
+        )
+        process = self._process = self._tree.process
+        assert process.stdin and process.stdout
+        self._pipes = Pipes(process.stdout, process.stdin)
+        self._last_line = ""
+        self._printing = threading.Thread(target=self._log, args=[process.stderr], daemon=True)
+        self._printing.start()
 
     @property
-    def alive(self) -> bool:
+    def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(self, method: str, seconds: float, **arguments: Any) -> Any:
+    @property
+    def memory(self) -> int:
+        return self._tree.memory
+
+    def send(self, message: Any) -> None:
+        """If the process has gone, the next `receive` finds that out."""
+        with suppress(OSError, ValueError):
+            self._pipes.send(message)
+
+    def receive(self, seconds: float | None = None) -> Any:
+        """Raises `queue.Empty` after `seconds`, and `EOFError` if the process has gone."""
         try:
-            return self._exchange(method, seconds, arguments)
-        except BaseException:
-            self.kill()
+            return self._pipes.receive(seconds)
+        except queue.Empty:
+            # A child that it has forked keeps the pipe open.
+            if not self.is_alive:
+                raise EOFError from None
             raise
 
-    def close(self) -> None:
-        """Lets it tidy up and end."""
-        with suppress(OSError):
-            self._calls.close()
+    def cause_of_death(self) -> str:
+        """For after an `EOFError`."""
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(LEAVING_SECONDS)
+            self._process.wait(_DYING_SECONDS)
+        status = self.kill()
+        self._printing.join(_DYING_SECONDS)
+        cause = f"signal {-status}" if status < 0 else f"exit status {status}"
+        return f"{cause}: {self._last_line:.300}".rstrip(".: ")
+
+    def close(self) -> None:
+        self._pipes.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(self._leaving_seconds)
         self.kill()
 
-    def kill(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        with suppress(OSError):
-            self._calls.close()
+    def kill(self) -> int:
+        """Returns the exit status, negative for a signal. Any thread may call it."""
+        status = self._tree.end()
+        self._pipes.close()
+        return status
 
-    def _exchange(self, method: str, seconds: float, arguments: dict[str, Any]) -> Any:
-        if not self.alive:
-            raise self._death()
-        with suppress(BrokenPipeError):
-            self._calls.write(f"{json.dumps([method, arguments])}\n".encode())
-            self._calls.flush()
-        try:
-            reply = self._replies.get(timeout=seconds)
-        except queue.Empty:
-            raise HangError(f"{self._name} gave no answer within {seconds:g} s.") from None
-        if not reply.endswith(b"\n"):
-            raise self._death()
-        kind, value = json.loads(reply)
-        if kind == "refusal":
-            raise self._refusal(value)
-        if kind == "failure":
-            raise EpisodeError(f"{self._name} raised {value}.")
-        return value
-
-    def _death(self) -> EpisodeError:
-        status = self._process.wait()
-        self._output.join(timeout=1)
-        cause = f"signal {-status}" if status < 0 else f"exit status {status}"
-        words = f": {self._last_words:.300}".rstrip(".: ")
-        return EpisodeError(f"{self._name} died ({cause}{words}).")
-
-    def _overhear(self, line: bytes) -> None:
-        if text := line.decode(errors="replace").strip():
-            self._last_words = text
-            _log.debug("%s: %s", self._name, text)
-
-
-def _follow(stream: IO[bytes], take: Callable[[bytes], None]) -> threading.Thread:
-    """Hands over each line, and an empty one at the end."""
-
-    def read() -> None:
-        with stream:
-            for line in stream:
-                take(line)
-        take(b"")
-
-    (thread := threading.Thread(target=read, daemon=True)).start()
-    return thread
+    def _log(self, printed: IO[bytes] | None) -> None:
+        if printed:
+            with printed:
+                for line in filter(None, map(bytes.strip, printed)):
+                    self._last_line = line.decode(errors="replace")
+                    _log.debug("Process %d: %s", self._process.pid, self._last_line)

@@ -1,57 +1,59 @@
-"""The child's side of `core.child`. It uses only the standard library, so any Python can run it."""
+"""A child process's link to its parent. It uses only the standard library, for any Python."""
 
-import json
 import os
+import pickle
 import queue
-import signal
+import sys
 import threading
-import traceback
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import IO, Any
 
-LEAVING_SECONDS = 10.0
-
-
-class RefusalError(Exception):
-    """A sentence for the user, about something that another try will not change."""
+_CLOSED = object()
+_PROTOCOL = 5
 
 
-def answer_calls(target: object, leave: Callable[[], None] = lambda: None) -> None:
-    """Calls `target`'s methods on the main thread, and `leave` once the parent has gone."""
-    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
-    # What a library reads or prints must not touch the pipes.
+class Pipes:
+    """Messages between a process and a child that it started, over the child's standard streams."""
+
+    def __init__(
+        self, incoming: IO[bytes], outgoing: IO[bytes], on_close: Callable[[], None] = lambda: None
+    ) -> None:
+        self._outgoing = outgoing
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        # A thread, because only that gives reads a timeout on every platform.
+        threading.Thread(target=self._read, args=(incoming, on_close), daemon=True).start()
+
+    def send(self, message: Any) -> None:
+        self._outgoing.write(pickle.dumps(message, _PROTOCOL))
+        self._outgoing.flush()
+
+    def receive(self, timeout: float | None = None) -> Any:
+        """Raises `queue.Empty` after `timeout`, and `EOFError` once the other side has gone."""
+        message = self._inbox.get(timeout=timeout)
+        if message is _CLOSED:
+            self._inbox.put(_CLOSED)
+            raise EOFError
+        return message
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._outgoing.close()
+
+    def _read(self, incoming: IO[bytes], on_close: Callable[[], None]) -> None:
+        try:
+            with suppress(EOFError, OSError, pickle.UnpicklingError), incoming:
+                while True:
+                    self._inbox.put(pickle.load(incoming))
+        finally:
+            self._inbox.put(_CLOSED)
+            on_close()
+
+
+def pipes_to_parent(on_close: Callable[[], None] = lambda: os._exit(0)) -> Pipes:
+    """Takes over the standard streams, so that what a library reads or prints misses the pipes."""
+    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    # A shell's background job ignores SIGINT, which would disarm a library's watchdog.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-
-    def read() -> None:
-        for line in incoming:
-            calls.put(line)
-        calls.put(b"")
-        # The main thread may hang, and nobody is left to kill it.
-        threading.Timer(LEAVING_SECONDS, os._exit, [1]).start()
-
-    threading.Thread(target=read, daemon=True).start()
-    for line in iter(calls.get, b""):
-        method, arguments = json.loads(line)
-        reply = json.dumps(_reply(getattr(target, method), arguments))
-        try:
-            outgoing.write(f"{reply}\n".encode())
-        except BrokenPipeError:
-            break
-    leave()
-    # Destructors of native libraries can hang or abort.
-    os._exit(0)
-
-
-def _reply(method: Callable[..., Any], arguments: dict[str, Any]) -> tuple[str, Any]:
-    try:
-        return "result", method(**arguments)
-    except RefusalError as error:
-        return "refusal", str(error)
-    # Libraries also exit, or interrupt the main thread from a watchdog.
-    except BaseException as error:
-        traceback.print_exc()
-        return "failure", " ".join(f"{type(error).__name__}: {error}".split())[:400].rstrip(".: ")
+    sys.stdout = sys.stderr
+    return Pipes(incoming, outgoing, on_close)

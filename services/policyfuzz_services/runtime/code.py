@@ -21,6 +21,8 @@ class CodeAccess:
     on_server: bool = False
     named: tuple[str, ...] = ()
     """Code that the user has named just now, which may run even if the rest may not."""
+    environments: tuple[str, ...] = ()
+    """The modules and factories that a server's operator has named (--load-env)."""
     loaded: dict[str, Any] = field(default_factory=dict, init=False, compare=False)
     """What `load` has returned in this process."""
 

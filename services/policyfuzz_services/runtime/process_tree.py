@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -21,21 +22,31 @@ _SWEEPS = 5
 class ProcessTree:
     """Its standard input and output are pipes."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], folder: str) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        folder: Path,
+        *,
+        stderr: int | None = None,
+        leaving_seconds: float = 0.0,
+    ) -> None:
+        """If this process is killed, the subprocess has `leaving_seconds` to end by itself."""
         # Descendants inherit it, which identifies those that have left their parent and session.
         self._marker = f"POLICYFUZZ_TREE_{secrets.token_hex(8).upper()}"
         self.process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=stderr,
             env={**environment, self._marker: "1"},
             cwd=folder,
             # Ctrl-C is for the parent, which ends things in order.
             start_new_session=True,
         )
         self._root = psutil.Process(self.process.pid)
-        self._has_ended = False
-        _watchdog.add(self._marker, self.process.pid)
+        self._first_end = threading.Lock()
+        _watchdog.add(self._marker, f"{self.process.pid} {leaving_seconds}")
 
     @property
     def memory(self) -> int:
@@ -46,8 +57,7 @@ class ProcessTree:
 
     def end(self) -> int:
         """Kills all of it, and returns the subprocess's exit status, negative for a signal."""
-        if not self._has_ended:
-            self._has_ended = True
+        if self._first_end.acquire(blocking=False):
             _kill({self._marker: self._root})
             _watchdog.remove(self._marker)
         return self.process.wait()
@@ -58,14 +68,14 @@ class _Watchdog:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._trees: dict[str, int] = {}
+        self._trees: dict[str, str] = {}
         self._process: subprocess.Popen[bytes] | None = None
 
-    def add(self, marker: str, pid: int) -> None:
+    def add(self, marker: str, details: str) -> None:
         with self._lock:
-            self._trees[marker] = pid
+            self._trees[marker] = details
             if self._process and self._process.poll() is None:
-                self._tell(f"{marker} {pid}")
+                self._tell(f"{marker} {details}")
                 return
             self._stop()
             self._process = subprocess.Popen(
@@ -130,15 +140,20 @@ def _kill_if_marked(pid: int, markers: Mapping[str, object]) -> bool:
 
 def _watch() -> None:
     trees: dict[str, psutil.Process | None] = {}
+    seconds: dict[str, float] = {}
     for line in sys.stdin:
-        marker, *pid = line.split()
-        if not pid:
+        marker, *details = line.split()
+        if not details:
             trees.pop(marker, None)
+            seconds.pop(marker, None)
             continue
-        trees[marker] = None
+        trees[marker], seconds[marker] = None, float(details[1])
         with suppress(psutil.Error):
-            trees[marker] = psutil.Process(int(pid[0]))
-    _kill(trees)
+            trees[marker] = psutil.Process(int(details[0]))
+    _kill({marker: root for marker, root in trees.items() if not seconds[marker]})
+    leaving = {marker: root for marker, root in trees.items() if seconds[marker]}
+    psutil.wait_procs(list(filter(None, leaving.values())), max(seconds.values(), default=0))
+    _kill(leaving)
 
 
 if __name__ == "__main__":

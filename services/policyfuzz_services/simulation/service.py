@@ -32,6 +32,7 @@ from policyfuzz_services.simulation.environments.registry import make_environmen
 from policyfuzz_services.simulation.external import in_turns
 from policyfuzz_services.simulation.failures import isolating_failures
 from policyfuzz_services.simulation.shared_state import UserCode
+from policyfuzz_services.simulation.workers import registrations
 
 
 class LocalSimulation:
@@ -49,6 +50,14 @@ class LocalSimulation:
         if environment.info.external:
             self._external[env.name] = environment
         return environment
+
+    def load_environments(self) -> list[str]:
+        """Returns the names of the operator's own environments."""
+        from policyfuzz_services.simulation.environments.gymnasium import operator_environments
+
+        registrations.install()
+        loaded = operator_environments.load(self._code.environments)
+        return [*loaded.ids, *loaded.factories]
 
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
         return self.environment(env).info
@@ -149,7 +158,8 @@ class LocalSimulation:
                 try:
                     event = task.send(answer)
                 except StopIteration as end:
-                    return None if code.has_changed(before) else end.value
+                    is_flagged = end.value.has(Flag.RAN_ALONE).any()
+                    return None if is_flagged or code.has_changed(before) else end.value
                 if is_first and code.has_changed(before):
                     return None
                 answer, is_first = (yield event), False

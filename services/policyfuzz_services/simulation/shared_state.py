@@ -44,13 +44,13 @@ class UserCode:
         """The shared state by name. It is the same until an episode changes that state."""
         found: Fingerprint = {
             "the global generator of random": hash(random.getstate()),
-            "NumPy's global generator": _digest(np.random.get_state(legacy=False)),
+            "NumPy's global generator": digest(np.random.get_state(legacy=False)),
         }
         if torch := sys.modules.get("torch"):
-            found["torch's global generator"] = _digest(torch.get_rng_state().numpy())
+            found["torch's global generator"] = digest(torch.get_rng_state().numpy())
         for name, value in self._reachable():
-            if (digest := _digest(value)) is not None:
-                found[name] = digest
+            if (state := digest(value)) is not None:
+                found[name] = state
         return found
 
     def has_changed(self, before: Fingerprint) -> bool:
@@ -59,13 +59,11 @@ class UserCode:
             _log.debug("Episodes changed what they share: %s.", ", ".join(changed[:5]))
         return bool(changed)
 
-    def mentions(self, text: str) -> bool:
-        """Whether `text` stands in the code, as a string or as the name of a keyword."""
-        for _, value in self._reachable():
-            held = _constants(value.__code__) if isinstance(value, FunctionType) else [value]
-            if any(isinstance(each, str) and each == text for each in held):
-                return True
-        return False
+    def strings(self) -> set[str]:
+        """The strings and the names of keywords that stand in the code."""
+        values = (value for _, value in self._reachable())
+        held = (_constants(v.__code__) if isinstance(v, FunctionType) else [v] for v in values)
+        return {each for each in itertools.chain.from_iterable(held) if isinstance(each, str)}
 
     def _reachable(self) -> Iterator[tuple[str, Any]]:
         """Breadth first, so that the limit cuts off only what lies far from the roots."""
@@ -163,7 +161,7 @@ def _constants(holder: CodeType | tuple[Any, ...]) -> Iterator[Any]:
         yield from _constants(each) if isinstance(each, CodeType | tuple) else [each]
 
 
-def _digest(value: Any) -> object:
+def digest(value: Any) -> object:
     """Stands for the value itself, without the parts that are visited on their own."""
     if isinstance(value, _PLAIN):
         # As text, since NaN differs from itself.
@@ -172,11 +170,11 @@ def _digest(value: Any) -> object:
         sample = value.flat[:: 1 + value.size // _MOST_ELEMENTS]
         return xxhash.xxh3_64_intdigest(sample.tobytes())
     if isinstance(value, np.random.RandomState):
-        return _digest(value.get_state(legacy=False))
+        return digest(value.get_state(legacy=False))
     if isinstance(value, np.random.Generator):
-        return _digest(value.bit_generator.state)
+        return digest(value.bit_generator.state)
     if type(value) is random.Random:
         return hash(value.getstate())
     if isinstance(value, dict) and "bit_generator" in value:
-        return [_digest(each) for each in (*value.values(), *value["state"].values())]
+        return [digest(each) for each in (*value.values(), *value["state"].values())]
     return len(value) if isinstance(value, dict | list | set | deque) else None

@@ -20,12 +20,12 @@ from policyfuzz_services.jobs.context import run_job
 from policyfuzz_services.metrics.service import LocalMetrics
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.policies import PolicyFolder
-from policyfuzz_services.runtime import site
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.scratch import scratch_folder
+from policyfuzz_services.simulation.environments.carla import site
 from policyfuzz_services.simulation.workers.pool import PooledSimulation
 from policyfuzz_services.validation.service import LocalValidation
-from policyfuzz_services.wiring.workers import with_own_agent
+from policyfuzz_services.wiring.workers import embedded_worker
 
 
 def cores() -> int:
@@ -40,7 +40,7 @@ def embedded(root: Path, code: CodeAccess, workers: int | None = None) -> Iterat
     # A rollout on a CARLA server takes no core here.
     at_once = workers or max(size, len(site.carla_servers()))
     with scratch_folder() as folder:
-        factory = functools.partial(with_own_agent, folder, code)
+        factory = functools.partial(embedded_worker, folder, code)
         with (
             closing(PooledSimulation(factory, size)) as simulation,
             closing(LocalMetrics(root, PolicyFolder(folder), portable_names=False)) as metrics,

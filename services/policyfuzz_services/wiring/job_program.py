@@ -1,24 +1,28 @@
 """The process of one job on a server: it works in its folder, with the deployment's services."""
 
-import json
-import os
-import sys
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import IO
 
 from policyfuzz_services.campaign.backends import Backends
-from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError, describe
+from policyfuzz_services.domain.errors import (
+    InfrastructureError,
+    PolicyfuzzError,
+    SetupError,
+    describe,
+)
 from policyfuzz_services.domain.jobs.kinds import JobProgress, JobSpec
 from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.services import FuzzerSetup, Plan
 from policyfuzz_services.fuzzer.wire import RemoteFuzzer
 from policyfuzz_services.jobs.context import run_job
 from policyfuzz_services.metrics.service import LocalMetrics
 from policyfuzz_services.metrics.store.policies import PolicyFolder
+from policyfuzz_services.runtime.child_program import Pipes, pipes_to_parent
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.logs import current_campaign, events, log_as_service
+from policyfuzz_services.runtime.retries import retrying
 from policyfuzz_services.runtime.rpc.channels import Connection
 from policyfuzz_services.runtime.scratch import scratch_folder
 from policyfuzz_services.simulation.routing import RoutedSimulation
@@ -35,36 +39,42 @@ class JobSettings(Model):
     workers: int
     patience: float
 
-    def command(self) -> list[str]:
-        boot = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import main; main()"
-        paths = (str(Path(path).absolute()) for path in sys.path)
-        return [sys.executable, "-c", boot, self.model_dump_json(), *paths]
-
 
 def main() -> None:
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
+    pipes = pipes_to_parent(on_close=lambda: None)
     log_as_service("job")
     current_campaign.set(Path.cwd().parent.name)
-    settings = JobSettings.model_validate_json(sys.argv[1])
     try:
-        result = _run(JobSpec.model_validate_json(sys.stdin.readline()), settings, answers)
-        print(f'{{"result": {result.model_dump_json()}}}', file=answers)
+        settings, spec = pipes.receive()
+        pipes.send(_run(spec, settings, pipes).model_dump_json())
+    except SetupError as error:
+        pipes.send(SetupError(str(error)))
+    except PolicyfuzzError as error:
+        pipes.send(InfrastructureError(str(error)))
     except Exception as error:
-        if not (is_known := isinstance(error, PolicyfuzzError)):
-            events.exception("The job broke.")
-        message = str(error) if is_known else f"The job broke: {describe(error)}."
-        print(json.dumps({"error": message, "setup": isinstance(error, SetupError)}), file=answers)
+        events.exception("The job broke.")
+        pipes.send(InfrastructureError(f"The job broke: {describe(error)}."))
 
 
-def _run(spec: JobSpec, settings: JobSettings, answers: IO[str]) -> Model:
+class _PatientFuzzer(RemoteFuzzer):
+    """A job that is taken up after a restart may be running before the fuzzer is."""
+
+    def __init__(self, connection: Connection, patience: float) -> None:
+        super().__init__(connection)
+        self._patience = patience
+
+    def plan(self, setup: FuzzerSetup) -> Plan:
+        return retrying(self._patience)(super().plan, setup)
+
+
+def _run(spec: JobSpec, settings: JobSettings, pipes: Pipes) -> Model:
     stage, reported = "", 0.0
 
     def report(progress: JobProgress) -> None:
         nonlocal stage, reported
         if progress.stage != stage or time.monotonic() > reported + _REPORT_SECONDS:
             stage, reported = progress.stage, time.monotonic()
-            print(f'{{"progress": {progress.model_dump_json()}}}', file=answers)
+            pipes.send(progress)
 
     with ExitStack() as opened:
 
@@ -84,7 +94,7 @@ def _run(spec: JobSpec, settings: JobSettings, answers: IO[str]) -> Model:
             return Backends(
                 simulation=simulation,
                 validation=RemoteValidation(connect("validation")),
-                fuzzer=RemoteFuzzer(connect("fuzzer")),
+                fuzzer=_PatientFuzzer(connect("fuzzer"), settings.patience),
                 metrics=opened.enter_context(closing(metrics)),
                 workers=spec.workers or settings.workers,
                 patience=settings.patience,

@@ -1,15 +1,15 @@
-"""One service behind a gRPC server, with clients for the services that it needs.
+"""A service behind a gRPC server, with clients for the services that it needs.
 
 Each imports only its own logic, which makes a restart quicker and a replica smaller.
 """
 
 import functools
 import ipaddress
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 import joblib
 import prometheus_client
@@ -17,18 +17,20 @@ import prometheus_client
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError
 from policyfuzz_services.jobs import wire as jobs_wire
 from policyfuzz_services.metrics import wire as metrics_wire
-from policyfuzz_services.runtime import site
 from policyfuzz_services.runtime.addresses import split_address
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.logs import events
 from policyfuzz_services.runtime.retries import PATIENCE_SECONDS
-from policyfuzz_services.runtime.rpc import quotas, security
+from policyfuzz_services.runtime.rpc import security
 from policyfuzz_services.runtime.rpc.channels import Connection
 from policyfuzz_services.runtime.rpc.serving import Server, Service
 from policyfuzz_services.simulation.allowlist import Allowlist, GuardedSimulation
+from policyfuzz_services.simulation.environments.carla import site
 from policyfuzz_services.simulation.routing import RoutedSimulation
 from policyfuzz_services.simulation.wire import RemoteSimulation
+from policyfuzz_services.wiring.addresses import ALL
 
+_INNER_SERVICES = ("metrics", "agent", "simulation", "validation", "fuzzer")
 _GRACE_SECONDS = 20.0
 # A fuzzer's streams last as long as their campaigns, which are quicker moved than awaited.
 _FUZZER_GRACE_SECONDS = 1.0
@@ -48,6 +50,9 @@ class Deployment:
     at_once: int = 4
     jobs_at_once: int = 2
     patience: float = PATIENCE_SECONDS
+    policies: Literal["worker", "agent"] = "worker"
+    """Whether a policy runs in the simulation's workers or in the agent service."""
+    load_env: Sequence[str] = ()
     allow_env: Sequence[str] = ("*",)
     allow_text: Sequence[str] = ()
     allow_anonymous: bool = False
@@ -58,26 +63,31 @@ class Deployment:
 @contextmanager
 def serving(name: str, deployment: Deployment) -> Iterator[Server]:
     """Drains on the way out: first the service's own work ends, then what that work needs."""
-    _refuse_exposure(deployment)
+    # With "all", the campaign service comes last and the others listen where it looks for them.
+    inner = {own: deployment.addresses[own] for own in _INNER_SERVICES} if name == ALL else {}
+    for listen in (deployment.listen, *inner.values()):
+        _refuse_exposure(listen, deployment.allow_anonymous)
     # A wrong address is the operator's to hear of, not a client's.
     site.carla_servers()
     with ExitStack() as opened:
         if deployment.prometheus:
             _export_measurements(deployment.prometheus)
-        server = _STARTERS[name](_Place(deployment, opened))
+        for own, listen in inner.items():
+            _STARTERS[own](_Place(replace(deployment, listen=listen), opened))
+        server = _STARTERS["campaign" if name == ALL else name](_Place(deployment, opened))
         if deployment.probes:
             server.answer_probes(deployment.probes)
         yield server
 
 
-def _refuse_exposure(deployment: Deployment) -> None:
-    host, _ = split_address(deployment.listen)
+def _refuse_exposure(listen: str, allow_anonymous: bool) -> None:
+    host, _ = split_address(listen)
     is_loopback = host == "localhost"
     with suppress(ValueError):
         is_loopback = ipaddress.ip_address(host.strip("[]")).is_loopback
-    if not (is_loopback or security.authorization() or deployment.allow_anonymous):
+    if not (is_loopback or security.authorization() or allow_anonymous):
         raise SetupError(
-            f"Anyone who can reach {deployment.listen} could use this service; "
+            f"Anyone who can reach {listen} could use this service; "
             f"set {security.TOKEN}, or pass --allow-anonymous."
         )
 
@@ -151,29 +161,24 @@ def _campaign(place: _Place) -> Server:
 def _simulation(place: _Place) -> Server:
     from policyfuzz_services.simulation import wire
     from policyfuzz_services.simulation.workers.pool import PooledSimulation
-    from policyfuzz_services.wiring.workers import with_remote_agent
+    from policyfuzz_services.wiring.workers import served_worker
 
-    factory = functools.partial(with_remote_agent, place.deployment.addresses["agent"])
+    deployment = place.deployment
+    metrics = deployment.addresses["metrics"] if deployment.policies == "worker" else None
+    code = CodeAccess(on_server=True, environments=tuple(deployment.load_env))
+    factory = functools.partial(served_worker, deployment.addresses["agent"], metrics, code)
     pool = place.opened.enter_context(closing(PooledSimulation(factory, place.workers)))
-    allowlist = Allowlist(environments=place.deployment.allow_env, text=place.deployment.allow_text)
+    if deployment.load_env:
+        events.info("Loaded the environments %s.", ", ".join(pool.load_environments()))
+    allowlist = Allowlist(environments=deployment.allow_env, text=deployment.allow_text)
     return place.serve(wire.service(GuardedSimulation(pool, allowlist)))
 
 
 def _agent(place: _Place) -> Server:
     from policyfuzz_services.agent import wire
-    from policyfuzz_services.agent.service import LocalAgent
+    from policyfuzz_services.wiring.workers import served_agent
 
-    fetch = metrics_wire.RemoteMetrics(place.connect("metrics")).get_policy
-    agent = LocalAgent(fetch, CodeAccess(on_server=True), quotas.IDLE_SECONDS)
-    place.opened.callback((stopped := threading.Event()).set)
-
-    def release_idle() -> None:
-        while not stopped.wait(quotas.IDLE_SECONDS / 10):
-            if released := agent.release_idle():
-                events.info("Released %d idle policies.", released)
-
-    threading.Thread(target=release_idle, daemon=True).start()
-    return place.serve(wire.service(agent))
+    return place.serve(wire.service(served_agent(place.deployment.addresses["metrics"])))
 
 
 def _validation(place: _Place) -> Server:
@@ -195,12 +200,12 @@ def _metrics(place: _Place) -> Server:
     from policyfuzz_services.jobs.service import LocalJobs
     from policyfuzz_services.metrics.service import LocalMetrics
     from policyfuzz_services.metrics.store.policies import PolicyFolder
-    from policyfuzz_services.wiring.job_program import JobSettings
+    from policyfuzz_services.wiring import job_program
 
     deployment, store = place.deployment, place.deployment.store
     metrics = LocalMetrics(store / "campaigns", PolicyFolder(store / "policies"))
     place.opened.callback(metrics.close)
-    settings = JobSettings(
+    settings = job_program.JobSettings(
         addresses=deployment.addresses,
         routes=deployment.routes,
         policies=(store / "policies").absolute(),
@@ -208,7 +213,7 @@ def _metrics(place: _Place) -> Server:
         patience=deployment.patience,
     )
     jobs = place.opened.enter_context(
-        closing(LocalJobs(store, settings.command(), deployment.jobs_at_once))
+        closing(LocalJobs(store, job_program.__name__, settings, deployment.jobs_at_once))
     )
     server = place.serve(metrics_wire.service(metrics), jobs_wire.service(jobs))
     # Before the server stops, since that ends the streams of those who watch.

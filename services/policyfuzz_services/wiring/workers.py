@@ -1,20 +1,53 @@
 """What a worker process is made of. It imports little, since every worker pays for it."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
+from policyfuzz_services.domain.services import Agent, PolicySession, PolicyStart
 from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.simulation.environments.carla import driving
 from policyfuzz_services.simulation.service import LocalSimulation
 
 
-def with_own_agent(policies: Path, code: CodeAccess) -> LocalSimulation:
+def embedded_worker(policies: Path, code: CodeAccess) -> LocalSimulation:
     from policyfuzz_services.agent.service import LocalAgent
     from policyfuzz_services.metrics.store.policies import PolicyFolder
 
     return LocalSimulation(LocalAgent(PolicyFolder(policies).get_policy, code), code)
 
 
-def with_remote_agent(address: str) -> LocalSimulation:
+def served_worker(
+    agent_address: str, metrics_address: str | None, code: CodeAccess
+) -> LocalSimulation:
+    """Without the metrics service, which holds the policies, all run in the agent service."""
     from policyfuzz_services.agent.wire import RemoteAgent
     from policyfuzz_services.runtime.rpc.channels import Connection
 
-    return LocalSimulation(RemoteAgent(Connection("agent", address)), CodeAccess(on_server=True))
+    remote = RemoteAgent(Connection("agent", agent_address))
+    if metrics_address is None:
+        return LocalSimulation(remote, code)
+    return LocalSimulation(_RoutedAgent(served_agent(metrics_address), remote), code)
+
+
+def served_agent(metrics_address: str) -> Agent:
+    from policyfuzz_services.agent.service import LocalAgent
+    from policyfuzz_services.metrics.wire import RemoteMetrics
+    from policyfuzz_services.runtime.rpc import quotas
+    from policyfuzz_services.runtime.rpc.channels import Connection
+
+    fetch = RemoteMetrics(Connection("metrics", metrics_address)).get_policy
+    agent = LocalAgent(fetch, CodeAccess(on_server=True), quotas.IDLE_SECONDS)
+    agent.keep_releasing_idle()
+    return agent
+
+
+@dataclass(frozen=True)
+class _RoutedAgent:
+    """A policy that may read the simulator itself needs what is installed at the agent service."""
+
+    local: Agent
+    remote: Agent
+
+    def open(self, start: PolicyStart) -> PolicySession:
+        is_remote = start.worlds or start.spaces == driving.SPACES
+        return (self.remote if is_remote else self.local).open(start)

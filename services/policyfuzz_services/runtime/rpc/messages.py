@@ -100,7 +100,9 @@ def _fill(message: Any, value: Any) -> None:
     else:
         fields = message.DESCRIPTOR.fields_by_name
         for name, item in (value if isinstance(value, dict) else vars(value)).items():
-            if item is not None and name in fields:
+            if name not in fields:
+                raise TypeError(f"The message {message.DESCRIPTOR.name} has no field {name!r}.")
+            if item is not None:
                 _fill_field(message, fields[name], item)
 
 

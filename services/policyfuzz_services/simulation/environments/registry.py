@@ -19,6 +19,10 @@ def is_built_in(name: str) -> bool:
     return name in _BUILT_IN
 
 
+def is_registered(name: str) -> bool:
+    return find(name, _GROUP, _BUILT_IN) is not None
+
+
 def make_environment(spec: EnvironmentSpec, code: CodeAccess) -> Environment:
     entry = find(spec.name, _GROUP, _BUILT_IN)
     try:

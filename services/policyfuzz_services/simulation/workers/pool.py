@@ -27,6 +27,7 @@ from policyfuzz_services.simulation.workers.worker import POLL_SECONDS, Blueprin
 from policyfuzz_services.simulation.workers.worker_program import Profile
 
 _CLOSING = Deadline(10.0, "", "")
+_LOADING = Deadline(300.0, "Loading --load-env hung.", "Loading --load-env killed its process")
 _EXAMINING_SECONDS, _SLOW_SECONDS = 12.0, 500.0
 
 
@@ -49,6 +50,11 @@ class PooledSimulation:
         self._profiles: LRUCache[str, Profile] = LRUCache(64)
         self._findings: LRUCache[tuple[str, bool], list[Finding]] = LRUCache(64)
         self._lock = threading.Lock()
+
+    def load_environments(self) -> list[str]:
+        """Returns the names of the operator's own environments, or raises why they do not load."""
+        with self._spare(external=False) as worker:
+            return list(complete(worker.call(_LOADING, "load_environments")))
 
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
         return complete(self._described(env))

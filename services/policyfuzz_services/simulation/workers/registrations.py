@@ -1,49 +1,97 @@
 """Takes the Gymnasium ids that a script or a notebook has registered to its workers."""
 
-import dataclasses
-import functools
-import logging
+import inspect
 import pickle
 import sys
 import warnings
+from dataclasses import dataclass, field
+from typing import Any
 
 import cloudpickle
 
-_MAIN = "__main__:"
-_log = logging.getLogger(__name__)
-_offered: dict[str, bytes] = {}
+from policyfuzz_services.domain.errors import SetupError, describe
+
+_MAIN = "__main__"
 
 
-def collect() -> dict[str, bytes]:
+@dataclass(frozen=True)
+class Registrations:
+    pickled: dict[str, bytes] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+    """Why each of the other ids cannot be pickled."""
+    final: set[str] = field(default_factory=set)
+    """The ids that stay as they are when a worker imports one of `modules`."""
+    modules: frozenset[str] = frozenset()
+
+
+_received: list[Registrations] = []
+
+
+def collect() -> Registrations:
     """Pickles each on its own, so that one that cannot travel leaves the others usable."""
-    pickled = {}
+    found = Registrations(modules=frozenset(sys.modules) - {_MAIN})
     for env_id, spec in getattr(sys.modules.get("gymnasium"), "registry", {}).items():
+        targets = [spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers)]
+        # A worker has another main module, so what is named there must go too.
+        names = [t.partition(":")[2] for t in targets if str(t).startswith(f"{_MAIN}:")]
         try:
-            target = spec.entry_point
-            if isinstance(target, str) and target.startswith(_MAIN):
-                # A worker has another main module, so the class itself must go.
-                path = target.removeprefix(_MAIN).split(".")
-                target = functools.reduce(getattr, path, sys.modules["__main__"])
-            pickled[env_id] = cloudpickle.dumps(dataclasses.replace(spec, entry_point=target))
+            own = {name: getattr(sys.modules[_MAIN], name) for name in names}
+            found.pickled[env_id] = cloudpickle.dumps((spec, own))
         except Exception as error:
-            _log.debug("The id %s cannot be sent to the workers", env_id, exc_info=error)
-    return pickled
+            found.failures[env_id] = describe(error)
+        if env_id in found.pickled or names or getattr(targets[0], "__module__", "") == _MAIN:
+            found.final.add(env_id)
+    return found
 
 
-def offer(pickled: dict[str, bytes]) -> None:
+def receive(registrations: Registrations) -> None:
     """In a worker. They wait for `install`, since the built-in environments need no Gymnasium."""
-    _offered.update(pickled)
+    if registrations.pickled or registrations.failures:
+        _received.append(registrations)
 
 
 def install() -> None:
+    if not _received:
+        return
     import gymnasium
+    from gymnasium.envs import registration
 
-    if _offered:
-        # Importing an environment's package registers its ids once more.
-        warnings.filterwarnings("ignore", ".*Overriding environment")
-    while _offered:
-        env_id, data = _offered.popitem()
+    sent = _received.pop()
+    warnings.filterwarnings("ignore", ".*Overriding environment")
+    registry = _Registry(gymnasium.registry, sent)
+    gymnasium.registry = gymnasium.envs.registry = registration.registry = registry
+    for env_id, data in sent.pickled.items():
         try:
-            gymnasium.registry[env_id] = pickle.loads(data)
+            registry[env_id], own = pickle.loads(data)
+            vars(sys.modules[_MAIN]).update(own)
         except Exception as error:
-            _log.debug("The id %s cannot be registered in a worker", env_id, exc_info=error)
+            sent.failures[env_id] = describe(error)
+            sent.final.discard(env_id)
+    for env_id, cause in sent.failures.items():
+        registry[env_id] = registration.EnvSpec(env_id, _refusal(env_id, cause))
+
+
+class _Registry(dict[str, Any]):
+    """Ignores what a module registers as it is imported again, which would undo later changes."""
+
+    def __init__(self, specs: dict[str, Any], sent: Registrations) -> None:
+        super().__init__(specs)
+        self._sent = sent
+
+    def __setitem__(self, env_id: str, spec: Any) -> None:
+        frame = inspect.currentframe()
+        while frame and frame.f_code.co_name != "<module>":
+            frame = frame.f_back
+        is_repeated = frame and frame.f_globals.get("__name__") in self._sent.modules
+        if not (is_repeated and env_id in self._sent.final and env_id in self):
+            super().__setitem__(env_id, spec)
+
+
+def _refusal(env_id: str, cause: str) -> Any:
+    def refuse(**_: Any) -> None:
+        raise SetupError(
+            f"The environment {env_id!r} cannot be sent to the workers ({cause}); define it in a "
+            "module, or make what it holds inside its constructor."
+        )
+
+    return refuse

@@ -3,13 +3,10 @@
 import logging
 import os
 import queue
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cloudpickle
@@ -24,35 +21,26 @@ from policyfuzz_services.domain.errors import (
 )
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.tasks import Task
+from policyfuzz_services.runtime.child import Child, Program
 from policyfuzz_services.runtime.logs import current_campaign
-from policyfuzz_services.runtime.process_tree import ProcessTree
 from policyfuzz_services.simulation.environments.registry import is_built_in
 from policyfuzz_services.simulation.service import LocalSimulation
 from policyfuzz_services.simulation.workers import registrations, worker_program
-from policyfuzz_services.simulation.workers.pipes import Pipes
 
 POLL_SECONDS = 0.1
 _BOOT_SECONDS = 300.0
-_DYING_SECONDS = 1.0
 # Making an environment includes the imports of its module.
 _LEAST_MAKING_SECONDS, _MAKING_FACTOR = 20.0, 5
 _LEAST_GROWTH = 256 * limits.MIB
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-# The search path comes first, so that modules are found as they are in the parent.
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    f"from {worker_program.__name__} import main; main()"
-)
 
 
 @dataclass(frozen=True)
 class Blueprint:
     """What each worker starts from: this process's context, as it was when this was made."""
 
-    command: list[str]
-    folder: str
-    variables: dict[str, str]
-    greeting: tuple[int, bytes, dict[str, bytes]]
+    program: Program
+    greeting: tuple[int, bytes, registrations.Registrations]
 
     @classmethod
     def of(cls, factory: Callable[[], LocalSimulation]) -> "Blueprint":
@@ -65,9 +53,7 @@ class Blueprint:
             ) from error
         log_level = logging.getLogger("policyfuzz_services").getEffectiveLevel()
         return cls(
-            command=[sys.executable, "-c", _BOOT, *map(str, sys.path)],
-            folder=os.getcwd(),  # noqa: PTH109 (as text)
-            variables=os.environ | _ONE_THREAD,
+            program=Program(module=worker_program.__name__, variables=os.environ | _ONE_THREAD),
             greeting=(log_level, pickled, registrations.collect()),
         )
 
@@ -103,17 +89,13 @@ class Deadline:
 
 
 class Worker:
-    """Calls the methods of `worker_program.Host`, for one thread at a time.
-
-    It is not a `multiprocessing` child: those run the user's main script again, or fork, which
-    gRPC does not survive.
-    """
+    """Calls the methods of `worker_program.Host`, for one thread at a time."""
 
     _usual_memory: int
 
     def __init__(self, blueprint: Blueprint, variables: Mapping[str, str] | None = None) -> None:
-        self._blueprint = blueprint
-        self._variables = blueprint.variables | dict(variables or {})
+        program, self._greeting = blueprint.program, blueprint.greeting
+        self._program = replace(program, variables={**program.variables, **(variables or {})})
         self._start()
 
     def call(self, deadline: Deadline, method: str, *arguments: Any) -> Task[Any]:
@@ -123,10 +105,10 @@ class Worker:
         try:
             if not self._is_ready:
                 yield from self._wait_until_ready()
-            self._pipes.send((current_campaign.get(), method, arguments))
+            self._child.send((current_campaign.get(), method, arguments))
             failed, value = yield from self._reply(deadline)
-        except (EOFError, OSError) as error:
-            raise EpisodeError(f"{deadline.died} ({self._cause_of_death()}).") from error
+        except EOFError as error:
+            raise EpisodeError(f"{deadline.died} ({self._child.cause_of_death()}).") from error
         except BaseException:
             # Cancelled or hung, it is in no state to take another call.
             self.close()
@@ -139,7 +121,7 @@ class Worker:
 
     @property
     def is_alive(self) -> bool:
-        return self._tree.process.poll() is None
+        return self._child.is_alive
 
     @property
     def is_fresh(self) -> bool:
@@ -148,7 +130,7 @@ class Worker:
 
     def note_episodes(self) -> None:
         """Replaces a process that has grown well beyond its size after its first episodes."""
-        memory = self._tree.memory
+        memory = self._child.memory
         usual = self._usual_memory = self._usual_memory or memory
         if memory > usual + max(_LEAST_GROWTH, usual // 2):
             self.restart()
@@ -158,21 +140,16 @@ class Worker:
         self._start()
 
     def close(self) -> None:
-        self._tree.end()
-        self._pipes.close()
+        self._child.kill()
 
     def _start(self) -> None:
-        blueprint = self._blueprint
         try:
-            self._tree = ProcessTree(blueprint.command, self._variables, blueprint.folder)
+            self._child = Child(self._program)
         except OSError as error:
             raise InfrastructureError(f"A worker process could not start ({error}).") from error
-        process = self._tree.process
-        assert process.stdin and process.stdout
-        self._pipes = Pipes(process.stdout, process.stdin)
         self._is_ready = False
         # From a thread, since a large greeting fills the pipe until the process has started.
-        threading.Thread(target=_send, args=(self._pipes, blueprint.greeting), daemon=True).start()
+        threading.Thread(target=self._child.send, args=[self._greeting], daemon=True).start()
         self._usual_memory = 0
 
     def _wait_until_ready(self) -> Task[None]:
@@ -181,8 +158,8 @@ class Worker:
             failed, error = yield from self._reply(Deadline(_BOOT_SECONDS, "", ""))
         except HangError:
             raise InfrastructureError(f"{failure} within {_BOOT_SECONDS:g} s.") from None
-        except (EOFError, OSError) as cause:
-            raise InfrastructureError(f"{failure} ({self._cause_of_death()}).") from cause
+        except EOFError as cause:
+            raise InfrastructureError(f"{failure} ({self._child.cause_of_death()}).") from cause
         if failed:
             raise error
         self._is_ready = True
@@ -191,11 +168,8 @@ class Worker:
         heard = time.monotonic()
         while True:
             try:
-                message = self._pipes.receive(POLL_SECONDS)
+                message = self._child.receive(POLL_SECONDS)
             except queue.Empty:
-                # A child that it has forked keeps the pipe open.
-                if not self.is_alive:
-                    raise EOFError from None
                 if time.monotonic() > heard + deadline.seconds:
                     raise HangError(deadline.hung) from None
                 message = None
@@ -203,20 +177,7 @@ class Worker:
                 if isinstance(message, tuple):
                     return message
                 if message is not None:
-                    self._pipes.send((yield message))
+                    self._child.send((yield message))
                 heard = time.monotonic()
             if message is None:
                 yield None
-
-    def _cause_of_death(self) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            self._tree.process.wait(_DYING_SECONDS)
-        status = self._tree.end()
-        self.close()
-        return f"signal {-status}" if status < 0 else f"exit status {status}"
-
-
-def _send(pipes: Pipes, message: object) -> None:
-    """If the process has gone, whoever waits for its answer finds that out."""
-    with suppress(OSError, ValueError):
-        pipes.send(message)

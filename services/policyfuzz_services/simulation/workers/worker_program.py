@@ -28,10 +28,10 @@ from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.domain.tasks import complete, throttled
 from policyfuzz_services.runtime.blame import blamed_on_environment
+from policyfuzz_services.runtime.child_program import Pipes, pipes_to_parent
 from policyfuzz_services.runtime.logs import current_campaign
 from policyfuzz_services.simulation.service import LocalSimulation
 from policyfuzz_services.simulation.workers import registrations
-from policyfuzz_services.simulation.workers.pipes import Pipes
 
 HEARTBEAT_SECONDS = 0.2
 _log = logging.getLogger(__name__)
@@ -57,6 +57,9 @@ class Host:
 
     def make(self, env: EnvironmentSpec) -> None:
         self._simulation.describe(env)
+
+    def load_environments(self) -> list[str]:
+        return self._simulation.load_environments()
 
     def profile(self, env: EnvironmentSpec) -> Profile:
         environment = self._simulation.environment(env)
@@ -103,14 +106,8 @@ class Host:
 
 
 def main() -> None:
-    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    # What an environment reads or prints must not touch the pipes.
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    sys.stdout = sys.stderr
-    pipes = Pipes(incoming, outgoing, on_close=lambda: os._exit(0))
     try:
-        _serve(pipes)
+        _serve(pipes_to_parent())
     finally:
         # An environment's threads would keep the process alive.
         os._exit(1)
@@ -122,7 +119,7 @@ def _serve(pipes: Pipes) -> None:
     logging.getLogger("policyfuzz_services").setLevel(log_level)
     if log_level <= logging.DEBUG:
         faulthandler.enable()
-    registrations.offer(registered)
+    registrations.receive(registered)
     try:
         host = Host(pickle.loads(pickled_factory)(), pipes)
     except PolicyfuzzError as error:

@@ -14,8 +14,7 @@ from policyfuzz_services.domain.errors import InfrastructureError, SetupError, m
 from policyfuzz_services.domain.records import Cases, Trajectories
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
-from policyfuzz_services.runtime import driving
-from policyfuzz_services.simulation.environments.carla import acceptance, scenes
+from policyfuzz_services.simulation.environments.carla import acceptance, driving, scenes
 from policyfuzz_services.simulation.environments.carla.episode import EXTRAS, Episode
 from policyfuzz_services.simulation.environments.carla.servers import Server, named_servers
 from policyfuzz_services.simulation.environments.carla.trip import STATE_SIZE, VELOCITY, Rules

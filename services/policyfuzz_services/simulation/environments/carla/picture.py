@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.runtime import driving
+from policyfuzz_services.simulation.environments.carla import driving
 
 _SIDE, _PIXELS_PER_METRE = 320, 6
 _EGO_PIXEL = (_SIDE / 2, 0.75 * _SIDE)

@@ -22,11 +22,10 @@ from policyfuzz_services.domain.errors import (
     PolicyfuzzError,
     UnavailableError,
 )
-from policyfuzz_services.runtime import site
-from policyfuzz_services.runtime.child import Child
 from policyfuzz_services.runtime.logs import events
+from policyfuzz_services.simulation.environments.carla import site
+from policyfuzz_services.simulation.environments.carla.client_process import ClientProcess
 
-_PROGRAM = "policyfuzz_services.simulation.environments.carla.client.program"
 CHORE_SECONDS = 60.0
 _LOAD_SECONDS = 180.0
 _LEAST_REST_SECONDS = 20.0
@@ -43,13 +42,13 @@ class Server:
     def __init__(self, address: str) -> None:
         self.address = address
         self.resting_until = 0.0
-        self._client: Child | None = None
+        self._client: ClientProcess | None = None
         lock = Path(tempfile.gettempdir(), f"policyfuzz-carla-{quote(address, safe='')}.lock")
         self._lock = filelock.FileLock(lock, mode=0o666, thread_local=False, blocking=False)
 
     @property
     def connected(self) -> bool:
-        return self._client is not None and self._client.alive
+        return self._client is not None and self._client.is_alive
 
     def call(self, method: str, seconds: float = CHORE_SECONDS, **arguments: Any) -> Any:
         """A call that fails ends the client, and `connect` then starts another."""
@@ -69,7 +68,7 @@ class Server:
                 f"Another policyfuzz process is using the CARLA server at {self.address}; "
                 "wait for it, or name another server with --carla."
             ) from None
-        client = Child(f"The client of the CARLA server at {self.address}", _PROGRAM)
+        client = ClientProcess(f"The client of the CARLA server at {self.address}", "program")
         try:
             if not (version := client.call("connect", CHORE_SECONDS, address=self.address)):
                 client.kill()
@@ -85,7 +84,7 @@ class Server:
 
     def disconnect(self) -> None:
         """Leaves the server empty and running freely, if it still answers."""
-        if self._client and not self._client.alive:
+        if self._client and not self._client.is_alive:
             # A client that died has left its actors, and the world waiting for its ticks.
             with suppress(PolicyfuzzError):
                 self.connect()

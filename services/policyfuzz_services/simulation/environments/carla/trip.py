@@ -10,7 +10,7 @@ from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Step
 from policyfuzz_services.domain.model import Model, Real, Whole
 from policyfuzz_services.domain.records import Outcome
-from policyfuzz_services.runtime import driving
+from policyfuzz_services.simulation.environments.carla import driving
 from policyfuzz_services.simulation.environments.carla.scenes import NPCS
 
 STATE_SIZE = 18

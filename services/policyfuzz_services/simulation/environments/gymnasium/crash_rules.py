@@ -51,6 +51,15 @@ def never_terminates(env: Env) -> bool:
     return False
 
 
+def reward_wrapper(env: Env) -> str:
+    """Returns the name of a wrapper that is known to change the rewards, or else nothing."""
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, gymnasium.RewardWrapper | gymnasium.wrappers.NormalizeReward):
+            return type(env).__name__
+        env = env.env
+    return ""
+
+
 def default_rule(family: str, name: str) -> CrashRule:
     if family not in _RULES:
         raise SetupError(

@@ -29,10 +29,15 @@ _SECONDS = 10.0
 class _InfoKeys(Stage):
     def __init__(self) -> None:
         self.seen: set[str] = set()
+        self.inner: dict[str, str] = {}
+        """The words that stand within an info's values, and under which key."""
 
     def judge(self, rows: Array, step: Step) -> Step:
         assert isinstance(step, RawStep)
-        self.seen.update(str(key) for *_, info in step.returned for key in info or ())
+        for key, value in (item for *_, info in step.returned for item in (info or {}).items()):
+            self.seen.add(str(key))
+            words = [value] if isinstance(value, str) else value if isinstance(value, dict) else ()
+            self.inner |= dict.fromkeys(map(str, words), str(key))
         return step
 
 
@@ -46,7 +51,7 @@ def examine_rule(environment: Environment) -> Iterator[Finding]:
             if has_crashed and (not rule.info or rule.info in keys.seen):
                 break
     if rule.info:
-        yield _info_key(rule.info, keys.seen, UserCode(environment.code))
+        yield _info_key(rule.info, keys, UserCode(environment.code))
     detail = "Random actions meet the crash rule."
     if not has_crashed:
         detail = (
@@ -56,12 +61,17 @@ def examine_rule(environment: Environment) -> Iterator[Finding]:
     yield Finding(name=CRASH_RULE, passed=True, caution=not has_crashed, detail=detail)
 
 
-def _info_key(key: str, seen: set[str], code: UserCode) -> Finding:
-    if key in seen:
+def _info_key(key: str, keys: _InfoKeys, code: UserCode) -> Finding:
+    if key in (seen := keys.seen):
         return Finding(name=INFO_KEY, passed=True, detail=f"The info has the key {key!r}.")
     missing = f"No step's info had the key {key!r}, which the crash rule names"
+    if key in keys.inner:
+        advice = (
+            f"it stands within the value of {keys.inner[key]!r}, so read it in a crash function."
+        )
+        return Finding(name=INFO_KEY, passed=False, detail=f"{missing}; {advice}")
     # Some environments set such a key only when it is true.
-    if code.mentions(key):
+    if any(_may_spell(text, key) for text in code.strings()):
         detail = (
             f"{missing}. The environment's code mentions it, so it may be set on a crash alone; "
             "if it is not, the rule cannot be met."
@@ -69,6 +79,13 @@ def _info_key(key: str, seen: set[str], code: UserCode) -> Finding:
         return Finding(name=INFO_KEY, passed=True, caution=True, detail=detail)
     advice = suggest(key, seen) if seen else "every info was empty."
     return Finding(name=INFO_KEY, passed=False, detail=f"{missing}; {advice}")
+
+
+def _may_spell(text: str, key: str) -> bool:
+    """Also as the fixed part of a name such as f"hit_{thing}"."""
+    is_start = key.startswith(text) and not text[-1:].isalnum()
+    is_end = key.endswith(text) and not text[:1].isalnum()
+    return text == key or (len(text) > 2 and (is_start or is_end))
 
 
 def _random_steps(environment: Environment, rules: Rules, keys: _InfoKeys) -> Iterator[int]:
@@ -84,11 +101,11 @@ def _random_steps(environment: Environment, rules: Rules, keys: _InfoKeys) -> It
                 if time.monotonic() > deadline:
                     return
                 mask = step.observations.get(ACTION_MASK)
-                step = episodes.step(row, _random_action(info.spaces.action, mask, rng))
+                step = episodes.step(row, random_action(info.spaces.action, mask, rng))
                 yield step.outcomes[0]
 
 
-def _random_action(spec: TensorSpec, mask: Array | None, rng: np.random.Generator) -> Array:
+def random_action(spec: TensorSpec, mask: Array | None, rng: np.random.Generator) -> Array:
     low, high = spec.bounds()
     if spec.kind == "box":
         is_bounded = np.isfinite(high - low)

@@ -1,5 +1,6 @@
 """A Gymnasium environment as an `Environment`: one new instance for each episode."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -28,6 +29,7 @@ from policyfuzz_services.simulation.environments.gymnasium.crash_rules import (
     default_rule,
     known_rule,
     never_terminates,
+    reward_wrapper,
 )
 from policyfuzz_services.simulation.environments.gymnasium.declarations import examine_rule
 from policyfuzz_services.simulation.environments.gymnasium.episodes import (
@@ -35,8 +37,10 @@ from policyfuzz_services.simulation.environments.gymnasium.episodes import (
     Stepper,
 )
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env, family, find_factory
+from policyfuzz_services.simulation.environments.gymnasium.generators import examine_generators
 from policyfuzz_services.simulation.environments.gymnasium.inputs import Inputs, Start
 from policyfuzz_services.simulation.environments.gymnasium.states import States
+from policyfuzz_services.simulation.shared_state import UserCode
 
 
 class GymnasiumEnvironment(Environment):
@@ -57,6 +61,11 @@ class GymnasiumEnvironment(Environment):
             horizon = _horizon(spec, self._own_limit)
             rule = spec.crash or default_rule(family(env), spec.name)
             usual = known_rule(family(env))
+            self._reward_wrapper = ""
+            if usual and (usual.return_below, usual.last_reward_below) != (None, None):
+                self._reward_wrapper = reward_wrapper(env)
+            if self._reward_wrapper:
+                usual = None
             self._cannot_crash = rule == CrashRule(terminated=True) and never_terminates(env)
             self._frames_per_second = float(env.metadata.get("render_fps") or 30)
             self.code = [self._factory, *map(type, _layers(env))]
@@ -75,15 +84,20 @@ class GymnasiumEnvironment(Environment):
         )
 
     def start(self, cases: Cases) -> GymnasiumEpisodes:
+        # After each reset, since the next one may put back what it changed.
+        watched = UserCode(self.code if len(cases) > 1 else ())
+        before, shares_state = watched.fingerprint() if watched else {}, False
         with ExitStack() as opened:
             envs, resets = [], []
             for values, env_seed in zip(cases.inputs, cases.env_seeds.tolist(), strict=True):
                 start = self._inputs.start(values, env_seed)
                 envs.append(opened.enter_context(self._make(start)))
                 resets.append(api.reset(envs[-1], start.seed, start.options))
+                shares_state = shares_state or bool(watched and watched.has_changed(before))
             episodes = GymnasiumEpisodes(
                 envs, resets, self.info.spaces, self._states, self._stepper
             )
+            episodes.shares_state = shares_state
             opened.pop_all()
         return episodes
 
@@ -103,8 +117,17 @@ class GymnasiumEnvironment(Environment):
                 "never be met; declare another under env.crash."
             )
             return [*findings, Finding(name="termination", passed=False, detail=detail)]
+        if self._reward_wrapper and not self._spec.crash:
+            detail = (
+                f"The default crash rule of {name!r} reads its rewards, which the wrapper "
+                f"{self._reward_wrapper} changes; declare a rule under env.crash."
+            )
+            return [*findings, Finding(name="rewards", passed=False, detail=detail)]
+        inputs = self._inputs.space.sample(2, np.random.default_rng(0))
+        starts = [self._inputs.start(values, seed) for seed, values in enumerate(inputs)]
         with blamed_on_environment():
-            return [*findings, *examine_rule(self)]
+            findings += examine_rule(self)
+            return [*findings, *examine_generators(self._make, starts, self.info.spaces.action)]
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
         if not self._descriptor:
@@ -143,11 +166,12 @@ class GymnasiumEnvironment(Environment):
 
     def _make(self, start: Start, **more: Any) -> Env:
         # Never reused: Box2D and others carry traces of one episode into the next.
-        made = self._factory(**{**self._spec.arguments, **start.arguments, **more})
+        arguments = {**self._spec.arguments, **start.arguments, **more}
+        made = self._factory(**_own_copy(arguments))
         env = api.as_gymnasium(made, self._spec.name)
         start.install(env)
         for wrapper, arguments in self._wrappers:
-            env = wrapper(env, **arguments)
+            env = wrapper(env, **_own_copy(arguments))
         return env
 
     def _make_drawing(self, start: Start) -> Env:
@@ -162,6 +186,11 @@ class GymnasiumEnvironment(Environment):
         raise CannotDrawError(
             f"To be filmed, {self._spec.name!r} must take the argument render_mode."
         )
+
+
+def _own_copy(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A constructor may change what it is given, as with `config.pop`."""
+    return {k: copy.deepcopy(v) if isinstance(v, dict | list) else v for k, v in arguments.items()}
 
 
 def _layers(env: Env) -> Iterator[Env]:

@@ -9,7 +9,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Episodes, RawStep, Step
 from policyfuzz_services.domain.errors import RestartError, SetupError
-from policyfuzz_services.domain.records import Outcome
+from policyfuzz_services.domain.records import Flag, Outcome
 from policyfuzz_services.domain.spaces import ACTION_MASK, Spaces
 from policyfuzz_services.simulation.environments.gymnasium import api
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env
@@ -40,6 +40,9 @@ class Stepper:
 
 
 class GymnasiumEpisodes(Episodes):
+    shares_state = False
+    """Whether a reset has changed what the other episodes can see."""
+
     def __init__(
         self,
         envs: list[Env],
@@ -48,7 +51,7 @@ class GymnasiumEpisodes(Episodes):
         states: States,
         stepper: Stepper,
     ) -> None:
-        self._envs = envs
+        self.envs = envs
         self._spaces = spaces
         self._is_dict = spaces.is_dict
         self._states = states
@@ -62,7 +65,7 @@ class GymnasiumEpisodes(Episodes):
         )
 
     def step(self, rows: Array, actions: Array) -> Step:
-        envs = [self._envs[row] for row in rows.tolist()]
+        envs = [self.envs[row] for row in rows.tolist()]
         returned = self._stepper(envs, actions)
         observations, rewards, terminations, truncations, _ = api.columns(returned)
         return RawStep(
@@ -74,8 +77,11 @@ class GymnasiumEpisodes(Episodes):
             **self._seen(envs, observations),
         )
 
+    def flags(self) -> Array | None:
+        return np.full(len(self.envs), Flag.RAN_ALONE, np.uint8) if self.shares_state else None
+
     def close(self) -> None:
-        for env in self._envs:
+        for env in self.envs:
             env.close()
 
     def _seen(self, envs: list[Env], seen: Sequence[Any]) -> dict[str, Any]:

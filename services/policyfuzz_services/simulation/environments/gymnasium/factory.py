@@ -12,6 +12,7 @@ from policyfuzz_services.domain.errors import SetupError, missing_extra, suggest
 from policyfuzz_services.domain.gym_ids import successors
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.runtime.code import CodeAccess, import_module
+from policyfuzz_services.simulation.environments.gymnasium import operator_environments
 from policyfuzz_services.simulation.workers import registrations
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
@@ -22,6 +23,9 @@ def find_factory(
 ) -> Callable[..., Env]:
     """Returns a function from constructor arguments to a new environment."""
     registrations.install()
+    offered = operator_environments.load(code.environments).factories
+    if spec.name in offered:
+        return offered[spec.name]
     module, _, name = spec.name.rpartition(":")
     if module and not spec.name.startswith(LIVE):
         code.require_trust(spec.name)
@@ -37,11 +41,13 @@ def find_factory(
             "They may differ from what the agent was trained on."
         )
     if name not in gymnasium.registry:
-        known = [*other_names, *gymnasium.registry]
-        raise SetupError(
-            f"There is no environment {spec.name!r}; {suggest(name, known)} "
-            "For an id that a module of yours registers, write module:id."
+        known = [*other_names, *offered, *gymnasium.registry]
+        advice = (
+            "The server's operator can add one with --load-env."
+            if code.on_server
+            else "For an id that a module of yours registers, write module:id."
         )
+        raise SetupError(f"There is no environment {spec.name!r}; {suggest(name, known)} {advice}")
     return functools.partial(_make, name, max_episode_steps=spec.horizon)
 
 

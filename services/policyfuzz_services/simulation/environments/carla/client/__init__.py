@@ -1,1 +1,1 @@
-"""The process that holds CARLA's client. Nothing outside this package imports `carla` here."""
+"""What runs in the processes that hold CARLA's client. Nothing else imports `carla`."""

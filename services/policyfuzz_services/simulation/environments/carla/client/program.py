@@ -5,10 +5,10 @@ from typing import Any
 
 import carla
 
-from policyfuzz_services.runtime.carla_client import connect, greet
-from policyfuzz_services.runtime.child_program import answer_calls
 from policyfuzz_services.simulation.environments.carla.client import roads
+from policyfuzz_services.simulation.environments.carla.client.calls import answer_calls
 from policyfuzz_services.simulation.environments.carla.client.cast import Cast
+from policyfuzz_services.simulation.environments.carla.client.connection import connect, greet
 
 _TOWN = "Town01"
 _TICK_SECONDS = 0.05

@@ -2,8 +2,8 @@
 
 import sys
 
-from policyfuzz_services.runtime.carla_client import connect
-from policyfuzz_services.runtime.child_program import RefusalError
+from policyfuzz_services.simulation.environments.carla.client.calls import RefusalError
+from policyfuzz_services.simulation.environments.carla.client.connection import connect
 
 _WORLD_SECONDS = 20.0
 

@@ -14,8 +14,11 @@ from xml.etree import ElementTree
 
 import carla
 
-from policyfuzz_services.runtime.carla_client import connect, greet
-from policyfuzz_services.runtime.child_program import RefusalError, answer_calls
+from policyfuzz_services.simulation.environments.carla.client.calls import (
+    RefusalError,
+    answer_calls,
+)
+from policyfuzz_services.simulation.environments.carla.client.connection import connect, greet
 
 _POSE = ("x", "y", "z", "pitch", "yaw", "roll")
 _POLL_SECONDS = 0.0005

@@ -4,7 +4,7 @@ import re
 
 import carla
 
-from policyfuzz_services.runtime.child_program import RefusalError
+from policyfuzz_services.simulation.environments.carla.client.calls import RefusalError
 
 _GREETING_SECONDS = 4.0
 # The parent keeps the deadlines: the client's own do not cover all the ways in which it hangs.

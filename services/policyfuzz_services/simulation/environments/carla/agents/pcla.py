@@ -14,10 +14,9 @@ from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import World
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.services import PolicyStart
-from policyfuzz_services.runtime import driving, site
-from policyfuzz_services.runtime.child import Child
+from policyfuzz_services.simulation.environments.carla import driving, site
+from policyfuzz_services.simulation.environments.carla.client_process import ClientProcess
 
-_PROGRAM = "policyfuzz_services.agent.pcla_program"
 # Beyond PCLA's own watchdog of 260 s, which covers the loading of weights.
 _BEGIN_SECONDS = 280.0
 # The first action also reads the town's rasters.
@@ -35,7 +34,7 @@ class PclaPolicy:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
+        self._idle: queue.SimpleQueue[ClientProcess] = queue.SimpleQueue()
         weakref.finalize(self, _close_all, self._idle)
 
     def open(self, start: PolicyStart) -> "PclaSession":
@@ -47,7 +46,7 @@ class PclaPolicy:
         child = self._begin(checkout, start.worlds[0]) if start.worlds else None
         return PclaSession(child, self._idle)
 
-    def _begin(self, checkout: Path, world: World) -> Child:
+    def _begin(self, checkout: Path, world: World) -> ClientProcess:
         if world.address not in site.carla_servers():
             raise SetupError(
                 f"This agent service does not connect to {world.address!r:.80}; "
@@ -56,7 +55,7 @@ class PclaPolicy:
         if world.route.shape[1:] != (6,) or len(world.route) < 2:
             raise SetupError("The tensor 'route' should hold at least 2 waypoints of 6 numbers.")
 
-        def begun(child: Child) -> Child:
+        def begun(child: ClientProcess) -> ClientProcess:
             child.call(
                 "begin",
                 _BEGIN_SECONDS,
@@ -73,18 +72,18 @@ class PclaPolicy:
             return begun(self._idle.get_nowait())
         own_python = checkout / ".venv" / "bin" / "python"
         return begun(
-            Child(
+            ClientProcess(
                 f"The PCLA agent {self._name}",
-                _PROGRAM,
+                "pcla_program",
                 python=str(own_python) if own_python.exists() else sys.executable,
-                environment={k: v for k, v in os.environ.items() if k not in _SWITCHES},
+                variables={k: v for k, v in os.environ.items() if k not in _SWITCHES},
                 refusal=SetupError,
             )
         )
 
 
 class PclaSession:
-    def __init__(self, child: Child | None, idle: queue.SimpleQueue[Child]) -> None:
+    def __init__(self, child: ClientProcess | None, idle: queue.SimpleQueue[ClientProcess]) -> None:
         self._child = child
         self._idle = idle
         self._actions = Actions(driving.SPACES.action)
@@ -106,7 +105,7 @@ class PclaSession:
                 self._idle.put(child)
 
 
-def _close_all(idle: queue.SimpleQueue[Child]) -> None:
+def _close_all(idle: queue.SimpleQueue[ClientProcess]) -> None:
     while not idle.empty():
         idle.get().close()
 

@@ -4,11 +4,9 @@ import math
 
 import numpy as np
 
-from policyfuzz_services.agent.function_policy import FunctionPolicy, FunctionSession
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.model import Model, Positive, Real
-from policyfuzz_services.domain.services import PolicyStart
-from policyfuzz_services.runtime import driving
+from policyfuzz_services.simulation.environments.carla import driving
 
 # Of the benchmark's car, in metres and radians.
 _WHEELBASE, _FULL_LOCK = 2.85, math.radians(70)
@@ -62,9 +60,3 @@ def _steer(route: Array, along: Array, speed: float) -> float:
     reach = 3 + 0.4 * speed
     x, y = (np.interp(reach, along, route[:, axis]) for axis in (0, 1))
     return math.atan2(2 * _WHEELBASE * y, x * x + y * y) / _FULL_LOCK
-
-
-class DriverPolicy(FunctionPolicy):
-    def open(self, start: PolicyStart) -> FunctionSession:
-        driving.require_driving(start.spaces)
-        return super().open(start)

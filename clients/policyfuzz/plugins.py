@@ -1,0 +1,51 @@
+"""The base classes for strategies and environments of your own, and the records that they use."""
+
+from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, Step
+from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.model import Model as Settings
+from policyfuzz_services.domain.records import (
+    Cases,
+    Needs,
+    Outcome,
+    Phase,
+    Prefixes,
+    Proposals,
+    Results,
+    Trajectories,
+)
+from policyfuzz_services.domain.spaces import (
+    OBSERVATION,
+    Coordinate,
+    InputSpace,
+    Spaces,
+    TensorSpec,
+)
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.fuzzer.entries import Entries
+from policyfuzz_services.fuzzer.strategy import Strategy
+
+__all__ = [
+    "OBSERVATION",
+    "Cases",
+    "Coordinate",
+    "Entries",
+    "Environment",
+    "EnvironmentInfo",
+    "EnvironmentSpec",
+    "EpisodeError",
+    "Episodes",
+    "InputSpace",
+    "Needs",
+    "Outcome",
+    "Phase",
+    "Prefixes",
+    "Proposals",
+    "Results",
+    "Settings",
+    "SetupError",
+    "Spaces",
+    "Step",
+    "Strategy",
+    "TensorSpec",
+    "Trajectories",
+]

@@ -1,0 +1,1 @@
+"""The policies that drive in CARLA, which the agent service runs."""
