@@ -138,7 +138,7 @@ class Server:
         return self._heard(self._jobs.resume(job))
 
     def jobs(self) -> list[JobSummary]:
-        return self._jobs.summaries()
+        return self._heard(self._jobs.summaries())
 
     def download_job(self, job: str, out: Path | str | None = None) -> Any:
         """Copies a finished job's files to `out`, by default jobs/ID, and returns its result."""

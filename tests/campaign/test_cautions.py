@@ -10,7 +10,7 @@ from policyfuzz_services.agent.conversion.sources import of_function
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.runtime.code import CodeAccess
-from tests.support import unruly
+from tests.support import faulty_environments
 from tests.support.services import services_in, toy
 from tests.support.toys import line, named
 
@@ -18,7 +18,7 @@ CLIFF = {"start": {"range": [0.5, 1], "option": "start"}}
 
 
 def steering(services):
-    return services.stored(of_function(unruly.named("steer")))
+    return services.stored(of_function(faulty_environments.named("steer")))
 
 
 def doubtful(services, env, agent):
@@ -32,7 +32,7 @@ def test_a_sound_campaign_has_no_caution(services):
 
 
 def test_an_info_key_that_no_step_has_is_refused_with_the_nearest(services):
-    env = unruly.spec("Labelled", crash={"info": "ground"}, horizon=1)
+    env = faulty_environments.spec("Labelled", crash={"info": "ground"}, horizon=1)
     assert doubtful(services, env, steering(services))["info key"] is False
     with pytest.raises(SetupError, match=r"key 'ground'.*did you mean 'grounded'"):
         services.run(env=env, agent=steering(services))
@@ -42,7 +42,7 @@ def test_an_info_key_that_no_step_has_is_refused_with_the_nearest(services):
 
 def test_a_key_that_is_set_on_a_crash_alone_runs_with_a_caution_until_it_is_seen(local):
     starts = {"start": {"choices": [*range(-20, 0), 1.3], "option": "start"}}
-    env = unruly.spec("Sparse", crash={"info": "grounded"}, horizon=2)
+    env = faulty_environments.spec("Sparse", crash={"info": "grounded"}, horizon=2)
     unseen = local.run(env=env, agent=steering(local), tests=20)
     assert "may be set on a crash alone" in unseen.cautions[0]
     seen = local.run(env=env | {"inputs": starts}, agent=steering(local), tests=21, batch_size=7)
@@ -136,13 +136,13 @@ def test_a_server_does_not_offer_a_flag_that_it_lacks(tmp_path):
 
 def test_a_generator_that_the_seed_misses_is_named(local):
     for name, due in (("OwnGenerator", True), ("ReseededGenerator", False)):
-        found = doubtful(local, unruly.spec(name, inputs=CLIFF), steering(local))
+        found = doubtful(local, faulty_environments.spec(name, inputs=CLIFF), steering(local))
         assert ("generator rng" in found) == due
 
 
 def test_a_nested_info_key_is_refused_and_one_that_is_put_together_is_not(local):
     for key, passed in (("grounded", False), ("hit_pier", True)):
-        env = unruly.spec("Reporting", crash={"info": key})
+        env = faulty_environments.spec("Reporting", crash={"info": key})
         assert doubtful(local, env, steering(local))["info key"] is passed
 
 

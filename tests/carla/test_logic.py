@@ -14,7 +14,7 @@ from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.fuzzer.mutation import Mutation
 from policyfuzz_services.runtime.bundled import bundled_agents
 from policyfuzz_services.simulation.environments.carla import scenes, site
-from policyfuzz_services.simulation.environments.carla.trip import Rules, Sighting, Trip
+from policyfuzz_services.simulation.environments.carla.trip import Rules, Snapshot, Trip
 from tests.support.services import rollout
 
 POINTS = np.array([[4.0 * i, 0, i / 100, i] for i in range(scenes.SPAWN_POINTS)])
@@ -22,14 +22,14 @@ POINTS = np.array([[4.0 * i, 0, i / 100, i] for i in range(scenes.SPAWN_POINTS)]
 ROUTE = np.array([[0, y, 0, 0, 90, 0, 4 if y < 20 else 1] for y in range(0, 52, 2)], dtype=float)
 
 
-def sighting(frame, y=0.0, speed=0.0, npcs=(), astray=0, collision=None):
+def snapshot(frame, y=0.0, speed=0.0, npcs=(), astray=0, collision=None):
     ego = [0, y, 0, 0, 1, 0, 0, speed, 0, 0, 0.5, 0]
     report = {"frame": frame, "ego": ego, "npcs": npcs, "corners_astray": astray}
-    return Sighting.of(report | {"collision_frame": collision})
+    return Snapshot.of(report | {"collision_frame": collision})
 
 
 def trip(*sightings, horizon=200, **rules):
-    made = Trip(ROUTE, np.array([0, 50, 0]), sighting(100), horizon, Rules(**rules))
+    made = Trip(ROUTE, np.array([0, 50, 0]), snapshot(100), horizon, Rules(**rules))
     for seen in sightings:
         made.advance(seen)
     return made
@@ -67,13 +67,13 @@ def test_a_scene_takes_heights_from_the_nearest_point_and_drops_an_npc_beside_th
 @pytest.mark.parametrize(
     ("seen", "rules", "reward"),
     [
-        (sighting(101, y=1, speed=3), {}, 1 + 0.6),
-        (sighting(101, y=30), {}, 10),
-        (sighting(101, y=-30), {}, -10),
-        (sighting(101, y=1, speed=3, astray=1), {}, 1 + 0.6 - 3),
-        (sighting(101, y=1, speed=3, astray=1), {"lane_invasion": False}, 1 + 0.6),
-        (sighting(101, y=46), {"arrival_bonus": 100}, 110),
-        (sighting(101, y=44), {"arrival_bonus": 100}, 10),
+        (snapshot(101, y=1, speed=3), {}, 1 + 0.6),
+        (snapshot(101, y=30), {}, 10),
+        (snapshot(101, y=-30), {}, -10),
+        (snapshot(101, y=1, speed=3, astray=1), {}, 1 + 0.6 - 3),
+        (snapshot(101, y=1, speed=3, astray=1), {"lane_invasion": False}, 1 + 0.6),
+        (snapshot(101, y=46), {"arrival_bonus": 100}, 110),
+        (snapshot(101, y=44), {"arrival_bonus": 100}, 10),
     ],
 )
 def test_the_reward(seen, rules, reward):
@@ -83,12 +83,12 @@ def test_the_reward(seen, rules, reward):
 @pytest.mark.parametrize(
     ("seen", "outcome"),
     [
-        (sighting(101, y=45), Outcome.RUNNING),
-        (sighting(101, y=45.1), Outcome.PASS),
-        (sighting(103, y=45.1), Outcome.PASS),
-        (sighting(103, y=44), Outcome.CRASH),
-        (sighting(102, y=46, collision=101), Outcome.CRASH),
-        (sighting(101, collision=100), Outcome.INVALID),
+        (snapshot(101, y=45), Outcome.RUNNING),
+        (snapshot(101, y=45.1), Outcome.PASS),
+        (snapshot(103, y=45.1), Outcome.PASS),
+        (snapshot(103, y=44), Outcome.CRASH),
+        (snapshot(102, y=46, collision=101), Outcome.CRASH),
+        (snapshot(101, collision=100), Outcome.INVALID),
     ],
 )
 def test_the_oracle(seen, outcome):
@@ -97,7 +97,7 @@ def test_the_oracle(seen, outcome):
 
 def test_the_state_and_the_observation():
     npcs = [[-2, 32, 0, 4], [0, 300, 0, 0]]
-    step = trip(sighting(101, y=12), sighting(102, y=22, speed=6, npcs=npcs)).step()
+    step = trip(snapshot(101, y=12), snapshot(102, y=22, speed=6, npcs=npcs)).step()
     motion = [0, 22, 0, 0, 1, 0, 0, 6, 0, 0, 0.5, 0]
     assert step.states[0] == pytest.approx([*motion, 1, 0, 50, 96 - 50, 96 + 10, 0.0025])
     seen = {name: batch[0] for name, batch in step.observations.items()}
@@ -106,7 +106,7 @@ def test_the_state_and_the_observation():
 
 
 def test_only_the_cautious_driver_brakes_for_a_car_that_is_about_to_cross():
-    crossing = trip(sighting(101, speed=9, npcs=[[8, 14, -6, 0]])).step().observations
+    crossing = trip(snapshot(101, speed=9, npcs=[[8, 14, -6, 0]])).step().observations
     brakes = {}
     for name in ("carla-bold", "carla-cautious"):
         driver = Bundle.from_bytes(bundled_agents()[name].read_bytes()).description.driver

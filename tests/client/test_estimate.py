@@ -8,7 +8,7 @@ import pytest
 from scipy.stats import binom
 
 from policyfuzz_services.jobs.estimate import interval
-from tests.support import unruly
+from tests.support import faulty_environments
 from tests.support.toys import line, named
 
 # The start is drawn from the seed, and `bold` falls from beyond 1 - 5 * speed.
@@ -73,4 +73,4 @@ def test_regress_loads_the_new_agent_in_the_workers_alone(cli):
     cli("run", "--env=mountain-car", "--strategy=random", "--tests=5", "--out=out")
     Path("quits.py").write_text("import sys\nsys.exit()\n")
     assert "SystemExit" in cli("regress", "out", "--agent=quits:act", status=2).stderr
-    cli("regress", "out", "--agent", unruly.named("steer"), "--cases=20", status=1)
+    cli("regress", "out", "--agent", faulty_environments.named("steer"), "--cases=20", status=1)

@@ -20,7 +20,7 @@ from tests.deployment.scenarios import (
     Endless,
     assert_as_embedded,
     assert_own_environments_run,
-    crowd,
+    run_clients,
 )
 from tests.support.waiting import until
 
@@ -178,9 +178,9 @@ def test_eight_clients_all_finish_and_memory_levels_off(stack, server):
                 sizes[f"{service}-{replica}"] = 1024 * sum(own) // MIB
         return sizes
 
-    crowd(stack.server, rounds=3)
+    run_clients(stack.server, rounds=3)
     warm = megabytes()
-    crowd(stack.server, rounds=4)
+    run_clients(stack.server, rounds=4)
     later = megabytes()
     print(f"MiB after 24 campaigns: {warm}\nMiB after 56 campaigns: {later}")
     assert all(later[name] - warm[name] < LEVEL_MEGABYTES for name in warm)

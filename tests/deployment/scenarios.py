@@ -95,14 +95,14 @@ def assert_own_environments_run(server, folder):
     digests = set()
     for name, code in (("Steep-v0", "Steep"), ("Steeper", "make_steeper")):
         served = server.watch(server.submit(name=name, env=name, force=True, **options).id)
-        here = policyfuzz.run(out=folder / name, env=f"{file}:{code}", force=True, **options)
+        here = policyfuzz.run(out=folder / code, env=f"{file}:{code}", force=True, **options)
         assert (served.digest, served.errors) == (here.summary.digest, 0)
         assert served.crashes
         digests.add(served.digest)
     assert len(digests) == 2
 
 
-def crowd(address, rounds):
+def run_clients(address, rounds):
     """Has eight clients submit and watch at the same moment, and returns the last summaries."""
     together = threading.Barrier(CLIENTS)
 

@@ -29,8 +29,8 @@ def mutate(space, parent, count=20_000):
     return Mutation(space)(np.tile(np.array(parent, float), (count, 1)), np.random.default_rng(0))
 
 
-def fresh_entries(issuer, count):
-    proposals = issuer.fresh(count, Phase.INITIAL)
+def fresh_entries(case_factory, count):
+    proposals = case_factory.fresh(count, Phase.INITIAL)
     return Entries.of(proposals, results(proposals))
 
 
@@ -81,10 +81,10 @@ def test_fresh_cases_are_new_and_the_same_however_they_are_batched(space, seed, 
 
 @given(spaces(), seeds)
 def test_a_mutant_carries_its_ancestry_and_its_parents_environment_seed(space, seed):
-    issuer = issuer_for(spec_for(seed=seed, vary_env_seed=True), space)
-    roots = fresh_entries(issuer, 10)
-    children = issuer.mutants(roots[::-1])
-    grandchildren = issuer.mutants(Entries.of(children, results(children)))
+    case_factory = issuer_for(spec_for(seed=seed, vary_env_seed=True), space)
+    roots = fresh_entries(case_factory, 10)
+    children = case_factory.mutants(roots[::-1])
+    grandchildren = case_factory.mutants(Entries.of(children, results(children)))
     assert grandchildren.cases.ids.tolist() == list(range(20, 30))
     assert grandchildren.parents.tolist() == list(range(10, 20))
     assert grandchildren.roots.tolist() == list(range(9, -1, -1))
@@ -94,26 +94,28 @@ def test_a_mutant_carries_its_ancestry_and_its_parents_environment_seed(space, s
 
 
 def test_a_repeated_mutant_is_redrawn():
-    issuer = issuer_for(spec_for(), UNIT)
-    inputs = issuer.mutants(fresh_entries(issuer, 1)[np.zeros(5_000, int)]).cases.inputs
+    case_factory = issuer_for(spec_for(), UNIT)
+    inputs = case_factory.mutants(fresh_entries(case_factory, 1)[np.zeros(5_000, int)]).cases.inputs
     assert {0, 1} & set(inputs[:, 0])
     assert len(np.unique(inputs)) == 5_000
 
 
 def test_a_mutant_that_can_only_be_a_repeat_runs_anyway():
-    issuer = issuer_for(spec_for(), categories(1))
-    assert len(issuer.mutants(fresh_entries(issuer, 3))) == 3
+    case_factory = issuer_for(spec_for(), categories(1))
+    assert len(case_factory.mutants(fresh_entries(case_factory, 3))) == 3
 
 
 def test_fresh_cases_end_when_the_environments_distribution_has_no_more():
-    issuer = issuer_for(spec_for(), UNIT, lambda count, rng: rng.integers(2, size=(count, 1)) / 2)
-    assert sorted(issuer.fresh(10, Phase.SEARCH).cases.inputs[:, 0]) == [0, 0.5]
+    case_factory = issuer_for(
+        spec_for(), UNIT, lambda count, rng: rng.integers(2, size=(count, 1)) / 2
+    )
+    assert sorted(case_factory.fresh(10, Phase.SEARCH).cases.inputs[:, 0]) == [0, 0.5]
 
 
 def test_examples_are_not_issued_and_leave_the_corpus_as_it_is():
-    issuer = issuer_for(spec_for(), UNIT)
-    assert len(np.unique(issuer.examples(2_500, np.random.default_rng(0)))) == 2_500
-    corpus, usual = fresh_entries(issuer, 5), fresh_entries(issuer_for(spec_for(), UNIT), 5)
+    case_factory = issuer_for(spec_for(), UNIT)
+    assert len(np.unique(case_factory.examples(2_500, np.random.default_rng(0)))) == 2_500
+    corpus, usual = fresh_entries(case_factory, 5), fresh_entries(issuer_for(spec_for(), UNIT), 5)
     assert np.array_equal(corpus.ids, usual.ids)
     assert np.array_equal(corpus.inputs, usual.inputs)
 

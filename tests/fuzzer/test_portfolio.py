@@ -1,4 +1,4 @@
-"""The portfolio, its screening arm, and what they are paid for."""
+"""The portfolio, its screening arm, and what they are rewarded for."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.hashing import hash_rows
 from policyfuzz_services.domain.records import Origin, Phase, Proposals, Verdict
 from policyfuzz_services.fuzzer.models.bandit import Bandit
-from policyfuzz_services.fuzzer.models.discoveries import Discoveries, behaviour_size
+from policyfuzz_services.fuzzer.models.crash_reward import CrashReward, behaviour_size
 from tests.fuzzer.scripted import SQUARE, lines, results, session_of
 
 ARMS = {"arms": "mdpfuzz, qdfuzz"}
@@ -74,22 +74,22 @@ def test_the_arms_share_one_initial_phase_and_each_gets_a_turn():
     assert all(arm in remark for arm in ("random", "mdpfuzz", "qdfuzz"))
 
 
-def test_jittering_one_crash_pays_less_than_a_new_kind():
-    discoveries, rng = Discoveries(behaviour_size(2, 2), 0.25), np.random.default_rng(0)
+def test_jittering_one_crash_rewards_less_than_a_new_kind():
+    crash_reward, rng = CrashReward(behaviour_size(2, 2), 0.25), np.random.default_rng(0)
     session = session_of("random")
 
-    def pay(ends):
+    def reward(ends):
         proposals = session.ask(len(ends))
         told = results(proposals, crashed=True, states=lines(ends))
         hashes = proposals.cases.ids.astype(np.uint64)
-        return discoveries.pay(replace(told, trajectory_hashes=hashes), rng)
+        return crash_reward.reward(replace(told, trajectory_hashes=hashes), rng)
 
-    pay(np.vstack([rng.normal(centre, 0.01, (20, 2)) for centre in ([0, 0], [1, 1])]))
-    jittered, new = pay([[0.001, 0], [1, -1]])
+    reward(np.vstack([rng.normal(centre, 0.01, (20, 2)) for centre in ([0, 0], [1, 1])]))
+    jittered, new = reward([[0.001, 0], [1, -1]])
     assert (jittered, new) == pytest.approx((0.25 + 0.75 / 21, 1))
 
 
-def test_the_bandit_follows_the_arm_that_pays_now():
+def test_the_bandit_follows_the_arm_that_rewards_now():
     bandit, rng = Bandit(3, memory=500), np.random.default_rng(0)
     for chances in ([0.3, 0.02, 0.02], [0, 0.02, 0.3]):
         for _ in range(60):
@@ -99,11 +99,11 @@ def test_the_bandit_follows_the_arm_that_pays_now():
         assert pulls[np.argmax(chances)] >= 40
 
 
-def test_the_bandit_decides_sooner_on_small_steady_pays_than_on_rare_large_ones():
-    def share_of_the_better(pay):
+def test_the_bandit_decides_sooner_on_small_steady_rewards_than_on_rare_large_ones():
+    def share_of_the_better(reward):
         bandit = Bandit(2, memory=10_000)
         for arm, total in enumerate([6, 3]):
-            bandit.learn(np.full(200, arm), pay * (np.arange(200) < total / pay))
+            bandit.learn(np.full(200, arm), reward * (np.arange(200) < total / reward))
         return bandit.share(2_000, np.random.default_rng(0))[0] / 2_000
 
     assert share_of_the_better(1) < 0.88 < 0.93 < share_of_the_better(0.25)

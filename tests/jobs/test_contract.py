@@ -25,7 +25,14 @@ COMMANDS = {
     "replay_mode": ("triage", "car", "--replay=1"),
     "regress": ("regress", "car", "--agent=mountain-car-ppo", "--cases=40", "--junit=out/j.xml"),
     "repair": ("repair", "car", "--out=out/new.zip", *REPAIR),
-    "train_monitor": ("monitor", "train", "car", "--epochs=1", "--episodes=20"),
+    "train_monitor": (
+        "monitor",
+        "train",
+        "car",
+        "--epochs=1",
+        "--episodes=20",
+        "--false-alarms=0.1",
+    ),
     "evaluate_monitor": ("monitor", "evaluate", "car", "--episodes=10"),
     "report": ("report", "car"),
     "study": ("study", *STUDY, "--out=study"),
@@ -72,11 +79,11 @@ def timeless(value, folder):
 
 
 def files_in(folder):
-    """A repair's record is named after its absolute path."""
+    """A repair's record is named after its absolute path, and segments end where time has it."""
     names = (
         file.relative_to(folder).as_posix() for file in folder.rglob("[!.]*") if file.is_file()
     )
-    return sorted(re.sub(r"repairs/\w+", "repairs/record", name) for name in names)
+    return sorted({re.sub(r"repairs/\w+|\d+\.parquet", "any", name) for name in names})
 
 
 def test_every_kind_is_compared():
@@ -103,7 +110,7 @@ def test_a_job_on_a_stored_campaign_adds_to_it(cli, folders, server):
     assert Path(found["folder"], found["modes"][0]["picture"]).is_file()
     assert (
         found["modes"][0]["replay"]
-        == f"policyfuzz triage car --replay 1 {server.replace('=', ' ')}"
+        == f"policyfuzz triage car {server.replace('=', ' ')} --replay 1"
     )
     assert cli(*found["modes"][0]["replay"].split()[1:], "--json").json["identical"]
     cli("download", "car", "--out=copy", server)

@@ -3,13 +3,13 @@ from pathlib import Path
 import pytest
 
 import policyfuzz
-from tests.monitor import mast
+from tests.monitor import toy_environment
 
 
 @pytest.fixture(scope="session")
 def study(tmp_path_factory):
     out = tmp_path_factory.mktemp("masts") / "study"
-    policyfuzz.study(**mast.subject(700), strategies=["mdpfuzz"], repeats=1, out=out)
+    policyfuzz.study(**toy_environment.subject(700), strategies=["mdpfuzz"], repeats=1, out=out)
     return out
 
 

@@ -19,17 +19,17 @@ from policyfuzz_services.monitor.service import LocalMonitoring
 from policyfuzz_services.monitor.steps import rows_of
 from policyfuzz_services.runtime.rpc.channels import Connection
 from policyfuzz_services.wiring.served import Deployment, serving
-from tests.monitor import mast
+from tests.monitor import toy_environment
 
 FLAGS = ("--workers", 1, "--trust-code")
 
 
 def watched(file, load, seed=0):
     """The observations and infos of one episode under the wrapper."""
-    env = policyfuzz.SafetyMonitor(mast.Mast(), file)
+    env = policyfuzz.SafetyMonitor(toy_environment.Mast(), file)
     observation, info = env.reset(seed=seed, options={"load": load})
     seen, snapped = [(observation, info)], False
-    while len(seen) <= mast.HORIZON and not snapped:
+    while len(seen) <= toy_environment.HORIZON and not snapped:
         observation, _, snapped, _, info = env.step(0)
         seen.append((observation, info))
     observations, infos = zip(*seen, strict=True)
@@ -41,7 +41,7 @@ def test_it_warns_in_time_where_a_plain_threshold_cannot(early):
     assert own.crashes > 30 and own.passes > 100
     assert own.recall > 0.95 and own.false_alarms <= 0.05
     assert plain.recall < 0.5
-    assert early.episodes.recall_by_lead[mast.WARNING + 2] < 0.2
+    assert early.episodes.recall_by_lead[toy_environment.WARNING + 2] < 0.2
 
 
 def test_the_parts_share_no_root_and_no_trajectory(study, file):
@@ -58,7 +58,7 @@ def test_the_wrapper_gives_the_risks_that_were_evaluated(file):
     risks = [info["risk"] for info in infos]
     assert risks == pytest.approx(Monitor.load(file).network.follow(recorded), abs=1e-5)
     alarms = np.array([info["alarm"] for info in infos])
-    assert 8 <= warning_time(alarms) <= mast.WARNING
+    assert 8 <= warning_time(alarms) <= toy_environment.WARNING
     assert alarms[alarms.argmax() :].all()
     assert warning_time(np.array([info["alarm"] for info in watched(file, 0.1)[1]])) == NO_ALARM
     with pytest.raises(SetupError, match="The monitor takes"):
@@ -82,7 +82,7 @@ def test_the_service_follows_episodes_side_by_side(monitoring, file):
     assert monitoring.describe().false_alarms == 0.05
     episodes = [watched(file, 0.9), watched(file, 0.1, seed=1)]
     with closing(monitoring.open(2)) as session:
-        for step in range(mast.HORIZON + 1):
+        for step in range(toy_environment.HORIZON + 1):
             rows = np.array([n for n, (seen, _) in enumerate(episodes) if step < len(seen)])
             observations = {OBSERVATION: np.array([episodes[n][0][step] for n in rows])}
             answer = session.assess(rows, observations, np.zeros(len(rows)) if step else None)
@@ -122,7 +122,7 @@ def test_todynet_has_the_published_size():
 
 
 def test_too_few_crashes_are_counted(cli, tmp_path):
-    policyfuzz.run(**mast.subject(40), strategy="random", out=tmp_path / "few")
+    policyfuzz.run(**toy_environment.subject(40), strategy="random", out=tmp_path / "few")
     ran = cli("monitor", "train", "few", *FLAGS, status=2)
     assert "needs 20 crashes of 20 steps or more" in ran.stderr and "times as long" in ran.stderr
 

@@ -1,5 +1,6 @@
 """Lists what users can depend on, a line each. `python -m tests.released.surface` prints it."""
 
+import dataclasses
 import inspect
 import typing
 
@@ -7,9 +8,11 @@ import click
 from pydantic import BaseModel
 
 import policyfuzz
+from policyfuzz import plugins
 from policyfuzz.cli import main
 from policyfuzz.study_plans import StudyFile
 from policyfuzz_services.domain import state
+from policyfuzz_services.domain.batches import Batch
 from policyfuzz_services.domain.jobs.estimate import Estimate
 from policyfuzz_services.domain.jobs.kinds import JobSummary
 from policyfuzz_services.domain.jobs.monitor import Evaluation, EvaluationOptions, TrainingOptions
@@ -18,6 +21,7 @@ from policyfuzz_services.domain.jobs.repair import Repair, RepairOptions
 from policyfuzz_services.domain.jobs.replay import Replay
 from policyfuzz_services.domain.jobs.report import Report
 from policyfuzz_services.domain.jobs.triage import ExampleReplay, Triage, TriageOptions
+from policyfuzz_services.domain.records import Cases, Proposals
 from policyfuzz_services.domain.summary import Finding, Summary
 from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.screening import ScreeningSettings
@@ -59,6 +63,13 @@ def surface():
         lines += [f"strategy {name}"]
         lines += [f"settings {name} {key}" for key in keys(session.strategy.settings_type)]
         lines += [f"state {name} {key}" for key in leaves(state.loads(session.snapshot().data))]
+    for kind in Batch.kinds.values():
+        if kind.__module__.startswith("policyfuzz_services.fuzzer") or kind in (Cases, Proposals):
+            empty = kind.__new__(kind)
+            vars(empty).update({own.name: None for own in dataclasses.fields(kind)})
+            name, columns = state._encode(empty, {})["batch"]
+            lines += [f"checkpoint batch {name} {key}" for key, _ in columns["dict"]]
+    lines += [f"python plugins.{name}" for name in plugins.__all__]
     return sorted(set(lines))
 
 

@@ -15,7 +15,7 @@ from policyfuzz_services.jobs.repair import algorithms, case_splits
 from policyfuzz_services.jobs.repair.observations import network_inputs
 from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
 from policyfuzz_services.runtime.code import CodeAccess
-from tests.repair import ledge, rash
+from tests.repair import failing_agents, toy_environment
 
 SMALL = {"held_out": 200, "fuzz_tests": 0, "workers": 1, "trust_code": True}
 FLAGS = ("--held-out", 200, "--workers", 1, "--trust-code")
@@ -24,12 +24,12 @@ FLAGS = ("--held-out", 200, "--workers", 1, "--trust-code")
 @pytest.fixture(scope="module")
 def walked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sac")
-    return rash.campaign(folder, "SAC", validator=f"{ledge.__file__}:careful")
+    return failing_agents.campaign(folder, "SAC", validator=f"{toy_environment.__file__}:careful")
 
 
 def falls(model, discrete, normalise=lambda observation: observation):
     """Counted with the library alone."""
-    env, count = ledge.Ledge(discrete), 0
+    env, count = toy_environment.Ledge(discrete), 0
     for start in np.linspace(-0.5, 0.95, 30):
         observation, _ = env.reset(options={"start": start})
         for _ in range(5):
@@ -43,21 +43,21 @@ def falls(model, discrete, normalise=lambda observation: observation):
 
 @pytest.mark.parametrize(("algorithm", "normalised"), [("PPO", True), ("DQN", False)])
 def test_practice_mends_an_agent_that_the_library_loads(tmp_path, algorithm, normalised):
-    campaign = rash.campaign(tmp_path, algorithm, normalised)
-    original = (tmp_path / "rash.zip").read_bytes()
+    campaign = failing_agents.campaign(tmp_path, algorithm, normalised)
+    original = (tmp_path / "original.zip").read_bytes()
     (agent,) = policyfuzz.repair(campaign, tmp_path / "new.zip", episodes=4_000, **SMALL).agents
     assert agent.better
     assert agent.failures.after < agent.failures.before / 2
-    assert (tmp_path / "rash.zip").read_bytes() == original
+    assert (tmp_path / "original.zip").read_bytes() == original
 
     seen = {}
     if normalised:
         seen["normalise"] = VecNormalize.load(
-            agent.statistics, DummyVecEnv([ledge.Ledge])
+            agent.statistics, DummyVecEnv([toy_environment.Ledge])
         ).normalize_obs
     old, new = (
         falls(getattr(stable_baselines3, algorithm).load(file), algorithm == "DQN", **seen)
-        for file in (tmp_path / "rash.zip", agent.file)
+        for file in (tmp_path / "original.zip", agent.file)
     )
     assert new < old / 2
 
@@ -100,7 +100,7 @@ def test_replay_takes_the_published_tiny_steps_and_admits_no_gain(walked, tmp_pa
     assert done.finding[0].startswith("The agent did not get measurably better")
     old, new = (
         stable_baselines3.SAC.load(file).policy
-        for file in (walked.parent / "rash.zip", tmp_path / "new.zip")
+        for file in (walked.parent / "original.zip", tmp_path / "new.zip")
     )
     for part in ("actor", "critic"):
         pairs = zip(getattr(old, part).parameters(), getattr(new, part).parameters(), strict=True)
@@ -118,7 +118,7 @@ def test_imitation_takes_on_the_validators_actions(walked, tmp_path, monkeypatch
 
 
 def test_a_study_gives_a_matrix(tmp_path):
-    options = rash.subject(tmp_path, "TD3")
+    options = failing_agents.subject(tmp_path, "TD3")
     policyfuzz.study(**options, strategies=["mdpfuzz"], repeats=1, out=tmp_path / "study")
     done = policyfuzz.repair(
         tmp_path / "study", method="replay", updates=10, **SMALL | {"fuzz_tests": 50}
@@ -147,13 +147,13 @@ def test_wrong_options_are_refused(cli, walked, tmp_path, options, complaint):
 
 
 def test_what_cannot_be_repaired_is_named(cli, tmp_path):
-    campaign = rash.campaign(tmp_path, "PPO", tests=40)
+    campaign = failing_agents.campaign(tmp_path, "PPO", tests=40)
     for method, complaint in (("replay", "off-policy"), ("imitate", "validator")):
         assert complaint in cli("repair", campaign, "--method", method, *FLAGS, status=2).stderr
 
 
 def test_statistics_outside_a_frame_stack_are_trained_with_and_written_back(tmp_path):
-    env = VecNormalize(VecFrameStack(DummyVecEnv([ledge.Ledge]), 2))
+    env = VecNormalize(VecFrameStack(DummyVecEnv([toy_environment.Ledge]), 2))
     model = stable_baselines3.PPO("MlpPolicy", env, n_steps=64, seed=0).learn(64)
     original, seen = (
         of_model(model),
@@ -163,7 +163,7 @@ def test_statistics_outside_a_frame_stack_are_trained_with_and_written_back(tmp_
     statistics = algorithms.save(
         TrainablePolicy(original, info, CodeAccess()), seen, tmp_path / "new.zip"
     )
-    written = VecNormalize.load(statistics, VecFrameStack(DummyVecEnv([ledge.Ledge]), 2))
+    written = VecNormalize.load(statistics, VecFrameStack(DummyVecEnv([toy_environment.Ledge]), 2))
 
     states = np.random.default_rng(0).random((2, info.state_size), dtype=np.float32)
     paths = Trajectories(lengths=np.array([2]), states=states, actions=states, rewards=np.zeros(2))

@@ -6,20 +6,25 @@ import pytest
 from policyfuzz_services.agent.conversion.sources import of_function
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.runtime.blame import blamed_on_environment
+from policyfuzz_services.runtime.user_errors import as_episode_error
 from policyfuzz_services.simulation.environments.gymnasium.states import States
-from tests.support import unruly
+from tests.support import faulty_environments
 from tests.support.services import rollout
 
 
 def run(services, name, **changes):
-    agent = services.stored(of_function(unruly.named("steer")))
-    return rollout(services, unruly.spec(name, **changes), agent, Cases.of(np.c_[range(6)]))
+    agent = services.stored(of_function(faulty_environments.named("steer")))
+    return rollout(
+        services, faulty_environments.spec(name, **changes), agent, Cases.of(np.c_[range(6)])
+    )
 
 
 @pytest.mark.parametrize("name", ["SeedOnly", "Arrays"])
 def test_a_bent_api_gives_the_plain_loop_s_episodes(local, name):
-    due = [unruly.plain_return(getattr(unruly, name)(), seed) for seed in range(6)]
+    due = [
+        faulty_environments.plain_return(getattr(faulty_environments, name)(), seed)
+        for seed in range(6)
+    ]
     assert run(local, name).returns == pytest.approx(due)
 
 
@@ -42,23 +47,27 @@ def test_an_option_needs_a_reset_that_takes_it(local):
         run(local, "SeedOnly", inputs={"start": {"range": [0, 9], "option": "start"}})
 
 
-@pytest.mark.parametrize("rule", [{"function": unruly.named("margin")}, {"info": "depth"}])
+@pytest.mark.parametrize(
+    "rule", [{"function": faulty_environments.named("margin")}, {"info": "depth"}]
+)
 def test_a_signed_number_is_not_taken_for_a_truth_value(local, rule):
     with pytest.raises(SetupError, match="should be true or false"):
         run(local, "Labelled", crash=rule)
 
 
 def test_a_count_is(local):
-    results = run(local, "Boat", crash={"function": unruly.named("count")})
-    starts = np.array([unruly.Boat().reset(seed=seed)[0][0] for seed in range(6)])
+    results = run(local, "Boat", crash={"function": faulty_environments.named("count")})
+    starts = np.array([faulty_environments.Boat().reset(seed=seed)[0][0] for seed in range(6)])
     assert 0 < results.crashed.sum() < 6
     assert results.crashed.tolist() == (starts - 0.05 > 0.5).tolist()
 
 
 def test_an_exception_is_blamed_on_the_code_that_raised_it(local):
-    (error, *_) = run(local, "Boat", crash={"function": unruly.named("faulty_rule")}).errors
-    assert error.startswith("The crash function raised KeyError: 'depth' (unruly.py")
+    (error, *_) = run(
+        local, "Boat", crash={"function": faulty_environments.named("faulty_rule")}
+    ).errors
+    assert error.startswith("The crash function raised KeyError: 'depth' (faulty_environments.py")
     with pytest.raises(EpisodeError, match=r"^The environment raised AttributeError"):
-        blamed_on_environment()(lambda: States(None))()
+        as_episode_error()(lambda: States(None))()
     with pytest.raises(EpisodeError, match=r"^policyfuzz itself raised AttributeError"):
-        blamed_on_environment()(States)(None)
+        as_episode_error()(States)(None)

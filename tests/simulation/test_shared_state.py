@@ -7,7 +7,7 @@ import torch
 from policyfuzz import Campaign
 from policyfuzz_services.agent.conversion.sources import of_function
 from policyfuzz_services.domain.records import Cases, Flag
-from tests.support import unruly
+from tests.support import faulty_environments
 from tests.support.services import rollout, services_in
 
 SEEDS = range(70, 90)
@@ -21,30 +21,33 @@ def alone(tmp_path):
 
 
 def steering(services):
-    return services.stored(of_function(unruly.named("steer")))
+    return services.stored(of_function(faulty_environments.named("steer")))
 
 
 @pytest.mark.parametrize("name", ["NumpyGusts", "PythonGusts", "ClassGusts"])
 def test_state_in_python_is_noticed_in_the_rollout_that_changes_it(alone, name):
-    spec, agent = unruly.spec(name), steering(alone)
+    spec, agent = faulty_environments.spec(name), steering(alone)
     if name == "ClassGusts":
         early = rollout(alone, spec, agent, Cases.of(np.c_[range(20)]))
         assert not early.has(Flag.RAN_ALONE).any()
     results = rollout(alone, spec, agent, Cases.of(np.c_[[*SEEDS, 77]]))
-    due = [unruly.plain_return(getattr(unruly, name)(), seed) for seed in [*SEEDS, 77]]
+    due = [
+        faulty_environments.plain_return(getattr(faulty_environments, name)(), seed)
+        for seed in [*SEEDS, 77]
+    ]
     assert results.returns == pytest.approx(due)
     assert results.has(Flag.RAN_ALONE).all()
 
 
 def test_a_change_that_a_later_reset_puts_back_is_noticed(alone):
-    spec, agent, seeds = unruly.spec("ClassGusts"), steering(alone), [1, 77, 2]
+    spec, agent, seeds = faulty_environments.spec("ClassGusts"), steering(alone), [1, 77, 2]
     rollout(alone, spec, agent, Cases.of(np.c_[[0]]))
     results = rollout(alone, spec, agent, Cases.of(np.c_[seeds]))
     assert results.crashed.tolist() == [False, True, False]
 
 
 def test_each_instance_has_its_own_copy_of_the_arguments(alone):
-    spec = unruly.spec("Configured", arguments={"config": {"gale": 0.3}})
+    spec = faulty_environments.spec("Configured", arguments={"config": {"gale": 0.3}})
     assert rollout(alone, spec, steering(alone), Cases.of(np.c_[SEEDS])).crashed.all()
 
 
@@ -53,28 +56,33 @@ class Layered:
         self.layer = torch.nn.Linear(1, 1)
 
     def __call__(self, observation):
-        return unruly.steer(observation)
+        return faulty_environments.steer(observation)
 
 
 def test_a_policy_that_makes_layers_keeps_episodes_side_by_side(alone):
     agent = alone.stored(of_function(f"{__name__}:Layered"))
-    results = rollout(alone, unruly.spec("Boat"), agent, Cases.of(np.c_[SEEDS]))
+    results = rollout(alone, faulty_environments.spec("Boat"), agent, Cases.of(np.c_[SEEDS]))
     assert not results.has(Flag.RAN_ALONE).any()
 
 
 @pytest.mark.parametrize("name", ["Boat", "Charted"])
 def test_no_state_or_a_cache_that_fills_once_keeps_episodes_side_by_side(alone, name):
-    unruly.CHARTS.clear()
+    faulty_environments.CHARTS.clear()
     for _ in range(2):
-        results = rollout(alone, unruly.spec(name), steering(alone), Cases.of(np.c_[SEEDS]))
+        results = rollout(
+            alone, faulty_environments.spec(name), steering(alone), Cases.of(np.c_[SEEDS])
+        )
         assert not results.has(Flag.RAN_ALONE).any()
 
 
 @pytest.mark.parametrize("force", [False, True])
 def test_the_preflight_finds_rare_effects_of_native_state(alone, force):
-    spec = unruly.spec("NativeGusts")
+    spec = faulty_environments.spec("NativeGusts")
     summary = alone.run(env=spec, agent=steering(alone), tests=200, workers=1, force=force)
     tests = Campaign(alone.root / summary.id).tests().to_pylist()
-    due = [unruly.plain_return(unruly.NativeGusts(), int(test["input"][0])) for test in tests]
+    due = [
+        faulty_environments.plain_return(faulty_environments.NativeGusts(), int(test["input"][0]))
+        for test in tests
+    ]
     assert [test["return"] for test in tests] == pytest.approx(due)
     assert ["one at a time" in remark for remark in summary.information] == [True]

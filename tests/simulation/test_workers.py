@@ -19,13 +19,13 @@ from policyfuzz_services.domain.tasks import complete
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.simulation.workers import worker
 from policyfuzz_services.wiring.embedded import embedded
-from tests.support import unruly
+from tests.support import faulty_environments
 from tests.support.waiting import until
 
 COMMAND = [sys.executable, "-m", "policyfuzz"]
 SCRIPT = """
 import gymnasium, policyfuzz
-from tests.support.unruly import Boat, plain_return, steer
+from tests.support.faulty_environments import Boat, plain_return, steer
 
 class Breezy(Boat):
     def wind(self):
@@ -53,11 +53,13 @@ def log(tmp_path):
 
 def env(name, log=None, step_timeout=60, **arguments):
     arguments |= {"log": str(log)} if log else {}
-    return EnvironmentSpec(**unruly.spec(name, arguments=arguments, step_timeout=step_timeout))
+    return EnvironmentSpec(
+        **faulty_environments.spec(name, arguments=arguments, step_timeout=step_timeout)
+    )
 
 
 def run(backends, spec, seeds):
-    policy = backends.metrics.put_policy(of_function(unruly.named("steer")).to_bytes())
+    policy = backends.metrics.put_policy(of_function(faulty_environments.named("steer")).to_bytes())
     job = Rollout(env=spec, policy=PolicySpec(policy=policy), cases=Cases.of(np.c_[seeds]))
     return complete(backends.simulation.rollout(job))
 
@@ -75,7 +77,11 @@ def have_ended(log):
 
 
 def campaign_file(folder, spec):
-    document = {"env": spec.model_dump(mode="json"), "agent": unruly.named("steer"), "tests": 4}
+    document = {
+        "env": spec.model_dump(mode="json"),
+        "agent": faulty_environments.named("steer"),
+        "tests": 4,
+    }
     (folder / "campaign.json").write_text(json.dumps(document))
     return folder / "campaign.json"
 
@@ -88,7 +94,7 @@ def test_no_call_makes_the_environment_in_the_caller_s_process(backends, log):
     with closing(simulation.reset(spec, Cases.of(np.c_[[5]]))) as episodes:
         # An open session keeps no rollout waiting, although there is one worker.
         assert run(backends, spec, [5]).returns == pytest.approx(
-            [unruly.plain_return(unruly.Boat(), 5)]
+            [faulty_environments.plain_return(faulty_environments.Boat(), 5)]
         )
         start = episodes.first.states[0, 0]
         assert episodes.step(np.arange(1), np.array([1])).states[0, 0] == pytest.approx(
@@ -143,7 +149,11 @@ def test_a_worker_that_hangs_in_native_code_ends_when_its_parent_is_killed(tmp_p
 def test_only_the_case_that_breaks_a_process_is_blamed(backends):
     results = run(backends, env("Poisoning"), range(8))
     assert [bool(error) for error in results.errors] == [seed == 3 for seed in range(8)]
-    due = [unruly.plain_return(unruly.Boat(), seed) for seed in range(8) if seed != 3]
+    due = [
+        faulty_environments.plain_return(faulty_environments.Boat(), seed)
+        for seed in range(8)
+        if seed != 3
+    ]
     assert np.delete(results.returns, 3).tolist() == pytest.approx(due)
 
 

@@ -2,7 +2,7 @@ import pytest
 
 import policyfuzz
 from policyfuzz import triage
-from tests.triage import hazards
+from tests.triage import toy_environment
 
 
 @pytest.fixture(scope="session")
@@ -10,9 +10,9 @@ def planted(tmp_path_factory):
     """The folder of a campaign on the toy, and its triage."""
     out = tmp_path_factory.mktemp("planted") / "it's here"
     policyfuzz.run(
-        env=hazards.env(),
-        agent=hazards.named("rash"),
-        validator=hazards.named("careful"),
+        env=toy_environment.env(),
+        agent=toy_environment.named("reckless"),
+        validator=toy_environment.named("careful"),
         strategy="random",
         env_seed="vary",
         tests=1_200,

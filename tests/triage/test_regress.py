@@ -12,7 +12,7 @@ from policyfuzz import regress
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.runtime.bundled import bundled_agents
 from tests.support import toys
-from tests.triage import hazards
+from tests.triage import toy_environment
 
 QUICK = ("--cases=200", "--passes=100", "--workers=1", "--junit=out/junit.xml")
 
@@ -61,7 +61,7 @@ def test_an_agent_with_damaged_weights_fails(cli, car):
 
 def test_strict_fails_on_a_crash_that_remains_and_the_modes_say_which(cli, planted):
     folder, found = planted
-    agent = f"--agent={hazards.named('half_mended')}"
+    agent = f"--agent={toy_environment.named('half_mended')}"
     done = cli(
         "regress", folder, agent, "--strict", "--trust-code", *QUICK, "--json", status=1
     ).json
@@ -70,7 +70,7 @@ def test_strict_fails_on_a_crash_that_remains_and_the_modes_say_which(cli, plant
     assert changes == [(band, 0), (0, corner), (0, box)]
     assert not done["worse"]
     assert junit()["stored_crashes"] == (band + corner + box, corner + box, 0)
-    assert hazards.HOSTILE.replace("\x07", "\\x07") in "".join(
+    assert toy_environment.HOSTILE.replace("\x07", "\\x07") in "".join(
         ElementTree.parse("out/junit.xml").getroot().itertext()
     )
 
@@ -82,7 +82,7 @@ def test_strict_passes_a_live_agent_that_fixes_everything(planted):
 
 
 def test_errors_never_look_like_a_clean_run(cli, planted):
-    agent = f"--agent={hazards.named('jamming')}"
+    agent = f"--agent={toy_environment.named('jamming')}"
     ran = cli("regress", planted[0], agent, "--crashes=0", "--trust-code", *QUICK, status=3)
     assert "the <gearbox> jammed" in ran.stdout
     assert junit()["gate"][2] > 0
@@ -105,7 +105,7 @@ def test_reshuffled_crashes_do_not_fail_the_gate_and_a_lost_record_is_no_change(
 
 
 def test_naming_a_new_agent_in_python_does_not_trust_the_campaigns_code(cli, planted):
-    agent = f"--agent={hazards.named('careful')}"
+    agent = f"--agent={toy_environment.named('careful')}"
     assert "--trust-code" in cli("regress", planted[0], agent, *QUICK, status=2).stderr
 
 

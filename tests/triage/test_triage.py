@@ -15,7 +15,7 @@ from policyfuzz_services.reporting import triage_text
 from policyfuzz_services.reporting.page import Page
 from policyfuzz_services.reporting.triage_section import triage_section
 from tests.support import toys
-from tests.triage import hazards
+from tests.triage import toy_environment
 
 
 def conditions(mode):
@@ -35,7 +35,7 @@ def test_three_planted_regions_give_three_modes_and_their_rules(planted):
     # The unavoidable crashes from 0.2 to 0.25 end alike, and must not widen the band.
     assert (band["x"].low, band["x"].high) == pytest.approx((0.1, 0.2), abs=0.01)
     assert (corner["x"].low, corner["x"].high) == (pytest.approx(0.8, abs=0.01), None)
-    assert corner["surface"].labels == [hazards.HOSTILE]
+    assert corner["surface"].labels == [toy_environment.HOSTILE]
     assert (box["x"].low, box["x"].high) == pytest.approx((0.3, 0.6), abs=0.01)
     assert str(box["load"]) == "load at least 5"
 
@@ -59,7 +59,7 @@ def test_a_rule_that_fresh_cases_do_not_bear_out_says_so(planted, count, of, dou
     assert triage_text.rule_text(mode) == mode.trigger.text
     trigger = mode.trigger.replace(same_mode=Share(count=count, of=of))
     rare = mode.replace(trigger=trigger, base=Share(count=7, of=1_200))
-    assert ("not borne out" in triage_text.heading(rare)) == doubted
+    assert ("not confirmed" in triage_text.heading(rare)) == doubted
 
 
 def test_the_commonest_mode_ranks_last_because_noise_removes_it(planted):
@@ -138,7 +138,9 @@ def test_counts_are_estimated_from_a_sample_and_unstored_states_are_recomputed(
     monkeypatch.setattr(crash_sample, "_MOST", 30)
     live = {"agent": lambda observation: [0.0], "workers": 1}
     options = {"tests": 400, "keep_megabytes": 0, "out": tmp_path}
-    total = policyfuzz.run(env=hazards.env(inputs={}), **live, **options).summary.unique_crashes
+    total = policyfuzz.run(
+        env=toy_environment.env(inputs={}), **live, **options
+    ).summary.unique_crashes
     found = triage(tmp_path, cases=40, trust_code=True, **live)
     (mode,) = found.modes
     assert found.grouped == len(mode.tests) == 30 < total == mode.unique_crashes

@@ -8,9 +8,9 @@ from typing import TypeAlias
 from cachetools import TTLCache
 
 from policyfuzz_services.agent.bundle import Bundle
+from policyfuzz_services.agent.bundle_checks import refuse_external_data
 from policyfuzz_services.agent.function_policy import FunctionPolicy
 from policyfuzz_services.agent.graph_policy import GraphPolicy
-from policyfuzz_services.agent.vetting import refuse_external_data
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import LimitError, SetupError
 from policyfuzz_services.domain.services import PolicySession, PolicyStart

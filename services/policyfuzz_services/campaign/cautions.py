@@ -21,7 +21,7 @@ def evidence_in(results: Results) -> Counter[str]:
     )
 
 
-class Doubts:
+class SetupCautions:
     """Open questions about a set-up, which its episodes may settle or add to."""
 
     def __init__(self, manifest: Manifest, simulation: Simulation) -> None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from policyfuzz_services.campaign.cautions import Doubts
+from policyfuzz_services.campaign.cautions import SetupCautions
 from policyfuzz_services.campaign.totals import Totals
 from policyfuzz_services.domain import limits, state
 from policyfuzz_services.domain.records import Tests
@@ -22,12 +22,16 @@ class Checkpointer:
     saved = ("totals", "snapshot")
 
     def __init__(
-        self, manifest: Manifest, checkpoint: Checkpoint, metrics: Metrics, doubts: Doubts
+        self,
+        manifest: Manifest,
+        checkpoint: Checkpoint,
+        metrics: Metrics,
+        setup_cautions: SetupCautions,
     ) -> None:
         self._spec = manifest.spec
         self._metrics = metrics
         self._base = checkpoint.summary.replace(status="running", reason="")
-        self._doubts = doubts
+        self._setup_cautions = setup_cautions
         self.totals = Totals(manifest)
         self.snapshot = b""
         if checkpoint.state:
@@ -65,8 +69,10 @@ class Checkpointer:
         progress = 1.0 if status == "finished" else min(spent, 1.0)
         now = self._base.replace(status=status, reason=reason, seconds=seconds, progress=progress)
         counts = self.totals.counts
-        doubts = self._doubts.cautions(counts) if counts["tests"] else []
-        return self.totals.summarise(now, [*doubts, *self._cautions, *cautions], self._information)
+        setup_cautions = self._setup_cautions.cautions(counts) if counts["tests"] else []
+        return self.totals.summarise(
+            now, [*setup_cautions, *self._cautions, *cautions], self._information
+        )
 
     def commit(
         self,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from policyfuzz_services.campaign.backends import Backends
-from policyfuzz_services.campaign.cautions import Doubts
+from policyfuzz_services.campaign.cautions import SetupCautions
 from policyfuzz_services.campaign.checkpointer import Checkpointer
 from policyfuzz_services.campaign.tester import Tester
 from policyfuzz_services.domain.errors import PolicyfuzzError, SessionLostError, SetupError
@@ -34,7 +34,7 @@ class Control:
 
 
 @dataclass
-class _Flight:
+class _PendingBatch:
     """A batch in flight, as far as the budget reaches."""
 
     proposals: Proposals
@@ -65,7 +65,7 @@ def run_campaign(
     if needs.trajectories == "none" and spec.keep_megabytes:
         needs = needs.replace(trajectories="crashes")
     checkpointer = Checkpointer(
-        manifest, checkpoint, backends.metrics, Doubts(manifest, backends.simulation)
+        manifest, checkpoint, backends.metrics, SetupCautions(manifest, backends.simulation)
     )
     with (
         closing(backends.fuzzer.open(setup, checkpointer.snapshot)) as fuzzer,
@@ -102,7 +102,7 @@ class _Loop:
         self._runner = runner
         self._tester = tester
         self._control = control
-        self._flights: deque[_Flight] = deque()
+        self._pending: deque[_PendingBatch] = deque()
         self._issued = checkpointer.totals.counts["tests"]
         self._most_errors = checkpointer.totals.counts["errors"] + self._spec.max_errors
 
@@ -110,21 +110,21 @@ class _Loop:
         for proposals in self._fuzzer.restored:
             self._admit(proposals)
         self._ask()
-        # An external simulator has no workers to warm, and each of its episodes is dear.
+        # An external simulator has no workers to warm, and each of its episodes is slow.
         if not self._is_external:
             self._warm_up()
         self._checkpointer.start_clock()
         self._launch()
-        while self._flights:
-            flight = self._flights[0]
-            results = self._wait_for(flight)
-            self._flights.popleft()
-            if flight.is_whole:
+        while self._pending:
+            batch = self._pending[0]
+            results = self._wait_for(batch)
+            self._pending.popleft()
+            if batch.is_whole:
                 self._fuzzer.tell(results)
             self._ask()
             self._launch()
-            self._store(flight.proposals, results)
-            if self._flights:
+            self._store(batch.proposals, results)
+            if self._pending:
                 self._check_limits()
         if self._issued == self._spec.tests:
             raise _StopError("finished", "budget")
@@ -132,7 +132,7 @@ class _Loop:
         raise _StopError("finished", "exhausted", caution)
 
     def _ask(self) -> None:
-        while len(self._flights) < self._spec.lag and self._issued != self._spec.tests:
+        while len(self._pending) < self._spec.lag and self._issued != self._spec.tests:
             if not len(proposals := self._fuzzer.ask(self._spec.batch_size)):
                 return
             self._admit(proposals)
@@ -140,43 +140,43 @@ class _Loop:
     def _admit(self, proposals: Proposals) -> None:
         # Cut after asking, so that a shorter campaign is a prefix of a longer one.
         within = proposals[: self._spec.tests - self._issued] if self._spec.tests else proposals
-        self._flights.append(_Flight(within, is_whole=len(within) == len(proposals)))
+        self._pending.append(_PendingBatch(within, is_whole=len(within) == len(proposals)))
         self._issued += len(within)
 
     def _warm_up(self) -> None:
-        for policy in self._spec.policies if self._flights else ():
-            cases = self._flights[0].proposals.cases
+        for policy in self._spec.policies if self._pending else ():
+            cases = self._pending[0].proposals.cases
             self._runner.warm_up(self._spec.env, policy, cases)
 
     def _launch(self) -> None:
         # Large shards are the fastest, but all workers need one while the oldest batch is told.
-        parts = -(-self._runner.size // max(1, len(self._flights) - 1))
-        for flight in self._flights:
-            if not flight.shards:
-                is_last = flight is self._flights[-1] and self._issued == self._spec.tests
+        parts = -(-self._runner.size // max(1, len(self._pending) - 1))
+        for batch in self._pending:
+            if not batch.shards:
+                is_last = batch is self._pending[-1] and self._issued == self._spec.tests
                 shards = self._runner.size if is_last else parts
-                flight.shards = self._runner.spread(self._tester, flight.proposals.cases, shards)
+                batch.shards = self._runner.spread(self._tester, batch.proposals.cases, shards)
 
-    def _wait_for(self, flight: _Flight) -> Results:
-        for shard in flight.shards:
+    def _wait_for(self, batch: _PendingBatch) -> Results:
+        for shard in batch.shards:
             while True:
-                self._check_clock(flight)
+                self._check_clock(batch)
                 if wait([shard], _POLL_SECONDS).done:
                     break
                 self._control.summary = self._checkpointer.summary()
             error = shard.exception()
             if isinstance(error, PolicyfuzzError) and not isinstance(error, SessionLostError):
                 raise _StopError(*failure(error)) from error
-        return Results.concatenate([shard.result() for shard in flight.shards])
+        return Results.concatenate([shard.result() for shard in batch.shards])
 
-    def _check_clock(self, flight: _Flight) -> None:
+    def _check_clock(self, batch: _PendingBatch) -> None:
         if self._control.stop_reason:
             raise _StopError("interrupted", self._control.stop_reason)
         if self._spec.time and self._checkpointer.seconds >= self._spec.time:
-            done = itertools.takewhile(lambda s: s.done() and not s.exception(), flight.shards)
+            done = itertools.takewhile(lambda s: s.done() and not s.exception(), batch.shards)
             if parts := [shard.result() for shard in done]:
                 results = Results.concatenate(parts)
-                self._store(flight.proposals[: len(results)], results)
+                self._store(batch.proposals[: len(results)], results)
             if self._checkpointer.totals.counts["tests"]:
                 raise _StopError("finished", "budget")
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from policyfuzz_services.campaign.cautions import Doubts, evidence_in
+from policyfuzz_services.campaign.cautions import SetupCautions, evidence_in
 from policyfuzz_services.campaign.independence import examine_independence, same_episodes
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.records import Cases, Outcome, Results
@@ -135,10 +135,10 @@ class _Preflight:
         return Finding(name=name, passed=True, detail=detail)
 
     def _declarations(self) -> list[Finding]:
-        doubts = Doubts(self.manifest, self._runner.simulation)
-        findings = doubts.findings(evidence_in(self._first["agent"]))
+        setup_cautions = SetupCautions(self.manifest, self._runner.simulation)
+        findings = setup_cautions.findings(evidence_in(self._first["agent"]))
         if self._thorough or not all(finding.passed for finding in findings):
-            findings = doubts.findings(evidence_in(self._on_all_cases("agent")))
+            findings = setup_cautions.findings(evidence_in(self._on_all_cases("agent")))
         return findings
 
     def _agreement(self) -> Finding:

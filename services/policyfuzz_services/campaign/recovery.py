@@ -1,4 +1,4 @@
-"""The campaign service as a server runs it: open to strangers, and outlived by its campaigns."""
+"""The campaign service on a server: checks uploads, and restores campaigns after a restart."""
 
 import threading
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""What happens to a shard of cases: the agent runs on them, and the validator on its crashes."""
+"""Runs the agent on a shard of cases, and the validator on its crashes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

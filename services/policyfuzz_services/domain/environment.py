@@ -1,4 +1,4 @@
-"""What an environment is to the rest of policyfuzz."""
+"""The base classes of environments and their episodes, and the records that describe them."""
 
 import math
 from abc import ABC, abstractmethod

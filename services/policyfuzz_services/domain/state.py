@@ -17,8 +17,16 @@ from policyfuzz_services.domain.batches import Arrays, Batch
 from policyfuzz_services.domain.errors import SetupError, describe
 
 _TREE = "tree"
-# Attributes that have been renamed since checkpoints first held them.
-_FORMER_KEYS = {("Checkpointer", "totals"): "tally"}
+# The keys that checkpoints hold for attributes and columns that have been renamed since.
+_FORMER_KEYS = {
+    ("Bandit", "_reward"): "_pay",
+    ("Bandit", "_squared_reward"): "_squared_pay",
+    ("Checkpointer", "totals"): "tally",
+    ("Remembered", "reward"): "pay",
+    ("Portfolio", "_rewarded"): "_paid",
+    ("LocalSession", "_case_factory"): "_issuer",
+}
+_CURRENT_NAMES = {(owner, key): name for (owner, name), key in _FORMER_KEYS.items()}
 
 
 def save(owner: object) -> bytes:
@@ -45,8 +53,11 @@ def loads(data: bytes) -> Any:
 
 def _saved_names(owner: object) -> dict[str, str]:
     """Maps each attribute to its key in a checkpoint."""
-    names = (name for cls in type(owner).__mro__ for name in vars(cls).get("saved", ()))
-    return {name: _FORMER_KEYS.get((type(owner).__name__, name), name) for name in names}
+    return {
+        name: _FORMER_KEYS.get((cls.__name__, name), name)
+        for cls in type(owner).__mro__
+        for name in vars(cls).get("saved", ())
+    }
 
 
 def _capture(value: Any) -> Any:
@@ -80,7 +91,9 @@ def _encode(value: Any, arrays: Arrays) -> Any:
         arrays[name] = np.asarray(value, order="C")
         return {"array" if isinstance(value, np.ndarray) else "scalar": name}
     if isinstance(value, Batch):
-        return {"batch": [type(value).__name__, _encode(value.columns(), arrays)]}
+        kind = type(value).__name__
+        columns = {_FORMER_KEYS.get((kind, n), n): each for n, each in value.columns().items()}
+        return {"batch": [kind, _encode(columns, arrays)]}
     if isinstance(value, dict):
         return {"dict": [[_encode(k, arrays), _encode(v, arrays)] for k, v in value.items()]}
     if isinstance(value, tuple):
@@ -99,7 +112,8 @@ def _decode(tree: Any, arrays: Arrays) -> Any:
         case {"scalar": name}:
             return arrays[name][()]
         case {"batch": [kind, columns]}:
-            return Batch.kinds[kind](**_decode(columns, arrays))
+            stored = _decode(columns, arrays).items()
+            return Batch.kinds[kind](**{_CURRENT_NAMES.get((kind, k), k): v for k, v in stored})
         case {"dict": pairs}:
             return {_decode(k, arrays): _decode(v, arrays) for k, v in pairs}
         case {"tuple": items}:

@@ -31,7 +31,7 @@ class Entries(Batch):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class EndingFeatures(Entries):
+class Endings(Entries):
     """Entries that also remember where their episodes ended."""
 
     final_states: Array

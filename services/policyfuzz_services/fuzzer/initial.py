@@ -1,4 +1,4 @@
-"""The initial phase: a corpus of random inputs, then a probe of each that is worth one."""
+"""The initial phase: a corpus of random inputs, then a mutant of each that needs a probe."""
 
 from typing import Any, TypeAlias
 
@@ -18,8 +18,8 @@ class InitialPhase:
 
     saved = ("_missing", "_unprobed", "_in_flight")
 
-    def __init__(self, issuer: CaseFactory, size: int) -> None:
-        self._issuer = issuer
+    def __init__(self, case_factory: CaseFactory, size: int) -> None:
+        self._case_factory = case_factory
         self._missing = size
         self._unprobed: Entries | None = None
         self._in_flight = 0
@@ -38,15 +38,17 @@ class InitialPhase:
 
         The notes of probes hold their `parents`.
         """
-        if len(corpus := self._issuer.fresh(min(count, self._missing), Phase.INITIAL)):
+        if len(corpus := self._case_factory.fresh(min(count, self._missing), Phase.INITIAL)):
             self._missing -= len(corpus)
             self._in_flight += 1
             return corpus, {}
         if self._unprobed:
             parents, self._unprobed = self._unprobed[:count], self._unprobed[count:]
             self._in_flight += 1
-            return self._issuer.mutants(parents, Phase.INITIAL, Origin.PROBE), {"parents": parents}
-        return (self._issuer.nothing(), {}) if self.waiting else None
+            return self._case_factory.mutants(parents, Phase.INITIAL, Origin.PROBE), {
+                "parents": parents
+            }
+        return (self._case_factory.nothing(), {}) if self.waiting else None
 
     def adopt(self, proposals: Proposals) -> tuple[Array, Notes]:
         """Takes a batch of another's initial phase in place of its own, to be told at once.

@@ -28,7 +28,7 @@ def strategies() -> dict[str, EntryPoint]:
     return registered(_GROUP, _BUILT_IN)
 
 
-def make_strategy(setup: FuzzerSetup, issuer: CaseFactory) -> Strategy[Any]:
+def make_strategy(setup: FuzzerSetup, case_factory: CaseFactory) -> Strategy[Any]:
     spec, environment, name = setup.spec, setup.environment, setup.spec.strategy
     for other in spec.settings:
         _entry(other)
@@ -40,7 +40,7 @@ def make_strategy(setup: FuzzerSetup, issuer: CaseFactory) -> Strategy[Any]:
         )
     context = Context(
         environment=environment,
-        issuer=issuer,
+        case_factory=case_factory,
         seed=spec.seed,
         batch_size=spec.batch_size,
         initial_size=spec.initial_size,

@@ -1,4 +1,4 @@
-"""The portfolio's own arm: learns which tests pay, and simulates only promising candidates."""
+"""The portfolio's own arm: predicts each candidate's reward, and simulates only the promising."""
 
 from typing import Annotated, Any
 
@@ -9,7 +9,7 @@ from sklearn.ensemble import ExtraTreesRegressor
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Model, Real
 from policyfuzz_services.domain.records import NO_TEST, Needs, Phase, Proposals, Results
-from policyfuzz_services.fuzzer.models.discoveries import Discoveries, behaviour_size
+from policyfuzz_services.fuzzer.models.crash_reward import CrashReward, behaviour_size
 from policyfuzz_services.fuzzer.models.history import History
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Share, Strategy
 
@@ -30,13 +30,13 @@ class ScreeningSettings(Model):
 
 class Screening(Strategy[ScreeningSettings]):
     settings_type = ScreeningSettings
-    saved = ("_discoveries", "_history", "_examples", "_fitted_at")
+    saved = ("_crash_reward", "_history", "_examples", "_fitted_at")
 
     def __init__(self, context: Context, settings: ScreeningSettings) -> None:
         super().__init__(context, settings)
         info = context.environment
         size = behaviour_size(info.descriptor_size, info.state_size)
-        self._discoveries = Discoveries(size, settings.least_pay)
+        self._crash_reward = CrashReward(size, settings.least_pay)
         self._history = History(self.space, _MEMORY)
         # A snapshot holds what the trees were fitted to, from which they grow again the same.
         self._examples: tuple[Array, Array] | None = None
@@ -48,12 +48,12 @@ class Screening(Strategy[ScreeningSettings]):
         return Needs(descriptors=True)
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
-        if not (tests := self._history.tests) or not tests.pay.any():
-            return self.issuer.fresh(count, Phase.SEARCH), {}
+        if not (tests := self._history.tests) or not tests.reward.any():
+            return self.case_factory.fresh(count, Phase.SEARCH), {}
         self._fit_if_due()
         mutants = self._mutants(self.rng.binomial(count, self.settings.mutant_share))
         generated = self._generated(count - len(mutants))
-        fresh = self.issuer.fresh(count - len(mutants) - len(generated), Phase.SEARCH)
+        fresh = self.case_factory.fresh(count - len(mutants) - len(generated), Phase.SEARCH)
         return Proposals.concatenate([mutants, generated, fresh]), {}
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
@@ -61,47 +61,49 @@ class Screening(Strategy[ScreeningSettings]):
 
     def learn(self, proposals: Proposals, results: Results) -> Array:
         """Takes in tests, whoever proposed them, and returns what each was worth."""
-        pay = self._discoveries.pay(results, self.rng)
-        self._history.add(proposals, results, pay)
-        return pay
+        reward = self._crash_reward.reward(results, self.rng)
+        self._history.add(proposals, results, reward)
+        return reward
 
     def _fit_if_due(self) -> None:
         history = self._history
         assert history.tests
         if history.told - self._fitted_at >= _GROWTH_BETWEEN_FITS * len(history.tests):
-            self._examples = history.tests.features, history.tests.pay
+            self._examples = history.tests.features, history.tests.reward
             self._fitted_at, self._trees = history.told, None
         if self._trees is None:
             assert self._examples
-            features, pay = self._examples
+            features, reward = self._examples
             # A leaf without a crash says little unless it is large enough to expect one.
-            leaf = int(np.clip(len(pay) / np.count_nonzero(pay), *_LEAF_SIZES))
+            leaf = int(np.clip(len(reward) / np.count_nonzero(reward), *_LEAF_SIZES))
             self._trees = ExtraTreesRegressor(
                 _TREES, min_samples_leaf=leaf, random_state=self._fitted_at % 2**32
-            ).fit(features, pay)
+            ).fit(features, reward)
 
     def _generated(self, count: int) -> Proposals:
         if not count:
-            return self.issuer.nothing()
-        inputs = np.unique(self.issuer.examples(count * self.settings.candidates, self.rng), axis=0)
-        inputs = inputs[self.issuer.is_new(inputs)]
+            return self.case_factory.nothing()
+        inputs = np.unique(
+            self.case_factory.examples(count * self.settings.candidates, self.rng), axis=0
+        )
+        inputs = inputs[self.case_factory.is_new(inputs)]
         chosen = self._screened(inputs, np.full(len(inputs), NO_TEST), count)
-        return self.issuer.generated(inputs[chosen], generation=0)
+        return self.case_factory.generated(inputs[chosen], generation=0)
 
     def _mutants(self, count: int) -> Proposals:
         tests = self._history.tests
         assert tests
         # Each lineage's crashes are drawn as often in all as a lone crash is.
-        weights = tests.pay / np.maximum(self._history.crashes_of_lineage(), 1) ** 2
+        weights = tests.reward / np.maximum(self._history.crashes_of_lineage(), 1) ** 2
         size = count * self.settings.candidates
         parents = tests[self.rng.choice(len(tests), size, p=weights / weights.sum())]
-        drafts = self.issuer.drafts(parents)
-        new = np.flatnonzero(self.issuer.is_new(drafts, parents.env_seeds))
+        drafts = self.case_factory.drafts(parents)
+        new = np.flatnonzero(self.case_factory.is_new(drafts, parents.env_seeds))
         chosen = new[self._screened(drafts[new], parents.ids[new], count)]
-        return self.issuer.mutants(parents[chosen], drafts=drafts[chosen])
+        return self.case_factory.mutants(parents[chosen], drafts=drafts[chosen])
 
     def _screened(self, inputs: Array, parents: Array, count: int) -> Array:
-        """Draws by a power of the expected pay, since taking the best would find one crash anew."""
+        """Draws by a power of the expected reward, since the best would repeat one crash."""
         if not len(inputs):
             return np.zeros(0, dtype=np.int64)
         expected = self._trees.predict(self._history.features(inputs, parents))

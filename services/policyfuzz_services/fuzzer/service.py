@@ -32,12 +32,12 @@ class LocalFuzzer:
 
 
 class LocalSession:
-    saved = ("strategy", "_issuer", "_in_flight")
+    saved = ("strategy", "_case_factory", "_in_flight")
 
-    def __init__(self, setup: FuzzerSetup, issuer: CaseFactory, snapshot: bytes) -> None:
-        self.strategy = make_strategy(setup, issuer)
+    def __init__(self, setup: FuzzerSetup, case_factory: CaseFactory, snapshot: bytes) -> None:
+        self.strategy = make_strategy(setup, case_factory)
         self._name = setup.spec.strategy
-        self._issuer = issuer
+        self._case_factory = case_factory
         self._in_flight: list[tuple[Proposals, Notes]] = []
         self._lock = threading.Lock()
         if snapshot:
@@ -50,11 +50,11 @@ class LocalSession:
         with self._lock, one_blas_thread:
             if len(self._in_flight) >= limits.LAG:
                 raise LimitError(f"At most {limits.LAG} batches may be in flight; tell one first.")
-            if self._issuer.exhausted:
-                return self._issuer.nothing()
-            first = self._issuer.issued
+            if self._case_factory.exhausted:
+                return self._case_factory.nothing()
+            first = self._case_factory.issued
             proposals, notes = self.strategy.ask(count)
-            due = np.arange(first, self._issuer.issued)
+            due = np.arange(first, self._case_factory.issued)
             if len(due) > count or not np.array_equal(proposals.cases.ids, due):
                 raise SetupError(
                     f"The strategy {self._name!r} should return all that it issues, in order, "

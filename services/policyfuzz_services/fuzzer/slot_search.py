@@ -9,7 +9,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Model
 from policyfuzz_services.domain.records import Needs, Origin, Proposals, Results, Trajectories
-from policyfuzz_services.fuzzer.entries import EndingFeatures
+from policyfuzz_services.fuzzer.entries import Endings
 from policyfuzz_services.fuzzer.slots import SlotPool
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
 
@@ -35,16 +35,16 @@ class SlotSearch(Strategy[SettingsT]):
         self._fewest_slots = min(context.batch_size, math.ceil(context.initial_size / 4))
 
     @abstractmethod
-    def learn_corpus(self, entries: EndingFeatures, paths: Trajectories, first: bool) -> None:
+    def learn_corpus(self, entries: Endings, paths: Trajectories, first: bool) -> None:
         """Learns from initial inputs; `first` tells the first corpus from a refill."""
 
     @abstractmethod
-    def weigh_probed(self, entries: EndingFeatures, probes: EndingFeatures) -> Array:
+    def weigh_probed(self, entries: Endings, probes: Endings) -> Array:
         """Returns the logarithms of initial inputs' weights."""
 
     @abstractmethod
     def assess(
-        self, parents: EndingFeatures, children: EndingFeatures, paths: Trajectories
+        self, parents: Endings, children: Endings, paths: Trajectories
     ) -> tuple[Array, Array]:
         """Learns from complete episodes, and returns which are novel, and their log weights."""
 
@@ -56,12 +56,12 @@ class SlotSearch(Strategy[SettingsT]):
         if batch := self.initial.ask(count):
             return batch
         if not (parents := self._pool.select(count, self.rng)):
-            return self.issuer.nothing(), {}
-        return self.issuer.mutants(parents), {"parents": parents}
+            return self.case_factory.nothing(), {}
+        return self.case_factory.mutants(parents), {"parents": parents}
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
         self.initial.tell(proposals)
-        told = EndingFeatures.of(proposals, results)
+        told = Endings.of(proposals, results)
         if proposals.origins[0] == Origin.RANDOM:
             self._tell_corpus(told, results)
         elif proposals.origins[0] == Origin.PROBE:
@@ -75,7 +75,7 @@ class SlotSearch(Strategy[SettingsT]):
             self.initial.extend(self.context.initial_size)
             self._refills += 1
 
-    def _tell_corpus(self, told: EndingFeatures, results: Results) -> None:
+    def _tell_corpus(self, told: Endings, results: Results) -> None:
         assert results.trajectories is not None
         kept = results.passed if self.only_passes_start else results.complete
         if self.only_passes_start:
@@ -84,9 +84,7 @@ class SlotSearch(Strategy[SettingsT]):
             self.learn_corpus(told[kept], results.trajectories[kept], first=not self._refills)
             self.initial.probe(told[kept])
 
-    def _tell_children(
-        self, parents: EndingFeatures, children: EndingFeatures, results: Results
-    ) -> None:
+    def _tell_children(self, parents: Endings, children: Endings, results: Results) -> None:
         assert results.trajectories is not None
         better = children.returns < parents.returns
         log_weights = np.zeros(len(children))

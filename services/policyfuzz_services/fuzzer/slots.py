@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.fuzzer.entries import EndingFeatures
+from policyfuzz_services.fuzzer.entries import Endings
 
 
 class SlotPool:
@@ -15,7 +15,7 @@ class SlotPool:
 
     def __init__(self, tries: int) -> None:
         self._full_tries = tries
-        self._entries: EndingFeatures | None = None
+        self._entries: Endings | None = None
         self._log_weights: Array = np.zeros(0)
         self._tries: Array = np.zeros(0, dtype=np.int64)
         self._busy: Array = np.zeros(0, dtype=bool)
@@ -23,15 +23,15 @@ class SlotPool:
     def __len__(self) -> int:
         return len(self._busy)
 
-    def add(self, entries: EndingFeatures, log_weights: Array) -> None:
+    def add(self, entries: Endings, log_weights: Array) -> None:
         """Opens a slot for each entry. Entries must come in the order of their roots."""
         earlier = [self._entries] if self._entries else []
-        self._entries = EndingFeatures.concatenate([*earlier, entries])
+        self._entries = Endings.concatenate([*earlier, entries])
         self._log_weights = np.append(self._log_weights, log_weights)
         self._tries = np.append(self._tries, np.full(len(entries), self._full_tries))
         self._busy = np.append(self._busy, np.zeros(len(entries), dtype=bool))
 
-    def select(self, count: int, rng: np.random.Generator) -> EndingFeatures | None:
+    def select(self, count: int, rng: np.random.Generator) -> Endings | None:
         """Draws up to `count` different idle slots by weight, and spends a try of each."""
         idle = np.flatnonzero(~self._busy)
         if self._entries is None or not len(idle):
@@ -44,7 +44,7 @@ class SlotPool:
         return self._entries[chosen]
 
     def settle(
-        self, children: EndingFeatures, log_weights: Array, *, admitted: Array, crashed: Array
+        self, children: Endings, log_weights: Array, *, admitted: Array, crashed: Array
     ) -> None:
         """Puts admitted children in their parents' slots, and deletes the slots that are spent."""
         assert self._entries is not None

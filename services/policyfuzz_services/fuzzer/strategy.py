@@ -1,4 +1,4 @@
-"""What a strategy is to the fuzzer service."""
+"""The base class of strategies."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -34,10 +34,15 @@ Share = Annotated[Real, Field(ge=0, le=1)]
 @dataclass(frozen=True, kw_only=True)
 class Context:
     environment: EnvironmentInfo
-    issuer: CaseFactory
+    case_factory: CaseFactory
     seed: int
     batch_size: int
     initial_size: int
+
+    @property
+    def issuer(self) -> CaseFactory:
+        """The released name of `case_factory`."""
+        return self.case_factory
 
 
 class Strategy(ABC, Generic[SettingsT]):
@@ -45,7 +50,7 @@ class Strategy(ABC, Generic[SettingsT]):
 
     Several batches are in flight at once; they are told whole, in the order they were asked for.
     Only `judge` may run during another call. Attributes named in `saved` survive a snapshot
-    (`core.state`).
+    (`domain.state`).
     """
 
     settings_type: ClassVar[type[Model]] = Model
@@ -57,10 +62,11 @@ class Strategy(ABC, Generic[SettingsT]):
     def __init__(self, context: Context, settings: SettingsT) -> None:
         self.context = context
         self.settings = settings
-        self.issuer = context.issuer
+        self.case_factory = self.issuer = context.case_factory
+        """It makes the proposals. `issuer` is its released name."""
         self.space = context.environment.input_space
         self.rng = generator(context.seed, Stream.STRATEGY)
-        self.initial = InitialPhase(context.issuer, context.initial_size)
+        self.initial = InitialPhase(context.case_factory, context.initial_size)
         """For a strategy that wants one. It asks this first, and tells it every batch."""
 
     @property
@@ -70,7 +76,7 @@ class Strategy(ABC, Generic[SettingsT]):
 
     @abstractmethod
     def ask(self, count: int) -> tuple[Proposals, Notes]:
-        """Returns at most `count` proposals from the issuer, in the order it made them.
+        """Returns at most `count` proposals from the case factory, in the order it made them.
 
         None means that the strategy waits for results or, with no batch in flight, that it has
         finished. Such an answer must change no state.

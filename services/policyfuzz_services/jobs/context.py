@@ -1,4 +1,4 @@
-"""What a job works with, and how one is run. It is the same embedded and on a server."""
+"""Runs a job, with the services and the progress reports that it needs."""
 
 import pkgutil
 import time

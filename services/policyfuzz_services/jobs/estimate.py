@@ -6,7 +6,7 @@ import numpy as np
 from scipy.stats import binomtest
 
 from policyfuzz_services.campaign import preflight
-from policyfuzz_services.campaign.cautions import Doubts, evidence_in, information_from
+from policyfuzz_services.campaign.cautions import SetupCautions, evidence_in, information_from
 from policyfuzz_services.campaign.resolve import resolve
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.hashing import HashSet
@@ -60,7 +60,7 @@ def _measure(manifest: Manifest, runner: Runner, count: int) -> Estimate:
             f"The {tests:,} cases gave only {counted(len(episodes), 'different episode')}, so the "
             "rate says nothing of what the inputs and the environment seed leave unchanged."
         )
-    cautions += Doubts(manifest, runner.simulation).cautions(evidence)
+    cautions += SetupCautions(manifest, runner.simulation).cautions(evidence)
     failures = evidence["crashes"]
     low, high = interval(failures, tests)
     spans = zip(info.input_space.coordinates, least, most, strict=True)

@@ -16,7 +16,7 @@ from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results
 from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.filming import film
+from policyfuzz_services.jobs.videos import film
 from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
 from policyfuzz_services.metrics.store.segments import cases_of, codes_of, trajectories_of
 from policyfuzz_services.reporting.video import refuse_unknown_format

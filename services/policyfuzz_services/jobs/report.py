@@ -7,7 +7,7 @@ from pathlib import Path
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
 from policyfuzz_services.domain.jobs.report import Measured, Report, ReportSpec
 from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.metrics.analysis.gathering import Gathered, gather
+from policyfuzz_services.metrics.analysis.benchmarks import Gathered, gather
 from policyfuzz_services.metrics.analysis.measures import METRICS
 from policyfuzz_services.metrics.analysis.profile import Profile, profile
 from policyfuzz_services.metrics.store.directory import CampaignDirectory

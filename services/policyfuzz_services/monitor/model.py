@@ -10,7 +10,7 @@ import safetensors.numpy
 from pydantic import Field
 from safetensors import SafetensorError
 
-from policyfuzz_services.agent.vetting import refuse_external_data
+from policyfuzz_services.agent.bundle_checks import refuse_external_data
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import LimitError, NewerFormatError, SetupError, describe
@@ -49,6 +49,7 @@ class Description(Model):
     false_alarms: float | None
     """The rate that the threshold was set for."""
     tripwire: ThresholdBaseline | None
+    """The threshold baseline, under the key that stored monitors have for it."""
     training: dict[str, int | float]
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.metrics.analysis.benchmarks import Gathered
 from policyfuzz_services.metrics.analysis.comparison import Benchmark, Comparison
-from policyfuzz_services.metrics.analysis.gathering import Gathered
 from policyfuzz_services.reporting import canvas, common, fall_plots, input_plots, search_plots
 from policyfuzz_services.reporting import study_tables as tables
 from policyfuzz_services.reporting import study_text as words

@@ -4,8 +4,8 @@ import math
 
 from policyfuzz_services.domain.jobs.study import BASELINE
 from policyfuzz_services.metrics.analysis import statistics
+from policyfuzz_services.metrics.analysis.benchmarks import Gathered
 from policyfuzz_services.metrics.analysis.comparison import Benchmark, Comparison
-from policyfuzz_services.metrics.analysis.gathering import Gathered
 from policyfuzz_services.reporting.phrases import counted, listed, number
 
 HEADLINE = "distinct_crashes"

@@ -62,7 +62,7 @@ def rule_text(mode: Mode) -> str:
     fresh = mode.trigger.same_mode
     if fresh.of and _interval(fresh)[0] > mode.base.rate:
         return mode.trigger.text
-    return f"{mode.trigger.text} (not borne out by fresh cases)"
+    return f"{mode.trigger.text} (not confirmed on fresh cases)"
 
 
 def facts(mode: Mode, triage: Triage) -> dict[str, str]:

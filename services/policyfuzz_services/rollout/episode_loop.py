@@ -22,14 +22,18 @@ from policyfuzz_services.domain.tasks import Task
 from policyfuzz_services.rollout.pipeline import start_episodes
 
 
-def run_episodes(environment: Environment, agent: Agent, job: Rollout) -> Task[Results]:
+def run_episodes(environment: Environment, agent: Agent, rollout: Rollout) -> Task[Results]:
     spaces = environment.info.spaces
-    seeds = job.cases.noise_seeds(job.rerun)
+    seeds = rollout.cases.noise_seeds(rollout.rerun)
     with (
-        closing(start_episodes(environment, job.cases, job.rerun, job.action_noise)) as episodes,
+        closing(
+            start_episodes(environment, rollout.cases, rollout.rerun, rollout.action_noise)
+        ) as episodes,
         closing(
             agent.open(
-                PolicyStart(policy=job.policy, spaces=spaces, seeds=seeds, worlds=episodes.worlds)
+                PolicyStart(
+                    policy=rollout.policy, spaces=spaces, seeds=seeds, worlds=episodes.worlds
+                )
             )
         ) as policy,
         ExitStack() as watching,
@@ -37,13 +41,15 @@ def run_episodes(environment: Environment, agent: Agent, job: Rollout) -> Task[R
         watching.callback(episodes.stop_watching)
         step = episodes.first
         recorder = _Recorder(step, spaces.action)
-        rows = np.arange(len(job.cases))
+        rows = np.arange(len(rollout.cases))
         outcomes = np.zeros(len(rows), dtype=np.int8)
         while True:
             ended, observations = step.outcomes, step.observations
-            if recorder.ticks == job.needs.pause_step and not ended.all():
+            if recorder.ticks == rollout.needs.pause_step and not ended.all():
                 paused = rows[ended == Outcome.RUNNING]
-                stop = yield Prefixes(ids=job.cases.ids[paused], states=recorder.prefixes(paused))
+                stop = yield Prefixes(
+                    ids=rollout.cases.ids[paused], states=recorder.prefixes(paused)
+                )
                 if stop is None or stop.shape != paused.shape:
                     raise SetupError(f"The tensor 'stop' should have the shape {paused.shape}.")
                 ended = ended.copy()
@@ -59,7 +65,7 @@ def run_episodes(environment: Environment, agent: Agent, job: Rollout) -> Task[R
             step = episodes.step(rows, actions)
             recorder.add(rows, actions, step)
             yield None
-        return _results(environment, job.needs, recorder.finish(), outcomes, episodes)
+        return _results(environment, rollout.needs, recorder.finish(), outcomes, episodes)
 
 
 class _Recorder:

@@ -1,4 +1,4 @@
-"""The one way to draw random cases, for strategies and for measuring."""
+"""Draws random cases, for strategies and for measuring."""
 
 import functools
 import itertools

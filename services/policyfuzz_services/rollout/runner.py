@@ -1,4 +1,4 @@
-"""The one way from cases to results: over all the workers, with retries, and cancellable."""
+"""Turns cases into results: over all the workers, with retries, and cancellable."""
 
 import threading
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The one gate through which a spec or a bundle can name Python code."""
+"""Loads the Python code that a spec or a bundle names, if it is trusted."""
 
 import functools
 import importlib

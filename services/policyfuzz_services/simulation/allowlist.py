@@ -93,9 +93,9 @@ class GuardedSimulation:
         self._check(env)
         return self._simulation.reset(env, cases)
 
-    def rollout(self, job: Rollout) -> Task[Results]:
-        self._check(job.env)
-        return self._simulation.rollout(job)
+    def rollout(self, rollout: Rollout) -> Task[Results]:
+        self._check(rollout.env)
+        return self._simulation.rollout(rollout)
 
     def film(self, env: EnvironmentSpec, case: Cases, actions: Array, shots: Shots) -> Footage:
         self._check(env)

@@ -15,13 +15,13 @@ from policyfuzz_services.domain.tasks import Task
 _POLL_SECONDS = 0.1
 
 
-def in_turns(rollout: Callable[[Rollout], Task[Results]], job: Rollout) -> Task[Results]:
+def in_turns(run: Callable[[Rollout], Task[Results]], rollout: Rollout) -> Task[Results]:
     """Runs the cases one by one, each once a simulator is free."""
     parts: list[Results] = []
-    while len(parts) < len(job.cases):
-        single = replace(job, cases=job.cases[len(parts) : len(parts) + 1])
+    while len(parts) < len(rollout.cases):
+        single = replace(rollout, cases=rollout.cases[len(parts) : len(parts) + 1])
         try:
-            parts.append((yield from _with_heartbeats(rollout(single))))
+            parts.append((yield from _with_heartbeats(run(single))))
         except OverloadedError:
             yield None
     return Results.concatenate(parts)

@@ -1,4 +1,4 @@
-"""Pins a failure in a batch on the cases that cause it."""
+"""Finds the cases that cause a failure in a batch."""
 
 import logging
 from collections.abc import Callable
@@ -18,23 +18,23 @@ _log = logging.getLogger(__name__)
 
 def isolating_failures(
     attempt: Callable[[Rollout], Task[Results]],
-    job: Rollout,
+    rollout: Rollout,
     info: EnvironmentInfo,
     failed: bool = False,
 ) -> Task[Results]:
-    """Runs a job, and halves it on failure. A case that fails again, alone, ends as `ERROR`.
+    """Runs a rollout, and halves it on failure. A case that fails again, alone, ends as `ERROR`.
 
     Args:
         failed: Whether these cases were part of an attempt that has already failed.
     """
     try:
-        return (yield from attempt(job))
+        return (yield from attempt(rollout))
     except EpisodeError as error:
-        _log.debug("An attempt at %d cases failed", len(job.cases), exc_info=error)
-        if failed and len(job.cases) == 1:
-            return info.error_results([str(error)], job.needs)
+        _log.debug("An attempt at %d cases failed", len(rollout.cases), exc_info=error)
+        if failed and len(rollout.cases) == 1:
+            return info.error_results([str(error)], rollout.needs)
     parts = []
-    for part in _split(job, 2):
+    for part in _split(rollout, 2):
         parts.append((yield from isolating_failures(attempt, part, info, failed=True)))
     return Results.concatenate(parts)
 
@@ -45,17 +45,17 @@ class Attempts(Protocol):
     @property
     def is_fresh(self) -> bool: ...
 
-    def run(self, job: Rollout, isolate: bool) -> Task[Results]: ...
+    def run(self, rollout: Rollout, isolate: bool) -> Task[Results]: ...
 
 
 def isolating_in_fresh_workers(
-    worker: Attempts, job: Rollout, info: EnvironmentInfo
+    worker: Attempts, rollout: Rollout, info: EnvironmentInfo
 ) -> Task[Results]:
-    """Runs a job. A case ends as `ERROR` if it fails again as the first of a new process.
+    """Runs a rollout. A case ends as `ERROR` if it fails again as the first of a new process.
 
     What earlier episodes have leaked or damaged is thus never blamed on a sound case.
     """
-    waiting, done = [job], []
+    waiting, done = [rollout], []
     failures = errors = 0
     while waiting:
         part, is_fresh = waiting.pop(), worker.is_fresh
@@ -63,7 +63,7 @@ def isolating_in_fresh_workers(
             done.append((yield from worker.run(part, isolate=errors >= _MOST_FRESH_ERRORS)))
         except EpisodeError as error:
             if failures and is_fresh and len(part.cases) == 1:
-                done.append(info.error_results([str(error)], job.needs))
+                done.append(info.error_results([str(error)], rollout.needs))
                 errors += 1
             else:
                 # Not in halves, since each failure costs a process, and each hang a timeout.
@@ -76,5 +76,5 @@ def isolating_in_fresh_workers(
     return results
 
 
-def _split(job: Rollout, parts: int) -> list[Rollout]:
-    return job.in_parts(-(-len(job.cases) // parts))
+def _split(rollout: Rollout, parts: int) -> list[Rollout]:
+    return rollout.in_parts(-(-len(rollout.cases) // parts))

@@ -36,8 +36,8 @@ class RoutedSimulation:
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
         return self._retried(self._of(env).reset, env, cases)
 
-    def rollout(self, job: Rollout) -> Task[Results]:
-        return self._of(job.env).rollout(job)
+    def rollout(self, rollout: Rollout) -> Task[Results]:
+        return self._of(rollout.env).rollout(rollout)
 
     def film(self, env: EnvironmentSpec, case: Cases, actions: Array, shots: Shots) -> Footage:
         return self._retried(self._of(env).film, env, case, actions, shots)

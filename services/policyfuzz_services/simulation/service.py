@@ -26,8 +26,8 @@ from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.domain.tasks import Task
 from policyfuzz_services.rollout.episode_loop import run_episodes
 from policyfuzz_services.rollout.pipeline import start_episodes
-from policyfuzz_services.runtime.blame import blamed_on_environment
 from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.user_errors import as_episode_error
 from policyfuzz_services.simulation.environments.registry import make_environment
 from policyfuzz_services.simulation.external import in_turns
 from policyfuzz_services.simulation.failures import isolating_failures
@@ -75,7 +75,7 @@ class LocalSimulation:
         _check_cases(cases, environment.info)
         if len(cases) > (most := 1 if env.one_at_a_time else _capacity(environment.info)):
             raise LimitError(f"At most {most} episodes of {env.name!r} can run side by side.")
-        with blamed_on_environment():
+        with as_episode_error():
             episodes = start_episodes(environment, cases)
             try:
                 return _CheckedEpisodes(episodes, environment.info)
@@ -83,13 +83,13 @@ class LocalSimulation:
                 episodes.close()
                 raise
 
-    def rollout(self, job: Rollout, isolate: bool = True) -> Task[Results]:
+    def rollout(self, rollout: Rollout, isolate: bool = True) -> Task[Results]:
         """Without `isolate` an `EpisodeError` is raised, for a caller that retries elsewhere."""
-        environment = self.environment(job.env)
+        environment = self.environment(rollout.env)
         info = environment.info
-        _check_cases(job.cases, info)
-        if not 0 <= job.action_noise <= 1:
-            raise SetupError(f"The action noise should be from 0 to 1, not {job.action_noise}.")
+        _check_cases(rollout.cases, info)
+        if not 0 <= rollout.action_noise <= 1:
+            raise SetupError(f"The action noise should be from 0 to 1, not {rollout.action_noise}.")
 
         def run(whole: Rollout) -> Task[Results]:
             attempt = functools.partial(self._attempt, environment)
@@ -99,7 +99,7 @@ class LocalSimulation:
                 parts.append((yield from task))
             return Results.concatenate(parts)
 
-        return (yield from in_turns(run, job) if info.external else run(job))
+        return (yield from in_turns(run, rollout) if info.external else run(rollout))
 
     def film(self, env: EnvironmentSpec, case: Cases, actions: Array, shots: Shots) -> Footage:
         environment = self.environment(env)
@@ -111,7 +111,7 @@ class LocalSimulation:
         steps = shots.steps(len(actions), speed)
 
         def pictures() -> Generator[Array, None, None]:
-            with blamed_on_environment():
+            with as_episode_error():
                 seed = int(case.env_seeds[0])
                 for picture in environment.pictures(case.inputs[0], seed, actions, steps):
                     if picture.ndim != 3 or picture.shape[2] not in (3, 4):
@@ -124,15 +124,15 @@ class LocalSimulation:
         while self._external:
             self._external.popitem()[1].close()
 
-    def _attempt(self, environment: Environment, job: Rollout) -> Task[Results]:
+    def _attempt(self, environment: Environment, rollout: Rollout) -> Task[Results]:
         """Runs the episodes side by side, unless they turn out to share state."""
-        is_sharing = job.env.one_at_a_time or environment in self._sharing
-        if len(job.cases) == 1:
-            return (yield from self._episodes(environment, job))
-        if not is_sharing and (results := (yield from self._if_unshared(environment, job))):
+        is_sharing = rollout.env.one_at_a_time or environment in self._sharing
+        if len(rollout.cases) == 1:
+            return (yield from self._episodes(environment, rollout))
+        if not is_sharing and (results := (yield from self._if_unshared(environment, rollout))):
             return results
         parts = []
-        for single in job.in_parts(1):
+        for single in rollout.in_parts(1):
             # If nothing changes this time, the first episodes only filled a cache.
             results = None if is_sharing else (yield from self._if_unshared(environment, single))
             if results is None:
@@ -141,13 +141,13 @@ class LocalSimulation:
             parts.append(results)
         if not is_sharing:
             return Results.concatenate(parts)
-        if not job.env.one_at_a_time:
+        if not rollout.env.one_at_a_time:
             self._sharing.add(environment)
         return Results.concatenate(parts).flagged(Flag.RAN_ALONE)
 
-    def _if_unshared(self, environment: Environment, job: Rollout) -> Task[Results | None]:
+    def _if_unshared(self, environment: Environment, rollout: Rollout) -> Task[Results | None]:
         """Returns None if the episodes have changed state that others could see."""
-        task = self._episodes(environment, job)
+        task = self._episodes(environment, rollout)
         if not (code := UserCode([*environment.code, *self._code.loaded.values()])):
             return (yield from task)
         before = code.fingerprint()
@@ -164,11 +164,11 @@ class LocalSimulation:
                     return None
                 answer, is_first = (yield event), False
 
-    def _episodes(self, environment: Environment, job: Rollout) -> Task[Results]:
-        with blamed_on_environment(), suppress(RestartError):
-            return (yield from run_episodes(environment, self._agent, job))
-        with blamed_on_environment():
-            return (yield from run_episodes(environment, self._agent, job))
+    def _episodes(self, environment: Environment, rollout: Rollout) -> Task[Results]:
+        with as_episode_error(), suppress(RestartError):
+            return (yield from run_episodes(environment, self._agent, rollout))
+        with as_episode_error():
+            return (yield from run_episodes(environment, self._agent, rollout))
 
 
 def _capacity(info: EnvironmentInfo) -> int:
@@ -228,7 +228,7 @@ class _CheckedEpisodes(Episodes):
         actions = _checked_actions(actions, self._action, len(rows))
         if (self._outcomes[rows] != Outcome.RUNNING).any():
             raise SetupError("An episode that has ended cannot be advanced.")
-        with blamed_on_environment():
+        with as_episode_error():
             step = self._episodes.step(rows, actions)
         self._outcomes[rows] = step.outcomes
         return step

@@ -18,8 +18,8 @@ class LocalValidation:
         progress = info.progress_extra
         if progress and np.shape(claim.extras.get(progress, ())) != (len(claim.cases),):
             raise SetupError(f"The claim needs the agent's extra {progress!r} for each case.")
-        job = Rollout(env=env, policy=claim.validator, cases=claim.cases)
-        results = yield from self._simulation.rollout(job)
+        rollout = Rollout(env=env, policy=claim.validator, cases=claim.cases)
+        results = yield from self._simulation.rollout(rollout)
 
         valid = weak = results.passed
         if progress:

@@ -130,7 +130,7 @@ class _Place:
 
 
 def _campaign(place: _Place) -> Server:
-    from policyfuzz_services.agent.vetting import vet_upload
+    from policyfuzz_services.agent.bundle_checks import vet_upload
     from policyfuzz_services.campaign import wire
     from policyfuzz_services.campaign.backends import Backends
     from policyfuzz_services.campaign.recovery import RecoveringCampaigns

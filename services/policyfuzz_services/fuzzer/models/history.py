@@ -14,7 +14,7 @@ from policyfuzz_services.fuzzer.entries import Entries
 class Remembered(Entries):
     steps: Array
     crashed: Array
-    pay: Array
+    reward: Array
     features: Array
 
 
@@ -28,12 +28,12 @@ class History:
         self.tests: Remembered | None = None
         self.told = 0
 
-    def add(self, proposals: Proposals, results: Results, pay: Array) -> None:
+    def add(self, proposals: Proposals, results: Results, reward: Array) -> None:
         added = Remembered(
             **Entries.of(proposals, results).columns(),
             steps=results.steps,
             crashed=results.crashed,
-            pay=pay,
+            reward=reward,
             features=self.features(proposals.cases.inputs, proposals.parents),
         )[results.complete]
         self.told += len(added)

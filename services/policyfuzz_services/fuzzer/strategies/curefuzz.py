@@ -8,7 +8,7 @@ from pydantic import Field
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Positive, Real
 from policyfuzz_services.domain.records import Trajectories
-from policyfuzz_services.fuzzer.entries import EndingFeatures
+from policyfuzz_services.fuzzer.entries import Endings
 from policyfuzz_services.fuzzer.models.curiosity import Curiosity
 from policyfuzz_services.fuzzer.models.running import Moments, Outliers, in_groups
 from policyfuzz_services.fuzzer.slot_search import SlotSearch, SlotSettings
@@ -39,19 +39,19 @@ class CureFuzz(SlotSearch[CureFuzzSettings]):
         self._novel = Outliers(settings.novel_above, settings.outlier_share)
         self._far = Outliers(settings.far_above, settings.outlier_share)
 
-    def learn_corpus(self, entries: EndingFeatures, paths: Trajectories, first: bool) -> None:
+    def learn_corpus(self, entries: Endings, paths: Trajectories, first: bool) -> None:
         if first and self.settings.standardise:
             self._states.add(paths.states)
             self._returns.add(entries.returns)
         self._observe(paths)
 
-    def weigh_probed(self, entries: EndingFeatures, probes: EndingFeatures) -> Array:
+    def weigh_probed(self, entries: Endings, probes: Endings) -> Array:
         divergences = self._divergence(entries, probes)
         self._far.observe(divergences)
         return self._log_energy(entries, divergences)
 
     def assess(
-        self, parents: EndingFeatures, children: EndingFeatures, paths: Trajectories
+        self, parents: Endings, children: Endings, paths: Trajectories
     ) -> tuple[Array, Array]:
         divergences = self._divergence(parents, children)
         unusual = self._observe(paths) | self._far.observe(divergences)
@@ -65,10 +65,10 @@ class CureFuzz(SlotSearch[CureFuzzSettings]):
             novel.append(self._novel.observe(self._curiosity.observe(states, group.lengths)))
         return np.concatenate(novel)
 
-    def _divergence(self, first: EndingFeatures, second: EndingFeatures) -> Array:
+    def _divergence(self, first: Endings, second: Endings) -> Array:
         ends = [self._states.standardise(entries.final_states) for entries in (first, second)]
         return np.asarray(np.linalg.norm(ends[0] - ends[1], axis=1))
 
-    def _log_energy(self, entries: EndingFeatures, divergences: Array) -> Array:
+    def _log_energy(self, entries: Endings, divergences: Array) -> Array:
         exponents = -self.settings.return_weight * self._returns.standardise(entries.returns)
         return np.asarray(np.logaddexp(exponents, log_of(divergences)))

@@ -44,7 +44,7 @@ class GModel(Strategy[GModelSettings]):
     def __init__(self, context: Context, settings: GModelSettings) -> None:
         self._round_size = settings.round_size or max(_LEAST_ROUND, context.batch_size)
         super().__init__(context, settings.replace(round_size=self._round_size))
-        self.initial = InitialPhase(self.issuer, self._round_size // 2)
+        self.initial = InitialPhase(self.case_factory, self._round_size // 2)
         self._generator = InputGenerator(self.space, settings.learning_rate, self.rng)
         self._grid = Grid(settings.bins)
         self._visits = Visits()
@@ -59,9 +59,9 @@ class GModel(Strategy[GModelSettings]):
         if not (len(self._generated) or self._random_left):
             self._begin_round()
         inputs, self._generated = self._generated[:count], self._generated[count:]
-        generated = self.issuer.generated(inputs, self._round)
+        generated = self.case_factory.generated(inputs, self._round)
         wanted = min(count - len(inputs), self._random_left)
-        random = self.issuer.fresh(wanted, Phase.SEARCH, self._round)
+        random = self.case_factory.fresh(wanted, Phase.SEARCH, self._round)
         self._random_left -= wanted
         proposals = Proposals.concatenate([generated, random])
         # With no new random input to be found, the next round begins at once.
@@ -77,7 +77,7 @@ class GModel(Strategy[GModelSettings]):
     def _begin_round(self) -> None:
         settings = self.settings
         if not self._round:
-            examples = self.issuer.examples(settings.examples, self.rng)
+            examples = self.case_factory.examples(settings.examples, self.rng)
             self._generator.start(examples)
             weights = np.ones(len(examples))
             self._generator.train(examples, weights, settings.first_steps, settings.training_batch)

@@ -21,9 +21,9 @@ class MdpFuzz(Strategy[Model]):
         if batch := self.initial.ask(count):
             return batch
         if not len(self._pool):
-            return self.issuer.nothing(), {}
+            return self.case_factory.nothing(), {}
         parents = Entries(**self._pool.take(self._select(count)))
-        return self.issuer.mutants(parents), {"parents": parents}
+        return self.case_factory.mutants(parents), {"parents": parents}
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
         self.initial.tell(proposals)

@@ -6,7 +6,7 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.records import Trajectories
-from policyfuzz_services.fuzzer.entries import EndingFeatures
+from policyfuzz_services.fuzzer.entries import Endings
 from policyfuzz_services.fuzzer.models.freshness import Freshness, FreshnessSettings
 from policyfuzz_services.fuzzer.slot_search import SlotSearch, SlotSettings
 from policyfuzz_services.fuzzer.slots import log_of
@@ -29,16 +29,16 @@ class MdpFuzzGmm(SlotSearch[SettingsT]):
         super().__init__(context, settings)
         self._freshness = Freshness(settings)
 
-    def learn_corpus(self, entries: EndingFeatures, paths: Trajectories, first: bool) -> None:
+    def learn_corpus(self, entries: Endings, paths: Trajectories, first: bool) -> None:
         if first:
             self._freshness.calibrate(paths)
         self._freshness.observe(paths)
 
-    def weigh_probed(self, entries: EndingFeatures, probes: EndingFeatures) -> Array:
+    def weigh_probed(self, entries: Endings, probes: Endings) -> Array:
         changed = np.maximum((entries.inputs != probes.inputs).sum(axis=1), 1)
         return log_of(np.abs(probes.returns - entries.returns) / changed)
 
     def assess(
-        self, parents: EndingFeatures, children: EndingFeatures, paths: Trajectories
+        self, parents: Endings, children: Endings, paths: Trajectories
     ) -> tuple[Array, Array]:
         return self._freshness.observe(paths), log_of(np.abs(children.returns - parents.returns))

@@ -53,7 +53,7 @@ class _Arms(dict[str, Strategy[Any]]):
 
 class Portfolio(Strategy[PortfolioSettings]):
     settings_type = PortfolioSettings
-    saved = ("_named", "_bandit", "_tests", "_paid")
+    saved = ("_named", "_bandit", "_tests", "_rewarded")
 
     def __init__(self, context: Context, settings: PortfolioSettings) -> None:
         if "portfolio" in settings.arms:
@@ -71,7 +71,7 @@ class Portfolio(Strategy[PortfolioSettings]):
         assert isinstance(screening, Screening)
         self._screening = screening
         self._bandit = Bandit(len(arms), _MEMORY_BATCHES * context.batch_size)
-        self._tests, self._paid = np.zeros((2, len(arms)), dtype=np.int64)
+        self._tests, self._rewarded = np.zeros((2, len(arms)), dtype=np.int64)
 
     @property
     def needs(self) -> Needs:
@@ -101,10 +101,10 @@ class Portfolio(Strategy[PortfolioSettings]):
                 batches.append(proposals)
                 pulls.append((number, proposals.cases.ids[0], len(proposals), notes))
                 self._tests[number] += len(proposals)
-        return Proposals.concatenate(batches or [self.issuer.nothing()]), {"pulls": pulls}
+        return Proposals.concatenate(batches or [self.case_factory.nothing()]), {"pulls": pulls}
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
-        pay = self._screening.learn(proposals, results)
+        reward = self._screening.learn(proposals, results)
         if "pulls" not in notes:
             self._tell_initial(proposals, results)
             return
@@ -114,8 +114,10 @@ class Portfolio(Strategy[PortfolioSettings]):
             numbers[rows] = number
             if self._arms[number] is not self._screening:
                 self._arms[number].tell(proposals[rows], results[rows], own)
-        self._bandit.learn(numbers, pay)
-        self._paid = self._paid + np.bincount(numbers[pay > 0], minlength=len(self._arms))
+        self._bandit.learn(numbers, reward)
+        self._rewarded = self._rewarded + np.bincount(
+            numbers[reward > 0], minlength=len(self._arms)
+        )
 
     def judge(self, prefixes: Prefixes, notes: Notes) -> Array:
         stop = super().judge(prefixes, notes)
@@ -125,10 +127,12 @@ class Portfolio(Strategy[PortfolioSettings]):
         return stop
 
     def remarks(self) -> list[str]:
-        if not (self.settings.show_yields and self._paid.any()):
+        if not (self.settings.show_yields and self._rewarded.any()):
             return []
-        ranked = sorted(zip(self._paid, self._tests, self._named, strict=True), reverse=True)
-        yields = ", ".join(f"{name} {paid:,} in {tests:,}" for paid, tests, name in ranked if tests)
+        ranked = sorted(zip(self._rewarded, self._tests, self._named, strict=True), reverse=True)
+        yields = ", ".join(
+            f"{name} {rewarded:,} in {tests:,}" for rewarded, tests, name in ranked if tests
+        )
         return [f"Distinct crashes in the tests of each arm: {yields}."]
 
     def _tell_initial(self, proposals: Proposals, results: Results) -> None:

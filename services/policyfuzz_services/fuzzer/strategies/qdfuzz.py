@@ -42,9 +42,9 @@ class QdFuzz(Strategy[QdFuzzSettings]):
             self._map.fit(descriptors)
             self._insert(Entries(**corpus), descriptors)
         if not self._elites:
-            return self.issuer.nothing(), {}
+            return self.case_factory.nothing(), {}
         chosen = self.rng.integers(len(self._elites), size=count)
-        return self.issuer.mutants(self._elites[chosen]), {}
+        return self.case_factory.mutants(self._elites[chosen]), {}
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
         assert results.descriptors is not None

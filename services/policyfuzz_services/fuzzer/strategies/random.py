@@ -9,7 +9,7 @@ class Random(Strategy[Model]):
     needs_coordinates = False
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
-        return self.issuer.fresh(count, Phase.SEARCH, NO_GENERATION), {}
+        return self.case_factory.fresh(count, Phase.SEARCH, NO_GENERATION), {}
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
         pass

@@ -41,7 +41,7 @@ class Listings(Batch):
 
     hashes: Array
     campaigns: Array
-    """Positions among the catalogue's campaigns."""
+    """Positions among the index's campaigns."""
     strategies: Array
     cases: Cases
     crashed: Array

@@ -33,13 +33,13 @@ class Sample(Batch):
 
 class EpisodeLoader:
     def __init__(
-        self, catalogue: EpisodeIndex, runner: Runner, progress: Callable[[str, float], None]
+        self, index: EpisodeIndex, runner: Runner, progress: Callable[[str, float], None]
     ) -> None:
         """`progress` is called with a stage of the work and the share of it that is done."""
-        self.catalogue = catalogue
+        self.index = index
         self.progress = progress
         self._runner = runner
-        self._info = catalogue.manifest.environment
+        self._info = index.manifest.environment
         self._cache: LRUCache[int, Array] = LRUCache(_CACHE_BYTES, lambda rows: rows.nbytes)
 
     def sample(self, listings: Listings, crashes: int, passes: int, purpose: str) -> Sample:
@@ -87,13 +87,13 @@ class EpisodeLoader:
         for position in np.unique(listings.campaigns[listings.crashed]).tolist():
             ids = listings.cases.ids[listings.crashed & (listings.campaigns == position)]
             columns = ["trajectory_hash", *TRAJECTORY_COLUMNS]
-            tables = self.catalogue.campaigns[position].tables(columns, pc.field("id").isin(ids))
+            tables = self.index.campaigns[position].tables(columns, pc.field("id").isin(ids))
             for table in filter(len, tables):
                 paths = trajectories_of(table, self._info)
                 yield from _episodes(table["trajectory_hash"].to_numpy(), paths)
 
     def _run(self, listings: Listings) -> Iterator[tuple[int, Array]]:
-        spec = self.catalogue.manifest.spec
+        spec = self.index.manifest.spec
         needs = Needs(trajectories="all")
         results = self._runner.run(spec.env, spec.agent, listings.cases, needs=needs)
         self._info.refuse_errors(listings.cases, results)

@@ -26,34 +26,34 @@ _CURVE_POINTS = 100
 _FEW_CRASHES = 30
 
 
-def refuse_unfit(monitor: Monitor, catalogue: EpisodeIndex) -> None:
-    monitor.refuse_other(monitored_spaces(catalogue.manifest.environment))
+def refuse_unfit(monitor: Monitor, index: EpisodeIndex) -> None:
+    monitor.refuse_other(monitored_spaces(index.manifest.environment))
 
 
-def evaluate(monitor: Monitor, file: Path, library: EpisodeLoader, episodes: int) -> Evaluation:
+def evaluate(monitor: Monitor, file: Path, loader: EpisodeLoader, episodes: int) -> Evaluation:
     """Follows up to `episodes` crashes and as many passes; TodyNet is also scored on windows."""
-    catalogue, own = library.catalogue, monitor.description
-    listings = catalogue.listings()
+    index, own = loader.index, monitor.description
+    listings = index.listings()
     is_related = bool(np.isin(listings.roots, monitor.seen).any())
     held_out = listings.of_part(Part.TEST) if is_related else listings
     held_out = held_out[~np.isin(held_out.hashes, monitor.seen)]
     if not len(held_out):
         raise SetupError(
-            f"The monitor has learned from all that could test it in {catalogue.path}; "
+            f"The monitor has learned from all that could test it in {index.path}; "
             "run a campaign with another --seed."
         )
     warnings = baseline = None
     if episodes:
-        sample = library.sample(held_out, episodes, episodes, "testing")
-        judge = _Judge(sample, held_out, catalogue.strategies, own.lead)
-        risks = map(monitor.network.follow, library.counted("following episodes", sample.episodes))
+        sample = loader.sample(held_out, episodes, episodes, "testing")
+        judge = _Judge(sample, held_out, index.strategies, own.lead)
+        risks = map(monitor.network.follow, loader.counted("following episodes", sample.episodes))
         warnings = judge.warnings([risk > own.threshold for risk in risks])
-        if tripwire := own.tripwire:
-            trips = [tripwire.signal(rows) > tripwire.level for rows in sample.episodes]
-            baseline = Baseline(rule=str(tripwire), episodes=judge.warnings(trips))
-    on_windows = _windows(monitor, library, held_out) if own.model == "todynet" else None
+        if rule := own.tripwire:
+            alarms = [rule.signal(rows) > rule.level for rows in sample.episodes]
+            baseline = Baseline(rule=str(rule), episodes=judge.warnings(alarms))
+    on_windows = _windows(monitor, loader, held_out) if own.model == "todynet" else None
     # Another folder's monitor may have the name of one of this folder's.
-    is_at_home = file.parent.resolve() == (catalogue.path / MONITORS).resolve()
+    is_at_home = file.parent.resolve() == (index.path / MONITORS).resolve()
     return Evaluation(
         name=file.stem if is_at_home else f"{file.stem}-{monitor.name}",
         file=str(file),
@@ -67,7 +67,7 @@ def evaluate(monitor: Monitor, file: Path, library: EpisodeLoader, episodes: int
         episodes=warnings,
         baseline=baseline,
         windows=on_windows,
-        remarks=_remarks(monitor, catalogue, held_out),
+        remarks=_remarks(monitor, index, held_out),
     )
 
 
@@ -118,13 +118,13 @@ class _Judge:
         return {lead: float(np.mean(times >= lead)) for lead in leads}
 
 
-def _windows(monitor: Monitor, library: EpisodeLoader, held_out: Listings) -> Windows:
-    usable, names = windows.usable(held_out), library.catalogue.strategies
+def _windows(monitor: Monitor, loader: EpisodeLoader, held_out: Listings) -> Windows:
+    usable, names = windows.usable(held_out), loader.index.strategies
     return Windows(
-        overall=_window_scores(monitor, library, usable, "testing"),
+        overall=_window_scores(monitor, loader, usable, "testing"),
         by_strategy={
             name: _window_scores(
-                monitor, library, usable[usable.strategies == name], f"testing on {name}"
+                monitor, loader, usable[usable.strategies == name], f"testing on {name}"
             )
             for name in names
         },
@@ -132,11 +132,11 @@ def _windows(monitor: Monitor, library: EpisodeLoader, held_out: Listings) -> Wi
 
 
 def _window_scores(
-    monitor: Monitor, library: EpisodeLoader, listings: Listings, purpose: str
+    monitor: Monitor, loader: EpisodeLoader, listings: Listings, purpose: str
 ) -> WindowScores:
-    sample = library.sample(listings, windows.CRASHES // 5, windows.PASSES // 5, purpose)
+    sample = loader.sample(listings, windows.CRASHES // 5, windows.PASSES // 5, purpose)
     ends = zip(
-        library.counted("classifying windows", sample.episodes),
+        loader.counted("classifying windows", sample.episodes),
         windows.window_ends(sample),
         strict=True,
     )
@@ -150,9 +150,9 @@ def _window_scores(
     )
 
 
-def _remarks(monitor: Monitor, catalogue: EpisodeIndex, held_out: Listings) -> list[str]:
+def _remarks(monitor: Monitor, index: EpisodeIndex, held_out: Listings) -> list[str]:
     remarks = []
-    if monitor.description.agent != catalogue.manifest.spec.agent.policy:
+    if monitor.description.agent != index.manifest.spec.agent.policy:
         remarks.append("It was trained on another agent, so its threshold promises nothing here.")
     crashes = held_out[held_out.crashed].distinct()
     if (roots := len(np.unique(crashes.roots))) < _FEW_CRASHES:

@@ -50,13 +50,13 @@ def evaluate_monitor(work: MonitorEvaluationSpec, context: JobContext) -> Evalua
     return Evaluations(evaluations=scored)
 
 
-def _each(catalogue: EpisodeIndex, settings: TrainingOptions) -> list[TrainingOptions]:
+def _each(index: EpisodeIndex, settings: TrainingOptions) -> list[TrainingOptions]:
     """In a matrix, a strategy that found too little loses only its own row."""
-    names = catalogue.strategies if settings.matrix else [settings.strategy]
+    names = index.strategies if settings.matrix else [settings.strategy]
     fit, refusals = [], []
     for own in (settings.replace(strategy=name) for name in names):
         try:
-            training.refuse_too_little(catalogue, own)
+            training.refuse_too_little(index, own)
             fit.append(own)
         except SetupError as refusal:
             refusals.append(refusal)
@@ -81,10 +81,10 @@ def _file(folder: Path, out: str | None, settings: TrainingOptions) -> Path:
 
 
 def _scored(
-    monitor: Monitor, file: Path, library: EpisodeLoader, settings: EvaluationOptions
+    monitor: Monitor, file: Path, loader: EpisodeLoader, settings: EvaluationOptions
 ) -> Evaluation:
-    evaluation = evaluate(monitor, file, library, settings.episodes_for(monitor.description.model))
-    write_evaluation(library.catalogue.path, evaluation)
+    evaluation = evaluate(monitor, file, loader, settings.episodes_for(monitor.description.model))
+    write_evaluation(loader.index.path, evaluation)
     return evaluation
 
 

@@ -1,4 +1,4 @@
-"""Makes a monitor from a catalogue's episodes: chooses the data, trains, and sets the threshold."""
+"""Makes a monitor from stored episodes: chooses the data, trains, and sets the threshold."""
 
 import functools
 import io
@@ -25,8 +25,8 @@ LEAST_EPISODES = 20
 _CRASHES, _PASSES, _CALIBRATION_PASSES = 3_000, 4_000, 2_000
 
 
-def refuse_too_little(catalogue: EpisodeIndex, options: TrainingOptions) -> None:
-    learning, calibration = _data(catalogue.listings(options.strategy), options)
+def refuse_too_little(index: EpisodeIndex, options: TrainingOptions) -> None:
+    learning, calibration = _data(index.listings(options.strategy), options)
     shortest = windows.STEPS if options.model == "todynet" else options.lead
     wants = [
         (learning.crashed, LEAST_EPISODES, f"crashes of {shortest} steps or more to learn from"),
@@ -41,21 +41,21 @@ def refuse_too_little(catalogue: EpisodeIndex, options: TrainingOptions) -> None
             longer = f"about {math.ceil(least / found)} times as long" if found else "for longer"
             raise SetupError(
                 f"A monitor needs {least:,} {what}, all with different trajectories. With the "
-                f"held-out ones set aside, {whose}{catalogue.path} has {found:,}; fuzz {longer}."
+                f"held-out ones set aside, {whose}{index.path} has {found:,}; fuzz {longer}."
             )
 
 
-def train(library: EpisodeLoader, options: TrainingOptions) -> Monitor:
+def train(loader: EpisodeLoader, options: TrainingOptions) -> Monitor:
     """`options` are settled, and have passed `refuse_too_little`."""
-    catalogue = library.catalogue
-    manifest = catalogue.manifest
-    learning, calibration = _data(catalogue.listings(options.strategy), options)
+    index = loader.index
+    manifest = index.manifest
+    learning, calibration = _data(index.listings(options.strategy), options)
     assert options.seed is not None
     with repeatably(options.seed):
         if options.model == "early":
-            network, sample, found = _early(library, learning, calibration, options)
+            network, sample, found = _early(loader, learning, calibration, options)
         else:
-            network, sample, found = _todynet(library, learning, options)
+            network, sample, found = _todynet(loader, learning, options)
     crashed, used = sample.listings.crashed, Listings.concatenate([learning, calibration])
     stated = {"epochs", "batch_size", "learning_rate", "seed"}
     description = Description(
@@ -87,38 +87,36 @@ def _data(listings: Listings, options: TrainingOptions) -> tuple[Listings, Listi
 
 
 def _early(
-    library: EpisodeLoader, learning: Listings, calibration: Listings, options: TrainingOptions
+    loader: EpisodeLoader, learning: Listings, calibration: Listings, options: TrainingOptions
 ) -> tuple[Network, Sample, dict[str, Any]]:
     rate = options.false_alarms
     assert options.epochs and rate
-    sample = library.sample(learning, _CRASHES, _PASSES, "training")
+    sample = loader.sample(learning, _CRASHES, _PASSES, "training")
     crashed = sample.listings.crashed
     crashes, passes = sample[crashed].episodes, sample[~crashed].episodes
-    progress = functools.partial(library.progress, "training")
+    progress = functools.partial(loader.progress, "training")
     trained = early.fit(crashes, passes, options.lead, options.epochs, progress)
     examples = {"rows": torch.zeros(2, early.WINDOW, passes[0].shape[1]), "steps": torch.zeros(2)}
     network = Network(_graph(trained, examples), early.WINDOW)
 
     most = max(_CALIBRATION_PASSES, passes_needed(rate))
-    apart = library.sample(calibration, 0, most, "the threshold")
+    apart = loader.sample(calibration, 0, most, "the threshold")
     calm, roots = apart.episodes, apart.listings.roots
     if len(calm) < passes_needed(rate):
         raise SetupError(f"Only {len(calm):,} passes could be loaded; raise --false-alarms.")
-    peaks = np.array(
-        [network.follow(rows).max() for rows in library.counted("the threshold", calm)]
-    )
-    columns = library.catalogue.manifest.environment.state_size
-    wire = best_tripwire(crashes, passes, columns, options.lead, rate)
-    level = threshold_for(np.array([wire.signal(rows).max() for rows in calm]), rate, roots)
-    found = {"threshold": threshold_for(peaks, rate, roots), "tripwire": wire.replace(level=level)}
+    peaks = np.array([network.follow(rows).max() for rows in loader.counted("the threshold", calm)])
+    columns = loader.index.manifest.environment.state_size
+    rule = best_tripwire(crashes, passes, columns, options.lead, rate)
+    level = threshold_for(np.array([rule.signal(rows).max() for rows in calm]), rate, roots)
+    found = {"threshold": threshold_for(peaks, rate, roots), "tripwire": rule.replace(level=level)}
     return network, sample, found
 
 
 def _todynet(
-    library: EpisodeLoader, learning: Listings, options: TrainingOptions
+    loader: EpisodeLoader, learning: Listings, options: TrainingOptions
 ) -> tuple[Network, Sample, dict[str, Any]]:
     assert options.epochs and options.batch_size and options.learning_rate
-    sample = library.sample(learning, windows.CRASHES * 4 // 5, windows.PASSES * 4 // 5, "training")
+    sample = loader.sample(learning, windows.CRASHES * 4 // 5, windows.PASSES * 4 // 5, "training")
     numbers: Array = np.arange(len(sample))
     cut = torch.from_numpy(
         Tape(sample.episodes).windows(numbers, windows.window_ends(sample), windows.STEPS)
@@ -129,7 +127,7 @@ def _todynet(
         options.epochs,
         options.batch_size,
         options.learning_rate,
-        functools.partial(library.progress, "training"),
+        functools.partial(loader.progress, "training"),
     )
     network = Network(_graph(trained, {"rows": cut[:2]}), windows.STEPS, windows.STEPS)
     return network, sample, {"threshold": 0.5, "tripwire": None}

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from policyfuzz_services.campaign.cautions import Doubts, evidence_in
+from policyfuzz_services.campaign.cautions import SetupCautions, evidence_in
 from policyfuzz_services.campaign.preflight import settle_sharing
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
@@ -19,7 +19,7 @@ from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
 from policyfuzz_services.domain.streams import Sample
 from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.triage.episodes import affordable, blocks
+from policyfuzz_services.jobs.triage.episode_runner import affordable, blocks
 from policyfuzz_services.metrics.analysis.crashes import read_log
 from policyfuzz_services.metrics.store.directory import IS_PASS, CampaignDirectory
 from policyfuzz_services.metrics.store.samples import sample_cases, sample_rows
@@ -188,7 +188,7 @@ class _Agents:
         complete = np.isin(outcomes, [Outcome.PASS, Outcome.CRASH]).all(axis=0)
         cautions = sample_cautions(fresh, self._info.input_space, count, outcomes.shape[1])
         candidate = self._manifest.replace(spec=self._new_spec)
-        cautions += Doubts(candidate, self._runner.simulation).cautions(self._evidence)
+        cautions += SetupCautions(candidate, self._runner.simulation).cautions(self._evidence)
         return Paired.of(*(outcomes[:, complete] == Outcome.CRASH)), cautions
 
     def stored(self, cases: Cases, recorded: Outcome) -> Iterator[_Stored]:

@@ -1,4 +1,4 @@
-"""A student as Stable-Baselines3's own algorithm object, to be trained or saved by the library."""
+"""A policy as Stable-Baselines3's own algorithm object, for the library to train or save."""
 
 import inspect
 import warnings
@@ -21,40 +21,42 @@ _NOT_CARRIED_OVER = ("seed", "verbose", "optimize_memory_usage")
 _PROGRESS = ("num_timesteps", "exploration_rate")
 
 
-def algorithm_of(student: TrainablePolicy) -> Any:
-    name = student.algorithm.replace("-", "")
+def algorithm_of(trainable: TrainablePolicy) -> Any:
+    name = trainable.algorithm.replace("-", "")
     return getattr(stable_baselines3, name, None) or getattr(sb3_contrib, name)
 
 
-def model_of(student: TrainablePolicy, **changes: Any) -> Any:
+def model_of(trainable: TrainablePolicy, **changes: Any) -> Any:
     """Returns a copy with the original's settings and new optimisers."""
-    algorithm, settings = algorithm_of(student), student.settings
+    algorithm, settings = algorithm_of(trainable), trainable.settings
     known = inspect.signature(algorithm).parameters.keys() - _NOT_CARRIED_OVER
-    arguments = {key: value for key, value in student.policy_arguments.items() if key != "use_sde"}
+    arguments = {
+        key: value for key, value in trainable.policy_arguments.items() if key != "use_sde"
+    }
     with warnings.catch_warnings():
         # They concern the sizes of buffers for training that does not happen here.
         warnings.simplefilter("ignore")
         model = algorithm(
-            type(student.policy),
-            _Spaces(student.spaces),
+            type(trainable.policy),
+            _Spaces(trainable.spaces),
             **{key: settings[key] for key in known & settings.keys()} | changes,
             policy_kwargs=arguments,
             device="cpu",
         )
-    model.policy.load_state_dict(student.weights())
+    model.policy.load_state_dict(trainable.weights())
     vars(model).update({key: settings[key] for key in _PROGRESS if key in settings})
     return model
 
 
-def save(student: TrainablePolicy, seen: Spaces, file: Path) -> Path | None:
+def save(trainable: TrainablePolicy, seen: Spaces, file: Path) -> Path | None:
     """Writes the checkpoint, and returns where its observation statistics went, if it has any."""
     statistics = None
-    if normalisation := student.original.description.normalisation:
-        statistics, arrays = own_statistics(file), student.original.arrays
+    if normalisation := trainable.original.description.normalisation:
+        statistics, arrays = own_statistics(file), trainable.original.arrays
         shapes = {spec.name: spec.shape for spec in seen.observations}
         if any(arrays[f"mean/{key}"].shape != shapes[key] for key in normalisation.keys):
             # VecNormalize was outside the frame stack, so it saw what the network sees.
-            seen = student.spaces
+            seen = trainable.spaces
         normaliser = VecNormalize(
             DummyVecEnv([lambda: _Spaces(seen)]),
             training=False,
@@ -67,11 +69,11 @@ def save(student: TrainablePolicy, seen: Spaces, file: Path) -> Path | None:
         for key, moments in running.items():
             moments.mean, moments.var = arrays[f"mean/{key}"], arrays[f"variance/{key}"]
             # So that further training does not replace them with its first batch's.
-            moments.count = student.settings.get("num_timesteps", 1)
+            moments.count = trainable.settings.get("num_timesteps", 1)
         with atomically(statistics) as partial:
             normaliser.save(str(partial))
     with atomically(file) as partial:
-        model_of(student).save(partial)
+        model_of(trainable).save(partial)
     return statistics
 
 

@@ -1,4 +1,4 @@
-"""Where a repair trains and is measured: a campaign's environment, and cases kept apart."""
+"""A repair's training, selection and held-out cases, and the runs of policies on them."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ class CaseSplits:
         return self._drawn(self.held_out_size, generator(self.seed, Stream.REPAIR_HELD_OUT))
 
     @cached_property
-    def choice(self) -> Cases:
+    def selection(self) -> Cases:
         """Random cases on which checkpoints are chosen."""
         rng = generator(self.seed, Stream.REPAIR_SELECTION)
         return self.fresh(max(1, self.held_out_size // 2), rng)
@@ -55,7 +55,7 @@ class CaseSplits:
     @cached_property
     def usual(self) -> Trajectories:
         """Some episodes of the original agent, from which a method takes its scales."""
-        return self.paths(self.spec.agent, self.choice[:_USUAL_EPISODES])
+        return self.paths(self.spec.agent, self.selection[:_USUAL_EPISODES])
 
     @property
     def fuzzing_seed(self) -> int:

@@ -12,31 +12,31 @@ CHECKPOINTS = 5
 
 
 def keeping_the_best(
-    training: Iterator[float], student: TrainablePolicy, ground: CaseSplits
+    training: Iterator[float], trainable: TrainablePolicy, splits: CaseSplits
 ) -> Iterator[float]:
-    """Passes on the progress of `training`, and leaves the student with its best checkpoint.
+    """Passes on the progress of `training`, and leaves the policy with its best checkpoint.
 
     A checkpoint is the mean of the weights since the one before, which cancels much of the noise
     of single updates. The best is the one that fails least among those that keep the return.
     """
-    usual = ground.run(ground.spec.agent, ground.choice)
+    usual = splits.run(splits.spec.agent, splits.selection)
     usual_return = float(usual.returns[usual.complete].mean())
-    total, count, taken = student.weights(), 0, 0
+    total, count, taken = trainable.weights(), 0, 0
     best, least = total, (True, float("inf"))
     for done in training:
-        latest, count = student.weights(), count + 1
+        latest, count = trainable.weights(), count + 1
         total = {name: _mean(total[name], each, count) for name, each in latest.items()}
         if int(done * CHECKPOINTS) > taken:
-            student.policy.load_state_dict(total)
-            results = ground.run(ground.policy_of(student.bundle()), ground.choice)
+            trainable.policy.load_state_dict(total)
+            results = splits.run(splits.policy_of(trainable.bundle()), splits.selection)
             kept = keeps_return(usual_return, float(results.returns[results.complete].mean()))
             if (flaws := (not kept, float(results.crashed.sum()))) <= least:
                 best, least = total, flaws
-            student.policy.load_state_dict(latest)
+            trainable.policy.load_state_dict(latest)
             count, taken = 0, int(done * CHECKPOINTS)
         yield done
-    student.policy.load_state_dict(best)
-    student.update_targets()
+    trainable.policy.load_state_dict(best)
+    trainable.update_targets()
 
 
 def _mean(so_far: torch.Tensor, latest: torch.Tensor, count: int) -> torch.Tensor:

@@ -29,30 +29,30 @@ class Dataset:
     passes: Cases
 
     @classmethod
-    def of(cls, campaigns: Sequence[CampaignDirectory], ground: CaseSplits) -> "Dataset":
-        return cls(*(_distinct(campaigns, where, ground) for where in (COUNTS, IS_PASS)))
+    def of(cls, campaigns: Sequence[CampaignDirectory], splits: CaseSplits) -> "Dataset":
+        return cls(*(_distinct(campaigns, where, splits) for where in (COUNTS, IS_PASS)))
 
     def without_crashes(self) -> "Dataset":
         return Dataset(self.crashes[:0], self.passes)
 
 
 def rounds(
-    explorer: Explorer, ground: CaseSplits, crashes: Cases, episodes: int
+    explorer: Explorer, splits: CaseSplits, crashes: Cases, episodes: int
 ) -> Iterator[tuple[Results, float]]:
     """Runs the explorer as it is at each turn, on hard cases and on fresh ones.
 
     Yields:
         The complete episodes, and the share of `episodes` that has been spent.
     """
-    rng = ground.training_rng()
+    rng = splits.training_rng()
     hard = HardCases(crashes)
     count = max(-(-episodes // _ROUND), min(_LEAST_ROUNDS, episodes))
     for number in range(1, count + 1):
         size = episodes * number // count - episodes * (number - 1) // count
         chosen = hard.draw(int(size * _HARD_SHARE), rng)
-        cases = Cases.concatenate([hard.cases[chosen], ground.fresh(size - len(chosen), rng)])
-        policy = ground.policy_of(explorer.bundle()).replace(stochastic=True)
-        results = ground.run(policy, cases, "all", rerun=number)
+        cases = Cases.concatenate([hard.cases[chosen], splits.fresh(size - len(chosen), rng)])
+        policy = splits.policy_of(explorer.bundle()).replace(stochastic=True)
+        results = splits.run(policy, cases, "all", rerun=number)
         if crashes:
             hard.learn(chosen, cases, results.crashed)
         if results.complete.any():
@@ -80,17 +80,17 @@ class HardCases:
 
 
 def _distinct(
-    campaigns: Sequence[CampaignDirectory], where: pc.Expression, ground: CaseSplits
+    campaigns: Sequence[CampaignDirectory], where: pc.Expression, splits: CaseSplits
 ) -> Cases:
     columns = ["id", "input", "env_seed", "trajectory_hash"]
-    parts = [ground.held_out[:0]]
+    parts = [splits.held_out[:0]]
     seen = np.zeros(0, dtype=np.uint64)
     for table in itertools.chain.from_iterable(c.tables(columns, where) for c in campaigns):
-        cases, hashes = cases_of(table, ground.info), table["trajectory_hash"].to_numpy()
+        cases, hashes = cases_of(table, splits.info), table["trajectory_hash"].to_numpy()
         first = np.sort(np.unique(hashes, return_index=True)[1])
         # Another input may give a held-out case's very episode, and so would teach its answer.
-        taken = np.append(seen, ground.baseline.trajectory_hashes)
-        rows = first[ground.is_open(cases[first]) & ~np.isin(hashes[first], taken)]
+        taken = np.append(seen, splits.baseline.trajectory_hashes)
+        rows = first[splits.is_open(cases[first]) & ~np.isin(hashes[first], taken)]
         parts.append(cases[rows])
         seen = np.append(seen, hashes[rows])
         if len(seen) >= MOST_EPISODES:

@@ -21,24 +21,24 @@ _SHIFT_EPISODES = 100
 _SIZED_BY_BUDGET = ("time", "batch_size", "lag", "initial_size")
 
 
-class Assessor:
-    def __init__(self, ground: CaseSplits, campaigns: LocalCampaigns, fuzz_tests: int) -> None:
-        self._ground, self._campaigns, self._fuzz_tests = ground, campaigns, fuzz_tests
+class Evaluator:
+    def __init__(self, splits: CaseSplits, campaigns: LocalCampaigns, fuzz_tests: int) -> None:
+        self._splits, self._campaigns, self._fuzz_tests = splits, campaigns, fuzz_tests
         self._before: dict[str, Summary] = {}
 
     def held_out(self, policy: PolicySpec) -> tuple[Paired, Change]:
         """Returns the failures and the mean return."""
-        before, after = self._ground.baseline, self._ground.run(policy, self._ground.held_out)
+        before, after = self._splits.baseline, self._splits.run(policy, self._splits.held_out)
         both = before.complete & after.complete
         returns = Change(before=before.returns[both].mean(), after=after.returns[both].mean())
         return Paired.of(before.crashed[both], after.crashed[both]), returns
 
     def action_shift(self, policy: PolicySpec) -> float | None:
         """The mean change of an action as a share of its range, or the share of choices changed."""
-        ground = self._ground
-        if self._passing is None or policy.wrappers != ground.spec.agent.wrappers:
+        splits = self._splits
+        if self._passing is None or policy.wrappers != splits.spec.agent.wrappers:
             return None
-        action, (paths, original) = ground.info.spaces.action, self._passing
+        action, (paths, original) = splits.info.spaces.action, self._passing
         own = self._actions(paths, policy)
         if action.kind != "box":
             return float(np.mean(own != original))
@@ -61,18 +61,18 @@ class Assessor:
 
     @cached_property
     def _passing(self) -> tuple[Trajectories, Array] | None:
-        ground = self._ground
-        if not (cases := ground.held_out[ground.baseline.passed][:_SHIFT_EPISODES]):
+        splits = self._splits
+        if not (cases := splits.held_out[splits.baseline.passed][:_SHIFT_EPISODES]):
             return None
-        paths = ground.paths(ground.spec.agent, cases)
-        return paths, self._actions(paths, ground.spec.agent)
+        paths = splits.paths(splits.spec.agent, cases)
+        return paths, self._actions(paths, splits.spec.agent)
 
     def _actions(self, paths: Trajectories, policy: PolicySpec) -> Array:
-        ground = self._ground
-        return actions_along(paths, ground.info.spaces, ground.agent, policy)[decisions(paths)]
+        splits = self._splits
+        return actions_along(paths, splits.info.spaces, splits.agent, policy)[decisions(paths)]
 
     def _campaign(self, like: ResolvedSpec, progress: Callable[[float], None]) -> Summary:
-        fresh = {"tests": self._fuzz_tests, "seed": self._ground.fuzzing_seed, "force": True}
+        fresh = {"tests": self._fuzz_tests, "seed": self._splits.fuzzing_seed, "force": True}
         resources = {"keep_megabytes": 0, "workers": None}
         spec = dict(like) | dict.fromkeys(_SIZED_BY_BUDGET) | fresh | resources
         # None would mean the bundled validator.

@@ -29,23 +29,23 @@ def tensors(inputs: Arrays, rows: Array | slice) -> Inputs:
 class Explorer(torch.nn.Module, ABC):
     """`centres` are mean actions in units of the noise, or else log-probabilities of choices."""
 
-    def __init__(self, student: TrainablePolicy) -> None:
+    def __init__(self, trainable: TrainablePolicy) -> None:
         super().__init__()
-        self._student = student
-        self._actor = Actor(student.policy, student.spaces)
-        self.policy = student.policy
+        self._trainable = trainable
+        self._actor = Actor(trainable.policy, trainable.spaces)
+        self.policy = trainable.policy
         self.extra_inputs: dict[str, tuple[int, ...]] = {}
 
     @staticmethod
-    def of(student: TrainablePolicy, usual: Arrays) -> "Explorer":
+    def of(trainable: TrainablePolicy, usual: Arrays) -> "Explorer":
         """`usual` are the network's inputs in some of the agent's episodes."""
-        if student.spaces.action.kind == "box":
-            return _Gaussian(student, _NOISE)
-        return _Boltzmann(student, _NOISE, tensors(usual, slice(None)))
+        if trainable.spaces.action.kind == "box":
+            return _Gaussian(trainable, _NOISE)
+        return _Boltzmann(trainable, _NOISE, tensors(usual, slice(None)))
 
     def bundle(self) -> Bundle:
         """The explorer as workers can run it."""
-        return self._student.with_graph(trace(self, self._student.spaces))
+        return self._trainable.with_graph(trace(self, self._trainable.spaces))
 
     @abstractmethod
     def centres(self, inputs: Inputs) -> torch.Tensor: ...
@@ -58,20 +58,20 @@ class Explorer(torch.nn.Module, ABC):
         """The Kullback-Leibler divergence between two sets of centres, row by row."""
 
     def _outputs(self, inputs: Inputs) -> torch.Tensor:
-        seen = [inputs[spec.name] for spec in self._student.spaces.observations]
+        seen = [inputs[spec.name] for spec in self._trainable.spaces.observations]
         no_noise = [torch.zeros(()) for _ in self._actor.extra_inputs]
         outputs: torch.Tensor = self._actor(*seen, *no_noise)[0]
         return outputs
 
     def _named(self, given: tuple[torch.Tensor, ...]) -> Inputs:
-        names = [spec.name for spec in self._student.spaces.observations]
+        names = [spec.name for spec in self._trainable.spaces.observations]
         return dict(zip([*names, *self.extra_inputs], given, strict=True))
 
 
 class _Gaussian(Explorer):
-    def __init__(self, student: TrainablePolicy, exploration: float) -> None:
-        super().__init__(student)
-        action = student.spaces.action
+    def __init__(self, trainable: TrainablePolicy, exploration: float) -> None:
+        super().__init__(trainable)
+        action = trainable.spaces.action
         self.extra_inputs = {NOISE: (action.size,)}
         self._low, self._high = (
             torch.tensor(bound.ravel(), dtype=torch.float32) for bound in action.bounds()
@@ -98,9 +98,9 @@ class _Gaussian(Explorer):
 
 
 class _Boltzmann(Explorer):
-    def __init__(self, student: TrainablePolicy, exploration: float, inputs: Inputs) -> None:
-        super().__init__(student)
-        self._choices = student.spaces.action.choices
+    def __init__(self, trainable: TrainablePolicy, exploration: float, inputs: Inputs) -> None:
+        super().__init__(trainable)
+        self._choices = trainable.spaces.action.choices
         with torch.no_grad():
             groups = self._outputs(inputs).double().split(self._choices, dim=1)
 
@@ -121,7 +121,7 @@ class _Boltzmann(Explorer):
 
     def log_chance(self, centres: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
         first = torch.tensor(np.cumsum([0, *self._choices[:-1]]))
-        lowest = torch.tensor(self._student.spaces.action.bounds()[0].ravel()).long()
+        lowest = torch.tensor(self._trainable.spaces.action.bounds()[0].ravel()).long()
         return centres.gather(1, actions.reshape(len(actions), -1).long() - lowest + first).sum(1)
 
     def divergence(self, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:

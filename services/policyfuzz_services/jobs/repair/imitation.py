@@ -26,22 +26,24 @@ def refuse_without_teacher(spec: ResolvedSpec) -> None:
 
 
 def imitate(
-    student: TrainablePolicy, ground: CaseSplits, material: Dataset, episodes: int
+    trainable: TrainablePolicy, splits: CaseSplits, dataset: Dataset, episodes: int
 ) -> Iterator[float]:
-    """Trains the student, and yields the share that is done after each round."""
-    teacher, spaces = ground.spec.validator, ground.info.spaces
+    """Trains the policy, and yields the share that is done after each round."""
+    teacher, spaces = splits.spec.validator, splits.info.spaces
     assert teacher
-    explorer = Explorer.of(student, network_inputs(ground.usual, spaces, student.original))
+    explorer = Explorer.of(trainable, network_inputs(splits.usual, spaces, trainable.original))
     optimiser = torch.optim.Adam(explorer.parameters(), _LEARNING_RATE)
     remembered: deque[tuple[dict[str, torch.Tensor], torch.Tensor]] = deque(
         maxlen=_REMEMBERED_ROUNDS
     )
-    for results, done in rounds(explorer, ground, material.crashes, episodes):
+    for results, done in rounds(explorer, splits, dataset.crashes, episodes):
         paths = results.trajectories
         assert paths is not None
         rows = decisions(paths)
-        advice = torch.from_numpy(actions_along(paths, spaces, ground.agent, teacher)[rows])
-        remembered.append((tensors(network_inputs(paths, spaces, student.original), rows), advice))
+        advice = torch.from_numpy(actions_along(paths, spaces, splits.agent, teacher)[rows])
+        remembered.append(
+            (tensors(network_inputs(paths, spaces, trainable.original), rows), advice)
+        )
         for turn in torch.randint(len(remembered), (_UPDATES_A_ROUND,)).tolist():
             inputs, advice = remembered[turn]
             batch = torch.randint(len(advice), (_BATCH,))

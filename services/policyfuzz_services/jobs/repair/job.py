@@ -11,7 +11,7 @@ from policyfuzz_services.domain.jobs.repair import Repair, RepairOptions, Repair
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.repair.case_splits import CaseSplits
 from policyfuzz_services.jobs.repair.dataset import Dataset
-from policyfuzz_services.jobs.repair.evaluation import Assessor
+from policyfuzz_services.jobs.repair.evaluation import Evaluator
 from policyfuzz_services.jobs.repair.imitation import refuse_without_teacher
 from policyfuzz_services.jobs.repair.pipeline import RepairPipeline
 from policyfuzz_services.jobs.repair.replay import refuse_on_policy
@@ -40,19 +40,19 @@ def repair(work: RepairSpec, context: JobContext) -> Repair:
     suffix = "" if StudyDirectory(folder).exists else ".zip"
     out = Path(work.out) if work.out else folder / REPAIRS / f"{settings.method}{suffix}"
     files = _files(folder, out, list(sources), settings.control)
-    student = TrainablePolicy(
+    trainable = TrainablePolicy(
         Bundle.from_bytes(first.policies.get_policy(spec.agent.policy)),
         info,
         code,
         source=spec.agent.source,
     )
     if settings.method == "replay":
-        refuse_on_policy(student)
+        refuse_on_policy(trainable)
     if settings.method == "imitate":
         refuse_without_teacher(spec)
     runner, backends, progress = context.runner_for(first), context.backends, context.progress
     campaigns = context.campaigns()
-    ground = CaseSplits(
+    splits = CaseSplits(
         spec=spec,
         info=info,
         runner=runner,
@@ -62,13 +62,13 @@ def repair(work: RepairSpec, context: JobContext) -> Repair:
         held_out_size=settings.held_out,
     )
     progress("the original: held-out cases", 0)
-    material = _material(sources, ground, settings.control)
+    dataset = _dataset(sources, splits, settings.control)
     fuzzers = {name: own[0].manifest.spec for name, own in sources.items()}
-    assessor = Assessor(ground, campaigns, settings.fuzz_tests or 0)
-    workshop = RepairPipeline(
-        student=student,
-        ground=ground,
-        assessor=assessor,
+    evaluator = Evaluator(splits, campaigns, settings.fuzz_tests or 0)
+    pipeline = RepairPipeline(
+        trainable=trainable,
+        splits=splits,
+        evaluator=evaluator,
         settings=settings,
         fuzzers=fuzzers if settings.fuzz_tests else {},
         progress=progress,
@@ -76,11 +76,11 @@ def repair(work: RepairSpec, context: JobContext) -> Repair:
     made = Repair(
         settings=settings,
         discrete_actions=info.spaces.action.kind != "box",
-        validator_shift=assessor.action_shift(spec.validator) if spec.validator else None,
+        validator_shift=evaluator.action_shift(spec.validator) if spec.validator else None,
         agents=[],
     )
-    for source, own in material.items():
-        made = made.replace(agents=[*made.agents, workshop.repair(source, own, files[source])])
+    for source, own in dataset.items():
+        made = made.replace(agents=[*made.agents, pipeline.repair(source, own, files[source])])
         made = made.replace(finding=repair_text.finding(made))
         write_atomically(record_file(folder, out), made.model_dump_json(indent=2).encode())
     return made
@@ -131,18 +131,18 @@ def _files(folder: Path, out: Path, sources: list[str], control: bool) -> dict[s
     return files
 
 
-def _material(
-    sources: dict[str, list[CampaignDirectory]], ground: CaseSplits, control: bool
+def _dataset(
+    sources: dict[str, list[CampaignDirectory]], splits: CaseSplits, control: bool
 ) -> dict[str, Dataset]:
-    everything = {name: Dataset.of(campaigns, ground) for name, campaigns in sources.items()}
-    material = {name: own for name, own in everything.items() if own.crashes}
-    if not material:
+    everything = {name: Dataset.of(campaigns, splits) for name, campaigns in sources.items()}
+    dataset = {name: own for name, own in everything.items() if own.crashes}
+    if not dataset:
         raise SetupError(
             "Every crash is also a held-out case, which leaves none to learn from; lower "
             "--held-out, or run the campaign with --env-seed vary."
         )
-    for name in everything.keys() - material.keys():
+    for name in everything.keys() - dataset.keys():
         _log.warning("%s found no crash to learn from, so it gets no repair.", name)
     if control:
-        material[repair_text.CONTROL] = next(iter(everything.values())).without_crashes()
-    return material
+        dataset[repair_text.CONTROL] = next(iter(everything.values())).without_crashes()
+    return dataset

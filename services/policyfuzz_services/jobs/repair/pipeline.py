@@ -17,7 +17,7 @@ from policyfuzz_services.jobs.repair import algorithms
 from policyfuzz_services.jobs.repair.case_splits import CaseSplits
 from policyfuzz_services.jobs.repair.checkpoint_selection import keeping_the_best
 from policyfuzz_services.jobs.repair.dataset import Dataset
-from policyfuzz_services.jobs.repair.evaluation import Assessor
+from policyfuzz_services.jobs.repair.evaluation import Evaluator
 from policyfuzz_services.jobs.repair.imitation import imitate
 from policyfuzz_services.jobs.repair.practice import practise
 from policyfuzz_services.jobs.repair.replay import replay
@@ -27,37 +27,37 @@ from policyfuzz_services.runtime.seeding import repeatably
 
 @dataclass(frozen=True, kw_only=True)
 class RepairPipeline:
-    student: TrainablePolicy
-    ground: CaseSplits
-    assessor: Assessor
+    trainable: TrainablePolicy
+    splits: CaseSplits
+    evaluator: Evaluator
     settings: RepairOptions
     """With its budget filled in."""
     fuzzers: Mapping[str, ResolvedSpec]
     progress: Callable[[str, float], None]
 
-    def repair(self, source: str, material: Dataset, file: Path) -> RepairedAgent:
-        student, began = self.student, time.monotonic()
-        student.forget()
+    def repair(self, source: str, dataset: Dataset, file: Path) -> RepairedAgent:
+        trainable, began = self.trainable, time.monotonic()
+        trainable.forget()
         with repeatably(self.settings.seed):
-            for done in self._training(material):
+            for done in self._training(dataset):
                 self.progress(f"{source}: training", done)
             # Before it is measured, so that a failure there does not lose the training.
-            statistics = algorithms.save(student, self.ground.info.spaces, file)
+            statistics = algorithms.save(trainable, self.splits.info.spaces, file)
         seconds = time.monotonic() - began
         self.progress(f"{source}: held-out cases", 0)
-        policy = self.ground.policy_of(student.bundle())
-        failures, returns = self.assessor.held_out(policy)
+        policy = self.splits.policy_of(trainable.bundle())
+        failures, returns = self.evaluator.held_out(policy)
         return RepairedAgent(
             source=source,
             file=str(file),
             statistics=str(statistics) if statistics else None,
-            crash_cases=len(material.crashes),
+            crash_cases=len(dataset.crashes),
             seconds=seconds,
             failures=failures,
             mean_return=returns,
-            action_shift=self.assessor.action_shift(policy),
+            action_shift=self.evaluator.action_shift(policy),
             fuzzed={
-                name: self.assessor.fuzz(
+                name: self.evaluator.fuzz(
                     spec, policy, functools.partial(self.progress, f"{source}: fuzzing by {name}")
                 )
                 for name, spec in self.fuzzers.items()
@@ -65,11 +65,11 @@ class RepairPipeline:
             better=failures.p_better < SIGNIFICANCE and keeps_return(returns.before, returns.after),
         )
 
-    def _training(self, material: Dataset) -> Iterator[float]:
-        student, ground, settings = self.student, self.ground, self.settings
+    def _training(self, dataset: Dataset) -> Iterator[float]:
+        trainable, splits, settings = self.trainable, self.splits, self.settings
         if settings.updates:
-            return replay(student, ground, material, settings.updates)
+            return replay(trainable, splits, dataset, settings.updates)
         assert settings.episodes
         method = imitate if settings.method == "imitate" else practise
-        training = method(student, ground, material, settings.episodes)
-        return keeping_the_best(training, student, ground)
+        training = method(trainable, splits, dataset, settings.episodes)
+        return keeping_the_best(training, trainable, splits)

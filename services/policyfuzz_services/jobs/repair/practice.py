@@ -32,38 +32,38 @@ _WATCHED_ROWS = 4_096
 
 
 def practise(
-    student: TrainablePolicy, ground: CaseSplits, material: Dataset, episodes: int
+    trainable: TrainablePolicy, splits: CaseSplits, dataset: Dataset, episodes: int
 ) -> Iterator[float]:
-    """Trains the student, and yields the share that is done after each round."""
-    pupil = _Pupil(student, ground)
-    lessons = rounds(pupil.explorer, ground, material.crashes, episodes)
-    for number, (results, done) in enumerate(lessons):
-        pupil.learn(results, critic_passes=1 if number else _WARM_UP_PASSES)
+    """Trains the policy, and yields the share that is done after each round."""
+    learner = _Learner(trainable, splits)
+    batches = rounds(learner.explorer, splits, dataset.crashes, episodes)
+    for number, (results, done) in enumerate(batches):
+        learner.learn(results, critic_passes=1 if number else _WARM_UP_PASSES)
         yield done
 
 
-class _Pupil:
-    def __init__(self, student: TrainablePolicy, ground: CaseSplits) -> None:
-        self._student, self._spaces = student, ground.info.spaces
-        usual = ground.usual
-        inputs = network_inputs(usual, self._spaces, student.original)
-        self.explorer = Explorer.of(student, inputs)
+class _Learner:
+    def __init__(self, trainable: TrainablePolicy, splits: CaseSplits) -> None:
+        self._trainable, self._spaces = trainable, splits.info.spaces
+        usual = splits.usual
+        inputs = network_inputs(usual, self._spaces, trainable.original)
+        self.explorer = Explorer.of(trainable, inputs)
         self._original = copy.deepcopy(self.explorer)
         self._critic = Critic(_features(usual, inputs), _DISCOUNT, _SMOOTHING)
         # In these units an ordinary episode's rewards add up to about 1, whatever the environment.
         self._unit = float(np.median(np.add.reduceat(np.abs(usual.rewards), usual.starts))) or 1.0
-        self._optimiser = WhitenedAdam(student.policy, _FIRST_LEARNING_RATE)
+        self._optimiser = WhitenedAdam(trainable.policy, _FIRST_LEARNING_RATE)
 
     def learn(self, results: Results, critic_passes: int) -> None:
         paths = results.trajectories
         assert paths is not None
-        inputs = network_inputs(paths, self._spaces, self._student.original)
+        inputs = network_inputs(paths, self._spaces, self._trainable.original)
         features = _features(paths, inputs)
         rewards = paths.rewards / self._unit
         rewards[(paths.starts + paths.lengths - 1)[results.crashed]] -= _CRASH_PRICE
         for _ in range(critic_passes):
             advantages = self._critic.learn(paths, features, rewards)
-        kept, weights, gains = telling_steps(torch.from_numpy(advantages).float())
+        kept, weights, gains = sample_steps(torch.from_numpy(advantages).float())
         if len(rows := decisions(paths)[kept.numpy()]):
             actions = torch.from_numpy(paths.actions[rows + 1])
             self._improve(tensors(inputs, rows), actions, gains, weights)
@@ -96,8 +96,8 @@ class _Pupil:
         self._optimiser.scale_steps(float(np.clip((_STRIDE / (stride + 1e-12)) ** 0.25, 0.5, 1.5)))
 
 
-def telling_steps(advantages: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Draws steps by the size of their advantage, since most steps teach next to nothing.
+def sample_steps(advantages: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Draws steps by the size of their advantage, since most steps have almost no gradient.
 
     Returns:
         The steps, the weights that undo the bias of the draw, and their standardised advantages.

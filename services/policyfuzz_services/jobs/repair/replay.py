@@ -24,32 +24,32 @@ _UPDATES_AT_ONCE = 50
 _EPISODES_AT_ONCE = 64
 
 
-def refuse_on_policy(student: TrainablePolicy) -> None:
-    if not issubclass(algorithm_of(student), OffPolicyAlgorithm):
+def refuse_on_policy(trainable: TrainablePolicy) -> None:
+    if not issubclass(algorithm_of(trainable), OffPolicyAlgorithm):
         raise SetupError(
-            f"The method replay needs an off-policy algorithm, which {student.algorithm} is not; "
+            f"The method replay needs an off-policy algorithm, which {trainable.algorithm} is not; "
             "use the default method."
         )
 
 
 def replay(
-    student: TrainablePolicy, ground: CaseSplits, material: Dataset, updates: int
+    trainable: TrainablePolicy, splits: CaseSplits, dataset: Dataset, updates: int
 ) -> Iterator[float]:
-    """Trains the student, and yields the share that is done now and then."""
-    crash_quota = CRASH_TRANSITIONS if material.crashes else 0
+    """Trains the policy, and yields the share that is done now and then."""
+    crash_quota = CRASH_TRANSITIONS if dataset.crashes else 0
     model = model_of(
-        student,
+        trainable,
         learning_rate=_LEARNING_RATE,
         buffer_size=ALL_TRANSITIONS + (CRASH_WEIGHT - 1) * crash_quota,
         n_steps=1,
     )
     model.set_logger(Logger(None, []))
     for cases, quota, copies in (
-        (material.crashes, crash_quota, CRASH_WEIGHT),
-        (material.passes, ALL_TRANSITIONS - crash_quota, 1),
+        (dataset.crashes, crash_quota, CRASH_WEIGHT),
+        (dataset.passes, ALL_TRANSITIONS - crash_quota, 1),
     ):
-        for paths, rows in _transitions(ground, cases, quota):
-            _store(model, student, ground, paths, np.repeat(rows, copies))
+        for paths, rows in _transitions(splits, cases, quota):
+            _store(model, trainable, splits, paths, np.repeat(rows, copies))
             yield 0.0
     if not model.replay_buffer.size():
         raise SetupError("The campaign has no passing episode for the control to learn from.")
@@ -60,37 +60,37 @@ def replay(
         for _ in range(steps):
             model._on_step()
         yield (done + steps) / updates
-    student.policy.load_state_dict(model.policy.state_dict())
-    student.settings |= {k: v for k, v in plain_settings(vars(model)).items() if k == "ent_coef"}
+    trainable.policy.load_state_dict(model.policy.state_dict())
+    trainable.settings |= {k: v for k, v in plain_settings(vars(model)).items() if k == "ent_coef"}
 
 
 def _transitions(
-    ground: CaseSplits, cases: Cases, quota: int
+    splits: CaseSplits, cases: Cases, quota: int
 ) -> Iterator[tuple[Trajectories, Array]]:
     """Yields whole episodes in order, and their steps, until these fill the quota."""
     for start in range(0, len(cases), _EPISODES_AT_ONCE):
         if not quota:
             return
-        paths = ground.paths(ground.spec.agent, cases[start : start + _EPISODES_AT_ONCE])
+        paths = splits.paths(splits.spec.agent, cases[start : start + _EPISODES_AT_ONCE])
         rows = decisions(paths)[:quota]
         quota -= len(rows)
         yield paths, rows
 
 
 def _store(
-    model: Any, student: TrainablePolicy, ground: CaseSplits, paths: Trajectories, rows: Array
+    model: Any, trainable: TrainablePolicy, splits: CaseSplits, paths: Trajectories, rows: Array
 ) -> None:
-    inputs = network_inputs(paths, ground.info.spaces, student.original)
+    inputs = network_inputs(paths, splits.info.spaces, trainable.original)
     actions = paths.actions
-    if student.spaces.action.kind == "box":
+    if trainable.spaces.action.kind == "box":
         actions = model.policy.scale_action(actions)
     # An episode cut off by the horizon could have gone on, so its value does not end there.
     ended = np.zeros(len(actions), dtype=bool)
-    ended[paths.starts + paths.lengths - 1] = paths.lengths <= ground.info.horizon
+    ended[paths.starts + paths.lengths - 1] = paths.lengths <= splits.info.horizon
 
     def seen(row: int) -> Any:
         observation = {name: each[row : row + 1] for name, each in inputs.items()}
-        return observation if student.spaces.is_dict else observation[OBSERVATION]
+        return observation if trainable.spaces.is_dict else observation[OBSERVATION]
 
     for row in rows.tolist():
         after = slice(row + 1, row + 2)

@@ -1,4 +1,4 @@
-"""A bundle's Stable-Baselines3 policy, brought back to life so that it can learn."""
+"""A bundle's Stable-Baselines3 policy, rebuilt so that it can learn."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -28,16 +28,18 @@ class TrainablePolicy:
         self, original: Bundle, info: EnvironmentInfo, code: CodeAccess, source: str = ""
     ) -> None:
         """The agent's own classes may lie in the working directory, or beside its `source`."""
-        _refuse_unteachable(original, info)
+        _refuse_untrainable(original, info)
         assert original.description.spaces
         self.original = original
         self.spaces = original.description.spaces
         training: Any = original.description.training
         self._first_settings: dict[str, Any] = training["settings"]
         with importing_from([Path(), Path(source), Path(source).parent] if code.trusted else []):
-            self.policy_arguments: dict[str, Any] = _revived(training["policy_arguments"], code)
+            self.policy_arguments: dict[str, Any] = _with_classes(
+                training["policy_arguments"], code
+            )
             self.policy: BasePolicy = build_policy(
-                _revived(training["policy_class"], code),
+                _with_classes(training["policy_class"], code),
                 *to_gymnasium(self.spaces),
                 self.policy_arguments,
             )
@@ -82,7 +84,7 @@ class TrainablePolicy:
         return replace(self.original, description=description, graph=graph, arrays=arrays)
 
 
-def _refuse_unteachable(bundle: Bundle, info: EnvironmentInfo) -> None:
+def _refuse_untrainable(bundle: Bundle, info: EnvironmentInfo) -> None:
     description, spaces = bundle.description, info.spaces
     if not description.training:
         raise SetupError(
@@ -104,12 +106,12 @@ def _refuse_unteachable(bundle: Bundle, info: EnvironmentInfo) -> None:
         )
 
 
-def _revived(value: Any, code: CodeAccess) -> Any:
+def _with_classes(value: Any, code: CodeAccess) -> Any:
     """Turns the names of classes in a bundle's description back into classes."""
     if isinstance(value, dict):
-        return {key: _revived(item, code) for key, item in value.items()}
+        return {key: _with_classes(item, code) for key, item in value.items()}
     if isinstance(value, list):
-        return [_revived(item, code) for item in value]
+        return [_with_classes(item, code) for item in value]
     if not (isinstance(value, str) and ":" in value):
         return value
     if known := library_class(*value.split(":", 1)):

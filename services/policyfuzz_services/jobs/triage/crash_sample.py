@@ -7,7 +7,7 @@ import numpy as np
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Batch
 from policyfuzz_services.domain.records import Cases, Needs
-from policyfuzz_services.jobs.triage.episodes import Trials, blocks, episodes_of
+from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner, blocks, episodes_of
 from policyfuzz_services.metrics.analysis.coverage import ENDING_STEPS, ending
 from policyfuzz_services.metrics.analysis.crashes import Crashes, read_states
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
@@ -27,7 +27,9 @@ class Evidence(Batch):
     windows: Array
 
 
-def gather(directory: CampaignDirectory, crashes: Crashes, trials: Trials) -> Evidence:
+def gather(
+    directory: CampaignDirectory, crashes: Crashes, episode_runner: EpisodeRunner
+) -> Evidence:
     """Samples distinct crashes and their repeats apart, so that repeats crowd nothing out.
 
     A crash that was stored without its states is run again, and left out if it then passes.
@@ -43,7 +45,7 @@ def gather(directory: CampaignDirectory, crashes: Crashes, trials: Trials) -> Ev
     stored = read_states(directory, crashes.cases.ids[crashes.recorded])
     windows = {test: ending(states) for test, states in stored.items()}
     for block in blocks(crashes.cases[~crashes.recorded], info):
-        episodes = episodes_of(trials.run(block, Needs(trajectories="crashes")))
+        episodes = episodes_of(episode_runner.run(block, Needs(trajectories="crashes")))
         again = zip(block.ids.tolist(), episodes, strict=True)
         windows |= {test: ending(states) for test, states in again if len(states)}
     known = np.isin(crashes.cases.ids, list(windows))

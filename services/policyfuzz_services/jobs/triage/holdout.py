@@ -13,7 +13,7 @@ from policyfuzz_services.domain.records import Cases, Needs, Results
 from policyfuzz_services.domain.rules import Clause, Interval, Rule, column_of
 from policyfuzz_services.domain.spaces import InputSpace
 from policyfuzz_services.domain.streams import Sample, Stream, generator
-from policyfuzz_services.jobs.triage.episodes import Trials, blocks, episodes_of
+from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner, blocks, episodes_of
 from policyfuzz_services.jobs.triage.features import NO_MODE, EndingFeatures, overview
 from policyfuzz_services.metrics.analysis.coverage import ending
 from policyfuzz_services.rollout.random_cases import measuring_cases
@@ -44,10 +44,10 @@ def modes_of(results: Results, endings: EndingFeatures) -> Array:
     return modes
 
 
-def judge(cases: Cases, trials: Trials, endings: EndingFeatures) -> Judged:
+def judge(cases: Cases, episode_runner: EpisodeRunner, endings: EndingFeatures) -> Judged:
     parts = []
-    for block in blocks(cases, trials.manifest.environment):
-        results = trials.test(block)
+    for block in blocks(cases, episode_runner.manifest.environment):
+        results = episode_runner.test(block)
         parts.append(
             Judged(
                 inputs=block.inputs,
@@ -62,17 +62,17 @@ def judge(cases: Cases, trials: Trials, endings: EndingFeatures) -> Judged:
 class FreshCases:
     """Draws from the environment's own distribution, anew with each call."""
 
-    def __init__(self, trials: Trials, seed: int) -> None:
-        self._trials = trials
-        self._info = trials.manifest.environment
-        self._spec = trials.manifest.spec.replace(seed=seed)
+    def __init__(self, episode_runner: EpisodeRunner, seed: int) -> None:
+        self._episode_runner = episode_runner
+        self._info = episode_runner.manifest.environment
+        self._spec = episode_runner.manifest.spec.replace(seed=seed)
         self._blocks = itertools.count(Sample.TRIAGE)
         self._rng = generator(seed, Stream.TRIAGE_RULES)
         self._most = min(limits.BATCH_SIZE, limits.BATCH_BYTES // (8 * self._info.input_space.dim))
 
     def draw(self, count: int) -> Cases:
         sizes = [min(self._most, count - start) for start in range(0, count, self._most)]
-        simulation = self._trials.runner.simulation
+        simulation = self._episode_runner.runner.simulation
         return Cases.concatenate(
             [measuring_cases(simulation, self._spec, size, next(self._blocks)) for size in sizes]
         )
@@ -82,7 +82,7 @@ class FreshCases:
         overviews: list[Array] = []
         passed = []
         for block in blocks(self.draw(count), self._info):
-            results = self._trials.run(block, Needs(trajectories="all"))
+            results = self._episode_runner.run(block, Needs(trajectories="all"))
             results = results[results.complete]
             overviews += map(overview, episodes_of(results))
             passed += results.passed.tolist()

@@ -8,10 +8,10 @@ from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.jobs.triage import ExampleReplay, ExampleSpec, Triage, TriageSpec
 from policyfuzz_services.domain.records import Outcome, Proposals, Tests, Verdict
 from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.filming import film
-from policyfuzz_services.jobs.triage.episodes import Trials
+from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner
 from policyfuzz_services.jobs.triage.pipeline import diagnose
 from policyfuzz_services.jobs.triage.shrinking import stated_nominal
+from policyfuzz_services.jobs.videos import film
 from policyfuzz_services.metrics.analysis.crashes import read_log
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import TriageFolder
@@ -30,8 +30,8 @@ def triage(work: TriageSpec, context: JobContext) -> Triage:
     log = read_log(directory)
     found, pictures = Triage(tests=log.summary.tests), dict[str, bytes]()
     if len(log.crashes):
-        trials = Trials(directory.manifest, context.runner_for(directory))
-        found, pictures = diagnose(directory, log, trials, work.options, context)
+        episode_runner = EpisodeRunner(directory.manifest, context.runner_for(directory))
+        found, pictures = diagnose(directory, log, episode_runner, work.options, context)
     if unconfirmed := log.summary.unconfirmed:
         caution = (
             f"Left out: {counted(unconfirmed, 'crash')} on which the validator does not succeed "
@@ -56,16 +56,16 @@ def replay_mode(work: ExampleSpec, context: JobContext) -> ExampleReplay:
     if work.video:
         refuse_unknown_format(Path(work.video))
     example, remarks = stored.modes[mode - 1].example, []
-    trials = Trials(directory.manifest, context.runner_for(directory))
-    results = trials.test(example.cases)
-    for error in trials.errors:
+    episode_runner = EpisodeRunner(directory.manifest, context.runner_for(directory))
+    results = episode_runner.test(example.cases)
+    for error in episode_runner.errors:
         raise EpisodeError(error)
     if work.video:
         zero = np.zeros(1, dtype=np.int64)
         lineage = dict.fromkeys(("phases", "origins", "generations", "roots", "parents"), zero)
         proposals = Proposals(cases=example.cases, **lineage)
         test = to_table(Tests(proposals=proposals, results=results, seconds=zero), info)
-        remarks = film(directory, test, trials.runner, Path(work.video))
+        remarks = film(directory, test, episode_runner.runner, Path(work.video))
     same_path = f"{results.trajectory_hashes[0]:016x}" == example.trajectory_hash
     return ExampleReplay(
         mode=mode,

@@ -1,4 +1,4 @@
-"""A triage from start to end: group the crashes, then explain, shake and shrink each mode."""
+"""Groups the crashes into modes, then explains each, reruns it with noise and shrinks it."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,7 @@ from policyfuzz_services.domain.rules import Rule
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.triage import shrinking
 from policyfuzz_services.jobs.triage.crash_sample import gather
-from policyfuzz_services.jobs.triage.episodes import Trials, affordable
+from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner, affordable
 from policyfuzz_services.jobs.triage.features import EndingFeatures
 from policyfuzz_services.jobs.triage.holdout import FreshCases, Judged, judge
 from policyfuzz_services.jobs.triage.rule_search import find_rule
@@ -43,18 +43,18 @@ _MOST_OTHERS = 50_000
 def diagnose(
     directory: CampaignDirectory,
     log: CampaignLog,
-    trials: Trials,
+    episode_runner: EpisodeRunner,
     options: TriageOptions,
     context: JobContext,
 ) -> tuple[Triage, dict[str, bytes]]:
     """For a campaign with crashes. Returns the triage, and its pictures by name."""
-    diagnosis = _Diagnosis(directory, log, trials, options, context)
+    diagnosis = _Diagnosis(directory, log, episode_runner, options, context)
     modes = []
     for label in range(diagnosis.count):
         context.progress(f"examining {counted(diagnosis.count, 'mode')}", label / diagnosis.count)
         modes.append(diagnosis.mode(label))
     modes.sort(key=lambda m: (m.rate * m.sturdiness.rate, m.rate, m.distinct_crashes), reverse=True)
-    cautions = [*dict.fromkeys(diagnosis.cautions), *_about_errors(trials)]
+    cautions = [*dict.fromkeys(diagnosis.cautions), *_about_errors(episode_runner)]
     triage = Triage(
         tests=log.summary.tests,
         unique_crashes=len(log.crashes),
@@ -62,8 +62,8 @@ def diagnose(
         grouped=len(diagnosis.evidence),
         base=diagnosis.base.crashes,
         nominal=diagnosis.space.show(diagnosis.nominal) if diagnosis.space.mutable.any() else "",
-        episodes=trials.episodes,
-        errors=len(trials.errors),
+        episodes=episode_runner.episodes,
+        errors=len(episode_runner.errors),
         remarks=cautions + diagnosis.information,
         cautions=cautions,
         modes=[mode.replace(number=number) for number, mode in enumerate(modes, 1)],
@@ -71,9 +71,12 @@ def diagnose(
     return triage, diagnosis.pictures
 
 
-def _about_errors(trials: Trials) -> list[str]:
-    count = counted(len(trials.errors), "episode")
-    return [f"{count} ended in an error, and no rate counts them. {e}" for e in trials.errors[:1]]
+def _about_errors(episode_runner: EpisodeRunner) -> list[str]:
+    count = counted(len(episode_runner.errors), "episode")
+    return [
+        f"{count} ended in an error, and no rate counts them. {e}"
+        for e in episode_runner.errors[:1]
+    ]
 
 
 class _Diagnosis:
@@ -81,7 +84,7 @@ class _Diagnosis:
         self,
         directory: CampaignDirectory,
         log: CampaignLog,
-        trials: Trials,
+        episode_runner: EpisodeRunner,
         options: TriageOptions,
         context: JobContext,
     ) -> None:
@@ -90,17 +93,21 @@ class _Diagnosis:
         self.cautions: list[str] = []
         self.information: list[str] = []
         self.pictures: dict[str, bytes] = {}
-        self._trials, self._reruns = trials, options.reruns
+        self._episode_runner, self._reruns = episode_runner, options.reruns
         self.noise = options.noise or default_noise(info.spaces.action)
         self._cases = options.cases or affordable(info, 10, 10, 2_000)
-        self._fresh = FreshCases(trials, options.seed)
+        self._fresh = FreshCases(episode_runner, options.seed)
 
         context.progress(f"grouping {counted(len(log.crashes), 'crash')}")
         ordinary = self._fresh.ordinary(self._portion(5, 5, 200))
-        self.evidence = gather(directory, log.crashes, trials)
+        self.evidence = gather(directory, log.crashes, episode_runner)
         if not (len(ordinary) and len(self.evidence)):
             cause = "No random case ran to its end" if len(self.evidence) else "No crash recurs"
-            advice = trials.errors[0] if trials.errors else "Has the environment changed?"
+            advice = (
+                episode_runner.errors[0]
+                if episode_runner.errors
+                else "Has the environment changed?"
+            )
             raise EpisodeError(f"{cause}, so there is nothing to compare. {advice}")
         self._endings = EndingFeatures(self.evidence.windows, ordinary)
         self.count = int(self._endings.modes.max()) + 1
@@ -129,17 +136,19 @@ class _Diagnosis:
         if rule := self._rule(own):
             trigger, rate = self._trigger(rule, label, members.cases)
         # Repeats of one trajectory would say the same again.
-        shaken = np.flatnonzero(own & self.evidence.distinct if members.distinct.any() else own)
-        shaken = shaken[sample_rows(self.evidence.cases.ids[shaken], self._portion(25, 2, 50))]
-        cases = self.evidence.cases[shaken]
+        rerun_rows = np.flatnonzero(own & self.evidence.distinct if members.distinct.any() else own)
+        rerun_rows = rerun_rows[
+            sample_rows(self.evidence.cases.ids[rerun_rows], self._portion(25, 2, 50))
+        ]
+        cases = self.evidence.cases[rerun_rows]
         reruns = [
-            self._trials.run(cases, action_noise=self.noise, rerun=n + 1)
+            self._episode_runner.run(cases, action_noise=self.noise, rerun=n + 1)
             for n in range(self._reruns)
         ]
         recurrences = np.sum([results.crashed for results in reruns], axis=0)
 
         outside = ~rule.holds(cases.inputs, self.space) if rule else np.zeros(len(cases))
-        best = np.lexsort((self._endings.oddness(label, shaken), -recurrences, outside))[0]
+        best = np.lexsort((self._endings.oddness(label, rerun_rows), -recurrences, outside))[0]
         example, results = self._example(
             cases[best : best + 1], label, None if outside[best] else rule
         )
@@ -162,12 +171,12 @@ class _Diagnosis:
         return int(np.clip(self._cases // divisor, least, most))
 
     def _judge(self, cases: Cases) -> Judged:
-        return judge(cases, self._trials, self._endings)
+        return judge(cases, self._episode_runner, self._endings)
 
     def _rule(self, own: Array) -> Rule | None:
         hits = np.pad(own, (0, len(self._tested) - len(own)))
         weight = 1.0
-        if self._trials.manifest.spec.vary_env_seed:
+        if self._episode_runner.manifest.spec.vary_env_seed:
             # Mutants share a seed, and it may be the seed that makes a whole family crash.
             weight = len(np.unique(self.evidence.cases.env_seeds[own])) / own.sum()
         return find_rule(self.space, self._tested, hits, weight)
@@ -193,7 +202,7 @@ class _Diagnosis:
         start, env_seed = case.inputs[0], int(case.env_seeds[0])
         fails = self._fails_alike(env_seed, label, rule)
         shrunk = shrinking.shrink(self.space, start, self.nominal, fails, self._portion(4, 8, 300))
-        results = self._trials.test(Cases.of(shrunk[None], env_seed))
+        results = self._episode_runner.test(Cases.of(shrunk[None], env_seed))
         if not results.crashed[0]:
             self.cautions.append(f"The example from test {case.ids[0]} did not crash once more.")
         differing = (shrunk != self.nominal) & self.space.mutable
@@ -201,7 +210,9 @@ class _Diagnosis:
             test=case.ids[0],
             input=shrunk.tolist(),
             env_seed=env_seed,
-            text=self._trials.manifest.environment.show_case(Cases.of(shrunk[None], env_seed), 0),
+            text=self._episode_runner.manifest.environment.show_case(
+                Cases.of(shrunk[None], env_seed), 0
+            ),
             off_nominal_before=np.sum((start != self.nominal) & self.space.mutable),
             off_nominal=[self.space.coordinates[i].name for i in np.flatnonzero(differing)],
             verdict=Verdict(results.verdicts[0]).name.lower(),
@@ -225,10 +236,12 @@ class _Diagnosis:
         if results.crashed[0] and results.trajectories is not None and not self.information:
             try:
                 film, actions = (
-                    self._trials.runner.simulation.film,
+                    self._episode_runner.runner.simulation.film,
                     results.trajectories.actions[1:],
                 )
-                footage = film(self._trials.env, example.cases, actions, triage_pictures.SHOTS)
+                footage = film(
+                    self._episode_runner.env, example.cases, actions, triage_pictures.SHOTS
+                )
                 data = triage_pictures.clip(footage)
             except PolicyfuzzError as error:
                 self.information.append(f"Plots stand in for clips. {error}")

@@ -11,7 +11,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Flag, Outcome
 from policyfuzz_services.domain.spec import CrashRule
 from policyfuzz_services.rollout.stages.stage import Stage
-from policyfuzz_services.runtime.blame import blamed_on_environment
+from policyfuzz_services.runtime.user_errors import as_episode_error
 
 
 class CrashRuleStage(Stage):
@@ -46,7 +46,7 @@ class CrashRuleStage(Stage):
             self.flags[rows[[key in info for info in infos]]] |= np.uint8(Flag.INFO_KEY_SEEN)
             crashed |= [_truth(info.get(key), f"The info's {key!r} is", True) for info in infos]
         if function:
-            with blamed_on_environment("The crash function"):
+            with as_episode_error("The crash function"):
                 answers = [function(*step) for step in steps]
             crashed |= [_truth(answer, "The crash function returned", False) for answer in answers]
         if terminated.any() and (unjudged := terminated & ~crashed).any():

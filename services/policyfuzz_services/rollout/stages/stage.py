@@ -1,4 +1,4 @@
-"""What a stage of the pipeline is."""
+"""The base class of the stages of the pipeline."""
 
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Step

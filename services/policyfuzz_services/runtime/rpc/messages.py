@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from policyfuzz_protos.v1 import common_pb2
 from policyfuzz_services.domain import limits
@@ -99,11 +99,20 @@ def _fill(message: Any, value: Any) -> None:
         message.text = json.dumps(value)
     else:
         fields = message.DESCRIPTOR.fields_by_name
-        for name, item in (value if isinstance(value, dict) else vars(value)).items():
+        for name, item in _fields_of(value).items():
             if name not in fields:
                 raise TypeError(f"The message {message.DESCRIPTOR.name} has no field {name!r}.")
             if item is not None:
                 _fill_field(message, fields[name], item)
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    # Without its cached properties.
+    kind = type(value)
+    names = kind.model_fields if isinstance(value, BaseModel) else kind.__dataclass_fields__
+    return {name: item for name, item in vars(value).items() if name in names}
 
 
 def _fill_field(message: Any, field: FieldDescriptor, item: Any) -> None:
@@ -119,7 +128,7 @@ def _fill_field(message: Any, field: FieldDescriptor, item: Any) -> None:
     elif field.message_type is not None:
         # Ordered mappings travel as lists, since a protobuf map has no order.
         is_named = isinstance(item, dict)
-        for entry in [vars(v) | {"name": k} for k, v in item.items()] if is_named else item:
+        for entry in [_fields_of(v) | {"name": k} for k, v in item.items()] if is_named else item:
             _fill(target.add(), entry)
     elif field.enum_type is not None:
         setattr(message, field.name, _prefix(field.enum_type) + item.upper())

@@ -20,7 +20,7 @@ from policyfuzz_services.domain.errors import (
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.tasks import complete
-from policyfuzz_services.simulation.workers.worker import Blueprint, Deadline, Worker
+from policyfuzz_services.simulation.workers.worker import Deadline, Worker, WorkerSetup
 from policyfuzz_services.simulation.workers.worker_program import Profile
 
 # pygame needs neither a screen nor a sound card for this.
@@ -36,8 +36,8 @@ _log = logging.getLogger(__name__)
 class Camera:
     """Each film has a process of its own: closing one environment blinds the others in MuJoCo."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
+    def __init__(self, setup: WorkerSetup) -> None:
+        self._setup = setup
         self._back_ends = _mujoco_back_ends()
         self._films = threading.Semaphore(limits.FILMS)
 
@@ -71,7 +71,7 @@ class Camera:
         if not self._films.acquire(blocking=False):
             raise OverloadedError(f"{limits.FILMS} films are being made already; try again later.")
         try:
-            with closing(Worker(self._blueprint, _HEADLESS | variables)) as worker:
+            with closing(Worker(self._setup, _HEADLESS | variables)) as worker:
                 complete(worker.call(deadline, "film", env, *film))
                 yield (picture := complete(worker.call(deadline, "next_picture")))
                 while picture is not None:

@@ -23,7 +23,12 @@ from policyfuzz_services.simulation.environments.registry import is_built_in
 from policyfuzz_services.simulation.failures import isolating_in_fresh_workers
 from policyfuzz_services.simulation.service import LocalSimulation, check_count
 from policyfuzz_services.simulation.workers.camera import Camera
-from policyfuzz_services.simulation.workers.worker import POLL_SECONDS, Blueprint, Deadline, Worker
+from policyfuzz_services.simulation.workers.worker import (
+    POLL_SECONDS,
+    Deadline,
+    Worker,
+    WorkerSetup,
+)
 from policyfuzz_services.simulation.workers.worker_program import Profile
 
 _CLOSING = Deadline(10.0, "", "")
@@ -39,14 +44,14 @@ class PooledSimulation:
     """
 
     def __init__(self, factory: Callable[[], LocalSimulation], size: int) -> None:
-        blueprint = Blueprint.of(factory)
+        setup = WorkerSetup.of(factory)
         self._here = factory()
-        self._workers = _Workers(blueprint, size)
-        self._camera = Camera(blueprint)
+        self._workers = _Workers(setup, size)
+        self._camera = Camera(setup)
         self._rollouts = threading.Semaphore(size)
         self._other_calls = threading.Semaphore(limits.SPARE_WORKERS)
         # The single owner of the plug-ins' external simulators.
-        self._owner, self._owners_turn = _Workers(blueprint, 1, eager=False), threading.Semaphore()
+        self._owner, self._owners_turn = _Workers(setup, 1, eager=False), threading.Semaphore()
         self._profiles: LRUCache[str, Profile] = LRUCache(64)
         self._findings: LRUCache[tuple[str, bool], list[Finding]] = LRUCache(64)
         self._lock = threading.Lock()
@@ -94,16 +99,16 @@ class PooledSimulation:
             episodes.held = held.pop_all()
         return episodes
 
-    def rollout(self, job: Rollout) -> Task[Results]:
-        info = yield from self._described(job.env)
-        if info.external and is_built_in(job.env.name):
-            return (yield from self._here.rollout(job))
+    def rollout(self, rollout: Rollout) -> Task[Results]:
+        info = yield from self._described(rollout.env)
+        if info.external and is_built_in(rollout.env.name):
+            return (yield from self._here.rollout(rollout))
         turn = self._owners_turn if info.external else self._rollouts
         while not turn.acquire(timeout=POLL_SECONDS):
             yield None
         try:
             with (self._owner if info.external else self._workers).one() as worker:
-                return (yield from isolating_in_fresh_workers(_Attempts(worker), job, info))
+                return (yield from isolating_in_fresh_workers(_Attempts(worker), rollout, info))
         finally:
             turn.release()
 
@@ -164,9 +169,9 @@ def _key(env: EnvironmentSpec) -> str:
 class _Workers:
     """Starts a worker whenever none is idle, and keeps up to `size` idle ones."""
 
-    def __init__(self, blueprint: Blueprint, size: int, eager: bool = True) -> None:
-        self._blueprint, self._size = blueprint, size
-        self._idle = deque(Worker(blueprint) for _ in range(size * eager))
+    def __init__(self, setup: WorkerSetup, size: int, eager: bool = True) -> None:
+        self._setup, self._size = setup, size
+        self._idle = deque(Worker(setup) for _ in range(size * eager))
         self._all = set(self._idle)
         self._lock = threading.Lock()
         self._is_closed = False
@@ -176,7 +181,7 @@ class _Workers:
         with self._lock:
             if self._is_closed:
                 raise UnavailableError("The simulation service is stopping.")
-            worker = self._idle.popleft() if self._idle else Worker(self._blueprint)
+            worker = self._idle.popleft() if self._idle else Worker(self._setup)
             self._all.add(worker)
         try:
             yield worker
@@ -206,11 +211,11 @@ class _Attempts:
     def is_fresh(self) -> bool:
         return self._worker.is_fresh
 
-    def run(self, job: Rollout, isolate: bool) -> Task[Results]:
+    def run(self, rollout: Rollout, isolate: bool) -> Task[Results]:
         worker = self._worker
-        yield from worker.call(Deadline.for_making(job.env), "make", job.env)
+        yield from worker.call(Deadline.for_making(rollout.env), "make", rollout.env)
         results: Results = yield from worker.call(
-            Deadline.for_step(job.env), "rollout", job, isolate
+            Deadline.for_step(rollout.env), "rollout", rollout, isolate
         )
         if any(results.errors):
             worker.close()

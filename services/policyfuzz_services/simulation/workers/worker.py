@@ -36,14 +36,14 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class WorkerSetup:
     """What each worker starts from: this process's context, as it was when this was made."""
 
     program: Program
-    greeting: tuple[int, bytes, registrations.Registrations]
+    first_message: tuple[int, bytes, registrations.Registrations]
 
     @classmethod
-    def of(cls, factory: Callable[[], LocalSimulation]) -> "Blueprint":
+    def of(cls, factory: Callable[[], LocalSimulation]) -> "WorkerSetup":
         try:
             pickled = cloudpickle.dumps(factory)
         except Exception as error:
@@ -54,7 +54,7 @@ class Blueprint:
         log_level = logging.getLogger("policyfuzz_services").getEffectiveLevel()
         return cls(
             program=Program(module=worker_program.__name__, variables=os.environ | _ONE_THREAD),
-            greeting=(log_level, pickled, registrations.collect()),
+            first_message=(log_level, pickled, registrations.collect()),
         )
 
 
@@ -93,8 +93,8 @@ class Worker:
 
     _usual_memory: int
 
-    def __init__(self, blueprint: Blueprint, variables: Mapping[str, str] | None = None) -> None:
-        program, self._greeting = blueprint.program, blueprint.greeting
+    def __init__(self, setup: WorkerSetup, variables: Mapping[str, str] | None = None) -> None:
+        program, self._first_message = setup.program, setup.first_message
         self._program = replace(program, variables={**program.variables, **(variables or {})})
         self._start()
 
@@ -148,8 +148,8 @@ class Worker:
         except OSError as error:
             raise InfrastructureError(f"A worker process could not start ({error}).") from error
         self._is_ready = False
-        # From a thread, since a large greeting fills the pipe until the process has started.
-        threading.Thread(target=self._child.send, args=[self._greeting], daemon=True).start()
+        # From a thread, since a large first message fills the pipe until the process has started.
+        threading.Thread(target=self._child.send, args=[self._first_message], daemon=True).start()
         self._usual_memory = 0
 
     def _wait_until_ready(self) -> Task[None]:

@@ -27,9 +27,9 @@ from policyfuzz_services.domain.services import Rollout
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.domain.tasks import complete, throttled
-from policyfuzz_services.runtime.blame import blamed_on_environment
 from policyfuzz_services.runtime.child_program import Pipes, pipes_to_parent
 from policyfuzz_services.runtime.logs import current_campaign
+from policyfuzz_services.runtime.user_errors import as_episode_error
 from policyfuzz_services.simulation.service import LocalSimulation
 from policyfuzz_services.simulation.workers import registrations
 
@@ -76,8 +76,8 @@ class Host:
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
         return self._simulation.sample(env, count, seed)
 
-    def rollout(self, job: Rollout, isolate: bool) -> Results:
-        task = throttled(self._simulation.rollout(job, isolate), HEARTBEAT_SECONDS)
+    def rollout(self, rollout: Rollout, isolate: bool) -> Results:
+        task = throttled(self._simulation.rollout(rollout, isolate), HEARTBEAT_SECONDS)
         return complete(task, self._judge, on_heartbeat=lambda: self._pipes.send(None))
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> tuple[Step, Arrays]:
@@ -141,7 +141,7 @@ def _serve(pipes: Pipes) -> None:
 
 def _reply(call: Callable[[], Any]) -> tuple[bool, Any]:
     try:
-        with blamed_on_environment():
+        with as_episode_error():
             return False, call()
     except PolicyfuzzError as error:
         _log.debug("A call to a worker failed", exc_info=error)

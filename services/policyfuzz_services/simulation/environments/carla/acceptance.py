@@ -10,7 +10,7 @@ from policyfuzz_services.domain.errors import InfrastructureError
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.simulation.environments.carla import scenes
 from policyfuzz_services.simulation.environments.carla.episode import Episode
-from policyfuzz_services.simulation.environments.carla.servers import CHORE_SECONDS, Server, Servers
+from policyfuzz_services.simulation.environments.carla.servers import CALL_SECONDS, Server, Servers
 from policyfuzz_services.simulation.environments.carla.trip import Rules
 
 # The study kept routes of 40 to 70 m; its planner cuts the ends a little differently.
@@ -86,7 +86,7 @@ def _collision(server: Server, routes: dict[tuple[int, int], Array]) -> Finding:
     scene = scenes.Scene(
         start=start, target=target, weather=scenes.WEATHERS[0], ego=ego, npcs=[[x, y, *ego[2:]]]
     )
-    with closing(Episode(server, Rules(), _RAMMING_STEPS, CHORE_SECONDS)) as episode:
+    with closing(Episode(server, Rules(), _RAMMING_STEPS, CALL_SECONDS)) as episode:
         episode.begin(scene, seed=0, moving=False)
         step = episode.first
         while not step.outcomes.any():
@@ -104,7 +104,7 @@ def _collision(server: Server, routes: dict[tuple[int, int], Array]) -> Finding:
 def _leftovers(server: Server) -> Iterator[Finding]:
     server.connect()
     detail = "No vehicle or sensor is left."
-    if left := server.call("census"):
+    if left := server.call("list_actors"):
         detail = (
             f"{len(left)} actors are left, first a {left[0]}; "
             "make sure that no other client uses this server."

@@ -12,7 +12,7 @@ from policyfuzz_services.domain.errors import EpisodeError
 from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.simulation.environments.carla.scenes import Scene
 from policyfuzz_services.simulation.environments.carla.servers import Server
-from policyfuzz_services.simulation.environments.carla.trip import Rules, Sighting, Trip, refused
+from policyfuzz_services.simulation.environments.carla.trip import Rules, Snapshot, Trip, refused
 
 EXTRAS = ["collision_step", "distance_left", "npcs"]
 # One more comes with the spawning.
@@ -57,16 +57,16 @@ class Episode(Episodes):
         """Lets the world settle, which also shows it to a client that has only just joined."""
         if not self.worlds:
             return refused()
-        settled = Sighting.of(self._server.call("settle", ticks=_SETTLING_TICKS))
+        settled = Snapshot.of(self._server.call("settle", ticks=_SETTLING_TICKS))
         self._trip = Trip(self._route, self._target, settled, self._horizon, self._rules)
         return self._trip.step()
 
     def step(self, rows: Array, actions: Array) -> Step:
         assert self._trip
         report = self._server.call("step", self._step_seconds, control=actions[0].tolist())
-        self._trip.advance(Sighting.of(report))
+        self._trip.advance(Snapshot.of(report))
         if self._trip.outcome != Outcome.RUNNING:
-            self._trip.note_collision(self._server.call("last_word", self._step_seconds))
+            self._trip.note_collision(self._server.call("late_collision", self._step_seconds))
         return self._trip.step()
 
     def extras(self) -> Arrays:
@@ -86,7 +86,7 @@ class Episode(Episodes):
             finally:
                 self._on_close(self._server)
 
-    def _tidy(self, chore: str) -> None:
+    def _tidy(self, method: str) -> None:
         # The outcome stands. If this fails, the next client loads the town afresh.
         with suppress(EpisodeError):
-            self._server.call(chore)
+            self._server.call(method)

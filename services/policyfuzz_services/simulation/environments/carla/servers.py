@@ -26,7 +26,7 @@ from policyfuzz_services.runtime.logs import events
 from policyfuzz_services.simulation.environments.carla import site
 from policyfuzz_services.simulation.environments.carla.client_process import ClientProcess
 
-CHORE_SECONDS = 60.0
+CALL_SECONDS = 60.0
 _LOAD_SECONDS = 180.0
 _LEAST_REST_SECONDS = 20.0
 _TURN_SECONDS = 1.0
@@ -50,7 +50,7 @@ class Server:
     def connected(self) -> bool:
         return self._client is not None and self._client.is_alive
 
-    def call(self, method: str, seconds: float = CHORE_SECONDS, **arguments: Any) -> Any:
+    def call(self, method: str, seconds: float = CALL_SECONDS, **arguments: Any) -> Any:
         """A call that fails ends the client, and `connect` then starts another."""
         assert self._client
         return self._client.call(method, seconds, **arguments)
@@ -70,7 +70,7 @@ class Server:
             ) from None
         client = ClientProcess(f"The client of the CARLA server at {self.address}", "program")
         try:
-            if not (version := client.call("connect", CHORE_SECONDS, address=self.address)):
+            if not (version := client.call("connect", CALL_SECONDS, address=self.address)):
                 client.kill()
                 raise UnavailableError(
                     f"No CARLA server answers at {self.address}; start one with "

@@ -1,4 +1,4 @@
-"""What is made of the client's reports: observations, recorded states, rewards and the oracle."""
+"""Turns the client's reports into observations, recorded states, rewards and outcomes."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -33,7 +33,7 @@ class Rules(Model):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sighting:
+class Snapshot:
     frame: int
     ego: Array
     """Position, forward vector, velocity and acceleration."""
@@ -43,7 +43,7 @@ class Sighting:
     collision_frame: int | None
 
     @classmethod
-    def of(cls, report: dict[str, Any]) -> "Sighting":
+    def of(cls, report: dict[str, Any]) -> "Snapshot":
         ego, npcs = np.array(report["ego"]), np.array(report["npcs"]).reshape(-1, 4)
         return replace(cls(**report), ego=ego, npcs=npcs)
 
@@ -58,10 +58,10 @@ class Sighting:
 
 
 class Trip:
-    """One episode as the oracle follows it, from the sighting after the world has settled."""
+    """One episode as the crash rule follows it, from the snapshot after the world has settled."""
 
     def __init__(
-        self, route: Array, target: Array, settled: Sighting, horizon: int, rules: Rules
+        self, route: Array, target: Array, settled: Snapshot, horizon: int, rules: Rules
     ) -> None:
         self._commands = route[:, 6]
         self._points = _extended(route)
@@ -74,19 +74,19 @@ class Trip:
         self._reward = 0.0
         self._collision_frame = settled.collision_frame
 
-    def advance(self, sighting: Sighting) -> None:
+    def advance(self, snapshot: Snapshot) -> None:
         before, distance = self._now, self._distance
-        self._now = sighting
-        self.note_collision(sighting.collision_frame)
-        invaded = self._rules.lane_invasion and sighting.corners_astray != before.corners_astray
+        self._now = snapshot
+        self.note_collision(snapshot.collision_frame)
+        invaded = self._rules.lane_invasion and snapshot.corners_astray != before.corners_astray
         self._reward = (
             np.clip(distance - self._distance, -_MOST_PROGRESS, _MOST_PROGRESS)
-            + _SPEED_WEIGHT * (sighting.speed - before.speed)
-            - sighting.speed * invaded
+            + _SPEED_WEIGHT * (snapshot.speed - before.speed)
+            - snapshot.speed * invaded
         )
         # Only a little way ahead, since a route may pass near itself.
         near = self._points[self._passed : len(self._commands)][: driving.ROUTE_POINTS // 2]
-        self._passed += int(np.hypot(*(near - sighting.ego[:2]).T).argmin())
+        self._passed += int(np.hypot(*(near - snapshot.ego[:2]).T).argmin())
 
     def note_collision(self, frame: int | None) -> None:
         """An event counts by its own frame, whenever it comes."""

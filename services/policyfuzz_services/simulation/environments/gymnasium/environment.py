@@ -22,8 +22,8 @@ from policyfuzz_services.domain.gym_spaces import from_gymnasium
 from policyfuzz_services.domain.records import Cases, Trajectories
 from policyfuzz_services.domain.spec import CrashRule, EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
-from policyfuzz_services.runtime.blame import blamed_on_environment
 from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.user_errors import as_episode_error
 from policyfuzz_services.simulation.environments.gymnasium import api
 from policyfuzz_services.simulation.environments.gymnasium.crash_rules import (
     default_rule,
@@ -125,7 +125,7 @@ class GymnasiumEnvironment(Environment):
             return [*findings, Finding(name="rewards", passed=False, detail=detail)]
         inputs = self._inputs.space.sample(2, np.random.default_rng(0))
         starts = [self._inputs.start(values, seed) for seed, values in enumerate(inputs)]
-        with blamed_on_environment():
+        with as_episode_error():
             findings += examine_rule(self)
             return [*findings, *examine_generators(self._make, starts, self.info.spaces.action)]
 
@@ -133,7 +133,7 @@ class GymnasiumEnvironment(Environment):
         if not self._descriptor:
             return super().describe_behaviour(trajectories)
         states, actions = trajectories.states, trajectories.actions
-        with blamed_on_environment("The descriptor"):
+        with as_episode_error("The descriptor"):
             pairs = [self._descriptor(states[s], actions[s][1:]) for s in trajectories.spans()]
         with suppress(TypeError, ValueError):
             descriptors = np.array(pairs, dtype=np.float64)

@@ -1,4 +1,4 @@
-"""The walker as an `Environment`: its input, its spaces and its oracle."""
+"""The walker as an `Environment`: its input, its spaces and its crash rule."""
 
 import math
 from collections.abc import Iterator

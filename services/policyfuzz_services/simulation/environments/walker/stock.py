@@ -1,4 +1,4 @@
-"""Gymnasium's own walker on a given case: the oracle for tests, and the painter for video."""
+"""Gymnasium's own walker on a given case: the reference for tests, and the renderer for video."""
 
 import itertools
 from collections.abc import Sequence

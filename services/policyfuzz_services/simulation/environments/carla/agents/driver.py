@@ -14,7 +14,7 @@ _HOLDING_THROTTLE = 0.4
 
 
 class Driver(Model):
-    """A temperament, in metres and seconds."""
+    """A driving style, in metres and seconds."""
 
     cruise: Positive
     cornering: Positive

@@ -37,11 +37,11 @@ class _WithoutTick:
 
 
 @functools.cache
-def _passenger_class(checkout: str) -> Any:
+def _pcla_class(checkout: str) -> Any:
     sys.path.insert(0, checkout)
     base: Any = importlib.import_module("PCLA").PCLA
 
-    class Passenger(base):  # type: ignore[misc]
+    class WithoutTicks(base):  # type: ignore[misc]
         world: Any
 
         def setup_sensors(self) -> None:
@@ -52,7 +52,7 @@ def _passenger_class(checkout: str) -> Any:
             finally:
                 self.world = world
 
-    return Passenger
+    return WithoutTicks
 
 
 class _Host:
@@ -70,7 +70,7 @@ class _Host:
         with tempfile.TemporaryDirectory(prefix="policyfuzz-") as folder:
             _write_route(route, file := Path(folder, "route.xml"))
             try:
-                self._pcla = _passenger_class(checkout)(name, vehicle, str(file), client)
+                self._pcla = _pcla_class(checkout)(name, vehicle, str(file), client)
             except (ImportError, FileNotFoundError, ValueError) as error:
                 raise RefusalError(
                     f"PCLA cannot load {name} with {sys.executable} ({error!s:.200}); check the "

@@ -6,8 +6,8 @@ from typing import Any
 import carla
 
 from policyfuzz_services.simulation.environments.carla.client import roads
+from policyfuzz_services.simulation.environments.carla.client.actors import Actors
 from policyfuzz_services.simulation.environments.carla.client.calls import answer_calls
-from policyfuzz_services.simulation.environments.carla.client.cast import Cast
 from policyfuzz_services.simulation.environments.carla.client.connection import connect, greet
 
 _TOWN = "Town01"
@@ -15,12 +15,12 @@ _TICK_SECONDS = 0.05
 _FOLLOWING_GAP = 2.0
 
 
-class _Director:
+class _WorldClient:
     """A pose is x, y, z and yaw, in metres and degrees."""
 
     def __init__(self) -> None:
         self._traffic: Any = None
-        self._cast: Cast | None = None
+        self._actors: Actors | None = None
 
     def connect(self, address: str) -> str | None:
         """Returns the server's version, or None if nothing answers."""
@@ -66,42 +66,42 @@ class _Director:
         self._world.freeze_all_traffic_lights(True)
         for light in self._world.get_actors().filter("traffic.traffic_light*"):
             light.set_state(carla.TrafficLightState.Green)
-        self._cast = cast = Cast(self._client, self._world, self._roads)
-        if (actor := cast.spawn_ego(ego, self._library)) is None:
+        self._actors = actors = Actors(self._client, self._world, self._roads)
+        if (actor := actors.spawn_ego(ego, self._library)) is None:
             return None
         port = self._traffic.get_port() if moving else None
-        spawned = cast.spawn_npcs(npcs, self._library, seed, port)
+        spawned = actors.spawn_npcs(npcs, self._library, seed, port)
         self._world.tick()
         return actor, spawned
 
     def settle(self, ticks: int) -> dict[str, Any]:
-        assert self._cast
+        assert self._actors
         for _ in range(ticks):
             self._frame = self._world.tick()
-        return self._cast.look()
+        return self._actors.look()
 
     def step(self, control: list[float]) -> dict[str, Any]:
-        assert self._cast
-        self._cast.drive(*control)
+        assert self._actors
+        self._actors.drive(*control)
         due, self._frame = self._frame + 1, self._world.tick()
         if self._frame != due:
             raise RuntimeError("the world moved by itself; is another client on this server?")
-        return self._cast.look()
+        return self._actors.look()
 
-    def last_word(self) -> int | None:
-        assert self._cast
-        return self._cast.last_word()
+    def late_collision(self) -> int | None:
+        assert self._actors
+        return self._actors.late_collision()
 
     def remove_sensor(self) -> None:
-        if self._cast:
-            self._cast.remove_sensor()
+        if self._actors:
+            self._actors.remove_sensor()
 
     def clear(self) -> None:
-        cast, self._cast = self._cast, None
-        if cast:
-            cast.remove_all()
+        actors, self._actors = self._actors, None
+        if actors:
+            actors.remove_all()
 
-    def census(self) -> list[str]:
+    def list_actors(self) -> list[str]:
         """Names the vehicles and sensors in the world."""
         self._world.tick()
         kinds = [actor.type_id for actor in self._world.get_actors()]
@@ -133,5 +133,5 @@ def _free_port() -> int:
 
 
 def main() -> None:
-    director = _Director()
-    answer_calls(director, director.leave)
+    client = _WorldClient()
+    answer_calls(client, client.leave)

@@ -5,12 +5,12 @@ import torch
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import policyfuzz
-from tests.repair import ledge
+from tests.repair import toy_environment
 
 
 def untrained(algorithm, normalised):
     """An untrained model that moves on wherever it is."""
-    env = DummyVecEnv([lambda: ledge.Ledge(algorithm == "DQN")])
+    env = DummyVecEnv([lambda: toy_environment.Ledge(algorithm == "DQN")])
     if normalised:
         env = VecNormalize(env)
         env.obs_rms.mean[:], env.obs_rms.var[:] = 0.5, 0.25
@@ -31,13 +31,13 @@ def untrained(algorithm, normalised):
 
 
 def subject(folder, algorithm, normalised=False):
-    """Saves a rash agent, and returns the options of a campaign on it."""
+    """Saves a reckless agent, and returns the options of a campaign on it."""
     model = untrained(algorithm, normalised)
-    model.save(file := folder / "rash.zip")
+    model.save(file := folder / "original.zip")
     if normalised:
         model.env.save(folder / "vecnormalize.pkl")
     env = {
-        "name": f"{ledge.__file__}:Ledge",
+        "name": f"{toy_environment.__file__}:Ledge",
         "arguments": {"discrete": algorithm == "DQN"},
         "horizon": 5,
         "inputs": {"start": {"range": [-0.5, 0.95], "option": "start"}},

@@ -15,7 +15,7 @@ _LIFTS = (0.2, 0.5)
 _SUBSCRIBING_SECONDS = _LATE_EVENT_SECONDS = 0.02
 
 
-class Cast:
+class Actors:
     def __init__(self, client: carla.Client, world: carla.World, roads: carla.Map) -> None:
         self._client = client
         self._world = world
@@ -99,7 +99,7 @@ class Cast:
             "collision_frame": min(self._collisions, default=None),
         }
 
-    def last_word(self) -> int | None:
+    def late_collision(self) -> int | None:
         """Waits for late events, and returns the frame of the first collision."""
         self._world.tick()
         time.sleep(_LATE_EVENT_SECONDS)

@@ -1,4 +1,4 @@
-"""What a test is worth to someone who wants to know all the ways in which an agent fails."""
+"""The bandit's reward for a test: highest for a crash that is unlike the earlier ones."""
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -13,31 +13,31 @@ _REMEMBERED = 512
 _REACH = 0.5
 
 
-class Discoveries:
-    """Pays only for a crash that counts and has a new trajectory, and most for a new behaviour."""
+class CrashReward:
+    """Rewards only a crash that counts and has a new trajectory, and a new behaviour most."""
 
     saved = ("_trajectories", "_moments", "_known")
 
     def __init__(self, behaviour_size: int, least_pay: float) -> None:
-        self._least_pay = least_pay
+        self._least_reward = least_pay
         self._trajectories = HashSet()
         self._moments = Moments()
         self._known = Reservoir(_REMEMBERED, (behaviour_size,))
 
-    def pay(self, results: Results, rng: np.random.Generator) -> Array:
+    def reward(self, results: Results, rng: np.random.Generator) -> Array:
         """Returns a value from 0 to 1 for each test, and remembers the crashes."""
         assert results.descriptors is not None
         rows = np.flatnonzero(results.counted)
         rows = rows[self._trajectories.add(results.trajectory_hashes[rows])]
-        pay = np.zeros(len(results))
+        reward = np.zeros(len(results))
         if len(rows):
             columns = [results.descriptors, results.final_states, results.steps, results.returns]
             behaviours = np.column_stack(columns)[rows]
             self._moments.add(behaviours)
             novelty = 1 / (1 + self._neighbours(behaviours))
-            pay[rows] = self._least_pay + (1 - self._least_pay) * novelty
+            reward[rows] = self._least_reward + (1 - self._least_reward) * novelty
             self._known.add(behaviours, rng)
-        return pay
+        return reward
 
     def _neighbours(self, behaviours: Array) -> Array:
         """Estimates how many earlier crashes, those of this batch included, behaved alike."""

@@ -3,7 +3,7 @@
 import psutil
 
 from policyfuzz_services.domain.limits import MIB
-from tests.deployment.scenarios import LEVEL_MEGABYTES, crowd
+from tests.deployment.scenarios import LEVEL_MEGABYTES, run_clients
 from tests.support.stack import Stack
 from tests.support.waiting import until
 
@@ -17,9 +17,9 @@ def footprint(stack, name):
 def test_eight_clients_all_finish_and_memory_levels_off(tmp_path):
     # As in the image.
     with Stack(tmp_path, environment={"MALLOC_ARENA_MAX": "2"}) as stack:
-        summaries = crowd(stack.server, rounds=3)
+        summaries = run_clients(stack.server, rounds=3)
         warm = {name: footprint(stack, name) for name in stack.addresses}
-        summaries += crowd(stack.server, rounds=4)
+        summaries += run_clients(stack.server, rounds=4)
         growth = {name: footprint(stack, name) - warm[name] for name in warm}
         assert max(growth.values()) < LEVEL_MEGABYTES, growth
 

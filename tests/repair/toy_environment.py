@@ -1,6 +1,6 @@
-"""A toy in which moving on pays, and a rash agent walks over the edge.
+"""A toy in which moving on is rewarded, and a reckless agent walks over the edge.
 
-Workers import this file, so what needs PyTorch is in `rash.py`.
+Workers import this file, so what needs PyTorch is in `failing_agents.py`.
 """
 
 import gymnasium

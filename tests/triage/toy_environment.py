@@ -37,11 +37,11 @@ class Hazards(gymnasium.Env):
         return self.state.copy(), {}
 
     def step(self, action):
-        x, rash = self.case["x"], action[0] < 0.5
+        x, reckless = self.case["x"], action[0] < 0.5
         drift = np.zeros(2)
-        if (0.1 <= x <= 0.2 and rash) or 0.2 < x < 0.25:
+        if (0.1 <= x <= 0.2 and reckless) or 0.2 < x < 0.25:
             drift[0] = 0.3 + 0.02 * self.state[2]
-        elif x >= 0.8 and self.case["surface"] == HOSTILE and rash:
+        elif x >= 0.8 and self.case["surface"] == HOSTILE and reckless:
             drift[0] = -0.3
         elif 0.3 <= x <= 0.6 and self.case["load"] >= 5 and action[0] == 0:
             # The largest region, but the least change of the action escapes it.
@@ -50,7 +50,7 @@ class Hazards(gymnasium.Env):
         return self.state.copy(), 0.0, bool(np.abs(self.state[:2]).max() > 1), False, {}
 
 
-def rash(observation):
+def reckless(observation):
     return [0.0]
 
 

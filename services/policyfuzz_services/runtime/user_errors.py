@@ -13,7 +13,7 @@ from policyfuzz_services.domain.errors import EpisodeError, PolicyfuzzError, des
 
 
 @contextmanager
-def blamed_on_environment(subject: str = "The environment") -> Iterator[None]:
+def as_episode_error(subject: str = "The environment") -> Iterator[None]:
     """`subject` is blamed only for an exception that has passed through code of its own."""
     try:
         yield

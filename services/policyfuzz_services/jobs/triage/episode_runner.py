@@ -1,4 +1,4 @@
-"""Runs a campaign's agent on cases of the triage's choosing, and keeps count."""
+"""Runs a campaign's agent on the cases of a triage, and counts episodes and errors."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -37,7 +37,7 @@ def episodes_of(results: Results) -> list[Array]:
     return [states[span] for span in paths.spans()]
 
 
-class Trials:
+class EpisodeRunner:
     def __init__(self, manifest: Manifest, runner: Runner) -> None:
         self.manifest, self.runner = manifest, runner
         self.env = manifest.spec.env.seen_by(manifest.spec.agent)

@@ -1,0 +1,45 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from policyfuzz_services.domain.spaces import Coordinate, InputSpace
+from policyfuzz_services.jobs.triage.shrinking import shrink
+
+SEEDS = st.integers(0, 2**32)
+KINDS = {"kind": "categorical", "low": 1, "high": 3, "labels": ["stump", "stairs", "pit"]}
+STUMP, STAIRS, PIT = 1, 2, 3
+COURSE = InputSpace(coordinates=[Coordinate(name=f"o{n}", **KINDS) for n in range(8)], cyclic=True)
+MIXED = InputSpace(
+    coordinates=[
+        Coordinate.real("a", -1, 1),
+        Coordinate(name="n", kind="integer", low=0, high=1000),
+        Coordinate(name="c", **KINDS),
+        Coordinate.real("fixed", 2, 2),
+    ]
+)
+
+
+@given(SEEDS, st.integers(0, 80))
+def test_shrinking_keeps_failing_within_its_budget_and_never_moves_away(seed, budget):
+    start, nominal = MIXED.sample(2, np.random.default_rng(seed))
+    asked, failing = [], [start.tolist()]
+
+    def fails(inputs):
+        assert MIXED.contains(inputs).all()
+        marks = np.sin(1e3 * inputs.sum(axis=1)) > 0.3
+        asked.extend(inputs)
+        failing.extend(inputs[marks].tolist())
+        return marks
+
+    shrunk = shrink(MIXED, start, nominal, fails, budget)
+    assert shrunk.tolist() in failing
+    assert len(asked) <= budget
+    assert (np.abs(shrunk - nominal) <= np.abs(start - nominal)).all()
+
+
+def test_shrinking_leaves_only_what_is_needed_even_if_either_of_two_would_do():
+    def fails(inputs):
+        return (inputs[:, 1] == PIT) & ((inputs[:, 4] == PIT) | (inputs[:, 6] == PIT))
+
+    shrunk = shrink(COURSE, np.full(8, 3.0), np.ones(8), fails, 100)
+    assert np.flatnonzero(shrunk != STUMP).tolist() in ([1, 4], [1, 6])
