@@ -20,10 +20,11 @@ from tests.support.toys import line
 
 TESTS, CANCELLED_AT = 400, 240
 PAIRS = list(itertools.product(strategies(), ["mountain-car", "gymnasium"]))
+# As written against the first release.
 PLUG_IN = """
 import numpy as np
 
-from policyfuzz_services.domain.model import Count, Model
+from policyfuzz_services.core.model import Count, Model
 from policyfuzz_services.fuzzer.strategy import Strategy
 
 

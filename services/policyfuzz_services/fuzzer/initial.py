@@ -10,7 +10,7 @@ from policyfuzz_services.fuzzer.case_factory import CaseFactory
 from policyfuzz_services.fuzzer.entries import Entries
 
 Notes: TypeAlias = dict[str, Any]
-"""What a strategy wants back with a batch, such as its parents. `core.state` must save it."""
+"""What a strategy wants back with a batch, such as its parents. `domain.state` must save it."""
 
 
 class InitialPhase:

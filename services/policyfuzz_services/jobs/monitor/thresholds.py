@@ -29,7 +29,7 @@ def threshold_for(peaks: Array, rate: float, roots: Array) -> float:
 
 
 def _design_effect(alarms: Array, roots: Array) -> float:
-    """The number of episodes that count as one independent episode, since relatives raise alarms alike."""
+    """How many episodes count as one independent episode, since relatives raise alarms alike."""
     deviations = alarms - alarms.mean()
     of_families = np.bincount(np.unique(roots, return_inverse=True)[1], deviations)
     return max(1.0, float(of_families @ of_families / max(deviations @ deviations, 1e-9)))
