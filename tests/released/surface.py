@@ -118,6 +118,9 @@ def keys(annotation):
 
 def leaves(tree):
     for key, value in tree.items():
+        if isinstance(value, bytes) and value:
+            # The state of a portfolio's arm.
+            yield from (f"{key}.{leaf}" for leaf in leaves(state.loads(value)))
         inner = list(leaves(value)) if isinstance(value, dict) and "rng" not in key else []
         yield from [f"{key}.{leaf}" for leaf in inner] or [key]
 

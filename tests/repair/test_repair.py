@@ -81,7 +81,7 @@ def test_no_held_out_case_is_trained_on_and_a_seed_repeats(walked, tmp_path, mon
     runs, run = [], case_splits.CaseSplits.run
 
     def noting(self, policy, cases, *more, **named):
-        if policy.stochastic or cases is self.choice:
+        if policy.stochastic or cases is self.selection:
             runs.append(np.isin(cases.hashes(), self.held_out.hashes()).any())
         return run(self, policy, cases, *more, **named)
 

@@ -22,9 +22,10 @@ _FORMER_KEYS = {
     ("Bandit", "_reward"): "_pay",
     ("Bandit", "_squared_reward"): "_squared_pay",
     ("Checkpointer", "totals"): "tally",
-    ("Remembered", "reward"): "pay",
-    ("Portfolio", "_rewarded"): "_paid",
     ("LocalSession", "_case_factory"): "_issuer",
+    ("Portfolio", "_rewarded"): "_paid",
+    ("Remembered", "reward"): "pay",
+    ("Screening", "_crash_reward"): "_discoveries",
 }
 _CURRENT_NAMES = {(owner, key): name for (owner, name), key in _FORMER_KEYS.items()}
 
