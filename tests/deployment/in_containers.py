@@ -188,7 +188,7 @@ def test_eight_clients_all_finish_and_memory_levels_off(stack, server):
 
 def test_a_full_disk_stops_the_campaign_and_leaves_a_directory_that_opens(stack, server, tmp_path):
     stack.compose("down", "--volumes")
-    small = {"driver_opts": {"type": "tmpfs", "device": "tmpfs", "o": "size=3m,uid=10001"}}
+    small = {"driver_opts": {"type": "tmpfs", "device": "tmpfs", "o": "size=24m,uid=10001"}}
     (override := tmp_path / "small.json").write_text(json.dumps({"volumes": {"campaigns": small}}))
     stack.compose("--file=compose.yaml", f"--file={override}", "up", "--detach", "--wait")
     failed = server.watch(server.submit(name="full", tests=10**9, **SEARCH).id)
