@@ -142,7 +142,8 @@ def regress(
 
 
 def report(*paths: Place, out: Place | None = None, exact: bool = False) -> Request:
-    work = ReportSpec(folders=list(map(_text, paths)), out=_text(out), exact=exact)
+    folders = {user_path(path).resolve(): _text(path) for path in paths}
+    work = ReportSpec(folders=list(folders.values()), out=_text(out), exact=exact)
     return Request("report", lambda _: work, CodeAccess())
 
 

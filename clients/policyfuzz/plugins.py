@@ -23,6 +23,7 @@ from policyfuzz_services.domain.spaces import (
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.fuzzer.entries import Entries
 from policyfuzz_services.fuzzer.strategy import Strategy
+from policyfuzz_services.simulation.environments.benchmark import with_ranges
 
 __all__ = [
     "OBSERVATION",
@@ -48,4 +49,5 @@ __all__ = [
     "Strategy",
     "TensorSpec",
     "Trajectories",
+    "with_ranges",
 ]

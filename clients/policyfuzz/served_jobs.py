@@ -22,7 +22,12 @@ from policyfuzz_services.domain.services import Campaigns, FileChunk, Jobs
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.metrics.store import transfer
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.job_results import MONITORS, REPAIRS
+from policyfuzz_services.metrics.store.job_results import (
+    MONITORS,
+    REPAIRS,
+    record_file,
+    remove_superseded,
+)
 from policyfuzz_services.metrics.store.studies import StudyDirectory
 from policyfuzz_services.runtime.files import atomically, refuse_unwritable
 
@@ -36,7 +41,7 @@ class Places:
     usual: Path
     """For all that `known` does not cover."""
     known: dict[str, Path] = field(default_factory=dict)
-    replaces_files: bool = True
+    replaces_files: bool = False
 
     @classmethod
     def of(cls, job: str, folder: Path | None = None) -> "Places":
@@ -86,17 +91,18 @@ class ServedJobs:
             return text
 
         def of_output(text: str) -> str:
-            if not work.replaces_files and Path(text).is_file():
-                raise ConflictError(f"{text} exists, and is not replaced; choose another --out.")
+            out = Path(text) if Path(text).name not in ("", "..") else Path(text).resolve()
+            for file in filter(Path.is_file, work.protected_files(out)):
+                raise ConflictError(f"{file} exists, and is not replaced; choose another --out.")
             # It may be a folder, and the job may write more beside it.
-            refuse_unwritable(Path(text).with_name(f"{Path(text).name}.part"))
-            known[OUTPUT] = Path(text).parent
-            return Path(text).name
+            refuse_unwritable(out.parent / f"{out.name}.part")
+            known[OUTPUT] = out.parent
+            return out.name
 
         sent = work.relocated(of_input, of_output)
         summary = None
-        if isinstance(work, StudySpec):
-            name = name or _name_of(work)
+        if isinstance(work, StudySpec) and not name:
+            name = _name_of(work)
             summary = self._resumed(name)
         if summary is None:
             sent = sent.relocated(lambda text: uploads.get(text, lambda: text)(), str)
@@ -121,9 +127,10 @@ class ServedJobs:
             data: Iterator[bytes] = (chunk.data for chunk in chunks)
             # These records name the files that were written.
             if file.suffix == ".json" and file.parent.name in (REPAIRS, MONITORS):
-                data = iter(
-                    [json.dumps(places.local(json.loads(b"".join(data))), indent=2).encode()]
-                )
+                record = places.local(json.loads(b"".join(data)))
+                data = iter([json.dumps(record, indent=2).encode()])
+                if file.parent.name == REPAIRS:
+                    file = _repair_record(file.parents[1], Path(record["agents"][0]["file"]))
             elif file.exists() and not places.replaces_files:
                 if file.read_bytes() == b"".join(data):
                     continue
@@ -134,6 +141,8 @@ class ServedJobs:
             with atomically(file) as partial, partial.open("wb") as opened:
                 opened.writelines(data)
             files.append(file)
+        for file in files:
+            remove_superseded(file)
         return files
 
     def _resumed(self, job: str) -> JobSummary | None:
@@ -141,6 +150,11 @@ class ServedJobs:
             return self._jobs.resume(job)
         except NotFoundError:
             return None
+
+
+def _repair_record(folder: Path, agent: Path) -> Path:
+    """It is named after the output here, so that it replaces an earlier repair's as usual."""
+    return record_file(folder, agent.parent if StudyDirectory(folder).exists else agent)
 
 
 def _is_local(text: str) -> bool:
@@ -161,5 +175,8 @@ def _name_of(work: StudySpec) -> str:
     directory = StudyDirectory(Path(work.folder or ""))
     manifest = directory.settled(work)
     done = [summary and summary.tests for summary in (s.summary() for s in directory.slots())]
-    state = hashlib.sha256(f"{manifest.model_dump_json()}{done}".encode()).hexdigest()
+    # A job's files bear the name that the folder had.
+    state = hashlib.sha256(
+        f"{manifest.model_dump_json()}{done}{directory.path.resolve().name!a}".encode()
+    ).hexdigest()
     return f"{manifest.id}-{state[:8]}"

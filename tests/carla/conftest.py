@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from policyfuzz_services.simulation.environments.carla import site
+from policyfuzz_services.simulation.environments.carla import locations
 from policyfuzz_services.simulation.environments.carla.servers import named_servers
 from tests.carla.stand_in.handle import StandIn
 
@@ -16,7 +16,7 @@ def running_stand_in():
     if importlib.util.find_spec("carla") is None:
         pytest.skip("the carla package has no wheel for this platform")
     with closing(StandIn()) as server, pytest.MonkeyPatch.context() as patch:
-        patch.setenv(site.CARLA, server.address)
+        patch.setenv(locations.CARLA, server.address)
         yield server
         named_servers().close()
 
@@ -65,5 +65,5 @@ class Checkout:
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
     made = Checkout(tmp_path)
-    monkeypatch.setenv(site.PCLA, str(made.path))
+    monkeypatch.setenv(locations.PCLA, str(made.path))
     return made

@@ -9,7 +9,7 @@ from policyfuzz.campaign import Campaign
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.strategies.portfolio import PortfolioSettings
-from policyfuzz_services.simulation.environments.carla import site
+from policyfuzz_services.simulation.environments.carla import locations
 from tests.carla.driving import drawn, town
 from tests.support.stack import Stack
 
@@ -57,7 +57,7 @@ def test_the_separate_services_validate_roach_with_carl(cli, unconnected, checko
 
 def test_replay_counts_the_crashes_that_recur(cli, unconnected, tmp_path, monkeypatch):
     (tmp_path / "campaign.json").write_text(json.dumps({"env": town(1)}))
-    monkeypatch.delenv(site.CARLA)
+    monkeypatch.delenv(locations.CARLA)
     here = ("--carla", unconnected.address, "--workers", 1)
     unconnected.inject(collide=(9, 2), spare_episodes=4)
     run = ("run", "campaign.json", "--tests", 2, "--validator", "none", "--out", "c", "--json")
@@ -68,7 +68,7 @@ def test_replay_counts_the_crashes_that_recur(cli, unconnected, tmp_path, monkey
     cli("replay", "c", "--video", "crash.gif", *here)
     with Image.open(tmp_path / "crash.gif") as film:
         assert film.n_frames > 5
-    monkeypatch.setenv(site.CARLA, unconnected.address)
+    monkeypatch.setenv(locations.CARLA, unconnected.address)
 
 
 def test_a_server_without_a_port_is_refused(cli, stand_in):

@@ -14,7 +14,7 @@ from policyfuzz_services.domain.errors import ConflictError
 from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.domain.spec import CampaignSpec, Resources
 from policyfuzz_services.runtime.code import CodeAccess
-from policyfuzz_services.simulation.environments.carla import site
+from policyfuzz_services.simulation.environments.carla import locations
 from policyfuzz_services.simulation.environments.carla.servers import Server, named_servers
 from policyfuzz_services.wiring.embedded import embedded
 from tests.carla.driving import drawn, drive, town
@@ -100,7 +100,7 @@ def test_a_server_that_restarts_is_connected_again(local, stand_in):
 
 def test_servers_share_the_work_and_one_may_die(spare, campaigns, stand_in, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setenv(site.CARLA, f"{stand_in.address} {spare.address}")
+        patch.setenv(locations.CARLA, f"{stand_in.address} {spare.address}")
         spare.inject(die=(5, 1), spare_episodes=2)
         summary = run(campaigns, tests=8)
         named_servers().close()

@@ -13,7 +13,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.fuzzer.mutation import Mutation
 from policyfuzz_services.runtime.bundled import bundled_agents
-from policyfuzz_services.simulation.environments.carla import scenes, site
+from policyfuzz_services.simulation.environments.carla import locations, scenes
 from policyfuzz_services.simulation.environments.carla.trip import Rules, Snapshot, Trip
 from tests.support.services import rollout
 
@@ -120,8 +120,8 @@ def test_a_driver_is_refused_in_another_environment(local):
 
 
 def test_servers_are_named_once_each(monkeypatch):
-    monkeypatch.setenv(site.CARLA, "a:2000, b:2000 a:02000")
-    assert site.carla_servers() == ("a:2000", "b:2000")
+    monkeypatch.setenv(locations.CARLA, "a:2000, b:2000 a:02000")
+    assert locations.carla_servers() == ("a:2000", "b:2000")
 
 
 @pytest.mark.parametrize(

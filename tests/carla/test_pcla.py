@@ -15,7 +15,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.domain.services import PolicyStart
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.simulation.environments.carla import driving, site
+from policyfuzz_services.simulation.environments.carla import driving, locations
 from tests.carla.driving import drawn, drive, town
 
 pytestmark = pytest.mark.carla
@@ -104,10 +104,10 @@ def test_it_runs_on_the_checkouts_own_python_which_has_only_carla(local, stand_i
 def test_a_wrong_set_up_is_named(local, stand_in, checkout, monkeypatch):
     with pytest.raises(SetupError, match="PCLA cannot load carl_unknown"):
         drive(local, agent="pcla:carl_unknown")
-    monkeypatch.setenv(site.PCLA, str(checkout.path.parent))
+    monkeypatch.setenv(locations.PCLA, str(checkout.path.parent))
     with pytest.raises(SetupError, match=r"holds no PCLA\.py"):
         drive(local, agent="pcla:carl_carlv11")
-    monkeypatch.delenv(site.PCLA)
+    monkeypatch.delenv(locations.PCLA)
     with pytest.raises(SetupError, match="`make pcla` fetches one"):
         drive(local, agent="pcla:carl_carlv11")
 

@@ -117,6 +117,57 @@ def test_a_job_on_a_stored_campaign_adds_to_it(cli, folders, server):
     assert cli("triage", "copy", "--replay=1", "--json").json["identical"]
 
 
+def test_work_done_again_leaves_what_it_leaves_embedded(cli, folders, server):
+    results = shutil.ignore_patterns("repairs", "monitors")
+    shutil.copytree(folders[0] / "car", "mine", ignore=results)
+    for where, seed in (([], 1), ([server], 2)):
+        Path("new.zip").unlink(missing_ok=True)
+        cli(
+            "repair",
+            "mine",
+            "--out=new.zip",
+            *REPAIR[:2],
+            "--fuzz-tests=0",
+            f"--seed={seed}",
+            *where,
+        )
+    (record,) = Path("mine/repairs").iterdir()
+    assert json.loads(record.read_text())["settings"]["seed"] == 2
+    Path("mine/triage").mkdir(exist_ok=True)
+    Path("mine/triage/mode-old.gif").touch()
+    modes = cli("triage", "mine", "--cases=20", server, "--json").json["modes"]
+    assert {f.name for f in Path("mine/triage").glob("mode-*")} == {m["picture"] for m in modes}
+    cli("report", "mine", "./mine", server)
+
+
+def test_a_users_files_and_names_are_not_taken_over(cli, stack, folders, server):
+    Path("new-control.zip").touch()
+    refused = cli("repair", "car", "--out=new.zip", "--control", server, status=2)
+    assert "new-control.zip exists" in refused.stderr
+    cli("report", "car", "--out=.", server, status=2)
+    with policyfuzz.Server(stack.server) as remote:
+        remote.watch_job(remote.submit_job("report", "car", out="r.html", name="mine").id)
+        for name in ("mine", "car"):
+            with pytest.raises(policyfuzz.SetupError, match=f"'{name}' already"):
+                remote.submit_job("study", env="mountain-car", tests=9, name=name, out=name)
+    for _ in range(2):
+        cli("download", "mine", "--out=.", server)
+    Path("r.html").write_text("my notes")
+    assert "is not replaced" in cli("download", "mine", "--out=.", server, status=2).stderr
+    assert "did you mean 'mine'" in cli("watch", "min", server, status=2).stderr
+
+
+def test_a_report_does_not_say_that_a_running_campaign_has_stopped(cli, stack, server):
+    with policyfuzz.Server(stack.server) as remote:
+        remote.submit(name="long", env="mountain-car", strategy="random", tests=10**9)
+        until(lambda: list(stack.folder.glob("campaigns/long/tests/[!.]*")))
+        try:
+            finding = cli("report", "long", "--out=r.html", server, "--json").json["finding"]
+        finally:
+            remote.cancel("long")
+    assert "running" in Path("r.html").read_text() and "interrupted" not in str(finding)
+
+
 def test_a_gate_fails_on_a_server_as_it_does_here(cli, folders, server):
     worse = ("regress", "car", "--agent=mountain-car-ppo", "--cases=40", "--strict", server)
     job = cli(*worse, "--detach", "--junit=j.xml", "--json").json["id"]
@@ -127,6 +178,10 @@ def test_a_gate_fails_on_a_server_as_it_does_here(cli, folders, server):
 
 def test_a_served_study_runs_nothing_twice_and_can_be_named(cli, stack, server):
     command = ("study", *STUDY, "--out=s", server)
+    cli("study", *STUDY, "--out=before", server, "--detach")
+    Path("before").rename("after")
+    cli("study", "after", server)
+    assert Path("after/report.html").is_file()
     job = cli(*command, "--detach", "--json").json["id"]
     cli(*command)
     episodes = stack.measured("simulation", "policyfuzz_episodes_total")

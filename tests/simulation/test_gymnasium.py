@@ -8,6 +8,7 @@ from policyfuzz_services.domain.errors import LimitError, SetupError
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.simulation.environments.mountain_car import MountainCar
 from policyfuzz_services.simulation.environments.registry import make_environment
 from tests.support.services import rollout, toy
 from tests.support.toys import line, named
@@ -145,3 +146,25 @@ def test_an_installed_plug_in_adds_an_environment(tmp_path, monkeypatch):
     assert (
         make_environment(EnvironmentSpec(name="my-car", horizon=7), CodeAccess()).info.horizon == 7
     )
+
+
+class Stubborn(MountainCar):
+    def __init__(self, spec):
+        super().__init__(EnvironmentSpec(name=spec.name))
+
+
+def test_a_plug_in_that_ignores_its_spec_is_found_out(local, tmp_path, monkeypatch):
+    (metadata := tmp_path / "cars-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: cars\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(
+        f"[policyfuzz.environments]\nstubborn = {__name__}:Stubborn\n"
+        f"willing = {MountainCar.__module__}:MountainCar\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    stated = {"horizon": 7, "inputs": {"position": {"range": [0, 0.1]}}}
+    assert local.simulation.examine(EnvironmentSpec(name="willing", **stated)) == []
+    refusal, caution = local.simulation.examine(
+        EnvironmentSpec(name="stubborn", crash="terminated", **stated)
+    )
+    assert not refusal.passed and "the horizon and the input 'position'" in refusal.detail
+    assert caution.caution and "env.crash" in caution.detail

@@ -4,14 +4,14 @@ import click
 
 from policyfuzz.cli import (
     campaigns,
-    comparisons,
-    diagnoses,
     monitors,
     remote,
     repairs,
     serve,
-    stored,
+    stored_campaigns,
+    study_and_report,
     training,
+    triage_and_regress,
 )
 
 
@@ -28,9 +28,9 @@ def main() -> None:
 
 for _module in (
     campaigns,
-    stored,
-    comparisons,
-    diagnoses,
+    stored_campaigns,
+    study_and_report,
+    triage_and_regress,
     repairs,
     monitors,
     remote,

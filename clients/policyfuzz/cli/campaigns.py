@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from policyfuzz.cli import jobs, options, summaries
+from policyfuzz.cli import job_output, options, summaries
 from policyfuzz.cli.command import BROKEN, WRONG_INPUT, Output, command
-from policyfuzz.cli.remote import is_job, watched, watched_job
+from policyfuzz.cli.remote import job_kind, watched, watched_job
 from policyfuzz_services.domain.errors import NotFoundError
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def resume(
             try:
                 resumed = remote.resume(campaign, **given)
             except NotFoundError:
-                if not is_job(remote, campaign):
+                if not job_kind(remote, campaign):
                     raise
                 return watched_job(remote, server, remote.resume_job(campaign).id, gate)
             summary, status = watched(remote, resumed.id, gate)
@@ -110,7 +110,7 @@ def check(file: Path | None, server: str | None, **given: Any) -> Output:
 @command()
 @options.subject
 @click.option("--tests", metavar="N", help="How many random cases.  [default: 1000]")
-@jobs.job
+@job_output.job
 def estimate(file: Path | None, **given: Any) -> "Request":
     """Measure an agent's failure rate on random cases, with an exact 95% interval."""
     from policyfuzz import job_requests

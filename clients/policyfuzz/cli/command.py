@@ -17,7 +17,7 @@ from typing import IO, Any
 
 import click
 
-from policyfuzz.cli.streams import answering, best_effort, reserve_stdout
+from policyfuzz.cli.standard_streams import answering, best_effort, reserve_stdout
 from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError, describe
 from policyfuzz_services.runtime.files import user_path
 

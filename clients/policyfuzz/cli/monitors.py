@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from policyfuzz.cli import jobs, options
+from policyfuzz.cli import job_output, options
 from policyfuzz.cli.command import command
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ _episodes = click.option(
 @options.workers
 @options.site
 @options.trust_code
-@jobs.job
+@job_output.job
 def _train(directory: Path, **given: Any) -> "Request":
     """Train a monitor on a campaign or a study, and score it on held-out episodes."""
     from policyfuzz import job_requests
@@ -56,7 +56,7 @@ def _train(directory: Path, **given: Any) -> "Request":
 @options.workers
 @options.site
 @options.trust_code
-@jobs.job
+@job_output.job
 def _evaluate(directory: Path, files: tuple[Path, ...], **given: Any) -> "Request":
     """Score monitors, by default those in DIR, on episodes that they have never seen."""
     from policyfuzz import job_requests

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 import click
 
-from policyfuzz_services.simulation.environments.carla.site import CARLA, DEFAULT_CARLA, PCLA
+from policyfuzz_services.simulation.environments.carla.locations import CARLA, DEFAULT_CARLA, PCLA
 from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
 
 F = TypeVar("F", bound=Callable[..., Any])

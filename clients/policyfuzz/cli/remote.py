@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import policyfuzz
-from policyfuzz.cli import jobs, options, summaries
+from policyfuzz.cli import job_output, options, summaries
 from policyfuzz.cli.command import INTERRUPTED, Output, command
-from policyfuzz_services.domain.errors import NotFoundError, SetupError
+from policyfuzz_services.domain.errors import NotFoundError, SetupError, suggest
 
 if TYPE_CHECKING:
     from policyfuzz_services.domain.summary import Summary
@@ -37,17 +37,23 @@ def watched(
     return summary, summaries.exit_status(summary, gate)
 
 
-def is_job(remote: "policyfuzz.Server", name: str) -> bool:
-    """For a name that no campaign has."""
-    with suppress(SetupError):
-        return any(job.id == name for job in remote.jobs())
-    return False
+def job_kind(remote: "policyfuzz.Server", name: str) -> str | None:
+    """Returns None for a campaign's id, and refuses one that is neither's."""
+    try:
+        kinds = {job.id: job.kind for job in remote.jobs()}
+    except SetupError:
+        # A server of the first release has none.
+        return None
+    if kinds and name not in kinds and name not in (ids := [s.id for s in remote.summaries()]):
+        advice = suggest(name, [*ids, *kinds])
+        raise NotFoundError(f"There is no campaign or job {name!r}; {advice}")
+    return kinds.get(name)
 
 
 def watched_job(remote: "policyfuzz.Server", server: str, job: str, gate: summaries.Gate) -> Output:
     from policyfuzz.served_jobs import Places
 
-    return jobs.watched(remote, server, job, Places.of(job), gate)
+    return job_output.watched(remote, server, job, Places.of(job), gate)
 
 
 @command()
@@ -70,7 +76,7 @@ def watch(campaign: str, server: str, gate: summaries.Gate) -> Output:
         try:
             summary, status = watched(remote, campaign, gate)
         except NotFoundError:
-            if not is_job(remote, campaign):
+            if not job_kind(remote, campaign):
                 raise
             return watched_job(remote, server, campaign, gate)
     return summaries.of_server(summary, server, status)
@@ -85,9 +91,9 @@ def cancel(campaign: str, server: str) -> Output:
         try:
             return summaries.of_server(remote.cancel(campaign), server)
         except NotFoundError:
-            if not is_job(remote, campaign):
+            if not job_kind(remote, campaign):
                 raise
-            return jobs.of_summary(remote.cancel_job(campaign), server)
+            return job_output.of_summary(remote.cancel_job(campaign), server)
 
 
 @command("list")
@@ -119,12 +125,8 @@ def list_campaigns(server: str) -> Output:
 def download(campaign: str, out: Path | None, server: str) -> Output:
     """Copy a campaign's directory from a server, also while it runs, or a finished job's files."""
     with policyfuzz.Server(server) as remote:
-        try:
-            copy = remote.download(campaign, out or Path("campaigns", campaign))
-        except NotFoundError:
-            if not is_job(remote, campaign):
-                raise
-            kind = next(job.kind for job in remote.jobs() if job.id == campaign)
-            output = jobs.shown(kind, remote.download_job(campaign, out))
+        if kind := job_kind(remote, campaign):
+            output = job_output.shown(kind, remote.download_job(campaign, out))
             return Output(output.document, output.text)
+        copy = remote.download(campaign, out or Path("campaigns", campaign))
     return summaries.of_directory(copy.summary, copy.path)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from policyfuzz.cli import jobs, options
+from policyfuzz.cli import job_output, options
 from policyfuzz.cli.command import command
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 @options.workers
 @options.site
 @options.trust_code
-@jobs.job
+@job_output.job
 def repair(directory: Path, **given: Any) -> "Request":
     """Train a copy of the agent on a campaign's crashes, and measure whether it got better."""
     from policyfuzz import job_requests

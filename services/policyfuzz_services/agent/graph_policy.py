@@ -14,7 +14,7 @@ from policyfuzz_services.agent.row_by_row import RowByRow
 from policyfuzz_services.domain.actions import Actions, Rescaling, refuse_nan
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import EpisodeError, SetupError, describe
-from policyfuzz_services.domain.noise import Noise
+from policyfuzz_services.domain.policy_noise import Noise
 from policyfuzz_services.domain.services import PolicyStart
 from policyfuzz_services.domain.spaces import ACTION_MASK
 

@@ -201,8 +201,9 @@ class LocalJobs:
                 Program(module=self._module, folder=self._store.folder(name))
             )
         try:
-            child.send((self._settings, job.spec))
-            result = _follow(child, run)
+            with self._store.locked_like_sources(job):
+                child.send((self._settings, job.spec))
+                result = _follow(child, run)
         finally:
             child.kill()
         summary = run.summary.replace(status="finished", progress=JobProgress(share=1))

@@ -1,6 +1,7 @@
 """What a repair showed, in plain sentences."""
 
 from policyfuzz_services.domain.jobs.repair import (
+    CONTROL,
     RETURN_TOLERANCE,
     SIGNIFICANCE,
     Repair,
@@ -8,8 +9,6 @@ from policyfuzz_services.domain.jobs.repair import (
     keeps_return,
 )
 from policyfuzz_services.reporting.phrases import counted, number
-
-CONTROL = "control"
 
 
 def finding(repair: Repair) -> list[str]:

@@ -28,7 +28,12 @@ from policyfuzz_services.rollout.episode_loop import run_episodes
 from policyfuzz_services.rollout.pipeline import start_episodes
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.user_errors import as_episode_error
-from policyfuzz_services.simulation.environments.registry import make_environment
+from policyfuzz_services.simulation.environments.plugin_checks import examine_plugin
+from policyfuzz_services.simulation.environments.registry import (
+    is_built_in,
+    is_registered,
+    make_environment,
+)
 from policyfuzz_services.simulation.external import in_turns
 from policyfuzz_services.simulation.failures import isolating_failures
 from policyfuzz_services.simulation.shared_state import UserCode
@@ -63,7 +68,10 @@ class LocalSimulation:
         return self.environment(env).info
 
     def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
-        return self.environment(env).examine(afterwards)
+        environment = self.environment(env)
+        is_plugin = not (afterwards or is_built_in(env.name)) and is_registered(env.name)
+        declared = examine_plugin(env, environment) if is_plugin else ()
+        return [*declared, *environment.examine(afterwards)]
 
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
         environment = self.environment(env)

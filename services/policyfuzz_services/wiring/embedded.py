@@ -22,7 +22,7 @@ from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.policies import PolicyFolder
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.scratch import scratch_folder
-from policyfuzz_services.simulation.environments.carla import site
+from policyfuzz_services.simulation.environments.carla import locations
 from policyfuzz_services.simulation.workers.pool import PooledSimulation
 from policyfuzz_services.validation.service import LocalValidation
 from policyfuzz_services.wiring.workers import embedded_worker
@@ -38,7 +38,7 @@ def embedded(root: Path, code: CodeAccess, workers: int | None = None) -> Iterat
     """Yields services that keep their campaigns in `root`."""
     size = workers or cores()
     # A rollout on a CARLA server takes no core here.
-    at_once = workers or max(size, len(site.carla_servers()))
+    at_once = workers or max(size, len(locations.carla_servers()))
     with scratch_folder() as folder:
         factory = functools.partial(embedded_worker, folder, code)
         with (

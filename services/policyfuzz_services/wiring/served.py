@@ -25,7 +25,7 @@ from policyfuzz_services.runtime.rpc import security
 from policyfuzz_services.runtime.rpc.channels import Connection
 from policyfuzz_services.runtime.rpc.serving import Server, Service
 from policyfuzz_services.simulation.allowlist import Allowlist, GuardedSimulation
-from policyfuzz_services.simulation.environments.carla import site
+from policyfuzz_services.simulation.environments.carla import locations
 from policyfuzz_services.simulation.routing import RoutedSimulation
 from policyfuzz_services.simulation.wire import RemoteSimulation
 from policyfuzz_services.wiring.addresses import ALL
@@ -68,7 +68,7 @@ def serving(name: str, deployment: Deployment) -> Iterator[Server]:
     for listen in (deployment.listen, *inner.values()):
         _refuse_exposure(listen, deployment.allow_anonymous)
     # A wrong address is the operator's to hear of, not a client's.
-    site.carla_servers()
+    locations.carla_servers()
     with ExitStack() as opened:
         if deployment.prometheus:
             _export_measurements(deployment.prometheus)

@@ -15,7 +15,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
-from policyfuzz_services.agent.conversion import inert
+from policyfuzz_services.agent.conversion import safe_unpickling
 from policyfuzz_services.agent.conversion.upgrade import upgrade
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError, describe, too_large
@@ -67,7 +67,7 @@ def _read(path: Path, trust_code: bool) -> Checkpoint:
             return data[key]
         pickled = base64.b64decode(data[key][":serialized:"])
         try:
-            return _revive(inert.read(pickled))
+            return _revive(safe_unpickling.read(pickled))
         except _NeedsCodeError as error:
             if trust_code:
                 return _unpickle(pickled, path)
@@ -160,22 +160,26 @@ def _revive(value: Any) -> Any:
         return {key: _revive(item) for key, item in value.items() if key not in _TRAINING_ONLY}
     if isinstance(value, list | tuple):
         return type(value)(map(_revive, value))
-    value = inert.numbers(value)
-    if (reference := inert.reference(value)) is None:
+    value = safe_unpickling.numbers(value)
+    if (reference := safe_unpickling.reference(value)) is None:
         return value
     module, _, name = reference.rpartition(".")
     if isinstance(value, type) and (found := library_class(module, name)):
         return found
-    if isinstance(value, inert.Inert) and module.startswith(("gym.spaces", "gymnasium.spaces")):
+    if isinstance(value, safe_unpickling.Inert) and module.startswith(
+        ("gym.spaces", "gymnasium.spaces")
+    ):
         return _space(name, value.state)
     raise _NeedsCodeError("a pickled function or class" if "cloudpickle" in module else reference)
 
 
 def _space(kind: str, state: dict[str, Any]) -> spaces.Space[Any]:
-    fields = {key: inert.numbers(value) for key, value in state.items()}
+    fields = {key: safe_unpickling.numbers(value) for key, value in state.items()}
     match kind:
         case "Box":
-            return spaces.Box(fields["low"], fields["high"], dtype=inert.dtype(state["dtype"]).type)
+            return spaces.Box(
+                fields["low"], fields["high"], dtype=safe_unpickling.dtype(state["dtype"]).type
+            )
         case "Discrete":
             return spaces.Discrete(fields["n"])
         case "MultiDiscrete":

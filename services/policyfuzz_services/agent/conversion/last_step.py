@@ -16,7 +16,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from policyfuzz_services.agent.conversion import inert
+from policyfuzz_services.agent.conversion import safe_unpickling
 from policyfuzz_services.agent.conversion.statistics import Statistics, observations_by_key
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
@@ -163,5 +163,5 @@ def _is_rescaled(raw: Array, seen: Array) -> bool:
 
 def _decoded(value: Any) -> Arrays:
     if isinstance(value, dict) and ":serialized:" in value:
-        value = inert.read(base64.b64decode(value[":serialized:"]))
+        value = safe_unpickling.read(base64.b64decode(value[":serialized:"]))
     return observations_by_key(value)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from policyfuzz_services.agent.bundle import Bundle, Normalisation
-from policyfuzz_services.agent.conversion import inert
+from policyfuzz_services.agent.conversion import safe_unpickling
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import SetupError, describe
 from policyfuzz_services.domain.spaces import OBSERVATION
@@ -28,7 +28,7 @@ class Statistics:
     def read(cls, path: Path) -> "Statistics":
         """Reads a vecnormalize.pkl as data."""
         try:
-            return cls.of(inert.read(path.read_bytes()).state)
+            return cls.of(safe_unpickling.read(path.read_bytes()).state)
         except Exception as error:
             raise SetupError(
                 f"{path} is incomplete, or was not saved by VecNormalize ({describe(error):.200})."
@@ -42,15 +42,20 @@ class Statistics:
             return cls(latest=latest)
         running = attributes["obs_rms"]
         by_key = running if isinstance(running, dict) else {OBSERVATION: running}
-        fields = {k: m.state if isinstance(m, inert.Inert) else vars(m) for k, m in by_key.items()}
+        fields = {
+            k: m.state if isinstance(m, safe_unpickling.Inert) else vars(m)
+            for k, m in by_key.items()
+        }
 
         def column(name: str) -> Arrays:
-            return {k: np.array(inert.numbers(f[name]), np.float64) for k, f in fields.items()}
+            return {
+                k: np.array(safe_unpickling.numbers(f[name]), np.float64) for k, f in fields.items()
+            }
 
         settings = Normalisation(
             keys=list(by_key),
-            clip=inert.numbers(attributes["clip_obs"]),
-            epsilon=inert.numbers(attributes["epsilon"]),
+            clip=safe_unpickling.numbers(attributes["clip_obs"]),
+            epsilon=safe_unpickling.numbers(attributes["epsilon"]),
         )
         count = max(map(float, column("count").values()), default=0)
         return cls(settings, column("mean"), column("var"), count, latest)
@@ -75,5 +80,5 @@ class Statistics:
 def observations_by_key(value: Any) -> Arrays:
     """Takes a batch of observations, live or inert; anything else gives no keys."""
     parts = value if isinstance(value, dict) else {OBSERVATION: value}
-    arrays = {key: inert.numbers(part) for key, part in parts.items()}
+    arrays = {key: safe_unpickling.numbers(part) for key, part in parts.items()}
     return {key: part for key, part in arrays.items() if isinstance(part, np.ndarray) and part.size}

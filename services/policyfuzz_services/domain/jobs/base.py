@@ -1,6 +1,7 @@
 """What the specs of all kinds of job share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import ClassVar
 
 from typing_extensions import Self
@@ -16,6 +17,10 @@ class Work(Model):
     outputs: ClassVar[tuple[str, ...]] = ()
     """The fields that name a file or a folder to write."""
     replaces_files: ClassVar[bool] = True
+
+    def protected_files(self, out: Path) -> list[Path]:
+        """The files of an output that must not exist before the job."""
+        return [] if self.replaces_files else [out]
 
     def relocated(self, of_input: Callable[[str], str], of_output: Callable[[str], str]) -> Self:
         changes: dict[str, object] = {}

@@ -1,5 +1,6 @@
 """What a repair was asked and what it measured, as stored under DIR/repairs."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -9,6 +10,7 @@ from policyfuzz_services.domain.model import Count, Model, Whole
 from policyfuzz_services.domain.paired import Paired
 
 FORMAT = 1
+CONTROL = "control"
 SIGNIFICANCE = 0.05
 RETURN_TOLERANCE = 0.05
 
@@ -33,6 +35,13 @@ class RepairSpec(Work):
     campaign: str
     out: str | None = None
     options: RepairOptions = RepairOptions()
+
+    def protected_files(self, out: Path) -> list[Path]:
+        return [out, *[control_file(out)] * self.options.control]
+
+
+def control_file(out: Path) -> Path:
+    return out.parent / f"{out.stem}-{CONTROL}{out.suffix}"
 
 
 class Change(Model):

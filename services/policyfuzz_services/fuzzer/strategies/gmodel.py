@@ -13,7 +13,7 @@ from policyfuzz_services.fuzzer.entries import GrowingColumns
 from policyfuzz_services.fuzzer.initial import InitialPhase
 from policyfuzz_services.fuzzer.models.generator import InputGenerator
 from policyfuzz_services.fuzzer.models.grid import Grid, Visits
-from policyfuzz_services.fuzzer.models.running import finite
+from policyfuzz_services.fuzzer.models.running_statistics import finite
 from policyfuzz_services.fuzzer.strategy import Context, Interval, Notes, Steps, Strategy
 
 _LEAST_ROUND = 100

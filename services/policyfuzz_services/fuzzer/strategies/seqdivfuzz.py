@@ -16,7 +16,7 @@ from policyfuzz_services.fuzzer.models.prefix_classifier import (
     PrefixClassifier,
     Trained,
 )
-from policyfuzz_services.fuzzer.models.running import Reservoir
+from policyfuzz_services.fuzzer.models.running_statistics import Reservoir
 from policyfuzz_services.fuzzer.strategies.mdpfuzz_gmm import GmmSettings, MdpFuzzGmm
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Share
 

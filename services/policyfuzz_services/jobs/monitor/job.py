@@ -75,7 +75,7 @@ def _file(folder: Path, out: str | None, settings: TrainingOptions) -> Path:
     if file.suffix != SUFFIX:
         raise SetupError(f"{file} should end in {SUFFIX}.")
     if file.exists():
-        raise ConflictError(f"{file} exists, and may be in use; remove it, or name another --out.")
+        raise ConflictError(f"{file} exists, and may be in use; name another --out, or remove it.")
     refuse_unwritable(file)
     return file
 

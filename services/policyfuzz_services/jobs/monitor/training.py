@@ -12,7 +12,7 @@ import torch
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.jobs.monitor import TrainingOptions
-from policyfuzz_services.jobs.monitor import early, todynet, windows
+from policyfuzz_services.jobs.monitor import early_warning, todynet, windows
 from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex, Listings, Part
 from policyfuzz_services.jobs.monitor.episode_loader import EpisodeLoader, Sample
 from policyfuzz_services.jobs.monitor.thresholds import passes_needed, threshold_for
@@ -95,9 +95,12 @@ def _early(
     crashed = sample.listings.crashed
     crashes, passes = sample[crashed].episodes, sample[~crashed].episodes
     progress = functools.partial(loader.progress, "training")
-    trained = early.fit(crashes, passes, options.lead, options.epochs, progress)
-    examples = {"rows": torch.zeros(2, early.WINDOW, passes[0].shape[1]), "steps": torch.zeros(2)}
-    network = Network(_graph(trained, examples), early.WINDOW)
+    trained = early_warning.fit(crashes, passes, options.lead, options.epochs, progress)
+    examples = {
+        "rows": torch.zeros(2, early_warning.WINDOW, passes[0].shape[1]),
+        "steps": torch.zeros(2),
+    }
+    network = Network(_graph(trained, examples), early_warning.WINDOW)
 
     most = max(_CALIBRATION_PASSES, passes_needed(rate))
     apart = loader.sample(calibration, 0, most, "the threshold")

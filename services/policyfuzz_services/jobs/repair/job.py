@@ -7,14 +7,20 @@ from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.agent.conversion.zoo import own_statistics
 from policyfuzz_services.agent.service import LocalAgent
 from policyfuzz_services.domain.errors import ConflictError, SetupError
-from policyfuzz_services.domain.jobs.repair import Repair, RepairOptions, RepairSpec
+from policyfuzz_services.domain.jobs.repair import (
+    CONTROL,
+    Repair,
+    RepairOptions,
+    RepairSpec,
+    control_file,
+)
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.repair.case_splits import CaseSplits
 from policyfuzz_services.jobs.repair.dataset import Dataset
 from policyfuzz_services.jobs.repair.evaluation import Evaluator
+from policyfuzz_services.jobs.repair.experience_replay import refuse_on_policy
 from policyfuzz_services.jobs.repair.imitation import refuse_without_teacher
 from policyfuzz_services.jobs.repair.pipeline import RepairPipeline
-from policyfuzz_services.jobs.repair.replay import refuse_on_policy
 from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import REPAIRS, record_file
@@ -114,13 +120,13 @@ def _files(folder: Path, out: Path, sources: list[str], control: bool) -> dict[s
             raise SetupError(
                 f"A study gives an agent for each strategy, so {out} should be a folder."
             )
-        files = {name: out / f"{name}.zip" for name in [*sources, *[repair_text.CONTROL] * control]}
+        files = {name: out / f"{name}.zip" for name in [*sources, *[CONTROL] * control]}
     elif out.suffix != ".zip":
         raise SetupError(f"{out} should end in .zip, as Stable-Baselines3 expects.")
     else:
         files = {sources[0]: out}
         if control:
-            files[repair_text.CONTROL] = out.with_stem(f"{out.stem}-{repair_text.CONTROL}")
+            files[CONTROL] = control_file(out)
     for file in files.values():
         for taken in filter(Path.exists, (file, own_statistics(file))):
             raise ConflictError(
@@ -144,5 +150,5 @@ def _dataset(
     for name in everything.keys() - dataset.keys():
         _log.warning("%s found no crash to learn from, so it gets no repair.", name)
     if control:
-        dataset[repair_text.CONTROL] = next(iter(everything.values())).without_crashes()
+        dataset[CONTROL] = next(iter(everything.values())).without_crashes()
     return dataset

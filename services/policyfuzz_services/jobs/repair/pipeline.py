@@ -18,9 +18,9 @@ from policyfuzz_services.jobs.repair.case_splits import CaseSplits
 from policyfuzz_services.jobs.repair.checkpoint_selection import keeping_the_best
 from policyfuzz_services.jobs.repair.dataset import Dataset
 from policyfuzz_services.jobs.repair.evaluation import Evaluator
+from policyfuzz_services.jobs.repair.experience_replay import replay
 from policyfuzz_services.jobs.repair.imitation import imitate
 from policyfuzz_services.jobs.repair.practice import practise
-from policyfuzz_services.jobs.repair.replay import replay
 from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
 from policyfuzz_services.runtime.seeding import repeatably
 

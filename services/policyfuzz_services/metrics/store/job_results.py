@@ -37,8 +37,15 @@ class TriageFolder:
             exclude={"modes": {"__all__": {"replay"}}, "folder": True, "campaign_arguments": True}
         )
         write_atomically(self.file, text.encode())
-        for file in self.path.glob(_PICTURES):
-            if file.name not in pictures:
+        remove_superseded(self.file)
+
+
+def remove_superseded(written: Path) -> None:
+    """If the file is a triage's, removes the pictures of the triage that it has replaced."""
+    folder = TriageFolder(written.parent.parent)
+    if written == folder.file and (triage := folder.read()):
+        for file in folder.path.glob(_PICTURES):
+            if file.name not in {mode.picture for mode in triage.modes}:
                 file.unlink(missing_ok=True)
 
 

@@ -8,9 +8,10 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock
 from pydantic import Field
 
 from policyfuzz_services.domain import limits
@@ -26,7 +27,8 @@ from policyfuzz_services.domain.jobs.kinds import OUTPUT, JobSpec, JobSummary, i
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.services import FileChunk
 from policyfuzz_services.metrics.store import transfer
-from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS, remove_superseded
 from policyfuzz_services.runtime.documents import read_document
 from policyfuzz_services.runtime.files import atomically, is_partial, write_atomically
 
@@ -84,8 +86,12 @@ class JobStore:
         raise NotFoundError(f"The server has no campaign or study {name!r:.80}; {advice}")
 
     def create(self, summary: JobSummary, spec: JobSpec) -> StoredJob:
-        if (self._own(summary.id) / "job.json").exists():
-            raise ConflictError(f"There is a job {summary.id!r} already; choose another name.")
+        campaign = self._store / "campaigns" / summary.id
+        for kind, taken in (("job", self._own(summary.id) / "job.json"), ("campaign", campaign)):
+            if taken.exists():
+                raise ConflictError(
+                    f"There is a {kind} {summary.id!r} already; choose another name."
+                )
         sources: dict[str, str] = {}
 
         def of_input(name: str) -> str:
@@ -134,6 +140,18 @@ class JobStore:
         self.write(job := job.replace(staged=_identities(folder)))
         return job
 
+    @contextmanager
+    def locked_like_sources(self, job: StoredJob) -> Iterator[None]:
+        """Without its lock, the copy of a running campaign would read as one that was killed."""
+        with ExitStack() as held:
+            for place, source in job.sources.items():
+                original = CampaignDirectory(self._store / source)
+                if source.startswith("campaigns/") and original.summary().reason != "killed":
+                    copy = CampaignDirectory(self.folder(job.summary.id) / place)
+                    if copy.summary().reason == "killed":
+                        held.enter_context(FileLock(copy.lock_file))
+            yield
+
     def collect(self, job: StoredJob) -> StoredJob:
         """Lists the files that the job wrote, and adds its results to the stored campaigns."""
         folder = self.folder(job.summary.id)
@@ -146,6 +164,7 @@ class JobStore:
                 if within.parts[0] in RESULT_FOLDERS:
                     with atomically(self._store / source / within) as partial:
                         _link(file, partial)
+                    remove_superseded(self._store / source / within)
         return job.replace(files=[file.relative_to(folder).as_posix() for file in files])
 
     def tidy(self, job: StoredJob) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from policyfuzz_services.domain.actions import Actions
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.noise import Noise
+from policyfuzz_services.domain.policy_noise import Noise
 from policyfuzz_services.domain.spaces import ACTION_MASK, Spaces, TensorSpec
 from policyfuzz_services.rollout.stages.stage import Stage
 

@@ -77,7 +77,10 @@ def _error(status: grpc.RpcError, peer: str) -> errors.PolicyfuzzError:
     if code in _PASSING and not is_own:
         return errors.UnavailableError(f"There was no answer in time from {peer}.")
     if code == grpc.StatusCode.UNIMPLEMENTED:
-        return errors.SetupError(f"What answers is not {peer}; check the address.")
+        return errors.SetupError(
+            f"What answers is not {peer}, or is a release without this call, as for jobs; "
+            "check the address, or upgrade the server."
+        )
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED and not is_own:
         kind = errors.LimitError if "larger than max" in detail else errors.UnavailableError
         return kind(f"The call to {peer} was refused: {detail}.")

@@ -23,7 +23,7 @@ from policyfuzz_services.domain.errors import (
     UnavailableError,
 )
 from policyfuzz_services.runtime.logs import events
-from policyfuzz_services.simulation.environments.carla import site
+from policyfuzz_services.simulation.environments.carla import locations
 from policyfuzz_services.simulation.environments.carla.client_process import ClientProcess
 
 CALL_SECONDS = 60.0
@@ -185,4 +185,4 @@ _sharing = threading.Lock()
 def named_servers() -> Servers:
     """All environments and campaigns of a process share them."""
     with _sharing:
-        return _shared(site.carla_servers())
+        return _shared(locations.carla_servers())

@@ -14,7 +14,7 @@ from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import World
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.services import PolicyStart
-from policyfuzz_services.simulation.environments.carla import driving, site
+from policyfuzz_services.simulation.environments.carla import driving, locations
 from policyfuzz_services.simulation.environments.carla.client_process import ClientProcess
 
 # Beyond PCLA's own watchdog of 260 s, which covers the loading of weights.
@@ -47,7 +47,7 @@ class PclaPolicy:
         return PclaSession(child, self._idle)
 
     def _begin(self, checkout: Path, world: World) -> ClientProcess:
-        if world.address not in site.carla_servers():
+        if world.address not in locations.carla_servers():
             raise SetupError(
                 f"This agent service does not connect to {world.address!r:.80}; "
                 "its operator can name that server with --carla."
@@ -111,7 +111,7 @@ def _close_all(idle: queue.SimpleQueue[ClientProcess]) -> None:
 
 
 def _checkout() -> Path:
-    checkout = site.pcla_checkout()
+    checkout = locations.pcla_checkout()
     if checkout is None:
         raise SetupError(
             "A PCLA agent needs a checkout of PCLA where it runs; `make pcla` fetches one, "

@@ -74,7 +74,7 @@ def watched(
     if summary.reason == "failure":
         say(f"To try again: policyfuzz resume {quoted(job)} --server {quoted(server)}")
     output = shown(summary.kind, remote._fetch(summary, places, download), gate)
-    if download:
+    if download or summary.kind == "estimate":
         return output
     step = f"Its files: policyfuzz download {quoted(job)} --server {quoted(server)}"
     return Output(output.document, f"{output.text}\n{step}", output.status)

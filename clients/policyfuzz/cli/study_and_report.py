@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from policyfuzz.cli import jobs, options, summaries
+from policyfuzz.cli import job_output, options, summaries
 from policyfuzz.cli.command import Output, command, say
 from policyfuzz_services.reporting.shell import quoted
 
@@ -39,7 +39,7 @@ def study(
     request, directory = study_plans.study(file, server=server, trust_code=trust_code, **given)
     begun: set[bool] = set()
     try:
-        return jobs.output_of(
+        return job_output.output_of(
             request, server, detach, gate, lambda now: begun.add(bool(now.campaign))
         )
     except BaseException as error:
@@ -55,7 +55,7 @@ def study(
 @click.argument("directories", metavar="DIR...", type=options.PATH, nargs=-1, required=True)
 @click.option("--out", metavar="FILE.html", type=options.PATH, help="[default: DIR/report.html]")
 @click.option("--exact", is_flag=True, help="Cluster every crash, not at most 5,000; slow.")
-@jobs.job
+@job_output.job
 def report(directories: tuple[Path, ...], out: Path | None, exact: bool) -> "Request":
     """Write an HTML report of a campaign, a study, or several studies pooled."""
     from policyfuzz import job_requests

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from policyfuzz.cli import jobs, options
+from policyfuzz.cli import job_output, options
 from policyfuzz.cli.command import command
 from policyfuzz_services.domain.errors import SetupError
 
@@ -46,7 +46,7 @@ def _values(_context: click.Context, _option: click.Parameter, pairs: tuple[str,
 @options.workers
 @options.site
 @options.trust_code
-@jobs.job
+@job_output.job
 def triage(
     directory: Path, mode: int | None, video: Path | None, trust_code: bool, **given: Any
 ) -> "Request":
@@ -83,7 +83,7 @@ def triage(
 @options.workers
 @options.site
 @options.trust_code
-@jobs.job
+@job_output.job
 def regress(directory: Path, **given: Any) -> "Request":
     """Run a new agent on a campaign's cases; exit with 1 if it is worse than the old one."""
     from policyfuzz import job_requests

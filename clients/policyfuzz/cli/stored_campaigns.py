@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from policyfuzz.cli import jobs, options, summaries
+from policyfuzz.cli import job_output, options, summaries
 from policyfuzz.cli.command import Output, command, terminal
-from policyfuzz.cli.streams import answering
+from policyfuzz.cli.standard_streams import answering
 from policyfuzz_services.domain.errors import SetupError
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def export(
 @options.workers
 @options.site
 @options.trust_code
-@jobs.job
+@job_output.job
 def replay(directory: Path, ids: tuple[int, ...], every: bool, **given: Any) -> "Request":
     """Run stored tests again and compare them with their record; by default the first crash."""
     from policyfuzz import job_requests
