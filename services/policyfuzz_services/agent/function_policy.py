@@ -1,7 +1,7 @@
 """A policy that is Python code."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -42,11 +42,17 @@ class FunctionSession:
     def act(self, rows: Array, observations: Arrays) -> Array:
         # Copies, because the caller records these arrays.
         copies = {name: batch.copy() for name, batch in observations.items()}
+        seen: Iterable[Any] = (
+            [{name: batch[index] for name, batch in copies.items()} for index in range(len(rows))]
+            if self._is_dict
+            else copies[OBSERVATION]
+        )
         try:
-            chosen = [
-                self._function(row)(self._observation(copies, index))
-                for index, row in enumerate(rows.tolist())
-            ]
+            if isinstance(self._target, type):
+                pairs = zip(rows.tolist(), seen, strict=True)
+                chosen = [self._instance(row)(observation) for row, observation in pairs]
+            else:
+                chosen = [self._target(observation) for observation in seen]
         except Exception as error:
             raise EpisodeError(f"The policy raised {describe(error)}.") from error
         output = _numbers(chosen)
@@ -80,24 +86,17 @@ class FunctionSession:
             )
         return action.ravel()
 
-    def _function(self, row: int) -> Callable[[Any], Any]:
+    def _instance(self, row: int) -> Callable[[Any], Any]:
         if row not in self._instances:
-            self._instances[row] = (
-                self._instance() if isinstance(self._target, type) else self._target
-            )
+            self._instances[row] = self._new_instance()
         return self._instances[row]
 
-    def _instance(self) -> Any:
+    def _new_instance(self) -> Any:
         if self._is_alone or not (torch := sys.modules.get("torch")):
             return self._target()
         # New layers draw initial weights, which would look like state that the episodes share.
         with torch.random.fork_rng(devices=[]):
             return self._target()
-
-    def _observation(self, observations: Arrays, index: int) -> Any:
-        if self._is_dict:
-            return {name: batch[index] for name, batch in observations.items()}
-        return observations[OBSERVATION][index]
 
 
 def _numbers(value: Any) -> Array | None:

@@ -34,9 +34,15 @@ class Batch:
         Batch.kinds[cls.__name__] = cls
 
     def __post_init__(self) -> None:
-        sizes = {name: _size(column) for name, column in self._leaves()}
-        distinct = set(sizes.values())
+        # Without names unless it fails, since this runs on every tick.
+        distinct: set[int | None] = set()
+        for column in vars(self).values():
+            if isinstance(column, dict):
+                distinct.update(map(_size, column.values()))
+            elif column is not None:
+                distinct.add(_size(column))
         if len(distinct) > 1 or None in distinct:
+            sizes = {name: _size(column) for name, column in self._leaves()}
             raise SetupError(f"{type(self).__name__} needs one row per episode, but has {sizes}.")
 
     def __len__(self) -> int:

@@ -45,6 +45,8 @@ class LocalSimulation:
         self._agent = agent
         self._code = code
         self._sharing = weakref.WeakSet[Environment]()
+        self._roots: list[object] = []
+        self._watched = UserCode(())
         self._external: dict[str, Environment] = {}
         self._by_json = functools.lru_cache(maxsize=16)(
             lambda text: make_environment(EnvironmentSpec.model_validate_json(text), code)
@@ -156,9 +158,9 @@ class LocalSimulation:
     def _if_unshared(self, environment: Environment, rollout: Rollout) -> Task[Results | None]:
         """Returns None if the episodes have changed state that others could see."""
         task = self._episodes(environment, rollout)
-        if not (code := UserCode([*environment.code, *self._code.loaded.values()])):
+        if not (code := self._user_code([*environment.code, *self._code.loaded.values()])):
             return (yield from task)
-        before = code.fingerprint()
+        code.mark()
         with closing(task):
             # Also after the first step, since closing an environment may restore what it changed.
             answer, is_first = None, True
@@ -167,10 +169,16 @@ class LocalSimulation:
                     event = task.send(answer)
                 except StopIteration as end:
                     is_flagged = end.value.has(Flag.RAN_ALONE).any()
-                    return None if is_flagged or code.has_changed(before) else end.value
-                if is_first and code.has_changed(before):
+                    return None if is_flagged or code.has_changed() else end.value
+                if is_first and code.has_changed():
                     return None
                 answer, is_first = (yield event), False
+
+    def _user_code(self, roots: list[object]) -> UserCode:
+        """Returns the last one again if it can, since finding all that it reaches is slow."""
+        if list(map(id, roots)) != list(map(id, self._roots)):
+            self._roots, self._watched = roots, UserCode(roots)
+        return self._watched
 
     def _episodes(self, environment: Environment, rollout: Rollout) -> Task[Results]:
         with as_episode_error(), suppress(RestartError):

@@ -7,7 +7,8 @@ import random
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -36,28 +37,60 @@ class UserCode:
         packages = {_package(root) for root in roots}
         self._packages = packages - _TRUSTED - set(sys.stdlib_module_names)
         self._roots = [root for root in roots if _package(root) in self._packages]
+        self._views: list[Callable[[], object]] = []
+        self._viewed: list[object] | None = None
+        self._before: Fingerprint = {}
+        self._generators: Fingerprint = {}
 
     def __bool__(self) -> bool:
         return bool(self._roots)
 
-    def fingerprint(self) -> Fingerprint:
-        """The shared state by name. It is the same until an episode changes that state."""
-        found: Fingerprint = {
-            "the global generator of random": hash(random.getstate()),
-            "NumPy's global generator": digest(np.random.get_state(legacy=False)),
-        }
-        if torch := sys.modules.get("torch"):
-            found["torch's global generator"] = digest(torch.get_rng_state().numpy())
-        for name, value in self._reachable():
-            if (state := digest(value)) is not None:
-                found[name] = state
-        return found
+    def mark(self) -> None:
+        """Notes the shared state, for `has_changed`."""
+        self._generators = _global_generators()
+        if not self._looks_the_same():
+            values = {id(value): value for _, value in self._reachable()}
+            self._views = [view for value in values.values() for view in self._views_of(value)]
+            self._viewed = [view() for view in self._views]
+            self._before = self._fingerprint()
 
-    def has_changed(self, before: Fingerprint) -> bool:
-        now = self.fingerprint()
+    def has_changed(self, with_generators: bool = True) -> bool:
+        now = _global_generators() if with_generators else {}
+        if not self._looks_the_same():
+            now |= self._fingerprint()
+        before = self._before | self._generators if now else {}
         if changed := [name for name in now if now[name] != before.get(name)]:
             _log.debug("Episodes changed what they share: %s.", ", ".join(changed[:5]))
         return bool(changed)
+
+    def _fingerprint(self) -> Fingerprint:
+        """The shared data by name. It is the same until an episode changes that data."""
+        states = ((name, digest(value)) for name, value in self._reachable())
+        return {name: state for name, state in states if state is not None}
+
+    def _looks_the_same(self) -> bool:
+        """Much quicker than a fingerprint, since it looks only into the containers found before."""
+        # Comparing values that have been replaced, such as arrays, can raise anything.
+        with suppress(Exception):
+            return [view() for view in self._views] == self._viewed
+        return False
+
+    def _views_of(self, value: Any) -> Iterator[Callable[[], object]]:
+        """Yields functions whose results change if the value or its direct parts do."""
+        if isinstance(value, _PLAIN):
+            return
+        if digest(value) is not None:
+            yield functools.partial(digest, value)
+        if isinstance(value, dict | list | deque):
+            items = value.items() if isinstance(value, dict) else value
+            yield lambda: list(itertools.islice(items, _MOST_ITEMS))
+        elif self._is_users(value) or any(True for _ in self._parts(value)):
+            if isinstance(value, functools.partial):
+                yield functools.partial(list, value.keywords.values())
+            elif hasattr(value, "__dict__"):
+                yield lambda: list(vars(value).values())
+            if isinstance(value, FunctionType):
+                yield lambda: [part for _, part in _used_by(value)]
 
     def strings(self) -> set[str]:
         """The strings and the names of keywords that stand in the code."""
@@ -108,6 +141,16 @@ class UserCode:
     def _is_users(self, value: Any) -> bool:
         package = _package(value)
         return package in self._packages or (package not in _TRUSTED and _is_local(package))
+
+
+def _global_generators() -> Fingerprint:
+    found: Fingerprint = {
+        "the global generator of random": hash(random.getstate()),
+        "NumPy's global generator": digest(np.random.get_state(legacy=False)),
+    }
+    if torch := sys.modules.get("torch"):
+        found["torch's global generator"] = digest(torch.get_rng_state().numpy())
+    return found
 
 
 def _package(value: Any) -> str:

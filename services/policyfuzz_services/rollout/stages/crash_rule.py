@@ -13,6 +13,9 @@ from policyfuzz_services.domain.spec import CrashRule
 from policyfuzz_services.rollout.stages.stage import Stage
 from policyfuzz_services.runtime.user_errors import as_episode_error
 
+_ABSENT = object()
+_INFO_KEY_SEEN = np.uint8(Flag.INFO_KEY_SEEN)
+
 
 class CrashRuleStage(Stage):
     def __init__(self, rules: Rules, count: int) -> None:
@@ -40,21 +43,29 @@ class CrashRuleStage(Stage):
         self._steps_left[rows] -= 1
         self._returns[rows] += rewards
         ended = terminated | truncated | (self._steps_left[rows] == 0)
-        crashed = self._ends_badly(rule, rows, rewards, terminated, ended)
+        has_ended = ended.any()
+        crashed = (
+            self._ends_badly(rule, rows, rewards, terminated, ended) if has_ended else ended.copy()
+        )
         if key := rule.info:
-            infos = [step[4] or {} for step in steps]
-            self.flags[rows[[key in info for info in infos]]] |= np.uint8(Flag.INFO_KEY_SEEN)
-            crashed |= [_truth(info.get(key), f"The info's {key!r} is", True) for info in infos]
+            values = [(step[4] or {}).get(key, _ABSENT) for step in steps]
+            if not (self.flags & _INFO_KEY_SEEN).all():
+                self.flags[rows[[value is not _ABSENT for value in values]]] |= _INFO_KEY_SEEN
+            subject = f"The info's {key!r} is"
+            for index, value in enumerate(values):
+                if not (value is False or value is np.False_ or value is _ABSENT):
+                    crashed[index] |= _truth(value, subject, True)
         if function:
             with as_episode_error("The crash function"):
                 answers = [function(*step) for step in steps]
             crashed |= [_truth(answer, "The crash function returned", False) for answer in answers]
-        if terminated.any() and (unjudged := terminated & ~crashed).any():
+        if has_ended and (unjudged := terminated & ~crashed).any():
             if usual := self._rules.usual:
                 unjudged &= self._ends_badly(usual, rows, rewards, terminated, ended)
             else:
                 # With `truncated`, the user has said that an early end is a success.
-                unjudged &= [not (rule.truncated or _is_success(step[4])) for step in steps]
+                for index in np.flatnonzero(unjudged).tolist():
+                    unjudged[index] = not (rule.truncated or _is_success(steps[index][4]))
             self.flags[rows[unjudged]] |= np.uint8(Flag.UNJUDGED_END)
         return np.where(crashed, Outcome.CRASH, ended * Outcome.PASS).astype(np.int8)
 
@@ -70,7 +81,7 @@ class CrashRuleStage(Stage):
 
 
 def _is_success(info: Any) -> bool:
-    return bool(info) and any(np.any(info.get(key)) for key in ("is_success", "success"))
+    return bool(info) and any(np.any(info[key]) for key in ("is_success", "success") if key in info)
 
 
 def _truth(value: Any, subject: str, may_be_cost: bool) -> bool:

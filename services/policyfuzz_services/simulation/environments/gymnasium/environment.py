@@ -69,6 +69,7 @@ class GymnasiumEnvironment(Environment):
             self._cannot_crash = rule == CrashRule(terminated=True) and never_terminates(env)
             self._frames_per_second = float(env.metadata.get("render_fps") or 30)
             self.code = [self._factory, *map(type, _layers(env))]
+        self._watched = UserCode(self.code)
         function = code.load(rule.function) if rule.function else None
         self.rules = Rules(horizon=horizon, crash=rule, function=function, usual=usual)
         self._states = States(spaces)
@@ -85,15 +86,18 @@ class GymnasiumEnvironment(Environment):
 
     def start(self, cases: Cases) -> GymnasiumEpisodes:
         # After each reset, since the next one may put back what it changed.
-        watched = UserCode(self.code if len(cases) > 1 else ())
-        before, shares_state = watched.fingerprint() if watched else {}, False
+        is_watched, shares_state = len(cases) > 1 and bool(self._watched), False
+        if is_watched:
+            self._watched.mark()
         with ExitStack() as opened:
             envs, resets = [], []
             for values, env_seed in zip(cases.inputs, cases.env_seeds.tolist(), strict=True):
                 start = self._inputs.start(values, env_seed)
                 envs.append(opened.enter_context(self._make(start)))
                 resets.append(api.reset(envs[-1], start.seed, start.options))
-                shares_state = shares_state or bool(watched and watched.has_changed(before))
+                shares_state = shares_state or (
+                    is_watched and self._watched.has_changed(with_generators=False)
+                )
             episodes = GymnasiumEpisodes(
                 envs, resets, self.info.spaces, self._states, self._stepper
             )
