@@ -167,7 +167,7 @@ def test_a_worker_is_replaced_if_it_keeps_growing_and_only_then(backends, log):
 
 def test_ids_that_a_script_registers_work_in_the_workers(tmp_path, request):
     (tmp_path / "script.py").write_text(
-        f"import sys; sys.path.append({str(request.config.rootpath)!r})\n{SCRIPT}"
+        f"import sys; sys.path.insert(0, {str(request.config.rootpath)!r})\n{SCRIPT}"
     )
     ran = subprocess.run(
         [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True
