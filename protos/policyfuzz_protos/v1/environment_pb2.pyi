@@ -15,6 +15,13 @@ class CoordinateKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     COORDINATE_KIND_CATEGORICAL: _ClassVar[CoordinateKind]
     COORDINATE_KIND_SEED: _ClassVar[CoordinateKind]
 
+class CoordinateRole(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    COORDINATE_ROLE_UNSPECIFIED: _ClassVar[CoordinateRole]
+    COORDINATE_ROLE_INPUT: _ClassVar[CoordinateRole]
+    COORDINATE_ROLE_DISTURBANCE: _ClassVar[CoordinateRole]
+    COORDINATE_ROLE_CIRCUMSTANCE: _ClassVar[CoordinateRole]
+
 class TensorKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     TENSOR_KIND_UNSPECIFIED: _ClassVar[TensorKind]
@@ -27,6 +34,10 @@ COORDINATE_KIND_REAL: CoordinateKind
 COORDINATE_KIND_INTEGER: CoordinateKind
 COORDINATE_KIND_CATEGORICAL: CoordinateKind
 COORDINATE_KIND_SEED: CoordinateKind
+COORDINATE_ROLE_UNSPECIFIED: CoordinateRole
+COORDINATE_ROLE_INPUT: CoordinateRole
+COORDINATE_ROLE_DISTURBANCE: CoordinateRole
+COORDINATE_ROLE_CIRCUMSTANCE: CoordinateRole
 TENSOR_KIND_UNSPECIFIED: TensorKind
 TENSOR_KIND_BOX: TensorKind
 TENSOR_KIND_DISCRETE: TensorKind
@@ -34,7 +45,7 @@ TENSOR_KIND_MULTI_DISCRETE: TensorKind
 TENSOR_KIND_MULTI_BINARY: TensorKind
 
 class EnvironmentSpec(_message.Message):
-    __slots__ = ("name", "arguments", "horizon", "inputs", "crash", "wrappers", "descriptor", "step_timeout", "one_at_a_time")
+    __slots__ = ("name", "arguments", "horizon", "inputs", "crash", "wrappers", "descriptor", "step_timeout", "one_at_a_time", "disturbances", "signals", "requirements", "observation_names", "step_seconds")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
     HORIZON_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +55,11 @@ class EnvironmentSpec(_message.Message):
     DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
     STEP_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     ONE_AT_A_TIME_FIELD_NUMBER: _ClassVar[int]
+    DISTURBANCES_FIELD_NUMBER: _ClassVar[int]
+    SIGNALS_FIELD_NUMBER: _ClassVar[int]
+    REQUIREMENTS_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_NAMES_FIELD_NUMBER: _ClassVar[int]
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     arguments: _common_pb2.Json
     horizon: int
@@ -53,10 +69,25 @@ class EnvironmentSpec(_message.Message):
     descriptor: str
     step_timeout: float
     one_at_a_time: bool
-    def __init__(self, name: _Optional[str] = ..., arguments: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., horizon: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[InputSpec, _Mapping]]] = ..., crash: _Optional[_Union[CrashRule, _Mapping]] = ..., wrappers: _Optional[_Iterable[_Union[WrapperSpec, _Mapping]]] = ..., descriptor: _Optional[str] = ..., step_timeout: _Optional[float] = ..., one_at_a_time: bool = ...) -> None: ...
+    disturbances: _containers.RepeatedCompositeFieldContainer[DisturbanceSpec]
+    signals: _common_pb2.Json
+    requirements: _common_pb2.Json
+    observation_names: _containers.RepeatedScalarFieldContainer[str]
+    step_seconds: float
+    def __init__(self, name: _Optional[str] = ..., arguments: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., horizon: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[InputSpec, _Mapping]]] = ..., crash: _Optional[_Union[CrashRule, _Mapping]] = ..., wrappers: _Optional[_Iterable[_Union[WrapperSpec, _Mapping]]] = ..., descriptor: _Optional[str] = ..., step_timeout: _Optional[float] = ..., one_at_a_time: bool = ..., disturbances: _Optional[_Iterable[_Union[DisturbanceSpec, _Mapping]]] = ..., signals: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., requirements: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., observation_names: _Optional[_Iterable[str]] = ..., step_seconds: _Optional[float] = ...) -> None: ...
+
+class DisturbanceSpec(_message.Message):
+    __slots__ = ("name", "kind", "parameters")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    kind: str
+    parameters: _common_pb2.Json
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., parameters: _Optional[_Union[_common_pb2.Json, _Mapping]] = ...) -> None: ...
 
 class InputSpec(_message.Message):
-    __slots__ = ("name", "range", "choices", "integer", "step", "option", "argument", "attribute", "state")
+    __slots__ = ("name", "range", "choices", "integer", "step", "option", "argument", "attribute", "state", "log", "normal", "weights", "nominal")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RANGE_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +97,10 @@ class InputSpec(_message.Message):
     ARGUMENT_FIELD_NUMBER: _ClassVar[int]
     ATTRIBUTE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    LOG_FIELD_NUMBER: _ClassVar[int]
+    NORMAL_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    NOMINAL_FIELD_NUMBER: _ClassVar[int]
     name: str
     range: _containers.RepeatedScalarFieldContainer[float]
     choices: _common_pb2.Json
@@ -75,7 +110,11 @@ class InputSpec(_message.Message):
     argument: str
     attribute: str
     state: str
-    def __init__(self, name: _Optional[str] = ..., range: _Optional[_Iterable[float]] = ..., choices: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., integer: bool = ..., step: _Optional[float] = ..., option: _Optional[str] = ..., argument: _Optional[str] = ..., attribute: _Optional[str] = ..., state: _Optional[str] = ...) -> None: ...
+    log: bool
+    normal: _containers.RepeatedScalarFieldContainer[float]
+    weights: _containers.RepeatedScalarFieldContainer[float]
+    nominal: _common_pb2.Json
+    def __init__(self, name: _Optional[str] = ..., range: _Optional[_Iterable[float]] = ..., choices: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., integer: bool = ..., step: _Optional[float] = ..., option: _Optional[str] = ..., argument: _Optional[str] = ..., attribute: _Optional[str] = ..., state: _Optional[str] = ..., log: bool = ..., normal: _Optional[_Iterable[float]] = ..., weights: _Optional[_Iterable[float]] = ..., nominal: _Optional[_Union[_common_pb2.Json, _Mapping]] = ...) -> None: ...
 
 class CrashRule(_message.Message):
     __slots__ = ("terminated", "truncated", "return_below", "last_reward_below", "info", "function")
@@ -102,7 +141,7 @@ class WrapperSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., arguments: _Optional[_Union[_common_pb2.Json, _Mapping]] = ...) -> None: ...
 
 class EnvironmentInfo(_message.Message):
-    __slots__ = ("input_space", "spaces", "horizon", "state_size", "state_low", "state_high", "descriptor_size", "extras", "progress_extra", "progress_margin", "low_return", "repeatable", "parallel_episodes", "initial_size", "nominal_rate", "default_agent", "default_validator", "strategy_settings", "external")
+    __slots__ = ("input_space", "spaces", "horizon", "state_size", "state_low", "state_high", "descriptor_size", "extras", "progress_extra", "progress_margin", "low_return", "repeatable", "parallel_episodes", "initial_size", "nominal_rate", "default_agent", "default_validator", "strategy_settings", "external", "state_names", "step_seconds", "requirements", "signals", "recorded_signals")
     INPUT_SPACE_FIELD_NUMBER: _ClassVar[int]
     SPACES_FIELD_NUMBER: _ClassVar[int]
     HORIZON_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +161,11 @@ class EnvironmentInfo(_message.Message):
     DEFAULT_VALIDATOR_FIELD_NUMBER: _ClassVar[int]
     STRATEGY_SETTINGS_FIELD_NUMBER: _ClassVar[int]
     EXTERNAL_FIELD_NUMBER: _ClassVar[int]
+    STATE_NAMES_FIELD_NUMBER: _ClassVar[int]
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REQUIREMENTS_FIELD_NUMBER: _ClassVar[int]
+    SIGNALS_FIELD_NUMBER: _ClassVar[int]
+    RECORDED_SIGNALS_FIELD_NUMBER: _ClassVar[int]
     input_space: InputSpace
     spaces: Spaces
     horizon: int
@@ -141,7 +185,12 @@ class EnvironmentInfo(_message.Message):
     default_validator: str
     strategy_settings: _common_pb2.Json
     external: bool
-    def __init__(self, input_space: _Optional[_Union[InputSpace, _Mapping]] = ..., spaces: _Optional[_Union[Spaces, _Mapping]] = ..., horizon: _Optional[int] = ..., state_size: _Optional[int] = ..., state_low: _Optional[_Iterable[float]] = ..., state_high: _Optional[_Iterable[float]] = ..., descriptor_size: _Optional[int] = ..., extras: _Optional[_Iterable[str]] = ..., progress_extra: _Optional[str] = ..., progress_margin: _Optional[float] = ..., low_return: _Optional[float] = ..., repeatable: bool = ..., parallel_episodes: _Optional[int] = ..., initial_size: _Optional[int] = ..., nominal_rate: _Optional[float] = ..., default_agent: _Optional[str] = ..., default_validator: _Optional[str] = ..., strategy_settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., external: bool = ...) -> None: ...
+    state_names: _containers.RepeatedScalarFieldContainer[str]
+    step_seconds: float
+    requirements: _common_pb2.Json
+    signals: _common_pb2.Json
+    recorded_signals: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, input_space: _Optional[_Union[InputSpace, _Mapping]] = ..., spaces: _Optional[_Union[Spaces, _Mapping]] = ..., horizon: _Optional[int] = ..., state_size: _Optional[int] = ..., state_low: _Optional[_Iterable[float]] = ..., state_high: _Optional[_Iterable[float]] = ..., descriptor_size: _Optional[int] = ..., extras: _Optional[_Iterable[str]] = ..., progress_extra: _Optional[str] = ..., progress_margin: _Optional[float] = ..., low_return: _Optional[float] = ..., repeatable: bool = ..., parallel_episodes: _Optional[int] = ..., initial_size: _Optional[int] = ..., nominal_rate: _Optional[float] = ..., default_agent: _Optional[str] = ..., default_validator: _Optional[str] = ..., strategy_settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., external: bool = ..., state_names: _Optional[_Iterable[str]] = ..., step_seconds: _Optional[float] = ..., requirements: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., signals: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., recorded_signals: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Finding(_message.Message):
     __slots__ = ("name", "passed", "detail", "infrastructure", "caution")
@@ -166,7 +215,7 @@ class InputSpace(_message.Message):
     def __init__(self, coordinates: _Optional[_Iterable[_Union[Coordinate, _Mapping]]] = ..., cyclic: bool = ...) -> None: ...
 
 class Coordinate(_message.Message):
-    __slots__ = ("name", "kind", "low", "high", "step", "uniform_step", "frozen", "labels")
+    __slots__ = ("name", "kind", "low", "high", "step", "uniform_step", "frozen", "labels", "log", "normal", "weights", "nominal", "role", "unit")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     LOW_FIELD_NUMBER: _ClassVar[int]
@@ -175,6 +224,12 @@ class Coordinate(_message.Message):
     UNIFORM_STEP_FIELD_NUMBER: _ClassVar[int]
     FROZEN_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
+    LOG_FIELD_NUMBER: _ClassVar[int]
+    NORMAL_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    NOMINAL_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    UNIT_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: CoordinateKind
     low: float
@@ -183,7 +238,13 @@ class Coordinate(_message.Message):
     uniform_step: bool
     frozen: bool
     labels: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[CoordinateKind, str]] = ..., low: _Optional[float] = ..., high: _Optional[float] = ..., step: _Optional[float] = ..., uniform_step: bool = ..., frozen: bool = ..., labels: _Optional[_Iterable[str]] = ...) -> None: ...
+    log: bool
+    normal: _containers.RepeatedScalarFieldContainer[float]
+    weights: _containers.RepeatedScalarFieldContainer[float]
+    nominal: float
+    role: CoordinateRole
+    unit: str
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[CoordinateKind, str]] = ..., low: _Optional[float] = ..., high: _Optional[float] = ..., step: _Optional[float] = ..., uniform_step: bool = ..., frozen: bool = ..., labels: _Optional[_Iterable[str]] = ..., log: bool = ..., normal: _Optional[_Iterable[float]] = ..., weights: _Optional[_Iterable[float]] = ..., nominal: _Optional[float] = ..., role: _Optional[_Union[CoordinateRole, str]] = ..., unit: _Optional[str] = ...) -> None: ...
 
 class Spaces(_message.Message):
     __slots__ = ("observations", "action", "action_mask")

@@ -103,19 +103,21 @@ class PolicySpec(_message.Message):
     def __init__(self, policy: _Optional[str] = ..., source: _Optional[str] = ..., stochastic: bool = ..., wrappers: _Optional[_Iterable[_Union[_environment_pb2.WrapperSpec, _Mapping]]] = ..., cautions: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Trajectories(_message.Message):
-    __slots__ = ("lengths", "states", "actions", "rewards")
+    __slots__ = ("lengths", "states", "actions", "rewards", "signals")
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     STATES_FIELD_NUMBER: _ClassVar[int]
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
     REWARDS_FIELD_NUMBER: _ClassVar[int]
+    SIGNALS_FIELD_NUMBER: _ClassVar[int]
     lengths: _common_pb2.Tensor
     states: _common_pb2.Tensor
     actions: _common_pb2.Tensor
     rewards: _common_pb2.Tensor
-    def __init__(self, lengths: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., states: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., actions: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., rewards: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    signals: _common_pb2.Tensor
+    def __init__(self, lengths: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., states: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., actions: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., rewards: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., signals: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class Results(_message.Message):
-    __slots__ = ("outcomes", "verdicts", "steps", "returns", "final_states", "trajectory_hashes", "extras", "errors", "descriptors", "trajectories", "flags")
+    __slots__ = ("outcomes", "verdicts", "steps", "returns", "final_states", "trajectory_hashes", "extras", "errors", "descriptors", "trajectories", "flags", "margins")
     class ExtrasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +136,7 @@ class Results(_message.Message):
     DESCRIPTORS_FIELD_NUMBER: _ClassVar[int]
     TRAJECTORIES_FIELD_NUMBER: _ClassVar[int]
     FLAGS_FIELD_NUMBER: _ClassVar[int]
+    MARGINS_FIELD_NUMBER: _ClassVar[int]
     outcomes: _common_pb2.Tensor
     verdicts: _common_pb2.Tensor
     steps: _common_pb2.Tensor
@@ -145,17 +148,22 @@ class Results(_message.Message):
     descriptors: _common_pb2.Tensor
     trajectories: Trajectories
     flags: _common_pb2.Tensor
-    def __init__(self, outcomes: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., verdicts: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., steps: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., returns: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., final_states: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., trajectory_hashes: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., extras: _Optional[_Mapping[str, _common_pb2.Tensor]] = ..., errors: _Optional[_Iterable[str]] = ..., descriptors: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., trajectories: _Optional[_Union[Trajectories, _Mapping]] = ..., flags: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    margins: _common_pb2.Tensor
+    def __init__(self, outcomes: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., verdicts: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., steps: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., returns: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., final_states: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., trajectory_hashes: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., extras: _Optional[_Mapping[str, _common_pb2.Tensor]] = ..., errors: _Optional[_Iterable[str]] = ..., descriptors: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., trajectories: _Optional[_Union[Trajectories, _Mapping]] = ..., flags: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., margins: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class Needs(_message.Message):
-    __slots__ = ("trajectories", "descriptors", "pause_step")
+    __slots__ = ("trajectories", "descriptors", "pause_step", "signals", "seen")
     TRAJECTORIES_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTORS_FIELD_NUMBER: _ClassVar[int]
     PAUSE_STEP_FIELD_NUMBER: _ClassVar[int]
+    SIGNALS_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
     trajectories: Keep
     descriptors: bool
     pause_step: int
-    def __init__(self, trajectories: _Optional[_Union[Keep, str]] = ..., descriptors: bool = ..., pause_step: _Optional[int] = ...) -> None: ...
+    signals: bool
+    seen: bool
+    def __init__(self, trajectories: _Optional[_Union[Keep, str]] = ..., descriptors: bool = ..., pause_step: _Optional[int] = ..., signals: bool = ..., seen: bool = ...) -> None: ...
 
 class Prefixes(_message.Message):
     __slots__ = ("ids", "states")

@@ -107,20 +107,22 @@ class PlayResponse(_message.Message):
     def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., extras: _Optional[_Mapping[str, _common_pb2.Tensor]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("env", "policy", "cases", "needs", "rerun", "action_noise")
+    __slots__ = ("env", "policy", "cases", "needs", "rerun", "action_noise", "disabled")
     ENV_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     CASES_FIELD_NUMBER: _ClassVar[int]
     NEEDS_FIELD_NUMBER: _ClassVar[int]
     RERUN_FIELD_NUMBER: _ClassVar[int]
     ACTION_NOISE_FIELD_NUMBER: _ClassVar[int]
+    DISABLED_FIELD_NUMBER: _ClassVar[int]
     env: _environment_pb2.EnvironmentSpec
     policy: _episodes_pb2.PolicySpec
     cases: _episodes_pb2.Cases
     needs: _episodes_pb2.Needs
     rerun: int
     action_noise: float
-    def __init__(self, env: _Optional[_Union[_environment_pb2.EnvironmentSpec, _Mapping]] = ..., policy: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., cases: _Optional[_Union[_episodes_pb2.Cases, _Mapping]] = ..., needs: _Optional[_Union[_episodes_pb2.Needs, _Mapping]] = ..., rerun: _Optional[int] = ..., action_noise: _Optional[float] = ...) -> None: ...
+    disabled: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, env: _Optional[_Union[_environment_pb2.EnvironmentSpec, _Mapping]] = ..., policy: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., cases: _Optional[_Union[_episodes_pb2.Cases, _Mapping]] = ..., needs: _Optional[_Union[_episodes_pb2.Needs, _Mapping]] = ..., rerun: _Optional[int] = ..., action_noise: _Optional[float] = ..., disabled: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RolloutRequest(_message.Message):
     __slots__ = ("job", "stop")

@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from pydantic import Field, JsonValue
 
 from policyfuzz_services.domain.batches import Array, Arrays, Batch
 from policyfuzz_services.domain.errors import CannotDrawError, EpisodeError
-from policyfuzz_services.domain.model import Count, Model, Positive
+from policyfuzz_services.domain.model import Count, Model, Positive, omitted_unless_set
+from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results, Trajectories
 from policyfuzz_services.domain.spaces import InputSpace, Spaces
 from policyfuzz_services.domain.spec import CrashRule
@@ -42,11 +44,17 @@ class EnvironmentInfo(Model):
     default_agent: str | None = None
     default_validator: str | None = None
     strategy_settings: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
+    state_names: list[str] = omitted_unless_set([])
+    step_seconds: float | None = omitted_unless_set(None)
+    requirements: dict[str, str] = omitted_unless_set({})
+    signals: dict[str, str] = omitted_unless_set({})
+    recorded_signals: list[str] = omitted_unless_set([])
 
     @property
     def trajectory_bytes(self) -> int:
         """The size of one episode's record if it runs to the horizon."""
-        return (self.horizon + 1) * (4 * self.state_size + self.spaces.action.nbytes + 8)
+        numbers = 8 * (1 + len(self.recorded_signals))
+        return (self.horizon + 1) * (4 * self.state_size + self.spaces.action.nbytes + numbers)
 
     @property
     def verdict_extras(self) -> list[str]:
@@ -67,6 +75,8 @@ class EnvironmentInfo(Model):
         """Returns one `ERROR` row for each message, shaped like this environment's results."""
         count = len(messages)
         none_kept = Trajectories.empty(count, self.state_size, self.spaces.action)
+        if needs.signals:
+            none_kept = replace(none_kept, signals=np.zeros((0, len(self.recorded_signals))))
         return Results(
             outcomes=np.full(count, Outcome.ERROR, dtype=np.int8),
             verdicts=np.zeros(count, dtype=np.int8),
@@ -79,6 +89,7 @@ class EnvironmentInfo(Model):
             descriptors=np.zeros((count, self.descriptor_size)) if needs.descriptors else None,
             trajectories=None if needs.trajectories == "none" else none_kept,
             flags=np.zeros(count, dtype=np.uint8),
+            margins=np.full(count, np.nan),
         )
 
 
@@ -173,6 +184,14 @@ class Episodes(ABC):
         """Returns a uint8 column of `Flag`, over all the episodes; None if none has any."""
         return None
 
+    def signals(self, row: int) -> Array | None:
+        """Returns the info's `recorded_signals` after each step of an episode, as columns."""
+        return None
+
+    def picture(self) -> Array:
+        """Returns an RGB picture of the one episode, if it was started to be drawn."""
+        raise CannotDrawError("This environment cannot draw its episodes.")
+
     def stop_watching(self) -> None:  # noqa: B027 (optional)
         """Comes before the policy is closed, which may then remove things from the worlds."""
 
@@ -188,10 +207,40 @@ class Environment(ABC):
     """If set, its episodes return a `RawStep`, and the pipeline applies these."""
     code: Sequence[object] = ()
     """The user's classes and functions that its episodes run, whose shared state is watched."""
+    step_seconds: float | None = None
+    """The simulated time of one step."""
+    assumed_step_seconds: float | None = None
+    """Serves in its place, with a caution."""
+    observation_groups: Mapping[str, Sequence[int]] = {}
+    """Names for several elements of the flattened observation at once."""
+    action_groups: Mapping[str, Sequence[int]] = {}
+    """Names for elements of the action, such as those of their joints."""
 
     @abstractmethod
     def start(self, cases: Cases) -> Episodes:
         """Resets one episode for each case; a case that is refused starts as `INVALID`."""
+
+    def start_with_physics(
+        self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
+    ) -> Episodes:
+        """As `start`, but hands each episode's `Physics` to `prepare`, in order, before its reset.
+
+        With `drawn` there is one case, and the episodes have a `picture`.
+        """
+        if drawn:
+            raise CannotDrawError("This environment cannot draw its episodes.")
+        for _ in range(len(cases)):
+            prepare(Physics())
+        return self.start(cases)
+
+    def without(self, disturbances: Sequence[str]) -> "Environment":
+        """Returns the environment in which these disturbances never act, for the same cases."""
+        return self
+
+    @property
+    def samples_its_space(self) -> bool:
+        """Whether random inputs follow from the info alone."""
+        return type(self).sample is Environment.sample
 
     def sample(self, count: int, rng: np.random.Generator) -> Array:
         return self.info.input_space.sample(count, rng)
@@ -202,22 +251,37 @@ class Environment(ABC):
         final = trajectories.states[trajectories.starts + trajectories.lengths - 1]
         return np.hstack([sums / trajectories.lengths[:, None], final])
 
+    def margins(self, trajectories: Trajectories, returns: Array) -> Array | None:
+        """Returns how far each episode stayed from the crash rule; None if that is not known."""
+        return None
+
     def examine(self, afterwards: bool) -> list["Finding"]:
         """Tests the declarations, or an external simulator before or after policies ran on it."""
         return []
 
     def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
         """Yields an RGB picture of one case after the reset and after each action."""
-        raise CannotDrawError("This environment cannot draw its episodes.")
+        return self._drawn(inputs, env_seed, actions, range(len(actions) + 1))
 
     def pictures(
         self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]
     ) -> Iterator[Array]:
         """Yields the pictures of `film` after these numbers of steps, which increase."""
-        wanted = set(steps)
-        for step, picture in enumerate(self.film(inputs, env_seed, actions)):
-            if step in wanted:
-                yield picture
+        if type(self).film is Environment.film:
+            return self._drawn(inputs, env_seed, actions, steps)
+        wanted, every = set(steps), enumerate(self.film(inputs, env_seed, actions))
+        return (picture for step, picture in every if step in wanted)
+
+    def _drawn(
+        self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]
+    ) -> Iterator[Array]:
+        case, wanted = Cases.of(inputs[None], env_seed), set(steps)
+        with closing(self.start_with_physics(case, lambda _: None, drawn=True)) as episode:
+            for step in range(len(actions) + 1):
+                if step:
+                    episode.step(np.arange(1), actions[step - 1 : step])
+                if step in wanted:
+                    yield episode.picture()
 
     @property
     def frames_per_second(self) -> float:

@@ -12,7 +12,7 @@ from typing_extensions import Self
 from policyfuzz_services.domain.batches import Array, Arrays, Batch, Rows
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.hashing import hash_rows, mix
-from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.model import Model, omitted_unless_set
 from policyfuzz_services.domain.spaces import TensorSpec
 
 NO_TEST = -1
@@ -59,6 +59,8 @@ class Needs(Model):
     trajectories: Literal["none", "crashes", "all"] = "none"
     descriptors: bool = False
     pause_step: int | None = None
+    signals: bool = omitted_unless_set(False)
+    seen: bool = omitted_unless_set(False)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -93,6 +95,7 @@ class Trajectories(Batch):
     states: Array
     actions: Array
     rewards: Array
+    signals: Array | None = None
 
     def __post_init__(self) -> None:
         if not self.lengths.sum() == len(self.states) == len(self.actions) == len(self.rewards):
@@ -126,6 +129,7 @@ class Trajectories(Batch):
             states=self.states[flat],
             actions=self.actions[flat],
             rewards=self.rewards[flat],
+            signals=None if self.signals is None else self.signals[flat],
         )
 
     def only(self, kept: Array) -> Self:
@@ -146,6 +150,7 @@ class Results(Batch):
     descriptors: Array | None = None
     trajectories: Trajectories | None = None
     flags: Array | None = None
+    margins: Array | None = None
 
     def has(self, flag: Flag) -> Array:
         """Marks the episodes with that flag."""

@@ -46,6 +46,7 @@ class Rollout:
     needs: Needs = field(default_factory=Needs)
     rerun: int = 0
     action_noise: float = 0.0
+    disabled: list[str] = field(default_factory=list)
 
     def in_parts(self, size: int) -> list["Rollout"]:
         starts = range(0, len(self.cases), size)

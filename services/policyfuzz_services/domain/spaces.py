@@ -1,18 +1,22 @@
 """Input, observation and action spaces, as data. environment.proto specifies each field."""
 
 import math
+from contextlib import suppress
 from functools import cached_property
 from typing import Literal
 
 import numpy as np
 from pydantic import Field
 
+from policyfuzz_services.domain import distributions
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.model import Model, omitted_unless_set
+from policyfuzz_services.domain.times import seconds_in
 
 OBSERVATION = "observation"
 ACTION_MASK = "action_mask"
+_QUANTILES = 4_096
 
 
 class Coordinate(Model):
@@ -24,6 +28,12 @@ class Coordinate(Model):
     uniform_step: bool = False
     frozen: bool = False
     labels: list[str] = Field(default_factory=list)
+    log: bool = omitted_unless_set(False)
+    normal: list[float] = omitted_unless_set([])
+    weights: list[float] = omitted_unless_set([])
+    nominal: float | None = omitted_unless_set(None)
+    role: Literal["input", "disturbance", "circumstance"] = omitted_unless_set("input")
+    unit: str = omitted_unless_set("")
 
     @classmethod
     def real(cls, name: str, low: float, high: float, step: float | None = None) -> "Coordinate":
@@ -37,10 +47,69 @@ class Coordinate(Model):
         step = 0.0 if low == high else step or max((high - low) / 4, 1.0)
         return cls(name=name, kind="integer", low=low, high=high, step=step, frozen=low == high)
 
-    def show(self, value: float) -> str:
+    def show(self, value: float, digits: int = 6) -> str:
         if self.labels:
             return self.labels[int(value - (self.low or 0))]
-        return f"{value:.6g}" if self.kind == "real" else str(int(value))
+        return f"{value:.{digits}g}{self.unit}" if self.kind == "real" else str(int(value))
+
+    @property
+    def is_uniform(self) -> bool:
+        return not (self.log or self.normal or self.weights)
+
+    def quantiles(self, shares: Array) -> Array:
+        """Maps numbers from 0 to 1 to values, so that uniform ones follow the distribution."""
+        assert self.low is not None and self.high is not None
+        low, high, is_whole = self.low, self.high, self.kind != "real"
+        if self.weights:
+            return low + distributions.by_weight(shares, self.weights)
+        if self.normal:
+            mean, deviation = self.normal
+            half = is_whole / 2
+            values = distributions.cut_normal(shares, mean, deviation, low - half, high + half)
+            values += half
+        elif self.log:
+            values = distributions.log_uniform(shares, low, high + is_whole)
+        else:
+            values = low + shares * (high - low + is_whole)
+        return np.asarray(np.clip(np.floor(values) if is_whole else values, low, high))
+
+    def amounts(self, values: Array) -> Array | None:
+        """Returns the numbers that values stand for; None if the choices are no numbers."""
+        if not self.labels:
+            return values
+        with suppress(ValueError):
+            numbers = [
+                float(text) if (s := seconds_in(text)) is None else s for text in self.labels
+            ]
+            return np.asarray(np.array(numbers)[(values - (self.low or 0)).astype(int)])
+        return None
+
+    @property
+    def usual(self) -> float | None:
+        """Its nominal value; by default the mean, or the likeliest choice."""
+        if self.nominal is not None or self.low is None or self.high is None:
+            return self.nominal
+        if self.weights:
+            return self.low + float(np.argmax(self.weights))
+        mean = (self.low + self.high) / 2
+        if self.normal and math.isclose(mean, self.normal[0], abs_tol=1e-9 * self.normal[1]):
+            mean = self.normal[0]
+        elif not self.is_uniform:
+            mean = float(self.quantiles((np.arange(_QUANTILES) + 0.5) / _QUANTILES).mean())
+        return mean if self.kind == "real" else float(round(mean))
+
+    def severity(self, values: Array) -> Array:
+        """Returns the share of the way from nominal to the end of the range on that side."""
+        assert self.low is not None and self.high is not None
+        every = (
+            np.arange(self.low, self.high + 1) if self.labels else np.array([self.low, self.high])
+        )
+        amounts = self.amounts(np.concatenate([[self.usual], every, values]))
+        if amounts is None:
+            return np.asarray(values != self.usual, dtype=np.float64)
+        ends, shifts = np.split(amounts[1:] - amounts[0], [len(every)])
+        way = np.where(shifts > 0, ends.max(), ends.min())
+        return np.asarray(np.divide(shifts, way, out=np.zeros(len(shifts)), where=shifts != 0))
 
 
 class InputSpace(Model):
@@ -81,10 +150,28 @@ class InputSpace(Model):
         return float(math.prod(np.where(self.discrete | (span == 0), span + 1, np.inf).tolist()))
 
     def sample(self, count: int, rng: np.random.Generator) -> Array:
-        """Draws uniformly; every coordinate must have bounds."""
+        """Draws each coordinate from its distribution; all must have bounds."""
         low, high, discrete = self.low, self.high, self.discrete
-        offsets = rng.random((count, self.dim)) * (high - low + discrete)
-        return np.asarray(np.minimum(low + np.where(discrete, np.floor(offsets), offsets), high))
+        shares = rng.random((count, self.dim))
+        offsets = shares * (high - low + discrete)
+        inputs: Array = np.minimum(low + np.where(discrete, np.floor(offsets), offsets), high)
+        for column, coordinate in enumerate(self.coordinates):
+            if not coordinate.is_uniform:
+                inputs[:, column] = coordinate.quantiles(shares[:, column])
+        return inputs
+
+    @property
+    def is_disturbed(self) -> bool:
+        return any(coordinate.role == "disturbance" for coordinate in self.coordinates)
+
+    def severity(self, inputs: Array) -> Array:
+        """Returns the largest severity among the coordinates of disturbances, or else 0."""
+        each = [
+            coordinate.severity(column)
+            for coordinate, column in zip(self.coordinates, inputs.T, strict=True)
+            if coordinate.role == "disturbance"
+        ]
+        return np.asarray(np.max([np.zeros(len(inputs)), *each], axis=0))
 
     def contains(self, inputs: Array) -> Array:
         whole = (inputs == np.floor(inputs)) | ~self.discrete

@@ -1,8 +1,9 @@
 """What a campaign is asked to do. environment.proto and spec.proto specify each field."""
 
+import re
 from typing import Any
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 from typing_extensions import Self
 
 from policyfuzz_services.domain import limits
@@ -16,34 +17,27 @@ from policyfuzz_services.domain.model import (
     Whole,
     omitted_unless_set,
 )
+from policyfuzz_services.domain.times import seconds_in
+from policyfuzz_services.domain.values import Varying
 
 NO_POLICY = "none"
 INPUT_TARGETS = ("option", "argument", "attribute", "state")
+_LONGEST_NAME = 64
+_NAMES = {
+    "disturbances": (r"[^\W\d][\w-]*", "letters, digits, _ and -"),
+    "signals": (r"[^\W\d]\w*", "letters, digits and _"),
+    "requirements": (r"[^\W\d][\w -]*", "letters, digits, spaces, _ and -"),
+}
 
 
-class InputSpec(Model):
-    range: list[Real] = Field(default_factory=list)
-    choices: list[JsonValue] = Field(default_factory=list)
-    integer: bool = False
-    step: Positive | None = None
+class InputSpec(Varying):
     option: str | None = None
     argument: str | None = None
     attribute: str | None = None
     state: str | None = Field(default=None, coerce_numbers_to_str=True)
 
-    @field_validator("range")
-    @classmethod
-    def _ordered(cls, bounds: list[float]) -> list[float]:
-        if bounds and (len(bounds) != 2 or bounds[0] > bounds[1]):
-            raise ValueError(f"should be [low, high] with the lower bound first, not {bounds}")
-        return bounds
-
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if bool(self.range) == bool(self.choices):
-            raise ValueError("should have either a range or choices")
-        if self.integer and not all(bound.is_integer() for bound in self.range):
-            raise ValueError(f"is integer, so its range should be whole numbers, not {self.range}")
+    def _has_one_target(self) -> Self:
         if len(self.targets) > 1:
             raise ValueError(f"should have only one of {', '.join(self.targets)}")
         return self
@@ -84,6 +78,32 @@ class WrapperSpec(Model):
         return {"name": value} if isinstance(value, str) else value
 
 
+class DisturbanceSpec(Model):
+    kind: str
+    parameters: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _beside_kind(cls, value: Any) -> Any:
+        """Users write the parameters beside the kind."""
+        if not isinstance(value, dict) or set(value) <= {"kind", "parameters"}:
+            return value
+        parameters = {key: each for key, each in value.items() if key != "kind"}
+        return {key: value[key] for key in value if key == "kind"} | {"parameters": parameters}
+
+
+def _by_name(entries: Any, noun: str, most: int) -> Any:
+    if isinstance(entries, list | dict) and len(entries) > most:
+        raise ValueError(f"has {len(entries)} {noun}s; the limit is {most}")
+    # On the wire they are a list, since a protobuf map has no order.
+    if isinstance(entries, list) and all(isinstance(e, dict) and "name" in e for e in entries):
+        named = {str(e["name"]): {k: v for k, v in e.items() if k != "name"} for e in entries}
+        if len(named) < len(entries):
+            raise ValueError(f"should name each {noun} once")
+        return named
+    return entries
+
+
 class EnvironmentSpec(Model):
     name: str = Field(min_length=1)
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
@@ -94,6 +114,11 @@ class EnvironmentSpec(Model):
     descriptor: str | None = None
     step_timeout: Seconds = 60.0
     one_at_a_time: bool = omitted_unless_set(False)
+    disturbances: dict[str, DisturbanceSpec] = omitted_unless_set({})
+    signals: dict[str, str] = omitted_unless_set({})
+    requirements: dict[str, str | None] | None = omitted_unless_set(None)
+    observation_names: list[str] = omitted_unless_set([], max_length=limits.STATE_SIZE)
+    step_seconds: Positive | None = omitted_unless_set(None)
 
     @model_validator(mode="before")
     @classmethod
@@ -102,16 +127,59 @@ class EnvironmentSpec(Model):
 
     @field_validator("inputs", mode="before")
     @classmethod
-    def _by_name(cls, inputs: Any) -> Any:
-        if isinstance(inputs, list | dict) and len(inputs) > limits.COORDINATES:
-            raise ValueError(f"has {len(inputs)} coordinates; the limit is {limits.COORDINATES}")
-        # On the wire they are a list, since a protobuf map has no order.
-        if isinstance(inputs, list) and all(isinstance(i, dict) and "name" in i for i in inputs):
-            named = {str(i["name"]): {k: v for k, v in i.items() if k != "name"} for i in inputs}
-            if len(named) < len(inputs):
-                raise ValueError("should name each coordinate once")
-            return named
-        return inputs
+    def _inputs_by_name(cls, inputs: Any) -> Any:
+        return _by_name(inputs, "coordinate", limits.COORDINATES)
+
+    @field_validator("disturbances", mode="before")
+    @classmethod
+    def _disturbances_by_name(cls, disturbances: Any) -> Any:
+        return _by_name(disturbances, "disturbance", limits.DISTURBANCES)
+
+    @field_validator("signals", "requirements", mode="before")
+    @classmethod
+    def _as_text(cls, formulas: Any, field: ValidationInfo) -> Any:
+        is_signal = field.field_name == "signals"
+        most = limits.SIGNALS if is_signal else limits.REQUIREMENTS
+        formulas = _by_name(formulas, str(field.field_name)[:-1], most)
+        if not isinstance(formulas, dict):
+            return formulas
+        # YAML reads a constant as a number, and `off` as false.
+        return {
+            name: None if text is False else str(text) if isinstance(text, int | float) else text
+            for name, text in formulas.items()
+        }
+
+    @field_validator("disturbances", "signals", "requirements")
+    @classmethod
+    def _plain_names(cls, named: dict[str, Any] | None, field: ValidationInfo) -> Any:
+        pattern, allowed = _NAMES[str(field.field_name)]
+        for name in named or ():
+            if not re.fullmatch(pattern, name) or len(name) > _LONGEST_NAME:
+                raise ValueError(
+                    f"has the name {name!r:.80}; use up to {_LONGEST_NAME} {allowed}, and start "
+                    "with a letter"
+                )
+        return named
+
+    @field_validator("observation_names", mode="before")
+    @classmethod
+    def _by_index(cls, names: Any) -> Any:
+        """Takes a list, or a mapping from the indices of those that have a name."""
+        if not (isinstance(names, dict) and all(str(index).isdecimal() for index in names)):
+            return names
+        by_index = {int(index): name for index, name in names.items()}
+        if max(by_index, default=0) >= limits.STATE_SIZE:
+            raise ValueError(f"can name only the first {limits.STATE_SIZE} values")
+        return [by_index.get(index, "") for index in range(max(by_index, default=-1) + 1)]
+
+    @field_validator("step_seconds", mode="before")
+    @classmethod
+    def _with_unit(cls, value: Any) -> Any:
+        return seconds_in(value) or value
+
+    @property
+    def has_scenario(self) -> bool:
+        return bool(self.disturbances or self.requirements or self.signals)
 
     def seen_by(self, policy: "PolicySpec") -> Self:
         return self.replace(wrappers=self.wrappers + policy.wrappers) if policy.wrappers else self
@@ -148,7 +216,12 @@ class CampaignSettings(Model):
     @model_validator(mode="before")
     @classmethod
     def _vary(cls, values: Any) -> Any:
-        if isinstance(values, dict) and str(values.get("env_seed")).strip().lower() == "vary":
+        if not isinstance(values, dict):
+            return values
+        env, is_open = values.get("env"), not {"env_seed", "vary_env_seed"} & set(values)
+        keys = vars(env) if isinstance(env, EnvironmentSpec) else env
+        varies = is_open and isinstance(keys, dict) and keys.get("disturbances")
+        if varies or str(values.get("env_seed")).strip().lower() == "vary":
             return {**values, "env_seed": 0, "vary_env_seed": True}
         return values
 

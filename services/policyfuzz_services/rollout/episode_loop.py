@@ -1,6 +1,7 @@
 """Runs a policy on a batch of cases: one batched action and one batched step per tick."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import numpy as np
 import xxhash
@@ -8,6 +9,7 @@ import xxhash
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Environment, Episodes, Step
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.margins import least_margins, margin_name
 from policyfuzz_services.domain.records import (
     Needs,
     Outcome,
@@ -17,12 +19,13 @@ from policyfuzz_services.domain.records import (
     Verdict,
 )
 from policyfuzz_services.domain.services import Agent, PolicyStart, Rollout
-from policyfuzz_services.domain.spaces import TensorSpec
+from policyfuzz_services.domain.spaces import Spaces
 from policyfuzz_services.domain.tasks import Task
 from policyfuzz_services.rollout.pipeline import start_episodes
 
 
 def run_episodes(environment: Environment, agent: Agent, rollout: Rollout) -> Task[Results]:
+    environment = environment.without(rollout.disabled)
     spaces = environment.info.spaces
     seeds = rollout.cases.noise_seeds(rollout.rerun)
     with (
@@ -40,7 +43,7 @@ def run_episodes(environment: Environment, agent: Agent, rollout: Rollout) -> Ta
     ):
         watching.callback(episodes.stop_watching)
         step = episodes.first
-        recorder = _Recorder(step, spaces.action)
+        recorder = _Recorder(step, spaces, rollout.needs.seen)
         rows = np.arange(len(rollout.cases))
         outcomes = np.zeros(len(rows), dtype=np.int8)
         while True:
@@ -65,14 +68,17 @@ def run_episodes(environment: Environment, agent: Agent, rollout: Rollout) -> Ta
             step = episodes.step(rows, actions)
             recorder.add(rows, actions, step)
             yield None
-        return _results(environment, rollout.needs, recorder.finish(), outcomes, episodes)
+        return _results(environment, rollout.needs, recorder, outcomes, episodes)
 
 
 class _Recorder:
     """Keeps each tick's arrays as they are, and sorts them by episode once, at the end."""
 
-    def __init__(self, first: Step, action: TensorSpec) -> None:
-        self._count = len(first)
+    def __init__(self, first: Step, spaces: Spaces, keeps_seen: bool) -> None:
+        self._count, self._spaces, action = len(first), spaces, spaces.action
+        # A pooled state, or one that the environment defines, is not what a policy sees.
+        is_flat = first.states.shape[1] == sum(spec.size for spec in spaces.observations)
+        self._seen = [self._flat(first)] if keeps_seen and is_flat else []
         self._rows = [np.arange(self._count)]
         self._states = [first.states]
         self._actions = [np.zeros((self._count, *action.shape), dtype=action.dtype)]
@@ -87,12 +93,14 @@ class _Recorder:
         self._states.append(step.states)
         self._actions.append(actions)
         self._rewards.append(step.rewards)
+        if self._seen:
+            self._seen.append(self._flat(step))
 
     def prefixes(self, rows: Array) -> Array:
         ticks = zip(self._rows[1:], self._states[1:], strict=True)
         return np.stack([states[np.searchsorted(live, rows)] for live, states in ticks], axis=1)
 
-    def finish(self) -> Trajectories:
+    def finish(self, as_seen: bool = False) -> Trajectories:
         rows = np.concatenate(self._rows)
         lengths = np.bincount(rows, minlength=self._count)
         ticks = np.repeat(np.arange(len(self._rows)), [len(live) for live in self._rows])
@@ -100,15 +108,20 @@ class _Recorder:
         order[(np.cumsum(lengths) - lengths)[rows] + ticks] = np.arange(len(rows))
         return Trajectories(
             lengths=lengths,
-            states=np.concatenate(self._states).take(order, axis=0),
+            states=np.concatenate((as_seen and self._seen) or self._states).take(order, axis=0),
             actions=np.concatenate(self._actions).take(order, axis=0),
             rewards=np.concatenate(self._rewards).take(order),
         )
 
+    def _flat(self, step: Step) -> Array:
+        parts = [step.observations[s.name].reshape(-1, s.size) for s in self._spaces.observations]
+        return np.concatenate(parts, axis=1).astype(np.float32)
+
 
 def _results(
-    environment: Environment, needs: Needs, paths: Trajectories, outcomes: Array, episodes: Episodes
+    environment: Environment, needs: Needs, recorder: _Recorder, outcomes: Array, episodes: Episodes
 ) -> Results:
+    paths = recorder.finish()
     returns = np.add.reduceat(paths.rewards, paths.starts)
     if not np.isfinite(returns).all():
         raise EpisodeError("The environment gave a reward that is NaN or infinite.")
@@ -119,8 +132,18 @@ def _results(
         xxhash.xxh3_64_intdigest(paths.states[span].tobytes() + paths.actions[span].tobytes())
         for span in paths.spans()
     ]
-    flags = episodes.flags()
-    kept = {"none": None, "all": paths}
+    flags, extras = episodes.flags(), episodes.extras()
+    each = [extras[margin_name(name)] for name in environment.info.requirements]
+    if (own := environment.margins(paths, returns)) is not None:
+        each.append(own)
+    is_complete = crashed | (outcomes == Outcome.PASS)
+    kept = None
+    if needs.trajectories != "none":
+        kept = recorder.finish(as_seen=True) if needs.seen else paths
+        if needs.signals:
+            kept = replace(kept, signals=_signals(environment, episodes, paths))
+        if needs.trajectories == "crashes":
+            kept = kept.only(crashed)
     return Results(
         outcomes=outcomes,
         verdicts=np.where(crashed, Verdict.UNCHECKED, Verdict.NONE).astype(np.int8),
@@ -128,11 +151,18 @@ def _results(
         returns=returns,
         final_states=paths.states[paths.starts + paths.lengths - 1],
         trajectory_hashes=np.array(hashes, dtype=np.uint64),
-        extras=episodes.extras(),
+        extras=extras,
         flags=np.zeros(len(outcomes), dtype=np.uint8) if flags is None else flags,
         errors=[""] * len(outcomes),
         descriptors=environment.describe_behaviour(paths) if needs.descriptors else None,
-        trajectories=kept[needs.trajectories]
-        if needs.trajectories in kept
-        else paths.only(crashed),
+        trajectories=kept,
+        margins=np.where(is_complete, least_margins(each, returns, crashed), np.nan),
     )
+
+
+def _signals(environment: Environment, episodes: Episodes, paths: Trajectories) -> Array:
+    signals = np.full((len(paths.rewards), len(environment.info.recorded_signals)), np.nan)
+    if signals.size:
+        for row, span in enumerate(paths.spans()):
+            signals[span][1:] = episodes.signals(row)
+    return signals

@@ -3,6 +3,7 @@
 Each tick of a batch is: `observe`, the policy, `act`, the simulator, `judge`.
 """
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
@@ -49,7 +50,13 @@ class Pipeline(Episodes):
         return self._observed(rows, step)
 
     def extras(self) -> Arrays:
-        return self.simulator.extras()
+        own = (stage.extras for stage in self._stages if stage.extras)
+        return reduce(operator.or_, own, self.simulator.extras())
+
+    def signals(self, row: int) -> Array | None:
+        each = (stage.signals(row) for stage in self._stages)
+        own = next((signals for signals in each if signals is not None), None)
+        return self.simulator.signals(row) if own is None else own
 
     def flags(self) -> Array | None:
         each = [self.simulator.flags(), *(stage.flags for stage in self._stages)]

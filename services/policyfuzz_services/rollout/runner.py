@@ -1,7 +1,7 @@
 """Turns cases into results: over all the workers, with retries, and cancellable."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any, TypeVar
@@ -60,6 +60,7 @@ class Runner:
         judge: Callable[[Prefixes], Array] = stop_none,
         rerun: int = 0,
         action_noise: float = 0.0,
+        disabled: Sequence[str] = (),
     ) -> Results:
         """Runs the cases side by side on one worker. `env` is without the policy's wrappers."""
         rollout = Rollout(
@@ -69,6 +70,7 @@ class Runner:
             needs=needs or Needs(),
             rerun=rerun,
             action_noise=action_noise,
+            disabled=list(disabled),
         )
         return self.finish(lambda: self.simulation.rollout(rollout), judge)
 

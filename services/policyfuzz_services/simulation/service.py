@@ -123,6 +123,8 @@ class LocalSimulation:
         def pictures() -> Generator[Array, None, None]:
             with as_episode_error():
                 seed = int(case.env_seeds[0])
+                if environment.code:
+                    _rehearse(environment, case, actions)
                 for picture in environment.pictures(case.inputs[0], seed, actions, steps):
                     if picture.ndim != 3 or picture.shape[2] not in (3, 4):
                         raise CannotDrawError("The environment's render() gives no RGB picture.")
@@ -185,6 +187,16 @@ class LocalSimulation:
             return (yield from run_episodes(environment, self._agent, rollout))
         with as_episode_error():
             return (yield from run_episodes(environment, self._agent, rollout))
+
+
+def _rehearse(environment: Environment, case: Cases, actions: Array) -> None:
+    """Meets any `RestartError` early, since pictures that have gone out cannot be taken back."""
+    if actions.dtype.kind == "i" and not environment.info.external:
+        with suppress(RestartError), closing(start_episodes(environment, case)) as episode:
+            step = episode.first
+            for action in actions:
+                if step.outcomes[0] == Outcome.RUNNING:
+                    step = episode.step(np.arange(1), action[None])
 
 
 def _capacity(info: EnvironmentInfo) -> int:

@@ -12,6 +12,8 @@ class Stage:
 
     flags: Array | None = None
     """A uint8 column of `Flag`, over all the episodes."""
+    extras: Arrays | None = None
+    """Its float64 columns of the info's `extras`, over all the episodes."""
 
     def observe(self, rows: Array, observations: Arrays) -> Arrays:
         """Returns what the policy sees after a reset or a step."""
@@ -24,3 +26,7 @@ class Stage:
     def judge(self, rows: Array, step: Step) -> Step:
         """Returns the simulator's step, with the outcomes of the episodes that end here."""
         return step
+
+    def signals(self, row: int) -> Array | None:
+        """As `Episodes.signals`."""
+        return None

@@ -1,11 +1,14 @@
 """What MountainCar and the walker share, and what a spec may change about them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from pydantic import JsonValue
 
+from policyfuzz_services.domain.environment import Episodes
 from policyfuzz_services.domain.errors import SetupError, suggest
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
+from policyfuzz_services.domain.physics import Physics
+from policyfuzz_services.domain.spaces import InputSpace, Spaces
 from policyfuzz_services.domain.spec import EnvironmentSpec
 
 PUBLISHED_SETTINGS: dict[str, dict[str, JsonValue]] = {
@@ -33,8 +36,11 @@ def with_ranges(
         if name not in coordinates:
             raise SetupError(f"{spec.name!r} has no input {name!r}; {suggest(name, coordinates)}")
         if change.choices or change.targets:
-            raise SetupError(f"The input {name!r} of {spec.name!r} takes only a range and a step.")
-        (low, high), (least, most) = change.range, widest[name]
+            raise SetupError(f"The input {name!r} of {spec.name!r} takes no choices and no target.")
+        least, most = widest[name]
+        low, high = change.bounds
+        if not change.range and least <= change.normal[0] <= most:
+            low, high = max(low, least), min(high, most)
         old = coordinates[name]
         whole = old.kind != "real"
         if low < least or high > most or (whole and (low % 1 or high % 1)):
@@ -45,6 +51,20 @@ def with_ranges(
         if whole:
             labels = old.labels[int(low - least) : int(high - least) + 1]
             coordinates[name] = old.replace(low=low, high=high, frozen=low == high, labels=labels)
+            if change.log or change.normal or change.nominal is not None:
+                raise SetupError(f"The input {name!r} of {spec.name!r} takes only a range.")
         else:
-            coordinates[name] = Coordinate.real(name, low, high, change.step)
+            coordinates[name] = change.replace(range=[low, high], integer=False).coordinate(name)
     return space.replace(coordinates=list(coordinates.values()))
+
+
+def drawn_stock(
+    stock: Any, reset: Callable[[], Any], spaces: Spaces, prepare: Callable[[Physics], None]
+) -> Episodes:
+    """Gymnasium's own environment draws an episode, since it takes the same course."""
+    from policyfuzz_services.simulation.environments.gymnasium import episodes, physics, states
+
+    prepare(physics.physics_of(stock))
+    return episodes.GymnasiumEpisodes(
+        [stock], [reset()], spaces, states.States(spaces), episodes.Stepper()
+    )

@@ -1,11 +1,14 @@
 """The study's MountainCar: Gymnasium's MountainCar-v0 dynamics, for a whole batch at once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, Step
+from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.physics import Physics, Undo
 from policyfuzz_services.domain.records import Cases, Outcome, Trajectories
 from policyfuzz_services.domain.spaces import (
     OBSERVATION,
@@ -17,6 +20,7 @@ from policyfuzz_services.domain.spaces import (
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.simulation.environments.benchmark import (
     PUBLISHED_SETTINGS,
+    drawn_stock,
     refuse_changes,
     with_ranges,
 )
@@ -25,6 +29,7 @@ LEFT_WALL, RIGHT_WALL, GOAL = -1.2, 0.6, 0.5
 TOP_SPEED = 0.07
 FORCE, GRAVITY = 0.001, 0.0025
 HORIZON = 200
+_CONSTANTS = {"force": FORCE, "gravity": GRAVITY, "max_speed": TOP_SPEED}
 
 _LOW, _HIGH = [LEFT_WALL, -TOP_SPEED], [RIGHT_WALL, TOP_SPEED]
 _INPUTS = InputSpace(
@@ -40,6 +45,8 @@ _SPACES = Spaces(
 
 class MountainCar(Environment):
     """The input is the start; a crash is being short of the goal at the horizon."""
+
+    assumed_step_seconds = 1 / 30
 
     def __init__(self, spec: EnvironmentSpec) -> None:
         refuse_changes(spec, "MountainCar-v0")
@@ -67,25 +74,51 @@ class MountainCar(Environment):
     def start(self, cases: Cases) -> Episodes:
         return _Cars(cases.inputs, self.info.horizon)
 
+    def start_with_physics(
+        self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
+    ) -> Episodes:
+        if drawn:
+            from gymnasium.envs.classic_control import MountainCarEnv
+
+            stock = MountainCarEnv(render_mode="rgb_array")
+            stock.state = cases.inputs[0].copy()
+            return drawn_stock(stock, lambda: (stock.state, {}), _SPACES, prepare)
+        constants = np.tile(list(_CONSTANTS.values()), (len(cases), 1))
+        for own in constants:
+            prepare(_Constants(own))
+        return _Cars(cases.inputs, self.info.horizon, constants)
+
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
         """The final position and velocity."""
         last_rows = trajectories.starts + trajectories.lengths - 1
         return np.asarray(trajectories.states[last_rows], dtype=np.float64)
 
-    def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
-        from gymnasium.envs.classic_control import MountainCarEnv
 
-        with MountainCarEnv(render_mode="rgb_array") as stock:
-            stock.state = (inputs[0], inputs[1])
-            yield np.asarray(stock.render())
-            for action in actions:
-                stock.step(action)
-                yield np.asarray(stock.render())
+class _Constants(Physics):
+    """Those of one car, under their names in Gymnasium."""
+
+    def __init__(self, values: Array) -> None:
+        self._values = values
+
+    def attribute(self, path: str) -> float:
+        return float(self._values[self._index(path)])
+
+    def set_attribute(self, path: str, value: Any) -> Undo:
+        if type(value) not in (int, float):
+            raise SetupError(f"{path!r} should be a number, not {value!r:.60}.")
+        own, index = self.attribute(path), self._index(path)
+        self._values[index] = value
+        return lambda: self._values.put(index, own)
+
+    def _index(self, path: str) -> int:
+        if path not in _CONSTANTS:
+            raise SetupError(f"There is no attribute {path!r:.60}; {suggest(path, _CONSTANTS)}")
+        return list(_CONSTANTS).index(path)
 
 
 class _Cars(Episodes):
-    def __init__(self, inputs: Array, horizon: int) -> None:
-        count = len(inputs)
+    def __init__(self, inputs: Array, horizon: int, constants: Array | None = None) -> None:
+        count, self._constants = len(inputs), constants
         self._positions, self._velocities = inputs.T.copy()
         self._steps_left = np.full(count, horizon)
         self.first = _step(self._positions, self._velocities, 0.0, np.zeros(count, dtype=np.int8))
@@ -93,8 +126,10 @@ class _Cars(Episodes):
     def step(self, rows: Array, actions: Array) -> Step:
         # The order of the float64 operations is Gymnasium's, so the results are equal bit for bit.
         position, velocity = self._positions[rows], self._velocities[rows]
-        velocity += (actions - 1) * FORCE + np.cos(3 * position) * -GRAVITY
-        velocity = np.minimum(np.maximum(velocity, -TOP_SPEED), TOP_SPEED)
+        own = self._constants
+        force, gravity, top = _CONSTANTS.values() if own is None else own[rows].T
+        velocity += (actions - 1) * force + np.cos(3 * position) * -gravity
+        velocity = np.minimum(np.maximum(velocity, -top), top)
         position = np.minimum(np.maximum(position + velocity, LEFT_WALL), RIGHT_WALL)
         velocity[(position == LEFT_WALL) & (velocity < 0)] = 0
         steps_left = self._steps_left[rows] - 1

@@ -36,6 +36,10 @@ def make_environment(spec: EnvironmentSpec, code: CodeAccess) -> Environment:
 
             others = list(registered(_GROUP, _BUILT_IN))
             environment = GymnasiumEnvironment(spec, code, other_names=others)
+        if spec.has_scenario or environment.info.requirements:
+            from policyfuzz_services.rollout.scenario import Scenario
+
+            environment = Scenario(environment, spec)
     except PolicyfuzzError:
         raise
     except (Exception, SystemExit) as error:

@@ -65,7 +65,7 @@ class PooledSimulation:
         return complete(self._described(env))
 
     def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
-        if is_built_in(env.name):
+        if self._is_safe_here(env):
             return self._here.examine(env, afterwards)
         key = (_key(env), afterwards)
         with self._lock:
@@ -81,16 +81,16 @@ class PooledSimulation:
         return list(findings)
 
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
-        if is_built_in(env.name):
+        if self._is_safe_here(env):
             return self._here.sample(env, count, seed)
         profile = complete(self._profile(env))
-        if not profile.samples_uniformly:
+        if not profile.samples_its_space:
             return np.asarray(self._call(env, Deadline.for_making(env), "sample", env, count, seed))
         check_count(count, profile.info)
         return profile.info.input_space.sample(count, np.random.default_rng(seed))
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
-        if is_built_in(env.name):
+        if self._is_safe_here(env):
             return self._here.reset(env, cases)
         with ExitStack() as held:
             worker = held.enter_context(self._spare(self.describe(env).external))
@@ -125,8 +125,16 @@ class PooledSimulation:
         self._workers.close()
         self._here.close()
 
+    def _is_safe_here(self, env: EnvironmentSpec) -> bool:
+        """A disturbance runs a plug-in's code or changes native objects, and may end a process."""
+        if not (is_built_in(env.name) and env.disturbances):
+            return is_built_in(env.name)
+        return self._here.describe(
+            env.replace(disturbances={}, requirements=None, signals={})
+        ).external
+
     def _described(self, env: EnvironmentSpec) -> Task[EnvironmentInfo]:
-        if is_built_in(env.name):
+        if self._is_safe_here(env):
             return self._here.describe(env)
         return (yield from self._profile(env)).info
 

@@ -15,7 +15,6 @@ from typing import Any
 
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import (
-    Environment,
     EnvironmentInfo,
     Episodes,
     Shots,
@@ -42,7 +41,7 @@ class Profile:
     """What the parent needs to know of an environment that it never makes itself."""
 
     info: EnvironmentInfo
-    samples_uniformly: bool
+    samples_its_space: bool
     frames_per_second: float
     uses_mujoco: bool
 
@@ -65,7 +64,7 @@ class Host:
         environment = self._simulation.environment(env)
         return Profile(
             info=environment.info,
-            samples_uniformly=type(environment).sample is Environment.sample,
+            samples_its_space=environment.samples_its_space,
             frames_per_second=environment.frames_per_second,
             uses_mujoco="mujoco" in sys.modules,
         )

@@ -12,6 +12,7 @@ from policyfuzz_services.domain.errors import SetupError, describe, suggest
 from policyfuzz_services.simulation.environments.gymnasium.path_syntax import Step, parse_path
 from policyfuzz_services.simulation.environments.gymnasium.values import (
     MisfitError,
+    as_declared,
     fitted,
     is_sequence,
     same,
@@ -41,6 +42,10 @@ class AttributePath:
         """`unshare` is given each object on the way, and returns it or a copy to change instead."""
         with self._explained(f"set {value!r:.40} as"):
             _assign(root, self.steps, value, unshare)
+
+    def restore(self, root: Any, value: Any) -> None:
+        """Puts back what `get` gave before `set`."""
+        self.set(root, as_declared(value))
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:

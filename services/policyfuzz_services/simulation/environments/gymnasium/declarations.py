@@ -15,11 +15,12 @@ from policyfuzz_services.domain.environment import (
 )
 from policyfuzz_services.domain.errors import RestartError, suggest
 from policyfuzz_services.domain.records import Cases, Outcome
-from policyfuzz_services.domain.spaces import ACTION_MASK, TensorSpec
+from policyfuzz_services.domain.spaces import ACTION_MASK
 from policyfuzz_services.domain.summary import CRASH_RULE, INFO_KEY, Finding
 from policyfuzz_services.rollout.pipeline import Pipeline
 from policyfuzz_services.rollout.stages.crash_rule import CrashRuleStage
 from policyfuzz_services.rollout.stages.stage import Stage
+from policyfuzz_services.rollout.trial import random_action
 from policyfuzz_services.simulation.shared_state import UserCode
 
 _EPISODES = 8
@@ -103,18 +104,3 @@ def _random_steps(environment: Environment, rules: Rules, keys: _InfoKeys) -> It
                 mask = step.observations.get(ACTION_MASK)
                 step = episodes.step(row, random_action(info.spaces.action, mask, rng))
                 yield step.outcomes[0]
-
-
-def random_action(spec: TensorSpec, mask: Array | None, rng: np.random.Generator) -> Array:
-    low, high = spec.bounds()
-    if spec.kind == "box":
-        is_bounded = np.isfinite(high - low)
-        uniform = np.where(is_bounded, low, -1) + rng.random(spec.shape) * np.where(
-            is_bounded, high - low, 2
-        )
-        return np.asarray(np.clip(uniform, low, high), spec.dtype)[None]
-    scores = rng.random(sum(spec.choices))
-    if mask is not None and mask.size == scores.size:
-        scores += mask.ravel()
-    chosen = [group.argmax() for group in np.split(scores, np.cumsum(spec.choices)[:-1])]
-    return np.asarray(low + np.reshape(chosen, spec.shape), spec.dtype)[None]

@@ -1,7 +1,7 @@
 """A Gymnasium environment as an `Environment`: one new instance for each episode."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -15,10 +15,10 @@ from policyfuzz_services.domain.errors import (
     CannotDrawError,
     EpisodeError,
     LimitError,
-    RestartError,
     SetupError,
 )
 from policyfuzz_services.domain.gym_spaces import from_gymnasium
+from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Trajectories
 from policyfuzz_services.domain.spec import CrashRule, EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
@@ -39,7 +39,11 @@ from policyfuzz_services.simulation.environments.gymnasium.episodes import (
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env, family, find_factory
 from policyfuzz_services.simulation.environments.gymnasium.generators import examine_generators
 from policyfuzz_services.simulation.environments.gymnasium.inputs import Inputs, Start
+from policyfuzz_services.simulation.environments.gymnasium.physics import action_groups, physics_of
+from policyfuzz_services.simulation.environments.gymnasium.sharing import SharedObjects
 from policyfuzz_services.simulation.environments.gymnasium.states import States
+from policyfuzz_services.simulation.environments.gymnasium.step_time import step_seconds
+from policyfuzz_services.simulation.environments.gymnasium.termination import TerminationBounds
 from policyfuzz_services.simulation.shared_state import UserCode
 
 
@@ -53,14 +57,19 @@ class GymnasiumEnvironment(Environment):
         self._descriptor = code.load(spec.descriptor) if spec.descriptor else None
         self._inputs = Inputs(spec.inputs)
         self._stepper = Stepper()
+        self._shared = SharedObjects()
         some_input = self._inputs.space.sample(1, np.random.default_rng(0))[0]
-        with self._make(self._inputs.start(some_input, 0)) as env:
+        with self._make(start := self._inputs.start(some_input, 0)) as env:
             masked = env.has_wrapper_attr("action_masks")
             spaces = from_gymnasium(env.observation_space, env.action_space, masked)
             self._own_limit = _time_limit(env)
             horizon = _horizon(spec, self._own_limit)
-            rule = spec.crash or default_rule(family(env), spec.name)
             usual = known_rule(family(env))
+            if spec.requirements and not (spec.crash or usual):
+                rule = CrashRule.model_construct()
+            else:
+                rule = spec.crash or default_rule(family(env), spec.name)
+            self._bounds = TerminationBounds(env) if rule.terminated else None
             self._reward_wrapper = ""
             if usual and (usual.return_below, usual.last_reward_below) != (None, None):
                 self._reward_wrapper = reward_wrapper(env)
@@ -68,6 +77,11 @@ class GymnasiumEnvironment(Environment):
                 usual = None
             self._cannot_crash = rule == CrashRule(terminated=True) and never_terminates(env)
             self._frames_per_second = float(env.metadata.get("render_fps") or 30)
+            if frame_rate := env.metadata.get("render_fps"):
+                self.assumed_step_seconds = 1 / frame_rate
+            if spec.has_scenario:
+                self.step_seconds = step_seconds(env, spaces, start)
+                self.action_groups = action_groups(env)
             self.code = [self._factory, *map(type, _layers(env))]
         self._watched = UserCode(self.code)
         function = code.load(rule.function) if rule.function else None
@@ -85,6 +99,26 @@ class GymnasiumEnvironment(Environment):
         )
 
     def start(self, cases: Cases) -> GymnasiumEpisodes:
+        return self._start(cases, self._make)
+
+    def start_with_physics(
+        self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
+    ) -> GymnasiumEpisodes:
+        def make(start: Start) -> Env:
+            env = self._make_drawing(start) if drawn else self._make(start)
+            prepare(physics_of(env.unwrapped, self._shared))
+            return env
+
+        return self._start(cases, make)
+
+    def margins(self, trajectories: Trajectories, returns: Array) -> Array | None:
+        assert self.rules
+        each = [self._bounds.distances(trajectories)] if self._bounds else []
+        if (threshold := self.rules.crash.return_below) is not None:
+            each.append(returns - threshold)
+        return np.min(each, axis=0) if each else None
+
+    def _start(self, cases: Cases, make: Callable[[Start], Env]) -> GymnasiumEpisodes:
         # After each reset, since the next one may put back what it changed.
         is_watched, shares_state = len(cases) > 1 and bool(self._watched), False
         if is_watched:
@@ -93,7 +127,7 @@ class GymnasiumEnvironment(Environment):
             envs, resets = [], []
             for values, env_seed in zip(cases.inputs, cases.env_seeds.tolist(), strict=True):
                 start = self._inputs.start(values, env_seed)
-                envs.append(opened.enter_context(self._make(start)))
+                envs.append(opened.enter_context(make(start)))
                 resets.append(api.reset(envs[-1], start.seed, start.options))
                 shares_state = shares_state or (
                     is_watched and self._watched.has_changed(with_generators=False)
@@ -115,7 +149,7 @@ class GymnasiumEnvironment(Environment):
                 f"each episode itself after {self._own_limit:,}; lift its own time limit."
             )
             findings.append(Finding(name="horizon", passed=True, caution=True, detail=detail))
-        if self._cannot_crash:
+        if self._cannot_crash and not self._spec.requirements:
             detail = (
                 f"Set up like this, {name!r} never terminates, so the crash rule `terminated` can "
                 "never be met; declare another under env.crash."
@@ -144,25 +178,6 @@ class GymnasiumEnvironment(Environment):
             if descriptors.shape[1:] == (2,) and np.isfinite(descriptors).all():
                 return descriptors
         raise EpisodeError(f"The descriptor should return two finite numbers, not {pairs[0]}.")
-
-    def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
-        return self.pictures(inputs, env_seed, actions, range(len(actions) + 1))
-
-    def pictures(
-        self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]
-    ) -> Iterator[Array]:
-        start, wanted = self._inputs.start(inputs, env_seed), set(steps)
-        # Without pictures first, since those that have gone out cannot be taken back.
-        with suppress(RestartError), self._make(start) as env:
-            api.reset(env, start.seed, start.options)
-            self._stepper([env] * len(actions), actions)
-        with self._make_drawing(start) as env:
-            api.reset(env, start.seed, start.options)
-            for step in range(len(actions) + 1):
-                if step:
-                    self._stepper([env], actions[step - 1 : step])
-                if step in wanted:
-                    yield np.asarray(env.render())
 
     @property
     def frames_per_second(self) -> float:

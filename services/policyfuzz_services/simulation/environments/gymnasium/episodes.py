@@ -80,6 +80,9 @@ class GymnasiumEpisodes(Episodes):
     def flags(self) -> Array | None:
         return np.full(len(self.envs), Flag.RAN_ALONE, np.uint8) if self.shares_state else None
 
+    def picture(self) -> Array:
+        return np.asarray(self.envs[0].render())
+
     def close(self) -> None:
         for env in self.envs:
             env.close()

@@ -13,6 +13,7 @@ from policyfuzz_services.domain.gym_ids import successors
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.runtime.code import CodeAccess, import_module
 from policyfuzz_services.simulation.environments.gymnasium import operator_environments
+from policyfuzz_services.simulation.environments.gymnasium.compiled_models import reusing_models
 from policyfuzz_services.simulation.workers import registrations
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
@@ -59,9 +60,10 @@ def family(env: Env) -> str:
 
 def _make(env_id: str, **arguments: Any) -> Env:
     try:
-        return gymnasium.make(env_id, **{"disable_env_checker": True} | arguments)
+        return gymnasium.make(reusing_models(env_id), **{"disable_env_checker": True} | arguments)
     except gymnasium.error.DependencyNotInstalled as error:
         # Gymnasium's own advice leads to a build that needs SWIG and a compiler.
-        if "box2d" in str(error).lower():
-            raise missing_extra(env_id, "box2d") from error
+        for extra in ("box2d", "mujoco"):
+            if extra in str(error).lower():
+                raise missing_extra(env_id, extra) from error
         raise

@@ -13,8 +13,8 @@ import numpy as np
 
 from policyfuzz_services.domain.spaces import TensorSpec
 from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.rollout.trial import random_action
 from policyfuzz_services.simulation.environments.gymnasium import api
-from policyfuzz_services.simulation.environments.gymnasium.declarations import random_action
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env
 from policyfuzz_services.simulation.environments.gymnasium.inputs import Start
 from policyfuzz_services.simulation.shared_state import digest

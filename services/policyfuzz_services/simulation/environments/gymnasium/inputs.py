@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -112,7 +111,7 @@ class Inputs:
             if path := spec.attribute or spec.state:
                 parse_path(path)
         self._shared = SharedObjects(), SharedObjects()
-        coordinates = [_coordinate(name, spec) for name, spec in declared.items()]
+        coordinates = [spec.coordinate(name) for name, spec in declared.items()]
         self.space = InputSpace(coordinates=coordinates or [_SEED])
 
     def start(self, values: Array, env_seed: int) -> Start:
@@ -121,9 +120,7 @@ class Inputs:
         by_target: dict[str, dict[str, Any]] = defaultdict(dict)
         for spec, value in zip(self._declared.values(), values.tolist(), strict=True):
             ((target, place),) = spec.targets.items()
-            if spec.choices:
-                value = copy.deepcopy(spec.choices[int(value)])
-            by_target[target][place] = int(value) if spec.integer and spec.range else value
+            by_target[target][place] = copy.deepcopy(spec.value(value))
         return Start(
             seed=env_seed,
             arguments=by_target["argument"],
@@ -133,19 +130,6 @@ class Inputs:
             shared_before=self._shared[0],
             shared_after=self._shared[1],
         )
-
-
-def _coordinate(name: str, spec: InputSpec) -> Coordinate:
-    if spec.choices:
-        labels = [c if isinstance(c, str) else json.dumps(c) for c in spec.choices]
-        last = len(labels) - 1
-        return Coordinate(
-            name=name, kind="categorical", low=0, high=last, labels=labels, frozen=not last
-        )
-    low, high = spec.range
-    if spec.integer:
-        return Coordinate.integer(name, low, high, spec.step)
-    return Coordinate.real(name, low, high, spec.step)
 
 
 def _is_optional(kind: type, name: str) -> bool:

@@ -31,6 +31,16 @@ def tuple_like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
     return getattr(type(model), "_make", tuple)(items)
 
 
+def as_declared(value: Any) -> Any:
+    """Returns the value as a spec would give it."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Enum):
+        return value.name
+    is_collection = is_sequence(value) or isinstance(value, set | frozenset)
+    return list(map(as_declared, value)) if is_collection and type(value) is not list else value
+
+
 def fitted(value: Any, current: Any) -> Any:
     """Returns `value` in the form of `current`, or raises `MisfitError`.
 

@@ -1,12 +1,13 @@
 """The walker as an `Environment`: its input, its spaces and its crash rule."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes
+from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Trajectories
 from policyfuzz_services.domain.spaces import (
     OBSERVATION,
@@ -18,6 +19,7 @@ from policyfuzz_services.domain.spaces import (
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.simulation.environments.benchmark import (
     PUBLISHED_SETTINGS,
+    drawn_stock,
     refuse_changes,
     with_ranges,
 )
@@ -25,6 +27,7 @@ from policyfuzz_services.simulation.environments.walker.course import PIT, STUMP
 from policyfuzz_services.simulation.environments.walker.episodes import Walkers
 from policyfuzz_services.simulation.environments.walker.lidar import RAYS
 from policyfuzz_services.simulation.environments.walker.world import FPS
+from policyfuzz_services.simulation.physics.box2d import WALKER_JOINTS
 
 HORIZON = 300
 _OBSTACLES = 15
@@ -58,6 +61,9 @@ _INPUTS = InputSpace(
 class BipedalWalker(Environment):
     """The input is the kind of each obstacle; a crash is the hull touching the ground."""
 
+    step_seconds = 1 / FPS
+    action_groups = WALKER_JOINTS
+
     def __init__(self, spec: EnvironmentSpec) -> None:
         refuse_changes(spec, "BipedalWalkerHardcore-v3")
         widest = {coordinate.name: (STUMP, PIT) for coordinate in _INPUTS.coordinates}
@@ -90,22 +96,22 @@ class BipedalWalker(Environment):
     def start(self, cases: Cases) -> Episodes:
         return Walkers(cases, self.info.horizon)
 
+    def start_with_physics(
+        self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
+    ) -> Episodes:
+        if not drawn:
+            return Walkers(cases, self.info.horizon, prepare)
+        from policyfuzz_services.simulation.environments.walker.stock import stock_walker
+
+        stock = stock_walker(cases.inputs[0].tolist(), int(cases.env_seeds[0]), "rgb_array")
+        return drawn_stock(stock, stock.reset, _SPACES, prepare)
+
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
         """The mean size of each hip's angle, after the reset."""
         angles = np.abs(trajectories.states[:, _HIP_ANGLES], dtype=np.float64)
         angles[trajectories.starts] = 0
         sums = np.add.reduceat(angles, trajectories.starts)
         return np.asarray(sums / np.maximum(trajectories.lengths - 1, 1)[:, None])
-
-    def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
-        from policyfuzz_services.simulation.environments.walker.stock import stock_walker
-
-        with stock_walker(inputs.tolist(), env_seed, "rgb_array") as stock:
-            stock.reset()
-            yield np.asarray(stock.render())
-            for action in actions:
-                stock.step(action)
-                yield np.asarray(stock.render())
 
     @property
     def frames_per_second(self) -> float:

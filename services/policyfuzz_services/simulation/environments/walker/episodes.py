@@ -4,6 +4,7 @@ Each expression keeps Gymnasium's order of operations and its float widths.
 """
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 
 import numba
@@ -11,6 +12,7 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Episodes, Step
+from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.domain.spaces import OBSERVATION
 from policyfuzz_services.simulation.environments.walker.course import FINISH, SCALE, make_course
@@ -30,12 +32,17 @@ _PROGRESS = np.dtype(
 
 
 class Walkers(Episodes):
-    def __init__(self, cases: Cases, horizon: int) -> None:
+    def __init__(
+        self, cases: Cases, horizon: int, prepare: Callable[[Physics], None] | None = None
+    ) -> None:
         count = len(cases)
         courses = list(
             map(make_course, cases.inputs.astype(int).tolist(), cases.env_seeds.tolist())
         )
         self._worlds = [WalkerWorld(course) for course in courses]
+        if prepare:
+            for world in self._worlds:
+                prepare(world.make_physics())
         self._lidar = Lidar(courses)
         self._progress = np.zeros(count, _PROGRESS)
         # The reset ends with one step in which no motor acts.

@@ -7,6 +7,7 @@ its Python classes cost more than the physics.
 
 import itertools
 import threading
+from types import SimpleNamespace
 from typing import Any
 
 import Box2D
@@ -19,6 +20,7 @@ from policyfuzz_services.simulation.environments.walker.course import (
     START_CELLS,
     Course,
 )
+from policyfuzz_services.simulation.physics.box2d import WalkerPhysics
 
 FPS = 50
 _VELOCITY_ITERATIONS, _POSITION_ITERATIONS = 180, 60
@@ -90,20 +92,32 @@ class _Touches(Box2D.b2ContactListener):  # type: ignore[misc]
 
 
 class WalkerWorld:
+    """Its parts have Gymnasium's names, so that a path to an attribute suits both."""
+
+    _physics: WalkerPhysics | None = None
+
     def __init__(self, course: Course) -> None:
-        self._world = Box2D.b2World()
-        self._touches = self._world.contactListener = _Touches()
+        self.world = Box2D.b2World()
+        self._touches = self.world.contactListener = _Touches()
         self._lay(course)
-        self._hull, self._touches.hull = self._part(_definitions.hull, _START_Y, 0.0)
-        self._hull.ApplyForceToCenter((course.push, 0), True)
-        joints = [joint for side in (-1, 1) for joint in self._leg(side)]
+        self.hull, self._touches.hull = self._part(_definitions.hull, _START_Y, 0.0)
+        self.hull.ApplyForceToCenter((course.push, 0), True)
+        self.legs: list[Any] = []
+        self.joints = [joint for side in (-1, 1) for joint in self._leg(side)]
         # These two are views of the body's own vectors, and follow it.
-        position = native.b2Body___GetPosition(self._hull)
-        velocity = native.b2Body___GetLinearVelocity(self._hull)
+        position = native.b2Body___GetPosition(self.hull)
+        velocity = native.b2Body___GetLinearVelocity(self.hull)
         # Bare pointers save each call a look-up. The world owns what they point to.
         self._pointers = [
-            part.this for part in (self._world, self._hull, position, velocity, *joints)
+            part.this for part in (self.world, self.hull, position, velocity, *self.joints)
         ]
+
+    def make_physics(self) -> WalkerPhysics:
+        parts = SimpleNamespace(
+            world=self.world, hull=self.hull, legs=self.legs, joints=self.joints
+        )
+        self._physics = WalkerPhysics(parts)
+        return self._physics
 
     def step(self, motors: list[float]) -> tuple[float, ...]:
         """Takes four speeds and four torques. Returns 14 raw sensors, x, y and whether it fell."""
@@ -116,7 +130,11 @@ class WalkerWorld:
         _set_torque(knee0, motors[5])
         _set_torque(hip1, motors[6])
         _set_torque(knee1, motors[7])
+        if self._physics:
+            self._physics.before_step()
         _step(world, 1.0 / FPS, _VELOCITY_ITERATIONS, _POSITION_ITERATIONS)
+        if self._physics:
+            self._physics.after_step()
         foot0, foot1 = self._touches.feet.values()
         # fmt: off
         return (
@@ -128,7 +146,7 @@ class WalkerWorld:
         # fmt: on
 
     def _lay(self, course: Course) -> None:
-        world, made = self._world, _definitions
+        world, made = self.world, _definitions
         static, edge, edge_fixture = made.static, made.edge, made.edge_fixture
         create_body, create_fixture = native.b2World___CreateBody, native.b2Body___CreateFixture
         for corners in course.blocks:
@@ -141,16 +159,17 @@ class WalkerWorld:
 
     def _part(self, fixture: Any, height: float, angle: float) -> tuple[Any, int]:
         """Returns a new body, and the address by which contacts name it."""
-        body = self._world.CreateDynamicBody(position=(_START_X, height), angle=angle)
+        body = self.world.CreateDynamicBody(position=(_START_X, height), angle=angle)
         return body, _address(native.b2Body___CreateFixture(body, fixture))
 
     def _leg(self, side: int) -> tuple[Any, Any]:
         tilt = side * 0.05
         thigh, _ = self._part(_definitions.thigh, _START_Y - _LEG_LENGTH / 2 - _HIP_HEIGHT, tilt)
-        hip = self._joint(self._hull, thigh, _HIP_HEIGHT, -0.8, 1.1)
+        hip = self._joint(self.hull, thigh, _HIP_HEIGHT, -0.8, 1.1)
         height = _START_Y - _LEG_LENGTH * 3 / 2 - _HIP_HEIGHT
         shin, foot = self._part(_definitions.shin, height, tilt)
         self._touches.feet[foot] = False
+        self.legs += [thigh, shin]
         return hip, self._joint(thigh, shin, -_LEG_LENGTH / 2, -1.6, -0.1)
 
     def _joint(self, upper: Any, lower: Any, anchor: float, least: float, most: float) -> Any:
@@ -164,4 +183,4 @@ class WalkerWorld:
             lowerAngle=least,
             upperAngle=most,
         )
-        return self._world.CreateJoint(definition)
+        return self.world.CreateJoint(definition)

@@ -1,0 +1,1 @@
+"""Signal temporal logic: its syntax, its checks and its margins."""

@@ -1,0 +1,114 @@
+"""Requirements and the named signals that they use, checked as a whole."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.errors import LimitError, SetupError
+from policyfuzz_services.domain.formulas.syntax import (
+    AGGREGATES,
+    CONDITIONS,
+    TEMPORAL,
+    Formula,
+    Node,
+)
+from policyfuzz_services.domain.times import Clock
+
+
+class Requirements:
+    def __init__(
+        self, requirements: Mapping[str, str], signals: Mapping[str, str], clock: Clock
+    ) -> None:
+        self.clock = clock
+        self.formulas = {n: Formula(f"The requirement {n!r}", t) for n, t in requirements.items()}
+        self.signals = {n: Formula(f"The signal {n!r}", t) for n, t in signals.items()}
+        self._depths: dict[str, int] = {}
+        for formula in (*self.signals.values(), *self.formulas.values()):
+            self._depth(formula, formula.root, (formula,))
+            for node in formula.root.walk():
+                self._check_times(formula, node)
+        for formula in self.formulas.values():
+            self._check_is_judged(formula)
+        read = self.readings(self.formulas.values())
+        self.paths = list(dict.fromkeys(node.path for _, node in read))
+        """The signals that have to be recorded."""
+        if len(self.paths) > limits.SIGNALS:
+            raise LimitError(
+                f"The requirements read {len(self.paths)} signals; the limit is {limits.SIGNALS}."
+            )
+
+    def definition(self, node: Node) -> Formula | None:
+        """Returns what a node stands for, if it is the name of a signal."""
+        return self.signals.get(str(node.path[0])) if len(node.path) == 1 else None
+
+    def resolved(self, node: Node) -> Node:
+        while named := self.definition(node):
+            node = named.root
+        return node
+
+    def readings(self, formulas: Iterable[Formula]) -> Iterator[tuple[Formula, Node]]:
+        """Yields each place where these formulas read the environment, also through names."""
+        return ((f, n) for f, n in self.nodes(formulas) if n.path and not self.definition(n))
+
+    def nodes(self, formulas: Iterable[Formula]) -> Iterator[tuple[Formula, Node]]:
+        waiting = list(formulas)
+        for formula in waiting:
+            for node in formula.root.walk():
+                yield formula, node
+                if (named := self.definition(node)) and named not in waiting:
+                    waiting.append(named)
+
+    def window(self, node: Node) -> tuple[int, float]:
+        """Returns the first and the last step, counted from now; the last may be infinite."""
+        if not node.window:
+            return 0, math.inf
+        first, last = node.window
+        is_open = math.isinf(last.amount)
+        return self.clock.steps(first), math.inf if is_open else self.clock.steps(last)
+
+    def _depth(self, formula: Formula, node: Node, within: tuple[Formula, ...]) -> int:
+        if named := self.definition(node):
+            if named in within:
+                raise formula.error(node.position, f"{node.text!r} is defined by itself.")
+            if sum(each.root.depth for each in within) > limits.FORMULA_DEPTH:
+                raise within[0].too_deep()
+            if node.text not in self._depths:
+                self._depths[node.text] = self._depth(named, named.root, (*within, named))
+            depth = 1 + self._depths[node.text]
+        else:
+            depth = 1 + max((self._depth(formula, a, within) for a in node.arguments), default=0)
+        if depth > limits.FORMULA_DEPTH:
+            raise within[0].too_deep()
+        return depth
+
+    def _check_times(self, formula: Formula, node: Node) -> None:
+        try:
+            first, last = self.window(node)
+            if node.operator == "rate":
+                _ = self.clock.step_seconds
+        except SetupError as error:
+            raise formula.error(node.position, f"{str(error)[0].lower()}{str(error)[1:]}") from None
+        if first > last:
+            raise formula.error(node.position, "the window ends before it starts.")
+
+    def _check_is_judged(self, formula: Formula) -> None:
+        """The logic would judge a bare comparison at the first step alone, which nobody means."""
+        root = self.resolved(formula.root)
+        if root.operator not in (*CONDITIONS, "signal"):
+            raise formula.error(0, "this is a number; compare it, as in `mean(x) > 1`.")
+        if not any(self.readings([formula])):
+            raise formula.error(0, "it reads no signal, so it says nothing about an episode.")
+        waiting, seen = [(formula, formula.root)], set()
+        while waiting:
+            own, node = waiting.pop()
+            if named := self.definition(node):
+                waiting += [] if named in seen else [(named, named.root)]
+                seen.add(named)
+            elif node.path:
+                raise formula.error(
+                    node.position if own is formula else 0,
+                    f"{node.text!r} would be judged at the first step alone; put it within "
+                    "always(...), eventually(...) or mean(...).",
+                )
+            elif node.operator not in (*TEMPORAL, *AGGREGATES):
+                waiting += [(own, argument) for argument in reversed(node.arguments)]

@@ -1,0 +1,190 @@
+"""The margins of requirements, for a batch of episodes of one length at once."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import EpisodeError
+from policyfuzz_services.domain.formulas import windows
+from policyfuzz_services.domain.formulas.requirements import Requirements
+from policyfuzz_services.domain.formulas.syntax import (
+    AGGREGATES,
+    COMPARISONS,
+    CONDITIONS,
+    Node,
+    SignalPath,
+)
+
+_ARITHMETIC: dict[str, Any] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "**": np.power,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+_UNARY: dict[str, Any] = {"negative": np.negative, "abs": np.abs, "sqrt": np.sqrt}
+_TRUTHS: dict[str, Any] = {
+    "<": np.less,
+    "<=": np.less_equal,
+    ">": np.greater,
+    ">=": np.greater_equal,
+    "==": np.equal,
+    "!=": np.not_equal,
+}
+
+
+class Evaluation:
+    """Values and margins at each step, as arrays of (episodes, steps).
+
+    A value over a window that starts beyond the end does not exist, so that array is shorter.
+    """
+
+    def __init__(self, requirements: Requirements, signals: Mapping[SignalPath, Array]) -> None:
+        self._requirements = requirements
+        self._signals = signals
+        self._shape = next(iter(signals.values())).shape
+        self._values: dict[int, Array] = {}
+        self._margins: dict[tuple[int, int, bool], Array] = {}
+
+    def value(self, node: Node) -> Array:
+        node = self._requirements.resolved(node)
+        if id(node) not in self._values:
+            with np.errstate(all="ignore"):
+                self._values[id(node)] = _checked(self._value(node), node)
+        return self._values[id(node)]
+
+    def margin(self, node: Node, sign: int = 1, as_truth: bool = False) -> Array:
+        """`sign` is -1 under a negation: what cannot be judged yet never breaks the requirement.
+
+        With `as_truth`, each comparison is infinitely true or false, also at equality.
+        """
+        node = self._requirements.resolved(node)
+        if (key := (id(node), sign, as_truth)) not in self._margins:
+            self._margins[key] = self._margin(node, sign, as_truth)
+        return self._margins[key]
+
+    def steps_until_broken(self, node: Node) -> Array:
+        """Returns after how many steps it was broken for good; all of them if only at the end."""
+        node, count = self._requirements.resolved(node), self._shape[1]
+        if node.operator == "and":
+            return np.asarray(np.min([self.steps_until_broken(a) for a in node.arguments], axis=0))
+        if node.operator != "always":
+            return np.full(self._shape[0], count)
+        first, last = self._requirements.window(node)
+        steps = np.arange(count)
+        broken = (self.margin(node.arguments[0]) < 0) & (steps >= first) & (steps <= last)
+        known = broken.argmax(axis=1) + 1 + min(self._lookahead(node.arguments[0], {}), count)
+        return np.asarray(np.where(broken.any(axis=1), np.minimum(known, count), count), np.int64)
+
+    def _lookahead(self, node: Node, known: dict[int, float]) -> float:
+        node = self._requirements.resolved(node)
+        if id(node) not in known:
+            is_over_time = node.operator in (*AGGREGATES, "always", "eventually", "until")
+            own = self._requirements.window(node)[1] if is_over_time else 0
+            inner = (self._lookahead(argument, known) for argument in node.arguments)
+            known[id(node)] = own + max(inner, default=0)
+        return known[id(node)]
+
+    def _value(self, node: Node) -> Array:
+        operator = node.operator
+        if operator == "number":
+            return np.broadcast_to(node.value, self._shape)
+        if operator == "signal":
+            return self._signals[node.path]
+        if operator in CONDITIONS:
+            return (self.margin(node, as_truth=True) > 0).astype(np.float64)
+        values = self._operands(node)
+        if operator in _ARITHMETIC:
+            return np.asarray(functools.reduce(_ARITHMETIC[operator], values))
+        if operator in _UNARY:
+            return np.asarray(_UNARY[operator](values[0]))
+        if operator == "rate":
+            changes = np.diff(values[0]) / self._requirements.clock.step_seconds
+            return np.hstack([changes[:, :1], changes])
+        return self._aggregate(node, values[0]) if values[0].shape[1] else values[0]
+
+    def _operands(self, node: Node) -> list[Array]:
+        values = [self.value(argument) for argument in node.arguments]
+        count = min(each.shape[1] for each in values)
+        return [each[:, :count] for each in values]
+
+    def _aggregate(self, node: Node, values: Array) -> Array:
+        first, last = self._requirements.window(node)
+        count = values.shape[1]
+        if node.operator == "least":
+            result = windows.folded(np.minimum, np.inf, values, first, last)
+        elif node.operator == "greatest":
+            result = windows.folded(np.maximum, -np.inf, values, first, last)
+        else:
+            terms = values if node.operator == "mean" else values * values
+            sizes = np.minimum(count - first - np.arange(count), last - first + 1)
+            means = windows.folded(np.add, 0.0, terms, first, last) / np.maximum(sizes, 1)
+            result = means if node.operator == "mean" else np.sqrt(means)
+        if not node.window:
+            return np.broadcast_to(result[:, :1], self._shape)
+        return result[:, : max(count - first, 0)]
+
+    def _margin(self, node: Node, sign: int, as_truth: bool) -> Array:
+        operator = node.operator
+        if operator not in CONDITIONS:
+            return self._padded(np.where(self.value(node) != 0, np.inf, -np.inf), sign)
+        if operator in COMPARISONS:
+            return self._padded(self._comparison(node, as_truth), sign)
+        if operator in ("not", "implies"):
+            denied = -self.margin(node.arguments[0], -sign, as_truth)
+            if operator == "not":
+                return denied
+            return np.asarray(np.maximum(denied, self.margin(node.arguments[1], sign, as_truth)))
+        margins = [self.margin(argument, sign, as_truth) for argument in node.arguments]
+        if operator in ("and", "or"):
+            return functools.reduce(np.minimum if operator == "and" else np.maximum, margins)
+        return self._temporal(node, margins, sign)
+
+    def _comparison(self, node: Node, as_truth: bool) -> Array:
+        left, right = self._operands(node)
+        if as_truth or node.operator in ("==", "!="):
+            return np.where(_TRUTHS[node.operator](left, right), np.inf, -np.inf)
+        with np.errstate(all="ignore"):
+            return _checked(right - left if node.operator[0] == "<" else left - right, node)
+
+    def _temporal(self, node: Node, margins: list[Array], sign: int) -> Array:
+        first, last = self._requirements.window(node)
+        count = self._shape[1]
+        pending: Array | float | None
+        if node.operator == "always":
+            result = windows.folded(np.minimum, np.inf, margins[0], first, last)
+            pending = -np.inf if sign < 0 else None
+        elif node.operator == "eventually":
+            result = windows.folded(np.maximum, -np.inf, margins[0], first, last)
+            pending = np.inf if sign > 0 else None
+        else:
+            result = windows.until(margins[0], margins[1], first, last)
+            pending = (
+                windows.folded(np.minimum, np.inf, margins[0], 0, math.inf) if sign > 0 else None
+            )
+        if pending is None:
+            return result
+        # A window with no end of its own has run out at the episode's end, if it ever began.
+        has_time_left = np.arange(count) + (first if math.isinf(last) else last) >= count
+        is_open = has_time_left & (sign * result < 0)
+        return np.where(is_open, sign * np.maximum(sign * result, sign * pending), result)
+
+    def _padded(self, margins: Array, sign: int) -> Array:
+        missing = self._shape[1] - margins.shape[1]
+        return (
+            np.pad(margins, ((0, 0), (0, missing)), constant_values=sign * np.inf)
+            if missing
+            else margins
+        )
+
+
+def _checked(values: Array, node: Node) -> Array:
+    if np.isnan(values).any():
+        raise EpisodeError(f"A requirement cannot be judged, since `{node.text:.80}` is NaN.")
+    return values

@@ -1,0 +1,231 @@
+"""Parses a formula into a tree. Nothing in it is ever evaluated as Python."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import lark
+
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.errors import LimitError, SetupError, suggest
+from policyfuzz_services.domain.times import Time, seconds_in
+
+SignalPath: TypeAlias = tuple[str | int, ...]
+
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+TEMPORAL = ("always", "eventually", "until")
+AGGREGATES = ("mean", "rms", "least", "greatest")
+CONDITIONS = (*COMPARISONS, *TEMPORAL, "and", "or", "not", "implies")
+_FUNCTIONS = ("abs", "sqrt", "rate")
+KEYWORDS = (*TEMPORAL, "and", "or", "not", "implies", "mean", "rms", "min", "max", "true", "false")
+
+_GRAMMAR = r"""
+?formula: disjunction | disjunction IMPLIES formula -> infix
+?disjunction: conjunction | disjunction OR conjunction -> infix
+?conjunction: sequence | conjunction AND sequence -> infix
+?sequence: unary | unary UNTIL [window] sequence -> until
+?unary: comparison | NOT unary -> prefix | TEMPORAL [window] unary -> temporal
+?comparison: sum | sum (COMPARISON sum)+ -> chain
+?sum: product | sum (PLUS | MINUS) product -> infix
+?product: factor | product (TIMES | DIVIDED) factor -> infix
+?factor: power | (PLUS | MINUS) factor -> prefix
+?power: atom | atom POWER factor -> infix
+?atom: NUMBER -> number
+    | TRUTH -> truth
+    | NAME key* -> signal
+    | NAME "(" formula ("," formula)* ")" -> call
+    | AGGREGATE [window] "(" formula ("," formula)* ")" -> aggregate
+    | "(" formula ")"
+key: "." (NAME | INDEX) | "[" (INDEX | QUOTED | NAME) ("," INDEX)* "]"
+window: "[" NUMBER ("," | ":") (NUMBER | END) "]"
+
+IMPLIES.2: /implies\b|->/
+OR.2: /or\b/
+AND.2: /and\b/
+UNTIL.2: /until\b/
+NOT.2: /not\b/
+TEMPORAL.2: /(always|eventually)\b/
+AGGREGATE.2: /(mean|rms|min|max)\b/
+TRUTH.2: /([Tt]rue|[Ff]alse)\b/
+END: /(end|inf)\b/
+COMPARISON: /<=|>=|==|!=|<|>|≤|≥/
+POWER.2: "**" | "^"
+PLUS: "+"
+MINUS: /[-\u2212]/
+TIMES: "*"
+DIVIDED: "/"
+NUMBER: /([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?( ?(ms|s)\b)?/
+INDEX: /-?[0-9]{1,9}/
+QUOTED: /"[^"]*"|'[^']*'/
+NAME: /[^\W\d]\w*/
+%ignore /\s+/
+"""
+_SPELLINGS = {"->": "implies", "^": "**", "≤": "<=", "≥": ">=", "\u2212": "-"}
+_ADVICE = {
+    "&": "write `and`",
+    "|": "write `or`",
+    "!": "write `not`",
+    "~": "write `not`",
+    "=": "compare with <, <=, >, >= or ==",
+}
+
+
+@dataclass(frozen=True)
+class Node:
+    operator: str
+    arguments: tuple["Node", ...] = ()
+    text: str = ""
+    position: int = 0
+    """Where `text` starts in the formula."""
+    value: float = 0.0
+    path: SignalPath = ()
+    window: tuple[Time, Time] | None = None
+    depth: int = 1
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for argument in self.arguments:
+            yield from argument.walk()
+
+
+@dataclass(frozen=True)
+class Formula:
+    subject: str
+    """Starts a message about it, such as "The requirement 'upright'"."""
+    text: str
+
+    @functools.cached_property
+    def root(self) -> Node:
+        if len(self.text) > limits.FORMULA_CHARACTERS:
+            raise LimitError(
+                f"{self.subject} has {len(self.text):,} characters; the limit is "
+                f"{limits.FORMULA_CHARACTERS:,}. Name its parts under env.signals."
+            )
+        try:
+            root: Node = _Nodes(self).transform(_parser().parse(self.text))
+        except lark.UnexpectedInput as error:
+            raise self._unexpected(error) from None
+        except lark.exceptions.VisitError as error:
+            raise error.orig_exc from None
+        return root
+
+    def error(self, position: int, problem: str) -> SetupError:
+        """Returns an error that shows the formula and points at a place in it."""
+        start = max(0, position - 60)
+        shown = "".join(c if c.isprintable() else " " for c in self.text[start : position + 30])
+        return SetupError(
+            f"{self.subject}, column {position + 1}: {problem}\n"
+            f"  {shown}\n  {' ' * (position - start)}^"
+        )
+
+    def too_deep(self) -> LimitError:
+        return LimitError(
+            f"{self.subject} is nested too deeply; the limit is {limits.FORMULA_DEPTH} levels, "
+            "with those of the signals that it names."
+        )
+
+    def _unexpected(self, error: lark.UnexpectedInput) -> SetupError:
+        if isinstance(error, lark.UnexpectedToken) and error.token.type == "$END":
+            is_open = self.text.count("(") > self.text.count(")")
+            problem = "a closing bracket is missing." if is_open else "the formula is incomplete."
+            return self.error(len(self.text.rstrip()), problem)
+        position = error.pos_in_stream or 0
+        found = str(getattr(error, "token", self.text[position]))
+        advice = _ADVICE.get(found, "write `and`, `or` and `not` in lower case")
+        has_advice = found in _ADVICE or (found.lower() in KEYWORDS and not found.islower())
+        return self.error(position, f"{found!r:.40} is not expected{f'; {advice}' * has_advice}.")
+
+
+def show_path(path: SignalPath) -> str:
+    keys = (f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in path[1:])
+    return f"{path[0]}{''.join(keys)}"
+
+
+@functools.cache
+def _parser() -> lark.Lark:
+    return lark.Lark(_GRAMMAR, start="formula", parser="lalr", propagate_positions=True)
+
+
+@lark.v_args(meta=True, inline=True)
+class _Nodes(lark.visitors.Transformer_NonRecursive[lark.Token, Node]):
+    def __init__(self, formula: Formula) -> None:
+        super().__init__()
+        self._formula = formula
+
+    def infix(self, meta: Any, left: Node, operator: str, right: Node) -> Node:
+        return self._node(meta, operator, left, right)
+
+    def prefix(self, meta: Any, operator: str, operand: Node) -> Node:
+        if operator == "+":
+            return operand
+        return self._node(meta, "not" if operator == "not" else "negative", operand)
+
+    def until(self, meta: Any, left: Node, _: str, window: Any, right: Node) -> Node:
+        return self._node(meta, "until", left, right, window=window)
+
+    def temporal(self, meta: Any, operator: str, window: Any, operand: Node) -> Node:
+        return self._node(meta, operator, operand, window=window)
+
+    def chain(self, meta: Any, *parts: Any) -> Node:
+        """`a < x < b` is `a < x and x < b`."""
+        links = zip(parts[1::2], itertools.pairwise(parts[::2]), strict=True)
+        each = [self._node(meta, operator, *sides) for operator, sides in links]
+        return each[0] if len(each) == 1 else self._node(meta, "and", *each)
+
+    def number(self, meta: Any, token: lark.Token) -> Node:
+        return self._node(meta, "number", value=self._time(token).amount)
+
+    def truth(self, meta: Any, token: str) -> Node:
+        return self._node(meta, "number", value=float(token.lower() == "true"))
+
+    def signal(self, meta: Any, name: str, *keys: SignalPath) -> Node:
+        return self._node(meta, "signal", path=(str(name), *itertools.chain(*keys)))
+
+    def key(self, _: Any, *tokens: lark.Token) -> SignalPath:
+        readers: dict[str, Any] = {"INDEX": int, "NAME": str, "QUOTED": lambda text: text[1:-1]}
+        return tuple(readers[token.type](token) for token in tokens)
+
+    def call(self, meta: Any, name: str, *arguments: Node) -> Node:
+        if name not in _FUNCTIONS:
+            known = [*_FUNCTIONS, "always", "eventually", "mean", "rms", "min", "max"]
+            problem = f"there is no function {str(name)!r:.40}; {suggest(name, known)}"
+            raise self._formula.error(meta.start_pos, problem)
+        if len(arguments) > 1:
+            raise self._formula.error(meta.start_pos, f"{name} takes one argument.")
+        return self._node(meta, name, *arguments)
+
+    def aggregate(self, meta: Any, name: str, window: Any, *arguments: Node) -> Node:
+        """`min` and `max` of one signal go over time, as `mean` does."""
+        if len(arguments) == 1:
+            operator = {"min": "least", "max": "greatest"}.get(name, name)
+            return self._node(meta, operator, *arguments, window=window)
+        if window or name in ("mean", "rms"):
+            problem = f"{name} over time takes one argument; a window goes first: {name}[0, 1s](x)."
+            raise self._formula.error(meta.start_pos, problem)
+        return self._node(meta, name, *arguments)
+
+    def window(self, _: Any, first: lark.Token, last: lark.Token) -> tuple[Time, Time]:
+        times = self._time(first), Time(math.inf) if last.type == "END" else self._time(last)
+        for token, time in zip((first, last), times, strict=True):
+            if not time.in_seconds and time.amount % 1 > 0:
+                problem = f"{token} is no whole number of steps; for seconds, write {token}s."
+                raise self._formula.error(token.start_pos or 0, problem)
+        return times
+
+    def _time(self, token: lark.Token) -> Time:
+        in_seconds = token.endswith("s")
+        amount = seconds_in(token.replace("_", "")) if in_seconds else float(token)
+        if amount is None or not math.isfinite(amount):
+            raise self._formula.error(token.start_pos or 0, "this number is too large.")
+        return Time(amount, in_seconds)
+
+    def _node(self, meta: Any, operator: str, *arguments: Node, **more: Any) -> Node:
+        depth = 1 + max((argument.depth for argument in arguments), default=0)
+        if depth > limits.FORMULA_DEPTH:
+            raise self._formula.too_deep()
+        text = " ".join(self._formula.text[meta.start_pos : meta.end_pos].split())
+        operator = _SPELLINGS.get(operator, str(operator))
+        return Node(operator, arguments, text, meta.start_pos, depth=depth, **more)

@@ -1,0 +1,64 @@
+"""What disturbances may change, and requirements may read, in one episode's simulator."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from policyfuzz_services.domain.errors import SetupError
+
+Undo: TypeAlias = Callable[[], None]
+Vector: TypeAlias = tuple[float, float, float]
+Only: TypeAlias = Sequence[int | str]
+"""Indices and names; if there are none, all are meant."""
+
+
+class Physics:
+    """It refuses all that a subclass does not implement, with a `SetupError`.
+
+    A change holds until it is undone. Changes to one quantity are undone in reverse order.
+    `body` is a name, or None for the base.
+    """
+
+    signal_names: Sequence[str] = ()
+    """The first words of the paths that `signal` takes."""
+
+    def signal(self, path: Sequence[int | str]) -> Callable[[], float]:
+        """Returns a function that reads it."""
+        raise NotImplementedError
+
+    def attribute(self, path: str) -> Any:
+        raise _lacks("attributes")
+
+    def set_attribute(self, path: str, value: Any) -> Undo:
+        raise _lacks("attributes")
+
+    def push(self, body: str | None, force: Vector) -> Undo:
+        raise _lacks("bodies")
+
+    def kick(self, velocity: Vector, after_reset: bool) -> None:
+        """Adds to the base's velocity at the end of the reset or of the next step."""
+        raise _lacks("bodies")
+
+    def friction(self) -> float:
+        """Returns the largest sliding friction of a contact with the ground."""
+        raise _lacks("friction")
+
+    def change_friction(self, change: Callable[[Any], Any], only: Only) -> Undo:
+        raise _lacks("friction")
+
+    def change_mass(self, body: str | None, add: float, scale: float, shift: Vector) -> Undo:
+        raise _lacks("bodies")
+
+    def scale_motors(self, scale: float, only: Only) -> Undo:
+        raise _lacks("motors")
+
+    def scale_damping(self, scale: float, only: Only) -> Undo:
+        raise _lacks("damping")
+
+    def tilt_gravity(self, angle: float, heading: float) -> Undo:
+        """Takes radians. A positive angle makes the ground rise along the heading."""
+        raise _lacks("gravity")
+
+
+def _lacks(what: str) -> SetupError:
+    advice = "" if what == "attributes" else " The kind `attribute` can change a constant by name."
+    return SetupError(f"This environment has no {what} that policyfuzz can change.{advice}")

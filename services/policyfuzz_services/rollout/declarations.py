@@ -1,0 +1,138 @@
+"""Reads a spec's disturbances, signals and requirements, and tries them on the environment."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import Environment, Step
+from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.formulas.requirements import Requirements
+from policyfuzz_services.domain.formulas.syntax import KEYWORDS
+from policyfuzz_services.domain.observation_names import observation_names
+from policyfuzz_services.domain.physics import Physics
+from policyfuzz_services.domain.spaces import Coordinate
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.domain.times import Clock
+from policyfuzz_services.rollout.disturbances.base import Context
+from policyfuzz_services.rollout.disturbances.declared import Declared
+from policyfuzz_services.rollout.signals import OWN_NAMES
+from policyfuzz_services.rollout.stages.requirements import SignalRecorder
+from policyfuzz_services.rollout.trial import idle_action, valid_start
+
+
+class Declarations:
+    def __init__(self, environment: Environment, spec: EnvironmentSpec) -> None:
+        self._environment, info = environment, environment.info
+        known = spec.step_seconds or environment.step_seconds
+        self._assumes_time = not known
+        self.clock = Clock(known or environment.assumed_step_seconds)
+        for name in (*spec.signals, *spec.disturbances):
+            if name in (*OWN_NAMES, *KEYWORDS):
+                raise SetupError(f"{name!r} has a meaning in formulas; choose another name.")
+        for name in set(spec.signals) & set(spec.disturbances):
+            raise SetupError(f"{name!r} names both a signal and a disturbance.")
+        self.disturbances = [Declared(n, each, self.clock) for n, each in spec.disturbances.items()]
+        formulas = _in_force(info.requirements, spec.requirements)
+        self.requirements = Requirements(formulas, info.signals | spec.signals, self.clock)
+        self._groups = _observation_groups(environment, spec)
+
+    def context(self, seeds: Array) -> Context:
+        return Context(
+            spaces=self._environment.info.spaces,
+            horizon=self._environment.info.horizon,
+            observation_groups=self._groups,
+            action_groups=self._environment.action_groups,
+            seeds=seeds,
+        )
+
+    def try_out(self) -> list[Coordinate]:
+        """Runs one step of one episode with them all. Returns the disturbances' coordinates."""
+        environment, info = self._environment, self._environment.info
+        actions, context = idle_action(info.spaces), self.context(np.zeros(1, np.uint64))
+        if info.external:
+            # A server of its own may not be there yet, and offers no physics.
+            context.physics.append(Physics())
+            return self._try_on(context, lambda: _blank_step(environment), actions)
+        with closing(valid_start(environment, context.physics)) as episode:
+            actions = idle_action(info.spaces, episode.first.observations)
+            return self._try_on(context, lambda: episode.step(np.arange(1), actions), actions)
+
+    def cautions(self) -> list[Finding]:
+        horizon, details = self._environment.info.horizon, []
+        if self._assumes_time and self.clock.is_used:
+            details.append(
+                "The environment does not say how long a step takes, so times assume its frame "
+                f"rate of {1 / self.clock.step_seconds:g} steps a second; declare env.step_seconds."
+            )
+        for each in self.disturbances:
+            if (latest := each.values(each.extremes())["at"].max()) >= horizon:
+                details.append(
+                    f"The disturbance {each.name!r} starts as late as step {latest:,}, but "
+                    f"episodes end after {horizon:,} steps, so some cases never meet it."
+                )
+        return [Finding(name="times", passed=True, caution=True, detail=each) for each in details]
+
+    def _try_on(
+        self, context: Context, step: Callable[[], Step], actions: Array
+    ) -> list[Coordinate]:
+        coordinates, started = [], {}
+        for each in self.disturbances:
+            with each.named_in_errors():
+                coordinates += each.coordinates(context.physics[0])
+                inputs = each.extremes()
+                started[each.name] = tried = each.start(
+                    self.context(np.zeros(len(inputs), np.uint64)), inputs
+                )
+                _check_window(tried.starts, tried.ends, context.horizon)
+                for row in range(len(inputs)):
+                    tried.try_out(row, context.physics[0])
+        SignalRecorder(self.requirements, context, started).check(step(), actions)
+        return coordinates
+
+
+def _check_window(starts: Array, ends: Array, horizon: int) -> None:
+    if starts.min() >= horizon:
+        raise SetupError(
+            f"It would never act: it starts at step {starts.min():,}, and episodes end after "
+            f"{horizon:,} steps."
+        )
+    if (ends == starts).all():
+        raise SetupError("It would never act: 'lasts' is no more than half a step.")
+
+
+def _in_force(own: dict[str, str], declared: dict[str, str | None] | None) -> dict[str, str]:
+    if declared is None:
+        return own
+    for name in (name for name, text in declared.items() if text is None and name not in own):
+        advice = f" To remove one of the environment's own: {suggest(name, own)}" if own else ""
+        raise SetupError(f"The requirement {name!r} has no formula.{advice}")
+    return {n: text for n, text in (own | declared).items() if text is not None} if declared else {}
+
+
+def _observation_groups(
+    environment: Environment, spec: EnvironmentSpec
+) -> dict[str, Sequence[int]]:
+    info, groups, first = environment.info, dict(environment.observation_groups), 0
+    for tensor in info.spaces.observations:
+        if info.spaces.is_dict:
+            groups[tensor.name] = range(first, first + tensor.size)
+        first += tensor.size
+    # A pooled state, or one that the environment defines, has other elements than the observation.
+    if first == info.state_size:
+        for index, name in enumerate(observation_names(spec, info)):
+            if name:
+                groups[name] = [*groups.get(name, ()), index]
+    return groups
+
+
+def _blank_step(environment: Environment) -> Step:
+    info = environment.info
+    return Step(
+        outcomes=np.zeros(1, np.int8),
+        observations={s.name: np.zeros((1, *s.shape), s.dtype) for s in info.spaces.observations},
+        states=np.zeros((1, info.state_size), np.float32),
+        rewards=np.zeros(1),
+    )

@@ -1,0 +1,1 @@
+"""The kinds of disturbance, and how a spec declares one."""

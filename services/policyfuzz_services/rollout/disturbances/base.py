@@ -1,0 +1,115 @@
+"""The base class of disturbances, and what one knows about its batch of episodes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.environment import Step
+from policyfuzz_services.domain.hashing import mix
+from policyfuzz_services.domain.physics import Only, Physics
+from policyfuzz_services.domain.policy_noise import Noise
+from policyfuzz_services.domain.spaces import Spaces
+from policyfuzz_services.rollout.stages.stage import Stage
+
+FOREVER = 2**61
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A number that a spec may fix or vary."""
+
+    neutral: float | None = 0.0
+    """The value that does nothing, and the default. None: `Disturbance.neutral` looks it up."""
+    least: float = -math.inf
+    most: float = math.inf
+    is_time: bool = False
+    """If so, it may have a unit, and the disturbance gets it in steps."""
+    is_circumstance: bool = False
+    """If so, it says when or where, and not how much."""
+    takes_any: bool = False
+    """If so, it may be any JSON value."""
+
+
+WINDOW = {
+    "at": Parameter(0, least=0, is_time=True, is_circumstance=True),
+    "lasts": Parameter(FOREVER, least=0, is_time=True, is_circumstance=True),
+}
+
+
+@dataclass(kw_only=True)
+class Context(Stage):
+    """Shared by the stages of one batch. It is the first of them, and counts the steps."""
+
+    spaces: Spaces
+    horizon: int
+    observation_groups: Mapping[str, Sequence[int]]
+    action_groups: Mapping[str, Sequence[int]]
+    seeds: Array
+    physics: list[Physics] = field(default_factory=list)
+    changes: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    """The physical disturbances, by the quantity that they change."""
+
+    def __post_init__(self) -> None:
+        self.steps = np.zeros(len(self.seeds), dtype=np.int64)
+
+    def judge(self, rows: Array, step: Step) -> Step:
+        self.steps[rows] += 1
+        return step
+
+
+class Disturbance(Stage):
+    """Serves one batch. A `SetupError` from any method refuses the declaration."""
+
+    parameters: ClassVar[Mapping[str, Parameter]] = {}
+    alternatives: ClassVar[Sequence[str]] = ()
+    """Parameters of which a spec may give only one."""
+    settings: ClassVar[Mapping[str, bool]] = {}
+    """The keys that take text, such as `body`, and whether each is required."""
+    takes_only: ClassVar[bool] = False
+    window: ClassVar[Mapping[str, Parameter]] = WINDOW
+    needs_physics: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        name: str,
+        context: Context,
+        values: Arrays,
+        given: Sequence[str],
+        text: Mapping[str, str],
+        only: Only,
+    ) -> None:
+        self.context = context
+        self.values = values
+        """A column over all the episodes for each parameter that is given or has a default."""
+        self.given, self.text, self.only = given, text, only
+        # By name and not by place or value, so that other disturbances leave its noise as it is.
+        self.noise = Noise(mix(np.bitwise_xor(context.seeds, xxh3_64_intdigest(name.encode()))))
+        self.starts = values["at"]
+        self.ends = self.starts + values.get("lasts", 1)
+        self.is_constant = bool(((self.starts == 0) & (self.ends > context.horizon)).all())
+        self.prepare()
+
+    @classmethod
+    def neutral(cls, parameter: str, physics: Physics, text: Mapping[str, str]) -> Any:
+        """Looks up the environment's own value, for a parameter with no fixed neutral one."""
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Sets up what it keeps for the batch. No simulator exists yet."""
+
+    def before_reset(self, row: int, physics: Physics) -> None:
+        """Is called if it `needs_physics`."""
+
+    def try_out(self, row: int, physics: Physics) -> None:
+        """Is called once, after a reset, with the ends of the ranges, to find errors early."""
+
+    def active(self, rows: Array) -> Array:
+        """Marks those of the episodes on whose coming step it acts."""
+        steps = self.context.steps[rows]
+        return np.asarray((self.starts[rows] <= steps) & (steps < self.ends[rows]))

@@ -1,0 +1,86 @@
+"""Delay and dropout: disturbances that give an earlier observation or action."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import numpy as np
+
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import too_large
+from policyfuzz_services.domain.spaces import TensorSpec
+from policyfuzz_services.rollout.disturbances.base import Parameter
+from policyfuzz_services.rollout.disturbances.elementwise import (
+    ActionDisturbance,
+    Elementwise,
+    ObservationDisturbance,
+)
+
+
+class _Earlier(Elementwise):
+    """Keeps the last `length` values of each episode, by their step modulo that length."""
+
+    length = 1
+
+    def prepare(self) -> None:
+        shape = (len(self.starts), self.length, self.elements.size)
+        if (size := shape[1] * shape[2] * self.elements.dtype.itemsize) > limits.DELAY_BYTES:
+            remedy = "shorten it, or limit it with `only`"
+            raise too_large("For one episode it would hold", size, limits.DELAY_BYTES, remedy)
+        self.kept = np.zeros(shape, self.elements.dtype)
+        self._starts_at_zero = self.noun == "action" and self.context.spaces.action.kind == "box"
+
+    def takes(self, spec: TensorSpec) -> bool:
+        return not (self.noun == "action" and self.context.spaces.action_mask)
+
+    def advice(self) -> str:
+        return " with a mask, which may forbid an earlier action"
+
+    def steps_of(self, rows: Array, values: Array) -> Array:
+        """Returns the steps, after filling in what comes before the first."""
+        steps: Array = self.context.steps[rows]
+        if not (self._starts_at_zero or steps.all()):
+            self.kept[rows[steps == 0]] = values[steps == 0, None]
+        return steps
+
+
+class _Delay(_Earlier):
+    parameters: ClassVar[Mapping[str, Parameter]] = {
+        "by": Parameter(least=0, most=limits.DELAY_STEPS, is_time=True)
+    }
+
+    def prepare(self) -> None:
+        self.length = int(self.values["by"].max(initial=0)) + 1
+        super().prepare()
+
+    def disturb(self, rows: Array, values: Array) -> Array:
+        steps = self.steps_of(rows, values)
+        self.kept[rows, steps % self.length] = values
+        return np.asarray(self.kept[rows, (steps - self.values["by"][rows]) % self.length])
+
+
+class _Dropout(_Earlier):
+    parameters: ClassVar[Mapping[str, Parameter]] = {"chance": Parameter(least=0, most=1)}
+
+    def disturb(self, rows: Array, values: Array) -> Array:
+        self.steps_of(rows, values)
+        is_lost = self.noise.uniform(rows, 1)[:, 0] < self.values["chance"][rows]
+        arrived = ~(is_lost & self.active(rows))
+        self.kept[rows[arrived], 0] = values[arrived]
+        return np.asarray(self.kept[rows, 0])
+
+
+class ObservationDelay(ObservationDisturbance, _Delay):
+    pass
+
+
+class ActionDelay(ActionDisturbance, _Delay):
+    pass
+
+
+class ObservationDropout(ObservationDisturbance, _Dropout):
+    pass
+
+
+class ActionDropout(ActionDisturbance, _Dropout):
+    pass

@@ -1,0 +1,175 @@
+"""Disturbances that change the simulator."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.physics import Physics, Undo, Vector
+from policyfuzz_services.rollout.disturbances.base import WINDOW, Disturbance, Parameter
+
+Values = Mapping[str, Any]
+Parameters = Mapping[str, Parameter]
+_SCALE = Parameter(neutral=1, least=0)
+
+
+class PhysicalDisturbance(Disturbance):
+    """Changes the simulator while it is active. A subclass implements `apply`."""
+
+    needs_physics = True
+    quantity = "model"
+    """Disturbances of one quantity build on each other, in the order written."""
+
+    def apply(self, physics: Physics, values: Values) -> Undo:
+        """Makes the change in one episode, and returns the function that undoes it."""
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        self._undo: dict[int, Undo] = {}
+        self._is_on = np.zeros(len(self.starts), dtype=bool)
+        self._matters = np.zeros(len(self.starts), dtype=bool)
+        for name in self.given:
+            if (parameter := self.parameters.get(name)) and not parameter.is_circumstance:
+                self._matters |= self.values[name] != parameter.neutral
+        self.context.changes[self.quantity].append(self)
+
+    def try_out(self, row: int, physics: Physics) -> None:
+        self.apply(physics, self.values_of(row))()
+
+    def values_of(self, row: int) -> Values:
+        return {name: column[row : row + 1].tolist()[0] for name, column in self.values.items()}
+
+    def act(self, rows: Array, actions: Array) -> Array:
+        for row in rows[(self.active(rows) & self._matters[rows]) != self._is_on[rows]].tolist():
+            self._is_on[row] ^= True
+            peers = self.context.changes[self.quantity]
+            affected = peers[peers.index(self) :]
+            for each in reversed(affected):
+                each._undo.pop(row, lambda: None)()
+            for each in (each for each in affected if each._is_on[row]):
+                each._undo[row] = each.apply(self.context.physics[row], each.values_of(row))
+        return actions
+
+
+def _vector(values: Values, name: str) -> Vector:
+    x, y, z = (values.get(f"{name}_{axis}", 0.0) for axis in "xyz")
+    return x, y, z
+
+
+class Attribute(PhysicalDisturbance):
+    parameters: ClassVar[Parameters] = {
+        "value": Parameter(neutral=None, takes_any=True),
+        "scale": Parameter(neutral=1),
+        "add": Parameter(),
+    }
+    alternatives = ("value", "scale", "add")
+    settings: ClassVar[Mapping[str, bool]] = {"path": True}
+
+    @classmethod
+    def neutral(cls, parameter: str, physics: Physics, text: Mapping[str, str]) -> Any:
+        own = physics.attribute(text["path"])
+        return own.tolist() if isinstance(own, np.ndarray | np.generic) else own
+
+    def prepare(self) -> None:
+        first = re.split(r"[.\[]", self.text["path"].strip())[0]
+        self.quantity = "model" if first in ("model", "world") else f"attribute {first}"
+        super().prepare()
+
+    def apply(self, physics: Physics, values: Values) -> Undo:
+        path = self.text["path"]
+        if "value" in values:
+            return physics.set_attribute(path, values["value"])
+        own = np.asarray(physics.attribute(path))
+        if own.dtype.kind not in "iuf":
+            raise SetupError(f"{path!r} holds no number, so it takes only `value`.")
+        return physics.set_attribute(path, (own * values["scale"] + values["add"]).tolist())
+
+
+class Push(PhysicalDisturbance):
+    parameters: ClassVar[Parameters] = {f"force_{axis}": Parameter() for axis in "xyz"}
+    settings: ClassVar[Mapping[str, bool]] = {"body": False}
+    quantity = "force"
+
+    def apply(self, physics: Physics, values: Values) -> Undo:
+        return physics.push(self.text.get("body"), _vector(values, "force"))
+
+
+class Friction(PhysicalDisturbance):
+    parameters: ClassVar[Parameters] = {"value": Parameter(neutral=None, least=0), "scale": _SCALE}
+    alternatives = ("value", "scale")
+    takes_only = True
+
+    @classmethod
+    def neutral(cls, parameter: str, physics: Physics, text: Mapping[str, str]) -> Any:
+        return physics.friction()
+
+    def apply(self, physics: Physics, values: Values) -> Undo:
+        return physics.change_friction(
+            lambda own: values.get("value", own * values["scale"]), self.only
+        )
+
+
+class Mass(PhysicalDisturbance):
+    parameters: ClassVar[Parameters] = {
+        "add": Parameter(),
+        "scale": Parameter(neutral=1, least=1e-3),
+        **{f"shift_{axis}": Parameter() for axis in "xyz"},
+    }
+    alternatives = ("add", "scale")
+    settings: ClassVar[Mapping[str, bool]] = {"body": False}
+
+    def apply(self, physics: Physics, values: Values) -> Undo:
+        body, shift = self.text.get("body"), _vector(values, "shift")
+        return physics.change_mass(body, values["add"], values["scale"], shift)
+
+
+class MotorStrength(PhysicalDisturbance):
+    parameters: ClassVar[Parameters] = {"scale": _SCALE}
+    takes_only = True
+
+    def apply(self, physics: Physics, values: Values) -> Undo:
+        return physics.scale_motors(values["scale"], self.only)
+
+
+class Damping(PhysicalDisturbance):
+    parameters: ClassVar[Parameters] = {"scale": _SCALE}
+    takes_only = True
+
+    def apply(self, physics: Physics, values: Values) -> Undo:
+        return physics.scale_damping(values["scale"], self.only)
+
+
+class Slope(PhysicalDisturbance):
+    parameters: ClassVar[Parameters] = {
+        "degrees": Parameter(least=-90, most=90),
+        "heading": Parameter(is_circumstance=True),
+    }
+
+    def apply(self, physics: Physics, values: Values) -> Undo:
+        return physics.tilt_gravity(*map(math.radians, (values["degrees"], values["heading"])))
+
+
+class Kick(Disturbance):
+    parameters: ClassVar[Parameters] = {f"velocity_{axis}": Parameter() for axis in "xy"}
+    window: ClassVar[Parameters] = {"at": WINDOW["at"]}
+    needs_physics = True
+
+    def before_reset(self, row: int, physics: Physics) -> None:
+        if self.starts[row] == 0:
+            physics.kick(self._velocity(row), after_reset=True)
+
+    def try_out(self, row: int, physics: Physics) -> None:
+        physics.kick(self._velocity(row), after_reset=False)
+
+    def act(self, rows: Array, actions: Array) -> Array:
+        for row in rows[self.context.steps[rows] + 1 == self.starts[rows]].tolist():
+            if self.starts[row] < self.context.horizon:
+                self.context.physics[row].kick(self._velocity(row), after_reset=False)
+        return actions
+
+    def _velocity(self, row: int) -> Vector:
+        return float(self.values["velocity_x"][row]), float(self.values["velocity_y"][row]), 0.0

@@ -1,0 +1,36 @@
+"""The physics of a Gymnasium environment that is built on MuJoCo."""
+
+import functools
+from typing import Any
+
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.physics import Vector
+from policyfuzz_services.simulation.environments.gymnasium.observers import find_observer, recording
+from policyfuzz_services.simulation.physics.mujoco_physics import MujocoPhysics
+
+
+class TaskPhysics(MujocoPhysics):
+    def kick(self, velocity: Vector, after_reset: bool) -> None:
+        if not any(velocity):
+            return
+        # On the innermost environment, so that wrappers see the observation after the kick.
+        core, name = self.root, "reset" if after_reset else "step"
+        own, was_hooked = getattr(core, name), name in vars(core)
+
+        @functools.wraps(own)
+        def kicked(*given: Any, **named: Any) -> Any:
+            if was_hooked:
+                vars(core)[name] = own
+            else:
+                del vars(core)[name]
+            with recording(core) as recorded:
+                observation, *rest = own(*given, **named)
+            if not (observe := find_observer(core, recorded, observation)):
+                raise SetupError(
+                    f"A kick needs a new observation, and {type(core).__name__} has no method "
+                    "that gives one, such as _get_obs. Use a push instead."
+                )
+            self.add_velocity(velocity)
+            return observe(), *rest
+
+        vars(core)[name] = kicked

@@ -1,0 +1,1 @@
+"""What disturbances change in each kind of simulator."""
