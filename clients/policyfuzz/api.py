@@ -102,6 +102,7 @@ def replay(
     *,
     reruns: int = 0,
     video: Path | str | None = None,
+    plot: Path | str | None = None,
     workers: int | None = None,
     trust_code: bool = False,
     server: str | None = None,
@@ -113,9 +114,17 @@ def replay(
     Args:
         reruns: For a stochastic agent, how often to run each test with other action noise too.
         video: A .gif or .mp4 file, to film the one test in `ids`, or else the first crash.
+        plot: A .png file, for that test's signals over time.
     """
     request = job_requests.replay(
-        path, ids, reruns=reruns, video=video, workers=workers, trust_code=trust_code, **live
+        path,
+        ids,
+        reruns=reruns,
+        video=video,
+        plot=plot,
+        workers=workers,
+        trust_code=trust_code,
+        **live,
     )
     return cast(Replay, _job(request, server, _by_stage(progress)))
 

@@ -69,14 +69,16 @@ def replay(
     *,
     reruns: int = 0,
     video: Place | None = None,
+    plot: Place | None = None,
     **rest: Any,
 ) -> Request:
     stated = {
         "campaign": _text(path),
         "ids": [int(test) for test in (() if ids is None else ids)],
-        "every_crash": ids is None and not video,
+        "every_crash": ids is None and not (video or plot),
         "reruns": reruns,
         "video": _text(video),
+        "plot": _text(plot),
     }
     return _on_stored("replay", ReplaySpec.parse(stated, "Invalid option"), rest)
 
@@ -86,8 +88,10 @@ def triage(path: Place, **rest: Any) -> Request:
     return _on_stored("triage", work, rest, TriageOptions)
 
 
-def replay_mode(path: Place, mode: int, *, video: Place | None = None, **rest: Any) -> Request:
-    work = ExampleSpec(campaign=_text(path), mode=mode, video=_text(video))
+def replay_mode(
+    path: Place, mode: int, *, video: Place | None = None, plot: Place | None = None, **rest: Any
+) -> Request:
+    work = ExampleSpec(campaign=_text(path), mode=mode, video=_text(video), plot=_text(plot))
     return _on_stored("replay_mode", work, rest | {"workers": 1})
 
 

@@ -1,8 +1,9 @@
-"""The base classes for strategies and environments of your own, and the records that they use."""
+"""The base classes for strategies, environments and disturbances of your own, and their records."""
 
 from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, Step
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.model import Model as Settings
+from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import (
     Cases,
     Needs,
@@ -23,12 +24,20 @@ from policyfuzz_services.domain.spaces import (
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.fuzzer.entries import Entries
 from policyfuzz_services.fuzzer.strategy import Strategy
+from policyfuzz_services.rollout.disturbances.base import Disturbance, Parameter
+from policyfuzz_services.rollout.disturbances.elementwise import (
+    ActionDisturbance,
+    ObservationDisturbance,
+)
+from policyfuzz_services.rollout.disturbances.physical import PhysicalDisturbance
 from policyfuzz_services.simulation.environments.benchmark import with_ranges
 
 __all__ = [
     "OBSERVATION",
+    "ActionDisturbance",
     "Cases",
     "Coordinate",
+    "Disturbance",
     "Entries",
     "Environment",
     "EnvironmentInfo",
@@ -37,8 +46,12 @@ __all__ = [
     "Episodes",
     "InputSpace",
     "Needs",
+    "ObservationDisturbance",
     "Outcome",
+    "Parameter",
     "Phase",
+    "PhysicalDisturbance",
+    "Physics",
     "Prefixes",
     "Proposals",
     "Results",

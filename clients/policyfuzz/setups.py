@@ -1,5 +1,6 @@
 """A campaign as a user states it: a file, flags or arguments, and perhaps live objects."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -235,13 +236,27 @@ def _merged(document: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     env = _as_mapping(document.get("env"))
     if isinstance(env, dict) and "env" in given:
         merged["env"] = env | given["env"]
-        if isinstance(inputs := env.get("inputs"), dict) and "inputs" in given["env"]:
-            changed = {
-                name: (inputs[name] if isinstance(inputs.get(name), dict) else {}) | change
-                for name, change in given["env"]["inputs"].items()
-            }
-            merged["env"]["inputs"] = inputs | changed
+        if isinstance(changes := given["env"].get("inputs"), dict):
+            merged["env"] |= _with_changes(
+                env | {"disturbances": merged["env"].get("disturbances")}, changes
+            )
     return merged
+
+
+def _with_changes(env: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A name such as shove.force_x is that of a disturbance's parameter."""
+    own = {key: env.get(key) for key in ("inputs", "disturbances")}
+    changed = {key: copy.deepcopy(each) for key, each in own.items() if isinstance(each, dict)}
+    for name, change in changes.items():
+        owner, _, key = str(name).partition(".")
+        place = changed.get("disturbances", {}).get(owner)
+        if not (key and isinstance(place, dict)):
+            place, key = changed.setdefault("inputs", {}), name
+        before = place.get(key)
+        place[key] = (
+            before | change if isinstance(before, dict) and isinstance(change, dict) else change
+        )
+    return {"inputs": {}} | changed
 
 
 def _anchored(stated: CampaignFile, given: dict[str, Any], beside_file: Path) -> CampaignFile:

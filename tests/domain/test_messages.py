@@ -21,7 +21,7 @@ UNPACKED_BY_HAND = {
     *("Open", "Reset", "Save", "Start", "Tensor"),
 }
 # An ordered mapping travels as a list, whose entries carry their keys.
-ONLY_IN_MESSAGE = {"InputSpec": {"name"}}
+ONLY_IN_MESSAGE = {"InputSpec": {"name"}, "DisturbanceSpec": {"name"}}
 
 
 def modules(package):

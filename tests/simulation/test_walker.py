@@ -112,7 +112,7 @@ def test_the_descriptor_is_the_mean_size_of_the_hip_angles(local):
 
 def test_closing_frees_the_box2d_worlds_without_the_garbage_collector():
     episodes = make_walker(WALKER).start(Cases.of(np.ones((1, 15))))
-    world = weakref.ref(episodes._worlds[0]._world)
+    world = weakref.ref(episodes._worlds[0].world)
     gc.disable()
     try:
         episodes.close()

@@ -134,11 +134,13 @@ subject = _together(
         metavar="NAME=LOW:HIGH",
         multiple=True,
         callback=_ranges,
-        help="Another range for one input coordinate.",
+        help="Another range for one coordinate.",
     ),
     click.option("--seed", metavar="S", help="Seeds the search.  [default: 0]"),
     click.option(
-        "--env-seed", metavar="S|vary", help="Seeds the environment.  [default: 0; estimate: vary]"
+        "--env-seed",
+        metavar="S|vary",
+        help="Seeds the environment.  [default: 0; with disturbances, and for estimate: vary]",
     ),
     workers,
     site,

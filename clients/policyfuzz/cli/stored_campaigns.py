@@ -79,6 +79,7 @@ def export(
 @click.argument("ids", metavar="[ID]...", type=int, nargs=-1)
 @click.option("--all", "every", is_flag=True, help="Every crash.")
 @click.option("--video", metavar="FILE", type=options.PATH, help="Film one test, as .gif or .mp4.")
+@click.option("--plot", metavar="FILE", type=options.PATH, help="Plot one test's signals, as .png.")
 @click.option(
     "--reruns",
     metavar="N",
@@ -94,6 +95,8 @@ def replay(directory: Path, ids: tuple[int, ...], every: bool, **given: Any) -> 
     """Run stored tests again and compare them with their record; by default the first crash."""
     from policyfuzz import job_requests
 
-    if every and (ids or given["video"]):
-        raise SetupError("--all replays every crash, so it goes with neither ids nor --video.")
+    if every and (ids or given["video"] or given["plot"]):
+        raise SetupError(
+            "--all replays every crash, so it goes with neither ids nor --video or --plot."
+        )
     return job_requests.replay(directory, None if every else ids, **given)

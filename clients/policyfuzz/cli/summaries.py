@@ -52,6 +52,7 @@ def of_directory(summary: "Summary", path: Path, status: int = 0) -> Output:
         step = f"resume {quoted(path)}"
     elif summary.crashes:
         step = f"replay {quoted(path)} --video crash.gif"
+        step += " --plot crash.png" * spec.env.has_scenario
     else:
         step = f"export {quoted(path)} --out tests.csv"
     if not step.startswith("export") and spec.names_code:
@@ -80,6 +81,7 @@ def _output(summary: "Summary", step: str, status: int, more: dict[str, str], pl
         f"{summary.strategy} on {summary.env}: {summary.status}{reason}",
         f"  tests     {summary.tests:,} in {summary.seconds:,.1f} s{speed}{_listed(others)}",
         f"  crashes   {summary.crashes:,}{_listed(verdicts)}",
+        *(f"  broken    {name}: {count:,}" for name, count in summary.broken.items()),
         f"  unique    {summary.unique_crashes:,} cases, "
         f"{summary.distinct_crashes:,} distinct trajectories",
         f"  digest    {summary.digest[:16] or '-'}",

@@ -38,17 +38,23 @@ def _values(_context: click.Context, _option: click.Parameter, pairs: tuple[str,
     metavar="NAME=VALUE",
     multiple=True,
     callback=_values,
-    help="The value toward which one coordinate is shrunk.  [default: the middle of its range]",
+    help="The value toward which one coordinate is shrunk.  [default: its nominal value]",
 )
 @_seed
 @click.option("--replay", "mode", metavar="MODE", type=int, help="Only run a mode's example again.")
 @click.option("--video", metavar="FILE", type=options.PATH, help="With --replay: a .gif or .mp4.")
+@click.option("--plot", metavar="FILE", type=options.PATH, help="With --replay: a .png.")
 @options.workers
 @options.site
 @options.trust_code
 @job_output.job
 def triage(
-    directory: Path, mode: int | None, video: Path | None, trust_code: bool, **given: Any
+    directory: Path,
+    mode: int | None,
+    video: Path | None,
+    plot: Path | None,
+    trust_code: bool,
+    **given: Any,
 ) -> "Request":
     """Group a campaign's crashes into failure modes, each with a rule and an example."""
     from policyfuzz import job_requests
@@ -56,9 +62,12 @@ def triage(
     if mode is not None:
         for name in (name for name, value in given.items() if value and name != "workers"):
             raise SetupError(f"--replay runs a stored example, so it does not go with --{name}.")
-        return job_requests.replay_mode(directory, mode, video=video, trust_code=trust_code)
-    if video:
-        raise SetupError("--video films the example of one mode; name that with --replay.")
+        return job_requests.replay_mode(
+            directory, mode, video=video, plot=plot, trust_code=trust_code
+        )
+    if video or plot:
+        verb = "--video films" if video else "--plot shows"
+        raise SetupError(f"{verb} the example of one mode; name that with --replay.")
     return job_requests.triage(directory, trust_code=trust_code, **given)
 
 

@@ -43,18 +43,20 @@ class EstimateSpec(_message.Message):
     def __init__(self, spec: _Optional[_Union[_spec_pb2.CampaignSpec, _Mapping]] = ..., fix_env_seed: bool = ...) -> None: ...
 
 class ReplaySpec(_message.Message):
-    __slots__ = ("campaign", "ids", "every_crash", "reruns", "video")
+    __slots__ = ("campaign", "ids", "every_crash", "reruns", "video", "plot")
     CAMPAIGN_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     EVERY_CRASH_FIELD_NUMBER: _ClassVar[int]
     RERUNS_FIELD_NUMBER: _ClassVar[int]
     VIDEO_FIELD_NUMBER: _ClassVar[int]
+    PLOT_FIELD_NUMBER: _ClassVar[int]
     campaign: str
     ids: _containers.RepeatedScalarFieldContainer[int]
     every_crash: bool
     reruns: int
     video: str
-    def __init__(self, campaign: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ..., every_crash: bool = ..., reruns: _Optional[int] = ..., video: _Optional[str] = ...) -> None: ...
+    plot: str
+    def __init__(self, campaign: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ..., every_crash: bool = ..., reruns: _Optional[int] = ..., video: _Optional[str] = ..., plot: _Optional[str] = ...) -> None: ...
 
 class TriageSpec(_message.Message):
     __slots__ = ("campaign", "options")
@@ -79,14 +81,16 @@ class TriageOptions(_message.Message):
     def __init__(self, seed: _Optional[int] = ..., cases: _Optional[int] = ..., reruns: _Optional[int] = ..., noise: _Optional[float] = ..., nominal: _Optional[_Union[_common_pb2.Json, _Mapping]] = ...) -> None: ...
 
 class ExampleSpec(_message.Message):
-    __slots__ = ("campaign", "mode", "video")
+    __slots__ = ("campaign", "mode", "video", "plot")
     CAMPAIGN_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     VIDEO_FIELD_NUMBER: _ClassVar[int]
+    PLOT_FIELD_NUMBER: _ClassVar[int]
     campaign: str
     mode: int
     video: str
-    def __init__(self, campaign: _Optional[str] = ..., mode: _Optional[int] = ..., video: _Optional[str] = ...) -> None: ...
+    plot: str
+    def __init__(self, campaign: _Optional[str] = ..., mode: _Optional[int] = ..., video: _Optional[str] = ..., plot: _Optional[str] = ...) -> None: ...
 
 class RegressSpec(_message.Message):
     __slots__ = ("campaign", "agent", "stated", "options", "junit")

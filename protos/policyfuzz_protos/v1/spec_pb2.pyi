@@ -65,7 +65,14 @@ class CampaignSpec(_message.Message):
     def __init__(self, env: _Optional[_Union[_environment_pb2.EnvironmentSpec, _Mapping]] = ..., agent: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., validator: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., strategy: _Optional[str] = ..., settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., tests: _Optional[int] = ..., time: _Optional[float] = ..., seed: _Optional[int] = ..., env_seed: _Optional[int] = ..., vary_env_seed: bool = ..., batch_size: _Optional[int] = ..., lag: _Optional[int] = ..., initial_size: _Optional[int] = ..., workers: _Optional[int] = ..., keep_megabytes: _Optional[float] = ..., memory_gigabytes: _Optional[float] = ..., max_errors: _Optional[int] = ..., force: bool = ...) -> None: ...
 
 class Summary(_message.Message):
-    __slots__ = ("id", "status", "reason", "env", "strategy", "tests", "crashes", "valid", "unconfirmed", "unique_crashes", "distinct_crashes", "stopped", "invalid", "errors", "seconds", "progress", "digest", "remarks", "cautions")
+    __slots__ = ("id", "status", "reason", "env", "strategy", "tests", "crashes", "valid", "unconfirmed", "unique_crashes", "distinct_crashes", "stopped", "invalid", "errors", "seconds", "progress", "digest", "remarks", "cautions", "broken")
+    class BrokenEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +92,7 @@ class Summary(_message.Message):
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     REMARKS_FIELD_NUMBER: _ClassVar[int]
     CAUTIONS_FIELD_NUMBER: _ClassVar[int]
+    BROKEN_FIELD_NUMBER: _ClassVar[int]
     id: str
     status: Status
     reason: str
@@ -104,7 +112,8 @@ class Summary(_message.Message):
     digest: str
     remarks: _containers.RepeatedScalarFieldContainer[str]
     cautions: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., reason: _Optional[str] = ..., env: _Optional[str] = ..., strategy: _Optional[str] = ..., tests: _Optional[int] = ..., crashes: _Optional[int] = ..., valid: _Optional[int] = ..., unconfirmed: _Optional[int] = ..., unique_crashes: _Optional[int] = ..., distinct_crashes: _Optional[int] = ..., stopped: _Optional[int] = ..., invalid: _Optional[int] = ..., errors: _Optional[int] = ..., seconds: _Optional[float] = ..., progress: _Optional[float] = ..., digest: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., cautions: _Optional[_Iterable[str]] = ...) -> None: ...
+    broken: _containers.ScalarMap[str, int]
+    def __init__(self, id: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., reason: _Optional[str] = ..., env: _Optional[str] = ..., strategy: _Optional[str] = ..., tests: _Optional[int] = ..., crashes: _Optional[int] = ..., valid: _Optional[int] = ..., unconfirmed: _Optional[int] = ..., unique_crashes: _Optional[int] = ..., distinct_crashes: _Optional[int] = ..., stopped: _Optional[int] = ..., invalid: _Optional[int] = ..., errors: _Optional[int] = ..., seconds: _Optional[float] = ..., progress: _Optional[float] = ..., digest: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., cautions: _Optional[_Iterable[str]] = ..., broken: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Manifest(_message.Message):
     __slots__ = ("format", "spec", "environment", "versions", "created", "status")

@@ -4,6 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 
+from policyfuzz_services.campaign.requirement_findings import (
+    requirement_cautions,
+    requirement_evidence,
+)
 from policyfuzz_services.domain.errors import EpisodeError
 from policyfuzz_services.domain.records import Flag, Results
 from policyfuzz_services.domain.services import Simulation
@@ -13,12 +17,15 @@ _ROLES = ("agent", "validator")
 
 
 def evidence_in(results: Results) -> Counter[str]:
-    return Counter(
+    evidence = requirement_evidence(results)
+    evidence.update(
+        complete=int(results.complete.sum()),
         crashes=int(results.crashed.sum()),
         unjudged=int((results.has(Flag.UNJUDGED_END) & results.passed).sum()),
         with_info_key=int(results.has(Flag.INFO_KEY_SEEN).sum()),
         alone=int(results.has(Flag.RAN_ALONE).sum()),
     )
+    return evidence
 
 
 class SetupCautions:
@@ -26,6 +33,7 @@ class SetupCautions:
 
     def __init__(self, manifest: Manifest, simulation: Simulation) -> None:
         self._spec = spec = manifest.spec
+        self._requirements = manifest.environment.requirements
         self._examined: dict[str, Finding] = {}
         if key := spec.env.crash and spec.env.crash.info:
             detail = f"No step's info had the key {key!r}, which the crash rule names."
@@ -58,7 +66,7 @@ class SetupCautions:
                 "to env.crash, as with `terminated: true`."
             )
             findings.append(_caution("terminations", detail))
-        return findings
+        return [*findings, *requirement_cautions(self._requirements, evidence)]
 
     def cautions(self, evidence: Mapping[str, int]) -> list[str]:
         doubtful = [f.detail for f in self.findings(evidence) if f.caution or not f.passed]

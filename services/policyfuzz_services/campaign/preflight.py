@@ -1,12 +1,11 @@
 """Tries a set-up on a few cases, to catch what would make a whole campaign meaningless."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-
-import numpy as np
 
 from policyfuzz_services.campaign.cautions import SetupCautions, evidence_in
+from policyfuzz_services.campaign.effects import Effects
 from policyfuzz_services.campaign.independence import examine_independence, same_episodes
+from policyfuzz_services.campaign.requirement_findings import undisturbed_finding
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.records import Cases, Outcome, Results
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
@@ -99,10 +98,11 @@ class _Preflight:
             yield (repeats := self.repeatability())
             # Where episodes differ anyway, every coordinate would seem to have an effect.
             if repeats.passed:
-                yield from self._effects()
+                yield from Effects(self.manifest, self._runner, self._cases).findings()
         elif self._thorough:
             yield self._agreement()
         yield from self._declarations()
+        yield from self._requirements()
         for role in self._policies:
             yield from self._baseline(role)
 
@@ -153,44 +153,17 @@ class _Preflight:
         advice = "." if passed else ", so few crashes would recur; see the environment's docs."
         return Finding(name="replay agreement", passed=passed, detail=detail + advice)
 
-    def _effects(self) -> Iterator[Finding]:
-        coordinates = self._info.input_space.coordinates
-        declared = [
-            index
-            for index, c in enumerate(coordinates)
-            if c.kind == "seed" or (c.name in self._spec.env.inputs and c.low != c.high)
-        ]
-        # Most show at once. One that matters only together with another needs more cases.
-        idle = self._idle(declared, self._cases[:1], self._first["agent"][:1])
-        if idle:
-            cases = self._cases[: _ENOUGH // 2]
-            idle = self._idle(idle, cases, self._run(self._spec.agent, cases))
-        for index in declared:
-            name = coordinates[index].name
-            detail = f"Changing {name!r} changes the episode."
-            if index in idle:
-                advice = (
-                    "declare what varies under env.inputs"
-                    if coordinates[index].kind == "seed"
-                    else "check its spelling and where it is declared to take effect"
-                )
-                detail = f"Changing the input {name!r} changed no episode; {advice}."
-            yield Finding(name=f"effect of {name}", passed=index not in idle, detail=detail)
+    def _requirements(self) -> list[Finding]:
+        def judged(results: Results) -> list[Finding]:
+            names = self._info.requirements
+            return [undisturbed_finding(name, results, _IMPLAUSIBLE_RATE) for name in names]
 
-    def _idle(self, indices: list[int], cases: Cases, results: Results) -> list[int]:
-        """Returns the coordinates whose move to the farther bound changes no episode."""
-        space, idle = self._info.input_space, []
-        farthest = np.where(cases.inputs > (space.low + space.high) / 2, space.low, space.high)
-        for start in range(0, len(indices), _ENOUGH):
-            group = indices[start : start + _ENOUGH]
-            moved = [np.where(np.arange(space.dim) == i, farthest, cases.inputs) for i in group]
-            variants = Cases.concatenate([replace(cases, inputs=inputs) for inputs in moved])
-            after = self._run(self._spec.agent, variants)
-            same = same_episodes(Results.concatenate([results] * len(group)), after).reshape(
-                len(group), -1
-            )
-            idle += [index for index, row in zip(group, same, strict=True) if row.all()]
-        return idle
+        if not self._info.requirements:
+            return []
+        findings = judged(self._undisturbed("agent", self._cases[:_FEW]))
+        if self._thorough or not all(finding.passed for finding in findings):
+            findings = judged(self._undisturbed("agent", self._cases[:_ENOUGH]))
+        return findings
 
     def _baseline(self, role: str) -> Iterator[Finding]:
         results = self._first[role]
@@ -205,6 +178,10 @@ class _Preflight:
             detail = f"The environment refused all of {len(results)} random cases."
         elif not passed and self._info.external:
             detail = f"{detail[:-1]}, so its set-up or the simulator is probably wrong."
+        elif not passed and self._copes_undisturbed(role):
+            detail = f"{detail[:-1]}, though not undisturbed; milder ranges would show its limits."
+            yield Finding(name=f"{role} baseline", passed=True, caution=True, detail=detail)
+            return
         elif not passed:
             detail = (
                 f"{detail[:-1]}, which leaves nothing to search for. Either it is that weak on "
@@ -213,6 +190,16 @@ class _Preflight:
             )
             detail = " ".join([detail, *self._policies[role].cautions])
         yield Finding(name=f"{role} baseline", passed=passed, detail=detail)
+
+    def _copes_undisturbed(self, role: str) -> bool:
+        if not self._spec.env.disturbances:
+            return False
+        results = self._undisturbed(role, self._cases[:_ENOUGH])
+        return bool(results.crashed.sum() < _IMPLAUSIBLE_RATE * results.complete.sum())
+
+    def _undisturbed(self, role: str, cases: Cases) -> Results:
+        env = self._spec.env
+        return self._runner.run(env, self._policies[role], cases, disabled=list(env.disturbances))
 
     def _on_all_cases(self, role: str) -> Results:
         if role not in self._all:

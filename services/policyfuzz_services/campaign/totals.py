@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from policyfuzz_services.campaign.cautions import evidence_in, information_from
+from policyfuzz_services.campaign.requirement_findings import broken_counts
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.digest import extend_digest
 from policyfuzz_services.domain.hashing import HashSet
@@ -87,6 +88,7 @@ class Totals:
         cautions = own + cautions
         return summary.replace(
             **{name: count for name, count in counts.items() if name in Summary.model_fields},
+            broken=broken_counts(self._manifest.environment.requirements, counts),
             unique_crashes=len(self._cases),
             distinct_crashes=len(self._trajectories),
             digest=self._digest.hex(),
@@ -98,7 +100,8 @@ class Totals:
         paths = results.trajectories
         if paths is not None:
             info = self._manifest.environment
-            sizes = paths.lengths * results.crashed * (info.trajectory_bytes // (info.horizon + 1))
+            row_bytes = info.trajectory_bytes // (info.horizon + 1) - 8 * len(info.recorded_signals)
+            sizes = paths.lengths * results.crashed * row_bytes
             totals = self._kept_bytes + np.cumsum(sizes)
             self._kept_bytes = int(totals[-1])
             within = totals <= self._manifest.spec.keep_megabytes * limits.MIB

@@ -98,12 +98,24 @@ class Coordinate(Model):
             mean = float(self.quantiles((np.arange(_QUANTILES) + 0.5) / _QUANTILES).mean())
         return mean if self.kind == "real" else float(round(mean))
 
-    def severity(self, values: Array) -> Array:
-        """Returns the share of the way from nominal to the end of the range on that side."""
+    @property
+    def strongest(self) -> float:
+        """The value that lies farthest from nominal."""
+        assert self.usual is not None
+        ends = self._ends()
+        amounts = self.amounts(np.append(ends, self.usual))
+        distances = ends != self.usual if amounts is None else np.abs(amounts[:-1] - amounts[-1])
+        return float(ends[::-1][distances[::-1].argmax()])
+
+    def _ends(self) -> Array:
         assert self.low is not None and self.high is not None
-        every = (
+        return (
             np.arange(self.low, self.high + 1) if self.labels else np.array([self.low, self.high])
         )
+
+    def severity(self, values: Array) -> Array:
+        """Returns the share of the way from nominal to the end of the range on that side."""
+        every = self._ends()
         amounts = self.amounts(np.concatenate([[self.usual], every, values]))
         if amounts is None:
             return np.asarray(values != self.usual, dtype=np.float64)
@@ -182,11 +194,11 @@ class InputSpace(Model):
         return np.asarray(np.linalg.norm((first - second) / self.scale, axis=1))
 
     def show(self, values: Array) -> str:
-        """Words one input, leaving out the coordinates that never vary."""
+        """Words one input, leaving out the coordinates that never vary or are NaN."""
         varying = [
             (c, value)
             for c, value in zip(self.coordinates, values, strict=True)
-            if c.low is None or c.low != c.high
+            if (c.low is None or c.low != c.high) and not math.isnan(value)
         ]
         if self.cyclic:
             return " ".join(c.show(value) for c, value in varying)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.model import Model, Remarked
+from policyfuzz_services.domain.model import Model, Remarked, omitted_unless_set
 from policyfuzz_services.domain.spec import ResolvedSpec
 
 FORMAT = 1
@@ -35,6 +35,7 @@ class Summary(Remarked):
     seconds: float = 0.0
     progress: float = 0.0
     digest: str = ""
+    broken: dict[str, int] = omitted_unless_set({})
 
     @property
     def active(self) -> bool:

@@ -20,20 +20,29 @@ class Mutation:
         self._integer = np.flatnonzero(space.mutable & stepped)
         self._categorical = np.flatnonzero(space.mutable & space.discrete & ~stepped)
         self._steps = np.array([c.step for c in space.coordinates])
+        self._log = np.array([c.log for c in space.coordinates])
         self._uniform = np.array([c.uniform_step for c in space.coordinates])
 
     def __call__(self, parents: Array, rng: np.random.Generator) -> Array:
         children = parents.copy()
         if len(self._real):
-            children[:, self._real] += self._noise(self._real, len(parents), rng)
+            children[:, self._real] += self._moves(self._real, parents, rng)
         if len(self._integer):
-            children[:, self._integer] += np.rint(self._noise(self._integer, len(parents), rng))
+            children[:, self._integer] += np.rint(self._moves(self._integer, parents, rng))
         if len(self._categorical):
             children[:, self._categorical] = self._changed(parents[:, self._categorical], rng)
         children = np.clip(children, self._low, self._high)
         if len(self._integer):
             self._move_by_one(children, np.flatnonzero((children == parents).all(axis=1)), rng)
         return np.asarray(children)
+
+    def _moves(self, columns: Array, parents: Array, rng: np.random.Generator) -> Array:
+        """On a logarithmic coordinate, a step is the same share of the range's logarithm."""
+        moves, is_log = self._noise(columns, len(parents), rng), self._log[columns]
+        low, high = self._low[columns[is_log]], self._high[columns[is_log]]
+        shares = np.clip(moves[:, is_log] / (high - low), -1, 1)
+        moves[:, is_log] = parents[:, columns[is_log]] * ((high / low) ** shares - 1)
+        return moves
 
     def _noise(self, columns: Array, count: int, rng: np.random.Generator) -> Array:
         noise, uniform = rng.standard_normal((count, len(columns))), self._uniform[columns]

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from dataclasses import replace
 
 import numpy as np
 
@@ -37,6 +38,8 @@ class LocalSession:
     def __init__(self, setup: FuzzerSetup, case_factory: CaseFactory, snapshot: bytes) -> None:
         self.strategy = make_strategy(setup, case_factory)
         self._name = setup.spec.strategy
+        # Strategies seek low returns, so the margins take their place.
+        self._follows_margins = bool(setup.environment.recorded_signals)
         self._case_factory = case_factory
         self._in_flight: list[tuple[Proposals, Notes]] = []
         self._lock = threading.Lock()
@@ -83,6 +86,8 @@ class LocalSession:
             ):
                 raise SetupError("The results lack the descriptors or trajectories of the plan.")
             proposals, notes = self._in_flight.pop(0)
+            if self._follows_margins and results.margins is not None:
+                results = replace(results, returns=np.nan_to_num(results.margins))
             self.strategy.tell(proposals, results, notes)
 
     def snapshot(self) -> Snapshot:

@@ -84,7 +84,10 @@ class Strategy(ABC, Generic[SettingsT]):
 
     @abstractmethod
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
-        """Learns from the oldest batch in flight. Only complete episodes' returns compare."""
+        """Learns from the oldest batch in flight. Only complete episodes' returns compare.
+
+        With disturbances or requirements, the results' `returns` are their margins.
+        """
 
     def judge(self, prefixes: Prefixes, notes: Notes) -> Array:
         """Marks the paused episodes to stop, from their batch's notes and their ids alone.

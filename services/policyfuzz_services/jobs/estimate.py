@@ -1,4 +1,4 @@
-"""An agent's failure rate under uniform sampling, with an exact interval."""
+"""An agent's failure rate under the declared distributions, with an exact interval."""
 
 from collections import Counter
 
@@ -7,6 +7,7 @@ from scipy.stats import binomtest
 
 from policyfuzz_services.campaign import preflight
 from policyfuzz_services.campaign.cautions import SetupCautions, evidence_in, information_from
+from policyfuzz_services.campaign.requirement_findings import broken_counts
 from policyfuzz_services.campaign.resolve import resolve
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.hashing import HashSet
@@ -15,7 +16,7 @@ from policyfuzz_services.domain.spec import NO_POLICY, PolicySpec
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.reporting.phrases import counted
-from policyfuzz_services.rollout.random_cases import distinct_cases, sample_cautions
+from policyfuzz_services.rollout.random_cases import distinct_cases, refuse_skewed, sample_cautions
 from policyfuzz_services.rollout.runner import Runner
 
 DEFAULT_TESTS = 1_000
@@ -32,7 +33,9 @@ def estimate(work: EstimateSpec, context: JobContext) -> Estimate:
         vary_env_seed=not work.fix_env_seed,
     )
     context.progress("checking the set-up")
-    manifest = preflight.refuse_implausible(resolve(spec, context.backends), context.runner)
+    manifest = resolve(spec, context.backends)
+    refuse_skewed(spec, manifest.environment.input_space)
+    manifest = preflight.refuse_implausible(manifest, context.runner)
     count = spec.tests or DEFAULT_TESTS
     with context.counting("running random cases", count):
         return _measure(manifest, context.runner, count)
@@ -76,6 +79,7 @@ def _measure(manifest: Manifest, runner: Runner, count: int) -> Estimate:
             for c, first, last in spans
             if failures and c.kind in ("real", "integer") and c.low != c.high
         },
+        broken=broken_counts(info.requirements, evidence),
         remarks=cautions + information_from(evidence),
         cautions=cautions,
     )

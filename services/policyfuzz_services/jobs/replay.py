@@ -12,14 +12,15 @@ import pyarrow.compute as pc
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.jobs.replay import Replay, ReplaySpec
+from policyfuzz_services.domain.margins import broken_names, margin_name
 from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results
 from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.videos import film
+from policyfuzz_services.jobs.plots import write_plot
+from policyfuzz_services.jobs.videos import film, refuse_unknown_formats
 from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
 from policyfuzz_services.metrics.store.segments import cases_of, codes_of, trajectories_of
-from policyfuzz_services.reporting.video import refuse_unknown_format
 from policyfuzz_services.rollout.runner import Runner
 
 _ROWS_AT_ONCE = 4_096
@@ -31,20 +32,24 @@ def replay(work: ReplaySpec, context: JobContext) -> Replay:
         raise SetupError(
             "Reruns draw new action noise, but this campaign's agent is deterministic."
         )
-    if work.video and (work.every_crash or len(work.ids) > 1):
-        raise SetupError("A video shows one test; name its id, or none for the first crash.")
-    if work.video:
-        refuse_unknown_format(Path(work.video))
+    picture = "video" if work.video else "plot" if work.plot else ""
+    if picture and (work.every_crash or len(work.ids) > 1):
+        raise SetupError(f"A {picture} shows one test; name its id, or none for the first crash.")
+    refuse_unknown_formats(work.video, work.plot)
     chosen = None if work.every_crash else _chosen(directory, work.ids)
-    if work.video and chosen is not None and not len(chosen):
-        raise SetupError(f"{work.campaign} holds no crash to film; name the id of another test.")
+    if picture and chosen is not None and not len(chosen):
+        raise SetupError(f"{work.campaign} holds no crash to show; name the id of another test.")
     total = Replay(reruns=work.reruns, repeatable=directory.manifest.environment.repeatable)
     runner = context.runner_for(directory)
     count = directory.summary().crashes if chosen is None else len(chosen)
     with context.counting("replaying", count * (1 + work.reruns)):
         for table in _crashes(directory) if chosen is None else [chosen]:
             if len(table):
-                total = _add(total, directory, runner, table)
+                total = _add(total, directory, runner, table, lists_broken=chosen is not None)
+    if work.plot:
+        case = cases_of(chosen, directory.manifest.environment)
+        write_plot(directory.manifest, case, runner, Path(work.plot))
+        total = total.replace(plot=work.plot)
     if work.video:
         context.progress("filming")
         remarks = film(directory, chosen, runner, Path(work.video))
@@ -77,7 +82,9 @@ def _chosen(directory: CampaignDirectory, ids: Sequence[int]) -> pa.Table:
     return pa.concat_tables(directory.tables(where=pc.field("id").isin(list(ids))))
 
 
-def _add(total: Replay, directory: CampaignDirectory, runner: Runner, table: pa.Table) -> Replay:
+def _add(
+    total: Replay, directory: CampaignDirectory, runner: Runner, table: pa.Table, lists_broken: bool
+) -> Replay:
     spec, info = directory.manifest.spec, directory.manifest.environment
     cases = cases_of(table, info)
     run = functools.partial(runner.run, spec.env, spec.agent, cases)
@@ -101,6 +108,12 @@ def _add(total: Replay, directory: CampaignDirectory, runner: Runner, table: pa.
     )
     reruns = [run(rerun=rerun + 1).crashed for rerun in range(total.reruns)]
     counts = zip(cases.ids.tolist(), np.sum(reruns, axis=0).tolist(), strict=True) if reruns else ()
+    names = broken_names(info.requirements, results.extras, len(results))
+    broken = {
+        int(cases.ids[row]): {name: float(results.extras[margin_name(name)][row]) for name in own}
+        for row, own in enumerate(names)
+        if own
+    }
     return total.replace(
         replayed=total.replayed + len(table),
         identical=total.identical + int(identical.sum()),
@@ -109,6 +122,7 @@ def _add(total: Replay, directory: CampaignDirectory, runner: Runner, table: pa.
         recurred=total.recurred + int(results.crashed[outcomes == Outcome.CRASH].sum()),
         differing=total.differing + cases.ids[~identical].tolist(),
         crashed_with_recorded_actions=total.crashed_with_recorded_actions + by_actions,
+        broken=broken if lists_broken else {},
         crashes_in_reruns=total.crashes_in_reruns | dict(counts),
     )
 

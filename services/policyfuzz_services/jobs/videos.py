@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from policyfuzz_services.domain.environment import Footage
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.observation_names import state_labels
 from policyfuzz_services.domain.records import Needs, Outcome, Trajectories
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
@@ -27,6 +28,13 @@ class _Take:
     @property
     def steps(self) -> int:
         return len(self.path.actions) - 1
+
+
+def refuse_unknown_formats(video_file: str | None, plot_file: str | None) -> None:
+    if video_file:
+        video.refuse_unknown_format(Path(video_file))
+    if plot_file and Path(plot_file).suffix.lower() != ".png":
+        raise SetupError(f"A plot is written as .png, not as {Path(plot_file).name!r}.")
 
 
 def film(directory: CampaignDirectory, test: pa.Table, runner: Runner, file: Path) -> list[str]:
@@ -53,7 +61,8 @@ def film(directory: CampaignDirectory, test: pa.Table, runner: Runner, file: Pat
         from policyfuzz_services.reporting.state_plots import state_plots
 
         steps = [shots.steps(take.steps, video.MOST_FPS) for take in takes]
-        plots = state_plots([take.path.states for take in takes], steps, video.HEIGHT)
+        labels = state_labels(takes[0].env, directory.manifest.environment)
+        plots = state_plots([take.path.states for take in takes], steps, labels, video.HEIGHT)
         write([Footage(video.MOST_FPS, pictures) for pictures in plots])
         return [f"Plots stand in for pictures. {error}"]
     return []

@@ -45,6 +45,9 @@ def _finding(profile: Profile) -> list[str]:
             f"They come from {counted(summary.unique_crashes, 'different case')}, and the first "
             f"took {counted(metrics['tests_to_first_crash'], 'test')} to find.{_place(profile)}",
         ]
+    if summary.broken:
+        each = [f"{name} in {counted(count, 'test')}" for name, count in summary.broken.items()]
+        sentences.append(f"Requirements broken: {', '.join(each)}.")
     if summary.crashes and profile.manifest.spec.validator:
         sentences.append(
             f"The validator succeeds on {summary.valid:,} of {counted(summary.crashes, 'crash')}, "

@@ -43,6 +43,8 @@ def _estimate(found: Estimate) -> list[str]:
     ]
     if found.invalid:
         lines.append(f"The environment refused another {found.invalid:,} cases.")
+    for name, count in found.broken.items():
+        lines.append(f"The requirement {name} is broken in {count:,}.")
     for name, span in found.failing_inputs.items():
         lines.append(f"The failures have {name} from {span.low:.4g} to {span.high:.4g}.")
     return [*lines, *found.remark_lines()]
@@ -65,9 +67,12 @@ def _replay(done: Replay) -> list[str]:
             f"recorded actions {done.crashed_with_recorded_actions:,} of these crash.",
             "Another kind of CPU, other library versions or a changed environment can cause this.",
         ]
+    for test, margins in done.broken.items():
+        each = ", ".join(f"{name} (margin {margin:.3g})" for name, margin in margins.items())
+        lines.append(f"Test {test} breaks {each}.")
     for test, count in done.crashes_in_reruns.items():
         lines.append(f"Test {test} crashes in {count} of {done.reruns} reruns.")
-    return [*lines, *_written(done.video), *done.remark_lines()]
+    return [*lines, *_written(done.video), *_written(done.plot), *done.remark_lines()]
 
 
 @_lines.register
@@ -80,6 +85,7 @@ def _triage(found: Triage) -> list[str]:
     folder = Path(found.folder)
     for mode in found.modes:
         facts = triage_text.facts(mode, found) | {"Picture": quoted(folder / mode.picture)}
+        facts |= {"Plot": quoted(folder / mode.plot)} if mode.plot else {}
         lines += ["", triage_text.heading(mode), *(f"  {k:<11} {v}" for k, v in facts.items())]
     lines += ["", *triage_text.closing(found)]
     return [*lines, f"Next: policyfuzz report {found.campaign_arguments}"]
@@ -93,6 +99,7 @@ def _example(done: ExampleReplay) -> list[str]:
         f"Mode {done.mode}: {done.case}",
         f"{done.outcome.capitalize()}{verdict} at step {done.steps:,}, {likeness} the triage's.",
         *_written(done.video),
+        *_written(done.plot),
         *done.remark_lines(),
     ]
 

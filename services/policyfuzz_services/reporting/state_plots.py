@@ -13,7 +13,7 @@ _DPI = 100
 
 
 def state_plots(
-    episodes: Sequence[Array], steps: Sequence[Sequence[int]], height: int
+    episodes: Sequence[Array], steps: Sequence[Sequence[int]], labels: Sequence[str], height: int
 ) -> list[Generator[Array, None, None]]:
     """For each episode, a frame for each of its `steps`, all on the same axes.
 
@@ -21,16 +21,21 @@ def state_plots(
     """
     finite = [np.nan_to_num(states, posinf=0, neginf=0) for states in episodes]
     joined = np.vstack(finite)
-    oddness = np.abs(finite[0][-1] - np.median(joined, axis=0)) / (joined.std(axis=0) + 1e-12)
-    shown = np.sort(np.argsort(-oddness, kind="stable")[:_SHOWN])
+    shown = {index: labels[index] for index in telling_values(finite[0][-1], joined)}
     longest = max(map(len, finite)) - 1
     plots = [_plot(states, shown, joined, longest, height) for states in finite]
     return [_frames(*plot, own) for plot, own in zip(plots, steps, strict=True)]
 
 
+def telling_values(last: Array, usual: Array) -> list[int]:
+    """Returns the indices at which `last` lies farthest from most of the `usual` states."""
+    oddness = np.abs(last - np.median(usual, axis=0)) / (usual.std(axis=0) + 1e-12)
+    return sorted(np.argsort(-oddness, kind="stable")[:_SHOWN].tolist())
+
+
 @canvas.drawing()
 def _plot(
-    states: Array, shown: Array, joined: Array, longest: int, height: int
+    states: Array, shown: dict[int, str], joined: Array, longest: int, height: int
 ) -> tuple[Array, Array]:
     """Returns the picture, and the column of pixels at which each step lies."""
     figure = canvas.new_figure(height / _DPI)
@@ -43,7 +48,7 @@ def _plot(
         axes.plot(states[:, index], color=canvas.BLUE)
         axes.update_datalim([(0, joined[:, index].min()), (longest, joined[:, index].max())])
         axes.autoscale_view()
-        axes.set_ylabel(f"State {index}")
+        axes.set_title(canvas.label(shown[index]), loc="left", pad=2)
     axes.set_xlabel("Step")
     axes.locator_params(axis="x", integer=True)
     (drawn := FigureCanvasAgg(figure)).draw()  # type: ignore[no-untyped-call]

@@ -42,7 +42,7 @@ def plot(endings: Array, own: Array, traits: Sequence[Trait]) -> bytes:
             lines = endings[rows][:_MOST_LINES, :, trait.index]
             if len(lines):
                 axes.plot(steps, lines.T, color=colour, linewidth=0.8, alpha=0.6)
-        axes.set(title=f"State value {trait.index}", xlabel="Steps from the crash")
+        axes.set(title=canvas.label(trait.label), xlabel="Steps from the crash")
         axes.locator_params(axis="x", integer=True)
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=90)

@@ -42,14 +42,19 @@ def _section(directory: CampaignDirectory, stored: TriageFolder) -> Section | No
     blocks.append(_overview(triage))
     for mode in triage_text.with_commands(triage, "DIR", directory.manifest.spec.names_code).modes:
         facts = triage_text.facts(mode, triage)
-        kind = mode.picture.rpartition(".")[2]
-        source = f"data:image/{kind};base64,{base64.b64encode(stored.picture(mode)).decode()}"
+        caption = _CAPTIONS[mode.picture.rpartition(".")[2]]
+        blocks.append(Plot(triage_text.heading(mode), caption, _source(stored, mode.picture)))
+        if mode.plot:
+            caption = "The example over time. Disturbances are shaded, and bounds dashed."
+            blocks.append(Plot(f"Mode {mode.number}: signals", caption, _source(stored, mode.plot)))
         title = f"Mode {mode.number} in figures"
-        blocks += [
-            Plot(triage_text.heading(mode), _CAPTIONS[kind], source),
-            Table(f"mode-{mode.number}", title, ["What", "Found"], list(facts.items())),
-        ]
+        blocks.append(Table(f"mode-{mode.number}", title, ["What", "Found"], list(facts.items())))
     return Section(_TITLE, [*blocks, *triage_text.closing(triage)])
+
+
+def _source(stored: TriageFolder, name: str) -> str:
+    encoded = base64.b64encode(stored.picture(name)).decode()
+    return f"data:image/{name.rpartition('.')[2]};base64,{encoded}"
 
 
 def _overview(triage: Triage) -> Table:

@@ -67,13 +67,15 @@ def rule_text(mode: Mode) -> str:
 
 def facts(mode: Mode, triage: Triage) -> dict[str, str]:
     traits = [
-        f"{t.index} at {number(t.mean)} (ordinarily {number(t.ordinary)})" for t in mode.traits
+        f"{t.label} at {number(t.mean)} (ordinarily {number(t.ordinary)})" for t in mode.traits
     ]
     found = {
         "Crashes": f"{mode.unique_crashes:,} unique, {mode.distinct_crashes:,} distinct; "
         f"about {percent(mode.rate)} of random cases end this way",
-        "Ending": f"typically at step {mode.steps:,}, with state value {listed(traits)}",
+        "Ending": f"typically at step {mode.steps:,}, with {listed(traits)}",
     }
+    if broken := mode.example.broken:
+        found["Broken"] = f"{listed(broken)}, in the example"
     if trigger := mode.trigger:
         breadth = percent(trigger.breadth.rate)
         if not trigger.breadth.count:

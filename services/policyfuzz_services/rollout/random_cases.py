@@ -2,11 +2,13 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.hashing import HashSet
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.services import Simulation
@@ -71,3 +73,13 @@ def sample_cautions(spec: CampaignSettings, space: InputSpace, asked: int, drawn
             "alone; --env-seed vary draws a new one for each."
         )
     return cautions
+
+
+def refuse_skewed(spec: CampaignSettings, space: InputSpace) -> None:
+    """Leaving out repeats would count a rare choice as much as a common one."""
+    if math.isfinite(space.size) and not spec.vary_env_seed:
+        for coordinate in (c for c in space.coordinates if not c.is_uniform):
+            raise SetupError(
+                f"With one environment seed, cases repeat, and counting each once would ignore the "
+                f"distribution of {coordinate.name!r}; pass --env-seed vary."
+            )

@@ -15,9 +15,10 @@ from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Fo
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.domain.services import Rollout, Simulation
-from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.spec import DisturbanceSpec, EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.domain.tasks import Task
+from policyfuzz_services.rollout.disturbances.registry import find_kind, is_built_in_kind
 from policyfuzz_services.simulation.environments.gymnasium.path_syntax import parse_path
 
 
@@ -40,6 +41,8 @@ class Allowlist:
             for target, place in spec.targets.items():
                 is_path = target in ("attribute", "state")
                 settings.append((_public_dotted(place) if is_path else place, spec.choices))
+        for disturbance in env.disturbances.values():
+            settings += _settings_of(disturbance)
         for key, value in settings:
             for place in _places_of_text(key, value):
                 if not _matches(place, self.text):
@@ -47,6 +50,19 @@ class Allowlist:
                         f"This server passes no text to an environment as {place!r:.80}, since it "
                         "could name a file or code; its operator can allow it with --allow-text."
                     )
+
+
+def _settings_of(disturbance: DisturbanceSpec) -> list[tuple[str, JsonValue]]:
+    """The other built-in kinds use text only to look up a body, a joint or a unit."""
+    parameters = disturbance.parameters
+    if disturbance.kind == "attribute" and isinstance(path := parameters.get("path"), str):
+        value = parameters.get("value")
+        return [(_public_dotted(path), value.get("choices") if isinstance(value, dict) else value)]
+    if is_built_in_kind(disturbance.kind):
+        return []
+    kind = find_kind(disturbance.kind)
+    free = [*kind.settings, *(key for key, each in kind.parameters.items() if each.takes_any)]
+    return [(f"{disturbance.kind}.{key}", parameters.get(key)) for key in free]
 
 
 def _public_dotted(path: str) -> str:

@@ -1,7 +1,7 @@
 """What an estimate is asked, and what it finds."""
 
 from policyfuzz_services.domain.jobs.base import Work
-from policyfuzz_services.domain.model import Model, Remarked
+from policyfuzz_services.domain.model import Model, Remarked, omitted_unless_set
 from policyfuzz_services.domain.spec import CampaignSpec
 
 
@@ -28,3 +28,5 @@ class Estimate(Remarked):
     invalid: int
     failing_inputs: dict[str, Span]
     """For each coordinate that varies, the least and the greatest value among the failures."""
+    broken: dict[str, int] = omitted_unless_set({})
+    """For each requirement, in how many of the tests it was broken."""

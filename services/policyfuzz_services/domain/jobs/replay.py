@@ -3,17 +3,18 @@
 from pydantic import Field
 
 from policyfuzz_services.domain.jobs.base import Work
-from policyfuzz_services.domain.model import Remarked, Whole
+from policyfuzz_services.domain.model import Remarked, Whole, omitted_unless_set
 
 
 class ReplaySpec(Work):
-    outputs = ("video",)
+    outputs = ("video", "plot")
 
     campaign: str
     ids: list[int] = Field(default_factory=list)
     every_crash: bool = False
     reruns: Whole = Field(default=0, le=10_000)
     video: str | None = None
+    plot: str | None = omitted_unless_set(None)
 
 
 class Replay(Remarked):
@@ -33,3 +34,6 @@ class Replay(Remarked):
     repeatable: bool = True
     """Whether the environment promises identical episodes at all."""
     video: str | None = None
+    plot: str | None = omitted_unless_set(None)
+    broken: dict[int, dict[str, float]] = omitted_unless_set({})
+    """For each test that was named, the margins of the requirements that it breaks."""

@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import Field
 
 from policyfuzz_services.domain.jobs.base import Work
-from policyfuzz_services.domain.model import Count, Model, Real, Remarked, Whole
+from policyfuzz_services.domain.model import Count, Model, Real, Remarked, Whole, omitted_unless_set
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.rules import Rule
 
@@ -25,11 +25,12 @@ class TriageSpec(Work):
 
 
 class ExampleSpec(Work):
-    outputs = ("video",)
+    outputs = ("video", "plot")
 
     campaign: str
     mode: int
     video: str | None = None
+    plot: str | None = omitted_unless_set(None)
 
 
 class Share(Model):
@@ -62,6 +63,11 @@ class Trait(Model):
     mean: float
     ordinary: float
     """Its mean in random episodes."""
+    name: str = omitted_unless_set("")
+
+    @property
+    def label(self) -> str:
+        return self.name or f"state value {self.index}"
 
 
 class Example(Model):
@@ -77,6 +83,8 @@ class Example(Model):
     verdict: str
     steps: int
     trajectory_hash: str
+    broken: list[str] = omitted_unless_set([])
+    """The requirements that it breaks."""
 
     @property
     def cases(self) -> Cases:
@@ -89,7 +97,7 @@ class Mode(Model):
     unique_crashes: int
     distinct_crashes: int
     steps: int
-    """The median length of its episodes."""
+    """The median number of steps until its episodes fail."""
     traits: list[Trait]
     trigger: Trigger | None
     base: Share
@@ -102,6 +110,8 @@ class Mode(Model):
     replay: str = ""
     """The command that runs the example. It names the directory, so it is not stored."""
     picture: str = Field(pattern=r"^mode-[0-9a-f]+\.(gif|png)$")
+    plot: str = omitted_unless_set("", pattern=r"^(mode-[0-9a-f]+\.png)?$")
+    """The example's signals over time, if there are disturbances or requirements."""
     tests: list[int]
     """The ids of the crashes that were grouped into it."""
 
@@ -137,3 +147,4 @@ class ExampleReplay(Remarked):
     repeatable: bool
     """Whether the environment promises identical episodes at all."""
     video: str | None = None
+    plot: str | None = omitted_unless_set(None)

@@ -14,11 +14,11 @@ from policyfuzz_services.domain.batches import Array, Batch
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.segments import cases_of
+from policyfuzz_services.metrics.store.segments import cases_of, failure_columns, failure_steps_of
 from policyfuzz_services.metrics.store.studies import campaigns_in
 
 _CASE_COLUMNS = ["id", "input", "env_seed"]
-_COLUMNS = [*_CASE_COLUMNS, "outcome", "verdict", "steps", "root", "trajectory_hash"]
+_COLUMNS = [*_CASE_COLUMNS, "outcome", "verdict", "root", "trajectory_hash"]
 # Of each outcome in each campaign, which may hold hundreds of millions of tests.
 _MOST_LISTED = 50_000
 
@@ -93,7 +93,7 @@ class EpisodeIndex:
 def _listings(position: int, directory: CampaignDirectory) -> Iterator[Listings]:
     info = directory.manifest.environment
     kept: dict[str, pa.Table] = {}
-    for segment in directory.tables(_COLUMNS):
+    for segment in directory.tables([*_COLUMNS, *failure_columns(info)]):
         for outcome in ("pass", "crash"):
             fresh = segment.filter(pc.field("outcome") == outcome)
             joined = pa.concat_tables([kept[outcome], fresh]) if outcome in kept else fresh
@@ -111,6 +111,6 @@ def _listings(position: int, directory: CampaignDirectory) -> Iterator[Listings]
         cases=cases_of(table, info),
         crashed=pc.equal(table["outcome"], "crash").to_numpy(),
         unconfirmed=pc.equal(table["verdict"], "unconfirmed").fill_null(False).to_numpy(),
-        steps=table["steps"].to_numpy(),
+        steps=failure_steps_of(table, info),
         roots=roots.hashes()[np.searchsorted(roots.ids, table["root"].to_numpy())],
     )

@@ -11,9 +11,15 @@ from cachetools import LRUCache
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Batch
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.margins import failure_steps
 from policyfuzz_services.domain.records import Needs, Trajectories
 from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex, Listings
-from policyfuzz_services.metrics.store.segments import TRAJECTORY_COLUMNS, trajectories_of
+from policyfuzz_services.metrics.store.segments import (
+    TRAJECTORY_COLUMNS,
+    failure_columns,
+    failure_steps_of,
+    trajectories_of,
+)
 from policyfuzz_services.monitor.steps import rows_of
 from policyfuzz_services.rollout.runner import Runner
 
@@ -86,11 +92,12 @@ class EpisodeLoader:
     def _stored(self, listings: Listings) -> Iterator[tuple[int, Array]]:
         for position in np.unique(listings.campaigns[listings.crashed]).tolist():
             ids = listings.cases.ids[listings.crashed & (listings.campaigns == position)]
-            columns = ["trajectory_hash", *TRAJECTORY_COLUMNS]
+            columns = ["trajectory_hash", *TRAJECTORY_COLUMNS, *failure_columns(self._info)]
             tables = self.index.campaigns[position].tables(columns, pc.field("id").isin(ids))
             for table in filter(len, tables):
                 paths = trajectories_of(table, self._info)
-                yield from _episodes(table["trajectory_hash"].to_numpy(), paths)
+                steps = failure_steps_of(table, self._info)
+                yield from _episodes(table["trajectory_hash"].to_numpy(), paths, steps)
 
     def _run(self, listings: Listings) -> Iterator[tuple[int, Array]]:
         spec = self.index.manifest.spec
@@ -99,7 +106,8 @@ class EpisodeLoader:
         self._info.refuse_errors(listings.cases, results)
         assert results.trajectories is not None
         as_before = results.complete & (results.crashed == listings.crashed)
-        return _episodes(listings.hashes, results.trajectories.only(as_before))
+        steps = failure_steps(results.extras, results.steps)
+        return _episodes(listings.hashes, results.trajectories.only(as_before), steps)
 
     def _complain_of_changes(self, changed: int, run: int) -> None:
         # A few are expected on another kind of CPU, or of a simulator that does not repeat itself.
@@ -110,8 +118,8 @@ class EpisodeLoader:
             _log.warning("%s, and are left out.", fact)
 
 
-def _episodes(hashes: Array, paths: Trajectories) -> Iterator[tuple[int, Array]]:
-    """Leaves out those that were not kept."""
-    for key, span in zip(hashes.tolist(), paths.spans(), strict=True):
+def _episodes(hashes: Array, paths: Trajectories, steps: Array) -> Iterator[tuple[int, Array]]:
+    """Leaves out those that were not kept. Each ends after its `steps`, where it failed."""
+    for key, span, end in zip(hashes.tolist(), paths.spans(), (steps + 1).tolist(), strict=True):
         if span.stop > span.start:
-            yield key, rows_of(paths.states[span], paths.actions[span])
+            yield key, rows_of(paths.states[span][:end], paths.actions[span][:end])

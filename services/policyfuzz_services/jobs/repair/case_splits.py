@@ -90,7 +90,7 @@ class CaseSplits:
         trajectories: Literal["none", "all"] = "none",
         rerun: int = 0,
     ) -> Results:
-        needs = Needs(trajectories=trajectories)
+        needs = Needs(trajectories=trajectories, seen=bool(self.spec.env.disturbances))
         results = self.runner.run(self.spec.env, policy, cases, needs=needs, rerun=rerun)
         self.info.refuse_errors(cases, results)
         return results

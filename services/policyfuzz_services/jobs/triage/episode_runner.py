@@ -9,6 +9,7 @@ from policyfuzz_services.campaign.tester import Tester
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.margins import failure_steps
 from policyfuzz_services.domain.records import Cases, Needs, Results
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.domain.tasks import stop_none
@@ -30,11 +31,12 @@ def blocks(cases: Cases, info: EnvironmentInfo) -> Iterator[Cases]:
 
 
 def episodes_of(results: Results) -> list[Array]:
-    """The states of each episode; none for one that was not kept."""
+    """The states of each episode until it failed; none for one that was not kept."""
     paths = results.trajectories
     assert paths is not None
     states = np.nan_to_num(paths.states, posinf=0, neginf=0)
-    return [states[span] for span in paths.spans()]
+    ends = failure_steps(results.extras, results.steps) + 1
+    return [states[span][:end] for span, end in zip(paths.spans(), ends.tolist(), strict=True)]
 
 
 class EpisodeRunner:

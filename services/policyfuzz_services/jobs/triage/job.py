@@ -8,10 +8,11 @@ from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.jobs.triage import ExampleReplay, ExampleSpec, Triage, TriageSpec
 from policyfuzz_services.domain.records import Outcome, Proposals, Tests, Verdict
 from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.plots import write_plot
 from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner
 from policyfuzz_services.jobs.triage.pipeline import diagnose
 from policyfuzz_services.jobs.triage.shrinking import stated_nominal
-from policyfuzz_services.jobs.videos import film
+from policyfuzz_services.jobs.videos import film, refuse_unknown_formats
 from policyfuzz_services.metrics.analysis.crashes import read_log
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import TriageFolder
@@ -19,7 +20,6 @@ from policyfuzz_services.metrics.store.segments import to_table
 from policyfuzz_services.reporting.phrases import counted
 from policyfuzz_services.reporting.shell import quoted
 from policyfuzz_services.reporting.triage_text import with_commands
-from policyfuzz_services.reporting.video import refuse_unknown_format
 from policyfuzz_services.runtime.files import refuse_unwritable
 
 
@@ -53,8 +53,7 @@ def replay_mode(work: ExampleSpec, context: JobContext) -> ExampleReplay:
         )
     if not 1 <= mode <= len(stored.modes):
         raise SetupError(f"There is no mode {mode}; the triage found {len(stored.modes)}.")
-    if work.video:
-        refuse_unknown_format(Path(work.video))
+    refuse_unknown_formats(work.video, work.plot)
     example, remarks = stored.modes[mode - 1].example, []
     episode_runner = EpisodeRunner(directory.manifest, context.runner_for(directory))
     results = episode_runner.test(example.cases)
@@ -66,6 +65,8 @@ def replay_mode(work: ExampleSpec, context: JobContext) -> ExampleReplay:
         proposals = Proposals(cases=example.cases, **lineage)
         test = to_table(Tests(proposals=proposals, results=results, seconds=zero), info)
         remarks = film(directory, test, episode_runner.runner, Path(work.video))
+    if work.plot:
+        write_plot(directory.manifest, example.cases, episode_runner.runner, Path(work.plot))
     same_path = f"{results.trajectory_hashes[0]:016x}" == example.trajectory_hash
     return ExampleReplay(
         mode=mode,
@@ -76,6 +77,7 @@ def replay_mode(work: ExampleSpec, context: JobContext) -> ExampleReplay:
         identical=same_path and bool(results.crashed[0]),
         repeatable=info.repeatable,
         video=work.video,
+        plot=work.plot,
         remarks=remarks,
         cautions=[],
     )

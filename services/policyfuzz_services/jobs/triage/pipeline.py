@@ -13,13 +13,17 @@ from policyfuzz_services.domain.jobs.triage import (
     Example,
     Mode,
     Share,
+    Trait,
     Triage,
     TriageOptions,
     Trigger,
 )
+from policyfuzz_services.domain.margins import broken_names
+from policyfuzz_services.domain.observation_names import observation_names
 from policyfuzz_services.domain.records import Cases, Results, Verdict
 from policyfuzz_services.domain.rules import Rule
 from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.plots import plot_case
 from policyfuzz_services.jobs.triage import shrinking
 from policyfuzz_services.jobs.triage.crash_sample import gather
 from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner, affordable
@@ -157,15 +161,29 @@ class _Diagnosis:
             unique_crashes=round(members.weights.sum()),
             distinct_crashes=round(members.weights[members.distinct].sum()),
             steps=int(np.median(members.steps)),
-            traits=self._endings.traits(label),
+            traits=self._traits(label),
             trigger=trigger,
             base=base,
             rate=rate,
             sturdiness=Share(count=recurrences.sum(), of=sum(r.complete.sum() for r in reruns)),
             example=example,
             picture=self._picture(example, results, label),
+            plot=self._plot(example) if results.crashed[0] else "",
             tests=members.cases.ids.tolist(),
         )
+
+    def _traits(self, label: int) -> list[Trait]:
+        runner = self._episode_runner
+        names = observation_names(runner.env, runner.manifest.environment)
+        return [trait.replace(name=names[trait.index]) for trait in self._endings.traits(label)]
+
+    def _plot(self, example: Example) -> str:
+        manifest = self._episode_runner.manifest
+        if not manifest.environment.recorded_signals:
+            return ""
+        data = plot_case(manifest, example.cases, self._episode_runner.runner)
+        self.pictures[name := picture_name(data, ".png")] = data
+        return name
 
     def _portion(self, divisor: int, least: int, most: int) -> int:
         return int(np.clip(self._cases // divisor, least, most))
@@ -201,11 +219,14 @@ class _Diagnosis:
     def _example(self, case: Cases, label: int, rule: Rule | None) -> tuple[Example, Results]:
         start, env_seed = case.inputs[0], int(case.env_seeds[0])
         fails = self._fails_alike(env_seed, label, rule)
-        shrunk = shrinking.shrink(self.space, start, self.nominal, fails, self._portion(4, 8, 300))
+        # A time or a command has no neutral value to shrink toward.
+        nominal = np.where(np.isnan(self.nominal), start, self.nominal)
+        shrunk = shrinking.shrink(self.space, start, nominal, fails, self._portion(4, 8, 300))
+        requirements = self._episode_runner.manifest.environment.requirements
         results = self._episode_runner.test(Cases.of(shrunk[None], env_seed))
         if not results.crashed[0]:
             self.cautions.append(f"The example from test {case.ids[0]} did not crash once more.")
-        differing = (shrunk != self.nominal) & self.space.mutable
+        differing = (shrunk != nominal) & self.space.mutable
         example = Example(
             test=case.ids[0],
             input=shrunk.tolist(),
@@ -213,11 +234,12 @@ class _Diagnosis:
             text=self._episode_runner.manifest.environment.show_case(
                 Cases.of(shrunk[None], env_seed), 0
             ),
-            off_nominal_before=np.sum((start != self.nominal) & self.space.mutable),
+            off_nominal_before=np.sum((start != nominal) & self.space.mutable),
             off_nominal=[self.space.coordinates[i].name for i in np.flatnonzero(differing)],
             verdict=Verdict(results.verdicts[0]).name.lower(),
             steps=results.steps[0],
             trajectory_hash=f"{results.trajectory_hashes[0]:016x}",
+            broken=broken_names(requirements, results.extras, 1)[0],
         )
         return example, results
 
@@ -246,7 +268,7 @@ class _Diagnosis:
             except PolicyfuzzError as error:
                 self.information.append(f"Plots stand in for clips. {error}")
         if not data:
-            own, traits = self._endings.modes == label, self._endings.traits(label)
+            own, traits = self._endings.modes == label, self._traits(label)
             data, suffix = triage_pictures.plot(self._endings.windows, own, traits), ".png"
         name = picture_name(data, suffix)
         self.pictures[name] = data

@@ -46,7 +46,10 @@ def _stated_value(coordinate: Coordinate, text: str) -> float:
 
 
 def nominal_input(space: InputSpace, random: Array, crashing: Array, others: Array) -> Array:
-    """The middle of each number's range, and the label that crashes least of each category."""
+    """Each coordinate's declared value or its mean, or else the label that crashes least.
+
+    A circumstance has none, and gets NaN.
+    """
     with np.errstate(invalid="ignore"):
         middle = (space.low + space.high) / 2
     middle = np.where(np.isfinite(middle), middle, np.median(random, axis=0))
@@ -62,7 +65,13 @@ def nominal_input(space: InputSpace, random: Array, crashing: Array, others: Arr
         return float((crashes + 1) / (rest + 1))
 
     for column, coordinate in enumerate(space.coordinates):
-        if coordinate.kind == "categorical":
+        if coordinate.nominal is not None:
+            nominal[column] = coordinate.nominal
+        elif coordinate.role == "circumstance":
+            nominal[column] = np.nan
+        elif not coordinate.is_uniform:
+            nominal[column] = float(f"{coordinate.usual:.9g}")
+        elif coordinate.kind == "categorical":
             codes = rules.codes_of(coordinate)
             risks = {label: risk(label, column) for label in codes}
             nominal[column] = codes[min(risks, key=risks.__getitem__)]

@@ -12,10 +12,15 @@ from policyfuzz_services.domain.hashing import HashSet
 from policyfuzz_services.domain.records import NO_GENERATION, Cases
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.metrics.store.directory import COUNTS, CampaignDirectory
-from policyfuzz_services.metrics.store.segments import cases_of, empty_table
+from policyfuzz_services.metrics.store.segments import (
+    cases_of,
+    empty_table,
+    failure_columns,
+    failure_steps_of,
+)
 
 _COLUMNS = (
-    *("id", "input", "env_seed", "outcome", "verdict", "steps", "phase", "origin"),
+    *("id", "input", "env_seed", "outcome", "verdict", "phase", "origin"),
     *("generation", "root", "seconds", "trajectory_hash", "rewards"),
 )
 _IS_RANDOM = pc.field("origin") == "random"
@@ -28,6 +33,7 @@ class Crashes(Batch):
 
     cases: Cases
     steps: Array
+    """Until it failed."""
     seconds: Array
     generations: Array
     roots: Array
@@ -59,7 +65,9 @@ def read_log(directory: CampaignDirectory) -> CampaignLog:
     crashes = [_new_crashes(nothing, info, seen_cases, seen_trajectories)]
     corpus = [cases_of(nothing, info)]
     random_inputs, last_second, mutates = corpus[0].inputs, 0.0, False
-    for table in directory.tables(list(_COLUMNS), pc.field("id") < summary.tests):
+    for table in directory.tables(
+        [*_COLUMNS, *failure_columns(info)], pc.field("id") < summary.tests
+    ):
         if not len(table):
             break
         crashes.append(_new_crashes(table.filter(COUNTS), info, seen_cases, seen_trajectories))
@@ -80,14 +88,16 @@ def read_log(directory: CampaignDirectory) -> CampaignLog:
 
 
 def read_states(directory: CampaignDirectory, ids: Array) -> dict[int, Array]:
-    """Maps the ids of recorded crashes to arrays of (steps + 1, state size)."""
-    size, states = directory.manifest.environment.state_size, {}
+    """Maps the ids of recorded crashes to their states until they failed."""
+    info, states = directory.manifest.environment, {}
+    columns = ["id", "states", *failure_columns(info)]
     wanted = pc.field("id").isin(pa.array(ids, pa.int64()))
-    for table in directory.tables(["id", "states"], wanted) if len(ids) else ():
-        for test, flat in zip(table["id"].to_pylist(), table["states"], strict=True):
+    for table in directory.tables(columns, wanted) if len(ids) else ():
+        ends = failure_steps_of(table, info) + 1
+        for test, flat, end in zip(table["id"].to_pylist(), table["states"], ends, strict=True):
             # A simulation that blows up may end on values that no distance can be taken from.
             finite = np.nan_to_num(flat.values.to_numpy(), posinf=0, neginf=0)
-            states[test] = finite.reshape(-1, size)
+            states[test] = finite.reshape(-1, info.state_size)[:end]
         if len(states) == len(ids):
             break
     return states
@@ -99,7 +109,7 @@ def _new_crashes(
     cases = cases_of(table, info)
     crashes = Crashes(
         cases=cases,
-        steps=table["steps"].to_numpy(),
+        steps=failure_steps_of(table, info),
         seconds=table["seconds"].to_numpy(),
         generations=table["generation"].fill_null(NO_GENERATION).to_numpy(),
         roots=table["root"].to_numpy(),

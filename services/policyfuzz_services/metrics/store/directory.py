@@ -118,7 +118,10 @@ class CampaignDirectory:
     ) -> Iterator[pa.Table]:
         """Yields the committed tests in order, one segment at a time."""
         # All of them first: a caller may stop early, or have printed rows by the time of an error.
-        for segment in self.verify():
+        segments = self.verify()
+        # Those of the first: a campaign of an earlier release gains columns when it is resumed.
+        columns = self.columns() if columns is None else columns
+        for segment in segments:
             yield self._read(segment, columns, where)
 
     def columns(self) -> list[str]:

@@ -7,13 +7,18 @@ import json
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.margins import broken_names, margin_name
+from policyfuzz_services.domain.spaces import Coordinate
 from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
 from policyfuzz_services.metrics.store.segments import (
     TRAJECTORY_COLUMNS,
+    cases_of,
     empty_table,
     trajectories_of,
 )
@@ -36,6 +41,7 @@ def exported_tables(
         hashes = pa.array([f"{h:016x}" for h in table["trajectory_hash"].to_pylist()], pa.string())
         position = table.column_names.index("trajectory_hash")
         table = table.set_column(position, "trajectory_hash", hashes)
+        table = _with_named_columns(table, info)
         if actions:
             nested = _actions(table, info)
             table = table.drop_columns(list(TRAJECTORY_COLUMNS)).append_column("actions", nested)
@@ -61,6 +67,35 @@ def as_cell(value: Any) -> Any:
     if isinstance(value, list):
         return json.dumps(value)
     return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+
+
+def _with_named_columns(table: pa.Table, info: EnvironmentInfo) -> pa.Table:
+    space, inputs = info.input_space, cases_of(table, info).inputs
+    for coordinate, column in zip(space.coordinates, inputs.T, strict=True):
+        table = table.append_column(f"input_{coordinate.name}", _values(coordinate, column))
+    if space.is_disturbed:
+        table = table.append_column("severity", pa.array(space.severity(inputs)))
+    if not info.requirements:
+        return table
+    stored = {f"extra_{name}": name for name in map(margin_name, info.requirements)}
+    margins = {name: table[column].to_numpy() for column, name in stored.items()}
+    broken = pa.array(broken_names(info.requirements, margins, len(table)), pa.list_(pa.string()))
+    table = table.rename_columns([stored.get(name, name) for name in table.column_names])
+    return table.append_column("broken", broken)
+
+
+def _values(coordinate: Coordinate, column: Array) -> pa.Array:
+    """Gives a choice as what it stands for, and not by its place."""
+    if not coordinate.labels:
+        return pa.array(column if coordinate.kind == "real" else column.astype(np.int64))
+    places = np.arange(len(coordinate.labels)) + (coordinate.low or 0)
+    amounts = coordinate.amounts(places)
+    if amounts is None or not np.isfinite(amounts).all():
+        choices = pa.array(coordinate.labels)
+    else:
+        is_whole = (amounts % 1 == 0).all() and np.abs(amounts).max() < 2**53
+        choices = pa.array(amounts.astype(np.int64) if is_whole else amounts)
+    return choices.take((column - places[0]).astype(np.int64))
 
 
 def _actions(table: pa.Table, info: EnvironmentInfo) -> pa.Array:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from policyfuzz_services.domain.jobs.monitor import Evaluation
 from policyfuzz_services.domain.jobs.repair import Repair
-from policyfuzz_services.domain.jobs.triage import Mode, Triage
+from policyfuzz_services.domain.jobs.triage import Triage
 from policyfuzz_services.runtime.documents import damaged, read_document
 from policyfuzz_services.runtime.files import PARTIAL, write_atomically
 
@@ -23,11 +23,11 @@ class TriageFolder:
     def read(self) -> Triage | None:
         return read_document(self.file, Triage, _REMEDY) if self.file.exists() else None
 
-    def picture(self, mode: Mode) -> bytes:
+    def picture(self, name: str) -> bytes:
         try:
-            return (self.path / mode.picture).read_bytes()
+            return (self.path / name).read_bytes()
         except OSError as error:
-            raise damaged(self.path / mode.picture, error, _REMEDY) from error
+            raise damaged(self.path / name, error, _REMEDY) from error
 
     def write(self, triage: Triage, pictures: Mapping[str, bytes]) -> None:
         """The earlier triage stays whole until the new JSON replaces it."""
@@ -45,7 +45,9 @@ def remove_superseded(written: Path) -> None:
     folder = TriageFolder(written.parent.parent)
     if written == folder.file and (triage := folder.read()):
         for file in folder.path.glob(_PICTURES):
-            if file.name not in {mode.picture for mode in triage.modes}:
+            if file.name not in {
+                name for mode in triage.modes for name in (mode.picture, mode.plot)
+            }:
                 file.unlink(missing_ok=True)
 
 

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.margins import BROKEN_AT, failure_steps
 from policyfuzz_services.domain.records import (
     NO_GENERATION,
     NO_TEST,
@@ -39,6 +40,7 @@ def to_table(tests: Tests, info: EnvironmentInfo) -> pa.Table:
     paths = results.trajectories
     if paths is None:
         paths = Trajectories.empty(len(tests), info.state_size, info.spaces.action)
+    margins = np.full(len(tests), np.nan) if results.margins is None else results.margins
     return pa.table(
         {
             "id": cases.ids,
@@ -56,6 +58,7 @@ def to_table(tests: Tests, info: EnvironmentInfo) -> pa.Table:
             "origin": _vocabulary(Origin).take(proposals.origins),
             "parent": _unless(proposals.parents, NO_TEST),
             "error": pa.array([storable(e) if e else None for e in results.errors], pa.string()),
+            "margin": pa.array(margins, mask=np.isnan(margins)),
             **{
                 f"extra_{name}": pa.array(column, mask=np.isnan(column))
                 for name, column in sorted(results.extras.items())
@@ -86,6 +89,16 @@ def cases_of(table: pa.Table, info: EnvironmentInfo) -> Cases:
 def codes_of(words: pa.ChunkedArray, kind: type[IntEnum]) -> Array:
     """Turns a column of outcomes, verdicts, phases or origins back into int8; null becomes 0."""
     return np.asarray(pc.index_in(words, _vocabulary(kind)).fill_null(0).to_numpy(), np.int8)
+
+
+def failure_columns(info: EnvironmentInfo) -> list[str]:
+    """Those that `failure_steps_of` reads."""
+    return ["steps", *[f"extra_{BROKEN_AT}"] * bool(info.requirements)]
+
+
+def failure_steps_of(table: pa.Table, info: EnvironmentInfo) -> Array:
+    steps, *broken_at = (table[name].to_numpy() for name in failure_columns(info))
+    return failure_steps(dict(zip([BROKEN_AT], broken_at, strict=False)), steps)
 
 
 def trajectories_of(table: pa.Table, info: EnvironmentInfo) -> Trajectories:

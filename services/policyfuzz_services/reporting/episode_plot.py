@@ -1,0 +1,128 @@
+"""One episode over time: what its requirements compare, their bounds, and its disturbances."""
+
+import io
+import itertools
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.formulas.requirements import Requirements
+from policyfuzz_services.domain.formulas.robustness import Evaluation
+from policyfuzz_services.domain.formulas.syntax import AGGREGATES, COMPARISONS, Node, show_path
+from policyfuzz_services.domain.margins import UNBOUNDED, failure_steps, margin_name
+from policyfuzz_services.domain.records import Results
+from policyfuzz_services.domain.times import Clock
+from policyfuzz_services.reporting import canvas
+from policyfuzz_services.reporting.phrases import printable
+from policyfuzz_services.reporting.state_plots import telling_values
+
+_MOST_PANELS = 6
+_ACTIVE = ".active"
+_RED = "#c81e1e"
+_LINES = (canvas.BLUE, "#009e73", "#6a3d9a", "#333333")
+_SHADES = ("#e69f00", "#cc79a7", "#56b4e9", "#999933")
+
+
+@dataclass
+class _Panel:
+    title: str
+    lines: dict[str, Array] = field(default_factory=dict)
+    bounds: list[float] = field(default_factory=list)
+
+
+@canvas.drawing()
+def episode_plot(
+    info: EnvironmentInfo, results: Results, labels: Sequence[str], case: str
+) -> bytes:
+    """Returns a PNG of the one episode in `results`, which has its trajectory and signals.
+
+    It shows the broken requirements, or all of them for a pass. For a crash with none broken it
+    shows the state values that end farthest from where they mostly are.
+    """
+    paths = results.trajectories
+    assert paths is not None and paths.signals is not None
+    signals = dict(zip(info.recorded_signals, paths.signals[1:].T, strict=True))
+    panels = list(itertools.islice(_of_requirements(info, results, signals), _MOST_PANELS))
+    if not panels:
+        states = np.nan_to_num(paths.states, posinf=0, neginf=0)
+        shown = telling_values(states[-1], states)
+        panels = [_Panel("", {labels[i]: states[1:, i]}) for i in shown]
+    figure = canvas.new_figure(1 + 2.1 * len(panels))
+    figure.suptitle(textwrap.fill(printable(case), 120, max_lines=4), fontsize=9)
+    step = info.step_seconds or 1
+    failed_at = failure_steps(results.extras, results.steps)[0] if results.crashed[0] else None
+    every_axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+    for axes, panel in zip(every_axes, panels, strict=True):
+        _draw(axes, panel, step)
+        _shade(axes, signals, step)
+        if failed_at is not None:
+            axes.axvline(failed_at * step, color="black", linestyle=":", label="failure")
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
+    every_axes[-1].set_xlabel("Seconds" if info.step_seconds else "Steps")
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=90)
+    return png.getvalue()
+
+
+def _of_requirements(
+    info: EnvironmentInfo, results: Results, signals: dict[str, Array]
+) -> Iterator[_Panel]:
+    if not (info.requirements and results.steps[0]):
+        return
+    requirements = Requirements(info.requirements, info.signals, Clock(info.step_seconds))
+    evaluation = Evaluation(
+        requirements, {p: signals[show_path(p)][None] for p in requirements.paths}
+    )
+    for name, formula in requirements.formulas.items():
+        margin = results.extras[margin_name(name)][0]
+        if results.crashed[0] and margin >= 0:
+            continue
+        amount = f", margin {margin:.3g}" * (abs(margin) < UNBOUNDED)
+        title = f"{name} ({'broken' if margin < 0 else 'met'}{amount}): {formula.text}"
+        nodes = [node for _, node in requirements.nodes([formula])]
+        compared = [node.arguments for node in nodes if node.operator in COMPARISONS]
+        for sides in compared or [tuple(node for node in nodes if node.path)[: len(_LINES)]]:
+            panel = _Panel(title)
+            for side in sides:
+                _add(panel, side, requirements, evaluation)
+            yield panel
+
+
+def _add(panel: _Panel, side: Node, requirements: Requirements, evaluation: Evaluation) -> None:
+    values, meant = evaluation.value(side)[0], requirements.resolved(side)
+    if not any(node.path for node in meant.walk()):
+        panel.bounds += values[:1].tolist()
+    elif meant.operator in AGGREGATES and not meant.window:
+        # Its value from the first step on is what is judged.
+        _add(panel, meant.arguments[0], requirements, evaluation)
+        panel.lines[side.text] = np.full(len(values), values[0])
+    else:
+        panel.lines[side.text] = values
+
+
+def _draw(axes: Axes, panel: _Panel, step: float) -> None:
+    axes.set_title(textwrap.shorten(printable(panel.title), 110), loc="left")
+    for (name, values), colour in zip(panel.lines.items(), itertools.cycle(_LINES)):
+        times = step * np.arange(1, len(values) + 1)
+        # A legend leaves out a label that starts with an underscore.
+        axes.plot(times, values, color=colour, linewidth=1.1, label=f" {canvas.label(name)}")
+    for bound in panel.bounds:
+        axes.axhline(bound, color=_RED, linestyle="--", linewidth=1, label=f"bound {bound:.4g}")
+
+
+def _shade(axes: Axes, signals: dict[str, Array], step: float) -> None:
+    """One that acts throughout is left to the heading, since it would cover all."""
+    passing = {
+        name.removesuffix(_ACTIVE): np.flatnonzero(values)
+        for name, values in signals.items()
+        if name.endswith(_ACTIVE) and name.count(".") == 1 and not name.startswith("info.")
+        if values.any() and not values.all()
+    }
+    for (name, steps), colour in zip(passing.items(), itertools.cycle(_SHADES)):
+        span = steps[0] * step, (steps[-1] + 1) * step
+        axes.axvspan(*span, color=colour, alpha=0.35, label=f" {canvas.label(name)}")
