@@ -41,7 +41,7 @@ def actuators(model: Any) -> Groups:
 
 
 def joints_of(model: Any, motors: Array) -> Array:
-    drives_joint = model.actuator_trntype[motors] == mujoco.mjtTrn.mjTRN_JOINT
+    drives_joint = model.actuator_trntype[motors] == mujoco.mjtTrn.mjTRN_JOINT.value
     return np.asarray(model.actuator_trnid[motors[drives_joint], 0])
 
 
@@ -60,9 +60,9 @@ def base_axes(model: Any, base: int) -> dict[int, Array]:
     mujoco.mju_quat2Mat(turned, model.body_quat[base])
     for joint in np.flatnonzero(model.jnt_bodyid == base):
         kind, dof = model.jnt_type[joint], int(model.jnt_dofadr[joint])
-        if kind == mujoco.mjtJoint.mjJNT_FREE:
+        if kind == mujoco.mjtJoint.mjJNT_FREE.value:
             return dict(enumerate(np.eye(3), dof))
-        if kind != mujoco.mjtJoint.mjJNT_SLIDE:
+        if kind != mujoco.mjtJoint.mjJNT_SLIDE.value:
             break
         axes[dof] = turned.reshape(3, 3) @ model.jnt_axis[joint]
     return axes

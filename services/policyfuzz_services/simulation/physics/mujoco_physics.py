@@ -114,8 +114,8 @@ class MujocoPhysics(AttributePhysics):
             raise SetupError("The model has no actuators.")
         motors = np.array(selected(only, model.nu, self.actuators if only else {}, "joint"))
         joints = parts.joints_of(model, motors)
-        is_plain = model.actuator_biastype[motors] == mujoco.mjtBias.mjBIAS_NONE
-        if (model.actuator_biastype[motors] > mujoco.mjtBias.mjBIAS_AFFINE).any():
+        is_plain = model.actuator_biastype[motors] == mujoco.mjtBias.mjBIAS_NONE.value
+        if (model.actuator_biastype[motors] > mujoco.mjtBias.mjBIAS_AFFINE.value).any():
             raise SetupError("Muscles and an actuator's own force law cannot be scaled.")
 
         def scaled(own: Array) -> Array:
