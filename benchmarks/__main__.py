@@ -9,7 +9,15 @@ import click
 from benchmarks.measuring import Sheet
 from policyfuzz_services.wiring.embedded import cores
 
-BENCHMARKS = ("mountain_car", "long_campaign", "walker", "walker_memory", "cart_pole", "strategies")
+BENCHMARKS = (
+    "mountain_car",
+    "long_campaign",
+    "walker",
+    "walker_memory",
+    "cart_pole",
+    "hopper",
+    "strategies",
+)
 ON_REQUEST = ("portfolio",)
 
 

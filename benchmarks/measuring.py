@@ -54,6 +54,10 @@ class Run:
     def rate(self) -> float:
         return float(self.summary["tests"] / self.summary["seconds"])
 
+    @property
+    def action_rate(self) -> float:
+        return float(self.steps / self.summary["seconds"])
+
 
 def campaign(*options: object) -> Run:
     """Runs `policyfuzz run` as a user does: default settings, validation and storage on."""
@@ -94,13 +98,23 @@ def play(model: Any, env: gymnasium.Env[Any, Any], observation: Any) -> tuple[fl
 
 def plain_loop(model: Any, env: gymnasium.Env[Any, Any]) -> float:
     """Returns the tests per second of one process that calls `predict` once for each step."""
+    return _plain_rates(model, env)[0]
+
+
+def plain_actions(model: Any, env: gymnasium.Env[Any, Any]) -> float:
+    """As `plain_loop`, in actions per second."""
+    return _plain_rates(model, env)[1]
+
+
+def _plain_rates(model: Any, env: gymnasium.Env[Any, Any]) -> tuple[float, float]:
     # More threads only slow a forward pass of one row down.
     torch.set_num_threads(1)
-    tests, started = 0, time.perf_counter()
+    tests, steps, started = 0, 0, time.perf_counter()
     while time.perf_counter() - started < _PLAIN_SECONDS:
-        play(model, env, env.reset(seed=tests)[0])
+        steps += len(play(model, env, env.reset(seed=tests)[0])[1]) - 1
         tests += 1
-    return tests / (time.perf_counter() - started)
+    seconds = time.perf_counter() - started
+    return tests / seconds, steps / seconds
 
 
 def bundled_model(name: str, algorithm: Callable[..., Any], env: gymnasium.Env[Any, Any]) -> Any:

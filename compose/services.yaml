@@ -95,7 +95,7 @@ services:
       args:
         PYTHON_VERSION: ${POLICYFUZZ_PYTHON_VERSION:-3.11}
         TORCH_INDEX: ${POLICYFUZZ_TORCH_INDEX:-https://download.pytorch.org/whl/cpu}
-        EXTRAS: ${POLICYFUZZ_EXTRAS:-box2d,video}
+        EXTRAS: ${POLICYFUZZ_EXTRAS:-box2d,mujoco,video}
 
   carla-simulation:
     <<: *carla-client

@@ -4,6 +4,7 @@ python train.py [STEPS] [FILE]
 """
 
 import sys
+from collections import deque
 
 import gymnasium
 import numpy as np
@@ -14,7 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 
 class Practice(gymnasium.Wrapper):
-    """Varies the friction, shoves the torso now and then, and asks for 2 m/s without leaning."""
+    """Varies friction and lag, shoves the torso now and then, and asks for 2 m/s upright."""
 
     def __init__(self, env):
         super().__init__(env)
@@ -22,15 +23,18 @@ class Practice(gymnasium.Wrapper):
 
     def reset(self, **arguments):
         first = self.env.reset(**arguments)
-        scale = self.np_random.uniform(0.7, 1.2)
+        scale = self.np_random.uniform(0.6, 1.4)
+        lag = self.np_random.choice(3, p=[0.6, 0.3, 0.1])
+        self._pending = deque([np.zeros(3)] * lag)
         self.unwrapped.model.geom_friction[:, 0] = scale * self._friction
         return first
 
     def step(self, action):
         force = self.unwrapped.data.body("torso").xfrc_applied
         if self.np_random.random() < (0.08 if force[0] else 0.005):
-            force[0] = 0 if force[0] else self.np_random.uniform(-50, 50)
-        observation, _, terminated, truncated, info = self.env.step(action)
+            force[0] = 0 if force[0] else self.np_random.uniform(-80, 80)
+        self._pending.append(action)
+        observation, _, terminated, truncated, info = self.env.step(self._pending.popleft())
         speed = min(info["x_velocity"], 2.0)
         reward = 1 + speed - 60 * observation[1] ** 2 - 0.02 * np.square(action).sum()
         return observation, reward, terminated, truncated, info
@@ -47,7 +51,7 @@ def fold_normalisation(model, statistics):
             layer.bias -= layer.weight @ mean
 
 
-def main(steps="2.5e6", file="hopper.zip"):
+def main(steps="5e6", file="hopper.zip"):
     torch.set_num_threads(1)
     envs = make_vec_env("Hopper-v5", 16, seed=0, wrapper_class=Practice)
     envs = VecNormalize(envs, gamma=0.995, clip_obs=np.inf)

@@ -54,3 +54,11 @@ def test_the_grpc_tool(tmp_path):
         script = [sys.executable, EXAMPLES / "grpc_tool" / "drive.py"]
         printed = subprocess.check_output([*script, services.addresses["simulation"]], text=True)
     assert printed == "100 of 100 cars reached the goal.\n"
+
+
+def test_the_hopper_example_breaks_requirements_and_replays(cli):
+    file = EXAMPLES / "hopper" / "campaign.yaml"
+    options = ["--tests=24", "--horizon=400", "--range=shove.force_x=-300:-200", "--force"]
+    summary = cli("run", file, *options, "--out=out", "--json").json
+    assert summary["broken"]["upright"] > 0
+    assert cli("replay", "out", "--all", "--json").json["identical"] == summary["crashes"]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from xxhash import xxh3_64_intdigest
 
+from policyfuzz.plugins import ObservationDisturbance, Parameter
 from policyfuzz_services.agent.conversion.sources import of_function
 from policyfuzz_services.domain.environment import Shots
 from policyfuzz_services.domain.errors import SetupError
@@ -261,7 +262,9 @@ def declared(kind, keys):
     return {"it": {"kind": kind, **({} if kind == "kick" else WINDOW), **keys}}
 
 
-@pytest.mark.parametrize(("name", "kind", "keys", "hooks"), KINDS, ids=[f"{k[1]}-{k[0]}" for k in KINDS])
+@pytest.mark.parametrize(
+    ("name", "kind", "keys", "hooks"), KINDS, ids=[f"{k[1]}-{k[0]}" for k in KINDS]
+)
 def test_a_kind_gives_the_episode_of_a_plain_loop(local, name, kind, keys, hooks):
     states = disturbed(local, name, declared(kind, keys))
     np.testing.assert_array_equal(states, ByHand(name, **hooks).states())
@@ -348,7 +351,9 @@ def test_overlapping_changes_of_one_quantity_are_each_undone(local):
 
     both = declared("motor_strength", {"scale": 0.5})
     both["later"] = {"kind": "motor_strength", "scale": 0.25, "at": 10, "lasts": 20}
-    np.testing.assert_array_equal(disturbed(local, HOPPER, both), ByHand(HOPPER, act=switch).states())
+    np.testing.assert_array_equal(
+        disturbed(local, HOPPER, both), ByHand(HOPPER, act=switch).states()
+    )
 
 
 def test_noise_has_its_deviation_and_depends_on_the_case_alone(services):
@@ -357,7 +362,8 @@ def test_noise_has_its_deviation_and_depends_on_the_case_alone(services):
     policy = services.stored(of_function(f"{pilots.__name__}:hop"))
     cases = Cases.of(np.full((8, 1), 0.1), np.arange(8))
     true, seen = (
-        rollout(services, env, policy, cases, trajectories="all", seen=each) for each in (False, True)
+        rollout(services, env, policy, cases, trajectories="all", seen=each)
+        for each in (False, True)
     )
     noise = (seen.trajectories.states - true.trajectories.states).reshape(8, -1)
     assert noise.std() == pytest.approx(0.1, rel=0.05)
@@ -404,3 +410,22 @@ def test_a_film_marks_the_steps_on_which_a_disturbance_acts(local, name):
     with closing(footage.pictures) as pictures:
         is_framed = [picture[1, 1].tolist() == [200, 30, 30] for picture in pictures]
     assert np.flatnonzero(is_framed).tolist() == list(range(AT, AT + 21))
+
+
+class Saturation(ObservationDisturbance):
+    parameters = {"limit": Parameter(neutral=1e9, least=0)}  # noqa: RUF012
+
+    def disturb(self, rows, values):
+        limit = self.column("limit", rows)
+        return values.clip(-limit, limit)
+
+
+def test_a_plug_in_adds_a_kind(local, tmp_path, monkeypatch):
+    (metadata := tmp_path / "kinds-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: kinds\nVersion: 1\n")
+    entry = f"[policyfuzz.disturbances]\nsaturation = {__name__}:Saturation\n"
+    (metadata / "entry_points.txt").write_text(entry)
+    monkeypatch.syspath_prepend(tmp_path)
+    states = disturbed(local, HOPPER, declared("saturation", {"limit": 0.05}))
+    by_hand = ByHand(HOPPER, observe=lambda loop, seen: seen.clip(-0.05, 0.05) if loop.on else seen)
+    np.testing.assert_array_equal(states, by_hand.states())

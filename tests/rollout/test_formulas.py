@@ -138,7 +138,9 @@ def test_a_wrong_formula_is_pointed_at(text, said):
 
 
 @pytest.mark.parametrize(
-    "text", ["always(" + "x + " * 600 + "x < 1)", "not " * 400 + "always(x < 1)"], ids=["long", "deep"]
+    "text",
+    ["always(" + "x + " * 600 + "x < 1)", "not " * 400 + "always(x < 1)"],
+    ids=["long", "deep"],
 )
 def test_a_formula_past_a_limit_is_refused(text):
     with pytest.raises(LimitError, match="the limit is"):

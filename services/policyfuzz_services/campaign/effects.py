@@ -1,6 +1,8 @@
 """The part of the preflight that shows each input and each disturbance to have an effect."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context, copy_context
 from dataclasses import replace
 
 import numpy as np
@@ -39,7 +41,11 @@ class Effects:
                 )
                 detail = f"Changing the input {name!r} changed no episode; {advice}."
             yield Finding(name=f"effect of {name}", passed=index not in idle, detail=detail)
-        yield from map(self._of_disturbance, self._disturbances)
+        # Side by side, since each mostly runs one episode at a time.
+        with ThreadPoolExecutor(self._runner.size) as threads:
+            contexts = [copy_context() for _ in self._disturbances]
+            each = [self._of_disturbance] * len(contexts)
+            yield from threads.map(Context.run, contexts, each, self._disturbances)
 
     def _of_disturbance(self, name: str) -> Finding:
         """It acts alone and at its strongest, since another may end the episodes before it."""

@@ -79,7 +79,7 @@ def _of_requirements(
         requirements, {p: signals[show_path(p)][None] for p in requirements.paths}
     )
     for name, formula in requirements.formulas.items():
-        margin = results.extras[margin_name(name)][0]
+        margin = float(results.extras[margin_name(name)][0])
         if results.crashed[0] and margin >= 0:
             continue
         amount = f", margin {margin:.3g}" * (abs(margin) < UNBOUNDED)

@@ -34,7 +34,7 @@ class Captions:
             ]
             text = ": ".join(filter(None, (name, ", ".join(amounts))))
             start, end = int(each.starts[0]), int(each.ends[0])
-            if end > start:
+            if end > start and each.matters[0]:
                 steps = range(start, max(end, start + least_steps) + 1)
                 self._lines.append((text, steps, _CONSTANT if each.is_constant else _PASSING))
 
@@ -47,8 +47,8 @@ class Captions:
         pen, font = ImageDraw.Draw(image), ImageFont.load_default(size)
         if any(colour == _PASSING for _, colour in shown):
             pen.rectangle((0, 0, image.width - 1, image.height - 1), None, _PASSING, size // 4)
-        for line, (text, colour) in enumerate(shown):
-            corner = (size * 0.75, size * (0.5 + 1.4 * line))
+        for line, (text, colour) in enumerate(shown, -len(shown)):
+            corner = (size * 0.75, image.height + size * (1.4 * line - 0.4))
             left, top, right, bottom = pen.textbbox(corner, text, font)
             pen.rectangle((left - 3, top - 2, right + 3, bottom + 2), colour)
             pen.text(corner, text, _WHITE, font)

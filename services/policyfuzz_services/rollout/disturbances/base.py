@@ -93,6 +93,13 @@ class Disturbance(Stage):
         self.starts = values["at"]
         self.ends = self.starts + values.get("lasts", 1)
         self.is_constant = bool(((self.starts == 0) & (self.ends > context.horizon)).all())
+        amounts = [
+            values[key] != parameter.neutral
+            for key, parameter in self.parameters.items()
+            if key in given and not parameter.is_circumstance
+        ]
+        self.matters = np.any(amounts, axis=0) if amounts else np.ones(len(self.starts), bool)
+        """Marks the episodes in which not every amount is neutral."""
         self.prepare()
 
     @classmethod

@@ -31,10 +31,6 @@ class PhysicalDisturbance(Disturbance):
     def prepare(self) -> None:
         self._undo: dict[int, Undo] = {}
         self._is_on = np.zeros(len(self.starts), dtype=bool)
-        self._matters = np.zeros(len(self.starts), dtype=bool)
-        for name in self.given:
-            if (parameter := self.parameters.get(name)) and not parameter.is_circumstance:
-                self._matters |= self.values[name] != parameter.neutral
         self.context.changes[self.quantity].append(self)
 
     def try_out(self, row: int, physics: Physics) -> None:
@@ -44,7 +40,7 @@ class PhysicalDisturbance(Disturbance):
         return {name: column[row : row + 1].tolist()[0] for name, column in self.values.items()}
 
     def act(self, rows: Array, actions: Array) -> Array:
-        for row in rows[(self.active(rows) & self._matters[rows]) != self._is_on[rows]].tolist():
+        for row in rows[(self.active(rows) & self.matters[rows]) != self._is_on[rows]].tolist():
             self._is_on[row] ^= True
             peers = self.context.changes[self.quantity]
             affected = peers[peers.index(self) :]

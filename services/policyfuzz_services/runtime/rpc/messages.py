@@ -123,6 +123,8 @@ def _fill_field(message: Any, field: FieldDescriptor, item: Any) -> None:
         for key, entry in item.items():
             if isinstance(entry, str):
                 target[key] = encodable(entry)
+            elif field.message_type.fields_by_name["value"].message_type is None:
+                target[key] = entry
             else:
                 _fill(target[key], entry)
     elif field.message_type is not None:

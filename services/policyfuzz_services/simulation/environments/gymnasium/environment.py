@@ -39,7 +39,11 @@ from policyfuzz_services.simulation.environments.gymnasium.episodes import (
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env, family, find_factory
 from policyfuzz_services.simulation.environments.gymnasium.generators import examine_generators
 from policyfuzz_services.simulation.environments.gymnasium.inputs import Inputs, Start
-from policyfuzz_services.simulation.environments.gymnasium.physics import action_groups, physics_of
+from policyfuzz_services.simulation.environments.gymnasium.physics import (
+    action_groups,
+    follow_with_camera,
+    physics_of,
+)
 from policyfuzz_services.simulation.environments.gymnasium.sharing import SharedObjects
 from policyfuzz_services.simulation.environments.gymnasium.states import States
 from policyfuzz_services.simulation.environments.gymnasium.step_time import step_seconds
@@ -106,6 +110,8 @@ class GymnasiumEnvironment(Environment):
     ) -> GymnasiumEpisodes:
         def make(start: Start) -> Env:
             env = self._make_drawing(start) if drawn else self._make(start)
+            if drawn and not any("camera" in key for key in self._spec.arguments):
+                follow_with_camera(env.unwrapped)
             prepare(physics_of(env.unwrapped, self._shared))
             return env
 

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import gymnasium
@@ -44,6 +45,13 @@ def action_groups(env: Env) -> Mapping[str, Sequence[int]]:
 
         return actuators(core.model)
     return WALKER_JOINTS if box2d_physics(core) is WalkerPhysics else {}
+
+
+def follow_with_camera(core: Any) -> None:
+    """Some releases of Gymnasium leave a model's tracking camera unused, and lose the robot."""
+    if uses_mujoco(core) and getattr(getattr(core, "mujoco_renderer", None), "camera_id", 0) == -1:
+        with suppress(KeyError):
+            core.mujoco_renderer.camera_id = core.model.camera("track").id
 
 
 def uses_mujoco(core: Any) -> bool:
