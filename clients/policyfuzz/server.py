@@ -197,8 +197,8 @@ class Server:
 def _refuse_damaged(copy: CampaignDirectory, campaign: str) -> None:
     try:
         copy.verify()
-        for policy in copy.manifest.spec.policies:
-            copy.policies.get_policy(policy.policy)
+        for stored in copy.manifest.spec.stored_files:
+            copy.policies.get_policy(stored)
     except NewerFormatError:
         # Kept as it came, for the release that can read it.
         return

@@ -23,16 +23,20 @@ from policyfuzz_services.agent.conversion.sources import (
 from policyfuzz_services.agent.conversion.target import Describe, Target
 from policyfuzz_services.domain.code_names import LIVE
 from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.robot import QUADRUPED, RobotSpec
 from policyfuzz_services.domain.spec import (
+    ANY_NAME,
     NO_POLICY,
     CampaignSettings,
     CampaignSpec,
     EnvironmentSpec,
     PolicySpec,
 )
+from policyfuzz_services.runtime import quadruped
 from policyfuzz_services.runtime.bundled import bundled_agents
 from policyfuzz_services.runtime.code import CodeAccess, anchor
 from policyfuzz_services.runtime.files import user_path, within
+from policyfuzz_services.runtime.scenes import pack_scene
 
 _ROLES = ("agent", "validator")
 # Keys of a campaign file's `env` that may be given on their own as options.
@@ -71,27 +75,36 @@ class Setup:
         """
         given = {key: value for key, value in options.items() if value is not None}
         live = take_live_objects(given, live_prefix)
-        statistics = given.pop("statistics", None)
+        statistics, scene = given.pop("statistics", None), given.pop("scene", None)
         given = _nested(given)
         # Alone first, so that a wrong option is not blamed on the file.
-        kind.parse(_merged({"env": "any"}, given), "Invalid option")
+        kind.parse(_merged({"env": ANY_NAME}, given), "Invalid option")
         folder, where = user_path(file).parent if file else Path(), str(file or "Invalid option")
         merged = _merged(read_document(user_path(file)) if file else {}, given)
         live |= take_live_objects(merged, live_prefix)
         env, cautions = _as_mapping(merged.get("env") or {}), tuple[str, ...]()
         if isinstance(env, dict) and "name" not in env:
-            agent = kind.parse(merged | {"env": "any"}, where).agent
+            agent = kind.parse(merged | {"env": ANY_NAME}, where).agent
             agent = agent and agent.anchored(Path() if "agent" in given else folder)
             if name := agent and _recorded_env(agent, trust_code):
                 name, cautions = _unless_retired(name)
                 merged["env"] = env | {"name": name}
             elif not file:
                 raise SetupError("Name an environment with --env, such as --env mountain-car.")
+        if isinstance(env, dict) and env.get("name") == QUADRUPED and "disturbances" not in env:
+            merged["env"] = env | {"disturbances": quadruped.DISTURBANCES}
         stated = _anchored(kind.parse(merged, where), given, folder)
         if statistics or statistics is False:
             if not stated.agent:
                 raise SetupError("--statistics belongs to an agent; name that with --agent.")
             stated = stated.replace(agent=stated.agent.with_statistics(statistics, Path()))
+        if scene:
+            if not stated.env.is_robot:
+                raise SetupError(
+                    "--scene belongs to a robot; policyfuzz init writes its campaign file."
+                )
+            robot = (stated.env.robot or RobotSpec()).replace(scene=within(Path(), str(scene)))
+            stated = stated.replace(env=stated.env.replace(robot=robot))
         return cls(stated, live, trust_code, folder, cautions)
 
     @property
@@ -110,6 +123,9 @@ class Setup:
         located = {role: locate(policy.source) for role, policy in named.items()}
         recorded = located.get("agent", Located()).companions
         env = with_recorded(self.stated.env, recorded, self.live)
+        if env.robot and env.robot.scene:
+            stored = upload(pack_scene(Path(env.robot.scene)))
+            env = env.replace(robot=env.robot.replace(stored_scene=stored))
         # As far as the agent's record sets them, the validator's must too.
         added = sorted(env.arguments.keys() - self.stated.env.arguments.keys())
         policies = {}
@@ -268,6 +284,13 @@ def _anchored(stated: CampaignFile, given: dict[str, Any], beside_file: Path) ->
     env, crash = stated.env, stated.env.crash
     if crash and crash.function:
         crash = crash.replace(function=anchor(crash.function, folder("crash")))
+    if robot := env.robot:
+        terms = [
+            term.replace(function=anchor(term.function, folder("robot"))) if term.function else term
+            for term in robot.observation
+        ]
+        scene = robot.scene and within(folder("robot"), robot.scene)
+        env = env.replace(robot=robot.replace(scene=scene, observation=terms))
     env = env.replace(
         name=anchor(env.name, folder("name")),
         crash=crash,

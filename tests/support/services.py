@@ -76,7 +76,7 @@ def services_in(folder, over_grpc=False, code=None):
         )
         simulation = reach(
             "simulation",
-            LocalSimulation(agent, code),
+            LocalSimulation(agent, code, metrics.get_policy),
             simulation_wire,
             simulation_wire.RemoteSimulation,
         )

@@ -117,17 +117,20 @@ subject = _together(
     click.option(
         "--env",
         metavar="NAME",
-        help="mountain-car, bipedal-walker, carla, a Gymnasium id or module:factory.  "
+        help="mountain-car, bipedal-walker, quadruped, carla, a Gymnasium id or module:factory.  "
         "[default: that of an RL Zoo agent]",
     ),
     click.option(
         "--agent",
         metavar="SOURCE",
-        help="A Stable-Baselines3 .zip, an RL Zoo folder, an .onnx file, hf:OWNER/REPO, "
+        help="A Stable-Baselines3 .zip, an RL Zoo folder, an .onnx or .pt file, hf:OWNER/REPO, "
         "pcla:NAME or module:function.  [default: the bundled agent]",
     ),
+    click.option("--scene", metavar="FILE", help="A robot's MJCF file, in place of the file's."),
     click.option("--statistics", metavar="FILE|none", help="The agent's vecnormalize.pkl."),
-    click.option("--horizon", metavar="STEPS", help="The most steps in an episode."),
+    click.option(
+        "--horizon", metavar="STEPS", help="The most steps in an episode, or a time such as 6s."
+    ),
     click.option(
         "--range",
         "inputs",

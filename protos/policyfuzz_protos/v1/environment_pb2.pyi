@@ -45,7 +45,7 @@ TENSOR_KIND_MULTI_DISCRETE: TensorKind
 TENSOR_KIND_MULTI_BINARY: TensorKind
 
 class EnvironmentSpec(_message.Message):
-    __slots__ = ("name", "arguments", "horizon", "inputs", "crash", "wrappers", "descriptor", "step_timeout", "one_at_a_time", "disturbances", "signals", "requirements", "observation_names", "step_seconds")
+    __slots__ = ("name", "arguments", "horizon", "inputs", "crash", "wrappers", "descriptor", "step_timeout", "one_at_a_time", "disturbances", "signals", "requirements", "observation_names", "step_seconds", "robot", "horizon_seconds")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
     HORIZON_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +60,8 @@ class EnvironmentSpec(_message.Message):
     REQUIREMENTS_FIELD_NUMBER: _ClassVar[int]
     OBSERVATION_NAMES_FIELD_NUMBER: _ClassVar[int]
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ROBOT_FIELD_NUMBER: _ClassVar[int]
+    HORIZON_SECONDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     arguments: _common_pb2.Json
     horizon: int
@@ -74,7 +76,9 @@ class EnvironmentSpec(_message.Message):
     requirements: _common_pb2.Json
     observation_names: _containers.RepeatedScalarFieldContainer[str]
     step_seconds: float
-    def __init__(self, name: _Optional[str] = ..., arguments: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., horizon: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[InputSpec, _Mapping]]] = ..., crash: _Optional[_Union[CrashRule, _Mapping]] = ..., wrappers: _Optional[_Iterable[_Union[WrapperSpec, _Mapping]]] = ..., descriptor: _Optional[str] = ..., step_timeout: _Optional[float] = ..., one_at_a_time: bool = ..., disturbances: _Optional[_Iterable[_Union[DisturbanceSpec, _Mapping]]] = ..., signals: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., requirements: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., observation_names: _Optional[_Iterable[str]] = ..., step_seconds: _Optional[float] = ...) -> None: ...
+    robot: _common_pb2.Json
+    horizon_seconds: float
+    def __init__(self, name: _Optional[str] = ..., arguments: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., horizon: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[InputSpec, _Mapping]]] = ..., crash: _Optional[_Union[CrashRule, _Mapping]] = ..., wrappers: _Optional[_Iterable[_Union[WrapperSpec, _Mapping]]] = ..., descriptor: _Optional[str] = ..., step_timeout: _Optional[float] = ..., one_at_a_time: bool = ..., disturbances: _Optional[_Iterable[_Union[DisturbanceSpec, _Mapping]]] = ..., signals: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., requirements: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., observation_names: _Optional[_Iterable[str]] = ..., step_seconds: _Optional[float] = ..., robot: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., horizon_seconds: _Optional[float] = ...) -> None: ...
 
 class DisturbanceSpec(_message.Message):
     __slots__ = ("name", "kind", "parameters")
@@ -141,7 +145,7 @@ class WrapperSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., arguments: _Optional[_Union[_common_pb2.Json, _Mapping]] = ...) -> None: ...
 
 class EnvironmentInfo(_message.Message):
-    __slots__ = ("input_space", "spaces", "horizon", "state_size", "state_low", "state_high", "descriptor_size", "extras", "progress_extra", "progress_margin", "low_return", "repeatable", "parallel_episodes", "initial_size", "nominal_rate", "default_agent", "default_validator", "strategy_settings", "external", "state_names", "step_seconds", "requirements", "signals", "recorded_signals")
+    __slots__ = ("input_space", "spaces", "horizon", "state_size", "state_low", "state_high", "descriptor_size", "extras", "progress_extra", "progress_margin", "low_return", "repeatable", "parallel_episodes", "initial_size", "nominal_rate", "default_agent", "default_validator", "strategy_settings", "external", "state_names", "step_seconds", "requirements", "signals", "recorded_signals", "robot")
     INPUT_SPACE_FIELD_NUMBER: _ClassVar[int]
     SPACES_FIELD_NUMBER: _ClassVar[int]
     HORIZON_FIELD_NUMBER: _ClassVar[int]
@@ -166,6 +170,7 @@ class EnvironmentInfo(_message.Message):
     REQUIREMENTS_FIELD_NUMBER: _ClassVar[int]
     SIGNALS_FIELD_NUMBER: _ClassVar[int]
     RECORDED_SIGNALS_FIELD_NUMBER: _ClassVar[int]
+    ROBOT_FIELD_NUMBER: _ClassVar[int]
     input_space: InputSpace
     spaces: Spaces
     horizon: int
@@ -190,7 +195,8 @@ class EnvironmentInfo(_message.Message):
     requirements: _common_pb2.Json
     signals: _common_pb2.Json
     recorded_signals: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, input_space: _Optional[_Union[InputSpace, _Mapping]] = ..., spaces: _Optional[_Union[Spaces, _Mapping]] = ..., horizon: _Optional[int] = ..., state_size: _Optional[int] = ..., state_low: _Optional[_Iterable[float]] = ..., state_high: _Optional[_Iterable[float]] = ..., descriptor_size: _Optional[int] = ..., extras: _Optional[_Iterable[str]] = ..., progress_extra: _Optional[str] = ..., progress_margin: _Optional[float] = ..., low_return: _Optional[float] = ..., repeatable: bool = ..., parallel_episodes: _Optional[int] = ..., initial_size: _Optional[int] = ..., nominal_rate: _Optional[float] = ..., default_agent: _Optional[str] = ..., default_validator: _Optional[str] = ..., strategy_settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., external: bool = ..., state_names: _Optional[_Iterable[str]] = ..., step_seconds: _Optional[float] = ..., requirements: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., signals: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., recorded_signals: _Optional[_Iterable[str]] = ...) -> None: ...
+    robot: RobotInfo
+    def __init__(self, input_space: _Optional[_Union[InputSpace, _Mapping]] = ..., spaces: _Optional[_Union[Spaces, _Mapping]] = ..., horizon: _Optional[int] = ..., state_size: _Optional[int] = ..., state_low: _Optional[_Iterable[float]] = ..., state_high: _Optional[_Iterable[float]] = ..., descriptor_size: _Optional[int] = ..., extras: _Optional[_Iterable[str]] = ..., progress_extra: _Optional[str] = ..., progress_margin: _Optional[float] = ..., low_return: _Optional[float] = ..., repeatable: bool = ..., parallel_episodes: _Optional[int] = ..., initial_size: _Optional[int] = ..., nominal_rate: _Optional[float] = ..., default_agent: _Optional[str] = ..., default_validator: _Optional[str] = ..., strategy_settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., external: bool = ..., state_names: _Optional[_Iterable[str]] = ..., step_seconds: _Optional[float] = ..., requirements: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., signals: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., recorded_signals: _Optional[_Iterable[str]] = ..., robot: _Optional[_Union[RobotInfo, _Mapping]] = ...) -> None: ...
 
 class Finding(_message.Message):
     __slots__ = ("name", "passed", "detail", "infrastructure", "caution")
@@ -271,3 +277,21 @@ class TensorSpec(_message.Message):
     low: _containers.RepeatedScalarFieldContainer[float]
     high: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[TensorKind, str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., low: _Optional[_Iterable[float]] = ..., high: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class RobotInfo(_message.Message):
+    __slots__ = ("joints", "joint_ids", "actuator_ids", "depths", "term_sizes", "decimation", "timestep")
+    JOINTS_FIELD_NUMBER: _ClassVar[int]
+    JOINT_IDS_FIELD_NUMBER: _ClassVar[int]
+    ACTUATOR_IDS_FIELD_NUMBER: _ClassVar[int]
+    DEPTHS_FIELD_NUMBER: _ClassVar[int]
+    TERM_SIZES_FIELD_NUMBER: _ClassVar[int]
+    DECIMATION_FIELD_NUMBER: _ClassVar[int]
+    TIMESTEP_FIELD_NUMBER: _ClassVar[int]
+    joints: _containers.RepeatedScalarFieldContainer[str]
+    joint_ids: _containers.RepeatedScalarFieldContainer[int]
+    actuator_ids: _containers.RepeatedScalarFieldContainer[int]
+    depths: _containers.RepeatedScalarFieldContainer[int]
+    term_sizes: _containers.RepeatedScalarFieldContainer[int]
+    decimation: int
+    timestep: float
+    def __init__(self, joints: _Optional[_Iterable[str]] = ..., joint_ids: _Optional[_Iterable[int]] = ..., actuator_ids: _Optional[_Iterable[int]] = ..., depths: _Optional[_Iterable[int]] = ..., term_sizes: _Optional[_Iterable[int]] = ..., decimation: _Optional[int] = ..., timestep: _Optional[float] = ...) -> None: ...

@@ -1,4 +1,4 @@
-"""Refuses a bundle from outside that would reach beyond its own bytes."""
+"""Refuses a bundle or a scene from outside that would reach beyond its own bytes."""
 
 from collections.abc import Iterator
 
@@ -7,9 +7,13 @@ from google.protobuf.message import DecodeError, Message
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.scenes import is_scene, unpack_scene
 
 
 def vet_upload(data: bytes) -> None:
+    if is_scene(data):
+        unpack_scene(data)
+        return
     bundle = Bundle.from_bytes(data)
     if function := bundle.description.function:
         CodeAccess(on_server=True).require_trust(function)

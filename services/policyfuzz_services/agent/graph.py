@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnxruntime
 
+from policyfuzz_services.agent.bundle import STATE
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import SetupError, describe
 
@@ -30,7 +31,7 @@ class Graph:
     """Threads may share it."""
 
     def __init__(self, model: bytes, outputs: Sequence[str] = ()) -> None:
-        """Computes only `outputs`, if any are named."""
+        """Computes only `outputs` and the next states, if any are named."""
         # Some builds for Windows ignore the variable that the package sets.
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
@@ -46,7 +47,11 @@ class Graph:
         self.whole_shapes = {node.name: tuple(node.shape) for node in inputs}
         self.shapes = {node.name: tuple(node.shape[1:]) for node in inputs}
         self.dtypes = {node.name: _dtype(node.type) for node in inputs}
-        self.outputs: list[str] = [*outputs] or [node.name for node in self._session.get_outputs()]
+        every = [node.name for node in self._session.get_outputs()]
+        states = [
+            name for name in every if name.startswith(f"next_{STATE}") and name not in outputs
+        ]
+        self.outputs: list[str] = [*outputs, *states] if outputs else every
         batch_axis = inputs[0].shape[0] if inputs[0].shape else 1
         self.fixed_rows = batch_axis if isinstance(batch_axis, int) else None
 

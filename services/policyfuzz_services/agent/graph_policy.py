@@ -66,7 +66,7 @@ class GraphPolicy:
         if self._tiling is None:
             tile = self.bundle.description.tile
             self._tiling = self.graph.choose_tiling(self.graph.shapes | shapes, tile)
-        return _Batched(self.graph, self._tiling, self._output, episodes)
+        return BatchedNetwork(self.graph, self._tiling, self._output, episodes)
 
 
 def default_output(outputs: list[str]) -> str:
@@ -74,7 +74,7 @@ def default_output(outputs: list[str]) -> str:
     return next((name for name in outputs if name.startswith("action")), outputs[0])
 
 
-class _Batched:
+class BatchedNetwork:
     """Runs a graph whose inputs and outputs all have a batch axis in front."""
 
     def __init__(self, graph: Graph, tiling: Tiling, output: str, episodes: int) -> None:

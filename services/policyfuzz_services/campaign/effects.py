@@ -33,6 +33,10 @@ class Effects:
         for index in declared:
             name = coordinates[index].name
             detail = f"Changing {name!r} changes the episode."
+            if index in idle and self._spec.env.is_robot:
+                detail = "Nothing varies, so all episodes are the same; give a command a range."
+                yield Finding(name=f"effect of {name}", passed=True, caution=True, detail=detail)
+                continue
             if index in idle:
                 advice = (
                     "declare what varies under env.inputs"

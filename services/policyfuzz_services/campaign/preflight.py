@@ -6,6 +6,7 @@ from policyfuzz_services.campaign.cautions import SetupCautions, evidence_in
 from policyfuzz_services.campaign.effects import Effects
 from policyfuzz_services.campaign.independence import examine_independence, same_episodes
 from policyfuzz_services.campaign.requirement_findings import undisturbed_finding
+from policyfuzz_services.campaign.robot_checks import WalkingTest, term_sizes
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.records import Cases, Outcome, Results
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
@@ -76,17 +77,18 @@ class _Preflight:
         return self.manifest.spec
 
     def spaces(self) -> Iterator[Finding]:
+        terms = term_sizes(self.manifest)
         for role, policy in self._policies.items():
             name = f"{role} spaces"
             try:
                 spaces = self._runner.simulation.describe(self._spec.env.seen_by(policy)).spaces
                 self._first[role] = results = self._run(policy, self._cases[:_FEW])
             except SetupError as error:
-                detail = f"The {role} cannot run in {self._spec.env.name!r}. {error}"
+                detail = f"The {role} cannot run in {self._spec.env.name!r}. {error}{terms}"
                 yield Finding(name=name, passed=False, detail=detail)
                 continue
             if not all(results.errors):
-                yield Finding(name=name, passed=True, detail=f"The {role} takes {spaces}.")
+                yield Finding(name=name, passed=True, detail=f"The {role} takes {spaces}.{terms}")
             elif self._thorough and self._info.external:
                 # As one item among the simulator's, which an exception would hide.
                 yield self._errors(role, results)
@@ -94,6 +96,11 @@ class _Preflight:
                 raise EpisodeError(f"With the {role}, {self._first_error(results)}")
 
     def behaviour(self) -> Iterator[Finding]:
+        if self._info.robot:
+            yield (walking := WalkingTest(self.manifest, self._runner).finding())
+            # Everything else would only repeat that the robot falls.
+            if not walking.passed:
+                return
         if self._info.repeatable:
             yield (repeats := self.repeatability())
             # Where episodes differ anyway, every coordinate would seem to have an effect.
@@ -110,7 +117,7 @@ class _Preflight:
         """From here on episodes run one at a time, if that is what makes them repeat."""
         spec, name = self._spec, "repeatability"
         count = _INDEPENDENCE_THOROUGH if self._thorough else _INDEPENDENCE_BRIEF
-        if self._info.default_agent and not spec.names_code:
+        if (self._info.default_agent or self._info.robot) and not spec.names_code:
             # A benchmark's episodes are independent, which leaves the policy's rounding to test.
             count = _FEW
         cases = measuring_cases(self._runner.simulation, spec, count)

@@ -15,6 +15,7 @@ from policyfuzz_services.domain.errors import CannotDrawError, EpisodeError
 from policyfuzz_services.domain.model import Count, Model, Positive, omitted_unless_set
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results, Trajectories
+from policyfuzz_services.domain.robot import RobotInfo
 from policyfuzz_services.domain.spaces import InputSpace, Spaces
 from policyfuzz_services.domain.spec import CrashRule
 
@@ -49,6 +50,7 @@ class EnvironmentInfo(Model):
     requirements: dict[str, str] = omitted_unless_set({})
     signals: dict[str, str] = omitted_unless_set({})
     recorded_signals: list[str] = omitted_unless_set([])
+    robot: RobotInfo | None = omitted_unless_set(None)
 
     @property
     def trajectory_bytes(self) -> int:
@@ -161,12 +163,27 @@ class Footage:
     pictures: Generator[Array, None, None]
 
 
+class Substeps(ABC):
+    """The physics steps within one step, for delays that are no whole number of steps."""
+
+    per_step: int
+
+    @abstractmethod
+    def delay_actions(self, rows: Array, columns: Array, substeps: Array) -> None:
+        """In the coming step, these elements of the action come so much later."""
+
+    @abstractmethod
+    def earlier_observations(self, rows: Array, substeps: Array) -> Arrays:
+        """Returns those of so much less than a step ago. It is called after each step."""
+
+
 class Episodes(ABC):
     """Episodes that run side by side and never affect each other. For one thread."""
 
     first: Step
     """Read only after the policy has been opened, since a simulator may tick for it then."""
     worlds: Sequence[World] = ()
+    substeps: Substeps | None = None
 
     @abstractmethod
     def step(self, rows: Array, actions: Array) -> Step:
@@ -175,6 +192,13 @@ class Episodes(ABC):
         It applies the horizon and the crash rule, unless the environment has `rules`. The arrays
         of the result belong to the caller.
         """
+
+    def note_actions(self, rows: Array, actions: Array) -> None:  # noqa: B027 (optional)
+        """Comes before `step`, with the policy's own actions, which no disturbance has changed."""
+
+    def present(self, rows: Array, observations: Arrays) -> Arrays:
+        """Makes what the policy gets of the disturbed observations, as by adding a history."""
+        return observations
 
     def extras(self) -> Arrays:
         """Returns a float64 column, over all the episodes, for each name in the info's `extras`."""
@@ -211,6 +235,10 @@ class Environment(ABC):
     """The simulated time of one step."""
     assumed_step_seconds: float | None = None
     """Serves in its place, with a caution."""
+    substeps: int = 1
+    """Delays are rounded to these parts of a step. If above 1, its episodes have `substeps`."""
+    sensed: Spaces | None = None
+    """The spaces before `Episodes.present`, if it has one."""
     observation_groups: Mapping[str, Sequence[int]] = {}
     """Names for several elements of the flattened observation at once."""
     action_groups: Mapping[str, Sequence[int]] = {}
@@ -251,7 +279,7 @@ class Environment(ABC):
         final = trajectories.states[trajectories.starts + trajectories.lengths - 1]
         return np.hstack([sums / trajectories.lengths[:, None], final])
 
-    def margins(self, trajectories: Trajectories, returns: Array) -> Array | None:
+    def margins(self, trajectories: Trajectories, returns: Array, extras: Arrays) -> Array | None:
         """Returns how far each episode stayed from the crash rule; None if that is not known."""
         return None
 

@@ -1,6 +1,6 @@
 """What disturbances may change, and requirements may read, in one episode's simulator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from policyfuzz_services.domain.errors import SetupError
@@ -9,6 +9,7 @@ Undo: TypeAlias = Callable[[], None]
 Vector: TypeAlias = tuple[float, float, float]
 Only: TypeAlias = Sequence[int | str]
 """Indices and names; if there are none, all are meant."""
+_NO_TERRAIN = "Only the environment `robot` has ground that policyfuzz can shape."
 
 
 class Physics:
@@ -57,6 +58,15 @@ class Physics:
     def tilt_gravity(self, angle: float, heading: float) -> Undo:
         """Takes radians. A positive angle makes the ground rise along the heading."""
         raise _lacks("gravity")
+
+    def set_command(self, changes: Mapping[str, float]) -> Undo:
+        raise SetupError("Only the environment `robot` has commands.")
+
+    def roughen(self, height: float, seed: int) -> Undo:
+        raise SetupError(_NO_TERRAIN)
+
+    def add_steps(self, height: float, count: int, distance: float, depth: float) -> Undo:
+        raise SetupError(_NO_TERRAIN)
 
 
 def _lacks(what: str) -> SetupError:

@@ -124,6 +124,9 @@ class Coordinate(Model):
         return np.asarray(np.divide(shifts, way, out=np.zeros(len(shifts)), where=shifts != 0))
 
 
+SEED = Coordinate(name="seed", kind="seed", low=0, high=2**31 - 1)
+
+
 class InputSpace(Model):
     coordinates: list[Coordinate] = Field(min_length=1)
     cyclic: bool = False

@@ -17,10 +17,13 @@ from policyfuzz_services.domain.model import (
     Whole,
     omitted_unless_set,
 )
+from policyfuzz_services.domain.robot import QUADRUPED, ROBOT, RobotSpec
 from policyfuzz_services.domain.times import seconds_in
 from policyfuzz_services.domain.values import Varying
 
 NO_POLICY = "none"
+ANY_NAME = "any"
+"""Stands for the environment while the rest of a set-up is read."""
 INPUT_TARGETS = ("option", "argument", "attribute", "state")
 _LONGEST_NAME = 64
 _NAMES = {
@@ -119,6 +122,21 @@ class EnvironmentSpec(Model):
     requirements: dict[str, str | None] | None = omitted_unless_set(None)
     observation_names: list[str] = omitted_unless_set([], max_length=limits.STATE_SIZE)
     step_seconds: Positive | None = omitted_unless_set(None)
+    robot: RobotSpec | None = omitted_unless_set(None)
+    horizon_seconds: Positive | None = omitted_unless_set(None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _horizon_with_unit(cls, values: Any) -> Any:
+        if isinstance(values, dict) and (seconds := seconds_in(values.get("horizon"))) is not None:
+            return values | {"horizon": None, "horizon_seconds": seconds}
+        return values
+
+    @model_validator(mode="after")
+    def _robot_has_its_name(self) -> Self:
+        if self.robot and self.name not in (ROBOT, QUADRUPED, ANY_NAME):
+            raise ValueError(f"has the key `robot`, so its name should be {ROBOT}")
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -179,7 +197,16 @@ class EnvironmentSpec(Model):
 
     @property
     def has_scenario(self) -> bool:
-        return bool(self.disturbances or self.requirements or self.signals)
+        return bool(self.disturbances or self.requirements or self.signals or self.is_robot)
+
+    @property
+    def is_robot(self) -> bool:
+        return self.name in (ROBOT, QUADRUPED)
+
+    @property
+    def stored_files(self) -> list[str]:
+        """The hashes of what it needs from the store of policies."""
+        return [self.robot.stored_scene] if self.robot and self.robot.stored_scene else []
 
     def seen_by(self, policy: "PolicySpec") -> Self:
         return self.replace(wrappers=self.wrappers + policy.wrappers) if policy.wrappers else self
@@ -252,8 +279,14 @@ class ResolvedSpec(CampaignSettings):
         return [self.agent, self.validator] if self.validator else [self.agent]
 
     @property
+    def stored_files(self) -> list[str]:
+        return [*(policy.policy for policy in self.policies), *self.env.stored_files]
+
+    @property
     def names_code(self) -> bool:
         env = self.env
+        if env.robot and env.robot.names_code:
+            return True
         in_env = (
             ":" in env.name or env.wrappers or env.descriptor or (env.crash and env.crash.function)
         )

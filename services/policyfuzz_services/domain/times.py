@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.errors import LimitError, SetupError
 
 _PER_SECOND = {"ms": 1_000, **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1)}
 _WITH_UNIT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*([a-z]+)\s*")
@@ -24,6 +25,13 @@ def seconds_in(value: Any) -> float | None:
     return float(Decimal(found[1]) / _PER_SECOND[found[2]])
 
 
+def horizon_of(seconds: float, step_seconds: float | None) -> int:
+    steps = Clock(step_seconds).steps(Time(seconds, in_seconds=True))
+    if not 0 < steps <= limits.HORIZON:
+        raise LimitError(f"The horizon is {steps:,} steps; it may be from 1 to {limits.HORIZON:,}.")
+    return steps
+
+
 @dataclass(frozen=True)
 class Time:
     amount: float
@@ -35,6 +43,7 @@ class Clock:
     """How much simulated time a step takes, if that is known."""
 
     known: float | None
+    substeps: int = 1
     is_used: bool = False
 
     @property

@@ -48,8 +48,8 @@ class JobContext:
     def runner_for(self, campaign: CampaignDirectory) -> Runner:
         """Verifies a stored campaign, and makes its policies available to the workers."""
         campaign.verify()
-        for policy in campaign.manifest.spec.policies:
-            self.backends.metrics.put_policy(campaign.policies.get_policy(policy.policy))
+        for stored in campaign.manifest.spec.stored_files:
+            self.backends.metrics.put_policy(campaign.policies.get_policy(stored))
         return self.runner
 
     def campaigns(self, root: Path | None = None) -> LocalCampaigns:

@@ -25,6 +25,7 @@ def study(work: StudySpec, context: JobContext) -> Study:
     directory.refuse_occupied()
     manifest = directory.settled(work)
     named = [policy.policy for policy in (work.spec.agent, work.spec.validator) if policy]
+    named += work.spec.env.stored_files
     for policy in named:
         with suppress(NotFoundError):
             policies.put_policy(directory.policies.get_policy(policy))

@@ -49,7 +49,7 @@ class LocalMetrics:
 
     def create(self, manifest: Manifest, summary: Summary) -> None:
         directory = self._directory(summary.id)
-        bundles = [self.get_policy(spec.policy) for spec in manifest.spec.policies]
+        bundles = list(map(self.get_policy, manifest.spec.stored_files))
         with creating(directory) as (staging, lock):
             for bundle in bundles:
                 staging.policies.put_policy(bundle)
@@ -60,8 +60,8 @@ class LocalMetrics:
 
     def reopen(self, campaign: str) -> tuple[Manifest, Checkpoint]:
         directory = self._existing(campaign)
-        for spec in directory.manifest.spec.policies:
-            self.put_policy(directory.policies.get_policy(spec.policy))
+        for stored in directory.manifest.spec.stored_files:
+            self.put_policy(directory.policies.get_policy(stored))
         self._hold(directory)
         try:
             directory.verify()
@@ -120,7 +120,7 @@ class LocalMetrics:
 
     def read_files(self, campaign: str) -> Iterator[FileChunk]:
         directory = self._existing(campaign)
-        hashes = {spec.policy for spec in directory.manifest.spec.policies}
+        hashes = set(directory.manifest.spec.stored_files)
         policies = list(map(directory.policies.path, hashes))
         # These refuse a file that is missing or damaged.
         directory.summary()

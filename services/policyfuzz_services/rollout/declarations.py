@@ -28,7 +28,7 @@ class Declarations:
         self._environment, info = environment, environment.info
         known = spec.step_seconds or environment.step_seconds
         self._assumes_time = not known
-        self.clock = Clock(known or environment.assumed_step_seconds)
+        self.clock = Clock(known or environment.assumed_step_seconds, environment.substeps)
         for name in (*spec.signals, *spec.disturbances):
             if name in (*OWN_NAMES, *KEYWORDS):
                 raise SetupError(f"{name!r} has a meaning in formulas; choose another name.")
@@ -41,11 +41,12 @@ class Declarations:
 
     def context(self, seeds: Array) -> Context:
         return Context(
-            spaces=self._environment.info.spaces,
+            spaces=self._environment.sensed or self._environment.info.spaces,
             horizon=self._environment.info.horizon,
             observation_groups=self._groups,
             action_groups=self._environment.action_groups,
             seeds=seeds,
+            substeps_per_step=self._environment.substeps,
         )
 
     def try_out(self) -> list[Coordinate]:
@@ -116,7 +117,7 @@ def _observation_groups(
     environment: Environment, spec: EnvironmentSpec
 ) -> dict[str, Sequence[int]]:
     info, groups, first = environment.info, dict(environment.observation_groups), 0
-    for tensor in info.spaces.observations:
+    for tensor in (environment.sensed or info.spaces).observations:
         if info.spaces.is_dict:
             groups[tensor.name] = range(first, first + tensor.size)
         first += tensor.size

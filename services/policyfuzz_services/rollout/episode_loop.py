@@ -134,7 +134,7 @@ def _results(
     ]
     flags, extras = episodes.flags(), episodes.extras()
     each = [extras[margin_name(name)] for name in environment.info.requirements]
-    if (own := environment.margins(paths, returns)) is not None:
+    if (own := environment.margins(paths, returns, extras)) is not None:
         each.append(own)
     is_complete = crashed | (outcomes == Outcome.PASS)
     kept = None

@@ -42,6 +42,7 @@ class Pipeline(Episodes):
         return self._observed(np.arange(len(step)), step)
 
     def step(self, rows: Array, actions: Array) -> Step:
+        self.simulator.note_actions(rows, actions)
         for stage in self._stages:
             actions = stage.act(rows, actions)
         step = self.simulator.step(rows, actions)
@@ -74,4 +75,5 @@ class Pipeline(Episodes):
         seen = step.observations
         for stage in self._stages:
             seen = stage.observe(rows, seen)
+        seen = self.simulator.present(rows, seen)
         return step if seen is step.observations else replace(step, observations=seen)

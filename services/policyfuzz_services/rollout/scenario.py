@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Environment, Episodes
 from policyfuzz_services.domain.errors import CannotDrawError, LimitError, SetupError
 from policyfuzz_services.domain.formulas.syntax import show_path
@@ -81,8 +81,8 @@ class Scenario(Environment):
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
         return self._inner.describe_behaviour(trajectories)
 
-    def margins(self, trajectories: Trajectories, returns: Array) -> Array | None:
-        return self._inner.margins(trajectories, returns)
+    def margins(self, trajectories: Trajectories, returns: Array, extras: Arrays) -> Array | None:
+        return self._inner.margins(trajectories, returns, extras)
 
     def examine(self, afterwards: bool) -> list[Finding]:
         return [
@@ -114,6 +114,7 @@ class Scenario(Environment):
                 pictures = self._inner.pictures(own.inputs[0], env_seed, acted, steps)
                 yield from map(captions.draw, pictures, steps)
                 return
+            context.substeps = drawn.substeps
             episode, wanted = stack.enter_context(closing(Pipeline(drawn, stages))), set(steps)
             _ = episode.first
             for step in range(len(actions) + 1):
@@ -139,9 +140,10 @@ class Scenario(Environment):
         if requirements.formulas:
             stages.append(RequirementsStage(requirements, context, recorder))
         own = self._own_cases(cases)
-        if with_physics:
-            return Pipeline(with_physics(own, self._preparer(context, disturbances)), stages)
-        return Pipeline(self._inner.start(own), stages)
+        prepare = self._preparer(context, disturbances)
+        simulator = with_physics(own, prepare) if with_physics else self._inner.start(own)
+        context.substeps = simulator.substeps
+        return Pipeline(simulator, stages)
 
     def _disturbances(self, cases: Cases) -> tuple[Context, dict[str, Disturbance]]:
         is_seed = self.info.input_space.coordinates[0].kind == "seed"

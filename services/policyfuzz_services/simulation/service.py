@@ -30,6 +30,7 @@ from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.user_errors import as_episode_error
 from policyfuzz_services.simulation.environments.plugin_checks import examine_plugin
 from policyfuzz_services.simulation.environments.registry import (
+    Fetch,
     is_built_in,
     is_registered,
     make_environment,
@@ -41,7 +42,8 @@ from policyfuzz_services.simulation.workers import registrations
 
 
 class LocalSimulation:
-    def __init__(self, agent: Agent, code: CodeAccess) -> None:
+    def __init__(self, agent: Agent, code: CodeAccess, fetch: Fetch | None = None) -> None:
+        """`fetch` returns a stored scene by its hash."""
         self._agent = agent
         self._code = code
         self._sharing = weakref.WeakSet[Environment]()
@@ -49,7 +51,7 @@ class LocalSimulation:
         self._watched = UserCode(())
         self._external: dict[str, Environment] = {}
         self._by_json = functools.lru_cache(maxsize=16)(
-            lambda text: make_environment(EnvironmentSpec.model_validate_json(text), code)
+            lambda text: make_environment(EnvironmentSpec.model_validate_json(text), code, fetch)
         )
 
     def environment(self, env: EnvironmentSpec) -> Environment:

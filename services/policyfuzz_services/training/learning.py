@@ -46,7 +46,11 @@ def learn(recipe: Recipe, folder: Path, on_steps: Callable[[int], None]) -> None
 def _model(recipe: Recipe, stage: Stage, checkpoint: Path | None) -> Any:
     name = recipe.algorithm
     algorithm = getattr(stable_baselines3, name, None) or getattr(sb3_contrib, name)
-    env: VecEnv = make_vec_env(stage.make_env, stage.parallel_envs, seed=recipe.seed)
+    env: VecEnv
+    if stage.is_vectorised:
+        env = stage.make_env(stage.parallel_envs, recipe.seed + stage.until)
+    else:
+        env = make_vec_env(stage.make_env, stage.parallel_envs, seed=recipe.seed)
     settings = copy.deepcopy(dict(stage.settings))
     if checkpoint:
         if recipe.normalize:

@@ -14,13 +14,15 @@ from policyfuzz_services.training.courses import RacingWalker, gentle_walker
 class Stage:
     """A stretch of training. Each after the first starts from the last checkpoint before it."""
 
-    make_env: Callable[[], gymnasium.Env[Any, Any]]
+    make_env: Callable[..., Any]
     parallel_envs: int
     until: int
     checkpoint_every: int
     settings: Mapping[str, Any]
     # Steps without updates at the start, while the replay buffer fills again.
     refill: int = 0
+    # If so, `make_env` takes their number and a seed, and makes all the environments as one.
+    is_vectorised: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +80,42 @@ def _racing(until: int, fall_reward: float, learning_rate: float, seed_0_share: 
     )
 
 
+def _trotting(count: int, seed: int) -> Any:
+    # Late, since only this recipe needs MuJoCo.
+    from policyfuzz_services.training.trotting import Trotting
+
+    return Trotting(count, seed)
+
+
+def _trot(until: int, learning_rate: float) -> Stage:
+    return Stage(
+        make_env=partial(_trotting),
+        is_vectorised=True,
+        parallel_envs=256,
+        until=until,
+        checkpoint_every=512_000,
+        settings={
+            "policy_kwargs": {"net_arch": [96, 96], "log_std_init": -0.9},
+            "n_steps": 25,
+            "batch_size": 1_600,
+            "n_epochs": 5,
+            "gamma": 0.98,
+            "learning_rate": learning_rate,
+        },
+    )
+
+
 RECIPES = {
+    "quadruped-ppo": Recipe(
+        benchmark="quadruped",
+        algorithm="PPO",
+        seed=0,
+        stages=(_trot(3_072_000, 1e-3), _trot(4_608_000, 3e-4)),
+        target_failure_rate=0.0,
+        accepted_failure_rates=(0.0, 0.0),
+        candidates=2,
+        trials=100,
+    ),
     "mountain-car-dqn": Recipe(
         benchmark="mountain-car",
         algorithm="DQN",

@@ -164,9 +164,9 @@ def _simulation(place: _Place) -> Server:
     from policyfuzz_services.wiring.workers import served_worker
 
     deployment = place.deployment
-    metrics = deployment.addresses["metrics"] if deployment.policies == "worker" else None
+    addresses = deployment.addresses["agent"], deployment.addresses["metrics"]
     code = CodeAccess(on_server=True, environments=tuple(deployment.load_env))
-    factory = functools.partial(served_worker, deployment.addresses["agent"], metrics, code)
+    factory = functools.partial(served_worker, *addresses, deployment.policies == "worker", code)
     pool = place.opened.enter_context(closing(PooledSimulation(factory, place.workers)))
     if deployment.load_env:
         events.info("Loaded the environments %s.", ", ".join(pool.load_environments()))

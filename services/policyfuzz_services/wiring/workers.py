@@ -13,20 +13,23 @@ def embedded_worker(policies: Path, code: CodeAccess) -> LocalSimulation:
     from policyfuzz_services.agent.service import LocalAgent
     from policyfuzz_services.metrics.store.policies import PolicyFolder
 
-    return LocalSimulation(LocalAgent(PolicyFolder(policies).get_policy, code), code)
+    fetch = PolicyFolder(policies).get_policy
+    return LocalSimulation(LocalAgent(fetch, code), code, fetch)
 
 
 def served_worker(
-    agent_address: str, metrics_address: str | None, code: CodeAccess
+    agent_address: str, metrics_address: str, runs_policies: bool, code: CodeAccess
 ) -> LocalSimulation:
-    """Without the metrics service, which holds the policies, all run in the agent service."""
+    """Unless it `runs_policies`, they all run in the agent service."""
     from policyfuzz_services.agent.wire import RemoteAgent
+    from policyfuzz_services.metrics.wire import RemoteMetrics
     from policyfuzz_services.runtime.rpc.channels import Connection
 
     remote = RemoteAgent(Connection("agent", agent_address))
-    if metrics_address is None:
-        return LocalSimulation(remote, code)
-    return LocalSimulation(_RoutedAgent(served_agent(metrics_address), remote), code)
+    agent = _RoutedAgent(served_agent(metrics_address), remote) if runs_policies else remote
+    return LocalSimulation(
+        agent, code, RemoteMetrics(Connection("metrics", metrics_address)).get_policy
+    )
 
 
 def served_agent(metrics_address: str) -> Agent:

@@ -12,10 +12,11 @@ OTHER_WAYS = (
     "load it in a Python function from an observation to an action and name that as module:name, "
     "or export it to ONNX"
 )
+TORCHSCRIPT, RSL_RL = "a TorchScript module", "an rsl_rl checkpoint"
 _START_BYTES = 1 << 16
 # Patterns for the name of a member of a zip archive; the first that matches decides.
 _ARCHIVES = {
-    r"[^/]+/(constants\.pkl|code/.*)": "a TorchScript module",
+    r"[^/]+/(constants\.pkl|code/.*)": TORCHSCRIPT,
     r"([^/]+/)?(archive_format|serialized_exported_program\.json)": "a torch.export program",
     r"[^/]+/data\.pkl": "a file of torch.save",
     r"model\.weights\.h5": "a Keras model",
@@ -54,7 +55,10 @@ def refuse_large(path: Path, size: int) -> None:
 
 
 def format_of(path: Path) -> str:
-    """Returns ".zip", ".onnx" or ".safetensors", and refuses any other file as what it is."""
+    """Returns ".zip", ".onnx", ".safetensors", `TORCHSCRIPT` or `RSL_RL`.
+
+    It refuses any other file as what it is.
+    """
     try:
         with checked(path).open("rb") as file:
             start = file.read(_START_BYTES)
@@ -70,8 +74,7 @@ def format_of(path: Path) -> str:
             return ".safetensors"
         raise _foreign(path, "a safetensors file of another library's weights")
     if start.startswith(b"PK"):
-        _refuse_other_archive(path)
-        return suffix if suffix in (".onnx", ".safetensors") else ".zip"
+        return _archive_kind(path) or (suffix if suffix in (".onnx", ".safetensors") else ".zip")
     if start.startswith(b"\x80") and b"VecNormalize" in start[:512]:
         raise SetupError(
             f"{path} holds VecNormalize's statistics; name it with --statistics, and the "
@@ -90,12 +93,14 @@ def format_of(path: Path) -> str:
     raise _foreign(path, _SUFFIXES.get(suffix, "a file of an unknown kind"))
 
 
-def _refuse_other_archive(path: Path) -> None:
+def _archive_kind(path: Path) -> str | None:
+    """Returns None for a Stable-Baselines3 checkpoint, and for a damaged archive."""
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
             if "data" in names and "parameter_list" not in names:
-                return
+                return None
+            refuse_large(path, sum(member.file_size for member in archive.infolist()))
             matches = (
                 (name, kind)
                 for pattern, kind in _ARCHIVES.items()
@@ -105,9 +110,11 @@ def _refuse_other_archive(path: Path) -> None:
             name, kind = next(matches, ("", ""))
             if name.endswith("data.pkl"):
                 with archive.open(name) as pickled:
-                    kind += _torch_content(pickled.read(_START_BYTES))
+                    kind = _torch_content(pickled.read(_START_BYTES))
     except zipfile.BadZipFile:
-        return
+        return None
+    if kind in (TORCHSCRIPT, RSL_RL):
+        return kind
     if not kind:
         raise SetupError(
             f"{path} is a zip archive, but no Stable-Baselines3 checkpoint; if it holds one, "
@@ -117,9 +124,10 @@ def _refuse_other_archive(path: Path) -> None:
 
 
 def _torch_content(pickled: bytes) -> str:
-    if b"model_state_dict" in pickled:
-        return " (a training checkpoint, such as rsl_rl writes)"
-    return " (a whole module)" if b"_forward_hooks" in pickled else " (weights, or a state_dict)"
+    if b"model_state_dict" in pickled or b"actor_state_dict" in pickled:
+        return RSL_RL
+    content = "a whole module" if b"_forward_hooks" in pickled else "weights, or a state_dict"
+    return f"a file of torch.save ({content})"
 
 
 def _tensor_names(path: Path) -> list[str] | None:

@@ -10,6 +10,7 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from policyfuzz_services.agent.bundle import Bundle, Description, Ports
 from policyfuzz_services.agent.conversion.formats import refuse_large
+from policyfuzz_services.agent.conversion.onnx_batching import batched
 from policyfuzz_services.agent.conversion.onnx_ports import find_ports, is_default
 from policyfuzz_services.agent.conversion.onnx_structure import Structure
 from policyfuzz_services.agent.conversion.statistics_search import REMEDY, statistics_among
@@ -26,12 +27,15 @@ class OnnxFile:
         model = _load(path)
         self._path, self._spaces, self._structure = path, spaces, Structure(model.graph)
         self._ports = find_ports(self._structure, stated, spaces, path)
+        ports = None if is_default(self._ports, self._structure) else self._ports
+        if graph := batched(model, self._ports):
+            ports = self._ports.replace(state={})
         description = Description(
             algorithm="ONNX",
             deterministic_because="an ONNX file has no distribution over actions",
-            ports=None if is_default(self._ports, self._structure) else self._ports,
+            ports=ports,
         )
-        self.bundle = Bundle(description, model.SerializeToString())
+        self.bundle = Bundle(description, graph or model.SerializeToString())
 
     def rescaling(self) -> tuple[bool, list[str]]:
         """Whether to rescale actions where the user has not said, and the cautions about that."""

@@ -31,6 +31,7 @@ class PolicySource(Model):
     stochastic: bool = False
     rescale_actions: bool | None = None
     onnx: Ports | None = None
+    activation: str | None = None
 
     @model_validator(mode="before")
     @classmethod

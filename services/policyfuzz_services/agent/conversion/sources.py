@@ -8,7 +8,7 @@ from typing import Any
 
 from policyfuzz_services.agent.bundle import PCLA_NAME, Bundle, Description, Ports
 from policyfuzz_services.agent.conversion import statistics_search, zoo
-from policyfuzz_services.agent.conversion.formats import checked, format_of
+from policyfuzz_services.agent.conversion.formats import RSL_RL, TORCHSCRIPT, checked, format_of
 from policyfuzz_services.agent.conversion.imports import importing_from
 from policyfuzz_services.agent.conversion.last_step import LastStep
 from policyfuzz_services.agent.conversion.policy_source import HUB
@@ -80,9 +80,13 @@ def convert_located(
     kind, cautions = format_of(path), list[str]()
     if policy.onnx and kind != ".onnx":
         raise SetupError(f"The key `onnx` is for an .onnx file, which {path} is not.")
+    if policy.activation and kind != RSL_RL:
+        raise SetupError(f"The key `activation` is for an rsl_rl checkpoint, which {path} is not.")
     if kind == ".zip":
         with importing_from([Path(), *folders, path.parent] if trust_code else []):
             bundle = _read_checkpoint(path, trust_code)
+    elif kind in (TORCHSCRIPT, RSL_RL):
+        bundle, cautions = _read_torch(policy, path, kind, trust_code, target)
     elif kind == ".onnx":
         policy, bundle, cautions = _read_onnx(policy, path, companions, target)
     else:
@@ -162,6 +166,23 @@ def _read_checkpoint(path: Path, trust_code: bool) -> Bundle:
     from policyfuzz_services.agent.conversion.export import export
 
     return export(read_checkpoint(path, trust_code))
+
+
+def _read_torch(
+    policy: PolicySource, path: Path, kind: str, trust_code: bool, target: Target | None
+) -> tuple[Bundle, list[str]]:
+    if kind == TORCHSCRIPT and not trust_code:
+        raise SetupError(
+            f"{path} is {kind}, which holds code; pass --trust-code if you trust the file. It "
+            "then runs once, while it is converted."
+        )
+    from policyfuzz_services.agent.conversion.rsl_rl import read_rsl_rl
+    from policyfuzz_services.agent.conversion.torchscript import read_torchscript
+
+    spaces = target.spaces if target else None
+    if kind == RSL_RL:
+        return read_rsl_rl(path, policy.activation, spaces.action.size if spaces else None)
+    return read_torchscript(path, spaces.observations[0].size if spaces else None), []
 
 
 def _read_bundle(path: Path, trust_code: bool) -> Bundle:

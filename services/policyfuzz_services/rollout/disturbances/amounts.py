@@ -60,7 +60,10 @@ class Amount:
             values = table[stored.astype(np.int64)]
         elif self._varying.integer and self._parameter.takes_any:
             values = stored.astype(np.int64)
-        return self._clock.to_steps(values, self._in_seconds) if self._parameter.is_time else values
+        if not self._parameter.is_time:
+            return values
+        parts = self._clock.substeps if self._parameter.is_delay else 1
+        return self._clock.to_steps(values, self._in_seconds, parts)
 
     def ends(self) -> Array:
         """Returns the elements of inputs that are worth trying out: each choice, or both bounds."""

@@ -10,7 +10,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.environment import Step
+from policyfuzz_services.domain.environment import Step, Substeps
 from policyfuzz_services.domain.hashing import mix
 from policyfuzz_services.domain.physics import Only, Physics
 from policyfuzz_services.domain.policy_noise import Noise
@@ -30,6 +30,8 @@ class Parameter:
     most: float = math.inf
     is_time: bool = False
     """If so, it may have a unit, and the disturbance gets it in steps."""
+    is_delay: bool = False
+    """If so, it is a time that the disturbance gets in the context's substeps."""
     is_circumstance: bool = False
     """If so, it says when or where, and not how much."""
     takes_any: bool = False
@@ -51,6 +53,8 @@ class Context(Stage):
     observation_groups: Mapping[str, Sequence[int]]
     action_groups: Mapping[str, Sequence[int]]
     seeds: Array
+    substeps_per_step: int = 1
+    substeps: Substeps | None = None
     physics: list[Physics] = field(default_factory=list)
     changes: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     """The physical disturbances, by the quantity that they change."""
@@ -73,6 +77,7 @@ class Disturbance(Stage):
     """The keys that take text, such as `body`, and whether each is required."""
     takes_only: ClassVar[bool] = False
     window: ClassVar[Mapping[str, Parameter]] = WINDOW
+    takes_window: ClassVar[bool] = True
     needs_physics: ClassVar[bool] = False
 
     def __init__(
@@ -116,7 +121,7 @@ class Disturbance(Stage):
     def try_out(self, row: int, physics: Physics) -> None:
         """Is called once, after a reset, with the ends of the ranges, to find errors early."""
 
-    def active(self, rows: Array) -> Array:
-        """Marks those of the episodes on whose coming step it acts."""
-        steps = self.context.steps[rows]
+    def active(self, rows: Array, ahead: int = 0) -> Array:
+        """Marks those of the episodes on whose coming step it acts, or on a later one."""
+        steps = self.context.steps[rows] + ahead
         return np.asarray((self.starts[rows] <= steps) & (steps < self.ends[rows]))

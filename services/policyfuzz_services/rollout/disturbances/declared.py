@@ -76,7 +76,8 @@ class Declared:
 
     def _check_keys(self, written: dict[str, Any]) -> None:
         kind = self.kind
-        known = [*self._parameters, *kind.settings, *["only"] * kind.takes_only]
+        window = kind.window if kind.takes_window else ()
+        known = [*kind.parameters, *window, *kind.settings, *["only"] * kind.takes_only]
         for key in (key for key in written if key not in known):
             raise SetupError(f"It takes no {key!r:.60}; {suggest(key, known)}")
         for key in (key for key, is_required in kind.settings.items() if is_required):

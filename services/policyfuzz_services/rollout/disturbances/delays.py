@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import too_large
 from policyfuzz_services.domain.spaces import TensorSpec
 from policyfuzz_services.rollout.disturbances.base import Parameter
@@ -46,17 +46,18 @@ class _Earlier(Elementwise):
 
 class _Delay(_Earlier):
     parameters: ClassVar[Mapping[str, Parameter]] = {
-        "by": Parameter(least=0, most=limits.DELAY_STEPS, is_time=True)
+        "by": Parameter(least=0, most=limits.DELAY_STEPS, is_time=True, is_delay=True)
     }
 
     def prepare(self) -> None:
-        self.length = int(self.values["by"].max(initial=0)) + 1
+        self.whole, self.rest = np.divmod(self.values["by"], self.context.substeps_per_step)
+        self.length = int(self.whole.max(initial=0)) + 1
         super().prepare()
 
     def disturb(self, rows: Array, values: Array) -> Array:
         steps = self.steps_of(rows, values)
         self.kept[rows, steps % self.length] = values
-        return np.asarray(self.kept[rows, (steps - self.values["by"][rows]) % self.length])
+        return np.asarray(self.kept[rows, (steps - self.whole[rows]) % self.length])
 
 
 class _Dropout(_Earlier):
@@ -71,11 +72,28 @@ class _Dropout(_Earlier):
 
 
 class ObservationDelay(ObservationDisturbance, _Delay):
-    pass
+    def observe(self, rows: Array, observations: Arrays) -> Arrays:
+        if (substeps := self.context.substeps) and self.rest.any():
+            now, earlier = (
+                self.elements.take(substeps.earlier_observations(rows, rest))
+                for rest in (0 * rows, self.rest[rows])
+            )
+            self._shift = now, earlier
+        return super().observe(rows, observations)
+
+    def disturb(self, rows: Array, values: Array) -> Array:
+        if self.rest.any():
+            # It keeps what the disturbances before it have added.
+            now, earlier = self._shift
+            values = np.where(self.rest[rows, None] > 0, earlier + (values - now), values)
+        return super().disturb(rows, values)
 
 
 class ActionDelay(ActionDisturbance, _Delay):
-    pass
+    def act(self, rows: Array, actions: Array) -> Array:
+        if (substeps := self.context.substeps) and self.rest.any():
+            substeps.delay_actions(rows, self.elements.indices, self.rest[rows] * self.active(rows))
+        return super().act(rows, actions)
 
 
 class ObservationDropout(ObservationDisturbance, _Dropout):

@@ -23,6 +23,8 @@ class PhysicalDisturbance(Disturbance):
     needs_physics = True
     quantity = "model"
     """Disturbances of one quantity build on each other, in the order written."""
+    is_observed = False
+    """If so, it is made before its first step is observed, and not after."""
 
     def apply(self, physics: Physics, values: Values) -> Undo:
         """Makes the change in one episode, and returns the function that undoes it."""
@@ -39,16 +41,24 @@ class PhysicalDisturbance(Disturbance):
     def values_of(self, row: int) -> Values:
         return {name: column[row : row + 1].tolist()[0] for name, column in self.values.items()}
 
+    def before_reset(self, row: int, physics: Physics) -> None:
+        if self.is_observed and self.matters[row] and self.starts[row] == 0 < self.ends[row]:
+            self._switch(row, physics)
+
     def act(self, rows: Array, actions: Array) -> Array:
-        for row in rows[(self.active(rows) & self.matters[rows]) != self._is_on[rows]].tolist():
-            self._is_on[row] ^= True
-            peers = self.context.changes[self.quantity]
-            affected = peers[peers.index(self) :]
-            for each in reversed(affected):
-                each._undo.pop(row, lambda: None)()
-            for each in (each for each in affected if each._is_on[row]):
-                each._undo[row] = each.apply(self.context.physics[row], each.values_of(row))
+        is_due = self.active(rows, int(self.is_observed)) & self.matters[rows]
+        for row in rows[is_due != self._is_on[rows]].tolist():
+            self._switch(row, self.context.physics[row])
         return actions
+
+    def _switch(self, row: int, physics: Physics) -> None:
+        self._is_on[row] ^= True
+        peers = self.context.changes[self.quantity]
+        affected = peers[peers.index(self) :]
+        for each in reversed(affected):
+            each._undo.pop(row, lambda: None)()
+        for each in (each for each in affected if each._is_on[row]):
+            each._undo[row] = each.apply(physics, each.values_of(row))
 
 
 def _vector(values: Values, name: str) -> Vector:

@@ -14,6 +14,7 @@ _BUILT_IN = {
             *("attribute", "push", "kick", "friction", "mass"),
             *("motor_strength", "damping", "slope"),
         ),
+        "robot": ("command", "rough_ground", "steps"),
     }.items()
     for kind in kinds
 }

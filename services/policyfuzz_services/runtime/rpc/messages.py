@@ -96,7 +96,9 @@ def _fill(message: Any, value: Any) -> None:
         message.shape.extend(value.shape)
         message.data = value.tobytes()
     elif isinstance(message, common_pb2.Json):
-        message.text = json.dumps(value)
+        message.text = (
+            value.model_dump_json() if isinstance(value, BaseModel) else json.dumps(value)
+        )
     else:
         fields = message.DESCRIPTOR.fields_by_name
         for name, item in _fields_of(value).items():
@@ -123,7 +125,7 @@ def _fill_field(message: Any, field: FieldDescriptor, item: Any) -> None:
         for key, entry in item.items():
             if isinstance(entry, str):
                 target[key] = encodable(entry)
-            elif field.message_type.fields_by_name["value"].message_type is None:
+            elif isinstance(entry, int | float) and not isinstance(target[key], Message):
                 target[key] = entry
             else:
                 _fill(target[key], entry)

@@ -1,9 +1,13 @@
 """Builds the environment that a spec names."""
 
+from collections.abc import Callable
+
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.environment import Environment
 from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError, describe, too_large
+from policyfuzz_services.domain.robot import QUADRUPED, ROBOT
 from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.times import horizon_of
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.plugins import find, registered
 
@@ -15,6 +19,9 @@ _BUILT_IN = {
 }
 
 
+Fetch = Callable[[str], bytes]
+
+
 def is_built_in(name: str) -> bool:
     return name in _BUILT_IN
 
@@ -23,19 +30,19 @@ def is_registered(name: str) -> bool:
     return find(name, _GROUP, _BUILT_IN) is not None
 
 
-def make_environment(spec: EnvironmentSpec, code: CodeAccess) -> Environment:
-    entry = find(spec.name, _GROUP, _BUILT_IN)
+def make_environment(
+    spec: EnvironmentSpec, code: CodeAccess, fetch: Fetch | None = None
+) -> Environment:
+    """`fetch` returns a stored file by its hash."""
     try:
-        if entry is not None:
-            environment: Environment = entry.load()(spec)
-        else:
-            # Late, so that the vectorised benchmarks start without importing Gymnasium.
-            from policyfuzz_services.simulation.environments.gymnasium.environment import (
-                GymnasiumEnvironment,
+        is_timed = spec.horizon_seconds and not (spec.horizon or spec.is_robot)
+        # With one step at first, to learn how long that takes.
+        environment = _make(spec.replace(horizon=1) if is_timed else spec, code, fetch)
+        if is_timed and spec.horizon_seconds:
+            horizon = horizon_of(
+                spec.horizon_seconds, spec.step_seconds or environment.step_seconds
             )
-
-            others = list(registered(_GROUP, _BUILT_IN))
-            environment = GymnasiumEnvironment(spec, code, other_names=others)
+            environment = _make(spec := spec.replace(horizon=horizon), code, fetch)
         if spec.has_scenario or environment.info.requirements:
             from policyfuzz_services.rollout.scenario import Scenario
 
@@ -53,3 +60,20 @@ def make_environment(spec: EnvironmentSpec, code: CodeAccess) -> Environment:
         )
         raise too_large(subject, size, limits.BATCH_BYTES, "set a shorter horizon")
     return environment
+
+
+def _make(spec: EnvironmentSpec, code: CodeAccess, fetch: Fetch | None) -> Environment:
+    # Late, so that the vectorised benchmarks start without importing Gymnasium or MuJoCo.
+    if spec.is_robot:
+        from policyfuzz_services.simulation.environments.robot.loading import load_robot
+
+        return load_robot(spec, code, fetch)
+    if entry := find(spec.name, _GROUP, _BUILT_IN):
+        environment: Environment = entry.load()(spec)
+        return environment
+    from policyfuzz_services.simulation.environments.gymnasium.environment import (
+        GymnasiumEnvironment,
+    )
+
+    others = [*registered(_GROUP, _BUILT_IN), ROBOT, QUADRUPED]
+    return GymnasiumEnvironment(spec, code, other_names=others)

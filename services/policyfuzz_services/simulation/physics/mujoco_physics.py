@@ -2,7 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import mujoco
@@ -23,17 +24,23 @@ _scratch = threading.local()
 class MujocoPhysics(AttributePhysics):
     """`root` has `model` and `data`. A subclass implements `kick`, with `add_velocity`."""
 
-    signal_names = ("qpos", "qvel", "sensor")
+    signal_names: Sequence[str] = ("qpos", "qvel", "sensor")
+
+    @property
+    def layout(self) -> Any:
+        """The model, for what no disturbance changes."""
+        return self.root.model
 
     def signal(self, path: Sequence[int | str]) -> Callable[[], float]:
-        model, first, keys = self.root.model, path[0], path[1:]
+        model, first, keys = self.layout, path[0], path[1:]
         if first == "sensor":
             field, groups = "sensordata", parts.sensors(model)
         elif first == "qpos":
             field, groups = "qpos", parts.joint_positions(model)
         else:
             field, groups = "qvel", parts.joint_velocities(model)
-        indices: Sequence[int] = range(len(getattr(self.root.data, field)))
+        sizes = {"sensordata": model.nsensordata, "qpos": model.nq, "qvel": model.nv}
+        indices: Sequence[int] = range(sizes[field])
         noun = "sensor" if first == "sensor" else "joint"
         if keys and isinstance(keys[0], str):
             if not groups:
@@ -44,8 +51,10 @@ class MujocoPhysics(AttributePhysics):
                 f"{show_path(tuple(path))} should be one number; give one index, from 0 to "
                 f"{len(indices) - 1}."
             )
-        index, root = indices[selected(keys, len(indices), {}, f"{first} element")[0]], self.root
-        return lambda: getattr(root.data, field)[index]
+        return self.reader(field, indices[selected(keys, len(indices), {}, f"{first} element")[0]])
+
+    def reader(self, field: str, index: int) -> Callable[[], float]:
+        return partial(getattr(self.root.data, field).item, index)
 
     def set_attribute(self, path: str, value: Any) -> Undo:
         undo = super().set_attribute(path, value)
@@ -58,7 +67,7 @@ class MujocoPhysics(AttributePhysics):
 
     def add_velocity(self, velocity: Vector) -> None:
         """Raises if the base cannot move that way."""
-        model, data = self.root.model, self.root.data
+        model, data = self.layout, self.root.data
         axes, left = parts.base_axes(model, self.base), np.array(velocity)
         for dof, axis in axes.items():
             data.qvel[dof] += (along := float(axis @ velocity))
@@ -71,16 +80,18 @@ class MujocoPhysics(AttributePhysics):
 
     @property
     def base(self) -> int:
-        return parts.base_body(self.root.model)
+        return parts.base_body(self.layout)
 
     def friction(self) -> float:
-        model = self.root.model
-        return float(parts.ground_frictions(model).max(initial=0))
+        return float(parts.ground_frictions(self.layout).max(initial=0))
 
     def change_friction(self, change: Callable[[Any], Any], only: Only) -> Undo:
-        model = self.root.model
-        geoms = selected(only, model.ngeom, parts.geoms(model) if only else {}, "geom or body")
-        pairs = np.isin(model.pair_geom1, geoms) | np.isin(model.pair_geom2, geoms)
+        model, layout = self.root.model, self.layout
+        geoms: Any = slice(None)
+        pairs: Any = slice(None)
+        if only:
+            geoms = selected(only, layout.ngeom, parts.geoms(layout), "geom or body")
+            pairs = np.isin(layout.pair_geom1, geoms) | np.isin(layout.pair_geom2, geoms)
         return _changed(
             (model.geom_friction, (geoms, 0), change),
             (model.pair_friction, (pairs, slice(2)), change),
@@ -97,25 +108,34 @@ class MujocoPhysics(AttributePhysics):
         if any(shift):
             # The compiler has noted where a centre of mass is at its body's origin, and MuJoCo
             # then does not read it.
-            own_geoms, own_sites = model.geom_bodyid == index, model.site_bodyid == index
+            own_geoms, own_sites = (
+                self.layout.geom_bodyid == index,
+                self.layout.site_bodyid == index,
+            )
             changes += [
                 (model.body_ipos, index, lambda own: own + shift),
                 (model.body_sameframe, index, np.zeros_like),
                 (model.geom_sameframe, own_geoms, np.zeros_like),
                 (model.site_sameframe, own_sites, np.zeros_like),
             ]
-            if model.body_simple[index]:
+            if self.layout.body_simple[index]:
                 raise SetupError("MuJoCo has simplified this body, so its centre cannot shift.")
         return self._with_constants(_changed(*changes))
 
     def scale_motors(self, scale: float, only: Only) -> Undo:
-        model = self.root.model
-        if not model.nu:
+        model, layout, driven = self.root.model, self.layout, self.driven
+        if not driven:
             raise SetupError("The model has no actuators.")
-        motors = np.array(selected(only, model.nu, self.actuators if only else {}, "joint"))
-        joints = parts.joints_of(model, motors)
-        is_plain = model.actuator_biastype[motors] == mujoco.mjtBias.mjBIAS_NONE.value
-        if (model.actuator_biastype[motors] > mujoco.mjtBias.mjBIAS_AFFINE.value).any():
+        # An index is that of an action.
+        named = [each for each in only if isinstance(each, str)]
+        numbered = [each for each in only if not isinstance(each, str)]
+        chosen = [driven[i] for i in selected(numbered, len(driven), {}, "joint") if numbered]
+        if named or not only:
+            chosen += selected(named, layout.nu, self.actuators if named else {}, "joint")
+        motors = np.unique(chosen)
+        joints = parts.joints_of(layout, motors)
+        is_plain = layout.actuator_biastype[motors] == mujoco.mjtBias.mjBIAS_NONE.value
+        if (layout.actuator_biastype[motors] > mujoco.mjtBias.mjBIAS_AFFINE.value).any():
             raise SetupError("Muscles and an actuator's own force law cannot be scaled.")
 
         def scaled(own: Array) -> Array:
@@ -132,12 +152,17 @@ class MujocoPhysics(AttributePhysics):
         )
 
     @property
-    def actuators(self) -> dict[str, list[int]]:
-        return parts.actuators(self.root.model)
+    def actuators(self) -> Mapping[str, list[int]]:
+        return parts.actuators(self.layout)
+
+    @property
+    def driven(self) -> Sequence[int]:
+        """The actuator of each element of the action."""
+        return range(self.layout.nu)
 
     def scale_damping(self, scale: float, only: Only) -> Undo:
-        model = self.root.model
-        dofs = selected(only, model.nv, parts.joint_velocities(model) if only else {}, "joint")
+        model, layout = self.root.model, self.layout
+        dofs = selected(only, layout.nv, parts.joint_velocities(layout) if only else {}, "joint")
         if not model.dof_damping[dofs].any() and not hasattr(self, "_had_damping"):
             raise SetupError("These joints have no damping to scale.")
         self._had_damping = True
@@ -156,7 +181,7 @@ class MujocoPhysics(AttributePhysics):
     def _body(self, name: str | None) -> int:
         if name is None:
             return self.base
-        model = self.root.model
+        model = self.layout
         index = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_BODY, name)
         if index <= 0 or not model.body_weldid[index]:
             movable = [model.body(i).name for i in np.flatnonzero(model.body_weldid)]
@@ -164,14 +189,23 @@ class MujocoPhysics(AttributePhysics):
             raise SetupError(f"{problem} {name!r:.60}; {suggest(name, filter(None, movable))}")
         return int(index)
 
-    def _with_constants(self, undo: Undo) -> Undo:
+    def set_constants(self) -> None:
+        """Works out again what follows from the masses."""
+        # On spare data, since it overwrites the pose. It would also move the camera of a video.
         model = self.root.model
+        sizes = (model.nbuffer, model.narena, model.names)
+        if getattr(_scratch, "sizes", None) != sizes:
+            _scratch.sizes, _scratch.data = sizes, mujoco.MjData(model)
+        view = model.stat.extent, model.stat.center.copy(), model.stat.meansize
+        mujoco.mj_setConst(model, _scratch.data)
+        model.stat.extent, model.stat.center, model.stat.meansize = view
 
+    def _with_constants(self, undo: Undo) -> Undo:
         def undo_all() -> None:
             undo()
-            _set_constants(model)
+            self.set_constants()
 
-        _set_constants(model)
+        self.set_constants()
         return undo_all
 
 
@@ -189,13 +223,3 @@ def _changed(*changes: _Change) -> Undo:
             array[index] = own
 
     return undo
-
-
-def _set_constants(model: Any) -> None:
-    # On spare data, since it overwrites the pose. It would also move the camera of a video.
-    sizes = (model.nbuffer, model.narena, model.names)
-    if getattr(_scratch, "sizes", None) != sizes:
-        _scratch.sizes, _scratch.data = sizes, mujoco.MjData(model)
-    view = model.stat.extent, model.stat.center.copy(), model.stat.meansize
-    mujoco.mj_setConst(model, _scratch.data)
-    model.stat.extent, model.stat.center, model.stat.meansize = view

@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Rules
 from policyfuzz_services.domain.errors import (
     CannotDrawError,
@@ -83,7 +83,7 @@ class GymnasiumEnvironment(Environment):
             self._frames_per_second = float(env.metadata.get("render_fps") or 30)
             if frame_rate := env.metadata.get("render_fps"):
                 self.assumed_step_seconds = 1 / frame_rate
-            if spec.has_scenario:
+            if spec.has_scenario or spec.horizon_seconds:
                 self.step_seconds = step_seconds(env, spaces, start)
                 self.action_groups = action_groups(env)
             self.code = [self._factory, *map(type, _layers(env))]
@@ -117,7 +117,7 @@ class GymnasiumEnvironment(Environment):
 
         return self._start(cases, make)
 
-    def margins(self, trajectories: Trajectories, returns: Array) -> Array | None:
+    def margins(self, trajectories: Trajectories, returns: Array, extras: Arrays) -> Array | None:
         assert self.rules
         each = [self._bounds.distances(trajectories)] if self._bounds else []
         if (threshold := self.rules.crash.return_below) is not None:

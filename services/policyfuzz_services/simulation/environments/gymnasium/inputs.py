@@ -9,7 +9,7 @@ from typing import Any
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
+from policyfuzz_services.domain.spaces import SEED, InputSpace
 from policyfuzz_services.domain.spec import INPUT_TARGETS, InputSpec
 from policyfuzz_services.simulation.environments.gymnasium import initial_state
 from policyfuzz_services.simulation.environments.gymnasium.attribute_paths import AttributePath
@@ -22,8 +22,6 @@ from policyfuzz_services.simulation.environments.gymnasium.first_observation imp
 from policyfuzz_services.simulation.environments.gymnasium.observers import recording
 from policyfuzz_services.simulation.environments.gymnasium.path_syntax import parse_path
 from policyfuzz_services.simulation.environments.gymnasium.sharing import SharedObjects
-
-_SEED = Coordinate(name="seed", kind="seed", low=0, high=2**31 - 1)
 
 
 @dataclass(frozen=True)
@@ -112,7 +110,7 @@ class Inputs:
                 parse_path(path)
         self._shared = SharedObjects(), SharedObjects()
         coordinates = [spec.coordinate(name) for name, spec in declared.items()]
-        self.space = InputSpace(coordinates=coordinates or [_SEED])
+        self.space = InputSpace(coordinates=coordinates or [SEED])
 
     def start(self, values: Array, env_seed: int) -> Start:
         if not self._declared:

@@ -1,0 +1,105 @@
+"""Turns one step of a torch policy for one robot, with its state, into a batched ONNX graph."""
+
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from policyfuzz_services.agent.bundle import STATE, Bundle, Description
+from policyfuzz_services.agent.conversion.episode_check import NewEpisode, first_difference
+from policyfuzz_services.agent.conversion.formats import OTHER_WAYS
+from policyfuzz_services.domain.errors import SetupError, describe
+from policyfuzz_services.domain.spaces import OBSERVATION
+
+Step = Callable[..., Sequence[torch.Tensor]]
+"""From a flat observation and the states, which start at zero, to the action and next states."""
+
+# Mapping over a batch fixes its size. A pass of this many rows is near the cheapest for each.
+_ROWS = 32
+_ACTION = "action"
+aten = torch.ops.aten
+
+
+def _slice_scatter(
+    whole: torch.Tensor,
+    part: torch.Tensor,
+    axis: int = 0,
+    start: Any = None,
+    end: Any = None,
+    step: int = 1,
+) -> torch.Tensor:
+    size = whole.shape[axis]
+    order, places = list(range(size)), range(size)[start:end:step]
+    for offset, place in enumerate(places):
+        order[place] = size + offset
+    return torch.cat([whole, part], axis).index_select(axis, torch.tensor(order))
+
+
+def _select_scatter(whole: torch.Tensor, part: torch.Tensor, axis: int, index: int) -> torch.Tensor:
+    index %= whole.shape[axis]
+    return _slice_scatter(whole, part.unsqueeze(axis), axis, index, index + 1)
+
+
+# What is left of writing in place, in operations that ONNX has and that can be mapped.
+_REWRITTEN: dict[Any, Callable[..., Any]] = {
+    aten.slice_scatter.default: _slice_scatter,
+    aten.select_scatter.default: _select_scatter,
+    aten.copy.default: lambda whole, source, *_: source.to(whole.dtype).expand_as(whole),
+    aten.fill.Scalar: lambda whole, value: torch.zeros_like(whole) + value,
+    aten.fill.Tensor: lambda whole, value: torch.zeros_like(whole) + value,
+    aten.zero.default: torch.zeros_like,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.lift_fresh_copy.default: aten.clone.default,
+    aten._unsafe_view.default: aten.reshape.default,
+}
+
+
+def bundle_of(
+    step: Step, examples: Sequence[torch.Tensor], new_episode: NewEpisode, algorithm: str, name: str
+) -> Bundle:
+    """`examples` are an observation and the states. `new_episode` gives the source to check with."""
+    try:
+        graph = _traced(step, examples)
+        difference = first_difference(graph, _ACTION, new_episode)
+    except SetupError:
+        raise
+    except Exception as error:
+        problem = describe(error).strip().splitlines()[-1]
+        raise SetupError(f"{name} cannot be converted ({problem:.200}); {OTHER_WAYS}.") from error
+    if difference is not None:
+        raise SetupError(
+            f"Converted, {name} acts differently from step {difference} of an episode on, as if it "
+            f"drew random numbers or branched on its data; {OTHER_WAYS}."
+        )
+    reason = "it has been exported without its distribution over actions"
+    return Bundle(Description(algorithm=algorithm, deterministic_because=reason), graph)
+
+
+def _traced(step: Step, examples: Sequence[torch.Tensor]) -> bytes:
+    inputs = [OBSERVATION, *(f"{STATE}{index}" for index in range(len(examples) - 1))]
+    batches = tuple(each.expand(_ROWS, *each.shape).clone() for each in examples)
+    graph = io.BytesIO()
+    # Without oneDNN and the JIT's fusion, a recurrent layer is plain arithmetic.
+    with (
+        warnings.catch_warnings(),
+        torch.no_grad(),
+        torch.backends.mkldnn.flags(enabled=False),
+        torch.jit.optimized_execution(False),
+    ):
+        warnings.simplefilter("ignore")
+        recorded = make_fx(lambda *given: tuple(step(*(each.clone() for each in given))))(*examples)
+        pure = make_fx(torch.func.functionalize(recorded))(*examples)
+        plain = make_fx(pure, _REWRITTEN)(*examples)
+        mapped = make_fx(torch.vmap(plain), _REWRITTEN)(*batches)
+        torch.onnx.export(
+            mapped,
+            batches,
+            graph,  # type: ignore[arg-type]
+            input_names=inputs,
+            output_names=[_ACTION, *(f"next_{name}" for name in inputs[1:])],
+            dynamo=False,
+        )
+    return graph.getvalue()

@@ -1,0 +1,165 @@
+"""How a policy is connected to a robot in a MuJoCo scene. docs/robots.md specifies each key."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from typing_extensions import Self
+
+from policyfuzz_services.domain.errors import suggest
+from policyfuzz_services.domain.model import Count, Model, Positive, Real, omitted_unless_set
+from policyfuzz_services.domain.times import seconds_in
+from policyfuzz_services.domain.values import Varying
+
+ROBOT, QUADRUPED = "robot", "quadruped"
+COMMANDS = ("forward", "sideways", "turn")
+JOINT_TERMS = ("joint_positions", "joint_velocities", "last_action")
+# The keys of each kind of term, beside `scale`, `clip` and `history`. The first is required.
+_OWN_KEYS = {
+    "phase": ("period", "order", "offsets", "zero_below"),
+    "sensor": ("name",),
+    "constant": ("value",),
+    "function": ("function",),
+}
+TERMS = (
+    *("angular_velocity", "linear_velocity", "gravity", "euler_angles", "quaternion", "height"),
+    *("command", *JOINT_TERMS, "joint_angles", *_OWN_KEYS),
+)
+_MOST_HISTORY, _MOST_TERMS, _MOST_DECIMATION = 256, 256, 1_000
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _bounds(clip: list[float]) -> list[float]:
+    bounds = [-clip[0], clip[0]] if len(clip) == 1 else clip
+    if bounds and (len(bounds) != 2 or bounds[0] >= bounds[1]):
+        raise ValueError(f"should be a number above 0, or [low, high], not {clip}")
+    return bounds
+
+
+Numbers = Annotated[list[Real], BeforeValidator(_listed)]
+"""One number for all elements, or one for each."""
+Gains = Annotated[list[Annotated[Real, Field(ge=0)]], BeforeValidator(_listed)]
+Clip = Annotated[Numbers, AfterValidator(_bounds)]
+Duration = Annotated[Positive, BeforeValidator(lambda value: seconds_in(value) or value)]
+
+
+class Term(Model):
+    term: str
+    scale: Numbers = omitted_unless_set([1.0])
+    clip: Clip = omitted_unless_set([])
+    history: Count = omitted_unless_set(1, le=_MOST_HISTORY)
+    period: Duration | None = omitted_unless_set(None)
+    order: list[Literal["sin", "cos"]] = omitted_unless_set(["sin", "cos"], min_length=1)
+    offsets: Numbers = omitted_unless_set([0.0])
+    zero_below: Real | None = omitted_unless_set(None)
+    name: str | None = omitted_unless_set(None)
+    value: Numbers = omitted_unless_set([])
+    function: str | None = omitted_unless_set(None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_forms(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {"term": "function", "function": value} if ":" in value else {"term": value}
+        if isinstance(value, int | float | list):
+            return {"term": "constant", "value": value}
+        if isinstance(value, dict) and "term" not in value and "function" in value:
+            return value | {"term": "function"}
+        return value
+
+    @model_validator(mode="after")
+    def _has_its_keys(self) -> Self:
+        if self.term not in TERMS:
+            raise ValueError(f"is no term: {self.term!r:.60}; {suggest(self.term, TERMS)[:-1]}")
+        own = _OWN_KEYS.get(self.term, ())
+        if own and not getattr(self, own[0]):
+            raise ValueError(f"is a {self.term}, so it needs `{own[0]}`")
+        for key in self.model_fields_set - {"term", "scale", "clip", "history", *own}:
+            raise ValueError(f"is the term {self.term}, which takes no `{key}`")
+        return self
+
+    @property
+    def label(self) -> str:
+        return self.name or (self.function or self.term).rpartition(":")[2]
+
+
+class Start(Model):
+    height: Positive | None = omitted_unless_set(None)
+    keyframe: str | None = omitted_unless_set(None)
+    noise: Real = omitted_unless_set(0.0, ge=0)
+
+
+class Hold(Model):
+    kp: Real = Field(ge=0)
+    kd: Real = Field(ge=0)
+
+
+class RobotSpec(Model):
+    scene: str | None = omitted_unless_set(None)
+    stored_scene: str | None = omitted_unless_set(None, pattern="^[0-9a-f]{64}$")
+    """The SHA-256 of the packed scene. Services read this, and never the path."""
+    timestep: Duration | None = omitted_unless_set(None)
+    decimation: Count | None = omitted_unless_set(None, le=_MOST_DECIMATION)
+    joints: list[str] = omitted_unless_set([])
+    default_pose: Numbers = omitted_unless_set([])
+    kp: Gains = omitted_unless_set([])
+    kd: Gains = omitted_unless_set([])
+    other_joints: Hold | None = omitted_unless_set(None)
+    action_scale: Numbers = omitted_unless_set([])
+    action_offset: Numbers = omitted_unless_set([])
+    action_clip: Clip = omitted_unless_set([])
+    start: Start = omitted_unless_set(Start())
+    command: dict[str, Real | Varying] = omitted_unless_set({})
+    observation: list[Term] = omitted_unless_set([], max_length=_MOST_TERMS)
+    clip: Clip = omitted_unless_set([])
+    history: Count = omitted_unless_set(1, le=_MOST_HISTORY)
+    history_order: Literal["oldest_first", "newest_first"] = omitted_unless_set("oldest_first")
+    history_start: Literal["repeat", "zeros"] = omitted_unless_set("repeat")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_observation(cls, values: Any) -> Any:
+        """`observation: {terms: [...], history: 5}` says the same as those keys beside it."""
+        whole = values.get("observation") if isinstance(values, dict) else None
+        if not (isinstance(whole, dict) and "terms" in whole):
+            return values
+        rest = {key: each for key, each in whole.items() if key != "terms"}
+        return values | rest | {"observation": whole["terms"]}
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _by_name(cls, command: Any) -> Any:
+        if isinstance(command, list) and len(command) == len(COMMANDS):
+            command = dict(zip(COMMANDS, command, strict=True))
+        if not isinstance(command, dict):
+            return command
+        for name, each in command.items():
+            if name not in COMMANDS:
+                raise ValueError(f"has no {name!r:.60}; {suggest(str(name), COMMANDS)[:-1]}")
+            if isinstance(each, list):
+                raise ValueError(f"has a list as {name}; write {{range: {each!r:.60}}}")
+            choices = each.get("choices") if isinstance(each, dict) else None
+            if isinstance(choices, list) and not all(type(c) in (int, float) for c in choices):
+                raise ValueError(f"should have numbers as the choices of {name}")
+        # Here, since a union would report what is wrong with a mapping as "not a number".
+        return {
+            k: Varying.model_validate(v) if isinstance(v, dict) else v for k, v in command.items()
+        }
+
+    @property
+    def names_code(self) -> bool:
+        return any(term.function for term in self.observation)
+
+
+class RobotInfo(Model):
+    """environment.proto specifies each field."""
+
+    joints: list[str]
+    joint_ids: list[int]
+    actuator_ids: list[int]
+    depths: list[int]
+    term_sizes: list[int]
+    decimation: int
+    timestep: float

@@ -1,0 +1,163 @@
+"""Packs an MJCF scene with all that it includes into one file, which names nothing outside."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.errors import SetupError, describe, too_large
+
+MAIN = "scene.xml"
+_FOLDERS = ("assetdir", "meshdir", "texturedir")
+_NAMED_BY_FILE = ("mesh", "texture", "hfield", "skin")
+_PACKED_NAME = re.compile(rf"{re.escape(MAIN)}|asset-\d+(\.[a-z0-9]+)?")
+_MOST_INCLUDES = 200
+# MuJoCo's parser allows `--` in a comment, and space before the declaration.
+_COMMENT = re.compile(rb"<!--.*?-->", re.DOTALL)
+
+
+def pack_scene(path: Path) -> bytes:
+    """The same files give the same bytes, wherever they lie."""
+    packer = _Packer()
+    try:
+        files = {MAIN: packer.model(path), **packer.files}
+    except RecursionError:
+        raise SetupError(f"{path} includes itself, or is nested too deeply.") from None
+    packed = safetensors.numpy.save({n: np.frombuffer(d, np.uint8) for n, d in files.items()})
+    unpack_scene(packed, str(path))
+    return packed
+
+
+def is_scene(data: bytes) -> bool:
+    header = data[8 : 8 + min(int.from_bytes(data[:8], "little"), limits.MESSAGE_BYTES)]
+    return f'"{MAIN}"'.encode() in header
+
+
+def unpack_scene(data: bytes, name: str = "The scene") -> dict[str, bytes]:
+    """Returns its files, and refuses one that could make MuJoCo read another or load a plug-in."""
+    if len(data) > limits.SCENE_BYTES + limits.MIB:
+        raise too_large(f"{name} is", len(data), limits.SCENE_BYTES)
+    try:
+        files = {key: array.tobytes() for key, array in safetensors.numpy.load(data).items()}
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise SetupError(f"{name} is damaged ({describe(error):.100}).") from error
+    if MAIN not in files or not all(map(_PACKED_NAME.fullmatch, files)):
+        raise SetupError(f"{name} is no scene that policyfuzz has packed.")
+    for key in (key for key in files if key.endswith(".xml")):
+        root = _parse(files[key], name)
+        for element in root.iter():
+            _refuse_outside(element, files, name)
+        # Written anew, so that MuJoCo cannot read anything into it that was not seen here.
+        files[key] = ElementTree.tostring(root)
+    return files
+
+
+def _refuse_outside(element: Element, files: dict[str, bytes], name: str) -> None:
+    if element.tag == "plugin" or "plugin" in element.attrib:
+        raise SetupError(f"{name} uses a MuJoCo plug-in, which policyfuzz does not load.")
+    named = [element.attrib[key] for key in _file_keys(element)]
+    is_model = element.tag == "model"
+    if (
+        element.tag == "include"
+        or any(key in element.attrib for key in _FOLDERS)
+        or any(file not in files or file.endswith(".xml") != is_model for file in named)
+        or (is_model and element.get("content_type", "text/xml") != "text/xml")
+    ):
+        raise SetupError(f"In <{element.tag:.40}>, {name} names a file outside itself.")
+
+
+def _file_keys(element: Element) -> list[str]:
+    return [key for key, value in element.attrib.items() if key.startswith("file") and value]
+
+
+def _parse(data: bytes, name: str) -> Element:
+    try:
+        text = _COMMENT.sub(lambda comment: b"\n" * comment[0].count(b"\n"), data)
+        root = ElementTree.fromstring(text.lstrip())
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise SetupError(f"{name} is not XML: {error}.") from error
+    if root.tag not in ("mujoco", "mujocoinclude"):
+        advice = "; convert it with MuJoCo, and add a free joint and a floor" * (
+            root.tag == "robot"
+        )
+        raise SetupError(f"{name} is {'URDF, ' * bool(advice)}not MJCF{advice}.")
+    return root
+
+
+class _Packer:
+    def __init__(self) -> None:
+        self.files: dict[str, bytes] = {}
+        self._names: dict[Path, str] = {}
+        self._size = self._includes = 0
+
+    def model(self, path: Path) -> bytes:
+        root = self._xml(path)
+        origins = dict(self._inline(root, path.parent, path.parent))
+        compiler: dict[str, str] = {}
+        for element in root.iter("compiler"):
+            compiler |= element.attrib
+            element.attrib = {k: v for k, v in element.attrib.items() if k not in _FOLDERS}
+        for element in root.iter():
+            own = {"texture": "texturedir", "model": ""}.get(element.tag, "meshdir")
+            folder = own and compiler.get(own, compiler.get("assetdir", "")).replace("\\", "/")
+            for key in _file_keys(element):
+                file = PurePosixPath(element.attrib[key].replace("\\", "/"))
+                if element.tag in _NAMED_BY_FILE and key == "file" and not element.get("name"):
+                    element.set("name", file.stem)
+                file = PurePosixPath(file.name) if compiler.get("strippath") == "true" else file
+                found = _first(file, path.parent / folder, origins[element])
+                element.set(key, self._add(found, element.tag == "model"))
+        return bytes(ElementTree.tostring(root))
+
+    def _inline(self, parent: Element, top: Path, folder: Path) -> Iterator[tuple[Element, Path]]:
+        """Replaces the includes, and yields each element with the folder of its own file."""
+        yield parent, folder
+        children = []
+        for child in parent:
+            if child.tag == "include":
+                file = _first(PurePosixPath(child.get("file", "").replace("\\", "/")), top, folder)
+                yield from self._inline(included := self._xml(file), top, file.parent)
+                children += list(included)
+            else:
+                yield from self._inline(child, top, folder)
+                children.append(child)
+        parent[:] = children
+
+    def _xml(self, path: Path) -> Element:
+        self._includes += 1
+        if self._includes > _MOST_INCLUDES:
+            raise SetupError(f"{path} includes itself, or over {_MOST_INCLUDES:,} files.")
+        return _parse(self._read(path), str(path))
+
+    def _add(self, path: Path, is_model: bool) -> str:
+        if path not in self._names:
+            data = self.model(path) if is_model else self._read(path)
+            self._names[path] = name = f"asset-{len(self.files)}{path.suffix.lower()}"
+            self.files[name] = data
+        return self._names[path]
+
+    def _read(self, path: Path) -> bytes:
+        if not path.is_file():
+            raise SetupError(f"There is no scene file {path}.")
+        self._size += path.stat().st_size
+        if self._size > limits.SCENE_BYTES:
+            raise too_large("With its meshes the scene is at least", self._size, limits.SCENE_BYTES)
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
+        if data.startswith(b"version https://git-lfs"):
+            raise SetupError(f"Only the Git LFS pointer of {path} is here; run `git lfs pull`.")
+        return data
+
+
+def _first(file: PurePosixPath, *folders: Path) -> Path:
+    """As MuJoCo does, it looks beside the main file, and then beside the included one."""
+    places = [folder / file for folder in folders]
+    return next((place for place in places if place.is_file()), places[0])

@@ -1,0 +1,181 @@
+"""The environment `robot`: a policy on a MuJoCo scene, run as a sim2sim script would."""
+
+from collections.abc import Callable
+
+import mujoco
+import numpy as np
+
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.physics import Physics
+from policyfuzz_services.domain.records import Cases, Trajectories
+from policyfuzz_services.domain.robot import COMMANDS, RobotSpec
+from policyfuzz_services.domain.spaces import OBSERVATION, SEED, InputSpace, Spaces, TensorSpec
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.domain.times import horizon_of
+from policyfuzz_services.domain.values import Varying
+from policyfuzz_services.rollout.disturbances.robot import TERRAIN_KINDS
+from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.simulation.environments.robot.episodes import GROUND_GROUP, Robots, Setup
+from policyfuzz_services.simulation.environments.robot.history import Layout
+from policyfuzz_services.simulation.environments.robot.model import RobotModel, is_ground, per_joint
+from policyfuzz_services.simulation.environments.robot.physics import RobotPhysics
+from policyfuzz_services.simulation.environments.robot.scene import compile_scene
+from policyfuzz_services.simulation.environments.robot.signals import default_requirements
+from policyfuzz_services.simulation.environments.robot.state import State
+from policyfuzz_services.simulation.environments.robot.terms import Terms
+
+_USUAL_SECONDS = 6.0
+
+
+class Robot(Environment):
+    """The input is the command; a crash is a fall."""
+
+    on_screen = False
+    """If set, drawn episodes play in MuJoCo's viewer."""
+
+    def __init__(
+        self, spec: EnvironmentSpec, robot: RobotSpec, packed: bytes, code: CodeAccess
+    ) -> None:
+        for key in ("arguments", "inputs", "crash", "wrappers", "descriptor", "step_seconds"):
+            if getattr(spec, key):
+                raise SetupError(
+                    f"A robot takes no env.{key}; vary it with robot.command and disturbances, "
+                    "and judge it with requirements."
+                )
+        if not robot.action_scale:
+            raise SetupError("Give robot.action_scale, by which an action moves a joint's target.")
+        formulas = " ".join(
+            filter(None, [*spec.signals.values(), *(spec.requirements or {}).values()])
+        )
+        has_terrain = any(each.kind in TERRAIN_KINDS for each in spec.disturbances.values())
+        self._scene = scene = compile_scene(packed, has_terrain, "foot_slip" in formulas)
+        self._model = model = RobotModel(scene.model, robot, scene.added_actuators)
+        terms, count = Terms(robot, code, _example_state(model)), len(model.joints)
+        self._command = {name: robot.command.get(name, 0.0) for name in COMMANDS}
+        self._varying = {n: each for n, each in self._command.items() if isinstance(each, Varying)}
+        self.step_seconds, self.substeps = model.step_seconds, model.decimation
+        seconds = spec.horizon_seconds or _USUAL_SECONDS
+        self.setup = setup = Setup(
+            robot=model,
+            terms=terms,
+            layout=Layout(robot, terms.sizes),
+            horizon=spec.horizon or horizon_of(seconds, model.step_seconds),
+            action_offset=per_joint(
+                robot.action_offset or model.default_pose.tolist(), count, "action_offset"
+            ),
+            action_scale=per_joint(robot.action_scale, count, "action_scale"),
+            start_noise=robot.start.noise,
+            reads_sensors="sensor" in formulas
+            or any(t.name or t.function for t in robot.observation),
+            has_terrain=has_terrain,
+            is_flat=_mark_ground(model),
+            feet=scene.feet,
+        )
+        self.code = list(terms.functions.values())
+        self.observation_groups = terms.groups
+        self.action_groups = {name: [index] for index, name in enumerate(model.names)}
+        self.sensed = _spaces(len(terms.names), count, robot.action_clip)
+        self.info = _info(setup, robot, self._varying)
+
+    def start(self, cases: Cases) -> Episodes:
+        return self.start_with_physics(cases, lambda _: None)
+
+    def start_with_physics(
+        self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
+    ) -> Robots:
+        stored = dict(zip(self._varying, cases.inputs.T.tolist(), strict=False))
+        commands = np.zeros((len(cases), len(COMMANDS)))
+        for column, (name, each) in enumerate(self._command.items()):
+            if isinstance(each, Varying):
+                commands[:, column] = list(map(each.value, stored[name]))
+            else:
+                commands[:, column] = each
+        seeds = cases.env_seeds if self._varying else cases.inputs[:, 0]
+        if drawn:
+            from policyfuzz_services.simulation.environments.robot.drawing import DrawnRobot
+
+            robots: Robots = DrawnRobot(
+                self.setup, commands, seeds, self._scene.model, self.on_screen
+            )
+        else:
+            robots = Robots(self.setup, commands, seeds)
+        for row in range(len(cases)):
+            prepare(RobotPhysics(robots, row))
+        robots.reset()
+        return robots
+
+    def margins(self, trajectories: Trajectories, returns: Array, extras: Arrays) -> Array:
+        return extras["fall_margin"]
+
+    def examine(self, afterwards: bool) -> list[Finding]:
+        if afterwards:
+            return []
+        cautions = enumerate(self._model.cautions, 1)
+        return [
+            Finding(name=f"robot {n}", passed=True, caution=True, detail=d) for n, d in cautions
+        ]
+
+    @property
+    def frames_per_second(self) -> float:
+        return float(1 / self._model.step_seconds)
+
+
+def _mark_ground(robot: RobotModel) -> bool:
+    """Lets a ray see the ground alone. Returns whether that is only a plane."""
+    model = robot.model
+    ground = is_ground(model)
+    model.geom_group[:] = np.where(ground, GROUND_GROUP, 0)
+    # A ray passes through what is invisible.
+    model.geom_rgba[ground, 3], model.geom_matid[ground] = 1, -1
+    return bool((model.geom_type[ground] == mujoco.mjtGeom.mjGEOM_PLANE.value).all())
+
+
+def _example_state(robot: RobotModel) -> State:
+    return State(
+        robot=robot,
+        time=np.zeros(1),
+        qpos=robot.start_qpos[None],
+        qvel=robot.start_qvel[None],
+        sensordata=np.zeros((1, robot.model.nsensordata)),
+        down=np.array([[0.0, 0.0, -1.0]]),
+        height=np.array([robot.standing_height]),
+        command=np.zeros((1, len(COMMANDS))),
+        last_action=np.zeros((1, len(robot.joints))),
+    )
+
+
+def _spaces(size: int, joints: int, clip: list[float]) -> Spaces:
+    def box(name: str, size: int, low: float = -np.inf, high: float = np.inf) -> TensorSpec:
+        return TensorSpec(
+            name=name, kind="box", dtype="float32", shape=(size,), low=[low], high=[high]
+        )
+
+    return Spaces(observations=[box(OBSERVATION, size)], action=box("action", joints, *clip))
+
+
+def _info(setup: Setup, robot: RobotSpec, varying: dict[str, Varying]) -> EnvironmentInfo:
+    model, names = setup.robot, setup.terms.names[: limits.STATE_SIZE]
+    coordinates = [
+        each.coordinate(f"command.{name}").replace(role="circumstance")
+        for name, each in varying.items()
+    ]
+    follows_commands = bool(robot.command) or "command" in setup.terms.groups
+    return EnvironmentInfo(
+        input_space=InputSpace(coordinates=coordinates or [SEED]),
+        spaces=_spaces(len(setup.layout.ages), len(model.joints), robot.action_clip),
+        horizon=setup.horizon,
+        state_size=len(names),
+        state_low=[-np.inf] * len(names),
+        state_high=[np.inf] * len(names),
+        descriptor_size=2 * len(names),
+        extras=["distance", "fell", "fall_margin"],
+        parallel_episodes=128,
+        nominal_rate=10_000 / setup.horizon,
+        state_names=names,
+        requirements=default_requirements(model, follows_commands),
+        robot=model.describe(setup.terms.sizes),
+    )

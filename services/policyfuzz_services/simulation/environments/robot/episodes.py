@@ -1,0 +1,278 @@
+"""Robots side by side in one `mujoco.batch.Batch`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import mujoco
+import numpy as np
+from mujoco.batch import Batch, SimulationError
+
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.environment import Episodes, Step, Substeps
+from policyfuzz_services.domain.errors import EpisodeError
+from policyfuzz_services.domain.hashing import mix
+from policyfuzz_services.domain.policy_noise import Noise
+from policyfuzz_services.domain.records import Outcome
+from policyfuzz_services.domain.spaces import OBSERVATION
+from policyfuzz_services.simulation.environments.robot import terrain
+from policyfuzz_services.simulation.environments.robot.history import History, Layout
+from policyfuzz_services.simulation.environments.robot.model import RobotModel
+from policyfuzz_services.simulation.environments.robot.signals import SIGNALS, Moment, speed_error
+from policyfuzz_services.simulation.environments.robot.state import State
+from policyfuzz_services.simulation.environments.robot.terms import Terms
+
+FALLEN_TILT, FALLEN_HEIGHT = math.radians(60), 0.5
+GROUND_GROUP = 5
+_DOWN = np.array([0.0, 0.0, -1.0])
+_TRACKING_SPREAD = 0.25
+_KEPT_TARGETS = limits.DISTURBANCES + 1
+_BLOWN_UP = [
+    each.value
+    for each in (
+        mujoco.mjtWarning.mjWARN_BADQPOS,
+        mujoco.mjtWarning.mjWARN_BADQVEL,
+        mujoco.mjtWarning.mjWARN_BADQACC,
+    )
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What all episodes of one environment share."""
+
+    robot: RobotModel
+    terms: Terms
+    layout: Layout
+    horizon: int
+    action_offset: Array
+    action_scale: Array
+    start_noise: float
+    reads_sensors: bool
+    has_terrain: bool
+    is_flat: bool
+    feet: list[int]
+
+
+class Robots(Episodes, Substeps):
+    """Disturbances get their `Physics` after it is made, and then it is `reset`."""
+
+    def __init__(self, setup: Setup, commands: Array, seeds: Array) -> None:
+        self.setup, self.robot, self.commands = setup, setup.robot, commands
+        count, joints, model = len(commands), len(self.robot.joints), self.robot.model
+        self.batch = batch = Batch(model, count, nthread=1)
+        self.terrain = terrain.Terrain(count, self.robot.floor)
+        self.kicks: list[Callable[[], None]] = []
+        """Each changes a velocity at the end of the reset, or of the coming step."""
+        self.substeps, self.per_step = self, self.robot.decimation
+        self.sensors = np.zeros((count, model.nsensordata))
+        self._qpos, self._qvel, self._ctrl = batch.qpos, batch.qvel, batch.ctrl
+        self._torques, self._sensors = batch.qfrc_actuator, batch.sensordata
+        self._motions = (batch.cvel, batch.subtree_com) if setup.feet else ()
+        self._needs_forces = np.repeat(
+            model.sensor_needstage == mujoco.mjtStage.mjSTAGE_ACC.value, model.sensor_dim
+        )
+        self._seeds, self._steps = seeds, np.zeros(count, np.int64)
+        self._chosen, self._history = np.zeros((count, joints)), History(setup.layout, count)
+        self._targets = np.tile(setup.action_offset, (count, _KEPT_TARGETS, 1))
+        self._lags: Array | None = None
+        self._within: dict[object, Array] = {}
+        self._is_recorded = False
+        self._nearest_fall, self._fell = np.full(count, np.inf), np.zeros(count)
+        self._signals: dict[str, Array] = {}
+
+    def reset(self) -> None:
+        robot, rows = self.robot, np.arange(len(self.commands))
+        self._qpos[:], self._qvel[:] = robot.start_qpos, robot.start_qvel
+        self._ctrl[:] = robot.start_ctrl
+        self._ctrl[:, robot.motors] = self.setup.action_offset
+        self._qpos[:, robot.base_position + 2] += self.terrain.start_heights()
+        if noise := self.setup.start_noise:
+            shares = Noise(mix(~self._seeds.astype(np.uint64))).uniform(rows, len(robot.joints))
+            self._qpos[:, robot.positions] += noise * (2 * shares - 1)
+        self._lay_tiles(rows)
+        self._kick()
+        self.batch.forward()
+        self.sensors[:] = self._sensors
+        self._state = self._state_of(rows, self._qpos[rows], self._qvel[rows], self.sensors[rows])
+        self._rows = rows
+        self.first = self._step_of(np.zeros(len(rows), np.int8), np.zeros(len(rows)))
+
+    def note_actions(self, rows: Array, actions: Array) -> None:
+        self._chosen[rows] = actions
+
+    def present(self, rows: Array, observations: Arrays) -> Arrays:
+        return {OBSERVATION: self._history.add(rows, observations[OBSERVATION])}
+
+    def step(self, rows: Array, actions: Array) -> Step:
+        setup, robot, steps = self.setup, self.robot, self._steps[rows]
+        targets = setup.action_offset + setup.action_scale * actions
+        # From the start pose to the first target is no movement of the policy's.
+        changes = (targets - self._targets[rows, (steps - 1) % _KEPT_TARGETS]) * (steps > 0)[
+            :, None
+        ]
+        self._targets[rows, steps % _KEPT_TARGETS] = targets
+        self._lay_tiles(rows)
+        self._advance(rows, targets)
+        self._steps[rows] += 1
+        # These are of the last physics step, and the next call on the batch overwrites them.
+        torques = self._torques[rows[:, None], robot.velocities]
+        motions = [each[rows] for each in (self._sensors, *self._motions)]
+        self._kick()
+        if setup.reads_sensors:
+            self.batch.forward(rows, mujoco.mjtStage.mjSTAGE_VEL.value)
+            self.sensors[rows] = np.where(self._needs_forces, motions[0], self._sensors[rows])
+        self._rows, self._signals = rows, {}
+        self._state = state = self._state_of(
+            rows, self._qpos[rows], self._qvel[rows], self.sensors[rows]
+        )
+        self._moment = Moment(
+            state=state,
+            torques=torques,
+            torque_limits=self._torque_limits(rows),
+            target_changes=changes,
+            foot_speeds=partial(_foot_speeds, robot.base, setup.feet, *motions),
+        )
+        distances = np.minimum(
+            FALLEN_TILT - state.tilt, state.height - FALLEN_HEIGHT * robot.standing_height
+        )
+        self._nearest_fall[rows] = np.minimum(self._nearest_fall[rows], distances)
+        self._fell[rows] = fell = distances < 0
+        ended = (steps + 1 == setup.horizon) * Outcome.PASS.value
+        rewards = robot.step_seconds * np.exp(-(speed_error(state) ** 2) / _TRACKING_SPREAD)
+        return self._step_of(np.where(fell, Outcome.CRASH.value, ended).astype(np.int8), rewards)
+
+    def signal(self, name: str) -> Array:
+        """Returns it as of the last step, over all the episodes."""
+        if name not in self._signals:
+            self._signals[name] = values = np.zeros(len(self.commands))
+            values[self._rows] = SIGNALS[name](self._moment)
+        return self._signals[name]
+
+    @property
+    def moment(self) -> Moment:
+        return self._moment
+
+    def extras(self) -> Arrays:
+        place = slice(self.robot.base_position, self.robot.base_position + 2)
+        moved = self._qpos[:, place] - self.robot.start_qpos[place]
+        return {
+            "distance": np.hypot(*moved.T),
+            "fell": self._fell.copy(),
+            "fall_margin": self._nearest_fall.copy(),
+        }
+
+    def delay_actions(self, rows: Array, columns: Array, substeps: Array) -> None:
+        if self._lags is None:
+            self._lags = np.zeros(self._chosen.shape, np.int64)
+        self._lags[rows[:, None], columns] += substeps[:, None]
+
+    def earlier_observations(self, rows: Array, substeps: Array) -> Arrays:
+        self._is_recorded = True
+        now, late = self._state, np.flatnonzero(substeps)
+        if not (len(late) and self._within):
+            return {OBSERVATION: self._frames}
+        # A record holds the state after its physics step, and the sensors of before it.
+        done = self.per_step - substeps[late]
+        qpos, qvel = (self._within[name][late, done - 1] for name in ("qpos", "qvel"))
+        state = self._state_of(rows[late], qpos, qvel, self._within["sensordata"][late, done])
+        state.time = now.time[late] - substeps[late] * self.robot.model.opt.timestep
+        frames = self._frames.copy()
+        frames[late] = self.setup.terms.frame(state)
+        return {OBSERVATION: frames}
+
+    def close(self) -> None:
+        # Its own references would keep the batch's memory until the garbage collector runs.
+        vars(self).clear()
+
+    def _advance(self, rows: Array, targets: Array) -> None:
+        batch, motors, lags = self.batch, self.robot.motors, self._lags
+        self._ctrl[rows[:, None], motors] = targets
+        try:
+            if lags is None and not self._is_recorded:
+                batch.step(rows, self.per_step)
+            else:
+                record = ("qpos", "qvel", "sensordata") * self._is_recorded
+                self._within = batch.rollout(
+                    self.per_step, self._controls(rows), record=record, ids=rows
+                )
+        except SimulationError as error:
+            raise EpisodeError(f"MuJoCo failed: {batch.error(error.ids[0])}") from error
+        if batch.warning[rows][:, _BLOWN_UP].any():
+            raise EpisodeError(
+                "The simulation blew up; lower robot.timestep, the gains or the disturbances."
+            )
+
+    def _controls(self, rows: Array) -> Array | None:
+        if self._lags is None:
+            return None
+        lags, self._lags = self._lags[rows], None
+        ages = (np.arange(self.per_step)[:, None] - lags[:, None]) // self.per_step
+        places = (self._steps[rows, None, None] + ages) % _KEPT_TARGETS
+        controls = np.repeat(self._ctrl[rows, None], self.per_step, axis=1)
+        joints = np.arange(len(self.robot.motors))
+        controls[:, :, self.robot.motors] = self._targets[rows[:, None, None], places, joints]
+        return controls
+
+    def _kick(self) -> None:
+        while self.kicks:
+            self.kicks.pop(0)()
+
+    def _lay_tiles(self, rows: Array) -> None:
+        if self.setup.has_terrain:
+            places = self._qpos[rows, self.robot.base_position :][:, :2]
+            self.batch.mocap_pos[rows, -terrain.TILES :] = self.terrain.tiles(rows, places)
+
+    def _state_of(self, rows: Array, qpos: Array, qvel: Array, sensors: Array) -> State:
+        gravity = self.batch.expanded("opt.gravity")
+        pull = self.robot.model.opt.gravity[None] if gravity is None else gravity[rows]
+        strength = np.sqrt((pull * pull).sum(axis=1, keepdims=True))
+        place = qpos[:, self.robot.base_position :][:, :3]
+        height = place[:, 2] - self.robot.floor
+        if not self.setup.is_flat:
+            ground = np.arange(mujoco.mjNGROUP) == GROUND_GROUP
+            below = self.batch.ray(place[:, None], _DOWN, ground, ids=rows)[0][:, 0]
+            height = np.where(below < 0, height, below)
+        return State(
+            robot=self.robot,
+            time=self._steps[rows] * self.robot.step_seconds,
+            qpos=qpos,
+            qvel=qvel,
+            sensordata=sensors,
+            down=np.where(strength > 0, pull / np.maximum(strength, 1e-300), _DOWN),
+            height=height,
+            command=self.commands[rows],
+            last_action=self._chosen[rows],
+        )
+
+    def _torque_limits(self, rows: Array) -> Array:
+        """They shrink with the strength of a motor."""
+        robot, limits = self.robot, self.robot.torque_limits
+        if (gains := self.batch.expanded("actuator_forcerange")) is None:
+            return limits
+        ranges = self.batch.expanded("jnt_actfrcrange")
+        by_joint = (
+            robot.model.jnt_actfrcrange[robot.joints]
+            if ranges is None
+            else ranges[rows[:, None], robot.joints]
+        )
+        return robot.limits_from(gains[rows[:, None], robot.motors], by_joint)
+
+    def _step_of(self, outcomes: Array, rewards: Array) -> Step:
+        self._frames = frames = self.setup.terms.frame(self._state)
+        states = frames[:, : limits.STATE_SIZE]
+        return Step(
+            outcomes=outcomes, observations={OBSERVATION: frames}, states=states, rewards=rewards
+        )
+
+
+def _foot_speeds(
+    base: int, feet: list[int], sensors: Array, motions: Array, centres: Array
+) -> Array:
+    """Returns how fast each foot slides at its strongest contact; 0 if it has none."""
+    contacts = sensors[:, -4 * len(feet) :].reshape(len(sensors), -1, 4)
+    arms = contacts[..., 1:] - centres[:, base, None]
+    velocities = motions[:, feet, 3:] + np.cross(motions[:, feet, :3], arms)
+    return np.asarray(np.hypot(velocities[..., 0], velocities[..., 1]) * (contacts[..., 0] > 0))

@@ -1,0 +1,118 @@
+"""The physics of one robot of a batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.physics import Undo, Vector
+from policyfuzz_services.domain.robot import COMMANDS
+from policyfuzz_services.simulation.environments.robot.episodes import Robots
+from policyfuzz_services.simulation.environments.robot.signals import SIGNALS
+from policyfuzz_services.simulation.physics.mujoco_physics import MujocoPhysics
+
+
+class _Row:
+    """Shows one row of a batch's fields as the attributes of a model or of its data."""
+
+    def __init__(
+        self, get: Callable[[str], Array], names: frozenset[str], row: int, prefix: str = ""
+    ) -> None:
+        vars(self).update(_get=get, _names=names, _row=row, _prefix=prefix)
+
+    def __getattr__(self, name: str) -> Any:
+        own = vars(self)
+        if name == "opt" and "opt.gravity" in own["_names"]:
+            return _Row(own["_get"], own["_names"], own["_row"], "opt.")
+        if own["_prefix"] + name not in own["_names"]:
+            raise AttributeError(name)
+        return own["_get"](own["_prefix"] + name)[own["_row"]]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "opt":
+            self._get(self._prefix + name)[self._row] = value
+
+    def __dir__(self) -> list[str]:
+        return [
+            name.removeprefix(self._prefix) for name in self._names if name.startswith(self._prefix)
+        ]
+
+
+class RobotPhysics(MujocoPhysics):
+    signal_names = (*MujocoPhysics.signal_names, *SIGNALS)
+
+    def __init__(self, robots: Robots, row: int) -> None:
+        batch = robots.batch
+        super().__init__(
+            SimpleNamespace(
+                model=_Row(batch.expand, MODEL_FIELDS, row), data=_Row(batch.bind, DATA_FIELDS, row)
+            )
+        )
+        self._robots, self._row = robots, row
+
+    @property
+    def layout(self) -> Any:
+        return self._robots.robot.model
+
+    @property
+    def base(self) -> int:
+        return self._robots.robot.base
+
+    @property
+    def actuators(self) -> Mapping[str, list[int]]:
+        return self._robots.robot.actuators
+
+    @property
+    def driven(self) -> Sequence[int]:
+        return list(map(int, self._robots.robot.motors))
+
+    def signal(self, path: Sequence[int | str]) -> Callable[[], float]:
+        name, signal, row = str(path[0]), self._robots.signal, self._row
+        if name not in SIGNALS:
+            return super().signal(path)
+        if len(path) > 1:
+            raise SetupError(f"{name} is one number, and takes no index.")
+        if name == "torque_share" and not np.isfinite(self._robots.robot.torque_limits).any():
+            raise SetupError("The scene gives the motors no limits, so there is no torque_share.")
+        return lambda: signal(name)[row]
+
+    def reader(self, field: str, index: int) -> Callable[[], float]:
+        values = self._robots.sensors if field == "sensordata" else self._robots.batch.bind(field)
+        return partial(values.item, self._row, index)
+
+    def kick(self, velocity: Vector, after_reset: bool) -> None:
+        self._robots.kicks.append(partial(self.add_velocity, velocity))
+
+    def set_constants(self) -> None:
+        self._robots.batch.set_const([self._row])
+
+    def set_command(self, changes: Mapping[str, float]) -> Undo:
+        command = self._robots.commands[self._row]
+        before = command.copy()
+        command[[COMMANDS.index(name) for name in changes]] = list(changes.values())
+        return partial(np.copyto, command, before)
+
+    def roughen(self, height: float, seed: int) -> Undo:
+        ground = self._robots.terrain
+        ground.seeds[self._row] = seed
+        return self._changed_ground(roughness=ground.roughness[self._row] + height)
+
+    def add_steps(self, height: float, count: int, distance: float, depth: float) -> Undo:
+        if self._robots.terrain.count[self._row]:
+            raise SetupError("There can be only one flight of steps.")
+        edge = self._robots.robot.start_qpos[self._robots.robot.base_position] + distance
+        return self._changed_ground(rise=height, count=count, edge=edge, depth=depth)
+
+    def _changed_ground(self, **changes: float) -> Undo:
+        def put(values: Mapping[str, float]) -> None:
+            for name, value in values.items():
+                getattr(self._robots.terrain, name)[self._row] = value
+
+        before = {name: getattr(self._robots.terrain, name)[self._row] for name in changes}
+        put(changes)
+        return partial(put, before)

@@ -1,0 +1,78 @@
+"""Compiles a packed scene, with the actuators, terrain and sensors that a campaign adds to it."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.runtime.scenes import MAIN, unpack_scene
+from policyfuzz_services.simulation.environments.robot import terrain
+from policyfuzz_services.simulation.environments.robot.model import can_collide, is_ground
+
+CONTACT_SENSOR = "policyfuzz contact"
+_CONTACT_FIELDS = (mujoco.mjtConDataField.mjCONDATA_FOUND, mujoco.mjtConDataField.mjCONDATA_POS)
+_STRONGEST_CONTACT = 2
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Nobody changes its model."""
+
+    model: Any
+    added_actuators: int
+    feet: list[int]
+    """The bodies that have a contact sensor, in the order of the last sensors."""
+
+
+# The preflight tries many set-ups on one scene, and large meshes take seconds.
+@functools.lru_cache(maxsize=2)
+def compile_scene(packed: bytes, with_terrain: bool, with_contacts: bool) -> Scene:
+    files = unpack_scene(packed)
+    try:
+        spec = mujoco.MjSpec.from_string(files.pop(MAIN).decode(), assets=files)
+        spec.assets = files
+        plain = spec.compile()
+        added = _add_actuators(spec, plain)
+        if with_terrain:
+            terrain.add_tiles(spec, plain)
+        feet = _add_contact_sensors(spec, plain) if with_contacts else []
+        return Scene(spec.compile() if added or with_terrain or feet else plain, added, feet)
+    except ValueError as error:
+        problem = " ".join(str(error).removeprefix("Error: ").split())
+        raise SetupError(f"MuJoCo cannot compile the scene: {problem:.400}.") from error
+
+
+def _add_actuators(spec: Any, model: Any) -> int:
+    """A scene made from URDF has none."""
+    if model.nu:
+        return 0
+    joints = [joint for joint in spec.joints if joint.name and int(joint.type) >= 2]
+    for joint in joints:
+        spec.add_actuator(target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT)
+    return len(joints)
+
+
+def _add_contact_sensors(spec: Any, model: Any) -> list[int]:
+    """On the outermost bodies that collide."""
+    bodies = set(model.geom_bodyid[can_collide(model) & ~is_ground(model)].tolist())
+    inner = set()
+    for body in bodies:
+        parent = body
+        while parent := int(model.body_parentid[parent]):
+            inner.add(parent)
+    feet = sorted(bodies - inner)
+    fields = np.sum([1 << field.value for field in _CONTACT_FIELDS])
+    for foot in feet:
+        body = next(body for body in spec.bodies if body.id == foot)
+        body.name = body.name or f"policyfuzz foot {foot}"
+        spec.add_sensor(
+            name=f"{CONTACT_SENSOR} {foot}",
+            type=mujoco.mjtSensor.mjSENS_CONTACT,
+            objtype=mujoco.mjtObj.mjOBJ_BODY,
+            objname=body.name,
+            intprm=[fields, _STRONGEST_CONTACT, 1],
+        )
+    return feet

@@ -1,0 +1,124 @@
+"""Builds a robot's observation from the declared terms."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import EpisodeError, SetupError, suggest
+from policyfuzz_services.domain.robot import COMMANDS, JOINT_TERMS, RobotSpec, Term
+from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.user_errors import as_episode_error
+from policyfuzz_services.simulation.environments.robot.state import State
+from policyfuzz_services.simulation.physics import mujoco_parts as parts
+
+Reader = Callable[[State], Array]
+_ELEMENTS = {
+    **dict.fromkeys(("angular_velocity", "linear_velocity", "gravity"), "xyz"),
+    "euler_angles": ("roll", "pitch", "yaw"),
+    "quaternion": "wxyz",
+    "command": COMMANDS,
+}
+_OF_JOINT = dict(
+    zip((*JOINT_TERMS, "joint_angles"), ("position", "velocity", "action", "angle"), strict=True)
+)
+_FOR_FUNCTIONS = (
+    *("time", "qpos", "qvel", "sensordata", "height", "gravity", "linear_velocity"),
+    *("angular_velocity", "quaternion", "command", *JOINT_TERMS),
+)
+
+
+class Terms:
+    """A frame holds each term once, without any history."""
+
+    def __init__(self, spec: RobotSpec, code: CodeAccess, example: State) -> None:
+        if not spec.observation:
+            raise SetupError("List the terms of the policy's observation under robot.observation.")
+        self._clip, self._terms = spec.clip, spec.observation
+        self.functions = {t.function: code.load(t.function) for t in self._terms if t.function}
+        self._readers = [self._reader(term, example) for term in self._terms]
+        self.sizes = [read(example).shape[1] for read in self._readers]
+        self.names: list[str] = []
+        groups = defaultdict[str, list[int]](list)
+        for term, size in zip(self._terms, self.sizes, strict=True):
+            if len(term.scale) not in (1, size):
+                raise SetupError(
+                    f"The term {term.label} has {size} values, but its scale has {len(term.scale)}."
+                )
+            groups[term.label] += range(len(self.names), len(self.names) + size)
+            if term.term in _OF_JOINT:
+                for index, joint in enumerate(example.robot.names, len(self.names)):
+                    groups[joint].append(index)
+            self.names += _element_names(term, size, example.robot.names)
+        self.groups = dict(groups)
+        self._scale = np.concatenate(
+            list(map(np.resize, (t.scale for t in self._terms), self.sizes))
+        )
+
+    def frame(self, state: State) -> Array:
+        values = [
+            _clipped(read(state), term.clip)
+            for term, read in zip(self._terms, self._readers, strict=True)
+        ]
+        frame = np.concatenate(values, axis=1) * self._scale
+        return _clipped(frame, self._clip).astype(np.float32)
+
+    def _reader(self, term: Term, example: State) -> Reader:
+        if term.function:
+            return _of_function(self.functions[term.function], term.label, example)
+        if term.term == "phase":
+            return lambda state: _phase(term, state)
+        if term.term == "constant":
+            return lambda state: np.tile(term.value, (len(state.time), 1))
+        if term.term == "height":
+            return lambda state: state.height[:, None]
+        if term.name is None:
+            return operator.attrgetter(term.term)
+        if term.name not in (sensors := parts.sensors(example.robot.model)):
+            advice = suggest(term.name, sensors) if sensors else "it has none."
+            raise SetupError(f"The scene has no sensor {term.name!r:.60}; {advice}")
+        indices = sensors[term.name]
+        return lambda state: state.sensordata[:, indices]
+
+
+def _clipped(values: Array, bounds: list[float]) -> Array:
+    return values.clip(bounds[0], bounds[1]) if bounds else values
+
+
+def _phase(term: Term, state: State) -> Array:
+    assert term.period
+    angles = 2 * np.pi * ((state.time[:, None] / term.period + term.offsets) % 1)
+    values = np.concatenate([getattr(np, name)(angles) for name in term.order], axis=1)
+    if term.zero_below is not None:
+        values *= np.linalg.norm(state.command, axis=1, keepdims=True) > term.zero_below
+    return np.asarray(values)
+
+
+def _of_function(function: Callable[..., Any], name: str, example: State) -> Reader:
+    def each(state: State) -> list[Array]:
+        columns = {key: np.array(getattr(state, key)) for key in _FOR_FUNCTIONS}
+        rows = ({key: c[row] for key, c in columns.items()} for row in range(len(state.time)))
+        with as_episode_error(f"The term {name}"):
+            given = [function(SimpleNamespace(model=state.robot.model, **row)) for row in rows]
+            return [np.ravel(np.asarray(values, dtype=np.float64)) for values in given]
+
+    size = len(each(example)[0])
+
+    def read(state: State) -> Array:
+        rows = each(state)
+        if any(len(values) != size for values in rows):
+            raise EpisodeError(f"The term {name} should always give {size} numbers.")
+        return np.array(rows)
+
+    return read
+
+
+def _element_names(term: Term, size: int, joints: list[str]) -> list[str]:
+    if term.term in _OF_JOINT:
+        return [f"{joint} {_OF_JOINT[term.term]}" for joint in joints]
+    elements = _ELEMENTS.get(term.term, range(size))
+    return [f"{term.label.replace('_', ' ')} {element}" for element in elements]
