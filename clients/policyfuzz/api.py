@@ -13,6 +13,7 @@ from policyfuzz import job_requests, running, study_plans
 from policyfuzz.campaign import Campaign
 from policyfuzz.job_requests import Request
 from policyfuzz.setups import Setup, stored_code
+from policyfuzz.starting.writing import Written, write_campaign_file
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError
 from policyfuzz_services.domain.jobs.estimate import Estimate
 from policyfuzz_services.domain.jobs.kinds import JobProgress
@@ -27,6 +28,24 @@ from policyfuzz_services.domain.summary import Finding, Summary
 from policyfuzz_services.runtime.files import user_path
 
 StageProgress: TypeAlias = Callable[[str, float], None] | None
+
+
+def init(
+    source: Path | str,
+    out: Path | str = "campaign.yaml",
+    *,
+    agent: Path | str | None = None,
+    scene: Path | str | None = None,
+) -> Written:
+    """Writes a campaign file with mild disturbances. It runs no code that `source` holds or names.
+
+    Args:
+        source: An environment id, an RL Zoo or Hub folder, or a robot's deployment file.
+        agent: The policy, where `source` names none or another.
+        scene: The same for a robot's MJCF file.
+    """
+    place = user_path(scene) if scene else None
+    return write_campaign_file(str(source), user_path(out), str(agent) if agent else None, place)
 
 
 def run(

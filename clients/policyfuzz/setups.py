@@ -86,8 +86,8 @@ class Setup:
         if isinstance(env, dict) and "name" not in env:
             agent = kind.parse(merged | {"env": ANY_NAME}, where).agent
             agent = agent and agent.anchored(Path() if "agent" in given else folder)
-            if name := agent and _recorded_env(agent, trust_code):
-                name, cautions = _unless_retired(name)
+            name, cautions = recorded_env(agent, trust_code) if agent else (None, ())
+            if name:
                 merged["env"] = env | {"name": name}
             elif not file:
                 raise SetupError("Name an environment with --env, such as --env mountain-car.")
@@ -203,8 +203,11 @@ def _describing(describe: Describe | None, code: CodeAccess) -> Iterator[Describ
         yield describe or (lambda env: own()(env))
 
 
-def _recorded_env(agent: PolicySource, trust_code: bool) -> str | None:
-    """The id in an RL Zoo record. Its files may be a stranger's, so they import only if trusted."""
+def recorded_env(agent: PolicySource, trust_code: bool) -> tuple[str | None, tuple[str, ...]]:
+    """Returns the id in an RL Zoo record, and the cautions about it.
+
+    Its files may be a stranger's, so they import only if trusted.
+    """
     recorded = locate(agent.source).companions
     name = recorded.env_id
     if name and ":" in name and not trust_code:
@@ -214,7 +217,7 @@ def _recorded_env(agent: PolicySource, trust_code: bool) -> str | None:
         )
     if name and trust_code and len(recorded.packages) == 1 and ":" not in name:
         name = f"{recorded.packages[0]}:{name}"
-    return name and anchor(name, Path())
+    return _unless_retired(anchor(name, Path())) if name else (None, ())
 
 
 def _unless_retired(env_id: str) -> tuple[str, tuple[str, ...]]:

@@ -82,6 +82,27 @@ def resume(
 
 
 @command()
+@click.argument("source")
+@click.option(
+    "--out", metavar="FILE", type=options.PATH, default="campaign.yaml", show_default=True
+)
+@click.option("--agent", metavar="SOURCE", help="The policy, where SOURCE names none or another.")
+@click.option(
+    "--scene", metavar="FILE", type=options.PATH, help="The same for a robot's MJCF file."
+)
+def init(source: str, out: Path, agent: str | None, scene: Path | None) -> Output:
+    """Write a campaign file for an environment id, a Zoo or Hub folder, or a deployment file."""
+    import policyfuzz
+    from policyfuzz_services.agent.conversion.formats import holds_code
+    from policyfuzz_services.reporting.shell import quoted
+
+    written = policyfuzz.init(source, out, agent=agent, scene=scene)
+    more = " --trust-code" * holds_code(Path(written.agent)) if written.agent else " --agent FILE"
+    lines = [f"Wrote {out}.", *written.remarks, f"Next: policyfuzz check {quoted(out)}{more}"]
+    return Output(written.model_dump(), "\n".join(lines))
+
+
+@command()
 @options.setup
 @options.optional_server
 def check(file: Path | None, server: str | None, **given: Any) -> Output:

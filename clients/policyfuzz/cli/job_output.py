@@ -19,14 +19,15 @@ if TYPE_CHECKING:
     from policyfuzz_services.domain.jobs.kinds import JobProgress, JobSummary
 
 
-def job(function: Callable[..., "Request"]) -> Callable[..., Output]:
+def job(function: Callable[..., "Request | Output"]) -> Callable[..., Output]:
     """Makes a command of a function that returns a request, with --server and --detach."""
 
     @options.optional_server
     @options.detach
     @functools.wraps(function)
     def run(server: str | None, detach: bool, **arguments: Any) -> Output:
-        return output_of(function(**arguments), server, detach)
+        made = function(**arguments)
+        return made if isinstance(made, Output) else output_of(made, server, detach)
 
     return run
 

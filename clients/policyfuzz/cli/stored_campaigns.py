@@ -80,6 +80,7 @@ def export(
 @click.option("--all", "every", is_flag=True, help="Every crash.")
 @click.option("--video", metavar="FILE", type=options.PATH, help="Film one test, as .gif or .mp4.")
 @click.option("--plot", metavar="FILE", type=options.PATH, help="Plot one test's signals, as .png.")
+@click.option("--view", is_flag=True, help="Play one test of a robot in MuJoCo's viewer.")
 @click.option(
     "--reruns",
     metavar="N",
@@ -91,10 +92,20 @@ def export(
 @options.site
 @options.trust_code
 @job_output.job
-def replay(directory: Path, ids: tuple[int, ...], every: bool, **given: Any) -> "Request":
+def replay(
+    directory: Path, ids: tuple[int, ...], every: bool, view: bool, **given: Any
+) -> "Request | Output":
     """Run stored tests again and compare them with their record; by default the first crash."""
     from policyfuzz import job_requests
 
+    if view:
+        from policyfuzz.setups import stored_code
+        from policyfuzz_services.wiring import viewer
+
+        if every or given["video"] or given["plot"] or click.get_current_context().params["server"]:
+            raise SetupError("--view goes with none of --all, --video, --plot and --server.")
+        test = viewer.view(directory, ids, stored_code(given["trust_code"], {}))
+        return Output({"viewed": test}, f"Showed test {test}.")
     if every and (ids or given["video"] or given["plot"]):
         raise SetupError(
             "--all replays every crash, so it goes with neither ids nor --video or --plot."

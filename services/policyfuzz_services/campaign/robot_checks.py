@@ -49,6 +49,12 @@ class _Gait:
     score: float = math.inf
     """Lower is better."""
     speeds: str = ""
+    is_minor: bool = False
+    """Whether it fails only to step sideways or to turn, as many policies do on the spot."""
+
+    @property
+    def walks(self) -> bool:
+        return not self.problem or self.is_minor
 
 
 class WalkingTest:
@@ -64,12 +70,18 @@ class WalkingTest:
         if not own.problem:
             detail = f"Undisturbed, the robot stays up for {_SECONDS:g} s{own.speeds}."
             return Finding(name="walking", passed=True, detail=detail)
+        if own.is_minor:
+            detail = (
+                f"Undisturbed, the robot {own.problem}; unless the policy is known for that, check "
+                "the scale of the command."
+            )
+            return Finding(name="walking", passed=True, caution=True, detail=detail)
         assert self._info
         tried = fixes(self._robot, self._info)
         with ThreadPoolExecutor(self._runner.size) as threads:
             gaits = list(threads.map(self._gait_with, tried))
         pairs = zip(gaits, tried, strict=True)
-        walking = sorted((p for p in pairs if not p[0].problem), key=lambda pair: pair[0].score)
+        walking = sorted((p for p in pairs if p[0].walks), key=lambda pair: pair[0].score)
         detail = f"Undisturbed, the robot {own.problem}."
         if walking:
             (best, fix), *rest = walking
@@ -78,9 +90,9 @@ class WalkingTest:
             detail += f" It walks with {fix.advice}, so the adapter is probably wrong.{also}"
         else:
             detail += (
-                f" None of {len(tried)} usual mistakes explains that (joint order, scales, order of "
-                "terms, decimation), each tried alone; compare the gains, the default pose and the "
-                "terms with those of training, or else the policy is that weak in this scene."
+                f" None of {len(tried)} usual mistakes explains that (joint order, scales, "
+                "order of terms, decimation), each tried alone; compare the gains, the default "
+                "pose and the terms with training's, or else the policy is that weak here."
             )
         # One that stays up, and that no change improves, is worth testing as it is.
         passed = not walking and math.isfinite(own.score)
@@ -90,7 +102,7 @@ class WalkingTest:
         try:
             # Most fall at once, on any command.
             first = self._gait(fix.robot, self._commands[:1])
-            is_settled = first.problem or len(self._commands) == 1
+            is_settled = not first.walks or len(self._commands) == 1
             return first if is_settled else self._gait(fix.robot, self._commands)
         except SetupError as error:
             return _Gait(str(error))
@@ -148,14 +160,15 @@ def _commands(robot: RobotSpec) -> list[list[float]]:
 def _judged(commands: Array, means: Array) -> _Gait:
     """`means` has a row of `_READ` for each command."""
     speeds, rate, tilt = means[:, : len(COMMANDS)], means[:, 3].max(), means[:, 4].mean()
-    problems, reached = [], []
+    problems, reached, is_minor = [], [], rate <= _SHAKING
     for row, axis in np.argwhere(np.abs(commands) >= _LEAST_COMMAND).tolist():
         name, due, speed = COMMANDS[axis], commands[row, axis], speeds[row, axis]
         reached.append(f"{speed:.2f} of {due:g} {_UNITS[name]}")
         if abs(speed - due) > _MOST_ERROR[name] * abs(due):
             problems.append(f"makes {reached[-1]}")
+            is_minor &= axis > 0
     if rate > _SHAKING:
         problems.append(f"shakes (its targets move by {rate:.3g} rad/s)")
     score = np.abs(speeds - commands).sum(axis=1).mean() + tilt + rate / (5 * _SHAKING)
     said = f", and makes {', '.join(dict.fromkeys(reached))}" * bool(reached)
-    return _Gait(" and ".join(problems[:2]), float(score), said)
+    return _Gait(" and ".join(problems[:2]), float(score), said, bool(is_minor))

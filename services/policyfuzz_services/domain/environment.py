@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -299,6 +299,10 @@ class Environment(ABC):
             return self._drawn(inputs, env_seed, actions, steps)
         wanted, every = set(steps), enumerate(self.film(inputs, env_seed, actions))
         return (picture for step, picture in every if step in wanted)
+
+    def on_screen(self) -> AbstractContextManager[None]:
+        """Within this, episodes are drawn in a window, and not into pictures."""
+        raise CannotDrawError("This environment has no viewer.")
 
     def _drawn(
         self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]

@@ -37,6 +37,10 @@ class CannotDrawError(SetupError):
     """The environment gives no pictures."""
 
 
+class WindowClosedError(PolicyfuzzError):
+    """The user has closed the viewer."""
+
+
 class InfrastructureError(PolicyfuzzError):
     """A service, a process or the disk failed. It says nothing about the agent."""
 

@@ -36,7 +36,7 @@ def replay(work: ReplaySpec, context: JobContext) -> Replay:
     if picture and (work.every_crash or len(work.ids) > 1):
         raise SetupError(f"A {picture} shows one test; name its id, or none for the first crash.")
     refuse_unknown_formats(work.video, work.plot)
-    chosen = None if work.every_crash else _chosen(directory, work.ids)
+    chosen = None if work.every_crash else chosen_tests(directory, work.ids)
     if picture and chosen is not None and not len(chosen):
         raise SetupError(f"{work.campaign} holds no crash to show; name the id of another test.")
     total = Replay(reruns=work.reruns, repeatable=directory.manifest.environment.repeatable)
@@ -70,7 +70,7 @@ def _crashes(directory: CampaignDirectory) -> Iterator[pa.Table]:
         yield pa.concat_tables(waiting)
 
 
-def _chosen(directory: CampaignDirectory, ids: Sequence[int]) -> pa.Table:
+def chosen_tests(directory: CampaignDirectory, ids: Sequence[int]) -> pa.Table:
     if not len(ids):
         for where in (pc.field("verdict") == "valid", IS_CRASH):
             for table in filter(len, directory.tables(where=where)):

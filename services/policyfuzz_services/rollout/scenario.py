@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 
 import numpy as np
 
@@ -122,6 +122,9 @@ class Scenario(Environment):
                     episode.step(row, actions[step - 1 : step])
                 if step in wanted:
                     yield captions.draw(drawn.picture(), step)
+
+    def on_screen(self) -> AbstractContextManager[None]:
+        return self._inner.on_screen()
 
     @property
     def frames_per_second(self) -> float:

@@ -3,6 +3,7 @@
 import json
 import re
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 from policyfuzz_services.domain import limits
@@ -91,6 +92,12 @@ def format_of(path: Path) -> str:
     if start.startswith(b"\x08") and suffix not in _SUFFIXES:
         return ".onnx"
     raise _foreign(path, _SUFFIXES.get(suffix, "a file of an unknown kind"))
+
+
+def holds_code(path: Path) -> bool:
+    with suppress(SetupError):
+        return format_of(path) == TORCHSCRIPT
+    return False
 
 
 def _archive_kind(path: Path) -> str | None:

@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ _REWRITTEN: dict[Any, Callable[..., Any]] = {
 def bundle_of(
     step: Step, examples: Sequence[torch.Tensor], new_episode: NewEpisode, algorithm: str, name: str
 ) -> Bundle:
-    """`examples` are an observation and the states. `new_episode` gives the source to check with."""
+    """`examples` are an observation and the states. The result is checked with `new_episode`."""
     try:
         graph = _traced(step, examples)
         difference = first_difference(graph, _ACTION, new_episode)
@@ -83,13 +84,10 @@ def _traced(step: Step, examples: Sequence[torch.Tensor]) -> bytes:
     batches = tuple(each.expand(_ROWS, *each.shape).clone() for each in examples)
     graph = io.BytesIO()
     # Without oneDNN and the JIT's fusion, a recurrent layer is plain arithmetic.
-    with (
-        warnings.catch_warnings(),
-        torch.no_grad(),
-        torch.backends.mkldnn.flags(enabled=False),
-        torch.jit.optimized_execution(False),
-    ):
+    with warnings.catch_warnings(), ExitStack() as settings, torch.no_grad():
         warnings.simplefilter("ignore")
+        settings.enter_context(torch.backends.mkldnn.flags(enabled=False))
+        settings.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         recorded = make_fx(lambda *given: tuple(step(*(each.clone() for each in given))))(*examples)
         pure = make_fx(torch.func.functionalize(recorded))(*examples)
         plain = make_fx(pure, _REWRITTEN)(*examples)

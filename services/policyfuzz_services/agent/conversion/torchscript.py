@@ -26,7 +26,7 @@ def read_torchscript(path: Path, size: int | None) -> Bundle:
     """`size` is that of the environment's observation, if it is known."""
     source = _Source(path)
     shape = source.input_shape(size)
-    with torch.no_grad(), torch.jit.optimized_execution(False):
+    with torch.no_grad():
         before, after, later = source.snapshots(shape)
     names = [n for n in after if not (_same(before[n], after[n]) and _same(after[n], later[n]))]
     carried = [name for name in names if any(map(torch.is_tensor, trees.tree_leaves(after[name])))]
@@ -121,7 +121,7 @@ class _Source:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                module = torch.jit.load(io.BytesIO(self._data), "cpu").eval()  # type: ignore[no-untyped-call]
+                module = torch.jit.load(io.BytesIO(self._data), "cpu").eval()
             _ = module.forward
         except Exception as error:
             raise SetupError(f"{self._path} is damaged ({describe(error):.200}).") from error

@@ -2,14 +2,13 @@
 
 import copy
 import time
-from contextlib import ExitStack
 from typing import Any
 
 import mujoco
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.errors import CannotDrawError
+from policyfuzz_services.domain.errors import CannotDrawError, WindowClosedError
 from policyfuzz_services.simulation.environments.robot import terrain
 from policyfuzz_services.simulation.environments.robot.episodes import Robots, Setup
 
@@ -18,95 +17,108 @@ _ARROW_SECONDS = 0.4
 _RED = np.array([0.9, 0.1, 0.1, 1], np.float32)
 _TILES_SHOWN = 18
 _UNTURNED = np.eye(3).ravel()
+_SHOWN_GROUPS = 3
 
 
-class WindowClosedError(CannotDrawError):
-    pass
+class Canvas:
+    """The scene as its file has it, since the simulated one has lost its groups and colours."""
+
+    def __init__(self, scene: Any) -> None:
+        self.model = copy.copy(scene)
+        self.data = mujoco.MjData(self.model)
+
+    def draw(self, robot: "DrawnRobot") -> Array:
+        raise NotImplementedError
+
+
+class OffScreen(Canvas):
+    def __init__(self, scene: Any) -> None:
+        super().__init__(scene)
+        self.model.vis.global_.offwidth, self.model.vis.global_.offheight = _WIDTH, _HEIGHT
+        # The defaults take most of the time of a renderer with no GPU.
+        self.model.vis.quality.shadowsize, self.model.vis.quality.offsamples = 1_024, 0
+        self._renderer = mujoco.Renderer(self.model, _HEIGHT, _WIDTH)
+
+    def draw(self, robot: "DrawnRobot") -> Array:
+        camera, options = mujoco.MjvCamera(), mujoco.MjvOption()
+        robot.set_view(camera, options)
+        robot.follow(camera)
+        self._renderer.update_scene(self.data, camera, options)
+        robot.decorate(self._renderer.scene)
+        self._renderer.scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
+        return np.asarray(self._renderer.render())
+
+    def close(self) -> None:
+        self._renderer.close()
+
+
+class Window(Canvas):
+    """MuJoCo's viewer, in real time. The user may turn and zoom its camera."""
+
+    def __init__(self, scene: Any) -> None:
+        from mujoco import viewer
+
+        super().__init__(scene)
+        try:
+            self._viewer = viewer.launch_passive(self.model, self.data)
+        except RuntimeError as error:
+            raise CannotDrawError(f"MuJoCo's viewer does not open: {error}") from error
+        self._shown_at = 0.0
+
+    def draw(self, robot: "DrawnRobot") -> Array:
+        viewer = self._viewer
+        if not viewer.is_running():
+            raise WindowClosedError("The viewer was closed.")
+        with viewer.lock():
+            if not self._shown_at:
+                robot.set_view(viewer.cam, viewer.opt)
+            robot.follow(viewer.cam)
+            viewer.user_scn.ngeom = 0
+            robot.decorate(viewer.user_scn)
+        viewer.sync()
+        time.sleep(max(0, self._shown_at + robot.robot.step_seconds - time.monotonic()))
+        self._shown_at = time.monotonic()
+        return np.zeros((1, 1, 3), np.uint8)
+
+    def close(self) -> None:
+        self._viewer.close()
 
 
 class DrawnRobot(Robots):
     def __init__(
-        self, setup: Setup, commands: Array, seeds: Array, scene: Any, on_screen: bool
+        self, setup: Setup, commands: Array, seeds: Array, scene: Any, window: Window | None
     ) -> None:
         super().__init__(setup, commands, seeds)
-        self._looks, self._on_screen = copy.copy(scene), on_screen
-        self._data, self._opened = mujoco.MjData(self._looks), ExitStack()
+        self._canvas: Canvas = window or OffScreen(scene)
         self._arrows: dict[int, tuple[Array, float]] = {}
-        self._canvas: Any = None
-        self._shown_at = time.monotonic()
+        self._level: float | None = None
 
     def picture(self) -> Array:
-        model, data, base = self._looks, self._data, self.robot.base
+        data = self._canvas.data
         data.qpos, data.mocap_pos = self.batch.qpos[0], self.batch.mocap_pos[0]
-        mujoco.mj_fwdPosition(model, data)
-        if self._on_screen:
-            return self._show()
-        if self._canvas is None:
-            view = model.vis.global_
-            view.offwidth, view.offheight = _WIDTH, _HEIGHT
-            self._canvas = self._opened.enter_context(mujoco.Renderer(model, _HEIGHT, _WIDTH))
-        camera = mujoco.MjvCamera()
-        self._aim(camera)
-        camera.lookat[:2] = data.xpos[base, :2]
-        self._canvas.update_scene(data, camera, self._options(mujoco.MjvOption()))
-        self._decorate(self._canvas.scene)
-        # They would take most of the time of a renderer with no GPU.
-        self._canvas.scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
-        return np.asarray(self._canvas.render())
+        mujoco.mj_fwdPosition(self._canvas.model, data)
+        return self._canvas.draw(self)
 
     def close(self) -> None:
-        self._opened.close()
+        if isinstance(self._canvas, OffScreen):
+            self._canvas.close()
         super().close()
 
-    def _kick(self) -> None:
-        """Comes at the end of each step, so it also notes the pushes."""
-        first = self.robot.base_velocity
-        velocity, forces = self.batch.qvel[0, first : first + 3], self.batch.xfrc_applied[0, :, :3]
-        before, now = velocity.copy(), float(self.batch.time[0])
-        super()._kick()
-        weight = 9.81 * self._looks.body_subtreemass[self.robot.base]
-        for body in np.flatnonzero(forces.any(axis=1)).tolist():
-            self._arrows[body] = 2 * forces[body] / weight, now
-        if (velocity != before).any():
-            self._arrows[self.robot.base] = (velocity - before) / 2, now
+    def set_view(self, camera: Any, options: Any) -> None:
+        model = self._canvas.model
+        camera.distance = 0.7 + 2.8 * self.robot.standing_height
+        camera.azimuth, camera.elevation = 115, -15
+        # A scene without visual meshes may keep its shapes in a group that is hidden.
+        groups = model.geom_group[model.body_rootid[model.geom_bodyid] == self.robot.base]
+        options.geomgroup[groups.min()] |= groups.min() >= _SHOWN_GROUPS
 
-    def _show(self) -> Array:
-        if self._canvas is None:
-            from mujoco import viewer
+    def follow(self, camera: Any) -> None:
+        x, y, z = self._canvas.data.xpos[self.robot.base]
+        ground = z - self._state.height[0]
+        self._level = ground if self._level is None else ground + 0.8 * (self._level - ground)
+        camera.lookat = x, y, self._level + 0.8 * self.robot.standing_height
 
-            self._canvas = self._opened.enter_context(
-                viewer.launch_passive(self._looks, self._data)
-            )
-            self._aim(self._canvas.cam)
-            self._canvas.cam.type = mujoco.mjtCamera.mjCAMERA_TRACKING
-            self._canvas.cam.trackbodyid = self.robot.base
-            self._options(self._canvas.opt)
-        if not self._canvas.is_running():
-            raise WindowClosedError("The viewer was closed.")
-        with self._canvas.lock():
-            self._canvas.user_scn.ngeom = 0
-            self._decorate(self._canvas.user_scn)
-        self._canvas.sync()
-        time.sleep(max(0, self._shown_at + self.robot.step_seconds - time.monotonic()))
-        self._shown_at = time.monotonic()
-        return np.zeros((1, 1, 3), np.uint8)
-
-    def _aim(self, camera: Any) -> None:
-        size = self.robot.standing_height
-        ground = self._data.xpos[self.robot.base, 2] - self._state.height[0]
-        self._level = ground + 0.9 * (getattr(self, "_level", ground) - ground)
-        camera.lookat[2] = self._level + 0.8 * size
-        camera.distance, camera.azimuth, camera.elevation = 0.7 + 2.8 * size, 115, -15
-
-    def _options(self, options: Any) -> Any:
-        """A scene without visual meshes may keep its shapes in a group that is hidden."""
-        own = self._looks.body_rootid[self._looks.geom_bodyid] == self.robot.base
-        groups = self._looks.geom_group[own]
-        if not (groups < 3).any():
-            options.geomgroup[groups.min()] = True
-        return options
-
-    def _decorate(self, scene: Any) -> None:
+    def decorate(self, scene: Any) -> None:
         def add(kind: Any, size: Array, place: Array, colour: Array) -> Any:
             scene.ngeom += 1
             mujoco.mjv_initGeom(
@@ -114,9 +126,11 @@ class DrawnRobot(Robots):
             )
             return geom
 
+        data = self._canvas.data
         if self.setup.has_terrain:
-            place = self._data.xpos[self.robot.base, None]
-            for centre in self.terrain.tiles(np.arange(1), place, _TILES_SHOWN)[0]:
+            for centre in self.terrain.tiles(
+                np.arange(1), data.xpos[self.robot.base, None], _TILES_SHOWN
+            )[0]:
                 if (height := centre[2] + terrain.SIZE[2] - self.robot.floor) > 0:
                     shade = 0.75 + 0.35 * (height * 23 % 1)
                     colour = np.multiply(terrain.COLOUR, [shade] * 3 + [1], dtype=np.float32)
@@ -125,8 +139,20 @@ class DrawnRobot(Robots):
         for body, (vector, when) in self._arrows.items():
             if self.batch.time[0] - when <= _ARROW_SECONDS:
                 strength = float(np.linalg.norm(vector))
-                length, start = size * (1.2 + min(strength, 1.5)), self._data.xipos[body]
+                length, start = size * (1.2 + min(strength, 1.5)), data.xipos[body]
                 geom = add(arrow, np.zeros(3), np.zeros(3), _RED)
                 mujoco.mjv_connector(
                     geom, arrow, 0.04 * size, start, start + length * vector / strength
                 )
+
+    def _kick(self) -> None:
+        """Comes at the end of each step, so it also notes the pushes."""
+        first = self.robot.base_velocity
+        velocity, forces = self.batch.qvel[0, first : first + 3], self.batch.xfrc_applied[0, :, :3]
+        before, now = velocity.copy(), float(self.batch.time[0])
+        super()._kick()
+        weight = 9.81 * self.robot.model.body_subtreemass[self.robot.base]
+        for body in np.flatnonzero(forces.any(axis=1)).tolist():
+            self._arrows[body] = 2 * forces[body] / weight, now
+        if (velocity != before).any():
+            self._arrows[self.robot.base] = (velocity - before) / 2, now

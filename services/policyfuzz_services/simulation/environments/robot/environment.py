@@ -1,6 +1,8 @@
 """The environment `robot`: a policy on a MuJoCo scene, run as a sim2sim script would."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -34,8 +36,7 @@ _USUAL_SECONDS = 6.0
 class Robot(Environment):
     """The input is the command; a crash is a fall."""
 
-    on_screen = False
-    """If set, drawn episodes play in MuJoCo's viewer."""
+    _window: Any = None
 
     def __init__(
         self, spec: EnvironmentSpec, robot: RobotSpec, packed: bytes, code: CodeAccess
@@ -99,7 +100,7 @@ class Robot(Environment):
             from policyfuzz_services.simulation.environments.robot.drawing import DrawnRobot
 
             robots: Robots = DrawnRobot(
-                self.setup, commands, seeds, self._scene.model, self.on_screen
+                self.setup, commands, seeds, self._scene.model, self._window
             )
         else:
             robots = Robots(self.setup, commands, seeds)
@@ -107,6 +108,14 @@ class Robot(Environment):
             prepare(RobotPhysics(robots, row))
         robots.reset()
         return robots
+
+    @contextmanager
+    def on_screen(self) -> Iterator[None]:
+        from policyfuzz_services.simulation.environments.robot.drawing import Window
+
+        with closing(Window(self._scene.model)) as self._window:
+            yield
+        self._window = None
 
     def margins(self, trajectories: Trajectories, returns: Array, extras: Arrays) -> Array:
         return extras["fall_margin"]

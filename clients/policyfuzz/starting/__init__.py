@@ -1,0 +1,1 @@
+"""Writes a first campaign file, from an environment, an agent or a deployment file."""
