@@ -16,6 +16,7 @@ BENCHMARKS = (
     "walker_memory",
     "cart_pole",
     "hopper",
+    "robot",
     "strategies",
 )
 ON_REQUEST = ("portfolio",)

@@ -26,7 +26,7 @@ env:
       - last_action
       - {term: phase, period: 0.8s}
   disturbances:
-    shove: {kind: kick, velocity_x: {range: [-0.5, 0.5]}, velocity_y: {range: [-0.5, 0.5]}, at: {range: [1s, 4s]}}
+    shove: {kind: kick, velocity_x: {range: [-0.7, 0.7]}, velocity_y: {range: [-0.7, 0.7]}, at: {range: [1s, 4s]}}
     floor: {kind: friction, value: {range: [0.3, 1.2]}}
     load: {kind: mass, add: {range: [-1, 5]}}
     lag: {kind: action_delay, by: {range: [0ms, 40ms]}}

@@ -18,6 +18,8 @@ _FEW, _ENOUGH, _THOROUGH = 4, 40, 200
 _INDEPENDENCE_BRIEF, _INDEPENDENCE_THOROUGH = 128, 512
 _IMPLAUSIBLE_RATE = 0.9
 _LEAST_AGREEMENT = 0.75
+# Cautions that the campaign cannot find again for itself, so they are stored with its agent.
+_OF_AGENT = ("walking", "requirement ", "effect of ")
 
 
 def refuse_implausible(manifest: Manifest, runner: Runner) -> Manifest:
@@ -29,13 +31,17 @@ def refuse_implausible(manifest: Manifest, runner: Runner) -> Manifest:
     for finding in preflight.spaces():
         if not finding.passed:
             raise SetupError(finding.detail)
+    cautions = []
     if not manifest.spec.force:
         for finding in preflight.behaviour():
             if not finding.passed:
                 raise SetupError(f"{finding.detail} To run anyway, pass --force.")
+            cautions += [finding.detail] * (finding.caution and finding.name.startswith(_OF_AGENT))
     elif manifest.environment.repeatable:
         preflight.repeatability()
-    return preflight.manifest
+    spec = preflight.manifest.spec
+    agent = spec.agent.replace(cautions=list(dict.fromkeys([*spec.agent.cautions, *cautions])))
+    return preflight.manifest.replace(spec=spec.replace(agent=agent))
 
 
 def settle_sharing(manifest: Manifest, runner: Runner) -> Manifest:

@@ -66,23 +66,23 @@ class WalkingTest:
         self._commands = _commands(self._robot)
 
     def finding(self) -> Finding:
-        own = self._gait(self._robot, self._commands)
-        if not own.problem:
-            detail = f"Undisturbed, the robot stays up for {_SECONDS:g} s{own.speeds}."
-            return Finding(name="walking", passed=True, detail=detail)
-        if own.is_minor:
-            detail = (
-                f"Undisturbed, the robot {own.problem}; unless the policy is known for that, check "
-                "the scale of the command."
-            )
-            return Finding(name="walking", passed=True, caution=True, detail=detail)
         assert self._info
-        tried = fixes(self._robot, self._info)
+        own = self._gait(self._robot, self._commands)
+        tried = fixes(self._robot, self._info, only_amounts=own.walks)
         with ThreadPoolExecutor(self._runner.size) as threads:
-            gaits = list(threads.map(self._gait_with, tried))
-        pairs = zip(gaits, tried, strict=True)
-        walking = sorted((p for p in pairs if p[0].walks), key=lambda pair: pair[0].score)
-        detail = f"Undisturbed, the robot {own.problem}."
+            pairs = zip(threads.map(self._gait_with, tried), tried, strict=True)
+            walking = sorted((p for p in pairs if p[0].walks), key=lambda pair: pair[0].score)
+        detail = (
+            f"Undisturbed, the robot {own.problem or f'stays up for {_SECONDS:g} s{own.speeds}'}."
+        )
+        if own.walks:
+            # Some policies walk on with a wrong scale or rate, only worse.
+            better = [f.advice for gait, f in walking if gait.score < f.convincing * own.score]
+            if better:
+                detail += f" It follows its commands better with {better[0]}; check that."
+            return Finding(
+                name="walking", passed=True, caution=bool(better or own.problem), detail=detail
+            )
         if walking:
             (best, fix), *rest = walking
             near = [f.advice for gait, f in rest if gait.score < _NEARLY_AS_GOOD * best.score]
@@ -90,9 +90,9 @@ class WalkingTest:
             detail += f" It walks with {fix.advice}, so the adapter is probably wrong.{also}"
         else:
             detail += (
-                f" None of {len(tried)} usual mistakes explains that (joint order, scales, "
-                "order of terms, decimation), each tried alone; compare the gains, the default "
-                "pose and the terms with training's, or else the policy is that weak here."
+                f" None of {len(tried)} usual mistakes explains that (joint order, scales, order "
+                "of terms, decimation), each tried alone; compare the gains, the default pose and "
+                "the terms with training's, or else the policy is that weak here."
             )
         # One that stays up, and that no change improves, is worth testing as it is.
         passed = not walking and math.isfinite(own.score)

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -37,12 +37,18 @@ _MOST_TERMS_MOVED = 10
 class Fix:
     advice: str
     robot: RobotSpec
+    convincing: float = 0.65
+    """The share of a walking robot's error below which it is worth a mention."""
 
 
-def fixes(robot: RobotSpec, info: RobotInfo) -> list[Fix]:
+def fixes(robot: RobotSpec, info: RobotInfo, only_amounts: bool = False) -> list[Fix]:
     """Each differs from `robot`, and from those before it."""
     seen, found = {robot.model_dump_json()}, []
-    kinds = (_joint_orders, _scales, _decimations, _term_orders, _conventions)
+    kinds = (
+        _scales,
+        _decimations,
+        *(() if only_amounts else (_joint_orders, _term_orders, _conventions)),
+    )
     for fix in itertools.chain.from_iterable(kind(robot, info) for kind in kinds):
         if (key := fix.robot.model_dump_json()) not in seen:
             seen.add(key)
@@ -111,7 +117,9 @@ def _decimations(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
         if decimation and decimation != info.decimation:
             rate = 1 / (decimation * info.timestep)
             advice = f"decimation: {decimation} ({rate:.4g} actions a second)"
-            yield Fix(advice, robot.replace(decimation=decimation))
+            fix = Fix(advice, robot.replace(decimation=decimation))
+            # Nearly all policies act at this rate, so any gain speaks for it.
+            yield replace(fix, convincing=1) if round(rate) == _RATES[0] else fix
 
 
 def _term_orders(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:

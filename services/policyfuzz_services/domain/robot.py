@@ -1,5 +1,6 @@
 """How a policy is connected to a robot in a MuJoCo scene. docs/robots.md specifies each key."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
@@ -12,6 +13,7 @@ from policyfuzz_services.domain.values import Varying
 
 ROBOT, QUADRUPED = "robot", "quadruped"
 COMMANDS = ("forward", "sideways", "turn")
+FALLEN_TILT = math.radians(60)
 JOINT_TERMS = ("joint_positions", "joint_velocities", "last_action")
 # The keys of each kind of term, beside `scale`, `clip` and `history`. The first is required.
 _OWN_KEYS = {
@@ -163,3 +165,4 @@ class RobotInfo(Model):
     term_sizes: list[int]
     decimation: int
     timestep: float
+    fallen_height: float

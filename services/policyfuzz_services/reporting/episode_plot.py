@@ -16,6 +16,7 @@ from policyfuzz_services.domain.formulas.robustness import Evaluation
 from policyfuzz_services.domain.formulas.syntax import AGGREGATES, COMPARISONS, Node, show_path
 from policyfuzz_services.domain.margins import UNBOUNDED, failure_steps, margin_name
 from policyfuzz_services.domain.records import Results
+from policyfuzz_services.domain.robot import FALLEN_TILT
 from policyfuzz_services.domain.times import Clock
 from policyfuzz_services.reporting import canvas
 from policyfuzz_services.reporting.phrases import printable
@@ -48,6 +49,9 @@ def episode_plot(
     assert paths is not None and paths.signals is not None
     signals = dict(zip(info.recorded_signals, paths.signals[1:].T, strict=True))
     panels = list(itertools.islice(_of_requirements(info, results, signals), _MOST_PANELS))
+    if info.robot and results.extras["fell"][0]:
+        bounds = {"tilt": FALLEN_TILT, "height": info.robot.fallen_height}
+        panels += [_Panel(f"A fall: {n}", {n: signals[n]}, [bound]) for n, bound in bounds.items()]
     if not panels:
         states = np.nan_to_num(paths.states, posinf=0, neginf=0)
         shown = telling_values(states[-1], states)

@@ -37,6 +37,10 @@ class Declarations:
         self.disturbances = [Declared(n, each, self.clock) for n, each in spec.disturbances.items()]
         formulas = _in_force(info.requirements, spec.requirements)
         self.requirements = Requirements(formulas, info.signals | spec.signals, self.clock)
+        if info.robot:
+            # For the plot of a fall.
+            paths = self.requirements.paths
+            paths += [path for path in (("tilt",), ("height",)) if path not in paths]
         self._groups = _observation_groups(environment, spec)
 
     def context(self, seeds: Array) -> Context:

@@ -35,8 +35,7 @@ class OffScreen(Canvas):
     def __init__(self, scene: Any) -> None:
         super().__init__(scene)
         self.model.vis.global_.offwidth, self.model.vis.global_.offheight = _WIDTH, _HEIGHT
-        # The defaults take most of the time of a renderer with no GPU.
-        self.model.vis.quality.shadowsize, self.model.vis.quality.offsamples = 1_024, 0
+        self.model.vis.quality.offsamples = 0
         self._renderer = mujoco.Renderer(self.model, _HEIGHT, _WIDTH)
 
     def draw(self, robot: "DrawnRobot") -> Array:
@@ -45,7 +44,9 @@ class OffScreen(Canvas):
         robot.follow(camera)
         self._renderer.update_scene(self.data, camera, options)
         robot.decorate(self._renderer.scene)
-        self._renderer.scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
+        # They would take most of the time of a renderer with no GPU.
+        for flag in (mujoco.mjtRndFlag.mjRND_REFLECTION, mujoco.mjtRndFlag.mjRND_SHADOW):
+            self._renderer.scene.flags[flag] = False
         return np.asarray(self._renderer.render())
 
     def close(self) -> None:
@@ -107,7 +108,7 @@ class DrawnRobot(Robots):
     def set_view(self, camera: Any, options: Any) -> None:
         model = self._canvas.model
         camera.distance = 0.7 + 2.8 * self.robot.standing_height
-        camera.azimuth, camera.elevation = 115, -15
+        camera.azimuth, camera.elevation = 130, -18
         # A scene without visual meshes may keep its shapes in a group that is hidden.
         groups = model.geom_group[model.body_rootid[model.geom_bodyid] == self.robot.base]
         options.geomgroup[groups.min()] |= groups.min() >= _SHOWN_GROUPS
@@ -132,14 +133,16 @@ class DrawnRobot(Robots):
                 np.arange(1), data.xpos[self.robot.base, None], _TILES_SHOWN
             )[0]:
                 if (height := centre[2] + terrain.SIZE[2] - self.robot.floor) > 0:
-                    shade = 0.75 + 0.35 * (height * 23 % 1)
+                    shade = 1.1 + 0.2 * np.sin(150 * height)
                     colour = np.multiply(terrain.COLOUR, [shade] * 3 + [1], dtype=np.float32)
                     add(mujoco.mjtGeom.mjGEOM_BOX, terrain.SIZE, centre, colour)
         size, arrow = self.robot.standing_height, mujoco.mjtGeom.mjGEOM_ARROW
         for body, (vector, when) in self._arrows.items():
             if self.batch.time[0] - when <= _ARROW_SECONDS:
                 strength = float(np.linalg.norm(vector))
-                length, start = size * (1.2 + min(strength, 1.5)), data.xipos[body]
+                length, start = size * (0.8 + min(strength, 1.5)), data.xipos[body]
+                # Above the base, which would hide it.
+                start = start + np.array([0, 0, 0.4 * size * (body == self.robot.base)])
                 geom = add(arrow, np.zeros(3), np.zeros(3), _RED)
                 mujoco.mjv_connector(
                     geom, arrow, 0.04 * size, start, start + length * vector / strength

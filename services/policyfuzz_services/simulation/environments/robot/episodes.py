@@ -1,6 +1,5 @@
 """Robots side by side in one `mujoco.batch.Batch`."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +15,7 @@ from policyfuzz_services.domain.errors import EpisodeError
 from policyfuzz_services.domain.hashing import mix
 from policyfuzz_services.domain.policy_noise import Noise
 from policyfuzz_services.domain.records import Outcome
+from policyfuzz_services.domain.robot import FALLEN_TILT
 from policyfuzz_services.domain.spaces import OBSERVATION
 from policyfuzz_services.simulation.environments.robot import terrain
 from policyfuzz_services.simulation.environments.robot.history import History, Layout
@@ -24,7 +24,6 @@ from policyfuzz_services.simulation.environments.robot.signals import SIGNALS, M
 from policyfuzz_services.simulation.environments.robot.state import State
 from policyfuzz_services.simulation.environments.robot.terms import Terms
 
-FALLEN_TILT, FALLEN_HEIGHT = math.radians(60), 0.5
 GROUND_GROUP = 5
 _DOWN = np.array([0.0, 0.0, -1.0])
 _TRACKING_SPREAD = 0.25
@@ -135,9 +134,7 @@ class Robots(Episodes, Substeps):
             target_changes=changes,
             foot_speeds=partial(_foot_speeds, robot.base, setup.feet, *motions),
         )
-        distances = np.minimum(
-            FALLEN_TILT - state.tilt, state.height - FALLEN_HEIGHT * robot.standing_height
-        )
+        distances = np.minimum(FALLEN_TILT - state.tilt, state.height - robot.fallen_height)
         self._nearest_fall[rows] = np.minimum(self._nearest_fall[rows], distances)
         self._fell[rows] = fell = distances < 0
         ended = (steps + 1 == setup.horizon) * Outcome.PASS.value

@@ -95,6 +95,7 @@ class RobotModel:
             term_sizes=term_sizes,
             decimation=self.decimation,
             timestep=model.opt.timestep,
+            fallen_height=self.fallen_height,
         )
 
     def _find_start(self, spec: RobotSpec) -> None:
@@ -120,6 +121,7 @@ class RobotModel:
         if start.height or start.keyframe is None:
             data.qpos[height] = start.height or self.floor + legs
         self.standing_height = min(legs, float(data.qpos[height]) - self.floor)
+        self.fallen_height = self.standing_height / 2
         self.start_qpos, self.start_qvel, self.start_ctrl = (
             np.array(each) for each in (data.qpos, data.qvel, data.ctrl)
         )

@@ -35,10 +35,12 @@ def compile_scene(packed: bytes, with_terrain: bool, with_contacts: bool) -> Sce
         spec = mujoco.MjSpec.from_string(files.pop(MAIN).decode(), assets=files)
         spec.assets = files
         plain = spec.compile()
+        # Now, since any change makes the spec forget the ids.
+        bodies, geoms = ({each.id: each for each in own} for own in (spec.bodies, spec.geoms))
         added = _add_actuators(spec, plain)
         if with_terrain:
-            terrain.add_tiles(spec, plain)
-        feet = _add_contact_sensors(spec, plain) if with_contacts else []
+            terrain.add_tiles(spec, plain, geoms)
+        feet = _add_contact_sensors(spec, plain, bodies) if with_contacts else []
         return Scene(spec.compile() if added or with_terrain or feet else plain, added, feet)
     except ValueError as error:
         problem = " ".join(str(error).removeprefix("Error: ").split())
@@ -55,7 +57,7 @@ def _add_actuators(spec: Any, model: Any) -> int:
     return len(joints)
 
 
-def _add_contact_sensors(spec: Any, model: Any) -> list[int]:
+def _add_contact_sensors(spec: Any, model: Any, by_id: dict[int, Any]) -> list[int]:
     """On the outermost bodies that collide."""
     bodies = set(model.geom_bodyid[can_collide(model) & ~is_ground(model)].tolist())
     inner = set()
@@ -66,7 +68,7 @@ def _add_contact_sensors(spec: Any, model: Any) -> list[int]:
     feet = sorted(bodies - inner)
     fields = np.sum([1 << field.value for field in _CONTACT_FIELDS])
     for foot in feet:
-        body = next(body for body in spec.bodies if body.id == foot)
+        body = by_id[foot]
         body.name = body.name or f"policyfuzz foot {foot}"
         spec.add_sensor(
             name=f"{CONTACT_SENSOR} {foot}",

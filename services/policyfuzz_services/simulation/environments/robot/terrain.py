@@ -27,18 +27,17 @@ _CONTACT = (
     "friction",
     "solref",
     "solimp",
-    "solmix",
 )
 _PAIR = ("condim", "friction", "solref", "solimp", "margin", "gap")
 
 
-def add_tiles(spec: Any, model: Any) -> None:
+def add_tiles(spec: Any, model: Any, geoms: dict[int, Any]) -> None:
     """They take the last mocap bodies, and make contact as the floor does."""
     ground = np.flatnonzero(is_ground(model))
     if not len(ground):
         return
     first = ground[np.argmin(model.geom_type[ground] != mujoco.mjtGeom.mjGEOM_PLANE.value)]
-    floor = next(geom for geom in spec.geoms if geom.id == first)
+    floor = geoms[int(first)]
     pairs = [pair for pair in spec.pairs if floor.name in (pair.geomname1, pair.geomname2)]
     for tile in range(TILES):
         body = spec.worldbody.add_body(mocap=True, pos=[tile, 0, _PARKED])

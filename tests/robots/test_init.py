@@ -1,0 +1,79 @@
+"""`init` writes campaign files that run as they are."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from policyfuzz.documents import read_document
+from policyfuzz_services.runtime import quadruped
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+JOINTS = [
+    f"{leg}_{joint}"
+    for leg in ("front_left", "front_right", "rear_left", "rear_right")
+    for joint in ("hip", "thigh", "knee")
+]
+
+
+def test_legged_gym_s_file_in_a_clone(cli, robots):
+    source, clone = robots / "unitree_g1", Path("clone")
+    shutil.copytree(source, clone / "resources/robots/g1_description")
+    for file, place in (
+        ("g1.yaml", "deploy/configs/g1.yaml"),
+        ("policy.pt", "deploy/pre_train/g1/motion.pt"),
+    ):
+        (clone / place).parent.mkdir(parents=True)
+        shutil.copy(source / file, clone / place)
+    written = cli("init", clone / "deploy/configs/g1.yaml", "--out=sub/g1.yaml", "--json").json
+    assert written["file"] == "sub/g1.yaml"
+    assert any("gait phase" in each for each in written["cautions"])
+    assert read_document(Path("sub/g1.yaml"))["agent"] == "../clone/deploy/pre_train/g1/motion.pt"
+    assert (
+        cli("estimate", "sub/g1.yaml", "--tests=8", "--trust-code", "--json").json["failures"] == 0
+    )
+
+
+def test_isaac_lab_s_file_maps_joints_and_gains(cli):
+    by_depth = [leg * 3 + depth for depth in range(3) for leg in range(4)]
+    Path("deploy.yaml").write_text(f"""
+joint_ids_map: {by_depth}
+step_dt: 0.02
+stiffness: {list(range(20, 32))}
+damping: {[0.5] * 12}
+default_joint_pos: {[0] * 4 + [0.75] * 4 + [-1.5] * 4}
+commands: {{base_velocity: {{ranges: {{lin_vel_x: [0, 1], lin_vel_y: [0, 0], heading: null}}}}}}
+actions:
+  JointPositionAction: {{scale: {[0.25] * 12}, offset: {[0] * 4 + [0.75] * 4 + [-1.5] * 4}}}
+observations:
+  base_ang_vel: {{params: {{}}, clip: [-100, 100], scale: [0.2, 0.2, 0.2], history_length: 5}}
+  gait_phase: {{params: {{period: 0.6}}, clip: null, scale: [1, 1], history_length: 1}}
+""")
+    cli("init", "deploy.yaml", "--scene", quadruped.SCENE, "--agent=quadruped-ppo")
+    robot = read_document(Path("campaign.yaml"))["env"]["robot"]
+    assert robot["joints"] == [JOINTS[index] for index in by_depth]
+    assert robot["kp"] == [20 + index for index in by_depth]
+    assert (robot["decimation"], robot["command"]["forward"]) == (4, {"range": [0, 1]})
+    assert robot["observation"] == [
+        {"term": "angular_velocity", "scale": 0.2, "clip": [-100, 100], "history": 5},
+        {"term": "phase", "period": 0.6},
+    ]
+    assert (
+        "17 values (angular_velocity 3 x 5, phase 2)"
+        in cli("check", "campaign.yaml", status=2).stdout
+    )
+
+
+def test_a_file_for_another_robot_is_refused(cli, robots):
+    file = robots / "unitree_mjlab" / "deploy.yaml"
+    assert "give it with --scene" in cli("init", file, status=2).stderr
+    said = cli("init", file, "--scene", quadruped.SCENE, "--agent=quadruped-ppo", status=2).stderr
+    assert "up to number 29" in said
+    assert not Path("campaign.yaml").exists()
+
+
+@pytest.mark.parametrize("source", ["mountain-car", "quadruped", "zoo/ppo/CartPole-v1_1"])
+def test_the_file_runs_as_it_is(cli, third_party, source):
+    cli("init", third_party / source if "/" in source else source)
+    assert cli("run", "campaign.yaml", "--tests=8", "--json").json["tests"] == 8
+    assert "exists" in cli("init", "mountain-car", status=2).stderr

@@ -1,0 +1,84 @@
+"""Packing a scene, and what a packed one may not do."""
+
+import mujoco
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from policyfuzz_services.agent.bundle_checks import vet_upload
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.runtime.scenes import MAIN, pack_scene
+from policyfuzz_services.simulation.environments.robot.scene import compile_scene
+
+WEDGE = "v 0 0 0\nv {0} 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n"
+FILES = {
+    "scene.xml": """\ufeff<?xml version="1.0"?><mujoco><!-- a -- comment -->
+        <include file="parts/robot.xml"/>
+        <asset><model name="arm" file="arm/arm.xml"/></asset>
+        <worldbody><body><attach model="arm" body="tip" prefix="arm-"/></body></worldbody></mujoco>""",
+    "parts/robot.xml": """<mujoco><compiler meshdir="meshes"/>
+        <asset><mesh file="left/Foot.OBJ"/><mesh name="other" file="right/Foot.OBJ"/></asset>
+        <worldbody><include file="legs.xml"/></worldbody></mujoco>""",
+    "parts/legs.xml": """<mujocoinclude><body><freejoint/>
+        <geom type="mesh" mesh="Foot"/><geom type="mesh" mesh="other"/></body></mujocoinclude>""",
+    "meshes/left/Foot.OBJ": WEDGE.format(1),
+    "meshes/right/Foot.OBJ": WEDGE.format(2),
+    "arm/arm.xml": """<mujoco><asset><mesh file="tip.obj"/></asset>
+        <worldbody><body name="tip"><geom type="mesh" mesh="tip"/></body></worldbody></mujoco>""",
+    "arm/tip.obj": WEDGE.format(3),
+}
+
+
+def written(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+    return folder / "scene.xml"
+
+
+def test_a_packed_scene_compiles_to_the_same_model_anywhere(tmp_path):
+    due = mujoco.MjModel.from_xml_path(str(file := written(tmp_path / "a", FILES)))
+    packed = pack_scene(file)
+    assert packed == pack_scene(written(tmp_path / "b", FILES))
+    for folder in "ab":
+        (tmp_path / folder).rename(tmp_path / f"moved-{folder}")
+    found = compile_scene(packed, False, False).model
+    assert found.names == due.names
+    np.testing.assert_array_equal(found.mesh_vert, due.mesh_vert)
+    np.testing.assert_array_equal(found.body_mass, due.body_mass)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('<mujoco><include file="scene.xml"/></mujoco>', "includes itself"),
+        ('<mujoco><asset><mesh file="gone.stl"/></asset></mujoco>', "no scene file .*gone.stl"),
+        ('<robot name="it"/>', "URDF"),
+        ("<mujoco>\n<body></mujoco>", "line 2"),
+        ('<mujoco><extension><plugin plugin="mujoco.pid"/></extension></mujoco>', "plug-in"),
+    ],
+)
+def test_a_wrong_scene_is_named(tmp_path, text, said):
+    with pytest.raises(SetupError, match=said):
+        pack_scene(written(tmp_path, {"scene.xml": text}))
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        '<include file="{}"/>',
+        '<asset><mesh file="{}"/></asset>',
+        '<asset><texture type="cube" fileup="{}"/></asset>',
+        '<asset><model file="{}"/></asset>',
+        '<asset><model file="asset-0.stl"/></asset>',
+        '<compiler meshdir="{}"/>',
+        '<worldbody><flexcomp type="mesh" file="{}"/></worldbody>',
+        '<actuator><general plugin="mujoco.pid"/></actuator>',
+    ],
+)
+def test_an_uploaded_scene_names_nothing_outside_itself(tmp_path, inner):
+    text = f"<mujoco>{inner.format(tmp_path / 'other.xml')}</mujoco>"
+    files = {MAIN: np.frombuffer(text.encode(), np.uint8), "asset-0.stl": np.zeros(1, np.uint8)}
+    for use in (vet_upload, lambda data: compile_scene(data, False, False)):
+        with pytest.raises(SetupError, match=r"outside itself|plug-in"):
+            use(safetensors.numpy.save(files))
