@@ -18,9 +18,13 @@ def measure(sheet: Sheet) -> None:
     plain = plain_actions(model, gymnasium.make("Hopper-v5"))
     sheet.figure("plain loop", plain, "steps/s")
     setups = (["--env=Hopper-v5", f"--agent={agent}"], [_EXAMPLE / "campaign.yaml"])
+    # The batch is that of the default budget.
     # In turns, since a machine's speed drifts by more than the difference.
     runs = [
-        [campaign(*setup, "--strategy=random", "--tests=512", "--force") for setup in setups]
+        [
+            campaign(*setup, "--strategy=random", "--tests=512", "--batch-size=64", "--force")
+            for setup in setups
+        ]
         for _ in range(_TURNS)
     ]
     bare, declared = (

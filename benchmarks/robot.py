@@ -13,7 +13,7 @@ from benchmarks.measuring import WORKERS, Sheet, campaign
 from benchmarks.sim2sim import PlainRobot, policy_file
 
 _EXAMPLE = Path(__file__).parents[1] / "examples" / "robots" / "unitree_g1.yaml"
-_STEPS, _EPISODES, _TURNS = 300, 20, 3
+_STEPS, _EPISODES, _TURNS, _ROUNDS = 300, 20, 3, 8
 _COMMANDS = np.random.default_rng(0).uniform([-0.5, -0.3, -0.5], [1, 0.3, 0.5], (_EPISODES, 3))
 
 
@@ -51,22 +51,34 @@ def _plain_rate(folder: Path) -> float:
 
 
 def _physics_rate(folder: Path) -> float:
-    """Records the torques of walking, and then times only the native steps under them."""
+    """Records episodes under the example's disturbances, and times only MuJoCo's steps in them."""
     from mujoco.batch import Batch
 
-    robot, whole = PlainRobot(folder), mujoco.mjtState.mjSTATE_INTEGRATION
-    batch, torques = Batch(robot.model, _EPISODES, nthread=1), []
-    for row, command in enumerate(_COMMANDS):
+    rng, whole, recorded = np.random.default_rng(0), mujoco.mjtState.mjSTATE_INTEGRATION, []
+    for command in _COMMANDS:
+        robot = PlainRobot(folder)
+        model, data = robot.model, robot.data
+        model.geom_friction[:, 0] = rng.uniform(0.3, 1.2)
+        model.body_mass[1] += rng.uniform(-1, 5)
+        mujoco.mj_setConst(model, data)
         robot.reset(command)
-        mujoco.mj_getState(robot.model, robot.data, batch.state[row], whole)
-        for _ in range(_STEPS):
-            targets = robot.decide(robot.observe())
+        # Each row is one step of the episode.
+        batch, torques = Batch(model, _STEPS, nthread=1), []
+        pending, kicked_at = [robot.pose] * rng.integers(21), rng.integers(50, 200)
+        for step in range(_STEPS):
+            data.qvel[:2] += rng.uniform(-0.7, 0.7, 2) * (step == kicked_at)
+            mujoco.mj_getState(model, data, batch.state[step], whole)
+            pending += [robot.decide(robot.observe())] * robot.decimation
             for _ in range(robot.decimation):
-                robot.physics_step(targets)
-                torques.append(robot.data.ctrl.copy())
-    controls = np.reshape(torques, (_EPISODES, -1, robot.model.nu))
-    start, started, rounds = batch.state.copy(), time.perf_counter(), 4
-    for _ in range(rounds):
+                robot.physics_step(pending.pop(0))
+                torques.append(data.ctrl.copy())
+        # A robot on the ground has many contacts, and a campaign never simulates that.
+        if data.qpos[2] > 0.5:
+            recorded.append(
+                (batch, batch.state.copy(), np.reshape(torques, (_STEPS, -1, model.nu)))
+            )
+    started = time.perf_counter()
+    for batch, start, controls in recorded * _ROUNDS:
         batch.state[:] = start
         batch.rollout(controls.shape[1], controls, record=())
-    return rounds * _STEPS * _EPISODES / (time.perf_counter() - started)
+    return _ROUNDS * len(recorded) * _STEPS / (time.perf_counter() - started)

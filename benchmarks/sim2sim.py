@@ -1,4 +1,4 @@
-"""The plain loop for three public robots: one policy call for each step, and the PD law in NumPy."""
+"""The plain loop for three public robots: one policy call a step, and the PD law in NumPy."""
 
 from collections.abc import Callable
 from pathlib import Path

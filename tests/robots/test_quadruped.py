@@ -126,7 +126,7 @@ def test_steps_and_rough_ground_carry_the_robot(local):
     [
         ({}, {"kind": "action_noise", "deviation": 0.7}, "no_shaking"),
         ({}, {"kind": "action_scale", "by": 0}, "follows_command"),
-        ({}, {"kind": "push", "force_z": -400}, "no_saturation"),
+        ({"kp": 400, "kd": 2}, {"kind": "motor_strength", "scale": 0.5}, "no_saturation"),
         (
             {"action_offset": [0, 0.75, -1.5] * 3 + [0, 0.75, 2]},
             {"kind": "slope", "degrees": 0},
@@ -181,7 +181,7 @@ def test_a_served_campaign_has_the_embedded_digest(tmp_path):
     digests = set()
     for over_grpc in (False, True):
         with services_in(tmp_path / str(over_grpc), over_grpc) as services:
-            scene = services.campaigns.put_policy(pack_scene(quadruped.SCENE))
+            scene = services.campaigns.upload(pack_scene(quadruped.SCENE))
             robot = quadruped.ROBOT | {"stored_scene": scene}
             env = {"name": "robot", "robot": robot, "disturbances": quadruped.DISTURBANCES}
             agent = services.bundled(quadruped.AGENT)

@@ -15,7 +15,8 @@ FILES = {
     "scene.xml": """\ufeff<?xml version="1.0"?><mujoco><!-- a -- comment -->
         <include file="parts/robot.xml"/>
         <asset><model name="arm" file="arm/arm.xml"/></asset>
-        <worldbody><body><attach model="arm" body="tip" prefix="arm-"/></body></worldbody></mujoco>""",
+        <worldbody><body><attach model="arm" body="tip" prefix="arm-"/></body></worldbody>
+        </mujoco>""",
     "parts/robot.xml": """<mujoco><compiler meshdir="meshes"/>
         <asset><mesh file="left/Foot.OBJ"/><mesh name="other" file="right/Foot.OBJ"/></asset>
         <worldbody><include file="legs.xml"/></worldbody></mujoco>""",

@@ -26,6 +26,10 @@ class Physics:
         """Returns a function that reads it."""
         raise NotImplementedError
 
+    def signal_of_all(self, path: Sequence[int | str]) -> Callable[[Any], Any] | None:
+        """Returns one that reads it for the running rows of the whole batch, if there is one."""
+        return None
+
     def attribute(self, path: str) -> Any:
         raise _lacks("attributes")
 

@@ -41,6 +41,8 @@ def find_reader(path: SignalPath, context: Context, other_names: Sequence[str]) 
     if path == ("reward",):
         return lambda rows, step, actions: step.rewards
     if first in physics.signal_names:
+        if read := physics.signal_of_all(path):
+            return lambda rows, step, actions: read(rows)
         readers = [each.signal(path) for each in context.physics]
         return lambda rows, step, actions: [readers[row]() for row in rows.tolist()]
     if first in names and not rest:

@@ -33,7 +33,14 @@ def _slice_scatter(
     step: int = 1,
 ) -> torch.Tensor:
     size = whole.shape[axis]
-    order, places = list(range(size)), range(size)[start:end:step]
+    places = range(size)[start:end:step]
+    if step == 1:
+        before, after = (
+            whole.narrow(axis, 0, places.start),
+            whole.narrow(axis, places.stop, size - places.stop),
+        )
+        return torch.cat([each for each in (before, part, after) if each.shape[axis]], axis)
+    order = list(range(size))
     for offset, place in enumerate(places):
         order[place] = size + offset
     return torch.cat([whole, part], axis).index_select(axis, torch.tensor(order))

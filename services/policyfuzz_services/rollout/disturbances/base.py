@@ -61,8 +61,15 @@ class Context(Stage):
 
     def __post_init__(self) -> None:
         self.steps = np.zeros(len(self.seeds), dtype=np.int64)
+        self.ticks, self.is_in_step = 0, True
+        """Whether the running episodes have all taken `ticks` steps, as they do in a rollout."""
+
+    def act(self, rows: Array, actions: Array) -> Array:
+        self.is_in_step = self.is_in_step and set(self.steps[rows].tolist()) == {self.ticks}
+        return actions
 
     def judge(self, rows: Array, step: Step) -> Step:
+        self.ticks += 1
         self.steps[rows] += 1
         return step
 

@@ -52,6 +52,7 @@ class _Delay(_Earlier):
     def prepare(self) -> None:
         self.whole, self.rest = np.divmod(self.values["by"], self.context.substeps_per_step)
         self.length = int(self.whole.max(initial=0)) + 1
+        self.is_split = bool(self.rest.any())
         super().prepare()
 
     def disturb(self, rows: Array, values: Array) -> Array:
@@ -73,7 +74,7 @@ class _Dropout(_Earlier):
 
 class ObservationDelay(ObservationDisturbance, _Delay):
     def observe(self, rows: Array, observations: Arrays) -> Arrays:
-        if (substeps := self.context.substeps) and self.rest.any():
+        if (substeps := self.context.substeps) and self.is_split:
             now, earlier = (
                 self.elements.take(substeps.earlier_observations(rows, rest))
                 for rest in (0 * rows, self.rest[rows])
@@ -82,7 +83,7 @@ class ObservationDelay(ObservationDisturbance, _Delay):
         return super().observe(rows, observations)
 
     def disturb(self, rows: Array, values: Array) -> Array:
-        if self.rest.any():
+        if self.is_split:
             # It keeps what the disturbances before it have added.
             now, earlier = self._shift
             values = np.where(self.rest[rows, None] > 0, earlier + (values - now), values)
@@ -91,9 +92,9 @@ class ObservationDelay(ObservationDisturbance, _Delay):
 
 class ActionDelay(ActionDisturbance, _Delay):
     def act(self, rows: Array, actions: Array) -> Array:
-        if (substeps := self.context.substeps) and self.rest.any():
+        if (substeps := self.context.substeps) and self.is_split:
             substeps.delay_actions(rows, self.elements.indices, self.rest[rows] * self.active(rows))
-        return super().act(rows, actions)
+        return super().act(rows, actions) if self.length > 1 else actions
 
 
 class ObservationDropout(ObservationDisturbance, _Dropout):

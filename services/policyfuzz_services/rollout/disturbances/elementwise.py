@@ -29,12 +29,19 @@ class Elements:
         with np.errstate(over="ignore"):
             self.low, self.high = np.hstack(bounds).astype(self.dtype)
         self.indices, self.size = indices, len(indices)
+        first_spec = self._parts[0][0]
+        is_whole = first_spec.shape == (self.size,) and first_spec.dtype == self.dtype
+        self._only = first_spec.name if is_whole and len(self._parts) == 1 else None
 
     def take(self, tensors: Arrays) -> Array:
+        if self._only:
+            return tensors[self._only]
         parts = [tensors[spec.name].reshape(-1, spec.size)[:, own] for spec, own in self._parts]
         return np.concatenate(parts, axis=1, dtype=self.dtype)
 
     def put(self, tensors: Arrays, values: Array) -> Arrays:
+        if self._only:
+            return tensors | {self._only: values.astype(tensors[self._only].dtype, copy=False)}
         changed = dict(tensors)
         for (spec, own), first, end in zip(self._parts, self._edges, self._edges[1:], strict=False):
             batch, part = tensors[spec.name], values[:, first:end]
@@ -54,7 +61,8 @@ class Elementwise(Disturbance):
     def disturb(self, rows: Array, values: Array) -> Array:
         """Returns the changed elements, of shape (rows, elements).
 
-        It is called on every step, and the result is used where the disturbance is active.
+        It is called on every step, and the result is used where the disturbance is active. It
+        must not write into `values`.
         """
         raise NotImplementedError
 

@@ -34,6 +34,9 @@ class PhysicalDisturbance(Disturbance):
         self._undo: dict[int, Undo] = {}
         self._is_on = np.zeros(len(self.starts), dtype=bool)
         self.context.changes[self.quantity].append(self)
+        ahead = int(self.is_observed)
+        edges = np.concatenate([self.starts[self.matters], self.ends[self.matters]]) - ahead
+        self._edges = set(np.maximum(edges, 0).tolist())
 
     def try_out(self, row: int, physics: Physics) -> None:
         self.apply(physics, self.values_of(row))()
@@ -46,6 +49,8 @@ class PhysicalDisturbance(Disturbance):
             self._switch(row, physics)
 
     def act(self, rows: Array, actions: Array) -> Array:
+        if self.context.is_in_step and self.context.ticks not in self._edges:
+            return actions
         is_due = self.active(rows, int(self.is_observed)) & self.matters[rows]
         for row in rows[is_due != self._is_on[rows]].tolist():
             self._switch(row, self.context.physics[row])

@@ -32,6 +32,11 @@ class MujocoPhysics(AttributePhysics):
         return self.root.model
 
     def signal(self, path: Sequence[int | str]) -> Callable[[], float]:
+        field, index = self.locate(path)
+        return partial(getattr(self.root.data, field).item, index)
+
+    def locate(self, path: Sequence[int | str]) -> tuple[str, int]:
+        """Returns the field of the data that holds a signal, and its place there."""
         model, first, keys = self.layout, path[0], path[1:]
         if first == "sensor":
             field, groups = "sensordata", parts.sensors(model)
@@ -51,10 +56,7 @@ class MujocoPhysics(AttributePhysics):
                 f"{show_path(tuple(path))} should be one number; give one index, from 0 to "
                 f"{len(indices) - 1}."
             )
-        return self.reader(field, indices[selected(keys, len(indices), {}, f"{first} element")[0]])
-
-    def reader(self, field: str, index: int) -> Callable[[], float]:
-        return partial(getattr(self.root.data, field).item, index)
+        return field, indices[selected(keys, len(indices), {}, f"{first} element")[0]]
 
     def set_attribute(self, path: str, value: Any) -> Undo:
         undo = super().set_attribute(path, value)

@@ -20,7 +20,7 @@ from policyfuzz_services.domain.spaces import OBSERVATION
 from policyfuzz_services.simulation.environments.robot import terrain
 from policyfuzz_services.simulation.environments.robot.history import History, Layout
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
-from policyfuzz_services.simulation.environments.robot.signals import SIGNALS, Moment, speed_error
+from policyfuzz_services.simulation.environments.robot.signals import Moment, speed_error
 from policyfuzz_services.simulation.environments.robot.state import State
 from policyfuzz_services.simulation.environments.robot.terms import Terms
 
@@ -58,10 +58,15 @@ class Setup:
 class Robots(Episodes, Substeps):
     """Disturbances get their `Physics` after it is made, and then it is `reset`."""
 
+    moment: Moment
+    """The end of the last step."""
+
     def __init__(self, setup: Setup, commands: Array, seeds: Array) -> None:
         self.setup, self.robot, self.commands = setup, setup.robot, commands
         count, joints, model = len(commands), len(self.robot.joints), self.robot.model
         self.batch = batch = Batch(model, count, nthread=1)
+        self.expanded: Arrays = {}
+        """The fields of the model that disturbances have given a row for each episode."""
         self.terrain = terrain.Terrain(count, self.robot.floor)
         self.kicks: list[Callable[[], None]] = []
         """Each changes a velocity at the end of the reset, or of the coming step."""
@@ -80,7 +85,6 @@ class Robots(Episodes, Substeps):
         self._within: dict[object, Array] = {}
         self._is_recorded = False
         self._nearest_fall, self._fell = np.full(count, np.inf), np.zeros(count)
-        self._signals: dict[str, Array] = {}
 
     def reset(self) -> None:
         robot, rows = self.robot, np.arange(len(self.commands))
@@ -96,8 +100,12 @@ class Robots(Episodes, Substeps):
         self.batch.forward()
         self.sensors[:] = self._sensors
         self._state = self._state_of(rows, self._qpos[rows], self._qvel[rows], self.sensors[rows])
-        self._rows = rows
         self.first = self._step_of(np.zeros(len(rows), np.int8), np.zeros(len(rows)))
+
+    def expand(self, field: str) -> Array:
+        if field not in self.expanded:
+            self.expanded[field] = self.batch.expand(field)
+        return self.expanded[field]
 
     def note_actions(self, rows: Array, actions: Array) -> None:
         self._chosen[rows] = actions
@@ -123,11 +131,10 @@ class Robots(Episodes, Substeps):
         if setup.reads_sensors:
             self.batch.forward(rows, mujoco.mjtStage.mjSTAGE_VEL.value)
             self.sensors[rows] = np.where(self._needs_forces, motions[0], self._sensors[rows])
-        self._rows, self._signals = rows, {}
         self._state = state = self._state_of(
             rows, self._qpos[rows], self._qvel[rows], self.sensors[rows]
         )
-        self._moment = Moment(
+        self.moment = Moment(
             state=state,
             torques=torques,
             torque_limits=self._torque_limits(rows),
@@ -140,17 +147,6 @@ class Robots(Episodes, Substeps):
         ended = (steps + 1 == setup.horizon) * Outcome.PASS.value
         rewards = robot.step_seconds * np.exp(-(speed_error(state) ** 2) / _TRACKING_SPREAD)
         return self._step_of(np.where(fell, Outcome.CRASH.value, ended).astype(np.int8), rewards)
-
-    def signal(self, name: str) -> Array:
-        """Returns it as of the last step, over all the episodes."""
-        if name not in self._signals:
-            self._signals[name] = values = np.zeros(len(self.commands))
-            values[self._rows] = SIGNALS[name](self._moment)
-        return self._signals[name]
-
-    @property
-    def moment(self) -> Moment:
-        return self._moment
 
     def extras(self) -> Arrays:
         place = slice(self.robot.base_position, self.robot.base_position + 2)
@@ -206,12 +202,20 @@ class Robots(Episodes, Substeps):
         if self._lags is None:
             return None
         lags, self._lags = self._lags[rows], None
-        ages = (np.arange(self.per_step)[:, None] - lags[:, None]) // self.per_step
-        places = (self._steps[rows, None, None] + ages) % _KEPT_TARGETS
-        controls = np.repeat(self._ctrl[rows, None], self.per_step, axis=1)
-        joints = np.arange(len(self.robot.motors))
-        controls[:, :, self.robot.motors] = self._targets[rows[:, None, None], places, joints]
-        return controls
+        model, steps = self.robot.model, self._steps[rows, None]
+        whole, rest = np.divmod(lags, self.per_step)
+        # Within one step a late target changes at most once.
+        both = np.repeat(self._ctrl[None, rows], 2, axis=0)
+        switches = np.zeros((len(rows), 1, model.nu), np.int64)
+        joints, motors = np.arange(lags.shape[1]), self.robot.motors
+        for age, controls in enumerate(both):
+            controls[:, motors] = self._targets[
+                rows[:, None], (steps - whole - age) % _KEPT_TARGETS, joints
+            ]
+        switches[:, 0, motors] = rest
+        return np.where(
+            np.arange(self.per_step)[:, None] < switches, both[1, :, None], both[0, :, None]
+        )
 
     def _kick(self) -> None:
         while self.kicks:
@@ -223,7 +227,7 @@ class Robots(Episodes, Substeps):
             self.batch.mocap_pos[rows, -terrain.TILES :] = self.terrain.tiles(rows, places)
 
     def _state_of(self, rows: Array, qpos: Array, qvel: Array, sensors: Array) -> State:
-        gravity = self.batch.expanded("opt.gravity")
+        gravity = self.expanded.get("opt.gravity")
         pull = self.robot.model.opt.gravity[None] if gravity is None else gravity[rows]
         strength = np.sqrt((pull * pull).sum(axis=1, keepdims=True))
         place = qpos[:, self.robot.base_position :][:, :3]
@@ -246,10 +250,10 @@ class Robots(Episodes, Substeps):
 
     def _torque_limits(self, rows: Array) -> Array:
         """They shrink with the strength of a motor."""
-        robot, limits = self.robot, self.robot.torque_limits
-        if (gains := self.batch.expanded("actuator_forcerange")) is None:
-            return limits
-        ranges = self.batch.expanded("jnt_actfrcrange")
+        robot = self.robot
+        if (gains := self.expanded.get("actuator_forcerange")) is None:
+            return robot.torque_limits
+        ranges = self.expanded.get("jnt_actfrcrange")
         by_joint = (
             robot.model.jnt_actfrcrange[robot.joints]
             if ranges is None

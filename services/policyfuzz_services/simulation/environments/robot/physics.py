@@ -50,7 +50,8 @@ class RobotPhysics(MujocoPhysics):
         batch = robots.batch
         super().__init__(
             SimpleNamespace(
-                model=_Row(batch.expand, MODEL_FIELDS, row), data=_Row(batch.bind, DATA_FIELDS, row)
+                model=_Row(robots.expand, MODEL_FIELDS, row),
+                data=_Row(batch.bind, DATA_FIELDS, row),
             )
         )
         self._robots, self._row = robots, row
@@ -71,19 +72,17 @@ class RobotPhysics(MujocoPhysics):
     def driven(self) -> Sequence[int]:
         return list(map(int, self._robots.robot.motors))
 
-    def signal(self, path: Sequence[int | str]) -> Callable[[], float]:
-        name, signal, row = str(path[0]), self._robots.signal, self._row
+    def signal_of_all(self, path: Sequence[int | str]) -> Callable[[Array], Array]:
+        name, robots = str(path[0]), self._robots
         if name not in SIGNALS:
-            return super().signal(path)
+            field, index = self.locate(path)
+            values = robots.sensors if field == "sensordata" else robots.batch.bind(field)
+            return lambda rows: values[rows, index]
         if len(path) > 1:
             raise SetupError(f"{name} is one number, and takes no index.")
         if name == "torque_share" and not np.isfinite(self._robots.robot.torque_limits).any():
             raise SetupError("The scene gives the motors no limits, so there is no torque_share.")
-        return lambda: signal(name)[row]
-
-    def reader(self, field: str, index: int) -> Callable[[], float]:
-        values = self._robots.sensors if field == "sensordata" else self._robots.batch.bind(field)
-        return partial(values.item, self._row, index)
+        return lambda rows: SIGNALS[name](robots.moment)
 
     def kick(self, velocity: Vector, after_reset: bool) -> None:
         self._robots.kicks.append(partial(self.add_velocity, velocity))

@@ -32,7 +32,7 @@ class Scene:
 def compile_scene(packed: bytes, with_terrain: bool, with_contacts: bool) -> Scene:
     files = unpack_scene(packed)
     try:
-        spec = mujoco.MjSpec.from_string(files.pop(MAIN).decode(), assets=files)
+        spec = mujoco.MjSpec.from_string(files.pop(MAIN).decode(), include=files)
         spec.assets = files
         plain = spec.compile()
         # Now, since any change makes the spec forget the ids.
