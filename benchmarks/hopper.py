@@ -9,7 +9,7 @@ from stable_baselines3 import PPO
 from benchmarks.measuring import Sheet, campaign, plain_actions
 
 _EXAMPLE = Path(__file__).parents[1] / "examples" / "hopper"
-_TURNS = 3
+_TURNS = 2
 
 
 def measure(sheet: Sheet) -> None:

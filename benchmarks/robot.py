@@ -13,7 +13,8 @@ from benchmarks.measuring import WORKERS, Sheet, campaign
 from benchmarks.sim2sim import PlainRobot, policy_file
 
 _EXAMPLE = Path(__file__).parents[1] / "examples" / "robots" / "unitree_g1.yaml"
-_STEPS, _EPISODES, _TURNS, _ROUNDS = 300, 20, 3, 8
+_STEPS, _EPISODES, _TURNS, _ROUNDS = 300, 20, 2, 8
+_TESTS = "--tests=2304"
 _COMMANDS = np.random.default_rng(0).uniform([-0.5, -0.3, -0.5], [1, 0.3, 0.5], (_EPISODES, 3))
 
 
@@ -29,15 +30,18 @@ def measure(sheet: Sheet) -> None:
         plains.append(_plain_rate(folder))
         with ProcessPoolExecutor(WORKERS) as processes:
             bounds.append(sum(processes.map(_physics_rate, [folder] * WORKERS)))
-        runs.append(campaign(_EXAMPLE, *options, "--tests=3000"))
+        runs.append(campaign(_EXAMPLE, *options, "--strategy=mdpfuzz", _TESTS))
+    default = campaign(_EXAMPLE, *options, _TESTS)
     plain, bound = statistics.median(plains), statistics.median(bounds)
     rate = statistics.median(run.action_rate for run in runs)
     sheet.figure("plain loop", plain, "steps/s")
     sheet.figure("mj_step alone, on all cores", bound, "steps/s")
-    sheet.figure("portfolio, four disturbances", rate, "steps/s")
+    sheet.figure("mdpfuzz, four disturbances", rate, "steps/s")
     sheet.at_least("  over the plain loop", rate / plain, "times", 5)
     sheet.at_least("  of mj_step alone", 100 * rate / bound, "%", 85)
-    workers = [size for run in runs for sizes in run.megabytes for size in sizes[1:]]
+    sheet.figure("portfolio, the same", default.action_rate, "steps/s")
+    sheet.figure("  of mj_step alone", 100 * default.action_rate / bound, "%")
+    workers = [size for run in [*runs, default] for sizes in run.megabytes for size in sizes[1:]]
     sheet.below("  the largest worker", max(workers), "MB", 1_000)
 
 

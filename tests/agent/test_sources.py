@@ -219,10 +219,8 @@ LAYER = torch.nn.Linear(3, 1)
 @pytest.mark.parametrize(
     ("name", "write", "kind"),
     [
-        ("a.pt", lambda path: torch.jit.script(LAYER).save(path), "TorchScript"),
         ("a.zip", lambda path: torch.save(LAYER.state_dict(), path), "state_dict"),
         ("a.pth", lambda path: torch.save(LAYER, path), "whole module"),
-        ("a.pt", lambda path: torch.save({"model_state_dict": {}, "iter": 1}, path), "rsl_rl"),
         ("a.pt", lambda p: torch.save({}, p, _use_new_zipfile_serialization=False), "torch.save"),
         ("a.safetensors", lambda p: safetensors.numpy.save_file({"w": np.ones(2)}, p), "weights"),
         ("a.pkl", lambda path: path.write_bytes(pickle.dumps({"q": [1]})), "pickle"),

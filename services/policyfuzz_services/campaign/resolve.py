@@ -20,6 +20,7 @@ from policyfuzz_services.runtime.bundled import bundled_agents
 
 DEFAULT_SECONDS = 60.0
 _LEAST_BATCHES = 40
+_ROBOT_BATCH, _LEAST_ROBOT_BATCHES = 192, 12
 _LENGTH_SAMPLES = 11
 _LEAST_LAG, _MOST_LAG = 3, 8
 _LIBRARIES = (
@@ -96,7 +97,11 @@ def _plan(spec: ResolvedSpec, info: EnvironmentInfo, backends: Backends) -> Plan
 
 def _batch_size(expected_tests: int, info: EnvironmentInfo) -> int:
     """As large as is fast, yet small enough for a strategy to act on its feedback many times."""
-    return max(1, min(info.parallel_episodes, expected_tests // _LEAST_BATCHES))
+    size = expected_tests // _LEAST_BATCHES
+    if info.robot:
+        # Its physics clears the caches, so the Python of each tick costs as much as ten robots.
+        size = max(size, min(_ROBOT_BATCH, expected_tests // _LEAST_ROBOT_BATCHES))
+    return max(1, min(info.parallel_episodes, size))
 
 
 def stored_policy(

@@ -19,7 +19,7 @@ Step = Callable[..., Sequence[torch.Tensor]]
 """From a flat observation and the states, which start at zero, to the action and next states."""
 
 # Mapping over a batch fixes its size. A pass of this many rows is near the cheapest for each.
-_ROWS = 32
+_ROWS = 64
 _ACTION = "action"
 aten = torch.ops.aten
 

@@ -182,7 +182,7 @@ def _info(setup: Setup, robot: RobotSpec, varying: dict[str, Varying]) -> Enviro
         state_high=[np.inf] * len(names),
         descriptor_size=2 * len(names),
         extras=["distance", "fell", "fall_margin"],
-        parallel_episodes=128,
+        parallel_episodes=256,
         nominal_rate=10_000 / setup.horizon,
         state_names=names,
         requirements=default_requirements(model, follows_commands),

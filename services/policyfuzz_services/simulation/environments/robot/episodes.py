@@ -82,6 +82,7 @@ class Robots(Episodes, Substeps):
         self._chosen, self._history = np.zeros((count, joints)), History(setup.layout, count)
         self._targets = np.tile(setup.action_offset, (count, _KEPT_TARGETS, 1))
         self._lags: Array | None = None
+        self._late_controls = np.empty((count, self.per_step, model.nu))
         self._within: dict[object, Array] = {}
         self._is_recorded = False
         self._nearest_fall, self._fell = np.full(count, np.inf), np.zeros(count)
@@ -213,9 +214,11 @@ class Robots(Episodes, Substeps):
                 rows[:, None], (steps - whole - age) % _KEPT_TARGETS, joints
             ]
         switches[:, 0, motors] = rest
-        return np.where(
-            np.arange(self.per_step)[:, None] < switches, both[1, :, None], both[0, :, None]
-        )
+        # In a buffer that is kept, since memory of this size would come fresh from the system.
+        controls = self._late_controls[: len(rows)]
+        controls[:] = both[0, :, None]
+        np.copyto(controls, both[1, :, None], where=np.arange(self.per_step)[:, None] < switches)
+        return controls
 
     def _kick(self) -> None:
         while self.kicks:
