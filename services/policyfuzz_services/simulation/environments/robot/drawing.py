@@ -61,7 +61,9 @@ class Window(Canvas):
 
         super().__init__(scene)
         try:
-            self._viewer = viewer.launch_passive(self.model, self.data)
+            self._viewer = viewer.launch_passive(
+                self.model, self.data, show_left_ui=False, show_right_ui=False
+            )
         except RuntimeError as error:
             raise CannotDrawError(f"MuJoCo's viewer does not open: {error}") from error
         self._shown_at = 0.0
@@ -108,7 +110,7 @@ class DrawnRobot(Robots):
     def set_view(self, camera: Any, options: Any) -> None:
         model = self._canvas.model
         camera.distance = 0.7 + 2.8 * self.robot.standing_height
-        camera.azimuth, camera.elevation = 130, -18
+        camera.azimuth, camera.elevation = 130, -25
         # A scene without visual meshes may keep its shapes in a group that is hidden.
         groups = model.geom_group[model.body_rootid[model.geom_bodyid] == self.robot.base]
         options.geomgroup[groups.min()] |= groups.min() >= _SHOWN_GROUPS
@@ -140,13 +142,12 @@ class DrawnRobot(Robots):
         for body, (vector, when) in self._arrows.items():
             if self.batch.time[0] - when <= _ARROW_SECONDS:
                 strength = float(np.linalg.norm(vector))
-                length, start = size * (0.8 + min(strength, 1.5)), data.xipos[body]
+                half = size * (0.9 + 0.5 * min(strength, 1.5)) * vector / strength
                 # Above the base, which would hide it.
-                start = start + np.array([0, 0, 0.4 * size * (body == self.robot.base)])
+                middle = data.xipos[body] + np.array([0, 0, 0.4 * size * (body == self.robot.base)])
                 geom = add(arrow, np.zeros(3), np.zeros(3), _RED)
-                mujoco.mjv_connector(
-                    geom, arrow, 0.04 * size, start, start + length * vector / strength
-                )
+                # MuJoCo draws an arrow half as long as it is told.
+                mujoco.mjv_connector(geom, arrow, 0.04 * size, middle - half, middle + 3 * half)
 
     def _kick(self) -> None:
         """Comes at the end of each step, so it also notes the pushes."""
