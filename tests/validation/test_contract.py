@@ -39,6 +39,13 @@ def test_a_walker_must_also_get_past_the_place_of_the_fall(services):
     assert sorted(answer.extras) == sorted(services.simulation.describe(WALKER).verdict_extras)
 
 
+def test_a_walker_that_only_broke_a_requirement_need_not_be_overtaken(services):
+    validator, course = services.bundled("bipedal-walker-sac"), [[1] * 15] * 2
+    extras = {"furthest": np.array([60.0, 60.0]), "met_crash_rule": np.array([0.0, 1.0])}
+    answer = validate(services, WALKER, validator, course, **extras)
+    assert answer.verdicts.tolist() == [Verdict.VALID, Verdict.UNCONFIRMED]
+
+
 def test_a_claim_without_the_place_of_the_fall_is_refused(services):
     with pytest.raises(SetupError, match="'furthest'"):
         validate(services, WALKER, toy(services, "timid"), [[1] * 15])

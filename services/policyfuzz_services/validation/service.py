@@ -3,6 +3,7 @@
 import numpy as np
 
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.margins import MET_CRASH_RULE
 from policyfuzz_services.domain.records import Verdict, Verdicts
 from policyfuzz_services.domain.services import Claim, Rollout, Simulation
 from policyfuzz_services.domain.tasks import Task
@@ -25,7 +26,8 @@ class LocalValidation:
         if progress:
             # Standing still never fails, and proves nothing.
             beyond = results.extras[progress] > claim.extras[progress] + info.progress_margin
-            valid = valid & beyond
+            # An agent that only broke a requirement may well have gone all the way.
+            valid = valid & (beyond | (claim.extras.get(MET_CRASH_RULE, 1) == 0))
         if info.low_return is not None:
             weak = weak & (results.returns >= info.low_return)
         own = {"outcome": results.outcomes, "return": results.returns, **results.extras}
