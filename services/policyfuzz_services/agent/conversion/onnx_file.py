@@ -28,8 +28,9 @@ class OnnxFile:
         self._path, self._spaces, self._structure = path, spaces, Structure(model.graph)
         self._ports = find_ports(self._structure, stated, spaces, path)
         ports = None if is_default(self._ports, self._structure) else self._ports
-        if graph := batched(model, self._ports):
-            ports = self._ports.replace(state={})
+        graph = batched(model, self._ports)
+        if graph and ports:
+            ports = ports.replace(state={})
         description = Description(
             algorithm="ONNX",
             deterministic_because="an ONNX file has no distribution over actions",
