@@ -124,7 +124,8 @@ class Setup:
         recorded = located.get("agent", Located()).companions
         env = with_recorded(self.stated.env, recorded, self.live)
         if env.robot and env.robot.scene:
-            stored = upload(pack_scene(Path(env.robot.scene)))
+            assets = Path(env.robot.assets) if env.robot.assets else None
+            stored = upload(pack_scene(Path(env.robot.scene), assets))
             env = env.replace(robot=env.robot.replace(stored_scene=stored))
         # As far as the agent's record sets them, the validator's must too.
         added = sorted(env.arguments.keys() - self.stated.env.arguments.keys())
@@ -292,8 +293,10 @@ def _anchored(stated: CampaignFile, given: dict[str, Any], beside_file: Path) ->
             term.replace(function=anchor(term.function, folder("robot"))) if term.function else term
             for term in robot.observation
         ]
-        scene = robot.scene and within(folder("robot"), robot.scene)
-        env = env.replace(robot=robot.replace(scene=scene, observation=terms))
+        scene, assets = (
+            path and within(folder("robot"), path) for path in (robot.scene, robot.assets)
+        )
+        env = env.replace(robot=robot.replace(scene=scene, assets=assets, observation=terms))
     env = env.replace(
         name=anchor(env.name, folder("name")),
         crash=crash,

@@ -1,11 +1,12 @@
-# Unitree's Go1 with the policy of google-deepmind/mujoco_playground. Clone that beside this file,
-# with the meshes that it takes from MuJoCo Menagerie, or name its files with --scene and --agent:
+# Unitree's Go1 with the policy of google-deepmind/mujoco_playground. Clone that and
+# google-deepmind/mujoco_menagerie beside this file, or name its files with --scene and --agent:
 #   policyfuzz run examples/robots/playground_go1.yaml
 env:
   name: robot
   horizon: 6s
   robot:
     scene: mujoco_playground/mujoco_playground/_src/locomotion/go1/xmls/scene_mjx_feetonly_flat_terrain.xml
+    assets: mujoco_menagerie/unitree_go1/assets
     timestep: 0.004
     decimation: 5
     action_scale: 0.5

@@ -49,11 +49,29 @@ def test_a_packed_scene_compiles_to_the_same_model_anywhere(tmp_path):
     np.testing.assert_array_equal(found.body_mass, due.body_mass)
 
 
+def test_a_path_may_lead_through_a_folder_that_does_not_exist(tmp_path):
+    scene = '<mujoco><compiler meshdir="gone"/><asset><mesh file="../a.obj"/></asset></mujoco>'
+    file = written(tmp_path, {"scene.xml": scene, "a.obj": WEDGE.format(2)})
+    due = mujoco.MjModel.from_xml_path(str(file))
+    found = compile_scene(pack_scene(file), False, False).model
+    np.testing.assert_array_equal(found.mesh_vert, due.mesh_vert)
+
+
+def test_only_a_missing_mesh_is_taken_from_the_folder_of_assets(tmp_path):
+    due = pack_scene(written(tmp_path / "whole", FILES))
+    file = written(tmp_path / "part", FILES | {"spare/Foot.OBJ": WEDGE.format(9)})
+    spare = file.with_name("spare")
+    (file.parent / "arm/tip.obj").rename(spare / "tip.obj")
+    assert pack_scene(file, spare) == due
+    with pytest.raises(SetupError, match=r"nor is tip\.obj in .*meshes"):
+        pack_scene(file, file.with_name("meshes"))
+
+
 @pytest.mark.parametrize(
     ("text", "said"),
     [
         ('<mujoco><include file="scene.xml"/></mujoco>', "includes itself"),
-        ('<mujoco><asset><mesh file="gone.stl"/></asset></mujoco>', "no scene file .*gone.stl"),
+        ('<mujoco><asset><mesh file="gone.stl"/></asset></mujoco>', "no mesh file .*gone.stl; .*assets"),
         ('<robot name="it"/>', "URDF"),
         ("<mujoco>\n<body></mujoco>", "line 2"),
         ('<mujoco><extension><plugin plugin="mujoco.pid"/></extension></mujoco>', "plug-in"),

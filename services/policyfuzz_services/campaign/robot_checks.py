@@ -94,6 +94,11 @@ class WalkingTest:
                 "of terms, decimation), each tried alone; compare the gains, the default pose and "
                 "the terms with training's, or else the policy is that weak here."
             )
+        if not self._info.is_flat:
+            detail += (
+                " The scene's ground is more than a plane, and may be the cause instead; check the "
+                "adapter on a flat scene first."
+            )
         # One that stays up, and that no change improves, is worth testing as it is.
         passed = not walking and math.isfinite(own.score)
         return Finding(name="walking", passed=passed, caution=passed, detail=detail)

@@ -100,6 +100,7 @@ class Hold(Model):
 
 class RobotSpec(Model):
     scene: str | None = omitted_unless_set(None)
+    assets: str | None = omitted_unless_set(None)
     stored_scene: str | None = omitted_unless_set(None, pattern="^[0-9a-f]{64}$")
     """The SHA-256 of the packed scene. Services read this, and never the path."""
     timestep: Duration | None = omitted_unless_set(None)
@@ -166,3 +167,4 @@ class RobotInfo(Model):
     decimation: int
     timestep: float
     fallen_height: float
+    is_flat: bool

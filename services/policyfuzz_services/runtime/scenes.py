@@ -1,5 +1,6 @@
 """Packs an MJCF scene with all that it includes into one file, which names nothing outside."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -22,9 +23,12 @@ _MOST_INCLUDES = 200
 _COMMENT = re.compile(rb"<!--.*?-->", re.DOTALL)
 
 
-def pack_scene(path: Path) -> bytes:
-    """The same files give the same bytes, wherever they lie."""
-    packer = _Packer()
+def pack_scene(path: Path, assets: Path | None = None) -> bytes:
+    """The same files give the same bytes, wherever they lie.
+
+    A mesh or texture that is not where the scene says is taken from `assets`, by its file name.
+    """
+    packer = _Packer(assets)
     try:
         files = {MAIN: packer.model(path), **packer.files}
     except RecursionError:
@@ -91,7 +95,8 @@ def _parse(data: bytes, name: str) -> Element:
 
 
 class _Packer:
-    def __init__(self) -> None:
+    def __init__(self, assets: Path | None) -> None:
+        self._assets = assets
         self.files: dict[str, bytes] = {}
         self._names: dict[Path, str] = {}
         self._size = self._includes = 0
@@ -112,8 +117,20 @@ class _Packer:
                     element.set("name", file.stem)
                 file = PurePosixPath(file.name) if compiler.get("strippath") == "true" else file
                 found = _first(file, path.parent / folder, origins[element])
+                if element.tag in _NAMED_BY_FILE and not found.is_file():
+                    found = self._by_name(found, element.tag)
                 element.set(key, self._add(found, element.tag == "model"))
         return bytes(ElementTree.tostring(root))
+
+    def _by_name(self, missing: Path, kind: str) -> Path:
+        if self._assets and (found := self._assets / missing.name).is_file():
+            return found
+        advice = (
+            f", nor is {missing.name} in {self._assets}"
+            if self._assets
+            else "; if it lies elsewhere, name that folder as env.robot.assets"
+        )
+        raise SetupError(f"There is no {kind} file {missing}{advice}.")
 
     def _inline(self, parent: Element, top: Path, folder: Path) -> Iterator[tuple[Element, Path]]:
         """Replaces the includes, and yields each element with the folder of its own file."""
@@ -160,4 +177,6 @@ class _Packer:
 def _first(file: PurePosixPath, *folders: Path) -> Path:
     """As MuJoCo does, it looks beside the main file, and then beside the included one."""
     places = [folder / file for folder in folders]
-    return next((place for place in places if place.is_file()), places[0])
+    # MuJoCo lets `..` cancel a folder that does not exist.
+    shortened = [Path(os.path.normpath(place)) for place in places]
+    return next((place for place in [*shortened, *places] if place.is_file()), shortened[0])

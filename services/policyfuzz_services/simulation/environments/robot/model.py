@@ -13,6 +13,7 @@ from policyfuzz_services.domain.robot import RobotInfo, RobotSpec
 from policyfuzz_services.simulation.physics import mujoco_parts as parts
 
 _AFFINE, _NO_BIAS = mujoco.mjtBias.mjBIAS_AFFINE.value, mujoco.mjtBias.mjBIAS_NONE.value
+_PLANE = mujoco.mjtGeom.mjGEOM_PLANE.value
 _USUAL_STEP_SECONDS = 0.02
 
 
@@ -96,6 +97,7 @@ class RobotModel:
             decimation=self.decimation,
             timestep=model.opt.timestep,
             fallen_height=self.fallen_height,
+            is_flat=bool((model.geom_type[_own_ground(model)] == _PLANE).all()),
         )
 
     def _find_start(self, spec: RobotSpec) -> None:
@@ -232,12 +234,17 @@ def _bottoms(model: Any, data: Any, base: int) -> Array:
     return np.array(bottoms)
 
 
+def _own_ground(model: Any) -> Array:
+    """Leaves out the tiles that a terrain disturbance moves."""
+    return np.asarray(is_ground(model) & (model.body_mocapid[model.geom_bodyid] < 0))
+
+
 def _floor_height(model: Any, data: Any) -> float:
-    ground = is_ground(model) & (model.body_mocapid[model.geom_bodyid] < 0)
+    ground = _own_ground(model)
     if not ground.any():
         raise SetupError(
             "The scene has no ground; name the file that includes the robot and adds a floor, "
             "often scene.xml."
         )
-    planes = ground & (model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE.value)
+    planes = ground & (model.geom_type == _PLANE)
     return float(data.geom_xpos[planes, 2].max()) if planes.any() else 0.0
