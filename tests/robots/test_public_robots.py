@@ -171,5 +171,5 @@ def test_the_preflight_names_a_mistake(local, example, mistake, said):
     )
     with Runner(local.simulation, 1) as runner:
         finding = WalkingTest(resolve(spec, backends), runner).finding()
-    assert said in finding.detail
+    assert said in finding.detail and "ground" not in finding.detail
     assert (finding.passed, finding.caution) == ("It walks" not in said, "better" in said)

@@ -213,3 +213,14 @@ def test_the_preflight_gives_sizes_term_by_term(cli):
         json.dumps({"env": env_of({"observation": ["gravity", "command"]})})
     )
     assert "6 values (gravity 3, command 3)" in cli("check", "dog.json", status=2).stdout
+
+
+def test_the_preflight_says_that_uneven_ground_may_be_the_cause(cli):
+    step = '<worldbody><geom type="box" size="0.1 5 0.1" pos="1 0 0" contype="1"/>'
+    Path("dog.xml").write_text(quadruped.SCENE.read_text().replace("<worldbody>", step))
+    robot = quadruped.ROBOT | {"scene": "dog.xml", "kp": 0.1, "command": {"forward": 0.5}}
+    agent = str(bundled_agents()[quadruped.AGENT])
+    file = {"env": {"name": "robot", "robot": robot}, "agent": agent}
+    Path("dog.json").write_text(json.dumps(file))
+    said = " ".join(cli("check", "dog.json", status=2).stdout.split())
+    assert "the robot falls" in said and "ground is more than a plane" in said

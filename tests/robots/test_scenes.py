@@ -71,7 +71,10 @@ def test_only_a_missing_mesh_is_taken_from_the_folder_of_assets(tmp_path):
     ("text", "said"),
     [
         ('<mujoco><include file="scene.xml"/></mujoco>', "includes itself"),
-        ('<mujoco><asset><mesh file="gone.stl"/></asset></mujoco>', "no mesh file .*gone.stl; .*assets"),
+        (
+            '<mujoco><asset><mesh file="gone.stl"/></asset></mujoco>',
+            "no mesh file .*gone.stl; .*assets",
+        ),
         ('<robot name="it"/>', "URDF"),
         ("<mujoco>\n<body></mujoco>", "line 2"),
         ('<mujoco><extension><plugin plugin="mujoco.pid"/></extension></mujoco>', "plug-in"),
