@@ -2,12 +2,13 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from policyfuzz_services.runtime.bundled import bundled_agents
 
 WORKERS = 2
 _PLAIN_SECONDS = 10
+_TURN_SECONDS = 2
 
 
 class Sheet:
@@ -45,22 +47,36 @@ class Sheet:
 @dataclass(frozen=True)
 class Run:
     summary: dict[str, Any]
+    seconds: float
     steps: int
     past_initial_phase: float
     megabytes: list[list[float]]
-    """The resident memory of each process, twice a second."""
+    """The resident memory of each process, sampled throughout."""
+    baselines: list[float]
+    """The mean rate of each baseline that took turns with the campaign."""
 
     @property
     def rate(self) -> float:
-        return float(self.summary["tests"] / self.summary["seconds"])
+        return float(self.summary["tests"] / self.seconds)
 
     @property
     def action_rate(self) -> float:
-        return float(self.steps / self.summary["seconds"])
+        return self.steps / self.seconds
 
 
-def campaign(*options: object) -> Run:
-    """Runs `policyfuzz run` as a user does: default settings, validation and storage on."""
+@dataclass(frozen=True)
+class _Pause:
+    start: float
+    end: float
+    rates: list[float]
+
+
+def campaign(*options: object, baselines: Sequence[Callable[[], float]] = ()) -> Run:
+    """Runs `policyfuzz run` as a user does: default settings, validation and storage on.
+
+    A machine's speed drifts by more than some differences of interest. So the campaign is paused
+    every few seconds for the `baselines`, each of which runs briefly and returns its rate.
+    """
     import pyarrow.compute as pc
 
     from policyfuzz_services.metrics.store.directory import CampaignDirectory
@@ -68,13 +84,19 @@ def campaign(*options: object) -> Run:
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "policyfuzz", "run", *map(str, options)]
         command += ["--json", f"--workers={WORKERS}", f"--out={out}"]
-        megabytes = []
+        megabytes: list[list[float]] = []
+        pauses: list[_Pause] = []
         with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
             while process.poll() is None:
                 with suppress(psutil.Error):
                     family = [process, *process.children()]
                     megabytes.append([member.memory_info().rss / 1e6 for member in family])
-                time.sleep(0.5)
+                    if baselines and Path(out, "manifest.json").exists():
+                        start = time.time()
+                        with _paused(family):
+                            rates = [baseline() for baseline in baselines]
+                        pauses.append(_Pause(start, time.time(), rates))
+                time.sleep(_TURN_SECONDS if pauses else 0.5)
             summary = json.load(process.stdout)
         if process.returncode:
             raise SystemExit(f"The campaign failed: {summary}")
@@ -82,7 +104,26 @@ def campaign(*options: object) -> Run:
         for table in CampaignDirectory(Path(out)).tables(["steps", "phase"]):
             steps += pc.sum(table["steps"]).as_py()
             searching += pc.sum(pc.equal(table["phase"], "search")).as_py()
-    return Run(summary, steps, searching / summary["tests"], megabytes)
+        # The campaign's clock stops at its last checkpoint.
+        end = Path(out, "checkpoint.safetensors").stat().st_mtime
+    within = [p for p in pauses if end - summary["seconds"] < p.start and p.end < end]
+    return Run(
+        summary=summary,
+        seconds=summary["seconds"] - sum(pause.end - pause.start for pause in within),
+        steps=steps,
+        past_initial_phase=searching / summary["tests"],
+        megabytes=megabytes,
+        baselines=[statistics.mean(own) for own in zip(*(p.rates for p in within), strict=True)],
+    )
+
+
+@contextmanager
+def _paused(processes: list[psutil.Process]) -> Iterator[None]:
+    with ExitStack() as resumed:
+        for process in processes:
+            process.suspend()
+            resumed.callback(process.resume)
+        yield
 
 
 def play(model: Any, env: gymnasium.Env[Any, Any], observation: Any) -> tuple[float, list[Any]]:
@@ -98,19 +139,19 @@ def play(model: Any, env: gymnasium.Env[Any, Any], observation: Any) -> tuple[fl
 
 def plain_loop(model: Any, env: gymnasium.Env[Any, Any]) -> float:
     """Returns the tests per second of one process that calls `predict` once for each step."""
-    return _plain_rates(model, env)[0]
+    return _plain_rates(model, env, _PLAIN_SECONDS)[0]
 
 
 def plain_actions(model: Any, env: gymnasium.Env[Any, Any]) -> float:
-    """As `plain_loop`, in actions per second."""
-    return _plain_rates(model, env)[1]
+    """As `plain_loop`, in actions per second, and brief enough to be a campaign's baseline."""
+    return _plain_rates(model, env, _TURN_SECONDS / 4)[1]
 
 
-def _plain_rates(model: Any, env: gymnasium.Env[Any, Any]) -> tuple[float, float]:
+def _plain_rates(model: Any, env: gymnasium.Env[Any, Any], least: float) -> tuple[float, float]:
     # More threads only slow a forward pass of one row down.
     torch.set_num_threads(1)
     tests, steps, started = 0, 0, time.perf_counter()
-    while time.perf_counter() - started < _PLAIN_SECONDS:
+    while time.perf_counter() - started < least:
         steps += len(play(model, env, env.reset(seed=tests)[0])[1]) - 1
         tests += 1
     seconds = time.perf_counter() - started

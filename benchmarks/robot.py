@@ -1,21 +1,26 @@
 """Whole campaigns on the G1 humanoid, beside the plain loop and MuJoCo's own step."""
 
+import itertools
 import os
-import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import mujoco
 import numpy as np
 
 from benchmarks.measuring import WORKERS, Sheet, campaign
 from benchmarks.sim2sim import PlainRobot, policy_file
+from policyfuzz_services.domain.batches import Array
 
 _EXAMPLE = Path(__file__).parents[1] / "examples" / "robots" / "unitree_g1.yaml"
-_STEPS, _EPISODES, _TURNS, _ROUNDS = 300, 20, 2, 8
+_STEPS, _EPISODES, _ROUNDS = 300, 20, 3
 _TESTS = "--tests=2304"
 _COMMANDS = np.random.default_rng(0).uniform([-0.5, -0.3, -0.5], [1, 0.3, 0.5], (_EPISODES, 3))
+_Recorded = tuple[Any, Array, Array]
+"""A batch, its states at the start, and its controls."""
 
 
 def measure(sheet: Sheet) -> None:
@@ -24,38 +29,55 @@ def measure(sheet: Sheet) -> None:
         return
     folder = Path(data, "robots", "unitree_g1")
     options = [f"--scene={folder / 'scene.xml'}", f"--agent={policy_file(folder)}", "--trust-code"]
-    plains, bounds, runs = [], [], []
-    # In turns, since a machine's speed drifts.
-    for _ in range(_TURNS):
-        plains.append(_plain_rate(folder))
-        with ProcessPoolExecutor(WORKERS) as processes:
-            bounds.append(sum(processes.map(_physics_rate, [folder] * WORKERS)))
-        runs.append(campaign(_EXAMPLE, *options, "--strategy=mdpfuzz", _TESTS))
-    default = campaign(_EXAMPLE, *options, _TESTS)
-    plain, bound = statistics.median(plains), statistics.median(bounds)
-    rate = statistics.median(run.action_rate for run in runs)
+    baselines = [_plain_loop(folder), _physics_alone(folder)]
+    run = campaign(_EXAMPLE, *options, "--strategy=mdpfuzz", _TESTS, baselines=baselines)
+    plain, bound = run.baselines
     sheet.figure("plain loop", plain, "steps/s")
     sheet.figure("mj_step alone, on all cores", bound, "steps/s")
-    sheet.figure("mdpfuzz, four disturbances", rate, "steps/s")
-    sheet.at_least("  over the plain loop", rate / plain, "times", 5)
-    sheet.at_least("  of mj_step alone", 100 * rate / bound, "%", 85)
+    sheet.figure("mdpfuzz, four disturbances", run.action_rate, "steps/s")
+    sheet.at_least("  over the plain loop", run.action_rate / plain, "times", 5)
+    sheet.at_least("  of mj_step alone", 100 * run.action_rate / bound, "%", 85)
+    default = campaign(_EXAMPLE, *options, _TESTS, baselines=baselines[1:])
     sheet.figure("portfolio, the same", default.action_rate, "steps/s")
-    sheet.figure("  of mj_step alone", 100 * default.action_rate / bound, "%")
-    workers = [size for run in [*runs, default] for sizes in run.megabytes for size in sizes[1:]]
+    sheet.figure("  of mj_step alone", 100 * default.action_rate / default.baselines[0], "%")
+    workers = [size for sizes in run.megabytes + default.megabytes for size in sizes[1:]]
     sheet.below("  the largest worker", max(workers), "MB", 1_000)
 
 
-def _plain_rate(folder: Path) -> float:
-    robot, started = PlainRobot(folder), time.perf_counter()
-    for command in _COMMANDS:
-        robot.reset(command)
+def _plain_loop(folder: Path) -> Callable[[], float]:
+    robot, commands = PlainRobot(folder), itertools.cycle(_COMMANDS)
+
+    def rate() -> float:
+        robot.reset(next(commands))
+        started = time.perf_counter()
         for _ in range(_STEPS):
             robot.step()
-    return _STEPS * _EPISODES / (time.perf_counter() - started)
+        return _STEPS / (time.perf_counter() - started)
+
+    return rate
 
 
-def _physics_rate(folder: Path) -> float:
-    """Records episodes under the example's disturbances, and times only MuJoCo's steps in them."""
+def _physics_alone(folder: Path) -> Callable[[], float]:
+    recorded = _recorded_episodes(folder)
+    shares = [itertools.cycle(recorded[core::WORKERS]) for core in range(WORKERS)]
+
+    def on_one_core(episodes: Iterator[_Recorded]) -> float:
+        started = time.perf_counter()
+        for batch, start, controls in itertools.islice(episodes, _ROUNDS):
+            batch.state[:] = start
+            batch.rollout(controls.shape[1], controls, record=())
+        return _ROUNDS * _STEPS / (time.perf_counter() - started)
+
+    def rate() -> float:
+        # MuJoCo releases the interpreter's lock.
+        with ThreadPoolExecutor(WORKERS) as threads:
+            return sum(threads.map(on_one_core, shares))
+
+    return rate
+
+
+def _recorded_episodes(folder: Path) -> list[_Recorded]:
+    """Plays episodes under the example's disturbances, so that MuJoCo alone can step them again."""
     from mujoco.batch import Batch
 
     rng, whole, recorded = np.random.default_rng(0), mujoco.mjtState.mjSTATE_INTEGRATION, []
@@ -81,8 +103,4 @@ def _physics_rate(folder: Path) -> float:
             recorded.append(
                 (batch, batch.state.copy(), np.reshape(torques, (_STEPS, -1, model.nu)))
             )
-    started = time.perf_counter()
-    for batch, start, controls in recorded * _ROUNDS:
-        batch.state[:] = start
-        batch.rollout(controls.shape[1], controls, record=())
-    return _ROUNDS * len(recorded) * _STEPS / (time.perf_counter() - started)
+    return recorded

@@ -1,6 +1,7 @@
 """The campaign loop: ask, test, tell and store, in an order that timing cannot change."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -19,7 +20,8 @@ from policyfuzz_services.domain.services import FuzzerSession, FuzzerSetup
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Status, Summary
 from policyfuzz_services.rollout.runner import Runner
 
-_POLL_SECONDS = 0.05
+# Each waking takes time from the workers, so it is frequent only near the end of a time budget.
+_POLL_SECONDS, _LAST_POLL_SECONDS = 0.2, 0.05
 _GIB = 1 << 30
 
 
@@ -161,7 +163,8 @@ class _Loop:
         for shard in batch.shards:
             while True:
                 self._check_clock(batch)
-                if wait([shard], _POLL_SECONDS).done:
+                left = (self._spec.time or math.inf) - self._checkpointer.seconds
+                if wait([shard], min(_POLL_SECONDS, max(left, _LAST_POLL_SECONDS))).done:
                     break
                 self._control.summary = self._checkpointer.summary()
             error = shard.exception()
