@@ -174,7 +174,8 @@ def _read_torch(
     if kind == TORCHSCRIPT and not trust_code:
         raise SetupError(
             f"{path} is {kind}, which holds code; pass --trust-code if you trust the file. It "
-            "then runs once, while it is converted."
+            "then runs once, while it is converted. Or export the policy to ONNX, or load it in "
+            "a Python function of your own."
         )
     from policyfuzz_services.agent.conversion.rsl_rl import read_rsl_rl
     from policyfuzz_services.agent.conversion.torchscript import read_torchscript
