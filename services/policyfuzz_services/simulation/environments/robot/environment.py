@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-import mujoco
 import numpy as np
 
 from policyfuzz_services.domain import limits
@@ -23,7 +22,12 @@ from policyfuzz_services.rollout.disturbances.robot import TERRAIN_KINDS
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.simulation.environments.robot.episodes import GROUND_GROUP, Robots, Setup
 from policyfuzz_services.simulation.environments.robot.history import Layout
-from policyfuzz_services.simulation.environments.robot.model import RobotModel, is_ground, per_joint
+from policyfuzz_services.simulation.environments.robot.model import (
+    RobotModel,
+    are_planes,
+    is_ground,
+    per_joint,
+)
 from policyfuzz_services.simulation.environments.robot.physics import RobotPhysics
 from policyfuzz_services.simulation.environments.robot.scene import compile_scene
 from policyfuzz_services.simulation.environments.robot.signals import default_requirements
@@ -140,7 +144,7 @@ def _mark_ground(robot: RobotModel) -> bool:
     model.geom_group[:] = np.where(ground, GROUND_GROUP, 0)
     # A ray passes through what is invisible.
     model.geom_rgba[ground, 3], model.geom_matid[ground] = 1, -1
-    return bool((model.geom_type[ground] == mujoco.mjtGeom.mjGEOM_PLANE.value).all())
+    return are_planes(model, ground)
 
 
 def _example_state(robot: RobotModel) -> State:

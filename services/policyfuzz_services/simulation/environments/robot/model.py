@@ -97,7 +97,7 @@ class RobotModel:
             decimation=self.decimation,
             timestep=model.opt.timestep,
             fallen_height=self.fallen_height,
-            is_flat=bool((model.geom_type[_own_ground(model)] == _PLANE).all()),
+            is_flat=are_planes(model, _own_ground(model)),
         )
 
     def _find_start(self, spec: RobotSpec) -> None:
@@ -209,6 +209,10 @@ def can_collide(model: Any) -> Array:
 def is_ground(model: Any) -> Array:
     """Marks the geoms that collide and that no joint moves."""
     return np.asarray(can_collide(model) & (model.body_treeid[model.geom_bodyid] < 0))
+
+
+def are_planes(model: Any, geoms: Array) -> bool:
+    return bool((model.geom_type[geoms] == _PLANE).all())
 
 
 def _bottoms(model: Any, data: Any, base: int) -> Array:
