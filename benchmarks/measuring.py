@@ -82,6 +82,7 @@ def campaign(*options: object, baselines: Sequence[Callable[[], float]] = ()) ->
     from policyfuzz_services.metrics.store.directory import CampaignDirectory
 
     with tempfile.TemporaryDirectory() as out:
+        directory = CampaignDirectory(Path(out))
         command = [sys.executable, "-m", "policyfuzz", "run", *map(str, options)]
         command += ["--json", f"--workers={WORKERS}", f"--out={out}"]
         megabytes: list[list[float]] = []
@@ -91,7 +92,7 @@ def campaign(*options: object, baselines: Sequence[Callable[[], float]] = ()) ->
                 with suppress(psutil.Error):
                     family = [process, *process.children()]
                     megabytes.append([member.memory_info().rss / 1e6 for member in family])
-                    if baselines and Path(out, "manifest.json").exists():
+                    if baselines and directory.manifest_file.exists():
                         start = time.time()
                         with _paused(family):
                             rates = [baseline() for baseline in baselines]
@@ -101,11 +102,11 @@ def campaign(*options: object, baselines: Sequence[Callable[[], float]] = ()) ->
         if process.returncode:
             raise SystemExit(f"The campaign failed: {summary}")
         steps = searching = 0
-        for table in CampaignDirectory(Path(out)).tables(["steps", "phase"]):
+        for table in directory.tables(["steps", "phase"]):
             steps += pc.sum(table["steps"]).as_py()
             searching += pc.sum(pc.equal(table["phase"], "search")).as_py()
         # The campaign's clock stops at its last checkpoint.
-        end = Path(out, "checkpoint.safetensors").stat().st_mtime
+        end = directory.checkpoint_file.stat().st_mtime
     within = [p for p in pauses if end - summary["seconds"] < p.start and p.end < end]
     return Run(
         summary=summary,
