@@ -111,7 +111,10 @@ def test_unconfirmed_crashes_are_a_caution_everywhere_and_can_be_gated(cli):
     (caution,) = summary["cautions"]
     assert f"{summary['crashes']} of the agent's {summary['crashes']} crashes" in caution
     assert caution in cli("report", "out", "--json").json["cautions"]
-    assert "Left out" in cli("triage", "out", "--trust-code", "--json").json["cautions"][0]
+    found = cli("triage", "out", "--cases=50", "--trust-code", "--json").json
+    assert "The validator does not succeed on" in found["cautions"][-1]
+    assert [mode["shared"] for mode in found["modes"]] == [True]
+    assert (found["unique_crashes"], found["shared_crashes"]) == (0, found["unexplained"]["of"])
 
 
 def test_information_stands_apart_from_cautions(cli):

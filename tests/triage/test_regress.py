@@ -65,10 +65,11 @@ def test_strict_fails_on_a_crash_that_remains_and_the_modes_say_which(cli, plant
     done = cli(
         "regress", folder, agent, "--strict", "--trust-code", *QUICK, "--json", status=1
     ).json
-    band, corner, box = (mode.unique_crashes for mode in found.modes)
+    band, corner, box, shared = (mode.unique_crashes for mode in found.modes)
     changes = [(own["fixed"], own["still_failing"]) for own in done["modes"]]
     assert changes == [(band, 0), (0, corner), (0, box)]
     assert not done["worse"]
+    assert f"Left out: {shared} stored crashes" in str(done["remarks"])
     assert junit()["stored_crashes"] == (band + corner + box, corner + box, 0)
     assert toy_environment.HOSTILE.replace("\x07", "\\x07") in "".join(
         ElementTree.parse("out/junit.xml").getroot().itertext()

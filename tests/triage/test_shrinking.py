@@ -2,8 +2,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spaces import Coordinate, InputSpace
-from policyfuzz_services.jobs.triage.shrinking import shrink
+from policyfuzz_services.jobs.triage.failures import Checks, Failure
+from policyfuzz_services.jobs.triage.probing import finish, together
+from policyfuzz_services.jobs.triage.shrinking import Shrinker
 
 SEEDS = st.integers(0, 2**32)
 KINDS = {"kind": "categorical", "low": 1, "high": 3, "labels": ["stump", "stairs", "pit"]}
@@ -17,6 +20,24 @@ MIXED = InputSpace(
         Coordinate.real("fixed", 2, 2),
     ]
 )
+
+
+def shrink_all(space, starts, nominal, fails, budget):
+    def search(start):
+        shrinker = Shrinker(space, Cases.of(start[None]), nominal, Failure(False, 0), budget)
+        yield from shrinker.reset()
+        yield from shrinker.slide(shrinker.differing)
+        return shrinker.best
+
+    def run(cases):
+        every = np.ones(len(cases), dtype=bool)
+        return Checks(complete=every, broken=fails(cases.inputs)[:, None], shared=~every)
+
+    return finish(together(map(search, starts)), run)
+
+
+def shrink(space, start, *arguments):
+    return shrink_all(space, [start], *arguments)[0]
 
 
 @given(SEEDS, st.integers(0, 80))
@@ -43,3 +64,18 @@ def test_shrinking_leaves_only_what_is_needed_even_if_either_of_two_would_do():
 
     shrunk = shrink(COURSE, np.full(8, 3.0), np.ones(8), fails, 100)
     assert np.flatnonzero(shrunk != STUMP).tolist() in ([1, 4], [1, 6])
+
+
+def test_many_crashes_share_batches_and_shrink_as_each_would_alone():
+    batches = []
+
+    def fails(inputs):
+        batches.append(len(inputs))
+        return (inputs[:, 0] > 0.3) | (inputs[:, 1] > 900)
+
+    starts = MIXED.sample(60, np.random.default_rng(0))
+    starts, nominal = starts[fails(starts)], np.array([0, 500, STUMP, 2])
+    batches.clear()
+    shrunk = shrink_all(MIXED, starts, nominal, fails, 100)
+    assert len(batches) <= 10 < len(starts)
+    assert np.array_equal(shrunk, [shrink(MIXED, start, nominal, fails, 100) for start in starts])

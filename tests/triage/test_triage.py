@@ -29,8 +29,10 @@ def html_of(campaign, tmp_path):
     return (tmp_path / "page.html").read_text()
 
 
-def test_three_planted_regions_give_three_modes_and_their_rules(planted):
-    band, corner, box = map(conditions, planted[1].modes)
+def test_the_planted_regions_give_a_mode_each_and_their_rules(planted):
+    band, corner, box, unavoidable = map(conditions, planted[1].modes)
+    assert [mode.shared for mode in planted[1].modes] == [False, False, False, True]
+    assert (unavoidable["x"].low, unavoidable["x"].high) == pytest.approx((0.2, 0.25), abs=0.01)
     assert (set(band), set(corner), set(box)) == ({"x"}, {"x", "surface"}, {"x", "load"})
     # The unavoidable crashes from 0.2 to 0.25 end alike, and must not widen the band.
     assert (band["x"].low, band["x"].high) == pytest.approx((0.1, 0.2), abs=0.01)
@@ -42,34 +44,48 @@ def test_three_planted_regions_give_three_modes_and_their_rules(planted):
 
 def test_rates_on_fresh_cases_are_those_of_the_planted_regions(planted):
     folder, found = planted
-    assert [mode.rate for mode in found.modes] == pytest.approx([0.1, 0.2 / 3, 0.15], abs=0.015)
+    rates = [mode.rate for mode in found.modes]
+    assert rates == pytest.approx([0.1, 0.2 / 3, 0.15, 0.05], abs=0.015)
     assert found.base.rate == pytest.approx(0.367, abs=0.06)
     assert all(
         m.trigger.same_mode.of == 250 and m.trigger.same_mode.rate > 0.95 for m in found.modes
     )
     total = policyfuzz.Campaign(folder).summary.unique_crashes
-    assert sum(mode.unique_crashes for mode in found.modes) == total
+    assert sum(mode.unique_crashes for mode in found.modes[:3]) == found.unique_crashes == total
+    assert found.modes[3].unique_crashes == found.shared_crashes
+    assert found.unexplained == Share(count=0, of=total + found.shared_crashes)
+
+
+def test_a_mode_is_one_sentence_in_the_json_and_the_report(planted, tmp_path):
+    sentence = "It crashes when x is between 0.3 and 0.6 and load is at least 5; "
+    sentence += "mildest example: load=5."
+    assert planted[1].modes[2].sentence == sentence
+    html = html_of(planted[0], tmp_path)
+    assert f"Mode 3: {sentence}" in html
+    assert "Mode 4 (shared): " in html
+    assert "The rules leave 0% of the crashes unexplained" in html
 
 
 @pytest.mark.parametrize(
     ("count", "of", "doubted"), [(30, 600, False), (6, 600, True), (0, 600, True), (0, 0, True)]
 )
-def test_a_rule_that_fresh_cases_do_not_bear_out_says_so(planted, count, of, doubted):
+def test_a_stored_rule_that_fresh_cases_did_not_confirm_is_no_title(planted, count, of, doubted):
     mode = planted[1].modes[0]
     assert triage_text.rule_text(mode) == mode.trigger.text
     trigger = mode.trigger.replace(same_mode=Share(count=count, of=of))
     rare = mode.replace(trigger=trigger, base=Share(count=7, of=1_200))
-    assert ("not confirmed" in triage_text.heading(rare)) == doubted
+    assert ("x is between" not in triage_text.heading(rare)) == doubted
+    assert ("not confirmed" in triage_text.facts(rare, planted[1])["Rule"]) == doubted
 
 
 def test_the_commonest_mode_ranks_last_because_noise_removes_it(planted):
     modes = planted[1].modes
-    assert [mode.sturdiness.rate for mode in modes] == [1, 1, 0]
+    assert [mode.sturdiness.rate for mode in modes] == [1, 1, 0, 1]
     assert modes[2].unique_crashes > modes[0].unique_crashes
 
 
 def test_examples_are_shrunk_as_far_as_the_validator_still_succeeds(planted):
-    band, corner, box = (mode.example for mode in planted[1].modes)
+    band, corner, box = (mode.example for mode in planted[1].modes[:3])
     assert {band.verdict, corner.verdict, box.verdict} == {"valid"}
     assert [e.off_nominal for e in (band, corner, box)] == [["x"], ["x", "surface"], ["load"]]
     assert band.input[:3] == [pytest.approx(0.2, abs=0.005), 0.5, 4]
@@ -90,7 +106,7 @@ def test_the_printed_command_replays_the_example_and_notices_a_change(cli, plant
 
 def test_the_report_embeds_a_picture_for_each_mode_and_keeps_labels_as_text(planted, tmp_path):
     html = html_of(planted[0], tmp_path)
-    assert html.count("data:image/png;base64,") == 3
+    assert html.count("data:image/png;base64,") == 4
     assert "&lt;i&gt;ice &amp; \\x07" in html
     assert "<i>" not in html
 
@@ -120,7 +136,7 @@ def test_the_report_says_when_a_triage_is_unusable_or_old(planted, tmp_path, cha
         (["--nominal=wnd=0"], "did you mean 'wind'"),
         (["--nominal=load=0.5"], "a whole number from 0 to 9"),
         (["--nominal=surface=tat"], "did you mean 'tar'"),
-        (["--replay=4"], "the triage found 3"),
+        (["--replay=5"], "the triage found 4"),
         (["--replay=1", "--seed=3"], "does not go with --seed"),
         (["--video=a.gif"], "name that with --replay"),
         (["--workers=1"], "--trust-code"),
@@ -154,7 +170,6 @@ def test_one_crash_is_one_mode_and_none_is_none(cli):
     assert campaign.summary.crashes == 1
     text = cli("triage", "one", "--cases=20", "--workers=1", "--trust-code").stdout
     assert "1 failure mode in 1 unique crash" in text
-    assert "no rule" in text
     policyfuzz.run(**options, agent=toys.named("timid"), out="none")
     assert cli("triage", "none", "--json").json["modes"] == []
     assert triage_section(Path("none")) is None

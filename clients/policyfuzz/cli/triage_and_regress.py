@@ -24,7 +24,10 @@ def _values(_context: click.Context, _option: click.Parameter, pairs: tuple[str,
 @command()
 @click.argument("directory", metavar="DIR", type=options.PATH)
 @click.option(
-    "--cases", metavar="N", help="Fresh cases for each rule.  [default: by the environment's speed]"
+    "--cases",
+    metavar="N",
+    help="Fresh cases for each rule; the search for causes gets up to 30 times as many.  "
+    "[default: by the environment's speed]",
 )
 @click.option("--reruns", metavar="N", help="Reruns of a crash with action noise.  [default: 4]")
 @click.option(
@@ -56,7 +59,7 @@ def triage(
     trust_code: bool,
     **given: Any,
 ) -> "Request":
-    """Group a campaign's crashes into failure modes, each with a rule and an example."""
+    """Group a campaign's crashes into failure modes by cause, each with a rule and an example."""
     from policyfuzz import job_requests
 
     if mode is not None:

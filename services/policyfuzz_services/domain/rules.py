@@ -86,6 +86,17 @@ class Rule(Model):
     def __str__(self) -> str:
         return "; or ".join(" and ".join(map(str, clause)) for clause in self.clauses)
 
+    def in_words(self) -> str:
+        """As it reads after "when"."""
+        return ", or when ".join(" and ".join(map(_with_verb, clause)) for clause in self.clauses)
+
+
+def _with_verb(condition: Condition) -> str:
+    if isinstance(condition, Run):
+        return f"there is {condition}"
+    rest = str(condition).removeprefix(f"{condition.coordinate} ").removeprefix("is ")
+    return f"{condition.coordinate} is {rest}"
+
 
 def all_hold(clause: Clause, inputs: Array, space: InputSpace) -> Array:
     inside = np.ones(len(inputs), dtype=bool)

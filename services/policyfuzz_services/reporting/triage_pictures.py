@@ -37,7 +37,8 @@ def plot(endings: Array, own: Array, traits: Sequence[Trait]) -> bytes:
     """Returns a PNG of the endings marked by `own`, in front of the others."""
     figure = canvas.new_figure(2.6)
     steps = np.arange(1 - endings.shape[1], 1)
-    for axes, trait in zip(figure.subplots(1, len(traits), squeeze=False)[0], traits, strict=True):
+    panels = figure.subplots(1, max(1, len(traits)), squeeze=False)[0]
+    for axes, trait in zip(panels, traits, strict=False):
         for rows, colour in ((~own, canvas.GREY), (own, canvas.BLUE)):
             lines = endings[rows][:_MOST_LINES, :, trait.index]
             if len(lines):

@@ -58,16 +58,17 @@ def _source(stored: TriageFolder, name: str) -> str:
 
 
 def _overview(triage: Triage) -> Table:
-    columns = ["Mode", "Rule", "Distinct crashes", "Random cases (%)"]
+    columns = ["Mode", "Failure", "Rule", "Distinct crashes", "Random cases (%)"]
     columns += ["Crashes under the rule (%)", "Sturdiness (%)"]
     note = "Modes are ranked by the share of random cases that end in them, times their sturdiness."
     return Table("modes", "The modes", columns, [_row(mode) for mode in triage.modes], note)
 
 
 def _row(mode: Mode) -> list[Cell]:
-    under_rule = mode.trigger.crashes.rate if mode.trigger and mode.trigger.crashes.of else None
+    under_rule = mode.confirmed.crashes.rate if mode.confirmed else None
     return [
         str(mode.number),
+        triage_text.failure_text(mode),
         triage_text.rule_text(mode),
         mode.distinct_crashes,
         100 * mode.rate,

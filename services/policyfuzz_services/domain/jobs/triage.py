@@ -9,6 +9,7 @@ from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.rules import Rule
 
 FORMAT = 1
+_CONFIRMING_P = 0.01
 
 
 class TriageOptions(Model):
@@ -41,6 +42,14 @@ class Share(Model):
     def rate(self) -> float:
         return self.count / self.of if self.of else 0.0
 
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Clopper and Pearson's, at 95%."""
+        from scipy.stats import binomtest
+
+        low, high = binomtest(self.count, self.of).proportion_ci() if self.of else (0, 1)
+        return low, high
+
 
 class Trigger(Model):
     """Where a mode's crashes lie, and what happens there."""
@@ -53,7 +62,20 @@ class Trigger(Model):
     """The random inputs that it holds for."""
     crashes: Share
     same_mode: Share
-    """With `crashes`, on fresh cases that the rule holds for."""
+    """With `crashes`, on fresh cases that the rule holds for: those with the mode's failure."""
+    elsewhere: Share | None = omitted_unless_set(None)
+    """The same failure on random cases outside this rule and those of its other causes."""
+
+    def is_confirmed(self, base: Share) -> bool:
+        """`base` is the mode's. Stored tests cannot tell, since the search chose where they lie."""
+        from scipy.stats import fisher_exact
+
+        if self.same_mode.interval[0] <= base.rate:
+            return False
+        if self.elsewhere is None:
+            return True
+        table = [[own.count, own.of - own.count] for own in (self.same_mode, self.elsewhere)]
+        return bool(fisher_exact(table, alternative="greater").pvalue < _CONFIRMING_P)
 
 
 class Trait(Model):
@@ -85,6 +107,8 @@ class Example(Model):
     trajectory_hash: str
     broken: list[str] = omitted_unless_set([])
     """The requirements that it breaks."""
+    brief: str = omitted_unless_set("")
+    """As `text`, without the coordinates that are at nominal."""
 
     @property
     def cases(self) -> Cases:
@@ -94,6 +118,13 @@ class Example(Model):
 class Mode(Model):
     number: int
     """Its rank: 1 is the one most worth fixing."""
+    sentence: str = omitted_unless_set("")
+    requirement: str = omitted_unless_set("")
+    """The one that its crashes break; none if they meet the crash rule."""
+    falls: bool = omitted_unless_set(False)
+    """Whether its crashes are known to be falls."""
+    shared: bool = False
+    """Whether the validator does not succeed on them either."""
     unique_crashes: int
     distinct_crashes: int
     steps: int
@@ -113,7 +144,12 @@ class Mode(Model):
     plot: str = omitted_unless_set("", pattern=r"^(mode-[0-9a-f]+\.png)?$")
     """The example's signals over time, if there are disturbances or requirements."""
     tests: list[int]
-    """The ids of the crashes that were grouped into it."""
+    """The ids of its crashes, or of a sample of them."""
+
+    @property
+    def confirmed(self) -> Trigger | None:
+        """Earlier releases also stored rules that fresh cases did not confirm."""
+        return self.trigger if self.trigger and self.trigger.is_confirmed(self.base) else None
 
 
 class Triage(Remarked):
@@ -123,6 +159,12 @@ class Triage(Remarked):
     unique_crashes: int = 0
     grouped: int = 0
     """How many of them were examined; if not all, the modes' counts are estimates."""
+    shared_crashes: int = omitted_unless_set(0)
+    """The unique crashes that the validator shares, which the two counts above leave out."""
+    unexplained: Share | None = omitted_unless_set(None)
+    """Of all the unique crashes, those that no confirmed rule for their failure holds for."""
+    shrunk: int = omitted_unless_set(0)
+    """How many were shrunk in the search for causes."""
     base: Share = Share(count=0, of=0)
     """Fresh random cases that crash."""
     noise: float = 0.0

@@ -113,11 +113,12 @@ def compare(
         modes=[
             ModeChange(
                 mode=mode.number,
-                rule=mode.trigger.text if mode.trigger else None,
+                rule=mode.confirmed.text if mode.confirmed else None,
                 fixed=len(set(mode.tests).intersection(fixed)),
                 still_failing=len(set(mode.tests).intersection(still)),
             )
             for mode in (triage.modes if triage else [])
+            if not mode.shared
         ],
         remarks=remarks,
     )

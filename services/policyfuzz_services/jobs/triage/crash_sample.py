@@ -1,58 +1,109 @@
-"""The stored crashes that a triage examines, with their endings."""
+"""The stored crashes that a triage examines, and the endings of a sample of them."""
 
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Batch
-from policyfuzz_services.domain.records import Cases, Needs
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.hashing import HashSet
+from policyfuzz_services.domain.records import Cases, Needs, Verdict
 from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner, blocks, episodes_of
+from policyfuzz_services.jobs.triage.failures import Checks, broken_checks, check_extras
 from policyfuzz_services.metrics.analysis.coverage import ENDING_STEPS, ending
-from policyfuzz_services.metrics.analysis.crashes import Crashes, read_states
-from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.analysis.crashes import read_states
+from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
 from policyfuzz_services.metrics.store.samples import sample_rows
+from policyfuzz_services.metrics.store.segments import (
+    cases_of,
+    codes_of,
+    failure_columns,
+    failure_steps_of,
+)
 
 _MOST = 2_000
 _ENDINGS_BYTES = 32 * limits.MIB
+_COLUMNS = ("id", "input", "env_seed", "verdict", "return", "trajectory_hash", "rewards")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Evidence(Batch):
+class StoredCrashes(Batch):
+    """Unique crashes, with those that the validator shares."""
+
     cases: Cases
+    failures: Checks
     steps: Array
-    distinct: Array
-    weights: Array
-    """How many of the campaign's unique crashes each stands for."""
-    windows: Array
+    """Until it failed."""
+    returns: Array
+    trajectory_hashes: Array
+    recorded: Array
+    """Marks the crashes whose states are stored."""
+
+    @property
+    def distinct(self) -> Array:
+        """Marks the first crash with each trajectory."""
+        return HashSet().add(self.trajectory_hashes)
+
+    def sample(self, rows: Array, most: int | None = None) -> tuple[Array, Array]:
+        """Returns some of the rows, and how many each stands for.
+
+        Distinct crashes and their repeats are sampled apart, so that repeats crowd nothing out.
+        """
+        weights, distinct = np.zeros(len(self)), self[rows].distinct
+        for kind in filter(len, (rows[distinct], rows[~distinct])):
+            picked = kind[sample_rows(self.cases.ids[kind], min(most or _MOST, _MOST))]
+            weights[picked] = len(kind) / len(picked)
+        return np.flatnonzero(weights), weights[weights > 0]
 
 
-def gather(
-    directory: CampaignDirectory, crashes: Crashes, episode_runner: EpisodeRunner
-) -> Evidence:
-    """Samples distinct crashes and their repeats apart, so that repeats crowd nothing out.
+def read_crashes(directory: CampaignDirectory, tests: int) -> StoredCrashes:
+    """For a campaign with a crash among its first so many tests."""
+    info = directory.manifest.environment
+    columns = [*_COLUMNS, *failure_columns(info), *(f"extra_{n}" for n in check_extras(info))]
+    seen, parts = HashSet(), []
+    for table in filter(len, directory.tables(columns, IS_CRASH & (pc.field("id") < tests))):
+        crashes = _crashes_of(table, info)
+        parts.append(crashes[seen.add(crashes.cases.hashes())])
+    return StoredCrashes.concatenate(parts)
+
+
+def _crashes_of(table: pa.Table, info: EnvironmentInfo) -> StoredCrashes:
+    every = np.ones(len(table), dtype=bool)
+    extras = {name: table[f"extra_{name}"].to_numpy() for name in check_extras(info)}
+    return StoredCrashes(
+        cases=cases_of(table, info),
+        failures=Checks(
+            complete=every,
+            broken=broken_checks(every, extras, info),
+            shared=codes_of(table["verdict"], Verdict) == Verdict.UNCONFIRMED,
+        ),
+        steps=failure_steps_of(table, info),
+        returns=table["return"].to_numpy(),
+        trajectory_hashes=table["trajectory_hash"].to_numpy(),
+        recorded=table["rewards"].is_valid().to_numpy(),
+    )
+
+
+def most_endings(info: EnvironmentInfo) -> int:
+    """How many fit in memory."""
+    return max(1, _ENDINGS_BYTES // (8 * ENDING_STEPS * info.state_size))
+
+
+def read_endings(
+    directory: CampaignDirectory, crashes: StoredCrashes, episode_runner: EpisodeRunner
+) -> tuple[Array, Array]:
+    """Returns marks on the crashes whose endings are known, and those endings.
 
     A crash that was stored without its states is run again, and left out if it then passes.
     """
-    info = directory.manifest.environment
-    most = min(_MOST, _ENDINGS_BYTES // (8 * ENDING_STEPS * info.state_size))
-    weights = np.zeros(len(crashes))
-    for kind in filter(len, map(np.flatnonzero, (crashes.distinct, ~crashes.distinct))):
-        picked = kind[sample_rows(crashes.cases.ids[kind], most)]
-        weights[picked] = len(kind) / len(picked)
-    crashes, weights = crashes[weights > 0], weights[weights > 0]
-
     stored = read_states(directory, crashes.cases.ids[crashes.recorded])
     windows = {test: ending(states) for test, states in stored.items()}
-    for block in blocks(crashes.cases[~crashes.recorded], info):
+    for block in blocks(crashes.cases[~crashes.recorded], directory.manifest.environment):
         episodes = episodes_of(episode_runner.run(block, Needs(trajectories="crashes")))
         again = zip(block.ids.tolist(), episodes, strict=True)
         windows |= {test: ending(states) for test, states in again if len(states)}
     known = np.isin(crashes.cases.ids, list(windows))
-    return Evidence(
-        cases=crashes.cases[known],
-        steps=crashes.steps[known],
-        distinct=crashes.distinct[known],
-        weights=weights[known],
-        windows=np.array([windows[test] for test in crashes.cases.ids[known].tolist()]),
-    )
+    return known, np.array([windows[test] for test in crashes.cases.ids[known].tolist()])

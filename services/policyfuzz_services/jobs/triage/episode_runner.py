@@ -13,6 +13,7 @@ from policyfuzz_services.domain.margins import failure_steps
 from policyfuzz_services.domain.records import Cases, Needs, Results
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.domain.tasks import stop_none
+from policyfuzz_services.jobs.triage.failures import Checks
 from policyfuzz_services.rollout.runner import Runner
 from policyfuzz_services.validation.service import LocalValidation
 
@@ -51,13 +52,18 @@ class EpisodeRunner:
         results = self.runner.run(spec.env, spec.agent, cases, needs=needs, **how)
         return self._counted(cases, results)
 
-    def test(self, cases: Cases) -> Results:
-        """As a campaign does: crashes keep their trajectories, and get a verdict."""
+    def failures(self, cases: Cases) -> Checks:
+        info = self.manifest.environment
+        parts = [self.test(block, Needs()) for block in blocks(cases, info)]
+        return Checks.concatenate([Checks.of(results, info) for results in parts])
+
+    def test(self, cases: Cases, needs: Needs | None = None) -> Results:
+        """As a campaign does: crashes get a verdict, and by default keep their trajectories."""
         tester = Tester(
             manifest=self.manifest,
             runner=self.runner,
             validation=LocalValidation(self.runner.simulation),
-            needs=Needs(trajectories="crashes"),
+            needs=needs or Needs(trajectories="crashes"),
             judge=stop_none,
         )
         return self._counted(cases, self.runner.map(tester, cases))

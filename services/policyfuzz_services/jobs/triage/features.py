@@ -1,21 +1,16 @@
-"""How crashes end: their last states, measured against ordinary episodes, and their modes."""
-
-from collections.abc import Sequence
+"""How crashes end: their last states, measured against ordinary episodes."""
 
 import numpy as np
 from scipy.stats import ks_2samp, kstwo
-from sklearn.neighbors import NearestNeighbors
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.jobs.triage import Trait
-from policyfuzz_services.jobs.triage.grouping import NEAR, group
+from policyfuzz_services.jobs.triage.grouping import group
 from policyfuzz_services.metrics.analysis.coverage import ENDING_STEPS
 
-NO_MODE = -1
 _HALF_LIFE_STEPS = 3
 _UNUSUAL_P = 0.01
 _LEAST_UNIT = 0.25
-_ENOUGH_FOR_REACH = 10
 _TRAITS = 3
 
 
@@ -26,8 +21,6 @@ def overview(states: Array) -> Array:
 
 
 class EndingFeatures:
-    """The modes of some crashes, and the means to place further crashes among them."""
-
     def __init__(self, windows: Array, ordinary: Array) -> None:
         """Both arrays are (episodes, steps, state size): endings, and overviews of random ones."""
         self.windows = windows
@@ -42,30 +35,13 @@ class EndingFeatures:
         weights = 0.5 ** (np.arange(ENDING_STEPS)[::-1] / _HALF_LIFE_STEPS)
         self._step_weights = weights / weights.sum()
 
-        features = self._features(windows)
-        self.modes = group(features)
-        self._neighbours = NearestNeighbors(n_neighbors=1).fit(features)
-        self._reach = np.inf
-        if len(different := np.unique(features, axis=0)) >= _ENOUGH_FOR_REACH:
-            loneliest = NearestNeighbors(n_neighbors=1).fit(different).kneighbors()[0].max()
-            self._reach = max(2 * NEAR, loneliest)
+    def split(self) -> Array:
+        """Numbers the clearly different endings."""
+        return group(self._features(self.windows))
 
-    def place(self, windows: Sequence[Array]) -> Array:
-        """Returns the mode of the nearest known ending, or `NO_MODE` if none is near."""
-        if not len(windows):
-            return np.zeros(0, dtype=np.int64)
-        distances, rows = self._neighbours.kneighbors(self._features(np.array(windows)))
-        return np.where(distances[:, 0] <= self._reach, self.modes[rows[:, 0]], NO_MODE)
-
-    def oddness(self, mode: int, rows: Array) -> Array:
-        """How far the endings `rows` lie from the middle of their mode."""
-        middle = np.median(self._features(self.windows[self.modes == mode]), axis=0)
-        return np.asarray(np.linalg.norm(self._features(self.windows[rows]) - middle, axis=1))
-
-    def traits(self, mode: int) -> list[Trait]:
-        """What differs most from the other modes, or for the only mode from ordinary episodes."""
+    def traits(self, own: Array) -> list[Trait]:
+        """What differs most from the other endings, or without any from ordinary episodes."""
         means = np.einsum("s,esv->ev", self._step_weights, self.windows)
-        own = self.modes == mode
         mean = means[own].mean(axis=0)
         contrast = mean - (self._usual_mean if own.all() else means[~own].mean(axis=0))
         telling = np.argsort(-np.abs(contrast * self._scale), kind="stable")[:_TRAITS]

@@ -9,54 +9,36 @@ import numpy as np
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Batch
 from policyfuzz_services.domain.jobs.triage import Share
-from policyfuzz_services.domain.records import Cases, Needs, Results
-from policyfuzz_services.domain.rules import Clause, Interval, Rule, column_of
+from policyfuzz_services.domain.records import Cases, Needs
+from policyfuzz_services.domain.rules import Choice, Clause, Interval, Rule, codes_of, column_of
 from policyfuzz_services.domain.spaces import InputSpace
 from policyfuzz_services.domain.streams import Sample, Stream, generator
 from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner, blocks, episodes_of
-from policyfuzz_services.jobs.triage.features import NO_MODE, EndingFeatures, overview
-from policyfuzz_services.metrics.analysis.coverage import ending
+from policyfuzz_services.jobs.triage.failures import Checks, Failure
+from policyfuzz_services.jobs.triage.features import overview
 from policyfuzz_services.rollout.random_cases import measuring_cases
 
 _DRAWS_PER_CASE = 50
+_LEAST_WEIGHT = 1e-300
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Judged(Batch):
     inputs: Array
-    complete: Array
-    crashed: Array
-    modes: Array
-    """`NO_MODE` unless it is a crash that counts, and ends as a known one does."""
+    failures: Checks
 
     @property
     def crashes(self) -> Share:
-        return Share(count=self.crashed.sum(), of=self.complete.sum())
+        return Share(count=self.failures.crashed.sum(), of=self.failures.complete.sum())
 
-    def ending_in(self, mode: int) -> Share:
-        return Share(count=np.sum(self.modes == mode), of=self.complete.sum())
-
-
-def modes_of(results: Results, endings: EndingFeatures) -> Array:
-    rows = np.flatnonzero(results.counted)
-    modes = np.full(len(results), NO_MODE)
-    modes[rows] = endings.place([ending(states) for states in episodes_of(results[rows])])
-    return modes
-
-
-def judge(cases: Cases, episode_runner: EpisodeRunner, endings: EndingFeatures) -> Judged:
-    parts = []
-    for block in blocks(cases, episode_runner.manifest.environment):
-        results = episode_runner.test(block)
-        parts.append(
-            Judged(
-                inputs=block.inputs,
-                complete=results.complete,
-                crashed=results.crashed,
-                modes=modes_of(results, endings),
-            )
+    def showing(self, failure: Failure) -> Share:
+        return Share(
+            count=self.failures.show(failure).sum(), of=self.failures.tell_of(failure).sum()
         )
-    return Judged.concatenate(parts)
+
+
+def judge(cases: Cases, episode_runner: EpisodeRunner) -> Judged:
+    return Judged(inputs=cases.inputs, failures=episode_runner.failures(cases))
 
 
 class FreshCases:
@@ -67,7 +49,7 @@ class FreshCases:
         self._info = episode_runner.manifest.environment
         self._spec = episode_runner.manifest.spec.replace(seed=seed)
         self._blocks = itertools.count(Sample.TRIAGE)
-        self._rng = generator(seed, Stream.TRIAGE_RULES)
+        self.rng = generator(seed, Stream.TRIAGE_RULES)
         self._most = min(limits.BATCH_SIZE, limits.BATCH_BYTES // (8 * self._info.input_space.dim))
 
     def draw(self, count: int) -> Cases:
@@ -95,23 +77,32 @@ class FreshCases:
         inside = rule.holds(pool.inputs, space)
         cases = pool[inside]
         if len(cases) < count:
-            moved = replace(pool[~inside], inputs=self._moved_into(rule, pool.inputs[~inside]))
+            rest = pool[~inside]
+            moved = replace(rest, inputs=moved_into(rule, rest.inputs, space, self.rng))
             cases = Cases.concatenate([cases, moved[rule.holds(moved.inputs, space)]])
         return cases[:count], Share(count=inside.sum(), of=len(pool))
 
-    def _moved_into(self, rule: Rule, inputs: Array) -> Array:
-        """Draws the bounded numbers again, evenly, for a rule too narrow to be met by chance."""
-        space, inputs = self._info.input_space, inputs.copy()
-        boxes = [_box(clause, space) for clause in rule.clauses]
-        volumes = np.array([_volume(box, space) for box in boxes])
-        picks = self._rng.choice(len(boxes), len(inputs), p=volumes / volumes.sum())
-        for pick, box in enumerate(boxes):
-            rows = np.flatnonzero(picks == pick)
-            for column, (low, high) in box.items():
-                narrowed = space.coordinates[column].replace(low=low, high=high)
-                drawn = InputSpace(coordinates=[narrowed]).sample(len(rows), self._rng)
-                inputs[rows, column] = drawn[:, 0]
-        return inputs
+
+def moved_into(rule: Rule, inputs: Array, space: InputSpace, rng: np.random.Generator) -> Array:
+    """Draws the limited coordinates again, for a rule too narrow to be met by chance."""
+    inputs = inputs.copy()
+    boxes = [_box(clause, space) for clause in rule.clauses]
+    volumes = np.array([_volume(box, space) for box in boxes])
+    picks = rng.choice(len(boxes), len(inputs), p=volumes / volumes.sum())
+    for pick, (clause, box) in enumerate(zip(rule.clauses, boxes, strict=True)):
+        rows = np.flatnonzero(picks == pick)
+        for column, (low, high) in box.items():
+            narrowed = space.coordinates[column].replace(low=low, high=high)
+            drawn = InputSpace(coordinates=[narrowed]).sample(len(rows), rng)[:, 0]
+            inputs[rows, column] = np.clip(drawn, low, high)
+        for condition in (own for own in clause if isinstance(own, Choice)):
+            column = column_of(condition.coordinate, space)
+            coordinate = space.coordinates[column]
+            codes = np.array([codes_of(coordinate)[label] for label in condition.labels])
+            weights = np.array(coordinate.weights or np.ones(len(codes_of(coordinate))))
+            weights = weights[codes - int(space.low[column])] + _LEAST_WEIGHT
+            inputs[rows, column] = rng.choice(codes, len(rows), p=weights / weights.sum())
+    return inputs
 
 
 def _box(clause: Clause, space: InputSpace) -> dict[int, tuple[float, float]]:

@@ -13,7 +13,6 @@ from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner
 from policyfuzz_services.jobs.triage.pipeline import diagnose
 from policyfuzz_services.jobs.triage.shrinking import stated_nominal
 from policyfuzz_services.jobs.videos import film, refuse_unknown_formats
-from policyfuzz_services.metrics.analysis.crashes import read_log
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import TriageFolder
 from policyfuzz_services.metrics.store.segments import to_table
@@ -27,15 +26,17 @@ def triage(work: TriageSpec, context: JobContext) -> Triage:
     directory, folder = CampaignDirectory(Path(work.campaign)), TriageFolder(Path(work.campaign))
     stated_nominal(directory.manifest.environment.input_space, work.options.nominal)
     refuse_unwritable(folder.file)
-    log = read_log(directory)
-    found, pictures = Triage(tests=log.summary.tests), dict[str, bytes]()
-    if len(log.crashes):
+    summary = directory.summary()
+    found, pictures = Triage(tests=summary.tests), dict[str, bytes]()
+    if summary.crashes:
         episode_runner = EpisodeRunner(directory.manifest, context.runner_for(directory))
-        found, pictures = diagnose(directory, log, episode_runner, work.options, context)
-    if unconfirmed := log.summary.unconfirmed:
+        found, pictures = diagnose(directory, summary.tests, episode_runner, work.options, context)
+    else:
+        directory.verify()
+    if found.shared_crashes:
         caution = (
-            f"Left out: {counted(unconfirmed, 'crash')} on which the validator does not succeed "
-            "either; to triage those, run the campaign with --validator none."
+            f"The validator does not succeed on {counted(found.shared_crashes, 'unique crash')} "
+            "either, so no policy may be able to. Their modes are marked, and ranked last."
         )
         found = found.with_cautions([caution])
     folder.write(found, pictures)

@@ -1,78 +1,83 @@
-"""Groups the crashes into modes, then explains each, reruns it with noise and shrinks it."""
+"""Groups the crashes into modes by cause, then describes each, with an example and a picture."""
 
-from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
-import pyarrow.compute as pc
 from threadpoolctl import threadpool_limits
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.errors import EpisodeError, PolicyfuzzError
-from policyfuzz_services.domain.jobs.triage import (
-    Example,
-    Mode,
-    Share,
-    Trait,
-    Triage,
-    TriageOptions,
-    Trigger,
-)
-from policyfuzz_services.domain.margins import broken_names
+from policyfuzz_services.domain.errors import EpisodeError
+from policyfuzz_services.domain.jobs.triage import Mode, Share, Triage, TriageOptions
 from policyfuzz_services.domain.observation_names import observation_names
-from policyfuzz_services.domain.records import Cases, Results, Verdict
-from policyfuzz_services.domain.rules import Rule
+from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.plots import plot_case
-from policyfuzz_services.jobs.triage import shrinking
-from policyfuzz_services.jobs.triage.crash_sample import gather
+from policyfuzz_services.jobs.triage import crash_sample, shrinking
+from policyfuzz_services.jobs.triage.causes import MOST_CAUSES, CauseSearch
 from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner, affordable
+from policyfuzz_services.jobs.triage.examples import Examples
+from policyfuzz_services.jobs.triage.failures import Checks, crash_is_fall
 from policyfuzz_services.jobs.triage.features import EndingFeatures
-from policyfuzz_services.jobs.triage.holdout import FreshCases, Judged, judge
-from policyfuzz_services.jobs.triage.rule_search import find_rule
-from policyfuzz_services.metrics.analysis.crashes import CampaignLog
-from policyfuzz_services.metrics.store.directory import IS_CRASH, IS_PASS, CampaignDirectory
-from policyfuzz_services.metrics.store.job_results import picture_name
+from policyfuzz_services.jobs.triage.holdout import FreshCases, judge
+from policyfuzz_services.jobs.triage.modes import Group, Grouping
+from policyfuzz_services.jobs.triage.pictures import Pictures
+from policyfuzz_services.jobs.triage.probing import finish, together
+from policyfuzz_services.jobs.triage.variation import Variation
+from policyfuzz_services.metrics.store.directory import IS_PASS, CampaignDirectory
 from policyfuzz_services.metrics.store.samples import sample_cases, sample_rows
-from policyfuzz_services.reporting import triage_pictures
+from policyfuzz_services.reporting import triage_text
 from policyfuzz_services.reporting.phrases import counted
 from policyfuzz_services.rollout.stages.action_noise import default_noise
 
-_IS_OTHER = IS_PASS | (IS_CRASH & (pc.field("verdict") == "unconfirmed"))
-_MOST_OTHERS = 50_000
+_MOST_PASSES = 50_000
+_VARIED_CASES = 4_096
+# In multiples of the option `cases`.
+_SEARCH_EPISODES, _PATIENCE = 30, 2
+
+
+class _BudgetSpentError(Exception):
+    pass
 
 
 # These matrices are small: more threads only wait for each other, and may change the rounding.
 @threadpool_limits.wrap(limits=1)  # type: ignore[untyped-decorator]
 def diagnose(
     directory: CampaignDirectory,
-    log: CampaignLog,
+    tests: int,
     episode_runner: EpisodeRunner,
     options: TriageOptions,
     context: JobContext,
 ) -> tuple[Triage, dict[str, bytes]]:
     """For a campaign with crashes. Returns the triage, and its pictures by name."""
-    diagnosis = _Diagnosis(directory, log, episode_runner, options, context)
-    modes = []
-    for label in range(diagnosis.count):
-        context.progress(f"examining {counted(diagnosis.count, 'mode')}", label / diagnosis.count)
-        modes.append(diagnosis.mode(label))
-    modes.sort(key=lambda m: (m.rate * m.sturdiness.rate, m.rate, m.distinct_crashes), reverse=True)
+    diagnosis = _Diagnosis(directory, tests, episode_runner, options, context)
+    groups = diagnosis.groups()
+    modes = sorted(diagnosis.modes(groups), key=_worth, reverse=True)
     cautions = [*dict.fromkeys(diagnosis.cautions), *_about_errors(episode_runner)]
+    shared = diagnosis.crashes.failures.shared
     triage = Triage(
-        tests=log.summary.tests,
-        unique_crashes=len(log.crashes),
+        tests=tests,
+        unique_crashes=np.sum(~shared),
+        shared_crashes=shared.sum(),
+        unexplained=diagnosis.unexplained(groups),
+        shrunk=diagnosis.search.shrunk.sum(),
         noise=diagnosis.noise,
-        grouped=len(diagnosis.evidence),
+        grouped=sum(len(group.rows) for group in groups if not group.failure.shared),
         base=diagnosis.base.crashes,
         nominal=diagnosis.space.show(diagnosis.nominal) if diagnosis.space.mutable.any() else "",
         episodes=episode_runner.episodes,
         errors=len(episode_runner.errors),
-        remarks=cautions + diagnosis.information,
+        remarks=cautions + diagnosis.pictures.remarks,
         cautions=cautions,
-        modes=[mode.replace(number=number) for number, mode in enumerate(modes, 1)],
+        modes=[
+            mode.replace(number=number, sentence=triage_text.sentence(mode))
+            for number, mode in enumerate(modes, 1)
+        ],
     )
-    return triage, diagnosis.pictures
+    return triage, diagnosis.pictures.by_name
+
+
+def _worth(mode: Mode) -> tuple[float, ...]:
+    return not mode.shared, mode.rate * mode.sturdiness.rate, mode.rate, mode.distinct_crashes
 
 
 def _about_errors(episode_runner: EpisodeRunner) -> list[str]:
@@ -87,7 +92,7 @@ class _Diagnosis:
     def __init__(
         self,
         directory: CampaignDirectory,
-        log: CampaignLog,
+        tests: int,
         episode_runner: EpisodeRunner,
         options: TriageOptions,
         context: JobContext,
@@ -95,29 +100,20 @@ class _Diagnosis:
         info = directory.manifest.environment
         self.space = info.input_space
         self.cautions: list[str] = []
-        self.information: list[str] = []
-        self.pictures: dict[str, bytes] = {}
-        self._episode_runner, self._reruns = episode_runner, options.reruns
+        self.pictures = Pictures(episode_runner)
         self.noise = options.noise or default_noise(info.spaces.action)
+        self._directory, self._episode_runner, self._context = directory, episode_runner, context
+        self._reruns = options.reruns
         self._cases = options.cases or affordable(info, 10, 10, 2_000)
         self._fresh = FreshCases(episode_runner, options.seed)
 
-        context.progress(f"grouping {counted(len(log.crashes), 'crash')}")
-        ordinary = self._fresh.ordinary(self._portion(5, 5, 200))
-        self.evidence = gather(directory, log.crashes, episode_runner)
-        if not (len(ordinary) and len(self.evidence)):
-            cause = "No random case ran to its end" if len(self.evidence) else "No crash recurs"
-            advice = (
-                episode_runner.errors[0]
-                if episode_runner.errors
-                else "Has the environment changed?"
-            )
-            raise EpisodeError(f"{cause}, so there is nothing to compare. {advice}")
-        self._endings = EndingFeatures(self.evidence.windows, ordinary)
-        self.count = int(self._endings.modes.max()) + 1
-
-        most = min(_MOST_OTHERS, limits.BATCH_BYTES // (8 * self.space.dim))
-        others = sample_cases(directory, _IS_OTHER, most).inputs
+        context.progress("reading the crashes")
+        self.crashes = crash_sample.read_crashes(directory, tests)
+        self._ordinary = self._fresh.ordinary(self._portion(5, 5, 200))
+        if not len(self._ordinary):
+            raise self._nothing_to_compare("No random case ran to its end")
+        fitting = limits.BATCH_BYTES // (8 * self.space.dim)
+        self._passes = sample_cases(directory, IS_PASS, min(_MOST_PASSES, fitting)).inputs
         random = self._fresh.draw(2 * self._cases)
         different = len(np.unique(random.hashes()))
         if 2 * different < len(random):
@@ -125,151 +121,168 @@ class _Diagnosis:
                 f"The {len(random):,} fresh cases are repeats of {different:,}, so the rates say "
                 "nothing of other environment seeds; for those, run with --env-seed vary."
             )
-        crashing = self.evidence.cases.inputs
-        self._tested = np.vstack([crashing, others])
-        self.nominal = shrinking.nominal_input(self.space, random.inputs, crashing, others)
+        crashing = self.crashes.cases.inputs
+        self.nominal = shrinking.nominal_input(self.space, random.inputs, crashing, self._passes)
         for column, value in shrinking.stated_nominal(self.space, options.nominal).items():
             self.nominal[column] = value
         with context.counting("measuring the base rate", len(random)):
-            self.base = self._judge(random)
+            self.base = judge(random, episode_runner)
+        varied = self._fresh.draw(min(_VARIED_CASES, fitting))
+        self._variation = Variation(
+            self.space, self.nominal, varied, crashing, self._passes, self._fresh.rng
+        )
+        self.search = CauseSearch(self.crashes, self._variation, self.base, _PATIENCE * self._cases)
 
-    def mode(self, label: int) -> Mode:
-        own = self._endings.modes == label
-        members, base = self.evidence[own], self.base.ending_in(label)
-        trigger, rate = None, base.rate
-        if rule := self._rule(own):
-            trigger, rate = self._trigger(rule, label, members.cases)
+    def groups(self) -> list[Group]:
+        is_bare_seed = not np.any((self.space.low != self.space.high) & ~self._variation.seeds)
+        if not is_bare_seed:
+            self._find_causes()
+        causes = self.search.causes
+        tightening = together(cause.region.tightened() for cause in causes)
+        candidates = list(
+            zip(causes, finish(tightening, self._episode_runner.failures), strict=True)
+        )
+        grouping = Grouping(
+            crashes=self.crashes,
+            passes=self._passes,
+            base=self.base,
+            fresh=self._fresh,
+            episode_runner=self._episode_runner,
+            cases=self._cases,
+        )
+        groups, kinds = [], self.crashes.failures.filed()
+        episodes = self._cases * (len(causes) + len(kinds))
+        with self._context.counting("confirming the rules on fresh cases", episodes):
+            for failure in kinds:
+                own = [pair for pair in candidates if pair[0].region.failure == failure]
+                groups += grouping.groups(failure, own)
+        if doubted := len(causes) - sum(group.box is not None for group in groups):
+            self.cautions.append(
+                f"Fresh cases did not confirm {counted(doubted, 'suspected cause')}, whose crashes "
+                "are among the unexplained; a larger --cases may."
+            )
+        return [part for own in groups for part in self._by_ending(own)] if is_bare_seed else groups
+
+    def unexplained(self, groups: list[Group]) -> Share:
+        explained = np.zeros(len(self.crashes), dtype=bool)
+        for group in groups:
+            if group.trigger:
+                holds = group.trigger.rule.holds(self.crashes.cases.inputs, self.space)
+                explained |= holds & self.crashes.failures.filed_under(group.failure)
+        return Share(count=np.sum(~explained), of=len(explained))
+
+    def modes(self, groups: list[Group]) -> list[Mode]:
+        self._context.progress("shrinking the examples")
+        manifest = self._episode_runner.manifest
+        most = min(self._portion(5, 10, 200), self._most_endings // len(groups) + 1)
+        samples = [self.crashes.sample(group.rows, most)[0] for group in groups]
+        known, endings = self._endings(np.concatenate(samples))
+        labels = np.repeat(np.arange(len(groups)), list(map(len, samples)))[known]
+        names = observation_names(self._episode_runner.env, manifest.environment)
+        examples = Examples(self.crashes, self._variation, self._episode_runner)
+        mildest, modes = examples.mildest(groups, self._portion(4, 8, 300)), []
+        for label, (group, (example, results)) in enumerate(zip(groups, mildest, strict=True)):
+            self._context.progress(f"examining {counted(len(groups), 'mode')}", label / len(groups))
+            if not results.crashed[0]:
+                self.cautions.append(
+                    f"The example from test {example.test} did not crash once more."
+                )
+            own, members = labels == label, self.crashes[group.rows]
+            traits = endings.traits(own) if own.any() else []
+            traits = [trait.replace(name=names[trait.index]) for trait in traits]
+            unique, distinct = group.counts or (len(members), members.distinct.sum())
+            if trigger := group.trigger:
+                covered = trigger.rule.holds(members.cases.inputs, self.space).sum()
+                trigger = trigger.replace(covers=Share(count=covered, of=len(members)))
+            requirement = group.failure.requirement(manifest.environment)
+            mode = Mode(
+                number=0,
+                requirement=requirement,
+                falls=not requirement and crash_is_fall(manifest.spec.env),
+                shared=group.failure.shared,
+                unique_crashes=unique,
+                distinct_crashes=distinct,
+                steps=int(np.median(members.steps)),
+                traits=traits,
+                trigger=trigger,
+                base=group.base,
+                rate=group.rate,
+                sturdiness=self._sturdiness(members),
+                example=example,
+                picture=self.pictures.picture(example, results, endings.windows, own, traits),
+                plot=self.pictures.signals(example) if results.crashed[0] else "",
+                tests=self.crashes.cases.ids[self.crashes.sample(group.rows)[0]].tolist(),
+            )
+            modes.append(mode)
+        return modes
+
+    def _find_causes(self) -> None:
+        runner, budget = self._episode_runner, _SEARCH_EPISODES * self._cases
+        start = runner.episodes
+
+        def test(cases: Cases) -> Checks:
+            if (spent := runner.episodes - start) >= budget:
+                raise _BudgetSpentError
+            self._context.progress("shrinking crashes to their causes", spent / budget)
+            return runner.failures(cases)
+
+        try:
+            finish(self.search.run(lambda: runner.episodes), test)
+        except _BudgetSpentError:
+            self.cautions.append(
+                f"The search for causes ended at its budget of {counted(budget, 'episode')}, so "
+                "the unexplained crashes may hold more; a larger --cases raises it."
+            )
+        if self.search.is_capped:
+            self.cautions.append(
+                f"The search for causes ended at its limit of {MOST_CAUSES}; the crashes of any "
+                "further ones are among the unexplained."
+            )
+
+    def _by_ending(self, group: Group) -> list[Group]:
+        """With only a seed as input, nothing but their endings tells crashes apart."""
+        rows, weights = self.crashes.sample(group.rows, self._most_endings)
+        known, endings = self._endings(rows)
+        rows, weights, labels = rows[known], weights[known], endings.split()
+        distinct = np.isin(rows, group.rows[self.crashes[group.rows].distinct])
+        parts = []
+        for own in (labels == label for label in np.unique(labels)):
+            share = weights[own].sum() / weights.sum()
+            base = group.base.replace(count=round(share * group.base.count))
+            counts = round(weights[own].sum()), round(weights[own & distinct].sum())
+            rate = share * group.rate
+            parts.append(replace(group, rows=rows[own], base=base, rate=rate, counts=counts))
+        return parts
+
+    def _endings(self, rows: Array) -> tuple[Array, EndingFeatures]:
+        """Also returns marks on the rows whose endings are known."""
+        crashes = self.crashes[rows]
+        known, windows = crash_sample.read_endings(self._directory, crashes, self._episode_runner)
+        if not known.any():
+            raise self._nothing_to_compare("No crash recurs")
+        return known, EndingFeatures(windows, self._ordinary)
+
+    def _sturdiness(self, members: crash_sample.StoredCrashes) -> Share:
         # Repeats of one trajectory would say the same again.
-        rerun_rows = np.flatnonzero(own & self.evidence.distinct if members.distinct.any() else own)
-        rerun_rows = rerun_rows[
-            sample_rows(self.evidence.cases.ids[rerun_rows], self._portion(25, 2, 50))
-        ]
-        cases = self.evidence.cases[rerun_rows]
+        cases = members.cases[members.distinct]
+        cases = cases[sample_rows(cases.ids, self._portion(25, 2, 50))]
         reruns = [
             self._episode_runner.run(cases, action_noise=self.noise, rerun=n + 1)
             for n in range(self._reruns)
         ]
-        recurrences = np.sum([results.crashed for results in reruns], axis=0)
-
-        outside = ~rule.holds(cases.inputs, self.space) if rule else np.zeros(len(cases))
-        best = np.lexsort((self._endings.oddness(label, rerun_rows), -recurrences, outside))[0]
-        example, results = self._example(
-            cases[best : best + 1], label, None if outside[best] else rule
-        )
-        return Mode(
-            number=0,
-            unique_crashes=round(members.weights.sum()),
-            distinct_crashes=round(members.weights[members.distinct].sum()),
-            steps=int(np.median(members.steps)),
-            traits=self._traits(label),
-            trigger=trigger,
-            base=base,
-            rate=rate,
-            sturdiness=Share(count=recurrences.sum(), of=sum(r.complete.sum() for r in reruns)),
-            example=example,
-            picture=self._picture(example, results, label),
-            plot=self._plot(example) if results.crashed[0] else "",
-            tests=members.cases.ids.tolist(),
+        return Share(
+            count=sum(results.crashed.sum() for results in reruns),
+            of=sum(results.complete.sum() for results in reruns),
         )
 
-    def _traits(self, label: int) -> list[Trait]:
-        runner = self._episode_runner
-        names = observation_names(runner.env, runner.manifest.environment)
-        return [trait.replace(name=names[trait.index]) for trait in self._endings.traits(label)]
-
-    def _plot(self, example: Example) -> str:
-        manifest = self._episode_runner.manifest
-        if not manifest.environment.recorded_signals:
-            return ""
-        data = plot_case(manifest, example.cases, self._episode_runner.runner)
-        self.pictures[name := picture_name(data, ".png")] = data
-        return name
+    @property
+    def _most_endings(self) -> int:
+        return crash_sample.most_endings(self._directory.manifest.environment)
 
     def _portion(self, divisor: int, least: int, most: int) -> int:
         return int(np.clip(self._cases // divisor, least, most))
 
-    def _judge(self, cases: Cases) -> Judged:
-        return judge(cases, self._episode_runner, self._endings)
-
-    def _rule(self, own: Array) -> Rule | None:
-        hits = np.pad(own, (0, len(self._tested) - len(own)))
-        weight = 1.0
-        if self._episode_runner.manifest.spec.vary_env_seed:
-            # Mutants share a seed, and it may be the seed that makes a whole family crash.
-            weight = len(np.unique(self.evidence.cases.env_seeds[own])) / own.sum()
-        return find_rule(self.space, self._tested, hits, weight)
-
-    def _trigger(self, rule: Rule, label: int, members: Cases) -> tuple[Trigger, float]:
-        """Also returns the mode's rate, for which the rule's cases add to the random ones."""
-        inside = rule.holds(self.base.inputs, self.space)
-        cases, breadth = self._fresh.within(rule, self._cases)
-        more = cases[: max(0, self._cases - inside.sum())]
-        judged = Judged.concatenate([self.base[inside], *map(self._judge, filter(len, [more]))])
-        trigger = Trigger(
-            text=str(rule),
-            rule=rule,
-            covers=Share(count=rule.holds(members.inputs, self.space).sum(), of=len(members)),
-            breadth=breadth,
-            crashes=judged.crashes,
-            same_mode=judged.ending_in(label),
-        )
-        elsewhere = self.base[~inside].ending_in(label).rate
-        return trigger, breadth.rate * trigger.same_mode.rate + (1 - breadth.rate) * elsewhere
-
-    def _example(self, case: Cases, label: int, rule: Rule | None) -> tuple[Example, Results]:
-        start, env_seed = case.inputs[0], int(case.env_seeds[0])
-        fails = self._fails_alike(env_seed, label, rule)
-        # A time or a command has no neutral value to shrink toward.
-        nominal = np.where(np.isnan(self.nominal), start, self.nominal)
-        shrunk = shrinking.shrink(self.space, start, nominal, fails, self._portion(4, 8, 300))
-        requirements = self._episode_runner.manifest.environment.requirements
-        results = self._episode_runner.test(Cases.of(shrunk[None], env_seed))
-        if not results.crashed[0]:
-            self.cautions.append(f"The example from test {case.ids[0]} did not crash once more.")
-        differing = (shrunk != nominal) & self.space.mutable
-        example = Example(
-            test=case.ids[0],
-            input=shrunk.tolist(),
-            env_seed=env_seed,
-            text=self._episode_runner.manifest.environment.show_case(
-                Cases.of(shrunk[None], env_seed), 0
-            ),
-            off_nominal_before=np.sum((start != nominal) & self.space.mutable),
-            off_nominal=[self.space.coordinates[i].name for i in np.flatnonzero(differing)],
-            verdict=Verdict(results.verdicts[0]).name.lower(),
-            steps=results.steps[0],
-            trajectory_hash=f"{results.trajectory_hashes[0]:016x}",
-            broken=broken_names(requirements, results.extras, 1)[0],
-        )
-        return example, results
-
-    def _fails_alike(self, env_seed: int, mode: int, rule: Rule | None) -> Callable[[Array], Array]:
-        def fails(inputs: Array) -> Array:
-            marks = rule.holds(inputs, self.space) if rule else np.ones(len(inputs), dtype=bool)
-            if marks.any():
-                marks[marks.copy()] = self._judge(Cases.of(inputs[marks], env_seed)).modes == mode
-            return marks
-
-        return fails
-
-    def _picture(self, example: Example, results: Results, label: int) -> str:
-        data, suffix = b"", ".gif"
-        # What could not be filmed once is not tried again.
-        if results.crashed[0] and results.trajectories is not None and not self.information:
-            try:
-                film, actions = (
-                    self._episode_runner.runner.simulation.film,
-                    results.trajectories.actions[1:],
-                )
-                footage = film(
-                    self._episode_runner.env, example.cases, actions, triage_pictures.SHOTS
-                )
-                data = triage_pictures.clip(footage)
-            except PolicyfuzzError as error:
-                self.information.append(f"Plots stand in for clips. {error}")
-        if not data:
-            own, traits = self._endings.modes == label, self._traits(label)
-            data, suffix = triage_pictures.plot(self._endings.windows, own, traits), ".png"
-        name = picture_name(data, suffix)
-        self.pictures[name] = data
-        return name
+    def _nothing_to_compare(self, cause: str) -> EpisodeError:
+        errors = self._episode_runner.errors
+        advice = errors[0] if errors else "Has the environment changed?"
+        return EpisodeError(f"{cause}, so there is nothing to compare. {advice}")

@@ -121,8 +121,8 @@ class _Search:
         if len(below) or len(above):
             condition = Interval(
                 coordinate=coordinate.name,
-                low=_round_bound(low[0], below[-1], coordinate) if len(below) else None,
-                high=_round_bound(high[0], above[0], coordinate) if len(above) else None,
+                low=round_bound(low[0], below[-1], coordinate) if len(below) else None,
+                high=round_bound(high[0], above[0], coordinate) if len(above) else None,
             )
             tried = len(np.unique(tested)) * len(edges) * self._space.dim
             yield _Candidate(condition, score, math.log(tried))
@@ -176,7 +176,7 @@ def _windows(marks: Array) -> Array:
     return counts
 
 
-def _round_bound(inner: float, outer: float, coordinate: Coordinate) -> float:
+def round_bound(inner: float, outer: float, coordinate: Coordinate) -> float:
     """The number with the fewest digits that keeps `inner` in and `outer` out."""
     coarsest = -math.ceil(math.log10(max(abs(inner), abs(outer))))
     for decimals in range(coarsest, coarsest + 15 if coordinate.kind == "real" else 1):

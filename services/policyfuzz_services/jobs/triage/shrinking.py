@@ -7,7 +7,10 @@ import numpy as np
 from policyfuzz_services.domain import rules
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spaces import Coordinate, InputSpace
+from policyfuzz_services.jobs.triage.failures import Failure
+from policyfuzz_services.jobs.triage.probing import Search
 
 _STOPS = 7
 _SLIDES = 3
@@ -78,70 +81,76 @@ def nominal_input(space: InputSpace, random: Array, crashing: Array, others: Arr
     return nominal
 
 
-def shrink(
-    space: InputSpace, start: Array, nominal: Array, fails: Callable[[Array], Array], budget: int
-) -> Array:
-    """Returns `start`, or an input nearer to `nominal` that `fails` has marked.
+class Shrinker:
+    """Its `best` is the case's input, or one nearer to nominal that showed the failure."""
 
-    First it resets as many coordinates as it can, in ever smaller blocks; then it slides the
-    numbers that remain. `fails` is asked about at most `budget` inputs, in batches.
-    """
-    shrinker = _Shrinker(space, start, np.where(space.mutable, nominal, start), fails, budget)
-    size = len(shrinker.differing)
-    while size:
-        shrinker.reset_blocks(size)
-        size = min((size + 1) // 2, len(shrinker.differing)) if size > 1 else 0
-    for column in shrinker.differing:
-        if space.coordinates[column].kind != "categorical":
-            shrinker.slide(column)
-    return shrinker.best
-
-
-class _Shrinker:
     def __init__(
         self,
         space: InputSpace,
-        start: Array,
+        case: Cases,
         nominal: Array,
-        fails: Callable[[Array], Array],
+        failure: Failure,
         budget: int,
+        allowed: Callable[[Array], Array] | None = None,
     ) -> None:
-        self.best = start
-        self._space, self._nominal, self._fails, self._budget = space, nominal, fails, budget
+        """It asks for at most `budget` episodes, and only on inputs that `allowed` marks."""
+        self.best: Array = case.inputs[0]
+        # A time or a command has no neutral value to shrink toward.
+        self._nominal = np.where(space.mutable & ~np.isnan(nominal), nominal, self.best)
+        self._space, self._env_seed, self._failure = space, int(case.env_seeds[0]), failure
+        self._budget, self._allowed = budget, allowed
 
     @property
     def differing(self) -> Array:
         return np.flatnonzero(self.best != self._nominal)
 
-    def reset_blocks(self, size: int) -> None:
+    def reset(self) -> Search[None]:
+        """Puts as many coordinates as it can back at nominal, in ever smaller blocks."""
+        size = len(self.differing)
+        while size:
+            yield from self._reset_blocks(size)
+            size = min((size + 1) // 2, len(self.differing)) if size > 1 else 0
+
+    def slide(self, columns: Array, rounds: int = _SLIDES) -> Search[None]:
+        """Moves these numbers part of the way, one after the other."""
+        for column in columns.tolist():
+            if self._space.coordinates[column].kind != "categorical":
+                yield from self._slide(column, rounds)
+
+    def _reset_blocks(self, size: int) -> Search[None]:
         # From the end, where a sequence is least likely to have been reached.
         columns = self.differing[::-1]
         resets = np.zeros((-(-len(columns) // size), self._space.dim), dtype=bool)
         resets[np.arange(len(columns)) // size, columns] = True
-        alone = resets[self._try(np.where(resets, self._nominal, self.best))]
+        alone = resets[(yield from self._try(np.where(resets, self._nominal, self.best)))]
         # Blocks that can each go may not all go together.
-        together = np.where(np.logical_or.accumulate(alone), self._nominal, self.best)
-        if len(together):
-            self.best = together[np.max(1 + self._try(together[1:]), initial=0)]
+        jointly = np.where(np.logical_or.accumulate(alone), self._nominal, self.best)
+        if len(jointly) > 1 and len((yield from self._try(jointly[-1:]))):
+            self.best = jointly[-1]
+        elif len(jointly):
+            self.best = jointly[np.max(1 + (yield from self._try(jointly[1:-1])), initial=0)]
 
-    def slide(self, column: int) -> None:
+    def _slide(self, column: int, rounds: int) -> Search[None]:
         limit = self._nominal[column]
-        for _ in range(_SLIDES):
+        for _ in range(rounds):
             here = self.best[column]
             stops, gap = np.linspace(limit, here, _STOPS + 2, retstep=True)
             stops = _tidy(stops, max(abs(gap), self._space.discrete[column]))
             stops = np.unique(stops[(stops - limit) * (here - stops) > 0])
             stops = stops if limit < here else stops[::-1]
             inputs = np.where(np.arange(self._space.dim) == column, stops[:, None], self.best)
-            first = np.min(self._try(inputs), initial=len(stops))
+            first = np.min((yield from self._try(inputs)), initial=len(stops))
             self.best = inputs[first] if first < len(stops) else self.best
             limit = stops[first - 1] if first else limit
 
-    def _try(self, inputs: Array) -> Array:
-        """Returns the rows that fail, of those that the budget allows."""
-        inputs = inputs[: self._budget]
-        self._budget -= len(inputs)
-        return np.flatnonzero(self._fails(inputs) if len(inputs) else [])
+    def _try(self, inputs: Array) -> Search[Array]:
+        """Returns the rows that fail, of those that are allowed and within the budget."""
+        rows = np.flatnonzero(self._allowed(inputs)) if self._allowed else np.arange(len(inputs))
+        rows = rows[: self._budget]
+        self._budget -= len(rows)
+        if len(rows):
+            rows = rows[(yield Cases.of(inputs[rows], self._env_seed)).show(self._failure)]
+        return rows
 
 
 def _tidy(values: Array, precision: Array | float) -> Array:
