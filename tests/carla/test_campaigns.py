@@ -8,7 +8,6 @@ from PIL import Image
 from policyfuzz.campaign import Campaign
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.fuzzer.registry import strategies
-from policyfuzz_services.fuzzer.strategies.portfolio import PortfolioSettings
 from policyfuzz_services.simulation.environments.carla import locations
 from tests.carla.driving import drawn, town
 from tests.support.stack import Stack
@@ -17,7 +16,6 @@ pytestmark = pytest.mark.carla
 
 TESTS = 5
 BRIEF_TRAINING = {"gmodel": {"round_size": 2, "first_steps": 20, "round_steps": 5}}
-BRIEF_TRAINING["portfolio"] = {"arms": dict.fromkeys(PortfolioSettings().arms) | BRIEF_TRAINING}
 
 
 @pytest.mark.parametrize("strategy", strategies())

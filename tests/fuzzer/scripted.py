@@ -14,6 +14,7 @@ from policyfuzz_services.domain.spaces import (
 )
 from policyfuzz_services.domain.spec import ResolvedSpec
 from policyfuzz_services.fuzzer.case_factory import CaseFactory
+from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.service import LocalSession
 
 HORIZON = 30
@@ -24,7 +25,9 @@ QUICK = {
     "gmodel": {"round_size": 60, "examples": 50, "first_steps": 5, "round_steps": 3},
     "seqdivfuzz": {"least_examples": 5, "most_steps": 30, "least_recall": 0, "similar_above": 0.5},
 }
-QUICK["portfolio"] = {"arms": {"mdpfuzz": {}, "curefuzz": {}, "qdfuzz": {}} | QUICK}
+WITH_ARMS = "portfolio-with-arms"
+QUICK[WITH_ARMS] = {"arms": {"mdpfuzz": {}, "curefuzz": {}, "qdfuzz": {}} | QUICK}
+VARIANTS = [*strategies(), WITH_ARMS]
 
 
 def categories(count, cyclic=False):
@@ -33,6 +36,7 @@ def categories(count, cyclic=False):
 
 
 def spec_for(strategy="random", settings=None, **changes):
+    strategy = strategy.removesuffix("-with-arms")
     spec = {"env": "scripted", "agent": {"policy": "unused"}, "strategy": strategy}
     sizes = {"batch_size": 1, "lag": 1, "initial_size": 1}
     return ResolvedSpec(**spec | sizes | {"settings": {strategy: settings or {}}} | changes)

@@ -12,14 +12,13 @@ from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.spec import CampaignSpec, Resources
-from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from tests.fuzzer.scripted import QUICK
+from tests.fuzzer.scripted import QUICK, VARIANTS
 from tests.support.services import toy
 from tests.support.toys import line
 
 TESTS, CANCELLED_AT = 400, 240
-PAIRS = list(itertools.product(strategies(), ["mountain-car", "gymnasium"]))
+PAIRS = list(itertools.product(VARIANTS, ["mountain-car", "gymnasium"]))
 # As written against the first release.
 PLUG_IN = """
 import numpy as np
@@ -95,7 +94,9 @@ def run_once(local):
     @functools.cache
     def run(strategy, name):
         sizes = {"tests": TESTS, "batch_size": 40, "initial_size": 60}
-        spec = subject(local, name) | sizes | {"strategy": strategy, "settings": QUICK}
+        own = strategy.removesuffix("-with-arms")
+        settings = {own: QUICK.get(strategy, {})}
+        spec = subject(local, name) | sizes | {"strategy": own, "settings": settings}
         spec["force"] = True
         return spec, local.run(**spec, workers=1)
 
@@ -111,8 +112,8 @@ def test_a_campaign_spends_its_budget_and_finds_crashes(unbroken):
     spec, summary = unbroken
     assert (summary.status, summary.tests, summary.errors) == ("finished", TESTS, 0)
     assert summary.crashes > 0
-    # The portfolio of these tests has it as an arm.
-    assert (summary.stopped > 0) == (spec["strategy"] in ("seqdivfuzz", "portfolio"))
+    arms = spec["settings"].get("portfolio", {}).get("arms", ())
+    assert (summary.stopped > 0) == ("seqdivfuzz" in (spec["strategy"], *arms))
 
 
 def test_two_workers_and_a_cancel_and_resume_leave_the_digest_as_it_is(local, services, unbroken):
@@ -129,6 +130,8 @@ def test_two_workers_and_a_cancel_and_resume_leave_the_digest_as_it_is(local, se
         campaigns.resume(name, Resources())
         *_, resumed = campaigns.watch(name)
     assert (resumed.digest, resumed.remarks) == (summary.digest, summary.remarks)
+    assert resumed.least_margins == summary.least_margins != {}
+    assert resumed.tests_since_new_kind == summary.tests_since_new_kind is not None
 
 
 @pytest.fixture

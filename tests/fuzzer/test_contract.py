@@ -13,9 +13,17 @@ import torch
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Outcome, Proposals
 from policyfuzz_services.domain.services import FuzzerSetup
-from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.strategies.random import Random
-from tests.fuzzer.scripted import QUICK, lines, play, results, session_of, spec_for, verdicts
+from tests.fuzzer.scripted import (
+    QUICK,
+    VARIANTS,
+    lines,
+    play,
+    results,
+    session_of,
+    spec_for,
+    verdicts,
+)
 
 BATCH, LAG, CORPUS, BATCHES = 20, 3, 40, 30
 ENV = {
@@ -28,7 +36,8 @@ ENV = {
         "step": {"range": [0.02, 0.02], "attribute": "tau"},
     },
 }
-every_strategy = pytest.mark.parametrize("strategy", strategies())
+SEVERE_FIRST = {"severe", "portfolio"}
+every_strategy = pytest.mark.parametrize("strategy", VARIANTS)
 
 
 def setup_of(services, strategy, settings=None, env=ENV, **changes):
@@ -76,7 +85,7 @@ def fuzz_once(local):
     return functools.cache(lambda strategy: fuzz(local.fuzzer, setup_of(local, strategy)))
 
 
-@pytest.fixture(params=strategies())
+@pytest.fixture(params=VARIANTS)
 def reference(request, local, fuzz_once):
     return setup_of(local, request.param), *fuzz_once(request.param)
 
@@ -96,9 +105,10 @@ def test_an_episode_that_did_not_run_is_never_a_parent(reference):
     assert not ((parents >= 0) & ((parents % 17 == 0) | (parents % 19 == 0))).any()
 
 
-def test_the_initial_corpus_is_the_same_for_all(local, reference):
-    setup, tests, _ = reference
-    size = QUICK["gmodel"]["round_size"] // 2 if setup.spec.strategy == "gmodel" else CORPUS
+@pytest.mark.parametrize("strategy", sorted(set(VARIANTS) - SEVERE_FIRST))
+def test_the_initial_corpus_is_the_same_for_all(local, fuzz_once, strategy):
+    tests, _ = fuzz_once(strategy)
+    size = QUICK["gmodel"]["round_size"] // 2 if strategy == "gmodel" else CORPUS
     corpus = local.fuzzer.open(setup_of(local, "random")).ask(size)
     assert np.array_equal(tests.cases.inputs[:size], corpus.cases.inputs)
 
@@ -113,8 +123,9 @@ def test_the_same_seed_gives_the_same_tests_however_often_it_is_restored(service
 
 def test_another_seed_gives_other_tests(local, reference):
     setup, tests, _ = reference
-    other, _ = fuzz(local.fuzzer, setup_of(local, setup.spec.strategy, seed=1), batches=1)
-    assert not np.isin(other.cases.inputs[:, 0], tests.cases.inputs[:, 0]).any()
+    other, _ = fuzz(local.fuzzer, setup.replace(spec=setup.spec.replace(seed=1)), batches=1)
+    lengths = np.setdiff1d(other.cases.inputs[:, 0], [0, 1])
+    assert len(lengths) and not np.isin(lengths, tests.cases.inputs[:, 0]).any()
 
 
 def test_the_recorded_settings_plan_the_same_campaign(services, reference):
@@ -145,7 +156,7 @@ def test_numpy_has_one_thread_while_a_strategy_works_and_gets_its_own_back(monke
         assert (during, threads()) == ([{1}], {2})
 
 
-@pytest.mark.parametrize("strategy", sorted(set(strategies()) - {"random"}))
+@pytest.mark.parametrize("strategy", sorted(set(VARIANTS) - {"random"} - SEVERE_FIRST))
 def test_asking_a_strategy_that_waits_changes_nothing(services, strategy):
     with closing(services.fuzzer.open(setup_of(services, strategy))) as session:
         session.ask(100)
@@ -199,7 +210,7 @@ def test_bad_settings_are_explained(services, strategy, settings, complaint):
         services.fuzzer.plan(setup_of(services, strategy, settings))
 
 
-@pytest.mark.parametrize("strategy", sorted(set(strategies()) - {"random"}))
+@pytest.mark.parametrize("strategy", sorted(set(VARIANTS) - {"random"}))
 def test_a_guided_strategy_refuses_an_input_that_is_only_a_seed(services, strategy):
     with pytest.raises(SetupError, match="only a seed"):
         services.fuzzer.plan(setup_of(services, strategy, env="CartPole-v1"))

@@ -30,6 +30,7 @@ from policyfuzz_services.runtime.bundled import bundled_agents
 from policyfuzz_services.simulation.environments.carla.trip import Rules
 from tests.fuzzer.scripted import session_of
 
+FIRST_ARMS = {"arms": ["mdpfuzz", "mdpfuzz-gmm", "curefuzz", "gmodel", "qdfuzz"]}
 MODELS = {
     "file": StudyFile,
     "arguments carla": Rules,
@@ -62,7 +63,9 @@ def surface():
         session = session_of(name)
         lines += [f"strategy {name}"]
         lines += [f"settings {name} {key}" for key in keys(session.strategy.settings_type)]
-        lines += [f"state {name} {key}" for key in leaves(state.loads(session.snapshot().data))]
+        sessions = [session, session_of(name, FIRST_ARMS)] if name == "portfolio" else [session]
+        for own in sessions:
+            lines += [f"state {name} {key}" for key in leaves(state.loads(own.snapshot().data))]
     for kind in Batch.kinds.values():
         if kind.__module__.startswith("policyfuzz_services.fuzzer") or kind in (Cases, Proposals):
             empty = kind.__new__(kind)

@@ -13,6 +13,7 @@ from policyfuzz_services.agent.conversion.sources import of_function
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.simulation.allowlist import Allowlist
 from tests.rollout import pilots
 from tests.support.services import rollout, services_in
@@ -107,10 +108,7 @@ def test_an_unknown_signal_gets_the_nearest_names(local, formula, said):
         local.simulation.describe(EnvironmentSpec(**POLE | {"requirements": {"it": formula}}))
 
 
-@pytest.mark.parametrize(
-    "strategy",
-    ["random", "mdpfuzz", "mdpfuzz-gmm", "curefuzz", "gmodel", "seqdivfuzz", "qdfuzz", "portfolio"],
-)
+@pytest.mark.parametrize("strategy", strategies())
 def test_every_strategy_searches_the_new_coordinates(local, strategy):
     agent = local.stored(of_function(AGENT))
     budget = {"tests": 240, "initial_size": 40, "batch_size": 20}

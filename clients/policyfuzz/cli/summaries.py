@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from policyfuzz.cli.command import BROKEN, GATE_FAILED, INTERRUPTED, WRONG_INPUT, Output
 from policyfuzz.cli.progress import progress_bar
+from policyfuzz_services.reporting import search_text
 from policyfuzz_services.reporting.shell import quoted
 
 if TYPE_CHECKING:
@@ -77,6 +78,10 @@ def _output(summary: "Summary", step: str, status: int, more: dict[str, str], pl
         "unconfirmed": summary.unconfirmed,
         "unchecked": summary.crashes - summary.valid - summary.unconfirmed,
     }
+    searched = {
+        "new kind": (ago := search_text.last_new_kind(summary)) and f"of failure last seen {ago}",
+        "margins": (least := search_text.least_margins(summary)) and f"down to: {least}",
+    }
     lines = [
         f"{summary.strategy} on {summary.env}: {summary.status}{reason}",
         f"  tests     {summary.tests:,} in {summary.seconds:,.1f} s{speed}{_listed(others)}",
@@ -84,6 +89,7 @@ def _output(summary: "Summary", step: str, status: int, more: dict[str, str], pl
         *(f"  broken    {name}: {count:,}" for name, count in summary.broken.items()),
         f"  unique    {summary.unique_crashes:,} cases, "
         f"{summary.distinct_crashes:,} distinct trajectories",
+        *(f"  {label:<10}{text}" for label, text in searched.items() if text),
         f"  digest    {summary.digest[:16] or '-'}",
         f"  {place}",
         *summary.information,

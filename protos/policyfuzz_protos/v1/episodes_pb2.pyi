@@ -117,7 +117,7 @@ class Trajectories(_message.Message):
     def __init__(self, lengths: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., states: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., actions: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., rewards: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., signals: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class Results(_message.Message):
-    __slots__ = ("outcomes", "verdicts", "steps", "returns", "final_states", "trajectory_hashes", "extras", "errors", "descriptors", "trajectories", "flags", "margins")
+    __slots__ = ("outcomes", "verdicts", "steps", "returns", "final_states", "trajectory_hashes", "extras", "errors", "descriptors", "trajectories", "flags", "margins", "rule_margins")
     class ExtrasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +137,7 @@ class Results(_message.Message):
     TRAJECTORIES_FIELD_NUMBER: _ClassVar[int]
     FLAGS_FIELD_NUMBER: _ClassVar[int]
     MARGINS_FIELD_NUMBER: _ClassVar[int]
+    RULE_MARGINS_FIELD_NUMBER: _ClassVar[int]
     outcomes: _common_pb2.Tensor
     verdicts: _common_pb2.Tensor
     steps: _common_pb2.Tensor
@@ -149,7 +150,8 @@ class Results(_message.Message):
     trajectories: Trajectories
     flags: _common_pb2.Tensor
     margins: _common_pb2.Tensor
-    def __init__(self, outcomes: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., verdicts: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., steps: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., returns: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., final_states: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., trajectory_hashes: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., extras: _Optional[_Mapping[str, _common_pb2.Tensor]] = ..., errors: _Optional[_Iterable[str]] = ..., descriptors: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., trajectories: _Optional[_Union[Trajectories, _Mapping]] = ..., flags: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., margins: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    rule_margins: _common_pb2.Tensor
+    def __init__(self, outcomes: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., verdicts: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., steps: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., returns: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., final_states: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., trajectory_hashes: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., extras: _Optional[_Mapping[str, _common_pb2.Tensor]] = ..., errors: _Optional[_Iterable[str]] = ..., descriptors: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., trajectories: _Optional[_Union[Trajectories, _Mapping]] = ..., flags: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., margins: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., rule_margins: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class Needs(_message.Message):
     __slots__ = ("trajectories", "descriptors", "pause_step", "signals", "seen")

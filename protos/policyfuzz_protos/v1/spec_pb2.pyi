@@ -65,7 +65,7 @@ class CampaignSpec(_message.Message):
     def __init__(self, env: _Optional[_Union[_environment_pb2.EnvironmentSpec, _Mapping]] = ..., agent: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., validator: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., strategy: _Optional[str] = ..., settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., tests: _Optional[int] = ..., time: _Optional[float] = ..., seed: _Optional[int] = ..., env_seed: _Optional[int] = ..., vary_env_seed: bool = ..., batch_size: _Optional[int] = ..., lag: _Optional[int] = ..., initial_size: _Optional[int] = ..., workers: _Optional[int] = ..., keep_megabytes: _Optional[float] = ..., memory_gigabytes: _Optional[float] = ..., max_errors: _Optional[int] = ..., force: bool = ...) -> None: ...
 
 class Summary(_message.Message):
-    __slots__ = ("id", "status", "reason", "env", "strategy", "tests", "crashes", "valid", "unconfirmed", "unique_crashes", "distinct_crashes", "stopped", "invalid", "errors", "seconds", "progress", "digest", "remarks", "cautions", "broken")
+    __slots__ = ("id", "status", "reason", "env", "strategy", "tests", "crashes", "valid", "unconfirmed", "unique_crashes", "distinct_crashes", "stopped", "invalid", "errors", "seconds", "progress", "digest", "remarks", "cautions", "broken", "least_margins", "tests_since_new_kind")
     class BrokenEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +73,13 @@ class Summary(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class LeastMarginsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +100,8 @@ class Summary(_message.Message):
     REMARKS_FIELD_NUMBER: _ClassVar[int]
     CAUTIONS_FIELD_NUMBER: _ClassVar[int]
     BROKEN_FIELD_NUMBER: _ClassVar[int]
+    LEAST_MARGINS_FIELD_NUMBER: _ClassVar[int]
+    TESTS_SINCE_NEW_KIND_FIELD_NUMBER: _ClassVar[int]
     id: str
     status: Status
     reason: str
@@ -113,7 +122,9 @@ class Summary(_message.Message):
     remarks: _containers.RepeatedScalarFieldContainer[str]
     cautions: _containers.RepeatedScalarFieldContainer[str]
     broken: _containers.ScalarMap[str, int]
-    def __init__(self, id: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., reason: _Optional[str] = ..., env: _Optional[str] = ..., strategy: _Optional[str] = ..., tests: _Optional[int] = ..., crashes: _Optional[int] = ..., valid: _Optional[int] = ..., unconfirmed: _Optional[int] = ..., unique_crashes: _Optional[int] = ..., distinct_crashes: _Optional[int] = ..., stopped: _Optional[int] = ..., invalid: _Optional[int] = ..., errors: _Optional[int] = ..., seconds: _Optional[float] = ..., progress: _Optional[float] = ..., digest: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., cautions: _Optional[_Iterable[str]] = ..., broken: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    least_margins: _containers.ScalarMap[str, float]
+    tests_since_new_kind: int
+    def __init__(self, id: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., reason: _Optional[str] = ..., env: _Optional[str] = ..., strategy: _Optional[str] = ..., tests: _Optional[int] = ..., crashes: _Optional[int] = ..., valid: _Optional[int] = ..., unconfirmed: _Optional[int] = ..., unique_crashes: _Optional[int] = ..., distinct_crashes: _Optional[int] = ..., stopped: _Optional[int] = ..., invalid: _Optional[int] = ..., errors: _Optional[int] = ..., seconds: _Optional[float] = ..., progress: _Optional[float] = ..., digest: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., cautions: _Optional[_Iterable[str]] = ..., broken: _Optional[_Mapping[str, int]] = ..., least_margins: _Optional[_Mapping[str, float]] = ..., tests_since_new_kind: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
     __slots__ = ("format", "spec", "environment", "versions", "created", "status")

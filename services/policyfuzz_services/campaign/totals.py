@@ -6,6 +6,7 @@ import numpy as np
 
 from policyfuzz_services.campaign.cautions import evidence_in, information_from
 from policyfuzz_services.campaign.requirement_findings import broken_counts
+from policyfuzz_services.campaign.search_totals import SearchTotals
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.digest import extend_digest
 from policyfuzz_services.domain.hashing import HashSet
@@ -14,7 +15,16 @@ from policyfuzz_services.domain.summary import Manifest, Summary
 
 
 class Totals:
-    saved = ("counts", "_digest", "_cases", "_trajectories", "_kept_bytes", "_searched", "_error")
+    saved = (
+        "counts",
+        "_digest",
+        "_cases",
+        "_trajectories",
+        "_kept_bytes",
+        "_searched",
+        "_error",
+        "_search_totals",
+    )
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
@@ -25,6 +35,7 @@ class Totals:
         self._kept_bytes = 0
         self._searched = False
         self._error = ""
+        self._search_totals = SearchTotals(manifest.environment)
 
     def add(self, tests: Tests) -> Tests:
         """Counts the tests, and returns them with only the trajectories that are to be stored."""
@@ -41,6 +52,7 @@ class Totals:
         }
         for name, count in added.items():
             self.counts[name] = self.counts.get(name, 0) + int(count)
+        self._search_totals.add(cases, results)
         counted = results.counted
         self._cases.add(cases[counted].hashes())
         self._trajectories.add(results.trajectory_hashes[counted])
@@ -88,6 +100,7 @@ class Totals:
         cautions = own + cautions
         return summary.replace(
             **{name: count for name, count in counts.items() if name in Summary.model_fields},
+            **self._search_totals.fields(counts["tests"]),
             broken=broken_counts(self._manifest.environment.requirements, counts),
             unique_crashes=len(self._cases),
             distinct_crashes=len(self._trajectories),

@@ -92,6 +92,7 @@ class EnvironmentInfo(Model):
             trajectories=None if needs.trajectories == "none" else none_kept,
             flags=np.zeros(count, dtype=np.uint8),
             margins=np.full(count, np.nan),
+            rule_margins=np.full(count, np.nan),
         )
 
 

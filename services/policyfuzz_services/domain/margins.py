@@ -5,9 +5,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.records import Results
 
 BROKEN_AT = "broken_at"
 MET_CRASH_RULE = "met_crash_rule"
+# No requirement can have these names.
+OF_CRASH_RULE, OF_RETURN = "crash rule", "episode return"
 UNBOUNDED = 1e9
 """Stands for an infinite margin, such as that of a condition that is only true or false."""
 _JUST_BELOW = -1e-9
@@ -28,6 +31,21 @@ def least_margins(each: list[Array], returns: Array, crashed: Array) -> Array:
         return returns
     least = np.min(each, axis=0)
     return np.asarray(np.where(crashed, np.minimum(least, _JUST_BELOW), np.maximum(least, 0)))
+
+
+def named_margins(requirements: Iterable[str], results: Results) -> Arrays:
+    """Returns the margin of the crash rule, or else the return, and then each requirement's."""
+    own = results.rule_margins
+    has_own = own is not None and not np.isnan(own).all()
+    first = {OF_CRASH_RULE: own} if own is not None and has_own else {OF_RETURN: results.returns}
+    each = first | {name: results.extras[margin_name(name)] for name in requirements}
+    return {name: np.clip(margins, -UNBOUNDED, UNBOUNDED) for name, margins in each.items()}
+
+
+def failure_marks(requirements: Iterable[str], results: Results) -> list[Array]:
+    """Marks the episodes that failed on each of the `named_margins`."""
+    each = [results.extras[margin_name(name)] < 0 for name in requirements]
+    return [results.extras[MET_CRASH_RULE] == 1 if each else results.crashed, *each]
 
 
 def broken_names(requirements: Iterable[str], extras: Arrays, count: int) -> list[list[str]]:

@@ -151,6 +151,7 @@ class Results(Batch):
     trajectories: Trajectories | None = None
     flags: Array | None = None
     margins: Array | None = None
+    rule_margins: Array | None = None
 
     def has(self, flag: Flag) -> Array:
         """Marks the episodes with that flag."""

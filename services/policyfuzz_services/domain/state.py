@@ -22,11 +22,13 @@ _FORMER_KEYS = {
     ("Bandit", "_reward"): "_pay",
     ("Bandit", "_squared_reward"): "_squared_pay",
     ("Checkpointer", "totals"): "tally",
+    ("CrashPortfolio", "_rewarded"): "_paid",
     ("LocalSession", "_case_factory"): "_issuer",
-    ("Portfolio", "_rewarded"): "_paid",
     ("Remembered", "reward"): "pay",
     ("Screening", "_crash_reward"): "_discoveries",
 }
+# The keys that older checkpoints lack. Their attributes stay as the constructor made them.
+_LATER_KEYS = {"_search_totals"}
 _CURRENT_NAMES = {(owner, key): name for (owner, name), key in _FORMER_KEYS.items()}
 
 
@@ -78,7 +80,8 @@ def _restore(current: Any, state: Any) -> Any:
         current.set_state(state)
     elif hasattr(current, "saved"):
         for name, key in _saved_names(current).items():
-            setattr(current, name, _restore(getattr(current, name), state[key]))
+            if key in state or key not in _LATER_KEYS:
+                setattr(current, name, _restore(getattr(current, name), state[key]))
     else:
         return state
     return current

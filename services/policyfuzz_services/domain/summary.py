@@ -36,6 +36,8 @@ class Summary(Remarked):
     progress: float = 0.0
     digest: str = ""
     broken: dict[str, int] = omitted_unless_set({})
+    least_margins: dict[str, float] = omitted_unless_set({})
+    tests_since_new_kind: int | None = omitted_unless_set(None)
 
     @property
     def active(self) -> bool:

@@ -90,8 +90,12 @@ class CaseFactory:
             inputs[repeats] = self._mutation(parents.inputs[repeats], self._rng)
             hashes = hash_rows(inputs[repeats], parents.env_seeds[repeats])
             repeats = repeats[~self._seen.add(hashes)]
-        children = self._issue(inputs, parents.env_seeds, phase, origin, parents.generations + 1)
-        return replace(children, roots=parents.roots, parents=parents.ids)
+        return self._children(parents, inputs, phase, origin)
+
+    def variants(self, parents: Entries, inputs: Array) -> Proposals:
+        """Issues these inputs as children of the parents, with their seeds, repeats included."""
+        self._seen.add(hash_rows(inputs, parents.env_seeds))
+        return self._children(parents, inputs, Phase.SEARCH, Origin.MUTANT)
 
     def generated(self, inputs: Array, generation: int) -> Proposals:
         """Issues inputs that the strategy made itself, repeats included."""
@@ -118,6 +122,10 @@ class CaseFactory:
             patience -= 1
             self._dry = patience < 0
         return False
+
+    def _children(self, parents: Entries, inputs: Array, phase: Phase, origin: Origin) -> Proposals:
+        children = self._issue(inputs, parents.env_seeds, phase, origin, parents.generations + 1)
+        return replace(children, roots=parents.roots, parents=parents.ids)
 
     def _issue(
         self,

@@ -20,6 +20,8 @@ _BUILT_IN = {
     "gmodel": f"{_PACKAGE}.gmodel:GModel",
     "seqdivfuzz": f"{_PACKAGE}.seqdivfuzz:SeqDivFuzz",
     "qdfuzz": f"{_PACKAGE}.qdfuzz:QdFuzz",
+    "cma-es": f"{_PACKAGE}.cma_es:CmaEs",
+    "severe": f"{_PACKAGE}.severe:Severe",
     "portfolio": f"{_PACKAGE}.portfolio:Portfolio",
 }
 
@@ -55,8 +57,8 @@ def build(
     kind: type[Strategy[Any]] | None = None,
 ) -> Strategy[Any]:
     """`settings` override the environment's own for this strategy."""
-    kind = kind or _kind(name)
     given = context.environment.strategy_settings.get(name, {}) | dict(settings)
+    kind = (kind or _kind(name)).for_settings(given)
     return kind(context, kind.settings_type.parse(given, f"The settings of {name!r}"))
 
 

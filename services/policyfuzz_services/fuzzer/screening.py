@@ -48,13 +48,17 @@ class Screening(Strategy[ScreeningSettings]):
         return Needs(descriptors=True)
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
-        if not (tests := self._history.tests) or not tests.reward.any():
-            return self.case_factory.fresh(count, Phase.SEARCH), {}
+        screened = self.ask_screened(count)
+        fresh = self.case_factory.fresh(count - len(screened), Phase.SEARCH)
+        return Proposals.concatenate([screened, fresh]), {}
+
+    def ask_screened(self, count: int) -> Proposals:
+        """Returns nothing while it remembers no crash."""
+        if not (count and (tests := self._history.tests) and tests.reward.any()):
+            return self.case_factory.nothing()
         self._fit_if_due()
         mutants = self._mutants(self.rng.binomial(count, self.settings.mutant_share))
-        generated = self._generated(count - len(mutants))
-        fresh = self.case_factory.fresh(count - len(mutants) - len(generated), Phase.SEARCH)
-        return Proposals.concatenate([mutants, generated, fresh]), {}
+        return Proposals.concatenate([mutants, self._generated(count - len(mutants))])
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
         self.learn(proposals, results)

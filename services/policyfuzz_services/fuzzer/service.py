@@ -39,7 +39,8 @@ class LocalSession:
         self.strategy = make_strategy(setup, case_factory)
         self._name = setup.spec.strategy
         # Strategies seek low returns, so the margins take their place.
-        self._follows_margins = bool(setup.environment.recorded_signals)
+        has_margins = bool(setup.environment.recorded_signals)
+        self._follows_margins = has_margins and not self.strategy.reads_margins
         self._case_factory = case_factory
         self._in_flight: list[tuple[Proposals, Notes]] = []
         self._lock = threading.Lock()

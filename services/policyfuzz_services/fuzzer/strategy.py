@@ -1,8 +1,9 @@
 """The base class of strategies."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from pydantic import AfterValidator, Field
@@ -56,6 +57,8 @@ class Strategy(ABC, Generic[SettingsT]):
     settings_type: ClassVar[type[Model]] = Model
     needs_coordinates: ClassVar[bool] = True
     """Whether it relies on nearby inputs behaving alike, which is not so for a bare seed."""
+    reads_margins: ClassVar[bool] = False
+    """Whether it reads the results' margins itself, so that their `returns` stay as they are."""
 
     saved: ClassVar[tuple[str, ...]] = ("rng", "initial")
 
@@ -68,6 +71,11 @@ class Strategy(ABC, Generic[SettingsT]):
         self.rng = generator(context.seed, Stream.STRATEGY)
         self.initial = InitialPhase(context.case_factory, context.initial_size)
         """For a strategy that wants one. It asks this first, and tells it every batch."""
+
+    @classmethod
+    def for_settings(cls, settings: Mapping[str, Any]) -> type["Strategy[Any]"]:
+        """Returns the class that implements these settings."""
+        return cls
 
     @property
     def needs(self) -> Needs:
@@ -86,7 +94,8 @@ class Strategy(ABC, Generic[SettingsT]):
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
         """Learns from the oldest batch in flight. Only complete episodes' returns compare.
 
-        With disturbances or requirements, the results' `returns` are their margins.
+        With disturbances or requirements, the results' `returns` are their margins, unless it
+        `reads_margins`.
         """
 
     def judge(self, prefixes: Prefixes, notes: Notes) -> Array:

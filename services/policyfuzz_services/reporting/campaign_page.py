@@ -7,6 +7,7 @@ from policyfuzz_services.metrics.analysis.profile import Profile
 from policyfuzz_services.reporting import canvas, common, fall_plots, input_plots, search_plots
 from policyfuzz_services.reporting.page import Page, Section
 from policyfuzz_services.reporting.phrases import counted, number
+from policyfuzz_services.reporting.search_text import last_new_kind, least_margins
 from policyfuzz_services.reporting.tables import Cell, Table
 
 _CENTRAL = [0.05, 0.95]
@@ -48,6 +49,10 @@ def _finding(profile: Profile) -> list[str]:
     if summary.broken:
         each = [f"{name} in {counted(count, 'test')}" for name, count in summary.broken.items()]
         sentences.append(f"Requirements broken: {', '.join(each)}.")
+    if ago := last_new_kind(summary):
+        sentences.append(f"The last failure of a new kind came {ago}.")
+    if least := least_margins(summary):
+        sentences.append(f"The least margins reached without a failure: {least}.")
     if summary.crashes and profile.manifest.spec.validator:
         sentences.append(
             f"The validator succeeds on {summary.valid:,} of {counted(summary.crashes, 'crash')}, "

@@ -157,6 +157,7 @@ def _results(
         descriptors=environment.describe_behaviour(paths) if needs.descriptors else None,
         trajectories=kept,
         margins=np.where(is_complete, least_margins(each, returns, crashed), np.nan),
+        rule_margins=np.where(is_complete, np.nan if own is None else own, np.nan),
     )
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.running_statistics import Moments, finite
 from policyfuzz_services.fuzzer.models.grid import Grid
-from policyfuzz_services.fuzzer.models.running_statistics import Moments, finite
 
 AXES = 2
 _PERCENTILES = (1, 99)

@@ -6,7 +6,7 @@ from scipy.spatial.distance import cdist
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.hashing import HashSet
 from policyfuzz_services.domain.records import Results
-from policyfuzz_services.fuzzer.models.running_statistics import Moments, Reservoir
+from policyfuzz_services.domain.running_statistics import Moments, Reservoir
 
 _REMEMBERED = 512
 # A behaviour's neighbourhood reaches this share of the usual distance between two crashes.

@@ -9,8 +9,8 @@ from pydantic import Field
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Model, Positive
 from policyfuzz_services.domain.records import Trajectories
+from policyfuzz_services.domain.running_statistics import Moments, Outliers, in_groups
 from policyfuzz_services.fuzzer.models.mixture import STARTING_POINTS, Mixture
-from policyfuzz_services.fuzzer.models.running_statistics import Moments, Outliers, in_groups
 from policyfuzz_services.fuzzer.strategy import Share
 
 _GROUP = 64

@@ -6,7 +6,7 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.hashing import hash_rows
-from policyfuzz_services.fuzzer.models.running_statistics import finite
+from policyfuzz_services.domain.running_statistics import finite
 
 
 class Grid:

@@ -11,8 +11,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.hashing import mix
 from policyfuzz_services.domain.model import Count, Model, Positive
+from policyfuzz_services.domain.running_statistics import Moments
 from policyfuzz_services.fuzzer.models import networks, siamese
-from policyfuzz_services.fuzzer.models.running_statistics import Moments
 from policyfuzz_services.fuzzer.strategy import Share, Steps
 
 _PARTNERS, _PASSES_PER_CRASH = 10, 2

@@ -8,9 +8,9 @@ from pydantic import Field
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Positive, Real
 from policyfuzz_services.domain.records import Trajectories
+from policyfuzz_services.domain.running_statistics import Moments, Outliers, in_groups
 from policyfuzz_services.fuzzer.entries import Endings
 from policyfuzz_services.fuzzer.models.curiosity import Curiosity
-from policyfuzz_services.fuzzer.models.running_statistics import Moments, Outliers, in_groups
 from policyfuzz_services.fuzzer.slot_search import SlotSearch, SlotSettings
 from policyfuzz_services.fuzzer.slots import log_of
 from policyfuzz_services.fuzzer.strategy import Context, Share

@@ -9,11 +9,11 @@ from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Model, Positive, Real
 from policyfuzz_services.domain.records import Phase, Proposals, Results
+from policyfuzz_services.domain.running_statistics import finite
 from policyfuzz_services.fuzzer.entries import GrowingColumns
 from policyfuzz_services.fuzzer.initial import InitialPhase
 from policyfuzz_services.fuzzer.models.generator import InputGenerator
 from policyfuzz_services.fuzzer.models.grid import Grid, Visits
-from policyfuzz_services.fuzzer.models.running_statistics import finite
 from policyfuzz_services.fuzzer.strategy import Context, Interval, Notes, Steps, Strategy
 
 _LEAST_ROUND = 100

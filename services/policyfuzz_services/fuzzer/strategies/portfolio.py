@@ -1,145 +1,110 @@
-"""Portfolio: a bandit shares the budget among other strategies, by the new failures they find."""
+"""Portfolio: spends the budget on failures of a new kind, and on milder cases of known ones."""
 
-from dataclasses import replace
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
-from pydantic import BeforeValidator, Field, JsonValue
 
-from policyfuzz_services.domain import state
-from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.model import Model
-from policyfuzz_services.domain.records import Needs, Origin, Prefixes, Proposals, Results
-from policyfuzz_services.domain.streams import Stream, generator
-from policyfuzz_services.fuzzer.entries import Entries
-from policyfuzz_services.fuzzer.models.bandit import Bandit
-from policyfuzz_services.fuzzer.registry import build
+from policyfuzz_services.domain.failure_kinds import FailureKinds
+from policyfuzz_services.domain.records import Needs, Phase, Proposals, Results
+from policyfuzz_services.domain.unit_cube import UnitCube
+from policyfuzz_services.fuzzer.arms import PortfolioSettings as PortfolioSettings
+from policyfuzz_services.fuzzer.arms import build_arm, yields_remark
+from policyfuzz_services.fuzzer.milder import Milder
+from policyfuzz_services.fuzzer.models.step_shares import StepShares
 from policyfuzz_services.fuzzer.screening import Screening
-from policyfuzz_services.fuzzer.strategy import Context, Notes, Share, Strategy
+from policyfuzz_services.fuzzer.strategies.cma_es import CmaEs
+from policyfuzz_services.fuzzer.strategies.crash_portfolio import CrashPortfolio
+from policyfuzz_services.fuzzer.strategies.severe import Severe
+from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
 
-_SCREENING = "screening"
-# SeqDivFuzz is MDPFuzz-GMM that saves steps, and the bandit counts tests.
-_DEFAULT_ARMS = ("mdpfuzz", "mdpfuzz-gmm", "curefuzz", "gmodel", "qdfuzz", _SCREENING)
-_MEMORY_BATCHES = 100
-
-
-def _with_settings(arms: Any) -> Any:
-    names = arms.replace(",", " ").split() if isinstance(arms, str) else arms
-    pairs = names.items() if isinstance(names, dict) else None
-    if isinstance(names, list) and all(isinstance(name, str) for name in names):
-        pairs = dict.fromkeys(names).items()
-    return arms if pairs is None else {name: settings or {} for name, settings in pairs}
-
-
-class PortfolioSettings(Model):
-    arms: Annotated[dict[str, dict[str, JsonValue]], BeforeValidator(_with_settings)] = Field(
-        default_factory=lambda: _with_settings(list(_DEFAULT_ARMS))
-    )
-    random_share: Share = 0.1
-    show_yields: bool = False
-
-
-class _Arms(dict[str, Strategy[Any]]):
-    """Strategies by name, as one part of a snapshot."""
-
-    def get_state(self) -> dict[str, bytes]:
-        return {name: state.save(arm) for name, arm in self.items()}
-
-    def set_state(self, saved: dict[str, bytes]) -> None:
-        for name, arm in self.items():
-            state.restore(arm, saved[name])
+# In the order in which they are asked. What one does not use goes to those after it.
+_SHARES = {"milder": 0.15, "cma-es": 0.5, "screening": 0.05, "severe": 0.15, "random": 0.15}
+_ARMS = list(_SHARES)
+_SEVERE_FIRST = 64
+_MILDER_REWARD = 0.25
+_COMMON, _LEAST_FAILURES = 0.001, 3
 
 
 class Portfolio(Strategy[PortfolioSettings]):
     settings_type = PortfolioSettings
-    saved = ("_named", "_bandit", "_tests", "_rewarded")
+    reads_margins = True
+    saved = (
+        "_kinds",
+        "_milder",
+        "_cma_es",
+        "_screening",
+        "_severe",
+        "_shares",
+        "_tests",
+        "_new",
+        "_random_failures",
+    )
+
+    @classmethod
+    def for_settings(cls, settings: Mapping[str, Any]) -> type[Strategy[Any]]:
+        # Campaigns that began under the crash reward have their arms in their manifest.
+        return cls if settings.get("arms") is None else CrashPortfolio
 
     def __init__(self, context: Context, settings: PortfolioSettings) -> None:
-        if "portfolio" in settings.arms:
-            raise SetupError("A portfolio cannot be one of its own arms.")
-        arms = _Arms()
-        wanted: dict[str, dict[str, JsonValue]] = {"random": {}, _SCREENING: {}, **settings.arms}
-        for number, (name, own) in enumerate(wanted.items()):
-            seed = generator(context.seed, Stream.PORTFOLIO_ARM, number).integers(2**63)
-            kind = Screening if name == _SCREENING else None
-            arms[name] = build(name, own, replace(context, seed=int(seed)), kind)
-        settled = {name: arm.settings.model_dump(mode="json") for name, arm in arms.items()}
-        super().__init__(context, settings.replace(arms=settled))
-        self._named, self._arms = arms, list(arms.values())
-        screening = arms[_SCREENING]
-        assert isinstance(screening, Screening)
-        self._screening = screening
-        self._bandit = Bandit(len(arms), _MEMORY_BATCHES * context.batch_size)
-        self._tests, self._rewarded = np.zeros((2, len(arms)), dtype=np.int64)
+        super().__init__(context, settings)
+        self._kinds = FailureKinds(context.environment)
+        self._milder = Milder(self.case_factory, UnitCube(self.space))
+        self._cma_es = build_arm(CmaEs, "cma-es", context, 0)
+        self._screening = build_arm(Screening, "screening", context, 1)
+        self._severe = build_arm(Severe, "severe", context, 2)
+        self._shares = StepShares(np.array(list(_SHARES.values())))
+        self._tests, self._new = np.zeros((2, len(_ARMS)), dtype=np.int64)
+        self._random_failures = 0
 
     @property
     def needs(self) -> Needs:
-        needs = [arm.needs for arm in self._arms]
-        pauses = {need.pause_step for need in needs if need.pause_step}
-        if len(pauses) > 1:
-            raise SetupError("The arms of 'portfolio' should pause episodes at the same step.")
-        kept = max((need.trajectories for need in needs), key=["none", "crashes", "all"].index)
-        return Needs(trajectories=kept, descriptors=True, pause_step=min(pauses, default=None))
+        return self._screening.needs
+
+    @property
+    def _are_common(self) -> bool:
+        """Whether random cases fail often enough for a model to learn where."""
+        return bool(self._random_failures >= max(_LEAST_FAILURES, _COMMON * self._tests[-1]))
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
-        if batch := self.initial.ask(count):
-            return batch[0], {}
-        if not self._tests.any():
-            for arm in self._arms:
-                arm.initial.close()
-        unguided = self.rng.binomial(count, self.settings.random_share)
-        shares = self._bandit.share(count - unguided, self.rng)
-        shares[0] += unguided
-        batches: list[Proposals] = []
-        pulls = []
-        # An arm may have fewer to offer than its share. Screening comes last and takes the rest.
-        for number in [*range(2, len(shares)), 0, 1]:
-            wanted = count - sum(map(len, batches)) if number == 1 else int(shares[number])
-            proposals, notes = self._arms[number].ask(wanted) if wanted else (None, {})
-            if proposals:
-                batches.append(proposals)
-                pulls.append((number, proposals.cases.ids[0], len(proposals), notes))
-                self._tests[number] += len(proposals)
-        return Proposals.concatenate(batches or [self.case_factory.nothing()]), {"pulls": pulls}
+        notes: Notes = {}
+
+        def ask_searches(wanted: int) -> Proposals:
+            proposals, notes["searches"] = self._cma_es.ask_searches(wanted)
+            return proposals
+
+        asks: list[Callable[[int], Proposals]] = [
+            lambda wanted: self._milder.ask(wanted, self.rng),
+            ask_searches,
+            lambda wanted: self._screening.ask_screened(wanted * self._are_common),
+            self._severe.ask_severe,
+        ]
+        left = count - self.rng.binomial(count, self.settings.random_share)
+        weights, batches = self._shares.weights(), []
+        if self.case_factory.issued < _SEVERE_FIRST:
+            weights[:] = [name == "severe" for name in _ARMS]
+        for arm, ask in enumerate(asks):
+            batches.append(ask(self.rng.binomial(left, weights[arm] / weights[arm:].sum())))
+            left -= len(batches[-1])
+        batches.append(self.case_factory.fresh(count - sum(map(len, batches)), Phase.SEARCH))
+        notes["arms"] = np.repeat(np.arange(len(_ARMS)), list(map(len, batches)))
+        return Proposals.concatenate(batches), notes
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
-        reward = self._screening.learn(proposals, results)
-        if "pulls" not in notes:
-            self._tell_initial(proposals, results)
-            return
-        numbers = np.zeros(len(proposals), dtype=np.int64)
-        for number, first, count, own in notes["pulls"]:
-            rows = slice(start := first - proposals.cases.ids[0], start + count)
-            numbers[rows] = number
-            if self._arms[number] is not self._screening:
-                self._arms[number].tell(proposals[rows], results[rows], own)
-        self._bandit.learn(numbers, reward)
-        self._rewarded = self._rewarded + np.bincount(
-            numbers[reward > 0], minlength=len(self._arms)
-        )
-
-    def judge(self, prefixes: Prefixes, notes: Notes) -> Array:
-        stop = super().judge(prefixes, notes)
-        for number, first, count, own in notes.get("pulls", ()):
-            if (rows := (first <= prefixes.ids) & (prefixes.ids < first + count)).any():
-                stop[rows] = self._arms[number].judge(prefixes[rows], own)
-        return stop
+        arms = notes["arms"]
+        new, milder = self._kinds.add(proposals.cases, results)
+        self._milder.tell(proposals, results, self._kinds.causes)
+        self._screening.learn(proposals, results)
+        self._cma_es.tell_searches(results[arms == _ARMS.index("cma-es")], notes["searches"])
+        is_spread = arms >= _ARMS.index("severe")
+        self._cma_es.add_explored(proposals[is_spread], results[is_spread])
+        reward = results.counted * np.maximum(new, _MILDER_REWARD * milder)
+        self._random_failures += int(results.counted[arms == _ARMS.index("random")].sum())
+        self._shares.learn(arms, results.steps, reward)
+        self._tests = self._tests + np.bincount(arms, minlength=len(_ARMS))
+        self._new = self._new + np.bincount(arms[reward > 0], minlength=len(_ARMS))
 
     def remarks(self) -> list[str]:
-        if not (self.settings.show_yields and self._rewarded.any()):
+        if not self.settings.show_yields:
             return []
-        ranked = sorted(zip(self._rewarded, self._tests, self._named, strict=True), reverse=True)
-        yields = ", ".join(
-            f"{name} {rewarded:,} in {tests:,}" for rewarded, tests, name in ranked if tests
-        )
-        return [f"Distinct crashes in the tests of each arm: {yields}."]
-
-    def _tell_initial(self, proposals: Proposals, results: Results) -> None:
-        self.initial.tell(proposals)
-        if proposals.origins[0] == Origin.RANDOM:
-            self.initial.probe(Entries.of(proposals, results)[results.complete])
-        for arm in self._arms[2:]:
-            rows, notes = arm.initial.adopt(proposals)
-            if len(rows):
-                arm.tell(proposals[rows], results[rows], notes)
+        return yields_remark("New or milder failures", _ARMS, self._new, self._tests)

@@ -10,13 +10,13 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.hashing import mix
 from policyfuzz_services.domain.model import Count
 from policyfuzz_services.domain.records import Needs, Phase, Prefixes, Proposals, Results
+from policyfuzz_services.domain.running_statistics import Reservoir
 from policyfuzz_services.domain.streams import Stream, generator
 from policyfuzz_services.fuzzer.models.prefix_classifier import (
     LookalikeSettings,
     PrefixClassifier,
     Trained,
 )
-from policyfuzz_services.fuzzer.models.running_statistics import Reservoir
 from policyfuzz_services.fuzzer.strategies.mdpfuzz_gmm import GmmSettings, MdpFuzzGmm
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Share
 

@@ -104,14 +104,23 @@ class StudyDirectory:
     def slots(self) -> list[Slot]:
         """Repeat by repeat, so that a study cut short still compares all its strategies."""
         manifest = self.read()
+        spec = self._with_first_arms(manifest.spec)
         return [
             Slot(
-                manifest.spec.replace(strategy=strategy, seed=manifest.spec.seed + repeat),
+                spec.replace(strategy=strategy, seed=spec.seed + repeat),
                 CampaignDirectory(self.campaigns_folder / f"{strategy}-{repeat + 1}"),
             )
             for repeat in range(manifest.repeats)
             for strategy in manifest.strategies
         ]
+
+    def _with_first_arms(self, spec: CampaignSpec) -> CampaignSpec:
+        """A study that began when `portfolio` had arms by default keeps them in every repeat."""
+        first = CampaignDirectory(self.campaigns_folder / "portfolio-1")
+        began = first.manifest.spec.settings if first.manifest_file.exists() else {}
+        if began.get("portfolio", {}).get("arms") is None:
+            return spec
+        return spec.replace(settings=spec.settings | {"portfolio": began["portfolio"]})
 
     def refuse_occupied(self) -> None:
         if self.exists or not self.path.exists():

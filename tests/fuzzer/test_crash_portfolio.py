@@ -1,4 +1,4 @@
-"""The portfolio, its screening arm, and what they are rewarded for."""
+"""The portfolio with named arms, its screening arm, and what they are rewarded for."""
 
 from dataclasses import replace
 

@@ -1,0 +1,130 @@
+"""Tells failures of a new kind, and milder cases of a known kind, from repeats."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array, Batch
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.hashing import hash_rows
+from policyfuzz_services.domain.margins import failure_marks
+from policyfuzz_services.domain.records import Cases, Results
+from policyfuzz_services.domain.running_statistics import Moments, finite
+from policyfuzz_services.domain.unit_cube import UnitCube
+
+_REMEMBERED = 256
+_NUMBERS_AT_ONCE = 1 << 20
+# As a share of a coordinate's range.
+_REACH = 0.15
+_LEAST_GAIN = 0.02
+# The mean square of the gaps between two final states, in deviations. Two random ones have 2.
+_FAR_ENDING = 4.0
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Failures(Batch):
+    ids: Array
+    labels: Array
+    """Stands for what broke, and for the verdict."""
+    points: Array
+    sizes: Array
+    """How many coordinates are off nominal, plus how far."""
+    endings: Array
+
+
+class FailureKinds:
+    """A failure is of a known kind if, among those that broke the same, one has its cause and one
+    its ending.
+
+    A known failure's cause is the coordinates in which it is off nominal. Another has that cause
+    if it is near in all of those, or for a disturbance farther out.
+    """
+
+    saved = ("causes", "_replaced", "_endings", "_moments")
+
+    def __init__(self, info: EnvironmentInfo) -> None:
+        self._requirements = list(info.requirements)
+        self._cube = UnitCube(info.input_space)
+        none = np.zeros(0, dtype=np.uint64)
+        self.causes = self._replaced = self._endings = Failures(
+            ids=none.astype(np.int64),
+            labels=none,
+            points=np.zeros((0, self._cube.dim)),
+            sizes=np.zeros(0),
+            endings=np.zeros((0, info.state_size)),
+        )
+        """The mildest case of each cause."""
+        self._moments = Moments()
+
+    def add(self, cases: Cases, results: Results) -> tuple[Array, Array]:
+        """Marks the tests that fail in a new way, and those that are a cause's mildest so far."""
+        new, milder = np.zeros((2, len(cases)), dtype=bool)
+        if results.complete.any():
+            self._moments.add(results.final_states[results.complete])
+        if not len(rows := np.flatnonzero(results.crashed)):
+            return new, milder
+        broke = np.column_stack([*failure_marks(self._requirements, results), results.counted])
+        points = self._cube.points(cases.inputs[rows])
+        gaps = np.nan_to_num(self._cube.gaps(points, self._cube.nominal))
+        failures = Failures(
+            ids=cases.ids[rows],
+            labels=hash_rows(broke[rows].astype(np.float64), np.zeros(len(rows))),
+            points=points,
+            sizes=(gaps > 0).sum(axis=1) + gaps.sum(axis=1),
+            endings=finite(results.final_states[rows]),
+        )
+        size = max(1, _NUMBERS_AT_ONCE // (_REMEMBERED * (1 + self._cube.dim)))
+        for start in range(0, len(rows), size):
+            own, part = rows[start : start + size], failures[start : start + size]
+            new[own], milder[own] = self._add_causes(part)
+            new[own] |= self._add_endings(part)
+        return new, milder
+
+    def _add_causes(self, failures: Failures) -> tuple[Array, Array]:
+        new, milder = np.zeros((2, len(failures)), dtype=bool)
+        for row in np.flatnonzero(self._tell_more(failures)):
+            if not self._tell_more(failure := failures[row : row + 1]):
+                continue
+            replaced = self._replaces(failure, self.causes)[0]
+            milder[row] = replaced.any()
+            # Two milder cases of one failure may each keep what the other has dropped.
+            new[row] = not (milder[row] or self._replaces(failure, self._replaced).any())
+            former = Failures.concatenate([self._replaced, self.causes[replaced]])
+            self._replaced = former[-_REMEMBERED:]
+            self.causes = Failures.concatenate([self.causes[~replaced], failure])[-_REMEMBERED:]
+        return new, milder
+
+    def _tell_more(self, failures: Failures) -> Array:
+        covering = self._covers(self.causes, failures).T
+        # Most repeats end here, which saves the second comparison.
+        is_milder = failures.sizes[:, None] < self.causes.sizes - _LEAST_GAIN
+        rows = np.flatnonzero(~(covering & ~is_milder).any(axis=1))
+        marks = np.zeros(len(failures), dtype=bool)
+        marks[rows] = ~(covering[rows] & ~self._covers(failures[rows], self.causes)).any(axis=1)
+        return marks
+
+    def _covers(self, first: Failures, second: Failures) -> Array:
+        """Marks, for each of the first, those of the second that have its cause."""
+        cube, own, others = self._cube, first.points[:, None], second.points
+        is_off = (own != cube.nominal) & ~cube.circumstances
+        is_beyond = ((others - own) * (own - cube.nominal) > 0) & cube.disturbances
+        fits = (cube.gaps(own, others) <= _REACH) | (is_beyond & ~cube.categorical) | ~is_off
+        return np.asarray(fits.all(axis=2) & (first.labels[:, None] == second.labels))
+
+    def _replaces(self, first: Failures, second: Failures) -> Array:
+        is_milder = first.sizes[:, None] < second.sizes - _LEAST_GAIN
+        return np.asarray(is_milder & self._covers(first, second))
+
+    def _add_endings(self, failures: Failures) -> Array:
+        new = np.zeros(len(failures), dtype=bool)
+        rows, known = np.arange(len(failures)), self._endings
+        while len(rows := rows[~self._end_alike(failures[rows], known)]):
+            new[rows[0]], known, rows = True, failures[rows[:1]], rows[1:]
+        self._endings = Failures.concatenate([self._endings, failures[new]])[-_REMEMBERED:]
+        return new
+
+    def _end_alike(self, failures: Failures, known: Failures) -> Array:
+        own, others = (self._moments.standardise(each.endings) for each in (failures, known))
+        squares = (own**2).sum(axis=1)[:, None] + (others**2).sum(axis=1) - 2 * own @ others.T
+        is_near = squares <= _FAR_ENDING * own.shape[1]
+        return np.asarray((is_near & (failures.labels[:, None] == known.labels)).any(axis=1))
