@@ -24,13 +24,15 @@ ON_REQUEST = ("portfolio",)
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(BENCHMARKS + ON_REQUEST))
-def main(names: tuple[str, ...]) -> None:
+@click.option("--quick", is_flag=True, help="Runs the short form of portfolio.")
+def main(names: tuple[str, ...], quick: bool) -> None:
     print(f"{platform.machine()}, {cores()} cores, Python {platform.python_version()}")
-    sheet = Sheet()
+    sheet = Sheet(quick)
     for name in names or BENCHMARKS:
         print(f"\n{name}", flush=True)
         importlib.import_module(f"benchmarks.{name}").measure(sheet)
     sys.exit(1 if sheet.missed else 0)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -26,7 +26,8 @@ _TURN_SECONDS = 2
 
 
 class Sheet:
-    def __init__(self) -> None:
+    def __init__(self, is_quick: bool = False) -> None:
+        self.is_quick = is_quick
         self.missed = False
 
     def figure(self, label: str, value: float, unit: str, verdict: str = "") -> None:

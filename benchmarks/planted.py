@@ -70,6 +70,12 @@ class Problem:
     def agent(self) -> str:
         return f"{__file__}:idle"
 
+    @property
+    def highs(self) -> Array:
+        highs = np.ones(self.dim)
+        highs[self.integers], highs[self.categories] = _INTEGERS - 1, _CHOICES - 1
+        return highs
+
     def faults_of(self, inputs: Array) -> Array:
         """Marks, for each input, the faults that it lies in."""
         return np.asarray(self.evaluate(inputs)[0] < 0)
@@ -199,6 +205,7 @@ def _requirements(rng: np.random.Generator) -> Problem:
 FAMILIES: dict[str, Callable[[np.random.Generator], Problem]] = {
     "regions-2": functools.partial(_regions, 2),
     "regions-8": functools.partial(_regions, 8),
+    "regions-20": functools.partial(_regions, 20),
     "windows-30": functools.partial(_windows, 30),
     "windows-100": functools.partial(_windows, 100),
     "corners": _corners,

@@ -1,75 +1,92 @@
-"""`portfolio` beside the published methods, under equal budgets in tests.
+"""The default strategy on planted faults and on rare real failures, and its speed.
 
-The studies are kept in campaigns/reproduce, where two are also those of `make reproduce`. A second
-run continues them.
+The quick form has one problem of each planted family, and no real ones.
 """
 
-import json
-import subprocess
-import sys
-from collections import defaultdict
-from pathlib import Path
-
+import joblib
 import numpy as np
-import pyarrow as pa
+from scipy.stats import binomtest, mannwhitneyu
 
-from benchmarks.measuring import Sheet, walker_options
-from policyfuzz_services.metrics.store.directory import COUNTS, CampaignDirectory
-from policyfuzz_services.simulation.environments.walker.course import CELL, make_course
+from benchmarks import planted, planted_runs, real_problems
+from benchmarks.measuring import WORKERS, Sheet
+from benchmarks.strategies import compare_rates
+from policyfuzz_services.domain.batches import Array
 
-PUBLISHED = ("random", "mdpfuzz", "mdpfuzz-gmm", "curefuzz", "gmodel", "seqdivfuzz", "qdfuzz")
-_CELLS = 1_000
-_ROOT = Path(__file__).parents[1]
-_LIKE_THE_STUDIES = [f"--strategies={','.join(PUBLISHED)},portfolio", "--repeats=6", "--seed=200"]
+PUBLISHED = ("mdpfuzz", "mdpfuzz-gmm", "curefuzz", "gmodel", "seqdivfuzz", "qdfuzz")
+_PLAIN = "plain CMA-ES"
+_ON_PLANTED = ("portfolio", _PLAIN, "mdpfuzz", "qdfuzz")
+_PLANTED_TESTS, _PLANTED_SEEDS = 20_000, 5
+_REAL_TESTS, _REAL_SEEDS, _LEAST_RANDOM_TESTS = 400, 10, 300
 
 
 def measure(sheet: Sheet) -> None:
-    varied = [*walker_options(), *_LIKE_THE_STUDIES, "--env-seed=vary", "--tests=4000"]
-    _compare(sheet, "bipedal-walker-vary", varied, 1.5)
-    for name in ("bipedal-walker", "mountain-car"):
-        _compare(sheet, f"{name}-tests", [f"{_ROOT}/studies/{name}.yaml"], 1)
-    lander = f"{_ROOT}/examples/lunar_lander/campaign.yaml"
-    _compare(sheet, "lunar-lander", [lander, *_LIKE_THE_STUDIES], 1)
+    on_planted(sheet, 1 if sheet.is_quick else _PLANTED_SEEDS)
+    for name in () if sheet.is_quick else real_problems.available():
+        with real_problems.real_problem(name) as problem:
+            _first_failures(sheet, name, problem)
+            _causes(sheet, name, problem)
+    options = ["--env=mountain-car", "--tests=50000"]
+    compare_rates(sheet, "MountainCar", options, {"portfolio": 60})
 
 
-def crashing_cells(campaign: CampaignDirectory) -> int:
-    """Of a grid of about 1,000 cells; on the walker, the obstacle sequences up to the fall."""
-    crashes = pa.concat_tables(campaign.tables(where=COUNTS))
-    inputs = np.array(crashes["input"].to_pylist())
-    if not len(inputs):
-        return 0
-    if campaign.manifest.spec.env.name == "bipedal-walker":
-        seeds, places = (crashes[name].to_pylist() for name in ("env_seed", "extra_furthest"))
-        return len(set(map(_obstacles_met, inputs.astype(int).tolist(), seeds, places)))
-    space = campaign.manifest.environment.input_space
-    bins = round(_CELLS ** (1 / space.mutable.sum()))
-    cells = np.floor(bins * (inputs - space.low) / space.scale).clip(max=bins - 1)
-    return len(np.unique(cells, axis=0))
+def _seeds(count: int) -> range:
+    return range(planted.FIRST_REPORTING_SEED, planted.FIRST_REPORTING_SEED + count)
 
 
-def _obstacles_met(obstacles: list[int], env_seed: int, furthest: float) -> tuple[int, ...]:
-    edges = np.array(make_course(obstacles, env_seed).blocks)[:, :2, 0]
-    # The blocks of one obstacle are at most 3 cells apart, and two obstacles at least 5.
-    starts = edges[np.append(True, edges[1:, 0] - edges[:-1, 1] > 4 * CELL), 0]
-    # The hull reaches about 1 beyond its centre.
-    return tuple(obstacles[: (starts <= furthest + 1).sum()])
+def _tests_to_faults(family: str, seed: int, strategy: str) -> Array:
+    """Returns the tests up to each fault; infinite for one that is not found."""
+    problem = planted.problem(family, seed)
+    if strategy == _PLAIN:
+        inputs = planted_runs.restarted_cma_es(problem, _PLANTED_TESTS, seed)
+    else:
+        inputs = planted_runs.tested_inputs(problem, strategy, _PLANTED_TESTS, seed)
+    hits = problem.faults_of(inputs)
+    return np.where(hits.any(axis=0), hits.argmax(axis=0) + 1, np.inf)
 
 
-def _compare(sheet: Sheet, name: str, options: list[str], least_ratio: float) -> None:
-    command = [sys.executable, "-m", "policyfuzz", "study", *options, "--json"]
-    command.append(f"--out=campaigns/reproduce/{name}")
-    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    rows = defaultdict(list)
-    for campaign in report["campaigns"]:
-        metrics = campaign["metrics"]
-        cells = crashing_cells(CampaignDirectory(Path(campaign["directory"])))
-        rows[campaign["strategy"]].append(
-            [metrics["distinct_crashes"], metrics["behaviour_coverage"] or 0, cells]
-        )
-    means = {strategy: np.mean(own, axis=0) for strategy, own in rows.items()}
-    labels = {"distinct crashes": least_ratio, "kinds of ending": 1, "crashing cells": 1}
-    for column, (label, least) in enumerate(labels.items()):
-        for strategy, own in means.items():
-            sheet.figure(f"{name}, {label}, {strategy}", own[column], "")
-        best = max(means[strategy][column] for strategy in PUBLISHED)
-        sheet.at_least("  portfolio over the best", means["portfolio"][column] / best, "x", least)
+def on_planted(sheet: Sheet, seeds: int) -> None:
+    found: dict[str, list[int]] = {strategy: [] for strategy in _ON_PLANTED}
+    faults, run = 0, joblib.delayed(_tests_to_faults)
+    for family in planted.FAMILIES:
+        for strategy, own in found.items():
+            runs = (run(family, seed, strategy) for seed in _seeds(seeds))
+            tests = np.array(joblib.Parallel(WORKERS)(runs))
+            own += np.isfinite(tests).sum(axis=1).tolist()
+            first = f"the first after {np.median(tests.min(axis=1)):,.0f} tests"
+            sheet.figure(f"{family}, {strategy}", sum(own[-seeds:]), f"of {tests.size}", first)
+        lead = sum(found["portfolio"][-seeds:]) - sum(found[_PLAIN][-seeds:])
+        sheet.at_least(f"  portfolio's lead over {_PLAIN}", lead, "faults", 0)
+        faults += tests.size
+    sheet.at_least("all faults, portfolio", 100 * sum(found["portfolio"]) / faults, "%", 90)
+    for strategy in _ON_PLANTED[1:]:
+        leads = np.subtract(found["portfolio"], found[strategy])
+        ahead, behind = int((leads > 0).sum()), int((leads < 0).sum())
+        p = binomtest(ahead, ahead + behind).pvalue if ahead + behind else 1
+        verdict = f"portfolio ahead on {ahead} problems, behind on {behind}; sign test p = {p:.1g}"
+        sheet.figure(f"all faults, {strategy}", 100 * sum(found[strategy]) / faults, "%", verdict)
+
+
+def _first_failures(sheet: Sheet, name: str, problem: real_problems.RealProblem) -> None:
+    seeds = _seeds(_REAL_SEEDS)
+    own = [problem.first_failure("portfolio", _REAL_TESTS, seed) for seed in seeds]
+    median = float(np.median(own))
+    sheet.figure(f"{name}, first failure of portfolio", median, "tests")
+    # `random` stops there, so its median and the ratio are lower bounds.
+    most = int(np.clip(10 * median, _LEAST_RANDOM_TESTS, 10 * _REAL_TESTS))
+    failures = [problem.random_failures(most, seed) for seed in seeds]
+    random = [each.min(initial=most + 1) for each in failures]
+    rate = 1_000 * sum(map(len, failures)) / (most * len(seeds))
+    sheet.below(f"  failures in {most * len(seeds):,} random cases", rate, "in 1,000", 1)
+    p = mannwhitneyu(np.minimum(own, most + 1), random).pvalue
+    sheet.figure("  first failure of random, at least", np.median(random), "tests", f"p = {p:.1g}")
+    sheet.at_least("  over portfolio's", np.median(random) / median, "times", 10)
+
+
+def _causes(sheet: Sheet, name: str, problem: real_problems.RealProblem) -> None:
+    counts = {}
+    for strategy in (*PUBLISHED, "portfolio"):
+        crashes = problem.crashes(strategy, _REAL_TESTS, planted.FIRST_REPORTING_SEED)
+        counts[strategy] = len(problem.causes(crashes))
+        sheet.figure(f"{name}, {strategy}", counts[strategy], "causes", f"{len(crashes)} crashes")
+    best = max(counts[strategy] for strategy in PUBLISHED)
+    sheet.at_least("  portfolio beside the best", counts["portfolio"], "causes", max(1, 2 * best))

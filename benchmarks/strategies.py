@@ -10,11 +10,13 @@ _WALKER_PERCENT = dict.fromkeys(_MOUNTAIN_CAR_PERCENT, 70)
 
 
 def measure(sheet: Sheet) -> None:
-    _compare(sheet, "MountainCar", ["--env=mountain-car", "--tests=50000"], _MOUNTAIN_CAR_PERCENT)
-    _compare(sheet, "walker", [*walker_options(), "--tests=3000"], _WALKER_PERCENT)
+    compare_rates(
+        sheet, "MountainCar", ["--env=mountain-car", "--tests=50000"], _MOUNTAIN_CAR_PERCENT
+    )
+    compare_rates(sheet, "walker", [*walker_options(), "--tests=3000"], _WALKER_PERCENT)
 
 
-def _compare(sheet: Sheet, label: str, options: list[str], least: dict[str, int]) -> None:
+def compare_rates(sheet: Sheet, label: str, options: list[str], least: dict[str, int]) -> None:
     def random_rate() -> float:
         rate = campaign(*options, "--strategy=random").rate
         sheet.figure(f"{label}, random", rate, "tests/s")

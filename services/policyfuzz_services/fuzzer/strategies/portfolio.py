@@ -15,13 +15,12 @@ from policyfuzz_services.fuzzer.models.step_shares import StepShares
 from policyfuzz_services.fuzzer.screening import Screening
 from policyfuzz_services.fuzzer.strategies.cma_es import CmaEs
 from policyfuzz_services.fuzzer.strategies.crash_portfolio import CrashPortfolio
-from policyfuzz_services.fuzzer.strategies.severe import Severe
+from policyfuzz_services.fuzzer.strategies.severe import CORNERS_FIRST, Severe
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
 
 # In the order in which they are asked. What one does not use goes to those after it.
 _SHARES = {"milder": 0.15, "cma-es": 0.5, "screening": 0.05, "severe": 0.15, "random": 0.15}
 _ARMS = list(_SHARES)
-_SEVERE_FIRST = 64
 _MILDER_REWARD = 0.25
 _COMMON, _LEAST_FAILURES = 0.001, 3
 
@@ -81,7 +80,7 @@ class Portfolio(Strategy[PortfolioSettings]):
         ]
         left = count - self.rng.binomial(count, self.settings.random_share)
         weights, batches = self._shares.weights(), []
-        if self.case_factory.issued < _SEVERE_FIRST:
+        if self.case_factory.issued < CORNERS_FIRST:
             weights[:] = [name == "severe" for name in _ARMS]
         for arm, ask in enumerate(asks):
             batches.append(ask(self.rng.binomial(left, weights[arm] / weights[arm:].sum())))

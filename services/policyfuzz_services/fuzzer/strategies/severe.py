@@ -8,6 +8,8 @@ from policyfuzz_services.domain.records import Phase, Proposals, Results
 from policyfuzz_services.domain.unit_cube import UnitCube
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
 
+CORNERS_FIRST = 96
+"""The tests at a campaign's start in which every coordinate is at an end."""
 _CORNER_SHARE = 0.6
 _LEAST_SIDE = 0.15
 
@@ -42,7 +44,8 @@ class Severe(Strategy[Model]):
         upward = np.nan_to_num(1 - cube.nominal, nan=0.5)
         upward = np.where(upward % 1 == 0, upward, np.clip(upward, _LEAST_SIDE, 1 - _LEAST_SIDE))
         ends = np.where(rng.random(points.shape) < upward, cube.high, cube.low)
-        is_corner = rng.random((len(points), 1)) < _CORNER_SHARE
+        corner_share = 1 if self.case_factory.issued < CORNERS_FIRST else _CORNER_SHARE
+        is_corner = rng.random((len(points), 1)) < corner_share
         shares = np.where(is_corner, 1, rng.uniform(0.2, 1, is_corner.shape))
         # A time or a command is no more severe at an end, though it may be.
         is_moved = rng.random(points.shape) < shares * np.where(cube.circumstances, 0.5, 1)

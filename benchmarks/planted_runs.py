@@ -1,0 +1,72 @@
+"""Runs strategies on planted problems, with a campaign's batches but no simulator."""
+
+import numpy as np
+
+from benchmarks.planted import Problem
+from benchmarks.search_loop import search
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.hashing import hash_rows
+from policyfuzz_services.domain.margins import MET_CRASH_RULE, least_margins, margin_name
+from policyfuzz_services.domain.records import Cases, Outcome, Results, Trajectories, Verdict
+from policyfuzz_services.domain.spec import CampaignSpec
+from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.simulation.service import LocalSimulation
+
+
+def tested_inputs(problem: Problem, strategy: str, tests: int, seed: int) -> Array:
+    """Returns the inputs that `policyfuzz run` would test, in order."""
+    spec = CampaignSpec(
+        env=problem.env, agent={"policy": "unused"}, strategy=strategy, tests=tests, seed=seed
+    )
+    simulation = LocalSimulation(None, CodeAccess(trusted=True), None)
+    batches = search(simulation, spec, lambda cases, _: _results(problem, cases))
+    return np.vstack([cases.inputs for cases, _ in batches])
+
+
+def restarted_cma_es(problem: Problem, tests: int, seed: int) -> Array:
+    """Plain CMA-ES of pycma, which restarts at a random place after a failure or a stall.
+
+    It gets each result at once, where a campaign has hundreds of tests in flight.
+    """
+    import cma
+
+    rng, told = np.random.default_rng(seed), []
+    highs = problem.highs
+    while sum(map(len, told)) < tests:
+        options = {"bounds": [0, 1], "seed": int(rng.integers(1, 2**31)), "verbose": -9}
+        options |= {"tolfun": 1e-4, "tolx": 1e-4}
+        search, has_failed = cma.CMAEvolutionStrategy(rng.random(problem.dim), 0.2, options), False
+        while not (has_failed or search.stop() or sum(map(len, told)) >= tests):
+            shares = search.ask()
+            whole = np.minimum(np.floor(np.array(shares) * (highs + 1)), highs)
+            told.append(np.where(highs > 1, whole, shares))
+            margins, returns = problem.evaluate(told[-1])
+            search.tell(shares, (margins.min(axis=1) if problem.units else returns).tolist())
+            has_failed = (margins < 0).any()
+    return np.vstack(told)[:tests]
+
+
+def _results(problem: Problem, cases: Cases) -> Results:
+    margins, returns = problem.evaluate(cases.inputs)
+    count, crashed = len(cases), (margins < 0).any(axis=1)
+    states = cases.inputs.astype(np.float32)
+    each = list(margins.T) if problem.units else []
+    extras = {margin_name(f"r{n}"): own for n, own in enumerate(each)}
+    return Results(
+        outcomes=np.where(crashed, Outcome.CRASH, Outcome.PASS).astype(np.int8),
+        verdicts=np.where(crashed, Verdict.UNCHECKED, Verdict.NONE).astype(np.int8),
+        steps=np.ones(count, dtype=np.int64),
+        returns=returns,
+        final_states=states,
+        trajectory_hashes=hash_rows(states.astype(np.float64), np.zeros(count)),
+        extras=extras | {MET_CRASH_RULE: np.zeros(count)},
+        errors=[""] * count,
+        descriptors=np.hstack([states, states], dtype=np.float64),
+        trajectories=Trajectories(
+            lengths=np.full(count, 2),
+            states=np.repeat(states, 2, axis=0),
+            actions=np.zeros((2 * count, 1), dtype=np.float32),
+            rewards=np.column_stack([np.zeros(count), returns]).ravel(),
+        ),
+        margins=least_margins(each, returns, crashed),
+    )

@@ -1,0 +1,153 @@
+"""Three robots and a Hopper, under disturbances so mild that random cases rarely fail.
+
+The ranges were chosen on samples of corners and of random cases, before any strategy ran on them.
+"""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.measuring import WORKERS
+from benchmarks.search_loop import search
+from policyfuzz.setups import Setup
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.margins import failure_marks
+from policyfuzz_services.domain.records import Cases, Results
+from policyfuzz_services.domain.spec import CampaignSpec
+from policyfuzz_services.fuzzer.service import LocalSession
+from policyfuzz_services.rollout.runner import Runner
+from policyfuzz_services.runtime.scratch import scratch_folder
+from policyfuzz_services.wiring.embedded import embedded
+
+_EXAMPLES = Path(__file__).parents[1] / "examples"
+_EARLY = {"range": ["0.5s", "1.5s"]}
+_MOST_SHRUNK, _LARGE_BATCH = 40, 150
+_Range = tuple[float, float]
+
+
+def _on_robot(kick: float, floor: _Range, load: _Range, lag: int, motors: _Range) -> dict[str, Any]:
+    speed = {"range": [-kick, kick]}
+    return {
+        "shove": {"kind": "kick", "velocity_x": speed, "velocity_y": speed, "at": _EARLY},
+        "floor": {"kind": "friction", "value": {"range": [*floor]}},
+        "load": {"kind": "mass", "scale": {"range": [*load]}},
+        "lag": {"kind": "action_delay", "by": {"range": ["0ms", f"{lag}ms"]}},
+        "motors": {"kind": "motor_strength", "scale": {"range": [*motors]}},
+    }
+
+
+PROBLEMS = {
+    "unitree_g1": _on_robot(0.58, (0.35, 1.2), (0.8, 1.3), 30, (0.84, 1.15)),
+    "booster_t1": _on_robot(0.38, (0.4, 1.1), (0.8, 1.2), 22, (0.86, 1.15)),
+    "playground_go1": _on_robot(1.05, (0.32, 0.9), (0.8, 1.6), 22, (0.75, 1.12)),
+    "hopper": {
+        "shove": {
+            "kind": "push",
+            "body": "torso",
+            "force_x": {"range": [-34, 19]},
+            "at": _EARLY,
+            "lasts": "0.1s",
+        },
+        "floor": {"kind": "friction", "scale": {"range": [0.83, 1.11]}},
+        "load": {"kind": "mass", "body": "torso", "scale": {"range": [0.88, 1.12]}},
+        "motors": {"kind": "motor_strength", "scale": {"range": [0.92, 1.08]}},
+        "joints": {"kind": "damping", "scale": {"range": [0.8, 1.3]}},
+    },
+}
+
+
+@dataclass(frozen=True)
+class RealProblem:
+    spec: CampaignSpec
+    runner: Runner
+
+    def _search(
+        self, strategy: str, tests: int, seed: int, **more: int
+    ) -> Iterator[tuple[Cases, Results]]:
+        def test(cases: Cases, session: LocalSession) -> Results:
+            return self._run(cases, needs=session.strategy.needs, judge=session.judge)
+
+        spec = self.spec.replace(strategy=strategy, tests=tests, seed=seed, **more)
+        return search(self.runner.simulation, spec, test)
+
+    def first_failure(self, strategy: str, tests: int, seed: int) -> float:
+        """Returns the number of tests up to the first that fails; infinite if none does."""
+        for cases, results in self._search(strategy, tests, seed):
+            if results.crashed.any():
+                return float(cases.ids[results.crashed][0] + 1)
+        return math.inf
+
+    def random_failures(self, tests: int, seed: int) -> Array:
+        """Returns the numbers of the tests that fail."""
+        batches = self._search("random", tests, seed, batch_size=_LARGE_BATCH)
+        return np.concatenate([cases.ids[results.crashed] + 1 for cases, results in batches])
+
+    def crashes(self, strategy: str, tests: int, seed: int) -> Cases:
+        batches = self._search(strategy, tests, seed)
+        return Cases.concatenate([cases[results.crashed] for cases, results in batches])
+
+    def causes(self, crashes: Cases) -> set[tuple[str, ...]]:
+        """What broke, with the disturbances that it needs, in a sample of the crashes.
+
+        Each disturbance in turn is taken away, for good if the same still breaks. This is plainer
+        than triage, and the same for every strategy.
+        """
+        if not len(crashes):
+            return set()
+        crashes = crashes[
+            np.sort(np.random.default_rng(0).permutation(len(crashes))[:_MOST_SHRUNK])
+        ]
+        coordinates = self.runner.simulation.describe(self.spec.env).input_space.coordinates
+        nominal = np.array([c.nominal for c in coordinates], dtype=float)
+        owners = np.array([c.name.split(".")[0] * (c.role == "disturbance") for c in coordinates])
+        names, broke = list(self.spec.env.disturbances), self._first_broken(crashes)
+        for name in names:
+            without = replace(crashes, inputs=np.where(owners == name, nominal, crashes.inputs))
+            is_needless = self._first_broken(without) == broke
+            inputs = np.where(is_needless[:, None], without.inputs, crashes.inputs)
+            crashes = replace(crashes, inputs=inputs)
+        return {
+            (str(own), *(name for name in names if (row != nominal)[owners == name].any()))
+            for own, row in zip(broke, crashes.inputs, strict=True)
+        }
+
+    def _first_broken(self, cases: Cases) -> Array:
+        requirements = self.runner.simulation.describe(self.spec.env).requirements
+        marks = failure_marks(requirements, self._run(cases))
+        return np.select(marks, ["fall", *requirements], "")
+
+    def _run(self, cases: Cases, **how: Any) -> Results:
+        results = self.runner.run(self.spec.env, self.spec.agent, cases, **how)
+        self.runner.simulation.describe(self.spec.env).refuse_errors(cases, results)
+        return results
+
+
+def available() -> list[str]:
+    """The robots are among the third-party data."""
+    return list(PROBLEMS) if os.environ.get("POLICYFUZZ_TEST_DATA") else ["hopper"]
+
+
+@contextmanager
+def real_problem(name: str, workers: int = WORKERS) -> Iterator[RealProblem]:
+    options = {"horizon": "3s", "disturbances": PROBLEMS[name]}
+    if name == "hopper":
+        file, options["requirements"] = _EXAMPLES / "hopper" / "campaign.yaml", {}
+    else:
+        folder = Path(os.environ["POLICYFUZZ_TEST_DATA"], "robots", name)
+        options |= {"scene": str(folder / "scene.xml"), "agent": str(next(folder.glob("policy.*")))}
+        file = _EXAMPLES / "robots" / f"{name}.yaml"
+    setup = Setup.of(file, options, trust_code=True)
+    with (
+        scratch_folder() as root,
+        embedded(root, setup.code, workers) as backends,
+        Runner(backends.simulation, workers) as runner,
+    ):
+        yield RealProblem(
+            setup.spec(backends.metrics.put_policy, backends.simulation.describe), runner
+        )

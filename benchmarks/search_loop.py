@@ -1,0 +1,27 @@
+"""A campaign's tests in a campaign's batches, without its preflight and its store."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from policyfuzz_services.campaign.resolve import settled_sizes
+from policyfuzz_services.domain.records import Cases, Results
+from policyfuzz_services.domain.services import FuzzerSetup, Simulation
+from policyfuzz_services.domain.spec import CampaignSpec, ResolvedSpec
+from policyfuzz_services.fuzzer.service import LocalFuzzer, LocalSession
+
+
+def search(
+    simulation: Simulation, spec: CampaignSpec, test: Callable[[Cases, LocalSession], Results]
+) -> Iterator[tuple[Cases, Results]]:
+    """Yields each batch, so that the caller can stop early."""
+    info, left = simulation.describe(spec.env), spec.tests
+    spec = ResolvedSpec.model_validate(dict(spec) | settled_sizes(spec, info, left))
+    session = LocalFuzzer(simulation).open(FuzzerSetup(spec=spec, environment=info))
+    pending = deque[Cases]()
+    while left > 0:
+        while len(pending) < spec.lag and (proposals := session.ask(spec.batch_size)):
+            pending.append(proposals.cases)
+        results = test(cases := pending.popleft(), session)
+        yield cases[:left], results[:left]
+        session.tell(results)
+        left -= len(cases)
