@@ -60,7 +60,10 @@ def _source(stored: TriageFolder, name: str) -> str:
 def _overview(triage: Triage) -> Table:
     columns = ["Mode", "Failure", "Rule", "Distinct crashes", "Random cases (%)"]
     columns += ["Crashes under the rule (%)", "Sturdiness (%)"]
-    note = "Modes are ranked by the share of random cases that end in them, times their sturdiness."
+    note = (
+        "Modes are ranked by the share of random cases that end in them, times their sturdiness. "
+        "Those without a rule follow, and then those that the validator shares."
+    )
     return Table("modes", "The modes", columns, [_row(mode) for mode in triage.modes], note)
 
 

@@ -19,7 +19,7 @@ _STOPS, _RETRIES, _SAMPLE = 8, 3, 24
 _MOST_NARROWINGS = 14
 _SUFFICIENT_RATE = 0.95
 _NARROW, _SURROUNDING_WIDTHS, _CROWDED_RATE = 0.02, 8, 0.2
-_FACTORS = (1.0, 0.85, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
+_FACTORS = (0.85, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
 _SHARE_OF_BEST_RATE = 0.25
 
 
@@ -53,6 +53,10 @@ class Region:
         self._needed = self.variation.sides(self.centre) != 0
         self._gaps: dict[int, Array] = {}
 
+    @property
+    def depends_on_circumstances(self) -> bool:
+        return bool((self.variation.circumstances & ~self.redrawn).any())
+
     def measure(self) -> Search[None]:
         yield from self._scan(np.flatnonzero(self._needed).tolist())
         yield from self._stop_at_gaps()
@@ -82,9 +86,23 @@ class Region:
         """Narrows a box that the failure hardly fills, as one around a ball in many dimensions."""
         if self.noisy or (yield from self._rate(self.box)) >= 2 * _SHARE_OF_BEST_RATE:
             return self.box
-        boxes = [self.box, *(self.box.scaled(self.centre, factor) for factor in _FACTORS[1:])]
-        rates = yield from together(map(self._rate, boxes))
-        return boxes[int(np.argmax(np.array(rates) >= _SHARE_OF_BEST_RATE * max(rates)))]
+        box, rate = yield from self._widest_within(self.box)
+        own = self.variation
+        numbers = np.flatnonzero((own.low < own.high) & ~(own.categorical | own.seeds)).tolist()
+        if rate < _SHARE_OF_BEST_RATE and 2 * len(self.box.intervals) > len(numbers):
+            # Sides that are each harmless alone may not be so together.
+            low, high = self.box.nearest(np.array([own.low, own.high])).tolist()
+            names = [coordinate.name for coordinate in own.space.coordinates]
+            closed = {c: Interval(coordinate=names[c], low=low[c], high=high[c]) for c in numbers}
+            other, other_rate = yield from self._widest_within(self.box.changed({**closed}))
+            return other if other_rate > rate else box
+        return box
+
+    def _widest_within(self, box: Box) -> Search[tuple[Box, float]]:
+        """Returns the widest box with a fair share of the best rate, and that best rate."""
+        boxes = [box, *(box.scaled(self.centre, factor) for factor in _FACTORS)]
+        rates = np.array((yield from together(map(self._rate, boxes))))
+        return boxes[int(np.argmax(rates >= _SHARE_OF_BEST_RATE * rates.max()))], rates.max()
 
     def _windows(self) -> dict[int, tuple[float, float]]:
         return {
@@ -114,16 +132,17 @@ class Region:
 
     def _recentre(self) -> Search[None]:
         """From near the edge of a round region, each coordinate can move only a little."""
-        own, middle, windows = self.variation, self.centre.copy(), self._windows()
-        if not windows or len(self.box.intervals) < 2 or self.noisy:
+        own, middle = self.variation, self.centre.copy()
+        if self.noisy or not self._windows() or len(self.box.intervals) < 2:
             return
-        for column, ends in windows.items():
-            middle[column] = np.mean(ends)
+        is_filled = (yield from self._rate(self.box)) >= _SUFFICIENT_RATE
+        columns = list(self._windows() if is_filled else self.box.intervals)
+        middle[columns] = self.box.nearest(np.array([own.low, own.high])).mean(axis=0)[columns]
         steps = own.allowed(self.centre + np.outer([1, 0.5, 0.25], middle - self.centre))
         failing = steps[(yield own.redrawn(steps, self.redrawn)).show(self.failure)]
         if len(failing):
             self.centre = failing[0]
-        if len(failing) and (yield from self._rate(self.box)) < _SUFFICIENT_RATE:
+        if len(failing) and not is_filled:
             yield from self._scan(self.box.intervals)
 
     def _prune(self) -> Search[None]:
@@ -132,7 +151,8 @@ class Region:
         if columns:
             searches = [self._rate(self.box), *(self._rate_beyond(column) for column in columns)]
             inside, *beyond = yield from together(searches)
-            idle = [c for c, rate in zip(columns, beyond, strict=True) if rate > inside / 2]
+            most = inside / (3 if self.noisy else 2)
+            idle = [c for c, rate in zip(columns, beyond, strict=True) if rate > most]
             self.box = self.box.changed(dict.fromkeys(idle))
 
     def _rate(self, box: Box) -> Search[float]:

@@ -1,5 +1,6 @@
 """Finds the causes of crashes: shrinks a few, measures their regions, and repeats on the rest."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.jobs.triage import shrinking
 from policyfuzz_services.jobs.triage.bounds import Region
-from policyfuzz_services.jobs.triage.boxes import in_any
+from policyfuzz_services.jobs.triage.boxes import Box, in_any
 from policyfuzz_services.jobs.triage.crash_sample import StoredCrashes
 from policyfuzz_services.jobs.triage.failures import Failure
 from policyfuzz_services.jobs.triage.holdout import Judged
@@ -23,7 +24,8 @@ MOST_CAUSES = 24
 _FIRST_ROUND, _LARGEST_ROUND, _LEAST_IDLE_ROUNDS = 8, 32, 2
 _MOST_CANDIDATES = 20_000
 _SHRINKING_EPISODES = 300
-_TRIES, _LEAST_RECURRENCE = 8, 0.5
+_TRIES, _RETRIES, _LEAST_RECURRENCE = 8, 3, 0.5
+_MOST_REJECTED = 2
 # Far less than any region worth a rule, and enough to change a chaotic episode.
 _JITTER = 1e-7
 _PATH_STOPS, _NEAREST_CAUSES = 7, 3
@@ -89,23 +91,30 @@ class CauseSearch:
             kind: crashes.failures.filed_under(kind) for kind in crashes.failures.filed()
         }
         self._pending: list[_Shrunk] = []
+        self._rejected = Counter[Failure]()
 
     def run(self, spent: Callable[[], int]) -> Search[None]:
         size, idle_rounds, last_progress = _FIRST_ROUND, 0, spent()
         while picks := self._picks(size):
-            before = [cause.region.box for cause in self.causes]
+            before = self._progress()
             shrunk = yield from together(self._shrink(*pick) for pick in picks)
             self.shrunk[[row for row, _ in picks]] = True
             self._pending += filter(None, shrunk)
             yield from self._settle()
             idle_rounds += 1
-            if before != [cause.region.box for cause in self.causes]:
+            if before != self._progress():
                 idle_rounds, last_progress = 0, spent()
             else:
                 size = min(2 * size, _LARGEST_ROUND)
             is_idle = idle_rounds >= _LEAST_IDLE_ROUNDS and spent() - last_progress > self._patience
             if is_idle or self.is_capped:
                 return
+
+    def _progress(self) -> list[tuple[Box, int]]:
+        """Crashes that join a noisy cause are none, since the edge of one has no end of them."""
+        return [
+            (own.region.box, 0 if own.region.noisy else len(own.crashes)) for own in self.causes
+        ]
 
     def _of(self, failure: Failure) -> list[Cause]:
         return [cause for cause in self.causes if cause.region.failure == failure]
@@ -180,15 +189,18 @@ class CauseSearch:
 
     def _leaders(self) -> list[_Shrunk]:
         """The simplest crashes that recur, but one at a time of those that may share a cause."""
-        ranked = [
-            (own.needs.sum() - own.region.redrawn.sum(), -own.region.recurrence, own.row, own)
-            for own in self._pending
-            if own.may_lead and own.region and own.region.recurrence >= _LEAST_RECURRENCE
-        ]
+        ranked = []
+        for own in (own for own in self._pending if own.may_lead):
+            assert own.region
+            doubtful = own.region.depends_on_circumstances
+            if own.region.recurrence >= _LEAST_RECURRENCE and not (
+                doubtful and self._rejected[own.failure] >= _MOST_REJECTED
+            ):
+                ranked.append((doubtful, own.needs.sum(), -own.region.recurrence, own.row, own))
         leaders: list[_Shrunk] = []
-        for *_, own in sorted(ranked):
+        for doubtful, *_, own in sorted(ranked):
             rivals = [other for other in leaders if other.failure == own.failure]
-            if not any(_may_share(own, other) for other in rivals):
+            if not any(doubtful or _may_share(own, other) for other in rivals):
                 leaders.append(own)
         return leaders
 
@@ -197,16 +209,19 @@ class CauseSearch:
         assert region
         yield from region.measure()
         known = [cause.region.box for cause in self._of(leader.failure)]
-        if not region.box.conditions or self._is_chance(region):
-            return None
-        return Cause(region, [leader]) if (yield from region.is_isolated(known)) else None
+        is_likely = region.box.conditions and not self._is_chance(region)
+        if is_likely and (yield from region.is_isolated(known)):
+            return Cause(region, [leader])
+        self._rejected[leader.failure] += 1
+        return None
 
     def _is_chance(self, region: Region) -> bool:
-        """Where random cases often crash, a long rule that none of them meets is chance."""
+        """Where random cases often crash, a combination that none of them meets is chance."""
         base, failure = self._base, region.failure
         unexplained = base.failures.show(failure) & ~self._covered(failure, base.inputs)
+        is_frail = region.noisy or region.depends_on_circumstances
         return bool(
-            len(region.box.conditions) > _FEW_CONDITIONS
+            len(region.box.conditions) > (1 if is_frail else _FEW_CONDITIONS)
             and unexplained.mean() >= _COMMON_RATE
             and not region.box.holds(base.inputs[unexplained]).any()
         )
@@ -217,11 +232,12 @@ class CauseSearch:
             return
         self.causes.append(cause)
         # A combination that was met first may be only the edge of this simpler cause.
-        wider = [own for own in older if (own.limited > cause.limited).any()]
-        wider = [own for own in wider if not (own.limited < cause.limited).any()]
+        wider = [own for own in older if (own.limited >= cause.limited).all()]
         shares = yield from together(self._path(own.first, cause) for own in wider)
         for own, share in zip(wider, shares, strict=True):
-            if _is_connected(share, own.region.noisy or cause.region.noisy):
+            if _is_connected(share, own.region.noisy or cause.region.noisy) and _may_join(
+                own.first, cause
+            ):
                 self.causes.remove(own)
                 cause.crashes += own.crashes
 
@@ -238,7 +254,7 @@ class CauseSearch:
         shares = yield from together(self._path(crash, cause) for cause in near)
         ranked = sorted(zip(shares, near, strict=True), key=lambda pair: -pair[0])
         if not (crash.region or any(_is_connected(s, own.region.noisy) for s, own in ranked)):
-            crash.region = yield from self._recurrence(crash)
+            crash.region = yield from self._region(crash)
         for share, cause in ranked:
             noisy = cause.region.noisy or bool(crash.region and crash.region.noisy)
             if _is_connected(share, noisy):
@@ -280,25 +296,31 @@ class CauseSearch:
         failures = yield Cases.of(own.allowed(inputs), crash.env_seed)
         return float(failures.show(crash.failure).mean())
 
-    def _recurrence(self, crash: _Shrunk) -> Search[Region]:
-        """Tries the crash with other seeds: in other circumstances, and if need be in its own."""
+    def _region(self, crash: _Shrunk) -> Search[Region]:
+        """Looks for a case like the crash that also fails with other seeds and circumstances."""
+        own, centre = self._variation, crash.point
+        # A crash that needs nothing else can only be explained by its circumstances.
+        redrawn = own.circumstances if crash.needs.any() else own.seeds
+        rate = yield from self._recurrence(crash, centre, redrawn)
+        strongest = own.strongest(centre)
+        if rate < 1 and (strongest != centre).any():
+            # Near a limit, the seed and the circumstances decide; far beyond it they may not.
+            way = own.allowed(np.linspace(centre, strongest, _RETRIES + 1)[1:])
+            if (yield Cases.of(way, crash.env_seed)).show(crash.failure).mean() > 0.5:
+                further = yield from self._recurrence(crash, strongest, redrawn)
+                rate, centre = (further, strongest) if further > rate else (rate, centre)
+        if rate < _LEAST_RECURRENCE and (redrawn != own.seeds).any():
+            redrawn, centre = own.seeds, crash.point
+            rate = yield from self._recurrence(crash, centre, redrawn)
+        return Region(
+            variation=own, failure=crash.failure, centre=centre, redrawn=redrawn, recurrence=rate
+        )
+
+    def _recurrence(self, crash: _Shrunk, point: Array, redrawn: Array) -> Search[float]:
         own = self._variation
         jitter = own.rng.normal(0, _JITTER, (_TRIES, own.space.dim)) * own.scale * crash.needs
-        inputs = own.allowed(crash.point + jitter)
-        # A crash that needs nothing else can only be explained by its circumstances.
-        options = [own.circumstances] * bool(crash.needs.any())
-        options += [own.seeds] * bool(not options or (own.circumstances != own.seeds).any())
-        for redrawn in options:
-            rate = float((yield own.redrawn(inputs, redrawn)).show(crash.failure).mean())
-            if rate >= _LEAST_RECURRENCE:
-                break
-        return Region(
-            variation=own,
-            failure=crash.failure,
-            centre=crash.point,
-            redrawn=redrawn,
-            recurrence=rate,
-        )
+        failures = yield own.redrawn(own.allowed(point + jitter), redrawn)
+        return float(failures.show(crash.failure).mean())
 
 
 def _may_share(first: _Shrunk, second: _Shrunk) -> bool:

@@ -77,7 +77,8 @@ def diagnose(
 
 
 def _worth(mode: Mode) -> tuple[float, ...]:
-    return not mode.shared, mode.rate * mode.sturdiness.rate, mode.rate, mode.distinct_crashes
+    harm = mode.rate * mode.sturdiness.rate
+    return not mode.shared, bool(mode.trigger), harm, mode.rate, mode.distinct_crashes
 
 
 def _about_errors(episode_runner: EpisodeRunner) -> list[str]:

@@ -38,7 +38,13 @@ class Variation:
     def sides(self, point: Array) -> Array:
         """Returns -1 or 1 for each coordinate below or above nominal, and else 0."""
         sides = np.sign(np.nan_to_num(point - self.nominal))
-        return np.where(self.categorical, np.abs(sides), sides)
+        return np.asarray(np.where(self.categorical, np.abs(sides), sides))
+
+    def strongest(self, point: Array) -> Array:
+        """Moves each disturbance that is off nominal to the end of its range on that side."""
+        disturbed = [own.role == "disturbance" for own in self.space.coordinates]
+        sides = self.sides(point) * disturbed * ~self.categorical
+        return np.asarray(np.select([sides < 0, sides > 0], [self.low, self.high], point))
 
     def redrawn(self, inputs: Array, columns: Array) -> Cases:
         """Gives the inputs the environment seeds of random cases, and their values in `columns`."""
