@@ -79,7 +79,7 @@ def _output(summary: "Summary", step: str, status: int, more: dict[str, str], pl
         "unchecked": summary.crashes - summary.valid - summary.unconfirmed,
     }
     searched = {
-        "new kind": (ago := search_text.last_new_kind(summary)) and f"of failure last seen {ago}",
+        "new kind": (ago := search_text.last_new_kind(summary)) and f"the last came {ago}",
         "margins": (least := search_text.least_margins(summary)) and f"down to: {least}",
     }
     lines = [

@@ -44,8 +44,7 @@ def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
         raise SetupError(f"{env.name!r} has no bundled agent; name yours with --agent.")
     time = None if spec.tests else spec.time or DEFAULT_SECONDS
     expected_tests = spec.tests or int((time or 0) * info.nominal_rate)
-    strategy = spec.strategy or ("portfolio" if info.input_space.mutable.any() else "random")
-    sizes = settled_sizes(spec.replace(strategy=strategy), info, expected_tests)
+    sizes = settled_sizes(spec, info, expected_tests)
     if 8 * sizes["batch_size"] * info.input_space.dim > limits.BATCH_BYTES:
         raise LimitError(
             f"A batch's inputs may take {limits.BATCH_BYTES // limits.MIB} MiB; lower batch_size."
@@ -53,7 +52,7 @@ def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
     settled = {
         "agent": agent,
         "validator": stored_policy(spec.validator, info.default_validator, backends.metrics),
-        "strategy": strategy,
+        "strategy": spec.strategy or ("portfolio" if info.input_space.mutable.any() else "random"),
         "time": time,
     }
     resolved = ResolvedSpec.model_validate(dict(spec) | settled | sizes)
@@ -71,19 +70,11 @@ def settled_sizes(spec: CampaignSpec, info: EnvironmentInfo, expected_tests: int
     batch_size = spec.batch_size or _batch_size(expected_tests, info)
     # The same share of the budget is in flight as with the least lag and the fewest batches.
     lag = _LEAST_LAG * expected_tests // (_LEAST_BATCHES * batch_size)
-    if _follows_margins(spec):
-        lag = _LEAST_LAG
     return {
         "batch_size": batch_size,
         "lag": spec.lag or min(max(lag, _LEAST_LAG), _MOST_LAG),
         "initial_size": spec.initial_size or max(1, min(info.initial_size, expected_tests // 10)),
     }
-
-
-def _follows_margins(spec: CampaignSpec) -> bool:
-    """Its local searches go only as far as they get rounds of feedback."""
-    has_arms = spec.settings.get("portfolio", {}).get("arms") is not None
-    return spec.strategy == "cma-es" or (spec.strategy == "portfolio" and not has_arms)
 
 
 def library_versions() -> dict[str, str]:

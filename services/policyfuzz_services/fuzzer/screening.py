@@ -16,7 +16,6 @@ from policyfuzz_services.fuzzer.strategy import Context, Notes, Share, Strategy
 _MEMORY = 8_192
 _TREES = 32
 _LEAF_SIZES = (5, 20)
-_GROWTH_BETWEEN_FITS = 0.1
 # Candidates beyond this many times the mean promise count alike, so that rarer failures get tests.
 _PROMISING = 3.0
 
@@ -26,6 +25,7 @@ class ScreeningSettings(Model):
     greed: Annotated[Real, Field(ge=0, le=100)] = 2.0
     mutant_share: Share = 0.25
     least_pay: Share = 0.25
+    refit_after: Share = 0.1
 
 
 class Screening(Strategy[ScreeningSettings]):
@@ -72,7 +72,7 @@ class Screening(Strategy[ScreeningSettings]):
     def _fit_if_due(self) -> None:
         history = self._history
         assert history.tests
-        if history.told - self._fitted_at >= _GROWTH_BETWEEN_FITS * len(history.tests):
+        if history.told - self._fitted_at >= self.settings.refit_after * len(history.tests):
             self._examples = history.tests.features, history.tests.reward
             self._fitted_at, self._trees = history.told, None
         if self._trees is None:

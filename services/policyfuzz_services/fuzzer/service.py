@@ -54,7 +54,7 @@ class LocalSession:
         with self._lock, one_blas_thread:
             if len(self._in_flight) >= limits.LAG:
                 raise LimitError(f"At most {limits.LAG} batches may be in flight; tell one first.")
-            if self._case_factory.exhausted:
+            if self._case_factory.exhausted or len(self._in_flight) >= self.strategy.most_in_flight:
                 return self._case_factory.nothing()
             first = self._case_factory.issued
             proposals, notes = self.strategy.ask(count)

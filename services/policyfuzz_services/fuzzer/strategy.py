@@ -1,5 +1,6 @@
 """The base class of strategies."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -59,6 +60,8 @@ class Strategy(ABC, Generic[SettingsT]):
     """Whether it relies on nearby inputs behaving alike, which is not so for a bare seed."""
     reads_margins: ClassVar[bool] = False
     """Whether it reads the results' margins itself, so that their `returns` stay as they are."""
+    most_in_flight: ClassVar[float] = math.inf
+    """With so many batches in flight it is not asked, whatever the campaign's `lag`."""
 
     saved: ClassVar[tuple[str, ...]] = ("rng", "initial")
 

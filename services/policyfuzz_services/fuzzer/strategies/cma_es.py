@@ -66,6 +66,8 @@ class _Searches(dict[int, _Running]):
 class CmaEs(Strategy[CmaEsSettings]):
     settings_type = CmaEsSettings
     reads_margins = True
+    # A local search goes only as far as it gets rounds of feedback.
+    most_in_flight = 3
     saved = ("_explored", "_searches", "_begun", "_basins", "_starts", "_told", "_ranked_at")
 
     def __init__(self, context: Context, settings: CmaEsSettings) -> None:

@@ -28,6 +28,7 @@ _COMMON, _LEAST_FAILURES = 0.001, 3
 class Portfolio(Strategy[PortfolioSettings]):
     settings_type = PortfolioSettings
     reads_margins = True
+    most_in_flight = CmaEs.most_in_flight
     saved = (
         "_kinds",
         "_milder",
@@ -50,7 +51,7 @@ class Portfolio(Strategy[PortfolioSettings]):
         self._kinds = FailureKinds(context.environment)
         self._milder = Milder(self.case_factory, UnitCube(self.space))
         self._cma_es = build_arm(CmaEs, "cma-es", context, 0)
-        self._screening = build_arm(Screening, "screening", context, 1)
+        self._screening = build_arm(Screening, "screening", context, 1, {"refit_after": 0.6})
         self._severe = build_arm(Severe, "severe", context, 2)
         self._shares = StepShares(np.array(list(_SHARES.values())))
         self._tests, self._new = np.zeros((2, len(_ARMS)), dtype=np.int64)
