@@ -178,6 +178,24 @@ def _oblique(rng: np.random.Generator) -> Problem:
     return Problem(6, faults)
 
 
+def _unequal(rng: np.random.Generator) -> Problem:
+    """Ellipsoids along the coordinates, one of which counts thirty times as much as another."""
+    weights = np.diag(30 ** np.linspace(-0.5, 0.5, 4))
+    return Problem(12, [replace(fault, axes=weights) for fault in _scattered(rng, 12, 4)])
+
+
+def _wells(rng: np.random.Generator) -> Problem:
+    """Narrow bells, with a sudden drop at each fault, beside a wide one that never fails."""
+    bottom = rng.uniform(0.3, 0.7, 5)
+
+    def combine(margins: Array, shares: Array) -> Array:
+        narrow = np.exp(-((np.maximum(margins, 0) / 0.15) ** 2)).max(axis=1)
+        wide = 0.9 * np.exp(-((shares - bottom) ** 2).sum(axis=1) / 0.5)
+        return np.where(margins.min(axis=1) < 0, -100, 1 - np.maximum(narrow, wide))
+
+    return Problem(5, _scattered(rng, 5, 5), combine)
+
+
 def _rough(rng: np.random.Generator) -> Problem:
     """Every coordinate changes the return erratically, as in a chaotic simulation."""
     waves = rng.normal(0, 1_000, 12)
@@ -214,6 +232,8 @@ FAMILIES: dict[str, Callable[[np.random.Generator], Problem]] = {
     "flat": _flat,
     "mixed": _mixed,
     "oblique": _oblique,
+    "unequal": _unequal,
+    "wells": _wells,
     "rough": _rough,
     "blended": _blended,
     "requirements": _requirements,

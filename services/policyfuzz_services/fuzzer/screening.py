@@ -7,7 +7,7 @@ from pydantic import Field
 from sklearn.ensemble import ExtraTreesRegressor
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.model import Count, Model, Real
+from policyfuzz_services.domain.model import Count, Model, Real, omitted_unless_set
 from policyfuzz_services.domain.records import NO_TEST, Needs, Phase, Proposals, Results
 from policyfuzz_services.fuzzer.models.crash_reward import CrashReward, behaviour_size
 from policyfuzz_services.fuzzer.models.history import History
@@ -25,7 +25,7 @@ class ScreeningSettings(Model):
     greed: Annotated[Real, Field(ge=0, le=100)] = 2.0
     mutant_share: Share = 0.25
     least_pay: Share = 0.25
-    refit_after: Share = 0.1
+    refit_after: Share = omitted_unless_set(0.1)
 
 
 class Screening(Strategy[ScreeningSettings]):

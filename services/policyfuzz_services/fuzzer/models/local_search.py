@@ -10,7 +10,7 @@ from policyfuzz_services.domain.unit_cube import UnitCube
 
 _PROBE_STEP = 0.25
 _MOST_PROBED_TWICE, _MOST_PROBED, _MOST_SEARCHED, _MOST_CHOICES = 32, 256, 48, 8
-_LEAST_EFFECT = 0.1
+_LEAST_EFFECT, _HELD_SHARE = 0.1, 0.3
 _PATIENCE = 4
 _LEAST_GAIN = 0.05
 _SETTLED_AFTER, _MOST_GENERATIONS = 4, 60
@@ -42,6 +42,8 @@ class LocalSearch:
         "_generations",
         "_idle",
         "_scale",
+        "_least_effect",
+        "_held_effect",
     )
 
     def __init__(self, cube: UnitCube, start: Array, margin: float) -> None:
@@ -57,6 +59,7 @@ class LocalSearch:
         # The optimiser is rebuilt from these, so that a snapshot holds nothing of its library.
         self._generations: list[tuple[Array, Array]] = []
         self._idle, self._scale = 0, 0.0
+        self._least_effect, self._held_effect = _LEAST_EFFECT, 0.0
 
     def probe(self, rng: np.random.Generator) -> None:
         cube, columns, values = self._cube, [], []
@@ -88,7 +91,10 @@ class LocalSearch:
             self._begin(np.abs(np.where(np.isfinite(margins), margins - before, 0)), rng)
         else:
             self._learn(margins, before)
-        if self._goes_on:
+        if self._needs_more_coordinates(margins):
+            self._least_effect *= _LEAST_EFFECT
+            self.probe(rng)
+        elif self._goes_on:
             self._sample(rng)
         elif self._probed_at - self.least > _LEAST_GAIN * self._scale:
             self.probe(rng)
@@ -109,12 +115,19 @@ class LocalSearch:
         is_moving = self._idle < _PATIENCE and len(self._generations) < _MOST_GENERATIONS
         return is_moving and bool(len(self._numbers))
 
+    def _needs_more_coordinates(self, margins: Array) -> bool:
+        """Whether a coordinate that is held now matters more than all that are moved."""
+        spread = np.quantile(margins, 0.5, method="lower") - self.least
+        has_room = bool(self._generations) and len(self.columns) < _MOST_SEARCHED
+        return has_room and bool(spread < _HELD_SHARE * self._held_effect)
+
     def _begin(self, changes: Array, rng: np.random.Generator) -> None:
         assert self._probed is not None
         effects = np.zeros(self._cube.dim)
         np.maximum.at(effects, self._probed, changes)
         strongest = np.argsort(-effects, kind="stable")[:_MOST_SEARCHED]
-        self.columns = np.sort(strongest[effects[strongest] > _LEAST_EFFECT * effects.max()])
+        self.columns = np.sort(strongest[effects[strongest] > self._least_effect * effects.max()])
+        self._held_effect = float(np.delete(effects, self.columns).max(initial=0))
         self._mean, self._width = self.best, rng.choice(_WIDTHS) * start_width(len(self._numbers))
         self._probed, self._generations, self._idle = None, [], 0
         self._scale = float(effects.max())
