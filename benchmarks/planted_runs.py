@@ -1,5 +1,7 @@
 """Runs strategies on planted problems, with a campaign's batches but no simulator."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 
 from benchmarks.planted import Problem
@@ -13,37 +15,49 @@ from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.simulation.service import LocalSimulation
 
 
-def tested_inputs(problem: Problem, strategy: str, tests: int, seed: int) -> Array:
-    """Returns the inputs that `policyfuzz run` would test, in order."""
+def tests_to_faults(problem: Problem, batches: Iterable[Array]) -> Array:
+    """Returns the tests up to each fault; infinite for one that is not found."""
+    tests, found = 0, np.full(len(problem.faults), np.inf)
+    for inputs in batches:
+        hits = problem.faults_of(inputs)
+        found = np.fmin(found, np.where(hits.any(axis=0), tests + hits.argmax(axis=0) + 1, np.inf))
+        tests += len(inputs)
+        if np.isfinite(found).all():
+            break
+    return found
+
+
+def tested_inputs(problem: Problem, strategy: str, tests: int, seed: int) -> Iterator[Array]:
+    """Yields the inputs that `policyfuzz run` would test, batch by batch."""
     spec = CampaignSpec(
         env=problem.env, agent={"policy": "unused"}, strategy=strategy, tests=tests, seed=seed
     )
     simulation = LocalSimulation(None, CodeAccess(trusted=True), None)
-    batches = search(simulation, spec, lambda cases, _: _results(problem, cases))
-    return np.vstack([cases.inputs for cases, _ in batches])
+    for cases, _ in search(simulation, spec, lambda cases, _: _results(problem, cases)):
+        yield cases.inputs
 
 
-def restarted_cma_es(problem: Problem, tests: int, seed: int) -> Array:
+def restarted_cma_es(problem: Problem, tests: int, seed: int) -> Iterator[Array]:
     """Plain CMA-ES of pycma, which restarts at a random place after a failure or a stall.
 
-    It gets each result at once, where a campaign has hundreds of tests in flight.
+    It gets each generation's results at once, where a campaign has three batches in flight.
     """
     import cma
 
-    rng, told = np.random.default_rng(seed), []
-    highs = problem.highs
-    while sum(map(len, told)) < tests:
+    rng, highs = np.random.default_rng(seed), problem.highs
+    while tests > 0:
         options = {"bounds": [0, 1], "seed": int(rng.integers(1, 2**31)), "verbose": -9}
         options |= {"tolfun": 1e-4, "tolx": 1e-4}
-        search, has_failed = cma.CMAEvolutionStrategy(rng.random(problem.dim), 0.2, options), False
-        while not (has_failed or search.stop() or sum(map(len, told)) >= tests):
-            shares = search.ask()
+        optimiser = cma.CMAEvolutionStrategy(rng.random(problem.dim), 0.2, options)
+        has_failed = False
+        while tests > 0 and not (has_failed or optimiser.stop()):
+            shares = optimiser.ask()
             whole = np.minimum(np.floor(np.array(shares) * (highs + 1)), highs)
-            told.append(np.where(highs > 1, whole, shares))
-            margins, returns = problem.evaluate(told[-1])
-            search.tell(shares, (margins.min(axis=1) if problem.units else returns).tolist())
+            yield (inputs := np.where(highs > 1, whole, shares))[:tests]
+            tests -= len(inputs)
+            margins, returns = problem.evaluate(inputs)
+            optimiser.tell(shares, (margins.min(axis=1) if problem.units else returns).tolist())
             has_failed = (margins < 0).any()
-    return np.vstack(told)[:tests]
 
 
 def _results(problem: Problem, cases: Cases) -> Results:

@@ -34,14 +34,12 @@ def _seeds(count: int) -> range:
 
 
 def _tests_to_faults(family: str, seed: int, strategy: str) -> Array:
-    """Returns the tests up to each fault; infinite for one that is not found."""
     problem = planted.problem(family, seed)
     if strategy == _PLAIN:
-        inputs = planted_runs.restarted_cma_es(problem, _PLANTED_TESTS, seed)
+        batches = planted_runs.restarted_cma_es(problem, _PLANTED_TESTS, seed)
     else:
-        inputs = planted_runs.tested_inputs(problem, strategy, _PLANTED_TESTS, seed)
-    hits = problem.faults_of(inputs)
-    return np.where(hits.any(axis=0), hits.argmax(axis=0) + 1, np.inf)
+        batches = planted_runs.tested_inputs(problem, strategy, _PLANTED_TESTS, seed)
+    return planted_runs.tests_to_faults(problem, batches)
 
 
 def on_planted(sheet: Sheet, seeds: int) -> None:
@@ -52,7 +50,8 @@ def on_planted(sheet: Sheet, seeds: int) -> None:
             runs = (run(family, seed, strategy) for seed in _seeds(seeds))
             tests = np.array(joblib.Parallel(WORKERS)(runs))
             own += np.isfinite(tests).sum(axis=1).tolist()
-            first = f"the first after {np.median(tests.min(axis=1)):,.0f} tests"
+            median = np.median(tests.min(axis=1))
+            first = f"the first after {median:,.0f} tests" if np.isfinite(median) else ""
             sheet.figure(f"{family}, {strategy}", sum(own[-seeds:]), f"of {tests.size}", first)
         lead = sum(found["portfolio"][-seeds:]) - sum(found[_PLAIN][-seeds:])
         sheet.at_least(f"  portfolio's lead over {_PLAIN}", lead, "faults", 0)

@@ -55,8 +55,8 @@ def fuzz(session, batches, **script):
 )
 def test_it_finds_all_five_planted_faults(strategy, family):
     problem = planted.problem(family, 7)
-    inputs = planted_runs.tested_inputs(problem, strategy, 12_000, seed=7)
-    assert problem.faults_of(inputs).any(axis=0).tolist() == [True] * 5
+    batches = planted_runs.tested_inputs(problem, strategy, 20_000, seed=7)
+    assert np.isfinite(planted_runs.tests_to_faults(problem, batches)).tolist() == [True] * 5
 
 
 @pytest.mark.parametrize("family", planted.FAMILIES)
@@ -79,7 +79,8 @@ def test_a_campaign_runs_the_tests_that_the_benchmark_counts(tmp_path):
         )
     tests = campaign.tests()
     inputs = np.array(tests["input"].to_pylist())
-    assert np.array_equal(inputs, planted_runs.tested_inputs(problem, "portfolio", 640, seed=0))
+    batches = planted_runs.tested_inputs(problem, "portfolio", 640, seed=0)
+    assert np.array_equal(inputs, np.vstack(list(batches)))
     margins, returns = problem.evaluate(inputs)
     least = {f"r{n}": own.min() for n, own in enumerate(margins.T)}
     assert campaign.summary.least_margins == least | {"episode return": returns.min()}
