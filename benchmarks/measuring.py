@@ -31,7 +31,9 @@ class Sheet:
         self.missed = False
 
     def figure(self, label: str, value: float, unit: str, verdict: str = "") -> None:
-        digits = 0 if abs(value) >= 1_000 or isinstance(value, int) else 1 if abs(value) >= 10 else 2
+        digits = (
+            0 if abs(value) >= 1_000 or isinstance(value, int) else 1 if abs(value) >= 10 else 2
+        )
         print(f"  {label:<48}{value:>10,.{digits}f} {unit:<8}{verdict}".rstrip(), flush=True)
 
     def at_least(self, label: str, value: float, unit: str, bound: float) -> None:

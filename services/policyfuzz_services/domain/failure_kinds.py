@@ -12,7 +12,7 @@ from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.domain.running_statistics import Moments, finite
 from policyfuzz_services.domain.unit_cube import UnitCube
 
-_REMEMBERED = 256
+_REMEMBERED = _MOST_STATE_VALUES = 256
 _NUMBERS_AT_ONCE = 1 << 20
 # As a share of a coordinate's range.
 _REACH = 0.15
@@ -45,13 +45,17 @@ class FailureKinds:
     def __init__(self, info: EnvironmentInfo) -> None:
         self._requirements = list(info.requirements)
         self._cube = UnitCube(info.input_space)
+        # Of a large state, such as a picture, evenly spaced values stand for all.
+        self._state_values = np.arange(
+            0, info.state_size, 1 + info.state_size // _MOST_STATE_VALUES
+        )
         none = np.zeros(0, dtype=np.uint64)
         self.causes = self._replaced = self._endings = Failures(
             ids=none.astype(np.int64),
             labels=none,
             points=np.zeros((0, self._cube.dim)),
             sizes=np.zeros(0),
-            endings=np.zeros((0, info.state_size)),
+            endings=np.zeros((0, len(self._state_values))),
         )
         """The mildest case of each cause."""
         self._moments = Moments()
@@ -59,8 +63,9 @@ class FailureKinds:
     def add(self, cases: Cases, results: Results) -> tuple[Array, Array]:
         """Marks the tests that fail in a new way, and those that are a cause's mildest so far."""
         new, milder = np.zeros((2, len(cases)), dtype=bool)
+        endings = results.final_states[:, self._state_values]
         if results.complete.any():
-            self._moments.add(results.final_states[results.complete])
+            self._moments.add(endings[results.complete])
         if not len(rows := np.flatnonzero(results.crashed)):
             return new, milder
         broke = np.column_stack([*failure_marks(self._requirements, results), results.counted])
@@ -71,7 +76,7 @@ class FailureKinds:
             labels=hash_rows(broke[rows].astype(np.float64), np.zeros(len(rows))),
             points=points,
             sizes=(gaps > 0).sum(axis=1) + gaps.sum(axis=1),
-            endings=finite(results.final_states[rows]),
+            endings=finite(endings[rows]),
         )
         size = max(1, _NUMBERS_AT_ONCE // (_REMEMBERED * (1 + self._cube.dim)))
         for start in range(0, len(rows), size):
