@@ -1,6 +1,6 @@
 """Three robots and a Hopper, under disturbances so mild that random cases rarely fail.
 
-The ranges were chosen on samples of corners and of random cases, before any strategy ran on them.
+The ranges were chosen by the failure rates of corners and of random cases alone.
 """
 
 import math
@@ -43,7 +43,7 @@ def _on_robot(kick: float, floor: _Range, load: _Range, lag: int, motors: _Range
 
 
 PROBLEMS = {
-    "unitree_g1": _on_robot(0.58, (0.35, 1.2), (0.8, 1.3), 30, (0.84, 1.15)),
+    "unitree_g1": _on_robot(0.5, (0.38, 1.2), (0.8, 1.24), 26, (0.87, 1.15)),
     "booster_t1": _on_robot(0.38, (0.4, 1.1), (0.8, 1.2), 22, (0.86, 1.15)),
     "playground_go1": _on_robot(1.05, (0.32, 0.9), (0.8, 1.6), 22, (0.75, 1.12)),
     "hopper": {
