@@ -19,12 +19,12 @@ BENCHMARKS = (
     "robot",
     "strategies",
 )
-ON_REQUEST = ("portfolio",)
+ON_REQUEST = ("portfolio", "estimate", "envelope")
 
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(BENCHMARKS + ON_REQUEST))
-@click.option("--quick", is_flag=True, help="Runs the short form of portfolio.")
+@click.option("--quick", is_flag=True, help="Runs the short forms of portfolio and estimate.")
 def main(names: tuple[str, ...], quick: bool) -> None:
     print(f"{platform.machine()}, {cores()} cores, Python {platform.python_version()}")
     sheet = Sheet(quick)

@@ -43,7 +43,7 @@ def _on_robot(kick: float, floor: _Range, load: _Range, lag: int, motors: _Range
 
 
 PROBLEMS = {
-    "unitree_g1": _on_robot(0.5, (0.38, 1.2), (0.8, 1.24), 26, (0.87, 1.15)),
+    "unitree_g1": _on_robot(0.46, (0.4, 1.2), (0.8, 1.22), 24, (0.88, 1.15)),
     "booster_t1": _on_robot(0.38, (0.4, 1.1), (0.8, 1.2), 22, (0.86, 1.15)),
     "playground_go1": _on_robot(1.05, (0.32, 0.9), (0.8, 1.6), 22, (0.75, 1.12)),
     "hopper": {
@@ -71,7 +71,7 @@ class RealProblem:
         self, strategy: str, tests: int, seed: int, **more: int
     ) -> Iterator[tuple[Cases, Results]]:
         def test(cases: Cases, session: LocalSession) -> Results:
-            return self._run(cases, needs=session.strategy.needs, judge=session.judge)
+            return self.run(cases, needs=session.strategy.needs, judge=session.judge)
 
         spec = self.spec.replace(strategy=strategy, tests=tests, seed=seed, **more)
         return search(self.runner.simulation, spec, test)
@@ -119,10 +119,10 @@ class RealProblem:
 
     def _first_broken(self, cases: Cases) -> Array:
         requirements = self.runner.simulation.describe(self.spec.env).requirements
-        marks = failure_marks(requirements, self._run(cases))
+        marks = failure_marks(requirements, self.run(cases))
         return np.select(marks, ["fall", *requirements], "")
 
-    def _run(self, cases: Cases, **how: Any) -> Results:
+    def run(self, cases: Cases, **how: Any) -> Results:
         results = self.runner.run(self.spec.env, self.spec.agent, cases, **how)
         self.runner.simulation.describe(self.spec.env).refuse_errors(cases, results)
         return results
@@ -135,13 +135,23 @@ def available() -> list[str]:
 
 @contextmanager
 def real_problem(name: str, workers: int = WORKERS) -> Iterator[RealProblem]:
-    options = {"horizon": "3s", "disturbances": PROBLEMS[name]}
+    file, options = example(name)
+    options |= {"horizon": "3s", "disturbances": PROBLEMS[name]}
+    with opened(file, options | ({"requirements": {}} if name == "hopper" else {}), workers) as own:
+        yield own
+
+
+def example(name: str) -> tuple[Path, dict[str, Any]]:
+    """Returns its campaign file, and the options that name the third-party files."""
     if name == "hopper":
-        file, options["requirements"] = _EXAMPLES / "hopper" / "campaign.yaml", {}
-    else:
-        folder = Path(os.environ["POLICYFUZZ_TEST_DATA"], "robots", name)
-        options |= {"scene": str(folder / "scene.xml"), "agent": str(next(folder.glob("policy.*")))}
-        file = _EXAMPLES / "robots" / f"{name}.yaml"
+        return _EXAMPLES / "hopper" / "campaign.yaml", {}
+    folder = Path(os.environ["POLICYFUZZ_TEST_DATA"], "robots", name)
+    options = {"scene": str(folder / "scene.xml"), "agent": str(next(folder.glob("policy.*")))}
+    return _EXAMPLES / "robots" / f"{name}.yaml", options
+
+
+@contextmanager
+def opened(file: Path | None, options: dict[str, Any], workers: int) -> Iterator[RealProblem]:
     setup = Setup.of(file, options, trust_code=True)
     with (
         scratch_folder() as root,

@@ -12,6 +12,8 @@ import policyfuzz_services  # noqa: F401
 if TYPE_CHECKING:
     from policyfuzz.api import (
         check,
+        compare,
+        envelope,
         estimate,
         evaluate_monitor,
         init,
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
         report,
         resume,
         run,
+        signoff,
         study,
         train_monitor,
         triage,
@@ -38,6 +41,8 @@ __all__ = [
     "Server",
     "SetupError",
     "check",
+    "compare",
+    "envelope",
     "estimate",
     "evaluate_monitor",
     "init",
@@ -47,6 +52,7 @@ __all__ = [
     "report",
     "resume",
     "run",
+    "signoff",
     "study",
     "train_monitor",
     "triage",

@@ -9,12 +9,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
-from policyfuzz import job_requests, running, study_plans
+from policyfuzz import job_requests, measurement_requests, running, study_plans
 from policyfuzz.campaign import Campaign
 from policyfuzz.job_requests import Request
 from policyfuzz.setups import Setup, stored_code
 from policyfuzz.starting.writing import Written, write_campaign_file
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError
+from policyfuzz_services.domain.jobs.compare import Ranking
+from policyfuzz_services.domain.jobs.envelope import Envelope
 from policyfuzz_services.domain.jobs.estimate import Estimate
 from policyfuzz_services.domain.jobs.kinds import JobProgress
 from policyfuzz_services.domain.jobs.monitor import Evaluation
@@ -22,6 +24,7 @@ from policyfuzz_services.domain.jobs.regress import Regression
 from policyfuzz_services.domain.jobs.repair import Repair
 from policyfuzz_services.domain.jobs.replay import Replay
 from policyfuzz_services.domain.jobs.report import Report
+from policyfuzz_services.domain.jobs.signoff import Signoff
 from policyfuzz_services.domain.jobs.triage import Triage
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.domain.summary import Finding, Summary
@@ -107,12 +110,71 @@ def estimate(
     progress: StageProgress = None,
     **options: Any,
 ) -> Estimate:
-    """Measures the agent's failure rate on `tests` random cases; the options are those of `run`."""
-    request = job_requests.estimate(file, trust_code=trust_code, **options)
-    found: Estimate = _job(request, server, _by_stage(progress))
-    if found.cautions:
-        warnings.warn(" ".join(found.cautions), stacklevel=2)
-    return found
+    """Measures how often the agent fails under the declared distributions.
+
+    Args:
+        file: A campaign file, or the folder of a campaign, which then stores the result.
+        **options: `tests`, `method`, `at_most`, `junit`, `folder` (in which to store the result),
+            and those of `run`.
+    """
+    request = measurement_requests.estimate(file, trust_code=trust_code, **options)
+    return cast(Estimate, _with_warning(_job(request, server, _by_stage(progress))))
+
+
+def envelope(
+    file: Path | str | None = None,
+    *,
+    trust_code: bool = False,
+    server: str | None = None,
+    progress: StageProgress = None,
+    **options: Any,
+) -> Envelope:
+    """Finds how much of each disturbance the agent tolerates.
+
+    Args:
+        file: As for `estimate`.
+        **options: `tests`, `tolerate`, and those of `run`.
+    """
+    request = measurement_requests.envelope(file, trust_code=trust_code, **options)
+    return cast(Envelope, _with_warning(_job(request, server, _by_stage(progress))))
+
+
+def compare(
+    file: Path | str | None = None,
+    agents: Sequence[Any] = (),
+    *,
+    trust_code: bool = False,
+    server: str | None = None,
+    progress: StageProgress = None,
+    **options: Any,
+) -> Ranking:
+    """Ranks agents by their failures on the same cases.
+
+    Args:
+        agents: Each in any form that `run` takes, or a folder of checkpoints.
+        **options: Those of `run`; `tests` is the number of cases for each agent.
+    """
+    request = measurement_requests.compare(file, agents, trust_code=trust_code, **options)
+    return cast(Ranking, _with_warning(_job(request, server, _by_stage(progress))))
+
+
+def signoff(
+    file: Path | str | None = None,
+    *,
+    trust_code: bool = False,
+    server: str | None = None,
+    progress: StageProgress = None,
+    **options: Any,
+) -> Signoff:
+    """Runs a campaign, its triage, the envelope and the estimate, and writes their report.
+
+    Args:
+        file: A campaign file, or the folder of a finished campaign or of a sign-off to continue.
+        **options: `at_most`, `tolerate`, `junit`, and those of `run`; `tests` or `time` is the
+            budget of all the stages.
+    """
+    request = measurement_requests.signoff(file, trust_code=trust_code, **options)
+    return cast(Signoff, _with_warning(_job(request, server, _by_stage(progress))))
 
 
 def replay(
@@ -186,8 +248,8 @@ def regress(
         agent: The new agent, in any form that `run` takes.
         junit: An .xml file to write.
         old_agent: The campaign's own agent, if that was passed to `run` as a function.
-        **options: `cases`, `crashes`, `passes`, `alpha`, `strict`, `seed` and `env_seed`, and the
-            other functions that were passed to `run`.
+        **options: `cases`, `crashes`, `passes`, `alpha`, `margin`, `strict`, `seed` and `env_seed`,
+            and the other functions that were passed to `run`.
     """
     request = job_requests.regress(
         path,
@@ -315,6 +377,12 @@ def _job(request: Request, server: str | None, listener: Callable[[JobProgress],
         started, places = remote._submit(request)
         summary = remote.watch_job(started.id, lambda now: listener(now.progress))
         return remote._fetch(summary, places, with_files=True)
+
+
+def _with_warning(result: Any) -> Any:
+    if result.cautions:
+        warnings.warn(" ".join(result.cautions), stacklevel=3)
+    return result
 
 
 def _by_stage(progress: StageProgress) -> Callable[[JobProgress], Any]:

@@ -11,7 +11,6 @@ from policyfuzz_services.domain.code_names import LIVE
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.jobs.base import Work
-from policyfuzz_services.domain.jobs.estimate import EstimateSpec
 from policyfuzz_services.domain.jobs.monitor import (
     EvaluationOptions,
     MonitorEvaluationSpec,
@@ -49,18 +48,8 @@ class Request:
     """Converts and uploads any policies."""
     code: CodeAccess
     workers: int | None = None
-
-
-def estimate(file: Place | None = None, *, trust_code: bool = False, **options: Any) -> Request:
-    setup = Setup.of(file, options, trust_code)
-    stated = setup.stated
-    is_stated = bool({"env_seed", "vary_env_seed"} & stated.model_fields_set)
-
-    def build(host: Host) -> Work:
-        spec = setup.spec(host.upload, host.describe)
-        return EstimateSpec(spec=spec, fix_env_seed=is_stated and not stated.vary_env_seed)
-
-    return Request("estimate", build, setup.code, stated.workers)
+    out: str | None = None
+    """A folder that the user may not have named, from which the job can go on."""
 
 
 def replay(
@@ -73,26 +62,28 @@ def replay(
     **rest: Any,
 ) -> Request:
     stated = {
-        "campaign": _text(path),
+        "campaign": path_text(path),
         "ids": [int(test) for test in (() if ids is None else ids)],
         "every_crash": ids is None and not (video or plot),
         "reruns": reruns,
-        "video": _text(video),
-        "plot": _text(plot),
+        "video": path_text(video),
+        "plot": path_text(plot),
     }
-    return _on_stored("replay", ReplaySpec.parse(stated, "Invalid option"), rest)
+    return on_stored("replay", ReplaySpec.parse(stated, "Invalid option"), rest)
 
 
 def triage(path: Place, **rest: Any) -> Request:
-    work = TriageSpec(campaign=_text(path), options=TriageOptions.taken_from(rest))
-    return _on_stored("triage", work, rest, TriageOptions)
+    work = TriageSpec(campaign=path_text(path), options=TriageOptions.taken_from(rest))
+    return on_stored("triage", work, rest, TriageOptions)
 
 
 def replay_mode(
     path: Place, mode: int, *, video: Place | None = None, plot: Place | None = None, **rest: Any
 ) -> Request:
-    work = ExampleSpec(campaign=_text(path), mode=mode, video=_text(video), plot=_text(plot))
-    return _on_stored("replay_mode", work, rest | {"workers": 1})
+    work = ExampleSpec(
+        campaign=path_text(path), mode=mode, video=path_text(video), plot=path_text(plot)
+    )
+    return on_stored("replay_mode", work, rest | {"workers": 1})
 
 
 def regress(
@@ -121,7 +112,7 @@ def regress(
     }
 
     def build(host: Host) -> Work:
-        spec = host.manifest(_text(path)).spec
+        spec = host.manifest(path_text(path)).spec
         wrappers = spec.agent.wrappers or None if named.wrappers is None else named.wrappers
         converted = setup.convert(named.replace(wrappers=wrappers), spec.env, host.describe)
         policy = PolicySpec(
@@ -132,11 +123,11 @@ def regress(
             cautions=converted.cautions,
         )
         return RegressSpec(
-            campaign=_text(path),
+            campaign=path_text(path),
             agent=policy,
             stated=[key for key, is_stated in stated.items() if is_stated],
             options=options,
-            junit=_text(junit),
+            junit=path_text(junit),
         )
 
     # The user named the new agent's code, which says nothing for code that the campaign names.
@@ -146,36 +137,36 @@ def regress(
 
 
 def report(*paths: Place, out: Place | None = None, exact: bool = False) -> Request:
-    folders = {user_path(path).resolve(): _text(path) for path in paths}
-    work = ReportSpec(folders=list(folders.values()), out=_text(out), exact=exact)
+    folders = {user_path(path).resolve(): path_text(path) for path in paths}
+    work = ReportSpec(folders=list(folders.values()), out=path_text(out), exact=exact)
     return Request("report", lambda _: work, CodeAccess())
 
 
 def repair(path: Place, out: Place | None = None, **rest: Any) -> Request:
-    work = RepairSpec(campaign=_text(path), out=_text(out), options=RepairOptions.taken_from(rest))
-    return _on_stored("repair", work, rest, RepairOptions)
+    work = RepairSpec(
+        campaign=path_text(path), out=path_text(out), options=RepairOptions.taken_from(rest)
+    )
+    return on_stored("repair", work, rest, RepairOptions)
 
 
 def train_monitor(path: Place, out: Place | None = None, **rest: Any) -> Request:
     options = TrainingOptions.taken_from(rest)
-    work = MonitorTrainingSpec(campaign=_text(path), out=_text(out), options=options)
-    return _on_stored("train_monitor", work, rest, TrainingOptions)
+    work = MonitorTrainingSpec(campaign=path_text(path), out=path_text(out), options=options)
+    return on_stored("train_monitor", work, rest, TrainingOptions)
 
 
 def evaluate_monitor(path: Place, *monitors: Place, **rest: Any) -> Request:
-    options, files = EvaluationOptions.taken_from(rest), list(map(_text, monitors))
-    work = MonitorEvaluationSpec(campaign=_text(path), monitors=files, options=options)
-    return _on_stored("evaluate_monitor", work, rest, EvaluationOptions)
+    options, files = EvaluationOptions.taken_from(rest), list(map(path_text, monitors))
+    work = MonitorEvaluationSpec(campaign=path_text(path), monitors=files, options=options)
+    return on_stored("evaluate_monitor", work, rest, EvaluationOptions)
 
 
-def _on_stored(
-    kind: str, work: Work, rest: dict[str, Any], options: type[Model] = Model
-) -> Request:
+def on_stored(kind: str, work: Work, rest: dict[str, Any], options: type[Model] = Model) -> Request:
     """`rest` may hold `workers`, `trust_code` and the live objects of the stored campaign."""
     workers = Resources.parse({"workers": rest.pop("workers", None)}, "Invalid option").workers
     code = stored_code(rest.pop("trust_code", False), rest, options.model_fields)
     return Request(kind, lambda _: work, code, workers)
 
 
-def _text(path: Place | None) -> Any:
+def path_text(path: Place | None) -> Any:
     return None if path is None else str(user_path(path))

@@ -55,7 +55,8 @@ class Places:
             return list(map(self.local, value))
         if not isinstance(value, str):
             return value
-        pattern = "|".join([*map(re.escape, self.known), _ANY_FOLDER])
+        known = [rf"{re.escape(name)}(?![\w-])" for name in sorted(self.known, key=len)[::-1]]
+        pattern = "|".join([*known, _ANY_FOLDER])
         return re.sub(f"({pattern})(/?)", self._local_folder, value)
 
     def _local_folder(self, found: re.Match[str]) -> str:
@@ -97,6 +98,8 @@ class ServedJobs:
             # It may be a folder, and the job may write more beside it.
             refuse_unwritable(out.parent / f"{out.name}.part")
             known[OUTPUT] = out.parent
+            # Two outputs may lie in different folders.
+            known[f"{OUTPUT}/{out.name}"] = out
             return out.name
 
         sent = work.relocated(of_input, of_output)

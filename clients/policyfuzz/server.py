@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from typing_extensions import Self
 
-from policyfuzz import job_requests, study_plans
+from policyfuzz import job_requests, measurement_requests, study_plans
 from policyfuzz.campaign import Campaign
 from policyfuzz.job_requests import Request
 from policyfuzz.running import Progress, follow
@@ -115,7 +115,8 @@ class Server:
         if kind == "study":
             request, _ = study_plans.study(*arguments, server=self._address, **options)
         else:
-            request = getattr(job_requests, kind)(*arguments, **options)
+            build = getattr(measurement_requests, kind, None) or getattr(job_requests, kind)
+            request = build(*arguments, **options)
         return self._submit(request, name)[0]
 
     def watch_job(

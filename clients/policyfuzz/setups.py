@@ -132,27 +132,39 @@ class Setup:
         policies = {}
         with _describing(describe, self.code) as describe:
             for role, policy in named.items():
-                stored, cautions = policy.source, []
-                if stored != NO_POLICY and (
-                    stored not in bundled_agents() or policy.changes_bundle
-                ):
-                    made = self._convert(policy, located[role], env, describe, role)
-                    stored, cautions = upload(made.bundle.to_bytes()), made.cautions
+                made = self.policy(policy, env, upload, describe, role, located[role])
+                cautions = [*(self.cautions if role == "agent" else ()), *made.cautions]
                 own = located[role].companions.env_kwargs
                 if own is not None and (others := [key for key in added if key not in own]):
                     cautions.append(
                         f"The {role} was trained without the agent's env_kwargs "
                         f"{', '.join(others)}, but runs with them."
                     )
-                policies[role] = PolicySpec(
-                    policy=stored,
-                    source=policy.source,
-                    stochastic=policy.stochastic,
-                    wrappers=policy.wrappers or [],
-                    cautions=[*self.cautions, *cautions] if role == "agent" else cautions,
-                )
+                policies[role] = made.replace(cautions=cautions)
         settings = {name: getattr(self.stated, name) for name in CampaignSettings.model_fields}
         return CampaignSpec.model_validate(settings | policies | {"env": env})
+
+    def policy(
+        self,
+        policy: PolicySource,
+        env: EnvironmentSpec,
+        upload: Callable[[bytes], str],
+        describe: Describe,
+        role: str = "agent",
+        located: Located | None = None,
+    ) -> PolicySpec:
+        """Converts a policy for a settled environment, unless it is bundled, and uploads it."""
+        stored, cautions = policy.source, []
+        if stored != NO_POLICY and (stored not in bundled_agents() or policy.changes_bundle):
+            made = self._convert(policy, located or locate(stored), env, describe, role)
+            stored, cautions = upload(made.bundle.to_bytes()), made.cautions
+        return PolicySpec(
+            policy=stored,
+            source=policy.source,
+            stochastic=policy.stochastic,
+            wrappers=policy.wrappers or [],
+            cautions=cautions,
+        )
 
     def convert(
         self,

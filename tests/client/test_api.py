@@ -2,7 +2,7 @@ import pyarrow as pa
 import pytest
 
 import policyfuzz
-from policyfuzz_services.jobs.estimate import interval
+from policyfuzz_services.domain.intervals import interval
 from tests.support.toys import Line
 
 START = {"start": {"range": [0, 1], "option": "start"}}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from policyfuzz_services.jobs.estimate import interval
+from policyfuzz_services.domain.intervals import interval
 from tests.support import faulty_environments
 from tests.support.toys import line, named
 

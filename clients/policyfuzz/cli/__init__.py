@@ -4,6 +4,7 @@ import click
 
 from policyfuzz.cli import (
     campaigns,
+    measurements,
     monitors,
     remote,
     repairs,
@@ -29,6 +30,7 @@ def main() -> None:
 for _module in (
     campaigns,
     stored_campaigns,
+    measurements,
     study_and_report,
     triage_and_regress,
     repairs,

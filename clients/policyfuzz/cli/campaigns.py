@@ -1,17 +1,14 @@
-"""Commands that run an agent: run, resume, check and estimate."""
+"""Commands that run an agent: run, resume, init and check."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from policyfuzz.cli import job_output, options, summaries
+from policyfuzz.cli import options, summaries
 from policyfuzz.cli.command import BROKEN, WRONG_INPUT, Output, command
 from policyfuzz.cli.remote import job_kind, watched, watched_job
 from policyfuzz_services.domain.errors import NotFoundError
-
-if TYPE_CHECKING:
-    from policyfuzz.job_requests import Request
 
 
 @command()
@@ -126,14 +123,3 @@ def check(file: Path | None, server: str | None, **given: Any) -> Output:
     }
     broke = any(finding.infrastructure for finding in failed)
     return Output(document, "\n".join(lines), BROKEN if broke else WRONG_INPUT if failed else 0)
-
-
-@command()
-@options.subject
-@click.option("--tests", metavar="N", help="How many random cases.  [default: 1000]")
-@job_output.job
-def estimate(file: Path | None, **given: Any) -> "Request":
-    """Measure an agent's failure rate on random cases, with an exact 95% interval."""
-    from policyfuzz import job_requests
-
-    return job_requests.estimate(file, **given)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from policyfuzz.served_jobs import Places
     from policyfuzz.server import Server
     from policyfuzz_services.domain.jobs.kinds import JobProgress, JobSummary
+    from policyfuzz_services.domain.jobs.signoff import Signoff
 
 
 def job(function: Callable[..., "Request | Output"]) -> Callable[..., Output]:
@@ -75,7 +76,7 @@ def watched(
     if summary.reason == "failure":
         say(f"To try again: policyfuzz resume {quoted(job)} --server {quoted(server)}")
     output = shown(summary.kind, remote._fetch(summary, places, download), gate)
-    if download or summary.kind == "estimate":
+    if download or (summary.kind == "estimate" and not output.document.get("folder")):
         return output
     step = f"Its files: policyfuzz download {quoted(job)} --server {quoted(server)}"
     return Output(output.document, f"{output.text}\n{step}", output.status)
@@ -104,12 +105,27 @@ def shown(kind: str, result: Any, gate: summaries.Gate = None) -> Output:
             status = BROKEN if result.errors else 0
         case "regress":
             status = BROKEN if result.errors else 0 if result.passed else GATE_FAILED
+        case "estimate":
+            status = GATE_FAILED if result.passed is False else 0
+        case "signoff":
+            parts = (
+                document[part] or {} for part in ("campaign", "triage", "envelope", "estimate")
+            )
+            document = {key: value for part in parts for key, value in part.items()} | document
+            status = _signoff_status(result, gate)
         case "study":
             document = document["report"]
             status = max(summaries.exit_status(summary, gate) for summary in result.campaigns)
         case "train_monitor" | "evaluate_monitor":
             document = document["evaluations"]
     return Output(document, text_of(result), status)
+
+
+def _signoff_status(done: "Signoff", gate: summaries.Gate) -> int:
+    status = BROKEN if done.triage.errors else summaries.exit_status(done.campaign, gate)
+    # No validator has judged the failures of these stages, so they count for either gate.
+    fails = done.estimate.likeliest or (done.envelope and done.envelope.mildest)
+    return status or (GATE_FAILED if done.passed is False or (gate and fails) else 0)
 
 
 @contextmanager

@@ -112,19 +112,13 @@ server = click.option(
 )
 tests = click.option("--tests", metavar="N", help="The budget in tests, such as 50000 or 1e5.")
 
-subject = _together(
+subject_without_agent = _together(
     click.argument("file", type=PATH, required=False),
     click.option(
         "--env",
         metavar="NAME",
         help="mountain-car, bipedal-walker, quadruped, carla, a Gymnasium id or module:factory.  "
         "[default: that of an RL Zoo agent]",
-    ),
-    click.option(
-        "--agent",
-        metavar="SOURCE",
-        help="A Stable-Baselines3 .zip, an RL Zoo folder, an .onnx or .pt file, hf:OWNER/REPO, "
-        "pcla:NAME or module:function.  [default: the bundled agent]",
     ),
     click.option("--scene", metavar="FILE", help="A robot's MJCF file, in place of the file's."),
     click.option("--statistics", metavar="FILE|none", help="The agent's vecnormalize.pkl."),
@@ -143,21 +137,34 @@ subject = _together(
     click.option(
         "--env-seed",
         metavar="S|vary",
-        help="Seeds the environment.  [default: 0; with disturbances, and for estimate: vary]",
+        help="Seeds the environment.  [default: 0; with disturbances, and for rates: vary]",
     ),
     workers,
     site,
     click.option("--force", flag_value=True, default=None, help="Go on if the preflight objects."),
     trust_code,
 )
+subject = _together(
+    subject_without_agent,
+    click.option(
+        "--agent",
+        metavar="SOURCE",
+        help="A Stable-Baselines3 .zip, an RL Zoo folder, an .onnx or .pt file, hf:OWNER/REPO, "
+        "pcla:NAME or module:function.  [default: the bundled agent]",
+    ),
+)
+validator = click.option(
+    "--validator",
+    metavar="SOURCE|none",
+    help="The policy that shows a crash was avoidable.  [default: the bundled one, if any]",
+)
+strategy = click.option(
+    "--strategy", metavar="NAME", help="[default: portfolio; random for a bare seed]"
+)
 setup = _together(
     subject,
-    click.option(
-        "--validator",
-        metavar="SOURCE|none",
-        help="The policy that shows a crash was avoidable.  [default: the bundled one, if any]",
-    ),
-    click.option("--strategy", metavar="NAME", help="[default: portfolio; random for a bare seed]"),
+    validator,
+    strategy,
     tests,
     click.option("--time", metavar="90s", help="The budget in time.  [default: 60s]"),
     click.option("--batch-size", metavar="N", help="Tests asked of the strategy at once."),

@@ -85,6 +85,11 @@ def triage(
 )
 @click.option("--crashes", metavar="N", help="Stored crashes to run.  [default: all]")
 @click.option("--passes", metavar="N", help="Stored passes to run.  [default: up to 1000]")
+@click.option(
+    "--margin",
+    metavar="RATE",
+    help="Pass only if each failure rate is shown to rise by at most this, such as 2%.",
+)
 @click.option("--alpha", metavar="P", help="The gate's rate of false alarms.  [default: 0.05]")
 @click.option(
     "--env-seed",

@@ -9,7 +9,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JobSpec(_message.Message):
-    __slots__ = ("estimate", "replay", "triage", "replay_mode", "regress", "study", "report", "repair", "train_monitor", "evaluate_monitor", "workers")
+    __slots__ = ("estimate", "replay", "triage", "replay_mode", "regress", "study", "report", "repair", "train_monitor", "evaluate_monitor", "envelope", "compare", "signoff", "workers")
     ESTIMATE_FIELD_NUMBER: _ClassVar[int]
     REPLAY_FIELD_NUMBER: _ClassVar[int]
     TRIAGE_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,9 @@ class JobSpec(_message.Message):
     REPAIR_FIELD_NUMBER: _ClassVar[int]
     TRAIN_MONITOR_FIELD_NUMBER: _ClassVar[int]
     EVALUATE_MONITOR_FIELD_NUMBER: _ClassVar[int]
+    ENVELOPE_FIELD_NUMBER: _ClassVar[int]
+    COMPARE_FIELD_NUMBER: _ClassVar[int]
+    SIGNOFF_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     estimate: EstimateSpec
     replay: ReplaySpec
@@ -31,16 +34,105 @@ class JobSpec(_message.Message):
     repair: RepairSpec
     train_monitor: MonitorTrainingSpec
     evaluate_monitor: MonitorEvaluationSpec
+    envelope: EnvelopeSpec
+    compare: CompareSpec
+    signoff: SignoffSpec
     workers: int
-    def __init__(self, estimate: _Optional[_Union[EstimateSpec, _Mapping]] = ..., replay: _Optional[_Union[ReplaySpec, _Mapping]] = ..., triage: _Optional[_Union[TriageSpec, _Mapping]] = ..., replay_mode: _Optional[_Union[ExampleSpec, _Mapping]] = ..., regress: _Optional[_Union[RegressSpec, _Mapping]] = ..., study: _Optional[_Union[StudySpec, _Mapping]] = ..., report: _Optional[_Union[ReportSpec, _Mapping]] = ..., repair: _Optional[_Union[RepairSpec, _Mapping]] = ..., train_monitor: _Optional[_Union[MonitorTrainingSpec, _Mapping]] = ..., evaluate_monitor: _Optional[_Union[MonitorEvaluationSpec, _Mapping]] = ..., workers: _Optional[int] = ...) -> None: ...
+    def __init__(self, estimate: _Optional[_Union[EstimateSpec, _Mapping]] = ..., replay: _Optional[_Union[ReplaySpec, _Mapping]] = ..., triage: _Optional[_Union[TriageSpec, _Mapping]] = ..., replay_mode: _Optional[_Union[ExampleSpec, _Mapping]] = ..., regress: _Optional[_Union[RegressSpec, _Mapping]] = ..., study: _Optional[_Union[StudySpec, _Mapping]] = ..., report: _Optional[_Union[ReportSpec, _Mapping]] = ..., repair: _Optional[_Union[RepairSpec, _Mapping]] = ..., train_monitor: _Optional[_Union[MonitorTrainingSpec, _Mapping]] = ..., evaluate_monitor: _Optional[_Union[MonitorEvaluationSpec, _Mapping]] = ..., envelope: _Optional[_Union[EnvelopeSpec, _Mapping]] = ..., compare: _Optional[_Union[CompareSpec, _Mapping]] = ..., signoff: _Optional[_Union[SignoffSpec, _Mapping]] = ..., workers: _Optional[int] = ...) -> None: ...
 
 class EstimateSpec(_message.Message):
-    __slots__ = ("spec", "fix_env_seed")
+    __slots__ = ("spec", "fix_env_seed", "campaign", "out", "junit", "options")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     FIX_ENV_SEED_FIELD_NUMBER: _ClassVar[int]
+    CAMPAIGN_FIELD_NUMBER: _ClassVar[int]
+    OUT_FIELD_NUMBER: _ClassVar[int]
+    JUNIT_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
     spec: _spec_pb2.CampaignSpec
     fix_env_seed: bool
-    def __init__(self, spec: _Optional[_Union[_spec_pb2.CampaignSpec, _Mapping]] = ..., fix_env_seed: bool = ...) -> None: ...
+    campaign: str
+    out: str
+    junit: str
+    options: EstimateOptions
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.CampaignSpec, _Mapping]] = ..., fix_env_seed: bool = ..., campaign: _Optional[str] = ..., out: _Optional[str] = ..., junit: _Optional[str] = ..., options: _Optional[_Union[EstimateOptions, _Mapping]] = ...) -> None: ...
+
+class EstimateOptions(_message.Message):
+    __slots__ = ("method", "at_most", "tests", "seed")
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    AT_MOST_FIELD_NUMBER: _ClassVar[int]
+    TESTS_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    method: str
+    at_most: float
+    tests: int
+    seed: int
+    def __init__(self, method: _Optional[str] = ..., at_most: _Optional[float] = ..., tests: _Optional[int] = ..., seed: _Optional[int] = ...) -> None: ...
+
+class EnvelopeSpec(_message.Message):
+    __slots__ = ("spec", "fix_env_seed", "campaign", "out", "options")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    FIX_ENV_SEED_FIELD_NUMBER: _ClassVar[int]
+    CAMPAIGN_FIELD_NUMBER: _ClassVar[int]
+    OUT_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    spec: _spec_pb2.CampaignSpec
+    fix_env_seed: bool
+    campaign: str
+    out: str
+    options: EnvelopeOptions
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.CampaignSpec, _Mapping]] = ..., fix_env_seed: bool = ..., campaign: _Optional[str] = ..., out: _Optional[str] = ..., options: _Optional[_Union[EnvelopeOptions, _Mapping]] = ...) -> None: ...
+
+class EnvelopeOptions(_message.Message):
+    __slots__ = ("tolerate", "tests", "seed")
+    TOLERATE_FIELD_NUMBER: _ClassVar[int]
+    TESTS_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    tolerate: float
+    tests: int
+    seed: int
+    def __init__(self, tolerate: _Optional[float] = ..., tests: _Optional[int] = ..., seed: _Optional[int] = ...) -> None: ...
+
+class CompareSpec(_message.Message):
+    __slots__ = ("spec", "agents", "fix_env_seed", "out", "names")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    AGENTS_FIELD_NUMBER: _ClassVar[int]
+    FIX_ENV_SEED_FIELD_NUMBER: _ClassVar[int]
+    OUT_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    spec: _spec_pb2.CampaignSpec
+    agents: _containers.RepeatedCompositeFieldContainer[_episodes_pb2.PolicySpec]
+    fix_env_seed: bool
+    out: str
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.CampaignSpec, _Mapping]] = ..., agents: _Optional[_Iterable[_Union[_episodes_pb2.PolicySpec, _Mapping]]] = ..., fix_env_seed: bool = ..., out: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class SignoffSpec(_message.Message):
+    __slots__ = ("spec", "fix_env_seed", "campaign", "out", "junit", "options")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    FIX_ENV_SEED_FIELD_NUMBER: _ClassVar[int]
+    CAMPAIGN_FIELD_NUMBER: _ClassVar[int]
+    OUT_FIELD_NUMBER: _ClassVar[int]
+    JUNIT_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    spec: _spec_pb2.CampaignSpec
+    fix_env_seed: bool
+    campaign: str
+    out: str
+    junit: str
+    options: SignoffOptions
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.CampaignSpec, _Mapping]] = ..., fix_env_seed: bool = ..., campaign: _Optional[str] = ..., out: _Optional[str] = ..., junit: _Optional[str] = ..., options: _Optional[_Union[SignoffOptions, _Mapping]] = ...) -> None: ...
+
+class SignoffOptions(_message.Message):
+    __slots__ = ("at_most", "tolerate", "tests", "time")
+    AT_MOST_FIELD_NUMBER: _ClassVar[int]
+    TOLERATE_FIELD_NUMBER: _ClassVar[int]
+    TESTS_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    at_most: float
+    tolerate: float
+    tests: int
+    time: float
+    def __init__(self, at_most: _Optional[float] = ..., tolerate: _Optional[float] = ..., tests: _Optional[int] = ..., time: _Optional[float] = ...) -> None: ...
 
 class ReplaySpec(_message.Message):
     __slots__ = ("campaign", "ids", "every_crash", "reruns", "video", "plot")
@@ -67,18 +159,20 @@ class TriageSpec(_message.Message):
     def __init__(self, campaign: _Optional[str] = ..., options: _Optional[_Union[TriageOptions, _Mapping]] = ...) -> None: ...
 
 class TriageOptions(_message.Message):
-    __slots__ = ("seed", "cases", "reruns", "noise", "nominal")
+    __slots__ = ("seed", "cases", "reruns", "noise", "nominal", "search_tests")
     SEED_FIELD_NUMBER: _ClassVar[int]
     CASES_FIELD_NUMBER: _ClassVar[int]
     RERUNS_FIELD_NUMBER: _ClassVar[int]
     NOISE_FIELD_NUMBER: _ClassVar[int]
     NOMINAL_FIELD_NUMBER: _ClassVar[int]
+    SEARCH_TESTS_FIELD_NUMBER: _ClassVar[int]
     seed: int
     cases: int
     reruns: int
     noise: float
     nominal: _common_pb2.Json
-    def __init__(self, seed: _Optional[int] = ..., cases: _Optional[int] = ..., reruns: _Optional[int] = ..., noise: _Optional[float] = ..., nominal: _Optional[_Union[_common_pb2.Json, _Mapping]] = ...) -> None: ...
+    search_tests: int
+    def __init__(self, seed: _Optional[int] = ..., cases: _Optional[int] = ..., reruns: _Optional[int] = ..., noise: _Optional[float] = ..., nominal: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., search_tests: _Optional[int] = ...) -> None: ...
 
 class ExampleSpec(_message.Message):
     __slots__ = ("campaign", "mode", "video", "plot")
@@ -107,7 +201,7 @@ class RegressSpec(_message.Message):
     def __init__(self, campaign: _Optional[str] = ..., agent: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., stated: _Optional[_Iterable[str]] = ..., options: _Optional[_Union[RegressOptions, _Mapping]] = ..., junit: _Optional[str] = ...) -> None: ...
 
 class RegressOptions(_message.Message):
-    __slots__ = ("seed", "cases", "crashes", "passes", "alpha", "strict", "env_seed")
+    __slots__ = ("seed", "cases", "crashes", "passes", "alpha", "strict", "env_seed", "margin")
     SEED_FIELD_NUMBER: _ClassVar[int]
     CASES_FIELD_NUMBER: _ClassVar[int]
     CRASHES_FIELD_NUMBER: _ClassVar[int]
@@ -115,6 +209,7 @@ class RegressOptions(_message.Message):
     ALPHA_FIELD_NUMBER: _ClassVar[int]
     STRICT_FIELD_NUMBER: _ClassVar[int]
     ENV_SEED_FIELD_NUMBER: _ClassVar[int]
+    MARGIN_FIELD_NUMBER: _ClassVar[int]
     seed: int
     cases: int
     crashes: int
@@ -122,7 +217,8 @@ class RegressOptions(_message.Message):
     alpha: float
     strict: bool
     env_seed: str
-    def __init__(self, seed: _Optional[int] = ..., cases: _Optional[int] = ..., crashes: _Optional[int] = ..., passes: _Optional[int] = ..., alpha: _Optional[float] = ..., strict: bool = ..., env_seed: _Optional[str] = ...) -> None: ...
+    margin: float
+    def __init__(self, seed: _Optional[int] = ..., cases: _Optional[int] = ..., crashes: _Optional[int] = ..., passes: _Optional[int] = ..., alpha: _Optional[float] = ..., strict: bool = ..., env_seed: _Optional[str] = ..., margin: _Optional[float] = ...) -> None: ...
 
 class StudySpec(_message.Message):
     __slots__ = ("spec", "strategies", "repeats", "folder", "server")

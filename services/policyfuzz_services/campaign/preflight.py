@@ -27,11 +27,8 @@ def refuse_implausible(manifest: Manifest, runner: Runner) -> Manifest:
 
     Returns the manifest to run, whose episodes run one at a time if they have to.
     """
-    preflight = _Preflight(manifest, runner, thorough=False)
-    for finding in preflight.spaces():
-        if not finding.passed:
-            raise SetupError(finding.detail)
-    cautions = []
+    preflight, cautions = _Preflight(manifest, runner, thorough=False), []
+    preflight.refuse_unfit()
     if not manifest.spec.force:
         for finding in preflight.behaviour():
             if not finding.passed:
@@ -42,6 +39,11 @@ def refuse_implausible(manifest: Manifest, runner: Runner) -> Manifest:
     spec = preflight.manifest.spec
     agent = spec.agent.replace(cautions=list(dict.fromkeys([*spec.agent.cautions, *cautions])))
     return preflight.manifest.replace(spec=spec.replace(agent=agent))
+
+
+def refuse_unfit(manifest: Manifest, runner: Runner) -> None:
+    """Refuses only what cannot run."""
+    _Preflight(manifest, runner, thorough=False).refuse_unfit()
 
 
 def settle_sharing(manifest: Manifest, runner: Runner) -> Manifest:
@@ -100,6 +102,11 @@ class _Preflight:
                 yield self._errors(role, results)
             else:
                 raise EpisodeError(f"With the {role}, {self._first_error(results)}")
+
+    def refuse_unfit(self) -> None:
+        for finding in self.spaces():
+            if not finding.passed:
+                raise SetupError(finding.detail)
 
     def behaviour(self) -> Iterator[Finding]:
         if self._info.robot:

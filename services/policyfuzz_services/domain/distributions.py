@@ -22,7 +22,22 @@ def cut_normal(shares: Array, mean: float, deviation: float, low: float, high: f
     # Late, since SciPy would double the time that a worker takes to start.
     from scipy.special import ndtr, ndtri
 
-    # In the lower tail, where small probabilities keep their digits.
-    sign = -1 if low + high > 2 * mean else 1
-    first, last = ndtr(sign * (np.array([low, high]) - mean) / deviation)
-    return np.asarray(mean + sign * deviation * ndtri(first + shares * (last - first)))
+    signed = _toward_lower_tail(mean, deviation, low, high)
+    first, last = ndtr((np.array([low, high]) - mean) / signed)
+    return np.asarray(mean + signed * ndtri(first + shares * (last - first)))
+
+
+def cut_normal_shares(
+    values: Array, mean: float, deviation: float, low: float, high: float
+) -> Array:
+    """The inverse of `cut_normal`."""
+    from scipy.special import ndtr
+
+    signed = _toward_lower_tail(mean, deviation, low, high)
+    first, last = ndtr((np.array([low, high]) - mean) / signed)
+    return np.asarray((ndtr((values - mean) / signed) - first) / (last - first))
+
+
+def _toward_lower_tail(mean: float, deviation: float, low: float, high: float) -> float:
+    """Mirrors the range into the tail where small probabilities keep their digits."""
+    return -deviation if low + high > 2 * mean else deviation

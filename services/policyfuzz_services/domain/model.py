@@ -125,6 +125,17 @@ def _real(value: Any) -> float:
     return float(_number(value, "a number such as 0.5 or 1e-3"))
 
 
+def _rate(value: Any) -> float:
+    text = str(value).strip()
+    try:
+        rate = _number(text.removesuffix("%"), "") / (100 if text.endswith("%") else 1)
+    except ValueError:
+        rate = Decimal(0)
+    if not 0 < float(rate) < 1:
+        raise ValueError(f"should be between 0 and 1, such as 1e-4, 0.05 or 5%, not {value!r:.60}")
+    return float(rate)
+
+
 def _whole(value: Any) -> int:
     example = "a whole number such as 100000, 100_000 or 1e5"
     number = _number(value, example)
@@ -144,6 +155,7 @@ def _seconds(value: Any) -> float:
 
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_real)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_real)]
+Rate = Annotated[float, BeforeValidator(_rate)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]

@@ -73,6 +73,20 @@ class Coordinate(Model):
             values = low + shares * (high - low + is_whole)
         return np.asarray(np.clip(np.floor(values) if is_whole else values, low, high))
 
+    def shares_below(self, values: Array) -> Array:
+        """The inverse of `quantiles`: the share of random values that lie below each of these."""
+        assert self.low is not None and self.high is not None
+        low, high = self.low, self.high + (self.kind != "real")
+        if self.weights:
+            edges = np.cumsum([0, *self.weights])
+            return np.asarray(edges[(values - low).astype(int)] / edges[-1])
+        if self.normal:
+            mean, deviation = self.normal[0] + (self.kind != "real") / 2, self.normal[1]
+            return distributions.cut_normal_shares(values, mean, deviation, low, high)
+        if self.log:
+            return np.asarray(np.log(values / low) / np.log(high / low))
+        return (values - low) / (high - low)
+
     def amounts(self, values: Array) -> Array | None:
         """Returns the numbers that values stand for; None if the choices are no numbers."""
         if not self.labels:

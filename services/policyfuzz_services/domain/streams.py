@@ -20,6 +20,8 @@ class Stream(IntEnum):
     REPAIR_SELECTION = 12
     REPAIR_TRAINING = 13
     REPAIR_FUZZING = 14
+    SUBSET_SIMULATION = 21
+    ENVELOPE = 22
     TRIAGE_RULES = 1_000_000
 
 
@@ -31,6 +33,7 @@ class Sample(IntEnum):
     ESTIMATE = 1
     TRIAGE = 1_000_000
     REGRESS = 2_000_000
+    COMPARE = 3_000_000
 
 
 def generator(seed: int, stream: Stream, *part: int) -> np.random.Generator:

@@ -29,9 +29,13 @@ class JobContext:
         code: CodeAccess,
         listener: Callable[[JobProgress], None],
         opened: ExitStack,
+        lasting_folder: Path | None = None,
     ) -> None:
-        """`backends` is called only by a job that runs episodes."""
-        self.code = code
+        """`backends` is called only by a job that runs episodes.
+
+        On a server, `lasting_folder` outlasts an attempt, which the working folder does not.
+        """
+        self.code, self.lasting_folder = code, lasting_folder
         self._backends, self._listener, self._opened = backends, listener, opened
         self._stage, self._began = "", 0.0
 
@@ -71,14 +75,15 @@ class JobContext:
         self._listener(JobProgress(stage=stage, share=share, seconds_left=left, campaign=campaign))
 
     @contextmanager
-    def counting(self, stage: str, episodes: int) -> Iterator[None]:
+    def counting(self, stage: str, episodes: int | Callable[[], int]) -> Iterator[None]:
         """A stage whose progress is the share of about so many episodes that the runner has run."""
         done = 0
 
         def count(more: int) -> None:
             nonlocal done
             done += more
-            self.progress(stage, min(done / max(episodes, 1), 1))
+            expected = episodes() if callable(episodes) else episodes
+            self.progress(stage, min(done / max(expected, 1), 1))
 
         self.progress(stage)
         self.runner.on_results = count
@@ -93,9 +98,10 @@ def run_job(
     backends: Callable[[], Backends],
     code: CodeAccess,
     listener: Callable[[JobProgress], None],
+    lasting_folder: Path | None = None,
 ) -> Any:
     """Returns the result that `KINDS` names for it."""
     # Late, since some kinds need torch or Matplotlib.
     function = pkgutil.resolve_name(f"{__package__}.{KINDS[spec.kind].function}")
     with ExitStack() as opened:
-        return function(spec.work, JobContext(backends, code, listener, opened))
+        return function(spec.work, JobContext(backends, code, listener, opened, lasting_folder))

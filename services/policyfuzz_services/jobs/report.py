@@ -11,10 +11,11 @@ from policyfuzz_services.metrics.analysis.benchmarks import Gathered, gather
 from policyfuzz_services.metrics.analysis.measures import METRICS
 from policyfuzz_services.metrics.analysis.profile import Profile, profile
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.job_results import ENVELOPE, ESTIMATE
 from policyfuzz_services.metrics.store.studies import StudyDirectory
 from policyfuzz_services.reporting.campaign_page import campaign_page
 from policyfuzz_services.reporting.monitor_section import monitor_section
-from policyfuzz_services.reporting.page import Page
+from policyfuzz_services.reporting.page import Section
 from policyfuzz_services.reporting.repair_section import repair_section
 from policyfuzz_services.reporting.study_page import study_page
 from policyfuzz_services.reporting.triage_section import triage_section
@@ -30,15 +31,17 @@ def report(work: ReportSpec, context: JobContext) -> Report:
     file = _destination(paths, out)
     if campaign:
         own = profile(campaign, exact)
-        page, measured = campaign_page(own), [_measured(own, own.summary.env, own.metrics)]
+        stored = ENVELOPE.read(campaign.path), ESTIMATE.read(campaign.path)
+        page = campaign_page(own, *stored, _later_work(campaign.path))
+        measured = [_measured(own, own.summary.env, own.metrics)]
     else:
         studies = [StudyDirectory(path) for path in paths]
         gathered = gather(studies, lambda directories: _profiles(directories, exact, context))
         page, measured = study_page(gathered), _all_measured(gathered)
-    if len(paths) == 1:
-        page = _with_later_work(page, paths[0])
-    tables = file.with_name(f"{file.stem}-tables")
-    page.write(file, tables)
+        if len(paths) == 1:
+            *comparisons, details = page.sections
+            page = replace(page, sections=[*comparisons, *_later_work(paths[0]), details])
+    tables = page.write(file)
     return Report(
         file=str(file),
         tables=str(tables),
@@ -48,10 +51,10 @@ def report(work: ReportSpec, context: JobContext) -> Report:
     )
 
 
-def _with_later_work(page: Page, folder: Path) -> Page:
-    """Adds what triage, repair and monitor have stored."""
+def _later_work(folder: Path) -> list[Section]:
+    """What triage, repair and monitor have stored."""
     later = (triage_section(folder), repair_section(folder), monitor_section(folder))
-    return replace(page, sections=[*filter(None, later), *page.sections])
+    return list(filter(None, later))
 
 
 def _only_campaign(paths: list[Path]) -> CampaignDirectory | None:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from policyfuzz_services.campaign.resolve import resolve
 from policyfuzz_services.campaign.service import LocalCampaigns
-from policyfuzz_services.domain.errors import InfrastructureError, NotFoundError, SetupError
+from policyfuzz_services.domain.errors import NotFoundError, SetupError
 from policyfuzz_services.domain.jobs.report import ReportSpec
 from policyfuzz_services.domain.jobs.study import BASELINE, Study, StudySpec
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.jobs.campaigns import run_to_end
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.metrics.store.studies import Slot, StudyDirectory, StudyManifest
 
@@ -66,19 +67,4 @@ def _completed(slot: Slot, stage: str, campaigns: LocalCampaigns, context: JobCo
         campaigns.resume(slot.name, resources)
     else:
         campaigns.submit(slot.spec, slot.name)
-    try:
-        for summary in campaigns.watch(slot.name):
-            context.progress(stage, summary.progress, summary)
-    except KeyboardInterrupt:
-        campaigns.cancel(slot.name)
-        raise
-    assert summary
-    _refuse_unfinished(slot, summary)
-    return summary
-
-
-def _refuse_unfinished(slot: Slot, summary: Summary) -> None:
-    if summary.status != "finished":
-        error = SetupError if summary.reason == "setup" else InfrastructureError
-        cause = " ".join(summary.remarks) or f"It was {summary.status} ({summary.reason})."
-        raise error(f"The study stopped at its campaign {slot.name}. {cause}")
+    return run_to_end(campaigns, slot.name, stage, context, "study")

@@ -2,38 +2,81 @@
 
 import numpy as np
 
+from policyfuzz_services.domain.jobs.envelope import Envelope
+from policyfuzz_services.domain.jobs.estimate import Estimate
 from policyfuzz_services.metrics.analysis.measures import METRICS
-from policyfuzz_services.metrics.analysis.profile import Profile
-from policyfuzz_services.reporting import canvas, common, fall_plots, input_plots, search_plots
+from policyfuzz_services.metrics.analysis.profile import Profile, has_coordinates
+from policyfuzz_services.reporting import (
+    canvas,
+    common,
+    fall_plots,
+    input_plots,
+    search_plots,
+    subject_text,
+)
+from policyfuzz_services.reporting.envelope_section import envelope_section
+from policyfuzz_services.reporting.estimate_section import estimate_section
+from policyfuzz_services.reporting.estimate_text import rate_text
 from policyfuzz_services.reporting.page import Page, Section
 from policyfuzz_services.reporting.phrases import counted, number
 from policyfuzz_services.reporting.search_text import last_new_kind, least_margins
 from policyfuzz_services.reporting.tables import Cell, Table
+from policyfuzz_services.reporting.verdicts import Verdicts
 
 _CENTRAL = [0.05, 0.95]
 
 
 @canvas.drawing()
-def campaign_page(profile: Profile) -> Page:
-    summary = profile.summary
+def campaign_page(
+    profile: Profile, envelope: Envelope | None, estimate: Estimate | None, later: list[Section]
+) -> Page:
+    """For the person who decides: what rates the search itself comes last.
+
+    `later` holds the sections of a triage, of repairs and of monitors.
+    """
+    summary, verdicts = profile.summary, Verdicts(profile, envelope, estimate)
     alone = {summary.strategy: [profile]}
     found = [*input_plots.crash_places(alone), fall_plots.concept_heatmaps(profile)]
     searched = [search_plots.discovery_curves(alone), search_plots.generation_boxes(alone)]
+    measured = [own for own in (envelope, estimate) if own]
+    cautions = [*_cautions(profile, estimate), *(c for own in measured for c in own.cautions)]
     return Page(
-        title=f"Campaign: {summary.strategy} on {summary.env}",
-        finding=_finding(profile),
-        cautions=_cautions(profile),
+        title=subject_text.title(profile.manifest),
+        finding=[*verdicts.opening(), *_finding(profile, estimate)],
+        verdicts=verdicts.table(),
+        cautions=list(dict.fromkeys(cautions)),
         information=summary.information,
         sections=[
-            Section("Results", [_outcomes(profile), _metrics(profile)]),
-            Section("The search", searched),
+            *([envelope_section(envelope)] if envelope else []),
+            *([estimate_section(estimate)] if estimate else []),
+            *later,
+            subject_text.untested_section(
+                profile.manifest, _unmeasured(profile, envelope, estimate)
+            ),
             Section("The crashes", [*found, _first_crashes(profile)]),
+            Section("The search", [_outcomes(profile), _metrics(profile), *searched]),
             Section("Details", common.setup_tables([profile])),
         ],
     )
 
 
-def _finding(profile: Profile) -> list[str]:
+def _unmeasured(
+    profile: Profile, envelope: Envelope | None, estimate: Estimate | None
+) -> list[str]:
+    spec, space = profile.manifest.spec, profile.manifest.environment.input_space
+    gaps = {
+        "How often the agent fails; policyfuzz estimate DIR measures that.": not estimate,
+        "How much it tolerates; policyfuzz envelope DIR measures that.": (
+            not envelope and has_coordinates(space)
+        ),
+        f"In the search, environment seeds other than {spec.env_seed}.": (
+            not spec.vary_env_seed and space.coordinates[0].kind != "seed"
+        ),
+    }
+    return [gap for gap, is_open in gaps.items() if is_open]
+
+
+def _finding(profile: Profile, estimate: Estimate | None) -> list[str]:
     summary, metrics = profile.summary, profile.metrics
     effort = f"{counted(summary.tests, 'test')} ({number(summary.seconds)} s)"
     if not summary.unique_crashes:
@@ -46,6 +89,8 @@ def _finding(profile: Profile) -> list[str]:
             f"They come from {counted(summary.unique_crashes, 'different case')}, and the first "
             f"took {counted(metrics['tests_to_first_crash'], 'test')} to find.{_place(profile)}",
         ]
+    if estimate:
+        sentences.append(f"On random cases the failure rate is {rate_text(estimate)}.")
     if summary.broken:
         each = [f"{name} in {counted(count, 'test')}" for name, count in summary.broken.items()]
         sentences.append(f"Requirements broken: {', '.join(each)}.")
@@ -82,7 +127,7 @@ def _place(profile: Profile) -> str:
     )
 
 
-def _cautions(profile: Profile) -> list[str]:
+def _cautions(profile: Profile, estimate: Estimate | None) -> list[str]:
     summary, cautions = profile.summary, []
     if summary.status != "finished":
         state = f"is still {summary.status}" if summary.active else f"stopped ({summary.status})"
@@ -91,7 +136,7 @@ def _cautions(profile: Profile) -> list[str]:
             "it had stored by its last checkpoint."
         )
     cautions += [*summary.cautions, *common.validity_cautions([profile])]
-    if summary.crashes:
+    if summary.crashes and not estimate:
         cautions.append(
             "These counts rate the search, and do not say how often the agent fails; "
             "the estimate command measures that."

@@ -6,16 +6,19 @@ What is slow to import is imported by the one function that needs it.
 import functools
 from pathlib import Path
 
+from policyfuzz_services.domain.jobs.compare import Ranking
+from policyfuzz_services.domain.jobs.envelope import Envelope
 from policyfuzz_services.domain.jobs.estimate import Estimate
 from policyfuzz_services.domain.jobs.monitor import Evaluations
 from policyfuzz_services.domain.jobs.regress import Regression
 from policyfuzz_services.domain.jobs.repair import Repair
 from policyfuzz_services.domain.jobs.replay import Replay
 from policyfuzz_services.domain.jobs.report import Report
+from policyfuzz_services.domain.jobs.signoff import Signoff
 from policyfuzz_services.domain.jobs.study import Study
 from policyfuzz_services.domain.jobs.triage import ExampleReplay, Triage
 from policyfuzz_services.domain.model import Model, marked
-from policyfuzz_services.reporting import regress_text
+from policyfuzz_services.reporting import estimate_text, regress_text
 from policyfuzz_services.reporting.shell import quoted
 
 _SHOWN = 10
@@ -35,19 +38,33 @@ _lines.register(Regression, regress_text.lines)
 
 @_lines.register
 def _estimate(found: Estimate) -> list[str]:
-    low, high, rate = (f"{100 * share:.3g}%" for share in (found.low, found.high, found.rate))
-    lines = [
-        f"{found.failures:,} of {found.tests:,} random cases fail.",
-        f"The failure rate is {rate if found.failures else f'below {high}'} "
-        f"(95% interval {low} to {high}).",
+    return [
+        *estimate_text.lines(found),
+        *[f"Saved in {quoted(found.folder)}."] * bool(found.folder),
     ]
-    if found.invalid:
-        lines.append(f"The environment refused another {found.invalid:,} cases.")
-    for name, count in found.broken.items():
-        lines.append(f"The requirement {name} is broken in {count:,}.")
-    for name, span in found.failing_inputs.items():
-        lines.append(f"The failures have {name} from {span.low:.4g} to {span.high:.4g}.")
-    return [*lines, *found.remark_lines()]
+
+
+@_lines.register
+def _envelope(found: Envelope) -> list[str]:
+    from policyfuzz_services.reporting import envelope_text
+
+    step = f"Next: policyfuzz report {quoted(found.folder)}"
+    last = f"Report: {quoted(found.report)}" if found.report else step * bool(found.folder)
+    return [*envelope_text.lines(found), *filter(None, [last])]
+
+
+@_lines.register
+def _ranking(found: Ranking) -> list[str]:
+    from policyfuzz_services.reporting import compare_text
+
+    return [*compare_text.lines(found), *[f"Report: {quoted(found.report)}"] * bool(found.report)]
+
+
+@_lines.register
+def _signoff(done: Signoff) -> list[str]:
+    from policyfuzz_services.reporting import signoff_text
+
+    return signoff_text.lines(done)
 
 
 @_lines.register

@@ -1,12 +1,15 @@
-"""A regression run as JUnit XML. It holds a failure exactly if the run failed."""
+"""A gate as JUnit XML. It holds a failure exactly if the gate failed."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 from xml.etree import ElementTree
 
+from policyfuzz_services.domain.errors import ConflictError
 from policyfuzz_services.reporting.phrases import printable
+from policyfuzz_services.runtime.files import refuse_unwritable
 
 _TOTALS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 
@@ -18,8 +21,19 @@ class Entry:
     message: str
 
 
-def to_junit(suites: Mapping[str, Iterable[Entry]]) -> bytes:
-    root = ElementTree.Element("testsuites", name="policyfuzz regress")
+def junit_file(name: str | None) -> Path | None:
+    """Refuses, before the work, a file that could not or should not be written."""
+    if name is None:
+        return None
+    # No file of a campaign ends so, and thus none can be overwritten.
+    if (file := Path(name)).suffix.lower() != ".xml" or file.is_dir():
+        raise ConflictError(f"{file} should be a file whose name ends in .xml, such as junit.xml.")
+    refuse_unwritable(file)
+    return file
+
+
+def to_junit(suites: Mapping[str, Iterable[Entry]], command: str) -> bytes:
+    root = ElementTree.Element("testsuites", name=f"policyfuzz {command}")
     overall: Counter[str] = Counter()
     for title, entries in suites.items():
         name = f"policyfuzz.{title}"

@@ -13,7 +13,8 @@ from policyfuzz_services.reporting.phrases import printable
 from policyfuzz_services.reporting.tables import Table, shown
 from policyfuzz_services.runtime.files import write_atomically
 
-Block: TypeAlias = str | Table | Plot
+Block: TypeAlias = str | list[str] | Table | Plot
+"""A paragraph, the items of a list, a table or a plot."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,16 @@ class Page:
     cautions: list[str]
     sections: list[Section]
     information: Sequence[str] = ()
+    verdicts: Table | None = None
 
     @property
     def tables(self) -> list[Table]:
-        return [b for section in self.sections for b in section.blocks if isinstance(b, Table)]
+        blocks = [self.verdicts, *(b for section in self.sections for b in section.blocks)]
+        return [block for block in blocks if isinstance(block, Table)]
 
-    def write(self, file: Path, tables_folder: Path) -> None:
+    def write(self, file: Path) -> Path:
+        """Returns the folder of the tables, which lies beside the file."""
+        tables_folder = file.with_name(f"{file.stem}-tables")
         for table in self.tables:
             write_atomically(tables_folder / f"{table.name}.csv", table.to_csv().encode())
             write_atomically(tables_folder / f"{table.name}.tex", table.to_latex().encode())
@@ -51,6 +56,7 @@ class Page:
             )
         )
         write_atomically(file, html.encode())
+        return tables_folder
 
 
 def _templates() -> jinja2.Environment:

@@ -3,6 +3,10 @@
 import math
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from policyfuzz_services.domain.intervals import Difference
 
 NO_VALUE = "n/a"
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -18,6 +22,25 @@ def number(value: float) -> str:
     if not math.isfinite(value):
         return NO_VALUE
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def percent(share: float) -> str:
+    """A very small one reads better as a plain number."""
+    return f"{share:.2g}" if 0 < abs(share) < 1e-4 else f"{100 * share:.3g}%"
+
+
+def points(share: float) -> str:
+    """A difference between two rates."""
+    return f"{100 * share:.3g} percentage points"
+
+
+def shift(difference: "Difference", factor: float = 1, unit: str = "", level: str = "") -> str:
+    """A signed difference with its interval."""
+    middle, low, high = (
+        f"{'+' * (own > 0)}{number(factor * own + 0.0)}"
+        for own in (difference.estimate, difference.low, difference.high)
+    )
+    return f"{f'{middle} {unit}'.strip()} ({f'{level} {low}'.strip()} to {high})"
 
 
 def counted(count: float, noun: str) -> str:

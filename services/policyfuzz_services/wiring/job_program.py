@@ -100,5 +100,6 @@ def _run(spec: JobSpec, settings: JobSettings, pipes: Pipes) -> Model:
                 patience=settings.patience,
             )
 
-        result: Model = run_job(spec, backends, CodeAccess(on_server=True), report)
+        code = CodeAccess(on_server=True)
+        result: Model = run_job(spec, backends, code, report, Path.cwd().parent)
         return result

@@ -82,6 +82,15 @@ class PolicySource(Model):
             and [wrapper.replace(name=anchor(wrapper.name, folder)) for wrapper in self.wrappers],
         )
 
+    def set_up_like(self, other: "PolicySource | None") -> "PolicySource":
+        """Takes over what is stated for another checkpoint, but for that one's own statistics."""
+        keys = other.model_fields_set - self.model_fields_set if other else set()
+        if other and (other.statistics == NO_STATISTICS or other.source == self.source):
+            keys |= set() if self.statistics else {"statistics"}
+        else:
+            keys -= {"statistics"}
+        return self.replace(**{key: getattr(other, key) for key in keys})
+
     def with_statistics(self, stated: Any, folder: Path) -> "PolicySource":
         name = _or_none(stated)
         if name and name != NO_STATISTICS:

@@ -17,6 +17,8 @@ class Work(Model):
     outputs: ClassVar[tuple[str, ...]] = ()
     """The fields that name a file or a folder to write."""
     replaces_files: ClassVar[bool] = True
+    resumes: ClassVar[bool] = False
+    """Whether another attempt goes on from the files that the last one has left."""
 
     def protected_files(self, out: Path) -> list[Path]:
         """The files of an output that must not exist before the job."""

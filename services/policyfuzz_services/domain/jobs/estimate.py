@@ -1,15 +1,31 @@
-"""What an estimate is asked, and what it finds."""
+"""What an estimate is asked, and what it finds. See docs/signoff.md."""
 
-from policyfuzz_services.domain.jobs.base import Work
-from policyfuzz_services.domain.model import Model, Remarked, omitted_unless_set
-from policyfuzz_services.domain.spec import CampaignSpec
+from typing import Literal
+
+from policyfuzz_services.domain.jobs.measurement import FORMAT, FailingCase, MeasurementSpec
+from policyfuzz_services.domain.model import (
+    Count,
+    Model,
+    Rate,
+    Remarked,
+    Whole,
+    omitted_unless_set,
+)
 
 
-class EstimateSpec(Work):
-    inputs = ()
+class EstimateOptions(Model):
+    method: Literal["auto", "monte-carlo", "subset"] = "auto"
+    at_most: Rate | None = None
+    tests: Count | None = None
+    seed: Whole | None = None
+    """With `tests`, in place of the spec's."""
 
-    spec: CampaignSpec
-    fix_env_seed: bool = False
+
+class EstimateSpec(MeasurementSpec):
+    outputs = ("out", "junit")
+
+    junit: str | None = omitted_unless_set(None)
+    options: EstimateOptions = omitted_unless_set(EstimateOptions())
 
 
 class Span(Model):
@@ -17,16 +33,38 @@ class Span(Model):
     high: float
 
 
-class Estimate(Remarked):
-    tests: int
-    """Different cases that ran to their end; those that the environment refused are not counted."""
-    failures: int
+class FailureRate(Model):
     rate: float
     low: float
     high: float
-    """With `low`, the two-sided Clopper-Pearson 95% interval."""
+    reliable: bool = True
+    """If not, `rate` says nothing, and the interval is that of the random cases."""
+
+
+class Estimate(Remarked):
+    format: int = FORMAT
+    tests: int
+    """Different random cases that ran to their end; those that were refused are not counted."""
+    failures: int
+    """Among those."""
+    rate: float
+    low: float
+    high: float
+    """With `low`, the two-sided 95% interval."""
     invalid: int
     failing_inputs: dict[str, Span]
     """For each coordinate that varies, the least and the greatest value among the failures."""
     broken: dict[str, int] = omitted_unless_set({})
     """For each requirement, in how many of the tests it was broken."""
+    method: Literal["monte-carlo", "subset"] = "monte-carlo"
+    reliable: bool = True
+    episodes: int = 0
+    """All that ran, those of subset simulation too."""
+    rates: dict[str, FailureRate] = omitted_unless_set({})
+    """For "crash rule", and for each requirement."""
+    likeliest: list[FailingCase] = omitted_unless_set([])
+    at_most: float | None = omitted_unless_set(None)
+    passed: bool | None = omitted_unless_set(None)
+    """Whether `high` is below `at_most`."""
+    folder: str = omitted_unless_set("")
+    """The campaign or the folder that holds it. This is not stored."""

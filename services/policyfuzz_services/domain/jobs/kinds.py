@@ -7,6 +7,8 @@ from typing_extensions import Self
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.jobs.base import Work
+from policyfuzz_services.domain.jobs.compare import CompareSpec, Ranking
+from policyfuzz_services.domain.jobs.envelope import Envelope, EnvelopeSpec
 from policyfuzz_services.domain.jobs.estimate import Estimate, EstimateSpec
 from policyfuzz_services.domain.jobs.monitor import (
     Evaluations,
@@ -17,6 +19,7 @@ from policyfuzz_services.domain.jobs.regress import Regression, RegressSpec
 from policyfuzz_services.domain.jobs.repair import Repair, RepairSpec
 from policyfuzz_services.domain.jobs.replay import Replay, ReplaySpec
 from policyfuzz_services.domain.jobs.report import Report, ReportSpec
+from policyfuzz_services.domain.jobs.signoff import Signoff, SignoffSpec
 from policyfuzz_services.domain.jobs.study import Study, StudySpec
 from policyfuzz_services.domain.jobs.triage import ExampleReplay, ExampleSpec, Triage, TriageSpec
 from policyfuzz_services.domain.model import Count, Model
@@ -37,7 +40,10 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "estimate": Kind(Estimate, "estimate:estimate"),
+    "estimate": Kind(Estimate, "estimate.job:estimate"),
+    "envelope": Kind(Envelope, "envelope.job:envelope"),
+    "compare": Kind(Ranking, "compare.job:compare"),
+    "signoff": Kind(Signoff, "signoff:signoff"),
     "replay": Kind(Replay, "replay:replay"),
     "triage": Kind(Triage, "triage.job:triage"),
     "replay_mode": Kind(ExampleReplay, "triage.job:replay_mode"),
@@ -52,6 +58,9 @@ KINDS = {
 
 class JobSpec(Model):
     estimate: EstimateSpec | None = None
+    envelope: EnvelopeSpec | None = None
+    compare: CompareSpec | None = None
+    signoff: SignoffSpec | None = None
     replay: ReplaySpec | None = None
     triage: TriageSpec | None = None
     replay_mode: ExampleSpec | None = None

@@ -4,8 +4,17 @@ from typing import Any, Literal
 
 from pydantic import Field, TypeAdapter, field_validator
 
+from policyfuzz_services.domain.intervals import Difference
 from policyfuzz_services.domain.jobs.base import Work
-from policyfuzz_services.domain.model import Count, Model, Real, Remarked, Whole
+from policyfuzz_services.domain.model import (
+    Count,
+    Model,
+    Rate,
+    Real,
+    Remarked,
+    Whole,
+    omitted_unless_set,
+)
 from policyfuzz_services.domain.paired import Paired
 from policyfuzz_services.domain.spec import PolicySpec
 
@@ -19,6 +28,7 @@ class RegressOptions(Model):
     strict: bool = False
     env_seed: str | None = None
     """A whole number, or "vary"."""
+    margin: Rate | None = omitted_unless_set(None)
 
     @field_validator("env_seed", mode="before")
     @classmethod
@@ -50,6 +60,17 @@ class ModeChange(Model):
     still_failing: int
 
 
+class RateChange(Model):
+    paired: Paired
+    difference: Difference
+
+
+class ReturnChange(Model):
+    before: float
+    after: float
+    difference: Difference
+
+
 class Regression(Remarked):
     passed: bool
     worse: bool
@@ -67,3 +88,23 @@ class Regression(Remarked):
     failing_tests: dict[str, list[int]]
     """The ids behind `still_failing` and `newly_failing`."""
     modes: list[ModeChange]
+    difference: Difference | None = None
+    """The new agent's failure rate minus the old one's, with an interval at 1 - alpha."""
+    smallest_visible_loss: float | None = None
+    """The rise of the rate that the test finds four times in five; None if there is none."""
+    returns: ReturnChange | None = None
+    requirements: dict[str, RateChange] = Field(default_factory=dict)
+    """For "crash rule" too, if there are any."""
+    margin: float | None = None
+
+    @property
+    def beyond_margin(self) -> list[str]:
+        """The requirements whose rates may have risen by more than the margin."""
+        limit = self.margin or 1
+        return [name for name, own in self.requirements.items() if own.difference.high > limit]
+
+    @property
+    def gate_holds(self) -> bool:
+        if not (self.margin and self.difference):
+            return not self.worse
+        return self.difference.high <= self.margin and not self.beyond_margin

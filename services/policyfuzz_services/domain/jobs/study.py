@@ -17,7 +17,7 @@ Repeats = Annotated[Count, Field(le=1_000)]
 
 
 class StudySpec(Work):
-    inputs = ("folder",)
+    inputs, resumes = ("folder",), True
 
     spec: CampaignSpec
     strategies: list[str]

@@ -3,6 +3,7 @@
 import numpy as np
 from pydantic import Field
 
+from policyfuzz_services.domain.intervals import interval
 from policyfuzz_services.domain.jobs.base import Work
 from policyfuzz_services.domain.model import Count, Model, Real, Remarked, Whole, omitted_unless_set
 from policyfuzz_services.domain.records import Cases
@@ -18,6 +19,7 @@ class TriageOptions(Model):
     reruns: Count = Field(default=4, le=1_000)
     noise: Real | None = Field(default=None, gt=0, le=1)
     nominal: dict[str, object] = Field(default_factory=dict)
+    search_tests: Count | None = omitted_unless_set(None)
 
 
 class TriageSpec(Work):
@@ -45,10 +47,7 @@ class Share(Model):
     @property
     def interval(self) -> tuple[float, float]:
         """Clopper and Pearson's, at 95%."""
-        from scipy.stats import binomtest
-
-        low, high = binomtest(self.count, self.of).proportion_ci() if self.of else (0, 1)
-        return low, high
+        return interval(self.count, self.of)
 
 
 class Trigger(Model):

@@ -12,20 +12,28 @@ from policyfuzz_services.campaign.cautions import SetupCautions, evidence_in
 from policyfuzz_services.campaign.preflight import settle_sharing
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
-from policyfuzz_services.domain.jobs.regress import ModeChange, Regression, RegressOptions
+from policyfuzz_services.domain.intervals import mean_difference, rate_difference
+from policyfuzz_services.domain.jobs.regress import (
+    ModeChange,
+    RateChange,
+    Regression,
+    RegressOptions,
+    ReturnChange,
+)
 from policyfuzz_services.domain.jobs.triage import Triage
 from policyfuzz_services.domain.paired import Paired
-from policyfuzz_services.domain.records import Cases, Outcome
+from policyfuzz_services.domain.records import Cases, Outcome, Results
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
 from policyfuzz_services.domain.streams import Sample
 from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.observations import Observed, Scores, check_names
 from policyfuzz_services.jobs.triage.episode_runner import affordable, blocks
 from policyfuzz_services.metrics.analysis.crashes import read_log
 from policyfuzz_services.metrics.store.directory import IS_PASS, CampaignDirectory
 from policyfuzz_services.metrics.store.samples import sample_cases, sample_rows
-from policyfuzz_services.reporting.junit import Entry, to_junit
+from policyfuzz_services.reporting import regress_text
+from policyfuzz_services.reporting.junit import Entry
 from policyfuzz_services.reporting.phrases import counted
-from policyfuzz_services.reporting.regress_text import gate_sentence
 from policyfuzz_services.rollout.random_cases import (
     distinct_cases,
     measuring_cases,
@@ -45,9 +53,6 @@ class Comparison:
     regression: Regression
     suites: dict[str, list[Entry]]
 
-    def to_junit(self) -> bytes:
-        return to_junit(self.suites)
-
 
 def compare(
     directory: CampaignDirectory,
@@ -61,9 +66,10 @@ def compare(
     agents.refuse_broken()
     fresh = _fresh_spec(directory.manifest.spec, options)
     with context.counting("running both agents on fresh cases", 2 * count):
-        gate, cautions = agents.gate(fresh, count)
+        before, after, cautions = agents.gate(fresh, count)
+    gate = Paired.of(before.failed, after.failed)
     fresh_errors = list(agents.errors)
-    if not fresh_errors and 0.5**gate.cases > options.alpha:
+    if not (fresh_errors or options.margin) and 0.5**gate.cases > options.alpha:
         remedy = "raise --cases" if fresh.vary_env_seed else "raise --cases, or use --env-seed vary"
         raise SetupError(
             f"With {counted(gate.cases, 'different fresh case')} the gate could never fail at an "
@@ -85,7 +91,6 @@ def compare(
         return [own.test for own in itertools.chain(*stored.values()) if own.change == change]
 
     fixed, still, newly = tests("fixed"), tests("still_failing"), tests("newly_failing")
-    worse = gate.p_worse <= options.alpha
     remarks = agents.errors[:1] + cautions
     if unconfirmed := directory.summary().unconfirmed:
         remarks.append(
@@ -98,8 +103,8 @@ def compare(
             "repeat its record here, as can happen on another kind of CPU."
         )
     regression = Regression(
-        passed=not (worse or agents.errors or (options.strict and (still or newly))),
-        worse=worse,
+        passed=False,
+        worse=gate.p_worse <= options.alpha,
         gate=gate,
         alpha=options.alpha,
         strict=options.strict,
@@ -121,11 +126,38 @@ def compare(
             if not mode.shared
         ],
         remarks=remarks,
+        difference=_rate_change(before.failed, after.failed, options.alpha).difference,
+        smallest_visible_loss=gate.smallest_visible_loss(options.alpha),
+        returns=_return_change(before.returns, after.returns, options.alpha),
+        requirements={
+            name: _rate_change(before.broken[:, check], after.broken[:, check], options.alpha)
+            for check, name in enumerate(check_names(info) if info.requirements else [])
+        },
+        margin=options.margin,
     )
-    verdict = Entry("not worse", "failure" if worse else "passed", gate_sentence(regression))
+    is_sound = not (agents.errors or (options.strict and (still or newly)))
+    regression = regression.replace(passed=regression.gate_holds and is_sound)
+    regression = regression.with_cautions(list(regress_text.cautions(regression)))
     broken = [Entry(f"error {n}", "error", error) for n, error in enumerate(fresh_errors, 1)]
     suites = {name: [own.entry(options.strict) for own in rows] for name, rows in stored.items()}
-    return Comparison(regression, {"gate": [verdict, *broken], **suites})
+    if each := regress_text.requirement_entries(regression):
+        suites = {"requirements": each} | suites
+    return Comparison(
+        regression, {"gate": [regress_text.gate_entry(regression), *broken], **suites}
+    )
+
+
+def _rate_change(before: Array, after: Array, alpha: float) -> RateChange:
+    own = Paired.of(before, after)
+    return RateChange(
+        paired=own, difference=rate_difference(own.broken, own.fixed, own.cases, alpha)
+    )
+
+
+def _return_change(before: Array, after: Array, alpha: float) -> ReturnChange | None:
+    if not (difference := mean_difference(after - before, alpha)):
+        return None
+    return ReturnChange(before=before.mean(), after=after.mean(), difference=difference)
 
 
 def _fresh_spec(spec: ResolvedSpec, options: RegressOptions) -> ResolvedSpec:
@@ -178,30 +210,32 @@ class _Agents:
             self._spec = self._spec.replace(env=env)
         del self._evidence["unjudged"]
 
-    def gate(self, fresh: ResolvedSpec, count: int) -> tuple[Paired, list[str]]:
+    def gate(self, fresh: ResolvedSpec, count: int) -> tuple[Scores, Scores, list[str]]:
         """The search picked its cases by the old agent's outcomes, so only fresh ones are fair.
 
-        Also returns the cautions.
+        Returns the old agent's scores, the new one's, and the cautions.
         """
         drawn = distinct_cases(self._runner.simulation, fresh, count, Sample.REGRESS)
-        parts = [[self._run(role, cases)[0] for role in self._policies] for cases in drawn]
-        outcomes = np.hstack(parts)
-        complete = np.isin(outcomes, [Outcome.PASS, Outcome.CRASH]).all(axis=0)
-        cautions = sample_cautions(fresh, self._info.input_space, count, outcomes.shape[1])
+        parts = [[self._scores(role, cases) for role in self._policies] for cases in drawn]
+        before, after = map(Scores.concatenate, zip(*parts, strict=True))
+        complete = before.complete & after.complete
+        cautions = sample_cautions(fresh, self._info.input_space, count, len(complete))
         candidate = self._manifest.replace(spec=self._new_spec)
         cautions += SetupCautions(candidate, self._runner.simulation).cautions(self._evidence)
-        return Paired.of(*(outcomes[:, complete] == Outcome.CRASH)), cautions
+        return before[complete], after[complete], cautions
 
     def stored(self, cases: Cases, recorded: Outcome) -> Iterator[_Stored]:
         same: Change = "still_failing" if recorded == Outcome.CRASH else "still_passing"
         changed: Change = "fixed" if recorded == Outcome.CRASH else "newly_failing"
         for block in blocks(cases, self._info):
-            after, errors = self._run("new", block)
+            results, errors = self._run("new", block)
+            after = results.outcomes
             # Another CPU rounds in another way, so the old agent must show the difference here.
             rows = np.flatnonzero((after != recorded) & (after != Outcome.ERROR))
             before = np.full(len(block), recorded)
             if len(rows):
-                before[rows], own_errors = self._run("old", block[rows])
+                again, own_errors = self._run("old", block[rows])
+                before[rows] = again.outcomes
                 for row, error in zip(rows.tolist(), own_errors, strict=True):
                     errors[row] = error
             for row, test in enumerate(block.ids.tolist()):
@@ -212,7 +246,10 @@ class _Agents:
                     change = "error"
                 yield _Stored(test, change, errors[row] or self._info.show_case(block, row))
 
-    def _run(self, role: str, cases: Cases) -> tuple[Array, list[str]]:
+    def _scores(self, role: str, cases: Cases) -> Scores:
+        return Observed.of(cases, self._run(role, cases)[0], list(self._info.requirements)).scores
+
+    def _run(self, role: str, cases: Cases) -> tuple[Results, list[str]]:
         policy = self._policies[role]
         results = self._runner.run(self._spec.env, policy, cases)
         if role == "new":
@@ -222,4 +259,4 @@ class _Agents:
             for row, error in enumerate(results.errors)
         ]
         self.errors += filter(None, errors)
-        return results.outcomes, errors
+        return results, errors

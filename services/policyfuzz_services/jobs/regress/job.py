@@ -5,7 +5,7 @@ from pathlib import Path
 
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.campaign.resolve import stored_policy
-from policyfuzz_services.domain.errors import ConflictError, SetupError
+from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.jobs.regress import Regression, RegressSpec
 from policyfuzz_services.domain.services import Policies
 from policyfuzz_services.domain.spec import PolicySpec
@@ -13,12 +13,13 @@ from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.regress.comparison import compare
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import TriageFolder
-from policyfuzz_services.runtime.files import refuse_unwritable, write_atomically
+from policyfuzz_services.reporting.junit import junit_file, to_junit
+from policyfuzz_services.runtime.files import write_atomically
 
 
 def regress(work: RegressSpec, context: JobContext) -> Regression:
     directory = CampaignDirectory(Path(work.campaign))
-    file = _junit_file(Path(work.junit)) if work.junit else None
+    file = junit_file(work.junit)
     try:
         triage, cautions = TriageFolder(directory.path).read(), []
     except SetupError as error:
@@ -27,16 +28,8 @@ def regress(work: RegressSpec, context: JobContext) -> Regression:
     new = _new_agent(work, directory.manifest.spec.agent, context.backends.metrics)
     comparison = compare(directory, context, new, work.options, triage)
     if file:
-        write_atomically(file, comparison.to_junit())
+        write_atomically(file, to_junit(comparison.suites, "regress"))
     return comparison.regression.with_cautions(cautions)
-
-
-def _junit_file(file: Path) -> Path:
-    # No file of a campaign ends so, and thus none can be overwritten.
-    if file.suffix.lower() != ".xml" or file.is_dir():
-        raise ConflictError(f"{file} should be a file whose name ends in .xml, such as junit.xml.")
-    refuse_unwritable(file)
-    return file
 
 
 def _new_agent(work: RegressSpec, old: PolicySpec, policies: Policies) -> PolicySpec:

@@ -8,8 +8,6 @@ from policyfuzz_services.domain.batches import Array, Arrays, Batch
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.margins import MET_CRASH_RULE, margin_name
 from policyfuzz_services.domain.records import Results, Verdict
-from policyfuzz_services.domain.spec import CrashRule, EnvironmentSpec
-from policyfuzz_services.metrics.analysis.concepts import WALKER
 
 
 @dataclass(frozen=True, order=True)
@@ -73,13 +71,3 @@ def broken_checks(crashed: Array, extras: Arrays, info: EnvironmentInfo) -> Arra
     broken = np.column_stack([extras[margin_name(name)] < 0 for name in info.requirements])
     by_rule = (extras[MET_CRASH_RULE] == 1) | ~broken.any(axis=1)
     return np.asarray(np.column_stack([by_rule, broken]) & crashed[:, None])
-
-
-def crash_is_fall(env: EnvironmentSpec) -> bool:
-    """Whether the crash rule is known to mean that the body has fallen."""
-    if env.is_robot or env.name == WALKER:
-        return True
-    is_usual = env.crash in (None, CrashRule(terminated=True)) and not (
-        env.arguments or env.wrappers
-    )
-    return is_usual and env.name.rpartition("-v")[0] in ("Hopper", "Walker2d", "Humanoid")

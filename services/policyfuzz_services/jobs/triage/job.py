@@ -40,8 +40,13 @@ def triage(work: TriageSpec, context: JobContext) -> Triage:
         )
         found = found.with_cautions([caution])
     folder.write(found, pictures)
-    trust = directory.manifest.spec.names_code
-    return with_commands(found.replace(folder=str(folder.path)), quoted(directory.path), trust)
+    return located(found, directory)
+
+
+def located(found: Triage, directory: CampaignDirectory) -> Triage:
+    """Adds the paths and the commands, which are not stored."""
+    found = found.replace(folder=str(TriageFolder(directory.path).path))
+    return with_commands(found, quoted(directory.path), directory.manifest.spec.names_code)
 
 
 def replay_mode(work: ExampleSpec, context: JobContext) -> ExampleReplay:

@@ -16,13 +16,14 @@ from policyfuzz_services.jobs.triage import crash_sample, shrinking
 from policyfuzz_services.jobs.triage.causes import MOST_CAUSES, CauseSearch
 from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner, affordable
 from policyfuzz_services.jobs.triage.examples import Examples
-from policyfuzz_services.jobs.triage.failures import Checks, crash_is_fall
+from policyfuzz_services.jobs.triage.failures import Checks
 from policyfuzz_services.jobs.triage.features import EndingFeatures
 from policyfuzz_services.jobs.triage.holdout import FreshCases, judge
 from policyfuzz_services.jobs.triage.modes import Group, Grouping
 from policyfuzz_services.jobs.triage.pictures import Pictures
 from policyfuzz_services.jobs.triage.probing import finish, together
 from policyfuzz_services.jobs.triage.variation import Variation
+from policyfuzz_services.metrics.analysis.concepts import crash_is_fall
 from policyfuzz_services.metrics.store.directory import IS_PASS, CampaignDirectory
 from policyfuzz_services.metrics.store.samples import sample_cases, sample_rows
 from policyfuzz_services.reporting import triage_text
@@ -106,6 +107,7 @@ class _Diagnosis:
         self._directory, self._episode_runner, self._context = directory, episode_runner, context
         self._reruns = options.reruns
         self._cases = options.cases or affordable(info, 10, 10, 2_000)
+        self._search_tests = options.search_tests or _SEARCH_EPISODES * self._cases
         self._fresh = FreshCases(episode_runner, options.seed)
 
         context.progress("reading the crashes")
@@ -218,7 +220,7 @@ class _Diagnosis:
         return modes
 
     def _find_causes(self) -> None:
-        runner, budget = self._episode_runner, _SEARCH_EPISODES * self._cases
+        runner, budget = self._episode_runner, self._search_tests
         start = runner.episodes
 
         def test(cases: Cases) -> Checks:

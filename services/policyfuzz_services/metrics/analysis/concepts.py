@@ -7,6 +7,7 @@ import numpy as np
 from scipy.spatial.distance import pdist, squareform
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.spec import CrashRule, EnvironmentSpec
 
 WALKER = "bipedal-walker"
 CONCEPTS = (
@@ -77,3 +78,13 @@ def _examples(rows: Array, profile: Array) -> Array:
     near = others[: max(1, int(np.ceil(_NEAREST_SHARE * len(rows))) - 1)]
     unlike = np.argsort(-np.linalg.norm(rows[near] - rows[order[0]], axis=1), kind="stable")
     return np.concatenate([order[:1], near[unlike[:1]]])
+
+
+def crash_is_fall(env: EnvironmentSpec) -> bool:
+    """Whether the crash rule is known to mean that the body has fallen."""
+    if env.is_robot or env.name == WALKER:
+        return True
+    is_usual = env.crash in (None, CrashRule(terminated=True)) and not (
+        env.arguments or env.wrappers
+    )
+    return is_usual and env.name.rpartition("-v")[0] in ("Hopper", "Walker2d", "Humanoid")

@@ -9,12 +9,13 @@ from threadpoolctl import threadpool_limits
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.margins import MET_CRASH_RULE
 from policyfuzz_services.domain.spaces import InputSpace
 from policyfuzz_services.domain.summary import Manifest, Summary
 from policyfuzz_services.metrics.analysis import concepts, coverage, measures
 from policyfuzz_services.metrics.analysis.crashes import CampaignLog, Crashes, read_log, read_states
 from policyfuzz_services.metrics.analysis.diversity import SEED, diversity, padded
-from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
 
 MOST_CLUSTERED = 5_000
 _PADDED_BYTES = 160 * limits.MIB
@@ -28,6 +29,8 @@ class Profile:
     manifest: Manifest
     summary: Summary
     metrics: dict[str, float]
+    met_crash_rule: int
+    """The crashes that did more than break a requirement."""
     budget: Array
     """Evenly spaced tests or seconds, at which `curves` count the crashes found."""
     curves: dict[str, Array]
@@ -87,6 +90,7 @@ def profile(directory: CampaignDirectory, exact: bool = False) -> Profile:
             "output_diversity": by_output.count,
             "output_silhouette": by_output.silhouette,
         },
+        met_crash_rule=_met_crash_rule(directory, log.summary),
         budget=budget,
         curves={
             "distinct_crashes": np.searchsorted(spent[crashes.distinct], budget, side="right"),
@@ -104,6 +108,13 @@ def profile(directory: CampaignDirectory, exact: bool = False) -> Profile:
         fruitful_roots=_fruitful_roots(log),
         falls=concepts.contrasting_falls(ids, episodes, by_output.labels) if is_walker else [],
     )
+
+
+def _met_crash_rule(directory: CampaignDirectory, summary: Summary) -> int:
+    if not (directory.manifest.environment.requirements and summary.crashes):
+        return summary.crashes
+    tables = directory.tables([f"extra_{MET_CRASH_RULE}"], IS_CRASH)
+    return sum(int(np.sum(table.column(0).to_numpy() == 1)) for table in tables)
 
 
 def _sample(crashes: Crashes, most: int) -> Crashes:

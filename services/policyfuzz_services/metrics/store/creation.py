@@ -15,6 +15,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from policyfuzz_services.domain.errors import ConflictError, InfrastructureError, SetupError
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.job_results import SIGNOFF
 from policyfuzz_services.runtime.files import PARTIAL, is_partial
 
 # A reader holds the lock for an instant to see whether a campaign is alive.
@@ -22,7 +23,7 @@ _LOCK_SECONDS = 1.0
 _STAGING = f"{PARTIAL}campaign"
 _OWN_NAME = re.compile(
     r"checkpoint\.safetensors|policies(/[0-9a-f]{64}\.safetensors)?|tests(/\d{12}\.parquet)?"
-    r"|(triage|repairs|monitors)(/.+)?"
+    r"|(triage|repairs|monitors|signoff)(/.+)?"
 )
 
 
@@ -84,7 +85,9 @@ def creating(directory: CampaignDirectory) -> Iterator[tuple[CampaignDirectory, 
 def remove_partials(directory: CampaignDirectory) -> None:
     """Removes what killed writers have left in a whole campaign."""
     for file in filter(is_partial, list(directory.path.rglob(f"{PARTIAL}*"))):
-        file.unlink(missing_ok=True)
+        # A sign-off writes its plan while its campaign starts.
+        if file.parent != directory.path / SIGNOFF:
+            file.unlink(missing_ok=True)
     shutil.rmtree(_staging(directory).path, ignore_errors=True)
 
 

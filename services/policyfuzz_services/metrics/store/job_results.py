@@ -1,18 +1,51 @@
-"""Where a campaign or a study keeps what triage, repair and monitor have found."""
+"""Where a campaign or a study keeps what jobs have found."""
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic
 
+from policyfuzz_services.domain.jobs.compare import Ranking
+from policyfuzz_services.domain.jobs.envelope import Envelope
+from policyfuzz_services.domain.jobs.estimate import Estimate
 from policyfuzz_services.domain.jobs.monitor import Evaluation
 from policyfuzz_services.domain.jobs.repair import Repair
+from policyfuzz_services.domain.jobs.signoff import SignoffPlan
 from policyfuzz_services.domain.jobs.triage import Triage
-from policyfuzz_services.runtime.documents import damaged, read_document
+from policyfuzz_services.runtime.documents import ModelT, damaged, read_document
 from policyfuzz_services.runtime.files import PARTIAL, write_atomically
 
-TRIAGE, REPAIRS, MONITORS = RESULT_FOLDERS = ("triage", "repairs", "monitors")
+TRIAGE, REPAIRS, MONITORS, SIGNOFF = RESULT_FOLDERS = ("triage", "repairs", "monitors", "signoff")
 _PICTURES = "mode-*"
 _REMEDY = "run policyfuzz triage again"
+
+
+@dataclass(frozen=True)
+class ResultFile(Generic[ModelT]):
+    """One document in the folder signoff, of a campaign or of a command's own output."""
+
+    name: str
+    model: type[ModelT]
+    command: str
+
+    def path(self, folder: Path) -> Path:
+        return folder / SIGNOFF / f"{self.name}.json"
+
+    def read(self, folder: Path) -> ModelT | None:
+        remedy = f"remove it, and run policyfuzz {self.command} again"
+        file = self.path(folder)
+        return read_document(file, self.model, remedy) if file.exists() else None
+
+    def write(self, folder: Path, result: ModelT) -> None:
+        text = result.model_dump_json(exclude={"folder", "report"})
+        write_atomically(self.path(folder), text.encode())
+
+
+ESTIMATE = ResultFile("estimate", Estimate, "estimate")
+ENVELOPE = ResultFile("envelope", Envelope, "envelope")
+RANKING = ResultFile("ranking", Ranking, "compare")
+SIGNOFF_PLAN = ResultFile("plan", SignoffPlan, "signoff")
 
 
 class TriageFolder:

@@ -72,15 +72,18 @@ class JobStore:
         return UPLOAD + token
 
     def find(self, name: str) -> Path:
-        """Returns an upload, a stored campaign, or the study that a job has made."""
+        """Returns an upload, a stored campaign, or the study or campaign that a job has made."""
         if re.fullmatch(rf"{UPLOAD}[0-9a-f]{{32}}", name):
             for entry in self._store.glob(f"uploads/{name.removeprefix(UPLOAD)}/*"):
                 return entry
         elif _is_plain(name):
             if (self._store / "campaigns" / name / "manifest.json").is_file():
                 return self._store / "campaigns" / name
-            if name in self.ids() and (study := self.read(name).spec.study) and study.folder:
-                return self.folder(name) / study.folder
+            spec = self.read(name).spec if name in self.ids() else None
+            if made := spec and (
+                spec.study.folder if spec.study else spec.signoff and spec.signoff.out
+            ):
+                return self.folder(name) / made
         known = [file.parent.name for file in self._store.glob("campaigns/*/manifest.json")]
         advice = suggest(name, known) if known else "none has been started."
         raise NotFoundError(f"The server has no campaign or study {name!r:.80}; {advice}")
@@ -108,6 +111,8 @@ class JobStore:
         spec = spec.with_work(spec.work.relocated(of_input, of_output))
         if spec.study and not spec.study.folder:
             spec = spec.with_work(spec.study.replace(folder=f"{input_folder(1)}/{_NEW_STUDY}"))
+        if spec.signoff and spec.signoff.spec and not spec.signoff.out:
+            spec = spec.with_work(spec.signoff.replace(out=of_output(spec.kind)))
         self.write(job := StoredJob(summary=summary, spec=spec, sources=sources))
         return job
 
@@ -124,9 +129,9 @@ class JobStore:
         write_atomically(self._own(job.summary.id) / "job.json", job.model_dump_json().encode())
 
     def stage(self, job: StoredJob) -> StoredJob:
-        """Lays out the inputs anew. Only a study goes on from what an earlier attempt has left."""
+        """Lays out the inputs anew. Only some kinds go on from an earlier attempt's files."""
         folder = self.folder(job.summary.id)
-        if job.spec.study and (job.staged or not job.sources):
+        if job.spec.work.resumes and (job.staged or not job.sources):
             folder.mkdir(exist_ok=True)
             return job
         shutil.rmtree(folder, ignore_errors=True)

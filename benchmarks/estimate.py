@@ -1,0 +1,95 @@
+"""Estimates of rare failures: against known rates, OpenTURNS, and a long plain run."""
+
+import importlib.util
+import warnings
+from typing import Any
+
+import numpy as np
+
+import policyfuzz
+from benchmarks.known_rates import PROBLEMS, KnownRate, estimated, normal_inputs
+from benchmarks.measuring import WORKERS, Sheet
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.jobs.estimate.methods import Budget
+
+_TESTS, _RUNS, _QUICK_RUNS = 20_000, 100, 10
+_FIRST_SEED = 1_000
+_RAREST_PLAIN = 2e-6
+_REAL: dict[str, Any] = {"env": "mountain-car"}
+_REAL_RUNS, _PLAIN_TESTS = 10, 1_000_000
+
+
+def measure(sheet: Sheet) -> None:
+    for name, problem in PROBLEMS.items():
+        on_known(sheet, name, problem, _QUICK_RUNS if sheet.is_quick else _RUNS)
+    if not sheet.is_quick:
+        on_real(sheet)
+
+
+def on_known(sheet: Sheet, name: str, problem: KnownRate, runs: int) -> None:
+    seeds = range(_FIRST_SEED, _FIRST_SEED + runs)
+    own = np.array([_own(problem, seed) for seed in seeds])
+    covered, near = _scores(own, problem.rate)
+    sheet.at_least(f"{name}, intervals that hold the rate", covered, "%", 90)
+    if 5e-7 < problem.rate < _RAREST_PLAIN:
+        sheet.at_least("  within a factor of 2", near, "%", 90)
+    else:
+        sheet.figure("  within a factor of 2", near, "%")
+    sheet.figure("  median width of the interval", float(np.median(own[:, 2] / own[:, 1])), "times")
+    if importlib.util.find_spec("openturns"):
+        other = np.array([_openturns(problem, seed) for seed in seeds])
+        covered, near = _scores(other, problem.rate)
+        tests = f"in {other[:, 3].mean():,.0f} tests"
+        sheet.figure("  OpenTURNS, intervals that hold it", covered, "%", tests)
+        sheet.figure("  OpenTURNS, within a factor of 2", near, "%")
+
+
+def _scores(runs: Array, rate: float) -> tuple[float, float]:
+    estimates, low, high = runs.T[:3]
+    is_near = (estimates >= rate / 2) & (estimates <= 2 * rate)
+    return float(100 * np.mean((low <= rate) & (rate <= high))), float(100 * is_near.mean())
+
+
+def _own(problem: KnownRate, seed: int) -> tuple[float, ...]:
+    budget, space = Budget(plain=_TESTS, subset=_TESTS), normal_inputs(problem.dim)
+    found = estimated(space, lambda cases: problem.margin(cases.inputs), budget, seed).overall
+    return found.rate * found.reliable, max(found.low, 1e-300), found.high
+
+
+def _openturns(problem: KnownRate, seed: int) -> tuple[float, ...]:
+    """Its subset sampling with its defaults, and levels of a size that takes as many tests."""
+    import openturns as ot
+
+    ot.RandomGenerator.SetSeed(seed)
+    margin = ot.PythonFunction(
+        problem.dim, 1, func_sample=lambda x: problem.margin(np.asarray(x))[:, None]
+    )
+    inputs = ot.RandomVector(ot.Normal(problem.dim))
+    event = ot.ThresholdEvent(ot.CompositeRandomVector(margin, inputs), ot.Less(), 0.0)
+    sampling = ot.SubsetSampling(event)
+    levels = int(np.ceil(-np.log10(problem.rate)))
+    sampling.setBlockSize(100)
+    sampling.setMaximumOuterSampling(_TESTS // levels // 100)
+    sampling.run()
+    result = sampling.getResult()
+    rate, half = result.getProbabilityEstimate(), result.getConfidenceLength(0.95) / 2
+    return rate, rate - half, rate + half, margin.getEvaluationCallsNumber()
+
+
+def on_real(sheet: Sheet, workers: int = WORKERS) -> None:
+    options = _REAL | {"workers": workers}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        plain = policyfuzz.estimate(method="monte-carlo", tests=_PLAIN_TESTS, **options)
+        runs = [policyfuzz.estimate(tests=_TESTS, seed=1 + n, **options) for n in range(_REAL_RUNS)]
+    bounds = f"{1e6 * plain.low:.0f} to {1e6 * plain.high:.0f}"
+    sheet.figure(f"{_PLAIN_TESTS:,} plain tests", 1e6 * plain.rate, "in 1e6", bounds)
+    rates = np.array([own.rate * own.reliable for own in runs])
+    spread = f"{1e6 * rates.min():.0f} to {1e6 * rates.max():.0f}"
+    sheet.figure(f"  mean of {_REAL_RUNS} runs of {_TESTS:,}", 1e6 * rates.mean(), "in 1e6", spread)
+    agreeing = sum(own.reliable and own.low <= plain.rate <= own.high for own in runs)
+    sheet.at_least("  intervals that hold the plain rate", agreeing, "", 0.9 * _REAL_RUNS)
+    # Plain sampling reaches a relative variance v with 1 / (rate * v) tests.
+    variance = np.mean((rates / plain.rate - 1) ** 2)
+    sheet.figure("  plain tests for the same error", int(1 / (plain.rate * variance)), "tests")
+    sheet.figure("  over the estimate's", 1 / (plain.rate * variance * _TESTS), "times")

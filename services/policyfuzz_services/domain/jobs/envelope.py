@@ -1,0 +1,98 @@
+"""What an envelope is asked, and what it finds. See docs/signoff.md."""
+
+from pydantic import Field
+
+from policyfuzz_services.domain.jobs.measurement import FORMAT, FailingCase, MeasurementSpec, Value
+from policyfuzz_services.domain.jobs.triage import Share
+from policyfuzz_services.domain.model import Count, Model, Rate, Remarked, Whole
+
+DEFAULT_TOLERATE = 0.05
+
+
+class EnvelopeOptions(Model):
+    tolerate: Rate = DEFAULT_TOLERATE
+    tests: Count | None = Field(default=None, le=1_000_000)
+    seed: Whole | None = None
+
+
+class EnvelopeSpec(MeasurementSpec):
+    options: EnvelopeOptions = EnvelopeOptions()
+
+
+class CurvePoint(Model):
+    value: Value
+    tests: int
+    failures: int
+    rate: float
+    low: float
+    high: float
+    """With `low`, a 90% interval. All three draw on the neighbouring points too."""
+
+
+class Side(Model):
+    """One coordinate, from nominal to one end of its range."""
+
+    end: Value
+    limit: Value | None
+    """The farthest value up to which the rate is tolerable, with a probability of 95%."""
+    estimate: Value | None
+    """The same with a probability of 50%."""
+    exceeded_by: Value | None
+    """The rate is more than tolerable here or nearer, with a probability of 95%."""
+    beyond_range: bool
+    """Whether the rate is tolerable all the way, so that `limit` is only the range's end."""
+    breaks: str
+    """What fails most often near the limit: a requirement, or "crash rule"."""
+    curve: list[CurvePoint]
+    """It starts at nominal."""
+
+
+class Limits(Model):
+    low: float | None
+    high: float | None
+    """The sides' limits; None if no value is shown to be tolerable, or if there is no order."""
+    nominal: Value
+    unit: str
+    log: bool = False
+    low_beyond_range: bool = False
+    high_beyond_range: bool = False
+    sides: list[Side]
+    """Below and above nominal; for choices that are no numbers, one for each."""
+
+
+class PairMap(Model):
+    coordinates: tuple[str, str]
+    at: tuple[Value, Value]
+    """Values that are each estimated to be tolerable alone."""
+    together: Share
+    """The failures with both."""
+    first: list[Value]
+    second: list[Value]
+    failed: list[bool]
+    """With `first` and `second`, the tests of the map."""
+
+
+class Mildest(FailingCase):
+    severity: float
+    needs: list[str]
+    """The coordinates that are off nominal."""
+    recurs: Share
+    """The failures of this combination in fresh circumstances."""
+
+
+class Envelope(Remarked):
+    format: int = FORMAT
+    tolerate: float
+    tests: int
+    nominal: Share
+    """The failures with every coordinate at nominal."""
+    limits: dict[str, Limits]
+    circumstances: list[str]
+    """The other coordinates that vary, which follow their distributions."""
+    broken: dict[str, int]
+    """For "crash rule" and each requirement, the tests that broke it."""
+    pairs: list[PairMap]
+    mildest: Mildest | None
+    folder: str = ""
+    """The campaign or the folder that holds it. This is not stored, and neither is the next."""
+    report: str = ""

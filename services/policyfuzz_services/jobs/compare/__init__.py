@@ -1,0 +1,1 @@
+"""Ranks checkpoints on the same cases."""

@@ -1,0 +1,1 @@
+"""How much of each disturbance an agent tolerates."""

@@ -1,0 +1,71 @@
+"""The coordinates that an envelope sweeps, each as rays from nominal to the ends of its range."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.spaces import Coordinate, InputSpace
+
+_MOST_STEPS = 50
+
+
+@dataclass(frozen=True, eq=False)
+class Ray:
+    column: int
+    coordinate: Coordinate
+    values: Array
+    """A grid that starts at nominal, and ends at the end of the range."""
+    direction: int
+    """-1 below nominal and 1 above; 0 for a choice that is no number."""
+
+    def within(self, severities: Array) -> Array:
+        """Returns the farthest values whose severities are at most these."""
+        if self.coordinate.kind == "real":
+            ends = self.values[[0, -1]]
+            return np.asarray(np.clip(ends[0] + severities * (ends[1] - ends[0]), *sorted(ends)))
+        own = self.coordinate.severity(self.values)
+        return np.asarray(self.values[np.searchsorted(own, severities, "right") - 1])
+
+
+def swept_columns(space: InputSpace) -> list[int]:
+    """Those of disturbances and of inputs with a stated nominal; if there are none, all inputs."""
+    ranged = {
+        column: c
+        for column, c in enumerate(space.coordinates)
+        if c.kind != "seed" and c.role != "circumstance" and c.usual is not None and c.low != c.high
+    }
+    stated = [column for column, c in ranged.items() if c.role != "input" or c.nominal is not None]
+    return stated or list(ranged)
+
+
+def rays_in(space: InputSpace) -> list[Ray]:
+    return [ray for n in swept_columns(space) for ray in _rays_of(n, space.coordinates[n])]
+
+
+def _rays_of(column: int, coordinate: Coordinate) -> list[Ray]:
+    nominal, low, high = coordinate.usual, coordinate.low, coordinate.high
+    assert nominal is not None and low is not None and high is not None
+    if coordinate.labels:
+        return _of_choices(column, coordinate, nominal, np.arange(low, high + 1))
+    rays = []
+    for direction, end in ((-1, low), (1, high)):
+        values = (np.geomspace if coordinate.log else np.linspace)(nominal, end, _MOST_STEPS + 1)
+        if coordinate.kind != "real":
+            values = np.unique(np.rint(values))[::direction]
+        rays += [Ray(column, coordinate, values, direction)] * (end != nominal)
+    return rays
+
+
+def _of_choices(column: int, coordinate: Coordinate, nominal: float, every: Array) -> list[Ray]:
+    others = every[every != nominal]
+    if (amounts := coordinate.amounts(np.append(others, nominal))) is None:
+        return [Ray(column, coordinate, np.array([nominal, other]), 0) for other in others]
+    shifts = amounts[:-1] - amounts[-1]
+    order = np.argsort(np.abs(shifts), kind="stable")
+    sides = {direction: others[order][direction * shifts[order] > 0] for direction in (-1, 1)}
+    return [
+        Ray(column, coordinate, np.append(nominal, values), direction)
+        for direction, values in sides.items()
+        if len(values)
+    ]

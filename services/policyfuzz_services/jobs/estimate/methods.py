@@ -1,0 +1,114 @@
+"""Chooses between plain sampling and subset simulation, and spends a budget on them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.intervals import interval
+from policyfuzz_services.domain.jobs.estimate import FailureRate
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
+from policyfuzz_services.jobs.estimate.subset import SubsetResult, SubsetSimulation
+from policyfuzz_services.jobs.observations import Observe, Observed
+
+LEAST_SUBSET_BUDGET = 2_000
+_FIRST_SHARE = 0.15
+_MOST_FIRST = 200_000
+# With so many failures expected in the budget, plain sampling is as exact as subset simulation.
+_ENOUGH_FAILURES = 40
+_TELLING_FAILURES = 10
+_MOST_KEPT = 5_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    plain: int
+    subset: int
+    """All the episodes, if subset simulation is taken; 0 if it must not be."""
+    is_subset_forced: bool = False
+
+
+class Sampler:
+    """Measures one failure rate. `random` yields different random cases, in blocks."""
+
+    def __init__(self, random: Iterator[Cases], observe: Observe, names: list[str]) -> None:
+        self._random, self._run, self._names = random, observe, names
+        self._waiting: Cases | None = None
+        self.drawn = self.tests = self.failures = self.episodes = 0
+        self.broken = np.zeros(len(names), dtype=int)
+        self.failing: list[Observed] = []
+        """Failures of any method; where they are many, some of each batch."""
+        self.least, self.most = np.array(np.inf), np.array(-np.inf)
+        self.subset: SubsetResult | None = None
+
+    def measure(self, budget: Budget, space: NormalSpace, rng: np.random.Generator) -> None:
+        fitting = limits.BATCH_BYTES // (8 * max(space.dim, 1))
+        size = min(max(int(_FIRST_SHARE * budget.subset), 1), _MOST_FIRST, fitting)
+        if budget.plain < budget.subset:
+            size = max(size, budget.plain)
+        first = list(self._sample(size)) if budget.subset else []
+        is_rare = self.failures * budget.plain < _ENOUGH_FAILURES * self.tests
+        is_common = self.failures >= _FIRST_SHARE * self.tests
+        if first and self.drawn == size and not is_common and (is_rare or budget.is_subset_forced):
+            random = Observed.concatenate(first)
+            simulation = SubsetSimulation(
+                space, self._observe, random[random.complete], self._names, rng
+            )
+            self.subset = simulation.run(budget.subset - self.episodes)
+            if self.subset.overall:
+                return
+        for _ in self._sample(budget.plain - self.episodes):
+            pass
+
+    @property
+    def method(self) -> Literal["monte-carlo", "subset"]:
+        return "subset" if self.subset and self.subset.overall else "monte-carlo"
+
+    @property
+    def overall(self) -> FailureRate:
+        return (self.subset and self.subset.overall) or self._plain(self.failures)
+
+    @property
+    def rates(self) -> dict[str, FailureRate]:
+        known = self.subset.rates if self.subset else {}
+        rates = {
+            name: known.get(check) or self._plain(int(self.broken[check]))
+            for check, name in enumerate(self._names)
+        }
+        # No part is more frequent than the whole, where that includes it.
+        high, left_out = self.overall.high, self.subset and self.subset.leaves_out_crash_rule
+        return {
+            name: own
+            if left_out and not check
+            else own.replace(high=max(min(own.high, high), own.rate))
+            for check, (name, own) in enumerate(rates.items())
+        }
+
+    def _plain(self, failures: int) -> FailureRate:
+        low, high = interval(failures, self.tests)
+        is_reliable = not self.subset or failures >= _TELLING_FAILURES
+        return FailureRate(rate=failures / self.tests, low=low, high=high, reliable=is_reliable)
+
+    def _sample(self, count: int) -> Iterator[Observed]:
+        while count > 0 and (cases := self._waiting or next(self._random, None)):
+            self._waiting = cases[count:]
+            observed = self._observe(cases[:count])
+            count -= len(observed)
+            self.drawn += len(observed)
+            self.tests += int(observed.complete.sum())
+            self.failures += int(observed.failed.sum())
+            self.broken += observed.broken.sum(axis=0)
+            yield observed
+
+    def _observe(self, cases: Cases) -> Observed:
+        observed = self._run(cases)
+        self.episodes += len(cases)
+        if failing := observed[observed.failed]:
+            self.least = np.minimum(self.least, failing.cases.inputs.min(axis=0))
+            self.most = np.maximum(self.most, failing.cases.inputs.max(axis=0))
+            room = _MOST_KEPT - sum(map(len, self.failing))
+            self.failing += [failing[: room // 4]] if room >= 4 else []
+        return observed

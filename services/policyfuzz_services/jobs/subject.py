@@ -1,0 +1,70 @@
+"""The agent and the environment that a measurement is about, and where its result goes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from policyfuzz_services.campaign import preflight
+from policyfuzz_services.campaign.resolve import library_versions, resolve
+from policyfuzz_services.domain.errors import ConflictError
+from policyfuzz_services.domain.jobs.measurement import MeasurementSpec
+from policyfuzz_services.domain.spec import NO_POLICY, CampaignSpec, PolicySpec
+from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.studies import StudyDirectory
+from policyfuzz_services.rollout.random_cases import refuse_skewed
+from policyfuzz_services.runtime.files import refuse_unwritable
+
+
+@dataclass(frozen=True)
+class Subject:
+    manifest: Manifest
+    folder: Path | None
+
+
+def subject_of(work: MeasurementSpec, seed: int | None, context: JobContext) -> Subject:
+    context.progress("checking the set-up")
+    if work.spec:
+        folder = results_folder(work.out)
+        manifest = for_measuring(work.spec, work.fix_env_seed, context)
+        manifest = preflight.refuse_implausible(manifest, context.runner)
+    else:
+        directory = CampaignDirectory(folder := Path(work.campaign or ""))
+        context.runner_for(directory)
+        refuse_unwritable(folder / "report.html")
+        spec = directory.manifest.spec
+        # A campaign with another seed than the default has had it fixed by its user.
+        is_fixed = work.fix_env_seed or bool(spec.env_seed and not spec.vary_env_seed)
+        spec = spec.replace(validator=None, vary_env_seed=not is_fixed)
+        manifest = directory.manifest.replace(spec=spec, versions=library_versions())
+        refuse_skewed(spec, manifest.environment.input_space)
+    if seed is not None:
+        manifest = manifest.replace(spec=manifest.spec.replace(seed=seed))
+    return Subject(manifest, folder)
+
+
+def for_measuring(spec: CampaignSpec, fix_env_seed: bool, context: JobContext) -> Manifest:
+    """Resolves a spec without its search and its validator."""
+    plain = spec.replace(
+        strategy="random",
+        settings={},
+        validator=PolicySpec(policy=NO_POLICY),
+        vary_env_seed=not fix_env_seed,
+    )
+    manifest = resolve(plain, context.backends)
+    refuse_skewed(plain, manifest.environment.input_space)
+    return manifest
+
+
+def results_folder(out: str | None) -> Path | None:
+    if out is None:
+        return None
+    folder = Path(out)
+    # Its report would present the result as one about the campaign's own agent.
+    if CampaignDirectory(folder).manifest_file.exists() or StudyDirectory(folder).exists:
+        raise ConflictError(
+            f"{folder} holds a campaign or a study; choose another --out, or to measure a "
+            "campaign's own agent, name its folder in place of the file."
+        )
+    refuse_unwritable(folder / "report.html")
+    return folder

@@ -1,0 +1,123 @@
+"""The failure curves and the maps of an envelope."""
+
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+
+from policyfuzz_services.domain.jobs.envelope import CurvePoint, Envelope, Limits, PairMap
+from policyfuzz_services.domain.jobs.measurement import Value
+from policyfuzz_services.reporting import canvas
+from policyfuzz_services.reporting.canvas import BLUE, GREEN, RED, Plot
+from policyfuzz_services.reporting.envelope_text import pair_sentence
+from policyfuzz_services.reporting.phrases import percent
+
+_COLUMNS, _MOST_CURVES = 3, 18
+
+
+def curves(found: Envelope) -> Plot:
+    def is_open(name: str) -> bool:
+        return all(side.beyond_range for side in found.limits[name].sides)
+
+    chosen = set(sorted(found.limits, key=is_open)[:_MOST_CURVES])
+    names = [name for name in found.limits if name in chosen]
+    columns = 2 if len(names) == 4 else min(len(names), _COLUMNS)
+    rows = math.ceil(len(names) / columns)
+    figure = canvas.new_figure(2.5 * rows + 0.2)
+    for place, name in enumerate(names):
+        axes = figure.add_subplot(rows, columns, place + 1)
+        _curve(axes, found.limits[name], found.tolerate)
+        _name_axis(axes, "x", name, found.limits[name])
+        axes.set_ylabel("cases that fail" * (place % columns == 0))
+    caption = (
+        "The blue line is the failure rate, in a band that holds it with a probability of 90%. "
+        "Dots are the rates seen, larger where more tests ran. The tolerated values are green, "
+        f"nominal is dotted, and the tolerable {percent(found.tolerate)} is dashed."
+    )
+    if left := len(found.limits) - len(names):
+        caption += f" Another {left:,} coordinates are in the table alone."
+    return canvas.embed(figure, "Failure curves", caption)
+
+
+def _curve(axes: Axes, own: Limits, tolerate: float) -> None:
+    by_value = {point.value: point for side in own.sides for point in side.curve}
+    is_ordered = not any(isinstance(value, str) for value in by_value)
+    points = (
+        sorted(by_value.values(), key=lambda p: p.value) if is_ordered else [*by_value.values()]
+    )
+    low, rate, high = np.array([(point.low, point.rate, point.high) for point in points]).T
+    places = [_place(point.value) for point in points]
+    if is_ordered:
+        axes.fill_between(places, low, high, color=BLUE, alpha=0.2, linewidth=0)
+        axes.plot(places, rate, color=BLUE)
+    else:
+        axes.errorbar(places, rate, [rate - low, high - rate], fmt="_", color=BLUE, markersize=12)
+    _seen(axes, points)
+    if own.low is not None and own.high is not None:
+        axes.axvspan(own.low, own.high, color=GREEN, alpha=0.13, linewidth=0, zorder=0)
+    axes.axvline(_place(own.nominal), color="grey", linestyle=":", linewidth=1)
+    axes.axhline(tolerate, color=RED, linestyle="--", linewidth=1)
+    # The root keeps the tolerable rate apart from zero.
+    axes.set_yscale("function", functions=(lambda y: np.sqrt(np.maximum(y, 0)), np.square))
+    axes.set(ylim=(0, 1.04), yticks=[0, 0.01, 0.05, 0.2, 0.5, 1])
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+
+def _seen(axes: Axes, points: list[CurvePoint]) -> None:
+    tried = [point for point in points if point.tests]
+    most = max((point.tests for point in tried), default=1)
+    axes.scatter(
+        [_place(point.value) for point in tried],
+        [point.failures / point.tests for point in tried],
+        [2 + 36 * point.tests / most for point in tried],
+        color="#333333",
+        alpha=0.5,
+        linewidths=0,
+        clip_on=False,
+    )
+
+
+def maps(found: Envelope) -> Plot | None:
+    if not found.pairs:
+        return None
+    figure = canvas.new_figure(3.6)
+    for place, pair in enumerate(found.pairs):
+        _map(figure.add_subplot(1, max(len(found.pairs), 2), place + 1), pair, found)
+    caption = [
+        "Red crosses failed and grey dots passed. In the green box each of the two is tolerated "
+        "alone, so a cross within it may come from their combination.",
+        *(pair_sentence(pair, found) for pair in found.pairs),
+    ]
+    return canvas.embed(figure, "The pairs that interact most", " ".join(caption))
+
+
+def _map(axes: Axes, pair: PairMap, found: Envelope) -> None:
+    failed = np.array(pair.failed, dtype=bool)
+    x, y = (np.array(list(map(_place, own))) for own in (pair.first, pair.second))
+    axes.scatter(x[~failed], y[~failed], 9, color="#8894a1", linewidths=0)
+    axes.scatter(x[failed], y[failed], 16, color=RED, marker="x", linewidths=1)
+    first, second = (found.limits[name] for name in pair.coordinates)
+    if None not in (first.low, first.high, second.low, second.high):
+        sides = np.array([first.low, first.high]), second.low or 0, second.high or 0
+        axes.fill_between(*sides, color=GREEN, alpha=0.13, linewidth=0, zorder=0)
+    for axis, name in zip("xy", pair.coordinates, strict=True):
+        _name_axis(axes, axis, name, found.limits[name])
+
+
+def _place(value: Value) -> Any:
+    return canvas.label(value) if isinstance(value, str) else value
+
+
+def _name_axis(axes: Axes, which: str, name: str, own: Limits) -> None:
+    axis = axes.xaxis if which == "x" else axes.yaxis
+    axis.set_label_text(canvas.label(name) + f" ({own.unit})" * bool(own.unit))
+    values = [point.value for side in own.sides for point in side.curve]
+    if own.log:
+        axes.set(**{f"{which}scale": "log"})
+        axis.set_ticks(np.geomspace(min(map(float, values)), max(map(float, values)), 4))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.2g}"))
+        axis.set_minor_formatter(NullFormatter())
+    elif not any(isinstance(value, str) for value in values):
+        axis.set_major_locator(MaxNLocator(5, integer=all(float(v).is_integer() for v in values)))
