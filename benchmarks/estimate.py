@@ -15,7 +15,16 @@ from policyfuzz_services.jobs.estimate.methods import Budget
 _TESTS, _RUNS, _QUICK_RUNS = 20_000, 100, 10
 _FIRST_SEED = 1_000
 _RAREST_PLAIN = 2e-6
-_REAL: dict[str, Any] = {"env": "mountain-car"}
+_SPREAD = {"normal": [1, 0.02], "range": [0.5, 1.5]}
+_REAL: dict[str, Any] = {
+    "env": "mountain-car",
+    "inputs": {"position": {"range": [-0.6, -0.52]}},
+    "disturbances": {
+        "engine": {"kind": "attribute", "path": "force", "scale": _SPREAD},
+        "hill": {"kind": "attribute", "path": "gravity", "scale": _SPREAD},
+    },
+    "requirements": {"clear of the wall": "always(position > -1.098)"},
+}
 _REAL_RUNS, _PLAIN_TESTS = 10, 1_000_000
 
 
@@ -72,7 +81,7 @@ def _openturns(problem: KnownRate, seed: int) -> tuple[float, ...]:
     sampling.setMaximumOuterSampling(_TESTS // levels // 100)
     sampling.run()
     result = sampling.getResult()
-    rate, half = result.getProbabilityEstimate(), result.getConfidenceLength(0.95) / 2
+    rate, half = result.getProbabilityEstimate(), 1.96 * result.getStandardDeviation()
     return rate, rate - half, rate + half, margin.getEvaluationCallsNumber()
 
 

@@ -10,8 +10,8 @@ _MOST_SPANS = 12
 
 def rate_text(found: Estimate | FailureRate) -> str:
     """It names no rate that has not been shown."""
-    rate = percent(found.rate) if found.rate and found.reliable else f"below {percent(found.high)}"
-    return f"{rate} (95% interval {percent(found.low)} to {percent(found.high)})"
+    rate, low, high = (percent(own, found.high) for own in (found.rate, found.low, found.high))
+    return f"{rate if found.rate and found.reliable else f'below {high}'} (95% interval {low} to {high})"
 
 
 def summary(found: Estimate) -> list[str]:

@@ -24,9 +24,10 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def percent(share: float) -> str:
-    """A very small one reads better as a plain number."""
-    return f"{share:.2g}" if 0 < abs(share) < 1e-4 else f"{100 * share:.3g}%"
+def percent(share: float, beside: float | None = None) -> str:
+    """A very small one reads better as a plain number; `beside` another, it has that one's form."""
+    is_small = share and 0 < abs(beside or share) < 1e-4
+    return f"{share:.1e}" if is_small else f"{100 * share:.3g}%"
 
 
 def points(share: float) -> str:

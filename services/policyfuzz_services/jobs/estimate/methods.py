@@ -17,8 +17,10 @@ from policyfuzz_services.jobs.observations import Observe, Observed
 LEAST_SUBSET_BUDGET = 2_000
 _FIRST_SHARE = 0.15
 _MOST_FIRST = 200_000
-# With so many failures expected in the budget, plain sampling is as exact as subset simulation.
-_ENOUGH_FAILURES = 40
+# With so many failures expected in the budget, plain sampling is about as exact, and assumes less.
+_ENOUGH_FAILURES = 20
+# Random cases may cut a wide interval of subset simulation, at this small cost to its coverage.
+_CUTTING_ALPHA = 0.004
 _TELLING_FAILURES = 10
 _MOST_KEPT = 5_000
 
@@ -69,7 +71,12 @@ class Sampler:
 
     @property
     def overall(self) -> FailureRate:
-        return (self.subset and self.subset.overall) or self._plain(self.failures)
+        if not (self.subset and (found := self.subset.overall)):
+            return self._plain(self.failures)
+        low, high = interval(self.failures, self.tests, _CUTTING_ALPHA)
+        if low <= found.rate <= high:
+            return found.replace(low=max(found.low, low), high=min(found.high, high))
+        return found
 
     @property
     def rates(self) -> dict[str, FailureRate]:
