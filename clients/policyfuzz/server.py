@@ -21,6 +21,7 @@ from policyfuzz_services.domain.errors import (
     suggest,
 )
 from policyfuzz_services.domain.jobs.kinds import KINDS, JobSummary
+from policyfuzz_services.domain.jobs.signoff import Signoff
 from policyfuzz_services.domain.jobs.triage import Triage
 from policyfuzz_services.domain.spec import CampaignSpec, Resources
 from policyfuzz_services.domain.summary import Finding, Summary
@@ -28,6 +29,7 @@ from policyfuzz_services.metrics.store.creation import creating
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.transfer import relative_path
 from policyfuzz_services.reporting.shell import quoted
+from policyfuzz_services.reporting.triage_text import with_commands
 from policyfuzz_services.runtime.files import atomically, user_path
 from policyfuzz_services.runtime.retries import PATIENCE_SECONDS, retrying
 from policyfuzz_services.wiring.remote import remote_services
@@ -154,9 +156,10 @@ class Server:
         result = self._through_restarts(lambda: self._served.result(summary, places))
         if with_files:
             self._through_restarts(lambda: self._served.download(summary.id, places))
+        if isinstance(result, Signoff):
+            triage = with_commands(result.triage, quoted(Path(result.directory)), names_code=False)
+            result = result.replace(triage=triage)
         if isinstance(result, Triage) and result.modes:
-            from policyfuzz_services.reporting.triage_text import with_commands
-
             folder = Path(result.folder).parent
             campaign = folder if folder in places.known.values() else folder.name
             named = f"{quoted(campaign)} --server {quoted(self._address)}"

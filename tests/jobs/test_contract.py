@@ -20,6 +20,9 @@ REPAIR = ("--episodes=64", "--held-out=40", "--fuzz-tests=20")
 # They run in this order, and the later ones use what the earlier have stored.
 COMMANDS = {
     "estimate": ("estimate", *CAR, "--tests=300"),
+    "envelope": ("envelope", "car", "--tests=200"),
+    "compare": ("compare", *CAR, "--agent=mountain-car-dqn", "--tests=100", "--out=out/ranked"),
+    "signoff": ("signoff", *CAR, "--tests=600", "--at-most=0.9", "--junit=s.xml", "--out=out/s"),
     "replay": ("replay", "car", "--video=crash.gif"),
     "triage": ("triage", "car", "--cases=30"),
     "replay_mode": ("triage", "car", "--replay=1"),

@@ -13,13 +13,16 @@ from policyfuzz.cli import main
 from policyfuzz.study_plans import StudyFile
 from policyfuzz_services.domain import state
 from policyfuzz_services.domain.batches import Batch
-from policyfuzz_services.domain.jobs.estimate import Estimate
+from policyfuzz_services.domain.jobs.compare import Ranking
+from policyfuzz_services.domain.jobs.envelope import Envelope, EnvelopeOptions
+from policyfuzz_services.domain.jobs.estimate import Estimate, EstimateOptions
 from policyfuzz_services.domain.jobs.kinds import JobSummary
 from policyfuzz_services.domain.jobs.monitor import Evaluation, EvaluationOptions, TrainingOptions
 from policyfuzz_services.domain.jobs.regress import Regression, RegressOptions
 from policyfuzz_services.domain.jobs.repair import Repair, RepairOptions
 from policyfuzz_services.domain.jobs.replay import Replay
 from policyfuzz_services.domain.jobs.report import Report
+from policyfuzz_services.domain.jobs.signoff import Signoff, SignoffOptions
 from policyfuzz_services.domain.jobs.triage import ExampleReplay, Triage, TriageOptions
 from policyfuzz_services.domain.records import Cases, Proposals
 from policyfuzz_services.domain.summary import Finding, Summary
@@ -35,12 +38,18 @@ MODELS = {
     "file": StudyFile,
     "arguments carla": Rules,
     "settings screening": ScreeningSettings,
+    "options envelope": EnvelopeOptions,
+    "options estimate": EstimateOptions,
+    "options signoff": SignoffOptions,
     "options evaluate_monitor": EvaluationOptions,
     "options regress": RegressOptions,
     "options repair": RepairOptions,
     "options train_monitor": TrainingOptions,
     "options triage": TriageOptions,
     "result check": Finding,
+    "result compare": Ranking,
+    "result envelope": Envelope,
+    "result signoff": Signoff,
     "result estimate": Estimate,
     "result job": JobSummary,
     "result monitor": Evaluation,

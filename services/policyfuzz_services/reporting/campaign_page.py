@@ -94,10 +94,6 @@ def _finding(profile: Profile, estimate: Estimate | None) -> list[str]:
     if summary.broken:
         each = [f"{name} in {counted(count, 'test')}" for name, count in summary.broken.items()]
         sentences.append(f"Requirements broken: {', '.join(each)}.")
-    if ago := last_new_kind(summary):
-        sentences.append(f"The last failure of a new kind came {ago}.")
-    if least := least_margins(summary):
-        sentences.append(f"The least margins reached without a failure: {least}.")
     if summary.crashes and profile.manifest.spec.validator:
         sentences.append(
             f"The validator succeeds on {summary.valid:,} of {counted(summary.crashes, 'crash')}, "
@@ -105,6 +101,10 @@ def _finding(profile: Profile, estimate: Estimate | None) -> list[str]:
         )
     if summary.unconfirmed:
         sentences[-1] += f" The {summary.unconfirmed:,} on which it fails too are not counted."
+    if ago := last_new_kind(summary):
+        sentences.append(f"The last failure of a new kind came {ago}.")
+    if least := least_margins(summary):
+        sentences.append(f"The least margins reached without a failure: {least}.")
     return sentences
 
 

@@ -11,7 +11,8 @@ _MOST_SPANS = 12
 def rate_text(found: Estimate | FailureRate) -> str:
     """It names no rate that has not been shown."""
     rate, low, high = (percent(own, found.high) for own in (found.rate, found.low, found.high))
-    return f"{rate if found.rate and found.reliable else f'below {high}'} (95% interval {low} to {high})"
+    shown = rate if found.rate and found.reliable else f"below {high}"
+    return f"{shown} (95% interval {low} to {high})"
 
 
 def summary(found: Estimate) -> list[str]:
