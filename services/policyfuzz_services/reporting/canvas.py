@@ -16,7 +16,7 @@ from policyfuzz_services.domain.jobs.study import BASELINE
 from policyfuzz_services.reporting.phrases import printable
 
 WIDTH = 10.0
-GREY, BLUE, GREEN, RED = "#c9ced4", "#0072b2", "#009e73", "#d55e00"
+GREY, BLUE, GREEN, ORANGE = "#c9ced4", "#0072b2", "#009e73", "#d55e00"
 _COLOURS = {
     BASELINE: "#333333",
     "mdpfuzz": BLUE,
@@ -24,7 +24,7 @@ _COLOURS = {
     "curefuzz": GREEN,
     "gmodel": "#cc79a7",
     "seqdivfuzz": "#56b4e9",
-    "qdfuzz": RED,
+    "qdfuzz": ORANGE,
     "portfolio": "#6a3d9a",
 }
 _SPARE_COLOURS = ("#999933", "#882255", "#44aa99")

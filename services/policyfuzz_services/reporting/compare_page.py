@@ -7,7 +7,7 @@ from policyfuzz_services.domain.intervals import Difference
 from policyfuzz_services.domain.jobs.compare import Ranking
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.reporting import canvas, compare_text, subject_text
-from policyfuzz_services.reporting.canvas import BLUE, RED, Plot
+from policyfuzz_services.reporting.canvas import BLUE, ORANGE, Plot
 from policyfuzz_services.reporting.page import Page, Section
 
 
@@ -30,7 +30,7 @@ def _intervals(found: Ranking) -> Plot:
     figure = canvas.new_figure(1.1 + 0.3 * len(found.ranking))
     rates, changes, returns = figure.subplots(1, 3, sharey=True)
     for row, own in enumerate(found.ranking):
-        colour = RED if own.worse else BLUE
+        colour = ORANGE if own.worse else BLUE
         _bar(rates, row, Difference(estimate=own.rate, low=own.low, high=own.high), 100, colour)
         if own.differences:
             _bar(changes, row, own.differences.rate, 100, colour)
@@ -45,7 +45,7 @@ def _intervals(found: Ranking) -> Plot:
     ):
         axes.axvline(0, color="grey", linewidth=1)
         axes.set_xlabel(label)
-    caption = "The intervals of the table. Red agents are shown to fail more often than another."
+    caption = "The intervals of the table. Orange agents are shown to fail more often than another."
     return canvas.embed(figure, "Rates and differences", caption)
 
 

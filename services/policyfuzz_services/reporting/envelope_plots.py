@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, Percent
 from policyfuzz_services.domain.jobs.envelope import CurvePoint, Envelope, Limits, PairMap
 from policyfuzz_services.domain.jobs.measurement import Value
 from policyfuzz_services.reporting import canvas
-from policyfuzz_services.reporting.canvas import BLUE, GREEN, RED, Plot
+from policyfuzz_services.reporting.canvas import BLUE, GREEN, ORANGE, Plot
 from policyfuzz_services.reporting.envelope_text import pair_sentence
 from policyfuzz_services.reporting.phrases import percent
 
@@ -58,7 +58,7 @@ def _curve(axes: Axes, own: Limits, tolerate: float) -> None:
     if own.low is not None and own.high is not None:
         axes.axvspan(own.low, own.high, color=GREEN, alpha=0.13, linewidth=0, zorder=0)
     axes.axvline(_place(own.nominal), color="grey", linestyle=":", linewidth=1)
-    axes.axhline(tolerate, color=RED, linestyle="--", linewidth=1)
+    axes.axhline(tolerate, color=ORANGE, linestyle="--", linewidth=1)
     # The root keeps the tolerable rate apart from zero.
     axes.set_yscale("function", functions=(lambda y: np.sqrt(np.maximum(y, 0)), np.square))
     axes.set(ylim=(0, 1.04), yticks=[0, 0.01, 0.05, 0.2, 0.5, 1])
@@ -86,7 +86,7 @@ def maps(found: Envelope) -> Plot | None:
     for place, pair in enumerate(found.pairs):
         _map(figure.add_subplot(1, max(len(found.pairs), 2), place + 1), pair, found)
     caption = [
-        "Red crosses failed and grey dots passed. In the green box each of the two is tolerated "
+        "Crosses failed and grey dots passed. In the green box each of the two is tolerated "
         "alone, so a cross within it may come from their combination.",
         *(pair_sentence(pair, found) for pair in found.pairs),
     ]
@@ -97,7 +97,7 @@ def _map(axes: Axes, pair: PairMap, found: Envelope) -> None:
     failed = np.array(pair.failed, dtype=bool)
     x, y = (np.array(list(map(_place, own))) for own in (pair.first, pair.second))
     axes.scatter(x[~failed], y[~failed], 9, color="#8894a1", linewidths=0)
-    axes.scatter(x[failed], y[failed], 16, color=RED, marker="x", linewidths=1)
+    axes.scatter(x[failed], y[failed], 16, color=ORANGE, marker="x", linewidths=1)
     first, second = (found.limits[name] for name in pair.coordinates)
     if None not in (first.low, first.high, second.low, second.high):
         sides = np.array([first.low, first.high]), second.low or 0, second.high or 0

@@ -57,7 +57,7 @@ def _side(side: Side, unit: str) -> str:
         f"breaks {side.breaks}".replace("breaks crash rule", "crashes") if side.breaks else "fails"
     )
     if side.exceeded_by is not None:
-        word = "with" if isinstance(side.exceeded_by, str) else "by"
+        word = "with" if isinstance(side.exceeded_by, str) else "at or before"
         return f"{what} too often {word} {shown(side.exceeded_by, unit)}"
     if side.estimate == side.end:
         return f"probably fine to {shown(side.end, unit)}"

@@ -13,7 +13,7 @@ from policyfuzz_services.jobs.observations import stated_value
 CONFIDENCE = 0.95
 _NOMINAL_SHARE, _SURVEY_SHARE = 0.08, 0.15
 _ROUNDS = 12
-_EXPLORING = 0.15
+_EXPLORING, _CAUTIOUS_SHARE = 0.15, 0.5
 _LEAST_DOUBT = 0.04
 
 
@@ -100,6 +100,9 @@ def _places(curve: Curve, count: int, rng: np.random.Generator) -> Array:
     last, shares = len(curve.tolerable) - 1, curve.tolerable
     # Only limits within the range need finding; tests at its end rule them out.
     drawn = rng.uniform(min(shares[-1], CONFIDENCE), 1, count)
+    # The limit that is reported lies at the cautious end, so that end gets more of the tests.
+    is_cautious = (rng.random(count) < _CAUTIOUS_SHARE) & (shares[-1] < CONFIDENCE)
+    drawn = np.where(is_cautious, rng.uniform(0.8, CONFIDENCE, count), drawn)
     first_beyond = np.sum(shares >= drawn[:, None], axis=1)
     near = np.where(rng.random(count) < shares[-1], last, first_beyond)
     anywhere = rng.integers(1, min(curve.farthest(1 - CONFIDENCE) + 3, last) + 1, size=count)
