@@ -22,6 +22,7 @@ from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
 _SHARES = {"milder": 0.15, "cma-es": 0.5, "screening": 0.05, "severe": 0.15, "random": 0.15}
 _ARMS = list(_SHARES)
 _MILDER_REWARD = 0.25
+_SEVERE_BOOST, _SEVERE_FADING_TESTS = 12, 500
 _COMMON, _LEAST_FAILURES = 0.001, 3
 
 
@@ -56,6 +57,7 @@ class Portfolio(Strategy[PortfolioSettings]):
         self._shares = StepShares(np.array(list(_SHARES.values())))
         self._tests, self._new = np.zeros((2, len(_ARMS)), dtype=np.int64)
         self._random_failures = 0
+        self._has_disturbances = bool(UnitCube(self.space).disturbances.any())
 
     @property
     def needs(self) -> Needs:
@@ -83,6 +85,10 @@ class Portfolio(Strategy[PortfolioSettings]):
         weights, batches = self._shares.weights(), []
         if self.case_factory.issued < CORNERS_FIRST:
             weights[:] = [name == "severe" for name in _ARMS]
+        elif self._has_disturbances:
+            # Their corners fail long before a local search gets there.
+            fading = np.exp(-self.case_factory.issued / _SEVERE_FADING_TESTS)
+            weights[_ARMS.index("severe")] *= 1 + _SEVERE_BOOST * fading
         for arm, ask in enumerate(asks):
             batches.append(ask(self.rng.binomial(left, weights[arm] / weights[arm:].sum())))
             left -= len(batches[-1])
@@ -96,6 +102,8 @@ class Portfolio(Strategy[PortfolioSettings]):
         self._milder.tell(proposals, results, self._kinds.causes)
         self._screening.learn(proposals, results)
         self._cma_es.tell_searches(results[arms == _ARMS.index("cma-es")], notes["searches"])
+        is_severe = arms == _ARMS.index("severe")
+        self._severe.tell(proposals[is_severe], results[is_severe], {})
         is_spread = arms >= _ARMS.index("severe")
         self._cma_es.add_explored(proposals[is_spread], results[is_spread])
         reward = results.counted * np.maximum(new, _MILDER_REWARD * milder)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.margins import named_margins
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import Phase, Proposals, Results
 from policyfuzz_services.domain.unit_cube import UnitCube
@@ -12,14 +13,20 @@ CORNERS_FIRST = 96
 """The tests at a campaign's start in which every coordinate is at an end."""
 _CORNER_SHARE = 0.6
 _LEAST_SIDE = 0.15
+_REMEMBERED, _LEAST_KNOWN = 256, 16
+_GUIDED_SHARE, _MEAN_RANK = 0.6, 8
 
 
 class Severe(Strategy[Model]):
     reads_margins = True
+    saved = (*Strategy.saved, "_points", "_margins")
 
     def __init__(self, context: Context, settings: Model) -> None:
         super().__init__(context, settings)
         self._cube = UnitCube(self.space)
+        self._requirements = list(context.environment.requirements)
+        self._points = np.empty((0, self._cube.dim))
+        self._margins = np.empty((0, 1 + len(self._requirements)))
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
         severe = self.ask_severe(count)
@@ -27,14 +34,19 @@ class Severe(Strategy[Model]):
         return Proposals.concatenate([severe, fresh]), {}
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
-        pass
+        """Remembers the margins, since corners that fail often lie beside those that nearly do."""
+        if self._cube.disturbances.any() and (rows := results.complete).any():
+            margins = np.column_stack(list(named_margins(self._requirements, results).values()))
+            points = self._cube.points(proposals.cases.inputs[rows])
+            self._points = np.vstack([self._points, points])[-_REMEMBERED:]
+            self._margins = np.vstack([self._margins, margins[rows]])[-_REMEMBERED:]
 
     def ask_severe(self, count: int) -> Proposals:
         """Returns fewer than `count` once the corners repeat."""
         if not count:
             return self.case_factory.nothing()
         random = self.case_factory.examples(count, self.rng)
-        inputs = self._cube.inputs(self._moved(self._cube.points(random)), random)
+        inputs = self._cube.inputs(self._guided(self._moved(self._cube.points(random))), random)
         inputs = inputs[np.sort(np.unique(inputs, axis=0, return_index=True)[1])]
         return self.case_factory.generated(inputs[self.case_factory.is_new(inputs)], generation=0)
 
@@ -51,3 +63,18 @@ class Severe(Strategy[Model]):
         is_moved = rng.random(points.shape) < shares * np.where(cube.circumstances, 0.5, 1)
         is_moved &= np.isfinite(ends) & (cube.disturbances | ~cube.categorical)
         return np.where(is_moved, ends, points)
+
+    def _guided(self, points: Array) -> Array:
+        """Some take most of their disturbances from a case with one of the least margins."""
+        if (
+            len(self._points) < _LEAST_KNOWN
+            or not (varies := np.ptp(self._margins, axis=0) > 0).any()
+        ):
+            return points
+        rng, count, disturbances = self.rng, len(points), self._cube.disturbances
+        ranked = np.argsort(self._margins[:, varies], axis=0, kind="stable")
+        ranks = np.minimum(rng.geometric(1 / _MEAN_RANK, count), len(ranked)) - 1
+        parents = self._points[ranked[ranks, rng.integers(ranked.shape[1], size=count)]]
+        # About one coordinate changes sides, as half of those drawn anew do.
+        is_kept = disturbances & (rng.random(points.shape) >= 1.5 / disturbances.sum())
+        return np.where(is_kept & (rng.random((count, 1)) < _GUIDED_SHARE), parents, points)
