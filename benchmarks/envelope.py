@@ -19,7 +19,18 @@ from policyfuzz_services.rollout.random_cases import measuring_cases
 
 _POINTS, _CASES, _SAVING = 26, 60, 5
 _TOLERATE = 0.05
-_OPTIONS: dict[str, dict[str, Any]] = {"hopper": {"horizon": "6s"}, "unitree_g1": {}}
+# G1 tolerates its example's whole ranges, one at a time, which would leave no limit to find.
+_WIDE = {
+    "shove.velocity_x": [-2.5, 2.5],
+    "shove.velocity_y": [-2, 2],
+    "floor.value": [0.02, 1.2],
+    "load.add": [-5, 30],
+    "lag.by": ["0ms", "100ms"],
+}
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "hopper": {"horizon": "6s"},
+    "unitree_g1": {"inputs": {name: {"range": ends} for name, ends in _WIDE.items()}},
+}
 
 
 def measure(sheet: Sheet) -> None:

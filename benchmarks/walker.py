@@ -1,9 +1,8 @@
-"""A whole walker campaign beside the plain loop, and the cost of one step in four simulators."""
+"""A whole walker campaign beside the plain loop, and the cost of one step in three simulators."""
 
 import time
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import envpool
 import gymnasium
@@ -15,7 +14,7 @@ from benchmarks import measuring
 from benchmarks.measuring import Sheet
 from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.simulation.environments.walker import make_walker, world
+from policyfuzz_services.simulation.environments.walker import make_walker
 from policyfuzz_services.simulation.environments.walker.environment import HORIZON
 
 _ENV_ID = "BipedalWalkerHardcore-v3"
@@ -30,17 +29,17 @@ def measure(sheet: Sheet) -> None:
     else:
         model = measuring.bundled_model("bipedal-walker-tqc", TQC, env)
     sheet.figure("plain loop", plain := measuring.plain_loop(model, env), "tests/s")
-    run = measuring.campaign(*measuring.walker_options(), "--strategy=mdpfuzz", "--tests=3000")
+    run = measuring.campaign(*measuring.walker_options(), "--strategy=mdpfuzz", "--tests=20000")
     sheet.figure("mdpfuzz, embedded", run.rate, "tests/s")
-    sheet.at_least("  over the plain loop", run.rate / plain, "times", 12)
+    sheet.at_least("  over the plain loop", run.rate / plain, "times", 60)
+    sheet.below("  the largest process", max(map(max, run.megabytes)), "MB", 500)
 
     # In turns, and the best round of each, so that a busy moment does not decide.
-    simulators = (_stock, _envpool, _solver, _ours)
+    simulators = (_stock, _envpool, _ours)
     rounds = [[simulator(model) for simulator in simulators] for _ in range(_ROUNDS)]
-    stock, pooled, solver, ours = np.min(rounds, axis=0)
+    stock, pooled, ours = np.min(rounds, axis=0)
     sheet.figure("a step, resets included: Gymnasium", stock, "µs")
     sheet.figure("  EnvPool, on one thread", pooled, "µs")
-    sheet.figure("  Box2D's solver alone", solver, "µs")
     sheet.below("  policyfuzz", ours, "µs", pooled)
 
 
@@ -79,7 +78,7 @@ def _envpool(model: Any) -> float:
     return 1e6 * timed.seconds / (count * HORIZON)
 
 
-def _ours(model: Any, timed: _Stopwatch | None = None) -> float:
+def _ours(model: Any) -> float:
     walker, whole = make_walker(EnvironmentSpec(name="bipedal-walker")), _Stopwatch()
     rows, steps = np.arange(walker.info.parallel_episodes), 0
     episodes = whole(
@@ -90,11 +89,4 @@ def _ours(model: Any, timed: _Stopwatch | None = None) -> float:
         rows = rows[running]
         step = whole(episodes.step, rows, _act(model, step.states[running]))
         steps += len(rows)
-    whole(episodes.close)
-    return 1e6 * (timed or whole).seconds / steps
-
-
-def _solver(model: Any) -> float:
-    timed, solve = _Stopwatch(), world._step
-    with patch.object(world, "_step", lambda *arguments: timed(solve, *arguments)):
-        return _ours(model, timed)
+    return 1e6 * whole.seconds / steps

@@ -50,6 +50,8 @@ class Request:
     workers: int | None = None
     out: str | None = None
     """A folder that the user may not have named, from which the job can go on."""
+    cautions: tuple[str, ...] = ()
+    """For the user to see before the job begins."""
 
 
 def replay(

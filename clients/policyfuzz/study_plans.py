@@ -9,10 +9,11 @@ from pydantic import BeforeValidator
 from policyfuzz.job_requests import Host, Place, Request
 from policyfuzz.setups import CampaignFile, Setup, code_access, take_live_objects
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.jobs.study import DEFAULT_REPEATS, Repeats, StudySpec
+from policyfuzz_services.domain.jobs.study import BASELINE, DEFAULT_REPEATS, Repeats, StudySpec
 from policyfuzz_services.domain.names import new_name
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.metrics.store.studies import StudyDirectory, StudyManifest
+from policyfuzz_services.reporting.study_design import power
 from policyfuzz_services.runtime.files import user_path
 
 
@@ -62,6 +63,7 @@ def study(
 
 def _stated(directory: StudyDirectory, setup: Setup, server: str | None) -> Request:
     stated = cast(StudyFile, setup.stated)
+    strategies = stated.strategies or ([stated.strategy] if stated.strategy else [])
 
     def build(host: Host) -> StudySpec:
         bundles: list[bytes] = []
@@ -72,7 +74,7 @@ def _stated(directory: StudyDirectory, setup: Setup, server: str | None) -> Requ
 
         work = StudySpec(
             spec=setup.spec(upload, host.describe),
-            strategies=stated.strategies or ([stated.strategy] if stated.strategy else []),
+            strategies=strategies,
             repeats=stated.repeats,
             folder=str(directory.path),
             server=server,
@@ -86,7 +88,8 @@ def _stated(directory: StudyDirectory, setup: Setup, server: str | None) -> Requ
                 directory.write(manifest)
         return work
 
-    return Request("study", build, setup.code, stated.workers)
+    weak = power(stated.repeats, len({*strategies, BASELINE})) if strategies else ""
+    return Request("study", build, setup.code, stated.workers, cautions=(weak,) * bool(weak))
 
 
 def _stored(

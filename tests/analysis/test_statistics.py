@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from policyfuzz_services.metrics.analysis import statistics
 from policyfuzz_services.metrics.analysis.statistics import rank, signed_rank, spread
+from policyfuzz_services.reporting.study_design import pairs_needed
 
 
 def ranked(**columns):
@@ -106,4 +107,4 @@ def test_what_has_no_value_is_left_out():
 
 
 def test_repeats_needed():
-    assert [statistics.pairs_needed(tests) for tests in (1, 15, 21)] == [6, 10, 10]
+    assert [pairs_needed(tests) for tests in (1, 15, 21)] == [6, 10, 10]

@@ -173,3 +173,9 @@ def test_a_study_file_as_people_type_it(tmp_path, line):
 def test_a_misspelt_key_of_a_study_file(cli, tmp_path):
     (tmp_path / "study.yaml").write_text("env: mountain-car\nstrategies: qdfuzz\nrepeat: 6")
     assert "did you mean 'repeats'?" in cli("study", "study.yaml", status=2).stderr
+
+
+def test_too_few_repeats_are_a_caution_before_anything_runs(cli):
+    design = ("--strategies=mdpfuzz,curefuzz,gmodel,misspelt", "--repeats=6")
+    stderr = cli("study", *flags(**QUICK), *design, status=2).stderr
+    assert stderr.index("only if at least 7 of the 10 pairs") < stderr.index("Error")

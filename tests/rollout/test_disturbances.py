@@ -19,6 +19,7 @@ from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.simulation.environments.walker.stock import stock_walker
 from tests.rollout import pilots
+from tests.simulation.rounding import exact_only
 from tests.support.services import rollout
 
 SEED, HORIZON, AT, LASTS = 7, 40, 5, 12
@@ -300,7 +301,10 @@ PHYSICAL = {
 }
 
 
-@pytest.mark.parametrize("names", [*([name] for name in PHYSICAL), list(PHYSICAL)], ids=str)
+@exact_only
+@pytest.mark.parametrize(
+    "names", [*([name] for name in PHYSICAL), list(PHYSICAL)[:-1], list(PHYSICAL)], ids=str
+)
 def test_the_built_in_walker_is_disturbed_as_gymnasium_s(local, monkeypatch, names):
     disturbances, obstacles = {name: PHYSICAL[name] for name in names}, [1, 2, 3] * 5
     states = disturbed(local, "bipedal-walker", disturbances, pilots.stride, obstacles)

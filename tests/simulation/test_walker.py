@@ -1,16 +1,17 @@
-import gc
 import os
-import weakref
 
 import numpy as np
 import pytest
 
+from policyfuzz_services.agent.conversion.policy_source import PolicySource
+from policyfuzz_services.agent.conversion.sources import convert
 from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.simulation.environments.walker import make_walker
 from policyfuzz_services.simulation.environments.walker.course import make_course
 from policyfuzz_services.simulation.environments.walker.lidar import _REACH, Lidar
 from policyfuzz_services.simulation.environments.walker.stock import stock_walker
+from tests.simulation.rounding import IS_EXACT, assert_same_episode, exact_only
 from tests.support.services import rollout
 
 WALKER = EnvironmentSpec(name="bipedal-walker")
@@ -26,26 +27,40 @@ def assert_stock_agrees(case, states, actions, rewards, outcome, cut_off):
     stock = stock_walker(case.inputs[0], int(case.env_seeds[0]))
     first, _ = stock.reset()
     observations, due, terminations, *_ = zip(*map(stock.step, actions), strict=True)
+    assert_same_episode(np.array(states), np.array([first, *observations]))
+    assert_same_episode(np.array(rewards), np.array(due))
+    if not IS_EXACT:
+        return
     assert np.array([first, *observations]).tobytes() == np.array(states).tobytes()
-    assert list(rewards) == list(due)
     assert not any(terminations[:-1])
     assert terminations[-1] or cut_off
     assert (outcome == Outcome.CRASH) == stock.game_over
 
 
+def assert_stock_agrees_with(local, policy, first_seed):
+    every = Cases.of(local.simulation.sample(WALKER, CASES, 5), first_seed + np.arange(CASES))
+    for cases in (every[start : start + 200] for start in range(0, CASES, 200)):
+        results = rollout(local, WALKER, policy, cases, trajectories="all")
+        for row in range(len(cases)):
+            path = results.trajectories[row : row + 1]
+            ending = results.outcomes[row], results.steps[row] == 300
+            assert_stock_agrees(
+                cases[row : row + 1], path.states, path.actions[1:], path.rewards[1:], *ending
+            )
+
+
 def test_episodes_equal_gymnasiums_bit_for_bit(local):
-    cases = varied_cases(local, CASES)
-    results = rollout(local, WALKER, local.bundled("bipedal-walker-tqc"), cases, trajectories="all")
-    for row in range(len(cases)):
-        path = results.trajectories[row : row + 1]
-        ending = results.outcomes[row], results.steps[row] == 300
-        assert_stock_agrees(
-            cases[row : row + 1], path.states, path.actions[1:], path.rewards[1:], *ending
-        )
+    assert_stock_agrees_with(local, local.bundled("bipedal-walker-tqc"), 1_000)
+
+
+@pytest.mark.parametrize(("file", "first_seed"), [("sac.zip", 10**6), ("td3.onnx", 2 * 10**6)])
+def test_so_do_those_of_third_party_policies(local, third_party, file, first_seed):
+    bundle = convert(PolicySource(source=str(third_party / "walker" / file)))
+    assert_stock_agrees_with(local, local.stored(bundle), first_seed)
 
 
 def test_falls_under_random_actions_equal_gymnasiums(local):
-    cases, rng, outcomes = varied_cases(local, 8), np.random.default_rng(0), []
+    cases, rng, outcomes = varied_cases(local, CASES), np.random.default_rng(0), []
     for row in range(len(cases)):
         episodes = local.simulation.reset(WALKER, cases[row : row + 1])
         steps, actions = [episodes.first], []
@@ -62,6 +77,7 @@ def test_falls_under_random_actions_equal_gymnasiums(local):
     assert Outcome.CRASH in outcomes
 
 
+@exact_only
 def test_whole_courses_and_their_lidar_equal_gymnasiums(local):
     cases, rng = varied_cases(local, 4 * CASES), np.random.default_rng(0)
     for obstacles, seed in zip(
@@ -108,14 +124,3 @@ def test_the_descriptor_is_the_mean_size_of_the_hip_angles(local):
     assert results.descriptors[1] == pytest.approx(
         np.abs(states[1:, [4, 9]]).mean(axis=0), rel=1e-5
     )
-
-
-def test_closing_frees_the_box2d_worlds_without_the_garbage_collector():
-    episodes = make_walker(WALKER).start(Cases.of(np.ones((1, 15))))
-    world = weakref.ref(episodes._worlds[0].world)
-    gc.disable()
-    try:
-        episodes.close()
-        assert world() is None
-    finally:
-        gc.enable()

@@ -40,6 +40,8 @@ def output_of(
     gate: summaries.Gate = None,
     on_progress: Callable[["JobProgress"], None] = lambda _: None,
 ) -> Output:
+    for caution in request.cautions:
+        say(f"Caution: {caution}")
     if not server:
         from policyfuzz import running
 

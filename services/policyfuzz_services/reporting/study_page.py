@@ -11,6 +11,7 @@ from policyfuzz_services.reporting import study_tables as tables
 from policyfuzz_services.reporting import study_text as words
 from policyfuzz_services.reporting.page import Block, Page, Section
 from policyfuzz_services.reporting.phrases import counted, listed
+from policyfuzz_services.reporting.study_design import power
 from policyfuzz_services.reporting.tables import Table
 
 _ILLUSTRATOR = "qdfuzz"
@@ -90,7 +91,7 @@ def _cautions(
     cautions = [
         f"{comparison.name}: " * several + weakness
         for comparison in pools + singles
-        if (weakness := words.power(comparison))
+        if (weakness := power(comparison.pairs, len(comparison.strategies)))
     ]
     cautions += [
         f"{pool.name}: some of them share their environment, agent and seeds, so the pairs are "

@@ -1,12 +1,11 @@
 """What a comparison shows, and what it cannot show, in plain sentences."""
 
-import math
-
+from policyfuzz_services.domain.intervals import ALPHA
 from policyfuzz_services.domain.jobs.study import BASELINE
-from policyfuzz_services.metrics.analysis import statistics
 from policyfuzz_services.metrics.analysis.benchmarks import Gathered
 from policyfuzz_services.metrics.analysis.comparison import Benchmark, Comparison
 from policyfuzz_services.reporting.phrases import counted, listed, number
+from policyfuzz_services.reporting.study_design import least_p
 
 HEADLINE = "distinct_crashes"
 _VARIETY = "behaviour_coverage"
@@ -43,7 +42,7 @@ def pooled_leader(pool: Comparison) -> str:
 
 def against_baseline(comparison: Comparison) -> str:
     ranking = comparison.rankings[HEADLINE]
-    if statistics.least_p(ranking.pairs) > statistics.ALPHA:
+    if least_p(ranking.pairs) > ALPHA:
         return "The repeats are too few to tell that from chance."
     verdicts: dict[str, list[str]] = {"better": [], "worse": [], "unclear": []}
     for name in ranking.mean_ranks:
@@ -73,25 +72,6 @@ def variety(alone: Comparison) -> str:
     if narrow := [name for name, letter in ranking.letters.items() if letter != "a"]:
         return f"{reach}. Less varied than {ranking.best}, the best: {listed(narrow)}."
     return f"{reach}; none is shown to be the most varied."
-
-
-def power(comparison: Comparison) -> str:
-    """Says so if the repeats are too few for significance, wholly or after the correction."""
-    pairs, tests = comparison.pairs, math.comb(len(comparison.strategies), 2)
-    least, needed = statistics.least_p(pairs), statistics.pairs_needed(tests)
-    if least > statistics.ALPHA:
-        return (
-            f"With {counted(pairs, 'repeat')}, no difference can be significant: the smallest "
-            f"possible p is {least:.3g}. That takes at least {statistics.pairs_needed(1)} "
-            f"repeats{f', and {needed} for one difference to stand alone' * (tests > 1)}."
-        )
-    if pairs < needed:
-        return (
-            f"With {pairs} repeats, a difference can be significant only if at least "
-            f"{math.ceil(least * tests / statistics.ALPHA)} of the {tests} pairs of strategies "
-            f"differ clearly. It takes {needed} repeats for one difference to stand alone."
-        )
-    return ""
 
 
 def omissions(gathered: Gathered) -> list[str]:

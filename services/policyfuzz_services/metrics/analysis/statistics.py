@@ -9,8 +9,8 @@ import numpy as np
 from scipy import stats
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.intervals import ALPHA
 
-ALPHA = 0.05
 _EFFECTS = ((0.5, "large"), (0.3, "medium"), (0.1, "small"), (0.0, "negligible"))
 
 
@@ -103,16 +103,6 @@ def signed_rank(differences: Array) -> tuple[float, float]:
         return 1.0, 0.0
     ranks = np.sign(differences) * stats.rankdata(np.abs(differences))
     return float(stats.wilcoxon(ranks).pvalue), float(ranks.sum() / np.abs(ranks).sum())
-
-
-def least_p(pairs: int) -> float:
-    """The p of a strategy that wins every pair."""
-    return min(1.0, 2 * 0.5**pairs)
-
-
-def pairs_needed(comparisons: int) -> int:
-    """The fewest pairs with which one difference alone can survive the correction."""
-    return next(pairs for pairs in itertools.count(1) if least_p(pairs) * comparisons <= ALPHA)
 
 
 def _unit(scores: Array) -> float:

@@ -1,131 +1,84 @@
-"""Disturbances of Box2D's lander and walker. Their world has x to the right and y up."""
+"""Disturbances of Gymnasium's lander and walker, whose worlds are Box2D's."""
 
-import math
-from collections.abc import Callable, Mapping
+from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
-from policyfuzz_services.domain.errors import SetupError, suggest
-from policyfuzz_services.domain.physics import Only, Undo, Vector
-from policyfuzz_services.domain.selection import selected
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.physics import Only, Undo
 from policyfuzz_services.simulation.physics.attributes import AttributePhysics
+from policyfuzz_services.simulation.physics.planar import GROUND, WALKER_BODIES, Mass, PlanarPhysics
 
-WALKER_JOINTS = {name: [i] for i, name in enumerate(("hip_1", "knee_1", "hip_2", "knee_2"))}
 
-
-class Box2DPhysics(AttributePhysics):
-    """The owner of the world calls `before_step` and `after_step` around each of its steps."""
-
+class Box2DPhysics(PlanarPhysics, AttributePhysics):
     def __init__(self, root: Any, unshare: Callable[[Any], Any] = lambda own: own) -> None:
-        super().__init__(root, unshare)
-        self._before_step: dict[object, Callable[[], None]] = {}
-        self._kicks: list[tuple[float, float]] = []
+        PlanarPhysics.__init__(self)
+        AttributePhysics.__init__(self, root, unshare)
 
-    @property
-    def bodies(self) -> Mapping[str, Any]:
-        """The base comes first."""
-        raise NotImplementedError
+    @abstractmethod
+    def _base(self) -> Any: ...
 
-    def before_step(self) -> None:
-        for change in self._before_step.values():
-            change()
+    def _body(self, name: str) -> Any:
+        return (self._base(), *self.root.legs)[self.bodies.index(name)]
 
-    def after_step(self) -> None:
-        while self._kicks:
-            x, y = self._kicks.pop(0)
-            # Joints would share a jump of the base alone among the parts.
-            for body in self.bodies.values():
-                body.linearVelocity = (body.linearVelocity.x + x, body.linearVelocity.y + y)
-
-    def push(self, body: str | None, force: Vector) -> Undo:
-        pushed, planar = self._body(body), _planar(force, "force")
-        return self._on_each_step(lambda: pushed.ApplyForceToCenter(planar, True))
-
-    def kick(self, velocity: Vector, after_reset: bool) -> None:
-        # A reset ends with a step of the world.
-        if any(velocity):
-            self._kicks.append(_planar(velocity, "velocity"))
-
-    def friction(self) -> float:
-        ground = max(fixture.friction for fixture in self._ground())
-        feet = list(self.bodies.values())[-1].fixtures[0].friction
-        return math.sqrt(ground * feet)
-
-    def change_friction(self, change: Callable[[Any], Any], only: Only) -> Undo:
-        parts = {name: body.fixtures for name, body in self.bodies.items()}
-        parts["ground"] = self._ground()
-        groups, names = list(parts.values()), {name: [i] for i, name in enumerate(parts)}
-        fixtures = [f for i in selected(only, len(groups), names, "body") for f in groups[i]]
-        own = [fixture.friction for fixture in fixtures]
-
-        def put(frictions: list[float]) -> None:
-            for fixture, friction in zip(fixtures, frictions, strict=True):
-                fixture.friction = friction
-            # A contact keeps the friction that its fixtures had when it began.
-            for contact in self.root.world.contacts:
-                contact.ResetFriction()
-
-        put(list(map(change, own)))
-        return lambda: put(own)
-
-    def change_mass(self, body: str | None, add: float, scale: float, shift: Vector) -> Undo:
-        changed, (x, y) = self._body(body), _planar(shift, "shift")
-        own, new = changed.massData, changed.massData
-        new.mass = own.mass * scale + add
-        if new.mass <= 0:
-            raise SetupError(f"It would leave no mass; the body has {own.mass:.3g} kg.")
-        new.center = (own.center.x + x, own.center.y + y)
-        # Box2D gives the inertia about the body's origin.
-        about_centre = own.I - own.mass * own.center.lengthSquared
-        new.I = about_centre * scale + new.mass * new.center.lengthSquared
-        changed.massData = new
-        return lambda: setattr(changed, "massData", own)
-
-    def tilt_gravity(self, angle: float, heading: float) -> Undo:
-        if abs(math.sin(heading)) > 1e-9:
-            raise SetupError("This world is flat, so the heading can only be 0 or 180.")
-        world, angle = self.root.world, angle * math.cos(heading)
-        x, y = own = tuple(world.gravity)
-        sine, cosine = math.sin(angle), math.cos(angle)
-        world.gravity = (x * cosine + y * sine, y * cosine - x * sine)
-        return lambda: setattr(world, "gravity", own)
-
-    def _on_each_step(self, change: Callable[[], None]) -> Undo:
-        self._before_step[key := object()] = change
-        return lambda: self._before_step.__delitem__(key)
-
-    def _body(self, name: str | None) -> Any:
-        bodies = self.bodies
-        if name is not None and name not in bodies:
-            raise SetupError(f"There is no body {name!r:.60}; {suggest(name, bodies)}")
-        return bodies[name or next(iter(bodies))]
-
-    def _ground(self) -> list[Any]:
+    def _fixtures(self, part: str) -> list[Any]:
+        if part != GROUND:
+            return list(self._body(part).fixtures)
         static = (body for body in self.root.world.bodies if not body.mass)
         return [fixture for body in static for fixture in body.fixtures]
 
+    def _add_force(self, body: str, force: complex) -> None:
+        self._body(body).ApplyForceToCenter((force.real, force.imag), True)
+
+    def _add_velocity(self, body: str, velocity: complex) -> None:
+        new = complex(*self._body(body).linearVelocity) + velocity
+        self._body(body).linearVelocity = (new.real, new.imag)
+
+    def _frictions(self, part: str) -> list[float]:
+        return [fixture.friction for fixture in self._fixtures(part)]
+
+    def _set_frictions(self, part: str, frictions: list[float]) -> None:
+        for fixture, friction in zip(self._fixtures(part), frictions, strict=True):
+            fixture.friction = friction
+        # A contact keeps the friction that its fixtures had when it began.
+        for contact in self.root.world.contacts:
+            contact.ResetFriction()
+
+    def _mass(self, body: str) -> Mass:
+        own = self._body(body).massData
+        return Mass(own.mass, complex(*own.center), own.I)
+
+    def _set_mass(self, body: str, mass: Mass) -> None:
+        new = self._body(body).massData
+        new.mass, new.center, new.I = mass.mass, (mass.centre.real, mass.centre.imag), mass.inertia
+        self._body(body).massData = new
+
+    def _gravity(self) -> complex:
+        return complex(*self.root.world.gravity)
+
+    def _set_gravity(self, gravity: complex) -> None:
+        self.root.world.gravity = (gravity.real, gravity.imag)
+
 
 class WalkerPhysics(Box2DPhysics):
-    @property
-    def bodies(self) -> Mapping[str, Any]:
-        names = ("hull", "thigh_1", "shin_1", "thigh_2", "shin_2")
-        return dict(zip(names, (self.root.hull, *self.root.legs), strict=True))
+    bodies = WALKER_BODIES
+
+    def _base(self) -> Any:
+        return self.root.hull
 
     def scale_motors(self, scale: float, only: Only) -> Undo:
-        indices = selected(only, len(WALKER_JOINTS), WALKER_JOINTS, "joint")
-        joints = [self.root.joints[index] for index in indices]
+        def weaken(index: int) -> None:
+            joint = self.root.joints[index]
+            joint.maxMotorTorque = joint.GetMaxMotorTorque() * scale
 
-        def weaken() -> None:
-            for joint in joints:
-                joint.maxMotorTorque = joint.GetMaxMotorTorque() * scale
-
-        return self._on_each_step(weaken)
+        return self._weaken_joints(only, weaken)
 
 
 class LanderPhysics(Box2DPhysics):
-    @property
-    def bodies(self) -> Mapping[str, Any]:
-        names = ("lander", "leg_1", "leg_2")
-        return dict(zip(names, (self.root.lander, *self.root.legs), strict=True))
+    bodies = ("lander", "leg_1", "leg_2")
+
+    def _base(self) -> Any:
+        return self.root.lander
 
     def scale_motors(self, scale: float, only: Only) -> Undo:
         if only:
@@ -138,9 +91,3 @@ class LanderPhysics(Box2DPhysics):
 
         vars(lander)["ApplyLinearImpulse"] = fire
         return lambda: vars(lander).update(ApplyLinearImpulse=own)
-
-
-def _planar(vector: Vector, name: str) -> tuple[float, float]:
-    if vector[2]:
-        raise SetupError(f"This world is flat, with y up, so it takes no {name}_z.")
-    return vector[:2]

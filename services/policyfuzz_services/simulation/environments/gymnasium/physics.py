@@ -13,11 +13,11 @@ from policyfuzz_services.simulation.environments.gymnasium.factory import Env
 from policyfuzz_services.simulation.environments.gymnasium.sharing import SharedObjects
 from policyfuzz_services.simulation.physics.attributes import AttributePhysics
 from policyfuzz_services.simulation.physics.box2d import (
-    WALKER_JOINTS,
     Box2DPhysics,
     LanderPhysics,
     WalkerPhysics,
 )
+from policyfuzz_services.simulation.physics.planar import WALKER_JOINTS
 
 _BOX2D = {"LunarLander": LanderPhysics, "BipedalWalker": WalkerPhysics}
 

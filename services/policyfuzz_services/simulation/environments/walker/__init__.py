@@ -9,5 +9,5 @@ def make_walker(spec: EnvironmentSpec) -> Environment:
     try:
         from policyfuzz_services.simulation.environments.walker.environment import BipedalWalker
     except ModuleNotFoundError as error:
-        raise missing_extra("The benchmark 'bipedal-walker'", "box2d") from error
+        raise missing_extra("The benchmark 'bipedal-walker'", "walker") from error
     return BipedalWalker(spec)

@@ -6,24 +6,29 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from policyfuzz_services.domain.batches import Array
+
 STUMP, STAIRS, PIT = 1, 2, 3
 SCALE = 30.0
 CELL = 14 / SCALE
 CELLS = 200
+CELL_STARTS = (np.arange(CELLS) * CELL).astype(np.float32)
+MOST_BLOCKS = 48
 LEVEL = 400 / SCALE / 4
 START_CELLS = 20
 FINISH = (CELLS - 10) * CELL
 _STAIR_CELLS = _PIT_DEPTH_CELLS = 4
 _CLOUD_DRAWS = 110
 
-Corners = list[tuple[float, float]]
+Sides = tuple[float, float, float, float]
+"""Left, right, bottom and top."""
 
 
 @dataclass(frozen=True)
 class Course:
     heights: list[float]
     """Of the ground line, at the start of each cell."""
-    blocks: list[Corners]
+    blocks: list[Sides]
     """Stumps, steps and the walls of pits, from left to right."""
     push: float
     """The sideways force on the hull in the first step."""
@@ -51,12 +56,20 @@ def make_course(obstacles: Sequence[int], env_seed: int) -> Course:
     return Course(ground.heights[:CELLS], ground.blocks, rng.uniform(-5, 5))
 
 
+def ground_arrays(courses: Sequence[Course]) -> tuple[Array, Array]:
+    """Returns the heights, and each block's left, right, bottom and top, padded with infinity."""
+    blocks = np.full((len(courses), MOST_BLOCKS, 4), np.inf, dtype=np.float32)
+    for own, course in zip(blocks, courses, strict=True):
+        own[: len(course.blocks)] = course.blocks
+    return np.array([course.heights for course in courses], dtype=np.float32), blocks
+
+
 class _Ground:
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng = rng
         self._slope = 0.0
         self.heights: list[float] = []
-        self.blocks: list[Corners] = []
+        self.blocks: list[Sides] = []
 
     def grass(self, cells: int) -> None:
         """The first cell is level, and the rest wander, drawn back toward the starting height."""
@@ -99,4 +112,4 @@ class _Ground:
         return len(self.heights) * CELL, self.heights[-1]
 
     def _block(self, left: float, right: float, first: float, second: float) -> None:
-        self.blocks.append([(left, first), (right, first), (right, second), (left, second)])
+        self.blocks.append((left, right, min(first, second), max(first, second)))

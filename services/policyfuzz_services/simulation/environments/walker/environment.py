@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from gymnasium.error import DependencyNotInstalled
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes
+from policyfuzz_services.domain.errors import CannotDrawError, missing_extra
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Trajectories
 from policyfuzz_services.domain.spaces import (
@@ -17,6 +19,7 @@ from policyfuzz_services.domain.spaces import (
     TensorSpec,
 )
 from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.rollout.disturbances.registry import is_built_in_kind
 from policyfuzz_services.simulation.environments.benchmark import (
     PUBLISHED_SETTINGS,
     drawn_stock,
@@ -26,8 +29,9 @@ from policyfuzz_services.simulation.environments.benchmark import (
 from policyfuzz_services.simulation.environments.walker.course import PIT, STUMP
 from policyfuzz_services.simulation.environments.walker.episodes import Walkers
 from policyfuzz_services.simulation.environments.walker.lidar import RAYS
-from policyfuzz_services.simulation.environments.walker.world import FPS
-from policyfuzz_services.simulation.physics.box2d import WALKER_JOINTS
+from policyfuzz_services.simulation.environments.walker.mechanics.state import FPS
+from policyfuzz_services.simulation.environments.walker.worlds import OwnWorlds
+from policyfuzz_services.simulation.physics.planar import WALKER_JOINTS
 
 HORIZON = 300
 _OBSTACLES = 15
@@ -80,9 +84,9 @@ class BipedalWalker(Environment):
             # About half the hull's length.
             progress_margin=1.0,
             low_return=10,
-            parallel_episodes=32,
+            parallel_episodes=256,
             initial_size=1_000,
-            nominal_rate=60,
+            nominal_rate=300,
             default_agent="bipedal-walker-tqc",
             default_validator="bipedal-walker-sac",
             strategy_settings={
@@ -90,19 +94,31 @@ class BipedalWalker(Environment):
                 "gmodel": {"state_bounds": [-5, 5]},
             },
         )
+        kinds = {own.kind for own in spec.disturbances.values()}
+        self._needs_box2d = "attribute" in kinds or not all(map(is_built_in_kind, kinds))
         # Numba compiles on first use, which within a rollout could be taken for a hang.
-        self.start(Cases.of(self.info.input_space.low[None])).close()
+        # The arrays of one episode have another layout than those of several.
+        for count in (1, 2):
+            self.start(Cases.of(np.ones((count, _OBSTACLES))))
 
     def start(self, cases: Cases) -> Episodes:
-        return Walkers(cases, self.info.horizon)
+        return Walkers(cases, self.info.horizon, OwnWorlds)
 
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
     ) -> Episodes:
+        if not (drawn or self._needs_box2d):
+            return Walkers(cases, self.info.horizon, lambda courses: OwnWorlds(courses, prepare))
+        try:
+            from policyfuzz_services.simulation.environments.walker.stock import (
+                StockWorlds,
+                stock_walker,
+            )
+        except DependencyNotInstalled as error:
+            missing = missing_extra("Drawing the walker" if drawn else "This disturbance", "box2d")
+            raise (CannotDrawError(str(missing)) if drawn else missing) from error
         if not drawn:
-            return Walkers(cases, self.info.horizon, prepare)
-        from policyfuzz_services.simulation.environments.walker.stock import stock_walker
-
+            return Walkers(cases, self.info.horizon, lambda _: StockWorlds(cases, prepare))
         stock = stock_walker(cases.inputs[0].tolist(), int(cases.env_seeds[0]), "rgb_array")
         return drawn_stock(stock, stock.reset, _SPACES, prepare)
 

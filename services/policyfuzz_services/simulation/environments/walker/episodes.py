@@ -1,9 +1,8 @@
-"""Walkers side by side: physics one world at a time, and all else compiled, for the whole batch.
+"""Walkers side by side: their observations, rewards and endings.
 
 Each expression keeps Gymnasium's order of operations and its float widths.
 """
 
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,17 +11,26 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Episodes, Step
-from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.domain.spaces import OBSERVATION
-from policyfuzz_services.simulation.environments.walker.course import FINISH, SCALE, make_course
+from policyfuzz_services.simulation.environments.walker.course import (
+    FINISH,
+    SCALE,
+    Course,
+    make_course,
+)
 from policyfuzz_services.simulation.environments.walker.lidar import RAYS, Lidar
-from policyfuzz_services.simulation.environments.walker.world import FPS, WalkerWorld
+from policyfuzz_services.simulation.environments.walker.mechanics.state import FPS
+from policyfuzz_services.simulation.environments.walker.worlds import (
+    FELL,
+    HIP_SPEED,
+    KNEE_SPEED,
+    SENSORS,
+    TORQUE,
+    Worlds,
+    X,
+)
 
-_SENSORS = 14
-_X, _Y, _FELL = range(_SENSORS, _SENSORS + 3)
-_TORQUE = 80
-_HIP_SPEED, _KNEE_SPEED = 4.0, 6.0
 _VIEW_WIDTH, _VIEW_HEIGHT = 600 / SCALE, 400 / SCALE
 _FALL_REWARD = -100
 _PASS, _CRASH = Outcome.PASS.value, Outcome.CRASH.value
@@ -33,16 +41,13 @@ _PROGRESS = np.dtype(
 
 class Walkers(Episodes):
     def __init__(
-        self, cases: Cases, horizon: int, prepare: Callable[[Physics], None] | None = None
+        self, cases: Cases, horizon: int, make_worlds: Callable[[list[Course]], Worlds]
     ) -> None:
         count = len(cases)
         courses = list(
             map(make_course, cases.inputs.astype(int).tolist(), cases.env_seeds.tolist())
         )
-        self._worlds = [WalkerWorld(course) for course in courses]
-        if prepare:
-            for world in self._worlds:
-                prepare(world.make_physics())
+        self._worlds = make_worlds(courses)
         self._lidar = Lidar(courses)
         self._progress = np.zeros(count, _PROGRESS)
         # The reset ends with one step in which no motor acts.
@@ -53,12 +58,9 @@ class Walkers(Episodes):
     def step(self, rows: Array, actions: Array) -> Step:
         # Copies, since Numba would compile again for read-only arrays.
         rows, actions = rows.astype(np.int64), actions.astype(np.float32, order="C")
-        worlds = map(self._worlds.__getitem__, rows.tolist())
-        stepped = map(WalkerWorld.step, worlds, _motors(actions).tolist())
-        readings = np.fromiter(itertools.chain.from_iterable(stepped), np.float64)
-        readings = readings.reshape(len(rows), -1)
+        readings = self._worlds.step(rows, actions)
         states = _observe(readings)
-        self._lidar.cast(rows, readings[:, _X:_FELL], states[:, _SENSORS:])
+        self._lidar.cast(rows, readings[:, X:FELL], states[:, SENSORS:])
         rewards, outcomes = _score(readings, actions, rows, self._progress)
         return Step(
             outcomes=outcomes, observations={OBSERVATION: states}, states=states, rewards=rewards
@@ -67,9 +69,6 @@ class Walkers(Episodes):
     def extras(self) -> Arrays:
         return {name: self._progress[name].copy() for name in ("distance", "furthest")}
 
-    def close(self) -> None:
-        self._worlds.clear()
-
 
 @numba.njit(inline="always")
 def _effort(action: np.float32) -> np.float32:
@@ -77,21 +76,9 @@ def _effort(action: np.float32) -> np.float32:
 
 
 @numba.njit(cache=True)
-def _motors(actions: Array) -> Array:
-    motors = np.empty((len(actions), 8))
-    for index, action in enumerate(actions):
-        for joint in range(4):
-            motors[index, joint] = (_KNEE_SPEED if joint % 2 else _HIP_SPEED) * np.sign(
-                action[joint]
-            )
-            motors[index, 4 + joint] = np.float32(_TORQUE) * _effort(action[joint])
-    return motors
-
-
-@numba.njit(cache=True)
 def _observe(readings: Array) -> Array:
     """Leaves the lidar's part of each observation to be filled."""
-    states = np.empty((len(readings), _SENSORS + RAYS), dtype=np.float32)
+    states = np.empty((len(readings), SENSORS + RAYS), dtype=np.float32)
     for index, reading in enumerate(readings):
         state = states[index]
         state[0] = reading[0]
@@ -100,9 +87,9 @@ def _observe(readings: Array) -> Array:
         state[3] = 0.3 * reading[3] * _VIEW_HEIGHT / FPS
         for leg in (4, 9):
             state[leg] = reading[leg]
-            state[leg + 1] = reading[leg + 1] / _HIP_SPEED
+            state[leg + 1] = reading[leg + 1] / HIP_SPEED
             state[leg + 2] = reading[leg + 2] + 1.0
-            state[leg + 3] = reading[leg + 3] / _KNEE_SPEED
+            state[leg + 3] = reading[leg + 3] / KNEE_SPEED
             state[leg + 4] = reading[leg + 4]
     return states
 
@@ -112,11 +99,11 @@ def _score(readings: Array, actions: Array, rows: Array, progress: Array) -> tup
     """Returns the rewards and the outcomes, and brings `progress` up to date."""
     rewards, outcomes = np.empty(len(rows)), np.zeros(len(rows), dtype=np.int8)
     for index, row in enumerate(rows):
-        episode, x, fell = progress[row], readings[index, _X], readings[index, _FELL] > 0
+        episode, x, fell = progress[row], readings[index, X], readings[index, FELL] > 0
         shaping = 130 * x / SCALE - 5.0 * abs(readings[index, 0])
         reward = np.float32(shaping - episode.shaping)
         for action in actions[index]:
-            reward -= np.float32(0.00035 * _TORQUE) * _effort(action)
+            reward -= np.float32(0.00035 * TORQUE) * _effort(action)
         rewards[index] = _FALL_REWARD if fell or x < 0 else reward
         episode.shaping, episode.distance, episode.furthest = shaping, x, max(x, episode.furthest)
         episode.steps_left -= 1

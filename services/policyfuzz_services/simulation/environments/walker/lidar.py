@@ -1,7 +1,4 @@
-"""Casts the lidar rays of a whole batch, in Box2D's own float32 arithmetic.
-
-Box2D reports each hit through a Python callback, which costs more than a physics step.
-"""
+"""Casts the lidar rays of a whole batch, with the float32 arithmetic that Box2D has."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +7,18 @@ import numba
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.simulation.environments.walker.course import CELL, CELLS, SCALE, Course
+from policyfuzz_services.simulation.environments.walker.course import (
+    CELL,
+    CELL_STARTS,
+    CELLS,
+    SCALE,
+    Course,
+    ground_arrays,
+)
 
 RAYS = 10
+# The rays are padded to whole vectors.
+_LANES = 16
 _RANGE = 160 / SCALE
 _REACH = np.array(
     [
@@ -20,71 +26,75 @@ _REACH = np.array(
         for ray in range(RAYS)
     ]
 )
-_XS = (np.arange(CELLS) * CELL).astype(np.float32)
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 
 class Lidar:
     def __init__(self, courses: Sequence[Course]) -> None:
-        self._heights = np.array([course.heights for course in courses], dtype=np.float32)
-        # Each block as its left, right, bottom and top; the padding lies beyond every ray.
-        most = max(len(course.blocks) for course in courses)
-        self._blocks = np.full((len(courses), most, 4), np.inf, dtype=np.float32)
-        for blocks, course in zip(self._blocks, courses, strict=True):
-            sides = [(a[0], c[0], min(a[1], c[1]), max(a[1], c[1])) for a, _, c, _ in course.blocks]
-            blocks[: len(sides)] = sides
+        self._heights, self._blocks = ground_arrays(courses)
 
     def cast(self, rows: Array, positions: Array, fractions: Array) -> None:
         """Fills `fractions` with how far along each ray from `positions` the ground is."""
         _cast(self._heights, self._blocks, rows, positions, fractions)
 
 
-@numba.njit(cache=True)
-def _cast(heights: Array, blocks: Array, rows: Array, positions: Array, fractions: Array) -> None:
-    for index, row in enumerate(rows):
-        x, y = np.float32(positions[index, 0]), np.float32(positions[index, 1])
-        for ray in range(RAYS):
-            dx = np.float32(positions[index, 0] + _REACH[ray, 0]) - x
-            dy = np.float32(positions[index, 1] - _REACH[ray, 1]) - y
-            nearest = _ONE
-            ground = heights[row]
-            for cell in range(max(0, int(x / CELL) - 1), min(CELLS - 1, int((x + dx) / CELL) + 2)):
-                edge = (_XS[cell], ground[cell], _XS[cell + 1], ground[cell + 1])
-                nearest = _hit_edge(x, y, dx, dy, edge, nearest)
-            for block in blocks[row]:
-                if block[0] > x + dx + CELL:
-                    break
-                if block[1] > x - CELL:
-                    nearest = _hit_block(x, y, dx, dy, block, nearest)
-            fractions[index, ray] = nearest
-
-
 Real = np.float32
 
 
-@numba.njit(inline="always")
+@numba.njit(cache=True, error_model="numpy")
+def _cast(heights: Array, blocks: Array, rows: Array, positions: Array, fractions: Array) -> None:
+    dx, dy, nearest = np.zeros(_LANES, Real), np.zeros(_LANES, Real), np.ones(_LANES, Real)
+    for index, row in enumerate(rows):
+        x, y = np.float32(positions[index, 0]), np.float32(positions[index, 1])
+        for ray in range(RAYS):
+            dx[ray] = np.float32(positions[index, 0] + _REACH[ray, 0]) - x
+            dy[ray] = np.float32(positions[index, 1] - _REACH[ray, 1]) - y
+            nearest[ray] = _ONE
+        for cell in range(max(0, int(x / CELL) - 1), min(CELLS - 1, int((x + _RANGE) / CELL) + 2)):
+            left, right = CELL_STARTS[cell], CELL_STARTS[cell + 1]
+            _hit_edge(
+                x, y, dx, dy, (left, heights[row, cell], right, heights[row, cell + 1]), nearest
+            )
+        for own in range(blocks.shape[1]):
+            block = (
+                blocks[row, own, 0],
+                blocks[row, own, 1],
+                blocks[row, own, 2],
+                blocks[row, own, 3],
+            )
+            if block[0] > x + _RANGE + CELL:
+                break
+            for ray in range(RAYS if block[1] > x - CELL else 0):
+                if block[0] <= x + dx[ray] + CELL:
+                    nearest[ray] = _hit_block(x, y, dx[ray], dy[ray], block, nearest[ray])
+        for ray in range(RAYS):
+            fractions[index, ray] = nearest[ray]
+
+
+@numba.njit(error_model="numpy")
 def _hit_edge(
-    x: Real, y: Real, dx: Real, dy: Real, edge: tuple[Real, Real, Real, Real], nearest: Real
-) -> Real:
+    x: Real, y: Real, dx: Array, dy: Array, edge: tuple[Real, ...], nearest: Array
+) -> None:
     left, left_height, right, right_height = edge
     along_x, along_y = right - left, right_height - left_height
     squared = along_x * along_x + along_y * along_y
     inverse = _ONE / np.sqrt(squared)
     normal_x, normal_y = along_y * inverse, -along_x * inverse
-    approach = normal_x * dx + normal_y * dy
-    if approach == _ZERO:
-        return nearest
-    fraction: Real = (normal_x * (left - x) + normal_y * (left_height - y)) / approach
-    if fraction < _ZERO or nearest < fraction:
-        return nearest
-    beyond_x, beyond_y = x + fraction * dx - left, y + fraction * dy - left_height
-    share = (beyond_x * along_x + beyond_y * along_y) / squared
-    return fraction if _ZERO <= share <= _ONE else nearest
+    height = normal_x * (left - x) + normal_y * (left_height - y)
+    for ray in range(len(nearest)):
+        # For a parallel ray this is infinite or NaN, and no hit.
+        fraction = height / (normal_x * dx[ray] + normal_y * dy[ray])
+        beyond_x, beyond_y = x + fraction * dx[ray] - left, y + fraction * dy[ray] - left_height
+        share = (beyond_x * along_x + beyond_y * along_y) / squared
+        hits = (fraction >= _ZERO) & (fraction <= nearest[ray]) & (share >= _ZERO) & (share <= _ONE)
+        nearest[ray] = fraction if hits else nearest[ray]
 
 
 @numba.njit(inline="always")
-def _hit_block(x: Real, y: Real, dx: Real, dy: Real, block: Array, nearest: Real) -> Real:
-    left, right, bottom, top = block[0], block[1], block[2], block[3]
+def _hit_block(
+    x: Real, y: Real, dx: Real, dy: Real, block: tuple[Real, ...], nearest: Real
+) -> Real:
+    left, right, bottom, top = block
     # Box2D normalises each side by a reciprocal, so a normal can fall a bit short of 1.
     across, up = (top - bottom) * (_ONE / (top - bottom)), (right - left) * (_ONE / (right - left))
     # Counter-clockwise from the right side: the distance inside each, and the speed outward.

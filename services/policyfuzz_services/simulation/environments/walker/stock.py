@@ -1,11 +1,19 @@
-"""Gymnasium's own walker on a given case: the reference for tests, and the renderer for video."""
+"""Gymnasium's own walker on a given case: the reference for tests, and the renderer for video.
+
+It also runs the disturbances that may name any attribute of Box2D's objects.
+"""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.envs.box2d import BipedalWalker
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.physics import Physics
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.simulation.environments.gymnasium.physics import physics_of
 
 
 class _Obstacles:
@@ -27,3 +35,24 @@ def stock_walker(
     env = BipedalWalker(render_mode, hardcore=True)
     env.np_random = _Obstacles([int(kind) for kind in obstacles], env_seed)  # type: ignore[assignment]
     return env
+
+
+class StockWorlds:
+    def __init__(self, cases: Cases, prepare: Callable[[Physics], None]) -> None:
+        self._envs = list(map(stock_walker, cases.inputs.tolist(), cases.env_seeds.tolist()))
+        for env in self._envs:
+            prepare(physics_of(env))
+
+    def step(self, rows: Array, actions: Array) -> Array:
+        return np.array([_stepped(self._envs[row], actions[n]) for n, row in enumerate(rows)])
+
+
+def _stepped(env: Any, action: Array) -> list[float]:
+    # The first step, in which no motor acts, is a part of Gymnasium's reset.
+    env.step(action) if env.hull else env.reset()
+    hull, readings = env.hull, []
+    for leg in (0, 2):
+        hip, knee = env.joints[leg : leg + 2]
+        readings += [hip.angle, hip.speed, knee.angle, knee.speed, env.legs[leg + 1].ground_contact]
+    motion = [hull.angle, hull.angularVelocity, *hull.linearVelocity]
+    return [*motion, *readings, *hull.position, env.game_over]

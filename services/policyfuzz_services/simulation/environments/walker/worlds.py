@@ -1,0 +1,130 @@
+"""The worlds of a batch of walkers: actions in, raw readings out. `mechanics` does the physics."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numba
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.physics import Only, Physics, Undo
+from policyfuzz_services.simulation.environments.walker.course import Course, ground_arrays
+from policyfuzz_services.simulation.environments.walker.mechanics import stepping
+from policyfuzz_services.simulation.environments.walker.mechanics.state import HULL, JOINTS, WALKER
+from policyfuzz_services.simulation.physics.planar import GROUND, WALKER_BODIES, Mass, PlanarPhysics
+
+SENSORS = 14
+X, Y, FELL = range(SENSORS, SENSORS + 3)
+TORQUE = 80
+HIP_SPEED, KNEE_SPEED = 4.0, 6.0
+
+
+class Worlds(Protocol):
+    def step(self, rows: Array, actions: Array) -> Array:
+        """Returns rows of the unscaled sensors, then the hull's x and y, and whether it fell."""
+
+
+class OwnWorlds:
+    def __init__(
+        self, courses: Sequence[Course], prepare: Callable[[Physics], None] | None = None
+    ) -> None:
+        self._walkers = walkers = np.zeros(len(courses), WALKER)
+        self._workspace = stepping.workspace()
+        stepping.assemble(walkers)
+        walkers["heights"], walkers["blocks"] = ground_arrays(courses)
+        walkers["block_count"] = [len(course.blocks) for course in courses]
+        walkers["bodies"]["force"][:, HULL] = [course.push for course in courses]
+        self._physics: list[_OwnPhysics] = []
+        if prepare:
+            self._physics = [_OwnPhysics(walkers[row : row + 1]) for row in range(len(courses))]
+            for physics in self._physics:
+                prepare(physics)
+
+    def step(self, rows: Array, actions: Array) -> Array:
+        disturbed = [self._physics[row] for row in rows.tolist()] if self._physics else []
+        _set_motors(self._walkers, rows, actions)
+        for physics in disturbed:
+            physics.before_step()
+        stepping.step(self._walkers, rows, *self._workspace)
+        for physics in disturbed:
+            physics.after_step()
+        return _read(self._walkers, rows)
+
+
+@numba.njit(cache=True)
+def _set_motors(walkers: Array, rows: Array, actions: Array) -> None:
+    for index, row in enumerate(rows):
+        for number in range(JOINTS):
+            joint, action = walkers[row].joints[number], actions[index, number]
+            joint.motor_speed = (KNEE_SPEED if number % 2 else HIP_SPEED) * np.sign(action)
+            joint.motor_torque = np.float32(TORQUE) * min(np.abs(action), np.float32(1))
+
+
+@numba.njit(cache=True)
+def _read(walkers: Array, rows: Array) -> Array:
+    readings = np.empty((len(rows), FELL + 1))
+    for index, row in enumerate(rows):
+        bodies, joints, hull = walkers[row].bodies, walkers[row].joints, walkers[row].bodies[HULL]
+        readings[index, 0], readings[index, 1] = hull.angle, hull.spin
+        readings[index, 2], readings[index, 3] = hull.velocity.real, hull.velocity.imag
+        for number, column in enumerate((4, 6, 9, 11)):
+            upper, lower = bodies[joints[number].upper], bodies[number + 1]
+            readings[index, column] = lower.angle - upper.angle - joints[number].rest_angle
+            readings[index, column + 1] = lower.spin - upper.spin
+        readings[index, 8], readings[index, 13] = bodies[2].is_on_ground, bodies[4].is_on_ground
+        readings[index, X], readings[index, Y] = hull.origin.real, hull.origin.imag
+        readings[index, FELL] = hull.has_touched
+    return readings
+
+
+class _OwnPhysics(PlanarPhysics):
+    bodies = WALKER_BODIES
+
+    def __init__(self, walker: Array) -> None:
+        """`walker` is a view of one row."""
+        super().__init__()
+        self._walker, self._bodies = walker, walker["bodies"][0]
+
+    def scale_motors(self, scale: float, only: Only) -> Undo:
+        torques = self._walker["joints"]["motor_torque"][0]
+
+        def weaken(joint: int) -> None:
+            torques[joint] = float(torques[joint]) * scale
+
+        return self._weaken_joints(only, weaken)
+
+    def _part(self, body: str) -> Array:
+        return self._bodies[self.bodies.index(body)]  # type: ignore[no-any-return]
+
+    def _add_force(self, body: str, force: complex) -> None:
+        self._part(body)["force"] += np.complex64(force)
+
+    def _add_velocity(self, body: str, velocity: complex) -> None:
+        self._part(body)["velocity"] = complex(self._part(body)["velocity"]) + velocity
+
+    def _frictions(self, part: str) -> list[float]:
+        own = self._walker["ground_friction"][0] if part == GROUND else self._part(part)["friction"]
+        return [float(own)]
+
+    def _set_frictions(self, part: str, frictions: list[float]) -> None:
+        if part == GROUND:
+            self._walker["ground_friction"] = frictions
+        else:
+            self._part(part)["friction"] = frictions[0]
+
+    def _mass(self, body: str) -> Mass:
+        mass, centre, inertia = (
+            self._part(body)[key] for key in ("mass", "local_centre", "inertia")
+        )
+        inertia = inertia + mass * (centre.real * centre.real + centre.imag * centre.imag)
+        return Mass(float(mass), complex(centre), float(inertia))
+
+    def _set_mass(self, body: str, mass: Mass) -> None:
+        rounded = np.float32(mass.mass), np.complex64(mass.centre), np.float32(mass.inertia)
+        stepping.set_mass(self._bodies, self.bodies.index(body), *rounded)
+
+    def _gravity(self) -> complex:
+        return complex(self._walker["gravity"][0])
+
+    def _set_gravity(self, gravity: complex) -> None:
+        self._walker["gravity"] = gravity

@@ -1,0 +1,143 @@
+"""Disturbances of the lander and the walker. Their world has x to the right and y up."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.physics import Only, Physics, Undo, Vector
+from policyfuzz_services.domain.selection import selected
+
+GROUND = "ground"
+WALKER_BODIES = ("hull", "thigh_1", "shin_1", "thigh_2", "shin_2")
+WALKER_JOINTS = {name: [i] for i, name in enumerate(("hip_1", "knee_1", "hip_2", "knee_2"))}
+
+
+class Mass(NamedTuple):
+    mass: float
+    centre: complex
+    inertia: float
+    """About the body's origin."""
+
+
+class PlanarPhysics(Physics, ABC):
+    """The owner of the world calls `before_step` and `after_step` around each of its steps."""
+
+    bodies: Sequence[str]
+    """The base comes first, and a foot last."""
+
+    def __init__(self) -> None:
+        self._before_step: dict[object, Callable[[], None]] = {}
+        self._kicks: list[complex] = []
+
+    def before_step(self) -> None:
+        for change in self._before_step.values():
+            change()
+
+    def after_step(self) -> None:
+        while self._kicks:
+            kick = self._kicks.pop(0)
+            # Joints would share a jump of the base alone among the parts.
+            for body in self.bodies:
+                self._add_velocity(body, kick)
+
+    def push(self, body: str | None, force: Vector) -> Undo:
+        pushed, planar = self._known(body), _planar(force, "force")
+        return self._on_each_step(lambda: self._add_force(pushed, planar))
+
+    def kick(self, velocity: Vector, after_reset: bool) -> None:
+        # A reset ends with a step of the world.
+        if any(velocity):
+            self._kicks.append(_planar(velocity, "velocity"))
+
+    def friction(self) -> float:
+        return math.sqrt(max(self._frictions(GROUND)) * self._frictions(self.bodies[-1])[0])
+
+    def change_friction(self, change: Callable[[Any], Any], only: Only) -> Undo:
+        parts = [*self.bodies, GROUND]
+        indices = selected(only, len(parts), {name: [i] for i, name in enumerate(parts)}, "body")
+        own = {parts[index]: self._frictions(parts[index]) for index in indices}
+
+        def put(changed: Callable[[Any], Any]) -> None:
+            for part, frictions in own.items():
+                self._set_frictions(part, list(map(changed, frictions)))
+
+        put(change)
+        return lambda: put(float)
+
+    def change_mass(self, body: str | None, add: float, scale: float, shift: Vector) -> Undo:
+        changed, offset = self._known(body), _planar(shift, "shift")
+        own = self._mass(changed)
+        mass, centre = float(np.float32(own.mass * scale + add)), own.centre + offset
+        if mass <= 0:
+            raise SetupError(f"It would leave no mass; the body has {own.mass:.3g} kg.")
+        about_centre = own.inertia - own.mass * _squared(own.centre)
+        self._set_mass(changed, Mass(mass, centre, about_centre * scale + mass * _squared(centre)))
+        return lambda: self._set_mass(changed, own)
+
+    def tilt_gravity(self, angle: float, heading: float) -> Undo:
+        if abs(math.sin(heading)) > 1e-9:
+            raise SetupError("This world is flat, so the heading can only be 0 or 180.")
+        own, angle = self._gravity(), angle * math.cos(heading)
+        x, y, sine, cosine = own.real, own.imag, math.sin(angle), math.cos(angle)
+        self._set_gravity(complex(x * cosine + y * sine, y * cosine - x * sine))
+        return lambda: self._set_gravity(own)
+
+    def _weaken_joints(self, only: Only, weaken: Callable[[int], None]) -> Undo:
+        """For the walker, whose action sets each joint's torque anew."""
+        joints = selected(only, len(WALKER_JOINTS), WALKER_JOINTS, "joint")
+
+        def weaken_all() -> None:
+            for joint in joints:
+                weaken(joint)
+
+        return self._on_each_step(weaken_all)
+
+    def _on_each_step(self, change: Callable[[], None]) -> Undo:
+        self._before_step[key := object()] = change
+        return lambda: self._before_step.__delitem__(key)
+
+    def _known(self, name: str | None) -> str:
+        if name is not None and name not in self.bodies:
+            raise SetupError(f"There is no body {name!r:.60}; {suggest(name, self.bodies)}")
+        return name or self.bodies[0]
+
+    @abstractmethod
+    def _add_force(self, body: str, force: complex) -> None: ...
+
+    @abstractmethod
+    def _add_velocity(self, body: str, velocity: complex) -> None: ...
+
+    @abstractmethod
+    def _frictions(self, part: str) -> list[float]:
+        """Of each surface of a body, or of the ground."""
+
+    @abstractmethod
+    def _set_frictions(self, part: str, frictions: list[float]) -> None: ...
+
+    @abstractmethod
+    def _mass(self, body: str) -> Mass: ...
+
+    @abstractmethod
+    def _set_mass(self, body: str, mass: Mass) -> None: ...
+
+    @abstractmethod
+    def _gravity(self) -> complex: ...
+
+    @abstractmethod
+    def _set_gravity(self, gravity: complex) -> None: ...
+
+
+def _squared(vector: complex) -> float:
+    """In float32, as the simulators have it."""
+    x, y = np.float32(vector.real), np.float32(vector.imag)
+    return float(x * x + y * y)
+
+
+def _planar(vector: Vector, name: str) -> complex:
+    if vector[2]:
+        raise SetupError(f"This world is flat, with y up, so it takes no {name}_z.")
+    return complex(*vector[:2])
