@@ -78,7 +78,7 @@ class Setup:
         statistics, scene = given.pop("statistics", None), given.pop("scene", None)
         given = _nested(given)
         # Alone first, so that a wrong option is not blamed on the file.
-        kind.parse(_merged({"env": ANY_NAME}, given), "Invalid option")
+        kind.parse(_merged({"env": ANY_NAME}, _without_parameters(given)), "Invalid option")
         folder, where = user_path(file).parent if file else Path(), str(file or "Invalid option")
         merged = _merged(read_document(user_path(file)) if file else {}, given)
         live |= take_live_objects(merged, live_prefix)
@@ -273,6 +273,14 @@ def _merged(document: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
                 env | {"disturbances": merged["env"].get("disturbances")}, changes
             )
     return merged
+
+
+def _without_parameters(given: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out ranges such as that of lag.by, which only its disturbance can read."""
+    if not isinstance(inputs := given.get("env", {}).get("inputs"), dict):
+        return given
+    own = {name: change for name, change in inputs.items() if "." not in str(name)}
+    return given | {"env": given["env"] | {"inputs": own}}
 
 
 def _with_changes(env: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -74,3 +74,11 @@ def test_regress_loads_the_new_agent_in_the_workers_alone(cli):
     Path("quits.py").write_text("import sys\nsys.exit()\n")
     assert "SystemExit" in cli("regress", "out", "--agent=quits:act", status=2).stderr
     cli("regress", "out", "--agent", faulty_environments.named("steer"), "--cases=20", status=1)
+
+
+def test_an_option_gives_a_disturbance_a_range_of_times(cli):
+    lag = {"lag": {"kind": "action_delay", "by": {"range": ["0ms", "40ms"]}}}
+    env = line(disturbances=lag, step_seconds="20ms")
+    cli("run", file(env), "--range=lag.by=20ms:80ms", "--tests=5", "--force", "--out=out")
+    by = json.loads(Path("out/manifest.json").read_text())["spec"]["env"]["disturbances"]["lag"]
+    assert by["parameters"]["by"]["range"] == ["20ms", "80ms"]
