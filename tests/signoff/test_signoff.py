@@ -4,9 +4,12 @@ import csv
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import policyfuzz
+from policyfuzz_services.domain.spaces import Coordinate, InputSpace
+from policyfuzz_services.jobs.triage.corner_rules import corner_rules
 from tests.signoff.beam import file, option
 
 REQUIREMENTS = {"easy": "always(observation[0] < 1.5)", "sane": "always(observation[0] < 50)"}
@@ -79,3 +82,12 @@ def test_a_bare_seed_has_no_envelope_and_a_tiny_budget_is_refused(cli):
     found = cli("signoff", file({}, gust=0.3), "--tests=200", "--json").json
     assert found["envelope"] is None and found["tests"] == 150
     assert "at least 200 tests" in cli("signoff", file(), "--tests=50", status=2).stderr
+
+
+def test_crashes_piled_in_a_corner_give_the_rule_of_its_ends():
+    names = ("lag", "load", "wind")
+    one = Coordinate.real("x", 0, 10).replace(nominal=0.0, role="disturbance")
+    space = InputSpace(coordinates=[one.replace(name=name) for name in names])
+    inputs = np.random.default_rng(0).choice([0, 5, 10], (300, 3))
+    first, *_ = corner_rules(space, inputs, (inputs[:, :2] == 10).all(axis=1))
+    assert str(first) == "lag at least 8.4 and load at least 8.4"

@@ -91,8 +91,7 @@ def _finding(profile: Profile, estimate: Estimate | None) -> list[str]:
         ]
     if estimate:
         sentences.append(f"On random cases the failure rate is {rate_text(estimate)}.")
-    if summary.broken:
-        each = [f"{name} in {counted(count, 'test')}" for name, count in summary.broken.items()]
+    if each := [f"{name} in {counted(n, 'test')}" for name, n in summary.broken.items() if n]:
         sentences.append(f"Requirements broken: {', '.join(each)}.")
     if summary.crashes and profile.manifest.spec.validator:
         sentences.append(

@@ -34,6 +34,6 @@ def _blocks(found: Envelope) -> list[Block | None]:
     return [
         envelope_text.limits_table(found),
         envelope_plots.curves(found),
-        envelope_plots.maps(found),
+        envelope_plots.maps(found) or "No pair that was tried fails." * (len(found.limits) > 1),
         " ".join(mildest),
     ]

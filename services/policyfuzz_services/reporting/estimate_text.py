@@ -15,6 +15,11 @@ def rate_text(found: Estimate | FailureRate) -> str:
     return f"{shown} (95% interval {low} to {high})"
 
 
+def brief_rate_text(found: FailureRate) -> str:
+    text = rate_text(found).replace("95% interval ", "")
+    return text.partition(" (")[0] if text.startswith("below") else text
+
+
 def summary(found: Estimate) -> list[str]:
     how = f", by subset simulation in {counted(found.episodes, 'test')}"
     sentences = [

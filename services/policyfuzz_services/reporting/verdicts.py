@@ -34,7 +34,7 @@ class Verdicts:
             for name, formula in self._formulas.items()
         ]
         columns = ["Requirement", "Verdict", "Rate on random cases", "In the search", "It asks"]
-        note = "Where no failure was found, one may still exist; the rate bounds how likely it is."
+        note = "Where no failure was found, one may still exist; the rate's 95% interval bounds it."
         return Table("verdicts", "Verdicts", columns, rows, note)
 
     @property
@@ -78,7 +78,7 @@ class Verdicts:
 
     def _rate(self, name: str) -> str:
         rate = self.estimate and self.estimate.rates.get(name)
-        return estimate_text.rate_text(rate) if rate else "not measured"
+        return estimate_text.brief_rate_text(rate) if rate else "not measured"
 
     def _search(self, name: str) -> str:
         if count := self._count(name):

@@ -64,10 +64,7 @@ def _children(sweep: Sweep, parents: list[Observed], severities: Array) -> Cases
         rays = [ray for ray in sweep.rays if ray.column == column]
         sides = np.full(count, -1)
         for number, ray in enumerate(rays):
-            if ray.coordinate.labels:
-                sides[np.isin(mixed[:, column], ray.values[1:])] = number
-            else:
-                sides[ray.direction * (mixed[:, column] - ray.values[0]) > 0] = number
+            sides[ray.leads_to(mixed[:, column])] = number
         # One more side than there are rays leaves the coordinate at nominal.
         is_changed = rng.random(count) < np.where(sides < 0, 0.7, 0.7 / len(sweep.columns))
         weights = np.append(np.ones(len(rays)), 0.3)

@@ -26,21 +26,29 @@ class Pair:
     together: Share
 
 
-def screen(sweep: Sweep, limits: dict[Ray, float], budget: int) -> tuple[list[Pair], int]:
+def screen(
+    sweep: Sweep, limits: dict[Ray, float], failing: Array, budget: int
+) -> tuple[list[Pair], int]:
     """Tests pairs of rays at both their limits, and halves the field each round.
 
+    A few tests easily miss a rare failure, so the pairs within the input `failing` stay in.
     Returns the pairs, worst first, and how many more there are than the budget could try.
     """
     every = [pair for pair in itertools.combinations(limits, 2) if pair[0].column != pair[1].column]
-    # Coordinates that have a limit within their range are the likelier to add up.
-    every.sort(key=lambda pair: sum(limits[ray] == ray.values[-1] for ray in pair))
+    needed = [ray for ray in limits if ray.leads_to(failing[ray.column])]
+
+    def priority(pair: tuple[Ray, Ray]) -> tuple[bool, int]:
+        # Coordinates that have a limit within their range are the likelier to add up.
+        return not set(pair) <= set(needed), sum(limits[ray] == ray.values[-1] for ray in pair)
+
+    every.sort(key=priority)
     pairs = every[: budget // _HALVINGS]
     if not pairs:
         return [], len(every)
     columns = np.array([[ray.column for ray in pair] for pair in pairs])
     values = np.array([[limits[ray] for ray in pair] for pair in pairs])
     tests, failures, order = np.zeros(len(pairs)), np.zeros(len(pairs)), np.arange(len(pairs))
-    left = len(pairs)
+    left, is_other = len(pairs), np.array([priority(pair)[0] for pair in pairs])
     for _ in range(_HALVINGS):
         rows = np.repeat(order[:left], budget // _HALVINGS // left)
         observed = sweep.test_at(columns[rows], values[rows])
@@ -48,7 +56,8 @@ def screen(sweep: Sweep, limits: dict[Ray, float], budget: int) -> tuple[list[Pa
         np.add.at(failures, rows, observed.failed)
         nearness = np.bincount(rows, nearness_ranks(observed), len(pairs))
         own = order[:left]
-        order[:left] = own[np.lexsort([nearness[own], -failures[own] / np.maximum(tests[own], 1)])]
+        rates = failures[own] / np.maximum(tests[own], 1)
+        order[:left] = own[np.lexsort([nearness[own], is_other[own], -rates])]
         left = min(left, max(2 * _MOST_MAPS, left // 3))
     ranked = [
         Pair(pairs[n], tuple(values[n]), Share(count=failures[n], of=tests[n])) for n in order
@@ -61,7 +70,8 @@ def maps(sweep: Sweep, ranked: list[Pair], budget: int) -> list[PairMap]:
     for pair in ranked:
         worst.setdefault((pair.rays[0].column, pair.rays[1].column), pair)
     chosen = list(worst.values())[: min(_MOST_MAPS, budget // _LEAST_PER_MAP)]
-    return [_map(sweep, pair, min(budget // len(chosen), _MOST_PER_MAP)) for pair in chosen]
+    found = [_map(sweep, pair, min(budget // len(chosen), _MOST_PER_MAP)) for pair in chosen]
+    return [own for own in found if own.together.count or any(own.failed)]
 
 
 def _map(sweep: Sweep, pair: Pair, budget: int) -> PairMap:
@@ -77,7 +87,9 @@ def _map(sweep: Sweep, pair: Pair, budget: int) -> PairMap:
             [grid[(own * len(grid)).astype(int)] for grid, own in zip(grids, shares.T, strict=True)]
         )
 
-    new = qmc.Halton(2, seed=sweep.rng).random(budget // 2)
+    # Denser toward the ends, where a good policy fails first.
+    even = qmc.Halton(2, seed=sweep.rng).random(budget // 2)
+    new = np.minimum(np.sin(np.pi / 2 * even) ** 2, 1 - 1e-9)
     for _ in range(1 + _REFINEMENTS):
         observed = sweep.test_at([columns], values_at(new))
         points = np.vstack([points, new[observed.complete]])

@@ -19,6 +19,12 @@ class Ray:
     direction: int
     """-1 below nominal and 1 above; 0 for a choice that is no number."""
 
+    def leads_to(self, values: Array) -> Array:
+        """Marks the values that lie on this side of nominal."""
+        if self.coordinate.labels:
+            return np.isin(values, self.values[1:])
+        return np.asarray(self.direction * (values - self.values[0]) > 0)
+
     def within(self, severities: Array) -> Array:
         """Returns the farthest values whose severities are at most these."""
         if self.coordinate.kind == "real":

@@ -10,6 +10,7 @@ from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.rules import Rule
 from policyfuzz_services.jobs.triage.boxes import Box, in_any
 from policyfuzz_services.jobs.triage.causes import Cause
+from policyfuzz_services.jobs.triage.corner_rules import corner_rules
 from policyfuzz_services.jobs.triage.crash_sample import StoredCrashes
 from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner
 from policyfuzz_services.jobs.triage.failures import Failure
@@ -81,9 +82,10 @@ class Grouping:
             # Mutants share a seed, and it may be the seed that makes a whole family crash.
             weight = len(np.unique(sample.env_seeds)) / len(sample)
         hits = np.arange(len(tested)) < len(sample)
-        rule = find_rule(manifest.environment.input_space, tested, hits, weight)
-        if rule and (group := self._confirmed(failure, rule, own, taken, taken)):
-            return replace(group, rows=rows)
+        space = manifest.environment.input_space
+        for rule in (find_rule(space, tested, hits, weight), *corner_rules(space, tested, hits)):
+            if rule and (group := self._confirmed(failure, rule, own, taken, taken)):
+                return replace(group, rows=rows)
         base = self._filed(failure, own)
         return Group(failure=failure, rows=rows, base=base, rate=base.rate)
 
