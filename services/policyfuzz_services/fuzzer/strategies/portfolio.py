@@ -88,7 +88,10 @@ class Portfolio(Strategy[PortfolioSettings]):
         elif self._has_disturbances:
             # Their corners fail long before a local search gets there.
             fading = np.exp(-self.case_factory.issued / _SEVERE_FADING_TESTS)
+            searching = weights[1:].sum()
             weights[_ARMS.index("severe")] *= 1 + _SEVERE_BOOST * fading
+            # Known failures are still shrunk as much as usual.
+            weights[1:] *= searching / weights[1:].sum()
         for arm, ask in enumerate(asks):
             batches.append(ask(self.rng.binomial(left, weights[arm] / weights[arm:].sum())))
             left -= len(batches[-1])
