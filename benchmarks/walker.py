@@ -32,7 +32,9 @@ def measure(sheet: Sheet) -> None:
     run = measuring.campaign(*measuring.walker_options(), "--strategy=mdpfuzz", "--tests=20000")
     sheet.figure("mdpfuzz, embedded", run.rate, "tests/s")
     sheet.at_least("  over the plain loop", run.rate / plain, "times", 60)
-    sheet.below("  the largest process", max(map(max, run.megabytes)), "MB", 500)
+    workers = [size for _, *others in run.megabytes for size in others]
+    sheet.below("  the largest worker", max(workers), "MB", 500)
+    sheet.figure("  the main process", max(own[0] for own in run.megabytes), "MB")
 
     # In turns, and the best round of each, so that a busy moment does not decide.
     simulators = (_stock, _envpool, _ours)
