@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from policyfuzz.campaign import Campaign
-from policyfuzz_services.domain.spec import CampaignSpec
+from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec
 from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.simulation.environments.carla import locations
 from tests.carla.driving import drawn, town
@@ -101,15 +101,25 @@ def test_check_fails_the_item_that_is_wrong(cli, unconnected, tmp_path, fault, i
     assert [name for name, passed in found.items() if not passed] == [item]
 
 
-def test_check_notices_disagreement_and_leftovers(local, unconnected):
-    drawn(local)
-    unconnected.litter()
+def test_check_notices_disagreement(local, unconnected):
     spec = CampaignSpec.model_validate({"env": town(), "validator": {"policy": "none"}})
     unconnected.inject(collide=(9, 2), spare_episodes=1)
     failed = [f.name for f in local.campaigns.check(spec) if not f.passed]
-    assert failed == ["replay agreement", f"{unconnected.address} leftover actors"]
+    assert failed == ["replay agreement"]
     # The forced collision and three runs of four cases: waiting for the server repeats none.
     assert unconnected.report()["egos"] == 13
-    # Not being its own, the car stays until the town is next loaded.
-    local.simulation.close()
+
+
+def test_check_notices_leftovers_and_says_when_a_new_client_has_hidden_them(local, unconnected):
+    env = EnvironmentSpec.model_validate(town())
+    local.simulation.examine(env)
     drawn(local)
+    unconnected.litter()
+    (found,) = local.simulation.examine(env, afterwards=True)
+    assert not found.passed
+    assert "vehicle.test.van" in found.detail
+
+    local.simulation.close()
+    (found,) = local.simulation.examine(env, afterwards=True)
+    assert found.caution
+    assert "unknown" in found.detail

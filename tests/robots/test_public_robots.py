@@ -37,7 +37,7 @@ def test_the_first_second_is_that_of_a_plain_loop(local, example, robots, name):
     np.testing.assert_allclose(found, due, atol=2e-3)
 
 
-@pytest.mark.parametrize(("name", "metres"), zip(ROBOTS, (9.2, 7.6, 9.9), strict=True))
+@pytest.mark.parametrize(("name", "metres"), [*zip(ROBOTS, (9.2, 7.6, 9.9), strict=True)])
 def test_it_walks_as_far_as_in_a_plain_loop(local, example, name, metres):
     far = {"far": "eventually(qpos[0] > 0)"}
     results = one_episode(

@@ -44,6 +44,7 @@ def spawn_points(server: Server) -> Finding:
 
 def _fitness(server: Server) -> Iterator[Finding]:
     server.connect()
+    server.loads = 0
     yield _finding(server, "version", True, f"Server and client are both {server.version}.")
     yield (points := spawn_points(server))
     if points.passed:
@@ -103,13 +104,17 @@ def _collision(server: Server, routes: dict[tuple[int, int], Array]) -> Finding:
 
 def _leftovers(server: Server) -> Iterator[Finding]:
     server.connect()
-    detail = "No vehicle or sensor is left."
+    finding = _finding(server, "leftover actors", True, "No vehicle or sensor is left.")
     if left := server.call("list_actors"):
         detail = (
             f"{len(left)} actors are left, first a {left[0]}; "
             "make sure that no other client uses this server."
         )
-    yield _finding(server, "leftover actors", not left, detail)
+        finding = finding.replace(passed=False, detail=detail)
+    elif server.loads:
+        detail = "It is unknown whether any were left: a new client has loaded the town again."
+        finding = finding.replace(caution=True, detail=detail)
+    yield finding
 
 
 def _finding(server: Server, item: str, passed: bool, detail: str) -> Finding:

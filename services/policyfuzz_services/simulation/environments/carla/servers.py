@@ -42,6 +42,8 @@ class Server:
     def __init__(self, address: str) -> None:
         self.address = address
         self.resting_until = 0.0
+        self.loads = 0
+        """How often it has loaded the town since the count was last reset."""
         self._client: ClientProcess | None = None
         lock = Path(tempfile.gettempdir(), f"policyfuzz-carla-{quote(address, safe='')}.lock")
         self._lock = filelock.FileLock(lock, mode=0o666, thread_local=False, blocking=False)
@@ -78,6 +80,7 @@ class Server:
                     "docs/carla.md shows, or name yours with --carla HOST:PORT."
                 )
             self._client, self.version = client, version
+            self.loads += 1
             self.spawn_points = np.array(client.call("load", _LOAD_SECONDS)).reshape(-1, 4)
         except EpisodeError as error:
             raise UnavailableError(f"{error} Restart that server.") from error
