@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.jobs.repair.critic import sample_steps
 from policyfuzz_services.jobs.repair.dataset import HardCases
-from policyfuzz_services.jobs.repair.practice import sample_steps
 from policyfuzz_services.runtime.seeding import repeatably
 
 

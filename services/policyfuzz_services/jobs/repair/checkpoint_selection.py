@@ -17,7 +17,8 @@ def keeping_the_best(
     """Passes on the progress of `training`, and leaves the policy with its best checkpoint.
 
     A checkpoint is the mean of the weights since the one before, which cancels much of the noise
-    of single updates. The best is the one that fails least among those that keep the return.
+    of single updates. Among those that keep the return, the best is the last whose count of
+    failures is within a standard deviation of the least, since so few failures are mostly luck.
     """
     usual = splits.run(splits.spec.agent, splits.selection)
     usual_return = float(usual.returns[usual.complete].mean())
@@ -30,8 +31,9 @@ def keeping_the_best(
             trainable.policy.load_state_dict(total)
             results = splits.run(splits.policy_of(trainable.bundle()), splits.selection)
             kept = keeps_return(usual_return, float(results.returns[results.complete].mean()))
-            if (flaws := (not kept, float(results.crashed.sum()))) <= least:
-                best, least = total, flaws
+            crashes = float(results.crashed.sum())
+            if (not kept, crashes) <= (least[0], least[1] + least[1] ** 0.5):
+                best, least = total, min(least, (not kept, crashes))
             trainable.policy.load_state_dict(latest)
             count, taken = 0, int(done * CHECKPOINTS)
         yield done
