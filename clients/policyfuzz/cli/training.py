@@ -23,7 +23,7 @@ from policyfuzz_services.domain.errors import ConflictError, SetupError, suggest
 )
 @click.option("--seed", metavar="S", type=click.IntRange(0), help="[default: the recipe's]")
 def train(name: str, out: Path | None, checkpoints: Path | None, seed: int | None) -> Output:
-    """Train a bundled agent from scratch, and choose its checkpoint by failure rate."""
+    """Train a bundled agent by its recipe, and choose its checkpoint by failure rate."""
     from rich.console import Console
     from rich.progress import Progress
 

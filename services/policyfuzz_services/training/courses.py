@@ -7,12 +7,13 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.gym_spaces import to_gymnasium
-from policyfuzz_services.domain.records import Cases, Outcome
+from policyfuzz_services.domain.records import Cases, Outcome, Trajectories
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.simulation.environments.walker import make_walker
 
 _HORIZON = 400
 _STOCK_FALL_REWARD = -100
+_FORWARD_SPEED = 2
 _ONLY_ROW = np.arange(1)
 
 
@@ -24,6 +25,10 @@ def gentle_walker(fall_reward: float) -> gymnasium.Env[Any, Any]:
 
     env = gymnasium.make("BipedalWalkerHardcore-v3", max_episode_steps=_HORIZON)
     return gymnasium.wrappers.TransformReward(env, soften)
+
+
+def forward_speeds(paths: Trajectories) -> Array:
+    return paths.states[:, _FORWARD_SPEED].astype(np.float64)
 
 
 class RacingWalker(gymnasium.Env[Array, Array]):

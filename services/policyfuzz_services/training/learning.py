@@ -12,16 +12,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from policyfuzz_services.training.recipes import Recipe, Stage
-
-
-def checkpoints(folder: Path) -> list[Path]:
-    """Returns the finished checkpoints in training order; each is a folder in RL Zoo's style."""
-    return sorted(folder.glob("step-*[0-9]"))
-
-
-def steps_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
+from policyfuzz_services.training.checkpoints import checkpoints, saving, steps_of
+from policyfuzz_services.training.practising import practise_stage
+from policyfuzz_services.training.recipes import Practice, Recipe, Stage
 
 
 def learn(recipe: Recipe, folder: Path, on_steps: Callable[[int], None]) -> None:
@@ -34,7 +27,11 @@ def learn(recipe: Recipe, folder: Path, on_steps: Callable[[int], None]) -> None
     torch.set_flush_denormal(True)
     for stage in recipe.stages:
         done = checkpoints(folder)
-        if not done or steps_of(done[-1]) < stage.until:
+        if done and steps_of(done[-1]) >= stage.until:
+            continue
+        if isinstance(stage, Practice):
+            practise_stage(recipe, stage, folder, on_steps)
+        else:
             model = _model(recipe, stage, done[-1] if done else None)
             model.learn(
                 stage.until - model.num_timesteps,
@@ -81,10 +78,8 @@ class _Checkpoints(BaseCallback):
             updating = self.num_timesteps >= self._updates_from
             vars(self.model)["gradient_steps"] = self._stage.settings["gradient_steps"] * updating
         if (self._stage.until - self.num_timesteps) % self._stage.checkpoint_every == 0:
-            partial = self._folder / "partial"
-            partial.mkdir(parents=True, exist_ok=True)
-            self.model.save(partial / "model.zip")
-            if statistics := self.model.get_vec_normalize_env():
-                statistics.save(str(partial / "vecnormalize.pkl"))
-            partial.rename(self._folder / f"step-{self.num_timesteps:09d}")
+            with saving(self._folder, self.num_timesteps) as checkpoint:
+                self.model.save(checkpoint / "model.zip")
+                if statistics := self.model.get_vec_normalize_env():
+                    statistics.save(str(checkpoint / "vecnormalize.pkl"))
         return True

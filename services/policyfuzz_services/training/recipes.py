@@ -7,7 +7,8 @@ from typing import Any
 
 import gymnasium
 
-from policyfuzz_services.training.courses import RacingWalker, gentle_walker
+from policyfuzz_services.jobs.repair.practice import PracticeSettings
+from policyfuzz_services.training.courses import RacingWalker, forward_speeds, gentle_walker
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,13 +27,24 @@ class Stage:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Practice:
+    """A stage by the policy gradient that `repair` uses. It counts episodes, and not steps."""
+
+    until: int
+    checkpoint_every: int
+    settings: PracticeSettings
+
+
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     """Everything that `policyfuzz train` needs to make one bundled agent."""
 
     benchmark: str
     algorithm: str
     seed: int
-    stages: tuple[Stage, ...]
+    stages: tuple[Stage | Practice, ...]
+    # The bundled agent from which stages of practice begin.
+    start: str | None = None
     normalize: bool = False
     # An agent under test should fail now and then, so the checkpoint is chosen by its failure rate.
     target_failure_rate: float
@@ -78,6 +90,21 @@ def _racing(until: int, fall_reward: float, learning_rate: float, seed_0_share: 
         settings={"gradient_steps": 2, "learning_rate": learning_rate},
         refill=32_000,
     )
+
+
+def _hurrying(
+    until: int, crash_price: float, stride: float, last_stride_share: float = 1
+) -> Practice:
+    """A validator must get farther than the agent did, so only its speed is rewarded."""
+    settings = PracticeSettings(
+        rewards=partial(forward_speeds),
+        crash_price=crash_price,
+        stride=stride,
+        last_stride_share=last_stride_share,
+        brake=0,
+        anchor=0,
+    )
+    return Practice(until=until, checkpoint_every=2_000, settings=settings)
 
 
 def _trotting(count: int, seed: int) -> Any:
@@ -185,6 +212,22 @@ RECIPES = {
         accepted_failure_rates=(0.005, 0.08),
         least_medians={"distance": 21.0},
         candidates=2,
+        trials=250,
+        averaged=5,
+    ),
+    "bipedal-walker-fast": Recipe(
+        benchmark="bipedal-walker",
+        algorithm="TQC",
+        seed=0,
+        start="bipedal-walker-tqc",
+        stages=(
+            _hurrying(until=60_000, crash_price=0.4, stride=0.05),
+            _hurrying(until=140_000, crash_price=1.2, stride=0.04, last_stride_share=0.1),
+        ),
+        target_failure_rate=0.0,
+        accepted_failure_rates=(0.0, 0.05),
+        least_medians={"distance": 30.0},
+        candidates=1,
         trials=250,
         averaged=5,
     ),

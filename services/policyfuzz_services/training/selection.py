@@ -21,7 +21,7 @@ from policyfuzz_services.domain.spec import CampaignSettings, EnvironmentSpec, P
 from policyfuzz_services.rollout.random_cases import distinct_cases
 from policyfuzz_services.rollout.runner import Runner
 from policyfuzz_services.runtime.code import CodeAccess
-from policyfuzz_services.training.learning import checkpoints, steps_of
+from policyfuzz_services.training.checkpoints import checkpoints, steps_of
 from policyfuzz_services.training.recipes import Recipe
 from policyfuzz_services.wiring.embedded import embedded
 
