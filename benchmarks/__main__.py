@@ -18,6 +18,7 @@ BENCHMARKS = (
     "hopper",
     "robot",
     "strategies",
+    "dashboard",
 )
 ON_REQUEST = ("portfolio", "estimate", "envelope")
 

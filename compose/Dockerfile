@@ -1,4 +1,4 @@
-# One image for all six services. Build it from the repository's root.
+# One image for all the services and the dashboard. Build it from the repository's root.
 ARG PYTHON_VERSION=3.11
 FROM python:${PYTHON_VERSION}-slim-bookworm
 

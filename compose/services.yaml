@@ -59,6 +59,19 @@ services:
     ports: ["127.0.0.1:${POLICYFUZZ_PORT:-50051}:50051"]
     depends_on: [fuzzer, validation]
 
+  dashboard:
+    <<: *service
+    command: >-
+      dashboard --listen 0.0.0.0:8050 --server campaign:50051
+      --public-server 127.0.0.1:${POLICYFUZZ_PORT:-50051}
+    ports: ["127.0.0.1:${POLICYFUZZ_DASHBOARD_PORT:-8050}:8050"]
+    depends_on: [campaign]
+    # It opens only a connection, which works with and without TLS.
+    healthcheck:
+      test: [CMD, bash, -c, "exec 3<>/dev/tcp/127.0.0.1/8050"]
+      interval: 30s
+      start_period: 60s
+
   fuzzer:
     <<: *service
     command: serve fuzzer --listen 0.0.0.0:50055

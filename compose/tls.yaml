@@ -1,4 +1,5 @@
-# TLS on every gRPC port. The folder holds cert.pem, key.pem and ca.pem, readable by user 10001.
+# TLS on every gRPC port, and the dashboard's.
+# The folder holds cert.pem, key.pem and ca.pem, readable by user 10001.
 #   POLICYFUZZ_TLS_DIR=./tls docker compose -f compose.yaml -f compose/tls.yaml up
 x-tls: &tls
   volumes: ["${POLICYFUZZ_TLS_DIR:?name the folder of the TLS files}:/tls:ro"]
@@ -9,6 +10,7 @@ x-tls: &tls
 
 services:
   campaign: *tls
+  dashboard: *tls
   simulation: *tls
   agent: *tls
   validation: *tls

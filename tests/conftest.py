@@ -19,6 +19,7 @@ os.environ.setdefault("LOKY_MAX_CPU_COUNT", "1")
 _SLOWEST_FIRST = (
     "carla/test_campaigns",
     "deployment/",
+    "dashboard/",
     "jobs/",
     "campaign/test_processes",
     "repair/",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from policyfuzz_services.domain.errors import ConflictError, SetupError, suggest
+from policyfuzz_services.domain.errors import ConflictError
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.metrics.store import export
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
@@ -47,8 +47,7 @@ class Campaign:
         """
         path = user_path(file)
         format = format or path.suffix.lower().removeprefix(".")
-        if format not in export.WRITERS:
-            raise SetupError(f"There is no format {format!r}; {suggest(format, export.WRITERS)}")
+        export.refuse_unknown_format(format)
         if path.is_dir() or self._directory.owns(path):
             raise ConflictError(f"{path} is a folder or a part of the campaign; name another file.")
         with atomically(path) as partial, partial.open("wb") as opened:

@@ -33,7 +33,7 @@ def run_here(setup: Setup, out: Path, progress: Progress) -> Summary:
     folder = out.resolve()
     with embedded_campaigns(folder.parent, setup.code, setup.stated.workers) as campaigns:
         started = campaigns.submit(setup.spec(campaigns.upload, campaigns.describe), folder.name)
-        return _see_through(campaigns, started.id, progress)
+        return _see_through(campaigns, started.id, folder, progress)
 
 
 def resume_here(path: Path, resources: Resources, code: CodeAccess, progress: Progress) -> Summary:
@@ -43,7 +43,9 @@ def resume_here(path: Path, resources: Resources, code: CodeAccess, progress: Pr
         return summary
     folder, workers = path.resolve(), resources.workers or directory.manifest.spec.workers
     with embedded_campaigns(folder.parent, code, workers) as campaigns:
-        return _see_through(campaigns, campaigns.resume(folder.name, resources).id, progress)
+        return _see_through(
+            campaigns, campaigns.resume(folder.name, resources).id, folder, progress
+        )
 
 
 def check_here(setup: Setup) -> list[Finding]:
@@ -63,8 +65,18 @@ def follow(campaigns: Campaigns, campaign: str, progress: Progress) -> Summary:
     return summary
 
 
-def _see_through(campaigns: Campaigns, campaign: str, progress: Progress) -> Summary:
+def _see_through(campaigns: Campaigns, campaign: str, folder: Path, progress: Progress) -> Summary:
+    request = CampaignDirectory(folder).stop_file
+    request.unlink(missing_ok=True)
+
+    def report(summary: Summary) -> None:
+        if request.exists():
+            request.unlink(missing_ok=True)
+            campaigns.cancel(campaign)
+        if progress:
+            progress(summary)
+
     try:
-        return follow(campaigns, campaign, progress)
+        return follow(campaigns, campaign, report)
     except KeyboardInterrupt:
         return campaigns.cancel(campaign)

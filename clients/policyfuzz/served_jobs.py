@@ -16,7 +16,14 @@ from policyfuzz_services.domain.errors import (
     NotFoundError,
     SetupError,
 )
-from policyfuzz_services.domain.jobs.kinds import KINDS, OUTPUT, JobSpec, JobSummary, input_folder
+from policyfuzz_services.domain.jobs.kinds import (
+    ANY_FOLDER,
+    KINDS,
+    OUTPUT,
+    JobSpec,
+    JobSummary,
+    input_folder,
+)
 from policyfuzz_services.domain.jobs.study import StudySpec
 from policyfuzz_services.domain.services import Campaigns, FileChunk, Jobs
 from policyfuzz_services.domain.summary import Manifest
@@ -30,8 +37,6 @@ from policyfuzz_services.metrics.store.job_results import (
 )
 from policyfuzz_services.metrics.store.studies import StudyDirectory
 from policyfuzz_services.runtime.files import atomically, refuse_unwritable
-
-_ANY_FOLDER = r"\{(?:output|input-\d+)\}"
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class Places:
         if not isinstance(value, str):
             return value
         known = [rf"{re.escape(name)}(?![\w-])" for name in sorted(self.known, key=len)[::-1]]
-        pattern = "|".join([*known, _ANY_FOLDER])
+        pattern = "|".join([*known, ANY_FOLDER])
         return re.sub(f"({pattern})(/?)", self._local_folder, value)
 
     def _local_folder(self, found: re.Match[str]) -> str:
@@ -124,7 +129,7 @@ class ServedJobs:
     def download(self, job: str, places: Places) -> list[Path]:
         files = []
         for name, chunks in itertools.groupby(self._jobs.files(job), lambda chunk: chunk.path):
-            if not re.match(f"{_ANY_FOLDER}/", str(transfer.relative_path(name))):
+            if not re.match(f"{ANY_FOLDER}/", str(transfer.relative_path(name))):
                 raise InfrastructureError(f"The server sent a file outside the job: {name!r:.80}.")
             file = Path(places.local(name))
             data: Iterator[bytes] = (chunk.data for chunk in chunks)

@@ -7,6 +7,7 @@ resources:
   - validation.yaml
   - fuzzer.yaml
   - metrics.yaml
+  - dashboard.yaml
   - network-policy.yaml
 labels:
   - pairs: {app.kubernetes.io/name: policyfuzz}
@@ -14,6 +15,8 @@ labels:
 patches:
   - path: pod.yaml
     target: {kind: Deployment}
+  - path: dashboard-probes.yaml
+    target: {kind: Deployment, name: dashboard}
 configMapGenerator:
   - name: policyfuzz
     literals:

@@ -1,4 +1,4 @@
-# What the pods of all six services share; kustomization.yaml merges it into each Deployment.
+# What the pods of all the services share; kustomization.yaml merges it into each Deployment.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,4 +1,4 @@
-"""The compose stack, under a project name and a port of its own."""
+"""The compose stack, under a project name and ports of its own."""
 
 import json
 import os
@@ -31,13 +31,14 @@ def measured(container, metric, **labels):
 
 class Containers:
     def __init__(self):
-        (self.server,) = free_addresses(1)
+        self.server, self.dashboard = free_addresses(2)
         self.token = secrets.token_hex(16)
         self.replicas = {"simulation": 2, "fuzzer": 2}
         self._environment = {
             "COMPOSE_PROJECT_NAME": f"policyfuzz-test-{secrets.token_hex(3)}",
             "POLICYFUZZ_IMAGE": "policyfuzz:test",
             "POLICYFUZZ_PORT": self.server.rpartition(":")[2],
+            "POLICYFUZZ_DASHBOARD_PORT": self.dashboard.rpartition(":")[2],
             "POLICYFUZZ_TOKEN": self.token,
             "POLICYFUZZ_WORKERS": "1",
             "POLICYFUZZ_ENV_DIR": str(Path(__file__).with_name("own_environments")),

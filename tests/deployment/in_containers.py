@@ -3,6 +3,8 @@
 import json
 import re
 import subprocess
+import urllib.error
+import urllib.request
 
 import pytest
 
@@ -62,9 +64,9 @@ def wait_for_checkpoint(stack):
     until(lambda: measured(metrics, "policyfuzz_tests_total") > before)
 
 
-def test_containers_are_healthy_unprivileged_and_closed_but_for_one_port(stack):
+def test_containers_are_healthy_unprivileged_and_closed_but_for_two_ports(stack):
     published = []
-    for service in DEFAULT_ADDRESSES:
+    for service in (*DEFAULT_ADDRESSES, "dashboard"):
         assert len(stack.of(service)) == stack.replicas.get(service, 1)
         for container in stack.of(service):
             details = inspect(container)
@@ -77,7 +79,7 @@ def test_containers_are_healthy_unprivileged_and_closed_but_for_one_port(stack):
                 for port in ports or ()
             ]
             published += [(service, f"{port['HostIp']}:{port['HostPort']}") for port in ports]
-    assert published == [("campaign", stack.server)]
+    assert published == [("campaign", stack.server), ("dashboard", stack.dashboard)]
     assert "nvidia" not in stack.compose("exec", "-T", "agent", "pip", "list")
     with Server(stack.server) as stranger, pytest.raises(SetupError, match="token"):
         stranger.summaries()
@@ -97,6 +99,16 @@ def test_a_walker_campaign_with_an_uploaded_agent_gives_the_embedded_digest(
     assert (summary.status, summary.tests, summary.errors) == ("finished", 32, 0)
     assert all(episodes(container, "bipedal-walker") for container in stack.of("simulation"))
     assert_as_embedded(server, "walker", tmp_path, **options)
+
+
+def test_the_dashboard_asks_for_the_token_and_shows_that_campaign(stack):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        direct.open(f"http://{stack.dashboard}")
+    direct.addheaders = [("Authorization", f"Bearer {stack.token}")]
+    due = {"test/3/walker": f"walker --server {stack.server} 3", "plot/map/walker": "obstacle_"}
+    for path, words in due.items():
+        assert words in direct.open(f"http://{stack.dashboard}/{path}").read().decode()
 
 
 def test_an_operators_own_environments_run_and_are_triaged(stack, server, cli, tmp_path):

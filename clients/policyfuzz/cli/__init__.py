@@ -4,6 +4,7 @@ import click
 
 from policyfuzz.cli import (
     campaigns,
+    dashboard,
     measurements,
     monitors,
     remote,
@@ -35,6 +36,7 @@ for _module in (
     triage_and_regress,
     repairs,
     monitors,
+    dashboard,
     remote,
     serve,
     training,

@@ -78,7 +78,12 @@ def export(
 @click.argument("directory", metavar="DIR", type=options.PATH)
 @click.argument("ids", metavar="[ID]...", type=int, nargs=-1)
 @click.option("--all", "every", is_flag=True, help="Every crash.")
-@click.option("--video", metavar="FILE", type=options.PATH, help="Film one test, as .gif or .mp4.")
+@click.option(
+    "--video",
+    metavar="FILE",
+    type=options.PATH,
+    help="Film one test: .gif, .mp4, or .zip for frames.",
+)
 @click.option("--plot", metavar="FILE", type=options.PATH, help="Plot one test's signals, as .png.")
 @click.option("--view", is_flag=True, help="Play one test of a robot in MuJoCo's viewer.")
 @click.option(

@@ -25,6 +25,7 @@ DELAY_STEPS = 1_000
 DELAY_BYTES = 4 * MIB  # what one delay holds for one episode
 REQUIREMENTS = 64
 COMPARED_AGENTS = 256
+PAGE_TESTS = 1_000
 SIGNALS = 256  # those that are named under `signals`, and those that all formulas read
 FORMULA_CHARACTERS = 2_000
 FORMULA_DEPTH = 64  # counted through the signals that it names

@@ -15,6 +15,14 @@ from policyfuzz_services.domain.batches import Array, Arrays, Batch
 from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Footage, Shots, World
 from policyfuzz_services.domain.jobs.kinds import JobSpec, JobSummary
 from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.queries import (
+    Artifact,
+    Listing,
+    OutcomeMap,
+    Overview,
+    Query,
+    QueryPage,
+)
 from policyfuzz_services.domain.records import (
     Cases,
     Needs,
@@ -211,3 +219,19 @@ class Jobs(Protocol):
         """As JSON."""
 
     def files(self, job: str) -> Iterator[FileChunk]: ...
+
+
+class Queries(Protocol):
+    def listing(self) -> list[Listing]: ...
+
+    def overview(self, campaign: str) -> Overview: ...
+
+    def tests(self, query: Query) -> QueryPage: ...
+
+    def outcomes(self, campaign: str, x: str | None = None, y: str | None = None) -> OutcomeMap: ...
+
+    def artifacts(self, campaign: str) -> list[Artifact]: ...
+
+    def artifact(self, campaign: str, path: str) -> Iterator[bytes]: ...
+
+    def export(self, campaign: str, format_name: str, crashes: bool = False) -> Iterator[bytes]: ...

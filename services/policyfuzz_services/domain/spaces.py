@@ -53,6 +53,11 @@ class Coordinate(Model):
         return f"{value:.{digits}g}{self.unit}" if self.kind == "real" else str(int(value))
 
     @property
+    def varies(self) -> bool:
+        """Whether cases differ in it; a seed does not count."""
+        return self.kind != "seed" and (self.low is None or self.low != self.high)
+
+    @property
     def is_uniform(self) -> bool:
         return not (self.log or self.normal or self.weights)
 

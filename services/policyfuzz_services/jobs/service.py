@@ -10,7 +10,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from pathlib import Path
 
 from policyfuzz_services.domain.errors import (
     ConflictError,
@@ -45,13 +44,13 @@ class _Run:
 
 
 class LocalJobs:
-    def __init__(self, store: Path, module: str, settings: object, at_once: int = 2) -> None:
+    def __init__(self, store: JobStore, module: str, settings: object, at_once: int = 2) -> None:
         """Takes up the jobs that the last server on this store left unfinished.
 
         `module` is a child program. It receives `settings` and a `JobSpec`, runs the job in its
         working folder, sends `JobProgress`, and at last the result as JSON, or an error.
         """
-        self._store = JobStore(store)
+        self._store = store
         self._module, self._settings = module, settings
         self._turns = ThreadPoolExecutor(at_once, thread_name_prefix="job")
         self._runs: dict[str, _Run] = {}

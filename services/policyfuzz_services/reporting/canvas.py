@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -39,6 +40,8 @@ _STYLE: dict[Any, Any] = {
     # A dollar sign in a user's name is not the start of a formula.
     "text.parse_math": False,
 }
+# Matplotlib's settings are global.
+_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -52,20 +55,24 @@ class Plot:
 @contextmanager
 def drawing() -> Iterator[None]:
     """Plots are made within this, so that no matplotlibrc of the user's changes them."""
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+    with _LOCK, matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # The browser draws the text, with fonts of its own.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
 
 
-def new_figure(height: float) -> Figure:
-    return Figure(figsize=(WIDTH, height), layout="constrained")
+def new_figure(height: float, width: float = WIDTH) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def as_svg(figure: Figure) -> bytes:
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", dpi=150, metadata={"Date": None})
+    return svg.getvalue()
 
 
 def embed(figure: Figure, title: str, caption: str) -> Plot:
-    svg = io.BytesIO()
-    figure.savefig(svg, format="svg", dpi=150, metadata={"Date": None})
-    encoded = base64.b64encode(svg.getvalue()).decode()
+    encoded = base64.b64encode(as_svg(figure)).decode()
     return Plot(title, caption, f"data:image/svg+xml;base64,{encoded}")
 
 

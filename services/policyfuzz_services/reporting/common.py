@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from policyfuzz_services.domain.queries import Overview
 from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.metrics.analysis.diversity import diversity
 from policyfuzz_services.metrics.analysis.profile import Profile, has_coordinates
@@ -13,7 +14,7 @@ from policyfuzz_services.reporting.phrases import counted, number
 from policyfuzz_services.reporting.tables import Table
 
 
-def setup_tables(profiles: Sequence[Profile]) -> list[Table]:
+def setup_tables(profiles: Sequence[Profile | Overview]) -> list[Table]:
     """The profiles differ at most in strategy and seed."""
     manifest = profiles[0].manifest
     spec, specs = manifest.spec, [own.manifest.spec for own in profiles]
@@ -68,7 +69,7 @@ def diversity_note(profiles: Sequence[Profile]) -> str:
     return " ".join(sentences)
 
 
-def validity_cautions(profiles: Sequence[Profile]) -> list[str]:
+def validity_cautions(profiles: Sequence[Profile | Overview]) -> list[str]:
     cautions = []
     if errors := sum(own.summary.errors for own in profiles):
         cautions.append(f"{counted(errors, 'test')} ended in an error, and may hide crashes.")

@@ -15,7 +15,7 @@ from policyfuzz_services.reporting.page import Page, Section
 def compare_page(found: Ranking, manifest: Manifest) -> Page:
     ranking, *each = compare_text.tables(found)
     return Page(
-        title=f"{len(found.ranking)} agents on {subject_text.environment_name(manifest)}",
+        title=f"{len(found.ranking)} agents on {subject_text.environment_name(manifest.spec.env)}",
         finding=compare_text.finding(found),
         cautions=found.cautions,
         sections=[

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from matplotlib.axes import Axes
+from PIL import Image
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
@@ -15,6 +16,7 @@ from policyfuzz_services.domain.formulas.requirements import Requirements
 from policyfuzz_services.domain.formulas.robustness import Evaluation
 from policyfuzz_services.domain.formulas.syntax import AGGREGATES, COMPARISONS, Node, show_path
 from policyfuzz_services.domain.margins import UNBOUNDED, failure_steps, margin_name
+from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import Results
 from policyfuzz_services.domain.robot import FALLEN_TILT
 from policyfuzz_services.domain.times import Clock
@@ -24,9 +26,23 @@ from policyfuzz_services.reporting.state_plots import telling_values
 
 _MOST_PANELS = 6
 _ACTIVE = ".active"
+_TIME_AXIS = "Time axis"
 _RED = "#c81e1e"
 _LINES = (canvas.BLUE, "#009e73", "#6a3d9a", "#333333")
 _SHADES = ("#e69f00", "#cc79a7", "#56b4e9", "#999933")
+
+
+class TimeAxis(Model):
+    """Where the steps lie in a plot, in shares of its width and height from the top left."""
+
+    start: float
+    per_step: float
+    top: float
+    bottom: float
+
+    @classmethod
+    def of(cls, png: bytes) -> "TimeAxis":
+        return cls.model_validate_json(Image.open(io.BytesIO(png)).info[_TIME_AXIS])
 
 
 @dataclass
@@ -68,8 +84,14 @@ def episode_plot(
             axes.axvline(failed_at * step, color="black", linestyle=":", label="failure")
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
     every_axes[-1].set_xlabel("Seconds" if info.step_seconds else "Steps")
+    figure.set_dpi(90)
+    figure.draw_without_rendering()
+    to_shares = every_axes[-1].transData + figure.transFigure.inverted()
+    start, after_one = to_shares.transform([(0, 0), (step, 0)])[:, 0]
+    top, bottom = every_axes[0].get_position().y1, every_axes[-1].get_position().y0
+    axis = TimeAxis(start=start, per_step=after_one - start, top=1 - top, bottom=1 - bottom)
     png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=90)
+    figure.savefig(png, format="png", metadata={_TIME_AXIS: axis.model_dump_json()})
     return png.getvalue()
 
 

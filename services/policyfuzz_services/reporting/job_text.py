@@ -92,6 +92,15 @@ def _replay(done: Replay) -> list[str]:
     return [*lines, *_written(done.video), *_written(done.plot), *done.remark_lines()]
 
 
+def replay_doubts(done: Replay) -> list[str]:
+    """What limits the video and the plot of one test."""
+    differs = (
+        "The episode came out differently this time. The plot shows the new one, and the video the "
+        "recorded actions, if those were kept."
+    )
+    return [*[differs] * bool(done.differing), *done.remarks]
+
+
 @_lines.register
 def _triage(found: Triage) -> list[str]:
     from policyfuzz_services.reporting import triage_text

@@ -59,18 +59,24 @@ class Page:
         return tables_folder
 
 
-def _templates() -> jinja2.Environment:
-    def finalize(value: Any) -> Any:
-        # Markup, such as a macro has made, is a subclass and has been through here already.
-        return printable(value) if type(value) is str else value
+def _printable(value: Any) -> Any:
+    # Markup, such as a macro has made, is a subclass and has been through here already.
+    return printable(value) if type(value) is str else value
 
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=finalize,
-    )
+
+def template_options(*folders: Path) -> dict[str, Any]:
+    """For a Jinja environment with the report's templates, and those in `folders`."""
+    return {
+        "loader": jinja2.FileSystemLoader([*folders, Path(__file__).parent]),
+        "autoescape": True,
+        "undefined": jinja2.StrictUndefined,
+        "trim_blocks": True,
+        "lstrip_blocks": True,
+        "finalize": _printable,
+    }
+
+
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(**template_options())
     templates.filters["shown"] = shown
     return templates

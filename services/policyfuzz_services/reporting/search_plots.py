@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from policyfuzz_services.domain.jobs.study import BASELINE
@@ -40,18 +41,26 @@ def discovery_curves(strategies: Mapping[str, Sequence[Profile]]) -> Plot | None
             ylabel=METRICS[metric].title,
             xlim=(0, budget[-1]),
         )
-        axes.set_ylim(bottom=0)
-        axes.xaxis.set_major_locator(MaxNLocator(5, steps=_ROUND))
-        axes.yaxis.set_major_locator(MaxNLocator(8, steps=_ROUND, integer=True))
-        axes.xaxis.set_major_formatter(_THOUSANDS)
-        axes.yaxis.set_major_formatter(_THOUSANDS)
-        axes.grid(alpha=0.25)
+        mark_budget(axes)
+        mark_counts(axes)
     if len(strategies) > 1:
         figure.legend(lines, list(map(canvas.label, names)), loc="outside right center")
     caption = "Crashes found as the budget was spent."
     if len(repeats) > 1:
         caption += f" A line is the mean of {len(repeats)} repeats, and its band their range."
     return canvas.embed(figure, "Discovery curves", caption)
+
+
+def mark_budget(axes: Axes) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=_ROUND))
+    axes.xaxis.set_major_formatter(_THOUSANDS)
+    axes.grid(alpha=0.25)
+
+
+def mark_counts(axes: Axes) -> None:
+    axes.set_ylim(0, max(1, axes.get_ylim()[1]))
+    axes.yaxis.set_major_locator(MaxNLocator(8, steps=_ROUND, integer=True))
+    axes.yaxis.set_major_formatter(_THOUSANDS)
 
 
 def generation_boxes(strategies: Mapping[str, Sequence[Profile]]) -> Plot | None:

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 from policyfuzz_services.domain.code_names import LIVE
 from policyfuzz_services.domain.spaces import Coordinate
+from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.reporting.page import Section
 from policyfuzz_services.reporting.phrases import counted, listed, number
@@ -33,13 +34,15 @@ _MOST_UNFOLDED = 16
 
 
 def title(manifest: Manifest) -> str:
-    agent = manifest.spec.agent
+    return f"{agent_name(manifest.spec.agent)} on {environment_name(manifest.spec.env)}"
+
+
+def agent_name(agent: PolicySpec) -> str:
     name = "A Python agent" if agent.source.startswith(LIVE) else short_name(agent.source)
-    return f"{name or f'The agent {agent.policy[:12]}'} on {environment_name(manifest)}"
+    return name or f"The agent {agent.policy[:12]}"
 
 
-def environment_name(manifest: Manifest) -> str:
-    env = manifest.spec.env
+def environment_name(env: EnvironmentSpec) -> str:
     if env.robot and env.robot.scene:
         return f"the robot of {short_name(env.robot.scene)}"
     return "a Python environment" if env.name.startswith(LIVE) else short_name(env.name)

@@ -1,6 +1,7 @@
 """The failure modes as a section of a campaign's report, from the stored triage alone."""
 
 import base64
+from collections.abc import Callable
 from pathlib import Path
 
 from policyfuzz_services.domain.errors import SetupError
@@ -22,38 +23,42 @@ _CAPTIONS = {
 
 def triage_section(folder: Path) -> Section | None:
     """`folder` is the campaign's directory. Returns None if no modes are stored in it."""
+    directory, stored = CampaignDirectory(folder), TriageFolder(folder)
     try:
-        return _section(CampaignDirectory(folder), TriageFolder(folder))
+        if (triage := stored.read()) is None or not triage.modes:
+            return None
+        triage = triage_text.with_commands(triage, "DIR", directory.manifest.spec.names_code)
+        return modes_section(triage, directory.summary().tests, stored.picture)
     except SetupError as error:
         # The rest of the report does not depend on the triage.
         return Section(_TITLE, [str(error)])
 
 
-def _section(directory: CampaignDirectory, stored: TriageFolder) -> Section | None:
-    triage = stored.read()
-    if triage is None or not triage.modes:
-        return None
+def modes_section(triage: Triage, tests: int, picture: Callable[[str], bytes]) -> Section:
+    """`tests` is how many the campaign has by now."""
     blocks: list[Block] = [" ".join(triage_text.summary(triage))]
-    if directory.summary().tests != triage.tests:
+    if tests != triage.tests:
         blocks.append(
             f"The triage covers the first {counted(triage.tests, 'test')}, and the campaign has "
             "gone on since; run policyfuzz triage again."
         )
-    blocks.append(_overview(triage))
-    for mode in triage_text.with_commands(triage, "DIR", directory.manifest.spec.names_code).modes:
+    blocks += [_overview(triage)] if triage.modes else []
+    for mode in triage.modes:
         facts = triage_text.facts(mode, triage)
         caption = _CAPTIONS[mode.picture.rpartition(".")[2]]
-        blocks.append(Plot(triage_text.heading(mode), caption, _source(stored, mode.picture)))
+        blocks.append(Plot(triage_text.heading(mode), caption, _source(picture, mode.picture)))
         if mode.plot:
             caption = "The example over time. Disturbances are shaded, and bounds dashed."
-            blocks.append(Plot(f"Mode {mode.number}: signals", caption, _source(stored, mode.plot)))
+            blocks.append(
+                Plot(f"Mode {mode.number}: signals", caption, _source(picture, mode.plot))
+            )
         title = f"Mode {mode.number} in figures"
         blocks.append(Table(f"mode-{mode.number}", title, ["What", "Found"], list(facts.items())))
     return Section(_TITLE, [*blocks, *triage_text.closing(triage)])
 
 
-def _source(stored: TriageFolder, name: str) -> str:
-    encoded = base64.b64encode(stored.picture(name)).decode()
+def _source(picture: Callable[[str], bytes], name: str) -> str:
+    encoded = base64.b64encode(picture(name)).decode()
     return f"data:image/{name.rpartition('.')[2]};base64,{encoded}"
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from policyfuzz_services.domain.jobs.envelope import Envelope
 from policyfuzz_services.domain.jobs.estimate import Estimate
 from policyfuzz_services.domain.margins import OF_CRASH_RULE, UNBOUNDED
+from policyfuzz_services.domain.queries import Overview
 from policyfuzz_services.metrics.analysis.concepts import crash_is_fall
 from policyfuzz_services.metrics.analysis.profile import Profile
 from policyfuzz_services.reporting import estimate_text
@@ -14,7 +15,7 @@ from policyfuzz_services.reporting.tables import Table
 
 @dataclass(frozen=True)
 class Verdicts:
-    profile: Profile
+    profile: Profile | Overview
     envelope: Envelope | None
     estimate: Estimate | None
 

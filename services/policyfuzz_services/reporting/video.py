@@ -1,8 +1,9 @@
-"""Writes episodes side by side as a GIF or an MP4."""
+"""Writes episodes side by side as a GIF, an MP4 or an archive of frames."""
 
 import importlib.util
 import itertools
 import os
+import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,8 +31,8 @@ class Pane:
 
 
 def refuse_unknown_format(file: Path) -> None:
-    if file.suffix.lower() not in (".gif", ".mp4"):
-        raise SetupError(f"The video {file} should end in .gif or .mp4.")
+    if file.suffix.lower() not in (".gif", ".mp4", ".zip"):
+        raise SetupError(f"The video {file} should end in .gif or .mp4, or in .zip for frames.")
     if file.suffix.lower() == ".mp4" and not importlib.util.find_spec("imageio_ffmpeg"):
         raise missing_extra("An .mp4 file", "video")
 
@@ -43,10 +44,13 @@ def shots_for(longest: int) -> Shots:
 def write_side_by_side(panes: Sequence[Pane], shots: Shots, file: Path) -> None:
     speed = panes[0].footage.frames_per_second
     fps = min(speed / shots.gap(speed), MOST_FPS)
-    count = len(shots.steps(max(pane.steps for pane in panes), speed)) + int(fps * _HOLD_SECONDS)
-    rows = zip(*(_captioned(pane, shots) for pane in panes), strict=True)
+    steps = shots.steps(max(pane.steps for pane in panes), speed)
+    frames = map(np.hstack, zip(*(_captioned(pane, shots) for pane in panes), strict=True))
     with atomically(file) as partial:
-        _write(map(np.hstack, itertools.islice(rows, count)), fps, partial)
+        if file.suffix.lower() == ".zip":
+            _write_frames(zip(steps, frames, strict=False), partial)
+        else:
+            _write(itertools.islice(frames, len(steps) + int(fps * _HOLD_SECONDS)), fps, partial)
 
 
 def _captioned(pane: Pane, shots: Shots) -> Iterator[Array]:
@@ -66,6 +70,14 @@ def _captioned(pane: Pane, shots: Shots) -> Iterator[Array]:
         yield (frame := np.asarray(image))
     while True:
         yield frame
+
+
+def _write_frames(frames: Iterator[tuple[int, Array]], file: Path) -> None:
+    """Each is named after its step."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for step, frame in frames:
+            with archive.open(f"{step:06d}.jpg", "w") as picture:
+                Image.fromarray(frame).save(picture, "JPEG", quality=85)
 
 
 def _write(frames: Iterator[Array], fps: float, file: Path) -> None:

@@ -26,5 +26,5 @@ def parse_document(data: bytes, model: type[ModelT], name: str) -> ModelT:
     return model.model_validate(document)
 
 
-def damaged(file: Path, error: Exception, remedy: str) -> SetupError:
+def damaged(file: Path | str, error: Exception, remedy: str) -> SetupError:
     return SetupError(f"{file} is missing or damaged ({describe(error):.200}); {remedy}.")

@@ -23,12 +23,13 @@ _MOST_INCLUDES = 200
 _COMMENT = re.compile(rb"<!--.*?-->", re.DOTALL)
 
 
-def pack_scene(path: Path, assets: Path | None = None) -> bytes:
+def pack_scene(path: Path, assets: Path | None = None, only_in: Path | None = None) -> bytes:
     """The same files give the same bytes, wherever they lie.
 
     A mesh or texture that is not where the scene says is taken from `assets`, by its file name.
+    With `only_in`, a file outside that folder is refused.
     """
-    packer = _Packer(assets)
+    packer = _Packer(assets, only_in)
     try:
         files = {MAIN: packer.model(path), **packer.files}
     except RecursionError:
@@ -95,8 +96,8 @@ def _parse(data: bytes, name: str) -> Element:
 
 
 class _Packer:
-    def __init__(self, assets: Path | None) -> None:
-        self._assets = assets
+    def __init__(self, assets: Path | None, only_in: Path | None) -> None:
+        self._assets, self._only_in = assets, only_in
         self.files: dict[str, bytes] = {}
         self._names: dict[Path, str] = {}
         self._size = self._includes = 0
@@ -160,6 +161,8 @@ class _Packer:
         return self._names[path]
 
     def _read(self, path: Path) -> bytes:
+        if self._only_in and not path.resolve().is_relative_to(self._only_in.resolve()):
+            raise SetupError(f"The scene names {path.name}, which is not among its files.")
         if not path.is_file():
             raise SetupError(f"There is no scene file {path}.")
         self._size += path.stat().st_size

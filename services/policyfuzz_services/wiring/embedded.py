@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +34,14 @@ def cores() -> int:
 
 
 @contextmanager
-def embedded(root: Path, code: CodeAccess, workers: int | None = None) -> Iterator[Backends]:
-    """Yields services that keep their campaigns in `root`."""
+def embedded(
+    root: Path, code: CodeAccess, workers: int | None = None, policies: Path | None = None
+) -> Iterator[Backends]:
+    """Yields services that keep their campaigns in `root`, and uploads in `policies` if given."""
     size = workers or cores()
     # A rollout on a CARLA server takes no core here.
     at_once = workers or max(size, len(locations.carla_servers()))
-    with scratch_folder() as folder:
+    with nullcontext(policies) if policies else scratch_folder() as folder:
         factory = functools.partial(embedded_worker, folder, code)
         with (
             closing(PooledSimulation(factory, size)) as simulation,
@@ -63,8 +65,8 @@ def embedded_campaigns(root: Path, code: CodeAccess, workers: int | None) -> Ite
 class EmbeddedJobs:
     """Runs a job on the calling thread. Workers start only once something needs them."""
 
-    def __init__(self, code: CodeAccess, workers: int | None) -> None:
-        self._code, self._workers = code, workers
+    def __init__(self, code: CodeAccess, workers: int | None, policies: Path | None = None) -> None:
+        self._code, self._workers, self._policies = code, workers, policies
         self._opened = ExitStack()
 
     def upload(self, bundle: bytes) -> str:
@@ -85,4 +87,4 @@ class EmbeddedJobs:
     @functools.cached_property
     def _backends(self) -> Backends:
         root = self._opened.enter_context(scratch_folder())
-        return self._opened.enter_context(embedded(root, self._code, self._workers))
+        return self._opened.enter_context(embedded(root, self._code, self._workers, self._policies))

@@ -1,9 +1,10 @@
-"""The process of one job on a server: it works in its folder, with the deployment's services."""
+"""The process of one job: it works in its folder, with a deployment's services or its own."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import NamedTuple
 
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.domain.errors import (
@@ -40,6 +41,12 @@ class JobSettings(Model):
     patience: float
 
 
+class EmbeddedSettings(NamedTuple):
+    code: CodeAccess
+    workers: int | None
+    policies: Path
+
+
 def main() -> None:
     pipes = pipes_to_parent(on_close=lambda: None)
     log_as_service("job")
@@ -67,7 +74,7 @@ class _PatientFuzzer(RemoteFuzzer):
         return retrying(self._patience)(super().plan, setup)
 
 
-def _run(spec: JobSpec, settings: JobSettings, pipes: Pipes) -> Model:
+def _run(spec: JobSpec, settings: JobSettings | EmbeddedSettings, pipes: Pipes) -> Model:
     stage, reported = "", 0.0
 
     def report(progress: JobProgress) -> None:
@@ -76,6 +83,19 @@ def _run(spec: JobSpec, settings: JobSettings, pipes: Pipes) -> Model:
             stage, reported = progress.stage, time.monotonic()
             pipes.send(progress)
 
+    if isinstance(settings, EmbeddedSettings):
+        # Late, since a server's jobs need no simulator of their own.
+        from policyfuzz_services.wiring.embedded import EmbeddedJobs
+
+        with closing(EmbeddedJobs(*settings)) as here:
+            own: Model = here.run(spec, report)
+            return own
+    return _run_served(spec, settings, report)
+
+
+def _run_served(
+    spec: JobSpec, settings: JobSettings, report: Callable[[JobProgress], None]
+) -> Model:
     with ExitStack() as opened:
 
         def connect(service: str, address: str | None = None) -> Connection:

@@ -4,9 +4,8 @@ Each imports only its own logic, which makes a restart quicker and a replica sma
 """
 
 import functools
-import ipaddress
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -17,6 +16,7 @@ import prometheus_client
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError
 from policyfuzz_services.jobs import wire as jobs_wire
 from policyfuzz_services.metrics import wire as metrics_wire
+from policyfuzz_services.metrics.queries import wire as queries_wire
 from policyfuzz_services.runtime.addresses import split_address
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.logs import events
@@ -66,7 +66,7 @@ def serving(name: str, deployment: Deployment) -> Iterator[Server]:
     # With "all", the campaign service comes last and the others listen where it looks for them.
     inner = {own: deployment.addresses[own] for own in _INNER_SERVICES} if name == ALL else {}
     for listen in (deployment.listen, *inner.values()):
-        _refuse_exposure(listen, deployment.allow_anonymous)
+        security.refuse_exposure(listen, deployment.allow_anonymous)
     # A wrong address is the operator's to hear of, not a client's.
     locations.carla_servers()
     with ExitStack() as opened:
@@ -78,18 +78,6 @@ def serving(name: str, deployment: Deployment) -> Iterator[Server]:
         if deployment.probes:
             server.answer_probes(deployment.probes)
         yield server
-
-
-def _refuse_exposure(listen: str, allow_anonymous: bool) -> None:
-    host, _ = split_address(listen)
-    is_loopback = host == "localhost"
-    with suppress(ValueError):
-        is_loopback = ipaddress.ip_address(host.strip("[]")).is_loopback
-    if not (is_loopback or security.authorization() or allow_anonymous):
-        raise SetupError(
-            f"Anyone who can reach {listen} could use this service; "
-            f"set {security.TOKEN}, or pass --allow-anonymous."
-        )
 
 
 def _export_measurements(listen: str) -> None:
@@ -146,8 +134,11 @@ def _campaign(place: _Place) -> Server:
         patience=place.deployment.patience,
     )
     campaigns = RecoveringCampaigns(backends, place.deployment.at_once, vet_upload)
+    beside_store = place.connect("metrics")
     server = place.serve(
-        wire.service(campaigns), jobs_wire.service(jobs_wire.RemoteJobs(place.connect("metrics")))
+        wire.service(campaigns),
+        jobs_wire.service(jobs_wire.RemoteJobs(beside_store)),
+        queries_wire.service(queries_wire.RemoteQueries(beside_store)),
     )
     # Checkpoints come before the server stops, and they end the streams of those who watch.
     place.opened.callback(campaigns.close)
@@ -198,7 +189,9 @@ def _fuzzer(place: _Place) -> Server:
 
 def _metrics(place: _Place) -> Server:
     from policyfuzz_services.jobs.service import LocalJobs
+    from policyfuzz_services.metrics.queries.service import LocalQueries
     from policyfuzz_services.metrics.service import LocalMetrics
+    from policyfuzz_services.metrics.store.jobs import JobStore
     from policyfuzz_services.metrics.store.policies import PolicyFolder
     from policyfuzz_services.wiring import job_program
 
@@ -212,10 +205,12 @@ def _metrics(place: _Place) -> Server:
         workers=place.workers,
         patience=deployment.patience,
     )
+    job_store = JobStore(store)
     jobs = place.opened.enter_context(
-        closing(LocalJobs(store, job_program.__name__, settings, deployment.jobs_at_once))
+        closing(LocalJobs(job_store, job_program.__name__, settings, deployment.jobs_at_once))
     )
-    server = place.serve(metrics_wire.service(metrics), jobs_wire.service(jobs))
+    queries = queries_wire.service(LocalQueries(job_store))
+    server = place.serve(metrics_wire.service(metrics), jobs_wire.service(jobs), queries)
     # Before the server stops, since that ends the streams of those who watch.
     place.opened.callback(jobs.close)
     return server

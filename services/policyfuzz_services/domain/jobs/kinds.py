@@ -27,6 +27,7 @@ from policyfuzz_services.domain.summary import Status, Summary
 
 OUTPUT = "{output}"
 """In what a server says of a job, this folder holds its outputs, and {input-N} its Nth input."""
+ANY_FOLDER = r"\{(?:output|input-\d+)\}"
 
 
 def input_folder(number: int) -> str:

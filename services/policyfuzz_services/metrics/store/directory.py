@@ -38,6 +38,8 @@ class CampaignDirectory:
         self.manifest_file = path / "manifest.json"
         self.checkpoint_file = path / "checkpoint.safetensors"
         self.lock_file = path / ".lock"
+        self.stop_file = path / ".stop"
+        """Asks the command that runs the campaign to stop it. That command removes the file."""
         self.tests_folder = path / "tests"
         self.policies_folder = path / "policies"
         self.policies = PolicyFolder(self.policies_folder)
@@ -122,12 +124,14 @@ class CampaignDirectory:
         # Those of the first: a campaign of an earlier release gains columns when it is resumed.
         columns = self.columns() if columns is None else columns
         for segment in segments:
-            yield self._read(segment, columns, where)
+            yield self.read(segment, columns, where)
 
     def columns(self) -> list[str]:
         """The names of the stored columns; none before the first segment."""
-        if not self.verify():
-            return []
+        return self._columns if self.verify() else []
+
+    @cached_property
+    def _columns(self) -> list[str]:
         with _reading(first := self.segment_file(0)), open_segment(first) as opened:
             return list(pq.read_schema(opened).names)
 
@@ -151,7 +155,7 @@ class CampaignDirectory:
                 raise ValueError("it holds other tests than its name says")
             return Segment(first_id, len(ids), _checksum(file))
 
-    def _read(
+    def read(
         self, segment: Segment, columns: list[str] | None = None, where: pc.Expression | None = None
     ) -> pa.Table:
         with _reading(file := self.segment_file(segment.first_id)), open_segment(file) as opened:
@@ -165,7 +169,7 @@ class CampaignDirectory:
             return
         digest = b""
         for segment in segments:
-            table = self._read(segment)
+            table = self.read(segment)
             with _reading(self.segment_file(segment.first_id)):
                 digest = extend_digest(
                     digest,

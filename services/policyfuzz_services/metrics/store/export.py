@@ -4,7 +4,7 @@ import csv
 import io
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.margins import broken_names, margin_name
 from policyfuzz_services.domain.spaces import Coordinate
 from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
@@ -38,14 +39,28 @@ def exported_tables(
     if first is None:
         first = empty_table(info).drop_columns(list(unwanted))
     for table in itertools.chain([first], tables):
-        hashes = pa.array([f"{h:016x}" for h in table["trajectory_hash"].to_pylist()], pa.string())
-        position = table.column_names.index("trajectory_hash")
-        table = table.set_column(position, "trajectory_hash", hashes)
-        table = _with_named_columns(table, info)
+        table = exported(table, info)
         if actions:
             nested = _actions(table, info)
             table = table.drop_columns(list(TRAJECTORY_COLUMNS)).append_column("actions", nested)
         yield table
+
+
+def exported(table: pa.Table, info: EnvironmentInfo) -> pa.Table:
+    hashes = pa.array([f"{h:016x}" for h in table["trajectory_hash"].to_pylist()], pa.string())
+    position = table.column_names.index("trajectory_hash")
+    return _with_named_columns(table.set_column(position, "trajectory_hash", hashes), info)
+
+
+def encoded(tables: Iterator[pa.Table], format_name: str) -> Iterator[bytes]:
+    """Returns the parts of the file, and refuses an unknown format at once."""
+    refuse_unknown_format(format_name)
+    return ENCODERS[format_name](tables)
+
+
+def refuse_unknown_format(name: str) -> None:
+    if name not in ENCODERS:
+        raise SetupError(f"There is no format {name!r:.80}; {suggest(name, ENCODERS)}")
 
 
 def write(tables: Iterator[pa.Table], format_name: str, file: IO[bytes]) -> int:
@@ -58,7 +73,7 @@ def write(tables: Iterator[pa.Table], format_name: str, file: IO[bytes]) -> int:
             rows += len(table)
             yield table
 
-    WRITERS[format_name](counted(), file)
+    file.writelines(encoded(counted(), format_name))
     return rows
 
 
@@ -108,35 +123,37 @@ def _actions(table: pa.Table, info: EnvironmentInfo) -> pa.Array:
     return pa.array([episode[1:].tolist() if len(episode) else None for episode in episodes], kind)
 
 
-def _rows(table: pa.Table) -> Iterator[dict[str, Any]]:
-    for batch in table.to_batches(max_chunksize=4_096):
-        yield from batch.to_pylist()
+def _rows(table: pa.Table) -> Iterator[list[dict[str, Any]]]:
+    return (batch.to_pylist() for batch in table.to_batches(max_chunksize=4_096))
 
 
-def _write_jsonl(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
-    for table in tables:
-        file.writelines(json.dumps(row).encode() + b"\n" for row in _rows(table))
+def _jsonl(tables: Iterator[pa.Table]) -> Iterator[bytes]:
+    for rows in itertools.chain.from_iterable(map(_rows, tables)):
+        yield "".join(f"{json.dumps(row)}\n" for row in rows).encode()
 
 
-def _write_csv(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
-    for index, table in enumerate(tables):
+def _csv(tables: Iterator[pa.Table]) -> Iterator[bytes]:
+    def lines(rows: Iterable[Iterable[Any]]) -> bytes:
         text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        if not index:
-            writer.writerow(table.column_names)
-        writer.writerows(map(as_cell, row.values()) for row in _rows(table))
-        file.write(text.getvalue().encode())
+        csv.writer(text, lineterminator="\n").writerows(rows)
+        return text.getvalue().encode()
 
-
-def _write_parquet(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
     first = next(tables)
-    with pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
+    yield lines([first.column_names])
+    for rows in itertools.chain.from_iterable(map(_rows, itertools.chain([first], tables))):
+        yield lines(map(as_cell, row.values()) for row in rows)
+
+
+def _parquet(tables: Iterator[pa.Table]) -> Iterator[bytes]:
+    first, buffer = next(tables), io.BytesIO()
+    with pq.ParquetWriter(buffer, first.schema, compression="zstd") as writer:
         for table in itertools.chain([first], tables):
             writer.write_table(table)
+            yield buffer.getvalue()
+            # Arrow keeps its own count of the position.
+            buffer.seek(0)
+            buffer.truncate()
+    yield buffer.getvalue()
 
 
-WRITERS: dict[str, Callable[[Iterator[pa.Table], IO[bytes]], None]] = {
-    "jsonl": _write_jsonl,
-    "csv": _write_csv,
-    "parquet": _write_parquet,
-}
+ENCODERS = {"jsonl": _jsonl, "csv": _csv, "parquet": _parquet}

@@ -17,6 +17,7 @@ from policyfuzz_services.runtime.documents import ModelT, damaged, read_document
 from policyfuzz_services.runtime.files import PARTIAL, write_atomically
 
 TRIAGE, REPAIRS, MONITORS, SIGNOFF = RESULT_FOLDERS = ("triage", "repairs", "monitors", "signoff")
+TRIAGE_FILE = f"{TRIAGE}/triage.json"
 _PICTURES = "mode-*"
 _REMEDY = "run policyfuzz triage again"
 
@@ -29,8 +30,12 @@ class ResultFile(Generic[ModelT]):
     model: type[ModelT]
     command: str
 
+    @property
+    def within(self) -> str:
+        return f"{SIGNOFF}/{self.name}.json"
+
     def path(self, folder: Path) -> Path:
-        return folder / SIGNOFF / f"{self.name}.json"
+        return folder / self.within
 
     def read(self, folder: Path) -> ModelT | None:
         remedy = f"remove it, and run policyfuzz {self.command} again"
@@ -51,7 +56,7 @@ SIGNOFF_PLAN = ResultFile("plan", SignoffPlan, "signoff")
 class TriageFolder:
     def __init__(self, campaign: Path) -> None:
         self.path = campaign / TRIAGE
-        self.file = self.path / "triage.json"
+        self.file = campaign / TRIAGE_FILE
 
     def read(self) -> Triage | None:
         return read_document(self.file, Triage, _REMEDY) if self.file.exists() else None

@@ -29,6 +29,7 @@ from policyfuzz_services.domain.services import FileChunk
 from policyfuzz_services.metrics.store import transfer
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS, remove_superseded
+from policyfuzz_services.metrics.store.tree import CampaignTree
 from policyfuzz_services.runtime.documents import read_document
 from policyfuzz_services.runtime.files import atomically, is_partial, write_atomically
 
@@ -43,7 +44,7 @@ class StoredJob(Model):
     spec: JobSpec
     """Its paths are relative to the job's working folder."""
     sources: dict[str, str]
-    """For each input, where it is copied from, relative to the store."""
+    """For each input, where it is copied from: relative to the store, if it lies there."""
     staged: dict[str, tuple[int, int]] = Field(default_factory=dict)
     """The inode and the time of each copied file, by which the job's own are told apart."""
     files: list[str] = Field(default_factory=list)
@@ -51,8 +52,15 @@ class StoredJob(Model):
 
 
 class JobStore:
-    def __init__(self, store: Path) -> None:
-        self._store = store.absolute()
+    def __init__(self, store: Path, elsewhere: CampaignTree | None = None) -> None:
+        """The campaigns lie in the store, unless they are `elsewhere`."""
+        self._store, self._elsewhere = store.absolute(), elsewhere
+
+    def campaigns(self) -> list[str]:
+        """The stored campaigns, and the jobs that have made one."""
+        stored = [file.parent.name for file in self._store.glob("campaigns/*/manifest.json")]
+        made = self._store.glob(f"jobs/*/work/{OUTPUT}/*/manifest.json")
+        return sorted({*stored, *(file.parents[3].name for file in made)})
 
     def folder(self, job: str) -> Path:
         """The working folder, in which the job has its inputs to itself."""
@@ -73,6 +81,8 @@ class JobStore:
 
     def find(self, name: str) -> Path:
         """Returns an upload, a stored campaign, or the study or campaign that a job has made."""
+        if self._elsewhere:
+            return self._elsewhere.find(name)
         if re.fullmatch(rf"{UPLOAD}[0-9a-f]{{32}}", name):
             for entry in self._store.glob(f"uploads/{name.removeprefix(UPLOAD)}/*"):
                 return entry
@@ -100,7 +110,9 @@ class JobStore:
         def of_input(name: str) -> str:
             source = self.find(name)
             place = f"{input_folder(len(sources) + 1)}/{source.name}"
-            sources[place] = source.relative_to(self._store).as_posix()
+            sources[place] = (
+                source if self._elsewhere else source.relative_to(self._store)
+            ).as_posix()
             return place
 
         def of_output(name: str) -> str:
@@ -151,7 +163,8 @@ class JobStore:
         with ExitStack() as held:
             for place, source in job.sources.items():
                 original = CampaignDirectory(self._store / source)
-                if source.startswith("campaigns/") and original.summary().reason != "killed":
+                is_locked = original.manifest_file.exists() and original.lock_file.exists()
+                if is_locked and original.summary().reason != "killed":
                     copy = CampaignDirectory(self.folder(job.summary.id) / place)
                     if copy.summary().reason == "killed":
                         held.enter_context(FileLock(copy.lock_file))

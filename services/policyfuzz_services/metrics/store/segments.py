@@ -81,9 +81,13 @@ def empty_table(info: EnvironmentInfo) -> pa.Table:
 def cases_of(table: pa.Table, info: EnvironmentInfo) -> Cases:
     return Cases(
         ids=table["id"].to_numpy(),
-        inputs=_flat(table["input"]).reshape(len(table), info.input_space.dim),
+        inputs=inputs_of(table, info),
         env_seeds=table["env_seed"].to_numpy(),
     )
+
+
+def inputs_of(table: pa.Table, info: EnvironmentInfo) -> Array:
+    return _flat(table["input"]).reshape(len(table), info.input_space.dim)
 
 
 def codes_of(words: pa.ChunkedArray, kind: type[IntEnum]) -> Array:

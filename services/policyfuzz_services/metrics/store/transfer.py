@@ -17,6 +17,12 @@ def stored_files(folder: Path) -> list[Path]:
     return [file for file in _candidates(folder) if file.is_file() and not is_partial(file)]
 
 
+def artifact_files(campaign: Path) -> list[Path]:
+    """A campaign's policies, and what jobs have added to it."""
+    files = (f for name in ("policies", *RESULT_FOLDERS) for f in (campaign / name).rglob("*"))
+    return sorted(file for file in files if file.is_file() and not is_partial(file))
+
+
 def in_reading_order(files: Iterable[Path]) -> list[Path]:
     """Checkpoints first: the segments that one commits stay as they are while more are added."""
     return sorted(files, key=lambda file: file.name not in _INDEXES)

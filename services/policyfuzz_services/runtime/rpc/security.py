@@ -1,13 +1,16 @@
 """The token and the TLS files, which servers and clients alike take from the environment."""
 
+import ipaddress
 import os
 import re
 import ssl
+from contextlib import suppress
 from pathlib import Path
 
 import grpc
 
 from policyfuzz_services.domain.errors import SetupError, describe
+from policyfuzz_services.runtime.addresses import split_address
 
 TOKEN = "POLICYFUZZ_TOKEN"
 CERTIFICATE, KEY, AUTHORITY = "POLICYFUZZ_TLS_CERT", "POLICYFUZZ_TLS_KEY", "POLICYFUZZ_TLS_CA"
@@ -21,7 +24,26 @@ def authorization() -> str | None:
     return f"Bearer {token}" if token else None
 
 
+def refuse_exposure(listen: str, allow_anonymous: bool) -> None:
+    host, _ = split_address(listen)
+    is_loopback = host == "localhost"
+    with suppress(ValueError):
+        is_loopback = ipaddress.ip_address(host.strip("[]")).is_loopback
+    if not (is_loopback or authorization() or allow_anonymous):
+        raise SetupError(
+            f"Anyone who can reach {listen} could use this service; "
+            f"set {TOKEN}, or pass --allow-anonymous."
+        )
+
+
 def server_credentials() -> grpc.ServerCredentials | None:
+    if not (files := certificate_and_key()):
+        return None
+    certificate, key = (Path(file).read_bytes() for file in files)
+    return grpc.ssl_server_credentials([(key, certificate)])
+
+
+def certificate_and_key() -> tuple[str, str] | None:
     certificate, key = os.environ.get(CERTIFICATE), os.environ.get(KEY)
     if not certificate and not key:
         return None
@@ -35,7 +57,7 @@ def server_credentials() -> grpc.ServerCredentials | None:
             f"{CERTIFICATE} and {KEY} should name PEM files of a certificate and its unencrypted "
             f"key ({describe(error)})."
         ) from error
-    return grpc.ssl_server_credentials([(Path(key).read_bytes(), Path(certificate).read_bytes())])
+    return certificate, key
 
 
 def channel_credentials() -> grpc.ChannelCredentials | None:

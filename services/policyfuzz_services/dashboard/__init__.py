@@ -1,0 +1,1 @@
+"""The dashboard: web pages over the campaign, job and query services."""

@@ -1,0 +1,152 @@
+"""A campaign's pages, and what can be done from them."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+import cachetools
+import flask
+from flask.typing import ResponseReturnValue
+
+from policyfuzz_services.dashboard import downloads
+from policyfuzz_services.dashboard.site import site
+from policyfuzz_services.dashboard.stored import StoredCampaign
+from policyfuzz_services.dashboard.tests_table import TestsTable
+from policyfuzz_services.domain.errors import NotFoundError, SetupError
+from policyfuzz_services.domain.jobs.kinds import JobSpec
+from policyfuzz_services.domain.names import new_name
+from policyfuzz_services.domain.spec import Resources
+from policyfuzz_services.metrics.store.job_results import ENVELOPE, TRIAGE, TRIAGE_FILE
+from policyfuzz_services.reporting import campaign_text, canvas, common, subject_text, triage_text
+from policyfuzz_services.reporting.envelope_section import envelope_section
+from policyfuzz_services.reporting.estimate_section import estimate_section
+from policyfuzz_services.reporting.page import Section
+from policyfuzz_services.reporting.progress_plots import margin_title
+from policyfuzz_services.reporting.triage_section import modes_section
+
+pages = flask.Blueprint("campaign", __name__)
+
+TABS = {"triage": "campaign.modes", "envelope": "campaign.envelope", "estimate": "campaign.rate"}
+"""Where each kind of job's result is shown."""
+
+
+@pages.get("/campaign/<path:name>")
+def search(name: str) -> str:
+    campaign = StoredCampaign(name)
+    return flask.render_template(
+        "search.html",
+        campaign=campaign,
+        table=TestsTable(campaign),
+        margin_title=margin_title(campaign.overview),
+        coordinates=[c.name for c in campaign.info.input_space.coordinates if c.varies],
+    )
+
+
+@pages.get("/modes/<path:name>")
+def modes(name: str) -> str:
+    campaign = StoredCampaign(name)
+    if not (found := campaign.triage):
+        return _result(campaign, "triage")
+    triage = triage_text.with_commands(found, site().typed(name), campaign.manifest.spec.names_code)
+
+    def make() -> Section:
+        tests = campaign.overview.summary.tests
+        return modes_section(triage, tests, lambda file: campaign.file(f"{TRIAGE}/{file}"))
+
+    section = _cached(campaign.version, campaign.artifacts[TRIAGE_FILE], make)
+    return _result(campaign, "triage", section)
+
+
+@pages.get("/envelope/<path:name>")
+def envelope(name: str) -> str:
+    campaign = StoredCampaign(name)
+    if not (found := campaign.envelope):
+        return _result(campaign, "envelope")
+    make = canvas.drawing()(lambda: envelope_section(found))
+    section = _cached(campaign.tag, campaign.artifacts[ENVELOPE.within], make)
+    return _result(campaign, "envelope", section, found.cautions)
+
+
+@pages.get("/rate/<path:name>")
+def rate(name: str) -> str:
+    campaign = StoredCampaign(name)
+    if not (found := campaign.estimate):
+        return _result(campaign, "estimate")
+    return _result(campaign, "estimate", estimate_section(found), found.cautions)
+
+
+@pages.get("/setup/<path:name>")
+def setup(name: str) -> str:
+    campaign = StoredCampaign(name)
+    gaps = campaign_text.unmeasured(campaign.overview, campaign.envelope, campaign.estimate)
+    gaps = [gap.replace("DIR", site().typed(name)) for gap in gaps]
+    tables = [*common.setup_tables([campaign.overview]), campaign_text.outcomes(campaign.overview)]
+    sections = [subject_text.untested_section(campaign.manifest, gaps), Section("Details", tables)]
+    return flask.render_template("setup.html", campaign=campaign, sections=sections)
+
+
+@pages.get("/export/<format_name>/<path:name>")
+def export(format_name: str, name: str) -> ResponseReturnValue:
+    crashes = "crashes" in flask.request.args
+    parts = site().queries.export(name, format_name, crashes)
+    stem = f"{name.rpartition('/')[2]}-{'crashes' if crashes else 'tests'}"
+    return downloads.attachment(parts, f"{stem}.{format_name}")
+
+
+@pages.post("/cancel/<path:name>")
+def cancel(name: str) -> ResponseReturnValue:
+    _as_campaign_or_job(lambda: site().campaigns.cancel(name), lambda: site().jobs.cancel(name))
+    return flask.redirect(flask.url_for(".search", name=name), 303)
+
+
+@pages.post("/resume/<path:name>")
+def resume(name: str) -> ResponseReturnValue:
+    _as_campaign_or_job(
+        lambda: site().campaigns.resume(name, Resources()), lambda: site().jobs.resume(name)
+    )
+    return flask.redirect(flask.url_for(".search", name=name), 303)
+
+
+@pages.post("/start/<any(triage, envelope, estimate, report):kind>/<path:name>")
+def start(kind: str, name: str) -> ResponseReturnValue:
+    work: dict[str, object] = {"folders": [name], "out": "report.html"}
+    if kind != "report":
+        tests = flask.request.form.get("tests", "").strip()
+        work = {"campaign": name, "options": {"tests": tests} if tests and kind != "triage" else {}}
+    spec = JobSpec.parse({kind: work}, "Invalid option")
+    job = site().jobs.submit(spec, new_name(kind, StoredCampaign(name).tag))
+    if kind in TABS:
+        return flask.redirect(flask.url_for(TABS[kind], name=name), 303)
+    return flask.redirect(flask.url_for("job.show", name=job.id), 303)
+
+
+def _as_campaign_or_job(on_campaign: Callable[[], object], on_job: Callable[[], object]) -> None:
+    """A sign-off's campaign has the id of its job."""
+    try:
+        on_campaign()
+    except NotFoundError as error:
+        try:
+            on_job()
+        except SetupError:
+            raise error from None
+
+
+def _result(
+    campaign: StoredCampaign,
+    kind: str,
+    section: Section | None = None,
+    cautions: Sequence[str] = (),
+) -> str:
+    return flask.render_template(
+        "result.html",
+        campaign=campaign,
+        kind=kind,
+        section=section,
+        cautions=[*campaign.damage, *cautions],
+        job=next((job for job in campaign.jobs if job.kind == kind), None),
+    )
+
+
+@cachetools.cached(cachetools.LRUCache(8), lambda *key: key[:2], threading.Lock())
+def _cached(campaign: str, file: str, make: Callable[[], Section]) -> Section:
+    """Pictures take long to draw or fetch. The first two arguments are versions."""
+    return make()

@@ -1,0 +1,43 @@
+"""Two campaigns side by side, and the paired test of their agents."""
+
+import flask
+from flask.typing import ResponseReturnValue
+
+from policyfuzz_services.dashboard.site import site
+from policyfuzz_services.dashboard.stored import StoredCampaign
+from policyfuzz_services.domain.jobs.kinds import JobSpec
+from policyfuzz_services.domain.jobs.regress import RegressSpec
+from policyfuzz_services.domain.names import new_name
+from policyfuzz_services.reporting import side_by_side
+
+pages = flask.Blueprint("comparison", __name__)
+
+
+@pages.get("/compare")
+def show() -> str:
+    chosen = {side: flask.request.args.get(side, "") for side in "ab"}
+    pair = list(map(StoredCampaign, chosen.values())) if all(chosen.values()) else []
+    sides = [side_by_side.Side(own.overview, own.envelope, own.estimate) for own in pair]
+    return flask.render_template(
+        "comparison.html",
+        names=[own.id for own in site().queries.listing() if own.summary],
+        chosen=chosen,
+        pair=pair,
+        section=sides and side_by_side.section(*sides),
+        cautions=[
+            *(text for own in pair for text in own.damage),
+            *(sides and side_by_side.cautions(*sides)),
+        ],
+    )
+
+
+@pages.post("/compare")
+def regress() -> ResponseReturnValue:
+    old, new = (StoredCampaign(flask.request.args[side]) for side in "ab")
+    agent = new.manifest.spec.agent
+    site().campaigns.upload(new.file(f"policies/{agent.policy}.safetensors"))
+    # It is to run as it did in its own campaign, and to take nothing from the old agent.
+    stated = ["wrappers", "stochastic", "frame_stack", "statistics"]
+    work = RegressSpec.model_validate({"campaign": old.name, "agent": agent, "stated": stated})
+    job = site().jobs.submit(JobSpec(regress=work), new_name("regress", old.tag))
+    return flask.redirect(flask.url_for("job.show", name=job.id), 303)

@@ -1,0 +1,111 @@
+"""A campaign as the pages need it: its overview, its state now, and what jobs have found."""
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from functools import cached_property
+
+from policyfuzz_services.dashboard.site import site
+from policyfuzz_services.domain.errors import NotFoundError, SetupError
+from policyfuzz_services.domain.jobs.envelope import Envelope
+from policyfuzz_services.domain.jobs.estimate import Estimate
+from policyfuzz_services.domain.jobs.kinds import JobSummary
+from policyfuzz_services.domain.jobs.triage import Triage
+from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.metrics.store.job_results import ENVELOPE, ESTIMATE, TRIAGE_FILE
+from policyfuzz_services.reporting import campaign_text
+from policyfuzz_services.reporting.tables import Table
+from policyfuzz_services.reporting.verdicts import Verdicts
+from policyfuzz_services.runtime.documents import ModelT, damaged, parse_document
+
+
+def tag_of(campaign: str, created: str) -> str:
+    """Stands in the ids of a campaign's jobs, since a job does not name its campaign."""
+    return hashlib.sha256(f"{campaign}\n{created}".encode()).hexdigest()[:10]
+
+
+def current(stored: Summary) -> Summary:
+    """The totals of a running campaign are newer than those of its checkpoint."""
+    if stored.active:
+        # A job's campaign is unknown to the campaign service.
+        with (
+            suppress(NotFoundError),
+            closing(own for own in site().campaigns.watch(stored.id)) as now,
+        ):
+            return next(now).replace(id=stored.id)
+    return stored
+
+
+class StoredCampaign:
+    """For one request."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.overview = site().queries.overview(name)
+        self.manifest, self.info = self.overview.manifest, self.overview.manifest.environment
+        self.tag = tag_of(name, self.manifest.created)
+        self.version = f"{self.tag}-{self.overview.summary.tests}"
+        self.damage: list[str] = []
+        """Of the results that have been asked for."""
+
+    @cached_property
+    def summary(self) -> Summary:
+        return current(self.overview.summary)
+
+    @cached_property
+    def artifacts(self) -> dict[str, str]:
+        """The version of each, by its path."""
+        return {own.path: own.version for own in site().queries.artifacts(self.name)}
+
+    @cached_property
+    def jobs(self) -> list[JobSummary]:
+        return newest_first(job for job in site().jobs.summaries() if f"-{self.tag}-" in job.id)
+
+    @cached_property
+    def triage(self) -> Triage | None:
+        return self._document(TRIAGE_FILE, Triage, "triage")
+
+    @cached_property
+    def envelope(self) -> Envelope | None:
+        return self._document(ENVELOPE.within, Envelope, ENVELOPE.command)
+
+    @cached_property
+    def estimate(self) -> Estimate | None:
+        return self._document(ESTIMATE.within, Estimate, ESTIMATE.command)
+
+    @cached_property
+    def finding(self) -> list[str]:
+        first_crash = (self.overview.first_crash or 0) + 1
+        own = campaign_text.finding(self.overview, self.estimate, first_crash)
+        return [*self._verdicts.opening(), *own]
+
+    @property
+    def verdicts(self) -> Table:
+        return self._verdicts.table()
+
+    @property
+    def cautions(self) -> list[str]:
+        own = campaign_text.cautions(self.overview, self.envelope, self.estimate)
+        return [*self.damage, *own]
+
+    def file(self, path: str) -> bytes:
+        return b"".join(site().queries.artifact(self.name, path))
+
+    @cached_property
+    def _verdicts(self) -> Verdicts:
+        return Verdicts(self.overview, self.envelope, self.estimate)
+
+    def _document(self, path: str, model: type[ModelT], command: str) -> ModelT | None:
+        if path not in self.artifacts:
+            return None
+        try:
+            return parse_document(self.file(path), model, path)
+        except (ValueError, KeyError, TypeError) as error:
+            self.damage.append(str(damaged(path, error, f"run policyfuzz {command} again")))
+        except SetupError as error:
+            self.damage.append(str(error))
+        return None
+
+
+def newest_first(jobs: Iterable[JobSummary]) -> list[JobSummary]:
+    return sorted(jobs, key=lambda job: job.created, reverse=True)

@@ -1,0 +1,1 @@
+"""Answers questions about stored campaigns, reading one segment at a time."""

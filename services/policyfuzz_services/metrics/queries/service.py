@@ -1,0 +1,97 @@
+"""The query service, beside the store."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Protocol
+
+from policyfuzz_services.domain.errors import NotFoundError, SetupError
+from policyfuzz_services.domain.queries import (
+    Artifact,
+    Listing,
+    OutcomeMap,
+    Overview,
+    Query,
+    QueryPage,
+)
+from policyfuzz_services.domain.text import storable
+from policyfuzz_services.metrics.queries.maps import outcome_map
+from policyfuzz_services.metrics.queries.pages import query_page
+from policyfuzz_services.metrics.queries.trends import TrendReader
+from policyfuzz_services.metrics.store import export, transfer
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+
+_MOST_DIRECTORIES, _MOST_TRENDS = 2_048, 16
+
+
+class Catalogue(Protocol):
+    def campaigns(self) -> list[str]: ...
+
+    def find(self, name: str) -> Path: ...
+
+
+class LocalQueries:
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
+        self._opened = lru_cache(_MOST_DIRECTORIES)(lambda path, _: CampaignDirectory(path))
+        self._trend = lru_cache(_MOST_TRENDS)(TrendReader)
+
+    def listing(self) -> list[Listing]:
+        return list(map(self._listed, self._catalogue.campaigns()))
+
+    def overview(self, campaign: str) -> Overview:
+        overview = self._trend(self._directory(campaign)).overview()
+        return overview.replace(summary=overview.summary.replace(id=campaign))
+
+    def tests(self, query: Query) -> QueryPage:
+        return query_page(self._directory(query.campaign), query)
+
+    def outcomes(self, campaign: str, x: str | None = None, y: str | None = None) -> OutcomeMap:
+        return outcome_map(self._directory(campaign), x, y)
+
+    def artifacts(self, campaign: str) -> list[Artifact]:
+        artifacts = []
+        for name, file in self._files(campaign).items():
+            # A new triage removes the pictures of the last.
+            with suppress(FileNotFoundError):
+                status = file.stat()
+                version = f"{status.st_ino:x}-{status.st_mtime_ns:x}"
+                artifacts.append(Artifact(path=name, size=status.st_size, version=version))
+        return artifacts
+
+    def artifact(self, campaign: str, path: str) -> Iterator[bytes]:
+        if not (file := self._files(campaign).get(path)):
+            raise NotFoundError(f"The campaign {campaign!r} has no file {path!r:.80}.")
+        for chunk in transfer.chunks_of(file, path):
+            yield chunk.data
+
+    def export(self, campaign: str, format_name: str, crashes: bool = False) -> Iterator[bytes]:
+        # Opened anew, so that it is verified anew.
+        directory = CampaignDirectory(self._catalogue.find(campaign))
+        yield from export.encoded(export.exported_tables(directory, crashes, False), format_name)
+
+    def _directory(self, campaign: str) -> CampaignDirectory:
+        """The same object, with what it has verified, for as long as the manifest is the same."""
+        path = self._catalogue.find(campaign)
+        try:
+            status = CampaignDirectory(path).manifest_file.stat()
+        except OSError:
+            return CampaignDirectory(path)
+        directory: CampaignDirectory = self._opened(path, (status.st_ino, status.st_mtime_ns))
+        return directory
+
+    def _listed(self, campaign: str) -> Listing:
+        if not campaign.isprintable():
+            error = "Its name holds a character that no address can; rename the folder."
+            return Listing(id=ascii(campaign)[1:-1], error=error)
+        try:
+            directory = self._directory(campaign)
+            summary, manifest = directory.summary().replace(id=campaign), directory.manifest
+        except SetupError as error:
+            return Listing(id=campaign, error=storable(str(error)))
+        return Listing(id=campaign, summary=summary, spec=manifest.spec, created=manifest.created)
+
+    def _files(self, campaign: str) -> dict[str, Path]:
+        folder = self._directory(campaign).path
+        return {f.relative_to(folder).as_posix(): f for f in transfer.artifact_files(folder)}

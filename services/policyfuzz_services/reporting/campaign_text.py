@@ -1,0 +1,98 @@
+"""What a campaign has found, in the same words for its report and the dashboard."""
+
+from policyfuzz_services.domain.jobs.envelope import Envelope
+from policyfuzz_services.domain.jobs.estimate import Estimate
+from policyfuzz_services.domain.queries import Overview
+from policyfuzz_services.metrics.analysis.profile import Profile, has_coordinates
+from policyfuzz_services.reporting import (
+    common,
+)
+from policyfuzz_services.reporting.estimate_text import rate_text
+from policyfuzz_services.reporting.phrases import counted, number
+from policyfuzz_services.reporting.search_text import last_new_kind, least_margins
+from policyfuzz_services.reporting.tables import Table
+
+
+def unmeasured(
+    profile: Profile | Overview, envelope: Envelope | None, estimate: Estimate | None
+) -> list[str]:
+    spec, space = profile.manifest.spec, profile.manifest.environment.input_space
+    gaps = {
+        "How often the agent fails; policyfuzz estimate DIR measures that.": not estimate,
+        "How much it tolerates; policyfuzz envelope DIR measures that.": (
+            not envelope and has_coordinates(space)
+        ),
+        f"In the search, environment seeds other than {spec.env_seed}.": (
+            not spec.vary_env_seed and space.coordinates[0].kind != "seed"
+        ),
+    }
+    return [gap for gap, is_open in gaps.items() if is_open]
+
+
+def finding(
+    profile: Profile | Overview, estimate: Estimate | None, first_crash: float, place: str = ""
+) -> list[str]:
+    """`first_crash` is how many tests it took, and `place` a sentence on where crashes lie."""
+    summary = profile.summary
+    effort = f"{counted(summary.tests, 'test')} ({number(summary.seconds)} s)"
+    if not summary.unique_crashes:
+        found = f"{summary.strategy} found no crash{' that counts' * bool(summary.crashes)}"
+        sentences = [f"{found} in {effort}. That does not show that the agent never fails."]
+    else:
+        sentences = [
+            f"The agent fails: {summary.strategy} found "
+            f"{counted(summary.distinct_crashes, 'distinct crash')} in {effort}.",
+            f"They come from {counted(summary.unique_crashes, 'different case')}, and the first "
+            f"took {counted(first_crash, 'test')} to find.{place}",
+        ]
+    if estimate:
+        sentences.append(f"On random cases the failure rate is {rate_text(estimate)}.")
+    if each := [f"{name} in {counted(n, 'test')}" for name, n in summary.broken.items() if n]:
+        sentences.append(f"Requirements broken: {', '.join(each)}.")
+    if summary.crashes and profile.manifest.spec.validator:
+        shows = ", which shows that those could be avoided" * bool(summary.valid)
+        sentences.append(
+            f"The validator succeeds on {summary.valid:,} of {counted(summary.crashes, 'crash')}"
+            f"{shows}."
+        )
+    if summary.unconfirmed:
+        sentences[-1] += f" The {summary.unconfirmed:,} on which it fails too are not counted."
+    if ago := last_new_kind(summary):
+        sentences.append(f"The last failure of a new kind came {ago}.")
+    if least := least_margins(summary):
+        sentences.append(f"The least margins reached without a failure: {least}.")
+    return sentences
+
+
+def cautions(
+    profile: Profile | Overview, envelope: Envelope | None, estimate: Estimate | None
+) -> list[str]:
+    summary, cautions = profile.summary, []
+    if summary.status != "finished":
+        state = f"is still {summary.status}" if summary.active else f"stopped ({summary.status})"
+        cautions.append(
+            f"The campaign {state}, with {summary.progress:.0%} of its budget spent. This is what "
+            "it had stored by its last checkpoint."
+        )
+    cautions += [*summary.cautions, *common.validity_cautions([profile])]
+    if summary.crashes and not estimate:
+        cautions.append(
+            "These counts rate the search, and do not say how often the agent fails; "
+            "the estimate command measures that."
+        )
+    cautions += [caution for own in (envelope, estimate) if own for caution in own.cautions]
+    return list(dict.fromkeys(cautions))
+
+
+def outcomes(profile: Profile | Overview) -> Table:
+    summary = profile.summary
+    counts = {
+        "Valid crashes": summary.valid,
+        "Unconfirmed crashes": summary.unconfirmed,
+        "Unchecked crashes": summary.crashes - summary.valid - summary.unconfirmed,
+        "Stopped early": summary.stopped,
+        "Invalid cases": summary.invalid,
+        "Errors": summary.errors,
+        "All tests": summary.tests,
+    }
+    return Table("outcomes", "Outcomes", list(counts), [list(counts.values())])

@@ -1,0 +1,91 @@
+"""Two campaigns in tables with a column each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from policyfuzz_services.domain.jobs.envelope import Envelope
+from policyfuzz_services.domain.jobs.estimate import Estimate
+from policyfuzz_services.domain.queries import Overview
+from policyfuzz_services.reporting import envelope_text, estimate_text, subject_text
+from policyfuzz_services.reporting.page import Section
+from policyfuzz_services.reporting.phrases import counted, listed, number
+from policyfuzz_services.reporting.tables import Table, shown
+from policyfuzz_services.reporting.verdicts import Verdicts
+
+_UNMEASURED = "not measured"
+
+
+@dataclass(frozen=True)
+class Side:
+    overview: Overview
+    envelope: Envelope | None
+    estimate: Estimate | None
+
+    def totals(self) -> dict[str, str]:
+        spec, summary = self.overview.manifest.spec, self.overview.summary
+        first = self.overview.first_crash
+        return {
+            "Agent": f"{subject_text.agent_name(spec.agent)} ({spec.agent.policy[:8]})",
+            "Environment": subject_text.environment_name(spec.env),
+            "Failure rate": estimate_text.rate_text(self.estimate)
+            if self.estimate
+            else _UNMEASURED,
+            "Search": f"{summary.strategy}, {summary.status}",
+            "Tests": number(summary.tests),
+            "Crashes": number(summary.crashes),
+            "Distinct crashes": number(summary.distinct_crashes),
+            "First crash after": "none found" if first is None else counted(first + 1, "test"),
+        }
+
+    def verdicts(self) -> dict[str, str]:
+        rows = Verdicts(self.overview, self.envelope, self.estimate).table().rows
+        return {shown(row[0]): f"{row[1]} (in the search {row[3]})" for row in rows}
+
+    def limits(self) -> dict[str, str]:
+        rows = envelope_text.limits_table(self.envelope).rows if self.envelope else []
+        return {shown(row[0]): shown(row[2]) for row in rows}
+
+
+def section(first: Side, second: Side) -> Section:
+    def table(
+        name: str, own: Mapping[str, str], other: Mapping[str, str], note: str = ""
+    ) -> Table | None:
+        rows = [
+            [key, own.get(key, _UNMEASURED), other.get(key, _UNMEASURED)]
+            for key in {**own, **other}
+        ]
+        columns = ["", first.overview.summary.id, second.overview.summary.id]
+        return Table(f"both-{name.lower()}", name, columns, rows, note) if rows else None
+
+    envelope = first.envelope or second.envelope
+    note = envelope_text.limits_table(envelope).note if envelope else ""
+    return Section(
+        "Side by side",
+        [
+            table("Totals", first.totals(), second.totals()),
+            table("Verdicts", first.verdicts(), second.verdicts()),
+            table("Tolerated", first.limits(), second.limits(), note),
+        ],
+    )
+
+
+def cautions(first: Side, second: Side) -> list[str]:
+    own, other = (side.overview.manifest.spec for side in (first, second))
+    differs = {
+        "environment": own.env != other.env,
+        "environment seeds": (own.env_seed, own.vary_env_seed)
+        != (other.env_seed, other.vary_env_seed),
+        "strategy": (own.strategy, own.settings) != (other.strategy, other.settings),
+        "number of tests": first.overview.summary.tests != second.overview.summary.tests,
+        "validator": [p.policy for p in own.policies[1:]] != [p.policy for p in other.policies[1:]],
+        "rate that the envelopes tolerate": len(
+            {s.envelope.tolerate for s in (first, second) if s.envelope}
+        )
+        > 1,
+    }
+    found = [name for name, is_different in differs.items() if is_different]
+    return [
+        *[f"The campaigns differ in the {listed(found)}."] * bool(found),
+        "Counts of crashes rate a search, and do not say which agent is safer. Failure rates and "
+        "the paired test do.",
+    ]
