@@ -1,5 +1,6 @@
 """Single episodes, with the real client against the stand-in."""
 
+import itertools
 from dataclasses import replace
 from pathlib import Path
 
@@ -117,3 +118,28 @@ def test_a_route_takes_the_right_way_through_a_junction(target, command):
     assert plan(roads, end, start) == []
     poses = [carla.Transform(carla.Location(10, y, 0)) for y in (2, 3.5)]
     assert [corners_astray(roads, pose, carla.Vector3D(2, 1, 1)) for pose in poses] == [0, 2]
+
+
+def test_planning_again_between_the_poses_that_agents_get_makes_no_detour(third_party):
+    carla = pytest.importorskip("carla")
+    from policyfuzz_services.simulation.environments.carla.client.roads import plan
+    from policyfuzz_services.simulation.environments.carla.episode import for_planners
+
+    def lane(waypoint):
+        return waypoint.road_id, waypoint.lane_id
+
+    def has_detour(poses):
+        """Whether a pose's lane on the map fails to lead to the next one's within 40 m."""
+        found = [roads.get_waypoint(carla.Location(*pose[:3])) for pose in poses]
+        return any(
+            lane(following)
+            not in {lane(own) for metres in range(1, 40) for own in [here, *here.next(metres)]}
+            for here, following in itertools.pairwise(found)
+        )
+
+    roads = carla.Map("Town01", (third_party.parent / "maps" / "Town01.xodr").read_text())
+    starts = [own for own in roads.generate_waypoints(40) if not own.is_junction]
+    ends = [(own, end) for own in starts for end in own.next(60) if not end.is_junction]
+    routes = [np.array(plan(roads, *(own.transform.location for own in pair))) for pair in ends]
+    assert sum(map(has_detour, routes)) > 20
+    assert not any(has_detour(for_planners(route)) for route in routes)

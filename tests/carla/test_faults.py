@@ -1,5 +1,6 @@
 """A broken client or server is never the agent's crash, and leaves no actor behind."""
 
+import importlib.metadata
 import subprocess
 import sys
 import threading
@@ -113,6 +114,20 @@ def test_a_wrong_version_is_refused_before_the_world_is_asked_for(cli, unconnect
     ran = cli("run", "--env", "carla", "--workers", 1, status=3)
     assert "is version 0.9.14, but the carla package is 0.9.1" in ran.stderr
     assert "worlds" not in unconnected.report()
+
+
+def test_a_server_built_from_source_is_taken_for_the_release_that_is_stated(
+    cli, unconnected, monkeypatch
+):
+    command = ("estimate", "--env=carla", "--workers=1", "--tests=1", "--horizon=2", "--force")
+    unconnected.inject(version="9e1f0c2d-dirty")
+    assert "set POLICYFUZZ_CARLA_RELEASE" in cli(*command, status=3).stderr
+    monkeypatch.setenv("POLICYFUZZ_CARLA_RELEASE", "0.9.14")
+    assert "is version 0.9.14, but" in cli(*command, status=3).stderr
+    assert "worlds" not in unconnected.report()
+    monkeypatch.setenv("POLICYFUZZ_CARLA_RELEASE", importlib.metadata.version("carla"))
+    cli(*command)
+    assert unconnected.report()["egos"]
 
 
 def test_without_a_server_it_says_how_to_start_one(cli, spare, running_stand_in, tmp_path):

@@ -149,3 +149,41 @@ def test_pcla_is_fetched_only_once_its_licences_are_accepted(tmp_path, answer):
     assert (ran.returncode, ran.stderr.strip()) == (2, "Nothing was fetched.")
     assert "Apache-2.0" in ran.stdout and "Civil-A" in ran.stdout
     assert not list(tmp_path.iterdir())
+
+
+# Stands for every Python of the script: it notes its arguments, and makes environments of itself.
+RECORDING_PYTHON = """#!/bin/sh
+echo "$HOME $*" >> "$CALLS"
+case "$*" in
+  *importlib*) echo 0.9.77 ;;
+  "-m venv"*) mkdir -p .venv/bin && cp "$0" .venv/bin/python ;;
+  *download_assets*) sleep 0.1; head -c "$RASTER_BYTES" /dev/zero > pcla_agents/carl/Town01.h5 ;;
+esac
+"""
+
+
+@pytest.mark.parametrize(("raster_bytes", "status"), [(4_096, 0), (0, 3)])
+def test_pcla_gets_our_client_and_a_home_and_a_failed_download_is_noticed(
+    tmp_path, raster_bytes, status
+):
+    (agents := tmp_path / "pcla" / "pcla_agents" / "carl").mkdir(parents=True)
+    (agents / "requirements.txt").write_text("carla==0.9.15\ncarla-extras==1\n")
+    (tmp_path / "pcla" / "PCLA.py").touch()
+    (python := tmp_path / "python").write_text(RECORDING_PYTHON)
+    python.chmod(0o755)
+    variables = {"CALLS": tmp_path / "calls", "HOME": tmp_path / "none", "TMPDIR": tmp_path}
+    ran = subprocess.run(
+        [
+            "bash",
+            Path(__file__).parents[2] / "scripts" / "fetch_pcla.sh",
+            tmp_path / "pcla",
+            python,
+        ],
+        input=b"yes\n",
+        env=os.environ | variables | {"RASTER_BYTES": str(raster_bytes)},
+    )
+    assert ran.returncode == status
+    calls = (tmp_path / "calls").read_text()
+    assert "carla==0.9.77" in calls
+    assert (tmp_path / "pcla" / ".venv" / "wanted.txt").read_text() == "carla-extras==1\n"
+    assert Path(calls.splitlines()[-1].split()[0]).is_dir()

@@ -1,4 +1,4 @@
-"""What a driving policy sees and does. docs/carla.md describes each tensor."""
+"""What a driving policy sees and does."""
 
 import math
 

@@ -10,6 +10,7 @@ from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Episodes, Step, World
 from policyfuzz_services.domain.errors import EpisodeError
 from policyfuzz_services.domain.records import Outcome
+from policyfuzz_services.simulation.environments.carla.route_commands import FOLLOW_LANE
 from policyfuzz_services.simulation.environments.carla.scenes import Scene
 from policyfuzz_services.simulation.environments.carla.servers import Server
 from policyfuzz_services.simulation.environments.carla.trip import Rules, Snapshot, Trip, refused
@@ -17,6 +18,17 @@ from policyfuzz_services.simulation.environments.carla.trip import Rules, Snapsh
 EXTRAS = ["collision_step", "distance_left", "npcs"]
 # One more comes with the spawning.
 _SETTLING_TICKS = 4
+
+
+def for_planners(route: Array) -> Array:
+    """The poses of a route, without those in or next to a junction, but for its ends.
+
+    PCLA plans again between each two. Lanes overlap in a junction, and from the wrong one the way
+    to the next pose leads round the block.
+    """
+    kept = np.convolve(route[:, 6] != FOLLOW_LANE, [1, 1, 1])[1:-1] == 0
+    kept[[0, -1]] = True
+    return np.asarray(route[kept, :6])
 
 
 class Episode(Episodes):
@@ -50,7 +62,7 @@ class Episode(Episodes):
             self._route = np.array(route)
             self._target = self._server.spawn_points[scene.target, :3]
             address = self._server.address
-            self.worlds = [World(address=address, actor=actor, route=self._route[:, :6])]
+            self.worlds = [World(address=address, actor=actor, route=for_planners(self._route))]
 
     @cached_property
     def first(self) -> Step:  # type: ignore[override]

@@ -77,7 +77,7 @@ class Server:
                 raise UnavailableError(
                     f"No CARLA server answers at {self.address}; start one with "
                     "`./CarlaUE4.sh -RenderOffScreen` (or -nullrhi without a GPU) as "
-                    "docs/carla.md shows, or name yours with --carla HOST:PORT."
+                    "docs/study/carla.md shows, or name yours with --carla HOST:PORT."
                 )
             self._client, self.version = client, version
             self.loads += 1

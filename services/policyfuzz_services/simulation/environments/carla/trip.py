@@ -27,9 +27,15 @@ class Rules(Model):
     """The environment's arguments."""
 
     npcs: Annotated[Whole, Field(le=NPCS)] = NPCS
+    """How many of the other cars are spawned."""
     reload: bool = False
+    """Loads the town for each episode, as CARLA's docs ask for determinism. It is slow, and
+    servers leak memory.
+    """
     lane_invasion: bool = True
+    """Whether the reward has that term."""
     arrival_bonus: Real = 0.0
+    """Added on arrival; the study's QDFuzz uses 100."""
 
 
 @dataclass(frozen=True, kw_only=True)

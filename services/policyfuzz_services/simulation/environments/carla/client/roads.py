@@ -6,9 +6,14 @@ from collections import deque
 
 import carla
 
+from policyfuzz_services.simulation.environments.carla.route_commands import (
+    FOLLOW_LANE,
+    LEFT,
+    RIGHT,
+    STRAIGHT,
+)
+
 SPACING = 2.0
-# The values of CARLA's RoadOption.
-LEFT, RIGHT, STRAIGHT, FOLLOW_LANE = 1, 2, 3, 4
 _TURN_DEGREES = 35.0
 
 
@@ -17,14 +22,16 @@ def plan(roads: carla.Map, start: carla.Location, target: carla.Location) -> lis
 
     A row holds x, y, z, pitch, yaw, roll and the route command.
     """
-    goal = roads.get_waypoint(target).transform
+    end = roads.get_waypoint(target)
+    goal = end.transform
     waiting, seen = deque([[roads.get_waypoint(start)]]), set()
     while waiting:
         way = waiting.popleft()
         here = way[-1].transform
         aligned = abs(_turn(here, goal)) < 45
         if len(way) > 1 and aligned and here.location.distance(goal.location) <= SPACING:
-            return _with_commands(way)
+            # It must not end in a junction, where a place has several lanes.
+            return _with_commands([*way, end] if way[-1].is_junction else way)
         for step in way[-1].next(SPACING):
             if (place := (step.road_id, step.section_id, step.lane_id, int(step.s))) not in seen:
                 seen.add(place)
