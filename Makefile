@@ -9,12 +9,13 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Generated code needs a runtime at least as new as its generator, so the generator is the oldest
 # that pyproject.toml allows, in an environment of its own.
 GENERATOR := .venv-protos
+DEMO := .venv-demo
 PROTOC := $(GENERATOR)/bin/python -m grpc_tools.protoc -Iprotos protos/policyfuzz_protos/v1/*.proto
 
-.PHONY: demo test test-compose install lint protos bench reproduce constraints pcla
+.PHONY: demo test test-compose install lint platforms reference protos bench reproduce constraints pcla
 
-demo: install
-	$(BIN)/policyfuzz run --env mountain-car --tests 50000
+demo: $(DEMO)/.installed
+	$(DEMO)/bin/policyfuzz run --env mountain-car --tests 50000
 
 # Tests start hundreds of processes, which would each compile the source where Python writes no
 # bytecode. There are more workers than cores, since many tests wait for processes and timeouts.
@@ -39,6 +40,12 @@ lint: install $(GENERATOR)/.installed
 	$(PROTOC) --python_out="$$fresh" --pyi_out="$$fresh" --grpc_python_out="$$fresh" && \
 	diff -r -x '*.proto' -x '__*' "$$fresh/policyfuzz_protos/v1" protos/policyfuzz_protos/v1
 
+platforms: install
+	$(BIN)/python scripts/check_platforms.py
+
+reference: install
+	$(BIN)/python -m scripts.reference
+
 protos: $(GENERATOR)/.installed
 	$(PROTOC) --python_out=protos --pyi_out=protos --grpc_python_out=protos
 
@@ -53,15 +60,23 @@ reproduce: install
 	done
 
 constraints: install
-	$(PIP) uv
 	$(BIN)/python scripts/pin.py
 
 pcla:
-	@bash scripts/fetch_pcla.sh "$(PCLA)" "$(PCLA_PYTHON)"
+	@bash scripts/fetch_pcla.sh "$(PCLA)" "$(PCLA_PYTHON)" "$(BIN)/python"
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+# Bundled agents are converted already, so the demo needs no torch, which is gigabytes.
+$(DEMO)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(DEMO)
+	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)",/\1/p' pyproject.toml \
+		| grep -v -E '^(torch|stable-baselines3|sb3-contrib)' > $(DEMO)/requirements.txt
+	$(DEMO)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --requirement $(DEMO)/requirements.txt
+	$(DEMO)/bin/python -m pip install --quiet --no-deps --editable .
 	touch $@
 
 $(GENERATOR)/.installed:

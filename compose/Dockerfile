@@ -14,7 +14,7 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --only-binary=:all: --no-deps --index-url="$TORCH_INDEX" torch
 
 # With empty packages in place of the source, so that editing the source keeps this layer.
-ARG EXTRAS=box2d,mujoco,video
+ARG EXTRAS=all
 COPY pyproject.toml ./
 RUN mkdir -p clients/policyfuzz protos/policyfuzz_protos services/policyfuzz_services \
     && touch README.md \

@@ -34,6 +34,7 @@ x-service: &service
     POLICYFUZZ_POLICIES:
     POLICYFUZZ_ALLOW_ENV:
     POLICYFUZZ_ALLOW_TEXT:
+    POLICYFUZZ_CARLA_RELEASE:
 
 # CARLA's client must be its server's version, which has no wheel beyond Python 3.10.
 x-carla-client: &carla-client
@@ -108,7 +109,7 @@ services:
       args:
         PYTHON_VERSION: ${POLICYFUZZ_PYTHON_VERSION:-3.11}
         TORCH_INDEX: ${POLICYFUZZ_TORCH_INDEX:-https://download.pytorch.org/whl/cpu}
-        EXTRAS: ${POLICYFUZZ_EXTRAS:-box2d,mujoco,video}
+        EXTRAS: ${POLICYFUZZ_EXTRAS:-all}
 
   carla-simulation:
     <<: *carla-client

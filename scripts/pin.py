@@ -5,8 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-# CARLA's client must be its server's version, and the study's has no wheel beyond Python 3.10.
-CHOSEN = "torch==2.13.0\ncarla==0.9.15; python_version < '3.11'"
+CHOSEN = "torch==2.13.0"
 # torch's builds for GPUs pin these themselves, and its CPU build needs none of them.
 GPU_LIBRARY = re.compile(r"nvidia-|cuda-|triton")
 
