@@ -1,8 +1,10 @@
 """Trains a bundled agent further by the policy gradient that `repair` uses."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from policyfuzz_services.agent.bundle import Bundle
@@ -11,6 +13,7 @@ from policyfuzz_services.agent.conversion.export import export
 from policyfuzz_services.agent.service import LocalAgent
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.resolve import resolve
+from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, PolicySpec
 from policyfuzz_services.jobs.repair import algorithms
 from policyfuzz_services.jobs.repair.case_splits import CaseSplits
@@ -28,6 +31,16 @@ from policyfuzz_services.wiring.embedded import embedded
 _FIRST_CASES = 1_000
 
 
+@dataclass(frozen=True, kw_only=True)
+class _MixedSplits(CaseSplits):
+    seed_0_share: float
+
+    def fresh(self, count: int, rng: np.random.Generator) -> Cases:
+        cases = super().fresh(count, rng)
+        is_varied = np.arange(len(cases)) >= self.seed_0_share * len(cases)
+        return replace(cases, env_seeds=cases.env_seeds * is_varied)
+
+
 def practise_stage(
     recipe: Recipe, stage: Practice, folder: Path, on_episodes: Callable[[int], None]
 ) -> None:
@@ -43,7 +56,7 @@ def practise_stage(
         Runner(backends.simulation, backends.workers) as runner,
         repeatably(recipe.seed + start),
     ):
-        splits = _splits(recipe, bundle, backends, runner, recipe.seed + start)
+        splits = _splits(recipe, stage, bundle, backends, runner, recipe.seed + start)
         trainable = TrainablePolicy(bundle, splits.info, CodeAccess())
         crashes = splits.selection[splits.run(splits.spec.agent, splits.selection).crashed]
         dataset, episodes, saved = Dataset(crashes, crashes[:0]), stage.until - start, start
@@ -55,7 +68,7 @@ def practise_stage(
 
 
 def _splits(
-    recipe: Recipe, bundle: Bundle, backends: Backends, runner: Runner, seed: int
+    recipe: Recipe, stage: Practice, bundle: Bundle, backends: Backends, runner: Runner, seed: int
 ) -> CaseSplits:
     agent = PolicySpec(policy=backends.metrics.put_policy(bundle.to_bytes()))
     env = EnvironmentSpec(name=recipe.benchmark)
@@ -63,7 +76,8 @@ def _splits(
         env=env, agent=agent, validator=agent, strategy="random", vary_env_seed=True
     )
     manifest = resolve(spec, backends)
-    return CaseSplits(
+    return _MixedSplits(
+        seed_0_share=stage.seed_0_share,
         spec=manifest.spec,
         info=manifest.environment,
         runner=runner,

@@ -33,6 +33,8 @@ class Practice:
     until: int
     checkpoint_every: int
     settings: PracticeSettings
+    # Of the fresh cases, since campaigns use that environment seed by default.
+    seed_0_share: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +95,11 @@ def _racing(until: int, fall_reward: float, learning_rate: float, seed_0_share: 
 
 
 def _hurrying(
-    until: int, crash_price: float, stride: float, last_stride_share: float = 1
+    until: int,
+    crash_price: float,
+    stride: float,
+    last_stride_share: float = 1,
+    seed_0_share: float = 0,
 ) -> Practice:
     """A validator must get farther than the agent did, so only its speed is rewarded."""
     settings = PracticeSettings(
@@ -104,7 +110,9 @@ def _hurrying(
         brake=0,
         anchor=0,
     )
-    return Practice(until=until, checkpoint_every=2_000, settings=settings)
+    return Practice(
+        until=until, checkpoint_every=2_000, settings=settings, seed_0_share=seed_0_share
+    )
 
 
 def _trotting(count: int, seed: int) -> Any:
@@ -223,9 +231,12 @@ RECIPES = {
         stages=(
             _hurrying(until=60_000, crash_price=0.4, stride=0.05),
             _hurrying(until=140_000, crash_price=1.2, stride=0.04, last_stride_share=0.1),
+            _hurrying(
+                until=170_000, crash_price=2, stride=0.02, last_stride_share=0.1, seed_0_share=0.3
+            ),
         ),
         target_failure_rate=0.0,
-        accepted_failure_rates=(0.0, 0.05),
+        accepted_failure_rates=(0.0, 0.03),
         least_medians={"distance": 30.0},
         candidates=1,
         trials=250,
