@@ -1,4 +1,4 @@
-# `make reproduce STUDIES=carla` needs a CARLA server and PCLA; see docs/carla.md.
+# `make reproduce STUDIES=carla` needs a CARLA server and PCLA; see docs/study/carla.md.
 env: carla
 agent: pcla:carl_roach_0
 validator: pcla:carl_carlv11

@@ -1,4 +1,4 @@
-"""The Python API, whose functions mirror the commands. docs/your-agent.md shows them in use.
+"""The Python API, whose functions mirror the commands. docs/environments.md shows them in use.
 
 Those that run a job take `server`, the HOST:PORT at which to run it, and `progress`, which is
 called with the stage of the work and the share of it that is done.

@@ -47,8 +47,11 @@ _RIVALS = {"tests": "time", "time": "tests", "env_seed": "vary_env_seed"}
 
 class CampaignFile(CampaignSettings):
     agent: PolicySource | None = None
+    """A source, or the keys below. By default the bundled one."""
     validator: PolicySource | None = None
+    """Likewise; `none` for no validation."""
     out: str | None = None
+    """A new or empty folder; by default in `campaigns/`."""
 
 
 @dataclass(frozen=True)

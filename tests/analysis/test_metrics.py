@@ -1,4 +1,4 @@
-"""Each expected value is worked out in the test, from the definition in docs/studies.md."""
+"""Each expected value is worked out in the test, from the definition in docs/study/studies.md."""
 
 import math
 

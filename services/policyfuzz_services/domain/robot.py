@@ -1,4 +1,4 @@
-"""How a policy is connected to a robot in a MuJoCo scene. docs/robots.md specifies each key."""
+"""How a policy is connected to a robot in a MuJoCo scene."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -100,26 +100,47 @@ class Hold(Model):
 
 class RobotSpec(Model):
     scene: str | None = omitted_unless_set(None)
+    """An MJCF file with a floor, and a robot with a free joint."""
     assets: str | None = omitted_unless_set(None)
+    """A folder with the meshes and textures that are not where the scene says."""
+    # The SHA-256 of the packed scene. Services read this, and never the path.
     stored_scene: str | None = omitted_unless_set(None, pattern="^[0-9a-f]{64}$")
-    """The SHA-256 of the packed scene. Services read this, and never the path."""
     timestep: Duration | None = omitted_unless_set(None)
+    """The physics step; by default the scene's."""
     decimation: Count | None = omitted_unless_set(None, le=_MOST_DECIMATION)
+    """Physics steps for each action; by default for 50 Hz, with a caution."""
     joints: list[str] = omitted_unless_set([])
+    """Joints or actuators in the policy's order; by default the scene's actuators."""
     default_pose: Numbers = omitted_unless_set([])
+    """By default that of `start.keyframe`."""
     kp: Gains = omitted_unless_set([])
+    """The torque is `kp*(target-q) - kd*dq`, within the scene's limits. By default from its
+    position actuators.
+    """
     kd: Gains = omitted_unless_set([])
+    """See `kp`."""
     other_joints: Hold | None = omitted_unless_set(None)
+    """`{kp, kd}` holds the motors that the policy does not drive. Else they are limp."""
     action_scale: Numbers = omitted_unless_set([])
+    """The target is the offset plus this times the clipped action."""
     action_offset: Numbers = omitted_unless_set([])
+    """By default `default_pose`."""
     action_clip: Clip = omitted_unless_set([])
+    """A bound, or `[low, high]`."""
     start: Start = omitted_unless_set(Start())
+    """The base's `height` or a `keyframe`, and `noise` on each joint."""
     command: dict[str, Real | Varying] = omitted_unless_set({})
+    """`forward`, `sideways` and `turn`, each fixed or varying; by default zeros."""
     observation: list[Term] = omitted_unless_set([], max_length=_MOST_TERMS)
+    """Its terms, in order."""
     clip: Clip = omitted_unless_set([])
+    """On the whole observation, after the terms' scales."""
     history: Count = omitted_unless_set(1, le=_MOST_HISTORY)
+    """Whole observations to stack."""
     history_order: Literal["oldest_first", "newest_first"] = omitted_unless_set("oldest_first")
+    """Or `newest_first`."""
     history_start: Literal["repeat", "zeros"] = omitted_unless_set("repeat")
+    """Or `zeros`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -109,20 +109,39 @@ def _by_name(entries: Any, noun: str, most: int) -> Any:
 
 class EnvironmentSpec(Model):
     name: str = Field(min_length=1)
+    """A Gymnasium id, `module:id`, `module:factory`, `robot`, or a built-in environment."""
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
+    """Fixed arguments of the constructor."""
     horizon: Count | None = Field(default=None, le=limits.HORIZON)
+    """The most steps, or a time such as `6s`. Required without a time limit."""
     inputs: dict[str, InputSpec] = Field(default_factory=dict)
+    """What varies between episodes, by name."""
     crash: CrashRule | None = None
+    """The crash rule; optional with requirements."""
     wrappers: list[WrapperSpec] = Field(default_factory=list)
+    """Gymnasium wrappers, innermost first."""
     descriptor: str | None = None
+    """For `qdfuzz`: `module:function` from an episode's states and actions to two numbers."""
     step_timeout: Seconds = 60.0
+    """A step of a batch that takes longer is a hang. Making the environment may take five
+    times as long, and at least 20 s.
+    """
     one_at_a_time: bool = omitted_unless_set(False)
+    """Never runs two episodes side by side in a process."""
     disturbances: dict[str, DisturbanceSpec] = omitted_unless_set({})
+    """What happens during an episode, by name."""
     signals: dict[str, str] = omitted_unless_set({})
+    """Expressions for formulas to use, by name."""
     requirements: dict[str, str | None] | None = omitted_unless_set(None)
+    """Formulas that must hold, by name."""
     observation_names: list[str] = omitted_unless_set([], max_length=limits.STATE_SIZE)
+    """A list, or `{0: gap, 3: own speed}`."""
     step_seconds: Positive | None = omitted_unless_set(None)
+    """The length of a step, if that is not known. Else the frame rate is assumed, with a
+    caution.
+    """
     robot: RobotSpec | None = omitted_unless_set(None)
+    """The keys below."""
     horizon_seconds: Positive | None = omitted_unless_set(None)
 
     @model_validator(mode="before")
@@ -224,21 +243,38 @@ class CampaignSettings(Model):
     """All of a campaign but its policies, which users and services name in different ways."""
 
     env: EnvironmentSpec
+    """A name, or the keys below. By default that of a Zoo agent."""
     strategy: str | None = None
+    """By default `portfolio`, or `random` if the input is only a seed."""
     settings: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
+    """By the strategy's name."""
     tests: Count | None = None
+    """The budget in tests."""
     time: Seconds | None = None
+    """Or in time; without either, `60s`."""
     seed: Whole = 0
+    """Seeds the strategy."""
     env_seed: Whole = 0
+    """A number, or `vary`: new for each fresh input, and inherited by mutants. With
+    disturbances, and for rates, it varies by default.
+    """
     vary_env_seed: bool = False
     batch_size: Count | None = Field(default=None, le=limits.BATCH_SIZE)
+    """By default a 40th of the tests. Larger is faster, with staler feedback."""
     lag: Count | None = Field(default=None, le=limits.LAG)
+    """Batches in flight; by default 3 to 8."""
     initial_size: Count | None = None
+    """Random tests before a guided search; by default at most a tenth of all."""
     workers: Count | None = Field(default=None, le=limits.WORKERS)
+    """By default one per core. It never changes a result."""
     keep_megabytes: Real = Field(default=512.0, ge=0)
+    """Crashes keep their trajectories up to this total."""
     memory_gigabytes: Positive = 8.0
+    """A campaign that needs more stops, and can be resumed."""
     max_errors: Count = 100
+    """After so many since its last start, a campaign stops."""
     force: bool = False
+    """Runs although the preflight objects, with a caution."""
 
     @model_validator(mode="before")
     @classmethod

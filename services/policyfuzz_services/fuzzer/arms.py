@@ -25,8 +25,11 @@ def _with_settings(arms: Any) -> Any:
 
 class PortfolioSettings(Model):
     arms: Annotated[dict[str, dict[str, JsonValue]] | None, BeforeValidator(_with_settings)] = None
+    """Names, each perhaps with settings. With them it seeks many crashes, not rare ones."""
     random_share: Share = 0.1
+    """Tests that go to `random` besides its share."""
     show_yields: bool = False
+    """Adds each arm's tests and rewarded crashes to the summary's remarks."""
 
 
 def build_arm(

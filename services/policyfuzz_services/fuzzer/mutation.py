@@ -1,4 +1,8 @@
-"""The one mutation that every strategy uses."""
+"""The one mutation that every strategy uses.
+
+A number gets Gaussian noise of its step, and is clipped. A category changes with probability 0.1.
+No mutant equals its parent. An integer whose step is 0 counts as a category.
+"""
 
 import numpy as np
 

@@ -22,10 +22,17 @@ _PROMISING = 3.0
 
 class ScreeningSettings(Model):
     candidates: Annotated[Count, Field(le=1_000)] = 16
+    """Inputs screened for each test."""
     greed: Annotated[Real, Field(ge=0, le=100)] = 2.0
+    """Candidates are drawn by this power of their expected reward, since taking the best
+    would find one crash again and again. 0 ignores the model.
+    """
     mutant_share: Share = 0.25
+    """Tests that are mutants of crashes."""
     least_pay: Share = 0.25
+    """The reward of a crash that behaves like many earlier ones."""
     refit_after: Share = omitted_unless_set(0.1)
+    """The share of its tests that must be new for the trees to grow again."""
 
 
 class Screening(Strategy[ScreeningSettings]):

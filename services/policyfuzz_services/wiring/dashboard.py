@@ -1,5 +1,6 @@
 """The dashboard behind a web server, over a folder or a deployment."""
 
+import logging
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -30,6 +31,13 @@ from policyfuzz_services.wiring.folder_campaigns import FolderCampaigns
 
 _THREADS = 16
 _EXAMPLE = "--env mountain-car --tests 50000"
+_log = logging.getLogger(__name__)
+
+
+class _WebServer(wsgi.Server):
+    def error_log(self, msg: str = "", level: int = 0, traceback: bool = False) -> None:
+        """These are about browsers that hang up; the application logs its own errors."""
+        _log.debug("%s", msg, exc_info=traceback)
 
 
 @contextmanager
@@ -82,7 +90,7 @@ def serving(site: Site, listen: str, allow_anonymous: bool = False) -> Iterator[
     security.refuse_exposure(listen, allow_anonymous)
     tls = security.certificate_and_key()
     app = create_app(site, security.authorization(), is_tls=bool(tls))
-    server = wsgi.Server((host.strip("[]"), port), app, _THREADS, request_queue_size=128)
+    server = _WebServer((host.strip("[]"), port), app, _THREADS, request_queue_size=128)
     if tls:
         server.ssl_adapter = BuiltinSSLAdapter(*tls)
     try:

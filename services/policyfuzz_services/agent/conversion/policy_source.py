@@ -25,13 +25,23 @@ class PolicySource(Model):
     """A policy as a user names it. What is unset is taken from the files beside a checkpoint."""
 
     source: str = Field(min_length=1)
+    """The file, folder or name."""
     statistics: str | None = None
+    """A VecNormalize file, or `none`. By default it is searched for."""
     frame_stack: Count | None = Field(default=None, le=256)
+    """As VecFrameStack, inside or outside VecNormalize."""
     wrappers: list[WrapperSpec] | None = None
+    """The Gymnasium wrappers of its training, each a name or `{name, arguments}`."""
     stochastic: bool = False
+    """Samples actions, with noise that the case fixes. Not for gSDE."""
     rescale_actions: bool | None = None
+    """`true` maps its bounds linearly to the environment's, and `false` only clips."""
     onnx: Ports | None = None
+    """The output that is the `action`, `inputs` to observation keys, `state` inputs to
+    outputs, and `constants`.
+    """
     activation: str | None = None
+    """Of an rsl_rl checkpoint without `params/agent.yaml`. Else ELU, with a caution."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,4 +1,13 @@
-"""Finds the normalisation statistics of a checkpoint among the files near it, by their content."""
+"""Finds the normalisation statistics of a checkpoint among the files near it, by their content.
+
+The first rule that holds decides:
+
+1. A file that RL Zoo, CheckpointCallback or a repair wrote for this checkpoint is used.
+2. None is used for a model that was trained on raw observations.
+3. One is used that reproduces the model's last observation, or is named after it or its run.
+4. The only one that fits is used, with a caution unless the model is alone in its folder.
+5. Several that fit are refused. So is none, if the observations were certainly normalised.
+"""
 
 import re
 from collections.abc import Iterable

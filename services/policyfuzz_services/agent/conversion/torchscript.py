@@ -1,4 +1,8 @@
-"""Converts a TorchScript policy, and makes explicit any state that it keeps inside."""
+"""Converts a TorchScript policy, and makes explicit any state that it keeps inside.
+
+State is found by what changes from call to call, in buffers and plain attributes. It starts as
+after reset_memory() or reset(), or else as saved.
+"""
 
 import io
 import itertools

@@ -19,10 +19,20 @@ _STEPS_PER_LEARNED_PAIR = 10
 
 class FreshnessSettings(Model):
     components: Annotated[Count, Field(le=100)] = 10
+    """Gaussians in each mixture."""
     update_rate: Annotated[Positive, Field(lt=1)] = 0.1
+    """The weight of each new point."""
     fresh_below: Positive | None = None
+    """The density below which a trajectory is fresh, on raw states. The published 0.02 marks
+    most of the first few hundred, and hardly any later. None standardises the states, and
+    uses `fresh_share`.
+    """
     update_below: Positive = 0.1
+    """With `fresh_below`: the density below which the mixtures learn a trajectory."""
     fresh_share: Share = 0.1
+    """A trajectory is fresh, and learned, if its log density per step is in this lowest
+    share of the last 1,000. They come in bursts, since an update replaces much of the model.
+    """
 
 
 class Freshness:

@@ -1,4 +1,9 @@
-"""Lowers one margin from one start: finds the coordinates that matter, then runs CMA-ES on them."""
+"""Lowers one margin from one start: finds the coordinates that matter, then runs CMA-ES on them.
+
+It probes by moving each coordinate a quarter of its range, and holds those with under a tenth of
+the largest effect. Once a held one matters more than what is left to gain, it probes again. It
+keeps the start's environment seed.
+"""
 
 from functools import cached_property
 

@@ -26,13 +26,20 @@ Trained: TypeAlias = dict[str, Any]
 
 class LookalikeSettings(Model):
     encoder: Literal["compact", "full"] = "compact"
+    """`compact` reads 20 evenly spaced steps with two linear layers. `full` is the published
+    one, which on the benchmarks costs more than the steps that it saves.
+    """
     kernel_sizes: list[Count] = Field(default=[8, 5, 3], min_length=3, max_length=3)
+    """Of the `full` encoder."""
     similar_above: Share = 0.43
+    """The probability above which two prefixes look alike."""
     votes: Annotated[Count, Field(le=100)] = 3
+    """Passes to compare with."""
     learning_rate: Annotated[Positive, Field(le=1)] = 1e-3
     epochs: Count = 100
     training_batch: Count = 64
     most_steps: Steps = 2_000
+    """Training takes as many whole epochs as this and `epochs` allow, and at least one."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,10 @@
-"""CMA-ES with restarts: many local searches at once, each on the margin of one requirement."""
+"""CMA-ES with restarts: many local searches at once, each on the margin of one requirement.
+
+At least 30% of the tests are random. A search starts from the case whose margin lies farthest below
+what is usual at its distance from the places where earlier searches ended, so known faults and a
+wide near miss draw no more. It ends at a failure, near a better search, or after four generations
+without gain.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -25,6 +31,7 @@ _RANDOM_SHARE = 0.3
 
 class CmaEsSettings(Model):
     searches: Annotated[Count, Field(le=1_000)] = 16
+    """How many run at once."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,4 +1,9 @@
-"""A portfolio with named arms: a bandit shares the tests among them by their distinct crashes."""
+"""A portfolio with named arms: a bandit shares the tests among them by their distinct crashes.
+
+A test is rewarded only for a crash that counts and has a new trajectory, and the less the more
+earlier crashes behaved alike. The arms share one initial phase, and then each learns from its own
+tests.
+"""
 
 from typing import Any
 

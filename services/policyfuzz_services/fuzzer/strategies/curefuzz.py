@@ -18,12 +18,19 @@ from policyfuzz_services.fuzzer.strategy import Context, Share
 
 class CureFuzzSettings(SlotSettings):
     standardise: bool = True
+    """Scales states and returns by the first initial phase's statistics."""
     return_weight: Annotated[Real, Field(ge=0)] = 1.0
+    """A slot weighs exp(-return_weight * return) plus its divergence."""
     novel_above: Positive | None = None
+    """The curiosity that admits a child. None uses `outlier_share`."""
     far_above: Positive | None = None
+    """Likewise for the divergence, the distance from its parent's final state."""
     outlier_share: Share = 0.1
+    """A value is high if it is in this top share of the last 1,000."""
     learning_rate: Annotated[Positive, Field(le=1)] = 1e-4
+    """For one episode; a group's step is as many times larger."""
     group_size: Count = 32
+    """Episodes scored before each optimiser step."""
 
 
 class CureFuzz(SlotSearch[CureFuzzSettings]):

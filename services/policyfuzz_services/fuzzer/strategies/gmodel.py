@@ -24,12 +24,21 @@ _Size = Annotated[Count, Field(le=limits.BATCH_SIZE)]
 
 class GModelSettings(Model):
     novelty_weight: Annotated[Real, Field(ge=0, le=1e6)] = 0.1
+    """An input weighs 1 plus this times exp(1 - n), if its episode is the nth to end in its
+    cell. The published value hardly steers, and 10 steers clearly.
+    """
     bins: _Size = 5
+    """Along each dimension of the final state."""
     state_bounds: Interval | None = None
+    """For all dimensions. None takes the observation space's, or the first final states'."""
     round_size: Annotated[_Size, Field(ge=2)] | None = None
+    """Tests in a round, half of them generated; by default `batch_size`, and at least 100."""
     examples: _Size = 1_000
+    """Random inputs of the first training, which are not run."""
     first_steps: Steps = 500
+    """Optimiser steps of the first training."""
     round_steps: Steps = 100
+    """And of each round."""
     training_batch: _Size = 25
     learning_rate: Annotated[Positive, Field(le=1)] = 3e-4
 

@@ -1,4 +1,9 @@
-"""Portfolio: spends the budget on failures of a new kind, and on milder cases of known ones."""
+"""Portfolio: spends the budget on failures of a new kind, and on milder cases of known ones.
+
+It starts with severe cases. Then its arms share the simulated steps, and what one does not use goes
+to the others. A crash earns 1 if its kind is new and 0.25 if it is the mildest of its cause, and an
+arm's share follows its recent reward per step.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -15,7 +15,12 @@ from policyfuzz_services.fuzzer.strategy import Context, Interval, Notes, Strate
 
 class QdFuzzSettings(Model):
     bins: Annotated[Count, Field(le=1_000)] = 50
+    """Along each axis. Outliers go to the edge bins."""
     bounds: Annotated[list[Interval], Field(min_length=AXES, max_length=AXES)] | None = None
+    """None takes the 1st and 99th percentiles of the initial phase. The study's for the
+    walker, [[0.1376, 0.5332], [0.5793, 1.0496]], put every episode of the bundled agent in
+    one corner.
+    """
 
 
 class QdFuzz(Strategy[QdFuzzSettings]):

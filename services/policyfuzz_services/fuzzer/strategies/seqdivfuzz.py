@@ -26,10 +26,17 @@ _MOST_CRASHES, _MOST_PASSES = 200, 2_000
 
 class SeqDivFuzzSettings(GmmSettings, LookalikeSettings):
     stop_early: bool = True
+    """False gives the tests of `mdpfuzz-gmm`."""
     checkpoint: Count | None = None
+    """The step to judge at; by default 40% of the horizon, or of the usual length if most
+    episodes end by then.
+    """
     least_examples: Annotated[Count, Field(ge=5)] = 20
+    """Crashes, and passes, to wait for. It trains again whenever the crashes have doubled."""
     least_recall: Share = 0.8
+    """The share of held-out crashes that must be let through, or nothing is stopped."""
     audit_share: Share = 0.1
+    """The share of flagged episodes that finish anyway, to show what stopping misses."""
 
 
 class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):

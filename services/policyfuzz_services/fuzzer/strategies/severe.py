@@ -1,4 +1,8 @@
-"""Severe cases: coordinates at the ends of their ranges, all at once or a few together."""
+"""Severe cases: coordinates at the ends of their ranges, all at once or a few together.
+
+A good policy's margin is often flat until it fails. With disturbances, most tests take those from a
+recent case of low margin, and draw their circumstances anew.
+"""
 
 import numpy as np
 

@@ -1,4 +1,13 @@
-"""Finds the causes of crashes: shrinks a few, measures their regions, and repeats on the rest."""
+"""Finds the causes of crashes: shrinks a few, measures their regions, and repeats on the rest.
+
+1. Shrink a few crashes that lie far from all that is known. Every coordinate that one does not need
+   goes back to nominal; times and commands keep their values.
+2. Join it to a known cause if the straight way to that cause's centre fails too: all of it, or half
+   where outcomes depend on the seed. So low and high friction are two causes.
+3. Measure a new cause around a crash that recurs in half of eight tries with other seeds and
+   circumstances, by moving each coordinate until the failure's rate halves.
+4. Repeat on the crashes outside all bounds, until none is left or two rounds bring nothing new.
+"""
 
 from collections import Counter
 from collections.abc import Callable

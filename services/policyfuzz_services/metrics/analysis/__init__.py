@@ -1,1 +1,1 @@
-"""Metrics and statistics of stored campaigns. docs/studies.md defines each."""
+"""Metrics and statistics of stored campaigns. docs/study/studies.md defines each."""

@@ -1,4 +1,9 @@
-"""Sorts the campaigns of studies into benchmarks."""
+"""Sorts the campaigns of studies into benchmarks.
+
+A benchmark is an environment, an agent, a validator and a budget, with the same environment seed,
+batch size, lag and corpus size, and under a budget in time the same workers. A campaign that two
+studies hold counts once.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence

@@ -1,4 +1,9 @@
-"""Diversity that compares: all campaigns' crashes are clustered together, equally many of each."""
+"""Diversity that compares: all campaigns' crashes are clustered together, equally many of each.
+
+Each campaign gives m random distinct crashes: the smallest count among those with at least 10, and
+at most 200. PCA and k-means sort them into min(50, m) clusters, and a campaign scores the number
+that it reaches. For behaviour a row is the last 25 states, standardised.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

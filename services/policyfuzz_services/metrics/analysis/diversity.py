@@ -1,4 +1,9 @@
-"""Input and Output Diversity: how many clusters one campaign's crashes form."""
+"""Input and Output Diversity: how many clusters one campaign's crashes form.
+
+A row is a crash's raw input, or its states padded with zeros. After PCA to 10 components, k-means
+runs for k from 2 to 20, and a larger k is accepted if its mean silhouette is at least 1.2 times
+that of the last accepted one. It is undefined below 2 crashes, and 1 for 2 or for identical rows.
+"""
 
 import warnings
 from collections.abc import Sequence

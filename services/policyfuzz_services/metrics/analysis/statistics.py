@@ -1,4 +1,8 @@
-"""Paired comparisons of strategies: rank tests, effect sizes and letter groups."""
+"""Paired comparisons of strategies: rank tests, effect sizes and letter groups.
+
+Wilcoxon's test leaves out zero differences, and is exact up to 50 pairs, or 13 with ties. In a
+pool, differences are divided by their benchmark's mean, so that large counts do not dominate.
+"""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""What one server grants its callers. docs/deployment.md lists these."""
+"""What one server grants its callers. docs/reference.md lists these."""
 
 from policyfuzz_services.domain.limits import MIB
 

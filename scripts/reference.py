@@ -1,0 +1,133 @@
+"""Writes docs/reference.md from the commands, and from the docstrings of the models' fields."""
+
+import ast
+import inspect
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+import jinja2
+from pydantic import BaseModel
+
+from policyfuzz.cli import main, options
+from policyfuzz.setups import CampaignFile
+from policyfuzz_services.agent.conversion.policy_source import PolicySource
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.robot import RobotSpec
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.fuzzer.registry import strategies
+from policyfuzz_services.fuzzer.screening import ScreeningSettings
+from policyfuzz_services.runtime.rpc import quotas
+from policyfuzz_services.simulation.environments.carla.trip import Rules
+
+Key = tuple[str, str, str]
+
+FILE = Path(__file__).parents[1] / "docs" / "reference.md"
+_SECTIONS = {
+    "Top level": CampaignFile,
+    "`env`": EnvironmentSpec,
+    "`agent` and `validator`": PolicySource,
+    "`env.robot`": RobotSpec,
+    "`env.arguments` of `carla`": Rules,
+}
+_LIMITS = {
+    "A model file": f"{limits.MODEL_BYTES // limits.MIB} MiB",
+    "A scene with its meshes": f"{limits.SCENE_BYTES // limits.MIB} MiB",
+    "A campaign file": f"{limits.CAMPAIGN_FILE_BYTES // limits.MIB} MiB",
+    "An episode": f"{limits.HORIZON:,} steps and {limits.BATCH_BYTES // limits.MIB} MiB",
+    "A case": f"{limits.COORDINATES:,} coordinates and {limits.DISTURBANCES} disturbances",
+    "Formulas": f"{limits.REQUIREMENTS} requirements and {limits.SIGNALS} signals",
+    "One formula": f"{limits.FORMULA_CHARACTERS:,} characters and {limits.FORMULA_DEPTH} levels",
+    "A delay": f"{limits.DELAY_STEPS:,} steps",
+    "Batches": f"{limits.LAG} in flight, of {limits.BATCH_SIZE:,} cases",
+    "A comparison": f"{limits.COMPARED_AGENTS} agents",
+    "An upload": f"{limits.UPLOAD_BYTES // limits.MIB:,} MiB, {limits.UPLOAD_FILES:,} files",
+    "A message": f"{limits.MESSAGE_BYTES // limits.MIB} MiB",
+    "A checkpoint on a server": f"{quotas.JOINED_BYTES // limits.MIB:,} MiB",
+    "Open calls of a replica": f"{quotas.STREAMS} streams and {quotas.SINGLE_CALLS} others",
+    "A silent client's stream": f"{quotas.IDLE_SECONDS:g} seconds",
+}
+
+
+def reference() -> str:
+    setup = _flags(click.command()(options.subject(lambda: None)))
+    template = jinja2.Template(
+        Path(__file__).with_suffix(".md.jinja").read_text(),
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return template.render(
+        setup_options=f"`{' '.join(setup)}`",
+        commands=list(_commands(main, "", setup)),
+        sections=[(title, _written_keys(model)) for title, model in _SECTIONS.items()],
+        strategies=_strategies(),
+        limits=_LIMITS,
+    )
+
+
+def _flags(command: click.Command) -> list[str]:
+    own = (param.opts[0] for param in command.params if isinstance(param, click.Option))
+    return [flag for flag in own if flag not in ("--json", "--verbose")]
+
+
+def _commands(group: click.Group, prefix: str, setup: list[str]) -> Iterator[tuple[str, str, str]]:
+    for name, command in sorted(group.commands.items()):
+        if isinstance(command, click.Group):
+            yield from _commands(command, f"{name} ", setup)
+            continue
+        usage = [prefix + name, *command.collect_usage_pieces(click.Context(command))[1:]]
+        flags, shared = _flags(command), ""
+        if set(setup) <= set(flags):
+            flags, shared = [flag for flag in flags if flag not in setup], "*Set-up* "
+        named = f"`{' '.join(flags)}`" if flags else ""
+        yield " ".join(usage), command.get_short_help_str(200), (shared + named).strip()
+
+
+def _keys(model: type[BaseModel]) -> list[Key]:
+    """Those that a class declares itself, each with its default and its docstring."""
+    body = [*ast.parse(inspect.getsource(model)).body[0].body, ast.Pass()]
+    return [
+        (
+            name,
+            _default(model, name),
+            " ".join(after.value.value.split()) if isinstance(after, ast.Expr) else "",
+        )
+        for field, after in itertools.pairwise(body)
+        if isinstance(field, ast.AnnAssign) and (name := field.target.id) in model.model_fields
+    ]
+
+
+def _models(model: type[BaseModel]) -> list[type[BaseModel]]:
+    return [
+        kind
+        for kind in reversed(model.__mro__)
+        if kind is not BaseModel and getattr(kind, "model_fields", None)
+    ]
+
+
+def _written_keys(model: type[BaseModel]) -> list[Key]:
+    """A field without a docstring is not for users to write."""
+    return [key for kind in _models(model) for key in _keys(kind) if key[2]]
+
+
+def _default(model: type[BaseModel], name: str) -> str:
+    default = model.model_fields[name].default
+    return json.dumps(default).strip('"') if isinstance(default, bool | int | float | str) else ""
+
+
+def _strategies() -> list[tuple[str, list[Key]]]:
+    """A setting is listed once, under all the strategies that have it."""
+    users: dict[type[BaseModel], list[str]] = {ScreeningSettings: ["portfolio's arm screening"]}
+    for name, entry in strategies().items():
+        for kind in _models(entry.load().settings_type):
+            users.setdefault(kind, []).append(name)
+    keys: dict[str, list[Key]] = {}
+    for kind, names in users.items():
+        keys.setdefault(", ".join(names), []).extend(_keys(kind))
+    return sorted(keys.items())
+
+
+if __name__ == "__main__":
+    FILE.write_text(reference())
