@@ -10,6 +10,7 @@ import policyfuzz
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.metrics.store.studies import StudyDirectory
 from policyfuzz_services.runtime.bundled import bundled_agents
+from tests.analysis.stored import crashing, write_study
 from tests.support.studies import planned
 
 QUICK = {"env": "mountain-car", "horizon": 2, "force": True, "validator": "none", "workers": 1}
@@ -179,3 +180,14 @@ def test_too_few_repeats_are_a_caution_before_anything_runs(cli):
     design = ("--strategies=mdpfuzz,curefuzz,gmodel,misspelt", "--repeats=6")
     stderr = cli("study", *flags(**QUICK), *design, status=2).stderr
     assert stderr.index("only if at least 7 of the 10 pairs") < stderr.index("Error")
+
+
+def test_later_repeats_keep_the_defaults_that_the_first_campaign_had(tmp_path):
+    earlier = {"batch_size": 7, "lag": 5, "initial_size": 3, "source": "bipedal-walker-sac"}
+    rows = {"random": [crashing(2), None], "mdpfuzz": [None, None]}
+    write_study(tmp_path / "study", rows, env="bipedal-walker", **earlier)
+    for slot in StudyDirectory(tmp_path / "study").slots():
+        spec = slot.spec
+        assert [spec.batch_size, spec.lag, spec.initial_size, spec.validator.policy] == [
+            *earlier.values()
+        ]

@@ -13,7 +13,7 @@ from pydantic import Field
 from policyfuzz_services.domain.errors import ConflictError, NotFoundError, SetupError
 from policyfuzz_services.domain.jobs.study import BASELINE, Repeats, StudySpec
 from policyfuzz_services.domain.model import Model
-from policyfuzz_services.domain.spec import CampaignSpec
+from policyfuzz_services.domain.spec import CampaignSpec, PolicySpec
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.policies import PolicyFolder
@@ -104,7 +104,7 @@ class StudyDirectory:
     def slots(self) -> list[Slot]:
         """Repeat by repeat, so that a study cut short still compares all its strategies."""
         manifest = self.read()
-        spec = self._with_first_arms(manifest.spec)
+        spec = self._with_first_defaults(self._with_first_arms(manifest.spec))
         return [
             Slot(
                 spec.replace(strategy=strategy, seed=spec.seed + repeat),
@@ -113,6 +113,17 @@ class StudyDirectory:
             for repeat in range(manifest.repeats)
             for strategy in manifest.strategies
         ]
+
+    def _with_first_defaults(self, spec: CampaignSpec) -> CampaignSpec:
+        """A later release may have other defaults, under which repeats would not compare."""
+        first = CampaignDirectory(self.campaigns_folder / f"{BASELINE}-1")
+        if not first.manifest_file.exists():
+            return spec
+        began = first.manifest.spec
+        spec = spec.replace(**began.model_dump(include={"batch_size", "lag", "initial_size"}))
+        if spec.validator is None and began.validator:
+            return spec.replace(validator=PolicySpec(policy=began.validator.source))
+        return spec
 
     def _with_first_arms(self, spec: CampaignSpec) -> CampaignSpec:
         """A study that began when `portfolio` had arms by default keeps them in every repeat."""

@@ -88,7 +88,7 @@ class BipedalWalker(Environment):
             initial_size=1_000,
             nominal_rate=300,
             default_agent="bipedal-walker-tqc",
-            default_validator="bipedal-walker-sac",
+            default_validator="bipedal-walker-fast",
             strategy_settings={
                 **PUBLISHED_SETTINGS,
                 "gmodel": {"state_bounds": [-5, 5]},
