@@ -32,7 +32,10 @@ def uploaded_spec(file: Path, policy: str | None, campaigns: CampaignControl) ->
         pack_scene(Path(robot["scene"]), folder, only_in=folder)
     # In place of the original, so that messages name the user's file.
     file.unlink()
-    YAML(typ="safe", pure=True).dump(document, file := file.with_suffix(".yaml"))
+    writer = YAML(typ="safe", pure=True)
+    # Disturbances act in the order written.
+    writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    writer.dump(document, file := file.with_suffix(".yaml"))
     spec = Setup.of(file, {}, trust_code=False).spec(campaigns.upload, campaigns.describe)
     return _with_plain_names(spec)
 

@@ -14,6 +14,7 @@ import trustme
 from playwright.sync_api import expect
 
 import policyfuzz
+from policyfuzz.setups import Setup
 from policyfuzz.uploaded_campaigns import uploaded_spec
 from policyfuzz_services.domain.errors import SetupError
 from tests.dashboard.serving import dashboard
@@ -158,3 +159,15 @@ def test_an_upload_reads_no_other_file_of_the_dashboards_machine(tmp_path, text)
     (file := folder / "campaign.yaml").write_text(text.format(secret=secret))
     with pytest.raises(SetupError, match=r"neither an uploaded file|not among its files"):
         uploaded_spec(file, None, campaigns=None)
+
+
+def test_an_uploaded_file_means_what_it_means_to_the_command(tmp_path, local):
+    (file := tmp_path / "campaign.json").write_text(
+        '{"env": {"name": "mountain-car", "disturbances": {"z": {"kind": "action_delay", "by": 1},'
+        ' "a": {"kind": "action_noise", "chance": 1e-2}}},'
+        ' "agent": "mountain-car-ppo", "time": "1m"}'
+    )
+    due = Setup.of(file, {}, trust_code=False).spec(local.campaigns.upload)
+    uploaded = uploaded_spec(file, None, local.campaigns)
+    assert uploaded.model_dump_json() == due.model_dump_json()
+    assert list(uploaded.env.disturbances) == ["z", "a"]

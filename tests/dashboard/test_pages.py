@@ -251,7 +251,7 @@ def test_a_job_is_listed_cancelled_and_resumed(page, site):
     site.open(page, "endless")
     page.get_by_role("link", name="Failure rate").click()
     page.locator("[name=tests]").fill("1e8")
-    page.locator("#start-job").click()
+    page.keyboard.press("Enter")
     expect(page.locator("#job-progress")).to_be_visible()
     page.goto(site.address)
     page.locator("#jobs tr", has_text=site.name("endless")).get_by_role("link").click()

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import grpc
@@ -11,6 +12,8 @@ import pytest
 import policyfuzz
 from policyfuzz_protos.v1 import common_pb2, jobs_pb2, jobs_pb2_grpc, spec_pb2
 from policyfuzz_services.domain.jobs.kinds import KINDS
+from policyfuzz_services.metrics.queries.wire import RemoteQueries
+from policyfuzz_services.runtime.rpc.channels import Connection
 from tests.support.stack import Stack
 from tests.support.waiting import until
 
@@ -106,6 +109,17 @@ def test_a_job_gives_the_same_result_and_files_on_a_server(cli, folders, server,
         for file in here.rglob(pattern):
             assert file.read_bytes() == (there / file.relative_to(here)).read_bytes()
     assert not any(b"{input-" in file.read_bytes() for file in there.rglob("*.json"))
+
+
+def test_a_signoffs_campaign_is_queried_under_the_id_of_its_job(folders, stack):
+    with policyfuzz.Server(stack.server) as remote:
+        (job,) = (own.id for own in remote.jobs() if own.kind == "signoff")
+    with closing(Connection("campaign", stack.server)) as connection:
+        queries = RemoteQueries(connection)
+        assert [own.id for own in queries.listing()] == ["car", job]
+        digest = policyfuzz.Campaign(folders[0] / "out" / "s").summary.digest
+        assert queries.overview(job).summary.digest == digest
+        assert "signoff/envelope.json" in [own.path for own in queries.artifacts(job)]
 
 
 def test_a_job_on_a_stored_campaign_adds_to_it(cli, folders, server):

@@ -111,7 +111,7 @@ def start(kind: str, name: str) -> ResponseReturnValue:
     work: dict[str, object] = {"folders": [name], "out": "report.html"}
     if kind != "report":
         tests = flask.request.form.get("tests", "").strip()
-        work = {"campaign": name, "options": {"tests": tests} if tests and kind != "triage" else {}}
+        work = {"campaign": name, "options": {"tests": tests} if tests else {}}
     spec = JobSpec.parse({kind: work}, "Invalid option")
     job = site().jobs.submit(spec, new_name(kind, StoredCampaign(name).tag))
     if kind in TABS:

@@ -40,7 +40,9 @@ _TOLERANCE = np.float32(0.25) * SLOP
 _FULL_TURN = TWO * np.float32(np.pi)
 _MOST_AXES, _MOST_CORNERS, _MOST_ROOT_STEPS = 20, 16, 50
 # Well beyond the target, its tolerance and the rounding of an axis.
-_CLEARANCE, _LONGEST_ARM = 0.01, 1.25
+_CLEARANCE = 0.01
+# From a body's origin; a disturbance may move its centre away from that.
+_FARTHEST_CORNER = 1.25
 NO_IMPACT = -ONE
 _CORNERS, _GROUND_FACE, _BODY_FACE = range(3)
 
@@ -80,8 +82,9 @@ def time_of_impact(body: Record, ground: Record, simplex: Record) -> Real:
 @compiled
 def _stays_clear(body: Record, ground: Record) -> bool:
     """A cheap proof for most contacts: the whole move stays beyond one side of the piece."""
+    arm = _FARTHEST_CORNER + abs(body.local_centre.real) + abs(body.local_centre.imag)
     # A turning corner leaves the straight line between its ends by at most this much.
-    needed = _CLEARANCE + _LONGEST_ARM * (body.angle - body.start_angle) ** 2 / 8
+    needed = _CLEARANCE + arm * (body.angle - body.start_angle) ** 2 / 8
     start = pose_at(body.start_centre, body.start_angle, body.local_centre)
     left, right, bottom, top, above = LARGEST, -LARGEST, LARGEST, -LARGEST, LARGEST
     for pose in (start, (body.origin, body.rotation)):
