@@ -16,6 +16,7 @@ PROTOC := $(GENERATOR)/bin/python -m grpc_tools.protoc -Iprotos protos/policyfuz
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/policyfuzz run --env mountain-car --tests 50000
+	@echo "To go on from here: source $(DEMO)/bin/activate. Your own agents need the install in README.md."
 
 # Tests start hundreds of processes, which would each compile the source where Python writes no
 # bytecode. There are more workers than cores, since many tests wait for processes and timeouts.
@@ -75,7 +76,7 @@ $(DEMO)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(DEMO)
 	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)",/\1/p' pyproject.toml \
 		| grep -v -E '^(torch|stable-baselines3|sb3-contrib)' > $(DEMO)/requirements.txt
-	$(DEMO)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --requirement $(DEMO)/requirements.txt
+	$(DEMO)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --requirement $(DEMO)/requirements.txt pygame-ce
 	$(DEMO)/bin/python -m pip install --quiet --no-deps --editable .
 	touch $@
 

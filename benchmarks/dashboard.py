@@ -23,7 +23,7 @@ _PAGES = {
     "its map": "plot/map/{}",
     "all tests, the last first": "campaign/{}?show=all&order=down",
     "all tests, by a coordinate": "campaign/{}?show=all&sort=input_position",
-    "crashes in a range, by return": "campaign/{}?column=input_position&high=-0.6&sort=return",
+    "crashes in a range, by return": "campaign/{}?column=input_position&high=-0.5&sort=return",
     "one test": "test/99999/{}",
     "side by side": "compare?a={0}&b={0}",
 }
@@ -32,14 +32,19 @@ _COMMAND = [sys.executable, "-m", "policyfuzz", "dashboard", "--listen=127.0.0.1
 
 def measure(sheet: Sheet) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        for name, tests in _SIZES.items():
-            out = Path(folder, name)
-            policyfuzz.run(
-                env="mountain-car", strategy="mdpfuzz", tests=tests, workers=WORKERS, out=out
-            )
-        # Libraries and fonts load with the first page of any campaign.
-        shutil.copytree(Path(folder, "small"), Path(folder, "first"))
+        make_campaigns(folder)
         measure_pages(sheet, folder)
+
+
+def make_campaigns(folder: str) -> None:
+    """The small network is quick, and within this horizon a large share of its tests crash."""
+    options = {"agent": "mountain-car-ppo", "validator": "none", "horizon": 120, "workers": WORKERS}
+    for name, tests in _SIZES.items():
+        policyfuzz.run(
+            env="mountain-car", strategy="random", tests=tests, out=Path(folder, name), **options
+        )
+    # Libraries and fonts load with the first page of any campaign.
+    shutil.copytree(Path(folder, "small"), Path(folder, "first"))
 
 
 def measure_pages(sheet: Sheet, folder: str) -> None:

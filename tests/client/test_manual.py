@@ -26,14 +26,16 @@ def test_the_tutorial_leads_to_a_signed_off_report(cli, tmp_path):
     for line in "".join(blocks(page, "sh")).splitlines():
         program, *words = shlex.split(line)
         assert program == "policyfuzz"
-        if words == ["dashboard"]:
+        if words[0] == "dashboard":
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            with dashboard(tmp_path) as address:
+            with dashboard(tmp_path, *words[1:]) as address:
                 assert b"/campaign/search" in direct.open(address).read()
         else:
             cli(*(SMALL.get(flag, word) for flag, word in zip(["", *words], words, strict=False)))
     assert "The agent fails" in (tmp_path / "wide" / "report.html").read_text()
-    assert "Passed: the failure rate" in (tmp_path / "final" / "report.html").read_text()
+    final = (tmp_path / "final" / "report.html").read_text()
+    assert "Passed: the failure rate" in final
+    assert "The agent fails:" not in final
 
 
 def test_the_reference_is_that_of_the_code():

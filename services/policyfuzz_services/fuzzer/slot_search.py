@@ -16,10 +16,9 @@ from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
 
 class SlotSettings(Model):
     tries: Count = 5
-    """Children in a row that are not admitted, before a slot is deleted."""
+    """An input leaves the pool after so many children in a row that are not admitted."""
     when_empty: Literal["refill", "stop"] = "refill"
-    """`refill` runs a new initial phase and keeps what was learned, once fewer slots are
-    left than `batch_size` or a quarter of `initial_size`. `stop` ends the campaign, as
+    """`refill` runs a new initial phase and keeps what was learned, once fewer inputs are left than `batch_size` or a quarter of `initial_size`. `stop` ends the campaign, as
     published.
     """
 

@@ -69,11 +69,11 @@ def _place(profile: Profile) -> str:
     index = min(numeric, key=shares.__getitem__)
     if shares[index] > 0.5:
         return ""
-    coordinate = coordinates[index]
+    coordinate, drawn = coordinates[index], len(profile.random_inputs)
     return (
         f" Nine in ten have {coordinate.name} between {coordinate.show(low[index])} and "
-        f"{coordinate.show(high[index])}, a stretch that holds {100 * shares[index]:.2g}% of the "
-        "inputs drawn at random."
+        f"{coordinate.show(high[index])}, a stretch that holds {round(shares[index] * drawn):,} of "
+        f"the {drawn:,} inputs that were drawn at random."
     )
 
 

@@ -39,8 +39,11 @@ def finding(
         found = f"{summary.strategy} found no crash{' that counts' * bool(summary.crashes)}"
         sentences = [f"{found} in {effort}. That does not show that the agent never fails."]
     else:
+        # After a gate that has passed, "the agent fails" would read as its opposite.
+        is_tolerated = estimate and estimate.at_most and estimate.passed
+        opening = "Failures still exist" if is_tolerated else "The agent fails"
         sentences = [
-            f"The agent fails: {summary.strategy} found "
+            f"{opening}: {summary.strategy} found "
             f"{counted(summary.distinct_crashes, 'distinct crash')} in {effort}.",
             f"They come from {counted(summary.unique_crashes, 'different case')}, and the first "
             f"took {counted(first_crash, 'test')} to find.{place}",

@@ -57,7 +57,7 @@ def _side(side: Side, unit: str) -> str:
         f"breaks {side.breaks}".replace("breaks crash rule", "crashes") if side.breaks else "fails"
     )
     if side.exceeded_by is not None:
-        word = "with" if isinstance(side.exceeded_by, str) else "at or before"
+        word = "with" if isinstance(side.exceeded_by, str) else "by"
         return f"{what} too often {word} {shown(side.exceeded_by, unit)}"
     if side.estimate == side.end:
         return f"probably fine to {shown(side.end, unit)}"
@@ -72,7 +72,7 @@ def pair_sentence(pair: PairMap, found: Envelope) -> str:
         for name, value in zip(pair.coordinates, pair.at, strict=True)
     ]
     return (
-        f"With {listed(values)}, each about tolerable alone, {pair.together.count:,} of "
+        f"With {listed(values)}, each at its likeliest limit, {pair.together.count:,} of "
         f"{counted(pair.together.of, 'case')} failed."
     )
 
@@ -81,8 +81,8 @@ def mildest_sentences(found: Envelope) -> list[str]:
     if not (mildest := found.mildest):
         return ["No combination that was tried fails."]
     return [
-        f"The mildest failing combination found has a severity of {mildest.severity:.2g}: "
-        f"{_combination(mildest, found)}.",
+        "The mildest failing combination that the envelope found has a severity of "
+        f"{mildest.severity:.2g}: {_combination(mildest, found)}.",
         f"It breaks {listed(mildest.broken).replace('crash rule', 'the crash rule')}, and fails in "
         f"{mildest.recurs.count:,} of {counted(mildest.recurs.of, 'fresh case')} like it.",
     ]

@@ -64,10 +64,11 @@ def _source(picture: Callable[[str], bytes], name: str) -> str:
 
 def _overview(triage: Triage) -> Table:
     columns = ["Mode", "Failure", "Rule", "Distinct crashes", "Random cases (%)"]
-    columns += ["Crashes under the rule (%)", "Sturdiness (%)"]
+    columns += ["Any crash under the rule (%)", "Sturdiness (%)"]
     note = (
         "Modes are ranked by the share of random cases that end in them, times their sturdiness. "
-        "Those without a rule follow, and then those that the validator shares."
+        "Those without a rule follow, and then those that the validator shares. Under a rule all "
+        "other coordinates are random, so it may hold values that are tolerated alone."
     )
     return Table("modes", "The modes", columns, [_row(mode) for mode in triage.modes], note)
 

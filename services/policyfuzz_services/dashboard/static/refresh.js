@@ -66,7 +66,8 @@ const eager = document.querySelector("[data-presses-itself]");
 if (eager) {
   // Not by submitting the form, which would add a step to the browser's history.
   const body = new FormData(eager.form);
-  eager.hidden = true;
+  eager.disabled = true;
+  eager.textContent = "Replaying…";
   await fetch(location.href, { method: "POST", body }).catch(console.warn);
   await refresh();
 }

@@ -20,7 +20,7 @@ class CureFuzzSettings(SlotSettings):
     standardise: bool = True
     """Scales states and returns by the first initial phase's statistics."""
     return_weight: Annotated[Real, Field(ge=0)] = 1.0
-    """A slot weighs exp(-return_weight * return) plus its divergence."""
+    """A parent weighs exp(-return_weight * return) plus its divergence."""
     novel_above: Positive | None = None
     """The curiosity that admits a child. None uses `outlier_share`."""
     far_above: Positive | None = None

@@ -91,10 +91,11 @@ def measure(sweep: Sweep, info: EnvironmentInfo, tolerate: float, budget: int) -
         raise SetupError(f"The environment refused all {sweep.tests:,} cases.")
     estimates = {own.ray: curves.curve(own).farthest(0.5) for own in curves.each}
     limits = {ray: float(ray.values[point]) for ray, point in estimates.items() if point > 0}
-    failure = mildest.search(sweep, int(_MILDEST_SHARE * budget))
-    known = failure.observed.cases.inputs[0] if failure else sweep.nominal
+    searched = mildest.search(sweep, int(_MILDEST_SHARE * budget))
+    known = searched.cases.inputs[0] if searched else sweep.nominal
     ranked, untried = pairs.screen(sweep, limits, known, int(_SCREENING_SHARE * budget))
     maps = pairs.maps(sweep, ranked, int(_MAP_SHARE * budget))
+    failure = mildest.confirmed(sweep, searched, int(_MILDEST_SHARE * budget))
     sides = {own.ray: curves.side(own) for own in curves.each}
     coordinates = sweep.space.coordinates
     found = Envelope(

@@ -26,7 +26,7 @@ class MildestFailure(NamedTuple):
     recurs: Share
 
 
-def search(sweep: Sweep, budget: int) -> MildestFailure | None:
+def search(sweep: Sweep, budget: int) -> Observed | None:
     count = int(_SEARCH_SHARE * budget)
     rounds = max(1, min(_ROUNDS, count // _LEAST_ROUND))
     parents, cut = list(sweep.mildest), 0.4
@@ -40,10 +40,19 @@ def search(sweep: Sweep, budget: int) -> MildestFailure | None:
         cut = cut if observed.failed.mean() > _PARENT_SHARE / 2 else max(0.6 * cut, 0.03)
         best = np.argsort(nearness_ranks(observed), kind="stable")[: int(_PARENT_SHARE * size) + 1]
         parents = [observed[best], *(own[:2] for own in sweep.mildest)]
+    spare = budget - count - int(_RECURRENCE_SHARE * budget)
+    return _simplified(sweep, spare) if sweep.mildest else None
+
+
+def confirmed(sweep: Sweep, mildest: Observed | None, budget: int) -> MildestFailure | None:
+    """Measures how often it recurs. The tests since the search may have found a milder one."""
     if not sweep.mildest:
         return None
-    mildest = _simplified(sweep, budget - count - int(_RECURRENCE_SHARE * budget))
     repeats = min(int(_RECURRENCE_SHARE * budget) + 1, _MOST_RECURRENCES)
+    if mildest is None or _least_severity(sweep) < sweep.severities(mildest.cases.inputs).max():
+        before = sweep.tests
+        mildest = _simplified(sweep, repeats // 2)
+        repeats -= sweep.tests - before
     again = sweep.test_at([sweep.columns], mildest.cases.inputs[[0] * repeats][:, sweep.columns])
     return MildestFailure(mildest, Share(count=again.failed.sum(), of=again.complete.sum()))
 

@@ -162,7 +162,7 @@ class _Diagnosis:
         if doubted := len(causes) - sum(group.box is not None for group in groups):
             self.cautions.append(
                 f"Fresh cases did not confirm {counted(doubted, 'suspected cause')}, whose crashes "
-                "are among the unexplained; a larger --cases may."
+                "are among the unexplained; policyfuzz triage with a larger --cases may."
             )
         return [part for own in groups for part in self._by_ending(own)] if is_bare_seed else groups
 
@@ -234,7 +234,8 @@ class _Diagnosis:
         except _BudgetSpentError:
             self.cautions.append(
                 f"The search for causes ended at its budget of {counted(budget, 'episode')}, so "
-                "the unexplained crashes may hold more; a larger --cases raises it."
+                "the unexplained crashes may hold more; policyfuzz triage with a larger --cases "
+                "searches longer."
             )
         if self.search.is_capped:
             self.cautions.append(

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.margins import margin_name
+from policyfuzz_services.metrics.store.checkpoints import Segment
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.segments import empty_table, inputs_of
 
@@ -46,6 +46,14 @@ class NumericColumns:
         return column if amounts is None else amounts
 
 
+def scanned(directory: CampaignDirectory, segment: Segment, columns: list[str]) -> pa.Table:
+    """Outcomes and verdicts stay codes, which are much quicker to read and compare than words."""
+    return directory.read(segment, columns, as_dictionary=("outcome", "verdict"))
+
+
 def marks(table: pa.Table, column: str, word: str) -> Array:
-    """Marks the tests that have this outcome or verdict."""
-    return np.asarray(pc.equal(table[column], word).fill_null(False).to_numpy(), dtype=bool)
+    """Marks the tests of a scanned table that have this outcome or verdict."""
+    codes = table[column].combine_chunks()
+    words = codes.dictionary.to_pylist()
+    indices = codes.indices.fill_null(-1).to_numpy()
+    return np.asarray(indices == (words.index(word) if word in words else len(words)))

@@ -9,7 +9,7 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.queries import MapAxis, OutcomeMap
 from policyfuzz_services.domain.spaces import Coordinate
-from policyfuzz_services.metrics.queries.columns import marks
+from policyfuzz_services.metrics.queries.columns import marks, scanned
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.segments import inputs_of
 
@@ -60,7 +60,8 @@ def outcome_map(directory: CampaignDirectory, x: str | None, y: str | None) -> O
 
 def _complete_tests(directory: CampaignDirectory) -> Iterator[tuple[Array, Array]]:
     """Yields the inputs of the tests that passed or crashed, and which of them crashed."""
-    for table in directory.tables(["input", "outcome"]):
+    for segment in directory.verify():
+        table = scanned(directory, segment, ["input", "outcome"])
         crashed = marks(table, "outcome", "crash")
         complete = crashed | marks(table, "outcome", "pass")
         yield inputs_of(table, directory.manifest.environment)[complete], crashed[complete]

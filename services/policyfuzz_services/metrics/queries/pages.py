@@ -10,7 +10,7 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import NotFoundError, SetupError, suggest
 from policyfuzz_services.domain.margins import margin_name
 from policyfuzz_services.domain.queries import Query, QueryPage
-from policyfuzz_services.metrics.queries.columns import NumericColumns, marks
+from policyfuzz_services.metrics.queries.columns import NumericColumns, marks, scanned
 from policyfuzz_services.metrics.store.checkpoints import Segment
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.export import exported
@@ -64,7 +64,7 @@ class _Scan:
 
     def matches(self, segment: Segment) -> tuple[Array, Array]:
         """Returns the sorting keys and the ids of its tests that match."""
-        table = self._directory.read(segment, self._columns)
+        table = scanned(self._directory, segment, self._columns)
         matching = np.ones(segment.rows, dtype=bool)
         for column, word in self._words.items():
             matching &= marks(table, column, word)
@@ -78,7 +78,7 @@ class _Scan:
 
     def place_of(self, test: int, segments: list[Segment]) -> tuple[float, int]:
         for segment in (s for s in segments if 0 <= test - s.first_id < s.rows):
-            keys = self._keys(self._directory.read(segment, self._columns))
+            keys = self._keys(scanned(self._directory, segment, self._columns))
             return keys[test - segment.first_id], test
         raise NotFoundError(f"There is no test {test} for the page to begin after.")
 

@@ -7,7 +7,7 @@ import numpy as np
 from policyfuzz_services.domain.hashing import HashSet
 from policyfuzz_services.domain.margins import MET_CRASH_RULE
 from policyfuzz_services.domain.queries import Overview, Trend
-from policyfuzz_services.metrics.queries.columns import marks
+from policyfuzz_services.metrics.queries.columns import marks, scanned
 from policyfuzz_services.metrics.store.checkpoints import Segment
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 
@@ -51,7 +51,7 @@ class TrendReader:
         # The first release stored no margins, and they would have been the returns.
         margin = "margin" if "margin" in stored else "return"
         columns = ["outcome", "verdict", "seconds", "trajectory_hash", margin]
-        table = self._directory.read(segment, columns + [_MET] * (_MET in stored))
+        table = scanned(self._directory, segment, columns + [_MET] * (_MET in stored))
         crashed = marks(table, "outcome", "crash")
         met = crashed & (table[_MET].to_numpy() == 1) if _MET in stored else crashed
         counted = np.flatnonzero(crashed & ~marks(table, "verdict", "unconfirmed"))

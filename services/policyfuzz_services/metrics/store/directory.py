@@ -1,6 +1,6 @@
 """Reads a campaign directory, also while the campaign runs. docs/format.md describes it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -156,11 +156,19 @@ class CampaignDirectory:
             return Segment(first_id, len(ids), _checksum(file))
 
     def read(
-        self, segment: Segment, columns: list[str] | None = None, where: pc.Expression | None = None
+        self,
+        segment: Segment,
+        columns: list[str] | None = None,
+        where: pc.Expression | None = None,
+        as_dictionary: Sequence[str] = (),
     ) -> pa.Table:
         with _reading(file := self.segment_file(segment.first_id)), open_segment(file) as opened:
             return pq.read_table(
-                opened, columns=columns, filters=where, page_checksum_verification=True
+                opened,
+                columns=columns,
+                filters=where,
+                read_dictionary=list(as_dictionary),
+                page_checksum_verification=True,
             )
 
     def _verify_by_digest(self, segments: list[Segment], summary: Summary) -> None:
