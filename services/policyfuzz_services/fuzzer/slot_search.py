@@ -18,7 +18,8 @@ class SlotSettings(Model):
     tries: Count = 5
     """An input leaves the pool after so many children in a row that are not admitted."""
     when_empty: Literal["refill", "stop"] = "refill"
-    """`refill` runs a new initial phase and keeps what was learned, once fewer inputs are left than `batch_size` or a quarter of `initial_size`. `stop` ends the campaign, as
+    """`refill` runs a new initial phase and keeps what was learned, once fewer inputs are left
+    than `batch_size` or a quarter of `initial_size`. `stop` ends the campaign, as
     published.
     """
 
