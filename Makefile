@@ -43,6 +43,7 @@ lint: install $(GENERATOR)/.installed
 
 platforms: install
 	$(BIN)/python scripts/check_platforms.py
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 
 reference: install
 	$(BIN)/python -m scripts.reference
