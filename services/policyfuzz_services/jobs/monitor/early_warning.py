@@ -11,7 +11,7 @@ from policyfuzz_services.monitor.steps import Tape
 
 WINDOW = 17
 _LAGS = (0, 3, 8, 16)
-_LAYERS = [128, 64]
+_LAYERS = [256, 128]
 _LEARNING_RATE, _WEIGHT_DECAY, _INPUT_NOISE = 2e-3, 0.05, 0.2
 _UPDATES_AN_EPOCH, _EPISODES_A_BATCH = 100, 32
 # A pass is judged by its riskiest steps, which are sought among all its steps once an epoch.

@@ -22,7 +22,9 @@ from policyfuzz_services.monitor.threshold_baseline import best_tripwire
 from policyfuzz_services.runtime.seeding import repeatably
 
 LEAST_EPISODES = 20
-_CRASHES, _PASSES, _CALIBRATION_PASSES = 3_000, 4_000, 2_000
+_CRASHES, _PASSES, _CALIBRATION_PASSES = 8_000, 8_000, 2_000
+# With only the passes that are needed, the threshold is their highest peak, which is far too high.
+_CALIBRATION_FACTOR = 4
 
 
 def refuse_too_little(index: EpisodeIndex, options: TrainingOptions) -> None:
@@ -102,7 +104,7 @@ def _early(
     }
     network = Network(_graph(trained, examples), early_warning.WINDOW)
 
-    most = max(_CALIBRATION_PASSES, passes_needed(rate))
+    most = max(_CALIBRATION_PASSES, _CALIBRATION_FACTOR * passes_needed(rate))
     apart = loader.sample(calibration, 0, most, "the threshold")
     calm, roots = apart.episodes, apart.listings.roots
     if len(calm) < passes_needed(rate):
