@@ -38,7 +38,8 @@ class RoutedStack(Stack):
 
 
 def test_the_separate_services_validate_roach_with_carl(cli, unconnected, checkout, tmp_path):
-    (tmp_path / "campaign.json").write_text(json.dumps({"env": town(2, horizon=110)}))
+    # A car stands for its first 40 steps.
+    (tmp_path / "campaign.json").write_text(json.dumps({"env": town(2, horizon=150)}))
     with RoutedStack(tmp_path / "store", workers=1) as stack:
         ran = cli(
             *("run", "campaign.json", "--server", stack.server, "--tests", 2, "--force", "--json"),
