@@ -38,7 +38,7 @@ from policyfuzz_services.runtime.code import CodeAccess, anchor
 from policyfuzz_services.runtime.files import user_path, within
 from policyfuzz_services.runtime.scenes import pack_scene
 
-_ROLES = ("agent", "validator")
+ROLES = ("agent", "validator")
 # Keys of a campaign file's `env` that may be given on their own as options.
 _ENV_KEYS = set(EnvironmentSpec.model_fields) - {"name"}
 # An option also overrides the other way of saying the same thing.
@@ -122,7 +122,7 @@ class Setup:
 
         `describe` is a simulation service's. Without it, one is started if a policy needs it.
         """
-        named = {role: policy for role in _ROLES if (policy := getattr(self.stated, role))}
+        named = {role: policy for role in ROLES if (policy := getattr(self.stated, role))}
         located = {role: locate(policy.source) for role, policy in named.items()}
         recorded = located.get("agent", Located()).companions
         env = with_recorded(self.stated.env, recorded, self.live)

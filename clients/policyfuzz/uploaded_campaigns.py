@@ -6,15 +6,13 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from policyfuzz.documents import read_document
-from policyfuzz.setups import Setup
+from policyfuzz.setups import ROLES, Setup
 from policyfuzz_services.agent.conversion.policy_source import NO_STATISTICS
 from policyfuzz_services.dashboard.site import CampaignControl
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.spec import NO_POLICY, CampaignSpec
 from policyfuzz_services.runtime.bundled import bundled_agents
 from policyfuzz_services.runtime.scenes import pack_scene
-
-_ROLES = ("agent", "validator")
 
 
 def uploaded_spec(file: Path, policy: str | None, campaigns: CampaignControl) -> CampaignSpec:
@@ -24,7 +22,7 @@ def uploaded_spec(file: Path, policy: str | None, campaigns: CampaignControl) ->
     if policy:
         agent = document.get("agent")
         document["agent"] = (agent if isinstance(agent, dict) else {}) | {"source": policy}
-    for role in filter(document.get, _ROLES):
+    for role in filter(document.get, ROLES):
         document[role] = _with_uploads(document[role], folder)
     env = document.get("env")
     if isinstance(robot := isinstance(env, dict) and env.get("robot"), dict) and robot.get("scene"):
@@ -64,7 +62,7 @@ def _uploaded(path: Any, folder: Path) -> str:
 
 def _with_plain_names(spec: CampaignSpec) -> CampaignSpec:
     """The folder of the upload is temporary."""
-    named = {role: own for role in _ROLES if (own := getattr(spec, role))}
+    named = {role: own for role in ROLES if (own := getattr(spec, role))}
     spec = spec.replace(
         **{r: own.replace(source=Path(own.source).name) for r, own in named.items()}
     )

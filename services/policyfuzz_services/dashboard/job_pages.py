@@ -9,7 +9,7 @@ from flask.typing import ResponseReturnValue
 from policyfuzz_services.dashboard import downloads
 from policyfuzz_services.dashboard.campaign_pages import TABS
 from policyfuzz_services.dashboard.site import site
-from policyfuzz_services.dashboard.stored import tag_of
+from policyfuzz_services.dashboard.stored import tag_of, tags_in
 from policyfuzz_services.domain.errors import NotFoundError
 from policyfuzz_services.domain.jobs.kinds import ANY_FOLDER, KINDS, JobSummary
 from policyfuzz_services.domain.jobs.report import Report
@@ -40,7 +40,7 @@ def show(name: str) -> str:
         (
             own.id
             for own in site().queries.listing()
-            if f"-{tag_of(own.id, own.created)}-" in name or own.id == name
+            if tag_of(own.id, own.created) in tags_in(name) or own.id == name
         ),
         None,
     )

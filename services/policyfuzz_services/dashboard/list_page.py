@@ -4,7 +4,7 @@ import flask
 
 from policyfuzz_services.dashboard.case_page import VIEW
 from policyfuzz_services.dashboard.site import site
-from policyfuzz_services.dashboard.stored import current, newest_first, tag_of
+from policyfuzz_services.dashboard.stored import current, newest_first, tag_of, tags_in
 
 pages = flask.Blueprint("list", __name__)
 
@@ -20,7 +20,7 @@ def show() -> str:
     )
     tags = {tag_of(own.id, own.created): own.id for own in listed}
     jobs = [
-        (job, next((tags[word] for word in job.id.split("-") if word in tags), None))
+        (job, next((tags[word] for word in tags_in(job.id) if word in tags), None))
         for job in newest_first(site().jobs.summaries())
         if job.active or not job.id.startswith(f"{VIEW}-")
     ]

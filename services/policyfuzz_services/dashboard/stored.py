@@ -24,6 +24,11 @@ def tag_of(campaign: str, created: str) -> str:
     return hashlib.sha256(f"{campaign}\n{created}".encode()).hexdigest()[:10]
 
 
+def tags_in(job: str) -> list[str]:
+    """The words of a job's id that may be its campaign's tag."""
+    return job.split("-")[1:-1]
+
+
 def current(stored: Summary) -> Summary:
     """The totals of a running campaign are newer than those of its checkpoint."""
     if stored.active:
@@ -59,7 +64,7 @@ class StoredCampaign:
 
     @cached_property
     def jobs(self) -> list[JobSummary]:
-        return newest_first(job for job in site().jobs.summaries() if f"-{self.tag}-" in job.id)
+        return newest_first(job for job in site().jobs.summaries() if self.tag in tags_in(job.id))
 
     @cached_property
     def triage(self) -> Triage | None:
