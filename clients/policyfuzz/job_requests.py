@@ -23,6 +23,7 @@ from policyfuzz_services.domain.jobs.replay import ReplaySpec
 from policyfuzz_services.domain.jobs.report import ReportSpec
 from policyfuzz_services.domain.jobs.triage import ExampleSpec, TriageOptions, TriageSpec
 from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.notices.notice import UNCLASSIFIED
 from policyfuzz_services.domain.spec import NO_POLICY, EnvironmentSpec, PolicySpec, Resources
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.runtime.code import CodeAccess
@@ -122,7 +123,7 @@ def regress(
             source=named.source,
             stochastic=named.stochastic,
             wrappers=named.wrappers or [],
-            cautions=converted.cautions,
+            notices=[UNCLASSIFIED(text=text) for text in converted.cautions],
         )
         return RegressSpec(
             campaign=path_text(path),

@@ -23,6 +23,10 @@ from policyfuzz_services.agent.conversion.sources import (
 from policyfuzz_services.agent.conversion.target import Describe, Target
 from policyfuzz_services.domain.code_names import LIVE
 from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.model import omitted_unless_set
+from policyfuzz_services.domain.notices.campaigns import UNCONFIRMED
+from policyfuzz_services.domain.notices.catalogue import as_codes, unknown_code
+from policyfuzz_services.domain.notices.notice import UNCLASSIFIED
 from policyfuzz_services.domain.robot import QUADRUPED, RobotSpec
 from policyfuzz_services.domain.spec import (
     ANY_NAME,
@@ -52,6 +56,8 @@ class CampaignFile(CampaignSettings):
     """Likewise; `none` for no validation."""
     out: str | None = None
     """A new or empty folder; by default in `campaigns/`."""
+    unconfirmed: dict[str, str] = omitted_unless_set({})
+    """What `init` had to guess, by key. No gate decides until each entry is checked and deleted."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,8 @@ class Setup:
         if isinstance(env, dict) and env.get("name") == QUADRUPED and "disturbances" not in env:
             merged["env"] = env | {"disturbances": quadruped.DISTURBANCES}
         stated = _anchored(kind.parse(merged, where), given, folder)
+        if complaint := unknown_code(stated.accept):
+            raise SetupError(complaint)
         if statistics or statistics is False:
             if not stated.agent:
                 raise SetupError("--statistics belongs to an agent; name that with --agent.")
@@ -136,14 +144,19 @@ class Setup:
         with _describing(describe, self.code) as describe:
             for role, policy in named.items():
                 made = self.policy(policy, env, upload, describe, role, located[role])
-                cautions = [*(self.cautions if role == "agent" else ()), *made.cautions]
+                cautions = list(self.cautions if role == "agent" else ())
                 own = located[role].companions.env_kwargs
                 if own is not None and (others := [key for key in added if key not in own]):
                     cautions.append(
                         f"The {role} was trained without the agent's env_kwargs "
                         f"{', '.join(others)}, but runs with them."
                     )
-                policies[role] = made.replace(cautions=cautions)
+                notices = [*(UNCLASSIFIED(text=text) for text in cautions), *made.notices]
+                if role == "agent":
+                    notices += [
+                        UNCONFIRMED(key=k, guess=v) for k, v in self.stated.unconfirmed.items()
+                    ]
+                policies[role] = made.replace(notices=notices)
         settings = {name: getattr(self.stated, name) for name in CampaignSettings.model_fields}
         return CampaignSpec.model_validate(settings | policies | {"env": env})
 
@@ -166,7 +179,7 @@ class Setup:
             source=policy.source,
             stochastic=policy.stochastic,
             wrappers=policy.wrappers or [],
-            cautions=cautions,
+            notices=[UNCLASSIFIED(text=text) for text in cautions],
         )
 
     def convert(
@@ -268,6 +281,8 @@ def _nested(options: dict[str, Any]) -> dict[str, Any]:
 def _merged(document: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     overridden = {_RIVALS[key] for key in given if key in _RIVALS}
     merged = {key: value for key, value in document.items() if key not in overridden} | given
+    if "accept" in given and "accept" in document:
+        merged["accept"] = [*as_codes(document["accept"]), *as_codes(given["accept"])]
     env = _as_mapping(document.get("env"))
     if isinstance(env, dict) and "env" in given:
         merged["env"] = env | given["env"]

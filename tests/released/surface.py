@@ -124,6 +124,7 @@ def keys(annotation):
         for name, field in annotation.model_fields.items():
             yield name
             yield from (f"{name}.{key}" for key in keys(field.annotation))
+        yield from annotation.model_computed_fields
     for inner in typing.get_args(annotation):
         yield from keys(inner)
 

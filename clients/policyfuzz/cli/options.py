@@ -79,6 +79,15 @@ trust_code = click.option(
 )
 
 
+accept = click.option(
+    "--accept",
+    metavar="CODE",
+    multiple=True,
+    callback=lambda _context, _option, codes: list(codes) or None,
+    help="Waive the notice with this code; repeat it for more.",
+)
+
+
 def gate(function: F) -> F:
     """Hands the command the argument `gate`; of the two flags, the stricter holds."""
 

@@ -68,7 +68,7 @@ def of_server(summary: "Summary", server: str, status: int = 0) -> Output:
 
 
 def _output(summary: "Summary", step: str, status: int, more: dict[str, str], place: str) -> Output:
-    from policyfuzz_services.domain.model import marked
+    from policyfuzz_services.reporting import notice_text
 
     reason = "" if summary.reason in ("", "budget", "failure") else f" ({summary.reason})"
     speed = f", {summary.tests / summary.seconds:,.0f} a second" if summary.seconds else ""
@@ -92,11 +92,10 @@ def _output(summary: "Summary", step: str, status: int, more: dict[str, str], pl
         *(f"  {label:<10}{text}" for label, text in searched.items() if text),
         f"  digest    {summary.digest[:16] or '-'}",
         f"  {place}",
-        *summary.information,
     ]
     if summary.crashes and summary.strategy != "random":
         lines.append("The search seeks crashes out; for a failure rate, use policyfuzz estimate.")
-    lines += [*marked(summary.cautions), f"Next: policyfuzz {step}"]
+    lines += [*notice_text.lines(summary.notices), f"Next: policyfuzz {step}"]
     return Output(summary.model_dump() | more, "\n".join(lines), status)
 
 

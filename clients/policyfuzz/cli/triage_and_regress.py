@@ -97,6 +97,7 @@ def triage(
     help="For the fresh cases.  [default: vary, or the campaign's if that is not 0]",
 )
 @_seed
+@options.accept
 @options.workers
 @options.site
 @options.trust_code

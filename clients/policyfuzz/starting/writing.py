@@ -10,7 +10,7 @@ from policyfuzz.starting.draft import Draft
 from policyfuzz.starting.environments import environment_draft
 from policyfuzz_services.agent.conversion.policy_source import HUB, PolicySource
 from policyfuzz_services.domain.errors import ConflictError, SetupError
-from policyfuzz_services.domain.model import Remarked
+from policyfuzz_services.domain.notices.notice import EARLIER_CAUTION, Noticed
 from policyfuzz_services.domain.robot import ROBOT, RobotInfo, RobotSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.runtime.code import CodeAccess
@@ -21,7 +21,7 @@ from policyfuzz_services.wiring.embedded import EmbeddedJobs
 _DOCUMENTS = (".yaml", ".yml", ".json")
 
 
-class Written(Remarked):
+class Written(Noticed):
     """Its cautions are what had to be assumed."""
 
     file: str
@@ -48,7 +48,11 @@ def write_campaign_file(source: str, out: Path, agent: str | None, scene: Path |
     CampaignFile.parse({"env": draft.env | ({"robot": None} if robot else {})}, source)
     write_atomically(out, draft.text(out).encode())
     assumed = [f"Assumed: {each}" for each in draft.assumptions]
-    return Written(file=str(out), agent=str(draft.agent) if draft.agent else None, remarks=assumed)
+    return Written(
+        file=str(out),
+        agent=str(draft.agent) if draft.agent else None,
+        notices=[EARLIER_CAUTION(text=text) for text in assumed],
+    )
 
 
 def _draft(

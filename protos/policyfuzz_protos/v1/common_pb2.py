@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!policyfuzz_protos/v1/common.proto\x12\rpolicyfuzz.v1\"4\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x14\n\x04Json\x12\x0c\n\x04text\x18\x01 \x01(\t\"\'\n\tFileChunk\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!policyfuzz_protos/v1/common.proto\x12\rpolicyfuzz.v1\"4\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x14\n\x04Json\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x7f\n\x06Notice\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x10\n\x08severity\x18\x02 \x01(\t\x12\"\n\x05\x66\x61\x63ts\x18\x03 \x01(\x0b\x32\x13.policyfuzz.v1.Json\x12\x0f\n\x07message\x18\x04 \x01(\t\x12\x0e\n\x06remedy\x18\x05 \x01(\t\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x06 \x01(\x08\"\'\n\tFileChunk\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,6 +35,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TENSOR']._serialized_end=104
   _globals['_JSON']._serialized_start=106
   _globals['_JSON']._serialized_end=126
-  _globals['_FILECHUNK']._serialized_start=128
-  _globals['_FILECHUNK']._serialized_end=167
+  _globals['_NOTICE']._serialized_start=128
+  _globals['_NOTICE']._serialized_end=255
+  _globals['_FILECHUNK']._serialized_start=257
+  _globals['_FILECHUNK']._serialized_end=296
 # @@protoc_insertion_point(module_scope)

@@ -1,7 +1,7 @@
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Optional as _Optional
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -20,6 +20,22 @@ class Json(_message.Message):
     TEXT_FIELD_NUMBER: _ClassVar[int]
     text: str
     def __init__(self, text: _Optional[str] = ...) -> None: ...
+
+class Notice(_message.Message):
+    __slots__ = ("code", "severity", "facts", "message", "remedy", "accepted")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    SEVERITY_FIELD_NUMBER: _ClassVar[int]
+    FACTS_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    REMEDY_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    code: str
+    severity: str
+    facts: Json
+    message: str
+    remedy: str
+    accepted: bool
+    def __init__(self, code: _Optional[str] = ..., severity: _Optional[str] = ..., facts: _Optional[_Union[Json, _Mapping]] = ..., message: _Optional[str] = ..., remedy: _Optional[str] = ..., accepted: bool = ...) -> None: ...
 
 class FileChunk(_message.Message):
     __slots__ = ("path", "data")

@@ -199,18 +199,20 @@ class EnvironmentInfo(_message.Message):
     def __init__(self, input_space: _Optional[_Union[InputSpace, _Mapping]] = ..., spaces: _Optional[_Union[Spaces, _Mapping]] = ..., horizon: _Optional[int] = ..., state_size: _Optional[int] = ..., state_low: _Optional[_Iterable[float]] = ..., state_high: _Optional[_Iterable[float]] = ..., descriptor_size: _Optional[int] = ..., extras: _Optional[_Iterable[str]] = ..., progress_extra: _Optional[str] = ..., progress_margin: _Optional[float] = ..., low_return: _Optional[float] = ..., repeatable: bool = ..., parallel_episodes: _Optional[int] = ..., initial_size: _Optional[int] = ..., nominal_rate: _Optional[float] = ..., default_agent: _Optional[str] = ..., default_validator: _Optional[str] = ..., strategy_settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., external: bool = ..., state_names: _Optional[_Iterable[str]] = ..., step_seconds: _Optional[float] = ..., requirements: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., signals: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., recorded_signals: _Optional[_Iterable[str]] = ..., robot: _Optional[_Union[RobotInfo, _Mapping]] = ...) -> None: ...
 
 class Finding(_message.Message):
-    __slots__ = ("name", "passed", "detail", "infrastructure", "caution")
+    __slots__ = ("name", "passed", "detail", "infrastructure", "caution", "notice")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PASSED_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     INFRASTRUCTURE_FIELD_NUMBER: _ClassVar[int]
     CAUTION_FIELD_NUMBER: _ClassVar[int]
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
     name: str
     passed: bool
     detail: str
     infrastructure: bool
     caution: bool
-    def __init__(self, name: _Optional[str] = ..., passed: bool = ..., detail: _Optional[str] = ..., infrastructure: bool = ..., caution: bool = ...) -> None: ...
+    notice: _common_pb2.Notice
+    def __init__(self, name: _Optional[str] = ..., passed: bool = ..., detail: _Optional[str] = ..., infrastructure: bool = ..., caution: bool = ..., notice: _Optional[_Union[_common_pb2.Notice, _Mapping]] = ...) -> None: ...
 
 class InputSpace(_message.Message):
     __slots__ = ("coordinates", "cyclic")

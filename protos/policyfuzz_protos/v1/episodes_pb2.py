@@ -26,7 +26,7 @@ from policyfuzz_protos.v1 import common_pb2 as policyfuzz__protos_dot_v1_dot_com
 from policyfuzz_protos.v1 import environment_pb2 as policyfuzz__protos_dot_v1_dot_environment__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#policyfuzz_protos/v1/episodes.proto\x12\rpolicyfuzz.v1\x1a!policyfuzz_protos/v1/common.proto\x1a&policyfuzz_protos/v1/environment.proto\"|\n\x05\x43\x61ses\x12\"\n\x03ids\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12%\n\x06inputs\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12(\n\tenv_seeds\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\"\x80\x01\n\nPolicySpec\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x12\n\nstochastic\x18\x03 \x01(\x08\x12,\n\x08wrappers\x18\x04 \x03(\x0b\x32\x1a.policyfuzz.v1.WrapperSpec\x12\x10\n\x08\x63\x61utions\x18\x05 \x03(\t\"\xd5\x01\n\x0cTrajectories\x12&\n\x07lengths\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12%\n\x06states\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07\x61\x63tions\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07rewards\x18\x04 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07signals\x18\x05 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\"\xec\x04\n\x07Results\x12\'\n\x08outcomes\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12\'\n\x08verdicts\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12$\n\x05steps\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07returns\x18\x04 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12+\n\x0c\x66inal_states\x18\x05 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12\x30\n\x11trajectory_hashes\x18\x06 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12\x32\n\x06\x65xtras\x18\x07 \x03(\x0b\x32\".policyfuzz.v1.Results.ExtrasEntry\x12\x0e\n\x06\x65rrors\x18\x08 \x03(\t\x12*\n\x0b\x64\x65scriptors\x18\t \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12\x31\n\x0ctrajectories\x18\n \x01(\x0b\x32\x1b.policyfuzz.v1.Trajectories\x12$\n\x05\x66lags\x18\x0b \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07margins\x18\x0c \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12+\n\x0crule_margins\x18\r \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x1a\x44\n\x0b\x45xtrasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor:\x02\x38\x01\"\x8e\x01\n\x05Needs\x12)\n\x0ctrajectories\x18\x01 \x01(\x0e\x32\x13.policyfuzz.v1.Keep\x12\x13\n\x0b\x64\x65scriptors\x18\x02 \x01(\x08\x12\x17\n\npause_step\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0f\n\x07signals\x18\x04 \x01(\x08\x12\x0c\n\x04seen\x18\x05 \x01(\x08\x42\r\n\x0b_pause_step\"U\n\x08Prefixes\x12\"\n\x03ids\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12%\n\x06states\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\"\xf9\x01\n\tProposals\x12#\n\x05\x63\x61ses\x18\x01 \x01(\x0b\x32\x14.policyfuzz.v1.Cases\x12%\n\x06phases\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07origins\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12*\n\x0bgenerations\x18\x04 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12$\n\x05roots\x18\x05 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07parents\x18\x06 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\"\x85\x01\n\x05Tests\x12+\n\tproposals\x18\x01 \x01(\x0b\x32\x18.policyfuzz.v1.Proposals\x12\'\n\x07results\x18\x02 \x01(\x0b\x32\x16.policyfuzz.v1.Results\x12&\n\x07seconds\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\"\x0b\n\tHeartbeat*\x84\x01\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x10\n\x0cOUTCOME_PASS\x10\x01\x12\x11\n\rOUTCOME_CRASH\x10\x02\x12\x13\n\x0fOUTCOME_STOPPED\x10\x03\x12\x13\n\x0fOUTCOME_INVALID\x10\x04\x12\x11\n\rOUTCOME_ERROR\x10\x05*e\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x11\n\rVERDICT_VALID\x10\x01\x12\x17\n\x13VERDICT_UNCONFIRMED\x10\x02\x12\x15\n\x11VERDICT_UNCHECKED\x10\x03*C\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x11\n\rPHASE_INITIAL\x10\x01\x12\x10\n\x0cPHASE_SEARCH\x10\x02*n\n\x06Origin\x12\x16\n\x12ORIGIN_UNSPECIFIED\x10\x00\x12\x11\n\rORIGIN_RANDOM\x10\x01\x12\x10\n\x0cORIGIN_PROBE\x10\x02\x12\x11\n\rORIGIN_MUTANT\x10\x03\x12\x14\n\x10ORIGIN_GENERATED\x10\x04*_\n\x04\x46lag\x12\x14\n\x10\x46LAG_UNSPECIFIED\x10\x00\x12\x15\n\x11\x46LAG_UNJUDGED_END\x10\x01\x12\x16\n\x12\x46LAG_INFO_KEY_SEEN\x10\x02\x12\x12\n\x0e\x46LAG_RAN_ALONE\x10\x04*K\n\x04Keep\x12\x14\n\x10KEEP_UNSPECIFIED\x10\x00\x12\r\n\tKEEP_NONE\x10\x01\x12\x10\n\x0cKEEP_CRASHES\x10\x02\x12\x0c\n\x08KEEP_ALL\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#policyfuzz_protos/v1/episodes.proto\x12\rpolicyfuzz.v1\x1a!policyfuzz_protos/v1/common.proto\x1a&policyfuzz_protos/v1/environment.proto\"|\n\x05\x43\x61ses\x12\"\n\x03ids\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12%\n\x06inputs\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12(\n\tenv_seeds\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\"\xa8\x01\n\nPolicySpec\x12\x0e\n\x06policy\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x12\n\nstochastic\x18\x03 \x01(\x08\x12,\n\x08wrappers\x18\x04 \x03(\x0b\x32\x1a.policyfuzz.v1.WrapperSpec\x12\x10\n\x08\x63\x61utions\x18\x05 \x03(\t\x12&\n\x07notices\x18\x06 \x03(\x0b\x32\x15.policyfuzz.v1.Notice\"\xd5\x01\n\x0cTrajectories\x12&\n\x07lengths\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12%\n\x06states\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07\x61\x63tions\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07rewards\x18\x04 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07signals\x18\x05 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\"\xec\x04\n\x07Results\x12\'\n\x08outcomes\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12\'\n\x08verdicts\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12$\n\x05steps\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07returns\x18\x04 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12+\n\x0c\x66inal_states\x18\x05 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12\x30\n\x11trajectory_hashes\x18\x06 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12\x32\n\x06\x65xtras\x18\x07 \x03(\x0b\x32\".policyfuzz.v1.Results.ExtrasEntry\x12\x0e\n\x06\x65rrors\x18\x08 \x03(\t\x12*\n\x0b\x64\x65scriptors\x18\t \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12\x31\n\x0ctrajectories\x18\n \x01(\x0b\x32\x1b.policyfuzz.v1.Trajectories\x12$\n\x05\x66lags\x18\x0b \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07margins\x18\x0c \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12+\n\x0crule_margins\x18\r \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x1a\x44\n\x0b\x45xtrasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor:\x02\x38\x01\"\x8e\x01\n\x05Needs\x12)\n\x0ctrajectories\x18\x01 \x01(\x0e\x32\x13.policyfuzz.v1.Keep\x12\x13\n\x0b\x64\x65scriptors\x18\x02 \x01(\x08\x12\x17\n\npause_step\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0f\n\x07signals\x18\x04 \x01(\x08\x12\x0c\n\x04seen\x18\x05 \x01(\x08\x42\r\n\x0b_pause_step\"U\n\x08Prefixes\x12\"\n\x03ids\x18\x01 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12%\n\x06states\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\"\xf9\x01\n\tProposals\x12#\n\x05\x63\x61ses\x18\x01 \x01(\x0b\x32\x14.policyfuzz.v1.Cases\x12%\n\x06phases\x18\x02 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07origins\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12*\n\x0bgenerations\x18\x04 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12$\n\x05roots\x18\x05 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\x12&\n\x07parents\x18\x06 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\"\x85\x01\n\x05Tests\x12+\n\tproposals\x18\x01 \x01(\x0b\x32\x18.policyfuzz.v1.Proposals\x12\'\n\x07results\x18\x02 \x01(\x0b\x32\x16.policyfuzz.v1.Results\x12&\n\x07seconds\x18\x03 \x01(\x0b\x32\x15.policyfuzz.v1.Tensor\"\x0b\n\tHeartbeat*\x84\x01\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x10\n\x0cOUTCOME_PASS\x10\x01\x12\x11\n\rOUTCOME_CRASH\x10\x02\x12\x13\n\x0fOUTCOME_STOPPED\x10\x03\x12\x13\n\x0fOUTCOME_INVALID\x10\x04\x12\x11\n\rOUTCOME_ERROR\x10\x05*e\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x11\n\rVERDICT_VALID\x10\x01\x12\x17\n\x13VERDICT_UNCONFIRMED\x10\x02\x12\x15\n\x11VERDICT_UNCHECKED\x10\x03*C\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x11\n\rPHASE_INITIAL\x10\x01\x12\x10\n\x0cPHASE_SEARCH\x10\x02*n\n\x06Origin\x12\x16\n\x12ORIGIN_UNSPECIFIED\x10\x00\x12\x11\n\rORIGIN_RANDOM\x10\x01\x12\x10\n\x0cORIGIN_PROBE\x10\x02\x12\x11\n\rORIGIN_MUTANT\x10\x03\x12\x14\n\x10ORIGIN_GENERATED\x10\x04*_\n\x04\x46lag\x12\x14\n\x10\x46LAG_UNSPECIFIED\x10\x00\x12\x15\n\x11\x46LAG_UNJUDGED_END\x10\x01\x12\x16\n\x12\x46LAG_INFO_KEY_SEEN\x10\x02\x12\x12\n\x0e\x46LAG_RAN_ALONE\x10\x04*K\n\x04Keep\x12\x14\n\x10KEEP_UNSPECIFIED\x10\x00\x12\r\n\tKEEP_NONE\x10\x01\x12\x10\n\x0cKEEP_CRASHES\x10\x02\x12\x0c\n\x08KEEP_ALL\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,36 +35,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RESULTS_EXTRASENTRY']._loaded_options = None
   _globals['_RESULTS_EXTRASENTRY']._serialized_options = b'8\001'
-  _globals['_OUTCOME']._serialized_start=1859
-  _globals['_OUTCOME']._serialized_end=1991
-  _globals['_VERDICT']._serialized_start=1993
-  _globals['_VERDICT']._serialized_end=2094
-  _globals['_PHASE']._serialized_start=2096
-  _globals['_PHASE']._serialized_end=2163
-  _globals['_ORIGIN']._serialized_start=2165
-  _globals['_ORIGIN']._serialized_end=2275
-  _globals['_FLAG']._serialized_start=2277
-  _globals['_FLAG']._serialized_end=2372
-  _globals['_KEEP']._serialized_start=2374
-  _globals['_KEEP']._serialized_end=2449
+  _globals['_OUTCOME']._serialized_start=1899
+  _globals['_OUTCOME']._serialized_end=2031
+  _globals['_VERDICT']._serialized_start=2033
+  _globals['_VERDICT']._serialized_end=2134
+  _globals['_PHASE']._serialized_start=2136
+  _globals['_PHASE']._serialized_end=2203
+  _globals['_ORIGIN']._serialized_start=2205
+  _globals['_ORIGIN']._serialized_end=2315
+  _globals['_FLAG']._serialized_start=2317
+  _globals['_FLAG']._serialized_end=2412
+  _globals['_KEEP']._serialized_start=2414
+  _globals['_KEEP']._serialized_end=2489
   _globals['_CASES']._serialized_start=129
   _globals['_CASES']._serialized_end=253
   _globals['_POLICYSPEC']._serialized_start=256
-  _globals['_POLICYSPEC']._serialized_end=384
-  _globals['_TRAJECTORIES']._serialized_start=387
-  _globals['_TRAJECTORIES']._serialized_end=600
-  _globals['_RESULTS']._serialized_start=603
-  _globals['_RESULTS']._serialized_end=1223
-  _globals['_RESULTS_EXTRASENTRY']._serialized_start=1155
-  _globals['_RESULTS_EXTRASENTRY']._serialized_end=1223
-  _globals['_NEEDS']._serialized_start=1226
-  _globals['_NEEDS']._serialized_end=1368
-  _globals['_PREFIXES']._serialized_start=1370
-  _globals['_PREFIXES']._serialized_end=1455
-  _globals['_PROPOSALS']._serialized_start=1458
-  _globals['_PROPOSALS']._serialized_end=1707
-  _globals['_TESTS']._serialized_start=1710
-  _globals['_TESTS']._serialized_end=1843
-  _globals['_HEARTBEAT']._serialized_start=1845
-  _globals['_HEARTBEAT']._serialized_end=1856
+  _globals['_POLICYSPEC']._serialized_end=424
+  _globals['_TRAJECTORIES']._serialized_start=427
+  _globals['_TRAJECTORIES']._serialized_end=640
+  _globals['_RESULTS']._serialized_start=643
+  _globals['_RESULTS']._serialized_end=1263
+  _globals['_RESULTS_EXTRASENTRY']._serialized_start=1195
+  _globals['_RESULTS_EXTRASENTRY']._serialized_end=1263
+  _globals['_NEEDS']._serialized_start=1266
+  _globals['_NEEDS']._serialized_end=1408
+  _globals['_PREFIXES']._serialized_start=1410
+  _globals['_PREFIXES']._serialized_end=1495
+  _globals['_PROPOSALS']._serialized_start=1498
+  _globals['_PROPOSALS']._serialized_end=1747
+  _globals['_TESTS']._serialized_start=1750
+  _globals['_TESTS']._serialized_end=1883
+  _globals['_HEARTBEAT']._serialized_start=1885
+  _globals['_HEARTBEAT']._serialized_end=1896
 # @@protoc_insertion_point(module_scope)

@@ -89,18 +89,20 @@ class Cases(_message.Message):
     def __init__(self, ids: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., inputs: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ..., env_seeds: _Optional[_Union[_common_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class PolicySpec(_message.Message):
-    __slots__ = ("policy", "source", "stochastic", "wrappers", "cautions")
+    __slots__ = ("policy", "source", "stochastic", "wrappers", "cautions", "notices")
     POLICY_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     STOCHASTIC_FIELD_NUMBER: _ClassVar[int]
     WRAPPERS_FIELD_NUMBER: _ClassVar[int]
     CAUTIONS_FIELD_NUMBER: _ClassVar[int]
+    NOTICES_FIELD_NUMBER: _ClassVar[int]
     policy: str
     source: str
     stochastic: bool
     wrappers: _containers.RepeatedCompositeFieldContainer[_environment_pb2.WrapperSpec]
     cautions: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, policy: _Optional[str] = ..., source: _Optional[str] = ..., stochastic: bool = ..., wrappers: _Optional[_Iterable[_Union[_environment_pb2.WrapperSpec, _Mapping]]] = ..., cautions: _Optional[_Iterable[str]] = ...) -> None: ...
+    notices: _containers.RepeatedCompositeFieldContainer[_common_pb2.Notice]
+    def __init__(self, policy: _Optional[str] = ..., source: _Optional[str] = ..., stochastic: bool = ..., wrappers: _Optional[_Iterable[_Union[_environment_pb2.WrapperSpec, _Mapping]]] = ..., cautions: _Optional[_Iterable[str]] = ..., notices: _Optional[_Iterable[_Union[_common_pb2.Notice, _Mapping]]] = ...) -> None: ...
 
 class Trajectories(_message.Message):
     __slots__ = ("lengths", "states", "actions", "rewards", "signals")

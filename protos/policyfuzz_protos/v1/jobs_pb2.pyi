@@ -57,16 +57,18 @@ class EstimateSpec(_message.Message):
     def __init__(self, spec: _Optional[_Union[_spec_pb2.CampaignSpec, _Mapping]] = ..., fix_env_seed: bool = ..., campaign: _Optional[str] = ..., out: _Optional[str] = ..., junit: _Optional[str] = ..., options: _Optional[_Union[EstimateOptions, _Mapping]] = ...) -> None: ...
 
 class EstimateOptions(_message.Message):
-    __slots__ = ("method", "at_most", "tests", "seed")
+    __slots__ = ("method", "at_most", "tests", "seed", "accept")
     METHOD_FIELD_NUMBER: _ClassVar[int]
     AT_MOST_FIELD_NUMBER: _ClassVar[int]
     TESTS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    ACCEPT_FIELD_NUMBER: _ClassVar[int]
     method: str
     at_most: float
     tests: int
     seed: int
-    def __init__(self, method: _Optional[str] = ..., at_most: _Optional[float] = ..., tests: _Optional[int] = ..., seed: _Optional[int] = ...) -> None: ...
+    accept: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, method: _Optional[str] = ..., at_most: _Optional[float] = ..., tests: _Optional[int] = ..., seed: _Optional[int] = ..., accept: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class EnvelopeSpec(_message.Message):
     __slots__ = ("spec", "fix_env_seed", "campaign", "out", "options")
@@ -83,14 +85,16 @@ class EnvelopeSpec(_message.Message):
     def __init__(self, spec: _Optional[_Union[_spec_pb2.CampaignSpec, _Mapping]] = ..., fix_env_seed: bool = ..., campaign: _Optional[str] = ..., out: _Optional[str] = ..., options: _Optional[_Union[EnvelopeOptions, _Mapping]] = ...) -> None: ...
 
 class EnvelopeOptions(_message.Message):
-    __slots__ = ("tolerate", "tests", "seed")
+    __slots__ = ("tolerate", "tests", "seed", "accept")
     TOLERATE_FIELD_NUMBER: _ClassVar[int]
     TESTS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    ACCEPT_FIELD_NUMBER: _ClassVar[int]
     tolerate: float
     tests: int
     seed: int
-    def __init__(self, tolerate: _Optional[float] = ..., tests: _Optional[int] = ..., seed: _Optional[int] = ...) -> None: ...
+    accept: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, tolerate: _Optional[float] = ..., tests: _Optional[int] = ..., seed: _Optional[int] = ..., accept: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CompareSpec(_message.Message):
     __slots__ = ("spec", "agents", "fix_env_seed", "out", "names")
@@ -123,16 +127,18 @@ class SignoffSpec(_message.Message):
     def __init__(self, spec: _Optional[_Union[_spec_pb2.CampaignSpec, _Mapping]] = ..., fix_env_seed: bool = ..., campaign: _Optional[str] = ..., out: _Optional[str] = ..., junit: _Optional[str] = ..., options: _Optional[_Union[SignoffOptions, _Mapping]] = ...) -> None: ...
 
 class SignoffOptions(_message.Message):
-    __slots__ = ("at_most", "tolerate", "tests", "time")
+    __slots__ = ("at_most", "tolerate", "tests", "time", "accept")
     AT_MOST_FIELD_NUMBER: _ClassVar[int]
     TOLERATE_FIELD_NUMBER: _ClassVar[int]
     TESTS_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
+    ACCEPT_FIELD_NUMBER: _ClassVar[int]
     at_most: float
     tolerate: float
     tests: int
     time: float
-    def __init__(self, at_most: _Optional[float] = ..., tolerate: _Optional[float] = ..., tests: _Optional[int] = ..., time: _Optional[float] = ...) -> None: ...
+    accept: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, at_most: _Optional[float] = ..., tolerate: _Optional[float] = ..., tests: _Optional[int] = ..., time: _Optional[float] = ..., accept: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ReplaySpec(_message.Message):
     __slots__ = ("campaign", "ids", "every_crash", "reruns", "video", "plot")
@@ -201,7 +207,7 @@ class RegressSpec(_message.Message):
     def __init__(self, campaign: _Optional[str] = ..., agent: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., stated: _Optional[_Iterable[str]] = ..., options: _Optional[_Union[RegressOptions, _Mapping]] = ..., junit: _Optional[str] = ...) -> None: ...
 
 class RegressOptions(_message.Message):
-    __slots__ = ("seed", "cases", "crashes", "passes", "alpha", "strict", "env_seed", "margin")
+    __slots__ = ("seed", "cases", "crashes", "passes", "alpha", "strict", "env_seed", "margin", "accept")
     SEED_FIELD_NUMBER: _ClassVar[int]
     CASES_FIELD_NUMBER: _ClassVar[int]
     CRASHES_FIELD_NUMBER: _ClassVar[int]
@@ -210,6 +216,7 @@ class RegressOptions(_message.Message):
     STRICT_FIELD_NUMBER: _ClassVar[int]
     ENV_SEED_FIELD_NUMBER: _ClassVar[int]
     MARGIN_FIELD_NUMBER: _ClassVar[int]
+    ACCEPT_FIELD_NUMBER: _ClassVar[int]
     seed: int
     cases: int
     crashes: int
@@ -218,7 +225,8 @@ class RegressOptions(_message.Message):
     strict: bool
     env_seed: str
     margin: float
-    def __init__(self, seed: _Optional[int] = ..., cases: _Optional[int] = ..., crashes: _Optional[int] = ..., passes: _Optional[int] = ..., alpha: _Optional[float] = ..., strict: bool = ..., env_seed: _Optional[str] = ..., margin: _Optional[float] = ...) -> None: ...
+    accept: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, seed: _Optional[int] = ..., cases: _Optional[int] = ..., crashes: _Optional[int] = ..., passes: _Optional[int] = ..., alpha: _Optional[float] = ..., strict: bool = ..., env_seed: _Optional[str] = ..., margin: _Optional[float] = ..., accept: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StudySpec(_message.Message):
     __slots__ = ("spec", "strategies", "repeats", "folder", "server")

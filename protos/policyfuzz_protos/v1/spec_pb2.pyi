@@ -25,7 +25,7 @@ STATUS_INTERRUPTED: Status
 STATUS_FAILED: Status
 
 class CampaignSpec(_message.Message):
-    __slots__ = ("env", "agent", "validator", "strategy", "settings", "tests", "time", "seed", "env_seed", "vary_env_seed", "batch_size", "lag", "initial_size", "workers", "keep_megabytes", "memory_gigabytes", "max_errors", "force")
+    __slots__ = ("env", "agent", "validator", "strategy", "settings", "tests", "time", "seed", "env_seed", "vary_env_seed", "batch_size", "lag", "initial_size", "workers", "keep_megabytes", "memory_gigabytes", "max_errors", "force", "accept")
     ENV_FIELD_NUMBER: _ClassVar[int]
     AGENT_FIELD_NUMBER: _ClassVar[int]
     VALIDATOR_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +44,7 @@ class CampaignSpec(_message.Message):
     MEMORY_GIGABYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_ERRORS_FIELD_NUMBER: _ClassVar[int]
     FORCE_FIELD_NUMBER: _ClassVar[int]
+    ACCEPT_FIELD_NUMBER: _ClassVar[int]
     env: _environment_pb2.EnvironmentSpec
     agent: _episodes_pb2.PolicySpec
     validator: _episodes_pb2.PolicySpec
@@ -62,10 +63,11 @@ class CampaignSpec(_message.Message):
     memory_gigabytes: float
     max_errors: int
     force: bool
-    def __init__(self, env: _Optional[_Union[_environment_pb2.EnvironmentSpec, _Mapping]] = ..., agent: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., validator: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., strategy: _Optional[str] = ..., settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., tests: _Optional[int] = ..., time: _Optional[float] = ..., seed: _Optional[int] = ..., env_seed: _Optional[int] = ..., vary_env_seed: bool = ..., batch_size: _Optional[int] = ..., lag: _Optional[int] = ..., initial_size: _Optional[int] = ..., workers: _Optional[int] = ..., keep_megabytes: _Optional[float] = ..., memory_gigabytes: _Optional[float] = ..., max_errors: _Optional[int] = ..., force: bool = ...) -> None: ...
+    accept: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, env: _Optional[_Union[_environment_pb2.EnvironmentSpec, _Mapping]] = ..., agent: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., validator: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., strategy: _Optional[str] = ..., settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., tests: _Optional[int] = ..., time: _Optional[float] = ..., seed: _Optional[int] = ..., env_seed: _Optional[int] = ..., vary_env_seed: bool = ..., batch_size: _Optional[int] = ..., lag: _Optional[int] = ..., initial_size: _Optional[int] = ..., workers: _Optional[int] = ..., keep_megabytes: _Optional[float] = ..., memory_gigabytes: _Optional[float] = ..., max_errors: _Optional[int] = ..., force: bool = ..., accept: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Summary(_message.Message):
-    __slots__ = ("id", "status", "reason", "env", "strategy", "tests", "crashes", "valid", "unconfirmed", "unique_crashes", "distinct_crashes", "stopped", "invalid", "errors", "seconds", "progress", "digest", "remarks", "cautions", "broken", "least_margins", "tests_since_new_kind")
+    __slots__ = ("id", "status", "reason", "env", "strategy", "tests", "crashes", "valid", "unconfirmed", "unique_crashes", "distinct_crashes", "stopped", "invalid", "errors", "seconds", "progress", "digest", "remarks", "cautions", "broken", "least_margins", "tests_since_new_kind", "notices")
     class BrokenEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +104,7 @@ class Summary(_message.Message):
     BROKEN_FIELD_NUMBER: _ClassVar[int]
     LEAST_MARGINS_FIELD_NUMBER: _ClassVar[int]
     TESTS_SINCE_NEW_KIND_FIELD_NUMBER: _ClassVar[int]
+    NOTICES_FIELD_NUMBER: _ClassVar[int]
     id: str
     status: Status
     reason: str
@@ -124,7 +127,8 @@ class Summary(_message.Message):
     broken: _containers.ScalarMap[str, int]
     least_margins: _containers.ScalarMap[str, float]
     tests_since_new_kind: int
-    def __init__(self, id: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., reason: _Optional[str] = ..., env: _Optional[str] = ..., strategy: _Optional[str] = ..., tests: _Optional[int] = ..., crashes: _Optional[int] = ..., valid: _Optional[int] = ..., unconfirmed: _Optional[int] = ..., unique_crashes: _Optional[int] = ..., distinct_crashes: _Optional[int] = ..., stopped: _Optional[int] = ..., invalid: _Optional[int] = ..., errors: _Optional[int] = ..., seconds: _Optional[float] = ..., progress: _Optional[float] = ..., digest: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., cautions: _Optional[_Iterable[str]] = ..., broken: _Optional[_Mapping[str, int]] = ..., least_margins: _Optional[_Mapping[str, float]] = ..., tests_since_new_kind: _Optional[int] = ...) -> None: ...
+    notices: _containers.RepeatedCompositeFieldContainer[_common_pb2.Notice]
+    def __init__(self, id: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., reason: _Optional[str] = ..., env: _Optional[str] = ..., strategy: _Optional[str] = ..., tests: _Optional[int] = ..., crashes: _Optional[int] = ..., valid: _Optional[int] = ..., unconfirmed: _Optional[int] = ..., unique_crashes: _Optional[int] = ..., distinct_crashes: _Optional[int] = ..., stopped: _Optional[int] = ..., invalid: _Optional[int] = ..., errors: _Optional[int] = ..., seconds: _Optional[float] = ..., progress: _Optional[float] = ..., digest: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., cautions: _Optional[_Iterable[str]] = ..., broken: _Optional[_Mapping[str, int]] = ..., least_margins: _Optional[_Mapping[str, float]] = ..., tests_since_new_kind: _Optional[int] = ..., notices: _Optional[_Iterable[_Union[_common_pb2.Notice, _Mapping]]] = ...) -> None: ...
 
 class Manifest(_message.Message):
     __slots__ = ("format", "spec", "environment", "versions", "created", "status")

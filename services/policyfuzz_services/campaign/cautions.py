@@ -9,6 +9,8 @@ from policyfuzz_services.campaign.requirement_findings import (
     requirement_evidence,
 )
 from policyfuzz_services.domain.errors import EpisodeError
+from policyfuzz_services.domain.notices.campaigns import PREFLIGHT_SKIPPED, RAN_ALONE
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Flag, Results
 from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.summary import CRASH_RULE, INFO_KEY, Finding, Manifest
@@ -46,9 +48,9 @@ class SetupCautions:
 
     def findings(self, evidence: Mapping[str, int]) -> list[Finding]:
         findings = [
-            _caution(f"{role} conversion", sentence)
+            Finding.of(f"{role} conversion", notice)
             for role, policy in zip(_ROLES, self._spec.policies, strict=False)
-            for sentence in policy.cautions
+            for notice in policy.notices
         ]
         settled = {}
         if evidence.get("crashes"):
@@ -68,15 +70,13 @@ class SetupCautions:
             findings.append(_caution("terminations", detail))
         return [*findings, *requirement_cautions(self._requirements, evidence)]
 
-    def cautions(self, evidence: Mapping[str, int]) -> list[str]:
-        doubtful = [f.detail for f in self.findings(evidence) if f.caution or not f.passed]
-        forced = "The preflight was skipped (force); policyfuzz check shows what it objects to."
-        return doubtful + [forced] * self._spec.force
-
-
-def information_from(evidence: Mapping[str, int]) -> list[str]:
-    alone = "Episodes ran one at a time, which is slower, since they share state in a process."
-    return [alone] if evidence.get("alone") else []
+    def notices(self, evidence: Mapping[str, int]) -> list[Notice]:
+        notices = [notice for finding in self.findings(evidence) for notice in finding.notices]
+        if self._spec.force:
+            notices.append(PREFLIGHT_SKIPPED())
+        if evidence.get("alone"):
+            notices.append(RAN_ALONE())
+        return notices
 
 
 def _caution(name: str, detail: str) -> Finding:

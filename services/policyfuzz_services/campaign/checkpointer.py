@@ -6,6 +6,8 @@ from collections.abc import Callable
 from policyfuzz_services.campaign.cautions import SetupCautions
 from policyfuzz_services.campaign.totals import Totals
 from policyfuzz_services.domain import limits, state
+from policyfuzz_services.domain.notices.campaigns import SEARCH_REMARK, SEARCH_WEAKENED
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Tests
 from policyfuzz_services.domain.services import Metrics, Snapshot
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Status, Summary
@@ -37,8 +39,7 @@ class Checkpointer:
         if checkpoint.state:
             state.restore(self, checkpoint.state)
         self.memory_needed = 0
-        self._cautions: list[str] = []
-        self._information: list[str] = []
+        self._of_strategy: list[Notice] = []
         self._unrecorded: list[Tests] = []
         self._unrecorded_bytes = 0
         self.start_clock()
@@ -61,7 +62,7 @@ class Checkpointer:
         if self._unrecorded_bytes >= _SEGMENT_BYTES:
             self._record()
 
-    def summary(self, status: Status = "running", reason: str = "", *cautions: str) -> Summary:
+    def summary(self, status: Status = "running", reason: str = "", *notices: Notice) -> Summary:
         spec, seconds = self._spec, self.seconds
         spent = (
             self.totals.counts["tests"] / spec.tests if spec.tests else seconds / (spec.time or 1)
@@ -69,29 +70,29 @@ class Checkpointer:
         progress = 1.0 if status == "finished" else min(spent, 1.0)
         now = self._base.replace(status=status, reason=reason, seconds=seconds, progress=progress)
         counts = self.totals.counts
-        setup_cautions = self._setup_cautions.cautions(counts) if counts["tests"] else []
-        return self.totals.summarise(
-            now, [*setup_cautions, *self._cautions, *cautions], self._information
-        )
+        of_setup = self._setup_cautions.notices(counts) if counts["tests"] else []
+        return self.totals.summarise(now, [*of_setup, *self._of_strategy, *notices])
 
     def commit(
         self,
         take_snapshot: Callable[[], Snapshot],
         status: Status = "running",
         reason: str = "",
-        *cautions: str,
+        *notices: Notice,
     ) -> Summary:
         started = time.monotonic()
         self._record()
         snapshot = take_snapshot()
-        self._cautions = snapshot.cautions
-        self._information = [each for each in snapshot.remarks if each not in snapshot.cautions]
+        self._of_strategy = [
+            (SEARCH_WEAKENED if text in snapshot.cautions else SEARCH_REMARK)(text=text)
+            for text in snapshot.remarks
+        ]
         self.snapshot = snapshot.data
         # Nothing goes on from a finished campaign, and its strategy's state can be large.
         saved = b"" if status == "finished" else state.save(self)
         self.snapshot = b""
         del snapshot
-        summary = self.summary(status, reason, *cautions)
+        summary = self.summary(status, reason, *notices)
         self._metrics.commit(Checkpoint(summary, saved))
         self.memory_needed = _STATE_COPIES * len(saved)
         now = time.monotonic()

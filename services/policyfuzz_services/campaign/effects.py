@@ -9,6 +9,7 @@ import numpy as np
 
 from policyfuzz_services.campaign.independence import same_episodes
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.notices.campaigns import NOTHING_VARIES
 from policyfuzz_services.domain.records import Cases, Needs, Results
 from policyfuzz_services.domain.summary import Finding, Manifest
 from policyfuzz_services.rollout.runner import Runner
@@ -34,8 +35,7 @@ class Effects:
             name = coordinates[index].name
             detail = f"Changing {name!r} changes the episode."
             if index in idle and self._spec.env.is_robot:
-                detail = "Nothing varies, so all episodes are the same; give a command a range."
-                yield Finding(name=f"effect of {name}", passed=True, caution=True, detail=detail)
+                yield Finding.of(f"effect of {name}", NOTHING_VARIES())
                 continue
             if index in idle:
                 advice = (

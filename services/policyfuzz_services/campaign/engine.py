@@ -15,6 +15,8 @@ from policyfuzz_services.campaign.cautions import SetupCautions
 from policyfuzz_services.campaign.checkpointer import Checkpointer
 from policyfuzz_services.campaign.tester import Tester
 from policyfuzz_services.domain.errors import PolicyfuzzError, SessionLostError, SetupError
+from policyfuzz_services.domain.notices.campaigns import CAMPAIGN_STOPPED, SEARCH_EXHAUSTED
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Proposals, Results, Tests
 from policyfuzz_services.domain.services import FuzzerSession, FuzzerSetup
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Status, Summary
@@ -45,13 +47,14 @@ class _PendingBatch:
 
 
 class _StopError(Exception):
-    def __init__(self, status: Status, reason: str, *cautions: str) -> None:
-        self.status, self.reason, self.cautions = status, reason, cautions
+    def __init__(self, status: Status, reason: str, *notices: Notice) -> None:
+        self.status, self.reason, self.notices = status, reason, notices
 
 
-def failure(error: PolicyfuzzError) -> tuple[Status, str, str]:
-    """Returns the status, the reason and the caution of a campaign that `error` has stopped."""
-    return "failed", "setup" if isinstance(error, SetupError) else "failure", str(error)
+def failure(error: PolicyfuzzError) -> tuple[Status, str, Notice]:
+    """Returns the status, the reason and the notice of a campaign that `error` has stopped."""
+    reason = "setup" if isinstance(error, SetupError) else "failure"
+    return "failed", reason, CAMPAIGN_STOPPED(cause=error)
 
 
 def run_campaign(
@@ -83,7 +86,7 @@ def run_campaign(
         try:
             _Loop(manifest, checkpointer, fuzzer, runner, tester, control).run()
         except _StopError as stop:
-            return checkpointer.commit(fuzzer.snapshot, stop.status, stop.reason, *stop.cautions)
+            return checkpointer.commit(fuzzer.snapshot, stop.status, stop.reason, *stop.notices)
     raise AssertionError("The loop ends only by stopping.")
 
 
@@ -130,8 +133,7 @@ class _Loop:
                 self._check_limits()
         if self._issued == self._spec.tests:
             raise _StopError("finished", "budget")
-        caution = f"{self._spec.strategy} has nothing left to try, so it ended within its budget."
-        raise _StopError("finished", "exhausted", caution)
+        raise _StopError("finished", "exhausted", SEARCH_EXHAUSTED(strategy=self._spec.strategy))
 
     def _ask(self) -> None:
         while len(self._pending) < self._spec.lag and self._issued != self._spec.tests:
@@ -190,13 +192,13 @@ class _Loop:
 
     def _check_limits(self) -> None:
         if self._checkpointer.totals.counts["errors"] >= self._most_errors:
-            caution = f"It stopped after {self._spec.max_errors} errors (max_errors)."
-            raise _StopError("failed", "errors", caution)
+            cause = f"It stopped after {self._spec.max_errors} errors (max_errors)."
+            raise _StopError("failed", "errors", CAMPAIGN_STOPPED(cause=cause))
         if self._checkpointer.checkpoint_is_due:
             self._control.checkpointed = self._checkpointer.commit(self._fuzzer.snapshot).tests
             if self._checkpointer.memory_needed > self._spec.memory_gigabytes * _GIB:
-                caution = (
+                cause = (
                     f"Its state needs more than {self._spec.memory_gigabytes:g} GiB; "
                     "resume it with a higher --memory-gigabytes."
                 )
-                raise _StopError("failed", "memory", caution)
+                raise _StopError("failed", "memory", CAMPAIGN_STOPPED(cause=cause))

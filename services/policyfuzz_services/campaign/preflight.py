@@ -8,6 +8,8 @@ from policyfuzz_services.campaign.independence import examine_independence, same
 from policyfuzz_services.campaign.requirement_findings import undisturbed_finding
 from policyfuzz_services.campaign.robot_checks import WalkingTest, term_sizes
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.notices.campaigns import RANGES_TOO_HARSH
+from policyfuzz_services.domain.notices.notice import distinct, sentences
 from policyfuzz_services.domain.records import Cases, Outcome, Results
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
 from policyfuzz_services.domain.summary import Finding, Manifest
@@ -18,8 +20,6 @@ _FEW, _ENOUGH, _THOROUGH = 4, 40, 200
 _INDEPENDENCE_BRIEF, _INDEPENDENCE_THOROUGH = 128, 512
 _IMPLAUSIBLE_RATE = 0.9
 _LEAST_AGREEMENT = 0.75
-# Cautions that the campaign cannot find again for itself, so they are stored with its agent.
-_OF_AGENT = ("walking", "requirement ", "effect of ")
 
 
 def refuse_implausible(manifest: Manifest, runner: Runner) -> Manifest:
@@ -27,17 +27,19 @@ def refuse_implausible(manifest: Manifest, runner: Runner) -> Manifest:
 
     Returns the manifest to run, whose episodes run one at a time if they have to.
     """
-    preflight, cautions = _Preflight(manifest, runner, thorough=False), []
+    preflight, notices = _Preflight(manifest, runner, thorough=False), []
     preflight.refuse_unfit()
     if not manifest.spec.force:
         for finding in preflight.behaviour():
             if not finding.passed:
                 raise SetupError(f"{finding.detail} To run anyway, pass --force.")
-            cautions += [finding.detail] * (finding.caution and finding.name.startswith(_OF_AGENT))
+            # The others are stored with the agent, since no later episode could find them again.
+            if finding not in preflight.provisional:
+                notices += finding.notices
     elif manifest.environment.repeatable:
         preflight.repeatability()
     spec = preflight.manifest.spec
-    agent = spec.agent.replace(cautions=list(dict.fromkeys([*spec.agent.cautions, *cautions])))
+    agent = spec.agent.replace(notices=distinct([*spec.agent.notices, *notices]))
     return preflight.manifest.replace(spec=spec.replace(agent=agent))
 
 
@@ -79,6 +81,8 @@ class _Preflight:
         self._policies = dict(zip(("agent", "validator"), spec.policies, strict=False))
         self._first: dict[str, Results] = {}
         self._all: dict[str, Results] = {}
+        self.provisional: list[Finding] = []
+        """The findings that a campaign or a measurement settles from its own episodes."""
 
     @property
     def _spec(self) -> ResolvedSpec:
@@ -121,7 +125,8 @@ class _Preflight:
                 yield from Effects(self.manifest, self._runner, self._cases).findings()
         elif self._thorough:
             yield self._agreement()
-        yield from self._declarations()
+        self.provisional = self._declarations()
+        yield from self.provisional
         yield from self._requirements()
         for role in self._policies:
             yield from self._baseline(role)
@@ -199,8 +204,8 @@ class _Preflight:
         elif not passed and self._info.external:
             detail = f"{detail[:-1]}, so its set-up or the simulator is probably wrong."
         elif not passed and self._copes_undisturbed(role):
-            detail = f"{detail[:-1]}, though not undisturbed; milder ranges would show its limits."
-            yield Finding(name=f"{role} baseline", passed=True, caution=True, detail=detail)
+            notice = RANGES_TOO_HARSH(role=role, failures=failures, cases=complete)
+            yield Finding.of(f"{role} baseline", notice)
             return
         elif not passed:
             detail = (
@@ -208,7 +213,7 @@ class _Preflight:
                 "these inputs, or the crash rule, the arguments or the wrappers are not the ones "
                 "that it was trained for."
             )
-            detail = " ".join([detail, *self._policies[role].cautions])
+            detail = " ".join([detail, *sentences(self._policies[role].notices)])
         yield Finding(name=f"{role} baseline", passed=passed, detail=detail)
 
     def _copes_undisturbed(self, role: str) -> bool:

@@ -21,6 +21,7 @@ from policyfuzz_services.domain.errors import (
     describe,
 )
 from policyfuzz_services.domain.names import new_name
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.services import FileChunk
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, Resources
 from policyfuzz_services.domain.summary import Finding, Manifest, Status, Summary
@@ -223,10 +224,9 @@ class LocalCampaigns:
         spec = manifest.spec.replace(**resources.model_dump(exclude_none=True))
         return run_campaign(manifest.replace(spec=spec), checkpoint, self._backends, run)
 
-    def _end(self, latest: Summary, status: Status, reason: str, *cautions: str) -> Summary:
+    def _end(self, latest: Summary, status: Status, reason: str, *notices: Notice) -> Summary:
         """Gives the last checkpoint a final status, as far as the store allows."""
-        ending: dict[str, Any] = {"status": status, "reason": reason}
-        ending |= {"remarks": list(cautions), "cautions": list(cautions)}
+        ending: dict[str, Any] = {"status": status, "reason": reason, "notices": list(notices)}
         try:
             _, checkpoint = self._metrics.reopen(latest.id)
             if checkpoint.summary.status == "finished":

@@ -4,12 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from policyfuzz_services.campaign.cautions import evidence_in, information_from
+from policyfuzz_services.campaign.cautions import evidence_in
 from policyfuzz_services.campaign.requirement_findings import broken_counts
 from policyfuzz_services.campaign.search_totals import SearchTotals
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.digest import extend_digest
+from policyfuzz_services.domain.gates import waived
 from policyfuzz_services.domain.hashing import HashSet
+from policyfuzz_services.domain.notices.campaigns import (
+    SEARCH_NOT_GUIDED,
+    STATES_NOT_KEPT,
+    TEST_ERROR,
+    UNCONFIRMED_CRASHES,
+)
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.sampling import ONE_ENV_SEED
 from policyfuzz_services.domain.records import Outcome, Phase, Results, Tests, Verdict
 from policyfuzz_services.domain.summary import Manifest, Summary
 
@@ -71,33 +80,18 @@ class Totals:
             self._error = f"Test {cases.ids[row]} ({case}) ended in an error. {results.errors[row]}"
         return replace(tests, results=self._for_storage(results))
 
-    def summarise(self, summary: Summary, cautions: list[str], remarks: list[str]) -> Summary:
-        """`cautions` and `remarks` come after its own; the remarks are mere information."""
+    def summarise(self, summary: Summary, notices: list[Notice]) -> Summary:
+        """Returns the summary with the totals. `notices` come after those about the totals."""
         spec, counts = self._manifest.spec, self.counts
-        own = [self._error] if self._error else []
+        own = [TEST_ERROR(error=self._error)] if self._error else []
         if summary.status == "finished" and counts["tests"] and not self._searched:
-            own.append(
-                f"The campaign ended before {spec.strategy} left its initial phase "
-                f"(initial_size {spec.initial_size}), so no test was guided by it."
-            )
+            own.append(SEARCH_NOT_GUIDED(strategy=spec.strategy, initial_size=spec.initial_size))
         if unconfirmed := counts.get("unconfirmed"):
-            own.append(
-                f"The validator does not succeed on {unconfirmed:,} of the agent's "
-                f"{counts['crashes']:,} crashes. Those are not counted, and --fail-on-crash lets "
-                "them pass; --fail-on-any-crash does not."
-            )
+            own.append(UNCONFIRMED_CRASHES(unconfirmed=unconfirmed, crashes=counts["crashes"]))
         if summary.reason == "exhausted" and not spec.vary_env_seed:
-            own.append(
-                f"Every test had the environment seed {spec.env_seed}, and others may give other "
-                "episodes; to try them, pass --env-seed vary."
-            )
-        information = information_from(counts)
+            own.append(ONE_ENV_SEED(seed=spec.env_seed))
         if self._kept_bytes > spec.keep_megabytes * limits.MIB:
-            information.append(
-                f"Later crashes were stored without their actions, since those had reached "
-                f"{spec.keep_megabytes:g} MiB (keep_megabytes); they replay from their cases."
-            )
-        cautions = own + cautions
+            own.append(STATES_NOT_KEPT(megabytes=spec.keep_megabytes))
         return summary.replace(
             **{name: count for name, count in counts.items() if name in Summary.model_fields},
             **self._search_totals.fields(counts["tests"]),
@@ -105,8 +99,7 @@ class Totals:
             unique_crashes=len(self._cases),
             distinct_crashes=len(self._trajectories),
             digest=self._digest.hex(),
-            remarks=cautions + information + remarks,
-            cautions=cautions,
+            notices=waived([*own, *notices], spec.accept),
         )
 
     def _for_storage(self, results: Results) -> Results:

@@ -2,11 +2,11 @@
 
 import re
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from typing_extensions import Self
 
 from policyfuzz_services.domain.errors import SetupError, suggest
@@ -41,35 +41,6 @@ class Model(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
-
-
-class Remarked(Model):
-    """A result with sentences for the user."""
-
-    remarks: list[str] = Field(default_factory=list)
-    cautions: list[str] = Field(default_factory=list)
-    """Those of the remarks that limit how far the result can be trusted."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _all_are_cautions(cls, values: Any) -> Any:
-        """Unless they are told apart, as the first release did not."""
-        is_plain = isinstance(values, dict) and "cautions" not in values
-        return {**values, "cautions": values.get("remarks", [])} if is_plain else values
-
-    @property
-    def information(self) -> list[str]:
-        return [remark for remark in self.remarks if remark not in self.cautions]
-
-    def with_cautions(self, cautions: list[str]) -> Self:
-        return self.replace(remarks=self.remarks + cautions, cautions=self.cautions + cautions)
-
-    def remark_lines(self) -> list[str]:
-        return [*self.information, *marked(self.cautions)]
-
-
-def marked(cautions: Iterable[str]) -> list[str]:
-    return [f"Caution: {caution}" for caution in cautions]
 
 
 def omitted_unless_set(default: Any, **constraints: Any) -> Any:

@@ -17,6 +17,8 @@ from policyfuzz_services.domain.model import (
     Whole,
     omitted_unless_set,
 )
+from policyfuzz_services.domain.notices.catalogue import Codes
+from policyfuzz_services.domain.notices.notice import UNCLASSIFIED, Notice
 from policyfuzz_services.domain.robot import QUADRUPED, ROBOT, RobotSpec
 from policyfuzz_services.domain.times import seconds_in
 from policyfuzz_services.domain.values import Varying
@@ -236,7 +238,18 @@ class PolicySpec(Model):
     source: str = ""
     stochastic: bool = False
     wrappers: list[WrapperSpec] = Field(default_factory=list)
-    cautions: list[str] = omitted_unless_set([])
+    notices: list[Notice] = omitted_unless_set([])
+    """What its conversion had to assume, and what the preflight found."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_sentences(cls, values: Any) -> Any:
+        """Upgrades `cautions`, which a stored spec or a gRPC client may have."""
+        if not (isinstance(values, dict) and "cautions" in values):
+            return values
+        values = dict(values)
+        upgraded = [UNCLASSIFIED(text=text) for text in values.pop("cautions")]
+        return values | {"notices": [*values.get("notices", []), *upgraded]}
 
 
 class CampaignSettings(Model):
@@ -274,7 +287,9 @@ class CampaignSettings(Model):
     max_errors: Count = 100
     """After so many since its last start, a campaign stops."""
     force: bool = False
-    """Runs although the preflight objects, with a caution."""
+    """Runs although the preflight objects. No gate passes then, unless that is waived."""
+    accept: Codes = omitted_unless_set([])
+    """The codes of the notices to waive."""
 
     @model_validator(mode="before")
     @classmethod

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.model import Model, Remarked, omitted_unless_set
+from policyfuzz_services.domain.model import Model, omitted_unless_set
+from policyfuzz_services.domain.notices.notice import UNCLASSIFIED, Notice, Noticed
 from policyfuzz_services.domain.spec import ResolvedSpec
 
 FORMAT = 1
@@ -15,7 +16,7 @@ CRASH_RULE, INFO_KEY = "crash rule", "info key"
 Status = Literal["queued", "running", "finished", "interrupted", "failed"]
 
 
-class Summary(Remarked):
+class Summary(Noticed):
     """A campaign's totals."""
 
     id: str
@@ -65,6 +66,21 @@ class Finding(Model):
     detail: str
     infrastructure: bool = False
     caution: bool = False
+    notice: Notice | None = omitted_unless_set(None)
+
+    @classmethod
+    def of(cls, name: str, notice: Notice) -> "Finding":
+        """Returns a finding that lets the work go on, and adds the notice to its result."""
+        return cls(
+            name=name, passed=True, caution=notice.is_caution, detail=notice.text, notice=notice
+        )
+
+    @property
+    def notices(self) -> list[Notice]:
+        """What a result must say of this finding, if the work goes on."""
+        if self.notice:
+            return [self.notice]
+        return [UNCLASSIFIED(text=self.detail)] if self.caution or not self.passed else []
 
 
 @dataclass(frozen=True)

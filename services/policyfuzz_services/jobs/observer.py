@@ -14,10 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from policyfuzz_services.campaign.cautions import SetupCautions, evidence_in, information_from
+from policyfuzz_services.campaign.cautions import SetupCautions, evidence_in
 from policyfuzz_services.domain import state
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.hashing import HashSet
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.jobs.context import JobContext
@@ -33,24 +34,16 @@ class Observer:
         self.episodes = 0
         self.evidence = Counter[str]()
         self.trajectories = HashSet()
-        self._runner, self._cache, self._cached = context.runner, cache, 0
+        self._runner, self._cache = context.runner, cache
 
     def __call__(self, cases: Cases) -> Observed:
         """Raises `EpisodeError` for a broken episode, since leaving it out would bias a rate."""
         starts = range(0, len(cases), _MOST_AT_ONCE)
         return Observed.concatenate([self._observe(cases[s : s + _MOST_AT_ONCE]) for s in starts])
 
-    def cautions(self) -> list[str]:
-        cautions = SetupCautions(self.manifest, self._runner.simulation).cautions(self.evidence)
-        if self._cached and self.manifest.spec.names_code:
-            cautions.append(
-                f"{self._cached:,} episodes come from a run that was interrupted; if the Python "
-                "code of the set-up has changed since, run this once more."
-            )
-        return cautions
-
-    def information(self) -> list[str]:
-        return information_from(self.evidence)
+    def notices(self) -> list[Notice]:
+        """Returns what the set-up and the episodes so far give reason to doubt."""
+        return SetupCautions(self.manifest, self._runner.simulation).notices(self.evidence)
 
     def _observe(self, cases: Cases) -> Observed:
         results = self._results(cases)
@@ -65,7 +58,6 @@ class Observer:
         with suppress(OSError, SetupError):
             if file:
                 stored: Results = state.loads(file.read_bytes())
-                self._cached += len(cases)
                 if self._runner.on_results:
                     self._runner.on_results(len(cases))
                 return stored

@@ -52,8 +52,8 @@ def replay(work: ReplaySpec, context: JobContext) -> Replay:
         total = total.replace(plot=work.plot)
     if work.video:
         context.progress("filming")
-        remarks = film(directory, chosen, runner, Path(work.video))
-        total = total.replace(video=work.video, remarks=remarks)
+        notices = film(directory, chosen, runner, Path(work.video))
+        total = total.replace(video=work.video, notices=notices)
     return total
 
 

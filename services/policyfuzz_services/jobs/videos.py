@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from policyfuzz_services.domain.environment import Footage
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.notices.explanations import NO_PICTURES
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.observation_names import state_labels
 from policyfuzz_services.domain.records import Needs, Outcome, Trajectories
 from policyfuzz_services.domain.spec import EnvironmentSpec
@@ -37,8 +39,8 @@ def refuse_unknown_formats(video_file: str | None, plot_file: str | None) -> Non
         raise SetupError(f"A plot is written as .png, not as {Path(plot_file).name!r}.")
 
 
-def film(directory: CampaignDirectory, test: pa.Table, runner: Runner, file: Path) -> list[str]:
-    """Returns remarks. Where the environment cannot be drawn, plots of its states stand in."""
+def film(directory: CampaignDirectory, test: pa.Table, runner: Runner, file: Path) -> list[Notice]:
+    """Writes a video. If the environment cannot be drawn, plots stand in, as a notice says."""
     case = cases_of(test, directory.manifest.environment)
     takes = list(_takes(directory, test, runner))
     shots = video.shots_for(max(take.steps for take in takes))
@@ -64,7 +66,7 @@ def film(directory: CampaignDirectory, test: pa.Table, runner: Runner, file: Pat
         labels = state_labels(takes[0].env, directory.manifest.environment)
         plots = state_plots([take.path.states for take in takes], steps, labels, video.HEIGHT)
         write([Footage(video.MOST_FPS, pictures) for pictures in plots])
-        return [f"Plots stand in for pictures. {error}"]
+        return [NO_PICTURES(pictures="pictures", cause=error)]
     return []
 
 

@@ -1,6 +1,7 @@
 """A ranking of checkpoints, in sentences and tables."""
 
 from policyfuzz_services.domain.jobs.compare import Ranked, Ranking
+from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.phrases import counted, listed, number, percent, points, shift
 from policyfuzz_services.reporting.tables import Table
 
@@ -92,4 +93,4 @@ def _rate(rate: float, low: float, high: float) -> str:
 
 def lines(found: Ranking) -> list[str]:
     shown = [part for table in tables(found) for part in (table.to_text(), "")]
-    return [*shown, _NOTE, *finding(found), *found.remark_lines()]
+    return [*shown, _NOTE, *finding(found), *notice_text.lines(found.notices)]

@@ -2,6 +2,7 @@
 
 from policyfuzz_services.domain.jobs.envelope import Envelope, Limits, Mildest, PairMap, Side
 from policyfuzz_services.domain.jobs.measurement import Value
+from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.phrases import counted, listed, percent
 from policyfuzz_services.reporting.tables import Table
 
@@ -101,5 +102,5 @@ def lines(found: Envelope) -> list[str]:
         *("", table.to_text(), table.note, ""),
         *pairs,
         *mildest_sentences(found),
-        *found.remark_lines(),
+        *notice_text.lines(found.notices),
     ]

@@ -2,6 +2,7 @@
 
 from policyfuzz_services.domain.intervals import tests_to_show
 from policyfuzz_services.domain.jobs.estimate import Estimate, FailureRate
+from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.junit import Entry
 from policyfuzz_services.reporting.phrases import counted, listed, percent
 
@@ -58,7 +59,11 @@ def lines(found: Estimate) -> list[str]:
     if found.likeliest:
         lines.append("The likeliest failing cases:")
         lines += [f"  {listed(case.broken)}: {case.text}" for case in found.likeliest]
-    return [*lines, *found.remark_lines(), *([gate_sentence(found)] if found.at_most else [])]
+    return [
+        *lines,
+        *notice_text.lines(found.notices),
+        *([gate_sentence(found)] if found.at_most else []),
+    ]
 
 
 def gate_entries(found: Estimate) -> list[Entry]:

@@ -17,8 +17,8 @@ from policyfuzz_services.domain.jobs.report import Report
 from policyfuzz_services.domain.jobs.signoff import Signoff
 from policyfuzz_services.domain.jobs.study import Study
 from policyfuzz_services.domain.jobs.triage import ExampleReplay, Triage
-from policyfuzz_services.domain.model import Model, marked
-from policyfuzz_services.reporting import estimate_text, regress_text
+from policyfuzz_services.domain.model import Model
+from policyfuzz_services.reporting import estimate_text, notice_text, regress_text
 from policyfuzz_services.reporting.shell import quoted
 
 _SHOWN = 10
@@ -89,7 +89,7 @@ def _replay(done: Replay) -> list[str]:
         lines.append(f"Test {test} breaks {each}.")
     for test, count in done.crashes_in_reruns.items():
         lines.append(f"Test {test} crashes in {count} of {done.reruns} reruns.")
-    return [*lines, *_written(done.video), *_written(done.plot), *done.remark_lines()]
+    return [*lines, *_written(done.video), *_written(done.plot), *notice_text.lines(done.notices)]
 
 
 def replay_doubts(done: Replay) -> list[str]:
@@ -107,7 +107,7 @@ def _triage(found: Triage) -> list[str]:
 
     lines = triage_text.summary(found)
     if not found.modes:
-        return [*lines, *found.remark_lines()]
+        return [*lines, *notice_text.lines(found.notices)]
     folder = Path(found.folder)
     for mode in found.modes:
         facts = triage_text.facts(mode, found) | {"Picture": quoted(folder / mode.picture)}
@@ -126,7 +126,7 @@ def _example(done: ExampleReplay) -> list[str]:
         f"{done.outcome.capitalize()}{verdict} at step {done.steps:,}, {likeness} the triage's.",
         *_written(done.video),
         *_written(done.plot),
-        *done.remark_lines(),
+        *notice_text.lines(done.notices),
     ]
 
 
@@ -134,7 +134,7 @@ def _example(done: ExampleReplay) -> list[str]:
 def _report(made: Report) -> list[str]:
     return [
         *made.finding,
-        *marked(made.cautions),
+        *(f"Caution: {each}" for each in made.cautions),
         f"Report: {quoted(Path(made.file))}",
         f"Tables: {quoted(Path(made.tables))} (CSV and LaTeX)",
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from policyfuzz_services.domain.jobs.monitor import EpisodeScores, Evaluation
+from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.phrases import NO_VALUE, counted
 from policyfuzz_services.reporting.tables import Table
 
@@ -36,7 +37,7 @@ def findings(evaluation: Evaluation) -> Iterator[str]:
     if baseline := evaluation.baseline:
         record = _record(baseline.episodes.overall, evaluation.lead)
         yield f"The best plain threshold, {baseline.rule}, {record}."
-    yield from evaluation.remark_lines()
+    yield from notice_text.lines(evaluation.notices)
 
 
 def matrices(evaluations: Sequence[Evaluation]) -> Iterator[Table]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from policyfuzz_services.domain.jobs.regress import RateChange, Regression
+from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.junit import Entry
 from policyfuzz_services.reporting.phrases import counted, listed, number, percent, points, shift
 
@@ -102,7 +103,7 @@ def lines(done: Regression) -> list[str]:
         f"failing{f' (tests {shown})' * bool(newly)}",
         gate_sentence(done),
         *_findings(done),
-        *done.remark_lines(),
+        *notice_text.lines(done.notices),
     ]
     if done.errors:
         lines.append(f"Broken: {done.errors:,} of the episodes ended in an error.")

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from policyfuzz_services.domain.jobs.signoff import Signoff
-from policyfuzz_services.domain.model import marked
 from policyfuzz_services.reporting import envelope_text, estimate_text, triage_text
 from policyfuzz_services.reporting.phrases import counted
 from policyfuzz_services.reporting.shell import quoted
@@ -23,5 +22,5 @@ def lines(done: Signoff) -> list[str]:
         f"{stage} {counted(own.episodes, 'test')} in {own.seconds:,.0f} s"
         for stage, own in done.spent.items()
     ]
-    lines += [*marked(done.cautions), f"Spent: {', '.join(spent)}."]
+    lines += [*(f"Caution: {each}" for each in done.cautions), f"Spent: {', '.join(spent)}."]
     return [*lines, f"Report: {quoted(Path(done.report.file))}"]

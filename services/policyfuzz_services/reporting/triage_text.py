@@ -1,6 +1,7 @@
 """A triage in sentences, the same for the terminal and the report."""
 
 from policyfuzz_services.domain.jobs.triage import Mode, Share, Triage, Trigger
+from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.phrases import counted, listed, number
 
 _NAMED = 5
@@ -137,4 +138,6 @@ def _shrunk(mode: Mode) -> str:
 
 
 def closing(triage: Triage) -> list[str]:
-    return [f"The nominal input: {triage.nominal}."] * bool(triage.nominal) + triage.remark_lines()
+    return [f"The nominal input: {triage.nominal}."] * bool(triage.nominal) + notice_text.lines(
+        triage.notices
+    )

@@ -10,6 +10,8 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.hashing import HashSet
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.sampling import FEW_CASES, ONE_ENV_SEED
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.spaces import InputSpace
@@ -59,20 +61,14 @@ def distinct_cases(
         size = min(_BLOCK, count) if len(new) == size else _BLOCK
 
 
-def sample_cautions(spec: CampaignSettings, space: InputSpace, asked: int, drawn: int) -> list[str]:
-    """What a rate on distinct random cases leaves out."""
-    cautions = []
-    if drawn < asked:
-        cautions.append(
-            f"There {'is' if drawn == 1 else 'are'} only {drawn:,} different "
-            f"case{'s' * (drawn != 1)}, and none is counted twice."
-        )
+def sample_notices(
+    spec: CampaignSettings, space: InputSpace, asked: int, drawn: int
+) -> list[Notice]:
+    """Returns what a rate on distinct random cases leaves out."""
+    notices = [FEW_CASES(cases=drawn)] if drawn < asked else []
     if not spec.vary_env_seed and space.coordinates[0].kind != "seed":
-        cautions.append(
-            f"Every case has the environment seed {spec.env_seed}, so this holds for that seed "
-            "alone; --env-seed vary draws a new one for each."
-        )
-    return cautions
+        notices.append(ONE_ENV_SEED(seed=spec.env_seed))
+    return notices
 
 
 def refuse_skewed(spec: CampaignSettings, space: InputSpace) -> None:

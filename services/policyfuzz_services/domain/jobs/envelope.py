@@ -4,7 +4,9 @@ from pydantic import Field
 
 from policyfuzz_services.domain.jobs.measurement import FORMAT, FailingCase, MeasurementSpec, Value
 from policyfuzz_services.domain.jobs.triage import Share
-from policyfuzz_services.domain.model import Count, Model, Rate, Remarked, Whole
+from policyfuzz_services.domain.model import Count, Model, Rate, Whole, omitted_unless_set
+from policyfuzz_services.domain.notices.catalogue import Codes
+from policyfuzz_services.domain.notices.notice import Noticed
 
 DEFAULT_TOLERATE = 0.05
 
@@ -13,6 +15,8 @@ class EnvelopeOptions(Model):
     tolerate: Rate = DEFAULT_TOLERATE
     tests: Count | None = Field(default=None, le=1_000_000)
     seed: Whole | None = None
+    accept: Codes = omitted_unless_set([])
+    """The codes of the notices to waive, besides those that the spec names."""
 
 
 class EnvelopeSpec(MeasurementSpec):
@@ -80,7 +84,7 @@ class Mildest(FailingCase):
     """The failures of this combination in fresh circumstances."""
 
 
-class Envelope(Remarked):
+class Envelope(Noticed):
     format: int = FORMAT
     tolerate: float
     tests: int

@@ -7,10 +7,11 @@ from policyfuzz_services.domain.model import (
     Count,
     Model,
     Rate,
-    Remarked,
     Whole,
     omitted_unless_set,
 )
+from policyfuzz_services.domain.notices.catalogue import Codes
+from policyfuzz_services.domain.notices.notice import Noticed
 
 
 class EstimateOptions(Model):
@@ -19,6 +20,8 @@ class EstimateOptions(Model):
     tests: Count | None = None
     seed: Whole | None = None
     """With `tests`, in place of the spec's."""
+    accept: Codes = omitted_unless_set([])
+    """The codes of the notices to waive, besides those that the spec names."""
 
 
 class EstimateSpec(MeasurementSpec):
@@ -41,7 +44,7 @@ class FailureRate(Model):
     """If not, `rate` says nothing, and the interval is that of the random cases."""
 
 
-class Estimate(Remarked):
+class Estimate(Noticed):
     format: int = FORMAT
     tests: int
     """Different random cases that ran to their end; those that were refused are not counted."""

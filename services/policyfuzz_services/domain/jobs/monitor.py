@@ -6,7 +6,8 @@ from pydantic import Field
 
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.jobs.base import Work
-from policyfuzz_services.domain.model import Count, Model, Positive, Remarked, Whole
+from policyfuzz_services.domain.model import Count, Model, Positive, Whole
+from policyfuzz_services.domain.notices.notice import Noticed
 
 FORMAT = 1
 
@@ -110,7 +111,7 @@ class Baseline(Model):
     episodes: Warnings
 
 
-class Evaluation(Remarked):
+class Evaluation(Noticed):
     format: int = FORMAT
     name: str
     file: str

@@ -11,10 +11,11 @@ from policyfuzz_services.domain.model import (
     Model,
     Rate,
     Real,
-    Remarked,
     Whole,
     omitted_unless_set,
 )
+from policyfuzz_services.domain.notices.catalogue import Codes
+from policyfuzz_services.domain.notices.notice import Noticed
 from policyfuzz_services.domain.paired import Paired
 from policyfuzz_services.domain.spec import PolicySpec
 
@@ -29,6 +30,8 @@ class RegressOptions(Model):
     env_seed: str | None = None
     """A whole number, or "vary"."""
     margin: Rate | None = omitted_unless_set(None)
+    accept: Codes = omitted_unless_set([])
+    """The codes of the notices to waive, besides those that the spec names."""
 
     @field_validator("env_seed", mode="before")
     @classmethod
@@ -71,7 +74,7 @@ class ReturnChange(Model):
     difference: Difference
 
 
-class Regression(Remarked):
+class Regression(Noticed):
     passed: bool
     worse: bool
     """Whether the paired test on fresh cases found the new agent worse."""

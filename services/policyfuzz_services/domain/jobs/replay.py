@@ -3,7 +3,8 @@
 from pydantic import Field
 
 from policyfuzz_services.domain.jobs.base import Work
-from policyfuzz_services.domain.model import Remarked, Whole, omitted_unless_set
+from policyfuzz_services.domain.model import Whole, omitted_unless_set
+from policyfuzz_services.domain.notices.notice import Noticed
 
 
 class ReplaySpec(Work):
@@ -17,7 +18,7 @@ class ReplaySpec(Work):
     plot: str | None = omitted_unless_set(None)
 
 
-class Replay(Remarked):
+class Replay(Noticed):
     replayed: int = 0
     identical: int = 0
     crashed: int = 0

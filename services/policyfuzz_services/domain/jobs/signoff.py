@@ -10,7 +10,8 @@ from policyfuzz_services.domain.jobs.estimate import Estimate
 from policyfuzz_services.domain.jobs.measurement import FORMAT, MeasurementSpec
 from policyfuzz_services.domain.jobs.report import Report
 from policyfuzz_services.domain.jobs.triage import Triage
-from policyfuzz_services.domain.model import Count, Model, Rate, Seconds
+from policyfuzz_services.domain.model import Count, Model, Rate, Seconds, omitted_unless_set
+from policyfuzz_services.domain.notices.catalogue import Codes
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.domain.summary import Summary
 
@@ -21,6 +22,8 @@ class SignoffOptions(Model):
     tests: Count | None = None
     time: Seconds | None = None
     """With `tests`, the budget of all the stages, in place of the spec's."""
+    accept: Codes = omitted_unless_set([])
+    """The codes of the notices to waive, besides those that the spec names."""
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:

@@ -5,7 +5,8 @@ from pydantic import Field
 
 from policyfuzz_services.domain.intervals import interval
 from policyfuzz_services.domain.jobs.base import Work
-from policyfuzz_services.domain.model import Count, Model, Real, Remarked, Whole, omitted_unless_set
+from policyfuzz_services.domain.model import Count, Model, Real, Whole, omitted_unless_set
+from policyfuzz_services.domain.notices.notice import Noticed
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.rules import Rule
 
@@ -151,7 +152,7 @@ class Mode(Model):
         return self.trigger if self.trigger and self.trigger.is_confirmed(self.base) else None
 
 
-class Triage(Remarked):
+class Triage(Noticed):
     format: int = FORMAT
     tests: int
     """The campaign's length when it was triaged."""
@@ -178,7 +179,7 @@ class Triage(Remarked):
     """How a command names the campaign."""
 
 
-class ExampleReplay(Remarked):
+class ExampleReplay(Noticed):
     mode: int
     case: str
     outcome: str

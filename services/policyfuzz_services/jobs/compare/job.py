@@ -6,7 +6,10 @@ from pathlib import Path
 
 from policyfuzz_services.campaign import preflight
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.gates import waived
 from policyfuzz_services.domain.jobs.compare import CompareSpec, Ranking
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.sampling import CASES_REFUSED
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.streams import Sample
 from policyfuzz_services.domain.summary import Manifest
@@ -18,7 +21,7 @@ from policyfuzz_services.jobs.subject import for_measuring, results_folder
 from policyfuzz_services.jobs.triage.episode_runner import affordable
 from policyfuzz_services.metrics.store.job_results import RANKING
 from policyfuzz_services.reporting.phrases import counted
-from policyfuzz_services.rollout.random_cases import distinct_cases, sample_cautions
+from policyfuzz_services.rollout.random_cases import distinct_cases, sample_notices
 
 _DEFAULT_SECONDS, _LEAST_DEFAULT_TESTS, _MOST_DEFAULT_TESTS = 20, 100, 10_000
 
@@ -37,15 +40,16 @@ def compare(work: CompareSpec, context: JobContext) -> Ranking:
         _run(entrants, observers, cases, context)
         ranking = ranked(entrants, check_names(info))
         leaders = [own.agent for own in ranking if not own.worse]
-        cautions = sample_cautions(spec, info.input_space, asked, len(cases))
+        notices = sample_notices(spec, info.input_space, asked, len(cases))
         if refused := len(cases) - ranking[0].tests:
-            cautions.append(f"The environment refused {counted(refused, 'case')}.")
+            notices.append(CASES_REFUSED(refused=refused))
         found = Ranking(
             ranking=ranking,
             best=leaders[0] if len(leaders) == 1 else None,
             leaders=leaders,
             episodes=sum(observer.episodes for observer in observers.values()),
-        ).with_cautions([*cautions, *_cautions(observers)])
+            notices=waived([*notices, *_notices(observers)], spec.accept),
+        )
         if not folder:
             return found
         RANKING.write(folder, found)
@@ -104,9 +108,13 @@ def _run(
         race(entrants, cases, after_round)
 
 
-def _cautions(observers: dict[str, Observer]) -> Iterator[str]:
-    each = {name: observer.cautions() for name, observer in observers.items()}
-    counts = Counter(caution for cautions in each.values() for caution in cautions)
-    yield from (caution for caution, count in counts.items() if count == len(each))
-    for name, cautions in each.items():
-        yield from (f"{name}: {caution}" for caution in cautions if counts[caution] < len(each))
+def _notices(observers: dict[str, Observer]) -> Iterator[Notice]:
+    """Yields each agent's notices. One that is not common to all is given the agent's name."""
+    each = {name: observer.notices() for name, observer in observers.items()}
+    for name, notices in each.items():
+        for notice in notices:
+            if all(notice in others for others in each.values()):
+                yield notice
+            else:
+                facts = notice.facts | {"agent": name}
+                yield notice.replace(facts=facts, message=f"{name}: {notice.message}")

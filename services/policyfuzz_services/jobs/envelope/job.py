@@ -7,6 +7,7 @@ from pathlib import Path
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.jobs.envelope import Envelope, EnvelopeSpec, Limits, Mildest, Side
+from policyfuzz_services.domain.notices.notice import EARLIER_CAUTION
 from policyfuzz_services.domain.spaces import InputSpace
 from policyfuzz_services.domain.streams import Stream, generator
 from policyfuzz_services.jobs.context import JobContext
@@ -20,7 +21,7 @@ from policyfuzz_services.jobs.subject import subject_of
 from policyfuzz_services.jobs.triage.episode_runner import affordable
 from policyfuzz_services.metrics.store.job_results import ENVELOPE
 from policyfuzz_services.reporting.phrases import counted, percent
-from policyfuzz_services.rollout.random_cases import draw_cases, sample_cautions
+from policyfuzz_services.rollout.random_cases import draw_cases, sample_notices
 
 _LEAST_PER_RAY = 10
 # For each ray, in multiples of the tests among which one failure is tolerable.
@@ -41,9 +42,9 @@ def envelope(work: EnvelopeSpec, context: JobContext) -> Envelope:
         budget = _budget(work, len(sweep.rays), info)
         with context.counting("finding the limits", budget):
             found = measure(sweep, info, options.tolerate, budget)
-        cautions = [*sample_cautions(spec, info.input_space, 0, 0), *observer.cautions()]
-        found = found.with_cautions(cautions)
-        found = found.replace(remarks=found.remarks + observer.information())
+        found = found.with_notices(
+            [*sample_notices(spec, info.input_space, 0, 0), *observer.notices()]
+        )
         if not subject.folder:
             return found
         ENVELOPE.write(subject.folder, found)
@@ -117,7 +118,7 @@ def measure(sweep: Sweep, info: EnvironmentInfo, tolerate: float, budget: int) -
         pairs=maps,
         mildest=failure and _mildest(failure, sweep, info),
     )
-    return found.with_cautions(list(_cautions(found, sweep, untried)))
+    return found.with_notices(EARLIER_CAUTION(text=t) for t in _cautions(found, sweep, untried))
 
 
 def _limits(sides: dict[Ray, Side]) -> Limits:

@@ -11,6 +11,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.intervals import interval, tests_to_show
 from policyfuzz_services.domain.jobs.estimate import Estimate, EstimateOptions, EstimateSpec, Span
 from policyfuzz_services.domain.jobs.measurement import FailingCase
+from policyfuzz_services.domain.notices.notice import EARLIER_CAUTION, EARLIER_REMARK
 from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.streams import Stream, generator
 from policyfuzz_services.domain.summary import Manifest
@@ -25,7 +26,7 @@ from policyfuzz_services.metrics.store.job_results import ESTIMATE
 from policyfuzz_services.reporting import estimate_text
 from policyfuzz_services.reporting.junit import junit_file, to_junit
 from policyfuzz_services.reporting.phrases import counted, listed, percent
-from policyfuzz_services.rollout.random_cases import distinct_cases, draw_cases, sample_cautions
+from policyfuzz_services.rollout.random_cases import distinct_cases, draw_cases, sample_notices
 from policyfuzz_services.runtime.files import write_atomically
 
 DEFAULT_TESTS, DEFAULT_SUBSET_TESTS = 1_000, 20_000
@@ -97,13 +98,13 @@ def _measure(observer: Observer, simulation: Simulation, budget: Budget) -> Esti
     if not sampler.tests:
         raise SetupError(f"The environment refused all {sampler.drawn} cases.")
     asked = sampler.drawn if sampler.subset else budget.plain
-    cautions = sample_cautions(spec, info.input_space, asked, sampler.drawn)
+    notices, cautions = sample_notices(spec, info.input_space, asked, sampler.drawn), []
     if 2 * (episodes := len(observer.trajectories)) < sampler.tests:
         cautions.append(
             f"The {sampler.tests:,} cases gave only {counted(episodes, 'different episode')}, so "
             "the rate says nothing of what the inputs and the environment seed leave unchanged."
         )
-    cautions += [*_subset_cautions(sampler), *observer.cautions()]
+    cautions += _subset_cautions(sampler)
     return Estimate(
         **sampler.overall.model_dump(),
         tests=sampler.tests,
@@ -119,8 +120,12 @@ def _measure(observer: Observer, simulation: Simulation, budget: Budget) -> Esti
         episodes=sampler.episodes,
         rates=sampler.rates,
         likeliest=list(_likeliest(sampler.failing, space, info)),
-        remarks=[*cautions, *_subset_information(sampler, info), *observer.information()],
-        cautions=cautions,
+        notices=[
+            *notices,
+            *observer.notices(),
+            *(EARLIER_CAUTION(text=t) for t in cautions),
+            *(EARLIER_REMARK(text=t) for t in _subset_information(sampler, info)),
+        ],
     )
 
 

@@ -14,6 +14,11 @@ from policyfuzz_services.domain.jobs.monitor import (
     Windows,
     WindowScores,
 )
+from policyfuzz_services.domain.notices.explanations import (
+    FEW_CRASH_LINEAGES,
+    MONITOR_OF_OTHER_AGENT,
+)
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.jobs.monitor import windows
 from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex, Listings, Part
 from policyfuzz_services.jobs.monitor.episode_loader import EpisodeLoader, Sample
@@ -67,7 +72,7 @@ def evaluate(monitor: Monitor, file: Path, loader: EpisodeLoader, episodes: int)
         episodes=warnings,
         baseline=baseline,
         windows=on_windows,
-        remarks=_remarks(monitor, index, held_out),
+        notices=_notices(monitor, index, held_out),
     )
 
 
@@ -150,17 +155,14 @@ def _window_scores(
     )
 
 
-def _remarks(monitor: Monitor, index: EpisodeIndex, held_out: Listings) -> list[str]:
-    remarks = []
+def _notices(monitor: Monitor, index: EpisodeIndex, held_out: Listings) -> list[Notice]:
+    notices = []
     if monitor.description.agent != index.manifest.spec.agent.policy:
-        remarks.append("It was trained on another agent, so its threshold promises nothing here.")
+        notices.append(MONITOR_OF_OTHER_AGENT())
     crashes = held_out[held_out.crashed].distinct()
     if (roots := len(np.unique(crashes.roots))) < _FEW_CRASHES:
-        remarks.append(
-            f"The held-out crashes descend from only {roots} root input{'s' * (roots != 1)}, "
-            "so the scores are rough."
-        )
-    return remarks
+        notices.append(FEW_CRASH_LINEAGES(roots=roots))
+    return notices
 
 
 def _share(marks: Array) -> float | None:

@@ -21,6 +21,7 @@ from policyfuzz_services.domain.jobs.regress import (
     ReturnChange,
 )
 from policyfuzz_services.domain.jobs.triage import Triage
+from policyfuzz_services.domain.notices.notice import EARLIER_CAUTION, Notice
 from policyfuzz_services.domain.paired import Paired
 from policyfuzz_services.domain.records import Cases, Outcome, Results
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
@@ -37,7 +38,7 @@ from policyfuzz_services.reporting.phrases import counted
 from policyfuzz_services.rollout.random_cases import (
     distinct_cases,
     measuring_cases,
-    sample_cautions,
+    sample_notices,
 )
 from policyfuzz_services.rollout.runner import Runner
 
@@ -91,7 +92,7 @@ def compare(
         return [own.test for own in itertools.chain(*stored.values()) if own.change == change]
 
     fixed, still, newly = tests("fixed"), tests("still_failing"), tests("newly_failing")
-    remarks = agents.errors[:1] + cautions
+    remarks = agents.errors[:1]
     if unconfirmed := directory.summary().unconfirmed:
         remarks.append(
             f"Left out: {counted(unconfirmed, 'stored crash')} on which the validator does not "
@@ -125,7 +126,7 @@ def compare(
             for mode in (triage.modes if triage else [])
             if not mode.shared
         ],
-        remarks=remarks,
+        notices=[*cautions, *(EARLIER_CAUTION(text=t) for t in remarks)],
         difference=_rate_change(before.failed, after.failed, options.alpha).difference,
         smallest_visible_loss=gate.smallest_visible_loss(options.alpha),
         returns=_return_change(before.returns, after.returns, options.alpha),
@@ -137,7 +138,9 @@ def compare(
     )
     is_sound = not (agents.errors or (options.strict and (still or newly)))
     regression = regression.replace(passed=regression.gate_holds and is_sound)
-    regression = regression.with_cautions(list(regress_text.cautions(regression)))
+    regression = regression.with_notices(
+        EARLIER_CAUTION(text=t) for t in regress_text.cautions(regression)
+    )
     broken = [Entry(f"error {n}", "error", error) for n, error in enumerate(fresh_errors, 1)]
     suites = {name: [own.entry(options.strict) for own in rows] for name, rows in stored.items()}
     if each := regress_text.requirement_entries(regression):
@@ -210,7 +213,7 @@ class _Agents:
             self._spec = self._spec.replace(env=env)
         del self._evidence["unjudged"]
 
-    def gate(self, fresh: ResolvedSpec, count: int) -> tuple[Scores, Scores, list[str]]:
+    def gate(self, fresh: ResolvedSpec, count: int) -> tuple[Scores, Scores, list[Notice]]:
         """The search picked its cases by the old agent's outcomes, so only fresh ones are fair.
 
         Returns the old agent's scores, the new one's, and the cautions.
@@ -219,9 +222,9 @@ class _Agents:
         parts = [[self._scores(role, cases) for role in self._policies] for cases in drawn]
         before, after = map(Scores.concatenate, zip(*parts, strict=True))
         complete = before.complete & after.complete
-        cautions = sample_cautions(fresh, self._info.input_space, count, len(complete))
+        cautions = sample_notices(fresh, self._info.input_space, count, len(complete))
         candidate = self._manifest.replace(spec=self._new_spec)
-        cautions += SetupCautions(candidate, self._runner.simulation).cautions(self._evidence)
+        cautions += SetupCautions(candidate, self._runner.simulation).notices(self._evidence)
         return before[complete], after[complete], cautions
 
     def stored(self, cases: Cases, recorded: Outcome) -> Iterator[_Stored]:

@@ -7,6 +7,7 @@ from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.campaign.resolve import stored_policy
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.jobs.regress import Regression, RegressSpec
+from policyfuzz_services.domain.notices.notice import EARLIER_CAUTION, UNCLASSIFIED
 from policyfuzz_services.domain.services import Policies
 from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.jobs.context import JobContext
@@ -29,7 +30,7 @@ def regress(work: RegressSpec, context: JobContext) -> Regression:
     comparison = compare(directory, context, new, work.options, triage)
     if file:
         write_atomically(file, to_junit(comparison.suites, "regress"))
-    return comparison.regression.with_cautions(cautions)
+    return comparison.regression.with_notices(EARLIER_CAUTION(text=t) for t in cautions)
 
 
 def _new_agent(work: RegressSpec, old: PolicySpec, policies: Policies) -> PolicySpec:
@@ -48,7 +49,7 @@ def _new_agent(work: RegressSpec, old: PolicySpec, policies: Policies) -> Policy
             "The old agent has normalisation statistics and the new one has none; if it should, "
             "name them with --statistics."
         )
-        new = new.replace(cautions=[*new.cautions, caution])
+        new = new.replace(notices=[*new.notices, UNCLASSIFIED(text=caution)])
     if "stochastic" not in work.stated:
         new = new.replace(stochastic=old.stochastic and not now.deterministic_because)
     return new if "wrappers" in work.stated else new.replace(wrappers=old.wrappers)

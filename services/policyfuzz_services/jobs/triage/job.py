@@ -6,6 +6,7 @@ import numpy as np
 
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.jobs.triage import ExampleReplay, ExampleSpec, Triage, TriageSpec
+from policyfuzz_services.domain.notices.explanations import SHARED_CRASHES
 from policyfuzz_services.domain.records import Outcome, Proposals, Tests, Verdict
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.plots import write_plot
@@ -16,7 +17,6 @@ from policyfuzz_services.jobs.videos import film, refuse_unknown_formats
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import TriageFolder
 from policyfuzz_services.metrics.store.segments import to_table
-from policyfuzz_services.reporting.phrases import counted
 from policyfuzz_services.reporting.shell import quoted
 from policyfuzz_services.reporting.triage_text import with_commands
 from policyfuzz_services.runtime.files import refuse_unwritable
@@ -34,11 +34,7 @@ def triage(work: TriageSpec, context: JobContext) -> Triage:
     else:
         directory.verify()
     if found.shared_crashes:
-        caution = (
-            f"The validator does not succeed on {counted(found.shared_crashes, 'unique crash')} "
-            "either, so no policy may be able to. Their modes are marked, and ranked last."
-        )
-        found = found.with_cautions([caution])
+        found = found.with_notices([SHARED_CRASHES(crashes=found.shared_crashes)])
     folder.write(found, pictures)
     return located(found, directory)
 
@@ -60,7 +56,7 @@ def replay_mode(work: ExampleSpec, context: JobContext) -> ExampleReplay:
     if not 1 <= mode <= len(stored.modes):
         raise SetupError(f"There is no mode {mode}; the triage found {len(stored.modes)}.")
     refuse_unknown_formats(work.video, work.plot)
-    example, remarks = stored.modes[mode - 1].example, []
+    example, notices = stored.modes[mode - 1].example, []
     episode_runner = EpisodeRunner(directory.manifest, context.runner_for(directory))
     results = episode_runner.test(example.cases)
     for error in episode_runner.errors:
@@ -70,7 +66,7 @@ def replay_mode(work: ExampleSpec, context: JobContext) -> ExampleReplay:
         lineage = dict.fromkeys(("phases", "origins", "generations", "roots", "parents"), zero)
         proposals = Proposals(cases=example.cases, **lineage)
         test = to_table(Tests(proposals=proposals, results=results, seconds=zero), info)
-        remarks = film(directory, test, episode_runner.runner, Path(work.video))
+        notices = film(directory, test, episode_runner.runner, Path(work.video))
     if work.plot:
         write_plot(directory.manifest, example.cases, episode_runner.runner, Path(work.plot))
     same_path = f"{results.trajectory_hashes[0]:016x}" == example.trajectory_hash
@@ -84,6 +80,5 @@ def replay_mode(work: ExampleSpec, context: JobContext) -> ExampleReplay:
         repeatable=info.repeatable,
         video=work.video,
         plot=work.plot,
-        remarks=remarks,
-        cautions=[],
+        notices=notices,
     )

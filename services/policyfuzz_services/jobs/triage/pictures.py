@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import PolicyfuzzError
 from policyfuzz_services.domain.jobs.triage import Example, Trait
+from policyfuzz_services.domain.notices.explanations import NO_PICTURES
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Results
 from policyfuzz_services.jobs.plots import plot_case
 from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner
@@ -15,7 +17,7 @@ from policyfuzz_services.reporting import triage_pictures
 class Pictures:
     def __init__(self, episode_runner: EpisodeRunner) -> None:
         self.by_name: dict[str, bytes] = {}
-        self.remarks: list[str] = []
+        self.notices: list[Notice] = []
         self._episode_runner = episode_runner
 
     def picture(
@@ -28,7 +30,7 @@ class Pictures:
     ) -> str:
         """Names a clip of the example, or else a plot of the endings that `own` marks."""
         # What could not be filmed once is not tried again.
-        if results.crashed[0] and results.trajectories is not None and not self.remarks:
+        if results.crashed[0] and results.trajectories is not None and not self.notices:
             runner, actions = self._episode_runner, results.trajectories.actions[1:]
             try:
                 footage = runner.runner.simulation.film(
@@ -36,7 +38,7 @@ class Pictures:
                 )
                 return self._kept(triage_pictures.clip(footage), ".gif")
             except PolicyfuzzError as error:
-                self.remarks.append(f"Plots stand in for clips. {error}")
+                self.notices.append(NO_PICTURES(pictures="clips", cause=error))
         return self._kept(triage_pictures.plot(endings, own, traits), ".png")
 
     def signals(self, example: Example) -> str:

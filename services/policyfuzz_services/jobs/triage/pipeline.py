@@ -9,6 +9,15 @@ from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError
 from policyfuzz_services.domain.jobs.triage import Mode, Share, Triage, TriageOptions
+from policyfuzz_services.domain.notices.explanations import (
+    CAUSE_BUDGET_SPENT,
+    CAUSE_LIMIT_REACHED,
+    CAUSES_UNCONFIRMED,
+    EXAMPLE_NOT_REPEATED,
+    REPEATED_CASES,
+    TRIAGE_ERRORS,
+)
+from policyfuzz_services.domain.notices.notice import Notice, distinct
 from policyfuzz_services.domain.observation_names import observation_names
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.jobs.context import JobContext
@@ -53,7 +62,9 @@ def diagnose(
     diagnosis = _Diagnosis(directory, tests, episode_runner, options, context)
     groups = diagnosis.groups()
     modes = sorted(diagnosis.modes(groups), key=_worth, reverse=True)
-    cautions = [*dict.fromkeys(diagnosis.cautions), *_about_errors(episode_runner)]
+    notices = [*diagnosis.notices, *diagnosis.pictures.notices]
+    if errors := episode_runner.errors:
+        notices.append(TRIAGE_ERRORS(errors=len(errors), first=errors[0]))
     shared = diagnosis.crashes.failures.shared
     triage = Triage(
         tests=tests,
@@ -67,8 +78,7 @@ def diagnose(
         nominal=diagnosis.space.show(diagnosis.nominal) if diagnosis.space.mutable.any() else "",
         episodes=episode_runner.episodes,
         errors=len(episode_runner.errors),
-        remarks=cautions + diagnosis.pictures.remarks,
-        cautions=cautions,
+        notices=distinct(notices),
         modes=[
             mode.replace(number=number, sentence=triage_text.sentence(mode))
             for number, mode in enumerate(modes, 1)
@@ -82,14 +92,6 @@ def _worth(mode: Mode) -> tuple[float, ...]:
     return not mode.shared, bool(mode.trigger), harm, mode.rate, mode.distinct_crashes
 
 
-def _about_errors(episode_runner: EpisodeRunner) -> list[str]:
-    count = counted(len(episode_runner.errors), "episode")
-    return [
-        f"{count} ended in an error, and no rate counts them. {e}"
-        for e in episode_runner.errors[:1]
-    ]
-
-
 class _Diagnosis:
     def __init__(
         self,
@@ -101,7 +103,7 @@ class _Diagnosis:
     ) -> None:
         info = directory.manifest.environment
         self.space = info.input_space
-        self.cautions: list[str] = []
+        self.notices: list[Notice] = []
         self.pictures = Pictures(episode_runner)
         self.noise = options.noise or default_noise(info.spaces.action)
         self._directory, self._episode_runner, self._context = directory, episode_runner, context
@@ -120,10 +122,7 @@ class _Diagnosis:
         random = self._fresh.draw(2 * self._cases)
         different = len(np.unique(random.hashes()))
         if 2 * different < len(random):
-            self.cautions.append(
-                f"The {len(random):,} fresh cases are repeats of {different:,}, so the rates say "
-                "nothing of other environment seeds; for those, run with --env-seed vary."
-            )
+            self.notices.append(REPEATED_CASES(cases=len(random), different=different))
         crashing = self.crashes.cases.inputs
         self.nominal = shrinking.nominal_input(self.space, random.inputs, crashing, self._passes)
         for column, value in shrinking.stated_nominal(self.space, options.nominal).items():
@@ -160,10 +159,7 @@ class _Diagnosis:
                 own = [pair for pair in candidates if pair[0].region.failure == failure]
                 groups += grouping.groups(failure, own)
         if doubted := len(causes) - sum(group.box is not None for group in groups):
-            self.cautions.append(
-                f"Fresh cases did not confirm {counted(doubted, 'suspected cause')}, whose crashes "
-                "are among the unexplained; policyfuzz triage with a larger --cases may."
-            )
+            self.notices.append(CAUSES_UNCONFIRMED(causes=doubted))
         return [part for own in groups for part in self._by_ending(own)] if is_bare_seed else groups
 
     def unexplained(self, groups: list[Group]) -> Share:
@@ -187,9 +183,7 @@ class _Diagnosis:
         for label, (group, (example, results)) in enumerate(zip(groups, mildest, strict=True)):
             self._context.progress(f"examining {counted(len(groups), 'mode')}", label / len(groups))
             if not results.crashed[0]:
-                self.cautions.append(
-                    f"The example from test {example.test} did not crash once more."
-                )
+                self.notices.append(EXAMPLE_NOT_REPEATED(test=example.test))
             own, members = labels == label, self.crashes[group.rows]
             traits = endings.traits(own) if own.any() else []
             traits = [trait.replace(name=names[trait.index]) for trait in traits]
@@ -232,16 +226,9 @@ class _Diagnosis:
         try:
             finish(self.search.run(lambda: runner.episodes), test)
         except _BudgetSpentError:
-            self.cautions.append(
-                f"The search for causes ended at its budget of {counted(budget, 'episode')}, so "
-                "the unexplained crashes may hold more; policyfuzz triage with a larger --cases "
-                "searches longer."
-            )
+            self.notices.append(CAUSE_BUDGET_SPENT(episodes=budget))
         if self.search.is_capped:
-            self.cautions.append(
-                f"The search for causes ended at its limit of {MOST_CAUSES}; the crashes of any "
-                "further ones are among the unexplained."
-            )
+            self.notices.append(CAUSE_LIMIT_REACHED(limit=MOST_CAUSES))
 
     def _by_ending(self, group: Group) -> list[Group]:
         """With only a seed as input, nothing but their endings tells crashes apart."""

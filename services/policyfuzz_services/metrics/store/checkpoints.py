@@ -11,7 +11,7 @@ import xxhash
 from safetensors import safe_open
 
 from policyfuzz_services.domain.summary import Checkpoint, Summary
-from policyfuzz_services.domain.text import encodable, storable
+from policyfuzz_services.domain.text import encodable
 from policyfuzz_services.runtime.files import write_atomically
 
 
@@ -30,15 +30,9 @@ class StoredCheckpoint:
 
 
 def write_checkpoint(file: Path, checkpoint: Checkpoint, segments: list[Segment]) -> None:
-    summary = checkpoint.summary
-    summary = summary.replace(
-        id=encodable(summary.id), remarks=list(map(storable, summary.remarks))
-    )
-    # What is new goes in tensors of its own: the first release ignores those, but refuses a
-    # summary with a key that it does not know.
+    summary = checkpoint.summary.replace(id=encodable(checkpoint.summary.id))
     blobs = {
-        "summary": summary.model_dump_json(exclude={"cautions"}).encode(),
-        "cautions": json.dumps(list(map(storable, summary.cautions))).encode(),
+        "summary": summary.model_dump_json().encode(),
         "segments": json.dumps(segments).encode(),
         "state": checkpoint.state,
     }
@@ -61,11 +55,12 @@ def read_checkpoint(file: Path, with_state: bool) -> StoredCheckpoint:
             xxhash.xxh3_64_hexdigest(blob) != checksums[name] for name, blob in blobs.items()
         ):
             raise ValueError("it does not match its checksums")
-    summary = Summary.model_validate_json(blobs["summary"])
-    # The first release did not tell cautions from other remarks.
-    cautions = json.loads(blobs["cautions"]) if "cautions" in names else summary.remarks
+    summary = json.loads(blobs["summary"])
+    # A release without notices kept its cautions in a tensor of their own.
+    if "cautions" in names:
+        summary["cautions"] = json.loads(blobs["cautions"])
     segments = None
     if "segments" in names:
         segments = [Segment(*entry) for entry in json.loads(blobs["segments"])]
     state = blobs["state"] if with_state else b""
-    return StoredCheckpoint(summary.replace(cautions=cautions), state, segments)
+    return StoredCheckpoint(Summary.model_validate(summary), state, segments)

@@ -176,11 +176,11 @@ def campaigns_in(path: Path) -> list[CampaignDirectory]:
 def _conditions(manifest: StudyManifest, strategies: list[str]) -> dict[str, Any]:
     """All that decides the results of these strategies' campaigns."""
     spec = manifest.spec
-    for_people = {"source", "cautions"}
+    for_people = {"source", "notices"}
     conditions = spec.model_dump(exclude={"agent": for_people, "validator": for_people})
     conditions["settings"] = [spec.settings.get(name, {}) for name in strategies]
-    for harmless in ("force", "memory_gigabytes", "max_errors"):
-        del conditions[harmless]
+    for harmless in ("force", "memory_gigabytes", "max_errors", "accept"):
+        conditions.pop(harmless, None)
     # Under a budget in time, the machine is a part of the comparison.
     machine = {"workers": spec.workers, "server": manifest.server}
     return conditions | (dict.fromkeys(machine) if spec.tests else machine)

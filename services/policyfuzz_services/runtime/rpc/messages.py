@@ -113,8 +113,10 @@ def _fields_of(value: Any) -> dict[str, Any]:
         return value
     # Without its cached properties.
     kind = type(value)
-    names = kind.model_fields if isinstance(value, BaseModel) else kind.__dataclass_fields__
-    return {name: item for name, item in vars(value).items() if name in names}
+    if isinstance(value, BaseModel):
+        names = [*kind.model_fields, *kind.model_computed_fields]
+        return {name: getattr(value, name) for name in names}
+    return {name: item for name, item in vars(value).items() if name in kind.__dataclass_fields__}
 
 
 def _fill_field(message: Any, field: FieldDescriptor, item: Any) -> None:

@@ -1,0 +1,87 @@
+"""Notices about how a campaign went, and about its preflight."""
+
+from policyfuzz_services.domain.notices.notice import NoticeKind
+
+PREFLIGHT_SKIPPED = NoticeKind(
+    "preflight-skipped",
+    "blocks-pass",
+    "`--force` skipped the preflight",
+    "The preflight was skipped (force), so nothing shows that the set-up is right.",
+    "Leave out force; policyfuzz check shows what the preflight objects to.",
+)
+UNCONFIRMED = NoticeKind(
+    "unconfirmed-setting",
+    "blocks-gate",
+    "The campaign file still lists a guess of `init`",
+    "{key} is a guess: {guess}",
+    "Check it, and then delete {key} under `unconfirmed` in the campaign file.",
+)
+RANGES_TOO_HARSH = NoticeKind(
+    "ranges-too-harsh",
+    "caution",
+    "Nearly all random cases fail, though undisturbed ones do not",
+    "The {role} fails on {failures} of {cases} random cases, though not undisturbed.",
+    "Milder ranges would show its limits.",
+)
+NOTHING_VARIES = NoticeKind(
+    "nothing-varies",
+    "blocks-pass",
+    "All of a robot's episodes are the same",
+    "Nothing varies, so all episodes are the same.",
+    "Give a command a range.",
+)
+RAN_ALONE = NoticeKind(
+    "ran-alone",
+    "information",
+    "Episodes ran one at a time",
+    "Episodes ran one at a time, which is slower, since they share state in a process.",
+)
+TEST_ERROR = NoticeKind(
+    "test-error",
+    "blocks-pass",
+    "A test ended in an error",
+    "{error}",
+    "Mend its cause, since errors may hide failures.",
+)
+SEARCH_NOT_GUIDED = NoticeKind(
+    "search-not-guided",
+    "caution",
+    "The campaign ended in its random initial phase",
+    "The campaign ended before {strategy} left its initial phase (initial_size {initial_size}), "
+    "so no test was guided by it.",
+)
+SEARCH_WEAKENED = NoticeKind(
+    "search-weakened", "caution", "The strategy could not work as designed", "{text}"
+)
+SEARCH_REMARK = NoticeKind("search-remark", "information", "A strategy's own figures", "{text}")
+SEARCH_EXHAUSTED = NoticeKind(
+    "search-exhausted",
+    "caution",
+    "The strategy had nothing left to try",
+    "{strategy} has nothing left to try, so it ended within its budget.",
+)
+UNCONFIRMED_CRASHES = NoticeKind(
+    "unconfirmed-crashes",
+    "caution",
+    "The validator fails on some of the agent's crashes too",
+    "The validator does not succeed on {unconfirmed:,} of the agent's {crashes:,} crashes, so "
+    "those are not counted as unique.",
+)
+STATES_NOT_KEPT = NoticeKind(
+    "states-not-kept",
+    "information",
+    "Later crashes kept their actions, but not their states",
+    "Later crashes were stored with their actions but without their states, since those had "
+    "reached {megabytes:g} MiB (keep_megabytes).",
+)
+CAMPAIGN_STOPPED = NoticeKind(
+    "campaign-stopped", "caution", "Why a campaign stopped short of its budget", "{cause}"
+)
+RESUMED_WITH_CHANGES = NoticeKind(
+    "resumed-with-changes",
+    "blocks-gate",
+    "A campaign went on under other code or libraries than it began with",
+    "The campaign began with another version of {changed}, so its earlier tests may no longer "
+    "hold.",
+    "Run it anew, in another folder.",
+)
