@@ -18,6 +18,7 @@ from policyfuzz_services.metrics.store.studies import StudyDirectory
 
 # What may differ between the campaigns of one benchmark.
 _FREE = (
+    "accept",
     "strategy",
     "settings",
     "seed",

@@ -125,5 +125,6 @@ class Comparison:
 
 def conditions(spec: ResolvedSpec, *keys: str) -> str:
     # A policy is known by its hash, wherever its file lay.
-    stated = spec.model_dump(mode="json", exclude={"agent": {"source"}, "validator": {"source"}})
+    for_people = {"source", "notices"}
+    stated = spec.model_dump(mode="json", exclude={"agent": for_people, "validator": for_people})
     return json.dumps([stated[key] for key in keys], sort_keys=True)
