@@ -131,8 +131,15 @@ class Summary(_message.Message):
     def __init__(self, id: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., reason: _Optional[str] = ..., env: _Optional[str] = ..., strategy: _Optional[str] = ..., tests: _Optional[int] = ..., crashes: _Optional[int] = ..., valid: _Optional[int] = ..., unconfirmed: _Optional[int] = ..., unique_crashes: _Optional[int] = ..., distinct_crashes: _Optional[int] = ..., stopped: _Optional[int] = ..., invalid: _Optional[int] = ..., errors: _Optional[int] = ..., seconds: _Optional[float] = ..., progress: _Optional[float] = ..., digest: _Optional[str] = ..., remarks: _Optional[_Iterable[str]] = ..., cautions: _Optional[_Iterable[str]] = ..., broken: _Optional[_Mapping[str, int]] = ..., least_margins: _Optional[_Mapping[str, float]] = ..., tests_since_new_kind: _Optional[int] = ..., notices: _Optional[_Iterable[_Union[_common_pb2.Notice, _Mapping]]] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("format", "spec", "environment", "versions", "created", "status")
+    __slots__ = ("format", "spec", "environment", "versions", "created", "status", "code")
     class VersionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class CodeEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -145,10 +152,12 @@ class Manifest(_message.Message):
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     CREATED_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
     format: int
     spec: CampaignSpec
     environment: _environment_pb2.EnvironmentInfo
     versions: _containers.ScalarMap[str, str]
     created: str
     status: Status
-    def __init__(self, format: _Optional[int] = ..., spec: _Optional[_Union[CampaignSpec, _Mapping]] = ..., environment: _Optional[_Union[_environment_pb2.EnvironmentInfo, _Mapping]] = ..., versions: _Optional[_Mapping[str, str]] = ..., created: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ...) -> None: ...
+    code: _containers.ScalarMap[str, str]
+    def __init__(self, format: _Optional[int] = ..., spec: _Optional[_Union[CampaignSpec, _Mapping]] = ..., environment: _Optional[_Union[_environment_pb2.EnvironmentInfo, _Mapping]] = ..., versions: _Optional[_Mapping[str, str]] = ..., created: _Optional[str] = ..., status: _Optional[_Union[Status, str]] = ..., code: _Optional[_Mapping[str, str]] = ...) -> None: ...

@@ -1,8 +1,9 @@
 """The services that a campaign runs on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from policyfuzz_services.domain.services import Fuzzer, Metrics, Simulation, Validation
+from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.retries import PATIENCE_SECONDS
 
 
@@ -16,3 +17,5 @@ class Backends:
     """Rollouts at once, for a spec that does not say."""
     patience: float = PATIENCE_SECONDS
     """Seconds for which a passing failure is retried; enough for a container to restart."""
+    code: CodeAccess = field(default_factory=lambda: CodeAccess(on_server=True))
+    """The user's code that the workers may run."""

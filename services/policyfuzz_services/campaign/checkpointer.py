@@ -6,7 +6,11 @@ from collections.abc import Callable
 from policyfuzz_services.campaign.cautions import SetupCautions
 from policyfuzz_services.campaign.totals import Totals
 from policyfuzz_services.domain import limits, state
-from policyfuzz_services.domain.notices.campaigns import SEARCH_REMARK, SEARCH_WEAKENED
+from policyfuzz_services.domain.notices.campaigns import (
+    RESUMED_WITH_CHANGES,
+    SEARCH_REMARK,
+    SEARCH_WEAKENED,
+)
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Tests
 from policyfuzz_services.domain.services import Metrics, Snapshot
@@ -18,6 +22,11 @@ _LEAST_SECONDS, _USUAL_SECONDS = 2.0, 60.0
 _COST_FACTOR, _AGE_FACTOR = 25, 50
 # The state itself, and the copies that exist while it is being saved.
 _STATE_COPIES = 5
+
+
+def lasting_notices(summary: Summary) -> list[Notice]:
+    """Returns the notices of a checkpoint that the campaign could not find again."""
+    return [notice for notice in summary.notices if notice.code == RESUMED_WITH_CHANGES.code]
 
 
 class Checkpointer:
@@ -71,7 +80,9 @@ class Checkpointer:
         now = self._base.replace(status=status, reason=reason, seconds=seconds, progress=progress)
         counts = self.totals.counts
         of_setup = self._setup_cautions.notices(counts) if counts["tests"] else []
-        return self.totals.summarise(now, [*of_setup, *self._of_strategy, *notices])
+        return self.totals.summarise(
+            now, [*lasting_notices(self._base), *of_setup, *self._of_strategy, *notices]
+        )
 
     def commit(
         self,

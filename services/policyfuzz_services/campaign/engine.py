@@ -67,7 +67,7 @@ def run_campaign(
     spec = manifest.spec
     setup = FuzzerSetup(spec=spec, environment=manifest.environment)
     needs = backends.fuzzer.plan(setup).needs
-    if needs.trajectories == "none" and spec.keep_megabytes:
+    if needs.trajectories == "none":
         needs = needs.replace(trajectories="crashes")
     checkpointer = Checkpointer(
         manifest, checkpoint, backends.metrics, SetupCautions(manifest, backends.simulation)

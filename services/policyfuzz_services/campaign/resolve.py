@@ -1,13 +1,12 @@
 """Settles everything that a spec leaves open, once, and never by the number of workers."""
 
-import importlib.metadata
-import platform
 from contextlib import suppress
 from datetime import datetime, timezone
 
 import numpy as np
 
 from policyfuzz_services.campaign.backends import Backends
+from policyfuzz_services.campaign.identity import as_of_now
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import LimitError, SetupError
@@ -23,17 +22,6 @@ _LEAST_BATCHES = 40
 _ROBOT_BATCH, _LEAST_ROBOT_BATCHES = 192, 12
 _LENGTH_SAMPLES = 11
 _LEAST_LAG, _MOST_LAG = 3, 8
-_LIBRARIES = (
-    "policyfuzz",
-    "numpy",
-    "onnxruntime",
-    "gymnasium",
-    "torch",
-    "box2d",
-    "numba",
-    "mujoco",
-    "cmaes",
-)
 
 
 def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
@@ -57,13 +45,14 @@ def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
     }
     resolved = ResolvedSpec.model_validate(dict(spec) | settled | sizes)
     plan = _plan(resolved, info, backends)
-    return Manifest(
+    manifest = Manifest(
         spec=resolved.replace(settings={resolved.strategy: plan.settings}),
         environment=info,
-        versions=library_versions(),
+        versions={},
         created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         status="queued",
     )
+    return as_of_now(manifest, backends.code)
 
 
 def settled_sizes(spec: CampaignSpec, info: EnvironmentInfo, expected_tests: int) -> dict[str, int]:
@@ -75,14 +64,6 @@ def settled_sizes(spec: CampaignSpec, info: EnvironmentInfo, expected_tests: int
         "lag": spec.lag or min(max(lag, _LEAST_LAG), _MOST_LAG),
         "initial_size": spec.initial_size or max(1, min(info.initial_size, expected_tests // 10)),
     }
-
-
-def library_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "machine": platform.machine()}
-    for library in _LIBRARIES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[library] = importlib.metadata.version(library)
-    return versions
 
 
 def _plan(spec: ResolvedSpec, info: EnvironmentInfo, backends: Backends) -> Plan:

@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 
 from policyfuzz_services.campaign import preflight
 from policyfuzz_services.campaign.backends import Backends
+from policyfuzz_services.campaign.checkpointer import lasting_notices
 from policyfuzz_services.campaign.engine import Control, failure, run_campaign
-from policyfuzz_services.campaign.resolve import library_versions, resolve
+from policyfuzz_services.campaign.identity import changes
+from policyfuzz_services.campaign.resolve import resolve
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import (
     InfrastructureError,
@@ -21,6 +23,7 @@ from policyfuzz_services.domain.errors import (
     describe,
 )
 from policyfuzz_services.domain.names import new_name
+from policyfuzz_services.domain.notices.campaigns import RESUMED_WITH_CHANGES
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.services import FileChunk
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, Resources
@@ -216,7 +219,9 @@ class LocalCampaigns:
         if checkpoint.summary.status == "finished":
             self._metrics.commit(checkpoint)
             return checkpoint.summary
-        _warn_of_other_libraries(manifest)
+        if changed := changes(manifest, self._backends.code):
+            noted = checkpoint.summary.with_notices([RESUMED_WITH_CHANGES(changed=changed)])
+            checkpoint = replace(checkpoint, summary=noted)
         running = checkpoint.summary.replace(status="running", reason="")
         self._metrics.commit(replace(checkpoint, summary=running))
         run.summary, run.checkpointed = running, running.tests
@@ -229,6 +234,7 @@ class LocalCampaigns:
         ending: dict[str, Any] = {"status": status, "reason": reason, "notices": list(notices)}
         try:
             _, checkpoint = self._metrics.reopen(latest.id)
+            ending["notices"] += lasting_notices(checkpoint.summary)
             if checkpoint.summary.status == "finished":
                 ending = {}
             latest = checkpoint.summary.replace(**ending)
@@ -236,14 +242,3 @@ class LocalCampaigns:
         except PolicyfuzzError as error:
             _log.debug("Cannot store how %s ended", latest.id, exc_info=error)
         return latest.replace(**ending)
-
-
-def _warn_of_other_libraries(manifest: Manifest) -> None:
-    now = library_versions()
-    changed = [name for name, then in manifest.versions.items() if now.get(name, then) != then]
-    if changed:
-        _log.warning(
-            "The campaign began with other versions of %s, so its digest may differ from that of "
-            "an unbroken run.",
-            ", ".join(changed),
-        )

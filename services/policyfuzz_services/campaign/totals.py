@@ -8,6 +8,7 @@ from policyfuzz_services.campaign.cautions import evidence_in
 from policyfuzz_services.campaign.requirement_findings import broken_counts
 from policyfuzz_services.campaign.search_totals import SearchTotals
 from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.actions_only import without_states
 from policyfuzz_services.domain.digest import extend_digest
 from policyfuzz_services.domain.gates import waived
 from policyfuzz_services.domain.hashing import HashSet
@@ -111,5 +112,5 @@ class Totals:
             totals = self._kept_bytes + np.cumsum(sizes)
             self._kept_bytes = int(totals[-1])
             within = totals <= self._manifest.spec.keep_megabytes * limits.MIB
-            paths = paths.only(results.crashed & within)
+            paths = without_states(paths.only(results.crashed), ~within)
         return replace(results, trajectories=paths, descriptors=None)

@@ -6,6 +6,8 @@ from typing import Literal, TypeAlias
 from policyfuzz_services.domain.notices.notice import Notice, distinct
 
 Gate: TypeAlias = Literal["pass", "fail", "inconclusive"]
+CrashGate: TypeAlias = Literal["any", "avoidable"]
+"""Which crashes fail a gate: all, or all but those on which the validator fails too."""
 
 
 def waived(notices: Iterable[Notice], accept: Collection[str]) -> list[Notice]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.gates import CrashGate, Gate, decide
+from policyfuzz_services.domain.identity import Identity
 from policyfuzz_services.domain.model import Model, omitted_unless_set
 from policyfuzz_services.domain.notices.notice import UNCLASSIFIED, Notice, Noticed
 from policyfuzz_services.domain.spec import ResolvedSpec
@@ -44,6 +46,17 @@ class Summary(Noticed):
     def active(self) -> bool:
         return self.status in ("queued", "running")
 
+    def gate(self, fail_on: CrashGate = "any") -> Gate:
+        """Returns the gate that fails on a crash, as `--fail-on-crash` does."""
+        return decide(self.evidence(fail_on), self.notices)
+
+    def evidence(self, fail_on: CrashGate) -> Gate:
+        """Returns what the tests alone show. A campaign passes only once it has finished."""
+        if self.crashes if fail_on == "any" else self.unique_crashes:
+            return "fail"
+        is_judged = self.tests > self.invalid + self.errors + self.stopped
+        return "pass" if self.status == "finished" and is_judged else "inconclusive"
+
     def killed(self) -> "Summary":
         """What an active summary means once nothing is running its campaign."""
         return self.replace(status="interrupted", reason="killed")
@@ -54,8 +67,13 @@ class Manifest(Model):
     spec: ResolvedSpec
     environment: EnvironmentInfo
     versions: dict[str, str]
+    code: dict[str, str] = omitted_unless_set({})
     created: str
     status: Status
+
+    @property
+    def identity(self) -> Identity:
+        return Identity.of(self.spec, self.versions, self.code)
 
 
 class Finding(Model):

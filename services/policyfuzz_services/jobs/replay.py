@@ -20,7 +20,7 @@ from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.plots import write_plot
 from policyfuzz_services.jobs.videos import film, refuse_unknown_formats
 from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
-from policyfuzz_services.metrics.store.segments import cases_of, codes_of, trajectories_of
+from policyfuzz_services.metrics.store.segments import actions_of, cases_of, codes_of
 from policyfuzz_services.rollout.runner import Runner
 
 _ROWS_AT_ONCE = 4_096
@@ -98,13 +98,12 @@ def _add(
         & (results.returns == table["return"].to_numpy())
         & (results.trajectory_hashes == table["trajectory_hash"].to_numpy())
     )
-    paths = trajectories_of(table, info)
+    recorded = actions_of(table, info)
     env = spec.env.seen_by(spec.agent)
     by_actions = sum(
-        _crashes_under(
-            runner.simulation, env, cases[row : row + 1], paths[row : row + 1].actions[1:]
-        )
-        for row in np.flatnonzero(~identical & (paths.lengths > 1))
+        _crashes_under(runner.simulation, env, cases[row : row + 1], actions)
+        for row, actions in enumerate(recorded)
+        if not identical[row] and actions is not None
     )
     reruns = [run(rerun=rerun + 1).crashed for rerun in range(total.reruns)]
     counts = zip(cases.ids.tolist(), np.sum(reruns, axis=0).tolist(), strict=True) if reruns else ()

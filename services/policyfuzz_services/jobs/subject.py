@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from policyfuzz_services.campaign import preflight
-from policyfuzz_services.campaign.resolve import library_versions, resolve
+from policyfuzz_services.campaign.identity import as_of_now
+from policyfuzz_services.campaign.resolve import resolve
 from policyfuzz_services.domain.errors import ConflictError
 from policyfuzz_services.domain.jobs.measurement import MeasurementSpec
 from policyfuzz_services.domain.spec import NO_POLICY, CampaignSpec, PolicySpec
@@ -36,7 +37,7 @@ def subject_of(work: MeasurementSpec, seed: int | None, context: JobContext) -> 
         # A campaign with another seed than the default has had it fixed by its user.
         is_fixed = work.fix_env_seed or bool(spec.env_seed and not spec.vary_env_seed)
         spec = spec.replace(validator=None, vary_env_seed=not is_fixed)
-        manifest = directory.manifest.replace(spec=spec, versions=library_versions())
+        manifest = as_of_now(directory.manifest.replace(spec=spec), context.code)
         refuse_skewed(spec, manifest.environment.input_space)
     if seed is not None:
         manifest = manifest.replace(spec=manifest.spec.replace(seed=seed))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from policyfuzz_services.domain.actions_only import of_actions
 from policyfuzz_services.domain.environment import Footage
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.notices.explanations import NO_PICTURES
@@ -15,7 +16,7 @@ from policyfuzz_services.domain.observation_names import state_labels
 from policyfuzz_services.domain.records import Needs, Outcome, Trajectories
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.segments import cases_of, trajectories_of
+from policyfuzz_services.metrics.store.segments import actions_of, cases_of, trajectories_of
 from policyfuzz_services.reporting import video
 from policyfuzz_services.rollout.runner import Runner
 
@@ -79,6 +80,11 @@ def _takes(directory: CampaignDirectory, test: pa.Table, runner: Runner) -> Iter
             yield _Take(role, env, recorded, test["outcome"][0].as_py())
             continue
         results = runner.run(spec.env, policy, cases, needs=Needs(trajectories="all"))
+        (actions,) = actions_of(test, info)
+        repeats = results.trajectory_hashes[0] == test["trajectory_hash"].to_numpy()[0]
+        if role == "agent" and actions is not None and not repeats:
+            yield _Take(role, env, of_actions(actions, info.state_size), "crash")
+            continue
         if results.errors[0] or results.trajectories is None:
             raise EpisodeError(f"The {role} cannot be filmed. {results.errors[0]}")
         yield _Take(role, env, results.trajectories, Outcome(results.outcomes[0]).name.lower())

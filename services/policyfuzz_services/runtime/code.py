@@ -64,14 +64,19 @@ def import_module(module: str) -> Any:
     if not module.endswith(".py"):
         return importlib.import_module(module)
     path = Path(module).resolve(strict=True)
-    root = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
+    root, name = module_place(path)
     if str(root) not in sys.path:
         sys.path.insert(0, str(root))
-    name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     imported = importlib.import_module(name)
     if Path(imported.__file__ or "").resolve() != path:
         raise ImportError(f"another module named {name!r} is already in use; rename the file")
     return imported
+
+
+def module_place(file: Path) -> tuple[Path, str]:
+    """Returns the folder from which a file is imported, and its module's name from there."""
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").is_file())
+    return root, ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
 
 
 def anchor(name: str, folder: Path) -> str:

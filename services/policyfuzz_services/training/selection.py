@@ -14,7 +14,7 @@ from policyfuzz_services.agent.conversion.checkpoint import read_checkpoint
 from policyfuzz_services.agent.conversion.export import export
 from policyfuzz_services.agent.conversion.statistics import Statistics
 from policyfuzz_services.campaign.backends import Backends
-from policyfuzz_services.campaign.resolve import library_versions
+from policyfuzz_services.campaign.identity import library_versions
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.records import Results
 from policyfuzz_services.domain.spec import CampaignSettings, EnvironmentSpec, PolicySpec

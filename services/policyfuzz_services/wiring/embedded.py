@@ -53,6 +53,7 @@ def embedded(
                 fuzzer=LocalFuzzer(simulation),
                 metrics=metrics,
                 workers=at_once,
+                code=code,
             )
 
 

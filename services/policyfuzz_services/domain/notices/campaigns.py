@@ -79,9 +79,64 @@ CAMPAIGN_STOPPED = NoticeKind(
 )
 RESUMED_WITH_CHANGES = NoticeKind(
     "resumed-with-changes",
-    "blocks-gate",
+    "blocks-pass",
     "A campaign went on under other code or libraries than it began with",
     "The campaign began with another version of {changed}, so its earlier tests may no longer "
     "hold.",
     "Run it anew, in another folder.",
+)
+STALE_CAMPAIGN = NoticeKind(
+    "stale-campaign",
+    "blocks-pass",
+    "A stored campaign ran with other code or libraries than those of today",
+    "Since the campaign ran, this has changed: {changed}. Its tests may no longer hold.",
+    "Run it anew from its campaign file.",
+)
+STALE_AGENT = NoticeKind(
+    "stale-agent",
+    "blocks-gate",
+    "A stored campaign's agent is Python code that has changed since",
+    "The campaign's agent is Python code, and since it ran, this has changed: {changed}. So it "
+    "may no longer be the agent that was tested.",
+    "Restore that code, and give the new agent a file of its own.",
+)
+SIGNOFF_MOVED = NoticeKind(
+    "signoff-moved",
+    "information",
+    "A stale sign-off was moved aside for a new one",
+    "The folder held an earlier sign-off, since which this has changed: {changed}. That one is "
+    "kept beside it as {folder}.",
+)
+SIGNOFF_OVERRAN = NoticeKind(
+    "signoff-overran",
+    "caution",
+    "A sign-off took more than its budget",
+    "The sign-off took {spent:,.0f} {unit} in place of {budget:,.0f}, since each stage keeps its "
+    "share.",
+)
+CAMPAIGN_UNFINISHED = NoticeKind(
+    "campaign-unfinished",
+    "caution",
+    "A report shows a campaign that has not finished",
+    "The campaign is {status}, with {progress:.0%} of its budget spent. This is what it had "
+    "stored by its last checkpoint.",
+)
+NO_VALIDATOR = NoticeKind(
+    "no-validator",
+    "caution",
+    "Nothing shows that the crashes could be avoided",
+    "With no validator, some crashes may be ones that no agent could avoid.",
+)
+COUNTS_ARE_NO_RATE = NoticeKind(
+    "counts-are-no-rate",
+    "caution",
+    "A report has a search, and no estimate",
+    "These counts rate the search, and do not say how often the agent fails.",
+    "The estimate command measures that.",
+)
+WEAK_COMPARISON = NoticeKind(
+    "weak-comparison", "caution", "What limits a comparison of strategies or campaigns", "{text}"
+)
+DAMAGED_RESULT = NoticeKind(
+    "damaged-result", "caution", "A stored result cannot be read, and is left out", "{cause}"
 )

@@ -19,9 +19,9 @@ from policyfuzz_services.domain.spaces import Coordinate
 from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
 from policyfuzz_services.metrics.store.segments import (
     TRAJECTORY_COLUMNS,
+    actions_of,
     cases_of,
     empty_table,
-    trajectories_of,
 )
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -115,12 +115,12 @@ def _values(coordinate: Coordinate, column: Array) -> pa.Array:
 
 def _actions(table: pa.Table, info: EnvironmentInfo) -> pa.Array:
     """One list of actions for each test, without the placeholder of the reset."""
-    paths = trajectories_of(table, info)
-    kind = pa.from_numpy_dtype(paths.actions.dtype)
-    for _ in range(paths.actions.ndim):
+    action = info.spaces.action
+    kind = pa.from_numpy_dtype(np.dtype(action.dtype))
+    for _ in range(1 + len(action.shape)):
         kind = pa.list_(kind)
-    episodes = (paths.actions[span] for span in paths.spans())
-    return pa.array([episode[1:].tolist() if len(episode) else None for episode in episodes], kind)
+    episodes = actions_of(table, info)
+    return pa.array([None if episode is None else episode.tolist() for episode in episodes], kind)
 
 
 def _rows(table: pa.Table) -> Iterator[list[dict[str, Any]]]:

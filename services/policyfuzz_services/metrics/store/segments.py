@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from policyfuzz_services.domain.actions_only import with_states_only
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.margins import BROKEN_AT, failure_steps
@@ -40,6 +41,7 @@ def to_table(tests: Tests, info: EnvironmentInfo) -> pa.Table:
     paths = results.trajectories
     if paths is None:
         paths = Trajectories.empty(len(tests), info.state_size, info.spaces.action)
+    whole = with_states_only(paths)
     margins = np.full(len(tests), np.nan) if results.margins is None else results.margins
     return pa.table(
         {
@@ -63,7 +65,9 @@ def to_table(tests: Tests, info: EnvironmentInfo) -> pa.Table:
                 f"extra_{name}": pa.array(column, mask=np.isnan(column))
                 for name, column in sorted(results.extras.items())
             },
-            **{name: _lists(getattr(paths, name), paths.lengths) for name in TRAJECTORY_COLUMNS},
+            "states": _lists(whole.states, whole.lengths),
+            "actions": _lists(paths.actions, paths.lengths),
+            "rewards": _lists(whole.rewards, whole.lengths),
         }
     )
 
@@ -106,14 +110,26 @@ def failure_steps_of(table: pa.Table, info: EnvironmentInfo) -> Array:
 
 
 def trajectories_of(table: pa.Table, info: EnvironmentInfo) -> Trajectories:
-    """An episode that was not kept has the length 0."""
-    lengths = table["rewards"].combine_chunks().value_lengths().fill_null(0)
+    """Returns the episodes that were kept with their states. Any other has the length 0."""
+    kept = table["rewards"].is_valid()
     return Trajectories(
-        lengths=lengths.to_numpy().astype(np.int64),
+        lengths=_lengths(table["rewards"]),
         states=_flat(table["states"]).reshape(-1, info.state_size),
-        actions=_flat(table["actions"]).reshape(-1, *info.spaces.action.shape),
+        actions=_flat(table["actions"].filter(kept)).reshape(-1, *info.spaces.action.shape),
         rewards=_flat(table["rewards"]),
     )
+
+
+def actions_of(table: pa.Table, info: EnvironmentInfo) -> list[Array | None]:
+    """Returns the actions of each test, one row for each step; None where none were stored."""
+    shape = info.spaces.action.shape
+    lengths = _lengths(table["actions"]) // int(np.prod(shape))
+    episodes = np.split(_flat(table["actions"]).reshape(-1, *shape), np.cumsum(lengths))[:-1]
+    return [episode[1:] if len(episode) else None for episode in episodes]
+
+
+def _lengths(column: pa.ChunkedArray) -> Array:
+    return np.asarray(column.combine_chunks().value_lengths().fill_null(0).to_numpy(), np.int64)
 
 
 def _vocabulary(kind: type[IntEnum]) -> pa.Array:
