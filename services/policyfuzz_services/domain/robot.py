@@ -15,6 +15,7 @@ ROBOT, QUADRUPED = "robot", "quadruped"
 COMMANDS = ("forward", "sideways", "turn")
 FALLEN_TILT = math.radians(60)
 JOINT_TERMS = ("joint_positions", "joint_velocities", "last_action")
+_TAKE_JOINTS = ("joint_positions", "joint_velocities", "joint_angles")
 # The keys of each kind of term, beside `scale`, `clip` and `history`. The first is required.
 _OWN_KEYS = {
     "phase": ("period", "order", "offsets", "zero_below"),
@@ -59,6 +60,7 @@ class Term(Model):
     name: str | None = omitted_unless_set(None)
     value: Numbers = omitted_unless_set([])
     function: str | None = omitted_unless_set(None)
+    joints: list[str] = omitted_unless_set([])
 
     @model_validator(mode="before")
     @classmethod
@@ -78,6 +80,8 @@ class Term(Model):
         own = _OWN_KEYS.get(self.term, ())
         if own and not getattr(self, own[0]):
             raise ValueError(f"is a {self.term}, so it needs `{own[0]}`")
+        if self.term in _TAKE_JOINTS:
+            own = ("joints",)
         for key in self.model_fields_set - {"term", "scale", "clip", "history", *own}:
             raise ValueError(f"is the term {self.term}, which takes no `{key}`")
         return self
@@ -96,6 +100,10 @@ class Start(Model):
 class Hold(Model):
     kp: Real = Field(ge=0)
     kd: Real = Field(ge=0)
+
+
+class HeldJoint(Hold):
+    angle: Real = omitted_unless_set(0.0)
 
 
 class RobotSpec(Model):
@@ -121,12 +129,16 @@ class RobotSpec(Model):
     """See `kp`."""
     other_joints: Hold | None = omitted_unless_set(None)
     """`{kp, kd}` holds the motors that the policy does not drive. Else they are limp."""
+    held_joints: dict[str, HeldJoint] = omitted_unless_set({})
+    """`{kp, kd, angle}` for single joints that the policy does not drive, by name."""
     action_scale: Numbers = omitted_unless_set([])
     """The target is the offset plus this times the clipped action."""
     action_offset: Numbers = omitted_unless_set([])
     """By default `default_pose`."""
     action_clip: Clip = omitted_unless_set([])
     """A bound, or `[low, high]`."""
+    target_clip: list[Annotated[Clip, Field(min_length=2)]] = omitted_unless_set([])
+    """Bounds on the targets in radians: a list of one `[low, high]`, or of one for each joint."""
     start: Start = omitted_unless_set(Start())
     """The base's `height` or a `keyframe`, and `noise` on each joint."""
     command: dict[str, Real | Varying] = omitted_unless_set({})

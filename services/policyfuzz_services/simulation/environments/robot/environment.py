@@ -73,6 +73,10 @@ class Robot(Environment):
                 robot.action_offset or model.default_pose.tolist(), count, "action_offset"
             ),
             action_scale=per_joint(robot.action_scale, count, "action_scale"),
+            target_bounds=[
+                per_joint(side, count, "target_clip")
+                for side in zip(*robot.target_clip, strict=True)
+            ],
             start_noise=robot.start.noise,
             reads_sensors="sensor" in formulas
             or any(t.name or t.function for t in robot.observation),

@@ -48,6 +48,8 @@ class Setup:
     horizon: int
     action_offset: Array
     action_scale: Array
+    target_bounds: list[Array]
+    """The lowest and the highest targets, or nothing."""
     start_noise: float
     reads_sensors: bool
     has_terrain: bool
@@ -117,6 +119,8 @@ class Robots(Episodes, Substeps):
     def step(self, rows: Array, actions: Array) -> Step:
         setup, robot, steps = self.setup, self.robot, self._steps[rows]
         targets = setup.action_offset + setup.action_scale * actions
+        if setup.target_bounds:
+            targets = targets.clip(*setup.target_bounds)
         # From the start pose to the first target is no movement of the policy's.
         changes = (targets - self._targets[rows, (steps - 1) % _KEPT_TARGETS]) * (steps > 0)[
             :, None

@@ -53,6 +53,9 @@ class RobotModel:
             model.jnt_qposadr[self.joints],
             model.jnt_dofadr[self.joints],
         )
+        self._held = _motors(model, list(spec.held_joints), 0) if spec.held_joints else None
+        if self._held is not None and np.isin(self._held, self.motors).any():
+            raise SetupError("robot.held_joints names a joint that the policy drives.")
         self.base = int(model.body_rootid[model.jnt_bodyid[self.joints[0]]])
         free = model.body_jntadr[self.base]
         if free < 0 or model.jnt_type[free] != mujoco.mjtJoint.mjJNT_FREE.value:
@@ -80,6 +83,10 @@ class RobotModel:
                 ),
             )
         )
+
+    def joints_named(self, names: Sequence[str]) -> Array:
+        """Returns the ids of joints that have an actuator, whether or not the policy drives it."""
+        return np.asarray(self.model.actuator_trnid[_motors(self.model, names, 0), 0])
 
     def describe(self, term_sizes: list[int]) -> RobotInfo:
         model, depths = self.model, []
@@ -116,6 +123,9 @@ class RobotModel:
             self.default_pose = per_joint(spec.default_pose, count, "default_pose")
         if start.keyframe is None:
             data.qpos[self.positions] = self.default_pose
+        if spec.held_joints:
+            places = model.jnt_qposadr[self.joints_named(list(spec.held_joints))]
+            data.qpos[places] = [each.angle for each in spec.held_joints.values()]
         mujoco.mj_kinematics(model, data)
         bottoms, height = _bottoms(model, data, self.base), self.base_position + 2
         self.floor = _floor_height(model, data)
@@ -142,6 +152,11 @@ class RobotModel:
             _set_gains(model, self.motors, *gains)
         others = np.setdiff1d(np.arange(own_actuators), self.motors)
         others = others[model.actuator_trntype[others] == mujoco.mjtTrn.mjTRN_JOINT.value]
+        if self._held is not None:
+            kp, kd, angles = np.array([(h.kp, h.kd, h.angle) for h in spec.held_joints.values()]).T
+            _set_gains(model, self._held, kp, kd)
+            self.start_ctrl[self._held] = angles
+            others = np.setdiff1d(others, self._held)
         if hold := spec.other_joints:
             _set_gains(model, others, hold.kp, hold.kd)
         elif limp := int((~is_servo[others]).sum()):

@@ -13,6 +13,7 @@ from policyfuzz_services.domain.errors import EpisodeError, SetupError, suggest
 from policyfuzz_services.domain.robot import COMMANDS, JOINT_TERMS, RobotSpec, Term
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.user_errors import as_episode_error
+from policyfuzz_services.simulation.environments.robot.model import RobotModel
 from policyfuzz_services.simulation.environments.robot.state import State
 from policyfuzz_services.simulation.physics import mujoco_parts as parts
 
@@ -51,9 +52,9 @@ class Terms:
                 )
             groups[term.label] += range(len(self.names), len(self.names) + size)
             if term.term in _OF_JOINT:
-                for index, joint in enumerate(example.robot.names, len(self.names)):
+                for index, joint in enumerate(term.joints or example.robot.names, len(self.names)):
                     groups[joint].append(index)
-            self.names += _element_names(term, size, example.robot.names)
+            self.names += _element_names(term, size, term.joints or example.robot.names)
         self.groups = dict(groups)
         self._scale = np.concatenate(
             list(map(np.resize, (t.scale for t in self._terms), self.sizes))
@@ -76,6 +77,8 @@ class Terms:
             return lambda state: np.tile(term.value, (len(state.time), 1))
         if term.term == "height":
             return lambda state: state.height[:, None]
+        if term.joints:
+            return _of_own_joints(term, example.robot)
         if term.name is None:
             return operator.attrgetter(term.term)
         if term.name not in (sensors := parts.sensors(example.robot.model)):
@@ -87,6 +90,19 @@ class Terms:
 
 def _clipped(values: Array, bounds: list[float]) -> Array:
     return values.clip(bounds[0], bounds[1]) if bounds else values
+
+
+def _of_own_joints(term: Term, robot: RobotModel) -> Reader:
+    joints = robot.joints_named(term.joints)
+    if term.term == "joint_velocities":
+        dofs = robot.model.jnt_dofadr[joints]
+        return lambda state: state.qvel[:, dofs]
+    places, zeros = robot.model.jnt_qposadr[joints], np.zeros(robot.model.nq)
+    if term.term == "joint_positions":
+        # The default pose of a joint that the policy does not drive is its angle at the start.
+        zeros = robot.start_qpos.copy()
+        zeros[robot.positions] = robot.default_pose
+    return lambda state: np.asarray(state.qpos[:, places] - zeros[places])
 
 
 def _phase(term: Term, state: State) -> Array:
