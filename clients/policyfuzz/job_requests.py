@@ -23,7 +23,6 @@ from policyfuzz_services.domain.jobs.replay import ReplaySpec
 from policyfuzz_services.domain.jobs.report import ReportSpec
 from policyfuzz_services.domain.jobs.triage import ExampleSpec, TriageOptions, TriageSpec
 from policyfuzz_services.domain.model import Model
-from policyfuzz_services.domain.notices.notice import UNCLASSIFIED
 from policyfuzz_services.domain.spec import NO_POLICY, EnvironmentSpec, PolicySpec, Resources
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.runtime.code import CodeAccess
@@ -123,7 +122,7 @@ def regress(
             source=named.source,
             stochastic=named.stochastic,
             wrappers=named.wrappers or [],
-            notices=[UNCLASSIFIED(text=text) for text in converted.cautions],
+            notices=converted.notices,
         )
         return RegressSpec(
             campaign=path_text(path),

@@ -26,7 +26,12 @@ from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.model import omitted_unless_set
 from policyfuzz_services.domain.notices.campaigns import UNCONFIRMED
 from policyfuzz_services.domain.notices.catalogue import as_codes, unknown_code
-from policyfuzz_services.domain.notices.notice import UNCLASSIFIED
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.policies import (
+    ENV_KWARGS_ADDED,
+    ENVIRONMENT_RETIRED,
+    VALIDATOR_IN_DOUBT,
+)
 from policyfuzz_services.domain.robot import QUADRUPED, RobotSpec
 from policyfuzz_services.domain.spec import (
     ANY_NAME,
@@ -67,7 +72,7 @@ class Setup:
     trust_code: bool
     # The campaign file's.
     folder: Path = Path()
-    cautions: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
 
     @classmethod
     def of(
@@ -91,11 +96,11 @@ class Setup:
         folder, where = user_path(file).parent if file else Path(), str(file or "Invalid option")
         merged = _merged(read_document(user_path(file)) if file else {}, given)
         live |= take_live_objects(merged, live_prefix)
-        env, cautions = _as_mapping(merged.get("env") or {}), tuple[str, ...]()
+        env, notices = _as_mapping(merged.get("env") or {}), tuple[Notice, ...]()
         if isinstance(env, dict) and "name" not in env:
             agent = kind.parse(merged | {"env": ANY_NAME}, where).agent
             agent = agent and agent.anchored(Path() if "agent" in given else folder)
-            name, cautions = recorded_env(agent, trust_code) if agent else (None, ())
+            name, notices = recorded_env(agent, trust_code) if agent else (None, ())
             if name:
                 merged["env"] = env | {"name": name}
             elif not file:
@@ -116,7 +121,7 @@ class Setup:
                 )
             robot = (stated.env.robot or RobotSpec()).replace(scene=within(Path(), str(scene)))
             stated = stated.replace(env=stated.env.replace(robot=robot))
-        return cls(stated, live, trust_code, folder, cautions)
+        return cls(stated, live, trust_code, folder, notices)
 
     @property
     def code(self) -> CodeAccess:
@@ -143,20 +148,19 @@ class Setup:
         policies = {}
         with _describing(describe, self.code) as describe:
             for role, policy in named.items():
-                made = self.policy(policy, env, upload, describe, role, located[role])
-                cautions = list(self.cautions if role == "agent" else ())
-                own = located[role].companions.env_kwargs
-                if own is not None and (others := [key for key in added if key not in own]):
-                    cautions.append(
-                        f"The {role} was trained without the agent's env_kwargs "
-                        f"{', '.join(others)}, but runs with them."
-                    )
-                notices = [*(UNCLASSIFIED(text=text) for text in cautions), *made.notices]
-                if role == "agent":
-                    notices += [
-                        UNCONFIRMED(key=k, guess=v) for k, v in self.stated.unconfirmed.items()
-                    ]
-                policies[role] = made.replace(notices=notices)
+                policies[role] = self.policy(policy, env, upload, describe, role, located[role])
+            if self.stated.unconfirmed and "agent" not in policies:
+                # The guesses travel with the agent, so the bundled one has to be named here.
+                policies["agent"] = PolicySpec(policy=describe(env).default_agent or NO_POLICY)
+        if agent := policies.get("agent"):
+            guesses = [UNCONFIRMED(key=k, guess=v) for k, v in self.stated.unconfirmed.items()]
+            policies["agent"] = agent.replace(notices=[*self.notices, *agent.notices, *guesses])
+        if validator := policies.get("validator"):
+            notices = list(map(_about_validator, validator.notices))
+            own = located["validator"].companions.env_kwargs
+            if own is not None and (others := [key for key in added if key not in own]):
+                notices.append(ENV_KWARGS_ADDED(keys=others))
+            policies["validator"] = validator.replace(notices=notices)
         settings = {name: getattr(self.stated, name) for name in CampaignSettings.model_fields}
         return CampaignSpec.model_validate(settings | policies | {"env": env})
 
@@ -170,16 +174,16 @@ class Setup:
         located: Located | None = None,
     ) -> PolicySpec:
         """Converts a policy for a settled environment, unless it is bundled, and uploads it."""
-        stored, cautions = policy.source, []
+        stored, notices = policy.source, []
         if stored != NO_POLICY and (stored not in bundled_agents() or policy.changes_bundle):
             made = self._convert(policy, located or locate(stored), env, describe, role)
-            stored, cautions = upload(made.bundle.to_bytes()), made.cautions
+            stored, notices = upload(made.bundle.to_bytes()), made.notices
         return PolicySpec(
             policy=stored,
             source=policy.source,
             stochastic=policy.stochastic,
             wrappers=policy.wrappers or [],
-            notices=[UNCLASSIFIED(text=text) for text in cautions],
+            notices=notices,
         )
 
     def convert(
@@ -204,7 +208,7 @@ class Setup:
         if is_model(model := self.live.get(policy.source)):
             return convert_model(policy, model, target)
         made = convert_located(policy, located, self.trust_code, target, [self.folder])
-        return replace(made, cautions=made.cautions + differences(env, located.companions, role))
+        return replace(made, notices=made.notices + differences(env, located.companions, role))
 
 
 def code_access(live: dict[str, Any], trusted: bool) -> CodeAccess:
@@ -232,8 +236,8 @@ def _describing(describe: Describe | None, code: CodeAccess) -> Iterator[Describ
         yield describe or (lambda env: own()(env))
 
 
-def recorded_env(agent: PolicySource, trust_code: bool) -> tuple[str | None, tuple[str, ...]]:
-    """Returns the id in an RL Zoo record, and the cautions about it.
+def recorded_env(agent: PolicySource, trust_code: bool) -> tuple[str | None, tuple[Notice, ...]]:
+    """Returns the id in an RL Zoo record, and the notices about it.
 
     Its files may be a stranger's, so they import only if trusted.
     """
@@ -249,17 +253,20 @@ def recorded_env(agent: PolicySource, trust_code: bool) -> tuple[str | None, tup
     return _unless_retired(anchor(name, Path())) if name else (None, ())
 
 
-def _unless_retired(env_id: str) -> tuple[str, tuple[str, ...]]:
-    """Returns the id to use in place of a recorded one, and the cautions."""
+def _unless_retired(env_id: str) -> tuple[str, tuple[Notice, ...]]:
+    """Returns the id to use in place of a recorded one, and the notices."""
     from policyfuzz_services.domain.gym_ids import successors
 
     if not (later := successors(env_id)):
         return env_id, ()
-    caution = (
-        f"The agent was trained on {env_id}, which is retired, so it runs on the successor "
-        f"{later[0]}, which may differ; name an environment with --env to settle that."
-    )
-    return later[0], (caution,)
+    return later[0], (ENVIRONMENT_RETIRED(trained=env_id, successor=later[0]),)
+
+
+def _about_validator(notice: Notice) -> Notice:
+    """A validator only confirms failures, so no doubt about it blocks a gate."""
+    if not notice.is_blocking:
+        return notice
+    return VALIDATOR_IN_DOUBT(code=notice.code, doubt=notice.message, step=notice.remedy)
 
 
 def _as_mapping(env: Any) -> Any:

@@ -19,7 +19,11 @@ class Prepared:
 
     @property
     def cautions(self):
-        return " ".join(self.spec.agent.cautions)
+        """The severity of each of the agent's notices that is more than information, by code."""
+        return {each.code: each.severity for each in self.spec.agent.notices if each.is_caution}
+
+    def facts(self, code):
+        return [notice.facts for notice in self.spec.agent.notices if notice.code == code]
 
     def returns(self):
         env = self.spec.env.seen_by(self.spec.agent)

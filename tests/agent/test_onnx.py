@@ -167,11 +167,13 @@ def test_a_library_actor_is_rescaled_as_its_predict_does(prepare, export, algori
     assert not made.cautions
 
 
-def test_another_tanh_in_other_bounds_is_a_caution_until_the_user_decides(prepare, export, local):
+def test_another_tanh_in_other_bounds_blocks_the_gate_until_the_user_decides(
+    prepare, export, local
+):
     network = torch.nn.Sequential(torch.nn.Linear(3, 1), torch.nn.Tanh())
     made = prepare(env=PENDULUM, agent=(file := export(network, ROW)))
     assert returns_of(network) == made.returns()
-    assert "tanh" in made.cautions
+    assert made.cautions == {"tanh-not-rescaled": "blocks-gate"}
     description = Bundle.from_bytes(local.metrics.get_policy(made.spec.agent.policy)).description
     assert not {"ports", "rescale_actions"} & description.model_dump().keys()
     for rescale, scale in ((True, 2), (False, 1)):
@@ -180,10 +182,12 @@ def test_another_tanh_in_other_bounds_is_a_caution_until_the_user_decides(prepar
         assert not made.cautions
 
 
-def test_statistics_beside_a_graph_that_lacks_them_are_a_caution(prepare, export, tmp_path):
+def test_statistics_beside_a_graph_that_lacks_them_block_the_gate(prepare, export, tmp_path):
     (normaliser := trained().get_vec_normalize_env()).save(tmp_path / "vecnormalize.pkl")
     layer, mean = torch.nn.Linear(3, 1), torch.tensor(np.float32(normaliser.obs_rms.mean))
-    assert "vecnormalize.pkl" in prepare(env=PENDULUM, agent=export(layer, ROW)).cautions
+    made = prepare(env=PENDULUM, agent=export(layer, ROW))
+    assert made.cautions == {"statistics-unused": "blocks-gate"}
+    assert made.facts("statistics-unused")[0]["files"] == ["vecnormalize.pkl"]
     centred = Network(lambda self, x: self.layer(x - mean), layer=layer)
     assert not prepare(env=PENDULUM, agent=export(centred, ROW)).cautions
 

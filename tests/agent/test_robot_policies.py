@@ -208,7 +208,7 @@ def test_an_rsl_rl_checkpoint_needs_no_trust(local, tmp_path, release):
 
     made = convert_located(PolicySource(source=file), locate(str(file)), trust_code=False)
     assert_acts_as(local, made.bundle, new_episode)
-    assert "taken to be ELU" in made.cautions[0]
+    assert [notice.code for notice in made.notices] == ["activation-guessed"]
 
 
 def test_an_rsl_rl_activation_is_read_or_stated_and_unknown_weights_are_refused(local, tmp_path):

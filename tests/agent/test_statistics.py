@@ -80,12 +80,12 @@ def test_a_frame_stack_is_no_sign_of_normalising_even_after_a_reset(prepare, ste
     ).cautions
 
 
-def test_a_mere_sign_of_vec_normalize_is_a_caution(prepare, tmp_path):
+def test_a_mere_sign_of_vec_normalize_blocks_the_gate(prepare, tmp_path):
     model = trained(env_id="CartPole-v1", norm_obs=False)
     save(model, tmp_path / "model.zip")
     made = prepare(env="CartPole-v1", agent=tmp_path / "model.zip")
     assert own_returns(model, "CartPole-v1") == made.returns()
-    assert "statistics were not found" in made.cautions
+    assert made.cautions == {"statistics-missing": "blocks-gate"}
     save(model, statistics=tmp_path / "rewards.pkl")
     assert not prepare(env="CartPole-v1", agent=tmp_path / "model.zip").cautions
 

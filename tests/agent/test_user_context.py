@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvW
 import policyfuzz
 from policyfuzz.setups import Setup
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.notices.policies import ACTIVATION_GUESSED
 from tests.agent.conftest import HORIZON, greedy, plain_returns
 from tests.agent.trained import PENDULUM, new_model, trained
 from tests.support.studies import planned
@@ -97,12 +98,14 @@ def test_a_live_model_needs_the_wrappers_that_changed_its_observations(prepare, 
     model.env.close()
 
 
-def test_wrappers_that_may_change_nothing_are_cautions(prepare):
-    assert "Shaped" in prepare(env=PENDULUM, agent=new_model(Shaped(pendulum()))).cautions
-    assert (
-        "Passing"
-        in prepare(env=PENDULUM, agent=new_model(Passing(DummyVecEnv([pendulum])))).cautions
-    )
+def test_wrappers_that_may_change_nothing_block_the_gate_until_the_user_decides(prepare):
+    for code, env in [
+        ("wrappers-missing", Shaped(pendulum())),
+        ("wrappers-lost", Passing(DummyVecEnv([pendulum]))),
+    ]:
+        model = new_model(env)
+        assert prepare(env=PENDULUM, agent=model).cautions == {code: "blocks-gate"}
+        assert not prepare(env=PENDULUM, agent={"source": model, "wrappers": []}).cautions
     assert not prepare(env=PENDULUM, agent=trained()).cautions
 
 
@@ -139,10 +142,18 @@ def test_objects_anywhere_in_the_options_reach_the_workers_and_replay(tmp_path, 
     assert 0 < replayed.identical == 12 - len(passes) < 12
 
 
+def test_guesses_in_the_file_block_the_gate_for_the_bundled_agent_too(prepare):
+    made = prepare(env="mountain-car", horizon=None, unconfirmed={"env.crash": "Never."})
+    assert made.spec.agent.policy == made.services.simulation.describe(made.spec.env).default_agent
+    assert made.cautions == {"unconfirmed-setting": "blocks-gate"}
+
+
 def test_a_caution_does_not_make_a_study_differ(tmp_path):
     options = {"env": "mountain-car", "agent": "mountain-car-dqn", "strategies": "mdpfuzz"}
     options |= {"tests": 10, "out": tmp_path / "study"}
     directory, manifest = planned(**options)
-    doubted = manifest.spec.replace(agent=manifest.spec.agent.replace(cautions=["A doubt."]))
+    doubted = manifest.spec.replace(
+        agent=manifest.spec.agent.replace(notices=[ACTIVATION_GUESSED(policy="it")])
+    )
     directory.write(manifest.replace(spec=doubted, id="study-0"))
     assert planned(**options)[1].id == "study-0"

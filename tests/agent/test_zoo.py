@@ -122,21 +122,29 @@ def test_the_campaign_wins_and_says_so(prepare, model, zoo_folder):
     agent = zoo_folder(args="{g: 3.0}")
     made = prepare(agent=agent, arguments={"g": 5})
     assert own_returns(model, g=5) == made.returns()
-    assert "g=3.0, but the campaign has 5" in made.cautions
+    assert made.cautions == {"env-kwargs-overridden": "caution"}
     assert not prepare(agent=agent, arguments={"g": 3}).cautions
     varied = prepare(agent=agent, inputs={"weight": {"range": [1, 2], "argument": "g"}})
-    assert "varies g" in varied.cautions
+    assert varied.cautions == {"env-kwargs-overridden": "caution"}
     benchmark = prepare(agent=agent, env="mountain-car")
     assert not benchmark.spec.env.arguments
-    assert "g=3.0, which 'mountain-car' is not given" in benchmark.cautions
+    assert benchmark.cautions == {"env-kwargs-missing": "blocks-gate"}
+    assert benchmark.facts("env-kwargs-missing")[0]["arguments"] == ["g=3.0"]
 
 
 @pytest.mark.parametrize(
-    ("args", "caution"), [("{g: 4}", "g=4"), ("null", "without"), ("{g: 3}", "")]
+    ("args", "codes"),
+    [("{g: 4}", ["env-kwargs-overridden"]), ("null", ["env-kwargs-added"]), ("{g: 3}", [])],
 )
-def test_a_validator_with_other_arguments_is_a_caution(prepare, zoo_folder, args, caution):
+def test_a_validator_with_other_arguments_is_a_caution(prepare, zoo_folder, args, codes):
     made = prepare(agent=zoo_folder(args="{g: 3}"), validator=zoo_folder(args=args, name="other"))
-    assert [caution in each for each in made.spec.validator.cautions] == [True] * bool(caution)
+    assert [notice.code for notice in made.spec.validator.notices] == codes
+
+
+def test_a_doubt_that_would_block_an_agent_is_a_caution_for_a_validator(prepare, zoo_folder):
+    made = prepare(env="mountain-car", validator=zoo_folder(args="{g: 3}"))
+    (notice,) = made.spec.validator.notices
+    assert (notice.severity, notice.facts["code"]) == ("caution", "env-kwargs-missing")
 
 
 def test_a_policy_for_a_settled_environment_comes_with_its_record(prepare, local, zoo_folder):
@@ -144,7 +152,9 @@ def test_a_policy_for_a_settled_environment_comes_with_its_record(prepare, local
     setup = Setup.of(None, {"agent": zoo_folder(args="{g: 4}", name="new")}, trust_code=False)
     made = setup.convert(setup.stated.agent, env, local.simulation.describe)
     assert made.env_kwargs == {"g": 4}
-    assert "g=4, but the campaign has 3" in made.cautions[0]
+    assert [(each.facts["trained"], each.facts["change"]) for each in made.notices] == [
+        ("4", "has 3")
+    ]
 
 
 def test_a_downloaded_repository_and_the_hub_give_the_same_agent(prepare, model, upload, hub):
@@ -167,7 +177,7 @@ def test_a_hub_that_does_not_answer_is_not_a_missing_file(prepare, hub, monkeypa
     monkeypatch.setattr(hub_settings, "HF_HUB_OFFLINE", True)
     with pytest.raises(SetupError, match="not in the cache and the Hub is offline"):
         prepare(agent=REPOSITORY)
-    assert "unknown whether" in prepare(agent=REPOSITORY, statistics="none").cautions
+    assert prepare(agent=REPOSITORY, statistics="none").cautions == {"hub-offline": "blocks-gate"}
     with pytest.raises(SetupError, match=r"Cannot download other\.zip from team/other"):
         prepare(agent="hf:team/other")
 

@@ -8,6 +8,8 @@ from typing import Any
 from policyfuzz_services.agent.conversion.zoo import Companions
 from policyfuzz_services.domain.code_names import looks_like_code
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.policies import ENV_KWARGS_MISSING, ENV_KWARGS_OVERRIDDEN
 from policyfuzz_services.domain.spec import EnvironmentSpec
 
 # `gymnasium.make` takes it for itself.
@@ -37,27 +39,26 @@ def with_recorded(
     return env.replace(arguments=arguments | env.arguments)
 
 
-def differences(env: EnvironmentSpec, recorded: Companions, role: str) -> list[str]:
-    """Cautions about the recorded arguments that `env` does not have."""
+def differences(env: EnvironmentSpec, recorded: Companions, role: str) -> list[Notice]:
+    """Returns the notices about recorded arguments that `env` does not have."""
     varied = {coordinate.argument for coordinate in env.inputs.values()}
     given = {_TIME_LIMIT: env.horizon} | env.arguments
-    overridden, absent = [], []
+    notices, absent = [], []
     for key, value in (recorded.env_kwargs or {}).items():
-        trained = f"{key}={value!r:.60}"
-        if key in varied:
-            overridden.append(f"{trained}, but the campaign varies {key}")
-        elif key not in given:
-            absent.append(trained)
-        elif not _is_same(value, given[key]):
-            overridden.append(f"{trained}, but the campaign has {given[key]!r:.60}")
-    start = f"The {role} was trained with the env_kwargs"
-    cautions = [f"{start} {each}." for each in overridden]
+        trained = f"{value!r:.60}"
+        if key not in varied and key not in given:
+            absent.append(f"{key}={trained}")
+        elif key in varied or not _is_same(value, given[key]):
+            change = f"varies {key}" if key in varied else f"has {given[key]!r:.60}"
+            notices.append(
+                ENV_KWARGS_OVERRIDDEN(role=role, key=key, trained=trained, change=change)
+            )
     if absent:
-        remedy = "state them under env.arguments if it takes them"
+        step = "State them under env.arguments if it takes them."
         if re.fullmatch(r"[a-z-]+", env.name):
-            remedy = f"a benchmark takes none, so use {recorded.env_id or 'the Gymnasium id'}"
-        cautions.append(f"{start} {', '.join(absent)}, which {env.name!r} is not given; {remedy}.")
-    return cautions
+            step = f"A benchmark takes none, so use {recorded.env_id or 'the Gymnasium id'}."
+        notices.append(ENV_KWARGS_MISSING(role=role, arguments=absent, env=env.name, step=step))
+    return notices
 
 
 def _takes(

@@ -13,6 +13,8 @@ from policyfuzz_services.agent.conversion.export import export
 from policyfuzz_services.agent.conversion.statistics import Statistics
 from policyfuzz_services.agent.conversion.target import Target
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.policies import WRAPPERS_LOST, WRAPPERS_MISSING
 
 # They leave observations and actions alone, or do to them what policyfuzz does anyway.
 _HARMLESS = {
@@ -33,8 +35,8 @@ def bundle_of(model: Any) -> Bundle:
     return replace(bundle, description=bundle.description.replace(frame_stack=frames))
 
 
-def check_wrappers(model: Any, target: Target, subject: str) -> list[str]:
-    """Refuses a set-up that lacks a wrapper of training, or returns the cautions for that."""
+def check_wrappers(model: Any, target: Target, subject: str) -> list[Notice]:
+    """Refuses a set-up that lacks a wrapper of training, or returns the notices for that."""
     env, lost = model.env, []
     frozen = [vec_env.VecNormalize, vec_env.VecFrameStack]
     while isinstance(env, vec_env.VecEnvWrapper):
@@ -49,25 +51,17 @@ def check_wrappers(model: Any, target: Target, subject: str) -> list[str]:
     learning = [kind for kind in kinds if issubclass(kind, gymnasium.wrappers.NormalizeObservation)]
     lost += [f"the statistics of {kind.__name__}" for kind in learning]
     absent = [kind for kind in kinds if kind not in learning and target.lacks(kind.__name__)]
-    cautions = []
+    notices = []
     if absent:
-        names = ", ".join(kind.__name__ for kind in reversed(absent))
-        cautions.append(
-            f"{subject} was trained with the wrappers {names}, which the set-up lacks; pass them "
-            "as `wrappers=[...]`, innermost first, or pass "
-            "`agent={'source': model, 'wrappers': []}` if it needs none."
-        )
+        names = [kind.__name__ for kind in reversed(absent)]
+        notices.append(WRAPPERS_MISSING(policy=subject, wrappers=names))
         is_certain = any(issubclass(kind, _CHANGING) for kind in absent)
         # Those that are declared may do the same under another name.
         if is_certain and not target.env.wrappers:
-            raise SetupError(cautions[0])
+            raise SetupError(notices[0].text)
     if lost:
-        cautions.append(
-            f"{subject} was trained with {', '.join(lost)}, which cannot be carried over; if that "
-            "changes observations or actions, do the same in a Gymnasium wrapper of the policy, "
-            "and pass a checkpoint of the model."
-        )
-    return cautions
+        notices.append(WRAPPERS_LOST(policy=subject, wrappers=lost))
+    return notices
 
 
 def _may_change(kind: type[gymnasium.Wrapper[Any, Any, Any, Any]]) -> bool:

@@ -13,8 +13,10 @@ from policyfuzz_services.agent.conversion.formats import refuse_large
 from policyfuzz_services.agent.conversion.onnx_batching import batched
 from policyfuzz_services.agent.conversion.onnx_ports import find_ports, is_default
 from policyfuzz_services.agent.conversion.onnx_structure import Structure
-from policyfuzz_services.agent.conversion.statistics_search import REMEDY, statistics_among
+from policyfuzz_services.agent.conversion.statistics_search import statistics_among
 from policyfuzz_services.domain.errors import SetupError, describe
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.policies import STATISTICS_UNUSED, TANH_NOT_RESCALED
 from policyfuzz_services.domain.spaces import Spaces
 
 # The layers of the actors of SAC, TQC and CrossQ, and of TD3 and DDPG, whose `predict` rescales.
@@ -38,8 +40,8 @@ class OnnxFile:
         )
         self.bundle = Bundle(description, graph or model.SerializeToString())
 
-    def rescaling(self) -> tuple[bool, list[str]]:
-        """Whether to rescale actions where the user has not said, and the cautions about that."""
+    def rescaling(self) -> tuple[bool, list[Notice]]:
+        """Whether to rescale actions where the user has not said, and the notices about that."""
         assert self._ports.action
         spaces = self._structure.ends_in_tanh(self._ports.action) and self._spaces()
         if not spaces or spaces.action.kind != "box":
@@ -49,14 +51,10 @@ class OnnxFile:
             return False, []
         if any(re.fullmatch(_LIBRARY_ACTOR, name) for name in self._structure.weights):
             return True, []
-        return False, [
-            f"{self._path.name} ends in tanh, so its actions lie in [-1, 1], and they are not "
-            f"rescaled to the environment's [{low.min():g}, {high.max():g}]; set the policy's "
-            "`rescale_actions` to true or false in a campaign file."
-        ]
+        return False, [TANH_NOT_RESCALED(policy=self._path.name, low=low.min(), high=high.max())]
 
-    def unused_statistics(self) -> list[str]:
-        """Cautions about statistics beside the file that fit an input and are not in the graph."""
+    def unused_statistics(self) -> list[Notice]:
+        """Notices about statistics beside the file that fit an input and are not in the graph."""
         sizes = {shape[-1] for shape in self._structure.inputs.values() if shape}
         unused = [
             file.name
@@ -66,10 +64,8 @@ class OnnxFile:
         ]
         if not unused:
             return []
-        return [
-            f"{self._path.name} runs on raw observations, though normalisation statistics lie "
-            f"beside it ({', '.join(unused[:10])}); {REMEDY}."
-        ]
+        reason = "an ONNX file is given only those that are named"
+        return [STATISTICS_UNUSED(policy=self._path.name, files=unused[:10], reason=reason)]
 
 
 def _load(path: Path) -> onnx.ModelProto:

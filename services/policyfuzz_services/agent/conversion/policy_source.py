@@ -41,7 +41,7 @@ class PolicySource(Model):
     outputs, and `constants`.
     """
     activation: str | None = None
-    """Of an rsl_rl checkpoint without `params/agent.yaml`. Else ELU, with a caution."""
+    """Of an rsl_rl checkpoint without `params/agent.yaml`. Else ELU, and no gate decides."""
 
     @model_validator(mode="before")
     @classmethod

@@ -13,6 +13,8 @@ from policyfuzz_services.agent.conversion.formats import OTHER_WAYS
 from policyfuzz_services.agent.conversion.torch_steps import bundle_of
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, describe, suggest
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.policies import ACTIVATION_GUESSED
 
 Weights = dict[str, torch.Tensor]
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -42,14 +44,10 @@ _GATES = {4: nn.LSTM, 3: nn.GRU}
 
 def read_rsl_rl(
     path: Path, activation: str | None, actions: int | None
-) -> tuple[Bundle, list[str]]:
+) -> tuple[Bundle, list[Notice]]:
     """`actions` is the size of the environment's action, if that is known."""
-    stated, cautions = activation or _recorded_activation(path), []
-    if not stated:
-        cautions.append(
-            f"{path.name} does not record its activation, so it is taken to be ELU with no tanh at "
-            "the end; state the policy's `activation` in a campaign file."
-        )
+    stated = activation or _recorded_activation(path)
+    notices = [] if stated else [ACTIVATION_GUESSED(policy=path.name)]
     if (name := (stated or "elu").lower()) not in _ACTIVATIONS:
         raise SetupError(f"There is no activation {name!r:.60}; {suggest(name, _ACTIVATIONS)}")
     try:
@@ -69,7 +67,7 @@ def read_rsl_rl(
         return act
 
     examples = [torch.zeros(actor.size), *actor.zeros()]
-    return bundle_of(actor, examples, new_episode, "rsl_rl", str(path)), cautions
+    return bundle_of(actor, examples, new_episode, "rsl_rl", str(path)), notices
 
 
 def _parts(path: Path) -> dict[str, Weights]:

@@ -16,6 +16,8 @@ from policyfuzz_services.agent.conversion.policy_source import PolicySource as P
 from policyfuzz_services.agent.conversion.target import Target
 from policyfuzz_services.domain.code_names import LIVE, PCLA, looks_like_code
 from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.policies import HUB_OFFLINE
 from policyfuzz_services.domain.spec import NO_POLICY
 from policyfuzz_services.runtime.bundled import bundled_agents
 
@@ -31,8 +33,8 @@ class Located:
 @dataclass(frozen=True)
 class Converted:
     bundle: Bundle
-    # What had to be assumed, a sentence each.
-    cautions: list[str] = field(default_factory=list)
+    # What had to be assumed.
+    notices: list[Notice] = field(default_factory=list)
     # The environment's arguments in training, if RL Zoo recorded them.
     env_kwargs: dict[str, Any] | None = None
 
@@ -77,7 +79,7 @@ def convert_located(
             f"{path} was trained with the wrappers {companions.wrappers!s:.200}; list them "
             "under the policy's `wrappers` in a campaign file, or write `wrappers: []` for none."
         )
-    kind, cautions = format_of(path), list[str]()
+    kind, notices = format_of(path), list[Notice]()
     if policy.onnx and kind != ".onnx":
         raise SetupError(f"The key `onnx` is for an .onnx file, which {path} is not.")
     if policy.activation and kind != RSL_RL:
@@ -86,24 +88,21 @@ def convert_located(
         with importing_from([Path(), *folders, path.parent] if trust_code else []):
             bundle = _read_checkpoint(path, trust_code)
     elif kind in (TORCHSCRIPT, RSL_RL):
-        bundle, cautions = _read_torch(policy, path, kind, trust_code, target)
+        bundle, notices = _read_torch(policy, path, kind, trust_code, target)
     elif kind == ".onnx":
-        policy, bundle, cautions = _read_onnx(policy, path, companions, target)
+        policy, bundle, notices = _read_onnx(policy, path, companions, target)
     else:
         bundle = _read_bundle(path, trust_code)
     if not policy.statistics:
         spaces = bundle.description.spaces if kind == ".zip" else None
         found, doubts = statistics_search.find(path, companions, spaces)
-        policy, cautions = policy.replace(statistics=found and str(found)), cautions + doubts
+        policy, notices = policy.replace(statistics=found and str(found)), notices + doubts
     if companions.unreached:
-        cautions.append(
-            f"The Hub is offline, so it is unknown whether {policy.source} has "
-            f"{', '.join(companions.unreached)}; any statistics or settings in them are not used."
-        )
+        notices.append(HUB_OFFLINE(policy=policy.source, files=companions.unreached))
     frames = policy.frame_stack or max(companions.frame_stack, bundle.description.frame_stack)
     bundle = policy.replace(frame_stack=frames if frames > 1 else None).applied_to(bundle)
-    cautions += _check_bounds(policy, bundle, target, path.name)
-    return Converted(bundle, cautions, companions.env_kwargs)
+    notices += _check_bounds(policy, bundle, target, path.name)
+    return Converted(bundle, notices, companions.env_kwargs)
 
 
 def convert_model(policy: PolicySource, model: Any, target: Target | None = None) -> Converted:
@@ -112,14 +111,14 @@ def convert_model(policy: PolicySource, model: Any, target: Target | None = None
 
     bundle, subject = policy.applied_to(of_model(model)), f"The {type(model).__name__} model"
     assert bundle.description.spaces
-    cautions = []
+    notices = []
     if not policy.statistics and not model.get_vec_normalize_env():
         step = LastStep.of(vars(model))
-        cautions += statistics_search.missing(subject, step, bundle.description.spaces)
+        notices += statistics_search.missing(subject, step, bundle.description.spaces)
     # An empty list is the user's word that it needs none.
     if target and policy.wrappers != []:
-        cautions += check_wrappers(model, target, subject)
-    return Converted(bundle, cautions + _check_bounds(policy, bundle, target, subject))
+        notices += check_wrappers(model, target, subject)
+    return Converted(bundle, notices + _check_bounds(policy, bundle, target, subject))
 
 
 def of_function(name: str) -> Bundle:
@@ -170,7 +169,7 @@ def _read_checkpoint(path: Path, trust_code: bool) -> Bundle:
 
 def _read_torch(
     policy: PolicySource, path: Path, kind: str, trust_code: bool, target: Target | None
-) -> tuple[Bundle, list[str]]:
+) -> tuple[Bundle, list[Notice]]:
     if kind == TORCHSCRIPT and not trust_code:
         raise SetupError(
             f"{path} is {kind}, which holds code; pass --trust-code if you trust the file. It "
@@ -198,20 +197,20 @@ def _read_bundle(path: Path, trust_code: bool) -> Bundle:
 
 def _read_onnx(
     policy: PolicySource, path: Path, companions: zoo.Companions, target: Target | None
-) -> tuple[PolicySource, Bundle, list[str]]:
+) -> tuple[PolicySource, Bundle, list[Notice]]:
     from policyfuzz_services.agent.conversion.onnx_file import OnnxFile
 
     file = OnnxFile(path, policy.onnx or Ports(), lambda: target.spaces if target else None)
-    cautions = [] if policy.statistics or companions.statistics else file.unused_statistics()
+    notices = [] if policy.statistics or companions.statistics else file.unused_statistics()
     if policy.rescale_actions is None:
         rescale, doubts = file.rescaling()
-        policy, cautions = policy.replace(rescale_actions=rescale), cautions + doubts
-    return policy, file.bundle, cautions
+        policy, notices = policy.replace(rescale_actions=rescale), notices + doubts
+    return policy, file.bundle, notices
 
 
 def _check_bounds(
     policy: PolicySource, bundle: Bundle, target: Target | None, subject: str
-) -> list[str]:
+) -> list[Notice]:
     description = bundle.description
     is_settled = policy.rescale_actions is not None or description.rescale_actions
     if is_settled or not (target and description.spaces):

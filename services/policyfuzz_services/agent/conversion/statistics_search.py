@@ -5,7 +5,7 @@ The first rule that holds decides:
 1. A file that RL Zoo, CheckpointCallback or a repair wrote for this checkpoint is used.
 2. None is used for a model that was trained on raw observations.
 3. One is used that reproduces the model's last observation, or is named after it or its run.
-4. The only one that fits is used, with a caution unless the model is alone in its folder.
+4. The only one that fits is used, with a notice unless the model is alone in its folder.
 5. Several that fit are refused. So is none, if the observations were certainly normalised.
 """
 
@@ -25,28 +25,35 @@ from policyfuzz_services.agent.conversion.zoo import (
 from policyfuzz_services.agent.preprocessing import stacked_frames
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.policies import (
+    NAME_STATISTICS,
+    STATISTICS_GUESSED,
+    STATISTICS_MISSING,
+    STATISTICS_UNRECORDED,
+    STATISTICS_UNUSED,
+)
 from policyfuzz_services.domain.spaces import Spaces
 
-REMEDY = "name the right file with --statistics, or write `--statistics none` if it needs none"
 _USUAL_NAMES = ("vecnormalize.pkl", "vec_normalize.pkl")
 
 
 def find(
     path: Path, companions: Companions, spaces: Spaces | None
-) -> tuple[Path | None, list[str]]:
+) -> tuple[Path | None, list[Notice]]:
     """Returns the file, if there is one, and what is in doubt. Only a checkpoint has `spaces`."""
     if found := (_named_after(path) if spaces else None) or companions.statistics:
         return found, []
-    step, cautions = LastStep.read(path), list[str]()
+    step, notices = LastStep.read(path), list[Notice]()
     if spaces:
-        found, cautions = _search(path, step, spaces)
+        found, notices = _search(path, step, spaces)
     if found:
-        return found, cautions
+        return found, notices
     has_signs = spaces and step.normalised(spaces) in ("yes", "probably")
     if HUB_STATISTICS in companions.unreached and (companions.needs_statistics or has_signs):
         raise SetupError(
             f"{path.name} was trained under VecNormalize, but its statistics are not in the cache "
-            f"and the Hub is offline; connect once, or {REMEDY}."
+            f"and the Hub is offline; connect once, or {NAME_STATISTICS}."
         )
     if companions.needs_statistics:
         raise SetupError(
@@ -55,8 +62,11 @@ def find(
         )
     # The Zoo's record that it normalised rewards only outweighs a mere sign.
     if spaces and not (companions.rewards_only and step.normalised(spaces) == "probably"):
-        return None, missing(str(path), step, spaces) or cautions
-    return None, cautions
+        notices = missing(str(path), step, spaces) or notices
+    has_record = companions.env_kwargs is not None
+    if spaces and not (notices or has_record) and step.normalised(spaces) == "unknown":
+        return None, [STATISTICS_UNRECORDED(policy=path.name)]
+    return None, notices
 
 
 def _named_after(checkpoint: Path) -> Path | None:
@@ -66,17 +76,15 @@ def _named_after(checkpoint: Path) -> Path | None:
     return next((file for file in files if file != checkpoint and file.is_file()), None)
 
 
-def _search(checkpoint: Path, step: LastStep, spaces: Spaces) -> tuple[Path | None, list[str]]:
+def _search(checkpoint: Path, step: LastStep, spaces: Spaces) -> tuple[Path | None, list[Notice]]:
     folder, normalised = checkpoint.parent, step.normalised(spaces)
     is_alone = len(checkpoints_in(folder)) <= 1
     usual = [folder / name for name in _USUAL_NAMES if is_alone and (folder / name).is_file()]
     if normalised == "no":
-        return None, [
-            f"{file} is not used, since the agent saw raw observations when it was last trained; "
-            f"if it needs statistics, {REMEDY}."
-            for file, statistics in statistics_among(usual).items()
-            if statistics.means
-        ]
+        unused = [file.name for file, found in statistics_among(usual).items() if found.means]
+        reason = "it saw raw observations when it was last trained"
+        notices = [STATISTICS_UNUSED(policy=checkpoint.name, files=unused, reason=reason)]
+        return None, notices if unused else []
     beside = _fitting(folder.glob("*"), spaces)
     further = _fitting([*folder.glob("*/*.pkl"), *folder.absolute().parent.glob("*.pkl")], spaces)
     near = beside | further
@@ -104,40 +112,31 @@ def _search(checkpoint: Path, step: LastStep, spaces: Spaces) -> tuple[Path | No
 
 def _guess(
     checkpoint: Path, free: list[Path], plausible: list[Path], is_clear: bool, usual: list[Path]
-) -> tuple[Path | None, list[str]]:
+) -> tuple[Path | None, list[Notice]]:
     if len(plausible) > 1:
         raise SetupError(
-            f"Any of {_names(plausible)} could hold the statistics of {checkpoint}; {REMEDY}."
+            f"Any of {_names(plausible)} could hold the statistics of {checkpoint}; "
+            f"{NAME_STATISTICS}."
         )
     if plausible and is_clear:
         return plausible[0], []
     if chosen := plausible or usual:
-        return chosen[0], [
-            f"{checkpoint.name} runs with the statistics in {chosen[0]}, though nothing shows that "
-            f"they are its own; {REMEDY}."
-        ]
+        return chosen[0], [STATISTICS_GUESSED(policy=checkpoint.name, file=chosen[0])]
     if not free:
         return None, []
-    return None, [
-        f"{checkpoint.name} runs without the statistics beside it ({_names(free)}), which do not "
-        f"match its last observation; {REMEDY}."
-    ]
+    files, reason = [file.name for file in free[:10]], "they do not match its last observation"
+    return None, [STATISTICS_UNUSED(policy=checkpoint.name, files=files, reason=reason)]
 
 
-def missing(subject: str, step: LastStep, spaces: Spaces) -> list[str]:
-    """Refuses, or returns the cautions for, a model that is about to run without statistics."""
+def missing(subject: str, step: LastStep, spaces: Spaces) -> list[Notice]:
+    """Refuses, or returns the notices for, a model that is about to run without statistics."""
     normalised = step.normalised(spaces)
     if normalised == "yes":
         raise SetupError(
             f"{subject} was trained under VecNormalize, and is missing its normalisation "
-            f"statistics; {REMEDY}."
+            f"statistics; {NAME_STATISTICS}."
         )
-    if normalised != "probably":
-        return []
-    return [
-        f"{subject} shows signs of training under VecNormalize, but runs on raw observations, "
-        f"since its statistics were not found; {REMEDY}."
-    ]
+    return [STATISTICS_MISSING(policy=subject)] if normalised == "probably" else []
 
 
 def statistics_among(files: Iterable[Path]) -> dict[Path, Statistics]:

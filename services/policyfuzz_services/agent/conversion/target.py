@@ -9,6 +9,8 @@ import numpy as np
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.policies import ACTION_BOUNDS_DIFFER
 from policyfuzz_services.domain.spaces import Spaces, TensorSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec, WrapperSpec
 
@@ -43,8 +45,8 @@ class Target:
             return True
         return False
 
-    def check_bounds(self, trained: TensorSpec, subject: str) -> list[str]:
-        """Refuses action bounds other than those of training, or returns the cautions for them."""
+    def check_bounds(self, trained: TensorSpec, subject: str) -> list[Notice]:
+        """Refuses action bounds other than those of training, or returns the notice for them."""
         if trained.kind != "box" or not self.spaces:
             return []
         action = self.spaces.action
@@ -54,16 +56,13 @@ class Target:
         # ClipAction declares no bounds, and actions are clipped here anyway.
         if (np.isclose(own, due) | np.isinf(own) | np.isinf(due)).all():
             return []
-        problem = (
-            f"{subject} was trained with the action bounds {_bounds(trained)}, but the "
-            f"environment has {_bounds(action)}; in a campaign file, declare the wrapper that it "
-            "was trained with, such as gymnasium.wrappers:RescaleAction, or set the policy's "
-            "`rescale_actions` to true or false."
+        notice = ACTION_BOUNDS_DIFFER(
+            policy=subject, trained=_bounds(trained), given=_bounds(action)
         )
         # An input that is a constructor argument may change the bounds on purpose.
         if any(coordinate.argument for coordinate in self.env.inputs.values()):
-            return [problem]
-        raise SetupError(problem)
+            return [notice]
+        raise SetupError(notice.text)
 
 
 def require_wrapper(env: Any, name: str) -> Any:
