@@ -107,7 +107,7 @@ class PlayResponse(_message.Message):
     def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., extras: _Optional[_Mapping[str, _common_pb2.Tensor]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("env", "policy", "cases", "needs", "rerun", "action_noise", "disabled")
+    __slots__ = ("env", "policy", "cases", "needs", "rerun", "action_noise", "disabled", "stop_on_error")
     ENV_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     CASES_FIELD_NUMBER: _ClassVar[int]
@@ -115,6 +115,7 @@ class Job(_message.Message):
     RERUN_FIELD_NUMBER: _ClassVar[int]
     ACTION_NOISE_FIELD_NUMBER: _ClassVar[int]
     DISABLED_FIELD_NUMBER: _ClassVar[int]
+    STOP_ON_ERROR_FIELD_NUMBER: _ClassVar[int]
     env: _environment_pb2.EnvironmentSpec
     policy: _episodes_pb2.PolicySpec
     cases: _episodes_pb2.Cases
@@ -122,7 +123,8 @@ class Job(_message.Message):
     rerun: int
     action_noise: float
     disabled: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, env: _Optional[_Union[_environment_pb2.EnvironmentSpec, _Mapping]] = ..., policy: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., cases: _Optional[_Union[_episodes_pb2.Cases, _Mapping]] = ..., needs: _Optional[_Union[_episodes_pb2.Needs, _Mapping]] = ..., rerun: _Optional[int] = ..., action_noise: _Optional[float] = ..., disabled: _Optional[_Iterable[str]] = ...) -> None: ...
+    stop_on_error: bool
+    def __init__(self, env: _Optional[_Union[_environment_pb2.EnvironmentSpec, _Mapping]] = ..., policy: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., cases: _Optional[_Union[_episodes_pb2.Cases, _Mapping]] = ..., needs: _Optional[_Union[_episodes_pb2.Needs, _Mapping]] = ..., rerun: _Optional[int] = ..., action_noise: _Optional[float] = ..., disabled: _Optional[_Iterable[str]] = ..., stop_on_error: bool = ...) -> None: ...
 
 class RolloutRequest(_message.Message):
     __slots__ = ("job", "stop")

@@ -4,7 +4,7 @@ A message is a sentence for the user that names the cause and, where there is on
 """
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from policyfuzz_services.domain.limits import MIB
 
@@ -63,6 +63,15 @@ class EpisodeError(InfrastructureError):
 
 class HangError(EpisodeError):
     """An environment or a policy stopped answering while episodes were running."""
+
+
+class UnstableError(EpisodeError):
+    """The simulator's numbers have diverged. The process is sound; a rerun would do the same."""
+
+    def __init__(self, message: str, rows: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.rows = rows
+        """The places in their batch of the episodes that have diverged."""
 
 
 class RestartError(EpisodeError):

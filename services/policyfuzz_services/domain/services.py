@@ -55,6 +55,7 @@ class Rollout:
     rerun: int = 0
     action_noise: float = 0.0
     disabled: list[str] = field(default_factory=list)
+    stop_on_error: bool = False
 
     def in_parts(self, size: int) -> list["Rollout"]:
         starts = range(0, len(self.cases), size)

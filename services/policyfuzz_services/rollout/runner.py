@@ -61,8 +61,12 @@ class Runner:
         rerun: int = 0,
         action_noise: float = 0.0,
         disabled: Sequence[str] = (),
+        stop_on_error: bool = False,
     ) -> Results:
-        """Runs the cases side by side on one worker. `env` is without the policy's wrappers."""
+        """Runs the cases side by side on one worker. `env` is without the policy's wrappers.
+
+        With `stop_on_error`, the first case that would end as `ERROR` raises `EpisodeError`.
+        """
         rollout = Rollout(
             env=env.seen_by(policy),
             policy=policy,
@@ -71,17 +75,23 @@ class Runner:
             rerun=rerun,
             action_noise=action_noise,
             disabled=list(disabled),
+            stop_on_error=stop_on_error,
         )
         return self.finish(lambda: self.simulation.rollout(rollout), judge)
 
     def map(self, work: Callable[[Cases], Results], cases: Cases) -> Results:
         """Does `work` on shards of the cases, side by side, and waits for it."""
         rounds = -(-len(cases) // (_LEAST_SHARD * self.size)) if self.on_results else 1
-        parts = []
-        for future in self.spread(work, cases, self.size * min(rounds, _MOST_ROUNDS)):
-            parts.append(future.result())
-            if self.on_results:
-                self.on_results(len(parts[-1]))
+        parts, futures = [], self.spread(work, cases, self.size * min(rounds, _MOST_ROUNDS))
+        try:
+            for future in futures:
+                parts.append(future.result())
+                if self.on_results:
+                    self.on_results(len(parts[-1]))
+        finally:
+            # After an error, nobody needs the shards that have not begun.
+            for future in futures:
+                future.cancel()
         return Results.concatenate(parts)
 
     def spread(self, work: Callable[[Cases], T], cases: Cases, parts: int) -> list[Future[T]]:

@@ -17,7 +17,13 @@ from policyfuzz_services.domain.environment import (
     Shots,
     Step,
 )
-from policyfuzz_services.domain.errors import CannotDrawError, LimitError, RestartError, SetupError
+from policyfuzz_services.domain.errors import (
+    CannotDrawError,
+    LimitError,
+    RestartError,
+    SetupError,
+    UnstableError,
+)
 from policyfuzz_services.domain.records import Cases, Flag, Outcome, Results
 from policyfuzz_services.domain.services import Agent, Rollout
 from policyfuzz_services.domain.spaces import TensorSpec, check_rows
@@ -36,7 +42,7 @@ from policyfuzz_services.simulation.environments.registry import (
     make_environment,
 )
 from policyfuzz_services.simulation.external import in_turns
-from policyfuzz_services.simulation.failures import isolating_failures
+from policyfuzz_services.simulation.failures import isolating_failures, isolating_instability
 from policyfuzz_services.simulation.shared_state import UserCode
 from policyfuzz_services.simulation.workers import registrations
 
@@ -55,7 +61,10 @@ class LocalSimulation:
         )
 
     def environment(self, env: EnvironmentSpec) -> Environment:
-        environment = self._by_json(env.replace(one_at_a_time=False).model_dump_json())
+        try:
+            environment = self._by_json(env.replace(one_at_a_time=False).model_dump_json())
+        except UnstableError as error:
+            raise SetupError(f"The environment cannot take a single step. {error}") from error
         if environment.info.external:
             self._external[env.name] = environment
         return environment
@@ -185,10 +194,13 @@ class LocalSimulation:
         return self._watched
 
     def _episodes(self, environment: Environment, rollout: Rollout) -> Task[Results]:
-        with as_episode_error(), suppress(RestartError):
-            return (yield from run_episodes(environment, self._agent, rollout))
-        with as_episode_error():
-            return (yield from run_episodes(environment, self._agent, rollout))
+        def attempt(part: Rollout) -> Task[Results]:
+            with as_episode_error(), suppress(RestartError):
+                return (yield from run_episodes(environment, self._agent, part))
+            with as_episode_error():
+                return (yield from run_episodes(environment, self._agent, part))
+
+        return isolating_instability(attempt, rollout, environment.info)
 
 
 def _rehearse(environment: Environment, case: Cases, actions: Array) -> None:

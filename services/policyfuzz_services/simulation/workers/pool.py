@@ -225,7 +225,8 @@ class _Attempts:
         results: Results = yield from worker.call(
             Deadline.for_step(rollout.env), "rollout", rollout, isolate
         )
-        if any(results.errors):
+        # Without `isolate` only a simulation that diverged is an error, which harms no process.
+        if isolate and any(results.errors):
             worker.close()
         else:
             worker.note_episodes()

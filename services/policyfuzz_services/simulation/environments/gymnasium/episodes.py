@@ -1,5 +1,6 @@
 """Steps several Gymnasium environments as one batch."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -56,6 +57,7 @@ class GymnasiumEpisodes(Episodes):
         self._is_dict = spaces.is_dict
         self._states = states
         self._stepper = stepper
+        self._warnings = _mujoco_warnings(envs)
         observations, infos = zip(*resets, strict=True)
         refused = np.array([bool(info.get("invalid")) for info in infos])
         self.first = Step(
@@ -67,6 +69,8 @@ class GymnasiumEpisodes(Episodes):
     def step(self, rows: Array, actions: Array) -> Step:
         envs = [self.envs[row] for row in rows.tolist()]
         returned = self._stepper(envs, actions)
+        if self._warnings:
+            self._refuse_warnings(rows)
         observations, rewards, terminations, truncations, _ = api.columns(returned)
         return RawStep(
             outcomes=np.zeros(len(envs), dtype=np.int8),
@@ -87,6 +91,13 @@ class GymnasiumEpisodes(Episodes):
         for env in self.envs:
             env.close()
 
+    def _refuse_warnings(self, rows: Array) -> None:
+        counts = np.array([self._warnings[row] for row in rows.tolist()])
+        if counts.any():
+            from policyfuzz_services.simulation.physics.mujoco_warnings import refuse_warnings
+
+            refuse_warnings(rows, counts)
+
     def _seen(self, envs: list[Env], seen: Sequence[Any]) -> dict[str, Any]:
         observations = {
             spec.name: api.tensors(_under(spec.name, seen) if self._is_dict else seen, spec)
@@ -97,6 +108,23 @@ class GymnasiumEpisodes(Episodes):
             masks = [np.ravel(env.get_wrapper_attr("action_masks")()) for env in envs]
             observations[ACTION_MASK] = np.array(masks, dtype=bool)
         return {"observations": observations, "states": states}
+
+
+def _mujoco_warnings(envs: list[Env]) -> list[Array]:
+    """Returns a live view of each environment's counters of warnings, if they all use MuJoCo."""
+    if (mujoco := sys.modules.get("mujoco")) is None:
+        return []
+    counters = []
+    for env in envs:
+        attributes = vars(env.unwrapped).values()
+        data = next((each for each in attributes if isinstance(each, mujoco.MjData)), None)
+        if data is None:
+            return []
+        counters.append(data.warning.number)
+    from policyfuzz_services.simulation.physics.mujoco_warnings import log_warnings
+
+    log_warnings()
+    return counters
 
 
 def _under(key: str, observations: Sequence[Any]) -> list[Any]:

@@ -26,10 +26,10 @@ from policyfuzz_services.simulation.environments.robot.model import (
     RobotModel,
     are_planes,
     is_ground,
-    per_joint,
 )
 from policyfuzz_services.simulation.environments.robot.physics import RobotPhysics
 from policyfuzz_services.simulation.environments.robot.scene import compile_scene
+from policyfuzz_services.simulation.environments.robot.servos import per_joint
 from policyfuzz_services.simulation.environments.robot.signals import default_requirements
 from policyfuzz_services.simulation.environments.robot.state import State
 from policyfuzz_services.simulation.environments.robot.terms import Terms
@@ -70,7 +70,9 @@ class Robot(Environment):
             layout=Layout(robot, terms.sizes),
             horizon=spec.horizon or horizon_of(seconds, model.step_seconds),
             action_offset=per_joint(
-                robot.action_offset or model.default_pose.tolist(), count, "action_offset"
+                robot.action_offset or np.where(model.wheels, 0, model.default_pose).tolist(),
+                count,
+                "action_offset",
             ),
             action_scale=per_joint(robot.action_scale, count, "action_scale"),
             target_bounds=[
@@ -131,10 +133,7 @@ class Robot(Environment):
     def examine(self, afterwards: bool) -> list[Finding]:
         if afterwards:
             return []
-        cautions = enumerate(self._model.cautions, 1)
-        return [
-            Finding(name=f"robot {n}", passed=True, caution=True, detail=d) for n, d in cautions
-        ]
+        return [Finding.of("robot", notice) for notice in self._model.notices]
 
     @property
     def frames_per_second(self) -> float:

@@ -23,19 +23,12 @@ from policyfuzz_services.simulation.environments.robot.model import RobotModel
 from policyfuzz_services.simulation.environments.robot.signals import Moment, speed_error
 from policyfuzz_services.simulation.environments.robot.state import State
 from policyfuzz_services.simulation.environments.robot.terms import Terms
+from policyfuzz_services.simulation.physics import mujoco_warnings
 
 GROUND_GROUP = 5
 _DOWN = np.array([0.0, 0.0, -1.0])
 _TRACKING_SPREAD = 0.25
 _KEPT_TARGETS = limits.DISTURBANCES + 1
-_BLOWN_UP = [
-    each.value
-    for each in (
-        mujoco.mjtWarning.mjWARN_BADQPOS,
-        mujoco.mjtWarning.mjWARN_BADQVEL,
-        mujoco.mjtWarning.mjWARN_BADQACC,
-    )
-]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +59,7 @@ class Robots(Episodes, Substeps):
     def __init__(self, setup: Setup, commands: Array, seeds: Array) -> None:
         self.setup, self.robot, self.commands = setup, setup.robot, commands
         count, joints, model = len(commands), len(self.robot.joints), self.robot.model
+        mujoco_warnings.log_warnings()
         self.batch = batch = Batch(model, count, nthread=1)
         self.expanded: Arrays = {}
         """The fields of the model that disturbances have given a row for each episode."""
@@ -149,6 +143,8 @@ class Robots(Episodes, Substeps):
         distances = np.minimum(FALLEN_TILT - state.tilt, state.height - robot.fallen_height)
         self._nearest_fall[rows] = np.minimum(self._nearest_fall[rows], distances)
         self._fell[rows] = fell = distances < 0
+        if fell.any():
+            mujoco_warnings.refuse_speeds(rows[fell], state.qvel[fell])
         ended = (steps + 1 == setup.horizon) * Outcome.PASS.value
         rewards = robot.step_seconds * np.exp(-(speed_error(state) ** 2) / _TRACKING_SPREAD)
         return self._step_of(np.where(fell, Outcome.CRASH.value, ended).astype(np.int8), rewards)
@@ -198,10 +194,8 @@ class Robots(Episodes, Substeps):
                 )
         except SimulationError as error:
             raise EpisodeError(f"MuJoCo failed: {batch.error(error.ids[0])}") from error
-        if batch.warning[rows][:, _BLOWN_UP].any():
-            raise EpisodeError(
-                "The simulation blew up; lower robot.timestep, the gains or the disturbances."
-            )
+        if (counts := batch.warning[rows, :, 1]).any():
+            mujoco_warnings.refuse_warnings(rows, counts)
 
     def _controls(self, rows: Array) -> Array | None:
         if self._lags is None:

@@ -9,21 +9,14 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.scenes import CONTROL_RATE_GUESSED
 from policyfuzz_services.domain.robot import RobotInfo, RobotSpec
+from policyfuzz_services.simulation.environments.robot.servos import Servos, per_joint
 from policyfuzz_services.simulation.physics import mujoco_parts as parts
 
-_AFFINE, _NO_BIAS = mujoco.mjtBias.mjBIAS_AFFINE.value, mujoco.mjtBias.mjBIAS_NONE.value
 _PLANE = mujoco.mjtGeom.mjGEOM_PLANE.value
 _USUAL_STEP_SECONDS = 0.02
-
-
-def per_joint(values: Sequence[float], count: int, key: str) -> Array:
-    if len(values) not in (1, count):
-        raise SetupError(
-            f"robot.{key} has {len(values)} numbers, but the policy drives {count} joints; give "
-            "one number, or one for each. If it drives only some, list those under robot.joints."
-        )
-    return np.resize(np.array(values, dtype=np.float64), count)
 
 
 class RobotModel:
@@ -31,7 +24,7 @@ class RobotModel:
 
     def __init__(self, compiled: Any, spec: RobotSpec, added_actuators: int) -> None:
         self.model = model = copy.copy(compiled)
-        self.cautions: list[str] = []
+        self.notices: list[Notice] = []
         model.opt.timestep = spec.timestep or model.opt.timestep
         # A batch cannot hold a sleeping state, and a robot that is driven never has one.
         model.opt.enableflags &= ~mujoco.mjtEnableBit.mjENBL_SLEEP.value
@@ -40,10 +33,7 @@ class RobotModel:
         self.decimation = spec.decimation or max(1, round(_USUAL_STEP_SECONDS / model.opt.timestep))
         self.step_seconds = round(self.decimation * model.opt.timestep, 12)
         if not spec.decimation:
-            self.cautions.append(
-                f"The policy is assumed to act {1 / self.step_seconds:.4g} times a second; state "
-                "robot.decimation."
-            )
+            self.notices.append(CONTROL_RATE_GUESSED(rate=1 / self.step_seconds))
         if not model.nu == model.nactuator == model.nout:
             raise SetupError("The scene has actuators with several inputs, which is not supported.")
         self.motors = _motors(model, spec.joints, model.nu - added_actuators)
@@ -65,7 +55,19 @@ class RobotModel:
             )
         self.base_position, self.base_velocity = model.jnt_qposadr[free], model.jnt_dofadr[free]
         self._find_start(spec)
-        self._make_servos(spec, model.nu - added_actuators)
+        servos = Servos(model, self.notices)
+        self.wheels = servos.drive(self.motors, spec)
+        """Marks the joints whose targets are speeds."""
+        if self._held is not None:
+            servos.hold(self._held, list(spec.held_joints.values()))
+        others = np.setdiff1d(np.arange(model.nu - added_actuators), self.motors)
+        if self._held is not None:
+            others = np.setdiff1d(others, self._held)
+        held = [
+            *servos.hold_others(others, spec.other_joints),
+            *(() if self._held is None else self._held),
+        ]
+        self.start_ctrl[held] = self.start_qpos[model.jnt_qposadr[model.actuator_trnid[held, 0]]]
         self.torque_limits = self.limits_from(
             model.actuator_forcerange[self.motors], model.jnt_actfrcrange[self.joints]
         )
@@ -138,35 +140,6 @@ class RobotModel:
             np.array(each) for each in (data.qpos, data.qvel, data.ctrl)
         )
 
-    def _make_servos(self, spec: RobotSpec, own_actuators: int) -> None:
-        """The PD law becomes part of the model, so that no Python runs between physics steps."""
-        model, count = self.model, len(self.motors)
-        is_servo = (model.actuator_biastype == _AFFINE) & (model.actuator_biasprm[:, 1] < 0)
-        if spec.kp or spec.kd or not is_servo[self.motors].all():
-            if not (spec.kp and spec.kd):
-                raise SetupError(
-                    "Give both robot.kp and robot.kd. Only a scene with position actuators on all "
-                    "the policy's joints can do without."
-                )
-            gains = per_joint(spec.kp, count, "kp"), per_joint(spec.kd, count, "kd")
-            _set_gains(model, self.motors, *gains)
-        others = np.setdiff1d(np.arange(own_actuators), self.motors)
-        others = others[model.actuator_trntype[others] == mujoco.mjtTrn.mjTRN_JOINT.value]
-        if self._held is not None:
-            kp, kd, angles = np.array([(h.kp, h.kd, h.angle) for h in spec.held_joints.values()]).T
-            _set_gains(model, self._held, kp, kd)
-            self.start_ctrl[self._held] = angles
-            others = np.setdiff1d(others, self._held)
-        if hold := spec.other_joints:
-            _set_gains(model, others, hold.kp, hold.kd)
-        elif limp := int((~is_servo[others]).sum()):
-            self.cautions.append(
-                f"The policy does not drive {limp} of the scene's motors, so those hang limp; to "
-                "hold them, give robot.other_joints: {kp: ..., kd: ...}."
-            )
-        held = others if hold else others[is_servo[others]]
-        self.start_ctrl[held] = self.start_qpos[model.jnt_qposadr[model.actuator_trnid[held, 0]]]
-
 
 def _motors(model: Any, joints: Sequence[str], own_actuators: int) -> Array:
     by_name = parts.actuators(model)
@@ -186,34 +159,6 @@ def _motors(model: Any, joints: Sequence[str], own_actuators: int) -> Array:
             "of its actuators, once under robot.joints."
         )
     return motors
-
-
-def _set_gains(model: Any, motors: Array, kp: Array | float, kd: Array | float) -> None:
-    is_motor = model.actuator_biastype[motors] == _NO_BIAS
-    limited = (model.actuator_ctrllimited[motors] & is_motor).astype(bool)
-    by_control = model.actuator_ctrlrange[motors] * model.actuator_gainprm[motors, :1]
-    unlimited = np.array([-np.inf, np.inf])
-    both = np.stack(
-        [
-            np.where(limited[:, None], np.sort(by_control), unlimited),
-            np.where(
-                model.actuator_forcelimited[motors, None],
-                model.actuator_forcerange[motors],
-                unlimited,
-            ),
-        ]
-    )
-    limits = np.column_stack([both[..., 0].max(axis=0), both[..., 1].min(axis=0)])
-    limits = np.sort(limits * model.actuator_gear[motors, :1])
-    model.actuator_forcelimited[motors] = is_limited = np.isfinite(limits).all(axis=1)
-    model.actuator_forcerange[motors] = np.where(is_limited[:, None], limits, 0)
-    model.actuator_ctrllimited[motors] = False
-    model.actuator_gear[motors, 0] = 1
-    model.actuator_gaintype[motors] = mujoco.mjtGain.mjGAIN_FIXED.value
-    model.actuator_biastype[motors] = _AFFINE
-    model.actuator_gainprm[motors] = model.actuator_biasprm[motors] = 0
-    model.actuator_gainprm[motors, 0] = kp
-    model.actuator_biasprm[motors, 1], model.actuator_biasprm[motors, 2] = -kp, -kd
 
 
 def can_collide(model: Any) -> Array:

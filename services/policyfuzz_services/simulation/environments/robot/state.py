@@ -56,6 +56,11 @@ class State:
         return self.qvel[:, self.robot.base_velocity + 3 :][:, :3]
 
     @cached_property
+    def speeds(self) -> Array:
+        """Forward, sideways and turning, as commands are given."""
+        return np.column_stack([self.linear_velocity[:, :2], self.angular_velocity[:, 2]])
+
+    @cached_property
     def tilt(self) -> Array:
         return np.asarray(np.arccos(np.clip(-self.gravity[:, 2], -1, 1)))
 
