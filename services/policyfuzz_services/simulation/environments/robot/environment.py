@@ -20,6 +20,7 @@ from policyfuzz_services.domain.times import horizon_of
 from policyfuzz_services.domain.values import Varying
 from policyfuzz_services.rollout.disturbances.robot import TERRAIN_KINDS
 from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.simulation.environments.robot.contacts import ContactCounters
 from policyfuzz_services.simulation.environments.robot.episodes import GROUND_GROUP, Robots, Setup
 from policyfuzz_services.simulation.environments.robot.history import Layout
 from policyfuzz_services.simulation.environments.robot.model import (
@@ -28,9 +29,9 @@ from policyfuzz_services.simulation.environments.robot.model import (
     is_ground,
 )
 from policyfuzz_services.simulation.environments.robot.physics import RobotPhysics
+from policyfuzz_services.simulation.environments.robot.requirements import Defaults
 from policyfuzz_services.simulation.environments.robot.scene import compile_scene
 from policyfuzz_services.simulation.environments.robot.servos import per_joint
-from policyfuzz_services.simulation.environments.robot.signals import default_requirements
 from policyfuzz_services.simulation.environments.robot.state import State
 from policyfuzz_services.simulation.environments.robot.terms import Terms
 
@@ -57,18 +58,26 @@ class Robot(Environment):
             filter(None, [*spec.signals.values(), *(spec.requirements or {}).values()])
         )
         has_terrain = any(each.kind in TERRAIN_KINDS for each in spec.disturbances.values())
-        self._scene = scene = compile_scene(packed, has_terrain, "foot_slip" in formulas)
-        self._model = model = RobotModel(scene.model, robot, scene.added_actuators)
+        scene = compile_scene(packed, has_terrain, "foot_slip" in formulas)
+        model = RobotModel(scene.model, robot, scene.added_actuators)
+        seconds = spec.horizon_seconds or _USUAL_SECONDS
+        horizon = spec.horizon or horizon_of(seconds, model.step_seconds)
+        defaults = Defaults(model, robot, spec.replace(horizon=horizon))
+        if counters := ContactCounters(model, defaults.formulas):
+            # Only the robot in its start pose shows which geoms are feet, and so what to count.
+            scene = compile_scene(packed, has_terrain, "foot_slip" in formulas, len(counters))
+            model = RobotModel(scene.model, robot, scene.added_actuators)
+            counters.attach(model.model)
+        self._scene, self._model = scene, model
         terms, count = Terms(robot, code, _example_state(model)), len(model.joints)
         self._command = {name: robot.command.get(name, 0.0) for name in COMMANDS}
         self._varying = {n: each for n, each in self._command.items() if isinstance(each, Varying)}
         self.step_seconds, self.substeps = model.step_seconds, model.decimation
-        seconds = spec.horizon_seconds or _USUAL_SECONDS
         self.setup = setup = Setup(
             robot=model,
             terms=terms,
             layout=Layout(robot, terms.sizes),
-            horizon=spec.horizon or horizon_of(seconds, model.step_seconds),
+            horizon=horizon,
             action_offset=per_joint(
                 robot.action_offset or np.where(model.wheels, 0, model.default_pose).tolist(),
                 count,
@@ -85,12 +94,15 @@ class Robot(Environment):
             has_terrain=has_terrain,
             is_flat=_mark_ground(model),
             feet=scene.feet,
+            counters=counters,
         )
         self.code = list(terms.functions.values())
         self.observation_groups = terms.groups
         self.action_groups = {name: [index] for index, name in enumerate(model.names)}
         self.sensed = _spaces(len(terms.names), count, robot.action_clip)
-        self.info = _info(setup, robot, self._varying)
+        self.info = _info(setup, robot, self._varying).replace(
+            requirements=defaults.requirements, signals=defaults.signals
+        )
 
     def start(self, cases: Cases) -> Episodes:
         return self.start_with_physics(cases, lambda _: None)
@@ -179,7 +191,6 @@ def _info(setup: Setup, robot: RobotSpec, varying: dict[str, Varying]) -> Enviro
         each.coordinate(f"command.{name}").replace(role="circumstance")
         for name, each in varying.items()
     ]
-    follows_commands = bool(robot.command) or "command" in setup.terms.groups
     return EnvironmentInfo(
         input_space=InputSpace(coordinates=coordinates or [SEED]),
         spaces=_spaces(len(setup.layout.ages), len(model.joints), robot.action_clip),
@@ -192,6 +203,5 @@ def _info(setup: Setup, robot: RobotSpec, varying: dict[str, Varying]) -> Enviro
         parallel_episodes=256,
         nominal_rate=10_000 / setup.horizon,
         state_names=names,
-        requirements=default_requirements(model, follows_commands),
         robot=model.describe(setup.terms.sizes),
     )

@@ -18,9 +18,10 @@ from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.domain.robot import FALLEN_TILT
 from policyfuzz_services.domain.spaces import OBSERVATION
 from policyfuzz_services.simulation.environments.robot import terrain
+from policyfuzz_services.simulation.environments.robot.contacts import ContactCounters
 from policyfuzz_services.simulation.environments.robot.history import History, Layout
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
-from policyfuzz_services.simulation.environments.robot.signals import Moment, speed_error
+from policyfuzz_services.simulation.environments.robot.signals import Memory, Moment, speed_error
 from policyfuzz_services.simulation.environments.robot.state import State
 from policyfuzz_services.simulation.environments.robot.terms import Terms
 from policyfuzz_services.simulation.physics import mujoco_warnings
@@ -48,6 +49,7 @@ class Setup:
     has_terrain: bool
     is_flat: bool
     feet: list[int]
+    counters: ContactCounters
 
 
 class Robots(Episodes, Substeps):
@@ -80,7 +82,7 @@ class Robots(Episodes, Substeps):
         self._lags: Array | None = None
         self._late_controls = np.empty((count, self.per_step, model.nu))
         self._within: dict[object, Array] = {}
-        self._is_recorded = False
+        self._is_recorded, self._memory = False, Memory(count)
         self._nearest_fall, self._fell = np.full(count, np.inf), np.zeros(count)
 
     def reset(self) -> None:
@@ -134,11 +136,15 @@ class Robots(Episodes, Substeps):
             rows, self._qpos[rows], self._qvel[rows], self.sensors[rows]
         )
         self.moment = Moment(
+            rows=rows,
             state=state,
             torques=torques,
             torque_limits=self._torque_limits(rows),
             target_changes=changes,
             foot_speeds=partial(_foot_speeds, robot.base, setup.feet, *motions),
+            sensors=motions[0],
+            counters=setup.counters,
+            memory=self._memory,
         )
         distances = np.minimum(FALLEN_TILT - state.tilt, state.height - robot.fallen_height)
         self._nearest_fall[rows] = np.minimum(self._nearest_fall[rows], distances)

@@ -10,6 +10,7 @@ import numpy as np
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.runtime.scenes import MAIN, unpack_scene
 from policyfuzz_services.simulation.environments.robot import terrain
+from policyfuzz_services.simulation.environments.robot.contacts import add_counters
 from policyfuzz_services.simulation.environments.robot.model import can_collide, is_ground
 
 CONTACT_SENSOR = "policyfuzz contact"
@@ -28,8 +29,10 @@ class Scene:
 
 
 # The preflight tries many set-ups on one scene, and large meshes take seconds.
-@functools.lru_cache(maxsize=2)
-def compile_scene(packed: bytes, with_terrain: bool, with_contacts: bool) -> Scene:
+@functools.lru_cache(maxsize=4)
+def compile_scene(
+    packed: bytes, with_terrain: bool, with_contacts: bool, counters: int = 0
+) -> Scene:
     files = unpack_scene(packed)
     try:
         spec = mujoco.MjSpec.from_string(files.pop(MAIN).decode(), include=files)
@@ -40,8 +43,10 @@ def compile_scene(packed: bytes, with_terrain: bool, with_contacts: bool) -> Sce
         added = _add_actuators(spec, plain)
         if with_terrain:
             terrain.add_tiles(spec, plain, geoms)
+        add_counters(spec, counters)
         feet = _add_contact_sensors(spec, plain, bodies) if with_contacts else []
-        return Scene(spec.compile() if added or with_terrain or feet else plain, added, feet)
+        is_changed = added or with_terrain or feet or counters
+        return Scene(spec.compile() if is_changed else plain, added, feet)
     except ValueError as error:
         problem = " ".join(str(error).removeprefix("Error: ").split())
         raise SetupError(f"MuJoCo cannot compile the scene: {problem:.400}.") from error

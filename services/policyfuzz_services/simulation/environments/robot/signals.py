@@ -1,4 +1,4 @@
-"""The signals of a robot, and the requirements that it has unless a spec removes them."""
+"""The signals of a robot."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,19 +6,31 @@ from dataclasses import dataclass
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.simulation.environments.robot.model import RobotModel
+from policyfuzz_services.simulation.environments.robot.contacts import ContactCounters
 from policyfuzz_services.simulation.environments.robot.state import State
+
+
+class Memory:
+    """What the signals of one batch keep from step to step."""
+
+    def __init__(self, episodes: int) -> None:
+        self.episodes = episodes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Moment:
     """The end of a step, with one row for each episode."""
 
+    rows: Array
     state: State
     torques: Array
     torque_limits: Array
     target_changes: Array
     foot_speeds: Callable[[], Array]
+    sensors: Array
+    """Of the last physics step."""
+    counters: ContactCounters
+    memory: "Memory"
 
 
 def _joint_limit_share(now: Moment) -> Array:
@@ -64,20 +76,3 @@ SIGNALS: dict[str, Callable[[Moment], Array]] = {
     "foot_slip": lambda now: now.foot_speeds().max(axis=1),
     "power": lambda now: _sums(np.abs(now.torques * now.state.joint_velocities)),
 }
-
-
-def default_requirements(robot: RobotModel, follows_commands: bool) -> dict[str, str]:
-    """Each lets a robot recover from a push, and breaks when a fault lasts."""
-    requirements = {"no_shaking": "rms(action_rate) < 10"}
-    if np.isfinite(robot.torque_limits).any():
-        requirements["no_saturation"] = "always(eventually[0, 0.5s](torque_share < 0.99))"
-    if robot.model.jnt_limited[robot.joints].any():
-        requirements["off_joint_limits"] = "always(eventually[0, 2s](joint_limit_share < 0.99))"
-    if follows_commands:
-        near = [
-            f"abs(mean[0, 1s]({axis}_speed - {axis}_command)) < {floor} + 0.5 * abs({axis}_command)"
-            for axis, floor in (("forward", 0.2), ("sideways", 0.25), ("turn", 0.3))
-        ]
-        each = (f"always(eventually[0, 3s]({text}))" for text in near)
-        requirements["follows_command"] = " and ".join(each)
-    return requirements
