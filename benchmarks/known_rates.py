@@ -82,4 +82,5 @@ def observed(cases: Cases, margins: Array) -> Observed:
         margins=columns,
         broken=columns < 0,
         has_rule_margin=every,
+        episode_hashes=cases.hashes(),
     )

@@ -9,6 +9,7 @@ from typing_extensions import Self
 
 from policyfuzz_services.domain.batches import Array, Batch
 from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.hashing import hash_rows
 from policyfuzz_services.domain.jobs.measurement import FailingCase, Value
 from policyfuzz_services.domain.margins import OF_CRASH_RULE, failure_marks, named_margins
 from policyfuzz_services.domain.records import Cases, Results
@@ -25,6 +26,8 @@ class Scores(Batch):
     broken: Array
     """Marks in the same columns."""
     has_rule_margin: Array
+    episode_hashes: Array
+    """Equal for episodes with the same states, actions, return and margins."""
 
     @property
     def failed(self) -> Array:
@@ -38,6 +41,7 @@ class Observed(Scores):
     @classmethod
     def of(cls, cases: Cases, results: Results, requirements: Sequence[str]) -> Self:
         margins = named_margins(requirements, results)
+        figures = np.column_stack([results.returns, results.outcomes, *margins.values()])
         return cls(
             cases=cases,
             complete=results.complete,
@@ -45,6 +49,7 @@ class Observed(Scores):
             margins=np.column_stack(list(margins.values())),
             broken=np.column_stack(failure_marks(requirements, results)) & results.crashed[:, None],
             has_rule_margin=np.full(len(cases), OF_CRASH_RULE in margins),
+            episode_hashes=hash_rows(figures.astype(np.float64), results.trajectory_hashes),
         )
 
     @property
