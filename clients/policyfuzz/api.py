@@ -114,8 +114,8 @@ def estimate(
 
     Args:
         file: A campaign file, or the folder of a campaign, which then stores the result.
-        **options: `tests`, `method`, `at_most`, `junit`, `folder` (in which to store the result),
-            and those of `run`.
+        **options: `tests`, `method`, `at_most`, `accept`, `junit`, `out` or `folder` (in which
+            to store the result), and those of `run`.
     """
     request = measurement_requests.estimate(file, trust_code=trust_code, **options)
     return cast(Estimate, _with_warning(_job(request, server, _by_stage(progress))))
@@ -170,8 +170,8 @@ def signoff(
 
     Args:
         file: A campaign file, or the folder of a finished campaign or of a sign-off to continue.
-        **options: `at_most`, `tolerate`, `junit`, and those of `run`; `tests` or `time` is the
-            budget of all the stages.
+        **options: `at_most`, `fail_on` ("any" or "avoidable"), `accept`, `tolerate`, `junit`, and
+            those of `run`; `tests` or `time` is the budget of all the stages.
     """
     request = measurement_requests.signoff(file, trust_code=trust_code, **options)
     return cast(Signoff, _with_warning(_job(request, server, _by_stage(progress))))
@@ -248,8 +248,8 @@ def regress(
         agent: The new agent, in any form that `run` takes.
         junit: An .xml file to write.
         old_agent: The campaign's own agent, if that was passed to `run` as a function.
-        **options: `cases`, `crashes`, `passes`, `alpha`, `margin`, `strict`, `seed` and `env_seed`,
-            and the other functions that were passed to `run`.
+        **options: `cases`, `crashes`, `passes`, `alpha`, `margin`, `strict`, `accept`, `seed` and
+            `env_seed`, and the other functions that were passed to `run`.
     """
     request = job_requests.regress(
         path,
@@ -261,7 +261,7 @@ def regress(
         trust_code=trust_code,
         **options,
     )
-    return cast(Regression, _job(request, server, _by_stage(progress)))
+    return cast(Regression, _with_warning(_job(request, server, _by_stage(progress))))
 
 
 def study(

@@ -29,11 +29,12 @@ def estimate(
     file: Place | None = None,
     *,
     folder: Place | None = None,
+    out: Place | None = None,
     junit: Place | None = None,
     **rest: Any,
 ) -> Request:
     options = _options(EstimateOptions, rest)
-    stated = {"options": options, "out": path_text(folder), "junit": path_text(junit)}
+    stated = {"options": options, "out": path_text(out or folder), "junit": path_text(junit)}
     return _measuring("estimate", EstimateSpec, file, stated, rest)
 
 

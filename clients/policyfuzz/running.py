@@ -7,8 +7,10 @@ from typing import Any, TypeAlias
 
 from policyfuzz.job_requests import Request
 from policyfuzz.setups import Setup
+from policyfuzz_services.campaign.identity import changes
 from policyfuzz_services.domain.jobs.kinds import JobProgress, JobSpec
 from policyfuzz_services.domain.names import new_name
+from policyfuzz_services.domain.notices.campaigns import STALE_CAMPAIGN
 from policyfuzz_services.domain.services import Campaigns
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.domain.summary import Finding, Summary
@@ -40,7 +42,8 @@ def resume_here(path: Path, resources: Resources, code: CodeAccess, progress: Pr
     directory = CampaignDirectory(path)
     if (summary := directory.summary()).status == "finished":
         directory.verify()
-        return summary
+        changed = changes(directory.manifest, code)
+        return summary.with_notices([STALE_CAMPAIGN(changed=changed)] if changed else [])
     folder, workers = path.resolve(), resources.workers or directory.manifest.spec.workers
     with embedded_campaigns(folder.parent, code, workers) as campaigns:
         return _see_through(

@@ -24,6 +24,7 @@ from policyfuzz_services.domain.jobs.kinds import (
     JobSummary,
     input_folder,
 )
+from policyfuzz_services.domain.jobs.report import ReportSpec
 from policyfuzz_services.domain.jobs.study import StudySpec
 from policyfuzz_services.domain.services import Campaigns, FileChunk, Jobs
 from policyfuzz_services.domain.summary import Manifest
@@ -33,7 +34,14 @@ from policyfuzz_services.metrics.store.job_results import (
     MONITORS,
     REPAIRS,
     record_file,
-    remove_superseded,
+    series_of,
+)
+from policyfuzz_services.metrics.store.reports import (
+    REPORT,
+    refuse_users_file,
+    set_aside,
+    tables_folder,
+    usual_report,
 )
 from policyfuzz_services.metrics.store.studies import StudyDirectory
 from policyfuzz_services.runtime.files import atomically, refuse_unwritable
@@ -100,6 +108,8 @@ class ServedJobs:
             out = Path(text) if Path(text).name not in ("", "..") else Path(text).resolve()
             for file in filter(Path.is_file, work.protected_files(out)):
                 raise ConflictError(f"{file} exists, and is not replaced; choose another --out.")
+            if isinstance(work, ReportSpec):
+                refuse_users_file(out)
             # It may be a folder, and the job may write more beside it.
             refuse_unwritable(out.parent / f"{out.name}.part")
             known[OUTPUT] = out.parent
@@ -126,15 +136,21 @@ class ServedJobs:
         document = places.local(json.loads(self._jobs.result(summary.id)))
         return KINDS[summary.kind].result.model_validate(document)
 
-    def download(self, job: str, places: Places) -> list[Path]:
+    def download(self, job: str, kind: str, places: Places) -> list[Path]:
         files = []
         for name, chunks in itertools.groupby(self._jobs.files(job), lambda chunk: chunk.path):
             if not re.match(f"{ANY_FOLDER}/", str(transfer.relative_path(name))):
                 raise InfrastructureError(f"The server sent a file outside the job: {name!r:.80}.")
             file = Path(places.local(name))
             data: Iterator[bytes] = (chunk.data for chunk in chunks)
+            if series := series_of(file):
+                files.append(series.add_bytes(file.parents[1], b"".join(data)))
+                continue
+            if file.suffix.lower() in (".html", ".htm"):
+                report = b"".join(data)
+                file, data = _room_for_report(name, report, places, kind), iter([report])
             # These records name the files that were written.
-            if file.suffix == ".json" and file.parent.name in (REPAIRS, MONITORS):
+            elif file.suffix == ".json" and file.parent.name in (REPAIRS, MONITORS):
                 record = places.local(json.loads(b"".join(data)))
                 data = iter([json.dumps(record, indent=2).encode()])
                 if file.parent.name == REPAIRS:
@@ -149,8 +165,6 @@ class ServedJobs:
             with atomically(file) as partial, partial.open("wb") as opened:
                 opened.writelines(data)
             files.append(file)
-        for file in files:
-            remove_superseded(file)
         return files
 
     def _resumed(self, job: str) -> JobSummary | None:
@@ -158,6 +172,18 @@ class ServedJobs:
             return self._jobs.resume(job)
         except NotFoundError:
             return None
+
+
+def _room_for_report(name: str, report: bytes, places: Places, kind: str) -> Path:
+    """Returns where a job's report goes here, as it would if the job had run here."""
+    file = Path(places.local(name))
+    if name not in places.known and not (file.is_file() and file.read_bytes() == report):
+        file = usual_report(file.parent, kind == "signoff") if file.name == REPORT else file
+        places.known[name] = file
+        places.known[tables_folder(Path(name)).as_posix()] = tables_folder(file)
+    refuse_users_file(file)
+    set_aside(file, report)
+    return file
 
 
 def _repair_record(folder: Path, agent: Path) -> Path:

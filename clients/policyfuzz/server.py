@@ -155,7 +155,9 @@ class Server:
     def _fetch(self, summary: JobSummary, places: Places, with_files: bool) -> Any:
         result = self._through_restarts(lambda: self._served.result(summary, places))
         if with_files:
-            self._through_restarts(lambda: self._served.download(summary.id, places))
+            self._through_restarts(lambda: self._served.download(summary.id, summary.kind, places))
+            # Again, since a report may have had to take another name here.
+            result = self._through_restarts(lambda: self._served.result(summary, places))
         if isinstance(result, Signoff):
             triage = with_commands(result.triage, quoted(Path(result.directory)), names_code=False)
             result = result.replace(triage=triage)

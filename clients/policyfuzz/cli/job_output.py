@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from policyfuzz.job_requests import Request
     from policyfuzz.served_jobs import Places
     from policyfuzz.server import Server
+    from policyfuzz_services.domain.gates import Gate
     from policyfuzz_services.domain.jobs.kinds import JobProgress, JobSummary
     from policyfuzz_services.domain.jobs.signoff import Signoff
 
@@ -37,7 +38,7 @@ def output_of(
     request: "Request",
     server: str | None,
     detach: bool,
-    gate: summaries.Gate = None,
+    gate: summaries.GateFlags = summaries.NO_GATE,
     on_progress: Callable[["JobProgress"], None] = lambda _: None,
 ) -> Output:
     for caution in request.cautions:
@@ -63,7 +64,7 @@ def watched(
     server: str,
     job: str,
     places: "Places",
-    gate: summaries.Gate = None,
+    gate: summaries.GateFlags = summaries.NO_GATE,
     download: bool = False,
 ) -> Output:
     """Ctrl-C ends the watching, not the job."""
@@ -94,9 +95,12 @@ def of_summary(summary: "JobSummary", server: str, status: int = 0) -> Output:
     return Output(summary.model_dump(), "\n".join(lines), status)
 
 
-def shown(kind: str, result: Any, gate: summaries.Gate = None) -> Output:
+def shown(kind: str, result: Any, gate: summaries.GateFlags = summaries.NO_GATE) -> Output:
+    from policyfuzz_services.domain.gates import gravest
     from policyfuzz_services.reporting.job_text import text_of
 
+    if kind == "signoff":
+        result = _under_flags(result, gate)
     document, status = result.model_dump(mode="json"), 0
     match kind:
         case "replay":
@@ -108,26 +112,34 @@ def shown(kind: str, result: Any, gate: summaries.Gate = None) -> Output:
         case "regress":
             status = BROKEN if result.errors else 0 if result.passed else GATE_FAILED
         case "estimate":
-            status = GATE_FAILED if result.passed is False else 0
+            status = _gate_status(result.gate)
         case "signoff":
             parts = (
                 document[part] or {} for part in ("campaign", "triage", "envelope", "estimate")
             )
             document = {key: value for part in parts for key, value in part.items()} | document
-            status = _signoff_status(result, gate)
+            broken = BROKEN if result.triage.errors else summaries.exit_status(result.campaign)
+            status = broken or _gate_status(result.gate)
         case "study":
             document = document["report"]
             status = max(summaries.exit_status(summary, gate) for summary in result.campaigns)
+            document["gate"] = gravest(map(gate.gate_of, result.campaigns))
         case "train_monitor" | "evaluate_monitor":
             document = document["evaluations"]
     return Output(document, text_of(result), status)
 
 
-def _signoff_status(done: "Signoff", gate: summaries.Gate) -> int:
-    status = BROKEN if done.triage.errors else summaries.exit_status(done.campaign, gate)
-    # No validator has judged the failures of these stages, so they count for either gate.
-    fails = done.estimate.likeliest or (done.envelope and done.envelope.mildest)
-    return status or (GATE_FAILED if done.passed is False or (gate and fails) else 0)
+def _gate_status(gate: "Gate | None") -> int:
+    return 0 if gate in (None, "pass") else GATE_FAILED
+
+
+def _under_flags(done: "Signoff", gate: summaries.GateFlags) -> "Signoff":
+    """Returns a sign-off's result under the flags of a command that only watches its job."""
+    from policyfuzz_services.domain.gates import waived
+
+    accept = [*gate.accept, *(notice.code for notice in done.notices if notice.accepted)]
+    done = done.replace(notices=waived(done.notices, accept))
+    return done.decided(gate.fail_on or done.fail_on, done.campaign, done.envelope, done.estimate)
 
 
 @contextmanager

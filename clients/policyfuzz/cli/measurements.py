@@ -39,6 +39,7 @@ _out = click.option(
     help="auto takes subset simulation if random cases fail too rarely.  [default: auto]",
 )
 @_at_most
+@options.accept
 @_junit
 @click.option(
     "--out", "folder", metavar="DIR", type=options.PATH, help="Store it, and resume if stopped."
@@ -58,6 +59,7 @@ def estimate(file: Path | None, **given: Any) -> "Request":
 @options.subject
 @click.option("--tests", metavar="N", help="The most episodes.  [default: 240 or more a side]")
 @_tolerate
+@options.accept
 @_out
 @options.optional_server
 @options.detach
@@ -107,7 +109,7 @@ def compare(file: Path | None, server: str | None, detach: bool, **given: Any) -
 @options.detach
 @options.gate
 def signoff(
-    file: Path | None, server: str | None, detach: bool, gate: summaries.Gate, **given: Any
+    file: Path | None, server: str | None, detach: bool, gate: summaries.GateFlags, **given: Any
 ) -> Output:
     """Run a campaign, its triage, the envelope and the estimate, and write one report.
 
@@ -115,14 +117,13 @@ def signoff(
     """
     from policyfuzz import measurement_requests
 
-    return _resumable(measurement_requests.signoff(file, **given), server, detach, gate)
+    given |= {"fail_on": gate.fail_on, "accept": list(gate.accept)}
+    return _resumable(measurement_requests.signoff(file, **given), server, detach)
 
 
-def _resumable(
-    request: "Request", server: str | None, detach: bool, gate: summaries.Gate = None
-) -> Output:
+def _resumable(request: "Request", server: str | None, detach: bool) -> Output:
     try:
-        return job_output.output_of(request, server, detach, gate)
+        return job_output.output_of(request, server, detach)
     except KeyboardInterrupt:
         if not server:
             out = f" with --out {quoted(Path(request.out))}" if request.out else ""

@@ -9,6 +9,8 @@ from typing import Any, TypeVar, cast
 
 import click
 
+from policyfuzz.cli.summaries import GateFlags
+from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.simulation.environments.carla.locations import CARLA, DEFAULT_CARLA, PCLA
 from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
 
@@ -92,15 +94,31 @@ def gate(function: F) -> F:
     """Hands the command the argument `gate`; of the two flags, the stricter holds."""
 
     @click.option(
-        "--fail-on-crash", is_flag=True, help="Exit with 1 if a crash is valid or unchecked."
+        "--fail-on-crash",
+        "--fail-on-any-crash",
+        "fails_on_any",
+        is_flag=True,
+        help="Exit with 1 on any crash.",
     )
     @click.option(
-        "--fail-on-any-crash", is_flag=True, help="Exit with 1 on a crash, whatever its verdict."
+        "--fail-on-avoidable-crash",
+        "fails_on_avoidable",
+        is_flag=True,
+        help="Exit with 1 on a crash, unless the validator fails on its case too.",
     )
+    @accept
     @functools.wraps(function)
-    def with_gate(fail_on_crash: bool, fail_on_any_crash: bool, **arguments: Any) -> Any:
-        chosen = "any" if fail_on_any_crash else "counted" if fail_on_crash else None
-        return function(gate=chosen, **arguments)
+    def with_gate(
+        fails_on_any: bool, fails_on_avoidable: bool, accept: list[str] | None, **arguments: Any
+    ) -> Any:
+        from policyfuzz_services.domain.notices.catalogue import as_codes, unknown_code
+
+        if complaint := unknown_code(codes := as_codes(accept)):
+            raise SetupError(complaint)
+        asked = GateFlags(
+            "any" if fails_on_any else "avoidable" if fails_on_avoidable else None, codes
+        )
+        return function(gate=asked, **arguments)
 
     return cast(F, with_gate)
 

@@ -18,7 +18,7 @@ _campaign = click.argument("campaign", metavar="ID")
 
 
 def watched(
-    remote: "policyfuzz.Server", campaign: str, gate: summaries.Gate
+    remote: "policyfuzz.Server", campaign: str, gate: summaries.GateFlags
 ) -> tuple["Summary", int]:
     """Returns the last summary and the exit status. Ctrl-C ends the watching, not the campaign."""
     latest: list[Summary] = []
@@ -50,7 +50,9 @@ def job_kind(remote: "policyfuzz.Server", name: str) -> str | None:
     return kinds.get(name)
 
 
-def watched_job(remote: "policyfuzz.Server", server: str, job: str, gate: summaries.Gate) -> Output:
+def watched_job(
+    remote: "policyfuzz.Server", server: str, job: str, gate: summaries.GateFlags
+) -> Output:
     from policyfuzz.served_jobs import Places
 
     return job_output.watched(remote, server, job, Places.of(job), gate)
@@ -70,7 +72,7 @@ def submit(file: Path | None, server: str, **given: Any) -> Output:
 @_campaign
 @options.server
 @options.gate
-def watch(campaign: str, server: str, gate: summaries.Gate) -> Output:
+def watch(campaign: str, server: str, gate: summaries.GateFlags) -> Output:
     """Follow a campaign or a job on a server until it stops."""
     with policyfuzz.Server(server) as remote:
         try:
@@ -79,7 +81,7 @@ def watch(campaign: str, server: str, gate: summaries.Gate) -> Output:
             if not job_kind(remote, campaign):
                 raise
             return watched_job(remote, server, campaign, gate)
-    return summaries.of_server(summary, server, status)
+    return summaries.of_server(summary, server, status, gate)
 
 
 @command()

@@ -25,7 +25,7 @@ def study(
     file: Path | None,
     server: str | None,
     detach: bool,
-    gate: summaries.Gate,
+    gate: summaries.GateFlags,
     trust_code: bool,
     **given: Any,
 ) -> Output:

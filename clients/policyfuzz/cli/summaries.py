@@ -1,10 +1,11 @@
 """A campaign's summary for people: live while it runs, and at its end."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING
 
 from policyfuzz.cli.command import BROKEN, GATE_FAILED, INTERRUPTED, WRONG_INPUT, Output
 from policyfuzz.cli.progress import progress_bar
@@ -12,10 +13,29 @@ from policyfuzz_services.reporting import search_text
 from policyfuzz_services.reporting.shell import quoted
 
 if TYPE_CHECKING:
+    from policyfuzz_services.domain.gates import CrashGate, Gate
     from policyfuzz_services.domain.summary import Summary
 
-Gate: TypeAlias = Literal["counted", "any"] | None
-"""Which crashes make the exit status 1."""
+
+@dataclass(frozen=True)
+class GateFlags:
+    """What the command line asks of a search's gate."""
+
+    fail_on: "CrashGate | None" = None
+    accept: Sequence[str] = ()
+
+    def applied_to(self, summary: "Summary") -> "Summary":
+        """Returns the summary with these waivers added to those of its campaign."""
+        from policyfuzz_services.domain.gates import waived
+
+        stored = (notice.code for notice in summary.notices if notice.accepted)
+        return summary.replace(notices=waived(summary.notices, [*stored, *self.accept]))
+
+    def gate_of(self, summary: "Summary") -> "Gate | None":
+        return self.applied_to(summary).gate(self.fail_on) if self.fail_on else None
+
+
+NO_GATE = GateFlags()
 
 
 @contextmanager
@@ -34,18 +54,19 @@ def progress_text(summary: "Summary") -> str:
     )
 
 
-def exit_status(summary: "Summary", gate: Gate = None) -> int:
+def exit_status(summary: "Summary", gate: GateFlags = NO_GATE) -> int:
     if summary.status == "failed":
         return WRONG_INPUT if summary.reason == "setup" else BROKEN
     if summary.status == "interrupted":
         return INTERRUPTED if summary.reason == "cancelled" else BROKEN
     if summary.errors:
         return BROKEN
-    gated = {"counted": summary.unique_crashes, "any": summary.crashes, None: 0}
-    return GATE_FAILED if gated[gate] else 0
+    return 0 if gate.gate_of(summary) in (None, "pass") else GATE_FAILED
 
 
-def of_directory(summary: "Summary", path: Path, status: int = 0) -> Output:
+def of_directory(
+    summary: "Summary", path: Path, status: int = 0, gate: GateFlags = NO_GATE
+) -> Output:
     from policyfuzz_services.metrics.store.directory import CampaignDirectory
 
     spec = CampaignDirectory(path).manifest.spec
@@ -58,18 +79,25 @@ def of_directory(summary: "Summary", path: Path, status: int = 0) -> Output:
         step = f"export {quoted(path)} --out tests.csv"
     if not step.startswith("export") and spec.names_code:
         step += " --trust-code"
-    return _output(summary, step, status, {"directory": str(path)}, f"saved in  {quoted(path)}")
+    return _output(
+        summary, gate, step, status, {"directory": str(path)}, f"saved in  {quoted(path)}"
+    )
 
 
-def of_server(summary: "Summary", server: str, status: int = 0) -> Output:
+def of_server(
+    summary: "Summary", server: str, status: int = 0, gate: GateFlags = NO_GATE
+) -> Output:
     verb = "watch" if summary.active else "download" if summary.status == "finished" else "resume"
     step = f"{verb} {quoted(summary.id)} --server {quoted(server)}"
-    return _output(summary, step, status, {}, f"id        {summary.id}")
+    return _output(summary, gate, step, status, {}, f"id        {summary.id}")
 
 
-def _output(summary: "Summary", step: str, status: int, more: dict[str, str], place: str) -> Output:
-    from policyfuzz_services.reporting import notice_text
+def _output(
+    summary: "Summary", gate: GateFlags, step: str, status: int, more: dict[str, str], place: str
+) -> Output:
+    from policyfuzz_services.reporting import gate_text, notice_text
 
+    summary = gate.applied_to(summary)
     reason = "" if summary.reason in ("", "budget", "failure") else f" ({summary.reason})"
     speed = f", {summary.tests / summary.seconds:,.0f} a second" if summary.seconds else ""
     others = {"stopped": summary.stopped, "invalid": summary.invalid, "errors": summary.errors}
@@ -95,8 +123,13 @@ def _output(summary: "Summary", step: str, status: int, more: dict[str, str], pl
     ]
     if summary.crashes and summary.strategy != "random":
         lines.append("The search seeks crashes out; for a failure rate, use policyfuzz estimate.")
-    lines += [*notice_text.lines(summary.notices), f"Next: policyfuzz {step}"]
-    return Output(summary.model_dump() | more, "\n".join(lines), status)
+    lines += notice_text.lines(summary.notices)
+    document = summary.model_dump() | more
+    if gate.fail_on:
+        lines.append(gate_text.of_search(summary, gate.fail_on))
+        document["gate"] = gate.gate_of(summary)
+    lines.append(f"Next: policyfuzz {step}")
+    return Output(document, "\n".join(lines), status)
 
 
 def _listed(counts: dict[str, int]) -> str:

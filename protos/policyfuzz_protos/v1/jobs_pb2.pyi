@@ -127,18 +127,20 @@ class SignoffSpec(_message.Message):
     def __init__(self, spec: _Optional[_Union[_spec_pb2.CampaignSpec, _Mapping]] = ..., fix_env_seed: bool = ..., campaign: _Optional[str] = ..., out: _Optional[str] = ..., junit: _Optional[str] = ..., options: _Optional[_Union[SignoffOptions, _Mapping]] = ...) -> None: ...
 
 class SignoffOptions(_message.Message):
-    __slots__ = ("at_most", "tolerate", "tests", "time", "accept")
+    __slots__ = ("at_most", "tolerate", "tests", "time", "accept", "fail_on")
     AT_MOST_FIELD_NUMBER: _ClassVar[int]
     TOLERATE_FIELD_NUMBER: _ClassVar[int]
     TESTS_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
     ACCEPT_FIELD_NUMBER: _ClassVar[int]
+    FAIL_ON_FIELD_NUMBER: _ClassVar[int]
     at_most: float
     tolerate: float
     tests: int
     time: float
     accept: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, at_most: _Optional[float] = ..., tolerate: _Optional[float] = ..., tests: _Optional[int] = ..., time: _Optional[float] = ..., accept: _Optional[_Iterable[str]] = ...) -> None: ...
+    fail_on: str
+    def __init__(self, at_most: _Optional[float] = ..., tolerate: _Optional[float] = ..., tests: _Optional[int] = ..., time: _Optional[float] = ..., accept: _Optional[_Iterable[str]] = ..., fail_on: _Optional[str] = ...) -> None: ...
 
 class ReplaySpec(_message.Message):
     __slots__ = ("campaign", "ids", "every_crash", "reruns", "video", "plot")

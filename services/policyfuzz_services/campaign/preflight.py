@@ -8,7 +8,8 @@ from policyfuzz_services.campaign.independence import examine_independence, same
 from policyfuzz_services.campaign.requirement_findings import undisturbed_finding
 from policyfuzz_services.campaign.robot_checks import WalkingTest, term_sizes
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
-from policyfuzz_services.domain.notices.campaigns import RANGES_TOO_HARSH
+from policyfuzz_services.domain.margins import failure_marks
+from policyfuzz_services.domain.notices.campaigns import ALWAYS_FAILS, RANGES_TOO_HARSH
 from policyfuzz_services.domain.notices.notice import distinct, sentences
 from policyfuzz_services.domain.records import Cases, Outcome, Results
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
@@ -20,17 +21,22 @@ _FEW, _ENOUGH, _THOROUGH = 4, 40, 200
 _INDEPENDENCE_BRIEF, _INDEPENDENCE_THOROUGH = 128, 512
 _IMPLAUSIBLE_RATE = 0.9
 _LEAST_AGREEMENT = 0.75
+_OF_WEAK_AGENT = ("agent baseline", "requirement ")
 
 
-def refuse_implausible(manifest: Manifest, runner: Runner) -> Manifest:
+def refuse_implausible(manifest: Manifest, runner: Runner, has_gate: bool = False) -> Manifest:
     """The brief form, run before each campaign. What cannot run is refused even if forced.
 
-    Returns the manifest to run, whose episodes run one at a time if they have to.
+    Returns the manifest to run, whose episodes run one at a time if they have to. Work that
+    `has_gate` goes on with an agent that nearly always fails, since that deserves a verdict.
     """
     preflight, notices = _Preflight(manifest, runner, thorough=False), []
     preflight.refuse_unfit()
     if not manifest.spec.force:
         for finding in preflight.behaviour():
+            if has_gate and not finding.passed and finding.name.startswith(_OF_WEAK_AGENT):
+                notices.append(ALWAYS_FAILS(finding=finding.detail))
+                continue
             if not finding.passed:
                 raise SetupError(f"{finding.detail} To run anyway, pass --force.")
             # The others are stored with the agent, since no later episode could find them again.
@@ -196,9 +202,10 @@ class _Preflight:
             results = self._on_all_cases(role)
         if self._thorough and any(results.errors):
             yield self._errors(role, results)
-        failures, complete = int(results.crashed.sum()), int(results.complete.sum())
+        failures, complete = self._failures(results), int(results.complete.sum())
         passed = failures < _IMPLAUSIBLE_RATE * complete
-        detail = f"The {role} fails on {failures} of {complete} random cases."
+        verb = "falls" if self._info.robot else "fails"
+        detail = f"The {role} {verb} on {failures} of {complete} random cases."
         if not complete:
             detail = f"The environment refused all of {len(results)} random cases."
         elif not passed and self._info.external:
@@ -216,11 +223,17 @@ class _Preflight:
             detail = " ".join([detail, *sentences(self._policies[role].notices)])
         yield Finding(name=f"{role} baseline", passed=passed, detail=detail)
 
+    def _failures(self, results: Results) -> int:
+        """Counts the crashes that cast doubt on the set-up. For a robot those are only its falls."""
+        if self._info.robot:
+            return int((failure_marks(self._info.requirements, results)[0] & results.crashed).sum())
+        return int(results.crashed.sum())
+
     def _copes_undisturbed(self, role: str) -> bool:
         if not self._spec.env.disturbances:
             return False
         results = self._undisturbed(role, self._cases[:_ENOUGH])
-        return bool(results.crashed.sum() < _IMPLAUSIBLE_RATE * results.complete.sum())
+        return bool(self._failures(results) < _IMPLAUSIBLE_RATE * results.complete.sum())
 
     def _undisturbed(self, role: str, cases: Cases) -> Results:
         env = self._spec.env

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from policyfuzz_services.campaign import preflight
@@ -48,8 +49,12 @@ class _Run(Control):
 
 
 class LocalCampaigns:
-    def __init__(self, backends: Backends, at_once: int = 4) -> None:
-        """Campaigns beyond `at_once` wait their turn, in the order of their arrival."""
+    def __init__(self, backends: Backends, at_once: int = 4, has_gate: bool = False) -> None:
+        """Campaigns beyond `at_once` wait their turn, in the order of their arrival.
+
+        `has_gate` says that they are part of a verdict, which a hopeless agent gets too.
+        """
+        self._refuse_implausible = partial(preflight.refuse_implausible, has_gate=has_gate)
         self._backends = backends
         self._metrics = backends.metrics
         self._patience = min(backends.patience, _BRIEF_PATIENCE_SECONDS)
@@ -69,7 +74,7 @@ class LocalCampaigns:
 
     def submit(self, spec: CampaignSpec, campaign: str | None = None) -> Summary:
         self._refuse_crowding()
-        manifest = self._patiently(self._preflight, spec, preflight.refuse_implausible)
+        manifest = self._patiently(self._preflight, spec, self._refuse_implausible)
         strategy = manifest.spec.strategy
         name = campaign or new_name(spec.env.name, strategy)
         summary = Summary(id=name, status="queued", env=spec.env.name, strategy=strategy)

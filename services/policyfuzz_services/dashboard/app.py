@@ -22,7 +22,7 @@ from policyfuzz_services.dashboard import (
 from policyfuzz_services.dashboard.site import Site
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import NotFoundError, PolicyfuzzError, SetupError, describe
-from policyfuzz_services.reporting import phrases, subject_text
+from policyfuzz_services.reporting import notice_text, phrases, subject_text
 from policyfuzz_services.reporting.page import template_options
 from policyfuzz_services.reporting.tables import shown
 
@@ -36,7 +36,10 @@ def create_app(site: Site, authorization: str | None = None, is_tls: bool = Fals
     app.config.update(MAX_CONTENT_LENGTH=_UPLOAD_BYTES)
     app.jinja_options = template_options(Path(__file__).with_name("templates"))
     app.jinja_env.filters.update(
-        shown=shown, number=phrases.number, without_folders=job_pages.without_folders
+        label=notice_text.label,
+        shown=shown,
+        number=phrases.number,
+        without_folders=job_pages.without_folders,
     )
     app.jinja_env.globals.update(site=site, zip=zip, subject_text=subject_text)
     access.guard(app, authorization, is_tls)

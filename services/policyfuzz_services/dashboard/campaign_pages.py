@@ -14,11 +14,20 @@ from policyfuzz_services.dashboard.tests_table import TestsTable
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
 from policyfuzz_services.domain.jobs.kinds import JobSpec
 from policyfuzz_services.domain.names import new_name
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import Resources
-from policyfuzz_services.metrics.store.job_results import ENVELOPE, TRIAGE, TRIAGE_FILE
-from policyfuzz_services.reporting import campaign_text, canvas, common, subject_text, triage_text
+from policyfuzz_services.metrics.store.job_results import ENVELOPES, TRIAGE, TRIAGES
+from policyfuzz_services.reporting import (
+    campaign_text,
+    canvas,
+    common,
+    gate_text,
+    subject_text,
+    triage_text,
+)
 from policyfuzz_services.reporting.envelope_section import envelope_section
 from policyfuzz_services.reporting.estimate_section import estimate_section
+from policyfuzz_services.reporting.history_section import estimates_table
 from policyfuzz_services.reporting.page import Section
 from policyfuzz_services.reporting.progress_plots import margin_title
 from policyfuzz_services.reporting.triage_section import modes_section
@@ -52,32 +61,38 @@ def modes(name: str) -> str:
         tests = campaign.overview.summary.tests
         return modes_section(triage, tests, lambda file: campaign.file(f"{TRIAGE}/{file}"))
 
-    section = _cached(campaign.version, campaign.artifacts[TRIAGE_FILE], make)
+    section = _cached(campaign.version, campaign.version_of(TRIAGES), make)
     return _result(campaign, "triage", section)
 
 
 @pages.get("/envelope/<path:name>")
 def envelope(name: str) -> str:
     campaign = StoredCampaign(name)
-    if not (found := campaign.envelope):
+    if not campaign.evidence.envelopes:
         return _result(campaign, "envelope")
+    found = campaign.evidence.envelopes[-1]
     make = canvas.drawing()(lambda: envelope_section(found))
-    section = _cached(campaign.tag, campaign.artifacts[ENVELOPE.within], make)
-    return _result(campaign, "envelope", section, found.cautions)
+    section = _cached(campaign.tag, campaign.version_of(ENVELOPES), make)
+    return _result(campaign, "envelope", section, found.notices)
 
 
 @pages.get("/rate/<path:name>")
 def rate(name: str) -> str:
     campaign = StoredCampaign(name)
-    if not (found := campaign.estimate):
+    if not campaign.evidence.estimates:
         return _result(campaign, "estimate")
-    return _result(campaign, "estimate", estimate_section(found), found.cautions)
+    found = campaign.evidence.estimates[-1]
+    section = estimate_section(found)
+    gate = gate_text.of_estimate(found) if found.gate else None
+    blocks = [gate, *section.blocks, estimates_table(campaign.evidence)]
+    return _result(campaign, "estimate", Section(section.title, blocks), found.notices)
 
 
 @pages.get("/setup/<path:name>")
 def setup(name: str) -> str:
     campaign = StoredCampaign(name)
-    gaps = campaign_text.unmeasured(campaign.overview, campaign.envelope, campaign.estimate)
+    evidence = campaign.evidence
+    gaps = campaign_text.unmeasured(campaign.overview, evidence.envelope, evidence.estimate)
     gaps = [gap.replace("DIR", site().typed(name)) for gap in gaps]
     tables = [*common.setup_tables([campaign.overview]), campaign_text.outcomes(campaign.overview)]
     sections = [subject_text.untested_section(campaign.manifest, gaps), Section("Details", tables)]
@@ -134,14 +149,14 @@ def _result(
     campaign: StoredCampaign,
     kind: str,
     section: Section | None = None,
-    cautions: Sequence[str] = (),
+    notices: Sequence[Notice] = (),
 ) -> str:
     return flask.render_template(
         "result.html",
         campaign=campaign,
         kind=kind,
         section=section,
-        cautions=[*campaign.damage, *cautions],
+        notices=[*campaign.damage, *notices],
         job=next((job for job in campaign.jobs if job.kind == kind), None),
     )
 

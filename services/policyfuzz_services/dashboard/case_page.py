@@ -64,7 +64,7 @@ def show(test: int, name: str) -> str:
         command=f"policyfuzz replay {site().typed(name)} {test} {options}",
         job=job,
         recording=recording,
-        remarks=recording and job_text.replay_doubts(recording.replay),
+        notices=recording and job_text.replay_doubts(recording.replay),
         # A link from another site must not start work, which may run the campaign's code.
         starts_itself=not access.is_from_another_site(),
     )

@@ -17,16 +17,16 @@ pages = flask.Blueprint("comparison", __name__)
 def show() -> str:
     chosen = {side: flask.request.args.get(side, "") for side in "ab"}
     pair = list(map(StoredCampaign, chosen.values())) if all(chosen.values()) else []
-    sides = [side_by_side.Side(own.overview, own.envelope, own.estimate) for own in pair]
+    sides = [side_by_side.Side(own.overview, own.evidence) for own in pair]
     return flask.render_template(
         "comparison.html",
         names=[own.id for own in site().queries.listing() if own.summary],
         chosen=chosen,
         pair=pair,
         section=sides and side_by_side.section(*sides),
-        cautions=[
-            *(text for own in pair for text in own.damage),
-            *(sides and side_by_side.cautions(*sides)),
+        notices=[
+            *(notice for own in pair for notice in own.damage),
+            *(sides and side_by_side.notices(*sides)),
         ],
     )
 

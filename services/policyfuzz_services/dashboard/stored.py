@@ -4,19 +4,21 @@ import hashlib
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from functools import cached_property
+from typing import Any
 
 from policyfuzz_services.dashboard.site import site
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
-from policyfuzz_services.domain.jobs.envelope import Envelope
-from policyfuzz_services.domain.jobs.estimate import Estimate
 from policyfuzz_services.domain.jobs.kinds import JobSummary
 from policyfuzz_services.domain.jobs.triage import Triage
+from policyfuzz_services.domain.notices.campaigns import DAMAGED_RESULT
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.summary import Summary
-from policyfuzz_services.metrics.store.job_results import ENVELOPE, ESTIMATE, TRIAGE_FILE
+from policyfuzz_services.metrics.store.evidence import Evidence, evidence_among
+from policyfuzz_services.metrics.store.job_results import TRIAGES, ResultSeries
 from policyfuzz_services.reporting import campaign_text
 from policyfuzz_services.reporting.tables import Table
 from policyfuzz_services.reporting.verdicts import Verdicts
-from policyfuzz_services.runtime.documents import ModelT, damaged, parse_document
+from policyfuzz_services.runtime.documents import damaged, parse_document
 
 
 def tag_of(campaign: str, created: str) -> str:
@@ -50,7 +52,7 @@ class StoredCampaign:
         self.manifest, self.info = self.overview.manifest, self.overview.manifest.environment
         self.tag = tag_of(name, self.manifest.created)
         self.version = f"{self.tag}-{self.overview.summary.tests}"
-        self.damage: list[str] = []
+        self.damage: list[Notice] = []
         """Of the results that have been asked for."""
 
     @cached_property
@@ -68,20 +70,32 @@ class StoredCampaign:
 
     @cached_property
     def triage(self) -> Triage | None:
-        return self._document(TRIAGE_FILE, Triage, "triage")
+        """The latest triage."""
+        for path in reversed(TRIAGES.among(self.artifacts)):
+            try:
+                return parse_document(self.file(path), Triage, path)
+            except (ValueError, KeyError, TypeError) as error:
+                self.damage.append(DAMAGED_RESULT(cause=damaged(path, error, TRIAGES.remedy)))
+            except SetupError as error:
+                self.damage.append(DAMAGED_RESULT(cause=error))
+        return None
 
     @cached_property
-    def envelope(self) -> Envelope | None:
-        return self._document(ENVELOPE.within, Envelope, ENVELOPE.command)
+    def evidence(self) -> Evidence:
+        try:
+            return evidence_among(self.artifacts, self.file)
+        except SetupError as error:
+            self.damage.append(DAMAGED_RESULT(cause=error))
+            return Evidence()
 
-    @cached_property
-    def estimate(self) -> Estimate | None:
-        return self._document(ESTIMATE.within, Estimate, ESTIMATE.command)
+    def version_of(self, series: ResultSeries[Any]) -> str:
+        """Returns a text that changes whenever a result of this kind is added."""
+        return " ".join(self.artifacts[path] for path in series.among(self.artifacts))
 
     @cached_property
     def finding(self) -> list[str]:
         first_crash = (self.overview.first_crash or 0) + 1
-        own = campaign_text.finding(self.overview, self.estimate, first_crash)
+        own = campaign_text.finding(self.overview, self.evidence.estimate, first_crash)
         return [*self._verdicts.opening(), *own]
 
     @property
@@ -89,8 +103,8 @@ class StoredCampaign:
         return self._verdicts.table()
 
     @property
-    def cautions(self) -> list[str]:
-        own = campaign_text.cautions(self.overview, self.envelope, self.estimate)
+    def notices(self) -> list[Notice]:
+        own = campaign_text.notices(self.overview, self.evidence)
         return [*self.damage, *own]
 
     def file(self, path: str) -> bytes:
@@ -98,18 +112,7 @@ class StoredCampaign:
 
     @cached_property
     def _verdicts(self) -> Verdicts:
-        return Verdicts(self.overview, self.envelope, self.estimate)
-
-    def _document(self, path: str, model: type[ModelT], command: str) -> ModelT | None:
-        if path not in self.artifacts:
-            return None
-        try:
-            return parse_document(self.file(path), model, path)
-        except (ValueError, KeyError, TypeError) as error:
-            self.damage.append(str(damaged(path, error, f"run policyfuzz {command} again")))
-        except SetupError as error:
-            self.damage.append(str(error))
-        return None
+        return Verdicts(self.overview, self.evidence)
 
 
 def newest_first(jobs: Iterable[JobSummary]) -> list[JobSummary]:

@@ -15,6 +15,11 @@ def waived(notices: Iterable[Notice], accept: Collection[str]) -> list[Notice]:
     return [notice.replace(accepted=notice.code in accept) for notice in distinct(notices)]
 
 
+def gravest(parts: Iterable[Gate | None]) -> Gate | None:
+    """Returns the answer of a gate that has several parts; None stands for one not asked for."""
+    return max(filter(None, parts), key=["pass", "inconclusive", "fail"].index, default=None)
+
+
 def obstacles(evidence: Gate, notices: Iterable[Notice]) -> list[Notice]:
     """Returns the notices that keep the evidence from deciding the gate."""
     return [

@@ -21,3 +21,8 @@ class Identity(Model):
         )
         digest = hashlib.sha256(subject.encode()).hexdigest()[:16]
         return cls(spec=digest, versions=versions, code=code)
+
+    def has_code_of(self, other: "Identity") -> bool:
+        """Whether the code and the libraries that both have recorded are the same."""
+        own, others = self.versions | self.code, other.versions | other.code
+        return all(own[name] == others[name] for name in own.keys() & others.keys())

@@ -11,7 +11,10 @@ from typing import Any
 
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.service import LocalCampaigns
+from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.jobs.kinds import KINDS, JobProgress, JobSpec
+from policyfuzz_services.domain.notices.catalogue import unknown_code
+from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.metrics.service import LocalMetrics
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
@@ -38,6 +41,8 @@ class JobContext:
         self.code, self.lasting_folder = code, lasting_folder
         self._backends, self._listener, self._opened = backends, listener, opened
         self._stage, self._began = "", 0.0
+        self.on_random_cases: Callable[[Cases, Results], None] | None = None
+        """While it is set, it is given the cases that a triage draws from the distributions."""
 
     @cached_property
     def backends(self) -> Backends:
@@ -56,13 +61,13 @@ class JobContext:
             self.backends.metrics.put_policy(campaign.policies.get_policy(stored))
         return self.runner
 
-    def campaigns(self, root: Path | None = None) -> LocalCampaigns:
+    def campaigns(self, root: Path | None = None, has_gate: bool = False) -> LocalCampaigns:
         """Runs campaigns one at a time, in `root` or else in a temporary folder."""
         backends = self.backends
         if root:
             metrics = self._opened.enter_context(closing(LocalMetrics(root, backends.metrics)))
             backends = replace(backends, metrics=metrics)
-        return self._opened.enter_context(closing(LocalCampaigns(backends, at_once=1)))
+        return self._opened.enter_context(closing(LocalCampaigns(backends, 1, has_gate)))
 
     def progress(self, stage: str, share: float = 0.0, campaign: Summary | None = None) -> None:
         """Reports the share of a stage that is done."""
@@ -101,6 +106,8 @@ def run_job(
     lasting_folder: Path | None = None,
 ) -> Any:
     """Returns the result that `KINDS` names for it."""
+    if complaint := unknown_code(getattr(getattr(spec.work, "options", None), "accept", [])):
+        raise SetupError(complaint)
     # Late, since some kinds need torch or Matplotlib.
     function = pkgutil.resolve_name(f"{__package__}.{KINDS[spec.kind].function}")
     with ExitStack() as opened:

@@ -41,7 +41,9 @@ class Observed(Scores):
     @classmethod
     def of(cls, cases: Cases, results: Results, requirements: Sequence[str]) -> Self:
         margins = named_margins(requirements, results)
-        figures = np.column_stack([results.returns, results.outcomes, *margins.values()])
+        # Without the crash rule's margin, which follows from the steps and is not stored.
+        _, *of_requirements = margins.values()
+        figures = np.column_stack([results.returns, results.outcomes, *of_requirements])
         return cls(
             cases=cases,
             complete=results.complete,

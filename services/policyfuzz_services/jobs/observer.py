@@ -8,16 +8,16 @@ import hashlib
 import shutil
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from policyfuzz_services.campaign.cautions import SetupCautions, evidence_in
+from policyfuzz_services.campaign.independence import same_episodes
 from policyfuzz_services.domain import state
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.hashing import HashSet
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.domain.summary import Manifest
@@ -25,7 +25,7 @@ from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.observations import Observed
 from policyfuzz_services.runtime.files import write_atomically
 
-_MOST_AT_ONCE = 4_096
+_MOST_AT_ONCE, _CHECKED = 4_096, 16
 
 
 class Observer:
@@ -33,8 +33,8 @@ class Observer:
         self.manifest = manifest
         self.episodes = 0
         self.evidence = Counter[str]()
-        self.trajectories = HashSet()
         self._runner, self._cache = context.runner, cache
+        self._is_cache_checked = not manifest.environment.repeatable
 
     def __call__(self, cases: Cases) -> Observed:
         """Raises `EpisodeError` for a broken episode, since leaving it out would bias a rate."""
@@ -49,29 +49,41 @@ class Observer:
         results = self._results(cases)
         self.episodes += len(cases)
         self.evidence += evidence_in(results)
-        self.trajectories.add(results.trajectory_hashes[results.complete])
         return Observed.of(cases, results, list(self.manifest.environment.requirements))
 
     def _results(self, cases: Cases) -> Results:
-        spec, file = self.manifest.spec, self._cache and self._cache / self._name(cases)
-        # A batch that is missing or damaged is run again.
-        with suppress(OSError, SetupError):
-            if file:
-                stored: Results = state.loads(file.read_bytes())
-                if self._runner.on_results:
-                    self._runner.on_results(len(cases))
-                return stored
-        results = self._runner.run(spec.env, spec.agent, cases)
-        self.manifest.environment.refuse_errors(cases, results)
+        file = self._cache and self._cache / self._name(cases)
+        if file and (stored := self._stored(file, cases)):
+            if self._runner.on_results:
+                self._runner.on_results(len(cases))
+            return stored
+        results = self._run(cases)
         if file:
             brief = replace(results, final_states=np.zeros((len(cases), 0), dtype=np.float32))
             write_atomically(file, state.dumps(brief))
         return results
 
+    def _run(self, cases: Cases) -> Results:
+        spec = self.manifest.spec
+        return self._runner.run(spec.env, spec.agent, cases, stop_on_error=True)
+
+    def _stored(self, file: Path, cases: Cases) -> Results | None:
+        """Returns an interrupted run's results; None if they are missing, damaged or stale."""
+        try:
+            stored: Results = state.loads(file.read_bytes())
+        except (OSError, SetupError):
+            return None
+        if not self._is_cache_checked:
+            # No hash covers a file that the user's code reads, such as its weights.
+            self._is_cache_checked, few = True, cases[:_CHECKED]
+            if not same_episodes(stored[:_CHECKED], self._run(few)).all():
+                shutil.rmtree(file.parent, ignore_errors=True)
+                return None
+        return stored
+
     def _name(self, cases: Cases) -> str:
-        manifest = self.manifest
-        subject = manifest.spec.model_dump_json(include={"env", "agent"})
-        digest = hashlib.sha256(f"{subject}{manifest.versions}".encode() + cases.hashes().tobytes())
+        identity = self.manifest.identity.model_dump_json()
+        digest = hashlib.sha256(identity.encode() + cases.hashes().tobytes())
         return f"{digest.hexdigest()}.safetensors"
 
 

@@ -11,11 +11,12 @@ from policyfuzz_services.metrics.analysis.benchmarks import Gathered, gather
 from policyfuzz_services.metrics.analysis.measures import METRICS
 from policyfuzz_services.metrics.analysis.profile import Profile, profile
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.job_results import ENVELOPE, ESTIMATE
+from policyfuzz_services.metrics.store.evidence import evidence_in_folder
+from policyfuzz_services.metrics.store.reports import refuse_users_file, usual_report
 from policyfuzz_services.metrics.store.studies import StudyDirectory
 from policyfuzz_services.reporting.campaign_page import campaign_page
 from policyfuzz_services.reporting.monitor_section import monitor_section
-from policyfuzz_services.reporting.page import Section
+from policyfuzz_services.reporting.page import Page, Section
 from policyfuzz_services.reporting.repair_section import repair_section
 from policyfuzz_services.reporting.study_page import study_page
 from policyfuzz_services.reporting.triage_section import triage_section
@@ -30,23 +31,29 @@ def report(work: ReportSpec, context: JobContext) -> Report:
     campaign = _only_campaign(paths)
     file = _destination(paths, out)
     if campaign:
-        own = profile(campaign, exact)
-        stored = ENVELOPE.read(campaign.path), ESTIMATE.read(campaign.path)
-        page = campaign_page(own, *stored, _later_work(campaign.path))
-        measured = [_measured(own, own.summary.env, own.metrics)]
-    else:
-        studies = [StudyDirectory(path) for path in paths]
-        gathered = gather(studies, lambda directories: _profiles(directories, exact, context))
-        page, measured = study_page(gathered), _all_measured(gathered)
-        if len(paths) == 1:
-            *comparisons, details = page.sections
-            page = replace(page, sections=[*comparisons, *_later_work(paths[0]), details])
-    tables = page.write(file)
+        return campaign_report(campaign, file, exact)
+    studies = [StudyDirectory(path) for path in paths]
+    gathered = gather(studies, lambda directories: _profiles(directories, exact, context))
+    page = study_page(gathered)
+    if len(paths) == 1:
+        *comparisons, details = page.sections
+        page = replace(page, sections=[*comparisons, *_later_work(paths[0]), details])
+    return _written(page, file, _all_measured(gathered))
+
+
+def campaign_report(campaign: CampaignDirectory, file: Path, exact: bool = False) -> Report:
+    own = profile(campaign, exact)
+    page = campaign_page(own, evidence_in_folder(campaign.path), _later_work(campaign.path))
+    return _written(page, file, [_measured(own, own.summary.env, own.metrics)])
+
+
+def _written(page: Page, file: Path, measured: list[Measured]) -> Report:
     return Report(
         file=str(file),
-        tables=str(tables),
+        tables=str(page.write(file)),
         finding=page.finding,
-        cautions=page.cautions,
+        gate=page.gate,
+        notices=page.notices,
         campaigns=measured,
     )
 
@@ -78,10 +85,11 @@ def _only_campaign(paths: list[Path]) -> CampaignDirectory | None:
 def _destination(paths: list[Path], out: Path | None) -> Path:
     if out is None and len(paths) > 1:
         raise SetupError("Name the file for a report of several studies, such as --out all.html.")
-    file = out or paths[0] / "report.html"
+    file = out or usual_report(paths[0])
     # No file of a campaign or a study ends so, and thus none can be overwritten.
     if file.suffix.lower() not in (".html", ".htm") or file.is_dir():
         raise SetupError(f"{file} should be a file whose name ends in .html, such as report.html.")
+    refuse_users_file(file)
     return file
 
 

@@ -3,11 +3,13 @@
 from contextlib import suppress
 from pathlib import Path
 
+from policyfuzz_services.campaign.identity import changed_code, changes
 from policyfuzz_services.campaign.resolve import resolve
 from policyfuzz_services.campaign.service import LocalCampaigns
-from policyfuzz_services.domain.errors import NotFoundError, SetupError
+from policyfuzz_services.domain.errors import ConflictError, NotFoundError, SetupError
 from policyfuzz_services.domain.jobs.report import ReportSpec
 from policyfuzz_services.domain.jobs.study import BASELINE, Study, StudySpec
+from policyfuzz_services.domain.notices.campaigns import STALE_CAMPAIGN
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.jobs.campaigns import run_to_end
@@ -47,6 +49,11 @@ def study(work: StudySpec, context: JobContext) -> Study:
         # Damage should cost seconds, not the hours until the report finds it.
         for slot in filter(Slot.summary, slots):
             slot.directory.verify()
+            if changed := changed_code(slot.directory.manifest, context.code):
+                raise ConflictError(
+                    f"{directory.path} holds a study that ran with another version of "
+                    f"{', '.join(changed)}; restore that code, or choose another folder."
+                )
         campaigns = context.campaigns(directory.campaigns_folder.resolve())
         summaries = [
             _completed(slot, f"Campaign {number} of {len(slots)}: {slot.name}", campaigns, context)
@@ -60,7 +67,8 @@ def study(work: StudySpec, context: JobContext) -> Study:
 
 def _completed(slot: Slot, stage: str, campaigns: LocalCampaigns, context: JobContext) -> Summary:
     if (summary := slot.summary()) and summary.status == "finished":
-        return summary
+        changed = changes(slot.directory.manifest, context.code)
+        return summary.with_notices([STALE_CAMPAIGN(changed=changed)] if changed else [])
     if summary:
         spec = slot.spec
         resources = Resources(workers=spec.workers, memory_gigabytes=spec.memory_gigabytes)

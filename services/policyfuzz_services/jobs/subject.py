@@ -23,12 +23,14 @@ class Subject:
     folder: Path | None
 
 
-def subject_of(work: MeasurementSpec, seed: int | None, context: JobContext) -> Subject:
+def subject_of(
+    work: MeasurementSpec, seed: int | None, context: JobContext, has_gate: bool = False
+) -> Subject:
     context.progress("checking the set-up")
     if work.spec:
         folder = results_folder(work.out)
         manifest = for_measuring(work.spec, work.fix_env_seed, context)
-        manifest = preflight.refuse_implausible(manifest, context.runner)
+        manifest = preflight.refuse_implausible(manifest, context.runner, has_gate)
     else:
         directory = CampaignDirectory(folder := Path(work.campaign or ""))
         context.runner_for(directory)

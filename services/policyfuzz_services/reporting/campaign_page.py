@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from policyfuzz_services.domain.jobs.envelope import Envelope
-from policyfuzz_services.domain.jobs.estimate import Estimate
 from policyfuzz_services.metrics.analysis.measures import METRICS
 from policyfuzz_services.metrics.analysis.profile import Profile
+from policyfuzz_services.metrics.store.evidence import Evidence
 from policyfuzz_services.reporting import (
     campaign_text,
     canvas,
@@ -17,6 +16,7 @@ from policyfuzz_services.reporting import (
 )
 from policyfuzz_services.reporting.envelope_section import envelope_section
 from policyfuzz_services.reporting.estimate_section import estimate_section
+from policyfuzz_services.reporting.history_section import history_section
 from policyfuzz_services.reporting.page import Page, Section
 from policyfuzz_services.reporting.tables import Cell, Table
 from policyfuzz_services.reporting.verdicts import Verdicts
@@ -25,14 +25,13 @@ _CENTRAL = [0.05, 0.95]
 
 
 @canvas.drawing()
-def campaign_page(
-    profile: Profile, envelope: Envelope | None, estimate: Estimate | None, later: list[Section]
-) -> Page:
+def campaign_page(profile: Profile, evidence: Evidence, later: list[Section]) -> Page:
     """For the person who decides: what rates the search itself comes last.
 
     `later` holds the sections of a triage, of repairs and of monitors.
     """
-    summary, verdicts = profile.summary, Verdicts(profile, envelope, estimate)
+    summary, verdicts = profile.summary, Verdicts(profile, evidence)
+    envelope, estimate = evidence.envelope, evidence.estimate
     alone = {summary.strategy: [profile]}
     found = [*input_plots.crash_places(alone), fall_plots.concept_heatmaps(profile)]
     searched = [search_plots.discovery_curves(alone), search_plots.generation_boxes(alone)]
@@ -42,12 +41,13 @@ def campaign_page(
         title=subject_text.title(profile.manifest),
         finding=[*verdicts.opening(), *finding],
         verdicts=verdicts.table(),
-        cautions=campaign_text.cautions(profile, envelope, estimate),
-        information=summary.information,
+        gate=verdicts.gate,
+        notices=campaign_text.notices(profile, evidence),
         sections=[
             *([envelope_section(envelope)] if envelope else []),
             *([estimate_section(estimate)] if estimate else []),
             *later,
+            history_section(evidence),
             subject_text.untested_section(
                 profile.manifest, campaign_text.unmeasured(profile, envelope, estimate)
             ),

@@ -2,12 +2,21 @@
 
 from policyfuzz_services.domain.jobs.envelope import Envelope
 from policyfuzz_services.domain.jobs.estimate import Estimate
+from policyfuzz_services.domain.margins import OF_CRASH_RULE
+from policyfuzz_services.domain.notices.campaigns import (
+    CAMPAIGN_UNFINISHED,
+    COUNTS_ARE_NO_RATE,
+    OTHER_CODE,
+)
+from policyfuzz_services.domain.notices.notice import Notice, distinct, first_of_each_code
 from policyfuzz_services.domain.queries import Overview
+from policyfuzz_services.metrics.analysis.concepts import crash_is_fall
 from policyfuzz_services.metrics.analysis.profile import Profile, has_coordinates
+from policyfuzz_services.metrics.store.evidence import Evidence
 from policyfuzz_services.reporting import (
     common,
 )
-from policyfuzz_services.reporting.estimate_text import rate_text
+from policyfuzz_services.reporting.estimate_text import brief_rate_text, rate_text
 from policyfuzz_services.reporting.phrases import counted, number
 from policyfuzz_services.reporting.search_text import last_new_kind, least_margins
 from policyfuzz_services.reporting.tables import Table
@@ -40,7 +49,7 @@ def finding(
         sentences = [f"{found} in {effort}. That does not show that the agent never fails."]
     else:
         # After a gate that has passed, "the agent fails" would read as its opposite.
-        is_tolerated = estimate and estimate.at_most and estimate.passed
+        is_tolerated = estimate and estimate.evidence == "pass"
         opening = "Failures still exist" if is_tolerated else "The agent fails"
         sentences = [
             f"{opening}: {summary.strategy} found "
@@ -50,6 +59,8 @@ def finding(
         ]
     if estimate:
         sentences.append(f"On random cases the failure rate is {rate_text(estimate)}.")
+        if len(estimate.rates) > 1 and estimate.failures:
+            sentences[-1] += f" {_rates_apart(profile, estimate)}"
     if each := [f"{name} in {counted(n, 'test')}" for name, n in summary.broken.items() if n]:
         sentences.append(f"Requirements broken: {', '.join(each)}.")
     if summary.crashes and profile.manifest.spec.validator:
@@ -67,24 +78,35 @@ def finding(
     return sentences
 
 
-def cautions(
-    profile: Profile | Overview, envelope: Envelope | None, estimate: Estimate | None
-) -> list[str]:
-    summary, cautions = profile.summary, []
+def _rates_apart(profile: Profile | Overview, estimate: Estimate) -> str:
+    """Returns the crash rule's rate beside the requirements', so that those cannot bury it."""
+    rule = "Falls" if crash_is_fall(profile.manifest.spec.env) else "The crash rule"
+    parts = [f"{rule}: {brief_rate_text(estimate.rates[OF_CRASH_RULE])}"]
+    for name, rate in estimate.rates.items():
+        if name != OF_CRASH_RULE and rate.rate:
+            parts.append(f"{name}: {brief_rate_text(rate)}")
+    return f"{'; '.join(parts)}."
+
+
+def notices(profile: Profile | Overview, evidence: Evidence) -> list[Notice]:
+    """Returns those of the sign-off if there is one, and else those of the results shown."""
+    summary, manifest = profile.summary, profile.manifest
+    results = {"estimate": evidence.estimate, "envelope": evidence.envelope}
+    shown = {name: result for name, result in results.items() if result}
+    notices = []
     if summary.status != "finished":
-        state = f"is still {summary.status}" if summary.active else f"stopped ({summary.status})"
-        cautions.append(
-            f"The campaign {state}, with {summary.progress:.0%} of its budget spent. This is what "
-            "it had stored by its last checkpoint."
-        )
-    cautions += [*summary.cautions, *common.validity_cautions([profile])]
-    if summary.crashes and not estimate:
-        cautions.append(
-            "These counts rate the search, and do not say how often the agent fails; "
-            "the estimate command measures that."
-        )
-    cautions += [caution for own in (envelope, estimate) if own for caution in own.cautions]
-    return list(dict.fromkeys(cautions))
+        notices.append(CAMPAIGN_UNFINISHED(status=summary.status, progress=summary.progress))
+    if evidence.verdict and evidence.verdict.identity:
+        notices += evidence.verdict.notices
+    else:
+        notices += first_of_each_code([*(own.notices for own in shown.values()), summary.notices])
+    notices += common.validity_notices([profile])
+    if summary.crashes and not evidence.estimate:
+        notices.append(COUNTS_ARE_NO_RATE())
+    for name, result in shown.items():
+        if (own := result.identity) and not own.has_code_of(manifest.identity):
+            notices.append(OTHER_CODE(result=name))
+    return distinct(notices)
 
 
 def outcomes(profile: Profile | Overview) -> Table:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from policyfuzz_services.domain.notices.campaigns import ERRORS_IN_SEARCH, NO_VALIDATOR
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.queries import Overview
 from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.metrics.analysis.diversity import diversity
@@ -69,13 +71,13 @@ def diversity_note(profiles: Sequence[Profile]) -> str:
     return " ".join(sentences)
 
 
-def validity_cautions(profiles: Sequence[Profile | Overview]) -> list[str]:
-    cautions = []
+def validity_notices(profiles: Sequence[Profile | Overview]) -> list[Notice]:
+    notices = []
     if errors := sum(own.summary.errors for own in profiles):
-        cautions.append(f"{counted(errors, 'test')} ended in an error, and may hide crashes.")
+        notices.append(ERRORS_IN_SEARCH(errors=errors))
     if any(own.summary.crashes and not own.manifest.spec.validator for own in profiles):
-        cautions.append("With no validator, some crashes may be ones that no agent could avoid.")
-    return cautions
+        notices.append(NO_VALIDATOR())
+    return notices
 
 
 def _policy(policy: PolicySpec) -> str:

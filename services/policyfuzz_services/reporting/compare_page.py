@@ -17,7 +17,7 @@ def compare_page(found: Ranking, manifest: Manifest) -> Page:
     return Page(
         title=f"{len(found.ranking)} agents on {subject_text.environment_name(manifest.spec.env)}",
         finding=compare_text.finding(found),
-        cautions=found.cautions,
+        notices=found.notices,
         sections=[
             Section("Which to ship", [ranking, _intervals(found)]),
             Section("Requirements", each),

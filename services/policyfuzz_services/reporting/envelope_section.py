@@ -21,8 +21,7 @@ def envelope_page(found: Envelope, manifest: Manifest) -> Page:
     return Page(
         title=subject_text.title(manifest),
         finding=envelope_text.summary(found),
-        cautions=found.cautions,
-        information=found.information,
+        notices=found.notices,
         sections=[Section(_TITLE, _blocks(found)), subject_text.untested_section(manifest)],
     )
 

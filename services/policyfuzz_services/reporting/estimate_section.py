@@ -26,7 +26,7 @@ def estimate_section(found: Estimate) -> Section:
         [[listed(case.broken), case.text] for case in found.likeliest],
         "Of the failures seen, those nearest to the middle of the distributions.",
     )
-    text = " ".join([*estimate_text.summary(found), *found.information])
+    text = " ".join(estimate_text.summary(found))
     return Section(
         "Failure rate",
         [text, rates if len(found.rates) > 1 else None, likeliest if found.likeliest else None],

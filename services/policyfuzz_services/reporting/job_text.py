@@ -18,7 +18,9 @@ from policyfuzz_services.domain.jobs.signoff import Signoff
 from policyfuzz_services.domain.jobs.study import Study
 from policyfuzz_services.domain.jobs.triage import ExampleReplay, Triage
 from policyfuzz_services.domain.model import Model
-from policyfuzz_services.reporting import estimate_text, notice_text, regress_text
+from policyfuzz_services.domain.notices.explanations import REPLAY_DIFFERS
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.reporting import estimate_text, gate_text, notice_text, regress_text
 from policyfuzz_services.reporting.shell import quoted
 
 _SHOWN = 10
@@ -41,6 +43,7 @@ def _estimate(found: Estimate) -> list[str]:
     return [
         *estimate_text.lines(found),
         *[f"Saved in {quoted(found.folder)}."] * bool(found.folder),
+        *([gate_text.of_estimate(found)] if found.gate else []),
     ]
 
 
@@ -92,13 +95,9 @@ def _replay(done: Replay) -> list[str]:
     return [*lines, *_written(done.video), *_written(done.plot), *notice_text.lines(done.notices)]
 
 
-def replay_doubts(done: Replay) -> list[str]:
-    """What limits the video and the plot of one test."""
-    differs = (
-        "The episode came out differently this time. The plot shows the new one, and the video the "
-        "recorded actions, if those were kept."
-    )
-    return [*[differs] * bool(done.differing), *done.remarks]
+def replay_doubts(done: Replay) -> list[Notice]:
+    """Returns what limits the video and the plot of one test."""
+    return [REPLAY_DIFFERS(), *done.notices] if done.differing else done.notices
 
 
 @_lines.register
@@ -134,7 +133,7 @@ def _example(done: ExampleReplay) -> list[str]:
 def _report(made: Report) -> list[str]:
     return [
         *made.finding,
-        *(f"Caution: {each}" for each in made.cautions),
+        *notice_text.lines(made.notices),
         f"Report: {quoted(Path(made.file))}",
         f"Tables: {quoted(Path(made.tables))} (CSV and LaTeX)",
     ]

@@ -2,12 +2,16 @@
 
 import importlib.metadata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import jinja2
 
+from policyfuzz_services.domain.gates import Gate
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.metrics.store.reports import set_aside, tables_folder
+from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.canvas import Plot
 from policyfuzz_services.reporting.phrases import printable
 from policyfuzz_services.reporting.tables import Table, shown
@@ -23,15 +27,23 @@ class Section:
     blocks: Sequence[Block | None]
     """None stands for what this campaign or study has no data for."""
 
+    def prefixed(self, prefix: str) -> "Section":
+        """Returns the section with its tables renamed, to keep the files of equal tables apart."""
+        blocks = [
+            replace(block, name=prefix + block.name) if isinstance(block, Table) else block
+            for block in self.blocks
+        ]
+        return replace(self, blocks=blocks)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Page:
     title: str
     finding: list[str]
     """Plain sentences, the main one first."""
-    cautions: list[str]
+    notices: list[Notice]
     sections: list[Section]
-    information: Sequence[str] = ()
+    gate: Gate | None = None
     verdicts: Table | None = None
 
     @property
@@ -40,23 +52,24 @@ class Page:
         return [block for block in blocks if isinstance(block, Table)]
 
     def write(self, file: Path) -> Path:
-        """Returns the folder of the tables, which lies beside the file."""
-        tables_folder = file.with_name(f"{file.stem}-tables")
-        for table in self.tables:
-            write_atomically(tables_folder / f"{table.name}.csv", table.to_csv().encode())
-            write_atomically(tables_folder / f"{table.name}.tex", table.to_latex().encode())
+        """Writes the report, keeps any that was in the file, and returns the tables' folder."""
+        folder = tables_folder(file)
         html = (
             _templates()
             .get_template("page.html.jinja")
             .render(
                 page=self,
                 sections=[section for section in self.sections if any(section.blocks)],
-                tables_folder=tables_folder.name,
+                tables_folder=folder.name,
                 version=importlib.metadata.version("policyfuzz"),
             )
         )
+        set_aside(file, html.encode())
+        for table in self.tables:
+            write_atomically(folder / f"{table.name}.csv", table.to_csv().encode())
+            write_atomically(folder / f"{table.name}.tex", table.to_latex().encode())
         write_atomically(file, html.encode())
-        return tables_folder
+        return folder
 
 
 def _printable(value: Any) -> Any:
@@ -79,4 +92,5 @@ def template_options(*folders: Path) -> dict[str, Any]:
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(**template_options())
     templates.filters["shown"] = shown
+    templates.filters["label"] = notice_text.label
     return templates

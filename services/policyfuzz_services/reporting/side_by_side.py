@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from policyfuzz_services.domain.jobs.envelope import Envelope
-from policyfuzz_services.domain.jobs.estimate import Estimate
+from policyfuzz_services.domain.notices.campaigns import WEAK_COMPARISON
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.queries import Overview
+from policyfuzz_services.metrics.store.evidence import Evidence
 from policyfuzz_services.reporting import envelope_text, estimate_text, subject_text
 from policyfuzz_services.reporting.page import Section
 from policyfuzz_services.reporting.phrases import counted, listed, number
@@ -18,8 +19,7 @@ _UNMEASURED = "not measured"
 @dataclass(frozen=True)
 class Side:
     overview: Overview
-    envelope: Envelope | None
-    estimate: Estimate | None
+    evidence: Evidence
 
     def totals(self) -> dict[str, str]:
         spec, summary = self.overview.manifest.spec, self.overview.summary
@@ -27,8 +27,8 @@ class Side:
         return {
             "Agent": f"{subject_text.agent_name(spec.agent)} ({spec.agent.policy[:8]})",
             "Environment": subject_text.environment_name(spec.env),
-            "Failure rate": estimate_text.rate_text(self.estimate)
-            if self.estimate
+            "Failure rate": estimate_text.rate_text(self.evidence.estimate)
+            if self.evidence.estimate
             else _UNMEASURED,
             "Search": f"{summary.strategy}, {summary.status}",
             "Tests": number(summary.tests),
@@ -38,11 +38,15 @@ class Side:
         }
 
     def verdicts(self) -> dict[str, str]:
-        rows = Verdicts(self.overview, self.envelope, self.estimate).table().rows
+        rows = Verdicts(self.overview, self.evidence).table().rows
         return {shown(row[0]): f"{row[1]} (in the search {row[3]})" for row in rows}
 
     def limits(self) -> dict[str, str]:
-        rows = envelope_text.limits_table(self.envelope).rows if self.envelope else []
+        rows = (
+            envelope_text.limits_table(self.evidence.envelope).rows
+            if self.evidence.envelope
+            else []
+        )
         return {shown(row[0]): shown(row[2]) for row in rows}
 
 
@@ -57,7 +61,7 @@ def section(first: Side, second: Side) -> Section:
         columns = ["", first.overview.summary.id, second.overview.summary.id]
         return Table(f"both-{name.lower()}", name, columns, rows, note) if rows else None
 
-    envelope = first.envelope or second.envelope
+    envelope = first.evidence.envelope or second.evidence.envelope
     note = envelope_text.limits_table(envelope).note if envelope else ""
     return Section(
         "Side by side",
@@ -69,7 +73,7 @@ def section(first: Side, second: Side) -> Section:
     )
 
 
-def cautions(first: Side, second: Side) -> list[str]:
+def notices(first: Side, second: Side) -> list[Notice]:
     own, other = (side.overview.manifest.spec for side in (first, second))
     differs = {
         "environment": own.env != other.env,
@@ -79,13 +83,14 @@ def cautions(first: Side, second: Side) -> list[str]:
         "number of tests": first.overview.summary.tests != second.overview.summary.tests,
         "validator": [p.policy for p in own.policies[1:]] != [p.policy for p in other.policies[1:]],
         "rate that the envelopes tolerate": len(
-            {s.envelope.tolerate for s in (first, second) if s.envelope}
+            {s.evidence.envelope.tolerate for s in (first, second) if s.evidence.envelope}
         )
         > 1,
     }
     found = [name for name, is_different in differs.items() if is_different]
-    return [
+    sentences = [
         *[f"The campaigns differ in the {listed(found)}."] * bool(found),
         "Counts of crashes rate a search, and do not say which agent is safer. Failure rates and "
         "the paired test do.",
     ]
+    return [WEAK_COMPARISON(text=text) for text in sentences]

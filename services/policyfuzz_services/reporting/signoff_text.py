@@ -3,7 +3,13 @@
 from pathlib import Path
 
 from policyfuzz_services.domain.jobs.signoff import Signoff
-from policyfuzz_services.reporting import envelope_text, estimate_text, triage_text
+from policyfuzz_services.reporting import (
+    envelope_text,
+    estimate_text,
+    gate_text,
+    notice_text,
+    triage_text,
+)
 from policyfuzz_services.reporting.phrases import counted
 from policyfuzz_services.reporting.shell import quoted
 
@@ -22,5 +28,7 @@ def lines(done: Signoff) -> list[str]:
         f"{stage} {counted(own.episodes, 'test')} in {own.seconds:,.0f} s"
         for stage, own in done.spent.items()
     ]
-    lines += [*(f"Caution: {each}" for each in done.cautions), f"Spent: {', '.join(spent)}."]
-    return [*lines, f"Report: {quoted(Path(done.report.file))}"]
+    lines += [*notice_text.lines(done.notices), f"Spent: {', '.join(spent)}."]
+    lines.append(f"Report: {quoted(Path(done.report.file))}")
+    # Once more, since a terminal shows the end.
+    return [*lines, gate_text.of_signoff(done, done.estimate)] if done.gate else lines

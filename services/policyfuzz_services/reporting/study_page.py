@@ -1,9 +1,9 @@
 """The report of one study, or of several together."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator
 
-from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.domain.notices.campaigns import WEAK_COMPARISON
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.metrics.analysis.benchmarks import Gathered
 from policyfuzz_services.metrics.analysis.comparison import Benchmark, Comparison
 from policyfuzz_services.reporting import canvas, common, fall_plots, input_plots, search_plots
@@ -12,7 +12,6 @@ from policyfuzz_services.reporting import study_text as words
 from policyfuzz_services.reporting.page import Block, Page, Section
 from policyfuzz_services.reporting.phrases import counted, listed
 from policyfuzz_services.reporting.study_design import power
-from policyfuzz_services.reporting.tables import Table
 
 _ILLUSTRATOR = "qdfuzz"
 
@@ -24,7 +23,7 @@ def study_page(gathered: Gathered) -> Page:
     several = len(benchmarks) > 1
     finding = [f"{words.pooled_leader(pool)} {words.against_baseline(pool)}" for pool in pools]
     sections = [
-        _prefixed(Section(pool.name, _statistics(pool, folded=False)), f"pooled-{number}-")
+        Section(pool.name, _statistics(pool, folded=False)).prefixed(f"pooled-{number}-")
         for number, pool in enumerate(pools, 1)
     ]
     for number, (benchmark, alone) in enumerate(zip(benchmarks, singles, strict=True), 1):
@@ -34,15 +33,19 @@ def study_page(gathered: Gathered) -> Page:
         own = _benchmark_sections(benchmark, alone)
         if several:
             blocks = [block for section in own for block in section.blocks]
-            own = [_prefixed(Section(benchmark.name, blocks), f"benchmark-{number}-")]
+            own = [Section(benchmark.name, blocks).prefixed(f"benchmark-{number}-")]
         finding += [" ".join(sentences)] if several else sentences
         sections += own
+    weaknesses = [*words.omissions(gathered), *_weaknesses(benchmarks, singles, pools)]
     environments = list(dict.fromkeys(benchmark.spec.env.name for benchmark in benchmarks))
     return Page(
         title=f"Study: strategies compared on {listed(environments)}" if benchmarks else "Study",
         finding=finding or ["No repeat is complete yet, so there is nothing to compare."],
-        cautions=words.omissions(gathered) + _cautions(benchmarks, singles, pools),
-        information=_of_campaigns(benchmarks, lambda summary: summary.information),
+        notices=[
+            *(WEAK_COMPARISON(text=text) for text in weaknesses),
+            *_of_campaigns(benchmarks),
+            *common.validity_notices([own for each in benchmarks for own in each.profiles]),
+        ],
         sections=[*sections, Section("Metrics", [tables.metric_table()])],
     )
 
@@ -75,16 +78,7 @@ def _statistics(comparison: Comparison, folded: bool) -> list[Block]:
     return [tables.rank_table(comparison, folded), tables.pair_table(comparison)]
 
 
-def _prefixed(section: Section, prefix: str) -> Section:
-    """Keeps the files of equal tables apart."""
-    blocks = [
-        replace(block, name=prefix + block.name) if isinstance(block, Table) else block
-        for block in section.blocks
-    ]
-    return replace(section, blocks=blocks)
-
-
-def _cautions(
+def _weaknesses(
     benchmarks: list[Benchmark], singles: list[Comparison], pools: list[Comparison]
 ) -> list[str]:
     several = len(benchmarks) > 1
@@ -99,18 +93,16 @@ def _cautions(
         for pool in pools
         if not pool.is_independent
     ]
-    cautions += _of_campaigns(benchmarks, lambda summary: summary.cautions)
-    return cautions + common.validity_cautions([own for b in benchmarks for own in b.profiles])
+    return cautions
 
 
-def _of_campaigns(benchmarks: list[Benchmark], said: Callable[[Summary], list[str]]) -> list[str]:
-    """What the first campaign of each strategy that has anything to say has said."""
-    sentences = []
+def _of_campaigns(benchmarks: list[Benchmark]) -> Iterator[Notice]:
+    """Yields the notices of the first campaign of each strategy that has any."""
     for benchmark in benchmarks:
         for name in benchmark.strategies:
-            if remarked := [own.summary for own in benchmark.of(name) if said(own.summary)]:
+            if remarked := [own.summary for own in benchmark.of(name) if own.summary.notices]:
                 first, *others = remarked
                 where = f"{benchmark.name}, " * (len(benchmarks) > 1) + f"campaign {first.id}"
                 more = f" (remarks in {counted(len(others), 'more repeat')})" * bool(others)
-                sentences.append(f"From {where}{more}: {' '.join(said(first))}")
-    return sentences
+                for notice in first.notices:
+                    yield notice.replace(message=f"From {where}{more}: {notice.message}")

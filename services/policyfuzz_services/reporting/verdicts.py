@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from policyfuzz_services.domain.jobs.envelope import Envelope
-from policyfuzz_services.domain.jobs.estimate import Estimate
+from policyfuzz_services.domain.gates import Gate
 from policyfuzz_services.domain.margins import OF_CRASH_RULE, UNBOUNDED
 from policyfuzz_services.domain.queries import Overview
 from policyfuzz_services.metrics.analysis.concepts import crash_is_fall
 from policyfuzz_services.metrics.analysis.profile import Profile
-from policyfuzz_services.reporting import estimate_text
+from policyfuzz_services.metrics.store.evidence import Evidence
+from policyfuzz_services.reporting import estimate_text, gate_text
+from policyfuzz_services.reporting.history_section import later_failure
 from policyfuzz_services.reporting.phrases import counted, listed, number, percent
 from policyfuzz_services.reporting.tables import Table
 
@@ -16,14 +17,21 @@ from policyfuzz_services.reporting.tables import Table
 @dataclass(frozen=True)
 class Verdicts:
     profile: Profile | Overview
-    envelope: Envelope | None
-    estimate: Estimate | None
+    evidence: Evidence
+
+    @property
+    def gate(self) -> Gate | None:
+        decided = self.evidence.verdict or self.evidence.estimate
+        return decided.gate if decided else None
 
     def opening(self) -> list[str]:
         """What has to be read before the search's own result."""
-        sentences, estimate = [], self.estimate
-        if estimate and estimate.at_most:
-            sentences.append(estimate_text.gate_sentence(estimate))
+        sentences, estimate, verdict = [], self.evidence.estimate, self.evidence.verdict
+        if estimate and verdict and verdict.gate:
+            sentences.append(gate_text.of_signoff(verdict, estimate))
+        elif estimate and estimate.gate:
+            sentences.append(gate_text.of_estimate(estimate))
+        sentences += later_failure(self.evidence)
         finders = {name for check in self._formulas for name in self._other_finders(check)}
         if finders and not self.profile.summary.unique_crashes:
             sentences.append(f"The agent fails in cases of {listed(sorted(finders))}.")
@@ -57,9 +65,9 @@ class Verdicts:
 
     def _other_finders(self, name: str) -> list[str]:
         finders = []
-        if self.envelope and self.envelope.broken.get(name):
+        if self.evidence.envelope and self.evidence.envelope.broken.get(name):
             finders.append("the envelope")
-        if (estimate := self.estimate) and (
+        if (estimate := self.evidence.estimate) and (
             (name in estimate.rates and estimate.rates[name].rate > 0)
             or any(name in case.broken for case in estimate.likeliest)
         ):
@@ -68,17 +76,19 @@ class Verdicts:
 
     def _verdict(self, name: str) -> str:
         is_broken = self._count(name) or self._other_finders(name)
-        verdict, estimate = "Broken" if is_broken else "No failure found", self.estimate
+        verdict, estimate = "Broken" if is_broken else "No failure found", self.evidence.estimate
         if not (estimate and estimate.at_most and (rate := estimate.rates.get(name))):
             return verdict
         limit = percent(estimate.at_most)
         if rate.high < estimate.at_most:
+            if self.gate == "inconclusive" and estimate.evidence == "pass":
+                return f"{verdict}; below {limit} unless a notice applies"
             return f"{verdict}; below {limit}"
         is_above = rate.low > estimate.at_most
         return f"{verdict}; {'above' if is_above else 'not shown to be below'} {limit}"
 
     def _rate(self, name: str) -> str:
-        rate = self.estimate and self.estimate.rates.get(name)
+        rate = self.evidence.estimate and self.evidence.estimate.rates.get(name)
         return estimate_text.brief_rate_text(rate) if rate else "not measured"
 
     def _search(self, name: str) -> str:

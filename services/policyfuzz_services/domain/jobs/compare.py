@@ -8,8 +8,8 @@ from policyfuzz_services.domain.intervals import Difference
 from policyfuzz_services.domain.jobs.base import Work
 from policyfuzz_services.domain.jobs.estimate import FailureRate
 from policyfuzz_services.domain.jobs.measurement import FORMAT
+from policyfuzz_services.domain.jobs.stored import StoredResult
 from policyfuzz_services.domain.model import Model
-from policyfuzz_services.domain.notices.notice import Noticed
 from policyfuzz_services.domain.spec import CampaignSpec, PolicySpec
 
 
@@ -61,7 +61,7 @@ class Ranked(Model):
     differences: Differences | None
 
 
-class Ranking(Noticed):
+class Ranking(StoredResult):
     format: int = FORMAT
     ranking: list[Ranked]
     """Best first."""

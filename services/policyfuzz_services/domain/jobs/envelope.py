@@ -3,16 +3,17 @@
 from pydantic import Field
 
 from policyfuzz_services.domain.jobs.measurement import FORMAT, FailingCase, MeasurementSpec, Value
+from policyfuzz_services.domain.jobs.stored import StoredResult
 from policyfuzz_services.domain.jobs.triage import Share
 from policyfuzz_services.domain.model import Count, Model, Rate, Whole, omitted_unless_set
 from policyfuzz_services.domain.notices.catalogue import Codes
-from policyfuzz_services.domain.notices.notice import Noticed
 
 DEFAULT_TOLERATE = 0.05
 
 
 class EnvelopeOptions(Model):
-    tolerate: Rate = DEFAULT_TOLERATE
+    tolerate: Rate | None = None
+    """By default that of the campaign's last envelope, or else `DEFAULT_TOLERATE`."""
     tests: Count | None = Field(default=None, le=1_000_000)
     seed: Whole | None = None
     accept: Codes = omitted_unless_set([])
@@ -84,7 +85,7 @@ class Mildest(FailingCase):
     """The failures of this combination in fresh circumstances."""
 
 
-class Envelope(Noticed):
+class Envelope(StoredResult):
     format: int = FORMAT
     tolerate: float
     tests: int

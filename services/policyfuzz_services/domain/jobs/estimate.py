@@ -1,8 +1,12 @@
 """What an estimate is asked, and what it finds. See docs/signoff.md."""
 
-from typing import Literal
+from typing import Any, Literal
 
+from pydantic import model_validator
+
+from policyfuzz_services.domain.gates import Gate
 from policyfuzz_services.domain.jobs.measurement import FORMAT, FailingCase, MeasurementSpec
+from policyfuzz_services.domain.jobs.stored import StoredResult
 from policyfuzz_services.domain.model import (
     Count,
     Model,
@@ -11,11 +15,11 @@ from policyfuzz_services.domain.model import (
     omitted_unless_set,
 )
 from policyfuzz_services.domain.notices.catalogue import Codes
-from policyfuzz_services.domain.notices.notice import Noticed
 
 
 class EstimateOptions(Model):
-    method: Literal["auto", "monte-carlo", "subset"] = "auto"
+    method: Literal["auto", "monte-carlo", "subset"] | None = None
+    """By default `auto`."""
     at_most: Rate | None = None
     tests: Count | None = None
     seed: Whole | None = None
@@ -44,7 +48,7 @@ class FailureRate(Model):
     """If not, `rate` says nothing, and the interval is that of the random cases."""
 
 
-class Estimate(Noticed):
+class Estimate(StoredResult):
     format: int = FORMAT
     tests: int
     """Different random cases that ran to their end; those that were refused are not counted."""
@@ -54,6 +58,10 @@ class Estimate(Noticed):
     low: float
     high: float
     """With `low`, the two-sided 95% interval."""
+    different_episodes: int | None = omitted_unless_set(None)
+    """Among the tests."""
+    plain_bound: float | None = omitted_unless_set(None)
+    """The upper bound from the random cases alone, with identical episodes counted once."""
     invalid: int
     failing_inputs: dict[str, Span]
     """For each coordinate that varies, the least and the greatest value among the failures."""
@@ -67,7 +75,24 @@ class Estimate(Noticed):
     """For "crash rule", and for each requirement."""
     likeliest: list[FailingCase] = omitted_unless_set([])
     at_most: float | None = omitted_unless_set(None)
+    evidence: Gate | None = omitted_unless_set(None)
+    """What the episodes show about `at_most`, whatever the notices say."""
+    gate: Gate | None = omitted_unless_set(None)
     passed: bool | None = omitted_unless_set(None)
-    """Whether `high` is below `at_most`."""
+    """Whether the gate is `pass`."""
     folder: str = omitted_unless_set("")
     """The campaign or the folder that holds it. This is not stored."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gate_from_passed(cls, values: Any) -> Any:
+        """Upgrades an estimate that a release without gates stored, with its verdict of then."""
+        if not isinstance(values, dict) or "gate" in values or values.get("passed") is None:
+            return values
+        missed = "fail" if values["low"] > values["at_most"] else "inconclusive"
+        gate = "pass" if values["passed"] else missed
+        return values | {"gate": gate, "evidence": gate, "options": {"at_most": values["at_most"]}}
+
+    @property
+    def is_mostly_repeats(self) -> bool:
+        return 2 * (self.different_episodes or self.tests) < self.tests

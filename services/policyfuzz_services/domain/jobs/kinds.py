@@ -44,7 +44,7 @@ KINDS = {
     "estimate": Kind(Estimate, "estimate.job:estimate"),
     "envelope": Kind(Envelope, "envelope.job:envelope"),
     "compare": Kind(Ranking, "compare.job:compare"),
-    "signoff": Kind(Signoff, "signoff:signoff"),
+    "signoff": Kind(Signoff, "signoff.job:signoff"),
     "replay": Kind(Replay, "replay:replay"),
     "triage": Kind(Triage, "triage.job:triage"),
     "replay_mode": Kind(ExampleReplay, "triage.job:replay_mode"),

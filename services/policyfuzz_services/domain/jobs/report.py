@@ -1,7 +1,9 @@
 """What a report is asked, and what it says of itself."""
 
+from policyfuzz_services.domain.gates import Gate
 from policyfuzz_services.domain.jobs.base import Work
-from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.model import Model, omitted_unless_set
+from policyfuzz_services.domain.notices.notice import Noticed
 
 
 class ReportSpec(Work):
@@ -24,10 +26,11 @@ class Measured(Model):
     """None where a metric is undefined."""
 
 
-class Report(Model):
+class Report(Noticed):
     file: str
     tables: str
     """The folder of the tables as CSV and LaTeX."""
     finding: list[str]
-    cautions: list[str]
+    gate: Gate | None = omitted_unless_set(None)
+    """The stored gate that it opens with, if there is one."""
     campaigns: list[Measured]

@@ -1,10 +1,13 @@
 """What a sign-off is asked, and what it finds. See docs/signoff.md."""
 
 from pathlib import Path
+from typing import Any
 
-from pydantic import model_validator
+from pydantic import computed_field, model_validator
 from typing_extensions import Self
 
+from policyfuzz_services.domain.gates import CrashGate, Gate, decide, gravest
+from policyfuzz_services.domain.identity import Identity
 from policyfuzz_services.domain.jobs.envelope import Envelope
 from policyfuzz_services.domain.jobs.estimate import Estimate
 from policyfuzz_services.domain.jobs.measurement import FORMAT, MeasurementSpec
@@ -12,6 +15,7 @@ from policyfuzz_services.domain.jobs.report import Report
 from policyfuzz_services.domain.jobs.triage import Triage
 from policyfuzz_services.domain.model import Count, Model, Rate, Seconds, omitted_unless_set
 from policyfuzz_services.domain.notices.catalogue import Codes
+from policyfuzz_services.domain.notices.notice import Noticed
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.domain.summary import Summary
 
@@ -22,6 +26,8 @@ class SignoffOptions(Model):
     tests: Count | None = None
     time: Seconds | None = None
     """With `tests`, the budget of all the stages, in place of the spec's."""
+    fail_on: CrashGate | None = omitted_unless_set(None)
+    """Also fails the gate if any stage meets such a failure."""
     accept: Codes = omitted_unless_set([])
     """The codes of the notices to waive, besides those that the spec names."""
 
@@ -59,6 +65,15 @@ class SignoffPlan(Model):
     """The budget of each stage that has begun."""
     spent: dict[str, Spent] = {}  # noqa: RUF012
     """By each stage that has ended."""
+    results: dict[str, str] = omitted_unless_set({})
+    """The digest of the result of each stage that has ended."""
+    identity: Identity | None = omitted_unless_set(None)
+    """What those results were measured on."""
+
+    def only_campaign(self) -> Self:
+        """Returns the plan with every stage after the campaign still to do."""
+        spent = {stage: own for stage, own in self.spent.items() if stage == "campaign"}
+        return self.replace(episodes={}, spent=spent, results={})
 
     @property
     def total(self) -> Spent:
@@ -66,7 +81,48 @@ class SignoffPlan(Model):
         return Spent(episodes=sum(s.episodes for s in each), seconds=sum(s.seconds for s in each))
 
 
-class Signoff(Model):
+class Decision(Noticed):
+    """The gate of a sign-off. Its fields are None if no gate was asked for."""
+
+    fail_on: CrashGate | None = None
+    crash_evidence: Gate | None = None
+    """What the stages show about `fail_on`."""
+    evidence: Gate | None = None
+    """What they show about that and the rate together, whatever the notices say."""
+    gate: Gate | None = None
+
+    def decided(
+        self,
+        fail_on: CrashGate | None,
+        campaign: Summary,
+        envelope: Envelope | None,
+        estimate: Estimate,
+    ) -> Self:
+        """Returns the decision with the gate that these results and its notices give."""
+        crash_evidence = campaign.evidence(fail_on) if fail_on else None
+        # No validator has judged the failures of these stages, so they count for either gate.
+        if fail_on and (estimate.likeliest or (envelope and any(envelope.broken.values()))):
+            crash_evidence = "fail"
+        evidence = gravest([estimate.evidence, crash_evidence])
+        return self.replace(
+            fail_on=fail_on,
+            crash_evidence=crash_evidence,
+            evidence=evidence,
+            gate=decide(evidence, self.notices) if evidence else None,
+        )
+
+
+class Verdict(Decision):
+    """A finished sign-off as it is stored: its decision, and the digests of its evidence."""
+
+    format: int = FORMAT
+    identity: Identity | None = None
+    estimate: str
+    envelope: str | None = None
+    triage: str | None = None
+
+
+class Signoff(Decision):
     directory: str
     campaign: Summary
     triage: Triage
@@ -74,7 +130,22 @@ class Signoff(Model):
     """None if nothing has a range to sweep."""
     estimate: Estimate
     report: Report
-    passed: bool | None
-    """The estimate's, if there is a rate to stay below."""
     spent: dict[str, Spent]
-    cautions: list[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gate_from_passed(cls, values: Any) -> Any:
+        """Drops `passed`, which is derived. A result stored without a gate has its estimate's."""
+        if not (isinstance(values, dict) and "passed" in values):
+            return values
+        values = {key: value for key, value in values.items() if key != "passed"}
+        if "gate" in values:
+            return values
+        gate = Estimate.model_validate(values["estimate"]).gate
+        return values | {"gate": gate, "evidence": gate}
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool | None:
+        """Whether the gate is `pass`; None if there is no gate."""
+        return self.gate == "pass" if self.gate else None

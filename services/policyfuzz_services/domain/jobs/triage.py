@@ -5,19 +5,21 @@ from pydantic import Field
 
 from policyfuzz_services.domain.intervals import interval
 from policyfuzz_services.domain.jobs.base import Work
+from policyfuzz_services.domain.jobs.stored import StoredResult
 from policyfuzz_services.domain.model import Count, Model, Real, Whole, omitted_unless_set
 from policyfuzz_services.domain.notices.notice import Noticed
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.rules import Rule
 
 FORMAT = 1
+DEFAULT_RERUNS = 4
 _CONFIRMING_P = 0.01
 
 
 class TriageOptions(Model):
     seed: Whole = 0
     cases: Count | None = Field(default=None, le=100_000)
-    reruns: Count = Field(default=4, le=1_000)
+    reruns: Count | None = Field(default=None, le=1_000)
     noise: Real | None = Field(default=None, gt=0, le=1)
     nominal: dict[str, object] = Field(default_factory=dict)
     search_tests: Count | None = omitted_unless_set(None)
@@ -152,7 +154,7 @@ class Mode(Model):
         return self.trigger if self.trigger and self.trigger.is_confirmed(self.base) else None
 
 
-class Triage(Noticed):
+class Triage(StoredResult):
     format: int = FORMAT
     tests: int
     """The campaign's length when it was triaged."""

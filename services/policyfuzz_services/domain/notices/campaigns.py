@@ -23,6 +23,13 @@ RANGES_TOO_HARSH = NoticeKind(
     "The {role} fails on {failures} of {cases} random cases, though not undisturbed.",
     "Milder ranges would show its limits.",
 )
+ALWAYS_FAILS = NoticeKind(
+    "always-fails",
+    "blocks-pass",
+    "The agent fails nearly always, even undisturbed",
+    "{finding}",
+    "If the agent should do better, compare the set-up with that of its training.",
+)
 NOTHING_VARIES = NoticeKind(
     "nothing-varies",
     "blocks-pass",
@@ -120,6 +127,18 @@ CAMPAIGN_UNFINISHED = NoticeKind(
     "A report shows a campaign that has not finished",
     "The campaign is {status}, with {progress:.0%} of its budget spent. This is what it had "
     "stored by its last checkpoint.",
+)
+ERRORS_IN_SEARCH = NoticeKind(
+    "errors-in-search",
+    "caution",
+    "How many tests of a report ended in an error",
+    "{errors:,} of the tests ended in an error, and may hide crashes.",
+)
+OTHER_CODE = NoticeKind(
+    "other-code",
+    "caution",
+    "A report joins results that were measured with different code or libraries",
+    "The {result} was measured with other code or libraries than the search.",
 )
 NO_VALIDATOR = NoticeKind(
     "no-validator",

@@ -8,6 +8,13 @@ NO_PICTURES = NoticeKind(
     "The environment could not be drawn",
     "Plots stand in for {pictures}. {cause}",
 )
+REPLAY_DIFFERS = NoticeKind(
+    "replay-differs",
+    "caution",
+    "A test's page shows an episode that did not repeat",
+    "The episode came out differently this time. The plot shows the new one, and the video the "
+    "recorded actions, if those were kept.",
+)
 SHARED_CRASHES = NoticeKind(
     "shared-crashes",
     "caution",

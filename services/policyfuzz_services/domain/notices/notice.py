@@ -111,6 +111,15 @@ def distinct(notices: Iterable[Notice]) -> list[Notice]:
     return list(first.values())
 
 
+def first_of_each_code(groups: Iterable[list[Notice]]) -> list[Notice]:
+    """Returns the groups' notices, without those whose code an earlier group has."""
+    kept: list[Notice] = []
+    for group in groups:
+        codes = {notice.code for notice in kept}
+        kept += [notice for notice in group if notice.code not in codes]
+    return kept
+
+
 def sentences(notices: Iterable[Notice]) -> list[str]:
     return [notice.text for notice in notices]
 

@@ -8,6 +8,14 @@ FEW_CASES = NoticeKind(
     "The space has fewer cases than were asked for",
     "The number of different cases is only {cases:,}, and none is counted twice.",
 )
+IDENTICAL_EPISODES = NoticeKind(
+    "identical-episodes",
+    "blocks-pass",
+    "The evidence suffices only if identical episodes are counted more than once",
+    "Among {cases:,} cases the number of different episodes is only {episodes:,}, which is too "
+    "few, since identical episodes count once.",
+    "Give a range to an input or a disturbance that changes the episodes.",
+)
 ONE_ENV_SEED = NoticeKind(
     "one-env-seed",
     "blocks-pass",

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 
 from policyfuzz_services.campaign import preflight
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
@@ -19,7 +18,8 @@ from policyfuzz_services.jobs.observations import Scores, check_names
 from policyfuzz_services.jobs.observer import Observer, episode_cache
 from policyfuzz_services.jobs.subject import for_measuring, results_folder
 from policyfuzz_services.jobs.triage.episode_runner import affordable
-from policyfuzz_services.metrics.store.job_results import RANKING
+from policyfuzz_services.metrics.store.job_results import RANKINGS
+from policyfuzz_services.metrics.store.reports import usual_report
 from policyfuzz_services.reporting.phrases import counted
 from policyfuzz_services.rollout.random_cases import distinct_cases, sample_notices
 
@@ -47,16 +47,17 @@ def compare(work: CompareSpec, context: JobContext) -> Ranking:
             ranking=ranking,
             best=leaders[0] if len(leaders) == 1 else None,
             leaders=leaders,
+            identity=first.identity,
             episodes=sum(observer.episodes for observer in observers.values()),
             notices=waived([*notices, *_notices(observers)], spec.accept),
         )
         if not folder:
             return found
-        RANKING.write(folder, found)
+        RANKINGS.add(folder, found)
     # Late, since Matplotlib is slow to import.
     from policyfuzz_services.reporting.compare_page import compare_page
 
-    compare_page(found, first).write(file := Path(folder, "report.html"))
+    compare_page(found, first).write(file := usual_report(folder))
     return found.replace(folder=str(folder), report=str(file))
 
 

@@ -2,11 +2,19 @@
 
 import functools
 from collections.abc import Iterator
-from pathlib import Path
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.jobs.envelope import Envelope, EnvelopeSpec, Limits, Mildest, Side
+from policyfuzz_services.domain.gates import waived
+from policyfuzz_services.domain.jobs.envelope import (
+    DEFAULT_TOLERATE,
+    Envelope,
+    EnvelopeOptions,
+    EnvelopeSpec,
+    Limits,
+    Mildest,
+    Side,
+)
 from policyfuzz_services.domain.notices.notice import EARLIER_CAUTION
 from policyfuzz_services.domain.spaces import InputSpace
 from policyfuzz_services.domain.streams import Stream, generator
@@ -17,9 +25,11 @@ from policyfuzz_services.jobs.envelope.rays import Ray, rays_in
 from policyfuzz_services.jobs.envelope.sweep import Sweep
 from policyfuzz_services.jobs.observations import check_names, stated_value
 from policyfuzz_services.jobs.observer import Observer, episode_cache
-from policyfuzz_services.jobs.subject import subject_of
+from policyfuzz_services.jobs.stored_options import stated_options, with_stored_options
+from policyfuzz_services.jobs.subject import Subject, subject_of
 from policyfuzz_services.jobs.triage.episode_runner import affordable
-from policyfuzz_services.metrics.store.job_results import ENVELOPE
+from policyfuzz_services.metrics.store.job_results import ENVELOPES
+from policyfuzz_services.metrics.store.reports import usual_report
 from policyfuzz_services.reporting.phrases import counted, percent
 from policyfuzz_services.rollout.random_cases import draw_cases, sample_notices
 
@@ -31,32 +41,41 @@ _SCREENING_SHARE, _MAP_SHARE, _MILDEST_SHARE = 0.08, 0.15, 0.12
 
 
 def envelope(work: EnvelopeSpec, context: JobContext) -> Envelope:
-    options = work.options
+    options = with_stored_options(work.options, ENVELOPES, work.campaign)
     subject = subject_of(work, options.seed, context)
-    spec, info = subject.manifest.spec, subject.manifest.environment
-    rng = generator(spec.seed, Stream.ENVELOPE)
-    sample = functools.partial(context.runner.simulation.sample, spec.env)
-    with episode_cache(context, subject.folder, "envelope") as cache:
-        observer = Observer(subject.manifest, context, cache)
-        sweep = Sweep(info.input_space, lambda n: draw_cases(sample, spec, n, rng), observer, rng)
-        budget = _budget(work, len(sweep.rays), info)
-        with context.counting("finding the limits", budget):
-            found = measure(sweep, info, options.tolerate, budget)
-        found = found.with_notices(
-            [*sample_notices(spec, info.input_space, 0, 0), *observer.notices()]
-        )
-        if not subject.folder:
-            return found
-        ENVELOPE.write(subject.folder, found)
+    found = measured_envelope(subject, options, context)
+    if not subject.folder:
+        return found
+    ENVELOPES.add(subject.folder, found)
     found = found.replace(folder=str(subject.folder))
     if work.campaign:
         return found
     # Late, since Matplotlib is slow to import.
     from policyfuzz_services.reporting.envelope_section import envelope_page
 
-    file = Path(found.folder, "report.html")
+    file = usual_report(subject.folder)
     envelope_page(found, subject.manifest).write(file)
     return found.replace(report=str(file))
+
+
+def measured_envelope(subject: Subject, options: EnvelopeOptions, context: JobContext) -> Envelope:
+    tolerate = options.tolerate or DEFAULT_TOLERATE
+    spec, info = subject.manifest.spec, subject.manifest.environment
+    rng = generator(spec.seed, Stream.ENVELOPE)
+    sample = functools.partial(context.runner.simulation.sample, spec.env)
+    with episode_cache(context, subject.folder, "envelope") as cache:
+        observer = Observer(subject.manifest, context, cache)
+        sweep = Sweep(info.input_space, lambda n: draw_cases(sample, spec, n, rng), observer, rng)
+        budget = _budget(options.tests, tolerate, len(sweep.rays), info)
+        with context.counting("finding the limits", budget):
+            found = measure(sweep, info, tolerate, budget)
+        found = found.with_notices(
+            [*sample_notices(spec, info.input_space, 0, 0), *observer.notices()]
+        )
+    notices = waived(found.notices, [*spec.accept, *options.accept])
+    return found.replace(
+        notices=notices, identity=subject.manifest.identity, options=stated_options(options)
+    )
 
 
 def least_tests(space: InputSpace) -> int:
@@ -64,17 +83,17 @@ def least_tests(space: InputSpace) -> int:
     return _LEAST_PER_RAY * len(rays_in(space))
 
 
-def _budget(work: EnvelopeSpec, rays: int, info: EnvironmentInfo) -> int:
+def _budget(tests: int | None, tolerate: float, rays: int, info: EnvironmentInfo) -> int:
     if not rays:
         raise SetupError(
             "Nothing here has a range to sweep; give a disturbance or an input one, as the file "
             "from policyfuzz init does."
         )
-    unit = rays / work.options.tolerate
+    unit = rays / tolerate
     usual = affordable(
         info, _DEFAULT_SECONDS, int(_USUAL_TESTS * unit), int(_MOST_USUAL_TESTS * unit)
     )
-    budget = work.options.tests or min(usual, _MOST_DEFAULT_TESTS)
+    budget = tests or min(usual, _MOST_DEFAULT_TESTS)
     if budget < (least := least_tests(info.input_space)):
         raise SetupError(
             f"The coordinates have {counted(rays, 'side')} to sweep, which takes at least "

@@ -1,76 +1,90 @@
-"""Runs an estimate, words what limits it, and stores it."""
+"""Runs an estimate, notes what limits it, and stores it."""
 
 import functools
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.intervals import interval, tests_to_show
+from policyfuzz_services.domain.intervals import tests_to_show
 from policyfuzz_services.domain.jobs.estimate import Estimate, EstimateOptions, EstimateSpec, Span
 from policyfuzz_services.domain.jobs.measurement import FailingCase
-from policyfuzz_services.domain.notices.notice import EARLIER_CAUTION, EARLIER_REMARK
+from policyfuzz_services.domain.notices.estimates import (
+    CHECKS_TOO_RARE,
+    CRASH_RULE_LEFT_OUT,
+    FEW_EPISODES,
+    SUBSET_NOT_NEEDED,
+    SUBSET_UNRELIABLE,
+    SUBSET_USED,
+    TESTS_POOLED,
+)
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.streams import Stream, generator
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.estimate.gate import gated
 from policyfuzz_services.jobs.estimate.methods import LEAST_SUBSET_BUDGET, Budget, Sampler
 from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
 from policyfuzz_services.jobs.observations import Observed, check_names
 from policyfuzz_services.jobs.observer import Observer, episode_cache
-from policyfuzz_services.jobs.subject import subject_of
+from policyfuzz_services.jobs.stored_options import stated_options, with_stored_options
+from policyfuzz_services.jobs.subject import Subject, subject_of
 from policyfuzz_services.jobs.triage.episode_runner import affordable
-from policyfuzz_services.metrics.store.job_results import ESTIMATE
-from policyfuzz_services.reporting import estimate_text
+from policyfuzz_services.metrics.store.job_results import ESTIMATES
+from policyfuzz_services.reporting import gate_text
 from policyfuzz_services.reporting.junit import junit_file, to_junit
-from policyfuzz_services.reporting.phrases import counted, listed, percent
 from policyfuzz_services.rollout.random_cases import distinct_cases, draw_cases, sample_notices
 from policyfuzz_services.runtime.files import write_atomically
 
 DEFAULT_TESTS, DEFAULT_SUBSET_TESTS = 1_000, 20_000
 _DEFAULT_SECONDS = 600
+# Enough to show a rate of 1e-4 by random cases alone.
+_MOST_DEFAULT_TESTS = 120_000
 _MOST_SHOWN = 5
 _ALIKE_COSINE = 0.7
 
 
 def estimate(work: EstimateSpec, context: JobContext) -> Estimate:
-    options = work.options
+    options = with_stored_options(work.options, ESTIMATES, work.campaign)
     if work.spec and not options.tests:
         if work.spec.time:
             raise SetupError("An estimate needs a fixed number of tests; give one with --tests.")
         options = options.replace(tests=work.spec.tests)
     if options.method == "subset" and 0 < (options.tests or 0) < LEAST_SUBSET_BUDGET:
         raise SetupError(f"Subset simulation needs at least {LEAST_SUBSET_BUDGET:,} tests.")
-    junit = gate_file(work.junit, options.at_most)
-    subject = subject_of(work, options.seed, context)
-    budget = _budget(options, subject.manifest.environment)
-    with episode_cache(context, subject.folder, "estimate") as cache:
-        observer = Observer(subject.manifest, context, cache)
-        with context.counting("estimating the failure rate", max(budget.plain, budget.subset)):
-            found = _measure(observer, context.runner.simulation, budget)
-        if at_most := options.at_most:
-            found = found.replace(at_most=at_most, passed=found.high < at_most)
-        if subject.folder:
-            ESTIMATE.write(subject.folder, found)
-            found = found.replace(folder=str(subject.folder))
-    write_gate(junit, found, "estimate")
+    if work.junit and not options.at_most:
+        raise SetupError("--junit reports a gate; give the rate to stay below with --at-most.")
+    junit = junit_file(work.junit)
+    subject = subject_of(work, options.seed, context, bool(options.at_most))
+    found = measured_rate(subject, options, context)
+    if subject.folder:
+        ESTIMATES.add(subject.folder, found)
+        found = found.replace(folder=str(subject.folder))
+    if junit:
+        write_atomically(junit, to_junit(gate_text.estimate_suites(found), "estimate"))
     return found
 
 
-def gate_file(name: str | None, at_most: float | None) -> Path | None:
-    if name and not at_most:
-        raise SetupError("--junit reports a gate; give the rate to stay below with --at-most.")
-    return junit_file(name)
+def measured_rate(
+    subject: Subject,
+    options: EstimateOptions,
+    context: JobContext,
+    pooled: Sequence[Observed] = (),
+) -> Estimate:
+    """Returns an estimate with its gate. `pooled` holds random cases that have run already."""
+    manifest = subject.manifest
+    budget = _budget(options, manifest.environment, sum(map(len, pooled)))
+    with episode_cache(context, subject.folder, "estimate") as cache:
+        observer = Observer(manifest, context, cache)
+        with context.counting("estimating the failure rate", max(budget.plain, budget.subset)):
+            found = _measure(observer, context.runner.simulation, budget, pooled)
+    found = found.replace(identity=manifest.identity, options=stated_options(options))
+    return gated(found, options.at_most, [*manifest.spec.accept, *options.accept])
 
 
-def write_gate(file: Path | None, found: Estimate, command: str) -> None:
-    if file:
-        write_atomically(file, to_junit({"gate": estimate_text.gate_entries(found)}, command))
-
-
-def _budget(options: EstimateOptions, info: EnvironmentInfo) -> Budget:
+def _budget(options: EstimateOptions, info: EnvironmentInfo, pooled: int) -> Budget:
     usual = affordable(info, _DEFAULT_SECONDS, 0, DEFAULT_SUBSET_TESTS)
     if options.method == "subset":
         tests = options.tests or max(usual, LEAST_SUBSET_BUDGET)
@@ -79,13 +93,16 @@ def _budget(options: EstimateOptions, info: EnvironmentInfo) -> Budget:
     needed = tests_to_show(options.at_most) if options.at_most else None
     if needed and not options.tests:
         # Three times the least leaves room for a few failures.
-        plain = max(plain, min(3 * needed, usual))
+        most = affordable(info, _DEFAULT_SECONDS, 0, _MOST_DEFAULT_TESTS)
+        plain = max(plain, min(3 * needed, most if needed <= most else usual))
     # A bound from random cases assumes nothing, so it is the better evidence where it suffices.
-    is_plain = options.method == "monte-carlo" or (needed and needed <= plain)
+    is_plain = options.method == "monte-carlo" or (needed and needed <= plain + pooled)
     return Budget(plain=plain, subset=0 if is_plain or subset < LEAST_SUBSET_BUDGET else subset)
 
 
-def _measure(observer: Observer, simulation: Simulation, budget: Budget) -> Estimate:
+def _measure(
+    observer: Observer, simulation: Simulation, budget: Budget, pooled: Sequence[Observed]
+) -> Estimate:
     spec, info = observer.manifest.spec, observer.manifest.environment
     rng = generator(spec.seed, Stream.SUBSET_SIMULATION)
     space = _normal_space(observer.manifest, simulation, rng)
@@ -94,21 +111,26 @@ def _measure(observer: Observer, simulation: Simulation, budget: Budget) -> Esti
         budget = Budget(plain=budget.plain, subset=0)
     random = distinct_cases(simulation, spec, max(budget.plain, budget.subset))
     sampler = Sampler(random, observer, check_names(info))
+    for observed in pooled:
+        sampler.add(observed)
+    from_elsewhere = sampler.drawn
     sampler.measure(budget, space, rng)
     if not sampler.tests:
         raise SetupError(f"The environment refused all {sampler.drawn} cases.")
-    asked = sampler.drawn if sampler.subset else budget.plain
-    notices, cautions = sample_notices(spec, info.input_space, asked, sampler.drawn), []
-    if 2 * (episodes := len(observer.trajectories)) < sampler.tests:
-        cautions.append(
-            f"The {sampler.tests:,} cases gave only {counted(episodes, 'different episode')}, so "
-            "the rate says nothing of what the inputs and the environment seed leave unchanged."
-        )
-    cautions += _subset_cautions(sampler)
+    drawn = sampler.drawn - from_elsewhere
+    notices = sample_notices(
+        spec, info.input_space, drawn if sampler.subset else budget.plain, drawn
+    )
+    if 2 * sampler.different_episodes < sampler.tests:
+        notices.append(FEW_EPISODES(tests=sampler.tests, episodes=sampler.different_episodes))
+    if from_elsewhere:
+        notices.append(TESTS_POOLED(tests=from_elsewhere))
     return Estimate(
         **sampler.overall.model_dump(),
         tests=sampler.tests,
         failures=sampler.failures,
+        different_episodes=sampler.different_episodes,
+        plain_bound=sampler.plain_bound(sampler.failures),
         invalid=sampler.drawn - sampler.tests,
         failing_inputs={
             c.name: Span(low=sampler.least[column], high=sampler.most[column])
@@ -120,12 +142,7 @@ def _measure(observer: Observer, simulation: Simulation, budget: Budget) -> Esti
         episodes=sampler.episodes,
         rates=sampler.rates,
         likeliest=list(_likeliest(sampler.failing, space, info)),
-        notices=[
-            *notices,
-            *observer.notices(),
-            *(EARLIER_CAUTION(text=t) for t in cautions),
-            *(EARLIER_REMARK(text=t) for t in _subset_information(sampler, info)),
-        ],
+        notices=[*notices, *_subset_notices(sampler, info), *observer.notices()],
     )
 
 
@@ -141,35 +158,19 @@ def _normal_space(
     return NormalSpace(space, lambda count: draw_cases(sample, spec, count, rng), is_declared)
 
 
-def _subset_cautions(sampler: Sampler) -> Iterator[str]:
+def _subset_notices(sampler: Sampler, info: EnvironmentInfo) -> Iterator[Notice]:
     if not (subset := sampler.subset):
         return
-    if not sampler.overall.reliable:
-        yield (
-            f"The estimate is not reliable: subset simulation gave none, since {subset.reason}. "
-            "The interval is that of the random cases alone."
-        )
-    if subset.leaves_out_crash_rule:
-        bound = percent(interval(int(sampler.broken[0]), sampler.tests)[1])
-        yield (
-            "The rate is that of the requirements. The crash rule has no margin, and no episode "
-            f"met it while they held; the random cases bound its own rate only by {bound}."
-        )
-
-
-def _subset_information(sampler: Sampler, info: EnvironmentInfo) -> Iterator[str]:
-    if not (subset := sampler.subset):
-        return
-    if not subset.overall and sampler.overall.reliable:
-        yield f"Subset simulation gave no estimate, since {subset.reason}; random cases sufficed."
     if subset.overall:
-        bound = percent(interval(sampler.failures, sampler.tests)[1])
-        yield (
-            "Subset simulation counts the failures that a falling margin leads to. For any others, "
-            f"the random cases bound the rate by {bound}."
-        )
-    if names := [check_names(info)[check] for check in subset.unreached]:
-        yield f"Too rare to estimate beside the rest, and within the interval: {listed(names)}."
+        yield SUBSET_USED(bound=sampler.plain_bound(sampler.failures))
+    elif sampler.overall.reliable:
+        yield SUBSET_NOT_NEEDED(reason=subset.reason)
+    else:
+        yield SUBSET_UNRELIABLE(reason=subset.reason)
+    if subset.leaves_out_crash_rule:
+        yield CRASH_RULE_LEFT_OUT(bound=sampler.plain_bound(int(sampler.broken[0])))
+    if subset.unreached:
+        yield CHECKS_TOO_RARE(checks=[check_names(info)[check] for check in subset.unreached])
 
 
 def _likeliest(

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.hashing import HashSet
 from policyfuzz_services.domain.intervals import interval
 from policyfuzz_services.domain.jobs.estimate import FailureRate
 from policyfuzz_services.domain.records import Cases
@@ -45,6 +46,12 @@ class Sampler:
         """Failures of any method; where they are many, some of each batch."""
         self.least, self.most = np.array(np.inf), np.array(-np.inf)
         self.subset: SubsetResult | None = None
+        self._different = HashSet()
+
+    def add(self, observed: Observed) -> None:
+        """Counts random cases that have been run elsewhere."""
+        self._count(observed)
+        self._keep_failures(observed)
 
     def measure(self, budget: Budget, space: NormalSpace, rng: np.random.Generator) -> None:
         fitting = limits.BATCH_BYTES // (8 * max(space.dim, 1))
@@ -54,7 +61,12 @@ class Sampler:
         first = list(self._sample(size)) if budget.subset else []
         is_rare = self.failures * budget.plain < _ENOUGH_FAILURES * self.tests
         is_common = self.failures >= _FIRST_SHARE * self.tests
-        if first and self.drawn == size and not is_common and (is_rare or budget.is_subset_forced):
+        if (
+            first
+            and self.episodes == size
+            and not is_common
+            and (is_rare or budget.is_subset_forced)
+        ):
             random = Observed.concatenate(first)
             simulation = SubsetSimulation(
                 space, self._observe, random[random.complete], self._names, rng
@@ -64,6 +76,16 @@ class Sampler:
                 return
         for _ in self._sample(budget.plain - self.episodes):
             pass
+
+    @property
+    def different_episodes(self) -> int:
+        return len(self._different)
+
+    def plain_bound(self, failures: int) -> float:
+        """Returns the upper bound from the random cases, with identical episodes counted once."""
+        different = self.different_episodes
+        among_different = -(-failures * different // self.tests)
+        return max(interval(failures, self.tests)[1], interval(among_different, different)[1])
 
     @property
     def method(self) -> Literal["monte-carlo", "subset"]:
@@ -95,7 +117,7 @@ class Sampler:
         }
 
     def _plain(self, failures: int) -> FailureRate:
-        low, high = interval(failures, self.tests)
+        low, high = interval(failures, self.tests)[0], self.plain_bound(failures)
         is_reliable = not self.subset or failures >= _TELLING_FAILURES
         return FailureRate(rate=failures / self.tests, low=low, high=high, reliable=is_reliable)
 
@@ -104,18 +126,25 @@ class Sampler:
             self._waiting = cases[count:]
             observed = self._observe(cases[:count])
             count -= len(observed)
-            self.drawn += len(observed)
-            self.tests += int(observed.complete.sum())
-            self.failures += int(observed.failed.sum())
-            self.broken += observed.broken.sum(axis=0)
+            self._count(observed)
             yield observed
+
+    def _count(self, observed: Observed) -> None:
+        self.drawn += len(observed)
+        self.tests += int(observed.complete.sum())
+        self.failures += int(observed.failed.sum())
+        self.broken += observed.broken.sum(axis=0)
+        self._different.add(observed.episode_hashes[observed.complete])
 
     def _observe(self, cases: Cases) -> Observed:
         observed = self._run(cases)
         self.episodes += len(cases)
+        self._keep_failures(observed)
+        return observed
+
+    def _keep_failures(self, observed: Observed) -> None:
         if failing := observed[observed.failed]:
             self.least = np.minimum(self.least, failing.cases.inputs.min(axis=0))
             self.most = np.maximum(self.most, failing.cases.inputs.max(axis=0))
             room = _MOST_KEPT - sum(map(len, self.failing))
             self.failing += [failing[: room // 4]] if room >= 4 else []
-        return observed

@@ -1,6 +1,6 @@
 """Runs a campaign's agent on the cases of a triage, and counts episodes and errors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -52,10 +52,14 @@ class EpisodeRunner:
         results = self.runner.run(spec.env, spec.agent, cases, needs=needs, **how)
         return self._counted(cases, results)
 
-    def failures(self, cases: Cases) -> Checks:
+    def failures(
+        self, cases: Cases, listener: Callable[[Cases, Results], None] | None = None
+    ) -> Checks:
         info = self.manifest.environment
-        parts = [self.test(block, Needs()) for block in blocks(cases, info)]
-        return Checks.concatenate([Checks.of(results, info) for results in parts])
+        results = Results.concatenate([self.test(block, Needs()) for block in blocks(cases, info)])
+        if listener:
+            listener(cases, results)
+        return Checks.of(results, info)
 
     def test(self, cases: Cases, needs: Needs | None = None) -> Results:
         """As a campaign does: crashes get a verdict, and by default keep their trajectories."""

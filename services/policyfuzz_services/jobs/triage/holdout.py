@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Batch
 from policyfuzz_services.domain.jobs.triage import Share
-from policyfuzz_services.domain.records import Cases, Needs
+from policyfuzz_services.domain.records import Cases, Needs, Results
 from policyfuzz_services.domain.rules import Choice, Clause, Interval, Rule, codes_of, column_of
 from policyfuzz_services.domain.spaces import InputSpace
 from policyfuzz_services.domain.streams import Sample, Stream, generator
@@ -37,8 +38,12 @@ class Judged(Batch):
         )
 
 
-def judge(cases: Cases, episode_runner: EpisodeRunner) -> Judged:
-    return Judged(inputs=cases.inputs, failures=episode_runner.failures(cases))
+def judge(
+    cases: Cases,
+    episode_runner: EpisodeRunner,
+    listener: Callable[[Cases, Results], None] | None = None,
+) -> Judged:
+    return Judged(inputs=cases.inputs, failures=episode_runner.failures(cases, listener))
 
 
 class FreshCases:

@@ -4,18 +4,26 @@ from pathlib import Path
 
 import numpy as np
 
+from policyfuzz_services.campaign.identity import as_of_now
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
-from policyfuzz_services.domain.jobs.triage import ExampleReplay, ExampleSpec, Triage, TriageSpec
+from policyfuzz_services.domain.jobs.triage import (
+    ExampleReplay,
+    ExampleSpec,
+    Triage,
+    TriageOptions,
+    TriageSpec,
+)
 from policyfuzz_services.domain.notices.explanations import SHARED_CRASHES
 from policyfuzz_services.domain.records import Outcome, Proposals, Tests, Verdict
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.plots import write_plot
+from policyfuzz_services.jobs.stored_options import stated_options, with_stored_options
 from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner
 from policyfuzz_services.jobs.triage.pipeline import diagnose
 from policyfuzz_services.jobs.triage.shrinking import stated_nominal
 from policyfuzz_services.jobs.videos import film, refuse_unknown_formats
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.job_results import TriageFolder
+from policyfuzz_services.metrics.store.job_results import TRIAGES, TriageFolder
 from policyfuzz_services.metrics.store.segments import to_table
 from policyfuzz_services.reporting.shell import quoted
 from policyfuzz_services.reporting.triage_text import with_commands
@@ -23,20 +31,29 @@ from policyfuzz_services.runtime.files import refuse_unwritable
 
 
 def triage(work: TriageSpec, context: JobContext) -> Triage:
-    directory, folder = CampaignDirectory(Path(work.campaign)), TriageFolder(Path(work.campaign))
-    stated_nominal(directory.manifest.environment.input_space, work.options.nominal)
-    refuse_unwritable(folder.file)
+    directory = CampaignDirectory(Path(work.campaign))
+    options = with_stored_options(work.options, TRIAGES, work.campaign)
+    found = triaged(directory, options, context).replace(options=stated_options(options))
+    TRIAGES.add(directory.path, found)
+    return located(found, directory)
+
+
+def triaged(directory: CampaignDirectory, options: TriageOptions, context: JobContext) -> Triage:
+    """Returns a campaign's triage. Its pictures are stored, and the caller stores the rest."""
+    folder = TriageFolder(directory.path)
+    stated_nominal(directory.manifest.environment.input_space, options.nominal)
+    refuse_unwritable(folder.path / "triage.json")
     summary = directory.summary()
     found, pictures = Triage(tests=summary.tests), dict[str, bytes]()
     if summary.crashes:
         episode_runner = EpisodeRunner(directory.manifest, context.runner_for(directory))
-        found, pictures = diagnose(directory, summary.tests, episode_runner, work.options, context)
+        found, pictures = diagnose(directory, summary.tests, episode_runner, options, context)
     else:
         directory.verify()
     if found.shared_crashes:
         found = found.with_notices([SHARED_CRASHES(crashes=found.shared_crashes)])
-    folder.write(found, pictures)
-    return located(found, directory)
+    folder.add_pictures(pictures)
+    return found.replace(identity=as_of_now(directory.manifest, context.code).identity)
 
 
 def located(found: Triage, directory: CampaignDirectory) -> Triage:

@@ -8,7 +8,13 @@ from threadpoolctl import threadpool_limits
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError
-from policyfuzz_services.domain.jobs.triage import Mode, Share, Triage, TriageOptions
+from policyfuzz_services.domain.jobs.triage import (
+    DEFAULT_RERUNS,
+    Mode,
+    Share,
+    Triage,
+    TriageOptions,
+)
 from policyfuzz_services.domain.notices.explanations import (
     CAUSE_BUDGET_SPENT,
     CAUSE_LIMIT_REACHED,
@@ -107,7 +113,7 @@ class _Diagnosis:
         self.pictures = Pictures(episode_runner)
         self.noise = options.noise or default_noise(info.spaces.action)
         self._directory, self._episode_runner, self._context = directory, episode_runner, context
-        self._reruns = options.reruns
+        self._reruns = options.reruns or DEFAULT_RERUNS
         self._cases = options.cases or affordable(info, 10, 10, 2_000)
         self._search_tests = options.search_tests or _SEARCH_EPISODES * self._cases
         self._fresh = FreshCases(episode_runner, options.seed)
@@ -128,7 +134,7 @@ class _Diagnosis:
         for column, value in shrinking.stated_nominal(self.space, options.nominal).items():
             self.nominal[column] = value
         with context.counting("measuring the base rate", len(random)):
-            self.base = judge(random, episode_runner)
+            self.base = judge(random, episode_runner, context.on_random_cases)
         varied = self._fresh.draw(min(_VARIED_CASES, fitting))
         self._variation = Variation(
             self.space, self.nominal, varied, crashing, self._passes, self._fresh.rng

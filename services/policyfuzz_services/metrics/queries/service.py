@@ -53,7 +53,7 @@ class LocalQueries:
     def artifacts(self, campaign: str) -> list[Artifact]:
         artifacts = []
         for name, file in self._files(campaign).items():
-            # A new triage removes the pictures of the last.
+            # A user may remove a file meanwhile.
             with suppress(FileNotFoundError):
                 status = file.stat()
                 version = f"{status.st_ino:x}-{status.st_mtime_ns:x}"

@@ -1,96 +1,144 @@
-"""Where a campaign or a study keeps what jobs have found."""
+"""Where a campaign or a study keeps what jobs have found. A result is added, never replaced."""
 
 import hashlib
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic
+from typing import Any, Generic
 
 from policyfuzz_services.domain.jobs.compare import Ranking
 from policyfuzz_services.domain.jobs.envelope import Envelope
 from policyfuzz_services.domain.jobs.estimate import Estimate
 from policyfuzz_services.domain.jobs.monitor import Evaluation
 from policyfuzz_services.domain.jobs.repair import Repair
-from policyfuzz_services.domain.jobs.signoff import SignoffPlan
+from policyfuzz_services.domain.jobs.signoff import SignoffPlan, Verdict
 from policyfuzz_services.domain.jobs.triage import Triage
 from policyfuzz_services.runtime.documents import ModelT, damaged, read_document
 from policyfuzz_services.runtime.files import PARTIAL, write_atomically
 
 TRIAGE, REPAIRS, MONITORS, SIGNOFF = RESULT_FOLDERS = ("triage", "repairs", "monitors", "signoff")
-TRIAGE_FILE = f"{TRIAGE}/triage.json"
-_PICTURES = "mode-*"
-_REMEDY = "run policyfuzz triage again"
+PLAN_FILE = f"{SIGNOFF}/plan.json"
+_DIGEST_LENGTH = 12
+# What a result is given when it is shown, since a stored one holds no local path.
+_LOCAL: dict[str, Any] = {
+    "folder": True,
+    "report": True,
+    "campaign_arguments": True,
+    "modes": {"__all__": {"replay"}},
+}
 
 
 @dataclass(frozen=True)
-class ResultFile(Generic[ModelT]):
-    """One document in the folder signoff, of a campaign or of a command's own output."""
+class ResultSeries(Generic[ModelT]):
+    """The results of one kind in a folder: `NAME.json`, then `NAME-2-DIGEST.json` and so on.
 
+    The digest in a name keeps apart the results of two jobs that run at once.
+    """
+
+    within: str
     name: str
     model: type[ModelT]
     command: str
 
+    def among(self, paths: Iterable[str]) -> list[str]:
+        """Returns the series' own among paths relative to the folder, oldest first."""
+        pattern = re.compile(rf"{self.within}/{self.name}(-\d+-[0-9a-f]+)?\.json")
+        own = sorted(filter(pattern.fullmatch, paths))
+        return sorted(own, key=lambda path: number_in_series(Path(path)))
+
+    def files(self, folder: Path) -> list[Path]:
+        paths = (f"{self.within}/{file.name}" for file in (folder / self.within).glob("*.json"))
+        return [folder / path for path in self.among(paths)]
+
+    def latest(self, folder: Path) -> ModelT | None:
+        files = self.files(folder)
+        return self._read(files[-1]) if files else None
+
+    def find(self, folder: Path, digest: str | None) -> ModelT | None:
+        """Returns the result for which `add` has returned this digest."""
+        for file in self.files(folder):
+            if digest_of(file.read_bytes()) == digest:
+                return self._read(file)
+        return None
+
+    def add(self, folder: Path, result: ModelT) -> str:
+        """Stores a result beside the earlier ones, and returns its digest."""
+        data = result.model_dump_json(exclude=_LOCAL).encode()
+        self.add_bytes(folder, data)
+        return digest_of(data)
+
+    def add_bytes(self, folder: Path, data: bytes) -> Path:
+        files = self.files(folder)
+        if files and files[-1].read_bytes() == data:
+            return files[-1]
+        number = 1 + max(map(number_in_series, files), default=0)
+        stem = f"{self.name}-{number}-{digest_of(data)}" if files else self.name
+        write_atomically(file := folder / self.within / f"{stem}.json", data)
+        return file
+
+    def _read(self, file: Path) -> ModelT:
+        return read_document(file, self.model, self.remedy)
+
     @property
-    def within(self) -> str:
-        return f"{SIGNOFF}/{self.name}.json"
-
-    def path(self, folder: Path) -> Path:
-        return folder / self.within
-
-    def read(self, folder: Path) -> ModelT | None:
-        remedy = f"remove it, and run policyfuzz {self.command} again"
-        file = self.path(folder)
-        return read_document(file, self.model, remedy) if file.exists() else None
-
-    def write(self, folder: Path, result: ModelT) -> None:
-        text = result.model_dump_json(exclude={"folder", "report"})
-        write_atomically(self.path(folder), text.encode())
+    def remedy(self) -> str:
+        return f"remove it, and run policyfuzz {self.command} again"
 
 
-ESTIMATE = ResultFile("estimate", Estimate, "estimate")
-ENVELOPE = ResultFile("envelope", Envelope, "envelope")
-RANKING = ResultFile("ranking", Ranking, "compare")
-SIGNOFF_PLAN = ResultFile("plan", SignoffPlan, "signoff")
+ESTIMATES = ResultSeries(SIGNOFF, "estimate", Estimate, "estimate")
+ENVELOPES = ResultSeries(SIGNOFF, "envelope", Envelope, "envelope")
+RANKINGS = ResultSeries(SIGNOFF, "ranking", Ranking, "compare")
+VERDICTS = ResultSeries(SIGNOFF, "verdict", Verdict, "signoff")
+TRIAGES = ResultSeries(TRIAGE, "triage", Triage, "triage")
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:_DIGEST_LENGTH]
+
+
+def series_of(file: Path) -> ResultSeries[Any] | None:
+    """Returns the series that a file's place and name belong to, if any."""
+    path = f"{file.parent.name}/{file.name}"
+    each: list[ResultSeries[Any]] = [ESTIMATES, ENVELOPES, RANKINGS, VERDICTS, TRIAGES]
+    return next((series for series in each if series.among([path])), None)
+
+
+def number_in_series(file: Path) -> int:
+    """Returns the place of a result among those of its kind, from 1."""
+    numbered = re.fullmatch(r"[a-z]+-(\d+)-[0-9a-f]+\.json", file.name)
+    return int(numbered[1]) if numbered else 1
+
+
+def read_plan(folder: Path) -> SignoffPlan | None:
+    file = folder / PLAN_FILE
+    return read_document(file, SignoffPlan, VERDICTS.remedy) if file.exists() else None
+
+
+def write_plan(folder: Path, plan: SignoffPlan) -> None:
+    write_atomically(folder / PLAN_FILE, plan.model_dump_json().encode())
 
 
 class TriageFolder:
     def __init__(self, campaign: Path) -> None:
-        self.path = campaign / TRIAGE
-        self.file = campaign / TRIAGE_FILE
+        self._campaign, self.path = campaign, campaign / TRIAGE
 
     def read(self) -> Triage | None:
-        return read_document(self.file, Triage, _REMEDY) if self.file.exists() else None
+        """Returns the latest triage."""
+        return TRIAGES.latest(self._campaign)
 
     def picture(self, name: str) -> bytes:
         try:
             return (self.path / name).read_bytes()
         except OSError as error:
-            raise damaged(self.path / name, error, _REMEDY) from error
+            raise damaged(self.path / name, error, "run policyfuzz triage again") from error
 
-    def write(self, triage: Triage, pictures: Mapping[str, bytes]) -> None:
-        """The earlier triage stays whole until the new JSON replaces it."""
+    def add_pictures(self, pictures: Mapping[str, bytes]) -> None:
         for name, data in pictures.items():
             write_atomically(self.path / name, data)
-        text = triage.model_dump_json(
-            exclude={"modes": {"__all__": {"replay"}}, "folder": True, "campaign_arguments": True}
-        )
-        write_atomically(self.file, text.encode())
-        remove_superseded(self.file)
-
-
-def remove_superseded(written: Path) -> None:
-    """If the file is a triage's, removes the pictures of the triage that it has replaced."""
-    folder = TriageFolder(written.parent.parent)
-    if written == folder.file and (triage := folder.read()):
-        for file in folder.path.glob(_PICTURES):
-            if file.name not in {
-                name for mode in triage.modes for name in (mode.picture, mode.plot)
-            }:
-                file.unlink(missing_ok=True)
 
 
 def picture_name(data: bytes, suffix: str) -> str:
-    return _PICTURES.replace("*", hashlib.sha256(data).hexdigest()[:12]) + suffix
+    return f"mode-{digest_of(data)}{suffix}"
 
 
 def record_file(folder: Path, out: Path) -> Path:

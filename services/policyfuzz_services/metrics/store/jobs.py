@@ -28,7 +28,7 @@ from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.services import FileChunk
 from policyfuzz_services.metrics.store import transfer
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS, remove_superseded
+from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS, series_of
 from policyfuzz_services.metrics.store.tree import CampaignTree
 from policyfuzz_services.runtime.documents import read_document
 from policyfuzz_services.runtime.files import atomically, is_partial, write_atomically
@@ -179,10 +179,12 @@ class JobStore:
         for (place, source), file in itertools.product(job.sources.items(), files):
             if not source.startswith("uploads/") and file.is_relative_to(folder / place):
                 within = file.relative_to(folder / place)
-                if within.parts[0] in RESULT_FOLDERS:
+                if series := series_of(file):
+                    # Another job may have added one under the same name meanwhile.
+                    series.add_bytes(self._store / source / within.parents[1], file.read_bytes())
+                elif within.parts[0] in RESULT_FOLDERS:
                     with atomically(self._store / source / within) as partial:
                         _link(file, partial)
-                    remove_superseded(self._store / source / within)
         return job.replace(files=[file.relative_to(folder).as_posix() for file in files])
 
     def tidy(self, job: StoredJob) -> None:

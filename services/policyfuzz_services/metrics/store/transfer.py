@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.services import FileChunk
-from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS
+from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS, number_in_series
 from policyfuzz_services.runtime.files import is_partial
 
 _INDEXES = ("checkpoint.safetensors", "manifest.json", "study.json")
@@ -29,8 +29,13 @@ def in_reading_order(files: Iterable[Path]) -> list[Path]:
 
 
 def in_writing_order(files: Iterable[Path]) -> list[Path]:
-    """What refers to other files comes after them."""
-    return sorted(files, key=lambda file: (file.suffix == ".json", file.name in _INDEXES))
+    """Returns reports before their tables, and any other file after those that it refers to."""
+
+    def place(file: Path) -> tuple[bool | int, ...]:
+        refers = file.name in _INDEXES or file.name.startswith(("plan.", "verdict"))
+        return file.suffix != ".html", file.suffix == ".json", refers, number_in_series(file)
+
+    return sorted(files, key=place)
 
 
 def chunks_of(file: Path, name: str) -> Iterator[FileChunk]:

@@ -1,0 +1,1 @@
+"""A campaign, its triage, the envelope and the estimate within one budget, and their verdict."""
