@@ -16,11 +16,13 @@ class Physics:
     """It refuses all that a subclass does not implement, with a `SetupError`.
 
     A change holds until it is undone. Changes to one quantity are undone in reverse order.
-    `body` is a name, or None for the base.
+    `body` is a name, or None for the trunk.
     """
 
     signal_names: Sequence[str] = ()
     """The first words of the paths that `signal` takes."""
+    senses_slopes = False
+    """Whether observations show a slope, which must then be there before the reset."""
 
     def signal(self, path: Sequence[int | str]) -> Callable[[], float]:
         """Returns a function that reads it."""
@@ -43,11 +45,12 @@ class Physics:
         """Adds to the base's velocity at the end of the reset or of the next step."""
         raise _lacks("bodies")
 
-    def friction(self) -> float:
-        """Returns the largest sliding friction of a contact with the ground."""
+    def friction(self, only: Only = ()) -> float:
+        """Returns the sliding friction of the feet on the ground, or of the contacts of `only`."""
         raise _lacks("friction")
 
     def change_friction(self, change: Callable[[Any], Any], only: Only) -> Undo:
+        """`change` maps old frictions to new ones, for the contacts of `only`."""
         raise _lacks("friction")
 
     def change_mass(self, body: str | None, add: float, scale: float, shift: Vector) -> Undo:

@@ -3,7 +3,15 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 from typing_extensions import Self
 
 from policyfuzz_services.domain.errors import suggest
@@ -27,6 +35,11 @@ TERMS = (
     *("angular_velocity", "linear_velocity", "gravity", "euler_angles", "quaternion", "height"),
     *("command", *JOINT_TERMS, "joint_angles", *_OWN_KEYS),
 )
+# An empty value of these keys replaces the built-in quadruped's own, so it is not the same as none.
+_EMPTY_VALUES: dict[str, Any] = {
+    **{key: [] for key in ("default_pose", "kp", "kd", "action_clip")},
+    **{key: {} for key in ("start", "command")},
+}
 _MOST_HISTORY, _MOST_TERMS, _MOST_DECIMATION = 256, 256, 1_000
 
 
@@ -92,7 +105,7 @@ class Term(Model):
 
 
 class Start(Model):
-    height: Positive | None = omitted_unless_set(None)
+    height: Real | None = omitted_unless_set(None)
     keyframe: str | None = omitted_unless_set(None)
     noise: Real = omitted_unless_set(0.0, ge=0)
 
@@ -116,14 +129,14 @@ class RobotSpec(Model):
     timestep: Duration | None = omitted_unless_set(None)
     """The physics step; by default the scene's."""
     decimation: Count | None = omitted_unless_set(None, le=_MOST_DECIMATION)
-    """Physics steps for each action; by default for 50 Hz, with a caution."""
+    """Physics steps for each action; without it 50 Hz is assumed, and no gate decides."""
     joints: list[str] = omitted_unless_set([])
     """Joints or actuators in the policy's order; by default the scene's actuators."""
     default_pose: Numbers = omitted_unless_set([])
     """By default that of `start.keyframe`."""
     kp: Gains = omitted_unless_set([])
     """The torque is `kp*(target-q) - kd*dq`, within the scene's limits. By default from its
-    position actuators.
+    position and velocity actuators. With 0, a wheel's target is its speed.
     """
     kd: Gains = omitted_unless_set([])
     """See `kp`."""
@@ -134,13 +147,13 @@ class RobotSpec(Model):
     action_scale: Numbers = omitted_unless_set([])
     """The target is the offset plus this times the clipped action."""
     action_offset: Numbers = omitted_unless_set([])
-    """By default `default_pose`."""
+    """By default `default_pose`, and 0 for wheels."""
     action_clip: Clip = omitted_unless_set([])
     """A bound, or `[low, high]`."""
     target_clip: list[Annotated[Clip, Field(min_length=2)]] = omitted_unless_set([])
     """Bounds on the targets in radians: a list of one `[low, high]`, or of one for each joint."""
     start: Start = omitted_unless_set(Start())
-    """The base's `height` or a `keyframe`, and `noise` on each joint."""
+    """The base's `height` (its z) or a `keyframe`, and `noise` on each joint."""
     command: dict[str, Real | Varying] = omitted_unless_set({})
     """`forward`, `sideways` and `turn`, each fixed or varying; by default zeros."""
     observation: list[Term] = omitted_unless_set([], max_length=_MOST_TERMS)
@@ -183,6 +196,14 @@ class RobotSpec(Model):
         return {
             k: Varying.model_validate(v) if isinstance(v, dict) else v for k, v in command.items()
         }
+
+    @model_serializer(mode="wrap")
+    def _with_stated_empty_values(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        values = serialize(self)
+        for key, empty in _EMPTY_VALUES.items():
+            if key in self.model_fields_set and getattr(self, key) in (empty, Start()):
+                values.setdefault(key, empty.copy())
+        return values
 
     @property
     def names_code(self) -> bool:

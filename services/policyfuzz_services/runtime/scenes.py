@@ -88,10 +88,12 @@ def _parse(data: bytes, name: str) -> Element:
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise SetupError(f"{name} is not XML: {error}.") from error
     if root.tag not in ("mujoco", "mujocoinclude"):
-        advice = "; convert it with MuJoCo, and add a free joint and a floor" * (
-            root.tag == "robot"
-        )
-        raise SetupError(f"{name} is {'URDF, ' * bool(advice)}not MJCF{advice}.")
+        if root.tag == "robot":
+            raise SetupError(
+                f"{name} is URDF, not MJCF; convert it with MuJoCo, and add a free joint and a "
+                "floor."
+            )
+        raise SetupError(f"{name} is not MJCF.")
     return root
 
 
@@ -100,6 +102,7 @@ class _Packer:
         self._assets, self._only_in = assets, only_in
         self.files: dict[str, bytes] = {}
         self._names: dict[Path, str] = {}
+        self._replaced: dict[Path, Path] = {}
         self._size = self._includes = 0
 
     def model(self, path: Path) -> bytes:
@@ -125,6 +128,11 @@ class _Packer:
 
     def _by_name(self, missing: Path, kind: str) -> Path:
         if self._assets and (found := self._assets / missing.name).is_file():
+            if (first := self._replaced.setdefault(found, missing)) != missing:
+                raise SetupError(
+                    f"The scene names both {first} and {missing}, and {found} cannot stand for "
+                    "both; rename one of them."
+                )
             return found
         advice = (
             f", nor is {missing.name} in {self._assets}"

@@ -45,3 +45,34 @@ WHEELS = NoticeKind(
     "Some actions set speeds",
     "The targets of the wheels {joints} are speeds, in rad/s.",
 )
+START_RAISED = NoticeKind(
+    "start-raised",
+    "information",
+    "The stated start lies inside raised ground, so it is taken from the ground",
+    "At z = {stated:.3g} m the robot would start inside the ground, which is {level:.3g} m high "
+    "there. It starts that much higher.",
+)
+UPRIGHT_GUESSED = NoticeKind(
+    "upright-guessed",
+    "blocks-pass",
+    "The robot's keyframe and its file disagree on which way is up",
+    "The keyframe turns the base {base!r} over, compared with the scene. The keyframe is taken as "
+    "upright, so a robot that starts lying down would never fall.",
+    "If that pose is upright, give the base the keyframe's quat in the scene.",
+)
+ROTATED_BASE = NoticeKind(
+    "rotated-base",
+    "caution",
+    "The z axis of the robot's base does not point up",
+    "In the base's frame ({up}) is taken as up, and ({forward}) as forward, which is the world's "
+    "x at the start. Tilt, speeds, steps and slopes go by these.",
+    "If the robot faces another way, turn it toward x in the scene.",
+)
+TERRAIN_BURIED = NoticeKind(
+    "terrain-buried",
+    "blocks-pass",
+    "The scene's own ground hides steps or rough ground",
+    "Steps and rough ground are laid level with the start, but {share:.0%} of the scene's ground "
+    "within {reach:g} m is higher and would hide them.",
+    "Use these disturbances on a scene with even ground.",
+)

@@ -115,8 +115,11 @@ class Disturbance(Stage):
         self.prepare()
 
     @classmethod
-    def neutral(cls, parameter: str, physics: Physics, text: Mapping[str, str]) -> Any:
-        """Looks up the environment's own value, for a parameter with no fixed neutral one."""
+    def neutral(cls, parameter: str, physics: Physics, text: Mapping[str, Any]) -> Any:
+        """Looks up the environment's own value, for a parameter with no fixed neutral one.
+
+        `text` has the settings, and `only`.
+        """
         raise NotImplementedError
 
     def prepare(self) -> None:

@@ -48,7 +48,7 @@ class Declared:
         for key in self._varying:
             neutral = self._parameters[key].neutral
             if neutral is None:
-                neutral = self.kind.neutral(key, physics, self._text)
+                neutral = self.kind.neutral(key, physics, {**self._text, "only": self._only})
             coordinates.append(self._amounts[key].coordinate(f"{self.name}.{key}", neutral))
         return coordinates
 

@@ -45,8 +45,13 @@ class PhysicalDisturbance(Disturbance):
         return {name: column[row : row + 1].tolist()[0] for name, column in self.values.items()}
 
     def before_reset(self, row: int, physics: Physics) -> None:
-        if self.is_observed and self.matters[row] and self.starts[row] == 0 < self.ends[row]:
+        is_first = self.matters[row] and self.starts[row] == 0 < self.ends[row]
+        if is_first and self.precedes_reset(physics):
             self._switch(row, physics)
+
+    def precedes_reset(self, physics: Physics) -> bool:
+        """Whether a change that starts at 0 is made before the first observation."""
+        return self.is_observed
 
     def act(self, rows: Array, actions: Array) -> Array:
         if self.context.is_in_step and self.context.ticks not in self._edges:
@@ -81,7 +86,7 @@ class Attribute(PhysicalDisturbance):
     settings: ClassVar[Mapping[str, bool]] = {"path": True}
 
     @classmethod
-    def neutral(cls, parameter: str, physics: Physics, text: Mapping[str, str]) -> Any:
+    def neutral(cls, parameter: str, physics: Physics, text: Mapping[str, Any]) -> Any:
         own = physics.attribute(text["path"])
         return own.tolist() if isinstance(own, np.ndarray | np.generic) else own
 
@@ -115,8 +120,13 @@ class Friction(PhysicalDisturbance):
     takes_only = True
 
     @classmethod
-    def neutral(cls, parameter: str, physics: Physics, text: Mapping[str, str]) -> Any:
-        return physics.friction()
+    def neutral(cls, parameter: str, physics: Physics, text: Mapping[str, Any]) -> Any:
+        return physics.friction(text["only"])
+
+    def try_out(self, row: int, physics: Physics) -> None:
+        # This refuses a change that no contact would feel.
+        physics.friction(self.only)
+        super().try_out(row, physics)
 
     def apply(self, physics: Physics, values: Values) -> Undo:
         return physics.change_friction(
@@ -159,6 +169,9 @@ class Slope(PhysicalDisturbance):
         "degrees": Parameter(least=-90, most=90),
         "heading": Parameter(is_circumstance=True),
     }
+
+    def precedes_reset(self, physics: Physics) -> bool:
+        return physics.senses_slopes
 
     def apply(self, physics: Physics, values: Values) -> Undo:
         return physics.tilt_gravity(*map(math.radians, (values["degrees"], values["heading"])))

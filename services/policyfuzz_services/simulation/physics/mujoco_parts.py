@@ -11,6 +11,8 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 
 Groups = dict[str, list[int]]
+# A dummy link has less than these shares of the mass.
+_DUMMY_OF_ALL, _DUMMY_OF_TRUNK = 0.01, 0.25
 
 
 def joint_positions(model: Any) -> Groups:
@@ -54,6 +56,18 @@ def base_body(model: Any) -> int:
     return int(model.jnt_bodyid[model.body_rootid[model.jnt_bodyid] == tree][0])
 
 
+def trunk(model: Any, base: int) -> int:
+    """Returns the body that carries loads: the base, unless that is only a dummy link.
+
+    Models made from URDF often have a root of a few grams, with the real trunk fixed to it.
+    """
+    masses = np.where(model.body_rootid == model.body_rootid[base], model.body_mass, 0)
+    welded = np.where(model.body_weldid == model.body_weldid[base], masses, 0)
+    if welded.sum() < _DUMMY_OF_ALL * masses.sum():
+        return int(masses.argmax())
+    return int(welded.argmax()) if masses[base] < _DUMMY_OF_TRUNK * welded.max() else base
+
+
 def base_axes(model: Any, base: int) -> dict[int, Array]:
     """Returns the world's axis of each degree of freedom along which the base slides."""
     axes, turned = {}, np.empty(9)
@@ -66,21 +80,6 @@ def base_axes(model: Any, base: int) -> dict[int, Array]:
             break
         axes[dof] = turned.reshape(3, 3) @ model.jnt_axis[joint]
     return axes
-
-
-def ground_frictions(model: Any) -> Array:
-    """Those of the contacts between a geom that moves and one that does not."""
-    friction, priority = model.geom_friction[:, 0], model.geom_priority
-    kind, affinity = model.geom_contype, model.geom_conaffinity
-    moves = model.body_weldid[model.geom_bodyid] > 0
-    ground, body = np.ix_(np.flatnonzero(~moves), np.flatnonzero(moves))
-    collides = ((kind[ground] & affinity[body]) | (kind[body] & affinity[ground])) > 0
-    of_contact = np.select(
-        [priority[ground] > priority[body], priority[ground] < priority[body]],
-        [friction[ground], friction[body]],
-        np.maximum(friction[ground], friction[body]),
-    )
-    return np.concatenate([of_contact[collides], model.pair_friction[:, 0]])
 
 
 def _spans(names: Iterable[str], starts: Array, total: int) -> Groups:

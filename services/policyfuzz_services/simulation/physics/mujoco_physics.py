@@ -1,7 +1,6 @@
 """Disturbances and signals of a MuJoCo model and its data, which belong to one episode."""
 
 import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,17 +13,21 @@ from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.formulas.syntax import show_path
 from policyfuzz_services.domain.physics import Only, Undo, Vector
 from policyfuzz_services.domain.selection import selected
+from policyfuzz_services.simulation.physics import mujoco_constants as constants
 from policyfuzz_services.simulation.physics import mujoco_parts as parts
 from policyfuzz_services.simulation.physics.attributes import AttributePhysics
-
-_SOURCES_OF_CONSTANTS = ("body_mass", "body_inertia", "body_ipos", "body_iquat", "dof_armature")
-_scratch = threading.local()
+from policyfuzz_services.simulation.physics.mujoco_friction import (
+    Change,
+    ContactFriction,
+    is_overridden,
+)
 
 
 class MujocoPhysics(AttributePhysics):
     """`root` has `model` and `data`. A subclass implements `kick`, with `add_velocity`."""
 
     signal_names: Sequence[str] = ("qpos", "qvel", "sensor")
+    _had_damping = False
 
     @property
     def layout(self) -> Any:
@@ -60,8 +63,7 @@ class MujocoPhysics(AttributePhysics):
 
     def set_attribute(self, path: str, value: Any) -> Undo:
         undo = super().set_attribute(path, value)
-        is_source = path.strip().startswith(tuple(f"model.{n}" for n in _SOURCES_OF_CONSTANTS))
-        return self._with_constants(undo) if is_source else undo
+        return self._with_constants(undo) if constants.needs_constants(path) else undo
 
     def push(self, body: str | None, force: Vector) -> Undo:
         applied = self.root.data.xfrc_applied
@@ -84,26 +86,38 @@ class MujocoPhysics(AttributePhysics):
     def base(self) -> int:
         return parts.base_body(self.layout)
 
-    def friction(self) -> float:
-        return float(parts.ground_frictions(self.layout).max(initial=0))
+    @property
+    def trunk(self) -> int:
+        return parts.trunk(self.layout, self.base)
+
+    @property
+    def contact_friction(self) -> ContactFriction:
+        model, data = self.layout, constants.spare_data(self.layout)
+        data.qpos[:] = model.qpos0
+        mujoco.mj_kinematics(model, data)
+        return ContactFriction(model, data)
+
+    def geoms(self, only: Only) -> Array:
+        return np.array(selected(only, self.layout.ngeom, parts.geoms(self.layout), "geom or body"))
+
+    def friction(self, only: Only = ()) -> float:
+        return self.contact_friction.nominal(self.root.model, self.geoms(only) if only else None)
 
     def change_friction(self, change: Callable[[Any], Any], only: Only) -> Undo:
-        model, layout = self.root.model, self.layout
-        geoms: Any = slice(None)
-        pairs: Any = slice(None)
+        model = self.root.model
         if only:
-            geoms = selected(only, layout.ngeom, parts.geoms(layout), "geom or body")
-            pairs = np.isin(layout.pair_geom1, geoms) | np.isin(layout.pair_geom2, geoms)
+            return _changed(*self.contact_friction.changes(model, change, self.geoms(only)))
+        if is_overridden(self.layout):
+            return _changed((model.opt.o_friction, slice(2), change))
         return _changed(
-            (model.geom_friction, (geoms, 0), change),
-            (model.pair_friction, (pairs, slice(2)), change),
+            (model.geom_friction, np.s_[:, 0], change), (model.pair_friction, np.s_[:, :2], change)
         )
 
     def change_mass(self, body: str | None, add: float, scale: float, shift: Vector) -> Undo:
         model, index = self.root.model, self._body(body)
         if (mass := model.body_mass[index]) * scale + add <= 0:
             raise SetupError(f"It would leave no mass; the body has {mass:.3g} kg.")
-        changes: list[_Change] = [
+        changes: list[Change] = [
             (model.body_mass, index, lambda own: own * scale + add),
             (model.body_inertia, index, lambda own: own * scale),
         ]
@@ -137,6 +151,10 @@ class MujocoPhysics(AttributePhysics):
         motors = np.unique(chosen)
         joints = parts.joints_of(layout, motors)
         is_plain = layout.actuator_biastype[motors] == mujoco.mjtBias.mjBIAS_NONE.value
+        # A gear would also scale a rotor's armature and damping, by its square.
+        for rotor in ("actuator_armature", "actuator_damping"):
+            if hasattr(layout, rotor):
+                is_plain &= getattr(layout, rotor)[motors] == 0
         if (layout.actuator_biastype[motors] > mujoco.mjtBias.mjBIAS_AFFINE.value).any():
             raise SetupError("Muscles and an actuator's own force law cannot be scaled.")
 
@@ -165,24 +183,35 @@ class MujocoPhysics(AttributePhysics):
     def scale_damping(self, scale: float, only: Only) -> Undo:
         model, layout = self.root.model, self.layout
         dofs = selected(only, layout.nv, parts.joint_velocities(layout) if only else {}, "joint")
-        if not model.dof_damping[dofs].any() and not hasattr(self, "_had_damping"):
+        on_joint = layout.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT.value
+        motors = on_joint & np.isin(layout.actuator_trnid[:, 0], layout.dof_jntid[dofs])
+        # An actuator's rotor damps its joint too. Older releases of MuJoCo lack most of these.
+        places: dict[str, Any] = {"dof_damping": dofs, "dof_dampingpoly": dofs}
+        places |= {"actuator_damping": motors, "actuator_dampingpoly": motors}
+        damped = [name for name in places if hasattr(layout, name)]
+        changes: list[Change] = [
+            (getattr(model, name), places[name], lambda own: own * scale) for name in damped
+        ]
+        if not (self._had_damping or any(array[index].any() for array, index, _ in changes)):
             raise SetupError("These joints have no damping to scale.")
         self._had_damping = True
-        return _changed((model.dof_damping, dofs, lambda own: own * scale))
+        return _changed(*changes)
 
     def tilt_gravity(self, angle: float, heading: float) -> Undo:
-        axis = np.array([-math.sin(heading), math.cos(heading), 0])
+        axis, options = slope_axis(heading), self.root.model.opt
 
         def tilted(own: Array) -> Array:
             across = np.cross(axis, own) * math.sin(angle)
             along = axis * (axis @ own) * (1 - math.cos(angle))
             return np.asarray(own * math.cos(angle) + across + along)
 
-        return _changed((self.root.model.opt.gravity, slice(None), tilted))
+        # The ground keeps its place, so all else that is fixed in the world turns.
+        fields = (options.gravity, options.magnetic, options.wind)
+        return _changed(*((field, slice(None), tilted) for field in fields))
 
     def _body(self, name: str | None) -> int:
         if name is None:
-            return self.base
+            return self.trunk
         model = self.layout
         index = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_BODY, name)
         if index <= 0 or not model.body_weldid[index]:
@@ -192,15 +221,8 @@ class MujocoPhysics(AttributePhysics):
         return int(index)
 
     def set_constants(self) -> None:
-        """Works out again what follows from the masses."""
-        # On spare data, since it overwrites the pose. It would also move the camera of a video.
-        model = self.root.model
-        sizes = (model.nbuffer, model.narena, model.names)
-        if getattr(_scratch, "sizes", None) != sizes:
-            _scratch.sizes, _scratch.data = sizes, mujoco.MjData(model)
-        view = model.stat.extent, model.stat.center.copy(), model.stat.meansize
-        mujoco.mj_setConst(model, _scratch.data)
-        model.stat.extent, model.stat.center, model.stat.meansize = view
+        """Works out again what follows from the masses and the geometry."""
+        constants.set_constants(self.root.model)
 
     def _with_constants(self, undo: Undo) -> Undo:
         def undo_all() -> None:
@@ -211,11 +233,12 @@ class MujocoPhysics(AttributePhysics):
         return undo_all
 
 
-_Change = tuple[Array, Any, Callable[[Any], Any]]
+def slope_axis(heading: float) -> Array:
+    """Returns the axis about which gravity turns, for ground that rises along the heading."""
+    return np.array([-math.sin(heading), math.cos(heading), 0])
 
 
-def _changed(*changes: _Change) -> Undo:
-    """Each is an array, an index into it, and a function from the old value to the new."""
+def _changed(*changes: Change) -> Undo:
     before = [(array, index, np.copy(array[index])) for array, index, _ in changes]
     for array, index, change in changes:
         array[index] = change(array[index])

@@ -53,7 +53,7 @@ class PlanarPhysics(Physics, ABC):
         if any(velocity):
             self._kicks.append(_planar(velocity, "velocity"))
 
-    def friction(self) -> float:
+    def friction(self, only: Only = ()) -> float:
         return math.sqrt(max(self._frictions(GROUND)) * self._frictions(self.bodies[-1])[0])
 
     def change_friction(self, change: Callable[[Any], Any], only: Only) -> Undo:

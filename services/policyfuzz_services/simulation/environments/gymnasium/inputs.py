@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,7 @@ from policyfuzz_services.simulation.environments.gymnasium.first_observation imp
 )
 from policyfuzz_services.simulation.environments.gymnasium.observers import recording
 from policyfuzz_services.simulation.environments.gymnasium.path_syntax import parse_path
+from policyfuzz_services.simulation.environments.gymnasium.physics import uses_mujoco
 from policyfuzz_services.simulation.environments.gymnasium.sharing import SharedObjects
 
 
@@ -75,6 +77,7 @@ class Start:
             with suppress(SetupError):
                 unshare = functools.partial(self.shared_before.unshare, core)
                 AttributePath(text).set(core, value, unshare)
+        _set_constants(core, self.attributes)
 
     def _changes(self, core: Env) -> list[Change]:
         attributes = [(AttributePath(text), value) for text, value in self.attributes.items()]
@@ -93,7 +96,8 @@ class Start:
                 path.set(core, change.value)
             else:
                 path.set(core, change.value, functools.partial(self.shared_after.unshare, core))
-        if any(change.path.steps[0].text == "data" for change in changes):
+        is_reshaped = _set_constants(core, [change.path.text for change in changes])
+        if is_reshaped or any(change.path.steps[0].text == "data" for change in changes):
             initial_state.update_derived(core)
 
 
@@ -128,6 +132,17 @@ class Inputs:
             shared_before=self._shared[0],
             shared_after=self._shared[1],
         )
+
+
+def _set_constants(core: Any, paths: Iterable[str]) -> bool:
+    """Has MuJoCo derive its constants again if the paths call for it. Returns whether they do."""
+    if not uses_mujoco(core):
+        return False
+    from policyfuzz_services.simulation.physics import mujoco_constants
+
+    if is_needed := any(map(mujoco_constants.needs_constants, paths)):
+        mujoco_constants.set_constants(core.model)
+    return is_needed
 
 
 def _is_optional(kind: type, name: str) -> bool:

@@ -8,7 +8,8 @@ import mujoco
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.simulation.environments.robot.model import RobotModel, can_collide
+from policyfuzz_services.simulation.environments.robot.model import RobotModel
+from policyfuzz_services.simulation.physics.mujoco_contacts import can_collide
 
 _SENSOR = "policyfuzz counter"
 _ANYTHING, _GEOM, _BODY, _SUBTREE = (

@@ -99,6 +99,7 @@ class DrawnRobot(Robots):
     def picture(self) -> Array:
         data = self._canvas.data
         data.qpos, data.mocap_pos = self.batch.qpos[0], self.batch.mocap_pos[0]
+        data.mocap_quat = self.batch.mocap_quat[0]
         mujoco.mj_fwdPosition(self._canvas.model, data)
         return self._canvas.draw(self)
 
@@ -110,13 +111,13 @@ class DrawnRobot(Robots):
     def set_view(self, camera: Any, options: Any) -> None:
         model = self._canvas.model
         camera.distance = 0.7 + 2.8 * self.robot.standing_height
-        camera.azimuth, camera.elevation = 130, -25
+        camera.azimuth, camera.elevation = 130 + np.degrees(self.robot.stance.heading), -25
         # A scene without visual meshes may keep its shapes in a group that is hidden.
         groups = model.geom_group[model.body_rootid[model.geom_bodyid] == self.robot.base]
         options.geomgroup[groups.min()] |= groups.min() >= _SHOWN_GROUPS
 
     def follow(self, camera: Any) -> None:
-        x, y, z = self._canvas.data.xpos[self.robot.base]
+        x, y, z = self._centres(self._state.qpos)[0]
         ground = z - self._state.height[0]
         self._level = ground if self._level is None else ground + 0.8 * (self._level - ground)
         camera.lookat = x, y, self._level + 0.8 * self.robot.standing_height
@@ -134,17 +135,20 @@ class DrawnRobot(Robots):
             for centre in self.terrain.tiles(
                 np.arange(1), data.xpos[self.robot.base, None], _TILES_SHOWN
             )[0]:
-                if (height := centre[2] + terrain.SIZE[2] - self.robot.floor) > 0:
+                if (height := self.terrain.top(centre)) > 0:
                     shade = 1.1 + 0.2 * np.sin(150 * height)
                     colour = np.multiply(terrain.COLOUR, [shade] * 3 + [1], dtype=np.float32)
-                    add(mujoco.mjtGeom.mjGEOM_BOX, terrain.SIZE, centre, colour)
+                    tile = add(mujoco.mjtGeom.mjGEOM_BOX, terrain.SIZE, centre, colour)
+                    tile.mat = self.terrain.rotation.reshape(3, 3)
         size, arrow = self.robot.standing_height, mujoco.mjtGeom.mjGEOM_ARROW
         for body, (vector, when) in self._arrows.items():
             if self.batch.time[0] - when <= _ARROW_SECONDS:
                 strength = float(np.linalg.norm(vector))
                 half = size * (0.9 + 0.5 * min(strength, 1.5)) * vector / strength
                 # Above the base, which would hide it.
-                middle = data.xipos[body] + np.array([0, 0, 0.4 * size * (body == self.robot.base)])
+                middle = data.xipos[body] + np.array(
+                    [0, 0, 0.4 * size * (body == self.robot.trunk)]
+                )
                 geom = add(arrow, np.zeros(3), np.zeros(3), _RED)
                 # MuJoCo draws an arrow half as long as it is told.
                 mujoco.mjv_connector(geom, arrow, 0.04 * size, middle - half, middle + 3 * half)
@@ -159,4 +163,4 @@ class DrawnRobot(Robots):
         for body in np.flatnonzero(forces.any(axis=1)).tolist():
             self._arrows[body] = 2 * forces[body] / weight, now
         if (velocity != before).any():
-            self._arrows[self.robot.base] = (velocity - before) / 2, now
+            self._arrows[self.robot.trunk] = (velocity - before) / 2, now

@@ -21,19 +21,16 @@ from policyfuzz_services.domain.values import Varying
 from policyfuzz_services.rollout.disturbances.robot import TERRAIN_KINDS
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.simulation.environments.robot.contacts import ContactCounters
-from policyfuzz_services.simulation.environments.robot.episodes import GROUND_GROUP, Robots, Setup
+from policyfuzz_services.simulation.environments.robot.episodes import Robots, Setup
 from policyfuzz_services.simulation.environments.robot.history import Layout
-from policyfuzz_services.simulation.environments.robot.model import (
-    RobotModel,
-    are_planes,
-    is_ground,
-)
+from policyfuzz_services.simulation.environments.robot.model import RobotModel
 from policyfuzz_services.simulation.environments.robot.physics import RobotPhysics
 from policyfuzz_services.simulation.environments.robot.requirements import Defaults
 from policyfuzz_services.simulation.environments.robot.scene import compile_scene
 from policyfuzz_services.simulation.environments.robot.servos import per_joint
 from policyfuzz_services.simulation.environments.robot.state import State
 from policyfuzz_services.simulation.environments.robot.terms import Terms
+from policyfuzz_services.simulation.environments.robot.terrain import buried_tiles
 
 _USUAL_SECONDS = 6.0
 
@@ -58,17 +55,22 @@ class Robot(Environment):
             filter(None, [*spec.signals.values(), *(spec.requirements or {}).values()])
         )
         has_terrain = any(each.kind in TERRAIN_KINDS for each in spec.disturbances.values())
-        scene = compile_scene(packed, has_terrain, "foot_slip" in formulas)
+        has_slope = any(each.kind == "slope" for each in spec.disturbances.values())
+        scene = compile_scene(packed, has_terrain, "foot_slip" in formulas, 0, has_slope)
         model = RobotModel(scene.model, robot, scene.added_actuators)
         seconds = spec.horizon_seconds or _USUAL_SECONDS
         horizon = spec.horizon or horizon_of(seconds, model.step_seconds)
         defaults = Defaults(model, robot, spec.replace(horizon=horizon))
         if counters := ContactCounters(model, defaults.formulas):
             # Only the robot in its start pose shows which geoms are feet, and so what to count.
-            scene = compile_scene(packed, has_terrain, "foot_slip" in formulas, len(counters))
+            scene = compile_scene(
+                packed, has_terrain, "foot_slip" in formulas, len(counters), has_slope
+            )
             model = RobotModel(scene.model, robot, scene.added_actuators)
             counters.attach(model.model)
         self._scene, self._model = scene, model
+        if has_terrain:
+            model.notices += buried_tiles(model.ground, model.stance)
         terms, count = Terms(robot, code, _example_state(model)), len(model.joints)
         self._command = {name: robot.command.get(name, 0.0) for name in COMMANDS}
         self._varying = {n: each for n, each in self._command.items() if isinstance(each, Varying)}
@@ -92,7 +94,8 @@ class Robot(Environment):
             reads_sensors="sensor" in formulas
             or any(t.name or t.function for t in robot.observation),
             has_terrain=has_terrain,
-            is_flat=_mark_ground(model),
+            has_slope=has_slope,
+            own_mocaps=scene.own_mocaps,
             feet=scene.feet,
             counters=counters,
         )
@@ -152,25 +155,16 @@ class Robot(Environment):
         return float(1 / self._model.step_seconds)
 
 
-def _mark_ground(robot: RobotModel) -> bool:
-    """Lets a ray see the ground alone. Returns whether that is only a plane."""
-    model = robot.model
-    ground = is_ground(model)
-    model.geom_group[:] = np.where(ground, GROUND_GROUP, 0)
-    # A ray passes through what is invisible.
-    model.geom_rgba[ground, 3], model.geom_matid[ground] = 1, -1
-    return are_planes(model, ground)
-
-
 def _example_state(robot: RobotModel) -> State:
     return State(
         robot=robot,
         time=np.zeros(1),
         qpos=robot.start_qpos[None],
-        qvel=robot.start_qvel[None],
+        qvel=robot.start.qvel[None],
         sensordata=np.zeros((1, robot.model.nsensordata)),
         down=np.array([[0.0, 0.0, -1.0]]),
         height=np.array([robot.standing_height]),
+        level=None,
         command=np.zeros((1, len(COMMANDS))),
         last_action=np.zeros((1, len(robot.joints))),
     )

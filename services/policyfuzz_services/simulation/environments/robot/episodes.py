@@ -17,16 +17,17 @@ from policyfuzz_services.domain.policy_noise import Noise
 from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.domain.robot import FALLEN_TILT
 from policyfuzz_services.domain.spaces import OBSERVATION
-from policyfuzz_services.simulation.environments.robot import terrain
+from policyfuzz_services.simulation.environments.robot import rotations, terrain
 from policyfuzz_services.simulation.environments.robot.contacts import ContactCounters
+from policyfuzz_services.simulation.environments.robot.ground import WITH_TILES
 from policyfuzz_services.simulation.environments.robot.history import History, Layout
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
 from policyfuzz_services.simulation.environments.robot.signals import Memory, Moment, speed_error
+from policyfuzz_services.simulation.environments.robot.slope import LevelFrames
 from policyfuzz_services.simulation.environments.robot.state import State
 from policyfuzz_services.simulation.environments.robot.terms import Terms
 from policyfuzz_services.simulation.physics import mujoco_warnings
 
-GROUND_GROUP = 5
 _DOWN = np.array([0.0, 0.0, -1.0])
 _TRACKING_SPREAD = 0.25
 _KEPT_TARGETS = limits.DISTURBANCES + 1
@@ -47,7 +48,8 @@ class Setup:
     start_noise: float
     reads_sensors: bool
     has_terrain: bool
-    is_flat: bool
+    has_slope: bool
+    own_mocaps: int
     feet: list[int]
     counters: ContactCounters
 
@@ -65,7 +67,10 @@ class Robots(Episodes, Substeps):
         self.batch = batch = Batch(model, count, nthread=1)
         self.expanded: Arrays = {}
         """The fields of the model that disturbances have given a row for each episode."""
-        self.terrain = terrain.Terrain(count, self.robot.floor)
+        self.terrain = terrain.Terrain(count, self.robot.stance)
+        self.level_frames = (
+            LevelFrames(batch, self.robot.stance.origin) if setup.has_slope else None
+        )
         self.kicks: list[Callable[[], None]] = []
         """Each changes a velocity at the end of the reset, or of the coming step."""
         self.substeps, self.per_step = self, self.robot.decimation
@@ -87,17 +92,23 @@ class Robots(Episodes, Substeps):
 
     def reset(self) -> None:
         robot, rows = self.robot, np.arange(len(self.commands))
-        self._qpos[:], self._qvel[:] = robot.start_qpos, robot.start_qvel
-        self._ctrl[:] = robot.start_ctrl
+        batch, start, mocaps = self.batch, robot.start, slice(self.setup.own_mocaps)
+        self._qpos[:], self._qvel[:], self._ctrl[:] = start.qpos, start.qvel, start.ctrl
+        batch.act[:] = start.act
+        batch.mocap_pos[:, mocaps] = start.mocap_pos[mocaps]
+        batch.mocap_quat[:, mocaps] = start.mocap_quat[mocaps]
         self._ctrl[:, robot.motors] = self.setup.action_offset
-        self._qpos[:, robot.base_position + 2] += self.terrain.start_heights()
+        if self.setup.has_terrain:
+            batch.mocap_quat[:, -terrain.TILES :] = self.terrain.quaternion
+            place = slice(robot.base_position, robot.base_position + 3)
+            self._qpos[:, place] += self.terrain.start_heights()[:, None] * self.terrain.normal
         if noise := self.setup.start_noise:
             shares = Noise(mix(~self._seeds.astype(np.uint64))).uniform(rows, len(robot.joints))
             self._qpos[:, robot.positions] += noise * (2 * shares - 1)
         self._lay_tiles(rows)
         self._kick()
         self.batch.forward()
-        self.sensors[:] = self._sensors
+        self.sensors[:] = self._levelled(rows, self._sensors)
         self._state = self._state_of(rows, self._qpos[rows], self._qvel[rows], self.sensors[rows])
         self.first = self._step_of(np.zeros(len(rows), np.int8), np.zeros(len(rows)))
 
@@ -131,7 +142,8 @@ class Robots(Episodes, Substeps):
         self._kick()
         if setup.reads_sensors:
             self.batch.forward(rows, mujoco.mjtStage.mjSTAGE_VEL.value)
-            self.sensors[rows] = np.where(self._needs_forces, motions[0], self._sensors[rows])
+            sensors = np.where(self._needs_forces, motions[0], self._sensors[rows])
+            self.sensors[rows] = self._levelled(rows, sensors)
         self._state = state = self._state_of(
             rows, self._qpos[rows], self._qvel[rows], self.sensors[rows]
         )
@@ -177,7 +189,8 @@ class Robots(Episodes, Substeps):
         # A record holds the state after its physics step, and the sensors of before it.
         done = self.per_step - substeps[late]
         qpos, qvel = (self._within[name][late, done - 1] for name in ("qpos", "qvel"))
-        state = self._state_of(rows[late], qpos, qvel, self._within["sensordata"][late, done])
+        sensors = self._levelled(rows[late], self._within["sensordata"][late, done])
+        state = self._state_of(rows[late], qpos, qvel, sensors)
         state.time = now.time[late] - substeps[late] * self.robot.model.opt.timestep
         frames = self._frames.copy()
         frames[late] = self.setup.terms.frame(state)
@@ -230,19 +243,34 @@ class Robots(Episodes, Substeps):
 
     def _lay_tiles(self, rows: Array) -> None:
         if self.setup.has_terrain:
-            places = self._qpos[rows, self.robot.base_position :][:, :2]
+            places = self._centres(self._qpos[rows])
             self.batch.mocap_pos[rows, -terrain.TILES :] = self.terrain.tiles(rows, places)
+
+    def _levelled(self, rows: Array, sensors: Array) -> Array:
+        return self.level_frames.levelled(rows, sensors) if self.level_frames else sensors
+
+    def _centres(self, qpos: Array) -> Array:
+        """Returns the point of each trunk by whose height a fall is judged."""
+        pose, offset = qpos[:, self.robot.base_position :], self.robot.stance.offset
+        if offset is None:
+            return pose[:, :3]
+        return np.asarray(pose[:, :3] + rotations.rotated(pose[:, 3:7], offset))
+
+    def _heights(self, rows: Array, points: Array) -> Array:
+        ground = self.robot.ground
+        heights = ground.plane_heights(points)
+        if not ground.is_planes or self.setup.has_terrain:
+            below = self.batch.ray(points[:, None], _DOWN, WITH_TILES, ids=rows)[0][:, 0]
+            heights = np.where(below < 0, heights, np.minimum(heights, below))
+            # A robot that has left the ground's edge falls once it is low enough.
+            is_off = np.isinf(heights)
+            heights[is_off] = points[is_off, 2] - self.robot.stance.origin[2]
+        return heights
 
     def _state_of(self, rows: Array, qpos: Array, qvel: Array, sensors: Array) -> State:
         gravity = self.expanded.get("opt.gravity")
         pull = self.robot.model.opt.gravity[None] if gravity is None else gravity[rows]
         strength = np.sqrt((pull * pull).sum(axis=1, keepdims=True))
-        place = qpos[:, self.robot.base_position :][:, :3]
-        height = place[:, 2] - self.robot.floor
-        if not self.setup.is_flat:
-            ground = np.arange(mujoco.mjNGROUP) == GROUND_GROUP
-            below = self.batch.ray(place[:, None], _DOWN, ground, ids=rows)[0][:, 0]
-            height = np.where(below < 0, height, below)
         return State(
             robot=self.robot,
             time=self._steps[rows] * self.robot.step_seconds,
@@ -250,7 +278,8 @@ class Robots(Episodes, Substeps):
             qvel=qvel,
             sensordata=sensors,
             down=np.where(strength > 0, pull / np.maximum(strength, 1e-300), _DOWN),
-            height=height,
+            height=self._heights(rows, self._centres(qpos)),
+            level=self.level_frames.poses(rows) if self.level_frames else None,
             command=self.commands[rows],
             last_action=self._chosen[rows],
         )

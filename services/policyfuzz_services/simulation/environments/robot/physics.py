@@ -10,11 +10,13 @@ from mujoco.batch import DATA_FIELDS, MODEL_FIELDS
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.physics import Undo, Vector
+from policyfuzz_services.domain.physics import Only, Undo, Vector
 from policyfuzz_services.domain.robot import COMMANDS
 from policyfuzz_services.simulation.environments.robot.episodes import Robots
 from policyfuzz_services.simulation.environments.robot.signals import SIGNALS
-from policyfuzz_services.simulation.physics.mujoco_physics import MujocoPhysics
+from policyfuzz_services.simulation.environments.robot.terrain import CONTACT_FIELDS
+from policyfuzz_services.simulation.physics.mujoco_friction import ContactFriction
+from policyfuzz_services.simulation.physics.mujoco_physics import MujocoPhysics, slope_axis
 
 
 class _Row:
@@ -43,8 +45,17 @@ class _Row:
         ]
 
 
+def _in_turn(first: Undo, second: Undo) -> Undo:
+    def both() -> None:
+        first()
+        second()
+
+    return both
+
+
 class RobotPhysics(MujocoPhysics):
     signal_names = (*MujocoPhysics.signal_names, *SIGNALS)
+    senses_slopes = True
 
     def __init__(self, robots: Robots, row: int) -> None:
         batch = robots.batch
@@ -63,6 +74,19 @@ class RobotPhysics(MujocoPhysics):
     @property
     def base(self) -> int:
         return self._robots.robot.base
+
+    @property
+    def trunk(self) -> int:
+        return self._robots.robot.trunk
+
+    @property
+    def contact_friction(self) -> ContactFriction:
+        return self._robots.robot.friction
+
+    def geoms(self, only: Only) -> Array:
+        """The tiles stand in for the floor, so they go with it."""
+        robot, geoms = self._robots.robot, super().geoms(only)
+        return np.union1d(geoms, robot.ground.tiles) if robot.stance.floor in geoms else geoms
 
     @property
     def actuators(self) -> Mapping[str, list[int]]:
@@ -87,6 +111,27 @@ class RobotPhysics(MujocoPhysics):
     def kick(self, velocity: Vector, after_reset: bool) -> None:
         self._robots.kicks.append(partial(self.add_velocity, velocity))
 
+    def set_attribute(self, path: str, value: Any) -> Undo:
+        robot, undo = self._robots.robot, super().set_attribute(path, value)
+        names = [f"geom_{name}" for name in CONTACT_FIELDS if f"geom_{name}" in path]
+        if not (names and len(robot.ground.tiles)):
+            return undo
+        field = getattr(self.root.model, names[0])
+
+        def copy_floor_to_tiles() -> None:
+            field[robot.ground.tiles] = field[robot.stance.floor]
+
+        copy_floor_to_tiles()
+        return _in_turn(undo, copy_floor_to_tiles)
+
+    def tilt_gravity(self, angle: float, heading: float) -> Undo:
+        """The heading is from the way in which the robot faces at the start."""
+        heading += self._robots.robot.stance.heading
+        undo, frames = super().tilt_gravity(angle, heading), self._robots.level_frames
+        if frames is None:
+            return undo
+        return _in_turn(frames.turn(self._row, slope_axis(heading), angle), undo)
+
     def set_constants(self) -> None:
         self._robots.batch.set_const([self._row])
 
@@ -104,8 +149,7 @@ class RobotPhysics(MujocoPhysics):
     def add_steps(self, height: float, count: int, distance: float, depth: float) -> Undo:
         if self._robots.terrain.count[self._row]:
             raise SetupError("There can be only one flight of steps.")
-        edge = self._robots.robot.start_qpos[self._robots.robot.base_position] + distance
-        return self._changed_ground(rise=height, count=count, edge=edge, depth=depth)
+        return self._changed_ground(rise=height, count=count, edge=distance, depth=depth)
 
     def _changed_ground(self, **changes: float) -> Undo:
         def put(values: Mapping[str, float]) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.runtime.scenes import MAIN, unpack_scene
-from policyfuzz_services.simulation.environments.robot import terrain
+from policyfuzz_services.simulation.environments.robot import slope, terrain
 from policyfuzz_services.simulation.environments.robot.contacts import add_counters
-from policyfuzz_services.simulation.environments.robot.model import can_collide, is_ground
+from policyfuzz_services.simulation.physics.mujoco_contacts import can_collide, is_ground
 
 CONTACT_SENSOR = "policyfuzz contact"
 _CONTACT_FIELDS = (mujoco.mjtConDataField.mjCONDATA_FOUND, mujoco.mjtConDataField.mjCONDATA_POS)
@@ -26,12 +26,18 @@ class Scene:
     added_actuators: int
     feet: list[int]
     """The bodies that have a contact sensor, in the order of the last sensors."""
+    own_mocaps: int
+    """How many of the mocap bodies are those of the file."""
 
 
 # The preflight tries many set-ups on one scene, and large meshes take seconds.
 @functools.lru_cache(maxsize=4)
 def compile_scene(
-    packed: bytes, with_terrain: bool, with_contacts: bool, counters: int = 0
+    packed: bytes,
+    with_terrain: bool,
+    with_contacts: bool,
+    counters: int = 0,
+    with_slope: bool = False,
 ) -> Scene:
     files = unpack_scene(packed)
     try:
@@ -41,12 +47,17 @@ def compile_scene(
         # Now, since any change makes the spec forget the ids.
         bodies, geoms = ({each.id: each for each in own} for own in (spec.bodies, spec.geoms))
         added = _add_actuators(spec, plain)
+        if with_slope:
+            slope.add_level_body(spec, plain)
         if with_terrain:
             terrain.add_tiles(spec, plain, geoms)
         add_counters(spec, counters)
         feet = _add_contact_sensors(spec, plain, bodies) if with_contacts else []
-        is_changed = added or with_terrain or feet or counters
-        return Scene(spec.compile() if is_changed else plain, added, feet)
+        is_changed = added or with_terrain or with_slope or feet or counters
+        model = spec.compile() if is_changed else plain
+        if with_slope:
+            slope.refer_to_level_body(model)
+        return Scene(model, added, feet, plain.nmocap)
     except ValueError as error:
         problem = " ".join(str(error).removeprefix("Error: ").split())
         raise SetupError(f"MuJoCo cannot compile the scene: {problem:.400}.") from error

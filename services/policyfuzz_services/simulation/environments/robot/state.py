@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.simulation.environments.robot import rotations
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
 
 
@@ -21,17 +22,43 @@ class State:
     down: Array
     """The direction of gravity in the world."""
     height: Array
-    """Of the base, above the ground beneath it."""
+    """Of the trunk, above the ground beneath it."""
+    level: rotations.Frames | None
+    """Under a slope, the frame in which gravity is vertical."""
     command: Array
     last_action: Array
 
     @property
-    def quaternion(self) -> Array:
+    def _attitude(self) -> Array:
         return self.qpos[:, self.robot.base_position + 3 :][:, :4]
+
+    @property
+    def quaternion(self) -> Array:
+        """The base's orientation, as an IMU gives it."""
+        return self.level.orientations(self._attitude) if self.level else self._attitude
+
+    @property
+    def base_height(self) -> Array:
+        """The height of the base's origin, which may lie far from the trunk."""
+        if (offset := self.robot.stance.offset) is None:
+            return self.height
+        return np.asarray(self.height - rotations.rotated(self._attitude, offset)[:, 2])
+
+    def level_coordinates(self) -> tuple[Array, Array]:
+        """Returns copies of qpos and qvel, with the base's as they would be on a real slope."""
+        qpos, qvel = self.qpos.copy(), self.qvel.copy()
+        if self.level:
+            pose, velocity = (
+                qpos[:, self.robot.base_position :],
+                qvel[:, self.robot.base_velocity :],
+            )
+            pose[:, :3], pose[:, 3:7] = self.level.points(pose[:, :3]), self.quaternion
+            velocity[:, :3] = self.level.vectors(velocity[:, :3])
+        return qpos, qvel
 
     @cached_property
     def _to_base(self) -> Array:
-        w, x, y, z = self.quaternion.T
+        w, x, y, z = self._attitude.T
         return np.array(
             [
                 [1 - 2 * (y * y + z * z), 2 * (x * y + w * z), 2 * (x * z - w * y)],
@@ -58,17 +85,21 @@ class State:
     @cached_property
     def speeds(self) -> Array:
         """Forward, sideways and turning, as commands are given."""
-        return np.column_stack([self.linear_velocity[:, :2], self.angular_velocity[:, 2]])
+        axes = self.robot.stance.axes
+        linear = rotations.along(axes, self.linear_velocity)
+        return np.column_stack([linear[:, :2], rotations.along(axes, self.angular_velocity)[:, 2]])
 
     @cached_property
     def tilt(self) -> Array:
-        return np.asarray(np.arccos(np.clip(-self.gravity[:, 2], -1, 1)))
+        down = rotations.along(self.robot.stance.axes, self.gravity)
+        return np.asarray(np.arccos(np.clip(-down[:, 2], -1, 1)))
 
     @property
     def euler_angles(self) -> Array:
         """Roll and pitch against gravity, and yaw."""
         x, y, z = self.gravity.T
-        yaw = np.arctan2(self._to_base[0, 1], self._to_base[0, 0])
+        w, i, j, k = self.quaternion.T
+        yaw = np.arctan2(2 * (i * j + w * k), 1 - 2 * (j * j + k * k))
         return np.column_stack([np.arctan2(-y, -z), np.arcsin(np.clip(x, -1, 1)), yaw])
 
     @property

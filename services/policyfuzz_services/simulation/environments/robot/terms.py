@@ -28,7 +28,7 @@ _OF_JOINT = dict(
     zip((*JOINT_TERMS, "joint_angles"), ("position", "velocity", "action", "angle"), strict=True)
 )
 _FOR_FUNCTIONS = (
-    *("time", "qpos", "qvel", "sensordata", "height", "gravity", "linear_velocity"),
+    *("time", "sensordata", "gravity", "linear_velocity"),
     *("angular_velocity", "quaternion", "command", *JOINT_TERMS),
 )
 
@@ -76,7 +76,7 @@ class Terms:
         if term.term == "constant":
             return lambda state: np.tile(term.value, (len(state.time), 1))
         if term.term == "height":
-            return lambda state: state.height[:, None]
+            return lambda state: state.base_height[:, None]
         if term.joints:
             return _of_own_joints(term, example.robot)
         if term.name is None:
@@ -117,6 +117,8 @@ def _phase(term: Term, state: State) -> Array:
 def _of_function(function: Callable[..., Any], name: str, example: State) -> Reader:
     def each(state: State) -> list[Array]:
         columns = {key: np.array(getattr(state, key)) for key in _FOR_FUNCTIONS}
+        columns["qpos"], columns["qvel"] = state.level_coordinates()
+        columns["height"] = state.base_height.copy()
         rows = ({key: c[row] for key, c in columns.items()} for row in range(len(state.time)))
         with as_episode_error(f"The term {name}"):
             given = [function(SimpleNamespace(model=state.robot.model, **row)) for row in rows]
