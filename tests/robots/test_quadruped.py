@@ -204,7 +204,7 @@ def test_a_campaign_keeps_its_scene_and_the_commands_work_on_it(cli, monkeypatch
     Path("dog.xml").unlink()
     assert cli("replay", "out", "--all", "--json").json["identical"] == summary["crashes"]
     assert "shove.velocity_y" in cli("triage", "out", "--cases=20", "--reruns=1").stdout
-    cli("regress", "out", "--agent", agent, "--cases=10")
+    cli("regress", "out", "--agent", agent, "--cases=10", "--margin=50%")
     assert "needs a screen" in cli("replay", "out", "--view", status=2).stderr
 
 

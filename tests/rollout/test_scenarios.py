@@ -154,7 +154,7 @@ def test_the_commands_on_a_campaign(cli):
     assert Path("out/triage", mode["plot"]).is_file()
     cli("report", "out", "--out=report.html")
     assert "Requirements broken: " in Path("report.html").read_text()
-    cli("regress", "out", "--agent", AGENT, "--cases=20", trust)
+    cli("regress", "out", "--agent", AGENT, "--cases=80", trust)
 
 
 def test_the_preflight_shows_effects_and_undisturbed_margins(cli):

@@ -77,7 +77,7 @@ def test_strict_fails_on_a_crash_that_remains_and_the_modes_say_which(cli, plant
 
 
 def test_strict_passes_a_live_agent_that_fixes_everything(planted):
-    options = {"cases": 20, "crashes": 50, "strict": True, "workers": 1, "trust_code": True}
+    options = {"cases": 100, "crashes": 50, "strict": True, "workers": 1, "trust_code": True}
     done = regress(planted[0], lambda observation: [1.0], passes=20, **options)
     assert (done.passed, done.fixed, done.still_passing) == (True, 50, 20)
 
@@ -98,7 +98,7 @@ def test_reshuffled_crashes_do_not_fail_the_gate_and_a_lost_record_is_no_change(
     options = {"cases": 400, "workers": 1, "trust_code": True}
     done = regress(tmp_path, reckless_in(0.5, 0.7), old_agent=reckless_in(0.1, 0.3), **options)
     assert done.passed
-    assert min(done.fixed, done.newly_failing, done.gate.broken) > 20
+    assert min(done.fixed, done.newly_failing, done.paired.broken) > 20
     # As on another CPU, the old agent itself now fails elsewhere.
     moved = regress(tmp_path, reckless_in(0.5, 0.7), old_agent=reckless_in(0.5, 0.7), **options)
     assert (moved.fixed, moved.newly_failing) == (0, 0)
@@ -116,7 +116,6 @@ def test_naming_a_new_agent_in_python_does_not_trust_the_campaigns_code(cli, pla
         (["--agent=absent.zip"], "There is no file"),
         (["--agent=none"], "Name the new agent"),
         (["--agent=bipedal-walker-sac"], "The new agent cannot run"),
-        (["--cases=4"], "could never fail"),
         (["--alpha=1"], "'alpha' should be less than 1"),
         (["--junit=copy/manifest.json"], "ends in .xml"),
     ],

@@ -32,7 +32,7 @@ def tests_to_show(rate: float) -> int:
     return math.floor(math.log(ALPHA / 2) / math.log1p(-rate)) + 1
 
 
-def rate_difference(broken: int, fixed: int, cases: int, alpha: float = ALPHA) -> Difference:
+def rate_difference(broken: float, fixed: float, cases: float, alpha: float = ALPHA) -> Difference:
     """Tango's score interval of (broken - fixed) / cases, for paired outcomes."""
     from scipy.optimize import brentq
     from scipy.special import ndtri
@@ -41,7 +41,7 @@ def rate_difference(broken: int, fixed: int, cases: int, alpha: float = ALPHA) -
         return Difference(estimate=0, low=-1, high=1)
     z = -ndtri(alpha / 2)
 
-    def upper(more: int, fewer: int) -> float:
+    def upper(more: float, fewer: float) -> float:
         def excess(delta: float) -> float:
             b = (2 * cases - more + fewer) * delta - more - fewer
             root = math.sqrt(max(b * b + 8 * cases * fewer * delta * (1 - delta), 0))

@@ -2,97 +2,95 @@
 
 from collections.abc import Iterator
 
-from policyfuzz_services.domain.jobs.regress import RateChange, Regression
+from policyfuzz_services.domain.gates import obstacles
+from policyfuzz_services.domain.intervals import ALPHA
+from policyfuzz_services.domain.jobs.regress import (
+    ANY_FAILURE,
+    DEFAULT_MARGIN,
+    RateChange,
+    Regression,
+)
+from policyfuzz_services.domain.margins import OF_CRASH_RULE
+from policyfuzz_services.domain.notices.evidence import TOO_FEW_CASES
 from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.junit import Entry
 from policyfuzz_services.reporting.phrases import counted, listed, number, percent, points, shift
 
 _SHOWN = 10
-_LARGE_LOSS = 0.1
-
-
-def gate_sentence(regression: Regression) -> str:
-    gate = regression.gate
-    return (
-        f"Of {counted(gate.cases, 'fresh case')} the old agent fails {gate.before:,} and the new "
-        f"one {gate.after:,} ({gate.broken:,} broken, {gate.fixed:,} mended). It is "
-        f"{'worse' if regression.worse else 'not shown to be worse'}: p = {gate.p_worse:.2g}, "
-        f"and the limit is {regression.alpha:g}."
-    )
 
 
 def _findings(done: Regression) -> Iterator[str]:
-    level = f"{percent(1 - done.alpha)} interval"
+    paired, level = done.paired, f"{percent(1 - min(done.alpha, ALPHA))} interval"
+    yield (
+        f"Of {counted(paired.cases, 'fresh case')} the old agent fails {paired.before:,} and the "
+        f"new one {paired.after:,} ({paired.broken:,} broken, {paired.fixed:,} mended)."
+    )
     if difference := done.difference:
         yield f"The failure rate changes by {shift(difference, 100, 'points', level)}."
-        if loss := done.smallest_visible_loss:
-            yield f"These cases show a rise of {points(loss)} or more, four times in five."
-    for name, own in done.requirements.items():
-        yield f"  {name}: {_change(own)}"
+    for name, change in done.requirements.items():
+        yield f"  {name}: {_change(change)}"
     if returns := done.returns:
         yield (
             f"The mean return goes from {number(returns.before)} to {number(returns.after)}, a "
             f"change of {shift(returns.difference, level=level)}."
         )
-    if done.margin:
-        yield _margin_sentence(done)
 
 
-def _change(own: RateChange) -> str:
-    counts = f"broken in {own.paired.before:,} before and in {own.paired.after:,} now"
-    return f"{counts}, {shift(own.difference, 100, 'points')}"
+def _change(change: RateChange) -> str:
+    counts = f"broken in {change.paired.before:,} before and in {change.paired.after:,} now"
+    return f"{counts}, {shift(change.difference, 100, 'points')}"
 
 
-def _margin_sentence(done: Regression) -> str:
-    assert done.margin
-    names = f" on {listed(done.beyond_margin)}" * bool(done.beyond_margin)
-    shown = "shown" if done.gate_holds else "not shown"
-    return f"The new agent is {shown} to be within the margin of {points(done.margin)}{names}."
+def check_phrase(names: list[str]) -> str:
+    """Returns the checks as they read after "worse on"."""
+    words = {ANY_FAILURE: "failures as a whole", OF_CRASH_RULE: "the crash rule"}
+    return listed([words.get(name, f"the requirement {name}") for name in names])
 
 
-def _worsened(done: Regression) -> list[str]:
-    limit = done.alpha / max(len(done.requirements), 1)
-    return [name for name, own in done.requirements.items() if own.paired.p_worse <= limit]
-
-
-def cautions(done: Regression) -> Iterator[str]:
-    """What a pass does not show."""
-    if not done.passed:
-        return
-    if not done.margin and done.difference and done.difference.high > _LARGE_LOSS:
-        yield (
-            f"With {counted(done.gate.cases, 'case')} a pass shows little: the new agent may fail "
-            f"in up to {points(done.difference.high)} more of them. Raise --cases, or ask for "
-            "evidence with --margin."
+def verdict(done: Regression) -> str:
+    if done.errors:
+        return f"Broken: {done.errors:,} of the episodes ended in an error."
+    if blocking := obstacles(done.evidence, done.notices):
+        return notice_text.inconclusive_sentence(blocking)
+    if done.gate == "inconclusive":
+        reasons = [notice.text for notice in done.notices if notice.code == TOO_FEW_CASES.code]
+        return " ".join(["Inconclusive:", *reasons])
+    if not done.checks:
+        # An earlier release stored it, and judged by another rule.
+        return "Passed." if done.passed else "Failed."
+    if done.passed:
+        margin = points(done.margin or DEFAULT_MARGIN)
+        return f"Passed: no failure rate is higher by {margin} or more."
+    if failing := done.checks_with("fail"):
+        paired = {ANY_FAILURE: done.paired} | {n: c.paired for n, c in done.requirements.items()}
+        p_value = min(paired[name].p_worse for name in failing)
+        return (
+            f"Failed: the new agent is worse on {check_phrase(failing)} (p = {p_value:.2g}, and "
+            f"the limit is {done.alpha / len(done.checks):.2g})."
         )
-    if not done.margin and (names := _worsened(done)):
-        yield (
-            f"The new agent does worse on {listed(names)}, though not on failures as a whole; "
-            "--margin holds for each requirement."
-        )
-    if done.returns and done.returns.difference.high < 0:
-        yield "The new agent's return is lower, which the gate does not count."
+    return "Failed: with --strict, no stored case may crash."
 
 
 def gate_entry(done: Regression) -> Entry:
-    message = " ".join([gate_sentence(done), *map(str.strip, _findings(done))])
-    return Entry("not worse", "passed" if done.gate_holds else "failure", message)
+    message = " ".join([verdict(done), *map(str.strip, _findings(done))])
+    return Entry("not worse", "passed" if done.passed else "failure", message)
 
 
 def requirement_entries(done: Regression) -> list[Entry]:
-    failing, entries = done.beyond_margin if done.margin else _worsened(done), []
-    for name, own in done.requirements.items():
-        entry = Entry(name, "passed", f"Of {counted(own.paired.cases, 'case')}, {_change(own)}.")
-        if name in failing:
-            entry = Entry(name, "skipped" if done.gate_holds else "failure", entry.message)
-        entries.append(entry)
-    return entries
+    return [
+        Entry(
+            name,
+            "passed" if done.checks[name] == "pass" else "failure",
+            f"Of {counted(change.paired.cases, 'case')}, {_change(change)}.",
+        )
+        for name, change in done.requirements.items()
+    ]
 
 
 def lines(done: Regression) -> list[str]:
     newly = done.failing_tests["newly_failing"]
     shown = ", ".join([*map(str, newly[:_SHOWN]), *["..."] * (len(newly) > _SHOWN)])
-    lines = [
+    return [
         f"Stored crashes  {done.fixed:,} fixed, {done.still_failing:,} still failing",
         *(
             f"  mode {own.mode:<8} {own.fixed:,} fixed, {own.still_failing:,} still failing"
@@ -101,14 +99,7 @@ def lines(done: Regression) -> list[str]:
         ),
         f"Stored passes   {done.still_passing:,} still passing, {done.newly_failing:,} newly "
         f"failing{f' (tests {shown})' * bool(newly)}",
-        gate_sentence(done),
         *_findings(done),
         *notice_text.lines(done.notices),
+        verdict(done),
     ]
-    if done.errors:
-        lines.append(f"Broken: {done.errors:,} of the episodes ended in an error.")
-    elif done.gate_holds and not done.passed:
-        lines.append("Failed: with --strict, no stored case may crash.")
-    else:
-        lines.append("Passed." if done.passed else "Failed.")
-    return lines

@@ -10,12 +10,13 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.hashing import HashSet
+from policyfuzz_services.domain.notices.evidence import HELD_OUT_ONE_SEED
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.notices.sampling import FEW_CASES, ONE_ENV_SEED
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.spaces import InputSpace
-from policyfuzz_services.domain.spec import CampaignSettings
+from policyfuzz_services.domain.spec import CampaignSettings, ResolvedSpec
 from policyfuzz_services.domain.streams import Sample, Stream, generator
 
 _BLOCK = 4_096
@@ -35,6 +36,14 @@ def draw_env_seeds(spec: CampaignSettings, count: int, rng: np.random.Generator)
     if spec.vary_env_seed:
         return rng.integers(2**31, size=count)
     return np.full(count, spec.env_seed, dtype=np.int64)
+
+
+def held_out_spec(spec: ResolvedSpec) -> ResolvedSpec:
+    """Returns a campaign's spec for fresh cases, each of which gets its own environment seed.
+
+    A campaign with another seed than the default has had it fixed by its user, and keeps it.
+    """
+    return spec.replace(vary_env_seed=spec.vary_env_seed or not spec.env_seed)
 
 
 def measuring_cases(
@@ -66,9 +75,19 @@ def sample_notices(
 ) -> list[Notice]:
     """Returns what a rate on distinct random cases leaves out."""
     notices = [FEW_CASES(cases=drawn)] if drawn < asked else []
-    if not spec.vary_env_seed and space.coordinates[0].kind != "seed":
+    if has_one_seed(spec, space):
         notices.append(ONE_ENV_SEED(seed=spec.env_seed))
     return notices
+
+
+def held_out_notices(spec: CampaignSettings, space: InputSpace) -> list[Notice]:
+    """Returns what a measurement on a stored campaign's held-out cases leaves out."""
+    return [HELD_OUT_ONE_SEED(seed=spec.env_seed)] if has_one_seed(spec, space) else []
+
+
+def has_one_seed(spec: CampaignSettings, space: InputSpace) -> bool:
+    """Returns whether all cases share an environment seed, which no input takes the place of."""
+    return not spec.vary_env_seed and space.coordinates[0].kind != "seed"
 
 
 def refuse_skewed(spec: CampaignSettings, space: InputSpace) -> None:

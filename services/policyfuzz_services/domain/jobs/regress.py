@@ -2,8 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, TypeAdapter, field_validator
+from pydantic import Field, TypeAdapter, field_validator, model_validator
 
+from policyfuzz_services.domain.gates import Gate
 from policyfuzz_services.domain.intervals import Difference
 from policyfuzz_services.domain.jobs.base import Work
 from policyfuzz_services.domain.model import (
@@ -18,6 +19,11 @@ from policyfuzz_services.domain.notices.catalogue import Codes
 from policyfuzz_services.domain.notices.notice import Noticed
 from policyfuzz_services.domain.paired import Paired
 from policyfuzz_services.domain.spec import PolicySpec
+
+DEFAULT_MARGIN = 0.05
+"""The rise of a failure rate that a pass rules out, unless the user states a margin."""
+ANY_FAILURE = "any failure"
+"""The check on failures as a whole. No requirement can have this name."""
 
 
 class RegressOptions(Model):
@@ -75,10 +81,19 @@ class ReturnChange(Model):
 
 
 class Regression(Noticed):
+    gate: Gate
+    evidence: Gate
+    """What the episodes show, before the notices have their say."""
     passed: bool
+    """Whether the gate is "pass"."""
     worse: bool
-    """Whether the paired test on fresh cases found the new agent worse."""
-    gate: Paired
+    """Whether the paired tests on fresh cases found the new agent worse on any check."""
+    paired: Paired
+    """The failures of any kind on the fresh cases."""
+    checks: dict[str, Gate] = omitted_unless_set({})
+    """The evidence on "any failure", and on each of `requirements`."""
+    distinct_episodes: int | None = omitted_unless_set(None)
+    """The fresh cases, with those counted once on which both agents repeat an episode."""
     alpha: float
     strict: bool
     fixed: int
@@ -92,7 +107,7 @@ class Regression(Noticed):
     """The ids behind `still_failing` and `newly_failing`."""
     modes: list[ModeChange]
     difference: Difference | None = None
-    """The new agent's failure rate minus the old one's, with an interval at 1 - alpha."""
+    """The new agent's failure rate minus the old one's, with an interval of 95% or more."""
     smallest_visible_loss: float | None = None
     """The rise of the rate that the test finds four times in five; None if there is none."""
     returns: ReturnChange | None = None
@@ -100,14 +115,14 @@ class Regression(Noticed):
     """For "crash rule" too, if there are any."""
     margin: float | None = None
 
-    @property
-    def beyond_margin(self) -> list[str]:
-        """The requirements whose rates may have risen by more than the margin."""
-        limit = self.margin or 1
-        return [name for name, own in self.requirements.items() if own.difference.high > limit]
+    @model_validator(mode="before")
+    @classmethod
+    def _from_paired_gate(cls, values: Any) -> Any:
+        """Upgrades a stored result in which `gate` holds the paired counts."""
+        if not (isinstance(values, dict) and isinstance(values.get("gate"), dict)):
+            return values
+        gate = "pass" if values.get("passed") else "fail"
+        return values | {"paired": values["gate"], "gate": gate, "evidence": gate}
 
-    @property
-    def gate_holds(self) -> bool:
-        if not (self.margin and self.difference):
-            return not self.worse
-        return self.difference.high <= self.margin and not self.beyond_margin
+    def checks_with(self, evidence: Gate) -> list[str]:
+        return [name for name, found in self.checks.items() if found == evidence]

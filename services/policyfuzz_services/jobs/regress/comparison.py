@@ -12,31 +12,41 @@ from policyfuzz_services.campaign.cautions import SetupCautions, evidence_in
 from policyfuzz_services.campaign.preflight import settle_sharing
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
-from policyfuzz_services.domain.intervals import mean_difference, rate_difference
+from policyfuzz_services.domain.gates import decide, obstacles, waived
+from policyfuzz_services.domain.intervals import mean_difference
 from policyfuzz_services.domain.jobs.regress import (
+    ANY_FAILURE,
     ModeChange,
-    RateChange,
     Regression,
     RegressOptions,
     ReturnChange,
 )
 from policyfuzz_services.domain.jobs.triage import Triage
-from policyfuzz_services.domain.notices.notice import EARLIER_CAUTION, Notice
-from policyfuzz_services.domain.paired import Paired
+from policyfuzz_services.domain.notices.campaigns import TEST_ERROR
+from policyfuzz_services.domain.notices.evidence import (
+    LOWER_RETURN,
+    NEW_AGENT_UNJUDGED,
+    UNCONFIRMED_LEFT_OUT,
+    UNREPRODUCED,
+)
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.sampling import CASES_REFUSED
 from policyfuzz_services.domain.records import Cases, Outcome, Results
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
 from policyfuzz_services.domain.streams import Sample
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.observations import Observed, Scores, check_names
+from policyfuzz_services.jobs.regress.evidence import interval_alpha, least_default_cases, weigh
 from policyfuzz_services.jobs.triage.episode_runner import affordable, blocks
 from policyfuzz_services.metrics.analysis.crashes import read_log
 from policyfuzz_services.metrics.store.directory import IS_PASS, CampaignDirectory
 from policyfuzz_services.metrics.store.samples import sample_cases, sample_rows
-from policyfuzz_services.reporting import regress_text
+from policyfuzz_services.reporting import notice_text, regress_text
 from policyfuzz_services.reporting.junit import Entry
 from policyfuzz_services.reporting.phrases import counted
 from policyfuzz_services.rollout.random_cases import (
     distinct_cases,
+    held_out_spec,
     measuring_cases,
     sample_notices,
 )
@@ -61,21 +71,18 @@ def compare(
     new: PolicySpec,
     options: RegressOptions,
     triage: Triage | None,
+    notices: list[Notice],
 ) -> Comparison:
-    info, agents = directory.manifest.environment, _Agents(directory, context.runner, new)
-    count = options.cases or affordable(info, 20, 20, 5_000)
+    """Returns the comparison, whose gate also heeds the caller's `notices`."""
+    spec, info = directory.manifest.spec, directory.manifest.environment
+    agents, accept = _Agents(directory, context.runner, new), [*spec.accept, *options.accept]
+    count = options.cases or max(affordable(info, 20, 0, 5_000), least_default_cases(options))
     agents.refuse_broken()
-    fresh = _fresh_spec(directory.manifest.spec, options)
     with context.counting("running both agents on fresh cases", 2 * count):
-        before, after, cautions = agents.gate(fresh, count)
-    gate = Paired.of(before.failed, after.failed)
+        before, after, of_sample = agents.fresh(_fresh_spec(spec, options), count)
+    found = weigh(before, after, check_names(info), options.replace(accept=accept))
+    notices = [*notices, *agents.set_up_notices(), *of_sample, *found.notices]
     fresh_errors = list(agents.errors)
-    if not (fresh_errors or options.margin) and 0.5**gate.cases > options.alpha:
-        remedy = "raise --cases" if fresh.vary_env_seed else "raise --cases, or use --env-seed vary"
-        raise SetupError(
-            f"With {counted(gate.cases, 'different fresh case')} the gate could never fail at an "
-            f"alpha of {options.alpha:g}; {remedy}."
-        )
 
     crashes = read_log(directory).crashes.cases
     if options.crashes is not None:
@@ -92,21 +99,30 @@ def compare(
         return [own.test for own in itertools.chain(*stored.values()) if own.change == change]
 
     fixed, still, newly = tests("fixed"), tests("still_failing"), tests("newly_failing")
-    remarks = agents.errors[:1]
+    notices += [TEST_ERROR(error=error) for error in agents.errors[:1]]
     if unconfirmed := directory.summary().unconfirmed:
-        remarks.append(
-            f"Left out: {counted(unconfirmed, 'stored crash')} on which the validator does not "
-            "succeed either."
-        )
+        notices.append(UNCONFIRMED_LEFT_OUT(crashes=counted(unconfirmed, "stored crash")))
     if unreproduced := len(tests("unreproduced")):
-        remarks.append(
-            f"Left out: {counted(unreproduced, 'stored case')} on which the old agent does not "
-            "repeat its record here, as can happen on another kind of CPU."
-        )
+        notices.append(UNREPRODUCED(cases=counted(unreproduced, "stored case")))
+    returns = _return_change(before.returns, after.returns, interval_alpha(options.alpha))
+    if returns and returns.difference.high < 0:
+        notices.append(LOWER_RETURN())
+    evidence = found.gate
+    if options.strict and (still or newly):
+        evidence = "fail"
+    elif agents.errors and evidence == "pass":
+        evidence = "inconclusive"
+    notices = waived(notices, accept)
+    gate, changes = decide(evidence, notices), dict(found.changes)
+    overall = changes.pop(ANY_FAILURE)
     regression = Regression(
-        passed=False,
-        worse=gate.p_worse <= options.alpha,
         gate=gate,
+        evidence=evidence,
+        passed=gate == "pass",
+        worse=found.worse,
+        paired=overall.paired,
+        checks=found.checks,
+        distinct_episodes=found.distinct_episodes,
         alpha=options.alpha,
         strict=options.strict,
         fixed=len(fixed),
@@ -126,35 +142,24 @@ def compare(
             for mode in (triage.modes if triage else [])
             if not mode.shared
         ],
-        notices=[*cautions, *(EARLIER_CAUTION(text=t) for t in remarks)],
-        difference=_rate_change(before.failed, after.failed, options.alpha).difference,
-        smallest_visible_loss=gate.smallest_visible_loss(options.alpha),
-        returns=_return_change(before.returns, after.returns, options.alpha),
-        requirements={
-            name: _rate_change(before.broken[:, check], after.broken[:, check], options.alpha)
-            for check, name in enumerate(check_names(info) if info.requirements else [])
-        },
+        notices=notices,
+        difference=overall.difference,
+        smallest_visible_loss=overall.paired.smallest_visible_loss(
+            options.alpha / len(found.checks)
+        ),
+        returns=returns,
+        requirements=changes,
         margin=options.margin,
     )
-    is_sound = not (agents.errors or (options.strict and (still or newly)))
-    regression = regression.replace(passed=regression.gate_holds and is_sound)
-    regression = regression.with_notices(
-        EARLIER_CAUTION(text=t) for t in regress_text.cautions(regression)
-    )
     broken = [Entry(f"error {n}", "error", error) for n, error in enumerate(fresh_errors, 1)]
-    suites = {name: [own.entry(options.strict) for own in rows] for name, rows in stored.items()}
-    if each := regress_text.requirement_entries(regression):
-        suites = {"requirements": each} | suites
-    return Comparison(
-        regression, {"gate": [regress_text.gate_entry(regression), *broken], **suites}
-    )
-
-
-def _rate_change(before: Array, after: Array, alpha: float) -> RateChange:
-    own = Paired.of(before, after)
-    return RateChange(
-        paired=own, difference=rate_difference(own.broken, own.fixed, own.cases, alpha)
-    )
+    suites = {
+        "gate": [regress_text.gate_entry(regression), *broken],
+        "requirements": regress_text.requirement_entries(regression),
+        "notices": notice_text.junit_entries(notices, obstacles(evidence, notices)),
+    }
+    suites = {name: entries for name, entries in suites.items() if entries}
+    suites |= {name: [case.entry(options.strict) for case in rows] for name, rows in stored.items()}
+    return Comparison(regression, suites)
 
 
 def _return_change(before: Array, after: Array, alpha: float) -> ReturnChange | None:
@@ -164,11 +169,11 @@ def _return_change(before: Array, after: Array, alpha: float) -> ReturnChange | 
 
 
 def _fresh_spec(spec: ResolvedSpec, options: RegressOptions) -> ResolvedSpec:
-    """A campaign with another seed than the default has had it fixed by its user."""
-    usual = "vary" if spec.vary_env_seed or not spec.env_seed else str(spec.env_seed)
-    varies = (env_seed := options.env_seed or usual) == "vary"
-    fixed = 0 if varies else int(env_seed)
-    return spec.replace(seed=options.seed, vary_env_seed=varies, env_seed=fixed)
+    spec = held_out_spec(spec).replace(seed=options.seed)
+    if options.env_seed is None:
+        return spec
+    varies = options.env_seed == "vary"
+    return spec.replace(vary_env_seed=varies, env_seed=0 if varies else int(options.env_seed))
 
 
 @dataclass(frozen=True)
@@ -191,7 +196,7 @@ class _Agents:
     def __init__(self, directory: CampaignDirectory, runner: Runner, new: PolicySpec) -> None:
         self._spec, self._info = directory.manifest.spec, directory.manifest.environment
         self._manifest, self._runner = directory.manifest, runner
-        self._new_spec = self._spec.replace(agent=new, validator=None, force=False)
+        self._new_spec = self._spec.replace(agent=new, validator=None)
         self._evidence = Counter(crashes=directory.summary().crashes)
         self._policies = {"old": self._spec.agent, "new": new}
         self.errors: list[str] = []
@@ -213,19 +218,37 @@ class _Agents:
             self._spec = self._spec.replace(env=env)
         del self._evidence["unjudged"]
 
-    def gate(self, fresh: ResolvedSpec, count: int) -> tuple[Scores, Scores, list[Notice]]:
-        """The search picked its cases by the old agent's outcomes, so only fresh ones are fair.
+    def fresh(self, spec: ResolvedSpec, count: int) -> tuple[Scores, Scores, list[Notice]]:
+        """Returns the old agent's scores, the new one's, and notices about their cases.
 
-        Returns the old agent's scores, the new one's, and the cautions.
+        The search picked its cases by the old agent's outcomes, so only fresh ones are fair.
         """
-        drawn = distinct_cases(self._runner.simulation, fresh, count, Sample.REGRESS)
+        drawn = distinct_cases(self._runner.simulation, spec, count, Sample.REGRESS)
         parts = [[self._scores(role, cases) for role in self._policies] for cases in drawn]
         before, after = map(Scores.concatenate, zip(*parts, strict=True))
+        notices = sample_notices(spec, self._info.input_space, count, len(before))
+        # Errors have a notice of their own.
+        if not self.errors:
+            if refused := int(np.sum(~before.complete)):
+                notices.append(CASES_REFUSED(refused=refused))
+            if unjudged := int(np.sum(before.complete & ~after.complete)):
+                notices.append(NEW_AGENT_UNJUDGED(cases=unjudged))
         complete = before.complete & after.complete
-        cautions = sample_notices(fresh, self._info.input_space, count, len(complete))
+        return before[complete], after[complete], notices
+
+    def set_up_notices(self) -> list[Notice]:
+        """Returns the doubts about both set-ups, since a wrong old agent is too easy to match."""
         candidate = self._manifest.replace(spec=self._new_spec)
-        cautions += SetupCautions(candidate, self._runner.simulation).notices(self._evidence)
-        return before[complete], after[complete], cautions
+        notices = SetupCautions(candidate, self._runner.simulation).notices(self._evidence)
+        of_old = [
+            notice.replace(
+                facts=notice.facts | {"agent": "old"},
+                message=f"In the old agent's campaign: {notice.message}",
+            )
+            for notice in self._spec.agent.notices
+            if notice.is_caution and notice not in notices
+        ]
+        return [*notices, *of_old]
 
     def stored(self, cases: Cases, recorded: Outcome) -> Iterator[_Stored]:
         same: Change = "still_failing" if recorded == Outcome.CRASH else "still_passing"

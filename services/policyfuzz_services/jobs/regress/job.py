@@ -7,10 +7,11 @@ from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.campaign.resolve import stored_policy
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.jobs.regress import Regression, RegressSpec
-from policyfuzz_services.domain.notices.notice import EARLIER_CAUTION, UNCLASSIFIED
+from policyfuzz_services.domain.notices.evidence import STATISTICS_DROPPED, TRIAGE_UNREADABLE
 from policyfuzz_services.domain.services import Policies
 from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.provenance import stale_notices
 from policyfuzz_services.jobs.regress.comparison import compare
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import TriageFolder
@@ -22,15 +23,16 @@ def regress(work: RegressSpec, context: JobContext) -> Regression:
     directory = CampaignDirectory(Path(work.campaign))
     file = junit_file(work.junit)
     try:
-        triage, cautions = TriageFolder(directory.path).read(), []
+        triage, notices = TriageFolder(directory.path).read(), []
     except SetupError as error:
-        triage, cautions = None, [str(error)]
+        triage, notices = None, [TRIAGE_UNREADABLE(cause=error)]
     context.runner_for(directory)
     new = _new_agent(work, directory.manifest.spec.agent, context.backends.metrics)
-    comparison = compare(directory, context, new, work.options, triage)
+    notices += stale_notices(directory, context)
+    comparison = compare(directory, context, new, work.options, triage, notices)
     if file:
         write_atomically(file, to_junit(comparison.suites, "regress"))
-    return comparison.regression.with_notices(EARLIER_CAUTION(text=t) for t in cautions)
+    return comparison.regression
 
 
 def _new_agent(work: RegressSpec, old: PolicySpec, policies: Policies) -> PolicySpec:
@@ -45,11 +47,7 @@ def _new_agent(work: RegressSpec, old: PolicySpec, policies: Policies) -> Policy
         new = new.replace(policy=policies.put_policy(stacked.to_bytes()))
     has_lost_them = before.normalisation and bundle.graph and not now.normalisation
     if has_lost_them and "statistics" not in work.stated:
-        caution = (
-            "The old agent has normalisation statistics and the new one has none; if it should, "
-            "name them with --statistics."
-        )
-        new = new.replace(notices=[*new.notices, UNCLASSIFIED(text=caution)])
+        new = new.replace(notices=[*new.notices, STATISTICS_DROPPED()])
     if "stochastic" not in work.stated:
         new = new.replace(stochastic=old.stochastic and not now.deterministic_because)
     return new if "wrappers" in work.stated else new.replace(wrappers=old.wrappers)

@@ -1,0 +1,79 @@
+"""Notices about the evidence behind a regression gate, a repair and an envelope."""
+
+from policyfuzz_services.domain.notices.notice import NoticeKind
+from policyfuzz_services.domain.notices.policies import NAME_STATISTICS
+
+IDENTICAL_EPISODES = NoticeKind(
+    "identical-episodes",
+    "blocks-pass",
+    "The evidence suffices only if identical episodes are counted more than once",
+    "Among {cases:,} cases the number of different episodes is only {episodes:,}, which is too "
+    "few, since identical episodes count once.",
+    "Give a range to an input or a disturbance that changes the episodes.",
+)
+TOO_FEW_CASES = NoticeKind(
+    "too-few-cases",
+    "caution",
+    "`regress` had too few cases to rule out a loss",
+    "The fresh cases ({cases:,}) cannot rule out a loss of {points:.3g} percentage points on "
+    "{checks}.",
+    "Use --cases {needed}.",
+)
+NEW_AGENT_UNJUDGED = NoticeKind(
+    "new-agent-unjudged",
+    "blocks-pass",
+    "The new agent's episodes could not be judged where the old agent's could",
+    "On {cases:,} of the fresh cases the old agent's episode could be judged and the new one's "
+    "could not, so those may hide failures.",
+    "Run a campaign with the new agent, and mend what makes its episodes invalid.",
+)
+STATISTICS_DROPPED = NoticeKind(
+    "statistics-dropped",
+    "blocks-gate",
+    "The old agent has normalisation statistics, and the new one has none",
+    "The old agent has normalisation statistics and the new one has none.",
+    f"To settle it, {NAME_STATISTICS}.",
+)
+LOWER_RETURN = NoticeKind(
+    "lower-return",
+    "caution",
+    "The new agent's return is lower",
+    "The new agent's return is lower, which the gate does not count.",
+)
+UNCONFIRMED_LEFT_OUT = NoticeKind(
+    "unconfirmed-left-out",
+    "information",
+    "`regress` left out the stored crashes that the validator shares",
+    "Left out: {crashes} on which the validator does not succeed either.",
+)
+UNREPRODUCED = NoticeKind(
+    "unreproduced",
+    "caution",
+    "The old agent no longer repeats some stored cases",
+    "Left out: {cases} on which the old agent does not repeat its record here, as can happen on "
+    "another kind of CPU.",
+)
+TRIAGE_UNREADABLE = NoticeKind(
+    "triage-unreadable", "caution", "`regress` could not read the stored failure modes", "{cause}"
+)
+HELD_OUT_ONE_SEED = NoticeKind(
+    "held-out-one-seed",
+    "caution",
+    "A repair, a triage or a monitor was measured on one environment seed",
+    "Every held-out case has the campaign's environment seed {seed}, so the figures hold for that "
+    "seed alone.",
+    "For other seeds, run the campaign with --env-seed vary.",
+)
+GAIN_ON_FEW_EPISODES = NoticeKind(
+    "gain-on-few-episodes",
+    "caution",
+    "A repair's gain rests on a few episodes that repeat",
+    "The {cases:,} held-out cases gave so few different episodes ({episodes:,}) that the gain is "
+    "not shown, since identical episodes count once.",
+)
+NOTHING_TO_LEARN = NoticeKind(
+    "nothing-to-learn",
+    "information",
+    "A study's strategy found no crash to repair",
+    "{strategy} found no crash to learn from, so it gets no repair.",
+)

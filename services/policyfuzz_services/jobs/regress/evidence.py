@@ -1,0 +1,132 @@
+"""Decides what two agents' outcomes on the same fresh cases show, check by check.
+
+The checks are failures as a whole, the crash rule and each requirement. Any one of them can fail
+the gate, so their McNemar tests share `alpha` (Bonferroni). A pass needs every check's interval to
+lie below the margin, so those intervals need no such correction (an intersection-union test).
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.gates import Gate
+from policyfuzz_services.domain.hashing import HashSet, mix
+from policyfuzz_services.domain.intervals import ALPHA, Difference, rate_difference
+from policyfuzz_services.domain.jobs.regress import (
+    ANY_FAILURE,
+    DEFAULT_MARGIN,
+    RateChange,
+    RegressOptions,
+)
+from policyfuzz_services.domain.notices.evidence import IDENTICAL_EPISODES, TOO_FEW_CASES
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.paired import Paired
+from policyfuzz_services.jobs.observations import Scores
+from policyfuzz_services.reporting.regress_text import check_phrase
+
+_MOST_DOUBLINGS = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    changes: dict[str, RateChange]
+    checks: dict[str, Gate]
+    worse: bool
+    distinct_episodes: int
+    notices: list[Notice]
+
+    @property
+    def gate(self) -> Gate:
+        if "fail" in self.checks.values():
+            return "fail"
+        return "inconclusive" if "inconclusive" in self.checks.values() else "pass"
+
+
+def weigh(before: Scores, after: Scores, names: Sequence[str], options: RegressOptions) -> Evidence:
+    """Returns the evidence of complete episodes. `names` are those of the scores' columns."""
+    paired = paired_checks(before, after, names)
+    episodes = int(first_of_identical(before, after).sum())
+    worse = worse_checks(paired, options.alpha)
+    alpha, margin = interval_alpha(options.alpha), options.margin or DEFAULT_MARGIN
+    checks: dict[str, Gate] = {}
+    for name, counts in paired.items():
+        difference = _difference(counts, len(before), alpha)
+        # A stated margin allows a smaller loss, however certain that is.
+        if name in worse and (not options.margin or difference.estimate > margin):
+            checks[name] = "fail"
+        else:
+            checks[name] = "pass" if difference.high < margin else "inconclusive"
+    size = len(before) if IDENTICAL_EPISODES.code in options.accept else episodes
+    changes = {
+        name: RateChange(paired=counts, difference=_difference(counts, size, alpha))
+        for name, counts in paired.items()
+    }
+    notices, undecided = [], [name for name in checks if checks[name] == "inconclusive"]
+    if "fail" not in checks.values():
+        if undecided:
+            needed = max(_cases_to_decide(paired[name], options) for name in undecided)
+            facts = {"cases": len(before), "points": 100 * margin, "needed": needed}
+            notices.append(TOO_FEW_CASES(checks=check_phrase(undecided), **facts))
+        elif any(_difference(each, episodes, alpha).high >= margin for each in paired.values()):
+            notices.append(IDENTICAL_EPISODES(cases=len(before), episodes=episodes))
+    return Evidence(
+        changes=changes,
+        checks=checks,
+        worse=bool(worse),
+        distinct_episodes=episodes,
+        notices=notices,
+    )
+
+
+def paired_checks(before: Scores, after: Scores, names: Sequence[str]) -> dict[str, Paired]:
+    """Returns the counts of each check. Without requirements, the crash rule is the whole."""
+    paired = {ANY_FAILURE: Paired.of(before.failed, after.failed)}
+    if len(names) > 1:
+        paired.update(zip(names, map(Paired.of, before.broken.T, after.broken.T), strict=True))
+    return paired
+
+
+def worse_checks(paired: dict[str, Paired], alpha: float) -> list[str]:
+    """Returns the checks that got worse, with a chance of at most `alpha` of any false alarm."""
+    return [name for name, counts in paired.items() if counts.p_worse <= alpha / len(paired)]
+
+
+def first_of_identical(before: Scores, after: Scores) -> Array:
+    """Marks the cases whose two episodes are not both those of an earlier case."""
+    return HashSet().add(mix(before.episode_hashes) ^ after.episode_hashes)
+
+
+def interval_alpha(alpha: float) -> float:
+    """Returns the intervals' error rate. Allowing more false alarms must not ease a pass."""
+    return min(alpha, ALPHA)
+
+
+def least_default_cases(options: RegressOptions) -> int:
+    """Returns twice the cases that pass an unchanged agent, which leaves room for a few changes."""
+    from scipy.special import ndtri
+
+    margin = options.margin or DEFAULT_MARGIN
+    return 2 * math.ceil(ndtri(interval_alpha(options.alpha) / 2) ** 2 / margin)
+
+
+def _difference(counts: Paired, size: int, alpha: float) -> Difference:
+    """Returns the change over all cases, with an interval as wide as `size` cases would give.
+
+    Dropping the repeats instead would hide a loss whose episodes are all alike.
+    """
+    cases = max(counts.cases, 1)
+    return rate_difference(counts.broken * size / cases, counts.fixed * size / cases, size, alpha)
+
+
+def _cases_to_decide(counts: Paired, options: RegressOptions) -> int:
+    """Returns about how many cases would decide a check, if its rates stay as they are."""
+    size = max(2 * counts.cases, least_default_cases(options))
+    for _ in range(_MOST_DOUBLINGS):
+        # Half the cases would just do, which leaves room for chance.
+        difference = _difference(counts, size // 2, interval_alpha(options.alpha))
+        is_within = difference.high < (options.margin or DEFAULT_MARGIN)
+        if is_within or difference.low > (options.margin or 0) or not counts.cases:
+            break
+        size *= 2
+    return size
