@@ -8,7 +8,9 @@ from policyfuzz_services.domain.jobs.repair import (
     RepairedAgent,
     keeps_return,
 )
+from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.phrases import counted, number
+from policyfuzz_services.reporting.regress_text import check_phrase
 
 
 def finding(repair: Repair) -> list[str]:
@@ -25,7 +27,7 @@ def finding(repair: Repair) -> list[str]:
         ]
     for control in (each for each in repair.agents if each.source == CONTROL):
         sentences.append(f"The control, trained without the crashes, {_failures(control)}.")
-    return sentences
+    return [*sentences, *notice_text.lines(repair.notices)]
 
 
 def _verdict(agent: RepairedAgent) -> str:
@@ -34,6 +36,8 @@ def _verdict(agent: RepairedAgent) -> str:
         opening = "The agent got better"
     elif failures.p_worse < SIGNIFICANCE:
         opening = "The agent got worse"
+    elif agent.worse_on:
+        opening = f"The agent got worse on {check_phrase(agent.worse_on)}"
     elif not keeps_return(returns.before, returns.after):
         opening = (
             f"The agent did not get better, and lost over {RETURN_TOLERANCE:.0%} of its return"

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from policyfuzz_services.domain.jobs.base import Work
-from policyfuzz_services.domain.model import Count, Model, Whole
+from policyfuzz_services.domain.model import Count, Model, Whole, omitted_unless_set
+from policyfuzz_services.domain.notices.notice import Noticed
 from policyfuzz_services.domain.paired import Paired
 
 FORMAT = 1
@@ -76,9 +77,11 @@ class RepairedAgent(Model):
     """How far its actions lie from the original's on passing episodes; None if none passed."""
     fuzzed: dict[str, Fuzzed]
     better: bool
+    worse_on: list[str] = omitted_unless_set([])
+    """The checks, as `regress` has them, on which it fails more often than the original."""
 
 
-class Repair(Model):
+class Repair(Noticed):
     format: int = FORMAT
     settings: RepairOptions
     discrete_actions: bool

@@ -25,6 +25,7 @@ from policyfuzz_services.jobs.monitor.episode_loader import EpisodeLoader, Sampl
 from policyfuzz_services.metrics.store.job_results import MONITORS
 from policyfuzz_services.monitor.model import Monitor
 from policyfuzz_services.monitor.steps import monitored_spaces
+from policyfuzz_services.rollout.random_cases import held_out_notices
 
 NO_ALARM = -1
 _CURVE_POINTS = 100
@@ -156,7 +157,7 @@ def _window_scores(
 
 
 def _notices(monitor: Monitor, index: EpisodeIndex, held_out: Listings) -> list[Notice]:
-    notices = []
+    notices = held_out_notices(index.manifest.spec, index.manifest.environment.input_space)
     if monitor.description.agent != index.manifest.spec.agent.policy:
         notices.append(MONITOR_OF_OTHER_AGENT())
     crashes = held_out[held_out.crashed].distinct()

@@ -15,7 +15,7 @@ from policyfuzz_services.domain.records import Cases, Needs, Results, Trajectori
 from policyfuzz_services.domain.services import Agent, Policies
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
 from policyfuzz_services.domain.streams import Stream, generator
-from policyfuzz_services.rollout.random_cases import draw_cases
+from policyfuzz_services.rollout.random_cases import draw_cases, draw_env_seeds
 from policyfuzz_services.rollout.runner import Runner
 
 _USUAL_EPISODES = 64
@@ -25,6 +25,8 @@ _MOST_DRAWS = 20
 @dataclass(frozen=True, kw_only=True)
 class CaseSplits:
     spec: ResolvedSpec
+    reseeds_crashes: bool
+    """Whether the stored crashes share one environment seed, which training must not learn."""
     info: EnvironmentInfo
     runner: Runner
     policies: Policies
@@ -78,6 +80,13 @@ class CaseSplits:
             "The held-out cases cover nearly all that this environment has, which leaves none to "
             "train on; lower --held-out, or run the campaign with --env-seed vary."
         )
+
+    def to_practise(self, crashes: Cases, rng: np.random.Generator) -> Cases:
+        """Returns the stored crashes. If they share a seed, each draws one as fresh cases do."""
+        if not self.reseeds_crashes:
+            return crashes
+        cases = replace(crashes, env_seeds=draw_env_seeds(self.spec, len(crashes), rng))
+        return cases[self.is_open(cases)]
 
     def policy_of(self, bundle: Bundle) -> PolicySpec:
         """The campaign's agent with other weights."""

@@ -45,7 +45,7 @@ def rounds(
         The complete episodes, and the share of `episodes` that has been spent.
     """
     rng = splits.training_rng()
-    hard = HardCases(crashes)
+    hard = HardCases(splits.to_practise(crashes, rng))
     count = max(-(-episodes // _ROUND), min(_LEAST_ROUNDS, episodes))
     for number in range(1, count + 1):
         size = episodes * number // count - episodes * (number - 1) // count

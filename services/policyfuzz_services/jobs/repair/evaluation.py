@@ -1,18 +1,28 @@
 """Measures a repaired agent beside the original: on held-out cases, and under new campaigns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.errors import InfrastructureError
-from policyfuzz_services.domain.jobs.repair import Change, Fuzzed
+from policyfuzz_services.domain.errors import InfrastructureError, SetupError
+from policyfuzz_services.domain.jobs.regress import ANY_FAILURE
+from policyfuzz_services.domain.jobs.repair import SIGNIFICANCE, Change, Fuzzed, keeps_return
+from policyfuzz_services.domain.notices.evidence import GAIN_ON_FEW_EPISODES, NEW_AGENT_UNJUDGED
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.paired import Paired
 from policyfuzz_services.domain.records import Trajectories
 from policyfuzz_services.domain.spec import CampaignSpec, PolicySpec, ResolvedSpec
 from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.jobs.observations import Observed, Scores, check_names
+from policyfuzz_services.jobs.regress.evidence import (
+    first_of_identical,
+    paired_checks,
+    worse_checks,
+)
 from policyfuzz_services.jobs.repair.case_splits import CaseSplits
 from policyfuzz_services.jobs.repair.exploration import half_range
 from policyfuzz_services.jobs.repair.observations import actions_along, decisions
@@ -21,17 +31,52 @@ _SHIFT_EPISODES = 100
 _SIZED_BY_BUDGET = ("time", "batch_size", "lag", "initial_size")
 
 
+@dataclass(frozen=True, kw_only=True)
+class HeldOut:
+    failures: Paired
+    returns: Change
+    better: bool
+    worse_on: list[str]
+    notices: list[Notice]
+
+
+def measure_gain(before: Scores, after: Scores, names: Sequence[str]) -> HeldOut:
+    """Compares the original's scores with a repaired agent's. `names` are those of the columns."""
+    both, notices = before.complete & after.complete, []
+    if unjudged := int(np.sum(before.complete & ~after.complete)):
+        notices.append(NEW_AGENT_UNJUDGED(cases=unjudged))
+    if not both.any():
+        raise SetupError("No held-out episode of the repaired agent could be judged.")
+    before, after = before[both], after[both]
+    paired, is_first = paired_checks(before, after, names), first_of_identical(before, after)
+    failures, worse_on = paired[ANY_FAILURE], worse_checks(paired, SIGNIFICANCE)
+    returns = Change(before=before.returns.mean(), after=after.returns.mean())
+    fails_less = failures.p_better < SIGNIFICANCE
+    counted_once = Paired.of(before.failed[is_first], after.failed[is_first])
+    if fails_less and counted_once.p_better >= SIGNIFICANCE:
+        notices.append(GAIN_ON_FEW_EPISODES(cases=failures.cases, episodes=counted_once.cases))
+    is_sound = not (worse_on or notices) and keeps_return(returns.before, returns.after)
+    return HeldOut(
+        failures=failures,
+        returns=returns,
+        better=fails_less and is_sound,
+        worse_on=worse_on,
+        notices=notices,
+    )
+
+
 class Evaluator:
     def __init__(self, splits: CaseSplits, campaigns: LocalCampaigns, fuzz_tests: int) -> None:
         self._splits, self._campaigns, self._fuzz_tests = splits, campaigns, fuzz_tests
         self._before: dict[str, Summary] = {}
 
-    def held_out(self, policy: PolicySpec) -> tuple[Paired, Change]:
-        """Returns the failures and the mean return."""
-        before, after = self._splits.baseline, self._splits.run(policy, self._splits.held_out)
-        both = before.complete & after.complete
-        returns = Change(before=before.returns[both].mean(), after=after.returns[both].mean())
-        return Paired.of(before.crashed[both], after.crashed[both]), returns
+    def held_out(self, policy: PolicySpec) -> HeldOut:
+        splits = self._splits
+        before, after = (
+            Observed.of(splits.held_out, results, list(splits.info.requirements)).scores
+            for results in (splits.baseline, splits.run(policy, splits.held_out))
+        )
+        return measure_gain(before, after, check_names(splits.info))
 
     def action_shift(self, policy: PolicySpec) -> float | None:
         """The mean change of an action as a share of its range, or the share of choices changed."""

@@ -1,6 +1,5 @@
 """Repairs the agent of a stored campaign, or of a study once for each strategy."""
 
-import logging
 from pathlib import Path
 
 from policyfuzz_services.agent.bundle import Bundle
@@ -14,6 +13,7 @@ from policyfuzz_services.domain.jobs.repair import (
     RepairSpec,
     control_file,
 )
+from policyfuzz_services.domain.notices.evidence import NOTHING_TO_LEARN
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.repair.case_splits import CaseSplits
 from policyfuzz_services.jobs.repair.dataset import Dataset
@@ -26,6 +26,7 @@ from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import REPAIRS, record_file
 from policyfuzz_services.metrics.store.studies import StudyDirectory, campaigns_in
 from policyfuzz_services.reporting import repair_text
+from policyfuzz_services.rollout.random_cases import has_one_seed, held_out_notices, held_out_spec
 from policyfuzz_services.runtime.files import refuse_unwritable, write_atomically
 
 _BUDGETS = {
@@ -34,7 +35,6 @@ _BUDGETS = {
     "replay": ("updates", 50_000),
 }
 _FUZZ_SECONDS = 60
-_log = logging.getLogger("policyfuzz_services.jobs.repair")
 
 
 def repair(work: RepairSpec, context: JobContext) -> Repair:
@@ -59,7 +59,8 @@ def repair(work: RepairSpec, context: JobContext) -> Repair:
     runner, backends, progress = context.runner_for(first), context.backends, context.progress
     campaigns = context.campaigns()
     splits = CaseSplits(
-        spec=spec,
+        spec=held_out_spec(spec),
+        reseeds_crashes=has_one_seed(spec, info.input_space),
         info=info,
         runner=runner,
         policies=backends.metrics,
@@ -69,7 +70,7 @@ def repair(work: RepairSpec, context: JobContext) -> Repair:
     )
     progress("the original: held-out cases", 0)
     dataset = _dataset(sources, splits, settings.control)
-    fuzzers = {name: own[0].manifest.spec for name, own in sources.items()}
+    fuzzers = {name: held_out_spec(own[0].manifest.spec) for name, own in sources.items()}
     evaluator = Evaluator(splits, campaigns, settings.fuzz_tests or 0)
     pipeline = RepairPipeline(
         trainable=trainable,
@@ -84,9 +85,14 @@ def repair(work: RepairSpec, context: JobContext) -> Repair:
         discrete_actions=info.spaces.action.kind != "box",
         validator_shift=evaluator.action_shift(spec.validator) if spec.validator else None,
         agents=[],
+        notices=[
+            *held_out_notices(splits.spec, info.input_space),
+            *(NOTHING_TO_LEARN(strategy=name) for name in sources if name not in dataset),
+        ],
     )
     for source, own in dataset.items():
-        made = made.replace(agents=[*made.agents, pipeline.repair(source, own, files[source])])
+        agent, notices = pipeline.repair(source, own, files[source])
+        made = made.replace(agents=[*made.agents, agent]).with_notices(notices)
         made = made.replace(finding=repair_text.finding(made))
         write_atomically(record_file(folder, out), made.model_dump_json(indent=2).encode())
     return made
@@ -144,11 +150,9 @@ def _dataset(
     dataset = {name: own for name, own in everything.items() if own.crashes}
     if not dataset:
         raise SetupError(
-            "Every crash is also a held-out case, which leaves none to learn from; lower "
-            "--held-out, or run the campaign with --env-seed vary."
+            "Every crash is also the episode of a held-out case, which leaves none to learn from; "
+            "lower --held-out, or give the inputs wider ranges."
         )
-    for name in everything.keys() - dataset.keys():
-        _log.warning("%s found no crash to learn from, so it gets no repair.", name)
     if control:
         dataset[CONTROL] = next(iter(everything.values())).without_crashes()
     return dataset

@@ -6,12 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from policyfuzz_services.domain.jobs.repair import (
-    SIGNIFICANCE,
-    RepairedAgent,
-    RepairOptions,
-    keeps_return,
-)
+from policyfuzz_services.domain.jobs.repair import RepairedAgent, RepairOptions
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import ResolvedSpec
 from policyfuzz_services.jobs.repair import algorithms
 from policyfuzz_services.jobs.repair.case_splits import CaseSplits
@@ -35,7 +31,9 @@ class RepairPipeline:
     fuzzers: Mapping[str, ResolvedSpec]
     progress: Callable[[str, float], None]
 
-    def repair(self, source: str, dataset: Dataset, file: Path) -> RepairedAgent:
+    def repair(
+        self, source: str, dataset: Dataset, file: Path
+    ) -> tuple[RepairedAgent, list[Notice]]:
         trainable, began = self.trainable, time.monotonic()
         trainable.forget()
         with repeatably(self.settings.seed):
@@ -46,15 +44,15 @@ class RepairPipeline:
         seconds = time.monotonic() - began
         self.progress(f"{source}: held-out cases", 0)
         policy = self.splits.policy_of(trainable.bundle())
-        failures, returns = self.evaluator.held_out(policy)
-        return RepairedAgent(
+        held_out = self.evaluator.held_out(policy)
+        agent = RepairedAgent(
             source=source,
             file=str(file),
             statistics=str(statistics) if statistics else None,
             crash_cases=len(dataset.crashes),
             seconds=seconds,
-            failures=failures,
-            mean_return=returns,
+            failures=held_out.failures,
+            mean_return=held_out.returns,
             action_shift=self.evaluator.action_shift(policy),
             fuzzed={
                 name: self.evaluator.fuzz(
@@ -62,8 +60,10 @@ class RepairPipeline:
                 )
                 for name, spec in self.fuzzers.items()
             },
-            better=failures.p_better < SIGNIFICANCE and keeps_return(returns.before, returns.after),
+            better=held_out.better,
+            worse_on=held_out.worse_on,
         )
+        return agent, held_out.notices
 
     def _training(self, dataset: Dataset) -> Iterator[float]:
         trainable, splits, settings = self.trainable, self.splits, self.settings

@@ -17,7 +17,11 @@ from policyfuzz_services.domain.streams import Sample, Stream, generator
 from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner, blocks, episodes_of
 from policyfuzz_services.jobs.triage.failures import Checks, Failure
 from policyfuzz_services.jobs.triage.features import overview
-from policyfuzz_services.rollout.random_cases import measuring_cases
+from policyfuzz_services.rollout.random_cases import (
+    held_out_notices,
+    held_out_spec,
+    measuring_cases,
+)
 
 _DRAWS_PER_CASE = 50
 _LEAST_WEIGHT = 1e-300
@@ -52,7 +56,8 @@ class FreshCases:
     def __init__(self, episode_runner: EpisodeRunner, seed: int) -> None:
         self._episode_runner = episode_runner
         self._info = episode_runner.manifest.environment
-        self._spec = episode_runner.manifest.spec.replace(seed=seed)
+        self._spec = held_out_spec(episode_runner.manifest.spec).replace(seed=seed)
+        self.notices = held_out_notices(self._spec, self._info.input_space)
         self._blocks = itertools.count(Sample.TRIAGE)
         self.rng = generator(seed, Stream.TRIAGE_RULES)
         self._most = min(limits.BATCH_SIZE, limits.BATCH_BYTES // (8 * self._info.input_space.dim))

@@ -117,6 +117,7 @@ class _Diagnosis:
         self._cases = options.cases or affordable(info, 10, 10, 2_000)
         self._search_tests = options.search_tests or _SEARCH_EPISODES * self._cases
         self._fresh = FreshCases(episode_runner, options.seed)
+        self.notices += self._fresh.notices
 
         context.progress("reading the crashes")
         self.crashes = crash_sample.read_crashes(directory, tests)
