@@ -3,14 +3,6 @@
 from policyfuzz_services.domain.notices.notice import NoticeKind
 from policyfuzz_services.domain.notices.policies import NAME_STATISTICS
 
-IDENTICAL_EPISODES = NoticeKind(
-    "identical-episodes",
-    "blocks-pass",
-    "The evidence suffices only if identical episodes are counted more than once",
-    "Among {cases:,} cases the number of different episodes is only {episodes:,}, which is too "
-    "few, since identical episodes count once.",
-    "Give a range to an input or a disturbance that changes the episodes.",
-)
 TOO_FEW_CASES = NoticeKind(
     "too-few-cases",
     "caution",

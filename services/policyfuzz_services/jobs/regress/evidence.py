@@ -19,8 +19,9 @@ from policyfuzz_services.domain.jobs.regress import (
     RateChange,
     RegressOptions,
 )
-from policyfuzz_services.domain.notices.evidence import IDENTICAL_EPISODES, TOO_FEW_CASES
+from policyfuzz_services.domain.notices.evidence import TOO_FEW_CASES
 from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.sampling import IDENTICAL_EPISODES
 from policyfuzz_services.domain.paired import Paired
 from policyfuzz_services.jobs.observations import Scores
 from policyfuzz_services.reporting.regress_text import check_phrase
