@@ -7,7 +7,7 @@ env:
     speed: {range: [5, 25], option: speed}
     gap: {range: [60, 120], option: gap}
     road: {choices: [dry, wet, snow], argument: road}
-  crash: {info: collided}
+  crash: {info: collided, terminated: false}  # it also terminates when the car has stopped
 agent: braking:fair_weather_driver
 validator: braking:emergency_stop
 tests: 2000

@@ -74,10 +74,10 @@ def test_a_horizon_beyond_the_environment_s_own_limit_is_a_caution(local):
 
 
 def test_falls_that_a_custom_rule_lets_pass_are_counted(services):
-    env = {"name": "CartPole-v1", "crash": {"return_below": 1}}
-    summary = services.run(env=env, agent=toy(services, "bold"), tests=12)
+    env = line(inputs={"start": {"range": [0.8, 1], "option": "start"}}, crash={"return_below": -9})
+    summary = services.run(env=env, agent=toy(services, "bold"), strategy="random", tests=12)
     assert summary.crashes == 0
-    assert any(c.startswith("12 of the episodes terminated and count") for c in summary.cautions)
+    assert {n.code: n.facts for n in summary.notices}["unjudged-ending"] == {"episodes": 12}
 
 
 def test_an_ending_that_is_known_as_a_success_is_not(local):

@@ -177,18 +177,10 @@ def test_the_preflight_refuses_what_would_test_nothing(cli, changes, said):
     assert said in cli("run", campaign_file(**changes), "--tests=9", status=2).stderr
 
 
-@pytest.mark.parametrize(
-    ("formula", "said"),
-    [
-        ("always[70, 80](lean < 1)", "No episode put the requirement 'it' to the test"),
-        ("always(action < 1)", "was exactly 0"),
-    ],
-)
-def test_a_requirement_that_cannot_tell_gets_a_caution(cli, formula, said):
-    file = campaign_file(requirements={"it": formula})
-    assert any(
-        said in each for each in cli("estimate", file, "--tests=9", "--json").json["cautions"]
-    )
+def test_an_estimate_says_which_requirement_it_did_not_test(cli):
+    file = campaign_file(requirements={"it": "always[70, 80](lean < 1)"})
+    notices = cli("estimate", file, "--tests=9", "--json").json["notices"]
+    assert {n["code"]: n["facts"] for n in notices}["requirement-untested"]["requirement"] == "it"
 
 
 def test_a_range_on_the_command_line_changes_a_disturbance(cli):

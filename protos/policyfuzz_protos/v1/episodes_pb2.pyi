@@ -44,6 +44,7 @@ class Flag(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FLAG_UNJUDGED_END: _ClassVar[Flag]
     FLAG_INFO_KEY_SEEN: _ClassVar[Flag]
     FLAG_RAN_ALONE: _ClassVar[Flag]
+    FLAG_CUT_SHORT: _ClassVar[Flag]
 
 class Keep(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -73,6 +74,7 @@ FLAG_UNSPECIFIED: Flag
 FLAG_UNJUDGED_END: Flag
 FLAG_INFO_KEY_SEEN: Flag
 FLAG_RAN_ALONE: Flag
+FLAG_CUT_SHORT: Flag
 KEEP_UNSPECIFIED: Keep
 KEEP_NONE: Keep
 KEEP_CRASHES: Keep

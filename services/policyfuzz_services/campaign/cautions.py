@@ -1,15 +1,23 @@
 """What limits how far the results of a set-up can be trusted, for campaigns and estimates alike."""
 
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 
 from policyfuzz_services.campaign.requirement_findings import (
-    requirement_cautions,
+    RequirementFindings,
     requirement_evidence,
 )
 from policyfuzz_services.domain.errors import EpisodeError
+from policyfuzz_services.domain.margins import MET_CRASH_RULE
 from policyfuzz_services.domain.notices.campaigns import PREFLIGHT_SKIPPED, RAN_ALONE
+from policyfuzz_services.domain.notices.environments import (
+    CUT_SHORT,
+    EARLIER_CRASH_RULE,
+    INFO_KEY_UNSEEN,
+    SETUP_REFUTED,
+    SETUP_UNEXAMINED,
+    UNJUDGED_ENDING,
+)
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Flag, Results
 from policyfuzz_services.domain.services import Simulation
@@ -19,11 +27,17 @@ _ROLES = ("agent", "validator")
 
 
 def evidence_in(results: Results) -> Counter[str]:
+    """Returns counts that can be summed over batches. Older checkpoints lack some of the keys."""
     evidence = requirement_evidence(results)
+    cut_short = results.has(Flag.CUT_SHORT) & results.passed
+    by_requirement = results.crashed & (results.extras.get(MET_CRASH_RULE, 1) == 0)
     evidence.update(
         complete=int(results.complete.sum()),
         crashes=int(results.crashed.sum()),
+        crashes_by_requirement=int(by_requirement.sum()),
         unjudged=int((results.has(Flag.UNJUDGED_END) & results.passed).sum()),
+        cut_short=int(cut_short.sum()),
+        cut_short_steps=int(results.steps[cut_short].sum()),
         with_info_key=int(results.has(Flag.INFO_KEY_SEEN).sum()),
         alone=int(results.has(Flag.RAN_ALONE).sum()),
     )
@@ -35,16 +49,17 @@ class SetupCautions:
 
     def __init__(self, manifest: Manifest, simulation: Simulation) -> None:
         self._spec = spec = manifest.spec
-        self._requirements = manifest.environment.requirements
-        self._examined: dict[str, Finding] = {}
-        if key := spec.env.crash and spec.env.crash.info:
-            detail = f"No step's info had the key {key!r}, which the crash rule names."
-            self._examined[INFO_KEY] = _caution(INFO_KEY, detail)
-        # Random actions may break an environment that the agent never would.
-        with suppress(EpisodeError):
-            if not manifest.environment.external:
-                found = simulation.examine(spec.env.seen_by(spec.agent))
-                self._examined |= {finding.name: finding for finding in found}
+        self._horizon = manifest.environment.horizon
+        self._requirements = RequirementFindings(manifest.environment)
+        self._examined: list[Finding] = []
+        if not manifest.environment.external:
+            try:
+                self._examined += simulation.examine(spec.env.seen_by(spec.agent))
+            except EpisodeError as error:
+                self._examined.append(Finding.of("declarations", SETUP_UNEXAMINED(error=error)))
+        key = spec.env.crash and spec.env.crash.info
+        if key and not any(finding.name == INFO_KEY for finding in self._examined):
+            self._examined.insert(0, Finding.of(INFO_KEY, INFO_KEY_UNSEEN(key=key)))
 
     def findings(self, evidence: Mapping[str, int]) -> list[Finding]:
         findings = [
@@ -53,31 +68,34 @@ class SetupCautions:
             for notice in policy.notices
         ]
         settled = {}
-        if evidence.get("crashes"):
+        if evidence.get("crashes", 0) > evidence.get("crashes_by_requirement", 0):
             settled[CRASH_RULE] = "The agent's episodes meet the crash rule."
         if evidence.get("with_info_key"):
             settled[INFO_KEY] = "The info has the key that the crash rule names."
         findings += [
-            Finding(name=name, passed=True, detail=settled[name]) if name in settled else finding
-            for name, finding in self._examined.items()
+            Finding(name=own.name, passed=True, detail=settled[own.name])
+            if own.name in settled
+            else own
+            for own in self._examined
         ]
-        if count := evidence.get("unjudged"):
-            detail = (
-                f"{count:,} of the episodes terminated and count as passes, since the declared "
-                "crash rule does not cover that ending; if it is a failure, such as a fall, add it "
-                "to env.crash, as with `terminated: true`."
-            )
-            findings.append(_caution("terminations", detail))
-        return [*findings, *requirement_cautions(self._requirements, evidence)]
+        return [*findings, *self._endings(evidence), *self._requirements.findings(evidence)]
 
     def notices(self, evidence: Mapping[str, int]) -> list[Notice]:
-        notices = [notice for finding in self.findings(evidence) for notice in finding.notices]
+        notices: list[Notice] = []
+        for finding in self.findings(evidence):
+            notices += finding.notices if finding.passed else [SETUP_REFUTED(detail=finding.detail)]
         if self._spec.force:
             notices.append(PREFLIGHT_SKIPPED())
         if evidence.get("alone"):
             notices.append(RAN_ALONE())
         return notices
 
-
-def _caution(name: str, detail: str) -> Finding:
-    return Finding(name=name, passed=True, caution=True, detail=detail)
+    def _endings(self, evidence: Mapping[str, int]) -> Iterator[Finding]:
+        if count := evidence.get("unjudged"):
+            crash = self._spec.env.crash
+            kind = EARLIER_CRASH_RULE if crash and crash.replaces_known else UNJUDGED_ENDING
+            yield Finding.of("terminations", kind(episodes=count))
+        if count := evidence.get("cut_short"):
+            mean_steps = round(evidence["cut_short_steps"] / count)
+            notice = CUT_SHORT(episodes=count, horizon=self._horizon, mean_steps=mean_steps)
+            yield Finding.of("truncations", notice)

@@ -114,6 +114,8 @@ class RawStep(Step):
     truncated: Array
     returned: list[Any]
     """For each episode, (observation, reward, terminated, truncated, info)."""
+    timed_out: Array | None = None
+    """Marks the truncations that come from a time limit of the environment's own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,7 +237,7 @@ class Environment(ABC):
     step_seconds: float | None = None
     """The simulated time of one step."""
     assumed_step_seconds: float | None = None
-    """Serves in its place, with a caution."""
+    """Fallback for `step_seconds`. Using it gives a notice that blocks a gate."""
     substeps: int = 1
     """Delays are rounded to these parts of a step. If above 1, its episodes have `substeps`."""
     sensed: Spaces | None = None

@@ -24,6 +24,7 @@ DISTURBANCES = 64
 DELAY_STEPS = 1_000
 DELAY_BYTES = 4 * MIB  # what one delay holds for one episode
 REQUIREMENTS = 64
+CONJUNCTS = 256  # the parts of one requirement that have a window or a condition
 COMPARED_AGENTS = 256
 PAGE_TESTS = 1_000
 SIGNALS = 256  # those that are named under `signals`, and those that all formulas read

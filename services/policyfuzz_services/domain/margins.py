@@ -1,6 +1,6 @@
 """The margin of an episode, and the extras in which requirements report theirs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sized
 
 import numpy as np
 
@@ -9,20 +9,31 @@ from policyfuzz_services.domain.records import Results
 
 BROKEN_AT = "broken_at"
 MET_CRASH_RULE = "met_crash_rule"
+COVERAGE_PREFIX = "coverage_"
 # No requirement can have these names.
 OF_CRASH_RULE, OF_RETURN = "crash rule", "episode return"
 UNBOUNDED = 1e9
 """Stands for an infinite margin, such as that of a condition that is only true or false."""
-_JUST_BELOW = -1e-9
+JUST_BELOW = -1e-9
+"""The margin of a failure that has no size, such as `x < 0` with x exactly 0."""
 
 
 def margin_name(requirement: str) -> str:
     return f"margin_{requirement}"
 
 
-def requirement_extras(requirements: Iterable[str]) -> list[str]:
-    names = list(map(margin_name, requirements))
-    return [*names, BROKEN_AT, MET_CRASH_RULE] if names else []
+def coverage_names(requirement: str, conjuncts: int) -> list[str]:
+    """Returns the names of the extras that hold the `Coverage` of a requirement's conjuncts."""
+    name = COVERAGE_PREFIX + requirement
+    return [name] if conjuncts == 1 else [f"{name}.{place + 1}" for place in range(conjuncts)]
+
+
+def requirement_extras(conjuncts: Mapping[str, Sized]) -> list[str]:
+    """`conjuncts` are those of each requirement."""
+    coverage = [
+        extra for name, own in conjuncts.items() for extra in coverage_names(name, len(own))
+    ]
+    return [*map(margin_name, conjuncts), BROKEN_AT, MET_CRASH_RULE, *coverage] if conjuncts else []
 
 
 def least_margins(each: list[Array], returns: Array, crashed: Array) -> Array:
@@ -30,7 +41,7 @@ def least_margins(each: list[Array], returns: Array, crashed: Array) -> Array:
     if not each:
         return returns
     least = np.min(each, axis=0)
-    return np.asarray(np.where(crashed, np.minimum(least, _JUST_BELOW), np.maximum(least, 0)))
+    return np.asarray(np.where(crashed, np.minimum(least, JUST_BELOW), np.maximum(least, 0)))
 
 
 def named_margins(requirements: Iterable[str], results: Results) -> Arrays:

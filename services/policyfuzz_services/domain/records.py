@@ -39,6 +39,7 @@ class Flag(IntFlag):
     UNJUDGED_END = 1
     INFO_KEY_SEEN = 2
     RAN_ALONE = 4
+    CUT_SHORT = 8
 
 
 class Phase(IntEnum):

@@ -28,6 +28,14 @@ ANY_NAME = "any"
 """Stands for the environment while the rest of a set-up is read."""
 INPUT_TARGETS = ("option", "argument", "attribute", "state")
 _LONGEST_NAME = 64
+_EARLIER_CRASH_KEYS = {
+    "terminated",
+    "truncated",
+    "return_below",
+    "last_reward_below",
+    "info",
+    "function",
+}
 _NAMES = {
     "disturbances": (r"[^\W\d][\w-]*", "letters, digits, _ and -"),
     "signals": (r"[^\W\d]\w*", "letters, digits and _"),
@@ -54,23 +62,71 @@ class InputSpec(Varying):
 
 
 class CrashRule(Model):
-    terminated: bool = False
-    truncated: bool = False
-    return_below: Real | None = None
-    last_reward_below: Real | None = None
-    info: str | None = None
-    function: str | None = None
+    """An ending that is false has been declared to be fine; one that is None has not."""
+
+    terminated: bool | None = omitted_unless_set(None)
+    truncated: bool | None = omitted_unless_set(None)
+    truncated_early: bool | None = omitted_unless_set(None)
+    return_below: Real | None = omitted_unless_set(None)
+    last_reward_below: Real | None = omitted_unless_set(None)
+    info: str | None = omitted_unless_set(None, min_length=1)
+    function: str | None = omitted_unless_set(None, min_length=1)
+    replaces_known: bool = omitted_unless_set(False)
+    """Set for the rules that earlier releases stored, which left out the known failure."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_word(cls, value: Any) -> Any:
         return {value: True} if isinstance(value, str) else value
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_earlier_release(cls, values: Any) -> Any:
+        """Upgrades a rule that was stored with every key, in which false meant unset."""
+        if not (isinstance(values, dict) and set(values) == _EARLIER_CRASH_KEYS):
+            return values
+        unset = {key: None for key in ("terminated", "truncated") if values[key] is False}
+        blank = {key: None for key in ("info", "function") if values[key] == ""}
+        return values | unset | blank | {"replaces_known": True}
+
     @model_validator(mode="after")
-    def _can_hold(self) -> Self:
-        if not self.model_dump(exclude_defaults=True):
-            raise ValueError(f"should set at least one of {', '.join(type(self).model_fields)}")
+    def _says_something(self) -> Self:
+        keys = [key for key in type(self).model_fields if key != "replaces_known"]
+        if all(getattr(self, key) is None for key in keys):
+            raise ValueError(f"should set at least one of {', '.join(keys)}")
         return self
+
+    @property
+    def can_hold(self) -> bool:
+        """Whether it names a failure, and not only endings that are fine."""
+        is_by_ending = self.terminated or self.truncated or self.truncated_early
+        return bool(is_by_ending or self.reads_rewards or self.info or self.function)
+
+    @property
+    def is_termination_alone(self) -> bool:
+        return bool(self.terminated) and not self.replace(terminated=None).can_hold
+
+    @property
+    def reads_rewards(self) -> bool:
+        return self.return_below is not None or self.last_reward_below is not None
+
+    def added_to(self, known: "CrashRule | None") -> Self:
+        """Returns this rule with the known failure, unless it declares that ending to be fine."""
+        if known is None or self.replaces_known:
+            return self
+        added: dict[str, Any] = {}
+        if self.terminated is None:
+            added["terminated"] = known.terminated
+        if self.truncated is None:
+            added["truncated"] = known.truncated
+        # A penalty comes with a termination, and marks a real failure whatever the user's bound.
+        if known.last_reward_below is not None and self.terminated is not False:
+            bounds = (known.last_reward_below, self.last_reward_below)
+            added["last_reward_below"] = max(bound for bound in bounds if bound is not None)
+        # A bound on the return is a matter of judgement, so the user's own takes its place.
+        if self.return_below is None and self.truncated is not False:
+            added["return_below"] = known.return_below
+        return self.replace(**added)
 
 
 class WrapperSpec(Model):
@@ -119,7 +175,7 @@ class EnvironmentSpec(Model):
     inputs: dict[str, InputSpec] = Field(default_factory=dict)
     """What varies between episodes, by name."""
     crash: CrashRule | None = None
-    """The crash rule; optional with requirements."""
+    """The crash rule, which adds to a known task's own; optional with requirements."""
     wrappers: list[WrapperSpec] = Field(default_factory=list)
     """Gymnasium wrappers, innermost first."""
     descriptor: str | None = None
@@ -139,8 +195,8 @@ class EnvironmentSpec(Model):
     observation_names: list[str] = omitted_unless_set([], max_length=limits.STATE_SIZE)
     """A list, or `{0: gap, 3: own speed}`."""
     step_seconds: Positive | None = omitted_unless_set(None)
-    """The length of a step, if that is not known. Else the frame rate is assumed, with a
-    caution.
+    """The length of a step, if that is not known. Else the frame rate is assumed, and no
+    gate passes.
     """
     robot: RobotSpec | None = omitted_unless_set(None)
     """The keys below."""
@@ -214,7 +270,8 @@ class EnvironmentSpec(Model):
     @field_validator("step_seconds", mode="before")
     @classmethod
     def _with_unit(cls, value: Any) -> Any:
-        return seconds_in(value) or value
+        seconds = seconds_in(value)
+        return value if seconds is None else seconds
 
     @property
     def has_scenario(self) -> bool:
@@ -281,7 +338,7 @@ class CampaignSettings(Model):
     workers: Count | None = Field(default=None, le=limits.WORKERS)
     """By default one per core. It never changes a result."""
     keep_megabytes: Real = Field(default=512.0, ge=0)
-    """Crashes keep their trajectories up to this total."""
+    """Crashes keep their states up to this total, and always their actions."""
     memory_gigabytes: Positive = 8.0
     """A campaign that needs more stops, and can be resumed."""
     max_errors: Count = 100
@@ -324,6 +381,11 @@ class ResolvedSpec(CampaignSettings):
     batch_size: Count = Field(le=limits.BATCH_SIZE)
     lag: Count = Field(le=limits.LAG)
     initial_size: Count
+
+    @property
+    def agent_env(self) -> EnvironmentSpec:
+        """The environment with the agent's wrappers, without which it may not be usable."""
+        return self.env.seen_by(self.agent)
 
     @property
     def policies(self) -> list[PolicySpec]:

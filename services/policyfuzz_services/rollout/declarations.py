@@ -1,6 +1,7 @@
 """Reads a spec's disturbances, signals and requirements, and tries them on the environment."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 
 import numpy as np
@@ -10,9 +11,12 @@ from policyfuzz_services.domain.environment import Environment, Step
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.formulas.requirements import Requirements
 from policyfuzz_services.domain.formulas.syntax import KEYWORDS
+from policyfuzz_services.domain.notices.environments import DISTURBANCE_TOO_LATE, STEP_TIME_ASSUMED
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.requirements import WINDOW_CUT
 from policyfuzz_services.domain.observation_names import observation_names
 from policyfuzz_services.domain.physics import Physics
-from policyfuzz_services.domain.spaces import Coordinate
+from policyfuzz_services.domain.spaces import Coordinate, InputSpace
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.domain.times import Clock
@@ -21,6 +25,8 @@ from policyfuzz_services.rollout.disturbances.declared import Declared
 from policyfuzz_services.rollout.signals import OWN_NAMES
 from policyfuzz_services.rollout.stages.requirements import SignalRecorder
 from policyfuzz_services.rollout.trial import idle_action, valid_start
+
+_SAMPLES, _NEGLIGIBLE_SHARE = 10_000, 0.02
 
 
 class Declarations:
@@ -65,20 +71,38 @@ class Declarations:
             actions = idle_action(info.spaces, episode.first.observations)
             return self._try_on(context, lambda: episode.step(np.arange(1), actions), actions)
 
-    def cautions(self) -> list[Finding]:
-        horizon, details = self._environment.info.horizon, []
+    def findings(self, space: InputSpace) -> list[Finding]:
+        """Returns the doubts about their times. `space` ends with the disturbances' coordinates."""
+        notices = [*self._late_starts(space), *self._cut_windows()]
         if self._assumes_time and self.clock.is_used:
-            details.append(
-                "The environment does not say how long a step takes, so times assume its frame "
-                f"rate of {1 / self.clock.step_seconds:g} steps a second; declare env.step_seconds."
-            )
+            notices.insert(0, STEP_TIME_ASSUMED(steps_per_second=1 / self.clock.step_seconds))
+        return [Finding.of("times", notice) for notice in notices]
+
+    def _late_starts(self, space: InputSpace) -> Iterator[Notice]:
+        horizon = self._environment.info.horizon
+        first = space.dim - sum(each.size for each in self.disturbances)
         for each in self.disturbances:
-            if (latest := each.values(each.extremes())["at"].max()) >= horizon:
-                details.append(
-                    f"The disturbance {each.name!r} starts as late as step {latest:,}, but "
-                    f"episodes end after {horizon:,} steps, so some cases never meet it."
+            coordinates = space.coordinates[first : first + each.size]
+            first += each.size
+            # A range that ends with the horizon is as meant, though its last value is too late.
+            if (latest := each.values(each.extremes())["at"].max()) > horizon:
+                inputs = InputSpace(coordinates=coordinates).sample(
+                    _SAMPLES, np.random.default_rng(0)
                 )
-        return [Finding(name="times", passed=True, caution=True, detail=each) for each in details]
+                if (share := (each.values(inputs)["at"] >= horizon).mean()) > _NEGLIGIBLE_SHARE:
+                    yield DISTURBANCE_TOO_LATE(
+                        disturbance=each.name, latest=latest, horizon=horizon, share=share
+                    )
+
+    def _cut_windows(self) -> Iterator[Notice]:
+        horizon, requirements = self._environment.info.horizon, self.requirements
+        for name, formula in requirements.formulas.items():
+            for _, node in requirements.nodes([formula]):
+                first, last = requirements.window(node)
+                # What a deadline beyond the horizon leaves open shows in the episodes.
+                is_deadline = node.operator in ("eventually", "until")
+                if first < horizon < last < math.inf and not is_deadline:
+                    yield WINDOW_CUT(requirement=name, last=last, horizon=horizon)
 
     def _try_on(
         self, context: Context, step: Callable[[], Step], actions: Array

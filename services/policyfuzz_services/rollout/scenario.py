@@ -48,7 +48,7 @@ class Scenario(Environment):
         self._drops_seed = bool(added) and [c.kind for c in own.coordinates] == ["seed"]
         kept = [] if self._drops_seed else own.coordinates
         self._own_size = len(kept)
-        extras = requirement_extras(requirements.formulas)
+        extras = requirement_extras(requirements.conjuncts)
         self.info = inner.info.replace(
             input_space=_joined(kept, added) if added else own,
             extras=[*inner.info.extras, *extras],
@@ -87,7 +87,7 @@ class Scenario(Environment):
     def examine(self, afterwards: bool) -> list[Finding]:
         return [
             *self._inner.examine(afterwards),
-            *([] if afterwards else self._declared.cautions()),
+            *([] if afterwards else self._declared.findings(self.info.input_space)),
         ]
 
     def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
@@ -138,10 +138,12 @@ class Scenario(Environment):
         requirements = self._declared.requirements
         recorder = SignalRecorder(requirements, context, disturbances)
         stages: list[Stage] = [context, recorder, *disturbances.values()]
+        interrupted = np.zeros(len(cases), dtype=bool)
         if rules := self._inner.rules:
-            stages.append(CrashRuleStage(rules, len(cases)))
+            stages.append(crash_rule := CrashRuleStage(rules, len(cases)))
+            interrupted = crash_rule.interrupted
         if requirements.formulas:
-            stages.append(RequirementsStage(requirements, context, recorder))
+            stages.append(RequirementsStage(requirements, context, recorder, interrupted))
         own = self._own_cases(cases)
         prepare = self._preparer(context, disturbances)
         simulator = with_physics(own, prepare) if with_physics else self._inner.start(own)

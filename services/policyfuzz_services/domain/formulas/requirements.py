@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import LimitError, SetupError
+from policyfuzz_services.domain.formulas.conjuncts import conjuncts
 from policyfuzz_services.domain.formulas.syntax import (
     AGGREGATES,
     CONDITIONS,
@@ -13,6 +14,8 @@ from policyfuzz_services.domain.formulas.syntax import (
     Node,
 )
 from policyfuzz_services.domain.times import Clock
+
+_HOLD_ANY_KEY = ("info", "observation", "sensor")
 
 
 class Requirements:
@@ -29,6 +32,9 @@ class Requirements:
                 self._check_times(formula, node)
         for formula in self.formulas.values():
             self._check_is_judged(formula)
+        self.conjuncts = {n: conjuncts(f, self.resolved) for n, f in self.formulas.items()}
+        """The parts of each requirement that have to be put to the test separately."""
+        self._given: dict[int, bool] = {}
         read = self.readings(self.formulas.values())
         self.paths = list(dict.fromkeys(node.path for _, node in read))
         """The signals that have to be recorded."""
@@ -45,6 +51,15 @@ class Requirements:
         while named := self.definition(node):
             node = named.root
         return node
+
+    def is_given(self, node: Node) -> bool:
+        """Whether the case alone decides it: it reads only times, and when disturbances act."""
+        node = self.resolved(node)
+        if id(node) not in self._given:
+            is_activity = node.path[1:] == ("active",) and node.path[0] not in _HOLD_ANY_KEY
+            is_own = is_activity or node.path in ((), ("time",), ("step",))
+            self._given[id(node)] = is_own and all(map(self.is_given, node.arguments))
+        return self._given[id(node)]
 
     def readings(self, formulas: Iterable[Formula]) -> Iterator[tuple[Formula, Node]]:
         """Yields each place where these formulas read the environment, also through names."""

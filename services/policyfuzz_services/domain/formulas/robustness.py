@@ -18,6 +18,7 @@ from policyfuzz_services.domain.formulas.syntax import (
     Node,
     SignalPath,
 )
+from policyfuzz_services.domain.margins import JUST_BELOW
 
 _ARITHMETIC: dict[str, Any] = {
     "+": np.add,
@@ -37,6 +38,8 @@ _TRUTHS: dict[str, Any] = {
     "==": np.equal,
     "!=": np.not_equal,
 }
+# The margin of a comparison between equal values, with the sign of its truth.
+_TIE = float(np.finfo(np.float64).tiny)
 
 
 class Evaluation:
@@ -45,12 +48,24 @@ class Evaluation:
     A value over a window that starts beyond the end does not exist, so that array is shorter.
     """
 
-    def __init__(self, requirements: Requirements, signals: Mapping[SignalPath, Array]) -> None:
+    def __init__(
+        self,
+        requirements: Requirements,
+        signals: Mapping[SignalPath, Array],
+        is_final: bool = False,
+    ) -> None:
+        """`is_final` says that the episodes ended for good, before the horizon."""
         self._requirements = requirements
         self._signals = signals
         self._shape = next(iter(signals.values())).shape
+        self.steps, self.is_final = self._shape[1], is_final
         self._values: dict[int, Array] = {}
-        self._margins: dict[tuple[int, int, bool], Array] = {}
+        self._margins: dict[tuple[int, int, bool, bool], Array] = {}
+
+    def verdict(self, node: Node) -> Array:
+        """Returns each episode's margin of a whole requirement, below 0 exactly if it is broken."""
+        margins = self.margin(node, at_start=True)[:, 0]
+        return np.where(np.abs(margins) == _TIE, np.where(margins < 0, JUST_BELOW, 0.0), margins)
 
     def value(self, node: Node) -> Array:
         node = self._requirements.resolved(node)
@@ -59,15 +74,28 @@ class Evaluation:
                 self._values[id(node)] = _checked(self._value(node), node)
         return self._values[id(node)]
 
-    def margin(self, node: Node, sign: int = 1, as_truth: bool = False) -> Array:
+    def margin(
+        self, node: Node, sign: int = 1, as_truth: bool = False, at_start: bool = False
+    ) -> Array:
         """`sign` is -1 under a negation: what cannot be judged yet never breaks the requirement.
 
-        With `as_truth`, each comparison is infinitely true or false, also at equality.
+        With `as_truth`, each comparison is infinitely true or false, also at equality. `at_start`
+        says that no temporal operator is around the node, so only its first step counts.
         """
         node = self._requirements.resolved(node)
-        if (key := (id(node), sign, as_truth)) not in self._margins:
-            self._margins[key] = self._margin(node, sign, as_truth)
+        if (key := (id(node), sign, as_truth, at_start)) not in self._margins:
+            self._margins[key] = self._margin(node, sign, as_truth, at_start)
         return self._margins[key]
+
+    def has_time_left(self, node: Node, at_start: bool) -> Array:
+        """Marks the steps from which the node's window has not run out at the episode's end."""
+        first, last = self._requirements.window(node)
+        # A window with no end of its own has run out at the episode's end, if it ever began.
+        # So has a deadline that counts from the start, if the episode ends with it or for good.
+        ends_with_episode = math.isinf(last) or (at_start and (self.is_final or last == self.steps))
+        return np.asarray(
+            np.arange(self.steps) + (first if ends_with_episode else last) >= self.steps
+        )
 
     def steps_until_broken(self, node: Node) -> Array:
         """Returns after how many steps it was broken for good; all of them if only at the end."""
@@ -130,32 +158,35 @@ class Evaluation:
             return np.broadcast_to(result[:, :1], self._shape)
         return result[:, : max(count - first, 0)]
 
-    def _margin(self, node: Node, sign: int, as_truth: bool) -> Array:
+    def _margin(self, node: Node, sign: int, as_truth: bool, at_start: bool) -> Array:
         operator = node.operator
         if operator not in CONDITIONS:
             return self._padded(np.where(self.value(node) != 0, np.inf, -np.inf), sign)
         if operator in COMPARISONS:
             return self._padded(self._comparison(node, as_truth), sign)
         if operator in ("not", "implies"):
-            denied = -self.margin(node.arguments[0], -sign, as_truth)
+            denied = -self.margin(node.arguments[0], -sign, as_truth, at_start)
             if operator == "not":
                 return denied
-            return np.asarray(np.maximum(denied, self.margin(node.arguments[1], sign, as_truth)))
-        margins = [self.margin(argument, sign, as_truth) for argument in node.arguments]
+            implied = self.margin(node.arguments[1], sign, as_truth, at_start)
+            return np.asarray(np.maximum(denied, implied))
         if operator in ("and", "or"):
+            margins = [self.margin(each, sign, as_truth, at_start) for each in node.arguments]
             return functools.reduce(np.minimum if operator == "and" else np.maximum, margins)
-        return self._temporal(node, margins, sign)
+        margins = [self.margin(argument, sign, as_truth) for argument in node.arguments]
+        return self._temporal(node, margins, sign, at_start)
 
     def _comparison(self, node: Node, as_truth: bool) -> Array:
         left, right = self._operands(node)
         if as_truth or node.operator in ("==", "!="):
             return np.where(_TRUTHS[node.operator](left, right), np.inf, -np.inf)
         with np.errstate(all="ignore"):
-            return _checked(right - left if node.operator[0] == "<" else left - right, node)
+            margins = _checked(right - left if node.operator[0] == "<" else left - right, node)
+        margins[margins == 0] = _TIE if node.operator.endswith("=") else -_TIE
+        return margins
 
-    def _temporal(self, node: Node, margins: list[Array], sign: int) -> Array:
+    def _temporal(self, node: Node, margins: list[Array], sign: int, at_start: bool) -> Array:
         first, last = self._requirements.window(node)
-        count = self._shape[1]
         pending: Array | float | None
         if node.operator == "always":
             result = windows.folded(np.minimum, np.inf, margins[0], first, last)
@@ -170,9 +201,7 @@ class Evaluation:
             )
         if pending is None:
             return result
-        # A window with no end of its own has run out at the episode's end, if it ever began.
-        has_time_left = np.arange(count) + (first if math.isinf(last) else last) >= count
-        is_open = has_time_left & (sign * result < 0)
+        is_open = self.has_time_left(node, at_start) & (sign * result < 0)
         return np.where(is_open, sign * np.maximum(sign * result, sign * pending), result)
 
     def _padded(self, margins: Array, sign: int) -> Array:

@@ -1,6 +1,5 @@
 """Applies the horizon and the crash rule to the steps of a batch."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,32 +22,27 @@ class CrashRuleStage(Stage):
         self._steps_left = np.full(count, rules.horizon)
         self._returns = np.zeros(count)
         self.flags: Array = np.zeros(count, dtype=np.uint8)
+        self.interrupted = np.zeros(count, dtype=bool)
+        """Marks the episodes that were truncated early, and might otherwise have gone on."""
 
     def judge(self, rows: Array, step: Step) -> Step:
         assert isinstance(step, RawStep)
-        outcomes = self._outcomes(
-            rows, step.returned, step.rewards, step.terminated, step.truncated
-        )
         return Step(
-            outcomes=outcomes,
+            outcomes=self._outcomes(rows, step),
             observations=step.observations,
             states=step.states,
             rewards=step.rewards,
         )
 
-    def _outcomes(
-        self, rows: Array, steps: Sequence[Any], rewards: Array, terminated: Array, truncated: Array
-    ) -> Array:
-        rule, function = self._rules.crash, self._rules.function
+    def _outcomes(self, rows: Array, step: RawStep) -> Array:
+        rule, function, steps = self._rules.crash, self._rules.function, step.returned
         self._steps_left[rows] -= 1
-        self._returns[rows] += rewards
-        ended = terminated | truncated | (self._steps_left[rows] == 0)
+        self._returns[rows] += step.rewards
+        ended = step.terminated | step.truncated | (self._steps_left[rows] == 0)
         has_ended = ended.any()
-        crashed = (
-            self._ends_badly(rule, rows, rewards, terminated, ended) if has_ended else ended.copy()
-        )
+        crashed = self._ends_badly(rule, rows, step, ended) if has_ended else ended.copy()
         if key := rule.info:
-            values = [(step[4] or {}).get(key, _ABSENT) for step in steps]
+            values = [(own[4] or {}).get(key, _ABSENT) for own in steps]
             if not (self.flags & _INFO_KEY_SEEN).all():
                 self.flags[rows[[value is not _ABSENT for value in values]]] |= _INFO_KEY_SEEN
             subject = f"The info's {key!r} is"
@@ -57,27 +51,63 @@ class CrashRuleStage(Stage):
                     crashed[index] |= _truth(value, subject, True)
         if function:
             with as_episode_error("The crash function"):
-                answers = [function(*step) for step in steps]
+                answers = [function(*own) for own in steps]
             crashed |= [_truth(answer, "The crash function returned", False) for answer in answers]
-        if has_ended and (unjudged := terminated & ~crashed).any():
-            if usual := self._rules.usual:
-                unjudged &= self._ends_badly(usual, rows, rewards, terminated, ended)
-            else:
-                # With `truncated`, the user has said that an early end is a success.
-                for index in np.flatnonzero(unjudged).tolist():
-                    unjudged[index] = not (rule.truncated or _is_success(steps[index][4]))
-            self.flags[rows[unjudged]] |= np.uint8(Flag.UNJUDGED_END)
+        if has_ended and not crashed[ended].all():
+            self._flag_terminations(rows, step, step.terminated & ~crashed)
+            self._flag_truncations(rows, step, ended & ~step.terminated & ~crashed)
         return np.where(crashed, Outcome.CRASH, ended * Outcome.PASS).astype(np.int8)
 
-    def _ends_badly(
-        self, rule: CrashRule, rows: Array, rewards: Array, terminated: Array, ended: Array
-    ) -> Array:
-        crashed = np.where(terminated, rule.terminated, ended & rule.truncated)
+    def _ends_badly(self, rule: CrashRule, rows: Array, step: RawStep, ended: Array) -> Array:
+        crashed = np.where(step.terminated, bool(rule.terminated), ended & bool(rule.truncated))
+        if rule.truncated_early is not None:
+            crashed[self._truncated_early(rows, step)] = rule.truncated_early
         if rule.return_below is not None:
             crashed |= ended & (self._returns[rows] < rule.return_below)
         if rule.last_reward_below is not None:
-            crashed |= ended & (rewards < rule.last_reward_below)
+            crashed |= ended & (step.rewards < rule.last_reward_below)
         return crashed
+
+    def _truncated_early(self, rows: Array, step: RawStep) -> Array:
+        is_early = step.truncated & ~step.terminated & (self._steps_left[rows] > 0)
+        return np.asarray(is_early if step.timed_out is None else is_early & ~step.timed_out)
+
+    def _flag_terminations(self, rows: Array, step: RawStep, passing: Array) -> None:
+        """Flags the passing terminations that are not known to be successes."""
+        rule, usual = self._rules.crash, self._rules.usual
+        if rule.terminated is False or not passing.any():
+            return
+        if usual and usual.return_below is None:
+            unjudged = passing & self._ends_badly(usual, rows, step, passing)
+        elif rule.truncated:
+            # The user has said that running out of time is the failure.
+            return
+        else:
+            unjudged = _without_success(passing, step)
+        self.flags[rows[unjudged]] |= np.uint8(Flag.UNJUDGED_END)
+
+    def _flag_truncations(self, rows: Array, step: RawStep, passing: Array) -> None:
+        """Flags the passing truncations that come early and are not known to be fine."""
+        rule, usual = self._rules.crash, self._rules.usual
+        if not passing.any():
+            return
+        if rule.replaces_known and usual:
+            left_out = passing & self._ends_badly(usual, rows, step, passing)
+            self.flags[rows[left_out]] |= np.uint8(Flag.UNJUDGED_END)
+        if step.timed_out is not None:
+            self.interrupted[rows[step.timed_out & passing]] = True
+        if rule.truncated_early is None and rule.truncated is None:
+            cut_short = rows[_without_success(passing & self._truncated_early(rows, step), step)]
+            self.flags[cut_short] |= np.uint8(Flag.CUT_SHORT)
+            self.interrupted[cut_short] = True
+
+
+def _without_success(marks: Array, step: RawStep) -> Array:
+    """Returns the marks of the episodes whose info reports no success."""
+    remaining = marks.copy()
+    for index in np.flatnonzero(marks).tolist():
+        remaining[index] = not _is_success(step.returned[index][4])
+    return remaining
 
 
 def _is_success(info: Any) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Step
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.formulas.coverage import CoverageAnalysis
 from policyfuzz_services.domain.formulas.requirements import Requirements
 from policyfuzz_services.domain.formulas.robustness import Evaluation
 from policyfuzz_services.domain.formulas.syntax import SignalPath
@@ -16,6 +17,7 @@ from policyfuzz_services.domain.margins import (
     BROKEN_AT,
     MET_CRASH_RULE,
     UNBOUNDED,
+    coverage_names,
     margin_name,
     requirement_extras,
 )
@@ -106,10 +108,16 @@ class RequirementsStage(Stage):
     """It comes after the crash rule. An episode runs to its end, so that each margin is whole."""
 
     def __init__(
-        self, requirements: Requirements, context: Context, recorder: SignalRecorder
+        self,
+        requirements: Requirements,
+        context: Context,
+        recorder: SignalRecorder,
+        interrupted: Array,
     ) -> None:
+        """`interrupted` comes to mark the episodes that end early, but not for good."""
+        self._horizon, self._interrupted = context.horizon, interrupted
         self._requirements, self._steps, self._recorder = requirements, context.steps, recorder
-        names = requirement_extras(requirements.formulas)
+        names = requirement_extras(requirements.conjuncts)
         self.extras: Arrays = {name: np.full(len(self._steps), np.nan) for name in names}
 
     def judge(self, rows: Array, step: Step) -> Step:
@@ -119,20 +127,29 @@ class RequirementsStage(Stage):
         has_ended = (outcomes == Outcome.PASS) | (outcomes == Outcome.CRASH)
         self.extras[MET_CRASH_RULE][rows[has_ended]] = outcomes[has_ended] == Outcome.CRASH
         lengths = self._steps[rows]
-        for length in np.unique(lengths[has_ended]).tolist():
-            places = np.flatnonzero(has_ended & (lengths == length))
-            outcomes[places[self._evaluate(rows[places], length)]] = Outcome.CRASH
+        # A crash is not final, so that it does not also break each deadline that it cuts off.
+        finals = (outcomes == Outcome.PASS) & (lengths < self._horizon) & ~self._interrupted[rows]
+        groups = zip(lengths[has_ended].tolist(), finals[has_ended].tolist(), strict=True)
+        for length, is_final in set(groups):
+            places = np.flatnonzero(has_ended & (lengths == length) & (finals == is_final))
+            outcomes[places[self._evaluate(rows[places], length, is_final)]] = Outcome.CRASH
         return replace(step, outcomes=outcomes)
 
-    def _evaluate(self, rows: Array, length: int) -> Array:
-        """Stores the margins, and marks the episodes that broke a requirement."""
-        evaluation = Evaluation(self._requirements, self._recorder.traces(rows, length))
+    def _evaluate(self, rows: Array, length: int, is_final: bool) -> Array:
+        """Stores the margins and the coverage, and marks the episodes that broke a requirement."""
+        evaluation = Evaluation(self._requirements, self._recorder.traces(rows, length), is_final)
+        coverage = CoverageAnalysis(self._requirements, evaluation)
         broken_at = np.full(len(rows), np.nan)
         for name, formula in self._requirements.formulas.items():
-            margins = evaluation.margin(formula.root)[:, 0]
+            margins = evaluation.verdict(formula.root)
             self.extras[margin_name(name)][rows] = np.clip(margins, -UNBOUNDED, UNBOUNDED) + 0.0
             if (is_broken := margins < 0).any():
                 steps = evaluation.steps_until_broken(formula.root)
                 broken_at = np.fmin(broken_at, np.where(is_broken, steps, np.nan))
+            conjuncts = self._requirements.conjuncts[name]
+            for extra, conjunct in zip(
+                coverage_names(name, len(conjuncts)), conjuncts, strict=True
+            ):
+                self.extras[extra][rows] = coverage.of(conjunct)
         self.extras[BROKEN_AT][rows] = broken_at
         return np.asarray(~np.isnan(broken_at))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from policyfuzz_services.domain.environment import Environment
+from policyfuzz_services.domain.notices.environments import PLUGIN_SETTING_UNCONFIRMED
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 
@@ -22,5 +23,4 @@ def examine_plugin(spec: EnvironmentSpec, environment: Environment) -> Iterator[
     is_applied = environment.rules is not None and environment.rules.crash == spec.crash
     stated_keys = {"crash": spec.crash and not is_applied, "wrappers": spec.wrappers}
     for key in (key for key, is_stated in stated_keys.items() if is_stated):
-        detail = f"Only the plug-in {spec.name!r} can apply env.{key}; nothing shows that it does."
-        yield Finding(name=key, passed=True, caution=True, detail=detail)
+        yield Finding.of(key, PLUGIN_SETTING_UNCONFIRMED(env=spec.name, key=key))

@@ -3,7 +3,7 @@
 import gymnasium
 
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.spec import CrashRule
+from policyfuzz_services.domain.spec import CrashRule, EnvironmentSpec
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env, family
 
 _ENDS_ON_FAILURE = (
@@ -60,8 +60,11 @@ def reward_wrapper(env: Env) -> str:
     return ""
 
 
-def default_rule(family: str, name: str) -> CrashRule:
-    if family not in _RULES:
+def rule_in_force(spec: EnvironmentSpec, known: CrashRule | None) -> CrashRule:
+    """Returns the declared rule together with the known one."""
+    name = spec.name
+    rule = spec.crash.added_to(known) if spec.crash else known or CrashRule.model_construct()
+    if not (rule.can_hold or spec.requirements):
         raise SetupError(
             f"What counts as a crash in {name!r}? Add one of these lines to a campaign file:\n"
             "  env:\n"
@@ -73,4 +76,4 @@ def default_rule(family: str, name: str) -> CrashRule:
             "    crash: {function: rules:fell}   # fell(observation, reward, terminated, "
             "truncated, info)"
         )
-    return _RULES[family]
+    return rule

@@ -13,7 +13,12 @@ from policyfuzz_services.domain.environment import (
     Rules,
     Step,
 )
-from policyfuzz_services.domain.errors import RestartError, suggest
+from policyfuzz_services.domain.errors import EpisodeError, RestartError, suggest
+from policyfuzz_services.domain.notices.environments import (
+    CRASH_RULE_UNMET,
+    INFO_KEY_UNSEEN,
+    NEVER_TERMINATED,
+)
 from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.domain.spaces import ACTION_MASK
 from policyfuzz_services.domain.summary import CRASH_RULE, INFO_KEY, Finding
@@ -21,6 +26,7 @@ from policyfuzz_services.rollout.pipeline import Pipeline
 from policyfuzz_services.rollout.stages.crash_rule import CrashRuleStage
 from policyfuzz_services.rollout.stages.stage import Stage
 from policyfuzz_services.rollout.trial import random_action
+from policyfuzz_services.runtime.user_errors import as_episode_error
 from policyfuzz_services.simulation.shared_state import UserCode
 
 _EPISODES = 8
@@ -29,12 +35,14 @@ _SECONDS = 10.0
 
 class _InfoKeys(Stage):
     def __init__(self) -> None:
+        self.steps = 0
         self.seen: set[str] = set()
         self.inner: dict[str, str] = {}
         """The words that stand within an info's values, and under which key."""
 
     def judge(self, rows: Array, step: Step) -> Step:
         assert isinstance(step, RawStep)
+        self.steps += 1
         for key, value in (item for *_, info in step.returned for item in (info or {}).items()):
             self.seen.add(str(key))
             words = [value] if isinstance(value, str) else value if isinstance(value, dict) else ()
@@ -42,24 +50,29 @@ class _InfoKeys(Stage):
         return step
 
 
-def examine_rule(environment: Environment) -> Iterator[Finding]:
-    assert environment.rules
-    rule = environment.rules.crash
-    has_crashed, keys = False, _InfoKeys()
-    with suppress(RestartError):
-        for outcome in _random_steps(environment, environment.rules, keys):
+def examine_rule(environment: Environment, has_requirements: bool) -> Iterator[Finding]:
+    rules = environment.rules
+    assert rules
+    rule, keys = rules.crash, _InfoKeys()
+    if not rule.can_hold:
+        return
+    has_crashed = False
+    # Random actions may break an environment that the agent never would.
+    with suppress(RestartError, EpisodeError), as_episode_error():
+        for outcome in _random_steps(environment, rules, keys):
             has_crashed |= outcome == Outcome.CRASH
             if has_crashed and (not rule.info or rule.info in keys.seen):
                 break
     if rule.info:
         yield _info_key(rule.info, keys, UserCode(environment.code))
-    detail = "Random actions meet the crash rule."
-    if not has_crashed:
-        detail = (
-            "No episode met the crash rule, not even under random actions, so nothing shows that "
-            "it can be met; check env.crash."
-        )
-    yield Finding(name=CRASH_RULE, passed=True, caution=not has_crashed, detail=detail)
+    if has_crashed:
+        yield Finding(name=CRASH_RULE, passed=True, detail="Random actions meet the crash rule.")
+    elif has_requirements and rule.is_termination_alone:
+        yield Finding.of(CRASH_RULE, NEVER_TERMINATED())
+    elif rule == rules.usual:
+        yield Finding(name=CRASH_RULE, passed=True, detail="The crash rule is the task's own.")
+    else:
+        yield Finding.of(CRASH_RULE, CRASH_RULE_UNMET())
 
 
 def _info_key(key: str, keys: _InfoKeys, code: UserCode) -> Finding:
@@ -72,12 +85,8 @@ def _info_key(key: str, keys: _InfoKeys, code: UserCode) -> Finding:
         )
         return Finding(name=INFO_KEY, passed=False, detail=f"{missing}; {advice}")
     # Some environments set such a key only when it is true.
-    if any(_may_spell(text, key) for text in code.strings()):
-        detail = (
-            f"{missing}. The environment's code mentions it, so it may be set on a crash alone; "
-            "if it is not, the rule cannot be met."
-        )
-        return Finding(name=INFO_KEY, passed=True, caution=True, detail=detail)
+    if not keys.steps or any(_may_spell(text, key) for text in code.strings()):
+        return Finding.of(INFO_KEY, INFO_KEY_UNSEEN(key=key))
     advice = suggest(key, seen) if seen else "every info was empty."
     return Finding(name=INFO_KEY, passed=False, detail=f"{missing}; {advice}")
 

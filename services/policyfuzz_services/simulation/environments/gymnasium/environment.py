@@ -18,18 +18,19 @@ from policyfuzz_services.domain.errors import (
     SetupError,
 )
 from policyfuzz_services.domain.gym_spaces import from_gymnasium
+from policyfuzz_services.domain.notices.environments import HORIZON_NOT_REACHED
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Trajectories
-from policyfuzz_services.domain.spec import CrashRule, EnvironmentSpec
+from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.user_errors import as_episode_error
 from policyfuzz_services.simulation.environments.gymnasium import api
 from policyfuzz_services.simulation.environments.gymnasium.crash_rules import (
-    default_rule,
     known_rule,
     never_terminates,
     reward_wrapper,
+    rule_in_force,
 )
 from policyfuzz_services.simulation.environments.gymnasium.declarations import examine_rule
 from policyfuzz_services.simulation.environments.gymnasium.episodes import (
@@ -48,6 +49,10 @@ from policyfuzz_services.simulation.environments.gymnasium.sharing import Shared
 from policyfuzz_services.simulation.environments.gymnasium.states import States
 from policyfuzz_services.simulation.environments.gymnasium.step_time import step_seconds
 from policyfuzz_services.simulation.environments.gymnasium.termination import TerminationBounds
+from policyfuzz_services.simulation.environments.gymnasium.time_limits import (
+    TimeLimitedEpisodes,
+    time_limit,
+)
 from policyfuzz_services.simulation.shared_state import UserCode
 
 
@@ -66,20 +71,16 @@ class GymnasiumEnvironment(Environment):
         with self._make(start := self._inputs.start(some_input, 0)) as env:
             masked = env.has_wrapper_attr("action_masks")
             spaces = from_gymnasium(env.observation_space, env.action_space, masked)
-            self._own_limit = _time_limit(env)
+            self._own_limit = time_limit(env)
             horizon = _horizon(spec, self._own_limit)
             usual = known_rule(family(env))
-            if spec.requirements and not (spec.crash or usual):
-                rule = CrashRule.model_construct()
-            else:
-                rule = spec.crash or default_rule(family(env), spec.name)
-            self._bounds = TerminationBounds(env) if rule.terminated else None
-            self._reward_wrapper = ""
-            if usual and (usual.return_below, usual.last_reward_below) != (None, None):
-                self._reward_wrapper = reward_wrapper(env)
-            if self._reward_wrapper:
+            self._reward_wrapper = reward_wrapper(env) if usual and usual.reads_rewards else ""
+            if self._reward_wrapper and spec.crash:
                 usual = None
-            self._cannot_crash = rule == CrashRule(terminated=True) and never_terminates(env)
+            rule = rule_in_force(spec, usual)
+            self._bounds = TerminationBounds(env) if rule.terminated else None
+            is_by_termination = (spec.crash or rule).is_termination_alone
+            self._cannot_crash = is_by_termination and never_terminates(env)
             self._frames_per_second = float(env.metadata.get("render_fps") or 30)
             if frame_rate := env.metadata.get("render_fps"):
                 self.assumed_step_seconds = 1 / frame_rate
@@ -138,7 +139,7 @@ class GymnasiumEnvironment(Environment):
                 shares_state = shares_state or (
                     is_watched and self._watched.has_changed(with_generators=False)
                 )
-            episodes = GymnasiumEpisodes(
+            episodes = TimeLimitedEpisodes(
                 envs, resets, self.info.spaces, self._states, self._stepper
             )
             episodes.shares_state = shares_state
@@ -150,11 +151,8 @@ class GymnasiumEnvironment(Environment):
             return []
         name, findings = self._spec.name, []
         if self._own_limit and self._own_limit < self.info.horizon:
-            detail = (
-                f"The horizon of {self.info.horizon:,} steps has no effect, since {name!r} ends "
-                f"each episode itself after {self._own_limit:,}; lift its own time limit."
-            )
-            findings.append(Finding(name="horizon", passed=True, caution=True, detail=detail))
+            notice = HORIZON_NOT_REACHED(horizon=self.info.horizon, env=name, limit=self._own_limit)
+            findings.append(Finding.of("horizon", notice))
         if self._cannot_crash and not self._spec.requirements:
             detail = (
                 f"Set up like this, {name!r} never terminates, so the crash rule `terminated` can "
@@ -170,7 +168,7 @@ class GymnasiumEnvironment(Environment):
         inputs = self._inputs.space.sample(2, np.random.default_rng(0))
         starts = [self._inputs.start(values, seed) for seed, values in enumerate(inputs)]
         with as_episode_error():
-            findings += examine_rule(self)
+            findings += examine_rule(self, bool(self._spec.requirements))
             return [*findings, *examine_generators(self._make, starts, self.info.spaces.action)]
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
@@ -222,11 +220,6 @@ def _layers(env: Env) -> Iterator[Env]:
     yield env
     if isinstance(env, gymnasium.Wrapper):
         yield from _layers(env.env)
-
-
-def _time_limit(env: Env) -> int | None:
-    has_limit = env.has_wrapper_attr("_max_episode_steps")
-    return env.get_wrapper_attr("_max_episode_steps") if has_limit else None
 
 
 def _horizon(spec: EnvironmentSpec, own: int | None) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from policyfuzz_services.domain.notices.environments import FIXED_GENERATOR
 from policyfuzz_services.domain.spaces import TensorSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.rollout.trial import random_action
@@ -43,11 +44,7 @@ def examine_generators(
             return
     for name in sorted(drawn_from):
         if name in seeded[0] and all(states.get(name) == seeded[0][name] for states in seeded):
-            detail = (
-                f"The environment's generator {name!r} gives every episode the same random "
-                "numbers, so their effect goes untested; seed it in reset(), or use self.np_random."
-            )
-            yield Finding(name=f"generator {name}", passed=True, caution=True, detail=detail)
+            yield Finding.of(f"generator {name}", FIXED_GENERATOR(generator=name))
 
 
 def _states(value: Any, depth: int = _DEPTH) -> dict[str, object]:

@@ -1,0 +1,115 @@
+"""A declared crash rule adds to the known failure, and what a set-up leaves open is a notice."""
+
+import numpy as np
+import pytest
+
+from policyfuzz_protos.v1 import environment_pb2
+from policyfuzz_services.agent.conversion.sources import of_function
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.records import Cases, Flag
+from policyfuzz_services.domain.spec import CrashRule, EnvironmentSpec
+from policyfuzz_services.runtime.rpc.messages import pack, unpack
+from tests.rollout.courier import courier, named
+from tests.support.services import rollout, toy
+
+NEVER = {"function": named("never")}
+SEEDS = Cases.of(np.arange(3.0)[:, None])
+STORED_BY_EARLIER_RELEASE = {
+    "terminated": False,
+    "truncated": False,
+    "return_below": 1.0,
+    "last_reward_below": None,
+    "info": None,
+    "function": None,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "rule", "crashes"),
+    [
+        ("CartPole-v1", NEVER, True),
+        ("CartPole-v1", {"return_below": 0}, True),
+        ("CartPole-v1", NEVER | {"terminated": False}, False),
+        ("MountainCar-v0", NEVER, True),
+        ("MountainCar-v0", NEVER | {"truncated": False}, False),
+        ("LunarLander-v3", {"last_reward_below": -500}, True),
+        ("LunarLander-v3", NEVER | {"terminated": 0}, False),
+    ],
+)
+def test_the_known_failure_counts_unless_its_ending_is_declared_fine(services, name, rule, crashes):
+    results = rollout(services, {"name": name, "crash": rule}, toy(services, "bold"), SEEDS)
+    assert results.crashed.tolist() == [crashes] * 3
+    assert not results.flags.any()
+
+
+def test_a_bound_on_the_return_takes_the_place_of_the_known_one():
+    known = CrashRule(return_below=-500)
+    assert CrashRule(info="hit").added_to(known).return_below == -500
+    assert CrashRule(return_below=0).added_to(known).return_below == 0
+    assert CrashRule(return_below=-900).added_to(known).return_below == -900
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [{"terminated": False}, {"return_below": 0}, {"truncated_early": False, "info": "hit"}],
+)
+def test_false_and_0_are_not_unset_when_stored_or_sent(stated):
+    rule = CrashRule(**stated)
+    assert rule.model_dump() == stated
+    assert unpack(CrashRule, pack(environment_pb2.CrashRule, **dict(rule))) == rule
+
+
+def test_a_rule_that_an_earlier_release_stored_keeps_its_meaning_and_blocks_a_pass(services):
+    rule = CrashRule.model_validate(STORED_BY_EARLIER_RELEASE)
+    assert CrashRule.model_validate_json(rule.model_dump_json()) == rule
+    env = {"name": "CartPole-v1", "crash": rule}
+    summary = services.run(env=env, agent=toy(services, "bold"), tests=5)
+    assert summary.crashes == 0
+    assert "earlier-crash-rule" in [notice.code for notice in summary.notices if notice.is_blocking]
+
+
+def test_a_rule_that_names_no_failure_is_refused_without_requirements(local):
+    with pytest.raises(SetupError, match="What counts as a crash"):
+        local.simulation.describe(EnvironmentSpec(name="CartPole-v1", crash={"terminated": False}))
+
+
+def test_a_time_limit_under_repeated_actions_does_not_cut_episodes_short(local):
+    env = {"name": "CartPole-v1", "horizon": 6, "wrappers": [named("RepeatAction")]}
+    results = rollout(local, env, toy(local, "bold"), SEEDS)
+    assert results.steps.tolist() == [3] * 3
+    assert not results.has(Flag.CUT_SHORT).any()
+
+
+def lag(at):
+    return {"lag": {"kind": "action_delay", "by": 1, "at": at}}
+
+
+TIMED = {"step_seconds": None, "requirements": {"it": "always[0, 0.5s](not info.swerve)"}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "due"),
+    [
+        ({}, []),
+        ({"name": named("Filmed"), **TIMED}, ["step-time-assumed"]),
+        (
+            {"name": named("Fragile"), "crash": NEVER, **TIMED},
+            ["crash-rule-unmet", "step-time-assumed"],
+        ),
+        ({"crash": NEVER}, ["crash-rule-unmet"]),
+        ({"disturbances": lag({"range": [0, "1s"]})}, []),
+        ({"disturbances": lag({"normal": [4, 1], "range": [0, 12]})}, []),
+        ({"disturbances": lag({"range": [0, "2s"]})}, ["disturbance-too-late"]),
+        ({"requirements": {"it": "always[0, 2s](not info.swerve)"}}, ["window-cut"]),
+    ],
+)
+def test_what_the_declarations_leave_open(local, changes, due):
+    findings = local.simulation.examine(EnvironmentSpec(**courier(**changes)))
+    assert [notice.code for finding in findings for notice in finding.notices] == due
+
+
+def test_a_broken_requirement_does_not_show_that_the_crash_rule_can_be_met(local):
+    env = courier("always(observation[0] < 0.7)", crash=NEVER)
+    agent = local.stored(of_function(named("rides")))
+    summary = local.run(env=env, agent=agent, strategy="random", tests=20)
+    assert summary.crashes and "crash-rule-unmet" in [notice.code for notice in summary.notices]
