@@ -20,7 +20,7 @@ BENCHMARKS = (
     "strategies",
     "dashboard",
 )
-ON_REQUEST = ("portfolio", "estimate", "envelope")
+ON_REQUEST = ("portfolio", "estimate", "envelope", "gates")
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the commands, and from the docstrings of the models' fields."""
+"""Writes docs/reference.md and docs/notices.md from the commands, the models and the notices."""
 
 import ast
 import inspect
@@ -15,6 +15,7 @@ from policyfuzz.cli import main, options
 from policyfuzz.setups import CampaignFile
 from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.notices.catalogue import notice_kinds
 from policyfuzz_services.domain.robot import RobotSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.fuzzer.registry import strategies
@@ -25,6 +26,7 @@ from policyfuzz_services.simulation.environments.carla.trip import Rules
 Key = tuple[str, str, str]
 
 FILE = Path(__file__).parents[1] / "docs" / "reference.md"
+NOTICES_FILE = FILE.with_name("notices.md")
 _SECTIONS = {
     "Top level": CampaignFile,
     "`env`": EnvironmentSpec,
@@ -65,6 +67,15 @@ def reference() -> str:
         strategies=_strategies(),
         limits=_LIMITS,
     )
+
+
+def notices() -> str:
+    template = jinja2.Template(
+        Path(__file__).with_name("notices.md.jinja").read_text(),
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return template.render(kinds=notice_kinds().values())
 
 
 def _flags(command: click.Command) -> list[str]:
@@ -131,3 +142,4 @@ def _strategies() -> list[tuple[str, list[Key]]]:
 
 if __name__ == "__main__":
     FILE.write_text(reference())
+    NOTICES_FILE.write_text(notices())

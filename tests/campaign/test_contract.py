@@ -128,12 +128,11 @@ def test_errors_are_rows_with_their_case_and_too_many_stop_the_campaign(services
     assert "the gearbox jammed" in broken[0]["error"]
 
 
-def test_actions_are_kept_up_to_the_cap(services):
+def test_every_crash_keeps_its_actions_and_only_states_are_capped(services):
     summary = services.run(**spec(services, keep_megabytes=0.001))
     crashes = rows(services, summary, crashes=True, actions=True)
-    assert crashes[0]["actions"] == [1] * crashes[0]["steps"]
-    assert crashes[-1]["actions"] is None
-    assert "keep_megabytes" in summary.information[0]
+    assert all(crash["actions"] == [1] * crash["steps"] for crash in crashes)
+    assert [notice.code for notice in summary.notices] == ["states-not-kept"]
 
 
 def test_the_memory_limit_stops_a_campaign_at_a_checkpoint(services):

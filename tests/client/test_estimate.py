@@ -33,13 +33,7 @@ def test_with_a_fixed_seed_no_case_counts_twice(cli, in_file):
     found = cli("estimate", *arguments, "--tests=100", "--json").json
     assert (found["tests"], found["failures"], found["invalid"]) == (3, 0, 0)
     assert found["high"] == pytest.approx(1 - 0.025 ** (1 / 3))
-    assert "only 3 different cases" in found["cautions"][0]
-    assert "that seed alone" in found["cautions"][1]
-
-
-def test_cases_that_give_the_same_few_episodes_are_a_caution(cli):
-    env = line(inputs={"start": {"choices": [0.1, 0.9], "option": "start"}})
-    assert "Caution: The 50 cases gave only 2" in cli("estimate", file(env), "--tests=50").stdout
+    assert [notice["code"] for notice in found["notices"]] == ["few-cases", "one-env-seed"]
 
 
 def test_a_stochastic_policy_draws_new_noise_for_each_case(cli):

@@ -40,6 +40,7 @@ def test_the_tutorial_leads_to_a_signed_off_report(cli, tmp_path):
 
 def test_the_reference_is_that_of_the_code():
     assert reference.FILE.read_text() == reference.reference(), "Run `make reference`."
+    assert reference.NOTICES_FILE.read_text() == reference.notices(), "Run `make reference`."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -19,13 +19,14 @@ from tests.support.waiting import until
 
 CAR = ("--env=mountain-car", "--horizon=115", "--agent=mountain-car-ppo", "--force")
 STUDY = (*CAR, "--strategies=mdpfuzz", "--repeats=1", "--tests=80")
+GATE = ("--at-most=0.9", "--accept=preflight-skipped", "--junit=s.xml")
 REPAIR = ("--episodes=64", "--held-out=40", "--fuzz-tests=20")
 # They run in this order, and the later ones use what the earlier have stored.
 COMMANDS = {
     "estimate": ("estimate", *CAR, "--tests=300"),
     "envelope": ("envelope", "car", "--tests=200"),
     "compare": ("compare", *CAR, "--agent=mountain-car-dqn", "--tests=100", "--out=out/ranked"),
-    "signoff": ("signoff", *CAR, "--tests=600", "--at-most=0.9", "--junit=s.xml", "--out=out/s"),
+    "signoff": ("signoff", *CAR, "--tests=600", *GATE, "--out=out/s"),
     "replay": ("replay", "car", "--video=crash.gif"),
     "triage": ("triage", "car", "--cases=30"),
     "replay_mode": ("triage", "car", "--replay=1"),
@@ -153,8 +154,25 @@ def test_work_done_again_leaves_what_it_leaves_embedded(cli, folders, server):
     Path("mine/triage").mkdir(exist_ok=True)
     Path("mine/triage/mode-old.gif").touch()
     modes = cli("triage", "mine", "--cases=20", server, "--json").json["modes"]
-    assert {f.name for f in Path("mine/triage").glob("mode-*")} == {m["picture"] for m in modes}
+    pictures = {f.name for f in Path("mine/triage").glob("mode-*")}
+    assert pictures >= {"mode-old.gif", *(m["picture"] for m in modes)}
     cli("report", "mine", "./mine", server)
+
+
+def test_a_served_job_adds_its_result_and_keeps_a_signoffs_evidence(cli, stack, folders, server):
+    mine = shutil.copytree(folders[1] / "out" / "s", Path("mine"))
+    before = {file: file.read_bytes() for file in mine.rglob("*") if file.is_file()}
+    assert cli("estimate", "mine", "--tests=9", server, "--json", status=1).json["at_most"] == 0.9
+    made = cli("report", "mine", server, "--json").json
+    assert (made["file"], made["tables"]) == ("mine/report-2.html", "mine/report-2-tables")
+    assert Path(made["tables"], "other-estimates.csv").is_file()
+    assert all(file.read_bytes() == data for file, data in before.items())
+
+    with policyfuzz.Server(stack.server) as remote:
+        jobs = [remote.submit_job("estimate", "car", tests=tests).id for tests in (30, 40)]
+        assert [remote.watch_job(job).status for job in jobs] == ["finished"] * 2
+    stored = stack.folder.glob("campaigns/car/signoff/estimate*.json")
+    assert {json.loads(file.read_text())["tests"] for file in stored} == {30, 40}
 
 
 def test_a_users_files_and_names_are_not_taken_over(cli, stack, folders, server):

@@ -11,6 +11,7 @@ import pytest
 import policyfuzz
 from policyfuzz_services.domain import records
 from policyfuzz_services.domain.errors import ConflictError, NotFoundError, SetupError
+from policyfuzz_services.domain.notices.campaigns import CAMPAIGN_STOPPED
 from policyfuzz_services.domain.spec import EnvironmentSpec, ResolvedSpec
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Summary
 from policyfuzz_services.metrics.service import LocalMetrics
@@ -131,7 +132,7 @@ def test_any_error_is_stored_summarised_and_exported(services, tmp_path):
     services.metrics.record(
         "garbled", replace(tests, results=replace(tests.results, errors=[text]))
     )
-    ended = summary.replace(tests=1, status="finished", remarks=[text], cautions=[text])
+    ended = summary.replace(tests=1, status="finished", notices=[CAMPAIGN_STOPPED(cause=text)])
     services.metrics.commit(Checkpoint(ended))
     campaign = policyfuzz.Campaign(services.root / "garbled")
     for suffix in ("jsonl", "csv", "parquet"):

@@ -74,18 +74,22 @@ def test_shares_are_the_inverse_of_quantiles(share, distribution):
     assert coordinate.shares_below(coordinate.quantiles(np.array([share]))) == pytest.approx(share)
 
 
-def test_a_gate_passes_only_below_the_upper_bound(cli):
+def test_subset_simulation_passes_a_gate_only_if_its_assumption_is_accepted(cli):
     wind = option("wind", normal=[0, 0.25], range=[-2, 2])
     beam = file(wind, requirements={"easy": "always(observation[0] < 1.5)"})
     gate = ("estimate", beam, "--tests=12000", "--junit=j.xml", "--json")
-    found = cli(*gate, "--at-most=0.02%").json
+    found = cli(*gate, "--at-most=0.02%", status=1).json
+    assert found["gate"] == "inconclusive" and found["high"] < 2e-4 < found["plain_bound"]
+    assert "subset-assumption" in [notice["code"] for notice in found["notices"]]
+
+    found = cli(*gate, "--at-most=0.02%", "--accept=subset-assumption").json
     assert (found["method"], found["reliable"], found["passed"]) == ("subset", True, True)
     assert found["low"] < norm.sf(4) < found["high"] < 2e-4
     assert 1 < found["likeliest"][0]["input"]["wind"] < 1.05
     assert 'name="easy"' in (xml := Path("j.xml").read_text()) and "<failure" not in xml
 
     found = cli(*gate, "--at-most=0.02%", "--method=monte-carlo", status=1).json
-    assert found["high"] > 2e-4 and "18,443 tests" in Path("j.xml").read_text()
+    assert found["high"] > 2e-4 and "18,443 random cases" in Path("j.xml").read_text()
 
 
 def test_failures_that_only_the_seed_decides_get_no_small_rate(cli):

@@ -73,8 +73,10 @@ def test_a_failure_that_the_search_missed_still_opens_the_report(cli):
     found = cli(
         "signoff", "c", "--trust-code", "--tests=800", "--fail-on-crash", "--json", status=1
     )
-    opening = "The agent fails in cases of the envelope and the estimate."
-    assert found.json["report"]["finding"][0] == opening
+    assert found.json["report"]["finding"][:2] == [
+        "Failed: a failure was found.",
+        "The agent fails in cases of the envelope and the estimate.",
+    ]
     assert verdicts("c") == {"crash rule": "Broken"}
 
 

@@ -224,7 +224,7 @@ class _Preflight:
         yield Finding(name=f"{role} baseline", passed=passed, detail=detail)
 
     def _failures(self, results: Results) -> int:
-        """Counts the crashes that cast doubt on the set-up. For a robot those are only its falls."""
+        """Counts the crashes that cast doubt on the set-up, which for a robot are its falls."""
         if self._info.robot:
             return int((failure_marks(self._info.requirements, results)[0] & results.crashed).sum())
         return int(results.crashed.sum())

@@ -7,7 +7,6 @@ import numpy as np
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.intervals import tests_to_show
 from policyfuzz_services.domain.jobs.estimate import Estimate, EstimateOptions, EstimateSpec, Span
 from policyfuzz_services.domain.jobs.measurement import FailingCase
 from policyfuzz_services.domain.notices.estimates import (
@@ -25,7 +24,13 @@ from policyfuzz_services.domain.streams import Stream, generator
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.estimate.gate import gated
-from policyfuzz_services.jobs.estimate.methods import LEAST_SUBSET_BUDGET, Budget, Sampler
+from policyfuzz_services.jobs.estimate.methods import (
+    LEAST_SUBSET_BUDGET,
+    MOST_DEFAULT_TESTS,
+    Budget,
+    Sampler,
+    budget_for,
+)
 from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
 from policyfuzz_services.jobs.observations import Observed, check_names
 from policyfuzz_services.jobs.observer import Observer, episode_cache
@@ -38,10 +43,7 @@ from policyfuzz_services.reporting.junit import junit_file, to_junit
 from policyfuzz_services.rollout.random_cases import distinct_cases, draw_cases, sample_notices
 from policyfuzz_services.runtime.files import write_atomically
 
-DEFAULT_TESTS, DEFAULT_SUBSET_TESTS = 1_000, 20_000
 _DEFAULT_SECONDS = 600
-# Enough to show a rate of 1e-4 by random cases alone.
-_MOST_DEFAULT_TESTS = 120_000
 _MOST_SHOWN = 5
 _ALIKE_COSINE = 0.7
 
@@ -75,29 +77,14 @@ def measured_rate(
 ) -> Estimate:
     """Returns an estimate with its gate. `pooled` holds random cases that have run already."""
     manifest = subject.manifest
-    budget = _budget(options, manifest.environment, sum(map(len, pooled)))
+    most = affordable(manifest.environment, _DEFAULT_SECONDS, 0, MOST_DEFAULT_TESTS)
+    budget = budget_for(options, most, sum(map(len, pooled)))
     with episode_cache(context, subject.folder, "estimate") as cache:
         observer = Observer(manifest, context, cache)
         with context.counting("estimating the failure rate", max(budget.plain, budget.subset)):
             found = _measure(observer, context.runner.simulation, budget, pooled)
     found = found.replace(identity=manifest.identity, options=stated_options(options))
     return gated(found, options.at_most, [*manifest.spec.accept, *options.accept])
-
-
-def _budget(options: EstimateOptions, info: EnvironmentInfo, pooled: int) -> Budget:
-    usual = affordable(info, _DEFAULT_SECONDS, 0, DEFAULT_SUBSET_TESTS)
-    if options.method == "subset":
-        tests = options.tests or max(usual, LEAST_SUBSET_BUDGET)
-        return Budget(plain=tests, subset=tests, is_subset_forced=True)
-    plain, subset = options.tests or DEFAULT_TESTS, options.tests or usual
-    needed = tests_to_show(options.at_most) if options.at_most else None
-    if needed and not options.tests:
-        # Three times the least leaves room for a few failures.
-        most = affordable(info, _DEFAULT_SECONDS, 0, _MOST_DEFAULT_TESTS)
-        plain = max(plain, min(3 * needed, most if needed <= most else usual))
-    # A bound from random cases assumes nothing, so it is the better evidence where it suffices.
-    is_plain = options.method == "monte-carlo" or (needed and needed <= plain + pooled)
-    return Budget(plain=plain, subset=0 if is_plain or subset < LEAST_SUBSET_BUDGET else subset)
 
 
 def _measure(
@@ -125,22 +112,13 @@ def _measure(
         notices.append(FEW_EPISODES(tests=sampler.tests, episodes=sampler.different_episodes))
     if from_elsewhere:
         notices.append(TESTS_POOLED(tests=from_elsewhere))
-    return Estimate(
-        **sampler.overall.model_dump(),
-        tests=sampler.tests,
-        failures=sampler.failures,
-        different_episodes=sampler.different_episodes,
-        plain_bound=sampler.plain_bound(sampler.failures),
-        invalid=sampler.drawn - sampler.tests,
+    return sampler.estimate().replace(
         failing_inputs={
             c.name: Span(low=sampler.least[column], high=sampler.most[column])
             for column, c in enumerate(info.input_space.coordinates)
             if sampler.failing and c.kind in ("real", "integer") and c.low != c.high
         },
         broken=dict(zip(info.requirements, sampler.broken[1:].tolist(), strict=True)),
-        method=sampler.method,
-        episodes=sampler.episodes,
-        rates=sampler.rates,
         likeliest=list(_likeliest(sampler.failing, space, info)),
         notices=[*notices, *_subset_notices(sampler, info), *observer.notices()],
     )

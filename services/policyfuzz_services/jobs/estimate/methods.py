@@ -8,14 +8,17 @@ import numpy as np
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.hashing import HashSet
-from policyfuzz_services.domain.intervals import interval
-from policyfuzz_services.domain.jobs.estimate import FailureRate
+from policyfuzz_services.domain.intervals import interval, tests_to_show
+from policyfuzz_services.domain.jobs.estimate import Estimate, EstimateOptions, FailureRate
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
 from policyfuzz_services.jobs.estimate.subset import SubsetResult, SubsetSimulation
 from policyfuzz_services.jobs.observations import Observe, Observed
 
 LEAST_SUBSET_BUDGET = 2_000
+MOST_DEFAULT_TESTS = 120_000
+"""Enough to show a rate of 1e-4 by random cases alone."""
+_DEFAULT_TESTS, _DEFAULT_SUBSET_TESTS = 1_000, 20_000
 _FIRST_SHARE = 0.15
 _MOST_FIRST = 200_000
 # With so many failures expected in the budget, plain sampling is about as exact, and assumes less.
@@ -32,6 +35,22 @@ class Budget:
     subset: int
     """All the episodes, if subset simulation is taken; 0 if it must not be."""
     is_subset_forced: bool = False
+
+
+def budget_for(options: EstimateOptions, affordable: int, pooled: int = 0) -> Budget:
+    """Returns the budget. Without `options.tests`, it grows to at most `affordable` episodes."""
+    usual = min(affordable, _DEFAULT_SUBSET_TESTS)
+    if options.method == "subset":
+        tests = options.tests or max(usual, LEAST_SUBSET_BUDGET)
+        return Budget(plain=tests, subset=tests, is_subset_forced=True)
+    plain, subset = options.tests or _DEFAULT_TESTS, options.tests or usual
+    needed = tests_to_show(options.at_most) if options.at_most else None
+    if needed and not options.tests:
+        # Three times the least leaves room for a few failures.
+        plain = max(plain, min(3 * needed, affordable if needed <= affordable else usual))
+    # A bound from random cases assumes nothing, so it is the better evidence where it suffices.
+    is_plain = options.method == "monte-carlo" or (needed and needed <= plain + pooled)
+    return Budget(plain=plain, subset=0 if is_plain or subset < LEAST_SUBSET_BUDGET else subset)
 
 
 class Sampler:
@@ -76,6 +95,21 @@ class Sampler:
                 return
         for _ in self._sample(budget.plain - self.episodes):
             pass
+
+    def estimate(self) -> Estimate:
+        """Returns the counts and the rates that have been measured."""
+        return Estimate(
+            **self.overall.model_dump(),
+            tests=self.tests,
+            failures=self.failures,
+            different_episodes=self.different_episodes,
+            plain_bound=self.plain_bound(self.failures),
+            invalid=self.drawn - self.tests,
+            failing_inputs={},
+            method=self.method,
+            episodes=self.episodes,
+            rates=self.rates,
+        )
 
     @property
     def different_episodes(self) -> int:

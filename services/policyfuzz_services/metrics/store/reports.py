@@ -30,7 +30,9 @@ def usual_report(folder: Path, is_signoffs: bool = False) -> Path:
 
 def refuse_users_file(file: Path) -> None:
     if file.is_file() and not _is_report(file):
-        raise ConflictError(f"{file} exists, and is no report of policyfuzz; choose another --out.")
+        raise ConflictError(
+            f"{file} is no report of policyfuzz, and is not replaced; choose another --out."
+        )
 
 
 def set_aside(file: Path, successor: bytes) -> None:

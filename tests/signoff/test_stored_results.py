@@ -1,0 +1,158 @@
+"""A stored result is reused only while it holds, and is never replaced."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+import policyfuzz
+from policyfuzz_services.domain.jobs.signoff import SignoffOptions, SignoffPlan, Spent
+from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.jobs.signoff.budget import episodes_for
+from policyfuzz_services.runtime.code_hashes import CodeHashes
+from tests.signoff.beam import file, option
+
+SAFE = option("wind", range=[0, 0.5], nominal=0)
+AGENT = """
+import pathlib
+
+import own_gains
+
+BIAS = float(pathlib.Path(__file__).with_name("bias.txt").read_text())
+
+def act(observation):
+    return [BIAS + own_gains.extra(observation)]
+"""
+GAINS = "def extra(observation):\n    return {}\n"
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture
+def own_agent(cli, monkeypatch):
+    """A campaign file whose agent is a function that imports a module and reads a file."""
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    Path("own_agent.py").write_text(AGENT)
+    Path("own_gains.py").write_text(GAINS.format(0))
+    Path("bias.txt").write_text("0")
+    return file(SAFE, agent="own_agent:act")
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("[!.]*") if file.is_file()}
+
+
+def codes(document):
+    return [notice["code"] for notice in document["notices"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("own_gains.py", GAINS.format("9 * (observation[0] > 0.2)")), ("bias.txt", "0.7")],
+    ids=["an imported module", "a file that it reads"],
+)
+def test_a_repeated_sign_off_is_measured_anew_after_a_change(cli, own_agent, name, text):
+    gate = ("signoff", own_agent, "--tests=400", "--at-most=0.1", "--out=s", "--json")
+    first = cli(*gate).json
+    before = contents("s")
+    Path(name).write_text(text)
+    found = cli(*gate, status=1).json
+    assert (first["gate"], found["gate"]) == ("pass", "fail") and "signoff-moved" in codes(found)
+    assert list(contents("s-earlier-1").values()) == list(before.values())
+
+
+def test_a_stored_campaign_of_other_code_or_libraries_passes_no_gate(cli, own_agent):
+    cli("run", own_agent, "--tests=20", "--fail-on-crash", "--out=c")
+    again = ("resume", "c", "--trust-code", "--fail-on-crash", "--json")
+    cli(*again)
+    manifest = json.loads(text := Path("c/manifest.json").read_text())
+    manifest["versions"]["numpy"] = "0.1"
+    Path("c/manifest.json").write_text(json.dumps(manifest))
+    assert "stale-campaign" in codes(cli(*again, status=1).json)
+    Path("c/manifest.json").write_text(text)
+
+    # None of the stored tests would show this change.
+    Path("own_gains.py").write_text(GAINS.format("9 * (observation[0] > 0.6)"))
+    assert cli(*again, status=1).json["gate"] == "inconclusive"
+    gate = ("signoff", "c", "--trust-code", "--tests=400", "--at-most=0.1", "--json")
+    found = cli(*gate, status=1).json
+    assert found["gate"] == "inconclusive" and "tests-pooled" not in codes(found)
+    assert found["notices"][0]["facts"] == {"changed": ["own_gains"]}
+
+
+def test_an_interrupted_estimate_reuses_no_episode_of_other_weights(own_agent):
+    def interrupt(stage, share):
+        if share > 0.9:
+            raise KeyboardInterrupt
+
+    options = {"tests": 4_600, "method": "monte-carlo", "out": "e"}
+    with pytest.raises(KeyboardInterrupt):
+        policyfuzz.estimate(own_agent, progress=interrupt, **options)
+    assert list(Path("e").glob(".episodes-*/*"))
+    Path("bias.txt").write_text("0.75")
+    assert policyfuzz.estimate(own_agent, **options).rate == pytest.approx(0.5, abs=0.03)
+    assert Path("e/signoff/estimate.json").is_file()
+
+
+def test_later_results_stand_beside_a_sign_off_and_keep_its_gate(cli):
+    beam = file(option("wind", range=[0, 1.25], nominal=0), env_seed="vary")
+    gate = ("--tests=600", "--at-most=0.01", "--tolerate=0.2", "--out=s", "--json")
+    found = cli("signoff", beam, *gate, status=1).json
+    before = contents("s")
+    pooled = next(n["facts"]["tests"] for n in found["notices"] if n["code"] == "tests-pooled")
+    initial = policyfuzz.Campaign("s").tests().to_pydict()["phase"].count("initial")
+    assert pooled > initial and found["tests"] == pooled + found["spent"]["estimate"]["episodes"]
+
+    stored = ("s", "--trust-code", "--json")
+    assert cli("estimate", *stored, "--tests=3", status=1).json["at_most"] == 0.01
+    assert cli("estimate", *stored, "--at-most=0.999", "--seed=1").json["tests"] == 3
+    assert cli("envelope", *stored, "--tests=100").json["tolerate"] == 0.2
+    cli("triage", *stored, "--cases=10")
+    made = cli("report", "s", "--json").json
+    assert (made["gate"], made["file"]) == ("fail", "s/report-2.html")
+    assert len(Path(made["tables"], "other-estimates.csv").read_text().splitlines()) == 4
+    assert before.items() <= contents("s").items()
+
+
+def test_a_report_replaces_neither_an_earlier_one_nor_a_users_file(cli):
+    cli("run", file(SAFE), "--tests=20", "--out=c")
+    Path("c/report.html").write_text("my notes")
+    assert cli("report", "c", "--json").json["file"] == "c/report-2.html"
+    assert "is not replaced" in cli("report", "c", "--out=c/report.html", status=2).stderr
+    assert Path("c/report.html").read_text() == "my notes"
+    first = Path("c/report-2.html").read_text()
+    cli("estimate", "c", "--trust-code", "--tests=20")
+    cli("report", "c", "--out=c/report-2.html")
+    assert Path("c/report-2-earlier-1.html").read_text() == first
+
+
+def test_the_estimate_keeps_its_share_when_the_other_stages_have_used_up_the_time():
+    spent = {
+        "campaign": Spent(episodes=2_500, seconds=45),
+        "triage": Spent(episodes=2_400, seconds=50),
+        "envelope": Spent(episodes=3_100, seconds=31),
+    }
+    plan = SignoffPlan(spec=None, options=SignoffOptions(time=100), spent=spent)
+    campaign = Summary(id="", status="finished", env="", strategy="", tests=2_500, seconds=25)
+    assert episodes_for("estimate", plan, campaign) == 2_000
+
+
+def test_hashes_follow_imports_without_running_them(tmp_path):
+    package = tmp_path / "own_package"
+    (package / "parts").mkdir(parents=True)
+    (package / "__init__.py").write_text("raise SystemExit")
+    (package / "main.py").write_text("import scipy.stats\ndef act():\n    from .parts import leg\n")
+    (package / "parts" / "leg.py").write_text("LENGTH = 1\n")
+    (package / "train.py").write_text("")
+    hashes = CodeHashes([f"{package / 'main.py'}:act"], {})
+    assert sorted(hashes.code) == ["own_package", "own_package.main", "own_package.parts.leg"]
+    assert list(hashes.libraries) == ["scipy"] and "own_package" not in sys.modules
+    (package / "parts" / "leg.py").write_bytes(b"LENGTH = 1\r\n")
+    assert CodeHashes([f"{package / 'main.py'}:act"], {}).code == hashes.code
+
+
+def test_a_live_function_is_known_by_its_code_and_its_constants():
+    def hashed(gain):
+        return CodeHashes(["live:agent"], {"live:agent": lambda x: gain * x}).code["live:agent"]
+
+    assert hashed(1) == hashed(1) != hashed(2)
