@@ -1,4 +1,4 @@
-"""Notices about how a robot's scene was read."""
+"""Notices about how a MuJoCo scene was read and disturbed."""
 
 from policyfuzz_services.domain.notices.notice import NoticeKind
 
@@ -75,4 +75,11 @@ TERRAIN_BURIED = NoticeKind(
     "Steps and rough ground are laid level with the start, but {share:.0%} of the scene's ground "
     "within {reach:g} m is higher and would hide them.",
     "Use these disturbances on a scene with even ground.",
+)
+SLOPE_UNSEEN = NoticeKind(
+    "slope-unseen",
+    "caution",
+    "Outside a robot, the agent feels a slope but does not observe it",
+    "The slope {name!r} tilts gravity. This environment measures its angles and speeds against the "
+    "ground, so the agent feels the slope but does not see it, as an IMU would.",
 )

@@ -38,6 +38,7 @@ class ContactFriction:
         on_floor = contacts.is_plane(layout)[other] if floor is None else other == floor
         heights -= heights.min(initial=np.inf, where=on_ground) if on_ground.any() else 0
         self._of_feet = on_ground & (heights < _SOLE)
+        self._is_robot = floor is not None
         # The pairs in the order in which a standing robot is likely to make them.
         self._order = np.lexsort((heights, ~on_floor, ~on_ground))
 
@@ -49,9 +50,13 @@ class ContactFriction:
         has_friction = np.concatenate([implicit, model.pair_dim]) > 1
         if geoms is not None:
             has_friction &= np.isin(self._pairs, geoms).any(axis=0)
+        elif self._is_robot:
+            has_friction &= self._of_feet
         if not has_friction.any():
-            subject = "The model makes" if geoms is None else "Those geoms make"
-            raise SetupError(f"{subject} no contact with friction, so it would do nothing.")
+            raise SetupError(
+                "It would do nothing: it acts on no contact with friction, which needs a condim of "
+                "3 or more."
+            )
         if is_overridden(self._layout):
             return float(model.opt.o_friction[0])
         frictions = self._frictions(model.geom_friction[:, 0], priorities)

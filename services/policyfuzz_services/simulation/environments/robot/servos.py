@@ -91,7 +91,7 @@ class Servos:
             return motors
         if (limp := self._model.actuator_biastype[motors] == _NO_BIAS).any():
             self._notices.append(scenes.LIMP_JOINTS(joints=self._names(motors[limp])))
-        servos: Array = motors[self._is_position[motors]]
+        servos = np.asarray(motors[self._is_position[motors]])
         self._take_joint_targets(servos)
         return servos
 
