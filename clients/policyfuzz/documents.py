@@ -1,4 +1,4 @@
-"""Reads a YAML or JSON file that a user wrote."""
+"""Reads a YAML or JSON file that a user or an exporter wrote."""
 
 import json
 from collections import Counter
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
@@ -15,7 +16,23 @@ from policyfuzz_services.domain.errors import LimitError, SetupError
 _MOST_VALUES = 100_000
 
 
-def read_document(path: Path) -> dict[str, Any]:
+class _ExportedConstructor(SafeConstructor):
+    """Reads the tags that PyYAML writes for tuples, slices and names, and imports nothing."""
+
+
+_PYTHON_TAG = "tag:yaml.org,2002:python/"
+_ExportedConstructor.add_constructor(
+    f"{_PYTHON_TAG}tuple", lambda loader, node: loader.construct_sequence(node, deep=True)
+)
+_ExportedConstructor.add_constructor(
+    f"{_PYTHON_TAG}object/apply:builtins.slice",
+    lambda loader, node: slice(*loader.construct_sequence(node, deep=True)),
+)
+_ExportedConstructor.add_multi_constructor(f"{_PYTHON_TAG}name:", lambda loader, name, node: name)
+
+
+def read_document(path: Path, is_exported: bool = False) -> dict[str, Any]:
+    """Returns the file's keys and values. An exported file may hold a few of Python's tags."""
     try:
         with path.open("rb") as file:
             data = file.read(limits.CAMPAIGN_FILE_BYTES + 1)
@@ -25,7 +42,7 @@ def read_document(path: Path) -> dict[str, Any]:
         raise LimitError(
             f"{path} is over {limits.CAMPAIGN_FILE_BYTES // limits.MIB} MiB, the limit."
         )
-    document = _parse(data, path)
+    document = _parse(data, path, is_exported)
     if not isinstance(document, dict):
         found = "is empty" if document is None else f"holds {document!r:.40}"
         raise SetupError(f"{path} {found}; it should hold keys and values, such as `tests: 1000`.")
@@ -33,11 +50,14 @@ def read_document(path: Path) -> dict[str, Any]:
     return document
 
 
-def _parse(data: bytes, path: Path) -> Any:
+def _parse(data: bytes, path: Path, is_exported: bool) -> Any:
+    loader = YAML(typ="safe", pure=True)
+    if is_exported:
+        loader.Constructor = _ExportedConstructor
     try:
         if path.suffix.lower() == ".json":
             return json.loads(data, object_pairs_hook=_without_repeats)
-        return YAML(typ="safe", pure=True).load(data)
+        return loader.load(data)
     except (UnicodeError, ReaderError) as error:
         raise SetupError(
             f"{path} is not plain UTF-8 text, or holds a control character; save it as UTF-8."

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from policyfuzz.documents import read_document
+from policyfuzz.setups import Setup
 from policyfuzz_services.runtime import quadruped
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -27,7 +28,9 @@ def test_legged_gym_s_file_in_a_clone(cli, robots):
         shutil.copy(source / file, clone / place)
     written = cli("init", clone / "deploy/configs/g1.yaml", "--out=sub/g1.yaml", "--json").json
     assert written["file"] == "sub/g1.yaml"
-    assert any("gait phase" in each for each in written["cautions"])
+    guesses = [n["facts"]["key"] for n in written["notices"] if n["code"] == "unconfirmed-setting"]
+    assert guesses == list(read_document(Path("sub/g1.yaml"))["unconfirmed"])
+    assert guesses == ["observation", "period"]
     assert read_document(Path("sub/g1.yaml"))["agent"] == "../clone/deploy/pre_train/g1/motion.pt"
     assert (
         cli("estimate", "sub/g1.yaml", "--tests=8", "--trust-code", "--json").json["failures"] == 0
@@ -76,4 +79,13 @@ def test_a_file_for_another_robot_is_refused(cli, robots):
 def test_the_file_runs_as_it_is(cli, third_party, source):
     cli("init", third_party / source if "/" in source else source)
     assert cli("run", "campaign.yaml", "--tests=8", "--json").json["tests"] == 8
+    assert "unconfirmed" not in read_document(Path("campaign.yaml"))
     assert "exists" in cli("init", "mountain-car", status=2).stderr
+
+
+def test_a_guessed_crash_rule_reaches_the_spec(cli, local):
+    cli("init", "own.py:make", "--agent=mountain-car-dqn")
+    assert list(read_document(Path("campaign.yaml"))["unconfirmed"]) == ["crash", "horizon"]
+    setup = Setup.of("campaign.yaml", {}, trust_code=False)
+    notices = setup.spec(local.metrics.put_policy, local.simulation.describe).agent.notices
+    assert [(n.code, n.is_blocking) for n in notices] == [("unconfirmed-setting", True)] * 2

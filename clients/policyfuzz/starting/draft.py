@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,38 +18,57 @@ _COMMENTS = {
     "decimation": "physics steps for each action",
     "joints": "in the policy's order",
     "action_scale": "target = default_pose + action_scale * action",
+    "target_clip": "radians",
+    "held_joints": "not driven by the policy",
     "command": "m/s and rad/s, fixed or as a range",
     "observation": "the terms that the policy sees, in order",
     "disturbances": "mild ones; widen the ranges to find the limits",
     "tests": "or a budget in time, such as `time: 10m`",
 }
-_BLOCKS = ("env", "robot", "command", "observation", "disturbances")
+_BLOCKS = ("env", "robot", "held_joints", "command", "observation", "disturbances")
+_UNCONFIRMED_HEADING = (
+    "# These settings are guesses, and a wrong one would make the verdict wrong. Check each one,",
+    "# correct its key below if need be, and delete its entry. Until then no gate passes or fails.",
+    "unconfirmed:",
+)
+_WIDTH = 96
 
 
 @dataclass
 class Draft:
     env: dict[str, Any]
     agent: Path | str | None = None
-    assumptions: list[str] = field(default_factory=list)
+    guesses: dict[str, str] = field(default_factory=dict)
+    """For each key whose value is a guess that could make a verdict wrong, what was guessed."""
+    remarks: list[str] = field(default_factory=list)
+    """Sentences about choices that cannot make a verdict wrong."""
     example_requirement: str = "steady: always(abs(observation[0]) < 1)"
 
     def text(self, file: Path) -> str:
         """Paths in it start at the folder of `file`, unless they lie far away."""
         folder = file.absolute().parent
-        assumed = [f"# Assumed: {printable(each)}" for each in self.assumptions]
+        remarks = [line for each in self.remarks for line in _wrapped(each, "# ")]
+        guesses = list(_UNCONFIRMED_HEADING) if self.guesses else []
+        for key, guess in self.guesses.items():
+            guesses += [f"  {key}: >-", *_wrapped(guess, "    ")]
         requirement = [
             "  # requirements:  # breaking one is a crash",
             f"  #   {self.example_requirement}",
         ]
         agent = _lines("agent", self.agent, "", folder) if self.agent else ["# agent: policy.zip"]
         env, tests = _lines("env", self.env, "", folder), _lines("tests", 1_000, "", folder)
-        return "\n".join([*assumed, *env, *requirement, *agent, *tests, ""])
+        return "\n".join([*remarks, *guesses, *env, *requirement, *agent, *tests, ""])
+
+
+def _wrapped(text: str, indent: str) -> list[str]:
+    lines = textwrap.wrap(printable(text), _WIDTH, break_long_words=False, break_on_hyphens=False)
+    return [f"{indent}{line}" for line in lines]
 
 
 def _lines(key: str, value: Any, indent: str, folder: Path) -> list[str]:
     comment = f"  # {_COMMENTS[key]}" if key in _COMMENTS else ""
     if key not in _BLOCKS or not value:
-        return [f"{indent}{key}: {_flow(value, folder)}{comment}"]
+        return [f"{indent}{_flow(key, folder)}: {_flow(value, folder)}{comment}"]
     inner = f"{indent}  "
     if isinstance(value, list):
         body = [f"{inner}- {_flow(each, folder)}" for each in value]

@@ -21,10 +21,7 @@ _LEGGED = (
     "bipedal-walker",
 )
 _USUAL_HORIZON = 1_000
-_GUESSES = {
-    "crash": ("terminated", "an episode that terminates is a crash."),
-    "horizon": (_USUAL_HORIZON, f"episodes last up to {_USUAL_HORIZON:,} steps."),
-}
+_DEFAULTS = {"crash": "terminated", "horizon": _USUAL_HORIZON}
 
 
 def environment_draft(name: str, agent: Path | str | None, describe: Describe) -> Draft:
@@ -42,19 +39,25 @@ def environment_draft(name: str, agent: Path | str | None, describe: Describe) -
         )
         return draft
     if ":" in name:
-        _guess(draft, "crash", "horizon")
+        # This names code, which init does not run, so its own time limit is unknown.
+        _fill_in(draft, "crash")
+        draft.env["horizon"] = _USUAL_HORIZON
+        draft.guesses["horizon"] = (
+            f"Episodes are cut off after {_USUAL_HORIZON:,} steps, which hides any later failure. "
+            "If the environment has a time limit, delete env.horizon."
+        )
         draft.env["disturbances"] = {"lag": _candidates(name, _USUAL_HORIZON)["lag"]}
         return draft
     errors = []
     for keys in ((), ("crash",), ("horizon",), ("crash", "horizon")):
         try:
             info = describe(
-                EnvironmentSpec.parse(draft.env | {k: _GUESSES[k][0] for k in keys}, name)
+                EnvironmentSpec.parse(draft.env | {k: _DEFAULTS[k] for k in keys}, name)
             )
         except SetupError as error:
             errors.append(error)
             continue
-        _guess(draft, *keys)
+        _fill_in(draft, *keys)
         break
     else:
         raise errors[0]
@@ -67,10 +70,18 @@ def environment_draft(name: str, agent: Path | str | None, describe: Describe) -
     return draft
 
 
-def _guess(draft: Draft, *keys: str) -> None:
-    for key in keys:
-        draft.env[key], assumption = _GUESSES[key]
-        draft.assumptions.append(assumption)
+def _fill_in(draft: Draft, *keys: str) -> None:
+    """Sets the keys that the environment does not settle."""
+    draft.env |= {key: _DEFAULTS[key] for key in keys}
+    if "crash" in keys:
+        draft.guesses["crash"] = (
+            "An episode that terminates is taken for a failure, and one that runs out of time "
+            "for a success. It is the other way round where an episode ends at a goal."
+        )
+    if "horizon" in keys:
+        draft.remarks.append(
+            f"The environment has no time limit, so episodes last up to {_USUAL_HORIZON:,} steps."
+        )
 
 
 def _candidates(name: str, horizon: int) -> dict[str, Any]:

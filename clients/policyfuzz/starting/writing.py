@@ -10,7 +10,9 @@ from policyfuzz.starting.draft import Draft
 from policyfuzz.starting.environments import environment_draft
 from policyfuzz_services.agent.conversion.policy_source import HUB, PolicySource
 from policyfuzz_services.domain.errors import ConflictError, SetupError
-from policyfuzz_services.domain.notices.notice import EARLIER_CAUTION, Noticed
+from policyfuzz_services.domain.notices.campaigns import UNCONFIRMED
+from policyfuzz_services.domain.notices.first_files import INIT_CHOICE
+from policyfuzz_services.domain.notices.notice import Noticed
 from policyfuzz_services.domain.robot import ROBOT, RobotInfo, RobotSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.runtime.code import CodeAccess
@@ -22,7 +24,7 @@ _DOCUMENTS = (".yaml", ".yml", ".json")
 
 
 class Written(Noticed):
-    """Its cautions are what had to be assumed."""
+    """The campaign file that `init` wrote, with a notice for each guess and each choice."""
 
     file: str
     agent: str | None
@@ -47,11 +49,13 @@ def write_campaign_file(source: str, out: Path, agent: str | None, scene: Path |
             describe_robot(robot["scene"], settings)
     CampaignFile.parse({"env": draft.env | ({"robot": None} if robot else {})}, source)
     write_atomically(out, draft.text(out).encode())
-    assumed = [f"Assumed: {each}" for each in draft.assumptions]
     return Written(
         file=str(out),
         agent=str(draft.agent) if draft.agent else None,
-        notices=[EARLIER_CAUTION(text=text) for text in assumed],
+        notices=[
+            *(INIT_CHOICE(text=text) for text in draft.remarks),
+            *(UNCONFIRMED(key=key, guess=guess) for key, guess in draft.guesses.items()),
+        ],
     )
 
 
@@ -77,7 +81,10 @@ def _draft(
             f"{source} does not say for which environment it is; name that, and this with --agent."
         )
     draft = environment_draft(name, _place(agent or source), host.describe)
-    draft.assumptions += [f"{name} stands in for the retired one of training."] * bool(cautions)
+    if cautions:
+        draft.guesses["name"] = (
+            f"The environment of training is retired, and its successor {name} may differ from it."
+        )
     return draft
 
 
