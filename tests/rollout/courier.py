@@ -45,7 +45,7 @@ class Forgetful(Courier):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        return np.array([0.0, 0.0]), {}
+        return np.array([0.5, 0.0]), {}
 
 
 class Filmed(Courier):

@@ -138,6 +138,8 @@ def test_equal_values_meet_only_a_comparison_that_allows_them(text, is_met):
         ("always(x < 9) and eventually[2, 4](x > 9)", False, False),
         ("eventually[0, 0.5s](x > 9)", False, True),
         ("eventually[0, 0.5s](x > 9)", True, False),
+        ("eventually[6, 8](x > 0)", True, False),
+        ("always[6, 8](x > 9)", True, True),
         ("always(x > 3 implies eventually[0, 1](x > 9))", True, True),
     ],
 )

@@ -5,7 +5,10 @@ import pytest
 
 from policyfuzz_protos.v1 import environment_pb2
 from policyfuzz_services.agent.conversion.sources import of_function
+from policyfuzz_services.campaign.cautions import across_stages
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.notices.environments import CRASH_RULE_UNMET, UNJUDGED_ENDING
+from policyfuzz_services.domain.notices.requirements import REQUIREMENT_UNTESTED
 from policyfuzz_services.domain.records import Cases, Flag
 from policyfuzz_services.domain.spec import CrashRule, EnvironmentSpec
 from policyfuzz_services.runtime.rpc.messages import pack, unpack
@@ -84,6 +87,7 @@ def lag(at):
     return {"lag": {"kind": "action_delay", "by": 1, "at": at}}
 
 
+LOAD_AS_ATTRIBUTE = {"load": {"range": [0, 1], "attribute": "load"}}
 TIMED = {"step_seconds": None, "requirements": {"it": "always[0, 0.5s](not info.swerve)"}}
 
 
@@ -97,6 +101,9 @@ TIMED = {"step_seconds": None, "requirements": {"it": "always[0, 0.5s](not info.
             ["crash-rule-unmet", "step-time-assumed"],
         ),
         ({"crash": NEVER}, ["crash-rule-unmet"]),
+        ({"name": "Pendulum-v1", "inputs": {}, "crash": None}, ["crash-rule-unmet"]),
+        ({"inputs": LOAD_AS_ATTRIBUTE}, []),
+        ({"name": named("Forgetful"), "inputs": LOAD_AS_ATTRIBUTE}, ["stale-first-observation"]),
         ({"disturbances": lag({"range": [0, "1s"]})}, []),
         ({"disturbances": lag({"normal": [4, 1], "range": [0, 12]})}, []),
         ({"disturbances": lag({"range": [0, "2s"]})}, ["disturbance-too-late"]),
@@ -113,3 +120,19 @@ def test_a_broken_requirement_does_not_show_that_the_crash_rule_can_be_met(local
     agent = local.stored(of_function(named("rides")))
     summary = local.run(env=env, agent=agent, strategy="random", tests=20)
     assert summary.crashes and "crash-rule-unmet" in [notice.code for notice in summary.notices]
+
+
+def test_one_stage_of_a_signoff_can_settle_the_doubts_of_another():
+    unmet, ending = CRASH_RULE_UNMET(), UNJUDGED_ENDING(episodes=1)
+    untested = REQUIREMENT_UNTESTED(subject="it")
+    assert across_stages([unmet], [untested], [unmet, ending]) == [[], [], [ending]]
+    assert across_stages([unmet, untested], [unmet]) == [[unmet, untested], []]
+
+
+def test_a_wrapper_of_the_agent_s_cures_an_unsupported_space(services):
+    env = {"name": "Blackjack-v1", "horizon": 20, "crash": {"return_below": 0}}
+    flat = ["gymnasium.wrappers:FlattenObservation"]
+    sticks = of_function(named("rides"))
+    own = services.run(env=env | {"wrappers": flat}, agent=services.stored(sticks), tests=8)
+    of_agent = services.run(env=env, agent=services.stored(sticks, wrappers=flat), tests=8)
+    assert (of_agent.tests, of_agent.digest) == (8, own.digest)

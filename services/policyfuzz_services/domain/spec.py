@@ -366,10 +366,19 @@ class CampaignSettings(Model):
             raise ValueError("give the budget in tests or in time, not both")
         return self
 
+    @property
+    def agent_env(self) -> EnvironmentSpec:
+        """The environment with the agent's wrappers, without which it may not be usable."""
+        return self.env
+
 
 class CampaignSpec(CampaignSettings):
     agent: PolicySpec | None = None
     validator: PolicySpec | None = None
+
+    @property
+    def agent_env(self) -> EnvironmentSpec:
+        return self.env.seen_by(self.agent) if self.agent else self.env
 
 
 class ResolvedSpec(CampaignSettings):
@@ -384,7 +393,6 @@ class ResolvedSpec(CampaignSettings):
 
     @property
     def agent_env(self) -> EnvironmentSpec:
-        """The environment with the agent's wrappers, without which it may not be usable."""
         return self.env.seen_by(self.agent)
 
     @property

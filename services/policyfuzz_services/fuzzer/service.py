@@ -26,7 +26,7 @@ class LocalFuzzer:
         return Plan(settings=strategy.settings.model_dump(mode="json"), needs=strategy.needs)
 
     def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> "LocalSession":
-        sample = functools.partial(self._simulation.sample, setup.spec.env)
+        sample = functools.partial(self._simulation.sample, setup.spec.agent_env)
         return LocalSession(
             setup, CaseFactory(setup.spec, setup.environment.input_space, sample), snapshot
         )

@@ -90,12 +90,13 @@ class Evaluation:
     def has_time_left(self, node: Node, at_start: bool) -> Array:
         """Marks the steps from which the node's window has not run out at the episode's end."""
         first, last = self._requirements.window(node)
+        if at_start and self.is_final:
+            return np.zeros(self.steps, dtype=bool)
         # A window with no end of its own has run out at the episode's end, if it ever began.
-        # So has a deadline that counts from the start, if the episode ends with it or for good.
-        ends_with_episode = math.isinf(last) or (at_start and (self.is_final or last == self.steps))
-        return np.asarray(
-            np.arange(self.steps) + (first if ends_with_episode else last) >= self.steps
-        )
+        # So has a deadline that counts from the start and ends with the episode.
+        ends_with_episode = math.isinf(last) or (at_start and last == self.steps)
+        reach = first if ends_with_episode else last
+        return np.asarray(np.arange(self.steps) + reach >= self.steps)
 
     def steps_until_broken(self, node: Node) -> Array:
         """Returns after how many steps it was broken for good; all of them if only at the end."""

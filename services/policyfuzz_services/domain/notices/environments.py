@@ -25,8 +25,8 @@ CUT_SHORT = NoticeKind(
     "Episodes were truncated before the horizon, and count as passes",
     "{episodes:,} of the episodes were truncated before the horizon of {horizon:,} steps, after "
     "{mean_steps:,} on average, and count as passes.",
-    "Under env.crash, add `truncated_early: true` if that is a failure, or "
-    "`truncated_early: false` if it is fine, as for a time limit of the environment's own.",
+    "If that is the environment's own time limit, set env.horizon to it. Otherwise add "
+    "`truncated_early: true` under env.crash if it is a failure, or `false` if it is fine.",
 )
 HORIZON_NOT_REACHED = NoticeKind(
     "horizon-not-reached",
@@ -89,6 +89,12 @@ STALE_FIRST_OBSERVATION = NoticeKind(
     "Observations show the input {input!r} from the first step on, but the one from reset() does "
     "not, so the agent's first action rests on an old value.",
     "Have reset() read the attribute, or take the value as an option of reset.",
+)
+ACTORS_UNCHECKED = NoticeKind(
+    "actors-unchecked",
+    "caution",
+    "It is unknown whether episodes left actors in a CARLA server",
+    "It is unknown whether any actors were left: a new client has loaded the town again.",
 )
 PLUGIN_SETTING_UNCONFIRMED = NoticeKind(
     "plugin-setting-unconfirmed",

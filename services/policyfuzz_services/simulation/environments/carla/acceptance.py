@@ -7,6 +7,7 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import InfrastructureError
+from policyfuzz_services.domain.notices.environments import ACTORS_UNCHECKED
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.simulation.environments.carla import scenes
 from policyfuzz_services.simulation.environments.carla.episode import Episode
@@ -112,8 +113,7 @@ def _leftovers(server: Server) -> Iterator[Finding]:
         )
         finding = finding.replace(passed=False, detail=detail)
     elif server.loads:
-        detail = "It is unknown whether any were left: a new client has loaded the town again."
-        finding = finding.replace(caution=True, detail=detail)
+        finding = Finding.of(finding.name, ACTORS_UNCHECKED())
     yield finding
 
 

@@ -29,7 +29,7 @@ from policyfuzz_services.rollout.trial import random_action
 from policyfuzz_services.runtime.user_errors import as_episode_error
 from policyfuzz_services.simulation.shared_state import UserCode
 
-_EPISODES = 8
+_EPISODES = 16
 _SECONDS = 10.0
 
 
@@ -69,8 +69,6 @@ def examine_rule(environment: Environment, has_requirements: bool) -> Iterator[F
         yield Finding(name=CRASH_RULE, passed=True, detail="Random actions meet the crash rule.")
     elif has_requirements and rule.is_termination_alone:
         yield Finding.of(CRASH_RULE, NEVER_TERMINATED())
-    elif rule == rules.usual:
-        yield Finding(name=CRASH_RULE, passed=True, detail="The crash rule is the task's own.")
     else:
         yield Finding.of(CRASH_RULE, CRASH_RULE_UNMET())
 
@@ -106,10 +104,13 @@ def _random_steps(environment: Environment, rules: Rules, keys: _InfoKeys) -> It
     for index in range(_EPISODES):
         simulator = environment.start(cases[index : index + 1])
         with closing(Pipeline(simulator, [keys, CrashRuleStage(rules, 1)])) as episodes:
-            step = episodes.first
+            step, action = episodes.first, None
             while step.outcomes[0] == Outcome.RUNNING:
                 if time.monotonic() > deadline:
                     return
                 mask = step.observations.get(ACTION_MASK)
-                step = episodes.step(row, random_action(info.spaces.action, mask, rng))
+                # Every other episode holds one action, since random ones often cancel out.
+                if action is None or mask is not None or index % 2 == 0:
+                    action = random_action(info.spaces.action, mask, rng)
+                step = episodes.step(row, action)
                 yield step.outcomes[0]

@@ -46,6 +46,9 @@ from policyfuzz_services.simulation.environments.gymnasium.physics import (
     physics_of,
 )
 from policyfuzz_services.simulation.environments.gymnasium.sharing import SharedObjects
+from policyfuzz_services.simulation.environments.gymnasium.stale_inputs import (
+    examine_first_observation,
+)
 from policyfuzz_services.simulation.environments.gymnasium.states import States
 from policyfuzz_services.simulation.environments.gymnasium.step_time import step_seconds
 from policyfuzz_services.simulation.environments.gymnasium.termination import TerminationBounds
@@ -169,7 +172,11 @@ class GymnasiumEnvironment(Environment):
         starts = [self._inputs.start(values, seed) for seed, values in enumerate(inputs)]
         with as_episode_error():
             findings += examine_rule(self, bool(self._spec.requirements))
-            return [*findings, *examine_generators(self._make, starts, self.info.spaces.action)]
+            findings += examine_generators(self._make, starts, self.info.spaces.action)
+            findings += examine_first_observation(
+                self._make, starts, self._spec.inputs, self.info.spaces
+            )
+        return findings
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
         if not self._descriptor:
