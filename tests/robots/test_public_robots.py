@@ -5,11 +5,8 @@ import numpy as np
 import pytest
 
 from benchmarks.sim2sim import ROBOTS, PlainRobot
-from policyfuzz_services.campaign.backends import Backends
-from policyfuzz_services.campaign.resolve import resolve
-from policyfuzz_services.campaign.robot_checks import WalkingTest
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.rollout.runner import Runner
+from tests.support.robots import walking_finding
 from tests.support.services import rollout
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -147,29 +144,22 @@ def swapped(robot, joints):
 
 
 @pytest.mark.parametrize(
-    ("mistake", "said"),
+    ("mistake", "code", "change"),
     [
-        (lambda *_: {}, "stays up for 4 s"),
-        (by_depth, "It walks with the joint order by leg"),
-        (without_scale, "It walks with the scale 0.05 on the term joint_velocities"),
-        (swapped, "It walks with the terms gravity and angular_velocity swapped"),
-        (lambda *_: {"decimation": 2}, "It walks with decimation: 10"),
-        (lambda *_: {"decimation": 20}, "follows its commands better with decimation: 10"),
+        (lambda *_: {}, None, None),
+        (by_depth, "adapter-suspect", "the joint order by leg"),
+        (without_scale, "adapter-suspect", "the scale 0.05 on the term joint_velocities"),
+        (swapped, "adapter-suspect", "the terms gravity and angular_velocity swapped"),
+        (lambda *_: {"decimation": 2}, "adapter-suspect", "decimation: 10"),
+        (lambda *_: {"decimation": 20}, "adapter-improvable", "decimation: 10"),
     ],
 )
-def test_the_preflight_names_a_mistake(local, example, mistake, said):
+def test_the_preflight_names_a_mistake(local, example, mistake, code, change):
     spec = example("unitree_g1")
     joints = local.simulation.describe(spec.env).robot.joints
     wrong = mistake(spec.env.robot.model_dump(), joints)
     spec = spec.replace(env=spec.env.parse(changed(spec, wrong), ""))
-    backends = Backends(
-        simulation=local.simulation,
-        validation=local.validation,
-        fuzzer=local.fuzzer,
-        metrics=local.metrics,
-        workers=1,
-    )
-    with Runner(local.simulation, 1) as runner:
-        finding = WalkingTest(resolve(spec, backends), runner).finding()
-    assert said in finding.detail and "ground" not in finding.detail
-    assert (finding.passed, finding.caution) == ("It walks" not in said, "better" in said)
+    finding = walking_finding(local, spec)
+    assert [notice.code for notice in finding.notices] == ([code] if code else [])
+    assert not code or finding.notice.facts["change"].startswith(change)
+    assert finding.passed == ("falls" not in finding.detail) and "ground" not in finding.detail

@@ -1,13 +1,16 @@
 """What is said about a campaign. spec.proto specifies each field."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import model_validator
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.gates import CrashGate, Gate, decide
 from policyfuzz_services.domain.identity import Identity
 from policyfuzz_services.domain.model import Model, omitted_unless_set
 from policyfuzz_services.domain.notices.notice import UNCLASSIFIED, Notice, Noticed
+from policyfuzz_services.domain.robot_requirements import with_stored_requirements
 from policyfuzz_services.domain.spec import ResolvedSpec
 
 FORMAT = 1
@@ -70,6 +73,11 @@ class Manifest(Model):
     code: dict[str, str] = omitted_unless_set({})
     created: str
     status: Status
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, values: Any) -> Any:
+        return with_stored_requirements(values)
 
     @property
     def identity(self) -> Identity:
