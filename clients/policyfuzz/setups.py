@@ -19,6 +19,7 @@ from policyfuzz_services.agent.conversion.sources import (
     convert_located,
     convert_model,
     locate,
+    with_recorded_robot,
 )
 from policyfuzz_services.agent.conversion.target import Describe, Target
 from policyfuzz_services.domain.code_names import LIVE
@@ -145,8 +146,10 @@ class Setup:
             env = env.replace(robot=env.robot.replace(stored_scene=stored))
         # As far as the agent's record sets them, the validator's must too.
         added = sorted(env.arguments.keys() - self.stated.env.arguments.keys())
-        policies = {}
+        policies, filled = {}, list[Notice]()
         with _describing(describe, self.code) as describe:
+            if "agent" in named:
+                env, filled = with_recorded_robot(env, named["agent"], located["agent"], describe)
             for role, policy in named.items():
                 policies[role] = self.policy(policy, env, upload, describe, role, located[role])
             if self.stated.unconfirmed and "agent" not in policies:
@@ -154,7 +157,8 @@ class Setup:
                 policies["agent"] = PolicySpec(policy=describe(env).default_agent or NO_POLICY)
         if agent := policies.get("agent"):
             guesses = [UNCONFIRMED(key=k, guess=v) for k, v in self.stated.unconfirmed.items()]
-            policies["agent"] = agent.replace(notices=[*self.notices, *agent.notices, *guesses])
+            notices = [*self.notices, *filled, *agent.notices, *guesses]
+            policies["agent"] = agent.replace(notices=notices)
         if validator := policies.get("validator"):
             notices = list(map(_about_validator, validator.notices))
             own = located["validator"].companions.env_kwargs

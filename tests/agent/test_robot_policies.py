@@ -78,25 +78,6 @@ class FilledHistory(nn.Module):
         return self.actor(self.history.view(1, -1))
 
 
-class Counting(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.actor, self.count = mlp(SIZE), 0
-
-    def forward(self, x):
-        self.count += 1
-        return self.actor(x) * (self.count % 5)
-
-
-class Noisy(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.actor = mlp(SIZE)
-
-    def forward(self, x):
-        return self.actor(x) + torch.randn(1, 3)
-
-
 class Explicit(nn.Module):
     def __init__(self, reshapes):
         super().__init__()
@@ -145,8 +126,6 @@ def test_torchscript_has_a_state_for_each_episode(local, tmp_path, make):
     ("make", "trust", "said"),
     [
         (InBuffers, False, "--trust-code"),
-        (Counting, True, r"no tensor of a fixed size \(count\)"),
-        (Noisy, True, "cannot be converted|acts differently"),
         (lambda: Explicit(False), True, "several arguments"),
     ],
 )

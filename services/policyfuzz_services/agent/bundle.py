@@ -21,6 +21,11 @@ PCLA_NAME = r"^carl_[a-z0-9]{1,20}(_[0-9]{1,3})?$"
 NOISE = "policy_noise"
 STATE = "policy_state_"
 
+# The `function` of a TorchScript file that runs unconverted, so that it counts as code everywhere.
+UNCONVERTED = "policyfuzz_services.agent.torchscript_policy:TorchScriptPolicy"
+# The arrays of such a bundle.
+TORCHSCRIPT_FILE, INPUT_SHAPE = "torchscript/file", "torchscript/input_shape"
+
 
 class Normalisation(Model):
     """Frozen VecNormalize settings; the arrays are "mean/KEY" and "variance/KEY"."""
@@ -68,6 +73,8 @@ class Description(Model):
     ports: Ports | None = omitted_unless_set(None)
     # Maps actions from the bounds in `spaces`, or else from [-1, 1], to the environment's.
     rescale_actions: bool = omitted_unless_set(False)
+    # The bound to which training clipped the network's actions.
+    action_clip: float | None = omitted_unless_set(None, ge=0)
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,11 @@ class Bundle:
     description: Description
     graph: bytes = b""
     arrays: Arrays = field(default_factory=dict)
+
+    @property
+    def has_network(self) -> bool:
+        """Whether statistics, a frame stack and rescaling can be put around it."""
+        return bool(self.graph) or self.description.function == UNCONVERTED
 
     def to_bytes(self) -> bytes:
         blobs = {"description": self.description.model_dump_json().encode(), "graph": self.graph}

@@ -34,7 +34,7 @@ class GraphPolicy:
         self._tiling: Tiling | None = None
         self._takes_batches = self.graph.fixed_rows != 1 and not (ports.state or ports.constants)
 
-    def open(self, start: PolicyStart) -> "GraphSession":
+    def open(self, start: PolicyStart) -> "NetworkSession":
         preprocessors = connect(self.graph, self.bundle, start.spaces)
         if self.bundle.description.masked and not start.spaces.action_mask:
             raise SetupError(
@@ -46,7 +46,8 @@ class GraphPolicy:
             network = self._network(shapes, len(start.seeds))
         except Exception as error:
             raise SetupError(f"The policy's graph does not run: {describe(error)}.") from error
-        return GraphSession(self, preprocessors, start, network)
+        (noise_size,) = self.graph.shapes.get(NOISE, (0,))
+        return NetworkSession(self.bundle, preprocessors, start, network, noise_size)
 
     def _network(self, shapes: dict[str, tuple[int, ...]], episodes: int) -> _Network:
         graph, ports = self.graph, self._ports
@@ -94,16 +95,19 @@ class BatchedNetwork:
         return outputs[self._output]
 
 
-class GraphSession:
+class NetworkSession:
+    """Prepares the observations of some episodes for a network, and its outputs as actions."""
+
     def __init__(
         self,
-        policy: GraphPolicy,
+        bundle: Bundle,
         preprocessors: dict[str, Preprocessor],
         start: PolicyStart,
         network: _Network,
+        noise_size: int = 0,
     ) -> None:
-        description, action = policy.bundle.description, start.spaces.action
-        self._graph = policy.graph
+        description, action = bundle.description, start.spaces.action
+        self._noise_size, self._clip = noise_size, description.action_clip
         self._preprocessors = preprocessors
         self._network = network
         self._episodes = len(start.seeds)
@@ -118,8 +122,7 @@ class GraphSession:
             name: preprocess(rows, observations[preprocess.name], self._episodes)
             for name, preprocess in self._preprocessors.items()
         }
-        if NOISE in self._graph.shapes:
-            (size,) = self._graph.shapes[NOISE]
+        if size := self._noise_size:
             noise = self._noise
             feeds[NOISE] = noise.normal(rows, size) if noise else np.zeros((len(rows), size))
         try:
@@ -128,6 +131,8 @@ class GraphSession:
             raise EpisodeError(f"The policy's graph failed: {describe(error)}.") from error
         refuse_nan(output, observations)
         if not self._actions.are_scores(output):
+            if self._clip is not None and not self._actions.is_choice:
+                output = output.clip(-self._clip, self._clip)
             return self._actions.from_values(self._rescale(output) if self._rescale else output)
         if self._noise:
             output = output + self._noise.gumbel(rows, output.shape[1])

@@ -3,11 +3,11 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from cachetools import TTLCache
 
-from policyfuzz_services.agent.bundle import Bundle
+from policyfuzz_services.agent.bundle import UNCONVERTED, Bundle
 from policyfuzz_services.agent.bundle_checks import refuse_external_data
 from policyfuzz_services.agent.function_policy import FunctionPolicy
 from policyfuzz_services.agent.graph_policy import GraphPolicy
@@ -19,7 +19,11 @@ from policyfuzz_services.runtime.logs import events
 from policyfuzz_services.simulation.environments.carla.agents.pcla import PclaPolicy
 from policyfuzz_services.simulation.environments.carla.driving import require_driving
 
-_Policy: TypeAlias = GraphPolicy | FunctionPolicy | PclaPolicy
+
+class _Policy(Protocol):
+    def open(self, start: PolicyStart) -> PolicySession: ...
+
+
 _Loaded: TypeAlias = tuple[_Policy, str | None]
 
 _CACHED_POLICIES = 16
@@ -76,6 +80,10 @@ class LocalAgent:
 
     def _build(self, bundle: Bundle) -> _Policy:
         description = bundle.description
+        if description.function == UNCONVERTED:
+            # Loaded by name, since it needs trust, and no other policy needs torch in a worker.
+            unconverted: Callable[[Bundle], _Policy] = self._code.load(UNCONVERTED)
+            return unconverted(bundle)
         if description.function:
             return FunctionPolicy(self._code.load(description.function))
         if description.driver:

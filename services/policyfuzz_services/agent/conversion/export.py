@@ -1,8 +1,6 @@
 """Traces a Stable-Baselines3 policy, through the library's own code, into an ONNX graph."""
 
 import copy
-import io
-import warnings
 from typing import Any
 
 import numpy as np
@@ -16,6 +14,7 @@ from stable_baselines3.common.policies import BasePolicy
 
 from policyfuzz_services.agent.bundle import NOISE, STATE, Bundle, Description
 from policyfuzz_services.agent.conversion.checkpoint import Checkpoint
+from policyfuzz_services.agent.conversion.onnx_export import exported
 from policyfuzz_services.agent.graph_policy import GraphPolicy
 from policyfuzz_services.domain.batches import Arrays
 from policyfuzz_services.domain.errors import SetupError, describe
@@ -130,26 +129,19 @@ def trace(actor: Any, described: Spaces) -> bytes:
         for spec in described.observations
     } | {name: torch.zeros(2, *shape) for name, shape in actor.extra_inputs.items()}
     outputs = ["action", *(f"next_{name}" for name in examples if name.startswith(STATE))]
-    graph = io.BytesIO()
     try:
-        with warnings.catch_warnings(), torch.no_grad():
-            # They concern branches on data, and the comparison with `predict` tests for those.
-            warnings.simplefilter("ignore")
-            torch.onnx.export(
-                actor.eval(),
-                tuple(example.to(actor.policy.device) for example in examples.values()),
-                graph,  # type: ignore[arg-type]
-                input_names=list(examples),
-                output_names=outputs,
-                dynamic_axes={name: {0: "batch"} for name in [*examples, *outputs]},
-                dynamo=False,
-            )
+        return exported(
+            actor.eval(),
+            tuple(example.to(actor.policy.device) for example in examples.values()),
+            input_names=list(examples),
+            output_names=outputs,
+            dynamic_axes={name: {0: "batch"} for name in [*examples, *outputs]},
+        )
     except Exception as error:
         raise SetupError(
             f"The policy cannot be converted to ONNX ({describe(error):.200}); "
             "wrap it in a Python function and name that as module:name."
         ) from error
-    return graph.getvalue()
 
 
 def _verify(bundle: Bundle, policy: BasePolicy, described: Spaces, count: int = 32) -> None:

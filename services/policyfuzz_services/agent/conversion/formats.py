@@ -131,7 +131,7 @@ def _archive_kind(path: Path) -> str | None:
 
 
 def _torch_content(pickled: bytes) -> str:
-    if b"model_state_dict" in pickled or b"actor_state_dict" in pickled:
+    if re.search(b"(model|actor|student)_state_dict", pickled):
         return RSL_RL
     content = "a whole module" if b"_forward_hooks" in pickled else "weights, or a state_dict"
     return f"a file of torch.save ({content})"

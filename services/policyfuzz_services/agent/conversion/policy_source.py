@@ -42,6 +42,8 @@ class PolicySource(Model):
     """
     activation: str | None = None
     """Of an rsl_rl checkpoint without `params/agent.yaml`. Else ELU, and no gate decides."""
+    ignore: list[str] = Field(default_factory=list)
+    """Keys of its `agent.yaml`, checkpoint or ONNX metadata to neither use nor check."""
 
     @model_validator(mode="before")
     @classmethod
@@ -67,7 +69,7 @@ class PolicySource(Model):
         if self.onnx and bundle.description.algorithm != "ONNX":
             raise SetupError(f"The key `onnx` is for an .onnx file, which {self.source} is not.")
         has_file = self.statistics not in (None, "", NO_STATISTICS)
-        if not bundle.graph and (has_file or self.frame_stack or self.rescale_actions):
+        if not bundle.has_network and (has_file or self.frame_stack or self.rescale_actions):
             raise SetupError(
                 "A policy in Python does its own normalising, frame stacking and rescaling."
             )

@@ -2,23 +2,29 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from policyfuzz_services.agent.bundle import PCLA_NAME, Bundle, Description, Ports
+from policyfuzz_services.agent.bundle import PCLA_NAME, Bundle, Description
 from policyfuzz_services.agent.conversion import statistics_search, zoo
 from policyfuzz_services.agent.conversion.formats import RSL_RL, TORCHSCRIPT, checked, format_of
 from policyfuzz_services.agent.conversion.imports import importing_from
 from policyfuzz_services.agent.conversion.last_step import LastStep
 from policyfuzz_services.agent.conversion.policy_source import HUB
 from policyfuzz_services.agent.conversion.policy_source import PolicySource as PolicySource
-from policyfuzz_services.agent.conversion.target import Target
+from policyfuzz_services.agent.conversion.rsl_rl_record import (
+    RunRecord,
+    record_of_checkpoint,
+    record_of_export,
+)
+from policyfuzz_services.agent.conversion.target import Describe, Target
 from policyfuzz_services.domain.code_names import LIVE, PCLA, looks_like_code
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.notices.policies import HUB_OFFLINE
-from policyfuzz_services.domain.spec import NO_POLICY
+from policyfuzz_services.domain.notices.policies import HUB_OFFLINE, RECORD_APPLIED, RECORD_UNUSED
+from policyfuzz_services.domain.robot import ROBOT
+from policyfuzz_services.domain.spec import NO_POLICY, EnvironmentSpec
 from policyfuzz_services.runtime.bundled import bundled_agents
 
 
@@ -50,6 +56,20 @@ def locate(source: str) -> Located:
     path = _file(source)
     is_checkpoint = path.suffix.lower() not in (".onnx", ".safetensors")
     return Located(path, zoo.companions_of(path)) if is_checkpoint else Located(path)
+
+
+def with_recorded_robot(
+    env: EnvironmentSpec, policy: PolicySource, located: Located, describe: Describe
+) -> tuple[EnvironmentSpec, list[Notice]]:
+    """Gives a robot the keys that its campaign file leaves unset and its ONNX agent records."""
+    if not (
+        env.name == ROBOT and env.robot and located.path and format_of(located.path) == ".onnx"
+    ):
+        return env, []
+    from policyfuzz_services.agent.conversion.onnx_file import with_metadata
+
+    robot, notices = with_metadata(env.robot, located.path, policy, describe)
+    return env.replace(robot=robot), notices
 
 
 def convert(policy: PolicySource, trust_code: bool = False) -> Bundle:
@@ -84,15 +104,25 @@ def convert_located(
         raise SetupError(f"The key `onnx` is for an .onnx file, which {path} is not.")
     if policy.activation and kind != RSL_RL:
         raise SetupError(f"The key `activation` is for an rsl_rl checkpoint, which {path} is not.")
+    record = RunRecord()
+    if kind in (RSL_RL, TORCHSCRIPT, ".onnx"):
+        record = (record_of_checkpoint if kind == RSL_RL else record_of_export)(path, policy.ignore)
     if kind == ".zip":
         with importing_from([Path(), *folders, path.parent] if trust_code else []):
             bundle = _read_checkpoint(path, trust_code)
-    elif kind in (TORCHSCRIPT, RSL_RL):
-        bundle, notices = _read_torch(policy, path, kind, trust_code, target)
+    elif kind == RSL_RL:
+        bundle, notices = _read_rsl_rl(policy, path, record, target)
+    elif kind == TORCHSCRIPT:
+        bundle, notices = _read_torchscript(policy, path, trust_code, target)
     elif kind == ".onnx":
         policy, bundle, notices = _read_onnx(policy, path, companions, target)
     else:
         bundle = _read_bundle(path, trust_code)
+    if (clip := record.action_clip) is not None:
+        bundle = replace(bundle, description=bundle.description.replace(action_clip=clip))
+        notices.append(RECORD_APPLIED(record=record.file, settings=f"clip_actions {clip:g}"))
+    if record.unused:
+        notices.append(RECORD_UNUSED(record=record.file, keys=record.unused))
     if not policy.statistics:
         spaces = bundle.description.spaces if kind == ".zip" else None
         found, doubts = statistics_search.find(path, companions, spaces)
@@ -167,22 +197,34 @@ def _read_checkpoint(path: Path, trust_code: bool) -> Bundle:
     return export(read_checkpoint(path, trust_code))
 
 
-def _read_torch(
-    policy: PolicySource, path: Path, kind: str, trust_code: bool, target: Target | None
+def _read_rsl_rl(
+    policy: PolicySource, path: Path, record: RunRecord, target: Target | None
 ) -> tuple[Bundle, list[Notice]]:
-    if kind == TORCHSCRIPT and not trust_code:
-        raise SetupError(
-            f"{path} is {kind}, which holds code; pass --trust-code if you trust the file. It "
-            "then runs once, while it is converted. Or export the policy to ONNX, or load it in "
-            "a Python function of your own."
-        )
     from policyfuzz_services.agent.conversion.rsl_rl import read_rsl_rl
-    from policyfuzz_services.agent.conversion.torchscript import read_torchscript
+
+    action = target.spaces.action if target and target.spaces else None
+    return read_rsl_rl(
+        path, policy, record, action.size if action and action.kind == "box" else None
+    )
+
+
+def _read_torchscript(
+    policy: PolicySource, path: Path, trust_code: bool, target: Target | None
+) -> tuple[Bundle, list[Notice]]:
+    if not trust_code:
+        raise SetupError(
+            f"{path} is {TORCHSCRIPT}, which holds code; pass --trust-code if you trust the file. "
+            "Or export the policy to ONNX, or load it in a Python function of your own."
+        )
+    from policyfuzz_services.agent.conversion.torchscript import ends_in_tanh, read_torchscript
 
     spaces = target.spaces if target else None
-    if kind == RSL_RL:
-        return read_rsl_rl(path, policy.activation, spaces.action.size if spaces else None)
-    return read_torchscript(path, spaces.observations[0].size if spaces else None), []
+    size = spaces.observations[0].size * (policy.frame_stack or 1) if spaces else None
+    bundle, notices = read_torchscript(path, size)
+    doubts = target.check_tanh(path.name) if target and policy.rescale_actions is None else []
+    if doubts and ends_in_tanh(bundle):
+        notices += doubts
+    return bundle, notices
 
 
 def _read_bundle(path: Path, trust_code: bool) -> Bundle:
@@ -200,10 +242,12 @@ def _read_onnx(
 ) -> tuple[PolicySource, Bundle, list[Notice]]:
     from policyfuzz_services.agent.conversion.onnx_file import OnnxFile
 
-    file = OnnxFile(path, policy.onnx or Ports(), lambda: target.spaces if target else None)
-    notices = [] if policy.statistics or companions.statistics else file.unused_statistics()
+    file = OnnxFile(path, policy, target)
+    notices = list(file.notices)
+    if not (policy.statistics or companions.statistics):
+        notices += file.unused_statistics()
     if policy.rescale_actions is None:
-        rescale, doubts = file.rescaling()
+        rescale, doubts = file.rescaling(target)
         policy, notices = policy.replace(rescale_actions=rescale), notices + doubts
     return policy, file.bundle, notices
 

@@ -10,9 +10,11 @@ import numpy as np
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.notices.policies import ACTION_BOUNDS_DIFFER
+from policyfuzz_services.domain.notices.policies import ACTION_BOUNDS_DIFFER, TANH_NOT_RESCALED
+from policyfuzz_services.domain.robot import RobotSpec
 from policyfuzz_services.domain.spaces import Spaces, TensorSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec, WrapperSpec
+from policyfuzz_services.runtime import quadruped
 
 Describe: TypeAlias = Callable[[EnvironmentSpec], EnvironmentInfo]
 WRAPPER_CHECK = f"{__name__}:require_wrapper"
@@ -27,12 +29,37 @@ class Target:
     describe: Describe
 
     @cached_property
-    def spaces(self) -> Spaces | None:
+    def info(self) -> EnvironmentInfo | None:
         """None if it cannot be made, which whoever runs it will report."""
         try:
-            return self.describe(self.env).spaces
+            return self.describe(self.env)
         except SetupError:
             return None
+
+    @property
+    def spaces(self) -> Spaces | None:
+        return self.info.spaces if self.info else None
+
+    @property
+    def robot(self) -> RobotSpec | None:
+        """The keys of the robot, if the environment is one."""
+        return quadruped.settings(self.env) if self.env.is_robot else None
+
+    def unfilled_bounds(self) -> tuple[float, float] | None:
+        """Returns the actions' bounds if they are finite, and others than those of a tanh."""
+        if not self.spaces or self.spaces.action.kind != "box":
+            return None
+        low, high = self.spaces.action.bounds()
+        if not np.isfinite([low, high]).all() or (np.allclose(low, -1) and np.allclose(high, 1)):
+            return None
+        return float(low.min()), float(high.max())
+
+    def check_tanh(self, subject: str) -> list[Notice]:
+        """Returns the notices for a network that ends in tanh and is not rescaled."""
+        # The bounds of a robot's actions are a clip, and no range to be filled.
+        if self.env.is_robot or not (bounds := self.unfilled_bounds()):
+            return []
+        return [TANH_NOT_RESCALED(policy=subject, low=bounds[0], high=bounds[1])]
 
     def lacks(self, wrapper: str) -> bool:
         """A factory or a registration may add wrappers, so only the made environment can tell."""

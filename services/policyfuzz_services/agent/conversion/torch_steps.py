@@ -1,18 +1,18 @@
 """Turns one step of a torch policy for one robot, with its state, into a batched ONNX graph."""
 
-import io
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from policyfuzz_services.agent.bundle import STATE, Bundle, Description
 from policyfuzz_services.agent.conversion.episode_check import NewEpisode, first_difference
-from policyfuzz_services.agent.conversion.formats import OTHER_WAYS
-from policyfuzz_services.domain.errors import SetupError, describe
+from policyfuzz_services.agent.conversion.onnx_export import exported
+from policyfuzz_services.agent.torchscript_module import last_line
 from policyfuzz_services.domain.spaces import OBSERVATION
 
 Step = Callable[..., Sequence[torch.Tensor]]
@@ -65,31 +65,53 @@ _REWRITTEN: dict[Any, Callable[..., Any]] = {
 }
 
 
+# Tracing leaves these inner forms of ordinary layers, which the exporter does not know.
+_COMPOSITE = [
+    aten._softmax,
+    aten._log_softmax,
+    aten.native_layer_norm,
+    aten.native_group_norm,
+    aten.native_batch_norm,
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_no_training,
+]
+NO_DISTRIBUTION = "it has been exported without its distribution over actions"
+
+
+class NotConvertibleError(Exception):
+    """Its text completes "It cannot be converted, since"."""
+
+
 def bundle_of(
-    step: Step, examples: Sequence[torch.Tensor], new_episode: NewEpisode, algorithm: str, name: str
+    step: Step, examples: Sequence[torch.Tensor], new_episode: NewEpisode, algorithm: str
 ) -> Bundle:
     """`examples` are an observation and the states. The result is checked with `new_episode`."""
     try:
         graph = _traced(step, examples)
         difference = first_difference(graph, _ACTION, new_episode)
-    except SetupError:
-        raise
     except Exception as error:
-        problem = describe(error).strip().splitlines()[-1]
-        raise SetupError(f"{name} cannot be converted ({problem:.200}); {OTHER_WAYS}.") from error
+        problem = last_line(error)
+        raise NotConvertibleError(f"it has no form in ONNX ({problem:.120})") from error
     if difference is not None:
-        raise SetupError(
-            f"Converted, {name} acts differently from step {difference} of an episode on, as if it "
-            f"drew random numbers or branched on its data; {OTHER_WAYS}."
+        raise NotConvertibleError(
+            f"its graph acts differently from step {difference} of an episode on, as if it drew "
+            "random numbers or branched on its data"
         )
-    reason = "it has been exported without its distribution over actions"
-    return Bundle(Description(algorithm=algorithm, deterministic_because=reason), graph)
+    return Bundle(Description(algorithm=algorithm, deterministic_because=NO_DISTRIBUTION), graph)
+
+
+def _with_plain_casts(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """The exporter knows a cast only as `to`, which tracing always turns into `_to_copy`."""
+    for node in module.graph.find_nodes(op="call_function", target=aten._to_copy.default):
+        node.target = aten.to.dtype
+        node.args, node.kwargs = (node.args[0], node.meta["val"].dtype), {}
+    module.recompile()
+    return module
 
 
 def _traced(step: Step, examples: Sequence[torch.Tensor]) -> bytes:
     inputs = [OBSERVATION, *(f"{STATE}{index}" for index in range(len(examples) - 1))]
     batches = tuple(each.expand(_ROWS, *each.shape).clone() for each in examples)
-    graph = io.BytesIO()
     # Without oneDNN and the JIT's fusion, a recurrent layer is plain arithmetic.
     with warnings.catch_warnings(), ExitStack() as settings, torch.no_grad():
         warnings.simplefilter("ignore")
@@ -98,13 +120,14 @@ def _traced(step: Step, examples: Sequence[torch.Tensor]) -> bytes:
         recorded = make_fx(lambda *given: tuple(step(*(each.clone() for each in given))))(*examples)
         pure = make_fx(torch.func.functionalize(recorded))(*examples)
         plain = make_fx(pure, _REWRITTEN)(*examples)
+        # It would print from C++ that an operator is mapped slowly, which only tracing does.
+        torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
         mapped = make_fx(torch.vmap(plain), _REWRITTEN)(*batches)
-        torch.onnx.export(
-            mapped,
-            batches,
-            graph,  # type: ignore[arg-type]
-            input_names=inputs,
-            output_names=[_ACTION, *(f"next_{name}" for name in inputs[1:])],
-            dynamo=False,
-        )
-    return graph.getvalue()
+        outputs = [_ACTION, *(f"next_{name}" for name in inputs[1:])]
+        try:
+            return exported(mapped, batches, input_names=inputs, output_names=outputs)
+        except torch.onnx.OnnxExporterError:
+            # Only now, since an operator is faster than its parts.
+            parts = {**core_aten_decompositions(), **get_decompositions(_COMPOSITE), **_REWRITTEN}
+            simple = _with_plain_casts(make_fx(mapped, parts)(*batches))
+            return exported(simple, batches, input_names=inputs, output_names=outputs)

@@ -1,44 +1,89 @@
 """Converts a TorchScript policy, and makes explicit any state that it keeps inside.
 
-State is found by what changes from call to call, in buffers and plain attributes. It starts as
-after reset_memory() or reset(), or else as saved.
+State is found by what a call writes, in buffers and plain attributes. It starts as after
+reset_memory() or reset(), or else as saved. A module that cannot be converted is bundled as it is.
 """
 
-import io
 import itertools
-import re
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
 import torch
 from torch.utils import _pytree as trees
 
-from policyfuzz_services.agent.bundle import Bundle
+from policyfuzz_services.agent import torchscript_module
+from policyfuzz_services.agent.bundle import (
+    INPUT_SHAPE,
+    TORCHSCRIPT_FILE,
+    UNCONVERTED,
+    Bundle,
+    Description,
+)
 from policyfuzz_services.agent.conversion.formats import OTHER_WAYS
-from policyfuzz_services.agent.conversion.torch_steps import bundle_of
+from policyfuzz_services.agent.conversion.onnx_structure import Structure
+from policyfuzz_services.agent.conversion.torch_steps import (
+    NO_DISTRIBUTION,
+    NotConvertibleError,
+    bundle_of,
+)
+from policyfuzz_services.agent.torchscript_module import action_in, last_line
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.errors import SetupError, describe
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.policies import RUNS_UNCONVERTED
 
-_RESETS = ("reset_memory", "reset")
 _LONGEST_GUESS, _SETTLING_STEPS = 128, 4
+_PROBES, _HUGE = 32, 100
 
 
-def read_torchscript(path: Path, size: int | None) -> Bundle:
+def read_torchscript(path: Path, size: int | None) -> tuple[Bundle, list[Notice]]:
     """`size` is that of the environment's observation, if it is known."""
     source = _Source(path)
     shape = source.input_shape(size)
-    with torch.no_grad():
-        before, after, later = source.snapshots(shape)
-    names = [n for n in after if not (_same(before[n], after[n]) and _same(after[n], later[n]))]
+    try:
+        return _converted(source, shape), []
+    except NotConvertibleError as error:
+        notice = RUNS_UNCONVERTED(policy=path.name, reason=error)
+    description = Description(
+        algorithm="TorchScript", function=UNCONVERTED, deterministic_because=NO_DISTRIBUTION
+    )
+    arrays = {TORCHSCRIPT_FILE: np.frombuffer(source.data, np.uint8), INPUT_SHAPE: np.array(shape)}
+    return Bundle(description, arrays=arrays), [notice]
+
+
+def ends_in_tanh(bundle: Bundle) -> bool:
+    """Without a graph, the sign is that actions reach 1 on huge observations, and never pass it."""
+    if bundle.graph:
+        graph = Structure(onnx.load_from_string(bundle.graph).graph)
+        return graph.ends_in_tanh(next(iter(graph.outputs)))
+    module = torchscript_module.load(bundle.arrays[TORCHSCRIPT_FILE].tobytes())
+    shape = (_PROBES, *bundle.arrays[INPUT_SHAPE].tolist())
+    probes = _HUGE * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    try:
+        with torch.no_grad():
+            return 0.999 < max(action_in(module(each)).abs().max().item() for each in probes) <= 1
+    except (RuntimeError, torch.jit.Error):
+        return False
+
+
+def _converted(source: "_Source", shape: tuple[int, ...]) -> Bundle:
+    try:
+        with torch.no_grad():
+            (before, after, later), written = source.snapshots(shape)
+    except (RuntimeError, torch.jit.Error) as error:
+        raise NotConvertibleError("it fails on random observations") from error
+    names = [
+        name
+        for name in after
+        if name in written
+        or not (_same(before[name], after[name]) and _same(after[name], later[name]))
+    ]
     carried = [name for name in names if any(map(torch.is_tensor, trees.tree_leaves(after[name])))]
-    for name in (name for name in names if _layout(after[name]) != _layout(later[name])):
-        raise SetupError(
-            f"{path} keeps state that is no tensor of a fixed size ({name}), which cannot be "
-            f"converted; {OTHER_WAYS}."
-        )
+    if unsteady := [name for name in names if _layout(after[name]) != _layout(later[name])]:
+        raise NotConvertibleError(f"its state {unsteady[0]} is no tensor of a fixed size")
     tensors, structure = trees.tree_flatten({name: after[name] for name in carried})
     starts_alike = all(_layout(before[name]) == _layout(after[name]) for name in names)
 
@@ -46,7 +91,7 @@ def read_torchscript(path: Path, size: int | None) -> Bundle:
         module = source.fresh()
         for name in names:
             setattr(*_place(module, name), values[name])
-        action = _action(module(observation.reshape(shape)))
+        action = action_in(module(observation.reshape(shape)))
         return [action, *trees.tree_leaves({n: getattr(*_place(module, n)) for n in carried})]
 
     def step(observation: torch.Tensor, *states: torch.Tensor) -> list[torch.Tensor]:
@@ -68,19 +113,24 @@ def read_torchscript(path: Path, size: int | None) -> Bundle:
 
     def new_episode() -> Callable[[Array], Any]:
         module = source.fresh()
-        return lambda seen: _action(module(torch.from_numpy(seen).reshape(shape))).detach().numpy()
+        return lambda seen: (
+            action_in(module(torch.from_numpy(seen).reshape(shape))).detach().numpy()
+        )
 
     states = [torch.zeros(()), *map(torch.zeros_like, tensors)] if names else []
     source.prepare(3)
     with torch.no_grad():
-        return bundle_of(
-            step, [torch.zeros(shape[-1]), *states], new_episode, "TorchScript", str(path)
-        )
+        return bundle_of(step, [torch.zeros(shape[-1]), *states], new_episode, "TorchScript")
 
 
 class _Source:
     def __init__(self, path: Path) -> None:
-        self._path, self._data, self._spare = path, path.read_bytes(), list[Any]()
+        self._path, self._spare = path, list[Any]()
+        try:
+            self.data = torchscript_module.on_cpu(path.read_bytes())
+            self._load()
+        except Exception as error:
+            raise SetupError(f"{path} is damaged ({last_line(error):.200}).") from error
 
     def prepare(self, count: int) -> None:
         """Loads some ahead, since loading must not be traced."""
@@ -104,52 +154,52 @@ class _Source:
             width // count for width in widths[:4] for count in range(1, width) if not width % count
         ]
         sizes = dict.fromkeys([*filter(None, [size]), *parts, *range(2, _LONGEST_GUESS)])
+        problems = []
         for shape in itertools.chain.from_iterable(((1, n), (n,)) for n in sizes):
-            with suppress(RuntimeError, torch.jit.Error), torch.no_grad():
-                # Anew, since a failed call may spoil the state.
-                self._load()(torch.zeros(shape))
+            try:
+                with torch.no_grad():
+                    # Anew, since a failed call may spoil the state.
+                    action_in(self._load()(torch.zeros(shape)))
                 return shape
-        raise SetupError(f"{self._path} runs on no flat observation of float32; {OTHER_WAYS}.")
+            except (RuntimeError, TypeError, IndexError, torch.jit.Error) as error:
+                problems.append(last_line(error))
+        raise SetupError(
+            f"{self._path} runs on no flat observation of float32 ({problems[0]:.200}); "
+            f"{OTHER_WAYS}."
+        )
 
-    def snapshots(self, shape: tuple[int, ...]) -> list[dict[str, Any]]:
-        """Returns its attributes at the start, after one step, and after some more."""
+    def snapshots(self, shape: tuple[int, ...]) -> tuple[list[dict[str, Any]], set[str]]:
+        """Returns its attributes at the start, after one step and after some more.
+
+        Also returns those that were written, since a latch keeps its value until a rare input.
+        """
         module, generator = self._load(), torch.Generator().manual_seed(0)
-        snapshots = [dict(_attributes(module))]
+        # Held until the end, so that no later tensor gets the address of one of these.
+        first = dict(_attributes(module))
+        marks = {name: _marks(value) for name, value in first.items()}
+        snapshots = [_copied(first)]
         for count in (1, _SETTLING_STEPS):
             for _ in range(count):
                 module(torch.randn(shape, generator=generator))
-            snapshots.append(dict(_attributes(module)))
-        return snapshots
+            snapshots.append(_copied(dict(_attributes(module))))
+        return snapshots, {n for n, value in _attributes(module) if _marks(value) != marks[n]}
 
     def _load(self) -> Any:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                module = torch.jit.load(io.BytesIO(self._data), "cpu").eval()
-            _ = module.forward
-        except Exception as error:
-            raise SetupError(f"{self._path} is damaged ({describe(error):.200}).") from error
-        # It may have been saved in the middle of an episode.
-        for reset in (getattr(module, name) for name in _RESETS if hasattr(module, name)):
-            if len(reset.schema.arguments) == 1:
-                with torch.no_grad():
-                    reset()
-        return module
+        return torchscript_module.load(self.data)
 
 
 def _attributes(module: Any) -> Iterator[tuple[str, Any]]:
-    """Yields a copy of each but the parameters; `state_dict` would leave out the plain ones."""
-    for prefix, part in module.named_modules():
-        dumped = part._c.dump_to_str(False, False, False).partition("attributes {")[2]
-        own = re.findall(r"^    (\w+) = ", dumped.partition("\n  }")[0], re.MULTILINE)
-        parts = {
-            name for name, _ in [*part.named_children(), *part.named_parameters(recurse=False)]
-        }
-        for name in (name for name in own if name not in parts and name != "_flat_weights"):
-            value = trees.tree_map_only(
-                torch.Tensor, lambda each: each.detach().clone(), part._c.getattr(name)
-            )
-            yield f"{prefix}.{name}".lstrip("."), value
+    for path, owner, name in torchscript_module.attributes(module):
+        yield path, owner._c.getattr(name)
+
+
+def _copied(values: dict[str, Any]) -> Any:
+    return trees.tree_map_only(torch.Tensor, lambda each: each.detach().clone(), values)
+
+
+def _marks(value: Any) -> list[tuple[int, int]]:
+    """Returns what changes if a tensor in `value` is replaced or written, whatever the data."""
+    return [(e.data_ptr(), e._version) for e in trees.tree_leaves(value) if torch.is_tensor(e)]
 
 
 def _place(module: Any, name: str) -> tuple[Any, str]:
@@ -157,12 +207,6 @@ def _place(module: Any, name: str) -> tuple[Any, str]:
     for step in path:
         module = getattr(module, step)
     return module, last
-
-
-def _action(returned: Any) -> torch.Tensor:
-    """Some return their latent vector or an estimate after the action."""
-    action: torch.Tensor = returned[0] if isinstance(returned, tuple | list) else returned
-    return action.flatten()
 
 
 def _layout(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Reads the YAML that RL Zoo writes, with its types, and builds nothing that its tags name."""
+"""Reads YAML that a trainer wrote, with its types, and builds nothing that its tags name."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +27,7 @@ class Unreadable:
         return self.name
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_settings(path: Path, kind: str = "RL Zoo configuration") -> dict[str, Any]:
     loader = YAML(typ="safe", pure=True)
     loader.Constructor = _Constructor
     loader.allow_duplicate_keys = True
@@ -36,7 +36,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         _refuse_endless(document)
         return dict(document[0] if isinstance(document, list) else document)
     except (YAMLError, OSError, TypeError, ValueError, LookupError, RecursionError) as error:
-        raise SetupError(f"{path} is no RL Zoo configuration ({describe(error):.200}).") from error
+        raise SetupError(f"{path} is no {kind} ({describe(error):.200}).") from error
 
 
 class _Constructor(SafeConstructor):

@@ -119,3 +119,50 @@ VALIDATOR_IN_DOUBT = NoticeKind(
     "The validator may be set up wrongly, and then confirms too few failures. {doubt}",
     "{step}",
 )
+RECORD_CONTRADICTED = NoticeKind(
+    "record-contradicted",
+    "blocks-gate",
+    "The set-up contradicts a policy's `agent.yaml` or ONNX metadata",
+    "{record} has {key} {recorded}, but {setting} is {given}.",
+    "Correct {setting}; if the difference is meant, list {key} under the policy's `ignore`.",
+)
+RECORD_UNUSED = NoticeKind(
+    "record-unused",
+    "blocks-gate",
+    "A policy's files record something that policyfuzz cannot use",
+    "{record} has {keys}, which policyfuzz cannot use, and which may change how the policy acts.",
+    "If the set-up is right without, list {keys} under the policy's `ignore` in a campaign file.",
+)
+RECORD_APPLIED = NoticeKind(
+    "record-applied",
+    "information",
+    "Settings were taken from a policy's `agent.yaml` or ONNX metadata",
+    "{record} gives {settings}.",
+)
+RECORD_NOT_CHECKED = NoticeKind(
+    "record-not-checked",
+    "caution",
+    "ONNX metadata describes a robot, but the environment is not `robot`",
+    "{record} describes a robot's joints or observation, which is left to the environment {env}.",
+)
+OBSERVATION_GUESSED = NoticeKind(
+    "observation-guessed",
+    "blocks-gate",
+    "ONNX metadata names the observation's terms, but leaves something open",
+    "{record} gives the terms {terms}, but not {missing}.",
+    "State robot.observation in the campaign file.",
+)
+HISTORY_INPUT_GUESSED = NoticeKind(
+    "history-input-guessed",
+    "blocks-gate",
+    "Only their sizes show what the two inputs of an ONNX graph take",
+    "{policy} is given the newest observation as {newest}, and {frames} as {history}.",
+    "If it was trained so, state the policy's `onnx: {{inputs: {{{history}: observation}}}}`.",
+)
+RUNS_UNCONVERTED = NoticeKind(
+    "runs-unconverted",
+    "information",
+    "A TorchScript policy runs in torch, one episode at a time",
+    "{policy} runs unconverted, since {reason}. That is slower, needs --trust-code wherever it "
+    "runs again, and rules out a server.",
+)

@@ -1,0 +1,83 @@
+"""A TorchScript file as a module on the CPU, in the state in which an episode begins."""
+
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from policyfuzz_services.domain.errors import describe
+
+_RESETS = ("reset_memory", "reset")
+_GPU = r"(?:cuda|mps|xpu)(?::\d+)?"
+# How the code in an archive names a GPU, and what stands in its place.
+_IN_CODE = {rf'"{_GPU}"': '"cpu"', r"\btorch\.cuda\(": "torch.cpu("}
+
+
+def on_cpu(data: bytes) -> bytes:
+    """Returns the file with the CPU wherever its code names a GPU, which `map_location` leaves."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    changed = dict(members)
+    for name in (name for name in members if re.fullmatch(r"[^/]+/code/.*\.py", name)):
+        for pattern, replacement in _IN_CODE.items():
+            changed[name] = re.sub(pattern.encode(), replacement.encode(), changed[name])
+    if changed == members:
+        return data
+    rewritten = io.BytesIO()
+    with zipfile.ZipFile(rewritten, "w") as archive:
+        for name, content in changed.items():
+            # A bare ZipInfo has a fixed date, so the same file always gives the same bytes.
+            archive.writestr(zipfile.ZipInfo(name), content)
+    return rewritten.getvalue()
+
+
+def load(data: bytes) -> Any:
+    """Returns a module that shares no state with any other. Takes the result of `on_cpu`."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        module = torch.jit.load(io.BytesIO(data), "cpu").eval()
+    _ = module.forward
+    for _, part, name in attributes(module):
+        value = part._c.getattr(name)
+        if isinstance(value, torch.device | str) and re.fullmatch(_GPU, str(value)):
+            setattr(part, name, type(value)("cpu"))
+    # It may have been saved in the middle of an episode.
+    for reset in (getattr(module, name) for name in _RESETS if hasattr(module, name)):
+        if all(argument.has_default_value() for argument in reset.schema.arguments[1:]):
+            with torch.no_grad():
+                reset()
+    return module
+
+
+def attributes(module: Any) -> Iterator[tuple[str, Any, str]]:
+    """Yields the path, the owner and the name of each attribute but the parameters.
+
+    `state_dict` would leave out the plain ones.
+    """
+    for prefix, part in module.named_modules():
+        dumped = part._c.dump_to_str(False, False, False).partition("attributes {")[2]
+        own = re.findall(r"^    (\w+) = ", dumped.partition("\n  }")[0], re.MULTILINE)
+        parts = {
+            name for name, _ in [*part.named_children(), *part.named_parameters(recurse=False)]
+        }
+        for name in (name for name in own if name not in parts and name != "_flat_weights"):
+            yield f"{prefix}.{name}".lstrip("."), part, name
+
+
+def last_line(error: Exception) -> str:
+    """Returns an error's cause, without the code and the graph that torch puts before it."""
+    return describe(error).strip().splitlines()[-1]
+
+
+def action_in(returned: Any) -> torch.Tensor:
+    """Some modules return their latent vector or an estimate after the action."""
+    action = returned[0] if isinstance(returned, tuple | list) else returned
+    if isinstance(action, dict):
+        action = action.get("actions", action.get("action"))
+    if not isinstance(action, torch.Tensor):
+        raise TypeError("it returns no tensor of actions")
+    return action.flatten()
