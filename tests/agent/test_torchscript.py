@@ -18,6 +18,7 @@ from policyfuzz_services.domain.services import PolicyStart
 from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.runtime.code import CodeAccess
 from tests.agent.conftest import plain_returns
+from tests.agent.trained import trained
 from tests.support.policies import act
 
 SIZE = 3
@@ -131,6 +132,13 @@ def test_a_module_that_names_a_gpu_runs_on_the_cpu(saved):
     bundle, seen = convert(PolicySource(source=file), trust_code=True), np.ones((1, SIZE), "f4")
     due = module.layer(torch.tensor(seen) + 1).detach()
     np.testing.assert_allclose(act(opened(bundle, [0]), seen), due, atol=1e-6)
+
+
+@pytest.mark.parametrize("make", [Counting, lambda: nn.Linear(SIZE, 1)])
+def test_statistics_beside_a_module_block_the_gate(prepare, saved, tmp_path, make):
+    trained().get_vec_normalize_env().save(tmp_path / "vecnormalize.pkl")
+    made = prepare(env="Pendulum-v1", agent=saved(make)[1], trust_code=True)
+    assert made.cautions == {"statistics-unused": "blocks-gate"}
 
 
 def test_an_unconverted_module_is_code_wherever_it_goes(saved, tmp_path):

@@ -15,14 +15,13 @@ from policyfuzz_services.agent.conversion.onnx_ports import find_ports, is_defau
 from policyfuzz_services.agent.conversion.onnx_structure import Structure
 from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.agent.conversion.recorded_robot import contradictions, with_recorded_robot
-from policyfuzz_services.agent.conversion.statistics_search import statistics_among
+from policyfuzz_services.agent.conversion.statistics_search import unused_beside
 from policyfuzz_services.agent.conversion.target import Describe, Target
 from policyfuzz_services.agent.graph_policy import default_output
 from policyfuzz_services.domain.errors import SetupError, describe
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.notices.policies import (
     RECORD_UNUSED,
-    STATISTICS_UNUSED,
 )
 from policyfuzz_services.domain.robot import RobotSpec
 from policyfuzz_services.domain.spaces import Spaces
@@ -88,16 +87,7 @@ class OnnxFile:
     def unused_statistics(self) -> list[Notice]:
         """Notices about statistics beside the file that fit an input and are not in the graph."""
         sizes = {shape[-1] for shape in self._structure.inputs.values() if shape}
-        unused = [
-            file.name
-            for file, statistics in statistics_among(self._path.parent.glob("*.pkl")).items()
-            for mean in list(statistics.means.values())[:1]
-            if mean.ndim and mean.shape[-1] in sizes and not self._structure.holds(mean)
-        ]
-        if not unused:
-            return []
-        reason = "an ONNX file is given only those that are named"
-        return [STATISTICS_UNUSED(policy=self._path.name, files=unused[:10], reason=reason)]
+        return unused_beside(self._path, sizes, self._structure.holds)
 
 
 def with_metadata(

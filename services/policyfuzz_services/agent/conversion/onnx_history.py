@@ -89,7 +89,7 @@ def history_inputs(
     else:
         past, frames = whole[ages > 0], f"the {ages.max()} before it"
     places = {
-        newest: whole[ages == 0].reshape(shapes[newest]),  # type: ignore[arg-type]
+        newest: whole[ages == 0].reshape(shapes[newest]),
         history: _arranged(past, ages, shapes[history], sizes[newest], policy),
     }
     guess = HISTORY_INPUT_GUESSED(policy=policy, newest=newest, history=history, frames=frames)
@@ -119,4 +119,4 @@ def _arranged(places: Array, ages: Array, shape: Shape, frame: int, policy: str)
                 "that as module:name."
             )
         places = np.stack(steps, axis=0 if axes[1] == frame else 1)
-    return places.reshape(shape)  # type: ignore[arg-type]
+    return places.reshape(shape)

@@ -102,6 +102,7 @@ def read_metadata(metadata: Mapping[str, str], ignored: Collection[str]) -> Robo
         gains = set(zip(numbers["kp"].value, numbers["kd"].value, strict=False))
         if gains <= {(0, 0), (1, 0)}:
             del numbers["kp"], numbers["kd"]
+    of_terms = {name: take(keys, for_each_term) for name, keys in _OF_TERMS.items()}
     commands = take(("command_names",), _names)
     return RobotRecord(
         joints=take(("joint_names", "dof_names"), _names),
@@ -110,9 +111,7 @@ def read_metadata(metadata: Mapping[str, str], ignored: Collection[str]) -> Robo
         action_clip=take(("clip_actions", f"{_CONFIG}.action_clip_value"), _positive),
         step_seconds=take((f"{_CONFIG}.control_period",), _positive),
         terms=terms,
-        of_terms={
-            n: entry for n, keys in _OF_TERMS.items() if (entry := take(keys, for_each_term))
-        },
+        of_terms={name: entry for name, entry in of_terms.items() if entry},
         commands=commands.value if commands else [],
         unused=[key for key in left if not _IRRELEVANT.fullmatch(key)],
     )

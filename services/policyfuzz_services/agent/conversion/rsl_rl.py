@@ -11,7 +11,7 @@ from torch import nn
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.agent.conversion.formats import OTHER_WAYS
 from policyfuzz_services.agent.conversion.policy_source import PolicySource
-from policyfuzz_services.agent.conversion.rsl_rl_record import RunRecord
+from policyfuzz_services.agent.conversion.rsl_rl_record import RECORD, RunRecord
 from policyfuzz_services.agent.conversion.torch_steps import NotConvertibleError, bundle_of
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, describe, suggest
@@ -105,7 +105,7 @@ def _doubts(
     elif stated and recorded and stated.lower() != recorded.lower():
         notices.append(
             RECORD_CONTRADICTED(
-                record=record.file,
+                record=RECORD,
                 key=f"{record.section}.activation",
                 recorded=recorded,
                 setting="the policy's `activation`",

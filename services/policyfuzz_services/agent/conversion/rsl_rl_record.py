@@ -14,7 +14,7 @@ from policyfuzz_services.agent.conversion.formats import OTHER_WAYS
 from policyfuzz_services.agent.conversion.zoo_yaml import read_settings
 from policyfuzz_services.domain.errors import SetupError
 
-_NAME, _CLIP = "agent.yaml", "clip_actions"
+RECORD, _CLIP = "agent.yaml", "clip_actions"
 # The first of these that a file has describes the network that acts.
 _SECTIONS = ("student", "actor", "policy")
 _NORMALISES = "empirical_normalization"
@@ -99,7 +99,7 @@ def record_of_export(export: Path, ignored: Collection[str]) -> RunRecord:
 
 def _find(run: Path, is_certain: bool) -> tuple[Path | None, dict[str, Any]]:
     """Other libraries and people use this name too. `is_certain` says that the run is rsl_rl's."""
-    for file, is_own in ((run / "params" / _NAME, is_certain), (run / _NAME, False)):
+    for file, is_own in ((run / "params" / RECORD, is_certain), (run / RECORD, False)):
         if file.is_file() and (is_own or _is_of_rsl_rl(file)):
             return file, read_settings(file, "record of an rsl_rl run")
     return None, {}

@@ -14,6 +14,7 @@ from policyfuzz_services.agent.conversion.last_step import LastStep
 from policyfuzz_services.agent.conversion.policy_source import HUB
 from policyfuzz_services.agent.conversion.policy_source import PolicySource as PolicySource
 from policyfuzz_services.agent.conversion.rsl_rl_record import (
+    RECORD,
     RunRecord,
     record_of_checkpoint,
     record_of_export,
@@ -113,16 +114,16 @@ def convert_located(
     elif kind == RSL_RL:
         bundle, notices = _read_rsl_rl(policy, path, record, target)
     elif kind == TORCHSCRIPT:
-        bundle, notices = _read_torchscript(policy, path, trust_code, target)
+        bundle, notices = _read_torchscript(policy, path, companions, trust_code, target)
     elif kind == ".onnx":
         policy, bundle, notices = _read_onnx(policy, path, companions, target)
     else:
         bundle = _read_bundle(path, trust_code)
     if (clip := record.action_clip) is not None:
         bundle = replace(bundle, description=bundle.description.replace(action_clip=clip))
-        notices.append(RECORD_APPLIED(record=record.file, settings=f"clip_actions {clip:g}"))
+        notices.append(RECORD_APPLIED(record=RECORD, settings=f"clip_actions {clip:g}"))
     if record.unused:
-        notices.append(RECORD_UNUSED(record=record.file, keys=record.unused))
+        notices.append(RECORD_UNUSED(record=RECORD, keys=record.unused))
     if not policy.statistics:
         spaces = bundle.description.spaces if kind == ".zip" else None
         found, doubts = statistics_search.find(path, companions, spaces)
@@ -209,18 +210,28 @@ def _read_rsl_rl(
 
 
 def _read_torchscript(
-    policy: PolicySource, path: Path, trust_code: bool, target: Target | None
+    policy: PolicySource,
+    path: Path,
+    companions: zoo.Companions,
+    trust_code: bool,
+    target: Target | None,
 ) -> tuple[Bundle, list[Notice]]:
     if not trust_code:
         raise SetupError(
             f"{path} is {TORCHSCRIPT}, which holds code; pass --trust-code if you trust the file. "
             "Or export the policy to ONNX, or load it in a Python function of your own."
         )
-    from policyfuzz_services.agent.conversion.torchscript import ends_in_tanh, read_torchscript
+    from policyfuzz_services.agent.conversion.torchscript import (
+        ends_in_tanh,
+        read_torchscript,
+        unused_statistics,
+    )
 
     spaces = target.spaces if target else None
     size = spaces.observations[0].size * (policy.frame_stack or 1) if spaces else None
     bundle, notices = read_torchscript(path, size)
+    if not (policy.statistics or companions.statistics):
+        notices += unused_statistics(bundle, path)
     doubts = target.check_tanh(path.name) if target and policy.rescale_actions is None else []
     if doubts and ends_in_tanh(bundle):
         notices += doubts

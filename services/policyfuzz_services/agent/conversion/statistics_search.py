@@ -10,7 +10,7 @@ The first rule that holds decides:
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from policyfuzz_services.agent.conversion.zoo import (
 )
 from policyfuzz_services.agent.preprocessing import stacked_frames
 from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.notices.policies import (
@@ -62,7 +63,7 @@ def find(
         )
     # The Zoo's record that it normalised rewards only outweighs a mere sign.
     if spaces and not (companions.rewards_only and step.normalised(spaces) == "probably"):
-        notices = missing(str(path), step, spaces) or notices
+        notices = missing(path.name, step, spaces) or notices
     has_record = companions.env_kwargs is not None
     if spaces and not (notices or has_record) and step.normalised(spaces) == "unknown":
         return None, [STATISTICS_UNRECORDED(policy=path.name)]
@@ -121,7 +122,7 @@ def _guess(
     if plausible and is_clear:
         return plausible[0], []
     if chosen := plausible or usual:
-        return chosen[0], [STATISTICS_GUESSED(policy=checkpoint.name, file=chosen[0])]
+        return chosen[0], [STATISTICS_GUESSED(policy=checkpoint.name, file=chosen[0].name)]
     if not free:
         return None, []
     files, reason = [file.name for file in free[:10]], "they do not match its last observation"
@@ -137,6 +138,22 @@ def missing(subject: str, step: LastStep, spaces: Spaces) -> list[Notice]:
             f"statistics; {NAME_STATISTICS}."
         )
     return [STATISTICS_MISSING(policy=subject)] if normalised == "probably" else []
+
+
+def unused_beside(
+    export: Path, sizes: Collection[int | None], holds: Callable[[Array], bool]
+) -> list[Notice]:
+    """Returns a notice about statistics that fit an input of an export, which `holds` none."""
+    unused = [
+        file.name
+        for file, statistics in statistics_among(export.parent.glob("*.pkl")).items()
+        for mean in list(statistics.means.values())[:1]
+        if mean.ndim and mean.shape[-1] in sizes and not holds(mean)
+    ]
+    reason = "an exported network is given only those that are named"
+    return (
+        [STATISTICS_UNUSED(policy=export.name, files=unused[:10], reason=reason)] if unused else []
+    )
 
 
 def statistics_among(files: Iterable[Path]) -> dict[Path, Statistics]:

@@ -24,6 +24,7 @@ from policyfuzz_services.agent.bundle import (
 )
 from policyfuzz_services.agent.conversion.formats import OTHER_WAYS
 from policyfuzz_services.agent.conversion.onnx_structure import Structure
+from policyfuzz_services.agent.conversion.statistics_search import unused_beside
 from policyfuzz_services.agent.conversion.torch_steps import (
     NO_DISTRIBUTION,
     NotConvertibleError,
@@ -34,6 +35,7 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.notices.policies import RUNS_UNCONVERTED
+from policyfuzz_services.domain.spaces import OBSERVATION
 
 _LONGEST_GUESS, _SETTLING_STEPS = 128, 4
 _PROBES, _HUGE = 32, 100
@@ -57,7 +59,7 @@ def read_torchscript(path: Path, size: int | None) -> tuple[Bundle, list[Notice]
 def ends_in_tanh(bundle: Bundle) -> bool:
     """Without a graph, the sign is that actions reach 1 on huge observations, and never pass it."""
     if bundle.graph:
-        graph = Structure(onnx.load_from_string(bundle.graph).graph)
+        graph = _structure(bundle)
         return graph.ends_in_tanh(next(iter(graph.outputs)))
     module = torchscript_module.load(bundle.arrays[TORCHSCRIPT_FILE].tobytes())
     shape = (_PROBES, *bundle.arrays[INPUT_SHAPE].tolist())
@@ -67,6 +69,17 @@ def ends_in_tanh(bundle: Bundle) -> bool:
             return 0.999 < max(action_in(module(each)).abs().max().item() for each in probes) <= 1
     except (RuntimeError, torch.jit.Error):
         return False
+
+
+def unused_statistics(bundle: Bundle, path: Path) -> list[Notice]:
+    if not bundle.graph:
+        return unused_beside(path, bundle.arrays[INPUT_SHAPE][-1:].tolist(), lambda _: False)
+    graph = _structure(bundle)
+    return unused_beside(path, graph.inputs[OBSERVATION][-1:], graph.holds)
+
+
+def _structure(bundle: Bundle) -> Structure:
+    return Structure(onnx.load_from_string(bundle.graph).graph)
 
 
 def _converted(source: "_Source", shape: tuple[int, ...]) -> Bundle:
