@@ -30,7 +30,7 @@ class ShakingMeter:
             1 - math.exp(-step / each) for each in (_SHAKING_SECONDS, _CHATTER_SECONDS)
         ]
         self._target_scales = np.where(robot.wheels, _SPEED_TO_ANGLE, 1)
-        self._speeds = np.tile(robot.start_qvel[robot.velocities], (episodes, 1))
+        self._speeds = np.tile(robot.start.qvel[robot.velocities], (episodes, 1))
         self._memory = np.zeros((5, episodes, 2 * joints))
 
     def update(self, rows: Array, target_changes: Array, speeds: Array) -> tuple[Array, Array]:
