@@ -9,7 +9,8 @@ from tests.robots.stool import HEIGHT, KD, KP, LEGS, PLANE, SEAT, Stool, legs, p
 
 KICK = {"kind": "kick", "velocity_y": 0.5, "at": 0}
 SOFT = 'solref=".03 .8" solimp=".8 .9 .002" condim="4"'
-RAMP = '<geom name="ramp" type="box" size=".1 .1 .1" pos="5 0 0" friction="1.5"/>'
+RAMP = '<geom name="ramp" type="box" size=".1 .1 .1" pos="5 0 0"/>'
+GRIPPY = RAMP.replace("/>", ' friction="1.5"/>')
 
 
 @pytest.fixture
@@ -92,7 +93,7 @@ def test_the_tiles_follow_an_attribute_of_the_floor(stool):
     [
         (scene(parts=SEAT + legs('priority="1" friction=".45"')), {}, 0.45),
         (scene(parts=SEAT + legs('priority="1" friction=".45"')), {"only": "seat"}, 1),
-        (scene(RAMP + floor('friction=".3"'), SEAT + legs('friction=".5"')), {}, 0.5),
+        (scene(GRIPPY + floor('friction=".3"'), SEAT + legs('friction=".5"')), {}, 0.5),
         (scene(floor('friction=".3"'), option='fricmix="min"'), {"only": "floor"}, 0.3),
         (with_pairs(scene(), 0.35), {}, 0.35),
     ],
@@ -110,6 +111,11 @@ def test_friction_acts_through_an_override_and_is_refused_without_contacts(stool
     assert stool.run(override, [{"kind": "friction", "value": 0.05}, KICK])[-1, 1] > 0.15
     with pytest.raises(SetupError, match="no contact with friction"):
         stool.run(scene(floor('condim="1" priority="1"')), [{"kind": "friction", "value": 0.5}])
+
+
+def test_a_scale_that_one_geom_cannot_give_to_all_its_contacts_is_refused(stool):
+    with pytest.raises(SetupError, match="differ in friction"):
+        stool.run(scene(PLANE + GRIPPY), [{"kind": "friction", "scale": 0.2, "only": "a foot"}])
 
 
 @pytest.mark.parametrize("gear", [7, -3])

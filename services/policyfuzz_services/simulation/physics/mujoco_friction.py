@@ -95,8 +95,8 @@ class ContactFriction:
         (wrong_feet, _), changes = min(ways, key=lambda way: way[0])
         if wrong_feet:
             raise SetupError(
-                "The feet differ in friction, so MuJoCo cannot scale just these contacts; give a "
-                "`value`, or leave out `only`."
+                "These geoms' contacts differ in friction, so MuJoCo cannot scale just them; give "
+                "a `value`, or leave out `only`."
             )
         explicit = np.isin(self._pairs[:, len(due) :], geoms).any(axis=0)
         return [*changes, (model.pair_friction, (explicit, slice(2)), change)]
