@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 from policyfuzz.job_requests import Request
 from policyfuzz.setups import Setup
-from policyfuzz_services.campaign.identity import changes
 from policyfuzz_services.domain.jobs.kinds import JobProgress, JobSpec
 from policyfuzz_services.domain.names import new_name
 from policyfuzz_services.domain.notices.campaigns import STALE_CAMPAIGN
@@ -17,6 +16,7 @@ from policyfuzz_services.domain.summary import Finding, Summary
 from policyfuzz_services.metrics.store.creation import refuse_occupied
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.identity import changes
 from policyfuzz_services.wiring.embedded import EmbeddedJobs, embedded_campaigns
 
 Progress: TypeAlias = Callable[[Summary], None] | None

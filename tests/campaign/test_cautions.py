@@ -103,10 +103,10 @@ def test_unconfirmed_crashes_are_a_caution_everywhere_and_can_be_gated(cli):
     document = {"env": line(inputs=CLIFF), "tests": 200}
     Path("c.json").write_text(json.dumps(document | {"agent": named("bold")}))
     same = ("c.json", "--validator", named("bold"), "--out=out")
-    text = cli("run", *same, "--fail-on-crash").stdout
+    text = cli("run", *same, "--fail-on-avoidable-crash").stdout
     assert "\nCaution: The validator does not succeed on" in text
     summary = cli(
-        "resume", "out", "--fail-on-any-crash", "--fail-on-crash", "--json", status=1
+        "resume", "out", "--fail-on-any-crash", "--fail-on-avoidable-crash", "--json", status=1
     ).json
     (caution,) = summary["cautions"]
     assert f"{summary['crashes']} of the agent's {summary['crashes']} crashes" in caution

@@ -58,9 +58,10 @@ def test_the_interval_covers_at_least_95_percent(tests):
 def test_regress_sees_a_loss_that_the_campaign_s_seed_hides(cli):
     cli("run", file(agent="timid"), "--strategy=random", "--tests=3", "--force", "--out=out")
     new = ("regress", "out", "--agent", named("bold"), "--trust-code", "--cases=200")
-    gate = cli(*new, "--json", status=1).json["gate"]
+    gate = cli(*new, "--json", status=1).json["paired"]
     assert (gate["cases"], gate["before"]) == (200, 0) and 25 < gate["after"] < 60
-    assert "With 3 different fresh cases" in cli(*new, "--env-seed=0", status=2).stderr
+    fixed = cli(*new, "--env-seed=0", "--json", status=1).json
+    assert (fixed["gate"], fixed["paired"]["cases"]) == ("inconclusive", 3)
 
 
 def test_regress_loads_the_new_agent_in_the_workers_alone(cli):

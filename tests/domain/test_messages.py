@@ -22,6 +22,8 @@ UNPACKED_BY_HAND = {
 }
 # An ordered mapping travels as a list, whose entries carry their keys.
 ONLY_IN_MESSAGE = {"InputSpec": {"name"}, "DisturbanceSpec": {"name"}}
+# A client may send sentences, which become notices when they are read.
+ONLY_IN_MESSAGE["PolicySpec"] = {"cautions"}
 
 
 def modules(package):
@@ -55,7 +57,10 @@ RECORDS = {
 def test_a_message_has_the_fields_of_its_record(message):
     record = RECORDS[RECORD_OF.get(message.name, message.name)]
     is_model = issubclass(record, BaseModel)
-    fields = record.model_fields if is_model else [f.name for f in dataclasses.fields(record)]
+    if is_model:
+        fields = [*record.model_fields, *record.model_computed_fields]
+    else:
+        fields = [f.name for f in dataclasses.fields(record)]
     assert set(message.fields_by_name) - ONLY_IN_MESSAGE.get(message.name, set()) == set(fields)
 
 

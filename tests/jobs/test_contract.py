@@ -30,7 +30,7 @@ COMMANDS = {
     "replay": ("replay", "car", "--video=crash.gif"),
     "triage": ("triage", "car", "--cases=30"),
     "replay_mode": ("triage", "car", "--replay=1"),
-    "regress": ("regress", "car", "--agent=mountain-car-ppo", "--cases=40", "--junit=out/j.xml"),
+    "regress": ("regress", "car", "--agent=mountain-car-ppo", "--cases=99", "--junit=out/j.xml"),
     "repair": ("repair", "car", "--out=out/new.zip", *REPAIR),
     "train_monitor": (
         "monitor",

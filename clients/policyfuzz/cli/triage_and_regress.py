@@ -88,7 +88,7 @@ def triage(
 @click.option(
     "--margin",
     metavar="RATE",
-    help="Pass only if each failure rate is shown to rise by at most this, such as 2%.",
+    help="The rise of each failure rate that a pass rules out.  [default: 5%]",
 )
 @click.option("--alpha", metavar="P", help="The gate's rate of false alarms.  [default: 0.05]")
 @click.option(
@@ -103,7 +103,7 @@ def triage(
 @options.trust_code
 @job_output.job
 def regress(directory: Path, **given: Any) -> "Request":
-    """Run a new agent on a campaign's cases; exit with 1 if it is worse than the old one."""
+    """Run a new agent against a campaign's own; exit with 1 unless it is shown to be no worse."""
     from policyfuzz import job_requests
 
     return job_requests.regress(directory, **given)

@@ -186,8 +186,11 @@ class _Preflight:
 
     def _requirements(self) -> list[Finding]:
         def judged(results: Results) -> list[Finding]:
-            names = self._info.requirements
-            return [undisturbed_finding(name, results, _IMPLAUSIBLE_RATE) for name in names]
+            declared = self._spec.env.requirements or {}
+            return [
+                undisturbed_finding(name, results, _IMPLAUSIBLE_RATE, name in declared)
+                for name in self._info.requirements
+            ]
 
         if not self._info.requirements:
             return []

@@ -6,7 +6,6 @@ from datetime import datetime, timezone
 import numpy as np
 
 from policyfuzz_services.campaign.backends import Backends
-from policyfuzz_services.campaign.identity import as_of_now
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import LimitError, SetupError
@@ -16,6 +15,7 @@ from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.rollout.random_cases import measuring_cases
 from policyfuzz_services.rollout.runner import Runner
 from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.runtime.identity import as_of_now
 
 DEFAULT_SECONDS = 60.0
 _LEAST_BATCHES = 40

@@ -13,7 +13,6 @@ from policyfuzz_services.campaign import preflight
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.checkpointer import lasting_notices
 from policyfuzz_services.campaign.engine import Control, failure, run_campaign
-from policyfuzz_services.campaign.identity import changes
 from policyfuzz_services.campaign.resolve import resolve
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import (
@@ -30,6 +29,7 @@ from policyfuzz_services.domain.services import FileChunk
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, Resources
 from policyfuzz_services.domain.summary import Finding, Manifest, Status, Summary
 from policyfuzz_services.rollout.runner import Runner
+from policyfuzz_services.runtime.identity import changes
 from policyfuzz_services.runtime.logs import current_campaign, events
 from policyfuzz_services.runtime.retries import retrying
 

@@ -57,7 +57,7 @@ class Summary(Noticed):
         """Returns what the tests alone show. A campaign passes only once it has finished."""
         if self.crashes if fail_on == "any" else self.unique_crashes:
             return "fail"
-        is_judged = self.tests > self.invalid + self.errors + self.stopped
+        is_judged = self.tests > self.invalid + self.stopped and not self.errors
         return "pass" if self.status == "finished" and is_judged else "inconclusive"
 
     def killed(self) -> "Summary":

@@ -3,13 +3,13 @@
 import numpy as np
 import pyarrow.compute as pc
 
-from policyfuzz_services.campaign import identity
 from policyfuzz_services.domain.notices.campaigns import STALE_AGENT
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.metrics.store.directory import IS_CRASH, IS_PASS, CampaignDirectory
 from policyfuzz_services.metrics.store.segments import cases_of, codes_of
+from policyfuzz_services.runtime import identity
 
 _REPLAYED = 16
 _OTHER_EPISODES = "the outcome of its first tests"

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from pathlib import Path
 
-from policyfuzz_services.campaign.identity import changed_code, changes
 from policyfuzz_services.campaign.resolve import resolve
 from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain.errors import ConflictError, NotFoundError, SetupError
@@ -15,6 +14,7 @@ from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.jobs.campaigns import run_to_end
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.metrics.store.studies import Slot, StudyDirectory, StudyManifest
+from policyfuzz_services.runtime.identity import changed_code, changes
 
 
 def study(work: StudySpec, context: JobContext) -> Study:

@@ -4,23 +4,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from policyfuzz_services.campaign import preflight
-from policyfuzz_services.campaign.identity import as_of_now
 from policyfuzz_services.campaign.resolve import resolve
 from policyfuzz_services.domain.errors import ConflictError
 from policyfuzz_services.domain.jobs.measurement import MeasurementSpec
 from policyfuzz_services.domain.spec import NO_POLICY, CampaignSpec, PolicySpec
-from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.domain.summary import Manifest, Summary
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.studies import StudyDirectory
-from policyfuzz_services.rollout.random_cases import refuse_skewed
+from policyfuzz_services.rollout.random_cases import held_out_spec, refuse_skewed
 from policyfuzz_services.runtime.files import refuse_unwritable
+from policyfuzz_services.runtime.identity import as_of_now
 
 
 @dataclass(frozen=True)
 class Subject:
     manifest: Manifest
     folder: Path | None
+    search: Summary | None = None
+    """The totals of the stored campaign, if it is one."""
 
 
 def subject_of(
@@ -28,22 +30,22 @@ def subject_of(
 ) -> Subject:
     context.progress("checking the set-up")
     if work.spec:
-        folder = results_folder(work.out)
+        folder, search = results_folder(work.out), None
         manifest = for_measuring(work.spec, work.fix_env_seed, context)
         manifest = preflight.refuse_implausible(manifest, context.runner, has_gate)
     else:
         directory = CampaignDirectory(folder := Path(work.campaign or ""))
         context.runner_for(directory)
         refuse_unwritable(folder / "report.html")
-        spec = directory.manifest.spec
-        # A campaign with another seed than the default has had it fixed by its user.
-        is_fixed = work.fix_env_seed or bool(spec.env_seed and not spec.vary_env_seed)
-        spec = spec.replace(validator=None, vary_env_seed=not is_fixed)
+        search, spec = directory.summary(), held_out_spec(directory.manifest.spec)
+        spec = spec.replace(
+            validator=None, vary_env_seed=spec.vary_env_seed and not work.fix_env_seed
+        )
         manifest = as_of_now(directory.manifest.replace(spec=spec), context.code)
         refuse_skewed(spec, manifest.environment.input_space)
     if seed is not None:
         manifest = manifest.replace(spec=manifest.spec.replace(seed=seed))
-    return Subject(manifest, folder)
+    return Subject(manifest, folder, search)
 
 
 def for_measuring(spec: CampaignSpec, fix_env_seed: bool, context: JobContext) -> Manifest:

@@ -1,5 +1,7 @@
 """What a campaign has found, in the same words for its report and the dashboard."""
 
+import itertools
+
 from policyfuzz_services.domain.jobs.envelope import Envelope
 from policyfuzz_services.domain.jobs.estimate import Estimate
 from policyfuzz_services.domain.margins import OF_CRASH_RULE
@@ -8,7 +10,8 @@ from policyfuzz_services.domain.notices.campaigns import (
     COUNTS_ARE_NO_RATE,
     OTHER_CODE,
 )
-from policyfuzz_services.domain.notices.notice import Notice, distinct, first_of_each_code
+from policyfuzz_services.domain.notices.notice import Notice, distinct
+from policyfuzz_services.domain.notices.stages import joined
 from policyfuzz_services.domain.queries import Overview
 from policyfuzz_services.metrics.analysis.concepts import crash_is_fall
 from policyfuzz_services.metrics.analysis.profile import Profile, has_coordinates
@@ -99,7 +102,11 @@ def notices(profile: Profile | Overview, evidence: Evidence) -> list[Notice]:
     if evidence.verdict and evidence.verdict.identity:
         notices += evidence.verdict.notices
     else:
-        notices += first_of_each_code([*(own.notices for own in shown.values()), summary.notices])
+        others = [summary.notices, evidence.envelope.notices if evidence.envelope else []]
+        if evidence.estimate:
+            notices += joined(evidence.estimate.notices, *others)
+        else:
+            notices += itertools.chain(*others)
     notices += common.validity_notices([profile])
     if summary.crashes and not evidence.estimate:
         notices.append(COUNTS_ARE_NO_RATE())

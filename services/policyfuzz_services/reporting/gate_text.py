@@ -58,7 +58,7 @@ def _sentence(evidence: Gate, reason: str, notices: list[Notice]) -> str:
 def _crash_reason(evidence: Gate, fail_on: CrashGate) -> str:
     failure = "failure" if fail_on == "any" else "failure that may be avoidable"
     if evidence == "inconclusive":
-        return "the search has not finished, or has judged no episode"
+        return "the search has not finished, or has not judged its episodes"
     return f"no {failure} was found" if evidence == "pass" else f"a {failure} was found"
 
 

@@ -14,13 +14,13 @@ from policyfuzz_services.agent.conversion.checkpoint import read_checkpoint
 from policyfuzz_services.agent.conversion.export import export
 from policyfuzz_services.agent.conversion.statistics import Statistics
 from policyfuzz_services.campaign.backends import Backends
-from policyfuzz_services.campaign.identity import library_versions
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.records import Results
 from policyfuzz_services.domain.spec import CampaignSettings, EnvironmentSpec, PolicySpec
 from policyfuzz_services.rollout.random_cases import distinct_cases
 from policyfuzz_services.rollout.runner import Runner
 from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.identity import library_versions
 from policyfuzz_services.training.checkpoints import checkpoints, steps_of
 from policyfuzz_services.training.recipes import Recipe
 from policyfuzz_services.wiring.embedded import embedded

@@ -30,12 +30,15 @@ def view(campaign: Path, ids: Sequence[int], code: CodeAccess) -> int:
     case = cases_of(test, info)
     with closing(embedded_worker(directory.policies_folder, code)) as simulation:
         rollout = Rollout(
-            env=spec.env, policy=spec.agent, cases=case, needs=Needs(trajectories="all")
+            env=spec.agent_env, policy=spec.agent, cases=case, needs=Needs(trajectories="all")
         )
         results = complete(simulation.rollout(rollout))
         info.refuse_errors(case, results)
         assert results.trajectories is not None
-        environment, actions = simulation.environment(spec.env), results.trajectories.actions[1:]
+        environment, actions = (
+            simulation.environment(spec.agent_env),
+            results.trajectories.actions[1:],
+        )
         with environment.on_screen(), suppress(WindowClosedError):
             while True:
                 for _ in environment.film(case.inputs[0], int(case.env_seeds[0]), actions):

@@ -43,8 +43,12 @@ class Notice(Model):
         return self.severity != "information"
 
     @property
+    def can_block(self) -> bool:
+        return self.severity in ("blocks-pass", "blocks-gate")
+
+    @property
     def is_blocking(self) -> bool:
-        return self.severity in ("blocks-pass", "blocks-gate") and not self.accepted
+        return self.can_block and not self.accepted
 
 
 @dataclass(frozen=True)
@@ -109,15 +113,6 @@ def distinct(notices: Iterable[Notice]) -> list[Notice]:
     for notice in notices:
         first.setdefault((notice.code, notice.message), notice)
     return list(first.values())
-
-
-def first_of_each_code(groups: Iterable[list[Notice]]) -> list[Notice]:
-    """Returns the groups' notices, without those whose code an earlier group has."""
-    kept: list[Notice] = []
-    for group in groups:
-        codes = {notice.code for notice in kept}
-        kept += [notice for notice in group if notice.code not in codes]
-    return kept
 
 
 def sentences(notices: Iterable[Notice]) -> list[str]:

@@ -9,6 +9,7 @@ from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.jobs.estimate import Estimate, EstimateOptions, EstimateSpec, Span
 from policyfuzz_services.domain.jobs.measurement import FailingCase
+from policyfuzz_services.domain.notices.campaigns import RESUMED_WITH_CHANGES
 from policyfuzz_services.domain.notices.estimates import (
     CHECKS_TOO_RARE,
     CRASH_RULE_LEFT_OUT,
@@ -19,6 +20,7 @@ from policyfuzz_services.domain.notices.estimates import (
     TESTS_POOLED,
 )
 from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.stages import joined, unsettled
 from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.streams import Stream, generator
 from policyfuzz_services.domain.summary import Manifest
@@ -83,6 +85,11 @@ def measured_rate(
         observer = Observer(manifest, context, cache)
         with context.counting("estimating the failure rate", max(budget.plain, budget.subset)):
             found = _measure(observer, context.runner.simulation, budget, pooled)
+    if (search := subject.search) and search.tests:
+        # What the search has shown about the set-up holds for these cases too.
+        doubts = [notice for notice in search.notices if notice.code != RESUMED_WITH_CHANGES.code]
+        doubts = [notice for notice in doubts if notice.can_block]
+        found = found.replace(notices=joined(unsettled(found.notices, search.notices), doubts))
     found = found.replace(identity=manifest.identity, options=stated_options(options))
     return gated(found, options.at_most, [*manifest.spec.accept, *options.accept])
 
@@ -128,7 +135,7 @@ def _normal_space(
     manifest: Manifest, simulation: Simulation, rng: np.random.Generator
 ) -> NormalSpace:
     spec, space = manifest.spec, manifest.environment.input_space
-    sample = functools.partial(simulation.sample, spec.env)
+    sample = functools.partial(simulation.sample, spec.agent_env)
     # An environment may draw its inputs in a way of its own.
     is_declared = bool(np.isfinite(space.high - space.low).all()) and np.allclose(
         sample(8, 0), space.sample(8, np.random.default_rng(0))

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from policyfuzz_services.campaign.identity import as_of_now
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.gates import waived
 from policyfuzz_services.domain.jobs.envelope import (
@@ -26,7 +25,8 @@ from policyfuzz_services.domain.jobs.signoff import (
 )
 from policyfuzz_services.domain.jobs.triage import Triage, TriageOptions
 from policyfuzz_services.domain.notices.campaigns import STALE_CAMPAIGN
-from policyfuzz_services.domain.notices.notice import Notice, first_of_each_code
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.stages import joined
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.jobs.campaigns import run_to_end
 from policyfuzz_services.jobs.context import JobContext
@@ -53,6 +53,7 @@ from policyfuzz_services.metrics.store.reports import usual_report
 from policyfuzz_services.reporting import gate_text
 from policyfuzz_services.reporting.junit import junit_file, to_junit
 from policyfuzz_services.runtime.files import write_atomically
+from policyfuzz_services.runtime.identity import as_of_now
 
 Result = TypeVar("Result", Triage, Envelope, Estimate)
 
@@ -74,8 +75,10 @@ def signoff(work: SignoffSpec, context: JobContext) -> Signoff:
     accept = [*(work.spec or directory.manifest.spec).accept, *options.accept]
     summary, modes, limits = directory.summary(), stages.triage(), stages.envelope()
     rate = gated(stages.estimate(), options.at_most, accept)
-    of_stages = [rate.notices, summary.notices, limits.notices if limits else [], modes.notices]
-    notices = [*stages.notices, *first_of_each_code(of_stages), *overrun(stages.plan)]
+    of_stages = joined(
+        rate.notices, summary.notices, limits.notices if limits else [], modes.notices
+    )
+    notices = [*stages.notices, *of_stages, *overrun(stages.plan)]
     verdict = Verdict(
         notices=waived(notices, accept),
         identity=stages.plan.identity,

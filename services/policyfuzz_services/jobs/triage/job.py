@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from policyfuzz_services.campaign.identity import as_of_now
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.jobs.triage import (
     ExampleReplay,
@@ -28,6 +27,7 @@ from policyfuzz_services.metrics.store.segments import to_table
 from policyfuzz_services.reporting.shell import quoted
 from policyfuzz_services.reporting.triage_text import with_commands
 from policyfuzz_services.runtime.files import refuse_unwritable
+from policyfuzz_services.runtime.identity import as_of_now
 
 
 def triage(work: TriageSpec, context: JobContext) -> Triage:

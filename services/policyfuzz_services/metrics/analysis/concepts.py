@@ -7,7 +7,7 @@ import numpy as np
 from scipy.spatial.distance import pdist, squareform
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.spec import CrashRule, EnvironmentSpec
+from policyfuzz_services.domain.spec import EnvironmentSpec
 
 WALKER = "bipedal-walker"
 CONCEPTS = (
@@ -84,7 +84,6 @@ def crash_is_fall(env: EnvironmentSpec) -> bool:
     """Whether the crash rule is known to mean that the body has fallen."""
     if env.is_robot or env.name == WALKER:
         return True
-    is_usual = env.crash in (None, CrashRule(terminated=True)) and not (
-        env.arguments or env.wrappers
-    )
+    is_termination = not env.crash or env.crash.is_termination_alone
+    is_usual = is_termination and not (env.arguments or env.wrappers)
     return is_usual and env.name.rpartition("-v")[0] in ("Hopper", "Walker2d", "Humanoid")
