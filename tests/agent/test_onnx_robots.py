@@ -92,6 +92,11 @@ def test_metadata_fills_what_the_file_leaves_unset(robot):
     assert bare_terms.spec.env.robot == filled
 
 
+def test_a_fault_of_the_file_is_not_blamed_on_a_key_that_the_metadata_has(robot):
+    with pytest.raises(SetupError, match="no joint 'middle'"):
+        robot({"joints": ["hind_joint", "middle"]})
+
+
 def test_rounding_is_no_contradiction_and_the_file_wins(robot):
     made = robot(ROBOT)
     assert made.spec.env.robot.kp == ROBOT["kp"]

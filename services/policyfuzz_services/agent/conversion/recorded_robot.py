@@ -34,7 +34,9 @@ def with_recorded_robot(
     """What the campaign file states wins. `actions` is the size of the graph's action."""
     own = {key: getattr(robot, key) for key in ("stored_scene", "timestep", "joints")}
     bare = EnvironmentSpec(name=ROBOT, robot=RobotSpec.model_validate(_BARE | own))
-    info = Target(bare, describe).info
+    # A file that cannot run without the metadata should be refused for what is wrong with it.
+    is_complete = robot.action_scale and robot.observation
+    info = Target(bare, describe).info if is_complete else describe(bare)
     if not (info and info.robot):
         return robot, []
     joints, unset = info.robot.joints, dict[str, Any]()
