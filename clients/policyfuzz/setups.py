@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import field_validator
+
 from policyfuzz.documents import read_document
 from policyfuzz.live_objects import LIVE_OPTIONS, is_model
 from policyfuzz.live_objects import take_live_objects as take_live_objects
@@ -64,6 +66,12 @@ class CampaignFile(CampaignSettings):
     """A new or empty folder; by default in `campaigns/`."""
     unconfirmed: dict[str, str] = omitted_unless_set({})
     """What `init` had to guess, by key. No gate decides until each entry is checked and deleted."""
+
+    @field_validator("unconfirmed", mode="before")
+    @classmethod
+    def _emptied(cls, entries: Any) -> Any:
+        """Deleting the last entry leaves the key without a value."""
+        return {} if entries is None else entries
 
 
 @dataclass(frozen=True)

@@ -150,4 +150,6 @@ def test_a_zoo_agent_of_a_retired_environment_runs_on_its_successor(cli, third_p
     agent = third_party / "zoo/ppo/LunarLander-v2_1"
     summary = cli("run", "--agent", agent, "--tests=2", "--json").json
     assert summary["env"] == "LunarLander-v3"
-    assert "trained on LunarLander-v2, which is retired" in summary["cautions"][0]
+    assert {each["code"]: each["severity"] for each in summary["notices"]}[
+        "environment-retired"
+    ] == "caution"
