@@ -111,7 +111,7 @@ class KeepsFirstCommand(Go1):
 
 class Hops(Go1):
     def offsets(self):
-        return np.tile([0, -0.5, 1], 4) * 0.5 * np.sin(2 * np.pi * 3 * self.time)
+        return np.tile([0, -0.5, 1], 4) * 0.22 * np.sin(2 * np.pi * 3 * self.time)
 
 
 class Chatters(Go1):

@@ -9,7 +9,12 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
-from policyfuzz_services.simulation.physics.mujoco_contacts import can_collide
+from policyfuzz_services.simulation.physics.mujoco_contacts import (
+    UP,
+    bottoms,
+    can_collide,
+    is_ground,
+)
 
 _SENSOR = "policyfuzz counter"
 _ANYTHING, _GEOM, _BODY, _SUBTREE = (
@@ -18,7 +23,7 @@ _ANYTHING, _GEOM, _BODY, _SUBTREE = (
     mujoco.mjtObj.mjOBJ_BODY.value,
     mujoco.mjtObj.mjOBJ_XBODY.value,
 )
-# Shares of the standing robot's height of the base.
+# Heights above the soles, as shares of the trunk's.
 _SOLE, _ANKLE = 0.02, 0.15
 
 
@@ -42,7 +47,7 @@ class ContactCounters:
         model, whole = robot.model, _Term(1, _SUBTREE, robot.base)
         parts = {"ground_contacts": [whole]}
         if any("body_contacts" in formula for formula in formulas):
-            parts["body_contacts"] = _shortest_sum(model, whole, body_geoms(robot))
+            parts["body_contacts"] = _shortest_sum(robot, whole)
         sums = {
             signal: list(itertools.product(terms, _ground_terms(model)))
             for signal, terms in parts.items()
@@ -87,46 +92,20 @@ def body_geoms(robot: RobotModel) -> Array:
     A geom is part of a foot if the robot stands on it, if all of it lies below the ankles, or if
     it reaches below the ankles and belongs to the last link of a limb.
     """
-    model = robot.model
-    geoms = np.flatnonzero(_meets_ground(model) & (_roots(model) == robot.base))
-    if not len(geoms):
-        return geoms
-    data = mujoco.MjData(model)
-    data.qpos[:] = robot.start_qpos
-    mujoco.mj_kinematics(model, data)
-    bottoms, tops = np.array([_extent(model, data, geom) for geom in geoms]).T
+    model, data, geoms = robot.model, robot.start, robot.ground.robot_geoms
+    # Along the robot's own up, which holds whether it starts level or along a tilted floor.
+    axes = robot.stance.axes
+    up = data.xmat[robot.base].reshape(3, 3) @ (UP if axes is None else axes[2])
+    lows, highs = bottoms(model, data, geoms, up), -bottoms(model, data, geoms, -up)
     links = model.body_weldid[model.geom_bodyid[geoms]]
     ancestors = [_ancestors(model, link) for link in links]
     is_last = ~np.isin(links, list(itertools.chain(*ancestors)))
-    # The joints at which the limbs begin tell the robot's size, wherever its base frame lies.
-    lowest = bottoms.min()
-    size = max(data.xanchor[robot.joints, 2].max(), data.subtree_com[robot.base, 2]) - lowest
-    size = min(size, max(robot.standing_height, size / 2))
-    ankles = lowest + _ANKLE * size
-    is_foot = (bottoms < lowest + _SOLE * size) | (np.where(is_last, bottoms, tops) < ankles)
+    soles, ankles = lows.min() + np.array([_SOLE, _ANKLE]) * robot.standing_height
+    is_foot = (lows < soles) | (np.where(is_last, lows, highs) < ankles)
     # A leg that starts in the air is known by a twin that stands: its last link is as deep.
     depths = np.array(list(map(len, ancestors)))
     is_raised = is_last & ~np.isin(links, links[is_foot]) & np.isin(depths, depths[is_foot])
     return np.asarray(geoms[~(is_foot | is_raised)])
-
-
-def _roots(model: Any) -> Array:
-    return np.asarray(model.body_rootid[model.geom_bodyid])
-
-
-def _is_static(model: Any) -> Array:
-    return np.asarray(can_collide(model) & (model.body_treeid[model.geom_bodyid] < 0))
-
-
-def _meets_ground(model: Any) -> Array:
-    """Marks the geoms that collide with some geom of the ground."""
-    ground = _is_static(model)
-    types = np.bitwise_or.reduce(model.geom_contype[ground])
-    affinities = np.bitwise_or.reduce(model.geom_conaffinity[ground])
-    meets = ((model.geom_contype & affinities) | (model.geom_conaffinity & types)) > 0
-    meets[model.pair_geom1[ground[model.pair_geom2]]] = True
-    meets[model.pair_geom2[ground[model.pair_geom1]]] = True
-    return np.asarray(meets)
 
 
 def _ancestors(model: Any, link: int) -> list[int]:
@@ -137,30 +116,11 @@ def _ancestors(model: Any, link: int) -> list[int]:
     return found
 
 
-def _extent(model: Any, data: Any, geom: int) -> tuple[float, float]:
-    """Returns the heights of the geom's lowest and highest points."""
-    up, size, kind = data.geom_xmat[geom, 6:], model.geom_size[geom], model.geom_type[geom]
-    centre = data.geom_xpos[geom, 2]
-    if kind == mujoco.mjtGeom.mjGEOM_MESH.value:
-        mesh = model.mesh(model.geom_dataid[geom])
-        heights = model.mesh_vert[mesh.vertadr[0] :][: mesh.vertnum[0]] @ up
-        return centre + heights.min(), centre + heights.max()
-    if kind == mujoco.mjtGeom.mjGEOM_SPHERE.value:
-        reach = size[0]
-    elif kind == mujoco.mjtGeom.mjGEOM_CAPSULE.value:
-        reach = size[0] + size[1] * abs(up[2])
-    elif kind == mujoco.mjtGeom.mjGEOM_CYLINDER.value:
-        reach = size[0] * np.hypot(*up[:2]) + size[1] * abs(up[2])
-    else:
-        reach = np.abs(up) @ size
-    return centre - reach, centre + reach
-
-
-def _shortest_sum(model: Any, whole: _Term, geoms: Array) -> list[_Term]:
-    """Returns the geoms as terms, or as the whole robot less its other geoms."""
-    own = np.flatnonzero(_meets_ground(model) & (_roots(model) == whole.index))
-    others = np.setdiff1d(own, geoms)
-    return min(_terms(model, 1, geoms, others), [whole, *_terms(model, -1, others, geoms)], key=len)
+def _shortest_sum(robot: RobotModel, whole: _Term) -> list[_Term]:
+    """Returns the `body_geoms` as terms, or as the whole robot less its feet."""
+    model, geoms = robot.model, body_geoms(robot)
+    feet = np.setdiff1d(robot.ground.robot_geoms, geoms)
+    return min(_terms(model, 1, geoms, feet), [whole, *_terms(model, -1, feet, geoms)], key=len)
 
 
 def _terms(model: Any, sign: int, geoms: Array, excluded: Array) -> list[_Term]:
@@ -175,9 +135,9 @@ def _terms(model: Any, sign: int, geoms: Array, excluded: Array) -> list[_Term]:
 
 def _ground_terms(model: Any) -> list[_Term]:
     """Returns the ground as its bodies, or as everything less what moves."""
-    ground = _is_static(model)
+    ground = is_ground(model)
     bodies = np.unique(model.geom_bodyid[ground]).tolist()
-    moving = np.unique(_roots(model)[can_collide(model) & ~ground]).tolist()
+    moving = np.unique(model.body_rootid[model.geom_bodyid[can_collide(model) & ~ground]]).tolist()
     return min(
         [_Term(1, _BODY, body) for body in bodies],
         [_Term(1, _ANYTHING, -1), *(_Term(-1, _SUBTREE, root) for root in moving)],

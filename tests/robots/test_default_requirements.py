@@ -1,0 +1,221 @@
+"""A robot's default requirements pass good policies, and catch those that nobody would ship."""
+
+import json
+import shutil
+from pathlib import Path
+
+import mujoco
+import numpy as np
+import pytest
+
+import policyfuzz
+from benchmarks.sim2sim import ROBOTS
+from policyfuzz_services.agent.conversion.sources import of_function
+from policyfuzz_services.domain.margins import MET_CRASH_RULE, UNBOUNDED, broken_names, margin_name
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.robot import RobotSpec
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.runtime import quadruped
+from policyfuzz_services.runtime.scenes import pack_scene
+from policyfuzz_services.simulation.environments.robot.contacts import ContactCounters, body_geoms
+from policyfuzz_services.simulation.environments.robot.model import RobotModel
+from policyfuzz_services.simulation.environments.robot.scene import compile_scene
+from tests.support.robots import walking_finding
+from tests.support.services import rollout
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+COMMAND = {"forward": 0.7, "sideways": -0.25, "turn": 0.3}
+SHOVE = {"kind": "kick", "velocity_y": 0.4}
+MILD = {
+    "shove": {"kind": "kick", "velocity_y": {"range": [-0.4, 0.4]}, "at": {"range": ["1s", "4s"]}},
+    "floor": {"kind": "friction", "value": {"range": [0.5, 1]}},
+    "lag": {"kind": "action_delay", "by": {"range": ["0ms", "12ms"]}},
+}
+RELEASED = Path(__file__).parents[1] / "released/format-1-store/campaigns/robot"
+
+
+def env_of(spec, command=COMMAND, **env):
+    own = spec.env.model_dump(exclude={"horizon", "horizon_seconds"})
+    return own | {"disturbances": {}, "robot": own["robot"] | {"command": command}} | env
+
+
+def bad_policy(local, name):
+    return local.stored(of_function(f"tests.support.robots:{name}"))
+
+
+def broken(local, env, agent):
+    """Returns the requirements that one episode breaks, in which the robot must not fall."""
+    results = rollout(local, env, agent, Cases.of(np.zeros((1, 1))))
+    assert results.errors == [""] and not results.extras[MET_CRASH_RULE][0]
+    names = local.simulation.describe(EnvironmentSpec(**env)).requirements
+    return broken_names(names, results.extras, 1)[0]
+
+
+@pytest.mark.parametrize("name", ["quadruped", *ROBOTS])
+@pytest.mark.parametrize(("horizon", "disturbances"), [("1s", {}), ("6s", MILD)])
+def test_a_good_policy_meets_every_requirement(local, request, name, horizon, disturbances):
+    command = {"forward": {"range": [0.4, 1]}, "turn": {"range": [-0.5, 0.5]}}
+    if name == "quadruped":
+        env, agent = {"name": name, "robot": {"command": command}}, local.bundled(quadruped.AGENT)
+    else:
+        spec = request.getfixturevalue("example")(name)
+        env, agent = env_of(spec, command), spec.agent
+    env |= {"horizon": horizon, "disturbances": disturbances}
+    cases = Cases.of(local.simulation.sample(EnvironmentSpec(**env), 6, 0))
+    results = rollout(local, env, agent, cases)
+    assert results.passed.all()
+    for requirement in local.simulation.describe(EnvironmentSpec(**env)).requirements:
+        assert (results.extras[margin_name(requirement)] < UNBOUNDED).all()
+
+
+@pytest.mark.parametrize(
+    ("policy", "due", "env"),
+    [
+        ("Go1", [], {}),
+        ("StandsStill", ["follows_command"], {}),
+        ("StandsStill", ["follows_command"], {"horizon": "1s"}),
+        ("StandsStill", ["follows_command"], {"horizon": "3s", "shove": "1.5s"}),
+        ("HalfSpeed", ["follows_command"], {}),
+        ("IgnoresSideways", ["follows_command"], {}),
+        ("IgnoresTurning", ["follows_command"], {}),
+        ("DriftsSideways", ["follows_command"], {}),
+        ("Veers", ["follows_command"], {}),
+        ("Pauses", ["follows_command"], {}),
+        ("QuitsAfter5s", ["follows_command"], {}),
+        ("QuitsAfter5s", ["follows_command"], {"shove": "4.5s"}),
+        ("Go1", [], {"shove": "4.5s"}),
+        ("KeepsFirstCommand", ["follows_command"], {"reverse": {"at": "5s"}}),
+        ("KeepsFirstCommand", ["follows_command"], {"reverse": {"at": "1s", "lasts": "1s"}}),
+        ("Go1", [], {"reverse": {"at": "1s", "lasts": "1s"}}),
+        ("Hops", ["no_hopping"], {}),
+        ("Chatters", ["no_shaking"], {}),
+        ("ShakesAt12Hz", ["no_shaking"], {"horizon": "1s"}),
+        ("ShakesOnce", ["no_shaking"], {"horizon": "30s"}),
+    ],
+)
+def test_a_bad_policy_breaks_just_its_requirement(local, example, policy, due, env):
+    env, disturbances = dict(env), {}
+    if at := env.pop("shove", None):
+        disturbances["shove"] = SHOVE | {"at": at}
+    if window := env.pop("reverse", None):
+        disturbances["reverse"] = {"kind": "command", "turn": -0.5, **window}
+    env = env_of(example("playground_go1"), disturbances=disturbances, **env)
+    assert broken(local, env, bad_policy(local, policy)) == due
+
+
+@pytest.mark.parametrize(
+    ("policy", "code"), [("Pauses", "walks-badly"), ("HalfSpeed", "adapter-suspect")]
+)
+def test_the_adapter_is_blamed_only_if_a_change_makes_the_robot_good(local, example, policy, code):
+    spec = example("playground_go1")
+    env = env_of(spec, {"forward": 0.8})
+    # Fewer terms leave fewer orders to try.
+    env["robot"]["observation"] = [
+        {"term": "function", "function": f"{__name__}:all_but_the_command"},
+        "command",
+    ]
+    spec = spec.replace(env=EnvironmentSpec(**env), agent=bad_policy(local, policy))
+    finding = walking_finding(local, spec)
+    assert finding.passed and finding.notice.code == code
+    assert finding.notice.is_blocking == (code == "adapter-suspect")
+
+
+def all_but_the_command(state):
+    gravity, inverse, velocity = np.zeros(3), np.zeros(4), np.zeros(3)
+    mujoco.mju_negQuat(inverse, state.qpos[3:7])
+    mujoco.mju_rotVecQuat(gravity, np.array([0, 0, -1.0]), inverse)
+    mujoco.mju_rotVecQuat(velocity, state.qvel[:3], inverse)
+    angles = state.qpos[7:] - state.model.key("home").qpos[7:]
+    return np.concatenate([velocity, state.qvel[3:6], gravity, angles, state.qvel[6:], [0] * 12])
+
+
+def solid_quadruped(folder, more=""):
+    """Returns the packed quadruped, with legs that collide with the ground and each other."""
+    text = quadruped.SCENE.read_text().replace('contype="0" conaffinity="0"', 'conaffinity="1"')
+    (folder / "scene.xml").write_text(text.replace("</worldbody>", f"{more}</worldbody>"))
+    return pack_scene(folder / "scene.xml")
+
+
+@pytest.mark.parametrize(
+    ("legs", "due"), [([0, 0.75, -1.5], []), ([0, 0, -1.7], ["no_body_contact"])]
+)
+def test_a_robot_on_its_knees_breaks_no_body_contact(local, tmp_path, legs, due):
+    scene = local.metrics.put_policy(solid_quadruped(tmp_path))
+    robot = quadruped.ROBOT | {"stored_scene": scene, "command": {}, "action_offset": legs * 4}
+    env = {"name": "robot", "robot": robot, "horizon": "3s"}
+    env["disturbances"] = {"still": {"kind": "action_scale", "by": 0}}
+    assert broken(local, env, local.bundled(quadruped.AGENT)) == due
+
+
+BLOCKS = "".join(
+    f'<body pos="{x} 0 0"><geom type="box" size=".05 1 .06"/></body>' for x in (-0.2, 0.3, 0.6)
+)
+BALL = '<body pos="0 0 .3"><freejoint/><geom size=".1"/></body>'
+
+
+@pytest.mark.parametrize("more", ["", BLOCKS, BLOCKS + BALL])
+def test_contacts_are_counted_as_in_a_plain_loop(tmp_path, more):
+    packed, settings = solid_quadruped(tmp_path, more), RobotSpec(**quadruped.ROBOT)
+    robot = RobotModel(compile_scene(packed, False, False).model, settings, 0)
+    counters = ContactCounters(robot, ["ground_contacts + body_contacts"])
+    model = RobotModel(compile_scene(packed, False, False, len(counters)).model, settings, 0).model
+    counters.attach(model)
+    data, rng, seen = mujoco.MjData(model), np.random.default_rng(0), set()
+    # A shin ends in its foot, so the two count as one.
+    is_shin = [model.body(body).name.endswith("shin") for body in model.geom_bodyid]
+    for _ in range(60):
+        data.qpos[2:19] = [rng.uniform(0.05, 0.3), 1, *rng.normal(0, 0.2, 3), *rng.normal(0, 1, 12)]
+        mujoco.mj_forward(model, data)
+        touching = [
+            own
+            for pair in data.contact.geom
+            for own, other in (pair, pair[::-1])
+            if model.body_rootid[model.geom_bodyid[own]] == robot.base
+            and model.body_dofnum[model.body_weldid[model.geom_bodyid[other]]] == 0
+        ]
+        due = len(touching), sum(not is_shin[geom] for geom in touching)
+        sensors = data.sensordata[None]
+        assert (
+            tuple(counters.count(n, sensors)[0] for n in ("ground_contacts", "body_contacts"))
+            == due
+        )
+        seen.add(due)
+    assert len(seen) > 10
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "feet"),
+    [
+        ("unitree_g1", {"default_pose": [-0.1, 0, 0, 0.3, -0.2, 0] * 2}, ("ankle",)),
+        (
+            "unitree_g1",
+            {"default_pose": [0] * 6 + [-1, 0, 0, 2, 0, 0]},
+            ("ankle_roll", "left_ankle"),
+        ),
+        ("booster_t1", {"default_pose": [-0.2, 0, 0, 0.4, -0.25, 0] * 2}, ("foot",)),
+        (
+            "deeprobotics_m20",
+            {"default_pose": [0, -0.6, 1, 0] * 2 + [0, 0.6, -1, 0] * 2},
+            ("wheel",),
+        ),
+    ],
+)
+def test_feet_and_wheels_may_touch_the_ground(robots, name, settings, feet):
+    model = mujoco.MjModel.from_xml_path(str(robots / name / "scene.xml"))
+    robot = RobotModel(model, RobotSpec(kp=1, kd=1, action_scale=1, **settings), 0)
+    counted = body_geoms(robot)
+    for geom in robot.ground.robot_geoms:
+        body = model.body(model.geom_bodyid[geom]).name
+        assert (geom not in counted) == any(word in body for word in feet), body
+
+
+def test_a_released_campaign_keeps_its_formulas(local, tmp_path):
+    stored = json.loads((RELEASED / "manifest.json").read_text())
+    spec = Manifest.model_validate(stored).spec
+    info = local.simulation.describe(spec.env)
+    assert list(info.requirements.items()) == list(stored["environment"]["requirements"].items())
+    assert Manifest.model_validate_json(Manifest(**stored).model_dump_json()).spec == spec
+    copy = shutil.copytree(RELEASED, tmp_path / "robot")
+    if stored["versions"]["mujoco"] == mujoco.__version__:
+        assert policyfuzz.replay(copy, range(6), workers=1).identical == 6
