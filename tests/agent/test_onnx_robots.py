@@ -114,6 +114,11 @@ def test_rounding_is_no_contradiction_and_the_file_wins(robot):
         ({"observation": ["angular_velocity", VELOCITIES]}, "observation_names"),
         ({"observation": ["gravity", VELOCITIES | {"scale": 1}]}, "observation_terms_scale"),
         ({"observation": ["gravity", VELOCITIES | {"clip": 1}]}, "observation_terms_clip"),
+        ({"action_offset": 0}, "default_joint_pos"),
+        (
+            {"observation": ["gravity", VELOCITIES | {"joints": ROBOT["joints"][::-1]}]},
+            "joint_names",
+        ),
         ({"history": 2}, "observation_terms_history_length"),
     ],
 )

@@ -83,12 +83,21 @@ def _differences(robot: RobotSpec, info: RobotInfo, record: RobotRecord) -> Iter
     order = record.driven or record.joints
     if order and _in_recorded_order(info.joints, record) != info.joints:
         yield Difference(order.key, order.value, "robot.joints", info.joints)
+    for term in robot.observation:
+        if record.joints and term.joints:
+            places = {_stem(name): place for place, name in enumerate(record.joints.value)}
+            own = [places[stem] for stem in map(_stem, term.joints) if stem in places]
+            if own != sorted(own):
+                setting = f"the joints of {term.label} in robot.observation"
+                yield Difference(record.joints.key, record.joints.value, setting, term.joints)
     for key, entry in record.numbers.items():
         due = _for_joints(entry.value, info.joints, record) or entry.value
         if not (given := getattr(robot, key)):
             yield Difference(entry.key, due, f"robot.{key}", "left to the scene")
         elif not agree(due, given):
             yield Difference(entry.key, due, f"robot.{key}", given)
+        elif key == "default_pose" and not agree(due, robot.action_offset or given):
+            yield Difference(entry.key, due, "robot.action_offset", robot.action_offset)
     if (clip := record.action_clip) and not agree([-clip.value, clip.value], robot.action_clip):
         yield Difference(clip.key, clip.value, "robot.action_clip", robot.action_clip or "unset")
     seconds = info.decimation * info.timestep
