@@ -5,15 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.special import expit
 from scipy.stats import norm
 
 import policyfuzz
-from benchmarks.known_rates import observed
-from policyfuzz_services.domain.records import Cases
+from benchmarks.gates.envelope import PROBLEMS, USUAL, side_of
+from policyfuzz_services.domain.notices.envelopes import LIMITS_WITHHELD
 from policyfuzz_services.domain.spaces import Coordinate, InputSpace
-from policyfuzz_services.jobs.envelope.curves import Curves
-from policyfuzz_services.jobs.envelope.sweep import Sweep
+from policyfuzz_services.jobs.envelope.claim import allowed_failures
+from policyfuzz_services.jobs.envelope.rays import rays_in
 from tests.signoff.beam import RANGES, file, named, option
 
 
@@ -50,21 +49,52 @@ def test_an_agent_that_fails_at_nominal_has_no_limits(cli):
 
 
 @pytest.mark.parametrize(
-    ("rate", "truth"),
-    [(lambda x: expit(7 * (x - 0.9)), 0.479), (lambda x: 0.9 * (abs(x - 0.45) < 0.05), 0.401)],
-    ids=["gentle", "window"],
+    ("name", "budget", "least_median"),
+    [("gentle slope", 170, 0.05), ("20% in a tenth", USUAL, 0.1), ("step to 6%", USUAL, 0.1)],
 )
-def test_a_limit_is_rarely_too_far_out(rate, truth):
-    space, limits = InputSpace(coordinates=[Coordinate.real("x", 0, 1).replace(nominal=0.0)]), []
-    for rng in map(np.random.default_rng, range(20)):
+def test_a_limit_is_rarely_too_far_out_and_still_of_use(name, budget, least_median):
+    sides = [side_of(PROBLEMS[name], budget, seed) for seed in range(100, 120)]
+    assert sum(map(PROBLEMS[name].is_too_far, sides)) <= 2
+    assert np.median([side.limit or 0 for side in sides]) > least_median
 
-        def observe(cases, rng=rng):
-            return observed(cases, rng.random(len(cases)) - rate(cases.inputs[:, 0]))
 
-        sweep = Sweep(space, lambda n, rng=rng: Cases.of(space.sample(n, rng), 0), observe, rng)
-        (curves := Curves(sweep, ["crash rule"], 0.05)).measure(400)
-        limits.append(curves.side(curves.each[0]).limit)
-    assert np.sum(np.array(limits) > truth) <= 2 and np.median(limits) > truth / 2
+def test_sixty_tests_a_side_show_no_limit_and_the_usual_budget_covers_the_range_evenly():
+    assert side_of(PROBLEMS["never fails"], 60, 0).limit is None
+    side = side_of(PROBLEMS["never fails"], USUAL, 0)
+    assert (side.limit, side.window) == (1, pytest.approx(0.1))
+    assert min(point.tests for point in side.curve) >= 4
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.05, 0.2, 0.75])
+def test_a_true_hypothesis_is_rejected_in_at_most_5_percent_however_long_the_tests_go_on(rate):
+    # The chance of each number of failures, among the sequences not yet rejected.
+    alive = np.ones(1)
+    for allowed in allowed_failures(rate, np.arange(1, 40 / rate)):
+        alive = np.convolve(alive, [1 - rate, rate])
+        alive[: max(int(allowed) + 1, 0)] = 0
+    assert 0.02 < 1 - alive.sum() <= 0.05
+
+
+@pytest.mark.parametrize("kind", ["real", "integer"])
+def test_a_window_of_the_stated_width_holds_the_values_of_a_whole_stretch(kind):
+    coordinate = Coordinate(name="x", kind=kind, low=-333, high=777, nominal=0)
+    for ray in rays_in(InputSpace(coordinates=[coordinate])):
+        points = np.repeat(np.arange(51), 200)
+        drawn = abs(ray.draw(points, np.random.default_rng(0))).reshape(51, -1)
+        assert (drawn[:-1].max(axis=1) < abs(ray.values[1:])).all()
+        assert (drawn.min(axis=1) >= abs(ray.values)).all()
+        reach = drawn[4:].max(axis=1) - abs(ray.values[:-4]) - (kind == "integer")
+        assert reach.max() <= ray.width(4, 50) < 1.1 * reach.max()
+
+
+def test_values_with_identical_episodes_count_once_unless_that_is_accepted(cli):
+    # The beam ignores this option.
+    beam = file(option("tint", range=[0, 1], nominal=0))
+    found = policyfuzz.envelope(beam, tests=400, workers=1, force=True)
+    assert not found.limits["tint"].high_beyond_range
+    assert LIMITS_WITHHELD.code in [notice.code for notice in found.notices]
+    found = policyfuzz.envelope(beam, tests=400, workers=1, force=True, accept=LIMITS_WITHHELD.code)
+    assert found.limits["tint"].high_beyond_range
 
 
 def test_an_interrupted_envelope_goes_on_and_ends_the_same(cli):
@@ -75,10 +105,8 @@ def test_an_interrupted_envelope_goes_on_and_ends_the_same(cli):
     whole = policyfuzz.envelope(file(gust=0.1), tests=900, out="whole")
     with pytest.raises(KeyboardInterrupt):
         policyfuzz.envelope("beam.json", tests=900, out="e", progress=interrupt)
-    with pytest.warns(
-        UserWarning, match=r"[3-5]\d\d episodes come from a run that was interrupted"
-    ):
-        again = policyfuzz.envelope("beam.json", tests=900, out="e")
+    assert list(Path("e").glob(".episodes*/*"))
+    again = policyfuzz.envelope("beam.json", tests=900, out="e")
     assert (again.limits, again.mildest) == (whole.limits, whole.mildest)
     assert not list(Path("e").glob(".episodes*"))
 

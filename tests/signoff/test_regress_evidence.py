@@ -51,15 +51,11 @@ def marks(cases, falls=0, breaks=0):
 
 def test_few_cases_are_inconclusive_and_the_cases_that_it_asks_for_decide(regress):
     found = regress("twin", "--cases=20", "--junit=j.xml", "--json", status=1).json
-    assert (found["gate"], found["passed"], codes(found)) == (
-        "inconclusive",
-        False,
-        ["too-few-cases"],
-    )
+    assert (found["gate"], found["passed"]) == ("inconclusive", False)
     assert "too-few-cases" in Path("j.xml").read_text()
     # Five cases must break and none mend at 5%, and six at a third of that.
     assert found["smallest_visible_loss"] == pytest.approx(beta.ppf(0.8, 6, 15))
-    needed = found["notices"][0]["facts"]["needed"]
+    needed = found["notices"][codes(found).index("too-few-cases")]["facts"]["needed"]
     assert weighed(marks(needed), marks(needed)).gate == "pass"
 
 

@@ -29,13 +29,17 @@ def curves(found: Envelope) -> Plot:
     for place, name in enumerate(names):
         axes = figure.add_subplot(rows, columns, place + 1)
         _curve(axes, found.limits[name], found.tolerate)
+        if found.window_rate:
+            _windows(axes, found.limits[name], found.window_rate)
         _name_axis(axes, "x", name, found.limits[name])
         axes.set_ylabel("cases that fail" * (place % columns == 0))
     caption = (
-        "The blue line is the failure rate, in a band that holds it with a probability of 90%. "
+        "The blue line is the failure rate by a Bayesian model, in its 90% band. "
         "Dots are the rates seen, larger where more tests ran. The tolerated values are green, "
         f"nominal is dotted, and the tolerable {percent(found.tolerate)} is dashed."
     )
+    if found.window_rate:
+        caption += " A green bar is as wide and as high as the least window that would be seen."
     if left := len(found.limits) - len(names):
         caption += f" Another {left:,} coordinates are in the table alone."
     return canvas.embed(figure, "Failure curves", caption)
@@ -63,6 +67,16 @@ def _curve(axes: Axes, own: Limits, tolerate: float) -> None:
     axes.set_yscale("function", functions=(lambda y: np.sqrt(np.maximum(y, 0)), np.square))
     axes.set(ylim=(0, 1.04), yticks=[0, 0.01, 0.05, 0.2, 0.5, 1])
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+
+def _windows(axes: Axes, own: Limits, rate: float) -> None:
+    for side in own.sides:
+        # On a logarithmic axis, the same window would look wider or narrower with its place.
+        if side.window and side.limit is not None and not own.log:
+            nominal, limit = float(own.nominal), float(side.limit)
+            half = math.copysign(side.window / 2, float(side.end) - nominal)
+            middle = nominal + max((limit - nominal) / 2, half, key=abs)
+            axes.plot([middle - half, middle + half], [rate, rate], color=GREEN, marker="|")
 
 
 def _seen(axes: Axes, points: list[CurvePoint]) -> None:

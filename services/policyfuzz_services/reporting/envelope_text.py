@@ -13,9 +13,14 @@ def shown(value: Value, unit: str = "") -> str:
 
 def summary(found: Envelope) -> list[str]:
     varied = listed([*found.circumstances[:8], *["others"] * (len(found.circumstances) > 8)])
-    sentences = [
+    claim = (
         f"Within these limits at most {percent(found.tolerate)} of cases fail, with one coordinate "
-        f"changed at a time{f', and with {varied} drawn at random' * bool(varied)}.",
+        "changed at a time"
+    )
+    if varied:
+        claim += f", and with {varied} drawn at random"
+    sentences = [
+        f"{claim}. A narrow window of failures may have been missed.",
         f"At nominal {found.nominal.count:,} of {counted(found.nominal.of, 'case')} fail. The "
         f"envelope took {counted(found.tests, 'test')}.",
     ]
@@ -25,16 +30,35 @@ def summary(found: Envelope) -> list[str]:
 
 
 def limits_table(found: Envelope) -> Table:
+    columns = ["Coordinate", "Nominal", "Tolerated", "Beyond that"]
     rows = [
         [name, shown(own.nominal, own.unit), _range(own), _beyond(own)]
         for name, own in found.limits.items()
     ]
+    claim = "An earlier release found these limits, by a model of the curves and with no guarantee."
+    if found.window_rate:
+        columns += ["Window", "Stretch"]
+        for row, own in zip(rows, found.limits.values(), strict=True):
+            row.append(_widest([side.window for side in own.sides], own.unit))
+            row.append(_widest([side.stretch for side in own.sides], own.unit))
+        claim = (
+            "Window and Stretch are the narrowest that the tests would have seen. With 95% "
+            f"confidence, each limit stops before any such window in which "
+            f"{percent(found.window_rate)} of cases fail, and before any such stretch in which "
+            f"more than {percent(found.tolerate)} fail, or one that runs to the end of the range."
+        )
     note = (
-        "Each limit holds with a probability of 95%. One marked * is only the end of the declared "
-        "range: the agent's own limit lies beyond it, and is not known."
+        f"{claim} A limit marked * is only the end of the declared range: the agent's own limit "
+        "lies beyond it, and is not known."
     )
-    columns = ["Coordinate", "Nominal", "Tolerated", "Beyond that"]
     return Table("envelope", "Limits", columns, rows, note)
+
+
+def _widest(widths: list[float | None], unit: str) -> str:
+    known = [width for width in widths if width is not None]
+    if not known:
+        return ""
+    return shown(max(known), unit) if max(known) else "one value"
 
 
 def _range(own: Limits) -> str:

@@ -51,7 +51,7 @@ def measuring_cases(
 ) -> Cases:
     """Each `block` is another sample, and none is a strategy's."""
     rng = generator(spec.seed, Stream.MEASURING, block)
-    return draw_cases(functools.partial(simulation.sample, spec.env), spec, count, rng)
+    return draw_cases(functools.partial(simulation.sample, spec.agent_env), spec, count, rng)
 
 
 def distinct_cases(

@@ -35,13 +35,25 @@ class CurvePoint(Model):
 
 
 class Side(Model):
-    """One coordinate, from nominal to one end of its range."""
+    """One coordinate, from nominal to one end of its range.
+
+    The chance is at most 5% that `limit` reaches into any of these, whatever the curve's shape:
+
+    - a window as wide as `window`, throughout which the envelope's `window_rate` of cases fail;
+    - a stretch throughout which more than the tolerable rate fail, and which is as wide as
+      `stretch` or runs to the end of the range.
+
+    So where failures only grow with the distance from nominal, the rate is tolerable up to `limit`.
+    """
 
     end: Value
     limit: Value | None
-    """The farthest value up to which the rate is tolerable, with a probability of 95%."""
+    window: float | None = omitted_unless_set(None)
+    stretch: float | None = omitted_unless_set(None)
+    """Both are in the coordinate's unit. They are 0 if each value was tested enough by itself, and
+    None if there is no limit, or for a choice that is no number, which is always tested so."""
     estimate: Value | None
-    """The same with a probability of 50%."""
+    """The likeliest limit, by a Bayesian model of the curve, as is the next."""
     exceeded_by: Value | None
     """The rate is more than tolerable here or nearer, with a probability of 95%."""
     beyond_range: bool
@@ -88,6 +100,8 @@ class Mildest(FailingCase):
 class Envelope(StoredResult):
     format: int = FORMAT
     tolerate: float
+    window_rate: float | None = omitted_unless_set(None)
+    """See `Side`. None in an earlier release's result, whose limits rest on the model alone."""
     tests: int
     nominal: Share
     """The failures with every coordinate at nominal."""

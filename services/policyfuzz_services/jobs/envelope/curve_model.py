@@ -15,6 +15,7 @@ from scipy.special import expit, log_expit, softmax
 from policyfuzz_services.domain.batches import Array
 
 _SPACING = 0.3
+_FIFTHS = (0.1, 0.3, 0.5, 0.7, 0.9)
 _LOG_ODDS = np.arange(-12, 6.01, _SPACING)
 # Over a whole ray: the drift and the deviation of the log odds, and the expected jumps.
 _SHAPES = ((0.5, 1.0, 0.05), (5.0, 2.5, 0.1), (15.0, 5.0, 0.2), (45.0, 12.0, 0.4), (0.0, 2.0, 1.0))
@@ -26,6 +27,8 @@ class Curve:
     """For each point, the probability that the rate is tolerable there and at all before it."""
     rates: Array
     """For each point, the 5%, 50% and 95% quantiles of the rate."""
+    likely_rates: Array
+    """For each point, five rates that are equally likely, in rising order."""
 
     def farthest(self, probability: float) -> int:
         """The last point up to which the rate is tolerable with that probability, or -1."""
@@ -53,10 +56,12 @@ def fit(tests: Array, failures: Array, tolerate: float) -> Curve:
         backward[point - 1] = np.einsum("sij,sj->si", moves, ahead)
     weights = softmax(np.log(scales).sum(axis=0), axis=0)
     below = np.cumsum((weights * forward * backward).sum(axis=1), axis=1)
-    quantiles = [(below < share).sum(axis=1) for share in (0.05, 0.5, 0.95)]
+    quantiles = [(below < share).sum(axis=1) for share in (0.05, 0.5, 0.95, *_FIFTHS)]
+    rates = expit(_LOG_ODDS[np.minimum(quantiles, len(_LOG_ODDS) - 1)]).T
     return Curve(
         tolerable=np.minimum.accumulate((weights * safe * backward).sum(axis=(1, 2))),
-        rates=expit(_LOG_ODDS[np.minimum(quantiles, len(_LOG_ODDS) - 1)]).T,
+        rates=rates[:, :3],
+        likely_rates=rates[:, 3:],
     )
 
 

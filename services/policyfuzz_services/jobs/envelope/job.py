@@ -1,7 +1,7 @@
 """Shares an envelope's budget among curves, pairs and the mildest failure, and stores it."""
 
 import functools
-from collections.abc import Iterator
+import math
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
@@ -15,12 +15,18 @@ from policyfuzz_services.domain.jobs.envelope import (
     Mildest,
     Side,
 )
-from policyfuzz_services.domain.notices.notice import EARLIER_CAUTION
+from policyfuzz_services.domain.notices.envelopes import (
+    LIMITS_WITHHELD,
+    PAIRS_UNTRIED,
+    VALUES_REFUSED,
+)
 from policyfuzz_services.domain.spaces import InputSpace
 from policyfuzz_services.domain.streams import Stream, generator
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.envelope import mildest, pairs
-from policyfuzz_services.jobs.envelope.curves import Curves
+from policyfuzz_services.jobs.envelope.claim import window_rate
+from policyfuzz_services.jobs.envelope.curves import Curves, usual_tests
+from policyfuzz_services.jobs.envelope.notices import limit_notices, repeat_notices
 from policyfuzz_services.jobs.envelope.rays import Ray, rays_in
 from policyfuzz_services.jobs.envelope.sweep import Sweep
 from policyfuzz_services.jobs.observations import check_names, stated_value
@@ -30,14 +36,16 @@ from policyfuzz_services.jobs.subject import Subject, subject_of
 from policyfuzz_services.jobs.triage.episode_runner import affordable
 from policyfuzz_services.metrics.store.job_results import ENVELOPES
 from policyfuzz_services.metrics.store.reports import usual_report
-from policyfuzz_services.reporting.phrases import counted, percent
+from policyfuzz_services.reporting.phrases import counted
 from policyfuzz_services.rollout.random_cases import draw_cases, sample_notices
 
 _LEAST_PER_RAY = 10
 # For each ray, in multiples of the tests among which one failure is tolerable.
-_USUAL_TESTS, _MOST_USUAL_TESTS = 12, 80
+_MOST_USUAL_TESTS = 80
 _DEFAULT_SECONDS, _MOST_DEFAULT_TESTS = 15, 200_000
 _SCREENING_SHARE, _MAP_SHARE, _MILDEST_SHARE = 0.08, 0.15, 0.12
+# The pairs and the mildest failure keep this much of their shares, however many the curves lack.
+_LEAST_KEPT = 0.45
 
 
 def envelope(work: EnvelopeSpec, context: JobContext) -> Envelope:
@@ -61,18 +69,18 @@ def envelope(work: EnvelopeSpec, context: JobContext) -> Envelope:
 def measured_envelope(subject: Subject, options: EnvelopeOptions, context: JobContext) -> Envelope:
     tolerate = options.tolerate or DEFAULT_TOLERATE
     spec, info = subject.manifest.spec, subject.manifest.environment
-    rng = generator(spec.seed, Stream.ENVELOPE)
-    sample = functools.partial(context.runner.simulation.sample, spec.env)
+    rng, accept = generator(spec.seed, Stream.ENVELOPE), [*spec.accept, *options.accept]
+    sample = functools.partial(context.runner.simulation.sample, spec.agent_env)
     with episode_cache(context, subject.folder, "envelope") as cache:
         observer = Observer(subject.manifest, context, cache)
         sweep = Sweep(info.input_space, lambda n: draw_cases(sample, spec, n, rng), observer, rng)
         budget = _budget(options.tests, tolerate, len(sweep.rays), info)
         with context.counting("finding the limits", budget):
-            found = measure(sweep, info, tolerate, budget)
+            found = measure(sweep, info, tolerate, budget, LIMITS_WITHHELD.code in accept)
         found = found.with_notices(
             [*sample_notices(spec, info.input_space, 0, 0), *observer.notices()]
         )
-    notices = waived(found.notices, [*spec.accept, *options.accept])
+    notices = waived(found.notices, accept)
     return found.replace(
         notices=notices, identity=subject.manifest.identity, options=stated_options(options)
     )
@@ -83,16 +91,21 @@ def least_tests(space: InputSpace) -> int:
     return _LEAST_PER_RAY * len(rays_in(space))
 
 
+def _usual_budget(rays: int, tolerate: float) -> int:
+    """Returns the least budget with which the limits rule out windows of a tenth of a side."""
+    others = _LEAST_KEPT * (_SCREENING_SHARE + _MAP_SHARE + _MILDEST_SHARE)
+    return math.ceil(rays * usual_tests(tolerate) / (1 - others))
+
+
 def _budget(tests: int | None, tolerate: float, rays: int, info: EnvironmentInfo) -> int:
     if not rays:
         raise SetupError(
             "Nothing here has a range to sweep; give a disturbance or an input one, as the file "
             "from policyfuzz init does."
         )
-    unit = rays / tolerate
-    usual = affordable(
-        info, _DEFAULT_SECONDS, int(_USUAL_TESTS * unit), int(_MOST_USUAL_TESTS * unit)
-    )
+    fewest = _usual_budget(rays, tolerate)
+    most = max(fewest, int(_MOST_USUAL_TESTS * rays / tolerate))
+    usual = affordable(info, _DEFAULT_SECONDS, fewest, most)
     budget = tests or min(usual, _MOST_DEFAULT_TESTS)
     if budget < (least := least_tests(info.input_space)):
         raise SetupError(
@@ -102,24 +115,31 @@ def _budget(tests: int | None, tolerate: float, rays: int, info: EnvironmentInfo
     return budget
 
 
-def measure(sweep: Sweep, info: EnvironmentInfo, tolerate: float, budget: int) -> Envelope:
-    has_pairs = len(sweep.columns) > 1
-    others = _MILDEST_SHARE + (_SCREENING_SHARE + _MAP_SHARE) * has_pairs
-    curves = Curves(sweep, check_names(info), tolerate)
-    curves.measure(int((1 - others) * budget))
+def measure(
+    sweep: Sweep, info: EnvironmentInfo, tolerate: float, budget: int, counts_repeats: bool = False
+) -> Envelope:
+    others = _MILDEST_SHARE + (_SCREENING_SHARE + _MAP_SHARE if len(sweep.columns) > 1 else 0)
+    spare = budget - len(sweep.rays) * usual_tests(tolerate)
+    # The others' shares are of this, which is less than the budget if the curves need more.
+    scaled = min(max(spare / others, _LEAST_KEPT * budget), budget)
+    curves = Curves(
+        sweep, check_names(info), tolerate, int(budget - others * scaled), counts_repeats
+    )
+    curves.measure()
     if sweep.invalid == sweep.tests:
         raise SetupError(f"The environment refused all {sweep.tests:,} cases.")
     estimates = {own.ray: curves.curve(own).farthest(0.5) for own in curves.each}
     limits = {ray: float(ray.values[point]) for ray, point in estimates.items() if point > 0}
-    searched = mildest.search(sweep, int(_MILDEST_SHARE * budget))
+    searched = mildest.search(sweep, int(_MILDEST_SHARE * scaled))
     known = searched.cases.inputs[0] if searched else sweep.nominal
-    ranked, untried = pairs.screen(sweep, limits, known, int(_SCREENING_SHARE * budget))
-    maps = pairs.maps(sweep, ranked, int(_MAP_SHARE * budget))
-    failure = mildest.confirmed(sweep, searched, int(_MILDEST_SHARE * budget))
+    ranked, untried = pairs.screen(sweep, limits, known, int(_SCREENING_SHARE * scaled))
+    maps = pairs.maps(sweep, ranked, int(_MAP_SHARE * scaled))
+    failure = mildest.confirmed(sweep, searched, int(_MILDEST_SHARE * scaled))
     sides = {own.ray: curves.side(own) for own in curves.each}
     coordinates = sweep.space.coordinates
     found = Envelope(
         tolerate=tolerate,
+        window_rate=window_rate(tolerate),
         tests=sweep.tests,
         nominal=curves.nominal,
         limits={
@@ -137,7 +157,13 @@ def measure(sweep: Sweep, info: EnvironmentInfo, tolerate: float, budget: int) -
         pairs=maps,
         mildest=failure and _mildest(failure, sweep, info),
     )
-    return found.with_notices(EARLIER_CAUTION(text=t) for t in _cautions(found, sweep, untried))
+    usual = _usual_budget(len(sweep.rays), tolerate)
+    notices = [*limit_notices(found, usual), *repeat_notices(curves)]
+    if sweep.invalid:
+        notices.append(VALUES_REFUSED(cases=counted(sweep.invalid, "case")))
+    if untried:
+        notices.append(PAIRS_UNTRIED(pairs=counted(untried, "pair")))
+    return found.with_notices(notices)
 
 
 def _limits(sides: dict[Ray, Side]) -> Limits:
@@ -145,8 +171,10 @@ def _limits(sides: dict[Ray, Side]) -> Limits:
     nominal = stated_value(ray.coordinate, ray.values[0])
     by_direction = {own.direction: side for own, side in sides.items()}
     below, above = by_direction.get(-1), by_direction.get(1)
-    is_shown = ray.direction and all(side.limit is not None for side in sides.values())
-    low, high = (side.limit if side else nominal for side in (below, above))
+    is_shown = ray.direction and any(side.limit is not None for side in sides.values())
+    low, high = (
+        side.limit if side and side.limit is not None else nominal for side in (below, above)
+    )
     return Limits(
         low=low if is_shown and isinstance(low, float) else None,
         high=high if is_shown and isinstance(high, float) else None,
@@ -169,25 +197,3 @@ def _mildest(failure: mildest.MildestFailure, sweep: Sweep, info: EnvironmentInf
         needs=[name for name, severity in zip(names, severities, strict=True) if severity],
         recurs=failure.recurs,
     )
-
-
-def _cautions(found: Envelope, sweep: Sweep, untried: int) -> Iterator[str]:
-    nominal, tolerable = found.nominal, percent(found.tolerate)
-    sides = [side for limits in found.limits.values() for side in limits.sides]
-    if nominal.interval[0] > found.tolerate:
-        yield (
-            f"At nominal the agent fails in {nominal.count:,} of {nominal.of:,} cases, more than "
-            f"the tolerable {tolerable}, so it has no envelope; raise --tolerate to see limits."
-        )
-    elif any(side.limit is None for side in sides):
-        yield (
-            f"At nominal {nominal.count:,} of {nominal.of:,} cases fail, which does not show a "
-            f"rate of at most {tolerable}, so some limits are unknown; raise --tests or --tolerate."
-        )
-    if sweep.invalid:
-        yield (
-            f"The environment refused {counted(sweep.invalid, 'case')}; the limits say nothing of "
-            "the values that it refuses."
-        )
-    if untried:
-        yield f"The budget left {counted(untried, 'pair')} of sides untried; raise --tests."

@@ -19,6 +19,49 @@ class Ray:
     direction: int
     """-1 below nominal and 1 above; 0 for a choice that is no number."""
 
+    @property
+    def is_single_value(self) -> Array:
+        """Marks the points whose tests all have the same value."""
+        return np.asarray(self._step_ends == self.values)
+
+    def draw(self, points: Array, rng: np.random.Generator) -> Array:
+        """Returns a value for each point, anywhere in the step that it begins.
+
+        So no value between two points is beyond the tests' reach, and their episodes differ even
+        where nothing else varies.
+        """
+        starts, ends = self.values[points], self._step_ends[points]
+        shares = rng.random(len(points))
+        if self.coordinate.kind == "real":
+            return np.asarray(starts + shares * (ends - starts))
+        return np.asarray(starts + self.direction * np.floor(shares * (abs(ends - starts) + 1)))
+
+    def width(self, points: int, limit: int) -> float | None:
+        """Returns how wide a window must be to hold so many steps, if it begins by `limit`.
+
+        None if there is no limit, or the values have no order.
+        """
+        if limit < 0 or not self.direction:
+            return None
+        firsts = np.arange(limit + 1)
+        ends = self._step_ends[np.minimum(firsts + points - 1, len(self.values) - 1)]
+        starts = self.values[firsts]
+        if not self.coordinate.labels:
+            # A window may begin just after the point before.
+            after = self.direction if self.coordinate.kind != "real" else 0
+            starts = np.append(self.values[0], self.values[:limit] + after)
+        amounts = self.coordinate.amounts(np.append(starts, ends))
+        assert amounts is not None
+        return float(np.abs(np.diff(amounts.reshape(2, -1), axis=0)).max())
+
+    @property
+    def _step_ends(self) -> Array:
+        """The last value of each point's step. Nominal, the end and choices stand alone."""
+        ends = self.values.copy()
+        if not self.coordinate.labels:
+            ends[1:-1] = self.values[2:] - (self.direction if self.coordinate.kind != "real" else 0)
+        return ends
+
     def leads_to(self, values: Array) -> Array:
         """Marks the values that lie on this side of nominal."""
         if self.coordinate.labels:

@@ -111,7 +111,7 @@ class CaseSplits:
 
     def _drawn(self, count: int, rng: np.random.Generator) -> Cases:
         """Without repeats, which a paired test would count as independent."""
-        sample = functools.partial(self.runner.simulation.sample, self.spec.env)
+        sample = functools.partial(self.runner.simulation.sample, self.spec.agent_env)
         cases = draw_cases(sample, self.spec, count, rng)
         kept = cases[np.sort(np.unique(cases.hashes(), return_index=True)[1])]
         return replace(kept, ids=np.arange(len(kept)))

@@ -1,0 +1,112 @@
+"""What a limit claims, and the tests of that claim. Neither assumes anything of the curve's shape.
+
+Each point of a ray begins two hypotheses: that the failure rate is more than tolerable throughout a
+wide stretch from there, and that it is several times that throughout a narrow one. The limit is the
+last point up to which all of them are rejected. To pass any true hypothesis, a limit must pass the
+nearest one, so the chance of that is `ALPHA` however many there are (a fixed-sequence test).
+
+A hypothesis is rejected once the likelihood ratio of a lower rate against it is high enough (Wald's
+sequential test). By Ville's inequality that holds wherever the tests are placed and however often
+the ratio is looked at, as long as the widths are fixed at the start, and whether a test counts is
+settled before it runs.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from typing_extensions import Self
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.intervals import ALPHA
+
+# The lower rates, as shares of the hypothesis's, and the share of `ALPHA` that each may spend.
+_ALTERNATIVES, _ALPHA_SHARES = np.array([0.1, 0.5]), np.array([0.9, 0.1])
+_WINDOW_FACTOR = 4
+# Of the tests that the even coverage could have, the rest is kept for where some fail.
+_PLANNED_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Stretches:
+    """For each point, the hypothesis of a rate of `rate` or more at `points` points from there."""
+
+    rate: float
+    points: int
+
+    def totals(self, counts: Array) -> Array:
+        """Returns the sum over each stretch. Those near the end of the ray are shorter."""
+        sums = np.append(0, np.cumsum(counts))
+        ends = np.minimum(np.arange(len(counts)) + self.points, len(counts))
+        return np.asarray(sums[ends] - sums[:-1])
+
+    def rejects(self, tests: Array, failures: Array) -> Array:
+        """Marks the totals that reject such a hypothesis."""
+        return np.asarray(failures <= allowed_failures(self.rate, tests))
+
+
+@dataclass(frozen=True)
+class Claim:
+    wide: Stretches
+    narrow: Stretches
+
+    @classmethod
+    def within(cls, budget: float, points: int, tolerate: float) -> Self:
+        """Returns the narrowest stretches that so many tests can cover on a ray of `points`."""
+        rates = tolerate, window_rate(tolerate)
+        spare = _PLANNED_SHARE * (budget - passes_to_reject(tolerate))
+        # A wide stretch has so many tests that even a good agent may fail in one of them.
+        needed = tests_to_reject(tolerate, 0, 1), passes_to_reject(window_rate(tolerate))
+        widths = [math.ceil(points * tests / max(spare, 1)) for tests in needed]
+        # A ray of two points is one choice beside nominal, and neither speaks for the other.
+        most = points if points > 2 else 1
+        return cls(*map(Stretches, rates, (min(width, most) for width in widths)))
+
+    def farthest(self, tests: Array, failures: Array) -> int:
+        """Returns the last point up to which every hypothesis is rejected, or -1."""
+        wide, narrow = (
+            each.rejects(each.totals(tests), each.totals(failures))
+            for each in (self.wide, self.narrow)
+        )
+        return int(np.cumprod(wide & narrow).sum()) - 1
+
+
+def window_rate(tolerate: float) -> float:
+    """Returns the failure rate of the narrow windows that a limit rules out."""
+    return min(_WINDOW_FACTOR * tolerate, (1 + tolerate) / 2)
+
+
+def budget_for(share: float, tolerate: float) -> float:
+    """Returns the tests with which `Claim.within` makes the narrow stretches `share` of a ray."""
+    even = passes_to_reject(window_rate(tolerate)) / share
+    return passes_to_reject(tolerate) + even / _PLANNED_SHARE
+
+
+def passes_to_reject(rate: float) -> int:
+    """Returns how many tests reject a hypothesis if none of them fails."""
+    return int(tests_to_reject(rate, 0, 0))
+
+
+def allowed_failures(rate: float, tests: Array) -> Array:
+    """Returns the most failures with which so many tests reject a hypothesis; below 0 if none."""
+    slopes, offsets = _boundaries(rate)
+    return np.asarray(np.floor(np.multiply.outer(tests, slopes) - offsets).max(axis=-1))
+
+
+def tests_to_reject(
+    rate: float, tests: Array | int, failures: Array | int, expected: float = 0
+) -> Array:
+    """Returns how many more tests a hypothesis needs, if the share `expected` of them fails."""
+    slopes, offsets = _boundaries(rate)
+    lacking = np.add.outer(failures, offsets) - np.multiply.outer(tests, slopes)
+    more = np.maximum(lacking, 0) / np.maximum(slopes - expected, 1e-12)
+    return np.asarray(np.ceil(more.min(axis=-1)))
+
+
+@functools.cache
+def _boundaries(rate: float) -> tuple[Array, Array]:
+    """Returns slopes and offsets: a test rejects if failures <= slope * tests - offset."""
+    of_pass = np.log((1 - _ALTERNATIVES * rate) / (1 - rate))
+    of_failure = of_pass - np.log(_ALTERNATIVES)
+    return of_pass / of_failure, -np.log(ALPHA * _ALPHA_SHARES) / of_failure
