@@ -27,6 +27,7 @@ _COMMENTS = {
 }
 _BLOCKS = ("env", "robot", "held_joints", "command", "observation", "disturbances")
 _UNCONFIRMED_HEADING = (
+    "",
     "# These settings are guesses, and a wrong one would make the verdict wrong. Check each one,",
     "# correct its key below if need be, and delete its entry. Until then no gate passes or fails.",
     "unconfirmed:",
@@ -57,7 +58,7 @@ class Draft:
         ]
         agent = _lines("agent", self.agent, "", folder) if self.agent else ["# agent: policy.zip"]
         env, tests = _lines("env", self.env, "", folder), _lines("tests", 1_000, "", folder)
-        return "\n".join([*remarks, *guesses, *env, *requirement, *agent, *tests, ""])
+        return "\n".join([*remarks, *guesses, "", *env, *requirement, *agent, *tests, ""]).lstrip()
 
 
 def _wrapped(text: str, indent: str) -> list[str]:

@@ -17,12 +17,14 @@ function show(message) {
   document.getElementById("message")?.remove();
   form.querySelector("h1").after(message);
   message.scrollIntoView({ block: "nearest" });
+  ready();
 }
 
 async function send() {
-  let response;
+  let response, text;
   try {
     response = await fetch(form.action, { method: "POST", body: new FormData(form) });
+    text = await response.text();
   } catch {
     // A browser refuses to send a file that was edited after it was chosen.
     show(complaint("The form did not arrive. If you have edited a file, choose that file again."));
@@ -32,7 +34,7 @@ async function send() {
     location.assign(response.url);
     return;
   }
-  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  const page = new DOMParser().parseFromString(text, "text/html");
   show(page.getElementById("message") ?? complaint("The session has ended; reload this page."));
   document.getElementById("untested")?.remove();
   const untested = page.getElementById("untested");
@@ -43,5 +45,7 @@ async function send() {
 form.addEventListener("submit", (event) => {
   event.preventDefault();
   button.disabled = true;
-  send().finally(ready);
+  send();
 });
+// The back button may bring the page back as it was left, with its button disabled.
+window.addEventListener("pageshow", ready);
