@@ -3,6 +3,7 @@
 import hashlib
 import io
 import re
+import shutil
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from policyfuzz.uploaded_campaigns import uploaded_spec
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.dashboard.app import create_app
 from policyfuzz_services.dashboard.site import Site
+from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.runtime.bundled import bundled_agents
 from policyfuzz_services.wiring.dashboard import serving
 
@@ -183,3 +185,21 @@ def test_in_a_browser_a_refused_form_keeps_its_files(site, page):
         start(CAR)
         page.wait_for_url("**/campaign/started")
         assert site.campaigns.specs.pop().agent is None
+
+
+def test_the_agent_does_not_get_the_validator_s_statistics(local, third_party, tmp_path):
+    run = third_party / "zoo" / "ppo" / "MountainCar-v0_1"
+
+    def spec(folder, agent):
+        (folder := tmp_path / folder / "files").mkdir(parents=True)
+        for name in ("new.zip", "old.zip"):
+            shutil.copy(run / "MountainCar-v0.zip", folder / name)
+        shutil.copy(run / "MountainCar-v0" / "vecnormalize.pkl", folder / "new.vecnormalize.pkl")
+        validator = "validator: {source: old/old.zip, statistics: old/new.vecnormalize.pkl}"
+        (file := folder / "car.yaml").write_text(f"{CAR}agent: {agent}\n{validator}")
+        return uploaded_spec(file, "new.zip", local.campaigns)
+
+    beside = spec("beside", "old/new.zip")
+    assert beside.agent.policy == beside.validator.policy
+    with pytest.raises(SetupError, match="statistics"):
+        spec("apart", "new/new.zip")

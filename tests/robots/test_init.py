@@ -1,5 +1,6 @@
 """`init` writes campaign files that run as they are."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -89,3 +90,9 @@ def test_a_guessed_crash_rule_reaches_the_spec(cli, local):
     setup = Setup.of("campaign.yaml", {}, trust_code=False)
     notices = setup.spec(local.metrics.put_policy, local.simulation.describe).agent.notices
     assert [(n.code, n.is_blocking) for n in notices] == [("unconfirmed-setting", True)] * 2
+
+    # Deleting the entries, as the notices say, leaves the heading.
+    file = Path("campaign.yaml")
+    file.write_text(re.sub(r"(?<=^unconfirmed:\n)(  .*\n)+", "", file.read_text(), flags=re.M))
+    assert read_document(file)["unconfirmed"] is None
+    assert not Setup.of(file, {}, trust_code=False).stated.unconfirmed
