@@ -5,12 +5,13 @@ import pytest
 
 from policyfuzz_protos.v1 import environment_pb2
 from policyfuzz_services.agent.conversion.sources import of_function
-from policyfuzz_services.campaign.cautions import across_stages
+from policyfuzz_services.domain.crash_rule import CrashRule
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.environments import CRASH_RULE_UNMET, UNJUDGED_ENDING
 from policyfuzz_services.domain.notices.requirements import REQUIREMENT_UNTESTED
+from policyfuzz_services.domain.notices.stages import joined, unsettled
 from policyfuzz_services.domain.records import Cases, Flag
-from policyfuzz_services.domain.spec import CrashRule, EnvironmentSpec
+from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.runtime.rpc.messages import pack, unpack
 from tests.rollout.courier import courier, named
 from tests.support.services import rollout, toy
@@ -88,6 +89,7 @@ def lag(at):
 
 
 LOAD_AS_ATTRIBUTE = {"load": {"range": [0, 1], "attribute": "load"}}
+HILL = {"hill": {"kind": "slope", "degrees": 3}}
 TIMED = {"step_seconds": None, "requirements": {"it": "always[0, 0.5s](not info.swerve)"}}
 
 
@@ -103,6 +105,16 @@ TIMED = {"step_seconds": None, "requirements": {"it": "always[0, 0.5s](not info.
         ({"crash": NEVER}, ["crash-rule-unmet"]),
         ({"name": "Pendulum-v1", "inputs": {}, "crash": None}, ["crash-rule-unmet"]),
         ({"inputs": LOAD_AS_ATTRIBUTE}, []),
+        (
+            {
+                "name": "Hopper-v5",
+                "inputs": {},
+                "horizon": 99,
+                "step_seconds": None,
+                "disturbances": HILL,
+            },
+            ["slope-unseen"],
+        ),
         ({"name": named("Forgetful"), "inputs": LOAD_AS_ATTRIBUTE}, ["stale-first-observation"]),
         ({"disturbances": lag({"range": [0, "1s"]})}, []),
         ({"disturbances": lag({"normal": [4, 1], "range": [0, 12]})}, []),
@@ -125,8 +137,8 @@ def test_a_broken_requirement_does_not_show_that_the_crash_rule_can_be_met(local
 def test_one_stage_of_a_signoff_can_settle_the_doubts_of_another():
     unmet, ending = CRASH_RULE_UNMET(), UNJUDGED_ENDING(episodes=1)
     untested = REQUIREMENT_UNTESTED(subject="it")
-    assert across_stages([unmet], [untested], [unmet, ending]) == [[], [], [ending]]
-    assert across_stages([unmet, untested], [unmet]) == [[unmet, untested], []]
+    assert joined(unsettled([unmet], [untested]), [untested], [unmet, ending]) == [ending]
+    assert joined(unsettled([unmet, untested], [unmet]), [unmet]) == [unmet, untested]
 
 
 def test_a_wrapper_of_the_agent_s_cures_an_unsupported_space(services):

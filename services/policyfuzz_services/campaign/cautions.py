@@ -1,7 +1,7 @@
 """What limits how far the results of a set-up can be trusted, for campaigns and estimates alike."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from policyfuzz_services.campaign.requirement_findings import (
     RequirementFindings,
@@ -11,30 +11,19 @@ from policyfuzz_services.domain.errors import EpisodeError
 from policyfuzz_services.domain.margins import MET_CRASH_RULE
 from policyfuzz_services.domain.notices.campaigns import PREFLIGHT_SKIPPED, RAN_ALONE
 from policyfuzz_services.domain.notices.environments import (
-    CRASH_RULE_UNMET,
     CUT_SHORT,
     EARLIER_CRASH_RULE,
     INFO_KEY_UNSEEN,
-    NEVER_TERMINATED,
     SETUP_REFUTED,
     SETUP_UNEXAMINED,
     UNJUDGED_ENDING,
 )
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.notices.requirements import (
-    REQUIREMENT_OPEN,
-    REQUIREMENT_SELDOM_TESTED,
-    REQUIREMENT_UNTESTED,
-)
 from policyfuzz_services.domain.records import Flag, Results
 from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.summary import CRASH_RULE, INFO_KEY, Finding, Manifest
 
 _ROLES = ("agent", "validator")
-_ABOUT_RULE = {kind.code for kind in (CRASH_RULE_UNMET, INFO_KEY_UNSEEN, NEVER_TERMINATED)}
-_ABOUT_COVERAGE = {
-    kind.code for kind in (REQUIREMENT_OPEN, REQUIREMENT_SELDOM_TESTED, REQUIREMENT_UNTESTED)
-}
 
 
 def evidence_in(results: Results) -> Counter[str]:
@@ -53,21 +42,6 @@ def evidence_in(results: Results) -> Counter[str]:
         alone=int(results.has(Flag.RAN_ALONE).sum()),
     )
     return evidence
-
-
-def across_stages(
-    rate: Sequence[Notice], search: Sequence[Notice], *others: Sequence[Notice]
-) -> list[list[Notice]]:
-    """Returns the notices of each stage of a sign-off, without those that another has settled.
-
-    Coverage matters in the random episodes behind the rate, and one crash shows that a rule works.
-    """
-    settled = _ABOUT_RULE - {notice.code for notice in search}
-    left_to_rate = _ABOUT_RULE | _ABOUT_COVERAGE
-    return [
-        [notice for notice in rate if notice.code not in settled],
-        *([n for n in stage if n.code not in left_to_rate] for stage in (search, *others)),
-    ]
 
 
 class SetupCautions:

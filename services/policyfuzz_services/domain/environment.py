@@ -11,13 +11,13 @@ import numpy as np
 from pydantic import Field, JsonValue
 
 from policyfuzz_services.domain.batches import Array, Arrays, Batch
+from policyfuzz_services.domain.crash_rule import CrashRule
 from policyfuzz_services.domain.errors import CannotDrawError, EpisodeError
 from policyfuzz_services.domain.model import Count, Model, Positive, omitted_unless_set
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results, Trajectories
 from policyfuzz_services.domain.robot import RobotInfo
 from policyfuzz_services.domain.spaces import InputSpace, Spaces
-from policyfuzz_services.domain.spec import CrashRule
 
 if TYPE_CHECKING:
     from policyfuzz_services.domain.summary import Finding

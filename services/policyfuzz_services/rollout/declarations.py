@@ -14,6 +14,7 @@ from policyfuzz_services.domain.formulas.syntax import KEYWORDS
 from policyfuzz_services.domain.notices.environments import DISTURBANCE_TOO_LATE, STEP_TIME_ASSUMED
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.notices.requirements import WINDOW_CUT
+from policyfuzz_services.domain.notices.scenes import SLOPE_UNSEEN
 from policyfuzz_services.domain.observation_names import observation_names
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.spaces import Coordinate, InputSpace
@@ -22,6 +23,7 @@ from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.domain.times import Clock
 from policyfuzz_services.rollout.disturbances.base import Context
 from policyfuzz_services.rollout.disturbances.declared import Declared
+from policyfuzz_services.rollout.disturbances.physical import Slope
 from policyfuzz_services.rollout.signals import OWN_NAMES
 from policyfuzz_services.rollout.stages.requirements import SignalRecorder
 from policyfuzz_services.rollout.trial import idle_action, valid_start
@@ -72,11 +74,15 @@ class Declarations:
             return self._try_on(context, lambda: episode.step(np.arange(1), actions), actions)
 
     def findings(self, space: InputSpace) -> list[Finding]:
-        """Returns the doubts about their times. `space` ends with the disturbances' coordinates."""
+        """Returns the doubts about them. `space` ends with the disturbances' coordinates."""
         notices = [*self._late_starts(space), *self._cut_windows()]
         if self._assumes_time and self.clock.is_used:
             notices.insert(0, STEP_TIME_ASSUMED(steps_per_second=1 / self.clock.step_seconds))
-        return [Finding.of("times", notice) for notice in notices]
+        findings = [Finding.of("times", notice) for notice in notices]
+        if not self._environment.info.robot:
+            slopes = [each.name for each in self.disturbances if issubclass(each.kind, Slope)]
+            findings += [Finding.of("slope", SLOPE_UNSEEN(name=name)) for name in slopes]
+        return findings
 
     def _late_starts(self, space: InputSpace) -> Iterator[Notice]:
         horizon = self._environment.info.horizon

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.crash_rule import CrashRule
 from policyfuzz_services.domain.environment import RawStep, Rules, Step
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Flag, Outcome
-from policyfuzz_services.domain.spec import CrashRule
 from policyfuzz_services.rollout.stages.stage import Stage
 from policyfuzz_services.runtime.user_errors import as_episode_error
 

@@ -2,8 +2,9 @@
 
 import gymnasium
 
+from policyfuzz_services.domain.crash_rule import CrashRule
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.spec import CrashRule, EnvironmentSpec
+from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env, family
 
 _ENDS_ON_FAILURE = (

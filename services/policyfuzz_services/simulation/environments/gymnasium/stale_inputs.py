@@ -54,4 +54,5 @@ def _first_two(make: Callable[[Start], Env], start: Start, action: Any) -> tuple
     """Returns the flattened observations after the reset and after one step."""
     with make(start) as env:
         first = numbers_of(api.reset(env, start.seed, start.options)[0])
-        return first, numbers_of(env.step(action)[0])
+        second = numbers_of(env.step(action)[0])
+    return first, second
