@@ -368,8 +368,8 @@ def evaluate_monitor(
 
 
 def _job(request: Request, server: str | None, listener: Callable[[JobProgress], Any]) -> Any:
-    for caution in request.cautions:
-        warnings.warn(caution, stacklevel=3)
+    for notice in request.notices:
+        warnings.warn(notice.text, stacklevel=3)
     if not server:
         return running.run_job_here(request, listener)
     # Late, so that an embedded run never loads gRPC.

@@ -23,6 +23,7 @@ from policyfuzz_services.domain.jobs.replay import ReplaySpec
 from policyfuzz_services.domain.jobs.report import ReportSpec
 from policyfuzz_services.domain.jobs.triage import ExampleSpec, TriageOptions, TriageSpec
 from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import NO_POLICY, EnvironmentSpec, PolicySpec, Resources
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.runtime.code import CodeAccess
@@ -50,7 +51,7 @@ class Request:
     workers: int | None = None
     out: str | None = None
     """A folder that the user may not have named, from which the job can go on."""
-    cautions: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
     """For the user to see before the job begins."""
 
 

@@ -11,6 +11,7 @@ from policyfuzz.setups import CampaignFile, Setup, code_access, take_live_object
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.jobs.study import BASELINE, DEFAULT_REPEATS, Repeats, StudySpec
 from policyfuzz_services.domain.names import new_name
+from policyfuzz_services.domain.notices.campaigns import WEAK_COMPARISON
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.metrics.store.studies import StudyDirectory, StudyManifest
 from policyfuzz_services.reporting.study_design import power
@@ -89,7 +90,8 @@ def _stated(directory: StudyDirectory, setup: Setup, server: str | None) -> Requ
         return work
 
     weak = power(stated.repeats, len({*strategies, BASELINE})) if strategies else ""
-    return Request("study", build, setup.code, stated.workers, cautions=(weak,) * bool(weak))
+    notices = (WEAK_COMPARISON(text=weak),) if weak else ()
+    return Request("study", build, setup.code, stated.workers, notices=notices)
 
 
 def _stored(

@@ -135,3 +135,18 @@ def test_a_gate_on_a_search_varies_the_seed_and_heeds_the_notices(cli):
     assert cli(*gate, "--out=c", status=1).json["gate"] == "inconclusive"
     assert json.loads(Path("c/manifest.json").read_text())["spec"]["vary_env_seed"]
     assert cli(*gate, "--accept=preflight-skipped").json["gate"] == "pass"
+
+
+def test_a_bundle_from_a_campaign_keeps_the_doubts_of_its_conversion(cli):
+    import torch
+
+    shapes = {"0.weight": (4, 2), "0.bias": (4,), "2.weight": (1, 4), "2.bias": (1,)}
+    weights = {f"actor.{name}": torch.zeros(shape) for name, shape in shapes.items()}
+    torch.save({"model_state_dict": weights}, "model_1.pt")
+    beam = file(SAFE, agent="model_1.pt")
+    cli("run", beam, "--tests=5", "--out=c")
+    (bundle,) = Path("c/policies").iterdir()
+    found = cli(
+        "estimate", beam, "--agent", bundle, "--at-most=0.1", "--tests=50", "--json", status=1
+    )
+    assert codes(found.json, severity="blocks-gate") == ["activation-guessed"]

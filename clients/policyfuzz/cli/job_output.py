@@ -41,8 +41,10 @@ def output_of(
     gate: summaries.GateFlags = summaries.NO_GATE,
     on_progress: Callable[["JobProgress"], None] = lambda _: None,
 ) -> Output:
-    for caution in request.cautions:
-        say(f"Caution: {caution}")
+    from policyfuzz_services.reporting import notice_text
+
+    for line in notice_text.lines(request.notices):
+        say(line)
     if not server:
         from policyfuzz import running
 

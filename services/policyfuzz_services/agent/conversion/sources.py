@@ -19,6 +19,7 @@ from policyfuzz_services.agent.conversion.rsl_rl_record import (
     record_of_checkpoint,
     record_of_export,
 )
+from policyfuzz_services.agent.conversion.stored_doubts import doubts_of_first_conversion
 from policyfuzz_services.agent.conversion.target import Describe, Target
 from policyfuzz_services.domain.code_names import LIVE, PCLA, looks_like_code
 from policyfuzz_services.domain.errors import SetupError, suggest
@@ -118,7 +119,7 @@ def convert_located(
     elif kind == ".onnx":
         policy, bundle, notices = _read_onnx(policy, path, companions, target)
     else:
-        bundle = _read_bundle(path, trust_code)
+        bundle, notices = _read_bundle(path, trust_code), doubts_of_first_conversion(path)
     if (clip := record.action_clip) is not None:
         bundle = replace(bundle, description=bundle.description.replace(action_clip=clip))
         notices.append(RECORD_APPLIED(record=RECORD, settings=f"clip_actions {clip:g}"))
