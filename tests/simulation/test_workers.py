@@ -16,6 +16,7 @@ from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.services import Rollout
 from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec
 from policyfuzz_services.domain.tasks import complete
+from policyfuzz_services.runtime.bundled import bundled_agents
 from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.simulation.workers import worker
 from policyfuzz_services.wiring.embedded import embedded
@@ -58,9 +59,9 @@ def env(name, log=None, step_timeout=60, **arguments):
     )
 
 
-def run(backends, spec, seeds):
+def run(backends, spec, seeds, **how):
     policy = backends.metrics.put_policy(of_function(faulty_environments.named("steer")).to_bytes())
-    job = Rollout(env=spec, policy=PolicySpec(policy=policy), cases=Cases.of(np.c_[seeds]))
+    job = Rollout(env=spec, policy=PolicySpec(policy=policy), cases=Cases.of(np.c_[seeds]), **how)
     return complete(backends.simulation.rollout(job))
 
 
@@ -155,6 +156,22 @@ def test_only_the_case_that_breaks_a_process_is_blamed(backends):
         if seed != 3
     ]
     assert np.delete(results.returns, 3).tolist() == pytest.approx(due)
+
+
+def test_a_rollout_can_stop_at_the_first_error_that_recurs(backends):
+    with pytest.raises(EpisodeError, match=r"^On seed=3:"):
+        run(backends, env("Poisoning"), [3] * 30, stop_on_error=True)
+
+
+def test_a_simulation_that_blows_up_costs_no_process(backends):
+    push = {"it": {"kind": "push", "force_x": {"range": [1e14, 2e14]}, "at": 3}}
+    spec = EnvironmentSpec(name="quadruped", robot={"command": {}}, disturbances=push)
+    policy = backends.metrics.put_policy(bundled_agents()["quadruped-ppo"].read_bytes())
+    backends.simulation.describe(spec)
+    before = set(psutil.Process().children())
+    job = Rollout(env=spec, policy=PolicySpec(policy=policy), cases=Cases.of(np.full((9, 1), 1e14)))
+    assert all(complete(backends.simulation.rollout(job)).errors)
+    assert set(psutil.Process().children()) == before
 
 
 def test_a_worker_is_replaced_if_it_keeps_growing_and_only_then(backends, log):

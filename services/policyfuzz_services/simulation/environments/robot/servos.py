@@ -83,15 +83,16 @@ class Servos:
         kp, kd = np.array([(each.kp, each.kd) for each in gains]).reshape(-1, 2).T
         self._set_gains(motors, kp, kd, np.zeros(len(motors), bool))
 
-    def hold_others(self, motors: Array, gains: Hold | None) -> Array:
+    def hold_others(self, actuators: Array, gains: Hold | None) -> Array:
         """Sets up the actuators that nothing else drives. Returns those that hold an angle."""
-        motors = motors[self._model.actuator_trntype[motors] == mujoco.mjtTrn.mjTRN_JOINT.value]
+        on_joint = self._model.actuator_trntype[actuators] == mujoco.mjtTrn.mjTRN_JOINT.value
+        motors: Array = actuators[on_joint]
         if gains:
             self.hold(motors, [gains] * len(motors))
             return motors
         if (limp := self._model.actuator_biastype[motors] == _NO_BIAS).any():
             self._notices.append(scenes.LIMP_JOINTS(joints=self._names(motors[limp])))
-        servos = np.asarray(motors[self._is_position[motors]])
+        servos: Array = motors[self._is_position[motors]]
         self._take_joint_targets(servos)
         return servos
 

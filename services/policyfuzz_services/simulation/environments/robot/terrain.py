@@ -81,7 +81,8 @@ class Terrain:
         self.normal, self.rotation, self.quaternion = axes[2], axes.T.ravel(), np.empty(4)
         mujoco.mju_mat2Quat(self.quaternion, self.rotation)
         is_turned = (axes != np.eye(3)).any()
-        self._to_grid, self._to_world = (axes, axes.T) if is_turned else (None, None)
+        self._to_grid: Array | None = axes if is_turned else None
+        self._to_world: Array | None = axes.T if is_turned else None
         self.roughness, self.seeds = np.zeros(count), np.zeros(count, np.uint64)
         self.rise, self.count = np.zeros(count), np.zeros(count)
         self.edge, self.depth = np.full(count, SIZE[0]), np.full(count, 2 * SIZE[0])
