@@ -33,7 +33,7 @@ def with_pairs(text, friction, feet=LEGS):
 
 
 def contact_parameters(text, friction, feet):
-    """Returns the model with explicit pairs that are as the mixed contacts, but for the friction."""
+    """Returns the model with explicit pairs like the mixed contacts, but for the friction."""
     spec = mujoco.MjSpec.from_string(text)
     data = mujoco.MjData(model := spec.compile())
     data.qpos[2] -= 0.001
@@ -122,6 +122,11 @@ def test_a_scale_that_one_geom_cannot_give_to_all_its_contacts_is_refused(stool)
 def test_a_geared_motor_keeps_its_rotor_and_its_limit(stool, gear):
     text = scene(actuator=f'motor gear="{gear}" armature=".003" damping=".03" ctrlrange="-1 2"')
     np.testing.assert_allclose(stool.run(text, action=0.5), plain_loop(text, 0.5), atol=1e-5)
+
+
+def test_an_attribute_that_the_pd_law_has_replaced_is_refused(stool):
+    with pytest.raises(SetupError, match="motor_strength"):
+        stool.run(scene(), [{"kind": "attribute", "path": "model.actuator_gear", "scale": 0.5}])
 
 
 def test_a_geared_servo_holds_the_joint_s_target(stool):

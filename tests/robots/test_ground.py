@@ -69,6 +69,13 @@ def test_a_robot_that_slides_down_a_tilted_plane_has_not_fallen(stool):
     np.testing.assert_allclose(seen[:, 0], seen[:, 3] + np.tan(np.radians(20)) * seen[:, 1], 1e-4)
 
 
+def test_the_height_follows_a_floor_that_an_attribute_lowers(stool):
+    drop = {"kind": "attribute", "path": "model.geom_pos[0][2]", "value": -0.2}
+    seen = stool.run(scene(), [drop], observation=["height", QPOS])
+    assert not stool.fell
+    np.testing.assert_allclose(seen[-1, [0, 3]], [HEIGHT, HEIGHT - 0.2], atol=0.005)
+
+
 @pytest.mark.parametrize("name", ROOTS)
 def test_a_fall_does_not_depend_on_the_root_link_s_frame(stool, name):
     base, frame = ROOTS[name]

@@ -85,6 +85,7 @@ class Robots(Episodes, Substeps):
         self._chosen, self._history = np.zeros((count, joints)), History(setup.layout, count)
         self._targets = np.tile(setup.action_offset, (count, _KEPT_TARGETS, 1))
         self._lags: Array | None = None
+        self._geom_poses: tuple[Array, ...] = ()
         self._late_controls = np.empty((count, self.per_step, model.nu))
         self._within: dict[object, Array] = {}
         self._is_recorded, self._memory = False, Memory(count)
@@ -116,6 +117,10 @@ class Robots(Episodes, Substeps):
         if field not in self.expanded:
             self.expanded[field] = self.batch.expand(field)
         return self.expanded[field]
+
+    def expect_moved_geoms(self) -> None:
+        """From the next step on, heights follow the ground's planes wherever they are."""
+        self._geom_poses = (self.batch.geom_xpos, self.batch.geom_xmat)
 
     def note_actions(self, rows: Array, actions: Array) -> None:
         self._chosen[rows] = actions
@@ -258,7 +263,10 @@ class Robots(Episodes, Substeps):
 
     def _heights(self, rows: Array, points: Array) -> Array:
         ground = self.robot.ground
-        heights = ground.plane_heights(points)
+        if self._geom_poses:
+            heights = ground.moved_plane_heights(points, *(each[rows] for each in self._geom_poses))
+        else:
+            heights = ground.plane_heights(points)
         if not ground.is_planes or self.setup.has_terrain:
             below = self.batch.ray(points[:, None], _DOWN, WITH_TILES, ids=rows)[0][:, 0]
             heights = np.where(below < 0, heights, np.minimum(heights, below))

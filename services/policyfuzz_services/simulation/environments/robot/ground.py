@@ -54,7 +54,7 @@ class Ground:
         self.is_planes = bool(is_plane.all())
         """Whether `plane_heights` says all, apart from the tiles."""
         self._planes = [
-            (int(geom), normal, float(normal @ self._data.geom_xpos[geom]))
+            (int(geom), normal, float(sum(normal * self._data.geom_xpos[geom])))
             for geom in self.geoms[is_plane]
             if (normal := self._data.geom_xmat[geom, 2::3].copy())[2] > _LEAST_UPWARD
         ]
@@ -64,6 +64,15 @@ class Ground:
         heights = np.full(len(points), np.inf)
         for _, (x, y, z), offset in self._planes:
             level = (offset - x * points[:, 0] - y * points[:, 1]) / z if x or y else offset
+            heights = np.minimum(heights, points[:, 2] - level)
+        return heights
+
+    def moved_plane_heights(self, points: Array, positions: Array, rotations: Array) -> Array:
+        """As `plane_heights`, with the `geom_xpos` and `geom_xmat` of each point's episode."""
+        heights = np.full(len(points), np.inf)
+        for geom, _, _ in self._planes:
+            (x, y, z), (a, b, c) = rotations[:, geom, 2::3].T, positions[:, geom].T
+            level = (x * a + y * b + z * c - x * points[:, 0] - y * points[:, 1]) / z
             heights = np.minimum(heights, points[:, 2] - level)
         return heights
 

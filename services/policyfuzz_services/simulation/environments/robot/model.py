@@ -62,6 +62,7 @@ class RobotModel:
         self.notices += self.stance.notices
         self.standing_height, self.fallen_height = self.stance.height, self.stance.height / 2
         self.start_qpos = data.qpos.copy()
+        self.has_stated_gains = bool(spec.kp)
         servos = Servos(model, self.notices)
         self.wheels = servos.drive(self.motors, spec)
         """Marks the joints whose targets are speeds."""

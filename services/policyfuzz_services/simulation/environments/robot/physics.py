@@ -12,11 +12,15 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.physics import Only, Undo, Vector
 from policyfuzz_services.domain.robot import COMMANDS
+from policyfuzz_services.simulation.environments.gymnasium.path_syntax import parse_path
 from policyfuzz_services.simulation.environments.robot.episodes import Robots
 from policyfuzz_services.simulation.environments.robot.signals import SIGNALS
 from policyfuzz_services.simulation.environments.robot.terrain import CONTACT_FIELDS
 from policyfuzz_services.simulation.physics.mujoco_friction import ContactFriction
 from policyfuzz_services.simulation.physics.mujoco_physics import MujocoPhysics, slope_axis
+
+_OF_PLAIN_MOTORS = {"actuator_gear", "actuator_ctrlrange"}
+_POSES = {"geom_pos", "geom_quat", "body_pos", "body_quat"}
 
 
 class _Row:
@@ -112,8 +116,16 @@ class RobotPhysics(MujocoPhysics):
         self._robots.kicks.append(partial(self.add_velocity, velocity))
 
     def set_attribute(self, path: str, value: Any) -> Undo:
-        robot, undo = self._robots.robot, super().set_attribute(path, value)
-        names = [f"geom_{name}" for name in CONTACT_FIELDS if f"geom_{name}" in path]
+        robot, steps = self._robots.robot, {step.text for step in parse_path(path)}
+        if robot.has_stated_gains and steps & _OF_PLAIN_MOTORS:
+            raise SetupError(
+                "The PD law has taken the place of the motors' gears and control ranges; to weaken "
+                "a motor, use the kind `motor_strength`."
+            )
+        if steps & _POSES:
+            self._robots.expect_moved_geoms()
+        undo = super().set_attribute(path, value)
+        names = list(steps & {f"geom_{name}" for name in CONTACT_FIELDS})
         if not (names and len(robot.ground.tiles)):
             return undo
         field = getattr(self.root.model, names[0])
