@@ -16,8 +16,8 @@ from policyfuzz_services.runtime import quadruped
 
 _NAME = "walking"
 _ALSO_NAMED, _NEARLY_AS_GOOD = 2, 1.3
-# Of the largest share of a limit: how much a change must gain, and what still counts as walking.
-_CLEAR_GAIN, _WALKS_POORLY = 1.5, 1.5
+# The factor by which a change must lower the largest share of a limit.
+_CLEAR_GAIN = 1.5
 _UNEVEN = (
     " The scene's ground is more than a plane, and may be the cause instead; check the adapter on "
     "a flat scene first."
@@ -75,8 +75,7 @@ class WalkingTest:
             )
             notice = ADAPTER_SUSPECT(problem=own.problem, change=fix.advice, more=also + ground)
         else:
-            explanation = self._unexplained(own, ranked) + ground
-            notice = WALKS_BADLY(problem=own.problem, explanation=explanation)
+            notice = WALKS_BADLY(problem=own.problem, tried=len(tried), more=ground)
         return Finding.of(_NAME, notice).replace(passed=own.stays_up, caution=own.stays_up)
 
     def _of_good_gait(self, own: Gait, ranked: list[tuple[Gait, Fix]]) -> Finding:
@@ -86,17 +85,6 @@ class WalkingTest:
             if gait.is_clearly_good and gait.score < fix.convincing * own.score:
                 return Finding.of(_NAME, ADAPTER_IMPROVABLE(gait=said, change=fix.advice))
         return Finding(name=_NAME, passed=True, detail=f"Undisturbed, the robot {said}.")
-
-    def _unexplained(self, own: Gait, ranked: list[tuple[Gait, Fix]]) -> str:
-        text = (
-            f"None of {len(ranked)} usual mistakes explains that (joint order, scales, order of "
-            "terms, decimation), each tried alone; compare the gains, the default pose and the "
-            "terms with training's, or else the policy is that weak here."
-        )
-        poorly = [fix.advice for gait, fix in ranked if gait.worst < _WALKS_POORLY]
-        if poorly and not own.stays_up:
-            text += f" It stays up with {poorly[0]}, though it does not walk clearly well."
-        return text
 
     def _gait_with(self, fix: Fix) -> Gait:
         # A slower rate gets as many steps, or it would seem to cure a policy that tires.

@@ -9,7 +9,7 @@ import numpy as np
 
 from policyfuzz_services.domain.robot import RobotInfo, RobotSpec, Term
 
-_PER_JOINT = ("default_pose", "kp", "kd", "action_scale", "action_offset")
+_PER_JOINT = ("default_pose", "kp", "kd", "action_scale", "action_offset", "target_clip")
 _USUAL_SCALES: dict[str, list[list[float]]] = {
     "angular_velocity": [[0.25], [1], [0.2], [0.5]],
     "linear_velocity": [[2], [1]],

@@ -20,6 +20,8 @@ ADAPTER_IMPROVABLE = NoticeKind(
 WALKS_BADLY = NoticeKind(
     "walks-badly",
     "caution",
-    "An undisturbed robot stays up but walks badly, and no usual mistake explains it",
-    "Undisturbed, the robot {problem}. {explanation}",
+    "An undisturbed robot walks badly, and no usual mistake explains it",
+    "Undisturbed, the robot {problem}. None of {tried} usual mistakes explains that (joint order, "
+    "scales, order of terms, decimation), each tried alone; compare the gains, the default pose "
+    "and the terms with training's, or else the policy is that weak here.{more}",
 )
