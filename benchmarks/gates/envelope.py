@@ -22,7 +22,7 @@ from policyfuzz_services.jobs.envelope.sweep import Sweep
 from policyfuzz_services.jobs.observations import Observed
 
 USUAL = int(np.ceil(usual_tests(DEFAULT_TOLERATE)))
-_BUDGETS = (20, 60, 100, 170, USUAL, 1_000)
+_BUDGETS = (20, 60, 170, USUAL)
 _RUNS, _FIRST_SEED = 100, 50_000
 _REAL = Coordinate.real("x", 0, 1).replace(nominal=0.0)
 

@@ -1,8 +1,8 @@
 """The failure rate along a ray, as a hidden Markov model.
 
 From one grid point to the next the log odds of failing drift upward, wander, and now and then jump.
-So neighbours share their evidence, but a cliff or a window of failures is allowed for. Being
-Bayesian, the result does not depend on how the tests were placed.
+So neighbours share their evidence, but a cliff or a window of failures is allowed for. The model
+guides the tests and gives the likeliest limit. No claim rests on it; see claim.py.
 """
 
 import functools
@@ -50,10 +50,10 @@ def fit(tests: Array, failures: Array, tolerate: float) -> Curve:
         scales.append((every * likelihood).sum(axis=1, keepdims=True))
         forward[point] = every * likelihood / scales[-1]
         safe[point] = only_safe * likelihood * is_tolerable / scales[-1]
-        every, only_safe = np.einsum("ksi,sij->ksj", [forward[point], safe[point]], moves)
+        every, only_safe = ((each[point, :, None] @ moves)[:, 0] for each in (forward, safe))
     for point in range(len(tests) - 1, 0, -1):
         ahead = backward[point] * likelihoods[point] / scales[point]
-        backward[point - 1] = np.einsum("sij,sj->si", moves, ahead)
+        backward[point - 1] = (moves @ ahead[:, :, None])[:, :, 0]
     weights = softmax(np.log(scales).sum(axis=0), axis=0)
     below = np.cumsum((weights * forward * backward).sum(axis=1), axis=1)
     quantiles = [(below < share).sum(axis=1) for share in (0.05, 0.5, 0.95, *_FIFTHS)]

@@ -20,7 +20,7 @@ from policyfuzz_services.jobs.envelope.sweep import Sweep
 from policyfuzz_services.jobs.observations import Observed, stated_value
 
 _NOMINAL_SHARE, _SURVEY_SHARE = 0.03, 0.07
-_ROUNDS = 14
+_ROUNDS, _PASSES_BEYOND = 14, 4
 # With the step before it, such a stretch is a window of a tenth of a side.
 _USUAL_STRETCH = 0.078
 
@@ -69,11 +69,11 @@ class RayTests:
         rates = np.zeros((len(self.tests), 1))
         if self.failures.any():
             rates = curve.likely_rates[: curve.farthest(0.5) + 1]
-        # One failure that counts costs many passes, and a cliff may begin within the step of the
-        # farthest pass. So the target lies before that pass.
-        passed = np.flatnonzero((self.tests > 2 * self.failures)[: len(rates)])
-        ends = passed + self.ray.is_single_value[passed]
-        rates = rates[: ends.max(initial=0)]
+        # One failure that counts costs many passes, and a cliff may begin within a point's step. So
+        # a target needs passes beyond it; a few, once the ray has failed, since one may be luck.
+        passes = (self.tests - self.failures) * (self.tests > 2 * self.failures)
+        beyond = np.cumsum(passes[::-1])[::-1] - passes * ~self.ray.is_single_value
+        rates = rates[: np.sum(beyond >= (_PASSES_BEYOND if self.failures.any() else 1))]
         return Planner(self.claim, self.counted + self.repeats, self.counted_failures, rates)
 
 
