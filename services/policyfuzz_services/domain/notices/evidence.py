@@ -1,4 +1,4 @@
-"""Notices about the evidence behind a regression gate, a repair and an envelope."""
+"""Notices about the evidence behind a regression gate, and about other held-out measurements."""
 
 from policyfuzz_services.domain.notices.notice import NoticeKind
 from policyfuzz_services.domain.notices.policies import NAME_STATISTICS
@@ -68,4 +68,17 @@ NOTHING_TO_LEARN = NoticeKind(
     "information",
     "A study's strategy found no crash to repair",
     "{strategy} found no crash to learn from, so it gets no repair.",
+)
+EPISODES_CHANGED = NoticeKind(
+    "episodes-changed",
+    "caution",
+    "Some of a monitor's episodes ended otherwise when they ran again",
+    "{changed:,} of {episodes:,} episodes ended otherwise than when they were tested, and are left "
+    "out.",
+)
+MONITOR_NOT_TRAINED = NoticeKind(
+    "monitor-not-trained",
+    "information",
+    "A strategy in a matrix found too little to train a monitor",
+    "{cause}",
 )

@@ -34,12 +34,10 @@ class RayTests:
     """The tests of one ray: all of them for its curve, and those that count for its claim."""
 
     def __init__(self, ray: Ray, claim: Claim, checks: int, counts_repeats: bool) -> None:
-        self.ray, self.claim = ray, claim
-        self.tests, self.failures = np.zeros((2, len(ray.values)), dtype=int)
-        self.counted, self.counted_failures, self.repeats = np.zeros(
-            (3, len(ray.values)), dtype=int
-        )
-        self.broken = np.zeros((len(ray.values), checks), dtype=int)
+        self.ray, self.claim, size = ray, claim, len(ray.values)
+        self.tests, self.failures = np.zeros((2, size), dtype=int)
+        self.counted, self.counted_failures, self.repeats = np.zeros((3, size), dtype=int)
+        self.broken = np.zeros((size, checks), dtype=int)
         self.shown = self.shown_with_repeats = -1
         """The last point up to which the claim has been shown, and that if repeats counted."""
         self.episodes = HashSet()

@@ -1,6 +1,5 @@
 """Fetches episodes: stored crashes from their campaigns, and all others by running them again."""
 
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -12,6 +11,8 @@ from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Batch
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.margins import failure_steps
+from policyfuzz_services.domain.notices.evidence import EPISODES_CHANGED
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Needs, Trajectories
 from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex, Listings
 from policyfuzz_services.metrics.store.segments import (
@@ -26,8 +27,6 @@ from policyfuzz_services.rollout.runner import Runner
 _SAMPLE_BYTES = 512 * limits.MIB  # of one outcome
 _CACHE_BYTES = 2 * _SAMPLE_BYTES
 _ROLLOUTS_PER_WORKER = 4
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -44,6 +43,7 @@ class EpisodeLoader:
         """`progress` is called with a stage of the work and the share of it that is done."""
         self.index = index
         self.progress = progress
+        self.notices: list[Notice] = []
         self._runner = runner
         self._info = index.manifest.environment
         self._cache: LRUCache[int, Array] = LRUCache(_CACHE_BYTES, lambda rows: rows.nbytes)
@@ -115,7 +115,7 @@ class EpisodeLoader:
         if changed > max(run / 2, 10):
             raise SetupError(f"{fact}; restore the environment, or run a new campaign.")
         if changed:
-            _log.warning("%s, and are left out.", fact)
+            self.notices.append(EPISODES_CHANGED(changed=changed, episodes=run))
 
 
 def _episodes(hashes: Array, paths: Trajectories, steps: Array) -> Iterator[tuple[int, Array]]:

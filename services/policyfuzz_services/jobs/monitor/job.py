@@ -1,6 +1,6 @@
 """Trains and evaluates safety monitors on a stored campaign or study."""
 
-import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from policyfuzz_services.domain.errors import ConflictError, NotFoundError, SetupError
@@ -12,6 +12,8 @@ from policyfuzz_services.domain.jobs.monitor import (
     MonitorTrainingSpec,
     TrainingOptions,
 )
+from policyfuzz_services.domain.notices.evidence import MONITOR_NOT_TRAINED
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.monitor import training
 from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex
@@ -21,18 +23,17 @@ from policyfuzz_services.metrics.store.job_results import MONITORS, monitor_file
 from policyfuzz_services.monitor.model import SUFFIX, Monitor
 from policyfuzz_services.runtime.files import refuse_unwritable
 
-_log = logging.getLogger("policyfuzz_services.monitor")
-
 
 def train_monitor(work: MonitorTrainingSpec, context: JobContext) -> Evaluations:
     """Trains one monitor, or with `matrix` one for each strategy, and scores it."""
     settings, index = work.options.settled(), EpisodeIndex(Path(work.campaign))
-    plan = {_file(index.path, work.out, own): own for own in _each(index, settings)}
+    each, notices = _each(index, settings)
+    plan = {_file(index.path, work.out, own): own for own in each}
     loader, evaluations = _loader(index, context), []
     for file, own in plan.items():
         monitor = training.train(loader, own)
         monitor.save(file)
-        evaluations.append(_scored(monitor, file, loader, own))
+        evaluations.append(_scored(monitor, file, loader, own, notices))
     return Evaluations(evaluations=evaluations)
 
 
@@ -50,7 +51,9 @@ def evaluate_monitor(work: MonitorEvaluationSpec, context: JobContext) -> Evalua
     return Evaluations(evaluations=scored)
 
 
-def _each(index: EpisodeIndex, settings: TrainingOptions) -> list[TrainingOptions]:
+def _each(
+    index: EpisodeIndex, settings: TrainingOptions
+) -> tuple[list[TrainingOptions], list[Notice]]:
     """In a matrix, a strategy that found too little loses only its own row."""
     names = index.strategies if settings.matrix else [settings.strategy]
     fit, refusals = [], []
@@ -62,9 +65,7 @@ def _each(index: EpisodeIndex, settings: TrainingOptions) -> list[TrainingOption
             refusals.append(refusal)
     if not fit:
         raise refusals[0]
-    for each in refusals:
-        _log.warning("%s", each)
-    return fit
+    return fit, [MONITOR_NOT_TRAINED(cause=refusal) for refusal in refusals]
 
 
 def _file(folder: Path, out: str | None, settings: TrainingOptions) -> Path:
@@ -81,9 +82,14 @@ def _file(folder: Path, out: str | None, settings: TrainingOptions) -> Path:
 
 
 def _scored(
-    monitor: Monitor, file: Path, loader: EpisodeLoader, settings: EvaluationOptions
+    monitor: Monitor,
+    file: Path,
+    loader: EpisodeLoader,
+    settings: EvaluationOptions,
+    notices: Sequence[Notice] = (),
 ) -> Evaluation:
     evaluation = evaluate(monitor, file, loader, settings.episodes_for(monitor.description.model))
+    evaluation = evaluation.with_notices([*loader.notices, *notices])
     write_evaluation(loader.index.path, evaluation)
     return evaluation
 

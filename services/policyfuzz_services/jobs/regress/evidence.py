@@ -108,7 +108,7 @@ def least_default_cases(options: RegressOptions) -> int:
     from scipy.special import ndtri
 
     margin = options.margin or DEFAULT_MARGIN
-    return 2 * math.ceil(ndtri(interval_alpha(options.alpha) / 2) ** 2 / margin)
+    return 2 * math.ceil(float(ndtri(interval_alpha(options.alpha) / 2)) ** 2 / margin)
 
 
 def _difference(counts: Paired, size: int, alpha: float) -> Difference:

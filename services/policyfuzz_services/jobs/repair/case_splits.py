@@ -25,7 +25,7 @@ _MOST_DRAWS = 20
 @dataclass(frozen=True, kw_only=True)
 class CaseSplits:
     spec: ResolvedSpec
-    reseeds_crashes: bool
+    reseeds_crashes: bool = False
     """Whether the stored crashes share one environment seed, which training must not learn."""
     info: EnvironmentInfo
     runner: Runner
