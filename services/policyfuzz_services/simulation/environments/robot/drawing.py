@@ -117,7 +117,7 @@ class DrawnRobot(Robots):
         options.geomgroup[groups.min()] |= groups.min() >= _SHOWN_GROUPS
 
     def follow(self, camera: Any) -> None:
-        x, y, z = self._centres(self._state.qpos)[0]
+        x, y, z = self.heights.centres(self._state.qpos)[0]
         ground = z - self._state.height[0]
         self._level = ground if self._level is None else ground + 0.8 * (self._level - ground)
         camera.lookat = x, y, self._level + 0.8 * self.robot.standing_height

@@ -17,9 +17,9 @@ from policyfuzz_services.domain.policy_noise import Noise
 from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.domain.robot import FALLEN_TILT
 from policyfuzz_services.domain.spaces import OBSERVATION
-from policyfuzz_services.simulation.environments.robot import rotations, terrain
+from policyfuzz_services.simulation.environments.robot import terrain
 from policyfuzz_services.simulation.environments.robot.contacts import ContactCounters
-from policyfuzz_services.simulation.environments.robot.ground import WITH_TILES
+from policyfuzz_services.simulation.environments.robot.heights import Heights
 from policyfuzz_services.simulation.environments.robot.history import History, Layout
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
 from policyfuzz_services.simulation.environments.robot.signals import Memory, Moment, speed_error
@@ -68,6 +68,7 @@ class Robots(Episodes, Substeps):
         self.expanded: Arrays = {}
         """The fields of the model that disturbances have given a row for each episode."""
         self.terrain = terrain.Terrain(count, self.robot.stance)
+        self.heights = Heights(batch, self.robot, setup.has_terrain)
         self.level_frames = (
             LevelFrames(batch, self.robot.stance.origin) if setup.has_slope else None
         )
@@ -85,7 +86,6 @@ class Robots(Episodes, Substeps):
         self._chosen, self._history = np.zeros((count, joints)), History(setup.layout, count)
         self._targets = np.tile(setup.action_offset, (count, _KEPT_TARGETS, 1))
         self._lags: Array | None = None
-        self._geom_poses: tuple[Array, ...] = ()
         self._late_controls = np.empty((count, self.per_step, model.nu))
         self._within: dict[object, Array] = {}
         self._is_recorded, self._memory = False, Memory(count)
@@ -117,10 +117,6 @@ class Robots(Episodes, Substeps):
         if field not in self.expanded:
             self.expanded[field] = self.batch.expand(field)
         return self.expanded[field]
-
-    def expect_moved_geoms(self) -> None:
-        """From the next step on, heights follow the ground's planes wherever they are."""
-        self._geom_poses = (self.batch.geom_xpos, self.batch.geom_xmat)
 
     def note_actions(self, rows: Array, actions: Array) -> None:
         self._chosen[rows] = actions
@@ -248,32 +244,11 @@ class Robots(Episodes, Substeps):
 
     def _lay_tiles(self, rows: Array) -> None:
         if self.setup.has_terrain:
-            places = self._centres(self._qpos[rows])
+            places = self.heights.centres(self._qpos[rows])
             self.batch.mocap_pos[rows, -terrain.TILES :] = self.terrain.tiles(rows, places)
 
     def _levelled(self, rows: Array, sensors: Array) -> Array:
         return self.level_frames.levelled(rows, sensors) if self.level_frames else sensors
-
-    def _centres(self, qpos: Array) -> Array:
-        """Returns the point of each trunk by whose height a fall is judged."""
-        pose, offset = qpos[:, self.robot.base_position :], self.robot.stance.offset
-        if offset is None:
-            return pose[:, :3]
-        return np.asarray(pose[:, :3] + rotations.rotated(pose[:, 3:7], offset))
-
-    def _heights(self, rows: Array, points: Array) -> Array:
-        ground = self.robot.ground
-        if self._geom_poses:
-            heights = ground.moved_plane_heights(points, *(each[rows] for each in self._geom_poses))
-        else:
-            heights = ground.plane_heights(points)
-        if not ground.is_planes or self.setup.has_terrain:
-            below = self.batch.ray(points[:, None], _DOWN, WITH_TILES, ids=rows)[0][:, 0]
-            heights = np.where(below < 0, heights, np.minimum(heights, below))
-            # A robot that has left the ground's edge falls once it is low enough.
-            is_off = np.isinf(heights)
-            heights[is_off] = points[is_off, 2] - self.robot.stance.origin[2]
-        return heights
 
     def _state_of(self, rows: Array, qpos: Array, qvel: Array, sensors: Array) -> State:
         gravity = self.expanded.get("opt.gravity")
@@ -286,7 +261,7 @@ class Robots(Episodes, Substeps):
             qvel=qvel,
             sensordata=sensors,
             down=np.where(strength > 0, pull / np.maximum(strength, 1e-300), _DOWN),
-            height=self._heights(rows, self._centres(qpos)),
+            height=self.heights.measure(rows, qpos),
             level=self.level_frames.poses(rows) if self.level_frames else None,
             command=self.commands[rows],
             last_action=self._chosen[rows],

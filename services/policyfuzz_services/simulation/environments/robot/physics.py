@@ -123,7 +123,7 @@ class RobotPhysics(MujocoPhysics):
                 "a motor, use the kind `motor_strength`."
             )
         if steps & _POSES:
-            self._robots.expect_moved_geoms()
+            self._robots.heights.expect_moved_geoms()
         undo = super().set_attribute(path, value)
         names = list(steps & {f"geom_{name}" for name in CONTACT_FIELDS})
         if not (names and len(robot.ground.tiles)):
