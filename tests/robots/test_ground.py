@@ -7,6 +7,8 @@ import pytest
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.runtime import quadruped
+from policyfuzz_services.simulation.environments.robot import drawing
+from policyfuzz_services.simulation.environments.robot.physics import RobotPhysics
 from tests.robots.stool import HEIGHT, PLANE, SEAT, Stool, coordinates, legs, plain_loop, scene
 
 QPOS = f"{coordinates.__module__}:coordinates"
@@ -199,3 +201,29 @@ def test_an_empty_value_replaces_the_quadruped_s_own_also_once_stored(stated, ke
     stored = EnvironmentSpec(name="quadruped", robot=stated).model_dump_json()
     found = getattr(quadruped.settings(EnvironmentSpec.model_validate_json(stored)), key)
     assert (dict(found) if key == "start" else found) == due
+
+
+def test_the_tiles_that_are_drawn_are_those_that_the_robot_meets(stool):
+    class Canvas(drawing.Canvas):
+        def draw(self, robot):
+            camera, shapes = mujoco.MjvCamera(), mujoco.MjvScene(self.model, 400)
+            robot.set_view(camera, mujoco.MjvOption())
+            robot.follow(camera)
+            robot.decorate(shapes)
+            return [(each.pos.copy(), each.mat.copy()) for each in shapes.geoms[: shapes.ngeom]]
+
+    ramp = '<geom type="plane" size="1 1 1" euler="0 10 0"/>'
+    text = scene(ramp, base='pos="0 0 .3" euler="0 0 140"')
+    steps = [{"kind": "steps", "height": 0.1, "distance": 0.5}]
+    setup = stool.simulation.environment(stool.env(text, steps))._inner.setup
+    model = setup.robot.model
+    robot = drawing.DrawnRobot(setup, np.zeros((1, 3)), np.zeros(1), model, Canvas(model))
+    RobotPhysics(robot, 0).add_steps(0.1, 4, 0.5, 0.3)
+    robot.reset()
+    places, rotations = map(np.array, zip(*robot.picture(), strict=True))
+    data = robot._canvas.data
+    raised = [tile for tile in setup.robot.ground.tiles if data.geom_xpos[tile, 2] > -5]
+    assert raised
+    for tile in raised:
+        assert np.abs(places - data.geom_xpos[tile]).max(axis=1).min() < 1e-5
+        np.testing.assert_allclose(rotations[0].ravel(), data.geom_xmat[tile], atol=1e-6)
