@@ -11,7 +11,7 @@ env:
     decimation: 5
     action_scale: 0.5
     start: {keyframe: home}
-    command:
+    command:  # The policy ignores slow commands, so these ranges show it break follows_command.
       forward: {range: [-0.5, 1]}
       sideways: {range: [-0.3, 0.3]}
       turn: {range: [-0.5, 0.5]}

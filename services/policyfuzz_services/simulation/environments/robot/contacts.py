@@ -32,7 +32,7 @@ class _Term(NamedTuple):
 
     sign: int
     kind: int
-    index: int
+    id: int
 
 
 class ContactCounters:
@@ -67,8 +67,8 @@ class ContactCounters:
         """Points the sensors that `add_counters` gave the model at their geoms."""
         for place, (part, ground) in enumerate(self._pairs):
             sensor = model.sensor(f"{_SENSOR} {place}").id
-            model.sensor_objtype[sensor], model.sensor_objid[sensor] = part.kind, part.index
-            model.sensor_reftype[sensor], model.sensor_refid[sensor] = ground.kind, ground.index
+            model.sensor_objtype[sensor], model.sensor_objid[sensor] = part.kind, part.id
+            model.sensor_reftype[sensor], model.sensor_refid[sensor] = ground.kind, ground.id
             end = model.sensor_adr[sensor] + 1
             self._columns = slice(end - len(self), end)
 

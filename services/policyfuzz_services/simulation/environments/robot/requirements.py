@@ -1,8 +1,7 @@
 """The requirements that a robot has unless a spec removes them.
 
-Each limit lies above the worst that four good policies show under mild disturbances.
-Tracking, shaking and hopping are compared as shares of their limits, so that their
-margins guide a search alike.
+The limits were set on four good policies under mild disturbances. Tracking, shaking and hopping
+are compared as shares of their limits, so that their margins guide a search alike.
 """
 
 import numpy as np
@@ -28,7 +27,7 @@ class Defaults:
 
     def __init__(self, robot: RobotModel, settings: RobotSpec, spec: EnvironmentSpec) -> None:
         assert spec.horizon
-        self._step_seconds, self._horizon = robot.step_seconds, spec.horizon
+        self._step_seconds, self._horizon = float(robot.step_seconds), spec.horizon
         clock = Clock(robot.step_seconds, robot.decimation)
         self._stretches = Stretches(spec, spec.horizon, clock)
         self._span = self._span_within(self._stretches.longest)
