@@ -86,6 +86,8 @@ def measure(sheet: Sheet) -> None:
                     f"window {max(side.window or 0 for side in sides):.2g}"
                 )
                 sheet.figure("  median limit", float(np.median(limits)), "", detail)
+            else:
+                sheet.figure("  runs with a limit", 0, "")
 
 
 def side_of(problem: Problem, budget: int, seed: int) -> Side:

@@ -17,7 +17,7 @@ from policyfuzz_services.jobs.regress.evidence import least_default_cases, weigh
 
 _NAMES = ["crash rule", "first", "second", "third"]
 _BUDGETS = (20, 75, least_default_cases(RegressOptions()), 2_000)
-_RUNS, _FIRST_SEED = 200, 50_000
+_RUNS, _FIRST_SEED = 2_000, 50_000
 _Intervals = dict[str, tuple[float, float]]
 
 
