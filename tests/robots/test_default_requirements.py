@@ -213,6 +213,7 @@ def test_feet_and_wheels_may_touch_the_ground(robots, name, settings, feet):
 def test_a_released_campaign_keeps_its_formulas(local, tmp_path):
     stored = json.loads((RELEASED / "manifest.json").read_text())
     spec = Manifest.model_validate(stored).spec
+    assert [notice.code for notice in spec.agent.notices] == ["earlier-requirements"]
     info = local.simulation.describe(spec.env)
     assert list(info.requirements.items()) == list(stored["environment"]["requirements"].items())
     assert Manifest.model_validate_json(Manifest(**stored).model_dump_json()).spec == spec

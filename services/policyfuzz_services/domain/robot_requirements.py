@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from policyfuzz_services.domain.notices.walking import EARLIER_REQUIREMENTS
+
 STEADY_AHEAD = "steady_ahead"
 """A named signal of every robot, which the first release's manifests lack."""
 _ADDED_SINCE = ("no_hopping", "no_body_contact")
@@ -10,7 +12,8 @@ _ADDED_SINCE = ("no_hopping", "no_body_contact")
 def with_stored_requirements(manifest: Any) -> Any:
     """Returns a stored manifest of the first release with its formulas declared in its spec.
 
-    The spec would otherwise get today's defaults, and its tests would replay differently.
+    The spec would otherwise get today's defaults, and its tests would replay differently. Since
+    those of then are laxer, a notice keeps them from passing a gate.
     """
     info = manifest.get("environment") if isinstance(manifest, dict) else None
     if not (isinstance(info, dict) and info.get("robot")):
@@ -20,5 +23,10 @@ def with_stored_requirements(manifest: Any) -> Any:
         return manifest
     if not (isinstance(spec, dict) and isinstance(env := spec.get("env"), dict)):
         return manifest
-    declared = dict.fromkeys(_ADDED_SINCE) | (env.get("requirements") or {}) | stored
+    own = env.get("requirements") or {}
+    declared = dict.fromkeys(_ADDED_SINCE) | own | stored
+    defaults = [name for name in stored if name not in own]
+    if defaults and isinstance(agent := spec.get("agent"), dict):
+        notices = [*agent.get("notices", []), EARLIER_REQUIREMENTS(requirements=defaults)]
+        spec = spec | {"agent": agent | {"notices": notices}}
     return manifest | {"spec": spec | {"env": env | {"requirements": declared}}}

@@ -25,3 +25,11 @@ WALKS_BADLY = NoticeKind(
     "scales, order of terms, decimation), each tried alone; compare the gains, the default pose "
     "and the terms with training's, or else the policy is that weak here.{more}",
 )
+EARLIER_REQUIREMENTS = NoticeKind(
+    "earlier-requirements",
+    "blocks-pass",
+    "A stored campaign of a robot has the laxer default requirements of an earlier release",
+    "This campaign has an earlier release's {requirements}, which let a robot pass that cannot be "
+    "steered or that shakes one joint.",
+    "Run it anew from its campaign file.",
+)
