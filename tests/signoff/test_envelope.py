@@ -107,6 +107,7 @@ def test_an_interrupted_envelope_goes_on_and_ends_the_same(cli):
         policyfuzz.envelope("beam.json", tests=900, out="e", progress=interrupt)
     assert list(Path("e").glob(".episodes*/*"))
     again = policyfuzz.envelope("beam.json", tests=900, out="e")
+    assert "windows-wide" in [notice.code for notice in again.notices]
     assert (again.limits, again.mildest) == (whole.limits, whole.mildest)
     assert not list(Path("e").glob(".episodes*"))
 

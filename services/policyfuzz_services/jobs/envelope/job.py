@@ -158,7 +158,7 @@ def measure(
         mildest=failure and _mildest(failure, sweep, info),
     )
     usual = _usual_budget(len(sweep.rays), tolerate)
-    notices = [*limit_notices(found, usual), *repeat_notices(curves)]
+    notices = [*limit_notices(found, curves, usual), *repeat_notices(curves)]
     if sweep.invalid:
         notices.append(VALUES_REFUSED(cases=counted(sweep.invalid, "case")))
     if untried:

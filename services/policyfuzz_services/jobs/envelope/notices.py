@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from policyfuzz_services.domain.jobs.envelope import Envelope, Limits, Side
+from policyfuzz_services.domain.jobs.envelope import Envelope
 from policyfuzz_services.domain.notices.envelopes import (
     FAILS_AT_NOMINAL,
     LIMITS_NOT_SHOWN,
@@ -15,10 +15,10 @@ from policyfuzz_services.jobs.envelope.curves import Curves
 from policyfuzz_services.reporting.phrases import percent
 
 # As a share of a side.
-_WIDE_WINDOW = 0.15
+_WIDE_WINDOW = 0.1
 
 
-def limit_notices(found: Envelope, usual_budget: int) -> Iterator[Notice]:
+def limit_notices(found: Envelope, curves: Curves, usual_budget: int) -> Iterator[Notice]:
     """Yields why limits are missing or coarse, with the budget that would help."""
     nominal, tolerable = found.nominal, percent(found.tolerate)
     needed = max(2 * found.tests, usual_budget)
@@ -32,18 +32,12 @@ def limit_notices(found: Envelope, usual_budget: int) -> Iterator[Notice]:
     elif lacking:
         yield LIMITS_NOT_SHOWN(coordinates=lacking, tolerable=tolerable, needed=needed)
     coarse = [
-        name
-        for name, limits in found.limits.items()
-        if any(_window_share(side, limits) > _WIDE_WINDOW for side in limits.sides)
+        tested.ray.coordinate.name
+        for tested in curves.each
+        if tested.shown >= 0 and tested.claim.narrow.points > _WIDE_WINDOW * len(tested.tests) + 1
     ]
     if coarse:
-        yield WINDOWS_WIDE(coordinates=coarse, needed=needed)
-
-
-def _window_share(side: Side, limits: Limits) -> float:
-    if not side.window:
-        return 0
-    return side.window / abs(float(side.end) - float(limits.nominal))
+        yield WINDOWS_WIDE(coordinates=list(dict.fromkeys(coarse)), needed=needed)
 
 
 def repeat_notices(curves: Curves) -> Iterator[Notice]:
