@@ -100,8 +100,8 @@ def test_later_results_stand_beside_a_sign_off_and_keep_its_gate(cli):
     found = cli("signoff", beam, *gate, status=1).json
     before = contents("s")
     pooled = next(n["facts"]["tests"] for n in found["notices"] if n["code"] == "tests-pooled")
-    initial = policyfuzz.Campaign("s").tests().to_pydict()["phase"].count("initial")
-    assert pooled > initial and found["tests"] == pooled + found["spent"]["estimate"]["episodes"]
+    searched = policyfuzz.Campaign("s").tests().to_pydict()["origin"].count("random")
+    assert 0 < searched < pooled == found["tests"] - found["spent"]["estimate"]["episodes"]
 
     stored = ("s", "--trust-code", "--json")
     assert cli("estimate", *stored, "--tests=3", status=1).json["at_most"] == 0.01

@@ -1,8 +1,8 @@
 """The random cases of a sign-off's earlier stages, which its estimate may count too.
 
-A test is pooled only if it was drawn from the declared distributions, and if no outcome decided
-that it would be run. That holds for a campaign's initial phase, for all of a `random` campaign, and
-for the sample that gives a triage its base rate.
+A test is pooled only if it was drawn from the declared distributions and then run whatever its
+input. That holds for a campaign's tests of the origin `random`, and for the sample that gives a
+triage its base rate.
 """
 
 import shutil
@@ -62,8 +62,6 @@ class RandomPool:
         if not spec.vary_env_seed or summary.stopped or summary.errors:
             return
         is_random = pc.field("origin") == "random"
-        if spec.strategy != "random":
-            is_random &= pc.field("phase") == "initial"
         columns = [name for name in directory.columns() if name not in TRAJECTORY_COLUMNS]
         for table in filter(len, directory.tables(columns, is_random)):
             yield Observed.of(cases_of(table, info), _results_of(table), list(info.requirements))
