@@ -24,6 +24,7 @@ UNPACKED_BY_HAND = {
 ONLY_IN_MESSAGE = {"InputSpec": {"name"}, "DisturbanceSpec": {"name"}}
 # A client may send sentences, which become notices when they are read.
 ONLY_IN_MESSAGE["PolicySpec"] = {"cautions"}
+ONLY_IN_MESSAGE["CrashRule"] = {"terminated_is_false", "truncated_is_false"}
 
 
 def modules(package):

@@ -121,7 +121,7 @@ class InputSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., range: _Optional[_Iterable[float]] = ..., choices: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., integer: bool = ..., step: _Optional[float] = ..., option: _Optional[str] = ..., argument: _Optional[str] = ..., attribute: _Optional[str] = ..., state: _Optional[str] = ..., log: bool = ..., normal: _Optional[_Iterable[float]] = ..., weights: _Optional[_Iterable[float]] = ..., nominal: _Optional[_Union[_common_pb2.Json, _Mapping]] = ...) -> None: ...
 
 class CrashRule(_message.Message):
-    __slots__ = ("terminated", "truncated", "return_below", "last_reward_below", "info", "function", "truncated_early", "replaces_known")
+    __slots__ = ("terminated", "truncated", "return_below", "last_reward_below", "info", "function", "truncated_early", "replaces_known", "terminated_is_false", "truncated_is_false")
     TERMINATED_FIELD_NUMBER: _ClassVar[int]
     TRUNCATED_FIELD_NUMBER: _ClassVar[int]
     RETURN_BELOW_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +130,8 @@ class CrashRule(_message.Message):
     FUNCTION_FIELD_NUMBER: _ClassVar[int]
     TRUNCATED_EARLY_FIELD_NUMBER: _ClassVar[int]
     REPLACES_KNOWN_FIELD_NUMBER: _ClassVar[int]
+    TERMINATED_IS_FALSE_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATED_IS_FALSE_FIELD_NUMBER: _ClassVar[int]
     terminated: bool
     truncated: bool
     return_below: float
@@ -138,7 +140,9 @@ class CrashRule(_message.Message):
     function: str
     truncated_early: bool
     replaces_known: bool
-    def __init__(self, terminated: bool = ..., truncated: bool = ..., return_below: _Optional[float] = ..., last_reward_below: _Optional[float] = ..., info: _Optional[str] = ..., function: _Optional[str] = ..., truncated_early: bool = ..., replaces_known: bool = ...) -> None: ...
+    terminated_is_false: bool
+    truncated_is_false: bool
+    def __init__(self, terminated: bool = ..., truncated: bool = ..., return_below: _Optional[float] = ..., last_reward_below: _Optional[float] = ..., info: _Optional[str] = ..., function: _Optional[str] = ..., truncated_early: bool = ..., replaces_known: bool = ..., terminated_is_false: bool = ..., truncated_is_false: bool = ...) -> None: ...
 
 class WrapperSpec(_message.Message):
     __slots__ = ("name", "arguments")

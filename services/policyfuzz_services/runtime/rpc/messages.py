@@ -33,6 +33,8 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _MOST_AXES = 16
 # The fields that may quote an error.
 _MESSAGES = ("errors", "remarks", "cautions", "detail")
+# A released bool cannot become optional, so a field NAME_is_false tells its false from unset.
+_IS_FALSE = "_is_false"
 
 
 def pack(kind: type[M], **fields: Any) -> M:
@@ -104,7 +106,9 @@ def _fill(message: Any, value: Any) -> None:
         for name, item in _fields_of(value).items():
             if name not in fields:
                 raise TypeError(f"The message {message.DESCRIPTOR.name} has no field {name!r}.")
-            if item is not None:
+            if item is False and name + _IS_FALSE in fields:
+                setattr(message, name + _IS_FALSE, True)
+            elif item is not None:
                 _fill_field(message, fields[name], item)
 
 
@@ -176,4 +180,7 @@ def _value(value: Any, name: str) -> Any:
             fields[field.name] = [_value(entry, field.name) for entry in item]
         else:
             fields[field.name] = _value(item, field.name)
+    for marker in [name for name in fields if name.endswith(_IS_FALSE)]:
+        name, is_false = marker.removesuffix(_IS_FALSE), fields.pop(marker)
+        fields[name] = fields[name] or (False if is_false else None)
     return fields
