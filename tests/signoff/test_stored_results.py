@@ -11,7 +11,7 @@ from policyfuzz_services.domain.jobs.signoff import SignoffOptions, SignoffPlan,
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.jobs.signoff.budget import episodes_for
 from policyfuzz_services.runtime.code_hashes import CodeHashes
-from tests.signoff.beam import file, option
+from tests.signoff.beam import file, named, option
 
 SAFE = option("wind", range=[0, 0.5], nominal=0)
 AGENT = """
@@ -78,6 +78,38 @@ def test_a_stored_campaign_of_other_code_or_libraries_passes_no_gate(cli, own_ag
     found = cli(*gate, status=1).json
     assert found["gate"] == "inconclusive" and "tests-pooled" not in codes(found)
     assert found["notices"][0]["facts"] == {"changed": ["own_gains"]}
+
+
+def test_a_gate_notices_other_weights_in_as_few_cases_as_would_turn_it(cli, own_agent):
+    gate = ("signoff", own_agent, "--tests=1600", "--at-most=0.02", "--strategy=random", "--out=s")
+    Path("own_gains.py").write_text(
+        "import pathlib\n"
+        "FROM = float(pathlib.Path(__file__).with_name('from.txt').read_text())\n"
+        + GAINS.format("9 * (FROM < observation[0] < FROM + 0.03)")
+    )
+    Path("from.txt").write_text("1")
+    cli(*gate)
+    winds = [case[0] for case in policyfuzz.Campaign("s").tests().to_pydict()["input"][:16]]
+    unseen = next(low for low in sorted(winds) if not any(0 < w - low < 0.031 for w in winds))
+    Path("from.txt").write_text(str(unseen + 1e-4))
+    assert cli(*gate, "--json", status=1).json["gate"] == "fail"
+
+
+def test_a_stale_search_does_not_vouch_for_a_crash_rule_that_has_broken_since(cli, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    rule = "def fell(observation, reward, terminated, truncated, info):\n    return {}\n"
+    Path("own_rule.py").write_text(rule.format("bool(observation[0] > 0.2)"))
+    beam = json.loads(Path(file(SAFE)).read_text())
+    beam["env"]["crash"] = {"function": "own_rule:fell", "terminated": False}
+    Path("beam.json").write_text(json.dumps(beam))
+    assert cli("run", "beam.json", "--tests=40", "--out=c", "--json").json["crashes"]
+    Path("own_rule.py").write_text(rule.format("info.get('misspelt')"))
+    for gate in (
+        ("estimate", "c", "--at-most=0.1", "--tests=100"),
+        ("regress", "c", "--agent", named("hopeless"), "--cases=100"),
+    ):
+        found = cli(*gate, "--trust-code", "--json", status=1).json
+        assert found["gate"] == "inconclusive" and "crash-rule-unmet" in codes(found)
 
 
 def test_an_interrupted_estimate_reuses_no_episode_of_other_weights(own_agent):

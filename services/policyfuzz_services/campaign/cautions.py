@@ -44,6 +44,12 @@ def evidence_in(results: Results) -> Counter[str]:
     return evidence
 
 
+def about_crash_rule(evidence: Counter[str]) -> Counter[str]:
+    """Returns the counts that show a crash rule to work, whatever the agent and the cases were."""
+    keys = ("crashes", "crashes_by_requirement", "with_info_key")
+    return Counter({key: evidence[key] for key in keys})
+
+
 class SetupCautions:
     """Open questions about a set-up, which its episodes may settle or add to."""
 

@@ -13,8 +13,9 @@ from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.jobs.campaigns import run_to_end
 from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.provenance import changes_since
 from policyfuzz_services.metrics.store.studies import Slot, StudyDirectory, StudyManifest
-from policyfuzz_services.runtime.identity import changed_code, changes
+from policyfuzz_services.runtime.identity import changed_code
 
 
 def study(work: StudySpec, context: JobContext) -> Study:
@@ -67,7 +68,7 @@ def study(work: StudySpec, context: JobContext) -> Study:
 
 def _completed(slot: Slot, stage: str, campaigns: LocalCampaigns, context: JobContext) -> Summary:
     if (summary := slot.summary()) and summary.status == "finished":
-        changed = changes(slot.directory.manifest, context.code)
+        changed = changes_since(slot.directory, context)
         return summary.with_notices([STALE_CAMPAIGN(changed=changed)] if changed else [])
     if summary:
         spec = slot.spec

@@ -48,6 +48,12 @@ def subject_of(
     return Subject(manifest, folder, search)
 
 
+def without_search(subject: Subject, context: JobContext) -> Subject:
+    """Returns a stale campaign's subject. Its preflight and its search say nothing of today."""
+    manifest = preflight.refuse_implausible(subject.manifest, context.runner, has_gate=True)
+    return Subject(manifest, subject.folder)
+
+
 def for_measuring(spec: CampaignSpec, fix_env_seed: bool, context: JobContext) -> Manifest:
     """Resolves a spec without its search and its validator."""
     plain = spec.replace(

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -36,9 +37,11 @@ from policyfuzz_services.jobs.estimate.methods import (
 from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
 from policyfuzz_services.jobs.observations import Observed, check_names
 from policyfuzz_services.jobs.observer import Observer, episode_cache
+from policyfuzz_services.jobs.provenance import changes_since
 from policyfuzz_services.jobs.stored_options import stated_options, with_stored_options
-from policyfuzz_services.jobs.subject import Subject, subject_of
+from policyfuzz_services.jobs.subject import Subject, subject_of, without_search
 from policyfuzz_services.jobs.triage.episode_runner import affordable
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import ESTIMATES
 from policyfuzz_services.reporting import gate_text
 from policyfuzz_services.reporting.junit import junit_file, to_junit
@@ -62,6 +65,8 @@ def estimate(work: EstimateSpec, context: JobContext) -> Estimate:
         raise SetupError("--junit reports a gate; give the rate to stay below with --at-most.")
     junit = junit_file(work.junit)
     subject = subject_of(work, options.seed, context, bool(options.at_most))
+    if work.campaign and changes_since(CampaignDirectory(Path(work.campaign)), context):
+        subject = without_search(subject, context)
     found = measured_rate(subject, options, context)
     if subject.folder:
         ESTIMATES.add(subject.folder, found)

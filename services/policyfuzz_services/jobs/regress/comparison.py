@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from policyfuzz_services.campaign.cautions import SetupCautions, evidence_in
+from policyfuzz_services.campaign.cautions import SetupCautions, about_crash_rule, evidence_in
 from policyfuzz_services.campaign.preflight import settle_sharing
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
@@ -81,7 +81,6 @@ def compare(
     with context.counting("running both agents on fresh cases", 2 * count):
         before, after, of_sample = agents.fresh(_fresh_spec(spec, options), count)
     found = weigh(before, after, check_names(info), options.replace(accept=accept))
-    notices = [*notices, *agents.set_up_notices(), *of_sample, *found.notices]
     fresh_errors = list(agents.errors)
 
     crashes = read_log(directory).crashes.cases
@@ -99,6 +98,7 @@ def compare(
         return [own.test for own in itertools.chain(*stored.values()) if own.change == change]
 
     fixed, still, newly = tests("fixed"), tests("still_failing"), tests("newly_failing")
+    notices = [*notices, *agents.set_up_notices(), *of_sample, *found.notices]
     notices += [TEST_ERROR(error=error) for error in agents.errors[:1]]
     if unconfirmed := directory.summary().unconfirmed:
         notices.append(UNCONFIRMED_LEFT_OUT(crashes=counted(unconfirmed, "stored crash")))
@@ -197,7 +197,7 @@ class _Agents:
         self._spec, self._info = directory.manifest.spec, directory.manifest.environment
         self._manifest, self._runner = directory.manifest, runner
         self._new_spec = self._spec.replace(agent=new, validator=None)
-        self._evidence = Counter(crashes=directory.summary().crashes)
+        self._evidence = Counter[str]()
         self._policies = {"old": self._spec.agent, "new": new}
         self.errors: list[str] = []
 
@@ -216,7 +216,6 @@ class _Agents:
             candidate = self._manifest.replace(spec=self._new_spec)
             env = settle_sharing(candidate, self._runner).spec.env
             self._spec = self._spec.replace(env=env)
-        del self._evidence["unjudged"]
 
     def fresh(self, spec: ResolvedSpec, count: int) -> tuple[Scores, Scores, list[Notice]]:
         """Returns the old agent's scores, the new one's, and notices about their cases.
@@ -273,13 +272,14 @@ class _Agents:
                 yield _Stored(test, change, errors[row] or self._info.show_case(block, row))
 
     def _scores(self, role: str, cases: Cases) -> Scores:
-        return Observed.of(cases, self._run(role, cases)[0], list(self._info.requirements)).scores
+        results, _ = self._run(role, cases, is_fresh=True)
+        return Observed.of(cases, results, list(self._info.requirements)).scores
 
-    def _run(self, role: str, cases: Cases) -> tuple[Results, list[str]]:
+    def _run(self, role: str, cases: Cases, is_fresh: bool = False) -> tuple[Results, list[str]]:
         policy = self._policies[role]
         results = self._runner.run(self._spec.env, policy, cases)
-        if role == "new":
-            self._evidence += evidence_in(results)
+        evidence = evidence_in(results)
+        self._evidence += evidence if is_fresh and role == "new" else about_crash_rule(evidence)
         errors = [
             error and f"With the {role} agent, on {self._info.show_case(cases, row)}: {error}"
             for row, error in enumerate(results.errors)

@@ -6,7 +6,7 @@ from pathlib import Path
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.campaign.resolve import stored_policy
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.jobs.regress import Regression, RegressSpec
+from policyfuzz_services.domain.jobs.regress import DEFAULT_MARGIN, Regression, RegressSpec
 from policyfuzz_services.domain.notices.evidence import STATISTICS_DROPPED, TRIAGE_UNREADABLE
 from policyfuzz_services.domain.services import Policies
 from policyfuzz_services.domain.spec import PolicySpec
@@ -28,7 +28,7 @@ def regress(work: RegressSpec, context: JobContext) -> Regression:
         triage, notices = None, [TRIAGE_UNREADABLE(cause=error)]
     context.runner_for(directory)
     new = _new_agent(work, directory.manifest.spec.agent, context.backends.metrics)
-    notices += stale_notices(directory, context)
+    notices += stale_notices(directory, context, work.options.margin or DEFAULT_MARGIN)
     comparison = compare(directory, context, new, work.options, triage, notices)
     if file:
         write_atomically(file, to_junit(comparison.suites, "regress"))

@@ -38,7 +38,7 @@ from policyfuzz_services.jobs.report import campaign_report
 from policyfuzz_services.jobs.signoff.budget import SHARES, episodes_for, overrun
 from policyfuzz_services.jobs.signoff.plan import move_aside, planned, setup_changes
 from policyfuzz_services.jobs.signoff.pooling import RandomPool
-from policyfuzz_services.jobs.subject import subject_of
+from policyfuzz_services.jobs.subject import subject_of, without_search
 from policyfuzz_services.jobs.triage.job import located, triaged
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import (
@@ -110,7 +110,9 @@ def _prepared(work: SignoffSpec, folder: Path, context: JobContext) -> "_Stages"
     if not directory.manifest_file.exists():
         return _Stages(directory, plan, context, [])
     context.progress("checking the stored results")
-    changed = [*setup_changes(plan, work.spec), *changes_since(directory, context)]
+    # A gate that fails on any crash is turned by a change in a single test.
+    share = 1 / max(directory.summary().tests, 2) if plan.options.fail_on else plan.options.at_most
+    changed = [*setup_changes(plan, work.spec), *changes_since(directory, context, share)]
     if changed and work.spec:
         moved = move_aside(directory, changed)
         anew = SignoffPlan(spec=work.spec, fix_env_seed=work.fix_env_seed, options=plan.options)
@@ -178,6 +180,8 @@ class _Stages:
         def run(episodes: int) -> Estimate:
             work = EstimateSpec(campaign=str(self._folder), fix_env_seed=self.plan.fix_env_seed)
             subject = subject_of(work, None, self._context)
+            if self._is_stale:
+                subject = without_search(subject, self._context)
             options = EstimateOptions(at_most=at_most, tests=max(episodes, _LEAST_ESTIMATE))
             pooled = [] if self._is_stale else self._pool.observed(subject.manifest)
             found = measured_rate(subject, options, self._context, pooled)
