@@ -156,8 +156,7 @@ def _names_campaign(path: Path) -> bool:
 
 
 def _fixes_env_seed(setup: Setup) -> bool:
-    is_stated = bool({"env_seed", "vary_env_seed"} & setup.stated.model_fields_set)
-    return is_stated and not setup.stated.vary_env_seed
+    return setup.states_env_seed and not setup.stated.vary_env_seed
 
 
 def _new_folder(setup: Setup, kind: str) -> str:

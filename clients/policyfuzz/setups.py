@@ -133,6 +133,10 @@ class Setup:
         return cls(stated, live, trust_code, folder, notices)
 
     @property
+    def states_env_seed(self) -> bool:
+        return bool({"env_seed", "vary_env_seed"} & self.stated.model_fields_set)
+
+    @property
     def code(self) -> CodeAccess:
         """Code that users name themselves may run; code inside a model file needs `trust_code`."""
         return code_access(self.live, trusted=True)

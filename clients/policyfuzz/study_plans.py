@@ -45,6 +45,7 @@ def study(
     *,
     server: str | None = None,
     trust_code: bool = False,
+    has_gate: bool = False,
     **options: Any,
 ) -> tuple[Request, StudyDirectory]:
     """`file` may also be a study's folder. An option that is None is not given."""
@@ -59,6 +60,10 @@ def study(
     setup = Setup.of(file, given, trust_code, StudyFile)
     out = setup.stated.out or Path("campaigns", new_name(setup.stated.env.name, "study"))
     (directory := StudyDirectory(user_path(out))).refuse_occupied()
+    began_with_one_seed = directory.exists and not directory.read().spec.vary_env_seed
+    if has_gate and not (setup.states_env_seed or began_with_one_seed):
+        # A pass under one environment seed would say nothing of the others.
+        setup = Setup.of(file, given | {"env_seed": "vary"}, trust_code, StudyFile)
     return _stated(directory, setup, server), directory
 
 

@@ -137,6 +137,19 @@ def test_a_gate_on_a_search_varies_the_seed_and_heeds_the_notices(cli):
     assert cli(*gate, "--accept=preflight-skipped").json["gate"] == "pass"
 
 
+def test_a_search_under_one_seed_passes_no_gate_that_is_asked_for_later(cli):
+    # The seed 0 draws a mild gust, and a quarter of all seeds one that breaks the beam.
+    beam = file(SAFE, gust=1.0, strategy="random", tests=20)
+    found = cli("run", beam, "--out=c", "--json").json
+    assert not found["crashes"] and not found["cautions"]
+    again = ("resume", "c", "--trust-code", "--fail-on-crash", "--json")
+    assert codes(cli(*again, status=1).json, severity="blocks-pass") == ["one-env-seed"]
+    assert policyfuzz.Campaign("c").summary.gate() == "inconclusive"
+    assert cli(*again, "--accept=one-env-seed").json["gate"] == "pass"
+    study = ("study", beam, "--strategies=mdpfuzz", "--repeats=2", "--fail-on-crash", "--json")
+    assert cli(*study, status=1).json["gate"] == "fail"
+
+
 def test_a_bundle_from_a_campaign_keeps_the_doubts_of_its_conversion(cli):
     import torch
 

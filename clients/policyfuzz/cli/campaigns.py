@@ -30,7 +30,7 @@ def run(
 
     given["accept"] = list(gate.accept) or None
     setup = Setup.of(file, given, trust_code)
-    if gate.fail_on and not {"env_seed", "vary_env_seed"} & setup.stated.model_fields_set:
+    if gate.fail_on and not setup.states_env_seed:
         # A pass under one environment seed would say nothing of the others.
         given["env_seed"] = "vary"
         setup = Setup.of(file, given, trust_code)

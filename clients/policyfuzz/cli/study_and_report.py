@@ -36,7 +36,9 @@ def study(
     """
     from policyfuzz import study_plans
 
-    request, directory = study_plans.study(file, server=server, trust_code=trust_code, **given)
+    request, directory = study_plans.study(
+        file, server=server, trust_code=trust_code, has_gate=bool(gate.fail_on), **given
+    )
     begun: set[bool] = set()
     try:
         return job_output.output_of(

@@ -28,6 +28,7 @@ class GateFlags:
         """Returns the summary with these waivers added to those of its campaign."""
         from policyfuzz_services.domain.gates import waived
 
+        summary = summary.under_gate() if self.fail_on else summary
         stored = (notice.code for notice in summary.notices if notice.accepted)
         return summary.replace(notices=waived(summary.notices, [*stored, *self.accept]))
 

@@ -22,6 +22,7 @@ from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.notices.sampling import ONE_ENV_SEED
 from policyfuzz_services.domain.records import Outcome, Phase, Results, Tests, Verdict
 from policyfuzz_services.domain.summary import Manifest, Summary
+from policyfuzz_services.rollout.random_cases import has_one_seed
 
 
 class Totals:
@@ -38,6 +39,7 @@ class Totals:
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
+        self._has_one_seed = has_one_seed(manifest.spec, manifest.environment.input_space)
         self.counts = {"tests": 0, "errors": 0}
         self._digest = b""
         self._cases = HashSet()
@@ -91,6 +93,9 @@ class Totals:
             own.append(UNCONFIRMED_CRASHES(unconfirmed=unconfirmed, crashes=counts["crashes"]))
         if summary.reason == "exhausted" and not spec.vary_env_seed:
             own.append(ONE_ENV_SEED(seed=spec.env_seed))
+        elif summary.status == "finished" and not len(self._cases) and self._has_one_seed:
+            # One seed is the default for a search, and matters only once a gate is asked for.
+            own.append(ONE_ENV_SEED(seed=spec.env_seed).replace(severity="information"))
         if self._kept_bytes > spec.keep_megabytes * limits.MIB:
             own.append(STATES_NOT_KEPT(megabytes=spec.keep_megabytes))
         return summary.replace(

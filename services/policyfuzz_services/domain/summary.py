@@ -10,6 +10,7 @@ from policyfuzz_services.domain.gates import CrashGate, Gate, decide
 from policyfuzz_services.domain.identity import Identity
 from policyfuzz_services.domain.model import Model, omitted_unless_set
 from policyfuzz_services.domain.notices.notice import UNCLASSIFIED, Notice, Noticed
+from policyfuzz_services.domain.notices.sampling import ONE_ENV_SEED
 from policyfuzz_services.domain.robot_requirements import with_stored_requirements
 from policyfuzz_services.domain.spec import ResolvedSpec
 
@@ -51,7 +52,15 @@ class Summary(Noticed):
 
     def gate(self, fail_on: CrashGate = "any") -> Gate:
         """Returns the gate that fails on a crash, as `--fail-on-crash` does."""
-        return decide(self.evidence(fail_on), self.notices)
+        return decide(self.evidence(fail_on), self.under_gate().notices)
+
+    def under_gate(self) -> "Summary":
+        """Returns the summary with the notices as a gate weighs them."""
+        notices = [
+            own.replace(severity=ONE_ENV_SEED.severity) if own.code == ONE_ENV_SEED.code else own
+            for own in self.notices
+        ]
+        return self.replace(notices=notices)
 
     def evidence(self, fail_on: CrashGate) -> Gate:
         """Returns what the tests alone show. A campaign passes only once it has finished."""
