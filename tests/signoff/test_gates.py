@@ -95,6 +95,13 @@ def test_an_ordinary_set_up_passes_with_no_waiver_and_a_hopeless_agent_fails(cli
     assert cli(*gate, "--tests=50", status=1).json["gate"] == "inconclusive"
 
 
+def test_a_failure_too_rare_to_meet_at_random_needs_no_waiver(cli):
+    # The beam breaks only beyond six deviations, whatever the action.
+    beam = file(option("wind", normal=[-70, 10]))
+    found = cli("estimate", beam, "--at-most=0.05", "--tests=100", "--json").json
+    assert (found["gate"], found["notices"]) == ("pass", [])
+
+
 def test_identical_episodes_count_once(cli):
     beam = file(option("wind", choices=[0.1, 0.2]))
     gate = ("estimate", beam, "--at-most=0.05", "--tests=100", "--json")

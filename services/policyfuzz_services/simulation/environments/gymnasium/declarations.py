@@ -20,7 +20,7 @@ from policyfuzz_services.domain.notices.environments import (
     NEVER_TERMINATED,
 )
 from policyfuzz_services.domain.records import Cases, Outcome
-from policyfuzz_services.domain.spaces import ACTION_MASK
+from policyfuzz_services.domain.spaces import ACTION_MASK, InputSpace
 from policyfuzz_services.domain.summary import CRASH_RULE, INFO_KEY, Finding
 from policyfuzz_services.rollout.pipeline import Pipeline
 from policyfuzz_services.rollout.stages.crash_rule import CrashRuleStage
@@ -96,12 +96,24 @@ def _may_spell(text: str, key: str) -> bool:
     return text == key or (len(text) > 2 and (is_start or is_end))
 
 
+def _corners(space: InputSpace, inputs: Array, rng: np.random.Generator) -> Array:
+    """Returns the inputs moved to the ends of their ranges, where a rare failure is likeliest."""
+    if not space.mutable.any():
+        return inputs[:0]
+    is_high = rng.random(inputs.shape) < 0.5
+    # Twice each, for both ways of acting.
+    is_high[:2], is_high[2:4] = True, False
+    return np.where(space.mutable, np.where(is_high, space.high, space.low), inputs)
+
+
 def _random_steps(environment: Environment, rules: Rules, keys: _InfoKeys) -> Iterator[int]:
     info = environment.info
     rng, row = np.random.default_rng(0), np.arange(1)
     deadline = time.monotonic() + _SECONDS
-    cases = Cases.of(info.input_space.sample(_EPISODES, rng), np.arange(_EPISODES))
-    for index in range(_EPISODES):
+    inputs = info.input_space.sample(_EPISODES, rng)
+    inputs = np.vstack([inputs, _corners(info.input_space, inputs, rng)])
+    cases = Cases.of(inputs, np.arange(len(inputs)))
+    for index in range(len(cases)):
         simulator = environment.start(cases[index : index + 1])
         with closing(Pipeline(simulator, [keys, CrashRuleStage(rules, 1)])) as episodes:
             step, action = episodes.first, None
