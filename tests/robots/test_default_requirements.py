@@ -27,6 +27,7 @@ from tests.support.services import rollout
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 COMMAND = {"forward": 0.7, "sideways": -0.25, "turn": 0.3}
 SHOVE = {"kind": "kick", "velocity_y": 0.4}
+EVERY_SECOND = "1s 2s 3s 4s 5s"
 MILD = {
     "shove": {"kind": "kick", "velocity_y": {"range": [-0.4, 0.4]}, "at": {"range": ["1s", "4s"]}},
     "floor": {"kind": "friction", "value": {"range": [0.5, 1]}},
@@ -81,6 +82,11 @@ def test_a_good_policy_meets_every_requirement(local, request, name, horizon, di
         ("IgnoresTurning", ["follows_command"], {}),
         ("DriftsSideways", ["follows_command"], {}),
         ("Veers", ["follows_command"], {}),
+        ("Wobbles", ["follows_command"], {}),
+        ("Go1", [], {"shove": EVERY_SECOND}),
+        ("IgnoresTurning", ["follows_command"], {"shove": EVERY_SECOND}),
+        ("Hops", ["no_hopping"], {"shove": EVERY_SECOND}),
+        ("StandsStill", ["follows_command"], {"command": {"forward": 0.1}}),
         ("Pauses", ["follows_command"], {}),
         ("QuitsAfter5s", ["follows_command"], {}),
         ("QuitsAfter5s", ["follows_command"], {"shove": "4.5s"}),
@@ -96,8 +102,8 @@ def test_a_good_policy_meets_every_requirement(local, request, name, horizon, di
 )
 def test_a_bad_policy_breaks_just_its_requirement(local, example, policy, due, env):
     env, disturbances = dict(env), {}
-    if at := env.pop("shove", None):
-        disturbances["shove"] = SHOVE | {"at": at}
+    for count, at in enumerate(env.pop("shove", "").split()):
+        disturbances[f"shove_{count}"] = SHOVE | {"at": at}
     if window := env.pop("reverse", None):
         disturbances["reverse"] = {"kind": "command", "turn": -0.5, **window}
     env = env_of(example("playground_go1"), disturbances=disturbances, **env)
@@ -119,6 +125,39 @@ def test_the_adapter_is_blamed_only_if_a_change_makes_the_robot_good(local, exam
     finding = walking_finding(local, spec)
     assert finding.passed and finding.notice.code == code
     assert finding.notice.is_blocking == (code == "adapter-suspect")
+
+
+@pytest.mark.parametrize(
+    ("forward", "horizon", "is_blocked"),
+    [
+        (0.5, "0.2s", True),
+        (0.05, "6s", True),
+        (0.5, "1s", False),
+        (0.1, "6s", False),
+        (0, "1s", False),
+    ],
+)
+def test_no_gate_passes_if_standing_still_would(local, forward, horizon, is_blocked):
+    env = EnvironmentSpec(name="quadruped", robot={"command": [forward, 0, 0]}, horizon=horizon)
+    codes = [n.code for finding in local.simulation.examine(env) for n in finding.notices]
+    assert ("standing-passes" in codes) == is_blocked
+
+
+@pytest.mark.parametrize(("policy", "due"), [("StandsStill", []), ("Hops", ["no_hopping"])])
+def test_a_robot_without_commands_may_not_hop(local, example, policy, due):
+    env = env_of(example("playground_go1"), {}, horizon="4s")
+    env["robot"]["observation"][-1] = [0, 0, 0]
+    assert broken(local, env, bad_policy(local, policy)) == due
+
+
+def test_the_longest_formula_fits_many_events(local):
+    change = {"kind": "command", "forward": 0.1, "sideways": 0.1, "turn": 0.1, "lasts": 50}
+    changes = {f"change_{count}": change | {"at": 200 * count} for count in range(1, 21)}
+    env = EnvironmentSpec(
+        name="quadruped", robot={"command": {}}, horizon=4500, disturbances=changes
+    )
+    formula = local.simulation.describe(env).requirements["follows_command"]
+    assert "briefly_steady_ahead" in formula and "settled_ahead" in formula
 
 
 def all_but_the_command(state):

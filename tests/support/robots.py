@@ -92,6 +92,11 @@ class Veers(Go1):
         return np.add(given, [0, 0, 0.3])
 
 
+class Wobbles(Go1):
+    def command(self, given):
+        return np.add(given, [0, 0, 1.2 if self.time % 1 < 0.5 else -1.2])
+
+
 class QuitsAfter5s(Go1):
     def command(self, given):
         return given * (self.time < 5)

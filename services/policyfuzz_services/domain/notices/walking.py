@@ -1,4 +1,4 @@
-"""Notices of the preflight that walks an undisturbed robot."""
+"""Notices about how well a robot walks, and how well that can be judged."""
 
 from policyfuzz_services.domain.notices.notice import NoticeKind
 
@@ -24,6 +24,14 @@ WALKS_BADLY = NoticeKind(
     "Undisturbed, the robot {problem}. None of {tried} usual mistakes explains that (joint order, "
     "scales, order of terms, decimation), each tried alone; compare the gains, the default pose "
     "and the terms with training's, or else the policy is that weak here.{more}",
+)
+STANDING_PASSES = NoticeKind(
+    "standing-passes",
+    "blocks-pass",
+    "A robot that stands still would meet follows_command",
+    "The commands are so small, or the episodes so short, that a robot which stands still would "
+    "meet follows_command.",
+    "Use larger commands or a horizon of 4 s or more, or write your own follows_command.",
 )
 EARLIER_REQUIREMENTS = NoticeKind(
     "earlier-requirements",

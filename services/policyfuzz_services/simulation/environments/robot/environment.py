@@ -69,6 +69,7 @@ class Robot(Environment):
             model = RobotModel(scene.model, robot, scene.added_actuators)
             counters.attach(model.model)
         self._scene, self._model = scene, model
+        model.notices += defaults.notices
         if has_terrain:
             model.notices += buried_tiles(model.ground, model.stance)
         terms, count = Terms(robot, code, _example_state(model)), len(model.joints)

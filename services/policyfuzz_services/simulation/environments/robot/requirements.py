@@ -6,17 +6,25 @@ are compared as shares of their limits, so that their margins guide a search ali
 
 import numpy as np
 
-from policyfuzz_services.domain.robot import RobotSpec
+from policyfuzz_services.domain.notices.walking import STANDING_PASSES
+from policyfuzz_services.domain.robot import COMMANDS, RobotSpec
 from policyfuzz_services.domain.robot_requirements import STEADY_AHEAD
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.times import Clock
+from policyfuzz_services.domain.values import Varying
 from policyfuzz_services.simulation.environments.robot.contacts import body_geoms
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
 from policyfuzz_services.simulation.environments.robot.stretches import Stretches
 
+_SETTLED_AHEAD, _BRIEFLY_STEADY = "settled_ahead", "briefly_steady_ahead"
 _RECOVERY_SECONDS, _AVERAGING_SECONDS = 1.5, 1.0
 _TRACKING_FLOORS = {"forward": 0.1, "sideways": 0.12, "turn": 0.15}
 _TRACKING_SHARE = 0.25
+# On the root mean square of an error, which shows a lurch that a mean would cancel.
+_SWAY_FLOORS = {"forward": 0.3, "sideways": 0.4, "turn": 0.7}
+_SLOW_COMMAND, _SLOW_FACTOR = 0.3, 0.5
+# A mean over so many settled seconds needs no wider limit than the usual one.
+_SETTLED_SECONDS, _WORTH_ADDING = 2.0, 0.9
 _SHAKING, _CHATTER, _ACTION_RATE = 0.11, 0.03, 10
 _USUAL_STEP = 0.02
 _BOUNCING, _AIRBORNE = 0.25, 0.3
@@ -32,9 +40,18 @@ class Defaults:
         self._stretches = Stretches(spec, spec.horizon, clock)
         self._span = self._span_within(self._stretches.longest)
         self.signals = {STEADY_AHEAD: self._steady(self._span)}
-        is_steered = bool(settings.command) or any(
+        self._recovery = self._span - self._averaged(self._span)
+        self.signals[_SETTLED_AHEAD] = self._steady(self._recovery)
+        settled = max(1, self._stretches.settled(self._recovery)) * self._step_seconds
+        self._settled_leniency = max(1.0, _SETTLED_SECONDS / settled)
+        self._largest = {
+            axis: max(_largest(settings.command.get(axis, 0.0)), given)
+            for axis, given in self._stretches.largest_commands.items()
+        }
+        is_steered = any([settings.command, *self._largest.values()]) or any(
             term.term == "command" for term in settings.observation
         )
+        is_long = self._horizon > self._steps(_RECOVERY_SECONDS + _AVERAGING_SECONDS)
         candidates = {
             "no_shaking": (self._no_shaking(), True),
             "no_saturation": (
@@ -46,8 +63,7 @@ class Defaults:
                 robot.model.jnt_limited[robot.joints].any(),
             ),
             "follows_command": (self._follows_command(), is_steered),
-            # A policy that takes no command may be meant to jump.
-            "no_hopping": (self._no_hopping(), is_steered),
+            "no_hopping": (self._no_hopping(is_steered), is_steered or is_long),
             "no_body_contact": ("always(body_contacts < 0.5)", len(body_geoms(robot))),
         }
         declared = spec.requirements or {}
@@ -60,6 +76,8 @@ class Defaults:
         in_force = {} if spec.requirements == {} else self.requirements | declared
         self.formulas = list(filter(None, [*spec.signals.values(), *in_force.values()]))
         """All that will be read: the spec's, and those of the defaults that it leaves."""
+        is_tracked = "follows_command" in in_force.keys() - declared.keys()
+        self.notices = [STANDING_PASSES()] if is_tracked and self._passes_standing_still() else []
 
     def _no_shaking(self) -> str:
         window = min(self._steps(1), self._horizon - 1)
@@ -83,29 +101,70 @@ class Defaults:
         if brief:
             first = self._time(min(stretch.earliest for stretch in brief))
             span = self._span_within(min(stretch.steps for stretch in brief))
-            formula += (
-                f" and always[{first}, end]({self._steady(span)} implies {self._tracks(span)})"
-            )
+            self.signals[_BRIEFLY_STEADY] = self._steady(span)
+            formula += f" and always[{first}, end]({_BRIEFLY_STEADY} implies {self._tracks(span)})"
+        for axis, floor in self._settled_floors().items():
+            error = self._settled_share(f"{axis}_speed - {axis}_command")
+            limit = self._settled_share(_limit(axis, floor))
+            formula += f" and abs({error}) / max(1e-9, {limit}) < 1"
         return formula
 
     def _tracks(self, span: int) -> str:
         window, leniency = self._window(span)
-        return " and ".join(
-            f"abs(mean{window}({axis}_speed - {axis}_command)) / "
-            f"({floor * leniency:.2g} + {_TRACKING_SHARE} * abs({axis}_command)) < 1"
-            for axis, floor in _TRACKING_FLOORS.items()
+        each = []
+        for axis in COMMANDS:
+            error = f"{window}({axis}_speed - {axis}_command)"
+            each.append(f"abs(mean{error}) / {_limit(axis, _TRACKING_FLOORS[axis] * leniency)} < 1")
+            each.append(f"rms{error} / {_limit(axis, _SWAY_FLOORS[axis] * leniency)} < 1")
+        return " and ".join(each)
+
+    def _settled_floors(self) -> dict[str, float]:
+        """Returns the fixed amounts for the mean errors of the whole episode, where it has some.
+
+        The windows' limits would let a robot ignore its commands if frequent events widen them,
+        or if all its commands are slow.
+        """
+        is_slow = max(self._largest["forward"], self._largest["sideways"]) < _SLOW_COMMAND
+        floors = {}
+        for axis in COMMANDS:
+            factor = self._settled_leniency
+            if is_slow and self._largest[axis]:
+                factor *= _SLOW_FACTOR
+            if factor < _WORTH_ADDING * self._window(self._span)[1]:
+                floors[axis] = _TRACKING_FLOORS[axis] * factor
+        return floors
+
+    def _passes_standing_still(self) -> bool:
+        """Whether some command asks for motion, but none for more than its limit forgives."""
+        leniency = self._window(self._span)[1]
+        floors = {axis: floor * leniency for axis, floor in _TRACKING_FLOORS.items()}
+        floors |= self._settled_floors()
+        return any(self._largest.values()) and all(
+            (1 - _TRACKING_SHARE) * self._largest[axis] < floors[axis] for axis in COMMANDS
         )
 
-    def _no_hopping(self) -> str:
+    def _no_hopping(self, is_steered: bool) -> str:
         """Running bounces and leaves the ground too, so the limits grow with the speed."""
         window, leniency = self._window(self._span)
-        pace, leniency = "max(1, abs(forward_command))", leniency**0.5
+        speed = "forward_command" if is_steered else "forward_speed"
+        pace, widening = f"max(1, abs({speed}))", leniency**0.5
         # Less the mean, which is the climb on a slope or on stairs.
         bouncing = f"(rms{window}(vertical_speed) - abs(mean{window}(vertical_speed)))"
-        return (
-            f"always({STEADY_AHEAD} implies {bouncing} / {_BOUNCING * leniency:.2g} < {pace} and "
-            f"mean{window}(not ground_contacts) / {_AIRBORNE * leniency:.2g} < {pace})"
+        formula = (
+            f"always({STEADY_AHEAD} implies {bouncing} / {_BOUNCING * widening:.2g} < {pace} and "
+            f"mean{window}(not ground_contacts) / {_AIRBORNE * widening:.2g} < {pace})"
         )
+        if self._settled_leniency < _WORTH_ADDING * leniency:
+            widening = self._settled_leniency**0.5
+            squares = self._settled_share("(vertical_speed - mean(vertical_speed)) ** 2")
+            limit = self._settled_share(f"({_BOUNCING * widening:.2g} * {pace}) ** 2")
+            formula += f" and sqrt({squares} / max(1e-9, {limit})) < 1"
+        return formula
+
+    def _settled_share(self, value: str) -> str:
+        """Returns the mean of a value over the episode, with 0 for the steps of a recovery."""
+        later = self._time(self._recovery)
+        return f"mean({_SETTLED_AHEAD} * mean[{later}, {later}]({value}))"
 
     def _steady(self, span: int) -> str:
         """Returns the condition that the episode goes on, with no event, for so many steps."""
@@ -121,12 +180,25 @@ class Defaults:
 
         A short mean keeps more of the gait's sway.
         """
-        averaged = min(self._steps(_AVERAGING_SECONDS), span // 2)
+        averaged = self._averaged(span)
         leniency = max(1.0, _AVERAGING_SECONDS / ((averaged + 1) * self._step_seconds))
         return f"[{self._time(span - averaged)}, {self._time(span)}]", leniency
+
+    def _averaged(self, span: int) -> int:
+        return min(self._steps(_AVERAGING_SECONDS), span // 2)
 
     def _steps(self, seconds: float) -> int:
         return round(seconds / self._step_seconds)
 
     def _time(self, steps: int) -> str:
         return f"{steps * self._step_seconds:.8g}s"
+
+
+def _limit(axis: str, floor: float) -> str:
+    return f"({floor:.2g} + {_TRACKING_SHARE} * abs({axis}_command))"
+
+
+def _largest(command: float | Varying) -> float:
+    if not isinstance(command, Varying):
+        return abs(command)
+    return float(np.abs(np.array(command.choices or command.bounds, float)).max())

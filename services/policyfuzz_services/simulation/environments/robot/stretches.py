@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.robot import COMMANDS
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.times import Clock
 from policyfuzz_services.rollout.disturbances.declared import Declared
@@ -25,11 +26,16 @@ class Stretches:
     def __init__(self, spec: EnvironmentSpec, horizon: int, clock: Clock) -> None:
         self.timed: list[str] = []
         """The disturbances that start or end within an episode."""
+        self.largest_commands = dict.fromkeys(COMMANDS, 0.0)
+        """The largest size of each command that a disturbance gives."""
         self._events, self._commands = [np.zeros(3), np.full(3, horizon)], list[Array]()
         self._clock, self._horizon = clock, horizon
         for name, each in spec.disturbances.items():
             declared = Declared(name, each, clock)
             values = declared.values(declared.extremes())
+            if each.kind == "command":
+                for axis, own in self.largest_commands.items():
+                    self.largest_commands[axis] = max(own, float(np.abs(values[axis]).max()))
             edges = np.clip([values["at"], values["at"] + values.get("lasts", 1)], 0, horizon)
             if edges[0].any() or (edges[1] < horizon).any():
                 self.timed.append(name)
@@ -40,7 +46,11 @@ class Stretches:
     @property
     def longest(self) -> int:
         """The steps of the longest stretch that an episode is sure to have."""
-        return int(np.diff(np.sort(self._events, axis=0), axis=0).max(axis=0).min())
+        return int(self._lengths().max(axis=0).min())
+
+    def settled(self, recovery: int) -> int:
+        """Returns how many steps of an episode are sure to lie so long after the last event."""
+        return int(np.maximum(self._lengths() - recovery, 0).sum(axis=0).min())
 
     def important(self) -> list[Stretch]:
         """Returns the last stretch and those after a new command, if a robot can settle in them."""
@@ -54,3 +64,6 @@ class Stretches:
             if steps * self._clock.step_seconds >= least_seconds:
                 found.append(Stretch(int(earliest), steps))
         return found
+
+    def _lengths(self) -> Array:
+        return np.diff(np.sort(self._events, axis=0), axis=0)
