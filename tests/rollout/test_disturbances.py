@@ -18,6 +18,7 @@ from policyfuzz_services.domain.policy_noise import Noise
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.simulation.environments.walker.stock import stock_walker
+from policyfuzz_services.simulation.physics.box2d import LanderPhysics
 from tests.rollout import pilots
 from tests.simulation.rounding import exact_only
 from tests.support.services import rollout
@@ -288,6 +289,21 @@ def test_weak_motors_in_box2d_are_those_of_smaller_constants(
         monkeypatch.setattr(module, constant, getattr(module, constant) / 2)
     np.testing.assert_array_equal(states, ByHand(name).states())
     assert not np.array_equal(states, usual)
+
+
+@pytest.mark.parametrize("only", ["ground", ["leg_1", "leg_2"]])
+@pytest.mark.parametrize(
+    ("change", "due"), [(lambda _: 0.9, 0.9), (lambda f: f / 2, 0.02**0.5 / 2)]
+)
+def test_friction_in_box2d_is_that_of_the_contacts(only, change, due):
+    with gymnasium.make("LunarLander-v3") as env:
+        env.reset(seed=0)
+        core, physics = env.unwrapped, LanderPhysics(env.unwrapped)
+        while not (touching := [e.contact for e in core.legs[0].contacts if e.contact.touching]):
+            core.step(0)
+        assert physics.friction() == pytest.approx(touching[0].friction)
+        physics.change_friction(change, [only] if isinstance(only, str) else only)
+        assert touching[0].friction == pytest.approx(due)
 
 
 PHYSICAL = {

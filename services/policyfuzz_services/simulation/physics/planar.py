@@ -1,6 +1,7 @@
 """Disturbances of the lander and the walker. Their world has x to the right and y up."""
 
 import math
+import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -54,18 +55,24 @@ class PlanarPhysics(Physics, ABC):
             self._kicks.append(_planar(velocity, "velocity"))
 
     def friction(self, only: Only = ()) -> float:
-        return math.sqrt(max(self._frictions(GROUND)) * self._frictions(self.bodies[-1])[0])
+        body = self._touching(only)[-1]
+        return math.sqrt(self._ground_friction() * self._frictions(body)[0])
 
     def change_friction(self, change: Callable[[Any], Any], only: Only) -> Undo:
-        parts = [*self.bodies, GROUND]
-        indices = selected(only, len(parts), {name: [i] for i, name in enumerate(parts)}, "body")
-        own = {parts[index]: self._frictions(parts[index]) for index in indices}
+        """A contact's friction is the geometric mean of its two surfaces'."""
+        bodies, ground = self._touching(only), self._ground_friction()
+        is_everywhere = len(bodies) == len(self.bodies)
+        parts = [*bodies, GROUND] if is_everywhere else bodies
+        own = {part: self._frictions(part) for part in parts}
+
+        def on_unchanged_ground(friction: float) -> float:
+            return change(math.sqrt(friction * ground)) ** 2 / ground if ground else friction
 
         def put(changed: Callable[[Any], Any]) -> None:
             for part, frictions in own.items():
                 self._set_frictions(part, list(map(changed, frictions)))
 
-        put(change)
+        put(change if is_everywhere else on_unchanged_ground)
         return lambda: put(float)
 
     def change_mass(self, body: str | None, add: float, scale: float, shift: Vector) -> Undo:
@@ -85,6 +92,17 @@ class PlanarPhysics(Physics, ABC):
         x, y, sine, cosine = own.real, own.imag, math.sin(angle), math.cos(angle)
         self._set_gravity(complex(x * cosine + y * sine, y * cosine - x * sine))
         return lambda: self._set_gravity(own)
+
+    def _touching(self, only: Only) -> Sequence[str]:
+        """Returns the bodies whose contacts `only` selects. Every contact is with the ground."""
+        parts = [*self.bodies, GROUND]
+        indices = selected(only, len(parts), {name: [i] for i, name in enumerate(parts)}, "body")
+        names = {parts[index] for index in indices}
+        return [body for body in self.bodies if names & {body, GROUND}]
+
+    def _ground_friction(self) -> float:
+        """The lander's ground has one edge of another friction, beneath all the others."""
+        return statistics.median(self._frictions(GROUND))
 
     def _weaken_joints(self, only: Only, weaken: Callable[[int], None]) -> Undo:
         """For the walker, whose action sets each joint's torque anew."""
