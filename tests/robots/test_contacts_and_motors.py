@@ -133,7 +133,11 @@ def test_a_geared_servo_holds_the_joint_s_target(stool):
     text = scene(actuator='position gear="4" kp="5" kv=".1" armature=".002" ctrlrange="-.8 .8"')
     due = plain_loop(text, 0.6, control=lambda model, data, targets: 4 * targets)
     np.testing.assert_allclose(stool.run(text, action=0.6, kp=None, kd=None), due, atol=1e-5)
-    assert "geared-servos" in stool.notices(text, kp=None, kd=None)
+    assert stool.notices(text, kp=None, kd=None)["geared-servos"].is_blocking
+    stated = {"kp": 5 * 4**2, "kd": 0.1 * 4**2}
+    assert not stool.notices(text, **stated)
+    due = plain_loop(text, 0.3, control=lambda model, data, targets: 4 * targets)
+    np.testing.assert_allclose(stool.run(text, action=0.3, **stated), due, atol=1e-5)
 
 
 def test_weak_and_damped_motors_keep_their_rotors(stool):

@@ -62,6 +62,13 @@ def test_a_slippery_floor_is_not_masked_by_the_foot(local, policy):
     assert local.simulation.describe(EnvironmentSpec(**env)).input_space.coordinates[0].nominal == 2
 
 
+@pytest.mark.parametrize(("name", "due"), [("Hopper-v5", [True]), ("InvertedPendulum-v5", [])])
+def test_a_slope_that_an_imu_would_show_blocks_a_pass(local, name, due):
+    env = EnvironmentSpec(name=name, disturbances={"hill": {"kind": "slope", "degrees": 3}})
+    notices = [notice for finding in local.simulation.examine(env) for notice in finding.notices]
+    assert [notice.is_blocking for notice in notices if notice.code == "slope-unseen"] == due
+
+
 def test_exactly_the_episodes_that_mujoco_calls_unstable_are_errors(services, capfd):
     policy, scales = services.stored(of_function(f"{__name__}:lean")), [1, 9e3, 20, 900, 3, 5e3]
     cases, env = Cases.of(np.array(scales, float)[:, None]), STEADY | {"disturbances": STIFF}

@@ -24,6 +24,11 @@ class Physics:
     senses_slopes = False
     """Whether observations show a slope, which must then be there before the reset."""
 
+    @property
+    def hides_slopes(self) -> bool:
+        """Whether the base can pitch, and observations give that against the ground."""
+        return not self.senses_slopes
+
     def signal(self, path: Sequence[int | str]) -> Callable[[], float]:
         """Returns a function that reads it."""
         raise NotImplementedError

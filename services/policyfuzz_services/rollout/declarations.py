@@ -50,6 +50,7 @@ class Declarations:
             paths = self.requirements.paths
             paths += [path for path in (("tilt",), ("height",)) if path not in paths]
         self._groups = _observation_groups(environment, spec)
+        self._hides_slopes = False
 
     def context(self, seeds: Array) -> Context:
         return Context(
@@ -79,7 +80,7 @@ class Declarations:
         if self._assumes_time and self.clock.is_used:
             notices.insert(0, STEP_TIME_ASSUMED(steps_per_second=1 / self.clock.step_seconds))
         findings = [Finding.of("times", notice) for notice in notices]
-        if not self._environment.info.robot:
+        if self._hides_slopes:
             slopes = [each.name for each in self.disturbances if issubclass(each.kind, Slope)]
             findings += [Finding.of("slope", SLOPE_UNSEEN(name=name)) for name in slopes]
         return findings
@@ -114,6 +115,8 @@ class Declarations:
         self, context: Context, step: Callable[[], Step], actions: Array
     ) -> list[Coordinate]:
         coordinates, started = [], {}
+        if any(issubclass(each.kind, Slope) for each in self.disturbances):
+            self._hides_slopes = context.physics[0].hides_slopes
         for each in self.disturbances:
             with each.named_in_errors():
                 coordinates += each.coordinates(context.physics[0])

@@ -33,11 +33,12 @@ TORQUE_LAG = NoticeKind(
 )
 GEARED_SERVOS = NoticeKind(
     "geared-servos",
-    "caution",
-    "Targets are those of the joints, although their servos have gears",
+    "blocks-gate",
+    "A target may be that of a joint, or of its geared servo",
     "The servos of {joints} have gears. A target is taken as the joint's, so the servo gets it "
-    "times its gear.",
-    "If training wrote targets to ctrl, divide action_offset and action_scale by the gear.",
+    "times its gear. If training wrote targets to ctrl, action_offset and action_scale must be "
+    "divided by the gear.",
+    "Check those, and state robot.kp and robot.kd: the servo's gains times its gear squared.",
 )
 WHEELS = NoticeKind(
     "wheels",
@@ -78,8 +79,9 @@ TERRAIN_BURIED = NoticeKind(
 )
 SLOPE_UNSEEN = NoticeKind(
     "slope-unseen",
-    "caution",
+    "blocks-pass",
     "Outside a robot, the agent feels a slope but does not observe it",
     "The slope {name!r} tilts gravity. This environment measures its angles and speeds against the "
     "ground, so the agent feels the slope but does not see it, as an IMU would.",
+    "If the real agent also senses its attitude against the ground, accept slope-unseen.",
 )

@@ -8,8 +8,15 @@ from policyfuzz_services.domain.physics import Vector
 from policyfuzz_services.simulation.environments.gymnasium.observers import find_observer, recording
 from policyfuzz_services.simulation.physics.mujoco_physics import MujocoPhysics
 
+_PLANAR_FREEDOM = 3
+
 
 class TaskPhysics(MujocoPhysics):
+    @property
+    def hides_slopes(self) -> bool:
+        """An arm or a cart on a rail has only its joints to sense, and those read the same."""
+        return bool(self.layout.body_dofnum[self.base] >= _PLANAR_FREEDOM)
+
     def kick(self, velocity: Vector, after_reset: bool) -> None:
         if not any(velocity):
             return
