@@ -211,6 +211,15 @@ def test_a_gate_fails_on_a_server_as_it_does_here(cli, folders, server):
     assert "<failure" in Path("got/j.xml").read_text()
 
 
+def test_watch_ignores_no_flag_of_a_gate(cli, folders, server):
+    good = ("--env=mountain-car", "--agent=mountain-car-ppo", "--force", "--at-most=0.5")
+    job = cli("estimate", *good, "--tests=40", server, "--detach", "--json").json["id"]
+    watch = ("watch", job, server, "--json")
+    assert cli(*watch, status=1).json["gate"] == "inconclusive"
+    assert cli(*watch, "--accept=preflight-skipped").json["gate"] == "pass"
+    cli(*watch, "--fail-on-crash", status=2)
+
+
 def test_a_served_study_runs_nothing_twice_and_can_be_named(cli, stack, server):
     command = ("study", *STUDY, "--out=s", server)
     cli("study", *STUDY, "--out=before", server, "--detach")

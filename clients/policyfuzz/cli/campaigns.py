@@ -7,7 +7,7 @@ import click
 
 from policyfuzz.cli import options, summaries
 from policyfuzz.cli.command import BROKEN, WRONG_INPUT, Output, command
-from policyfuzz.cli.remote import job_kind, watched, watched_job
+from policyfuzz.cli.remote import is_job, watched, watched_job
 from policyfuzz_services.domain.errors import NotFoundError
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ def resume(
             try:
                 resumed = remote.resume(campaign, **given)
             except NotFoundError:
-                if not job_kind(remote, campaign):
+                if not is_job(remote, campaign, gate):
                     raise
                 return watched_job(remote, server, remote.resume_job(campaign).id, gate)
             summary, status = watched(remote, resumed.id, gate)

@@ -98,11 +98,15 @@ def of_summary(summary: "JobSummary", server: str, status: int = 0) -> Output:
 
 
 def shown(kind: str, result: Any, gate: summaries.GateFlags = summaries.NO_GATE) -> Output:
-    from policyfuzz_services.domain.gates import gravest
+    from policyfuzz_services.domain.gates import decide, gravest
     from policyfuzz_services.reporting.job_text import text_of
 
     if kind == "signoff":
         result = _under_flags(result, gate)
+    elif kind in ("estimate", "regress") and gate.accept and result.gate:
+        notices = gate.with_waivers(result.notices)
+        decided = decide(result.evidence, notices)
+        result = result.replace(notices=notices, gate=decided, passed=decided == "pass")
     document, status = result.model_dump(mode="json"), 0
     match kind:
         case "replay":
@@ -137,10 +141,7 @@ def _gate_status(gate: "Gate | None") -> int:
 
 def _under_flags(done: "Signoff", gate: summaries.GateFlags) -> "Signoff":
     """Returns a sign-off's result under the flags of a command that only watches its job."""
-    from policyfuzz_services.domain.gates import waived
-
-    accept = [*gate.accept, *(notice.code for notice in done.notices if notice.accepted)]
-    done = done.replace(notices=waived(done.notices, accept))
+    done = done.replace(notices=gate.with_waivers(done.notices))
     return done.decided(gate.fail_on or done.fail_on, done.campaign, done.envelope, done.estimate)
 
 

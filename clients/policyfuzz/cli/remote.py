@@ -50,6 +50,17 @@ def job_kind(remote: "policyfuzz.Server", name: str) -> str | None:
     return kinds.get(name)
 
 
+def is_job(remote: "policyfuzz.Server", name: str, gate: summaries.GateFlags) -> bool:
+    """Returns whether it names a job, and refuses a gate that the job would leave unanswered."""
+    kind = job_kind(remote, name)
+    if gate.fail_on and kind not in (None, "signoff", "study"):
+        raise SetupError(
+            f"A gate on crashes needs a campaign, a study or a sign-off, but {name!r} is a job of "
+            f"the kind {kind}; leave the flag out."
+        )
+    return kind is not None
+
+
 def watched_job(
     remote: "policyfuzz.Server", server: str, job: str, gate: summaries.GateFlags
 ) -> Output:
@@ -78,7 +89,7 @@ def watch(campaign: str, server: str, gate: summaries.GateFlags) -> Output:
         try:
             summary, status = watched(remote, campaign, gate)
         except NotFoundError:
-            if not job_kind(remote, campaign):
+            if not is_job(remote, campaign, gate):
                 raise
             return watched_job(remote, server, campaign, gate)
     return summaries.of_server(summary, server, status, gate)

@@ -14,6 +14,7 @@ from policyfuzz_services.reporting.shell import quoted
 
 if TYPE_CHECKING:
     from policyfuzz_services.domain.gates import CrashGate, Gate
+    from policyfuzz_services.domain.notices.notice import Notice
     from policyfuzz_services.domain.summary import Summary
 
 
@@ -24,13 +25,16 @@ class GateFlags:
     fail_on: "CrashGate | None" = None
     accept: Sequence[str] = ()
 
-    def applied_to(self, summary: "Summary") -> "Summary":
-        """Returns the summary with these waivers added to those of its campaign."""
+    def with_waivers(self, notices: "list[Notice]") -> "list[Notice]":
+        """Returns the notices with these waivers added to those that they have."""
         from policyfuzz_services.domain.gates import waived
 
+        stored = (notice.code for notice in notices if notice.accepted)
+        return waived(notices, [*stored, *self.accept])
+
+    def applied_to(self, summary: "Summary") -> "Summary":
         summary = summary.under_gate() if self.fail_on else summary
-        stored = (notice.code for notice in summary.notices if notice.accepted)
-        return summary.replace(notices=waived(summary.notices, [*stored, *self.accept]))
+        return summary.replace(notices=self.with_waivers(summary.notices))
 
     def gate_of(self, summary: "Summary") -> "Gate | None":
         return self.applied_to(summary).gate(self.fail_on) if self.fail_on else None
