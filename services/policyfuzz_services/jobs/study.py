@@ -15,7 +15,7 @@ from policyfuzz_services.jobs.campaigns import run_to_end
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.provenance import changes_since
 from policyfuzz_services.metrics.store.studies import Slot, StudyDirectory, StudyManifest
-from policyfuzz_services.runtime.identity import changed_code
+from policyfuzz_services.runtime.identity import changed_code, changes
 
 
 def study(work: StudySpec, context: JobContext) -> Study:
@@ -68,7 +68,12 @@ def study(work: StudySpec, context: JobContext) -> Study:
 
 def _completed(slot: Slot, stage: str, campaigns: LocalCampaigns, context: JobContext) -> Summary:
     if (summary := slot.summary()) and summary.status == "finished":
-        changed = changes_since(slot.directory, context)
+        stored = slot.directory
+        # Only the user's code can read a file that no hash covers.
+        is_code = stored.manifest.spec.names_code
+        changed = (
+            changes_since(stored, context) if is_code else changes(stored.manifest, context.code)
+        )
         return summary.with_notices([STALE_CAMPAIGN(changed=changed)] if changed else [])
     if summary:
         spec = slot.spec
