@@ -15,7 +15,8 @@ SUBSET_ASSUMPTION = NoticeKind(
     "Only subset simulation puts the rate below the limit",
     "Only subset simulation puts the rate below the limit, and it assumes that a falling margin "
     "leads to every failure. Without that assumption the rate may be as high as {bound:.2g}.",
-    "Run --method monte-carlo with at least {needed:,} tests.",
+    "Run at least {needed:,} random cases: give estimate that many --tests and --method "
+    "monte-carlo, or signoff five times as many.",
 )
 SUBSET_UNRELIABLE = NoticeKind(
     "subset-unreliable",

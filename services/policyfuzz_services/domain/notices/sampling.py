@@ -21,7 +21,7 @@ ONE_ENV_SEED = NoticeKind(
     "blocks-pass",
     "Every case had the same environment seed",
     "Every case has the environment seed {seed}, so this holds for that seed alone.",
-    "Pass --env-seed vary, which draws a new one for each.",
+    "Run the campaign file with --env-seed vary, which draws a new one for each.",
 )
 CASES_REFUSED = NoticeKind(
     "cases-refused",
