@@ -48,6 +48,15 @@ class Forgetful(Courier):
         return np.array([0.5, 0.0]), {}
 
 
+class Reporting(Courier):
+    def __init__(self, success):
+        self.success = success
+
+    def step(self, action):
+        observation, reward, _, truncated, info = super().step(action)
+        return observation, reward, True, truncated, info | {"success": self.success}
+
+
 class Filmed(Courier):
     metadata = {"render_fps": 10}  # noqa: RUF012 (as Gymnasium declares it)
 
@@ -63,6 +72,17 @@ class RepeatAction(gymnasium.Wrapper):
     def step(self, action):
         first = self.env.step(action)
         return first if first[2] or first[3] else self.env.step(action)
+
+
+class SumRewards(gymnasium.Wrapper):
+    def step(self, action):
+        total = 0
+        for _ in range(4):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            total += reward
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info
 
 
 def rides(observation):

@@ -46,6 +46,19 @@ def test_the_known_failure_counts_unless_its_ending_is_declared_fine(services, n
     assert not results.flags.any()
 
 
+def test_the_known_penalty_counts_when_a_wrapper_adds_other_rewards_to_it(local):
+    env = {"name": "LunarLander-v3", "wrappers": [named("SumRewards")]}
+    results = rollout(local, env, toy(local, "bold"), Cases.of(np.arange(24.0)[:, None]))
+    assert results.crashed.all()
+
+
+@pytest.mark.parametrize(("success", "is_fine"), [(1.0, True), (0.4, False), ("no", False)])
+def test_only_a_whole_success_makes_a_termination_fine(local, success, is_fine):
+    env = courier(name=named("Reporting"), arguments={"success": success}, crash=NEVER)
+    results = rollout(local, env, local.stored(of_function(named("rides"))), SEEDS[:1])
+    assert results.has(Flag.UNJUDGED_END).tolist() == [not is_fine]
+
+
 def test_a_bound_on_the_return_takes_the_place_of_the_known_one():
     known = CrashRule(return_below=-500)
     assert CrashRule(info="hit").added_to(known).return_below == -500

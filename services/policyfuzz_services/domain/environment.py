@@ -116,6 +116,8 @@ class RawStep(Step):
     """For each episode, (observation, reward, terminated, truncated, info)."""
     timed_out: Array | None = None
     """Marks the truncations that come from a time limit of the environment's own."""
+    penalised: Array | None = None
+    """Marks the episodes that a known task has terminated with its penalty."""
 
 
 @dataclass(frozen=True, kw_only=True)

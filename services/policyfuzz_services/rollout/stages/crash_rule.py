@@ -66,6 +66,8 @@ class CrashRuleStage(Stage):
             crashed |= ended & (self._returns[rows] < rule.return_below)
         if rule.last_reward_below is not None:
             crashed |= ended & (step.rewards < rule.last_reward_below)
+        if step.penalised is not None and rule.terminated is not False and not rule.replaces_known:
+            crashed |= step.penalised
         return crashed
 
     def _truncated_early(self, rows: Array, step: RawStep) -> Array:
@@ -111,7 +113,9 @@ def _without_success(marks: Array, step: RawStep) -> Array:
 
 
 def _is_success(info: Any) -> bool:
-    return bool(info) and any(np.any(info[key]) for key in ("is_success", "success") if key in info)
+    """Whether the info reports one. NaN, a word or a share of the way is none, though truthy."""
+    reports = (info[key] for key in ("is_success", "success") if key in (info or {}))
+    return any(np.any(np.asarray(report) == 1) for report in reports)
 
 
 def _truth(value: Any, subject: str, may_be_cost: bool) -> bool:

@@ -40,6 +40,7 @@ from policyfuzz_services.simulation.environments.gymnasium.episodes import (
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env, family, find_factory
 from policyfuzz_services.simulation.environments.gymnasium.generators import examine_generators
 from policyfuzz_services.simulation.environments.gymnasium.inputs import Inputs, Start
+from policyfuzz_services.simulation.environments.gymnasium.penalties import PenalisedEpisodes
 from policyfuzz_services.simulation.environments.gymnasium.physics import (
     action_groups,
     follow_with_camera,
@@ -94,6 +95,8 @@ class GymnasiumEnvironment(Environment):
         self._watched = UserCode(self.code)
         function = code.load(rule.function) if rule.function else None
         self.rules = Rules(horizon=horizon, crash=rule, function=function, usual=usual)
+        has_penalty = usual and usual.last_reward_below is not None
+        self._episodes_type = PenalisedEpisodes if has_penalty else TimeLimitedEpisodes
         self._states = States(spaces)
         size = len(self._states.low)
         self.info = EnvironmentInfo(
@@ -142,7 +145,7 @@ class GymnasiumEnvironment(Environment):
                 shares_state = shares_state or (
                     is_watched and self._watched.has_changed(with_generators=False)
                 )
-            episodes = TimeLimitedEpisodes(
+            episodes = self._episodes_type(
                 envs, resets, self.info.spaces, self._states, self._stepper
             )
             episodes.shares_state = shares_state
