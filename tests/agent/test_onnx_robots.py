@@ -2,6 +2,7 @@
 
 import json
 
+import gymnasium
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.services import PolicyStart
+from tests.agent.conftest import plain_returns
 from tests.support.policies import act
 
 LEGS = "".join(
@@ -143,6 +145,25 @@ def test_what_the_metadata_leaves_open_or_adds_blocks_the_gate(robot):
     assert set(made.facts("record-unused")[0]["keys"]) == {"action_filter", "joint_damping"}
     with pytest.raises(SetupError, match="does not know height_scan"):
         robot({}, early | {"observation_names": "projected_gravity,height_scan"})
+
+
+def test_a_clip_is_applied_without_other_metadata_and_in_any_environment(robot, prepare, tmp_path):
+    assert robot(ROBOT, {"clip_actions": "0.1"}).spec.env.robot.action_clip == [-0.1, 0.1]
+    weights = write_linear(file := tmp_path / "arm.onnx", {"obs": [10]}, {"clip_actions": "0.1"})
+    due = plain_returns(gymnasium.make("Reacher-v5"), lambda seen: (seen @ weights).clip(-0.1, 0.1))
+    assert due == prepare(env={"name": "Reacher-v5", "crash": "terminated"}, agent=file).returns()
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        {"observation_terms_scale": "1.0,0.5"},
+        {"obs_normalizer_path": "statistics.npz"},
+        {"kp": "[1, 2]", "joint_stiffness": METADATA["joint_stiffness"]},
+    ],
+)
+def test_a_key_that_cannot_be_used_is_named(robot, metadata):
+    assert robot(ROBOT, metadata).facts("record-unused")[0]["keys"] == [next(iter(metadata))]
 
 
 def test_gains_that_an_exporter_could_not_read_are_neither_used_nor_checked(robot):

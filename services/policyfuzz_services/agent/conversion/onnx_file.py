@@ -20,9 +20,7 @@ from policyfuzz_services.agent.conversion.target import Describe, Target
 from policyfuzz_services.agent.graph_policy import default_output
 from policyfuzz_services.domain.errors import SetupError, describe
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.notices.policies import (
-    RECORD_UNUSED,
-)
+from policyfuzz_services.domain.notices.policies import RECORD_UNUSED
 from policyfuzz_services.domain.robot import RobotSpec
 from policyfuzz_services.domain.spaces import Spaces
 
@@ -56,10 +54,13 @@ class OnnxFile:
         graph = batched(model, self._ports)
         if graph and ports:
             ports = ports.replace(state={})
+        # A robot takes the clip as its own key, which the campaign file may override.
+        clip = None if target and target.robot else record.action_clip
         description = Description(
             algorithm="ONNX",
             deterministic_because="an ONNX file has no distribution over actions",
             ports=ports,
+            action_clip=clip.value if clip else None,
         )
         self.bundle = Bundle(description, graph or model.SerializeToString())
 
@@ -96,7 +97,7 @@ def with_metadata(
     """Fills in the keys that a campaign file leaves unset, as far as the metadata has them."""
     model = _load(path)
     record = _record(model, policy)
-    if not (record.describes_robot or record.terms):
+    if not record.describes_robot:
         return robot, []
     outputs = Structure(model.graph).outputs
     shape = outputs.get((policy.onnx and policy.onnx.action) or default_output(list(outputs)))

@@ -21,6 +21,7 @@ _NUMBERS = {
     "default_pose": ("default_joint_pos", "default_dof_pos", f"{_CONFIG}.default_joint_angles"),
     "action_scale": ("action_scale", f"{_CONFIG}.action_scale"),
 }
+_TERM_NAMES = ("observation_names", f"{_CONFIG}.observation_names")
 # The names for each key of a term.
 _OF_TERMS = {
     "scale": ("observation_terms_scale", f"{_CONFIG}.observation_scales"),
@@ -34,6 +35,8 @@ _OF_TERMS = {
 }
 # Where the file came from, and what the scene and the campaign state for themselves.
 _IRRELEVANT = re.compile(
+    # A key such as obs_normalizer_path names something that acts.
+    r"(?!.*(obs|action|norm|stat(istic)?s|filter|motion))"
     r"(\w+[_.])?(authors?|licen[cs]e|version|date|timestamp|description|comments?|notes?|url|commit"
     r"|hash|sha\d*|producer|framework|library|exporter|source|checkpoint|seed|algo(rithm)?|epoch"
     r"|iterations?|timesteps|path)"
@@ -69,7 +72,9 @@ class RobotRecord:
 
     @property
     def describes_robot(self) -> bool:
-        return bool(self.joints or self.numbers)
+        """Whether it records anything that the keys of a robot are held to."""
+        entries = (self.joints, self.driven, self.action_clip, self.step_seconds, self.terms)
+        return bool(self.numbers) or any(entries)
 
 
 def read_metadata(metadata: Mapping[str, str], ignored: Collection[str]) -> RobotRecord:
@@ -80,19 +85,22 @@ def read_metadata(metadata: Mapping[str, str], ignored: Collection[str]) -> Robo
     left = {key: value for key, value in left.items() if key not in ignored and value is not None}
 
     def take(keys: tuple[str, ...], read: Callable[[Any], Value]) -> Entry[Value] | None:
-        """A value that cannot be read is left, and so is reported."""
-        found = []
+        """A value that cannot be read, or that contradicts its synonym, is left to be reported."""
+        found: list[Entry[Value]] = []
         for key in (key for key in keys if key in left):
             with suppress(TypeError, ValueError):
                 found.append(Entry(key, read(left[key])))
-                del left[key]
+                if key.startswith(_CONFIG) or found[-1].value == found[0].value:
+                    del left[key]
         return found[0] if found else None
 
-    terms = take(("observation_names", f"{_CONFIG}.observation_names"), _names)
+    terms = take(_TERM_NAMES, _names)
 
     def for_each_term(value: Any) -> list[list[float]]:
         parts = [_numbers(part, ";", finite=False) for part in _items(value, ",")]
-        if terms and len(parts) != len(terms.value):
+        # Whoever ignores the terms' names ignores all about them.
+        fits = len(parts) == len(terms.value) if terms else not set(ignored).isdisjoint(_TERM_NAMES)
+        if not fits:
             raise ValueError("There should be one for each term.")
         return parts
 

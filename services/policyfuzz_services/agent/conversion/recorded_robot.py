@@ -65,7 +65,7 @@ def contradictions(target: Target, record: RobotRecord, source: str) -> list[Not
     if not target.robot:
         unchecked = RECORD_NOT_CHECKED(record=source, env=target.env.name)
         return [unchecked] if record.describes_robot else []
-    if not (record.describes_robot or record.terms) or not (target.info and target.info.robot):
+    if not record.describes_robot or not (target.info and target.info.robot):
         return []
     differences = [
         *_differences(target.robot, target.info.robot, record),
