@@ -119,6 +119,11 @@ def test_each_episode_acts_as_its_own_module_would(saved, capfd, make, converts)
             np.testing.assert_allclose(act(session, seen[rows], rows), due, atol=1e-5)
 
 
+def test_a_module_that_cannot_run_is_refused_with_the_cause(saved):
+    with pytest.raises(SetupError, match="Double"):
+        convert(PolicySource(source=saved(lambda: nn.Linear(SIZE, 1).double())[1]), trust_code=True)
+
+
 def test_the_case_fixes_the_random_numbers_of_a_module(saved):
     bundle = convert(PolicySource(source=saved(Noisy)[1]), trust_code=True)
     together, alone, seen = opened(bundle, [7, 8]), opened(bundle, [8]), np.zeros((2, SIZE), "f4")

@@ -70,7 +70,8 @@ def attributes(module: Any) -> Iterator[tuple[str, Any, str]]:
 
 def last_line(error: Exception) -> str:
     """Returns an error's cause, without the code and the graph that torch puts before it."""
-    return describe(error).strip().splitlines()[-1]
+    lines = str(error).strip().splitlines()
+    return lines[-1].rstrip(".") if len(lines) > 1 else describe(error)
 
 
 def action_in(returned: Any) -> torch.Tensor:
