@@ -111,7 +111,11 @@ def _of_requirements(
         amount = f", margin {margin:.3g}" * (abs(margin) < UNBOUNDED)
         title = f"{name} ({'broken' if margin < 0 else 'met'}{amount}): {formula.text}"
         nodes = [node for _, node in requirements.nodes([formula])]
-        compared = [node.arguments for node in nodes if node.operator in COMPARISONS]
+        comparisons = [node for node in nodes if node.operator in COMPARISONS]
+        if len(comparisons) > _MOST_PANELS:
+            # Otherwise the one that is broken might get no panel.
+            comparisons.sort(key=lambda node: evaluation.margin(node).min())
+        compared = [node.arguments for node in comparisons]
         for sides in compared or [tuple(node for node in nodes if node.path)[: len(_LINES)]]:
             panel = _Panel(title)
             for side in sides:
