@@ -111,11 +111,18 @@ def test_a_bad_policy_breaks_just_its_requirement(local, example, policy, due, e
 
 
 @pytest.mark.parametrize(
-    ("policy", "code"), [("Pauses", "walks-badly"), ("HalfSpeed", "adapter-suspect")]
+    ("policy", "forward", "code"),
+    [
+        ("Pauses", 0.8, "walks-badly"),
+        ("HalfSpeed", 0.8, "adapter-suspect"),
+        ("Go1", 0.13, "walks-badly"),
+    ],
 )
-def test_the_adapter_is_blamed_only_if_a_change_makes_the_robot_good(local, example, policy, code):
+def test_the_adapter_is_blamed_only_if_a_change_makes_the_robot_good(
+    local, example, policy, forward, code
+):
     spec = example("playground_go1")
-    env = env_of(spec, {"forward": 0.8})
+    env = env_of(spec, {"forward": forward})
     # Fewer terms leave fewer orders to try.
     env["robot"]["observation"] = [
         {"term": "function", "function": f"{__name__}:all_but_the_command"},

@@ -2,7 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from policyfuzz_services.campaign.robot_gaits import SECONDS, Gait, tried_commands, walk
+from policyfuzz_services.campaign.robot_gaits import (
+    SECONDS,
+    Gait,
+    at_walking_pace,
+    tried_commands,
+    walk,
+)
 from policyfuzz_services.campaign.robot_mistakes import Fix, fixes
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.walking import (
@@ -67,7 +73,7 @@ class WalkingTest:
             return self._of_good_gait(own, ranked)
         good = [p for p in ranked if p[0].is_clearly_good and _CLEAR_GAIN * p[0].worst < own.worst]
         ground = "" if self._info.is_flat else _UNEVEN
-        if good:
+        if good and not (own.stays_up and self._has_dead_zone()):
             (best, fix), *rest = good
             near = [f.advice for gait, f in rest if gait.score < _NEARLY_AS_GOOD * best.score]
             also = (
@@ -77,6 +83,11 @@ class WalkingTest:
         else:
             notice = WALKS_BADLY(problem=own.problem, tried=len(tried), more=ground)
         return Finding.of(_NAME, notice).replace(passed=own.stays_up, caution=own.stays_up)
+
+    def _has_dead_zone(self) -> bool:
+        """Whether the robot is good once it walks. A wrong scale may then lift a slow command."""
+        faster = at_walking_pace(self._commands)
+        return bool(faster) and walk(self._spec, self._runner, self._robot, faster).is_clearly_good
 
     def _of_good_gait(self, own: Gait, ranked: list[tuple[Gait, Fix]]) -> Finding:
         said = f"stays up for {SECONDS:g} s{own.speeds}"

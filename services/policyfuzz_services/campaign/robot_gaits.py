@@ -17,7 +17,7 @@ SECONDS = 4.0
 _SETTLING = 1.5
 _TRIED = {"forward": 0.5, "sideways": 0.3, "turn": 0.5}
 _UNITS = {"forward": "m/s forward", "sideways": "m/s sideways", "turn": "rad/s of turning"}
-_LEAST_COMMAND = 0.15
+_LEAST_COMMAND, _DEAD_ZONE = 0.15, 0.35
 _READ = ("forward_speed", "sideways_speed", "turn_speed", "action_rate", "tilt")
 _TRACKING, _CONTACT = "follows_command", "no_body_contact"
 _FAULTS = {
@@ -73,6 +73,13 @@ def tried_commands(robot: RobotSpec) -> list[list[float]]:
         if abs(amount) >= _LEAST_COMMAND and command not in commands:
             commands.append(command)
     return commands
+
+
+def at_walking_pace(commands: list[list[float]]) -> list[list[float]]:
+    """Returns the commands with a moderate forward speed, or none if they have one already."""
+    if any(abs(forward) >= _DEAD_ZONE for forward, *_ in commands):
+        return []
+    return [[_TRIED["forward"], *rest] for _, *rest in commands]
 
 
 def walk(
