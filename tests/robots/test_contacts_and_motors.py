@@ -124,6 +124,12 @@ def test_a_geared_motor_keeps_its_rotor_and_its_limit(stool, gear):
     np.testing.assert_allclose(stool.run(text, action=0.5), plain_loop(text, 0.5), atol=1e-5)
 
 
+def test_a_range_that_the_scene_does_not_clamp_to_is_no_limit(stool):
+    unclamped = '<option><flag clampctrl="disable"/></option>'
+    text = scene(actuator='motor ctrlrange="-.3 .3"', more=unclamped)
+    np.testing.assert_allclose(stool.run(text, action=0.5), plain_loop(text, 0.5), atol=1e-5)
+
+
 def test_an_attribute_that_the_pd_law_has_replaced_is_refused(stool):
     with pytest.raises(SetupError, match="motor_strength"):
         stool.run(scene(), [{"kind": "attribute", "path": "model.actuator_gear", "scale": 0.5}])

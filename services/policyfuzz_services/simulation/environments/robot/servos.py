@@ -38,6 +38,9 @@ class Servos:
 
     def __init__(self, model: Any, notices: list[Notice]) -> None:
         self._model, self._notices = model, notices
+        if model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL.value:
+            # Otherwise the ranges that MuJoCo ignores would become limits on the forces.
+            model.actuator_ctrllimited[:] = False
         bias = model.actuator_biasprm
         self._is_ordinary = (
             np.isin(model.actuator_dyntype, (_NO_DYNAMICS, *_FILTERS))
