@@ -183,6 +183,16 @@ def test_hashes_follow_imports_without_running_them(tmp_path):
     assert CodeHashes([f"{package / 'main.py'}:act"], {}).code == hashes.code
 
 
+@pytest.mark.parametrize(
+    "line", ['register("Cart-v0", entry_point="own_cart:Cart")', 'import_module("own_cart")']
+)
+def test_hashes_follow_a_module_that_is_named_in_a_string(tmp_path, line):
+    (tmp_path / "own_ids.py").write_text(line)
+    (tmp_path / "own_cart.py").write_text("")
+    hashes = CodeHashes([f"{tmp_path / 'own_ids.py'}:Cart-v0"], {})
+    assert sorted(hashes.code) == ["own_cart", "own_ids"]
+
+
 def test_a_live_function_is_known_by_its_code_and_its_constants():
     def hashed(gain):
         return CodeHashes(["live:agent"], {"live:agent": lambda x: gain * x}).code["live:agent"]

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.metadata
 import importlib.util
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -19,6 +20,8 @@ from policyfuzz_services.runtime.code import module_place
 # The product records the versions of these itself.
 _RECORDED = {"policyfuzz", "policyfuzz_services", "gymnasium", "numpy", "torch", "mujoco"}
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+# Gymnasium's `register` names the class of an environment so, and imports it only later.
+_ENTRY_POINT = re.compile(r"([A-Za-z_]\w*(?:\.\w+)*):[A-Za-z_][\w.]*")
 
 
 class CodeHashes:
@@ -142,6 +145,16 @@ def _imports(source: bytes, package: str | None) -> Iterator[str]:
             with suppress(ImportError):
                 base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 yield from (f"{base}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            if entry_point := _ENTRY_POINT.fullmatch(node.value):
+                yield entry_point[1]
+        elif isinstance(node, ast.Call) and _is_import(node.func):
+            names = (each.value for each in node.args[:1] if isinstance(each, ast.Constant))
+            yield from (name for name in names if isinstance(name, str) and name[:1].isidentifier())
+
+
+def _is_import(function: ast.expr) -> bool:
+    return getattr(function, "attr", getattr(function, "id", "")) == "import_module"
 
 
 def _hash(data: str | bytes) -> str:
