@@ -82,7 +82,8 @@ def test_a_failure_that_the_search_missed_still_opens_the_report(cli):
 
 def test_a_bare_seed_has_no_envelope_and_a_tiny_budget_is_refused(cli):
     found = cli("signoff", file({}, gust=0.3), "--tests=200", "--json").json
-    assert found["envelope"] is None and found["tests"] == 150
+    # The estimate counts the search's 50 tests too, since each had its own seed.
+    assert found["envelope"] is None and found["tests"] == 200
     assert "at least 200 tests" in cli("signoff", file(), "--tests=50", status=2).stderr
 
 

@@ -21,6 +21,7 @@ from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.jobs.observations import Observed
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.segments import TRAJECTORY_COLUMNS, cases_of, codes_of
+from policyfuzz_services.rollout.random_cases import has_one_seed
 from policyfuzz_services.runtime.files import write_atomically
 
 _EXTRA = "extra_"
@@ -59,7 +60,7 @@ class RandomPool:
             directory.summary(),
         )
         # A test that was stopped or that broke has no outcome, and leaving it out would be a bias.
-        if not spec.vary_env_seed or summary.stopped or summary.errors:
+        if has_one_seed(spec, info.input_space) or summary.stopped or summary.errors:
             return
         is_random = pc.field("origin") == "random"
         columns = [name for name in directory.columns() if name not in TRAJECTORY_COLUMNS]
