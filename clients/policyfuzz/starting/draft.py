@@ -22,7 +22,7 @@ _COMMENTS = {
     "held_joints": "not driven by the policy",
     "command": "m/s and rad/s, fixed or as a range",
     "observation": "the terms that the policy sees, in order",
-    "disturbances": "mild ones; widen the ranges to find the limits",
+    "disturbances": "set the ranges to what the agent will meet, or widen them to find its limits",
     "tests": "or a budget in time, such as `time: 10m`",
 }
 _BLOCKS = ("env", "robot", "held_joints", "command", "observation", "disturbances")
