@@ -100,7 +100,7 @@ def _corners(space: InputSpace, inputs: Array, rng: np.random.Generator) -> Arra
     """Returns the inputs moved to the ends of their ranges, where a rare failure is likeliest."""
     if not space.mutable.any():
         return inputs[:0]
-    is_high = rng.integers(2, size=inputs.shape, dtype=bool)
+    is_high = np.asarray(rng.random(inputs.shape) < 0.5)
     # Twice each, for both ways of acting.
     is_high[:2], is_high[2:4] = True, False
     return np.where(space.mutable, np.where(is_high, space.high, space.low), inputs)
