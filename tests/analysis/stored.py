@@ -72,7 +72,7 @@ def write_campaign(path, rows, coordinates=LINE, state_size=1, status="finished"
             for part in filter(len, (tests[: len(rows) // 2], tests[len(rows) // 2 :])):
                 metrics.record(path.name, totals.add(part))
         ended = summary.replace(status=status, seconds=rows[-1].seconds if rows else 0.0)
-        metrics.commit(Checkpoint(totals.summarise(ended, [], [])))
+        metrics.commit(Checkpoint(totals.summarise(ended, [])))
     return CampaignDirectory(path)
 
 

@@ -78,7 +78,10 @@ def test_a_running_campaign_can_be_reported(local, tmp_path):
         made = policyfuzz.report(stored.path, out=tmp_path / "now.html")
     finally:
         local.campaigns.cancel(started.id)
-    assert "is still running" in made.cautions[0]
+    assert (made.notices[0].code, made.notices[0].facts["status"]) == (
+        "campaign-unfinished",
+        "running",
+    )
     assert 0 < made.campaigns[0].metrics["tests"] <= stored.summary.tests
 
 

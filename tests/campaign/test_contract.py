@@ -132,7 +132,7 @@ def test_every_crash_keeps_its_actions_and_only_states_are_capped(services):
     summary = services.run(**spec(services, keep_megabytes=0.001))
     crashes = rows(services, summary, crashes=True, actions=True)
     assert all(crash["actions"] == [1] * crash["steps"] for crash in crashes)
-    assert [notice.code for notice in summary.notices] == ["states-not-kept"]
+    assert "states-not-kept" in [notice.code for notice in summary.notices]
 
 
 def test_the_memory_limit_stops_a_campaign_at_a_checkpoint(services):

@@ -73,7 +73,7 @@ def test_planted_faults_are_rare_and_are_where_they_are_said_to_be(family):
 
 def test_a_campaign_runs_the_tests_that_the_benchmark_counts(tmp_path):
     problem = planted.problem("requirements", 7)
-    with pytest.warns(UserWarning, match="crash rule"):
+    with pytest.warns(UserWarning, match="No episode terminated"):
         campaign = policyfuzz.run(
             env=problem.env, agent=problem.agent, tests=640, workers=1, out=tmp_path
         )

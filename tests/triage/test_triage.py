@@ -24,7 +24,7 @@ def conditions(mode):
 
 
 def html_of(campaign, tmp_path):
-    page = Page(title="", finding=[], cautions=[], sections=[triage_section(campaign)])
+    page = Page(title="", finding=[], notices=[], sections=[triage_section(campaign)])
     page.write(tmp_path / "page.html")
     return (tmp_path / "page.html").read_text()
 
