@@ -81,14 +81,19 @@ def test_few_crashes_make_a_report_too(tmp_path, rows, finding):
 
 def test_a_campaign_without_a_test_yet(tmp_path):
     made = policyfuzz.report(write_campaign(tmp_path / "c", [], status="failed", tests=9).path)
-    assert "stopped (failed)" in made.cautions[0]
+    assert (made.notices[0].code, made.notices[0].facts["status"]) == (
+        "campaign-unfinished",
+        "failed",
+    )
     assert made.campaigns[0].metrics["crash_ratio"] is None
 
 
 def test_errors_and_a_missing_validator_are_pointed_out(tmp_path):
     rows = [Row(0.1, verdict="unchecked"), Row(0.2, "error", "none")]
     made = policyfuzz.report(write_campaign(tmp_path / "c", rows, validator=None).path)
-    assert "1 test ended in an error" in " ".join(made.cautions)
+    assert {notice.code: notice.facts for notice in made.notices}["errors-in-search"] == {
+        "errors": 1
+    }
     assert "With no validator" in " ".join(made.cautions)
 
 

@@ -19,7 +19,8 @@ from tests.support.waiting import until
 
 CAR = ("--env=mountain-car", "--horizon=115", "--agent=mountain-car-ppo", "--force")
 STUDY = (*CAR, "--strategies=mdpfuzz", "--repeats=1", "--tests=80")
-GATE = ("--at-most=0.9", "--accept=preflight-skipped", "--junit=s.xml")
+FORCED = "--accept=preflight-skipped"
+GATE = ("--at-most=0.9", FORCED, "--junit=s.xml")
 REPAIR = ("--episodes=64", "--held-out=40", "--fuzz-tests=20")
 # They run in this order, and the later ones use what the earlier have stored.
 COMMANDS = {
@@ -30,7 +31,14 @@ COMMANDS = {
     "replay": ("replay", "car", "--video=crash.gif"),
     "triage": ("triage", "car", "--cases=30"),
     "replay_mode": ("triage", "car", "--replay=1"),
-    "regress": ("regress", "car", "--agent=mountain-car-ppo", "--cases=99", "--junit=out/j.xml"),
+    "regress": (
+        "regress",
+        "car",
+        "--agent=mountain-car-ppo",
+        "--cases=99",
+        FORCED,
+        "--junit=out/j.xml",
+    ),
     "repair": ("repair", "car", "--out=out/new.zip", *REPAIR),
     "train_monitor": (
         "monitor",

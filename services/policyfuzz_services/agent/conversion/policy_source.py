@@ -41,7 +41,9 @@ class PolicySource(Model):
     outputs, and `constants`.
     """
     activation: str | None = None
-    """Of an rsl_rl checkpoint without `params/agent.yaml`. Else ELU, and no gate decides."""
+    """The activation of an rsl_rl checkpoint without `params/agent.yaml`. If it is unset, ELU is
+    guessed, which blocks a gate.
+    """
     ignore: list[str] = Field(default_factory=list)
     """Keys of its `agent.yaml`, checkpoint or ONNX metadata to neither use nor check."""
 

@@ -125,8 +125,8 @@ CAMPAIGN_UNFINISHED = NoticeKind(
     "campaign-unfinished",
     "caution",
     "A report shows a campaign that has not finished",
-    "The campaign is {status}, with {progress:.0%} of its budget spent. This is what it had "
-    "stored by its last checkpoint.",
+    "The campaign has not finished ({status}), and has spent {progress:.0%} of its budget. This is "
+    "what it had stored by its last checkpoint.",
 )
 ERRORS_IN_SEARCH = NoticeKind(
     "errors-in-search",
