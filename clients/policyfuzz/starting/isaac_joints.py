@@ -12,7 +12,7 @@ class Articulation:
     """The robot's joints in the order of training, which `joint_ids` count."""
 
     names: list[str]
-    """As the scene names them."""
+    """The joints' names in the scene."""
     default_pose: list[float]
 
 

@@ -79,7 +79,7 @@ NO_DISTRIBUTION = "it has been exported without its distribution over actions"
 
 
 class NotConvertibleError(Exception):
-    """Its text completes "It cannot be converted, since"."""
+    """A module has no graph. The text completes "It cannot be converted, since"."""
 
 
 def bundle_of(

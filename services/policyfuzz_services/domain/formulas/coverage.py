@@ -17,11 +17,11 @@ class Coverage(IntEnum):
     """How far one episode tested one conjunct of a requirement."""
 
     NOT_RAISED = 0
-    """Its condition never held, or the episode was over for good before its window."""
+    """The requirement's condition never held, or the episode ended for good before its window."""
     OPEN = 1
     """The episode ended before it could be either met or broken."""
     MET_EARLY = 2
-    """Its deadline lies beyond the end, but it was met before that."""
+    """The requirement's deadline lies beyond the end, but it was met before that."""
     BREAKABLE = 3
     """The episode could have broken it."""
 

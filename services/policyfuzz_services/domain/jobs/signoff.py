@@ -27,7 +27,7 @@ class SignoffOptions(Model):
     time: Seconds | None = None
     """With `tests`, the budget of all the stages, in place of the spec's."""
     fail_on: CrashGate | None = omitted_unless_set(None)
-    """Also fails the gate if any stage meets such a failure."""
+    """The kind of failure that fails the gate, in whichever stage it occurs."""
     accept: Codes = omitted_unless_set([])
     """The codes of the notices to waive, besides those that the spec names."""
 

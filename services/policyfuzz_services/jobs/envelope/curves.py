@@ -79,7 +79,7 @@ class Curves:
     def __init__(
         self, sweep: Sweep, names: list[str], tolerate: float, budget: int, counts_repeats: bool
     ) -> None:
-        """With `counts_repeats`, identical episodes count as often as they occur."""
+        """`counts_repeats` lets identical episodes count as often as they occur."""
         self._sweep, self._names, self._tolerate, self._budget = sweep, names, tolerate, budget
         per_ray = (1 - _NOMINAL_SHARE - _SURVEY_SHARE) * budget / len(sweep.rays)
         self.each = [

@@ -43,7 +43,7 @@ class ContactCounters:
     """
 
     def __init__(self, robot: RobotModel, formulas: Collection[str]) -> None:
-        """Only the signals that one of the formulas names get sensors."""
+        """Plans sensors for only those signals that one of the formulas names."""
         model, whole = robot.model, _Term(1, _SUBTREE, robot.base)
         parts = {"ground_contacts": [whole]}
         if any("body_contacts" in formula for formula in formulas):
