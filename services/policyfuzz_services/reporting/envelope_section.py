@@ -33,6 +33,14 @@ def _blocks(found: Envelope) -> list[Block | None]:
     return [
         envelope_text.limits_table(found),
         envelope_plots.curves(found),
-        envelope_plots.maps(found) or "No pair that was tried fails." * (len(found.limits) > 1),
+        envelope_plots.maps(found) or _no_pair(found),
         " ".join(mildest),
     ]
+
+
+def _no_pair(found: Envelope) -> str | None:
+    """Returns the sentence for an envelope with no map, unless it has found a failing pair."""
+    has_failing_pair = found.mildest and len(found.mildest.needs) > 1
+    return (
+        "No pair that was tried fails." if len(found.limits) > 1 and not has_failing_pair else None
+    )

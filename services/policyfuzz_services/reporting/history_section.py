@@ -39,7 +39,7 @@ def later_failure(evidence: Evidence) -> list[str]:
     failed = [found for found in evidence.later_estimates if found.gate == "fail"]
     if not failed or (evidence.verdict or evidence.estimate or failed[-1]).gate == "fail":
         return []
-    return [f"A later estimate says otherwise. {gate_text.of_estimate(failed[-1])}"]
+    return [f"An estimate has been made since. {gate_text.of_estimate(failed[-1])}"]
 
 
 def _gate(found: Estimate) -> str:
