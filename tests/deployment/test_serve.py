@@ -1,13 +1,17 @@
 """`serve all`, an operator's own environments, and where a served policy runs."""
 
 import os
+import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
 
 from policyfuzz import Server
+from policyfuzz.cli.command import wait_for_interrupt
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.runtime.rpc.probe import is_serving
 from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES, following
@@ -90,3 +94,17 @@ def test_policies_run_in_the_workers_unless_the_operator_chooses_the_agent_servi
         )
         until(lambda: is_serving(listen))
         assert calls_after_campaign()
+
+
+def test_a_signal_that_reaches_another_thread_still_ends_the_wait():
+    def signal_own_thread():
+        time.sleep(0.1)
+        signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Thread(target=signal_own_thread).start()
+            wait_for_interrupt()
+    finally:
+        signal.signal(signal.SIGTERM, before)

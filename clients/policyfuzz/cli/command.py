@@ -8,12 +8,13 @@ import re
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 import click
 
@@ -23,6 +24,7 @@ from policyfuzz_services.runtime.files import user_path
 
 GATE_FAILED, WRONG_INPUT, BROKEN, INTERRUPTED = 1, 2, 3, 130
 
+_WAKING_SECONDS = 0.2
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -51,6 +53,13 @@ def say(text: str) -> None:
     """Prints to standard error."""
     with best_effort(sys.stderr):
         click.echo(_printable(text), sys.stderr)
+
+
+def wait_for_interrupt() -> NoReturn:
+    """Waits until Ctrl-C or a request to terminate raises `KeyboardInterrupt`."""
+    # A signal may reach another thread, which would not wake this one from an endless wait.
+    while True:
+        time.sleep(_WAKING_SECONDS)
 
 
 def command(name: str | None = None) -> Callable[[Callable[..., Output]], click.Command]:

@@ -1,13 +1,12 @@
 """The command that serves the dashboard."""
 
-import threading
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from policyfuzz.cli import options
-from policyfuzz.cli.command import Output, command, say
+from policyfuzz.cli.command import Output, command, say, wait_for_interrupt
 from policyfuzz_services.domain.errors import SetupError
 
 
@@ -61,5 +60,5 @@ def dashboard(
     with opening as site, serving(site, listen, allow_anonymous) as address:
         say(f"The dashboard of {site.place} is at {address}; Ctrl-C stops it.")
         with suppress(KeyboardInterrupt):
-            threading.Event().wait()
+            wait_for_interrupt()
     return Output({"address": address}, "")

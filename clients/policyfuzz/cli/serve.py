@@ -1,13 +1,12 @@
 """The command that runs one service, or all."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from policyfuzz.cli import options
-from policyfuzz.cli.command import Output, command
+from policyfuzz.cli.command import Output, command, wait_for_interrupt
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.wiring.addresses import ALL, DEFAULT_ADDRESSES, LISTENING, following
 
@@ -153,7 +152,7 @@ def serve(
     with serving(service, deployment) as server:
         try:
             events.info("Serving %s on %s.", service, server.address)
-            threading.Event().wait()
+            wait_for_interrupt()
         except KeyboardInterrupt:
             events.info("Draining.")
     events.info("Stopped.")
