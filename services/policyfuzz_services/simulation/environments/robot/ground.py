@@ -41,7 +41,7 @@ class Ground:
         if not on_ground.any():
             raise SetupError("No geom of the robot collides with the ground.")
         self.robot_geoms = np.unique(moving[on_ground])
-        """Those of the robot's geoms that can touch the ground."""
+        """The robot's geoms that can touch the ground."""
         self.tiles = np.flatnonzero(
             [model.geom(g).name.startswith(TILE) for g in range(model.ngeom)]
         )
@@ -68,7 +68,7 @@ class Ground:
         return heights
 
     def moved_plane_heights(self, points: Array, positions: Array, rotations: Array) -> Array:
-        """As `plane_heights`, with the `geom_xpos` and `geom_xmat` of each point's episode."""
+        """Returns `plane_heights` under the `geom_xpos` and `geom_xmat` of each point's episode."""
         heights = np.full(len(points), np.inf)
         for geom, _, _ in self._planes:
             (x, y, z), (a, b, c) = rotations[:, geom, 2::3].T, positions[:, geom].T

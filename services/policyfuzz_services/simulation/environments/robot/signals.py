@@ -31,7 +31,7 @@ class Moment:
     target_changes: Array
     foot_speeds: Callable[[], Array]
     sensors: Array
-    """Of the last physics step."""
+    """The sensor values of the last physics step."""
     counters: ContactCounters
     memory: Memory
 

@@ -22,7 +22,7 @@ class State:
     down: Array
     """The direction of gravity in the world."""
     height: Array
-    """Of the trunk, above the ground beneath it."""
+    """The height of the trunk above the ground beneath it."""
     level: rotations.Frames | None
     """Under a slope, the frame in which gravity is vertical."""
     command: Array
