@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from policyfuzz.job_requests import Request
     from policyfuzz.served_jobs import Places
     from policyfuzz.server import Server
-    from policyfuzz_services.domain.gates import Gate
     from policyfuzz_services.domain.jobs.kinds import JobProgress, JobSummary
     from policyfuzz_services.domain.jobs.signoff import Signoff
 
@@ -118,14 +117,14 @@ def shown(kind: str, result: Any, gate: summaries.GateFlags = summaries.NO_GATE)
         case "regress":
             status = BROKEN if result.errors else 0 if result.passed else GATE_FAILED
         case "estimate":
-            status = _gate_status(result.gate)
+            status = summaries.gate_status(result.gate)
         case "signoff":
             parts = (
                 document[part] or {} for part in ("campaign", "triage", "envelope", "estimate")
             )
             document = {key: value for part in parts for key, value in part.items()} | document
             broken = BROKEN if result.triage.errors else summaries.exit_status(result.campaign)
-            status = broken or _gate_status(result.gate)
+            status = broken or summaries.gate_status(result.gate)
         case "study":
             document = document["report"]
             status = max(summaries.exit_status(summary, gate) for summary in result.campaigns)
@@ -133,10 +132,6 @@ def shown(kind: str, result: Any, gate: summaries.GateFlags = summaries.NO_GATE)
         case "train_monitor" | "evaluate_monitor":
             document = document["evaluations"]
     return Output(document, text_of(result), status)
-
-
-def _gate_status(gate: "Gate | None") -> int:
-    return 0 if gate in (None, "pass") else GATE_FAILED
 
 
 def _under_flags(done: "Signoff", gate: summaries.GateFlags) -> "Signoff":

@@ -66,7 +66,11 @@ def exit_status(summary: "Summary", gate: GateFlags = NO_GATE) -> int:
         return INTERRUPTED if summary.reason == "cancelled" else BROKEN
     if summary.errors:
         return BROKEN
-    return 0 if gate.gate_of(summary) in (None, "pass") else GATE_FAILED
+    return gate_status(gate.gate_of(summary))
+
+
+def gate_status(gate: "Gate | None") -> int:
+    return 0 if gate in (None, "pass") else GATE_FAILED
 
 
 def of_directory(

@@ -48,20 +48,25 @@ def changed_code(manifest: Manifest, access: CodeAccess, agent_only: bool = Fals
         return []
     spec = manifest.spec
     names = policy_code_names(spec.agent) if agent_only else _code_names(spec)
-    now = CodeHashes(names, access.live).code
-    return [name for name in now if manifest.code.get(name) != now[name]]
+    return _differing(manifest.code, CodeHashes(names, access.live).code)
 
 
 def changes(manifest: Manifest, access: CodeAccess) -> list[str]:
     """Returns the names of the code and the libraries that differ from those in the manifest."""
-    now = as_of_now(manifest, access).versions
-    libraries = [name for name, then in manifest.versions.items() if now.get(name, then) != then]
-    return [*changed_code(manifest, access), *libraries]
+    now = as_of_now(manifest, access)
+    before = manifest.versions
+    libraries = [name for name, then in before.items() if now.versions.get(name, then) != then]
+    return [*_differing(manifest.code, now.code), *libraries]
 
 
 def policy_code_names(policy: PolicySpec) -> list[str]:
     source = [policy.source] if looks_like_code(policy.source) else []
     return [*source, *(wrapper.name for wrapper in policy.wrappers)]
+
+
+def _differing(stored: dict[str, str], now: dict[str, str]) -> list[str]:
+    """Returns the names whose hashes differ; none if no hashes were stored."""
+    return [name for name in now if stored.get(name) != now[name]] if stored else []
 
 
 def _code_names(spec: ResolvedSpec) -> Iterator[str]:
