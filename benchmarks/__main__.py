@@ -7,7 +7,7 @@ import sys
 import click
 
 from benchmarks.measuring import Sheet
-from policyfuzz_services.wiring.embedded import cores
+from policyfuzz_services.wiring.embedded import count_cores
 
 BENCHMARKS = (
     "mountain_car",
@@ -27,7 +27,7 @@ ON_REQUEST = ("portfolio", "estimate", "envelope", "gates")
 @click.argument("names", nargs=-1, type=click.Choice(BENCHMARKS + ON_REQUEST))
 @click.option("--quick", is_flag=True, help="Runs the short forms of portfolio and estimate.")
 def main(names: tuple[str, ...], quick: bool) -> None:
-    print(f"{platform.machine()}, {cores()} cores, Python {platform.python_version()}")
+    print(f"{platform.machine()}, {count_cores()} cores, Python {platform.python_version()}")
     sheet = Sheet(quick)
     for name in names or BENCHMARKS:
         print(f"\n{name}", flush=True)

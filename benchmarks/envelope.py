@@ -12,10 +12,10 @@ import policyfuzz
 from benchmarks.measuring import WORKERS, Sheet
 from benchmarks.real_problems import RealProblem, available, example, opened
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.jobs.envelope import Envelope, Side
+from policyfuzz_services.domain.input_space import Coordinate
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.spaces import Coordinate
-from policyfuzz_services.rollout.random_cases import measuring_cases
+from policyfuzz_services.jobs.envelope.models import Envelope, Side
+from policyfuzz_services.rollout.random_cases import draw_sample_block
 
 _POINTS, _CASES, _SAVING = 26, 60, 5
 _TOLERATE = 0.05
@@ -61,7 +61,7 @@ def _sweep(problem: RealProblem) -> dict[str, tuple[Array, Array]]:
     swept = {}
     for column in columns:
         grid = _grid(coordinates[column])
-        cases = measuring_cases(simulation, problem.spec, len(grid) * _CASES, 100 + column)
+        cases = draw_sample_block(simulation, problem.spec, len(grid) * _CASES, 100 + column)
         inputs = cases.inputs.copy()
         inputs[:, columns] = [coordinates[n].usual for n in columns]
         inputs[:, column] = np.repeat(grid, _CASES)

@@ -10,7 +10,7 @@ import policyfuzz
 from benchmarks.known_rates import PROBLEMS, KnownRate, estimated, normal_inputs
 from benchmarks.measuring import WORKERS, Sheet
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.jobs.estimate.methods import Budget
+from policyfuzz_services.jobs.estimate.sampling import Budget
 
 _TESTS, _RUNS, _QUICK_RUNS = 20_000, 100, 10
 _FIRST_SEED = 1_000

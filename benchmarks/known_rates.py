@@ -10,11 +10,11 @@ import numpy as np
 from scipy.special import ndtri
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
-from policyfuzz_services.jobs.estimate.methods import Budget, Sampler
-from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
-from policyfuzz_services.jobs.observations import Observed
+from policyfuzz_services.jobs.estimate.chains import NormalSpace
+from policyfuzz_services.jobs.estimate.sampling import Budget, Sampler
+from policyfuzz_services.jobs.scores import ScoredCases
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,9 @@ def estimated(
     return sampler
 
 
-def observed(cases: Cases, margins: Array) -> Observed:
+def observed(cases: Cases, margins: Array) -> ScoredCases:
     columns, every = margins.reshape(len(cases), -1), np.ones(len(cases), dtype=bool)
-    return Observed(
+    return ScoredCases(
         cases=cases,
         complete=every,
         returns=columns[:, 0],

@@ -18,7 +18,7 @@ import psutil
 import torch
 
 from policyfuzz_services.agent.bundle import Bundle
-from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.runtime.files import bundled_agents
 
 WORKERS = 2
 _PLAIN_SECONDS = 10

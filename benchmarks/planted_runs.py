@@ -7,11 +7,11 @@ import numpy as np
 from benchmarks.planted import Problem
 from benchmarks.search_loop import search
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.hashing import hash_rows
-from policyfuzz_services.domain.margins import MET_CRASH_RULE, least_margins, margin_name
+from policyfuzz_services.domain.failures import MET_CRASH_RULE, least_margins, margin_name
+from policyfuzz_services.domain.randomness import hash_rows
 from policyfuzz_services.domain.records import Cases, Outcome, Results, Trajectories, Verdict
 from policyfuzz_services.domain.spec import CampaignSpec
-from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.service import LocalSimulation
 
 

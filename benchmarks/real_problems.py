@@ -15,15 +15,15 @@ import numpy as np
 
 from benchmarks.measuring import WORKERS
 from benchmarks.search_loop import search
-from policyfuzz.setups import Setup
+from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.margins import failure_marks
+from policyfuzz_services.domain.failures import failure_masks
 from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.fuzzer.service import LocalSession
 from policyfuzz_services.rollout.runner import Runner
-from policyfuzz_services.runtime.scratch import scratch_folder
-from policyfuzz_services.wiring.embedded import embedded
+from policyfuzz_services.runtime.files import scratch_folder
+from policyfuzz_services.wiring.embedded import embedded_backends
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
 _EARLY = {"range": ["0.5s", "1.5s"]}
@@ -119,7 +119,7 @@ class RealProblem:
 
     def _first_broken(self, cases: Cases) -> Array:
         requirements = self.runner.simulation.describe(self.spec.env).requirements
-        marks = failure_marks(requirements, self.run(cases))
+        marks = failure_masks(requirements, self.run(cases))
         return np.select(marks, ["fall", *requirements], "")
 
     def run(self, cases: Cases, **how: Any) -> Results:
@@ -155,7 +155,7 @@ def opened(file: Path | None, options: dict[str, Any], workers: int) -> Iterator
     setup = Setup.of(file, options, trust_code=True)
     with (
         scratch_folder() as root,
-        embedded(root, setup.code, workers) as backends,
+        embedded_backends(root, setup.code, workers) as backends,
         Runner(backends.simulation, workers) as runner,
     ):
         yield RealProblem(

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from policyfuzz_services.campaign.resolve import settled_sizes
+from policyfuzz_services.campaign.resolve import resolve_sizes
 from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.domain.services import FuzzerSetup, Simulation
 from policyfuzz_services.domain.spec import CampaignSpec, ResolvedSpec
@@ -15,7 +15,7 @@ def search(
 ) -> Iterator[tuple[Cases, Results]]:
     """Yields each batch, so that the caller can stop early."""
     info, left = simulation.describe(spec.env), spec.tests
-    spec = ResolvedSpec.model_validate(dict(spec) | settled_sizes(spec, info, left))
+    spec = ResolvedSpec.model_validate(dict(spec) | resolve_sizes(spec, info, left))
     session = LocalFuzzer(simulation).open(FuzzerSetup(spec=spec, environment=info))
     pending = deque[Cases]()
     while left > 0:

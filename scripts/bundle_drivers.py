@@ -1,8 +1,8 @@
 """Writes the bundles of the built-in CARLA drivers, which hold nothing but these numbers."""
 
-from policyfuzz_services.agent.bundle import Bundle, Description
-from policyfuzz_services.runtime.bundled import FOLDER
-from policyfuzz_services.simulation.environments.carla.agents.driver import Driver
+from policyfuzz_services.agent.bundle import Bundle, BundleDescription
+from policyfuzz_services.runtime.files import BUNDLED_AGENTS_FOLDER
+from policyfuzz_services.simulation.environments.carla.driving import Driver
 
 DRIVERS = {
     "carla-bold": Driver(cruise=12, cornering=6, braking=7, gap=6, berth=1.5, foresight=0),
@@ -11,5 +11,5 @@ DRIVERS = {
 
 for name, driver in DRIVERS.items():
     reason = "a rule-based driver takes no noise"
-    description = Description(algorithm="Rules", driver=driver, deterministic_because=reason)
-    (FOLDER / f"{name}.safetensors").write_bytes(Bundle(description).to_bytes())
+    description = BundleDescription(algorithm="Rules", driver=driver, deterministic_because=reason)
+    (BUNDLED_AGENTS_FOLDER / f"{name}.safetensors").write_bytes(Bundle(description).to_bytes())

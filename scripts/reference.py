@@ -12,16 +12,16 @@ import jinja2
 from pydantic import BaseModel
 
 from policyfuzz.cli import main, options
-from policyfuzz.setups import CampaignFile
 from policyfuzz_services.agent.conversion.policy_source import PolicySource
+from policyfuzz_services.campaign_file.setup import CampaignFile
 from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.notices.catalogue import notice_kinds
+from policyfuzz_services.domain.notices.notice import notice_kinds
 from policyfuzz_services.domain.robot import RobotSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.fuzzer.registry import strategies
-from policyfuzz_services.fuzzer.screening import ScreeningSettings
+from policyfuzz_services.fuzzer.strategies.screening import ScreeningSettings
 from policyfuzz_services.runtime.rpc import quotas
-from policyfuzz_services.simulation.environments.carla.trip import Rules
+from policyfuzz_services.simulation.environments.carla.episode import CarlaArguments
 
 Key = tuple[str, str, str]
 
@@ -32,7 +32,7 @@ _SECTIONS = {
     "`env`": EnvironmentSpec,
     "`agent` and `validator`": PolicySource,
     "`env.robot`": RobotSpec,
-    "`env.arguments` of `carla`": Rules,
+    "`env.arguments` of `carla`": CarlaArguments,
 }
 _LIMITS = {
     "A model file": f"{limits.MODEL_BYTES // limits.MIB} MiB",

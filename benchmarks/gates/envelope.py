@@ -13,13 +13,13 @@ from scipy.special import expit
 from benchmarks.known_rates import observed
 from benchmarks.measuring import Sheet
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.jobs.envelope import DEFAULT_TOLERATE, Side
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
 from policyfuzz_services.jobs.envelope.claim import window_rate
 from policyfuzz_services.jobs.envelope.curves import Curves, usual_tests
+from policyfuzz_services.jobs.envelope.models import DEFAULT_TOLERATE, Side
 from policyfuzz_services.jobs.envelope.sweep import Sweep
-from policyfuzz_services.jobs.observations import Observed
+from policyfuzz_services.jobs.scores import ScoredCases
 
 USUAL = int(np.ceil(usual_tests(DEFAULT_TOLERATE)))
 _BUDGETS = (20, 60, 170, USUAL)
@@ -97,7 +97,7 @@ def side_of(problem: Problem, budget: int, seed: int) -> Side:
     def draw(count: int) -> Cases:
         return Cases.of(space.sample(count, rng), rng.integers(2**31, size=count))
 
-    def observe(cases: Cases) -> Observed:
+    def observe(cases: Cases) -> ScoredCases:
         return observed(cases, rng.random(len(cases)) - problem.rate(cases.inputs[:, 0]))
 
     curves = Curves(

@@ -10,10 +10,10 @@ from scipy.special import ndtr, ndtri
 from benchmarks.known_rates import estimated, normal_inputs
 from benchmarks.measuring import Sheet
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.jobs.estimate import EstimateOptions
-from policyfuzz_services.domain.notices.estimates import SUBSET_ASSUMPTION
-from policyfuzz_services.jobs.estimate.gate import gated
-from policyfuzz_services.jobs.estimate.methods import MOST_DEFAULT_TESTS, budget_for
+from policyfuzz_services.jobs.estimate.job import apply_gate
+from policyfuzz_services.jobs.estimate.models import EstimateOptions
+from policyfuzz_services.jobs.estimate.notices import SUBSET_ASSUMPTION
+from policyfuzz_services.jobs.estimate.sampling import MOST_DEFAULT_TESTS, choose_budget
 
 _RUNS, _FIRST_SEED = 200, 70_000
 Margin = Callable[[Array], Array]
@@ -67,12 +67,12 @@ def measure(sheet: Sheet) -> None:
 
 def passes(problem: Problem, runs: int) -> tuple[float, float]:
     """Returns the percentage of runs that pass: by default, and with subset simulation trusted."""
-    budget, counts = budget_for(problem.options, MOST_DEFAULT_TESTS), Counter[bool]()
+    budget, counts = choose_budget(problem.options, MOST_DEFAULT_TESTS), Counter[bool]()
     for seed in range(_FIRST_SEED, _FIRST_SEED + runs):
         sampler = estimated(normal_inputs(2), lambda c: problem.margin(c.inputs), budget, seed)
         for is_trusted in (False, True):
             accept = [SUBSET_ASSUMPTION.code] if is_trusted else []
             counts[is_trusted] += bool(
-                gated(sampler.estimate(), problem.options.at_most, accept).passed
+                apply_gate(sampler.estimate(), problem.options.at_most, accept).passed
             )
     return 100 * counts[False] / runs, 100 * counts[True] / runs

@@ -10,10 +10,10 @@ import numpy as np
 
 from benchmarks.measuring import Sheet
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.gates import Gate, decide
-from policyfuzz_services.domain.jobs.regress import RegressOptions
-from policyfuzz_services.jobs.observations import Scores
-from policyfuzz_services.jobs.regress.evidence import least_default_cases, weigh
+from policyfuzz_services.domain.gates import Gate, decide_gate
+from policyfuzz_services.jobs.regress.evidence import least_default_cases, weigh_evidence
+from policyfuzz_services.jobs.regress.models import RegressOptions
+from policyfuzz_services.jobs.scores import Scores
 
 _NAMES = ["crash rule", "first", "second", "third"]
 _BUDGETS = (20, 75, least_default_cases(RegressOptions()), 2_000)
@@ -84,8 +84,8 @@ def _gates(problem: Problem, cases: int) -> list[Gate]:
         drawn = np.random.default_rng([_FIRST_SEED + run, cases]).random(cases)
         episodes = np.floor(drawn * problem.episodes) if problem.episodes else None
         old, new = (scores(_marks(each, drawn), episodes) for each in (problem.old, problem.new))
-        evidence = weigh(old, new, _NAMES, RegressOptions())
-        gates.append(decide(evidence.gate, evidence.notices))
+        evidence = weigh_evidence(old, new, _NAMES, RegressOptions())
+        gates.append(decide_gate(evidence.gate, evidence.notices))
     return gates
 
 

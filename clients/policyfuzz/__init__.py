@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from policyfuzz.campaign import Campaign
     from policyfuzz.server import Server
     from policyfuzz_services.domain.errors import InfrastructureError, PolicyfuzzError, SetupError
-    from policyfuzz_services.monitor.wrapper import SafetyMonitor
+    from policyfuzz_services.monitor.service import SafetyMonitor
 
 __all__ = [
     "Campaign",
@@ -60,7 +60,7 @@ __all__ = [
 
 _MODULES = {
     "Campaign": "policyfuzz.campaign",
-    "SafetyMonitor": "policyfuzz_services.monitor.wrapper",
+    "SafetyMonitor": "policyfuzz_services.monitor.service",
     "Server": "policyfuzz.server",
 }
 

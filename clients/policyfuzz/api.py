@@ -9,26 +9,27 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
-from policyfuzz import job_requests, measurement_requests, running, study_plans
+from policyfuzz import job_requests, measurement_requests, running
 from policyfuzz.campaign import Campaign
 from policyfuzz.job_requests import Request
-from policyfuzz.setups import Setup, stored_code
-from policyfuzz.starting.writing import Written, write_campaign_file
+from policyfuzz_services.campaign_file.setup import Setup, stored_code
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError
-from policyfuzz_services.domain.jobs.compare import Ranking
-from policyfuzz_services.domain.jobs.envelope import Envelope
-from policyfuzz_services.domain.jobs.estimate import Estimate
-from policyfuzz_services.domain.jobs.kinds import JobProgress
-from policyfuzz_services.domain.jobs.monitor import Evaluation
-from policyfuzz_services.domain.jobs.regress import Regression
-from policyfuzz_services.domain.jobs.repair import Repair
-from policyfuzz_services.domain.jobs.replay import Replay
-from policyfuzz_services.domain.jobs.report import Report
-from policyfuzz_services.domain.jobs.signoff import Signoff
-from policyfuzz_services.domain.jobs.triage import Triage
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.domain.summary import Finding, Summary
-from policyfuzz_services.runtime.files import user_path
+from policyfuzz_services.init.generate import InitResult, write_campaign_file
+from policyfuzz_services.jobs.compare.models import Ranking
+from policyfuzz_services.jobs.envelope.models import Envelope
+from policyfuzz_services.jobs.estimate.models import Estimate
+from policyfuzz_services.jobs.monitor.models import Evaluation
+from policyfuzz_services.jobs.regress.models import Regression
+from policyfuzz_services.jobs.repair.models import Repair
+from policyfuzz_services.jobs.replay.models import Replay
+from policyfuzz_services.jobs.report.models import Report
+from policyfuzz_services.jobs.signoff.models import Signoff
+from policyfuzz_services.jobs.study import request as study_plans
+from policyfuzz_services.jobs.summary import JobProgress
+from policyfuzz_services.jobs.triage.models import Triage
+from policyfuzz_services.runtime.files import expand_user_path
 
 StageProgress: TypeAlias = Callable[[str, float], None] | None
 
@@ -39,7 +40,7 @@ def init(
     *,
     agent: Path | str | None = None,
     scene: Path | str | None = None,
-) -> Written:
+) -> InitResult:
     """Writes a campaign file with mild disturbances. It runs no code that `source` holds or names.
 
     Args:
@@ -47,8 +48,10 @@ def init(
         agent: The policy, where `source` names none or another.
         scene: The same for a robot's MJCF file.
     """
-    place = user_path(scene) if scene else None
-    return write_campaign_file(str(source), user_path(out), str(agent) if agent else None, place)
+    place = expand_user_path(scene) if scene else None
+    return write_campaign_file(
+        str(source), expand_user_path(out), str(agent) if agent else None, place
+    )
 
 
 def run(
@@ -90,9 +93,9 @@ def resume(
     given = {"workers": workers, "memory_gigabytes": memory_gigabytes}
     resources = Resources.parse(given, "Invalid option")
     summary = running.resume_here(
-        user_path(path), resources, stored_code(trust_code, live), progress
+        expand_user_path(path), resources, stored_code(trust_code, live), progress
     )
-    return _ended(user_path(path), summary)
+    return _ended(expand_user_path(path), summary)
 
 
 def check(

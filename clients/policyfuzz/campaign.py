@@ -9,14 +9,14 @@ from policyfuzz_services.domain.errors import ConflictError
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.metrics.store import export
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.runtime.files import atomically, user_path
+from policyfuzz_services.runtime.files import atomic_path, expand_user_path
 
 
 class Campaign:
     """A campaign directory, finished or still running."""
 
     def __init__(self, path: Path | str) -> None:
-        self.path = user_path(path)
+        self.path = expand_user_path(path)
         self._directory = CampaignDirectory(self.path)
         self.input_names = [
             c.name for c in self._directory.manifest.environment.input_space.coordinates
@@ -45,17 +45,17 @@ class Campaign:
         Returns:
             The number of rows.
         """
-        path = user_path(file)
+        path = expand_user_path(file)
         format = format or path.suffix.lower().removeprefix(".")
         export.refuse_unknown_format(format)
         if path.is_dir() or self._directory.owns(path):
             raise ConflictError(f"{path} is a folder or a part of the campaign; name another file.")
-        with atomically(path) as partial, partial.open("wb") as opened:
+        with atomic_path(path) as partial, partial.open("wb") as opened:
             return export.write(self._tables(crashes, actions), format, opened)
 
     def _tables(self, crashes: bool, actions: bool) -> Iterator[pa.Table]:
         # Opened anew, so that it is verified anew however long this object has lived.
-        return export.exported_tables(CampaignDirectory(self.path), crashes, actions)
+        return export.export_tables(CampaignDirectory(self.path), crashes, actions)
 
     def __repr__(self) -> str:
         return f"Campaign({str(self.path)!r})"

@@ -5,29 +5,34 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from policyfuzz.setups import Setup, stored_code
-from policyfuzz_services.agent.conversion.target import WRAPPER_CHECK
-from policyfuzz_services.domain.code_names import LIVE
+from policyfuzz_services.agent.conversion.target_environment import WRAPPER_CHECK
+from policyfuzz_services.campaign_file.setup import Setup, stored_code
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.jobs.base import Work
-from policyfuzz_services.domain.jobs.monitor import (
+from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.spec import (
+    LIVE_PREFIX,
+    NO_POLICY,
+    EnvironmentSpec,
+    PolicySpec,
+    Resources,
+)
+from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.jobs.declaration import JobParameters
+from policyfuzz_services.jobs.monitor.models import (
     EvaluationOptions,
     MonitorEvaluationSpec,
     MonitorTrainingSpec,
     TrainingOptions,
 )
-from policyfuzz_services.domain.jobs.regress import RegressOptions, RegressSpec
-from policyfuzz_services.domain.jobs.repair import RepairOptions, RepairSpec
-from policyfuzz_services.domain.jobs.replay import ReplaySpec
-from policyfuzz_services.domain.jobs.report import ReportSpec
-from policyfuzz_services.domain.jobs.triage import ExampleSpec, TriageOptions, TriageSpec
-from policyfuzz_services.domain.model import Model
-from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.spec import NO_POLICY, EnvironmentSpec, PolicySpec, Resources
-from policyfuzz_services.domain.summary import Manifest
-from policyfuzz_services.runtime.code import CodeAccess
-from policyfuzz_services.runtime.files import user_path
+from policyfuzz_services.jobs.regress.models import RegressOptions, RegressSpec
+from policyfuzz_services.jobs.repair.models import RepairOptions, RepairSpec
+from policyfuzz_services.jobs.replay.models import ReplaySpec
+from policyfuzz_services.jobs.report.models import ReportSpec
+from policyfuzz_services.jobs.triage.models import ExampleSpec, TriageOptions, TriageSpec
+from policyfuzz_services.runtime.files import expand_user_path
+from policyfuzz_services.runtime.user_code import CodeAccess
 
 Place = Path | str
 
@@ -45,7 +50,7 @@ class Host(Protocol):
 @dataclass(frozen=True)
 class Request:
     kind: str
-    build: Callable[[Host], Work]
+    build: Callable[[Host], JobParameters]
     """Converts and uploads any policies."""
     code: CodeAccess
     workers: int | None = None
@@ -103,7 +108,7 @@ def regress(
     options = RegressOptions.taken_from(rest)
     old_code = stored_code(trust_code, rest | {"agent": old_agent}, RegressOptions.model_fields)
     given = {"env": "stored", "agent": agent, "statistics": statistics, "workers": workers}
-    setup = Setup.of(None, given, trust_code, live_prefix=f"{LIVE}new ")
+    setup = Setup.of(None, given, trust_code, live_prefix=f"{LIVE_PREFIX}new ")
     named = setup.stated.agent
     if named is None or named.source == NO_POLICY:
         raise SetupError("Name the new agent with --agent.")
@@ -114,7 +119,7 @@ def regress(
         "statistics": named.statistics,
     }
 
-    def build(host: Host) -> Work:
+    def build(host: Host) -> JobParameters:
         spec = host.manifest(path_text(path)).spec
         wrappers = spec.agent.wrappers or None if named.wrappers is None else named.wrappers
         converted = setup.convert(named.replace(wrappers=wrappers), spec.env, host.describe)
@@ -140,7 +145,7 @@ def regress(
 
 
 def report(*paths: Place, out: Place | None = None, exact: bool = False) -> Request:
-    folders = {user_path(path).resolve(): path_text(path) for path in paths}
+    folders = {expand_user_path(path).resolve(): path_text(path) for path in paths}
     work = ReportSpec(folders=list(folders.values()), out=path_text(out), exact=exact)
     return Request("report", lambda _: work, CodeAccess())
 
@@ -164,7 +169,9 @@ def evaluate_monitor(path: Place, *monitors: Place, **rest: Any) -> Request:
     return on_stored("evaluate_monitor", work, rest, EvaluationOptions)
 
 
-def on_stored(kind: str, work: Work, rest: dict[str, Any], options: type[Model] = Model) -> Request:
+def on_stored(
+    kind: str, work: JobParameters, rest: dict[str, Any], options: type[Model] = Model
+) -> Request:
     """`rest` may hold `workers`, `trust_code` and the live objects of the stored campaign."""
     workers = Resources.parse({"workers": rest.pop("workers", None)}, "Invalid option").workers
     code = stored_code(rest.pop("trust_code", False), rest, options.model_fields)
@@ -172,4 +179,4 @@ def on_stored(kind: str, work: Work, rest: dict[str, Any], options: type[Model] 
 
 
 def path_text(path: Place | None) -> Any:
-    return None if path is None else str(user_path(path))
+    return None if path is None else str(expand_user_path(path))

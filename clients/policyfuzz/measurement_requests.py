@@ -5,22 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from policyfuzz.checkpoint_lists import listed_agents
 from policyfuzz.job_requests import Host, Place, Request, on_stored, path_text
-from policyfuzz.setups import Setup, take_live_objects
 from policyfuzz_services.agent.conversion.policy_source import PolicySource
-from policyfuzz_services.domain.code_names import LIVE
+from policyfuzz_services.campaign_file.live_objects import take_live_objects
+from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.jobs.base import Work
-from policyfuzz_services.domain.jobs.compare import CompareSpec
-from policyfuzz_services.domain.jobs.envelope import EnvelopeOptions, EnvelopeSpec
-from policyfuzz_services.domain.jobs.estimate import EstimateOptions, EstimateSpec
-from policyfuzz_services.domain.jobs.measurement import MeasurementSpec
-from policyfuzz_services.domain.jobs.signoff import SignoffOptions, SignoffSpec
 from policyfuzz_services.domain.model import Model
-from policyfuzz_services.domain.names import new_name
-from policyfuzz_services.domain.spec import ANY_NAME, NO_POLICY
-from policyfuzz_services.runtime.files import user_path
+from policyfuzz_services.domain.spec import ANY_NAME, LIVE_PREFIX, NO_POLICY
+from policyfuzz_services.jobs.compare.models import CompareSpec
+from policyfuzz_services.jobs.compare.request import listed_agents
+from policyfuzz_services.jobs.declaration import JobParameters
+from policyfuzz_services.jobs.envelope.models import EnvelopeOptions, EnvelopeSpec
+from policyfuzz_services.jobs.estimate.models import EstimateOptions, EstimateSpec
+from policyfuzz_services.jobs.measurement import MeasurementSpec
+from policyfuzz_services.jobs.signoff.models import SignoffOptions, SignoffSpec
+from policyfuzz_services.runtime.files import expand_user_path, generate_name
 
 _CAMPAIGN_FILES = (".yaml", ".yml", ".json", ".toml")
 
@@ -61,7 +60,7 @@ def compare(
     trust_code: bool = False,
     **rest: Any,
 ) -> Request:
-    if file and user_path(file).is_dir():
+    if file and expand_user_path(file).is_dir():
         raise SetupError(f"{file} should be a campaign file; name checkpoints with --agent.")
     if rest.get("time") is not None or rest.get("agent") is not None:
         raise SetupError("A comparison takes `agents`, and its budget in `tests`.")
@@ -69,7 +68,7 @@ def compare(
     setup, sources = _with_agents(file, [agent for _, agent in named], rest, trust_code)
     place = path_text(out) or _new_folder(setup, "compare")
 
-    def build(host: Host) -> Work:
+    def build(host: Host) -> JobParameters:
         spec = setup.spec(host.upload, host.describe)
         assert spec.agent
         others = []
@@ -99,7 +98,9 @@ def _with_agents(
     if file:
         inherited = Setup.of(file, {"env": ANY_NAME}, trust_code).stated.agent
     for number, agent in enumerate(agents, 1):
-        own = Setup.of(None, given | {"agent": agent}, trust_code, live_prefix=f"{LIVE}{number} ")
+        own = Setup.of(
+            None, given | {"agent": agent}, trust_code, live_prefix=f"{LIVE_PREFIX}{number} "
+        )
         assert own.stated.agent
         if own.stated.agent.source == NO_POLICY:
             raise SetupError("Each --agent should name a policy.")
@@ -126,7 +127,7 @@ def _measuring(
     rest: dict[str, Any],
 ) -> Request:
     rest = {key: value for key, value in rest.items() if value is not None}
-    if file and _names_campaign(user_path(file)):
+    if file and _names_campaign(expand_user_path(file)):
         own = {*type(stated["options"]).model_fields}
         rest = {key: value for key, value in rest.items() if key not in own}
         fixed = [key for key in rest if not take_live_objects({key: rest[key]})]
@@ -143,7 +144,7 @@ def _measuring(
     if kind != "estimate" and not stated["out"]:
         stated["out"] = (kind == "signoff" and setup.stated.out) or _new_folder(setup, kind)
 
-    def build(host: Host) -> Work:
+    def build(host: Host) -> JobParameters:
         converted = setup.spec(host.upload, host.describe)
         return spec(spec=converted, fix_env_seed=_fixes_env_seed(setup), **stated)
 
@@ -160,4 +161,4 @@ def _fixes_env_seed(setup: Setup) -> bool:
 
 
 def _new_folder(setup: Setup, kind: str) -> str:
-    return str(Path("campaigns", new_name(setup.stated.env.name, kind)))
+    return str(Path("campaigns", generate_name(setup.stated.env.name, kind)))

@@ -2,6 +2,7 @@
 
 from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, Step
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.model import Model as Settings
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import (
@@ -14,13 +15,7 @@ from policyfuzz_services.domain.records import (
     Results,
     Trajectories,
 )
-from policyfuzz_services.domain.spaces import (
-    OBSERVATION,
-    Coordinate,
-    InputSpace,
-    Spaces,
-    TensorSpec,
-)
+from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, TensorSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.fuzzer.entries import Entries
 from policyfuzz_services.fuzzer.strategy import Strategy

@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from policyfuzz.job_requests import Request
-from policyfuzz.setups import Setup
-from policyfuzz_services.domain.jobs.kinds import JobProgress, JobSpec
-from policyfuzz_services.domain.names import new_name
+from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.domain.notices.campaigns import STALE_CAMPAIGN
 from policyfuzz_services.domain.services import Campaigns
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.domain.summary import Finding, Summary
+from policyfuzz_services.jobs.registry import JobSpec
+from policyfuzz_services.jobs.summary import JobProgress
 from policyfuzz_services.metrics.store.creation import refuse_occupied
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.runtime.code import CodeAccess
-from policyfuzz_services.runtime.identity import changes
+from policyfuzz_services.runtime.files import generate_name
+from policyfuzz_services.runtime.identity import changed_dependencies
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.wiring.embedded import EmbeddedJobs, embedded_campaigns
 
 Progress: TypeAlias = Callable[[Summary], None] | None
@@ -25,7 +26,7 @@ Progress: TypeAlias = Callable[[Summary], None] | None
 def destination(setup: Setup) -> Path:
     """Returns the folder for a new campaign, and refuses one that is in use before any work."""
     stated = setup.stated
-    out = Path(stated.out or Path("campaigns", new_name(stated.env.name, stated.strategy)))
+    out = Path(stated.out or Path("campaigns", generate_name(stated.env.name, stated.strategy)))
     refuse_occupied(CampaignDirectory(out))
     return out
 
@@ -42,7 +43,7 @@ def resume_here(path: Path, resources: Resources, code: CodeAccess, progress: Pr
     directory = CampaignDirectory(path)
     if (summary := directory.summary()).status == "finished":
         directory.verify()
-        changed = changes(directory.manifest, code)
+        changed = changed_dependencies(directory.manifest, code)
         return summary.with_notices([STALE_CAMPAIGN(changed=changed)] if changed else [])
     folder, workers = path.resolve(), resources.workers or directory.manifest.spec.workers
     with embedded_campaigns(folder.parent, code, workers) as campaigns:

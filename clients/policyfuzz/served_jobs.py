@@ -16,35 +16,28 @@ from policyfuzz_services.domain.errors import (
     NotFoundError,
     SetupError,
 )
-from policyfuzz_services.domain.jobs.kinds import (
-    ANY_FOLDER,
-    KINDS,
-    OUTPUT,
-    JobSpec,
-    JobSummary,
-    input_folder,
-)
-from policyfuzz_services.domain.jobs.report import ReportSpec
-from policyfuzz_services.domain.jobs.study import StudySpec
-from policyfuzz_services.domain.services import Campaigns, FileChunk, Jobs
+from policyfuzz_services.domain.services import Campaigns, FileChunk
 from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.jobs.registry import ANY_FOLDER, KINDS, OUTPUT, JobSpec, input_folder
+from policyfuzz_services.jobs.repair.models import record_file
+from policyfuzz_services.jobs.report.models import ReportSpec
+from policyfuzz_services.jobs.service import Jobs
+from policyfuzz_services.jobs.study.models import StudySpec
+from policyfuzz_services.jobs.summary import JobSummary
 from policyfuzz_services.metrics.store import transfer
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import (
     MONITORS,
     REPAIRS,
-    record_file,
-    series_of,
-)
-from policyfuzz_services.metrics.store.reports import (
     REPORT,
-    refuse_users_file,
-    set_aside,
+    default_report_path,
+    keep_earlier_report,
+    refuse_non_report_file,
     tables_folder,
-    usual_report,
 )
 from policyfuzz_services.metrics.store.studies import StudyDirectory
-from policyfuzz_services.runtime.files import atomically, refuse_unwritable
+from policyfuzz_services.metrics.store.transfer import series_for_file
+from policyfuzz_services.runtime.files import atomic_path, refuse_unwritable
 
 
 @dataclass(frozen=True)
@@ -109,7 +102,7 @@ class ServedJobs:
             for file in filter(Path.is_file, work.protected_files(out)):
                 raise ConflictError(f"{file} exists, and is not replaced; choose another --out.")
             if isinstance(work, ReportSpec):
-                refuse_users_file(out)
+                refuse_non_report_file(out)
             # It may be a folder, and the job may write more beside it.
             refuse_unwritable(out.parent / f"{out.name}.part")
             known[OUTPUT] = out.parent
@@ -139,11 +132,11 @@ class ServedJobs:
     def download(self, job: str, kind: str, places: Places) -> list[Path]:
         files = []
         for name, chunks in itertools.groupby(self._jobs.files(job), lambda chunk: chunk.path):
-            if not re.match(f"{ANY_FOLDER}/", str(transfer.relative_path(name))):
+            if not re.match(f"{ANY_FOLDER}/", str(transfer.check_relative_path(name))):
                 raise InfrastructureError(f"The server sent a file outside the job: {name!r:.80}.")
             file = Path(places.local(name))
             data: Iterator[bytes] = (chunk.data for chunk in chunks)
-            if series := series_of(file):
+            if series := series_for_file(file):
                 files.append(series.add_bytes(file.parents[1], b"".join(data)))
                 continue
             if file.suffix.lower() in (".html", ".htm"):
@@ -162,7 +155,7 @@ class ServedJobs:
                     f"{file} exists, and is not replaced; fetch the job's files with "
                     f"policyfuzz download {job} --out DIR."
                 )
-            with atomically(file) as partial, partial.open("wb") as opened:
+            with atomic_path(file) as partial, partial.open("wb") as opened:
                 opened.writelines(data)
             files.append(file)
         return files
@@ -178,11 +171,11 @@ def _room_for_report(name: str, report: bytes, places: Places, kind: str) -> Pat
     """Returns where a job's report goes here, as it would if the job had run here."""
     file = Path(places.local(name))
     if name not in places.known and not (file.is_file() and file.read_bytes() == report):
-        file = usual_report(file.parent, kind == "signoff") if file.name == REPORT else file
+        file = default_report_path(file.parent, kind == "signoff") if file.name == REPORT else file
         places.known[name] = file
         places.known[tables_folder(Path(name)).as_posix()] = tables_folder(file)
-    refuse_users_file(file)
-    set_aside(file, report)
+    refuse_non_report_file(file)
+    keep_earlier_report(file, report)
     return file
 
 
@@ -200,8 +193,8 @@ def _is_local(text: str) -> bool:
 
 def _chunks(path: Path, top: str) -> Iterator[FileChunk]:
     files = [path] if path.is_file() else transfer.stored_files(path)
-    for file in transfer.in_reading_order(files):
-        yield from transfer.chunks_of(file, (top / file.relative_to(path)).as_posix())
+    for file in transfer.sort_for_reading(files):
+        yield from transfer.read_chunks(file, (top / file.relative_to(path)).as_posix())
 
 
 def _name_of(work: StudySpec) -> str:

@@ -8,30 +8,32 @@ from typing import Any, TypeVar
 
 from typing_extensions import Self
 
-from policyfuzz import job_requests, measurement_requests, study_plans
+from policyfuzz import job_requests, measurement_requests
 from policyfuzz.campaign import Campaign
 from policyfuzz.job_requests import Request
 from policyfuzz.running import Progress, follow
 from policyfuzz.served_jobs import Places, ServedJobs
-from policyfuzz.setups import Setup
+from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.domain.errors import (
     NewerFormatError,
     SetupError,
     UnavailableError,
     suggest,
 )
-from policyfuzz_services.domain.jobs.kinds import KINDS, JobSummary
-from policyfuzz_services.domain.jobs.signoff import Signoff
-from policyfuzz_services.domain.jobs.triage import Triage
 from policyfuzz_services.domain.spec import CampaignSpec, Resources
 from policyfuzz_services.domain.summary import Finding, Summary
-from policyfuzz_services.metrics.store.creation import creating
+from policyfuzz_services.jobs.registry import KINDS
+from policyfuzz_services.jobs.signoff.models import Signoff
+from policyfuzz_services.jobs.study import request as study_plans
+from policyfuzz_services.jobs.summary import JobSummary
+from policyfuzz_services.jobs.triage.models import Triage
+from policyfuzz_services.jobs.triage.report import with_replay_commands
+from policyfuzz_services.metrics.store.creation import stage_new_campaign
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.transfer import relative_path
-from policyfuzz_services.reporting.shell import quoted
-from policyfuzz_services.reporting.triage_text import with_commands
-from policyfuzz_services.runtime.files import atomically, user_path
-from policyfuzz_services.runtime.retries import PATIENCE_SECONDS, retrying
+from policyfuzz_services.metrics.store.transfer import check_relative_path
+from policyfuzz_services.reporting.phrases import shell_quote
+from policyfuzz_services.runtime.files import atomic_path, expand_user_path
+from policyfuzz_services.runtime.retries import PATIENCE_SECONDS, make_retrier
 from policyfuzz_services.wiring.remote import remote_services
 
 T = TypeVar("T")
@@ -102,7 +104,7 @@ class Server:
 
     def download(self, campaign: str, out: Path | str) -> Campaign:
         """Copies the campaign's directory to the new or empty folder `out`, whole or not at all."""
-        return self._through_restarts(lambda: self._download(campaign, user_path(out)))
+        return self._through_restarts(lambda: self._download(campaign, expand_user_path(out)))
 
     def submit_job(
         self, kind: str, /, *arguments: Any, name: str | None = None, **options: Any
@@ -146,7 +148,7 @@ class Server:
     def download_job(self, job: str, out: Path | str | None = None) -> Any:
         """Copies a finished job's files to `out`, by default jobs/ID, and returns its result."""
         summary = next(self._jobs.watch(job))
-        return self._fetch(summary, Places.of(job, user_path(out) if out else None), True)
+        return self._fetch(summary, Places.of(job, expand_user_path(out) if out else None), True)
 
     def _submit(self, request: Request, name: str | None = None) -> tuple[JobSummary, Places]:
         summary, places = self._served.submit(request, name)
@@ -159,13 +161,15 @@ class Server:
             # Again, since a report may have had to take another name here.
             result = self._through_restarts(lambda: self._served.result(summary, places))
         if isinstance(result, Signoff):
-            triage = with_commands(result.triage, quoted(Path(result.directory)), names_code=False)
+            triage = with_replay_commands(
+                result.triage, shell_quote(Path(result.directory)), names_code=False
+            )
             result = result.replace(triage=triage)
         if isinstance(result, Triage) and result.modes:
             folder = Path(result.folder).parent
             campaign = folder if folder in places.known.values() else folder.name
-            named = f"{quoted(campaign)} --server {quoted(self._address)}"
-            result = with_commands(result, named, names_code=False)
+            named = f"{shell_quote(campaign)} --server {shell_quote(self._address)}"
+            result = with_replay_commands(result, named, names_code=False)
         return result
 
     def _heard(self, summary: T) -> T:
@@ -179,14 +183,14 @@ class Server:
         except UnavailableError:
             if not self._answers:
                 raise
-        return retrying(PATIENCE_SECONDS, progress=lambda: self._answers)(work)
+        return make_retrier(PATIENCE_SECONDS, progress=lambda: self._answers)(work)
 
     def _download(self, campaign: str, out: Path) -> Campaign:
-        with creating(CampaignDirectory(out)) as (staging, lock):
+        with stage_new_campaign(CampaignDirectory(out)) as (staging, lock):
             by_file = itertools.groupby(self._campaigns.download(campaign), lambda c: c.path)
             for name, chunks in by_file:
                 with (
-                    atomically(staging.path / relative_path(name)) as path,
+                    atomic_path(staging.path / check_relative_path(name)) as path,
                     path.open("wb") as file,
                 ):
                     file.writelines(chunk.data for chunk in chunks)

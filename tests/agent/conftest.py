@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from policyfuzz.setups import Setup
+from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import CampaignSpec
 from tests.support.services import rollout

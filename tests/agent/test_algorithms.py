@@ -8,7 +8,8 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
-from policyfuzz_services.agent.conversion.sources import PolicySource, convert, of_model
+from policyfuzz_services.agent.conversion.convert import convert, live_model_bundle
+from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.domain.errors import SetupError
 from tests.support.policies import act, open_session, sample
 from tests.support.toys import Noisy
@@ -108,7 +109,7 @@ def test_normalisation_and_frame_stack_match_the_vector_wrappers(local, tmp_path
     env = VecFrameStack(plain, 3)
     model = tiny("PPO", action=TORQUES, env=env)
     plain.save(tmp_path / "vecnormalize.pkl")
-    bundle = of_model(model) if live else saved(model, tmp_path, frame_stack=3)
+    bundle = live_model_bundle(model) if live else saved(model, tmp_path, frame_stack=3)
     session, stacked = open_session(local, bundle, VECTOR, TORQUES, 1), env.reset()
     for _ in range(6):
         due, _ = model.predict(stacked, deterministic=True)
@@ -125,7 +126,7 @@ def test_normalisation_outside_the_frame_stack_matches_too(local, tmp_path, live
     model = tiny("SAC", MIXED if is_dict else VECTOR, env=env).learn(20)
     env.save(tmp_path / "vecnormalize.pkl")
     env.training = False
-    bundle = of_model(model) if live else saved(model, tmp_path, frame_stack=3)
+    bundle = live_model_bundle(model) if live else saved(model, tmp_path, frame_stack=3)
     session, seen = open_session(local, bundle, space, TORQUES, 1), env.reset()
     for _ in range(5):
         due, _ = model.predict(seen, deterministic=True)

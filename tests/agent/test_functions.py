@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from policyfuzz_services.agent.function_policy import FunctionPolicy
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
-from policyfuzz_services.domain.gym_spaces import from_gymnasium
+from policyfuzz_services.domain.gym_compat import spaces_from_gymnasium
 from policyfuzz_services.domain.services import PolicyStart
 from policyfuzz_services.domain.spec import PolicySpec
 from tests.support.policies import act
@@ -16,7 +16,7 @@ CHOICE, PEDALS = spaces.Discrete(3), spaces.Box(-1, 1, (2,))
 
 
 def actions(function, action):
-    described = from_gymnasium(PEDALS, action)
+    described = spaces_from_gymnasium(PEDALS, action)
     start = PolicyStart(policy=PolicySpec(policy=""), spaces=described, seeds=np.zeros(2))
     return act(FunctionPolicy(function).open(start), np.eye(2)).tolist()
 

@@ -8,12 +8,8 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from policyfuzz_services.agent.conversion.sources import (
-    PolicySource,
-    convert,
-    convert_located,
-    locate,
-)
+from policyfuzz_services.agent.conversion.convert import convert, convert_located, locate
+from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.agent.graph import Graph
 from policyfuzz_services.domain.errors import SetupError
 from tests.support.policies import act, open_session

@@ -16,7 +16,8 @@ from sb3_contrib import ARS
 from stable_baselines3 import PPO
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
-from policyfuzz_services.agent.conversion.sources import PolicySource, convert, of_function
+from policyfuzz_services.agent.conversion.convert import convert, function_bundle
+from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import LimitError, SetupError
 from tests.support.policies import act, open_session, sample
@@ -112,7 +113,7 @@ def test_a_custom_network_needs_trust_and_then_matches_predict(local, tmp_path):
 
 
 def test_a_bundle_that_names_code_needs_trust(tmp_path):
-    (tmp_path / "a.safetensors").write_bytes(of_function("os:getcwd").to_bytes())
+    (tmp_path / "a.safetensors").write_bytes(function_bundle("os:getcwd").to_bytes())
     with pytest.raises(SetupError, match="--trust-code"):
         load(tmp_path / "a.safetensors")
 

@@ -14,8 +14,9 @@ from sb3_contrib import TQC
 from stable_baselines3 import DQN, PPO, SAC
 
 from policyfuzz import Campaign
-from policyfuzz_services.agent.conversion.sources import PolicySource, convert
-from policyfuzz_services.simulation.environments.walker.stock import stock_walker
+from policyfuzz_services.agent.conversion.convert import convert
+from policyfuzz_services.agent.conversion.policy_source import PolicySource
+from policyfuzz_services.simulation.environments.walker.stock import make_gymnasium_walker
 from tests.support.policies import act, open_session
 from tests.support.stack import Stack
 
@@ -139,7 +140,7 @@ def test_walker_crashes_are_the_same_everywhere_and_in_stock_gymnasium(cli, thir
     exported = cli("export", "two", "--crashes", "--actions").stdout.splitlines()
     assert len(exported) == len(Campaign("two").tests(crashes=True))
     for crash in map(json.loads, exported):
-        stock = stock_walker(crash["input"], crash["env_seed"])
+        stock = make_gymnasium_walker(crash["input"], crash["env_seed"])
         stock.reset()
         endings = [stock.step(np.float32(action))[2] for action in crash["actions"]]
         assert endings == [False] * (crash["steps"] - 1) + [True]

@@ -9,14 +9,15 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from policyfuzz_services.agent.bundle_checks import vet_upload
-from policyfuzz_services.agent.conversion.sources import PolicySource, convert
+from policyfuzz_services.agent.bundle import validate_upload
+from policyfuzz_services.agent.conversion.convert import convert
+from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.agent.service import LocalAgent
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.gym_spaces import from_gymnasium
+from policyfuzz_services.domain.gym_compat import spaces_from_gymnasium
 from policyfuzz_services.domain.services import PolicyStart
 from policyfuzz_services.domain.spec import PolicySpec
-from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.user_code import CodeAccess
 from tests.agent.conftest import plain_returns
 from tests.agent.trained import trained
 from tests.support.policies import act
@@ -95,7 +96,7 @@ def saved(tmp_path):
 
 def opened(bundle, seeds, code=None):
     agent = LocalAgent(lambda _: bundle.to_bytes(), code or CodeAccess(trusted=True))
-    described = from_gymnasium(*(spaces.Box(-np.inf, np.inf, (size,)) for size in (SIZE, 1)))
+    described = spaces_from_gymnasium(*(spaces.Box(-np.inf, np.inf, (size,)) for size in (SIZE, 1)))
     seeds = np.array(seeds, np.uint64)
     return agent.open(PolicyStart(policy=PolicySpec(policy=""), spaces=described, seeds=seeds))
 
@@ -156,7 +157,10 @@ def test_an_unconverted_module_is_code_wherever_it_goes(saved, tmp_path):
         with pytest.raises(SetupError, match="--trust-code"):
             attempt()
     on_server = CodeAccess(trusted=True, on_server=True)
-    for attempt in (lambda: vet_upload(bundle.to_bytes()), lambda: opened(bundle, [0], on_server)):
+    for attempt in (
+        lambda: validate_upload(bundle.to_bytes()),
+        lambda: opened(bundle, [0], on_server),
+    ):
         with pytest.raises(SetupError, match="server never runs"):
             attempt()
 

@@ -10,9 +10,9 @@ from gymnasium.wrappers import RescaleAction, TransformObservation
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper
 
 import policyfuzz
-from policyfuzz.setups import Setup
+from policyfuzz_services.agent.notices import ACTIVATION_GUESSED
+from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.notices.policies import ACTIVATION_GUESSED
 from tests.agent.conftest import HORIZON, greedy, plain_returns
 from tests.agent.trained import PENDULUM, new_model, trained
 from tests.support.studies import planned

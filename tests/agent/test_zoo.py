@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants as hub_settings
 
-from policyfuzz.setups import Setup
+from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.domain.errors import SetupError
 from tests.agent.trained import PENDULUM, own_returns, trained, zoo_yaml
 

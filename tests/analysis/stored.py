@@ -8,8 +8,9 @@ import numpy as np
 from policyfuzz_services.campaign.totals import Totals
 from policyfuzz_services.domain import records
 from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Cases, Origin, Outcome, Phase, Trajectories, Verdict
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace, Spaces, TensorSpec
+from policyfuzz_services.domain.spaces import Spaces, TensorSpec
 from policyfuzz_services.domain.spec import CampaignSpec, ResolvedSpec
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Summary
 from policyfuzz_services.metrics.service import LocalMetrics

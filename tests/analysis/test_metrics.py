@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from policyfuzz_services.domain.spaces import Coordinate
+from policyfuzz_services.domain.input_space import Coordinate
 from policyfuzz_services.metrics.analysis import profile as profiles
 from policyfuzz_services.metrics.analysis.crashes import read_log
-from policyfuzz_services.metrics.analysis.profile import profile
+from policyfuzz_services.metrics.analysis.profile import build_profile
 from tests.analysis.stored import Row, crashing, mutant, passed, write_campaign
 
 HOUR = 3_600
@@ -28,7 +28,7 @@ MIXED = [
 
 @pytest.fixture
 def measure(tmp_path):
-    return lambda rows, **more: profile(write_campaign(tmp_path / "c", rows, **more)).metrics
+    return lambda rows, **more: build_profile(write_campaign(tmp_path / "c", rows, **more)).metrics
 
 
 def test_counts_and_costs(measure):
@@ -49,13 +49,15 @@ def test_an_early_end_shortens_ud_auc_but_not_the_discovery_area(measure):
 
 
 def test_a_crash_stored_just_after_the_time_is_up_is_on_the_curve(tmp_path):
-    made = profile(write_campaign(tmp_path / "c", [Row(0.1), Row(0.2, seconds=10.2)], time=10))
+    made = build_profile(
+        write_campaign(tmp_path / "c", [Row(0.1), Row(0.2, seconds=10.2)], time=10)
+    )
     assert made.curves["unique_crashes"][-1] == 2
     assert made.metrics["discovery_area"] == pytest.approx(0.9)
 
 
 def test_curves_count_the_crashes_found_within_each_budget(tmp_path):
-    made = profile(write_campaign(tmp_path / "c", MIXED))
+    made = build_profile(write_campaign(tmp_path / "c", MIXED))
     whole = np.isin(made.budget, range(9))
     assert made.curves["unique_crashes"][whole].tolist() == [0, 0, 0, 1, 1, 2, 2, 3, 3]
     assert made.curves["distinct_crashes"][whole].tolist() == [0, 0, 0, 1, 1, 2, 2, 2, 2]
@@ -130,7 +132,7 @@ def test_bare_seeds_have_no_input_diversity(measure):
 def test_many_crashes_are_sampled_unless_exact(tmp_path, monkeypatch):
     monkeypatch.setattr(profiles, "MOST_CLUSTERED", 5)
     directory = write_campaign(tmp_path / "c", crashing(9))
-    sampled, exact = profile(directory), profile(directory, exact=True)
+    sampled, exact = build_profile(directory), build_profile(directory, exact=True)
     assert (len(sampled.crashing_inputs), sampled.clustered_outputs) == (5, 5)
     assert (len(exact.crashing_inputs), exact.clustered_outputs) == (9, 9)
     assert sampled.metrics["unique_crashes"] == 9
@@ -147,7 +149,7 @@ def test_a_root_is_fruitful_by_a_counted_crash_of_the_search(tmp_path):
         passed(0.6),
         mutant(0.61, root=8),
     ]
-    made = profile(write_campaign(tmp_path / "c", rows))
+    made = build_profile(write_campaign(tmp_path / "c", rows))
     assert made.fruitful_roots.tolist() == [made.corpus[2]]
 
 

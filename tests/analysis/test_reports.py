@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import policyfuzz
-from policyfuzz_services.domain.spaces import Coordinate
+from policyfuzz_services.domain.input_space import Coordinate
 from policyfuzz_services.metrics.analysis.statistics import Spread
 from policyfuzz_services.reporting.tables import Score, Table
 from tests.analysis.stored import Row, crashing, mutant, passed, write_campaign, write_study

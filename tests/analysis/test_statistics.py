@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from policyfuzz_services.jobs.study.power import pairs_needed
 from policyfuzz_services.metrics.analysis import statistics
-from policyfuzz_services.metrics.analysis.statistics import rank, signed_rank, spread
-from policyfuzz_services.reporting.study_design import pairs_needed
+from policyfuzz_services.metrics.analysis.statistics import rank_strategies, signed_rank, spread
 
 
 def ranked(**columns):
-    return rank(list(columns), [np.array(list(columns.values()), dtype=float).T])
+    return rank_strategies(list(columns), [np.array(list(columns.values()), dtype=float).T])
 
 
 def test_mean_and_relative_standard_deviation():
@@ -31,7 +31,9 @@ def test_no_deviation_without_two_values_and_a_mean(values, count):
 
 def test_students_interval():
     # With two degrees of freedom, t is 4.303.
-    assert statistics.margin(np.array([[1.0], [2], [3]])) == pytest.approx([4.303 / 3**0.5], 1e-3)
+    assert statistics.mean_interval_half_width(np.array([[1.0], [2], [3]])) == pytest.approx(
+        [4.303 / 3**0.5], 1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,7 +92,9 @@ def test_the_benchmark_with_large_counts_does_not_decide():
     # a doubles b on the small benchmark, and trails it by a hundredth on the large one.
     small = np.array([[20, 10], [22, 10], [24, 10.0]])
     large = np.array([[9_900, 10_000], [9_890, 10_000], [9_880, 10_000.0]])
-    assert rank(["a", "b"], [small, large]).contrasts["a", "b"].effect == pytest.approx(9 / 21)
+    assert rank_strategies(["a", "b"], [small, large]).contrasts["a", "b"].effect == pytest.approx(
+        9 / 21
+    )
 
 
 @pytest.mark.filterwarnings("error")

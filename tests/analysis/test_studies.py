@@ -9,7 +9,7 @@ import pytest
 import policyfuzz
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.metrics.store.studies import StudyDirectory
-from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.runtime.files import bundled_agents
 from tests.analysis.stored import crashing, write_study
 from tests.support.studies import planned
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import policyfuzz
-from policyfuzz_services.agent.conversion.sources import of_function
+from policyfuzz_services.agent.conversion.convert import function_bundle
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.spec import CampaignSpec
-from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.user_code import CodeAccess
 from tests.support import faulty_environments
 from tests.support.services import services_in, toy
 from tests.support.toys import line, named
@@ -18,7 +18,7 @@ CLIFF = {"start": {"range": [0.5, 1], "option": "start"}}
 
 
 def steering(services):
-    return services.stored(of_function(faulty_environments.named("steer")))
+    return services.stored(function_bundle(faulty_environments.named("steer")))
 
 
 def doubtful(services, env, agent):

@@ -6,11 +6,11 @@ import struct
 import pytest
 
 from policyfuzz import Campaign
-from policyfuzz_services.campaign.service import new_name
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Outcome, Verdict
 from policyfuzz_services.domain.spec import CampaignSpec, Resources
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.runtime.files import generate_name
 from tests.support.services import toy
 from tests.support.toys import line
 
@@ -57,7 +57,7 @@ def test_the_default_strategy_is_the_portfolio_unless_the_input_is_only_a_seed(l
 
 
 def test_campaigns_that_start_in_the_same_second_get_different_names():
-    assert len({new_name("mountain-car", "random") for _ in range(1_000)}) == 1_000
+    assert len({generate_name("mountain-car", "random") for _ in range(1_000)}) == 1_000
 
 
 def test_many_inputs_with_one_trajectory_are_one_distinct_crash(services):

@@ -1,6 +1,7 @@
 """Cases and rollouts for the tests."""
 
-from policyfuzz_services.agent.conversion.sources import PolicySource, convert
+from policyfuzz_services.agent.conversion.convert import convert
+from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from tests.support.services import rollout

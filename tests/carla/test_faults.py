@@ -14,10 +14,10 @@ from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain.errors import ConflictError
 from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.domain.spec import CampaignSpec, Resources
-from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.environments.carla import locations
 from policyfuzz_services.simulation.environments.carla.servers import Server, named_servers
-from policyfuzz_services.wiring.embedded import embedded
+from policyfuzz_services.wiring.embedded import embedded_backends
 from tests.carla.driving import drawn, drive, town
 from tests.support.waiting import until
 
@@ -34,7 +34,7 @@ SPEC |= {"validator": {"policy": "none"}}
 def campaigns(tmp_path, unconnected):
     """Embedded, and with no patience for lost servers."""
     with (
-        embedded(tmp_path, CodeAccess(), workers=1) as backends,
+        embedded_backends(tmp_path, CodeAccess(), workers=1) as backends,
         closing(LocalCampaigns(replace(backends, patience=0, workers=2))) as made,
     ):
         yield made

@@ -11,10 +11,10 @@ import pytest
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases, Outcome
-from policyfuzz_services.fuzzer.mutation import Mutation
-from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.fuzzer.case_factory import Mutation
+from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.simulation.environments.carla import locations, scenes
-from policyfuzz_services.simulation.environments.carla.trip import Rules, Snapshot, Trip
+from policyfuzz_services.simulation.environments.carla.episode import CarlaArguments, Snapshot, Trip
 from tests.support.services import rollout
 
 POINTS = np.array([[4.0 * i, 0, i / 100, i] for i in range(scenes.SPAWN_POINTS)])
@@ -29,7 +29,7 @@ def snapshot(frame, y=0.0, speed=0.0, npcs=(), astray=0, collision=None):
 
 
 def trip(*sightings, horizon=200, **rules):
-    made = Trip(ROUTE, np.array([0, 50, 0]), snapshot(100), horizon, Rules(**rules))
+    made = Trip(ROUTE, np.array([0, 50, 0]), snapshot(100), horizon, CarlaArguments(**rules))
     for seen in sightings:
         made.advance(seen)
     return made

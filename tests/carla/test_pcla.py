@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from policyfuzz_services.agent.conversion.sources import PolicySource, convert
+from policyfuzz_services.agent.conversion.convert import convert
+from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.domain.environment import World
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Outcome

@@ -2,7 +2,7 @@ import pyarrow as pa
 import pytest
 
 import policyfuzz
-from policyfuzz_services.domain.intervals import interval
+from policyfuzz_services.domain.statistics import clopper_pearson_interval
 from tests.support.toys import Line
 
 START = {"start": {"range": [0, 1], "option": "start"}}
@@ -59,7 +59,7 @@ def test_wrong_arguments_say_what_is_due():
 
 def test_the_interval_is_clopper_pearsons():
     # For 1 of 2, the bounds solve 1 - (1 - p)^2 = 0.025 and p^2 = 0.975.
-    assert interval(1, 2) == pytest.approx((1 - 0.975**0.5, 0.975**0.5))
+    assert clopper_pearson_interval(1, 2) == pytest.approx((1 - 0.975**0.5, 0.975**0.5))
 
 
 def test_every_public_name_exists():

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from policyfuzz.setups import Setup
+from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.domain.errors import LimitError, SetupError
-from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.user_code import CodeAccess
 
 CLEAN = "# Größe\nenv:\n  name: mountain-car\n  horizon: 150\ntests: 100000\n"
 

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 import policyfuzz
-from policyfuzz_services.metrics.store.export import as_cell
+from policyfuzz_services.metrics.store.export import escape_csv_cell
 from tests.support.toys import line, named
 
 CAR = ("--env=mountain-car", "--tests=600", "--batch-size=200", "--strategy=random", "--workers=1")
@@ -141,7 +141,12 @@ def test_all_formats_export_the_same_rows(cli, car):
 
 
 def test_text_in_a_csv_cell_is_no_formula():
-    assert [as_cell(value) for value in ("=1+1", "@a", -1.5, "a")] == ["'=1+1", "'@a", -1.5, "a"]
+    assert [escape_csv_cell(value) for value in ("=1+1", "@a", -1.5, "a")] == [
+        "'=1+1",
+        "'@a",
+        -1.5,
+        "a",
+    ]
 
 
 def test_a_copied_directory_shows_and_replays(cli, car):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
-from policyfuzz_services.domain.intervals import interval
+from policyfuzz_services.domain.statistics import clopper_pearson_interval
 from tests.support import faulty_environments
 from tests.support.toys import line, named
 
@@ -50,7 +50,7 @@ def test_a_stochastic_policy_draws_new_noise_for_each_case(cli):
 @pytest.mark.parametrize("tests", [20, 1_000])
 def test_the_interval_covers_at_least_95_percent(tests):
     counts = np.arange(min(tests, 60) + 1)
-    low, high = np.array([interval(int(count), tests) for count in counts]).T
+    low, high = np.array([clopper_pearson_interval(int(count), tests) for count in counts]).T
     for rate in np.linspace(0.2, 20, 100) / tests:
         assert binom.pmf(counts, tests, rate) @ ((low <= rate) & (rate <= high)) >= 0.95
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import policyfuzz
-from policyfuzz_services.runtime.files import within
+from policyfuzz_services.runtime.files import resolve_in_folder
 from tests.analysis.stored import crashing, write_campaign
 
 POLICYFUZZ = [sys.executable, "-m", "policyfuzz"]
@@ -108,6 +108,6 @@ def test_a_path_means_the_same_in_every_command(cli, tmp_path, monkeypatch, out)
 
 
 def test_a_backslash_in_a_campaign_file_is_a_slash_unless_that_file_exists(tmp_path):
-    assert within(tmp_path, "models\\a.zip") == str(tmp_path / "models" / "a.zip")
+    assert resolve_in_folder(tmp_path, "models\\a.zip") == str(tmp_path / "models" / "a.zip")
     (tmp_path / "models\\a.zip").touch()
-    assert within(tmp_path, "models\\a.zip") == str(tmp_path / "models\\a.zip")
+    assert resolve_in_folder(tmp_path, "models\\a.zip") == str(tmp_path / "models\\a.zip")

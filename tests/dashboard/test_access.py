@@ -14,8 +14,8 @@ import trustme
 from playwright.sync_api import expect
 
 import policyfuzz
-from policyfuzz.setups import Setup
-from policyfuzz.uploaded_campaigns import uploaded_spec
+from policyfuzz_services.campaign_file.setup import Setup
+from policyfuzz_services.dashboard.uploads import uploaded_spec
 from policyfuzz_services.domain.errors import SetupError
 from tests.dashboard.serving import dashboard
 from tests.support.waiting import until

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from policyfuzz import Campaign
-from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.runtime.files import bundled_agents
 from tests.dashboard.serving import dashboard
 from tests.support.stack import Stack
 

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
-from policyfuzz.uploaded_campaigns import uploaded_spec
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.dashboard.app import create_app
 from policyfuzz_services.dashboard.site import Site
+from policyfuzz_services.dashboard.uploads import uploaded_spec
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.wiring.dashboard import serving
 
 DQN, PPO = "mountain-car-dqn", "mountain-car-ppo"

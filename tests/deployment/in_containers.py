@@ -12,7 +12,7 @@ from policyfuzz import Server
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.limits import MIB
-from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
 from tests.deployment.containers import Containers, docker, inspect, measured
 from tests.deployment.scenarios import (

@@ -21,13 +21,13 @@ from policyfuzz_services.domain.services import FuzzerSetup, PolicyStart
 from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec
 from policyfuzz_services.domain.summary import Checkpoint
 from policyfuzz_services.metrics import wire as metrics_wire
-from policyfuzz_services.runtime.bundled import bundled_agents
-from policyfuzz_services.runtime.code import CodeAccess
-from policyfuzz_services.runtime.retries import retrying
+from policyfuzz_services.runtime.files import bundled_agents
+from policyfuzz_services.runtime.retries import make_retrier
 from policyfuzz_services.runtime.rpc import quotas
 from policyfuzz_services.runtime.rpc.channels import Connection
 from policyfuzz_services.runtime.rpc.messages import pack
 from policyfuzz_services.runtime.rpc.probe import is_serving
+from policyfuzz_services.runtime.user_code import CodeAccess
 from tests.metrics.test_contract import create, record, stored_ids
 from tests.support.services import services_in
 from tests.support.waiting import until
@@ -146,7 +146,7 @@ def attempts_before_giving_up(error, progresses):
         if len(attempts) < 1_000:
             raise error("Not now.")
 
-    retry = retrying(5, sleep=lambda _: None, progress=lambda: progresses * len(attempts))
+    retry = make_retrier(5, sleep=lambda _: None, progress=lambda: progresses * len(attempts))
     try:
         retry(fail)
     except error:

@@ -21,14 +21,14 @@ from policyfuzz import Server
 from policyfuzz_protos.v1 import campaign_pb2, campaign_pb2_grpc, simulation_pb2_grpc
 from policyfuzz_protos.v1.simulation_pb2 import PlayRequest
 from policyfuzz_services.agent.bundle import Bundle
-from policyfuzz_services.agent.conversion.sources import of_function
+from policyfuzz_services.agent.conversion.convert import function_bundle
 from policyfuzz_services.campaign.wire import RemoteCampaigns
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import LimitError, SetupError, UnavailableError
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec
 from policyfuzz_services.metrics.wire import RemoteMetrics
-from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.runtime.rpc.channels import Connection
 from policyfuzz_services.runtime.rpc.messages import pack
 from policyfuzz_services.simulation.wire import RemoteSimulation
@@ -149,7 +149,7 @@ def with_weights_in_a_file():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: of_function("math:floor"), "names Python code"),
+        (lambda: function_bundle("math:floor"), "names Python code"),
         (with_weights_in_a_file, "in another file"),
     ],
 )

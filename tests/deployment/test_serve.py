@@ -14,7 +14,7 @@ from policyfuzz import Server
 from policyfuzz.cli.command import wait_for_interrupt
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.runtime.rpc.probe import is_serving
-from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES, following
+from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES, consecutive_addresses
 from tests.deployment.scenarios import (
     BRIEF,
     LOADED,
@@ -57,10 +57,10 @@ def test_one_command_serves_campaigns_jobs_and_own_environments(cli, tmp_path):
 
 
 def test_the_inner_services_follow_the_first_port():
-    assert following(DEFAULT_ADDRESSES["campaign"]) == DEFAULT_ADDRESSES
-    assert following("0.0.0.0:7000")["metrics"] == "127.0.0.1:7005"
+    assert consecutive_addresses(DEFAULT_ADDRESSES["campaign"]) == DEFAULT_ADDRESSES
+    assert consecutive_addresses("0.0.0.0:7000")["metrics"] == "127.0.0.1:7005"
     with pytest.raises(SetupError, match="ports in a row"):
-        following("127.0.0.1:0")
+        consecutive_addresses("127.0.0.1:0")
 
 
 @pytest.mark.parametrize(

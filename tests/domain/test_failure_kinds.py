@@ -4,10 +4,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policyfuzz_services.domain.failure_kinds import FailureKinds
+from policyfuzz_services.domain.failure_kinds import FailureKinds, UnitCube
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Cases, Verdict
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
-from policyfuzz_services.domain.unit_cube import UnitCube
 from tests.fuzzer.scripted import lines, results, session_of
 
 SPACE = InputSpace(

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from policyfuzz_services.domain import state
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.hashing import HashSet
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
+from policyfuzz_services.domain.randomness import HashSet
 from policyfuzz_services.domain.records import Cases, Trajectories
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
 
 
 @given(st.lists(st.lists(st.integers(0, 60), max_size=20), max_size=15))

@@ -3,15 +3,10 @@
 import numpy as np
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Outcome, Prefixes, Results, Trajectories
 from policyfuzz_services.domain.services import FuzzerSetup
-from policyfuzz_services.domain.spaces import (
-    OBSERVATION,
-    Coordinate,
-    InputSpace,
-    Spaces,
-    TensorSpec,
-)
+from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, TensorSpec
 from policyfuzz_services.domain.spec import ResolvedSpec
 from policyfuzz_services.fuzzer.case_factory import CaseFactory
 from policyfuzz_services.fuzzer.registry import strategies

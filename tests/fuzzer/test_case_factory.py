@@ -4,11 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from policyfuzz_services.domain.batches import Batch
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Phase
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
+from policyfuzz_services.fuzzer.case_factory import Mutation
 from policyfuzz_services.fuzzer.entries import Entries
 from policyfuzz_services.fuzzer.models.generator import InputGenerator
-from policyfuzz_services.fuzzer.mutation import Mutation
 from tests.fuzzer.scripted import UNIT, categories, issuer_for, results, spec_for
 
 seeds = st.integers(0, 2**32)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.hashing import hash_rows
+from policyfuzz_services.domain.randomness import hash_rows
 from policyfuzz_services.domain.records import Origin, Phase, Proposals, Verdict
 from policyfuzz_services.fuzzer.models.bandit import Bandit
 from policyfuzz_services.fuzzer.models.crash_reward import CrashReward, behaviour_size

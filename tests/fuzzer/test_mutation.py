@@ -5,14 +5,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.spec import InputSpec
-from policyfuzz_services.fuzzer.mutation import Mutation
-from policyfuzz_services.simulation.environments.gymnasium.inputs import Inputs
+from policyfuzz_services.fuzzer.case_factory import Mutation
+from policyfuzz_services.simulation.environments.gymnasium.inputs import DeclaredInputs
 
 
 def declared(low, high, **more):
-    return Inputs({"n": InputSpec(range=[low, high], integer=True, option="n", **more)}).space
+    return DeclaredInputs(
+        {"n": InputSpec(range=[low, high], integer=True, option="n", **more)}
+    ).space
 
 
 def mutants(space, parent, count=20_000):

@@ -1,7 +1,7 @@
 import numpy as np
 from scipy import stats
 
-from policyfuzz_services.domain.spaces import InputSpace
+from policyfuzz_services.domain.input_space import InputSpace
 from tests.fuzzer.scripted import UNIT, categories, play, session_of
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import policyfuzz
 from policyfuzz_protos.v1 import common_pb2, jobs_pb2, jobs_pb2_grpc, spec_pb2
-from policyfuzz_services.domain.jobs.kinds import KINDS
+from policyfuzz_services.jobs.registry import KINDS
 from policyfuzz_services.metrics.queries.wire import RemoteQueries
 from policyfuzz_services.runtime.rpc.channels import Connection
 from tests.support.stack import Stack

@@ -11,7 +11,7 @@ import pytest
 import policyfuzz
 from policyfuzz_services.domain.errors import ConflictError
 from policyfuzz_services.metrics.store.studies import StudyDirectory
-from policyfuzz_services.runtime.scratch import scratch_folder
+from policyfuzz_services.runtime.files import scratch_folder
 from tests.analysis.stored import crashing, write_campaign
 from tests.support.services import services_in, toy
 from tests.support.toys import line, named
@@ -111,7 +111,7 @@ def test_the_folder_of_a_killed_process_is_removed_and_that_of_a_live_one_is_not
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", None)
     program = (
-        "from policyfuzz_services.runtime.scratch import scratch_folder\n"
+        "from policyfuzz_services.runtime.files import scratch_folder\n"
         "with scratch_folder() as folder: print(folder, flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

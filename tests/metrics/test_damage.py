@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import policyfuzz
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.text import storable
+from policyfuzz_services.domain.text import clean_message
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from tests.analysis.stored import crashing, write_campaign
 from tests.support.services import services_in, toy
@@ -104,5 +104,5 @@ def test_a_server_neither_resumes_nor_hands_out_a_damaged_campaign(tmp_path):
 
 @given(st.text(st.characters(exclude_categories=[])), st.sampled_from([1, 5_000]))
 def test_any_text_becomes_short_utf_8_and_then_stays_as_it_is(text, repeats):
-    stored = storable(text * repeats)
-    assert len(stored.encode()) <= 4_000 and "\0" not in stored and storable(stored) == stored
+    stored = clean_message(text * repeats)
+    assert len(stored.encode()) <= 4_000 and "\0" not in stored and clean_message(stored) == stored

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from policyfuzz import Campaign
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
-from policyfuzz_services.domain.queries import Query
-from policyfuzz_services.domain.spaces import SEED, Coordinate
+from policyfuzz_services.domain.input_space import SEED, Coordinate
+from policyfuzz_services.domain.summary import Query
 from policyfuzz_services.metrics.queries import wire
 from policyfuzz_services.metrics.queries.service import LocalQueries
 from policyfuzz_services.metrics.store.tree import CampaignTree

@@ -18,7 +18,7 @@ from policyfuzz_services.monitor.model import Monitor
 from policyfuzz_services.monitor.service import LocalMonitoring
 from policyfuzz_services.monitor.steps import rows_of
 from policyfuzz_services.runtime.rpc.channels import Connection
-from policyfuzz_services.wiring.served import Deployment, serving
+from policyfuzz_services.wiring.served import Deployment, run_service
 from tests.monitor import toy_environment
 
 FLAGS = ("--workers", 1, "--trust-code")
@@ -72,7 +72,7 @@ def monitoring(request, file, tmp_path):
         return
     deployment = Deployment(listen="127.0.0.1:0", addresses={}, store=tmp_path, model=file)
     with (
-        serving("monitor", deployment) as server,
+        run_service("monitor", deployment) as server,
         closing(Connection("monitor", server.address)) as to,
     ):
         yield wire.RemoteMonitoring(to)

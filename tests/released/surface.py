@@ -10,33 +10,33 @@ from pydantic import BaseModel
 import policyfuzz
 from policyfuzz import plugins
 from policyfuzz.cli import main
-from policyfuzz.study_plans import StudyFile
 from policyfuzz_services.domain import state
 from policyfuzz_services.domain.batches import Batch
-from policyfuzz_services.domain.jobs.compare import Ranking
-from policyfuzz_services.domain.jobs.envelope import Envelope, EnvelopeOptions
-from policyfuzz_services.domain.jobs.estimate import Estimate, EstimateOptions
-from policyfuzz_services.domain.jobs.kinds import JobSummary
-from policyfuzz_services.domain.jobs.monitor import Evaluation, EvaluationOptions, TrainingOptions
-from policyfuzz_services.domain.jobs.regress import Regression, RegressOptions
-from policyfuzz_services.domain.jobs.repair import Repair, RepairOptions
-from policyfuzz_services.domain.jobs.replay import Replay
-from policyfuzz_services.domain.jobs.report import Report
-from policyfuzz_services.domain.jobs.signoff import Signoff, SignoffOptions
-from policyfuzz_services.domain.jobs.triage import ExampleReplay, Triage, TriageOptions
 from policyfuzz_services.domain.records import Cases, Proposals
 from policyfuzz_services.domain.summary import Finding, Summary
 from policyfuzz_services.fuzzer.registry import strategies
-from policyfuzz_services.fuzzer.screening import ScreeningSettings
-from policyfuzz_services.metrics.analysis.measures import METRICS
-from policyfuzz_services.runtime.bundled import bundled_agents
-from policyfuzz_services.simulation.environments.carla.trip import Rules
+from policyfuzz_services.fuzzer.strategies.screening import ScreeningSettings
+from policyfuzz_services.jobs.compare.models import Ranking
+from policyfuzz_services.jobs.envelope.models import Envelope, EnvelopeOptions
+from policyfuzz_services.jobs.estimate.models import Estimate, EstimateOptions
+from policyfuzz_services.jobs.monitor.models import Evaluation, EvaluationOptions, TrainingOptions
+from policyfuzz_services.jobs.regress.models import Regression, RegressOptions
+from policyfuzz_services.jobs.repair.models import Repair, RepairOptions
+from policyfuzz_services.jobs.replay.models import Replay
+from policyfuzz_services.jobs.report.models import Report
+from policyfuzz_services.jobs.signoff.models import Signoff, SignoffOptions
+from policyfuzz_services.jobs.study.request import StudyFile
+from policyfuzz_services.jobs.summary import JobSummary
+from policyfuzz_services.jobs.triage.models import ExampleReplay, Triage, TriageOptions
+from policyfuzz_services.metrics.analysis.crashes import METRICS
+from policyfuzz_services.runtime.files import bundled_agents
+from policyfuzz_services.simulation.environments.carla.episode import CarlaArguments
 from tests.fuzzer.scripted import session_of
 
 FIRST_ARMS = {"arms": ["mdpfuzz", "mdpfuzz-gmm", "curefuzz", "gmodel", "qdfuzz"]}
 MODELS = {
     "file": StudyFile,
-    "arguments carla": Rules,
+    "arguments carla": CarlaArguments,
     "settings screening": ScreeningSettings,
     "options envelope": EnvelopeOptions,
     "options estimate": EstimateOptions,

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import policyfuzz
+from policyfuzz_services.jobs.store import JobStore
 from policyfuzz_services.metrics.queries.service import LocalQueries
-from policyfuzz_services.metrics.store.jobs import JobStore
 
 DIGESTS = {
     "interrupted": "bb8269f6578b2111",

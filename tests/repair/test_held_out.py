@@ -4,7 +4,7 @@ import numpy as np
 
 import policyfuzz
 from benchmarks.gates.regress import scores
-from policyfuzz_services.jobs.repair.case_splits import CaseSplits
+from policyfuzz_services.jobs.repair.cases import CaseSplits
 from policyfuzz_services.jobs.repair.evaluation import measure_gain
 from tests.repair import failing_agents
 

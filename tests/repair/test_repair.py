@@ -8,13 +8,14 @@ import torch
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 import policyfuzz
-from policyfuzz_services.agent.conversion.sources import of_model
-from policyfuzz_services.domain.gym_spaces import from_gymnasium
+from policyfuzz_services.agent.conversion.convert import live_model_bundle
+from policyfuzz_services.domain.gym_compat import spaces_from_gymnasium
 from policyfuzz_services.domain.records import Trajectories
-from policyfuzz_services.jobs.repair import algorithms, case_splits
+from policyfuzz_services.jobs.repair import cases as case_splits
+from policyfuzz_services.jobs.repair import trainable_policy
 from policyfuzz_services.jobs.repair.observations import network_inputs
 from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
-from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.user_code import CodeAccess
 from tests.repair import failing_agents, toy_environment
 
 SMALL = {"held_out": 200, "fuzz_tests": 0, "workers": 1, "trust_code": True}
@@ -156,11 +157,11 @@ def test_statistics_outside_a_frame_stack_are_trained_with_and_written_back(tmp_
     env = VecNormalize(VecFrameStack(DummyVecEnv([toy_environment.Ledge]), 2))
     model = stable_baselines3.PPO("MlpPolicy", env, n_steps=64, seed=0).learn(64)
     original, seen = (
-        of_model(model),
-        from_gymnasium(env.unwrapped.observation_space, env.action_space),
+        live_model_bundle(model),
+        spaces_from_gymnasium(env.unwrapped.observation_space, env.action_space),
     )
     info = SimpleNamespace(spaces=seen, state_size=seen.observations[0].size)
-    statistics = algorithms.save(
+    statistics = trainable_policy.save_checkpoint(
         TrainablePolicy(original, info, CodeAccess()), seen, tmp_path / "new.zip"
     )
     written = VecNormalize.load(statistics, VecFrameStack(DummyVecEnv([toy_environment.Ledge]), 2))

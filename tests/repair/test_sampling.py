@@ -3,13 +3,13 @@ import pytest
 import torch
 
 from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.jobs.repair.cases import HardCases
 from policyfuzz_services.jobs.repair.critic import sample_steps
-from policyfuzz_services.jobs.repair.dataset import HardCases
-from policyfuzz_services.runtime.seeding import repeatably
+from policyfuzz_services.runtime.torch_seeding import seeded_torch
 
 
 def test_drawing_steps_by_advantage_keeps_means():
-    with repeatably(0):
+    with seeded_torch(0):
         advantages = torch.randn(200_000) ** 3
         kept, weights, gains = sample_steps(advantages)
     assert len(kept) < len(advantages) / 3

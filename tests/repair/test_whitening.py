@@ -1,12 +1,12 @@
 import torch
 
 from policyfuzz_services.jobs.repair.whitening import WhitenedAdam
-from policyfuzz_services.runtime.seeding import repeatably
+from policyfuzz_services.runtime.torch_seeding import seeded_torch
 
 
 def test_whitening_learns_along_a_direction_that_the_inputs_barely_use():
     def error_after(minimiser_of):
-        with repeatably(0):
+        with seeded_torch(0):
             common, rare = torch.randn(2, 512, 1)
             inputs = torch.cat([common + 0.1 * rare, common - 0.1 * rare], dim=1)
             layer = torch.nn.Linear(2, 1)
@@ -28,7 +28,7 @@ def test_whitening_learns_along_a_direction_that_the_inputs_barely_use():
 
 
 def test_whitening_copes_with_dead_units_and_leaves_their_weights_alone():
-    with repeatably(0):
+    with seeded_torch(0):
         layer = torch.nn.Linear(256, 1)
         inputs = torch.zeros(64, 256)
         inputs[:, :3] = torch.randn(64, 3)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.sim2sim import policy_file
-from policyfuzz.setups import Setup
+from policyfuzz_services.campaign_file.setup import Setup
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "robots"
 

@@ -10,17 +10,22 @@ import pytest
 
 import policyfuzz
 from benchmarks.sim2sim import ROBOTS
-from policyfuzz_services.agent.conversion.sources import of_function
-from policyfuzz_services.domain.margins import MET_CRASH_RULE, UNBOUNDED, broken_names, margin_name
+from policyfuzz_services.agent.conversion.convert import function_bundle
+from policyfuzz_services.domain.failures import (
+    MET_CRASH_RULE,
+    UNBOUNDED,
+    broken_requirement_names,
+    margin_name,
+)
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.robot import RobotSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.runtime import quadruped
 from policyfuzz_services.runtime.scenes import pack_scene
-from policyfuzz_services.simulation.environments.robot.contacts import ContactCounters, body_geoms
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
 from policyfuzz_services.simulation.environments.robot.scene import compile_scene
+from policyfuzz_services.simulation.environments.robot.signals import ContactCounters, body_geoms
 from tests.support.robots import walking_finding
 from tests.support.services import rollout
 
@@ -42,7 +47,7 @@ def env_of(spec, command=COMMAND, **env):
 
 
 def bad_policy(local, name):
-    return local.stored(of_function(f"tests.support.robots:{name}"))
+    return local.stored(function_bundle(f"tests.support.robots:{name}"))
 
 
 def broken(local, env, agent):
@@ -50,7 +55,7 @@ def broken(local, env, agent):
     results = rollout(local, env, agent, Cases.of(np.zeros((1, 1))))
     assert results.errors == [""] and not results.extras[MET_CRASH_RULE][0]
     names = local.simulation.describe(EnvironmentSpec(**env)).requirements
-    return broken_names(names, results.extras, 1)[0]
+    return broken_requirement_names(names, results.extras, 1)[0]
 
 
 @pytest.mark.parametrize("name", ["quadruped", *ROBOTS])

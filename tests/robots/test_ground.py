@@ -199,7 +199,7 @@ def test_a_load_and_a_push_go_to_the_trunk_of_a_dummy_root(stool):
 )
 def test_an_empty_value_replaces_the_quadruped_s_own_also_once_stored(stated, key, due):
     stored = EnvironmentSpec(name="quadruped", robot=stated).model_dump_json()
-    found = getattr(quadruped.settings(EnvironmentSpec.model_validate_json(stored)), key)
+    found = getattr(quadruped.robot_settings(EnvironmentSpec.model_validate_json(stored)), key)
     assert (dict(found) if key == "start" else found) == due
 
 

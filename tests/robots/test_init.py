@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from policyfuzz.documents import read_document
-from policyfuzz.setups import Setup
+from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.runtime import quadruped
+from policyfuzz_services.runtime.yaml_files import read_yaml
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 JOINTS = [
@@ -30,9 +30,9 @@ def test_legged_gym_s_file_in_a_clone(cli, robots):
     written = cli("init", clone / "deploy/configs/g1.yaml", "--out=sub/g1.yaml", "--json").json
     assert written["file"] == "sub/g1.yaml"
     guesses = [n["facts"]["key"] for n in written["notices"] if n["code"] == "unconfirmed-setting"]
-    assert guesses == list(read_document(Path("sub/g1.yaml"))["unconfirmed"])
+    assert guesses == list(read_yaml(Path("sub/g1.yaml"))["unconfirmed"])
     assert guesses == ["observation", "period"]
-    assert read_document(Path("sub/g1.yaml"))["agent"] == "../clone/deploy/pre_train/g1/motion.pt"
+    assert read_yaml(Path("sub/g1.yaml"))["agent"] == "../clone/deploy/pre_train/g1/motion.pt"
     assert (
         cli("estimate", "sub/g1.yaml", "--tests=8", "--trust-code", "--json").json["failures"] == 0
     )
@@ -54,7 +54,7 @@ observations:
   gait_phase: {{params: {{period: 0.6}}, clip: null, scale: [1, 1], history_length: 1}}
 """)
     cli("init", "deploy.yaml", "--scene", quadruped.SCENE, "--agent=quadruped-ppo")
-    robot = read_document(Path("campaign.yaml"))["env"]["robot"]
+    robot = read_yaml(Path("campaign.yaml"))["env"]["robot"]
     assert robot["joints"] == [JOINTS[index] for index in by_depth]
     assert robot["kp"] == [20 + index for index in by_depth]
     assert (robot["decimation"], robot["command"]["forward"]) == (4, {"range": [0, 1]})
@@ -80,13 +80,13 @@ def test_a_file_for_another_robot_is_refused(cli, robots):
 def test_the_file_runs_as_it_is(cli, third_party, source):
     cli("init", third_party / source if "/" in source else source)
     assert cli("run", "campaign.yaml", "--tests=8", "--json").json["tests"] == 8
-    assert "unconfirmed" not in read_document(Path("campaign.yaml"))
+    assert "unconfirmed" not in read_yaml(Path("campaign.yaml"))
     assert "exists" in cli("init", "mountain-car", status=2).stderr
 
 
 def test_a_guessed_crash_rule_reaches_the_spec(cli, local):
     cli("init", "own.py:make", "--agent=mountain-car-dqn")
-    assert list(read_document(Path("campaign.yaml"))["unconfirmed"]) == ["crash", "horizon"]
+    assert list(read_yaml(Path("campaign.yaml"))["unconfirmed"]) == ["crash", "horizon"]
     setup = Setup.of("campaign.yaml", {}, trust_code=False)
     notices = setup.spec(local.metrics.put_policy, local.simulation.describe).agent.notices
     assert [(n.code, n.is_blocking) for n in notices] == [("unconfirmed-setting", True)] * 2
@@ -94,5 +94,5 @@ def test_a_guessed_crash_rule_reaches_the_spec(cli, local):
     # Deleting the entries, as the notices say, leaves the heading.
     file = Path("campaign.yaml")
     file.write_text(re.sub(r"(?<=^unconfirmed:\n)(  .*\n)+", "", file.read_text(), flags=re.M))
-    assert read_document(file)["unconfirmed"] is None
+    assert read_yaml(file)["unconfirmed"] is None
     assert not Setup.of(file, {}, trust_code=False).stated.unconfirmed

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import policyfuzz
-from policyfuzz.documents import read_document
-from policyfuzz.setups import Setup
-from policyfuzz.starting.deployments import robot_draft
+from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.robot import RobotInfo, RobotSpec
+from policyfuzz_services.init.generate import robot_draft
+from policyfuzz_services.runtime.yaml_files import read_yaml
 from tests.support.services import rollout
 
 NAMES = ["a_hip", "a_knee", "b_hip", "b_knee"]
@@ -73,7 +73,7 @@ def drafted(tmp_path):
         scene = RobotInfo.model_construct(joints=joints, joint_ids=joint_ids or ids, timestep=0.005)
         made = robot_draft(file, "brain:act", tmp_path / "scene.xml", lambda _: scene)
         (out := tmp_path / "campaign.yaml").write_text(made.text(out))
-        written = read_document(out)
+        written = read_yaml(out)
         RobotSpec.parse(written["env"]["robot"], "robot")
         assert written.get("unconfirmed", {}) == made.guesses
         return written["env"]["robot"], set(made.guesses)

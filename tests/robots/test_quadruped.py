@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from policyfuzz_services.agent.conversion.sources import of_function
+from policyfuzz_services.agent.conversion.convert import function_bundle
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.runtime import quadruped
-from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.runtime.scenes import pack_scene
 from tests.support.services import rollout, services_in
 
@@ -40,7 +40,7 @@ def walk(services, robot=(), seeds=(0,), **env):
 
 def seen_by_policy(local, robot, **env):
     SEEN.clear()
-    policy = local.stored(of_function(f"{__name__}:remember"))
+    policy = local.stored(function_bundle(f"{__name__}:remember"))
     results = rollout(local, env_of(robot, horizon=5, **env), policy, Cases.of(np.zeros((1, 1))))
     assert results.errors == [""]
     return np.array(SEEN)

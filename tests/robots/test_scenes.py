@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from policyfuzz_services.agent.bundle_checks import vet_upload
+from policyfuzz_services.agent.bundle import validate_upload
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.runtime.scenes import MAIN, pack_scene
+from policyfuzz_services.runtime.scenes import MAIN_FILE, pack_scene
 from policyfuzz_services.simulation.environments.robot.scene import compile_scene
 
 WEDGE = "v 0 0 0\nv {0} 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n"
@@ -100,7 +100,10 @@ def test_a_wrong_scene_is_named(tmp_path, text, said):
 )
 def test_an_uploaded_scene_names_nothing_outside_itself(tmp_path, inner):
     text = f"<mujoco>{inner.format(tmp_path / 'other.xml')}</mujoco>"
-    files = {MAIN: np.frombuffer(text.encode(), np.uint8), "asset-0.stl": np.zeros(1, np.uint8)}
-    for use in (vet_upload, lambda data: compile_scene(data, False, False)):
+    files = {
+        MAIN_FILE: np.frombuffer(text.encode(), np.uint8),
+        "asset-0.stl": np.zeros(1, np.uint8),
+    }
+    for use in (validate_upload, lambda data: compile_scene(data, False, False)):
         with pytest.raises(SetupError, match=r"outside itself|plug-in"):
             use(safetensors.numpy.save(files))

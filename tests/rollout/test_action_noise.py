@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from policyfuzz_services.domain.gym_spaces import from_gymnasium
+from policyfuzz_services.domain.gym_compat import spaces_from_gymnasium
 from policyfuzz_services.domain.spaces import ACTION_MASK
-from policyfuzz_services.rollout.stages.action_noise import ActionNoise
+from policyfuzz_services.rollout.pipeline import ActionNoiseStage
 
 
 def with_noise(action, noise, rows, mask=None):
-    described = from_gymnasium(spaces.Discrete(1), action, mask is not None)
-    stage = ActionNoise(described, np.arange(4_000, dtype=np.uint64), noise)
+    described = spaces_from_gymnasium(spaces.Discrete(1), action, mask is not None)
+    stage = ActionNoiseStage(described, np.arange(4_000, dtype=np.uint64), noise)
     stage.observe(rows, {ACTION_MASK: mask} if mask else {})
     return stage.act(rows, np.zeros((len(rows), *action.shape), action.dtype))
 

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from policyfuzz_services.agent.conversion.sources import of_function
+from policyfuzz_services.agent.conversion.convert import function_bundle
 from policyfuzz_services.domain.errors import LimitError
 from policyfuzz_services.domain.formulas.coverage import Coverage, CoverageAnalysis
 from policyfuzz_services.domain.formulas.requirements import Requirements
-from policyfuzz_services.domain.formulas.robustness import Evaluation
+from policyfuzz_services.domain.formulas.robustness import FormulaEvaluator
 from policyfuzz_services.domain.times import Clock
 from tests.rollout.courier import courier, named
 
@@ -22,7 +22,7 @@ def evaluated(text, is_final=False, **traces):
     requirements = Requirements({"it": text}, {}, Clock(0.1))
     read = {(name,): np.array(values, float, ndmin=2) for name, values in traces.items()}
     read[("step",)] = np.indices(read["x",].shape, float)[1]
-    return requirements, Evaluation(requirements, read, is_final)
+    return requirements, FormulaEvaluator(requirements, read, is_final)
 
 
 def coverage(text, is_final=False):
@@ -149,7 +149,7 @@ def test_a_deadline_that_ends_with_the_episode_is_judged(text, is_final, is_met)
 
 def run(services, agent, env):
     """Returns the number of crashes in 60 random episodes, and the codes that block a pass."""
-    policy = services.stored(of_function(named(agent)))
+    policy = services.stored(function_bundle(named(agent)))
     summary = services.run(env=env, agent=policy, strategy="random", tests=60, force=True)
     codes = {notice.code for notice in summary.notices if notice.is_blocking}
     return summary.crashes, codes - {"preflight-skipped"}

@@ -5,10 +5,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.spaces import InputSpace
+from policyfuzz_services.domain.input_space import InputSpace, Varying
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.domain.values import Varying
-from policyfuzz_services.fuzzer.mutation import Mutation
+from policyfuzz_services.fuzzer.case_factory import Mutation
 
 
 def space_of(keys):

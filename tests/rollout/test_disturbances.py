@@ -10,15 +10,14 @@ import pytest
 from xxhash import xxh3_64_intdigest
 
 from policyfuzz.plugins import ObservationDisturbance, Parameter
-from policyfuzz_services.agent.conversion.sources import of_function
-from policyfuzz_services.domain.environment import Shots
+from policyfuzz_services.agent.conversion.convert import function_bundle
+from policyfuzz_services.domain.environment import FrameSelection
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.hashing import mix
-from policyfuzz_services.domain.policy_noise import Noise
+from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.simulation.environments.walker.stock import stock_walker
-from policyfuzz_services.simulation.physics.box2d import LanderPhysics
+from policyfuzz_services.simulation.environments.walker.stock import make_gymnasium_walker
+from policyfuzz_services.simulation.physics.planar import LanderPhysics
 from tests.rollout import pilots
 from tests.simulation.rounding import exact_only
 from tests.support.services import rollout
@@ -39,7 +38,7 @@ SETUPS = {
 def disturbed(services, name, disturbances, pilot=None, inputs=(SEED,), **needs):
     pilot, arguments = SETUPS.get(name, (pilot, {}))
     env = {"name": name, "arguments": arguments, "horizon": HORIZON, "disturbances": disturbances}
-    policy = services.stored(of_function(f"{pilots.__name__}:{pilot.__name__}"))
+    policy = services.stored(function_bundle(f"{pilots.__name__}:{pilot.__name__}"))
     cases = Cases.of(np.array([inputs], dtype=float), SEED)
     results = rollout(services, env, policy, cases, trajectories="all", **needs)
     assert results.errors == [""]
@@ -54,7 +53,9 @@ class ByHand:
         self.env = gymnasium.make(name, max_episode_steps=HORIZON, **arguments)
         self.core, self.hooks = self.env.unwrapped, hooks
         self.seen, self.chosen = [], []
-        self.noise = Noise(mix(mix(np.array([SEED], np.uint64)) ^ xxh3_64_intdigest(b"it")))
+        self.noise = EpisodeNoise(
+            splitmix64(splitmix64(np.array([SEED], np.uint64)) ^ xxh3_64_intdigest(b"it"))
+        )
 
     def call(self, hook, value=None):
         return self.hooks[hook](self, value) if hook in self.hooks else value
@@ -326,14 +327,14 @@ def test_the_built_in_walker_is_disturbed_as_gymnasium_s(local, monkeypatch, nam
     states = disturbed(local, "bipedal-walker", disturbances, pilots.stride, obstacles)
 
     def stock():
-        env = stock_walker(obstacles, SEED)
+        env = make_gymnasium_walker(obstacles, SEED)
         own = env.reset
         env.reset = lambda **_: own()
         return env
 
     monkeypatch.setattr(pilots, "stock", stock, raising=False)
     env = {"name": f"{pilots.__name__}:stock", "horizon": HORIZON, "crash": "terminated"}
-    policy = local.stored(of_function(f"{pilots.__name__}:stride"))
+    policy = local.stored(function_bundle(f"{pilots.__name__}:stride"))
     for each, is_same in ((disturbances, True), ({}, False)):
         case = Cases.of(np.zeros((1, 1)))
         due = rollout(local, env | {"disturbances": each}, policy, case, trajectories="all")
@@ -379,7 +380,7 @@ def test_overlapping_changes_of_one_quantity_are_each_undone(local):
 def test_noise_has_its_deviation_and_depends_on_the_case_alone(services):
     noisy = {"it": {"kind": "observation_noise", "deviation": {"range": [0.1, 0.1]}}}
     env = {"name": HOPPER, "arguments": STEADY, "horizon": HORIZON, "disturbances": noisy}
-    policy = services.stored(of_function(f"{pilots.__name__}:hop"))
+    policy = services.stored(function_bundle(f"{pilots.__name__}:hop"))
     cases = Cases.of(np.full((8, 1), 0.1), np.arange(8))
     true, seen = (
         rollout(services, env, policy, cases, trajectories="all", seen=each)
@@ -426,7 +427,7 @@ def test_a_film_marks_the_steps_on_which_a_disturbance_acts(local, name):
     info = local.simulation.describe(env)
     actions = np.zeros((HORIZON, *info.spaces.action.shape), info.spaces.action.dtype)
     case = Cases.of(info.input_space.low[None])
-    footage = local.simulation.film(env, case, actions, Shots(most_per_second=50))
+    footage = local.simulation.film(env, case, actions, FrameSelection(most_per_second=50))
     with closing(footage.pictures) as pictures:
         is_framed = [picture[1, 1].tolist() == [200, 30, 30] for picture in pictures]
     assert np.flatnonzero(is_framed).tolist() == list(range(AT, AT + 21))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from policyfuzz_services.domain.errors import LimitError, SetupError
 from policyfuzz_services.domain.formulas.requirements import Requirements
-from policyfuzz_services.domain.formulas.robustness import Evaluation
+from policyfuzz_services.domain.formulas.robustness import FormulaEvaluator
 from policyfuzz_services.domain.times import Clock
 
 STEPS = 60
@@ -18,7 +18,7 @@ STEPS = 60
 def evaluation(text, signals=None, **traces):
     requirements = Requirements({"it": text}, signals or {}, Clock(0.1))
     read = {(name,): np.array(values, float, ndmin=2) for name, values in traces.items()}
-    return Evaluation(requirements, read), requirements.formulas["it"].root
+    return FormulaEvaluator(requirements, read), requirements.formulas["it"].root
 
 
 def margin(text, signals=None, **traces):

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import policyfuzz
-from policyfuzz_services.agent.conversion.sources import of_function
+from policyfuzz_services.agent.conversion.convert import function_bundle
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
@@ -54,7 +54,7 @@ def test_margins_are_those_of_a_plain_loop(services):
             "gentle": "always(rate(torso_height) > -9 and action[1] + reward < 9 + time)",
         },
     }
-    policy = services.stored(of_function(f"{pilots.__name__}:hop"))
+    policy = services.stored(function_bundle(f"{pilots.__name__}:hop"))
     results = rollout(services, env, policy, Cases.of(np.array([[3.0]])))
     hopper = gymnasium.make("Hopper-v5", max_episode_steps=30)
     observation, rows, ended = hopper.reset(seed=3)[0], [], False
@@ -76,7 +76,7 @@ def test_margins_are_those_of_a_plain_loop(services):
 
 
 def test_with_nothing_declared_the_margin_is_the_distance_to_termination(local):
-    policy, cases = local.stored(of_function(AGENT)), Cases.of(np.array([[1.0]]))
+    policy, cases = local.stored(function_bundle(AGENT)), Cases.of(np.array([[1.0]]))
     env = {"name": "CartPole-v1", "horizon": 50}
     results = rollout(local, env, policy, cases, trajectories="all")
     lean = np.abs(results.trajectories.states[1:, 2]).max()
@@ -88,7 +88,7 @@ def test_with_nothing_declared_the_margin_is_the_distance_to_termination(local):
 def test_a_requirement_stands_beside_the_crash_rule(local):
     env = {"name": "CartPole-v1", "requirements": {"lax": "always(cart_position < 99)"}}
     env["disturbances"] = {"lag": {"kind": "action_delay", "by": 9}}
-    results = rollout(local, env, local.stored(of_function(AGENT)), Cases.of(np.array([[1.0]])))
+    results = rollout(local, env, local.stored(function_bundle(AGENT)), Cases.of(np.array([[1.0]])))
     assert results.crashed[0]
     assert results.margins[0] < 0 < results.extras["margin_lax"][0]
 
@@ -110,7 +110,7 @@ def test_an_unknown_signal_gets_the_nearest_names(local, formula, said):
 
 @pytest.mark.parametrize("strategy", strategies())
 def test_every_strategy_searches_the_new_coordinates(local, strategy):
-    agent = local.stored(of_function(AGENT))
+    agent = local.stored(function_bundle(AGENT))
     budget = {"tests": 240, "initial_size": 40, "batch_size": 20}
     summary = local.run(env=POLE, agent=agent, strategy=strategy, force=True, **budget)
     assert (summary.status, summary.errors) == ("finished", 0)
@@ -123,7 +123,7 @@ def test_a_served_campaign_has_the_embedded_digest(tmp_path):
     digests = set()
     for over_grpc in (False, True):
         with services_in(tmp_path / str(over_grpc), over_grpc) as services:
-            agent = services.stored(of_function(AGENT))
+            agent = services.stored(function_bundle(AGENT))
             summary = services.run(env=POLE, agent=agent, tests=60, batch_size=20, initial_size=20)
             assert summary.broken["steady"]
             digests.add(summary.digest)

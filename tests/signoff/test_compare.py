@@ -10,11 +10,11 @@ from scipy.stats import multinomial
 
 import policyfuzz
 from benchmarks.known_rates import observed
-from policyfuzz.checkpoint_lists import listed_agents
-from policyfuzz_services.domain.intervals import rate_difference
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.jobs.compare.race import Entrant, race
-from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.domain.statistics import rate_difference
+from policyfuzz_services.jobs.compare.job import Entrant, race
+from policyfuzz_services.jobs.compare.request import listed_agents
+from policyfuzz_services.runtime.files import bundled_agents
 from tests.signoff import beam
 from tests.signoff.beam import file, named, option
 

@@ -9,10 +9,10 @@ from scipy.stats import norm
 
 import policyfuzz
 from benchmarks.gates.envelope import PROBLEMS, USUAL, side_of
-from policyfuzz_services.domain.notices.envelopes import LIMITS_WITHHELD
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.jobs.envelope.claim import allowed_failures
-from policyfuzz_services.jobs.envelope.rays import rays_in
+from policyfuzz_services.jobs.envelope.notices import LIMITS_WITHHELD
+from policyfuzz_services.jobs.envelope.sweep import rays_in
 from tests.signoff.beam import RANGES, file, named, option
 
 

@@ -9,11 +9,10 @@ import pytest
 
 import policyfuzz
 from benchmarks.known_rates import estimated, normal_inputs
-from policyfuzz_services.domain.gates import decide, waived
-from policyfuzz_services.domain.notices.catalogue import notice_kinds
-from policyfuzz_services.domain.notices.notice import NoticeKind
-from policyfuzz_services.jobs.estimate.gate import gated
-from policyfuzz_services.jobs.estimate.methods import Budget
+from policyfuzz_services.domain.gates import apply_waivers, decide_gate
+from policyfuzz_services.domain.notices.notice import NoticeKind, notice_kinds
+from policyfuzz_services.jobs.estimate.job import apply_gate
+from policyfuzz_services.jobs.estimate.sampling import Budget
 from tests.signoff.beam import file, named, option
 
 SAFE = option("wind", range=[0, 0.5], nominal=0)
@@ -41,10 +40,10 @@ def junit_failures(name):
 )
 def test_a_severity_decides_which_answers_stand(severity, gates):
     notices = [NoticeKind("doubt", severity, "A doubt", "A doubt.", "Settle it.")()]
-    assert [decide(evidence, notices) for evidence in ("pass", "fail")] == gates
-    assert decide("pass", waived(notices, ["another"])) == gates[0]
-    assert decide("pass", waived(notices, ["doubt"])) == "pass"
-    assert decide("inconclusive", waived(notices, ["doubt"])) == "inconclusive"
+    assert [decide_gate(evidence, notices) for evidence in ("pass", "fail")] == gates
+    assert decide_gate("pass", apply_waivers(notices, ["another"])) == gates[0]
+    assert decide_gate("pass", apply_waivers(notices, ["doubt"])) == "pass"
+    assert decide_gate("inconclusive", apply_waivers(notices, ["doubt"])) == "inconclusive"
 
 
 def test_every_code_can_be_typed():
@@ -115,7 +114,7 @@ def test_identical_episodes_count_once(cli):
 def test_subset_simulation_can_fail_a_gate_but_a_hidden_window_gets_no_pass():
     def gate(margin, at_most, seed):
         sampler = estimated(normal_inputs(2), margin, Budget(plain=10_000, subset=10_000), seed)
-        found = gated(sampler.estimate(), at_most, [])
+        found = apply_gate(sampler.estimate(), at_most, [])
         return found.gate, found.evidence
 
     def hidden(cases):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy.stats import binom, norm
 
 from benchmarks.known_rates import PROBLEMS, estimated, normal_inputs
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
-from policyfuzz_services.jobs.estimate.methods import Budget
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
+from policyfuzz_services.jobs.estimate.sampling import Budget
 from tests.signoff.beam import file, option
 
 BUDGET = Budget(plain=20_000, subset=20_000)

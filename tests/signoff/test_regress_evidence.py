@@ -8,11 +8,11 @@ import pytest
 from scipy.stats import beta, binom
 
 from benchmarks.gates.regress import scores
-from policyfuzz_services.domain.gates import decide, waived
-from policyfuzz_services.domain.jobs.regress import Regression, RegressOptions
+from policyfuzz_services.domain.gates import apply_waivers, decide_gate
 from policyfuzz_services.domain.notices.campaigns import STALE_AGENT
-from policyfuzz_services.domain.paired import Paired
-from policyfuzz_services.jobs.regress.evidence import weigh
+from policyfuzz_services.domain.statistics import PairedOutcomes
+from policyfuzz_services.jobs.regress.evidence import weigh_evidence
+from policyfuzz_services.jobs.regress.models import Regression, RegressOptions
 from policyfuzz_services.reporting.job_text import text_of
 from tests.signoff.beam import file, named, option
 
@@ -42,7 +42,9 @@ def codes(found):
 def weighed(old, new, episodes=None, **options):
     """Weighs the marks of the crash rule and of one requirement."""
     names = ["crash rule", "easy"]
-    return weigh(scores(old, episodes), scores(new, episodes), names, RegressOptions(**options))
+    return weigh_evidence(
+        scores(old, episodes), scores(new, episodes), names, RegressOptions(**options)
+    )
 
 
 def marks(cases, falls=0, breaks=0):
@@ -82,9 +84,9 @@ def test_a_loss_of_five_points_passes_in_at_most_five_of_100_runs(cases, alpha):
 def test_identical_episodes_count_once_for_a_pass_and_hide_no_loss():
     three = np.arange(500) % 3
     found = weighed(marks(500), marks(500), three)
-    assert (found.distinct_episodes, decide(found.gate, found.notices)) == (3, "inconclusive")
+    assert (found.distinct_episodes, decide_gate(found.gate, found.notices)) == (3, "inconclusive")
     assert found.changes["easy"].difference.high > 0.5
-    assert decide(found.gate, waived(found.notices, ["identical-episodes"])) == "pass"
+    assert decide_gate(found.gate, apply_waivers(found.notices, ["identical-episodes"])) == "pass"
     alike = np.maximum(np.arange(500), 99)
     assert weighed(marks(500), marks(500, falls=100), alike).gate == "fail"
 
@@ -104,7 +106,7 @@ def test_the_old_campaigns_doubts_and_changed_code_block_a_pass(cli):
 
 
 def test_a_result_with_the_counts_under_gate_still_opens():
-    counts = Paired.of(np.zeros(9, bool), np.zeros(9, bool))
+    counts = PairedOutcomes.of(np.zeros(9, bool), np.zeros(9, bool))
     zeros = ("fixed", "still_failing", "newly_failing", "still_passing", "unreproduced", "errors")
     stored = {"passed": True, "worse": False, "gate": counts.model_dump(), "alpha": 0.05}
     stored |= {"strict": False, "failing_tests": {"newly_failing": []}, "modes": [], "remarks": []}
@@ -130,9 +132,9 @@ def test_junit_names_the_requirement_that_got_worse_and_returns_are_compared(reg
 @pytest.mark.parametrize("noise", [0, 10])
 def test_the_smallest_visible_loss_is_found_four_times_in_five(noise):
     rng, marks = np.random.default_rng(0), np.arange(100)
-    seen = Paired.of(marks < noise, (marks >= noise) & (marks < 2 * noise))
+    seen = PairedOutcomes.of(marks < noise, (marks >= noise) & (marks < 2 * noise))
     loss, share = seen.smallest_visible_loss(0.05), noise / 100
     draws = rng.random((400, 100))
-    gates = [Paired.of(u < share, (u >= share) & (u < 2 * share + loss)) for u in draws]
+    gates = [PairedOutcomes.of(u < share, (u >= share) & (u < 2 * share + loss)) for u in draws]
     assert np.mean([gate.p_worse <= 0.05 for gate in gates]) == pytest.approx(0.8, abs=0.06)
-    assert Paired.of(marks >= 2, marks >= 2).smallest_visible_loss(0.05) is None
+    assert PairedOutcomes.of(marks >= 2, marks >= 2).smallest_visible_loss(0.05) is None

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import policyfuzz
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
-from policyfuzz_services.jobs.triage.corner_rules import corner_rules
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
+from policyfuzz_services.jobs.triage.rules import corner_rules
 from tests.signoff.beam import file, option
 
 REQUIREMENTS = {"easy": "always(observation[0] < 1.5)", "sane": "always(observation[0] < 50)"}

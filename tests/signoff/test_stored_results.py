@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import policyfuzz
-from policyfuzz_services.domain.jobs.signoff import SignoffOptions, SignoffPlan, Spent
 from policyfuzz_services.domain.summary import Summary
-from policyfuzz_services.jobs.signoff.budget import episodes_for
-from policyfuzz_services.runtime.code_hashes import CodeHashes
+from policyfuzz_services.jobs.signoff.models import SignoffOptions, SignoffPlan, Spent
+from policyfuzz_services.jobs.signoff.plan import episodes_for
+from policyfuzz_services.runtime.identity import CodeHashes
 from tests.signoff.beam import file, named, option
 
 SAFE = option("wind", range=[0, 0.5], nominal=0)

@@ -3,17 +3,17 @@
 import numpy as np
 import pytest
 
-from policyfuzz_services.agent.conversion.sources import of_function
+from policyfuzz_services.agent.conversion.convert import function_bundle
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.runtime.user_errors import as_episode_error
-from policyfuzz_services.simulation.environments.gymnasium.states import States
+from policyfuzz_services.runtime.user_code import as_episode_error
+from policyfuzz_services.simulation.environments.gymnasium.states import StateEncoder
 from tests.support import faulty_environments
 from tests.support.services import rollout
 
 
 def run(services, name, **changes):
-    agent = services.stored(of_function(faulty_environments.named("steer")))
+    agent = services.stored(function_bundle(faulty_environments.named("steer")))
     return rollout(
         services, faulty_environments.spec(name, **changes), agent, Cases.of(np.c_[range(6)])
     )
@@ -68,6 +68,6 @@ def test_an_exception_is_blamed_on_the_code_that_raised_it(local):
     ).errors
     assert error.startswith("The crash function raised KeyError: 'depth' (faulty_environments.py")
     with pytest.raises(EpisodeError, match=r"^The environment raised AttributeError"):
-        as_episode_error()(lambda: States(None))()
+        as_episode_error()(lambda: StateEncoder(None))()
     with pytest.raises(EpisodeError, match=r"^policyfuzz itself raised AttributeError"):
-        as_episode_error()(States)(None)
+        as_episode_error()(StateEncoder)(None)

@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 
 from policyfuzz_protos.v1 import environment_pb2
-from policyfuzz_services.agent.conversion.sources import of_function
-from policyfuzz_services.domain.crash_rule import CrashRule
+from policyfuzz_services.agent.conversion.convert import function_bundle
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.notices.environments import CRASH_RULE_UNMET, UNJUDGED_ENDING
-from policyfuzz_services.domain.notices.requirements import REQUIREMENT_UNTESTED
-from policyfuzz_services.domain.notices.stages import joined, unsettled
+from policyfuzz_services.domain.failures import CrashRule
+from policyfuzz_services.domain.gates import drop_settled_notices, merge_stage_notices
+from policyfuzz_services.domain.notices.environments import (
+    CRASH_RULE_UNMET,
+    REQUIREMENT_UNTESTED,
+    UNJUDGED_ENDING,
+)
 from policyfuzz_services.domain.records import Cases, Flag
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.runtime.rpc.messages import pack, unpack
@@ -55,7 +58,7 @@ def test_the_known_penalty_counts_when_a_wrapper_adds_other_rewards_to_it(local)
 @pytest.mark.parametrize(("success", "is_fine"), [(1.0, True), (0.4, False), ("no", False)])
 def test_only_a_whole_success_makes_a_termination_fine(local, success, is_fine):
     env = courier(name=named("Reporting"), arguments={"success": success}, crash=NEVER)
-    results = rollout(local, env, local.stored(of_function(named("rides"))), SEEDS[:1])
+    results = rollout(local, env, local.stored(function_bundle(named("rides"))), SEEDS[:1])
     assert results.has(Flag.UNJUDGED_END).tolist() == [not is_fine]
 
 
@@ -142,7 +145,7 @@ def test_what_the_declarations_leave_open(local, changes, due):
 
 def test_a_broken_requirement_does_not_show_that_the_crash_rule_can_be_met(local):
     env = courier("always(observation[0] < 0.7)", crash=NEVER)
-    agent = local.stored(of_function(named("rides")))
+    agent = local.stored(function_bundle(named("rides")))
     summary = local.run(env=env, agent=agent, strategy="random", tests=20)
     assert summary.crashes and "crash-rule-unmet" in [notice.code for notice in summary.notices]
 
@@ -150,14 +153,19 @@ def test_a_broken_requirement_does_not_show_that_the_crash_rule_can_be_met(local
 def test_one_stage_of_a_signoff_can_settle_the_doubts_of_another():
     unmet, ending = CRASH_RULE_UNMET(), UNJUDGED_ENDING(episodes=1)
     untested = REQUIREMENT_UNTESTED(subject="it")
-    assert joined(unsettled([unmet], [untested]), [untested], [unmet, ending]) == [ending]
-    assert joined(unsettled([unmet, untested], [unmet]), [unmet]) == [unmet, untested]
+    assert merge_stage_notices(
+        drop_settled_notices([unmet], [untested]), [untested], [unmet, ending]
+    ) == [ending]
+    assert merge_stage_notices(drop_settled_notices([unmet, untested], [unmet]), [unmet]) == [
+        unmet,
+        untested,
+    ]
 
 
 def test_a_wrapper_of_the_agent_s_cures_an_unsupported_space(services):
     env = {"name": "Blackjack-v1", "horizon": 20, "crash": {"return_below": 0}}
     flat = ["gymnasium.wrappers:FlattenObservation"]
-    sticks = of_function(named("rides"))
+    sticks = function_bundle(named("rides"))
     own = services.run(env=env | {"wrappers": flat}, agent=services.stored(sticks), tests=8)
     of_agent = services.run(env=env, agent=services.stored(sticks, wrappers=flat), tests=8)
     assert (of_agent.tests, of_agent.digest) == (8, own.digest)

@@ -7,7 +7,7 @@ import pytest
 from policyfuzz_services.domain.errors import LimitError, SetupError
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.environments.mountain_car import MountainCar
 from policyfuzz_services.simulation.environments.registry import make_environment
 from tests.support.services import rollout, toy

@@ -11,15 +11,14 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policyfuzz_services.domain.code_names import LIVE
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.spec import EnvironmentSpec, InputSpec
-from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.domain.spec import LIVE_PREFIX, EnvironmentSpec, InputSpec
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.allowlist import Allowlist
-from policyfuzz_services.simulation.environments.gymnasium.attribute_paths import AttributePath
-from policyfuzz_services.simulation.environments.gymnasium.inputs import Inputs
+from policyfuzz_services.simulation.environments.gymnasium.inputs import DeclaredInputs
 from policyfuzz_services.simulation.environments.registry import make_environment
+from policyfuzz_services.simulation.physics.attributes import AttributePath
 
 SEED = 3
 SETTINGS = {"physics": {"drag": 1.0}}
@@ -69,7 +68,7 @@ class Toy(gymnasium.Env):
 def started(env, value, **place):
     """Returns the unwrapped environment, the first observation and the first info."""
     env = gymnasium.make(env) if isinstance(env, str) else env
-    inputs = Inputs({"x": InputSpec(choices=[value], **place)})
+    inputs = DeclaredInputs({"x": InputSpec(choices=[value], **place)})
     inputs.start(np.zeros(1), SEED).install(env)
     return env.unwrapped, *env.reset(seed=SEED)
 
@@ -186,7 +185,7 @@ def test_episodes_side_by_side_do_not_share_what_their_factory_holds():
             return self.position.copy(), 0.0, False, False, {}
 
     inputs = {"x": {"range": [0, 9], "attribute": "position[1]"}}
-    spec = EnvironmentSpec(name=f"{LIVE}env", horizon=5, crash="terminated", inputs=inputs)
+    spec = EnvironmentSpec(name=f"{LIVE_PREFIX}env", horizon=5, crash="terminated", inputs=inputs)
     code = CodeAccess(True, {spec.name: lambda: WithOptions(start)})
     episodes = make_environment(spec, code).start(Cases.of(np.array([[1.0], [2.0]])))
     later = episodes.step(np.arange(2), np.zeros(2, int))

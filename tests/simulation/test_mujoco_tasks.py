@@ -5,7 +5,7 @@ import mujoco
 import numpy as np
 import pytest
 
-from policyfuzz_services.agent.conversion.sources import of_function
+from policyfuzz_services.agent.conversion.convert import function_bundle
 from policyfuzz_services.domain.errors import EpisodeError
 from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.domain.spec import EnvironmentSpec
@@ -36,7 +36,7 @@ def plain_loop(change):
 
 @pytest.fixture
 def policy(local):
-    return local.stored(of_function(f"{__name__}:lean"))
+    return local.stored(function_bundle(f"{__name__}:lean"))
 
 
 @pytest.mark.parametrize("as_input", [False, True])
@@ -70,7 +70,7 @@ def test_a_slope_that_an_imu_would_show_blocks_a_pass(local, name, due):
 
 
 def test_exactly_the_episodes_that_mujoco_calls_unstable_are_errors(services, capfd):
-    policy, scales = services.stored(of_function(f"{__name__}:lean")), [1, 9e3, 20, 900, 3, 5e3]
+    policy, scales = services.stored(function_bundle(f"{__name__}:lean")), [1, 9e3, 20, 900, 3, 5e3]
     cases, env = Cases.of(np.array(scales, float)[:, None]), STEADY | {"disturbances": STIFF}
     results = rollout(services, env, policy, cases, trajectories="all")
     due = [plain_loop(lambda model, s=s: model.dof_damping.__imul__(s)) for s in scales]

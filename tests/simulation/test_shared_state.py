@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from policyfuzz import Campaign
-from policyfuzz_services.agent.conversion.sources import of_function
+from policyfuzz_services.agent.conversion.convert import function_bundle
 from policyfuzz_services.domain.records import Cases, Flag
 from tests.support import faulty_environments
 from tests.support.services import rollout, services_in
@@ -21,7 +21,7 @@ def alone(tmp_path):
 
 
 def steering(services):
-    return services.stored(of_function(faulty_environments.named("steer")))
+    return services.stored(function_bundle(faulty_environments.named("steer")))
 
 
 @pytest.mark.parametrize("name", ["NumpyGusts", "PythonGusts", "ClassGusts"])
@@ -60,7 +60,7 @@ class Layered:
 
 
 def test_a_policy_that_makes_layers_keeps_episodes_side_by_side(alone):
-    agent = alone.stored(of_function(f"{__name__}:Layered"))
+    agent = alone.stored(function_bundle(f"{__name__}:Layered"))
     results = rollout(alone, faulty_environments.spec("Boat"), agent, Cases.of(np.c_[SEEDS]))
     assert not results.has(Flag.RAN_ALONE).any()
 

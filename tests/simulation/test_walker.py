@@ -3,14 +3,14 @@ import os
 import numpy as np
 import pytest
 
+from policyfuzz_services.agent.conversion.convert import convert
 from policyfuzz_services.agent.conversion.policy_source import PolicySource
-from policyfuzz_services.agent.conversion.sources import convert
 from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.simulation.environments.walker import make_walker
 from policyfuzz_services.simulation.environments.walker.course import make_course
 from policyfuzz_services.simulation.environments.walker.lidar import _REACH, Lidar
-from policyfuzz_services.simulation.environments.walker.stock import stock_walker
+from policyfuzz_services.simulation.environments.walker.stock import make_gymnasium_walker
 from tests.simulation.rounding import IS_EXACT, assert_same_episode, exact_only
 from tests.support.services import rollout
 
@@ -24,7 +24,7 @@ def varied_cases(local, count):
 
 
 def assert_stock_agrees(case, states, actions, rewards, outcome, cut_off):
-    stock = stock_walker(case.inputs[0], int(case.env_seeds[0]))
+    stock = make_gymnasium_walker(case.inputs[0], int(case.env_seeds[0]))
     first, _ = stock.reset()
     observations, due, terminations, *_ = zip(*map(stock.step, actions), strict=True)
     assert_same_episode(np.array(states), np.array([first, *observations]))
@@ -83,13 +83,13 @@ def test_whole_courses_and_their_lidar_equal_gymnasiums(local):
     for obstacles, seed in zip(
         cases.inputs.astype(int).tolist(), cases.env_seeds.tolist(), strict=True
     ):
-        course, stock = make_course(obstacles, seed), stock_walker(obstacles, seed)
+        course, stock = make_course(obstacles, seed), make_gymnasium_walker(obstacles, seed)
         stock.reset()
         assert course.heights == stock.terrain_y
         assert len(course.blocks) == len(stock.terrain) - 199
         # The push is drawn last, so it shows any draw too many or too few before it.
         case = Cases.of(np.array([obstacles]), seed)
-        again = stock_walker(obstacles, seed).reset()[0]
+        again = make_gymnasium_walker(obstacles, seed).reset()[0]
         assert make_walker(WALKER).start(case).first.states.tobytes() == again.tobytes()
 
         cells = rng.integers(200, size=20)

@@ -10,16 +10,15 @@ import numpy as np
 import psutil
 import pytest
 
-from policyfuzz_services.agent.conversion.sources import of_function
+from policyfuzz_services.agent.conversion.convert import function_bundle
 from policyfuzz_services.domain.errors import EpisodeError, HangError, SetupError
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.services import Rollout
+from policyfuzz_services.domain.services import Rollout, run_task
 from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec
-from policyfuzz_services.domain.tasks import complete
-from policyfuzz_services.runtime.bundled import bundled_agents
-from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.files import bundled_agents
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.workers import worker
-from policyfuzz_services.wiring.embedded import embedded
+from policyfuzz_services.wiring.embedded import embedded_backends
 from tests.support import faulty_environments
 from tests.support.waiting import until
 
@@ -43,7 +42,7 @@ for out, env in enumerate(["ByClass-v0", "ByName-v0", lambda: gymnasium.make("By
 
 @pytest.fixture
 def backends(tmp_path):
-    with embedded(tmp_path, CodeAccess(trusted=True), workers=1) as made:
+    with embedded_backends(tmp_path, CodeAccess(trusted=True), workers=1) as made:
         yield made
 
 
@@ -60,9 +59,11 @@ def env(name, log=None, step_timeout=60, **arguments):
 
 
 def run(backends, spec, seeds, **how):
-    policy = backends.metrics.put_policy(of_function(faulty_environments.named("steer")).to_bytes())
+    policy = backends.metrics.put_policy(
+        function_bundle(faulty_environments.named("steer")).to_bytes()
+    )
     job = Rollout(env=spec, policy=PolicySpec(policy=policy), cases=Cases.of(np.c_[seeds]), **how)
-    return complete(backends.simulation.rollout(job))
+    return run_task(backends.simulation.rollout(job))
 
 
 def pids(log):
@@ -130,7 +131,7 @@ def test_an_environment_s_threads_and_native_prints_do_not_reach_the_command(tmp
 
 
 def test_a_worker_s_descendants_end_with_it(tmp_path, log):
-    with embedded(tmp_path, CodeAccess(trusted=True), workers=1) as backends:
+    with embedded_backends(tmp_path, CodeAccess(trusted=True), workers=1) as backends:
         run(backends, env("Launching", log), [0])
         assert all(map(psutil.pid_exists, pids(log)))
     until(lambda: have_ended(log))
@@ -170,7 +171,7 @@ def test_a_simulation_that_blows_up_costs_no_process(backends):
     backends.simulation.describe(spec)
     before = set(psutil.Process().children())
     job = Rollout(env=spec, policy=PolicySpec(policy=policy), cases=Cases.of(np.full((9, 1), 1e14)))
-    assert all(complete(backends.simulation.rollout(job)).errors)
+    assert all(run_task(backends.simulation.rollout(job)).errors)
     assert set(psutil.Process().children()) == before
 
 

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from policyfuzz_services.domain.gym_spaces import from_gymnasium
+from policyfuzz_services.domain.gym_compat import spaces_from_gymnasium
 from policyfuzz_services.domain.services import PolicyStart
 
 
@@ -18,7 +18,7 @@ def sample(space, count):
 def open_session(services, bundle, observation, action, count, masks=False, **settings):
     start = PolicyStart(
         policy=services.stored(bundle, **settings),
-        spaces=from_gymnasium(observation, action, masks),
+        spaces=spaces_from_gymnasium(observation, action, masks),
         seeds=np.arange(count, dtype=np.uint64),
     )
     return services.agent.open(start)

@@ -4,25 +4,24 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from policyfuzz_services.agent import wire as agent_wire
-from policyfuzz_services.agent.conversion.sources import of_function
+from policyfuzz_services.agent.conversion.convert import function_bundle
 from policyfuzz_services.agent.service import LocalAgent
 from policyfuzz_services.campaign import wire as campaign_wire
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain import services as protocols
 from policyfuzz_services.domain.records import Needs
-from policyfuzz_services.domain.services import Rollout
+from policyfuzz_services.domain.services import Rollout, never_stop, run_task
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, PolicySpec
-from policyfuzz_services.domain.tasks import complete, stop_none
 from policyfuzz_services.fuzzer import wire as fuzzer_wire
 from policyfuzz_services.fuzzer.service import LocalFuzzer
 from policyfuzz_services.metrics import wire as metrics_wire
 from policyfuzz_services.metrics.service import LocalMetrics
 from policyfuzz_services.metrics.store.policies import PolicyFolder
-from policyfuzz_services.runtime.bundled import bundled_agents
-from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.runtime.rpc.channels import Connection
 from policyfuzz_services.runtime.rpc.serving import Server
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation import wire as simulation_wire
 from policyfuzz_services.simulation.service import LocalSimulation
 from policyfuzz_services.validation import wire as validation_wire
@@ -100,12 +99,12 @@ def services_in(folder, over_grpc=False, code=None):
         yield Services(root, agent, simulation, validation, fuzzer, metrics, campaigns, addresses)
 
 
-def rollout(services, env, policy, cases, judge=stop_none, **needs):
+def rollout(services, env, policy, cases, judge=never_stop, **needs):
     env = EnvironmentSpec.model_validate(env)
     job = Rollout(env=env, policy=policy, cases=cases, needs=Needs(**needs))
-    return complete(services.simulation.rollout(job), judge)
+    return run_task(services.simulation.rollout(job), judge)
 
 
 def toy(services, name):
     """Stores one of the policies in `toys`."""
-    return services.stored(of_function(named(name)))
+    return services.stored(function_bundle(named(name)))

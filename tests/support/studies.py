@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from policyfuzz import study_plans
+from policyfuzz_services.jobs.study import request as study_plans
 from policyfuzz_services.wiring.embedded import EmbeddedJobs
 
 

@@ -10,7 +10,7 @@ import pytest
 import policyfuzz
 from policyfuzz import regress
 from policyfuzz_services.agent.bundle import Bundle
-from policyfuzz_services.runtime.bundled import bundled_agents
+from policyfuzz_services.runtime.files import bundled_agents
 from tests.support import toys
 from tests.triage import toy_environment
 

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
 from policyfuzz_services.jobs.triage.failures import Checks, Failure
 from policyfuzz_services.jobs.triage.probing import finish, together
 from policyfuzz_services.jobs.triage.shrinking import Shrinker

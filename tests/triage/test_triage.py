@@ -9,11 +9,11 @@ from PIL import Image
 
 import policyfuzz
 from policyfuzz import triage
-from policyfuzz_services.domain.jobs.triage import Share
+from policyfuzz_services.jobs.measurement import Share
 from policyfuzz_services.jobs.triage import crash_sample
-from policyfuzz_services.reporting import triage_text
+from policyfuzz_services.jobs.triage import report as triage_text
+from policyfuzz_services.jobs.triage.report import triage_section
 from policyfuzz_services.reporting.page import Page
-from policyfuzz_services.reporting.triage_section import triage_section
 from tests.support import toys
 from tests.triage import toy_environment
 
@@ -74,7 +74,7 @@ def test_a_stored_rule_that_fresh_cases_did_not_confirm_is_no_title(planted, cou
     assert triage_text.rule_text(mode) == mode.trigger.text
     trigger = mode.trigger.replace(same_mode=Share(count=count, of=of))
     rare = mode.replace(trigger=trigger, base=Share(count=7, of=1_200))
-    assert ("x is between" not in triage_text.heading(rare)) == doubted
+    assert ("x is between" not in triage_text.mode_heading(rare)) == doubted
     assert ("not confirmed" in triage_text.facts(rare, planted[1])["Rule"]) == doubted
 
 

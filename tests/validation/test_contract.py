@@ -5,9 +5,8 @@ import pytest
 
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases, Outcome, Verdict
-from policyfuzz_services.domain.services import Claim
+from policyfuzz_services.domain.services import CrashClaim, run_task
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.domain.tasks import complete
 from tests.support.services import toy
 from tests.support.toys import line
 
@@ -15,8 +14,10 @@ WALKER = EnvironmentSpec(name="bipedal-walker", horizon=150)
 
 
 def validate(services, env, validator, inputs, **extras):
-    claim = Claim(env=env, validator=validator, cases=Cases.of(np.array(inputs)), extras=extras)
-    return complete(services.validation.validate(claim))
+    claim = CrashClaim(
+        env=env, validator=validator, cases=Cases.of(np.array(inputs)), extras=extras
+    )
+    return run_task(services.validation.validate(claim))
 
 
 def test_a_crash_is_valid_only_if_the_validator_passes_the_same_case(services):

@@ -4,7 +4,6 @@ import click
 
 from policyfuzz.cli import (
     campaigns,
-    dashboard,
     measurements,
     monitors,
     remote,
@@ -15,6 +14,7 @@ from policyfuzz.cli import (
     training,
     triage_and_regress,
 )
+from policyfuzz.cli import serve as dashboard
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

@@ -26,7 +26,7 @@ def run(
 ) -> Output:
     """Search for an agent's failures. Options override the campaign FILE."""
     from policyfuzz import running
-    from policyfuzz.setups import Setup
+    from policyfuzz_services.campaign_file.setup import Setup
 
     given["accept"] = list(gate.accept) or None
     setup = Setup.of(file, given, trust_code)
@@ -65,8 +65,8 @@ def resume(
     """Continue a campaign from its checkpoint. With --server, DIR is its id, or a job's."""
     from policyfuzz import running
     from policyfuzz_services.domain.spec import Resources
-    from policyfuzz_services.runtime.code import CodeAccess
-    from policyfuzz_services.runtime.files import user_path
+    from policyfuzz_services.runtime.files import expand_user_path
+    from policyfuzz_services.runtime.user_code import CodeAccess
 
     if server:
         from policyfuzz.server import Server
@@ -80,7 +80,7 @@ def resume(
                 return watched_job(remote, server, remote.resume_job(campaign).id, gate)
             summary, status = watched(remote, resumed.id, gate)
         return summaries.of_server(summary, server, status, gate)
-    path, resources = user_path(campaign), Resources.parse(given, "Invalid option")
+    path, resources = expand_user_path(campaign), Resources.parse(given, "Invalid option")
     with summaries.live_progress() as progress:
         summary = running.resume_here(path, resources, CodeAccess(trust_code), progress)
     return summaries.of_directory(summary, path, summaries.exit_status(summary, gate), gate)
@@ -100,14 +100,14 @@ def init(source: str, out: Path, agent: str | None, scene: Path | None) -> Outpu
     import policyfuzz
     from policyfuzz_services.agent.conversion.formats import holds_code
     from policyfuzz_services.reporting import notice_text
-    from policyfuzz_services.reporting.shell import quoted
+    from policyfuzz_services.reporting.phrases import shell_quote
 
     written = policyfuzz.init(source, out, agent=agent, scene=scene)
     more = " --trust-code" * holds_code(Path(written.agent)) if written.agent else " --agent FILE"
     lines = [
         f"Wrote {out}.",
         *notice_text.lines(written.notices),
-        f"Next: policyfuzz check {quoted(out)}{more}",
+        f"Next: policyfuzz check {shell_quote(out)}{more}",
     ]
     return Output(written.model_dump(), "\n".join(lines))
 

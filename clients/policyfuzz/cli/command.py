@@ -20,7 +20,7 @@ import click
 
 from policyfuzz.cli.standard_streams import answering, best_effort, reserve_stdout
 from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError, describe
-from policyfuzz_services.runtime.files import user_path
+from policyfuzz_services.runtime.files import expand_user_path
 
 GATE_FAILED, WRONG_INPUT, BROKEN, INTERRUPTED = 1, 2, 3, 130
 
@@ -101,7 +101,7 @@ def _with_home(value: Any) -> Any:
     """The shell leaves the ~ of --out=~/runs as it is."""
     if isinstance(value, tuple):
         return tuple(map(_with_home, value))
-    return user_path(value) if isinstance(value, Path) else value
+    return expand_user_path(value) if isinstance(value, Path) else value
 
 
 def _printable(text: str) -> str:

@@ -10,14 +10,14 @@ from policyfuzz.cli import options, summaries
 from policyfuzz.cli.command import BROKEN, GATE_FAILED, INTERRUPTED, Output, say
 from policyfuzz.cli.progress import progress_bar
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.reporting.shell import quoted
+from policyfuzz_services.reporting.phrases import shell_quote
 
 if TYPE_CHECKING:
     from policyfuzz.job_requests import Request
     from policyfuzz.served_jobs import Places
     from policyfuzz.server import Server
-    from policyfuzz_services.domain.jobs.kinds import JobProgress, JobSummary
-    from policyfuzz_services.domain.jobs.signoff import Signoff
+    from policyfuzz_services.jobs.signoff.models import Signoff
+    from policyfuzz_services.jobs.summary import JobProgress, JobSummary
 
 
 def job(function: Callable[..., "Request | Output"]) -> Callable[..., Output]:
@@ -73,16 +73,16 @@ def watched(
         with _live_progress(lambda _: None) as listener:
             summary = remote.watch_job(job, lambda now: listener(now.progress))
     except KeyboardInterrupt:
-        say(f"The job goes on: policyfuzz watch {quoted(job)} --server {quoted(server)}")
+        say(f"The job goes on: policyfuzz watch {shell_quote(job)} --server {shell_quote(server)}")
         raise
     if summary.status == "interrupted":
         return of_summary(summary, server, INTERRUPTED)
     if summary.reason == "failure":
-        say(f"To try again: policyfuzz resume {quoted(job)} --server {quoted(server)}")
+        say(f"To try again: policyfuzz resume {shell_quote(job)} --server {shell_quote(server)}")
     output = shown(summary.kind, remote._fetch(summary, places, download), gate)
     if download or (summary.kind == "estimate" and not output.document.get("folder")):
         return output
-    step = f"Its files: policyfuzz download {quoted(job)} --server {quoted(server)}"
+    step = f"Its files: policyfuzz download {shell_quote(job)} --server {shell_quote(server)}"
     return Output(output.document, f"{output.text}\n{step}", output.status)
 
 
@@ -91,20 +91,20 @@ def of_summary(summary: "JobSummary", server: str, status: int = 0) -> Output:
     lines = [
         f"{summary.kind} job {summary.id}: {summary.status}",
         *filter(None, [summary.error]),
-        f"Next: policyfuzz {verb} {quoted(summary.id)} --server {quoted(server)}",
+        f"Next: policyfuzz {verb} {shell_quote(summary.id)} --server {shell_quote(server)}",
     ]
     return Output(summary.model_dump(), "\n".join(lines), status)
 
 
 def shown(kind: str, result: Any, gate: summaries.GateFlags = summaries.NO_GATE) -> Output:
-    from policyfuzz_services.domain.gates import decide, gravest
+    from policyfuzz_services.domain.gates import decide_gate, worst_gate
     from policyfuzz_services.reporting.job_text import text_of
 
     if kind == "signoff":
         result = _under_flags(result, gate)
     elif kind in ("estimate", "regress") and gate.accept and result.gate:
         notices = gate.with_waivers(result.notices)
-        decided = decide(result.evidence, notices)
+        decided = decide_gate(result.evidence, notices)
         result = result.replace(notices=notices, gate=decided, passed=decided == "pass")
     document, status = result.model_dump(mode="json"), 0
     match kind:
@@ -128,7 +128,7 @@ def shown(kind: str, result: Any, gate: summaries.GateFlags = summaries.NO_GATE)
         case "study":
             document = document["report"]
             status = max(summaries.exit_status(summary, gate) for summary in result.campaigns)
-            document["gate"] = gravest(map(gate.gate_of, result.campaigns))
+            document["gate"] = worst_gate(map(gate.gate_of, result.campaigns))
         case "train_monitor" | "evaluate_monitor":
             document = document["evaluations"]
     return Output(document, text_of(result), status)

@@ -7,7 +7,7 @@ import click
 
 from policyfuzz.cli import job_output, options, summaries
 from policyfuzz.cli.command import Output, command, say
-from policyfuzz_services.reporting.shell import quoted
+from policyfuzz_services.reporting.phrases import shell_quote
 
 if TYPE_CHECKING:
     from policyfuzz.job_requests import Request
@@ -126,6 +126,6 @@ def _resumable(request: "Request", server: str | None, detach: bool) -> Output:
         return job_output.output_of(request, server, detach)
     except KeyboardInterrupt:
         if not server:
-            out = f" with --out {quoted(Path(request.out))}" if request.out else ""
+            out = f" with --out {shell_quote(Path(request.out))}" if request.out else ""
             say(f"To continue, repeat the command{out}.")
         raise

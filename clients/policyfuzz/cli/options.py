@@ -111,9 +111,9 @@ def gate(function: F) -> F:
     def with_gate(
         fails_on_any: bool, fails_on_avoidable: bool, accept: list[str] | None, **arguments: Any
     ) -> Any:
-        from policyfuzz_services.domain.notices.catalogue import as_codes, unknown_code
+        from policyfuzz_services.domain.notices.notice import parse_codes, unknown_code_message
 
-        if complaint := unknown_code(codes := as_codes(accept)):
+        if complaint := unknown_code_message(codes := parse_codes(accept)):
             raise SetupError(complaint)
         asked = GateFlags(
             "any" if fails_on_any else "avoidable" if fails_on_avoidable else None, codes

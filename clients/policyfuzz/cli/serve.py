@@ -1,14 +1,24 @@
-"""The command that runs one service, or all."""
+"""The command that runs one service, or all.
+
+The command that serves the dashboard.
+"""
 
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
 
 from policyfuzz.cli import options
-from policyfuzz.cli.command import Output, command, wait_for_interrupt
+from policyfuzz.cli.command import Output, command, say, wait_for_interrupt
 from policyfuzz_services.domain.errors import SetupError, suggest
-from policyfuzz_services.wiring.addresses import ALL, DEFAULT_ADDRESSES, LISTENING, following
+from policyfuzz_services.wiring.addresses import (
+    ALL,
+    DEFAULT_ADDRESSES,
+    LISTENING,
+    consecutive_addresses,
+)
 
 
 def _setting(name: str, description: str, **details: Any) -> Callable[[options.F], options.F]:
@@ -129,14 +139,14 @@ def serve(
     """
     if service not in LISTENING:
         raise SetupError(f"There is no service {service!r}; {suggest(service, LISTENING)}")
-    from policyfuzz_services.runtime.logs import events, log_as_service
-    from policyfuzz_services.wiring.served import Deployment, serving
+    from policyfuzz_services.runtime.logs import configure_service_logging, events
+    from policyfuzz_services.wiring.served import Deployment, run_service
 
     peers = {name: settings.pop(name) for name in DEFAULT_ADDRESSES if name in settings}
     source = click.get_current_context().get_parameter_source
     stated = {name for name in peers if source(name) != click.core.ParameterSource.DEFAULT}
     if service == ALL:
-        usual = following(listen or LISTENING[ALL])
+        usual = consecutive_addresses(listen or LISTENING[ALL])
         peers = {name: peers[name] if name in stated else usual[name] for name in peers}
     elif "agent" in stated and "metrics" not in stated:
         # Its workers would not find the policies.
@@ -148,8 +158,8 @@ def serve(
         routes=dict(map(_route, route)),
         **settings,
     )
-    log_as_service(service)
-    with serving(service, deployment) as server:
+    configure_service_logging(service)
+    with run_service(service, deployment) as server:
         try:
             events.info("Serving %s on %s.", service, server.address)
             wait_for_interrupt()
@@ -157,3 +167,57 @@ def serve(
             events.info("Draining.")
     events.info("Stopped.")
     return Output({"service": service, "address": server.address}, "")
+
+
+@command()
+@click.argument("folder", type=options.PATH, required=False)
+@click.option("--server", metavar="HOST:PORT", help="Show this server's campaigns instead.")
+@click.option(
+    "--listen", metavar="HOST:PORT", default="127.0.0.1:8050", show_default=True, help="Where."
+)
+@click.option("--public-server", metavar="HOST:PORT", help="How the pages' commands name --server.")
+@click.option(
+    "--allow-anonymous",
+    is_flag=True,
+    envvar="POLICYFUZZ_ALLOW_ANONYMOUS",
+    help="Serve beyond loopback without a token.",
+)
+@click.option(
+    "--allow-text",
+    metavar="PATTERN",
+    multiple=True,
+    help="The arguments, options and attributes to which an uploaded campaign may give text.",
+)
+@click.option("--workers", metavar="N", type=click.IntRange(1, 1_024), help="Worker processes.")
+@options.trust_code
+def dashboard(
+    folder: Path | None,
+    server: str | None,
+    listen: str,
+    public_server: str | None,
+    allow_anonymous: bool,
+    allow_text: tuple[str, ...],
+    workers: int | None,
+    trust_code: bool,
+) -> Output:
+    """Watch the campaigns under FOLDER, by default this one, or those of a server, in a browser.
+
+    With POLICYFUZZ_TOKEN set, it asks for that token.
+    """
+    if server and (folder or trust_code or workers or allow_text):
+        raise SetupError(
+            "With --server the work is the server's, so leave out FOLDER, --trust-code, --workers "
+            "and --allow-text."
+        )
+    from policyfuzz_services.dashboard.uploads import uploaded_spec
+    from policyfuzz_services.wiring.dashboard import folder_site, server_site, serving
+
+    if server:
+        opening = server_site(server, uploaded_spec, public_server)
+    else:
+        opening = folder_site(folder or Path(), uploaded_spec, trust_code, workers, allow_text)
+    with opening as site, serving(site, listen, allow_anonymous) as address:
+        say(f"The dashboard of {site.place} is at {address}; Ctrl-C stops it.")
+        with suppress(KeyboardInterrupt):
+            wait_for_interrupt()
+    return Output({"address": address}, "")

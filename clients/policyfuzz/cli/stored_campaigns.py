@@ -22,7 +22,7 @@ _STANDARD_OUTPUT = (Path("/dev/stdout"), Path("/dev/fd/1"))
 def show(directory: Path) -> Output:
     """Summarise a campaign, also while it runs, and list its first crashes."""
     from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
-    from policyfuzz_services.metrics.store.segments import cases_of
+    from policyfuzz_services.metrics.store.segments import cases_from_table
 
     stored = CampaignDirectory(directory)
     output, info = summaries.of_directory(stored.summary(), directory), stored.manifest.environment
@@ -31,7 +31,7 @@ def show(directory: Path) -> Output:
         first = table.slice(0, _SHOWN - len(lines))
         lines += [
             f"  {row['id']:>8}  {row['verdict']:<11}  {row['steps']:>4} steps  "
-            f"{info.show_case(cases_of(first, info), index)}"
+            f"{info.show_case(cases_from_table(first, info), index)}"
             for index, row in enumerate(first.to_pylist())
         ]
         if len(lines) == _SHOWN:
@@ -63,7 +63,7 @@ def export(
     if out and out not in _STANDARD_OUTPUT:
         rows = Campaign(directory).export(out, format=format_name, crashes=crashes, actions=actions)
         return Output({"rows": rows, "file": str(out)}, f"Wrote {rows:,} rows to {out}.")
-    tables = exporting.exported_tables(CampaignDirectory(directory), crashes, actions)
+    tables = exporting.export_tables(CampaignDirectory(directory), crashes, actions)
     if terminal().as_json:
         return Output({"tests": [row for table in tables for row in table.to_pylist()]}, "")
     stdout: Any
@@ -104,12 +104,12 @@ def replay(
     from policyfuzz import job_requests
 
     if view:
-        from policyfuzz.setups import stored_code
+        from policyfuzz_services.campaign_file.setup import stored_code
         from policyfuzz_services.wiring import viewer
 
         if every or given["video"] or given["plot"] or click.get_current_context().params["server"]:
             raise SetupError("--view goes with none of --all, --video, --plot and --server.")
-        test = viewer.view(directory, ids, stored_code(given["trust_code"], {}))
+        test = viewer.view_episode(directory, ids, stored_code(given["trust_code"], {}))
         return Output({"viewed": test}, f"Showed test {test}.")
     if every and (ids or given["video"] or given["plot"]):
         raise SetupError(

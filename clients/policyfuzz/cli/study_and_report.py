@@ -7,7 +7,7 @@ import click
 
 from policyfuzz.cli import job_output, options, summaries
 from policyfuzz.cli.command import Output, command, say
-from policyfuzz_services.reporting.shell import quoted
+from policyfuzz_services.reporting.phrases import shell_quote
 
 if TYPE_CHECKING:
     from policyfuzz.job_requests import Request
@@ -34,7 +34,7 @@ def study(
     Options override the study FILE. To continue a study, or to add repeats or strategies, give its
     folder as FILE or repeat the command with the same --out.
     """
-    from policyfuzz import study_plans
+    from policyfuzz_services.jobs.study import request as study_plans
 
     request, directory = study_plans.study(
         file, server=server, trust_code=trust_code, has_gate=bool(gate.fail_on), **given
@@ -47,9 +47,9 @@ def study(
     except BaseException as error:
         is_left = isinstance(error, KeyboardInterrupt) and directory.exists
         if is_left if server else (True in begun and directory.has_begun):
-            where = f" --server {quoted(server)}" if server else ""
+            where = f" --server {shell_quote(server)}" if server else ""
             trust = " --trust-code" * (".py:" in directory.read().spec.model_dump_json())
-            say(f"To continue: policyfuzz study {quoted(directory.path)}{where}{trust}")
+            say(f"To continue: policyfuzz study {shell_quote(directory.path)}{where}{trust}")
         raise
 
 

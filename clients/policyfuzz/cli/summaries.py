@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from policyfuzz.cli.command import BROKEN, GATE_FAILED, INTERRUPTED, WRONG_INPUT, Output
 from policyfuzz.cli.progress import progress_bar
-from policyfuzz_services.reporting import search_text
-from policyfuzz_services.reporting.shell import quoted
+from policyfuzz_services.reporting import summary_text
+from policyfuzz_services.reporting.phrases import shell_quote
 
 if TYPE_CHECKING:
     from policyfuzz_services.domain.gates import CrashGate, Gate
@@ -27,10 +27,10 @@ class GateFlags:
 
     def with_waivers(self, notices: "list[Notice]") -> "list[Notice]":
         """Returns the notices with these waivers added to those that they have."""
-        from policyfuzz_services.domain.gates import waived
+        from policyfuzz_services.domain.gates import apply_waivers
 
         stored = (notice.code for notice in notices if notice.accepted)
-        return waived(notices, [*stored, *self.accept])
+        return apply_waivers(notices, [*stored, *self.accept])
 
     def applied_to(self, summary: "Summary") -> "Summary":
         summary = summary.under_gate() if self.fail_on else summary
@@ -80,16 +80,16 @@ def of_directory(
 
     spec = CampaignDirectory(path).manifest.spec
     if summary.status in ("interrupted", "failed"):
-        step = f"resume {quoted(path)}"
+        step = f"resume {shell_quote(path)}"
     elif summary.crashes:
-        step = f"replay {quoted(path)} --video crash.gif"
+        step = f"replay {shell_quote(path)} --video crash.gif"
         step += " --plot crash.png" * spec.env.has_scenario
     else:
-        step = f"export {quoted(path)} --out tests.csv"
+        step = f"export {shell_quote(path)} --out tests.csv"
     if not step.startswith("export") and spec.names_code:
         step += " --trust-code"
     return _output(
-        summary, gate, step, status, {"directory": str(path)}, f"saved in  {quoted(path)}"
+        summary, gate, step, status, {"directory": str(path)}, f"saved in  {shell_quote(path)}"
     )
 
 
@@ -97,14 +97,15 @@ def of_server(
     summary: "Summary", server: str, status: int = 0, gate: GateFlags = NO_GATE
 ) -> Output:
     verb = "watch" if summary.active else "download" if summary.status == "finished" else "resume"
-    step = f"{verb} {quoted(summary.id)} --server {quoted(server)}"
+    step = f"{verb} {shell_quote(summary.id)} --server {shell_quote(server)}"
     return _output(summary, gate, step, status, {}, f"id        {summary.id}")
 
 
 def _output(
     summary: "Summary", gate: GateFlags, step: str, status: int, more: dict[str, str], place: str
 ) -> Output:
-    from policyfuzz_services.reporting import gate_text, notice_text
+    from policyfuzz_services.reporting import notice_text
+    from policyfuzz_services.reporting.summary_text import search_gate_sentence
 
     summary = gate.applied_to(summary)
     reason = "" if summary.reason in ("", "budget", "failure") else f" ({summary.reason})"
@@ -116,8 +117,8 @@ def _output(
         "unchecked": summary.crashes - summary.valid - summary.unconfirmed,
     }
     searched = {
-        "new kind": (ago := search_text.last_new_kind(summary)) and f"the last came {ago}",
-        "margins": (least := search_text.least_margins(summary)) and f"down to: {least}",
+        "new kind": (ago := summary_text.format_last_new_kind(summary)) and f"the last came {ago}",
+        "margins": (least := summary_text.format_least_margins(summary)) and f"down to: {least}",
     }
     lines = [
         f"{summary.strategy} on {summary.env}: {summary.status}{reason}",
@@ -135,7 +136,7 @@ def _output(
     lines += notice_text.lines(summary.notices)
     document = summary.model_dump() | more
     if gate.fail_on:
-        lines.append(gate_text.of_search(summary, gate.fail_on))
+        lines.append(search_gate_sentence(summary, gate.fail_on))
         document["gate"] = gate.gate_of(summary)
     lines.append(f"Next: policyfuzz {step}")
     return Output(document, "\n".join(lines), status)

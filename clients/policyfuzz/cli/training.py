@@ -28,9 +28,9 @@ def train(name: str, out: Path | None, checkpoints: Path | None, seed: int | Non
     from rich.progress import Progress
 
     from policyfuzz_services.runtime.files import write_atomically
-    from policyfuzz_services.training.learning import learn
     from policyfuzz_services.training.recipes import RECIPES
-    from policyfuzz_services.training.selection import select
+    from policyfuzz_services.training.selection import select_checkpoint
+    from policyfuzz_services.training.trainer import run_recipe
 
     if name not in RECIPES:
         raise SetupError(f"There is no recipe {name!r}; {suggest(name, RECIPES)}")
@@ -43,8 +43,8 @@ def train(name: str, out: Path | None, checkpoints: Path | None, seed: int | Non
     folder = checkpoints or Path("training", name if seed is None else f"{name}-{seed}")
     with Progress(console=Console(file=sys.stderr), transient=True) as bar:
         task = bar.add_task(name, total=recipe.stages[-1].until)
-        learn(recipe, folder, lambda steps: bar.update(task, completed=steps))
-    bundle = select(recipe, folder, say)
+        run_recipe(recipe, folder, lambda steps: bar.update(task, completed=steps))
+    bundle = select_checkpoint(recipe, folder, say)
     write_atomically(out, bundle.to_bytes())
     provenance: Any = bundle.description.provenance
     rates = [f"{m['failure_rate']:.1%} ({key})" for key, m in provenance["measured"].items()]

@@ -1,9 +1,14 @@
-"""A policy as one safetensors file: a JSON description, an ONNX graph and arrays. No pickle."""
+"""A policy as one safetensors file: a JSON description, an ONNX graph and arrays. No pickle.
 
+Refuses a bundle or a scene from outside that would reach beyond its own bytes.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import safetensors.numpy
+from google.protobuf.message import DecodeError, Message
 from pydantic import Field, JsonValue
 from safetensors import SafetensorError
 
@@ -11,15 +16,17 @@ from policyfuzz_services.domain.batches import Arrays
 from policyfuzz_services.domain.errors import SetupError, describe
 from policyfuzz_services.domain.model import Model, omitted_unless_set
 from policyfuzz_services.domain.spaces import Spaces
-from policyfuzz_services.runtime.documents import parse_document
-from policyfuzz_services.simulation.environments.carla.agents.driver import Driver
+from policyfuzz_services.runtime.files import parse_document
+from policyfuzz_services.runtime.scenes import is_scene, unpack_scene
+from policyfuzz_services.runtime.user_code import CodeAccess
+from policyfuzz_services.simulation.environments.carla.driving import Driver
 
 FORMAT = 1
 PCLA_NAME = r"^carl_[a-z0-9]{1,20}(_[0-9]{1,3})?$"
 
 # Graph inputs that are no observations. Output "next_" + name follows each recurrent state.
-NOISE = "policy_noise"
-STATE = "policy_state_"
+NOISE_INPUT = "policy_noise"
+STATE_PREFIX = "policy_state_"
 
 # The `function` of a TorchScript file that runs unconverted, so that it counts as code everywhere.
 UNCONVERTED = "policyfuzz_services.agent.torchscript_policy:TorchScriptPolicy"
@@ -48,7 +55,7 @@ class Ports(Model):
     constants: dict[str, float] = Field(default_factory=dict)
 
 
-class Description(Model):
+class BundleDescription(Model):
     format: int = FORMAT
     algorithm: str
     # Code that acts in place of a graph.
@@ -79,7 +86,7 @@ class Description(Model):
 
 @dataclass(frozen=True)
 class Bundle:
-    description: Description
+    description: BundleDescription
     graph: bytes = b""
     arrays: Arrays = field(default_factory=dict)
 
@@ -99,10 +106,48 @@ class Bundle:
     def from_bytes(cls, data: bytes, name: str = "The policy") -> "Bundle":
         try:
             arrays = safetensors.numpy.load(data)
-            description = parse_document(arrays.pop("description").tobytes(), Description, name)
+            description = parse_document(
+                arrays.pop("description").tobytes(), BundleDescription, name
+            )
             graph = arrays.pop("graph").tobytes()
         except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise SetupError(
                 f"{name} is damaged, or is no policyfuzz bundle ({describe(error):.100})."
             ) from error
         return cls(description, graph, arrays)
+
+
+def validate_upload(data: bytes) -> None:
+    if is_scene(data):
+        unpack_scene(data)
+        return
+    bundle = Bundle.from_bytes(data)
+    if function := bundle.description.function:
+        CodeAccess(on_server=True).require_trust(function)
+    refuse_external_data(bundle.graph)
+
+
+def refuse_external_data(graph: bytes) -> None:
+    """ONNX Runtime would read such weights from the files of the machine that loads the graph."""
+    # Late, since the workers of a user's own run never need it.
+    import onnx
+
+    try:
+        model = onnx.ModelProto.FromString(graph)
+    except DecodeError as error:
+        raise SetupError("The policy's graph is damaged, or is not ONNX.") from error
+    for part in _nested(model):
+        if isinstance(part, onnx.TensorProto) and (part.data_location or part.external_data):
+            raise SetupError(
+                f"The policy keeps the tensor {part.name!r:.80} in another file; "
+                "a bundle must hold all its weights."
+            )
+
+
+def _nested(message: Message) -> Iterator[Message]:
+    """Tensors also sit in attributes, subgraphs, functions and sparse initialisers."""
+    yield message
+    for descriptor, value in message.ListFields():
+        if descriptor.message_type:
+            for part in [value] if isinstance(value, Message) else value:
+                yield from _nested(part)

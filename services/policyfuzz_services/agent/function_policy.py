@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from policyfuzz_services.domain.actions import Actions, refuse_nan
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import EpisodeError, SetupError, describe
 from policyfuzz_services.domain.services import PolicyStart
-from policyfuzz_services.domain.spaces import OBSERVATION, Spaces
+from policyfuzz_services.domain.spaces import OBSERVATION, ActionDecoder, Spaces, refuse_nan
 
 
 class FunctionPolicy:
@@ -37,7 +36,7 @@ class FunctionSession:
         self._is_alone = len(start.seeds) == 1
         self._is_dict = start.spaces.is_dict
         self._spec = start.spaces.action
-        self._actions = Actions(self._spec)
+        self._actions = ActionDecoder(self._spec)
 
     def act(self, rows: Array, observations: Arrays) -> Array:
         # Copies, because the caller records these arrays.

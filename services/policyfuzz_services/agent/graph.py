@@ -1,13 +1,17 @@
-"""Runs an ONNX graph so that each row's result is independent of the other rows."""
+"""Runs an ONNX graph so that each row's result is independent of the other rows.
+
+Runs a user's ONNX graph for one episode at a time, wherever its batch axis is, if it has one.
+"""
 
 import bisect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnxruntime
 
-from policyfuzz_services.agent.bundle import STATE
+from policyfuzz_services.agent.bundle import STATE_PREFIX, Ports
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import SetupError, describe
 
@@ -49,7 +53,9 @@ class Graph:
         self.dtypes = {node.name: _dtype(node.type) for node in inputs}
         every = [node.name for node in self._session.get_outputs()]
         states = [
-            name for name in every if name.startswith(f"next_{STATE}") and name not in outputs
+            name
+            for name in every
+            if name.startswith(f"next_{STATE_PREFIX}") and name not in outputs
         ]
         self.outputs: list[str] = [*outputs, *states] if outputs else every
         batch_axis = inputs[0].shape[0] if inputs[0].shape else 1
@@ -116,3 +122,47 @@ def _dtype(onnx_type: str) -> np.dtype[np.generic]:
         return np.dtype(_ONNX_DTYPES.get(name, name))
     except TypeError as error:
         raise SetupError(f"The ONNX graph takes a {onnx_type}, which is not supported.") from error
+
+
+class RowByRow:
+    def __init__(
+        self,
+        graph: Graph,
+        ports: Ports,
+        output: str,
+        shapes: dict[str, tuple[int, ...]],
+        episodes: int,
+    ) -> None:
+        """`shapes` are those of one observation; an input's axes in front of them repeat it."""
+        self._graph, self._output, self._next = graph, output, ports.state
+        whole = {
+            name: tuple(size if isinstance(size, int) else 1 for size in shape)
+            for name, shape in graph.whole_shapes.items()
+        }
+        leading = {name: whole[name][: len(whole[name]) - len(s)] for name, s in shapes.items()}
+        self._shapes = {name: leading[name] + shape for name, shape in shapes.items()}
+        self._copies = max(map(math.prod, leading.values()))
+        first = {
+            name: np.full(whole[name], value, graph.dtypes[name])
+            for name, value in (dict.fromkeys(ports.state, 0.0) | ports.constants).items()
+        }
+        self._feeds = [dict(first) for _ in range(episodes)]
+        # Once now, so that a graph that cannot run is a fault of the set-up and not of an episode.
+        self(np.array([0]), {name: np.zeros((1, *shape)) for name, shape in shapes.items()})
+        self._feeds[0] = first
+
+    def __call__(self, rows: Array, observations: Arrays) -> Array:
+        batches = {}
+        for name, batch in observations.items():
+            repeated = batch.astype(self._graph.dtypes[name])[:, None].repeat(self._copies, axis=1)
+            batches[name] = repeated.reshape(len(rows), *self._shapes[name])
+        actions = []
+        for index, row in enumerate(rows.tolist()):
+            feeds = self._feeds[row]
+            for name, batch in batches.items():
+                feeds[name] = batch[index, ...]
+            outputs = self._graph.run_once(feeds)
+            for name, following in self._next.items():
+                feeds[name] = outputs[following].reshape(feeds[name].shape)
+            actions.append(outputs[self._output])
+        return np.array(actions).reshape(len(rows), self._copies, -1)[:, 0]

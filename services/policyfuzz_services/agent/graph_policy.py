@@ -1,4 +1,7 @@
-"""A policy whose network is an ONNX graph."""
+"""A policy whose network is an ONNX graph.
+
+Pairs each observation input of a graph with the environment's tensor for it.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,17 +9,88 @@ from typing import TypeAlias
 
 import numpy as np
 
-from policyfuzz_services.agent.bundle import NOISE, STATE, Bundle, Ports
-from policyfuzz_services.agent.graph import Graph, Tiling
-from policyfuzz_services.agent.graph_inputs import connect
-from policyfuzz_services.agent.preprocessing import Preprocessor
-from policyfuzz_services.agent.row_by_row import RowByRow
-from policyfuzz_services.domain.actions import Actions, Rescaling, refuse_nan
+from policyfuzz_services.agent.bundle import NOISE_INPUT, STATE_PREFIX, Bundle, Ports
+from policyfuzz_services.agent.graph import Graph, RowByRow, Tiling
+from policyfuzz_services.agent.preprocessing import Preprocessor, stacked_frames
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import EpisodeError, SetupError, describe
-from policyfuzz_services.domain.policy_noise import Noise
+from policyfuzz_services.domain.randomness import EpisodeNoise
 from policyfuzz_services.domain.services import PolicyStart
-from policyfuzz_services.domain.spaces import ACTION_MASK
+from policyfuzz_services.domain.spaces import (
+    ACTION_MASK,
+    ActionDecoder,
+    ActionRescaler,
+    Spaces,
+    TensorSpec,
+    refuse_nan,
+)
+
+
+def connect(graph: Graph, bundle: Bundle, spaces: Spaces) -> dict[str, Preprocessor]:
+    """Returns a preprocessor by the name of each input, or says how the two differ."""
+    trained, ports = bundle.description.spaces, bundle.description.ports or Ports()
+    others = ports.state.keys() | ports.constants.keys()
+    inputs = [
+        n for n in graph.shapes if not n.startswith((NOISE_INPUT, STATE_PREFIX)) and n not in others
+    ]
+    offered = {spec.name: spec for spec in spaces.observations}
+    if trained is None and not ports.inputs and len(inputs) == len(offered) == 1:
+        offered = {inputs[0]: spaces.observations[0]}
+    given = {n: offered[key] for n in inputs if (key := ports.inputs.get(n, n)) in offered}
+    due = {
+        name: graph.shapes[name] if trained else _row_shape(graph.whole_shapes[name], spec)
+        for name, spec in given.items()
+    }
+    preprocessors = {name: Preprocessor(spec, bundle, due[name]) for name, spec in given.items()}
+    complete = len(given) == len(inputs)
+    matching = complete and (trained is None or _same_meaning(trained, given, spaces.action))
+    if matching and all(preprocessor.fits for preprocessor in preprocessors.values()):
+        for name, preprocessor in preprocessors.items():
+            if not preprocessor.statistics_fit:
+                raise SetupError(
+                    f"The normalisation statistics have the shape {preprocessor.statistics_shape}, "
+                    f"but the environment's {given[name].name!r} is {given[name]}; name those that "
+                    "the policy was trained with."
+                )
+        return preprocessors
+
+    frames = bundle.description.frame_stack
+    counts = {stacked_frames(spec.shape, due[name]) for name, spec in given.items()}
+    if matching and len(counts) == 1 and (count := counts.pop()) and count != frames:
+        advice = (
+            f"if it was trained with a frame stack, declare `frame_stack: {count}` with the policy "
+            "in a campaign file"
+        )
+    elif trained is None and not complete:
+        advice = (
+            "say which observation each input takes under the policy's `onnx.inputs` in a campaign "
+            "file, and pair inputs of recurrent state with their outputs under `onnx.state`"
+        )
+    else:
+        advice = (
+            "check the environment's name and arguments, and declare the wrappers that the policy "
+            "was trained with in a campaign file"
+        )
+    own = trained or f"the inputs { ({name: graph.whole_shapes[name] for name in inputs}) }"
+    stacked = f" (stacked {frames} times for the policy)" if frames > 1 else ""
+    raise SetupError(f"The policy has {own}, but the environment has {spaces}{stacked}; {advice}.")
+
+
+def _row_shape(whole: tuple[object, ...], spec: TensorSpec) -> tuple[object, ...]:
+    """An input's shape without the axes for the batch and for time, which it may lack."""
+    extra = len(whole) - len(spec.shape)
+    fixed = [size for size in whole[: max(extra, 0)] if isinstance(size, int) and size != 1]
+    # Behind a batch axis, a longer one is part of the observation, such as a window of steps.
+    return whole[extra:] if extra in (0, 1) or (extra > 1 and not fixed) else whole[1:]
+
+
+def _same_meaning(trained: Spaces, given: dict[str, TensorSpec], action: TensorSpec) -> bool:
+    pairs = [(spec, given[spec.name]) for spec in trained.observations if spec.name in given]
+    return trained.action.shape == action.shape and all(
+        due.kind == other.kind and ("discrete" not in due.kind or due.choices == other.choices)
+        for due, other in [*pairs, (trained.action, action)]
+    )
+
 
 # From the rows of episodes and their inputs to their actions or scores.
 _Network: TypeAlias = Callable[[Array, Arrays], Array]
@@ -46,13 +120,13 @@ class GraphPolicy:
             network = self._network(shapes, len(start.seeds))
         except Exception as error:
             raise SetupError(f"The policy's graph does not run: {describe(error)}.") from error
-        (noise_size,) = self.graph.shapes.get(NOISE, (0,))
+        (noise_size,) = self.graph.shapes.get(NOISE_INPUT, (0,))
         return NetworkSession(self.bundle, preprocessors, start, network, noise_size)
 
     def _network(self, shapes: dict[str, tuple[int, ...]], episodes: int) -> _Network:
         graph, ports = self.graph, self._ports
         if self.bundle.description.spaces or any(
-            n.startswith((NOISE, STATE)) for n in graph.shapes
+            n.startswith((NOISE_INPUT, STATE_PREFIX)) for n in graph.shapes
         ):
             return self._batched(shapes, episodes)
         has_batch_axis = all(len(graph.whole_shapes[n]) == len(s) + 1 for n, s in shapes.items())
@@ -83,7 +157,7 @@ class BatchedNetwork:
         self._states = {
             name: np.zeros((episodes, *shape), dtype=graph.dtypes[name])
             for name, shape in graph.shapes.items()
-            if name.startswith(STATE)
+            if name.startswith(STATE_PREFIX)
         }
 
     def __call__(self, rows: Array, feeds: Arrays) -> Array:
@@ -112,10 +186,10 @@ class NetworkSession:
         self._network = network
         self._episodes = len(start.seeds)
         self._masked = description.masked
-        self._actions = Actions(action)
-        self._noise = Noise(start.seeds) if start.policy.stochastic else None
+        self._actions = ActionDecoder(action)
+        self._noise = EpisodeNoise(start.seeds) if start.policy.stochastic else None
         own = description.spaces.action if description.spaces else None
-        self._rescale = Rescaling(own, action) if description.rescale_actions else None
+        self._rescale = ActionRescaler(own, action) if description.rescale_actions else None
 
     def act(self, rows: Array, observations: Arrays) -> Array:
         feeds = {
@@ -124,7 +198,7 @@ class NetworkSession:
         }
         if size := self._noise_size:
             noise = self._noise
-            feeds[NOISE] = noise.normal(rows, size) if noise else np.zeros((len(rows), size))
+            feeds[NOISE_INPUT] = noise.normal(rows, size) if noise else np.zeros((len(rows), size))
         try:
             output = self._network(rows, feeds)
         except Exception as error:

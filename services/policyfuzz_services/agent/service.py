@@ -7,17 +7,16 @@ from typing import Protocol, TypeAlias
 
 from cachetools import TTLCache
 
-from policyfuzz_services.agent.bundle import UNCONVERTED, Bundle
-from policyfuzz_services.agent.bundle_checks import refuse_external_data
+from policyfuzz_services.agent.bundle import UNCONVERTED, Bundle, refuse_external_data
 from policyfuzz_services.agent.function_policy import FunctionPolicy
 from policyfuzz_services.agent.graph_policy import GraphPolicy
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import LimitError, SetupError
 from policyfuzz_services.domain.services import PolicySession, PolicyStart
-from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.logs import events
-from policyfuzz_services.simulation.environments.carla.agents.pcla import PclaPolicy
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.environments.carla.driving import require_driving
+from policyfuzz_services.simulation.environments.carla.pcla import PclaPolicy
 
 
 class _Policy(Protocol):

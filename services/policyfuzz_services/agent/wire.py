@@ -11,9 +11,14 @@ from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError
 from policyfuzz_services.domain.services import Agent, PolicySession, PolicyStart
 from policyfuzz_services.domain.spaces import ACTION_MASK, check_rows
-from policyfuzz_services.runtime.rpc.channels import Connection, Stream
-from policyfuzz_services.runtime.rpc.messages import array, arrays, pack, unpack
-from policyfuzz_services.runtime.rpc.serving import Service, first
+from policyfuzz_services.runtime.rpc.channels import BidirectionalStream, Connection
+from policyfuzz_services.runtime.rpc.messages import (
+    pack,
+    tensor_to_array,
+    tensors_to_arrays,
+    unpack,
+)
+from policyfuzz_services.runtime.rpc.serving import Service, first_request
 
 # Below an environment's usual step timeout, so that a silent replica is not taken for a hang.
 _ACT_SECONDS = 20.0
@@ -33,14 +38,14 @@ class _Servicer(pb_grpc.AgentServiceServicer):
     def Act(
         self, requests: Iterator[pb.ActRequest], _: grpc.ServicerContext
     ) -> Iterator[pb.ActResponse]:
-        start = unpack(PolicyStart, first(requests, "start").start)
+        start = unpack(PolicyStart, first_request(requests, "start").start)
         with closing(self._agent.open(start)) as session:
             yield pb.ActResponse()
             for request in requests:
                 if request.HasField("end"):
                     break
-                rows = array(request.observe.rows, "rows")
-                observations = arrays(request.observe.observations)
+                rows = tensor_to_array(request.observe.rows, "rows")
+                observations = tensors_to_arrays(request.observe.observations)
                 _check(start, rows, observations)
                 yield pack(pb.ActResponse, actions=session.act(rows, observations))
 
@@ -59,18 +64,20 @@ class RemoteAgent:
         self._stub = pb_grpc.AgentServiceStub(connection.channel)
 
     def open(self, start: PolicyStart) -> PolicySession:
-        return _RemoteSession(Stream(self._connection, self._stub.Act), start)
+        return _RemoteSession(BidirectionalStream(self._connection, self._stub.Act), start)
 
 
 class _RemoteSession:
-    def __init__(self, stream: Stream[pb.ActRequest, pb.ActResponse], start: PolicyStart) -> None:
+    def __init__(
+        self, stream: BidirectionalStream[pb.ActRequest, pb.ActResponse], start: PolicyStart
+    ) -> None:
         self._stream = stream
         self._in_world = bool(start.worlds)
         self._exchange(pack(pb.ActRequest, start=start), _OPEN_SECONDS)
 
     def act(self, rows: Array, observations: Arrays) -> Array:
         request = pack(pb.ActRequest, observe={"rows": rows, "observations": observations})
-        return array(self._exchange(request, _ACT_SECONDS).actions, "actions")
+        return tensor_to_array(self._exchange(request, _ACT_SECONDS).actions, "actions")
 
     def close(self) -> None:
         with closing(self._stream), suppress(PolicyfuzzError):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from policyfuzz_services.domain.services import Fuzzer, Metrics, Simulation, Validation
-from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.retries import PATIENCE_SECONDS
+from policyfuzz_services.runtime.user_code import CodeAccess
 
 
 @dataclass(frozen=True, kw_only=True)

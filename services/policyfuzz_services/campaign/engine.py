@@ -1,4 +1,7 @@
-"""The campaign loop: ask, test, tell and store, in an order that timing cannot change."""
+"""The campaign loop: ask, test, tell and store, in an order that timing cannot change.
+
+Runs the agent on a shard of cases, and the validator on its crashes.
+"""
 
 import itertools
 import math
@@ -6,21 +9,58 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.cautions import SetupCautions
 from policyfuzz_services.campaign.checkpointer import Checkpointer
-from policyfuzz_services.campaign.tester import Tester
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import PolicyfuzzError, SessionLostError, SetupError
 from policyfuzz_services.domain.notices.campaigns import CAMPAIGN_STOPPED, SEARCH_EXHAUSTED
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.records import Proposals, Results, Tests
-from policyfuzz_services.domain.services import FuzzerSession, FuzzerSetup
+from policyfuzz_services.domain.records import Cases, Needs, Prefixes, Proposals, Results, Tests
+from policyfuzz_services.domain.services import CrashClaim, FuzzerSession, FuzzerSetup, Validation
+from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Status, Summary
 from policyfuzz_services.rollout.runner import Runner
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tester:
+    manifest: Manifest
+    runner: Runner
+    validation: Validation
+    needs: Needs
+    judge: Callable[[Prefixes], Array]
+
+    def __call__(self, cases: Cases) -> Results:
+        spec = self.manifest.spec
+        results = self.runner.rollout(
+            spec.env, spec.agent, cases, needs=self.needs, judge=self.judge
+        )
+        return self._validated(spec.validator, cases, results) if spec.validator else results
+
+    def _validated(self, validator: PolicySpec, cases: Cases, results: Results) -> Results:
+        names = self.manifest.environment.verdict_extras
+        extras = {name: np.full(len(cases), np.nan) for name in names}
+        verdicts, errors = results.verdicts.copy(), list(results.errors)
+        if len(rows := np.flatnonzero(results.crashed)):
+            claim = CrashClaim(
+                env=self.manifest.spec.env,
+                validator=validator,
+                cases=cases[rows],
+                extras={name: column[rows] for name, column in results.extras.items()},
+            )
+            answer = self.runner.finish(lambda: self.validation.validate(claim))
+            verdicts[rows] = answer.verdicts
+            for name in names:
+                extras[name][rows] = answer.extras.get(name, np.nan)
+            for row, error in zip(rows.tolist(), answer.errors, strict=True):
+                errors[row] = error and f"With the validator: {error}"
+        return replace(results, verdicts=verdicts, errors=errors, extras=results.extras | extras)
+
 
 # Each waking takes time from the workers, so it is frequent only near the end of a time budget.
 _POLL_SECONDS, _LAST_POLL_SECONDS = 0.2, 0.05

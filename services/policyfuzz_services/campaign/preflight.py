@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator
 
-from policyfuzz_services.campaign.cautions import SetupCautions, evidence_in
-from policyfuzz_services.campaign.effects import Effects
-from policyfuzz_services.campaign.independence import examine_independence, same_episodes
-from policyfuzz_services.campaign.requirement_findings import undisturbed_finding
-from policyfuzz_services.campaign.robot_checks import WalkingTest, term_sizes
+from policyfuzz_services.campaign.cautions import SetupCautions, count_evidence, undisturbed_finding
+from policyfuzz_services.campaign.episode_checks import Effects, examine_independence, same_episodes
+from policyfuzz_services.campaign.robot_preflight import WalkingTest, describe_term_sizes
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
-from policyfuzz_services.domain.margins import failure_marks
+from policyfuzz_services.domain.failures import failure_masks
 from policyfuzz_services.domain.notices.campaigns import ALWAYS_FAILS, RANGES_TOO_HARSH
-from policyfuzz_services.domain.notices.notice import distinct, sentences
+from policyfuzz_services.domain.notices.notice import deduplicate_notices, notice_texts
 from policyfuzz_services.domain.records import Cases, Outcome, Results
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
 from policyfuzz_services.domain.summary import Finding, Manifest
-from policyfuzz_services.rollout.random_cases import measuring_cases
+from policyfuzz_services.rollout.random_cases import draw_sample_block
 from policyfuzz_services.rollout.runner import Runner
 
 _FEW, _ENOUGH, _THOROUGH = 4, 40, 200
@@ -24,7 +22,7 @@ _LEAST_AGREEMENT = 0.75
 _OF_WEAK_AGENT = ("agent baseline", "requirement ")
 
 
-def refuse_implausible(manifest: Manifest, runner: Runner, has_gate: bool = False) -> Manifest:
+def run_preflight(manifest: Manifest, runner: Runner, has_gate: bool = False) -> Manifest:
     """The brief form, run before each campaign. What cannot run is refused even if forced.
 
     Returns the manifest to run, whose episodes run one at a time if they have to. Work that
@@ -45,16 +43,16 @@ def refuse_implausible(manifest: Manifest, runner: Runner, has_gate: bool = Fals
     elif manifest.environment.repeatable:
         preflight.repeatability()
     spec = preflight.manifest.spec
-    agent = spec.agent.replace(notices=distinct([*spec.agent.notices, *notices]))
+    agent = spec.agent.replace(notices=deduplicate_notices([*spec.agent.notices, *notices]))
     return preflight.manifest.replace(spec=spec.replace(agent=agent))
 
 
-def refuse_unfit(manifest: Manifest, runner: Runner) -> None:
+def check_runnable(manifest: Manifest, runner: Runner) -> None:
     """Refuses only what cannot run."""
     _Preflight(manifest, runner, thorough=False).refuse_unfit()
 
 
-def settle_sharing(manifest: Manifest, runner: Runner) -> Manifest:
+def isolate_episodes_if_needed(manifest: Manifest, runner: Runner) -> Manifest:
     """Returns the manifest, with episodes one at a time if they have to be."""
     preflight = _Preflight(manifest, runner, thorough=False)
     preflight.repeatability()
@@ -83,7 +81,7 @@ class _Preflight:
         # As many as take about ten seconds, for an environment as slow as a driving simulator too.
         affordable = max(_FEW, int(10 * self._info.nominal_rate))
         count = min(_THOROUGH if thorough else _ENOUGH, affordable)
-        self._cases = measuring_cases(runner.simulation, spec, count)
+        self._cases = draw_sample_block(runner.simulation, spec, count)
         self._policies = dict(zip(("agent", "validator"), spec.policies, strict=False))
         self._first: dict[str, Results] = {}
         self._all: dict[str, Results] = {}
@@ -95,7 +93,7 @@ class _Preflight:
         return self.manifest.spec
 
     def spaces(self) -> Iterator[Finding]:
-        terms = term_sizes(self.manifest)
+        terms = describe_term_sizes(self.manifest)
         for role, policy in self._policies.items():
             name = f"{role} spaces"
             try:
@@ -144,7 +142,7 @@ class _Preflight:
         if (self._info.default_agent or self._info.robot) and not spec.names_code:
             # A benchmark's episodes are independent, which leaves the policy's rounding to test.
             count = _FEW
-        cases = measuring_cases(self._runner.simulation, spec, count)
+        cases = draw_sample_block(self._runner.simulation, spec, count)
         found = examine_independence(self._runner, spec.env, spec.agent, cases)
         if found.unrepeatable:
             detail = (
@@ -167,9 +165,9 @@ class _Preflight:
 
     def _declarations(self) -> list[Finding]:
         setup_cautions = SetupCautions(self.manifest, self._runner.simulation)
-        findings = setup_cautions.findings(evidence_in(self._first["agent"]))
+        findings = setup_cautions.findings(count_evidence(self._first["agent"]))
         if self._thorough or not all(finding.passed for finding in findings):
-            findings = setup_cautions.findings(evidence_in(self._on_all_cases("agent")))
+            findings = setup_cautions.findings(count_evidence(self._on_all_cases("agent")))
         return findings
 
     def _agreement(self) -> Finding:
@@ -223,13 +221,13 @@ class _Preflight:
                 "these inputs, or the crash rule, the arguments or the wrappers are not the ones "
                 "that it was trained for."
             )
-            detail = " ".join([detail, *sentences(self._policies[role].notices)])
+            detail = " ".join([detail, *notice_texts(self._policies[role].notices)])
         yield Finding(name=f"{role} baseline", passed=passed, detail=detail)
 
     def _failures(self, results: Results) -> int:
         """Counts the crashes that cast doubt on the set-up, which for a robot are its falls."""
         if self._info.robot:
-            return int((failure_marks(self._info.requirements, results)[0] & results.crashed).sum())
+            return int((failure_masks(self._info.requirements, results)[0] & results.crashed).sum())
         return int(results.crashed.sum())
 
     def _copes_undisturbed(self, role: str) -> bool:

@@ -9,13 +9,13 @@ from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import LimitError, SetupError
-from policyfuzz_services.domain.services import FuzzerSetup, Plan, Policies
+from policyfuzz_services.domain.services import FuzzerSetup, PolicyStore, StrategyPlan
 from policyfuzz_services.domain.spec import NO_POLICY, CampaignSpec, PolicySpec, ResolvedSpec
 from policyfuzz_services.domain.summary import Manifest
-from policyfuzz_services.rollout.random_cases import measuring_cases
+from policyfuzz_services.rollout.random_cases import draw_sample_block
 from policyfuzz_services.rollout.runner import Runner
-from policyfuzz_services.runtime.bundled import bundled_agents
-from policyfuzz_services.runtime.identity import as_of_now
+from policyfuzz_services.runtime.files import bundled_agents
+from policyfuzz_services.runtime.identity import with_current_versions
 
 DEFAULT_SECONDS = 60.0
 _LEAST_BATCHES = 40
@@ -27,19 +27,19 @@ _LEAST_LAG, _MOST_LAG = 3, 8
 def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
     env = spec.env.seen_by(spec.agent) if spec.agent else spec.env
     info = backends.simulation.describe(env)
-    agent = stored_policy(spec.agent, info.default_agent, backends.metrics)
+    agent = resolve_policy(spec.agent, info.default_agent, backends.metrics)
     if agent is None:
         raise SetupError(f"{env.name!r} has no bundled agent; name yours with --agent.")
     time = None if spec.tests else spec.time or DEFAULT_SECONDS
     expected_tests = spec.tests or int((time or 0) * info.nominal_rate)
-    sizes = settled_sizes(spec, info, expected_tests)
+    sizes = resolve_sizes(spec, info, expected_tests)
     if 8 * sizes["batch_size"] * info.input_space.dim > limits.BATCH_BYTES:
         raise LimitError(
             f"A batch's inputs may take {limits.BATCH_BYTES // limits.MIB} MiB; lower batch_size."
         )
     settled = {
         "agent": agent,
-        "validator": stored_policy(spec.validator, info.default_validator, backends.metrics),
+        "validator": resolve_policy(spec.validator, info.default_validator, backends.metrics),
         "strategy": spec.strategy or ("portfolio" if info.input_space.mutable.any() else "random"),
         "time": time,
     }
@@ -52,10 +52,10 @@ def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
         created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         status="queued",
     )
-    return as_of_now(manifest, backends.code)
+    return with_current_versions(manifest, backends.code)
 
 
-def settled_sizes(spec: CampaignSpec, info: EnvironmentInfo, expected_tests: int) -> dict[str, int]:
+def resolve_sizes(spec: CampaignSpec, info: EnvironmentInfo, expected_tests: int) -> dict[str, int]:
     batch_size = spec.batch_size or _batch_size(expected_tests, info)
     # The same share of the budget is in flight as with the least lag and the fewest batches.
     lag = _LEAST_LAG * expected_tests // (_LEAST_BATCHES * batch_size)
@@ -66,12 +66,12 @@ def settled_sizes(spec: CampaignSpec, info: EnvironmentInfo, expected_tests: int
     }
 
 
-def _plan(spec: ResolvedSpec, info: EnvironmentInfo, backends: Backends) -> Plan:
+def _plan(spec: ResolvedSpec, info: EnvironmentInfo, backends: Backends) -> StrategyPlan:
     """A pause that most episodes never reach is planned again, as if they ended at the horizon."""
     plan = backends.fuzzer.plan(FuzzerSetup(spec=spec, environment=info))
     if plan.needs.pause_step is None:
         return plan
-    cases = measuring_cases(backends.simulation, spec, _LENGTH_SAMPLES)
+    cases = draw_sample_block(backends.simulation, spec, _LENGTH_SAMPLES)
     with Runner(backends.simulation, spec.workers or backends.workers) as runner:
         results = runner.run(spec.env, spec.agent, cases)
     lengths = results.steps[results.complete]
@@ -92,8 +92,8 @@ def _batch_size(expected_tests: int, info: EnvironmentInfo) -> int:
     return max(1, min(info.parallel_episodes, size))
 
 
-def stored_policy(
-    given: PolicySpec | None, default: str | None, store: Policies
+def resolve_policy(
+    given: PolicySpec | None, default: str | None, store: PolicyStore
 ) -> PolicySpec | None:
     policy = given or PolicySpec(policy=default or NO_POLICY)
     if policy.policy == NO_POLICY:

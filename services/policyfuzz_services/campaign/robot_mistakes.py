@@ -30,7 +30,7 @@ _SIDES = [
     ("LH", "RH"),
 ]
 _OTHER_SIDE = dict(_SIDES) | {right: left for left, right in _SIDES}
-_MOST_TERMS_MOVED = 10
+_MAX_TERMS_MOVED = 10
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ class Fix:
     """The share of a walking robot's error below which it is worth a mention."""
 
 
-def fixes(robot: RobotSpec, info: RobotInfo, only_amounts: bool = False) -> list[Fix]:
+def candidate_fixes(robot: RobotSpec, info: RobotInfo, only_amounts: bool = False) -> list[Fix]:
     """Each differs from `robot`, and from those before it."""
     seen, found = {robot.model_dump_json()}, []
     kinds = (
-        _scales,
-        _decimations,
-        *(() if only_amounts else (_joint_orders, _term_orders, _conventions)),
+        _scale_fixes,
+        _decimation_fixes,
+        *(() if only_amounts else (_joint_order_fixes, _term_order_fixes, _convention_fixes)),
     )
     for fix in itertools.chain.from_iterable(kind(robot, info) for kind in kinds):
         if (key := fix.robot.model_dump_json()) not in seen:
@@ -56,7 +56,7 @@ def fixes(robot: RobotSpec, info: RobotInfo, only_amounts: bool = False) -> list
     return found
 
 
-def _joint_orders(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
+def _joint_order_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
     names, depths = info.joints, np.array(info.depths)
     by_leg = np.argsort(info.joint_ids)
     bases = {"by leg": by_leg, "of the scene's actuators": np.argsort(info.actuator_ids)}
@@ -94,12 +94,12 @@ def _joint_orders(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
         )
 
 
-def _scales(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
+def _scale_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
     terms = robot.observation
     for index, (term, size) in enumerate(zip(terms, info.term_sizes, strict=True)):
         for scale in (each for each in _USUAL_SCALES.get(term.term, ()) if len(each) in (1, size)):
-            changed = _with_term(robot, index, term.replace(scale=list(map(float, scale))))
-            yield Fix(f"the scale {_shown(scale)} on the term {term.label}", changed)
+            changed = _replace_term(robot, index, term.replace(scale=list(map(float, scale))))
+            yield Fix(f"the scale {_format_scale(scale)} on the term {term.label}", changed)
     for place, text in ((0, "legged_gym's usual scales on all terms"), (1, "no scale on any term")):
         own = [t.replace(scale=_usual_scale(t, place)) for t in terms]
         yield Fix(text, robot.replace(observation=own))
@@ -112,7 +112,7 @@ def _usual_scale(term: Term, place: int) -> list[float]:
     return [1.0] if place else list(map(float, scales[0]))
 
 
-def _decimations(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
+def _decimation_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
     for decimation in (round(1 / (rate * info.timestep)) for rate in _RATES):
         if decimation and decimation != info.decimation:
             rate = 1 / (decimation * info.timestep)
@@ -122,9 +122,9 @@ def _decimations(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
             yield replace(fix, convincing=1) if round(rate) == _RATES[0] else fix
 
 
-def _term_orders(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
+def _term_order_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
     terms = robot.observation
-    places = range(min(len(terms), _MOST_TERMS_MOVED))
+    places = range(min(len(terms), _MAX_TERMS_MOVED))
     for first, second in itertools.combinations(places, 2):
         swapped = list(terms)
         swapped[first], swapped[second] = terms[second], terms[first]
@@ -137,16 +137,16 @@ def _term_orders(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
         yield Fix(advice, robot.replace(observation=moved))
 
 
-def _conventions(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
+def _convention_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
     others = {"joint_positions": "joint_angles", "joint_angles": "joint_positions"}
     for index, term in enumerate(robot.observation):
         if term.term == "phase":
             order = term.order[::-1]
             advice = f"order: [{', '.join(order)}] on the term phase"
-            yield Fix(advice, _with_term(robot, index, term.replace(order=order)))
+            yield Fix(advice, _replace_term(robot, index, term.replace(order=order)))
         if other := others.get(term.term):
             advice = f"the term {other} in place of {term.term}"
-            yield Fix(advice, _with_term(robot, index, term.replace(term=other)))
+            yield Fix(advice, _replace_term(robot, index, term.replace(term=other)))
     lengths = {term.history for term in robot.observation}
     if max(robot.history, *lengths) > 1:
         other = "newest_first" if robot.history_order == "oldest_first" else "oldest_first"
@@ -157,11 +157,11 @@ def _conventions(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
         yield Fix(advice, robot.replace(observation=terms, history=own))
 
 
-def _with_term(robot: RobotSpec, index: int, term: Term) -> RobotSpec:
+def _replace_term(robot: RobotSpec, index: int, term: Term) -> RobotSpec:
     terms = robot.observation
     return robot.replace(observation=[*terms[:index], term, *terms[index + 1 :]])
 
 
-def _shown(scale: Sequence[float]) -> str:
+def _format_scale(scale: Sequence[float]) -> str:
     text = ", ".join(f"{each:g}" for each in scale)
     return f"[{text}]" if len(scale) > 1 else text

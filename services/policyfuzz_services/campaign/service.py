@@ -1,4 +1,7 @@
-"""The campaign service, in the caller's process: a campaign runs on a thread of its own."""
+"""The campaign service, in the caller's process: a campaign runs on a thread of its own.
+
+The campaign service on a server: checks uploads, and restores campaigns after a restart.
+"""
 
 import logging
 import threading
@@ -22,16 +25,16 @@ from policyfuzz_services.domain.errors import (
     UnavailableError,
     describe,
 )
-from policyfuzz_services.domain.names import new_name
 from policyfuzz_services.domain.notices.campaigns import RESUMED_WITH_CHANGES
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.services import FileChunk
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, Resources
 from policyfuzz_services.domain.summary import Finding, Manifest, Status, Summary
 from policyfuzz_services.rollout.runner import Runner
-from policyfuzz_services.runtime.identity import changes
+from policyfuzz_services.runtime.files import generate_name
+from policyfuzz_services.runtime.identity import changed_dependencies
 from policyfuzz_services.runtime.logs import current_campaign, events
-from policyfuzz_services.runtime.retries import retrying
+from policyfuzz_services.runtime.retries import make_retrier
 
 T = TypeVar("T")
 
@@ -54,7 +57,7 @@ class LocalCampaigns:
 
         `has_gate` says that they are part of a verdict, which a hopeless agent gets too.
         """
-        self._refuse_implausible = partial(preflight.refuse_implausible, has_gate=has_gate)
+        self._refuse_implausible = partial(preflight.run_preflight, has_gate=has_gate)
         self._backends = backends
         self._metrics = backends.metrics
         self._patience = min(backends.patience, _BRIEF_PATIENCE_SECONDS)
@@ -76,7 +79,7 @@ class LocalCampaigns:
         self._refuse_crowding()
         manifest = self._patiently(self._preflight, spec, self._refuse_implausible)
         strategy = manifest.spec.strategy
-        name = campaign or new_name(spec.env.name, strategy)
+        name = campaign or generate_name(spec.env.name, strategy)
         summary = Summary(id=name, status="queued", env=spec.env.name, strategy=strategy)
         with self._lock:
             self._get_ready()
@@ -133,7 +136,7 @@ class LocalCampaigns:
             if self._closed.wait(seconds):
                 self._get_ready()
 
-        return retrying(self._patience, pause)(attempt)
+        return make_retrier(self._patience, pause)(attempt)
 
     def _refuse_crowding(self) -> None:
         if self.count("queued") >= MOST_WAITING:
@@ -199,7 +202,7 @@ class LocalCampaigns:
         campaign = run.summary.id
         current_campaign.set(campaign)
         try:
-            retry = retrying(self._backends.patience, progress=lambda: run.checkpointed)
+            retry = make_retrier(self._backends.patience, progress=lambda: run.checkpointed)
             run.summary = retry(self._attempt, run, resources)
         except Exception as error:
             _log.debug("The campaign %s failed", campaign, exc_info=error)
@@ -224,7 +227,7 @@ class LocalCampaigns:
         if checkpoint.summary.status == "finished":
             self._metrics.commit(checkpoint)
             return checkpoint.summary
-        if changed := changes(manifest, self._backends.code):
+        if changed := changed_dependencies(manifest, self._backends.code):
             noted = checkpoint.summary.with_notices([RESUMED_WITH_CHANGES(changed=changed)])
             checkpoint = replace(checkpoint, summary=noted)
         running = checkpoint.summary.replace(status="running", reason="")
@@ -247,3 +250,58 @@ class LocalCampaigns:
         except PolicyfuzzError as error:
             _log.debug("Cannot store how %s ended", latest.id, exc_info=error)
         return latest.replace(**ending)
+
+
+_RETRY_SECONDS = 1.0
+
+
+class RecoveringCampaigns(LocalCampaigns):
+    """Carries on with the campaigns that the last server on this store left unfinished."""
+
+    def __init__(self, backends: Backends, at_once: int, vet: Callable[[bytes], None]) -> None:
+        """`vet` raises for an upload that is not to be stored."""
+        super().__init__(backends, at_once)
+        self._vet = vet
+        self._recovered = False
+
+    def carry_on(self) -> None:
+        """Starts the unfinished campaigns as soon as the metrics service answers."""
+        threading.Thread(target=self._recover_soon, daemon=True).start()
+
+    def upload(self, bundle: bytes) -> str:
+        self._vet(bundle)
+        return super().upload(bundle)
+
+    def watch(self, campaign: str) -> Iterator[Summary]:
+        for summary in super().watch(campaign):
+            if summary.reason == "shutdown":
+                raise UnavailableError(
+                    "The campaign service has stopped; the campaign goes on when it is back."
+                )
+            yield summary
+
+    def _get_ready(self) -> None:
+        # Before any answer, or a campaign that is about to go on would be reported as killed.
+        if not self._recovered:
+            self._recover()
+        super()._get_ready()
+
+    def _recover(self) -> None:
+        with self._lock:
+            if self._recovered or self._closed.is_set():
+                return
+            for stored in self._metrics.summarise_all():
+                if stored.active or stored.reason in ("killed", "shutdown"):
+                    self._start(stored.replace(status="queued", reason=""), Resources())
+            self._recovered = True
+
+    def _recover_soon(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self._get_ready()
+            except UnavailableError:
+                self._closed.wait(_RETRY_SECONDS)
+                continue
+            except PolicyfuzzError as error:
+                events.error("Cannot look for unfinished campaigns. %s", error)
+            return

@@ -1,28 +1,66 @@
-"""A campaign's running totals, and the digest of its tests."""
+"""A campaign's running totals, and the digest of its tests.
+
+How far a search has come: the least margins, and the last failure of a new kind.
+"""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from policyfuzz_services.campaign.cautions import evidence_in
-from policyfuzz_services.campaign.requirement_findings import broken_counts
-from policyfuzz_services.campaign.search_totals import SearchTotals
+from policyfuzz_services.campaign.cautions import broken_counts, count_evidence
 from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.actions_only import without_states
-from policyfuzz_services.domain.digest import extend_digest
-from policyfuzz_services.domain.gates import waived
-from policyfuzz_services.domain.hashing import HashSet
+from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.failure_kinds import FailureKinds
+from policyfuzz_services.domain.failures import UNBOUNDED, named_margins
+from policyfuzz_services.domain.gates import apply_waivers
 from policyfuzz_services.domain.notices.campaigns import (
+    ONE_ENV_SEED,
     SEARCH_NOT_GUIDED,
     STATES_NOT_KEPT,
     TEST_ERROR,
     UNCONFIRMED_CRASHES,
 )
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.notices.sampling import ONE_ENV_SEED
-from policyfuzz_services.domain.records import Outcome, Phase, Results, Tests, Verdict
+from policyfuzz_services.domain.randomness import HashSet
+from policyfuzz_services.domain.records import (
+    Cases,
+    Outcome,
+    Phase,
+    Results,
+    Tests,
+    Verdict,
+    drop_states,
+    extend_digest,
+)
 from policyfuzz_services.domain.summary import Manifest, Summary
-from policyfuzz_services.rollout.random_cases import has_one_seed
+from policyfuzz_services.rollout.random_cases import has_fixed_env_seed
+
+
+class SearchTotals:
+    saved = ("_tests", "_least", "_kinds", "_last_new")
+
+    def __init__(self, info: EnvironmentInfo) -> None:
+        self._requirements = list(info.requirements)
+        self._tests = 0
+        self._least: dict[str, float] = {}
+        self._kinds = FailureKinds(info)
+        self._last_new: int | None = None
+
+    def add(self, cases: Cases, results: Results) -> None:
+        self._tests += len(cases)
+        if (complete := results.complete).any():
+            for name, margins in named_margins(self._requirements, results).items():
+                least = min(float(margins[complete].min()), self._least.get(name, UNBOUNDED))
+                self._least |= {name: least} if least < UNBOUNDED else {}
+        if (new := self._kinds.add(cases, results)[0]).any():
+            self._last_new = int(cases.ids[new][-1])
+
+    def fields(self, tests: int) -> dict[str, Any]:
+        """Returns its part of a summary; none if the campaign began before these were counted."""
+        since = None if self._last_new is None else tests - 1 - self._last_new
+        found = {"least_margins": dict(self._least), "tests_since_new_kind": since}
+        return found if tests == self._tests else {}
 
 
 class Totals:
@@ -39,7 +77,7 @@ class Totals:
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
-        self._has_one_seed = has_one_seed(manifest.spec, manifest.environment.input_space)
+        self._has_one_seed = has_fixed_env_seed(manifest.spec, manifest.environment.input_space)
         self.counts = {"tests": 0, "errors": 0}
         self._digest = b""
         self._cases = HashSet()
@@ -55,7 +93,7 @@ class Totals:
         broken = np.flatnonzero([bool(error) for error in results.errors])
         added = {
             "tests": len(tests),
-            **evidence_in(results),
+            **count_evidence(results),
             "valid": (results.verdicts == Verdict.VALID).sum(),
             "unconfirmed": (results.verdicts == Verdict.UNCONFIRMED).sum(),
             "stopped": (results.outcomes == Outcome.STOPPED).sum(),
@@ -105,7 +143,7 @@ class Totals:
             unique_crashes=len(self._cases),
             distinct_crashes=len(self._trajectories),
             digest=self._digest.hex(),
-            notices=waived([*own, *notices], spec.accept),
+            notices=apply_waivers([*own, *notices], spec.accept),
         )
 
     def _for_storage(self, results: Results) -> Results:
@@ -117,5 +155,5 @@ class Totals:
             totals = self._kept_bytes + np.cumsum(sizes)
             self._kept_bytes = int(totals[-1])
             within = totals <= self._manifest.spec.keep_megabytes * limits.MIB
-            paths = without_states(paths.only(results.crashed), ~within)
+            paths = drop_states(paths.only(results.crashed), ~within)
         return replace(results, trajectories=paths, descriptors=None)

@@ -11,8 +11,7 @@ from policyfuzz_services.domain.services import Campaigns, FileChunk
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, Resources
 from policyfuzz_services.domain.summary import Finding, Summary
 from policyfuzz_services.runtime.rpc.channels import SLOW_CALL_SECONDS, Connection
-from policyfuzz_services.runtime.rpc.messages import pack, unpack
-from policyfuzz_services.runtime.rpc.parts import bundle_parts, joined_bundle
+from policyfuzz_services.runtime.rpc.messages import bundle_messages, pack, receive_bundle, unpack
 from policyfuzz_services.runtime.rpc.serving import Service
 
 
@@ -29,7 +28,7 @@ class _Servicer(pb_grpc.CampaignServiceServicer):
     def Upload(
         self, requests: Iterator[pb.UploadRequest], _: grpc.ServicerContext
     ) -> pb.UploadResponse:
-        return pb.UploadResponse(policy=self._campaigns.upload(joined_bundle(requests)))
+        return pb.UploadResponse(policy=self._campaigns.upload(receive_bundle(requests)))
 
     def DescribeEnvironment(
         self, request: pb.DescribeEnvironmentRequest, _: grpc.ServicerContext
@@ -75,7 +74,7 @@ class RemoteCampaigns:
         self._stub = pb_grpc.CampaignServiceStub(connection.channel)
 
     def upload(self, bundle: bytes) -> str:
-        requests = bundle_parts(pb.UploadRequest, bundle)
+        requests = bundle_messages(pb.UploadRequest, bundle)
         return str(self._call(self._stub.Upload, requests, SLOW_CALL_SECONDS).policy)
 
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:

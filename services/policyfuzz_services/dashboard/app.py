@@ -24,7 +24,7 @@ from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import NotFoundError, PolicyfuzzError, SetupError, describe
 from policyfuzz_services.reporting import notice_text, phrases, subject_text
 from policyfuzz_services.reporting.page import template_options
-from policyfuzz_services.reporting.tables import shown
+from policyfuzz_services.reporting.tables import format_cell
 
 _UPLOAD_BYTES = 2 * limits.MODEL_BYTES
 _log = logging.getLogger(__name__)
@@ -37,8 +37,8 @@ def create_app(site: Site, authorization: str | None = None, is_tls: bool = Fals
     app.jinja_options = template_options(Path(__file__).with_name("templates"))
     app.jinja_env.filters.update(
         label=notice_text.label,
-        shown=shown,
-        number=phrases.number,
+        shown=format_cell,
+        number=phrases.format_number,
         without_folders=job_pages.without_folders,
     )
     app.jinja_env.globals.update(site=site, zip=zip, subject_text=subject_text)

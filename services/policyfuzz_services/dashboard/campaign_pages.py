@@ -12,25 +12,22 @@ from policyfuzz_services.dashboard.site import site
 from policyfuzz_services.dashboard.stored import StoredCampaign
 from policyfuzz_services.dashboard.tests_table import TestsTable
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
-from policyfuzz_services.domain.jobs.kinds import JobSpec
-from policyfuzz_services.domain.names import new_name
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import Resources
-from policyfuzz_services.metrics.store.job_results import ENVELOPES, TRIAGE, TRIAGES
-from policyfuzz_services.reporting import (
-    campaign_text,
-    canvas,
-    common,
-    gate_text,
-    subject_text,
-    triage_text,
-)
-from policyfuzz_services.reporting.envelope_section import envelope_section
-from policyfuzz_services.reporting.estimate_section import estimate_section
-from policyfuzz_services.reporting.history_section import estimates_table
+from policyfuzz_services.jobs.envelope.models import ENVELOPES
+from policyfuzz_services.jobs.envelope.plots import envelope_section
+from policyfuzz_services.jobs.estimate.report import estimate_gate_sentence, estimate_section
+from policyfuzz_services.jobs.registry import JobSpec
+from policyfuzz_services.jobs.report import findings
+from policyfuzz_services.jobs.report.evidence import estimates_table
+from policyfuzz_services.jobs.triage import report as triage_text
+from policyfuzz_services.jobs.triage.models import TRIAGES
+from policyfuzz_services.jobs.triage.report import modes_section
+from policyfuzz_services.metrics.store.job_results import TRIAGE
+from policyfuzz_services.reporting import canvas, subject_text
 from policyfuzz_services.reporting.page import Section
 from policyfuzz_services.reporting.progress_plots import margin_title
-from policyfuzz_services.reporting.triage_section import modes_section
+from policyfuzz_services.runtime.files import generate_name
 
 pages = flask.Blueprint("campaign", __name__)
 
@@ -55,7 +52,9 @@ def modes(name: str) -> str:
     campaign = StoredCampaign(name)
     if not (found := campaign.triage):
         return _result(campaign, "triage")
-    triage = triage_text.with_commands(found, site().typed(name), campaign.manifest.spec.names_code)
+    triage = triage_text.with_replay_commands(
+        found, site().typed(name), campaign.manifest.spec.names_code
+    )
 
     def make() -> Section:
         tests = campaign.overview.summary.tests
@@ -71,7 +70,7 @@ def envelope(name: str) -> str:
     if not campaign.evidence.envelopes:
         return _result(campaign, "envelope")
     found = campaign.evidence.envelopes[-1]
-    make = canvas.drawing()(lambda: envelope_section(found))
+    make = canvas.plot_style()(lambda: envelope_section(found))
     section = _cached(campaign.tag, campaign.version_of(ENVELOPES), make)
     return _result(campaign, "envelope", section, found.notices)
 
@@ -83,7 +82,7 @@ def rate(name: str) -> str:
         return _result(campaign, "estimate")
     found = campaign.evidence.estimates[-1]
     section = estimate_section(found)
-    gate = gate_text.of_estimate(found) if found.gate else None
+    gate = estimate_gate_sentence(found) if found.gate else None
     blocks = [gate, *section.blocks, estimates_table(campaign.evidence)]
     return _result(campaign, "estimate", Section(section.title, blocks), found.notices)
 
@@ -92,9 +91,12 @@ def rate(name: str) -> str:
 def setup(name: str) -> str:
     campaign = StoredCampaign(name)
     evidence = campaign.evidence
-    gaps = campaign_text.unmeasured(campaign.overview, evidence.envelope, evidence.estimate)
+    gaps = findings.missing_measurements(campaign.overview, evidence.envelope, evidence.estimate)
     gaps = [gap.replace("DIR", site().typed(name)) for gap in gaps]
-    tables = [*common.setup_tables([campaign.overview]), campaign_text.outcomes(campaign.overview)]
+    tables = [
+        *findings.setup_tables([campaign.overview]),
+        findings.outcomes_table(campaign.overview),
+    ]
     sections = [subject_text.untested_section(campaign.manifest, gaps), Section("Details", tables)]
     return flask.render_template("setup.html", campaign=campaign, sections=sections)
 
@@ -128,7 +130,7 @@ def start(kind: str, name: str) -> ResponseReturnValue:
         tests = flask.request.form.get("tests", "").strip()
         work = {"campaign": name, "options": {"tests": tests} if tests else {}}
     spec = JobSpec.parse({kind: work}, "Invalid option")
-    job = site().jobs.submit(spec, new_name(kind, StoredCampaign(name).tag))
+    job = site().jobs.submit(spec, generate_name(kind, StoredCampaign(name).tag))
     if kind in TABS:
         return flask.redirect(flask.url_for(TABS[kind], name=name), 303)
     return flask.redirect(flask.url_for("job.show", name=job.id), 303)

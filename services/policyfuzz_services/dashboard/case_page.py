@@ -18,11 +18,12 @@ from policyfuzz_services.dashboard.site import Site, site
 from policyfuzz_services.dashboard.stored import StoredCampaign
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import ConflictError, NotFoundError
-from policyfuzz_services.domain.jobs.kinds import JobSpec
-from policyfuzz_services.domain.jobs.replay import Replay, ReplaySpec
-from policyfuzz_services.domain.queries import ColumnRange, Query
-from policyfuzz_services.reporting import case_text, job_text
-from policyfuzz_services.reporting.episode_plot import TimeAxis
+from policyfuzz_services.domain.summary import ColumnRange, Query
+from policyfuzz_services.jobs.registry import JobSpec
+from policyfuzz_services.jobs.replay.models import Replay, ReplaySpec
+from policyfuzz_services.jobs.replay.plots import TimeAxis
+from policyfuzz_services.jobs.replay.report import recording_notices
+from policyfuzz_services.reporting import case_text
 
 pages = flask.Blueprint("case", __name__)
 
@@ -64,7 +65,7 @@ def show(test: int, name: str) -> str:
         command=f"policyfuzz replay {site().typed(name)} {test} {options}",
         job=job,
         recording=recording,
-        notices=recording and job_text.replay_doubts(recording.replay),
+        notices=recording and recording_notices(recording.replay),
         # A link from another site must not start work, which may run the campaign's code.
         starts_itself=not access.is_from_another_site(),
     )

@@ -5,10 +5,10 @@ from flask.typing import ResponseReturnValue
 
 from policyfuzz_services.dashboard.site import site
 from policyfuzz_services.dashboard.stored import StoredCampaign
-from policyfuzz_services.domain.jobs.kinds import JobSpec
-from policyfuzz_services.domain.jobs.regress import RegressSpec
-from policyfuzz_services.domain.names import new_name
+from policyfuzz_services.jobs.registry import JobSpec
+from policyfuzz_services.jobs.regress.models import RegressSpec
 from policyfuzz_services.reporting import side_by_side
+from policyfuzz_services.runtime.files import generate_name
 
 pages = flask.Blueprint("comparison", __name__)
 
@@ -39,5 +39,5 @@ def regress() -> ResponseReturnValue:
     # It is to run as it did in its own campaign, and to take nothing from the old agent.
     stated = ["wrappers", "stochastic", "frame_stack", "statistics"]
     work = RegressSpec.model_validate({"campaign": old.name, "agent": agent, "stated": stated})
-    job = site().jobs.submit(JobSpec(regress=work), new_name("regress", old.tag))
+    job = site().jobs.submit(JobSpec(regress=work), generate_name("regress", old.tag))
     return flask.redirect(flask.url_for("job.show", name=job.id), 303)

@@ -11,9 +11,10 @@ from policyfuzz_services.dashboard.campaign_pages import TABS
 from policyfuzz_services.dashboard.site import site
 from policyfuzz_services.dashboard.stored import tag_of, tags_in
 from policyfuzz_services.domain.errors import NotFoundError
-from policyfuzz_services.domain.jobs.kinds import ANY_FOLDER, KINDS, JobSummary
-from policyfuzz_services.domain.jobs.report import Report
 from policyfuzz_services.domain.model import Model
+from policyfuzz_services.jobs.registry import ANY_FOLDER, KINDS
+from policyfuzz_services.jobs.report.models import Report
+from policyfuzz_services.jobs.summary import JobSummary
 from policyfuzz_services.reporting.job_text import text_of
 
 pages = flask.Blueprint("job", __name__, url_prefix="/job")

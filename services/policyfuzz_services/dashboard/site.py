@@ -8,9 +8,10 @@ from typing import Protocol
 import flask
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.services import Jobs, Queries
+from policyfuzz_services.domain.services import Queries
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, Resources
 from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.jobs.service import Jobs
 
 
 class CampaignControl(Protocol):

@@ -8,17 +8,16 @@ from typing import Any
 
 from policyfuzz_services.dashboard.site import site
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
-from policyfuzz_services.domain.jobs.kinds import JobSummary
-from policyfuzz_services.domain.jobs.triage import Triage
 from policyfuzz_services.domain.notices.campaigns import DAMAGED_RESULT
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.summary import Summary
-from policyfuzz_services.metrics.store.evidence import Evidence, evidence_among
-from policyfuzz_services.metrics.store.job_results import TRIAGES, ResultSeries
-from policyfuzz_services.reporting import campaign_text
+from policyfuzz_services.jobs.report import findings
+from policyfuzz_services.jobs.report.evidence import Evidence, Verdicts, read_evidence_from
+from policyfuzz_services.jobs.summary import JobSummary
+from policyfuzz_services.jobs.triage.models import TRIAGES, Triage
+from policyfuzz_services.metrics.store.job_results import ResultSeries
 from policyfuzz_services.reporting.tables import Table
-from policyfuzz_services.reporting.verdicts import Verdicts
-from policyfuzz_services.runtime.documents import damaged, parse_document
+from policyfuzz_services.runtime.files import damaged_file_error, parse_document
 
 
 def tag_of(campaign: str, created: str) -> str:
@@ -75,7 +74,9 @@ class StoredCampaign:
             try:
                 return parse_document(self.file(path), Triage, path)
             except (ValueError, KeyError, TypeError) as error:
-                self.damage.append(DAMAGED_RESULT(cause=damaged(path, error, TRIAGES.remedy)))
+                self.damage.append(
+                    DAMAGED_RESULT(cause=damaged_file_error(path, error, TRIAGES.remedy))
+                )
             except SetupError as error:
                 self.damage.append(DAMAGED_RESULT(cause=error))
         return None
@@ -83,7 +84,7 @@ class StoredCampaign:
     @cached_property
     def evidence(self) -> Evidence:
         try:
-            return evidence_among(self.artifacts, self.file)
+            return read_evidence_from(self.artifacts, self.file)
         except SetupError as error:
             self.damage.append(DAMAGED_RESULT(cause=error))
             return Evidence()
@@ -95,7 +96,7 @@ class StoredCampaign:
     @cached_property
     def finding(self) -> list[str]:
         first_crash = (self.overview.first_crash or 0) + 1
-        own = campaign_text.finding(self.overview, self.evidence.estimate, first_crash)
+        own = findings.finding_sentences(self.overview, self.evidence.estimate, first_crash)
         return [*self._verdicts.opening(), *own]
 
     @property
@@ -104,7 +105,7 @@ class StoredCampaign:
 
     @property
     def notices(self) -> list[Notice]:
-        own = campaign_text.notices(self.overview, self.evidence)
+        own = findings.campaign_notices(self.overview, self.evidence)
         return [*self.damage, *own]
 
     def file(self, path: str) -> bytes:

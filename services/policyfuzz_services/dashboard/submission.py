@@ -11,7 +11,7 @@ from werkzeug.datastructures import FileStorage
 
 from policyfuzz_services.dashboard.site import site
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.runtime.scratch import scratch_folder
+from policyfuzz_services.runtime.files import scratch_folder
 
 pages = flask.Blueprint("submission", __name__)
 

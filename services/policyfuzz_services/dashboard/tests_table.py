@@ -7,10 +7,10 @@ import flask
 from policyfuzz_services.dashboard.site import site
 from policyfuzz_services.dashboard.stored import StoredCampaign
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.margins import UNBOUNDED, margin_name
-from policyfuzz_services.domain.queries import Query, QueryPage
+from policyfuzz_services.domain.failures import UNBOUNDED, margin_name
+from policyfuzz_services.domain.summary import Query, QueryPage
 from policyfuzz_services.reporting import case_text
-from policyfuzz_services.reporting.phrases import NO_VALUE, number
+from policyfuzz_services.reporting.phrases import NO_VALUE, format_number
 from policyfuzz_services.reporting.progress_plots import has_margins
 
 _ROWS = 20
@@ -82,7 +82,7 @@ class TestsTable:
     def cell(self, test: case_text.Test, column: str) -> str:
         if isinstance(value := test[column], str):
             return value
-        return NO_VALUE if value is None or abs(value) == UNBOUNDED else number(value)
+        return NO_VALUE if value is None or abs(value) == UNBOUNDED else format_number(value)
 
     def outcome(self, test: case_text.Test) -> str:
         return ", ".join(case_text.what_broke(test, self._campaign.manifest)) or str(

@@ -11,13 +11,14 @@ import numpy as np
 from pydantic import Field, JsonValue
 
 from policyfuzz_services.domain.batches import Array, Arrays, Batch
-from policyfuzz_services.domain.crash_rule import CrashRule
 from policyfuzz_services.domain.errors import CannotDrawError, EpisodeError
+from policyfuzz_services.domain.failures import CrashRule
+from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.model import Count, Model, Positive, omitted_unless_set
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results, Trajectories
 from policyfuzz_services.domain.robot import RobotInfo
-from policyfuzz_services.domain.spaces import InputSpace, Spaces
+from policyfuzz_services.domain.spaces import Spaces
 
 if TYPE_CHECKING:
     from policyfuzz_services.domain.summary import Finding
@@ -121,7 +122,7 @@ class RawStep(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class EndingRules:
     """When an episode ends, and when that is a crash."""
 
     horizon: int
@@ -142,7 +143,7 @@ class World:
     route: Array
 
 
-class Shots(Model):
+class FrameSelection(Model):
     """Which steps of an episode are filmed. The last one always is."""
 
     most_per_second: Positive
@@ -232,7 +233,7 @@ class Environment(ABC):
     """Turns cases into episodes. It keeps no state between calls, and threads may share it."""
 
     info: EnvironmentInfo
-    rules: Rules | None = None
+    rules: EndingRules | None = None
     """If set, its episodes return a `RawStep`, and the pipeline applies these."""
     code: Sequence[object] = ()
     """The user's classes and functions that its episodes run, whose shared state is watched."""

@@ -92,7 +92,7 @@ def describe(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:400].rstrip(".: ")
 
 
-def too_large(subject: str, size: int, limit: int, remedy: str = "") -> LimitError:
+def size_limit_error(subject: str, size: int, limit: int, remedy: str = "") -> LimitError:
     """`subject` ends in a verb, such as "big.onnx is". The sizes are in bytes."""
     # Rounded up, so that a size just past the limit does not read as the limit itself.
     tenths = -(-10 * size // MIB)
@@ -102,7 +102,7 @@ def too_large(subject: str, size: int, limit: int, remedy: str = "") -> LimitErr
     )
 
 
-def missing_extra(feature: str, extra: str) -> SetupError:
+def missing_extra_error(feature: str, extra: str) -> SetupError:
     return SetupError(
         f"{feature} needs the {extra} extra; "
         f"install it with `pip install '.[{extra}]'` in a clone of policyfuzz."

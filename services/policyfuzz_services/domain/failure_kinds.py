@@ -1,4 +1,7 @@
-"""Tells failures of a new kind, and milder cases of a known kind, from repeats."""
+"""Tells failures of a new kind, and milder cases of a known kind, from repeats.
+
+The coordinates that can vary, each scaled to run from 0 to 1.
+"""
 
 from dataclasses import dataclass
 
@@ -6,11 +9,63 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array, Batch
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.hashing import hash_rows
-from policyfuzz_services.domain.margins import failure_marks
+from policyfuzz_services.domain.failures import failure_masks
+from policyfuzz_services.domain.input_space import InputSpace
+from policyfuzz_services.domain.randomness import hash_rows
 from policyfuzz_services.domain.records import Cases, Results
-from policyfuzz_services.domain.running_statistics import Moments, finite
-from policyfuzz_services.domain.unit_cube import UnitCube
+from policyfuzz_services.domain.statistics import RunningMoments, clip_to_finite
+
+
+class UnitCube:
+    """A logarithmic coordinate is scaled in its logarithm, and an unbounded one by its steps."""
+
+    def __init__(self, space: InputSpace) -> None:
+        self._columns = np.flatnonzero(space.mutable)
+        own = [space.coordinates[column] for column in self._columns]
+        self.dim = len(own)
+        self.categorical = np.array([c.kind == "categorical" for c in own], dtype=bool)
+        self.disturbances = np.array([c.role == "disturbance" for c in own], dtype=bool)
+        self.circumstances = np.array([c.role == "circumstance" for c in own], dtype=bool)
+        self._whole = space.discrete[self._columns]
+        self._log = np.array([c.log for c in own], dtype=bool)
+        self._bounds = space.low[self._columns], space.high[self._columns]
+        low, high = map(self._straightened, self._bounds)
+        self._origin = np.where(np.isfinite(low), low, 0)
+        self._span = np.where(np.isfinite(high - low), high - low, space.scale[self._columns])
+        self.low, self.high = (np.array([low, high]) - self._origin) / self._span
+        self.steps = self._whole * ~self._log / self._span
+        """The distance between two neighbouring values of an integer or a choice; else 0."""
+        usual = np.array([c.usual for c in own], dtype=np.float64)
+        self._nominal = np.where(self.circumstances, np.nan, usual)
+        self.nominal = (self._straightened(self._nominal) - self._origin) / self._span
+        """NaN where there is none."""
+
+    def points(self, inputs: Array) -> Array:
+        straight = self._straightened(inputs[:, self._columns])
+        return np.asarray((straight - self._origin) / self._span)
+
+    def inputs(self, points: Array, like: Array) -> Array:
+        """Returns inputs of the space. Their other coordinates are those of the inputs `like`."""
+        values = self._origin + points * self._span
+        values[:, self._log] = np.exp(values[:, self._log])
+        values = np.clip(np.where(self._whole, np.rint(values), values), *self._bounds)
+        # Rounding must not move a value that is at an end, at nominal or as it was.
+        before = like[:, self._columns]
+        values = np.where(points <= self.low, self._bounds[0], values)
+        values = np.where(points >= self.high, self._bounds[1], values)
+        values = np.where(points == self.nominal, self._nominal, values)
+        inputs = like.copy()
+        inputs[:, self._columns] = np.where(points == self.points(like), before, values)
+        return inputs
+
+    def gaps(self, first: Array, second: Array, columns: Array | slice = slice(None)) -> Array:
+        """Returns the distance along each of the columns. Different choices are 1 apart."""
+        gaps = np.abs(first[..., columns] - second[..., columns])
+        return np.asarray(np.where(self.categorical[columns], gaps > 0, gaps))
+
+    def _straightened(self, values: Array) -> Array:
+        return np.asarray(np.log(values, out=values.astype(np.float64), where=self._log))
+
 
 _REMEMBERED = _MOST_STATE_VALUES = 256
 _NUMBERS_AT_ONCE = 1 << 20
@@ -58,7 +113,7 @@ class FailureKinds:
             endings=np.zeros((0, len(self._state_values))),
         )
         """The mildest case of each cause."""
-        self._moments = Moments()
+        self._moments = RunningMoments()
 
     def add(self, cases: Cases, results: Results) -> tuple[Array, Array]:
         """Marks the tests that fail in a new way, and those that are a cause's mildest so far."""
@@ -68,7 +123,7 @@ class FailureKinds:
             self._moments.add(endings[results.complete])
         if not len(rows := np.flatnonzero(results.crashed)):
             return new, milder
-        broke = np.column_stack([*failure_marks(self._requirements, results), results.counted])
+        broke = np.column_stack([*failure_masks(self._requirements, results), results.counted])
         points = self._cube.points(cases.inputs[rows])
         gaps = np.nan_to_num(self._cube.gaps(points, self._cube.nominal))
         failures = Failures(
@@ -76,7 +131,7 @@ class FailureKinds:
             labels=hash_rows(broke[rows].astype(np.float64), np.zeros(len(rows))),
             points=points,
             sizes=(gaps > 0).sum(axis=1) + gaps.sum(axis=1),
-            endings=finite(endings[rows]),
+            endings=clip_to_finite(endings[rows]),
         )
         size = max(1, _NUMBERS_AT_ONCE // (_REMEMBERED * (1 + self._cube.dim)))
         for start in range(0, len(rows), size):

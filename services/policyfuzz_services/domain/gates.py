@@ -1,26 +1,40 @@
-"""The answer for CI, from a job's evidence and its notices."""
+"""The answer for CI, from a job's evidence and its notices.
 
-from collections.abc import Collection, Iterable
+Joins the notices of a search and of the measurements on it, for one gate or one report.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal, TypeAlias
 
-from policyfuzz_services.domain.notices.notice import Notice, distinct
+from policyfuzz_services.domain.notices.campaigns import IDENTICAL_EPISODES, ONE_ENV_SEED
+from policyfuzz_services.domain.notices.environments import (
+    CRASH_RULE_UNMET,
+    INFO_KEY_UNSEEN,
+    NEVER_TERMINATED,
+    REQUIREMENT_OPEN,
+    REQUIREMENT_SELDOM_TESTED,
+    REQUIREMENT_UNTESTED,
+)
+from policyfuzz_services.domain.notices.notice import EARLIER_CAUTION, Notice, deduplicate_notices
 
 Gate: TypeAlias = Literal["pass", "fail", "inconclusive"]
 CrashGate: TypeAlias = Literal["any", "avoidable"]
 """Which crashes fail a gate: all, or all but those on which the validator fails too."""
 
 
-def waived(notices: Iterable[Notice], accept: Collection[str]) -> list[Notice]:
+def apply_waivers(notices: Iterable[Notice], accept: Collection[str]) -> list[Notice]:
     """Returns the notices, with exactly those marked as accepted whose codes are in `accept`."""
-    return [notice.replace(accepted=notice.code in accept) for notice in distinct(notices)]
+    return [
+        notice.replace(accepted=notice.code in accept) for notice in deduplicate_notices(notices)
+    ]
 
 
-def gravest(parts: Iterable[Gate | None]) -> Gate | None:
+def worst_gate(parts: Iterable[Gate | None]) -> Gate | None:
     """Returns the answer of a gate that has several parts; None stands for one not asked for."""
     return max(filter(None, parts), key=["pass", "inconclusive", "fail"].index, default=None)
 
 
-def obstacles(evidence: Gate, notices: Iterable[Notice]) -> list[Notice]:
+def blocking_notices(evidence: Gate, notices: Iterable[Notice]) -> list[Notice]:
     """Returns the notices that keep the evidence from deciding the gate."""
     return [
         notice
@@ -29,6 +43,38 @@ def obstacles(evidence: Gate, notices: Iterable[Notice]) -> list[Notice]:
     ]
 
 
-def decide(evidence: Gate, notices: Iterable[Notice]) -> Gate:
+def decide_gate(evidence: Gate, notices: Iterable[Notice]) -> Gate:
     """Returns the gate. `evidence` is what the episodes show if the set-up is taken as right."""
-    return "inconclusive" if obstacles(evidence, notices) else evidence
+    return "inconclusive" if blocking_notices(evidence, notices) else evidence
+
+
+# One episode of any stage that meets the crash rule settles these.
+_ABOUT_RULE = {kind.code for kind in (CRASH_RULE_UNMET, INFO_KEY_UNSEEN, NEVER_TERMINATED)}
+# These matter only in the random episodes behind a rate.
+_ABOUT_SAMPLE = {
+    kind.code
+    for kind in (
+        REQUIREMENT_OPEN,
+        REQUIREMENT_SELDOM_TESTED,
+        REQUIREMENT_UNTESTED,
+        ONE_ENV_SEED,
+        IDENTICAL_EPISODES,
+    )
+}
+
+
+def drop_settled_notices(of_rate: Sequence[Notice], of_search: Sequence[Notice]) -> list[Notice]:
+    """Returns an estimate's notices, without those that its campaign's search has settled."""
+    codes = {notice.code for notice in of_search}
+    # A search of a release without codes may have had the same doubt.
+    settled = set() if EARLIER_CAUTION.code in codes else _ABOUT_RULE - codes
+    return [notice for notice in of_rate if notice.code not in settled]
+
+
+def merge_stage_notices(of_rate: Sequence[Notice], *of_others: Sequence[Notice]) -> list[Notice]:
+    """Returns an estimate's notices, and then what each of the other stages adds to them."""
+    notices = list(of_rate)
+    for stage in of_others:
+        covered = _ABOUT_RULE | _ABOUT_SAMPLE | {notice.code for notice in notices}
+        notices += [notice for notice in stage if notice.code not in covered]
+    return notices

@@ -1,4 +1,7 @@
-"""The base of all settings, the ways people write numbers in them, and their error messages."""
+"""The base of all settings, the ways people write numbers in them, and their error messages.
+
+Addresses as users write them.
+"""
 
 import re
 import typing
@@ -31,7 +34,7 @@ class Model(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise SetupError(f"{where}: {explain(error, cls)}") from error
+            raise SetupError(f"{where}: {explain_validation_error(error, cls)}") from error
 
     @classmethod
     def taken_from(cls, options: dict[str, Any]) -> Self:
@@ -51,7 +54,7 @@ def omitted_unless_set(default: Any, **constraints: Any) -> Any:
     return Field(default=default, exclude_if=lambda value: value == default, **constraints)
 
 
-def explain(error: ValidationError, model: object = None) -> str:
+def explain_validation_error(error: ValidationError, model: object = None) -> str:
     """Words the first problem with its key and what was expected."""
     # A misspelt key also makes the right one missing, and is the better thing to report.
     problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
@@ -130,3 +133,10 @@ Rate = Annotated[float, BeforeValidator(_rate)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_seconds)]
+
+
+def split_address(address: str, example: str = "127.0.0.1:50051") -> tuple[str, int]:
+    found = re.fullmatch(r"(\[[\da-fA-F:.]+\]|[\w.-]+):(\d{1,5})", address.strip(), re.ASCII)
+    if not found or int(found[2]) >= 2**16:
+        raise SetupError(f"{address!r} should be HOST:PORT, such as {example}.")
+    return found[1], int(found[2])

@@ -1,9 +1,13 @@
-"""What disturbances may change, and requirements may read, in one episode's simulator."""
+"""What disturbances may change, and requirements may read, in one episode's simulator.
 
+Finds the elements that a user picks by index or by name.
+"""
+
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.errors import SetupError, suggest
 
 Undo: TypeAlias = Callable[[], None]
 Vector: TypeAlias = tuple[float, float, float]
@@ -84,3 +88,28 @@ class Physics:
 def _lacks(what: str) -> SetupError:
     advice = "" if what == "attributes" else " The kind `attribute` can change a constant by name."
     return SetupError(f"This environment has no {what} that policyfuzz can change.{advice}")
+
+
+def as_identifier(name: str) -> str:
+    """Gives "torso pitch" as a formula writes it."""
+    return re.sub(r"\W+", "_", name).strip("_")
+
+
+def select_indices(
+    only: Sequence[int | str], count: int, names: Mapping[str, Sequence[int]], noun: str
+) -> list[int]:
+    """Returns increasing indices; all `count` of them if nothing is picked."""
+    by_identifier = {as_identifier(name): indices for name, indices in names.items()}
+    indices: set[int] = set()
+    for each in only:
+        if isinstance(each, str):
+            found = names.get(each, by_identifier.get(as_identifier(each)))
+            if found is None:
+                advice = suggest(each, names) if names else f"give an index below {count}."
+                raise SetupError(f"There is no {noun} {each!r:.60}; {advice}")
+            indices.update(found)
+        elif -count <= each < count:
+            indices.add(each % count)
+        else:
+            raise SetupError(f"There is no {noun} {each}; give an index below {count}.")
+    return sorted(indices) if only else list(range(count))

@@ -1,5 +1,13 @@
-"""Cases, results and tests. episodes.proto specifies each field."""
+"""Cases, results and tests. episodes.proto specifies each field.
 
+Trajectories of which only the actions are stored.
+
+Their states and rewards are NaN on the way to the store, which no real episode's are.
+
+The digest of a campaign's tests. docs/format.md defines it.
+"""
+
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum, IntFlag
@@ -11,8 +19,8 @@ from typing_extensions import Self
 
 from policyfuzz_services.domain.batches import Array, Arrays, Batch, Rows
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.hashing import hash_rows, mix
 from policyfuzz_services.domain.model import Model, omitted_unless_set
+from policyfuzz_services.domain.randomness import hash_rows, splitmix64
 from policyfuzz_services.domain.spaces import TensorSpec
 
 NO_TEST = -1
@@ -85,7 +93,7 @@ class Cases(Batch):
 
     def noise_seeds(self, rerun: int) -> Array:
         """From these, all noise within an episode is drawn; each `rerun` has other noise."""
-        return mix(self.hashes() ^ np.uint64(rerun))
+        return splitmix64(self.hashes() ^ np.uint64(rerun))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -210,3 +218,42 @@ class Verdicts(Batch):
     verdicts: Array
     extras: Arrays
     errors: list[str]
+
+
+def drop_states(paths: Trajectories, marks: Array) -> Trajectories:
+    """Returns the trajectories with only the actions of the marked episodes."""
+    if not (rows := np.repeat(marks, paths.lengths)).any():
+        return paths
+    states, rewards = paths.states.copy(), paths.rewards.copy()
+    states[rows], rewards[rows] = np.nan, np.nan
+    return replace(paths, states=states, rewards=rewards)
+
+
+def keep_episodes_with_states(paths: Trajectories) -> Trajectories:
+    """Returns the trajectories, with those emptied that have only their actions."""
+    has_states = paths.lengths > 0
+    has_states[has_states] = ~np.isnan(paths.rewards[paths.starts[has_states]])
+    return paths if has_states.sum() == (paths.lengths > 0).sum() else paths.only(has_states)
+
+
+def trajectory_from_actions(actions: Array, state_size: int) -> Trajectories:
+    """Returns one episode of which only the actions are known."""
+    rows = len(actions) + 1
+    return Trajectories(
+        lengths=np.array([rows]),
+        states=np.full((rows, state_size), np.nan, dtype=np.float32),
+        actions=np.concatenate([np.zeros_like(actions, shape=(1, *actions.shape[1:])), actions]),
+        rewards=np.full(rows, np.nan),
+    )
+
+
+def extend_digest(
+    digest: bytes, cases: Cases, *, returns: Array, outcomes: Array, verdicts: Array, steps: Array
+) -> bytes:
+    """One link for each test, so that the digest does not depend on where batches end."""
+    real = np.column_stack([cases.inputs, returns]).astype("<f8")
+    whole = np.column_stack([cases.env_seeds, outcomes, verdicts, steps]).astype("<i8")
+    rows = np.hstack([real.view("<i8"), whole])
+    for row in rows.view(f"V{8 * rows.shape[1]}").ravel().tolist():
+        digest = hashlib.sha256(digest + row).digest()
+    return digest

@@ -15,9 +15,9 @@ from pydantic import (
 from typing_extensions import Self
 
 from policyfuzz_services.domain.errors import suggest
+from policyfuzz_services.domain.input_space import Varying
 from policyfuzz_services.domain.model import Count, Model, Positive, Real, omitted_unless_set
-from policyfuzz_services.domain.times import seconds_in
-from policyfuzz_services.domain.values import Varying
+from policyfuzz_services.domain.times import parse_duration
 
 ROBOT, QUADRUPED = "robot", "quadruped"
 COMMANDS = ("forward", "sideways", "turn")
@@ -58,7 +58,7 @@ Numbers = Annotated[list[Real], BeforeValidator(_listed)]
 """One number for all elements, or one for each."""
 Gains = Annotated[list[Annotated[Real, Field(ge=0)]], BeforeValidator(_listed)]
 Clip = Annotated[Numbers, AfterValidator(_bounds)]
-Duration = Annotated[Positive, BeforeValidator(lambda value: seconds_in(value) or value)]
+Duration = Annotated[Positive, BeforeValidator(lambda value: parse_duration(value) or value)]
 
 
 class Term(Model):
@@ -104,18 +104,18 @@ class Term(Model):
         return self.name or (self.function or self.term).rpartition(":")[2]
 
 
-class Start(Model):
+class StartPose(Model):
     height: Real | None = omitted_unless_set(None)
     keyframe: str | None = omitted_unless_set(None)
     noise: Real = omitted_unless_set(0.0, ge=0)
 
 
-class Hold(Model):
+class JointGains(Model):
     kp: Real = Field(ge=0)
     kd: Real = Field(ge=0)
 
 
-class HeldJoint(Hold):
+class HeldJoint(JointGains):
     angle: Real = omitted_unless_set(0.0)
 
 
@@ -140,7 +140,7 @@ class RobotSpec(Model):
     """
     kd: Gains = omitted_unless_set([])
     """See `kp`."""
-    other_joints: Hold | None = omitted_unless_set(None)
+    other_joints: JointGains | None = omitted_unless_set(None)
     """`{kp, kd}` holds the motors that the policy does not drive. Else they are limp."""
     held_joints: dict[str, HeldJoint] = omitted_unless_set({})
     """`{kp, kd, angle}` for single joints that the policy does not drive, by name."""
@@ -152,7 +152,7 @@ class RobotSpec(Model):
     """A bound, or `[low, high]`."""
     target_clip: list[Annotated[Clip, Field(min_length=2)]] = omitted_unless_set([])
     """Bounds on the targets in radians: a list of one `[low, high]`, or of one for each joint."""
-    start: Start = omitted_unless_set(Start())
+    start: StartPose = omitted_unless_set(StartPose())
     """The base's `height` (its z) or a `keyframe`, and `noise` on each joint."""
     command: dict[str, Real | Varying] = omitted_unless_set({})
     """`forward`, `sideways` and `turn`, each fixed or varying; by default zeros."""
@@ -201,7 +201,7 @@ class RobotSpec(Model):
     def _with_stated_empty_values(self, serialize: SerializerFunctionWrapHandler) -> Any:
         values = serialize(self)
         for key, empty in _EMPTY_VALUES.items():
-            if key in self.model_fields_set and getattr(self, key) in (empty, Start()):
+            if key in self.model_fields_set and getattr(self, key) in (empty, StartPose()):
                 values.setdefault(key, empty.copy())
         return values
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from policyfuzz_services.domain.notices.walking import EARLIER_REQUIREMENTS
+from policyfuzz_services.domain.notices.robots import EARLIER_REQUIREMENTS
 
 STEADY_AHEAD = "steady_ahead"
 """A named signal of every robot, which the first release's manifests lack."""

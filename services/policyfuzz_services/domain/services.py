@@ -3,26 +3,31 @@
 Each has two implementations that behave alike and raise the same errors: the logic itself
 (`service.py`) and a gRPC client (`wire.py`). Services may be shared by threads; sessions may not,
 unless they say so.
+
+Long work as a generator, so that it crosses a pipe or a gRPC stream without extra threads.
+
+A task yields None as a sign of life, or `Prefixes`, to which the caller sends back a mask of the
+episodes to stop. Closing the generator cancels the work.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Protocol, TypeAlias, TypeVar
 
+import numpy as np
 from pydantic import JsonValue
 
 from policyfuzz_services.domain.batches import Array, Arrays, Batch
-from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Footage, Shots, World
-from policyfuzz_services.domain.jobs.kinds import JobSpec, JobSummary
-from policyfuzz_services.domain.model import Model
-from policyfuzz_services.domain.queries import (
-    Artifact,
-    Listing,
-    OutcomeMap,
-    Overview,
-    Query,
-    QueryPage,
+from policyfuzz_services.domain.environment import (
+    EnvironmentInfo,
+    Episodes,
+    Footage,
+    FrameSelection,
+    World,
 )
+from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import (
     Cases,
     Needs,
@@ -40,8 +45,63 @@ from policyfuzz_services.domain.spec import (
     ResolvedSpec,
     Resources,
 )
-from policyfuzz_services.domain.summary import Checkpoint, Finding, Manifest, Summary
-from policyfuzz_services.domain.tasks import Task
+from policyfuzz_services.domain.summary import (
+    Artifact,
+    Checkpoint,
+    Finding,
+    Listing,
+    Manifest,
+    OutcomeMap,
+    Overview,
+    Query,
+    QueryPage,
+    Summary,
+)
+
+T = TypeVar("T")
+Task: TypeAlias = Generator[Prefixes | None, Array | None, T]
+
+
+def never_stop(prefixes: Prefixes) -> Array:
+    return np.zeros(len(prefixes), dtype=bool)
+
+
+def run_task(
+    task: Task[T],
+    judge: Callable[[Prefixes], Array] = never_stop,
+    on_heartbeat: Callable[[], None] = lambda: None,
+) -> T:
+    """Runs a task to its end. An exception from either callback cancels it."""
+    with closing(task):
+        answer = None
+        while True:
+            try:
+                event = task.send(answer)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            if event is None:
+                answer = None
+                on_heartbeat()
+            else:
+                answer = judge(event)
+
+
+def throttle_heartbeats(task: Task[T], seconds: float) -> Task[T]:
+    """Passes on at most one heartbeat in `seconds`."""
+    with closing(task):
+        answer = None
+        last = time.monotonic()
+        while True:
+            try:
+                event = task.send(answer)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            answer = None
+            if event is not None or time.monotonic() - last >= seconds:
+                answer = yield event
+                last = time.monotonic()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +134,9 @@ class Simulation(Protocol):
     def rollout(self, job: Rollout) -> Task[Results]:
         """A case on which the environment or the policy keeps breaking ends as `ERROR`."""
 
-    def film(self, env: EnvironmentSpec, case: Cases, actions: Array, shots: Shots) -> Footage:
+    def film(
+        self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
+    ) -> Footage:
         """It, or its pictures, raise a `PolicyfuzzError` if the environment cannot be drawn."""
 
 
@@ -99,7 +161,7 @@ class Agent(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Claim:
+class CrashClaim:
     __pydantic_config__ = Batch.__pydantic_config__
 
     env: EnvironmentSpec
@@ -109,7 +171,7 @@ class Claim:
 
 
 class Validation(Protocol):
-    def validate(self, claim: Claim) -> Task[Verdicts]: ...
+    def validate(self, claim: CrashClaim) -> Task[Verdicts]: ...
 
 
 class FuzzerSetup(Model):
@@ -117,7 +179,7 @@ class FuzzerSetup(Model):
     environment: EnvironmentInfo
 
 
-class Plan(Model):
+class StrategyPlan(Model):
     settings: dict[str, JsonValue]
     needs: Needs
 
@@ -148,12 +210,12 @@ class FuzzerSession(Protocol):
 
 
 class Fuzzer(Protocol):
-    def plan(self, setup: FuzzerSetup) -> Plan: ...
+    def plan(self, setup: FuzzerSetup) -> StrategyPlan: ...
 
     def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> FuzzerSession: ...
 
 
-class Policies(Protocol):
+class PolicyStore(Protocol):
     def put_policy(self, bundle: bytes) -> str: ...
 
     def get_policy(self, policy: str) -> bytes: ...
@@ -165,7 +227,7 @@ class FileChunk:
     data: bytes
 
 
-class Metrics(Policies, Protocol):
+class Metrics(PolicyStore, Protocol):
     def create(self, manifest: Manifest, summary: Summary) -> None: ...
 
     def reopen(self, campaign: str) -> tuple[Manifest, Checkpoint]: ...
@@ -199,27 +261,6 @@ class Campaigns(Protocol):
     def summaries(self) -> list[Summary]: ...
 
     def download(self, campaign: str) -> Iterator[FileChunk]: ...
-
-
-class Jobs(Protocol):
-    def upload_files(self, chunks: Iterable[FileChunk]) -> str: ...
-
-    def manifest(self, campaign: str) -> Manifest: ...
-
-    def submit(self, spec: JobSpec, job: str | None = None) -> JobSummary: ...
-
-    def resume(self, job: str) -> JobSummary: ...
-
-    def watch(self, job: str) -> Iterator[JobSummary]: ...
-
-    def cancel(self, job: str) -> JobSummary: ...
-
-    def summaries(self) -> list[JobSummary]: ...
-
-    def result(self, job: str) -> str:
-        """As JSON."""
-
-    def files(self, job: str) -> Iterator[FileChunk]: ...
 
 
 class Queries(Protocol):

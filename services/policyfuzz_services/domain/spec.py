@@ -1,4 +1,7 @@
-"""What a campaign is asked to do. environment.proto and spec.proto specify each field."""
+"""What a campaign is asked to do. environment.proto and spec.proto specify each field.
+
+How a spec names Python code.
+"""
 
 import re
 from typing import Any
@@ -7,8 +10,8 @@ from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_va
 from typing_extensions import Self
 
 from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.code_names import looks_like_code
-from policyfuzz_services.domain.crash_rule import CrashRule
+from policyfuzz_services.domain.failures import CrashRule
+from policyfuzz_services.domain.input_space import Varying
 from policyfuzz_services.domain.model import (
     Count,
     Model,
@@ -18,11 +21,19 @@ from policyfuzz_services.domain.model import (
     Whole,
     omitted_unless_set,
 )
-from policyfuzz_services.domain.notices.catalogue import Codes
-from policyfuzz_services.domain.notices.notice import UNCLASSIFIED, Notice
+from policyfuzz_services.domain.notices.notice import UNCLASSIFIED, Codes, Notice
 from policyfuzz_services.domain.robot import QUADRUPED, ROBOT, RobotSpec
-from policyfuzz_services.domain.times import seconds_in
-from policyfuzz_services.domain.values import Varying
+from policyfuzz_services.domain.times import parse_duration
+
+LIVE_PREFIX = "live:"
+PCLA_PREFIX = "pcla:"
+
+
+def looks_like_code(name: str) -> bool:
+    return not name.startswith(PCLA_PREFIX) and bool(
+        re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d][\w.]*", name)
+    )
+
 
 NO_POLICY = "none"
 ANY_NAME = "any"
@@ -130,7 +141,10 @@ class EnvironmentSpec(Model):
     @model_validator(mode="before")
     @classmethod
     def _horizon_with_unit(cls, values: Any) -> Any:
-        if isinstance(values, dict) and (seconds := seconds_in(values.get("horizon"))) is not None:
+        if (
+            isinstance(values, dict)
+            and (seconds := parse_duration(values.get("horizon"))) is not None
+        ):
             return values | {"horizon": None, "horizon_seconds": seconds}
         return values
 
@@ -195,7 +209,7 @@ class EnvironmentSpec(Model):
     @field_validator("step_seconds", mode="before")
     @classmethod
     def _with_unit(cls, value: Any) -> Any:
-        seconds = seconds_in(value)
+        seconds = parse_duration(value)
         return value if seconds is None else seconds
 
     @property

@@ -1,18 +1,47 @@
-"""What is said about a campaign. spec.proto specifies each field."""
+"""What is said about a campaign. spec.proto specifies each field.
 
+What a result was measured on. A stored result is reused only under the same identity.
+
+Questions about stored campaigns, and their answers. queries.proto specifies each field.
+"""
+
+import hashlib
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
+from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.gates import CrashGate, Gate, decide
-from policyfuzz_services.domain.identity import Identity
-from policyfuzz_services.domain.model import Model, omitted_unless_set
-from policyfuzz_services.domain.notices.notice import UNCLASSIFIED, Notice, Noticed
-from policyfuzz_services.domain.notices.sampling import ONE_ENV_SEED
+from policyfuzz_services.domain.gates import CrashGate, Gate, decide_gate
+from policyfuzz_services.domain.model import Count, Model, Real, Whole, omitted_unless_set
+from policyfuzz_services.domain.notices.campaigns import ONE_ENV_SEED
+from policyfuzz_services.domain.notices.notice import UNCLASSIFIED, Notice, WithNotices
 from policyfuzz_services.domain.robot_requirements import with_stored_requirements
 from policyfuzz_services.domain.spec import ResolvedSpec
+
+
+class Identity(Model):
+    spec: str
+    """A hash of the environment, the agent's bundle and the rule for environment seeds."""
+    versions: dict[str, str]
+    code: dict[str, str] = omitted_unless_set({})
+    """A hash for each module and live object of the user's."""
+
+    @classmethod
+    def of(cls, spec: ResolvedSpec, versions: dict[str, str], code: dict[str, str]) -> "Identity":
+        subject = spec.model_dump_json(
+            include={"env", "agent", "env_seed", "vary_env_seed"},
+            exclude={"agent": {"source", "notices"}},
+        )
+        digest = hashlib.sha256(subject.encode()).hexdigest()[:16]
+        return cls(spec=digest, versions=versions, code=code)
+
+    def has_code_of(self, other: "Identity") -> bool:
+        """Whether the code and the libraries that both have recorded are the same."""
+        own, others = self.versions | self.code, other.versions | other.code
+        return all(own[name] == others[name] for name in own.keys() & others.keys())
+
 
 FORMAT = 1
 
@@ -22,7 +51,7 @@ CRASH_RULE, INFO_KEY = "crash rule", "info key"
 Status = Literal["queued", "running", "finished", "interrupted", "failed"]
 
 
-class Summary(Noticed):
+class Summary(WithNotices):
     """A campaign's totals."""
 
     id: str
@@ -52,7 +81,7 @@ class Summary(Noticed):
 
     def gate(self, fail_on: CrashGate = "any") -> Gate:
         """Returns the gate that fails on a crash, as `--fail-on-crash` does."""
-        return decide(self.evidence(fail_on), self.under_gate().notices)
+        return decide_gate(self.evidence(fail_on), self.under_gate().notices)
 
     def under_gate(self) -> "Summary":
         """Returns the summary with the notices as a gate weighs them."""
@@ -122,3 +151,69 @@ class Finding(Model):
 class Checkpoint:
     summary: Summary
     state: bytes = b""
+
+
+class Listing(Model):
+    id: str
+    summary: Summary | None = None
+    spec: ResolvedSpec | None = None
+    created: str = ""
+    error: str = ""
+
+
+class Trend(Model):
+    tests: list[int]
+    seconds: list[float]
+    distinct_crashes: list[int]
+    least_margins: list[float]
+
+
+class Overview(Model):
+    manifest: Manifest
+    summary: Summary
+    trend: Trend
+    met_crash_rule: int
+    first_crash: int | None = None
+
+
+class ColumnRange(Model):
+    column: str
+    low: Real | None = None
+    high: Real | None = None
+
+
+class Query(Model):
+    campaign: str
+    outcome: Literal["pass", "crash", "stopped", "invalid", "error"] | None = None
+    verdict: Literal["valid", "unconfirmed", "unchecked"] | None = None
+    broken: str | None = None
+    ranges: list[ColumnRange] = Field(default_factory=list, max_length=limits.COORDINATES)
+    sort: str = "id"
+    descending: bool = False
+    after: Whole | None = None
+    limit: Count = Field(default=50, le=limits.PAGE_TESTS)
+
+
+class QueryPage(Model):
+    tests: list[dict[str, Any]]
+    total: int
+    skipped: int
+    next_after: int | None = None
+
+
+class MapAxis(Model):
+    coordinate: str
+    edges: list[float]
+
+
+class OutcomeMap(Model):
+    x: MapAxis
+    y: MapAxis | None = None
+    tests: list[int]
+    crashes: list[int]
+
+
+class Artifact(Model):
+    path: str
+    size: int
+    version: str

@@ -7,14 +7,14 @@ _MOST_BYTES = 4_000
 _TERMINATORS = re.compile(r"[\x00\r]")
 
 
-def encodable(text: str) -> str:
+def escape_surrogates(text: str) -> str:
     """Escapes lone surrogates, which UTF-8 cannot hold."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-def storable(message: str) -> str:
+def clean_message(message: str) -> str:
     """Returns short, valid UTF-8. The middle is what goes, since the cause often comes last."""
-    escaped = _TERMINATORS.sub(lambda found: ascii(found[0])[1:-1], encodable(message))
+    escaped = _TERMINATORS.sub(lambda found: ascii(found[0])[1:-1], escape_surrogates(message))
     if len(data := escaped.encode()) <= _MOST_BYTES:
         return escaped
     half = (_MOST_BYTES - 5) // 2

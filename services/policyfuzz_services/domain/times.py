@@ -16,7 +16,7 @@ _WITH_UNIT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)\s*([a-
 _NEVER = 2**62
 
 
-def seconds_in(value: Any) -> float | None:
+def parse_duration(value: Any) -> float | None:
     """Reads a time with a unit, such as 0.1s or 40ms; anything else gives None."""
     is_short_text = isinstance(value, str) and len(value) < 100
     found = _WITH_UNIT.fullmatch(value.lower()) if is_short_text else None
@@ -25,7 +25,7 @@ def seconds_in(value: Any) -> float | None:
     return float(Decimal(found[1]) / _PER_SECOND[found[2]])
 
 
-def horizon_of(seconds: float, step_seconds: float | None) -> int:
+def horizon_in_steps(seconds: float, step_seconds: float | None) -> int:
     steps = Clock(step_seconds).steps(Time(seconds, in_seconds=True))
     if not 0 < steps <= limits.HORIZON:
         raise LimitError(f"The horizon is {steps:,} steps; it may be from 1 to {limits.HORIZON:,}.")

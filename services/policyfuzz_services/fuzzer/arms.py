@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, JsonValue
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Model
-from policyfuzz_services.domain.streams import Stream, generator
+from policyfuzz_services.domain.randomness import RandomStream, stream_rng
 from policyfuzz_services.fuzzer.registry import build
 from policyfuzz_services.fuzzer.strategy import Context, Share, Strategy
 
@@ -40,7 +40,7 @@ def build_arm(
     settings: Mapping[str, Any] = {},
 ) -> StrategyT:
     """Each `number` has a random stream of its own."""
-    seed = generator(context.seed, Stream.PORTFOLIO_ARM, number).integers(2**63)
+    seed = stream_rng(context.seed, RandomStream.PORTFOLIO_ARM, number).integers(2**63)
     return cast(StrategyT, build(name, settings, replace(context, seed=int(seed)), kind))
 
 

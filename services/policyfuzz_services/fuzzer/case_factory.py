@@ -1,4 +1,10 @@
-"""Makes proposals for a strategy: numbers them, records their ancestry and avoids repeats."""
+"""Makes proposals for a strategy: numbers them, records their ancestry and avoids repeats.
+
+The one mutation that every strategy uses.
+
+A number gets Gaussian noise of its step, and is clipped. A category changes with probability 0.1.
+No mutant equals its parent. An integer whose step is 0 counts as a category.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,14 +13,76 @@ from dataclasses import replace
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.hashing import HashSet, hash_rows
+from policyfuzz_services.domain.input_space import InputSpace
+from policyfuzz_services.domain.randomness import HashSet, RandomStream, hash_rows, stream_rng
 from policyfuzz_services.domain.records import NO_TEST, Cases, Origin, Phase, Proposals
-from policyfuzz_services.domain.spaces import InputSpace
 from policyfuzz_services.domain.spec import ResolvedSpec
-from policyfuzz_services.domain.streams import Stream, generator
 from policyfuzz_services.fuzzer.entries import Entries
-from policyfuzz_services.fuzzer.mutation import Mutation
 from policyfuzz_services.rollout.random_cases import draw_cases, draw_env_seeds
+
+_CHANGE_PROBABILITY = 0.1
+
+
+class Mutation:
+    """Adds noise to each number, and changes each category with probability 0.1."""
+
+    def __init__(self, space: InputSpace) -> None:
+        self._cyclic = space.cyclic
+        self._low, self._high = space.low, space.high
+        # The first release stored integers with no step, and its campaigns go on as they began.
+        stepped = np.array([c.kind == "integer" and c.step > 0 for c in space.coordinates])
+        self._real = np.flatnonzero(space.mutable & ~space.discrete)
+        self._integer = np.flatnonzero(space.mutable & stepped)
+        self._categorical = np.flatnonzero(space.mutable & space.discrete & ~stepped)
+        self._steps = np.array([c.step for c in space.coordinates])
+        self._log = np.array([c.log for c in space.coordinates])
+        self._uniform = np.array([c.uniform_step for c in space.coordinates])
+
+    def __call__(self, parents: Array, rng: np.random.Generator) -> Array:
+        children = parents.copy()
+        if len(self._real):
+            children[:, self._real] += self._moves(self._real, parents, rng)
+        if len(self._integer):
+            children[:, self._integer] += np.rint(self._moves(self._integer, parents, rng))
+        if len(self._categorical):
+            children[:, self._categorical] = self._changed(parents[:, self._categorical], rng)
+        children = np.clip(children, self._low, self._high)
+        if len(self._integer):
+            self._move_by_one(children, np.flatnonzero((children == parents).all(axis=1)), rng)
+        return np.asarray(children)
+
+    def _moves(self, columns: Array, parents: Array, rng: np.random.Generator) -> Array:
+        """On a logarithmic coordinate, a step is the same share of the range's logarithm."""
+        moves, is_log = self._noise(columns, len(parents), rng), self._log[columns]
+        low, high = self._low[columns[is_log]], self._high[columns[is_log]]
+        shares = np.clip(moves[:, is_log] / (high - low), -1, 1)
+        moves[:, is_log] = parents[:, columns[is_log]] * ((high / low) ** shares - 1)
+        return moves
+
+    def _noise(self, columns: Array, count: int, rng: np.random.Generator) -> Array:
+        noise, uniform = rng.standard_normal((count, len(columns))), self._uniform[columns]
+        noise[:, uniform] = rng.uniform(-1, 1, (count, int(uniform.sum())))
+        return np.asarray(noise * self._steps[columns])
+
+    def _move_by_one(self, children: Array, rows: Array, rng: np.random.Generator) -> None:
+        """For the children that rounding or clipping has left equal to their parents."""
+        columns = rng.choice(self._integer, len(rows))
+        values, moves = children[rows, columns], rng.choice([-1, 1], len(rows))
+        outside = (values + moves < self._low[columns]) | (values + moves > self._high[columns])
+        children[rows, columns] += np.where(outside, -moves, moves)
+
+    def _changed(self, values: Array, rng: np.random.Generator) -> Array:
+        change = np.asarray(rng.random(values.shape) < _CHANGE_PROBABILITY)
+        if not len(self._real) + len(self._integer):
+            unchanged = np.flatnonzero(~change.any(axis=1))
+            # The study's walker advances its first obstacle when no other has changed.
+            forced = 0 if self._cyclic else rng.integers(values.shape[1], size=len(unchanged))
+            change[unchanged, forced] = True
+        low = self._low[self._categorical]
+        sizes = self._high[self._categorical] - low + 1
+        shifts = 1 if self._cyclic else 1 + np.floor(rng.random(values.shape) * (sizes - 1))
+        return np.asarray(low + (values - low + change * shifts) % sizes)
+
 
 _BLOCK = 1_024
 _REDRAWS = 99
@@ -38,7 +106,7 @@ class CaseFactory:
         self._sample = sample
         self._size = math.inf if spec.vary_env_seed else space.size
         self._mutation = Mutation(space)
-        self._rng = generator(spec.seed, Stream.MUTATION)
+        self._rng = stream_rng(spec.seed, RandomStream.MUTATION)
         self._seen = HashSet()
         self._blocks = 0
         self._waiting = Cases.of(np.empty((0, space.dim)))
@@ -116,7 +184,7 @@ class CaseFactory:
             self._waiting = self._waiting[~self._seen.contains(self._waiting.hashes())]
             if len(self._waiting):
                 return True
-            rng = generator(self._spec.seed, Stream.FRESH_CASES, self._blocks)
+            rng = stream_rng(self._spec.seed, RandomStream.FRESH_CASES, self._blocks)
             self._waiting = draw_cases(self._sample, self._spec, _BLOCK, rng)
             self._blocks += 1
             patience -= 1

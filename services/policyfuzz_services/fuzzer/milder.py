@@ -3,9 +3,8 @@
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.failure_kinds import Failures
+from policyfuzz_services.domain.failure_kinds import Failures, UnitCube
 from policyfuzz_services.domain.records import Proposals, Results
-from policyfuzz_services.domain.unit_cube import UnitCube
 from policyfuzz_services.fuzzer.case_factory import CaseFactory
 from policyfuzz_services.fuzzer.entries import Entries
 

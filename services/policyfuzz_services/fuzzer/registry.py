@@ -8,7 +8,7 @@ from policyfuzz_services.domain.errors import SetupError, describe, suggest
 from policyfuzz_services.domain.services import FuzzerSetup
 from policyfuzz_services.fuzzer.case_factory import CaseFactory
 from policyfuzz_services.fuzzer.strategy import Context, Strategy
-from policyfuzz_services.runtime.plugins import find, registered
+from policyfuzz_services.runtime.user_code import find_plugin, list_plugins
 
 _GROUP = "policyfuzz.strategies"
 _PACKAGE = "policyfuzz_services.fuzzer.strategies"
@@ -27,7 +27,7 @@ _BUILT_IN = {
 
 
 def strategies() -> dict[str, EntryPoint]:
-    return registered(_GROUP, _BUILT_IN)
+    return list_plugins(_GROUP, _BUILT_IN)
 
 
 def make_strategy(setup: FuzzerSetup, case_factory: CaseFactory) -> Strategy[Any]:
@@ -63,7 +63,7 @@ def build(
 
 
 def _entry(name: str) -> EntryPoint:
-    if (entry := find(name, _GROUP, _BUILT_IN)) is None:
+    if (entry := find_plugin(name, _GROUP, _BUILT_IN)) is None:
         raise SetupError(f"There is no strategy {name!r}; {suggest(name, strategies())}")
     return entry
 

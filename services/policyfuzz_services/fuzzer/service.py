@@ -10,10 +10,10 @@ from policyfuzz_services.domain import limits, state
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import LimitError, SetupError
 from policyfuzz_services.domain.records import Prefixes, Proposals, Results
-from policyfuzz_services.domain.services import FuzzerSetup, Plan, Simulation, Snapshot
+from policyfuzz_services.domain.services import FuzzerSetup, Simulation, Snapshot, StrategyPlan
 from policyfuzz_services.fuzzer.case_factory import CaseFactory
+from policyfuzz_services.fuzzer.initial import Notes
 from policyfuzz_services.fuzzer.registry import make_strategy
-from policyfuzz_services.fuzzer.strategy import Notes
 from policyfuzz_services.fuzzer.threads import one_blas_thread
 
 
@@ -21,9 +21,11 @@ class LocalFuzzer:
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
 
-    def plan(self, setup: FuzzerSetup) -> Plan:
+    def plan(self, setup: FuzzerSetup) -> StrategyPlan:
         strategy = self.open(setup).strategy
-        return Plan(settings=strategy.settings.model_dump(mode="json"), needs=strategy.needs)
+        return StrategyPlan(
+            settings=strategy.settings.model_dump(mode="json"), needs=strategy.needs
+        )
 
     def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> "LocalSession":
         sample = functools.partial(self._simulation.sample, setup.spec.agent_env)

@@ -10,8 +10,9 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Model
 from policyfuzz_services.domain.records import Needs, Origin, Proposals, Results, Trajectories
 from policyfuzz_services.fuzzer.entries import Endings
+from policyfuzz_services.fuzzer.initial import Notes
 from policyfuzz_services.fuzzer.slots import SlotPool
-from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
+from policyfuzz_services.fuzzer.strategy import Context, Strategy
 
 
 class SlotSettings(Model):

@@ -12,8 +12,8 @@ from pydantic import AfterValidator, Field
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.model import Count, Model, Real
+from policyfuzz_services.domain.randomness import RandomStream, stream_rng
 from policyfuzz_services.domain.records import Needs, Prefixes, Proposals, Results
-from policyfuzz_services.domain.streams import Stream, generator
 from policyfuzz_services.fuzzer.case_factory import CaseFactory
 from policyfuzz_services.fuzzer.initial import InitialPhase
 from policyfuzz_services.fuzzer.initial import Notes as Notes
@@ -71,7 +71,7 @@ class Strategy(ABC, Generic[SettingsT]):
         self.case_factory = self.issuer = context.case_factory
         """It makes the proposals. `issuer` is its released name."""
         self.space = context.environment.input_space
-        self.rng = generator(context.seed, Stream.STRATEGY)
+        self.rng = stream_rng(context.seed, RandomStream.STRATEGY)
         self.initial = InitialPhase(context.case_factory, context.initial_size)
         """For a strategy that wants one. It asks this first, and tells it every batch."""
 

@@ -13,12 +13,27 @@ from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SessionLostError, SetupError, UnavailableError
 from policyfuzz_services.domain.records import Prefixes, Proposals, Results
-from policyfuzz_services.domain.services import Fuzzer, FuzzerSession, FuzzerSetup, Plan, Snapshot
+from policyfuzz_services.domain.services import (
+    Fuzzer,
+    FuzzerSession,
+    FuzzerSetup,
+    Snapshot,
+    StrategyPlan,
+)
 from policyfuzz_services.runtime.logs import events
 from policyfuzz_services.runtime.rpc import quotas
-from policyfuzz_services.runtime.rpc.channels import SLOW_CALL_SECONDS, Connection, Stream
-from policyfuzz_services.runtime.rpc.messages import array, chunks, pack, unpack
-from policyfuzz_services.runtime.rpc.parts import refuse_beyond
+from policyfuzz_services.runtime.rpc.channels import (
+    SLOW_CALL_SECONDS,
+    BidirectionalStream,
+    Connection,
+)
+from policyfuzz_services.runtime.rpc.messages import (
+    check_upload_size,
+    pack,
+    split_into_chunks,
+    tensor_to_array,
+    unpack,
+)
 from policyfuzz_services.runtime.rpc.serving import Service
 
 Part = TypeVar("Part", pb.FuzzRequest, pb.FuzzResponse)
@@ -44,7 +59,7 @@ def _whole_requests(requests: Iterator[pb.FuzzRequest]) -> Iterator[list[pb.Fuzz
     for request in requests:
         if request.HasField("heartbeat"):
             continue
-        refuse_beyond(quotas.JOINED_BYTES, size := size + request.ByteSize())
+        check_upload_size(quotas.JOINED_BYTES, size := size + request.ByteSize())
         parts.append(request)
         if request.WhichOneof("request") != parts[0].WhichOneof("request"):
             raise SetupError("The parts of a request should all be of one kind.")
@@ -91,7 +106,7 @@ def _answer(session: FuzzerSession, parts: list[pb.FuzzRequest]) -> Iterator[dic
         case "save":
             snapshot = session.snapshot()
             yield {"remarks": snapshot.remarks, "cautions": snapshot.cautions}
-            yield from ({"snapshot": chunk} for chunk in chunks(snapshot.data))
+            yield from ({"snapshot": chunk} for chunk in split_into_chunks(snapshot.data))
         case _:
             raise SetupError("A request after the first should set ask, judge, tell or save.")
 
@@ -102,22 +117,27 @@ class RemoteFuzzer:
         self._stub = pb_grpc.FuzzerServiceStub(connection.channel)
         self._fuzz = pb_grpc.FuzzerServiceStub(connection.session_channel).Fuzz
 
-    def plan(self, setup: FuzzerSetup) -> Plan:
+    def plan(self, setup: FuzzerSetup) -> StrategyPlan:
         request = pack(pb.PlanRequest, setup=setup)
-        return unpack(Plan, self._connection.call(self._stub.Plan, request).plan)
+        return unpack(StrategyPlan, self._connection.call(self._stub.Plan, request).plan)
 
     def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> FuzzerSession:
         heartbeat = pack(pb.FuzzRequest, heartbeat={})
-        return _RemoteSession(Stream(self._connection, self._fuzz, heartbeat), setup, snapshot)
+        return _RemoteSession(
+            BidirectionalStream(self._connection, self._fuzz, heartbeat), setup, snapshot
+        )
 
 
 class _RemoteSession:
     def __init__(
-        self, stream: Stream[pb.FuzzRequest, pb.FuzzResponse], setup: FuzzerSetup, snapshot: bytes
+        self,
+        stream: BidirectionalStream[pb.FuzzRequest, pb.FuzzResponse],
+        setup: FuzzerSetup,
+        snapshot: bytes,
     ) -> None:
         self._stream = stream
         self._lock = threading.Lock()
-        parts = [{"setup": setup}, *({"snapshot": chunk} for chunk in chunks(snapshot))]
+        parts = [{"setup": setup}, *({"snapshot": chunk} for chunk in split_into_chunks(snapshot))]
         responses = self._converse({"open": part} for part in parts)
         self.restored = [
             unpack(Proposals, r.proposals) for r in responses if r.HasField("proposals")
@@ -129,7 +149,7 @@ class _RemoteSession:
 
     def judge(self, prefixes: Prefixes) -> Array:
         responses = self._exchange({"judge": part} for part in prefixes.split(limits.CHUNK_BYTES))
-        return array(responses[0].stop, "stop")
+        return tensor_to_array(responses[0].stop, "stop")
 
     def tell(self, results: Results) -> None:
         self._exchange({"tell": part} for part in results.split(limits.CHUNK_BYTES))

@@ -1,4 +1,7 @@
-"""Runs a job, with the services and the progress reports that it needs."""
+"""Runs a job, with the services and the progress reports that it needs.
+
+Follows a campaign that is part of a job.
+"""
 
 import pkgutil
 import time
@@ -11,15 +14,16 @@ from typing import Any
 
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.service import LocalCampaigns
-from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.jobs.kinds import KINDS, JobProgress, JobSpec
-from policyfuzz_services.domain.notices.catalogue import unknown_code
+from policyfuzz_services.domain.errors import InfrastructureError, SetupError
+from policyfuzz_services.domain.notices.notice import unknown_code_message
 from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.jobs.registry import KINDS, JobSpec
+from policyfuzz_services.jobs.summary import JobProgress
 from policyfuzz_services.metrics.service import LocalMetrics
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.rollout.runner import Runner
-from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.user_code import CodeAccess
 
 # Before this much of a stage is done, its pace says little.
 _LEAST_SHARE, _LEAST_SECONDS = 0.01, 0.5
@@ -106,9 +110,28 @@ def run_job(
     lasting_folder: Path | None = None,
 ) -> Any:
     """Returns the result that `KINDS` names for it."""
-    if complaint := unknown_code(getattr(getattr(spec.work, "options", None), "accept", [])):
+    if complaint := unknown_code_message(
+        getattr(getattr(spec.work, "options", None), "accept", [])
+    ):
         raise SetupError(complaint)
     # Late, since some kinds need torch or Matplotlib.
     function = pkgutil.resolve_name(f"{__package__}.{KINDS[spec.kind].function}")
     with ExitStack() as opened:
         return function(spec.work, JobContext(backends, code, listener, opened, lasting_folder))
+
+
+def wait_for_campaign(
+    campaigns: LocalCampaigns, name: str, stage: str, context: JobContext, job: str
+) -> Summary:
+    """Raises an error unless the campaign, which has been started, finishes."""
+    try:
+        for summary in campaigns.watch(name):
+            context.progress(stage, summary.progress, summary)
+    except KeyboardInterrupt:
+        campaigns.cancel(name)
+        raise
+    if summary.status != "finished":
+        error = SetupError if summary.reason == "setup" else InfrastructureError
+        cause = " ".join(summary.remarks) or f"It was {summary.status} ({summary.reason})."
+        raise error(f"The {job} stopped at its campaign {name}. {cause}")
+    return summary

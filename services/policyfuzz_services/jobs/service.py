@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from typing import Protocol
 
 from policyfuzz_services.domain.errors import (
     ConflictError,
@@ -20,14 +21,37 @@ from policyfuzz_services.domain.errors import (
     UnavailableError,
     describe,
 )
-from policyfuzz_services.domain.jobs.kinds import JobProgress, JobSpec, JobSummary
-from policyfuzz_services.domain.names import new_name
 from policyfuzz_services.domain.services import FileChunk
 from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.jobs.registry import JobSpec
+from policyfuzz_services.jobs.store import JobStore, StoredJob
+from policyfuzz_services.jobs.summary import JobProgress, JobSummary
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.jobs import JobStore, StoredJob
-from policyfuzz_services.runtime.child import Child, Program
+from policyfuzz_services.runtime.child import ChildProcess, ChildProgram
+from policyfuzz_services.runtime.files import generate_name
 from policyfuzz_services.runtime.logs import current_campaign, events
+
+
+class Jobs(Protocol):
+    def upload_files(self, chunks: Iterable[FileChunk]) -> str: ...
+
+    def manifest(self, campaign: str) -> Manifest: ...
+
+    def submit(self, spec: JobSpec, job: str | None = None) -> JobSummary: ...
+
+    def resume(self, job: str) -> JobSummary: ...
+
+    def watch(self, job: str) -> Iterator[JobSummary]: ...
+
+    def cancel(self, job: str) -> JobSummary: ...
+
+    def summaries(self) -> list[JobSummary]: ...
+
+    def result(self, job: str) -> str:
+        """As JSON."""
+
+    def files(self, job: str) -> Iterator[FileChunk]: ...
+
 
 MOST_WAITING = 256
 _WATCH_SECONDS = 0.2
@@ -39,7 +63,7 @@ class _Run:
     summary: JobSummary
     turn: Future[None] = field(default_factory=Future)
     ended: threading.Event = field(default_factory=threading.Event)
-    process: Child | None = None
+    process: ChildProcess | None = None
     stop_reason: str = ""
 
 
@@ -68,7 +92,7 @@ class LocalJobs:
 
     def submit(self, spec: JobSpec, job: str | None = None) -> JobSummary:
         summary = JobSummary(
-            id=job or new_name(spec.kind),
+            id=job or generate_name(spec.kind),
             kind=spec.kind,
             status="queued",
             created=datetime.now(timezone.utc).isoformat(),
@@ -196,8 +220,8 @@ class LocalJobs:
         run.summary = run.summary.replace(status="running")
         with self._lock:
             _refuse_if_stopped(run)
-            run.process = child = Child(
-                Program(module=self._module, folder=self._store.folder(name))
+            run.process = child = ChildProcess(
+                ChildProgram(module=self._module, folder=self._store.folder(name))
             )
         try:
             with self._store.locked_like_sources(job):
@@ -209,7 +233,7 @@ class LocalJobs:
         return self._store.collect(job).replace(summary=summary, result=result)
 
 
-def _follow(child: Child, run: _Run) -> str:
+def _follow(child: ChildProcess, run: _Run) -> str:
     try:
         while isinstance(message := child.receive(), JobProgress):
             run.summary = run.summary.replace(progress=message)

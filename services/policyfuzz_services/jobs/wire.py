@@ -7,9 +7,11 @@ import grpc
 from policyfuzz_protos.v1 import jobs_pb2 as pb
 from policyfuzz_protos.v1 import jobs_pb2_grpc as pb_grpc
 from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError
-from policyfuzz_services.domain.jobs.kinds import JobSpec, JobSummary
-from policyfuzz_services.domain.services import FileChunk, Jobs
+from policyfuzz_services.domain.services import FileChunk
 from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.jobs.registry import JobSpec
+from policyfuzz_services.jobs.service import Jobs
+from policyfuzz_services.jobs.summary import JobSummary
 from policyfuzz_services.runtime.rpc.channels import SLOW_CALL_SECONDS, Connection
 from policyfuzz_services.runtime.rpc.messages import pack, unpack
 from policyfuzz_services.runtime.rpc.serving import Service

@@ -20,21 +20,25 @@ from policyfuzz_services.domain.errors import (
     suggest,
 )
 from policyfuzz_services.domain.records import Tests
-from policyfuzz_services.domain.services import FileChunk, Policies
+from policyfuzz_services.domain.services import FileChunk, PolicyStore
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Summary
 from policyfuzz_services.metrics.store.checkpoints import write_checkpoint
-from policyfuzz_services.metrics.store.creation import acquire_lock, creating, remove_partials
+from policyfuzz_services.metrics.store.creation import (
+    acquire_lock,
+    remove_partials,
+    stage_new_campaign,
+)
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS
 from policyfuzz_services.metrics.store.segments import open_segment, to_table
 from policyfuzz_services.metrics.store.transfer import stored_files
-from policyfuzz_services.runtime.files import atomically, write_atomically
+from policyfuzz_services.runtime.files import atomic_path, write_atomically
 
 _log = logging.getLogger(__name__)
 
 
 class LocalMetrics:
-    def __init__(self, root: Path, policies: Policies, portable_names: bool = True) -> None:
+    def __init__(self, root: Path, policies: PolicyStore, portable_names: bool = True) -> None:
         """Each campaign is a folder in `root`; `policies` keeps uploads for all of them.
 
         Args:
@@ -50,7 +54,7 @@ class LocalMetrics:
     def create(self, manifest: Manifest, summary: Summary) -> None:
         directory = self._directory(summary.id)
         bundles = list(map(self.get_policy, manifest.spec.stored_files))
-        with creating(directory) as (staging, lock):
+        with stage_new_campaign(directory) as (staging, lock):
             for bundle in bundles:
                 staging.policies.put_policy(bundle)
             write_checkpoint(staging.checkpoint_file, Checkpoint(summary), [])
@@ -85,7 +89,7 @@ class LocalMetrics:
             raise ConflictError(f"Test {ids[0]} of {campaign!r} is already committed.")
         table = to_table(tests, directory.manifest.environment)
         with (
-            atomically(directory.segment_file(int(ids[0]))) as partial,
+            atomic_path(directory.segment_file(int(ids[0]))) as partial,
             open_segment(partial, "w") as file,
         ):
             pq.write_table(table, file, compression="zstd", write_page_checksum=True)

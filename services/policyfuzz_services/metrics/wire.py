@@ -1,7 +1,14 @@
-"""The metrics service over gRPC: its servicer and its client."""
+"""The metrics service over gRPC: its servicer and its client.
+
+Shuts out a write that arrives after its sender has given up on it and begun again.
+"""
 
 import itertools
+import secrets
+import threading
+import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import grpc
 from prometheus_client import Counter
@@ -9,22 +16,52 @@ from prometheus_client import Counter
 from policyfuzz_protos.v1 import metrics_pb2 as pb
 from policyfuzz_protos.v1 import metrics_pb2_grpc as pb_grpc
 from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.errors import UnavailableError
 from policyfuzz_services.domain.records import Tests
 from policyfuzz_services.domain.services import FileChunk, Metrics
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Summary
-from policyfuzz_services.metrics.store.leases import Leases
 from policyfuzz_services.runtime.logs import current_campaign, events
 from policyfuzz_services.runtime.rpc import quotas
 from policyfuzz_services.runtime.rpc.channels import SLOW_CALL_SECONDS, Connection
-from policyfuzz_services.runtime.rpc.messages import chunks, pack, unpack
-from policyfuzz_services.runtime.rpc.parts import (
-    bundle_parts,
-    joined,
-    joined_bundle,
-    refuse_beyond,
-    refuse_incomplete,
+from policyfuzz_services.runtime.rpc.messages import (
+    bundle_messages,
+    check_stream_complete,
+    check_upload_size,
+    join_parts,
+    pack,
+    receive_bundle,
+    split_into_chunks,
+    unpack,
 )
-from policyfuzz_services.runtime.rpc.serving import Service, first
+from policyfuzz_services.runtime.rpc.serving import Service, first_request
+
+
+class Leases:
+    """Each campaign has one valid lease, and one writer at a time."""
+
+    def __init__(self) -> None:
+        self._valid: dict[str, str] = {}
+        self._turns = weakref.WeakValueDictionary[str, threading.Semaphore]()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def granting(self, campaign: str) -> Iterator[str]:
+        """Yields a lease that becomes the valid one if the block succeeds."""
+        with self._turn(campaign):
+            yield (lease := secrets.token_hex(8))
+            self._valid[campaign] = lease
+
+    @contextmanager
+    def writing(self, campaign: str, lease: str) -> Iterator[None]:
+        with self._turn(campaign):
+            if lease and lease != self._valid.get(campaign):
+                raise UnavailableError(f"The lease on {campaign!r} is void; reopen the campaign.")
+            yield
+
+    def _turn(self, campaign: str) -> threading.Semaphore:
+        with self._lock:
+            return self._turns.setdefault(campaign, threading.Semaphore())
+
 
 _TESTS = Counter("policyfuzz_tests", "Tests committed.", ["env", "strategy"])
 _CRASHES = Counter("policyfuzz_crashes", "Crashes committed, of any verdict.", ["env", "strategy"])
@@ -42,12 +79,12 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
     def PutPolicy(
         self, requests: Iterator[pb.PutPolicyRequest], _: grpc.ServicerContext
     ) -> pb.PutPolicyResponse:
-        return pb.PutPolicyResponse(policy=self._metrics.put_policy(joined_bundle(requests)))
+        return pb.PutPolicyResponse(policy=self._metrics.put_policy(receive_bundle(requests)))
 
     def GetPolicy(
         self, request: pb.GetPolicyRequest, _: grpc.ServicerContext
     ) -> Iterator[pb.GetPolicyResponse]:
-        for chunk in chunks(self._metrics.get_policy(request.policy)):
+        for chunk in split_into_chunks(self._metrics.get_policy(request.policy)):
             yield pb.GetPolicyResponse(data=chunk)
 
     def Create(self, request: pb.CreateRequest, _: grpc.ServicerContext) -> pb.CreateResponse:
@@ -64,17 +101,17 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
         with self._leases.granting(request.id) as lease:
             manifest, checkpoint = self._metrics.reopen(request.id)
         yield pack(pb.ReopenResponse, manifest=manifest, summary=checkpoint.summary, lease=lease)
-        for chunk in chunks(checkpoint.state):
+        for chunk in split_into_chunks(checkpoint.state):
             yield pb.ReopenResponse(state=chunk)
 
     def Record(
         self, requests: Iterator[pb.RecordRequest], _: grpc.ServicerContext
     ) -> pb.RecordResponse:
-        head, parts, size = first(requests, "tests"), [], 0
+        head, parts, size = first_request(requests, "tests"), [], 0
         for request in itertools.chain([head], requests):
             parts.append(unpack(Tests, request.tests))
-            refuse_beyond(quotas.JOINED_BYTES, size := size + request.ByteSize())
-        refuse_incomplete(sum(map(len, parts)), head.count, "tests")
+            check_upload_size(quotas.JOINED_BYTES, size := size + request.ByteSize())
+        check_stream_complete(sum(map(len, parts)), head.count, "tests")
         with self._leases.writing(head.id, head.lease):
             self._metrics.record(head.id, Tests.concatenate(parts))
         return pb.RecordResponse()
@@ -82,10 +119,10 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
     def Commit(
         self, requests: Iterator[pb.CommitRequest], _: grpc.ServicerContext
     ) -> pb.CommitResponse:
-        head = first(requests, "summary")
+        head = first_request(requests, "summary")
         summary = unpack(Summary, head.summary)
         parts = (part.state for part in itertools.chain([head], requests))
-        state = joined(parts, head.size, quotas.JOINED_BYTES)
+        state = join_parts(parts, head.size, quotas.JOINED_BYTES)
         with self._leases.writing(summary.id, head.lease):
             before = self._metrics.summarise(summary.id)
             self._metrics.commit(Checkpoint(summary, state))
@@ -118,7 +155,7 @@ class RemoteMetrics:
         self._leases: dict[str, str] = {}
 
     def put_policy(self, bundle: bytes) -> str:
-        requests = bundle_parts(pb.PutPolicyRequest, bundle)
+        requests = bundle_messages(pb.PutPolicyRequest, bundle)
         return str(self._call(self._stub.PutPolicy, requests, SLOW_CALL_SECONDS).policy)
 
     def get_policy(self, policy: str) -> bytes:
@@ -147,7 +184,7 @@ class RemoteMetrics:
     def commit(self, checkpoint: Checkpoint) -> None:
         head = pack(pb.CommitRequest, summary=checkpoint.summary, size=len(checkpoint.state))
         head.lease = self._leases.get(checkpoint.summary.id, "")
-        state = (pb.CommitRequest(state=chunk) for chunk in chunks(checkpoint.state))
+        state = (pb.CommitRequest(state=chunk) for chunk in split_into_chunks(checkpoint.state))
         self._call(self._stub.Commit, itertools.chain([head], state), SLOW_CALL_SECONDS)
 
     def summarise(self, campaign: str) -> Summary:

@@ -10,18 +10,17 @@ import safetensors.numpy
 from pydantic import Field
 from safetensors import SafetensorError
 
-from policyfuzz_services.agent.bundle_checks import refuse_external_data
+from policyfuzz_services.agent.bundle import refuse_external_data
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import LimitError, NewerFormatError, SetupError, describe
-from policyfuzz_services.domain.jobs.monitor import Kind
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.spaces import Spaces
+from policyfuzz_services.jobs.monitor.models import MonitorKind
 from policyfuzz_services.monitor.steps import Tape
 from policyfuzz_services.monitor.threshold_baseline import ThresholdBaseline
-from policyfuzz_services.runtime.documents import parse_document
-from policyfuzz_services.runtime.files import write_atomically
-from policyfuzz_services.simulation.environments.gymnasium.states import States
+from policyfuzz_services.runtime.files import parse_document, write_atomically
+from policyfuzz_services.simulation.environments.gymnasium.states import StateEncoder
 
 FORMAT = 1
 SUFFIX = ".safetensors"
@@ -33,7 +32,7 @@ _FATAL_ONLY = 4
 
 class Description(Model):
     format: int = FORMAT
-    model: Kind
+    model: MonitorKind
     env: str
     agent: str
     """The SHA-256 of its bundle."""
@@ -91,7 +90,7 @@ class Monitor:
         self.description = description
         self.network = Network(graph, description.window, description.first_step)
         self.seen = seen
-        self.states = States(description.spaces)
+        self.states = StateEncoder(description.spaces)
         self.features = len(self.states.low) + description.spaces.action.size
 
     @cached_property

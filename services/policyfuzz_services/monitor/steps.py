@@ -10,7 +10,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, TensorSpec
-from policyfuzz_services.simulation.environments.gymnasium.states import States
+from policyfuzz_services.simulation.environments.gymnasium.states import StateEncoder
 
 # An infinite observation is legal, but a network would turn it into NaN.
 _LARGEST = np.float32(1e9)
@@ -18,7 +18,7 @@ _LARGEST = np.float32(1e9)
 
 def monitored_spaces(info: EnvironmentInfo) -> Spaces:
     """If an environment records another state than its observation, a monitor takes that state."""
-    if len(States(info.spaces).low) == info.state_size:
+    if len(StateEncoder(info.spaces).low) == info.state_size:
         return info.spaces
     state = TensorSpec(
         name=OBSERVATION,

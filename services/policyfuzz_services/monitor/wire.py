@@ -9,9 +9,14 @@ from policyfuzz_protos.v1 import monitor_pb2 as pb
 from policyfuzz_protos.v1 import monitor_pb2_grpc as pb_grpc
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.monitor.service import Assessments, MonitorInfo, Monitoring, MonitorSession
-from policyfuzz_services.runtime.rpc.channels import CALL_SECONDS, Connection, Stream
-from policyfuzz_services.runtime.rpc.messages import array, arrays, pack, unpack
-from policyfuzz_services.runtime.rpc.serving import Service, first
+from policyfuzz_services.runtime.rpc.channels import CALL_SECONDS, BidirectionalStream, Connection
+from policyfuzz_services.runtime.rpc.messages import (
+    pack,
+    tensor_to_array,
+    tensors_to_arrays,
+    unpack,
+)
+from policyfuzz_services.runtime.rpc.serving import Service, first_request
 
 
 def service(monitoring: Monitoring) -> Service:
@@ -32,16 +37,20 @@ class _Servicer(pb_grpc.MonitorServiceServicer):
     def Assess(
         self, requests: Iterator[pb.AssessRequest], _: grpc.ServicerContext
     ) -> Iterator[pb.AssessResponse]:
-        episodes = first(requests, "start").start.episodes
+        episodes = first_request(requests, "start").start.episodes
         with closing(self._monitoring.open(episodes)) as session:
             yield pb.AssessResponse()
             for request in requests:
                 if request.HasField("heartbeat"):
                     continue
                 seen = request.observe
-                actions = array(seen.actions, "actions") if seen.HasField("actions") else None
+                actions = (
+                    tensor_to_array(seen.actions, "actions") if seen.HasField("actions") else None
+                )
                 answer = session.assess(
-                    array(seen.rows, "rows"), arrays(seen.observations), actions
+                    tensor_to_array(seen.rows, "rows"),
+                    tensors_to_arrays(seen.observations),
+                    actions,
                 )
                 yield pack(pb.AssessResponse, **answer.columns())
 
@@ -57,11 +66,15 @@ class RemoteMonitoring:
 
     def open(self, episodes: int) -> MonitorSession:
         heartbeat = pack(pb.AssessRequest, heartbeat={})
-        return _RemoteSession(Stream(self._connection, self._stub.Assess, heartbeat), episodes)
+        return _RemoteSession(
+            BidirectionalStream(self._connection, self._stub.Assess, heartbeat), episodes
+        )
 
 
 class _RemoteSession:
-    def __init__(self, stream: Stream[pb.AssessRequest, pb.AssessResponse], episodes: int) -> None:
+    def __init__(
+        self, stream: BidirectionalStream[pb.AssessRequest, pb.AssessResponse], episodes: int
+    ) -> None:
         self._stream = stream
         stream.exchange(pack(pb.AssessRequest, start={"episodes": episodes}), CALL_SECONDS)
 

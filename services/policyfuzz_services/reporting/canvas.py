@@ -7,13 +7,13 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from policyfuzz_services.domain.jobs.study import BASELINE
+from policyfuzz_services.jobs.study.models import BASELINE
+from policyfuzz_services.reporting.page import Plot
 from policyfuzz_services.reporting.phrases import printable
 
 WIDTH = 10.0
@@ -44,16 +44,8 @@ _STYLE: dict[Any, Any] = {
 _LOCK = threading.RLock()
 
 
-@dataclass(frozen=True)
-class Plot:
-    title: str
-    caption: str
-    source: str
-    """A data: address of an SVG picture."""
-
-
 @contextmanager
-def drawing() -> Iterator[None]:
+def plot_style() -> Iterator[None]:
     """Plots are made within this, so that no matplotlibrc of the user's changes them."""
     with _LOCK, matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # The browser draws the text, with fonts of its own.
@@ -71,18 +63,18 @@ def as_svg(figure: Figure) -> bytes:
     return svg.getvalue()
 
 
-def embed(figure: Figure, title: str, caption: str) -> Plot:
+def embed_figure(figure: Figure, title: str, caption: str) -> Plot:
     encoded = base64.b64encode(as_svg(figure)).decode()
     return Plot(title, caption, f"data:image/svg+xml;base64,{encoded}")
 
 
-def colours(strategies: Iterable[str]) -> dict[str, str]:
+def strategy_colours(strategies: Iterable[str]) -> dict[str, str]:
     """A built-in strategy has the same colour in every report."""
     spare = itertools.cycle(_SPARE_COLOURS)
     return {name: _COLOURS.get(name) or next(spare) for name in strategies}
 
 
-def label(text: str) -> str:
+def short_label(text: str) -> str:
     """A user's name, short enough to leave room for the plot."""
     text = printable(text)
     return text if len(text) <= 32 else f"{text[:29]}..."

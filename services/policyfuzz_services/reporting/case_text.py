@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.margins import BROKEN_AT, MET_CRASH_RULE, UNBOUNDED, margin_name
-from policyfuzz_services.domain.spaces import Coordinate
+from policyfuzz_services.domain.failures import BROKEN_AT, MET_CRASH_RULE, UNBOUNDED, margin_name
+from policyfuzz_services.domain.input_space import Coordinate
 from policyfuzz_services.domain.summary import Manifest
-from policyfuzz_services.metrics.analysis.concepts import crash_is_fall
-from policyfuzz_services.reporting.phrases import listed, number, percent
+from policyfuzz_services.metrics.analysis.falls import crash_is_fall
+from policyfuzz_services.reporting.phrases import format_number, join_words, percent
 from policyfuzz_services.reporting.tables import Table
 
 Test = Mapping[str, Any]
@@ -48,13 +48,13 @@ def sentences(test: Test, manifest: Manifest) -> list[str]:
     broke = what_broke(test, manifest)
     first = "; the first failure is" * (len(broke) > 1)
     return [
-        f"The agent {listed(broke)}{first} at {moment(failure_step(test), info)}.",
+        f"The agent {join_words(broke)}{first} at {moment(failure_step(test), info)}.",
         _VERDICTS[test["verdict"]],
     ]
 
 
 def moment(step: int, info: EnvironmentInfo) -> str:
-    seconds = f" ({number(step * info.step_seconds)} s)" if info.step_seconds else ""
+    seconds = f" ({format_number(step * info.step_seconds)} s)" if info.step_seconds else ""
     return f"step {step:,}{seconds}"
 
 
@@ -99,7 +99,7 @@ def requirements_table(test: Test, info: EnvironmentInfo) -> Table | None:
         [
             name,
             "broken" if margin < 0 else "met",
-            number(margin) if abs(margin) < UNBOUNDED else "",
+            format_number(margin) if abs(margin) < UNBOUNDED else "",
             formula,
         ]
         for name, formula in info.requirements.items()

@@ -15,13 +15,13 @@ _TOTALS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 
 
 @dataclass(frozen=True)
-class Entry:
+class JunitCase:
     name: str
     status: Literal["passed", "failure", "error", "skipped"]
     message: str
 
 
-def junit_file(name: str | None) -> Path | None:
+def check_junit_path(name: str | None) -> Path | None:
     """Refuses, before the work, a file that could not or should not be written."""
     if name is None:
         return None
@@ -32,7 +32,7 @@ def junit_file(name: str | None) -> Path | None:
     return file
 
 
-def to_junit(suites: Mapping[str, Iterable[Entry]], command: str) -> bytes:
+def to_junit(suites: Mapping[str, Iterable[JunitCase]], command: str) -> bytes:
     root = ElementTree.Element("testsuites", name=f"policyfuzz {command}")
     overall: Counter[str] = Counter()
     for title, entries in suites.items():

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
+from policyfuzz_services.domain.gates import CrashGate, Gate, blocking_notices
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.reporting.junit import Entry
-from policyfuzz_services.reporting.phrases import listed
+from policyfuzz_services.reporting.junit import JunitCase
+from policyfuzz_services.reporting.phrases import join_words
 
 
 def label(notice: Notice) -> str:
@@ -29,17 +30,37 @@ def inconclusive_sentence(obstacles: list[Notice]) -> str:
     first, codes = obstacles[0], list(dict.fromkeys(notice.code for notice in obstacles))
     sentence = f"Inconclusive: {first.text} To waive this, pass --accept {first.code}."
     if len(codes) > 1:
-        sentence += f" Also unresolved: {listed(codes[1:])}."
+        sentence += f" Also unresolved: {join_words(codes[1:])}."
     return sentence
 
 
-def junit_entries(notices: Iterable[Notice], obstacles: list[Notice]) -> list[Entry]:
+def junit_cases(notices: Iterable[Notice], obstacles: list[Notice]) -> list[JunitCase]:
     """Returns a test case for each notice, which fails if the notice blocks the gate."""
     return [
-        Entry(
+        JunitCase(
             notice.code,
             "failure" if notice in obstacles else "skipped" if notice.accepted else "passed",
             line(notice),
         )
         for notice in notices
     ]
+
+
+_OPENINGS = {"pass": "Passed", "fail": "Failed", "inconclusive": "Inconclusive"}
+
+
+def gate_sentence(evidence: Gate, reason: str, notices: list[Notice]) -> str:
+    if in_the_way := blocking_notices(evidence, notices):
+        sentence = inconclusive_sentence(in_the_way)
+        return sentence if evidence == "pass" else f"{sentence} As it is set up, {reason}."
+    sentence = f"{_OPENINGS[evidence]}: {reason}."
+    if waivers := list(dict.fromkeys(notice.code for notice in notices if notice.accepted)):
+        sentence += f" Waived: {join_words(waivers)}."
+    return sentence
+
+
+def crash_gate_reason(evidence: Gate, fail_on: CrashGate) -> str:
+    failure = "failure" if fail_on == "any" else "failure that may be avoidable"
+    if evidence == "inconclusive":
+        return "the search has not finished, or has not judged its episodes"
+    return f"no {failure} was found" if evidence == "pass" else f"a {failure} was found"

@@ -10,12 +10,20 @@ import jinja2
 
 from policyfuzz_services.domain.gates import Gate
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.metrics.store.reports import set_aside, tables_folder
+from policyfuzz_services.metrics.store.job_results import keep_earlier_report, tables_folder
 from policyfuzz_services.reporting import notice_text
-from policyfuzz_services.reporting.canvas import Plot
 from policyfuzz_services.reporting.phrases import printable
-from policyfuzz_services.reporting.tables import Table, shown
+from policyfuzz_services.reporting.tables import Table, format_cell
 from policyfuzz_services.runtime.files import write_atomically
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    caption: str
+    source: str
+    """A data: address of an SVG picture."""
+
 
 Block: TypeAlias = str | list[str] | Table | Plot
 """A paragraph, the items of a list, a table or a plot."""
@@ -64,7 +72,7 @@ class Page:
                 version=importlib.metadata.version("policyfuzz"),
             )
         )
-        set_aside(file, html.encode())
+        keep_earlier_report(file, html.encode())
         for table in self.tables:
             write_atomically(folder / f"{table.name}.csv", table.to_csv().encode())
             write_atomically(folder / f"{table.name}.tex", table.to_latex().encode())
@@ -91,6 +99,6 @@ def template_options(*folders: Path) -> dict[str, Any]:
 
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(**template_options())
-    templates.filters["shown"] = shown
+    templates.filters["shown"] = format_cell
     templates.filters["label"] = notice_text.label
     return templates

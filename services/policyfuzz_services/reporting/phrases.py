@@ -1,12 +1,18 @@
-"""Numbers, counts and lists as they read in a sentence."""
+"""Numbers, counts and lists as they read in a sentence.
+
+Paths and names as they are typed in a command.
+"""
 
 import math
 import re
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from policyfuzz_services.domain.intervals import Difference
+    from policyfuzz_services.domain.statistics import Difference
+
 
 NO_VALUE = "n/a"
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -17,7 +23,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def number(value: float) -> str:
+def format_number(value: float) -> str:
     """Three significant digits, but every digit before the point."""
     if not math.isfinite(value):
         return NO_VALUE
@@ -30,24 +36,38 @@ def percent(share: float, beside: float | None = None) -> str:
     return f"{share:.1e}" if is_small else f"{100 * share:.3g}%"
 
 
-def points(share: float) -> str:
+def format_percentage_points(share: float) -> str:
     """A difference between two rates."""
     return f"{100 * share:.3g} percentage points"
 
 
-def shift(difference: "Difference", factor: float = 1, unit: str = "", level: str = "") -> str:
+def format_difference(
+    difference: "Difference", factor: float = 1, unit: str = "", level: str = ""
+) -> str:
     """A signed difference with its interval."""
     middle, low, high = (
-        f"{'+' * (own > 0)}{number(factor * own + 0.0)}"
+        f"{'+' * (own > 0)}{format_number(factor * own + 0.0)}"
         for own in (difference.estimate, difference.low, difference.high)
     )
     return f"{f'{middle} {unit}'.strip()} ({f'{level} {low}'.strip()} to {high})"
 
 
-def counted(count: float, noun: str) -> str:
+def format_count(count: float, noun: str) -> str:
     plural = f"{noun}es" if noun.endswith("sh") else f"{noun}s"
-    return f"{number(count)} {noun if count == 1 else plural}"
+    return f"{format_number(count)} {noun if count == 1 else plural}"
 
 
-def listed(words: Sequence[str]) -> str:
+def join_words(words: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def shell_quote(path: Path | str) -> str:
+    """Returns a path or a name as it should be typed in a command."""
+    if isinstance(path, Path) and path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    text = str(path)
+    return shlex.quote(f"./{text}" if isinstance(path, Path) and text.startswith("-") else text)
+
+
+def written_file_lines(*files: str | None) -> list[str]:
+    return [f"Wrote {shell_quote(Path(file))}." for file in files if file]

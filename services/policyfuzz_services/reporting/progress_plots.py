@@ -9,12 +9,12 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.margins import OF_RETURN, UNBOUNDED
-from policyfuzz_services.domain.queries import MapAxis, OutcomeMap, Overview
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
-from policyfuzz_services.metrics.analysis.measures import METRICS
+from policyfuzz_services.domain.failures import RETURN_MARGIN, UNBOUNDED
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
+from policyfuzz_services.domain.summary import MapAxis, OutcomeMap, Overview
+from policyfuzz_services.jobs.report.plots import mark_budget, mark_counts
+from policyfuzz_services.metrics.analysis.crashes import METRICS
 from policyfuzz_services.reporting import canvas
-from policyfuzz_services.reporting.search_plots import mark_budget, mark_counts
 
 _WIDTH, _HEIGHT = 5.0, 3.9
 _NO_CRASH = "#a9cdea"
@@ -23,7 +23,7 @@ _CRASHES = LinearSegmentedColormap.from_list("crashes", ["#fdd9a0", canvas.ORANG
 _MOST_NAMED_CELLS = 12
 
 
-@canvas.drawing()
+@canvas.plot_style()
 def discovery_curves(campaigns: Mapping[str, Overview]) -> bytes:
     figure = canvas.new_figure(_HEIGHT, _WIDTH)
     axes = figure.subplots()
@@ -31,7 +31,9 @@ def discovery_curves(campaigns: Mapping[str, Overview]) -> bytes:
     for (name, own), (colour, line) in zip(campaigns.items(), styles, strict=False):
         trend = own.trend
         counts = [0, *trend.distinct_crashes]
-        axes.plot([0, *trend.tests], counts, line, color=colour, label=f" {canvas.label(name)}")
+        axes.plot(
+            [0, *trend.tests], counts, line, color=colour, label=f" {canvas.short_label(name)}"
+        )
     _over_tests(
         axes, METRICS["distinct_crashes"].title, max(o.summary.tests for o in campaigns.values())
     )
@@ -43,7 +45,7 @@ def discovery_curves(campaigns: Mapping[str, Overview]) -> bytes:
 
 def has_margins(overview: Overview) -> bool:
     """Without requirements or a margin of the crash rule, there is only the return to go by."""
-    named = overview.summary.least_margins.keys() - {OF_RETURN}
+    named = overview.summary.least_margins.keys() - {RETURN_MARGIN}
     return bool(named or overview.manifest.environment.requirements)
 
 
@@ -51,7 +53,7 @@ def margin_title(overview: Overview) -> str:
     return "Least margin" if has_margins(overview) else "Least return"
 
 
-@canvas.drawing()
+@canvas.plot_style()
 def least_margin_curve(overview: Overview) -> bytes:
     figure, title = canvas.new_figure(_HEIGHT, _WIDTH), margin_title(overview)
     axes, least = figure.subplots(), np.array(overview.trend.least_margins)
@@ -65,7 +67,7 @@ def least_margin_curve(overview: Overview) -> bytes:
     return canvas.as_svg(figure)
 
 
-@canvas.drawing()
+@canvas.plot_style()
 def outcome_map(found: OutcomeMap, space: InputSpace) -> bytes:
     figure = canvas.new_figure(_HEIGHT if found.y else 2.0, _WIDTH)
     axes, coordinates = figure.subplots(), {c.name: c for c in space.coordinates}
@@ -99,11 +101,11 @@ def _over_tests(axes: Axes, title: str, tests: int) -> None:
 
 def _name(axis: Axis, cells: MapAxis, coordinate: Coordinate) -> None:
     unit = f" ({coordinate.unit.strip()})" if coordinate.unit else ""
-    axis.set_label_text(canvas.label(coordinate.name + unit))
+    axis.set_label_text(canvas.short_label(coordinate.name + unit))
     if coordinate.labels:
         middles: Array = np.array(cells.edges[:-1]) + 0.5
         named = middles[:: 1 + (len(middles) - 1) // _MOST_NAMED_CELLS]
-        axis.set_ticks(named, [canvas.label(coordinate.show(value)) for value in named])
+        axis.set_ticks(named, [canvas.short_label(coordinate.show(value)) for value in named])
     elif coordinate.log:
         axis.axes.set(**{f"{axis.axis_name}scale": "log"})  # type: ignore[attr-defined]
     else:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from policyfuzz_services.domain.notices.campaigns import WEAK_COMPARISON
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.queries import Overview
-from policyfuzz_services.metrics.store.evidence import Evidence
-from policyfuzz_services.reporting import envelope_text, estimate_text, subject_text
+from policyfuzz_services.domain.summary import Overview
+from policyfuzz_services.jobs.envelope import report as envelope_text
+from policyfuzz_services.jobs.estimate import report as estimate_text
+from policyfuzz_services.jobs.report.evidence import Evidence, Verdicts
+from policyfuzz_services.reporting import subject_text
 from policyfuzz_services.reporting.page import Section
-from policyfuzz_services.reporting.phrases import counted, listed, number
-from policyfuzz_services.reporting.tables import Table, shown
-from policyfuzz_services.reporting.verdicts import Verdicts
+from policyfuzz_services.reporting.phrases import format_count, format_number, join_words
+from policyfuzz_services.reporting.tables import Table, format_cell
 
 _UNMEASURED = "not measured"
 
@@ -31,15 +32,15 @@ class Side:
             if self.evidence.estimate
             else _UNMEASURED,
             "Search": f"{summary.strategy}, {summary.status}",
-            "Tests": number(summary.tests),
-            "Crashes": number(summary.crashes),
-            "Distinct crashes": number(summary.distinct_crashes),
-            "First crash after": "none found" if first is None else counted(first + 1, "test"),
+            "Tests": format_number(summary.tests),
+            "Crashes": format_number(summary.crashes),
+            "Distinct crashes": format_number(summary.distinct_crashes),
+            "First crash after": "none found" if first is None else format_count(first + 1, "test"),
         }
 
     def verdicts(self) -> dict[str, str]:
         rows = Verdicts(self.overview, self.evidence).table().rows
-        return {shown(row[0]): f"{row[1]} (in the search {row[3]})" for row in rows}
+        return {format_cell(row[0]): f"{row[1]} (in the search {row[3]})" for row in rows}
 
     def limits(self) -> dict[str, str]:
         rows = (
@@ -47,7 +48,7 @@ class Side:
             if self.evidence.envelope
             else []
         )
-        return {shown(row[0]): shown(row[2]) for row in rows}
+        return {format_cell(row[0]): format_cell(row[2]) for row in rows}
 
 
 def section(first: Side, second: Side) -> Section:
@@ -89,7 +90,7 @@ def notices(first: Side, second: Side) -> list[Notice]:
     }
     found = [name for name, is_different in differs.items() if is_different]
     sentences = [
-        *[f"The campaigns differ in the {listed(found)}."] * bool(found),
+        *[f"The campaigns differ in the {join_words(found)}."] * bool(found),
         "Counts of crashes rate a search, and do not say which agent is safer. Failure rates and "
         "the paired test do.",
     ]

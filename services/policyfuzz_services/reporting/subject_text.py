@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
-from policyfuzz_services.domain.code_names import LIVE
-from policyfuzz_services.domain.spaces import Coordinate
-from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec
+from policyfuzz_services.domain.input_space import Coordinate
+from policyfuzz_services.domain.spec import LIVE_PREFIX, EnvironmentSpec, PolicySpec
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.reporting.page import Section
-from policyfuzz_services.reporting.phrases import counted, listed, number
+from policyfuzz_services.reporting.phrases import format_count, format_number, join_words
 from policyfuzz_services.reporting.tables import Table
 
 _USUAL_NAME = re.compile(
@@ -38,14 +37,14 @@ def title(manifest: Manifest) -> str:
 
 
 def agent_name(agent: PolicySpec) -> str:
-    name = "A Python agent" if agent.source.startswith(LIVE) else short_name(agent.source)
+    name = "A Python agent" if agent.source.startswith(LIVE_PREFIX) else short_name(agent.source)
     return name or f"The agent {agent.policy[:12]}"
 
 
 def environment_name(env: EnvironmentSpec) -> str:
     if env.robot and env.robot.scene:
         return f"the robot of {short_name(env.robot.scene)}"
-    return "a Python environment" if env.name.startswith(LIVE) else short_name(env.name)
+    return "a Python environment" if env.name.startswith(LIVE_PREFIX) else short_name(env.name)
 
 
 def short_name(source: str) -> str:
@@ -69,13 +68,13 @@ def _gaps(manifest: Manifest) -> Iterator[str]:
     declared = {own.kind for own in env.disturbances.values()}
     kinds = _ANYWHERE | (_ON_ROBOTS if env.is_robot else {})
     if missing := [name for name, own in kinds.items() if declared.isdisjoint(own)]:
-        yield f"Disturbances that are not declared, such as {listed(missing)}."
+        yield f"Disturbances that are not declared, such as {join_words(missing)}."
     if info.input_space.mutable.any():
         yield "Values outside the declared ranges. Rates hold for the declared distributions alone."
     else:
         yield "Starts other than those that the environment draws itself."
-    seconds = f" ({number(info.horizon * info.step_seconds)} s)" if info.step_seconds else ""
-    yield f"Episodes longer than {counted(info.horizon, 'step')}{seconds}."
+    seconds = f" ({format_number(info.horizon * info.step_seconds)} s)" if info.step_seconds else ""
+    yield f"Episodes longer than {format_count(info.horizon, 'step')}{seconds}."
     if not info.requirements:
         yield "Anything but the crash rule, since no requirement is declared."
     yield "The real system: every episode ran in simulation."
@@ -91,7 +90,7 @@ def _values(c: Coordinate) -> str:
 
 def _distribution(c: Coordinate) -> str:
     if c.weights:
-        return f"with the weights {', '.join(map(number, c.weights))}"
+        return f"with the weights {', '.join(map(format_number, c.weights))}"
     if c.normal:
-        return f"normally, with mean {number(c.normal[0])} and deviation {number(c.normal[1])}"
+        return f"normally, with mean {format_number(c.normal[0])} and deviation {format_number(c.normal[1])}"
     return "log-uniformly" if c.log else "fixed" if c.low == c.high else "uniformly"

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from policyfuzz_services.metrics.analysis.statistics import Spread
-from policyfuzz_services.metrics.store.export import as_cell
-from policyfuzz_services.reporting.phrases import number, printable
+from policyfuzz_services.metrics.store.export import escape_csv_cell
+from policyfuzz_services.reporting.phrases import format_number, printable
 
 _LATEX = str.maketrans(
     {
@@ -76,12 +76,12 @@ class Table:
             for part in (("", " RSD (%)", " n", " group") if isinstance(cell, Score) else ("",))
         ]
         for row in (header, *self.rows):
-            writer.writerow(as_cell(value) for cell in row for value in _plain(cell))
+            writer.writerow(escape_csv_cell(value) for cell in row for value in _plain(cell))
         return text.getvalue()
 
     def to_text(self) -> str:
         """For a terminal."""
-        rows = [list(map(shown, row)) for row in (self.columns, *self.rows)]
+        rows = [list(map(format_cell, row)) for row in (self.columns, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
         return "\n".join([printable(self.caption), *lines])
@@ -98,10 +98,10 @@ class Table:
         return "\n".join([*start, *body, r"\end{tabular}", ""])
 
 
-def shown(cell: Cell) -> str:
+def format_cell(cell: Cell) -> str:
     if isinstance(cell, Score):
-        return number(cell.spread.mean) + cell.deviation
-    return printable(cell) if isinstance(cell, str) else number(cell)
+        return format_number(cell.spread.mean) + cell.deviation
+    return printable(cell) if isinstance(cell, str) else format_number(cell)
 
 
 def _plain(cell: Cell) -> list[str | float]:
@@ -115,7 +115,7 @@ def _plain(cell: Cell) -> list[str | float]:
 
 def _latex(cell: Cell) -> str:
     if isinstance(cell, str):
-        return shown(cell).translate(_LATEX)
-    text = shown(cell).replace("%", r"\%").replace("±", r"$\pm$").replace("-", "$-$")
+        return format_cell(cell).translate(_LATEX)
+    text = format_cell(cell).replace("%", r"\%").replace("±", r"$\pm$").replace("-", "$-$")
     letter = cell.letter if isinstance(cell, Score) else ""
     return rf"{text}\textsuperscript{{{letter}}}" if letter else text

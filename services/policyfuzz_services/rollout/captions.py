@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.spaces import InputSpace
+from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.rollout.disturbances.base import Disturbance
 
 _LEAST_SECONDS = 0.4

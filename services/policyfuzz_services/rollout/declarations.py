@@ -1,4 +1,7 @@
-"""Reads a spec's disturbances, signals and requirements, and tries them on the environment."""
+"""Reads a spec's disturbances, signals and requirements, and tries them on the environment.
+
+Starts and steps an episode with no policy, to try a declaration out.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,26 +10,43 @@ from contextlib import closing
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.environment import Environment, Step
+from policyfuzz_services.domain.environment import Environment, Episodes, Step
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.formulas.requirements import Requirements
 from policyfuzz_services.domain.formulas.syntax import KEYWORDS
-from policyfuzz_services.domain.notices.environments import DISTURBANCE_TOO_LATE, STEP_TIME_ASSUMED
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
+from policyfuzz_services.domain.notices.environments import (
+    DISTURBANCE_TOO_LATE,
+    STEP_TIME_ASSUMED,
+    WINDOW_CUT,
+)
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.notices.requirements import WINDOW_CUT
-from policyfuzz_services.domain.notices.scenes import SLOPE_UNSEEN
-from policyfuzz_services.domain.observation_names import observation_names
+from policyfuzz_services.domain.notices.robots import SLOPE_UNSEEN
 from policyfuzz_services.domain.physics import Physics
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
+from policyfuzz_services.domain.records import Cases, Outcome
+from policyfuzz_services.domain.spaces import idle_action
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.domain.times import Clock
-from policyfuzz_services.rollout.disturbances.base import Context
-from policyfuzz_services.rollout.disturbances.declared import Declared
+from policyfuzz_services.rollout.disturbances.base import BatchContext
+from policyfuzz_services.rollout.disturbances.declared import DeclaredDisturbance
 from policyfuzz_services.rollout.disturbances.physical import Slope
-from policyfuzz_services.rollout.signals import OWN_NAMES
-from policyfuzz_services.rollout.stages.requirements import SignalRecorder
-from policyfuzz_services.rollout.trial import idle_action, valid_start
+from policyfuzz_services.rollout.observation_names import observation_names
+from policyfuzz_services.rollout.requirements import OWN_NAMES, SignalRecorder
+
+_TRIES = 1_000
+
+
+def start_valid_episode(environment: Environment, physics: list[Physics]) -> Episodes:
+    """Starts one random case that the environment accepts; `physics` then holds its own."""
+    for seed, inputs in enumerate(environment.sample(_TRIES, np.random.default_rng(0))):
+        physics.clear()
+        episode = environment.start_with_physics(Cases.of(inputs[None], seed), physics.append)
+        if episode.first.outcomes[0] != Outcome.INVALID:
+            return episode
+        episode.close()
+    raise SetupError(f"The environment refused all of {_TRIES:,} random inputs as invalid.")
+
 
 _SAMPLES, _NEGLIGIBLE_SHARE = 10_000, 0.02
 
@@ -42,7 +62,9 @@ class Declarations:
                 raise SetupError(f"{name!r} has a meaning in formulas; choose another name.")
         for name in set(spec.signals) & set(spec.disturbances):
             raise SetupError(f"{name!r} names both a signal and a disturbance.")
-        self.disturbances = [Declared(n, each, self.clock) for n, each in spec.disturbances.items()]
+        self.disturbances = [
+            DeclaredDisturbance(n, each, self.clock) for n, each in spec.disturbances.items()
+        ]
         formulas = _in_force(info.requirements, spec.requirements)
         self.requirements = Requirements(formulas, info.signals | spec.signals, self.clock)
         if info.robot:
@@ -52,8 +74,8 @@ class Declarations:
         self._groups = _observation_groups(environment, spec)
         self._hides_slopes = False
 
-    def context(self, seeds: Array) -> Context:
-        return Context(
+    def context(self, seeds: Array) -> BatchContext:
+        return BatchContext(
             spaces=self._environment.sensed or self._environment.info.spaces,
             horizon=self._environment.info.horizon,
             observation_groups=self._groups,
@@ -70,7 +92,7 @@ class Declarations:
             # A server of its own may not be there yet, and offers no physics.
             context.physics.append(Physics())
             return self._try_on(context, lambda: _blank_step(environment), actions)
-        with closing(valid_start(environment, context.physics)) as episode:
+        with closing(start_valid_episode(environment, context.physics)) as episode:
             actions = idle_action(info.spaces, episode.first.observations)
             return self._try_on(context, lambda: episode.step(np.arange(1), actions), actions)
 
@@ -112,7 +134,7 @@ class Declarations:
                     yield WINDOW_CUT(requirement=name, last=last, horizon=horizon)
 
     def _try_on(
-        self, context: Context, step: Callable[[], Step], actions: Array
+        self, context: BatchContext, step: Callable[[], Step], actions: Array
     ) -> list[Coordinate]:
         coordinates, started = [], {}
         if any(issubclass(each.kind, Slope) for each in self.disturbances):

@@ -9,7 +9,7 @@ import xxhash
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Environment, Episodes, Step
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
-from policyfuzz_services.domain.margins import least_margins, margin_name
+from policyfuzz_services.domain.failures import least_margins, margin_name
 from policyfuzz_services.domain.records import (
     Needs,
     Outcome,
@@ -18,9 +18,8 @@ from policyfuzz_services.domain.records import (
     Trajectories,
     Verdict,
 )
-from policyfuzz_services.domain.services import Agent, PolicyStart, Rollout
+from policyfuzz_services.domain.services import Agent, PolicyStart, Rollout, Task
 from policyfuzz_services.domain.spaces import Spaces
-from policyfuzz_services.domain.tasks import Task
 from policyfuzz_services.rollout.pipeline import start_episodes
 
 

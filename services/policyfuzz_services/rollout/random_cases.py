@@ -9,15 +9,13 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.hashing import HashSet
-from policyfuzz_services.domain.notices.evidence import HELD_OUT_ONE_SEED
+from policyfuzz_services.domain.input_space import InputSpace
+from policyfuzz_services.domain.notices.campaigns import FEW_CASES, HELD_OUT_ONE_SEED, ONE_ENV_SEED
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.notices.sampling import FEW_CASES, ONE_ENV_SEED
+from policyfuzz_services.domain.randomness import HashSet, RandomStream, SampleBlock, stream_rng
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.services import Simulation
-from policyfuzz_services.domain.spaces import InputSpace
 from policyfuzz_services.domain.spec import CampaignSettings, ResolvedSpec
-from policyfuzz_services.domain.streams import Sample, Stream, generator
 
 _BLOCK = 4_096
 
@@ -46,21 +44,24 @@ def held_out_spec(spec: ResolvedSpec) -> ResolvedSpec:
     return spec.replace(vary_env_seed=spec.vary_env_seed or not spec.env_seed)
 
 
-def measuring_cases(
-    simulation: Simulation, spec: CampaignSettings, count: int, block: int = Sample.PREFLIGHT
+def draw_sample_block(
+    simulation: Simulation, spec: CampaignSettings, count: int, block: int = SampleBlock.PREFLIGHT
 ) -> Cases:
     """Each `block` is another sample, and none is a strategy's."""
-    rng = generator(spec.seed, Stream.MEASURING, block)
+    rng = stream_rng(spec.seed, RandomStream.MEASURING, block)
     return draw_cases(functools.partial(simulation.sample, spec.agent_env), spec, count, rng)
 
 
-def distinct_cases(
-    simulation: Simulation, spec: CampaignSettings, count: int, first_block: int = Sample.ESTIMATE
+def draw_distinct_cases(
+    simulation: Simulation,
+    spec: CampaignSettings,
+    count: int,
+    first_block: int = SampleBlock.ESTIMATE,
 ) -> Iterator[Cases]:
     """Yields `count` random cases, none twice; fewer if the environment has no more."""
     seen, size = HashSet(), min(_BLOCK, count)
     for block in itertools.count(first_block):
-        drawn = measuring_cases(simulation, spec, size, block)
+        drawn = draw_sample_block(simulation, spec, size, block)
         new = drawn[seen.add(drawn.hashes())][:count]
         if len(new):
             yield new
@@ -75,22 +76,22 @@ def sample_notices(
 ) -> list[Notice]:
     """Returns what a rate on distinct random cases leaves out."""
     notices = [FEW_CASES(cases=drawn)] if drawn < asked else []
-    if has_one_seed(spec, space):
+    if has_fixed_env_seed(spec, space):
         notices.append(ONE_ENV_SEED(seed=spec.env_seed))
     return notices
 
 
 def held_out_notices(spec: CampaignSettings, space: InputSpace) -> list[Notice]:
     """Returns what a measurement on a stored campaign's held-out cases leaves out."""
-    return [HELD_OUT_ONE_SEED(seed=spec.env_seed)] if has_one_seed(spec, space) else []
+    return [HELD_OUT_ONE_SEED(seed=spec.env_seed)] if has_fixed_env_seed(spec, space) else []
 
 
-def has_one_seed(spec: CampaignSettings, space: InputSpace) -> bool:
+def has_fixed_env_seed(spec: CampaignSettings, space: InputSpace) -> bool:
     """Returns whether all cases share an environment seed, which no input takes the place of."""
     return not spec.vary_env_seed and space.coordinates[0].kind != "seed"
 
 
-def refuse_skewed(spec: CampaignSettings, space: InputSpace) -> None:
+def refuse_biased_sampling(spec: CampaignSettings, space: InputSpace) -> None:
     """Leaving out repeats would count a rare choice as much as a common one."""
     if math.isfinite(space.size) and not spec.vary_env_seed:
         for coordinate in (c for c in space.coordinates if not c.is_uniform):

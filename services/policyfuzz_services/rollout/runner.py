@@ -12,10 +12,9 @@ from typing_extensions import Self
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SessionLostError
 from policyfuzz_services.domain.records import Cases, Needs, Prefixes, Results
-from policyfuzz_services.domain.services import Rollout, Simulation
+from policyfuzz_services.domain.services import Rollout, Simulation, Task, never_stop, run_task
 from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec
-from policyfuzz_services.domain.tasks import Task, complete, stop_none
-from policyfuzz_services.runtime.retries import retrying
+from policyfuzz_services.runtime.retries import make_retrier
 
 T = TypeVar("T")
 
@@ -57,7 +56,7 @@ class Runner:
         cases: Cases,
         *,
         needs: Needs | None = None,
-        judge: Callable[[Prefixes], Array] = stop_none,
+        judge: Callable[[Prefixes], Array] = never_stop,
         rerun: int = 0,
         action_noise: float = 0.0,
         disabled: Sequence[str] = (),
@@ -101,12 +100,12 @@ class Runner:
         return [self._threads.submit(copy_context().run, work, shard) for shard in shards]
 
     def finish(
-        self, start: Callable[[], Task[T]], judge: Callable[[Prefixes], Array] = stop_none
+        self, start: Callable[[], Task[T]], judge: Callable[[Prefixes], Array] = never_stop
     ) -> T:
         """Runs a task to its end on the calling thread, again if it meets a passing failure."""
         # A lost fuzzer session takes more than another try: the campaign must go back.
-        retry = retrying(self._patience, self._pause, unless=SessionLostError)
-        return retry(lambda: complete(start(), judge, on_heartbeat=self._pause))
+        retry = make_retrier(self._patience, self._pause, unless=SessionLostError)
+        return retry(lambda: run_task(start(), judge, on_heartbeat=self._pause))
 
     def warm_up(self, env: EnvironmentSpec, policy: PolicySpec, cases: Cases) -> None:
         """Has every worker load the environment and the policy, by one step of the first case."""

@@ -10,25 +10,23 @@ from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Environment, Episodes
 from policyfuzz_services.domain.errors import CannotDrawError, LimitError, SetupError
-from policyfuzz_services.domain.formulas.syntax import show_path
-from policyfuzz_services.domain.hashing import mix
-from policyfuzz_services.domain.margins import requirement_extras
+from policyfuzz_services.domain.failures import requirement_extras
+from policyfuzz_services.domain.formulas.syntax import format_signal_path
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.physics import Physics
+from policyfuzz_services.domain.randomness import splitmix64
 from policyfuzz_services.domain.records import Cases, Trajectories
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
-from policyfuzz_services.rollout import signals
+from policyfuzz_services.rollout import requirements as signals
 from policyfuzz_services.rollout.declarations import Declarations
-from policyfuzz_services.rollout.disturbances.base import Context, Disturbance
-from policyfuzz_services.rollout.pipeline import Pipeline
-from policyfuzz_services.rollout.stages.crash_rule import CrashRuleStage
-from policyfuzz_services.rollout.stages.requirements import (
+from policyfuzz_services.rollout.disturbances.base import BatchContext, Disturbance
+from policyfuzz_services.rollout.pipeline import CrashRuleStage, Pipeline, Stage
+from policyfuzz_services.rollout.requirements import (
     RequirementsStage,
     SignalRecorder,
     recorded_paths,
 )
-from policyfuzz_services.rollout.stages.stage import Stage
 
 
 class Scenario(Environment):
@@ -56,7 +54,7 @@ class Scenario(Environment):
             step_seconds=declared.clock.known,
             requirements={name: each.text for name, each in requirements.formulas.items()},
             signals={name: each.text for name, each in requirements.signals.items()},
-            recorded_signals=list(map(show_path, recorded_paths(requirements, names))),
+            recorded_signals=list(map(format_signal_path, recorded_paths(requirements, names))),
         )
 
     def start(self, cases: Cases) -> Episodes:
@@ -150,10 +148,10 @@ class Scenario(Environment):
         context.substeps = simulator.substeps
         return Pipeline(simulator, stages)
 
-    def _disturbances(self, cases: Cases) -> tuple[Context, dict[str, Disturbance]]:
+    def _disturbances(self, cases: Cases) -> tuple[BatchContext, dict[str, Disturbance]]:
         is_seed = self.info.input_space.coordinates[0].kind == "seed"
         seeds = cases.inputs[:, 0] if is_seed else cases.env_seeds
-        context = self._declared.context(mix(seeds.astype(np.uint64)))
+        context = self._declared.context(splitmix64(seeds.astype(np.uint64)))
         first, started = self._own_size, {}
         for each in self._declared.disturbances:
             inputs = cases.inputs[:, first : first + each.size]
@@ -168,7 +166,7 @@ class Scenario(Environment):
 
     @staticmethod
     def _preparer(
-        context: Context, disturbances: dict[str, Disturbance]
+        context: BatchContext, disturbances: dict[str, Disturbance]
     ) -> Callable[[Physics], None]:
         def prepare(physics: Physics) -> None:
             for each in (each for each in disturbances.values() if each.needs_physics):
@@ -178,7 +176,7 @@ class Scenario(Environment):
         return prepare
 
 
-def _acted(stages: Sequence[Stage], context: Context, action: Array) -> Array:
+def _acted(stages: Sequence[Stage], context: BatchContext, action: Array) -> Array:
     actions = action[None]
     for stage in stages:
         actions = stage.act(np.arange(1), actions)

@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Program:
+class ChildProgram:
     """A module whose `main` calls `pipes_to_parent`. The defaults are this process's, as of now."""
 
     module: str
@@ -47,14 +47,14 @@ class Program:
     """How long it may tidy up once its parent has gone or has closed it."""
 
 
-class Child:
+class ChildProcess:
     """It ends with this process, and its own children end with it.
 
     It is not a `multiprocessing` child: those run the user's main script again, or fork, which
     gRPC does not survive.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: ChildProgram) -> None:
         """Raises `OSError` if it cannot start."""
         package = str(Path(__file__).parents[2])
         self._leaving_seconds = program.leaving_seconds

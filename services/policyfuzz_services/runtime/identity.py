@@ -1,15 +1,171 @@
-"""The code and the libraries that a spec runs with now, and how they differ from a manifest's."""
+"""The code and the libraries that a spec runs with now, and how they differ from a manifest's.
 
+Hashes of the user's Python code and of all that it imports, found without running any of it.
+"""
+
+import ast
+import functools
+import hashlib
 import importlib.metadata
+import importlib.util
 import platform
-from collections.abc import Iterator
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType
+from typing import Any
 
-from policyfuzz_services.domain.code_names import looks_like_code
-from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
+from policyfuzz_services.domain.spec import LIVE_PREFIX, PolicySpec, ResolvedSpec, looks_like_code
 from policyfuzz_services.domain.summary import Manifest
-from policyfuzz_services.runtime.code import CodeAccess
-from policyfuzz_services.runtime.code_hashes import CodeHashes
+from policyfuzz_services.runtime.user_code import CodeAccess, module_location
+
+# The product records the versions of these itself.
+_RECORDED = {"policyfuzz", "policyfuzz_services", "gymnasium", "numpy", "torch", "mujoco"}
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+# Gymnasium's `register` names the class of an environment so, and imports it only later.
+_ENTRY_POINT = re.compile(r"([A-Za-z_]\w*(?:\.\w+)*):[A-Za-z_][\w.]*")
+
+
+class CodeHashes:
+    """The code behind names such as `module:name`, `path/file.py:name` and `live:key`."""
+
+    def __init__(self, names: Iterable[str], live: Mapping[str, Any]) -> None:
+        self.code: dict[str, str] = {}
+        """A hash for each of the user's modules and live objects, by name."""
+        self.libraries: dict[str, str] = {}
+        """The version of each installed library that those import."""
+        self._folders: list[str] = []
+        self._named_packages: set[str] = set()
+        self._seen: set[str] = set()
+        for name in names:
+            if name in live:
+                self.code[name] = _hash("\n".join(self._parts(live[name], set())))
+            elif not name.startswith(LIVE_PREFIX):
+                self._add_named(name.rpartition(":")[0])
+
+    def _add_named(self, module: str) -> None:
+        if module.endswith(".py"):
+            root, module = module_location(Path(module).resolve())
+            self._folders.insert(0, str(root))
+        # An installed package that the user names is theirs, and may change under one version.
+        self._named_packages.add(module.partition(".")[0])
+        self._add(module)
+
+    def _add(self, module: str) -> None:
+        """Adds a module, the packages that hold it, and what they import."""
+        top = module.partition(".")[0]
+        if top in _RECORDED or top in sys.stdlib_module_names:
+            return
+        for spec in self._specs(module):
+            if spec.name in self._seen or not (spec.has_location and spec.origin):
+                continue
+            file = Path(spec.origin)
+            if _LIBRARY_FOLDERS & set(file.parts) and top not in self._named_packages:
+                with suppress(importlib.metadata.PackageNotFoundError):
+                    self.libraries[top] = self.libraries.get(top) or importlib.metadata.version(top)
+                    return
+                self.libraries[top] = _hash(file.read_bytes())
+                return
+            self._seen.add(spec.name)
+            # A checkout on Windows has other line endings.
+            source = file.read_bytes().replace(b"\r\n", b"\n")
+            self.code[spec.name] = _hash(source)
+            for imported in _imports(source, spec.parent):
+                self._add(imported)
+
+    def _specs(self, module: str) -> Iterator[ModuleSpec]:
+        """Yields the specs from the top package down, as far as they exist."""
+        top, *rest = module.split(".")
+        spec = PathFinder.find_spec(top, self._folders)
+        if not (spec and spec.has_location):
+            with suppress(ImportError, ValueError):
+                spec = importlib.util.find_spec(top) or spec
+        while spec:
+            yield spec
+            if not (rest and spec.submodule_search_locations):
+                return
+            folders, part = list(spec.submodule_search_locations), rest.pop(0)
+            # By its last part, since the finder would look for the parent among imported modules.
+            parent, spec = spec.name, PathFinder.find_spec(part, folders)
+            if spec:
+                spec.name = f"{parent}.{part}"
+                if not spec.has_location:
+                    spec.submodule_search_locations = [str(Path(f, part)) for f in folders]
+
+    def _parts(self, item: Any, seen: set[int]) -> Iterator[str]:
+        """Yields texts that stand for a live object's code and for the constants that it uses."""
+        if isinstance(item, bool | int | float | str | bytes | None):
+            yield repr(item)
+            return
+        if id(item) in seen:
+            return
+        seen.add(id(item))
+        inner: list[Any] = []
+        if isinstance(item, tuple):
+            inner = list(item)
+        elif isinstance(item, CodeType):
+            yield f"{item.co_code.hex()} {item.co_names}"
+            inner = list(item.co_consts)
+        elif isinstance(item, functools.partial):
+            inner = [item.func, *item.args, *item.keywords.values()]
+        elif isinstance(item, MethodType):
+            inner = [item.__func__, item.__self__]
+        elif isinstance(item, type | FunctionType):
+            yield item.__qualname__
+            if item.__module__ != "__main__":
+                self._add(item.__module__ or "builtins")
+            if item.__module__ == "__main__" or "<" in item.__qualname__:
+                inner = _contents(item)
+        else:
+            inner = [type(item)]
+        for part in inner:
+            yield from self._parts(part, seen)
+
+
+def _contents(item: type | FunctionType) -> list[Any]:
+    """Returns the code and the values of a class or a function that no file defines by name."""
+    if isinstance(item, type):
+        own = [v for k, v in vars(item).items() if callable(v) or not k.startswith("__")]
+        return [*item.__bases__, *own]
+    used = [item.__globals__.get(name) for name in item.__code__.co_names]
+    for cell in item.__closure__ or ():
+        with suppress(ValueError):
+            used.append(cell.cell_contents)
+    return [item.__code__, item.__defaults__, *used]
+
+
+def _imports(source: bytes, package: str | None) -> Iterator[str]:
+    """Yields the modules that a source may import. A native module or a broken one has none."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            if entry_point := _ENTRY_POINT.fullmatch(node.value):
+                yield entry_point[1]
+        elif isinstance(node, ast.Call) and _is_import(node.func):
+            names = (each.value for each in node.args[:1] if isinstance(each, ast.Constant))
+            yield from (name for name in names if isinstance(name, str) and name[:1].isidentifier())
+
+
+def _is_import(function: ast.expr) -> bool:
+    return getattr(function, "attr", getattr(function, "id", "")) == "import_module"
+
+
+def _hash(data: str | bytes) -> str:
+    encoded = data if isinstance(data, bytes) else data.encode(errors="backslashreplace")
+    return hashlib.sha256(encoded).hexdigest()[:16]
+
 
 _LIBRARIES = (
     "policyfuzz",
@@ -32,7 +188,7 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-def as_of_now(manifest: Manifest, access: CodeAccess) -> Manifest:
+def with_current_versions(manifest: Manifest, access: CodeAccess) -> Manifest:
     """Returns the manifest with the versions and the code that its spec would run with now."""
     # A server runs no code of its clients, so it opens no file that they name either.
     hashes = CodeHashes([] if access.on_server else _code_names(manifest.spec), access.live)
@@ -51,9 +207,9 @@ def changed_code(manifest: Manifest, access: CodeAccess, agent_only: bool = Fals
     return _differing(manifest.code, CodeHashes(names, access.live).code)
 
 
-def changes(manifest: Manifest, access: CodeAccess) -> list[str]:
+def changed_dependencies(manifest: Manifest, access: CodeAccess) -> list[str]:
     """Returns the names of the code and the libraries that differ from those in the manifest."""
-    now = as_of_now(manifest, access)
+    now = with_current_versions(manifest, access)
     before = manifest.versions
     libraries = [name for name, then in before.items() if now.versions.get(name, then) != then]
     return [*_differing(manifest.code, now.code), *libraries]

@@ -9,7 +9,7 @@ current_campaign: ContextVar[str] = ContextVar("current_campaign", default="")
 events = logging.getLogger("policyfuzz.events")
 
 
-def log_as_service(service: str) -> None:
+def configure_service_logging(service: str) -> None:
     logging.basicConfig(
         format=f"%(asctime)s %(levelname)s {service} %(campaign)s%(message)s", force=True
     )

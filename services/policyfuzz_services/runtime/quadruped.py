@@ -45,7 +45,7 @@ DISTURBANCES: dict[str, Any] = {
 }
 
 
-def settings(env: EnvironmentSpec) -> RobotSpec:
+def robot_settings(env: EnvironmentSpec) -> RobotSpec:
     """Returns those of any robot. For the quadruped, what a spec states replaces its own."""
     stated = env.robot or RobotSpec()
     return (

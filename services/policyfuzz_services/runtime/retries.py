@@ -12,7 +12,7 @@ from policyfuzz_services.runtime.logs import events
 PATIENCE_SECONDS = 120.0
 
 
-def retrying(
+def make_retrier(
     patience: float,
     sleep: Callable[[float], Any] = time.sleep,
     *,

@@ -12,13 +12,13 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.errors import SetupError, describe, too_large
+from policyfuzz_services.domain.errors import SetupError, describe, size_limit_error
 
-MAIN = "scene.xml"
+MAIN_FILE = "scene.xml"
 _FOLDERS = ("assetdir", "meshdir", "texturedir")
 _NAMED_BY_FILE = ("mesh", "texture", "hfield", "skin")
-_PACKED_NAME = re.compile(rf"{re.escape(MAIN)}|asset-\d+(\.[a-z0-9]+)?")
-_MOST_INCLUDES = 200
+_PACKED_NAME = re.compile(rf"{re.escape(MAIN_FILE)}|asset-\d+(\.[a-z0-9]+)?")
+_MAX_INCLUDES = 200
 # MuJoCo's parser allows `--` in a comment, and space before the declaration.
 _COMMENT = re.compile(rb"<!--.*?-->", re.DOTALL)
 
@@ -31,7 +31,7 @@ def pack_scene(path: Path, assets: Path | None = None, only_in: Path | None = No
     """
     packer = _Packer(assets, only_in)
     try:
-        files = {MAIN: packer.model(path), **packer.files}
+        files = {MAIN_FILE: packer.model(path), **packer.files}
     except RecursionError:
         raise SetupError(f"{path} includes itself, or is nested too deeply.") from None
     packed = safetensors.numpy.save({n: np.frombuffer(d, np.uint8) for n, d in files.items()})
@@ -41,32 +41,32 @@ def pack_scene(path: Path, assets: Path | None = None, only_in: Path | None = No
 
 def is_scene(data: bytes) -> bool:
     header = data[8 : 8 + min(int.from_bytes(data[:8], "little"), limits.MESSAGE_BYTES)]
-    return f'"{MAIN}"'.encode() in header
+    return f'"{MAIN_FILE}"'.encode() in header
 
 
 def unpack_scene(data: bytes, name: str = "The scene") -> dict[str, bytes]:
     """Returns its files, and refuses one that could make MuJoCo read another or load a plug-in."""
     if len(data) > limits.SCENE_BYTES + limits.MIB:
-        raise too_large(f"{name} is", len(data), limits.SCENE_BYTES)
+        raise size_limit_error(f"{name} is", len(data), limits.SCENE_BYTES)
     try:
         files = {key: array.tobytes() for key, array in safetensors.numpy.load(data).items()}
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise SetupError(f"{name} is damaged ({describe(error):.100}).") from error
-    if MAIN not in files or not all(map(_PACKED_NAME.fullmatch, files)):
+    if MAIN_FILE not in files or not all(map(_PACKED_NAME.fullmatch, files)):
         raise SetupError(f"{name} is no scene that policyfuzz has packed.")
     for key in (key for key in files if key.endswith(".xml")):
-        root = _parse(files[key], name)
+        root = _parse_mjcf(files[key], name)
         for element in root.iter():
-            _refuse_outside(element, files, name)
+            _refuse_outside_references(element, files, name)
         # Written anew, so that MuJoCo cannot read anything into it that was not seen here.
         files[key] = ElementTree.tostring(root)
     return files
 
 
-def _refuse_outside(element: Element, files: dict[str, bytes], name: str) -> None:
+def _refuse_outside_references(element: Element, files: dict[str, bytes], name: str) -> None:
     if element.tag == "plugin" or "plugin" in element.attrib:
         raise SetupError(f"{name} uses a MuJoCo plug-in, which policyfuzz does not load.")
-    named = [element.attrib[key] for key in _file_keys(element)]
+    named = [element.attrib[key] for key in _file_attributes(element)]
     is_model = element.tag == "model"
     if (
         element.tag == "include"
@@ -77,11 +77,11 @@ def _refuse_outside(element: Element, files: dict[str, bytes], name: str) -> Non
         raise SetupError(f"In <{element.tag:.40}>, {name} names a file outside itself.")
 
 
-def _file_keys(element: Element) -> list[str]:
+def _file_attributes(element: Element) -> list[str]:
     return [key for key, value in element.attrib.items() if key.startswith("file") and value]
 
 
-def _parse(data: bytes, name: str) -> Element:
+def _parse_mjcf(data: bytes, name: str) -> Element:
     try:
         text = _COMMENT.sub(lambda comment: b"\n" * comment[0].count(b"\n"), data)
         root = ElementTree.fromstring(text.lstrip())
@@ -115,12 +115,12 @@ class _Packer:
         for element in root.iter():
             own = {"texture": "texturedir", "model": ""}.get(element.tag, "meshdir")
             folder = own and compiler.get(own, compiler.get("assetdir", "")).replace("\\", "/")
-            for key in _file_keys(element):
+            for key in _file_attributes(element):
                 file = PurePosixPath(element.attrib[key].replace("\\", "/"))
                 if element.tag in _NAMED_BY_FILE and key == "file" and not element.get("name"):
                     element.set("name", file.stem)
                 file = PurePosixPath(file.name) if compiler.get("strippath") == "true" else file
-                found = _first(file, path.parent / folder, origins[element])
+                found = _find_file(file, path.parent / folder, origins[element])
                 if element.tag in _NAMED_BY_FILE and not found.is_file():
                     found = self._by_name(found, element.tag)
                 element.set(key, self._add(found, element.tag == "model"))
@@ -147,7 +147,9 @@ class _Packer:
         children = []
         for child in parent:
             if child.tag == "include":
-                file = _first(PurePosixPath(child.get("file", "").replace("\\", "/")), top, folder)
+                file = _find_file(
+                    PurePosixPath(child.get("file", "").replace("\\", "/")), top, folder
+                )
                 yield from self._inline(included := self._xml(file), top, file.parent)
                 children += list(included)
             else:
@@ -157,9 +159,9 @@ class _Packer:
 
     def _xml(self, path: Path) -> Element:
         self._includes += 1
-        if self._includes > _MOST_INCLUDES:
-            raise SetupError(f"{path} includes itself, or over {_MOST_INCLUDES:,} files.")
-        return _parse(self._read(path), str(path))
+        if self._includes > _MAX_INCLUDES:
+            raise SetupError(f"{path} includes itself, or over {_MAX_INCLUDES:,} files.")
+        return _parse_mjcf(self._read(path), str(path))
 
     def _add(self, path: Path, is_model: bool) -> str:
         if path not in self._names:
@@ -175,7 +177,9 @@ class _Packer:
             raise SetupError(f"There is no scene file {path}.")
         self._size += path.stat().st_size
         if self._size > limits.SCENE_BYTES:
-            raise too_large("With its meshes the scene is at least", self._size, limits.SCENE_BYTES)
+            raise size_limit_error(
+                "With its meshes the scene is at least", self._size, limits.SCENE_BYTES
+            )
         try:
             data = path.read_bytes()
         except OSError as error:
@@ -185,7 +189,7 @@ class _Packer:
         return data
 
 
-def _first(file: PurePosixPath, *folders: Path) -> Path:
+def _find_file(file: PurePosixPath, *folders: Path) -> Path:
     """As MuJoCo does, it looks beside the main file, and then beside the included one."""
     places = [folder / file for folder in folders]
     # MuJoCo lets `..` cancel a folder that does not exist.

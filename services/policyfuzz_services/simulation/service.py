@@ -1,9 +1,16 @@
-"""The simulation service, in the caller's process."""
+"""The simulation service, in the caller's process.
+
+Rollouts on a simulator that is a server of its own, and so needs no worker process.
+"""
 
 import functools
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
+from contextvars import copy_context
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -14,37 +21,68 @@ from policyfuzz_services.domain.environment import (
     EnvironmentInfo,
     Episodes,
     Footage,
-    Shots,
+    FrameSelection,
     Step,
 )
 from policyfuzz_services.domain.errors import (
     CannotDrawError,
     LimitError,
+    OverloadedError,
     RestartError,
     SetupError,
     UnstableError,
 )
 from policyfuzz_services.domain.records import Cases, Flag, Outcome, Results
-from policyfuzz_services.domain.services import Agent, Rollout
+from policyfuzz_services.domain.services import Agent, Rollout, Task
 from policyfuzz_services.domain.spaces import TensorSpec, check_rows
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
-from policyfuzz_services.domain.tasks import Task
 from policyfuzz_services.rollout.episode_loop import run_episodes
 from policyfuzz_services.rollout.pipeline import start_episodes
-from policyfuzz_services.runtime.code import CodeAccess
-from policyfuzz_services.runtime.user_errors import as_episode_error
-from policyfuzz_services.simulation.environments.plugin_checks import examine_plugin
+from policyfuzz_services.runtime.user_code import CodeAccess, as_episode_error
 from policyfuzz_services.simulation.environments.registry import (
     Fetch,
+    examine_plugin,
     is_built_in,
     is_registered,
     make_environment,
 )
-from policyfuzz_services.simulation.external import in_turns
-from policyfuzz_services.simulation.failures import isolating_failures, isolating_instability
+from policyfuzz_services.simulation.error_isolation import (
+    run_isolating_errors,
+    run_isolating_instability,
+)
 from policyfuzz_services.simulation.shared_state import UserCode
 from policyfuzz_services.simulation.workers import registrations
+
+_POLL_SECONDS = 0.1
+
+
+def run_one_at_a_time(run: Callable[[Rollout], Task[Results]], rollout: Rollout) -> Task[Results]:
+    """Runs the cases one by one, each once a simulator is free."""
+    parts: list[Results] = []
+    while len(parts) < len(rollout.cases):
+        single = replace(rollout, cases=rollout.cases[len(parts) : len(parts) + 1])
+        try:
+            parts.append((yield from _run_with_heartbeats(run(single))))
+        except OverloadedError:
+            yield None
+    return Results.concatenate(parts)
+
+
+def _run_with_heartbeats(task: Task[Results]) -> Task[Results]:
+    """Shows signs of life while the task is blocked, as in loading a town or an agent."""
+    context = copy_context()
+    # The thread ends first, since a generator cannot be closed while it runs.
+    with closing(task), ThreadPoolExecutor(1, thread_name_prefix="external") as thread:
+        answer = None
+        while True:
+            event: Any = thread.submit(context.run, task.send, answer)
+            while not wait([event], _POLL_SECONDS).done:
+                yield None
+            if isinstance(end := event.exception(), StopIteration):
+                results: Results = end.value
+                return results
+            answer = yield event.result()
 
 
 class LocalSimulation:
@@ -71,10 +109,10 @@ class LocalSimulation:
 
     def load_environments(self) -> list[str]:
         """Returns the names of the operator's own environments."""
-        from policyfuzz_services.simulation.environments.gymnasium import operator_environments
+        from policyfuzz_services.simulation.environments.gymnasium import factory
 
         registrations.install()
-        loaded = operator_environments.load(self._code.environments)
+        loaded = factory.load_operator_environments(self._code.environments)
         return [*loaded.ids, *loaded.factories]
 
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
@@ -88,13 +126,15 @@ class LocalSimulation:
 
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
         environment = self.environment(env)
-        check_count(count, environment.info)
+        check_batch_size(count, environment.info)
         return environment.sample(count, np.random.default_rng(seed))
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
         environment = self.environment(env)
         _check_cases(cases, environment.info)
-        if len(cases) > (most := 1 if env.one_at_a_time else _capacity(environment.info)):
+        if len(cases) > (
+            most := 1 if env.one_at_a_time else _max_parallel_episodes(environment.info)
+        ):
             raise LimitError(f"At most {most} episodes of {env.name!r} can run side by side.")
         with as_episode_error():
             episodes = start_episodes(environment, cases)
@@ -115,20 +155,22 @@ class LocalSimulation:
         def run(whole: Rollout) -> Task[Results]:
             attempt = functools.partial(self._attempt, environment)
             parts = []
-            for part in whole.in_parts(_capacity(info)):
-                task = isolating_failures(attempt, part, info) if isolate else attempt(part)
+            for part in whole.in_parts(_max_parallel_episodes(info)):
+                task = run_isolating_errors(attempt, part, info) if isolate else attempt(part)
                 parts.append((yield from task))
             return Results.concatenate(parts)
 
-        return (yield from in_turns(run, rollout) if info.external else run(rollout))
+        return (yield from run_one_at_a_time(run, rollout) if info.external else run(rollout))
 
-    def film(self, env: EnvironmentSpec, case: Cases, actions: Array, shots: Shots) -> Footage:
+    def film(
+        self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
+    ) -> Footage:
         environment = self.environment(env)
         info, speed = environment.info, environment.frames_per_second
         _check_cases(case, info)
         if len(case) > 1 or not actions.ndim or len(actions) > info.horizon:
             raise SetupError(f"A film shows one case, with at most {info.horizon} actions.")
-        actions = _checked_actions(actions, info.spaces.action, len(actions))
+        actions = _check_actions(actions, info.spaces.action, len(actions))
         steps = shots.steps(len(actions), speed)
 
         def pictures() -> Generator[Array, None, None]:
@@ -200,7 +242,7 @@ class LocalSimulation:
             with as_episode_error():
                 return (yield from run_episodes(environment, self._agent, part))
 
-        return isolating_instability(attempt, rollout, environment.info)
+        return run_isolating_instability(attempt, rollout, environment.info)
 
 
 def _rehearse(environment: Environment, case: Cases, actions: Array) -> None:
@@ -213,21 +255,21 @@ def _rehearse(environment: Environment, case: Cases, actions: Array) -> None:
                     step = episode.step(np.arange(1), action[None])
 
 
-def _capacity(info: EnvironmentInfo) -> int:
+def _max_parallel_episodes(info: EnvironmentInfo) -> int:
     """The most episodes that may run side by side within the limits on memory and messages."""
     by_step = limits.BATCH_BYTES // sum(spec.nbytes for spec in info.spaces.observations)
     by_trajectory = limits.ROLLOUT_BYTES // info.trajectory_bytes
     return max(1, min(info.parallel_episodes, by_step, by_trajectory))
 
 
-def check_count(count: int, info: EnvironmentInfo) -> None:
+def check_batch_size(count: int, info: EnvironmentInfo) -> None:
     most = min(limits.BATCH_SIZE, limits.BATCH_BYTES // (8 * info.input_space.dim))
     if not 0 < count <= most:
         raise LimitError(f"A batch holds from 1 to {most} cases, not {count}.")
 
 
 def _check_cases(cases: Cases, info: EnvironmentInfo) -> None:
-    check_count(len(cases), info)
+    check_batch_size(len(cases), info)
     count = len(cases)
     due = {
         "ids": ("int64", (count,)),
@@ -247,7 +289,7 @@ def _check_cases(cases: Cases, info: EnvironmentInfo) -> None:
         )
 
 
-def _checked_actions(actions: Array, spec: TensorSpec, count: int) -> Array:
+def _check_actions(actions: Array, spec: TensorSpec, count: int) -> Array:
     spec.check(actions, count)
     low, high = spec.bounds()
     whole = spec.kind == "box" or (actions % 1 == 0).all()
@@ -267,7 +309,7 @@ class _CheckedEpisodes(Episodes):
 
     def step(self, rows: Array, actions: Array) -> Step:
         check_rows(rows, len(self._outcomes))
-        actions = _checked_actions(actions, self._action, len(rows))
+        actions = _check_actions(actions, self._action, len(rows))
         if (self._outcomes[rows] != Outcome.RUNNING).any():
             raise SetupError("An episode that has ended cannot be advanced.")
         with as_episode_error():

@@ -17,9 +17,9 @@ import numpy as np
 import xxhash
 
 _TRUSTED = {"gymnasium", "policyfuzz", "policyfuzz_services"}
-_MOST_VALUES = 20_000
-_MOST_ITEMS = 200
-_MOST_ELEMENTS = 65_536
+_MAX_VALUES = 20_000
+_MAX_ITEMS = 200
+_MAX_ELEMENTS = 65_536
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _log = logging.getLogger(__name__)
 
@@ -34,9 +34,9 @@ class UserCode:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         roots = list(roots)
-        packages = {_package(root) for root in roots}
+        packages = {_package_name(root) for root in roots}
         self._packages = packages - _TRUSTED - set(sys.stdlib_module_names)
-        self._roots = [root for root in roots if _package(root) in self._packages]
+        self._roots = [root for root in roots if _package_name(root) in self._packages]
         self._views: list[Callable[[], object]] = []
         self._viewed: list[object] | None = None
         self._before: Fingerprint = {}
@@ -47,7 +47,7 @@ class UserCode:
 
     def mark(self) -> None:
         """Notes the shared state, for `has_changed`."""
-        self._generators = _global_generators()
+        self._generators = _global_generator_states()
         if not self._looks_the_same():
             values = {id(value): value for _, value in self._reachable()}
             self._views = [view for value in values.values() for view in self._views_of(value)]
@@ -55,7 +55,7 @@ class UserCode:
             self._before = self._fingerprint()
 
     def has_changed(self, with_generators: bool = True) -> bool:
-        now = _global_generators() if with_generators else {}
+        now = _global_generator_states() if with_generators else {}
         if not self._looks_the_same():
             now |= self._fingerprint()
         before = self._before | self._generators if now else {}
@@ -65,7 +65,7 @@ class UserCode:
 
     def _fingerprint(self) -> Fingerprint:
         """The shared data by name. It is the same until an episode changes that data."""
-        states = ((name, digest(value)) for name, value in self._reachable())
+        states = ((name, state_digest(value)) for name, value in self._reachable())
         return {name: state for name, state in states if state is not None}
 
     def _looks_the_same(self) -> bool:
@@ -79,30 +79,32 @@ class UserCode:
         """Yields functions whose results change if the value or its direct parts do."""
         if isinstance(value, _PLAIN):
             return
-        if digest(value) is not None:
-            yield functools.partial(digest, value)
+        if state_digest(value) is not None:
+            yield functools.partial(state_digest, value)
         if isinstance(value, dict | list | deque):
             items = value.items() if isinstance(value, dict) else value
-            yield lambda: list(itertools.islice(items, _MOST_ITEMS))
+            yield lambda: list(itertools.islice(items, _MAX_ITEMS))
         elif self._is_users(value) or any(True for _ in self._parts(value)):
             if isinstance(value, functools.partial):
                 yield functools.partial(list, value.keywords.values())
             elif hasattr(value, "__dict__"):
                 yield lambda: list(vars(value).values())
             if isinstance(value, FunctionType):
-                yield lambda: [part for _, part in _used_by(value)]
+                yield lambda: [part for _, part in _values_used_by(value)]
 
     def strings(self) -> set[str]:
         """The strings and the names of keywords that stand in the code."""
         values = (value for _, value in self._reachable())
-        held = (_constants(v.__code__) if isinstance(v, FunctionType) else [v] for v in values)
+        held = (
+            _constants_in_code(v.__code__) if isinstance(v, FunctionType) else [v] for v in values
+        )
         return {each for each in itertools.chain.from_iterable(held) if isinstance(each, str)}
 
     def _reachable(self) -> Iterator[tuple[str, Any]]:
         """Breadth first, so that the limit cuts off only what lies far from the roots."""
         waiting = deque((getattr(r, "__name__", f"root {i}"), r) for i, r in enumerate(self._roots))
         seen: dict[int, Any] = {}
-        for _ in range(_MOST_VALUES):
+        for _ in range(_MAX_VALUES):
             if not waiting:
                 return
             name, value = waiting.popleft()
@@ -113,9 +115,9 @@ class UserCode:
 
     def _parts(self, value: Any) -> Iterable[tuple[object, Any]]:
         if isinstance(value, dict):
-            return list(itertools.islice(value.items(), _MOST_ITEMS))
+            return list(itertools.islice(value.items(), _MAX_ITEMS))
         if isinstance(value, list | tuple | deque):
-            return list(enumerate(itertools.islice(value, _MOST_ITEMS)))
+            return list(enumerate(itertools.islice(value, _MAX_ITEMS)))
         if isinstance(value, staticmethod | classmethod | MethodType):
             return [("function", value.__func__), ("self", getattr(value, "__self__", None))]
         if isinstance(value, property):
@@ -123,7 +125,7 @@ class UserCode:
         if isinstance(value, functools.partial):
             return [("function", value.func), *enumerate(value.args), *value.keywords.items()]
         if isinstance(value, FunctionType):
-            return _used_by(value) if self._is_users(value) else ()
+            return _values_used_by(value) if self._is_users(value) else ()
         if isinstance(value, ModuleType):
             return _attributes(value) if self._is_users(value) else ()
         if isinstance(value, type):
@@ -132,30 +134,30 @@ class UserCode:
         # A space or an environment of Gymnasium's has a generator, which the user's code may share.
         if (
             self._is_users(value)
-            or _package(value) == "gymnasium"
+            or _package_name(value) == "gymnasium"
             or type(value) is SimpleNamespace
         ):
             return [*_attributes(value), ("class", type(value))]
         return ()
 
     def _is_users(self, value: Any) -> bool:
-        package = _package(value)
-        return package in self._packages or (package not in _TRUSTED and _is_local(package))
+        package = _package_name(value)
+        return package in self._packages or (package not in _TRUSTED and _is_local_package(package))
 
 
-def _global_generators() -> Fingerprint:
+def _global_generator_states() -> Fingerprint:
     found: Fingerprint = {
         "the global generator of random": hash(random.getstate()),
-        "NumPy's global generator": digest(np.random.get_state(legacy=False)),
+        "NumPy's global generator": state_digest(np.random.get_state(legacy=False)),
     }
     if torch := sys.modules.get("torch"):
-        found["torch's global generator"] = digest(torch.get_rng_state().numpy())
+        found["torch's global generator"] = state_digest(torch.get_rng_state().numpy())
     return found
 
 
-def _package(value: Any) -> str:
+def _package_name(value: Any) -> str:
     if isinstance(value, functools.partial):
-        return _package(value.func)
+        return _package_name(value.func)
     if isinstance(value, ModuleType):
         return value.__name__.partition(".")[0]
     owner = value if isinstance(value, type | FunctionType | MethodType) else type(value)
@@ -163,7 +165,7 @@ def _package(value: Any) -> str:
 
 
 @functools.cache
-def _is_local(package: str) -> bool:
+def _is_local_package(package: str) -> bool:
     """Whether it is neither a part of Python nor an installed library."""
     file = getattr(sys.modules.get(package), "__file__", None)
     if package in sys.stdlib_module_names or file is None:
@@ -177,8 +179,8 @@ def _attributes(value: Any) -> list[tuple[object, Any]]:
     return [(n, v) for n, v in own if isinstance(v, FunctionType) or not str(n).startswith("__")]
 
 
-def _used_by(function: FunctionType) -> Iterator[tuple[object, Any]]:
-    for name in _names(function.__code__):
+def _values_used_by(function: FunctionType) -> Iterator[tuple[object, Any]]:
+    for name in _names_in_code(function.__code__):
         if name in function.__globals__:
             yield name, function.__globals__[name]
         elif name in sys.modules:
@@ -194,30 +196,35 @@ def _used_by(function: FunctionType) -> Iterator[tuple[object, Any]]:
 
 
 @functools.lru_cache(maxsize=4_096)
-def _names(code: CodeType) -> list[str]:
-    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _names(each))
+def _names_in_code(code: CodeType) -> list[str]:
+    inner = (
+        name
+        for each in code.co_consts
+        if isinstance(each, CodeType)
+        for name in _names_in_code(each)
+    )
     return sorted({*code.co_names, *inner})
 
 
-def _constants(holder: CodeType | tuple[Any, ...]) -> Iterator[Any]:
+def _constants_in_code(holder: CodeType | tuple[Any, ...]) -> Iterator[Any]:
     for each in holder.co_consts if isinstance(holder, CodeType) else holder:
-        yield from _constants(each) if isinstance(each, CodeType | tuple) else [each]
+        yield from _constants_in_code(each) if isinstance(each, CodeType | tuple) else [each]
 
 
-def digest(value: Any) -> object:
+def state_digest(value: Any) -> object:
     """Stands for the value itself, without the parts that are visited on their own."""
     if isinstance(value, _PLAIN):
         # As text, since NaN differs from itself.
         return value if isinstance(value, str | bytes | int) else repr(value)
     if isinstance(value, np.ndarray) and value.dtype != object:
-        sample = value.flat[:: 1 + value.size // _MOST_ELEMENTS]
+        sample = value.flat[:: 1 + value.size // _MAX_ELEMENTS]
         return xxhash.xxh3_64_intdigest(sample.tobytes())
     if isinstance(value, np.random.RandomState):
-        return digest(value.get_state(legacy=False))
+        return state_digest(value.get_state(legacy=False))
     if isinstance(value, np.random.Generator):
-        return digest(value.bit_generator.state)
+        return state_digest(value.bit_generator.state)
     if type(value) is random.Random:
         return hash(value.getstate())
     if isinstance(value, dict) and "bit_generator" in value:
-        return [digest(each) for each in (*value.values(), *value["state"].values())]
+        return [state_digest(each) for each in (*value.values(), *value["state"].values())]
     return len(value) if isinstance(value, dict | list | set | deque) else None

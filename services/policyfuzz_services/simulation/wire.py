@@ -1,7 +1,11 @@
-"""The simulation service over gRPC: its servicer and its client."""
+"""The simulation service over gRPC: its servicer and its client.
 
-from collections.abc import Iterator
+Sends each environment to the simulation service that the operator has named for it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
+from typing import TypeVar
 
 import grpc
 import numpy as np
@@ -11,21 +15,32 @@ from policyfuzz_protos.v1 import simulation_pb2 as pb
 from policyfuzz_protos.v1 import simulation_pb2_grpc as pb_grpc
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Footage, Shots, Step
+from policyfuzz_services.domain.environment import (
+    EnvironmentInfo,
+    Episodes,
+    Footage,
+    FrameSelection,
+    Step,
+)
 from policyfuzz_services.domain.errors import SetupError, UnavailableError
 from policyfuzz_services.domain.records import Cases, Prefixes, Results
-from policyfuzz_services.domain.services import Rollout, Simulation
+from policyfuzz_services.domain.services import Rollout, Simulation, Task, throttle_heartbeats
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
-from policyfuzz_services.domain.tasks import Task, throttled
+from policyfuzz_services.runtime.retries import make_retrier
 from policyfuzz_services.runtime.rpc.channels import (
     CALL_SECONDS,
     SLOW_CALL_SECONDS,
+    BidirectionalStream,
     Connection,
-    Stream,
 )
-from policyfuzz_services.runtime.rpc.messages import array, arrays, pack, unpack
-from policyfuzz_services.runtime.rpc.serving import HEARTBEAT_SECONDS, Service, first
+from policyfuzz_services.runtime.rpc.messages import (
+    pack,
+    tensor_to_array,
+    tensors_to_arrays,
+    unpack,
+)
+from policyfuzz_services.runtime.rpc.serving import HEARTBEAT_SECONDS, Service, first_request
 
 _EPISODES = Counter("policyfuzz_episodes", "Episodes of the rollouts that ended here.", ["env"])
 
@@ -69,15 +84,18 @@ class _Servicer(pb_grpc.SimulationServiceServicer):
                     raise SetupError("The first message of the stream should set 'reset'.")
                 else:
                     advance = request.advance
-                    rows, actions = array(advance.rows, "rows"), array(advance.actions, "actions")
+                    rows, actions = (
+                        tensor_to_array(advance.rows, "rows"),
+                        tensor_to_array(advance.actions, "actions"),
+                    )
                     step = episodes.step(rows, actions)
                 yield pack(pb.PlayResponse, step=step, extras=episodes.extras())
 
     def Rollout(
         self, requests: Iterator[pb.RolloutRequest], _: grpc.ServicerContext
     ) -> Iterator[pb.RolloutResponse]:
-        job = unpack(Rollout, first(requests, "job").job)
-        with closing(throttled(self._simulation.rollout(job), HEARTBEAT_SECONDS)) as task:
+        job = unpack(Rollout, first_request(requests, "job").job)
+        with closing(throttle_heartbeats(self._simulation.rollout(job), HEARTBEAT_SECONDS)) as task:
             stop = None
             while True:
                 try:
@@ -92,7 +110,9 @@ class _Servicer(pb_grpc.SimulationServiceServicer):
                     stops = []
                     for part in prefixes.split(limits.CHUNK_BYTES):
                         yield pack(pb.RolloutResponse, prefixes=part)
-                        stops.append(array(first(requests, "stop").stop, "stop").ravel())
+                        stops.append(
+                            tensor_to_array(first_request(requests, "stop").stop, "stop").ravel()
+                        )
                     stop = np.concatenate(stops)
         _EPISODES.labels(job.env.name).inc(len(results))
         for results_part in results.split(limits.CHUNK_BYTES):
@@ -102,8 +122,8 @@ class _Servicer(pb_grpc.SimulationServiceServicer):
         footage = self._simulation.film(
             unpack(EnvironmentSpec, request.env),
             unpack(Cases, request.cases),
-            array(request.actions, "actions"),
-            unpack(Shots, request.shots),
+            tensor_to_array(request.actions, "actions"),
+            unpack(FrameSelection, request.shots),
         )
         with closing(footage.pictures):
             yield pb.FilmResponse(steps_per_second=footage.frames_per_second)
@@ -129,14 +149,16 @@ class RemoteSimulation:
         request = pack(pb.SampleRequest, env=env, count=count, seed=seed)
         # An external simulator may have to load its map first.
         response = self._connection.call(self._stub.Sample, request, SLOW_CALL_SECONDS)
-        return array(response.inputs, "inputs")
+        return tensor_to_array(response.inputs, "inputs")
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
-        return _RemoteEpisodes(Stream(self._connection, self._sessions.Play), env, cases)
+        return _RemoteEpisodes(
+            BidirectionalStream(self._connection, self._sessions.Play), env, cases
+        )
 
     def rollout(self, job: Rollout) -> Task[Results]:
-        stream: Stream[pb.RolloutRequest, pb.RolloutResponse]
-        with closing(stream := Stream(self._connection, self._sessions.Rollout)):
+        stream: BidirectionalStream[pb.RolloutRequest, pb.RolloutResponse]
+        with closing(stream := BidirectionalStream(self._connection, self._sessions.Rollout)):
             stream.send(pack(pb.RolloutRequest, job=job))
             parts: list[Results] = []
             while (response := stream.receive_or_end(CALL_SECONDS)) is not None:
@@ -151,16 +173,23 @@ class RemoteSimulation:
             raise UnavailableError(f"The results from {self._connection.peer} are incomplete.")
         return Results.concatenate(parts)
 
-    def film(self, env: EnvironmentSpec, case: Cases, actions: Array, shots: Shots) -> Footage:
+    def film(
+        self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
+    ) -> Footage:
         request = pack(pb.FilmRequest, env=env, cases=case, actions=actions, shots=shots)
         responses = self._connection.responses(self._stub.Film, request, SLOW_CALL_SECONDS)
         speed = next(responses).steps_per_second
-        return Footage(speed, (array(response.picture, "picture") for response in responses))
+        return Footage(
+            speed, (tensor_to_array(response.picture, "picture") for response in responses)
+        )
 
 
 class _RemoteEpisodes(Episodes):
     def __init__(
-        self, stream: Stream[pb.PlayRequest, pb.PlayResponse], env: EnvironmentSpec, cases: Cases
+        self,
+        stream: BidirectionalStream[pb.PlayRequest, pb.PlayResponse],
+        env: EnvironmentSpec,
+        cases: Cases,
     ) -> None:
         self._stream = stream
         self._seconds = CALL_SECONDS + env.step_timeout
@@ -177,5 +206,46 @@ class _RemoteEpisodes(Episodes):
 
     def _exchange(self, request: pb.PlayRequest) -> Step:
         response = self._stream.exchange(request, self._seconds)
-        self._extras = arrays(response.extras)
+        self._extras = tensors_to_arrays(response.extras)
         return unpack(Step, response.step)
+
+
+T = TypeVar("T")
+
+
+class RoutedSimulation:
+    def __init__(
+        self, usual: Simulation, by_name: Mapping[str, Simulation], retrying_for: float = 0.0
+    ) -> None:
+        """`retrying_for` is in seconds, and holds for the calls that no runner retries."""
+        self._patience = retrying_for
+        self._usual = usual
+        self._by_name = by_name
+
+    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        return self._retried(self._of(env).describe, env)
+
+    def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
+        return self._retried(self._of(env).examine, env, afterwards)
+
+    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
+        return self._retried(self._of(env).sample, env, count, seed)
+
+    def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
+        return self._retried(self._of(env).reset, env, cases)
+
+    def rollout(self, rollout: Rollout) -> Task[Results]:
+        return self._of(rollout.env).rollout(rollout)
+
+    def film(
+        self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
+    ) -> Footage:
+        return self._retried(self._of(env).film, env, case, actions, shots)
+
+    def _of(self, env: EnvironmentSpec) -> Simulation:
+        return self._by_name.get(env.name, self._usual)
+
+    def _retried(self, call: Callable[..., T], *arguments: object) -> T:
+        return (
+            make_retrier(self._patience)(call, *arguments) if self._patience else call(*arguments)
+        )

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 
 from policyfuzz_services.jobs.repair.practice import PracticeSettings
-from policyfuzz_services.training.courses import RacingWalker, forward_speeds, gentle_walker
+from policyfuzz_services.training.walker_task import RacingWalker, forward_speeds, gentle_walker
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +117,7 @@ def _hurrying(
 
 def _trotting(count: int, seed: int) -> Any:
     # Late, since only this recipe needs MuJoCo.
-    from policyfuzz_services.training.trotting import Trotting
+    from policyfuzz_services.training.quadruped_task import Trotting
 
     return Trotting(count, seed)
 

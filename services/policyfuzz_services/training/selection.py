@@ -10,20 +10,20 @@ import numpy as np
 import torch
 
 from policyfuzz_services.agent.bundle import Bundle
-from policyfuzz_services.agent.conversion.checkpoint import read_checkpoint
-from policyfuzz_services.agent.conversion.export import export
-from policyfuzz_services.agent.conversion.statistics import Statistics
+from policyfuzz_services.agent.conversion.sb3_checkpoint import read_checkpoint
+from policyfuzz_services.agent.conversion.sb3_export import export_checkpoint
+from policyfuzz_services.agent.conversion.vec_normalize import Statistics
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.records import Results
 from policyfuzz_services.domain.spec import CampaignSettings, EnvironmentSpec, PolicySpec
-from policyfuzz_services.rollout.random_cases import distinct_cases
+from policyfuzz_services.rollout.random_cases import draw_distinct_cases
 from policyfuzz_services.rollout.runner import Runner
-from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.identity import library_versions
-from policyfuzz_services.training.checkpoints import checkpoints, steps_of
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.training.recipes import Recipe
-from policyfuzz_services.wiring.embedded import embedded
+from policyfuzz_services.training.trainer import checkpoints, steps_of
+from policyfuzz_services.wiring.embedded import embedded_backends
 
 # The choice favours a lucky sample, so the figures that are kept come from another, larger one.
 _CHOICE_SEED, _REPORT_SEED = 1, 2
@@ -37,9 +37,9 @@ class Measurement:
     medians: dict[str, float]
 
 
-def select(recipe: Recipe, folder: Path, say: Callable[[str], None]) -> Bundle:
+def select_checkpoint(recipe: Recipe, folder: Path, say: Callable[[str], None]) -> Bundle:
     """Returns the acceptable checkpoint nearest the target rate; the later one on a tie."""
-    with embedded(folder, CodeAccess()) as backends:
+    with embedded_backends(folder, CodeAccess()) as backends:
         ranked = []
         saved = checkpoints(folder)
         for end in range(len(saved))[-recipe.candidates :]:
@@ -75,7 +75,7 @@ def _averaged(folders: list[Path]) -> Bundle:
     weights = [checkpoint.policy.state_dict() for checkpoint in loaded]
     means = {name: torch.stack([each[name] for each in weights]).mean(0) for name in weights[0]}
     loaded[-1].policy.load_state_dict(means)
-    bundle, statistics = export(loaded[-1]), folders[-1] / "vecnormalize.pkl"
+    bundle, statistics = export_checkpoint(loaded[-1]), folders[-1] / "vecnormalize.pkl"
     return Statistics.read(statistics).frozen_into(bundle) if statistics.exists() else bundle
 
 
@@ -96,7 +96,7 @@ def _measure(
             results = Results.concatenate(
                 [
                     runner.run(spec.env, policy, cases)
-                    for cases in distinct_cases(runner.simulation, spec, count)
+                    for cases in draw_distinct_cases(runner.simulation, spec, count)
                 ]
             )
             if error := next(filter(None, results.errors), None):

@@ -3,17 +3,16 @@
 import numpy as np
 
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.margins import MET_CRASH_RULE
+from policyfuzz_services.domain.failures import MET_CRASH_RULE
 from policyfuzz_services.domain.records import Verdict, Verdicts
-from policyfuzz_services.domain.services import Claim, Rollout, Simulation
-from policyfuzz_services.domain.tasks import Task
+from policyfuzz_services.domain.services import CrashClaim, Rollout, Simulation, Task
 
 
 class LocalValidation:
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
 
-    def validate(self, claim: Claim) -> Task[Verdicts]:
+    def validate(self, claim: CrashClaim) -> Task[Verdicts]:
         env = claim.env.seen_by(claim.validator)
         info = self._simulation.describe(env)
         progress = info.progress_extra

@@ -9,8 +9,7 @@ from policyfuzz_protos.v1 import validation_pb2 as pb
 from policyfuzz_protos.v1 import validation_pb2_grpc as pb_grpc
 from policyfuzz_services.domain.errors import UnavailableError
 from policyfuzz_services.domain.records import Verdicts
-from policyfuzz_services.domain.services import Claim, Validation
-from policyfuzz_services.domain.tasks import Task, throttled
+from policyfuzz_services.domain.services import CrashClaim, Task, Validation, throttle_heartbeats
 from policyfuzz_services.runtime.rpc.channels import CALL_SECONDS, Connection
 from policyfuzz_services.runtime.rpc.messages import pack, unpack
 from policyfuzz_services.runtime.rpc.serving import HEARTBEAT_SECONDS, Service
@@ -29,8 +28,8 @@ class _Servicer(pb_grpc.ValidationServiceServicer):
     def Validate(
         self, request: pb.ValidateRequest, _: grpc.ServicerContext
     ) -> Iterator[pb.ValidateResponse]:
-        task = self._validation.validate(unpack(Claim, request.claim))
-        with closing(throttled(task, HEARTBEAT_SECONDS)) as paced:
+        task = self._validation.validate(unpack(CrashClaim, request.claim))
+        with closing(throttle_heartbeats(task, HEARTBEAT_SECONDS)) as paced:
             while True:
                 try:
                     next(paced)
@@ -45,7 +44,7 @@ class RemoteValidation:
         self._connection = connection
         self._stub = pb_grpc.ValidationServiceStub(connection.channel)
 
-    def validate(self, claim: Claim) -> Task[Verdicts]:
+    def validate(self, claim: CrashClaim) -> Task[Verdicts]:
         request = pack(pb.ValidateRequest, claim=claim)
         # Longer than the service's own wait for a silent simulation replica.
         for response in self._connection.responses(self._stub.Validate, request, 2 * CALL_SECONDS):

@@ -1,7 +1,7 @@
 """The services, and where each listens unless it is told otherwise."""
 
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.runtime.addresses import split_address
+from policyfuzz_services.domain.model import split_address
 
 _NAMES = ("campaign", "simulation", "agent", "validation", "fuzzer", "metrics")
 
@@ -12,7 +12,7 @@ ALL = "all"
 LISTENING = {**DEFAULT_ADDRESSES, "monitor": "127.0.0.1:50057", ALL: DEFAULT_ADDRESSES["campaign"]}
 
 
-def following(listen: str) -> dict[str, str]:
+def consecutive_addresses(listen: str) -> dict[str, str]:
     """Places the other services on the loopback ports after that of the campaign service."""
     _, port = split_address(listen)
     if not 0 < port <= 65_536 - len(_NAMES):

@@ -13,18 +13,18 @@ from policyfuzz_services.campaign.wire import RemoteCampaigns
 from policyfuzz_services.dashboard.app import create_app
 from policyfuzz_services.dashboard.site import Site, SpecReader
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError
+from policyfuzz_services.domain.model import split_address
 from policyfuzz_services.jobs.service import LocalJobs
+from policyfuzz_services.jobs.store import JobStore
 from policyfuzz_services.jobs.wire import RemoteJobs
 from policyfuzz_services.metrics.queries.service import LocalQueries
 from policyfuzz_services.metrics.queries.wire import RemoteQueries
-from policyfuzz_services.metrics.store.jobs import JobStore
 from policyfuzz_services.metrics.store.tree import CampaignTree
-from policyfuzz_services.reporting.shell import quoted
-from policyfuzz_services.runtime.addresses import split_address
-from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.reporting.phrases import shell_quote
+from policyfuzz_services.runtime.files import scratch_folder
 from policyfuzz_services.runtime.rpc import security
 from policyfuzz_services.runtime.rpc.channels import Connection
-from policyfuzz_services.runtime.scratch import scratch_folder
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.allowlist import Allowlist
 from policyfuzz_services.wiring import job_program
 from policyfuzz_services.wiring.folder_campaigns import FolderCampaigns
@@ -62,15 +62,15 @@ def folder_site(
                 queries=LocalQueries(tree),
                 read_spec=read_spec,
                 place=str(tree.folder),
-                typed=lambda name: quoted(tree.find(name)),
-                first_command=f"policyfuzz run {_EXAMPLE} --out {quoted(tree.folder / 'first')}",
+                typed=lambda name: shell_quote(tree.find(name)),
+                first_command=f"policyfuzz run {_EXAMPLE} --out {shell_quote(tree.folder / 'first')}",
             )
 
 
 @contextmanager
 def server_site(address: str, read_spec: SpecReader, public: str | None = None) -> Iterator[Site]:
     """`public` is the server's address for users, if that is another."""
-    option = f"--server {quoted(public or address)}"
+    option = f"--server {shell_quote(public or address)}"
     with closing(Connection("campaign", address)) as connection:
         yield Site(
             campaigns=RemoteCampaigns(connection),
@@ -78,7 +78,7 @@ def server_site(address: str, read_spec: SpecReader, public: str | None = None) 
             queries=RemoteQueries(connection),
             read_spec=read_spec,
             place=public or address,
-            typed=lambda name: f"{quoted(name)} {option}",
+            typed=lambda name: f"{shell_quote(name)} {option}",
             first_command=f"policyfuzz submit {_EXAMPLE} {option}",
         )
 

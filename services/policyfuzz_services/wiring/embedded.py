@@ -11,34 +11,35 @@ import joblib
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.jobs.kinds import JobProgress, JobSpec
 from policyfuzz_services.domain.services import Campaigns
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.fuzzer.service import LocalFuzzer
 from policyfuzz_services.jobs.context import run_job
+from policyfuzz_services.jobs.registry import JobSpec
+from policyfuzz_services.jobs.summary import JobProgress
 from policyfuzz_services.metrics.service import LocalMetrics
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.policies import PolicyFolder
-from policyfuzz_services.runtime.code import CodeAccess
-from policyfuzz_services.runtime.scratch import scratch_folder
+from policyfuzz_services.runtime.files import scratch_folder
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.environments.carla import locations
 from policyfuzz_services.simulation.workers.pool import PooledSimulation
 from policyfuzz_services.validation.service import LocalValidation
 from policyfuzz_services.wiring.workers import embedded_worker
 
 
-def cores() -> int:
+def count_cores() -> int:
     """Counts the cores that this process may use, which in a container are not all."""
     return int(joblib.cpu_count())
 
 
 @contextmanager
-def embedded(
+def embedded_backends(
     root: Path, code: CodeAccess, workers: int | None = None, policies: Path | None = None
 ) -> Iterator[Backends]:
     """Yields services that keep their campaigns in `root`, and uploads in `policies` if given."""
-    size = workers or cores()
+    size = workers or count_cores()
     # A rollout on a CARLA server takes no core here.
     at_once = workers or max(size, len(locations.carla_servers()))
     with nullcontext(policies) if policies else scratch_folder() as folder:
@@ -59,7 +60,10 @@ def embedded(
 
 @contextmanager
 def embedded_campaigns(root: Path, code: CodeAccess, workers: int | None) -> Iterator[Campaigns]:
-    with embedded(root, code, workers) as backends, closing(LocalCampaigns(backends)) as campaigns:
+    with (
+        embedded_backends(root, code, workers) as backends,
+        closing(LocalCampaigns(backends)) as campaigns,
+    ):
         yield campaigns
 
 
@@ -88,4 +92,6 @@ class EmbeddedJobs:
     @functools.cached_property
     def _backends(self) -> Backends:
         root = self._opened.enter_context(scratch_folder())
-        return self._opened.enter_context(embedded(root, self._code, self._workers, self._policies))
+        return self._opened.enter_context(
+            embedded_backends(root, self._code, self._workers, self._policies)
+        )

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
-from policyfuzz_services.agent.bundle_checks import vet_upload
+from policyfuzz_services.agent.bundle import validate_upload
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain.environment import EnvironmentInfo
@@ -18,9 +18,9 @@ from policyfuzz_services.metrics.service import LocalMetrics
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.policies import PolicyFolder
 from policyfuzz_services.metrics.store.tree import CampaignTree
-from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.allowlist import Allowlist, GuardedSimulation
-from policyfuzz_services.wiring.embedded import embedded
+from policyfuzz_services.wiring.embedded import embedded_backends
 from policyfuzz_services.wiring.job_program import EmbeddedSettings
 
 _ANSWER_SECONDS, _POLL_SECONDS = 5.0, 0.05
@@ -39,7 +39,7 @@ class FolderCampaigns:
         self._owners: dict[Path, LocalCampaigns] = {}
 
     def upload(self, bundle: bytes) -> str:
-        vet_upload(bundle)
+        validate_upload(bundle)
         return PolicyFolder(self._settings.policies).put_policy(bundle)
 
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
@@ -100,7 +100,9 @@ class FolderCampaigns:
     def _start_workers(self, is_new: bool) -> Backends:
         code, workers, policies = self._settings
         code = CodeAccess(on_server=True) if is_new else code
-        backends = self._opened.enter_context(embedded(self._tree.folder, code, workers, policies))
+        backends = self._opened.enter_context(
+            embedded_backends(self._tree.folder, code, workers, policies)
+        )
         guarded = GuardedSimulation(backends.simulation, self._allowlist)
         return replace(backends, simulation=guarded) if is_new else backends
 

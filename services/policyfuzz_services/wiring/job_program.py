@@ -13,21 +13,21 @@ from policyfuzz_services.domain.errors import (
     SetupError,
     describe,
 )
-from policyfuzz_services.domain.jobs.kinds import JobProgress, JobSpec
 from policyfuzz_services.domain.model import Model
-from policyfuzz_services.domain.services import FuzzerSetup, Plan
+from policyfuzz_services.domain.services import FuzzerSetup, StrategyPlan
 from policyfuzz_services.fuzzer.wire import RemoteFuzzer
 from policyfuzz_services.jobs.context import run_job
+from policyfuzz_services.jobs.registry import JobSpec
+from policyfuzz_services.jobs.summary import JobProgress
 from policyfuzz_services.metrics.service import LocalMetrics
 from policyfuzz_services.metrics.store.policies import PolicyFolder
 from policyfuzz_services.runtime.child_program import Pipes, pipes_to_parent
-from policyfuzz_services.runtime.code import CodeAccess
-from policyfuzz_services.runtime.logs import current_campaign, events, log_as_service
-from policyfuzz_services.runtime.retries import retrying
+from policyfuzz_services.runtime.files import scratch_folder
+from policyfuzz_services.runtime.logs import configure_service_logging, current_campaign, events
+from policyfuzz_services.runtime.retries import make_retrier
 from policyfuzz_services.runtime.rpc.channels import Connection
-from policyfuzz_services.runtime.scratch import scratch_folder
-from policyfuzz_services.simulation.routing import RoutedSimulation
-from policyfuzz_services.simulation.wire import RemoteSimulation
+from policyfuzz_services.runtime.user_code import CodeAccess
+from policyfuzz_services.simulation.wire import RemoteSimulation, RoutedSimulation
 from policyfuzz_services.validation.wire import RemoteValidation
 
 _REPORT_SECONDS = 0.1
@@ -49,7 +49,7 @@ class EmbeddedSettings(NamedTuple):
 
 def main() -> None:
     pipes = pipes_to_parent(on_close=lambda: None)
-    log_as_service("job")
+    configure_service_logging("job")
     current_campaign.set(Path.cwd().parent.name)
     try:
         settings, spec = pipes.receive()
@@ -70,8 +70,8 @@ class _PatientFuzzer(RemoteFuzzer):
         super().__init__(connection)
         self._patience = patience
 
-    def plan(self, setup: FuzzerSetup) -> Plan:
-        return retrying(self._patience)(super().plan, setup)
+    def plan(self, setup: FuzzerSetup) -> StrategyPlan:
+        return make_retrier(self._patience)(super().plan, setup)
 
 
 def _run(spec: JobSpec, settings: JobSettings | EmbeddedSettings, pipes: Pipes) -> Model:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from policyfuzz_services.campaign.wire import RemoteCampaigns
-from policyfuzz_services.domain.services import Campaigns, Jobs
+from policyfuzz_services.domain.services import Campaigns
+from policyfuzz_services.jobs.service import Jobs
 from policyfuzz_services.jobs.wire import RemoteJobs
 from policyfuzz_services.runtime.rpc.channels import Connection
 

@@ -14,20 +14,19 @@ import joblib
 import prometheus_client
 
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError
+from policyfuzz_services.domain.model import split_address
 from policyfuzz_services.jobs import wire as jobs_wire
 from policyfuzz_services.metrics import wire as metrics_wire
 from policyfuzz_services.metrics.queries import wire as queries_wire
-from policyfuzz_services.runtime.addresses import split_address
-from policyfuzz_services.runtime.code import CodeAccess
 from policyfuzz_services.runtime.logs import events
 from policyfuzz_services.runtime.retries import PATIENCE_SECONDS
 from policyfuzz_services.runtime.rpc import security
 from policyfuzz_services.runtime.rpc.channels import Connection
 from policyfuzz_services.runtime.rpc.serving import Server, Service
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.allowlist import Allowlist, GuardedSimulation
 from policyfuzz_services.simulation.environments.carla import locations
-from policyfuzz_services.simulation.routing import RoutedSimulation
-from policyfuzz_services.simulation.wire import RemoteSimulation
+from policyfuzz_services.simulation.wire import RemoteSimulation, RoutedSimulation
 from policyfuzz_services.wiring.addresses import ALL
 
 _INNER_SERVICES = ("metrics", "agent", "simulation", "validation", "fuzzer")
@@ -61,7 +60,7 @@ class Deployment:
 
 
 @contextmanager
-def serving(name: str, deployment: Deployment) -> Iterator[Server]:
+def run_service(name: str, deployment: Deployment) -> Iterator[Server]:
     """Drains on the way out: first the service's own work ends, then what that work needs."""
     # With "all", the campaign service comes last and the others listen where it looks for them.
     inner = {own: deployment.addresses[own] for own in _INNER_SERVICES} if name == ALL else {}
@@ -118,10 +117,10 @@ class _Place:
 
 
 def _campaign(place: _Place) -> Server:
-    from policyfuzz_services.agent.bundle_checks import vet_upload
+    from policyfuzz_services.agent.bundle import validate_upload
     from policyfuzz_services.campaign import wire
     from policyfuzz_services.campaign.backends import Backends
-    from policyfuzz_services.campaign.recovery import RecoveringCampaigns
+    from policyfuzz_services.campaign.service import RecoveringCampaigns
     from policyfuzz_services.fuzzer.wire import RemoteFuzzer
     from policyfuzz_services.validation.wire import RemoteValidation
 
@@ -133,7 +132,7 @@ def _campaign(place: _Place) -> Server:
         workers=place.workers,
         patience=place.deployment.patience,
     )
-    campaigns = RecoveringCampaigns(backends, place.deployment.at_once, vet_upload)
+    campaigns = RecoveringCampaigns(backends, place.deployment.at_once, validate_upload)
     beside_store = place.connect("metrics")
     server = place.serve(
         wire.service(campaigns),
@@ -189,9 +188,9 @@ def _fuzzer(place: _Place) -> Server:
 
 def _metrics(place: _Place) -> Server:
     from policyfuzz_services.jobs.service import LocalJobs
+    from policyfuzz_services.jobs.store import JobStore
     from policyfuzz_services.metrics.queries.service import LocalQueries
     from policyfuzz_services.metrics.service import LocalMetrics
-    from policyfuzz_services.metrics.store.jobs import JobStore
     from policyfuzz_services.metrics.store.policies import PolicyFolder
     from policyfuzz_services.wiring import job_program
 

@@ -8,31 +8,30 @@ from pathlib import Path
 
 from policyfuzz_services.domain.errors import SetupError, WindowClosedError
 from policyfuzz_services.domain.records import Needs
-from policyfuzz_services.domain.services import Rollout
-from policyfuzz_services.domain.tasks import complete
-from policyfuzz_services.jobs.replay import chosen_tests
+from policyfuzz_services.domain.services import Rollout, run_task
+from policyfuzz_services.jobs.replay.job import select_tests
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.segments import cases_of
-from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.metrics.store.segments import cases_from_table
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.wiring.workers import embedded_worker
 
 
-def view(campaign: Path, ids: Sequence[int], code: CodeAccess) -> int:
+def view_episode(campaign: Path, ids: Sequence[int], code: CodeAccess) -> int:
     """Shows the one test in `ids`, or else the first crash. Returns its id."""
     directory = CampaignDirectory(campaign)
     spec, info = directory.manifest.spec, directory.manifest.environment
     if not info.robot:
         raise SetupError("--view shows robots only; film other environments with --video.")
-    if len(test := chosen_tests(directory, ids)) != 1:
+    if len(test := select_tests(directory, ids)) != 1:
         raise SetupError("--view shows one test; name its id, or none for the first crash.")
     if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ):
         raise SetupError("--view needs a screen, and there is none here; use --video.")
-    case = cases_of(test, info)
+    case = cases_from_table(test, info)
     with closing(embedded_worker(directory.policies_folder, code)) as simulation:
         rollout = Rollout(
             env=spec.agent_env, policy=spec.agent, cases=case, needs=Needs(trajectories="all")
         )
-        results = complete(simulation.rollout(rollout))
+        results = run_task(simulation.rollout(rollout))
         info.refuse_errors(case, results)
         assert results.trajectories is not None
         environment, actions = (

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from policyfuzz_services.domain.services import Agent, PolicySession, PolicyStart
-from policyfuzz_services.runtime.code import CodeAccess
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.environments.carla import driving
 from policyfuzz_services.simulation.service import LocalSimulation
 

@@ -1,13 +1,19 @@
-"""Tells what a model file is from its content, without loading it."""
+"""Tells what a model file is from its content, without loading it.
 
+Lets a trusted checkpoint find its classes in the user's folders, as a script there would.
+"""
+
+import importlib
 import json
 import re
+import sys
 import zipfile
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.errors import SetupError, too_large
+from policyfuzz_services.domain.errors import SetupError, size_limit_error
 
 OTHER_WAYS = (
     "load it in a Python function from an observation to an action and name that as module:name, "
@@ -52,10 +58,10 @@ def checked(path: Path) -> Path:
 
 def refuse_large(path: Path, size: int) -> None:
     if size > limits.MODEL_BYTES:
-        raise too_large(f"{path} is", size, limits.MODEL_BYTES)
+        raise size_limit_error(f"{path} is", size, limits.MODEL_BYTES)
 
 
-def format_of(path: Path) -> str:
+def detect_format(path: Path) -> str:
     """Returns ".zip", ".onnx", ".safetensors", `TORCHSCRIPT` or `RSL_RL`.
 
     It refuses any other file as what it is.
@@ -96,7 +102,7 @@ def format_of(path: Path) -> str:
 
 def holds_code(path: Path) -> bool:
     with suppress(SetupError):
-        return format_of(path) == TORCHSCRIPT
+        return detect_format(path) == TORCHSCRIPT
     return False
 
 
@@ -148,3 +154,28 @@ def _tensor_names(path: Path) -> list[str] | None:
 
 def _foreign(path: Path, kind: str) -> SetupError:
     return SetupError(f"{path} is {kind}, which policyfuzz does not load; {OTHER_WAYS}.")
+
+
+@contextmanager
+def temporary_import_path(folders: Iterable[Path]) -> Iterator[None]:
+    wanted = dict.fromkeys(str(folder.resolve()) for folder in folders if folder.is_dir())
+    added = [folder for folder in wanted if folder not in sys.path]
+    known = set(sys.modules)
+    sys.path[:0] = added
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        # The next checkpoint may have another module of the same name beside it.
+        new = sys.modules.keys() - known
+        local = {name for name in new if "." not in name and _lies_in(name, added)}
+        for name in new:
+            if name.partition(".")[0] in local:
+                del sys.modules[name]
+        sys.path[:] = [folder for folder in sys.path if folder not in added]
+
+
+def _lies_in(name: str, folders: list[str]) -> bool:
+    spec = getattr(sys.modules[name], "__spec__", None)
+    places = spec and (spec.submodule_search_locations or [spec.origin or ""])
+    return any(str(Path(place).parent) in folders for place in places or ())

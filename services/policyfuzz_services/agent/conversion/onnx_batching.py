@@ -1,18 +1,48 @@
-"""Gives a batch axis to an ONNX graph that was exported for one robot."""
+"""Gives a batch axis to an ONNX graph that was exported for one robot.
+
+Compares a converted graph, run as a batch, with its source run one episode at a time.
+"""
 
 import copy
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from policyfuzz_services.agent.bundle import STATE, Ports
-from policyfuzz_services.agent.conversion.episode_check import first_difference
-from policyfuzz_services.agent.graph import Graph
-from policyfuzz_services.agent.row_by_row import RowByRow
+from policyfuzz_services.agent.bundle import STATE_PREFIX, Ports
+from policyfuzz_services.agent.graph import Graph, RowByRow
+from policyfuzz_services.agent.graph_policy import BatchedNetwork
 from policyfuzz_services.domain.batches import Array
+
+NewEpisode = Callable[[], Callable[[Array], Any]]
+"""Returns the source as it is at the start: a function from one observation to its action."""
+
+_LENGTHS = (300, 40, 300)
+_TOLERANCE = 1e-3
+
+
+def first_difference(model: bytes, output: str, new_episode: NewEpisode) -> int | None:
+    """Returns the first step at which they act differently, if they do."""
+    graph = Graph(model)
+    (name,) = (name for name in graph.shapes if not name.startswith(STATE_PREFIX))
+    tiling = graph.choose_tiling(graph.shapes, len(_LENGTHS))
+    network = BatchedNetwork(graph, tiling, output, len(_LENGTHS))
+    sources, rng = [new_episode() for _ in _LENGTHS], np.random.default_rng(0)
+    seen = np.zeros((len(_LENGTHS), *graph.shapes[name]), graph.dtypes[name])
+    for step in range(max(_LENGTHS)):
+        # Smooth, as a real episode is, so that a memory has something to hold.
+        seen = (0.8 * seen + 0.25 * rng.standard_normal(seen.shape)).astype(seen.dtype)
+        rows = np.flatnonzero(np.array(_LENGTHS) > step)
+        actions = network(rows, {name: seen[rows]}).reshape(len(rows), -1)
+        due = np.array([np.ravel(sources[row](seen[row].copy())) for row in rows])
+        allowed = _TOLERANCE * max(1.0, np.abs(due).max())
+        if actions.shape != due.shape or not (np.abs(actions - due) <= allowed).all():
+            return step
+    return None
+
 
 _BATCH = "batch"
 
@@ -58,7 +88,7 @@ def _with_batch_axis(model: onnx.ModelProto, name: str, ports: Ports, free_resha
     outputs = [helper.make_empty_tensor_value_info(str(ports.action))]
     for index, (state, following) in enumerate(ports.state.items()):
         # A recurrent layer takes its state as (layers, batch, size).
-        shape, own = _shape(given[state]), f"{STATE}{index}"
+        shape, own = _shape(given[state]), f"{STATE_PREFIX}{index}"
         order = [1, 0, 2] if len(shape) == 3 else list(range(len(shape)))
         inputs.append(_declared(own, given[state], [shape[axis] for axis in order[1:]]))
         before.append(helper.make_node("Transpose", [own], [state], perm=order))

@@ -8,14 +8,18 @@ from pydantic import Field, field_validator, model_validator
 
 from policyfuzz_services.agent.bundle import Bundle, Ports
 from policyfuzz_services.agent.conversion.formats import checked
-from policyfuzz_services.agent.conversion.statistics import Statistics
-from policyfuzz_services.domain.code_names import LIVE, PCLA, looks_like_code
+from policyfuzz_services.agent.conversion.vec_normalize import Statistics
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Count, Model
-from policyfuzz_services.domain.spec import NO_POLICY, WrapperSpec
-from policyfuzz_services.runtime.bundled import bundled_agents
-from policyfuzz_services.runtime.code import anchor
-from policyfuzz_services.runtime.files import within
+from policyfuzz_services.domain.spec import (
+    LIVE_PREFIX,
+    NO_POLICY,
+    PCLA_PREFIX,
+    WrapperSpec,
+    looks_like_code,
+)
+from policyfuzz_services.runtime.files import bundled_agents, resolve_in_folder
+from policyfuzz_services.runtime.user_code import anchor_code_name
 
 HUB = "hf:"
 NO_STATISTICS = "none"
@@ -87,13 +91,21 @@ class PolicySource(Model):
         source = self.source
         if source.lower() == NO_POLICY:
             source = NO_POLICY
-        elif not source.startswith((HUB, LIVE, PCLA)) and source not in bundled_agents():
+        elif (
+            not source.startswith((HUB, LIVE_PREFIX, PCLA_PREFIX))
+            and source not in bundled_agents()
+        ):
             is_code = looks_like_code(source) and not (folder / source).exists()
-            source = anchor(source, folder) if is_code else within(folder, source)
+            source = (
+                anchor_code_name(source, folder) if is_code else resolve_in_folder(folder, source)
+            )
         return self.with_statistics(self.statistics, folder).replace(
             source=source,
             wrappers=self.wrappers
-            and [wrapper.replace(name=anchor(wrapper.name, folder)) for wrapper in self.wrappers],
+            and [
+                wrapper.replace(name=anchor_code_name(wrapper.name, folder))
+                for wrapper in self.wrappers
+            ],
         )
 
     def set_up_like(self, other: "PolicySource | None") -> "PolicySource":
@@ -108,7 +120,7 @@ class PolicySource(Model):
     def with_statistics(self, stated: Any, folder: Path) -> "PolicySource":
         name = _or_none(stated)
         if name and name != NO_STATISTICS:
-            name = within(folder, str(name))
+            name = resolve_in_folder(folder, str(name))
         return self.replace(statistics=name)
 
 

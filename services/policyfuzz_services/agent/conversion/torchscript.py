@@ -14,27 +14,27 @@ import onnx
 import torch
 from torch.utils import _pytree as trees
 
-from policyfuzz_services.agent import torchscript_module
+from policyfuzz_services.agent import torchscript_policy
 from policyfuzz_services.agent.bundle import (
     INPUT_SHAPE,
     TORCHSCRIPT_FILE,
     UNCONVERTED,
     Bundle,
-    Description,
+    BundleDescription,
 )
 from policyfuzz_services.agent.conversion.formats import OTHER_WAYS
-from policyfuzz_services.agent.conversion.onnx_structure import Structure
-from policyfuzz_services.agent.conversion.statistics_search import unused_beside
-from policyfuzz_services.agent.conversion.torch_steps import (
+from policyfuzz_services.agent.conversion.onnx_ports import Structure
+from policyfuzz_services.agent.conversion.torch_export import (
     NO_DISTRIBUTION,
     NotConvertibleError,
     bundle_of,
 )
-from policyfuzz_services.agent.torchscript_module import action_in, last_line
+from policyfuzz_services.agent.conversion.vec_normalize_search import unused_beside
+from policyfuzz_services.agent.notices import RUNS_UNCONVERTED
+from policyfuzz_services.agent.torchscript_policy import action_in, last_line
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.notices.policies import RUNS_UNCONVERTED
 from policyfuzz_services.domain.spaces import OBSERVATION
 
 _LONGEST_GUESS, _SETTLING_STEPS = 128, 4
@@ -49,7 +49,7 @@ def read_torchscript(path: Path, size: int | None) -> tuple[Bundle, list[Notice]
         return _converted(source, shape), []
     except NotConvertibleError as error:
         notice = RUNS_UNCONVERTED(policy=path.name, reason=error)
-    description = Description(
+    description = BundleDescription(
         algorithm="TorchScript", function=UNCONVERTED, deterministic_because=NO_DISTRIBUTION
     )
     arrays = {TORCHSCRIPT_FILE: np.frombuffer(source.data, np.uint8), INPUT_SHAPE: np.array(shape)}
@@ -61,7 +61,7 @@ def ends_in_tanh(bundle: Bundle) -> bool:
     if bundle.graph:
         graph = _structure(bundle)
         return graph.ends_in_tanh(next(iter(graph.outputs)))
-    module = torchscript_module.load(bundle.arrays[TORCHSCRIPT_FILE].tobytes())
+    module = torchscript_policy.load(bundle.arrays[TORCHSCRIPT_FILE].tobytes())
     shape = (_PROBES, *bundle.arrays[INPUT_SHAPE].tolist())
     probes = _HUGE * torch.randn(shape, generator=torch.Generator().manual_seed(0))
     try:
@@ -140,7 +140,7 @@ class _Source:
     def __init__(self, path: Path) -> None:
         self._path, self._spare = path, list[Any]()
         try:
-            self.data = torchscript_module.on_cpu(path.read_bytes())
+            self.data = torchscript_policy.on_cpu(path.read_bytes())
             self._load()
         except Exception as error:
             raise SetupError(f"{path} is damaged ({last_line(error):.200}).") from error
@@ -198,11 +198,11 @@ class _Source:
         return snapshots, {n for n, value in _attributes(module) if _marks(value) != marks[n]}
 
     def _load(self) -> Any:
-        return torchscript_module.load(self.data)
+        return torchscript_policy.load(self.data)
 
 
 def _attributes(module: Any) -> Iterator[tuple[str, Any]]:
-    for path, owner, name in torchscript_module.attributes(module):
+    for path, owner, name in torchscript_policy.attributes(module):
         yield path, owner._c.getattr(name)
 
 

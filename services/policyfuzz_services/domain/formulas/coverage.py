@@ -7,9 +7,9 @@ from enum import IntEnum
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.formulas import windows
+from policyfuzz_services.domain.formulas import robustness
 from policyfuzz_services.domain.formulas.requirements import Requirements
-from policyfuzz_services.domain.formulas.robustness import Evaluation
+from policyfuzz_services.domain.formulas.robustness import FormulaEvaluator
 from policyfuzz_services.domain.formulas.syntax import COMPARISONS, TEMPORAL, Node
 
 
@@ -33,7 +33,7 @@ class CoverageAnalysis:
     different. Marks are arrays of (episodes, steps), with one row where all episodes agree.
     """
 
-    def __init__(self, requirements: Requirements, evaluation: Evaluation) -> None:
+    def __init__(self, requirements: Requirements, evaluation: FormulaEvaluator) -> None:
         self._requirements, self._evaluation = requirements, evaluation
         self._steps = np.arange(evaluation.steps)
         self._known: dict[tuple[int, int, bool, bool], Array] = {}
@@ -111,9 +111,9 @@ class CoverageAnalysis:
         inner = self._at_stake(node.arguments[-1], sign, False, in_time)
         is_invariant = (node.operator == "always") == (sign > 0)
         if in_time and not is_invariant:
-            throughout = windows.folded(np.logical_and, True, inner, first, last)
+            throughout = robustness.folded(np.logical_and, True, inner, first, last)
             return np.asarray(throughout & ~self._evaluation.has_time_left(node, at_start))
-        somewhere = windows.folded(np.logical_or, False, inner, first, last)
+        somewhere = robustness.folded(np.logical_or, False, inner, first, last)
         if in_time or (is_invariant and self._evaluation.is_final):
             return somewhere
         return np.asarray(somewhere | (self._steps + first >= len(self._steps)))

@@ -1,15 +1,18 @@
-"""The margins of requirements, for a batch of episodes of one length at once."""
+"""The margins of requirements, for a batch of episodes of one length at once.
+
+Folds signals over a window that starts at each step, in time logarithmic in its width.
+"""
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError
-from policyfuzz_services.domain.formulas import windows
+from policyfuzz_services.domain.failures import JUST_BELOW
 from policyfuzz_services.domain.formulas.requirements import Requirements
 from policyfuzz_services.domain.formulas.syntax import (
     AGGREGATES,
@@ -18,7 +21,63 @@ from policyfuzz_services.domain.formulas.syntax import (
     Node,
     SignalPath,
 )
-from policyfuzz_services.domain.margins import JUST_BELOW
+
+
+def shifted(values: Array, steps: int, fill: float | Array) -> Array:
+    """Returns at each step the value `steps` later, or `fill` beyond the end."""
+    if not steps:
+        return values
+    later = np.empty_like(values)
+    kept = max(values.shape[-1] - steps, 0)
+    later[..., :kept] = values[..., steps:]
+    later[..., kept:] = fill
+    return later
+
+
+def folded(
+    combine: Callable[[Array, Array], Array],
+    neutral: float | Array,
+    values: Array,
+    first: int,
+    last: float,
+) -> Array:
+    """At each step t, combines the values from t + first to t + last, cut at the end.
+
+    `combine` is associative and takes the earlier operand first. Time is the last axis.
+    """
+    count = values.shape[-1]
+    if last >= count - 1 and isinstance(combine, np.ufunc):
+        return shifted(combine.accumulate(values[..., ::-1], axis=-1)[..., ::-1], first, neutral)
+    width = int(min(last - first + 1, count))
+    result, size = None, 1
+    while width:
+        if width & 1:
+            part = shifted(values, first, neutral)
+            result = part if result is None else combine(result, part)
+            first += size
+        if width := width >> 1:
+            values = combine(values, shifted(values, size, neutral))
+            size *= 2
+    assert result is not None
+    return result
+
+
+def until(holds: Array, goal: Array, first: int, last: float) -> Array:
+    """The margin of: `goal` is met within the window, and `holds` at every step before that."""
+    neutral = np.array([-np.inf, np.inf]).reshape(2, 1, 1)
+    reached = folded(_in_turn, neutral, np.stack([goal, holds]), 0, last - first)[0]
+    if not first:
+        return np.asarray(reached)
+    before = folded(np.minimum, np.inf, holds, 0, first - 1)
+    return np.asarray(np.minimum(before, shifted(reached, first, -np.inf)))
+
+
+def _in_turn(earlier: Array, later: Array) -> Array:
+    """Each is the margin of reaching the goal within a stretch, and of holding throughout it."""
+    both = np.minimum(earlier[1], later)
+    np.maximum(earlier[0], both[0], out=both[0])
+    return np.asarray(both)
+
 
 _ARITHMETIC: dict[str, Any] = {
     "+": np.add,
@@ -42,7 +101,7 @@ _TRUTHS: dict[str, Any] = {
 _TIE = float(np.finfo(np.float64).tiny)
 
 
-class Evaluation:
+class FormulaEvaluator:
     """Values and margins at each step, as arrays of (episodes, steps).
 
     A value over a window that starts beyond the end does not exist, so that array is shorter.
@@ -147,13 +206,13 @@ class Evaluation:
         first, last = self._requirements.window(node)
         count = values.shape[1]
         if node.operator == "least":
-            result = windows.folded(np.minimum, np.inf, values, first, last)
+            result = folded(np.minimum, np.inf, values, first, last)
         elif node.operator == "greatest":
-            result = windows.folded(np.maximum, -np.inf, values, first, last)
+            result = folded(np.maximum, -np.inf, values, first, last)
         else:
             terms = values if node.operator == "mean" else values * values
             sizes = np.minimum(count - first - np.arange(count), last - first + 1)
-            means = windows.folded(np.add, 0.0, terms, first, last) / np.maximum(sizes, 1)
+            means = folded(np.add, 0.0, terms, first, last) / np.maximum(sizes, 1)
             result = means if node.operator == "mean" else np.sqrt(means)
         if not node.window:
             return np.broadcast_to(result[:, :1], self._shape)
@@ -190,16 +249,14 @@ class Evaluation:
         first, last = self._requirements.window(node)
         pending: Array | float | None
         if node.operator == "always":
-            result = windows.folded(np.minimum, np.inf, margins[0], first, last)
+            result = folded(np.minimum, np.inf, margins[0], first, last)
             pending = -np.inf if sign < 0 else None
         elif node.operator == "eventually":
-            result = windows.folded(np.maximum, -np.inf, margins[0], first, last)
+            result = folded(np.maximum, -np.inf, margins[0], first, last)
             pending = np.inf if sign > 0 else None
         else:
-            result = windows.until(margins[0], margins[1], first, last)
-            pending = (
-                windows.folded(np.minimum, np.inf, margins[0], 0, math.inf) if sign > 0 else None
-            )
+            result = until(margins[0], margins[1], first, last)
+            pending = folded(np.minimum, np.inf, margins[0], 0, math.inf) if sign > 0 else None
         if pending is None:
             return result
         is_open = self.has_time_left(node, at_start) & (sign * result < 0)

@@ -11,7 +11,7 @@ import lark
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import LimitError, SetupError, suggest
-from policyfuzz_services.domain.times import Time, seconds_in
+from policyfuzz_services.domain.times import Time, parse_duration
 
 SignalPath: TypeAlias = tuple[str | int, ...]
 
@@ -139,7 +139,7 @@ class Formula:
         return self.error(position, f"{found!r:.40} is not expected{f'; {advice}' * has_advice}.")
 
 
-def show_path(path: SignalPath) -> str:
+def format_signal_path(path: SignalPath) -> str:
     keys = (f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in path[1:])
     return f"{path[0]}{''.join(keys)}"
 
@@ -217,7 +217,7 @@ class _Nodes(lark.visitors.Transformer_NonRecursive[lark.Token, Node]):
 
     def _time(self, token: lark.Token) -> Time:
         in_seconds = token.endswith("s")
-        amount = seconds_in(token.replace("_", "")) if in_seconds else float(token)
+        amount = parse_duration(token.replace("_", "")) if in_seconds else float(token)
         if amount is None or not math.isfinite(amount):
             raise self._formula.error(token.start_pos or 0, "this number is too large.")
         return Time(amount, in_seconds)

@@ -1,4 +1,9 @@
-"""Notices about how a campaign went, and about its preflight."""
+"""Notices about how a campaign went, and about its preflight.
+
+Notices about the campaign file that `init` writes.
+
+Notices about the random cases behind a rate.
+"""
 
 from policyfuzz_services.domain.notices.notice import NoticeKind
 
@@ -9,7 +14,7 @@ PREFLIGHT_SKIPPED = NoticeKind(
     "The preflight was skipped (force), so nothing shows that the set-up is right.",
     "Leave out force; policyfuzz check shows what the preflight objects to.",
 )
-UNCONFIRMED = NoticeKind(
+UNCONFIRMED_SETTING = NoticeKind(
     "unconfirmed-setting",
     "blocks-gate",
     "The campaign file still lists a guess of `init`",
@@ -107,20 +112,6 @@ STALE_AGENT = NoticeKind(
     "may no longer be the agent that was tested.",
     "Restore that code, and give the new agent a file of its own.",
 )
-SIGNOFF_MOVED = NoticeKind(
-    "signoff-moved",
-    "information",
-    "A stale sign-off was moved aside for a new one",
-    "The folder held an earlier sign-off, since which this has changed: {changed}. That one is "
-    "kept beside it as {folder}.",
-)
-SIGNOFF_OVERRAN = NoticeKind(
-    "signoff-overran",
-    "caution",
-    "A sign-off took more than its budget",
-    "The sign-off took {spent:,.0f} {unit} in place of {budget:,.0f}, since each stage keeps its "
-    "share.",
-)
 CAMPAIGN_UNFINISHED = NoticeKind(
     "campaign-unfinished",
     "caution",
@@ -158,4 +149,47 @@ WEAK_COMPARISON = NoticeKind(
 )
 DAMAGED_RESULT = NoticeKind(
     "damaged-result", "caution", "A stored result cannot be read, and is left out", "{cause}"
+)
+
+
+INIT_CHOICE = NoticeKind(
+    "init-choice", "information", "A choice of `init` that cannot make a verdict wrong", "{text}"
+)
+
+
+FEW_CASES = NoticeKind(
+    "few-cases",
+    "caution",
+    "The space has fewer cases than were asked for",
+    "The number of different cases is only {cases:,}, and none is counted twice.",
+)
+IDENTICAL_EPISODES = NoticeKind(
+    "identical-episodes",
+    "blocks-pass",
+    "The evidence suffices only if identical episodes are counted more than once",
+    "Among {cases:,} cases the number of different episodes is only {episodes:,}, which is too "
+    "few, since identical episodes count once.",
+    "Give a range to an input or a disturbance that changes the episodes.",
+)
+ONE_ENV_SEED = NoticeKind(
+    "one-env-seed",
+    "blocks-pass",
+    "Every case had the same environment seed",
+    "Every case has the environment seed {seed}, so this holds for that seed alone.",
+    "Run the campaign file with --env-seed vary, which draws a new one for each.",
+)
+CASES_REFUSED = NoticeKind(
+    "cases-refused",
+    "caution",
+    "The environment refused some cases",
+    "The environment refused {refused:,} of the cases, and the result says nothing of those.",
+)
+
+HELD_OUT_ONE_SEED = NoticeKind(
+    "held-out-one-seed",
+    "caution",
+    "A repair, a triage or a monitor was measured on one environment seed",
+    "Every held-out case has the campaign's environment seed {seed}, so the figures hold for that "
+    "seed alone.",
+    "For other seeds, run the campaign with --env-seed vary.",
 )

@@ -1,15 +1,23 @@
-"""A notice, the declaration of a kind of notice, and the base of results that carry notices."""
+"""A notice, the declaration of a kind of notice, and the base of results that carry notices.
 
+All kinds of notice, and the codes by which users waive them.
+"""
+
+import functools
+import importlib
+import pkgutil
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
-from pydantic import Field, JsonValue, computed_field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, computed_field, model_validator
 from typing_extensions import Self
 
+from policyfuzz_services.domain import notices
+from policyfuzz_services.domain.errors import suggest
 from policyfuzz_services.domain.model import Model
-from policyfuzz_services.domain.text import storable
+from policyfuzz_services.domain.text import clean_message
 
 Severity: TypeAlias = Literal["information", "caution", "blocks-pass", "blocks-gate"]
 """What a notice means for a gate.
@@ -79,8 +87,8 @@ class NoticeKind:
             code=self.code,
             severity=self.severity,
             facts=plain,
-            message=storable(self.message.format(**shown)),
-            remedy=storable(self.remedy.format(**shown)),
+            message=clean_message(self.message.format(**shown)),
+            remedy=clean_message(self.remedy.format(**shown)),
         )
 
 
@@ -89,7 +97,7 @@ def _as_json(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, list | tuple):
         return [_as_json(each) for each in value]
-    return value if isinstance(value, int | float | None) else storable(str(value))
+    return value if isinstance(value, int | float | None) else clean_message(str(value))
 
 
 EARLIER_REMARK = NoticeKind(
@@ -107,7 +115,7 @@ UNCLASSIFIED = NoticeKind(
 )
 
 
-def distinct(notices: Iterable[Notice]) -> list[Notice]:
+def deduplicate_notices(notices: Iterable[Notice]) -> list[Notice]:
     """Returns the notices in order, without those that repeat an earlier one."""
     first: dict[tuple[str, str], Notice] = {}
     for notice in notices:
@@ -115,11 +123,11 @@ def distinct(notices: Iterable[Notice]) -> list[Notice]:
     return list(first.values())
 
 
-def sentences(notices: Iterable[Notice]) -> list[str]:
+def notice_texts(notices: Iterable[Notice]) -> list[str]:
     return [notice.text for notice in notices]
 
 
-class Noticed(Model):
+class WithNotices(Model):
     """A result with its notices."""
 
     notices: list[Notice] = Field(default_factory=list)
@@ -145,17 +153,48 @@ class Noticed(Model):
     @property
     def remarks(self) -> list[str]:
         """All the notices as sentences."""
-        return sentences(self.notices)
+        return notice_texts(self.notices)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def cautions(self) -> list[str]:
         """The notices that are more than information, as sentences."""
-        return sentences(notice for notice in self.notices if notice.is_caution)
+        return notice_texts(notice for notice in self.notices if notice.is_caution)
 
     @property
     def information(self) -> list[str]:
-        return sentences(notice for notice in self.notices if not notice.is_caution)
+        return notice_texts(notice for notice in self.notices if not notice.is_caution)
 
     def with_notices(self, notices: Iterable[Notice]) -> Self:
-        return self.replace(notices=distinct([*self.notices, *notices]))
+        return self.replace(notices=deduplicate_notices([*self.notices, *notices]))
+
+
+@functools.cache
+def notice_kinds() -> dict[str, NoticeKind]:
+    """Returns the kinds that the modules of this package declare, by code."""
+    kinds: dict[str, NoticeKind] = {}
+    for module in pkgutil.iter_modules(notices.__path__, f"{notices.__name__}."):
+        for value in vars(importlib.import_module(module.name)).values():
+            if isinstance(value, NoticeKind) and kinds.setdefault(value.code, value) is not value:
+                raise ValueError(f"Two kinds of notice have the code {value.code}.")
+    return dict(sorted(kinds.items()))
+
+
+def parse_codes(value: Any) -> list[str]:
+    """Reads a list of codes, or one text with commas between them."""
+    items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    codes = {code for item in items for code in str(item).lower().replace(",", " ").split()}
+    return sorted(code.replace("_", "-") for code in codes)
+
+
+Codes = Annotated[list[str], BeforeValidator(parse_codes)]
+
+
+def unknown_code_message(codes: list[str]) -> str | None:
+    """Returns a complaint about the first code that no notice has."""
+    kinds = notice_kinds()
+    for code in codes:
+        if code not in kinds:
+            blocking = [name for name, kind in kinds.items() if kind.severity.startswith("blocks")]
+            return f"There is no notice {code!r:.60} to accept; {suggest(code, blocking)}"
+    return None

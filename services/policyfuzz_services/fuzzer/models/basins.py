@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array, Batch
-from policyfuzz_services.domain.unit_cube import UnitCube
+from policyfuzz_services.domain.failure_kinds import UnitCube
 from policyfuzz_services.fuzzer.models.local_search import start_width
 
 _FIRST_SHELL, _SHELL_GROWTH = 6, 1.5

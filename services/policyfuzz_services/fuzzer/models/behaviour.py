@@ -3,7 +3,7 @@
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.running_statistics import Moments, finite
+from policyfuzz_services.domain.statistics import RunningMoments, clip_to_finite
 from policyfuzz_services.fuzzer.models.grid import Grid
 
 AXES = 2
@@ -19,7 +19,7 @@ class BehaviourMap:
         self._bins = bins
         self._bounds = bounds
         self._grid = Grid(bins)
-        self._moments = Moments()
+        self._moments = RunningMoments()
         self._projection: Array | None = None
 
     def fit(self, descriptors: Array) -> None:
@@ -39,5 +39,5 @@ class BehaviourMap:
 
     def _points(self, descriptors: Array) -> Array:
         if self._projection is None:
-            return np.broadcast_to(finite(descriptors), (len(descriptors), AXES))
+            return np.broadcast_to(clip_to_finite(descriptors), (len(descriptors), AXES))
         return np.asarray(self._moments.standardise(descriptors) @ self._projection)

@@ -4,9 +4,9 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.hashing import HashSet
+from policyfuzz_services.domain.randomness import HashSet
 from policyfuzz_services.domain.records import Results
-from policyfuzz_services.domain.running_statistics import Moments, Reservoir
+from policyfuzz_services.domain.statistics import Reservoir, RunningMoments
 
 _REMEMBERED = 512
 # A behaviour's neighbourhood reaches this share of the usual distance between two crashes.
@@ -21,7 +21,7 @@ class CrashReward:
     def __init__(self, behaviour_size: int, least_pay: float) -> None:
         self._least_reward = least_pay
         self._trajectories = HashSet()
-        self._moments = Moments()
+        self._moments = RunningMoments()
         self._known = Reservoir(_REMEMBERED, (behaviour_size,))
 
     def reward(self, results: Results, rng: np.random.Generator) -> Array:

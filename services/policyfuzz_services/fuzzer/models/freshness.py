@@ -9,7 +9,11 @@ from pydantic import Field
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Model, Positive
 from policyfuzz_services.domain.records import Trajectories
-from policyfuzz_services.domain.running_statistics import Moments, Outliers, in_groups
+from policyfuzz_services.domain.statistics import (
+    OutlierDetector,
+    RunningMoments,
+    split_trajectories,
+)
 from policyfuzz_services.fuzzer.models.mixture import STARTING_POINTS, Mixture
 from policyfuzz_services.fuzzer.strategy import Share
 
@@ -48,8 +52,8 @@ class Freshness:
         self._settings = settings
         self._states = Mixture(settings.components, settings.update_rate)
         self._pairs = Mixture(settings.components, settings.update_rate)
-        self._moments = Moments()
-        self._surprising = Outliers(None, settings.fresh_share)
+        self._moments = RunningMoments()
+        self._surprising = OutlierDetector(None, settings.fresh_share)
 
     def calibrate(self, paths: Trajectories) -> None:
         if self._settings.fresh_below is None:
@@ -59,7 +63,9 @@ class Freshness:
         """Marks the fresh trajectories, and learns from the improbable ones."""
         if not self._states.started:
             self._start(paths)
-        return np.concatenate([self._observe_group(group) for group in in_groups(paths, _GROUP)])
+        return np.concatenate(
+            [self._observe_group(group) for group in split_trajectories(paths, _GROUP)]
+        )
 
     def log_density(self, paths: Trajectories) -> Array:
         return self._score(self._moments.standardise(paths.states), paths)[0]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.spaces import InputSpace
+from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.fuzzer.models.diffusion import Diffusion
 
 _TRIES = 10

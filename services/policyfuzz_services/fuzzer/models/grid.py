@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.hashing import hash_rows
-from policyfuzz_services.domain.running_statistics import finite
+from policyfuzz_services.domain.randomness import hash_rows
+from policyfuzz_services.domain.statistics import clip_to_finite
 
 
 class Grid:
@@ -27,7 +27,7 @@ class Grid:
 
     def cells(self, points: Array) -> Array:
         """Returns each point's bin along each axis; outliers go to the edge bins."""
-        shares = (finite(points) - self._low) / (self._high - self._low)
+        shares = (clip_to_finite(points) - self._low) / (self._high - self._low)
         return np.asarray(np.clip(shares * self._bins, 0, self._bins - 1).astype(np.int64))
 
 

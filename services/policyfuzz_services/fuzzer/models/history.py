@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.records import Proposals, Results
-from policyfuzz_services.domain.spaces import InputSpace
 from policyfuzz_services.fuzzer.entries import Entries
 
 

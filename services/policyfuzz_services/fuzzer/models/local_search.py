@@ -11,7 +11,7 @@ import numpy as np
 from cmaes import CMA
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.unit_cube import UnitCube
+from policyfuzz_services.domain.failure_kinds import UnitCube
 
 _PROBE_STEP = 0.25
 _MOST_PROBED_TWICE, _MOST_PROBED, _MOST_SEARCHED, _MOST_CHOICES = 32, 256, 48, 8

@@ -9,9 +9,9 @@ from pydantic import Field
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.hashing import mix
 from policyfuzz_services.domain.model import Count, Model, Positive
-from policyfuzz_services.domain.running_statistics import Moments
+from policyfuzz_services.domain.randomness import splitmix64
+from policyfuzz_services.domain.statistics import RunningMoments
 from policyfuzz_services.fuzzer.models import networks, siamese
 from policyfuzz_services.fuzzer.strategy import Share, Steps
 
@@ -65,7 +65,7 @@ class PrefixClassifier:
         held_out, crashes = _split(crashes, rng)
         _, passes = _split(passes, rng)
         prefixes = np.concatenate([crashes, passes])
-        moments = Moments()
+        moments = RunningMoments()
         moments.add(prefixes.reshape(-1, self.state_size))
         subsets = siamese.draw_subsets(self.state_size, rng)
         network = networks.initialised(lambda: self._build(subsets), rng)
@@ -85,7 +85,9 @@ class PrefixClassifier:
         networks.use_one_thread()
         network, moments = self._restore(trained)
         golden, votes = trained["golden"], self.settings.votes
-        voters = mix(keys[:, None] + np.arange(votes, dtype=np.uint64)) % np.uint64(len(golden))
+        voters = splitmix64(keys[:, None] + np.arange(votes, dtype=np.uint64)) % np.uint64(
+            len(golden)
+        )
         logits = network(_embed(network, moments, prefixes)[:, None], torch.tensor(golden[voters]))
         similar = logits.sigmoid().numpy() > self.settings.similar_above
         return np.asarray(2 * similar.sum(axis=1) > votes)
@@ -95,8 +97,8 @@ class PrefixClassifier:
             return siamese.compact(len(self.read), self.state_size)
         return siamese.full(subsets, self.state_size, self.settings.kernel_sizes)
 
-    def _restore(self, trained: Trained) -> tuple[siamese.Siamese, Moments]:
-        moments = Moments()
+    def _restore(self, trained: Trained) -> tuple[siamese.Siamese, RunningMoments]:
+        moments = RunningMoments()
         moments.set_state(trained["moments"])
         network = networks.blank(lambda: self._build(trained["subsets"]))
         # Rounding depends on the size of a shard, and in float32 it would turn some verdicts.
@@ -140,6 +142,6 @@ def _split(prefixes: Array, rng: np.random.Generator) -> list[Array]:
     return np.split(rng.permutation(prefixes), [round(_HELD_OUT * len(prefixes))])
 
 
-def _embed(network: siamese.Siamese, moments: Moments, prefixes: Array) -> torch.Tensor:
+def _embed(network: siamese.Siamese, moments: RunningMoments, prefixes: Array) -> torch.Tensor:
     parts = torch.from_numpy(moments.standardise(prefixes)).split(_PREFIXES_PER_PASS)
     return torch.cat([network.encoder(part) for part in parts])

@@ -14,14 +14,15 @@ from pydantic import Field
 
 from policyfuzz_services.domain import state
 from policyfuzz_services.domain.batches import Array, Batch
-from policyfuzz_services.domain.margins import failure_marks, named_margins
+from policyfuzz_services.domain.failure_kinds import UnitCube
+from policyfuzz_services.domain.failures import failure_masks, named_margins
 from policyfuzz_services.domain.model import Count, Model
 from policyfuzz_services.domain.records import Origin, Phase, Proposals, Results
-from policyfuzz_services.domain.unit_cube import UnitCube
 from policyfuzz_services.fuzzer.entries import Entries
+from policyfuzz_services.fuzzer.initial import Notes
 from policyfuzz_services.fuzzer.models.basins import Basins, contain, unexplained
 from policyfuzz_services.fuzzer.models.local_search import LocalSearch
-from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
+from policyfuzz_services.fuzzer.strategy import Context, Strategy
 
 _EXPLORED, _BASINS = 4_096, 64
 _FIRST_STARTS_AFTER, _RANKED_EVERY = 200, 256
@@ -156,7 +157,7 @@ class CmaEs(Strategy[CmaEsSettings]):
     def _objectives(self, results: Results) -> tuple[Array, Array]:
         margins = np.column_stack(list(named_margins(self._requirements, results).values()))
         margins[~results.complete] = np.inf
-        return margins, np.column_stack(failure_marks(self._requirements, results))
+        return margins, np.column_stack(failure_masks(self._requirements, results))
 
     def _begin(self) -> int:
         """Starts another search if there is room and a start. Returns its number, or else 0."""

@@ -16,9 +16,10 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Needs, Origin, Prefixes, Proposals, Results
 from policyfuzz_services.fuzzer.arms import PortfolioSettings, build_arm, yields_remark
 from policyfuzz_services.fuzzer.entries import Entries
+from policyfuzz_services.fuzzer.initial import Notes
 from policyfuzz_services.fuzzer.models.bandit import Bandit
-from policyfuzz_services.fuzzer.screening import Screening
-from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
+from policyfuzz_services.fuzzer.strategies.screening import Screening
+from policyfuzz_services.fuzzer.strategy import Context, Strategy
 
 _SCREENING = "screening"
 _MEMORY_BATCHES = 100

@@ -8,7 +8,11 @@ from pydantic import Field
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Positive, Real
 from policyfuzz_services.domain.records import Trajectories
-from policyfuzz_services.domain.running_statistics import Moments, Outliers, in_groups
+from policyfuzz_services.domain.statistics import (
+    OutlierDetector,
+    RunningMoments,
+    split_trajectories,
+)
 from policyfuzz_services.fuzzer.entries import Endings
 from policyfuzz_services.fuzzer.models.curiosity import Curiosity
 from policyfuzz_services.fuzzer.slot_search import SlotSearch, SlotSettings
@@ -42,9 +46,9 @@ class CureFuzz(SlotSearch[CureFuzzSettings]):
         super().__init__(context, settings)
         state_size = context.environment.state_size
         self._curiosity = Curiosity(state_size, settings.learning_rate, self.rng)
-        self._states, self._returns = Moments(), Moments()
-        self._novel = Outliers(settings.novel_above, settings.outlier_share)
-        self._far = Outliers(settings.far_above, settings.outlier_share)
+        self._states, self._returns = RunningMoments(), RunningMoments()
+        self._novel = OutlierDetector(settings.novel_above, settings.outlier_share)
+        self._far = OutlierDetector(settings.far_above, settings.outlier_share)
 
     def learn_corpus(self, entries: Endings, paths: Trajectories, first: bool) -> None:
         if first and self.settings.standardise:
@@ -67,7 +71,7 @@ class CureFuzz(SlotSearch[CureFuzzSettings]):
     def _observe(self, paths: Trajectories) -> Array:
         """Marks the novel trajectories, and trains on them all."""
         novel = []
-        for group in in_groups(paths, self.settings.group_size):
+        for group in split_trajectories(paths, self.settings.group_size):
             states = self._states.standardise(group.states)
             novel.append(self._novel.observe(self._curiosity.observe(states, group.lengths)))
         return np.concatenate(novel)

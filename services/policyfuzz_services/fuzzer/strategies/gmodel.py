@@ -9,12 +9,12 @@ from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Model, Positive, Real
 from policyfuzz_services.domain.records import Phase, Proposals, Results
-from policyfuzz_services.domain.running_statistics import finite
+from policyfuzz_services.domain.statistics import clip_to_finite
 from policyfuzz_services.fuzzer.entries import GrowingColumns
-from policyfuzz_services.fuzzer.initial import InitialPhase
+from policyfuzz_services.fuzzer.initial import InitialPhase, Notes
 from policyfuzz_services.fuzzer.models.generator import InputGenerator
 from policyfuzz_services.fuzzer.models.grid import Grid, Visits
-from policyfuzz_services.fuzzer.strategy import Context, Interval, Notes, Steps, Strategy
+from policyfuzz_services.fuzzer.strategy import Context, Interval, Steps, Strategy
 
 _LEAST_ROUND = 100
 # Gymnasium's environments often write "unbounded" as the largest float32.
@@ -102,7 +102,7 @@ class GModel(Strategy[GModelSettings]):
 
     def _novelty(self, final_states: Array) -> Array:
         if not self._grid.placed:
-            info, seen = self.context.environment, finite(final_states)
+            info, seen = self.context.environment, clip_to_finite(final_states)
             low, high = self.settings.state_bounds or (info.state_low, info.state_high)
             self._grid.place(
                 np.where(np.abs(low) < _UNBOUNDED, low, seen.min(axis=0)),

@@ -6,7 +6,8 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import Origin, Proposals, Results
 from policyfuzz_services.fuzzer.entries import Entries, GrowingColumns
-from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
+from policyfuzz_services.fuzzer.initial import Notes
+from policyfuzz_services.fuzzer.strategy import Context, Strategy
 
 
 class MdpFuzz(Strategy[Model]):

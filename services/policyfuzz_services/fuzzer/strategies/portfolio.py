@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from policyfuzz_services.domain.failure_kinds import FailureKinds
+from policyfuzz_services.domain.failure_kinds import FailureKinds, UnitCube
 from policyfuzz_services.domain.records import Needs, Phase, Proposals, Results
-from policyfuzz_services.domain.unit_cube import UnitCube
 from policyfuzz_services.fuzzer.arms import PortfolioSettings as PortfolioSettings
 from policyfuzz_services.fuzzer.arms import build_arm, yields_remark
+from policyfuzz_services.fuzzer.initial import Notes
 from policyfuzz_services.fuzzer.milder import Milder
 from policyfuzz_services.fuzzer.models.step_shares import StepShares
-from policyfuzz_services.fuzzer.screening import Screening
 from policyfuzz_services.fuzzer.strategies.cma_es import CmaEs
 from policyfuzz_services.fuzzer.strategies.crash_portfolio import CrashPortfolio
+from policyfuzz_services.fuzzer.strategies.screening import Screening
 from policyfuzz_services.fuzzer.strategies.severe import CORNERS_FIRST, Severe
-from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
+from policyfuzz_services.fuzzer.strategy import Context, Strategy
 
 # In the order in which they are asked. What one does not use goes to those after it.
 _SHARES = {"milder": 0.15, "cma-es": 0.5, "screening": 0.05, "severe": 0.15, "random": 0.15}

@@ -9,8 +9,9 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Model
 from policyfuzz_services.domain.records import Needs, Phase, Proposals, Results
 from policyfuzz_services.fuzzer.entries import Entries, GrowingColumns
+from policyfuzz_services.fuzzer.initial import Notes
 from policyfuzz_services.fuzzer.models.behaviour import AXES, BehaviourMap
-from policyfuzz_services.fuzzer.strategy import Context, Interval, Notes, Strategy
+from policyfuzz_services.fuzzer.strategy import Context, Interval, Strategy
 
 
 class QdFuzzSettings(Model):

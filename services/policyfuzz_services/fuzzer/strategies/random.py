@@ -2,7 +2,8 @@
 
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import NO_GENERATION, Phase, Proposals, Results
-from policyfuzz_services.fuzzer.strategy import Notes, Strategy
+from policyfuzz_services.fuzzer.initial import Notes
+from policyfuzz_services.fuzzer.strategy import Strategy
 
 
 class Random(Strategy[Model]):

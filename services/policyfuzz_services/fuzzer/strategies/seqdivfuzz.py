@@ -7,18 +7,18 @@ from pydantic import Field
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.hashing import mix
 from policyfuzz_services.domain.model import Count
+from policyfuzz_services.domain.randomness import RandomStream, splitmix64, stream_rng
 from policyfuzz_services.domain.records import Needs, Phase, Prefixes, Proposals, Results
-from policyfuzz_services.domain.running_statistics import Reservoir
-from policyfuzz_services.domain.streams import Stream, generator
+from policyfuzz_services.domain.statistics import Reservoir
+from policyfuzz_services.fuzzer.initial import Notes
 from policyfuzz_services.fuzzer.models.prefix_classifier import (
     LookalikeSettings,
     PrefixClassifier,
     Trained,
 )
 from policyfuzz_services.fuzzer.strategies.mdpfuzz_gmm import GmmSettings, MdpFuzzGmm
-from policyfuzz_services.fuzzer.strategy import Context, Notes, Share
+from policyfuzz_services.fuzzer.strategy import Context, Share
 
 _CHECKPOINT_SHARE = 0.4
 _MOST_CRASHES, _MOST_PASSES = 200, 2_000
@@ -49,7 +49,7 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
         super().__init__(context, settings.replace(checkpoint=self._checkpoint))
         self._check_settings()
         self._lookalikes = PrefixClassifier(settings, self._checkpoint, info.state_size)
-        self._network_rng = generator(context.seed, Stream.PREFIX_CLASSIFIER)
+        self._network_rng = stream_rng(context.seed, RandomStream.PREFIX_CLASSIFIER)
         self._salt = self._network_rng.integers(2**64, dtype=np.uint64)
         shape = (len(self._lookalikes.read), info.state_size)
         self._crashes = Reservoir(_MOST_CRASHES, shape)
@@ -151,7 +151,7 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
 
     def _keys(self, ids: Array) -> Array:
         """A test's random number, which does not depend on when or with which it is judged."""
-        return mix(ids.astype(np.uint64) ^ self._salt)
+        return splitmix64(ids.astype(np.uint64) ^ self._salt)
 
     def _is_audited(self, keys: Array) -> Array:
         return np.asarray(keys / 2.0**64 < self.settings.audit_share)

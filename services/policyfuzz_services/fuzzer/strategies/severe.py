@@ -7,11 +7,12 @@ recent case of low margin, and draw their circumstances anew.
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.margins import named_margins
+from policyfuzz_services.domain.failure_kinds import UnitCube
+from policyfuzz_services.domain.failures import named_margins
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import Phase, Proposals, Results
-from policyfuzz_services.domain.unit_cube import UnitCube
-from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
+from policyfuzz_services.fuzzer.initial import Notes
+from policyfuzz_services.fuzzer.strategy import Context, Strategy
 
 CORNERS_FIRST = 96
 """The tests at a campaign's start in which every coordinate is at an end."""

@@ -19,7 +19,7 @@ import numpy as np
 from typing_extensions import Self
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.intervals import ALPHA
+from policyfuzz_services.domain.statistics import ALPHA
 
 # The lower rates, as shares of the hypothesis's, and the share of `ALPHA` that each may spend.
 _ALTERNATIVES, _ALPHA_SHARES = np.array([0.1, 0.5]), np.array([0.9, 0.1])

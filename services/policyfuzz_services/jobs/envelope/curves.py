@@ -3,21 +3,21 @@
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.hashing import HashSet
-from policyfuzz_services.domain.jobs.envelope import CurvePoint, Side
-from policyfuzz_services.domain.jobs.triage import Share
+from policyfuzz_services.domain.randomness import HashSet
 from policyfuzz_services.jobs.envelope.claim import Claim, budget_for
-from policyfuzz_services.jobs.envelope.curve_model import Curve, fit
+from policyfuzz_services.jobs.envelope.models import CurvePoint, Side
 from policyfuzz_services.jobs.envelope.placement import (
     CONFIDENCE,
+    Curve,
     Planner,
     doubt,
     fair_allowance,
+    fit_curve,
     search_places,
 )
-from policyfuzz_services.jobs.envelope.rays import Ray
-from policyfuzz_services.jobs.envelope.sweep import Sweep
-from policyfuzz_services.jobs.observations import Observed, stated_value
+from policyfuzz_services.jobs.envelope.sweep import Ray, Sweep
+from policyfuzz_services.jobs.measurement import Share
+from policyfuzz_services.jobs.scores import ScoredCases, reported_value
 
 _NOMINAL_SHARE, _SURVEY_SHARE = 0.03, 0.07
 _ROUNDS, _PASSES_BEYOND = 14, 4
@@ -45,7 +45,7 @@ class RayTests:
         # A single value has no neighbours to vary among, so its repeats are all there is to test.
         self._counts_repeats = ray.is_single_value | counts_repeats
 
-    def add(self, points: Array, observed: Observed, target: int) -> None:
+    def add(self, points: Array, observed: ScoredCases, target: int) -> None:
         """Records complete episodes. Those up to `target`, which was chosen before, count."""
         np.add.at(self.tests, points, 1)
         np.add.at(self.failures, points, observed.failed)
@@ -107,11 +107,11 @@ class Curves:
                 self._round(count, left, is_first=not done)
 
     def curve(self, own: RayTests) -> Curve:
-        return fit(own.tests, own.failures, self._tolerate)
+        return fit_curve(own.tests, own.failures, self._tolerate)
 
     def side(self, own: RayTests) -> Side:
         curve, ray = self.curve(own), own.ray
-        values = [stated_value(ray.coordinate, value) for value in ray.values]
+        values = [reported_value(ray.coordinate, value) for value in ray.values]
         estimate, possible = map(curve.farthest, (0.5, 1 - CONFIDENCE))
         # The model may only draw a limit in, as for a window that is too narrow for the claim.
         limit = min(own.shown, estimate)

@@ -5,9 +5,16 @@ import math
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.gates import waived
-from policyfuzz_services.domain.jobs.envelope import (
+from policyfuzz_services.domain.gates import apply_waivers
+from policyfuzz_services.domain.input_space import InputSpace
+from policyfuzz_services.domain.randomness import RandomStream, stream_rng
+from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.envelope import combinations
+from policyfuzz_services.jobs.envelope.claim import window_rate
+from policyfuzz_services.jobs.envelope.curves import Curves, usual_tests
+from policyfuzz_services.jobs.envelope.models import (
     DEFAULT_TOLERATE,
+    ENVELOPES,
     Envelope,
     EnvelopeOptions,
     EnvelopeSpec,
@@ -15,28 +22,24 @@ from policyfuzz_services.domain.jobs.envelope import (
     Mildest,
     Side,
 )
-from policyfuzz_services.domain.notices.envelopes import (
+from policyfuzz_services.jobs.envelope.notices import (
     LIMITS_WITHHELD,
     PAIRS_UNTRIED,
     VALUES_REFUSED,
+    limit_notices,
+    repeat_notices,
 )
-from policyfuzz_services.domain.spaces import InputSpace
-from policyfuzz_services.domain.streams import Stream, generator
-from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.envelope import mildest, pairs
-from policyfuzz_services.jobs.envelope.claim import window_rate
-from policyfuzz_services.jobs.envelope.curves import Curves, usual_tests
-from policyfuzz_services.jobs.envelope.notices import limit_notices, repeat_notices
-from policyfuzz_services.jobs.envelope.rays import Ray, rays_in
-from policyfuzz_services.jobs.envelope.sweep import Sweep
-from policyfuzz_services.jobs.observations import check_names, stated_value
-from policyfuzz_services.jobs.observer import Observer, episode_cache
-from policyfuzz_services.jobs.stored_options import stated_options, with_stored_options
-from policyfuzz_services.jobs.subject import Subject, subject_of
-from policyfuzz_services.jobs.triage.episode_runner import affordable
-from policyfuzz_services.metrics.store.job_results import ENVELOPES
-from policyfuzz_services.metrics.store.reports import usual_report
-from policyfuzz_services.reporting.phrases import counted
+from policyfuzz_services.jobs.envelope.sweep import Ray, Sweep, rays_in
+from policyfuzz_services.jobs.scores import Observer, check_names, episode_cache, reported_value
+from policyfuzz_services.jobs.subject import (
+    Subject,
+    stated_options,
+    subject_of,
+    with_stored_options,
+)
+from policyfuzz_services.metrics.store.job_results import default_report_path
+from policyfuzz_services.reporting.phrases import format_count
+from policyfuzz_services.rollout.evaluator import affordable_episodes
 from policyfuzz_services.rollout.random_cases import draw_cases, sample_notices
 
 _LEAST_PER_RAY = 10
@@ -51,7 +54,7 @@ _LEAST_KEPT = 0.45
 def envelope(work: EnvelopeSpec, context: JobContext) -> Envelope:
     options = with_stored_options(work.options, ENVELOPES, work.campaign)
     subject = subject_of(work, options.seed, context)
-    found = measured_envelope(subject, options, context)
+    found = measure_envelope(subject, options, context)
     if not subject.folder:
         return found
     ENVELOPES.add(subject.folder, found)
@@ -59,17 +62,17 @@ def envelope(work: EnvelopeSpec, context: JobContext) -> Envelope:
     if work.campaign:
         return found
     # Late, since Matplotlib is slow to import.
-    from policyfuzz_services.reporting.envelope_section import envelope_page
+    from policyfuzz_services.jobs.envelope.plots import envelope_page
 
-    file = usual_report(subject.folder)
+    file = default_report_path(subject.folder)
     envelope_page(found, subject.manifest).write(file)
     return found.replace(report=str(file))
 
 
-def measured_envelope(subject: Subject, options: EnvelopeOptions, context: JobContext) -> Envelope:
+def measure_envelope(subject: Subject, options: EnvelopeOptions, context: JobContext) -> Envelope:
     tolerate = options.tolerate or DEFAULT_TOLERATE
     spec, info = subject.manifest.spec, subject.manifest.environment
-    rng, accept = generator(spec.seed, Stream.ENVELOPE), [*spec.accept, *options.accept]
+    rng, accept = stream_rng(spec.seed, RandomStream.ENVELOPE), [*spec.accept, *options.accept]
     sample = functools.partial(context.runner.simulation.sample, spec.agent_env)
     with episode_cache(context, subject.folder, "envelope") as cache:
         observer = Observer(subject.manifest, context, cache)
@@ -80,7 +83,7 @@ def measured_envelope(subject: Subject, options: EnvelopeOptions, context: JobCo
         found = found.with_notices(
             [*sample_notices(spec, info.input_space, 0, 0), *observer.notices()]
         )
-    notices = waived(found.notices, accept)
+    notices = apply_waivers(found.notices, accept)
     return found.replace(
         notices=notices, identity=subject.manifest.identity, options=stated_options(options)
     )
@@ -105,11 +108,11 @@ def _budget(tests: int | None, tolerate: float, rays: int, info: EnvironmentInfo
         )
     fewest = _usual_budget(rays, tolerate)
     most = max(fewest, int(_MOST_USUAL_TESTS * rays / tolerate))
-    usual = affordable(info, _DEFAULT_SECONDS, fewest, most)
+    usual = affordable_episodes(info, _DEFAULT_SECONDS, fewest, most)
     budget = tests or min(usual, _MOST_DEFAULT_TESTS)
     if budget < (least := least_tests(info.input_space)):
         raise SetupError(
-            f"The coordinates have {counted(rays, 'side')} to sweep, which takes at least "
+            f"The coordinates have {format_count(rays, 'side')} to sweep, which takes at least "
             f"{least:,} tests; raise --tests."
         )
     return budget
@@ -130,11 +133,13 @@ def measure(
         raise SetupError(f"The environment refused all {sweep.tests:,} cases.")
     estimates = {own.ray: curves.curve(own).farthest(0.5) for own in curves.each}
     limits = {ray: float(ray.values[point]) for ray, point in estimates.items() if point > 0}
-    searched = mildest.search(sweep, int(_MILDEST_SHARE * scaled))
+    searched = combinations.search_mildest_failure(sweep, int(_MILDEST_SHARE * scaled))
     known = searched.cases.inputs[0] if searched else sweep.nominal
-    ranked, untried = pairs.screen(sweep, limits, known, int(_SCREENING_SHARE * scaled))
-    maps = pairs.maps(sweep, ranked, int(_MAP_SHARE * scaled))
-    failure = mildest.confirmed(sweep, searched, int(_MILDEST_SHARE * scaled))
+    ranked, untried = combinations.screen_pairs(
+        sweep, limits, known, int(_SCREENING_SHARE * scaled)
+    )
+    maps = combinations.map_worst_pairs(sweep, ranked, int(_MAP_SHARE * scaled))
+    failure = combinations.confirm_mildest_failure(sweep, searched, int(_MILDEST_SHARE * scaled))
     sides = {own.ray: curves.side(own) for own in curves.each}
     coordinates = sweep.space.coordinates
     found = Envelope(
@@ -160,15 +165,15 @@ def measure(
     usual = _usual_budget(len(sweep.rays), tolerate)
     notices = [*limit_notices(found, curves, usual), *repeat_notices(curves)]
     if sweep.invalid:
-        notices.append(VALUES_REFUSED(cases=counted(sweep.invalid, "case")))
+        notices.append(VALUES_REFUSED(cases=format_count(sweep.invalid, "case")))
     if untried:
-        notices.append(PAIRS_UNTRIED(pairs=counted(untried, "pair")))
+        notices.append(PAIRS_UNTRIED(pairs=format_count(untried, "pair")))
     return found.with_notices(notices)
 
 
 def _limits(sides: dict[Ray, Side]) -> Limits:
     ray = next(iter(sides))
-    nominal = stated_value(ray.coordinate, ray.values[0])
+    nominal = reported_value(ray.coordinate, ray.values[0])
     by_direction = {own.direction: side for own, side in sides.items()}
     below, above = by_direction.get(-1), by_direction.get(1)
     is_shown = ray.direction and any(side.limit is not None for side in sides.values())
@@ -188,7 +193,7 @@ def _limits(sides: dict[Ray, Side]) -> Limits:
     )
 
 
-def _mildest(failure: mildest.MildestFailure, sweep: Sweep, info: EnvironmentInfo) -> Mildest:
+def _mildest(failure: combinations.MildestFailure, sweep: Sweep, info: EnvironmentInfo) -> Mildest:
     severities = sweep.severities(failure.observed.cases.inputs)[0]
     names = [sweep.space.coordinates[column].name for column in sweep.columns]
     return Mildest(

@@ -1,14 +1,130 @@
-"""Tests with some coordinates set, the other swept ones at nominal, and the rest at random."""
+"""Tests with some coordinates set, the other swept ones at nominal, and the rest at random.
+
+The coordinates that an envelope sweeps, each as rays from nominal to the ends of its range.
+"""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.spaces import InputSpace
-from policyfuzz_services.jobs.envelope.rays import rays_in, swept_columns
-from policyfuzz_services.jobs.observations import Observe, Observed
+from policyfuzz_services.jobs.scores import ScoredCases, ScoreFunction
+
+_MOST_STEPS = 50
+
+
+@dataclass(frozen=True, eq=False)
+class Ray:
+    column: int
+    coordinate: Coordinate
+    values: Array
+    """A grid that starts at nominal, and ends at the end of the range."""
+    direction: int
+    """-1 below nominal and 1 above; 0 for a choice that is no number."""
+
+    @property
+    def is_single_value(self) -> Array:
+        """Marks the points whose tests all have the same value."""
+        return np.asarray(self._step_ends == self.values)
+
+    def draw(self, points: Array, rng: np.random.Generator) -> Array:
+        """Returns a value for each point, anywhere in the step that it begins.
+
+        So no value between two points is beyond the tests' reach, and their episodes differ even
+        where nothing else varies.
+        """
+        starts, ends = self.values[points], self._step_ends[points]
+        shares = rng.random(len(points))
+        if self.coordinate.kind == "real":
+            return np.asarray(starts + shares * (ends - starts))
+        return np.asarray(starts + self.direction * np.floor(shares * (abs(ends - starts) + 1)))
+
+    def width(self, points: int, limit: int) -> float | None:
+        """Returns how wide a window must be to hold so many steps, if it begins by `limit`.
+
+        None if there is no limit, or the values have no order.
+        """
+        if limit < 0 or not self.direction:
+            return None
+        firsts = np.arange(limit + 1)
+        ends = self._step_ends[np.minimum(firsts + points - 1, len(self.values) - 1)]
+        starts = self.values[firsts]
+        if not self.coordinate.labels:
+            # A window may begin just after the point before.
+            after = self.direction if self.coordinate.kind != "real" else 0
+            starts = np.append(self.values[0], self.values[:limit] + after)
+        amounts = self.coordinate.amounts(np.append(starts, ends))
+        assert amounts is not None
+        return float(np.abs(np.diff(amounts.reshape(2, -1), axis=0)).max())
+
+    @property
+    def _step_ends(self) -> Array:
+        """The last value of each point's step. Nominal, the end and choices stand alone."""
+        ends = self.values.copy()
+        if not self.coordinate.labels:
+            ends[1:-1] = self.values[2:] - (self.direction if self.coordinate.kind != "real" else 0)
+        return ends
+
+    def leads_to(self, values: Array) -> Array:
+        """Marks the values that lie on this side of nominal."""
+        if self.coordinate.labels:
+            return np.isin(values, self.values[1:])
+        return np.asarray(self.direction * (values - self.values[0]) > 0)
+
+    def within(self, severities: Array) -> Array:
+        """Returns the farthest values whose severities are at most these."""
+        if self.coordinate.kind == "real":
+            ends = self.values[[0, -1]]
+            return np.asarray(np.clip(ends[0] + severities * (ends[1] - ends[0]), *sorted(ends)))
+        own = self.coordinate.severity(self.values)
+        return np.asarray(self.values[np.searchsorted(own, severities, "right") - 1])
+
+
+def swept_columns(space: InputSpace) -> list[int]:
+    """Those of disturbances and of inputs with a stated nominal; if there are none, all inputs."""
+    ranged = {
+        column: c
+        for column, c in enumerate(space.coordinates)
+        if c.kind != "seed" and c.role != "circumstance" and c.usual is not None and c.low != c.high
+    }
+    stated = [column for column, c in ranged.items() if c.role != "input" or c.nominal is not None]
+    return stated or list(ranged)
+
+
+def rays_in(space: InputSpace) -> list[Ray]:
+    return [ray for n in swept_columns(space) for ray in _rays_of(n, space.coordinates[n])]
+
+
+def _rays_of(column: int, coordinate: Coordinate) -> list[Ray]:
+    nominal, low, high = coordinate.usual, coordinate.low, coordinate.high
+    assert nominal is not None and low is not None and high is not None
+    if coordinate.labels:
+        return _of_choices(column, coordinate, nominal, np.arange(low, high + 1))
+    rays = []
+    for direction, end in ((-1, low), (1, high)):
+        values = (np.geomspace if coordinate.log else np.linspace)(nominal, end, _MOST_STEPS + 1)
+        if coordinate.kind != "real":
+            values = np.unique(np.rint(values))[::direction]
+        rays += [Ray(column, coordinate, values, direction)] * (end != nominal)
+    return rays
+
+
+def _of_choices(column: int, coordinate: Coordinate, nominal: float, every: Array) -> list[Ray]:
+    others = every[every != nominal]
+    if (amounts := coordinate.amounts(np.append(others, nominal))) is None:
+        return [Ray(column, coordinate, np.array([nominal, other]), 0) for other in others]
+    shifts = amounts[:-1] - amounts[-1]
+    order = np.argsort(np.abs(shifts), kind="stable")
+    sides = {direction: others[order][direction * shifts[order] > 0] for direction in (-1, 1)}
+    return [
+        Ray(column, coordinate, np.append(nominal, values), direction)
+        for direction, values in sides.items()
+        if len(values)
+    ]
+
 
 _KEPT_FAILURES = 32
 
@@ -18,7 +134,7 @@ class Sweep:
         self,
         space: InputSpace,
         draw: Callable[[int], Cases],
-        observe: Observe,
+        observe: ScoreFunction,
         rng: np.random.Generator,
     ) -> None:
         """`draw` returns so many independent random cases."""
@@ -27,7 +143,7 @@ class Sweep:
         self.nominal = np.array([c.usual for c in space.coordinates], dtype=np.float64)
         self.tests = self.invalid = 0
         self.broken: Array = np.array(0)
-        self.mildest: list[Observed] = []
+        self.mildest: list[ScoredCases] = []
         """The mildest failures so far, in order, as one batch."""
         self._draw, self._observe = draw, observe
 
@@ -38,18 +154,18 @@ class Sweep:
         inputs[:, self.columns] = self.nominal[self.columns]
         return Cases.of(inputs, cases.env_seeds)
 
-    def test(self, cases: Cases) -> Observed:
+    def test(self, cases: Cases) -> ScoredCases:
         observed = self._observe(cases)
         self.tests += len(cases)
         self.broken = self.broken + observed.broken.sum(axis=0)
         self.invalid += int(np.sum(~observed.complete))
-        if failing := Observed.concatenate([*self.mildest, observed[observed.failed]]):
+        if failing := ScoredCases.concatenate([*self.mildest, observed[observed.failed]]):
             each = self.severities(failing.cases.inputs)
             order = np.lexsort([np.count_nonzero(each, axis=1), each.max(axis=1)])
             self.mildest = [failing[order[:_KEPT_FAILURES]]]
         return observed
 
-    def test_at(self, columns: Sequence[Sequence[int]] | Array, values: Array) -> Observed:
+    def test_at(self, columns: Sequence[Sequence[int]] | Array, values: Array) -> ScoredCases:
         """Each row of `values` makes one case, with those values in its row of `columns`."""
         cases = self.at_nominal(len(values))
         cases.inputs[np.arange(len(values))[:, None], columns] = values
@@ -61,7 +177,7 @@ class Sweep:
         return np.column_stack([coordinates[n].severity(inputs[:, n]) for n in self.columns])
 
 
-def nearness_ranks(observed: Observed) -> Array:
+def nearness_ranks(observed: ScoredCases) -> Array:
     """From 0 to 1, by the margin on which each case ranks lowest; failures have 0."""
     from scipy.stats import rankdata
 

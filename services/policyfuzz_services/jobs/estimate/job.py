@@ -1,52 +1,105 @@
-"""Runs an estimate, notes what limits it, and stores it."""
+"""Runs an estimate, notes what limits it, and stores it.
+
+Decides the gate of an estimate. By default only a bound that assumes nothing can pass it.
+"""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.jobs.estimate import Estimate, EstimateOptions, EstimateSpec, Span
-from policyfuzz_services.domain.jobs.measurement import FailingCase
-from policyfuzz_services.domain.notices.campaigns import RESUMED_WITH_CHANGES
-from policyfuzz_services.domain.notices.estimates import (
+from policyfuzz_services.domain.gates import (
+    Gate,
+    apply_waivers,
+    decide_gate,
+    drop_settled_notices,
+    merge_stage_notices,
+)
+from policyfuzz_services.domain.notices.campaigns import IDENTICAL_EPISODES, RESUMED_WITH_CHANGES
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.randomness import RandomStream, stream_rng
+from policyfuzz_services.domain.services import Simulation
+from policyfuzz_services.domain.statistics import clopper_pearson_interval, tests_needed_to_bound
+from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.estimate.chains import NormalSpace
+from policyfuzz_services.jobs.estimate.models import (
+    ESTIMATES,
+    Estimate,
+    EstimateOptions,
+    EstimateSpec,
+    Span,
+)
+from policyfuzz_services.jobs.estimate.notices import (
     CHECKS_TOO_RARE,
     CRASH_RULE_LEFT_OUT,
     FEW_EPISODES,
+    SUBSET_ASSUMPTION,
     SUBSET_NOT_NEEDED,
     SUBSET_UNRELIABLE,
     SUBSET_USED,
     TESTS_POOLED,
 )
-from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.notices.stages import joined, unsettled
-from policyfuzz_services.domain.services import Simulation
-from policyfuzz_services.domain.streams import Stream, generator
-from policyfuzz_services.domain.summary import Manifest
-from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.estimate.gate import gated
-from policyfuzz_services.jobs.estimate.methods import (
+from policyfuzz_services.jobs.estimate.report import estimate_suites
+from policyfuzz_services.jobs.estimate.sampling import (
     LEAST_SUBSET_BUDGET,
     MOST_DEFAULT_TESTS,
     Budget,
     Sampler,
-    budget_for,
+    choose_budget,
 )
-from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
-from policyfuzz_services.jobs.observations import Observed, check_names
-from policyfuzz_services.jobs.observer import Observer, episode_cache
-from policyfuzz_services.jobs.provenance import changes_since
-from policyfuzz_services.jobs.stored_options import stated_options, with_stored_options
-from policyfuzz_services.jobs.subject import Subject, subject_of, without_search
-from policyfuzz_services.jobs.triage.episode_runner import affordable
+from policyfuzz_services.jobs.measurement import FailingCase
+from policyfuzz_services.jobs.scores import Observer, ScoredCases, check_names, episode_cache
+from policyfuzz_services.jobs.subject import (
+    Subject,
+    changes_since_campaign,
+    stated_options,
+    subject_of,
+    with_stored_options,
+    without_search,
+)
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.job_results import ESTIMATES
-from policyfuzz_services.reporting import gate_text
-from policyfuzz_services.reporting.junit import junit_file, to_junit
-from policyfuzz_services.rollout.random_cases import distinct_cases, draw_cases, sample_notices
+from policyfuzz_services.reporting.junit import check_junit_path, to_junit
+from policyfuzz_services.rollout.evaluator import affordable_episodes
+from policyfuzz_services.rollout.random_cases import draw_cases, draw_distinct_cases, sample_notices
 from policyfuzz_services.runtime.files import write_atomically
+
+_OF_GATE = (IDENTICAL_EPISODES.code, SUBSET_ASSUMPTION.code)
+
+
+def apply_gate(found: Estimate, at_most: float | None, accept: Collection[str]) -> Estimate:
+    """Returns the estimate with its waivers and, if there is a limit, with its gate."""
+    notices = [notice for notice in found.notices if notice.code not in _OF_GATE]
+    if not at_most:
+        return found.replace(notices=apply_waivers(notices, accept))
+    evidence, assumptions = _evidence(found, at_most)
+    notices = apply_waivers([*notices, *assumptions], accept)
+    gate = decide_gate(evidence, notices)
+    return found.replace(
+        notices=notices, at_most=at_most, evidence=evidence, gate=gate, passed=gate == "pass"
+    )
+
+
+def _evidence(found: Estimate, at_most: float) -> tuple[Gate, list[Notice]]:
+    """Returns what the episodes show, and the assumptions without which they do not show it."""
+    assert found.plain_bound is not None
+    if found.low > at_most:
+        return "fail", []
+    if found.plain_bound < at_most:
+        return "pass", []
+    repeats = IDENTICAL_EPISODES(cases=found.tests, episodes=found.different_episodes)
+    if clopper_pearson_interval(found.failures, found.tests)[1] < at_most:
+        return "pass", [repeats]
+    if found.method == "subset" and found.high < at_most:
+        assumption = SUBSET_ASSUMPTION(
+            bound=found.plain_bound, needed=tests_needed_to_bound(at_most)
+        )
+        return "pass", [assumption, repeats] if found.is_mostly_repeats else [assumption]
+    return "inconclusive", []
+
 
 _DEFAULT_SECONDS = 600
 _MOST_SHOWN = 5
@@ -63,29 +116,29 @@ def estimate(work: EstimateSpec, context: JobContext) -> Estimate:
         raise SetupError(f"Subset simulation needs at least {LEAST_SUBSET_BUDGET:,} tests.")
     if work.junit and not options.at_most:
         raise SetupError("--junit reports a gate; give the rate to stay below with --at-most.")
-    junit = junit_file(work.junit)
+    junit = check_junit_path(work.junit)
     subject = subject_of(work, options.seed, context, bool(options.at_most))
-    if work.campaign and changes_since(CampaignDirectory(Path(work.campaign)), context):
+    if work.campaign and changes_since_campaign(CampaignDirectory(Path(work.campaign)), context):
         subject = without_search(subject, context)
-    found = measured_rate(subject, options, context)
+    found = measure_failure_rate(subject, options, context)
     if subject.folder:
         ESTIMATES.add(subject.folder, found)
         found = found.replace(folder=str(subject.folder))
     if junit:
-        write_atomically(junit, to_junit(gate_text.estimate_suites(found), "estimate"))
+        write_atomically(junit, to_junit(estimate_suites(found), "estimate"))
     return found
 
 
-def measured_rate(
+def measure_failure_rate(
     subject: Subject,
     options: EstimateOptions,
     context: JobContext,
-    pooled: Sequence[Observed] = (),
+    pooled: Sequence[ScoredCases] = (),
 ) -> Estimate:
     """Returns an estimate with its gate. `pooled` holds random cases that have run already."""
     manifest = subject.manifest
-    most = affordable(manifest.environment, _DEFAULT_SECONDS, 0, MOST_DEFAULT_TESTS)
-    budget = budget_for(options, most, sum(map(len, pooled)))
+    most = affordable_episodes(manifest.environment, _DEFAULT_SECONDS, 0, MOST_DEFAULT_TESTS)
+    budget = choose_budget(options, most, sum(map(len, pooled)))
     with episode_cache(context, subject.folder, "estimate") as cache:
         observer = Observer(manifest, context, cache)
         with context.counting("estimating the failure rate", max(budget.plain, budget.subset)):
@@ -94,21 +147,23 @@ def measured_rate(
         # What the search has shown about the set-up holds for these cases too.
         doubts = [notice for notice in search.notices if notice.code != RESUMED_WITH_CHANGES.code]
         doubts = [notice for notice in doubts if notice.can_block]
-        found = found.replace(notices=joined(unsettled(found.notices, search.notices), doubts))
+        found = found.replace(
+            notices=merge_stage_notices(drop_settled_notices(found.notices, search.notices), doubts)
+        )
     found = found.replace(identity=manifest.identity, options=stated_options(options))
-    return gated(found, options.at_most, [*manifest.spec.accept, *options.accept])
+    return apply_gate(found, options.at_most, [*manifest.spec.accept, *options.accept])
 
 
 def _measure(
-    observer: Observer, simulation: Simulation, budget: Budget, pooled: Sequence[Observed]
+    observer: Observer, simulation: Simulation, budget: Budget, pooled: Sequence[ScoredCases]
 ) -> Estimate:
     spec, info = observer.manifest.spec, observer.manifest.environment
-    rng = generator(spec.seed, Stream.SUBSET_SIMULATION)
+    rng = stream_rng(spec.seed, RandomStream.SUBSET_SIMULATION)
     space = _normal_space(observer.manifest, simulation, rng)
     # Chains draw with repeats, which the different cases of a finite space do not resemble.
     if not spec.vary_env_seed and info.input_space.size < 100 * budget.subset:
         budget = Budget(plain=budget.plain, subset=0)
-    random = distinct_cases(simulation, spec, max(budget.plain, budget.subset))
+    random = draw_distinct_cases(simulation, spec, max(budget.plain, budget.subset))
     sampler = Sampler(random, observer, check_names(info))
     for observed in pooled:
         sampler.add(observed)
@@ -164,12 +219,12 @@ def _subset_notices(sampler: Sampler, info: EnvironmentInfo) -> Iterator[Notice]
 
 
 def _likeliest(
-    parts: list[Observed], space: NormalSpace, info: EnvironmentInfo
+    parts: list[ScoredCases], space: NormalSpace, info: EnvironmentInfo
 ) -> Iterator[FailingCase]:
     """The failures nearest to the middle of the distributions, each in another direction."""
     if not parts:
         return
-    failing = Observed.concatenate(parts)
+    failing = ScoredCases.concatenate(parts)
     points = space.points(failing.cases)
     distances = np.linalg.norm(points, axis=1)
     directions = points / np.maximum(distances, 1e-9)[:, None]

@@ -1,18 +1,45 @@
-"""Subset simulation on each margin by itself, so that one requirement's units hide no other's."""
+"""Subset simulation on each margin by itself, so that one requirement's units hide no other's.
+
+A lower bound on the failure rate that owes nothing to the margin.
+
+Subset simulation misses failures that no falling margin leads to. Importance sampling from a wider
+distribution meets some of those.
+"""
 
 import math
 from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.special import logsumexp
 
-from policyfuzz_services.domain.intervals import interval
-from policyfuzz_services.domain.jobs.estimate import FailureRate
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.jobs.estimate import cross_check
-from policyfuzz_services.jobs.estimate.chains import Chains, ChainStates
-from policyfuzz_services.jobs.estimate.levels import Descent, descend
-from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
-from policyfuzz_services.jobs.observations import Observe, Observed
+from policyfuzz_services.domain.statistics import clopper_pearson_interval
+from policyfuzz_services.jobs.estimate.chains import (
+    Chains,
+    ChainStates,
+    Descent,
+    NormalSpace,
+    descend,
+)
+from policyfuzz_services.jobs.estimate.models import FailureRate
+from policyfuzz_services.jobs.scores import ScoredCases, ScoreFunction
+
+_WIDTHS = np.array([1.5, 2.0, 3.0])
+_RESAMPLES, _QUANTILE = 1_000, 0.01
+
+
+def importance_sampling_bound(
+    space: NormalSpace, observe: ScoreFunction, count: int, rng: np.random.Generator
+) -> float:
+    points = rng.choice(_WIDTHS, (count, 1)) * rng.standard_normal((count, space.dim))
+    failed = observe(space.cases(points, space.draw(count))).failed
+    squares = np.sum(points[failed] ** 2, axis=1, keepdims=True)
+    # The logarithms of each wider density over the true one.
+    ratios = squares * (1 - _WIDTHS**-2) / 2 - space.dim * np.log(_WIDTHS)
+    weights = np.exp(-logsumexp(ratios, axis=1, b=1 / len(_WIDTHS))) if len(ratios) else np.zeros(0)
+    resampled = [rng.poisson(1, len(weights)) @ weights for _ in range(_RESAMPLES)]
+    return float(np.quantile(resampled, _QUANTILE)) / count
+
 
 _PILOT_SHARE, _MOST_PILOT_SHARE, _CROSS_CHECK_SHARE = 0.12, 0.35, 0.08
 _LOWEST_RATE, _TYPICAL_RATE = 1e-12, 1e-8
@@ -36,8 +63,8 @@ class SubsetSimulation:
     def __init__(
         self,
         space: NormalSpace,
-        observe: Observe,
-        random: Observed,
+        observe: ScoreFunction,
+        random: ScoredCases,
         names: list[str],
         rng: np.random.Generator,
     ) -> None:
@@ -66,7 +93,9 @@ class SubsetSimulation:
             runs[pilot.check] = self._descend(
                 pilot.check, own, pilot.rate, _NEGLIGIBLE * pilot.rate
             )
-        least = checked and cross_check.lower_bound(self._space, self._observe, checked, self._rng)
+        least = checked and importance_sampling_bound(
+            self._space, self._observe, checked, self._rng
+        )
         return self._combined([runs.get(pilot.check, pilot) for pilot in pilots], least)
 
     def _pilots(self, budget: int) -> list[Descent]:
@@ -87,7 +116,7 @@ class SubsetSimulation:
             self._random, chains, check, self._rng, budget=budget, expected=expected, floor=floor
         )
 
-    def _observe(self, cases: Cases) -> Observed:
+    def _observe(self, cases: Cases) -> ScoredCases:
         observed = self._run(cases)
         self._spent += len(cases)
         self._combinations |= set(map(tuple, np.unique(observed.broken[observed.failed], axis=0)))
@@ -113,7 +142,7 @@ class SubsetSimulation:
         if unknown > high:
             return SubsetResult(reason=self._why_not([max(others, key=self._bound)]))
         random = self._random.observed
-        least = max(least, interval(int(random.failed.sum()), len(random))[0])
+        least = max(least, clopper_pearson_interval(int(random.failed.sum()), len(random))[0])
         if least > (high := min(high + unknown, 1)):
             return SubsetResult(
                 reason=f"other cases show a rate of at least {least:.2g}, above its estimate of "
@@ -136,7 +165,7 @@ class SubsetSimulation:
     def _bound(self, descent: Descent) -> float:
         """For a margin whose rate is not known."""
         broken = self._random.observed.broken[:, descent.check]
-        plain = interval(int(broken.sum()), len(broken))[1]
+        plain = clopper_pearson_interval(int(broken.sum()), len(broken))[1]
         # Its few episodes leave the level's own probability uncertain too.
         return min(plain, 10 * max(descent.bound, descent.rate))
 

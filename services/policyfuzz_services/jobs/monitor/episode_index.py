@@ -14,8 +14,12 @@ from policyfuzz_services.domain.batches import Array, Batch
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.segments import cases_of, failure_columns, failure_steps_of
-from policyfuzz_services.metrics.store.studies import campaigns_in
+from policyfuzz_services.metrics.store.segments import (
+    cases_from_table,
+    failure_columns,
+    failure_steps_from_table,
+)
+from policyfuzz_services.metrics.store.studies import find_campaigns
 
 _CASE_COLUMNS = ["id", "input", "env_seed"]
 _COLUMNS = [*_CASE_COLUMNS, "outcome", "verdict", "root", "trajectory_hash"]
@@ -67,7 +71,7 @@ class EpisodeIndex:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.campaigns = campaigns_in(path)
+        self.campaigns = find_campaigns(path)
         self.manifest = self.campaigns[0].manifest
         self.strategies = list(dict.fromkeys(own.manifest.spec.strategy for own in self.campaigns))
         listed = [listings for own in enumerate(self.campaigns) for listings in _listings(*own)]
@@ -103,14 +107,14 @@ def _listings(position: int, directory: CampaignDirectory) -> Iterator[Listings]
         return
     table = pa.concat_tables(kept.values())
     is_root = pc.field("id").isin(pc.unique(table["root"]))
-    roots = cases_of(pa.concat_tables(directory.tables(_CASE_COLUMNS, is_root)), info)
+    roots = cases_from_table(pa.concat_tables(directory.tables(_CASE_COLUMNS, is_root)), info)
     yield Listings(
         hashes=table["trajectory_hash"].to_numpy(),
         campaigns=np.full(len(table), position),
         strategies=np.full(len(table), directory.manifest.spec.strategy, dtype=object),
-        cases=cases_of(table, info),
+        cases=cases_from_table(table, info),
         crashed=pc.equal(table["outcome"], "crash").to_numpy(),
         unconfirmed=pc.equal(table["verdict"], "unconfirmed").fill_null(False).to_numpy(),
-        steps=failure_steps_of(table, info),
+        steps=failure_steps_from_table(table, info),
         roots=roots.hashes()[np.searchsorted(roots.ids, table["root"].to_numpy())],
     )

@@ -10,16 +10,16 @@ from cachetools import LRUCache
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Batch
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.margins import failure_steps
-from policyfuzz_services.domain.notices.evidence import EPISODES_CHANGED
+from policyfuzz_services.domain.failures import failure_steps
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Needs, Trajectories
 from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex, Listings
+from policyfuzz_services.jobs.monitor.notices import EPISODES_CHANGED
 from policyfuzz_services.metrics.store.segments import (
     TRAJECTORY_COLUMNS,
     failure_columns,
-    failure_steps_of,
-    trajectories_of,
+    failure_steps_from_table,
+    trajectories_from_table,
 )
 from policyfuzz_services.monitor.steps import rows_of
 from policyfuzz_services.rollout.runner import Runner
@@ -95,8 +95,8 @@ class EpisodeLoader:
             columns = ["trajectory_hash", *TRAJECTORY_COLUMNS, *failure_columns(self._info)]
             tables = self.index.campaigns[position].tables(columns, pc.field("id").isin(ids))
             for table in filter(len, tables):
-                paths = trajectories_of(table, self._info)
-                steps = failure_steps_of(table, self._info)
+                paths = trajectories_from_table(table, self._info)
+                steps = failure_steps_from_table(table, self._info)
                 yield from _episodes(table["trajectory_hash"].to_numpy(), paths, steps)
 
     def _run(self, listings: Listings) -> Iterator[tuple[int, Array]]:

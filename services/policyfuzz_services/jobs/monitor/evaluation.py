@@ -6,7 +6,11 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.jobs.monitor import (
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.jobs.monitor import windows
+from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex, Listings, Part
+from policyfuzz_services.jobs.monitor.episode_loader import EpisodeLoader, Sample
+from policyfuzz_services.jobs.monitor.models import (
     Baseline,
     EpisodeScores,
     Evaluation,
@@ -14,14 +18,7 @@ from policyfuzz_services.domain.jobs.monitor import (
     Windows,
     WindowScores,
 )
-from policyfuzz_services.domain.notices.explanations import (
-    FEW_CRASH_LINEAGES,
-    MONITOR_OF_OTHER_AGENT,
-)
-from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.jobs.monitor import windows
-from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex, Listings, Part
-from policyfuzz_services.jobs.monitor.episode_loader import EpisodeLoader, Sample
+from policyfuzz_services.jobs.monitor.notices import FEW_CRASH_LINEAGES, MONITOR_OF_OTHER_AGENT
 from policyfuzz_services.metrics.store.job_results import MONITORS
 from policyfuzz_services.monitor.model import Monitor
 from policyfuzz_services.monitor.steps import monitored_spaces

@@ -4,22 +4,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from policyfuzz_services.domain.errors import ConflictError, NotFoundError, SetupError
-from policyfuzz_services.domain.jobs.monitor import (
-    Evaluation,
-    EvaluationOptions,
-    Evaluations,
-    MonitorEvaluationSpec,
-    MonitorTrainingSpec,
-    TrainingOptions,
-)
-from policyfuzz_services.domain.notices.evidence import MONITOR_NOT_TRAINED
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.monitor import training
 from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex
 from policyfuzz_services.jobs.monitor.episode_loader import EpisodeLoader
 from policyfuzz_services.jobs.monitor.evaluation import evaluate, refuse_unfit
-from policyfuzz_services.metrics.store.job_results import MONITORS, monitor_files, write_evaluation
+from policyfuzz_services.jobs.monitor.models import (
+    Evaluation,
+    EvaluationOptions,
+    Evaluations,
+    MonitorEvaluationSpec,
+    MonitorTrainingSpec,
+    TrainingOptions,
+    monitor_files,
+    write_evaluation,
+)
+from policyfuzz_services.jobs.monitor.notices import MONITOR_NOT_TRAINED
+from policyfuzz_services.metrics.store.job_results import MONITORS
 from policyfuzz_services.monitor.model import SUFFIX, Monitor
 from policyfuzz_services.runtime.files import refuse_unwritable
 

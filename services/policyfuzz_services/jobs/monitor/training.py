@@ -11,15 +11,15 @@ import torch
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.jobs.monitor import TrainingOptions
 from policyfuzz_services.jobs.monitor import early_warning, todynet, windows
 from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex, Listings, Part
 from policyfuzz_services.jobs.monitor.episode_loader import EpisodeLoader, Sample
+from policyfuzz_services.jobs.monitor.models import TrainingOptions
 from policyfuzz_services.jobs.monitor.thresholds import passes_needed, threshold_for
 from policyfuzz_services.monitor.model import Description, Monitor, Network
 from policyfuzz_services.monitor.steps import Tape, monitored_spaces
 from policyfuzz_services.monitor.threshold_baseline import best_tripwire
-from policyfuzz_services.runtime.seeding import repeatably
+from policyfuzz_services.runtime.torch_seeding import seeded_torch
 
 LEAST_EPISODES = 20
 _CRASHES, _PASSES, _CALIBRATION_PASSES = 8_000, 8_000, 2_000
@@ -53,7 +53,7 @@ def train(loader: EpisodeLoader, options: TrainingOptions) -> Monitor:
     manifest = index.manifest
     learning, calibration = _data(index.listings(options.strategy), options)
     assert options.seed is not None
-    with repeatably(options.seed):
+    with seeded_torch(options.seed):
         if options.model == "early":
             network, sample, found = _early(loader, learning, calibration, options)
         else:

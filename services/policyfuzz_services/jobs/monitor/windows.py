@@ -3,7 +3,7 @@
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.hashing import mix
+from policyfuzz_services.domain.randomness import splitmix64
 from policyfuzz_services.jobs.monitor.episode_index import Listings
 from policyfuzz_services.jobs.monitor.episode_loader import Sample
 
@@ -21,5 +21,5 @@ def window_ends(sample: Sample) -> Array:
     """A crash's window ends with it. A pass's lies anywhere, in one place for every monitor."""
     steps = np.array([len(rows) - 1 for rows in sample.episodes], dtype=np.int64)
     places = np.maximum(steps - STEPS + 1, 1).astype(np.uint64)
-    back = (mix(sample.listings.hashes) % places).astype(np.int64)
+    back = (splitmix64(sample.listings.hashes) % places).astype(np.int64)
     return np.where(sample.listings.crashed, steps, steps - back)

@@ -11,20 +11,19 @@ from dataclasses import dataclass
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.gates import Gate
-from policyfuzz_services.domain.hashing import HashSet, mix
-from policyfuzz_services.domain.intervals import ALPHA, Difference, rate_difference
-from policyfuzz_services.domain.jobs.regress import (
+from policyfuzz_services.domain.notices.campaigns import IDENTICAL_EPISODES
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.randomness import HashSet, splitmix64
+from policyfuzz_services.domain.statistics import ALPHA, Difference, PairedOutcomes, rate_difference
+from policyfuzz_services.jobs.regress.models import (
     ANY_FAILURE,
     DEFAULT_MARGIN,
     RateChange,
     RegressOptions,
 )
-from policyfuzz_services.domain.notices.evidence import TOO_FEW_CASES
-from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.notices.sampling import IDENTICAL_EPISODES
-from policyfuzz_services.domain.paired import Paired
-from policyfuzz_services.jobs.observations import Scores
-from policyfuzz_services.reporting.regress_text import check_phrase
+from policyfuzz_services.jobs.regress.notices import TOO_FEW_CASES
+from policyfuzz_services.jobs.regress.report import describe_checks
+from policyfuzz_services.jobs.scores import Scores
 
 _MOST_DOUBLINGS = 6
 
@@ -44,10 +43,12 @@ class Evidence:
         return "inconclusive" if "inconclusive" in self.checks.values() else "pass"
 
 
-def weigh(before: Scores, after: Scores, names: Sequence[str], options: RegressOptions) -> Evidence:
+def weigh_evidence(
+    before: Scores, after: Scores, names: Sequence[str], options: RegressOptions
+) -> Evidence:
     """Returns the evidence of complete episodes. `names` are those of the scores' columns."""
     paired = paired_checks(before, after, names)
-    episodes = int(first_of_identical(before, after).sum())
+    episodes = int(mark_distinct_pairs(before, after).sum())
     worse = worse_checks(paired, options.alpha)
     alpha, margin = interval_alpha(options.alpha), options.margin or DEFAULT_MARGIN
     checks: dict[str, Gate] = {}
@@ -68,7 +69,7 @@ def weigh(before: Scores, after: Scores, names: Sequence[str], options: RegressO
         if undecided:
             needed = max(_cases_to_decide(paired[name], options) for name in undecided)
             facts = {"cases": len(before), "points": 100 * margin, "needed": needed}
-            notices.append(TOO_FEW_CASES(checks=check_phrase(undecided), **facts))
+            notices.append(TOO_FEW_CASES(checks=describe_checks(undecided), **facts))
         elif any(_difference(each, episodes, alpha).high >= margin for each in paired.values()):
             notices.append(IDENTICAL_EPISODES(cases=len(before), episodes=episodes))
     return Evidence(
@@ -80,22 +81,24 @@ def weigh(before: Scores, after: Scores, names: Sequence[str], options: RegressO
     )
 
 
-def paired_checks(before: Scores, after: Scores, names: Sequence[str]) -> dict[str, Paired]:
+def paired_checks(before: Scores, after: Scores, names: Sequence[str]) -> dict[str, PairedOutcomes]:
     """Returns the counts of each check. Without requirements, the crash rule is the whole."""
-    paired = {ANY_FAILURE: Paired.of(before.failed, after.failed)}
+    paired = {ANY_FAILURE: PairedOutcomes.of(before.failed, after.failed)}
     if len(names) > 1:
-        paired.update(zip(names, map(Paired.of, before.broken.T, after.broken.T), strict=True))
+        paired.update(
+            zip(names, map(PairedOutcomes.of, before.broken.T, after.broken.T), strict=True)
+        )
     return paired
 
 
-def worse_checks(paired: dict[str, Paired], alpha: float) -> list[str]:
+def worse_checks(paired: dict[str, PairedOutcomes], alpha: float) -> list[str]:
     """Returns the checks that got worse, with a chance of at most `alpha` of any false alarm."""
     return [name for name, counts in paired.items() if counts.p_worse <= alpha / len(paired)]
 
 
-def first_of_identical(before: Scores, after: Scores) -> Array:
+def mark_distinct_pairs(before: Scores, after: Scores) -> Array:
     """Marks the cases whose two episodes are not both those of an earlier case."""
-    return HashSet().add(mix(before.episode_hashes) ^ after.episode_hashes)
+    return HashSet().add(splitmix64(before.episode_hashes) ^ after.episode_hashes)
 
 
 def interval_alpha(alpha: float) -> float:
@@ -111,7 +114,7 @@ def least_default_cases(options: RegressOptions) -> int:
     return 2 * math.ceil(float(ndtri(interval_alpha(options.alpha) / 2)) ** 2 / margin)
 
 
-def _difference(counts: Paired, size: int, alpha: float) -> Difference:
+def _difference(counts: PairedOutcomes, size: int, alpha: float) -> Difference:
     """Returns the change over all cases, with an interval as wide as `size` cases would give.
 
     Dropping the repeats instead would hide a loss whose episodes are all alike.
@@ -120,7 +123,7 @@ def _difference(counts: Paired, size: int, alpha: float) -> Difference:
     return rate_difference(counts.broken * size / cases, counts.fixed * size / cases, size, alpha)
 
 
-def _cases_to_decide(counts: Paired, options: RegressOptions) -> int:
+def _cases_to_decide(counts: PairedOutcomes, options: RegressOptions) -> int:
     """Returns about how many cases would decide a check, if its rates stay as they are."""
     size = max(2 * counts.cases, least_default_cases(options))
     for _ in range(_MOST_DOUBLINGS):

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from policyfuzz_services.domain.jobs.repair import keeps_return
-from policyfuzz_services.jobs.repair.case_splits import CaseSplits
+from policyfuzz_services.jobs.repair.cases import CaseSplits
+from policyfuzz_services.jobs.repair.models import keeps_return
 from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
 
 CHECKPOINTS = 5

@@ -9,23 +9,24 @@ import numpy as np
 from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError
-from policyfuzz_services.domain.jobs.regress import ANY_FAILURE
-from policyfuzz_services.domain.jobs.repair import SIGNIFICANCE, Change, Fuzzed, keeps_return
-from policyfuzz_services.domain.notices.evidence import GAIN_ON_FEW_EPISODES, NEW_AGENT_UNJUDGED
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.paired import Paired
 from policyfuzz_services.domain.records import Trajectories
 from policyfuzz_services.domain.spec import CampaignSpec, PolicySpec, ResolvedSpec
+from policyfuzz_services.domain.statistics import PairedOutcomes
 from policyfuzz_services.domain.summary import Summary
-from policyfuzz_services.jobs.observations import Observed, Scores, check_names
 from policyfuzz_services.jobs.regress.evidence import (
-    first_of_identical,
+    mark_distinct_pairs,
     paired_checks,
     worse_checks,
 )
-from policyfuzz_services.jobs.repair.case_splits import CaseSplits
+from policyfuzz_services.jobs.regress.models import ANY_FAILURE
+from policyfuzz_services.jobs.regress.notices import NEW_AGENT_UNJUDGED
+from policyfuzz_services.jobs.repair.cases import CaseSplits
 from policyfuzz_services.jobs.repair.exploration import half_range
+from policyfuzz_services.jobs.repair.models import SIGNIFICANCE, Change, Fuzzed, keeps_return
+from policyfuzz_services.jobs.repair.notices import GAIN_ON_FEW_EPISODES
 from policyfuzz_services.jobs.repair.observations import actions_along, decisions
+from policyfuzz_services.jobs.scores import ScoredCases, Scores, check_names
 
 _SHIFT_EPISODES = 100
 _SIZED_BY_BUDGET = ("time", "batch_size", "lag", "initial_size")
@@ -33,7 +34,7 @@ _SIZED_BY_BUDGET = ("time", "batch_size", "lag", "initial_size")
 
 @dataclass(frozen=True, kw_only=True)
 class HeldOut:
-    failures: Paired
+    failures: PairedOutcomes
     returns: Change
     better: bool
     worse_on: list[str]
@@ -48,11 +49,11 @@ def measure_gain(before: Scores, after: Scores, names: Sequence[str]) -> HeldOut
     if not both.any():
         raise SetupError("No held-out episode of the repaired agent could be judged.")
     before, after = before[both], after[both]
-    paired, is_first = paired_checks(before, after, names), first_of_identical(before, after)
+    paired, is_first = paired_checks(before, after, names), mark_distinct_pairs(before, after)
     failures, worse_on = paired[ANY_FAILURE], worse_checks(paired, SIGNIFICANCE)
     returns = Change(before=before.returns.mean(), after=after.returns.mean())
     fails_less = failures.p_better < SIGNIFICANCE
-    counted_once = Paired.of(before.failed[is_first], after.failed[is_first])
+    counted_once = PairedOutcomes.of(before.failed[is_first], after.failed[is_first])
     if fails_less and counted_once.p_better >= SIGNIFICANCE:
         notices.append(GAIN_ON_FEW_EPISODES(cases=failures.cases, episodes=counted_once.cases))
     is_sound = not (worse_on or notices) and keeps_return(returns.before, returns.after)
@@ -73,7 +74,7 @@ class Evaluator:
     def held_out(self, policy: PolicySpec) -> HeldOut:
         splits = self._splits
         before, after = (
-            Observed.of(splits.held_out, results, list(splits.info.requirements)).scores
+            ScoredCases.of(splits.held_out, results, list(splits.info.requirements)).scores
             for results in (splits.baseline, splits.run(policy, splits.held_out))
         )
         return measure_gain(before, after, check_names(splits.info))

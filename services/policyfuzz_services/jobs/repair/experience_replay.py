@@ -7,16 +7,14 @@ import numpy as np
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from policyfuzz_services.agent.conversion.checkpoint import plain_settings
+from policyfuzz_services.agent.conversion.sb3_checkpoint import numeric_settings
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases, Trajectories
 from policyfuzz_services.domain.spaces import OBSERVATION
-from policyfuzz_services.jobs.repair.algorithms import algorithm_of, model_of
-from policyfuzz_services.jobs.repair.case_splits import CaseSplits
-from policyfuzz_services.jobs.repair.dataset import Dataset
+from policyfuzz_services.jobs.repair.cases import CaseSplits, Dataset
 from policyfuzz_services.jobs.repair.observations import decisions, network_inputs
-from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
+from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy, algorithm_of, model_of
 
 CRASH_TRANSITIONS, ALL_TRANSITIONS, CRASH_WEIGHT = 10_000, 100_000, 10
 _LEARNING_RATE, _BATCH = 1e-7, 256
@@ -61,7 +59,9 @@ def replay(
             model._on_step()
         yield (done + steps) / updates
     trainable.policy.load_state_dict(model.policy.state_dict())
-    trainable.settings |= {k: v for k, v in plain_settings(vars(model)).items() if k == "ent_coef"}
+    trainable.settings |= {
+        k: v for k, v in numeric_settings(vars(model)).items() if k == "ent_coef"
+    }
 
 
 def _transitions(

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from scipy.optimize import brentq
 
-from policyfuzz_services.agent.bundle import NOISE, Bundle
-from policyfuzz_services.agent.conversion.export import Actor, trace
+from policyfuzz_services.agent.bundle import NOISE_INPUT, Bundle
+from policyfuzz_services.agent.conversion.sb3_export import Actor, trace_actor
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.spaces import TensorSpec
 from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
@@ -45,7 +45,7 @@ class Explorer(torch.nn.Module, ABC):
 
     def bundle(self) -> Bundle:
         """The explorer as workers can run it."""
-        return self._trainable.with_graph(trace(self, self._trainable.spaces))
+        return self._trainable.with_graph(trace_actor(self, self._trainable.spaces))
 
     @abstractmethod
     def centres(self, inputs: Inputs) -> torch.Tensor: ...
@@ -72,7 +72,7 @@ class _Gaussian(Explorer):
     def __init__(self, trainable: TrainablePolicy, exploration: float) -> None:
         super().__init__(trainable)
         action = trainable.spaces.action
-        self.extra_inputs = {NOISE: (action.size,)}
+        self.extra_inputs = {NOISE_INPUT: (action.size,)}
         self._low, self._high = (
             torch.tensor(bound.ravel(), dtype=torch.float32) for bound in action.bounds()
         )
@@ -80,7 +80,7 @@ class _Gaussian(Explorer):
 
     def forward(self, *given: torch.Tensor) -> torch.Tensor:
         inputs = self._named(given)
-        return self._outputs(inputs) + self._deviation * inputs[NOISE]
+        return self._outputs(inputs) + self._deviation * inputs[NOISE_INPUT]
 
     def centres(self, inputs: Inputs) -> torch.Tensor:
         return self._outputs(inputs) / self._deviation

@@ -7,8 +7,7 @@ import torch
 
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.spec import ResolvedSpec
-from policyfuzz_services.jobs.repair.case_splits import CaseSplits
-from policyfuzz_services.jobs.repair.dataset import Dataset, rounds
+from policyfuzz_services.jobs.repair.cases import CaseSplits, Dataset, rounds
 from policyfuzz_services.jobs.repair.exploration import Explorer, tensors
 from policyfuzz_services.jobs.repair.observations import actions_along, decisions, network_inputs
 from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy

@@ -3,30 +3,34 @@
 from pathlib import Path
 
 from policyfuzz_services.agent.bundle import Bundle
-from policyfuzz_services.agent.conversion.zoo import own_statistics
+from policyfuzz_services.agent.conversion.rl_zoo import statistics_path
 from policyfuzz_services.agent.service import LocalAgent
 from policyfuzz_services.domain.errors import ConflictError, SetupError
-from policyfuzz_services.domain.jobs.repair import (
+from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.repair import report as repair_text
+from policyfuzz_services.jobs.repair.cases import CaseSplits, Dataset
+from policyfuzz_services.jobs.repair.evaluation import Evaluator
+from policyfuzz_services.jobs.repair.experience_replay import refuse_on_policy
+from policyfuzz_services.jobs.repair.imitation import refuse_without_teacher
+from policyfuzz_services.jobs.repair.models import (
     CONTROL,
     Repair,
     RepairOptions,
     RepairSpec,
     control_file,
+    record_file,
 )
-from policyfuzz_services.domain.notices.evidence import NOTHING_TO_LEARN
-from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.repair.case_splits import CaseSplits
-from policyfuzz_services.jobs.repair.dataset import Dataset
-from policyfuzz_services.jobs.repair.evaluation import Evaluator
-from policyfuzz_services.jobs.repair.experience_replay import refuse_on_policy
-from policyfuzz_services.jobs.repair.imitation import refuse_without_teacher
+from policyfuzz_services.jobs.repair.notices import NOTHING_TO_LEARN
 from policyfuzz_services.jobs.repair.pipeline import RepairPipeline
 from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.job_results import REPAIRS, record_file
-from policyfuzz_services.metrics.store.studies import StudyDirectory, campaigns_in
-from policyfuzz_services.reporting import repair_text
-from policyfuzz_services.rollout.random_cases import has_one_seed, held_out_notices, held_out_spec
+from policyfuzz_services.metrics.store.job_results import REPAIRS
+from policyfuzz_services.metrics.store.studies import StudyDirectory, find_campaigns
+from policyfuzz_services.rollout.random_cases import (
+    has_fixed_env_seed,
+    held_out_notices,
+    held_out_spec,
+)
 from policyfuzz_services.runtime.files import refuse_unwritable, write_atomically
 
 _BUDGETS = {
@@ -60,7 +64,7 @@ def repair(work: RepairSpec, context: JobContext) -> Repair:
     campaigns = context.campaigns()
     splits = CaseSplits(
         spec=held_out_spec(spec),
-        reseeds_crashes=has_one_seed(spec, info.input_space),
+        reseeds_crashes=has_fixed_env_seed(spec, info.input_space),
         info=info,
         runner=runner,
         policies=backends.metrics,
@@ -100,7 +104,7 @@ def repair(work: RepairSpec, context: JobContext) -> Repair:
 
 def _campaigns_by_strategy(folder: Path) -> dict[str, list[CampaignDirectory]]:
     by_strategy: dict[str, list[CampaignDirectory]] = {}
-    for campaign in campaigns_in(folder):
+    for campaign in find_campaigns(folder):
         by_strategy.setdefault(campaign.manifest.spec.strategy, []).append(campaign)
     if not any(c.summary().unique_crashes for own in by_strategy.values() for c in own):
         raise SetupError(
@@ -134,7 +138,7 @@ def _files(folder: Path, out: Path, sources: list[str], control: bool) -> dict[s
         if control:
             files[CONTROL] = control_file(out)
     for file in files.values():
-        for taken in filter(Path.exists, (file, own_statistics(file))):
+        for taken in filter(Path.exists, (file, statistics_path(file))):
             raise ConflictError(
                 f"{taken} exists, and a repair replaces nothing; choose another --out."
             )

@@ -6,19 +6,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from policyfuzz_services.domain.jobs.repair import RepairedAgent, RepairOptions
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import ResolvedSpec
-from policyfuzz_services.jobs.repair import algorithms
-from policyfuzz_services.jobs.repair.case_splits import CaseSplits
+from policyfuzz_services.jobs.repair import trainable_policy
+from policyfuzz_services.jobs.repair.cases import CaseSplits, Dataset
 from policyfuzz_services.jobs.repair.checkpoint_selection import keeping_the_best
-from policyfuzz_services.jobs.repair.dataset import Dataset
 from policyfuzz_services.jobs.repair.evaluation import Evaluator
 from policyfuzz_services.jobs.repair.experience_replay import replay
 from policyfuzz_services.jobs.repair.imitation import imitate
-from policyfuzz_services.jobs.repair.practice import practise
+from policyfuzz_services.jobs.repair.models import RepairedAgent, RepairOptions
+from policyfuzz_services.jobs.repair.practice import train_by_practice
 from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
-from policyfuzz_services.runtime.seeding import repeatably
+from policyfuzz_services.runtime.torch_seeding import seeded_torch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,11 +35,11 @@ class RepairPipeline:
     ) -> tuple[RepairedAgent, list[Notice]]:
         trainable, began = self.trainable, time.monotonic()
         trainable.forget()
-        with repeatably(self.settings.seed):
+        with seeded_torch(self.settings.seed):
             for done in self._training(dataset):
                 self.progress(f"{source}: training", done)
             # Before it is measured, so that a failure there does not lose the training.
-            statistics = algorithms.save(trainable, self.splits.info.spaces, file)
+            statistics = trainable_policy.save_checkpoint(trainable, self.splits.info.spaces, file)
         seconds = time.monotonic() - began
         self.progress(f"{source}: held-out cases", 0)
         policy = self.splits.policy_of(trainable.bundle())
@@ -70,6 +69,6 @@ class RepairPipeline:
         if settings.updates:
             return replay(trainable, splits, dataset, settings.updates)
         assert settings.episodes
-        method = imitate if settings.method == "imitate" else practise
+        method = imitate if settings.method == "imitate" else train_by_practice
         training = method(trainable, splits, dataset, settings.episodes)
         return keeping_the_best(training, trainable, splits)

@@ -14,9 +14,8 @@ import torch
 
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.records import Results, Trajectories
-from policyfuzz_services.jobs.repair.case_splits import CaseSplits
+from policyfuzz_services.jobs.repair.cases import CaseSplits, Dataset, rounds
 from policyfuzz_services.jobs.repair.critic import Critic
-from policyfuzz_services.jobs.repair.dataset import Dataset, rounds
 from policyfuzz_services.jobs.repair.exploration import Explorer, Inputs, tensors
 from policyfuzz_services.jobs.repair.observations import network_inputs
 from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
@@ -42,7 +41,7 @@ class PracticeSettings:
     """With `brake`, the prices of the divergences from the first policy and from the last."""
 
 
-def practise(
+def train_by_practice(
     trainable: TrainablePolicy,
     splits: CaseSplits,
     dataset: Dataset,

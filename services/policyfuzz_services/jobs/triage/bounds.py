@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from policyfuzz_services.domain import rules
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.rules import Choice, Interval
+from policyfuzz_services.jobs.triage import rules
 from policyfuzz_services.jobs.triage.boxes import Box, choice, in_any, interval
 from policyfuzz_services.jobs.triage.failures import Failure
 from policyfuzz_services.jobs.triage.probing import Search, together
-from policyfuzz_services.jobs.triage.rule_search import round_bound
+from policyfuzz_services.jobs.triage.rules import Choice, Interval, round_bound
 from policyfuzz_services.jobs.triage.variation import Variation
 
 _STOPS, _RETRIES, _SAMPLE = 8, 3, 24

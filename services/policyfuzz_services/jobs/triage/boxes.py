@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from policyfuzz_services.domain import rules
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.rules import Choice, Interval, Rule
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
-from policyfuzz_services.jobs.triage.rule_search import round_bound
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
+from policyfuzz_services.jobs.triage import rules
+from policyfuzz_services.jobs.triage.rules import Choice, Interval, Rule, round_bound
 
 # A bound that moves out to a crash is rounded within this share of the interval's width.
 _ROUNDING = 0.02

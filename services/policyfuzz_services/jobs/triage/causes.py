@@ -27,7 +27,7 @@ from policyfuzz_services.jobs.triage.failures import Failure
 from policyfuzz_services.jobs.triage.holdout import Judged
 from policyfuzz_services.jobs.triage.probing import Search, together
 from policyfuzz_services.jobs.triage.variation import Variation
-from policyfuzz_services.metrics.store.samples import sample_rows
+from policyfuzz_services.metrics.store.directory import sample_rows
 
 MOST_CAUSES = 24
 _FIRST_ROUND, _LARGEST_ROUND, _LEAST_IDLE_ROUNDS = 8, 32, 2

@@ -9,20 +9,20 @@ import pyarrow.compute as pc
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Batch
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.hashing import HashSet
+from policyfuzz_services.domain.randomness import HashSet
 from policyfuzz_services.domain.records import Cases, Needs, Verdict
-from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner, blocks, episodes_of
+from policyfuzz_services.jobs.triage.episodes import EpisodeRunner, episodes_of
 from policyfuzz_services.jobs.triage.failures import Checks, broken_checks, check_extras
-from policyfuzz_services.metrics.analysis.coverage import ENDING_STEPS, ending
+from policyfuzz_services.metrics.analysis.clustering import ENDING_STEPS, last_states
 from policyfuzz_services.metrics.analysis.crashes import read_states
-from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
-from policyfuzz_services.metrics.store.samples import sample_rows
+from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory, sample_rows
 from policyfuzz_services.metrics.store.segments import (
-    cases_of,
-    codes_of,
+    cases_from_table,
+    codes_from_words,
     failure_columns,
-    failure_steps_of,
+    failure_steps_from_table,
 )
+from policyfuzz_services.rollout.evaluator import split_for_memory
 
 _MOST = 2_000
 _ENDINGS_BYTES = 32 * limits.MIB
@@ -74,13 +74,13 @@ def _crashes_of(table: pa.Table, info: EnvironmentInfo) -> StoredCrashes:
     every = np.ones(len(table), dtype=bool)
     extras = {name: table[f"extra_{name}"].to_numpy() for name in check_extras(info)}
     return StoredCrashes(
-        cases=cases_of(table, info),
+        cases=cases_from_table(table, info),
         failures=Checks(
             complete=every,
             broken=broken_checks(every, extras, info),
-            shared=codes_of(table["verdict"], Verdict) == Verdict.UNCONFIRMED,
+            shared=codes_from_words(table["verdict"], Verdict) == Verdict.UNCONFIRMED,
         ),
-        steps=failure_steps_of(table, info),
+        steps=failure_steps_from_table(table, info),
         returns=table["return"].to_numpy(),
         trajectory_hashes=table["trajectory_hash"].to_numpy(),
         recorded=table["rewards"].is_valid().to_numpy(),
@@ -100,10 +100,10 @@ def read_endings(
     A crash that was stored without its states is run again, and left out if it then passes.
     """
     stored = read_states(directory, crashes.cases.ids[crashes.recorded])
-    windows = {test: ending(states) for test, states in stored.items()}
-    for block in blocks(crashes.cases[~crashes.recorded], directory.manifest.environment):
+    windows = {test: last_states(states) for test, states in stored.items()}
+    for block in split_for_memory(crashes.cases[~crashes.recorded], directory.manifest.environment):
         episodes = episodes_of(episode_runner.run(block, Needs(trajectories="crashes")))
         again = zip(block.ids.tolist(), episodes, strict=True)
-        windows |= {test: ending(states) for test, states in again if len(states)}
+        windows |= {test: last_states(states) for test, states in again if len(states)}
     known = np.isin(crashes.cases.ids, list(windows))
     return known, np.array([windows[test] for test in crashes.cases.ids[known].tolist()])

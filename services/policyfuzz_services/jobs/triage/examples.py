@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.jobs.triage import Example
-from policyfuzz_services.domain.margins import broken_names
+from policyfuzz_services.domain.failures import broken_requirement_names
 from policyfuzz_services.domain.records import Cases, Results, Verdict
 from policyfuzz_services.jobs.triage.boxes import Box, in_any
 from policyfuzz_services.jobs.triage.crash_sample import StoredCrashes
-from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner
+from policyfuzz_services.jobs.triage.episodes import EpisodeRunner
+from policyfuzz_services.jobs.triage.models import Example
 from policyfuzz_services.jobs.triage.modes import Group
 from policyfuzz_services.jobs.triage.probing import Search, finish, together
 from policyfuzz_services.jobs.triage.shrinking import Shrinker
@@ -79,7 +79,7 @@ class Examples:
             verdict=Verdict(results.verdicts[0]).name.lower(),
             steps=results.steps[0],
             trajectory_hash=f"{results.trajectory_hashes[0]:016x}",
-            broken=broken_names(info.requirements, results.extras, 1)[0],
+            broken=broken_requirement_names(info.requirements, results.extras, 1)[0],
         )
         return example, results
 

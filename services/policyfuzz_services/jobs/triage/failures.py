@@ -6,7 +6,7 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array, Arrays, Batch
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.margins import MET_CRASH_RULE, margin_name
+from policyfuzz_services.domain.failures import MET_CRASH_RULE, margin_name
 from policyfuzz_services.domain.records import Results, Verdict
 
 

@@ -4,9 +4,9 @@ import numpy as np
 from scipy.stats import ks_2samp, kstwo
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.jobs.triage import Trait
 from policyfuzz_services.jobs.triage.grouping import group
-from policyfuzz_services.metrics.analysis.coverage import ENDING_STEPS
+from policyfuzz_services.jobs.triage.models import Trait
+from policyfuzz_services.metrics.analysis.clustering import ENDING_STEPS
 
 _HALF_LIFE_STEPS = 3
 _UNUSUAL_P = 0.01

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.stats import binom
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.metrics.analysis.diversity import cluster, project
+from policyfuzz_services.metrics.analysis.clustering import cluster_with_kmeans, project_with_pca
 
 MOST_MODES = 6
 NEAR = 0.5
@@ -48,12 +48,12 @@ def group(features: Array) -> Array:
     labels = np.zeros(len(different), dtype=np.int64)
     if len(different) == 1:
         return labels[index.ravel()]
-    points = project(different)
+    points = project_with_pca(different)
 
     def group_of(rows: Array) -> _Group:
         return _Group(rows, points[rows], int(cases[rows].sum()))
 
-    pieces = cluster(points, min(_PIECES, len(points)))
+    pieces = cluster_with_kmeans(points, min(_PIECES, len(points)))
     groups = [group_of(np.flatnonzero(pieces == piece)) for piece in np.unique(pieces)]
     while pair := _next_to_join(groups, len(points)):
         groups = [own for own in groups if own not in pair]

@@ -9,18 +9,26 @@ import numpy as np
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Batch
-from policyfuzz_services.domain.jobs.triage import Share
+from policyfuzz_services.domain.input_space import InputSpace
+from policyfuzz_services.domain.randomness import RandomStream, SampleBlock, stream_rng
 from policyfuzz_services.domain.records import Cases, Needs, Results
-from policyfuzz_services.domain.rules import Choice, Clause, Interval, Rule, codes_of, column_of
-from policyfuzz_services.domain.spaces import InputSpace
-from policyfuzz_services.domain.streams import Sample, Stream, generator
-from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner, blocks, episodes_of
+from policyfuzz_services.jobs.measurement import Share
+from policyfuzz_services.jobs.triage.episodes import EpisodeRunner, episodes_of
 from policyfuzz_services.jobs.triage.failures import Checks, Failure
 from policyfuzz_services.jobs.triage.features import overview
+from policyfuzz_services.jobs.triage.rules import (
+    Choice,
+    Clause,
+    Interval,
+    Rule,
+    codes_of,
+    column_of,
+)
+from policyfuzz_services.rollout.evaluator import split_for_memory
 from policyfuzz_services.rollout.random_cases import (
+    draw_sample_block,
     held_out_notices,
     held_out_spec,
-    measuring_cases,
 )
 
 _DRAWS_PER_CASE = 50
@@ -58,22 +66,22 @@ class FreshCases:
         self._info = episode_runner.manifest.environment
         self._spec = held_out_spec(episode_runner.manifest.spec).replace(seed=seed)
         self.notices = held_out_notices(self._spec, self._info.input_space)
-        self._blocks = itertools.count(Sample.TRIAGE)
-        self.rng = generator(seed, Stream.TRIAGE_RULES)
+        self._blocks = itertools.count(SampleBlock.TRIAGE)
+        self.rng = stream_rng(seed, RandomStream.TRIAGE_RULES)
         self._most = min(limits.BATCH_SIZE, limits.BATCH_BYTES // (8 * self._info.input_space.dim))
 
     def draw(self, count: int) -> Cases:
         sizes = [min(self._most, count - start) for start in range(0, count, self._most)]
         simulation = self._episode_runner.runner.simulation
         return Cases.concatenate(
-            [measuring_cases(simulation, self._spec, size, next(self._blocks)) for size in sizes]
+            [draw_sample_block(simulation, self._spec, size, next(self._blocks)) for size in sizes]
         )
 
     def ordinary(self, count: int) -> Array:
         """Overviews of random episodes: of those that pass, if any does."""
         overviews: list[Array] = []
         passed = []
-        for block in blocks(self.draw(count), self._info):
+        for block in split_for_memory(self.draw(count), self._info):
             results = self._episode_runner.run(block, Needs(trajectories="all"))
             results = results[results.complete]
             overviews += map(overview, episodes_of(results))

@@ -5,40 +5,41 @@ from pathlib import Path
 import numpy as np
 
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
-from policyfuzz_services.domain.jobs.triage import (
+from policyfuzz_services.domain.records import Outcome, Proposals, Tests, Verdict
+from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.replay.plot_case import write_plot
+from policyfuzz_services.jobs.replay.video import film, refuse_unknown_formats
+from policyfuzz_services.jobs.subject import stated_options, with_stored_options
+from policyfuzz_services.jobs.triage.episodes import EpisodeRunner
+from policyfuzz_services.jobs.triage.models import (
+    TRIAGES,
     ExampleReplay,
     ExampleSpec,
     Triage,
+    TriageFolder,
     TriageOptions,
     TriageSpec,
 )
-from policyfuzz_services.domain.notices.explanations import SHARED_CRASHES
-from policyfuzz_services.domain.records import Outcome, Proposals, Tests, Verdict
-from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.plots import write_plot
-from policyfuzz_services.jobs.stored_options import stated_options, with_stored_options
-from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner
+from policyfuzz_services.jobs.triage.notices import SHARED_CRASHES
 from policyfuzz_services.jobs.triage.pipeline import diagnose
+from policyfuzz_services.jobs.triage.report import with_replay_commands
 from policyfuzz_services.jobs.triage.shrinking import stated_nominal
-from policyfuzz_services.jobs.videos import film, refuse_unknown_formats
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.job_results import TRIAGES, TriageFolder
 from policyfuzz_services.metrics.store.segments import to_table
-from policyfuzz_services.reporting.shell import quoted
-from policyfuzz_services.reporting.triage_text import with_commands
+from policyfuzz_services.reporting.phrases import shell_quote
 from policyfuzz_services.runtime.files import refuse_unwritable
-from policyfuzz_services.runtime.identity import as_of_now
+from policyfuzz_services.runtime.identity import with_current_versions
 
 
 def triage(work: TriageSpec, context: JobContext) -> Triage:
     directory = CampaignDirectory(Path(work.campaign))
     options = with_stored_options(work.options, TRIAGES, work.campaign)
-    found = triaged(directory, options, context).replace(options=stated_options(options))
+    found = run_triage(directory, options, context).replace(options=stated_options(options))
     TRIAGES.add(directory.path, found)
     return located(found, directory)
 
 
-def triaged(directory: CampaignDirectory, options: TriageOptions, context: JobContext) -> Triage:
+def run_triage(directory: CampaignDirectory, options: TriageOptions, context: JobContext) -> Triage:
     """Returns a campaign's triage. Its pictures are stored, and the caller stores the rest."""
     folder = TriageFolder(directory.path)
     stated_nominal(directory.manifest.environment.input_space, options.nominal)
@@ -53,13 +54,15 @@ def triaged(directory: CampaignDirectory, options: TriageOptions, context: JobCo
     if found.shared_crashes:
         found = found.with_notices([SHARED_CRASHES(crashes=found.shared_crashes)])
     folder.add_pictures(pictures)
-    return found.replace(identity=as_of_now(directory.manifest, context.code).identity)
+    return found.replace(identity=with_current_versions(directory.manifest, context.code).identity)
 
 
 def located(found: Triage, directory: CampaignDirectory) -> Triage:
     """Adds the paths and the commands, which are not stored."""
     found = found.replace(folder=str(TriageFolder(directory.path).path))
-    return with_commands(found, quoted(directory.path), directory.manifest.spec.names_code)
+    return with_replay_commands(
+        found, shell_quote(directory.path), directory.manifest.spec.names_code
+    )
 
 
 def replay_mode(work: ExampleSpec, context: JobContext) -> ExampleReplay:

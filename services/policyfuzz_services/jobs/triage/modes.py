@@ -5,17 +5,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.jobs.triage import Share, Trigger
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.rules import Rule
+from policyfuzz_services.jobs.measurement import Share
 from policyfuzz_services.jobs.triage.boxes import Box, in_any
 from policyfuzz_services.jobs.triage.causes import Cause
-from policyfuzz_services.jobs.triage.corner_rules import corner_rules
 from policyfuzz_services.jobs.triage.crash_sample import StoredCrashes
-from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner
+from policyfuzz_services.jobs.triage.episodes import EpisodeRunner
 from policyfuzz_services.jobs.triage.failures import Failure
 from policyfuzz_services.jobs.triage.holdout import FreshCases, Judged, judge
-from policyfuzz_services.jobs.triage.rule_search import find_rule
+from policyfuzz_services.jobs.triage.models import Trigger
+from policyfuzz_services.jobs.triage.rules import Rule, corner_rules, find_rule
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

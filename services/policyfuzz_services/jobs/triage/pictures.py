@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import PolicyfuzzError
-from policyfuzz_services.domain.jobs.triage import Example, Trait
-from policyfuzz_services.domain.notices.explanations import NO_PICTURES
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Results
-from policyfuzz_services.jobs.plots import plot_case
-from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner
-from policyfuzz_services.metrics.store.job_results import picture_name
-from policyfuzz_services.reporting import triage_pictures
+from policyfuzz_services.jobs.replay.notices import NO_PICTURES
+from policyfuzz_services.jobs.replay.plot_case import plot_case
+from policyfuzz_services.jobs.triage import plots as triage_pictures
+from policyfuzz_services.jobs.triage.episodes import EpisodeRunner
+from policyfuzz_services.jobs.triage.models import Example, Trait, picture_name
 
 
 class Pictures:

@@ -8,14 +8,21 @@ from threadpoolctl import threadpool_limits
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError
-from policyfuzz_services.domain.jobs.triage import (
-    DEFAULT_RERUNS,
-    Mode,
-    Share,
-    Triage,
-    TriageOptions,
-)
-from policyfuzz_services.domain.notices.explanations import (
+from policyfuzz_services.domain.notices.notice import Notice, deduplicate_notices
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.measurement import Share
+from policyfuzz_services.jobs.triage import crash_sample, shrinking
+from policyfuzz_services.jobs.triage import report as triage_text
+from policyfuzz_services.jobs.triage.causes import MOST_CAUSES, CauseSearch
+from policyfuzz_services.jobs.triage.episodes import EpisodeRunner
+from policyfuzz_services.jobs.triage.examples import Examples
+from policyfuzz_services.jobs.triage.failures import Checks
+from policyfuzz_services.jobs.triage.features import EndingFeatures
+from policyfuzz_services.jobs.triage.holdout import FreshCases, judge
+from policyfuzz_services.jobs.triage.models import DEFAULT_RERUNS, Mode, Triage, TriageOptions
+from policyfuzz_services.jobs.triage.modes import Group, Grouping
+from policyfuzz_services.jobs.triage.notices import (
     CAUSE_BUDGET_SPENT,
     CAUSE_LIMIT_REACHED,
     CAUSES_UNCONFIRMED,
@@ -23,27 +30,20 @@ from policyfuzz_services.domain.notices.explanations import (
     REPEATED_CASES,
     TRIAGE_ERRORS,
 )
-from policyfuzz_services.domain.notices.notice import Notice, distinct
-from policyfuzz_services.domain.observation_names import observation_names
-from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.triage import crash_sample, shrinking
-from policyfuzz_services.jobs.triage.causes import MOST_CAUSES, CauseSearch
-from policyfuzz_services.jobs.triage.episode_runner import EpisodeRunner, affordable
-from policyfuzz_services.jobs.triage.examples import Examples
-from policyfuzz_services.jobs.triage.failures import Checks
-from policyfuzz_services.jobs.triage.features import EndingFeatures
-from policyfuzz_services.jobs.triage.holdout import FreshCases, judge
-from policyfuzz_services.jobs.triage.modes import Group, Grouping
 from policyfuzz_services.jobs.triage.pictures import Pictures
 from policyfuzz_services.jobs.triage.probing import finish, together
 from policyfuzz_services.jobs.triage.variation import Variation
-from policyfuzz_services.metrics.analysis.concepts import crash_is_fall
-from policyfuzz_services.metrics.store.directory import IS_PASS, CampaignDirectory
-from policyfuzz_services.metrics.store.samples import sample_cases, sample_rows
-from policyfuzz_services.reporting import triage_text
-from policyfuzz_services.reporting.phrases import counted
-from policyfuzz_services.rollout.stages.action_noise import default_noise
+from policyfuzz_services.metrics.analysis.falls import crash_is_fall
+from policyfuzz_services.metrics.store.directory import (
+    IS_PASS,
+    CampaignDirectory,
+    sample_cases,
+    sample_rows,
+)
+from policyfuzz_services.reporting.phrases import format_count
+from policyfuzz_services.rollout.evaluator import affordable_episodes
+from policyfuzz_services.rollout.observation_names import observation_names
+from policyfuzz_services.rollout.pipeline import default_action_noise
 
 _MOST_PASSES = 50_000
 _VARIED_CASES = 4_096
@@ -84,7 +84,7 @@ def diagnose(
         nominal=diagnosis.space.show(diagnosis.nominal) if diagnosis.space.mutable.any() else "",
         episodes=episode_runner.episodes,
         errors=len(episode_runner.errors),
-        notices=distinct(notices),
+        notices=deduplicate_notices(notices),
         modes=[
             mode.replace(number=number, sentence=triage_text.sentence(mode))
             for number, mode in enumerate(modes, 1)
@@ -111,10 +111,10 @@ class _Diagnosis:
         self.space = info.input_space
         self.notices: list[Notice] = []
         self.pictures = Pictures(episode_runner)
-        self.noise = options.noise or default_noise(info.spaces.action)
+        self.noise = options.noise or default_action_noise(info.spaces.action)
         self._directory, self._episode_runner, self._context = directory, episode_runner, context
         self._reruns = options.reruns or DEFAULT_RERUNS
-        self._cases = options.cases or affordable(info, 10, 10, 2_000)
+        self._cases = options.cases or affordable_episodes(info, 10, 10, 2_000)
         self._search_tests = options.search_tests or _SEARCH_EPISODES * self._cases
         self._fresh = FreshCases(episode_runner, options.seed)
         self.notices += self._fresh.notices
@@ -188,7 +188,9 @@ class _Diagnosis:
         examples = Examples(self.crashes, self._variation, self._episode_runner)
         mildest, modes = examples.mildest(groups, self._portion(4, 8, 300)), []
         for label, (group, (example, results)) in enumerate(zip(groups, mildest, strict=True)):
-            self._context.progress(f"examining {counted(len(groups), 'mode')}", label / len(groups))
+            self._context.progress(
+                f"examining {format_count(len(groups), 'mode')}", label / len(groups)
+            )
             if not results.crashed[0]:
                 self.notices.append(EXAMPLE_NOT_REPEATED(test=example.test))
             own, members = labels == label, self.crashes[group.rows]

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from policyfuzz_services.domain import rules
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
+from policyfuzz_services.jobs.triage import rules
 from policyfuzz_services.jobs.triage.failures import Failure
 from policyfuzz_services.jobs.triage.probing import Search
 

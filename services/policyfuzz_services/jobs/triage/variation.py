@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.spaces import InputSpace
 from policyfuzz_services.jobs.triage.boxes import Box
 from policyfuzz_services.jobs.triage.holdout import moved_into
 

@@ -1,7 +1,15 @@
-"""Campaigns under equal conditions, and the ranks of the strategies on them."""
+"""Campaigns under equal conditions, and the ranks of the strategies on them.
+
+Sorts the campaigns of studies into benchmarks.
+
+A benchmark is an environment, an agent, a validator and a budget, with the same environment seed,
+batch size, lag and corpus size, and under a budget in time the same workers. A campaign that two
+studies hold counts once.
+"""
 
 import json
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,12 +17,15 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.spaces import InputSpace
+from policyfuzz_services.domain.errors import ConflictError
+from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.spec import ResolvedSpec
-from policyfuzz_services.metrics.analysis import coverage, statistics
-from policyfuzz_services.metrics.analysis.measures import METRICS
-from policyfuzz_services.metrics.analysis.overlap import Overlap, overlap
+from policyfuzz_services.metrics.analysis import clustering, statistics
+from policyfuzz_services.metrics.analysis.crashes import METRICS
 from policyfuzz_services.metrics.analysis.profile import Profile, has_coordinates
+from policyfuzz_services.metrics.analysis.statistics import Overlap, measure_overlap
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.studies import StudyDirectory
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,17 +66,17 @@ class Benchmark:
         return grid[:, [self.strategies.index(name) for name in strategies or self.strategies]]
 
     @cached_property
-    def coverages(self) -> dict[str, coverage.Coverage]:
+    def coverages(self) -> dict[str, clustering.Coverage]:
         samples = {}
         if has_coordinates(self.space):
             samples["input_coverage"] = [
-                coverage.input_features(own.sampled_inputs, self.space) for own in self.profiles
+                clustering.input_features(own.sampled_inputs, self.space) for own in self.profiles
             ]
         if all(own.recorded or not own.summary.unique_crashes for own in self.profiles):
             endings = [own.sampled_endings for own in self.profiles]
-            samples["behaviour_coverage"] = coverage.ending_features(endings)
+            samples["behaviour_coverage"] = clustering.ending_features(endings)
         with threadpool_limits(1):
-            return {metric: coverage.coverage(rows) for metric, rows in samples.items()}
+            return {metric: clustering.measure_coverage(rows) for metric, rows in samples.items()}
 
     @cached_property
     def overlap(self) -> Overlap | None:
@@ -81,7 +92,7 @@ class Benchmark:
         names = [name for name in self.strategies if all(name in repeat for repeat in repeats)]
         if len(names) < 2:
             return None
-        return overlap([{name: repeat[name] for name in names} for repeat in repeats])
+        return measure_overlap([{name: repeat[name] for name in names} for repeat in repeats])
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +129,7 @@ class Comparison:
             if metric.better and (timed or not metric.needs_equal_time):
                 sign = 1 if metric.better == "higher" else -1
                 scores = [sign * b.values(key, self.strategies) for b in self.benchmarks]
-                if ranking := statistics.rank(self.strategies, scores):
+                if ranking := statistics.rank_strategies(self.strategies, scores):
                     rankings[key] = ranking
         return rankings
 
@@ -128,3 +139,115 @@ def conditions(spec: ResolvedSpec, *keys: str) -> str:
     for_people = {"source", "notices"}
     stated = spec.model_dump(mode="json", exclude={"agent": for_people, "validator": for_people})
     return json.dumps([stated[key] for key in keys], sort_keys=True)
+
+
+# What may differ between the campaigns of one benchmark.
+_FREE = (
+    "accept",
+    "strategy",
+    "settings",
+    "seed",
+    "force",
+    "keep_megabytes",
+    "memory_gigabytes",
+    "max_errors",
+)
+
+
+@dataclass(frozen=True)
+class BenchmarkSet:
+    benchmarks: list[Benchmark]
+    planned: int
+    unfinished: int
+    unpaired: int
+    """Finished campaigns that are left out, since their repeat lacks a strategy."""
+    repeated: int
+    """Campaigns that are left out, since another study holds the same one."""
+
+    def pools(self) -> list[Comparison]:
+        """Budgets in tests and in time answer different questions, so they are never pooled."""
+        kinds = defaultdict(list)
+        for benchmark in self.benchmarks:
+            kinds["tests" if benchmark.spec.tests else "time"].append(benchmark)
+        pools = [
+            Comparison(f"{len(own)} pooled benchmarks under equal {kind}", own)
+            for kind, own in kinds.items()
+        ]
+        return [pool for pool in pools if len(pool.benchmarks) > 1 and len(pool.strategies) > 1]
+
+
+def gather_benchmarks(
+    studies: Sequence[StudyDirectory],
+    profiles: Callable[[list[CampaignDirectory]], list[Profile]],
+) -> BenchmarkSet:
+    """Studies of one benchmark merge: other seeds add repeats, and other strategies add rows."""
+    grids: dict[str, dict[int, dict[str, CampaignDirectory]]] = defaultdict(dict)
+    strategies: dict[str, dict[str, None]] = defaultdict(dict)
+    planned = finished = repeated = 0
+    for study in studies:
+        names = dict.fromkeys(study.read().strategies)
+        for slot in study.slots():
+            planned += 1
+            if (summary := slot.summary()) and summary.status == "finished":
+                finished += 1
+                spec = slot.directory.manifest.spec
+                key = _benchmark_key(spec)
+                strategies[key] |= names
+                repeat = grids[key].setdefault(spec.seed, {})
+                _refuse_other_settings(slot.directory, grids[key])
+                repeated += spec.strategy in repeat
+                repeat.setdefault(spec.strategy, slot.directory)
+    whole = {
+        key: [
+            {name: repeat[name] for name in strategies[key]}
+            for _, repeat in sorted(grid.items())
+            if repeat.keys() == strategies[key].keys()
+        ]
+        for key, grid in grids.items()
+    }
+    used = [own for repeats in whole.values() for repeat in repeats for own in repeat.values()]
+    made = dict(zip(used, profiles(used), strict=True))
+    tables = [
+        [{name: made[own] for name, own in repeat.items()} for repeat in repeats]
+        for repeats in whole.values()
+        if repeats
+    ]
+    titles = _names([next(iter(table[0].values())).manifest.spec for table in tables])
+    return BenchmarkSet(
+        benchmarks=[Benchmark(*parts) for parts in zip(titles, tables, strict=True)],
+        planned=planned,
+        unfinished=planned - finished,
+        unpaired=finished - repeated - len(used),
+        repeated=repeated,
+    )
+
+
+def _benchmark_key(spec: ResolvedSpec) -> str:
+    free = (*_FREE, "workers") if spec.tests else _FREE
+    return conditions(spec, *(key for key in ResolvedSpec.model_fields if key not in free))
+
+
+def _refuse_other_settings(
+    new: CampaignDirectory, grid: dict[int, dict[str, CampaignDirectory]]
+) -> None:
+    spec = new.manifest.spec
+    other = next(
+        (repeat[spec.strategy] for repeat in grid.values() if spec.strategy in repeat), new
+    )
+    if other.manifest.spec.settings != spec.settings:
+        raise ConflictError(
+            f"{other.path} and {new.path} ran {spec.strategy} with different settings, so they "
+            "are not repeats of each other; report their studies one by one."
+        )
+
+
+def _names(specs: list[ResolvedSpec]) -> list[str]:
+    names = [
+        f"{spec.env.name} in " + (f"{spec.tests:,} tests" if spec.tests else f"{spec.time:,g} s")
+        for spec in specs
+    ]
+    counts = Counter(names)
+    return [
+        f"{name} ({names[: index + 1].count(name)})" if counts[name] > 1 else name
+        for index, name in enumerate(names)
+    ]

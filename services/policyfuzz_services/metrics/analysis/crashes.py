@@ -1,6 +1,10 @@
-"""Reads what the metrics need from a campaign, one segment at a time."""
+"""Reads what the metrics need from a campaign, one segment at a time.
+
+The metrics by name, and those that are plain arithmetic on a campaign's crashes.
+"""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -8,15 +12,17 @@ import pyarrow.compute as pc
 
 from policyfuzz_services.domain.batches import Array, Batch
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.hashing import HashSet
+from policyfuzz_services.domain.randomness import HashSet
 from policyfuzz_services.domain.records import NO_GENERATION, Cases
+from policyfuzz_services.domain.spec import ResolvedSpec
 from policyfuzz_services.domain.summary import Summary
-from policyfuzz_services.metrics.store.directory import COUNTS, CampaignDirectory
+from policyfuzz_services.metrics.analysis.falls import WALKER
+from policyfuzz_services.metrics.store.directory import IS_COUNTED_CRASH, CampaignDirectory
 from policyfuzz_services.metrics.store.segments import (
-    cases_of,
+    cases_from_table,
     empty_table,
     failure_columns,
-    failure_steps_of,
+    failure_steps_from_table,
 )
 
 _COLUMNS = (
@@ -63,17 +69,19 @@ def read_log(directory: CampaignDirectory) -> CampaignLog:
     seen_cases, seen_trajectories = HashSet(), HashSet()
     nothing = empty_table(info)
     crashes = [_new_crashes(nothing, info, seen_cases, seen_trajectories)]
-    corpus = [cases_of(nothing, info)]
+    corpus = [cases_from_table(nothing, info)]
     random_inputs, last_second, mutates = corpus[0].inputs, 0.0, False
     for table in directory.tables(
         [*_COLUMNS, *failure_columns(info)], pc.field("id") < summary.tests
     ):
         if not len(table):
             break
-        crashes.append(_new_crashes(table.filter(COUNTS), info, seen_cases, seen_trajectories))
+        crashes.append(
+            _new_crashes(table.filter(IS_COUNTED_CRASH), info, seen_cases, seen_trajectories)
+        )
         drawn = table.filter(_IS_RANDOM)
-        corpus.append(cases_of(drawn.filter(pc.field("phase") == "initial"), info))
-        more = cases_of(drawn.slice(0, _MOST_RANDOM - len(random_inputs)), info)
+        corpus.append(cases_from_table(drawn.filter(pc.field("phase") == "initial"), info))
+        more = cases_from_table(drawn.slice(0, _MOST_RANDOM - len(random_inputs)), info)
         random_inputs = np.vstack([random_inputs, more.inputs])
         last_second = table["seconds"][-1].as_py()
         mutates = mutates or bool(_bred(table).any())
@@ -93,7 +101,7 @@ def read_states(directory: CampaignDirectory, ids: Array) -> dict[int, Array]:
     columns = ["id", "states", *failure_columns(info)]
     wanted = pc.field("id").isin(pa.array(ids, pa.int64()))
     for table in directory.tables(columns, wanted) if len(ids) else ():
-        ends = failure_steps_of(table, info) + 1
+        ends = failure_steps_from_table(table, info) + 1
         for test, flat, end in zip(table["id"].to_pylist(), table["states"], ends, strict=True):
             # A simulation that blows up may end on values that no distance can be taken from.
             finite = np.nan_to_num(flat.values.to_numpy(), posinf=0, neginf=0)
@@ -106,10 +114,10 @@ def read_states(directory: CampaignDirectory, ids: Array) -> dict[int, Array]:
 def _new_crashes(
     table: pa.Table, info: EnvironmentInfo, seen_cases: HashSet, seen_trajectories: HashSet
 ) -> Crashes:
-    cases = cases_of(table, info)
+    cases = cases_from_table(table, info)
     crashes = Crashes(
         cases=cases,
-        steps=failure_steps_of(table, info),
+        steps=failure_steps_from_table(table, info),
         seconds=table["seconds"].to_numpy(),
         generations=table["generation"].fill_null(NO_GENERATION).to_numpy(),
         roots=table["root"].to_numpy(),
@@ -124,3 +132,115 @@ def _new_crashes(
 
 def _bred(table: pa.Table) -> Array:
     return np.asarray(pc.equal(table["origin"], "mutant").to_numpy(), dtype=bool)
+
+
+_SECONDS_PER_HOUR = 3_600
+
+
+@dataclass(frozen=True)
+class Metric:
+    title: str
+    meaning: str
+    better: Literal["higher", "lower"] | None = None
+    needs_equal_time: bool = False
+
+
+METRICS = {
+    "distinct_crashes": Metric(
+        "Distinct crashes", "Different trajectories among the unique crashes.", "higher"
+    ),
+    "unique_crashes": Metric(
+        "Unique crashes", "Different cases that crash, without the unconfirmed ones.", "higher"
+    ),
+    "crash_ratio": Metric(
+        "Crash ratio (%)",
+        "Unique crashes per 100 tests. It rates the search; it is not the agent's failure rate.",
+        "higher",
+    ),
+    "tests": Metric("Tests", "Episodes of the agent, the initial phase included."),
+    "seconds": Metric("Seconds", "Fuzzing, validating and storing, without start-up."),
+    "tests_to_first_crash": Metric(
+        "Tests to first crash", "Up to and including the first unique crash.", "lower"
+    ),
+    "tests_per_crash": Metric("Tests per crash", "Tests divided by unique crashes.", "lower"),
+    "discovery_area": Metric(
+        "Discovery area",
+        "The mean height of the curve of unique crashes over the budget: more and earlier is more.",
+        "higher",
+    ),
+    "ud_auc": Metric(
+        "UD-AUC",
+        "The area under that curve in crash-hours, up to the last test. Under a budget in tests a "
+        "slower campaign scores more, so it is ranked only under a budget in time.",
+        "higher",
+        needs_equal_time=True,
+    ),
+    "generations_per_crash": Metric(
+        "Generations per crash",
+        "Mean mutations between an initial input and a unique crash; for gmodel, its round.",
+        "lower",
+    ),
+    "input_diversity": Metric(
+        "Input Diversity",
+        "Clusters among one campaign's crashing inputs. It tends to stick at 2, and is erratic "
+        "with few crashes.",
+        "higher",
+    ),
+    "input_silhouette": Metric(
+        "Input silhouette", "How well those clusters separate: 1 is fully, near 0 not at all."
+    ),
+    "output_diversity": Metric(
+        "Output Diversity", "The same count for the crashes' sequences of states.", "higher"
+    ),
+    "output_silhouette": Metric("Output silhouette", "How well those clusters separate."),
+    "input_coverage": Metric(
+        "Input coverage",
+        "Clusters that a campaign reaches when equally many distinct crashes of all campaigns are "
+        "clustered together by their inputs.",
+        "higher",
+    ),
+    "behaviour_coverage": Metric(
+        "Behaviour coverage", "The same, clustered by the last steps before the crash.", "higher"
+    ),
+}
+
+
+def counted_metrics(log: CampaignLog, spec: ResolvedSpec) -> dict[str, float]:
+    """Not a number stands for undefined, and infinity for a cost that bought no crash."""
+    crashes, tests = log.crashes, log.summary.tests
+    found, extent = len(crashes), budget_spanned(log, spec)
+    depths = generations(log, spec)
+    return {
+        "distinct_crashes": int(crashes.distinct.sum()),
+        "unique_crashes": found,
+        "crash_ratio": 100 * found / tests if tests else np.nan,
+        "tests": tests,
+        "seconds": log.summary.seconds,
+        "tests_to_first_crash": int(crashes.cases.ids[0]) + 1 if found else np.inf,
+        "tests_per_crash": tests / found if found else np.inf,
+        "discovery_area": float(np.sum(1 - budget_spent(log, spec) / extent)),
+        "ud_auc": float(np.sum(log.last_second - crashes.seconds)) / _SECONDS_PER_HOUR,
+        "generations_per_crash": float(depths.mean()) if len(depths) else np.nan,
+    }
+
+
+def budget_spanned(log: CampaignLog, spec: ResolvedSpec) -> float:
+    """The whole budget, even if the strategy ended early; so far, if the campaign is not over."""
+    if log.summary.status == "finished":
+        return spec.tests or spec.time or 0
+    return log.summary.tests if spec.tests else log.summary.seconds
+
+
+def budget_spent(log: CampaignLog, spec: ResolvedSpec) -> Array:
+    """The tests or seconds that each crash took to find."""
+    spent = log.crashes.cases.ids + 1 if spec.tests else log.crashes.seconds
+    # The last batch of a timed campaign is stored just after its time is up.
+    return np.asarray(np.minimum(spent, budget_spanned(log, spec)))
+
+
+def generations(log: CampaignLog, spec: ResolvedSpec) -> Array:
+    """As published: a crashing initial input counts as 1 on the walker, elsewhere not at all."""
+    depths = log.crashes.generations
+    if spec.env.name == WALKER:
+        return np.asarray(np.maximum(depths[depths >= 0], 1))
+    return np.asarray(depths[depths > 0])

@@ -9,12 +9,14 @@ from threadpoolctl import threadpool_limits
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.margins import MET_CRASH_RULE
-from policyfuzz_services.domain.spaces import InputSpace
+from policyfuzz_services.domain.failures import MET_CRASH_RULE
+from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.summary import Manifest, Summary
-from policyfuzz_services.metrics.analysis import concepts, coverage, measures
+from policyfuzz_services.metrics.analysis import clustering
+from policyfuzz_services.metrics.analysis import crashes as measures
+from policyfuzz_services.metrics.analysis import falls as concepts
+from policyfuzz_services.metrics.analysis.clustering import SEED, measure_diversity, pad_episodes
 from policyfuzz_services.metrics.analysis.crashes import CampaignLog, Crashes, read_log, read_states
-from policyfuzz_services.metrics.analysis.diversity import SEED, diversity, padded
 from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
 
 MOST_CLUSTERED = 5_000
@@ -58,13 +60,13 @@ def has_coordinates(space: InputSpace) -> bool:
 
 # These matrices are small: more threads only wait for each other, and may change the rounding.
 @threadpool_limits.wrap(limits=1)  # type: ignore[untyped-decorator]
-def profile(directory: CampaignDirectory, exact: bool = False) -> Profile:
+def build_profile(directory: CampaignDirectory, exact: bool = False) -> Profile:
     """`exact` clusters every crash, however many, rather than a seeded sample."""
     manifest, log = directory.manifest, read_log(directory)
     spec, info, crashes = manifest.spec, manifest.environment, log.crashes
     most = len(crashes) if exact else MOST_CLUSTERED
     inputs = _sample(crashes, most).cases.inputs
-    by_input = diversity(inputs if has_coordinates(info.input_space) else inputs[:0])
+    by_input = measure_diversity(inputs if has_coordinates(info.input_space) else inputs[:0])
 
     recorded = crashes[crashes.recorded]
     row_bytes = 4 * info.state_size * (int(recorded.steps.max(initial=0)) + 1)
@@ -73,8 +75,8 @@ def profile(directory: CampaignDirectory, exact: bool = False) -> Profile:
     joint_ids = _shuffled(recorded[recorded.distinct]).cases.ids
     states = read_states(directory, np.union1d(ids, joint_ids))
     episodes = [states[test] for test in ids.tolist()]
-    by_output = diversity(padded(episodes))
-    endings = np.array([coverage.ending(states[test]) for test in joint_ids.tolist()])
+    by_output = measure_diversity(pad_episodes(episodes))
+    endings = np.array([clustering.last_states(states[test]) for test in joint_ids.tolist()])
 
     budget = np.linspace(0, measures.budget_spanned(log, spec), _CURVE_POINTS)
     spent = measures.budget_spent(log, spec)
@@ -103,7 +105,7 @@ def profile(directory: CampaignDirectory, exact: bool = False) -> Profile:
         recorded=len(recorded),
         clustered_outputs=len(ids),
         sampled_inputs=_shuffled(crashes[crashes.distinct]).cases.inputs,
-        sampled_endings=endings.reshape(-1, coverage.ENDING_STEPS, info.state_size),
+        sampled_endings=endings.reshape(-1, clustering.ENDING_STEPS, info.state_size),
         corpus=log.corpus.hashes(),
         fruitful_roots=_fruitful_roots(log),
         falls=concepts.contrasting_falls(ids, episodes, by_output.labels) if is_walker else [],
@@ -122,7 +124,7 @@ def _sample(crashes: Crashes, most: int) -> Crashes:
 
 
 def _shuffled(crashes: Crashes) -> Crashes:
-    return crashes[np.random.default_rng(SEED).permutation(len(crashes))[: coverage.MOST_SAMPLED]]
+    return crashes[np.random.default_rng(SEED).permutation(len(crashes))[: clustering.MOST_SAMPLED]]
 
 
 def _fruitful_roots(log: CampaignLog) -> Array | None:

@@ -2,18 +2,22 @@
 
 Wilcoxon's test leaves out zero differences, and is exact up to 50 pairs, or 13 with ties. In a
 pool, differences are divided by their benchmark's mean, so that large counts do not dominate.
+
+Whether strategies get their crashes from the same initial inputs, and more so than by chance.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import stats
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.intervals import ALPHA
+from policyfuzz_services.domain.statistics import ALPHA
 
 _EFFECTS = ((0.5, "large"), (0.3, "medium"), (0.1, "small"), (0.0, "negligible"))
 
@@ -71,7 +75,7 @@ def spread(values: Array) -> Spread:
     return Spread(mean, abs(rsd), len(known))
 
 
-def margin(values: Array) -> Array:
+def mean_interval_half_width(values: Array) -> Array:
     """Half the width of Student's 95% interval for the mean of each column."""
     if len(values) < 2:
         return np.full(values.shape[1:], np.nan)
@@ -79,7 +83,7 @@ def margin(values: Array) -> Array:
     return np.asarray(stats.t.ppf(1 - ALPHA / 2, len(values) - 1) * error)
 
 
-def rank(names: Sequence[str], benchmarks: Sequence[Array]) -> Ranking | None:
+def rank_strategies(names: Sequence[str], benchmarks: Sequence[Array]) -> Ranking | None:
     """Compares the columns of arrays of (repeats, strategies), in which higher is better.
 
     A strategy with no value at all is left out, and then so is a repeat in which another lacks
@@ -139,3 +143,50 @@ def _letters(order: list[str], contrasts: dict[tuple[str, str], Contrast]) -> di
         letters[name] = chr(ord(letters[head]) + opens)
         head = name if opens else head
     return letters
+
+
+@dataclass(frozen=True)
+class SharedInputs:
+    strategies: tuple[str, ...]
+    observed: int
+    expected: float
+    """If each strategy had picked as many initial inputs at random."""
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Counts of initial inputs with a crashing mutant, summed over the repeats."""
+
+    corpus: int
+    totals: dict[str, int]
+    regions: list[SharedInputs]
+    """Inputs that bore a crash under exactly these strategies; the largest region first."""
+    pairs: list[SharedInputs]
+    """Inputs that bore a crash under both, whatever the others did."""
+
+
+def measure_overlap(repeats: Sequence[Mapping[str, tuple[Array, Array]]]) -> Overlap:
+    """Each repeat maps the same strategies to their initial inputs, and the fruitful among them."""
+    names = list(repeats[0])
+    marks = []
+    for repeat in repeats:
+        common = functools.reduce(np.intersect1d, (corpus for corpus, _ in repeat.values()))
+        if len(common):
+            marks.append(np.column_stack([np.isin(common, repeat[name][1]) for name in names]))
+    found = Counter(tuple(row) for m in marks for row in m[m.any(axis=1)].tolist())
+
+    def region(pattern: tuple[bool, ...]) -> SharedInputs:
+        chances = (len(m) * math.prod(np.where(pattern, m.mean(0), 1 - m.mean(0))) for m in marks)
+        return SharedInputs(tuple(itertools.compress(names, pattern)), found[pattern], sum(chances))
+
+    def pair(first: int, second: int) -> SharedInputs:
+        both = sum(int((m[:, first] & m[:, second]).sum()) for m in marks)
+        chance = sum(float(m[:, first].sum() * m[:, second].mean()) for m in marks)
+        return SharedInputs((names[first], names[second]), both, chance)
+
+    return Overlap(
+        corpus=sum(map(len, marks)),
+        totals={name: sum(int(m[:, i].sum()) for m in marks) for i, name in enumerate(names)},
+        regions=[region(pattern) for pattern, _ in found.most_common()],
+        pairs=list(itertools.starmap(pair, itertools.combinations(range(len(names)), 2))),
+    )

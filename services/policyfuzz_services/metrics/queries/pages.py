@@ -1,4 +1,7 @@
-"""Filters and sorts a campaign's tests, holding one segment and one page at a time."""
+"""Filters and sorts a campaign's tests, holding one segment and one page at a time.
+
+The export's numeric columns, computed from as few stored ones as possible.
+"""
 
 import math
 from typing import Any
@@ -8,13 +11,64 @@ import pyarrow as pa
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import NotFoundError, SetupError, suggest
-from policyfuzz_services.domain.margins import margin_name
-from policyfuzz_services.domain.queries import Query, QueryPage
-from policyfuzz_services.metrics.queries.columns import NumericColumns, marks, scanned
+from policyfuzz_services.domain.failures import margin_name
+from policyfuzz_services.domain.summary import Query, QueryPage
 from policyfuzz_services.metrics.store.checkpoints import Segment
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.export import exported
-from policyfuzz_services.metrics.store.segments import TRAJECTORY_COLUMNS
+from policyfuzz_services.metrics.store.export import to_export_columns
+from policyfuzz_services.metrics.store.segments import (
+    TRAJECTORY_COLUMNS,
+    empty_table,
+    inputs_from_table,
+)
+
+_PLAIN = ("id", "env_seed", "steps", "return", "margin", "seconds", "generation", "root", "parent")
+
+
+class NumericColumns:
+    def __init__(self, directory: CampaignDirectory) -> None:
+        self._info = info = directory.manifest.environment
+        stored = directory.columns() or empty_table(info).column_names
+        margins = {f"extra_{name}": name for name in map(margin_name, info.requirements)}
+        self._places = {f"input_{c.name}": i for i, c in enumerate(info.input_space.coordinates)}
+        self._sources = {
+            **{margins.get(n, n): n for n in stored if n in _PLAIN or n.startswith("extra_")},
+            **dict.fromkeys(
+                [*self._places, *["severity"] * info.input_space.is_disturbed], "input"
+            ),
+        }
+
+    def source(self, name: str) -> str:
+        """Returns the stored column that it needs."""
+        if name not in self._sources:
+            raise SetupError(
+                f"There is no numeric column {name!r:.80}; {suggest(name, self._sources)}"
+            )
+        return self._sources[name]
+
+    def values(self, table: pa.Table, name: str) -> Array:
+        """NaN stands for no value."""
+        if (source := self.source(name)) != "input":
+            return np.asarray(table[source].to_numpy(), dtype=np.float64)
+        space, inputs = self._info.input_space, inputs_from_table(table, self._info)
+        if name not in self._places:
+            return space.severity(inputs)
+        column = inputs[:, self._places[name]]
+        amounts = space.coordinates[self._places[name]].amounts(column)
+        return column if amounts is None else amounts
+
+
+def scan_segment(directory: CampaignDirectory, segment: Segment, columns: list[str]) -> pa.Table:
+    """Outcomes and verdicts stay codes, which are much quicker to read and compare than words."""
+    return directory.read(segment, columns, as_dictionary=("outcome", "verdict"))
+
+
+def rows_with_word(table: pa.Table, column: str, word: str) -> Array:
+    """Marks the tests of a scanned table that have this outcome or verdict."""
+    codes = table[column].combine_chunks()
+    words = codes.dictionary.to_pylist()
+    indices = codes.indices.fill_null(-1).to_numpy()
+    return np.asarray(indices == (words.index(word) if word in words else len(words)))
 
 
 def query_page(directory: CampaignDirectory, query: Query) -> QueryPage:
@@ -64,10 +118,10 @@ class _Scan:
 
     def matches(self, segment: Segment) -> tuple[Array, Array]:
         """Returns the sorting keys and the ids of its tests that match."""
-        table = scanned(self._directory, segment, self._columns)
+        table = scan_segment(self._directory, segment, self._columns)
         matching = np.ones(segment.rows, dtype=bool)
         for column, word in self._words.items():
-            matching &= marks(table, column, word)
+            matching &= rows_with_word(table, column, word)
         if self._query.broken:
             matching &= self._numbers.values(table, margin_name(self._query.broken)) < 0
         for own in self._query.ranges:
@@ -78,7 +132,7 @@ class _Scan:
 
     def place_of(self, test: int, segments: list[Segment]) -> tuple[float, int]:
         for segment in (s for s in segments if 0 <= test - s.first_id < s.rows):
-            keys = self._keys(scanned(self._directory, segment, self._columns))
+            keys = self._keys(scan_segment(self._directory, segment, self._columns))
             return keys[test - segment.first_id], test
         raise NotFoundError(f"There is no test {test} for the page to begin after.")
 
@@ -102,7 +156,7 @@ def _rows(
     ]
     if not tables:
         return []
-    rows = exported(pa.concat_tables(tables), directory.manifest.environment).to_pylist()
+    rows = to_export_columns(pa.concat_tables(tables), directory.manifest.environment).to_pylist()
     by_id = {row["id"]: {name: _finite(value) for name, value in row.items()} for row in rows}
     return [by_id[test] for test in ids.tolist()]
 

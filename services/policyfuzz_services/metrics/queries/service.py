@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
-from policyfuzz_services.domain.queries import (
+from policyfuzz_services.domain.summary import (
     Artifact,
     Listing,
     OutcomeMap,
@@ -15,10 +15,9 @@ from policyfuzz_services.domain.queries import (
     Query,
     QueryPage,
 )
-from policyfuzz_services.domain.text import storable
-from policyfuzz_services.metrics.queries.maps import outcome_map
+from policyfuzz_services.domain.text import clean_message
+from policyfuzz_services.metrics.queries.charts import TrendReader, outcome_map
 from policyfuzz_services.metrics.queries.pages import query_page
-from policyfuzz_services.metrics.queries.trends import TrendReader
 from policyfuzz_services.metrics.store import export, transfer
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 
@@ -63,13 +62,15 @@ class LocalQueries:
     def artifact(self, campaign: str, path: str) -> Iterator[bytes]:
         if not (file := self._files(campaign).get(path)):
             raise NotFoundError(f"The campaign {campaign!r} has no file {path!r:.80}.")
-        for chunk in transfer.chunks_of(file, path):
+        for chunk in transfer.read_chunks(file, path):
             yield chunk.data
 
     def export(self, campaign: str, format_name: str, crashes: bool = False) -> Iterator[bytes]:
         # Opened anew, so that it is verified anew.
         directory = CampaignDirectory(self._catalogue.find(campaign))
-        yield from export.encoded(export.exported_tables(directory, crashes, False), format_name)
+        yield from export.encode_tables(
+            export.export_tables(directory, crashes, False), format_name
+        )
 
     def _directory(self, campaign: str) -> CampaignDirectory:
         """The same object, with what it has verified, for as long as the manifest is the same."""
@@ -89,7 +90,7 @@ class LocalQueries:
             directory = self._directory(campaign)
             summary, manifest = directory.summary().replace(id=campaign), directory.manifest
         except SetupError as error:
-            return Listing(id=campaign, error=storable(str(error)))
+            return Listing(id=campaign, error=clean_message(str(error)))
         return Listing(id=campaign, summary=summary, spec=manifest.spec, created=manifest.created)
 
     def _files(self, campaign: str) -> dict[str, Path]:

@@ -6,7 +6,8 @@ import grpc
 
 from policyfuzz_protos.v1 import queries_pb2 as pb
 from policyfuzz_protos.v1 import queries_pb2_grpc as pb_grpc
-from policyfuzz_services.domain.queries import (
+from policyfuzz_services.domain.services import Queries
+from policyfuzz_services.domain.summary import (
     Artifact,
     Listing,
     OutcomeMap,
@@ -14,9 +15,8 @@ from policyfuzz_services.domain.queries import (
     Query,
     QueryPage,
 )
-from policyfuzz_services.domain.services import Queries
 from policyfuzz_services.runtime.rpc.channels import SLOW_CALL_SECONDS, Connection
-from policyfuzz_services.runtime.rpc.messages import chunks, pack, unpack
+from policyfuzz_services.runtime.rpc.messages import pack, split_into_chunks, unpack
 from policyfuzz_services.runtime.rpc.serving import Service
 
 
@@ -64,7 +64,7 @@ class _Servicer(pb_grpc.QueryServiceServicer):
         self, request: pb.ExportTestsRequest, _: grpc.ServicerContext
     ) -> Iterator[pb.ExportTestsResponse]:
         for part in self._queries.export(request.campaign, request.format, request.crashes):
-            yield from (pb.ExportTestsResponse(data=data) for data in chunks(part))
+            yield from (pb.ExportTestsResponse(data=data) for data in split_into_chunks(part))
 
 
 class RemoteQueries:

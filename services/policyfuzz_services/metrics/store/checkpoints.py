@@ -11,7 +11,7 @@ import xxhash
 from safetensors import safe_open
 
 from policyfuzz_services.domain.summary import Checkpoint, Summary
-from policyfuzz_services.domain.text import encodable
+from policyfuzz_services.domain.text import escape_surrogates
 from policyfuzz_services.runtime.files import write_atomically
 
 
@@ -30,7 +30,7 @@ class StoredCheckpoint:
 
 
 def write_checkpoint(file: Path, checkpoint: Checkpoint, segments: list[Segment]) -> None:
-    summary = checkpoint.summary.replace(id=encodable(checkpoint.summary.id))
+    summary = checkpoint.summary.replace(id=escape_surrogates(checkpoint.summary.id))
     blobs = {
         "summary": summary.model_dump_json().encode(),
         "segments": json.dumps(segments).encode(),

@@ -49,7 +49,9 @@ def acquire_lock(directory: CampaignDirectory) -> BaseFileLock:
 
 
 @contextmanager
-def creating(directory: CampaignDirectory) -> Iterator[tuple[CampaignDirectory, BaseFileLock]]:
+def stage_new_campaign(
+    directory: CampaignDirectory,
+) -> Iterator[tuple[CampaignDirectory, BaseFileLock]]:
     """Yields the staging folder to fill, and the lock, which on success the caller releases."""
     try:
         refuse_occupied(directory)

@@ -1,4 +1,7 @@
-"""Reads a campaign directory, also while the campaign runs. docs/format.md describes it."""
+"""Reads a campaign directory, also while the campaign runs. docs/format.md describes it.
+
+Seeded samples of a campaign's tests, which stay small however long the campaign was.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -14,18 +18,24 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.digest import extend_digest
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
-from policyfuzz_services.domain.records import Outcome, Verdict
+from policyfuzz_services.domain.randomness import splitmix64
+from policyfuzz_services.domain.records import Cases, Outcome, Verdict, extend_digest
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Summary
 from policyfuzz_services.metrics.store.checkpoints import Segment, StoredCheckpoint, read_checkpoint
 from policyfuzz_services.metrics.store.policies import PolicyFolder
-from policyfuzz_services.metrics.store.segments import cases_of, codes_of, open_segment
-from policyfuzz_services.runtime.documents import damaged, read_document
+from policyfuzz_services.metrics.store.segments import (
+    cases_from_table,
+    codes_from_words,
+    empty_table,
+    open_segment,
+)
+from policyfuzz_services.runtime.files import damaged_file_error, read_document
 
 IS_PASS = pc.field("outcome") == "pass"
 IS_CRASH = pc.field("outcome") == "crash"
-COUNTS = IS_CRASH & (pc.field("verdict") != "unconfirmed")
+IS_COUNTED_CRASH = IS_CRASH & (pc.field("verdict") != "unconfirmed")
 """The crashes that count against the agent."""
 _REMEDY = "restore it from a copy"
 # Recomputing the digest takes about a second for each million tests.
@@ -181,10 +191,10 @@ class CampaignDirectory:
             with _reading(self.segment_file(segment.first_id)):
                 digest = extend_digest(
                     digest,
-                    cases_of(table, self.manifest.environment),
+                    cases_from_table(table, self.manifest.environment),
                     returns=table["return"].to_numpy(),
-                    outcomes=codes_of(table["outcome"], Outcome),
-                    verdicts=codes_of(table["verdict"], Verdict),
+                    outcomes=codes_from_words(table["outcome"], Outcome),
+                    verdicts=codes_from_words(table["verdict"], Verdict),
                     steps=table["steps"].to_numpy(),
                 )
         if digest.hex() != summary.digest:
@@ -218,4 +228,20 @@ def _reading(file: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, TypeError, SafetensorError, pa.ArrowException) as error:
-        raise damaged(file, error, _REMEDY) from error
+        raise damaged_file_error(file, error, _REMEDY) from error
+
+
+def sample_rows(ids: Array, most: int) -> Array:
+    """Picks by a hash of the id, so the pick from two parts is among the picks from each."""
+    return np.sort(np.argsort(splitmix64(ids.astype(np.uint64)))[:most])
+
+
+def sample_cases(directory: CampaignDirectory, where: pc.Expression, most: int) -> Cases:
+    """Returns up to `most` different cases, in the order of their tests."""
+    info = directory.manifest.environment
+    kept = cases_from_table(empty_table(info), info)
+    for table in directory.tables(["id", "input", "env_seed"], where):
+        kept = Cases.concatenate([kept, cases_from_table(table, info)])
+        kept = kept[np.sort(np.unique(kept.hashes(), return_index=True)[1])]
+        kept = kept[sample_rows(kept.ids, most)]
+    return kept

@@ -14,22 +14,20 @@ import pyarrow.parquet as pq
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError, suggest
-from policyfuzz_services.domain.margins import broken_names, margin_name
-from policyfuzz_services.domain.spaces import Coordinate
+from policyfuzz_services.domain.failures import broken_requirement_names, margin_name
+from policyfuzz_services.domain.input_space import Coordinate
 from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
 from policyfuzz_services.metrics.store.segments import (
     TRAJECTORY_COLUMNS,
-    actions_of,
-    cases_of,
+    actions_from_table,
+    cases_from_table,
     empty_table,
 )
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def exported_tables(
-    directory: CampaignDirectory, crashes: bool, actions: bool
-) -> Iterator[pa.Table]:
+def export_tables(directory: CampaignDirectory, crashes: bool, actions: bool) -> Iterator[pa.Table]:
     """Yields at least one table, so that an export of nothing still has its columns."""
     info = directory.manifest.environment
     unwanted = () if actions else TRAJECTORY_COLUMNS
@@ -39,20 +37,20 @@ def exported_tables(
     if first is None:
         first = empty_table(info).drop_columns(list(unwanted))
     for table in itertools.chain([first], tables):
-        table = exported(table, info)
+        table = to_export_columns(table, info)
         if actions:
             nested = _actions(table, info)
             table = table.drop_columns(list(TRAJECTORY_COLUMNS)).append_column("actions", nested)
         yield table
 
 
-def exported(table: pa.Table, info: EnvironmentInfo) -> pa.Table:
+def to_export_columns(table: pa.Table, info: EnvironmentInfo) -> pa.Table:
     hashes = pa.array([f"{h:016x}" for h in table["trajectory_hash"].to_pylist()], pa.string())
     position = table.column_names.index("trajectory_hash")
     return _with_named_columns(table.set_column(position, "trajectory_hash", hashes), info)
 
 
-def encoded(tables: Iterator[pa.Table], format_name: str) -> Iterator[bytes]:
+def encode_tables(tables: Iterator[pa.Table], format_name: str) -> Iterator[bytes]:
     """Returns the parts of the file, and refuses an unknown format at once."""
     refuse_unknown_format(format_name)
     return ENCODERS[format_name](tables)
@@ -73,11 +71,11 @@ def write(tables: Iterator[pa.Table], format_name: str, file: IO[bytes]) -> int:
             rows += len(table)
             yield table
 
-    file.writelines(encoded(counted(), format_name))
+    file.writelines(encode_tables(counted(), format_name))
     return rows
 
 
-def as_cell(value: Any) -> Any:
+def escape_csv_cell(value: Any) -> Any:
     """Makes a value safe for a CSV cell: a spreadsheet must not take text for a formula."""
     if isinstance(value, list):
         return json.dumps(value)
@@ -85,7 +83,7 @@ def as_cell(value: Any) -> Any:
 
 
 def _with_named_columns(table: pa.Table, info: EnvironmentInfo) -> pa.Table:
-    space, inputs = info.input_space, cases_of(table, info).inputs
+    space, inputs = info.input_space, cases_from_table(table, info).inputs
     for coordinate, column in zip(space.coordinates, inputs.T, strict=True):
         table = table.append_column(f"input_{coordinate.name}", _values(coordinate, column))
     if space.is_disturbed:
@@ -94,7 +92,9 @@ def _with_named_columns(table: pa.Table, info: EnvironmentInfo) -> pa.Table:
         return table
     stored = {f"extra_{name}": name for name in map(margin_name, info.requirements)}
     margins = {name: table[column].to_numpy() for column, name in stored.items()}
-    broken = pa.array(broken_names(info.requirements, margins, len(table)), pa.list_(pa.string()))
+    broken = pa.array(
+        broken_requirement_names(info.requirements, margins, len(table)), pa.list_(pa.string())
+    )
     table = table.rename_columns([stored.get(name, name) for name in table.column_names])
     return table.append_column("broken", broken)
 
@@ -119,7 +119,7 @@ def _actions(table: pa.Table, info: EnvironmentInfo) -> pa.Array:
     kind = pa.from_numpy_dtype(np.dtype(action.dtype))
     for _ in range(1 + len(action.shape)):
         kind = pa.list_(kind)
-    episodes = actions_of(table, info)
+    episodes = actions_from_table(table, info)
     return pa.array([None if episode is None else episode.tolist() for episode in episodes], kind)
 
 
@@ -141,7 +141,7 @@ def _csv(tables: Iterator[pa.Table]) -> Iterator[bytes]:
     first = next(tables)
     yield lines([first.column_names])
     for rows in itertools.chain.from_iterable(map(_rows, itertools.chain([first], tables))):
-        yield lines(map(as_cell, row.values()) for row in rows)
+        yield lines(map(escape_csv_cell, row.values()) for row in rows)
 
 
 def _parquet(tables: Iterator[pa.Table]) -> Iterator[bytes]:

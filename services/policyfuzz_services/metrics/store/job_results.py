@@ -1,21 +1,22 @@
-"""Where a campaign or a study keeps what jobs have found. A result is added, never replaced."""
+"""Where a campaign or a study keeps what jobs have found. A result is added, never replaced.
+
+Where a new report goes, so that it destroys neither an earlier one nor a user's file.
+"""
 
 import hashlib
+import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic
 
-from policyfuzz_services.domain.jobs.compare import Ranking
-from policyfuzz_services.domain.jobs.envelope import Envelope
-from policyfuzz_services.domain.jobs.estimate import Estimate
-from policyfuzz_services.domain.jobs.monitor import Evaluation
-from policyfuzz_services.domain.jobs.repair import Repair
-from policyfuzz_services.domain.jobs.signoff import SignoffPlan, Verdict
-from policyfuzz_services.domain.jobs.triage import Triage
-from policyfuzz_services.runtime.documents import ModelT, damaged, read_document
-from policyfuzz_services.runtime.files import PARTIAL, write_atomically
+from policyfuzz_services.domain.errors import ConflictError, InfrastructureError
+from policyfuzz_services.runtime.files import (
+    ModelT,
+    read_document,
+    write_atomically,
+)
 
 TRIAGE, REPAIRS, MONITORS, SIGNOFF = RESULT_FOLDERS = ("triage", "repairs", "monitors", "signoff")
 PLAN_FILE = f"{SIGNOFF}/plan.json"
@@ -58,7 +59,7 @@ class ResultSeries(Generic[ModelT]):
     def find(self, folder: Path, digest: str | None) -> ModelT | None:
         """Returns the result for which `add` has returned this digest."""
         for file in self.files(folder):
-            if digest_of(file.read_bytes()) == digest:
+            if content_digest(file.read_bytes()) == digest:
                 return self._read(file)
         return None
 
@@ -66,14 +67,14 @@ class ResultSeries(Generic[ModelT]):
         """Stores a result beside the earlier ones, and returns its digest."""
         data = result.model_dump_json(exclude=_LOCAL).encode()
         self.add_bytes(folder, data)
-        return digest_of(data)
+        return content_digest(data)
 
     def add_bytes(self, folder: Path, data: bytes) -> Path:
         files = self.files(folder)
         if files and files[-1].read_bytes() == data:
             return files[-1]
         number = 1 + max(map(number_in_series, files), default=0)
-        stem = f"{self.name}-{number}-{digest_of(data)}" if files else self.name
+        stem = f"{self.name}-{number}-{content_digest(data)}" if files else self.name
         write_atomically(file := folder / self.within / f"{stem}.json", data)
         return file
 
@@ -85,22 +86,8 @@ class ResultSeries(Generic[ModelT]):
         return f"remove it, and run policyfuzz {self.command} again"
 
 
-ESTIMATES = ResultSeries(SIGNOFF, "estimate", Estimate, "estimate")
-ENVELOPES = ResultSeries(SIGNOFF, "envelope", Envelope, "envelope")
-RANKINGS = ResultSeries(SIGNOFF, "ranking", Ranking, "compare")
-VERDICTS = ResultSeries(SIGNOFF, "verdict", Verdict, "signoff")
-TRIAGES = ResultSeries(TRIAGE, "triage", Triage, "triage")
-
-
-def digest_of(data: bytes) -> str:
+def content_digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:_DIGEST_LENGTH]
-
-
-def series_of(file: Path) -> ResultSeries[Any] | None:
-    """Returns the series that a file's place and name belong to, if any."""
-    path = f"{file.parent.name}/{file.name}"
-    each: list[ResultSeries[Any]] = [ESTIMATES, ENVELOPES, RANKINGS, VERDICTS, TRIAGES]
-    return next((series for series in each if series.among([path])), None)
 
 
 def number_in_series(file: Path) -> int:
@@ -109,58 +96,53 @@ def number_in_series(file: Path) -> int:
     return int(numbered[1]) if numbered else 1
 
 
-def read_plan(folder: Path) -> SignoffPlan | None:
-    file = folder / PLAN_FILE
-    return read_document(file, SignoffPlan, VERDICTS.remedy) if file.exists() else None
+REPORT = "report.html"
+_SIGNATURE = b"<footer>Made by policyfuzz "
 
 
-def write_plan(folder: Path, plan: SignoffPlan) -> None:
-    write_atomically(folder / PLAN_FILE, plan.model_dump_json().encode())
+def tables_folder(report: Path) -> Path:
+    return report.with_name(f"{report.stem}-tables")
 
 
-class TriageFolder:
-    def __init__(self, campaign: Path) -> None:
-        self._campaign, self.path = campaign, campaign / TRIAGE
+def default_report_path(folder: Path, is_signoffs: bool = False) -> Path:
+    """Returns the file for a report that the user has not named.
 
-    def read(self) -> Triage | None:
-        """Returns the latest triage."""
-        return TRIAGES.latest(self._campaign)
-
-    def picture(self, name: str) -> bytes:
-        try:
-            return (self.path / name).read_bytes()
-        except OSError as error:
-            raise damaged(self.path / name, error, "run policyfuzz triage again") from error
-
-    def add_pictures(self, pictures: Mapping[str, bytes]) -> None:
-        for name, data in pictures.items():
-            write_atomically(self.path / name, data)
+    That is report.html, unless it is a user's own file, or a sign-off's report that only another
+    sign-off may succeed. The new report then gets the next free number.
+    """
+    file = folder / REPORT
+    is_evidence = not is_signoffs and (folder / PLAN_FILE).exists()
+    if not file.exists() or (_is_report(file) and not is_evidence):
+        return file
+    return next(_free_names(file, "{stem}-{number}.html", 2))
 
 
-def picture_name(data: bytes, suffix: str) -> str:
-    return f"mode-{digest_of(data)}{suffix}"
+def refuse_non_report_file(file: Path) -> None:
+    if file.is_file() and not _is_report(file):
+        raise ConflictError(
+            f"{file} is no report of policyfuzz, and is not replaced; choose another --out."
+        )
 
 
-def record_file(folder: Path, out: Path) -> Path:
-    return folder / REPAIRS / f"{hashlib.sha256(bytes(out.absolute())).hexdigest()[:12]}.json"
+def keep_earlier_report(file: Path, successor: bytes) -> None:
+    """Renames the report in `file` and its tables, unless its successor is just the same."""
+    if not file.is_file() or file.read_bytes() == successor:
+        return
+    kept = next(_free_names(file, "{stem}-earlier-{number}.html", 1))
+    try:
+        if tables_folder(file).is_dir():
+            tables_folder(file).rename(tables_folder(kept))
+        file.rename(kept)
+    except OSError as error:
+        raise InfrastructureError(f"Cannot keep the earlier {file}: {error.strerror}.") from error
 
 
-def stored_repairs(folder: Path) -> list[Repair]:
-    files = (folder / REPAIRS).glob("[!.]*.json")
-    repairs = [read_document(file, Repair, "remove it") for file in files]
-    return sorted(repairs, key=lambda repair: [agent.file for agent in repair.agents])
+def _is_report(file: Path) -> bool:
+    return file.is_file() and _SIGNATURE in file.read_bytes()
 
 
-def write_evaluation(folder: Path, evaluation: Evaluation) -> None:
-    file = folder / MONITORS / f"{evaluation.name}.json"
-    write_atomically(file, evaluation.model_dump_json(indent=2).encode())
-
-
-def monitor_files(folder: Path, suffix: str) -> list[Path]:
-    """The monitors or the evaluations of a campaign or a study."""
-    files = sorted((folder / MONITORS).glob(f"*{suffix}"))
-    return [file for file in files if not file.name.startswith(PARTIAL)]
-
-
-def read_evaluation(file: Path) -> Evaluation:
-    return read_document(file, Evaluation, "policyfuzz monitor evaluate writes it anew")
+def _free_names(file: Path, pattern: str, first: int) -> Iterator[Path]:
+    for number in itertools.count(first):
+        name = file.with_name(pattern.format(stem=file.stem, number=number))
+        if not (name.exists() or tables_folder(name).exists()):
+            yield name

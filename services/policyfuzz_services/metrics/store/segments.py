@@ -8,10 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from policyfuzz_services.domain.actions_only import with_states_only
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.margins import BROKEN_AT, failure_steps
+from policyfuzz_services.domain.failures import BROKEN_AT, failure_steps
 from policyfuzz_services.domain.records import (
     NO_GENERATION,
     NO_TEST,
@@ -24,8 +23,9 @@ from policyfuzz_services.domain.records import (
     Tests,
     Trajectories,
     Verdict,
+    keep_episodes_with_states,
 )
-from policyfuzz_services.domain.text import storable
+from policyfuzz_services.domain.text import clean_message
 
 TRAJECTORY_COLUMNS = ("states", "actions", "rewards")
 
@@ -41,7 +41,7 @@ def to_table(tests: Tests, info: EnvironmentInfo) -> pa.Table:
     paths = results.trajectories
     if paths is None:
         paths = Trajectories.empty(len(tests), info.state_size, info.spaces.action)
-    whole = with_states_only(paths)
+    whole = keep_episodes_with_states(paths)
     margins = np.full(len(tests), np.nan) if results.margins is None else results.margins
     return pa.table(
         {
@@ -59,7 +59,9 @@ def to_table(tests: Tests, info: EnvironmentInfo) -> pa.Table:
             "trajectory_hash": results.trajectory_hashes,
             "origin": _vocabulary(Origin).take(proposals.origins),
             "parent": _unless(proposals.parents, NO_TEST),
-            "error": pa.array([storable(e) if e else None for e in results.errors], pa.string()),
+            "error": pa.array(
+                [clean_message(e) if e else None for e in results.errors], pa.string()
+            ),
             "margin": pa.array(margins, mask=np.isnan(margins)),
             **{
                 f"extra_{name}": pa.array(column, mask=np.isnan(column))
@@ -82,34 +84,34 @@ def empty_table(info: EnvironmentInfo) -> pa.Table:
     return to_table(Tests(proposals=proposals, results=results, seconds=np.zeros(0)), info)
 
 
-def cases_of(table: pa.Table, info: EnvironmentInfo) -> Cases:
+def cases_from_table(table: pa.Table, info: EnvironmentInfo) -> Cases:
     return Cases(
         ids=table["id"].to_numpy(),
-        inputs=inputs_of(table, info),
+        inputs=inputs_from_table(table, info),
         env_seeds=table["env_seed"].to_numpy(),
     )
 
 
-def inputs_of(table: pa.Table, info: EnvironmentInfo) -> Array:
+def inputs_from_table(table: pa.Table, info: EnvironmentInfo) -> Array:
     return _flat(table["input"]).reshape(len(table), info.input_space.dim)
 
 
-def codes_of(words: pa.ChunkedArray, kind: type[IntEnum]) -> Array:
+def codes_from_words(words: pa.ChunkedArray, kind: type[IntEnum]) -> Array:
     """Turns a column of outcomes, verdicts, phases or origins back into int8; null becomes 0."""
     return np.asarray(pc.index_in(words, _vocabulary(kind)).fill_null(0).to_numpy(), np.int8)
 
 
 def failure_columns(info: EnvironmentInfo) -> list[str]:
-    """Those that `failure_steps_of` reads."""
+    """Those that `failure_steps_from_table` reads."""
     return ["steps", *[f"extra_{BROKEN_AT}"] * bool(info.requirements)]
 
 
-def failure_steps_of(table: pa.Table, info: EnvironmentInfo) -> Array:
+def failure_steps_from_table(table: pa.Table, info: EnvironmentInfo) -> Array:
     steps, *broken_at = (table[name].to_numpy() for name in failure_columns(info))
     return failure_steps(dict(zip([BROKEN_AT], broken_at, strict=False)), steps)
 
 
-def trajectories_of(table: pa.Table, info: EnvironmentInfo) -> Trajectories:
+def trajectories_from_table(table: pa.Table, info: EnvironmentInfo) -> Trajectories:
     """Returns the episodes that were kept with their states. Any other has the length 0."""
     kept = table["rewards"].is_valid()
     return Trajectories(
@@ -120,7 +122,7 @@ def trajectories_of(table: pa.Table, info: EnvironmentInfo) -> Trajectories:
     )
 
 
-def actions_of(table: pa.Table, info: EnvironmentInfo) -> list[Array | None]:
+def actions_from_table(table: pa.Table, info: EnvironmentInfo) -> list[Array | None]:
     """Returns the actions of each test, one row for each step; None where none were stored."""
     shape = info.spaces.action.shape
     lengths = _lengths(table["actions"]) // int(np.prod(shape))

@@ -11,14 +11,13 @@ from filelock import FileLock, Timeout
 from pydantic import Field
 
 from policyfuzz_services.domain.errors import ConflictError, NotFoundError, SetupError
-from policyfuzz_services.domain.jobs.study import BASELINE, Repeats, StudySpec
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.spec import CampaignSpec, PolicySpec
 from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.jobs.study.models import BASELINE, Repeats, StudySpec
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.policies import PolicyFolder
-from policyfuzz_services.runtime.documents import read_document
-from policyfuzz_services.runtime.files import is_partial, write_atomically
+from policyfuzz_services.runtime.files import is_partial, read_document, write_atomically
 
 FORMAT = 1
 
@@ -164,7 +163,7 @@ class StudyDirectory:
             lock.release()
 
 
-def campaigns_in(path: Path) -> list[CampaignDirectory]:
+def find_campaigns(path: Path) -> list[CampaignDirectory]:
     """The one campaign, or those of a study that have begun."""
     study = StudyDirectory(path)
     places = [s.directory for s in study.slots()] if study.exists else [CampaignDirectory(path)]

@@ -2,12 +2,30 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.services import FileChunk
-from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS, number_in_series
+from policyfuzz_services.jobs.compare.models import RANKINGS
+from policyfuzz_services.jobs.envelope.models import ENVELOPES
+from policyfuzz_services.jobs.estimate.models import ESTIMATES
+from policyfuzz_services.jobs.signoff.models import VERDICTS
+from policyfuzz_services.jobs.triage.models import TRIAGES
+from policyfuzz_services.metrics.store.job_results import (
+    RESULT_FOLDERS,
+    ResultSeries,
+    number_in_series,
+)
 from policyfuzz_services.runtime.files import is_partial
+
+
+def series_for_file(file: Path) -> ResultSeries[Any] | None:
+    """Returns the series that a file's place and name belong to, if any."""
+    path = f"{file.parent.name}/{file.name}"
+    each: list[ResultSeries[Any]] = [ESTIMATES, ENVELOPES, RANKINGS, VERDICTS, TRIAGES]
+    return next((series for series in each if series.among([path])), None)
+
 
 _INDEXES = ("checkpoint.safetensors", "manifest.json", "study.json")
 
@@ -23,12 +41,12 @@ def artifact_files(campaign: Path) -> list[Path]:
     return sorted(file for file in files if file.is_file() and not is_partial(file))
 
 
-def in_reading_order(files: Iterable[Path]) -> list[Path]:
+def sort_for_reading(files: Iterable[Path]) -> list[Path]:
     """Checkpoints first: the segments that one commits stay as they are while more are added."""
     return sorted(files, key=lambda file: file.name not in _INDEXES)
 
 
-def in_writing_order(files: Iterable[Path]) -> list[Path]:
+def sort_for_writing(files: Iterable[Path]) -> list[Path]:
     """Returns reports before their tables, and any other file after those that it refers to."""
 
     def place(file: Path) -> tuple[bool | int, ...]:
@@ -38,14 +56,14 @@ def in_writing_order(files: Iterable[Path]) -> list[Path]:
     return sorted(files, key=place)
 
 
-def chunks_of(file: Path, name: str) -> Iterator[FileChunk]:
+def read_chunks(file: Path, name: str) -> Iterator[FileChunk]:
     with file.open("rb") as opened:
         yield FileChunk(path=name, data=opened.read(limits.CHUNK_BYTES))
         while data := opened.read(limits.CHUNK_BYTES):
             yield FileChunk(path=name, data=data)
 
 
-def relative_path(name: str) -> PurePosixPath:
+def check_relative_path(name: str) -> PurePosixPath:
     """Refuses a path from another machine that would lead out of its folder."""
     path = PurePosixPath(name)
     if not path.parts or path.is_absolute() or ".." in path.parts or set("\\:\0") & set(name):

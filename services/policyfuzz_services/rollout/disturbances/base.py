@@ -11,11 +11,10 @@ from xxhash import xxh3_64_intdigest
 
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Step, Substeps
-from policyfuzz_services.domain.hashing import mix
 from policyfuzz_services.domain.physics import Only, Physics
-from policyfuzz_services.domain.policy_noise import Noise
+from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
 from policyfuzz_services.domain.spaces import Spaces
-from policyfuzz_services.rollout.stages.stage import Stage
+from policyfuzz_services.rollout.pipeline import Stage
 
 FOREVER = 2**61
 
@@ -45,7 +44,7 @@ WINDOW = {
 
 
 @dataclass(kw_only=True)
-class Context(Stage):
+class BatchContext(Stage):
     """Shared by the stages of one batch. It is the first of them, and counts the steps."""
 
     spaces: Spaces
@@ -90,7 +89,7 @@ class Disturbance(Stage):
     def __init__(
         self,
         name: str,
-        context: Context,
+        context: BatchContext,
         values: Arrays,
         given: Sequence[str],
         text: Mapping[str, str],
@@ -101,7 +100,9 @@ class Disturbance(Stage):
         """A column over all the episodes for each parameter that is given or has a default."""
         self.given, self.text, self.only = given, text, only
         # By name and not by place or value, so that other disturbances leave its noise as it is.
-        self.noise = Noise(mix(np.bitwise_xor(context.seeds, xxh3_64_intdigest(name.encode()))))
+        self.noise = EpisodeNoise(
+            splitmix64(np.bitwise_xor(context.seeds, xxh3_64_intdigest(name.encode())))
+        )
         self.starts = values["at"]
         self.ends = self.starts + values.get("lasts", 1)
         self.is_constant = bool(((self.starts == 0) & (self.ends > context.horizon)).all())

@@ -7,7 +7,7 @@ import numpy as np
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.errors import too_large
+from policyfuzz_services.domain.errors import size_limit_error
 from policyfuzz_services.domain.spaces import TensorSpec
 from policyfuzz_services.rollout.disturbances.base import Parameter
 from policyfuzz_services.rollout.disturbances.elementwise import (
@@ -26,7 +26,9 @@ class _Earlier(Elementwise):
         shape = (len(self.starts), self.length, self.elements.size)
         if (size := shape[1] * shape[2] * self.elements.dtype.itemsize) > limits.DELAY_BYTES:
             remedy = "shorten it, or limit it with `only`"
-            raise too_large("For one episode it would hold", size, limits.DELAY_BYTES, remedy)
+            raise size_limit_error(
+                "For one episode it would hold", size, limits.DELAY_BYTES, remedy
+            )
         self.kept = np.zeros(shape, self.elements.dtype)
         self._starts_at_zero = self.noun == "action" and self.context.spaces.action.kind == "box"
 

@@ -5,9 +5,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from policyfuzz_services.domain.actions import Actions
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.spaces import ACTION_MASK, TensorSpec
+from policyfuzz_services.domain.spaces import ACTION_MASK, ActionDecoder, TensorSpec
 from policyfuzz_services.rollout.disturbances.base import Parameter
 from policyfuzz_services.rollout.disturbances.elementwise import (
     ActionDisturbance,
@@ -50,7 +49,7 @@ class ActionNoise(ActionDisturbance, _Noise):
     def prepare(self) -> None:
         super().prepare()
         spaces, self._masks = self.context.spaces, None
-        self._actions = Actions(spaces.action)
+        self._actions = ActionDecoder(spaces.action)
         if spaces.action_mask and self._actions.is_choice:
             self._masks = np.ones((len(self.starts), sum(spaces.action.choices)), bool)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.selection import selected
+from policyfuzz_services.domain.physics import select_indices
 from policyfuzz_services.domain.spaces import TensorSpec
 from policyfuzz_services.rollout.disturbances.base import Disturbance
 
@@ -75,7 +75,7 @@ class Elementwise(Disturbance):
 
     def _select(self, specs: Sequence[TensorSpec], groups: Mapping[str, Sequence[int]]) -> None:
         suits = np.repeat([self.takes(spec) for spec in specs], [spec.size for spec in specs])
-        indices = np.array(selected(self.only, len(suits), groups, f"{self.noun} element"))
+        indices = np.array(select_indices(self.only, len(suits), groups, f"{self.noun} element"))
         if not (suits[indices].all() if self.only else suits.any()):
             spaces = ", ".join(str(spec) for spec in specs if not self.takes(spec))
             raise SetupError(f"It has no meaning for {self.noun}s of {spaces}{self.advice()}.")

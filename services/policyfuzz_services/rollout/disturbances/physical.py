@@ -197,3 +197,6 @@ class Kick(Disturbance):
 
     def _velocity(self, row: int) -> Vector:
         return float(self.values["velocity_x"][row]), float(self.values["velocity_y"][row]), 0.0
+
+
+TERRAIN_KINDS = ("rough_ground", "steps")

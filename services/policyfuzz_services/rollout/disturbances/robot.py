@@ -13,8 +13,6 @@ from policyfuzz_services.rollout.disturbances.physical import (
     Values,
 )
 
-TERRAIN_KINDS = ("rough_ground", "steps")
-
 
 class Command(PhysicalDisturbance):
     parameters: ClassVar[Parameters] = {name: Parameter(is_circumstance=True) for name in COMMANDS}

@@ -1,21 +1,141 @@
-"""The client's side of a connection."""
+"""The client's side of a connection.
+
+gRPC has deadlines only for whole calls, so one thread cancels the streams that fall silent.
+
+Errors as gRPC status codes and back, so that local and remote services fail alike.
+"""
 
 import ipaddress
 import json
+import logging
+import math
 import os
 import queue
+import re
+import threading
+import time
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from contextlib import contextmanager
+from typing import Any, ClassVar, Generic, TypeVar
 
 import grpc
 
-from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.errors import SetupError, UnavailableError
-from policyfuzz_services.runtime.addresses import split_address
-from policyfuzz_services.runtime.logs import current_campaign
+from policyfuzz_services.domain import errors, limits
+from policyfuzz_services.domain.errors import OverloadedError, SetupError, UnavailableError
+from policyfuzz_services.domain.model import split_address
+from policyfuzz_services.runtime.logs import current_campaign, events
 from policyfuzz_services.runtime.rpc import quotas, security
-from policyfuzz_services.runtime.rpc.statuses import as_error
-from policyfuzz_services.runtime.rpc.watchdog import Alarm
+
+_ROUND_SECONDS = 0.25
+
+
+class Alarm:
+    """Calls `cancel` if it is still set when its time is up."""
+
+    _all: ClassVar["weakref.WeakSet[Alarm]"] = weakref.WeakSet()
+    _lock = threading.Lock()
+    _watchdog: threading.Thread | None = None
+
+    def __init__(self, cancel: Callable[[], object]) -> None:
+        self._cancel = cancel
+        self._deadline = math.inf
+        with Alarm._lock:
+            Alarm._all.add(self)
+            if Alarm._watchdog is None:
+                Alarm._watchdog = threading.Thread(target=Alarm._watch, daemon=True)
+                Alarm._watchdog.start()
+
+    def set(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+
+    def clear(self) -> None:
+        self._deadline = math.inf
+
+    @classmethod
+    def _watch(cls) -> None:
+        while True:
+            time.sleep(_ROUND_SECONDS)
+            with cls._lock:
+                late = [alarm for alarm in cls._all if alarm._deadline < time.monotonic()]
+            while late:
+                late.pop()._cancel()
+
+
+_CODES = {
+    errors.NotFoundError: grpc.StatusCode.NOT_FOUND,
+    errors.ConflictError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.LimitError: grpc.StatusCode.OUT_OF_RANGE,
+    errors.SetupError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.EpisodeError: grpc.StatusCode.ABORTED,
+    OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    errors.PolicyfuzzError: grpc.StatusCode.INTERNAL,
+}
+_ERRORS = {code: kind for kind, code in _CODES.items() if kind is not errors.PolicyfuzzError}
+_PASSING = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+# How gRPC says that something took the connection, and then did not speak as expected.
+_FAILED_GREETING = re.compile(r"last error.*(ssl|tls|socket closed|reset|end of)", re.IGNORECASE)
+# Details travel as a header, percent-encoded, and gRPC drops headers beyond 8 KiB.
+_DETAIL_BYTES = 2_000
+_OWN = "policyfuzz-error"
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def errors_as_status(context: grpc.ServicerContext, method: str) -> Iterator[None]:
+    """On a server: ends the call with the status that stands for an error."""
+    try:
+        yield
+    except grpc.RpcError:
+        # Reading a request raises this when the caller has gone, and then nobody is listening.
+        context.abort(grpc.StatusCode.CANCELLED, "The call was cancelled.")
+    except Exception as error:
+        code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
+        if code is None:
+            _log.exception("%s broke", method)
+        elif not isinstance(error, OverloadedError):
+            events.info("%s ended with %s: %r", method, code.name, f"{error!s:.300}")
+        detail = str(error) if code else f"The service broke: {errors.describe(error)}."
+        context.set_trailing_metadata(((_OWN, "1"),))
+        cut = detail.encode(errors="replace")[:_DETAIL_BYTES].decode(errors="ignore")
+        context.abort(code or grpc.StatusCode.INTERNAL, cut)
+
+
+@contextmanager
+def status_as_error(peer: str) -> Iterator[None]:
+    """On a client: raises the error that a status stands for. `peer` names the other side."""
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise _error(error, peer) from error
+
+
+def _error(status: grpc.RpcError, peer: str) -> errors.PolicyfuzzError:
+    code, detail = status.code(), status.details() or ""
+    is_own = any(entry[0] == _OWN for entry in status.trailing_metadata() or ())  # type: ignore[index]
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        return errors.SetupError(
+            f"The token for {peer} is missing or wrong; set {security.TOKEN} to the server's."
+        )
+    if code == grpc.StatusCode.UNAVAILABLE and not is_own:
+        advice = "check the address, and that it is running"
+        if _FAILED_GREETING.search(detail):
+            advice = f"set {security.AUTHORITY} to its authority if it uses TLS, and only then"
+        return errors.UnavailableError(f"Cannot reach {peer}; {advice}.")
+    if code in _PASSING and not is_own:
+        return errors.UnavailableError(f"There was no answer in time from {peer}.")
+    if code == grpc.StatusCode.UNIMPLEMENTED:
+        return errors.SetupError(
+            f"What answers is not {peer}, or is a release without this call, as for jobs; "
+            "check the address, or upgrade the server."
+        )
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED and not is_own:
+        kind = errors.LimitError if "larger than max" in detail else errors.UnavailableError
+        return kind(f"The call to {peer} was refused: {detail}.")
+    return _ERRORS.get(code, errors.InfrastructureError)(detail)
+
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -77,7 +197,7 @@ class Connection:
 
     def call(self, method: Callable[..., Any], request: Any, seconds: float = CALL_SECONDS) -> Any:
         """Makes a call with one response; `request` is an iterator if the method takes a stream."""
-        with as_error(self.peer):
+        with status_as_error(self.peer):
             return method(request, timeout=seconds, metadata=self.metadata())
 
     def responses(
@@ -109,7 +229,7 @@ def _target(address: str) -> str:
     return f"ipv4:{listed}"
 
 
-class Stream(Generic[Request, Response]):
+class BidirectionalStream(Generic[Request, Response]):
     """A bidirectional call with a deadline for each response. For one thread at a time."""
 
     def __init__(
@@ -168,7 +288,7 @@ class _Reader(Generic[Response]):
     def next(self, seconds: float) -> Response | None:
         self._alarm.set(seconds)
         try:
-            with as_error(self.peer):
+            with status_as_error(self.peer):
                 return next(self.call, None)
         finally:
             self._alarm.clear()

@@ -1,9 +1,15 @@
-"""Python records as protobuf messages and back, matched by field name."""
+"""Python records as protobuf messages and back, matched by field name.
+
+Bulk data that a client sends in several messages.
+
+A stream that broke off can look to a server like one that ended, so its size is stated first.
+"""
 
 import functools
+import itertools
 import json
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -14,9 +20,9 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from policyfuzz_protos.v1 import common_pb2
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.model import explain
-from policyfuzz_services.domain.text import encodable, storable
+from policyfuzz_services.domain.errors import LimitError, SetupError
+from policyfuzz_services.domain.model import explain_validation_error
+from policyfuzz_services.domain.text import clean_message, escape_surrogates
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
@@ -50,11 +56,13 @@ def unpack(kind: type[T], message: Message) -> T:
     try:
         record: T = adapter.validate_python(_value(message, message.DESCRIPTOR.name))
     except ValidationError as error:
-        raise SetupError(f"{message.DESCRIPTOR.name}: {explain(error, kind)}") from error
+        raise SetupError(
+            f"{message.DESCRIPTOR.name}: {explain_validation_error(error, kind)}"
+        ) from error
     return record
 
 
-def array(tensor: common_pb2.Tensor, name: str) -> Array:
+def tensor_to_array(tensor: common_pb2.Tensor, name: str) -> Array:
     """The result is read-only."""
     dtype, shape, data = _DTYPES.get(tensor.dtype), tuple(tensor.shape), tensor.data
     if dtype is None:
@@ -67,11 +75,11 @@ def array(tensor: common_pb2.Tensor, name: str) -> Array:
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def arrays(tensors: Mapping[str, common_pb2.Tensor]) -> Arrays:
-    return {name: array(tensors[name], name) for name in sorted(tensors)}
+def tensors_to_arrays(tensors: Mapping[str, common_pb2.Tensor]) -> Arrays:
+    return {name: tensor_to_array(tensors[name], name) for name in sorted(tensors)}
 
 
-def chunks(data: bytes) -> Iterator[bytes]:
+def split_into_chunks(data: bytes) -> Iterator[bytes]:
     """Yields at least one."""
     for start in range(0, len(data) or 1, limits.CHUNK_BYTES):
         yield data[start : start + limits.CHUNK_BYTES]
@@ -130,7 +138,7 @@ def _fill_field(message: Any, field: FieldDescriptor, item: Any) -> None:
     elif _is_map(field):
         for key, entry in item.items():
             if isinstance(entry, str):
-                target[key] = encodable(entry)
+                target[key] = escape_surrogates(entry)
             elif isinstance(entry, int | float) and not isinstance(target[key], Message):
                 target[key] = entry
             else:
@@ -143,7 +151,7 @@ def _fill_field(message: Any, field: FieldDescriptor, item: Any) -> None:
     elif field.enum_type is not None:
         setattr(message, field.name, _prefix(field.enum_type) + item.upper())
     elif field.type == field.TYPE_STRING:
-        fit = storable if field.name in _MESSAGES else encodable
+        fit = clean_message if field.name in _MESSAGES else escape_surrogates
         if isinstance(target, str):
             setattr(message, field.name, fit(item))
         else:
@@ -156,7 +164,7 @@ def _fill_field(message: Any, field: FieldDescriptor, item: Any) -> None:
 
 def _value(value: Any, name: str) -> Any:
     if isinstance(value, common_pb2.Tensor):
-        return array(value, name)
+        return tensor_to_array(value, name)
     if isinstance(value, common_pb2.Json):
         try:
             return json.loads(value.text)
@@ -184,3 +192,37 @@ def _value(value: Any, name: str) -> Any:
         name, is_false = marker.removesuffix(_IS_FALSE), fields.pop(marker)
         fields[name] = fields[name] or (False if is_false else None)
     return fields
+
+
+def bundle_messages(kind: type[M], bundle: bytes) -> Iterator[M]:
+    make: Any = kind
+    yield make(size=len(bundle))
+    yield from (make(data=chunk) for chunk in split_into_chunks(bundle))
+
+
+def receive_bundle(requests: Iterator[Any]) -> bytes:
+    if (head := next(requests, None)) is None:
+        raise SetupError("The upload is empty.")
+    parts = (request.data for request in itertools.chain([head], requests))
+    return join_parts(parts, head.size if head.HasField("size") else None, limits.BUNDLE_BYTES)
+
+
+def join_parts(parts: Iterable[bytes], stated: int | None, most_bytes: int) -> bytes:
+    check_upload_size(most_bytes, stated or 0)
+    kept, size = [], 0
+    for part in parts:
+        check_upload_size(most_bytes, size := size + len(part))
+        kept.append(part)
+    if stated is not None:
+        check_stream_complete(size, stated, "bytes")
+    return b"".join(kept)
+
+
+def check_upload_size(most_bytes: int, size: int) -> None:
+    if size > most_bytes:
+        raise LimitError(f"The upload is over the limit of {most_bytes // limits.MIB} MiB.")
+
+
+def check_stream_complete(came: int, stated: int, unit: str) -> None:
+    if came != stated:
+        raise SetupError(f"The stream brought {came} {unit}, but announced {stated}.")

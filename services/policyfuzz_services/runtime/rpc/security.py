@@ -10,7 +10,7 @@ from pathlib import Path
 import grpc
 
 from policyfuzz_services.domain.errors import SetupError, describe
-from policyfuzz_services.runtime.addresses import split_address
+from policyfuzz_services.domain.model import split_address
 
 TOKEN = "POLICYFUZZ_TOKEN"
 CERTIFICATE, KEY, AUTHORITY = "POLICYFUZZ_TLS_CERT", "POLICYFUZZ_TLS_KEY", "POLICYFUZZ_TLS_CA"

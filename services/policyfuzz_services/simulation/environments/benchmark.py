@@ -7,8 +7,9 @@ from pydantic import JsonValue
 
 from policyfuzz_services.domain.environment import Episodes
 from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.physics import Physics
-from policyfuzz_services.domain.spaces import InputSpace, Spaces
+from policyfuzz_services.domain.spaces import Spaces
 from policyfuzz_services.domain.spec import EnvironmentSpec
 
 PUBLISHED_SETTINGS: dict[str, dict[str, JsonValue]] = {
@@ -18,7 +19,7 @@ PUBLISHED_SETTINGS: dict[str, dict[str, JsonValue]] = {
 }
 
 
-def refuse_changes(spec: EnvironmentSpec, gymnasium_id: str) -> None:
+def refuse_gymnasium_settings(spec: EnvironmentSpec, gymnasium_id: str) -> None:
     for key in ("arguments", "crash", "wrappers", "descriptor"):
         if getattr(spec, key):
             raise SetupError(
@@ -58,13 +59,13 @@ def with_ranges(
     return space.replace(coordinates=list(coordinates.values()))
 
 
-def drawn_stock(
+def start_drawn_episode(
     stock: Any, reset: Callable[[], Any], spaces: Spaces, prepare: Callable[[Physics], None]
 ) -> Episodes:
     """Gymnasium's own environment draws an episode, since it takes the same course."""
     from policyfuzz_services.simulation.environments.gymnasium import episodes, physics, states
 
-    prepare(physics.physics_of(stock))
+    prepare(physics.make_physics(stock))
     return episodes.GymnasiumEpisodes(
-        [stock], [reset()], spaces, states.States(spaces), episodes.Stepper()
+        [stock], [reset()], spaces, states.StateEncoder(spaces), episodes.Stepper()
     )

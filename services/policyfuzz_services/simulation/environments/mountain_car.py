@@ -8,20 +8,15 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, Step
 from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.physics import Physics, Undo
 from policyfuzz_services.domain.records import Cases, Outcome, Trajectories
-from policyfuzz_services.domain.spaces import (
-    OBSERVATION,
-    Coordinate,
-    InputSpace,
-    Spaces,
-    TensorSpec,
-)
+from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, TensorSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.simulation.environments.benchmark import (
     PUBLISHED_SETTINGS,
-    drawn_stock,
-    refuse_changes,
+    refuse_gymnasium_settings,
+    start_drawn_episode,
     with_ranges,
 )
 
@@ -49,7 +44,7 @@ class MountainCar(Environment):
     assumed_step_seconds = 1 / 30
 
     def __init__(self, spec: EnvironmentSpec) -> None:
-        refuse_changes(spec, "MountainCar-v0")
+        refuse_gymnasium_settings(spec, "MountainCar-v0")
         widest = {"position": (LEFT_WALL, RIGHT_WALL), "velocity": (-TOP_SPEED, TOP_SPEED)}
         self.info = EnvironmentInfo(
             input_space=with_ranges(_INPUTS, spec, widest),
@@ -72,7 +67,7 @@ class MountainCar(Environment):
         )
 
     def start(self, cases: Cases) -> Episodes:
-        return _Cars(cases.inputs, self.info.horizon)
+        return _CarEpisodes(cases.inputs, self.info.horizon)
 
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
@@ -82,11 +77,11 @@ class MountainCar(Environment):
 
             stock = MountainCarEnv(render_mode="rgb_array")
             stock.state = cases.inputs[0].copy()
-            return drawn_stock(stock, lambda: (stock.state, {}), _SPACES, prepare)
+            return start_drawn_episode(stock, lambda: (stock.state, {}), _SPACES, prepare)
         constants = np.tile(list(_CONSTANTS.values()), (len(cases), 1))
         for own in constants:
-            prepare(_Constants(own))
-        return _Cars(cases.inputs, self.info.horizon, constants)
+            prepare(_CarPhysics(own))
+        return _CarEpisodes(cases.inputs, self.info.horizon, constants)
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
         """The final position and velocity."""
@@ -94,7 +89,7 @@ class MountainCar(Environment):
         return np.asarray(trajectories.states[last_rows], dtype=np.float64)
 
 
-class _Constants(Physics):
+class _CarPhysics(Physics):
     """Those of one car, under their names in Gymnasium."""
 
     def __init__(self, values: Array) -> None:
@@ -116,12 +111,14 @@ class _Constants(Physics):
         return list(_CONSTANTS).index(path)
 
 
-class _Cars(Episodes):
+class _CarEpisodes(Episodes):
     def __init__(self, inputs: Array, horizon: int, constants: Array | None = None) -> None:
         count, self._constants = len(inputs), constants
         self._positions, self._velocities = inputs.T.copy()
         self._steps_left = np.full(count, horizon)
-        self.first = _step(self._positions, self._velocities, 0.0, np.zeros(count, dtype=np.int8))
+        self.first = _make_step(
+            self._positions, self._velocities, 0.0, np.zeros(count, dtype=np.int8)
+        )
 
     def step(self, rows: Array, actions: Array) -> Step:
         # The order of the float64 operations is Gymnasium's, so the results are equal bit for bit.
@@ -140,10 +137,10 @@ class _Cars(Episodes):
         outcomes = np.zeros(len(rows), dtype=np.int8)
         outcomes[timed_out] = Outcome.CRASH
         outcomes[at_goal & (timed_out | (velocity >= 0))] = Outcome.PASS
-        return _step(position, velocity, -1.0, outcomes)
+        return _make_step(position, velocity, -1.0, outcomes)
 
 
-def _step(position: Array, velocity: Array, reward: float, outcomes: Array) -> Step:
+def _make_step(position: Array, velocity: Array, reward: float, outcomes: Array) -> Step:
     states = np.empty((len(position), 2), dtype=np.float32)
     states[:, 0], states[:, 1] = position, velocity
     return Step(

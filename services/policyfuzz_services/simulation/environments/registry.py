@@ -1,15 +1,24 @@
-"""Builds the environment that a spec names."""
+"""Builds the environment that a spec names.
 
-from collections.abc import Callable
+Tests whether a plug-in environment has taken up what its spec declares.
+"""
+
+from collections.abc import Callable, Iterator
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.environment import Environment
-from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError, describe, too_large
+from policyfuzz_services.domain.errors import (
+    PolicyfuzzError,
+    SetupError,
+    describe,
+    size_limit_error,
+)
+from policyfuzz_services.domain.notices.environments import PLUGIN_SETTING_UNCONFIRMED
 from policyfuzz_services.domain.robot import QUADRUPED, ROBOT
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.domain.times import horizon_of
-from policyfuzz_services.runtime.code import CodeAccess
-from policyfuzz_services.runtime.plugins import find, registered
+from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.domain.times import horizon_in_steps
+from policyfuzz_services.runtime.user_code import CodeAccess, find_plugin, list_plugins
 
 _GROUP = "policyfuzz.environments"
 _BUILT_IN = {
@@ -27,7 +36,7 @@ def is_built_in(name: str) -> bool:
 
 
 def is_registered(name: str) -> bool:
-    return find(name, _GROUP, _BUILT_IN) is not None
+    return find_plugin(name, _GROUP, _BUILT_IN) is not None
 
 
 def make_environment(
@@ -37,12 +46,12 @@ def make_environment(
     try:
         is_timed = spec.horizon_seconds and not (spec.horizon or spec.is_robot)
         # With one step at first, to learn how long that takes.
-        environment = _make(spec.replace(horizon=1) if is_timed else spec, code, fetch)
+        environment = _make_by_name(spec.replace(horizon=1) if is_timed else spec, code, fetch)
         if is_timed and spec.horizon_seconds:
-            horizon = horizon_of(
+            horizon = horizon_in_steps(
                 spec.horizon_seconds, spec.step_seconds or environment.step_seconds
             )
-            environment = _make(spec := spec.replace(horizon=horizon), code, fetch)
+            environment = _make_by_name(spec := spec.replace(horizon=horizon), code, fetch)
         if spec.has_scenario or environment.info.requirements:
             from policyfuzz_services.rollout.scenario import Scenario
 
@@ -58,22 +67,40 @@ def make_environment(
             f"One episode of {spec.name!r} would record",
             environment.info.trajectory_bytes,
         )
-        raise too_large(subject, size, limits.BATCH_BYTES, "set a shorter horizon")
+        raise size_limit_error(subject, size, limits.BATCH_BYTES, "set a shorter horizon")
     return environment
 
 
-def _make(spec: EnvironmentSpec, code: CodeAccess, fetch: Fetch | None) -> Environment:
+def _make_by_name(spec: EnvironmentSpec, code: CodeAccess, fetch: Fetch | None) -> Environment:
     # Late, so that the vectorised benchmarks start without importing Gymnasium or MuJoCo.
     if spec.is_robot:
-        from policyfuzz_services.simulation.environments.robot.loading import load_robot
+        from policyfuzz_services.simulation.environments.robot import load_robot
 
         return load_robot(spec, code, fetch)
-    if entry := find(spec.name, _GROUP, _BUILT_IN):
+    if entry := find_plugin(spec.name, _GROUP, _BUILT_IN):
         environment: Environment = entry.load()(spec)
         return environment
     from policyfuzz_services.simulation.environments.gymnasium.environment import (
         GymnasiumEnvironment,
     )
 
-    others = [*registered(_GROUP, _BUILT_IN), ROBOT, QUADRUPED]
+    others = [*list_plugins(_GROUP, _BUILT_IN), ROBOT, QUADRUPED]
     return GymnasiumEnvironment(spec, code, other_names=others)
+
+
+def examine_plugin(spec: EnvironmentSpec, environment: Environment) -> Iterator[Finding]:
+    info = environment.info
+    ranges = {c.name: (c.low, c.high) for c in info.input_space.coordinates}
+    ignored = ["the horizon"] if spec.horizon not in (None, info.horizon) else []
+    ignored += [
+        f"the input {name!r}"
+        for name, stated in spec.inputs.items()
+        if name not in ranges or (stated.range and tuple(stated.range) != ranges[name])
+    ]
+    if ignored:
+        detail = f"The plug-in {spec.name!r} ignores {' and '.join(ignored)}, which you have set."
+        yield Finding(name="declarations", passed=False, detail=detail)
+    is_applied = environment.rules is not None and environment.rules.crash == spec.crash
+    stated_keys = {"crash": spec.crash and not is_applied, "wrappers": spec.wrappers}
+    for key in (key for key, is_stated in stated_keys.items() if is_stated):
+        yield Finding.of(key, PLUGIN_SETTING_UNCONFIRMED(env=spec.name, key=key))

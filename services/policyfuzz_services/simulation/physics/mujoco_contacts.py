@@ -1,11 +1,20 @@
-"""Finds which geoms of a MuJoCo model can touch, and how far down each one reaches."""
+"""Finds which geoms of a MuJoCo model can touch, and how far down each one reaches.
 
+Reads and changes the friction of contacts, which MuJoCo mixes from that of two geoms.
+
+A contact takes the friction of the geom with the higher priority, or else by default the larger
+one. So a change to one side alone is often masked by the other.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import mujoco
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import SetupError
 
 UP = np.array([0.0, 0.0, 1.0])
 
@@ -48,7 +57,7 @@ def all_pairs(model: Any) -> Array:
     return np.concatenate([implicit_pairs(model), explicit], axis=1)
 
 
-def bottoms(model: Any, data: Any, geoms: Array, up: Array = UP) -> Array:
+def geom_bottoms(model: Any, data: Any, geoms: Array, up: Array = UP) -> Array:
     """Returns the least coordinate along `up` of each of the geoms."""
     found = []
     for geom in geoms:
@@ -69,3 +78,163 @@ def bottoms(model: Any, data: Any, geoms: Array, up: Array = UP) -> Array:
             reach = size[0]
         found.append(data.geom_xpos[geom] @ up - reach)
     return np.array(found)
+
+
+ArrayChange = tuple[Array, Any, Callable[[Any], Any]]
+"""An array, an index into it, and a function from the old value to the new."""
+
+_MIXING_RULES = (np.maximum, lambda one, other: np.sqrt(one * other), np.minimum)
+_MIXED_FIELDS = ("geom_priority", "geom_condim", "geom_friction", "geom_solref", "geom_solimp")
+_SOLE_HEIGHT = 0.005
+"""Geoms that end within so many metres of the lowest are feet."""
+
+
+class ContactFriction:
+    """The contacts that a model can make. Its methods take an episode's own copy of the model."""
+
+    def __init__(self, layout: Any, standing: Any, floor: int | None = None) -> None:
+        """`standing` is data with the start pose, and `floor` the geom beneath it, if known."""
+        self._layout, self._ground = layout, is_ground(layout)
+        self._pairs = moving, other = all_pairs(layout)
+        self._implicit = self._pairs[:, : len(moving) - layout.npair]
+        geoms, places = np.unique(moving, return_inverse=True)
+        heights = geom_bottoms(layout, standing, geoms)[places]
+        on_ground = self._ground[other]
+        on_floor = is_plane(layout)[other] if floor is None else other == floor
+        heights -= heights.min(initial=np.inf, where=on_ground) if on_ground.any() else 0
+        self._of_feet = on_ground & (heights < _SOLE_HEIGHT)
+        self._is_robot = floor is not None
+        # The pairs in the order in which a standing robot is likely to make them.
+        self._order = np.lexsort((heights, ~on_floor, ~on_ground))
+
+    def nominal(self, model: Any, geoms: Array | None) -> float:
+        """Returns the friction of the feet on the floor, or of the likeliest contact of `geoms`."""
+        moving, other = self._implicit
+        priorities, dimensions = model.geom_priority, model.geom_condim
+        implicit = _mix_by_priority(np.maximum, dimensions, priorities, moving, other)
+        has_friction = np.concatenate([implicit, model.pair_dim]) > 1
+        if geoms is not None:
+            has_friction &= np.isin(self._pairs, geoms).any(axis=0)
+        elif self._is_robot:
+            has_friction &= self._of_feet
+        if not has_friction.any():
+            raise SetupError(
+                "It would do nothing: it acts on no contact with friction, which needs a condim of "
+                "3 or more."
+            )
+        if overrides_friction(self._layout):
+            return float(model.opt.o_friction[0])
+        frictions = self._frictions(model.geom_friction[:, 0], priorities)
+        likeliest = self._order[has_friction[self._order]][0]
+        return float(np.concatenate([frictions, model.pair_friction[:, 0]])[likeliest])
+
+    def changes(self, model: Any, change: Callable[[Any], Any], geoms: Array) -> list[ArrayChange]:
+        """Returns what changes the friction of the contacts of `geoms`, and of no others.
+
+        The ways tried are to change those geoms, to change also all that they touch, and to give
+        them priority. The first that gets the most contacts right is taken.
+        """
+        if overrides_friction(self._layout):
+            raise SetupError("The model overrides all contacts' friction, so it takes no `only`.")
+        own, priorities = model.geom_friction[:, 0].copy(), model.geom_priority.copy()
+        before = self._frictions(own, priorities)
+        is_meant = np.isin(self._implicit, geoms).any(axis=0)
+        due = np.where(is_meant, change(before), before)
+
+        def mistakes(frictions: Array, priorities: Array) -> tuple[int, int]:
+            is_wrong = np.abs(self._frictions(frictions, priorities) - due) > 1e-9
+            return int((is_wrong & self._of_feet[: len(due)]).sum()), int(is_wrong.sum())
+
+        ways: list[tuple[tuple[int, int], list[ArrayChange]]] = []
+        for changed in (geoms, np.union1d(geoms, self._implicit[:, is_meant])):
+            frictions = own.copy()
+            frictions[changed] = change(own[changed])
+            changes: list[ArrayChange] = [(model.geom_friction, (changed, 0), change)]
+            ways.append((mistakes(frictions, priorities), changes))
+        if all(any(count) for count, _ in ways):
+            leaders, pairs = self._likeliest_pairs(geoms)
+            own[leaders] = due[pairs]
+            priorities[leaders] = priorities.max() + 1 + self._ground[leaders]
+            changes = self._with_priority(model, leaders, pairs, own, priorities)
+            ways.append((mistakes(own, priorities), changes))
+        (wrong_feet, _), changes = min(ways, key=lambda way: way[0])
+        if wrong_feet:
+            raise SetupError(
+                "These geoms' contacts differ in friction, so MuJoCo cannot scale just them; give "
+                "a `value`, or leave out `only`."
+            )
+        explicit = np.isin(self._pairs[:, len(due) :], geoms).any(axis=0)
+        return [*changes, (model.pair_friction, (explicit, slice(2)), change)]
+
+    def _frictions(self, frictions: Array, priorities: Array) -> Array:
+        rule = _MIXING_RULES[getattr(self._layout.opt, "fricmix", 0)]
+        return _mix_by_priority(rule, frictions, priorities, *self._implicit)
+
+    def _likeliest_pairs(self, geoms: Array) -> tuple[Array, Array]:
+        """Returns those of the geoms that are in an implicit pair, and the likeliest of each."""
+        order = self._order[self._order < self._implicit.shape[1]]
+        found, first = np.unique(self._implicit[:, order].T, return_index=True)
+        is_meant = np.isin(found, geoms)
+        return found[is_meant], order[first[is_meant] // 2]
+
+    def _with_priority(
+        self, model: Any, leaders: Array, pairs: Array, frictions: Array, priorities: Array
+    ) -> list[ArrayChange]:
+        """A geom with priority also decides a contact's softness, so it takes the mixed one."""
+        names = [*_MIXED_FIELDS, *(["geom_solmix"] if hasattr(self._layout, "geom_solmix") else [])]
+        fields = {name: getattr(model, name)[self._implicit[:, pairs].T] for name in names}
+        # The sliding friction is set below, and would only defeat the cache.
+        fields["geom_friction"][..., 0] = 1
+        rules = tuple(getattr(self._layout.opt, name, None) for name in ("fricmix", "solmix"))
+        mixed = [
+            _mixed_contact_parameters(
+                tuple((name, each[row].tobytes()) for name, each in fields.items()), rules
+            )
+            for row in range(len(pairs))
+        ]
+        dimensions, others, solrefs, solimps = map(np.array, zip(*mixed, strict=True))
+        return [
+            (model.geom_priority, leaders, lambda _: priorities[leaders]),
+            (model.geom_condim, leaders, lambda _: dimensions),
+            (model.geom_friction, leaders, lambda _: np.column_stack([frictions[leaders], others])),
+            (model.geom_solref, leaders, lambda _: solrefs),
+            (model.geom_solimp, leaders, lambda _: solimps),
+        ]
+
+
+def overrides_friction(model: Any) -> bool:
+    """Whether all contacts take their friction from the model's options."""
+    return bool(model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_OVERRIDE.value)
+
+
+def _mix_by_priority(
+    rule: Any, values: Array, priorities: Array, one: Array, other: Array
+) -> Array:
+    leader = np.where(priorities[one] > priorities[other], one, other)
+    is_tie = priorities[one] == priorities[other]
+    return np.where(is_tie, rule(values[one], values[other]), values[leader])
+
+
+@functools.lru_cache(maxsize=64)
+def _mixed_contact_parameters(
+    fields: tuple[tuple[str, bytes], ...], rules: tuple[int | None, ...]
+) -> tuple[int, Array, Array, Array]:
+    """Returns the condim, the torsional and rolling friction, solref and solimp of two geoms.
+
+    MuJoCo itself is asked, since its rules for mixing them differ between versions.
+    """
+    model = mujoco.MjModel.from_xml_string(
+        '<mujoco><size memory="64K"/><worldbody><geom size="1"/>'
+        '<body pos="0 0 1"><freejoint/><geom size="1"/></body></worldbody></mujoco>'
+    )
+    for name, values in fields:
+        field = getattr(model, name)
+        field[:] = np.frombuffer(values, field.dtype).reshape(field.shape)
+    for name, rule in zip(("fricmix", "solmix"), rules, strict=True):
+        if rule is not None:
+            setattr(model.opt, name, rule)
+    data = mujoco.MjData(model)
+    mujoco.mj_kinematics(model, data)
+    mujoco.mj_collision(model, data)
+    contact = data.contact[0]
+    return contact.dim, contact.friction[2:4].copy(), contact.solref.copy(), contact.solimp.copy()

@@ -46,7 +46,7 @@ def refuse_warnings(rows: Array, counts: Array) -> None:
             raise UnstableError(message, rows[warned[:, column]].tolist())
 
 
-def refuse_speeds(rows: Array, velocities: Array) -> None:
+def refuse_diverging_speeds(rows: Array, velocities: Array) -> None:
     """Raises `UnstableError` for speeds that no machine reaches.
 
     A simulation that diverges may topple its robot some steps before MuJoCo warns.

@@ -1,4 +1,7 @@
-"""Disturbances of the lander and the walker. Their world has x to the right and y up."""
+"""Disturbances of the lander and the walker. Their world has x to the right and y up.
+
+Disturbances of Gymnasium's lander and walker, whose worlds are Box2D's.
+"""
 
 import math
 import statistics
@@ -9,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from policyfuzz_services.domain.errors import SetupError, suggest
-from policyfuzz_services.domain.physics import Only, Physics, Undo, Vector
-from policyfuzz_services.domain.selection import selected
+from policyfuzz_services.domain.physics import Only, Physics, Undo, Vector, select_indices
+from policyfuzz_services.simulation.physics.attributes import AttributePhysics
 
 GROUND = "ground"
 WALKER_BODIES = ("hull", "thigh_1", "shin_1", "thigh_2", "shin_2")
@@ -46,13 +49,13 @@ class PlanarPhysics(Physics, ABC):
                 self._add_velocity(body, kick)
 
     def push(self, body: str | None, force: Vector) -> Undo:
-        pushed, planar = self._known(body), _planar(force, "force")
+        pushed, planar = self._known(body), _to_planar(force, "force")
         return self._on_each_step(lambda: self._add_force(pushed, planar))
 
     def kick(self, velocity: Vector, after_reset: bool) -> None:
         # A reset ends with a step of the world.
         if any(velocity):
-            self._kicks.append(_planar(velocity, "velocity"))
+            self._kicks.append(_to_planar(velocity, "velocity"))
 
     def friction(self, only: Only = ()) -> float:
         body = self._touching(only)[-1]
@@ -76,13 +79,15 @@ class PlanarPhysics(Physics, ABC):
         return lambda: put(float)
 
     def change_mass(self, body: str | None, add: float, scale: float, shift: Vector) -> Undo:
-        changed, offset = self._known(body), _planar(shift, "shift")
+        changed, offset = self._known(body), _to_planar(shift, "shift")
         own = self._mass(changed)
         mass, centre = float(np.float32(own.mass * scale + add)), own.centre + offset
         if mass <= 0:
             raise SetupError(f"It would leave no mass; the body has {own.mass:.3g} kg.")
-        about_centre = own.inertia - own.mass * _squared(own.centre)
-        self._set_mass(changed, Mass(mass, centre, about_centre * scale + mass * _squared(centre)))
+        about_centre = own.inertia - own.mass * _squared_length(own.centre)
+        self._set_mass(
+            changed, Mass(mass, centre, about_centre * scale + mass * _squared_length(centre))
+        )
         return lambda: self._set_mass(changed, own)
 
     def tilt_gravity(self, angle: float, heading: float) -> Undo:
@@ -96,7 +101,9 @@ class PlanarPhysics(Physics, ABC):
     def _touching(self, only: Only) -> Sequence[str]:
         """Returns the bodies whose contacts `only` selects. Every contact is with the ground."""
         parts = [*self.bodies, GROUND]
-        indices = selected(only, len(parts), {name: [i] for i, name in enumerate(parts)}, "body")
+        indices = select_indices(
+            only, len(parts), {name: [i] for i, name in enumerate(parts)}, "body"
+        )
         names = {parts[index] for index in indices}
         return [body for body in self.bodies if names & {body, GROUND}]
 
@@ -106,7 +113,7 @@ class PlanarPhysics(Physics, ABC):
 
     def _weaken_joints(self, only: Only, weaken: Callable[[int], None]) -> Undo:
         """For the walker, whose action sets each joint's torque anew."""
-        joints = selected(only, len(WALKER_JOINTS), WALKER_JOINTS, "joint")
+        joints = select_indices(only, len(WALKER_JOINTS), WALKER_JOINTS, "joint")
 
         def weaken_all() -> None:
             for joint in joints:
@@ -149,13 +156,96 @@ class PlanarPhysics(Physics, ABC):
     def _set_gravity(self, gravity: complex) -> None: ...
 
 
-def _squared(vector: complex) -> float:
+def _squared_length(vector: complex) -> float:
     """In float32, as the simulators have it."""
     x, y = np.float32(vector.real), np.float32(vector.imag)
     return float(x * x + y * y)
 
 
-def _planar(vector: Vector, name: str) -> complex:
+def _to_planar(vector: Vector, name: str) -> complex:
     if vector[2]:
         raise SetupError(f"This world is flat, with y up, so it takes no {name}_z.")
     return complex(*vector[:2])
+
+
+class Box2DPhysics(PlanarPhysics, AttributePhysics):
+    def __init__(self, root: Any, unshare: Callable[[Any], Any] = lambda own: own) -> None:
+        PlanarPhysics.__init__(self)
+        AttributePhysics.__init__(self, root, unshare)
+
+    @abstractmethod
+    def _base(self) -> Any: ...
+
+    def _body(self, name: str) -> Any:
+        return (self._base(), *self.root.legs)[self.bodies.index(name)]
+
+    def _fixtures(self, part: str) -> list[Any]:
+        if part != GROUND:
+            return list(self._body(part).fixtures)
+        static = (body for body in self.root.world.bodies if not body.mass)
+        return [fixture for body in static for fixture in body.fixtures]
+
+    def _add_force(self, body: str, force: complex) -> None:
+        self._body(body).ApplyForceToCenter((force.real, force.imag), True)
+
+    def _add_velocity(self, body: str, velocity: complex) -> None:
+        new = complex(*self._body(body).linearVelocity) + velocity
+        self._body(body).linearVelocity = (new.real, new.imag)
+
+    def _frictions(self, part: str) -> list[float]:
+        return [fixture.friction for fixture in self._fixtures(part)]
+
+    def _set_frictions(self, part: str, frictions: list[float]) -> None:
+        for fixture, friction in zip(self._fixtures(part), frictions, strict=True):
+            fixture.friction = friction
+        # A contact keeps the friction that its fixtures had when it began.
+        for contact in self.root.world.contacts:
+            contact.ResetFriction()
+
+    def _mass(self, body: str) -> Mass:
+        own = self._body(body).massData
+        return Mass(own.mass, complex(*own.center), own.I)
+
+    def _set_mass(self, body: str, mass: Mass) -> None:
+        new = self._body(body).massData
+        new.mass, new.center, new.I = mass.mass, (mass.centre.real, mass.centre.imag), mass.inertia
+        self._body(body).massData = new
+
+    def _gravity(self) -> complex:
+        return complex(*self.root.world.gravity)
+
+    def _set_gravity(self, gravity: complex) -> None:
+        self.root.world.gravity = (gravity.real, gravity.imag)
+
+
+class WalkerPhysics(Box2DPhysics):
+    bodies = WALKER_BODIES
+
+    def _base(self) -> Any:
+        return self.root.hull
+
+    def scale_motors(self, scale: float, only: Only) -> Undo:
+        def weaken(index: int) -> None:
+            joint = self.root.joints[index]
+            joint.maxMotorTorque = joint.GetMaxMotorTorque() * scale
+
+        return self._weaken_joints(only, weaken)
+
+
+class LanderPhysics(Box2DPhysics):
+    bodies = ("lander", "leg_1", "leg_2")
+
+    def _base(self) -> Any:
+        return self.root.lander
+
+    def scale_motors(self, scale: float, only: Only) -> Undo:
+        if only:
+            raise SetupError("The lander's engines can be scaled only together; leave out `only`.")
+        lander = self.root.lander
+        own = lander.ApplyLinearImpulse
+
+        def fire(impulse: Any, *where: Any) -> None:
+            own((impulse[0] * scale, impulse[1] * scale), *where)
+
+        vars(lander)["ApplyLinearImpulse"] = fire
+        return lambda: vars(lander).update(ApplyLinearImpulse=own)

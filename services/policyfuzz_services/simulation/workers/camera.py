@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.environment import Footage, Shots
+from policyfuzz_services.domain.environment import Footage, FrameSelection
 from policyfuzz_services.domain.errors import (
     CannotDrawError,
     EpisodeError,
@@ -18,10 +18,10 @@ from policyfuzz_services.domain.errors import (
     SetupError,
 )
 from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.services import run_task
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.domain.tasks import complete
 from policyfuzz_services.simulation.workers.worker import Deadline, Worker, WorkerSetup
-from policyfuzz_services.simulation.workers.worker_program import Profile
+from policyfuzz_services.simulation.workers.worker_program import EnvironmentProfile
 
 # pygame needs neither a screen nor a sound card for this.
 _HEADLESS = {
@@ -42,7 +42,12 @@ class Camera:
         self._films = threading.Semaphore(limits.FILMS)
 
     def film(
-        self, env: EnvironmentSpec, case: Cases, actions: Array, shots: Shots, profile: Profile
+        self,
+        env: EnvironmentSpec,
+        case: Cases,
+        actions: Array,
+        shots: FrameSelection,
+        profile: EnvironmentProfile,
     ) -> Footage:
         for back_end in self._back_ends if profile.uses_mujoco else [None]:
             variables = {"MUJOCO_GL": back_end} if back_end else {}
@@ -72,11 +77,11 @@ class Camera:
             raise OverloadedError(f"{limits.FILMS} films are being made already; try again later.")
         try:
             with closing(Worker(self._setup, _HEADLESS | variables)) as worker:
-                complete(worker.call(deadline, "film", env, *film))
-                yield (picture := complete(worker.call(deadline, "next_picture")))
+                run_task(worker.call(deadline, "film", env, *film))
+                yield (picture := run_task(worker.call(deadline, "next_picture")))
                 while picture is not None:
                     yield picture
-                    picture = complete(worker.call(deadline, "next_picture"))
+                    picture = run_task(worker.call(deadline, "next_picture"))
         finally:
             self._films.release()
 

@@ -12,16 +12,21 @@ from cachetools import LRUCache
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Footage, Shots, Step
+from policyfuzz_services.domain.environment import (
+    EnvironmentInfo,
+    Episodes,
+    Footage,
+    FrameSelection,
+    Step,
+)
 from policyfuzz_services.domain.errors import OverloadedError, PolicyfuzzError, UnavailableError
 from policyfuzz_services.domain.records import Cases, Results
-from policyfuzz_services.domain.services import Rollout
+from policyfuzz_services.domain.services import Rollout, Task, run_task
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
-from policyfuzz_services.domain.tasks import Task, complete
 from policyfuzz_services.simulation.environments.registry import is_built_in
-from policyfuzz_services.simulation.failures import isolating_in_fresh_workers
-from policyfuzz_services.simulation.service import LocalSimulation, check_count
+from policyfuzz_services.simulation.error_isolation import run_in_fresh_workers
+from policyfuzz_services.simulation.service import LocalSimulation, check_batch_size
 from policyfuzz_services.simulation.workers.camera import Camera
 from policyfuzz_services.simulation.workers.worker import (
     POLL_SECONDS,
@@ -29,7 +34,7 @@ from policyfuzz_services.simulation.workers.worker import (
     Worker,
     WorkerSetup,
 )
-from policyfuzz_services.simulation.workers.worker_program import Profile
+from policyfuzz_services.simulation.workers.worker_program import EnvironmentProfile
 
 _CLOSING = Deadline(10.0, "", "")
 _LOADING = Deadline(300.0, "Loading --load-env hung.", "Loading --load-env killed its process")
@@ -46,28 +51,28 @@ class PooledSimulation:
     def __init__(self, factory: Callable[[], LocalSimulation], size: int) -> None:
         setup = WorkerSetup.of(factory)
         self._here = factory()
-        self._workers = _Workers(setup, size)
+        self._workers = _WorkerPool(setup, size)
         self._camera = Camera(setup)
         self._rollouts = threading.Semaphore(size)
         self._other_calls = threading.Semaphore(limits.SPARE_WORKERS)
         # The single owner of the plug-ins' external simulators.
-        self._owner, self._owners_turn = _Workers(setup, 1, eager=False), threading.Semaphore()
-        self._profiles: LRUCache[str, Profile] = LRUCache(64)
+        self._owner, self._owners_turn = _WorkerPool(setup, 1, eager=False), threading.Semaphore()
+        self._profiles: LRUCache[str, EnvironmentProfile] = LRUCache(64)
         self._findings: LRUCache[tuple[str, bool], list[Finding]] = LRUCache(64)
         self._lock = threading.Lock()
 
     def load_environments(self) -> list[str]:
         """Returns the names of the operator's own environments, or raises why they do not load."""
         with self._spare(external=False) as worker:
-            return list(complete(worker.call(_LOADING, "load_environments")))
+            return list(run_task(worker.call(_LOADING, "load_environments")))
 
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
-        return complete(self._described(env))
+        return run_task(self._described(env))
 
     def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
         if self._is_safe_here(env):
             return self._here.examine(env, afterwards)
-        key = (_key(env), afterwards)
+        key = (_cache_key(env), afterwards)
         with self._lock:
             findings = self._findings.get(key)
         if findings is None:
@@ -83,10 +88,10 @@ class PooledSimulation:
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
         if self._is_safe_here(env):
             return self._here.sample(env, count, seed)
-        profile = complete(self._profile(env))
+        profile = run_task(self._profile(env))
         if not profile.samples_its_space:
             return np.asarray(self._call(env, Deadline.for_making(env), "sample", env, count, seed))
-        check_count(count, profile.info)
+        check_batch_size(count, profile.info)
         return profile.info.input_space.sample(count, np.random.default_rng(seed))
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
@@ -94,7 +99,7 @@ class PooledSimulation:
             return self._here.reset(env, cases)
         with ExitStack() as held:
             worker = held.enter_context(self._spare(self.describe(env).external))
-            complete(worker.call(Deadline.for_making(env), "make", env))
+            run_task(worker.call(Deadline.for_making(env), "make", env))
             episodes = _WorkerEpisodes(worker, env, cases)
             episodes.held = held.pop_all()
         return episodes
@@ -108,19 +113,21 @@ class PooledSimulation:
             yield None
         try:
             with (self._owner if info.external else self._workers).one() as worker:
-                return (yield from isolating_in_fresh_workers(_Attempts(worker), rollout, info))
+                return (yield from run_in_fresh_workers(_RolloutWorker(worker), rollout, info))
         finally:
             turn.release()
 
-    def film(self, env: EnvironmentSpec, case: Cases, actions: Array, shots: Shots) -> Footage:
+    def film(
+        self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
+    ) -> Footage:
         if not is_built_in(env.name) or not self.describe(env).external:
-            return self._camera.film(env, case, actions, shots, complete(self._profile(env)))
+            return self._camera.film(env, case, actions, shots, run_task(self._profile(env)))
         return self._here.film(env, case, actions, shots)
 
     def close(self) -> None:
         for worker in self._owner.idle():
             with suppress(PolicyfuzzError):
-                complete(worker.call(_CLOSING, "close"))
+                run_task(worker.call(_CLOSING, "close"))
         self._owner.close()
         self._workers.close()
         self._here.close()
@@ -138,8 +145,8 @@ class PooledSimulation:
             return self._here.describe(env)
         return (yield from self._profile(env)).info
 
-    def _profile(self, env: EnvironmentSpec) -> Task[Profile]:
-        key = _key(env)
+    def _profile(self, env: EnvironmentSpec) -> Task[EnvironmentProfile]:
+        key = _cache_key(env)
         with self._lock:
             profile = self._profiles.get(key)
         if profile is None:
@@ -151,8 +158,8 @@ class PooledSimulation:
 
     def _call(self, env: EnvironmentSpec, deadline: Deadline, method: str, *arguments: Any) -> Any:
         with self._spare(self.describe(env).external) as worker:
-            complete(worker.call(Deadline.for_making(env), "make", env))
-            return complete(worker.call(deadline, method, *arguments))
+            run_task(worker.call(Deadline.for_making(env), "make", env))
+            return run_task(worker.call(deadline, method, *arguments))
 
     @contextmanager
     def _spare(self, external: bool) -> Iterator[Worker]:
@@ -170,11 +177,11 @@ class PooledSimulation:
             turn.release()
 
 
-def _key(env: EnvironmentSpec) -> str:
+def _cache_key(env: EnvironmentSpec) -> str:
     return env.replace(one_at_a_time=False).model_dump_json()
 
 
-class _Workers:
+class _WorkerPool:
     """Starts a worker whenever none is idle, and keeps up to `size` idle ones."""
 
     def __init__(self, setup: WorkerSetup, size: int, eager: bool = True) -> None:
@@ -211,7 +218,7 @@ class _Workers:
                 worker.close()
 
 
-class _Attempts:
+class _RolloutWorker:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
@@ -252,10 +259,10 @@ class _WorkerEpisodes(Episodes):
     def close(self) -> None:
         with self.held, suppress(PolicyfuzzError):
             if self._worker.is_alive:
-                complete(self._worker.call(self._deadline, "end_episodes"))
+                run_task(self._worker.call(self._deadline, "end_episodes"))
                 self._worker.note_episodes()
 
     def _exchange(self, method: str, *arguments: Any) -> Step:
-        reply: tuple[Step, Arrays] = complete(self._worker.call(self._deadline, method, *arguments))
+        reply: tuple[Step, Arrays] = run_task(self._worker.call(self._deadline, method, *arguments))
         step, self._extras = reply
         return step

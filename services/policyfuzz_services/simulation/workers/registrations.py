@@ -68,7 +68,7 @@ def install() -> None:
             sent.failures[env_id] = describe(error)
             sent.final.discard(env_id)
     for env_id, cause in sent.failures.items():
-        registry[env_id] = registration.EnvSpec(env_id, _refusal(env_id, cause))
+        registry[env_id] = registration.EnvSpec(env_id, _refusing_factory(env_id, cause))
 
 
 class _Registry(dict[str, Any]):
@@ -87,7 +87,7 @@ class _Registry(dict[str, Any]):
             super().__setitem__(env_id, spec)
 
 
-def _refusal(env_id: str, cause: str) -> Any:
+def _refusing_factory(env_id: str, cause: str) -> Any:
     def refuse(**_: Any) -> None:
         raise SetupError(
             f"The environment {env_id!r} cannot be sent to the workers ({cause}); define it in a "

@@ -19,9 +19,9 @@ from policyfuzz_services.domain.errors import (
     SetupError,
     describe,
 )
+from policyfuzz_services.domain.services import Task
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.domain.tasks import Task
-from policyfuzz_services.runtime.child import Child, Program
+from policyfuzz_services.runtime.child import ChildProcess, ChildProgram
 from policyfuzz_services.runtime.logs import current_campaign
 from policyfuzz_services.simulation.environments.registry import is_built_in
 from policyfuzz_services.simulation.service import LocalSimulation
@@ -30,8 +30,8 @@ from policyfuzz_services.simulation.workers import registrations, worker_program
 POLL_SECONDS = 0.1
 _BOOT_SECONDS = 300.0
 # Making an environment includes the imports of its module.
-_LEAST_MAKING_SECONDS, _MAKING_FACTOR = 20.0, 5
-_LEAST_GROWTH = 256 * limits.MIB
+_MIN_MAKING_SECONDS, _MAKING_FACTOR = 20.0, 5
+_MIN_MEMORY_GROWTH = 256 * limits.MIB
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
@@ -39,7 +39,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 class WorkerSetup:
     """What each worker starts from: this process's context, as it was when this was made."""
 
-    program: Program
+    program: ChildProgram
     first_message: tuple[int, bytes, registrations.Registrations]
 
     @classmethod
@@ -53,7 +53,9 @@ class WorkerSetup:
             ) from error
         log_level = logging.getLogger("policyfuzz_services").getEffectiveLevel()
         return cls(
-            program=Program(module=worker_program.__name__, variables=os.environ | _ONE_THREAD),
+            program=ChildProgram(
+                module=worker_program.__name__, variables=os.environ | _ONE_THREAD
+            ),
             first_message=(log_level, pickled, registrations.collect()),
         )
 
@@ -77,7 +79,7 @@ class Deadline:
 
     @classmethod
     def for_making(cls, env: EnvironmentSpec) -> "Deadline":
-        seconds = max(_LEAST_MAKING_SECONDS, _MAKING_FACTOR * env.step_timeout)
+        seconds = max(_MIN_MAKING_SECONDS, _MAKING_FACTOR * env.step_timeout)
         if is_built_in(env.name):
             seconds = max(seconds, _BOOT_SECONDS)
         return cls(
@@ -132,7 +134,7 @@ class Worker:
         """Replaces a process that has grown well beyond its size after its first episodes."""
         memory = self._child.memory
         usual = self._usual_memory = self._usual_memory or memory
-        if memory > usual + max(_LEAST_GROWTH, usual // 2):
+        if memory > usual + max(_MIN_MEMORY_GROWTH, usual // 2):
             self.restart()
 
     def restart(self) -> None:
@@ -144,7 +146,7 @@ class Worker:
 
     def _start(self) -> None:
         try:
-            self._child = Child(self._program)
+            self._child = ChildProcess(self._program)
         except OSError as error:
             raise InfrastructureError(f"A worker process could not start ({error}).") from error
         self._is_ready = False

@@ -14,21 +14,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.environment import (
-    EnvironmentInfo,
-    Episodes,
-    Shots,
-    Step,
-)
+from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, FrameSelection, Step
 from policyfuzz_services.domain.errors import EpisodeError, PolicyfuzzError, SetupError, describe
 from policyfuzz_services.domain.records import Cases, Prefixes, Results
-from policyfuzz_services.domain.services import Rollout
+from policyfuzz_services.domain.services import Rollout, run_task, throttle_heartbeats
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
-from policyfuzz_services.domain.tasks import complete, throttled
 from policyfuzz_services.runtime.child_program import Pipes, pipes_to_parent
 from policyfuzz_services.runtime.logs import current_campaign
-from policyfuzz_services.runtime.user_errors import as_episode_error
+from policyfuzz_services.runtime.user_code import as_episode_error
 from policyfuzz_services.simulation.service import LocalSimulation
 from policyfuzz_services.simulation.workers import registrations
 
@@ -37,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Profile:
+class EnvironmentProfile:
     """What the parent needs to know of an environment that it never makes itself."""
 
     info: EnvironmentInfo
@@ -60,9 +54,9 @@ class Host:
     def load_environments(self) -> list[str]:
         return self._simulation.load_environments()
 
-    def profile(self, env: EnvironmentSpec) -> Profile:
+    def profile(self, env: EnvironmentSpec) -> EnvironmentProfile:
         environment = self._simulation.environment(env)
-        return Profile(
+        return EnvironmentProfile(
             info=environment.info,
             samples_its_space=environment.samples_its_space,
             frames_per_second=environment.frames_per_second,
@@ -76,8 +70,8 @@ class Host:
         return self._simulation.sample(env, count, seed)
 
     def rollout(self, rollout: Rollout, isolate: bool) -> Results:
-        task = throttled(self._simulation.rollout(rollout, isolate), HEARTBEAT_SECONDS)
-        return complete(task, self._judge, on_heartbeat=lambda: self._pipes.send(None))
+        task = throttle_heartbeats(self._simulation.rollout(rollout, isolate), HEARTBEAT_SECONDS)
+        return run_task(task, self._judge, on_heartbeat=lambda: self._pipes.send(None))
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> tuple[Step, Arrays]:
         self._episodes = self._simulation.reset(env, cases)
@@ -89,7 +83,9 @@ class Host:
     def end_episodes(self) -> None:
         self._episodes.close()
 
-    def film(self, env: EnvironmentSpec, case: Cases, actions: Array, shots: Shots) -> None:
+    def film(
+        self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
+    ) -> None:
         self._pictures = self._simulation.film(env, case, actions, shots).pictures
 
     def next_picture(self) -> Array | None:
@@ -135,10 +131,10 @@ def _serve(pipes: Pipes) -> None:
     while True:
         campaign, method, arguments = pipes.receive()
         current_campaign.set(campaign)
-        pipes.send(_reply(functools.partial(getattr(host, method), *arguments)))
+        pipes.send(_call_for_reply(functools.partial(getattr(host, method), *arguments)))
 
 
-def _reply(call: Callable[[], Any]) -> tuple[bool, Any]:
+def _call_for_reply(call: Callable[[], Any]) -> tuple[bool, Any]:
     try:
         with as_episode_error():
             return False, call()

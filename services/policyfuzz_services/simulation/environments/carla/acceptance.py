@@ -10,9 +10,8 @@ from policyfuzz_services.domain.errors import InfrastructureError
 from policyfuzz_services.domain.notices.environments import ACTORS_UNCHECKED
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.simulation.environments.carla import scenes
-from policyfuzz_services.simulation.environments.carla.episode import Episode
+from policyfuzz_services.simulation.environments.carla.episode import CarlaArguments, Episode
 from policyfuzz_services.simulation.environments.carla.servers import CALL_SECONDS, Server, Servers
-from policyfuzz_services.simulation.environments.carla.trip import Rules
 
 # The study kept routes of 40 to 70 m; its planner cuts the ends a little differently.
 _SHORTEST, _LONGEST = 30.0, 80.0
@@ -88,7 +87,7 @@ def _collision(server: Server, routes: dict[tuple[int, int], Array]) -> Finding:
     scene = scenes.Scene(
         start=start, target=target, weather=scenes.WEATHERS[0], ego=ego, npcs=[[x, y, *ego[2:]]]
     )
-    with closing(Episode(server, Rules(), _RAMMING_STEPS, CALL_SECONDS)) as episode:
+    with closing(Episode(server, CarlaArguments(), _RAMMING_STEPS, CALL_SECONDS)) as episode:
         episode.begin(scene, seed=0, moving=False)
         step = episode.first
         while not step.outcomes.any():

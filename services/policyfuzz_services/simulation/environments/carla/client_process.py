@@ -9,12 +9,12 @@ from policyfuzz_services.domain.errors import (
     InfrastructureError,
     PolicyfuzzError,
 )
-from policyfuzz_services.runtime.child import Child, Program
+from policyfuzz_services.runtime.child import ChildProcess, ChildProgram
 
 _LEAVING_SECONDS = 10.0
 
 
-class ClientProcess(Child):
+class ClientProcess(ChildProcess):
     """For one thread at a time. A call that fails kills it, since its state is then unknown."""
 
     def __init__(
@@ -24,9 +24,9 @@ class ClientProcess(Child):
         refusal: type[PolicyfuzzError] = InfrastructureError,
         **how: Any,
     ) -> None:
-        """`name` starts the sentences about its failures. `how` is as for `Program`."""
+        """`name` starts the sentences about its failures. `how` is as for `ChildProgram`."""
         self._name, self._refusal = name, refusal
-        program = Program(
+        program = ChildProgram(
             module=f"{__package__}.client.{module}",
             search_path=(),
             is_quiet=True,

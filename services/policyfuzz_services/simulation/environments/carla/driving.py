@@ -1,8 +1,15 @@
-"""What a driving policy sees and does."""
+"""What a driving policy sees and does.
+
+A rule-based driver for CARLA: pure pursuit of the route, slowing for bends and for traffic.
+"""
 
 import math
 
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.model import Model, Positive, Real
 from policyfuzz_services.domain.spaces import Spaces, TensorSpec
 
 FRAME, SPEED, ROUTE, VEHICLES = "frame", "speed", "route", "vehicles"
@@ -31,3 +38,57 @@ SPACES = Spaces(
 def require_driving(spaces: Spaces) -> None:
     if spaces != SPACES:
         raise SetupError(f"The policy drives in 'carla' only, and this environment has {spaces}.")
+
+
+# Of the benchmark's car, in metres and radians.
+_WHEELBASE, _FULL_LOCK = 2.85, math.radians(70)
+_HOLDING_THROTTLE = 0.4
+
+
+class Driver(Model):
+    """A driving style, in metres and seconds."""
+
+    cruise: Positive
+    cornering: Positive
+    """The sideways acceleration that it accepts."""
+    braking: Positive
+    """The deceleration that it counts on."""
+    gap: Positive
+    """From its own centre to that of a vehicle that it stops for."""
+    berth: Positive
+    """How near to the route a vehicle's centre must come to be in the way."""
+    foresight: Real
+    """How far ahead in time it follows the motion of others."""
+
+    def __call__(self, seen: Arrays) -> list[float]:
+        route, speed = seen[ROUTE], float(seen[SPEED][0])
+        legs = np.diff(route, axis=0, prepend=0)
+        along = np.cumsum(np.linalg.norm(legs, axis=1))
+        wanted = min(
+            self.cruise,
+            self._for_bends(legs[1:], along[1:-1]),
+            self._for_traffic(route, along, seen[VEHICLES]),
+        )
+        push = (wanted - speed) / 2 + (_HOLDING_THROTTLE if wanted else -1)
+        return [_steer(route, along, speed), min(max(push, 0), 1), min(max(-push, 0), 1)]
+
+    def _for_bends(self, legs: Array, along: Array) -> float:
+        turns = np.abs(np.diff(np.unwrap(np.arctan2(legs[:, 1], legs[:, 0]))))
+        radii = np.linalg.norm(legs[1:], axis=1) / np.maximum(turns, 1e-6)
+        return math.sqrt((self.cornering * radii + 2 * self.braking * along).min())
+
+    def _for_traffic(self, route: Array, along: Array, vehicles: Array) -> float:
+        ahead = vehicles[(vehicles[:, 4] > 0) & (vehicles[:, 0] > 0)]
+        moments = np.linspace(0, self.foresight, 5)[:, None, None]
+        places = ahead[:, :2] + moments * ahead[:, 2:4]
+        near = np.linalg.norm(places[:, :, None] - route, axis=-1) < self.berth
+        room = np.where(near.any(axis=0), along, np.inf).min(axis=1) - self.gap
+        leaving = np.maximum(ahead[:, 2], 0)
+        squares = np.maximum(leaving**2 + 2 * self.braking * room, 0)
+        return math.sqrt(squares.min(initial=np.inf))
+
+
+def _steer(route: Array, along: Array, speed: float) -> float:
+    reach = 3 + 0.4 * speed
+    x, y = (np.interp(reach, along, route[:, axis]) for axis in (0, 1))
+    return math.atan2(2 * _WHEELBASE * y, x * x + y * y) / _FULL_LOCK

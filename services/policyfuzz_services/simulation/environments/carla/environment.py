@@ -10,14 +10,19 @@ from pydantic import JsonValue
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Environment, EnvironmentInfo
-from policyfuzz_services.domain.errors import InfrastructureError, SetupError, missing_extra
+from policyfuzz_services.domain.errors import InfrastructureError, SetupError, missing_extra_error
 from policyfuzz_services.domain.records import Cases, Trajectories
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.simulation.environments.carla import acceptance, driving, scenes
-from policyfuzz_services.simulation.environments.carla.episode import EXTRAS, Episode
+from policyfuzz_services.simulation.environments.carla.episode import (
+    EXTRAS,
+    STATE_SIZE,
+    VELOCITY,
+    CarlaArguments,
+    Episode,
+)
 from policyfuzz_services.simulation.environments.carla.servers import Server, named_servers
-from policyfuzz_services.simulation.environments.carla.trip import STATE_SIZE, VELOCITY, Rules
 
 HORIZON = 200
 _WINDOW = 33
@@ -46,10 +51,10 @@ class Carla(Environment):
         for key in ("inputs", "crash", "wrappers", "descriptor"):
             if getattr(spec, key):
                 raise SetupError(f"The benchmark 'carla' takes no {key!r}; leave that out.")
-        self._rules = Rules.parse(spec.arguments, "The arguments of 'carla'")
+        self._rules = CarlaArguments.parse(spec.arguments, "The arguments of 'carla'")
         self._step_seconds = spec.step_timeout
         if importlib.util.find_spec("carla") is None:
-            raise missing_extra("The benchmark 'carla'", "carla")
+            raise missing_extra_error("The benchmark 'carla'", "carla")
         horizon = spec.horizon or HORIZON
         self.info = EnvironmentInfo(
             input_space=scenes.INPUTS,

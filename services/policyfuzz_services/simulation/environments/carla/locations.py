@@ -7,7 +7,7 @@ cannot point it at a host or at code. Whoever starts the process sets them in it
 import os
 from pathlib import Path
 
-from policyfuzz_services.runtime.addresses import split_address
+from policyfuzz_services.domain.model import split_address
 
 CARLA, PCLA = "POLICYFUZZ_CARLA", "POLICYFUZZ_PCLA"
 DEFAULT_CARLA = "127.0.0.1:2000"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.spaces import Coordinate, InputSpace
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 
 SPAWN_POINTS, NPCS = 255, 30
 WEATHERS = ["ClearNoon", "WetNoon", "HardRainNoon", "ClearSunset"]

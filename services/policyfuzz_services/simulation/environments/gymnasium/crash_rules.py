@@ -1,11 +1,20 @@
-"""The crash rules of well-known environments, and what is known about how they end."""
+"""The crash rules of well-known environments, and what is known about how they end.
+
+How far the episodes of a standard task stayed from the bounds at which it terminates.
+"""
+
+import math
+from typing import Any
 
 import gymnasium
+import numpy as np
 
-from policyfuzz_services.domain.crash_rule import CrashRule
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.failures import CrashRule
+from policyfuzz_services.domain.records import Trajectories
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.simulation.environments.gymnasium.factory import Env, family
+from policyfuzz_services.simulation.environments.gymnasium.factory import Env, task_name
 
 _ENDS_ON_FAILURE = (
     "CartPole",
@@ -37,7 +46,7 @@ _RULES = {
 _NEVER_TERMINATE = ("Pendulum", "HalfCheetah", "Swimmer", "Reacher", "Pusher", "HumanoidStandup")
 
 
-def known_rule(family: str) -> CrashRule | None:
+def default_crash_rule(family: str) -> CrashRule | None:
     return _RULES.get(family)
 
 
@@ -47,12 +56,12 @@ def never_terminates(env: Env) -> bool:
     while type(layer).__module__.startswith("gymnasium."):
         if not isinstance(layer, gymnasium.Wrapper):
             is_lenient = not getattr(layer, "_terminate_when_unhealthy", True)
-            return is_lenient or family(env) in _NEVER_TERMINATE
+            return is_lenient or task_name(env) in _NEVER_TERMINATE
         layer = layer.env
     return False
 
 
-def reward_wrapper(env: Env) -> str:
+def find_reward_wrapper(env: Env) -> str:
     """Returns the name of a wrapper that is known to change the rewards, or else nothing."""
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, gymnasium.RewardWrapper | gymnasium.wrappers.NormalizeReward):
@@ -61,7 +70,7 @@ def reward_wrapper(env: Env) -> str:
     return ""
 
 
-def rule_in_force(spec: EnvironmentSpec, known: CrashRule | None) -> CrashRule:
+def effective_crash_rule(spec: EnvironmentSpec, known: CrashRule | None) -> CrashRule:
     """Returns the declared rule together with the known one."""
     name = spec.name
     rule = spec.crash.added_to(known) if spec.crash else known or CrashRule.model_construct()
@@ -78,3 +87,50 @@ def rule_in_force(spec: EnvironmentSpec, known: CrashRule | None) -> CrashRule:
             "truncated, info)"
         )
     return rule
+
+
+_KEEP_OBSERVATIONS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Monitor")
+
+
+class TerminationBounds:
+    """It is false if none are known."""
+
+    def __init__(self, env: Env) -> None:
+        bounds = _termination_bounds(env) if _has_unchanged_observation(env) else {}
+        self._indices = list(bounds)
+        self._low, self._high = np.array(list(bounds.values()), float).reshape(-1, 2).T
+
+    def __bool__(self) -> bool:
+        return bool(self._indices)
+
+    def distances(self, trajectories: Trajectories) -> Array:
+        values = trajectories.states[:, self._indices]
+        distances = np.minimum(values - self._low, self._high - values).min(axis=1)
+        # No bound applies to the reset.
+        distances[trajectories.starts[trajectories.lengths > 1]] = math.inf
+        return np.asarray(np.minimum.reduceat(distances, trajectories.starts))
+
+
+def _termination_bounds(env: Env) -> dict[int, tuple[float, float]]:
+    core: Any = env.unwrapped
+    name = task_name(env) if type(core).__module__.startswith("gymnasium.") else ""
+    if name == "CartPole":
+        x, angle = core.x_threshold, core.theta_threshold_radians
+        return {0: (-x, x), 2: (-angle, angle)}
+    if name == "InvertedPendulum":
+        return {1: (-0.2, 0.2)}
+    if name not in ("Hopper", "Walker2d", "Ant", "Humanoid") or not core._terminate_when_unhealthy:
+        return {}
+    shows_position = not core._exclude_current_positions_from_observation
+    if name in ("Ant", "Humanoid"):
+        return {2 * shows_position: core._healthy_z_range}
+    height = int(shows_position)
+    return {height: core._healthy_z_range, height + 1: core._healthy_angle_range}
+
+
+def _has_unchanged_observation(env: Env) -> bool:
+    while isinstance(env, gymnasium.Wrapper):
+        if type(env).__name__ not in _KEEP_OBSERVATIONS:
+            return False
+        env = env.env
+    return True

@@ -1,4 +1,7 @@
-"""A Gymnasium environment as an `Environment`: one new instance for each episode."""
+"""A Gymnasium environment as an `Environment`: one new instance for each episode.
+
+Finds how much simulated time one step of a Gymnasium environment takes.
+"""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -10,53 +13,60 @@ import numpy as np
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Rules
+from policyfuzz_services.domain.environment import EndingRules, Environment, EnvironmentInfo
 from policyfuzz_services.domain.errors import (
     CannotDrawError,
     EpisodeError,
     LimitError,
+    RestartError,
     SetupError,
 )
-from policyfuzz_services.domain.gym_spaces import from_gymnasium
+from policyfuzz_services.domain.gym_compat import spaces_from_gymnasium
 from policyfuzz_services.domain.notices.environments import HORIZON_NOT_REACHED
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Trajectories
+from policyfuzz_services.domain.spaces import Spaces, idle_action
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
-from policyfuzz_services.runtime.code import CodeAccess
-from policyfuzz_services.runtime.user_errors import as_episode_error
-from policyfuzz_services.simulation.environments.gymnasium import api
+from policyfuzz_services.runtime.user_code import CodeAccess, as_episode_error
+from policyfuzz_services.simulation.environments.gymnasium import episodes as api
 from policyfuzz_services.simulation.environments.gymnasium.crash_rules import (
-    known_rule,
+    TerminationBounds,
+    default_crash_rule,
+    effective_crash_rule,
+    find_reward_wrapper,
     never_terminates,
-    reward_wrapper,
-    rule_in_force,
 )
-from policyfuzz_services.simulation.environments.gymnasium.declarations import examine_rule
 from policyfuzz_services.simulation.environments.gymnasium.episodes import (
     GymnasiumEpisodes,
+    PenalisedEpisodes,
     Stepper,
-)
-from policyfuzz_services.simulation.environments.gymnasium.factory import Env, family, find_factory
-from policyfuzz_services.simulation.environments.gymnasium.generators import examine_generators
-from policyfuzz_services.simulation.environments.gymnasium.inputs import Inputs, Start
-from policyfuzz_services.simulation.environments.gymnasium.penalties import PenalisedEpisodes
-from policyfuzz_services.simulation.environments.gymnasium.physics import (
-    action_groups,
-    follow_with_camera,
-    physics_of,
-)
-from policyfuzz_services.simulation.environments.gymnasium.sharing import SharedObjects
-from policyfuzz_services.simulation.environments.gymnasium.stale_inputs import (
-    examine_first_observation,
-)
-from policyfuzz_services.simulation.environments.gymnasium.states import States
-from policyfuzz_services.simulation.environments.gymnasium.step_time import step_seconds
-from policyfuzz_services.simulation.environments.gymnasium.termination import TerminationBounds
-from policyfuzz_services.simulation.environments.gymnasium.time_limits import (
     TimeLimitedEpisodes,
     time_limit,
 )
+from policyfuzz_services.simulation.environments.gymnasium.factory import (
+    Env,
+    find_factory,
+    task_name,
+)
+from policyfuzz_services.simulation.environments.gymnasium.inputs import (
+    DeclaredInputs,
+    EpisodeStart,
+)
+from policyfuzz_services.simulation.environments.gymnasium.physics import (
+    action_groups,
+    box2d_physics_class,
+    follow_with_camera,
+    make_physics,
+    uses_mujoco,
+)
+from policyfuzz_services.simulation.environments.gymnasium.preflight import (
+    examine_crash_rule,
+    examine_first_observation,
+    examine_generators,
+)
+from policyfuzz_services.simulation.environments.gymnasium.shared_objects import SharedObjects
+from policyfuzz_services.simulation.environments.gymnasium.states import StateEncoder
 from policyfuzz_services.simulation.shared_state import UserCode
 
 
@@ -68,20 +78,20 @@ class GymnasiumEnvironment(Environment):
         self._factory = find_factory(spec, code, other_names)
         self._wrappers = [(code.load(w.name), w.arguments) for w in spec.wrappers]
         self._descriptor = code.load(spec.descriptor) if spec.descriptor else None
-        self._inputs = Inputs(spec.inputs)
+        self._inputs = DeclaredInputs(spec.inputs)
         self._stepper = Stepper()
         self._shared = SharedObjects()
         some_input = self._inputs.space.sample(1, np.random.default_rng(0))[0]
         with self._make(start := self._inputs.start(some_input, 0)) as env:
             masked = env.has_wrapper_attr("action_masks")
-            spaces = from_gymnasium(env.observation_space, env.action_space, masked)
+            spaces = spaces_from_gymnasium(env.observation_space, env.action_space, masked)
             self._own_limit = time_limit(env)
-            horizon = _horizon(spec, self._own_limit)
-            usual = known_rule(family(env))
-            self._reward_wrapper = reward_wrapper(env) if usual and usual.reads_rewards else ""
+            horizon = _resolve_horizon(spec, self._own_limit)
+            usual = default_crash_rule(task_name(env))
+            self._reward_wrapper = find_reward_wrapper(env) if usual and usual.reads_rewards else ""
             if self._reward_wrapper and spec.crash:
                 usual = None
-            rule = rule_in_force(spec, usual)
+            rule = effective_crash_rule(spec, usual)
             self._bounds = TerminationBounds(env) if rule.terminated else None
             is_by_termination = (spec.crash or rule).is_termination_alone
             self._cannot_crash = is_by_termination and never_terminates(env)
@@ -89,15 +99,15 @@ class GymnasiumEnvironment(Environment):
             if frame_rate := env.metadata.get("render_fps"):
                 self.assumed_step_seconds = 1 / frame_rate
             if spec.has_scenario or spec.horizon_seconds:
-                self.step_seconds = step_seconds(env, spaces, start)
+                self.step_seconds = _measure_step_seconds(env, spaces, start)
                 self.action_groups = action_groups(env)
-            self.code = [self._factory, *map(type, _layers(env))]
+            self.code = [self._factory, *map(type, _wrapper_layers(env))]
         self._watched = UserCode(self.code)
         function = code.load(rule.function) if rule.function else None
-        self.rules = Rules(horizon=horizon, crash=rule, function=function, usual=usual)
+        self.rules = EndingRules(horizon=horizon, crash=rule, function=function, usual=usual)
         has_penalty = usual and usual.last_reward_below is not None
         self._episodes_type = PenalisedEpisodes if has_penalty else TimeLimitedEpisodes
-        self._states = States(spaces)
+        self._states = StateEncoder(spaces)
         size = len(self._states.low)
         self.info = EnvironmentInfo(
             input_space=self._inputs.space,
@@ -115,11 +125,11 @@ class GymnasiumEnvironment(Environment):
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
     ) -> GymnasiumEpisodes:
-        def make(start: Start) -> Env:
+        def make(start: EpisodeStart) -> Env:
             env = self._make_drawing(start) if drawn else self._make(start)
             if drawn and not any("camera" in key for key in self._spec.arguments):
                 follow_with_camera(env.unwrapped)
-            prepare(physics_of(env.unwrapped, self._shared))
+            prepare(make_physics(env.unwrapped, self._shared))
             return env
 
         return self._start(cases, make)
@@ -131,7 +141,7 @@ class GymnasiumEnvironment(Environment):
             each.append(returns - threshold)
         return np.min(each, axis=0) if each else None
 
-    def _start(self, cases: Cases, make: Callable[[Start], Env]) -> GymnasiumEpisodes:
+    def _start(self, cases: Cases, make: Callable[[EpisodeStart], Env]) -> GymnasiumEpisodes:
         # After each reset, since the next one may put back what it changed.
         is_watched, shares_state = len(cases) > 1 and bool(self._watched), False
         if is_watched:
@@ -141,7 +151,7 @@ class GymnasiumEnvironment(Environment):
             for values, env_seed in zip(cases.inputs, cases.env_seeds.tolist(), strict=True):
                 start = self._inputs.start(values, env_seed)
                 envs.append(opened.enter_context(make(start)))
-                resets.append(api.reset(envs[-1], start.seed, start.options))
+                resets.append(api.reset_env(envs[-1], start.seed, start.options))
                 shares_state = shares_state or (
                     is_watched and self._watched.has_changed(with_generators=False)
                 )
@@ -174,7 +184,7 @@ class GymnasiumEnvironment(Environment):
         inputs = self._inputs.space.sample(2, np.random.default_rng(0))
         starts = [self._inputs.start(values, seed) for seed, values in enumerate(inputs)]
         with as_episode_error():
-            findings += examine_rule(self, bool(self._spec.requirements))
+            findings += examine_crash_rule(self, bool(self._spec.requirements))
             findings += examine_generators(self._make, starts, self.info.spaces.action)
             findings += examine_first_observation(
                 self._make, starts, self._spec.inputs, self.info.spaces
@@ -197,17 +207,17 @@ class GymnasiumEnvironment(Environment):
     def frames_per_second(self) -> float:
         return self._frames_per_second
 
-    def _make(self, start: Start, **more: Any) -> Env:
+    def _make(self, start: EpisodeStart, **more: Any) -> Env:
         # Never reused: Box2D and others carry traces of one episode into the next.
         arguments = {**self._spec.arguments, **start.arguments, **more}
-        made = self._factory(**_own_copy(arguments))
+        made = self._factory(**_copy_arguments(arguments))
         env = api.as_gymnasium(made, self._spec.name)
         start.install(env)
         for wrapper, arguments in self._wrappers:
-            env = wrapper(env, **_own_copy(arguments))
+            env = wrapper(env, **_copy_arguments(arguments))
         return env
 
-    def _make_drawing(self, start: Start) -> Env:
+    def _make_drawing(self, start: EpisodeStart) -> Env:
         try:
             return self._make(start, render_mode="rgb_array")
         except TypeError as error:
@@ -221,18 +231,18 @@ class GymnasiumEnvironment(Environment):
         )
 
 
-def _own_copy(arguments: dict[str, Any]) -> dict[str, Any]:
+def _copy_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     """A constructor may change what it is given, as with `config.pop`."""
     return {k: copy.deepcopy(v) if isinstance(v, dict | list) else v for k, v in arguments.items()}
 
 
-def _layers(env: Env) -> Iterator[Env]:
+def _wrapper_layers(env: Env) -> Iterator[Env]:
     yield env
     if isinstance(env, gymnasium.Wrapper):
-        yield from _layers(env.env)
+        yield from _wrapper_layers(env.env)
 
 
-def _horizon(spec: EnvironmentSpec, own: int | None) -> int:
+def _resolve_horizon(spec: EnvironmentSpec, own: int | None) -> int:
     horizon = spec.horizon or own
     if not horizon:
         raise SetupError(
@@ -245,3 +255,36 @@ def _horizon(spec: EnvironmentSpec, own: int | None) -> int:
             f"{limits.HORIZON}; set a shorter horizon."
         )
     return int(horizon)
+
+
+_BOX2D_SECONDS = 1 / 50
+
+
+def _measure_step_seconds(env: Env, spaces: Spaces, start: EpisodeStart) -> float | None:
+    """Takes one step, since a wrapper may repeat each action. `env` is of no use afterwards."""
+    core: Any = env.unwrapped
+    is_mujoco = uses_mujoco(core)
+    if spaces.action_mask or not (is_mujoco or _declared_step_seconds(core)):
+        return _declared_step_seconds(core)
+    api.reset_env(env, start.seed, start.options)
+    own, actions, began = core.step, [], core.data.time if is_mujoco else 0
+
+    def counted(action: Any) -> Any:
+        actions.append(action)
+        return own(action)
+
+    core.step = counted
+    with suppress(RestartError):
+        Stepper(wants_numpy=True)([env], idle_action(spaces))
+    seconds = (
+        core.data.time - began if is_mujoco else len(actions) * (_declared_step_seconds(core) or 0)
+    )
+    return round(float(seconds), 12) if seconds > 0 else None
+
+
+def _declared_step_seconds(core: Any) -> float | None:
+    """A user's `dt` may be that of a part of the step, so only Gymnasium's own is believed."""
+    if box2d_physics_class(core):
+        return _BOX2D_SECONDS
+    is_stock = type(core).step.__module__.startswith("gymnasium.envs.")
+    return getattr(core, "dt", None) or getattr(core, "tau", None) if is_stock else None

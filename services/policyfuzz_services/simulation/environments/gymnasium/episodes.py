@@ -1,20 +1,132 @@
-"""Steps several Gymnasium environments as one batch."""
+"""Steps several Gymnasium environments as one batch.
 
+Calls an environment as leniently as Stable-Baselines3 does, and names other breaches.
+
+Tells an environment's own time limit from any other reason to truncate an episode.
+
+Reads the failure of LunarLander and BipedalWalker from the task itself.
+
+Their reward of -100 marks it too, but a wrapper may scale that or add other steps' rewards to it.
+"""
+
+import importlib
+import inspect
+import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Episodes, RawStep, Step
 from policyfuzz_services.domain.errors import RestartError, SetupError
 from policyfuzz_services.domain.records import Flag, Outcome
-from policyfuzz_services.domain.spaces import ACTION_MASK, Spaces
-from policyfuzz_services.simulation.environments.gymnasium import api
+from policyfuzz_services.domain.spaces import ACTION_MASK, Spaces, TensorSpec
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env
-from policyfuzz_services.simulation.environments.gymnasium.states import States
+from policyfuzz_services.simulation.environments.gymnasium.states import StateEncoder
+
+_OLD_API_ADVICE = (
+    "as in the old Gym API; port it to Gymnasium, or wrap it in shimmy's GymV21CompatibilityV0"
+)
+
+
+def as_gymnasium(made: Any, name: str) -> Env:
+    if isinstance(made, gymnasium.Env):
+        return made
+    if not any(kind.__module__ == "gym.core" for kind in type(made).__mro__):
+        raise SetupError(
+            f"{name!r} should make one Gymnasium environment, not a {type(made).__name__}."
+        )
+    try:
+        shimmy = importlib.import_module("shimmy")
+    except ImportError as error:
+        raise SetupError(
+            f"{name!r} makes an environment of the old Gym library; install shimmy to run it."
+        ) from error
+    takes_seed = "seed" in inspect.signature(made.unwrapped.reset).parameters
+    adapter = shimmy.GymV26CompatibilityV0 if takes_seed else shimmy.GymV21CompatibilityV0
+    adapted: Env = adapter(env=made)
+    return adapted
+
+
+def reset_env(env: Env, seed: int, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    try:
+        result = env.reset(seed=seed, options=options) if options else env.reset(seed=seed)
+    except TypeError as error:
+        if not (
+            lacking := re.search(r"reset\(\) got an unexpected \D*'(seed|options)'", f"{error}")
+        ):
+            raise
+        if lacking[1] == "seed":
+            raise SetupError(
+                f"The environment's reset() takes no seed, {_OLD_API_ADVICE}."
+            ) from error
+        need = "an input is declared as an option" if options else "Gymnasium's wrappers pass them"
+        raise SetupError(
+            f"The environment's reset() takes no options, but {need}; "
+            "define it as reset(self, *, seed=None, options=None)."
+        ) from error
+    if not (isinstance(result, tuple | list) and len(result) == 2 and _is_info(result[1])):
+        raise SetupError(
+            "The environment's reset() should return (observation, info), but returns a bare "
+            f"observation, {_OLD_API_ADVICE}."
+        )
+    return result[0], result[1] or {}
+
+
+def _is_info(value: Any) -> bool:
+    return value is None or hasattr(value, "keys")
+
+
+def split_steps(steps: Sequence[Any]) -> tuple[tuple[Any, ...], ...]:
+    """The observations, rewards, terminations, truncations and infos of some steps."""
+    try:
+        if len(found := tuple(zip(*steps, strict=True))) == 5:
+            return found
+    except (TypeError, ValueError):
+        pass
+    odd = next(s for s in steps if not (isinstance(s, tuple | list) and len(s) == 5))
+    count = len(odd) if isinstance(odd, tuple | list) else None
+    given = f"{count} values" if count else f"{odd!r:.40}"
+    raise SetupError(
+        "The environment's step() should return (observation, reward, terminated, truncated, "
+        f"info), but returns {given}{f', {_OLD_API_ADVICE}' * (count == 4)}."
+    )
+
+
+def stack_scalars(values: Sequence[Any], dtype: type, name: str) -> Array:
+    """One number for each episode, each of which may come as an array of one."""
+    try:
+        return np.array(values, dtype=dtype).reshape(len(values))
+    except (TypeError, ValueError):
+        return np.array([_as_array(value, (), dtype, name) for value in values])
+
+
+def stack_tensors(values: Sequence[Any], spec: TensorSpec) -> Array:
+    try:
+        batch = np.array(values, dtype=spec.dtype)
+        if batch.shape[1:] == spec.shape:
+            return batch
+    except (TypeError, ValueError):
+        pass
+    return np.array([_as_array(value, spec.shape, spec.dtype, repr(spec.name)) for value in values])
+
+
+def _as_array(value: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Array:
+    """Axes of length one may be added or left out, since that cannot reorder anything."""
+    try:
+        array = np.asarray(value, dtype=dtype)
+    except (TypeError, ValueError) as error:
+        raise SetupError(
+            f"The environment should give numbers as {name}, not {value!r:.60}."
+        ) from error
+    if array.squeeze().shape != tuple(size for size in shape if size != 1):
+        due = f"with shape {shape}" if shape else "as one number"
+        raise SetupError(f"The environment should give {name} {due}, but gives {array.shape}.")
+    return array.reshape(shape)
 
 
 @dataclass
@@ -49,7 +161,7 @@ class GymnasiumEpisodes(Episodes):
         envs: list[Env],
         resets: list[tuple[Any, dict[str, Any]]],
         spaces: Spaces,
-        states: States,
+        states: StateEncoder,
         stepper: Stepper,
     ) -> None:
         self.envs = envs
@@ -57,7 +169,7 @@ class GymnasiumEpisodes(Episodes):
         self._is_dict = spaces.is_dict
         self._states = states
         self._stepper = stepper
-        self._warnings = _mujoco_warnings(envs)
+        self._warnings = _mujoco_warning_counters(envs)
         observations, infos = zip(*resets, strict=True)
         refused = np.array([bool(info.get("invalid")) for info in infos])
         self.first = Step(
@@ -71,12 +183,12 @@ class GymnasiumEpisodes(Episodes):
         returned = self._stepper(envs, actions)
         if self._warnings:
             self._refuse_warnings(rows)
-        observations, rewards, terminations, truncations, _ = api.columns(returned)
+        observations, rewards, terminations, truncations, _ = split_steps(returned)
         return RawStep(
             outcomes=np.zeros(len(envs), dtype=np.int8),
-            rewards=api.scalars(rewards, np.float64, "the reward"),
-            terminated=api.scalars(terminations, bool, "terminated"),
-            truncated=api.scalars(truncations, bool, "truncated"),
+            rewards=stack_scalars(rewards, np.float64, "the reward"),
+            terminated=stack_scalars(terminations, bool, "terminated"),
+            truncated=stack_scalars(truncations, bool, "truncated"),
             returned=returned,
             **self._seen(envs, observations),
         )
@@ -100,7 +212,7 @@ class GymnasiumEpisodes(Episodes):
 
     def _seen(self, envs: list[Env], seen: Sequence[Any]) -> dict[str, Any]:
         observations = {
-            spec.name: api.tensors(_under(spec.name, seen) if self._is_dict else seen, spec)
+            spec.name: stack_tensors(_select_key(spec.name, seen) if self._is_dict else seen, spec)
             for spec in self._spaces.observations
         }
         states = self._states(observations)
@@ -110,7 +222,7 @@ class GymnasiumEpisodes(Episodes):
         return {"observations": observations, "states": states}
 
 
-def _mujoco_warnings(envs: list[Env]) -> list[Array]:
+def _mujoco_warning_counters(envs: list[Env]) -> list[Array]:
     """Returns a live view of each environment's counters of warnings, if they all use MuJoCo."""
     if (mujoco := sys.modules.get("mujoco")) is None:
         return []
@@ -127,10 +239,69 @@ def _mujoco_warnings(envs: list[Env]) -> list[Array]:
     return counters
 
 
-def _under(key: str, observations: Sequence[Any]) -> list[Any]:
+def _select_key(key: str, observations: Sequence[Any]) -> list[Any]:
     try:
         return [observation[key] for observation in observations]
     except (KeyError, IndexError, TypeError) as error:
         raise SetupError(
             f"The environment declares the observation {key!r}, but does not give it."
         ) from error
+
+
+def time_limit(env: Env) -> int | None:
+    has_limit = env.has_wrapper_attr("_max_episode_steps")
+    return env.get_wrapper_attr("_max_episode_steps") if has_limit else None
+
+
+class TimeLimitedEpisodes(GymnasiumEpisodes):
+    """Marks the episodes that a `TimeLimit` ends.
+
+    That comes before the horizon if a wrapper around it repeats each action.
+    """
+
+    def step(self, rows: Array, actions: Array) -> Step:
+        step = super().step(rows, actions)
+        assert isinstance(step, RawStep)
+        if not step.truncated.any():
+            return step
+        timed_out = step.truncated.copy()
+        timed_out[timed_out] = [
+            _has_reached_time_limit(self.envs[row]) for row in rows[timed_out].tolist()
+        ]
+        return replace(step, timed_out=timed_out)
+
+
+def _has_reached_time_limit(env: Env) -> bool:
+    while isinstance(env, gymnasium.Wrapper):
+        is_limit = isinstance(env, gymnasium.wrappers.TimeLimit)
+        if is_limit and vars(env)["_elapsed_steps"] >= vars(env)["_max_episode_steps"]:
+            return True
+        env = env.env
+    return False
+
+
+_LANDER_WORLD_WIDTH = 20.0
+
+
+class PenalisedEpisodes(TimeLimitedEpisodes):
+    """Marks the episodes that terminate with the task's penalty."""
+
+    def step(self, rows: Array, actions: Array) -> Step:
+        step = super().step(rows, actions)
+        assert isinstance(step, RawStep)
+        if not step.terminated.any():
+            return step
+        penalised = step.terminated.copy()
+        ended = rows[penalised].tolist()
+        penalised[penalised] = [_has_failed(self.envs[row].unwrapped) for row in ended]
+        return replace(step, penalised=penalised)
+
+
+def _has_failed(task: Any) -> bool:
+    """Whether its body has touched the ground or left the world."""
+    if getattr(task, "game_over", False):
+        return True
+    if lander := getattr(task, "lander", None):
+        return not 0 < lander.position.x < _LANDER_WORLD_WIDTH
+    hull = getattr(task, "hull", None)
+    return bool(hull and hull.position.x < 0)

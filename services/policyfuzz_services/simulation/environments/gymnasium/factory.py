@@ -1,19 +1,28 @@
-"""Finds what makes a Gymnasium environment: an id, or a function named in the spec."""
+"""Finds what makes a Gymnasium environment: an id, or a function named in the spec.
 
+The environments that a server's operator offers: modules that register ids, and factories.
+
+Compiles the model of each of Gymnasium's MuJoCo tasks once, and not for every episode.
+
+An episode still gets a model and data of its own, so nothing carries over. Other environments are
+left alone, since a constructor may write a new XML file each time.
+"""
+
+import copy
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import gymnasium
-from gymnasium.envs.registration import parse_env_id
+from gymnasium.envs.registration import EnvSpec, load_env_creator, parse_env_id
 
-from policyfuzz_services.domain.code_names import LIVE
-from policyfuzz_services.domain.errors import SetupError, missing_extra, suggest
-from policyfuzz_services.domain.gym_ids import successors
-from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.runtime.code import CodeAccess, import_module
-from policyfuzz_services.simulation.environments.gymnasium import operator_environments
-from policyfuzz_services.simulation.environments.gymnasium.compiled_models import reusing_models
+from policyfuzz_services.domain.errors import SetupError, describe, missing_extra_error, suggest
+from policyfuzz_services.domain.gym_compat import successor_ids
+from policyfuzz_services.domain.spec import LIVE_PREFIX, EnvironmentSpec
+from policyfuzz_services.runtime.user_code import CodeAccess, import_module
+from policyfuzz_services.simulation.environments.registry import is_registered
 from policyfuzz_services.simulation.workers import registrations
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
@@ -24,18 +33,18 @@ def find_factory(
 ) -> Callable[..., Env]:
     """Returns a function from constructor arguments to a new environment."""
     registrations.install()
-    offered = operator_environments.load(code.environments).factories
+    offered = load_operator_environments(code.environments).factories
     if spec.name in offered:
         return offered[spec.name]
     module, _, name = spec.name.rpartition(":")
-    if module and not spec.name.startswith(LIVE):
+    if module and not spec.name.startswith(LIVE_PREFIX):
         code.require_trust(spec.name)
         import_module(module)
     is_function = name not in gymnasium.registry and all(map(str.isidentifier, name.split(".")))
-    if module and (spec.name.startswith(LIVE) or is_function):
+    if module and (spec.name.startswith(LIVE_PREFIX) or is_function):
         factory: Callable[..., Env] = code.load(spec.name)
         return factory
-    if later := successors(name):
+    if later := successor_ids(name):
         newest = f", and the newest is {later[-1]}" * (len(later) > 1)
         raise SetupError(
             f"{name} is retired. Its successor is {later[0]}{newest}; name one with --env. "
@@ -49,21 +58,90 @@ def find_factory(
             else "For an id that a module of yours registers, write module:id."
         )
         raise SetupError(f"There is no environment {spec.name!r}; {suggest(name, known)} {advice}")
-    return functools.partial(_make, name, max_episode_steps=spec.horizon)
+    return functools.partial(_make_registered, name, max_episode_steps=spec.horizon)
 
 
-def family(env: Env) -> str:
+def task_name(env: Env) -> str:
     """Returns the id without its version, such as "CartPole"; empty if there is no id."""
     registration = env.unwrapped.spec
     return parse_env_id(registration.id)[1] if registration else ""
 
 
-def _make(env_id: str, **arguments: Any) -> Env:
+def _make_registered(env_id: str, **arguments: Any) -> Env:
     try:
-        return gymnasium.make(reusing_models(env_id), **{"disable_env_checker": True} | arguments)
+        return gymnasium.make(
+            _spec_with_cached_model(env_id), **{"disable_env_checker": True} | arguments
+        )
     except gymnasium.error.DependencyNotInstalled as error:
         # Gymnasium's own advice leads to a build that needs SWIG and a compiler.
         for extra in ("box2d", "mujoco"):
             if extra in str(error).lower():
-                raise missing_extra(env_id, extra) from error
+                raise missing_extra_error(env_id, extra) from error
         raise
+
+
+@dataclass(frozen=True)
+class OperatorEnvironments:
+    ids: list[str]
+    factories: dict[str, Callable[..., Any]]
+
+
+@functools.cache
+def load_operator_environments(entries: tuple[str, ...]) -> OperatorEnvironments:
+    """Each entry is MODULE, MODULE:FACTORY or NAME=MODULE:FACTORY."""
+    before = dict(gymnasium.registry)
+    factories: dict[str, Callable[..., Any]] = {}
+    modules = [entry for entry in entries if not {":", "="} & set(entry)]
+    for entry in dict.fromkeys(entries):
+        if entry in modules:
+            try:
+                import_module(entry)
+            except (Exception, SystemExit) as error:
+                raise SetupError(f"Cannot load {entry!r}: {describe(error)}.") from error
+            continue
+        name, _, target = entry.rpartition("=")
+        name = name or target.rpartition(":")[2]
+        if name in factories or is_registered(name) or ":" in name:
+            raise SetupError(f"{target!r} cannot be offered as {name!r}; write NAME={target}.")
+        if not callable(factory := CodeAccess(trusted=True).load(target)):
+            raise SetupError(
+                f"{target!r} should be a class or a function that makes an environment."
+            )
+        factories[name] = factory
+    ids = [name for name, spec in gymnasium.registry.items() if before.get(name) is not spec]
+    if modules and not ids:
+        raise SetupError(
+            f"Importing {', '.join(modules)} registered no Gymnasium id; "
+            "name a class or a function in it as MODULE:FACTORY."
+        )
+    return OperatorEnvironments(ids, factories)
+
+
+_MUJOCO_PACKAGE = "gymnasium.envs.mujoco"
+_MUJOCO_ASSETS = Path(gymnasium.__file__).parent / "envs" / "mujoco" / "assets"
+_compiled_models: dict[tuple[str, int, int], Any] = {}
+
+
+def _spec_with_cached_model(env_id: str) -> EnvSpec | str:
+    """Returns what to give to `gymnasium.make`."""
+    spec = gymnasium.registry[env_id]
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith(f"{_MUJOCO_PACKAGE}."):
+        return replace(spec, entry_point=_task_class_with_cached_model(spec.entry_point))
+    return env_id
+
+
+@functools.cache
+def _task_class_with_cached_model(entry_point: str) -> Any:
+    task: Any = load_env_creator(entry_point)
+    import mujoco
+
+    def initialize(env: Any) -> Any:
+        if Path(env.fullpath).parent != _MUJOCO_ASSETS:
+            return task._initialize_simulation(env)
+        if (key := (env.fullpath, env.width, env.height)) not in _compiled_models:
+            _compiled_models[key] = task._initialize_simulation(env)[0]
+        model = copy.copy(_compiled_models[key])
+        return model, mujoco.MjData(model)
+
+    members = {"__module__": task.__module__, "_initialize_simulation": initialize}
+    return type(task.__name__, (task,), members)

@@ -1,33 +1,39 @@
-"""Turns the coordinates that a spec declares into an input space, and an input into a start."""
+"""Turns the coordinates that a spec declares into an input space, and an input into a start.
+
+Finds and sets the places that a `state` input names.
+"""
 
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import gymnasium
+import numpy as np
+
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.spaces import SEED, InputSpace
+from policyfuzz_services.domain.input_space import SEED, InputSpace
 from policyfuzz_services.domain.spec import INPUT_TARGETS, InputSpec
-from policyfuzz_services.simulation.environments.gymnasium import initial_state
-from policyfuzz_services.simulation.environments.gymnasium.attribute_paths import AttributePath
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env
 from policyfuzz_services.simulation.environments.gymnasium.first_observation import (
-    Change,
+    STATE_NAMES,
+    AttributeChange,
     FirstObservation,
-    Reset,
+    ResetResult,
+    record_observers,
+    state_name,
 )
-from policyfuzz_services.simulation.environments.gymnasium.observers import recording
-from policyfuzz_services.simulation.environments.gymnasium.path_syntax import parse_path
 from policyfuzz_services.simulation.environments.gymnasium.physics import uses_mujoco
-from policyfuzz_services.simulation.environments.gymnasium.sharing import SharedObjects
+from policyfuzz_services.simulation.environments.gymnasium.shared_objects import SharedObjects
+from policyfuzz_services.simulation.physics.attributes import AttributePath, parse_path
 
 
 @dataclass(frozen=True)
-class Start:
+class EpisodeStart:
     """Everything that one case sets."""
 
     seed: int
@@ -52,14 +58,14 @@ class Start:
 
         # Gymnasium's checker reads the signature.
         @functools.wraps(own_reset)
-        def reset(**arguments: Any) -> Reset:
+        def reset(**arguments: Any) -> ResetResult:
             if was_hooked:
                 vars(core)["reset"] = own_reset
             else:
                 del core.reset
             # Before, for attributes that the reset reads; after, for those that it overwrites.
             self._set_before(core)
-            with recording(core) as recorded:
+            with record_observers(core) as recorded:
                 first = own_reset(**arguments)
             if not (changes := self._changes(core)):
                 return first
@@ -71,37 +77,39 @@ class Start:
 
     def _set_before(self, core: Env) -> None:
         for text, value in self.attributes.items():
-            if not hasattr(core, text) and _is_optional(type(core), text):
+            if not hasattr(core, text) and _is_optional_attribute(type(core), text):
                 setattr(core, text, copy.deepcopy(value))
             # The reset may yet create it. If it does not, the error comes afterwards.
             with suppress(SetupError):
                 unshare = functools.partial(self.shared_before.unshare, core)
                 AttributePath(text).set(core, value, unshare)
-        _set_constants(core, self.attributes)
+        _update_mujoco_constants(core, self.attributes)
 
-    def _changes(self, core: Env) -> list[Change]:
+    def _changes(self, core: Env) -> list[AttributeChange]:
         attributes = [(AttributePath(text), value) for text, value in self.attributes.items()]
-        state = [(initial_state.state_path(core, at), value) for at, value in self.state.items()]
-        changes = [Change(path, v, False) for path, v in attributes if not path.holds(core, v)]
-        return changes + [Change(path, value, True) for path, value in state]
+        state = [(_state_path(core, at), value) for at, value in self.state.items()]
+        changes = [
+            AttributeChange(path, v, False) for path, v in attributes if not path.holds(core, v)
+        ]
+        return changes + [AttributeChange(path, value, True) for path, value in state]
 
-    def _set_after(self, core: Env, changes: list[Change]) -> None:
+    def _set_after(self, core: Env, changes: list[AttributeChange]) -> None:
         if self.state:
-            initial_state.detach_state(core)
+            _detach_state(core)
         for change in changes:
             path = change.path
-            if change.is_state or path.steps[0].text in initial_state.STATE_NAMES:
-                initial_state.refuse_fraction(core, path, change.value)
-            if change.is_state and initial_state.is_own(core, path):
+            if change.is_state or path.steps[0].text in STATE_NAMES:
+                _refuse_fraction(core, path, change.value)
+            if change.is_state and _is_unshared(core, path):
                 path.set(core, change.value)
             else:
                 path.set(core, change.value, functools.partial(self.shared_after.unshare, core))
-        is_reshaped = _set_constants(core, [change.path.text for change in changes])
+        is_reshaped = _update_mujoco_constants(core, [change.path.text for change in changes])
         if is_reshaped or any(change.path.steps[0].text == "data" for change in changes):
-            initial_state.update_derived(core)
+            _update_mujoco_kinematics(core)
 
 
-class Inputs:
+class DeclaredInputs:
     def __init__(self, declared: dict[str, InputSpec]) -> None:
         self._declared = declared
         for name, spec in declared.items():
@@ -116,14 +124,14 @@ class Inputs:
         coordinates = [spec.coordinate(name) for name, spec in declared.items()]
         self.space = InputSpace(coordinates=coordinates or [SEED])
 
-    def start(self, values: Array, env_seed: int) -> Start:
+    def start(self, values: Array, env_seed: int) -> EpisodeStart:
         if not self._declared:
-            return Start(int(values[0]), {}, {}, {}, {})
+            return EpisodeStart(int(values[0]), {}, {}, {}, {})
         by_target: dict[str, dict[str, Any]] = defaultdict(dict)
         for spec, value in zip(self._declared.values(), values.tolist(), strict=True):
             ((target, place),) = spec.targets.items()
             by_target[target][place] = copy.deepcopy(spec.value(value))
-        return Start(
+        return EpisodeStart(
             seed=env_seed,
             arguments=by_target["argument"],
             options=by_target["option"],
@@ -134,18 +142,18 @@ class Inputs:
         )
 
 
-def _set_constants(core: Any, paths: Iterable[str]) -> bool:
+def _update_mujoco_constants(core: Any, paths: Iterable[str]) -> bool:
     """Has MuJoCo derive its constants again if the paths call for it. Returns whether they do."""
     if not uses_mujoco(core):
         return False
-    from policyfuzz_services.simulation.physics import mujoco_constants
+    from policyfuzz_services.simulation.physics import mujoco_model
 
-    if is_needed := any(map(mujoco_constants.needs_constants, paths)):
-        mujoco_constants.set_constants(core.model)
+    if is_needed := any(map(mujoco_model.affects_constants, paths)):
+        mujoco_model.update_constants(core.model)
     return is_needed
 
 
-def _is_optional(kind: type, name: str) -> bool:
+def _is_optional_attribute(kind: type, name: str) -> bool:
     """Whether a method looks the attribute up by its name, as in `getattr(self, "wind", 0)`."""
     codes = (getattr(own, "__code__", None) for cls in kind.__mro__ for own in vars(cls).values())
     return any(
@@ -153,3 +161,64 @@ def _is_optional(kind: type, name: str) -> bool:
         for code in codes
         if code
     )
+
+
+_DISCRETE = (gymnasium.spaces.Discrete, gymnasium.spaces.MultiDiscrete)
+
+
+def _state_path(core: Any, place: str) -> AttributePath:
+    """`place` is an element of the state, or a path to a part of it such as qpos.2 or player.0."""
+    first, place = parse_path(place)[0], place.strip()
+    if _has_mujoco_state(core):
+        if first.text not in ("qpos", "qvel"):
+            raise SetupError(
+                f"The state has no element {place!r}; under MuJoCo write qpos.N or qvel.N."
+            )
+        return AttributePath(f"data.{place}")
+    if name := state_name(core):
+        state = getattr(core, name)
+        if place in STATE_NAMES or (place == "0" and np.isscalar(state)):
+            return AttributePath(name)
+        is_key = isinstance(state, Mapping) and first.text in state
+        if is_key or hasattr(state, first.text) or not (first.dotted and hasattr(core, first.text)):
+            return AttributePath(f"{name}{'.' * first.dotted}{place}")
+    elif first.indices:
+        raise SetupError(
+            f"{type(core).__name__} has no `state` to set; "
+            "declare the input as an attribute, an option or an argument."
+        )
+    return AttributePath(place)
+
+
+def _refuse_fraction(core: Any, path: AttributePath, value: Any) -> None:
+    """An environment with discrete observations would cut it off without a word."""
+    is_fraction = isinstance(value, float) and not value.is_integer()
+    is_discrete = isinstance(getattr(core, "observation_space", None), _DISCRETE)
+    if is_fraction and is_discrete and isinstance(path.get(core), int):
+        raise SetupError(
+            f"Cannot set {value:.6g} as {path.text!r}, a state of whole numbers; "
+            "declare the input with `integer: true`."
+        )
+
+
+def _detach_state(core: Any) -> None:
+    """A reset often makes the state the very array that it starts every episode from."""
+    state = vars(core).get("state")
+    if isinstance(state, np.ndarray | list):
+        core.state = copy.copy(state)
+
+
+def _is_unshared(core: Any, path: AttributePath) -> bool:
+    """Whether the path ends in MuJoCo's data or in the detached state, which no episodes share."""
+    is_detached = isinstance(vars(core).get("state"), np.ndarray)
+    return _has_mujoco_state(core) or (is_detached and path.steps[0].text == "state")
+
+
+def _update_mujoco_kinematics(core: Any) -> None:
+    """Has MuJoCo work out the positions of bodies, which an observation may show."""
+    if _has_mujoco_state(core):
+        core.set_state(core.data.qpos.copy(), core.data.qvel.copy())
+
+
+def _has_mujoco_state(core: Any) -> bool:
+    return hasattr(core, "set_state") and hasattr(getattr(core, "data", None), "qpos")

@@ -5,7 +5,10 @@ from typing import Any
 
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.physics import Vector
-from policyfuzz_services.simulation.environments.gymnasium.observers import find_observer, recording
+from policyfuzz_services.simulation.environments.gymnasium.first_observation import (
+    find_observer,
+    record_observers,
+)
 from policyfuzz_services.simulation.physics.mujoco_physics import MujocoPhysics
 
 _PLANAR_FREEDOM = 3
@@ -30,7 +33,7 @@ class TaskPhysics(MujocoPhysics):
                 vars(core)[name] = own
             else:
                 del vars(core)[name]
-            with recording(core) as recorded:
+            with record_observers(core) as recorded:
                 observation, *rest = own(*given, **named)
             if not (observe := find_observer(core, recorded, observation)):
                 raise SetupError(

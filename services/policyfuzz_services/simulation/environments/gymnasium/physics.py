@@ -10,28 +10,28 @@ import gymnasium
 
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env
-from policyfuzz_services.simulation.environments.gymnasium.sharing import SharedObjects
+from policyfuzz_services.simulation.environments.gymnasium.shared_objects import SharedObjects
 from policyfuzz_services.simulation.physics.attributes import AttributePhysics
-from policyfuzz_services.simulation.physics.box2d import (
+from policyfuzz_services.simulation.physics.planar import (
+    WALKER_JOINTS,
     Box2DPhysics,
     LanderPhysics,
     WalkerPhysics,
 )
-from policyfuzz_services.simulation.physics.planar import WALKER_JOINTS
 
 _BOX2D = {"LunarLander": LanderPhysics, "BipedalWalker": WalkerPhysics}
 
 
-def physics_of(core: Any, shared: SharedObjects | None = None) -> Physics:
+def make_physics(core: Any, shared: SharedObjects | None = None) -> Physics:
     """`core` has no wrappers, and has not been reset yet."""
     unshare = functools.partial(shared.unshare, core) if shared else lambda own: own
     if uses_mujoco(core):
         from policyfuzz_services.simulation.environments.gymnasium.mujoco_task import TaskPhysics
 
         return TaskPhysics(core, unshare)
-    if kind := box2d_physics(core):
+    if kind := box2d_physics_class(core):
         physics = kind(core, unshare)
-        core.step = functools.partial(_step_world, core.step, physics)
+        core.step = functools.partial(_step_with_disturbances, core.step, physics)
         return physics
     return AttributePhysics(core, unshare)
 
@@ -41,10 +41,10 @@ def action_groups(env: Env) -> Mapping[str, Sequence[int]]:
     if env.action_space.shape != core.action_space.shape:
         return {}
     if uses_mujoco(core) and core.action_space.shape == (core.model.nu,):
-        from policyfuzz_services.simulation.physics.mujoco_parts import actuators
+        from policyfuzz_services.simulation.physics.mujoco_model import actuator_ids_by_name
 
-        return actuators(core.model)
-    return WALKER_JOINTS if box2d_physics(core) is WalkerPhysics else {}
+        return actuator_ids_by_name(core.model)
+    return WALKER_JOINTS if box2d_physics_class(core) is WalkerPhysics else {}
 
 
 def follow_with_camera(core: Any) -> None:
@@ -63,12 +63,12 @@ def uses_mujoco(core: Any) -> bool:
     )
 
 
-def box2d_physics(core: Any) -> type[Box2DPhysics] | None:
+def box2d_physics_class(core: Any) -> type[Box2DPhysics] | None:
     stock = (c for c in type(core).__mro__ if c.__module__.startswith(f"{gymnasium.__name__}."))
     return next((_BOX2D[c.__name__] for c in stock if c.__name__ in _BOX2D), None)
 
 
-def _step_world(step: Callable[[Any], Any], physics: Box2DPhysics, action: Any) -> Any:
+def _step_with_disturbances(step: Callable[[Any], Any], physics: Box2DPhysics, action: Any) -> Any:
     """A step sets the motors, steps the world and observes, so the changes go in between."""
     world = physics.root.world
     own = world.Step

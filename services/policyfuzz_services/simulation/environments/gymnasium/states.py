@@ -9,7 +9,7 @@ from policyfuzz_services.domain.spaces import Spaces
 _POOLED_SIZE = 64
 
 
-class States:
+class StateEncoder:
     """Flattens and joins an observation's tensors; one too large, such as an image, is pooled."""
 
     def __init__(self, spaces: Spaces) -> None:

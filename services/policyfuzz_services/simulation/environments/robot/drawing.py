@@ -10,7 +10,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import CannotDrawError, WindowClosedError
 from policyfuzz_services.simulation.environments.robot import terrain
-from policyfuzz_services.simulation.environments.robot.episodes import Robots, Setup
+from policyfuzz_services.simulation.environments.robot.episodes import RobotEpisodes, RobotSetup
 
 _WIDTH, _HEIGHT = 480, 360
 _ARROW_SECONDS = 0.4
@@ -31,7 +31,7 @@ class Canvas:
         raise NotImplementedError
 
 
-class OffScreen(Canvas):
+class OffScreenCanvas(Canvas):
     def __init__(self, scene: Any) -> None:
         super().__init__(scene)
         self.model.vis.global_.offwidth, self.model.vis.global_.offheight = _WIDTH, _HEIGHT
@@ -53,7 +53,7 @@ class OffScreen(Canvas):
         self._renderer.close()
 
 
-class Window(Canvas):
+class WindowCanvas(Canvas):
     """MuJoCo's viewer, in real time. The user may turn and zoom its camera."""
 
     def __init__(self, scene: Any) -> None:
@@ -87,12 +87,17 @@ class Window(Canvas):
         self._viewer.close()
 
 
-class DrawnRobot(Robots):
+class DrawnRobot(RobotEpisodes):
     def __init__(
-        self, setup: Setup, commands: Array, seeds: Array, scene: Any, window: Window | None
+        self,
+        setup: RobotSetup,
+        commands: Array,
+        seeds: Array,
+        scene: Any,
+        window: WindowCanvas | None,
     ) -> None:
         super().__init__(setup, commands, seeds)
-        self._canvas: Canvas = window or OffScreen(scene)
+        self._canvas: Canvas = window or OffScreenCanvas(scene)
         self._arrows: dict[int, tuple[Array, float]] = {}
         self._level: float | None = None
 
@@ -104,7 +109,7 @@ class DrawnRobot(Robots):
         return self._canvas.draw(self)
 
     def close(self) -> None:
-        if isinstance(self._canvas, OffScreen):
+        if isinstance(self._canvas, OffScreenCanvas):
             self._canvas.close()
         super().close()
 
@@ -137,8 +142,8 @@ class DrawnRobot(Robots):
             )[0]:
                 if (height := self.terrain.top(centre)) > 0:
                     shade = 1.1 + 0.2 * np.sin(150 * height)
-                    colour = np.multiply(terrain.COLOUR, [shade] * 3 + [1], dtype=np.float32)
-                    tile = add(mujoco.mjtGeom.mjGEOM_BOX, terrain.SIZE, centre, colour)
+                    colour = np.multiply(terrain.TILE_COLOUR, [shade] * 3 + [1], dtype=np.float32)
+                    tile = add(mujoco.mjtGeom.mjGEOM_BOX, terrain.TILE_SIZE, centre, colour)
                     tile.mat = self.terrain.rotation.reshape(3, 3)
         size, arrow = self.robot.standing_height, mujoco.mjtGeom.mjGEOM_ARROW
         for body, (vector, when) in self._arrows.items():

@@ -10,32 +10,33 @@ from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.input_space import SEED, InputSpace, Varying
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Trajectories
 from policyfuzz_services.domain.robot import COMMANDS, RobotSpec
-from policyfuzz_services.domain.spaces import OBSERVATION, SEED, InputSpace, Spaces, TensorSpec
+from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, TensorSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
-from policyfuzz_services.domain.times import horizon_of
-from policyfuzz_services.domain.values import Varying
-from policyfuzz_services.rollout.disturbances.robot import TERRAIN_KINDS
-from policyfuzz_services.runtime.code import CodeAccess
-from policyfuzz_services.simulation.environments.robot.contacts import ContactCounters
-from policyfuzz_services.simulation.environments.robot.episodes import Robots, Setup
-from policyfuzz_services.simulation.environments.robot.history import Layout
-from policyfuzz_services.simulation.environments.robot.model import RobotModel
+from policyfuzz_services.domain.times import horizon_in_steps
+from policyfuzz_services.rollout.disturbances.physical import TERRAIN_KINDS
+from policyfuzz_services.runtime.user_code import CodeAccess
+from policyfuzz_services.simulation.environments.robot.episodes import RobotEpisodes, RobotSetup
+from policyfuzz_services.simulation.environments.robot.model import RobotModel, per_joint
+from policyfuzz_services.simulation.environments.robot.observations import (
+    HistoryLayout,
+    ObservationTerms,
+)
 from policyfuzz_services.simulation.environments.robot.physics import RobotPhysics
-from policyfuzz_services.simulation.environments.robot.requirements import Defaults
+from policyfuzz_services.simulation.environments.robot.requirements import DefaultRequirements
 from policyfuzz_services.simulation.environments.robot.scene import compile_scene
-from policyfuzz_services.simulation.environments.robot.servos import per_joint
-from policyfuzz_services.simulation.environments.robot.state import State
-from policyfuzz_services.simulation.environments.robot.terms import Terms
-from policyfuzz_services.simulation.environments.robot.terrain import buried_tiles
+from policyfuzz_services.simulation.environments.robot.signals import ContactCounters
+from policyfuzz_services.simulation.environments.robot.state import RobotState
+from policyfuzz_services.simulation.environments.robot.terrain import buried_tile_notices
 
-_USUAL_SECONDS = 6.0
+_DEFAULT_HORIZON_SECONDS = 6.0
 
 
-class Robot(Environment):
+class RobotEnvironment(Environment):
     """The input is the command; a crash is a fall."""
 
     _window: Any = None
@@ -58,9 +59,9 @@ class Robot(Environment):
         has_slope = any(each.kind == "slope" for each in spec.disturbances.values())
         scene = compile_scene(packed, has_terrain, "foot_slip" in formulas, 0, has_slope)
         model = RobotModel(scene.model, robot, scene.added_actuators)
-        seconds = spec.horizon_seconds or _USUAL_SECONDS
-        horizon = spec.horizon or horizon_of(seconds, model.step_seconds)
-        defaults = Defaults(model, robot, spec.replace(horizon=horizon))
+        seconds = spec.horizon_seconds or _DEFAULT_HORIZON_SECONDS
+        horizon = spec.horizon or horizon_in_steps(seconds, model.step_seconds)
+        defaults = DefaultRequirements(model, robot, spec.replace(horizon=horizon))
         if counters := ContactCounters(model, defaults.formulas):
             # Only the robot in its start pose shows which geoms are feet, and so what to count.
             scene = compile_scene(
@@ -71,15 +72,15 @@ class Robot(Environment):
         self._scene, self._model = scene, model
         model.notices += defaults.notices
         if has_terrain:
-            model.notices += buried_tiles(model.ground, model.stance)
-        terms, count = Terms(robot, code, _example_state(model)), len(model.joints)
+            model.notices += buried_tile_notices(model.ground, model.stance)
+        terms, count = ObservationTerms(robot, code, _example_state(model)), len(model.joints)
         self._command = {name: robot.command.get(name, 0.0) for name in COMMANDS}
         self._varying = {n: each for n, each in self._command.items() if isinstance(each, Varying)}
         self.step_seconds, self.substeps = model.step_seconds, model.decimation
-        self.setup = setup = Setup(
+        self.setup = setup = RobotSetup(
             robot=model,
             terms=terms,
-            layout=Layout(robot, terms.sizes),
+            layout=HistoryLayout(robot, terms.sizes),
             horizon=horizon,
             action_offset=per_joint(
                 robot.action_offset or np.where(model.wheels, 0, model.default_pose).tolist(),
@@ -103,8 +104,8 @@ class Robot(Environment):
         self.code = list(terms.functions.values())
         self.observation_groups = terms.groups
         self.action_groups = {name: [index] for index, name in enumerate(model.names)}
-        self.sensed = _spaces(len(terms.names), count, robot.action_clip)
-        self.info = _info(setup, robot, self._varying).replace(
+        self.sensed = _make_spaces(len(terms.names), count, robot.action_clip)
+        self.info = _make_info(setup, robot, self._varying).replace(
             requirements=defaults.requirements, signals=defaults.signals
         )
 
@@ -113,7 +114,7 @@ class Robot(Environment):
 
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
-    ) -> Robots:
+    ) -> RobotEpisodes:
         stored = dict(zip(self._varying, cases.inputs.T.tolist(), strict=False))
         commands = np.zeros((len(cases), len(COMMANDS)))
         for column, (name, each) in enumerate(self._command.items()):
@@ -125,11 +126,11 @@ class Robot(Environment):
         if drawn:
             from policyfuzz_services.simulation.environments.robot.drawing import DrawnRobot
 
-            robots: Robots = DrawnRobot(
+            robots: RobotEpisodes = DrawnRobot(
                 self.setup, commands, seeds, self._scene.model, self._window
             )
         else:
-            robots = Robots(self.setup, commands, seeds)
+            robots = RobotEpisodes(self.setup, commands, seeds)
         for row in range(len(cases)):
             prepare(RobotPhysics(robots, row))
         robots.reset()
@@ -137,9 +138,9 @@ class Robot(Environment):
 
     @contextmanager
     def on_screen(self) -> Iterator[None]:
-        from policyfuzz_services.simulation.environments.robot.drawing import Window
+        from policyfuzz_services.simulation.environments.robot.drawing import WindowCanvas
 
-        with closing(Window(self._scene.model)) as self._window:
+        with closing(WindowCanvas(self._scene.model)) as self._window:
             yield
         self._window = None
 
@@ -156,8 +157,8 @@ class Robot(Environment):
         return float(1 / self._model.step_seconds)
 
 
-def _example_state(robot: RobotModel) -> State:
-    return State(
+def _example_state(robot: RobotModel) -> RobotState:
+    return RobotState(
         robot=robot,
         time=np.zeros(1),
         qpos=robot.start_qpos[None],
@@ -171,7 +172,7 @@ def _example_state(robot: RobotModel) -> State:
     )
 
 
-def _spaces(size: int, joints: int, clip: list[float]) -> Spaces:
+def _make_spaces(size: int, joints: int, clip: list[float]) -> Spaces:
     def box(name: str, size: int, low: float = -np.inf, high: float = np.inf) -> TensorSpec:
         return TensorSpec(
             name=name, kind="box", dtype="float32", shape=(size,), low=[low], high=[high]
@@ -180,7 +181,7 @@ def _spaces(size: int, joints: int, clip: list[float]) -> Spaces:
     return Spaces(observations=[box(OBSERVATION, size)], action=box("action", joints, *clip))
 
 
-def _info(setup: Setup, robot: RobotSpec, varying: dict[str, Varying]) -> EnvironmentInfo:
+def _make_info(setup: RobotSetup, robot: RobotSpec, varying: dict[str, Varying]) -> EnvironmentInfo:
     model, names = setup.robot, setup.terms.names[: limits.STATE_SIZE]
     coordinates = [
         each.coordinate(f"command.{name}").replace(role="circumstance")
@@ -188,7 +189,7 @@ def _info(setup: Setup, robot: RobotSpec, varying: dict[str, Varying]) -> Enviro
     ]
     return EnvironmentInfo(
         input_space=InputSpace(coordinates=coordinates or [SEED]),
-        spaces=_spaces(len(setup.layout.ages), len(model.joints), robot.action_clip),
+        spaces=_make_spaces(len(setup.layout.ages), len(model.joints), robot.action_clip),
         horizon=setup.horizon,
         state_size=len(names),
         state_low=[-np.inf] * len(names),

@@ -1,4 +1,7 @@
-"""Robots side by side in one `mujoco.batch.Batch`."""
+"""Robots side by side in one `mujoco.batch.Batch`.
+
+Measures how high the trunk of each robot of a batch is above the ground.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,21 +15,29 @@ from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Episodes, Step, Substeps
 from policyfuzz_services.domain.errors import EpisodeError
-from policyfuzz_services.domain.hashing import mix
-from policyfuzz_services.domain.policy_noise import Noise
+from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
 from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.domain.robot import FALLEN_TILT
 from policyfuzz_services.domain.spaces import OBSERVATION
+from policyfuzz_services.simulation.environments.robot import state as rotations
 from policyfuzz_services.simulation.environments.robot import terrain
-from policyfuzz_services.simulation.environments.robot.contacts import ContactCounters
-from policyfuzz_services.simulation.environments.robot.heights import Heights
-from policyfuzz_services.simulation.environments.robot.history import History, Layout
+from policyfuzz_services.simulation.environments.robot.ground import ALL_GROUND_GROUPS
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
-from policyfuzz_services.simulation.environments.robot.signals import Memory, Moment, speed_error
-from policyfuzz_services.simulation.environments.robot.slope import LevelFrames
-from policyfuzz_services.simulation.environments.robot.state import State
-from policyfuzz_services.simulation.environments.robot.terms import Terms
+from policyfuzz_services.simulation.environments.robot.observations import (
+    HistoryLayout,
+    ObservationHistory,
+    ObservationTerms,
+)
+from policyfuzz_services.simulation.environments.robot.signals import (
+    ContactCounters,
+    SignalMemory,
+    StepSignals,
+    speed_error,
+)
+from policyfuzz_services.simulation.environments.robot.state import RobotState
+from policyfuzz_services.simulation.environments.robot.terrain import LevelFrames
 from policyfuzz_services.simulation.physics import mujoco_warnings
+from policyfuzz_services.simulation.physics.mujoco_contacts import UP
 
 _DOWN = np.array([0.0, 0.0, -1.0])
 _TRACKING_SPREAD = 0.25
@@ -34,12 +45,12 @@ _KEPT_TARGETS = limits.DISTURBANCES + 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class RobotSetup:
     """What all episodes of one environment share."""
 
     robot: RobotModel
-    terms: Terms
-    layout: Layout
+    terms: ObservationTerms
+    layout: HistoryLayout
     horizon: int
     action_offset: Array
     action_scale: Array
@@ -54,13 +65,13 @@ class Setup:
     counters: ContactCounters
 
 
-class Robots(Episodes, Substeps):
+class RobotEpisodes(Episodes, Substeps):
     """Disturbances get their `Physics` after it is made, and then it is `reset`."""
 
-    moment: Moment
+    moment: StepSignals
     """The end of the last step."""
 
-    def __init__(self, setup: Setup, commands: Array, seeds: Array) -> None:
+    def __init__(self, setup: RobotSetup, commands: Array, seeds: Array) -> None:
         self.setup, self.robot, self.commands = setup, setup.robot, commands
         count, joints, model = len(commands), len(self.robot.joints), self.robot.model
         mujoco_warnings.log_warnings()
@@ -68,7 +79,7 @@ class Robots(Episodes, Substeps):
         self.expanded: Arrays = {}
         """The fields of the model that disturbances have given a row for each episode."""
         self.terrain = terrain.Terrain(count, self.robot.stance)
-        self.heights = Heights(batch, self.robot, setup.has_terrain)
+        self.heights = HeightMeter(batch, self.robot, setup.has_terrain)
         self.level_frames = (
             LevelFrames(batch, self.robot.stance.origin) if setup.has_slope else None
         )
@@ -83,12 +94,15 @@ class Robots(Episodes, Substeps):
             model.sensor_needstage == mujoco.mjtStage.mjSTAGE_ACC.value, model.sensor_dim
         )
         self._seeds, self._steps = seeds, np.zeros(count, np.int64)
-        self._chosen, self._history = np.zeros((count, joints)), History(setup.layout, count)
+        self._chosen, self._history = (
+            np.zeros((count, joints)),
+            ObservationHistory(setup.layout, count),
+        )
         self._targets = np.tile(setup.action_offset, (count, _KEPT_TARGETS, 1))
         self._lags: Array | None = None
         self._late_controls = np.empty((count, self.per_step, model.nu))
         self._within: dict[object, Array] = {}
-        self._is_recorded, self._memory = False, Memory(count)
+        self._is_recorded, self._memory = False, SignalMemory(count)
         self._nearest_fall, self._fell = np.full(count, np.inf), np.zeros(count)
 
     def reset(self) -> None:
@@ -100,11 +114,13 @@ class Robots(Episodes, Substeps):
         batch.mocap_quat[:, mocaps] = start.mocap_quat[mocaps]
         self._ctrl[:, robot.motors] = self.setup.action_offset
         if self.setup.has_terrain:
-            batch.mocap_quat[:, -terrain.TILES :] = self.terrain.quaternion
+            batch.mocap_quat[:, -terrain.TILE_COUNT :] = self.terrain.quaternion
             place = slice(robot.base_position, robot.base_position + 3)
             self._qpos[:, place] += self.terrain.start_heights()[:, None] * self.terrain.normal
         if noise := self.setup.start_noise:
-            shares = Noise(mix(~self._seeds.astype(np.uint64))).uniform(rows, len(robot.joints))
+            shares = EpisodeNoise(splitmix64(~self._seeds.astype(np.uint64))).uniform(
+                rows, len(robot.joints)
+            )
             self._qpos[:, robot.positions] += noise * (2 * shares - 1)
         self._lay_tiles(rows)
         self._kick()
@@ -148,7 +164,7 @@ class Robots(Episodes, Substeps):
         self._state = state = self._state_of(
             rows, self._qpos[rows], self._qvel[rows], self.sensors[rows]
         )
-        self.moment = Moment(
+        self.moment = StepSignals(
             rows=rows,
             state=state,
             torques=torques,
@@ -163,7 +179,7 @@ class Robots(Episodes, Substeps):
         self._nearest_fall[rows] = np.minimum(self._nearest_fall[rows], distances)
         self._fell[rows] = fell = distances < 0
         if fell.any():
-            mujoco_warnings.refuse_speeds(rows[fell], state.qvel[fell])
+            mujoco_warnings.refuse_diverging_speeds(rows[fell], state.qvel[fell])
         ended = (steps + 1 == setup.horizon) * Outcome.PASS.value
         rewards = robot.step_seconds * np.exp(-(speed_error(state) ** 2) / _TRACKING_SPREAD)
         return self._step_of(np.where(fell, Outcome.CRASH.value, ended).astype(np.int8), rewards)
@@ -245,16 +261,16 @@ class Robots(Episodes, Substeps):
     def _lay_tiles(self, rows: Array) -> None:
         if self.setup.has_terrain:
             places = self.heights.centres(self._qpos[rows])
-            self.batch.mocap_pos[rows, -terrain.TILES :] = self.terrain.tiles(rows, places)
+            self.batch.mocap_pos[rows, -terrain.TILE_COUNT :] = self.terrain.tiles(rows, places)
 
     def _levelled(self, rows: Array, sensors: Array) -> Array:
         return self.level_frames.levelled(rows, sensors) if self.level_frames else sensors
 
-    def _state_of(self, rows: Array, qpos: Array, qvel: Array, sensors: Array) -> State:
+    def _state_of(self, rows: Array, qpos: Array, qvel: Array, sensors: Array) -> RobotState:
         gravity = self.expanded.get("opt.gravity")
         pull = self.robot.model.opt.gravity[None] if gravity is None else gravity[rows]
         strength = np.sqrt((pull * pull).sum(axis=1, keepdims=True))
-        return State(
+        return RobotState(
             robot=self.robot,
             time=self._steps[rows] * self.robot.step_seconds,
             qpos=qpos,
@@ -296,3 +312,35 @@ def _foot_speeds(
     arms = contacts[..., 1:] - centres[:, base, None]
     velocities = motions[:, feet, 3:] + np.cross(motions[:, feet, :3], arms)
     return np.asarray(np.hypot(velocities[..., 0], velocities[..., 1]) * (contacts[..., 0] > 0))
+
+
+class HeightMeter:
+    def __init__(self, batch: Batch, robot: RobotModel, has_terrain: bool) -> None:
+        self._batch, self._robot = batch, robot
+        self._needs_rays = has_terrain or not robot.ground.is_planes
+        self._geom_poses: tuple[Array, ...] = ()
+
+    def expect_moved_geoms(self) -> None:
+        """From the next step on, heights follow the ground's planes wherever they are."""
+        self._geom_poses = (self._batch.geom_xpos, self._batch.geom_xmat)
+
+    def centres(self, qpos: Array) -> Array:
+        """Returns the point of each trunk whose height is measured."""
+        pose, offset = qpos[:, self._robot.base_position :], self._robot.stance.offset
+        if offset is None:
+            return pose[:, :3]
+        return np.asarray(pose[:, :3] + rotations.rotate_vectors(pose[:, 3:7], offset))
+
+    def measure(self, rows: Array, qpos: Array) -> Array:
+        ground, points = self._robot.ground, self.centres(qpos)
+        if self._geom_poses:
+            heights = ground.moved_plane_heights(points, *(each[rows] for each in self._geom_poses))
+        else:
+            heights = ground.plane_heights(points)
+        if self._needs_rays:
+            below = self._batch.ray(points[:, None], -UP, ALL_GROUND_GROUPS, ids=rows)[0][:, 0]
+            heights = np.where(below < 0, heights, np.minimum(heights, below))
+            # A robot that has left the ground's edge falls once it is low enough.
+            is_off = np.isinf(heights)
+            heights[is_off] = points[is_off, 2] - self._robot.stance.origin[2]
+        return heights

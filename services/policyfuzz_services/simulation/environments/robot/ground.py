@@ -1,5 +1,11 @@
-"""The ground of a scene: planes at any tilt, boxes, meshes and height fields."""
+"""The ground of a scene: planes at any tilt, boxes, meshes and height fields.
 
+Puts a robot on the ground, and finds its trunk and which ways are up and forward for it.
+
+A root link may lie at the feet, weigh next to nothing, or have any axis upward.
+"""
+
+import math
 from typing import Any
 
 import mujoco
@@ -7,19 +13,23 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.notices import robots
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.robot import FALLEN_TILT, StartPose
 from policyfuzz_services.simulation.physics import mujoco_contacts as contacts
-from policyfuzz_services.simulation.physics.mujoco_contacts import UP
+from policyfuzz_services.simulation.physics import mujoco_model
+from policyfuzz_services.simulation.physics.mujoco_contacts import UP, geom_bottoms
 
-TILE = "policyfuzz tile"
+TILE_PREFIX = "policyfuzz tile"
 """The start of the names of the geoms that terrain disturbances move."""
-_OWN_GROUP, _TILE_GROUP = 5, 4
-_OWN = (np.arange(mujoco.mjNGROUP) == _OWN_GROUP).astype(np.uint8)
-WITH_TILES = np.isin(np.arange(mujoco.mjNGROUP), (_OWN_GROUP, _TILE_GROUP))
+_SCENE_GROUP, _TILE_GROUP = 5, 4
+_SCENE_GROUND_GROUPS = (np.arange(mujoco.mjNGROUP) == _SCENE_GROUP).astype(np.uint8)
+ALL_GROUND_GROUPS = np.isin(np.arange(mujoco.mjNGROUP), (_SCENE_GROUP, _TILE_GROUP))
 """The groups of geoms for a ray that sees all the ground."""
-_LEAST_UPWARD = 0.2
+_MIN_UPWARD = 0.2
 """A plane with less of an upward normal is a wall."""
 _SKY = 1_000.0
-_SCAN_STEP, _MOST_SCAN_STEPS, _BISECTIONS = 0.02, 2_000, 20
+_SCAN_STEP, _MAX_SCAN_STEPS, _BISECTIONS = 0.02, 2_000, 20
 
 
 class Ground:
@@ -43,11 +53,11 @@ class Ground:
         self.robot_geoms = np.unique(moving[on_ground])
         """The robot's geoms that can touch the ground."""
         self.tiles = np.flatnonzero(
-            [model.geom(g).name.startswith(TILE) for g in range(model.ngeom)]
+            [model.geom(g).name.startswith(TILE_PREFIX) for g in range(model.ngeom)]
         )
         self.geoms = np.setdiff1d(other[on_ground], self.tiles)
         model.geom_group[:] = 0
-        model.geom_group[self.geoms], model.geom_group[self.tiles] = _OWN_GROUP, _TILE_GROUP
+        model.geom_group[self.geoms], model.geom_group[self.tiles] = _SCENE_GROUP, _TILE_GROUP
         # A ray passes through what is invisible.
         model.geom_rgba[static, 3], model.geom_matid[static] = 1, -1
         is_plane = contacts.is_plane(model)[self.geoms]
@@ -56,7 +66,7 @@ class Ground:
         self._planes = [
             (int(geom), normal, float(sum(normal * self._data.geom_xpos[geom])))
             for geom in self.geoms[is_plane]
-            if (normal := self._data.geom_xmat[geom, 2::3].copy())[2] > _LEAST_UPWARD
+            if (normal := self._data.geom_xmat[geom, 2::3].copy())[2] > _MIN_UPWARD
         ]
 
     def plane_heights(self, points: Array) -> Array:
@@ -84,7 +94,9 @@ class Ground:
         ]
         for origin in (point, np.array([*point[:2], _SKY])):
             hit = np.zeros(1, np.int32)
-            distance = mujoco.mj_ray(self._model, self._data, origin, -UP, _OWN, True, -1, hit)
+            distance = mujoco.mj_ray(
+                self._model, self._data, origin, -UP, _SCENE_GROUND_GROUPS, True, -1, hit
+            )
             if distance >= 0 and not contacts.is_plane(self._model)[hit[0]]:
                 found.append((origin[2] - distance, int(hit[0])))
             if found:
@@ -109,12 +121,12 @@ class Ground:
         if (surface := self.beneath(centre)) is None:
             return None
         candidates = [
-            (offset + (own * n[2] - contacts.bottoms(model, data, self.robot_geoms, n).min()))
+            (offset + (own * n[2] - contacts.geom_bottoms(model, data, self.robot_geoms, n).min()))
             / n[2]
             for _, n, offset in self._planes
         ]
         if not contacts.is_plane(model)[surface[1]]:
-            lowest = contacts.bottoms(model, data, self.robot_geoms).min()
+            lowest = contacts.geom_bottoms(model, data, self.robot_geoms).min()
             candidates.append(surface[0] + own - lowest)
         height = float(max(candidates))
         if self.is_planes:
@@ -129,7 +141,7 @@ class Ground:
         if not is_inside and penetrates(height - 1e-6):
             return height
         step = _SCAN_STEP if is_inside else -_SCAN_STEP
-        for _ in range(_MOST_SCAN_STEPS):
+        for _ in range(_MAX_SCAN_STEPS):
             if penetrates(height + step) != is_inside:
                 break
             height += step
@@ -149,3 +161,111 @@ class Ground:
         geoms = data.contact.geom[data.contact.dist < -1e-9]
         of_robot, of_ground = (np.isin(geoms, each) for each in (self.robot_geoms, self.geoms))
         return bool((of_robot.any(axis=1) & of_ground.any(axis=1)).any())
+
+
+_MAX_LEAN = math.radians(30)
+"""An axis of the base that is so near to the vertical is the robot's own up."""
+# As shares of the height of the trunk above the feet:
+_NEAR_TRUNK, _SUNK, _BURIED = 0.35, 0.25, 0.5
+
+
+class Stance:
+    """The robot as it starts. Making one moves the base in `data` up or down."""
+
+    def __init__(self, model: Any, data: Any, base: int, ground: Ground, start: StartPose) -> None:
+        self._model, self._data, self._base, self._ground = model, data, base, ground
+        self._z = model.jnt_qposadr[model.body_jntadr[base]] + 2
+        self.notices: list[Notice] = []
+        self._move_to(data.qpos[self._z] if start.height is None else start.height)
+        turn = data.xmat[base].reshape(3, 3).copy()
+        trunk = data.xipos[mujoco_model.trunk_body(model, base)]
+        arm, feet = trunk - data.xpos[base], self._lowest()
+        is_near = np.linalg.norm(arm) < _NEAR_TRUNK * (trunk[2] - feet)
+        self.offset: Array | None = None if is_near else turn.T @ arm
+        """The trunk's centre in the base's frame. None if the base's origin can stand for it."""
+        legs = float(self._centre()[2] - feet)
+        if legs <= 0:
+            raise SetupError("The robot's trunk is below all its geoms that can touch the ground.")
+        self._place(start, legs)
+        surface = ground.beneath(centre := self._centre())
+        if surface is None:
+            raise SetupError("There is no ground beneath the robot's start; move one of them.")
+        level, self.floor = surface
+        """The geom that the robot starts on."""
+        self.origin = np.array([*centre[:2], level])
+        """The point of the ground beneath the start."""
+        self.height = min(legs, float(centre[2]) - level)
+        normal = ground.normal(self.floor)
+        self.axes = self._own_axes(turn, normal)
+        """The rows are forward, left and up in the base's frame. None if those are x, y and z."""
+        ahead = turn[:, 0] if self.axes is None else turn @ self.axes[0]
+        self.heading = math.atan2(ahead[1], ahead[0])
+        self.ground_axes = _right_handed_axes(ahead - ahead[2] * UP, normal)
+        """The rows are ahead of the robot, to its left and up, along the ground at the start."""
+
+    def _place(self, start: StartPose, legs: float) -> None:
+        data, ground = self._data, self._ground
+        stated, lowest = float(data.qpos[self._z]), self._lowest()
+        resting = ground.resting_height(data, self._z, self._centre())
+        if start.height is None and start.keyframe is None:
+            if resting is None:
+                raise SetupError(
+                    "There is no ground that the robot can be put on; give robot.start.height."
+                )
+            self._move_to(resting)
+            return
+        if resting is None or not (
+            surface := ground.beneath(self._centre() + (resting - stated) * UP)
+        ):
+            return
+        # Both, since a wall beside the robot raises the one, and a bump beneath it the other.
+        depth, level = min(resting - stated, surface[0] - lowest), surface[0]
+        if depth > _SUNK * legs and level > 0 and depth - level < _SUNK * legs:
+            self.notices.append(robots.START_RAISED(stated=stated, level=level))
+            self._move_to(max(stated + level, resting))
+        elif depth > _BURIED * legs:
+            raise SetupError(
+                f"The robot would start {depth:.2g} m inside the ground; give {resting:.3g} as "
+                "robot.start.height."
+            )
+
+    def _own_axes(self, turn: Array, normal: Array) -> Array | None:
+        in_file = np.empty(9)
+        mujoco.mju_quat2Mat(in_file, self._model.qpos0[self._z + 1 :][:4])
+        up = _upward_axis(in_file.reshape(3, 3), normal)
+        if (turn @ up)[2] < math.cos(FALLEN_TILT):
+            self.notices.append(robots.UPRIGHT_GUESSED(base=self._model.body(self._base).name))
+            up = _upward_axis(turn, normal)
+        if (up == UP).all():
+            return None
+        axes = _right_handed_axes(turn[0], up)
+        forward, _, up = axes.round(2) + 0.0
+        self.notices.append(robots.ROTATED_BASE(up=up, forward=forward))
+        return axes
+
+    def _centre(self) -> Array:
+        origin, turn = self._data.xpos[self._base], self._data.xmat[self._base].reshape(3, 3)
+        return np.array(origin if self.offset is None else origin + turn @ self.offset)
+
+    def _lowest(self) -> float:
+        return float(geom_bottoms(self._model, self._data, self._ground.robot_geoms).min())
+
+    def _move_to(self, height: float) -> None:
+        self._data.qpos[self._z] = height
+        mujoco.mj_kinematics(self._model, self._data)
+
+
+def _upward_axis(turn: Array, normal: Array) -> Array:
+    """Returns up in the base's frame: one of its axes if that is near, or else the vertical."""
+    for up in (turn.T @ normal, turn[2]):
+        axis = np.abs(up).argmax()
+        if abs(up[axis]) > math.cos(_MAX_LEAN):
+            return np.asarray(np.eye(3)[axis] * np.sign(up[axis]))
+    return np.array(turn[2])
+
+
+def _right_handed_axes(ahead: Array, up: Array) -> Array:
+    """Returns a right-handed frame as rows, with the first as near to `ahead` as it can be."""
+    left = np.cross(up, ahead)
+    left /= np.linalg.norm(left)
+    return np.array([np.cross(left, up), left, up])

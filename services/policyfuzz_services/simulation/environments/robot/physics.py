@@ -12,18 +12,18 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.physics import Only, Undo, Vector
 from policyfuzz_services.domain.robot import COMMANDS
-from policyfuzz_services.simulation.environments.gymnasium.path_syntax import parse_path
-from policyfuzz_services.simulation.environments.robot.episodes import Robots
+from policyfuzz_services.simulation.environments.robot.episodes import RobotEpisodes
 from policyfuzz_services.simulation.environments.robot.signals import SIGNALS
 from policyfuzz_services.simulation.environments.robot.terrain import CONTACT_FIELDS
-from policyfuzz_services.simulation.physics.mujoco_friction import ContactFriction
+from policyfuzz_services.simulation.physics.attributes import parse_path
+from policyfuzz_services.simulation.physics.mujoco_contacts import ContactFriction
 from policyfuzz_services.simulation.physics.mujoco_physics import MujocoPhysics, slope_axis
 
-_OF_PLAIN_MOTORS = {"actuator_gear", "actuator_ctrlrange"}
-_POSES = {"geom_pos", "geom_quat", "body_pos", "body_quat"}
+_PLAIN_MOTOR_FIELDS = {"actuator_gear", "actuator_ctrlrange"}
+_POSE_FIELDS = {"geom_pos", "geom_quat", "body_pos", "body_quat"}
 
 
-class _Row:
+class _RowView:
     """Shows one row of a batch's fields as the attributes of a model or of its data."""
 
     def __init__(
@@ -34,7 +34,7 @@ class _Row:
     def __getattr__(self, name: str) -> Any:
         own = vars(self)
         if name == "opt" and "opt.gravity" in own["_names"]:
-            return _Row(own["_get"], own["_names"], own["_row"], "opt.")
+            return _RowView(own["_get"], own["_names"], own["_row"], "opt.")
         if own["_prefix"] + name not in own["_names"]:
             raise AttributeError(name)
         return own["_get"](own["_prefix"] + name)[own["_row"]]
@@ -49,7 +49,7 @@ class _Row:
         ]
 
 
-def _in_turn(first: Undo, second: Undo) -> Undo:
+def _chain_undos(first: Undo, second: Undo) -> Undo:
     def both() -> None:
         first()
         second()
@@ -61,12 +61,12 @@ class RobotPhysics(MujocoPhysics):
     signal_names = (*MujocoPhysics.signal_names, *SIGNALS)
     senses_slopes = True
 
-    def __init__(self, robots: Robots, row: int) -> None:
+    def __init__(self, robots: RobotEpisodes, row: int) -> None:
         batch = robots.batch
         super().__init__(
             SimpleNamespace(
-                model=_Row(robots.expand, MODEL_FIELDS, row),
-                data=_Row(batch.bind, DATA_FIELDS, row),
+                model=_RowView(robots.expand, MODEL_FIELDS, row),
+                data=_RowView(batch.bind, DATA_FIELDS, row),
             )
         )
         self._robots, self._row = robots, row
@@ -117,12 +117,12 @@ class RobotPhysics(MujocoPhysics):
 
     def set_attribute(self, path: str, value: Any) -> Undo:
         robot, steps = self._robots.robot, {step.text for step in parse_path(path)}
-        if robot.has_stated_gains and steps & _OF_PLAIN_MOTORS:
+        if robot.has_stated_gains and steps & _PLAIN_MOTOR_FIELDS:
             raise SetupError(
                 "The PD law has taken the place of the motors' gears and control ranges; to weaken "
                 "a motor, use the kind `motor_strength`."
             )
-        if steps & _POSES:
+        if steps & _POSE_FIELDS:
             self._robots.heights.expect_moved_geoms()
         undo = super().set_attribute(path, value)
         names = list(steps & {f"geom_{name}" for name in CONTACT_FIELDS})
@@ -134,7 +134,7 @@ class RobotPhysics(MujocoPhysics):
             field[robot.ground.tiles] = field[robot.stance.floor]
 
         copy_floor_to_tiles()
-        return _in_turn(undo, copy_floor_to_tiles)
+        return _chain_undos(undo, copy_floor_to_tiles)
 
     def tilt_gravity(self, angle: float, heading: float) -> Undo:
         """The heading is from the way in which the robot faces at the start."""
@@ -142,7 +142,7 @@ class RobotPhysics(MujocoPhysics):
         undo, frames = super().tilt_gravity(angle, heading), self._robots.level_frames
         if frames is None:
             return undo
-        return _in_turn(frames.turn(self._row, slope_axis(heading), angle), undo)
+        return _chain_undos(frames.turn(self._row, slope_axis(heading), angle), undo)
 
     def set_constants(self) -> None:
         self._robots.batch.set_const([self._row])

@@ -2,19 +2,83 @@
 
 The limits were set on four good policies under mild disturbances. Tracking, shaking and hopping
 are compared as shares of their limits, so that their margins guide a search alike.
+
+Finds the stretches of an episode in which no disturbance starts or ends.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from policyfuzz_services.domain.notices.walking import STANDING_PASSES
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.input_space import Varying
+from policyfuzz_services.domain.notices.robots import STANDING_PASSES
 from policyfuzz_services.domain.robot import COMMANDS, RobotSpec
 from policyfuzz_services.domain.robot_requirements import STEADY_AHEAD
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.times import Clock
-from policyfuzz_services.domain.values import Varying
-from policyfuzz_services.simulation.environments.robot.contacts import body_geoms
+from policyfuzz_services.rollout.disturbances.declared import DeclaredDisturbance
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
-from policyfuzz_services.simulation.environments.robot.stretches import Stretches
+from policyfuzz_services.simulation.environments.robot.signals import body_geoms
+
+_MIN_SECONDS_AFTER_COMMAND, _MIN_SECONDS_AT_END = 0.9, 1.4
+
+
+@dataclass(frozen=True)
+class SteadyInterval:
+    earliest: int
+    """The first step at which it may begin."""
+    steps: int
+
+
+class SteadyIntervals:
+    """Times that vary are taken at their earliest, their middle and their latest."""
+
+    def __init__(self, spec: EnvironmentSpec, horizon: int, clock: Clock) -> None:
+        self.timed: list[str] = []
+        """The disturbances that start or end within an episode."""
+        self.largest_commands = dict.fromkeys(COMMANDS, 0.0)
+        """The largest size of each command that a disturbance gives."""
+        self._events, self._commands = [np.zeros(3), np.full(3, horizon)], list[Array]()
+        self._clock, self._horizon = clock, horizon
+        for name, each in spec.disturbances.items():
+            declared = DeclaredDisturbance(name, each, clock)
+            values = declared.values(declared.extremes())
+            if each.kind == "command":
+                for axis, own in self.largest_commands.items():
+                    self.largest_commands[axis] = max(own, float(np.abs(values[axis]).max()))
+            edges = np.clip([values["at"], values["at"] + values.get("lasts", 1)], 0, horizon)
+            if edges[0].any() or (edges[1] < horizon).any():
+                self.timed.append(name)
+                events = [np.quantile(edge, [0, 0.5, 1]) for edge in edges]
+                self._events += events
+                self._commands += events if each.kind == "command" else []
+
+    @property
+    def longest(self) -> int:
+        """The steps of the longest stretch that an episode is sure to have."""
+        return int(self._lengths().max(axis=0).min())
+
+    def settled(self, recovery: int) -> int:
+        """Returns how many steps of an episode are sure to lie so long after the last event."""
+        return int(np.maximum(self._lengths() - recovery, 0).sum(axis=0).min())
+
+    def important(self) -> list[SteadyInterval]:
+        """Returns the last stretch and those after a new command, if a robot can settle in them."""
+        within = [event for event in self._events if event[1] < self._horizon]
+        starts = [(event, _MIN_SECONDS_AFTER_COMMAND) for event in self._commands if event[1]]
+        starts.append((max(within, key=lambda event: event[1]), _MIN_SECONDS_AT_END))
+        found = []
+        for (earliest, middle, _), least_seconds in starts:
+            later = (event[1] for event in self._events if event[1] > middle)
+            steps = int(min(later, default=middle) - middle)
+            if steps * self._clock.step_seconds >= least_seconds:
+                found.append(SteadyInterval(int(earliest), steps))
+        return found
+
+    def _lengths(self) -> Array:
+        return np.diff(np.sort(self._events, axis=0), axis=0)
+
 
 _SETTLED_AHEAD, _BRIEFLY_STEADY = "settled_ahead", "briefly_steady_ahead"
 _RECOVERY_SECONDS, _AVERAGING_SECONDS = 1.5, 1.0
@@ -30,14 +94,14 @@ _USUAL_STEP = 0.02
 _BOUNCING, _AIRBORNE = 0.25, 0.3
 
 
-class Defaults:
+class DefaultRequirements:
     """The formulas for one robot, horizon and set of disturbances."""
 
     def __init__(self, robot: RobotModel, settings: RobotSpec, spec: EnvironmentSpec) -> None:
         assert spec.horizon
         self._step_seconds, self._horizon = float(robot.step_seconds), spec.horizon
         clock = Clock(robot.step_seconds, robot.decimation)
-        self._stretches = Stretches(spec, spec.horizon, clock)
+        self._stretches = SteadyIntervals(spec, spec.horizon, clock)
         self._span = self._span_within(self._stretches.longest)
         self.signals = {STEADY_AHEAD: self._steady(self._span)}
         self._recovery = self._span - self._averaged(self._span)
@@ -45,7 +109,7 @@ class Defaults:
         settled = max(1, self._stretches.settled(self._recovery)) * self._step_seconds
         self._settled_leniency = max(1.0, _SETTLED_SECONDS / settled)
         self._largest = {
-            axis: max(_largest(settings.command.get(axis, 0.0)), given)
+            axis: max(_largest_magnitude(settings.command.get(axis, 0.0)), given)
             for axis, given in self._stretches.largest_commands.items()
         }
         is_steered = any([settings.command, *self._largest.values()]) or any(
@@ -105,7 +169,7 @@ class Defaults:
             formula += f" and always[{first}, end]({_BRIEFLY_STEADY} implies {self._tracks(span)})"
         for axis, floor in self._settled_floors().items():
             error = self._settled_share(f"{axis}_speed - {axis}_command")
-            limit = self._settled_share(_limit(axis, floor))
+            limit = self._settled_share(_tracking_limit(axis, floor))
             formula += f" and abs({error}) / max(1e-9, {limit}) < 1"
         return formula
 
@@ -114,8 +178,10 @@ class Defaults:
         each = []
         for axis in COMMANDS:
             error = f"{window}({axis}_speed - {axis}_command)"
-            each.append(f"abs(mean{error}) / {_limit(axis, _TRACKING_FLOORS[axis] * leniency)} < 1")
-            each.append(f"rms{error} / {_limit(axis, _SWAY_FLOORS[axis] * leniency)} < 1")
+            each.append(
+                f"abs(mean{error}) / {_tracking_limit(axis, _TRACKING_FLOORS[axis] * leniency)} < 1"
+            )
+            each.append(f"rms{error} / {_tracking_limit(axis, _SWAY_FLOORS[axis] * leniency)} < 1")
         return " and ".join(each)
 
     def _settled_floors(self) -> dict[str, float]:
@@ -194,11 +260,11 @@ class Defaults:
         return f"{steps * self._step_seconds:.8g}s"
 
 
-def _limit(axis: str, floor: float) -> str:
+def _tracking_limit(axis: str, floor: float) -> str:
     return f"({floor:.2g} + {_TRACKING_SHARE} * abs({axis}_command))"
 
 
-def _largest(command: float | Varying) -> float:
+def _largest_magnitude(command: float | Varying) -> float:
     if not isinstance(command, Varying):
         return abs(command)
     return float(np.abs(np.array(command.choices or command.bounds, float)).max())

@@ -8,9 +8,10 @@ import mujoco
 import numpy as np
 
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.runtime.scenes import MAIN, unpack_scene
-from policyfuzz_services.simulation.environments.robot import slope, terrain
-from policyfuzz_services.simulation.environments.robot.contacts import add_counters
+from policyfuzz_services.runtime.scenes import MAIN_FILE, unpack_scene
+from policyfuzz_services.simulation.environments.robot import terrain
+from policyfuzz_services.simulation.environments.robot import terrain as slope
+from policyfuzz_services.simulation.environments.robot.signals import add_counters
 from policyfuzz_services.simulation.physics.mujoco_contacts import can_collide, is_ground
 
 CONTACT_SENSOR = "policyfuzz contact"
@@ -41,7 +42,7 @@ def compile_scene(
 ) -> Scene:
     files = unpack_scene(packed)
     try:
-        spec = mujoco.MjSpec.from_string(files.pop(MAIN).decode(), include=files)
+        spec = mujoco.MjSpec.from_string(files.pop(MAIN_FILE).decode(), include=files)
         spec.assets = files
         plain = spec.compile()
         # Now, since any change makes the spec forget the ids.

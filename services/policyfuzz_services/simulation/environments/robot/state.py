@@ -1,4 +1,7 @@
-"""What the robots of a batch sense, from which observations and signals are worked out."""
+"""What the robots of a batch sense, from which observations and signals are worked out.
+
+Rotations of many rows at once. No bit of a row's result depends on the other rows.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,12 +9,54 @@ from functools import cached_property
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.simulation.environments.robot import rotations
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
+
+_CONJUGATE = np.array([1.0, -1.0, -1.0, -1.0])
+
+
+def quaternion_product(first: Array, second: Array) -> Array:
+    """Multiplies quaternions, with w first."""
+    (a, b, c, d), (w, x, y, z) = first.T, second.T
+    return np.array(
+        [
+            a * w - b * x - c * y - d * z,
+            a * x + b * w + c * z - d * y,
+            a * y - b * z + c * w + d * x,
+            a * z + b * y - c * x + d * w,
+        ]
+    ).T
+
+
+def rotate_vectors(quaternions: Array, vectors: Array) -> Array:
+    axes = quaternions[..., 1:]
+    twice = 2 * np.cross(axes, vectors)
+    return np.asarray(vectors + quaternions[..., :1] * twice + np.cross(axes, twice))
+
+
+def components_along(axes: Array | None, vectors: Array) -> Array:
+    """Returns the components of vectors along the rows of `axes`. None stands for x, y and z."""
+    return vectors if axes is None else np.asarray((vectors[..., None, :] * axes).sum(axis=-1))
+
+
+@dataclass(frozen=True)
+class ReferenceFrames:
+    """One frame for each row. Its methods express in it what is given in the world's frame."""
+
+    origins: Array
+    quaternions: Array
+
+    def vectors(self, vectors: Array) -> Array:
+        return rotate_vectors(self.quaternions * _CONJUGATE, vectors)
+
+    def points(self, points: Array) -> Array:
+        return self.vectors(points - self.origins)
+
+    def orientations(self, quaternions: Array) -> Array:
+        return quaternion_product(self.quaternions * _CONJUGATE, quaternions)
 
 
 @dataclass(kw_only=True)
-class State:
+class RobotState:
     """One row for each episode. No bit of a row depends on the others."""
 
     robot: RobotModel
@@ -23,7 +68,7 @@ class State:
     """The direction of gravity in the world."""
     height: Array
     """The height of the trunk above the ground beneath it."""
-    level: rotations.Frames | None
+    level: ReferenceFrames | None
     """Under a slope, the frame in which gravity is vertical."""
     command: Array
     last_action: Array
@@ -42,7 +87,7 @@ class State:
         """The height of the base's origin, which may lie far from the trunk."""
         if (offset := self.robot.stance.offset) is None:
             return self.height
-        return np.asarray(self.height - rotations.rotated(self._attitude, offset)[:, 2])
+        return np.asarray(self.height - rotate_vectors(self._attitude, offset)[:, 2])
 
     def level_coordinates(self) -> tuple[Array, Array]:
         """Returns copies of qpos and qvel, with the base's as they would be on a real slope."""
@@ -86,12 +131,12 @@ class State:
     def speeds(self) -> Array:
         """Forward, sideways and turning, as commands are given."""
         axes = self.robot.stance.axes
-        linear = rotations.along(axes, self.linear_velocity)
-        return np.column_stack([linear[:, :2], rotations.along(axes, self.angular_velocity)[:, 2]])
+        linear = components_along(axes, self.linear_velocity)
+        return np.column_stack([linear[:, :2], components_along(axes, self.angular_velocity)[:, 2]])
 
     @cached_property
     def tilt(self) -> Array:
-        down = rotations.along(self.robot.stance.axes, self.gravity)
+        down = components_along(self.robot.stance.axes, self.gravity)
         return np.asarray(np.arccos(np.clip(-down[:, 2], -1, 1)))
 
     @property

@@ -1,6 +1,11 @@
 """Rough ground and steps, as a grid of tiles of which only those around the robot exist.
 
 A batch cannot give each episode a height field of its own, but it can move mocap bodies.
+
+Shows a slope to a robot's sensors.
+
+A slope tilts gravity and leaves the ground where it is, so MuJoCo's world frame tilts with the
+ground. A mocap body stays level, and stands for the world in all that the robot senses.
 """
 
 import copy
@@ -8,21 +13,23 @@ from typing import Any
 
 import mujoco
 import numpy as np
+from mujoco.batch import Batch
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.hashing import mix
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.notices.scenes import TERRAIN_BURIED
-from policyfuzz_services.simulation.environments.robot.ground import TILE, Ground
-from policyfuzz_services.simulation.environments.robot.rotations import along
-from policyfuzz_services.simulation.environments.robot.stance import Stance
-from policyfuzz_services.simulation.physics import mujoco_parts as parts
+from policyfuzz_services.domain.notices.robots import TERRAIN_BURIED
+from policyfuzz_services.domain.physics import Undo
+from policyfuzz_services.domain.randomness import splitmix64
+from policyfuzz_services.simulation.environments.robot import state
+from policyfuzz_services.simulation.environments.robot.ground import TILE_PREFIX, Ground, Stance
+from policyfuzz_services.simulation.environments.robot.state import components_along
+from policyfuzz_services.simulation.physics import mujoco_model
 
-SIDE = 6
-TILES = SIDE * SIDE
-SIZE = np.array([0.2, 0.2, 2.0])
+_GRID_SIDE = 6
+TILE_COUNT = _GRID_SIDE * _GRID_SIDE
+TILE_SIZE = np.array([0.2, 0.2, 2.0])
 """Half the length, the width and the height of a tile."""
-COLOUR = (0.55, 0.5, 0.42, 1)
+TILE_COLOUR = (0.55, 0.5, 0.42, 1)
 _FLAT_RADIUS = 0.65
 _PARKED = -10.0
 CONTACT_FIELDS = (
@@ -30,43 +37,54 @@ CONTACT_FIELDS = (
     *("solref", "solimp", "solmix", "margin", "gap", "adhesion"),
 )
 """What a tile takes from the floor. Some are not in every release of MuJoCo."""
-_PAIR = ("condim", "friction", "solref", "solreffriction", "solimp", "margin", "gap", "adhesion")
-_REACH, _UNEVEN, _MOST_BURIED = 3.0, 0.01, 0.1
+_PAIR_FIELDS = (
+    "condim",
+    "friction",
+    "solref",
+    "solreffriction",
+    "solimp",
+    "margin",
+    "gap",
+    "adhesion",
+)
+_REACH, _UNEVEN, _MAX_BURIED_SHARE = 3.0, 0.01, 0.1
 
 
 def add_tiles(spec: Any, model: Any, geoms: dict[int, Any]) -> None:
     """Adds the tiles as the last mocap bodies. They make contact as the floor under the robot."""
-    base = parts.base_body(model)
+    base = mujoco_model.base_body(model)
     ground = Ground(copy.copy(model), model.body_rootid[base])
     beneath = ground.beneath(model.body_pos[base] + model.body_ipos[base])
     floor = geoms[beneath[1] if beneath else int(ground.geoms[0])]
     pairs = [pair for pair in spec.pairs if floor.name in (pair.geomname1, pair.geomname2)]
-    for tile in range(TILES):
+    for tile in range(TILE_COUNT):
         body = spec.worldbody.add_body(mocap=True, pos=[tile, 0, _PARKED])
         geom = body.add_geom(
-            name=f"{TILE} {tile}",
+            name=f"{TILE_PREFIX} {tile}",
             type=mujoco.mjtGeom.mjGEOM_BOX,
-            size=SIZE,
-            rgba=COLOUR,
+            size=TILE_SIZE,
+            rgba=TILE_COLOUR,
             group=5,
-            **_settings(floor, CONTACT_FIELDS),
+            **_existing_attributes(floor, CONTACT_FIELDS),
         )
         for pair in pairs:
             other = pair.geomname2 if pair.geomname1 == floor.name else pair.geomname1
-            spec.add_pair(geomname1=other, geomname2=geom.name, **_settings(pair, _PAIR))
+            spec.add_pair(
+                geomname1=other, geomname2=geom.name, **_existing_attributes(pair, _PAIR_FIELDS)
+            )
 
 
-def buried_tiles(ground: Ground, stance: Stance) -> list[Notice]:
+def buried_tile_notices(ground: Ground, stance: Stance) -> list[Notice]:
     """Returns a notice if much of the scene's own ground is above the level of the tiles."""
     grid = np.linspace(-_REACH, _REACH, 13)
     places = stance.origin + np.array([(x, y, 0) for x in grid for y in grid]) @ stance.ground_axes
     surfaces = [ground.beneath(place + np.array([0, 0, _REACH])) for place in places]
     levels = np.array([surface[0] if surface else -np.inf for surface in surfaces])
     share = np.mean(levels > places[:, 2] + _UNEVEN)
-    return [TERRAIN_BURIED(share=share, reach=_REACH)] if share > _MOST_BURIED else []
+    return [TERRAIN_BURIED(share=share, reach=_REACH)] if share > _MAX_BURIED_SHARE else []
 
 
-def _settings(element: Any, names: tuple[str, ...]) -> dict[str, Any]:
+def _existing_attributes(element: Any, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(element, name) for name in names if hasattr(element, name)}
 
 
@@ -85,32 +103,32 @@ class Terrain:
         self._to_world: Array | None = axes.T if is_turned else None
         self.roughness, self.seeds = np.zeros(count), np.zeros(count, np.uint64)
         self.rise, self.count = np.zeros(count), np.zeros(count)
-        self.edge, self.depth = np.full(count, SIZE[0]), np.full(count, 2 * SIZE[0])
+        self.edge, self.depth = np.full(count, TILE_SIZE[0]), np.full(count, 2 * TILE_SIZE[0])
 
-    def tiles(self, rows: Array, places: Array, side: int = SIDE) -> Array:
+    def tiles(self, rows: Array, places: Array, side: int = _GRID_SIDE) -> Array:
         """Returns the centres of the tiles around `places`, as (rows, tiles, 3).
 
         A tile keeps its index while it exists, so that none moves under a foot.
         """
         edge, depth = self.edge[rows, None], self.depth[rows, None]
-        places = along(self._to_grid, places - self._origin)
-        ahead = _window((places[:, :1] - edge) / depth, side)[:, :, None]
-        across = _window(places[:, 1:2] / (2 * SIZE[1]) + 0.5, side)[:, None, :]
+        places = components_along(self._to_grid, places - self._origin)
+        ahead = _cell_window((places[:, :1] - edge) / depth, side)[:, :, None]
+        across = _cell_window(places[:, 1:2] / (2 * TILE_SIZE[1]) + 0.5, side)[:, None, :]
         rise, edge, depth = self.rise[rows, None, None], edge[..., None], depth[..., None]
         # On short steps the tiles overlap, and the lower one goes under the higher.
-        x = edge + ahead * depth + np.where(rise < 0, depth - SIZE[0], SIZE[0])
-        y = across * 2 * SIZE[1]
+        x = edge + ahead * depth + np.where(rise < 0, depth - TILE_SIZE[0], TILE_SIZE[0])
+        y = across * 2 * TILE_SIZE[1]
         cells = (ahead.astype(np.int64) * 1_000_003 + across.astype(np.int64)).astype(np.uint64)
-        shares = mix(mix(cells) ^ self.seeds[rows, None, None]) / 2.0**64
+        shares = splitmix64(splitmix64(cells) ^ self.seeds[rows, None, None]) / 2.0**64
         bumps = self.roughness[rows, None, None] * shares * (np.hypot(x, y) > _FLAT_RADIUS)
         heights = bumps + self._of_steps(rows, ahead)
-        z = np.where(heights > 0, heights - SIZE[2], _PARKED)
+        z = np.where(heights > 0, heights - TILE_SIZE[2], _PARKED)
         centres = np.stack(np.broadcast_arrays(x, y, z), axis=-1).reshape(len(rows), -1, 3)
-        return np.asarray(along(self._to_world, centres) + self._origin)
+        return np.asarray(components_along(self._to_world, centres) + self._origin)
 
     def top(self, centre: Array) -> float:
         """Returns the height of a tile's top above the ground at the start."""
-        return float((centre - self._origin) @ self.normal + SIZE[2])
+        return float((centre - self._origin) @ self.normal + TILE_SIZE[2])
 
     def start_heights(self) -> Array:
         """Steps that lead down start from a platform."""
@@ -122,6 +140,84 @@ class Terrain:
         return np.asarray(np.abs(rise) * np.where(rise < 0, count - taken, taken))
 
 
-def _window(cells: Array, side: int) -> Array:
+def _cell_window(cells: Array, side: int) -> Array:
     first = np.floor(cells + 0.5) - side // 2
     return np.asarray(first + (np.arange(side) - first) % side)
+
+
+_LEVEL_BODY = "policyfuzz level"
+_BODY, _BODY_FRAME, _SITE = (
+    getattr(mujoco.mjtObj, f"mjOBJ_{name}").value for name in ("BODY", "XBODY", "SITE")
+)
+
+
+def _sensor_types(*names: str) -> list[int]:
+    return [getattr(mujoco.mjtSensor, f"mjSENS_{name}").value for name in names]
+
+
+_WITH_REFERENCE = _sensor_types(
+    *("FRAMEPOS", "FRAMEQUAT", "FRAMEXAXIS", "FRAMEYAXIS", "FRAMEZAXIS"),
+    *("FRAMELINVEL", "FRAMEANGVEL"),
+)
+_WORLD_POINTS = _sensor_types("SUBTREECOM", "GEOMFROMTO")
+_WORLD_VECTORS = _sensor_types(
+    "FRAMELINACC", "FRAMEANGACC", "SUBTREELINVEL", "SUBTREEANGMOM", "GEOMNORMAL"
+)
+
+
+def add_level_body(spec: Any, model: Any) -> None:
+    """Adds the mocap body, with a copy of each site of the world body."""
+    body = spec.worldbody.add_body(name=_LEVEL_BODY, mocap=True)
+    for site in np.flatnonzero(model.site_bodyid == 0):
+        body.add_site(pos=model.site_pos[site], quat=model.site_quat[site], group=5)
+
+
+def refer_to_level_body(model: Any) -> None:
+    """Makes the frame sensors that name the world, or no reference at all, name the mocap body."""
+    level = model.body(_LEVEL_BODY).id
+    sites, copies = (np.flatnonzero(model.site_bodyid == body).tolist() for body in (0, level))
+    copy_of = dict(zip(sites, copies, strict=True))
+    ends = ((model.sensor_objtype, model.sensor_objid), (model.sensor_reftype, model.sensor_refid))
+    for sensor in np.flatnonzero(np.isin(model.sensor_type, _WITH_REFERENCE)):
+        for types, ids in ends:
+            if ids[sensor] < 0 or (ids[sensor] == 0 and types[sensor] in (_BODY, _BODY_FRAME)):
+                types[sensor], ids[sensor] = _BODY_FRAME, level
+            elif types[sensor] == _SITE:
+                ids[sensor] = copy_of.get(ids[sensor], ids[sensor])
+
+
+class LevelFrames:
+    """The level frame of each episode of a batch. A slope turns it about the point `pivot`."""
+
+    def __init__(self, batch: Batch, pivot: Array) -> None:
+        model = batch.model
+        mocap = model.body_mocapid[model.body(_LEVEL_BODY).id]
+        self._pivot = pivot
+        self._origins, self._quaternions = batch.mocap_pos[:, mocap], batch.mocap_quat[:, mocap]
+        types = np.repeat(model.sensor_type, model.sensor_dim)
+        self._points = np.flatnonzero(np.isin(types, _WORLD_POINTS)).reshape(-1, 3)
+        self._vectors = np.flatnonzero(np.isin(types, _WORLD_VECTORS)).reshape(-1, 3)
+
+    def turn(self, row: int, axis: Array, angle: float) -> Undo:
+        def put(quaternion: Array) -> None:
+            self._quaternions[row] = quaternion
+            self._origins[row] = self._pivot - state.rotate_vectors(quaternion, self._pivot)
+
+        before, turn = self._quaternions[row].copy(), np.empty(4)
+        mujoco.mju_axisAngle2Quat(turn, axis, angle)
+        put(state.quaternion_product(turn, before))
+        return lambda: put(before)
+
+    def poses(self, rows: Array) -> state.ReferenceFrames:
+        return state.ReferenceFrames(self._origins[rows], self._quaternions[rows])
+
+    def levelled(self, rows: Array, sensors: Array) -> Array:
+        """Returns sensor data in which the sensors that take no reference frame are level too."""
+        if not (len(self._points) or len(self._vectors)):
+            return sensors
+        frames, sensors = self.poses(rows), sensors.copy()
+        for columns in self._points:
+            sensors[:, columns] = frames.points(sensors[:, columns])
+        for columns in self._vectors:
+            sensors[:, columns] = frames.vectors(sensors[:, columns])
+        return sensors

@@ -1,7 +1,7 @@
 """The study's BipedalWalker: Gymnasium's hardcore walker, bit for bit, without its overhead."""
 
 from policyfuzz_services.domain.environment import Environment
-from policyfuzz_services.domain.errors import missing_extra
+from policyfuzz_services.domain.errors import missing_extra_error
 from policyfuzz_services.domain.spec import EnvironmentSpec
 
 
@@ -9,5 +9,5 @@ def make_walker(spec: EnvironmentSpec) -> Environment:
     try:
         from policyfuzz_services.simulation.environments.walker.environment import BipedalWalker
     except ModuleNotFoundError as error:
-        raise missing_extra("The benchmark 'bipedal-walker'", "walker") from error
+        raise missing_extra_error("The benchmark 'bipedal-walker'", "walker") from error
     return BipedalWalker(spec)

@@ -8,22 +8,17 @@ from gymnasium.error import DependencyNotInstalled
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes
-from policyfuzz_services.domain.errors import CannotDrawError, missing_extra
+from policyfuzz_services.domain.errors import CannotDrawError, missing_extra_error
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Trajectories
-from policyfuzz_services.domain.spaces import (
-    OBSERVATION,
-    Coordinate,
-    InputSpace,
-    Spaces,
-    TensorSpec,
-)
+from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, TensorSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.rollout.disturbances.registry import is_built_in_kind
+from policyfuzz_services.rollout.disturbances.declared import is_built_in_disturbance
 from policyfuzz_services.simulation.environments.benchmark import (
     PUBLISHED_SETTINGS,
-    drawn_stock,
-    refuse_changes,
+    refuse_gymnasium_settings,
+    start_drawn_episode,
     with_ranges,
 )
 from policyfuzz_services.simulation.environments.walker.course import PIT, STUMP
@@ -69,7 +64,7 @@ class BipedalWalker(Environment):
     action_groups = WALKER_JOINTS
 
     def __init__(self, spec: EnvironmentSpec) -> None:
-        refuse_changes(spec, "BipedalWalkerHardcore-v3")
+        refuse_gymnasium_settings(spec, "BipedalWalkerHardcore-v3")
         widest = {coordinate.name: (STUMP, PIT) for coordinate in _INPUTS.coordinates}
         self.info = EnvironmentInfo(
             input_space=with_ranges(_INPUTS, spec, widest),
@@ -95,7 +90,7 @@ class BipedalWalker(Environment):
             },
         )
         kinds = {own.kind for own in spec.disturbances.values()}
-        self._needs_box2d = "attribute" in kinds or not all(map(is_built_in_kind, kinds))
+        self._needs_box2d = "attribute" in kinds or not all(map(is_built_in_disturbance, kinds))
         # Numba compiles on first use, which within a rollout could be taken for a hang.
         # The arrays of one episode have another layout than those of several.
         for count in (1, 2):
@@ -112,15 +107,19 @@ class BipedalWalker(Environment):
         try:
             from policyfuzz_services.simulation.environments.walker.stock import (
                 StockWorlds,
-                stock_walker,
+                make_gymnasium_walker,
             )
         except DependencyNotInstalled as error:
-            missing = missing_extra("Drawing the walker" if drawn else "This disturbance", "box2d")
+            missing = missing_extra_error(
+                "Drawing the walker" if drawn else "This disturbance", "box2d"
+            )
             raise (CannotDrawError(str(missing)) if drawn else missing) from error
         if not drawn:
             return Walkers(cases, self.info.horizon, lambda _: StockWorlds(cases, prepare))
-        stock = stock_walker(cases.inputs[0].tolist(), int(cases.env_seeds[0]), "rgb_array")
-        return drawn_stock(stock, stock.reset, _SPACES, prepare)
+        stock = make_gymnasium_walker(
+            cases.inputs[0].tolist(), int(cases.env_seeds[0]), "rgb_array"
+        )
+        return start_drawn_episode(stock, stock.reset, _SPACES, prepare)
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
         """The mean size of each hip's angle, after the reset."""

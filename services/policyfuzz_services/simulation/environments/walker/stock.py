@@ -13,7 +13,7 @@ from gymnasium.envs.box2d import BipedalWalker
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.simulation.environments.gymnasium.physics import physics_of
+from policyfuzz_services.simulation.environments.gymnasium.physics import make_physics
 
 
 class _Obstacles:
@@ -28,7 +28,7 @@ class _Obstacles:
         return next(self._kinds) if (low, high) == (1, 4) else self._rng.integers(low, high)
 
 
-def stock_walker(
+def make_gymnasium_walker(
     obstacles: Sequence[float], env_seed: int, render_mode: str | None = None
 ) -> BipedalWalker:
     """Returns a new environment; call its `reset` once, with no seed."""
@@ -39,9 +39,11 @@ def stock_walker(
 
 class StockWorlds:
     def __init__(self, cases: Cases, prepare: Callable[[Physics], None]) -> None:
-        self._envs = list(map(stock_walker, cases.inputs.tolist(), cases.env_seeds.tolist()))
+        self._envs = list(
+            map(make_gymnasium_walker, cases.inputs.tolist(), cases.env_seeds.tolist())
+        )
         for env in self._envs:
-            prepare(physics_of(env))
+            prepare(make_physics(env))
 
     def step(self, rows: Array, actions: Array) -> Array:
         return np.array([_stepped(self._envs[row], actions[n]) for n, row in enumerate(rows)])

@@ -1,0 +1,305 @@
+"""Converts a Stable-Baselines3 model of the user's own process, and checks its wrappers.
+
+Traces a Stable-Baselines3 policy, through the library's own code, into an ONNX graph.
+"""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import vec_env
+from stable_baselines3.common.distributions import (
+    DiagGaussianDistribution,
+    SquashedDiagGaussianDistribution,
+)
+from stable_baselines3.common.policies import BasePolicy
+
+from policyfuzz_services.agent.bundle import NOISE_INPUT, STATE_PREFIX, Bundle, BundleDescription
+from policyfuzz_services.agent.conversion.sb3_checkpoint import Checkpoint, numeric_settings
+from policyfuzz_services.agent.conversion.target_environment import TargetEnvironment
+from policyfuzz_services.agent.conversion.torch_export import exported
+from policyfuzz_services.agent.conversion.vec_normalize import Statistics
+from policyfuzz_services.agent.graph_policy import GraphPolicy
+from policyfuzz_services.agent.notices import WRAPPERS_LOST, WRAPPERS_MISSING
+from policyfuzz_services.domain.batches import Arrays
+from policyfuzz_services.domain.errors import SetupError, describe
+from policyfuzz_services.domain.gym_compat import spaces_from_gymnasium
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.services import PolicyStart
+from policyfuzz_services.domain.spaces import ACTION_MASK, OBSERVATION, Spaces
+from policyfuzz_services.domain.spec import PolicySpec
+
+_LARGE_OBSERVATION_BYTES = 4_096
+_TOLERANCE = 1e-4
+_ALGORITHM_OF_MODULE = {
+    "maskable": "MaskablePPO",
+    "recurrent": "RecurrentPPO",
+    "dqn": "DQN",
+    "qrdqn": "QR-DQN",
+    "sac": "SAC",
+    "td3": "TD3",
+    "tqc": "TQC",
+    "crossq": "CrossQ",
+    "ars": "ARS",
+}
+
+
+def export_checkpoint(checkpoint: Checkpoint) -> Bundle:
+    """Returns a bundle that has been tested against the policy's own `predict`."""
+    policy = checkpoint.policy
+    described = spaces_from_gymnasium(policy.observation_space, policy.action_space)
+    algorithm = _algorithm(checkpoint)
+    was_training = policy.training
+    policy.set_training_mode(False)
+    try:
+        actor = Actor(policy, described)
+        large = sum(spec.nbytes for spec in described.observations) > _LARGE_OBSERVATION_BYTES
+        description = BundleDescription(
+            algorithm=algorithm,
+            spaces=described,
+            tile=4 if large else 64,
+            masked=algorithm == "MaskablePPO",
+            deterministic_because=_deterministic_because(actor, algorithm),
+            training={
+                "policy_class": _plain(type(policy)),
+                "policy_arguments": _plain(checkpoint.policy_arguments),
+                "settings": checkpoint.settings,
+            },
+        )
+        weights = {f"weights/{k}": v.cpu().numpy().copy() for k, v in policy.state_dict().items()}
+        bundle = Bundle(description, trace_actor(actor, described), weights)
+        _verify(bundle, policy, described)
+    finally:
+        policy.set_training_mode(was_training)
+    return bundle
+
+
+class Actor(torch.nn.Module):
+    """From observations, states and noise to actions or scores, and next states."""
+
+    def __init__(self, policy: BasePolicy, described: Spaces) -> None:
+        super().__init__()
+        self.policy: Any = policy
+        self.described = described
+        self.distribution = getattr(getattr(policy, "actor", policy), "action_dist", None)
+        self.extra_inputs: dict[str, tuple[int, ...]] = {}
+        if shape := getattr(policy, "lstm_hidden_state_shape", None):
+            layers, _, size = shape
+            self.extra_inputs = {
+                f"{STATE_PREFIX}hidden": (layers, size),
+                f"{STATE_PREFIX}cell": (layers, size),
+            }
+        if isinstance(self.distribution, DiagGaussianDistribution):
+            self.extra_inputs[NOISE_INPUT] = (described.action.size,)
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        names = [spec.name for spec in self.described.observations]
+        given = dict(zip([*names, *self.extra_inputs], tensors, strict=True))
+        observation: Any = {name: given[name] for name in names}
+        if not self.described.is_dict:
+            observation = observation[OBSERVATION]
+        states = [given[name].transpose(0, 1) for name in given if name.startswith(STATE_PREFIX)]
+
+        # Scores rather than their argmax: they show NaN, and take masks and noise later.
+        scores: list[torch.Tensor] = []
+        heads = [getattr(self.policy, n, None) for n in ("action_net", "q_net", "quantile_net")]
+        head = next((module for module in heads if module is not None), self)
+        with head.register_forward_hook(lambda _module, _inputs, output: scores.append(output)):
+            if states:
+                # A zero state is what the start of an episode means, so the flag can stay off.
+                starts = torch.zeros(len(tensors[0]), device=tensors[0].device)
+                action, states = self.policy._predict(observation, states, starts, True)
+            else:
+                action = self.policy._predict(observation, deterministic=True)
+
+        if self.described.action.kind == "box":
+            action = self._continuous(action, given.get(NOISE_INPUT))
+        elif self.described.action.kind != "multi_binary":
+            action = scores[-1].mean(dim=1) if hasattr(self.policy, "quantile_net") else scores[-1]
+        return action, *(state.transpose(0, 1) for state in states)
+
+    def _continuous(self, action: torch.Tensor, noise: torch.Tensor | None) -> torch.Tensor:
+        if noise is not None and self.distribution is not None:
+            normal = self.distribution.distribution
+            action = normal.mean + normal.stddev * noise
+            if isinstance(self.distribution, SquashedDiagGaussianDistribution):
+                action = torch.tanh(action)
+        space = self.policy.action_space
+        low, high = (torch.tensor(b.ravel()).to(action) for b in (space.low, space.high))
+        if self.policy.squash_output:
+            return low + 0.5 * (action + 1.0) * (high - low)
+        return torch.minimum(torch.maximum(action, low), high)
+
+
+def trace_actor(actor: Any, described: Spaces) -> bytes:
+    """Takes a module that has an `Actor`'s `policy` and `extra_inputs`."""
+    examples = {
+        spec.name: torch.from_numpy(np.zeros((2, *spec.shape), dtype=spec.dtype))
+        for spec in described.observations
+    } | {name: torch.zeros(2, *shape) for name, shape in actor.extra_inputs.items()}
+    outputs = ["action", *(f"next_{name}" for name in examples if name.startswith(STATE_PREFIX))]
+    try:
+        return exported(
+            actor.eval(),
+            tuple(example.to(actor.policy.device) for example in examples.values()),
+            input_names=list(examples),
+            output_names=outputs,
+            dynamic_axes={name: {0: "batch"} for name in [*examples, *outputs]},
+        )
+    except Exception as error:
+        raise SetupError(
+            f"The policy cannot be converted to ONNX ({describe(error):.200}); "
+            "wrap it in a Python function and name that as module:name."
+        ) from error
+
+
+def _verify(bundle: Bundle, policy: BasePolicy, described: Spaces, count: int = 32) -> None:
+    masked = bundle.description.masked
+    start = PolicyStart(
+        policy=PolicySpec(policy=""),
+        spaces=described.replace(action_mask=masked),
+        seeds=np.zeros(count, dtype=np.uint64),
+    )
+    session = GraphPolicy(bundle).open(start)
+    space = copy.deepcopy(policy.observation_space)
+    space.seed(0)
+    state = None
+    # Two steps, so that a recurrent state is tested too.
+    for _ in range(2):
+        observations = _observations(space, count)
+        given: Any = observations if described.is_dict else observations[OBSERVATION]
+        due, state = policy.predict(given, state, deterministic=True)
+        if masked:
+            observations[ACTION_MASK] = np.ones((count, sum(described.action.choices)), dtype=bool)
+        actions = session.act(np.arange(count), observations)
+        agree = np.isclose(actions, due, _TOLERANCE, _TOLERANCE).reshape(count, -1).all(axis=1)
+        # Rounding may tip one near tie between choices.
+        if (~agree).sum() > (described.action.kind != "box"):
+            raise SetupError(
+                "Converted to ONNX, the policy acts differently from its own predict(); "
+                "wrap it in a Python function and name that as module:name."
+            )
+
+
+def _observations(space: spaces.Space[Any], count: int) -> Arrays:
+    parts = space.spaces if isinstance(space, spaces.Dict) else {OBSERVATION: space}
+    batches = {}
+    for name, part in parts.items():
+        batches[name] = np.array([part.sample() for _ in range(count)], dtype=part.dtype)
+        if batches[name].dtype.kind == "f":
+            # Some spaces are bounded by the largest float, where any network overflows.
+            batches[name] = np.tanh(batches[name])
+    return batches
+
+
+def _algorithm(checkpoint: Checkpoint) -> str:
+    modules = [
+        part for cls in type(checkpoint.policy).__mro__ for part in cls.__module__.split(".")
+    ]
+    known = next((_ALGORITHM_OF_MODULE[m] for m in modules if m in _ALGORITHM_OF_MODULE), None)
+    settings = checkpoint.settings
+    if known == "TD3" and settings.get("target_noise_clip") == 0:
+        return "DDPG"
+    on_policy = "TRPO" if "cg_max_steps" in settings else "PPO" if "n_epochs" in settings else "A2C"
+    return known or on_policy
+
+
+def _deterministic_because(actor: Actor, algorithm: str) -> str | None:
+    if actor.distribution is None:
+        return f"{algorithm} has no distribution over actions"
+    if actor.described.action.kind == "multi_binary":
+        return "sampling MultiBinary actions is not supported"
+    if actor.described.action.kind == "box" and NOISE_INPUT not in actor.extra_inputs:
+        return "it explores with gSDE, whose noise predict() never draws again"
+    return None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, str | int | float | None):
+        return value
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+# They leave observations and actions alone, or do to them what policyfuzz does anyway.
+_HARMLESS = {
+    *("ActionMasker", "Autoreset", "ClipAction", "HumanRendering", "Monitor", "NormalizeReward"),
+    *("OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo"),
+    *("RenderCollection", "TimeLimit"),
+    *("VecCheckNan", "VecMonitor", "VecTransposeImage", "VecVideoRecorder"),
+}
+_CHANGING = (gymnasium.ObservationWrapper, gymnasium.ActionWrapper)
+
+
+def bundle_of(model: Any) -> Bundle:
+    bundle = export_checkpoint(
+        Checkpoint(model.policy, numeric_settings(vars(model)), model.policy_kwargs)
+    )
+    if normaliser := model.get_vec_normalize_env():
+        bundle = Statistics.of(vars(normaliser)).frozen_into(bundle)
+    stack: Any = model.env and vec_env.unwrap_vec_wrapper(model.env, vec_env.VecFrameStack)
+    frames = stack.stacked_obs.n_stack if stack else 1
+    return replace(bundle, description=bundle.description.replace(frame_stack=frames))
+
+
+def check_wrappers(model: Any, target: TargetEnvironment, subject: str) -> list[Notice]:
+    """Refuses a set-up that lacks a wrapper of training, or returns the notices for that."""
+    env, lost = model.env, []
+    frozen = [vec_env.VecNormalize, vec_env.VecFrameStack]
+    while isinstance(env, vec_env.VecEnvWrapper):
+        if held := [kind for kind in frozen if isinstance(env, kind)]:
+            # The bundle holds one of each.
+            frozen.remove(held[0])
+        elif type(env).__name__ not in _HARMLESS:
+            lost.append(type(env).__name__)
+        env = env.venv
+    kinds = [kind for kind in _gymnasium_wrappers(env) if _may_change(kind)]
+    # Each episode would start its running statistics afresh.
+    learning = [kind for kind in kinds if issubclass(kind, gymnasium.wrappers.NormalizeObservation)]
+    lost += [f"the statistics of {kind.__name__}" for kind in learning]
+    absent = [kind for kind in kinds if kind not in learning and target.lacks(kind.__name__)]
+    notices = []
+    if absent:
+        names = [kind.__name__ for kind in reversed(absent)]
+        notices.append(WRAPPERS_MISSING(policy=subject, wrappers=names))
+        is_certain = any(issubclass(kind, _CHANGING) for kind in absent)
+        # Those that are declared may do the same under another name.
+        if is_certain and not target.env.wrappers:
+            raise SetupError(notices[0].text)
+    if lost:
+        notices.append(WRAPPERS_LOST(policy=subject, wrappers=lost))
+    return notices
+
+
+def _may_change(kind: type[gymnasium.Wrapper[Any, Any, Any, Any]]) -> bool:
+    if kind.__name__ in _HARMLESS or issubclass(kind, gymnasium.RewardWrapper):
+        return False
+    return kind.step is not gymnasium.Wrapper.step or kind.reset is not gymnasium.Wrapper.reset
+
+
+def _gymnasium_wrappers(env: Any) -> Iterator[type[gymnasium.Wrapper[Any, Any, Any, Any]]]:
+    if isinstance(env, vec_env.DummyVecEnv):
+        layer = env.envs[0]
+        while isinstance(layer, gymnasium.Wrapper):
+            yield type(layer)
+            layer = layer.env
+    elif isinstance(env, vec_env.SubprocVecEnv) and not env.closed:
+        # The environments are in other processes, and print as <Outer<Inner<...>>>.
+        names = env.env_method("__str__", indices=0)[0].split("<")
+        kinds = {kind.__name__: kind for kind in _subclasses(gymnasium.Wrapper)}
+        yield from (kinds[name] for name in names if name in kinds)
+
+
+def _subclasses(kind: type[Any]) -> Iterator[type[Any]]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)

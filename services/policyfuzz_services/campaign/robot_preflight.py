@@ -1,0 +1,260 @@
+"""The part of the preflight that tells a wrong adapter from a weak policy.
+
+Walks an undisturbed robot on a few commands, and says how well that goes.
+"""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from policyfuzz_services.campaign.robot_mistakes import Fix, candidate_fixes
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.failures import margin_name
+from policyfuzz_services.domain.input_space import Varying
+from policyfuzz_services.domain.notices.robots import (
+    ADAPTER_IMPROVABLE,
+    ADAPTER_SUSPECT,
+    WALKS_BADLY,
+)
+from policyfuzz_services.domain.records import Cases, Needs
+from policyfuzz_services.domain.robot import COMMANDS, RobotSpec
+from policyfuzz_services.domain.spec import ResolvedSpec
+from policyfuzz_services.domain.summary import Finding, Manifest
+from policyfuzz_services.rollout.runner import Runner
+from policyfuzz_services.runtime import quadruped
+
+_WALK_SECONDS = 4.0
+_SETTLING_SECONDS = 1.5
+_MODERATE_COMMANDS = {"forward": 0.5, "sideways": 0.3, "turn": 0.5}
+_UNITS = {"forward": "m/s forward", "sideways": "m/s sideways", "turn": "rad/s of turning"}
+_MIN_COMMAND, _DEAD_ZONE = 0.15, 0.35
+_SIGNALS_READ = ("forward_speed", "sideways_speed", "turn_speed", "action_rate", "tilt")
+_TRACKING, _CONTACT = "follows_command", "no_body_contact"
+_FAULTS = {
+    _TRACKING: "does not follow its commands",
+    "no_shaking": "shakes",
+    "no_hopping": "hops",
+    _CONTACT: "touches the ground with more than its feet",
+}
+_CLEARLY_GOOD = 0.9
+_RATE_IN_SCORE, _SHARE_IN_SCORE = 0.02, 0.1
+
+
+@dataclass(frozen=True)
+class Gait:
+    problem: str
+    """Empty if the robot meets its default requirements."""
+    worst: float = math.inf
+    """The largest share of a limit on tracking, shaking or hopping; infinite after a fall."""
+    score: float = math.inf
+    """Ranks good gaits; lower is better."""
+    speeds: str = ""
+    is_error: bool = False
+
+    @property
+    def stays_up(self) -> bool:
+        return math.isfinite(self.worst)
+
+    @property
+    def is_clearly_good(self) -> bool:
+        return not self.problem and self.worst < _CLEARLY_GOOD
+
+
+def _commands_to_try(robot: RobotSpec) -> list[list[float]]:
+    """Returns a moderate command for each axis that the spec uses, within what it declares.
+
+    The robot walks on while it steps sideways or turns, since many good policies have a dead zone
+    on the spot.
+    """
+
+    def nearest(name: str, wanted: float) -> float:
+        each = robot.command.get(name, 0.0)
+        if not isinstance(each, Varying):
+            return each
+        if each.choices:
+            return min(map(float, map(str, each.choices)), key=lambda choice: abs(choice - wanted))
+        return float(np.clip(wanted, *each.bounds))
+
+    amounts = [max(nearest(n, w), nearest(n, -w), key=abs) for n, w in _MODERATE_COMMANDS.items()]
+    straight = [amounts[0], *(nearest(name, 0) for name in COMMANDS[1:])]
+    commands = [straight]
+    for axis, amount in enumerate(amounts):
+        command = [*straight[:axis], amount, *straight[axis + 1 :]]
+        if abs(amount) >= _MIN_COMMAND and command not in commands:
+            commands.append(command)
+    return commands
+
+
+def _at_walking_pace(commands: list[list[float]]) -> list[list[float]]:
+    """Returns the commands with a moderate forward speed, or none if they have one already."""
+    if any(abs(forward) >= _DEAD_ZONE for forward, *_ in commands):
+        return []
+    return [[_MODERATE_COMMANDS["forward"], *rest] for _, *rest in commands]
+
+
+def _measure_gait(
+    spec: ResolvedSpec,
+    runner: Runner,
+    robot: RobotSpec,
+    commands: list[list[float]],
+    seconds: float = _WALK_SECONDS,
+) -> Gait:
+    """Returns the gait with `robot` in place of the spec's settings."""
+    choices = {n: Varying(choices=[c[i] for c in commands]) for i, n in enumerate(COMMANDS)}
+    env = spec.env.replace(
+        robot=robot.replace(command=choices),
+        horizon=None,
+        horizon_seconds=seconds,
+        disturbances={},
+        signals={},
+        requirements={"reads": f"always({' + '.join(_SIGNALS_READ)} < 1e9)"},
+    )
+    info = runner.simulation.describe(env)
+    cases = Cases.of(np.arange(len(commands), dtype=float)[:, None].repeat(len(COMMANDS), axis=1))
+    results = runner.rollout(env, spec.agent, cases, needs=Needs(trajectories="all", signals=True))
+    paths, step = results.trajectories, info.step_seconds or 1.0
+    assert paths is not None and paths.signals is not None
+    if error := next(filter(None, results.errors), None):
+        return Gait(f"cannot be simulated ({error.rstrip('.')})", is_error=True)
+    if (fell := results.extras["fell"] > 0).any():
+        return Gait(f"falls after {results.steps[fell].min() * step:.1f} s")
+    margins = {
+        name: float(results.extras[margin_name(name)].min())
+        for name in _judged_requirements(spec, robot)
+        if name in info.requirements
+    }
+    columns = [info.recorded_signals.index(name) for name in _SIGNALS_READ]
+    settled = [
+        paths.signals[span][round(_SETTLING_SECONDS / step) :, columns] for span in paths.spans()
+    ]
+    return _assess_gait(np.array(commands), np.array([s.mean(axis=0) for s in settled]), margins)
+
+
+def _judged_requirements(spec: ResolvedSpec, robot: RobotSpec) -> list[str]:
+    """Leaves out what the spec allows, such as hopping, and what a robot is not commanded."""
+    is_steered = bool(robot.command) or any(term.term == "command" for term in robot.observation)
+    names = list(_FAULTS) if is_steered else ["no_shaking", _CONTACT]
+    return [n for n in names if n == _TRACKING or n not in (spec.env.requirements or {})]
+
+
+def _assess_gait(commands: Array, means: Array, margins: dict[str, float]) -> Gait:
+    """`means` has a row of `_SIGNALS_READ` for each command."""
+    speeds, rate, tilt = means[:, : len(COMMANDS)], means[:, 3].max(), means[:, 4].mean()
+    errors, reached = np.abs(speeds - commands), []
+    for axis, name in enumerate(COMMANDS):
+        is_asked = np.abs(commands[:, axis]) >= _MIN_COMMAND
+        row = np.argmax(errors[:, axis])
+        if errors[row, axis] < _MIN_COMMAND:
+            row = np.argmax(is_asked)
+        if is_asked[row] or errors[row, axis] >= _MIN_COMMAND:
+            reached.append(f"{speeds[row, axis]:.2f} of {commands[row, axis]:g} {_UNITS[name]}")
+    said = f" (on average it makes {', '.join(reached)})" if reached else ""
+    problems = [
+        _FAULTS[name] + (said if name == _TRACKING else "")
+        for name, margin in margins.items()
+        if margin < 0
+    ]
+    # The margin of contact is no share of a limit, and says something only if it is negative.
+    shares = [1 - margin for name, margin in margins.items() if name != _CONTACT or margin < 0]
+    worst = max(shares, default=0.0)
+    score = errors.sum(axis=1).mean() + tilt + _RATE_IN_SCORE * rate + _SHARE_IN_SCORE * worst
+    return Gait(" and ".join(problems), worst, float(score), said)
+
+
+_FINDING_NAME = "walking"
+_ALSO_NAMED, _NEARLY_AS_GOOD = 2, 1.3
+# The factor by which a change must lower the largest share of a limit.
+_CLEAR_GAIN = 1.5
+_UNEVEN = (
+    " The scene's ground is more than a plane, and may be the cause instead; check the adapter on "
+    "a flat scene first."
+)
+
+
+def describe_term_sizes(manifest: Manifest) -> str:
+    """Words the observation term by term; empty unless it is a robot's."""
+    info, robot = manifest.environment, quadruped.robot_settings(manifest.spec.env)
+    if not info.robot:
+        return ""
+    each = [
+        f"{term.label} {size}{f' x {term.history}' * (term.history > 1)}"
+        for term, size in zip(robot.observation, info.robot.term_sizes, strict=True)
+    ]
+    history = f", all x {robot.history}" * (robot.history > 1)
+    return (
+        f" The terms give {info.spaces.observations[0].size} values ({', '.join(each)}{history}), "
+        f"and there are {len(info.robot.joints)} joints."
+    )
+
+
+class WalkingTest:
+    """Walks the undisturbed robot as it is set up, and then with each usual mistake mended.
+
+    The adapter is blamed only if a change makes the robot clearly good. A robot that falls is
+    refused. One that stays up is tested as it is, so that a bad policy gets its verdict.
+    """
+
+    def __init__(self, manifest: Manifest, runner: Runner) -> None:
+        assert manifest.environment.robot
+        self._spec, self._runner = manifest.spec, runner
+        self._robot, self._info = (
+            quadruped.robot_settings(self._spec.env),
+            manifest.environment.robot,
+        )
+        self._commands = _commands_to_try(self._robot)
+
+    def finding(self) -> Finding:
+        own = _measure_gait(self._spec, self._runner, self._robot, self._commands)
+        if own.is_error:
+            return Finding(
+                name=_FINDING_NAME, passed=False, detail=f"Undisturbed, the robot {own.problem}."
+            )
+        tried = candidate_fixes(self._robot, self._info, only_amounts=not own.problem)
+        with ThreadPoolExecutor(self._runner.size) as threads:
+            gaits = zip(threads.map(self._gait_with, tried), tried, strict=True)
+            ranked = sorted(gaits, key=lambda pair: pair[0].score)
+        if not own.problem:
+            return self._of_good_gait(own, ranked)
+        good = [p for p in ranked if p[0].is_clearly_good and _CLEAR_GAIN * p[0].worst < own.worst]
+        ground = "" if self._info.is_flat else _UNEVEN
+        if good and not (own.stays_up and self._has_dead_zone()):
+            (best, fix), *rest = good
+            near = [f.advice for gait, f in rest if gait.score < _NEARLY_AS_GOOD * best.score]
+            also = (
+                f" It does nearly as well with {'; or '.join(near[:_ALSO_NAMED])}." if near else ""
+            )
+            notice = ADAPTER_SUSPECT(problem=own.problem, change=fix.advice, more=also + ground)
+        else:
+            notice = WALKS_BADLY(problem=own.problem, tried=len(tried), more=ground)
+        return Finding.of(_FINDING_NAME, notice).replace(passed=own.stays_up, caution=own.stays_up)
+
+    def _has_dead_zone(self) -> bool:
+        """Whether the robot is good once it walks. A wrong scale may then lift a slow command."""
+        faster = _at_walking_pace(self._commands)
+        return (
+            bool(faster)
+            and _measure_gait(self._spec, self._runner, self._robot, faster).is_clearly_good
+        )
+
+    def _of_good_gait(self, own: Gait, ranked: list[tuple[Gait, Fix]]) -> Finding:
+        said = f"stays up for {_WALK_SECONDS:g} s{own.speeds}"
+        # Some policies walk on with a wrong scale or rate, only worse.
+        for gait, fix in ranked:
+            if gait.is_clearly_good and gait.score < fix.convincing * own.score:
+                return Finding.of(_FINDING_NAME, ADAPTER_IMPROVABLE(gait=said, change=fix.advice))
+        return Finding(name=_FINDING_NAME, passed=True, detail=f"Undisturbed, the robot {said}.")
+
+    def _gait_with(self, fix: Fix) -> Gait:
+        # A slower rate gets as many steps, or it would seem to cure a policy that tires.
+        seconds = _WALK_SECONDS * max(1, (fix.robot.decimation or 0) / self._info.decimation)
+        try:
+            # Most fall at once, on any command.
+            first = _measure_gait(self._spec, self._runner, fix.robot, self._commands[:1], seconds)
+            if not first.is_clearly_good or len(self._commands) == 1:
+                return first
+            return _measure_gait(self._spec, self._runner, fix.robot, self._commands, seconds)
+        except SetupError as error:
+            return Gait(str(error), is_error=True)

@@ -1,0 +1,114 @@
+"""Noise for stochastic policies, fixed by each episode's seed and step and by nothing else.
+
+64-bit hashes of cases, and a set of them that stays small over hundreds of millions.
+
+The independent random streams into which a seed is split.
+
+Stored campaigns resume, and results repeat, only as long as these numbers stay as they are.
+"""
+
+from enum import IntEnum, unique
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+
+
+def splitmix64(values: Array) -> Array:
+    """Scrambles uint64 values one to one (the SplitMix64 step)."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(values ^ (values >> np.uint64(31)))
+
+
+def hash_rows(rows: Array, seeds: Array) -> Array:
+    """Hashes each float64 row together with its seed."""
+    # Adding zero turns -0.0 into 0.0, which is the same input.
+    words = (rows + 0.0).view(np.uint64)
+    salts = splitmix64(np.arange(rows.shape[1], dtype=np.uint64))
+    return splitmix64(splitmix64(words ^ salts).sum(axis=1) ^ splitmix64(seeds.astype(np.uint64)))
+
+
+class HashSet:
+    """Sorted runs of halving sizes: 8 bytes a member, and logarithmic work to add or find one."""
+
+    saved = ("_runs",)
+
+    def __init__(self) -> None:
+        self._runs: list[Array] = []
+
+    def __len__(self) -> int:
+        return sum(len(run) for run in self._runs)
+
+    def contains(self, hashes: Array) -> Array:
+        found = np.zeros(len(hashes), dtype=bool)
+        for run in self._runs:
+            found |= run.take(np.searchsorted(run, hashes), mode="clip") == hashes
+        return found
+
+    def add(self, hashes: Array) -> Array:
+        """Adds `hashes` and marks those that were new; of equal ones, only the first."""
+        candidates, first = np.unique(hashes, return_index=True)
+        unseen = ~self.contains(candidates)
+        run = candidates[unseen]
+        while self._runs and len(self._runs[-1]) <= 2 * len(run):
+            run = np.concatenate([self._runs.pop(), run])
+            # The stable sort notices that both halves are sorted, and merges them.
+            run.sort(kind="stable")
+        if len(run):
+            self._runs.append(run)
+        new = np.zeros(len(hashes), dtype=bool)
+        new[first[unseen]] = True
+        return new
+
+
+@unique
+class RandomStream(IntEnum):
+    STRATEGY = 0
+    FRESH_CASES = 1
+    MUTATION = 2
+    MEASURING = 3
+    PREFIX_CLASSIFIER = 4
+    PORTFOLIO_ARM = 5
+    REPAIR_HELD_OUT = 11
+    REPAIR_SELECTION = 12
+    REPAIR_TRAINING = 13
+    REPAIR_FUZZING = 14
+    SUBSET_SIMULATION = 21
+    ENVELOPE = 22
+    TRIAGE_RULES = 1_000_000
+
+
+@unique
+class SampleBlock(IntEnum):
+    """Where each measurement's blocks of cases begin, within `Stream.MEASURING`."""
+
+    PREFLIGHT = 0
+    ESTIMATE = 1
+    TRIAGE = 1_000_000
+    REGRESS = 2_000_000
+    COMPARE = 3_000_000
+
+
+def stream_rng(seed: int, stream: RandomStream, *part: int) -> np.random.Generator:
+    return np.random.default_rng([seed, int(stream), *map(int, part)])
+
+
+class EpisodeNoise:
+    def __init__(self, seeds: Array) -> None:
+        self._streams = seeds.astype(np.uint64)
+
+    def uniform(self, rows: Array, size: int) -> Array:
+        """Draws `size` numbers strictly between 0 and 1 for each row."""
+        self._streams[rows] = streams = splitmix64(self._streams[rows])
+        bits = splitmix64(streams[:, None] ^ splitmix64(np.arange(size, dtype=np.uint64)))
+        return np.asarray(((bits >> np.uint64(12)) + 0.5) / 2**52)
+
+    def normal(self, rows: Array, size: int) -> Array:
+        radius = np.sqrt(-2 * np.log(self.uniform(rows, size)))
+        return np.asarray(radius * np.cos(2 * np.pi * self.uniform(rows, size)))
+
+    def gumbel(self, rows: Array, size: int) -> Array:
+        """Added to logits, this makes their argmax a sample."""
+        return np.asarray(-np.log(-np.log(self.uniform(rows, size))))

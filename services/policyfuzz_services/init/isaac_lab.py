@@ -1,0 +1,203 @@
+"""Reads the `deploy.yaml` of Isaac Lab and mjlab: its motors, its action and its commands."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.model import Positive
+from policyfuzz_services.domain.robot import Gains, Numbers, RobotInfo
+from policyfuzz_services.init import deployment_file
+from policyfuzz_services.init.deployment_file import Bounds, Exported, Motors, one_for_each, short
+from policyfuzz_services.init.draft import Draft
+from policyfuzz_services.init.isaac_lab_observations import (
+    Articulation,
+    JointSelection,
+    Observations,
+)
+
+_POSITION_ACTION = "JointPositionAction"
+# The second is the usual name of such a term in Isaac Lab's and mjlab's own tasks.
+_POSITION_KINDS = (_POSITION_ACTION, "joint_pos")
+_OTHER_KINDS = {"vel": "sets joint speeds", "effort|torque": "sets joint torques"}
+
+
+def _as_pairs(clip: Any) -> Any:
+    return [clip] if isinstance(clip, list) and clip and not isinstance(clip[0], list) else clip
+
+
+class _Action(JointSelection):
+    IRRELEVANT = ("asset_name", "debug_vis")
+
+    class_type: str | None = None
+    scale: Numbers | None = None
+    offset: Numbers | None = None
+    use_default_offset: bool | None = None
+    clip: Annotated[list[Bounds], BeforeValidator(_as_pairs)] | None = None
+
+
+class _Ranges(Exported):
+    # A heading reaches the policy as a rate of turn within ang_vel_z.
+    IRRELEVANT = ("heading",)
+
+    lin_vel_x: Bounds | None = None
+    lin_vel_y: Bounds | None = None
+    ang_vel_z: Bounds | None = None
+
+
+class _Command(Exported):
+    # These say where commands come from, on the robot or in training. A campaign draws its own.
+    IRRELEVANT = (
+        *("input_source", "fixed_command", "keyboard", "class_type", "asset_name", "debug_vis"),
+        *("resampling_time_range", "rel_standing_envs", "rel_heading_envs", "heading_command"),
+        "heading_control_stiffness",
+    )
+
+    ranges: _Ranges | None = None
+    limit_ranges: _Ranges | None = None
+    """The ranges at the end of a curriculum."""
+
+
+class IsaacLabFile(Exported):
+    joint_ids_map: Motors
+    """The number of each joint's motor, with the joints in the order of training."""
+    step_dt: Positive
+    stiffness: Gains
+    damping: Gains
+    default_joint_pos: Numbers
+    commands: dict[str, _Command] | None = None
+    actions: dict[str, _Action] = Field(min_length=1)
+    observations: dict[str, Any] = Field(min_length=1)
+
+    @field_validator("actions", mode="before")
+    @classmethod
+    def _only_positions(cls, actions: Any) -> Any:
+        """Refuses another kind of action first, since its keys would otherwise be blamed."""
+        if not isinstance(actions, dict):
+            return actions
+        for name, keys in actions.items():
+            class_type = keys.get("class_type") if isinstance(keys, dict) else None
+            kind = re.split("[.:]", str(class_type or name))[-1]
+            if kind in _POSITION_KINDS:
+                continue
+            effects = [text for key, text in _OTHER_KINDS.items() if re.search(key, kind.lower())]
+            effect = effects[0] if effects else f"is not known to be a {_POSITION_ACTION}"
+            raise ValueError(
+                f"has {name!r:.60}, which {effect}; policyfuzz runs only actions that are targets "
+                f"for joint angles ({_POSITION_ACTION})"
+            )
+        return actions
+
+
+def isaac_lab_robot(stated: IsaacLabFile, scene: RobotInfo, draft: Draft) -> dict[str, Any]:
+    """Returns the keys under `robot`, of which those that are None or empty are unset."""
+    motors = stated.joint_ids_map
+    joints = deployment_file.joints_of_motors(motors, scene, "joint_ids_map")
+    pose = one_for_each(stated.default_joint_pos, len(motors), "default_joint_pos", "joints")
+    robot = Articulation([joints[motor] for motor in motors], pose)
+    driven, action_keys = _actions(stated, robot, draft)
+    names = [robot.names[index] for index in driven]
+    listed = [name for action in stated.actions.values() for name in action.joint_names or ()]
+    if listed != robot.names:
+        draft.guesses["joints"] = (
+            "The scene's actuators are taken to be in the order of the motors that joint_ids_map "
+            f"counts, which makes {', '.join(names[:3])} the policy's first joints."
+        )
+    kp, kd = (_gains(stated, key, draft) for key in ("stiffness", "damping"))
+    angles = dict(zip(motors, pose, strict=True))
+    held = {
+        name: deployment_file.held(kp[motor], kd[motor], angles.get(motor, 0))
+        for motor, name in joints.items()
+        if name not in names and motor in kp and motor in kd
+    }
+    if stiff := [name for name, keys in held.items() if keys["kp"]]:
+        draft.guesses["held_joints"] = (
+            f"The policy does not drive {', '.join(stiff)}. The deployment file gives them no "
+            "target, so they are held at their default angles, or at 0 if they have none."
+        )
+    observations = Observations(stated.observations, robot, driven, list(stated.actions), draft)
+    return {
+        **deployment_file.timing(stated.step_dt, scene.timestep),
+        "joints": names,
+        "default_pose": [pose[index] for index in driven],
+        "kp": short([kp[motors[index]] for index in driven]),
+        "kd": short([kd[motors[index]] for index in driven]),
+        "held_joints": held,
+        **action_keys,
+        "command": _commands(stated.commands or {}, observations.commands, draft),
+        **observations.robot_keys,
+    }
+
+
+def _gains(stated: IsaacLabFile, key: str, draft: Draft) -> dict[int, float]:
+    """Returns the gain of each motor. Unlike the other lists, gains are in the motors' order."""
+    motors, gains = stated.joint_ids_map, getattr(stated, key)
+    if len(gains) > max(motors):
+        return dict(enumerate(gains))
+    gains = one_for_each(gains, len(motors), key, "motors in joint_ids_map")
+    by_motor = dict(zip(sorted(motors), gains, strict=True))
+    if by_motor != dict(zip(motors, gains, strict=True)):
+        draft.guesses["kp" if key == "stiffness" else "kd"] = (
+            f"{key} has no entry for the motors that joint_ids_map skips. It is read in the order "
+            "of the remaining motors, and not in the policy's order."
+        )
+    return by_motor
+
+
+def _actions(
+    stated: IsaacLabFile, robot: Articulation, draft: Draft
+) -> tuple[list[int], dict[str, Any]]:
+    """Returns the indices of the joints that the policy drives, and the keys of its action."""
+    driven: list[int] = []
+    scales, offsets, clips = list[float](), list[float](), list[list[float]]()
+    for name, action in stated.actions.items():
+        place = f"actions.{name}"
+        ids = action.resolve(robot, place)
+        pose = [robot.default_pose[index] for index in ids]
+        unclipped = [[float("-inf"), float("inf")]]
+        driven += ids
+        scales += one_for_each(action.scale or [1], len(ids), f"{place}.scale", "joints")
+        clips += one_for_each(action.clip or unclipped, len(ids), f"{place}.clip", "joints")
+        offsets += _offsets(name, action, pose, draft)
+    if len(set(driven)) < len(driven):
+        raise SetupError(f"the actions ({', '.join(stated.actions)}) drive a joint twice.")
+    bounds = [deployment_file.finite(each) for each in clips]
+    if all(each == bounds[0] for each in bounds):
+        bounds = bounds[:1]
+    is_default = offsets == [robot.default_pose[index] for index in driven]
+    return driven, {
+        "action_scale": short(scales),
+        "action_offset": None if is_default else short(offsets),
+        "target_clip": None if all(map(deployment_file.is_open, clips)) else bounds,
+    }
+
+
+def _offsets(name: str, action: _Action, pose: list[float], draft: Draft) -> list[float]:
+    offsets = one_for_each(action.offset or [0], len(pose), f"actions.{name}.offset", "joints")
+    if action.use_default_offset is not None:
+        return pose if action.use_default_offset else offsets
+    # The exporter works out the offsets only for a term named JointPositionAction. Under another
+    # name it writes the configured 0, and drops the flag that replaces this by the default pose.
+    if action.offset and (name == _POSITION_ACTION or action.offset != [0]):
+        return offsets
+    if any(pose):
+        draft.guesses["action_offset"] = (
+            f"actions.{name} lists no offset for each joint, so an action of 0 is taken for the "
+            "default pose. If it was trained without use_default_offset, add action_offset: 0."
+        )
+    return pose
+
+
+def _commands(stated: dict[str, _Command], observed: set[str], draft: Draft) -> dict[str, Any]:
+    """`observed` holds the names of the commands that the policy sees, or "" for the only one."""
+    names = sorted((stated.keys() | observed) - {""})
+    if len(names) > 1:
+        raise SetupError(
+            f"there are the commands {', '.join(names)}, but policyfuzz has one, of three speeds."
+        )
+    command = stated.get(names[0]) if names else None
+    ranges = command and (command.limit_ranges or command.ranges)
+    if not ranges:
+        return deployment_file.commands(None, draft) if observed else {}
+    return deployment_file.commands([ranges.lin_vel_x, ranges.lin_vel_y, ranges.ang_vel_z], draft)

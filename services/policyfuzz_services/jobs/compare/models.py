@@ -1,0 +1,78 @@
+"""What a comparison of checkpoints is asked, and what it finds. See docs/signoff.md."""
+
+from pydantic import Field, model_validator
+from typing_extensions import Self
+
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.spec import CampaignSpec, PolicySpec
+from policyfuzz_services.domain.statistics import Difference
+from policyfuzz_services.jobs.declaration import JobParameters, StoredResult
+from policyfuzz_services.jobs.estimate.models import FailureRate
+from policyfuzz_services.jobs.measurement import FORMAT
+from policyfuzz_services.metrics.store.job_results import SIGNOFF, ResultSeries
+
+
+class CompareSpec(JobParameters):
+    inputs, outputs = (), ("out",)
+
+    spec: CampaignSpec
+    agents: list[PolicySpec] = Field(min_length=2, max_length=limits.COMPARED_AGENTS)
+    fix_env_seed: bool = False
+    out: str | None = None
+    names: list[str] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _one_name_each(self) -> Self:
+        if self.names and len(self.names) != len(self.agents):
+            raise ValueError("should have a name for each agent, or none")
+        return self
+
+    @property
+    def agent_names(self) -> list[str]:
+        return self.names or [agent.source or agent.policy for agent in self.agents]
+
+
+class Differences(Model):
+    """An agent minus the first of the ranking, on the cases that both ran."""
+
+    rate: Difference
+    mean_return: Difference | None
+    rates: dict[str, Difference]
+    mean_margins: dict[str, Difference]
+
+
+class Ranked(Model):
+    agent: str
+    rate: float
+    low: float
+    high: float
+    mean_return: float
+    tests: int
+    failures: int
+    dropped: bool
+    """Whether it lost so clearly that it did not run all the cases."""
+    worse: bool
+    """Whether it is shown to fail more often than another."""
+    rates: dict[str, FailureRate]
+    """For "crash rule", and for each requirement."""
+    mean_margins: dict[str, float]
+    least_margins: dict[str, float]
+    differences: Differences | None
+
+
+class Ranking(StoredResult):
+    format: int = FORMAT
+    ranking: list[Ranked]
+    """Best first."""
+    best: str | None
+    """The agent that fails least often; None if the leaders cannot be told apart."""
+    leaders: list[str]
+    """Those that are not shown to be worse than any other."""
+    episodes: int
+    folder: str = ""
+    """Where it is stored. This is not stored, and neither is the next."""
+    report: str = ""
+
+
+RANKINGS = ResultSeries(SIGNOFF, "ranking", Ranking, "compare")

@@ -1,0 +1,219 @@
+"""Searches for the failing combination of the least severity.
+
+Severity is a largest share, so the mildest failure tends to have every coordinate that matters
+equally far out. The search therefore breeds the *sides* that the coordinates take, and tries each
+choice of sides a little below the least severity that has failed.
+
+Finds and maps the pairs of coordinates that fail together where each is tolerable alone.
+"""
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.jobs.envelope.models import PairMap
+from policyfuzz_services.jobs.envelope.sweep import Ray, Sweep, nearness_ranks
+from policyfuzz_services.jobs.measurement import Share
+from policyfuzz_services.jobs.scores import ScoredCases, reported_value
+
+_MOST_MAPS = 3
+_LEAST_PER_MAP, _MOST_PER_MAP = 50, 1_000
+_HALVINGS = 3
+_NEIGHBOURS, _CANDIDATES, _REFINEMENTS = 6, 8, 2
+
+
+@dataclass(frozen=True)
+class Pair:
+    rays: tuple[Ray, Ray]
+    values: tuple[float, float]
+    together: Share
+
+
+def screen_pairs(
+    sweep: Sweep, limits: dict[Ray, float], failing: Array, budget: int
+) -> tuple[list[Pair], int]:
+    """Tests pairs of rays at both their limits, and halves the field each round.
+
+    A few tests easily miss a rare failure, so the pairs within the input `failing` stay in.
+    Returns the pairs, worst first, and how many more there are than the budget could try.
+    """
+    every = [pair for pair in itertools.combinations(limits, 2) if pair[0].column != pair[1].column]
+    needed = [ray for ray in limits if ray.leads_to(failing[ray.column])]
+
+    def priority(pair: tuple[Ray, Ray]) -> tuple[bool, int]:
+        # Coordinates that have a limit within their range are the likelier to add up.
+        return not set(pair) <= set(needed), sum(limits[ray] == ray.values[-1] for ray in pair)
+
+    every.sort(key=priority)
+    pairs = every[: budget // _HALVINGS]
+    if not pairs:
+        return [], len(every)
+    columns = np.array([[ray.column for ray in pair] for pair in pairs])
+    values = np.array([[limits[ray] for ray in pair] for pair in pairs])
+    tests, failures, order = np.zeros(len(pairs)), np.zeros(len(pairs)), np.arange(len(pairs))
+    left, is_other = len(pairs), np.array([priority(pair)[0] for pair in pairs])
+    for _ in range(_HALVINGS):
+        rows = np.repeat(order[:left], budget // _HALVINGS // left)
+        observed = sweep.test_at(columns[rows], values[rows])
+        np.add.at(tests, rows, observed.complete)
+        np.add.at(failures, rows, observed.failed)
+        nearness = np.bincount(rows, nearness_ranks(observed), len(pairs))
+        own = order[:left]
+        rates = failures[own] / np.maximum(tests[own], 1)
+        order[:left] = own[np.lexsort([nearness[own], is_other[own], -rates])]
+        left = min(left, max(2 * _MOST_MAPS, left // 3))
+    ranked = [
+        Pair(pairs[n], tuple(values[n]), Share(count=failures[n], of=tests[n])) for n in order
+    ]
+    return ranked, len(every) - len(pairs)
+
+
+def map_worst_pairs(sweep: Sweep, ranked: list[Pair], budget: int) -> list[PairMap]:
+    worst: dict[tuple[int, int], Pair] = {}
+    for pair in ranked:
+        worst.setdefault((pair.rays[0].column, pair.rays[1].column), pair)
+    chosen = list(worst.values())[: min(_MOST_MAPS, budget // _LEAST_PER_MAP)]
+    found = [_map(sweep, pair, min(budget // len(chosen), _MOST_PER_MAP)) for pair in chosen]
+    return [own for own in found if own.together.count or any(own.failed)]
+
+
+def _map(sweep: Sweep, pair: Pair, budget: int) -> PairMap:
+    """Half the tests cover both whole ranges, and the others go where neighbours disagree."""
+    from scipy.stats import qmc
+
+    columns = [ray.column for ray in pair.rays]
+    grids = [_grid(sweep, column) for column in columns]
+    points, failed = np.empty((0, 2)), np.empty(0, dtype=bool)
+
+    def values_at(shares: Array) -> Array:
+        return np.column_stack(
+            [grid[(own * len(grid)).astype(int)] for grid, own in zip(grids, shares.T, strict=True)]
+        )
+
+    # Denser toward the ends, where a good policy fails first.
+    even = qmc.Halton(2, seed=sweep.rng).random(budget // 2)
+    new = np.minimum(np.sin(np.pi / 2 * even) ** 2, 1 - 1e-9)
+    for _ in range(1 + _REFINEMENTS):
+        observed = sweep.test_at([columns], values_at(new))
+        points = np.vstack([points, new[observed.complete]])
+        failed = np.append(failed, observed.failed[observed.complete])
+        new = _near_boundary(points, failed, budget // 2 // _REFINEMENTS, sweep.rng)
+    first, second = (ray.coordinate for ray in pair.rays)
+    values = values_at(points)
+    return PairMap(
+        coordinates=(first.name, second.name),
+        at=(reported_value(first, pair.values[0]), reported_value(second, pair.values[1])),
+        together=pair.together,
+        first=[reported_value(first, value) for value in values[:, 0]],
+        second=[reported_value(second, value) for value in values[:, 1]],
+        failed=failed.tolist(),
+    )
+
+
+def _grid(sweep: Sweep, column: int) -> Array:
+    """The values of a coordinate from end to end, evenly spaced where it is a number."""
+    coordinate = sweep.space.coordinates[column]
+    every = np.unique(np.hstack([ray.values for ray in sweep.rays if ray.column == column]))
+    if coordinate.labels:
+        amounts = coordinate.amounts(every)
+        return every if amounts is None else every[np.argsort(amounts)]
+    spaced = (np.geomspace if coordinate.log else np.linspace)(every[0], every[-1], 1_000)
+    return spaced if coordinate.kind == "real" else np.unique(np.rint(spaced))
+
+
+def _near_boundary(points: Array, failed: Array, count: int, rng: np.random.Generator) -> Array:
+    candidates = rng.random((_CANDIDATES * count, 2))
+    if len(points) < _NEIGHBOURS:
+        return candidates[:count]
+    shares = failed[KDTree(points).query(candidates, _NEIGHBOURS)[1]].mean(axis=1)
+    weights = shares * (1 - shares) + 0.005
+    return candidates[rng.choice(len(candidates), count, replace=False, p=weights / weights.sum())]
+
+
+_SEARCH_SHARE, _RECURRENCE_SHARE = 0.75, 0.15
+_ROUNDS, _LEAST_ROUND = 10, 8
+_PARENT_SHARE, _NEW_CIRCUMSTANCES = 0.25, 0.3
+_MOST_RECURRENCES = 400
+
+
+class MildestFailure(NamedTuple):
+    observed: ScoredCases
+    recurs: Share
+
+
+def search_mildest_failure(sweep: Sweep, budget: int) -> ScoredCases | None:
+    count = int(_SEARCH_SHARE * budget)
+    rounds = max(1, min(_ROUNDS, count // _LEAST_ROUND))
+    parents, cut = list(sweep.mildest), 0.4
+    for _ in range(rounds):
+        if not (least := _least_severity(sweep)):
+            break
+        size = max(count // rounds, 1)
+        severities = least * (1 - cut * sweep.rng.random(size)) if sweep.mildest else np.ones(size)
+        observed = sweep.test(_children(sweep, parents, severities))
+        # Smaller steps once large ones no longer fail.
+        cut = cut if observed.failed.mean() > _PARENT_SHARE / 2 else max(0.6 * cut, 0.03)
+        best = np.argsort(nearness_ranks(observed), kind="stable")[: int(_PARENT_SHARE * size) + 1]
+        parents = [observed[best], *(own[:2] for own in sweep.mildest)]
+    spare = budget - count - int(_RECURRENCE_SHARE * budget)
+    return _simplified(sweep, spare) if sweep.mildest else None
+
+
+def confirm_mildest_failure(
+    sweep: Sweep, mildest: ScoredCases | None, budget: int
+) -> MildestFailure | None:
+    """Measures how often it recurs. The tests since the search may have found a milder one."""
+    if not sweep.mildest:
+        return None
+    repeats = min(int(_RECURRENCE_SHARE * budget) + 1, _MOST_RECURRENCES)
+    if mildest is None or _least_severity(sweep) < sweep.severities(mildest.cases.inputs).max():
+        before = sweep.tests
+        mildest = _simplified(sweep, repeats // 2)
+        repeats -= sweep.tests - before
+    again = sweep.test_at([sweep.columns], mildest.cases.inputs[[0] * repeats][:, sweep.columns])
+    return MildestFailure(mildest, Share(count=again.failed.sum(), of=again.complete.sum()))
+
+
+def _least_severity(sweep: Sweep) -> float:
+    return float(sweep.severities(sweep.mildest[0].cases.inputs[:1]).max()) if sweep.mildest else 1
+
+
+def _children(sweep: Sweep, parents: list[ScoredCases], severities: Array) -> Cases:
+    rng, count = sweep.rng, len(severities)
+    cases = sweep.at_nominal(count)
+    known = ScoredCases.concatenate(parents).cases if parents else cases
+    first, second = (known[rng.integers(len(known), size=count)] for _ in range(2))
+    is_kept = rng.random(count) >= _NEW_CIRCUMSTANCES
+    inputs = np.where(is_kept[:, None], first.inputs, cases.inputs)
+    mixed = np.where(rng.random(inputs.shape) < 0.5, first.inputs, second.inputs)
+    for column in sweep.columns:
+        rays = [ray for ray in sweep.rays if ray.column == column]
+        sides = np.full(count, -1)
+        for number, ray in enumerate(rays):
+            sides[ray.leads_to(mixed[:, column])] = number
+        # One more side than there are rays leaves the coordinate at nominal.
+        is_changed = rng.random(count) < np.where(sides < 0, 0.7, 0.7 / len(sweep.columns))
+        weights = np.append(np.ones(len(rays)), 0.3)
+        drawn = rng.choice(len(weights), count, p=weights / weights.sum())
+        sides = np.where(is_changed, drawn, sides)
+        inputs[:, column] = sweep.nominal[column]
+        for number, ray in enumerate(rays):
+            inputs[sides == number, column] = ray.within(severities[sides == number])
+    return Cases.of(inputs, np.where(is_kept, first.env_seeds, cases.env_seeds))
+
+
+def _simplified(sweep: Sweep, budget: int) -> ScoredCases:
+    """Puts coordinates back to nominal, one at a time, as long as it still fails."""
+    mildest = sweep.mildest[0][:1]
+    for column in sweep.columns[: max(budget, 0)]:
+        inputs = mildest.cases.inputs.copy()
+        if inputs[0, column] != sweep.nominal[column]:
+            inputs[0, column] = sweep.nominal[column]
+            without = sweep.test(Cases.of(inputs, mildest.cases.env_seeds))
+            mildest = without if without.failed[0] else mildest
+    return mildest

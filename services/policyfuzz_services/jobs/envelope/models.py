@@ -1,0 +1,120 @@
+"""What an envelope is asked, and what it finds. See docs/signoff.md."""
+
+from pydantic import Field
+
+from policyfuzz_services.domain.model import Count, Model, Rate, Whole, omitted_unless_set
+from policyfuzz_services.domain.notices.notice import Codes
+from policyfuzz_services.jobs.declaration import StoredResult
+from policyfuzz_services.jobs.measurement import FORMAT, FailingCase, MeasurementSpec, Share, Value
+from policyfuzz_services.metrics.store.job_results import SIGNOFF, ResultSeries
+
+DEFAULT_TOLERATE = 0.05
+
+
+class EnvelopeOptions(Model):
+    tolerate: Rate | None = None
+    """By default that of the campaign's last envelope, or else `DEFAULT_TOLERATE`."""
+    tests: Count | None = Field(default=None, le=1_000_000)
+    seed: Whole | None = None
+    accept: Codes = omitted_unless_set([])
+    """The codes of the notices to waive, besides those that the spec names."""
+
+
+class EnvelopeSpec(MeasurementSpec):
+    options: EnvelopeOptions = EnvelopeOptions()
+
+
+class CurvePoint(Model):
+    value: Value
+    tests: int
+    failures: int
+    rate: float
+    low: float
+    high: float
+    """With `low`, a 90% interval. All three draw on the neighbouring points too."""
+
+
+class Side(Model):
+    """One coordinate, from nominal to one end of its range.
+
+    The chance is at most 5% that `limit` reaches into any of these, whatever the curve's shape:
+
+    - a window as wide as `window`, throughout which the envelope's `window_rate` of cases fail;
+    - a stretch throughout which more than the tolerable rate fail, and which is as wide as
+      `stretch` or runs to the end of the range.
+
+    So where failures only grow with the distance from nominal, the rate is tolerable up to `limit`.
+    """
+
+    end: Value
+    limit: Value | None
+    window: float | None = omitted_unless_set(None)
+    stretch: float | None = omitted_unless_set(None)
+    """Both are in the coordinate's unit. They are 0 if each value was tested enough by itself, and
+    None if there is no limit, or for a choice that is no number, which is always tested so."""
+    estimate: Value | None
+    """The likeliest limit, by a Bayesian model of the curve, as is the next."""
+    exceeded_by: Value | None
+    """The rate is more than tolerable here or nearer, with a probability of 95%."""
+    beyond_range: bool
+    """Whether the rate is tolerable all the way, so that `limit` is only the range's end."""
+    breaks: str
+    """What fails most often near the limit: a requirement, or "crash rule"."""
+    curve: list[CurvePoint]
+    """It starts at nominal."""
+
+
+class Limits(Model):
+    low: float | None
+    high: float | None
+    """The sides' limits; None if no value is shown to be tolerable, or if there is no order."""
+    nominal: Value
+    unit: str
+    log: bool = False
+    low_beyond_range: bool = False
+    high_beyond_range: bool = False
+    sides: list[Side]
+    """Below and above nominal; for choices that are no numbers, one for each."""
+
+
+class PairMap(Model):
+    coordinates: tuple[str, str]
+    at: tuple[Value, Value]
+    """Values that are each estimated to be tolerable alone."""
+    together: Share
+    """The failures with both."""
+    first: list[Value]
+    second: list[Value]
+    failed: list[bool]
+    """With `first` and `second`, the tests of the map."""
+
+
+class Mildest(FailingCase):
+    severity: float
+    needs: list[str]
+    """The coordinates that are off nominal."""
+    recurs: Share
+    """The failures of this combination in fresh circumstances."""
+
+
+class Envelope(StoredResult):
+    format: int = FORMAT
+    tolerate: float
+    window_rate: float | None = omitted_unless_set(None)
+    """See `Side`. None in an earlier release's result, whose limits rest on the model alone."""
+    tests: int
+    nominal: Share
+    """The failures with every coordinate at nominal."""
+    limits: dict[str, Limits]
+    circumstances: list[str]
+    """The other coordinates that vary, which follow their distributions."""
+    broken: dict[str, int]
+    """For "crash rule" and each requirement, the tests that broke it."""
+    pairs: list[PairMap]
+    mildest: Mildest | None
+    folder: str = ""
+    """The campaign or the folder that holds it. This is not stored, and neither is the next."""
+    report: str = ""
+
+
+ENVELOPES = ResultSeries(SIGNOFF, "envelope", Envelope, "envelope")

@@ -1,0 +1,102 @@
+"""What an estimate is asked, and what it finds. See docs/signoff.md."""
+
+from typing import Any, Literal
+
+from pydantic import model_validator
+
+from policyfuzz_services.domain.gates import Gate
+from policyfuzz_services.domain.model import (
+    Count,
+    Model,
+    Rate,
+    Whole,
+    omitted_unless_set,
+)
+from policyfuzz_services.domain.notices.notice import Codes
+from policyfuzz_services.jobs.declaration import StoredResult
+from policyfuzz_services.jobs.measurement import FORMAT, FailingCase, MeasurementSpec
+from policyfuzz_services.metrics.store.job_results import SIGNOFF, ResultSeries
+
+
+class EstimateOptions(Model):
+    method: Literal["auto", "monte-carlo", "subset"] | None = None
+    """By default `auto`."""
+    at_most: Rate | None = None
+    tests: Count | None = None
+    seed: Whole | None = None
+    """With `tests`, in place of the spec's."""
+    accept: Codes = omitted_unless_set([])
+    """The codes of the notices to waive, besides those that the spec names."""
+
+
+class EstimateSpec(MeasurementSpec):
+    outputs = ("out", "junit")
+
+    junit: str | None = omitted_unless_set(None)
+    options: EstimateOptions = omitted_unless_set(EstimateOptions())
+
+
+class Span(Model):
+    low: float
+    high: float
+
+
+class FailureRate(Model):
+    rate: float
+    low: float
+    high: float
+    reliable: bool = True
+    """If not, `rate` says nothing, and the interval is that of the random cases."""
+
+
+class Estimate(StoredResult):
+    format: int = FORMAT
+    tests: int
+    """Different random cases that ran to their end; those that were refused are not counted."""
+    failures: int
+    """Among those."""
+    rate: float
+    low: float
+    high: float
+    """With `low`, the two-sided 95% interval."""
+    different_episodes: int | None = omitted_unless_set(None)
+    """Among the tests."""
+    plain_bound: float | None = omitted_unless_set(None)
+    """The upper bound from the random cases alone, with identical episodes counted once."""
+    invalid: int
+    failing_inputs: dict[str, Span]
+    """For each coordinate that varies, the least and the greatest value among the failures."""
+    broken: dict[str, int] = omitted_unless_set({})
+    """For each requirement, in how many of the tests it was broken."""
+    method: Literal["monte-carlo", "subset"] = "monte-carlo"
+    reliable: bool = True
+    episodes: int = 0
+    """All that ran, those of subset simulation too."""
+    rates: dict[str, FailureRate] = omitted_unless_set({})
+    """For "crash rule", and for each requirement."""
+    likeliest: list[FailingCase] = omitted_unless_set([])
+    at_most: float | None = omitted_unless_set(None)
+    evidence: Gate | None = omitted_unless_set(None)
+    """What the episodes show about `at_most`, whatever the notices say."""
+    gate: Gate | None = omitted_unless_set(None)
+    passed: bool | None = omitted_unless_set(None)
+    """Whether the gate is `pass`."""
+    folder: str = omitted_unless_set("")
+    """The campaign or the folder that holds it. This is not stored."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gate_from_passed(cls, values: Any) -> Any:
+        """Upgrades an estimate that a release without gates stored, with its verdict of then."""
+        if not isinstance(values, dict) or "gate" in values or values.get("passed") is None:
+            return values
+        missed = "fail" if values["low"] > values["at_most"] else "inconclusive"
+        gate = "pass" if values["passed"] else missed
+        return values | {"gate": gate, "evidence": gate, "options": {"at_most": values["at_most"]}}
+
+    @property
+    def is_mostly_repeats(self) -> bool:
+        return 2 * (self.different_episodes or self.tests) < self.tests
+
+
+ESTIMATES = ResultSeries(SIGNOFF, "estimate", Estimate, "estimate")

@@ -1,0 +1,212 @@
+"""What a campaign has found, in the same words for its report and the dashboard.
+
+What the reports of a campaign and of a study both say.
+"""
+
+import itertools
+import json
+from collections.abc import Sequence
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from policyfuzz_services.domain.failures import CRASH_RULE_MARGIN
+from policyfuzz_services.domain.gates import merge_stage_notices
+from policyfuzz_services.domain.notices.campaigns import (
+    CAMPAIGN_UNFINISHED,
+    COUNTS_ARE_NO_RATE,
+    ERRORS_IN_SEARCH,
+    NO_VALIDATOR,
+    OTHER_CODE,
+)
+from policyfuzz_services.domain.notices.notice import Notice, deduplicate_notices
+from policyfuzz_services.domain.spec import PolicySpec
+from policyfuzz_services.domain.summary import Overview
+from policyfuzz_services.jobs.envelope.models import Envelope
+from policyfuzz_services.jobs.estimate.models import Estimate
+from policyfuzz_services.jobs.estimate.report import brief_rate_text, rate_text
+from policyfuzz_services.jobs.report.evidence import Evidence
+from policyfuzz_services.metrics.analysis.clustering import measure_diversity
+from policyfuzz_services.metrics.analysis.falls import crash_is_fall
+from policyfuzz_services.metrics.analysis.profile import Profile, has_coordinates
+from policyfuzz_services.reporting.phrases import format_count, format_number
+from policyfuzz_services.reporting.summary_text import format_last_new_kind, format_least_margins
+from policyfuzz_services.reporting.tables import Table
+
+
+def setup_tables(profiles: Sequence[Profile | Overview]) -> list[Table]:
+    """The profiles differ at most in strategy and seed."""
+    manifest = profiles[0].manifest
+    spec, specs = manifest.spec, [own.manifest.spec for own in profiles]
+    settings = {key: value for own in specs for key, value in own.settings.items() if value}
+    changed = spec.env.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
+    rows = {
+        "Environment": f"{spec.env.name} {_compact(changed)}".strip(),
+        "Horizon": format_count(manifest.environment.horizon, "step"),
+        "Agent": _policy(spec.agent),
+        "Validator": _policy(spec.validator) if spec.validator else "none",
+        "Budget": format_count(spec.tests, "test") if spec.tests else f"{spec.time:,g} s",
+        "Seeds": ", ".join(map(str, sorted({own.seed for own in specs}))),
+        "Environment seed": "varies" if spec.vary_env_seed else str(spec.env_seed),
+        "Initial corpus": format_count(spec.initial_size, "input"),
+        "Batches": f"{format_count(spec.batch_size, 'test')}, {spec.lag} in flight",
+        "Begun": manifest.created,
+        "Versions": ", ".join(f"{key} {value}" for key, value in manifest.versions.items()),
+    }
+    tables = [Table("setup", "Set-up", ["Setting", "Value"], list(rows.items()))]
+    if stated := [(strategy, _compact(own)) for strategy, own in settings.items()]:
+        title, columns = "Settings of the strategies", ["Strategy", "Settings"]
+        tables.append(Table("settings", title, columns, stated, folded=True))
+    return tables
+
+
+def diversity_note(profiles: Sequence[Profile]) -> str:
+    """Says what the cluster counts rest on, and what they would be for no structure at all."""
+    sentences = []
+    typical = int(np.median([len(own.crashing_inputs) for own in profiles]))
+    drawn = profiles[0].random_inputs[:typical]
+    if len(drawn) > 2 and has_coordinates(profiles[0].manifest.environment.input_space):
+        with threadpool_limits(1):
+            chance = measure_diversity(drawn)
+        sentences.append(
+            f"For scale, {len(drawn):,} random inputs, crashing or not, have an Input Diversity of "
+            f"{format_number(chance.count)} with a silhouette of {format_number(chance.silhouette)}."
+        )
+    if any(
+        len(own.crashing_inputs) < own.summary.unique_crashes
+        or own.clustered_outputs < own.recorded
+        for own in profiles
+    ):
+        sentences.append(
+            "Where crashes are many, clusters and plots of inputs rest on a seeded sample; "
+            "the option --exact uses them all."
+        )
+    if any(own.recorded < own.summary.unique_crashes for own in profiles):
+        sentences.append(
+            "Crashes beyond keep_megabytes were stored without their states, and take no part in "
+            "the clustering of states."
+        )
+    return " ".join(sentences)
+
+
+def validity_notices(profiles: Sequence[Profile | Overview]) -> list[Notice]:
+    notices = []
+    if errors := sum(own.summary.errors for own in profiles):
+        notices.append(ERRORS_IN_SEARCH(errors=errors))
+    if any(own.summary.crashes and not own.manifest.spec.validator for own in profiles):
+        notices.append(NO_VALIDATOR())
+    return notices
+
+
+def _policy(policy: PolicySpec) -> str:
+    kind = "stochastic, " if policy.stochastic else ""
+    return f"{policy.source} ({kind}SHA-256 {policy.policy[:12]})".strip()
+
+
+def _compact(values: object) -> str:
+    return json.dumps(values, ensure_ascii=False) if values else ""
+
+
+def missing_measurements(
+    profile: Profile | Overview, envelope: Envelope | None, estimate: Estimate | None
+) -> list[str]:
+    spec, space = profile.manifest.spec, profile.manifest.environment.input_space
+    gaps = {
+        "How often the agent fails; policyfuzz estimate DIR measures that.": not estimate,
+        "How much it tolerates; policyfuzz envelope DIR measures that.": (
+            not envelope and has_coordinates(space)
+        ),
+        f"In the search, environment seeds other than {spec.env_seed}.": (
+            not spec.vary_env_seed and space.coordinates[0].kind != "seed"
+        ),
+    }
+    return [gap for gap, is_open in gaps.items() if is_open]
+
+
+def finding_sentences(
+    profile: Profile | Overview, estimate: Estimate | None, first_crash: float, place: str = ""
+) -> list[str]:
+    """`first_crash` is how many tests it took, and `place` a sentence on where crashes lie."""
+    summary = profile.summary
+    effort = f"{format_count(summary.tests, 'test')} ({format_number(summary.seconds)} s)"
+    if not summary.unique_crashes:
+        found = f"{summary.strategy} found no crash{' that counts' * bool(summary.crashes)}"
+        sentences = [f"{found} in {effort}. That does not show that the agent never fails."]
+    else:
+        # After a gate that has passed, "the agent fails" would read as its opposite.
+        is_tolerated = estimate and estimate.evidence == "pass"
+        opening = "Failures still exist" if is_tolerated else "The agent fails"
+        sentences = [
+            f"{opening}: {summary.strategy} found "
+            f"{format_count(summary.distinct_crashes, 'distinct crash')} in {effort}.",
+            f"They come from {format_count(summary.unique_crashes, 'different case')}, and the first "
+            f"took {format_count(first_crash, 'test')} to find.{place}",
+        ]
+    if estimate:
+        sentences.append(f"On random cases the failure rate is {rate_text(estimate)}.")
+        if len(estimate.rates) > 1 and estimate.failures:
+            sentences[-1] += f" {_rates_apart(profile, estimate)}"
+    if each := [f"{name} in {format_count(n, 'test')}" for name, n in summary.broken.items() if n]:
+        sentences.append(f"Requirements broken: {', '.join(each)}.")
+    if summary.crashes and profile.manifest.spec.validator:
+        shows = ", which shows that those could be avoided" * bool(summary.valid)
+        sentences.append(
+            f"The validator succeeds on {summary.valid:,} of {format_count(summary.crashes, 'crash')}"
+            f"{shows}."
+        )
+    if summary.unconfirmed:
+        sentences[-1] += f" The {summary.unconfirmed:,} on which it fails too are not counted."
+    if ago := format_last_new_kind(summary):
+        sentences.append(f"The last failure of a new kind came {ago}.")
+    if least := format_least_margins(summary):
+        sentences.append(f"The least margins reached without a failure: {least}.")
+    return sentences
+
+
+def _rates_apart(profile: Profile | Overview, estimate: Estimate) -> str:
+    """Returns the crash rule's rate beside the requirements', so that those cannot bury it."""
+    rule = "Falls" if crash_is_fall(profile.manifest.spec.env) else "The crash rule"
+    parts = [f"{rule}: {brief_rate_text(estimate.rates[CRASH_RULE_MARGIN])}"]
+    for name, rate in estimate.rates.items():
+        if name != CRASH_RULE_MARGIN and rate.rate:
+            parts.append(f"{name}: {brief_rate_text(rate)}")
+    return f"{'; '.join(parts)}."
+
+
+def campaign_notices(profile: Profile | Overview, evidence: Evidence) -> list[Notice]:
+    """Returns those of the sign-off if there is one, and else those of the results shown."""
+    summary, manifest = profile.summary, profile.manifest
+    results = {"estimate": evidence.estimate, "envelope": evidence.envelope}
+    shown = {name: result for name, result in results.items() if result}
+    notices = []
+    if summary.status != "finished":
+        notices.append(CAMPAIGN_UNFINISHED(status=summary.status, progress=summary.progress))
+    if evidence.verdict and evidence.verdict.identity:
+        notices += evidence.verdict.notices
+    else:
+        others = [summary.notices, evidence.envelope.notices if evidence.envelope else []]
+        if evidence.estimate:
+            notices += merge_stage_notices(evidence.estimate.notices, *others)
+        else:
+            notices += itertools.chain(*others)
+    notices += validity_notices([profile])
+    if summary.crashes and not evidence.estimate:
+        notices.append(COUNTS_ARE_NO_RATE())
+    for name, result in shown.items():
+        if (own := result.identity) and not own.has_code_of(manifest.identity):
+            notices.append(OTHER_CODE(result=name))
+    return deduplicate_notices(notices)
+
+
+def outcomes_table(profile: Profile | Overview) -> Table:
+    summary = profile.summary
+    counts = {
+        "Valid crashes": summary.valid,
+        "Unconfirmed crashes": summary.unconfirmed,
+        "Unchecked crashes": summary.crashes - summary.valid - summary.unconfirmed,
+        "Stopped early": summary.stopped,
+        "Invalid cases": summary.invalid,
+        "Errors": summary.errors,
+        "All tests": summary.tests,
+    }
+    return Table("outcomes", "Outcomes", list(counts), [list(counts.values())])

@@ -1,0 +1,163 @@
+"""What a sign-off is asked, and what it finds. See docs/signoff.md."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import computed_field, model_validator
+from typing_extensions import Self
+
+from policyfuzz_services.domain.gates import CrashGate, Gate, decide_gate, worst_gate
+from policyfuzz_services.domain.model import Count, Model, Rate, Seconds, omitted_unless_set
+from policyfuzz_services.domain.notices.notice import Codes, WithNotices
+from policyfuzz_services.domain.spec import CampaignSpec
+from policyfuzz_services.domain.summary import Identity, Summary
+from policyfuzz_services.jobs.envelope.models import Envelope
+from policyfuzz_services.jobs.estimate.models import Estimate
+from policyfuzz_services.jobs.measurement import FORMAT, MeasurementSpec
+from policyfuzz_services.jobs.report.models import Report
+from policyfuzz_services.jobs.triage.models import Triage
+from policyfuzz_services.metrics.store.job_results import PLAN_FILE, SIGNOFF, ResultSeries
+from policyfuzz_services.runtime.files import read_document, write_atomically
+
+
+class SignoffOptions(Model):
+    at_most: Rate | None = None
+    tolerate: Rate | None = None
+    tests: Count | None = None
+    time: Seconds | None = None
+    """With `tests`, the budget of all the stages, in place of the spec's."""
+    fail_on: CrashGate | None = omitted_unless_set(None)
+    """The kind of failure that fails the gate, in whichever stage it occurs."""
+    accept: Codes = omitted_unless_set([])
+    """The codes of the notices to waive, besides those that the spec names."""
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.tests and self.time:
+            raise ValueError("give the budget in tests or in time, not both")
+        return self
+
+
+class SignoffSpec(MeasurementSpec):
+    outputs, resumes = ("out", "junit"), True
+
+    junit: str | None = None
+    options: SignoffOptions = SignoffOptions()
+
+    def protected_files(self, out: Path) -> list[Path]:
+        return [out / "manifest.json"]
+
+
+class Spent(Model):
+    episodes: int
+    seconds: float
+
+
+class SignoffPlan(Model):
+    """What a sign-off has settled and done, so that it can go on."""
+
+    format: int = FORMAT
+    spec: CampaignSpec | None
+    """As it was asked for; None if the campaign had run before."""
+    options: SignoffOptions = SignoffOptions()
+    fix_env_seed: bool = False
+    episodes: dict[str, int] = {}  # noqa: RUF012 (pydantic copies it)
+    """The budget of each stage that has begun."""
+    spent: dict[str, Spent] = {}  # noqa: RUF012
+    """By each stage that has ended."""
+    results: dict[str, str] = omitted_unless_set({})
+    """The digest of the result of each stage that has ended."""
+    identity: Identity | None = omitted_unless_set(None)
+    """What those results were measured on."""
+
+    def only_campaign(self) -> Self:
+        """Returns the plan with every stage after the campaign still to do."""
+        spent = {stage: own for stage, own in self.spent.items() if stage == "campaign"}
+        return self.replace(episodes={}, spent=spent, results={})
+
+    @property
+    def total(self) -> Spent:
+        each = self.spent.values()
+        return Spent(episodes=sum(s.episodes for s in each), seconds=sum(s.seconds for s in each))
+
+
+class Decision(WithNotices):
+    """The gate of a sign-off. Its fields are None if no gate was asked for."""
+
+    fail_on: CrashGate | None = None
+    crash_evidence: Gate | None = None
+    """What the stages show about `fail_on`."""
+    evidence: Gate | None = None
+    """What they show about that and the rate together, whatever the notices say."""
+    gate: Gate | None = None
+
+    def decided(
+        self,
+        fail_on: CrashGate | None,
+        campaign: Summary,
+        envelope: Envelope | None,
+        estimate: Estimate,
+    ) -> Self:
+        """Returns the decision with the gate that these results and its notices give."""
+        crash_evidence = campaign.evidence(fail_on) if fail_on else None
+        # No validator has judged the failures of these stages, so they count for either gate.
+        if fail_on and (estimate.likeliest or (envelope and any(envelope.broken.values()))):
+            crash_evidence = "fail"
+        evidence = worst_gate([estimate.evidence, crash_evidence])
+        return self.replace(
+            fail_on=fail_on,
+            crash_evidence=crash_evidence,
+            evidence=evidence,
+            gate=decide_gate(evidence, self.notices) if evidence else None,
+        )
+
+
+class Verdict(Decision):
+    """A finished sign-off as it is stored: its decision, and the digests of its evidence."""
+
+    format: int = FORMAT
+    identity: Identity | None = None
+    estimate: str
+    envelope: str | None = None
+    triage: str | None = None
+
+
+class Signoff(Decision):
+    directory: str
+    campaign: Summary
+    triage: Triage
+    envelope: Envelope | None
+    """None if nothing has a range to sweep."""
+    estimate: Estimate
+    report: Report
+    spent: dict[str, Spent]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gate_from_passed(cls, values: Any) -> Any:
+        """Drops `passed`, which is derived. A result stored without a gate has its estimate's."""
+        if not (isinstance(values, dict) and "passed" in values):
+            return values
+        values = {key: value for key, value in values.items() if key != "passed"}
+        if "gate" in values:
+            return values
+        gate = Estimate.model_validate(values["estimate"]).gate
+        return values | {"gate": gate, "evidence": gate}
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool | None:
+        """Whether the gate is `pass`; None if there is no gate."""
+        return self.gate == "pass" if self.gate else None
+
+
+VERDICTS = ResultSeries(SIGNOFF, "verdict", Verdict, "signoff")
+
+
+def read_plan(folder: Path) -> SignoffPlan | None:
+    file = folder / PLAN_FILE
+    return read_document(file, SignoffPlan, VERDICTS.remedy) if file.exists() else None
+
+
+def write_plan(folder: Path, plan: SignoffPlan) -> None:
+    write_atomically(folder / PLAN_FILE, plan.model_dump_json().encode())

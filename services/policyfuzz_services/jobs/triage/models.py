@@ -1,0 +1,215 @@
+"""What a triage is asked, and what it finds. See docs/triage.md."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from pydantic import Field
+
+from policyfuzz_services.domain.model import Count, Model, Real, Whole, omitted_unless_set
+from policyfuzz_services.domain.notices.notice import WithNotices
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.jobs.declaration import JobParameters, StoredResult
+from policyfuzz_services.jobs.measurement import Share
+from policyfuzz_services.jobs.triage.rules import Rule
+from policyfuzz_services.metrics.store.job_results import TRIAGE, ResultSeries, content_digest
+from policyfuzz_services.runtime.files import (
+    damaged_file_error,
+    write_atomically,
+)
+
+FORMAT = 1
+DEFAULT_RERUNS = 4
+_CONFIRMING_P = 0.01
+
+
+class TriageOptions(Model):
+    seed: Whole = 0
+    cases: Count | None = Field(default=None, le=100_000)
+    reruns: Count | None = Field(default=None, le=1_000)
+    noise: Real | None = Field(default=None, gt=0, le=1)
+    nominal: dict[str, object] = Field(default_factory=dict)
+    search_tests: Count | None = omitted_unless_set(None)
+
+
+class TriageSpec(JobParameters):
+    campaign: str
+    options: TriageOptions = TriageOptions()
+
+
+class ExampleSpec(JobParameters):
+    outputs = ("video", "plot")
+
+    campaign: str
+    mode: int
+    video: str | None = None
+    plot: str | None = omitted_unless_set(None)
+
+
+class Trigger(Model):
+    """Where a mode's crashes lie, and what happens there."""
+
+    text: str
+    rule: Rule
+    covers: Share
+    """The mode's stored crashes that the rule holds for."""
+    breadth: Share
+    """The random inputs that it holds for."""
+    crashes: Share
+    same_mode: Share
+    """With `crashes`, on fresh cases that the rule holds for: those with the mode's failure."""
+    elsewhere: Share | None = omitted_unless_set(None)
+    """The same failure on random cases outside this rule and those of its other causes."""
+
+    def is_confirmed(self, base: Share) -> bool:
+        """`base` is the mode's. Stored tests cannot tell, since the search chose where they lie."""
+        from scipy.stats import fisher_exact
+
+        if self.same_mode.interval[0] <= base.rate:
+            return False
+        if self.elsewhere is None:
+            return True
+        table = [[own.count, own.of - own.count] for own in (self.same_mode, self.elsewhere)]
+        return bool(fisher_exact(table, alternative="greater").pvalue < _CONFIRMING_P)
+
+
+class Trait(Model):
+    """A state value that sets a mode's last steps apart."""
+
+    index: int
+    mean: float
+    ordinary: float
+    """Its mean in random episodes."""
+    name: str = omitted_unless_set("")
+
+    @property
+    def label(self) -> str:
+        return self.name or f"state value {self.index}"
+
+
+class Example(Model):
+    """A stored crash, shrunk."""
+
+    test: int
+    input: list[float]
+    env_seed: int
+    text: str
+    off_nominal_before: int
+    off_nominal: list[str]
+    """The coordinates that still differ from the nominal input."""
+    verdict: str
+    steps: int
+    trajectory_hash: str
+    broken: list[str] = omitted_unless_set([])
+    """The requirements that it breaks."""
+    brief: str = omitted_unless_set("")
+    """As `text`, without the coordinates that are at nominal."""
+
+    @property
+    def cases(self) -> Cases:
+        return Cases.of(np.array([self.input]), self.env_seed)
+
+
+class Mode(Model):
+    number: int
+    """Its rank: 1 is the one most worth fixing."""
+    sentence: str = omitted_unless_set("")
+    requirement: str = omitted_unless_set("")
+    """The one that its crashes break; none if they meet the crash rule."""
+    falls: bool = omitted_unless_set(False)
+    """Whether its crashes are known to be falls."""
+    shared: bool = False
+    """Whether the validator does not succeed on them either."""
+    unique_crashes: int
+    distinct_crashes: int
+    steps: int
+    """The median number of steps until its episodes fail."""
+    traits: list[Trait]
+    trigger: Trigger | None
+    base: Share
+    """Random cases that end in this mode."""
+    rate: float
+    """The estimated share of random cases that do, from all the fresh cases."""
+    sturdiness: Share
+    """Reruns with noise on the actions that still crash."""
+    example: Example
+    replay: str = ""
+    """The command that runs the example. It names the directory, so it is not stored."""
+    picture: str = Field(pattern=r"^mode-[0-9a-f]+\.(gif|png)$")
+    plot: str = omitted_unless_set("", pattern=r"^(mode-[0-9a-f]+\.png)?$")
+    """The example's signals over time, if there are disturbances or requirements."""
+    tests: list[int]
+    """The ids of its crashes, or of a sample of them."""
+
+    @property
+    def confirmed(self) -> Trigger | None:
+        """Earlier releases also stored rules that fresh cases did not confirm."""
+        return self.trigger if self.trigger and self.trigger.is_confirmed(self.base) else None
+
+
+class Triage(StoredResult):
+    format: int = FORMAT
+    tests: int
+    """The campaign's length when it was triaged."""
+    unique_crashes: int = 0
+    grouped: int = 0
+    """How many of them were examined; if not all, the modes' counts are estimates."""
+    shared_crashes: int = omitted_unless_set(0)
+    """The unique crashes that the validator shares, which the two counts above leave out."""
+    unexplained: Share | None = omitted_unless_set(None)
+    """Of all the unique crashes, those that no confirmed rule for their failure holds for."""
+    shrunk: int = omitted_unless_set(0)
+    """How many were shrunk in the search for causes."""
+    base: Share = Share(count=0, of=0)
+    """Fresh random cases that crash."""
+    noise: float = 0.0
+    nominal: str = ""
+    episodes: int = 0
+    """How many the agent ran for this triage."""
+    errors: int = 0
+    modes: list[Mode] = Field(default_factory=list)
+    folder: str = ""
+    """Where the pictures are. It is not stored, and neither is the next."""
+    campaign_arguments: str = ""
+    """How a command names the campaign."""
+
+
+class ExampleReplay(WithNotices):
+    mode: int
+    case: str
+    outcome: str
+    verdict: str | None
+    steps: int
+    identical: bool
+    repeatable: bool
+    """Whether the environment promises identical episodes at all."""
+    video: str | None = None
+    plot: str | None = omitted_unless_set(None)
+
+
+TRIAGES = ResultSeries(TRIAGE, "triage", Triage, "triage")
+
+
+class TriageFolder:
+    def __init__(self, campaign: Path) -> None:
+        self._campaign, self.path = campaign, campaign / TRIAGE
+
+    def read(self) -> Triage | None:
+        """Returns the latest triage."""
+        return TRIAGES.latest(self._campaign)
+
+    def picture(self, name: str) -> bytes:
+        try:
+            return (self.path / name).read_bytes()
+        except OSError as error:
+            raise damaged_file_error(
+                self.path / name, error, "run policyfuzz triage again"
+            ) from error
+
+    def add_pictures(self, pictures: Mapping[str, bytes]) -> None:
+        for name, data in pictures.items():
+            write_atomically(self.path / name, data)
+
+
+def picture_name(data: bytes, suffix: str) -> str:
+    return f"mode-{content_digest(data)}{suffix}"

@@ -1,0 +1,262 @@
+"""Records signals after each step, and judges the requirements when an episode ends.
+
+Finds how to read each signal that a formula names.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.environment import RawStep, Step
+from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.failures import (
+    BROKEN_AT,
+    MET_CRASH_RULE,
+    UNBOUNDED,
+    coverage_names,
+    margin_name,
+    requirement_extras,
+)
+from policyfuzz_services.domain.formulas.coverage import CoverageAnalysis
+from policyfuzz_services.domain.formulas.requirements import Requirements
+from policyfuzz_services.domain.formulas.robustness import FormulaEvaluator
+from policyfuzz_services.domain.formulas.syntax import SignalPath, format_signal_path
+from policyfuzz_services.domain.physics import Physics, as_identifier, select_indices
+from policyfuzz_services.domain.records import Outcome
+from policyfuzz_services.domain.spaces import TensorSpec
+from policyfuzz_services.rollout.disturbances.base import BatchContext, Disturbance
+from policyfuzz_services.rollout.pipeline import Stage
+
+Reader: TypeAlias = Callable[[Array, Step, Array], Any]
+"""From the rows, their step and their actions to one number for each."""
+
+OWN_NAMES = ("observation", "action", "reward", "time", "step", "info")
+
+
+def needs_physics(path: SignalPath, disturbances: Sequence[str]) -> bool:
+    return path[0] not in (*OWN_NAMES, *disturbances)
+
+
+def find_reader(path: SignalPath, context: BatchContext, other_names: Sequence[str]) -> Reader:
+    """The time and whether a disturbance is active are not read, but worked out."""
+    first, rest = str(path[0]), path[1:]
+    physics = context.physics[0] if context.physics else Physics()
+    names = {as_identifier(n): at for n, at in context.observation_groups.items() if len(at) == 1}
+    if first == "observation":
+        return _observation(rest, context)
+    if first == "action":
+        spec = context.spaces.action
+        index = _index(rest, spec, context.action_groups, "action element")
+        return lambda rows, step, actions: actions.reshape(-1, spec.size)[:, index]
+    if first == "info" and rest:
+        return lambda rows, step, actions: _from_infos(path, step)
+    if path == ("reward",):
+        return lambda rows, step, actions: step.rewards
+    if first in physics.signal_names:
+        if read := physics.signal_of_all(path):
+            return lambda rows, step, actions: read(rows)
+        readers = [each.signal(path) for each in context.physics]
+        return lambda rows, step, actions: [readers[row]() for row in rows.tolist()]
+    if first in names and not rest:
+        return _observation(path, context)
+    if first in (*OWN_NAMES, *other_names):
+        usage = {"info": "info.KEY"}.get(first, first)
+        raise SetupError(f"There is no signal {format_signal_path(path)!r}; write {usage}.")
+    known = [*OWN_NAMES, *physics.signal_names, *other_names, *names]
+    raise SetupError(f"There is no signal {first!r}; {suggest(first, known)}")
+
+
+def _observation(keys: SignalPath, context: BatchContext) -> Reader:
+    specs = context.spaces.observations
+    spec = next((spec for spec in specs if keys[:1] == (spec.name,)), None)
+    if spec or (len(specs) == 1 and not (keys and isinstance(keys[0], str))):
+        spec, keys = (spec, keys[1:]) if spec else (specs[0], keys)
+        index = _index(keys, spec, {}, "observation element")
+    else:
+        sizes = [each.size for each in specs]
+        whole = specs[0].replace(shape=(sum(sizes),))
+        index = _index(keys, whole, context.observation_groups, "observation element")
+        place = int(np.searchsorted(np.cumsum(sizes), index, "right"))
+        spec, index = specs[place], index - sum(sizes[:place])
+    name, size = spec.name, spec.size
+    return lambda rows, step, actions: step.observations[name].reshape(-1, size)[:, index]
+
+
+def _index(
+    keys: SignalPath, spec: TensorSpec, groups: Mapping[str, Sequence[int]], noun: str
+) -> int:
+    """Takes a name, one index for each axis, or one into the flattened tensor."""
+    indices: Sequence[int] = range(spec.size)
+    if keys and isinstance(keys[0], str):
+        indices, keys = select_indices(keys[:1], spec.size, groups, noun), keys[1:]
+    elif len(keys) == len(spec.shape) > 1:
+        axes = zip(keys, spec.shape, strict=True)
+        places = [select_indices([key], size, {}, noun)[0] for key, size in axes]
+        return int(np.ravel_multi_index(places, spec.shape))
+    if len(keys) > 1 or not (keys or len(indices) == 1):
+        raise SetupError(f"A signal is one number; give one index, from 0 to {len(indices) - 1}.")
+    return indices[select_indices(keys, len(indices), {}, noun)[0]]
+
+
+def _from_infos(path: SignalPath, step: Step) -> list[float]:
+    if not isinstance(step, RawStep):
+        raise SetupError("This environment has no info; read the observation instead.")
+    return [_from_info(path, returned[4]) for returned in step.returned]
+
+
+def _from_info(path: SignalPath, value: Any) -> float:
+    for key in path[1:]:
+        try:
+            value = value[key]
+        except (LookupError, TypeError):
+            has_keys = isinstance(value, Mapping) and value
+            advice = suggest(str(key), map(str, value)) if has_keys else "it has no such part."
+            raise SetupError(
+                f"A requirement reads {format_signal_path(path)} after each step, but a step's info has no "
+                f"{key!r}; {advice}"
+            ) from None
+    if isinstance(value, float):
+        return value
+    number = np.asarray(value)
+    if number.dtype.kind not in "biuf" or math.prod(number.shape) != 1:
+        advice = "add an index" if number.ndim else "a signal is a number or a truth value"
+        raise SetupError(f"{format_signal_path(path)} is {value!r:.60}; {advice}.")
+    return float(number.item())
+
+
+def recorded_paths(requirements: Requirements, disturbances: Sequence[str]) -> list[SignalPath]:
+    return list(dict.fromkeys([*requirements.paths, *((d, "active") for d in disturbances)]))
+
+
+class SignalRecorder(Stage):
+    """It comes before the disturbances, so that `action` is the policy's own."""
+
+    def __init__(
+        self,
+        requirements: Requirements,
+        context: BatchContext,
+        disturbances: Mapping[str, Disturbance],
+    ) -> None:
+        self._requirements, self._context, self._disturbances = requirements, context, disturbances
+        self._paths = recorded_paths(requirements, list(disturbances))
+        self._read = [path for path in self._paths if not self._is_worked_out(path)]
+        # By step first, since the system then provides memory only as far as the episodes go.
+        self._values = np.empty((context.horizon, len(self._read), len(context.steps)))
+
+    def act(self, rows: Array, actions: Array) -> Array:
+        self._actions = actions
+        return actions
+
+    def judge(self, rows: Array, step: Step) -> Step:
+        if self._read:
+            values = np.array([read(rows, step, self._actions) for read in self._readers])
+            self._values[self._context.steps[rows] - 1, :, rows] = values.T
+        return step
+
+    def signals(self, row: int) -> Array:
+        traces = self.traces(np.array([row]), int(self._context.steps[row]))
+        return np.vstack([np.zeros((0, self._context.steps[row])), *traces.values()]).T
+
+    def traces(self, rows: Array, steps: int) -> dict[SignalPath, Array]:
+        """Returns each signal as (rows, steps)."""
+        read = dict(zip(self._read, self._values[:steps, :, rows].transpose(1, 2, 0), strict=True))
+        return {
+            path: np.ascontiguousarray(
+                read[path] if path in read else self._worked_out(path, rows, steps)
+            )
+            for path in self._paths
+        }
+
+    def check(self, step: Step, actions: Array) -> None:
+        """Reads all that the formulas name from one episode's step, and says where that fails."""
+        formulas = self._requirements.formulas, self._requirements.signals
+        for formula, node in self._requirements.readings(f for d in formulas for f in d.values()):
+            try:
+                if self._is_worked_out(node.path):
+                    self._worked_out(node.path, np.arange(1), 1)
+                else:
+                    self._reader(node.path)(np.arange(1), step, actions)
+            except SetupError as error:
+                raise formula.error(node.position, str(error)) from None
+
+    @cached_property
+    def _readers(self) -> list[Reader]:
+        return list(map(self._reader, self._read))
+
+    def _reader(self, path: SignalPath) -> Reader:
+        if path[0] in self._disturbances:
+            raise SetupError(f"A disturbance has one signal, {path[0]}.active.")
+        names = [*self._requirements.signals, *self._disturbances]
+        return find_reader(path, self._context, names)
+
+    def _is_worked_out(self, path: SignalPath) -> bool:
+        is_active = path[0] in self._disturbances and path[1:] == ("active",)
+        return is_active or path in (("time",), ("step",))
+
+    def _worked_out(self, path: SignalPath, rows: Array, count: int) -> Array:
+        steps = np.broadcast_to(np.arange(count, dtype=np.float64), (len(rows), count))
+        if path == ("time",):
+            return (steps + 1) * self._requirements.clock.step_seconds
+        if path == ("step",):
+            return steps
+        own = self._disturbances[str(path[0])]
+        is_active = (own.starts[rows, None] <= steps) & (steps < own.ends[rows, None])
+        return np.asarray(is_active, dtype=np.float64)
+
+
+class RequirementsStage(Stage):
+    """It comes after the crash rule. An episode runs to its end, so that each margin is whole."""
+
+    def __init__(
+        self,
+        requirements: Requirements,
+        context: BatchContext,
+        recorder: SignalRecorder,
+        interrupted: Array,
+    ) -> None:
+        """`interrupted` comes to mark the episodes that end early, but not for good."""
+        self._horizon, self._interrupted = context.horizon, interrupted
+        self._requirements, self._steps, self._recorder = requirements, context.steps, recorder
+        names = requirement_extras(requirements.conjuncts)
+        self.extras: Arrays = {name: np.full(len(self._steps), np.nan) for name in names}
+
+    def judge(self, rows: Array, step: Step) -> Step:
+        if not step.outcomes.any():
+            return step
+        outcomes = step.outcomes.copy()
+        has_ended = (outcomes == Outcome.PASS) | (outcomes == Outcome.CRASH)
+        self.extras[MET_CRASH_RULE][rows[has_ended]] = outcomes[has_ended] == Outcome.CRASH
+        lengths = self._steps[rows]
+        # A crash is not final, so that it does not also break each deadline that it cuts off.
+        finals = (outcomes == Outcome.PASS) & (lengths < self._horizon) & ~self._interrupted[rows]
+        groups = zip(lengths[has_ended].tolist(), finals[has_ended].tolist(), strict=True)
+        for length, is_final in set(groups):
+            places = np.flatnonzero(has_ended & (lengths == length) & (finals == is_final))
+            outcomes[places[self._evaluate(rows[places], length, is_final)]] = Outcome.CRASH
+        return replace(step, outcomes=outcomes)
+
+    def _evaluate(self, rows: Array, length: int, is_final: bool) -> Array:
+        """Stores the margins and the coverage, and marks the episodes that broke a requirement."""
+        evaluation = FormulaEvaluator(
+            self._requirements, self._recorder.traces(rows, length), is_final
+        )
+        coverage = CoverageAnalysis(self._requirements, evaluation)
+        broken_at = np.full(len(rows), np.nan)
+        for name, formula in self._requirements.formulas.items():
+            margins = evaluation.verdict(formula.root)
+            self.extras[margin_name(name)][rows] = np.clip(margins, -UNBOUNDED, UNBOUNDED) + 0.0
+            if (is_broken := margins < 0).any():
+                steps = evaluation.steps_until_broken(formula.root)
+                broken_at = np.fmin(broken_at, np.where(is_broken, steps, np.nan))
+            conjuncts = self._requirements.conjuncts[name]
+            for extra, conjunct in zip(
+                coverage_names(name, len(conjuncts)), conjuncts, strict=True
+            ):
+                self.extras[extra][rows] = coverage.of(conjunct)
+        self.extras[BROKEN_AT][rows] = broken_at
+        return np.asarray(~np.isnan(broken_at))

@@ -1,1 +1,0 @@
-"""What happens between the simulator and the policy, one file each."""

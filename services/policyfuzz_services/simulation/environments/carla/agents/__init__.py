@@ -1,1 +1,0 @@
-"""The policies that drive in CARLA, which the agent service runs."""

@@ -1,0 +1,140 @@
+"""Keeps up to date what MuJoCo derives from a model's masses and geometry.
+
+Finds the parts of a MuJoCo model, as names with the indices that each stands for.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.simulation.physics.attributes import parse_path
+
+IndicesByName = dict[str, list[int]]
+# A dummy link has less than these shares of the mass.
+_DUMMY_OF_ALL, _DUMMY_OF_TRUNK = 0.01, 0.25
+
+
+def qpos_indices_by_joint(model: Any) -> IndicesByName:
+    return _spans_by_name(
+        (model.joint(i).name for i in range(model.njnt)), model.jnt_qposadr, model.nq
+    )
+
+
+def dof_indices_by_joint(model: Any) -> IndicesByName:
+    return _spans_by_name(
+        (model.joint(i).name for i in range(model.njnt)), model.jnt_dofadr, model.nv
+    )
+
+
+def sensor_indices_by_name(model: Any) -> IndicesByName:
+    names = (model.sensor(i).name for i in range(model.nsensor))
+    return _spans_by_name(names, model.sensor_adr, model.nsensordata)
+
+
+def geom_ids_by_name(model: Any) -> IndicesByName:
+    """By their own names, and by those of their bodies."""
+    bodies = model.geom_bodyid.tolist()
+    return _group_by_name(
+        (model.geom(i).name, model.body(body).name) for i, body in enumerate(bodies)
+    )
+
+
+def actuator_ids_by_name(model: Any) -> IndicesByName:
+    """By their own names, and by those of their joints."""
+    return _group_by_name(
+        (
+            model.actuator(i).name,
+            *(model.joint(j).name for j in driven_joints(model, np.array([i]))),
+        )
+        for i in range(model.nu)
+    )
+
+
+def driven_joints(model: Any, motors: Array) -> Array:
+    drives_joint = model.actuator_trntype[motors] == mujoco.mjtTrn.mjTRN_JOINT.value
+    return np.asarray(model.actuator_trnid[motors[drives_joint], 0])
+
+
+def base_body(model: Any) -> int:
+    """The first body that moves, in the tree that the actuators drive."""
+    joints = driven_joints(model, np.arange(model.nu))
+    if not model.njnt:
+        raise SetupError("The model has no body that moves.")
+    tree = model.body_rootid[model.jnt_bodyid[joints[0] if len(joints) else 0]]
+    return int(model.jnt_bodyid[model.body_rootid[model.jnt_bodyid] == tree][0])
+
+
+def trunk_body(model: Any, base: int) -> int:
+    """Returns the body that carries loads: the base, unless that is only a dummy link.
+
+    Models made from URDF often have a root of a few grams, with the real trunk fixed to it.
+    """
+    masses = np.where(model.body_rootid == model.body_rootid[base], model.body_mass, 0)
+    welded = np.where(model.body_weldid == model.body_weldid[base], masses, 0)
+    if welded.sum() < _DUMMY_OF_ALL * masses.sum():
+        return int(masses.argmax())
+    return int(welded.argmax()) if masses[base] < _DUMMY_OF_TRUNK * welded.max() else base
+
+
+def base_slide_axes(model: Any, base: int) -> dict[int, Array]:
+    """Returns the world's axis of each degree of freedom along which the base slides."""
+    axes, turned = {}, np.empty(9)
+    mujoco.mju_quat2Mat(turned, model.body_quat[base])
+    for joint in np.flatnonzero(model.jnt_bodyid == base):
+        kind, dof = model.jnt_type[joint], int(model.jnt_dofadr[joint])
+        if kind == mujoco.mjtJoint.mjJNT_FREE.value:
+            return dict(enumerate(np.eye(3), dof))
+        if kind != mujoco.mjtJoint.mjJNT_SLIDE.value:
+            break
+        axes[dof] = turned.reshape(3, 3) @ model.jnt_axis[joint]
+    return axes
+
+
+def _spans_by_name(names: Iterable[str], starts: Array, total: int) -> IndicesByName:
+    edges = [*starts.tolist(), total]
+    return {name: list(range(*edges[i : i + 2])) for i, name in enumerate(names) if name}
+
+
+def _group_by_name(names_of_each: Iterable[Iterable[str]]) -> IndicesByName:
+    groups = defaultdict(list)
+    for index, names in enumerate(names_of_each):
+        for name in filter(None, dict.fromkeys(names)):
+            groups[name].append(index)
+    return dict(groups)
+
+
+# Releases that do not list the inputs of mj_setConst derive less.
+_CONSTANT_SOURCES = frozenset(
+    getattr(mujoco.MjModel, "_setconst_inputs", None)
+    or (
+        *("qpos0", "body_pos", "body_quat", "body_ipos", "body_iquat", "body_mass", "body_inertia"),
+        *("jnt_pos", "jnt_axis", "dof_armature", "actuator_gear", "site_pos", "site_quat"),
+    )
+)
+_scratch = threading.local()
+
+
+def affects_constants(path: str) -> bool:
+    """Whether the attribute at `path` is one from which MuJoCo derives others."""
+    return any(step.text in _CONSTANT_SOURCES for step in parse_path(path))
+
+
+def spare_data(model: Any) -> Any:
+    """Returns data for the model that no episode uses."""
+    sizes = (model.nbuffer, model.narena, model.names)
+    if getattr(_scratch, "sizes", None) != sizes:
+        _scratch.sizes, _scratch.data = sizes, mujoco.MjData(model)
+    return _scratch.data
+
+
+def update_constants(model: Any) -> None:
+    # On spare data, since it overwrites the pose. It would also move the camera of a video.
+    view = model.stat.extent, model.stat.center.copy(), model.stat.meansize
+    mujoco.mj_setConst(model, spare_data(model))
+    model.stat.extent, model.stat.center, model.stat.meansize = view

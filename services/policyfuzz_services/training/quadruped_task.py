@@ -1,0 +1,112 @@
+"""The built-in quadruped as a vector environment for training, with rewards for a calm trot."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.physics import Physics
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.robot import QUADRUPED, RobotSpec
+from policyfuzz_services.domain.spaces import OBSERVATION
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.runtime import quadruped
+from policyfuzz_services.runtime.scenes import pack_scene
+from policyfuzz_services.runtime.user_code import CodeAccess
+from policyfuzz_services.simulation.environments.robot.environment import RobotEnvironment
+from policyfuzz_services.simulation.environments.robot.signals import speed_error
+
+_STEPS, _PERIOD = 300, 0.4
+_KICK_CHANCE, _KICK = 0.008, 0.9
+_MOST_LAG = 4
+# Diagonal legs swing together. A foot rises when its thigh and its knee fold.
+_LEG_PHASES = np.array([0, 0.5, 0.5, 0])
+_LIFT = np.array([0, 0.22, -0.44])
+
+
+class Trotting(VecEnv):
+    """All robots start together. One that has fallen earns nothing until they start again."""
+
+    def __init__(self, count: int, seed: int) -> None:
+        spec, robot = EnvironmentSpec(name=QUADRUPED), RobotSpec.model_validate(quadruped.ROBOT)
+        self._environment = RobotEnvironment(spec, robot, pack_scene(quadruped.SCENE), CodeAccess())
+        self._rng, self._rows = np.random.default_rng(seed), np.arange(count)
+        spaces = self._environment.info.spaces
+        seen, action = (
+            gymnasium.spaces.Box(each.low[0], each.high[0], each.shape, np.float32)
+            for each in (spaces.observations[0], spaces.action)
+        )
+        super().__init__(count, seen, action)
+
+    def reset(self) -> Array:
+        rng, count = self._rng, self.num_envs
+        inputs = self._environment.sample(count, rng) * (rng.random((count, 3)) < 0.85)
+        self._physics: list[Physics] = []
+        cases = Cases.of(inputs, rng.integers(2**31, size=count))
+        self._robots = self._environment.start_with_physics(cases, self._physics.append)
+        for physics in self._physics:
+            friction = rng.uniform(0.3, 1.2)
+            physics.change_friction(lambda _, value=friction: value, ())  # type: ignore[misc]
+            physics.change_mass(None, rng.uniform(-1, 2), 1, (0, 0, 0))
+        self._lags, self._steps = rng.integers(_MOST_LAG + 1, size=count), 0
+        self._fallen = np.zeros(count, dtype=bool)
+        return self._robots.first.observations[OBSERVATION]
+
+    def step_async(self, actions: Array) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> Any:
+        robots, rows, rng = self._robots, self._rows, self._rng
+        for row in np.flatnonzero(rng.random(len(rows)) < _KICK_CHANCE):
+            self._physics[row].kick((*rng.uniform(-_KICK, _KICK, 2).tolist(), 0.0), False)  # type: ignore[arg-type]
+        robots.note_actions(rows, self._actions)
+        robots.delay_actions(rows, np.arange(self._actions.shape[1]), self._lags)
+        seen = robots.step(rows, self._actions).observations[OBSERVATION]
+        self._steps += 1
+        ends = (robots.extras()["fell"] > 0) & ~self._fallen
+        self._fallen |= ends
+        rewards, is_over = self._rewards() * ~self._fallen, self._steps == _STEPS
+        infos: list[dict[str, Any]] = [{} for _ in rows]
+        if is_over:
+            for row in np.flatnonzero(~self._fallen):
+                infos[row] = {"TimeLimit.truncated": True, "terminal_observation": seen[row]}
+            robots.close()
+            return self.reset(), rewards, np.ones(len(rows), dtype=bool), infos
+        return seen, rewards, self._fallen.copy(), infos
+
+    def _rewards(self) -> Array:
+        now = self._robots.moment
+        state = now.state
+        turn_error = state.angular_velocity[:, 2] - state.command[:, 2]
+        swing = np.maximum(np.sin(2 * np.pi * (state.time[:, None] / _PERIOD + _LEG_PHASES)), 0)
+        off_gait = state.joint_positions.reshape(-1, 4, 3) - swing[..., None] * _LIFT
+        gains = (
+            np.exp(-(speed_error(state) ** 2) / 0.15)
+            + 0.5 * np.exp(-(turn_error**2) / 0.25)
+            + 0.6 * np.exp(-(off_gait**2 * [1.5, 0.3, 3]).sum(axis=(1, 2)))
+        )
+        costs = (
+            3 * state.tilt**2
+            + 0.02 * (state.angular_velocity[:, :2] ** 2).sum(axis=1)
+            + 0.5 * state.linear_velocity[:, 2] ** 2
+            + 0.4 * (now.target_changes**2).sum(axis=1)
+            + 0.0005 * (now.torques**2).sum(axis=1)
+        )
+        return np.asarray(0.05 * gains * np.exp(-costs / 2))
+
+    def close(self) -> None:
+        pass
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return [None] * self.num_envs
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        raise NotImplementedError
+
+    def env_method(self, method_name: str, *given: Any, **named: Any) -> list[Any]:
+        raise NotImplementedError
+
+    def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
+        return [False] * self.num_envs

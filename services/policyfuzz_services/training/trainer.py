@@ -1,0 +1,190 @@
+"""Runs a recipe with Stable-Baselines3 and leaves its checkpoints in a folder.
+
+The checkpoints of a training run; each is a folder in RL Zoo's style.
+
+Trains a bundled agent further by the policy gradient that `repair` uses.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import sb3_contrib
+import stable_baselines3
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from policyfuzz_services.agent.bundle import Bundle
+from policyfuzz_services.agent.conversion.sb3_checkpoint import read_checkpoint
+from policyfuzz_services.agent.conversion.sb3_export import export_checkpoint
+from policyfuzz_services.agent.service import LocalAgent
+from policyfuzz_services.campaign.backends import Backends
+from policyfuzz_services.campaign.resolve import resolve
+from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, PolicySpec
+from policyfuzz_services.jobs.repair import trainable_policy
+from policyfuzz_services.jobs.repair.cases import CaseSplits, Dataset
+from policyfuzz_services.jobs.repair.practice import train_by_practice
+from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
+from policyfuzz_services.rollout.runner import Runner
+from policyfuzz_services.runtime.files import bundled_agents
+from policyfuzz_services.runtime.torch_seeding import seeded_torch
+from policyfuzz_services.runtime.user_code import CodeAccess
+from policyfuzz_services.training.recipes import Practice, Recipe, Stage
+from policyfuzz_services.wiring.embedded import embedded_backends
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """Returns the finished ones in training order."""
+    return sorted(folder.glob("step-*[0-9]"))
+
+
+def steps_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+@contextmanager
+def saving(folder: Path, steps: int) -> Iterator[Path]:
+    """Yields a folder that becomes a checkpoint once it is filled."""
+    (partial := folder / "partial").mkdir(parents=True, exist_ok=True)
+    yield partial
+    partial.rename(folder / f"step-{steps:09d}")
+
+
+_FIRST_CASES = 1_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MixedSplits(CaseSplits):
+    seed_0_share: float
+
+    def fresh(self, count: int, rng: np.random.Generator) -> Cases:
+        cases = super().fresh(count, rng)
+        is_varied = np.arange(len(cases)) >= self.seed_0_share * len(cases)
+        return replace(cases, env_seeds=cases.env_seeds * is_varied)
+
+
+def practise_stage(
+    recipe: Recipe, stage: Practice, folder: Path, on_episodes: Callable[[int], None]
+) -> None:
+    """Goes on from the last checkpoint in `folder`, or else from the recipe's bundled agent."""
+    assert recipe.start
+    if done := checkpoints(folder):
+        start, bundle = (
+            steps_of(done[-1]),
+            export_checkpoint(read_checkpoint(done[-1] / "model.zip", False)),
+        )
+    else:
+        start, bundle = 0, Bundle.from_bytes(bundled_agents()[recipe.start].read_bytes())
+    torch.set_num_threads(1)
+    with (
+        embedded_backends(folder, CodeAccess()) as backends,
+        Runner(backends.simulation, backends.workers) as runner,
+        seeded_torch(recipe.seed + start),
+    ):
+        splits = _splits(recipe, stage, bundle, backends, runner, recipe.seed + start)
+        trainable = TrainablePolicy(bundle, splits.info, CodeAccess())
+        crashes = splits.selection[splits.run(splits.spec.agent, splits.selection).crashed]
+        dataset, episodes, saved = Dataset(crashes, crashes[:0]), stage.until - start, start
+        for share in train_by_practice(trainable, splits, dataset, episodes, stage.settings):
+            on_episodes(now := start + round(share * episodes))
+            if now >= saved + stage.checkpoint_every or now == stage.until:
+                with saving(folder, saved := now) as checkpoint:
+                    trainable_policy.save_checkpoint(
+                        trainable, splits.info.spaces, checkpoint / "model.zip"
+                    )
+
+
+def _splits(
+    recipe: Recipe, stage: Practice, bundle: Bundle, backends: Backends, runner: Runner, seed: int
+) -> CaseSplits:
+    agent = PolicySpec(policy=backends.metrics.put_policy(bundle.to_bytes()))
+    env = EnvironmentSpec(name=recipe.benchmark)
+    spec = CampaignSpec(
+        env=env, agent=agent, validator=agent, strategy="random", vary_env_seed=True
+    )
+    manifest = resolve(spec, backends)
+    return _MixedSplits(
+        seed_0_share=stage.seed_0_share,
+        spec=manifest.spec,
+        info=manifest.environment,
+        runner=runner,
+        policies=backends.metrics,
+        agent=LocalAgent(backends.metrics.get_policy, CodeAccess()),
+        seed=seed,
+        held_out_size=2 * _FIRST_CASES,
+    )
+
+
+def run_recipe(recipe: Recipe, folder: Path, on_steps: Callable[[int], None]) -> None:
+    """Trains through the recipe's stages, going on from the last checkpoint in `folder` if any.
+
+    Checkpoints hold no replay buffer, so a run that was interrupted differs from an unbroken one.
+    """
+    torch.set_num_threads(1)
+    # Adam's moments decay into denormal numbers, which are slow on many CPUs.
+    torch.set_flush_denormal(True)
+    for stage in recipe.stages:
+        done = checkpoints(folder)
+        if done and steps_of(done[-1]) >= stage.until:
+            continue
+        if isinstance(stage, Practice):
+            practise_stage(recipe, stage, folder, on_steps)
+        else:
+            model = _model(recipe, stage, done[-1] if done else None)
+            model.learn(
+                stage.until - model.num_timesteps,
+                callback=_Checkpoints(folder, stage, model.num_timesteps, on_steps),
+                reset_num_timesteps=not done,
+            )
+
+
+def _model(recipe: Recipe, stage: Stage, checkpoint: Path | None) -> Any:
+    name = recipe.algorithm
+    algorithm = getattr(stable_baselines3, name, None) or getattr(sb3_contrib, name)
+    env: VecEnv
+    if stage.is_vectorised:
+        env = stage.make_env(stage.parallel_envs, recipe.seed + stage.until)
+    else:
+        env = make_vec_env(stage.make_env, stage.parallel_envs, seed=recipe.seed)
+    settings = copy.deepcopy(dict(stage.settings))
+    if checkpoint:
+        if recipe.normalize:
+            env = VecNormalize.load(str(checkpoint / "vecnormalize.pkl"), env)
+        seed = recipe.seed + steps_of(checkpoint)
+        # Left unset, the buffer's class follows from `n_steps`, as it did at first.
+        changes = settings | {"seed": seed, "replay_buffer_class": None}
+        return algorithm.load(checkpoint / "model.zip", env, "cpu", custom_objects=changes)
+    if recipe.normalize:
+        env = VecNormalize(env, gamma=settings["gamma"])
+    return algorithm("MlpPolicy", env, seed=recipe.seed, device="cpu", **settings)
+
+
+class _Checkpoints(BaseCallback):
+    def __init__(
+        self, folder: Path, stage: Stage, start: int, on_steps: Callable[[int], None]
+    ) -> None:
+        super().__init__()
+        self._folder = folder
+        self._stage = stage
+        self._updates_from = start + stage.refill
+        self._on_steps = on_steps
+
+    def _on_step(self) -> bool:
+        self._on_steps(self.num_timesteps)
+        if self._stage.refill:
+            # `learning_starts` would fill the buffer with random actions instead of the policy's.
+            updating = self.num_timesteps >= self._updates_from
+            vars(self.model)["gradient_steps"] = self._stage.settings["gradient_steps"] * updating
+        if (self._stage.until - self.num_timesteps) % self._stage.checkpoint_every == 0:
+            with saving(self._folder, self.num_timesteps) as checkpoint:
+                self.model.save(checkpoint / "model.zip")
+                if statistics := self.model.get_vec_normalize_env():
+                    statistics.save(str(checkpoint / "vecnormalize.pkl"))
+        return True
