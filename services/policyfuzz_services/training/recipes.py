@@ -96,19 +96,19 @@ def _racing(until: int, fall_reward: float, learning_rate: float, seed_0_share: 
 
 def _hurrying(
     until: int,
-    crash_price: float,
-    stride: float,
-    last_stride_share: float = 1,
+    crash_penalty: float,
+    target_kl: float,
+    final_kl_share: float = 1,
     seed_0_share: float = 0,
 ) -> Practice:
     """A validator must get farther than the agent did, so only its speed is rewarded."""
     settings = PracticeSettings(
         rewards=partial(forward_speeds),
-        crash_price=crash_price,
-        stride=stride,
-        last_stride_share=last_stride_share,
-        brake=0,
-        anchor=0,
+        crash_penalty=crash_penalty,
+        target_kl=target_kl,
+        final_kl_share=final_kl_share,
+        kl_to_previous=0,
+        kl_to_original=0,
     )
     return Practice(
         until=until, checkpoint_every=2_000, settings=settings, seed_0_share=seed_0_share
@@ -229,10 +229,10 @@ RECIPES = {
         seed=0,
         start="bipedal-walker-tqc",
         stages=(
-            _hurrying(until=60_000, crash_price=0.4, stride=0.05),
-            _hurrying(until=140_000, crash_price=1.2, stride=0.04, last_stride_share=0.1),
+            _hurrying(until=60_000, crash_penalty=0.4, target_kl=0.05),
+            _hurrying(until=140_000, crash_penalty=1.2, target_kl=0.04, final_kl_share=0.1),
             _hurrying(
-                until=170_000, crash_price=2, stride=0.02, last_stride_share=0.1, seed_0_share=0.3
+                until=170_000, crash_penalty=2, target_kl=0.02, final_kl_share=0.1, seed_0_share=0.3
             ),
         ),
         target_failure_rate=0.0,

@@ -31,14 +31,14 @@ _WATCHED_ROWS = 4_096
 @dataclass(frozen=True, kw_only=True)
 class PracticeSettings:
     rewards: Callable[[Trajectories], Array] = attrgetter("rewards")
-    crash_price: float = 8.0
+    crash_penalty: float = 8.0
     """In ordinary episodes' rewards."""
-    stride: float = 0.02
+    target_kl: float = 0.02
     """The divergence that a round aims at."""
-    last_stride_share: float = 0.1
-    brake: float = 0.2
-    anchor: float = 0.002
-    """With `brake`, the prices of the divergences from the first policy and from the last."""
+    final_kl_share: float = 0.1
+    kl_to_previous: float = 0.2
+    kl_to_original: float = 0.002
+    """With `kl_to_previous`, the prices of the divergences from the first policy and from the last."""
 
 
 def train_by_practice(
@@ -77,15 +77,17 @@ class _Learner:
         inputs = network_inputs(paths, self._spaces, self._trainable.original)
         features = _features(paths, inputs)
         rewards = settings.rewards(paths) / self._unit
-        rewards[(paths.starts + paths.lengths - 1)[results.crashed]] -= settings.crash_price
+        rewards[(paths.starts + paths.lengths - 1)[results.crashed]] -= settings.crash_penalty
         for _ in range(critic_passes):
             rows, weights, gains = self._critic.learn(paths, features, rewards)
         if len(rows):
             actions = torch.from_numpy(paths.actions[rows + 1])
-            stride = self._improve(tensors(inputs, rows), actions, gains, weights)
+            target_kl = self._improve(tensors(inputs, rows), actions, gains, weights)
             # Smaller steps toward the end leave less noise in the weights.
-            aim = settings.stride * min(1.0, settings.last_stride_share + 2 * (1 - done))
-            self._optimiser.scale_steps(float(np.clip((aim / (stride + 1e-12)) ** 0.25, 0.5, 1.5)))
+            aim = settings.target_kl * min(1.0, settings.final_kl_share + 2 * (1 - done))
+            self._optimiser.scale_steps(
+                float(np.clip((aim / (target_kl + 1e-12)) ** 0.25, 0.5, 1.5))
+            )
 
     def _improve(
         self, inputs: Inputs, actions: torch.Tensor, gains: torch.Tensor, weights: torch.Tensor
@@ -108,8 +110,8 @@ class _Learner:
                 ratios = change.clamp(max=2).exp()
                 clipped = ratios.clamp(1 - _CLIP, 1 + _CLIP)
                 gain = torch.minimum(ratios * gains[rows], clipped * gains[rows])
-                pull = self._settings.brake * explorer.divergence(old[rows], centres)
-                pull += self._settings.anchor * explorer.divergence(original[rows], centres)
+                pull = self._settings.kl_to_previous * explorer.divergence(old[rows], centres)
+                pull += self._settings.kl_to_original * explorer.divergence(original[rows], centres)
                 self._optimiser.minimise((weights[rows] * (pull - gain)).mean())
         with torch.no_grad():
             return explorer.divergence(old[watched], centres_of(watched)).mean().item()
