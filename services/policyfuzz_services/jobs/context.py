@@ -1,7 +1,4 @@
-"""Runs a job, with the services and the progress reports that it needs.
-
-Follows a campaign that is part of a job.
-"""
+"""What a running job is given: services, evaluators with their cache, and progress reports."""
 
 import pkgutil
 import time
@@ -17,32 +14,43 @@ from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError
 from policyfuzz_services.domain.notices.notice import unknown_code_message
 from policyfuzz_services.domain.records import Cases, Results
-from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.domain.summary import Manifest, Summary
 from policyfuzz_services.jobs.registry import KINDS, JobSpec
 from policyfuzz_services.jobs.summary import JobProgress
 from policyfuzz_services.metrics.service import LocalMetrics
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.rollout.episode_cache import EpisodeCache
+from policyfuzz_services.rollout.evaluator import Evaluator
+from policyfuzz_services.rollout.random_cases import held_out_spec
 from policyfuzz_services.rollout.runner import Runner
 from policyfuzz_services.runtime.user_code import CodeAccess
 
 # Before this much of a stage is done, its pace says little.
-_LEAST_SHARE, _LEAST_SECONDS = 0.01, 0.5
+_MIN_SHARE, _MIN_SECONDS = 0.01, 0.5
 
 
 class JobContext:
+    """The resources of one attempt at a job. They close with the `ExitStack` that it is given."""
+
     def __init__(
         self,
+        kind: str,
         backends: Callable[[], Backends],
         code: CodeAccess,
         listener: Callable[[JobProgress], None],
         opened: ExitStack,
         lasting_folder: Path | None = None,
     ) -> None:
-        """`backends` is called only by a job that runs episodes.
+        """Makes the context of a job of the kind `kind`, without starting any service.
 
-        On a server, `lasting_folder` outlasts an attempt, which the working folder does not.
+        Args:
+            backends: Starts the services. Only a job that runs episodes calls it.
+            lasting_folder: On a server, the folder for the cache. It outlasts an attempt, which
+                the job's working folder does not.
         """
-        self.code, self.lasting_folder = code, lasting_folder
+        self.code, self.lasting_folder, self._kind = code, lasting_folder, kind
+        self._cache: EpisodeCache | None = None
+        opened.push(self._clear_cache_on_success)
         self._backends, self._listener, self._opened = backends, listener, opened
         self._stage, self._began = "", 0.0
         self.on_random_cases: Callable[[Cases, Results], None] | None = None
@@ -50,23 +58,78 @@ class JobContext:
 
     @cached_property
     def backends(self) -> Backends:
+        """The services, which start on first use."""
         return self._backends()
 
     @cached_property
     def runner(self) -> Runner:
+        """The threads on which all of the job's rollouts run."""
         backends = self.backends
         runner = Runner(backends.simulation, backends.workers, backends.patience)
         return self._opened.enter_context(runner)
 
-    def runner_for(self, campaign: CampaignDirectory) -> Runner:
+    def evaluator(
+        self,
+        manifest: Manifest,
+        folder: Path | None,
+        *,
+        keep_errors: bool = False,
+        cached: bool = True,
+        sensitivity: float | None = None,
+    ) -> Evaluator:
+        """Returns an evaluator for a manifest, with its cache in the job's results `folder`.
+
+        A job with no folder has a cache only on a server. `Evaluator` explains the other options.
+        """
+        return Evaluator(
+            manifest,
+            self.runner,
+            validation=self.backends.validation,
+            cache=self.cache_in(folder) if cached else None,
+            keep_errors=keep_errors,
+            sensitivity=sensitivity,
+        )
+
+    def campaign_evaluator(
+        self,
+        campaign: CampaignDirectory,
+        *,
+        seed: int = 0,
+        folder: Path | None = None,
+        keep_errors: bool = False,
+        cached: bool = True,
+    ) -> Evaluator:
+        """Returns an evaluator for a stored campaign, which draws held-out cases from `seed`.
+
+        The cache lies in `folder`, by default the campaign's own.
+        """
+        self.load_campaign(campaign)
+        spec = held_out_spec(campaign.manifest.spec).replace(seed=seed)
+        return self.evaluator(
+            campaign.manifest.replace(spec=spec),
+            folder or campaign.path,
+            keep_errors=keep_errors,
+            cached=cached,
+        )
+
+    def cache_in(self, folder: Path | None) -> EpisodeCache | None:
+        """Returns the job's one cache, which lies in the first folder that this is given."""
+        if not self._cache and (place := self.lasting_folder or folder):
+            self._cache = EpisodeCache(place / f".episodes-{self._kind}", self.code)
+        return self._cache
+
+    def load_campaign(self, campaign: CampaignDirectory) -> None:
         """Verifies a stored campaign, and makes its policies available to the workers."""
         campaign.verify()
         for stored in campaign.manifest.spec.stored_files:
             self.backends.metrics.put_policy(campaign.policies.get_policy(stored))
+
+    def runner_for(self, campaign: CampaignDirectory) -> Runner:
+        self.load_campaign(campaign)
         return self.runner
 
     def campaigns(self, root: Path | None = None, has_gate: bool = False) -> LocalCampaigns:
-        """Runs campaigns one at a time, in `root` or else in a temporary folder."""
+        """Returns a service that runs campaigns one at a time, in `root` or a temporary folder."""
         backends = self.backends
         if root:
             metrics = self._opened.enter_context(closing(LocalMetrics(root, backends.metrics)))
@@ -79,20 +142,20 @@ class JobContext:
         if stage != self._stage:
             self._stage, self._began = stage, now
         spent = campaign.seconds if campaign else now - self._began
-        is_known = share >= _LEAST_SHARE and spent >= _LEAST_SECONDS
+        is_known = share >= _MIN_SHARE and spent >= _MIN_SECONDS
         left = spent * (1 / share - 1) if is_known else None
         self._listener(JobProgress(stage=stage, share=share, seconds_left=left, campaign=campaign))
 
     @contextmanager
     def counting(self, stage: str, episodes: int | Callable[[], int]) -> Iterator[None]:
-        """A stage whose progress is the share of about so many episodes that the runner has run."""
-        done = 0
+        """Reports a stage's progress as the share of the expected `episodes` that have ended."""
+        finished = 0
 
-        def count(more: int) -> None:
-            nonlocal done
-            done += more
+        def count(shard_size: int) -> None:
+            nonlocal finished
+            finished += shard_size
             expected = episodes() if callable(episodes) else episodes
-            self.progress(stage, min(done / max(expected, 1), 1))
+            self.progress(stage, min(finished / max(expected, 1), 1))
 
         self.progress(stage)
         self.runner.on_results = count
@@ -100,6 +163,11 @@ class JobContext:
             yield
         finally:
             self.runner.on_results = None
+
+    def _clear_cache_on_success(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """Removes the cache as the job ends, unless an error or an interruption has ended it."""
+        if self._cache and error_type is None:
+            self._cache.clear()
 
 
 def run_job(
@@ -117,13 +185,18 @@ def run_job(
     # Late, since some kinds need torch or Matplotlib.
     function = pkgutil.resolve_name(f"{__package__}.{KINDS[spec.kind].function}")
     with ExitStack() as opened:
-        return function(spec.work, JobContext(backends, code, listener, opened, lasting_folder))
+        return function(
+            spec.work, JobContext(spec.kind, backends, code, listener, opened, lasting_folder)
+        )
 
 
 def wait_for_campaign(
     campaigns: LocalCampaigns, name: str, stage: str, context: JobContext, job: str
 ) -> Summary:
-    """Raises an error unless the campaign, which has been started, finishes."""
+    """Reports a started campaign's progress as `stage`, and returns its summary once it finishes.
+
+    If the campaign stops unfinished, the error names `job` as the work that it was part of.
+    """
     try:
         for summary in campaigns.watch(name):
             context.progress(stage, summary.progress, summary)

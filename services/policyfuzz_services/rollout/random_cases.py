@@ -1,4 +1,4 @@
-"""Draws random cases, for strategies and for measuring."""
+"""Draws random cases for strategies and measurements, under one rule for environment seeds."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.spec import CampaignSettings, ResolvedSpec
 
-_BLOCK = 4_096
+_BLOCK_SIZE = 4_096
 
 
 def draw_cases(
@@ -26,11 +26,15 @@ def draw_cases(
     count: int,
     rng: np.random.Generator,
 ) -> Cases:
-    """Draws independently, so with repeats. `sample(count, seed)` is the environment's own."""
+    """Returns independent random cases, among which some may repeat.
+
+    `sample(count, seed)` returns random inputs from the environment's own distribution.
+    """
     return Cases.of(sample(count, int(rng.integers(2**63))), draw_env_seeds(spec, count, rng))
 
 
 def draw_env_seeds(spec: CampaignSettings, count: int, rng: np.random.Generator) -> Array:
+    """Returns random environment seeds if the spec varies them, and else copies of its one seed."""
     if spec.vary_env_seed:
         return rng.integers(2**31, size=count)
     return np.full(count, spec.env_seed, dtype=np.int64)
@@ -47,7 +51,10 @@ def held_out_spec(spec: ResolvedSpec) -> ResolvedSpec:
 def draw_sample_block(
     simulation: Simulation, spec: CampaignSettings, count: int, block: int = SampleBlock.PREFLIGHT
 ) -> Cases:
-    """Each `block` is another sample, and none is a strategy's."""
+    """Returns random cases that depend only on the spec's seed and the number `block`.
+
+    Blocks are independent of each other, and of the cases that a strategy draws.
+    """
     rng = stream_rng(spec.seed, RandomStream.MEASURING, block)
     return draw_cases(functools.partial(simulation.sample, spec.agent_env), spec, count, rng)
 
@@ -59,22 +66,22 @@ def draw_distinct_cases(
     first_block: int = SampleBlock.ESTIMATE,
 ) -> Iterator[Cases]:
     """Yields `count` random cases, none twice; fewer if the environment has no more."""
-    seen, size = HashSet(), min(_BLOCK, count)
+    seen, size = HashSet(), min(_BLOCK_SIZE, count)
     for block in itertools.count(first_block):
         drawn = draw_sample_block(simulation, spec, size, block)
         new = drawn[seen.add(drawn.hashes())][:count]
         if len(new):
             yield new
         count -= len(new)
-        if not count or (size == _BLOCK and not len(new)):
+        if not count or (size == _BLOCK_SIZE and not len(new)):
             return
-        size = min(_BLOCK, count) if len(new) == size else _BLOCK
+        size = min(_BLOCK_SIZE, count) if len(new) == size else _BLOCK_SIZE
 
 
 def sample_notices(
     spec: CampaignSettings, space: InputSpace, asked: int, drawn: int
 ) -> list[Notice]:
-    """Returns what a rate on distinct random cases leaves out."""
+    """Returns notices if fewer distinct cases were drawn than asked for, or all share one seed."""
     notices = [FEW_CASES(cases=drawn)] if drawn < asked else []
     if has_fixed_env_seed(spec, space):
         notices.append(ONE_ENV_SEED(seed=spec.env_seed))
@@ -82,7 +89,7 @@ def sample_notices(
 
 
 def held_out_notices(spec: CampaignSettings, space: InputSpace) -> list[Notice]:
-    """Returns what a measurement on a stored campaign's held-out cases leaves out."""
+    """Returns a notice if all of a stored campaign's held-out cases share one environment seed."""
     return [HELD_OUT_ONE_SEED(seed=spec.env_seed)] if has_fixed_env_seed(spec, space) else []
 
 
@@ -92,10 +99,13 @@ def has_fixed_env_seed(spec: CampaignSettings, space: InputSpace) -> bool:
 
 
 def refuse_biased_sampling(spec: CampaignSettings, space: InputSpace) -> None:
-    """Leaving out repeats would count a rare choice as much as a common one."""
-    if math.isfinite(space.size) and not spec.vary_env_seed:
-        for coordinate in (c for c in space.coordinates if not c.is_uniform):
-            raise SetupError(
-                f"With one environment seed, cases repeat, and counting each once would ignore the "
-                f"distribution of {coordinate.name!r}; pass --env-seed vary."
-            )
+    """Raises `SetupError` if drawing only distinct cases would distort the declared distributions.
+
+    In a finite space with one environment seed, a rare choice would count as much as a common one.
+    """
+    weighted = [coordinate.name for coordinate in space.coordinates if not coordinate.is_uniform]
+    if weighted and math.isfinite(space.size) and not spec.vary_env_seed:
+        raise SetupError(
+            "With one environment seed, cases repeat, and counting each once would ignore the "
+            f"distribution of {weighted[0]!r}; pass --env-seed vary."
+        )
