@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from policyfuzz_services.agent.conversion.convert import convert, convert_located, locate
+from policyfuzz_services.agent.conversion.convert import convert, convert_located, locate_policy
 from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.agent.graph import Graph
 from policyfuzz_services.domain.errors import SetupError
@@ -181,7 +181,7 @@ def test_an_rsl_rl_checkpoint_needs_no_trust(local, tmp_path, release):
         own = copy.deepcopy(source)
         return lambda seen: own((seen - mean) / (deviation + 0.01))
 
-    made = convert_located(PolicySource(source=file), locate(str(file)), trust_code=False)
+    made = convert_located(PolicySource(source=file), locate_policy(str(file)), trust_code=False)
     assert_acts_as(local, made.bundle, new_episode)
     assert [notice.code for notice in made.notices] == ["activation-guessed"]
 

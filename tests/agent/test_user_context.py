@@ -11,7 +11,6 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvW
 
 import policyfuzz
 from policyfuzz_services.agent.notices import ACTIVATION_GUESSED
-from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.domain.errors import SetupError
 from tests.agent.conftest import HORIZON, greedy, plain_returns
 from tests.agent.trained import PENDULUM, new_model, trained
@@ -72,7 +71,7 @@ def test_other_action_bounds_stop_a_checkpoint_until_the_user_decides(prepare, t
     unit = RescaleAction(pendulum(), np.float32(-1), np.float32(1))
     (model := new_model(unit)).save(file := tmp_path / "model.zip")
     with pytest.raises(SetupError, match=r"bounds \[-1, 1\], but the environment has \[-2, 2\]"):
-        Setup.of(None, {"env": PENDULUM, "agent": file}, trust_code=False).spec(str)
+        prepare(env=PENDULUM, agent=file)
     bounds = {"min_action": -1, "max_action": 1}
     wrapper = {"name": "gymnasium.wrappers:RescaleAction", "arguments": bounds}
     for keys, env in [

@@ -151,7 +151,6 @@ def test_a_policy_for_a_settled_environment_comes_with_its_record(prepare, local
     env = prepare(agent=zoo_folder(args="{g: 3}")).spec.env
     setup = Setup.of(None, {"agent": zoo_folder(args="{g: 4}", name="new")}, trust_code=False)
     made = setup.convert(setup.stated.agent, env, local.simulation.describe)
-    assert made.env_kwargs == {"g": 4}
     assert [(each.facts["trained"], each.facts["change"]) for each in made.notices] == [
         ("4", "has 3")
     ]

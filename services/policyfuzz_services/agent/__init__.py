@@ -1,1 +1,1 @@
-"""Policies: conversion into bundles, and batched inference."""
+"""The agent service, which runs policies on batches of episodes, and policy conversion."""

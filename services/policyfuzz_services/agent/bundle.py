@@ -1,6 +1,7 @@
-"""A policy as one safetensors file: a JSON description, an ONNX graph and arrays. No pickle.
+"""The bundle: a policy as one safetensors file with a JSON description, an ONNX graph and arrays.
 
-Refuses a bundle or a scene from outside that would reach beyond its own bytes.
+A bundle holds no pickle. Its hash identifies the policy in every stored campaign, so a new field of
+the description must be left out of the file while it is unset.
 """
 
 from collections.abc import Iterator
@@ -24,11 +25,13 @@ from policyfuzz_services.simulation.environments.carla.driving import Driver
 FORMAT = 1
 PCLA_NAME = r"^carl_[a-z0-9]{1,20}(_[0-9]{1,3})?$"
 
-# Graph inputs that are no observations. Output "next_" + name follows each recurrent state.
+# The graph inputs that are not observations: sampling noise and recurrent state. The next value of
+# each state is the output "next_" + its name.
 NOISE_INPUT = "policy_noise"
 STATE_PREFIX = "policy_state_"
 
-# The `function` of a TorchScript file that runs unconverted, so that it counts as code everywhere.
+# The `function` of a TorchScript file that runs unconverted, which makes it count as code
+# everywhere. Stored bundles hold this text, so that class must keep its module and its name.
 UNCONVERTED = "policyfuzz_services.agent.torchscript_policy:TorchScriptPolicy"
 # The arrays of such a bundle.
 TORCHSCRIPT_FILE, INPUT_SHAPE = "torchscript/file", "torchscript/input_shape"
@@ -43,7 +46,7 @@ class Normalisation(Model):
 
 
 class Ports(Model):
-    """What the inputs and outputs of a user's own ONNX graph are."""
+    """The roles of the inputs and outputs of a user's own ONNX graph."""
 
     # The output that holds the action, or a score for each choice.
     action: str | None = None
@@ -56,22 +59,25 @@ class Ports(Model):
 
 
 class BundleDescription(Model):
+    """The JSON part of a bundle: what kind of policy it is, and how to run it."""
+
     format: int = FORMAT
     algorithm: str
-    # Code that acts in place of a graph.
+    # Python code that acts in place of a graph, as module:name.
     function: str | None = None
-    # Or one of the rule-based drivers.
+    # A rule-based CARLA driver that acts in place of a graph.
     driver: Driver | None = None
-    # Or an agent in the PCLA checkout of the machine that runs it, of the family without cameras.
+    # The name of a camera-free agent in the PCLA checkout of the machine that runs the policy.
     pcla: str | None = Field(default=None, pattern=PCLA_NAME)
-    # As the network was trained, so after any frame stack. Unknown for a foreign graph.
+    # The network's spaces in training, after any frame stack. Unknown for a user's own graph.
     spaces: Spaces | None = None
-    # The rows of a forward pass, where rounding depends on their number.
+    # The number of rows in a forward pass, for a graph whose rounding depends on that number.
     tile: int = Field(default=64, ge=1, le=4_096)
     normalisation: Normalisation | None = None
     frame_stack: int = Field(default=1, ge=1, le=256)
+    # Whether the policy was trained with action masks.
     masked: bool = False
-    # Why it cannot act stochastically; None if it can.
+    # Why the policy cannot act stochastically, or None if it can.
     deterministic_because: str | None = None
     # How to rebuild the Stable-Baselines3 policy from the arrays "weights/NAME", critics included.
     training: dict[str, JsonValue] = Field(default_factory=dict)
@@ -86,16 +92,19 @@ class BundleDescription(Model):
 
 @dataclass(frozen=True)
 class Bundle:
+    """A converted policy, which any worker or server can run without the user's files."""
+
     description: BundleDescription
     graph: bytes = b""
     arrays: Arrays = field(default_factory=dict)
 
     @property
     def has_network(self) -> bool:
-        """Whether statistics, a frame stack and rescaling can be put around it."""
+        """Whether the policy is a network, which can get normalisation and a frame stack."""
         return bool(self.graph) or self.description.function == UNCONVERTED
 
     def to_bytes(self) -> bytes:
+        """Returns the content of the bundle's safetensors file."""
         blobs = {"description": self.description.model_dump_json().encode(), "graph": self.graph}
         return safetensors.numpy.save(
             {name: np.frombuffer(blob, dtype=np.uint8) for name, blob in blobs.items()}
@@ -104,6 +113,7 @@ class Bundle:
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str = "The policy") -> "Bundle":
+        """Parses a safetensors file. `name` stands for the file in error messages."""
         try:
             arrays = safetensors.numpy.load(data)
             description = parse_document(
@@ -118,6 +128,7 @@ class Bundle:
 
 
 def validate_upload(data: bytes) -> None:
+    """Refuses an uploaded bundle or scene that is damaged, names code or refers to other files."""
     if is_scene(data):
         unpack_scene(data)
         return
@@ -128,15 +139,18 @@ def validate_upload(data: bytes) -> None:
 
 
 def refuse_external_data(graph: bytes) -> None:
-    """ONNX Runtime would read such weights from the files of the machine that loads the graph."""
-    # Late, since the workers of a user's own run never need it.
+    """Raises SetupError if an ONNX graph keeps any tensor in another file.
+
+    ONNX Runtime would read such weights from the files of the machine that loads the graph.
+    """
+    # Imported late, since the workers of a user's own run never need it.
     import onnx
 
     try:
         model = onnx.ModelProto.FromString(graph)
     except DecodeError as error:
         raise SetupError("The policy's graph is damaged, or is not ONNX.") from error
-    for part in _nested(model):
+    for part in _walk_messages(model):
         if isinstance(part, onnx.TensorProto) and (part.data_location or part.external_data):
             raise SetupError(
                 f"The policy keeps the tensor {part.name!r:.80} in another file; "
@@ -144,10 +158,13 @@ def refuse_external_data(graph: bytes) -> None:
             )
 
 
-def _nested(message: Message) -> Iterator[Message]:
-    """Tensors also sit in attributes, subgraphs, functions and sparse initialisers."""
+def _walk_messages(message: Message) -> Iterator[Message]:
+    """Yields a protobuf message and every message nested in it.
+
+    Tensors also sit in attributes, subgraphs, functions and sparse initialisers.
+    """
     yield message
     for descriptor, value in message.ListFields():
         if descriptor.message_type:
             for part in [value] if isinstance(value, Message) else value:
-                yield from _nested(part)
+                yield from _walk_messages(part)

@@ -1,4 +1,4 @@
-"""A policy that is Python code."""
+"""Runs a policy that is a Python function or class."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -13,11 +13,16 @@ from policyfuzz_services.domain.spaces import OBSERVATION, ActionDecoder, Spaces
 
 
 class FunctionPolicy:
-    """A function from one observation to one action, or a class of such, made once per episode."""
+    """A policy given as a function from one observation to one action.
 
-    def __init__(self, target: Any, check: Callable[[Spaces], None] = lambda _: None) -> None:
-        """`check` refuses spaces that the policy does not fit."""
-        self._check = check
+    A class of such functions is instantiated once for each episode.
+    """
+
+    def __init__(
+        self, target: Any, check_spaces: Callable[[Spaces], None] = lambda _: None
+    ) -> None:
+        """Wraps a function or class. `check_spaces` raises for spaces that do not fit it."""
+        self._check_spaces = check_spaces
         if not callable(target):
             raise SetupError(
                 f"A policy in Python is a function or a class, not a {type(target).__name__}."
@@ -25,81 +30,88 @@ class FunctionPolicy:
         self._target = target
 
     def open(self, start: PolicyStart) -> "FunctionSession":
-        self._check(start.spaces)
+        """Starts a session for a batch of episodes."""
+        self._check_spaces(start.spaces)
         return FunctionSession(self._target, start)
 
 
 class FunctionSession:
+    """Calls a Python policy once for each running episode of a batch."""
+
     def __init__(self, target: Any, start: PolicyStart) -> None:
         self._target = target
         self._instances: dict[int, Callable[[Any], Any]] = {}
-        self._is_alone = len(start.seeds) == 1
+        self._is_single_episode = len(start.seeds) == 1
         self._is_dict = start.spaces.is_dict
         self._spec = start.spaces.action
         self._actions = ActionDecoder(self._spec)
 
     def act(self, rows: Array, observations: Arrays) -> Array:
+        """Returns the action for each episode in `rows`, given its observation."""
         # Copies, because the caller records these arrays.
         copies = {name: batch.copy() for name, batch in observations.items()}
-        seen: Iterable[Any] = (
+        inputs: Iterable[Any] = (
             [{name: batch[index] for name, batch in copies.items()} for index in range(len(rows))]
             if self._is_dict
             else copies[OBSERVATION]
         )
         try:
             if isinstance(self._target, type):
-                pairs = zip(rows.tolist(), seen, strict=True)
-                chosen = [self._instance(row)(observation) for row, observation in pairs]
+                pairs = zip(rows.tolist(), inputs, strict=True)
+                chosen = [self._instance_for(row)(observation) for row, observation in pairs]
             else:
-                chosen = [self._target(observation) for observation in seen]
+                chosen = [self._target(observation) for observation in inputs]
         except Exception as error:
             raise EpisodeError(f"The policy raised {describe(error)}.") from error
-        output = _numbers(chosen)
+        output = _as_float_array(chosen)
         # None converts to NaN.
         if output is None or output.size != len(rows) * self._spec.size or np.isnan(output).any():
-            output = np.array([self._action(returned) for returned in chosen])
+            output = np.array([self._extract_action(returned) for returned in chosen])
             refuse_nan(output, observations)
         return self._actions.from_values(output)
 
     def close(self) -> None:
+        """Drops the episodes' instances of the policy class."""
         self._instances.clear()
 
-    def _action(self, returned: Any) -> Array:
-        """Takes the action out of a tensor, or out of the pair that `predict` returns."""
+    def _extract_action(self, returned: Any) -> Array:
+        """Returns the flat action in an array, a tensor or the pair that `predict` returns."""
         if returned is None:
             raise EpisodeError("The policy returned None instead of an action.")
         value, size = returned, self._spec.size
         if isinstance(returned, tuple) and len(returned) == 2:
-            first, state = (_numbers(part) for part in returned)
+            first, state = (_as_float_array(part) for part in returned)
             # Of two parts that both look like actions, either could be meant.
             is_state = state is None or state.size != size or isinstance(returned[1], tuple)
             if first is not None and first.size == size and is_state:
                 value = first
-        action = _numbers(value)
+        action = _as_float_array(value)
         if action is None or action.size != size:
             shape = "" if action is None else f" of shape {action.shape}"
-            shown = " ".join(repr(returned).split())
+            text = " ".join(repr(returned).split())
             raise SetupError(
-                f"The policy returned the {type(returned).__name__} {shown:.80}{shape}, but the "
+                f"The policy returned the {type(returned).__name__} {text:.80}{shape}, but the "
                 f"environment takes {self._spec}; return the action alone."
             )
         return action.ravel()
 
-    def _instance(self, row: int) -> Callable[[Any], Any]:
+    def _instance_for(self, row: int) -> Callable[[Any], Any]:
+        """Returns the instance of the policy class for one episode, and creates it on first use."""
         if row not in self._instances:
             self._instances[row] = self._new_instance()
         return self._instances[row]
 
     def _new_instance(self) -> Any:
-        if self._is_alone or not (torch := sys.modules.get("torch")):
+        """Instantiates the policy class. In a batch, torch's random generator is left unchanged."""
+        if self._is_single_episode or not (torch := sys.modules.get("torch")):
             return self._target()
         # New layers draw initial weights, which would look like state that the episodes share.
         with torch.random.fork_rng(devices=[]):
             return self._target()
 
 
-def _numbers(value: Any) -> Array | None:
-    """Returns None for anything that is no array of numbers."""
+def _as_float_array(value: Any) -> Array | None:
+    """Converts a value to a float64 array, or returns None if it is not an array of numbers."""
     if value is None:
         return None
     try:

@@ -1,4 +1,4 @@
-"""What Stable-Baselines3's vector wrappers did to observations in training, in either order."""
+"""Repeats what VecNormalize, VecFrameStack and VecTransposeImage did in training."""
 
 import numpy as np
 
@@ -10,8 +10,12 @@ from policyfuzz_services.domain.spaces import TensorSpec
 class Preprocessor:
     """Normalises, stacks and transposes one observation tensor of a batch of episodes."""
 
-    def __init__(self, spec: TensorSpec, bundle: Bundle, due: tuple[object, ...]) -> None:
-        """`due` is the shape that the network takes; anything but an integer in it is free."""
+    def __init__(self, spec: TensorSpec, bundle: Bundle, network_shape: tuple[object, ...]) -> None:
+        """Prepares the steps for the environment's tensor `spec`.
+
+        `network_shape` is the shape that the network takes. An axis that is not an integer may have
+        any size.
+        """
         self.name = spec.name
         self._frame_shape = spec.shape
         self._frames = bundle.description.frame_stack
@@ -28,18 +32,22 @@ class Preprocessor:
             size * self._frames if axis == self._axis else size
             for axis, size in enumerate(spec.shape)
         )
-        self._transposed = is_image and not _fits(self.shape, due)
+        self._transposed = is_image and not _shape_matches(self.shape, network_shape)
         if self._transposed:
             self.shape = (self.shape[2], *self.shape[:2])
         # The statistics' shape tells whether VecNormalize was inside or outside VecFrameStack.
         self.statistics_shape = None if self._mean is None else self._mean.shape
         self._normalises_first = self.statistics_shape == spec.shape
         self.statistics_fit = self.statistics_shape in (None, spec.shape, self.shape)
-        self.fits = _fits(self.shape, due)
+        self.fits = _shape_matches(self.shape, network_shape)
 
     def __call__(self, rows: Array, batch: Array, episodes: int) -> Array:
+        """Returns the network's input for the observations of `rows`, out of `episodes` in all.
+
+        Each call adds one frame to the frame stack of those episodes.
+        """
         if self._normalises_first:
-            batch = self._normalised(batch)
+            batch = self._normalise(batch)
         if self._frames > 1:
             if self._history is None:
                 shape = (self._frames, episodes, *self._frame_shape)
@@ -48,29 +56,39 @@ class Preprocessor:
             batch = np.concatenate(frames, axis=self._axis + 1)
         if self._transposed:
             batch = batch.transpose(0, 3, 1, 2)
-        return batch if self._normalises_first or self._mean is None else self._normalised(batch)
+        return batch if self._normalises_first or self._mean is None else self._normalise(batch)
 
-    def _normalised(self, batch: Array) -> Array:
+    def _normalise(self, batch: Array) -> Array:
+        """Standardises and clips a batch with the frozen VecNormalize statistics."""
         if not self._normalisation:
             return batch
         clip = self._normalisation.clip
         return np.asarray(np.clip((batch - self._mean) / self._deviation, -clip, clip), np.float32)
 
 
-def stacked_frames(frame: tuple[int, ...], due: tuple[object, ...]) -> int | None:
-    """Returns how many frames make up the shape `due`, if a stack of them does."""
-    layouts = [frame, (frame[2], *frame[:2])] if len(frame) == 3 else [frame]
-    for shape in (layout for layout in layouts if layout and len(layout) == len(due)):
+def count_stacked_frames(
+    frame_shape: tuple[int, ...], stack_shape: tuple[object, ...]
+) -> int | None:
+    """Returns how many frames of `frame_shape` make up `stack_shape`, or None if no stack does."""
+    layouts = (
+        [frame_shape, (frame_shape[2], *frame_shape[:2])]
+        if len(frame_shape) == 3
+        else [frame_shape]
+    )
+    for shape in (layout for layout in layouts if layout and len(layout) == len(stack_shape)):
         for axis in {0, len(shape) - 1} if len(shape) == 3 else {len(shape) - 1}:
-            if isinstance(size := due[axis], int) and size >= shape[axis] > 0:
+            if isinstance(size := stack_shape[axis], int) and size >= shape[axis] > 0:
                 frames = size // shape[axis]
-                if _fits((*shape[:axis], shape[axis] * frames, *shape[axis + 1 :]), due):
+                if _shape_matches(
+                    (*shape[:axis], shape[axis] * frames, *shape[axis + 1 :]), stack_shape
+                ):
                     return frames
     return None
 
 
-def _fits(shape: tuple[int, ...], due: tuple[object, ...]) -> bool:
-    return len(shape) == len(due) and all(
+def _shape_matches(shape: tuple[int, ...], expected: tuple[object, ...]) -> bool:
+    """Whether a shape equals `expected`, whose non-integer axes may have any size."""
+    return len(shape) == len(expected) and all(
         size == wanted or not isinstance(wanted, int)
-        for size, wanted in zip(shape, due, strict=True)
+        for size, wanted in zip(shape, expected, strict=True)
     )

@@ -1,4 +1,4 @@
-"""The agent service, in the caller's process."""
+"""The agent service, which loads policies by hash and opens sessions that act for episodes."""
 
 import threading
 import time
@@ -20,34 +20,43 @@ from policyfuzz_services.simulation.environments.carla.pcla import PclaPolicy
 
 
 class _Policy(Protocol):
+    """A loaded policy of any kind, which opens one session for each batch of episodes."""
+
     def open(self, start: PolicyStart) -> PolicySession: ...
 
 
-_Loaded: TypeAlias = tuple[_Policy, str | None]
+_CachedPolicy: TypeAlias = tuple[_Policy, str | None]
+"""A policy, and the reason why it cannot act stochastically if there is one."""
 
 _CACHED_POLICIES = 16
 
 
 class LocalAgent:
+    """The agent service in the caller's process, with a cache of loaded policies."""
+
     def __init__(
         self, fetch: Callable[[str], bytes], code: CodeAccess, idle_seconds: float = 600.0
     ) -> None:
-        """`fetch` returns the bundle with a given hash, which is kept until it has lain idle."""
+        """Creates the service. `fetch` returns the bytes of the bundle with a given hash.
+
+        A loaded policy stays in the cache until it has been unused for `idle_seconds`.
+        """
         self._fetch = fetch
         self._code = code
-        self._cache: TTLCache[str, _Loaded] = TTLCache(_CACHED_POLICIES, idle_seconds)
+        self._cache: TTLCache[str, _CachedPolicy] = TTLCache(_CACHED_POLICIES, idle_seconds)
         self._lock = threading.Lock()
 
     def open(self, start: PolicyStart) -> PolicySession:
+        """Starts a session in which a policy acts for a batch of episodes."""
         if start.seeds.ndim != 1 or not 0 < len(start.seeds) <= limits.BATCH_SIZE:
             raise LimitError(f"A policy acts for 1 to {limits.BATCH_SIZE} episodes at once.")
-        policy, deterministic_because = self._load(start.policy.policy)
+        policy, deterministic_because = self._get_cached(start.policy.policy)
         if start.policy.stochastic and deterministic_because:
             raise SetupError(f"The policy cannot act stochastically: {deterministic_because}.")
         return policy.open(start)
 
     def release_idle(self) -> int:
-        """Drops the policies that have lain idle, and returns their number."""
+        """Drops the cached policies that have been idle for too long, and returns their number."""
         with self._lock:
             return len(self._cache.expire())
 
@@ -55,6 +64,7 @@ class LocalAgent:
         """Starts a thread that drops idle policies, for a process that may get no next call."""
 
         def release() -> None:
+            """Drops idle policies at regular intervals, for as long as the process lives."""
             while True:
                 time.sleep(self._cache.ttl / 10)
                 if released := self.release_idle():
@@ -62,22 +72,25 @@ class LocalAgent:
 
         threading.Thread(target=release, daemon=True).start()
 
-    def _load(self, policy: str) -> _Loaded:
+    def _get_cached(self, policy: str) -> _CachedPolicy:
+        """Returns the policy with the given hash from the cache, and loads it if it is missing."""
         with self._lock:
             cached = self._cache.get(policy)
-        loaded = cached or self._read(policy)
+        loaded = cached or self._fetch_and_build(policy)
         with self._lock:
             # Storing it again restarts its time.
             self._cache[policy] = loaded
         return loaded
 
-    def _read(self, policy: str) -> _Loaded:
+    def _fetch_and_build(self, policy: str) -> _CachedPolicy:
+        """Fetches the bundle with the given hash, checks it, and builds its policy."""
         bundle = Bundle.from_bytes(self._fetch(policy))
         if not self._code.trusted:
             refuse_external_data(bundle.graph)
-        return self._build(bundle), bundle.description.deterministic_because
+        return self._build_policy(bundle), bundle.description.deterministic_because
 
-    def _build(self, bundle: Bundle) -> _Policy:
+    def _build_policy(self, bundle: Bundle) -> _Policy:
+        """Returns the policy that a bundle describes: a graph, Python code or a CARLA driver."""
         description = bundle.description
         if description.function == UNCONVERTED:
             # Loaded by name, since it needs trust, and no other policy needs torch in a worker.

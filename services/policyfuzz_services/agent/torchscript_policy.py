@@ -1,7 +1,4 @@
-"""A TorchScript policy that could not be converted, and so runs in torch.
-
-A TorchScript file as a module on the CPU, in the state in which an episode begins.
-"""
+"""Loads TorchScript modules on the CPU, and runs those that could not be converted to ONNX."""
 
 import io
 import re
@@ -23,19 +20,48 @@ from policyfuzz_services.domain.randomness import EpisodeNoise
 from policyfuzz_services.domain.services import PolicyStart
 from policyfuzz_services.domain.spaces import OBSERVATION
 
-_RESETS = ("reset_memory", "reset")
+_RESET_METHODS = ("reset_memory", "reset")
 _GPU = r"(?:cuda|mps|xpu)(?::\d+)?"
 # How the code in an archive names a GPU, and what stands in its place.
-_IN_CODE = {rf'"{_GPU}"': '"cpu"', r"\btorch\.cuda\(": "torch.cpu("}
+_CPU_REPLACEMENTS = {rf'"{_GPU}"': '"cpu"', r"\btorch\.cuda\(": "torch.cpu("}
 
 
-def on_cpu(data: bytes) -> bytes:
-    """Returns the file with the CPU wherever its code names a GPU, which `map_location` leaves."""
+# A module draws from torch's one generator, which all threads share.
+_GENERATOR_LOCK = threading.Lock()
+
+
+class TorchScriptPolicy:
+    """A TorchScript policy that runs in torch, one episode at a time."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+        self._data = bundle.arrays[TORCHSCRIPT_FILE].tobytes()
+        self._shape = tuple(bundle.arrays[INPUT_SHAPE].tolist())
+
+    def open(self, start: PolicyStart) -> NetworkSession:
+        """Checks the observation's size, and starts a session for a batch of episodes."""
+        preprocessor = Preprocessor(start.spaces.observations[0], self._bundle, self._shape[-1:])
+        fits = preprocessor.fits and preprocessor.statistics_fit
+        if len(start.spaces.observations) > 1 or not fits:
+            raise SetupError(
+                f"The policy takes {self._shape[-1]} numbers, but the environment has "
+                f"{start.spaces}; check the environment, and the policy's `frame_stack` and "
+                "`statistics`."
+            )
+        network = _ModulePerEpisode(self._data, self._shape, start.seeds)
+        return NetworkSession(self._bundle, {OBSERVATION: preprocessor}, start, network)
+
+
+def replace_gpu_with_cpu(data: bytes) -> bytes:
+    """Returns a TorchScript file in whose code every GPU device is replaced by the CPU.
+
+    `map_location` moves only the tensors, and leaves the code as it is.
+    """
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     changed = dict(members)
     for name in (name for name in members if re.fullmatch(r"[^/]+/code/.*\.py", name)):
-        for pattern, replacement in _IN_CODE.items():
+        for pattern, replacement in _CPU_REPLACEMENTS.items():
             changed[name] = re.sub(pattern.encode(), replacement.encode(), changed[name])
     if changed == members:
         return data
@@ -47,47 +73,54 @@ def on_cpu(data: bytes) -> bytes:
     return rewritten.getvalue()
 
 
-def load(data: bytes) -> Any:
-    """Returns a module that shares no state with any other. Takes the result of `on_cpu`."""
+def load_module(data: bytes) -> Any:
+    """Loads a TorchScript module on the CPU, in the state in which an episode begins.
+
+    `data` comes from `replace_gpu_with_cpu`. The module shares no state with any other.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         module = torch.jit.load(io.BytesIO(data), "cpu").eval()
     _ = module.forward
-    for _, part, name in attributes(module):
-        value = part._c.getattr(name)
+    for _, owner, name in module_attributes(module):
+        value = owner._c.getattr(name)
         if isinstance(value, torch.device | str) and re.fullmatch(_GPU, str(value)):
-            setattr(part, name, type(value)("cpu"))
+            setattr(owner, name, type(value)("cpu"))
     # It may have been saved in the middle of an episode.
-    for reset in (getattr(module, name) for name in _RESETS if hasattr(module, name)):
+    for reset in (getattr(module, name) for name in _RESET_METHODS if hasattr(module, name)):
         if all(argument.has_default_value() for argument in reset.schema.arguments[1:]):
             with torch.no_grad():
                 reset()
     return module
 
 
-def attributes(module: Any) -> Iterator[tuple[str, Any, str]]:
-    """Yields the path, the owner and the name of each attribute but the parameters.
+def module_attributes(module: Any) -> Iterator[tuple[str, Any, str]]:
+    """Yields the dotted path, owning submodule and name of each attribute but the parameters.
 
-    `state_dict` would leave out the plain ones.
+    `state_dict` would leave out the plain attributes.
     """
-    for prefix, part in module.named_modules():
-        dumped = part._c.dump_to_str(False, False, False).partition("attributes {")[2]
-        own = re.findall(r"^    (\w+) = ", dumped.partition("\n  }")[0], re.MULTILINE)
-        parts = {
-            name for name, _ in [*part.named_children(), *part.named_parameters(recurse=False)]
+    for prefix, submodule in module.named_modules():
+        dumped = submodule._c.dump_to_str(False, False, False).partition("attributes {")[2]
+        names = re.findall(r"^    (\w+) = ", dumped.partition("\n  }")[0], re.MULTILINE)
+        excluded = {
+            name
+            for name, _ in [*submodule.named_children(), *submodule.named_parameters(recurse=False)]
         }
-        for name in (name for name in own if name not in parts and name != "_flat_weights"):
-            yield f"{prefix}.{name}".lstrip("."), part, name
+        for name in (name for name in names if name not in excluded and name != "_flat_weights"):
+            yield f"{prefix}.{name}".lstrip("."), submodule, name
 
 
-def last_line(error: Exception) -> str:
-    """Returns an error's cause, without the code and the graph that torch puts before it."""
+def error_cause(error: Exception) -> str:
+    """Returns the cause of a torch error, without the code and graph printed before it."""
     lines = str(error).strip().splitlines()
     return lines[-1].rstrip(".") if len(lines) > 1 else describe(error)
 
 
-def action_in(returned: Any) -> torch.Tensor:
-    """Some modules return their latent vector or an estimate after the action."""
+def extract_action(returned: Any) -> torch.Tensor:
+    """Returns the flat action in a module's return value.
+
+    Some modules return a latent vector or an estimate after the action.
+    """
     action = returned[0] if isinstance(returned, tuple | list) else returned
     if isinstance(action, dict):
         action = action.get("actions", action.get("action"))
@@ -96,50 +129,30 @@ def action_in(returned: Any) -> torch.Tensor:
     return action.flatten()
 
 
-# A module draws from torch's one generator, which all threads share.
-_GENERATOR = threading.Lock()
-
-
-class TorchScriptPolicy:
-    def __init__(self, bundle: Bundle) -> None:
-        self._bundle = bundle
-        self._data = bundle.arrays[TORCHSCRIPT_FILE].tobytes()
-        self._shape = tuple(bundle.arrays[INPUT_SHAPE].tolist())
-
-    def open(self, start: PolicyStart) -> NetworkSession:
-        preprocessor = Preprocessor(start.spaces.observations[0], self._bundle, self._shape[-1:])
-        fits = preprocessor.fits and preprocessor.statistics_fit
-        if len(start.spaces.observations) > 1 or not fits:
-            raise SetupError(
-                f"The policy takes {self._shape[-1]} numbers, but the environment has "
-                f"{start.spaces}; check the environment, and the policy's `frame_stack` and "
-                "`statistics`."
-            )
-        network = _Modules(self._data, self._shape, start.seeds)
-        return NetworkSession(self._bundle, {OBSERVATION: preprocessor}, start, network)
-
-
-class _Modules:
-    """Each episode has its own module, and its case fixes any random numbers that it draws."""
+class _ModulePerEpisode:
+    """Runs a separate copy of a module for each episode, seeded by that episode's case."""
 
     def __init__(self, data: bytes, shape: tuple[int, ...], seeds: Array) -> None:
         self._data, self._shape, self._noise = data, shape, EpisodeNoise(seeds)
         self._modules: dict[int, Any] = {}
 
     def __call__(self, rows: Array, feeds: Arrays) -> Array:
+        """Returns the action of each episode in `rows`."""
         observations = torch.tensor(feeds[OBSERVATION], dtype=torch.float32)
         seeds = (self._noise.uniform(rows, 1)[:, 0] * 2**52).astype(np.int64)
         actions = []
         # The JIT would fuse operations after some calls, which changes their rounding.
         unfused = torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
-        with _GENERATOR, torch.random.fork_rng(devices=[]), torch.no_grad(), unfused:
-            for row, seed, seen in zip(rows.tolist(), seeds.tolist(), observations, strict=True):
+        with _GENERATOR_LOCK, torch.random.fork_rng(devices=[]), torch.no_grad(), unfused:
+            for row, seed, observation in zip(
+                rows.tolist(), seeds.tolist(), observations, strict=True
+            ):
                 torch.default_generator.manual_seed(seed)
                 if row not in self._modules:
-                    self._modules[row] = load(self._data)
+                    self._modules[row] = load_module(self._data)
                 try:
-                    returned = self._modules[row](seen.reshape(self._shape).clone())
+                    returned = self._modules[row](observation.reshape(self._shape).clone())
                 except (RuntimeError, torch.jit.Error) as error:
-                    raise RuntimeError(last_line(error)) from error
-                actions.append(action_in(returned).numpy())
+                    raise RuntimeError(error_cause(error)) from error
+                actions.append(extract_action(returned).numpy())
         return np.array(actions)

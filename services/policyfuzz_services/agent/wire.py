@@ -28,16 +28,20 @@ _WORLD_SECONDS = 600.0
 
 
 def service(agent: Agent) -> Service:
+    """Returns the gRPC service that exposes `agent`."""
     return Service(_Servicer(agent), pb_grpc.add_AgentServiceServicer_to_server, pb.DESCRIPTOR)
 
 
 class _Servicer(pb_grpc.AgentServiceServicer):
+    """Answers the agent service's gRPC calls with a local agent."""
+
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
 
     def Act(
         self, requests: Iterator[pb.ActRequest], _: grpc.ServicerContext
     ) -> Iterator[pb.ActResponse]:
+        """Runs one policy session: opens it, then answers each observation with actions."""
         start = unpack(PolicyStart, first_request(requests, "start").start)
         with closing(self._agent.open(start)) as session:
             yield pb.ActResponse()
@@ -46,11 +50,12 @@ class _Servicer(pb_grpc.AgentServiceServicer):
                     break
                 rows = tensor_to_array(request.observe.rows, "rows")
                 observations = tensors_to_arrays(request.observe.observations)
-                _check(start, rows, observations)
+                _check_observations(start, rows, observations)
                 yield pack(pb.ActResponse, actions=session.act(rows, observations))
 
 
-def _check(start: PolicyStart, rows: Array, observations: Arrays) -> None:
+def _check_observations(start: PolicyStart, rows: Array, observations: Arrays) -> None:
+    """Refuses rows or observations that do not fit the session that `start` opened."""
     check_rows(rows, len(start.seeds))
     spaces = start.spaces
     spaces.check(observations, len(rows))
@@ -59,6 +64,8 @@ def _check(start: PolicyStart, rows: Array, observations: Arrays) -> None:
 
 
 class RemoteAgent:
+    """The gRPC client of the agent service."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._stub = pb_grpc.AgentServiceStub(connection.channel)
@@ -68,6 +75,8 @@ class RemoteAgent:
 
 
 class _RemoteSession:
+    """A policy session on a remote agent service, carried by one gRPC stream."""
+
     def __init__(
         self, stream: BidirectionalStream[pb.ActRequest, pb.ActResponse], start: PolicyStart
     ) -> None:
@@ -87,4 +96,5 @@ class _RemoteSession:
                 self._stream.receive_or_end(_WORLD_SECONDS)
 
     def _exchange(self, request: pb.ActRequest, seconds: float) -> pb.ActResponse:
+        """Sends a request and waits for its response, longer if the policy reads a CARLA world."""
         return self._stream.exchange(request, _WORLD_SECONDS if self._in_world else seconds)

@@ -1,4 +1,4 @@
-"""The Python objects among a script's options, which reach the workers under names."""
+"""Replaces Python objects among the options by names, under which they reach the workers."""
 
 import functools
 import sys
@@ -22,41 +22,47 @@ def take_live_objects(options: dict[str, Any], prefix: str = LIVE_PREFIX) -> dic
 
     A name says what the object is for, so passing it again, in any form, gives the same name.
     """
-    names = _Names(prefix)
-    options.update(names.in_env(options))
+    names = _ObjectNamer(prefix)
+    options.update(names.name_env_code(options))
     if "env" in options:
         env = options["env"]
         if isinstance(env, Mapping):
-            name = {"name": names.of_env(env["name"])} if "name" in env else {}
-            options["env"] = {**env, **names.in_env(env), **name}
+            name = {"name": names.name_env_factory(env["name"])} if "name" in env else {}
+            options["env"] = {**env, **names.name_env_code(env), **name}
         else:
-            options["env"] = names.of_env(env)
+            options["env"] = names.name_env_factory(env)
     for role in {"agent", "validator"} & options.keys():
-        options[role] = names.of_policy(options[role], role)
+        options[role] = names.name_policy(options[role], role)
     return names.live
 
 
-def is_model(item: object) -> bool:
+def is_sb3_model(item: object) -> bool:
+    """Whether an object is a Stable-Baselines3 model. The library is not imported to find out."""
     library = sys.modules.get("stable_baselines3.common.base_class")
     return library is not None and isinstance(item, library.BaseAlgorithm)
 
 
-class _Names:
-    """Its methods return copies, so that the caller's dictionaries stay as they are."""
+class _ObjectNamer:
+    """Replaces live objects by names, and collects the objects in `live`.
+
+    The methods return copies, so that the caller's dictionaries stay as they are.
+    """
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
         self.live: dict[str, Any] = {}
 
-    def of(self, value: Any, purpose: str) -> Any:
-        value = _from_main(value)
-        if not (callable(value) or is_model(value)):
+    def name_object(self, value: Any, purpose: str) -> Any:
+        """Registers a function or model and returns its name. Other values are unchanged."""
+        value = _resolve_in_main(value)
+        if not (callable(value) or is_sb3_model(value)):
             return value
         self.live[self._prefix + purpose] = value
         return self._prefix + purpose
 
-    def of_env(self, value: Any) -> Any:
-        value = _from_main(value)
+    def name_env_factory(self, value: Any) -> Any:
+        """Registers an environment's factory and returns its name, and refuses an instance."""
+        value = _resolve_in_main(value)
         if hasattr(value, "observation_space") and not isinstance(value, type):
             raise SetupError(
                 "Each episode gets a new environment, so pass a function that makes one, such as "
@@ -65,54 +71,66 @@ class _Names:
         if isinstance(value, str) and value.startswith(_MAIN) and "-" in value:
             # An id that the script has registered.
             return value.removeprefix(_MAIN)
-        return self.of(value, "env")
+        return self.name_object(value, "env")
 
-    def in_env(self, keys: Mapping[str, Any]) -> dict[str, Any]:
-        """The keys of `env` that may hold code, wherever they are given."""
+    def name_env_code(self, keys: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the `descriptor`, `wrappers` and `crash` keys with names in place of objects."""
         named = {}
         if "descriptor" in keys:
-            named["descriptor"] = self.of(keys["descriptor"], "descriptor")
+            named["descriptor"] = self.name_object(keys["descriptor"], "descriptor")
         if "wrappers" in keys:
-            named["wrappers"] = self._of_wrappers(keys["wrappers"], "wrappers")
-        crash = _from_main(keys.get("crash"))
+            named["wrappers"] = self._name_wrappers(keys["wrappers"], "wrappers")
+        crash = _resolve_in_main(keys.get("crash"))
         rule = {"function": crash} if callable(crash) else crash
         if isinstance(rule, Mapping) and "function" in rule:
-            named["crash"] = {**rule, "function": self.of(rule["function"], "crash")}
+            named["crash"] = {**rule, "function": self.name_object(rule["function"], "crash")}
         return named
 
-    def of_policy(self, policy: Any, role: str) -> Any:
+    def name_policy(self, policy: Any, role: str) -> Any:
+        """Returns a policy's source or keys with names in place of its live objects."""
         if not isinstance(policy, Mapping):
-            return self.of(policy, role)
+            return self.name_object(policy, role)
         named = dict(policy)
         if "source" in named:
-            named["source"] = self.of(named["source"], role)
+            named["source"] = self.name_object(named["source"], role)
         if "wrappers" in named:
-            named["wrappers"] = self._of_wrappers(named["wrappers"], f"{role}.wrappers")
+            named["wrappers"] = self._name_wrappers(named["wrappers"], f"{role}.wrappers")
         return named
 
-    def _of_wrappers(self, wrappers: Any, purpose: str) -> Any:
+    def _name_wrappers(self, wrappers: Any, purpose: str) -> Any:
+        """Returns one wrapper or a sequence of them as a list, with live ones replaced by names."""
         wrappers = [wrappers] if callable(wrappers) else wrappers
         if not isinstance(wrappers, list | tuple):
             return wrappers
-        return [self._of_wrapper(each, f"{purpose}.{i}") for i, each in enumerate(wrappers)]
+        return [
+            self._name_wrapper(wrapper, f"{purpose}.{index}")
+            for index, wrapper in enumerate(wrappers)
+        ]
 
-    def _of_wrapper(self, wrapper: Any, purpose: str) -> Any:
+    def _name_wrapper(self, wrapper: Any, purpose: str) -> Any:
+        """Returns a wrapper with its class replaced by a name.
+
+        Arguments that are not JSON are bound to the class.
+        """
         if isinstance(wrapper, tuple) and len(wrapper) == 2:
             wrapper = {"name": wrapper[0], "arguments": wrapper[1]}
         if not (isinstance(wrapper, Mapping) and "name" in wrapper):
-            return self.of(wrapper, purpose)
-        target, arguments = _from_main(wrapper["name"]), wrapper.get("arguments")
+            return self.name_object(wrapper, purpose)
+        target, arguments = _resolve_in_main(wrapper["name"]), wrapper.get("arguments")
         if isinstance(arguments, Mapping):
             # Functions, arrays and spaces cannot be stored, so they travel with the wrapper.
-            if objects := {key: each for key, each in arguments.items() if not _is_json(each)}:
-                target = functools.partial(_callable(target), **objects)
-            plain = {key: each for key, each in arguments.items() if key not in objects}
+            if objects := {key: value for key, value in arguments.items() if not _is_json(value)}:
+                target = functools.partial(_as_callable(target), **objects)
+            plain = {key: value for key, value in arguments.items() if key not in objects}
             wrapper = {**wrapper, "arguments": plain}
-        return {**wrapper, "name": self.of(target, purpose)}
+        return {**wrapper, "name": self.name_object(target, purpose)}
 
 
-def _from_main(value: Any) -> Any:
-    """A worker has a `__main__` of its own, so what the script's holds must be sent there."""
+def _resolve_in_main(value: Any) -> Any:
+    """Returns the object that a name such as "__main__:f" stands for, and any other value as it is.
+
+    A worker has a `__main__` of its own, so what the script's holds must be sent there.
+    """
     if not (isinstance(value, str) and value.startswith(_MAIN)):
         return value
     try:
@@ -123,19 +141,22 @@ def _from_main(value: Any) -> Any:
         return value
 
 
-def _callable(target: Any) -> Callable[..., Any]:
+def _as_callable(target: Any) -> Callable[..., Any]:
+    """Returns a callable as it is, or for module:name a function that loads and calls it."""
     return (
         target
         if callable(target)
-        else functools.partial(_call, anchor_code_name(str(target), Path()))
+        else functools.partial(_load_and_call, anchor_code_name(str(target), Path()))
     )
 
 
-def _call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
+def _load_and_call(name: str, /, *arguments: Any, **keywords: Any) -> Any:
+    """Loads the code that the user has named as module:name, and calls it."""
     return CodeAccess(trusted=True).load(name)(*arguments, **keywords)
 
 
 def _is_json(value: Any) -> bool:
+    """Whether a value can be stored as JSON."""
     try:
         _JSON.validate_python(value)
     except ValidationError:

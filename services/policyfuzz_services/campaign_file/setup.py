@@ -1,36 +1,44 @@
-"""A campaign as a user states it: a file, flags or arguments, and perhaps live objects."""
+"""A campaign as a user states it, and its conversion into the spec that the services run."""
 
 import copy
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import field_validator
 
+from policyfuzz_services.agent import notices as policy_notices
 from policyfuzz_services.agent.conversion.convert import (
     ConvertedPolicy,
     LocatedPolicy,
+    apply_robot_metadata,
+    convert_live_model,
     convert_located,
-    convert_model,
-    locate,
-    with_recorded_robot,
+    locate_policy,
 )
 from policyfuzz_services.agent.conversion.policy_source import PolicySource
-from policyfuzz_services.agent.conversion.rl_zoo import differences, with_recorded
+from policyfuzz_services.agent.conversion.rl_zoo import apply_recorded_env_kwargs, check_env_kwargs
 from policyfuzz_services.agent.conversion.target_environment import Describe, TargetEnvironment
 from policyfuzz_services.agent.notices import (
     ENV_KWARGS_ADDED,
     ENVIRONMENT_RETIRED,
     VALIDATOR_IN_DOUBT,
 )
-from policyfuzz_services.campaign_file.live_objects import LIVE_OPTIONS, is_model, take_live_objects
+from policyfuzz_services.campaign_file.live_objects import (
+    LIVE_OPTIONS,
+    is_sb3_model,
+    take_live_objects,
+)
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.model import omitted_unless_set
 from policyfuzz_services.domain.notices.campaigns import UNCONFIRMED_SETTING
-from policyfuzz_services.domain.notices.notice import Notice, parse_codes, unknown_code_message
+from policyfuzz_services.domain.notices.notice import (
+    Notice,
+    NoticeKind,
+    parse_codes,
+    unknown_code_message,
+)
 from policyfuzz_services.domain.robot import QUADRUPED, RobotSpec
 from policyfuzz_services.domain.spec import (
     ANY_NAME,
@@ -51,10 +59,12 @@ ROLES = ("agent", "validator")
 # Keys of a campaign file's `env` that may be given on their own as options.
 _ENV_KEYS = set(EnvironmentSpec.model_fields) - {"name"}
 # An option also overrides the other way of saying the same thing.
-_RIVALS = {"tests": "time", "time": "tests", "env_seed": "vary_env_seed"}
+_ALTERNATIVE_KEYS = {"tests": "time", "time": "tests", "env_seed": "vary_env_seed"}
 
 
 class CampaignFile(CampaignSettings):
+    """The keys of a campaign file: the campaign's settings, its policies and its folder."""
+
     agent: PolicySource | None = None
     """A source, or the keys below. By default the bundled one."""
     validator: PolicySource | None = None
@@ -66,19 +76,25 @@ class CampaignFile(CampaignSettings):
 
     @field_validator("unconfirmed", mode="before")
     @classmethod
-    def _emptied(cls, entries: Any) -> Any:
-        """Deleting the last entry leaves the key without a value."""
+    def _allow_no_entries(cls, entries: Any) -> Any:
+        """Reads `unconfirmed:` without a value, as left by deleting all entries, as empty."""
         return {} if entries is None else entries
 
 
 @dataclass(frozen=True)
 class Setup:
+    """A user's campaign file and options, merged and checked, before any policy is converted."""
+
     stated: CampaignFile
+    """The merged keys, with absolute paths and with names in place of live objects."""
     live: dict[str, Any]
+    """The live objects by those names."""
     trust_code: bool
-    # The campaign file's.
+    """Whether code inside a model file may run."""
     folder: Path = Path()
+    """The folder of the campaign file."""
     notices: tuple[Notice, ...] = ()
+    """The notices about an environment that was taken from the agent's RL Zoo record."""
 
     @classmethod
     def of(
@@ -89,34 +105,39 @@ class Setup:
         kind: type[CampaignFile] = CampaignFile,
         live_prefix: str = LIVE_PREFIX,
     ) -> "Setup":
-        """Options override the file; one that is None is not given.
+        """Reads a campaign file, if any, and overrides its keys with the options that are set.
 
-        Another `live_prefix` keeps the names of its objects apart from a stored campaign's.
+        `kind` is the model of the file. Another `live_prefix` keeps the names of the live objects
+        apart from those of a stored campaign.
         """
         given = {key: value for key, value in options.items() if value is not None}
         live = take_live_objects(given, live_prefix)
         statistics, scene = given.pop("statistics", None), given.pop("scene", None)
-        given = _nested(given)
+        given = _nest_env_options(given)
         # Alone first, so that a wrong option is not blamed on the file.
-        kind.parse(_merged({"env": ANY_NAME}, _without_parameters(given)), "Invalid option")
+        kind.parse(
+            _apply_options({"env": ANY_NAME}, _drop_disturbance_ranges(given)), "Invalid option"
+        )
         folder, where = (
             expand_user_path(file).parent if file else Path(),
             str(file or "Invalid option"),
         )
-        merged = _merged(read_yaml(expand_user_path(file)) if file else {}, given)
+        merged = _apply_options(read_yaml(expand_user_path(file)) if file else {}, given)
         live |= take_live_objects(merged, live_prefix)
-        env, notices = _as_mapping(merged.get("env") or {}), tuple[Notice, ...]()
+        env, notices = _env_as_mapping(merged.get("env") or {}), tuple[Notice, ...]()
         if isinstance(env, dict) and "name" not in env:
             agent = kind.parse(merged | {"env": ANY_NAME}, where).agent
-            agent = agent and agent.anchored(Path() if "agent" in given else folder)
-            name, notices = recorded_env(agent, trust_code) if agent else (None, ())
+            name = None
+            if agent:
+                agent = agent.resolve_paths(Path() if "agent" in given else folder)
+                name, notices = recorded_env_id(agent, trust_code)
             if name:
                 merged["env"] = env | {"name": name}
             elif not file:
                 raise SetupError("Name an environment with --env, such as --env mountain-car.")
         if isinstance(env, dict) and env.get("name") == QUADRUPED and "disturbances" not in env:
             merged["env"] = env | {"disturbances": quadruped.DISTURBANCES}
-        stated = _anchored(kind.parse(merged, where), given, folder)
+        stated = _resolve_paths(kind.parse(merged, where), given, folder)
         if complaint := unknown_code_message(stated.accept):
             raise SetupError(complaint)
         if statistics or statistics is False:
@@ -136,50 +157,54 @@ class Setup:
 
     @property
     def states_env_seed(self) -> bool:
+        """Whether the user has fixed the environment seed or asked for it to vary."""
         return bool({"env_seed", "vary_env_seed"} & self.stated.model_fields_set)
 
     @property
     def code(self) -> CodeAccess:
-        """Code that users name themselves may run; code inside a model file needs `trust_code`."""
+        """The permission to run the code that the user has named, with the live functions.
+
+        Code inside a model file needs `trust_code` instead.
+        """
         return code_access(self.live, trusted=True)
 
-    def spec(
-        self, upload: Callable[[bytes], str], describe: Describe | None = None
-    ) -> CampaignSpec:
-        """Converts the policies, and hands their bundles to `upload`.
+    def spec(self, upload: Callable[[bytes], str], describe: Describe) -> CampaignSpec:
+        """Converts and uploads the policies and any robot's scene, and returns the campaign's spec.
 
-        `describe` is a simulation service's. Without it, one is started if a policy needs it.
+        `upload` stores a file and returns its hash. `describe` is a simulation service's.
         """
-        named = {role: policy for role in ROLES if (policy := getattr(self.stated, role))}
-        located = {role: locate(policy.source) for role, policy in named.items()}
-        recorded = located.get("agent", LocatedPolicy()).companions
-        env = with_recorded(self.stated.env, recorded, self.live)
+        sources = {role: policy for role in ROLES if (policy := getattr(self.stated, role))}
+        located = {role: locate_policy(policy.source) for role, policy in sources.items()}
+        agent_record = located.get("agent", LocatedPolicy()).zoo_record
+        env = apply_recorded_env_kwargs(self.stated.env, agent_record, self.live)
         if env.robot and env.robot.scene:
             assets = Path(env.robot.assets) if env.robot.assets else None
             stored = upload(pack_scene(Path(env.robot.scene), assets))
             env = env.replace(robot=env.robot.replace(stored_scene=stored))
-        # As far as the agent's record sets them, the validator's must too.
-        added = sorted(env.arguments.keys() - self.stated.env.arguments.keys())
-        policies, filled = {}, list[Notice]()
-        with _describing(describe, self.code) as describe:
-            if "agent" in named:
-                env, filled = with_recorded_robot(env, named["agent"], located["agent"], describe)
-            for role, policy in named.items():
-                policies[role] = self.policy(policy, env, upload, describe, role, located[role])
-            if self.stated.unconfirmed and "agent" not in policies:
-                # The guesses travel with the agent, so the bundled one has to be named here.
-                policies["agent"] = PolicySpec(policy=describe(env).default_agent or NO_POLICY)
+        robot_notices = list[Notice]()
+        if "agent" in sources:
+            env, robot_notices = apply_robot_metadata(
+                env, sources["agent"], located["agent"], describe
+            )
+        policies = {
+            role: self.policy(policy, env, upload, describe, role, located[role])
+            for role, policy in sources.items()
+        }
+        if self.stated.unconfirmed and "agent" not in policies:
+            # The guesses travel with the agent, so the bundled one has to be named here.
+            policies["agent"] = PolicySpec(policy=describe(env).default_agent or NO_POLICY)
         if agent := policies.get("agent"):
-            guesses = [
-                UNCONFIRMED_SETTING(key=k, guess=v) for k, v in self.stated.unconfirmed.items()
-            ]
-            notices = [*self.notices, *filled, *agent.notices, *guesses]
+            notices = [*self.notices, *robot_notices, *agent.notices]
+            for key, guess in self.stated.unconfirmed.items():
+                notices.append(UNCONFIRMED_SETTING(key=key, guess=guess))
             policies["agent"] = agent.replace(notices=notices)
         if validator := policies.get("validator"):
-            notices = list(map(_about_validator, validator.notices))
-            own = located["validator"].companions.env_kwargs
-            if own is not None and (others := [key for key in added if key not in own]):
-                notices.append(ENV_KWARGS_ADDED(keys=others))
+            notices = list(map(_soften_for_validator, validator.notices))
+            # The validator runs with the arguments that were recorded for the agent.
+            added = env.arguments.keys() - self.stated.env.arguments.keys()
+            trained_with = located["validator"].zoo_record.env_kwargs
+            if trained_with is not None and (unknown := sorted(added - trained_with.keys())):
+                notices.append(ENV_KWARGS_ADDED(keys=unknown))
             policies["validator"] = validator.replace(notices=notices)
         settings = {name: getattr(self.stated, name) for name in CampaignSettings.model_fields}
         return CampaignSpec.model_validate(settings | policies | {"env": env})
@@ -193,11 +218,16 @@ class Setup:
         role: str = "agent",
         located: LocatedPolicy | None = None,
     ) -> PolicySpec:
-        """Converts a policy for a settled environment, unless it is bundled, and uploads it."""
+        """Converts and uploads a policy for a finished environment spec, and returns its spec.
+
+        An unchanged bundled agent is only named.
+        """
         stored, notices = policy.source, []
         if stored != NO_POLICY and (stored not in bundled_agents() or policy.changes_bundle):
-            made = self._convert(policy, located or locate(stored), env, describe, role)
-            stored, notices = upload(made.bundle.to_bytes()), made.notices
+            converted = self._convert_located(
+                policy, located or locate_policy(stored), env, describe, role
+            )
+            stored, notices = upload(converted.bundle.to_bytes()), converted.notices
         return PolicySpec(
             policy=stored,
             source=policy.source,
@@ -213,10 +243,10 @@ class Setup:
         describe: Describe,
         role: str = "new agent",
     ) -> ConvertedPolicy:
-        """Converts a policy for an environment that is settled, such as a stored campaign's."""
-        return self._convert(policy, locate(policy.source), env, describe, role)
+        """Converts a policy for a finished environment spec, such as a stored campaign's."""
+        return self._convert_located(policy, locate_policy(policy.source), env, describe, role)
 
-    def _convert(
+    def _convert_located(
         self,
         policy: PolicySource,
         located: LocatedPolicy,
@@ -224,46 +254,46 @@ class Setup:
         describe: Describe,
         role: str,
     ) -> ConvertedPolicy:
+        """Converts a live model or a located policy, with all notices about how it fits `env`."""
         target = TargetEnvironment(
             env.replace(wrappers=env.wrappers + (policy.wrappers or [])), describe
         )
-        if is_model(model := self.live.get(policy.source)):
-            return convert_model(policy, model, target)
-        made = convert_located(policy, located, self.trust_code, target, [self.folder])
-        return replace(made, notices=made.notices + differences(env, located.companions, role))
+        if is_sb3_model(model := self.live.get(policy.source)):
+            return convert_live_model(policy, model, target)
+        converted = convert_located(policy, located, self.trust_code, target, [self.folder])
+        notices = _stored_conversion_doubts(located.path) if located.path else []
+        notices += converted.notices + check_env_kwargs(env, located.zoo_record, role)
+        return replace(converted, notices=notices)
 
 
 def code_access(live: dict[str, Any], trusted: bool) -> CodeAccess:
-    """A model reaches the workers as a bundle, so only the functions go along."""
-    return CodeAccess(trusted, {name: item for name, item in live.items() if not is_model(item)})
+    """Returns the permission to run code, with the live functions that go to the workers.
+
+    Live models are left out, since they reach the workers as bundles.
+    """
+    return CodeAccess(
+        trusted, {name: item for name, item in live.items() if not is_sb3_model(item)}
+    )
 
 
 def stored_code(trusted: bool, live: dict[str, Any], others: Iterable[str] = ()) -> CodeAccess:
-    """What may run for a stored campaign. `others` are the caller's options, for the message."""
-    for name in live.keys() - LIVE_OPTIONS:
+    """Returns the permission to run a stored campaign's code, with its live objects passed again.
+
+    A key of `live` that is not in `LIVE_OPTIONS` is refused. `others` are the caller's remaining
+    options, which the message may suggest.
+    """
+    if unknown := live.keys() - LIVE_OPTIONS:
+        name = min(unknown)
         raise SetupError(f"There is no option {name!r}; {suggest(name, [*LIVE_OPTIONS, *others])}")
     return code_access(take_live_objects(live), trusted)
 
 
-@contextmanager
-def _describing(describe: Describe | None, code: CodeAccess) -> Iterator[Describe]:
-    with ExitStack() as opened:
+def recorded_env_id(agent: PolicySource, trust_code: bool) -> tuple[str | None, tuple[Notice, ...]]:
+    """Returns the environment id in an agent's RL Zoo record, or None, and the notices about it.
 
-        @functools.cache
-        def own() -> Describe:
-            from policyfuzz_services.wiring.embedded import embedded_backends
-
-            return opened.enter_context(embedded_backends(Path(), code, 1)).simulation.describe
-
-        yield describe or (lambda env: own()(env))
-
-
-def recorded_env(agent: PolicySource, trust_code: bool) -> tuple[str | None, tuple[Notice, ...]]:
-    """Returns the id in an RL Zoo record, and the notices about it.
-
-    Its files may be a stranger's, so they import only if trusted.
+    The record may be a stranger's, so an id that imports a module needs `trust_code`.
     """
-    recorded = locate(agent.source).companions
+    recorded = locate_policy(agent.source).zoo_record
     name = recorded.env_id
     if name and ":" in name and not trust_code:
         raise SetupError(
@@ -272,11 +302,30 @@ def recorded_env(agent: PolicySource, trust_code: bool) -> tuple[str | None, tup
         )
     if name and trust_code and len(recorded.packages) == 1 and ":" not in name:
         name = f"{recorded.packages[0]}:{name}"
-    return _unless_retired(anchor_code_name(name, Path())) if name else (None, ())
+    return _replace_retired_id(anchor_code_name(name, Path())) if name else (None, ())
 
 
-def _unless_retired(env_id: str) -> tuple[str, tuple[Notice, ...]]:
-    """Returns the id to use in place of a recorded one, and the notices."""
+def _stored_conversion_doubts(bundle: Path) -> list[Notice]:
+    """Returns the blocking notices of a bundle's first conversion, if it lies in a campaign."""
+    folder = bundle.absolute().parent
+    if folder.name != "policies" or not (folder.parent / "manifest.json").is_file():
+        return []
+    # Imported late, since the store's libraries would slow down the start of every command.
+    from policyfuzz_services.metrics.store.directory import CampaignDirectory
+
+    conversion_codes = {
+        kind.code for kind in vars(policy_notices).values() if isinstance(kind, NoticeKind)
+    }
+    return [
+        notice
+        for policy in CampaignDirectory(folder.parent).manifest.spec.policies
+        for notice in policy.notices
+        if policy.policy == bundle.stem and notice.can_block and notice.code in conversion_codes
+    ]
+
+
+def _replace_retired_id(env_id: str) -> tuple[str, tuple[Notice, ...]]:
+    """Returns a Gymnasium id as it is, or the successor of a retired one with a notice."""
     from policyfuzz_services.domain.gym_compat import successor_ids
 
     if not (later := successor_ids(env_id)):
@@ -284,20 +333,25 @@ def _unless_retired(env_id: str) -> tuple[str, tuple[Notice, ...]]:
     return later[0], (ENVIRONMENT_RETIRED(trained=env_id, successor=later[0]),)
 
 
-def _about_validator(notice: Notice) -> Notice:
-    """A validator only confirms failures, so no doubt about it blocks a gate."""
+def _soften_for_validator(notice: Notice) -> Notice:
+    """Turns a blocking notice about the validator into a caution, and returns any other as it is.
+
+    A validator only confirms failures, so no doubt about it blocks a gate.
+    """
     if not notice.is_blocking:
         return notice
     return VALIDATOR_IN_DOUBT(code=notice.code, doubt=notice.message, step=notice.remedy)
 
 
-def _as_mapping(env: Any) -> Any:
+def _env_as_mapping(env: Any) -> Any:
+    """Reads a bare environment name as `{name: NAME}`."""
     return {"name": env} if isinstance(env, str) else env
 
 
-def _nested(options: dict[str, Any]) -> dict[str, Any]:
+def _nest_env_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options shaped like a campaign file, with `horizon` and the like under `env`."""
     nested = {key: value for key, value in options.items() if key not in _ENV_KEYS}
-    env = _as_mapping(options.get("env", {}))
+    env = _env_as_mapping(options.get("env", {}))
     if not isinstance(env, dict):
         raise SetupError(f"env should be a name, a dictionary or a function, not {env!r:.60}.")
     if env := env | {key: options[key] for key in _ENV_KEYS & options.keys()}:
@@ -307,49 +361,64 @@ def _nested(options: dict[str, Any]) -> dict[str, Any]:
     return nested
 
 
-def _merged(document: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    overridden = {_RIVALS[key] for key in given if key in _RIVALS}
+def _apply_options(document: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Returns a campaign file's keys overridden by the `given` options.
+
+    The keys under `env` are merged one by one, and the lists under `accept` are joined.
+    """
+    overridden = {_ALTERNATIVE_KEYS[key] for key in given if key in _ALTERNATIVE_KEYS}
     merged = {key: value for key, value in document.items() if key not in overridden} | given
     if "accept" in given and "accept" in document:
         merged["accept"] = [*parse_codes(document["accept"]), *parse_codes(given["accept"])]
-    env = _as_mapping(document.get("env"))
+    env = _env_as_mapping(document.get("env"))
     if isinstance(env, dict) and "env" in given:
         merged["env"] = env | given["env"]
         if isinstance(changes := given["env"].get("inputs"), dict):
-            merged["env"] |= _with_changes(
+            merged["env"] |= _apply_input_changes(
                 env | {"disturbances": merged["env"].get("disturbances")}, changes
             )
     return merged
 
 
-def _without_parameters(given: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out ranges such as that of lag.by, which only its disturbance can read."""
+def _drop_disturbance_ranges(given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options without ranges such as lag.by, which only their disturbance can read."""
     if not isinstance(inputs := given.get("env", {}).get("inputs"), dict):
         return given
-    own = {name: change for name, change in inputs.items() if "." not in str(name)}
-    return given | {"env": given["env"] | {"inputs": own}}
+    plain_inputs = {name: change for name, change in inputs.items() if "." not in str(name)}
+    return given | {"env": given["env"] | {"inputs": plain_inputs}}
 
 
-def _with_changes(env: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A name such as shove.force_x is that of a disturbance's parameter."""
-    own = {key: env.get(key) for key in ("inputs", "disturbances")}
-    changed = {key: copy.deepcopy(each) for key, each in own.items() if isinstance(each, dict)}
+def _apply_input_changes(env: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Returns copies of `inputs` and `disturbances` with the ranges from the options applied.
+
+    A name such as shove.force_x is that of a disturbance's parameter.
+    """
+    sections = {key: env.get(key) for key in ("inputs", "disturbances")}
+    changed = {
+        key: copy.deepcopy(section)
+        for key, section in sections.items()
+        if isinstance(section, dict)
+    }
     for name, change in changes.items():
         owner, _, key = str(name).partition(".")
-        place = changed.get("disturbances", {}).get(owner)
-        if not (key and isinstance(place, dict)):
-            place, key = changed.setdefault("inputs", {}), name
-        before = place.get(key)
-        place[key] = (
+        target = changed.get("disturbances", {}).get(owner)
+        if not (key and isinstance(target, dict)):
+            target, key = changed.setdefault("inputs", {}), name
+        before = target.get(key)
+        target[key] = (
             before | change if isinstance(before, dict) and isinstance(change, dict) else change
         )
     return {"inputs": {}} | changed
 
 
-def _anchored(stated: CampaignFile, given: dict[str, Any], beside_file: Path) -> CampaignFile:
-    """Makes paths absolute: an option's from the working directory, the file's from the file."""
+def _resolve_paths(stated: CampaignFile, given: dict[str, Any], beside_file: Path) -> CampaignFile:
+    """Returns the keys with all paths made absolute.
+
+    A path in an option starts at the working directory, and one in the file at the file's folder.
+    """
 
     def folder(key: str) -> Path:
+        """Returns the folder at which the paths under `key` start."""
         return Path() if key in given or key in given.get("env", {}) else beside_file
 
     env, crash = stated.env, stated.env.crash
@@ -372,7 +441,8 @@ def _anchored(stated: CampaignFile, given: dict[str, Any], beside_file: Path) ->
         crash=crash,
         descriptor=env.descriptor and anchor_code_name(env.descriptor, folder("descriptor")),
         wrappers=[
-            w.replace(name=anchor_code_name(w.name, folder("wrappers"))) for w in env.wrappers
+            wrapper.replace(name=anchor_code_name(wrapper.name, folder("wrappers")))
+            for wrapper in env.wrappers
         ],
     )
     if out := stated.out:
@@ -383,7 +453,7 @@ def _anchored(stated: CampaignFile, given: dict[str, Any], beside_file: Path) ->
         )
     return stated.replace(
         env=env,
-        agent=stated.agent and stated.agent.anchored(folder("agent")),
-        validator=stated.validator and stated.validator.anchored(folder("validator")),
+        agent=stated.agent and stated.agent.resolve_paths(folder("agent")),
+        validator=stated.validator and stated.validator.resolve_paths(folder("validator")),
         out=out,
     )

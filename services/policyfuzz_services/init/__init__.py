@@ -1,1 +1,1 @@
-"""Writes a first campaign file, from an environment, an agent or a deployment file."""
+"""The init command, which writes a first campaign file for an environment, agent or robot."""

@@ -1,4 +1,4 @@
-"""A campaign file in the making, and its text."""
+"""A campaign file in the making, and its layout as YAML with comments."""
 
 import json
 import os
@@ -10,9 +10,9 @@ from typing import Any
 
 from policyfuzz_services.reporting.phrases import printable
 
-_PLAIN = re.compile(r"(\.\./|/)*[A-Za-z_][\w./-]*|\d[\d.]*m?s")
-_OTHER_MEANING = ("true", "false", "null")
-_MOST_STEPS_UP = 4
+_NEEDS_NO_QUOTES = re.compile(r"(\.\./|/)*[A-Za-z_][\w./-]*|\d[\d.]*m?s")
+_YAML_KEYWORDS = ("true", "false", "null")
+_MAX_PARENT_STEPS = 4
 _COMMENTS = {
     "horizon": "the length of an episode",
     "decimation": "physics steps for each action",
@@ -25,7 +25,7 @@ _COMMENTS = {
     "disturbances": "set the ranges to what the agent will meet, or widen them to find its limits",
     "tests": "or a budget in time, such as `time: 10m`",
 }
-_BLOCKS = ("env", "robot", "held_joints", "command", "observation", "disturbances")
+_BLOCK_STYLE_KEYS = ("env", "robot", "held_joints", "command", "observation", "disturbances")
 _UNCONFIRMED_HEADING = (
     "",
     "# These settings are guesses, and a wrong one would make the verdict wrong. Check each one,",
@@ -37,6 +37,8 @@ _WIDTH = 96
 
 @dataclass
 class Draft:
+    """The keys of a new campaign file, with the guesses and choices that went into them."""
+
     env: dict[str, Any]
     agent: Path | str | None = None
     guesses: dict[str, str] = field(default_factory=dict)
@@ -46,50 +48,67 @@ class Draft:
     example_requirement: str = "steady: always(abs(observation[0]) < 1)"
 
     def text(self, file: Path) -> str:
-        """Paths in it start at the folder of `file`, unless they lie far away."""
+        """Returns the YAML text of the campaign file that will be saved as `file`.
+
+        Paths in it start at the folder of `file`, unless they lie far away.
+        """
         folder = file.absolute().parent
-        remarks = [line for each in self.remarks for line in _wrapped(each, "# ")]
+        remarks = [line for remark in self.remarks for line in _wrap_lines(remark, "# ")]
         guesses = list(_UNCONFIRMED_HEADING) if self.guesses else []
         for key, guess in self.guesses.items():
-            guesses += [f"  {key}: >-", *_wrapped(guess, "    ")]
+            guesses += [f"  {key}: >-", *_wrap_lines(guess, "    ")]
         requirement = [
             "  # requirements:  # breaking one is a crash",
             f"  #   {self.example_requirement}",
         ]
-        agent = _lines("agent", self.agent, "", folder) if self.agent else ["# agent: policy.zip"]
-        env, tests = _lines("env", self.env, "", folder), _lines("tests", 1_000, "", folder)
+        agent = (
+            _block_lines("agent", self.agent, "", folder) if self.agent else ["# agent: policy.zip"]
+        )
+        env, tests = (
+            _block_lines("env", self.env, "", folder),
+            _block_lines("tests", 1_000, "", folder),
+        )
         return "\n".join([*remarks, *guesses, "", *env, *requirement, *agent, *tests, ""]).lstrip()
 
 
-def _wrapped(text: str, indent: str) -> list[str]:
+def _wrap_lines(text: str, indent: str) -> list[str]:
+    """Wraps a sentence into lines that each begin with `indent`."""
     lines = textwrap.wrap(printable(text), _WIDTH, break_long_words=False, break_on_hyphens=False)
     return [f"{indent}{line}" for line in lines]
 
 
-def _lines(key: str, value: Any, indent: str, folder: Path) -> list[str]:
+def _block_lines(key: str, value: Any, indent: str, folder: Path) -> list[str]:
+    """Returns the YAML lines of one key with its comment: a block for a section, or one line."""
     comment = f"  # {_COMMENTS[key]}" if key in _COMMENTS else ""
-    if key not in _BLOCKS or not value:
-        return [f"{indent}{_flow(key, folder)}: {_flow(value, folder)}{comment}"]
+    if key not in _BLOCK_STYLE_KEYS or not value:
+        return [f"{indent}{_flow_text(key, folder)}: {_flow_text(value, folder)}{comment}"]
     inner = f"{indent}  "
     if isinstance(value, list):
-        body = [f"{inner}- {_flow(each, folder)}" for each in value]
+        body = [f"{inner}- {_flow_text(item, folder)}" for item in value]
     else:
-        body = [line for name, each in value.items() for line in _lines(name, each, inner, folder)]
+        body = [
+            line for name, item in value.items() for line in _block_lines(name, item, inner, folder)
+        ]
     return [f"{indent}{key}:{comment}", *body]
 
 
-def _flow(value: Any, folder: Path) -> str:
+def _flow_text(value: Any, folder: Path) -> str:
+    """Returns a value as YAML on one line, with paths relative to `folder` if they are near it."""
     if isinstance(value, Path):
         near = Path(os.path.relpath(value.resolve(), folder.resolve()))
-        is_near = near.parts.count("..") < min(_MOST_STEPS_UP, len(folder.resolve().parents))
+        is_near = near.parts.count("..") < min(_MAX_PARENT_STEPS, len(folder.resolve().parents))
         value = (near if is_near else value.absolute()).as_posix()
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{key}: {_flow(each, folder)}' for key, each in value.items())}}}"
+        return (
+            f"{{{', '.join(f'{key}: {_flow_text(item, folder)}' for key, item in value.items())}}}"
+        )
     if isinstance(value, list):
-        return f"[{', '.join(_flow(each, folder) for each in value)}]"
+        return f"[{', '.join(_flow_text(item, folder) for item in value)}]"
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     is_plain = (
-        isinstance(value, str) and _PLAIN.fullmatch(value) and value.lower() not in _OTHER_MEANING
+        isinstance(value, str)
+        and _NEEDS_NO_QUOTES.fullmatch(value)
+        and value.lower() not in _YAML_KEYWORDS
     )
     return value if is_plain else json.dumps(value)

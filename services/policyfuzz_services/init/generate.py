@@ -1,19 +1,14 @@
-"""Tells what a user has named, and writes the campaign file for it.
-
-Drafts a campaign file for an environment, with the mild disturbances that suit it.
-
-Drafts a campaign file for a legged robot, from its deployment file.
-"""
+"""Writes a first campaign file, with mild disturbances, for whatever the user has named."""
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from policyfuzz_services.agent.conversion.policy_source import HUB, PolicySource
-from policyfuzz_services.agent.conversion.target_environment import Describe
-from policyfuzz_services.campaign_file.setup import CampaignFile, recorded_env
+from policyfuzz_services.agent.conversion.target_environment import MINIMAL_ROBOT, Describe
+from policyfuzz_services.campaign_file.setup import CampaignFile, recorded_env_id
 from policyfuzz_services.domain.errors import ConflictError, SetupError
 from policyfuzz_services.domain.notices.campaigns import INIT_CHOICE, UNCONFIRMED_SETTING
 from policyfuzz_services.domain.notices.notice import WithNotices
@@ -25,11 +20,9 @@ from policyfuzz_services.init.legged_gym import LeggedGymFile, legged_gym_robot
 from policyfuzz_services.runtime import quadruped
 from policyfuzz_services.runtime.files import expand_user_path, write_atomically
 from policyfuzz_services.runtime.scenes import pack_scene
-from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.runtime.yaml_files import read_yaml
-from policyfuzz_services.wiring.embedded import EmbeddedJobs
 
-_LEGGED = (
+_LEGGED_ENVIRONMENTS = (
     "Hopper",
     "Walker2d",
     "HalfCheetah",
@@ -42,7 +35,83 @@ _USUAL_HORIZON = 1_000
 _DEFAULTS = {"crash": "terminated", "horizon": _USUAL_HORIZON}
 
 
+DescribeScene = Callable[[Path], RobotInfo]
+"""A function that returns a scene's joints, in the order of its actuators, and its timestep."""
+
+_ROOT_VARIABLE = re.compile(r"^\$?\{\w+\}[/\\]?")
+_SEARCH_PATTERNS = {"scene": ("scene*.xml",), "agent": ("*.onnx", "*.pt", "../exported/*.onnx")}
+# Unitree's controller loads the policy from here.
+_EXPORTED_POLICY = "../exported/policy.onnx"
+_ROBOT_DISTURBANCES = {
+    "shove": {
+        "kind": "kick",
+        "velocity_x": {"range": [-0.4, 0.4]},
+        "velocity_y": {"range": [-0.4, 0.4]},
+        "at": {"range": ["1s", "4s"]},
+    },
+    "floor": {"kind": "friction", "value": {"range": [0.4, 1.2]}},
+    "load": {"kind": "mass", "scale": {"range": [0.9, 1.2]}},
+    "lag": {"kind": "action_delay", "by": {"range": ["0ms", "20ms"]}},
+}
+
+
+_DEPLOYMENT_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+class InitResult(WithNotices):
+    """The campaign file that `init` wrote, with a notice for each guess and each choice."""
+
+    file: str
+    agent: str | None
+
+
+def write_campaign_file(
+    source: str,
+    out: Path,
+    agent: str | None,
+    scene: Path | None,
+    upload: Callable[[bytes], str],
+    describe: Describe,
+) -> InitResult:
+    """Writes the campaign file `out` for an environment id, an RL Zoo agent or a deployment file.
+
+    `upload` stores a robot's scene and returns its hash. `describe` is a simulation service's.
+    """
+    if out.exists():
+        raise ConflictError(f"{out} exists; remove it, or choose another --out.")
+    if out.suffix.lower() == ".json":
+        raise SetupError("The file has comments, so it is YAML; end its name in .yaml.")
+
+    def describe_robot(scene_file: Path, keys: dict[str, Any] = MINIMAL_ROBOT) -> RobotInfo:
+        """Loads a scene with the given robot keys, which fails if they do not fit it."""
+        robot = RobotSpec.parse(keys, source).replace(stored_scene=upload(pack_scene(scene_file)))
+        info = describe(EnvironmentSpec(name=ROBOT, robot=robot)).robot
+        assert info
+        return info
+
+    if (path := expand_user_path(source)).suffix.lower() in _DEPLOYMENT_SUFFIXES:
+        draft = robot_draft(path, _agent_path_or_name(agent), scene, describe_robot)
+        describe_robot(draft.env["robot"]["scene"], draft.env["robot"] | {"scene": None})
+    elif scene:
+        raise SetupError("--scene goes with a robot's deployment file.")
+    elif source.startswith(HUB) or path.exists():
+        draft = _zoo_draft(source, agent, describe)
+    else:
+        draft = environment_draft(source, _agent_path_or_name(agent), describe)
+    CampaignFile.parse({"env": draft.env | {"robot": None}}, source)
+    write_atomically(out, draft.text(out).encode())
+    return InitResult(
+        file=str(out),
+        agent=str(draft.agent) if draft.agent else None,
+        notices=[
+            *(INIT_CHOICE(text=text) for text in draft.remarks),
+            *(UNCONFIRMED_SETTING(key=key, guess=guess) for key, guess in draft.guesses.items()),
+        ],
+    )
+
+
 def environment_draft(name: str, agent: Path | str | None, describe: Describe) -> Draft:
+    """Drafts a campaign file for an environment, with those mild disturbances that it accepts."""
     draft = Draft({"name": name}, agent)
     if name == ROBOT:
         raise SetupError("For a robot, name its deployment file, or start from examples/robots.")
@@ -58,38 +127,79 @@ def environment_draft(name: str, agent: Path | str | None, describe: Describe) -
         return draft
     if ":" in name:
         # This names code, which init does not run, so its own time limit is unknown.
-        _fill_in(draft, "crash")
+        _set_defaults(draft, "crash")
         draft.env["horizon"] = _USUAL_HORIZON
         draft.guesses["horizon"] = (
             f"Episodes are cut off after {_USUAL_HORIZON:,} steps, which hides any later failure. "
             "If the environment has a time limit, delete env.horizon."
         )
-        draft.env["disturbances"] = {"lag": _candidates(name, _USUAL_HORIZON)["lag"]}
+        draft.env["disturbances"] = {"lag": _candidate_disturbances(name, _USUAL_HORIZON)["lag"]}
         return draft
     errors = []
     for keys in ((), ("crash",), ("horizon",), ("crash", "horizon")):
         try:
             info = describe(
-                EnvironmentSpec.parse(draft.env | {k: _DEFAULTS[k] for k in keys}, name)
+                EnvironmentSpec.parse(draft.env | {key: _DEFAULTS[key] for key in keys}, name)
             )
         except SetupError as error:
             errors.append(error)
             continue
-        _fill_in(draft, *keys)
+        _set_defaults(draft, *keys)
         break
     else:
         raise errors[0]
     draft.agent, accepted = agent or info.default_agent, {}
-    for label, each in _candidates(name, info.horizon).items():
+    for label, disturbance in _candidate_disturbances(name, info.horizon).items():
         with suppress(SetupError):
-            describe(EnvironmentSpec.parse(draft.env | {"disturbances": {label: each}}, name))
-            accepted[label] = each
+            describe(
+                EnvironmentSpec.parse(draft.env | {"disturbances": {label: disturbance}}, name)
+            )
+            accepted[label] = disturbance
     draft.env["disturbances"] = accepted
     return draft
 
 
-def _fill_in(draft: Draft, *keys: str) -> None:
-    """Sets the keys that the environment does not settle."""
+def robot_draft(
+    file: Path, agent: Path | str | None, scene: Path | None, describe: DescribeScene
+) -> Draft:
+    """Drafts a campaign file for a robot from its legged_gym or Isaac Lab deployment file."""
+    document = read_yaml(file, python_tags=True)
+    draft = Draft(
+        {"name": "robot", "horizon": "6s"}, example_requirement="level: always(tilt < 0.4)"
+    )
+    if "kps" in document:
+        with _prefix_errors_with(file):
+            legged_gym = LeggedGymFile.read(document)
+        scene = scene or _find_scene_or_agent(file, legged_gym.xml_path, "scene", draft)
+        draft.agent = agent or _find_scene_or_agent(file, legged_gym.policy_path, "agent", draft)
+        info = describe(scene)
+        with _prefix_errors_with(file):
+            robot = legged_gym_robot(legged_gym, info, draft)
+    elif "joint_ids_map" in document:
+        with _prefix_errors_with(file):
+            isaac_lab = IsaacLabFile.read(document)
+        scene = scene or _find_scene_or_agent(file, None, "scene", draft)
+        exported = file.absolute().parent / _EXPORTED_POLICY
+        if not agent:
+            agent = (
+                exported if exported.is_file() else _find_scene_or_agent(file, None, "agent", draft)
+            )
+        draft.agent, info = agent, describe(scene)
+        with _prefix_errors_with(file):
+            robot = isaac_lab_robot(isaac_lab, info, draft)
+    else:
+        raise SetupError(
+            f"{file} is no deployment file that policyfuzz knows: it has neither legged_gym's "
+            "`kps` nor Isaac Lab's `joint_ids_map`."
+        )
+    stated = {key: value for key, value in robot.items() if value not in (None, {})}
+    draft.env |= {"robot": {"scene": scene, **stated}, "disturbances": _ROBOT_DISTURBANCES}
+    draft.remarks.append("The robot starts in its default pose, with its feet on the ground.")
+    return draft
+
+
+def _set_defaults(draft: Draft, *keys: str) -> None:
+    """Sets `crash` or `horizon`, which the environment leaves open, and says so in the draft."""
     draft.env |= {key: _DEFAULTS[key] for key in keys}
     if "crash" in keys:
         draft.guesses["crash"] = (
@@ -102,13 +212,16 @@ def _fill_in(draft: Draft, *keys: str) -> None:
         )
 
 
-def _candidates(name: str, horizon: int) -> dict[str, Any]:
-    """A physical kind is offered only where it is sure to have an effect."""
+def _candidate_disturbances(name: str, horizon: int) -> dict[str, Any]:
+    """Returns the mild disturbances to try on an environment.
+
+    A physical one is offered only where it is sure to have an effect.
+    """
     candidates: dict[str, Any] = {
         "noise": {"kind": "observation_noise", "deviation": {"range": [0, 0.005]}},
         "lag": {"kind": "action_delay", "by": {"choices": [0, 1], "weights": [9, 1]}},
     }
-    if name.startswith((*_LEGGED, "LunarLander")):
+    if name.startswith((*_LEGGED_ENVIRONMENTS, "LunarLander")):
         latest = max(1, horizon // 10)
         candidates |= {
             "shove": {
@@ -118,157 +231,54 @@ def _candidates(name: str, horizon: int) -> dict[str, Any]:
             },
             "load": {"kind": "mass", "scale": {"range": [0.9, 1.1]}},
         }
-    if name.startswith(_LEGGED):
+    if name.startswith(_LEGGED_ENVIRONMENTS):
         candidates["floor"] = {"kind": "friction", "scale": {"range": [0.8, 1.2]}}
     return candidates
 
 
-DescribeScene = Callable[[Path], RobotInfo]
-"""Returns the joints of a scene in the order of its actuators, and its timestep."""
-
-_ROOT_VARIABLE = re.compile(r"^\$?\{\w+\}[/\\]?")
-_PATTERNS = {"scene": ("scene*.xml",), "agent": ("*.onnx", "*.pt", "../exported/*.onnx")}
-# Unitree's controller loads the policy from here.
-_EXPORTED_POLICY = "../exported/policy.onnx"
-MILD_DISTURBANCES = {
-    "shove": {
-        "kind": "kick",
-        "velocity_x": {"range": [-0.4, 0.4]},
-        "velocity_y": {"range": [-0.4, 0.4]},
-        "at": {"range": ["1s", "4s"]},
-    },
-    "floor": {"kind": "friction", "value": {"range": [0.4, 1.2]}},
-    "load": {"kind": "mass", "scale": {"range": [0.9, 1.2]}},
-    "lag": {"kind": "action_delay", "by": {"range": ["0ms", "20ms"]}},
-}
-
-
-def robot_draft(
-    file: Path, agent: Path | str | None, scene: Path | None, describe: DescribeScene
-) -> Draft:
-    document = read_yaml(file, is_exported=True)
-    draft = Draft(
-        {"name": "robot", "horizon": "6s"}, example_requirement="level: always(tilt < 0.4)"
-    )
-    if "kps" in document:
-        with _blaming(file):
-            legged_gym = LeggedGymFile.read(document)
-        scene = scene or _find(file, legged_gym.xml_path, "scene", draft)
-        draft.agent = agent or _find(file, legged_gym.policy_path, "agent", draft)
-        info = describe(scene)
-        with _blaming(file):
-            robot = legged_gym_robot(legged_gym, info, draft)
-    elif "joint_ids_map" in document:
-        with _blaming(file):
-            isaac_lab = IsaacLabFile.read(document)
-        scene = scene or _find(file, None, "scene", draft)
-        exported = file.absolute().parent / _EXPORTED_POLICY
-        if not agent:
-            agent = exported if exported.is_file() else _find(file, None, "agent", draft)
-        draft.agent, info = agent, describe(scene)
-        with _blaming(file):
-            robot = isaac_lab_robot(isaac_lab, info, draft)
-    else:
-        raise SetupError(
-            f"{file} is no deployment file that policyfuzz knows: it has neither legged_gym's "
-            "`kps` nor Isaac Lab's `joint_ids_map`."
-        )
-    stated = {key: value for key, value in robot.items() if value not in (None, {})}
-    draft.env |= {"robot": {"scene": scene, **stated}, "disturbances": MILD_DISTURBANCES}
-    draft.remarks.append("The robot starts in its default pose, with its feet on the ground.")
-    return draft
-
-
 @contextmanager
-def _blaming(file: Path) -> Iterator[None]:
+def _prefix_errors_with(file: Path) -> Iterator[None]:
+    """Puts the file's name before the message of any SetupError in the block."""
     try:
         yield
     except SetupError as error:
         raise SetupError(f"{file}: {error}") from error
 
 
-def _find(file: Path, named: str | None, option: str, draft: Draft) -> Path:
-    """Returns the scene or the agent. A named path starts in some folder above the file."""
+def _find_scene_or_agent(file: Path, named: str | None, option: str, draft: Draft) -> Path:
+    """Returns the file of the scene or the agent, as `option` says, for the deployment file `file`.
+
+    A `named` path may start in any folder above the file. Otherwise a lone match beside it is taken
+    as a guess.
+    """
     folder = file.absolute().parent
     if named:
-        rest = _ROOT_VARIABLE.sub("", named).replace("\\", "/")
-        for place in (each / rest for each in (folder, *folder.parents)):
-            if place.is_file():
-                return place
+        relative = _ROOT_VARIABLE.sub("", named).replace("\\", "/")
+        for candidate in (parent / relative for parent in (folder, *folder.parents)):
+            if candidate.is_file():
+                return candidate
     problem = f"names the {option} {named}, which is not here" if named else f"names no {option}"
-    found = [path for pattern in _PATTERNS[option] for path in folder.glob(pattern)]
+    matches = [path for pattern in _SEARCH_PATTERNS[option] for path in folder.glob(pattern)]
     # Exporters write one policy in two formats, such as policy.onnx and policy.pt.
-    if len({path.with_suffix("") for path in found}) != 1:
+    if len({path.with_suffix("") for path in matches}) != 1:
         raise SetupError(f"{file} {problem}; give it with --{option}.")
     draft.guesses[option] = (
-        f"{found[0].name} was taken since it lies beside the deployment file. That file {problem}."
+        f"{matches[0].name} was taken since it lies beside the deployment file. That file "
+        f"{problem}."
     )
-    return found[0]
+    return matches[0]
 
 
-_DOCUMENTS = (".yaml", ".yml", ".json")
-
-
-class InitResult(WithNotices):
-    """The campaign file that `init` wrote, with a notice for each guess and each choice."""
-
-    file: str
-    agent: str | None
-
-
-def write_campaign_file(
-    source: str, out: Path, agent: str | None, scene: Path | None
-) -> InitResult:
-    if out.exists():
-        raise ConflictError(f"{out} exists; remove it, or choose another --out.")
-    if out.suffix.lower() == ".json":
-        raise SetupError("The file has comments, so it is YAML; end its name in .yaml.")
-    with closing(EmbeddedJobs(CodeAccess(), 1)) as host:
-
-        def describe_robot(path: Path, robot: RobotSpec) -> RobotInfo:
-            stored = robot.replace(stored_scene=host.upload(pack_scene(path)))
-            info = host.describe(EnvironmentSpec(name=ROBOT, robot=stored)).robot
-            assert info
-            return info
-
-        draft = _draft(source, agent, scene, host, describe_robot)
-        if (robot := draft.env.get("robot", {})).get("scene"):
-            settings = RobotSpec.parse(robot | {"scene": None}, source)
-            describe_robot(robot["scene"], settings)
-    CampaignFile.parse({"env": draft.env | ({"robot": None} if robot else {})}, source)
-    write_atomically(out, draft.text(out).encode())
-    return InitResult(
-        file=str(out),
-        agent=str(draft.agent) if draft.agent else None,
-        notices=[
-            *(INIT_CHOICE(text=text) for text in draft.remarks),
-            *(UNCONFIRMED_SETTING(key=key, guess=guess) for key, guess in draft.guesses.items()),
-        ],
+def _zoo_draft(source: str, agent: str | None, describe: Describe) -> Draft:
+    """Drafts a campaign file for the environment that an RL Zoo or Hub agent was trained in."""
+    name, cautions = recorded_env_id(
+        PolicySource(source=source).resolve_paths(Path()), trust_code=False
     )
-
-
-def _draft(
-    source: str,
-    agent: str | None,
-    scene: Path | None,
-    host: EmbeddedJobs,
-    describe_robot: Callable[[Path, RobotSpec], RobotInfo],
-) -> Draft:
-    path = expand_user_path(source)
-    if path.suffix.lower() in _DOCUMENTS:
-        bare = {"kp": 0, "kd": 0, "default_pose": 0, "action_scale": 1, "observation": ["gravity"]}
-        joints_only = RobotSpec.model_validate(bare)
-        return robot_draft(path, _place(agent), scene, lambda own: describe_robot(own, joints_only))
-    if scene:
-        raise SetupError("--scene goes with a robot's deployment file.")
-    if not (source.startswith(HUB) or path.exists()):
-        return environment_draft(source, _place(agent), host.describe)
-    name, cautions = recorded_env(PolicySource(source=source).anchored(Path()), trust_code=False)
     if not name:
         raise SetupError(
             f"{source} does not say for which environment it is; name that, and this with --agent."
         )
-    draft = environment_draft(name, _place(agent or source), host.describe)
+    draft = environment_draft(name, _agent_path_or_name(agent or source), describe)
     if cautions:
         draft.guesses["name"] = (
             f"The environment of training is retired, and its successor {name} may differ from it."
@@ -276,8 +286,11 @@ def _draft(
     return draft
 
 
-def _place(agent: str | None) -> Path | str | None:
-    """A file is named from the new campaign file's folder; anything else stays as it is."""
+def _agent_path_or_name(agent: str | None) -> Path | str | None:
+    """Returns the agent as a path if it is a file or folder, and otherwise as the name that it is.
+
+    The draft writes a path relative to the new campaign file.
+    """
     if agent is None:
         return None
     if not (path := expand_user_path(agent)).exists() and path.suffix and ":" not in agent:

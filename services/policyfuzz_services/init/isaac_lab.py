@@ -9,7 +9,14 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Positive
 from policyfuzz_services.domain.robot import Gains, Numbers, RobotInfo
 from policyfuzz_services.init import deployment_file
-from policyfuzz_services.init.deployment_file import Bounds, Exported, Motors, one_for_each, short
+from policyfuzz_services.init.deployment_file import (
+    Bounds,
+    DeploymentSection,
+    Motors,
+    PythonName,
+    broadcast,
+    collapse_if_equal,
+)
 from policyfuzz_services.init.draft import Draft
 from policyfuzz_services.init.isaac_lab_observations import (
     Articulation,
@@ -23,21 +30,26 @@ _POSITION_KINDS = (_POSITION_ACTION, "joint_pos")
 _OTHER_KINDS = {"vel": "sets joint speeds", "effort|torque": "sets joint torques"}
 
 
-def _as_pairs(clip: Any) -> Any:
+def _as_list_of_pairs(clip: Any) -> Any:
+    """Wraps a single [low, high] in a list, and returns any other value as it is."""
     return [clip] if isinstance(clip, list) and clip and not isinstance(clip[0], list) else clip
 
 
 class _Action(JointSelection):
+    """One term under `actions`: its joints, and the scale, offset and clip of their targets."""
+
     IRRELEVANT = ("asset_name", "debug_vis")
 
-    class_type: str | None = None
+    class_type: PythonName | None = None
     scale: Numbers | None = None
     offset: Numbers | None = None
     use_default_offset: bool | None = None
-    clip: Annotated[list[Bounds], BeforeValidator(_as_pairs)] | None = None
+    clip: Annotated[list[Bounds], BeforeValidator(_as_list_of_pairs)] | None = None
 
 
-class _Ranges(Exported):
+class _Ranges(DeploymentSection):
+    """The ranges of the three speed commands."""
+
     # A heading reaches the policy as a rate of turn within ang_vel_z.
     IRRELEVANT = ("heading",)
 
@@ -46,7 +58,9 @@ class _Ranges(Exported):
     ang_vel_z: Bounds | None = None
 
 
-class _Command(Exported):
+class _Command(DeploymentSection):
+    """One term under `commands`."""
+
     # These say where commands come from, on the robot or in training. A campaign draws its own.
     IRRELEVANT = (
         *("input_source", "fixed_command", "keyboard", "class_type", "asset_name", "debug_vis"),
@@ -59,7 +73,9 @@ class _Command(Exported):
     """The ranges at the end of a curriculum."""
 
 
-class IsaacLabFile(Exported):
+class IsaacLabFile(DeploymentSection):
+    """The keys of an Isaac Lab or mjlab deployment file."""
+
     joint_ids_map: Motors
     """The number of each joint's motor, with the joints in the order of training."""
     step_dt: Positive
@@ -72,8 +88,11 @@ class IsaacLabFile(Exported):
 
     @field_validator("actions", mode="before")
     @classmethod
-    def _only_positions(cls, actions: Any) -> Any:
-        """Refuses another kind of action first, since its keys would otherwise be blamed."""
+    def _require_position_actions(cls, actions: Any) -> Any:
+        """Refuses any action that is not a target for joint angles.
+
+        This check comes first, since that action's keys would otherwise be blamed.
+        """
         if not isinstance(actions, dict):
             return actions
         for name, keys in actions.items():
@@ -90,24 +109,27 @@ class IsaacLabFile(Exported):
         return actions
 
 
-def isaac_lab_robot(stated: IsaacLabFile, scene: RobotInfo, draft: Draft) -> dict[str, Any]:
-    """Returns the keys under `robot`, of which those that are None or empty are unset."""
-    motors = stated.joint_ids_map
+def isaac_lab_robot(file: IsaacLabFile, scene: RobotInfo, draft: Draft) -> dict[str, Any]:
+    """Translates an Isaac Lab file into the keys under `robot`, and adds its guesses to the draft.
+
+    A key that is None or empty is unset.
+    """
+    motors = file.joint_ids_map
     joints = deployment_file.joints_of_motors(motors, scene, "joint_ids_map")
-    pose = one_for_each(stated.default_joint_pos, len(motors), "default_joint_pos", "joints")
+    pose = broadcast(file.default_joint_pos, len(motors), "default_joint_pos", "joints")
     robot = Articulation([joints[motor] for motor in motors], pose)
-    driven, action_keys = _actions(stated, robot, draft)
+    driven, action_keys = _read_actions(file, robot, draft)
     names = [robot.names[index] for index in driven]
-    listed = [name for action in stated.actions.values() for name in action.joint_names or ()]
+    listed = [name for action in file.actions.values() for name in action.joint_names or ()]
     if listed != robot.names:
         draft.guesses["joints"] = (
             "The scene's actuators are taken to be in the order of the motors that joint_ids_map "
             f"counts, which makes {', '.join(names[:3])} the policy's first joints."
         )
-    kp, kd = (_gains(stated, key, draft) for key in ("stiffness", "damping"))
+    kp, kd = (_gains_by_motor(file, key, draft) for key in ("stiffness", "damping"))
     angles = dict(zip(motors, pose, strict=True))
     held = {
-        name: deployment_file.held(kp[motor], kd[motor], angles.get(motor, 0))
+        name: deployment_file.held_joint_keys(kp[motor], kd[motor], angles.get(motor, 0))
         for motor, name in joints.items()
         if name not in names and motor in kp and motor in kd
     }
@@ -116,26 +138,26 @@ def isaac_lab_robot(stated: IsaacLabFile, scene: RobotInfo, draft: Draft) -> dic
             f"The policy does not drive {', '.join(stiff)}. The deployment file gives them no "
             "target, so they are held at their default angles, or at 0 if they have none."
         )
-    observations = Observations(stated.observations, robot, driven, list(stated.actions), draft)
+    observations = Observations(file.observations, robot, driven, list(file.actions), draft)
     return {
-        **deployment_file.timing(stated.step_dt, scene.timestep),
+        **deployment_file.timing_keys(file.step_dt, scene.timestep),
         "joints": names,
         "default_pose": [pose[index] for index in driven],
-        "kp": short([kp[motors[index]] for index in driven]),
-        "kd": short([kd[motors[index]] for index in driven]),
+        "kp": collapse_if_equal([kp[motors[index]] for index in driven]),
+        "kd": collapse_if_equal([kd[motors[index]] for index in driven]),
         "held_joints": held,
         **action_keys,
-        "command": _commands(stated.commands or {}, observations.commands, draft),
+        "command": _read_commands(file.commands or {}, observations.commands, draft),
         **observations.robot_keys,
     }
 
 
-def _gains(stated: IsaacLabFile, key: str, draft: Draft) -> dict[int, float]:
-    """Returns the gain of each motor. Unlike the other lists, gains are in the motors' order."""
-    motors, gains = stated.joint_ids_map, getattr(stated, key)
+def _gains_by_motor(file: IsaacLabFile, key: str, draft: Draft) -> dict[int, float]:
+    """Returns each motor's stiffness or damping, which the file lists in the motors' order."""
+    motors, gains = file.joint_ids_map, getattr(file, key)
     if len(gains) > max(motors):
         return dict(enumerate(gains))
-    gains = one_for_each(gains, len(motors), key, "motors in joint_ids_map")
+    gains = broadcast(gains, len(motors), key, "motors in joint_ids_map")
     by_motor = dict(zip(sorted(motors), gains, strict=True))
     if by_motor != dict(zip(motors, gains, strict=True)):
         draft.guesses["kp" if key == "stiffness" else "kd"] = (
@@ -145,36 +167,37 @@ def _gains(stated: IsaacLabFile, key: str, draft: Draft) -> dict[int, float]:
     return by_motor
 
 
-def _actions(
-    stated: IsaacLabFile, robot: Articulation, draft: Draft
+def _read_actions(
+    file: IsaacLabFile, robot: Articulation, draft: Draft
 ) -> tuple[list[int], dict[str, Any]]:
-    """Returns the indices of the joints that the policy drives, and the keys of its action."""
+    """Returns the indices of the joints that the policy drives, and the robot's action keys."""
     driven: list[int] = []
     scales, offsets, clips = list[float](), list[float](), list[list[float]]()
-    for name, action in stated.actions.items():
+    for name, action in file.actions.items():
         place = f"actions.{name}"
         ids = action.resolve(robot, place)
         pose = [robot.default_pose[index] for index in ids]
         unclipped = [[float("-inf"), float("inf")]]
         driven += ids
-        scales += one_for_each(action.scale or [1], len(ids), f"{place}.scale", "joints")
-        clips += one_for_each(action.clip or unclipped, len(ids), f"{place}.clip", "joints")
-        offsets += _offsets(name, action, pose, draft)
+        scales += broadcast(action.scale or [1], len(ids), f"{place}.scale", "joints")
+        clips += broadcast(action.clip or unclipped, len(ids), f"{place}.clip", "joints")
+        offsets += _action_offsets(name, action, pose, draft)
     if len(set(driven)) < len(driven):
-        raise SetupError(f"the actions ({', '.join(stated.actions)}) drive a joint twice.")
-    bounds = [deployment_file.finite(each) for each in clips]
-    if all(each == bounds[0] for each in bounds):
+        raise SetupError(f"the actions ({', '.join(file.actions)}) drive a joint twice.")
+    bounds = [deployment_file.finite_bounds(pair) for pair in clips]
+    if all(pair == bounds[0] for pair in bounds):
         bounds = bounds[:1]
     is_default = offsets == [robot.default_pose[index] for index in driven]
     return driven, {
-        "action_scale": short(scales),
-        "action_offset": None if is_default else short(offsets),
-        "target_clip": None if all(map(deployment_file.is_open, clips)) else bounds,
+        "action_scale": collapse_if_equal(scales),
+        "action_offset": None if is_default else collapse_if_equal(offsets),
+        "target_clip": None if all(map(deployment_file.is_unbounded, clips)) else bounds,
     }
 
 
-def _offsets(name: str, action: _Action, pose: list[float], draft: Draft) -> list[float]:
-    offsets = one_for_each(action.offset or [0], len(pose), f"actions.{name}.offset", "joints")
+def _action_offsets(name: str, action: _Action, pose: list[float], draft: Draft) -> list[float]:
+    """Returns the joint targets for an action of 0, and notes a guess if they are not stated."""
+    offsets = broadcast(action.offset or [0], len(pose), f"actions.{name}.offset", "joints")
     if action.use_default_offset is not None:
         return pose if action.use_default_offset else offsets
     # The exporter works out the offsets only for a term named JointPositionAction. Under another
@@ -189,15 +212,22 @@ def _offsets(name: str, action: _Action, pose: list[float], draft: Draft) -> lis
     return pose
 
 
-def _commands(stated: dict[str, _Command], observed: set[str], draft: Draft) -> dict[str, Any]:
-    """`observed` holds the names of the commands that the policy sees, or "" for the only one."""
-    names = sorted((stated.keys() | observed) - {""})
+def _read_commands(
+    commands: dict[str, _Command], observed: set[str], draft: Draft
+) -> dict[str, Any]:
+    """Returns the keys under `command` for the file's one speed command.
+
+    `observed` holds the names of the commands that the policy sees, or "" for the only one.
+    """
+    names = sorted((commands.keys() | observed) - {""})
     if len(names) > 1:
         raise SetupError(
             f"there are the commands {', '.join(names)}, but policyfuzz has one, of three speeds."
         )
-    command = stated.get(names[0]) if names else None
+    command = commands.get(names[0]) if names else None
     ranges = command and (command.limit_ranges or command.ranges)
     if not ranges:
-        return deployment_file.commands(None, draft) if observed else {}
-    return deployment_file.commands([ranges.lin_vel_x, ranges.lin_vel_y, ranges.ang_vel_z], draft)
+        return deployment_file.command_keys(None, draft) if observed else {}
+    return deployment_file.command_keys(
+        [ranges.lin_vel_x, ranges.lin_vel_y, ranges.ang_vel_z], draft
+    )

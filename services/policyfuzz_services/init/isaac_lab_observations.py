@@ -1,7 +1,4 @@
-"""Reads the `observations` of Isaac Lab's and mjlab's `deploy.yaml`.
-
-The joints that an action or an observation term of Isaac Lab selects.
-"""
+"""Reads the `observations` of an Isaac Lab deployment file, and the joints that terms select."""
 
 import re
 from dataclasses import dataclass
@@ -13,69 +10,14 @@ from policyfuzz_services.domain.robot import Numbers
 from policyfuzz_services.init import deployment_file
 from policyfuzz_services.init.deployment_file import (
     Bounds,
-    Exported,
+    DeploymentSection,
     Indices,
     Names,
-    is_everything,
-    unknown_keys,
+    PythonName,
+    selects_everything,
+    unknown_keys_error,
 )
 from policyfuzz_services.init.draft import Draft
-
-
-@dataclass(frozen=True)
-class Articulation:
-    """The robot's joints in the order of training, which `joint_ids` count."""
-
-    names: list[str]
-    """The joints' names in the scene."""
-    default_pose: list[float]
-
-
-class JointSelection(Exported):
-    joint_ids: Indices = slice(None)
-    joint_names: Names | None = None
-    """Regular expressions, from which Isaac Lab worked out the ids."""
-    preserve_order: bool = False
-
-    def resolve(self, robot: Articulation, place: str) -> list[int]:
-        """Returns the indices of the selected joints, in the order of the selection."""
-        everything, by_name = list(range(len(robot.names))), self._by_name(robot, place)
-        if self.joint_ids == slice(None):
-            if by_name is None and self.joint_names and self.preserve_order:
-                raise SetupError(
-                    f"{place}.joint_names orders joints that the scene does not have by these "
-                    "names; give their joint_ids."
-                )
-            return by_name or everything
-        ids = everything[self.joint_ids] if isinstance(self.joint_ids, slice) else self.joint_ids
-        if not ids or max(ids) >= len(everything):
-            raise SetupError(
-                f"{place}.joint_ids should pick from the {len(everything)} joints of joint_ids_map."
-            )
-        is_ordered = self.preserve_order and by_name != ids
-        if by_name and (set(by_name) != set(ids) or is_ordered):
-            raise SetupError(
-                f"{place}.joint_names and joint_ids pick different joints of the scene, so its "
-                "actuators are not in the order of the motors; reorder them in the scene."
-            )
-        return list(ids)
-
-    def _by_name(self, robot: Articulation, place: str) -> list[int] | None:
-        """Returns None if there are no names, or if the scene calls its joints otherwise."""
-        try:
-            matches = [
-                [index for index, name in enumerate(robot.names) if re.fullmatch(pattern, name)]
-                for pattern in self.joint_names or ()
-            ]
-        except re.error as error:
-            raise SetupError(
-                f"{place}.joint_names holds no regular expression: {error}."
-            ) from error
-        if not matches or not all(matches):
-            return None
-        ids = list(dict.fromkeys(index for indices in matches for index in indices))
-        return ids if self.preserve_order else sorted(ids)
-
 
 _TERMS = {
     "base_ang_vel": "angular_velocity",
@@ -100,16 +42,80 @@ _PARAMETERS = {
 _SPEED_COMMANDS = ("base_velocity", "twist")
 
 
+@dataclass(frozen=True)
+class Articulation:
+    """The robot's joints in the order of training, which `joint_ids` count."""
+
+    names: list[str]
+    """The joints' names in the scene."""
+    default_pose: list[float]
+
+
+class JointSelection(DeploymentSection):
+    """The keys with which an action or observation term selects joints, by index or by name."""
+
+    joint_ids: Indices = slice(None)
+    joint_names: Names | None = None
+    """Regular expressions, from which Isaac Lab worked out the ids."""
+    preserve_order: bool = False
+
+    def resolve(self, robot: Articulation, place: str) -> list[int]:
+        """Returns the indices of the selected joints, in the order of the selection."""
+        everything, by_name = list(range(len(robot.names))), self._match_names(robot, place)
+        if self.joint_ids == slice(None):
+            if by_name is None and self.joint_names and self.preserve_order:
+                raise SetupError(
+                    f"{place}.joint_names orders joints that the scene does not have by these "
+                    "names; give their joint_ids."
+                )
+            return by_name or everything
+        ids = everything[self.joint_ids] if isinstance(self.joint_ids, slice) else self.joint_ids
+        if not ids or max(ids) >= len(everything):
+            raise SetupError(
+                f"{place}.joint_ids should pick from the {len(everything)} joints of joint_ids_map."
+            )
+        is_ordered = self.preserve_order and by_name != ids
+        if by_name and (set(by_name) != set(ids) or is_ordered):
+            raise SetupError(
+                f"{place}.joint_names and joint_ids pick different joints of the scene, so its "
+                "actuators are not in the order of the motors; reorder them in the scene."
+            )
+        return list(ids)
+
+    def _match_names(self, robot: Articulation, place: str) -> list[int] | None:
+        """Returns the indices of the joints that `joint_names` match.
+
+        The result is None if there are no names, or if the scene calls its joints otherwise.
+        """
+        try:
+            matches = [
+                [index for index, name in enumerate(robot.names) if re.fullmatch(pattern, name)]
+                for pattern in self.joint_names or ()
+            ]
+        except re.error as error:
+            raise SetupError(
+                f"{place}.joint_names holds no regular expression: {error}."
+            ) from error
+        if not matches or not all(matches):
+            return None
+        ids = list(dict.fromkeys(index for indices in matches for index in indices))
+        return ids if self.preserve_order else sorted(ids)
+
+
 class _Asset(JointSelection):
+    """A term's `asset_cfg`, which selects joints of the robot."""
+
     name: Literal["robot"] = "robot"
 
     @classmethod
     def is_irrelevant(cls, key: Any, value: Any) -> bool:
-        """An exporter lists bodies, tendons, sites and so on, even if it selects none of them."""
-        return str(key).endswith(("_names", "_ids")) and is_everything(value)
+        """Whether a key is an unset selection, as exporters write for bodies, sites and so on."""
+        return str(key).endswith(("_names", "_ids")) and selects_everything(value)
 
 
-class _Parameters(Exported):
+class _Parameters(DeploymentSection):
+    """The `params` of an observation term."""
+
     # mjlab's randomisation of the encoders in training.
     IRRELEVANT = ("biased",)
 
@@ -120,11 +126,13 @@ class _Parameters(Exported):
     period: Positive | None = None
 
 
-class _Term(Exported):
+class _Term(DeploymentSection):
+    """One observation term of the deployment file."""
+
     # Noise is added only in training.
     IRRELEVANT = ("noise",)
 
-    func: str | None = None
+    func: PythonName | None = None
     params: _Parameters | None = None
     clip: Bounds | None = None
     scale: Numbers | None = None
@@ -134,20 +142,24 @@ class _Term(Exported):
 
     @property
     def frames(self) -> int:
+        """The number of steps of this term that the policy sees."""
         return self.history_length or 1
 
     @property
     def clips(self) -> bool:
-        return self.clip is not None and not deployment_file.is_open(self.clip)
+        """Whether the term has a clip with a finite bound."""
+        return self.clip is not None and not deployment_file.is_unbounded(self.clip)
 
 
-class _Options(Exported):
+class _Options(DeploymentSection):
+    """The flags of Unitree's controller that stand among the terms of an observation group."""
+
     scale_first: bool = False
     use_gym_history: bool = False
 
 
 class Observations:
-    """The terms that the policy sees, as keys under `robot`."""
+    """Translates a deployment file's observation terms into `robot_keys`, the robot's keys."""
 
     def __init__(
         self,
@@ -157,24 +169,32 @@ class Observations:
         actions: list[str],
         draft: Draft,
     ) -> None:
+        """Reads and translates the `stated` terms.
+
+        `driven` holds the indices of the policy's joints, and `actions` the names of its action
+        terms.
+        """
         self._robot, self._driven, self._actions, self._draft = robot, driven, actions, draft
-        self._place, group = _only_group(stated)
+        self._place, group = _policy_group(stated)
         self.commands: set[str] = set()
         """The names of the commands that the terms show, or "" where a term names none."""
-        flags = {key: each for key, each in group.items() if key in _Options.model_fields}
+        flags = {key: value for key, value in group.items() if key in _Options.model_fields}
         self._options = _Options.read(flags, self._place)
-        self._functions = {key: _function(key, group[key]) for key in group if key not in flags}
+        self._functions = {
+            key: _term_function_name(key, group[key]) for key in group if key not in flags
+        }
         self._refuse_unknown_terms()
         terms = {key: _Term.read(group[key], f"{self._place}.{key}") for key in self._functions}
         self._check_place_of_scale_first(list(group), terms)
-        self._frames, self._clip = self._whole_history(terms), self._whole_clip(terms)
+        self._frames, self._clip = self._shared_history(terms), self._shared_clip(terms)
         self.robot_keys = {
-            "observation": [self._term(name, term) for name, term in terms.items()],
+            "observation": [self._translate_term(name, term) for name, term in terms.items()],
             "clip": self._clip,
             "history": self._frames,
         }
 
     def _refuse_unknown_terms(self) -> None:
+        """Raises SetupError if there are no terms, or if one has no counterpart in policyfuzz."""
         unknown = [
             f"{name!r:.60}" if function == name else f"{name!r:.60} ({function:.60})"
             for name, function in self._functions.items()
@@ -189,6 +209,7 @@ class Observations:
             raise SetupError(f"{self._place} lists no term.")
 
     def _check_place_of_scale_first(self, keys: list[str], terms: dict[str, _Term]) -> None:
+        """Notes a guess if `scale_first` stands after a term that clips, and so may not apply."""
         before = keys[: keys.index("scale_first")] if self._options.scale_first else []
         if doubtful := [name for name in before if name in terms and terms[name].clips]:
             self._draft.guesses["clip"] = (
@@ -196,7 +217,7 @@ class Observations:
                 ", and Unitree's controller applies it only to the terms that follow it."
             )
 
-    def _whole_history(self, terms: dict[str, _Term]) -> int | None:
+    def _shared_history(self, terms: dict[str, _Term]) -> int | None:
         """Returns the number of whole frames, or None if each term has its own history."""
         lengths = {term.frames for term in terms.values()}
         if not self._options.use_gym_history or lengths == {1}:
@@ -205,20 +226,21 @@ class Observations:
             raise SetupError("use_gym_history needs the same history_length on every term.")
         return lengths.pop()
 
-    def _whole_clip(self, terms: dict[str, _Term]) -> list[float] | None:
+    def _shared_clip(self, terms: dict[str, _Term]) -> list[float] | None:
         """Returns the clip that follows the scales, if all terms have the same."""
         first = next(iter(terms.values()))
         is_shared = all(term.clip == first.clip for term in terms.values())
         if self._options.scale_first and is_shared and first.clip and first.clips:
-            return deployment_file.finite(first.clip)
+            return deployment_file.finite_bounds(first.clip)
         return None
 
-    def _term(self, name: str, stated: _Term) -> Any:
+    def _translate_term(self, name: str, stated: _Term) -> Any:
+        """Returns one term of the deployment file as an entry of `robot.observation`."""
         place, kind = f"{self._place}.{name}", _TERMS[self._functions[name]]
         parameters = stated.params or _Parameters()
         given = [key for key, value in parameters if value is not None]
         if foreign := [key for key in given if key not in _PARAMETERS[kind]]:
-            raise unknown_keys([f"{place}.params.{key}" for key in foreign])
+            raise unknown_keys_error([f"{place}.params.{key}" for key in foreign])
         asset, size = parameters.asset_cfg or _Asset(), 3
         ids, keys = asset.resolve(self._robot, f"{place}.params.asset_cfg"), dict[str, Any]()
         if kind in _JOINT_TERMS:
@@ -228,25 +250,28 @@ class Observations:
             if kind == "joint_angles" and not stated.func:
                 kind = self._kind_of_joint_pos(ids)
         elif len(ids) < len(self._robot.names):
-            raise unknown_keys([f"{place}.params.asset_cfg.joint_ids"])
+            raise unknown_keys_error([f"{place}.params.asset_cfg.joint_ids"])
         elif kind == "command":
-            self._note_command(name, parameters.command_name)
+            self._record_command(name, parameters.command_name)
         elif kind == "last_action":
             size = len(self._driven)
             if parameters.action_name and [parameters.action_name] != self._actions:
                 raise SetupError(f"{place}.params.action_name is not the file's only action.")
         elif kind == "phase":
-            size, keys["period"] = 2, self._period(place, parameters)
+            size, keys["period"] = 2, self._phase_period(place, parameters)
         elif parameters.sensor_name:
             # mjlab puts the name of the entity before that of its sensor.
             kind, keys["name"] = "sensor", parameters.sensor_name.rpartition("/")[2]
-        scale = deployment_file.one_for_each(stated.scale or [1], size, f"{place}.scale", "values")
+        scale = deployment_file.broadcast(stated.scale or [1], size, f"{place}.scale", "values")
         history = stated.frames if stated.frames > 1 and not self._frames else None
-        clip = self._own_clip(place, stated, scale)
-        return deployment_file.term(kind, scale, clip=clip, history=history, **keys)
+        clip = self._term_clip(place, stated, scale)
+        return deployment_file.observation_term(kind, scale, clip=clip, history=history, **keys)
 
     def _kind_of_joint_pos(self, ids: list[int]) -> str:
-        """Isaac Lab's tasks call the relative angles joint_pos; Unitree's controller does not."""
+        """Guesses whether joint_pos holds relative or absolute angles, and returns that kind.
+
+        Isaac Lab's tasks call the relative angles joint_pos; Unitree's controller does not.
+        """
         has_controller_names = bool({"joint_pos_rel", "joint_vel_rel"} & self._functions.keys())
         kind, other = "joint_positions", "joint_angles"
         if has_controller_names:
@@ -259,7 +284,8 @@ class Observations:
             )
         return kind
 
-    def _note_command(self, name: str, command: str | None) -> None:
+    def _record_command(self, name: str, command: str | None) -> None:
+        """Records the command that a term shows, and refuses one that is not of speeds."""
         is_speed = "velocity" in self._functions[name] or "velocity" in name
         if command and not is_speed and command not in _SPEED_COMMANDS:
             raise SetupError(
@@ -268,7 +294,8 @@ class Observations:
             )
         self.commands.add(command or "")
 
-    def _period(self, place: str, parameters: _Parameters) -> float:
+    def _phase_period(self, place: str, parameters: _Parameters) -> float:
+        """Returns a gait phase's period, and notes the guess that it runs on while standing."""
         if not parameters.period:
             raise SetupError(f"{place}.params has no period.")
         self._draft.guesses["zero_below"] = (
@@ -277,21 +304,21 @@ class Observations:
         )
         return parameters.period
 
-    def _own_clip(self, place: str, stated: _Term, scale: list[float]) -> list[float] | None:
+    def _term_clip(self, place: str, stated: _Term, scale: list[float]) -> list[float] | None:
         """Returns the bounds on a term's values before they are scaled."""
         if self._clip or not (stated.clip and stated.clips):
             return None
         if not self._options.scale_first:
-            return deployment_file.finite(stated.clip)
+            return deployment_file.finite_bounds(stated.clip)
         if len(set(scale)) > 1 or not scale[0]:
             raise SetupError(
                 f"with scale_first, {place} needs one scale other than 0, or the clip of all terms."
             )
-        return deployment_file.finite(sorted(bound / scale[0] for bound in stated.clip))
+        return deployment_file.finite_bounds(sorted(bound / scale[0] for bound in stated.clip))
 
 
-def _only_group(stated: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Returns the place and the terms of the policy's input, which may lie in a named group."""
+def _policy_group(stated: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Returns the dotted key and the terms of the policy's observation group."""
     groups = {
         name: keys
         for name, keys in stated.items()
@@ -299,7 +326,7 @@ def _only_group(stated: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         and isinstance(keys, dict)
         and keys
         and not keys.keys() & {"params", "scale", "clip", "func"}
-        and any(isinstance(each, dict) for each in keys.values())
+        and any(isinstance(value, dict) for value in keys.values())
     }
     if len(groups) < len(stated):
         return "observations", stated
@@ -312,7 +339,7 @@ def _only_group(stated: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     return f"observations.{inputs[0]}", groups[inputs[0]]
 
 
-def _function(name: str, keys: Any) -> str:
+def _term_function_name(name: str, keys: Any) -> str:
     """Returns the name of a term's function. Unitree's exporter keeps only that of the term."""
     function = keys.get("func") if isinstance(keys, dict) else None
     last = re.split("[.:]", str(function))[-1] if function else str(name)

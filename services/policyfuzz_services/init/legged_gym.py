@@ -9,16 +9,24 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Count, Positive, Whole
 from policyfuzz_services.domain.robot import COMMANDS, Duration, Gains, Numbers, RobotInfo
 from policyfuzz_services.init import deployment_file
-from policyfuzz_services.init.deployment_file import Exported, Motors, one_for_each, short, term
+from policyfuzz_services.init.deployment_file import (
+    DeploymentSection,
+    Motors,
+    broadcast,
+    collapse_if_equal,
+    observation_term,
+)
 from policyfuzz_services.init.draft import Draft
 
 # legged_gym measures the ground at 17 by 11 points.
-_HEIGHTS = 187
+_HEIGHT_SCAN_SIZE = 187
 _USUAL_PERIOD, _USUAL_SPEED_SCALE = 0.8, 2.0
 _Limit = Annotated[float, Field(gt=0)]
 
 
-class LeggedGymFile(Exported):
+class LeggedGymFile(DeploymentSection):
+    """The keys of a legged_gym deployment file."""
+
     IRRELEVANT = (
         # The campaign has its own length and commands.
         *("simulation_duration", "cmd_init"),
@@ -66,45 +74,51 @@ class LeggedGymFile(Exported):
 
     @property
     def joint_count(self) -> int:
+        """The number of joints that the policy drives."""
         return self.num_actions or len(self.default_angles)
 
 
-def legged_gym_robot(stated: LeggedGymFile, scene: RobotInfo, draft: Draft) -> dict[str, Any]:
-    """Returns the keys under `robot`, of which those that are None or empty are unset."""
-    count = stated.joint_count
-    things = "actions (num_actions)" if stated.num_actions else "default_angles"
+def legged_gym_robot(file: LeggedGymFile, scene: RobotInfo, draft: Draft) -> dict[str, Any]:
+    """Translates a legged_gym file into the keys under `robot`, and adds its guesses to the draft.
+
+    A key that is None or empty is unset.
+    """
+    count = file.joint_count
+    things = "actions (num_actions)" if file.num_actions else "default_angles"
     pose, kp, kd, scale = (
-        one_for_each(getattr(stated, key), count, key, things)
+        broadcast(getattr(file, key), count, key, things)
         for key in ("default_angles", "kps", "kds", "action_scale")
     )
-    joints, held = _joints(stated, scene, draft)
-    observation, frames = _observation(stated, draft)
+    joints, held = _driven_and_held_joints(file, scene, draft)
+    observation, frames = _infer_observation(file, draft)
     ranges = None
-    if stated.max_cmd:
-        largest = one_for_each(stated.max_cmd, len(COMMANDS), "max_cmd", "commands")
-        ranges = [[-each, each] for each in largest]
+    if file.max_cmd:
+        largest = broadcast(file.max_cmd, len(COMMANDS), "max_cmd", "commands")
+        ranges = [[-limit, limit] for limit in largest]
     return {
-        **_timing(stated, scene, draft),
+        **_control_timing(file, scene, draft),
         "joints": None if joints == scene.joints else joints,
         "default_pose": pose,
-        "kp": short(kp),
-        "kd": short(kd),
+        "kp": collapse_if_equal(kp),
+        "kd": collapse_if_equal(kd),
         "held_joints": held,
-        "action_scale": short(scale),
-        "action_clip": _unless_infinite(stated.clip_actions),
-        "command": deployment_file.commands(ranges, draft),
+        "action_scale": collapse_if_equal(scale),
+        "action_clip": _finite_or_none(file.clip_actions),
+        "command": deployment_file.command_keys(ranges, draft),
         "observation": observation,
-        "clip": _unless_infinite(stated.clip_observations),
+        "clip": _finite_or_none(file.clip_observations),
         "history": frames if frames > 1 else None,
     }
 
 
-def _unless_infinite(limit: float | None) -> float | None:
+def _finite_or_none(limit: float | None) -> float | None:
+    """Returns a clip limit, or None if it is unset or infinite."""
     return limit if limit and math.isfinite(limit) else None
 
 
-def _timing(stated: LeggedGymFile, scene: RobotInfo, draft: Draft) -> dict[str, Any]:
-    timestep, decimation, step = stated.simulation_dt, stated.control_decimation, stated.control_dt
+def _control_timing(file: LeggedGymFile, scene: RobotInfo, draft: Draft) -> dict[str, Any]:
+    """Returns the robot's `timestep` and `decimation`, and notes a guess if they are not stated."""
+    timestep, decimation, step = file.simulation_dt, file.control_decimation, file.control_dt
     if timestep and decimation:
         if step and not math.isclose(step, timestep * decimation, rel_tol=1e-6):
             raise SetupError(
@@ -115,8 +129,8 @@ def _timing(stated: LeggedGymFile, scene: RobotInfo, draft: Draft) -> dict[str, 
     if step and decimation:
         return {"timestep": round(step / decimation, 12), "decimation": decimation}
     if step:
-        return deployment_file.timing(step, timestep or scene.timestep)
-    keys = deployment_file.timing(0.02, timestep or scene.timestep)
+        return deployment_file.timing_keys(step, timestep or scene.timestep)
+    keys = deployment_file.timing_keys(0.02, timestep or scene.timestep)
     if decimation:
         keys = {"timestep": scene.timestep, "decimation": decimation}
     draft.guesses["decimation"] = (
@@ -126,12 +140,12 @@ def _timing(stated: LeggedGymFile, scene: RobotInfo, draft: Draft) -> dict[str, 
     return keys
 
 
-def _joints(
-    stated: LeggedGymFile, scene: RobotInfo, draft: Draft
+def _driven_and_held_joints(
+    file: LeggedGymFile, scene: RobotInfo, draft: Draft
 ) -> tuple[list[str], dict[str, Any]]:
     """Returns the joints that the policy drives, in its order, and those that are held."""
-    count, legs = stated.joint_count, stated.leg_joint2motor_idx
-    arms = stated.arm_waist_joint2motor_idx
+    count, legs = file.joint_count, file.leg_joint2motor_idx
+    arms = file.arm_waist_joint2motor_idx
     # Isaac Gym numbers the joints as the robot's description lists them, and so does MuJoCo.
     as_listed = [name for _, name in sorted(zip(scene.joint_ids, scene.joints, strict=True))]
     if legs and len(legs) != count:
@@ -141,7 +155,11 @@ def _joints(
             draft.remarks.append(
                 "The scene has only the legs' motors, so arm_waist_* is not needed."
             )
-        if legs and max(legs) < count and (mapped := [scene.joints[m] for m in legs]) != as_listed:
+        if (
+            legs
+            and max(legs) < count
+            and (mapped := [scene.joints[motor] for motor in legs]) != as_listed
+        ):
             draft.guesses["joints"] = (
                 "The scene's actuators are taken to be in the order of the motors that "
                 "leg_joint2motor_idx counts. If they are in the policy's order, delete `joints`."
@@ -167,33 +185,36 @@ def _joints(
         "leg_joint2motor_idx counts."
     )
     columns = [
-        one_for_each(getattr(stated, key), len(arms), key, "motors in arm_waist_joint2motor_idx")
+        broadcast(getattr(file, key), len(arms), key, "motors in arm_waist_joint2motor_idx")
         for key in ("arm_waist_kps", "arm_waist_kds", "arm_waist_target")
-        if arms or getattr(stated, key)
+        if arms or getattr(file, key)
     ]
     held = {
-        names[motor]: deployment_file.held(*row) for motor, *row in zip(arms, *columns, strict=True)
+        names[motor]: deployment_file.held_joint_keys(*row)
+        for motor, *row in zip(arms, *columns, strict=True)
     }
     return [names[motor] for motor in legs], held
 
 
-def _observation(stated: LeggedGymFile, draft: Draft) -> tuple[list[Any], int]:
-    """Returns the terms of one frame and the number of frames, which the file does not list."""
-    count = stated.joint_count
+def _infer_observation(file: LeggedGymFile, draft: Draft) -> tuple[list[Any], int]:
+    """Infers the terms of one frame and the number of frames from `num_obs`."""
+    count = file.joint_count
     terms = [
-        term("angular_velocity", one_for_each(stated.ang_vel_scale, 3, "ang_vel_scale", "axes")),
-        "gravity",
-        term("command", one_for_each(stated.cmd_scale, 3, "cmd_scale", "commands")),
-        term(
-            "joint_positions", one_for_each(stated.dof_pos_scale, count, "dof_pos_scale", "joints")
+        observation_term(
+            "angular_velocity", broadcast(file.ang_vel_scale, 3, "ang_vel_scale", "axes")
         ),
-        term(
-            "joint_velocities", one_for_each(stated.dof_vel_scale, count, "dof_vel_scale", "joints")
+        "gravity",
+        observation_term("command", broadcast(file.cmd_scale, 3, "cmd_scale", "commands")),
+        observation_term(
+            "joint_positions", broadcast(file.dof_pos_scale, count, "dof_pos_scale", "joints")
+        ),
+        observation_term(
+            "joint_velocities", broadcast(file.dof_vel_scale, count, "dof_vel_scale", "joints")
         ),
         "last_action",
     ]
-    speed = term("linear_velocity", stated.lin_vel_scale or [_USUAL_SPEED_SCALE])
-    phase = term("phase", period=f"{stated.period or _USUAL_PERIOD!r}s")
+    speed = observation_term("linear_velocity", file.lin_vel_scale or [_USUAL_SPEED_SCALE])
+    phase = observation_term("phase", period=f"{file.period or _USUAL_PERIOD!r}s")
     least = 9 + 3 * count
     # A policy that sees several frames seldom sees its linear velocity, so those layouts are last.
     layouts = {
@@ -202,21 +223,21 @@ def _observation(stated: LeggedGymFile, draft: Draft) -> tuple[list[Any], int]:
         least + 3: [speed, *terms],
         least + 5: [speed, *terms, phase],
     }
-    if stated.period:
+    if file.period:
         layouts = {size: layout for size, layout in layouts.items() if phase in layout}
-    (size, frames), *others = _readings(stated, list(layouts))
+    (size, frames), *others = _possible_frame_layouts(file, list(layouts))
     observation = layouts[size]
 
     guess = (
         f"The deployment file does not list the terms, so the {size} values of a frame are taken "
         "to be legged_gym's usual ones, in its order. Compare them with the deployment script."
     )
-    if speed in observation and not stated.lin_vel_scale:
+    if speed in observation and not file.lin_vel_scale:
         guess += f" The scale of linear_velocity is the usual {_USUAL_SPEED_SCALE:g}."
-    if speed not in observation and stated.lin_vel_scale:
+    if speed not in observation and file.lin_vel_scale:
         guess += " They leave no room for a linear velocity, so lin_vel_scale is not used."
     draft.guesses["observation"] = guess
-    if phase in observation and not stated.period:
+    if phase in observation and not file.period:
         draft.guesses["period"] = (
             f"The last two values of a frame are taken for a gait phase of {_USUAL_PERIOD} s, as "
             "in Unitree's script."
@@ -225,13 +246,16 @@ def _observation(stated: LeggedGymFile, draft: Draft) -> tuple[list[Any], int]:
         draft.guesses["history"] = (
             f"The policy is taken to see {frames} frames of {size} values, the oldest first, and "
             "copies of the first frame at the start (see history_order and history_start)."
-        ) + "".join(f" It could also be {n} frames of {each}." for each, n in others)
+        ) + "".join(
+            f" It could also be {other_frames} frames of {other_size}."
+            for other_size, other_frames in others
+        )
     return observation, frames
 
 
-def _readings(stated: LeggedGymFile, sizes: list[int]) -> list[tuple[int, int]]:
-    """Returns each size of a frame and number of frames that fit the file, the likeliest first."""
-    total, single, frames = stated.num_obs, stated.num_single_obs, stated.frame_stack
+def _possible_frame_layouts(file: LeggedGymFile, sizes: list[int]) -> list[tuple[int, int]]:
+    """Returns each frame size and number of frames that fit the file, the likeliest first."""
+    total, single, frames = file.num_obs, file.num_single_obs, file.frame_stack
     if frames and total in sizes and single in (None, total):
         return [(total, frames)]
     readings = [
@@ -239,18 +263,19 @@ def _readings(stated: LeggedGymFile, sizes: list[int]) -> list[tuple[int, int]]:
         for size in sizes
         if total % size == 0 and single in (None, size) and frames in (None, total // size)
     ]
-    if (single or total) - _HEIGHTS in sizes and not (readings and (single or frames)):
+    if (single or total) - _HEIGHT_SCAN_SIZE in sizes and not (readings and (single or frames)):
         advice = "".join(
-            f" If it is {n} frames of {size} values instead, add frame_stack: {n} to the file."
-            for size, n in readings
+            f" If it is {count} frames of {size} values instead, add frame_stack: {count} to the "
+            "file."
+            for size, count in readings
         )
         raise SetupError(
-            f"num_obs {total} fits {(single or total) - _HEIGHTS} values and a height scan of "
-            f"{_HEIGHTS}, and policyfuzz has no height scan.{advice}"
+            f"num_obs {total} fits {(single or total) - _HEIGHT_SCAN_SIZE} values and a height "
+            f"scan of {_HEIGHT_SCAN_SIZE}, and policyfuzz has no height scan.{advice}"
         )
     if not readings:
         keys = ("num_obs", "num_single_obs", "frame_stack", "period")
-        given = " with ".join(f"{key} {value:g}" for key in keys if (value := getattr(stated, key)))
+        given = " with ".join(f"{key} {value:g}" for key in keys if (value := getattr(file, key)))
         raise SetupError(
             f"{given} fits none of legged_gym's layouts (frames of {', '.join(map(str, sizes))} "
             "values); write the terms in a campaign file."

@@ -1,6 +1,6 @@
-"""Reads YAML that a trainer wrote, with its types, and builds nothing that its tags name.
+"""Reads YAML and JSON files: campaign files, robots' deployment files and trainers' configurations.
 
-Reads a YAML or JSON file that a user or an exporter wrote.
+No code runs while a file is read, whatever its tags name.
 """
 
 import json
@@ -17,28 +17,78 @@ from ruamel.yaml.nodes import MappingNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
 from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.errors import LimitError, SetupError, describe
+from policyfuzz_services.domain.errors import LimitError, SetupError
 
-_MOST_VALUES = 100_000
-
-
-class _ExportedConstructor(SafeConstructor):
-    """Reads the tags that PyYAML writes for tuples, slices and names, and imports nothing."""
+_MAX_VALUES = 100_000
 
 
-_PYTHON_TAG = "tag:yaml.org,2002:python/"
-_ExportedConstructor.add_constructor(
-    f"{_PYTHON_TAG}tuple", lambda loader, node: loader.construct_sequence(node, deep=True)
-)
-_ExportedConstructor.add_constructor(
-    f"{_PYTHON_TAG}object/apply:builtins.slice",
-    lambda loader, node: slice(*loader.construct_sequence(node, deep=True)),
-)
-_ExportedConstructor.add_multi_constructor(f"{_PYTHON_TAG}name:", lambda loader, name, node: name)
+@dataclass(frozen=True)
+class PythonObject:
+    """A placeholder for a Python object that a YAML tag names. The object is never built."""
+
+    name: str
+    content: Any = None
+
+    def __repr__(self) -> str:
+        return self.name
 
 
-def read_yaml(path: Path, is_exported: bool = False) -> dict[str, Any]:
-    """Returns the file's keys and values. An exported file may hold a few of Python's tags."""
+def read_yaml(path: Path, python_tags: bool = False) -> dict[str, Any]:
+    """Returns the keys and values of a YAML or JSON file, and refuses a key that is repeated.
+
+    With `python_tags`, the tags that PyYAML writes are read as plain data or as a `PythonObject`.
+    Otherwise they are refused.
+    """
+    return _require_mapping(_load(path, python_tags, allow_repeats=False), path)
+
+
+def read_training_config(path: Path) -> dict[str, Any]:
+    """Returns the settings in a YAML file that a trainer, such as RL Zoo or rsl_rl, has written.
+
+    The file may be empty, hold Python's tags and repeat a key, as PyYAML allows.
+    """
+    document = _load(path, python_tags=True, allow_repeats=True) or {}
+    match document:
+        # An OrderedDict without its tag.
+        case [[*pairs]] if all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            document = {str(key): value for key, value in pairs}
+    return _require_mapping(document, path)
+
+
+class _PythonTagConstructor(SafeConstructor):
+    """Reads the tags that PyYAML writes for Python objects, and imports nothing."""
+
+    def construct_python_tag(self, tag: str, node: Any) -> Any:
+        """Returns the data behind a tag of a known kind, and a `PythonObject` for any other."""
+        content: Any = None
+        if isinstance(node, SequenceNode):
+            content = self.construct_sequence(node, deep=True)
+        elif isinstance(node, MappingNode):
+            content = self.construct_mapping(node, deep=True)
+        name = tag.rpartition(":")[2]
+        match name.rpartition(".")[2], content:
+            case "tuple", list():
+                return content
+            case "slice", list():
+                return slice(*content)
+            case "OrderedDict", [list() as pairs]:
+                return dict(pairs)
+            case "OrderedDict", []:
+                return {}
+            # The Hub's name for an environment has dashes for slashes, so its id is taken.
+            case "EnvironmentName", {"state": {"gym_id": str() as env_id}} | {"args": [env_id]}:
+                return env_id
+            case "scalar", [PythonObject(content={"args": [str() as dtype, *_]}), bytes() as data]:
+                return np.frombuffer(data, dtype).item()
+        return PythonObject(name, content)
+
+
+for _prefix in ("tag:yaml.org,2002:python/", "!"):
+    _PythonTagConstructor.add_multi_constructor(_prefix, _PythonTagConstructor.construct_python_tag)
+
+
+def _load(path: Path, python_tags: bool, allow_repeats: bool) -> Any:
+    """Reads and parses a file, within the limits on its size and its number of values."""
     try:
         with path.open("rb") as file:
             data = file.read(limits.CAMPAIGN_FILE_BYTES + 1)
@@ -48,21 +98,20 @@ def read_yaml(path: Path, is_exported: bool = False) -> dict[str, Any]:
         raise LimitError(
             f"{path} is over {limits.CAMPAIGN_FILE_BYTES // limits.MIB} MiB, the limit."
         )
-    document = _parse(data, path, is_exported)
-    if not isinstance(document, dict):
-        found = "is empty" if document is None else f"holds {document!r:.40}"
-        raise SetupError(f"{path} {found}; it should hold keys and values, such as `tests: 1000`.")
-    _refuse_endless(document, path)
+    loader = YAML(typ="safe", pure=True)
+    loader.allow_duplicate_keys = allow_repeats
+    if python_tags:
+        loader.Constructor = _PythonTagConstructor
+    document = _parse(data, path, loader)
+    _refuse_too_many_values(document, path)
     return document
 
 
-def _parse(data: bytes, path: Path, is_exported: bool) -> Any:
-    loader = YAML(typ="safe", pure=True)
-    if is_exported:
-        loader.Constructor = _ExportedConstructor
+def _parse(data: bytes, path: Path, loader: YAML) -> Any:
+    """Parses JSON or YAML according to the file's suffix, and words any error for the user."""
     try:
         if path.suffix.lower() == ".json":
-            return json.loads(data, object_pairs_hook=_without_repeats)
+            return json.loads(data, object_pairs_hook=_dict_without_repeats)
         return loader.load(data)
     except (UnicodeError, ReaderError) as error:
         raise SetupError(
@@ -78,89 +127,38 @@ def _parse(data: bytes, path: Path, is_exported: bool) -> Any:
         raise SetupError(f"{path}{line}: {problem:.300}.") from error
     except json.JSONDecodeError as error:
         raise SetupError(f"{path}, line {error.lineno}: {error.msg}, as JSON requires.") from error
-    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+    except (YAMLError, ValueError, TypeError, LookupError, RecursionError) as error:
         raise SetupError(f"{path}: {error!s:.200}.") from error
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds the dictionary of a JSON object, and raises ValueError if a key is repeated."""
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1:
             raise ValueError(f"found duplicate key {key!r}")
     return dict(pairs)
 
 
-def _refuse_endless(document: Any, path: Path) -> None:
-    """YAML's aliases let a few lines stand for billions of values, or for a loop."""
+def _require_mapping(document: Any, path: Path) -> dict[str, Any]:
+    """Returns a parsed document if it holds keys and values, and raises SetupError otherwise."""
+    if not isinstance(document, dict):
+        content = "is empty" if document is None else f"holds {document!r:.40}"
+        raise SetupError(
+            f"{path} {content}; it should hold keys and values, such as `tests: 1000`."
+        )
+    return document
+
+
+def _refuse_too_many_values(document: Any, path: Path) -> None:
+    """Raises LimitError if a document holds more values than the limit.
+
+    YAML's aliases let a few lines stand for billions of values, or for a loop.
+    """
     waiting, count = [document], 0
     while waiting:
         value = waiting.pop()
         if isinstance(value, dict | list):
             count += len(value)
             waiting.extend(value.values() if isinstance(value, dict) else value)
-        if count > _MOST_VALUES:
-            raise LimitError(f"{path} holds over {_MOST_VALUES:,} values, the limit.")
-
-
-TAG = "!!python/object/apply:collections.OrderedDict"
-_MOST_SETTINGS = 100_000
-
-
-@dataclass(frozen=True)
-class Unreadable:
-    """Stands in for a Python object."""
-
-    name: str
-    content: Any = None
-
-    def __repr__(self) -> str:
-        return self.name
-
-
-def read_settings(path: Path, kind: str = "RL Zoo configuration") -> dict[str, Any]:
-    loader = YAML(typ="safe", pure=True)
-    loader.Constructor = _Constructor
-    loader.allow_duplicate_keys = True
-    try:
-        document = loader.load(path) or {}
-        _refuse_endless_settings(document)
-        return dict(document[0] if isinstance(document, list) else document)
-    except (YAMLError, OSError, TypeError, ValueError, LookupError, RecursionError) as error:
-        raise SetupError(f"{path} is no {kind} ({describe(error):.200}).") from error
-
-
-class _Constructor(SafeConstructor):
-    def tagged(self, tag: str, node: Any) -> Any:
-        content: Any = None
-        if isinstance(node, SequenceNode):
-            content = self.construct_sequence(node, deep=True)
-        elif isinstance(node, MappingNode):
-            content = self.construct_mapping(node, deep=True)
-        name = tag.rpartition(":")[2]
-        match name.rpartition(".")[2], content:
-            case "tuple", list():
-                return content
-            case "OrderedDict", [list() as pairs]:
-                return dict(pairs)
-            case "OrderedDict", []:
-                return {}
-            # Its own text has dashes for the slashes of the id.
-            case "EnvironmentName", {"state": {"gym_id": str() as env_id}} | {"args": [env_id]}:
-                return env_id
-            case "scalar", [Unreadable(content={"args": [str() as kind, *_]}), bytes() as data]:
-                return np.frombuffer(data, kind).item()
-        return Unreadable(name, content)
-
-
-_Constructor.add_multi_constructor("tag:yaml.org,2002:python/", _Constructor.tagged)
-_Constructor.add_multi_constructor("!", _Constructor.tagged)
-
-
-def _refuse_endless_settings(document: Any) -> None:
-    """YAML's aliases let a few lines stand for billions of values, or for a loop."""
-    waiting, count = [document], 0
-    while waiting:
-        if isinstance(value := waiting.pop(), dict | list):
-            count += len(value)
-            waiting.extend(value.values() if isinstance(value, dict) else value)
-        if count > _MOST_SETTINGS:
-            raise ValueError(f"it holds over {_MOST_SETTINGS:,} values")
+        if count > _MAX_VALUES:
+            raise LimitError(f"{path} holds over {_MAX_VALUES:,} values, the limit.")

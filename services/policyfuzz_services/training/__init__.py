@@ -1,1 +1,1 @@
-"""The recipes behind the bundled agents."""
+"""The recipes, tasks and checkpoint selection behind the bundled agents."""

@@ -18,29 +18,33 @@ from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.environments.robot.environment import RobotEnvironment
 from policyfuzz_services.simulation.environments.robot.signals import speed_error
 
-_STEPS, _PERIOD = 300, 0.4
-_KICK_CHANCE, _KICK = 0.008, 0.9
-_MOST_LAG = 4
+_EPISODE_STEPS, _GAIT_PERIOD = 300, 0.4
+_KICK_PROBABILITY, _MAX_KICK_SPEED = 0.008, 0.9
+_MAX_ACTION_DELAY = 4
 # Diagonal legs swing together. A foot rises when its thigh and its knee fold.
 _LEG_PHASES = np.array([0, 0.5, 0.5, 0])
 _LIFT = np.array([0, 0.22, -0.44])
 
 
-class Trotting(VecEnv):
-    """All robots start together. One that has fallen earns nothing until they start again."""
+class QuadrupedTask(VecEnv):
+    """A vector environment of quadrupeds with random friction, load, action delay and kicks.
+
+    All robots start together. One that has fallen earns nothing until they all start again.
+    """
 
     def __init__(self, count: int, seed: int) -> None:
-        spec, robot = EnvironmentSpec(name=QUADRUPED), RobotSpec.model_validate(quadruped.ROBOT)
-        self._environment = RobotEnvironment(spec, robot, pack_scene(quadruped.SCENE), CodeAccess())
+        env, robot = EnvironmentSpec(name=QUADRUPED), RobotSpec.model_validate(quadruped.ROBOT)
+        self._environment = RobotEnvironment(env, robot, pack_scene(quadruped.SCENE), CodeAccess())
         self._rng, self._rows = np.random.default_rng(seed), np.arange(count)
         spaces = self._environment.info.spaces
-        seen, action = (
-            gymnasium.spaces.Box(each.low[0], each.high[0], each.shape, np.float32)
-            for each in (spaces.observations[0], spaces.action)
+        observation, action = (
+            gymnasium.spaces.Box(spec.low[0], spec.high[0], spec.shape, np.float32)
+            for spec in (spaces.observations[0], spaces.action)
         )
-        super().__init__(count, seen, action)
+        super().__init__(count, observation, action)
 
     def reset(self) -> Array:
+        """Starts all robots anew with random commands and physics, and returns the observations."""
         rng, count = self._rng, self.num_envs
         inputs = self._environment.sample(count, rng) * (rng.random((count, 3)) < 0.85)
         self._physics: list[Physics] = []
@@ -50,7 +54,7 @@ class Trotting(VecEnv):
             friction = rng.uniform(0.3, 1.2)
             physics.change_friction(lambda _, value=friction: value, ())  # type: ignore[misc]
             physics.change_mass(None, rng.uniform(-1, 2), 1, (0, 0, 0))
-        self._lags, self._steps = rng.integers(_MOST_LAG + 1, size=count), 0
+        self._action_delays, self._steps = rng.integers(_MAX_ACTION_DELAY + 1, size=count), 0
         self._fallen = np.zeros(count, dtype=bool)
         return self._robots.first.observations[OBSERVATION]
 
@@ -58,31 +62,39 @@ class Trotting(VecEnv):
         self._actions = actions
 
     def step_wait(self) -> Any:
+        """Kicks some robots and steps them all, and starts them all anew at the time limit."""
         robots, rows, rng = self._robots, self._rows, self._rng
-        for row in np.flatnonzero(rng.random(len(rows)) < _KICK_CHANCE):
-            self._physics[row].kick((*rng.uniform(-_KICK, _KICK, 2).tolist(), 0.0), False)  # type: ignore[arg-type]
+        for row in np.flatnonzero(rng.random(len(rows)) < _KICK_PROBABILITY):
+            forward, sideways = rng.uniform(-_MAX_KICK_SPEED, _MAX_KICK_SPEED, 2).tolist()
+            self._physics[row].kick((forward, sideways, 0.0), False)
         robots.note_actions(rows, self._actions)
-        robots.delay_actions(rows, np.arange(self._actions.shape[1]), self._lags)
-        seen = robots.step(rows, self._actions).observations[OBSERVATION]
+        robots.delay_actions(rows, np.arange(self._actions.shape[1]), self._action_delays)
+        observations = robots.step(rows, self._actions).observations[OBSERVATION]
         self._steps += 1
-        ends = (robots.extras()["fell"] > 0) & ~self._fallen
-        self._fallen |= ends
-        rewards, is_over = self._rewards() * ~self._fallen, self._steps == _STEPS
+        just_fell = (robots.extras()["fell"] > 0) & ~self._fallen
+        self._fallen |= just_fell
+        rewards, is_over = self._rewards() * ~self._fallen, self._steps == _EPISODE_STEPS
         infos: list[dict[str, Any]] = [{} for _ in rows]
         if is_over:
             for row in np.flatnonzero(~self._fallen):
-                infos[row] = {"TimeLimit.truncated": True, "terminal_observation": seen[row]}
+                infos[row] = {
+                    "TimeLimit.truncated": True,
+                    "terminal_observation": observations[row],
+                }
             robots.close()
             return self.reset(), rewards, np.ones(len(rows), dtype=bool), infos
-        return seen, rewards, self._fallen.copy(), infos
+        return observations, rewards, self._fallen.copy(), infos
 
     def _rewards(self) -> Array:
-        now = self._robots.moment
-        state = now.state
+        """Returns each robot's reward for following its command in a trot, less its penalties."""
+        signals = self._robots.moment
+        state = signals.state
         turn_error = state.angular_velocity[:, 2] - state.command[:, 2]
-        swing = np.maximum(np.sin(2 * np.pi * (state.time[:, None] / _PERIOD + _LEG_PHASES)), 0)
+        swing = np.maximum(
+            np.sin(2 * np.pi * (state.time[:, None] / _GAIT_PERIOD + _LEG_PHASES)), 0
+        )
         off_gait = state.joint_positions.reshape(-1, 4, 3) - swing[..., None] * _LIFT
-        gains = (
+        bonuses = (
             np.exp(-(speed_error(state) ** 2) / 0.15)
             + 0.5 * np.exp(-(turn_error**2) / 0.25)
             + 0.6 * np.exp(-(off_gait**2 * [1.5, 0.3, 3]).sum(axis=(1, 2)))
@@ -91,10 +103,10 @@ class Trotting(VecEnv):
             3 * state.tilt**2
             + 0.02 * (state.angular_velocity[:, :2] ** 2).sum(axis=1)
             + 0.5 * state.linear_velocity[:, 2] ** 2
-            + 0.4 * (now.target_changes**2).sum(axis=1)
-            + 0.0005 * (now.torques**2).sum(axis=1)
+            + 0.4 * (signals.target_changes**2).sum(axis=1)
+            + 0.0005 * (signals.torques**2).sum(axis=1)
         )
-        return np.asarray(0.05 * gains * np.exp(-costs / 2))
+        return np.asarray(0.05 * bonuses * np.exp(-costs / 2))
 
     def close(self) -> None:
         pass
@@ -105,7 +117,7 @@ class Trotting(VecEnv):
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
         raise NotImplementedError
 
-    def env_method(self, method_name: str, *given: Any, **named: Any) -> list[Any]:
+    def env_method(self, method_name: str, *args: Any, **kwargs: Any) -> list[Any]:
         raise NotImplementedError
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:

@@ -13,7 +13,10 @@ from policyfuzz_services.training.walker_task import RacingWalker, forward_speed
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """A stretch of training. Each after the first starts from the last checkpoint before it."""
+    """A stage of training with Stable-Baselines3, which ends at the step count `until`.
+
+    Each stage after the first starts from the last checkpoint before it.
+    """
 
     make_env: Callable[..., Any]
     parallel_envs: int
@@ -22,18 +25,18 @@ class Stage:
     settings: Mapping[str, Any]
     # Steps without updates at the start, while the replay buffer fills again.
     refill: int = 0
-    # If so, `make_env` takes their number and a seed, and makes all the environments as one.
+    # Whether `make_env` takes a count and a seed, and returns all the environments as one VecEnv.
     is_vectorised: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class Practice:
-    """A stage by the policy gradient that `repair` uses. It counts episodes, and not steps."""
+class PolicyGradientStage:
+    """A stage of training with the policy gradient of `repair`. It counts episodes, not steps."""
 
     until: int
     checkpoint_every: int
     settings: PracticeSettings
-    # Of the fresh cases, since campaigns use that environment seed by default.
+    # The share of fresh cases with the environment seed 0, which campaigns use by default.
     seed_0_share: float = 0
 
 
@@ -44,8 +47,8 @@ class Recipe:
     benchmark: str
     algorithm: str
     seed: int
-    stages: tuple[Stage | Practice, ...]
-    # The bundled agent from which stages of practice begin.
+    stages: tuple[Stage | PolicyGradientStage, ...]
+    # The bundled agent from which policy gradient stages begin.
     start: str | None = None
     normalize: bool = False
     # An agent under test should fail now and then, so the checkpoint is chosen by its failure rate.
@@ -61,7 +64,8 @@ class Recipe:
     averaged: int = 1
 
 
-def _first_steps(until: int, fall_reward: float) -> Stage:
+def _walker_first_stage(until: int, fall_reward: float) -> Stage:
+    """Returns the stage in which a walker learns to walk, with a mild penalty for a fall."""
     return Stage(
         make_env=partial(gentle_walker, fall_reward=fall_reward),
         parallel_envs=8,
@@ -80,8 +84,13 @@ def _first_steps(until: int, fall_reward: float) -> Stage:
     )
 
 
-def _racing(until: int, fall_reward: float, learning_rate: float, seed_0_share: float = 0) -> Stage:
-    """Updates cost far more than the fast walker's steps, so each gets more fresh data."""
+def _walker_distance_stage(
+    until: int, fall_reward: float, learning_rate: float, seed_0_share: float = 0
+) -> Stage:
+    """Returns a stage that rewards a walker for distance on random courses.
+
+    Updates cost far more than the fast walker's steps, so each gets more fresh data.
+    """
     return Stage(
         make_env=partial(
             RacingWalker, reward_per_metre=6.0, fall_reward=fall_reward, seed_0_share=seed_0_share
@@ -94,14 +103,17 @@ def _racing(until: int, fall_reward: float, learning_rate: float, seed_0_share: 
     )
 
 
-def _hurrying(
+def _walker_speed_stage(
     until: int,
     crash_penalty: float,
     target_kl: float,
     final_kl_share: float = 1,
     seed_0_share: float = 0,
-) -> Practice:
-    """A validator must get farther than the agent did, so only its speed is rewarded."""
+) -> PolicyGradientStage:
+    """Returns a policy gradient stage that rewards a walker for speed alone.
+
+    A validator must get farther than the agent did.
+    """
     settings = PracticeSettings(
         rewards=partial(forward_speeds),
         crash_penalty=crash_penalty,
@@ -110,21 +122,23 @@ def _hurrying(
         kl_to_previous=0,
         kl_to_original=0,
     )
-    return Practice(
+    return PolicyGradientStage(
         until=until, checkpoint_every=2_000, settings=settings, seed_0_share=seed_0_share
     )
 
 
-def _trotting(count: int, seed: int) -> Any:
-    # Late, since only this recipe needs MuJoCo.
-    from policyfuzz_services.training.quadruped_task import Trotting
+def _make_quadruped_task(count: int, seed: int) -> Any:
+    """Returns the vector environment of `count` quadrupeds."""
+    # Imported late, since only this recipe needs MuJoCo.
+    from policyfuzz_services.training.quadruped_task import QuadrupedTask
 
-    return Trotting(count, seed)
+    return QuadrupedTask(count, seed)
 
 
-def _trot(until: int, learning_rate: float) -> Stage:
+def _quadruped_stage(until: int, learning_rate: float) -> Stage:
+    """Returns a PPO stage in which the quadruped learns to trot."""
     return Stage(
-        make_env=partial(_trotting),
+        make_env=partial(_make_quadruped_task),
         is_vectorised=True,
         parallel_envs=256,
         until=until,
@@ -145,7 +159,7 @@ RECIPES = {
         benchmark="quadruped",
         algorithm="PPO",
         seed=0,
-        stages=(_trot(3_072_000, 1e-3), _trot(4_608_000, 3e-4)),
+        stages=(_quadruped_stage(3_072_000, 1e-3), _quadruped_stage(4_608_000, 3e-4)),
         target_failure_rate=0.0,
         accepted_failure_rates=(0.0, 0.0),
         candidates=2,
@@ -211,10 +225,12 @@ RECIPES = {
         algorithm="TQC",
         seed=1,
         stages=(
-            _first_steps(until=180_000, fall_reward=-10),
-            _racing(until=340_000, fall_reward=-20, learning_rate=5e-4),
-            _racing(until=420_000, fall_reward=-80, learning_rate=3e-4),
-            _racing(until=900_000, fall_reward=-100, learning_rate=4e-4, seed_0_share=0.3),
+            _walker_first_stage(until=180_000, fall_reward=-10),
+            _walker_distance_stage(until=340_000, fall_reward=-20, learning_rate=5e-4),
+            _walker_distance_stage(until=420_000, fall_reward=-80, learning_rate=3e-4),
+            _walker_distance_stage(
+                until=900_000, fall_reward=-100, learning_rate=4e-4, seed_0_share=0.3
+            ),
         ),
         target_failure_rate=0.03,
         accepted_failure_rates=(0.005, 0.08),
@@ -229,9 +245,11 @@ RECIPES = {
         seed=0,
         start="bipedal-walker-tqc",
         stages=(
-            _hurrying(until=60_000, crash_penalty=0.4, target_kl=0.05),
-            _hurrying(until=140_000, crash_penalty=1.2, target_kl=0.04, final_kl_share=0.1),
-            _hurrying(
+            _walker_speed_stage(until=60_000, crash_penalty=0.4, target_kl=0.05),
+            _walker_speed_stage(
+                until=140_000, crash_penalty=1.2, target_kl=0.04, final_kl_share=0.1
+            ),
+            _walker_speed_stage(
                 until=170_000, crash_penalty=2, target_kl=0.02, final_kl_share=0.1, seed_0_share=0.3
             ),
         ),
@@ -247,10 +265,12 @@ RECIPES = {
         algorithm="SAC",
         seed=2,
         stages=(
-            _first_steps(until=540_000, fall_reward=-20),
-            _racing(until=860_000, fall_reward=-20, learning_rate=5e-4),
-            _racing(until=1_340_000, fall_reward=-100, learning_rate=2e-4),
-            _racing(until=1_740_000, fall_reward=-100, learning_rate=2e-4, seed_0_share=0.3),
+            _walker_first_stage(until=540_000, fall_reward=-20),
+            _walker_distance_stage(until=860_000, fall_reward=-20, learning_rate=5e-4),
+            _walker_distance_stage(until=1_340_000, fall_reward=-100, learning_rate=2e-4),
+            _walker_distance_stage(
+                until=1_740_000, fall_reward=-100, learning_rate=2e-4, seed_0_share=0.3
+            ),
         ),
         target_failure_rate=0.0,
         accepted_failure_rates=(0.0, 0.02),

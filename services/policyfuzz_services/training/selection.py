@@ -12,7 +12,7 @@ import torch
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.agent.conversion.sb3_checkpoint import read_checkpoint
 from policyfuzz_services.agent.conversion.sb3_export import export_checkpoint
-from policyfuzz_services.agent.conversion.vec_normalize import Statistics
+from policyfuzz_services.agent.conversion.vec_normalize import NormalisationStatistics
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.records import Results
@@ -22,7 +22,7 @@ from policyfuzz_services.rollout.runner import Runner
 from policyfuzz_services.runtime.identity import library_versions
 from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.training.recipes import Recipe
-from policyfuzz_services.training.trainer import checkpoints, steps_of
+from policyfuzz_services.training.trainer import checkpoint_steps, saved_checkpoints
 from policyfuzz_services.wiring.embedded import embedded_backends
 
 # The choice favours a lucky sample, so the figures that are kept come from another, larger one.
@@ -32,24 +32,32 @@ _REPORT_FACTOR = 4
 
 @dataclass(frozen=True)
 class Measurement:
+    """A policy's failure rate, and the medians of its extras, over `tests` random cases."""
+
     tests: int
     failure_rate: float
     medians: dict[str, float]
 
 
 def select_checkpoint(recipe: Recipe, folder: Path, say: Callable[[str], None]) -> Bundle:
-    """Returns the acceptable checkpoint nearest the target rate; the later one on a tie."""
+    """Returns the acceptable checkpoint whose failure rate is nearest the target, as a bundle.
+
+    The later checkpoint wins a tie. The bundle records its recipe and a fresh measurement.
+    """
     with embedded_backends(folder, CodeAccess()) as backends:
         ranked = []
-        saved = checkpoints(folder)
+        saved = saved_checkpoints(folder)
         for end in range(len(saved))[-recipe.candidates :]:
-            checkpoint, bundle = saved[end], _averaged(saved[: end + 1][-recipe.averaged :])
+            checkpoint, bundle = (
+                saved[end],
+                _average_checkpoints(saved[: end + 1][-recipe.averaged :]),
+            )
             measured = _measure(recipe, bundle, backends, _CHOICE_SEED, recipe.trials)
             rates = [measurement.failure_rate for measurement in measured.values()]
             say(f"{checkpoint.name} fails on {' and '.join(f'{rate:.1%}' for rate in rates)}")
-            if all(_acceptable(recipe, measurement) for measurement in measured.values()):
+            if all(_is_acceptable(recipe, measurement) for measurement in measured.values()):
                 miss = abs(float(np.mean(rates)) - recipe.target_failure_rate)
-                ranked.append((miss, -steps_of(checkpoint), bundle))
+                ranked.append((miss, -checkpoint_steps(checkpoint), bundle))
         if not ranked:
             low, high = recipe.accepted_failure_rates
             raise SetupError(
@@ -65,28 +73,38 @@ def select_checkpoint(recipe: Recipe, folder: Path, say: Callable[[str], None]) 
         "measured": {name: asdict(measurement) for name, measurement in measured.items()},
         "versions": library_versions(),
     }
-    plain = json.loads(json.dumps(provenance, default=_as_call))
+    plain = json.loads(json.dumps(provenance, default=_format_call))
     description = bundle.description.replace(provenance=plain)
     return replace(bundle, description=description)
 
 
-def _averaged(folders: list[Path]) -> Bundle:
+def _average_checkpoints(folders: list[Path]) -> Bundle:
+    """Returns a bundle with the checkpoints' mean weights and the last one's statistics."""
     loaded = [read_checkpoint(folder / "model.zip", trust_code=False) for folder in folders]
     weights = [checkpoint.policy.state_dict() for checkpoint in loaded]
-    means = {name: torch.stack([each[name] for each in weights]).mean(0) for name in weights[0]}
+    means = {name: torch.stack([state[name] for state in weights]).mean(0) for name in weights[0]}
     loaded[-1].policy.load_state_dict(means)
     bundle, statistics = export_checkpoint(loaded[-1]), folders[-1] / "vecnormalize.pkl"
-    return Statistics.read(statistics).frozen_into(bundle) if statistics.exists() else bundle
+    return (
+        NormalisationStatistics.read(statistics).attach_to(bundle)
+        if statistics.exists()
+        else bundle
+    )
 
 
-def _as_call(make_env: "partial[object]") -> str:
-    arguments = [*map(repr, make_env.args), *(f"{k}={v!r}" for k, v in make_env.keywords.items())]
+def _format_call(make_env: "partial[object]") -> str:
+    """Returns a partial function as the text of its call, for the recipe that a bundle records."""
+    arguments = [
+        *map(repr, make_env.args),
+        *(f"{key}={value!r}" for key, value in make_env.keywords.items()),
+    ]
     return f"{make_env.func.__name__}({', '.join(arguments)})"
 
 
 def _measure(
     recipe: Recipe, bundle: Bundle, backends: Backends, seed: int, count: int
 ) -> dict[str, Measurement]:
+    """Measures a bundle on `count` random cases, with environment seed 0 and with varied seeds."""
     policy = PolicySpec(policy=backends.metrics.put_policy(bundle.to_bytes()))
     measured = {}
     with Runner(backends.simulation, backends.workers) as runner:
@@ -106,7 +124,10 @@ def _measure(
     return measured
 
 
-def _acceptable(recipe: Recipe, measurement: Measurement) -> bool:
+def _is_acceptable(recipe: Recipe, measurement: Measurement) -> bool:
+    """Whether a measurement meets the recipe's bounds on the failure rate and the medians."""
     low, high = recipe.accepted_failure_rates
-    far_enough = all(measurement.medians[k] >= least for k, least in recipe.least_medians.items())
+    far_enough = all(
+        measurement.medians[key] >= least for key, least in recipe.least_medians.items()
+    )
     return far_enough and low <= measurement.failure_rate <= high

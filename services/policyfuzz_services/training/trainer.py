@@ -1,9 +1,4 @@
-"""Runs a recipe with Stable-Baselines3 and leaves its checkpoints in a folder.
-
-The checkpoints of a training run; each is a folder in RL Zoo's style.
-
-Trains a bundled agent further by the policy gradient that `repair` uses.
-"""
+"""Trains an agent through the stages of its recipe, and leaves the checkpoints in a folder."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -36,49 +31,62 @@ from policyfuzz_services.rollout.runner import Runner
 from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.runtime.torch_seeding import seeded_torch
 from policyfuzz_services.runtime.user_code import CodeAccess
-from policyfuzz_services.training.recipes import Practice, Recipe, Stage
+from policyfuzz_services.training.recipes import PolicyGradientStage, Recipe, Stage
 from policyfuzz_services.wiring.embedded import embedded_backends
 
+_FIRST_CASES = 1_000
 
-def checkpoints(folder: Path) -> list[Path]:
-    """Returns the finished ones in training order."""
+
+def run_recipe(recipe: Recipe, folder: Path, on_steps: Callable[[int], None]) -> None:
+    """Trains through the recipe's stages, going on from the last checkpoint in `folder` if any.
+
+    Checkpoints hold no replay buffer, so a run that was interrupted differs from an unbroken one.
+    """
+    torch.set_num_threads(1)
+    # Adam's moments decay into denormal numbers, which are slow on many CPUs.
+    torch.set_flush_denormal(True)
+    for stage in recipe.stages:
+        existing = saved_checkpoints(folder)
+        if existing and checkpoint_steps(existing[-1]) >= stage.until:
+            continue
+        if isinstance(stage, PolicyGradientStage):
+            _run_policy_gradient_stage(recipe, stage, folder, on_steps)
+        else:
+            model = _create_model(recipe, stage, existing[-1] if existing else None)
+            model.learn(
+                stage.until - model.num_timesteps,
+                callback=_StageCallback(folder, stage, model.num_timesteps, on_steps),
+                reset_num_timesteps=not existing,
+            )
+
+
+def saved_checkpoints(folder: Path) -> list[Path]:
+    """Returns the folders of a run's finished checkpoints, in training order."""
     return sorted(folder.glob("step-*[0-9]"))
 
 
-def steps_of(checkpoint: Path) -> int:
+def checkpoint_steps(checkpoint: Path) -> int:
+    """Returns the number of steps or episodes after which a checkpoint was saved."""
     return int(checkpoint.name.removeprefix("step-"))
 
 
 @contextmanager
-def saving(folder: Path, steps: int) -> Iterator[Path]:
-    """Yields a folder that becomes a checkpoint once it is filled."""
+def _new_checkpoint(folder: Path, steps: int) -> Iterator[Path]:
+    """Yields a folder to fill, which becomes the checkpoint for `steps` when the block ends."""
     (partial := folder / "partial").mkdir(parents=True, exist_ok=True)
     yield partial
     partial.rename(folder / f"step-{steps:09d}")
 
 
-_FIRST_CASES = 1_000
-
-
-@dataclass(frozen=True, kw_only=True)
-class _MixedSplits(CaseSplits):
-    seed_0_share: float
-
-    def fresh(self, count: int, rng: np.random.Generator) -> Cases:
-        cases = super().fresh(count, rng)
-        is_varied = np.arange(len(cases)) >= self.seed_0_share * len(cases)
-        return replace(cases, env_seeds=cases.env_seeds * is_varied)
-
-
-def practise_stage(
-    recipe: Recipe, stage: Practice, folder: Path, on_episodes: Callable[[int], None]
+def _run_policy_gradient_stage(
+    recipe: Recipe, stage: PolicyGradientStage, folder: Path, on_episodes: Callable[[int], None]
 ) -> None:
-    """Goes on from the last checkpoint in `folder`, or else from the recipe's bundled agent."""
+    """Runs a policy gradient stage from the last checkpoint, or from the recipe's first agent."""
     assert recipe.start
-    if done := checkpoints(folder):
+    if existing := saved_checkpoints(folder):
         start, bundle = (
-            steps_of(done[-1]),
-            export_checkpoint(read_checkpoint(done[-1] / "model.zip", False)),
+            checkpoint_steps(existing[-1]),
+            export_checkpoint(read_checkpoint(existing[-1] / "model.zip", False)),
         )
     else:
         start, bundle = 0, Bundle.from_bytes(bundled_agents()[recipe.start].read_bytes())
@@ -88,22 +96,41 @@ def practise_stage(
         Runner(backends.simulation, backends.workers) as runner,
         seeded_torch(recipe.seed + start),
     ):
-        splits = _splits(recipe, stage, bundle, backends, runner, recipe.seed + start)
+        splits = _create_case_splits(recipe, stage, bundle, backends, runner, recipe.seed + start)
         trainable = TrainablePolicy(bundle, splits.info, CodeAccess())
         crashes = splits.selection[splits.run(splits.spec.agent, splits.selection).crashed]
         dataset, episodes, saved = Dataset(crashes, crashes[:0]), stage.until - start, start
         for share in train_by_practice(trainable, splits, dataset, episodes, stage.settings):
-            on_episodes(now := start + round(share * episodes))
-            if now >= saved + stage.checkpoint_every or now == stage.until:
-                with saving(folder, saved := now) as checkpoint:
+            on_episodes(episode := start + round(share * episodes))
+            if episode >= saved + stage.checkpoint_every or episode == stage.until:
+                with _new_checkpoint(folder, saved := episode) as checkpoint:
                     trainable_policy.save_checkpoint(
                         trainable, splits.info.spaces, checkpoint / "model.zip"
                     )
 
 
-def _splits(
-    recipe: Recipe, stage: Practice, bundle: Bundle, backends: Backends, runner: Runner, seed: int
+@dataclass(frozen=True, kw_only=True)
+class _MixedSplits(CaseSplits):
+    """Case splits in which a share of the fresh cases has the environment seed 0."""
+
+    seed_0_share: float
+
+    def fresh(self, count: int, rng: np.random.Generator) -> Cases:
+        """Draws new cases, and gives the first `seed_0_share` of them the environment seed 0."""
+        cases = super().fresh(count, rng)
+        is_varied = np.arange(len(cases)) >= self.seed_0_share * len(cases)
+        return replace(cases, env_seeds=cases.env_seeds * is_varied)
+
+
+def _create_case_splits(
+    recipe: Recipe,
+    stage: PolicyGradientStage,
+    bundle: Bundle,
+    backends: Backends,
+    runner: Runner,
+    seed: int,
 ) -> CaseSplits:
+    """Returns the training and held-out cases of the recipe's benchmark for a bundled policy."""
     agent = PolicySpec(policy=backends.metrics.put_policy(bundle.to_bytes()))
     env = EnvironmentSpec(name=recipe.benchmark)
     spec = CampaignSpec(
@@ -122,30 +149,8 @@ def _splits(
     )
 
 
-def run_recipe(recipe: Recipe, folder: Path, on_steps: Callable[[int], None]) -> None:
-    """Trains through the recipe's stages, going on from the last checkpoint in `folder` if any.
-
-    Checkpoints hold no replay buffer, so a run that was interrupted differs from an unbroken one.
-    """
-    torch.set_num_threads(1)
-    # Adam's moments decay into denormal numbers, which are slow on many CPUs.
-    torch.set_flush_denormal(True)
-    for stage in recipe.stages:
-        done = checkpoints(folder)
-        if done and steps_of(done[-1]) >= stage.until:
-            continue
-        if isinstance(stage, Practice):
-            practise_stage(recipe, stage, folder, on_steps)
-        else:
-            model = _model(recipe, stage, done[-1] if done else None)
-            model.learn(
-                stage.until - model.num_timesteps,
-                callback=_Checkpoints(folder, stage, model.num_timesteps, on_steps),
-                reset_num_timesteps=not done,
-            )
-
-
-def _model(recipe: Recipe, stage: Stage, checkpoint: Path | None) -> Any:
+def _create_model(recipe: Recipe, stage: Stage, checkpoint: Path | None) -> Any:
+    """Returns a stage's Stable-Baselines3 model: loaded from `checkpoint`, or new without one."""
     name = recipe.algorithm
     algorithm = getattr(stable_baselines3, name, None) or getattr(sb3_contrib, name)
     env: VecEnv
@@ -157,7 +162,7 @@ def _model(recipe: Recipe, stage: Stage, checkpoint: Path | None) -> Any:
     if checkpoint:
         if recipe.normalize:
             env = VecNormalize.load(str(checkpoint / "vecnormalize.pkl"), env)
-        seed = recipe.seed + steps_of(checkpoint)
+        seed = recipe.seed + checkpoint_steps(checkpoint)
         # Left unset, the buffer's class follows from `n_steps`, as it did at first.
         changes = settings | {"seed": seed, "replay_buffer_class": None}
         return algorithm.load(checkpoint / "model.zip", env, "cpu", custom_objects=changes)
@@ -166,7 +171,9 @@ def _model(recipe: Recipe, stage: Stage, checkpoint: Path | None) -> Any:
     return algorithm("MlpPolicy", env, seed=recipe.seed, device="cpu", **settings)
 
 
-class _Checkpoints(BaseCallback):
+class _StageCallback(BaseCallback):
+    """Reports progress, pauses updates while the replay buffer refills, and saves checkpoints."""
+
     def __init__(
         self, folder: Path, stage: Stage, start: int, on_steps: Callable[[int], None]
     ) -> None:
@@ -180,10 +187,11 @@ class _Checkpoints(BaseCallback):
         self._on_steps(self.num_timesteps)
         if self._stage.refill:
             # `learning_starts` would fill the buffer with random actions instead of the policy's.
-            updating = self.num_timesteps >= self._updates_from
-            vars(self.model)["gradient_steps"] = self._stage.settings["gradient_steps"] * updating
+            is_refilling = self.num_timesteps < self._updates_from
+            gradient_steps = 0 if is_refilling else self._stage.settings["gradient_steps"]
+            vars(self.model)["gradient_steps"] = gradient_steps
         if (self._stage.until - self.num_timesteps) % self._stage.checkpoint_every == 0:
-            with saving(self._folder, self.num_timesteps) as checkpoint:
+            with _new_checkpoint(self._folder, self.num_timesteps) as checkpoint:
                 self.model.save(checkpoint / "model.zip")
                 if statistics := self.model.get_vec_normalize_env():
                     statistics.save(str(checkpoint / "vecnormalize.pkl"))

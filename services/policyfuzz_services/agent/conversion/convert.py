@@ -1,6 +1,6 @@
-"""Recognises what kind of policy a user has named, and converts it.
+"""Locates the policy that a user has named, and converts it into a bundle according to its format.
 
-What the conversion of a campaign's bundle had to guess, for when the bundle is used again.
+The readers are imported late, since torch takes seconds to import and most runs do not need it.
 """
 
 import re
@@ -9,29 +9,31 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from policyfuzz_services.agent import notices as policies
 from policyfuzz_services.agent.bundle import PCLA_NAME, Bundle, BundleDescription
 from policyfuzz_services.agent.conversion import rl_zoo, vec_normalize_search
 from policyfuzz_services.agent.conversion.formats import (
+    BUNDLE,
+    ONNX,
     RSL_RL,
+    SB3_CHECKPOINT,
     TORCHSCRIPT,
-    checked,
     detect_format,
+    require_model_file,
     temporary_import_path,
 )
 from policyfuzz_services.agent.conversion.policy_source import HUB
 from policyfuzz_services.agent.conversion.policy_source import PolicySource as PolicySource
 from policyfuzz_services.agent.conversion.rsl_rl_config import (
-    RECORD,
-    RunRecord,
-    record_of_checkpoint,
-    record_of_export,
+    CONFIG_FILE,
+    RunConfig,
+    read_checkpoint_config,
+    read_export_config,
 )
 from policyfuzz_services.agent.conversion.target_environment import Describe, TargetEnvironment
-from policyfuzz_services.agent.conversion.vec_normalize import LastStep
+from policyfuzz_services.agent.conversion.vec_normalize import LastObservations
 from policyfuzz_services.agent.notices import HUB_OFFLINE, RECORD_APPLIED, RECORD_UNUSED
 from policyfuzz_services.domain.errors import SetupError, suggest
-from policyfuzz_services.domain.notices.notice import Notice, NoticeKind
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.robot import ROBOT
 from policyfuzz_services.domain.spec import (
     LIVE_PREFIX,
@@ -40,42 +42,27 @@ from policyfuzz_services.domain.spec import (
     EnvironmentSpec,
     looks_like_code,
 )
-from policyfuzz_services.domain.summary import Manifest
-from policyfuzz_services.runtime.files import bundled_agents, read_document
-
-_OF_CONVERSION = {kind.code for kind in vars(policies).values() if isinstance(kind, NoticeKind)}
-
-
-def doubts_of_first_conversion(bundle: Path) -> list[Notice]:
-    """Returns the blocking notices about a bundle in the manifest of the campaign that holds it."""
-    folder = bundle.absolute().parent
-    if folder.name != "policies" or not (file := folder.parent / "manifest.json").is_file():
-        return []
-    spec = read_document(file, Manifest, "restore it from a copy").spec
-    stored = (
-        notice for own in spec.policies if own.policy == bundle.stem for notice in own.notices
-    )
-    return [notice for notice in stored if notice.can_block and notice.code in _OF_CONVERSION]
+from policyfuzz_services.runtime.files import bundled_agents
 
 
 @dataclass(frozen=True)
 class LocatedPolicy:
-    """A policy's file, if it has one, and what was recorded beside it."""
+    """A policy's file, if it has one, and what RL Zoo recorded beside it."""
 
     path: Path | None = None
-    companions: rl_zoo.ZooRecord = field(default_factory=rl_zoo.ZooRecord)
+    zoo_record: rl_zoo.ZooRecord = field(default_factory=rl_zoo.ZooRecord)
 
 
 @dataclass(frozen=True)
 class ConvertedPolicy:
+    """A policy's bundle, with a notice for everything that its conversion had to assume."""
+
     bundle: Bundle
-    # What had to be assumed.
     notices: list[Notice] = field(default_factory=list)
-    # The environment's arguments in training, if RL Zoo recorded them.
-    env_kwargs: dict[str, Any] | None = None
 
 
-def locate(source: str) -> LocatedPolicy:
+def locate_policy(source: str) -> LocatedPolicy:
+    """Finds a policy's file and its RL Zoo record, and downloads them from the Hub if need be."""
     if source.startswith(HUB):
         from policyfuzz_services.agent.conversion import huggingface
 
@@ -83,28 +70,32 @@ def locate(source: str) -> LocatedPolicy:
     is_code = looks_like_code(source) and not Path(source).exists()
     if is_code or source.startswith((PCLA_PREFIX, LIVE_PREFIX)) or source == NO_POLICY:
         return LocatedPolicy()
-    path = _file(source)
-    is_checkpoint = path.suffix.lower() not in (".onnx", ".safetensors")
-    return LocatedPolicy(path, rl_zoo.companions_of(path)) if is_checkpoint else LocatedPolicy(path)
+    path = _find_policy_file(source)
+    if path.suffix.lower() in (ONNX, BUNDLE):
+        return LocatedPolicy(path)
+    return LocatedPolicy(path, rl_zoo.find_zoo_record(path))
 
 
-def with_recorded_robot(
+def apply_robot_metadata(
     env: EnvironmentSpec, policy: PolicySource, located: LocatedPolicy, describe: Describe
 ) -> tuple[EnvironmentSpec, list[Notice]]:
-    """Gives a robot the keys that its campaign file leaves unset and its ONNX agent records."""
+    """Fills in the robot keys that a campaign file leaves unset from its agent's ONNX metadata.
+
+    Any other environment or kind of policy leaves `env` as it is.
+    """
     if not (
-        env.name == ROBOT and env.robot and located.path and detect_format(located.path) == ".onnx"
+        env.name == ROBOT and env.robot and located.path and detect_format(located.path) == ONNX
     ):
         return env, []
-    from policyfuzz_services.agent.conversion.onnx_file import with_metadata
+    from policyfuzz_services.agent.conversion.onnx_file import fill_robot_from_file
 
-    robot, notices = with_metadata(env.robot, located.path, policy, describe)
+    robot, notices = fill_robot_from_file(env.robot, located.path, policy, describe)
     return env.replace(robot=robot), notices
 
 
 def convert(policy: PolicySource, trust_code: bool = False) -> Bundle:
-    """The bundle alone, for no particular environment."""
-    return convert_located(policy, locate(policy.source), trust_code).bundle
+    """Locates a policy and returns its bundle, without checking it against any environment."""
+    return convert_located(policy, locate_policy(policy.source), trust_code).bundle
 
 
 def convert_located(
@@ -114,79 +105,86 @@ def convert_located(
     target: TargetEnvironment | None = None,
     folders: Sequence[Path] = (),
 ) -> ConvertedPolicy:
-    """`trust_code` allows a checkpoint's own pickled classes to run, here and only here.
+    """Converts a located policy into a bundle, and checks it against the `target` environment.
 
-    Their modules may lie in the working directory, in `folders` or beside the checkpoint.
+    `trust_code` allows a checkpoint's own pickled classes to run, here and only here. Their modules
+    may lie in the working directory, in `folders` or beside the checkpoint.
     """
-    path, companions = located.path, located.companions
+    path, zoo_record = located.path, located.zoo_record
     if path is None:
         source = policy.source
         is_pcla = source.startswith(PCLA_PREFIX)
-        bundle = _of_pcla(source.removeprefix(PCLA_PREFIX)) if is_pcla else function_bundle(source)
-        return ConvertedPolicy(policy.applied_to(bundle))
-    if companions.wrappers and policy.wrappers is None:
+        bundle = (
+            _pcla_bundle(source.removeprefix(PCLA_PREFIX)) if is_pcla else function_bundle(source)
+        )
+        return ConvertedPolicy(policy.apply_to(bundle))
+    if zoo_record.wrappers and policy.wrappers is None:
         raise SetupError(
-            f"{path} was trained with the wrappers {companions.wrappers!s:.200}; list them "
+            f"{path} was trained with the wrappers {zoo_record.wrappers!s:.200}; list them "
             "under the policy's `wrappers` in a campaign file, or write `wrappers: []` for none."
         )
-    kind, notices = detect_format(path), list[Notice]()
-    if policy.onnx and kind != ".onnx":
+    file_format, notices = detect_format(path), list[Notice]()
+    if policy.onnx and file_format != ONNX:
         raise SetupError(f"The key `onnx` is for an .onnx file, which {path} is not.")
-    if policy.activation and kind != RSL_RL:
+    if policy.activation and file_format != RSL_RL:
         raise SetupError(f"The key `activation` is for an rsl_rl checkpoint, which {path} is not.")
-    record = RunRecord()
-    if kind in (RSL_RL, TORCHSCRIPT, ".onnx"):
-        record = (record_of_checkpoint if kind == RSL_RL else record_of_export)(path, policy.ignore)
-    if kind == ".zip":
-        with temporary_import_path([Path(), *folders, path.parent] if trust_code else []):
-            bundle = _read_checkpoint(path, trust_code)
-    elif kind == RSL_RL:
-        bundle, notices = _read_rsl_rl(policy, path, record, target)
-    elif kind == TORCHSCRIPT:
-        bundle, notices = _read_torchscript(policy, path, companions, trust_code, target)
-    elif kind == ".onnx":
-        policy, bundle, notices = _read_onnx(policy, path, companions, target)
+
+    config = RunConfig()
+    if file_format == SB3_CHECKPOINT:
+        bundle = _read_sb3_checkpoint(path, trust_code, folders)
+    elif file_format == RSL_RL:
+        config = read_checkpoint_config(path, policy.ignore)
+        bundle, notices = _read_rsl_rl(policy, path, config, target)
+    elif file_format == TORCHSCRIPT:
+        config = read_export_config(path, policy.ignore)
+        bundle, notices = _read_torchscript(policy, path, zoo_record, trust_code, target)
+    elif file_format == ONNX:
+        config = read_export_config(path, policy.ignore)
+        policy, bundle, notices = _read_onnx(policy, path, zoo_record, target)
     else:
-        bundle, notices = _read_bundle(path, trust_code), doubts_of_first_conversion(path)
-    if (clip := record.action_clip) is not None:
+        bundle = _read_bundle(path, trust_code)
+
+    if (clip := config.action_clip) is not None:
         bundle = replace(bundle, description=bundle.description.replace(action_clip=clip))
-        notices.append(RECORD_APPLIED(record=RECORD, settings=f"clip_actions {clip:g}"))
-    if record.unused:
-        notices.append(RECORD_UNUSED(record=RECORD, keys=record.unused))
+        notices.append(RECORD_APPLIED(record=CONFIG_FILE, settings=f"clip_actions {clip:g}"))
+    if config.unused:
+        notices.append(RECORD_UNUSED(record=CONFIG_FILE, keys=config.unused))
     if not policy.statistics:
-        spaces = bundle.description.spaces if kind == ".zip" else None
-        found, doubts = vec_normalize_search.find(path, companions, spaces)
-        policy, notices = policy.replace(statistics=found and str(found)), notices + doubts
-    if companions.unreached:
-        notices.append(HUB_OFFLINE(policy=policy.source, files=companions.unreached))
-    frames = policy.frame_stack or max(companions.frame_stack, bundle.description.frame_stack)
-    bundle = policy.replace(frame_stack=frames if frames > 1 else None).applied_to(bundle)
-    notices += _check_bounds(policy, bundle, target, path.name)
-    return ConvertedPolicy(bundle, notices, companions.env_kwargs)
+        spaces = bundle.description.spaces if file_format == SB3_CHECKPOINT else None
+        statistics, doubts = vec_normalize_search.find_statistics(path, zoo_record, spaces)
+        policy = policy.replace(statistics=str(statistics) if statistics else None)
+        notices += doubts
+    if zoo_record.unreached:
+        notices.append(HUB_OFFLINE(policy=policy.source, files=zoo_record.unreached))
+    frames = policy.frame_stack or max(zoo_record.frame_stack, bundle.description.frame_stack)
+    bundle = policy.replace(frame_stack=frames if frames > 1 else None).apply_to(bundle)
+    notices += _check_action_bounds(policy, bundle, target, path.name)
+    return ConvertedPolicy(bundle, notices)
 
 
-def convert_model(
+def convert_live_model(
     policy: PolicySource, model: Any, target: TargetEnvironment | None = None
 ) -> ConvertedPolicy:
     """Converts a live Stable-Baselines3 model, and checks the set-up against its training."""
     from policyfuzz_services.agent.conversion.sb3_export import check_wrappers
 
-    bundle, subject = (
-        policy.applied_to(live_model_bundle(model)),
-        f"The {type(model).__name__} model",
-    )
+    bundle = policy.apply_to(live_model_bundle(model))
+    subject = f"The {type(model).__name__} model"
     assert bundle.description.spaces
     notices = []
     if not policy.statistics and not model.get_vec_normalize_env():
-        step = LastStep.of(vars(model))
-        notices += vec_normalize_search.missing(subject, step, bundle.description.spaces)
+        last = LastObservations.from_attributes(vars(model))
+        notices += vec_normalize_search.check_missing_statistics(
+            subject, last, bundle.description.spaces
+        )
     # An empty list is the user's word that it needs none.
     if target and policy.wrappers != []:
         notices += check_wrappers(model, target, subject)
-    return ConvertedPolicy(bundle, notices + _check_bounds(policy, bundle, target, subject))
+    return ConvertedPolicy(bundle, notices + _check_action_bounds(policy, bundle, target, subject))
 
 
 def function_bundle(name: str) -> Bundle:
+    """Returns the bundle of a policy that is the Python function or class `name` (module:name)."""
     reason = "a Python function takes no noise"
     return Bundle(
         BundleDescription(algorithm="Python", function=name, deterministic_because=reason)
@@ -194,13 +192,23 @@ def function_bundle(name: str) -> Bundle:
 
 
 def live_model_bundle(model: Any) -> Bundle:
-    """Converts a live Stable-Baselines3 model, with the vector wrappers of its environment."""
-    from policyfuzz_services.agent.conversion.sb3_export import bundle_of
+    """Returns the bundle of a live Stable-Baselines3 model, without checking any environment."""
+    from policyfuzz_services.agent.conversion.sb3_export import export_live_model
 
-    return bundle_of(model)
+    return export_live_model(model)
 
 
-def _of_pcla(name: str) -> Bundle:
+def _read_sb3_checkpoint(path: Path, trust_code: bool, folders: Sequence[Path]) -> Bundle:
+    """Converts a Stable-Baselines3 .zip. A trusted one may import its classes from `folders`."""
+    from policyfuzz_services.agent.conversion.sb3_checkpoint import read_checkpoint
+    from policyfuzz_services.agent.conversion.sb3_export import export_checkpoint
+
+    with temporary_import_path([Path(), *folders, path.parent] if trust_code else []):
+        return export_checkpoint(read_checkpoint(path, trust_code))
+
+
+def _pcla_bundle(name: str) -> Bundle:
+    """Returns the bundle that names one of the CARLA agents of the PCLA collection."""
     if not re.fullmatch(PCLA_NAME, name):
         raise SetupError(
             f"{name!r:.60} is none of PCLA's Roach and CaRL agents; "
@@ -210,7 +218,8 @@ def _of_pcla(name: str) -> Bundle:
     return Bundle(BundleDescription(algorithm="PCLA", pcla=name, deterministic_because=reason))
 
 
-def _file(source: str) -> Path:
+def _find_policy_file(source: str) -> Path:
+    """Returns the file for a bundled agent's name, a path, or a folder that holds a checkpoint."""
     bundled = bundled_agents()
     path = bundled.get(source, Path(source))
     # Stable-Baselines3 adds the suffix when it saves, so people leave it out.
@@ -218,40 +227,34 @@ def _file(source: str) -> Path:
     if not path.is_file() and with_suffix.is_file():
         return with_suffix
     if path.is_dir():
-        return rl_zoo.checkpoint_in(path)
+        return rl_zoo.find_checkpoint(path)
     if not path.exists() and not path.suffix:
         raise SetupError(
             f"{source} is neither a file nor a bundled agent; {suggest(path.name, bundled)}"
         )
-    return checked(path)
-
-
-def _read_checkpoint(path: Path, trust_code: bool) -> Bundle:
-    # Late, because torch takes seconds to import and nothing else here needs it.
-    from policyfuzz_services.agent.conversion.sb3_checkpoint import read_checkpoint
-    from policyfuzz_services.agent.conversion.sb3_export import export_checkpoint
-
-    return export_checkpoint(read_checkpoint(path, trust_code))
+    return require_model_file(path)
 
 
 def _read_rsl_rl(
-    policy: PolicySource, path: Path, record: RunRecord, target: TargetEnvironment | None
+    policy: PolicySource, path: Path, config: RunConfig, target: TargetEnvironment | None
 ) -> tuple[Bundle, list[Notice]]:
+    """Converts an rsl_rl checkpoint, and returns its bundle and the notices about it."""
     from policyfuzz_services.agent.conversion.rsl_rl_checkpoint import read_rsl_rl
 
     action = target.spaces.action if target and target.spaces else None
     return read_rsl_rl(
-        path, policy, record, action.size if action and action.kind == "box" else None
+        path, policy, config, action.size if action and action.kind == "box" else None
     )
 
 
 def _read_torchscript(
     policy: PolicySource,
     path: Path,
-    companions: rl_zoo.ZooRecord,
+    zoo_record: rl_zoo.ZooRecord,
     trust_code: bool,
     target: TargetEnvironment | None,
 ) -> tuple[Bundle, list[Notice]]:
+    """Converts a trusted TorchScript file, and returns its bundle and the notices about it."""
     if not trust_code:
         raise SetupError(
             f"{path} is {TORCHSCRIPT}, which holds code; pass --trust-code if you trust the file. "
@@ -266,7 +269,7 @@ def _read_torchscript(
     spaces = target.spaces if target else None
     size = spaces.observations[0].size * (policy.frame_stack or 1) if spaces else None
     bundle, notices = read_torchscript(path, size)
-    if not (policy.statistics or companions.statistics):
+    if not (policy.statistics or zoo_record.statistics):
         notices += unused_statistics(bundle, path)
     doubts = target.check_tanh(path.name) if target and policy.rescale_actions is None else []
     if doubts and ends_in_tanh(bundle):
@@ -275,6 +278,7 @@ def _read_torchscript(
 
 
 def _read_bundle(path: Path, trust_code: bool) -> Bundle:
+    """Reads a stored bundle, and refuses one that names code unless it is trusted."""
     bundle = Bundle.from_bytes(path.read_bytes(), str(path))
     if bundle.description.function and not trust_code:
         raise SetupError(
@@ -285,23 +289,28 @@ def _read_bundle(path: Path, trust_code: bool) -> Bundle:
 
 
 def _read_onnx(
-    policy: PolicySource, path: Path, companions: rl_zoo.ZooRecord, target: TargetEnvironment | None
+    policy: PolicySource, path: Path, zoo_record: rl_zoo.ZooRecord, target: TargetEnvironment | None
 ) -> tuple[PolicySource, Bundle, list[Notice]]:
+    """Converts an ONNX file, and returns the policy, its bundle and the notices about it.
+
+    The returned policy has `rescale_actions` decided.
+    """
     from policyfuzz_services.agent.conversion.onnx_file import OnnxFile
 
     file = OnnxFile(path, policy, target)
     notices = list(file.notices)
-    if not (policy.statistics or companions.statistics):
+    if not (policy.statistics or zoo_record.statistics):
         notices += file.unused_statistics()
     if policy.rescale_actions is None:
-        rescale, doubts = file.rescaling(target)
+        rescale, doubts = file.decide_rescaling(target)
         policy, notices = policy.replace(rescale_actions=rescale), notices + doubts
     return policy, file.bundle, notices
 
 
-def _check_bounds(
+def _check_action_bounds(
     policy: PolicySource, bundle: Bundle, target: TargetEnvironment | None, subject: str
 ) -> list[Notice]:
+    """Compares the action bounds of training with the environment's, unless rescaling is set."""
     description = bundle.description
     is_settled = policy.rescale_actions is not None or description.rescale_actions
     if is_settled or not (target and description.spaces):

@@ -1,6 +1,6 @@
-"""Tells what a model file is from its content, without loading it.
+"""Detects the format of a model file from its content, without loading it.
 
-Lets a trusted checkpoint find its classes in the user's folders, as a script there would.
+The import path through which a trusted checkpoint finds its classes is set here too.
 """
 
 import importlib
@@ -15,10 +15,12 @@ from pathlib import Path
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import SetupError, size_limit_error
 
-OTHER_WAYS = (
+EXPORT_ADVICE = (
     "load it in a Python function from an observation to an action and name that as module:name, "
     "or export it to ONNX"
 )
+# The formats that can be converted. The first three are also their usual suffixes.
+SB3_CHECKPOINT, ONNX, BUNDLE = ".zip", ".onnx", ".safetensors"
 TORCHSCRIPT, RSL_RL = "a TorchScript module", "an rsl_rl checkpoint"
 _START_BYTES = 1 << 16
 # Patterns for the name of a member of a zip archive; the first that matches decides.
@@ -49,7 +51,8 @@ _SUFFIXES = {
 }
 
 
-def checked(path: Path) -> Path:
+def require_model_file(path: Path) -> Path:
+    """Returns `path` if it is a file within the size limit for models, and raises otherwise."""
     if not path.is_file():
         raise SetupError(f"There is no file {path}.")
     refuse_large(path, path.stat().st_size)
@@ -57,17 +60,18 @@ def checked(path: Path) -> Path:
 
 
 def refuse_large(path: Path, size: int) -> None:
+    """Raises LimitError if `size` bytes are over the limit for a model."""
     if size > limits.MODEL_BYTES:
         raise size_limit_error(f"{path} is", size, limits.MODEL_BYTES)
 
 
 def detect_format(path: Path) -> str:
-    """Returns ".zip", ".onnx", ".safetensors", `TORCHSCRIPT` or `RSL_RL`.
+    """Returns a model file's format: `SB3_CHECKPOINT`, `ONNX`, `BUNDLE`, `TORCHSCRIPT` or `RSL_RL`.
 
-    It refuses any other file as what it is.
+    Any other file is refused with a message that says what it is.
     """
     try:
-        with checked(path).open("rb") as file:
+        with require_model_file(path).open("rb") as file:
             start = file.read(_START_BYTES)
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
@@ -78,10 +82,12 @@ def detect_format(path: Path) -> str:
         )
     if start[8:9] == b"{" and (names := _tensor_names(path)) is not None:
         if "description" in names:
-            return ".safetensors"
-        raise _foreign(path, "a safetensors file of another library's weights")
+            return BUNDLE
+        raise _unsupported_format(path, "a safetensors file of another library's weights")
     if start.startswith(b"PK"):
-        return _archive_kind(path) or (suffix if suffix in (".onnx", ".safetensors") else ".zip")
+        return _detect_archive_format(path) or (
+            suffix if suffix in (ONNX, BUNDLE) else SB3_CHECKPOINT
+        )
     if start.startswith(b"\x80") and b"VecNormalize" in start[:512]:
         raise SetupError(
             f"{path} holds VecNormalize's statistics; name it with --statistics, and the "
@@ -89,25 +95,52 @@ def detect_format(path: Path) -> str:
         )
     for pattern, kind in _STARTS.items():
         if re.match(pattern, start, re.DOTALL):
-            raise _foreign(path, kind)
-    if suffix in (".zip", ".onnx", ".safetensors"):
+            raise _unsupported_format(path, kind)
+    if suffix in (SB3_CHECKPOINT, ONNX, BUNDLE):
         return suffix
     if suffix == ".py":
         raise SetupError(f"{path} is Python code; name the function in it, as {path.name}:NAME.")
     # An ONNX model begins with its version.
     if start.startswith(b"\x08") and suffix not in _SUFFIXES:
-        return ".onnx"
-    raise _foreign(path, _SUFFIXES.get(suffix, "a file of an unknown kind"))
+        return ONNX
+    raise _unsupported_format(path, _SUFFIXES.get(suffix, "a file of an unknown kind"))
 
 
 def holds_code(path: Path) -> bool:
+    """Whether a model file is TorchScript, which needs --trust-code."""
     with suppress(SetupError):
         return detect_format(path) == TORCHSCRIPT
     return False
 
 
-def _archive_kind(path: Path) -> str | None:
-    """Returns None for a Stable-Baselines3 checkpoint, and for a damaged archive."""
+@contextmanager
+def temporary_import_path(folders: Iterable[Path]) -> Iterator[None]:
+    """Puts `folders` on `sys.path` for the block, then unloads the modules imported from them.
+
+    A trusted checkpoint thus finds its classes in the user's folders, as a script there would.
+    """
+    wanted = dict.fromkeys(str(folder.resolve()) for folder in folders if folder.is_dir())
+    added = [folder for folder in wanted if folder not in sys.path]
+    already_imported = set(sys.modules)
+    sys.path[:0] = added
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        # The next checkpoint may have another module of the same name beside it.
+        imported = sys.modules.keys() - already_imported
+        local = {name for name in imported if "." not in name and _was_imported_from(name, added)}
+        for name in imported:
+            if name.partition(".")[0] in local:
+                del sys.modules[name]
+        sys.path[:] = [folder for folder in sys.path if folder not in added]
+
+
+def _detect_archive_format(path: Path) -> str | None:
+    """Returns `TORCHSCRIPT` or `RSL_RL` for such a zip archive, and refuses one of another library.
+
+    A Stable-Baselines3 checkpoint and a damaged archive give None.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
@@ -123,7 +156,7 @@ def _archive_kind(path: Path) -> str | None:
             name, kind = next(matches, ("", ""))
             if name.endswith("data.pkl"):
                 with archive.open(name) as pickled:
-                    kind = _torch_content(pickled.read(_START_BYTES))
+                    kind = _describe_torch_file(pickled.read(_START_BYTES))
     except zipfile.BadZipFile:
         return None
     if kind in (TORCHSCRIPT, RSL_RL):
@@ -131,12 +164,13 @@ def _archive_kind(path: Path) -> str | None:
     if not kind:
         raise SetupError(
             f"{path} is a zip archive, but no Stable-Baselines3 checkpoint; if it holds one, "
-            f"unpack it. For a model of another library, {OTHER_WAYS}."
+            f"unpack it. For a model of another library, {EXPORT_ADVICE}."
         )
-    raise _foreign(path, kind)
+    raise _unsupported_format(path, kind)
 
 
-def _torch_content(pickled: bytes) -> str:
+def _describe_torch_file(pickled: bytes) -> str:
+    """Returns `RSL_RL`, or words for what else the pickle in a file of torch.save holds."""
     if re.search(b"(model|actor|student)_state_dict", pickled):
         return RSL_RL
     content = "a whole module" if b"_forward_hooks" in pickled else "weights, or a state_dict"
@@ -144,6 +178,7 @@ def _torch_content(pickled: bytes) -> str:
 
 
 def _tensor_names(path: Path) -> list[str] | None:
+    """Returns the tensor names in a safetensors file, or None if it has no valid header."""
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
         try:
@@ -152,30 +187,13 @@ def _tensor_names(path: Path) -> list[str] | None:
             return None
 
 
-def _foreign(path: Path, kind: str) -> SetupError:
-    return SetupError(f"{path} is {kind}, which policyfuzz does not load; {OTHER_WAYS}.")
+def _unsupported_format(path: Path, kind: str) -> SetupError:
+    """Returns the error for a file of a kind that cannot be converted."""
+    return SetupError(f"{path} is {kind}, which policyfuzz does not load; {EXPORT_ADVICE}.")
 
 
-@contextmanager
-def temporary_import_path(folders: Iterable[Path]) -> Iterator[None]:
-    wanted = dict.fromkeys(str(folder.resolve()) for folder in folders if folder.is_dir())
-    added = [folder for folder in wanted if folder not in sys.path]
-    known = set(sys.modules)
-    sys.path[:0] = added
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        # The next checkpoint may have another module of the same name beside it.
-        new = sys.modules.keys() - known
-        local = {name for name in new if "." not in name and _lies_in(name, added)}
-        for name in new:
-            if name.partition(".")[0] in local:
-                del sys.modules[name]
-        sys.path[:] = [folder for folder in sys.path if folder not in added]
-
-
-def _lies_in(name: str, folders: list[str]) -> bool:
+def _was_imported_from(name: str, folders: list[str]) -> bool:
+    """Whether the loaded top-level module `name` lies directly in one of `folders`."""
     spec = getattr(sys.modules[name], "__spec__", None)
     places = spec and (spec.submodule_search_locations or [spec.origin or ""])
     return any(str(Path(place).parent) in folders for place in places or ())

@@ -1,4 +1,4 @@
-"""Fetches a checkpoint, and what belongs to it, from the Hugging Face Hub."""
+"""Downloads a checkpoint and its RL Zoo files from the Hugging Face Hub."""
 
 import re
 from contextlib import suppress
@@ -16,32 +16,39 @@ constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
 def download(source: str) -> tuple[Path, rl_zoo.ZooRecord]:
-    """Takes hf:OWNER/REPO, whose checkpoint is REPO.zip, or hf:OWNER/REPO/FILE."""
+    """Downloads a policy into the Hub's cache, and returns its file and its RL Zoo record.
+
+    `source` is hf:OWNER/REPO, whose checkpoint is REPO.zip, or hf:OWNER/REPO/FILE.
+    """
     parts = source.partition(":")[2].split("/", 2)
     if len(parts) < 2 or not all(parts):
         raise SetupError(f"{source!r} should be hf:OWNER/REPO or hf:OWNER/REPO/FILE.")
     repository = "/".join(parts[:2])
     name = parts[2] if len(parts) == 3 else f"{parts[1]}.zip"
-    checkpoint = _fetch(repository, name)
+    checkpoint = _download_required(repository, name)
     # The cache keeps the files of one commit together, as the repository does.
     folder = checkpoint.parents[name.count("/")]
     wanted = (*rl_zoo.SETTINGS_FILES, rl_zoo.HUB_STATISTICS)
-    unreached = [file for file in wanted if not _settle(repository, file, folder.name)]
+    unreached = [file for file in wanted if not _download_optional(repository, file, folder.name)]
     statistics = folder / rl_zoo.HUB_STATISTICS
     if not statistics.is_file() and not unreached:
-        _fetch_other_statistics(repository)
-    return checkpoint, replace(rl_zoo.companions_in(folder, statistics), unreached=unreached)
+        _download_other_statistics(repository)
+    return checkpoint, replace(rl_zoo.read_zoo_record(folder, statistics), unreached=unreached)
 
 
-def _fetch(repository: str, name: str) -> Path:
+def _download_required(repository: str, name: str) -> Path:
+    """Downloads one file of a repository, and raises SetupError if that fails."""
     try:
         return Path(hf_hub_download(repository, name))
     except Exception as error:
-        raise _failure(repository, name, error) from error
+        raise _download_error(repository, name, error) from error
 
 
-def _settle(repository: str, name: str, commit: str) -> bool:
-    """Fetches an optional file, and returns whether it is now known to be there or not."""
+def _download_optional(repository: str, name: str, commit: str) -> bool:
+    """Downloads a file if the repository has it, and returns False if the Hub is offline.
+
+    A file that the cache knows to be there, or to be missing, needs no connection.
+    """
     # The cache also remembers the files that the Hub has said a commit lacks.
     if try_to_load_from_cache(repository, name, revision=commit) is not None:
         return True
@@ -51,15 +58,16 @@ def _settle(repository: str, name: str, commit: str) -> bool:
         if constants.HF_HUB_OFFLINE:
             return False
         remedy = "; try again, or set HF_HUB_OFFLINE=1 to use only what is in the cache"
-        raise _failure(repository, name, error, remedy) from error
+        raise _download_error(repository, name, error, remedy) from error
     except EntryNotFoundError:
         pass
     except Exception as error:
-        raise _failure(repository, name, error) from error
+        raise _download_error(repository, name, error) from error
     return True
 
 
-def _fetch_other_statistics(repository: str) -> None:
+def _download_other_statistics(repository: str) -> None:
+    """Downloads any pickles in the repository whose names suggest normalisation statistics."""
     # A model that needs statistics and gets none is reported later, so this may fail.
     with suppress(Exception):
         for name in HfApi().list_repo_files(repository):
@@ -67,7 +75,8 @@ def _fetch_other_statistics(repository: str) -> None:
                 hf_hub_download(repository, name)
 
 
-def _failure(repository: str, name: str, error: Exception, remedy: str = "") -> SetupError:
+def _download_error(repository: str, name: str, error: Exception, remedy: str = "") -> SetupError:
+    """Returns the error that tells the user why a download failed."""
     cause = describe(error)
     if isinstance(error, LocalEntryNotFoundError):
         cause = "the Hub cannot be reached, and the file is not in the cache"

@@ -1,4 +1,4 @@
-"""The keys with which a user states a policy."""
+"""The keys under `agent` and `validator` in a campaign file, with which a user states a policy."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import Field, field_validator, model_validator
 
 from policyfuzz_services.agent.bundle import Bundle, Ports
-from policyfuzz_services.agent.conversion.formats import checked
-from policyfuzz_services.agent.conversion.vec_normalize import Statistics
+from policyfuzz_services.agent.conversion.formats import require_model_file
+from policyfuzz_services.agent.conversion.vec_normalize import NormalisationStatistics
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Count, Model
 from policyfuzz_services.domain.spec import (
@@ -53,25 +53,29 @@ class PolicySource(Model):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_source(cls, value: Any) -> Any:
+    def _expand_bare_source(cls, value: Any) -> Any:
+        """Reads a bare name or path as `{source: NAME}`."""
         return {"source": str(value)} if isinstance(value, str | Path) else value
 
     @field_validator("source", "statistics", mode="before")
     @classmethod
-    def _as_text(cls, value: Any) -> Any:
+    def _path_as_text(cls, value: Any) -> Any:
+        """Accepts a `Path` where the model holds text."""
         return str(value) if isinstance(value, Path) else value
 
     @field_validator("statistics", mode="before")
     @classmethod
-    def _none(cls, value: Any) -> Any:
-        return _or_none(value)
+    def _read_none(cls, value: Any) -> Any:
+        """Reads `false` and any spelling of "none" as the word `none`."""
+        return _normalise_none(value)
 
     @property
     def changes_bundle(self) -> bool:
+        """Whether any key is set that makes the bundle differ from the source's own."""
         return bool(self.statistics or self.frame_stack or self.rescale_actions or self.onnx)
 
-    def applied_to(self, bundle: Bundle) -> Bundle:
-        """Adds the statistics, the frame stack and the rescaling that are stated."""
+    def apply_to(self, bundle: Bundle) -> Bundle:
+        """Returns the bundle with the stated statistics, frame stack and action rescaling added."""
         if self.onnx and bundle.description.algorithm != "ONNX":
             raise SetupError(f"The key `onnx` is for an .onnx file, which {self.source} is not.")
         has_file = self.statistics not in (None, "", NO_STATISTICS)
@@ -80,14 +84,18 @@ class PolicySource(Model):
                 "A policy in Python does its own normalising, frame stacking and rescaling."
             )
         if self.statistics:
-            found = Statistics.read(checked(Path(self.statistics))) if has_file else Statistics()
-            bundle = found.frozen_into(bundle)
+            statistics = (
+                NormalisationStatistics.read(require_model_file(Path(self.statistics)))
+                if has_file
+                else NormalisationStatistics()
+            )
+            bundle = statistics.attach_to(bundle)
         stated = {"frame_stack": self.frame_stack, "rescale_actions": self.rescale_actions}
         changes = {key: value for key, value in stated.items() if value is not None}
         return replace(bundle, description=bundle.description.replace(**changes))
 
-    def anchored(self, folder: Path) -> "PolicySource":
-        """Makes paths, and modules that lie in `folder`, independent of the working directory."""
+    def resolve_paths(self, folder: Path) -> "PolicySource":
+        """Returns a copy in which paths, and modules that lie in `folder`, are absolute."""
         source = self.source
         if source.lower() == NO_POLICY:
             source = NO_POLICY
@@ -109,21 +117,28 @@ class PolicySource(Model):
         )
 
     def set_up_like(self, other: "PolicySource | None") -> "PolicySource":
-        """Takes over what is stated for another checkpoint, but for that one's own statistics."""
-        keys = other.model_fields_set - self.model_fields_set if other else set()
-        if other and (other.statistics == NO_STATISTICS or other.source == self.source):
-            keys |= set() if self.statistics else {"statistics"}
-        else:
-            keys -= {"statistics"}
+        """Returns a copy whose unset keys are taken from `other`, a checkpoint of the same agent.
+
+        A statistics file belongs to one checkpoint, so it is taken only from the same source.
+        """
+        if other is None:
+            return self
+        keys = other.model_fields_set - self.model_fields_set
+        if other.statistics != NO_STATISTICS and other.source != self.source:
+            keys.discard("statistics")
+        elif not self.statistics:
+            keys.add("statistics")
         return self.replace(**{key: getattr(other, key) for key in keys})
 
     def with_statistics(self, stated: Any, folder: Path) -> "PolicySource":
-        name = _or_none(stated)
+        """Returns a copy with the stated statistics: `none`, or a path that starts at `folder`."""
+        name = _normalise_none(stated)
         if name and name != NO_STATISTICS:
             name = resolve_in_folder(folder, str(name))
         return self.replace(statistics=name)
 
 
-def _or_none(value: Any) -> Any:
+def _normalise_none(value: Any) -> Any:
+    """Returns `NO_STATISTICS` for False or any spelling of "none", and other values unchanged."""
     is_none = value is False or (isinstance(value, str) and value.lower() == NO_STATISTICS)
     return NO_STATISTICS if is_none else value

@@ -1,6 +1,6 @@
-"""Converts a Stable-Baselines3 model of the user's own process, and checks its wrappers.
+"""Exports a Stable-Baselines3 policy, from a checkpoint or a live model, as a bundle.
 
-Traces a Stable-Baselines3 policy, through the library's own code, into an ONNX graph.
+The policy is traced into an ONNX graph through the library's own code.
 """
 
 import copy
@@ -22,8 +22,8 @@ from stable_baselines3.common.policies import BasePolicy
 from policyfuzz_services.agent.bundle import NOISE_INPUT, STATE_PREFIX, Bundle, BundleDescription
 from policyfuzz_services.agent.conversion.sb3_checkpoint import Checkpoint, numeric_settings
 from policyfuzz_services.agent.conversion.target_environment import TargetEnvironment
-from policyfuzz_services.agent.conversion.torch_export import exported
-from policyfuzz_services.agent.conversion.vec_normalize import Statistics
+from policyfuzz_services.agent.conversion.torch_export import export_onnx
+from policyfuzz_services.agent.conversion.vec_normalize import NormalisationStatistics
 from policyfuzz_services.agent.graph_policy import GraphPolicy
 from policyfuzz_services.agent.notices import WRAPPERS_LOST, WRAPPERS_MISSING
 from policyfuzz_services.domain.batches import Arrays
@@ -49,43 +49,60 @@ _ALGORITHM_OF_MODULE = {
 }
 
 
+# These leave observations and actions alone, or do to them what policyfuzz does anyway.
+_HARMLESS_WRAPPERS = {
+    *("ActionMasker", "Autoreset", "ClipAction", "HumanRendering", "Monitor", "NormalizeReward"),
+    *("OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo"),
+    *("RenderCollection", "TimeLimit"),
+    *("VecCheckNan", "VecMonitor", "VecTransposeImage", "VecVideoRecorder"),
+}
+_TRANSFORMING_WRAPPERS = (gymnasium.ObservationWrapper, gymnasium.ActionWrapper)
+
+
 def export_checkpoint(checkpoint: Checkpoint) -> Bundle:
-    """Returns a bundle that has been tested against the policy's own `predict`."""
+    """Converts a checkpoint into a bundle, and tests that against the policy's own `predict`."""
     policy = checkpoint.policy
-    described = spaces_from_gymnasium(policy.observation_space, policy.action_space)
-    algorithm = _algorithm(checkpoint)
+    policy_spaces = spaces_from_gymnasium(policy.observation_space, policy.action_space)
+    algorithm = _algorithm_name(checkpoint)
     was_training = policy.training
     policy.set_training_mode(False)
     try:
-        actor = Actor(policy, described)
-        large = sum(spec.nbytes for spec in described.observations) > _LARGE_OBSERVATION_BYTES
+        actor = Actor(policy, policy_spaces)
+        large = sum(spec.nbytes for spec in policy_spaces.observations) > _LARGE_OBSERVATION_BYTES
         description = BundleDescription(
             algorithm=algorithm,
-            spaces=described,
+            spaces=policy_spaces,
             tile=4 if large else 64,
             masked=algorithm == "MaskablePPO",
-            deterministic_because=_deterministic_because(actor, algorithm),
+            deterministic_because=_reason_for_determinism(actor, algorithm),
             training={
-                "policy_class": _plain(type(policy)),
-                "policy_arguments": _plain(checkpoint.policy_arguments),
+                "policy_class": _to_json_value(type(policy)),
+                "policy_arguments": _to_json_value(checkpoint.policy_arguments),
                 "settings": checkpoint.settings,
             },
         )
-        weights = {f"weights/{k}": v.cpu().numpy().copy() for k, v in policy.state_dict().items()}
-        bundle = Bundle(description, trace_actor(actor, described), weights)
-        _verify(bundle, policy, described)
+        weights = {
+            f"weights/{name}": tensor.cpu().numpy().copy()
+            for name, tensor in policy.state_dict().items()
+        }
+        bundle = Bundle(description, trace_actor(actor, policy_spaces), weights)
+        _verify_against_predict(bundle, policy, policy_spaces)
     finally:
         policy.set_training_mode(was_training)
     return bundle
 
 
 class Actor(torch.nn.Module):
-    """From observations, states and noise to actions or scores, and next states."""
+    """A Stable-Baselines3 policy as a torch module that can be traced.
 
-    def __init__(self, policy: BasePolicy, described: Spaces) -> None:
+    The inputs are the observations and then `extra_inputs`: recurrent states and noise. The outputs
+    are the actions, or scores for discrete ones, and the next states.
+    """
+
+    def __init__(self, policy: BasePolicy, policy_spaces: Spaces) -> None:
         super().__init__()
         self.policy: Any = policy
-        self.described = described
+        self.policy_spaces = policy_spaces
         self.distribution = getattr(getattr(policy, "actor", policy), "action_dist", None)
         self.extra_inputs: dict[str, tuple[int, ...]] = {}
         if shape := getattr(policy, "lstm_hidden_state_shape", None):
@@ -95,19 +112,22 @@ class Actor(torch.nn.Module):
                 f"{STATE_PREFIX}cell": (layers, size),
             }
         if isinstance(self.distribution, DiagGaussianDistribution):
-            self.extra_inputs[NOISE_INPUT] = (described.action.size,)
+            self.extra_inputs[NOISE_INPUT] = (policy_spaces.action.size,)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        names = [spec.name for spec in self.described.observations]
-        given = dict(zip([*names, *self.extra_inputs], tensors, strict=True))
-        observation: Any = {name: given[name] for name in names}
-        if not self.described.is_dict:
+        """Returns the actions or scores, followed by the next recurrent states."""
+        names = [spec.name for spec in self.policy_spaces.observations]
+        inputs = dict(zip([*names, *self.extra_inputs], tensors, strict=True))
+        observation: Any = {name: inputs[name] for name in names}
+        if not self.policy_spaces.is_dict:
             observation = observation[OBSERVATION]
-        states = [given[name].transpose(0, 1) for name in given if name.startswith(STATE_PREFIX)]
+        states = [inputs[name].transpose(0, 1) for name in inputs if name.startswith(STATE_PREFIX)]
 
         # Scores rather than their argmax: they show NaN, and take masks and noise later.
         scores: list[torch.Tensor] = []
-        heads = [getattr(self.policy, n, None) for n in ("action_net", "q_net", "quantile_net")]
+        heads = [
+            getattr(self.policy, name, None) for name in ("action_net", "q_net", "quantile_net")
+        ]
         head = next((module for module in heads if module is not None), self)
         with head.register_forward_hook(lambda _module, _inputs, output: scores.append(output)):
             if states:
@@ -117,34 +137,38 @@ class Actor(torch.nn.Module):
             else:
                 action = self.policy._predict(observation, deterministic=True)
 
-        if self.described.action.kind == "box":
-            action = self._continuous(action, given.get(NOISE_INPUT))
-        elif self.described.action.kind != "multi_binary":
+        if self.policy_spaces.action.kind == "box":
+            action = self._continuous_action(action, inputs.get(NOISE_INPUT))
+        elif self.policy_spaces.action.kind != "multi_binary":
             action = scores[-1].mean(dim=1) if hasattr(self.policy, "quantile_net") else scores[-1]
         return action, *(state.transpose(0, 1) for state in states)
 
-    def _continuous(self, action: torch.Tensor, noise: torch.Tensor | None) -> torch.Tensor:
+    def _continuous_action(self, action: torch.Tensor, noise: torch.Tensor | None) -> torch.Tensor:
+        """Adds sampling noise to a continuous action, and scales or clips it to its space."""
         if noise is not None and self.distribution is not None:
             normal = self.distribution.distribution
             action = normal.mean + normal.stddev * noise
             if isinstance(self.distribution, SquashedDiagGaussianDistribution):
                 action = torch.tanh(action)
         space = self.policy.action_space
-        low, high = (torch.tensor(b.ravel()).to(action) for b in (space.low, space.high))
+        low, high = (torch.tensor(bound.ravel()).to(action) for bound in (space.low, space.high))
         if self.policy.squash_output:
             return low + 0.5 * (action + 1.0) * (high - low)
         return torch.minimum(torch.maximum(action, low), high)
 
 
-def trace_actor(actor: Any, described: Spaces) -> bytes:
-    """Takes a module that has an `Actor`'s `policy` and `extra_inputs`."""
+def trace_actor(actor: Any, policy_spaces: Spaces) -> bytes:
+    """Traces an actor module into a serialised ONNX graph.
+
+    `actor` is an `Actor`, or any module with its `policy` and `extra_inputs`.
+    """
     examples = {
         spec.name: torch.from_numpy(np.zeros((2, *spec.shape), dtype=spec.dtype))
-        for spec in described.observations
+        for spec in policy_spaces.observations
     } | {name: torch.zeros(2, *shape) for name, shape in actor.extra_inputs.items()}
     outputs = ["action", *(f"next_{name}" for name in examples if name.startswith(STATE_PREFIX))]
     try:
-        return exported(
+        return export_onnx(
             actor.eval(),
             tuple(example.to(actor.policy.device) for example in examples.values()),
             input_names=list(examples),
@@ -158,11 +182,63 @@ def trace_actor(actor: Any, described: Spaces) -> bytes:
         ) from error
 
 
-def _verify(bundle: Bundle, policy: BasePolicy, described: Spaces, count: int = 32) -> None:
+def export_live_model(model: Any) -> Bundle:
+    """Converts a live Stable-Baselines3 model, with its VecNormalize and VecFrameStack."""
+    bundle = export_checkpoint(
+        Checkpoint(model.policy, numeric_settings(vars(model)), model.policy_kwargs)
+    )
+    if normaliser := model.get_vec_normalize_env():
+        bundle = NormalisationStatistics.from_attributes(vars(normaliser)).attach_to(bundle)
+    stack: Any = model.env and vec_env.unwrap_vec_wrapper(model.env, vec_env.VecFrameStack)
+    frames = stack.stacked_obs.n_stack if stack else 1
+    return replace(bundle, description=bundle.description.replace(frame_stack=frames))
+
+
+def check_wrappers(model: Any, target: TargetEnvironment, subject: str) -> list[Notice]:
+    """Compares the wrappers of a live model's training environment with those of the target.
+
+    A missing observation or action wrapper is refused. Notices are returned for other wrappers that
+    are missing or cannot be reproduced.
+    """
+    env, lost = model.env, []
+    reproduced = [vec_env.VecNormalize, vec_env.VecFrameStack]
+    while isinstance(env, vec_env.VecEnvWrapper):
+        if matching := [kind for kind in reproduced if isinstance(env, kind)]:
+            # The bundle holds one of each.
+            reproduced.remove(matching[0])
+        elif type(env).__name__ not in _HARMLESS_WRAPPERS:
+            lost.append(type(env).__name__)
+        env = env.venv
+    kinds = [kind for kind in _gymnasium_wrappers(env) if _may_affect_policy(kind)]
+    # Each episode would start its running statistics afresh.
+    normalisers = [
+        kind for kind in kinds if issubclass(kind, gymnasium.wrappers.NormalizeObservation)
+    ]
+    lost += [f"the statistics of {kind.__name__}" for kind in normalisers]
+    absent = [
+        kind for kind in kinds if kind not in normalisers and target.lacks_wrapper(kind.__name__)
+    ]
+    notices = []
+    if absent:
+        names = [kind.__name__ for kind in reversed(absent)]
+        notices.append(WRAPPERS_MISSING(policy=subject, wrappers=names))
+        is_certain = any(issubclass(kind, _TRANSFORMING_WRAPPERS) for kind in absent)
+        # Those that are declared may do the same under another name.
+        if is_certain and not target.env.wrappers:
+            raise SetupError(notices[0].text)
+    if lost:
+        notices.append(WRAPPERS_LOST(policy=subject, wrappers=lost))
+    return notices
+
+
+def _verify_against_predict(
+    bundle: Bundle, policy: BasePolicy, policy_spaces: Spaces, count: int = 32
+) -> None:
+    """Raises SetupError unless the bundle acts like `policy.predict` on random observations."""
     masked = bundle.description.masked
     start = PolicyStart(
         policy=PolicySpec(policy=""),
-        spaces=described.replace(action_mask=masked),
+        spaces=policy_spaces.replace(action_mask=masked),
         seeds=np.zeros(count, dtype=np.uint64),
     )
     session = GraphPolicy(bundle).open(start)
@@ -171,22 +247,25 @@ def _verify(bundle: Bundle, policy: BasePolicy, described: Spaces, count: int = 
     state = None
     # Two steps, so that a recurrent state is tested too.
     for _ in range(2):
-        observations = _observations(space, count)
-        given: Any = observations if described.is_dict else observations[OBSERVATION]
-        due, state = policy.predict(given, state, deterministic=True)
+        observations = _sample_observations(space, count)
+        inputs: Any = observations if policy_spaces.is_dict else observations[OBSERVATION]
+        expected, state = policy.predict(inputs, state, deterministic=True)
         if masked:
-            observations[ACTION_MASK] = np.ones((count, sum(described.action.choices)), dtype=bool)
+            observations[ACTION_MASK] = np.ones(
+                (count, sum(policy_spaces.action.choices)), dtype=bool
+            )
         actions = session.act(np.arange(count), observations)
-        agree = np.isclose(actions, due, _TOLERANCE, _TOLERANCE).reshape(count, -1).all(axis=1)
+        agree = np.isclose(actions, expected, _TOLERANCE, _TOLERANCE).reshape(count, -1).all(axis=1)
         # Rounding may tip one near tie between choices.
-        if (~agree).sum() > (described.action.kind != "box"):
+        if (~agree).sum() > (policy_spaces.action.kind != "box"):
             raise SetupError(
                 "Converted to ONNX, the policy acts differently from its own predict(); "
                 "wrap it in a Python function and name that as module:name."
             )
 
 
-def _observations(space: spaces.Space[Any], count: int) -> Arrays:
+def _sample_observations(space: spaces.Space[Any], count: int) -> Arrays:
+    """Returns `count` random observations of a space, as arrays by key."""
     parts = space.spaces if isinstance(space, spaces.Dict) else {OBSERVATION: space}
     batches = {}
     for name, part in parts.items():
@@ -197,96 +276,58 @@ def _observations(space: spaces.Space[Any], count: int) -> Arrays:
     return batches
 
 
-def _algorithm(checkpoint: Checkpoint) -> str:
+def _algorithm_name(checkpoint: Checkpoint) -> str:
+    """Infers the name of the training algorithm from the policy's class and the settings."""
     modules = [
         part for cls in type(checkpoint.policy).__mro__ for part in cls.__module__.split(".")
     ]
-    known = next((_ALGORITHM_OF_MODULE[m] for m in modules if m in _ALGORITHM_OF_MODULE), None)
+    known = next(
+        (_ALGORITHM_OF_MODULE[module] for module in modules if module in _ALGORITHM_OF_MODULE), None
+    )
     settings = checkpoint.settings
     if known == "TD3" and settings.get("target_noise_clip") == 0:
         return "DDPG"
-    on_policy = "TRPO" if "cg_max_steps" in settings else "PPO" if "n_epochs" in settings else "A2C"
-    return known or on_policy
+    if known:
+        return known
+    if "cg_max_steps" in settings:
+        return "TRPO"
+    return "PPO" if "n_epochs" in settings else "A2C"
 
 
-def _deterministic_because(actor: Actor, algorithm: str) -> str | None:
+def _reason_for_determinism(actor: Actor, algorithm: str) -> str | None:
+    """Returns why the policy cannot sample its actions, or None if it can."""
     if actor.distribution is None:
         return f"{algorithm} has no distribution over actions"
-    if actor.described.action.kind == "multi_binary":
+    if actor.policy_spaces.action.kind == "multi_binary":
         return "sampling MultiBinary actions is not supported"
-    if actor.described.action.kind == "box" and NOISE_INPUT not in actor.extra_inputs:
+    if actor.policy_spaces.action.kind == "box" and NOISE_INPUT not in actor.extra_inputs:
         return "it explores with gSDE, whose noise predict() never draws again"
     return None
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
+    """Returns a value as JSON data, with each class, function or other object as module:name."""
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _to_json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_to_json_value(item) for item in value]
     if isinstance(value, str | int | float | None):
         return value
     named = value if hasattr(value, "__qualname__") else type(value)
     return f"{named.__module__}:{named.__qualname__}"
 
 
-# They leave observations and actions alone, or do to them what policyfuzz does anyway.
-_HARMLESS = {
-    *("ActionMasker", "Autoreset", "ClipAction", "HumanRendering", "Monitor", "NormalizeReward"),
-    *("OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "RecordVideo"),
-    *("RenderCollection", "TimeLimit"),
-    *("VecCheckNan", "VecMonitor", "VecTransposeImage", "VecVideoRecorder"),
-}
-_CHANGING = (gymnasium.ObservationWrapper, gymnasium.ActionWrapper)
-
-
-def bundle_of(model: Any) -> Bundle:
-    bundle = export_checkpoint(
-        Checkpoint(model.policy, numeric_settings(vars(model)), model.policy_kwargs)
-    )
-    if normaliser := model.get_vec_normalize_env():
-        bundle = Statistics.of(vars(normaliser)).frozen_into(bundle)
-    stack: Any = model.env and vec_env.unwrap_vec_wrapper(model.env, vec_env.VecFrameStack)
-    frames = stack.stacked_obs.n_stack if stack else 1
-    return replace(bundle, description=bundle.description.replace(frame_stack=frames))
-
-
-def check_wrappers(model: Any, target: TargetEnvironment, subject: str) -> list[Notice]:
-    """Refuses a set-up that lacks a wrapper of training, or returns the notices for that."""
-    env, lost = model.env, []
-    frozen = [vec_env.VecNormalize, vec_env.VecFrameStack]
-    while isinstance(env, vec_env.VecEnvWrapper):
-        if held := [kind for kind in frozen if isinstance(env, kind)]:
-            # The bundle holds one of each.
-            frozen.remove(held[0])
-        elif type(env).__name__ not in _HARMLESS:
-            lost.append(type(env).__name__)
-        env = env.venv
-    kinds = [kind for kind in _gymnasium_wrappers(env) if _may_change(kind)]
-    # Each episode would start its running statistics afresh.
-    learning = [kind for kind in kinds if issubclass(kind, gymnasium.wrappers.NormalizeObservation)]
-    lost += [f"the statistics of {kind.__name__}" for kind in learning]
-    absent = [kind for kind in kinds if kind not in learning and target.lacks(kind.__name__)]
-    notices = []
-    if absent:
-        names = [kind.__name__ for kind in reversed(absent)]
-        notices.append(WRAPPERS_MISSING(policy=subject, wrappers=names))
-        is_certain = any(issubclass(kind, _CHANGING) for kind in absent)
-        # Those that are declared may do the same under another name.
-        if is_certain and not target.env.wrappers:
-            raise SetupError(notices[0].text)
-    if lost:
-        notices.append(WRAPPERS_LOST(policy=subject, wrappers=lost))
-    return notices
-
-
-def _may_change(kind: type[gymnasium.Wrapper[Any, Any, Any, Any]]) -> bool:
-    if kind.__name__ in _HARMLESS or issubclass(kind, gymnasium.RewardWrapper):
+def _may_affect_policy(wrapper: type[gymnasium.Wrapper[Any, Any, Any, Any]]) -> bool:
+    """Whether a Gymnasium wrapper class may change what the policy sees or does."""
+    if wrapper.__name__ in _HARMLESS_WRAPPERS or issubclass(wrapper, gymnasium.RewardWrapper):
         return False
-    return kind.step is not gymnasium.Wrapper.step or kind.reset is not gymnasium.Wrapper.reset
+    return (
+        wrapper.step is not gymnasium.Wrapper.step or wrapper.reset is not gymnasium.Wrapper.reset
+    )
 
 
 def _gymnasium_wrappers(env: Any) -> Iterator[type[gymnasium.Wrapper[Any, Any, Any, Any]]]:
+    """Yields the Gymnasium wrapper classes inside a vector environment, outermost first."""
     if isinstance(env, vec_env.DummyVecEnv):
         layer = env.envs[0]
         while isinstance(layer, gymnasium.Wrapper):
@@ -299,7 +340,8 @@ def _gymnasium_wrappers(env: Any) -> Iterator[type[gymnasium.Wrapper[Any, Any, A
         yield from (kinds[name] for name in names if name in kinds)
 
 
-def _subclasses(kind: type[Any]) -> Iterator[type[Any]]:
-    for subclass in kind.__subclasses__():
+def _subclasses(base: type[Any]) -> Iterator[type[Any]]:
+    """Yields all direct and indirect subclasses of a class."""
+    for subclass in base.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -1,4 +1,4 @@
-"""The environment that a policy is converted for, and whether it is the one of training."""
+"""The environment that a policy is converted for, and checks that it matches that of training."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,20 +17,29 @@ from policyfuzz_services.domain.spec import EnvironmentSpec, WrapperSpec
 from policyfuzz_services.runtime import quadruped
 
 Describe: TypeAlias = Callable[[EnvironmentSpec], EnvironmentInfo]
+"""A simulation service's function that returns the spaces and other facts of an environment."""
 WRAPPER_CHECK = f"{__name__}:require_wrapper"
+MINIMAL_ROBOT = {"kp": 0, "kd": 0, "default_pose": 0, "action_scale": 1, "observation": ["gravity"]}
+"""The robot keys with which a scene can be described before anything is known about its policy."""
 
 
 @dataclass(frozen=True)
 class TargetEnvironment:
-    """It is made only by `describe`, so none of its code runs here."""
+    """The environment in which a converted policy will run.
 
-    # With the policy's own wrappers.
+    Only `describe` creates the environment, so none of its code runs in this process.
+    """
+
+    # The spec includes the policy's own wrappers.
     env: EnvironmentSpec
     describe: Describe
 
     @cached_property
     def info(self) -> EnvironmentInfo | None:
-        """None if it cannot be made, which whoever runs it will report."""
+        """The environment's description, or None if it cannot be created.
+
+        Whoever runs the environment will report why.
+        """
         try:
             return self.describe(self.env)
         except SetupError:
@@ -38,6 +47,7 @@ class TargetEnvironment:
 
     @property
     def spaces(self) -> Spaces | None:
+        """The environment's observation and action spaces, or None if it cannot be created."""
         return self.info.spaces if self.info else None
 
     @property
@@ -45,8 +55,8 @@ class TargetEnvironment:
         """The keys of the robot, if the environment is one."""
         return quadruped.robot_settings(self.env) if self.env.is_robot else None
 
-    def unfilled_bounds(self) -> tuple[float, float] | None:
-        """Returns the actions' bounds if they are finite, and others than those of a tanh."""
+    def non_unit_action_bounds(self) -> tuple[float, float] | None:
+        """Returns the lowest and highest action bound if they are finite and not [-1, 1]."""
         if not self.spaces or self.spaces.action.kind != "box":
             return None
         low, high = self.spaces.action.bounds()
@@ -55,14 +65,17 @@ class TargetEnvironment:
         return float(low.min()), float(high.max())
 
     def check_tanh(self, subject: str) -> list[Notice]:
-        """Returns the notices for a network that ends in tanh and is not rescaled."""
+        """Returns a notice if the action bounds call for rescaling a network that ends in tanh."""
         # The bounds of a robot's actions are a clip, and no range to be filled.
-        if self.env.is_robot or not (bounds := self.unfilled_bounds()):
+        if self.env.is_robot or not (bounds := self.non_unit_action_bounds()):
             return []
         return [TANH_NOT_RESCALED(policy=subject, low=bounds[0], high=bounds[1])]
 
-    def lacks(self, wrapper: str) -> bool:
-        """A factory or a registration may add wrappers, so only the made environment can tell."""
+    def lacks_wrapper(self, wrapper: str) -> bool:
+        """Whether the environment lacks the Gymnasium wrapper class of the given name.
+
+        A factory or a registration may add wrappers, so the environment is created to find out.
+        """
         if not self.spaces:
             return False
         check = WrapperSpec(name=WRAPPER_CHECK, arguments={"name": wrapper})
@@ -73,18 +86,23 @@ class TargetEnvironment:
         return False
 
     def check_bounds(self, trained: TensorSpec, subject: str) -> list[Notice]:
-        """Refuses action bounds other than those of training, or returns the notice for them."""
+        """Refuses action bounds that differ from those of training.
+
+        A notice is returned in place of the error if an input may change the bounds on purpose.
+        """
         if trained.kind != "box" or not self.spaces:
             return []
         action = self.spaces.action
         if action.kind != "box" or action.shape != trained.shape:
             return []
-        own, due = np.array(trained.bounds()), np.array(action.bounds())
+        trained_bounds, env_bounds = np.array(trained.bounds()), np.array(action.bounds())
         # ClipAction declares no bounds, and actions are clipped here anyway.
-        if (np.isclose(own, due) | np.isinf(own) | np.isinf(due)).all():
+        if (
+            np.isclose(trained_bounds, env_bounds) | np.isinf(trained_bounds) | np.isinf(env_bounds)
+        ).all():
             return []
         notice = ACTION_BOUNDS_DIFFER(
-            policy=subject, trained=_bounds(trained), given=_bounds(action)
+            policy=subject, trained=_format_bounds(trained), given=_format_bounds(action)
         )
         # An input that is a constructor argument may change the bounds on purpose.
         if any(coordinate.argument for coordinate in self.env.inputs.values()):
@@ -93,7 +111,10 @@ class TargetEnvironment:
 
 
 def require_wrapper(env: Any, name: str) -> Any:
-    """A wrapper that changes nothing, and refuses an environment that lacks the one named."""
+    """Returns `env` unchanged if it has a wrapper class called `name`, and raises otherwise.
+
+    `TargetEnvironment.lacks_wrapper` applies this function as a wrapper.
+    """
     layer = env
     while all(kind.__name__ != name for kind in type(layer).__mro__):
         if layer is layer.unwrapped:
@@ -102,6 +123,7 @@ def require_wrapper(env: Any, name: str) -> Any:
     return env
 
 
-def _bounds(spec: TensorSpec) -> str:
+def _format_bounds(spec: TensorSpec) -> str:
+    """Returns the first few lower and upper bounds of a space as text."""
     low, high = (" ".join(f"{value:g}" for value in side[:8]) for side in (spec.low, spec.high))
     return f"[{low}, {high}]"

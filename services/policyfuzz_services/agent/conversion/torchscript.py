@@ -22,31 +22,34 @@ from policyfuzz_services.agent.bundle import (
     Bundle,
     BundleDescription,
 )
-from policyfuzz_services.agent.conversion.formats import OTHER_WAYS
-from policyfuzz_services.agent.conversion.onnx_ports import Structure
+from policyfuzz_services.agent.conversion.formats import EXPORT_ADVICE
+from policyfuzz_services.agent.conversion.onnx_ports import GraphStructure
 from policyfuzz_services.agent.conversion.torch_export import (
     NO_DISTRIBUTION,
     NotConvertibleError,
-    bundle_of,
+    export_step,
 )
-from policyfuzz_services.agent.conversion.vec_normalize_search import unused_beside
+from policyfuzz_services.agent.conversion.vec_normalize_search import check_unused_statistics
 from policyfuzz_services.agent.notices import RUNS_UNCONVERTED
-from policyfuzz_services.agent.torchscript_policy import action_in, last_line
+from policyfuzz_services.agent.torchscript_policy import error_cause, extract_action
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spaces import OBSERVATION
 
-_LONGEST_GUESS, _SETTLING_STEPS = 128, 4
+_MAX_GUESSED_SIZE, _SETTLING_STEPS = 128, 4
 _PROBES, _HUGE = 32, 100
 
 
 def read_torchscript(path: Path, size: int | None) -> tuple[Bundle, list[Notice]]:
-    """`size` is that of the environment's observation, if it is known."""
-    source = _Source(path)
-    shape = source.input_shape(size)
+    """Converts a TorchScript file into a bundle, or bundles it unconverted with a notice.
+
+    `size` is that of the environment's observation, if it is known.
+    """
+    source = _TorchScriptFile(path)
+    shape = source.find_input_shape(size)
     try:
-        return _converted(source, shape), []
+        return _convert_to_graph(source, shape), []
     except NotConvertibleError as error:
         notice = RUNS_UNCONVERTED(policy=path.name, reason=error)
     description = BundleDescription(
@@ -57,42 +60,58 @@ def read_torchscript(path: Path, size: int | None) -> tuple[Bundle, list[Notice]
 
 
 def ends_in_tanh(bundle: Bundle) -> bool:
-    """Without a graph, the sign is that actions reach 1 on huge observations, and never pass it."""
+    """Whether the network of a TorchScript bundle ends in tanh.
+
+    For an unconverted module, the sign is that its actions reach 1 on huge observations and never
+    pass it.
+    """
     if bundle.graph:
-        graph = _structure(bundle)
+        graph = _graph_structure(bundle)
         return graph.ends_in_tanh(next(iter(graph.outputs)))
-    module = torchscript_policy.load(bundle.arrays[TORCHSCRIPT_FILE].tobytes())
+    module = torchscript_policy.load_module(bundle.arrays[TORCHSCRIPT_FILE].tobytes())
     shape = (_PROBES, *bundle.arrays[INPUT_SHAPE].tolist())
     probes = _HUGE * torch.randn(shape, generator=torch.Generator().manual_seed(0))
     try:
         with torch.no_grad():
-            return 0.999 < max(action_in(module(each)).abs().max().item() for each in probes) <= 1
+            return (
+                0.999
+                < max(extract_action(module(probe)).abs().max().item() for probe in probes)
+                <= 1
+            )
     except (RuntimeError, torch.jit.Error):
         return False
 
 
 def unused_statistics(bundle: Bundle, path: Path) -> list[Notice]:
+    """Returns a notice if statistics beside the file fit its input and are not built in."""
     if not bundle.graph:
-        return unused_beside(path, bundle.arrays[INPUT_SHAPE][-1:].tolist(), lambda _: False)
-    graph = _structure(bundle)
-    return unused_beside(path, graph.inputs[OBSERVATION][-1:], graph.holds)
+        return check_unused_statistics(
+            path, bundle.arrays[INPUT_SHAPE][-1:].tolist(), lambda _: False
+        )
+    graph = _graph_structure(bundle)
+    return check_unused_statistics(path, graph.inputs[OBSERVATION][-1:], graph.has_constant)
 
 
-def _structure(bundle: Bundle) -> Structure:
-    return Structure(onnx.load_from_string(bundle.graph).graph)
+def _graph_structure(bundle: Bundle) -> GraphStructure:
+    """Parses the ONNX graph of a bundle for inspection."""
+    return GraphStructure(onnx.load_from_string(bundle.graph).graph)
 
 
-def _converted(source: "_Source", shape: tuple[int, ...]) -> Bundle:
+def _convert_to_graph(source: "_TorchScriptFile", shape: tuple[int, ...]) -> Bundle:
+    """Converts a module into a graph that takes and returns the module's inner state.
+
+    The first state input is a flag that is 0 in an episode's first step.
+    """
     try:
         with torch.no_grad():
-            (before, after, later), written = source.snapshots(shape)
+            (before, after, later), written = source.probe_state(shape)
     except (RuntimeError, torch.jit.Error) as error:
         raise NotConvertibleError("it fails on random observations") from error
     names = [
         name
         for name in after
         if name in written
-        or not (_same(before[name], after[name]) and _same(after[name], later[name]))
+        or not (_are_equal(before[name], after[name]) and _are_equal(after[name], later[name]))
     ]
     carried = [name for name in names if any(map(torch.is_tensor, trees.tree_leaves(after[name])))]
     if unsteady := [name for name in names if _layout(after[name]) != _layout(later[name])]:
@@ -101,23 +120,32 @@ def _converted(source: "_Source", shape: tuple[int, ...]) -> Bundle:
     starts_alike = all(_layout(before[name]) == _layout(after[name]) for name in names)
 
     def run(observation: torch.Tensor, values: dict[str, Any]) -> list[torch.Tensor]:
-        module = source.fresh()
+        """Calls a fresh module with the state `values`, and returns the action and new state."""
+        module = source.fresh_module()
         for name in names:
-            setattr(*_place(module, name), values[name])
-        action = action_in(module(observation.reshape(shape)))
-        return [action, *trees.tree_leaves({n: getattr(*_place(module, n)) for n in carried})]
+            setattr(*_resolve_attribute(module, name), values[name])
+        action = extract_action(module(observation.reshape(shape)))
+        return [
+            action,
+            *trees.tree_leaves(
+                {name: getattr(*_resolve_attribute(module, name)) for name in carried}
+            ),
+        ]
 
     def step(observation: torch.Tensor, *states: torch.Tensor) -> list[torch.Tensor]:
+        """Returns the action and next states, from the module's initial state on the first step."""
         if not names:
             return run(observation, {})
-        has_begun, own = states[0] > 0, list(states[1:])
+        has_begun, state_tensors = states[0] > 0, list(states[1:])
         first = trees.tree_map_only(
-            torch.Tensor, lambda each: each + 0 * states[0].to(each.dtype), before
+            torch.Tensor, lambda tensor: tensor + 0 * states[0].to(tensor.dtype), before
         )
         if starts_alike:
             initial = trees.tree_leaves({name: first[name] for name in carried})
-            own = [torch.where(has_begun, *pair) for pair in zip(own, initial, strict=True)]
-        results = run(observation.clone(), after | trees.tree_unflatten(own, structure))
+            state_tensors = [
+                torch.where(has_begun, *pair) for pair in zip(state_tensors, initial, strict=True)
+            ]
+        results = run(observation.clone(), after | trees.tree_unflatten(state_tensors, structure))
         if not starts_alike:
             # Its first call takes another branch, as to fill a history.
             pairs = zip(results, run(observation, first), strict=True)
@@ -125,97 +153,118 @@ def _converted(source: "_Source", shape: tuple[int, ...]) -> Bundle:
         return [results[0], states[0] * 0 + 1, *results[1:]]
 
     def new_episode() -> Callable[[Array], Any]:
-        module = source.fresh()
-        return lambda seen: (
-            action_in(module(torch.from_numpy(seen).reshape(shape))).detach().numpy()
+        """Starts an episode of the original module, and returns its `act` function."""
+        module = source.fresh_module()
+        return lambda observation: (
+            extract_action(module(torch.from_numpy(observation).reshape(shape))).detach().numpy()
         )
 
     states = [torch.zeros(()), *map(torch.zeros_like, tensors)] if names else []
-    source.prepare(3)
+    source.preload(3)
     with torch.no_grad():
-        return bundle_of(step, [torch.zeros(shape[-1]), *states], new_episode, "TorchScript")
+        return export_step(step, [torch.zeros(shape[-1]), *states], new_episode, "TorchScript")
 
 
-class _Source:
+class _TorchScriptFile:
+    """A TorchScript file, from which independent copies of its module are loaded and probed."""
+
     def __init__(self, path: Path) -> None:
+        """Reads the file and moves its code to the CPU, and refuses a file that does not load."""
         self._path, self._spare = path, list[Any]()
         try:
-            self.data = torchscript_policy.on_cpu(path.read_bytes())
+            self.data = torchscript_policy.replace_gpu_with_cpu(path.read_bytes())
             self._load()
         except Exception as error:
-            raise SetupError(f"{path} is damaged ({last_line(error):.200}).") from error
+            raise SetupError(f"{path} is damaged ({error_cause(error):.200}).") from error
 
-    def prepare(self, count: int) -> None:
-        """Loads some ahead, since loading must not be traced."""
+    def preload(self, count: int) -> None:
+        """Loads `count` copies of the module in advance, since loading must not be traced."""
         self._spare = [self._load() for _ in range(count)]
 
-    def fresh(self) -> Any:
+    def fresh_module(self) -> Any:
+        """Returns a copy of the module that has never been called."""
         return self._spare.pop() if self._spare else self._load()
 
-    def input_shape(self, size: int | None) -> tuple[int, ...]:
-        """The file does not say, so sizes are tried; the preflight compares it with the terms."""
+    def find_input_shape(self, size: int | None) -> tuple[int, ...]:
+        """Returns the first observation shape on which the module runs, trying `size` first.
+
+        The file does not record the shape. The preflight later compares it with the observation
+        terms.
+        """
         module = self._load()
         if (
             len(arguments := module.forward.schema.arguments) > 2
             and not arguments[2].has_default_value()
         ):
             names = ", ".join(argument.name for argument in arguments[1:])
-            raise SetupError(f"{self._path} takes several arguments ({names}); {OTHER_WAYS}.")
-        widths = [each.shape[-1] for each in module.state_dict().values() if each.ndim]
+            raise SetupError(f"{self._path} takes several arguments ({names}); {EXPORT_ADVICE}.")
+        widths = [tensor.shape[-1] for tensor in module.state_dict().values() if tensor.ndim]
         # A history inside multiplies the size, and a size of 1 may be broadcast.
         parts = [
             width // count for width in widths[:4] for count in range(1, width) if not width % count
         ]
-        sizes = dict.fromkeys([*filter(None, [size]), *parts, *range(2, _LONGEST_GUESS)])
+        sizes = dict.fromkeys([*filter(None, [size]), *parts, *range(2, _MAX_GUESSED_SIZE)])
         problems = []
-        for shape in itertools.chain.from_iterable(((1, n), (n,)) for n in sizes):
+        for shape in itertools.chain.from_iterable(((1, length), (length,)) for length in sizes):
             try:
                 with torch.no_grad():
                     # Anew, since a failed call may spoil the state.
-                    action_in(self._load()(torch.zeros(shape)))
+                    extract_action(self._load()(torch.zeros(shape)))
                 return shape
             except (RuntimeError, TypeError, IndexError, torch.jit.Error) as error:
-                problems.append(last_line(error))
+                problems.append(error_cause(error))
         raise SetupError(
             f"{self._path} runs on no flat observation of float32 ({problems[0]:.200}); "
-            f"{OTHER_WAYS}."
+            f"{EXPORT_ADVICE}."
         )
 
-    def snapshots(self, shape: tuple[int, ...]) -> tuple[list[dict[str, Any]], set[str]]:
-        """Returns its attributes at the start, after one step and after some more.
+    def probe_state(self, shape: tuple[int, ...]) -> tuple[list[dict[str, Any]], set[str]]:
+        """Runs the module on random observations, to find the attributes that hold its state.
 
-        Also returns those that were written, since a latch keeps its value until a rare input.
+        Returns copies of its attributes at the start, after one step and after some more. Also
+        returns the names of those that were written, since a latch keeps its value until a rare
+        input.
         """
         module, generator = self._load(), torch.Generator().manual_seed(0)
         # Held until the end, so that no later tensor gets the address of one of these.
-        first = dict(_attributes(module))
-        marks = {name: _marks(value) for name, value in first.items()}
-        snapshots = [_copied(first)]
+        first = dict(_attribute_values(module))
+        marks = {name: _write_marks(value) for name, value in first.items()}
+        snapshots = [_clone_tensors(first)]
         for count in (1, _SETTLING_STEPS):
             for _ in range(count):
                 module(torch.randn(shape, generator=generator))
-            snapshots.append(_copied(dict(_attributes(module))))
-        return snapshots, {n for n, value in _attributes(module) if _marks(value) != marks[n]}
+            snapshots.append(_clone_tensors(dict(_attribute_values(module))))
+        return snapshots, {
+            name for name, value in _attribute_values(module) if _write_marks(value) != marks[name]
+        }
 
     def _load(self) -> Any:
-        return torchscript_policy.load(self.data)
+        """Loads a new copy of the module."""
+        return torchscript_policy.load_module(self.data)
 
 
-def _attributes(module: Any) -> Iterator[tuple[str, Any]]:
-    for path, owner, name in torchscript_policy.attributes(module):
+def _attribute_values(module: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the dotted path and the value of each attribute of a module but its parameters."""
+    for path, owner, name in torchscript_policy.module_attributes(module):
         yield path, owner._c.getattr(name)
 
 
-def _copied(values: dict[str, Any]) -> Any:
-    return trees.tree_map_only(torch.Tensor, lambda each: each.detach().clone(), values)
+def _clone_tensors(values: dict[str, Any]) -> Any:
+    """Returns a copy of nested values in which every tensor is cloned."""
+    return trees.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), values)
 
 
-def _marks(value: Any) -> list[tuple[int, int]]:
-    """Returns what changes if a tensor in `value` is replaced or written, whatever the data."""
-    return [(e.data_ptr(), e._version) for e in trees.tree_leaves(value) if torch.is_tensor(e)]
+def _write_marks(value: Any) -> list[tuple[int, int]]:
+    """Returns each tensor's address and version, which change if it is replaced or written."""
+    return [
+        (leaf.data_ptr(), leaf._version)
+        for leaf in trees.tree_leaves(value)
+        if torch.is_tensor(leaf)
+    ]
 
 
-def _place(module: Any, name: str) -> tuple[Any, str]:
+def _resolve_attribute(module: Any, name: str) -> tuple[Any, str]:
+    """Returns the submodule that owns the attribute at a dotted path, and the attribute's name."""
     *path, last = name.split(".")
     for step in path:
         module = getattr(module, step)
@@ -223,13 +272,16 @@ def _place(module: Any, name: str) -> tuple[Any, str]:
 
 
 def _layout(value: Any) -> Any:
-    """All but the contents of its tensors."""
+    """Returns the nesting, shapes, types and plain leaves of a value, without tensor contents."""
     leaves, structure = trees.tree_flatten(value)
-    return structure, [(e.shape, e.dtype) if torch.is_tensor(e) else e for e in leaves]
+    return structure, [
+        (leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf for leaf in leaves
+    ]
 
 
-def _same(first: Any, second: Any) -> bool:
+def _are_equal(first: Any, second: Any) -> bool:
+    """Whether two nested values have the same layout and equal tensors."""
     pairs = zip(trees.tree_leaves(first), trees.tree_leaves(second), strict=False)
     return _layout(first) == _layout(second) and all(
-        torch.equal(a, b) for a, b in pairs if torch.is_tensor(a)
+        torch.equal(one, other) for one, other in pairs if torch.is_tensor(one)
     )

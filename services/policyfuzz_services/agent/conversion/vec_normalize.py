@@ -1,10 +1,9 @@
-"""What the last observations that a model keeps say about how it was trained.
+"""VecNormalize's observation statistics, and the signs in a model that it was trained with them.
 
-`_last_obs` is what the network saw last. Under VecNormalize, `_last_original_obs` is the same
-observation before normalising for an off-policy algorithm, and the first one of training for the
-others. Without VecNormalize it is the previous observation for the former and None for the latter.
-
-VecNormalize's observation statistics: reading them, and freezing them into a bundle.
+The signs are the last observations that a Stable-Baselines3 model keeps. `_last_obs` is what the
+network saw last. Under VecNormalize, `_last_original_obs` is the same observation before
+normalising for an off-policy algorithm, and the first one of training for the others. Without
+VecNormalize it is the previous observation for the former and None for the latter.
 """
 
 import base64
@@ -25,9 +24,13 @@ from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import SetupError, describe
 from policyfuzz_services.domain.spaces import OBSERVATION, Spaces
 
+_ROUNDING = 1e-5
+
 
 @dataclass(frozen=True)
-class Statistics:
+class NormalisationStatistics:
+    """The running mean and variance that a VecNormalize holds for each observation key."""
+
     # None if only rewards were normalised.
     settings: Normalisation | None = None
     means: Arrays = field(default_factory=dict)
@@ -37,51 +40,58 @@ class Statistics:
     latest: Arrays = field(default_factory=dict)
 
     @classmethod
-    def read(cls, path: Path) -> "Statistics":
-        """Reads a vecnormalize.pkl as data."""
+    def read(cls, path: Path) -> "NormalisationStatistics":
+        """Reads a vecnormalize.pkl as data, without running any of its code."""
         try:
-            return cls.of(safe_unpickling.read(path.read_bytes()).state)
+            return cls.from_attributes(safe_unpickling.loads(path.read_bytes()).state)
         except Exception as error:
             raise SetupError(
                 f"{path} is incomplete, or was not saved by VecNormalize ({describe(error):.200})."
             ) from error
 
     @classmethod
-    def of(cls, attributes: Mapping[str, Any]) -> "Statistics":
-        """Takes the attributes of a VecNormalize, live or inert."""
-        latest = observations_by_key(attributes.get("old_obs"))
+    def from_attributes(cls, attributes: Mapping[str, Any]) -> "NormalisationStatistics":
+        """Builds the statistics from the attributes of a VecNormalize, live or safely unpickled."""
+        latest = _observations_by_key(attributes.get("old_obs"))
         if not attributes["norm_obs"]:
             return cls(latest=latest)
         running = attributes["obs_rms"]
         by_key = running if isinstance(running, dict) else {OBSERVATION: running}
         fields = {
-            k: m.state if isinstance(m, safe_unpickling.Inert) else vars(m)
-            for k, m in by_key.items()
+            key: moments.state
+            if isinstance(moments, safe_unpickling.Placeholder)
+            else vars(moments)
+            for key, moments in by_key.items()
         }
 
         def column(name: str) -> Arrays:
+            """Returns one running moment, such as "mean", for each observation key."""
             return {
-                k: np.array(safe_unpickling.numbers(f[name]), np.float64) for k, f in fields.items()
+                key: np.array(safe_unpickling.restore_numpy(entries[name]), np.float64)
+                for key, entries in fields.items()
             }
 
         settings = Normalisation(
             keys=list(by_key),
-            clip=safe_unpickling.numbers(attributes["clip_obs"]),
-            epsilon=safe_unpickling.numbers(attributes["epsilon"]),
+            clip=safe_unpickling.restore_numpy(attributes["clip_obs"]),
+            epsilon=safe_unpickling.restore_numpy(attributes["epsilon"]),
         )
         count = max(map(float, column("count").values()), default=0)
         return cls(settings, column("mean"), column("var"), count, latest)
 
     def normalise(self, key: str, batch: Array) -> Array:
+        """Standardises and clips a batch of the observation `key`, as VecNormalize would."""
         if not self.settings or key not in self.means:
             return batch
         scaled = (batch - self.means[key]) / np.sqrt(self.variances[key] + self.settings.epsilon)
         return np.asarray(np.clip(scaled, -self.settings.clip, self.settings.clip))
 
-    def frozen_into(self, bundle: Bundle) -> Bundle:
-        """Replaces any statistics that the bundle has."""
+    def attach_to(self, bundle: Bundle) -> Bundle:
+        """Returns the bundle with these statistics in place of any that it has."""
         arrays = {
-            k: v for k, v in bundle.arrays.items() if not k.startswith(("mean/", "variance/"))
+            name: array
+            for name, array in bundle.arrays.items()
+            if not name.startswith(("mean/", "variance/"))
         }
         for key in self.means:
             arrays |= {f"mean/{key}": self.means[key], f"variance/{key}": self.variances[key]}
@@ -89,18 +99,21 @@ class Statistics:
         return replace(bundle, description=description, arrays=arrays)
 
 
-def observations_by_key(value: Any) -> Arrays:
-    """Takes a batch of observations, live or inert; anything else gives no keys."""
+def _observations_by_key(value: Any) -> Arrays:
+    """Returns a batch of observations, live or safely unpickled, as arrays by key.
+
+    Any other value gives an empty dictionary.
+    """
     parts = value if isinstance(value, dict) else {OBSERVATION: value}
-    arrays = {key: safe_unpickling.numbers(part) for key, part in parts.items()}
+    arrays = {key: safe_unpickling.restore_numpy(part) for key, part in parts.items()}
     return {key: part for key, part in arrays.items() if isinstance(part, np.ndarray) and part.size}
 
 
-_ROUNDING = 1e-5
-
-
 @dataclass(frozen=True)
-class LastStep:
+class LastObservations:
+    """The last observations that a model keeps, which show whether and how they were normalised."""
+
+    # `_last_obs` and `_last_original_obs`, by observation key.
     seen: Arrays = field(default_factory=dict)
     original: Arrays = field(default_factory=dict)
     off_policy: bool = False
@@ -108,58 +121,70 @@ class LastStep:
     start_time: float | None = None
 
     @classmethod
-    def of(cls, attributes: Mapping[str, Any]) -> "LastStep":
-        """Takes the attributes of a model, live or as a checkpoint stores them."""
-        seen, original = (_decoded(attributes.get(k)) for k in ("_last_obs", "_last_original_obs"))
+    def from_attributes(cls, attributes: Mapping[str, Any]) -> "LastObservations":
+        """Takes the last observations from the attributes of a live or a saved model."""
+        seen, original = (
+            _decode_observations(attributes.get(key)) for key in ("_last_obs", "_last_original_obs")
+        )
         steps, start_time = attributes.get("num_timesteps"), attributes.get("start_time")
         off_policy = "buffer_size" in attributes
         return cls(seen, original, off_policy, steps if isinstance(steps, int) else 0, start_time)
 
     @classmethod
-    def read(cls, checkpoint: Path) -> "LastStep":
-        """A file that cannot be read says nothing."""
+    def read(cls, checkpoint: Path) -> "LastObservations":
+        """Reads the last observations of a .zip checkpoint, or none if it is unreadable."""
         try:
             with zipfile.ZipFile(checkpoint) as archive, archive.open("data") as data:
-                return cls.of(json.loads(data.read(limits.MODEL_BYTES)))
+                return cls.from_attributes(json.loads(data.read(limits.MODEL_BYTES)))
         except Exception:
             return cls()
 
-    def normalised(self, spaces: Spaces) -> Literal["yes", "probably", "unknown", "no"]:
-        """Whether the network's observations were normalised; VecNormalize may do rewards only."""
+    def were_normalised(self, spaces: Spaces) -> Literal["yes", "probably", "unknown", "no"]:
+        """Returns how certain it is that the network was trained on normalised observations.
+
+        The presence of VecNormalize does not settle it, since that may normalise only rewards.
+        """
         if not self.original:
             return "no" if self.seen else "unknown"
-        pairs = [(raw, seen) for _, raw, seen in self._pairs(self.original)]
-        is_whole = len(pairs) == len(self.original)
-        if is_whole and all(np.array_equal(raw, seen) for raw, seen in pairs):
+        pairs = [(raw, seen) for _, raw, seen in self._raw_and_seen_pairs(self.original)]
+        has_all_keys = len(pairs) == len(self.original)
+        if has_all_keys and all(np.array_equal(raw, seen) for raw, seen in pairs):
             return "no"
         # VecNormalize gives a type of its own.
         if any(raw.dtype != seen.dtype for raw, seen in pairs):
             return "yes"
-        kept = list(self._keeps_angles())
-        if kept and not any(kept):
+        angles_intact = list(self._unit_circle_checks())
+        if angles_intact and not any(angles_intact):
             return "yes"
         # Of a Dict, other keys may have been normalised.
-        if kept and not spaces.is_dict:
+        if angles_intact and not spaces.is_dict:
             return "no"
-        outside = self._leaves_bounds(spaces)
+        outside = self._seen_exceeds_bounds(spaces)
         if not self.off_policy:
             return "yes" if outside else "probably"
         return "probably" if outside or any(_is_rescaled(*pair) for pair in pairs) else "unknown"
 
-    def was_saved_with(self, statistics: Statistics) -> bool:
-        """Whether they turn a raw observation, theirs or the model's, into the one it saw last."""
-        # Without VecNormalize, the model's own two observations can be equal by chance.
-        raws = [statistics.latest, *[self.original] * bool(statistics.means)]
-        return any(self._distance(raw, statistics) < _ROUNDING for raw in raws)
+    def was_saved_with(self, statistics: NormalisationStatistics) -> bool:
+        """Whether `statistics` turn a raw observation into the one that the model saw last.
 
-    def speaks_against(self, statistics: Statistics) -> bool:
-        """Whether normalising takes the raw observation further from what the network saw."""
+        The raw observation may be theirs or the model's.
+        """
+        # Without VecNormalize, the model's own two observations can be equal by chance.
+        raws = [statistics.latest, self.original] if statistics.means else [statistics.latest]
+        return any(self._normalisation_error(raw, statistics) < _ROUNDING for raw in raws)
+
+    def contradicts(self, statistics: NormalisationStatistics) -> bool:
+        """Whether `statistics` move the raw observation away from what the network saw."""
         if not (self.off_policy and statistics.means):
             return False
-        raw, normalised = (self._distance(self.original, s) for s in (Statistics(), statistics))
+        raw, normalised = (
+            self._normalisation_error(self.original, candidate)
+            for candidate in (NormalisationStatistics(), statistics)
+        )
         return raw < normalised
 
-    def is_same_run(self, other: "LastStep") -> bool:
+    def is_same_run(self, other: "LastObservations") -> bool:
+        """Whether another checkpoint comes from the same training run."""
         if self.start_time and self.start_time == other.start_time:
             return True
         # Continued training starts the clock again, but keeps the first observation.
@@ -167,19 +192,26 @@ class LastStep:
             not self.off_policy
             and self.steps != other.steps
             and bool(self.original)
-            and all(np.array_equal(v, other.original.get(k, ())) for k, v in self.original.items())
+            and all(
+                np.array_equal(batch, other.original.get(key, ()))
+                for key, batch in self.original.items()
+            )
         )
 
-    def _distance(self, raw: Arrays, statistics: Statistics) -> float:
+    def _normalisation_error(self, raw: Arrays, statistics: NormalisationStatistics) -> float:
+        """Returns the largest difference between `raw`, once normalised, and what was seen."""
         distances = [
             np.abs(statistics.normalise(key, batch.astype(np.float64)) - seen).max()
-            for key, batch, seen in self._pairs(raw)
+            for key, batch, seen in self._raw_and_seen_pairs(raw)
             if key not in statistics.means or statistics.means[key].shape == batch.shape[1:]
         ]
         return float(max(distances, default=np.inf))
 
-    def _pairs(self, raw: Arrays) -> Iterator[tuple[str, Array, Array]]:
-        """Each raw batch with the one seen, or with its newest frame if a stack came between."""
+    def _raw_and_seen_pairs(self, raw: Arrays) -> Iterator[tuple[str, Array, Array]]:
+        """Yields each key with its raw batch and the batch that the network saw.
+
+        Of a frame stack, only the newest frame is taken.
+        """
         for key in raw.keys() & self.seen.keys():
             batch, seen = raw[key], self.seen[key]
             if seen.ndim > 1:
@@ -187,24 +219,30 @@ class LastStep:
             if seen.shape == batch.shape:
                 yield key, batch, seen
 
-    def _keeps_angles(self) -> Iterator[bool]:
-        """For each cosine and sine in the raw observation, whether those seen are such a pair."""
-        for _, raw, seen in self._pairs(self.original):
+    def _unit_circle_checks(self) -> Iterator[bool]:
+        """Yields whether each raw pair of a cosine and a sine is still one as the network saw it.
+
+        Normalising would have moved the pair off the unit circle.
+        """
+        for _, raw, seen in self._raw_and_seen_pairs(self.original):
             if raw.dtype.kind != "f" or not 2 <= raw[0].size <= limits.STATE_SIZE:
                 continue
-            before, after = (sliding_window_view(b[0].ravel(), 2) for b in (raw, seen))
+            before, after = (sliding_window_view(batch[0].ravel(), 2) for batch in (raw, seen))
             on_circle = np.abs(np.hypot(*before.T) - 1) < _ROUNDING / 50
             # A number near 1 beside one near 0 is common, and a frame stack is zero after a reset.
             telling = (np.abs(before).min(axis=1) > 0.01) & after.any(axis=1)
             yield from np.abs(np.hypot(*after[on_circle & telling].T) - 1) < _ROUNDING
 
-    def _leaves_bounds(self, spaces: Spaces) -> bool:
-        """By a wide margin, since many environments overstep the bounds that they declare."""
+    def _seen_exceeds_bounds(self, spaces: Spaces) -> bool:
+        """Whether the network saw values far outside the observation space, unlike the raw ones.
+
+        The margin is wide, since many environments overstep the bounds that they declare.
+        """
         for spec in spaces.observations:
             seen, raw = self.seen.get(spec.name), self.original.get(spec.name)
             if spec.kind != "box" or seen is None or raw is None or seen.shape[1:] != spec.shape:
                 continue
-            lows, highs = zip(*_readings(*spec.bounds()), strict=True)
+            lows, highs = zip(*_possible_bounds(*spec.bounds()), strict=True)
             low, high = np.min(lows, axis=0), np.max(highs, axis=0)
             margin = (high - low) / 10
             is_outside = (seen < low - margin) | (seen > high + margin)
@@ -215,27 +253,42 @@ class LastStep:
         return False
 
 
-def _readings(low: Array, high: Array) -> Iterator[tuple[Array, Array]]:
-    """The bounds as they are, and by frames: VecFrameStack repeats each bound in place."""
+def _possible_bounds(low: Array, high: Array) -> Iterator[tuple[Array, Array]]:
+    """Yields the bounds as declared, and as they would be for each possible frame stack.
+
+    VecFrameStack repeats each bound in place, though it joins whole frames.
+    """
     yield low, high
     size = low.shape[-1] if low.ndim else 0
     for frames in (count for count in range(2, size + 1) if size % count == 0):
-        if all(np.array_equal(b, b[..., ::frames].repeat(frames, axis=-1)) for b in (low, high)):
+        if all(
+            np.array_equal(bound, bound[..., ::frames].repeat(frames, axis=-1))
+            for bound in (low, high)
+        ):
             yield np.tile(low[..., ::frames], frames), np.tile(high[..., ::frames], frames)
 
 
 def _is_rescaled(raw: Array, seen: Array) -> bool:
-    """Whether, over three environments or more, each coordinate is one rising line of the raw."""
+    """Whether each coordinate of `seen` is `raw` times a positive factor, plus an offset.
+
+    At least three parallel environments are needed to tell.
+    """
     if len(raw) < 3 or raw.dtype.kind != "f":
         return False
-    x, y = ((part - part.mean(axis=0, dtype=np.float64)) for part in (raw, seen))
-    varying = x.std(axis=0) > 0
-    x, y = x[:, varying], y[:, varying]
-    slopes = y.std(axis=0) / x.std(axis=0)
-    return bool((np.abs(slopes - 1) > 0.1).any() and np.abs(slopes * x - y).max() < _ROUNDING)
+    raw_offsets, seen_offsets = (
+        (part - part.mean(axis=0, dtype=np.float64)) for part in (raw, seen)
+    )
+    varying = raw_offsets.std(axis=0) > 0
+    raw_offsets, seen_offsets = raw_offsets[:, varying], seen_offsets[:, varying]
+    slopes = seen_offsets.std(axis=0) / raw_offsets.std(axis=0)
+    return bool(
+        (np.abs(slopes - 1) > 0.1).any()
+        and np.abs(slopes * raw_offsets - seen_offsets).max() < _ROUNDING
+    )
 
 
-def _decoded(value: Any) -> Arrays:
+def _decode_observations(value: Any) -> Arrays:
+    """Returns a model's observation attribute as arrays by key, safely unpickled if need be."""
     if isinstance(value, dict) and ":serialized:" in value:
-        value = safe_unpickling.read(base64.b64decode(value[":serialized:"]))
-    return observations_by_key(value)
+        value = safe_unpickling.loads(base64.b64decode(value[":serialized:"]))
+    return _observations_by_key(value)

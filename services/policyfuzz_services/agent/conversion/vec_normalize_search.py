@@ -20,7 +20,10 @@ from policyfuzz_services.agent.conversion.rl_zoo import (
     list_checkpoints,
     statistics_path,
 )
-from policyfuzz_services.agent.conversion.vec_normalize import LastStep, Statistics
+from policyfuzz_services.agent.conversion.vec_normalize import (
+    LastObservations,
+    NormalisationStatistics,
+)
 from policyfuzz_services.agent.notices import (
     NAME_STATISTICS,
     STATISTICS_GUESSED,
@@ -28,7 +31,7 @@ from policyfuzz_services.agent.notices import (
     STATISTICS_UNRECORDED,
     STATISTICS_UNUSED,
 )
-from policyfuzz_services.agent.preprocessing import stacked_frames
+from policyfuzz_services.agent.preprocessing import count_stacked_frames
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
@@ -38,99 +41,47 @@ from policyfuzz_services.domain.spaces import Spaces
 _USUAL_NAMES = ("vecnormalize.pkl", "vec_normalize.pkl")
 
 
-def find(
-    path: Path, companions: ZooRecord, spaces: Spaces | None
+def find_statistics(
+    path: Path, zoo_record: ZooRecord, spaces: Spaces | None
 ) -> tuple[Path | None, list[Notice]]:
-    """Returns the file, if there is one, and what is in doubt. Only a checkpoint has `spaces`."""
-    if found := (_named_after(path) if spaces else None) or companions.statistics:
-        return found, []
-    step, notices = LastStep.read(path), list[Notice]()
+    """Returns the statistics file for a policy file, or None, and notices about any doubt.
+
+    `spaces` is given only for a Stable-Baselines3 checkpoint, whose surroundings are then searched.
+    """
+    if file := (_companion_file(path) if spaces else None) or zoo_record.statistics:
+        return file, []
+    last, notices = LastObservations.read(path), list[Notice]()
     if spaces:
-        found, notices = _search(path, step, spaces)
-    if found:
-        return found, notices
-    has_signs = spaces and step.normalised(spaces) in ("yes", "probably")
-    if HUB_STATISTICS in companions.unreached and (companions.needs_statistics or has_signs):
+        file, notices = _search_nearby(path, last, spaces)
+    if file:
+        return file, notices
+    has_signs = spaces and last.were_normalised(spaces) in ("yes", "probably")
+    if HUB_STATISTICS in zoo_record.unreached and (zoo_record.needs_statistics or has_signs):
         raise SetupError(
             f"{path.name} was trained under VecNormalize, but its statistics are not in the cache "
             f"and the Hub is offline; connect once, or {NAME_STATISTICS}."
         )
-    if companions.needs_statistics:
+    if zoo_record.needs_statistics:
         raise SetupError(
             f"{path} was trained on normalised observations, but its vecnormalize.pkl is missing; "
             "put it back, or name it with --statistics."
         )
     # The Zoo's record that it normalised rewards only outweighs a mere sign.
-    if spaces and not (companions.rewards_only and step.normalised(spaces) == "probably"):
-        notices = missing(path.name, step, spaces) or notices
-    has_record = companions.env_kwargs is not None
-    if spaces and not (notices or has_record) and step.normalised(spaces) == "unknown":
+    if spaces and not (zoo_record.rewards_only and last.were_normalised(spaces) == "probably"):
+        notices = check_missing_statistics(path.name, last, spaces) or notices
+    has_record = zoo_record.env_kwargs is not None
+    if spaces and not (notices or has_record) and last.were_normalised(spaces) == "unknown":
         return None, [STATISTICS_UNRECORDED(policy=path.name)]
     return None, notices
 
 
-def _named_after(checkpoint: Path) -> Path | None:
-    """The file that a repair, or CheckpointCallback, saved with this very checkpoint."""
-    numbered = re.sub(r"_(\d+_steps)\.zip$", r"_vecnormalize_\1.pkl", checkpoint.name)
-    files = (statistics_path(checkpoint), checkpoint.with_name(numbered))
-    return next((file for file in files if file != checkpoint and file.is_file()), None)
+def check_missing_statistics(subject: str, last: LastObservations, spaces: Spaces) -> list[Notice]:
+    """Checks a model that is about to run without statistics.
 
-
-def _search(checkpoint: Path, step: LastStep, spaces: Spaces) -> tuple[Path | None, list[Notice]]:
-    folder, normalised = checkpoint.parent, step.normalised(spaces)
-    is_alone = len(list_checkpoints(folder)) <= 1
-    usual = [folder / name for name in _USUAL_NAMES if is_alone and (folder / name).is_file()]
-    if normalised == "no":
-        unused = [file.name for file, found in statistics_among(usual).items() if found.means]
-        reason = "it saw raw observations when it was last trained"
-        notices = [STATISTICS_UNUSED(policy=checkpoint.name, files=unused, reason=reason)]
-        return None, notices if unused else []
-    beside = _fitting(folder.glob("*"), spaces)
-    further = _fitting([*folder.glob("*/*.pkl"), *folder.absolute().parent.glob("*.pkl")], spaces)
-    near = beside | further
-    if exact := [file for file, statistics in near.items() if step.was_saved_with(statistics)]:
-        return exact[0], []
-
-    owners = _owners(near, checkpoint)
-    same_run = [file for file in near if any(map(step.is_same_run, owners[file]))]
-    free = [file for file in beside if file in same_run or not owners[file]]
-    plausible = [file for file in free if not step.speaks_against(near[file])]
-    paired = [file for file in plausible if _is_named_for(file, checkpoint)]
-    # Saved by a callback, the statistics are one step of each environment ahead of the model.
-    slack = 2 * max(map(len, step.seen.values()), default=0)
-    same_step = [file for file in plausible if abs(near[file].count - step.steps) <= slack]
-    for files in (paired, same_step if step.steps else []):
-        if len(files) == 1:
-            return files[0], []
-    if same_run:
-        return min(same_run, key=lambda file: abs(near[file].count - step.steps)), []
-    if usual and (usual[0] in plausible or usual[0] not in beside):
-        # Also one that is unreadable or of another shape, which is then reported as such.
-        return usual[0], []
-    return _guess(checkpoint, free, plausible, is_alone and normalised != "unknown", usual)
-
-
-def _guess(
-    checkpoint: Path, free: list[Path], plausible: list[Path], is_clear: bool, usual: list[Path]
-) -> tuple[Path | None, list[Notice]]:
-    if len(plausible) > 1:
-        raise SetupError(
-            f"Any of {_names(plausible)} could hold the statistics of {checkpoint}; "
-            f"{NAME_STATISTICS}."
-        )
-    if plausible and is_clear:
-        return plausible[0], []
-    if chosen := plausible or usual:
-        return chosen[0], [STATISTICS_GUESSED(policy=checkpoint.name, file=chosen[0].name)]
-    if not free:
-        return None, []
-    files, reason = [file.name for file in free[:10]], "they do not match its last observation"
-    return None, [STATISTICS_UNUSED(policy=checkpoint.name, files=files, reason=reason)]
-
-
-def missing(subject: str, step: LastStep, spaces: Spaces) -> list[Notice]:
-    """Refuses, or returns the notices for, a model that is about to run without statistics."""
-    normalised = step.normalised(spaces)
+    The model is refused if it was certainly trained with them, and gets a notice if it probably
+    was.
+    """
+    normalised = last.were_normalised(spaces)
     if normalised == "yes":
         raise SetupError(
             f"{subject} was trained under VecNormalize, and is missing its normalisation "
@@ -139,15 +90,18 @@ def missing(subject: str, step: LastStep, spaces: Spaces) -> list[Notice]:
     return [STATISTICS_MISSING(policy=subject)] if normalised == "probably" else []
 
 
-def unused_beside(
-    export: Path, sizes: Collection[int | None], holds: Callable[[Array], bool]
+def check_unused_statistics(
+    export: Path, sizes: Collection[int | None], is_built_in: Callable[[Array], bool]
 ) -> list[Notice]:
-    """Returns a notice about statistics that fit an input of an export, which `holds` none."""
+    """Returns a notice if statistics beside an exported network fit one of its input `sizes`.
+
+    Statistics are passed over if `is_built_in` finds their mean inside the network.
+    """
     unused = [
         file.name
-        for file, statistics in statistics_among(export.parent.glob("*.pkl")).items()
+        for file, statistics in _read_statistics_files(export.parent.glob("*.pkl")).items()
         for mean in list(statistics.means.values())[:1]
-        if mean.ndim and mean.shape[-1] in sizes and not holds(mean)
+        if mean.ndim and mean.shape[-1] in sizes and not is_built_in(mean)
     ]
     reason = "an exported network is given only those that are named"
     return (
@@ -155,8 +109,9 @@ def unused_beside(
     )
 
 
-def statistics_among(files: Iterable[Path]) -> dict[Path, Statistics]:
-    found = {}
+def _read_statistics_files(files: Iterable[Path]) -> dict[Path, NormalisationStatistics]:
+    """Reads those of `files` that are pickled VecNormalize objects, and skips all others."""
+    statistics = {}
     for file in sorted(files):
         with suppress(OSError, SetupError):
             if file.is_file() and file.stat().st_size <= limits.MODEL_BYTES:
@@ -164,49 +119,132 @@ def statistics_among(files: Iterable[Path]) -> dict[Path, Statistics]:
                     start = opened.read(512)
                 # A pickled vector environment, whatever its class; replay buffers stay unread.
                 if start.startswith(b"\x80") and re.search(b"VecNormalize|num_envs", start):
-                    found[file] = Statistics.read(file)
-    return found
+                    statistics[file] = NormalisationStatistics.read(file)
+    return statistics
 
 
-def _fitting(files: Iterable[Path], spaces: Spaces) -> dict[Path, Statistics]:
-    """The statistics of the network's observations or of one frame of them, without copies."""
+def _companion_file(checkpoint: Path) -> Path | None:
+    """Returns the statistics file that a repair or CheckpointCallback saved with a checkpoint."""
+    numbered = re.sub(r"_(\d+_steps)\.zip$", r"_vecnormalize_\1.pkl", checkpoint.name)
+    files = (statistics_path(checkpoint), checkpoint.with_name(numbered))
+    return next((file for file in files if file != checkpoint and file.is_file()), None)
+
+
+def _search_nearby(
+    checkpoint: Path, last: LastObservations, spaces: Spaces
+) -> tuple[Path | None, list[Notice]]:
+    """Picks a checkpoint's statistics from the files in, below and above its folder."""
+    folder, normalised = checkpoint.parent, last.were_normalised(spaces)
+    is_alone = len(list_checkpoints(folder)) <= 1
+    usual = [folder / name for name in _USUAL_NAMES if is_alone and (folder / name).is_file()]
+    if normalised == "no":
+        unused = [
+            file.name
+            for file, statistics in _read_statistics_files(usual).items()
+            if statistics.means
+        ]
+        reason = "it saw raw observations when it was last trained"
+        notices = [STATISTICS_UNUSED(policy=checkpoint.name, files=unused, reason=reason)]
+        return None, notices if unused else []
+    beside = _read_fitting_statistics(folder.glob("*"), spaces)
+    further = _read_fitting_statistics(
+        [*folder.glob("*/*.pkl"), *folder.absolute().parent.glob("*.pkl")], spaces
+    )
+    near = beside | further
+    if exact := [file for file, statistics in near.items() if last.was_saved_with(statistics)]:
+        return exact[0], []
+
+    owners = _find_owners(near, checkpoint)
+    same_run = [file for file in near if any(map(last.is_same_run, owners[file]))]
+    unclaimed = [file for file in beside if file in same_run or not owners[file]]
+    plausible = [file for file in unclaimed if not last.contradicts(near[file])]
+    paired = [file for file in plausible if _is_named_for(file, checkpoint)]
+    # Saved by a callback, the statistics are one step of each environment ahead of the model.
+    slack = 2 * max(map(len, last.seen.values()), default=0)
+    same_step = [file for file in plausible if abs(near[file].count - last.steps) <= slack]
+    for files in (paired, same_step if last.steps else []):
+        if len(files) == 1:
+            return files[0], []
+    if same_run:
+        return min(same_run, key=lambda file: abs(near[file].count - last.steps)), []
+    if usual and (usual[0] in plausible or usual[0] not in beside):
+        # Also one that is unreadable or of another shape, which is then reported as such.
+        return usual[0], []
+    return _choose_by_elimination(
+        checkpoint, unclaimed, plausible, is_alone and normalised != "unknown", usual
+    )
+
+
+def _choose_by_elimination(
+    checkpoint: Path,
+    unclaimed: list[Path],
+    plausible: list[Path],
+    is_clear: bool,
+    usual: list[Path],
+) -> tuple[Path | None, list[Notice]]:
+    """Picks the only plausible statistics file, with a notice unless the case `is_clear`.
+
+    `unclaimed` files belong to no other checkpoint, and `usual` ones have a conventional name.
+    """
+    if len(plausible) > 1:
+        names = ", ".join(file.name for file in plausible[:10])
+        raise SetupError(
+            f"Any of {names} could hold the statistics of {checkpoint}; {NAME_STATISTICS}."
+        )
+    if plausible and is_clear:
+        return plausible[0], []
+    if chosen := plausible or usual:
+        return chosen[0], [STATISTICS_GUESSED(policy=checkpoint.name, file=chosen[0].name)]
+    if not unclaimed:
+        return None, []
+    files, reason = [file.name for file in unclaimed[:10]], "they do not match its last observation"
+    return None, [STATISTICS_UNUSED(policy=checkpoint.name, files=files, reason=reason)]
+
+
+def _read_fitting_statistics(
+    files: Iterable[Path], spaces: Spaces
+) -> dict[Path, NormalisationStatistics]:
+    """Reads the statistics among `files` whose shapes fit the observations or one frame of them.
+
+    Of identical files only the first is kept.
+    """
     shapes = {spec.name: spec.shape for spec in spaces.observations}
-    distinct: dict[bytes, tuple[Path, Statistics]] = {}
-    for file, statistics in statistics_among(files).items():
+    distinct: dict[bytes, tuple[Path, NormalisationStatistics]] = {}
+    for file, statistics in _read_statistics_files(files).items():
         means = statistics.means.items()
-        if all(key in shapes and stacked_frames(mean.shape, shapes[key]) for key, mean in means):
+        if all(
+            key in shapes and count_stacked_frames(mean.shape, shapes[key]) for key, mean in means
+        ):
             distinct.setdefault(file.read_bytes(), (file, statistics))
     return dict(distinct.values())
 
 
-def _owners(near: dict[Path, Statistics], checkpoint: Path) -> dict[Path, list[LastStep]]:
-    """For each file, the other checkpoints that it was saved with."""
+def _find_owners(
+    near: dict[Path, NormalisationStatistics], checkpoint: Path
+) -> dict[Path, list[LastObservations]]:
+    """Returns, for each statistics file, the other checkpoints that it was saved with."""
     folders = {file.parent for file in near} | ({checkpoint.parent} if near else set())
     others = {
-        file: LastStep.read(file)
+        file: LastObservations.read(file)
         for folder in folders
         for file in list_checkpoints(folder)
         if file != checkpoint
     }
     return {
         file: [
-            step
-            for other, step in others.items()
-            if step.was_saved_with(statistics) or _named_after(other) == file
+            last
+            for other, last in others.items()
+            if last.was_saved_with(statistics) or _companion_file(other) == file
         ]
         for file, statistics in near.items()
     }
 
 
 def _is_named_for(file: Path, checkpoint: Path) -> bool:
-    """Such as best_model_vecnorm.pkl, or vecnormalize_best.pkl, for best_model.zip."""
+    """Whether a file is named after a checkpoint, as vecnorm_best.pkl is after best_model.zip."""
     general = r"vec_?norm(ali[sz]e)?|norm(ali[sz]ation)?|stat(istic)?s|model|env"
-    own, other = (
+    file_words, checkpoint_words = (
         set(re.findall(r"[a-z]+|\d+", re.sub(general, " ", path.stem.lower())))
         for path in (file, checkpoint)
     )
-    return bool(own) and own == other
-
-
-def _names(files: list[Path]) -> str:
-    return ", ".join(file.name for file in files[:10])
+    return bool(file_words) and file_words == checkpoint_words

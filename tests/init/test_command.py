@@ -18,8 +18,8 @@ JOINTS = [
 ]
 
 
-def test_legged_gym_s_file_in_a_clone(cli, robots):
-    source, clone = robots / "unitree_g1", Path("clone")
+def test_legged_gym_s_file_in_a_clone(cli, third_party):
+    source, clone = third_party.parent / "robots/unitree_g1", Path("clone")
     shutil.copytree(source, clone / "resources/robots/g1_description")
     for file, place in (
         ("g1.yaml", "deploy/configs/g1.yaml"),
@@ -68,8 +68,8 @@ observations:
     )
 
 
-def test_a_file_for_another_robot_is_refused(cli, robots):
-    file = robots / "unitree_mjlab" / "deploy.yaml"
+def test_a_file_for_another_robot_is_refused(cli, third_party):
+    file = third_party.parent / "robots/unitree_mjlab" / "deploy.yaml"
     assert "give it with --scene" in cli("init", file, status=2).stderr
     said = cli("init", file, "--scene", quadruped.SCENE, "--agent=quadruped-ppo", status=2).stderr
     assert "up to number 29" in said
