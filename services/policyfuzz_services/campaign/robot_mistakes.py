@@ -35,28 +35,29 @@ _MAX_TERMS_MOVED = 10
 
 @dataclass(frozen=True)
 class Fix:
+    """A change to a robot's settings that would mend one usual mistake, and its description."""
+
     advice: str
     robot: RobotSpec
     convincing: float = 0.65
-    """The share of a walking robot's error below which it is worth a mention."""
+    """The fix is mentioned for a robot that walks if it cuts the score below this share."""
 
 
 def candidate_fixes(robot: RobotSpec, info: RobotInfo, only_amounts: bool = False) -> list[Fix]:
-    """Each differs from `robot`, and from those before it."""
-    seen, found = {robot.model_dump_json()}, []
-    kinds = (
-        _scale_fixes,
-        _decimation_fixes,
-        *(() if only_amounts else (_joint_order_fixes, _term_order_fixes, _convention_fixes)),
-    )
+    """Returns the distinct fixes to try on a robot; with `only_amounts`, only scales and rates."""
+    seen, fixes = {robot.model_dump_json()}, []
+    kinds = [_scale_fixes, _decimation_fixes]
+    if not only_amounts:
+        kinds += [_joint_order_fixes, _term_order_fixes, _convention_fixes]
     for fix in itertools.chain.from_iterable(kind(robot, info) for kind in kinds):
         if (key := fix.robot.model_dump_json()) not in seen:
             seen.add(key)
-            found.append(fix)
-    return found
+            fixes.append(fix)
+    return fixes
 
 
 def _joint_order_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
+    """Yields fixes that put the joints, the per-joint settings or both in another usual order."""
     names, depths = info.joints, np.array(info.depths)
     by_leg = np.argsort(info.joint_ids)
     bases = {"by leg": by_leg, "of the scene's actuators": np.argsort(info.actuator_ids)}
@@ -83,36 +84,36 @@ def _joint_order_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
         yield Fix(
             f"{advice}, and {', '.join(lists)} in that order", robot.replace(joints=joints, **moved)
         )
-        yield Fix(
-            f"{', '.join(lists)} read in the joint order {text}",
-            robot.replace(
-                **{
-                    key: [values[index] for index in np.argsort(order)]
-                    for key, values in lists.items()
-                }
-            ),
-        )
+        inverse = np.argsort(order)
+        moved_back = {key: [values[index] for index in inverse] for key, values in lists.items()}
+        yield Fix(f"{', '.join(lists)} read in the joint order {text}", robot.replace(**moved_back))
 
 
 def _scale_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
+    """Yields fixes that give observation terms or the action another usual scale."""
     terms = robot.observation
     for index, (term, size) in enumerate(zip(terms, info.term_sizes, strict=True)):
-        for scale in (each for each in _USUAL_SCALES.get(term.term, ()) if len(each) in (1, size)):
+        for scale in (
+            usual for usual in _USUAL_SCALES.get(term.term, ()) if len(usual) in (1, size)
+        ):
             changed = _replace_term(robot, index, term.replace(scale=list(map(float, scale))))
             yield Fix(f"the scale {_format_scale(scale)} on the term {term.label}", changed)
-    for place, text in ((0, "legged_gym's usual scales on all terms"), (1, "no scale on any term")):
-        own = [t.replace(scale=_usual_scale(t, place)) for t in terms]
-        yield Fix(text, robot.replace(observation=own))
+    scaled = [term.replace(scale=_legged_gym_scale(term)) for term in terms]
+    yield Fix("legged_gym's usual scales on all terms", robot.replace(observation=scaled))
+    unscaled = [term.replace(scale=[1.0]) for term in terms]
+    yield Fix("no scale on any term", robot.replace(observation=unscaled))
     for amount in _ACTION_SCALES:
         yield Fix(f"action_scale: {amount:g}", robot.replace(action_scale=[amount]))
 
 
-def _usual_scale(term: Term, place: int) -> list[float]:
+def _legged_gym_scale(term: Term) -> list[float]:
+    """Returns legged_gym's scale for a term, or the term's own scale if legged_gym has none."""
     scales = _USUAL_SCALES.get(term.term, [term.scale])
-    return [1.0] if place else list(map(float, scales[0]))
+    return list(map(float, scales[0]))
 
 
 def _decimation_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
+    """Yields fixes that run the policy at another usual control rate."""
     for decimation in (round(1 / (rate * info.timestep)) for rate in _RATES):
         if decimation and decimation != info.decimation:
             rate = 1 / (decimation * info.timestep)
@@ -123,6 +124,7 @@ def _decimation_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
 
 
 def _term_order_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
+    """Yields fixes that swap two observation terms, or move one to another place."""
     terms = robot.observation
     places = range(min(len(terms), _MAX_TERMS_MOVED))
     for first, second in itertools.combinations(places, 2):
@@ -138,6 +140,7 @@ def _term_order_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
 
 
 def _convention_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
+    """Yields fixes for the order of sine and cosine, the joints' zero, and the history's layout."""
     others = {"joint_positions": "joint_angles", "joint_angles": "joint_positions"}
     for index, term in enumerate(robot.observation):
         if term.term == "phase":
@@ -151,17 +154,21 @@ def _convention_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
     if max(robot.history, *lengths) > 1:
         other = "newest_first" if robot.history_order == "oldest_first" else "oldest_first"
         yield Fix(f"history_order: {other}", robot.replace(history_order=other))
-    if len(lengths) == 1 and (own := lengths.pop()) != robot.history:
+    if len(lengths) == 1 and (term_history := lengths.pop()) != robot.history:
         terms = [term.replace(history=robot.history) for term in robot.observation]
-        advice = f"the history on {'the whole observation' if own > 1 else 'each term'} instead"
-        yield Fix(advice, robot.replace(observation=terms, history=own))
+        advice = (
+            f"the history on {'the whole observation' if term_history > 1 else 'each term'} instead"
+        )
+        yield Fix(advice, robot.replace(observation=terms, history=term_history))
 
 
 def _replace_term(robot: RobotSpec, index: int, term: Term) -> RobotSpec:
+    """Returns the robot's settings with the observation term at `index` replaced."""
     terms = robot.observation
     return robot.replace(observation=[*terms[:index], term, *terms[index + 1 :]])
 
 
 def _format_scale(scale: Sequence[float]) -> str:
-    text = ", ".join(f"{each:g}" for each in scale)
+    """Formats a scale as a campaign file has it: one number, or a list."""
+    text = ", ".join(f"{factor:g}" for factor in scale)
     return f"[{text}]" if len(scale) > 1 else text

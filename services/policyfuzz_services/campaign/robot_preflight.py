@@ -1,7 +1,4 @@
-"""The part of the preflight that tells a wrong adapter from a weak policy.
-
-Walks an undisturbed robot on a few commands, and says how well that goes.
-"""
+"""The preflight's walking test, which tells a wrongly connected policy from a weak one."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -41,26 +38,145 @@ _FAULTS = {
 }
 _CLEARLY_GOOD = 0.9
 _RATE_IN_SCORE, _SHARE_IN_SCORE = 0.02, 0.1
+_FINDING_NAME = "walking"
+_ALSO_NAMED, _NEARLY_AS_GOOD = 2, 1.3
+# The factor by which a change must lower the largest share of a limit.
+_CLEAR_GAIN = 1.5
+_UNEVEN = (
+    " The scene's ground is more than a plane, and may be the cause instead; check the adapter on "
+    "a flat scene first."
+)
 
 
 @dataclass(frozen=True)
 class Gait:
+    """How well an undisturbed robot walks on a few commands."""
+
     problem: str
-    """Empty if the robot meets its default requirements."""
-    worst: float = math.inf
+    """What the robot does wrong; empty if it meets its default requirements."""
+    worst_share: float = math.inf
     """The largest share of a limit on tracking, shaking or hopping; infinite after a fall."""
     score: float = math.inf
-    """Ranks good gaits; lower is better."""
+    """The tracking error plus penalties, which ranks good gaits; lower is better."""
     speeds: str = ""
+    """A clause that gives the speeds reached, for messages."""
     is_error: bool = False
 
     @property
     def stays_up(self) -> bool:
-        return math.isfinite(self.worst)
+        """Whether the robot could be simulated and did not fall."""
+        return math.isfinite(self.worst_share)
 
     @property
     def is_clearly_good(self) -> bool:
-        return not self.problem and self.worst < _CLEARLY_GOOD
+        """Whether the robot meets its requirements with room to spare."""
+        return not self.problem and self.worst_share < _CLEARLY_GOOD
+
+
+def describe_term_sizes(manifest: Manifest) -> str:
+    """Returns a sentence with the sizes of a robot's observation terms; empty for no robot."""
+    info, robot = manifest.environment, quadruped.robot_settings(manifest.spec.env)
+    if not info.robot:
+        return ""
+    sizes = [
+        f"{term.label} {size} x {term.history}" if term.history > 1 else f"{term.label} {size}"
+        for term, size in zip(robot.observation, info.robot.term_sizes, strict=True)
+    ]
+    history = f", all x {robot.history}" if robot.history > 1 else ""
+    return (
+        f" The terms give {info.spaces.observations[0].size} values ({', '.join(sizes)}{history}), "
+        f"and there are {len(info.robot.joints)} joints."
+    )
+
+
+class WalkingTest:
+    """Walks the undisturbed robot as it is set up, and then with each usual mistake mended.
+
+    The adapter is blamed only if a change makes the robot clearly good. A robot that falls is
+    refused. One that stays up is tested as it is, so that a bad policy gets its verdict.
+    """
+
+    def __init__(self, manifest: Manifest, runner: Runner) -> None:
+        assert manifest.environment.robot
+        self._spec, self._runner = manifest.spec, runner
+        self._robot, self._info = (
+            quadruped.robot_settings(self._spec.env),
+            manifest.environment.robot,
+        )
+        self._commands = _commands_to_try(self._robot)
+
+    def finding(self) -> Finding:
+        """Runs the walking test, and returns its finding with the likeliest fix, if any."""
+        baseline = _measure_gait(self._spec, self._runner, self._robot, self._commands)
+        if baseline.is_error:
+            return Finding(
+                name=_FINDING_NAME,
+                passed=False,
+                detail=f"Undisturbed, the robot {baseline.problem}.",
+            )
+        tried = candidate_fixes(self._robot, self._info, only_amounts=not baseline.problem)
+        with ThreadPoolExecutor(self._runner.size) as threads:
+            gaits = zip(threads.map(self._gait_with_fix, tried), tried, strict=True)
+            ranked = sorted(gaits, key=lambda pair: pair[0].score)
+        if not baseline.problem:
+            return self._judge_good_gait(baseline, ranked)
+        good = [
+            p
+            for p in ranked
+            if p[0].is_clearly_good and _CLEAR_GAIN * p[0].worst_share < baseline.worst_share
+        ]
+        ground = "" if self._info.is_flat else _UNEVEN
+        if good and not (baseline.stays_up and self._has_dead_zone()):
+            (best, fix), *other_good = good
+            near = [f.advice for gait, f in other_good if gait.score < _NEARLY_AS_GOOD * best.score]
+            also = (
+                f" It does nearly as well with {'; or '.join(near[:_ALSO_NAMED])}." if near else ""
+            )
+            notice = ADAPTER_SUSPECT(
+                problem=baseline.problem, change=fix.advice, more=also + ground
+            )
+        else:
+            notice = WALKS_BADLY(problem=baseline.problem, tried=len(tried), more=ground)
+        return Finding.of(_FINDING_NAME, notice).replace(
+            passed=baseline.stays_up, caution=baseline.stays_up
+        )
+
+    def _has_dead_zone(self) -> bool:
+        """Whether the robot walks well at a moderate speed, though not on its slow commands.
+
+        A wrong scale may then seem to help, by lifting a slow command out of the dead zone.
+        """
+        faster = _at_walking_pace(self._commands)
+        return (
+            bool(faster)
+            and _measure_gait(self._spec, self._runner, self._robot, faster).is_clearly_good
+        )
+
+    def _judge_good_gait(self, baseline: Gait, ranked: list[tuple[Gait, Fix]]) -> Finding:
+        """Returns the finding for a robot that walks well, naming any fix that clearly helps."""
+        description = f"stays up for {_WALK_SECONDS:g} s{baseline.speeds}"
+        # Some policies walk on with a wrong scale or rate, only worse.
+        for gait, fix in ranked:
+            if gait.is_clearly_good and gait.score < fix.convincing * baseline.score:
+                return Finding.of(
+                    _FINDING_NAME, ADAPTER_IMPROVABLE(gait=description, change=fix.advice)
+                )
+        return Finding(
+            name=_FINDING_NAME, passed=True, detail=f"Undisturbed, the robot {description}."
+        )
+
+    def _gait_with_fix(self, fix: Fix) -> Gait:
+        """Returns the robot's gait under the changed settings of one fix."""
+        # A slower rate gets as many steps, or it would seem to cure a policy that tires.
+        seconds = _WALK_SECONDS * max(1, (fix.robot.decimation or 0) / self._info.decimation)
+        try:
+            # Most fall at once, on any command.
+            first = _measure_gait(self._spec, self._runner, fix.robot, self._commands[:1], seconds)
+            if not first.is_clearly_good or len(self._commands) == 1:
+                return first
+            return _measure_gait(self._spec, self._runner, fix.robot, self._commands, seconds)
+        except SetupError as error:
+            return Gait(str(error), is_error=True)
 
 
 def _commands_to_try(robot: RobotSpec) -> list[list[float]]:
@@ -71,12 +187,15 @@ def _commands_to_try(robot: RobotSpec) -> list[list[float]]:
     """
 
     def nearest(name: str, wanted: float) -> float:
-        each = robot.command.get(name, 0.0)
-        if not isinstance(each, Varying):
-            return each
-        if each.choices:
-            return min(map(float, map(str, each.choices)), key=lambda choice: abs(choice - wanted))
-        return float(np.clip(wanted, *each.bounds))
+        """Returns the declared value of a command that is nearest to `wanted`."""
+        declared = robot.command.get(name, 0.0)
+        if not isinstance(declared, Varying):
+            return declared
+        if declared.choices:
+            return min(
+                map(float, map(str, declared.choices)), key=lambda choice: abs(choice - wanted)
+            )
+        return float(np.clip(wanted, *declared.bounds))
 
     amounts = [max(nearest(n, w), nearest(n, -w), key=abs) for n, w in _MODERATE_COMMANDS.items()]
     straight = [amounts[0], *(nearest(name, 0) for name in COMMANDS[1:])]
@@ -89,10 +208,10 @@ def _commands_to_try(robot: RobotSpec) -> list[list[float]]:
 
 
 def _at_walking_pace(commands: list[list[float]]) -> list[list[float]]:
-    """Returns the commands with a moderate forward speed, or none if they have one already."""
+    """Returns the commands with a moderate forward speed, or [] if one is that fast already."""
     if any(abs(forward) >= _DEAD_ZONE for forward, *_ in commands):
         return []
-    return [[_MODERATE_COMMANDS["forward"], *rest] for _, *rest in commands]
+    return [[_MODERATE_COMMANDS["forward"], *other_axes] for _, *other_axes in commands]
 
 
 def _measure_gait(
@@ -102,7 +221,7 @@ def _measure_gait(
     commands: list[list[float]],
     seconds: float = _WALK_SECONDS,
 ) -> Gait:
-    """Returns the gait with `robot` in place of the spec's settings."""
+    """Walks the undisturbed robot once on each command, with the settings `robot`, and rates it."""
     choices = {n: Varying(choices=[c[i] for c in commands]) for i, n in enumerate(COMMANDS)}
     env = spec.env.replace(
         robot=robot.replace(command=choices),
@@ -134,14 +253,20 @@ def _measure_gait(
 
 
 def _judged_requirements(spec: ResolvedSpec, robot: RobotSpec) -> list[str]:
-    """Leaves out what the spec allows, such as hopping, and what a robot is not commanded."""
+    """Returns the names of the default requirements by which the walking test judges a gait.
+
+    It leaves out what the spec allows, such as hopping, and what needs commands if there are none.
+    """
     is_steered = bool(robot.command) or any(term.term == "command" for term in robot.observation)
     names = list(_FAULTS) if is_steered else ["no_shaking", _CONTACT]
     return [n for n in names if n == _TRACKING or n not in (spec.env.requirements or {})]
 
 
 def _assess_gait(commands: Array, means: Array, margins: dict[str, float]) -> Gait:
-    """`means` has a row of `_SIGNALS_READ` for each command."""
+    """Returns the `Gait` that the mean signals and the requirements' margins describe.
+
+    `means` has a row of `_SIGNALS_READ` for each command.
+    """
     speeds, rate, tilt = means[:, : len(COMMANDS)], means[:, 3].max(), means[:, 4].mean()
     errors, reached = np.abs(speeds - commands), []
     for axis, name in enumerate(COMMANDS):
@@ -151,110 +276,14 @@ def _assess_gait(commands: Array, means: Array, margins: dict[str, float]) -> Ga
             row = np.argmax(is_asked)
         if is_asked[row] or errors[row, axis] >= _MIN_COMMAND:
             reached.append(f"{speeds[row, axis]:.2f} of {commands[row, axis]:g} {_UNITS[name]}")
-    said = f" (on average it makes {', '.join(reached)})" if reached else ""
+    speeds_text = f" (on average it makes {', '.join(reached)})" if reached else ""
     problems = [
-        _FAULTS[name] + (said if name == _TRACKING else "")
+        _FAULTS[name] + (speeds_text if name == _TRACKING else "")
         for name, margin in margins.items()
         if margin < 0
     ]
     # The margin of contact is no share of a limit, and says something only if it is negative.
     shares = [1 - margin for name, margin in margins.items() if name != _CONTACT or margin < 0]
-    worst = max(shares, default=0.0)
-    score = errors.sum(axis=1).mean() + tilt + _RATE_IN_SCORE * rate + _SHARE_IN_SCORE * worst
-    return Gait(" and ".join(problems), worst, float(score), said)
-
-
-_FINDING_NAME = "walking"
-_ALSO_NAMED, _NEARLY_AS_GOOD = 2, 1.3
-# The factor by which a change must lower the largest share of a limit.
-_CLEAR_GAIN = 1.5
-_UNEVEN = (
-    " The scene's ground is more than a plane, and may be the cause instead; check the adapter on "
-    "a flat scene first."
-)
-
-
-def describe_term_sizes(manifest: Manifest) -> str:
-    """Words the observation term by term; empty unless it is a robot's."""
-    info, robot = manifest.environment, quadruped.robot_settings(manifest.spec.env)
-    if not info.robot:
-        return ""
-    each = [
-        f"{term.label} {size}{f' x {term.history}' * (term.history > 1)}"
-        for term, size in zip(robot.observation, info.robot.term_sizes, strict=True)
-    ]
-    history = f", all x {robot.history}" * (robot.history > 1)
-    return (
-        f" The terms give {info.spaces.observations[0].size} values ({', '.join(each)}{history}), "
-        f"and there are {len(info.robot.joints)} joints."
-    )
-
-
-class WalkingTest:
-    """Walks the undisturbed robot as it is set up, and then with each usual mistake mended.
-
-    The adapter is blamed only if a change makes the robot clearly good. A robot that falls is
-    refused. One that stays up is tested as it is, so that a bad policy gets its verdict.
-    """
-
-    def __init__(self, manifest: Manifest, runner: Runner) -> None:
-        assert manifest.environment.robot
-        self._spec, self._runner = manifest.spec, runner
-        self._robot, self._info = (
-            quadruped.robot_settings(self._spec.env),
-            manifest.environment.robot,
-        )
-        self._commands = _commands_to_try(self._robot)
-
-    def finding(self) -> Finding:
-        own = _measure_gait(self._spec, self._runner, self._robot, self._commands)
-        if own.is_error:
-            return Finding(
-                name=_FINDING_NAME, passed=False, detail=f"Undisturbed, the robot {own.problem}."
-            )
-        tried = candidate_fixes(self._robot, self._info, only_amounts=not own.problem)
-        with ThreadPoolExecutor(self._runner.size) as threads:
-            gaits = zip(threads.map(self._gait_with, tried), tried, strict=True)
-            ranked = sorted(gaits, key=lambda pair: pair[0].score)
-        if not own.problem:
-            return self._of_good_gait(own, ranked)
-        good = [p for p in ranked if p[0].is_clearly_good and _CLEAR_GAIN * p[0].worst < own.worst]
-        ground = "" if self._info.is_flat else _UNEVEN
-        if good and not (own.stays_up and self._has_dead_zone()):
-            (best, fix), *rest = good
-            near = [f.advice for gait, f in rest if gait.score < _NEARLY_AS_GOOD * best.score]
-            also = (
-                f" It does nearly as well with {'; or '.join(near[:_ALSO_NAMED])}." if near else ""
-            )
-            notice = ADAPTER_SUSPECT(problem=own.problem, change=fix.advice, more=also + ground)
-        else:
-            notice = WALKS_BADLY(problem=own.problem, tried=len(tried), more=ground)
-        return Finding.of(_FINDING_NAME, notice).replace(passed=own.stays_up, caution=own.stays_up)
-
-    def _has_dead_zone(self) -> bool:
-        """Whether the robot is good once it walks. A wrong scale may then lift a slow command."""
-        faster = _at_walking_pace(self._commands)
-        return (
-            bool(faster)
-            and _measure_gait(self._spec, self._runner, self._robot, faster).is_clearly_good
-        )
-
-    def _of_good_gait(self, own: Gait, ranked: list[tuple[Gait, Fix]]) -> Finding:
-        said = f"stays up for {_WALK_SECONDS:g} s{own.speeds}"
-        # Some policies walk on with a wrong scale or rate, only worse.
-        for gait, fix in ranked:
-            if gait.is_clearly_good and gait.score < fix.convincing * own.score:
-                return Finding.of(_FINDING_NAME, ADAPTER_IMPROVABLE(gait=said, change=fix.advice))
-        return Finding(name=_FINDING_NAME, passed=True, detail=f"Undisturbed, the robot {said}.")
-
-    def _gait_with(self, fix: Fix) -> Gait:
-        # A slower rate gets as many steps, or it would seem to cure a policy that tires.
-        seconds = _WALK_SECONDS * max(1, (fix.robot.decimation or 0) / self._info.decimation)
-        try:
-            # Most fall at once, on any command.
-            first = _measure_gait(self._spec, self._runner, fix.robot, self._commands[:1], seconds)
-            if not first.is_clearly_good or len(self._commands) == 1:
-                return first
-            return _measure_gait(self._spec, self._runner, fix.robot, self._commands, seconds)
-        except SetupError as error:
-            return Gait(str(error), is_error=True)
+    worst_share = max(shares, default=0.0)
+    score = errors.sum(axis=1).mean() + tilt + _RATE_IN_SCORE * rate + _SHARE_IN_SCORE * worst_share
+    return Gait(" and ".join(problems), worst_share, float(score), speeds_text)

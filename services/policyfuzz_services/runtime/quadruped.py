@@ -46,7 +46,7 @@ DISTURBANCES: dict[str, Any] = {
 
 
 def robot_settings(env: EnvironmentSpec) -> RobotSpec:
-    """Returns those of any robot. For the quadruped, what a spec states replaces its own."""
+    """Returns the settings of a spec's robot, with the quadruped's defaults if it is that."""
     stated = env.robot or RobotSpec()
     return (
         RobotSpec.model_validate(ROBOT | stated.model_dump()) if env.name == QUADRUPED else stated

@@ -24,14 +24,15 @@ _COMMENT = re.compile(rb"<!--.*?-->", re.DOTALL)
 
 
 def pack_scene(path: Path, assets: Path | None = None, only_in: Path | None = None) -> bytes:
-    """The same files give the same bytes, wherever they lie.
+    """Returns an MJCF scene with all its includes and assets as the bytes of one file.
 
-    A mesh or texture that is not where the scene says is taken from `assets`, by its file name.
-    With `only_in`, a file outside that folder is refused.
+    The same files give the same bytes, wherever they lie. A mesh or texture that is not where the
+    scene says is taken from `assets`, by its file name. With `only_in`, a file outside that folder
+    is refused.
     """
     packer = _Packer(assets, only_in)
     try:
-        files = {MAIN_FILE: packer.model(path), **packer.files}
+        files = {MAIN_FILE: packer.pack_model(path), **packer.files}
     except RecursionError:
         raise SetupError(f"{path} includes itself, or is nested too deeply.") from None
     packed = safetensors.numpy.save({n: np.frombuffer(d, np.uint8) for n, d in files.items()})
@@ -40,12 +41,16 @@ def pack_scene(path: Path, assets: Path | None = None, only_in: Path | None = No
 
 
 def is_scene(data: bytes) -> bool:
+    """Whether uploaded bytes are a packed scene, and not a policy."""
     header = data[8 : 8 + min(int.from_bytes(data[:8], "little"), limits.MESSAGE_BYTES)]
     return f'"{MAIN_FILE}"'.encode() in header
 
 
 def unpack_scene(data: bytes, name: str = "The scene") -> dict[str, bytes]:
-    """Returns its files, and refuses one that could make MuJoCo read another or load a plug-in."""
+    """Returns the files of a packed scene by name.
+
+    It refuses a scene that could make MuJoCo read another file or load a plug-in.
+    """
     if len(data) > limits.SCENE_BYTES + limits.MIB:
         raise size_limit_error(f"{name} is", len(data), limits.SCENE_BYTES)
     try:
@@ -64,6 +69,7 @@ def unpack_scene(data: bytes, name: str = "The scene") -> dict[str, bytes]:
 
 
 def _refuse_outside_references(element: Element, files: dict[str, bytes], name: str) -> None:
+    """Raises `SetupError` if an XML element names a plug-in, or a file that is not in `files`."""
     if element.tag == "plugin" or "plugin" in element.attrib:
         raise SetupError(f"{name} uses a MuJoCo plug-in, which policyfuzz does not load.")
     named = [element.attrib[key] for key in _file_attributes(element)]
@@ -78,10 +84,12 @@ def _refuse_outside_references(element: Element, files: dict[str, bytes], name: 
 
 
 def _file_attributes(element: Element) -> list[str]:
+    """Returns the element's attribute names that refer to a file, such as `fileup`."""
     return [key for key, value in element.attrib.items() if key.startswith("file") and value]
 
 
 def _parse_mjcf(data: bytes, name: str) -> Element:
+    """Parses MJCF as leniently as MuJoCo does, and raises `SetupError` for anything else."""
     try:
         text = _COMMENT.sub(lambda comment: b"\n" * comment[0].count(b"\n"), data)
         root = ElementTree.fromstring(text.lstrip())
@@ -98,6 +106,8 @@ def _parse_mjcf(data: bytes, name: str) -> Element:
 
 
 class _Packer:
+    """Collects a scene's files under neutral names, within the limits on size and location."""
+
     def __init__(self, assets: Path | None, only_in: Path | None) -> None:
         self._assets, self._only_in = assets, only_in
         self.files: dict[str, bytes] = {}
@@ -105,35 +115,39 @@ class _Packer:
         self._replaced: dict[Path, Path] = {}
         self._size = self._includes = 0
 
-    def model(self, path: Path) -> bytes:
-        root = self._xml(path)
-        origins = dict(self._inline(root, path.parent, path.parent))
+    def pack_model(self, path: Path) -> bytes:
+        """Returns the XML of a model with its includes inlined, and collects its assets."""
+        root = self._read_xml(path)
+        origins = dict(self._inline_includes(root, path.parent, path.parent))
         compiler: dict[str, str] = {}
         for element in root.iter("compiler"):
             compiler |= element.attrib
             element.attrib = {k: v for k, v in element.attrib.items() if k not in _FOLDERS}
         for element in root.iter():
-            own = {"texture": "texturedir", "model": ""}.get(element.tag, "meshdir")
-            folder = own and compiler.get(own, compiler.get("assetdir", "")).replace("\\", "/")
+            folder = ""
+            if element.tag != "model":
+                setting = "texturedir" if element.tag == "texture" else "meshdir"
+                folder = compiler.get(setting, compiler.get("assetdir", "")).replace("\\", "/")
             for key in _file_attributes(element):
                 file = PurePosixPath(element.attrib[key].replace("\\", "/"))
                 if element.tag in _NAMED_BY_FILE and key == "file" and not element.get("name"):
                     element.set("name", file.stem)
                 file = PurePosixPath(file.name) if compiler.get("strippath") == "true" else file
-                found = _find_file(file, path.parent / folder, origins[element])
-                if element.tag in _NAMED_BY_FILE and not found.is_file():
-                    found = self._by_name(found, element.tag)
-                element.set(key, self._add(found, element.tag == "model"))
+                source = _find_file(file, path.parent / folder, origins[element])
+                if element.tag in _NAMED_BY_FILE and not source.is_file():
+                    source = self._find_in_assets(source, element.tag)
+                element.set(key, self._add_file(source, element.tag == "model"))
         return bytes(ElementTree.tostring(root))
 
-    def _by_name(self, missing: Path, kind: str) -> Path:
-        if self._assets and (found := self._assets / missing.name).is_file():
-            if (first := self._replaced.setdefault(found, missing)) != missing:
+    def _find_in_assets(self, missing: Path, kind: str) -> Path:
+        """Returns the file in the assets folder that has a missing file's name, or raises."""
+        if self._assets and (substitute := self._assets / missing.name).is_file():
+            if (first := self._replaced.setdefault(substitute, missing)) != missing:
                 raise SetupError(
-                    f"The scene names both {first} and {missing}, and {found} cannot stand for "
-                    "both; rename one of them."
+                    f"The scene names both {first} and {missing}, and {substitute} cannot stand "
+                    "for both; rename one of them."
                 )
-            return found
+            return substitute
         advice = (
             f", nor is {missing.name} in {self._assets}"
             if self._assets
@@ -141,7 +155,9 @@ class _Packer:
         )
         raise SetupError(f"There is no {kind} file {missing}{advice}.")
 
-    def _inline(self, parent: Element, top: Path, folder: Path) -> Iterator[tuple[Element, Path]]:
+    def _inline_includes(
+        self, parent: Element, top: Path, folder: Path
+    ) -> Iterator[tuple[Element, Path]]:
         """Replaces the includes, and yields each element with the folder of its own file."""
         yield parent, folder
         children = []
@@ -150,27 +166,30 @@ class _Packer:
                 file = _find_file(
                     PurePosixPath(child.get("file", "").replace("\\", "/")), top, folder
                 )
-                yield from self._inline(included := self._xml(file), top, file.parent)
+                yield from self._inline_includes(included := self._read_xml(file), top, file.parent)
                 children += list(included)
             else:
-                yield from self._inline(child, top, folder)
+                yield from self._inline_includes(child, top, folder)
                 children.append(child)
         parent[:] = children
 
-    def _xml(self, path: Path) -> Element:
+    def _read_xml(self, path: Path) -> Element:
+        """Reads and parses one MJCF file, counting it against the limit on includes."""
         self._includes += 1
         if self._includes > _MAX_INCLUDES:
             raise SetupError(f"{path} includes itself, or over {_MAX_INCLUDES:,} files.")
         return _parse_mjcf(self._read(path), str(path))
 
-    def _add(self, path: Path, is_model: bool) -> str:
+    def _add_file(self, path: Path, is_model: bool) -> str:
+        """Adds an asset or an attached model to `files` once, and returns its packed name."""
         if path not in self._names:
-            data = self.model(path) if is_model else self._read(path)
+            data = self.pack_model(path) if is_model else self._read(path)
             self._names[path] = name = f"asset-{len(self.files)}{path.suffix.lower()}"
             self.files[name] = data
         return self._names[path]
 
     def _read(self, path: Path) -> bytes:
+        """Returns a file's bytes, or raises if it is forbidden, missing or too large."""
         if self._only_in and not path.resolve().is_relative_to(self._only_in.resolve()):
             raise SetupError(f"The scene names {path.name}, which is not among its files.")
         if not path.is_file():
@@ -190,7 +209,10 @@ class _Packer:
 
 
 def _find_file(file: PurePosixPath, *folders: Path) -> Path:
-    """As MuJoCo does, it looks beside the main file, and then beside the included one."""
+    """Returns the path of `file` in the first folder that has it, or else in the first folder.
+
+    As MuJoCo does, the packer looks beside the main file, and then beside the included one.
+    """
     places = [folder / file for folder in folders]
     # MuJoCo lets `..` cancel a folder that does not exist.
     shortened = [Path(os.path.normpath(place)) for place in places]

@@ -1,1 +1,1 @@
-"""Environments: batched reset and step, and whole rollouts."""
+"""The simulation service: it resets and steps batches of episodes, and runs whole rollouts."""

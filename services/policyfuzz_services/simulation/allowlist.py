@@ -31,13 +31,14 @@ from policyfuzz_services.simulation.physics.attributes import parse_path
 
 @dataclass(frozen=True, kw_only=True)
 class Allowlist:
-    """Shell-style patterns."""
+    """The environments and the text settings that a server accepts, as shell-style patterns."""
 
     environments: Sequence[str] = ("*",)
     text: Sequence[str] = ()
     """Arguments, options and attributes that may hold text; nested keys are joined by dots."""
 
     def check(self, env: EnvironmentSpec) -> None:
+        """Raises `SetupError` if the spec's environment or any of its text is not allowed."""
         if not _matches_any(env.name, self.environments):
             raise SetupError(
                 f"This server does not run {env.name!r:.80}; its operator allows "
@@ -59,48 +60,9 @@ class Allowlist:
                     )
 
 
-def _free_text_settings(disturbance: DisturbanceSpec) -> list[tuple[str, JsonValue]]:
-    """The other built-in kinds use text only to look up a body, a joint or a unit."""
-    parameters = disturbance.parameters
-    if disturbance.kind == "attribute" and isinstance(path := parameters.get("path"), str):
-        value = parameters.get("value")
-        return [
-            (
-                _normalise_public_path(path),
-                value.get("choices") if isinstance(value, dict) else value,
-            )
-        ]
-    if is_built_in_disturbance(disturbance.kind):
-        return []
-    kind = find_disturbance_kind(disturbance.kind)
-    free = [*kind.settings, *(key for key, each in kind.parameters.items() if each.takes_any)]
-    return [(f"{disturbance.kind}.{key}", parameters.get(key)) for key in free]
-
-
-def _normalise_public_path(path: str) -> str:
-    """Returns the path in one spelling, so that `a["b"]` is allowed just where `a.b` is."""
-    dotted = ".".join(step.text for step in parse_path(path))
-    if "._" in f".{dotted}":
-        raise SetupError(f"A server sets no private attribute: {path!r:.80}.")
-    return dotted
-
-
-def _matches_any(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def _keys_holding_text(place: str, value: JsonValue) -> Iterator[str]:
-    if isinstance(value, str):
-        yield place
-    elif isinstance(value, list):
-        for item in value:
-            yield from _keys_holding_text(place, item)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield from _keys_holding_text(f"{place}.{key}", item)
-
-
 class GuardedSimulation:
+    """A simulation service that checks every request against an allowlist before passing it on."""
+
     def __init__(self, simulation: Simulation, allowlist: Allowlist) -> None:
         self._simulation = simulation
         self._check = allowlist.check
@@ -130,3 +92,55 @@ class GuardedSimulation:
     ) -> Footage:
         self._check(env)
         return self._simulation.film(env, case, actions, shots)
+
+
+def _free_text_settings(disturbance: DisturbanceSpec) -> list[tuple[str, JsonValue]]:
+    """Returns the settings of a disturbance that could pass text to an environment, by key.
+
+    Apart from `attribute`, the built-in kinds use text only to look up a body, a joint or a unit.
+    """
+    parameters = disturbance.parameters
+    if disturbance.kind == "attribute" and isinstance(path := parameters.get("path"), str):
+        value = parameters.get("value")
+        return [
+            (
+                _normalise_public_path(path),
+                value.get("choices") if isinstance(value, dict) else value,
+            )
+        ]
+    if is_built_in_disturbance(disturbance.kind):
+        return []
+    kind = find_disturbance_kind(disturbance.kind)
+    keys = [
+        *kind.settings,
+        *(key for key, parameter in kind.parameters.items() if parameter.takes_any),
+    ]
+    return [(f"{disturbance.kind}.{key}", parameters.get(key)) for key in keys]
+
+
+def _normalise_public_path(path: str) -> str:
+    """Returns an attribute path in dotted form, and refuses one with a private name.
+
+    With one spelling, `a["b"]` is allowed exactly where `a.b` is.
+    """
+    dotted = ".".join(step.text for step in parse_path(path))
+    if "._" in f".{dotted}":
+        raise SetupError(f"A server sets no private attribute: {path!r:.80}.")
+    return dotted
+
+
+def _matches_any(name: str, patterns: Sequence[str]) -> bool:
+    """Whether the name matches one of the shell-style patterns."""
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _keys_holding_text(place: str, value: JsonValue) -> Iterator[str]:
+    """Yields the dotted key of every string within a JSON value."""
+    if isinstance(value, str):
+        yield place
+    elif isinstance(value, list):
+        for item in value:
+            yield from _keys_holding_text(place, item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _keys_holding_text(f"{place}.{key}", item)

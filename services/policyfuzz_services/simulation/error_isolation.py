@@ -1,4 +1,4 @@
-"""Finds the cases that cause a failure in a batch."""
+"""Finds the cases that cause an error in a batch, so that the other cases still get results."""
 
 import logging
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 def run_isolating_instability(
     attempt: Callable[[Rollout], Task[Results]], rollout: Rollout, info: EnvironmentInfo
 ) -> Task[Results]:
-    """Runs a rollout. Episodes that diverge end as `ERROR`, and the others run again."""
+    """Runs a rollout in which episodes that diverge end as `ERROR`, and the others run again."""
     try:
         return (yield from attempt(rollout))
     except UnstableError as error:
@@ -43,7 +43,7 @@ def run_isolating_errors(
     info: EnvironmentInfo,
     failed: bool = False,
 ) -> Task[Results]:
-    """Runs a rollout, and halves it on failure. A case that fails again, alone, ends as `ERROR`.
+    """Runs a rollout, and halves it after an error. A case that fails alone ends as `ERROR`.
 
     Args:
         failed: Whether these cases were part of an attempt that has already failed.
@@ -65,27 +65,30 @@ def run_isolating_errors(
 
 
 class RolloutWorker(Protocol):
-    """A worker whose process is replaced after each failure."""
+    """A worker that runs rollouts, and whose process is replaced after each error."""
 
     @property
-    def is_fresh(self) -> bool: ...
+    def is_fresh(self) -> bool:
+        """Whether the worker's process has run no episode yet."""
 
-    def run(self, rollout: Rollout, isolate: bool) -> Task[Results]: ...
+    def run(self, rollout: Rollout, isolate: bool) -> Task[Results]:
+        """Runs a rollout. With `isolate`, the worker itself finds the failing cases."""
 
 
 def run_in_fresh_workers(
     worker: RolloutWorker, rollout: Rollout, info: EnvironmentInfo
 ) -> Task[Results]:
-    """Runs a rollout. A case ends as `ERROR` if it fails again as the first of a new process.
+    """Runs a rollout, and retries the cases of a failed part in new worker processes.
 
-    What earlier episodes have leaked or damaged is thus never blamed on a sound case.
+    A case ends as `ERROR` only if it fails again as the first case of a new process. What earlier
+    episodes have leaked or damaged is thus never blamed on a sound case.
     """
-    waiting, done = [replace(rollout, stop_on_error=False)], []
+    waiting, finished = [replace(rollout, stop_on_error=False)], []
     failures = errors = 0
     while waiting:
         part, is_fresh = waiting.pop(), worker.is_fresh
         try:
-            done.append((yield from worker.run(part, isolate=errors >= _MAX_FRESH_ERRORS)))
+            finished.append((yield from worker.run(part, isolate=errors >= _MAX_FRESH_ERRORS)))
         except EpisodeError as error:
             recurs = failures and is_fresh and len(part.cases) == 1
             failures += 1
@@ -93,16 +96,17 @@ def run_in_fresh_workers(
                 # Not in halves, since each failure costs a process, and each hang a timeout.
                 waiting += reversed(_split(part, _MAX_PARTS))
                 continue
-            done.append(info.error_results([str(error)], rollout.needs))
+            finished.append(info.error_results([str(error)], rollout.needs))
             errors += 1
         if rollout.stop_on_error:
-            info.refuse_errors(part.cases, done[-1])
-    results = Results.concatenate(done)
-    if failures == 1 and not errors and len(done) > 1:
+            info.refuse_errors(part.cases, finished[-1])
+    results = Results.concatenate(finished)
+    if failures == 1 and not errors and len(finished) > 1:
         # They failed side by side, and never alone.
         return results.flagged(Flag.RAN_ALONE)
     return results
 
 
 def _split(rollout: Rollout, parts: int) -> list[Rollout]:
+    """Splits a rollout into at most `parts` rollouts of about equal size."""
     return rollout.in_parts(-(-len(rollout.cases) // parts))

@@ -1,7 +1,4 @@
-"""The simulation service, in the caller's process.
-
-Rollouts on a simulator that is a server of its own, and so needs no worker process.
-"""
+"""The simulation service, run in the caller's process."""
 
 import functools
 import weakref
@@ -58,7 +55,10 @@ _POLL_SECONDS = 0.1
 
 
 def run_one_at_a_time(run: Callable[[Rollout], Task[Results]], rollout: Rollout) -> Task[Results]:
-    """Runs the cases one by one, each once a simulator is free."""
+    """Runs a rollout on an external simulator case by case, each once a simulator is free.
+
+    Such a simulator is a server of its own, and so needs no worker process.
+    """
     parts: list[Results] = []
     while len(parts) < len(rollout.cases):
         single = replace(rollout, cases=rollout.cases[len(parts) : len(parts) + 1])
@@ -69,38 +69,27 @@ def run_one_at_a_time(run: Callable[[Rollout], Task[Results]], rollout: Rollout)
     return Results.concatenate(parts)
 
 
-def _run_with_heartbeats(task: Task[Results]) -> Task[Results]:
-    """Shows signs of life while the task is blocked, as in loading a town or an agent."""
-    context = copy_context()
-    # The thread ends first, since a generator cannot be closed while it runs.
-    with closing(task), ThreadPoolExecutor(1, thread_name_prefix="external") as thread:
-        answer = None
-        while True:
-            event: Any = thread.submit(context.run, task.send, answer)
-            while not wait([event], _POLL_SECONDS).done:
-                yield None
-            if isinstance(end := event.exception(), StopIteration):
-                results: Results = end.value
-                return results
-            answer = yield event.result()
-
-
 class LocalSimulation:
+    """The simulation service that makes environments and runs episodes in this process."""
+
     def __init__(self, agent: Agent, code: CodeAccess, fetch: Fetch | None = None) -> None:
         """`fetch` returns a stored scene by its hash."""
         self._agent = agent
         self._code = code
-        self._sharing = weakref.WeakSet[Environment]()
+        self._known_to_share = weakref.WeakSet[Environment]()
         self._roots: list[object] = []
         self._watched = UserCode(())
         self._external: dict[str, Environment] = {}
-        self._by_json = functools.lru_cache(maxsize=16)(
+        self._environment_by_json = functools.lru_cache(maxsize=16)(
             lambda text: make_environment(EnvironmentSpec.model_validate_json(text), code, fetch)
         )
 
     def environment(self, env: EnvironmentSpec) -> Environment:
+        """Returns the environment that a spec describes; recent ones are cached."""
         try:
-            environment = self._by_json(env.replace(one_at_a_time=False).model_dump_json())
+            environment = self._environment_by_json(
+                env.replace(one_at_a_time=False).model_dump_json()
+            )
         except UnstableError as error:
             raise SetupError(f"The environment cannot take a single step. {error}") from error
         if environment.info.external:
@@ -108,7 +97,7 @@ class LocalSimulation:
         return environment
 
     def load_environments(self) -> list[str]:
-        """Returns the names of the operator's own environments."""
+        """Loads the operator's --load-env environments, and returns their names."""
         from policyfuzz_services.simulation.environments.gymnasium import factory
 
         registrations.install()
@@ -133,9 +122,9 @@ class LocalSimulation:
         environment = self.environment(env)
         _check_cases(cases, environment.info)
         if len(cases) > (
-            most := 1 if env.one_at_a_time else _max_parallel_episodes(environment.info)
+            limit := 1 if env.one_at_a_time else _max_parallel_episodes(environment.info)
         ):
-            raise LimitError(f"At most {most} episodes of {env.name!r} can run side by side.")
+            raise LimitError(f"At most {limit} episodes of {env.name!r} can run side by side.")
         with as_episode_error():
             episodes = start_episodes(environment, cases)
             try:
@@ -145,7 +134,10 @@ class LocalSimulation:
                 raise
 
     def rollout(self, rollout: Rollout, isolate: bool = True) -> Task[Results]:
-        """Without `isolate` an `EpisodeError` is raised, for a caller that retries elsewhere."""
+        """Runs the episodes of a rollout, and returns their results.
+
+        Without `isolate` an `EpisodeError` is raised, for a caller that retries elsewhere.
+        """
         environment = self.environment(rollout.env)
         info = environment.info
         _check_cases(rollout.cases, info)
@@ -153,7 +145,8 @@ class LocalSimulation:
             raise SetupError(f"The action noise should be from 0 to 1, not {rollout.action_noise}.")
 
         def run(whole: Rollout) -> Task[Results]:
-            attempt = functools.partial(self._attempt, environment)
+            """Runs a rollout in parts that fit in memory, and joins their results."""
+            attempt = functools.partial(self._run_batch, environment)
             parts = []
             for part in whole.in_parts(_max_parallel_episodes(info)):
                 task = run_isolating_errors(attempt, part, info) if isolate else attempt(part)
@@ -174,6 +167,7 @@ class LocalSimulation:
         steps = shots.steps(len(actions), speed)
 
         def pictures() -> Generator[Array, None, None]:
+            """Yields the RGB pictures of the episode."""
             with as_episode_error():
                 seed = int(case.env_seeds[0])
                 if environment.code:
@@ -186,34 +180,41 @@ class LocalSimulation:
         return Footage(speed, pictures())
 
     def close(self) -> None:
+        """Closes the connections to external simulators."""
         while self._external:
             self._external.popitem()[1].close()
 
-    def _attempt(self, environment: Environment, rollout: Rollout) -> Task[Results]:
+    def _run_batch(self, environment: Environment, rollout: Rollout) -> Task[Results]:
         """Runs the episodes side by side, unless they turn out to share state."""
-        is_sharing = rollout.env.one_at_a_time or environment in self._sharing
+        is_sharing = rollout.env.one_at_a_time or environment in self._known_to_share
         if len(rollout.cases) == 1:
-            return (yield from self._episodes(environment, rollout))
-        if not is_sharing and (results := (yield from self._if_unshared(environment, rollout))):
-            return results
+            return (yield from self._run_episodes(environment, rollout))
+        if not is_sharing:
+            results = yield from self._run_unless_shared(environment, rollout)
+            if results:
+                return results
         parts = []
         for single in rollout.in_parts(1):
             # If nothing changes this time, the first episodes only filled a cache.
-            results = None if is_sharing else (yield from self._if_unshared(environment, single))
+            results = (
+                None if is_sharing else (yield from self._run_unless_shared(environment, single))
+            )
             if results is None:
                 is_sharing = True
-                results = yield from self._episodes(environment, single)
+                results = yield from self._run_episodes(environment, single)
             parts.append(results)
         if not is_sharing:
             return Results.concatenate(parts)
         if not rollout.env.one_at_a_time:
-            self._sharing.add(environment)
+            self._known_to_share.add(environment)
         return Results.concatenate(parts).flagged(Flag.RAN_ALONE)
 
-    def _if_unshared(self, environment: Environment, rollout: Rollout) -> Task[Results | None]:
-        """Returns None if the episodes have changed state that others could see."""
-        task = self._episodes(environment, rollout)
-        if not (code := self._user_code([*environment.code, *self._code.loaded.values()])):
+    def _run_unless_shared(
+        self, environment: Environment, rollout: Rollout
+    ) -> Task[Results | None]:
+        """Runs the episodes, and returns None if they changed state that others could see."""
+        task = self._run_episodes(environment, rollout)
+        if not (code := self._watcher_for([*environment.code, *self._code.loaded.values()])):
             return (yield from task)
         code.mark()
         with closing(task):
@@ -229,14 +230,20 @@ class LocalSimulation:
                     return None
                 answer, is_first = (yield event), False
 
-    def _user_code(self, roots: list[object]) -> UserCode:
-        """Returns the last one again if it can, since finding all that it reaches is slow."""
+    def _watcher_for(self, roots: list[object]) -> UserCode:
+        """Returns the watcher of the user's code under `roots`.
+
+        The last one is reused if the roots are the same, since finding all that they reach is slow.
+        """
         if list(map(id, roots)) != list(map(id, self._roots)):
             self._roots, self._watched = roots, UserCode(roots)
         return self._watched
 
-    def _episodes(self, environment: Environment, rollout: Rollout) -> Task[Results]:
+    def _run_episodes(self, environment: Environment, rollout: Rollout) -> Task[Results]:
+        """Runs the episodes side by side, and once more if the environment asks for a restart."""
+
         def attempt(part: Rollout) -> Task[Results]:
+            """Runs a part's episodes, and runs them once more after a `RestartError`."""
             with as_episode_error(), suppress(RestartError):
                 return (yield from run_episodes(environment, self._agent, part))
             with as_episode_error():
@@ -245,8 +252,34 @@ class LocalSimulation:
         return run_isolating_instability(attempt, rollout, environment.info)
 
 
+def check_batch_size(count: int, info: EnvironmentInfo) -> None:
+    """Raises `LimitError` unless `count` cases of this environment fit in one batch."""
+    limit = min(limits.BATCH_SIZE, limits.BATCH_BYTES // (8 * info.input_space.dim))
+    if not 0 < count <= limit:
+        raise LimitError(f"A batch holds from 1 to {limit} cases, not {count}.")
+
+
+def _run_with_heartbeats(task: Task[Results]) -> Task[Results]:
+    """Runs a task in a thread, and yields heartbeats while it is blocked, as in loading a town."""
+    context = copy_context()
+    # The thread ends first, since a generator cannot be closed while it runs.
+    with closing(task), ThreadPoolExecutor(1, thread_name_prefix="external") as thread:
+        answer = None
+        while True:
+            event: Any = thread.submit(context.run, task.send, answer)
+            while not wait([event], _POLL_SECONDS).done:
+                yield None
+            if isinstance(end := event.exception(), StopIteration):
+                results: Results = end.value
+                return results
+            answer = yield event.result()
+
+
 def _rehearse(environment: Environment, case: Cases, actions: Array) -> None:
-    """Meets any `RestartError` early, since pictures that have gone out cannot be taken back."""
+    """Replays an episode without drawing it, to meet any `RestartError` before filming starts.
+
+    Pictures that have been sent cannot be taken back.
+    """
     if actions.dtype.kind == "i" and not environment.info.external:
         with suppress(RestartError), closing(start_episodes(environment, case)) as episode:
             step = episode.first
@@ -256,31 +289,26 @@ def _rehearse(environment: Environment, case: Cases, actions: Array) -> None:
 
 
 def _max_parallel_episodes(info: EnvironmentInfo) -> int:
-    """The most episodes that may run side by side within the limits on memory and messages."""
+    """Returns how many episodes may run side by side within the limits on memory and messages."""
     by_step = limits.BATCH_BYTES // sum(spec.nbytes for spec in info.spaces.observations)
     by_trajectory = limits.ROLLOUT_BYTES // info.trajectory_bytes
     return max(1, min(info.parallel_episodes, by_step, by_trajectory))
 
 
-def check_batch_size(count: int, info: EnvironmentInfo) -> None:
-    most = min(limits.BATCH_SIZE, limits.BATCH_BYTES // (8 * info.input_space.dim))
-    if not 0 < count <= most:
-        raise LimitError(f"A batch holds from 1 to {most} cases, not {count}.")
-
-
 def _check_cases(cases: Cases, info: EnvironmentInfo) -> None:
+    """Raises if the cases have a wrong size, type or shape, or lie outside the input space."""
     check_batch_size(len(cases), info)
     count = len(cases)
-    due = {
+    expected = {
         "ids": ("int64", (count,)),
         "inputs": ("float64", (count, info.input_space.dim)),
         "env_seeds": ("int64", (count,)),
     }
     for name, column in cases.columns().items():
-        if (column.dtype.name, column.shape) != due[name]:
+        if (column.dtype.name, column.shape) != expected[name]:
             raise SetupError(
                 f"The tensor {name!r} is {column.dtype.name} {column.shape}, "
-                f"but {due[name][0]} {due[name][1]} was due."
+                f"but {expected[name][0]} {expected[name][1]} was due."
             )
     inside = info.input_space.contains(cases.inputs) & (cases.env_seeds >= 0)
     if not inside.all():
@@ -290,6 +318,7 @@ def _check_cases(cases: Cases, info: EnvironmentInfo) -> None:
 
 
 def _check_actions(actions: Array, spec: TensorSpec, count: int) -> Array:
+    """Returns the actions in the action space's type, and raises if they do not fit the space."""
     spec.check(actions, count)
     low, high = spec.bounds()
     whole = spec.kind == "box" or (actions % 1 == 0).all()
@@ -299,7 +328,10 @@ def _check_actions(actions: Array, spec: TensorSpec, count: int) -> Array:
 
 
 class _CheckedEpisodes(Episodes):
-    """Guards an environment against callers from outside; the episode loop needs no guard."""
+    """Episodes that check the rows and actions of each step, for callers from outside.
+
+    The episode loop needs no such checks.
+    """
 
     def __init__(self, episodes: Episodes, info: EnvironmentInfo) -> None:
         self._episodes = episodes

@@ -27,7 +27,7 @@ Fingerprint = dict[str, object]
 
 
 class UserCode:
-    """The user's classes and functions, and all of theirs that these can reach.
+    """Watches the state that the user's classes and functions can reach, to notice changes.
 
     State inside a native library is out of sight; the preflight tests for that by its effects.
     """
@@ -43,39 +43,47 @@ class UserCode:
         self._generators: Fingerprint = {}
 
     def __bool__(self) -> bool:
+        """Whether there is any user code to watch."""
         return bool(self._roots)
 
     def mark(self) -> None:
-        """Notes the shared state, for `has_changed`."""
+        """Records the current shared state, with which `has_changed` compares."""
         self._generators = _global_generator_states()
-        if not self._looks_the_same():
-            values = {id(value): value for _, value in self._reachable()}
-            self._views = [view for value in values.values() for view in self._views_of(value)]
+        if not self._seems_unchanged():
+            values = {id(value): value for _, value in self._reachable_values()}
+            self._views = [view for value in values.values() for view in self._make_views(value)]
             self._viewed = [view() for view in self._views]
             self._before = self._fingerprint()
 
     def has_changed(self, with_generators: bool = True) -> bool:
-        now = _global_generator_states() if with_generators else {}
-        if not self._looks_the_same():
-            now |= self._fingerprint()
-        before = self._before | self._generators if now else {}
-        if changed := [name for name in now if now[name] != before.get(name)]:
+        """Whether the shared state differs from what `mark` recorded.
+
+        With `with_generators`, the global random generators count as shared state.
+        """
+        current = _global_generator_states() if with_generators else {}
+        if not self._seems_unchanged():
+            current |= self._fingerprint()
+        before = self._before | self._generators if current else {}
+        if changed := [name for name in current if current[name] != before.get(name)]:
             _log.debug("Episodes changed what they share: %s.", ", ".join(changed[:5]))
         return bool(changed)
 
     def _fingerprint(self) -> Fingerprint:
-        """The shared data by name. It is the same until an episode changes that data."""
-        states = ((name, state_digest(value)) for name, value in self._reachable())
+        """Returns a digest of each reachable value, by name."""
+        states = ((name, state_digest(value)) for name, value in self._reachable_values())
         return {name: state for name, state in states if state is not None}
 
-    def _looks_the_same(self) -> bool:
-        """Much quicker than a fingerprint, since it looks only into the containers found before."""
+    def _seems_unchanged(self) -> bool:
+        """Whether the containers found at the last `mark` still hold the same values.
+
+        This is much quicker than a fingerprint, since it does not search for containers again.
+        """
         # Comparing values that have been replaced, such as arrays, can raise anything.
         with suppress(Exception):
             return [view() for view in self._views] == self._viewed
         return False
 
-    def _views_of(self, value: Any) -> Iterator[Callable[[], object]]:
+    def _make_views(self, value: Any) -> Iterator[Callable[[], object]]:
         """Yields functions whose results change if the value or its direct parts do."""
         if isinstance(value, _PLAIN):
             return
@@ -84,7 +92,7 @@ class UserCode:
         if isinstance(value, dict | list | deque):
             items = value.items() if isinstance(value, dict) else value
             yield lambda: list(itertools.islice(items, _MAX_ITEMS))
-        elif self._is_users(value) or any(True for _ in self._parts(value)):
+        elif self._is_user_code(value) or any(True for _ in self._parts(value)):
             if isinstance(value, functools.partial):
                 yield functools.partial(list, value.keywords.values())
             elif hasattr(value, "__dict__"):
@@ -93,15 +101,22 @@ class UserCode:
                 yield lambda: [part for _, part in _values_used_by(value)]
 
     def strings(self) -> set[str]:
-        """The strings and the names of keywords that stand in the code."""
-        values = (value for _, value in self._reachable())
-        held = (
+        """Returns the string constants and the keyword names that occur in the user's code."""
+        values = (value for _, value in self._reachable_values())
+        constants = (
             _constants_in_code(v.__code__) if isinstance(v, FunctionType) else [v] for v in values
         )
-        return {each for each in itertools.chain.from_iterable(held) if isinstance(each, str)}
+        return {
+            constant
+            for constant in itertools.chain.from_iterable(constants)
+            if isinstance(constant, str)
+        }
 
-    def _reachable(self) -> Iterator[tuple[str, Any]]:
-        """Breadth first, so that the limit cuts off only what lies far from the roots."""
+    def _reachable_values(self) -> Iterator[tuple[str, Any]]:
+        """Yields the name and the value of everything that the user's code can reach.
+
+        The search is breadth first, so that the limit cuts off only what lies far from the roots.
+        """
         waiting = deque((getattr(r, "__name__", f"root {i}"), r) for i, r in enumerate(self._roots))
         seen: dict[int, Any] = {}
         for _ in range(_MAX_VALUES):
@@ -114,6 +129,7 @@ class UserCode:
                 waiting.extend((f"{name}.{key}", part) for key, part in self._parts(value))
 
     def _parts(self, value: Any) -> Iterable[tuple[object, Any]]:
+        """Returns the keys and the parts of a value that the search for state follows."""
         if isinstance(value, dict):
             return list(itertools.islice(value.items(), _MAX_ITEMS))
         if isinstance(value, list | tuple | deque):
@@ -125,37 +141,62 @@ class UserCode:
         if isinstance(value, functools.partial):
             return [("function", value.func), *enumerate(value.args), *value.keywords.items()]
         if isinstance(value, FunctionType):
-            return _values_used_by(value) if self._is_users(value) else ()
+            return _values_used_by(value) if self._is_user_code(value) else ()
         if isinstance(value, ModuleType):
-            return _attributes(value) if self._is_users(value) else ()
+            return _attributes(value) if self._is_user_code(value) else ()
         if isinstance(value, type):
-            own = self._is_users(value)
-            return [*_attributes(value), *enumerate(value.__bases__)] if own else ()
+            is_user_class = self._is_user_code(value)
+            return [*_attributes(value), *enumerate(value.__bases__)] if is_user_class else ()
         # A space or an environment of Gymnasium's has a generator, which the user's code may share.
         if (
-            self._is_users(value)
+            self._is_user_code(value)
             or _package_name(value) == "gymnasium"
             or type(value) is SimpleNamespace
         ):
             return [*_attributes(value), ("class", type(value))]
         return ()
 
-    def _is_users(self, value: Any) -> bool:
+    def _is_user_code(self, value: Any) -> bool:
+        """Whether a value is defined in one of the user's packages, or in a local file."""
         package = _package_name(value)
         return package in self._packages or (package not in _TRUSTED and _is_local_package(package))
 
 
+def state_digest(value: Any) -> object:
+    """Returns a comparable summary of a value's own state, or None if its type has none.
+
+    A container is summarised by its length, since its parts are visited separately.
+    """
+    if isinstance(value, _PLAIN):
+        # As text, since NaN differs from itself.
+        return value if isinstance(value, str | bytes | int) else repr(value)
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        sample = value.flat[:: 1 + value.size // _MAX_ELEMENTS]
+        return xxhash.xxh3_64_intdigest(sample.tobytes())
+    if isinstance(value, np.random.RandomState):
+        return state_digest(value.get_state(legacy=False))
+    if isinstance(value, np.random.Generator):
+        return state_digest(value.bit_generator.state)
+    if type(value) is random.Random:
+        return hash(value.getstate())
+    if isinstance(value, dict) and "bit_generator" in value:
+        return [state_digest(part) for part in (*value.values(), *value["state"].values())]
+    return len(value) if isinstance(value, dict | list | set | deque) else None
+
+
 def _global_generator_states() -> Fingerprint:
-    found: Fingerprint = {
+    """Returns a digest of the global generators of `random`, NumPy and torch, by name."""
+    states: Fingerprint = {
         "the global generator of random": hash(random.getstate()),
         "NumPy's global generator": state_digest(np.random.get_state(legacy=False)),
     }
     if torch := sys.modules.get("torch"):
-        found["torch's global generator"] = state_digest(torch.get_rng_state().numpy())
-    return found
+        states["torch's global generator"] = state_digest(torch.get_rng_state().numpy())
+    return states
 
 
 def _package_name(value: Any) -> str:
+    """Returns the top-level package that defines a module, class, function or object."""
     if isinstance(value, functools.partial):
         return _package_name(value.func)
     if isinstance(value, ModuleType):
@@ -166,7 +207,7 @@ def _package_name(value: Any) -> str:
 
 @functools.cache
 def _is_local_package(package: str) -> bool:
-    """Whether it is neither a part of Python nor an installed library."""
+    """Whether a package is neither a part of Python nor an installed library."""
     file = getattr(sys.modules.get(package), "__file__", None)
     if package in sys.stdlib_module_names or file is None:
         return package not in sys.stdlib_module_names
@@ -175,11 +216,13 @@ def _is_local_package(package: str) -> bool:
 
 
 def _attributes(value: Any) -> list[tuple[object, Any]]:
-    own = list(getattr(value, "__dict__", {}).items())
-    return [(n, v) for n, v in own if isinstance(v, FunctionType) or not str(n).startswith("__")]
+    """Returns the names and values in an object's `__dict__`, without Python's own data."""
+    items = list(getattr(value, "__dict__", {}).items())
+    return [(n, v) for n, v in items if isinstance(v, FunctionType) or not str(n).startswith("__")]
 
 
 def _values_used_by(function: FunctionType) -> Iterator[tuple[object, Any]]:
+    """Yields the globals, modules, closure variables, defaults and attributes of a function."""
     for name in _names_in_code(function.__code__):
         if name in function.__globals__:
             yield name, function.__globals__[name]
@@ -197,34 +240,19 @@ def _values_used_by(function: FunctionType) -> Iterator[tuple[object, Any]]:
 
 @functools.lru_cache(maxsize=4_096)
 def _names_in_code(code: CodeType) -> list[str]:
+    """Returns the global and attribute names that a code object and its inner functions use."""
     inner = (
         name
-        for each in code.co_consts
-        if isinstance(each, CodeType)
-        for name in _names_in_code(each)
+        for constant in code.co_consts
+        if isinstance(constant, CodeType)
+        for name in _names_in_code(constant)
     )
     return sorted({*code.co_names, *inner})
 
 
 def _constants_in_code(holder: CodeType | tuple[Any, ...]) -> Iterator[Any]:
-    for each in holder.co_consts if isinstance(holder, CodeType) else holder:
-        yield from _constants_in_code(each) if isinstance(each, CodeType | tuple) else [each]
-
-
-def state_digest(value: Any) -> object:
-    """Stands for the value itself, without the parts that are visited on their own."""
-    if isinstance(value, _PLAIN):
-        # As text, since NaN differs from itself.
-        return value if isinstance(value, str | bytes | int) else repr(value)
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        sample = value.flat[:: 1 + value.size // _MAX_ELEMENTS]
-        return xxhash.xxh3_64_intdigest(sample.tobytes())
-    if isinstance(value, np.random.RandomState):
-        return state_digest(value.get_state(legacy=False))
-    if isinstance(value, np.random.Generator):
-        return state_digest(value.bit_generator.state)
-    if type(value) is random.Random:
-        return hash(value.getstate())
-    if isinstance(value, dict) and "bit_generator" in value:
-        return [state_digest(each) for each in (*value.values(), *value["state"].values())]
-    return len(value) if isinstance(value, dict | list | set | deque) else None
+    """Yields the constants of a code object, including those of nested code and tuples."""
+    for constant in holder.co_consts if isinstance(holder, CodeType) else holder:
+        yield from (
+            _constants_in_code(constant) if isinstance(constant, CodeType | tuple) else [constant]
+        )

@@ -1,7 +1,4 @@
-"""The simulation service over gRPC: its servicer and its client.
-
-Sends each environment to the simulation service that the operator has named for it.
-"""
+"""The simulation service over gRPC: its servicer, its client, and routing between servers."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
@@ -43,94 +40,19 @@ from policyfuzz_services.runtime.rpc.messages import (
 from policyfuzz_services.runtime.rpc.serving import HEARTBEAT_SECONDS, Service, first_request
 
 _EPISODES = Counter("policyfuzz_episodes", "Episodes of the rollouts that ended here.", ["env"])
+T = TypeVar("T")
 
 
 def service(simulation: Simulation) -> Service:
+    """Returns the gRPC service that answers calls with `simulation`."""
     return Service(
         _Servicer(simulation), pb_grpc.add_SimulationServiceServicer_to_server, pb.DESCRIPTOR
     )
 
 
-class _Servicer(pb_grpc.SimulationServiceServicer):
-    def __init__(self, simulation: Simulation) -> None:
-        self._simulation = simulation
-
-    def Describe(self, request: pb.DescribeRequest, _: grpc.ServicerContext) -> pb.DescribeResponse:
-        env = unpack(EnvironmentSpec, request.env)
-        return pack(pb.DescribeResponse, info=self._simulation.describe(env))
-
-    def Examine(self, request: pb.ExamineRequest, _: grpc.ServicerContext) -> pb.ExamineResponse:
-        env = unpack(EnvironmentSpec, request.env)
-        return pack(pb.ExamineResponse, findings=self._simulation.examine(env, request.afterwards))
-
-    def Sample(self, request: pb.SampleRequest, _: grpc.ServicerContext) -> pb.SampleResponse:
-        env = unpack(EnvironmentSpec, request.env)
-        inputs = self._simulation.sample(env, request.count, request.seed)
-        return pack(pb.SampleResponse, inputs=inputs)
-
-    def Play(
-        self, requests: Iterator[pb.PlayRequest], _: grpc.ServicerContext
-    ) -> Iterator[pb.PlayResponse]:
-        episodes = None
-        with ExitStack() as opened:
-            for request in requests:
-                if request.HasField("reset"):
-                    opened.close()
-                    env = unpack(EnvironmentSpec, request.reset.env)
-                    started = self._simulation.reset(env, unpack(Cases, request.reset.cases))
-                    episodes = opened.enter_context(closing(started))
-                    step = episodes.first
-                elif episodes is None:
-                    raise SetupError("The first message of the stream should set 'reset'.")
-                else:
-                    advance = request.advance
-                    rows, actions = (
-                        tensor_to_array(advance.rows, "rows"),
-                        tensor_to_array(advance.actions, "actions"),
-                    )
-                    step = episodes.step(rows, actions)
-                yield pack(pb.PlayResponse, step=step, extras=episodes.extras())
-
-    def Rollout(
-        self, requests: Iterator[pb.RolloutRequest], _: grpc.ServicerContext
-    ) -> Iterator[pb.RolloutResponse]:
-        job = unpack(Rollout, first_request(requests, "job").job)
-        with closing(throttle_heartbeats(self._simulation.rollout(job), HEARTBEAT_SECONDS)) as task:
-            stop = None
-            while True:
-                try:
-                    prefixes = task.send(stop)
-                except StopIteration as end:
-                    results: Results = end.value
-                    break
-                if prefixes is None:
-                    yield pack(pb.RolloutResponse, heartbeat={})
-                    stop = None
-                else:
-                    stops = []
-                    for part in prefixes.split(limits.CHUNK_BYTES):
-                        yield pack(pb.RolloutResponse, prefixes=part)
-                        stops.append(
-                            tensor_to_array(first_request(requests, "stop").stop, "stop").ravel()
-                        )
-                    stop = np.concatenate(stops)
-        _EPISODES.labels(job.env.name).inc(len(results))
-        for results_part in results.split(limits.CHUNK_BYTES):
-            yield pack(pb.RolloutResponse, results=results_part)
-
-    def Film(self, request: pb.FilmRequest, _: grpc.ServicerContext) -> Iterator[pb.FilmResponse]:
-        footage = self._simulation.film(
-            unpack(EnvironmentSpec, request.env),
-            unpack(Cases, request.cases),
-            tensor_to_array(request.actions, "actions"),
-            unpack(FrameSelection, request.shots),
-        )
-        with closing(footage.pictures):
-            yield pb.FilmResponse(steps_per_second=footage.frames_per_second)
-            yield from (pack(pb.FilmResponse, picture=picture) for picture in footage.pictures)
-
-
 class RemoteSimulation:
+    """The client of a simulation service that runs in another process."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._stub = pb_grpc.SimulationServiceStub(connection.channel)
@@ -184,7 +106,137 @@ class RemoteSimulation:
         )
 
 
+class RoutedSimulation:
+    """Sends each call to the simulation service that the operator has named for its environment."""
+
+    def __init__(
+        self, default: Simulation, by_name: Mapping[str, Simulation], retrying_for: float = 0.0
+    ) -> None:
+        """`retrying_for` is in seconds, and covers all calls but rollouts, which runners retry."""
+        self._retry_seconds = retrying_for
+        self._default = default
+        self._by_name = by_name
+
+    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        return self._call_with_retries(self._service_for(env).describe, env)
+
+    def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
+        return self._call_with_retries(self._service_for(env).examine, env, afterwards)
+
+    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
+        return self._call_with_retries(self._service_for(env).sample, env, count, seed)
+
+    def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
+        return self._call_with_retries(self._service_for(env).reset, env, cases)
+
+    def rollout(self, rollout: Rollout) -> Task[Results]:
+        return self._service_for(rollout.env).rollout(rollout)
+
+    def film(
+        self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
+    ) -> Footage:
+        return self._call_with_retries(self._service_for(env).film, env, case, actions, shots)
+
+    def _service_for(self, env: EnvironmentSpec) -> Simulation:
+        """Returns the service that runs this environment."""
+        return self._by_name.get(env.name, self._default)
+
+    def _call_with_retries(self, call: Callable[..., T], *arguments: object) -> T:
+        """Makes a call, and retries it for a while if the service is unavailable."""
+        return (
+            make_retrier(self._retry_seconds)(call, *arguments)
+            if self._retry_seconds
+            else call(*arguments)
+        )
+
+
+class _Servicer(pb_grpc.SimulationServiceServicer):
+    """Unpacks gRPC requests, calls the simulation service and packs its answers."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation = simulation
+
+    def Describe(self, request: pb.DescribeRequest, _: grpc.ServicerContext) -> pb.DescribeResponse:
+        env = unpack(EnvironmentSpec, request.env)
+        return pack(pb.DescribeResponse, info=self._simulation.describe(env))
+
+    def Examine(self, request: pb.ExamineRequest, _: grpc.ServicerContext) -> pb.ExamineResponse:
+        env = unpack(EnvironmentSpec, request.env)
+        return pack(pb.ExamineResponse, findings=self._simulation.examine(env, request.afterwards))
+
+    def Sample(self, request: pb.SampleRequest, _: grpc.ServicerContext) -> pb.SampleResponse:
+        env = unpack(EnvironmentSpec, request.env)
+        inputs = self._simulation.sample(env, request.count, request.seed)
+        return pack(pb.SampleResponse, inputs=inputs)
+
+    def Play(
+        self, requests: Iterator[pb.PlayRequest], _: grpc.ServicerContext
+    ) -> Iterator[pb.PlayResponse]:
+        """Resets and steps episodes, with one response for each request of the stream."""
+        episodes = None
+        with ExitStack() as opened:
+            for request in requests:
+                if request.HasField("reset"):
+                    opened.close()
+                    env = unpack(EnvironmentSpec, request.reset.env)
+                    started = self._simulation.reset(env, unpack(Cases, request.reset.cases))
+                    episodes = opened.enter_context(closing(started))
+                    step = episodes.first
+                elif episodes is None:
+                    raise SetupError("The first message of the stream should set 'reset'.")
+                else:
+                    advance = request.advance
+                    rows, actions = (
+                        tensor_to_array(advance.rows, "rows"),
+                        tensor_to_array(advance.actions, "actions"),
+                    )
+                    step = episodes.step(rows, actions)
+                yield pack(pb.PlayResponse, step=step, extras=episodes.extras())
+
+    def Rollout(
+        self, requests: Iterator[pb.RolloutRequest], _: grpc.ServicerContext
+    ) -> Iterator[pb.RolloutResponse]:
+        """Runs a rollout, and streams heartbeats, prefixes to be judged and then the results."""
+        job = unpack(Rollout, first_request(requests, "job").job)
+        with closing(throttle_heartbeats(self._simulation.rollout(job), HEARTBEAT_SECONDS)) as task:
+            stop = None
+            while True:
+                try:
+                    prefixes = task.send(stop)
+                except StopIteration as end:
+                    results: Results = end.value
+                    break
+                if prefixes is None:
+                    yield pack(pb.RolloutResponse, heartbeat={})
+                    stop = None
+                else:
+                    stops = []
+                    for part in prefixes.split(limits.CHUNK_BYTES):
+                        yield pack(pb.RolloutResponse, prefixes=part)
+                        stops.append(
+                            tensor_to_array(first_request(requests, "stop").stop, "stop").ravel()
+                        )
+                    stop = np.concatenate(stops)
+        _EPISODES.labels(job.env.name).inc(len(results))
+        for results_part in results.split(limits.CHUNK_BYTES):
+            yield pack(pb.RolloutResponse, results=results_part)
+
+    def Film(self, request: pb.FilmRequest, _: grpc.ServicerContext) -> Iterator[pb.FilmResponse]:
+        """Streams the frame rate of an episode's video, and then its pictures."""
+        footage = self._simulation.film(
+            unpack(EnvironmentSpec, request.env),
+            unpack(Cases, request.cases),
+            tensor_to_array(request.actions, "actions"),
+            unpack(FrameSelection, request.shots),
+        )
+        with closing(footage.pictures):
+            yield pb.FilmResponse(steps_per_second=footage.frames_per_second)
+            yield from (pack(pb.FilmResponse, picture=picture) for picture in footage.pictures)
+
+
 class _RemoteEpisodes(Episodes):
+    """A batch of episodes that a remote simulation service steps, over one stream."""
+
     def __init__(
         self,
         stream: BidirectionalStream[pb.PlayRequest, pb.PlayResponse],
@@ -205,47 +257,7 @@ class _RemoteEpisodes(Episodes):
         self._stream.close()
 
     def _exchange(self, request: pb.PlayRequest) -> Step:
+        """Sends one request, keeps the extras of the response, and returns its step."""
         response = self._stream.exchange(request, self._seconds)
         self._extras = tensors_to_arrays(response.extras)
         return unpack(Step, response.step)
-
-
-T = TypeVar("T")
-
-
-class RoutedSimulation:
-    def __init__(
-        self, usual: Simulation, by_name: Mapping[str, Simulation], retrying_for: float = 0.0
-    ) -> None:
-        """`retrying_for` is in seconds, and holds for the calls that no runner retries."""
-        self._patience = retrying_for
-        self._usual = usual
-        self._by_name = by_name
-
-    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
-        return self._retried(self._of(env).describe, env)
-
-    def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
-        return self._retried(self._of(env).examine, env, afterwards)
-
-    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
-        return self._retried(self._of(env).sample, env, count, seed)
-
-    def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
-        return self._retried(self._of(env).reset, env, cases)
-
-    def rollout(self, rollout: Rollout) -> Task[Results]:
-        return self._of(rollout.env).rollout(rollout)
-
-    def film(
-        self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
-    ) -> Footage:
-        return self._retried(self._of(env).film, env, case, actions, shots)
-
-    def _of(self, env: EnvironmentSpec) -> Simulation:
-        return self._by_name.get(env.name, self._usual)
-
-    def _retried(self, call: Callable[..., T], *arguments: object) -> T:
-        return (
-            make_retrier(self._patience)(call, *arguments) if self._patience else call(*arguments)
-        )

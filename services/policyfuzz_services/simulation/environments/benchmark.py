@@ -17,9 +17,11 @@ PUBLISHED_SETTINGS: dict[str, dict[str, JsonValue]] = {
     "seqdivfuzz": {"fresh_below": 0.02},
     "curefuzz": {"standardise": False, "return_weight": 0.1, "novel_above": 10, "far_above": 10},
 }
+"""The strategies' settings in the published study, for both benchmarks."""
 
 
 def refuse_gymnasium_settings(spec: EnvironmentSpec, gymnasium_id: str) -> None:
+    """Raises `SetupError` if a benchmark's spec has a key that only Gymnasium environments take."""
     for key in ("arguments", "crash", "wrappers", "descriptor"):
         if getattr(spec, key):
             raise SetupError(
@@ -31,26 +33,29 @@ def refuse_gymnasium_settings(spec: EnvironmentSpec, gymnasium_id: str) -> None:
 def with_ranges(
     space: InputSpace, spec: EnvironmentSpec, widest: Mapping[str, tuple[float, float]]
 ) -> InputSpace:
-    """Applies the spec's ranges, each of which must lie within its entry in `widest`."""
+    """Returns the input space with the ranges that the spec declares.
+
+    Each range must lie within its entry in `widest`.
+    """
     coordinates = {coordinate.name: coordinate for coordinate in space.coordinates}
     for name, change in spec.inputs.items():
         if name not in coordinates:
             raise SetupError(f"{spec.name!r} has no input {name!r}; {suggest(name, coordinates)}")
         if change.choices or change.targets:
             raise SetupError(f"The input {name!r} of {spec.name!r} takes no choices and no target.")
-        least, most = widest[name]
+        lowest, highest = widest[name]
         low, high = change.bounds
-        if not change.range and least <= change.normal[0] <= most:
-            low, high = max(low, least), min(high, most)
+        if not change.range and lowest <= change.normal[0] <= highest:
+            low, high = max(low, lowest), min(high, highest)
         old = coordinates[name]
-        whole = old.kind != "real"
-        if low < least or high > most or (whole and (low % 1 or high % 1)):
+        is_discrete = old.kind != "real"
+        if low < lowest or high > highest or (is_discrete and (low % 1 or high % 1)):
             raise SetupError(
-                f"The range of {name!r} should be {'whole ' if whole else ''}numbers within "
-                f"[{least:g}, {most:g}], not [{low:g}, {high:g}]."
+                f"The range of {name!r} should be {'whole ' if is_discrete else ''}numbers within "
+                f"[{lowest:g}, {highest:g}], not [{low:g}, {high:g}]."
             )
-        if whole:
-            labels = old.labels[int(low - least) : int(high - least) + 1]
+        if is_discrete:
+            labels = old.labels[int(low - lowest) : int(high - lowest) + 1]
             coordinates[name] = old.replace(low=low, high=high, frozen=low == high, labels=labels)
             if change.log or change.normal or change.nominal is not None:
                 raise SetupError(f"The input {name!r} of {spec.name!r} takes only a range.")
@@ -62,7 +67,10 @@ def with_ranges(
 def start_drawn_episode(
     stock: Any, reset: Callable[[], Any], spaces: Spaces, prepare: Callable[[Physics], None]
 ) -> Episodes:
-    """Gymnasium's own environment draws an episode, since it takes the same course."""
+    """Starts one episode of Gymnasium's own environment `stock`, so that it can be filmed.
+
+    The benchmarks cannot draw, but Gymnasium's environment takes the same course.
+    """
     from policyfuzz_services.simulation.environments.gymnasium import episodes, physics, states
 
     prepare(physics.make_physics(stock))

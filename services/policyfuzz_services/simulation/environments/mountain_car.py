@@ -39,7 +39,7 @@ _SPACES = Spaces(
 
 
 class MountainCar(Environment):
-    """The input is the start; a crash is being short of the goal at the horizon."""
+    """The MountainCar benchmark. The input is the start, and a crash is missing the goal."""
 
     assumed_step_seconds = 1 / 30
 
@@ -79,39 +79,42 @@ class MountainCar(Environment):
             stock.state = cases.inputs[0].copy()
             return start_drawn_episode(stock, lambda: (stock.state, {}), _SPACES, prepare)
         constants = np.tile(list(_CONSTANTS.values()), (len(cases), 1))
-        for own in constants:
-            prepare(_CarPhysics(own))
+        for car_constants in constants:
+            prepare(_CarPhysics(car_constants))
         return _CarEpisodes(cases.inputs, self.info.horizon, constants)
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
-        """The final position and velocity."""
+        """Returns the final position and velocity of each episode."""
         last_rows = trajectories.starts + trajectories.lengths - 1
         return np.asarray(trajectories.states[last_rows], dtype=np.float64)
 
 
 class _CarPhysics(Physics):
-    """Those of one car, under their names in Gymnasium."""
+    """The force, gravity and top speed of one car, as attributes with their names in Gymnasium."""
 
     def __init__(self, values: Array) -> None:
         self._values = values
 
     def attribute(self, path: str) -> float:
-        return float(self._values[self._index(path)])
+        return float(self._values[self._index_of(path)])
 
     def set_attribute(self, path: str, value: Any) -> Undo:
         if type(value) not in (int, float):
             raise SetupError(f"{path!r} should be a number, not {value!r:.60}.")
-        own, index = self.attribute(path), self._index(path)
+        original, index = self.attribute(path), self._index_of(path)
         self._values[index] = value
-        return lambda: self._values.put(index, own)
+        return lambda: self._values.put(index, original)
 
-    def _index(self, path: str) -> int:
+    def _index_of(self, path: str) -> int:
+        """Returns the position of a named constant among the car's values."""
         if path not in _CONSTANTS:
             raise SetupError(f"There is no attribute {path!r:.60}; {suggest(path, _CONSTANTS)}")
         return list(_CONSTANTS).index(path)
 
 
 class _CarEpisodes(Episodes):
+    """A batch of MountainCar episodes, stepped together with NumPy."""
+
     def __init__(self, inputs: Array, horizon: int, constants: Array | None = None) -> None:
         count, self._constants = len(inputs), constants
         self._positions, self._velocities = inputs.T.copy()
@@ -123,10 +126,10 @@ class _CarEpisodes(Episodes):
     def step(self, rows: Array, actions: Array) -> Step:
         # The order of the float64 operations is Gymnasium's, so the results are equal bit for bit.
         position, velocity = self._positions[rows], self._velocities[rows]
-        own = self._constants
-        force, gravity, top = _CONSTANTS.values() if own is None else own[rows].T
+        constants = self._constants
+        force, gravity, top_speed = _CONSTANTS.values() if constants is None else constants[rows].T
         velocity += (actions - 1) * force + np.cos(3 * position) * -gravity
-        velocity = np.minimum(np.maximum(velocity, -top), top)
+        velocity = np.minimum(np.maximum(velocity, -top_speed), top_speed)
         position = np.minimum(np.maximum(position + velocity, LEFT_WALL), RIGHT_WALL)
         velocity[(position == LEFT_WALL) & (velocity < 0)] = 0
         steps_left = self._steps_left[rows] - 1
@@ -141,6 +144,7 @@ class _CarEpisodes(Episodes):
 
 
 def _make_step(position: Array, velocity: Array, reward: float, outcomes: Array) -> Step:
+    """Returns the `Step` that shows the cars' positions and velocities."""
     states = np.empty((len(position), 2), dtype=np.float32)
     states[:, 0], states[:, 1] = position, velocity
     return Step(

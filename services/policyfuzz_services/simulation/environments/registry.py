@@ -1,7 +1,4 @@
-"""Builds the environment that a spec names.
-
-Tests whether a plug-in environment has taken up what its spec declares.
-"""
+"""Builds the environment that a spec names: a benchmark, a robot, a plug-in or a Gymnasium id."""
 
 from collections.abc import Callable, Iterator
 
@@ -26,23 +23,26 @@ _BUILT_IN = {
     "bipedal-walker": "policyfuzz_services.simulation.environments.walker:make_walker",
     "carla": "policyfuzz_services.simulation.environments.carla.environment:Carla",
 }
-
-
 Fetch = Callable[[str], bytes]
 
 
 def is_built_in(name: str) -> bool:
+    """Whether the name is that of a benchmark: MountainCar, the walker or CARLA."""
     return name in _BUILT_IN
 
 
 def is_registered(name: str) -> bool:
+    """Whether the name is that of a benchmark or of an installed plug-in environment."""
     return find_plugin(name, _GROUP, _BUILT_IN) is not None
 
 
 def make_environment(
     spec: EnvironmentSpec, code: CodeAccess, fetch: Fetch | None = None
 ) -> Environment:
-    """`fetch` returns a stored file by its hash."""
+    """Returns the environment that a spec describes, with its disturbances and requirements.
+
+    `fetch` returns a stored file by its hash.
+    """
     try:
         is_timed = spec.horizon_seconds and not (spec.horizon or spec.is_robot)
         # With one step at first, to learn how long that takes.
@@ -63,15 +63,34 @@ def make_environment(
             f"Cannot make the environment {spec.name!r}: {describe(error)}."
         ) from error
     if environment.info.trajectory_bytes > limits.BATCH_BYTES:
-        subject, size = (
-            f"One episode of {spec.name!r} would record",
-            environment.info.trajectory_bytes,
-        )
+        subject = f"One episode of {spec.name!r} would record"
+        size = environment.info.trajectory_bytes
         raise size_limit_error(subject, size, limits.BATCH_BYTES, "set a shorter horizon")
     return environment
 
 
+def examine_plugin(spec: EnvironmentSpec, environment: Environment) -> Iterator[Finding]:
+    """Yields a finding for each setting of the spec that a plug-in environment may have ignored."""
+    info = environment.info
+    ranges = {c.name: (c.low, c.high) for c in info.input_space.coordinates}
+    ignored = ["the horizon"] if spec.horizon not in (None, info.horizon) else []
+    ignored += [
+        f"the input {name!r}"
+        for name, stated in spec.inputs.items()
+        if name not in ranges or (stated.range and tuple(stated.range) != ranges[name])
+    ]
+    if ignored:
+        detail = f"The plug-in {spec.name!r} ignores {' and '.join(ignored)}, which you have set."
+        yield Finding(name="declarations", passed=False, detail=detail)
+    is_applied = environment.rules is not None and environment.rules.crash == spec.crash
+    stated_keys = {"crash": spec.crash and not is_applied, "wrappers": spec.wrappers}
+    for key, is_stated in stated_keys.items():
+        if is_stated:
+            yield Finding.of(key, PLUGIN_SETTING_UNCONFIRMED(env=spec.name, key=key))
+
+
 def _make_by_name(spec: EnvironmentSpec, code: CodeAccess, fetch: Fetch | None) -> Environment:
+    """Returns the bare robot, benchmark, plug-in or Gymnasium environment that a spec names."""
     # Late, so that the vectorised benchmarks start without importing Gymnasium or MuJoCo.
     if spec.is_robot:
         from policyfuzz_services.simulation.environments.robot import load_robot
@@ -86,21 +105,3 @@ def _make_by_name(spec: EnvironmentSpec, code: CodeAccess, fetch: Fetch | None) 
 
     others = [*list_plugins(_GROUP, _BUILT_IN), ROBOT, QUADRUPED]
     return GymnasiumEnvironment(spec, code, other_names=others)
-
-
-def examine_plugin(spec: EnvironmentSpec, environment: Environment) -> Iterator[Finding]:
-    info = environment.info
-    ranges = {c.name: (c.low, c.high) for c in info.input_space.coordinates}
-    ignored = ["the horizon"] if spec.horizon not in (None, info.horizon) else []
-    ignored += [
-        f"the input {name!r}"
-        for name, stated in spec.inputs.items()
-        if name not in ranges or (stated.range and tuple(stated.range) != ranges[name])
-    ]
-    if ignored:
-        detail = f"The plug-in {spec.name!r} ignores {' and '.join(ignored)}, which you have set."
-        yield Finding(name="declarations", passed=False, detail=detail)
-    is_applied = environment.rules is not None and environment.rules.crash == spec.crash
-    stated_keys = {"crash": spec.crash and not is_applied, "wrappers": spec.wrappers}
-    for key in (key for key, is_stated in stated_keys.items() if is_stated):
-        yield Finding.of(key, PLUGIN_SETTING_UNCONFIRMED(env=spec.name, key=key))

@@ -1,6 +1,4 @@
-"""Finds which geoms of a MuJoCo model can touch, and how far down each one reaches.
-
-Reads and changes the friction of contacts, which MuJoCo mixes from that of two geoms.
+"""Finds which geoms of a MuJoCo model can touch, and reads and changes the friction of contacts.
 
 A contact takes the friction of the geom with the higher priority, or else by default the larger
 one. So a change to one side alone is often masked by the other.
@@ -17,49 +15,41 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 
 UP = np.array([0.0, 0.0, 1.0])
+ArrayChange = tuple[Array, Any, Callable[[Any], Any]]
+"""An array, an index into it, and a function from the old value to the new."""
+
+_MIXING_RULES = (np.maximum, lambda one, other: np.sqrt(one * other), np.minimum)
+_MIXED_FIELDS = ("geom_priority", "geom_condim", "geom_friction", "geom_solref", "geom_solimp")
+_SOLE_HEIGHT = 0.005
+"""Geoms that end within so many metres of the lowest are feet."""
 
 
 def can_collide(model: Any) -> Array:
+    """Returns a mask of the geoms that can collide with anything."""
     paired = np.isin(np.arange(model.ngeom), [model.pair_geom1, model.pair_geom2])
     return np.asarray(paired | ((model.geom_contype | model.geom_conaffinity) > 0))
 
 
 def is_ground(model: Any) -> Array:
-    """Marks the geoms that collide and that no joint moves."""
+    """Returns a mask of the geoms that collide and that no joint moves."""
     return np.asarray(can_collide(model) & (model.body_treeid[model.geom_bodyid] < 0))
 
 
 def is_plane(model: Any) -> Array:
+    """Returns a mask of the geoms that are planes."""
     return np.asarray(model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE.value)
-
-
-def implicit_pairs(model: Any) -> Array:
-    """Returns the pairs of geoms whose contacts mix the geoms' own parameters, as (2, pairs).
-
-    The first geom of each pair moves. Explicit pairs, with their own parameters, are left out.
-    """
-    collides, ground = can_collide(model), is_ground(model)
-    first, second = np.meshgrid(np.flatnonzero(collides & ~ground), np.flatnonzero(collides))
-    kind, affinity = model.geom_contype, model.geom_conaffinity
-    links = model.body_weldid[model.geom_bodyid]
-    matches = ((kind[first] & affinity[second]) | (kind[second] & affinity[first])) > 0
-    matches &= (links[first] != links[second]) & (ground[second] | (first < second))
-    one, other = (geoms.astype(np.int64) for geoms in (model.pair_geom1, model.pair_geom2))
-    explicit = [one * model.ngeom + other, other * model.ngeom + one]
-    matches &= ~np.isin(first * model.ngeom + second, explicit)
-    return np.array([first[matches], second[matches]])
 
 
 def all_pairs(model: Any) -> Array:
     """Returns the implicit pairs and then the explicit ones, with any ground as the second geom."""
     explicit = np.array([model.pair_geom1, model.pair_geom2])
     explicit = np.where(is_ground(model)[explicit[0]], explicit[::-1], explicit)
-    return np.concatenate([implicit_pairs(model), explicit], axis=1)
+    return np.concatenate([_implicit_pairs(model), explicit], axis=1)
 
 
 def geom_bottoms(model: Any, data: Any, geoms: Array, up: Array = UP) -> Array:
-    """Returns the least coordinate along `up` of each of the geoms."""
-    found = []
+    """Returns the coordinate along `up` of the lowest point of each geom."""
+    bottoms = []
     for geom in geoms:
         size, kind = model.geom_size[geom], model.geom_type[geom]
         along = up @ data.geom_xmat[geom].reshape(3, 3)
@@ -76,21 +66,15 @@ def geom_bottoms(model: Any, data: Any, geoms: Array, up: Array = UP) -> Array:
             reach = size[0] + size[1] * abs(along[2])
         else:
             reach = size[0]
-        found.append(data.geom_xpos[geom] @ up - reach)
-    return np.array(found)
-
-
-ArrayChange = tuple[Array, Any, Callable[[Any], Any]]
-"""An array, an index into it, and a function from the old value to the new."""
-
-_MIXING_RULES = (np.maximum, lambda one, other: np.sqrt(one * other), np.minimum)
-_MIXED_FIELDS = ("geom_priority", "geom_condim", "geom_friction", "geom_solref", "geom_solimp")
-_SOLE_HEIGHT = 0.005
-"""Geoms that end within so many metres of the lowest are feet."""
+        bottoms.append(data.geom_xpos[geom] @ up - reach)
+    return np.array(bottoms)
 
 
 class ContactFriction:
-    """The contacts that a model can make. Its methods take an episode's own copy of the model."""
+    """Reads and changes the sliding friction of the contacts that a model can make.
+
+    The methods take an episode's own copy of the model.
+    """
 
     def __init__(self, layout: Any, standing: Any, floor: int | None = None) -> None:
         """`standing` is data with the start pose, and `floor` the geom beneath it, if known."""
@@ -101,8 +85,9 @@ class ContactFriction:
         heights = geom_bottoms(layout, standing, geoms)[places]
         on_ground = self._ground[other]
         on_floor = is_plane(layout)[other] if floor is None else other == floor
-        heights -= heights.min(initial=np.inf, where=on_ground) if on_ground.any() else 0
-        self._of_feet = on_ground & (heights < _SOLE_HEIGHT)
+        if on_ground.any():
+            heights -= heights.min(initial=np.inf, where=on_ground)
+        self._is_foot_pair = on_ground & (heights < _SOLE_HEIGHT)
         self._is_robot = floor is not None
         # The pairs in the order in which a standing robot is likely to make them.
         self._order = np.lexsort((heights, ~on_floor, ~on_ground))
@@ -116,7 +101,7 @@ class ContactFriction:
         if geoms is not None:
             has_friction &= np.isin(self._pairs, geoms).any(axis=0)
         elif self._is_robot:
-            has_friction &= self._of_feet
+            has_friction &= self._is_foot_pair
         if not has_friction.any():
             raise SetupError(
                 "It would do nothing: it acts on no contact with friction, which needs a condim of "
@@ -124,7 +109,7 @@ class ContactFriction:
             )
         if overrides_friction(self._layout):
             return float(model.opt.o_friction[0])
-        frictions = self._frictions(model.geom_friction[:, 0], priorities)
+        frictions = self._pair_frictions(model.geom_friction[:, 0], priorities)
         likeliest = self._order[has_friction[self._order]][0]
         return float(np.concatenate([frictions, model.pair_friction[:, 0]])[likeliest])
 
@@ -136,51 +121,57 @@ class ContactFriction:
         """
         if overrides_friction(self._layout):
             raise SetupError("The model overrides all contacts' friction, so it takes no `only`.")
-        own, priorities = model.geom_friction[:, 0].copy(), model.geom_priority.copy()
-        before = self._frictions(own, priorities)
-        is_meant = np.isin(self._implicit, geoms).any(axis=0)
-        due = np.where(is_meant, change(before), before)
+        new_frictions, priorities = model.geom_friction[:, 0].copy(), model.geom_priority.copy()
+        before = self._pair_frictions(new_frictions, priorities)
+        is_selected = np.isin(self._implicit, geoms).any(axis=0)
+        wanted = np.where(is_selected, change(before), before)
 
-        def mistakes(frictions: Array, priorities: Array) -> tuple[int, int]:
-            is_wrong = np.abs(self._frictions(frictions, priorities) - due) > 1e-9
-            return int((is_wrong & self._of_feet[: len(due)]).sum()), int(is_wrong.sum())
+        def count_mistakes(frictions: Array, priorities: Array) -> tuple[int, int]:
+            """Returns how many foot contacts, and how many in all, would get a wrong friction."""
+            is_wrong = np.abs(self._pair_frictions(frictions, priorities) - wanted) > 1e-9
+            return int((is_wrong & self._is_foot_pair[: len(wanted)]).sum()), int(is_wrong.sum())
 
-        ways: list[tuple[tuple[int, int], list[ArrayChange]]] = []
-        for changed in (geoms, np.union1d(geoms, self._implicit[:, is_meant])):
-            frictions = own.copy()
-            frictions[changed] = change(own[changed])
+        candidates: list[tuple[tuple[int, int], list[ArrayChange]]] = []
+        for changed in (geoms, np.union1d(geoms, self._implicit[:, is_selected])):
+            frictions = new_frictions.copy()
+            frictions[changed] = change(new_frictions[changed])
             changes: list[ArrayChange] = [(model.geom_friction, (changed, 0), change)]
-            ways.append((mistakes(frictions, priorities), changes))
-        if all(any(count) for count, _ in ways):
+            candidates.append((count_mistakes(frictions, priorities), changes))
+        if all(any(count) for count, _ in candidates):
             leaders, pairs = self._likeliest_pairs(geoms)
-            own[leaders] = due[pairs]
+            new_frictions[leaders] = wanted[pairs]
             priorities[leaders] = priorities.max() + 1 + self._ground[leaders]
-            changes = self._with_priority(model, leaders, pairs, own, priorities)
-            ways.append((mistakes(own, priorities), changes))
-        (wrong_feet, _), changes = min(ways, key=lambda way: way[0])
+            changes = self._priority_changes(model, leaders, pairs, new_frictions, priorities)
+            candidates.append((count_mistakes(new_frictions, priorities), changes))
+        (wrong_feet, _), changes = min(candidates, key=lambda way: way[0])
         if wrong_feet:
             raise SetupError(
                 "These geoms' contacts differ in friction, so MuJoCo cannot scale just them; give "
                 "a `value`, or leave out `only`."
             )
-        explicit = np.isin(self._pairs[:, len(due) :], geoms).any(axis=0)
+        explicit = np.isin(self._pairs[:, len(wanted) :], geoms).any(axis=0)
         return [*changes, (model.pair_friction, (explicit, slice(2)), change)]
 
-    def _frictions(self, frictions: Array, priorities: Array) -> Array:
+    def _pair_frictions(self, frictions: Array, priorities: Array) -> Array:
+        """Returns the friction of each implicit pair, given each geom's friction and priority."""
         rule = _MIXING_RULES[getattr(self._layout.opt, "fricmix", 0)]
         return _mix_by_priority(rule, frictions, priorities, *self._implicit)
 
     def _likeliest_pairs(self, geoms: Array) -> tuple[Array, Array]:
-        """Returns those of the geoms that are in an implicit pair, and the likeliest of each."""
+        """Returns the geoms that occur in an implicit pair, and each one's likeliest pair."""
         order = self._order[self._order < self._implicit.shape[1]]
-        found, first = np.unique(self._implicit[:, order].T, return_index=True)
-        is_meant = np.isin(found, geoms)
-        return found[is_meant], order[first[is_meant] // 2]
+        paired, first = np.unique(self._implicit[:, order].T, return_index=True)
+        is_selected = np.isin(paired, geoms)
+        return paired[is_selected], order[first[is_selected] // 2]
 
-    def _with_priority(
+    def _priority_changes(
         self, model: Any, leaders: Array, pairs: Array, frictions: Array, priorities: Array
     ) -> list[ArrayChange]:
-        """A geom with priority also decides a contact's softness, so it takes the mixed one."""
+        """Returns the changes that give the `leaders` priority, so that their friction decides.
+
+        A geom with priority also decides a contact's softness, so it takes that of its mixed
+        contact.
+        """
         names = [*_MIXED_FIELDS, *(["geom_solmix"] if hasattr(self._layout, "geom_solmix") else [])]
         fields = {name: getattr(model, name)[self._implicit[:, pairs].T] for name in names}
         # The sliding friction is set below, and would only defeat the cache.
@@ -188,7 +179,7 @@ class ContactFriction:
         rules = tuple(getattr(self._layout.opt, name, None) for name in ("fricmix", "solmix"))
         mixed = [
             _mixed_contact_parameters(
-                tuple((name, each[row].tobytes()) for name, each in fields.items()), rules
+                tuple((name, values[row].tobytes()) for name, values in fields.items()), rules
             )
             for row in range(len(pairs))
         ]
@@ -207,9 +198,27 @@ def overrides_friction(model: Any) -> bool:
     return bool(model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_OVERRIDE.value)
 
 
+def _implicit_pairs(model: Any) -> Array:
+    """Returns the pairs of geoms whose contacts mix the geoms' own parameters, as (2, pairs).
+
+    The first geom of each pair moves. Explicit pairs, with their own parameters, are left out.
+    """
+    collides, ground = can_collide(model), is_ground(model)
+    first, second = np.meshgrid(np.flatnonzero(collides & ~ground), np.flatnonzero(collides))
+    kind, affinity = model.geom_contype, model.geom_conaffinity
+    links = model.body_weldid[model.geom_bodyid]
+    matches = ((kind[first] & affinity[second]) | (kind[second] & affinity[first])) > 0
+    matches &= (links[first] != links[second]) & (ground[second] | (first < second))
+    one, other = (geoms.astype(np.int64) for geoms in (model.pair_geom1, model.pair_geom2))
+    explicit = [one * model.ngeom + other, other * model.ngeom + one]
+    matches &= ~np.isin(first * model.ngeom + second, explicit)
+    return np.array([first[matches], second[matches]])
+
+
 def _mix_by_priority(
     rule: Any, values: Array, priorities: Array, one: Array, other: Array
 ) -> Array:
+    """Returns each pair's value: that of its geom of higher priority, or `rule` of both."""
     leader = np.where(priorities[one] > priorities[other], one, other)
     is_tie = priorities[one] == priorities[other]
     return np.where(is_tie, rule(values[one], values[other]), values[leader])

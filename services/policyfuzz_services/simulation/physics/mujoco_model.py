@@ -1,7 +1,4 @@
-"""Keeps up to date what MuJoCo derives from a model's masses and geometry.
-
-Finds the parts of a MuJoCo model, as names with the indices that each stands for.
-"""
+"""Looks up the parts of a MuJoCo model, and keeps its derived constants up to date."""
 
 import threading
 from collections import defaultdict
@@ -18,27 +15,39 @@ from policyfuzz_services.simulation.physics.attributes import parse_path
 IndicesByName = dict[str, list[int]]
 # A dummy link has less than these shares of the mass.
 _DUMMY_OF_ALL, _DUMMY_OF_TRUNK = 0.01, 0.25
+# Releases that do not list the inputs of mj_setConst derive less.
+_CONSTANT_SOURCES = frozenset(
+    getattr(mujoco.MjModel, "_setconst_inputs", None)
+    or (
+        *("qpos0", "body_pos", "body_quat", "body_ipos", "body_iquat", "body_mass", "body_inertia"),
+        *("jnt_pos", "jnt_axis", "dof_armature", "actuator_gear", "site_pos", "site_quat"),
+    )
+)
+_scratch = threading.local()
 
 
 def qpos_indices_by_joint(model: Any) -> IndicesByName:
+    """Returns the indices into `qpos` of each named joint."""
     return _spans_by_name(
         (model.joint(i).name for i in range(model.njnt)), model.jnt_qposadr, model.nq
     )
 
 
 def dof_indices_by_joint(model: Any) -> IndicesByName:
+    """Returns the indices into `qvel` of each named joint."""
     return _spans_by_name(
         (model.joint(i).name for i in range(model.njnt)), model.jnt_dofadr, model.nv
     )
 
 
 def sensor_indices_by_name(model: Any) -> IndicesByName:
+    """Returns the indices into `sensordata` of each named sensor."""
     names = (model.sensor(i).name for i in range(model.nsensor))
     return _spans_by_name(names, model.sensor_adr, model.nsensordata)
 
 
 def geom_ids_by_name(model: Any) -> IndicesByName:
-    """By their own names, and by those of their bodies."""
+    """Returns the ids of the geoms under their own names, and under those of their bodies."""
     bodies = model.geom_bodyid.tolist()
     return _group_by_name(
         (model.geom(i).name, model.body(body).name) for i, body in enumerate(bodies)
@@ -46,7 +55,7 @@ def geom_ids_by_name(model: Any) -> IndicesByName:
 
 
 def actuator_ids_by_name(model: Any) -> IndicesByName:
-    """By their own names, and by those of their joints."""
+    """Returns the ids of the actuators under their own names, and under those of their joints."""
     return _group_by_name(
         (
             model.actuator(i).name,
@@ -57,12 +66,13 @@ def actuator_ids_by_name(model: Any) -> IndicesByName:
 
 
 def driven_joints(model: Any, motors: Array) -> Array:
+    """Returns the ids of the joints that these actuators drive, where they drive one."""
     drives_joint = model.actuator_trntype[motors] == mujoco.mjtTrn.mjTRN_JOINT.value
     return np.asarray(model.actuator_trnid[motors[drives_joint], 0])
 
 
 def base_body(model: Any) -> int:
-    """The first body that moves, in the tree that the actuators drive."""
+    """Returns the id of the first body that moves, in the tree that the actuators drive."""
     joints = driven_joints(model, np.arange(model.nu))
     if not model.njnt:
         raise SetupError("The model has no body that moves.")
@@ -84,49 +94,25 @@ def trunk_body(model: Any, base: int) -> int:
 
 def base_slide_axes(model: Any, base: int) -> dict[int, Array]:
     """Returns the world's axis of each degree of freedom along which the base slides."""
-    axes, turned = {}, np.empty(9)
-    mujoco.mju_quat2Mat(turned, model.body_quat[base])
+    axes, rotation = {}, np.empty(9)
+    mujoco.mju_quat2Mat(rotation, model.body_quat[base])
     for joint in np.flatnonzero(model.jnt_bodyid == base):
         kind, dof = model.jnt_type[joint], int(model.jnt_dofadr[joint])
         if kind == mujoco.mjtJoint.mjJNT_FREE.value:
             return dict(enumerate(np.eye(3), dof))
         if kind != mujoco.mjtJoint.mjJNT_SLIDE.value:
             break
-        axes[dof] = turned.reshape(3, 3) @ model.jnt_axis[joint]
+        axes[dof] = rotation.reshape(3, 3) @ model.jnt_axis[joint]
     return axes
 
 
-def _spans_by_name(names: Iterable[str], starts: Array, total: int) -> IndicesByName:
-    edges = [*starts.tolist(), total]
-    return {name: list(range(*edges[i : i + 2])) for i, name in enumerate(names) if name}
-
-
-def _group_by_name(names_of_each: Iterable[Iterable[str]]) -> IndicesByName:
-    groups = defaultdict(list)
-    for index, names in enumerate(names_of_each):
-        for name in filter(None, dict.fromkeys(names)):
-            groups[name].append(index)
-    return dict(groups)
-
-
-# Releases that do not list the inputs of mj_setConst derive less.
-_CONSTANT_SOURCES = frozenset(
-    getattr(mujoco.MjModel, "_setconst_inputs", None)
-    or (
-        *("qpos0", "body_pos", "body_quat", "body_ipos", "body_iquat", "body_mass", "body_inertia"),
-        *("jnt_pos", "jnt_axis", "dof_armature", "actuator_gear", "site_pos", "site_quat"),
-    )
-)
-_scratch = threading.local()
-
-
 def affects_constants(path: str) -> bool:
-    """Whether the attribute at `path` is one from which MuJoCo derives others."""
+    """Whether MuJoCo derives other fields of a model from the attribute at `path`."""
     return any(step.text in _CONSTANT_SOURCES for step in parse_path(path))
 
 
 def spare_data(model: Any) -> Any:
-    """Returns data for the model that no episode uses."""
+    """Returns scratch `MjData` for the model, which no episode uses."""
     sizes = (model.nbuffer, model.narena, model.names)
     if getattr(_scratch, "sizes", None) != sizes:
         _scratch.sizes, _scratch.data = sizes, mujoco.MjData(model)
@@ -134,7 +120,23 @@ def spare_data(model: Any) -> Any:
 
 
 def update_constants(model: Any) -> None:
+    """Recomputes what MuJoCo derives from the model's masses and geometry."""
     # On spare data, since it overwrites the pose. It would also move the camera of a video.
     view = model.stat.extent, model.stat.center.copy(), model.stat.meansize
     mujoco.mj_setConst(model, spare_data(model))
     model.stat.extent, model.stat.center, model.stat.meansize = view
+
+
+def _spans_by_name(names: Iterable[str], starts: Array, total: int) -> IndicesByName:
+    """Returns each name's run of indices, from its start to the next one's or to `total`."""
+    edges = [*starts.tolist(), total]
+    return {name: list(range(*edges[i : i + 2])) for i, name in enumerate(names) if name}
+
+
+def _group_by_name(names_of_each: Iterable[Iterable[str]]) -> IndicesByName:
+    """Returns the indices of the items that carry each name, given each item's names."""
+    groups = defaultdict(list)
+    for index, names in enumerate(names_of_each):
+        for name in filter(None, dict.fromkeys(names)):
+            groups[name].append(index)
+    return dict(groups)

@@ -29,11 +29,11 @@ _MESSAGES = {
 }
 _KINDS = [getattr(mujoco.mjtWarning, name).value for name in _MESSAGES]
 _DIVERGING_SPEED = 2_000.0
-"""In m/s or rad/s."""
+"""The speed from which a simulation counts as diverging, in m/s or rad/s."""
 
 
 def log_warnings() -> None:
-    """Keeps MuJoCo from printing each warning, and from writing MUJOCO_LOG.TXT."""
+    """Sends MuJoCo's warnings to the debug log, in place of the terminal and MUJOCO_LOG.TXT."""
     if mujoco.get_mju_user_warning() is None:
         mujoco.set_mju_user_warning(lambda text: _log.debug("MuJoCo: %s", text))
 

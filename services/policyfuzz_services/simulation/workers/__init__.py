@@ -1,1 +1,1 @@
-"""The processes in which rollouts, and all of the users' code, run."""
+"""The worker processes, in which rollouts and all of the user's code run."""

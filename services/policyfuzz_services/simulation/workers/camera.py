@@ -34,12 +34,15 @@ _log = logging.getLogger(__name__)
 
 
 class Camera:
-    """Each film has a process of its own: closing one environment blinds the others in MuJoCo."""
+    """Films episodes, each in a worker process of its own.
+
+    In MuJoCo, closing one environment would blind the others of its process.
+    """
 
     def __init__(self, setup: WorkerSetup) -> None:
         self._setup = setup
         self._back_ends = _mujoco_back_ends()
-        self._films = threading.Semaphore(limits.FILMS)
+        self._free_slots = threading.Semaphore(limits.FILMS)
 
     def film(
         self,
@@ -49,9 +52,10 @@ class Camera:
         shots: FrameSelection,
         profile: EnvironmentProfile,
     ) -> Footage:
+        """Returns the footage of one episode, trying each OpenGL back end if it uses MuJoCo."""
         for back_end in self._back_ends if profile.uses_mujoco else [None]:
             variables = {"MUJOCO_GL": back_end} if back_end else {}
-            pictures = self._pictures(variables, env, case, actions, shots)
+            pictures = self._pictures_from_worker(variables, env, case, actions, shots)
             try:
                 # Up to the first picture, which shows whether it can draw.
                 next(pictures)
@@ -68,12 +72,15 @@ class Camera:
             "`apt install libosmesa6`)."
         )
 
-    def _pictures(
+    def _pictures_from_worker(
         self, variables: dict[str, str], env: EnvironmentSpec, *film: object
     ) -> Generator[Array, None, None]:
-        """Yields the first picture twice."""
+        """Starts a worker with these environment variables, and yields the pictures it draws.
+
+        The first picture is yielded twice, so that the caller can take one to test the back end.
+        """
         deadline = replace(Deadline.for_step(env), seconds=Deadline.for_making(env).seconds)
-        if not self._films.acquire(blocking=False):
+        if not self._free_slots.acquire(blocking=False):
             raise OverloadedError(f"{limits.FILMS} films are being made already; try again later.")
         try:
             with closing(Worker(self._setup, _HEADLESS | variables)) as worker:
@@ -83,12 +90,15 @@ class Camera:
                     yield picture
                     picture = run_task(worker.call(deadline, "next_picture"))
         finally:
-            self._films.release()
+            self._free_slots.release()
 
 
 def _mujoco_back_ends() -> list[str]:
-    """The user's own choice comes first. Without a screen, GLFW would abort."""
-    usual = ["egl", "osmesa"] if sys.platform == "linux" else []
-    if not usual or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
-        usual.append("glfw")
-    return list(dict.fromkeys(filter(None, [os.environ.get("MUJOCO_GL"), *usual])))
+    """Returns the OpenGL back ends to try, with the user's own choice first.
+
+    GLFW is left out where there is no screen, since it would abort.
+    """
+    back_ends = ["egl", "osmesa"] if sys.platform == "linux" else []
+    if not back_ends or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
+        back_ends.append("glfw")
+    return list(dict.fromkeys(filter(None, [os.environ.get("MUJOCO_GL"), *back_ends])))

@@ -48,30 +48,36 @@ class PooledSimulation:
     The exception is a built-in external simulator, whose servers need a single owner.
     """
 
-    def __init__(self, factory: Callable[[], LocalSimulation], size: int) -> None:
+    def __init__(
+        self, factory: Callable[[], LocalSimulation], size: int, eager: bool = True
+    ) -> None:
+        """With `eager` the workers start now, and otherwise each when it is first needed."""
         setup = WorkerSetup.of(factory)
-        self._here = factory()
-        self._workers = _WorkerPool(setup, size)
+        self._local = factory()
+        self._workers = _WorkerPool(setup, size, eager)
         self._camera = Camera(setup)
-        self._rollouts = threading.Semaphore(size)
-        self._other_calls = threading.Semaphore(limits.SPARE_WORKERS)
+        self._rollout_slots = threading.Semaphore(size)
+        self._spare_slots = threading.Semaphore(limits.SPARE_WORKERS)
         # The single owner of the plug-ins' external simulators.
-        self._owner, self._owners_turn = _WorkerPool(setup, 1, eager=False), threading.Semaphore()
+        self._external_owner, self._external_turn = (
+            _WorkerPool(setup, 1, eager=False),
+            threading.Semaphore(),
+        )
         self._profiles: LRUCache[str, EnvironmentProfile] = LRUCache(64)
         self._findings: LRUCache[tuple[str, bool], list[Finding]] = LRUCache(64)
         self._lock = threading.Lock()
 
     def load_environments(self) -> list[str]:
-        """Returns the names of the operator's own environments, or raises why they do not load."""
-        with self._spare(external=False) as worker:
+        """Loads the environments that the operator offers in a worker, and returns their names."""
+        with self._spare_worker(external=False) as worker:
             return list(run_task(worker.call(_LOADING, "load_environments")))
 
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
-        return run_task(self._described(env))
+        return run_task(self._describe_task(env))
 
     def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
-        if self._is_safe_here(env):
-            return self._here.examine(env, afterwards)
+        if self._can_run_in_process(env):
+            return self._local.examine(env, afterwards)
         key = (_cache_key(env), afterwards)
         with self._lock:
             findings = self._findings.get(key)
@@ -79,40 +85,42 @@ class PooledSimulation:
             is_external = self.describe(env).external
             seconds = env.step_timeout + (_SLOW_SECONDS if is_external else _EXAMINING_SECONDS)
             deadline = replace(Deadline.for_step(env), seconds=seconds)
-            findings = self._call(env, deadline, "examine", env, afterwards)
+            findings = self._call_spare_worker(env, deadline, "examine", env, afterwards)
             if not is_external:
                 with self._lock:
                     self._findings[key] = findings
         return list(findings)
 
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
-        if self._is_safe_here(env):
-            return self._here.sample(env, count, seed)
+        if self._can_run_in_process(env):
+            return self._local.sample(env, count, seed)
         profile = run_task(self._profile(env))
         if not profile.samples_its_space:
-            return np.asarray(self._call(env, Deadline.for_making(env), "sample", env, count, seed))
+            return np.asarray(
+                self._call_spare_worker(env, Deadline.for_making(env), "sample", env, count, seed)
+            )
         check_batch_size(count, profile.info)
         return profile.info.input_space.sample(count, np.random.default_rng(seed))
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
-        if self._is_safe_here(env):
-            return self._here.reset(env, cases)
-        with ExitStack() as held:
-            worker = held.enter_context(self._spare(self.describe(env).external))
+        if self._can_run_in_process(env):
+            return self._local.reset(env, cases)
+        with ExitStack() as resources:
+            worker = resources.enter_context(self._spare_worker(self.describe(env).external))
             run_task(worker.call(Deadline.for_making(env), "make", env))
             episodes = _WorkerEpisodes(worker, env, cases)
-            episodes.held = held.pop_all()
+            episodes.resources = resources.pop_all()
         return episodes
 
     def rollout(self, rollout: Rollout) -> Task[Results]:
-        info = yield from self._described(rollout.env)
+        info = yield from self._describe_task(rollout.env)
         if info.external and is_built_in(rollout.env.name):
-            return (yield from self._here.rollout(rollout))
-        turn = self._owners_turn if info.external else self._rollouts
+            return (yield from self._local.rollout(rollout))
+        turn = self._external_turn if info.external else self._rollout_slots
         while not turn.acquire(timeout=POLL_SECONDS):
             yield None
         try:
-            with (self._owner if info.external else self._workers).one() as worker:
+            with (self._external_owner if info.external else self._workers).borrow() as worker:
                 return (yield from run_in_fresh_workers(_RolloutWorker(worker), rollout, info))
         finally:
             turn.release()
@@ -122,77 +130,89 @@ class PooledSimulation:
     ) -> Footage:
         if not is_built_in(env.name) or not self.describe(env).external:
             return self._camera.film(env, case, actions, shots, run_task(self._profile(env)))
-        return self._here.film(env, case, actions, shots)
+        return self._local.film(env, case, actions, shots)
 
     def close(self) -> None:
-        for worker in self._owner.idle():
+        """Ends all workers, and closes the connections to external simulators."""
+        for worker in self._external_owner.idle():
             with suppress(PolicyfuzzError):
                 run_task(worker.call(_CLOSING, "close"))
-        self._owner.close()
+        self._external_owner.close()
         self._workers.close()
-        self._here.close()
+        self._local.close()
 
-    def _is_safe_here(self, env: EnvironmentSpec) -> bool:
-        """A disturbance runs a plug-in's code or changes native objects, and may end a process."""
+    def _can_run_in_process(self, env: EnvironmentSpec) -> bool:
+        """Whether the environment may be made in this process, with no worker to protect it.
+
+        Only a built-in one may, and with disturbances only an external one: a disturbance runs a
+        plug-in's code or changes native objects, and may end a process.
+        """
         if not (is_built_in(env.name) and env.disturbances):
             return is_built_in(env.name)
-        return self._here.describe(
+        return self._local.describe(
             env.replace(disturbances={}, requirements=None, signals={})
         ).external
 
-    def _described(self, env: EnvironmentSpec) -> Task[EnvironmentInfo]:
-        if self._is_safe_here(env):
-            return self._here.describe(env)
+    def _describe_task(self, env: EnvironmentSpec) -> Task[EnvironmentInfo]:
+        """Returns the environment's description, and yields heartbeats while a worker makes it."""
+        if self._can_run_in_process(env):
+            return self._local.describe(env)
         return (yield from self._profile(env)).info
 
     def _profile(self, env: EnvironmentSpec) -> Task[EnvironmentProfile]:
+        """Returns the environment's profile, from the cache or else from a worker that makes it."""
         key = _cache_key(env)
         with self._lock:
             profile = self._profiles.get(key)
         if profile is None:
-            with self._spare(external=False) as worker:
+            with self._spare_worker(external=False) as worker:
                 profile = yield from worker.call(Deadline.for_making(env), "profile", env)
             with self._lock:
                 self._profiles[key] = profile
         return profile
 
-    def _call(self, env: EnvironmentSpec, deadline: Deadline, method: str, *arguments: Any) -> Any:
-        with self._spare(self.describe(env).external) as worker:
+    def _call_spare_worker(
+        self, env: EnvironmentSpec, deadline: Deadline, method: str, *arguments: Any
+    ) -> Any:
+        """Makes the environment in a spare worker, and returns what `method` gives there."""
+        with self._spare_worker(self.describe(env).external) as worker:
             run_task(worker.call(Deadline.for_making(env), "make", env))
             return run_task(worker.call(deadline, method, *arguments))
 
     @contextmanager
-    def _spare(self, external: bool) -> Iterator[Worker]:
-        """A worker for anything but a rollout, which neither waits for one nor delays one."""
-        turn = self._owners_turn if external else self._other_calls
+    def _spare_worker(self, external: bool) -> Iterator[Worker]:
+        """Lends a worker for any call but a rollout, without waiting for or delaying rollouts."""
+        turn = self._external_turn if external else self._spare_slots
         if not turn.acquire(blocking=external):
             raise OverloadedError(
                 f"The simulation has reached its limit of {limits.SPARE_WORKERS} processes for "
                 "sessions and descriptions; try again later."
             )
         try:
-            with (self._owner if external else self._workers).one() as worker:
+            with (self._external_owner if external else self._workers).borrow() as worker:
                 yield worker
         finally:
             turn.release()
 
 
 def _cache_key(env: EnvironmentSpec) -> str:
+    """Returns the text that identifies an environment, however its episodes are scheduled."""
     return env.replace(one_at_a_time=False).model_dump_json()
 
 
 class _WorkerPool:
-    """Starts a worker whenever none is idle, and keeps up to `size` idle ones."""
+    """Lends workers. It starts one whenever none is idle, and keeps up to `size` idle ones."""
 
     def __init__(self, setup: WorkerSetup, size: int, eager: bool = True) -> None:
         self._setup, self._size = setup, size
-        self._idle = deque(Worker(setup) for _ in range(size * eager))
+        self._idle = deque(Worker(setup) for _ in range(size if eager else 0))
         self._all = set(self._idle)
         self._lock = threading.Lock()
         self._is_closed = False
 
     @contextmanager
-    def one(self) -> Iterator[Worker]:
+    def borrow(self) -> Iterator[Worker]:
+        """Lends an idle or a new worker for the duration of the block."""
         with self._lock:
             if self._is_closed:
                 raise UnavailableError("The simulation service is stopping.")
@@ -209,9 +229,11 @@ class _WorkerPool:
                     worker.close()
 
     def idle(self) -> list[Worker]:
+        """Returns the workers that are not lent out."""
         return list(self._idle)
 
     def close(self) -> None:
+        """Ends every worker, including those that are lent out."""
         with self._lock:
             self._is_closed = True
             for worker in self._all:
@@ -219,6 +241,8 @@ class _WorkerPool:
 
 
 class _RolloutWorker:
+    """Runs rollouts in one worker, and ends its process after an error that may have damaged it."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
 
@@ -236,12 +260,14 @@ class _RolloutWorker:
         if isolate and any(results.errors):
             worker.close()
         else:
-            worker.note_episodes()
+            worker.restart_if_grown()
         return results
 
 
 class _WorkerEpisodes(Episodes):
-    held: ExitStack
+    """A batch of episodes that lives in a worker, which it keeps until it is closed."""
+
+    resources: ExitStack
 
     def __init__(self, worker: Worker, env: EnvironmentSpec, cases: Cases) -> None:
         self._worker = worker
@@ -257,12 +283,13 @@ class _WorkerEpisodes(Episodes):
         return self._extras
 
     def close(self) -> None:
-        with self.held, suppress(PolicyfuzzError):
+        with self.resources, suppress(PolicyfuzzError):
             if self._worker.is_alive:
                 run_task(self._worker.call(self._deadline, "end_episodes"))
-                self._worker.note_episodes()
+                self._worker.restart_if_grown()
 
     def _exchange(self, method: str, *arguments: Any) -> Step:
+        """Calls `method` in the worker, keeps the extras of the reply, and returns its step."""
         reply: tuple[Step, Arrays] = run_task(self._worker.call(self._deadline, method, *arguments))
         step, self._extras = reply
         return step

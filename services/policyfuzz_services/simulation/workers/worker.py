@@ -37,13 +37,15 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """What each worker starts from: this process's context, as it was when this was made."""
+    """What each worker starts from: its program, and a snapshot of this process's context."""
 
     program: ChildProgram
     first_message: tuple[int, bytes, registrations.Registrations]
+    """The log level, the pickled factory of the simulation, and the Gymnasium ids."""
 
     @classmethod
     def of(cls, factory: Callable[[], LocalSimulation]) -> "WorkerSetup":
+        """Returns the setup of workers that each make their simulation service with `factory`."""
         try:
             pickled = cloudpickle.dumps(factory)
         except Exception as error:
@@ -62,14 +64,15 @@ class WorkerSetup:
 
 @dataclass(frozen=True)
 class Deadline:
-    """How long a worker may stay silent, and the sentences about one that hangs or dies."""
+    """How long a worker may stay silent, and the error messages for one that hangs or dies."""
 
     seconds: float
-    hung: str
-    died: str
+    hang_message: str
+    death_message: str
 
     @classmethod
     def for_step(cls, env: EnvironmentSpec) -> "Deadline":
+        """Returns the deadline for one step of the environment and the agent."""
         subject = "The environment or the agent"
         return cls(
             env.step_timeout + worker_program.HEARTBEAT_SECONDS,
@@ -79,6 +82,7 @@ class Deadline:
 
     @classmethod
     def for_making(cls, env: EnvironmentSpec) -> "Deadline":
+        """Returns the deadline for importing and constructing the environment."""
         seconds = max(_MIN_MAKING_SECONDS, _MAKING_FACTOR * env.step_timeout)
         if is_built_in(env.name):
             seconds = max(seconds, _BOOT_SECONDS)
@@ -91,9 +95,9 @@ class Deadline:
 
 
 class Worker:
-    """Calls the methods of `worker_program.Host`, for one thread at a time."""
+    """A worker process, whose `worker_program.Host` methods one thread at a time can call."""
 
-    _usual_memory: int
+    _baseline_memory: int
 
     def __init__(self, setup: WorkerSetup, variables: Mapping[str, str] | None = None) -> None:
         program, self._first_message = setup.program, setup.first_message
@@ -101,16 +105,21 @@ class Worker:
         self._start()
 
     def call(self, deadline: Deadline, method: str, *arguments: Any) -> Task[Any]:
-        """An `EpisodeError` ends the process, since its state is then unknown."""
+        """Calls a method in the worker and returns its result, yielding heartbeats meanwhile.
+
+        An `EpisodeError` ends the process, since its state is then unknown.
+        """
         if not self.is_alive:
             self.restart()
         try:
             if not self._is_ready:
                 yield from self._wait_until_ready()
             self._child.send((current_campaign.get(), method, arguments))
-            failed, value = yield from self._reply(deadline)
+            failed, value = yield from self._wait_for_reply(deadline)
         except EOFError as error:
-            raise EpisodeError(f"{deadline.died} ({self._child.cause_of_death()}).") from error
+            raise EpisodeError(
+                f"{deadline.death_message} ({self._child.cause_of_death()})."
+            ) from error
         except BaseException:
             # Cancelled or hung, it is in no state to take another call.
             self.close()
@@ -127,24 +136,30 @@ class Worker:
 
     @property
     def is_fresh(self) -> bool:
-        """Whether its next episodes would be its first."""
-        return not (self._usual_memory and self.is_alive)
+        """Whether the worker's next episodes would be the first of its process."""
+        return not (self._baseline_memory and self.is_alive)
 
-    def note_episodes(self) -> None:
-        """Replaces a process that has grown well beyond its size after its first episodes."""
+    def restart_if_grown(self) -> None:
+        """Replaces the process if it uses much more memory than after its first episodes.
+
+        The caller calls this after each batch of episodes.
+        """
         memory = self._child.memory
-        usual = self._usual_memory = self._usual_memory or memory
-        if memory > usual + max(_MIN_MEMORY_GROWTH, usual // 2):
+        baseline = self._baseline_memory = self._baseline_memory or memory
+        if memory > baseline + max(_MIN_MEMORY_GROWTH, baseline // 2):
             self.restart()
 
     def restart(self) -> None:
+        """Replaces the process by a new one."""
         self.close()
         self._start()
 
     def close(self) -> None:
+        """Kills the process. A later call starts a new one."""
         self._child.kill()
 
     def _start(self) -> None:
+        """Starts the process and sends it its setup, without waiting for it."""
         try:
             self._child = ChildProcess(self._program)
         except OSError as error:
@@ -152,12 +167,13 @@ class Worker:
         self._is_ready = False
         # From a thread, since a large first message fills the pipe until the process has started.
         threading.Thread(target=self._child.send, args=[self._first_message], daemon=True).start()
-        self._usual_memory = 0
+        self._baseline_memory = 0
 
     def _wait_until_ready(self) -> Task[None]:
+        """Waits until a new process has built its simulation service, and raises if it cannot."""
         failure = "A worker process could not start"
         try:
-            failed, error = yield from self._reply(Deadline(_BOOT_SECONDS, "", ""))
+            failed, error = yield from self._wait_for_reply(Deadline(_BOOT_SECONDS, "", ""))
         except HangError:
             raise InfrastructureError(f"{failure} within {_BOOT_SECONDS:g} s.") from None
         except EOFError as cause:
@@ -166,20 +182,24 @@ class Worker:
             raise error
         self._is_ready = True
 
-    def _reply(self, deadline: Deadline) -> Task[tuple[bool, Any]]:
-        heard = time.monotonic()
+    def _wait_for_reply(self, deadline: Deadline) -> Task[tuple[bool, Any]]:
+        """Returns the reply (failed, value) to the current call, or raises at the deadline.
+
+        Meanwhile it yields heartbeats, and prefixes whose judgement it sends back to the worker.
+        """
+        last_heard = time.monotonic()
         while True:
             try:
                 message = self._child.receive(POLL_SECONDS)
             except queue.Empty:
-                if time.monotonic() > heard + deadline.seconds:
-                    raise HangError(deadline.hung) from None
+                if time.monotonic() > last_heard + deadline.seconds:
+                    raise HangError(deadline.hang_message) from None
                 message = None
             else:
                 if isinstance(message, tuple):
                     return message
                 if message is not None:
                     self._child.send((yield message))
-                heard = time.monotonic()
+                last_heard = time.monotonic()
             if message is None:
                 yield None

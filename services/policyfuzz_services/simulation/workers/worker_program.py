@@ -41,6 +41,8 @@ class EnvironmentProfile:
 
 
 class Host:
+    """The methods that the parent can call in a worker. It holds the open episodes or film."""
+
     _episodes: Episodes
     _pictures: Iterator[Array]
 
@@ -49,12 +51,15 @@ class Host:
         self._pipes = pipes
 
     def make(self, env: EnvironmentSpec) -> None:
+        """Makes and caches the environment, so that no step's deadline has to cover that."""
         self._simulation.describe(env)
 
     def load_environments(self) -> list[str]:
+        """Loads the environments that the operator offers, and returns their names."""
         return self._simulation.load_environments()
 
     def profile(self, env: EnvironmentSpec) -> EnvironmentProfile:
+        """Makes the environment, and returns what the parent needs to know of it."""
         environment = self._simulation.environment(env)
         return EnvironmentProfile(
             info=environment.info,
@@ -64,43 +69,56 @@ class Host:
         )
 
     def examine(self, env: EnvironmentSpec, afterwards: bool) -> list[Finding]:
+        """Returns the findings of the environment's own preflight checks."""
         return self._simulation.examine(env, afterwards)
 
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
+        """Returns `count` random inputs of the environment."""
         return self._simulation.sample(env, count, seed)
 
     def rollout(self, rollout: Rollout, isolate: bool) -> Results:
+        """Runs a rollout, while sending heartbeats and prefixes to the parent."""
         task = throttle_heartbeats(self._simulation.rollout(rollout, isolate), HEARTBEAT_SECONDS)
-        return run_task(task, self._judge, on_heartbeat=lambda: self._pipes.send(None))
+        return run_task(
+            task, self._ask_parent_to_judge, on_heartbeat=lambda: self._pipes.send(None)
+        )
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> tuple[Step, Arrays]:
+        """Starts a batch of episodes, and returns their first step and their extras."""
         self._episodes = self._simulation.reset(env, cases)
         return self._episodes.first, self._episodes.extras()
 
     def step(self, rows: Array, actions: Array) -> tuple[Step, Arrays]:
+        """Advances the open episodes in `rows`, and returns the step and the extras."""
         return self._episodes.step(rows, actions), self._episodes.extras()
 
     def end_episodes(self) -> None:
+        """Closes the batch of episodes that `reset` started."""
         self._episodes.close()
 
     def film(
         self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
     ) -> None:
+        """Starts filming an episode, whose pictures `next_picture` then returns."""
         self._pictures = self._simulation.film(env, case, actions, shots).pictures
 
     def next_picture(self) -> Array | None:
+        """Returns the next picture of the current film, or None at its end."""
         return next(self._pictures, None)
 
     def close(self) -> None:
+        """Closes the connections to external simulators."""
         self._simulation.close()
 
-    def _judge(self, prefixes: Prefixes) -> Array:
+    def _ask_parent_to_judge(self, prefixes: Prefixes) -> Array:
+        """Sends episode prefixes to the parent, and returns its mask of the episodes to stop."""
         self._pipes.send(prefixes)
         stop: Array = self._pipes.receive()
         return stop
 
 
 def main() -> None:
+    """Runs the worker until its parent goes away, and then ends the process."""
     try:
         _serve(pipes_to_parent())
     finally:
@@ -109,6 +127,7 @@ def main() -> None:
 
 
 def _serve(pipes: Pipes) -> None:
+    """Builds the simulation service from the parent's first message, and then answers its calls."""
     log_level, pickled_factory, registered = pipes.receive()
     logging.basicConfig()
     logging.getLogger("policyfuzz_services").setLevel(log_level)
@@ -135,6 +154,7 @@ def _serve(pipes: Pipes) -> None:
 
 
 def _call_for_reply(call: Callable[[], Any]) -> tuple[bool, Any]:
+    """Makes a call, and returns the reply (failed, result or error) to send to the parent."""
     try:
         with as_episode_error():
             return False, call()

@@ -1,7 +1,4 @@
-"""The crash rules of well-known environments, and what is known about how they end.
-
-How far the episodes of a standard task stayed from the bounds at which it terminates.
-"""
+"""The default crash rules of well-known environments, and the bounds at which they terminate."""
 
 import math
 from typing import Any
@@ -41,17 +38,20 @@ _RULES = {
     # Swinging up from the worst start costs under 400.
     "Pendulum": CrashRule(return_below=-500),
 }
-
-
 _NEVER_TERMINATE = ("Pendulum", "HalfCheetah", "Swimmer", "Reacher", "Pusher", "HumanoidStandup")
+_KEEP_OBSERVATIONS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Monitor")
 
 
-def default_crash_rule(family: str) -> CrashRule | None:
-    return _RULES.get(family)
+def default_crash_rule(task: str) -> CrashRule | None:
+    """Returns the crash rule of a well-known task such as "CartPole", or None for any other."""
+    return _RULES.get(task)
 
 
 def never_terminates(env: Env) -> bool:
-    """Whether that is certain. A wrapper that is not Gymnasium's own could end an episode."""
+    """Whether the environment is certain never to terminate an episode.
+
+    A wrapper that is not Gymnasium's own could end one, so it makes the answer false.
+    """
     layer = env
     while type(layer).__module__.startswith("gymnasium."):
         if not isinstance(layer, gymnasium.Wrapper):
@@ -62,7 +62,7 @@ def never_terminates(env: Env) -> bool:
 
 
 def find_reward_wrapper(env: Env) -> str:
-    """Returns the name of a wrapper that is known to change the rewards, or else nothing."""
+    """Returns the name of a wrapper that is known to change the rewards, or "" if there is none."""
     while isinstance(env, gymnasium.Wrapper):
         if isinstance(env, gymnasium.RewardWrapper | gymnasium.wrappers.NormalizeReward):
             return type(env).__name__
@@ -71,9 +71,14 @@ def find_reward_wrapper(env: Env) -> str:
 
 
 def effective_crash_rule(spec: EnvironmentSpec, known: CrashRule | None) -> CrashRule:
-    """Returns the declared rule together with the known one."""
+    """Returns the declared crash rule combined with the task's default rule, `known`.
+
+    It raises `SetupError` if no rule and no requirement could ever mark a failure.
+    """
     name = spec.name
-    rule = spec.crash.added_to(known) if spec.crash else known or CrashRule.model_construct()
+    rule = known or CrashRule.model_construct()
+    if spec.crash:
+        rule = spec.crash.added_to(known)
     if not (rule.can_hold or spec.requirements):
         raise SetupError(
             f"What counts as a crash in {name!r}? Add one of these lines to a campaign file:\n"
@@ -89,11 +94,8 @@ def effective_crash_rule(spec: EnvironmentSpec, known: CrashRule | None) -> Cras
     return rule
 
 
-_KEEP_OBSERVATIONS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Monitor")
-
-
 class TerminationBounds:
-    """It is false if none are known."""
+    """The bounds on observations beyond which a well-known task terminates."""
 
     def __init__(self, env: Env) -> None:
         bounds = _termination_bounds(env) if _has_unchanged_observation(env) else {}
@@ -101,9 +103,11 @@ class TerminationBounds:
         self._low, self._high = np.array(list(bounds.values()), float).reshape(-1, 2).T
 
     def __bool__(self) -> bool:
+        """Whether any bounds are known for the task."""
         return bool(self._indices)
 
     def distances(self, trajectories: Trajectories) -> Array:
+        """Returns each episode's smallest distance from the bounds; negative if it crossed one."""
         values = trajectories.states[:, self._indices]
         distances = np.minimum(values - self._low, self._high - values).min(axis=1)
         # No bound applies to the reset.
@@ -112,6 +116,7 @@ class TerminationBounds:
 
 
 def _termination_bounds(env: Env) -> dict[int, tuple[float, float]]:
+    """Returns the healthy range of each observation element that can end a well-known task."""
     core: Any = env.unwrapped
     name = task_name(env) if type(core).__module__.startswith("gymnasium.") else ""
     if name == "CartPole":
@@ -123,12 +128,13 @@ def _termination_bounds(env: Env) -> dict[int, tuple[float, float]]:
         return {}
     shows_position = not core._exclude_current_positions_from_observation
     if name in ("Ant", "Humanoid"):
-        return {2 * shows_position: core._healthy_z_range}
-    height = int(shows_position)
+        return {2 if shows_position else 0: core._healthy_z_range}
+    height = 1 if shows_position else 0
     return {height: core._healthy_z_range, height + 1: core._healthy_angle_range}
 
 
 def _has_unchanged_observation(env: Env) -> bool:
+    """Whether all of the environment's wrappers are known to leave observations as they are."""
     while isinstance(env, gymnasium.Wrapper):
         if type(env).__name__ not in _KEEP_OBSERVATIONS:
             return False

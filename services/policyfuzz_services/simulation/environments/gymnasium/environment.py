@@ -1,7 +1,4 @@
-"""A Gymnasium environment as an `Environment`: one new instance for each episode.
-
-Finds how much simulated time one step of a Gymnasium environment takes.
-"""
+"""Runs a Gymnasium environment as an `Environment`, with one new instance for each episode."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +26,6 @@ from policyfuzz_services.domain.spaces import Spaces, idle_action
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.runtime.user_code import CodeAccess, as_episode_error
-from policyfuzz_services.simulation.environments.gymnasium import episodes as api
 from policyfuzz_services.simulation.environments.gymnasium.crash_rules import (
     TerminationBounds,
     default_crash_rule,
@@ -42,6 +38,8 @@ from policyfuzz_services.simulation.environments.gymnasium.episodes import (
     PenalisedEpisodes,
     Stepper,
     TimeLimitedEpisodes,
+    as_gymnasium,
+    reset_env,
     time_limit,
 )
 from policyfuzz_services.simulation.environments.gymnasium.factory import (
@@ -69,8 +67,12 @@ from policyfuzz_services.simulation.environments.gymnasium.shared_objects import
 from policyfuzz_services.simulation.environments.gymnasium.states import StateEncoder
 from policyfuzz_services.simulation.shared_state import UserCode
 
+_BOX2D_SECONDS = 1 / 50
+
 
 class GymnasiumEnvironment(Environment):
+    """A Gymnasium id or factory, with the inputs, wrappers and crash rule of a spec."""
+
     def __init__(
         self, spec: EnvironmentSpec, code: CodeAccess, other_names: Sequence[str] = ()
     ) -> None:
@@ -82,16 +84,18 @@ class GymnasiumEnvironment(Environment):
         self._stepper = Stepper()
         self._shared = SharedObjects()
         some_input = self._inputs.space.sample(1, np.random.default_rng(0))[0]
-        with self._make(start := self._inputs.start(some_input, 0)) as env:
+        with self._make_env(start := self._inputs.start(some_input, 0)) as env:
             masked = env.has_wrapper_attr("action_masks")
             spaces = spaces_from_gymnasium(env.observation_space, env.action_space, masked)
-            self._own_limit = time_limit(env)
-            horizon = _resolve_horizon(spec, self._own_limit)
-            usual = default_crash_rule(task_name(env))
-            self._reward_wrapper = find_reward_wrapper(env) if usual and usual.reads_rewards else ""
+            self._time_limit = time_limit(env)
+            horizon = _resolve_horizon(spec, self._time_limit)
+            default_rule = default_crash_rule(task_name(env))
+            self._reward_wrapper = (
+                find_reward_wrapper(env) if default_rule and default_rule.reads_rewards else ""
+            )
             if self._reward_wrapper and spec.crash:
-                usual = None
-            rule = effective_crash_rule(spec, usual)
+                default_rule = None
+            rule = effective_crash_rule(spec, default_rule)
             self._bounds = TerminationBounds(env) if rule.terminated else None
             is_by_termination = (spec.crash or rule).is_termination_alone
             self._cannot_crash = is_by_termination and never_terminates(env)
@@ -104,8 +108,8 @@ class GymnasiumEnvironment(Environment):
             self.code = [self._factory, *map(type, _wrapper_layers(env))]
         self._watched = UserCode(self.code)
         function = code.load(rule.function) if rule.function else None
-        self.rules = EndingRules(horizon=horizon, crash=rule, function=function, usual=usual)
-        has_penalty = usual and usual.last_reward_below is not None
+        self.rules = EndingRules(horizon=horizon, crash=rule, function=function, usual=default_rule)
+        has_penalty = default_rule and default_rule.last_reward_below is not None
         self._episodes_type = PenalisedEpisodes if has_penalty else TimeLimitedEpisodes
         self._states = StateEncoder(spaces)
         size = len(self._states.low)
@@ -120,28 +124,32 @@ class GymnasiumEnvironment(Environment):
         )
 
     def start(self, cases: Cases) -> GymnasiumEpisodes:
-        return self._start(cases, self._make)
+        return self._start_episodes(cases, self._make_env)
 
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
     ) -> GymnasiumEpisodes:
         def make(start: EpisodeStart) -> Env:
-            env = self._make_drawing(start) if drawn else self._make(start)
+            """Returns a new instance, after handing its physics to `prepare`."""
+            env = self._make_rendering_env(start) if drawn else self._make_env(start)
             if drawn and not any("camera" in key for key in self._spec.arguments):
                 follow_with_camera(env.unwrapped)
             prepare(make_physics(env.unwrapped, self._shared))
             return env
 
-        return self._start(cases, make)
+        return self._start_episodes(cases, make)
 
     def margins(self, trajectories: Trajectories, returns: Array, extras: Arrays) -> Array | None:
         assert self.rules
-        each = [self._bounds.distances(trajectories)] if self._bounds else []
+        margins = [self._bounds.distances(trajectories)] if self._bounds else []
         if (threshold := self.rules.crash.return_below) is not None:
-            each.append(returns - threshold)
-        return np.min(each, axis=0) if each else None
+            margins.append(returns - threshold)
+        return np.min(margins, axis=0) if margins else None
 
-    def _start(self, cases: Cases, make: Callable[[EpisodeStart], Env]) -> GymnasiumEpisodes:
+    def _start_episodes(
+        self, cases: Cases, make: Callable[[EpisodeStart], Env]
+    ) -> GymnasiumEpisodes:
+        """Makes and resets an instance for each case, and notes if that changed shared state."""
         # After each reset, since the next one may put back what it changed.
         is_watched, shares_state = len(cases) > 1 and bool(self._watched), False
         if is_watched:
@@ -151,7 +159,7 @@ class GymnasiumEnvironment(Environment):
             for values, env_seed in zip(cases.inputs, cases.env_seeds.tolist(), strict=True):
                 start = self._inputs.start(values, env_seed)
                 envs.append(opened.enter_context(make(start)))
-                resets.append(api.reset_env(envs[-1], start.seed, start.options))
+                resets.append(reset_env(envs[-1], start.seed, start.options))
                 shares_state = shares_state or (
                     is_watched and self._watched.has_changed(with_generators=False)
                 )
@@ -166,8 +174,10 @@ class GymnasiumEnvironment(Environment):
         if afterwards:
             return []
         name, findings = self._spec.name, []
-        if self._own_limit and self._own_limit < self.info.horizon:
-            notice = HORIZON_NOT_REACHED(horizon=self.info.horizon, env=name, limit=self._own_limit)
+        if self._time_limit and self._time_limit < self.info.horizon:
+            notice = HORIZON_NOT_REACHED(
+                horizon=self.info.horizon, env=name, limit=self._time_limit
+            )
             findings.append(Finding.of("horizon", notice))
         if self._cannot_crash and not self._spec.requirements:
             detail = (
@@ -185,9 +195,9 @@ class GymnasiumEnvironment(Environment):
         starts = [self._inputs.start(values, seed) for seed, values in enumerate(inputs)]
         with as_episode_error():
             findings += examine_crash_rule(self, bool(self._spec.requirements))
-            findings += examine_generators(self._make, starts, self.info.spaces.action)
+            findings += examine_generators(self._make_env, starts, self.info.spaces.action)
             findings += examine_first_observation(
-                self._make, starts, self._spec.inputs, self.info.spaces
+                self._make_env, starts, self._spec.inputs, self.info.spaces
             )
         return findings
 
@@ -207,23 +217,25 @@ class GymnasiumEnvironment(Environment):
     def frames_per_second(self) -> float:
         return self._frames_per_second
 
-    def _make(self, start: EpisodeStart, **more: Any) -> Env:
+    def _make_env(self, start: EpisodeStart, **extra_arguments: Any) -> Env:
+        """Returns a new wrapped instance whose next reset applies `start`."""
         # Never reused: Box2D and others carry traces of one episode into the next.
-        arguments = {**self._spec.arguments, **start.arguments, **more}
-        made = self._factory(**_copy_arguments(arguments))
-        env = api.as_gymnasium(made, self._spec.name)
+        arguments = {**self._spec.arguments, **start.arguments, **extra_arguments}
+        instance = self._factory(**_copy_arguments(arguments))
+        env = as_gymnasium(instance, self._spec.name)
         start.install(env)
         for wrapper, arguments in self._wrappers:
             env = wrapper(env, **_copy_arguments(arguments))
         return env
 
-    def _make_drawing(self, start: EpisodeStart) -> Env:
+    def _make_rendering_env(self, start: EpisodeStart) -> Env:
+        """Returns a new instance that renders RGB arrays, or raises `CannotDrawError`."""
         try:
-            return self._make(start, render_mode="rgb_array")
+            return self._make_env(start, render_mode="rgb_array")
         except TypeError as error:
             if "render_mode" not in str(error):
                 raise
-        if (env := self._make(start)).render_mode == "rgb_array":
+        if (env := self._make_env(start)).render_mode == "rgb_array":
             return env
         env.close()
         raise CannotDrawError(
@@ -232,18 +244,20 @@ class GymnasiumEnvironment(Environment):
 
 
 def _copy_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A constructor may change what it is given, as with `config.pop`."""
+    """Returns a copy of constructor arguments, since a constructor may change them."""
     return {k: copy.deepcopy(v) if isinstance(v, dict | list) else v for k, v in arguments.items()}
 
 
 def _wrapper_layers(env: Env) -> Iterator[Env]:
+    """Yields the environment and all that it wraps, from the outermost wrapper to the core."""
     yield env
     if isinstance(env, gymnasium.Wrapper):
         yield from _wrapper_layers(env.env)
 
 
-def _resolve_horizon(spec: EnvironmentSpec, own: int | None) -> int:
-    horizon = spec.horizon or own
+def _resolve_horizon(spec: EnvironmentSpec, env_limit: int | None) -> int:
+    """Returns the spec's horizon or else the environment's time limit, if it is usable."""
+    horizon = spec.horizon or env_limit
     if not horizon:
         raise SetupError(
             f"{spec.name!r} has no time limit of its own; give the most steps in an episode with "
@@ -257,34 +271,42 @@ def _resolve_horizon(spec: EnvironmentSpec, own: int | None) -> int:
     return int(horizon)
 
 
-_BOX2D_SECONDS = 1 / 50
-
-
 def _measure_step_seconds(env: Env, spaces: Spaces, start: EpisodeStart) -> float | None:
-    """Takes one step, since a wrapper may repeat each action. `env` is of no use afterwards."""
+    """Returns the simulated seconds that one step of `env` takes, or None if that is unknown.
+
+    It takes one step, since a wrapper may repeat each action. `env` is of no use afterwards.
+    """
     core: Any = env.unwrapped
     is_mujoco = uses_mujoco(core)
     if spaces.action_mask or not (is_mujoco or _declared_step_seconds(core)):
         return _declared_step_seconds(core)
-    api.reset_env(env, start.seed, start.options)
-    own, actions, began = core.step, [], core.data.time if is_mujoco else 0
+    reset_env(env, start.seed, start.options)
+    original_step, actions = core.step, []
+    start_time = core.data.time if is_mujoco else 0
 
-    def counted(action: Any) -> Any:
+    def counting_step(action: Any) -> Any:
+        """Steps the unwrapped environment, and records that it was stepped."""
         actions.append(action)
-        return own(action)
+        return original_step(action)
 
-    core.step = counted
+    core.step = counting_step
     with suppress(RestartError):
         Stepper(wants_numpy=True)([env], idle_action(spaces))
-    seconds = (
-        core.data.time - began if is_mujoco else len(actions) * (_declared_step_seconds(core) or 0)
-    )
+    if is_mujoco:
+        seconds = core.data.time - start_time
+    else:
+        seconds = len(actions) * (_declared_step_seconds(core) or 0)
     return round(float(seconds), 12) if seconds > 0 else None
 
 
 def _declared_step_seconds(core: Any) -> float | None:
-    """A user's `dt` may be that of a part of the step, so only Gymnasium's own is believed."""
+    """Returns the step time of one of Gymnasium's own environments, and None for any other.
+
+    A user's `dt` may be that of only a part of the step, so it is not believed.
+    """
     if box2d_physics_class(core):
         return _BOX2D_SECONDS
     is_stock = type(core).step.__module__.startswith("gymnasium.envs.")
-    return getattr(core, "dt", None) or getattr(core, "tau", None) if is_stock else None
+    if not is_stock:
+        return None
+    return getattr(core, "dt", None) or getattr(core, "tau", None)

@@ -1,12 +1,7 @@
-"""Steps several Gymnasium environments as one batch.
+"""Resets and steps several Gymnasium environments as one batch.
 
-Calls an environment as leniently as Stable-Baselines3 does, and names other breaches.
-
-Tells an environment's own time limit from any other reason to truncate an episode.
-
-Reads the failure of LunarLander and BipedalWalker from the task itself.
-
-Their reward of -100 marks it too, but a wrapper may scale that or add other steps' rewards to it.
+An environment may bend Gymnasium's API as far as Stable-Baselines3 allows. Any other breach is an
+error that names it.
 """
 
 import importlib
@@ -31,14 +26,16 @@ from policyfuzz_services.simulation.environments.gymnasium.states import StateEn
 _OLD_API_ADVICE = (
     "as in the old Gym API; port it to Gymnasium, or wrap it in shimmy's GymV21CompatibilityV0"
 )
+_LANDER_WORLD_WIDTH = 20.0
 
 
-def as_gymnasium(made: Any, name: str) -> Env:
-    if isinstance(made, gymnasium.Env):
-        return made
-    if not any(kind.__module__ == "gym.core" for kind in type(made).__mro__):
+def as_gymnasium(instance: Any, name: str) -> Env:
+    """Returns a factory's product as a Gymnasium environment, adapting one of the old Gym."""
+    if isinstance(instance, gymnasium.Env):
+        return instance
+    if not any(kind.__module__ == "gym.core" for kind in type(instance).__mro__):
         raise SetupError(
-            f"{name!r} should make one Gymnasium environment, not a {type(made).__name__}."
+            f"{name!r} should make one Gymnasium environment, not a {type(instance).__name__}."
         )
     try:
         shimmy = importlib.import_module("shimmy")
@@ -46,19 +43,19 @@ def as_gymnasium(made: Any, name: str) -> Env:
         raise SetupError(
             f"{name!r} makes an environment of the old Gym library; install shimmy to run it."
         ) from error
-    takes_seed = "seed" in inspect.signature(made.unwrapped.reset).parameters
+    takes_seed = "seed" in inspect.signature(instance.unwrapped.reset).parameters
     adapter = shimmy.GymV26CompatibilityV0 if takes_seed else shimmy.GymV21CompatibilityV0
-    adapted: Env = adapter(env=made)
+    adapted: Env = adapter(env=instance)
     return adapted
 
 
 def reset_env(env: Env, seed: int, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Resets one environment and returns (observation, info), or names how it breaks the API."""
     try:
         result = env.reset(seed=seed, options=options) if options else env.reset(seed=seed)
     except TypeError as error:
-        if not (
-            lacking := re.search(r"reset\(\) got an unexpected \D*'(seed|options)'", f"{error}")
-        ):
+        lacking = re.search(r"reset\(\) got an unexpected \D*'(seed|options)'", str(error))
+        if not lacking:
             raise
         if lacking[1] == "seed":
             raise SetupError(
@@ -77,74 +74,23 @@ def reset_env(env: Env, seed: int, options: dict[str, Any]) -> tuple[Any, dict[s
     return result[0], result[1] or {}
 
 
-def _is_info(value: Any) -> bool:
-    return value is None or hasattr(value, "keys")
-
-
-def split_steps(steps: Sequence[Any]) -> tuple[tuple[Any, ...], ...]:
-    """The observations, rewards, terminations, truncations and infos of some steps."""
-    try:
-        if len(found := tuple(zip(*steps, strict=True))) == 5:
-            return found
-    except (TypeError, ValueError):
-        pass
-    odd = next(s for s in steps if not (isinstance(s, tuple | list) and len(s) == 5))
-    count = len(odd) if isinstance(odd, tuple | list) else None
-    given = f"{count} values" if count else f"{odd!r:.40}"
-    raise SetupError(
-        "The environment's step() should return (observation, reward, terminated, truncated, "
-        f"info), but returns {given}{f', {_OLD_API_ADVICE}' * (count == 4)}."
-    )
-
-
-def stack_scalars(values: Sequence[Any], dtype: type, name: str) -> Array:
-    """One number for each episode, each of which may come as an array of one."""
-    try:
-        return np.array(values, dtype=dtype).reshape(len(values))
-    except (TypeError, ValueError):
-        return np.array([_as_array(value, (), dtype, name) for value in values])
-
-
-def stack_tensors(values: Sequence[Any], spec: TensorSpec) -> Array:
-    try:
-        batch = np.array(values, dtype=spec.dtype)
-        if batch.shape[1:] == spec.shape:
-            return batch
-    except (TypeError, ValueError):
-        pass
-    return np.array([_as_array(value, spec.shape, spec.dtype, repr(spec.name)) for value in values])
-
-
-def _as_array(value: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Array:
-    """Axes of length one may be added or left out, since that cannot reorder anything."""
-    try:
-        array = np.asarray(value, dtype=dtype)
-    except (TypeError, ValueError) as error:
-        raise SetupError(
-            f"The environment should give numbers as {name}, not {value!r:.60}."
-        ) from error
-    if array.squeeze().shape != tuple(size for size in shape if size != 1):
-        due = f"with shape {shape}" if shape else "as one number"
-        raise SetupError(f"The environment should give {name} {due}, but gives {array.shape}.")
-    return array.reshape(shape)
-
-
 @dataclass
 class Stepper:
-    """Hands each environment its action.
+    """Steps each environment with its action, in the type that the environment needs.
 
-    A choice goes as a plain integer, until an environment treats one as NumPy's, which is what
-    Stable-Baselines3 would have given it.
+    A discrete action goes as a plain integer, until an environment treats one as NumPy's, which is
+    what Stable-Baselines3 would have given it.
     """
 
     wants_numpy: bool = False
 
     def __call__(self, envs: Sequence[Env], actions: Array) -> list[Any]:
+        """Steps each environment once, and returns what each `step` returned."""
         is_plain = actions.ndim == 1 and actions.dtype.kind == "i" and not self.wants_numpy
         # A copy, since some environments write into their action.
-        each = actions.tolist() if is_plain else actions.copy()
+        env_actions = actions.tolist() if is_plain else actions.copy()
         try:
-            return [env.step(action) for env, action in zip(envs, each, strict=True)]
+            return [env.step(action) for env, action in zip(envs, env_actions, strict=True)]
         except AttributeError as error:
             if not (is_plain and type(error.obj) is int and hasattr(np.int64, error.name or "")):
                 raise
@@ -153,6 +99,8 @@ class Stepper:
 
 
 class GymnasiumEpisodes(Episodes):
+    """A batch of episodes, each in its own instance of a Gymnasium environment."""
+
     shares_state = False
     """Whether a reset has changed what the other episodes can see."""
 
@@ -173,9 +121,9 @@ class GymnasiumEpisodes(Episodes):
         observations, infos = zip(*resets, strict=True)
         refused = np.array([bool(info.get("invalid")) for info in infos])
         self.first = Step(
-            outcomes=(refused * Outcome.INVALID).astype(np.int8),
+            outcomes=np.where(refused, Outcome.INVALID, Outcome.RUNNING).astype(np.int8),
             rewards=np.zeros(len(envs)),
-            **self._seen(envs, observations),
+            **self._observations_and_states(envs, observations),
         )
 
     def step(self, rows: Array, actions: Array) -> Step:
@@ -183,14 +131,14 @@ class GymnasiumEpisodes(Episodes):
         returned = self._stepper(envs, actions)
         if self._warnings:
             self._refuse_warnings(rows)
-        observations, rewards, terminations, truncations, _ = split_steps(returned)
+        observations, rewards, terminations, truncations, _ = _split_steps(returned)
         return RawStep(
             outcomes=np.zeros(len(envs), dtype=np.int8),
-            rewards=stack_scalars(rewards, np.float64, "the reward"),
-            terminated=stack_scalars(terminations, bool, "terminated"),
-            truncated=stack_scalars(truncations, bool, "truncated"),
+            rewards=_stack_scalars(rewards, np.float64, "the reward"),
+            terminated=_stack_scalars(terminations, bool, "terminated"),
+            truncated=_stack_scalars(truncations, bool, "truncated"),
             returned=returned,
-            **self._seen(envs, observations),
+            **self._observations_and_states(envs, observations),
         )
 
     def flags(self) -> Array | None:
@@ -204,15 +152,17 @@ class GymnasiumEpisodes(Episodes):
             env.close()
 
     def _refuse_warnings(self, rows: Array) -> None:
+        """Raises `UnstableError` if MuJoCo has warned in one of these episodes."""
         counts = np.array([self._warnings[row] for row in rows.tolist()])
         if counts.any():
             from policyfuzz_services.simulation.physics.mujoco_warnings import refuse_warnings
 
             refuse_warnings(rows, counts)
 
-    def _seen(self, envs: list[Env], seen: Sequence[Any]) -> dict[str, Any]:
+    def _observations_and_states(self, envs: list[Env], seen: Sequence[Any]) -> dict[str, Any]:
+        """Returns the `observations` and `states` of a `Step`, from the raw observations `seen`."""
         observations = {
-            spec.name: stack_tensors(_select_key(spec.name, seen) if self._is_dict else seen, spec)
+            spec.name: _stack_tensors(_select_key(spec.name, seen) if self._is_dict else seen, spec)
             for spec in self._spaces.observations
         }
         states = self._states(observations)
@@ -222,41 +172,16 @@ class GymnasiumEpisodes(Episodes):
         return {"observations": observations, "states": states}
 
 
-def _mujoco_warning_counters(envs: list[Env]) -> list[Array]:
-    """Returns a live view of each environment's counters of warnings, if they all use MuJoCo."""
-    if (mujoco := sys.modules.get("mujoco")) is None:
-        return []
-    counters = []
-    for env in envs:
-        attributes = vars(env.unwrapped).values()
-        data = next((each for each in attributes if isinstance(each, mujoco.MjData)), None)
-        if data is None:
-            return []
-        counters.append(data.warning.number)
-    from policyfuzz_services.simulation.physics.mujoco_warnings import log_warnings
-
-    log_warnings()
-    return counters
-
-
-def _select_key(key: str, observations: Sequence[Any]) -> list[Any]:
-    try:
-        return [observation[key] for observation in observations]
-    except (KeyError, IndexError, TypeError) as error:
-        raise SetupError(
-            f"The environment declares the observation {key!r}, but does not give it."
-        ) from error
-
-
 def time_limit(env: Env) -> int | None:
+    """Returns how many steps the environment's `TimeLimit` allows, or None without one."""
     has_limit = env.has_wrapper_attr("_max_episode_steps")
     return env.get_wrapper_attr("_max_episode_steps") if has_limit else None
 
 
 class TimeLimitedEpisodes(GymnasiumEpisodes):
-    """Marks the episodes that a `TimeLimit` ends.
+    """Episodes that tell the environment's `TimeLimit` from other reasons for truncation.
 
-    That comes before the horizon if a wrapper around it repeats each action.
+    The limit comes before the horizon if a wrapper around it repeats each action.
     """
 
     def step(self, rows: Array, actions: Array) -> Step:
@@ -271,20 +196,11 @@ class TimeLimitedEpisodes(GymnasiumEpisodes):
         return replace(step, timed_out=timed_out)
 
 
-def _has_reached_time_limit(env: Env) -> bool:
-    while isinstance(env, gymnasium.Wrapper):
-        is_limit = isinstance(env, gymnasium.wrappers.TimeLimit)
-        if is_limit and vars(env)["_elapsed_steps"] >= vars(env)["_max_episode_steps"]:
-            return True
-        env = env.env
-    return False
-
-
-_LANDER_WORLD_WIDTH = 20.0
-
-
 class PenalisedEpisodes(TimeLimitedEpisodes):
-    """Marks the episodes that terminate with the task's penalty."""
+    """Episodes of LunarLander or BipedalWalker, which read a failure from the task itself.
+
+    The reward of -100 marks it too, but a wrapper may scale that or add other steps' rewards to it.
+    """
 
     def step(self, rows: Array, actions: Array) -> Step:
         step = super().step(rows, actions)
@@ -297,8 +213,104 @@ class PenalisedEpisodes(TimeLimitedEpisodes):
         return replace(step, penalised=penalised)
 
 
+def _is_info(value: Any) -> bool:
+    """Whether a value can serve as the info of a reset: a mapping, or None."""
+    return value is None or hasattr(value, "keys")
+
+
+def _split_steps(steps: Sequence[Any]) -> tuple[tuple[Any, ...], ...]:
+    """Returns the observations, rewards, terminations, truncations and infos of several steps."""
+    try:
+        if len(columns := tuple(zip(*steps, strict=True))) == 5:
+            return columns
+    except (TypeError, ValueError):
+        pass
+    malformed = next(s for s in steps if not (isinstance(s, tuple | list) and len(s) == 5))
+    count = len(malformed) if isinstance(malformed, tuple | list) else None
+    given = f"{count} values" if count else f"{malformed!r:.40}"
+    if count == 4:
+        given += f", {_OLD_API_ADVICE}"
+    raise SetupError(
+        "The environment's step() should return (observation, reward, terminated, truncated, "
+        f"info), but returns {given}."
+    )
+
+
+def _stack_scalars(values: Sequence[Any], dtype: type, name: str) -> Array:
+    """Returns an array of one number for each episode. A number may come as an array of one."""
+    try:
+        return np.array(values, dtype=dtype).reshape(len(values))
+    except (TypeError, ValueError):
+        return np.array([_as_array(value, (), dtype, name) for value in values])
+
+
+def _stack_tensors(values: Sequence[Any], spec: TensorSpec) -> Array:
+    """Returns the episodes' values as one array, with the dtype and row shape of `spec`."""
+    try:
+        batch = np.array(values, dtype=spec.dtype)
+        if batch.shape[1:] == spec.shape:
+            return batch
+    except (TypeError, ValueError):
+        pass
+    return np.array([_as_array(value, spec.shape, spec.dtype, repr(spec.name)) for value in values])
+
+
+def _as_array(value: Any, shape: tuple[int, ...], dtype: Any, name: str) -> Array:
+    """Returns one episode's value as an array of this shape, or raises `SetupError`.
+
+    Axes of length one may be added or left out, since that cannot reorder anything.
+    """
+    try:
+        array = np.asarray(value, dtype=dtype)
+    except (TypeError, ValueError) as error:
+        raise SetupError(
+            f"The environment should give numbers as {name}, not {value!r:.60}."
+        ) from error
+    if array.squeeze().shape != tuple(size for size in shape if size != 1):
+        expected = f"with shape {shape}" if shape else "as one number"
+        raise SetupError(f"The environment should give {name} {expected}, but gives {array.shape}.")
+    return array.reshape(shape)
+
+
+def _mujoco_warning_counters(envs: list[Env]) -> list[Array]:
+    """Returns a live view of each environment's counters of warnings, if they all use MuJoCo."""
+    if (mujoco := sys.modules.get("mujoco")) is None:
+        return []
+    counters = []
+    for env in envs:
+        attributes = vars(env.unwrapped).values()
+        data = next((value for value in attributes if isinstance(value, mujoco.MjData)), None)
+        if data is None:
+            return []
+        counters.append(data.warning.number)
+    from policyfuzz_services.simulation.physics.mujoco_warnings import log_warnings
+
+    log_warnings()
+    return counters
+
+
+def _select_key(key: str, observations: Sequence[Any]) -> list[Any]:
+    """Returns the value under `key` of each dictionary observation."""
+    try:
+        return [observation[key] for observation in observations]
+    except (KeyError, IndexError, TypeError) as error:
+        raise SetupError(
+            f"The environment declares the observation {key!r}, but does not give it."
+        ) from error
+
+
+def _has_reached_time_limit(env: Env) -> bool:
+    """Whether a `TimeLimit` wrapper of the environment has used up its steps."""
+    while isinstance(env, gymnasium.Wrapper):
+        is_limit = isinstance(env, gymnasium.wrappers.TimeLimit)
+        if is_limit and vars(env)["_elapsed_steps"] >= vars(env)["_max_episode_steps"]:
+            return True
+        env = env.env
+    return False
+
+
 def _has_failed(task: Any) -> bool:
-    """Whether its body has touched the ground or left the world."""
+    """Whether the lander's or the walker's body has touched the ground or left the world."""
     if getattr(task, "game_over", False):
         return True
     if lander := getattr(task, "lander", None):

@@ -1,12 +1,4 @@
-"""Finds what makes a Gymnasium environment: an id, or a function named in the spec.
-
-The environments that a server's operator offers: modules that register ids, and factories.
-
-Compiles the model of each of Gymnasium's MuJoCo tasks once, and not for every episode.
-
-An episode still gets a model and data of its own, so nothing carries over. Other environments are
-left alone, since a constructor may write a new XML file each time.
-"""
+"""Finds what makes a Gymnasium environment: an id, a named function, or an operator's offer."""
 
 import copy
 import functools
@@ -26,12 +18,18 @@ from policyfuzz_services.simulation.environments.registry import is_registered
 from policyfuzz_services.simulation.workers import registrations
 
 Env: TypeAlias = gymnasium.Env[Any, Any]
+_MUJOCO_PACKAGE = "gymnasium.envs.mujoco"
+_MUJOCO_ASSETS = Path(gymnasium.__file__).parent / "envs" / "mujoco" / "assets"
+_compiled_models: dict[tuple[str, int, int], Any] = {}
 
 
 def find_factory(
     spec: EnvironmentSpec, code: CodeAccess, other_names: Sequence[str]
 ) -> Callable[..., Env]:
-    """Returns a function from constructor arguments to a new environment."""
+    """Returns the function that makes the spec's environment from constructor arguments.
+
+    `other_names` are suggested, along with Gymnasium's ids, if the name is unknown.
+    """
     registrations.install()
     offered = load_operator_environments(code.environments).factories
     if spec.name in offered:
@@ -45,7 +43,7 @@ def find_factory(
         factory: Callable[..., Env] = code.load(spec.name)
         return factory
     if later := successor_ids(name):
-        newest = f", and the newest is {later[-1]}" * (len(later) > 1)
+        newest = f", and the newest is {later[-1]}" if len(later) > 1 else ""
         raise SetupError(
             f"{name} is retired. Its successor is {later[0]}{newest}; name one with --env. "
             "They may differ from what the agent was trained on."
@@ -62,33 +60,25 @@ def find_factory(
 
 
 def task_name(env: Env) -> str:
-    """Returns the id without its version, such as "CartPole"; empty if there is no id."""
+    """Returns the environment's id without its version, such as "CartPole"; empty if none."""
     registration = env.unwrapped.spec
     return parse_env_id(registration.id)[1] if registration else ""
 
 
-def _make_registered(env_id: str, **arguments: Any) -> Env:
-    try:
-        return gymnasium.make(
-            _spec_with_cached_model(env_id), **{"disable_env_checker": True} | arguments
-        )
-    except gymnasium.error.DependencyNotInstalled as error:
-        # Gymnasium's own advice leads to a build that needs SWIG and a compiler.
-        for extra in ("box2d", "mujoco"):
-            if extra in str(error).lower():
-                raise missing_extra_error(env_id, extra) from error
-        raise
-
-
 @dataclass(frozen=True)
 class OperatorEnvironments:
+    """The ids and the named factories that a server's operator offers with --load-env."""
+
     ids: list[str]
     factories: dict[str, Callable[..., Any]]
 
 
 @functools.cache
 def load_operator_environments(entries: tuple[str, ...]) -> OperatorEnvironments:
-    """Each entry is MODULE, MODULE:FACTORY or NAME=MODULE:FACTORY."""
+    """Imports the operator's --load-env entries, and returns the ids and factories they add.
+
+    Each entry is MODULE, MODULE:FACTORY or NAME=MODULE:FACTORY.
+    """
     before = dict(gymnasium.registry)
     factories: dict[str, Callable[..., Any]] = {}
     modules = [entry for entry in entries if not {":", "="} & set(entry)]
@@ -117,13 +107,26 @@ def load_operator_environments(entries: tuple[str, ...]) -> OperatorEnvironments
     return OperatorEnvironments(ids, factories)
 
 
-_MUJOCO_PACKAGE = "gymnasium.envs.mujoco"
-_MUJOCO_ASSETS = Path(gymnasium.__file__).parent / "envs" / "mujoco" / "assets"
-_compiled_models: dict[tuple[str, int, int], Any] = {}
+def _make_registered(env_id: str, **arguments: Any) -> Env:
+    """Makes the environment with this Gymnasium id, or names the extra that it lacks."""
+    try:
+        return gymnasium.make(
+            _spec_with_cached_model(env_id), **{"disable_env_checker": True} | arguments
+        )
+    except gymnasium.error.DependencyNotInstalled as error:
+        # Gymnasium's own advice leads to a build that needs SWIG and a compiler.
+        for extra in ("box2d", "mujoco"):
+            if extra in str(error).lower():
+                raise missing_extra_error(env_id, extra) from error
+        raise
 
 
 def _spec_with_cached_model(env_id: str) -> EnvSpec | str:
-    """Returns what to give to `gymnasium.make`."""
+    """Returns what to give `gymnasium.make` so that a stock MuJoCo task compiles only once.
+
+    An episode still gets a model and data of its own, so nothing carries over. Any other id is
+    returned as it is, since a constructor may write a new XML file each time.
+    """
     spec = gymnasium.registry[env_id]
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith(f"{_MUJOCO_PACKAGE}."):
         return replace(spec, entry_point=_task_class_with_cached_model(spec.entry_point))
@@ -132,10 +135,12 @@ def _spec_with_cached_model(env_id: str) -> EnvSpec | str:
 
 @functools.cache
 def _task_class_with_cached_model(entry_point: str) -> Any:
+    """Returns a subclass of one of Gymnasium's MuJoCo tasks that copies a cached compiled model."""
     task: Any = load_env_creator(entry_point)
     import mujoco
 
     def initialize(env: Any) -> Any:
+        """Returns a copy of the task's compiled model, and new data for it."""
         if Path(env.fullpath).parent != _MUJOCO_ASSETS:
             return task._initialize_simulation(env)
         if (key := (env.fullpath, env.width, env.height)) not in _compiled_models:

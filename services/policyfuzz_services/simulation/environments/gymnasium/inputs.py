@@ -1,7 +1,4 @@
-"""Turns the coordinates that a spec declares into an input space, and an input into a start.
-
-Finds and sets the places that a `state` input names.
-"""
+"""Turns a spec's declared inputs into an input space, and one input into an episode's start."""
 
 import copy
 import functools
@@ -31,10 +28,12 @@ from policyfuzz_services.simulation.environments.gymnasium.physics import uses_m
 from policyfuzz_services.simulation.environments.gymnasium.shared_objects import SharedObjects
 from policyfuzz_services.simulation.physics.attributes import AttributePath, parse_path
 
+_DISCRETE = (gymnasium.spaces.Discrete, gymnasium.spaces.MultiDiscrete)
+
 
 @dataclass(frozen=True)
 class EpisodeStart:
-    """Everything that one case sets."""
+    """Everything that one case sets: seed, constructor arguments, options, attributes, state."""
 
     seed: int
     arguments: dict[str, Any]
@@ -42,8 +41,9 @@ class EpisodeStart:
     attributes: dict[str, Any]
     state: dict[str, Any]
     shared_before: SharedObjects = field(default_factory=SharedObjects)
+    """The shared objects as they are before any reset."""
     shared_after: SharedObjects = field(default_factory=SharedObjects)
-    """Apart, since the first reset may load what later episodes share."""
+    """The shared objects after the first reset, which may load what later episodes share."""
 
     def install(self, env: Env) -> None:
         """Makes the next reset apply the attributes and the state.
@@ -54,28 +54,30 @@ class EpisodeStart:
         if not (self.attributes or self.state):
             return
         core = env.unwrapped
-        own_reset, was_hooked = core.reset, "reset" in vars(core)
+        original_reset, was_hooked = core.reset, "reset" in vars(core)
 
         # Gymnasium's checker reads the signature.
-        @functools.wraps(own_reset)
+        @functools.wraps(original_reset)
         def reset(**arguments: Any) -> ResetResult:
+            """Resets once with the inputs applied, and puts the original method back."""
             if was_hooked:
-                vars(core)["reset"] = own_reset
+                vars(core)["reset"] = original_reset
             else:
                 del core.reset
             # Before, for attributes that the reset reads; after, for those that it overwrites.
-            self._set_before(core)
+            self._set_before_reset(core)
             with record_observers(core) as recorded:
-                first = own_reset(**arguments)
-            if not (changes := self._changes(core)):
+                first = original_reset(**arguments)
+            if not (changes := self._pending_changes(core)):
                 return first
             observation = FirstObservation(core, arguments, first, recorded, changes)
-            self._set_after(core, changes)
-            return observation.rebuilt()
+            self._set_after_reset(core, changes)
+            return observation.rebuild()
 
         core.reset = reset  # type: ignore[method-assign]
 
-    def _set_before(self, core: Env) -> None:
+    def _set_before_reset(self, core: Env) -> None:
+        """Sets the attributes that already exist, so that the reset can read them."""
         for text, value in self.attributes.items():
             if not hasattr(core, text) and _is_optional_attribute(type(core), text):
                 setattr(core, text, copy.deepcopy(value))
@@ -85,7 +87,8 @@ class EpisodeStart:
                 AttributePath(text).set(core, value, unshare)
         _update_mujoco_constants(core, self.attributes)
 
-    def _changes(self, core: Env) -> list[AttributeChange]:
+    def _pending_changes(self, core: Env) -> list[AttributeChange]:
+        """Returns the state inputs, and the attributes that the reset has overwritten."""
         attributes = [(AttributePath(text), value) for text, value in self.attributes.items()]
         state = [(_state_path(core, at), value) for at, value in self.state.items()]
         changes = [
@@ -93,7 +96,8 @@ class EpisodeStart:
         ]
         return changes + [AttributeChange(path, value, True) for path, value in state]
 
-    def _set_after(self, core: Env, changes: list[AttributeChange]) -> None:
+    def _set_after_reset(self, core: Env, changes: list[AttributeChange]) -> None:
+        """Applies the changes to the environment, and updates what MuJoCo derives from them."""
         if self.state:
             _detach_state(core)
         for change in changes:
@@ -110,6 +114,8 @@ class EpisodeStart:
 
 
 class DeclaredInputs:
+    """The inputs that a spec declares for a Gymnasium environment; with none, the seed."""
+
     def __init__(self, declared: dict[str, InputSpec]) -> None:
         self._declared = declared
         for name, spec in declared.items():
@@ -125,6 +131,7 @@ class DeclaredInputs:
         self.space = InputSpace(coordinates=coordinates or [SEED])
 
     def start(self, values: Array, env_seed: int) -> EpisodeStart:
+        """Returns what to set in an environment to start the episode of this input and seed."""
         if not self._declared:
             return EpisodeStart(int(values[0]), {}, {}, {}, {})
         by_target: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -143,19 +150,26 @@ class DeclaredInputs:
 
 
 def _update_mujoco_constants(core: Any, paths: Iterable[str]) -> bool:
-    """Has MuJoCo derive its constants again if the paths call for it. Returns whether they do."""
+    """Recomputes MuJoCo's derived constants if a path affects them, and returns whether so."""
     if not uses_mujoco(core):
         return False
-    from policyfuzz_services.simulation.physics import mujoco_model
+    from policyfuzz_services.simulation.physics.mujoco_model import (
+        affects_constants,
+        update_constants,
+    )
 
-    if is_needed := any(map(mujoco_model.affects_constants, paths)):
-        mujoco_model.update_constants(core.model)
+    if is_needed := any(map(affects_constants, paths)):
+        update_constants(core.model)
     return is_needed
 
 
-def _is_optional_attribute(kind: type, name: str) -> bool:
-    """Whether a method looks the attribute up by its name, as in `getattr(self, "wind", 0)`."""
-    codes = (getattr(own, "__code__", None) for cls in kind.__mro__ for own in vars(cls).values())
+def _is_optional_attribute(env_class: type, name: str) -> bool:
+    """Whether a method of the class looks the attribute up, as in `getattr(self, "wind", 0)`."""
+    codes = (
+        getattr(member, "__code__", None)
+        for cls in env_class.__mro__
+        for member in vars(cls).values()
+    )
     return any(
         name in code.co_consts and {"getattr", "hasattr"} & set(code.co_names)
         for code in codes
@@ -163,11 +177,11 @@ def _is_optional_attribute(kind: type, name: str) -> bool:
     )
 
 
-_DISCRETE = (gymnasium.spaces.Discrete, gymnasium.spaces.MultiDiscrete)
-
-
 def _state_path(core: Any, place: str) -> AttributePath:
-    """`place` is an element of the state, or a path to a part of it such as qpos.2 or player.0."""
+    """Returns the attribute path that a `state` input names in this environment.
+
+    `place` is an element of the state, or a path to a part of it such as qpos.2 or player.0.
+    """
     first, place = parse_path(place)[0], place.strip()
     if _has_mujoco_state(core):
         if first.text not in ("qpos", "qvel"):
@@ -181,7 +195,7 @@ def _state_path(core: Any, place: str) -> AttributePath:
             return AttributePath(name)
         is_key = isinstance(state, Mapping) and first.text in state
         if is_key or hasattr(state, first.text) or not (first.dotted and hasattr(core, first.text)):
-            return AttributePath(f"{name}{'.' * first.dotted}{place}")
+            return AttributePath(f"{name}.{place}" if first.dotted else f"{name}{place}")
     elif first.indices:
         raise SetupError(
             f"{type(core).__name__} has no `state` to set; "
@@ -191,7 +205,10 @@ def _state_path(core: Any, place: str) -> AttributePath:
 
 
 def _refuse_fraction(core: Any, path: AttributePath, value: Any) -> None:
-    """An environment with discrete observations would cut it off without a word."""
+    """Raises `SetupError` if a fraction is set as an integer state of a discrete environment.
+
+    The environment would silently truncate it.
+    """
     is_fraction = isinstance(value, float) and not value.is_integer()
     is_discrete = isinstance(getattr(core, "observation_space", None), _DISCRETE)
     if is_fraction and is_discrete and isinstance(path.get(core), int):
@@ -202,7 +219,10 @@ def _refuse_fraction(core: Any, path: AttributePath, value: Any) -> None:
 
 
 def _detach_state(core: Any) -> None:
-    """A reset often makes the state the very array that it starts every episode from."""
+    """Replaces the environment's state array by a copy, so that changing it affects one episode.
+
+    A reset often makes the state the very array that it starts every episode from.
+    """
     state = vars(core).get("state")
     if isinstance(state, np.ndarray | list):
         core.state = copy.copy(state)
@@ -215,10 +235,11 @@ def _is_unshared(core: Any, path: AttributePath) -> bool:
 
 
 def _update_mujoco_kinematics(core: Any) -> None:
-    """Has MuJoCo work out the positions of bodies, which an observation may show."""
+    """Has MuJoCo recompute the positions of bodies, which an observation may show."""
     if _has_mujoco_state(core):
         core.set_state(core.data.qpos.copy(), core.data.qvel.copy())
 
 
 def _has_mujoco_state(core: Any) -> bool:
+    """Whether the environment has `data.qpos` and `set_state`, as Gymnasium's MuJoCo tasks do."""
     return hasattr(core, "set_state") and hasattr(getattr(core, "data", None), "qpos")

@@ -15,9 +15,14 @@ _PLANAR_FREEDOM = 3
 
 
 class TaskPhysics(MujocoPhysics):
+    """The disturbances of a Gymnasium environment that is built on MuJoCo."""
+
     @property
     def hides_slopes(self) -> bool:
-        """An arm or a cart on a rail has only its joints to sense, and those read the same."""
+        """Whether the base moves freely, so that a real slope would show in its observations.
+
+        An arm or a cart on a rail has only its joints to sense, and those read the same.
+        """
         return bool(self.layout.body_dofnum[self.base] >= _PLANAR_FREEDOM)
 
     def kick(self, velocity: Vector, after_reset: bool) -> None:
@@ -25,22 +30,23 @@ class TaskPhysics(MujocoPhysics):
             return
         # On the innermost environment, so that wrappers see the observation after the kick.
         core, name = self.root, "reset" if after_reset else "step"
-        own, was_hooked = getattr(core, name), name in vars(core)
+        original, was_hooked = getattr(core, name), name in vars(core)
 
-        @functools.wraps(own)
-        def kicked(*given: Any, **named: Any) -> Any:
+        @functools.wraps(original)
+        def call_then_kick(*arguments: Any, **keywords: Any) -> Any:
+            """Resets or steps once, kicks, and returns the observation after the kick."""
             if was_hooked:
-                vars(core)[name] = own
+                vars(core)[name] = original
             else:
                 del vars(core)[name]
             with record_observers(core) as recorded:
-                observation, *rest = own(*given, **named)
+                observation, *other_results = original(*arguments, **keywords)
             if not (observe := find_observer(core, recorded, observation)):
                 raise SetupError(
                     f"A kick needs a new observation, and {type(core).__name__} has no method "
                     "that gives one, such as _get_obs. Use a push instead."
                 )
             self.add_velocity(velocity)
-            return observe(), *rest
+            return observe(), *other_results
 
-        vars(core)[name] = kicked
+        vars(core)[name] = call_then_kick

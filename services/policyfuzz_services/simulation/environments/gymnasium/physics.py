@@ -23,20 +23,24 @@ _BOX2D = {"LunarLander": LanderPhysics, "BipedalWalker": WalkerPhysics}
 
 
 def make_physics(core: Any, shared: SharedObjects | None = None) -> Physics:
-    """`core` has no wrappers, and has not been reset yet."""
-    unshare = functools.partial(shared.unshare, core) if shared else lambda own: own
+    """Returns the `Physics` for the simulator of an unwrapped environment, before its reset.
+
+    `shared` keeps its changes out of objects that all episodes share.
+    """
+    unshare = functools.partial(shared.unshare, core) if shared else lambda item: item
     if uses_mujoco(core):
         from policyfuzz_services.simulation.environments.gymnasium.mujoco_task import TaskPhysics
 
         return TaskPhysics(core, unshare)
-    if kind := box2d_physics_class(core):
-        physics = kind(core, unshare)
+    if physics_class := box2d_physics_class(core):
+        physics = physics_class(core, unshare)
         core.step = functools.partial(_step_with_disturbances, core.step, physics)
         return physics
     return AttributePhysics(core, unshare)
 
 
 def action_groups(env: Env) -> Mapping[str, Sequence[int]]:
+    """Returns the indices of the action's elements by actuator or joint name; empty if unknown."""
     core: Any = env.unwrapped
     if env.action_space.shape != core.action_space.shape:
         return {}
@@ -48,34 +52,43 @@ def action_groups(env: Env) -> Mapping[str, Sequence[int]]:
 
 
 def follow_with_camera(core: Any) -> None:
-    """Some releases of Gymnasium leave a model's tracking camera unused, and lose the robot."""
+    """Selects the tracking camera of a MuJoCo model, if the environment has chosen none.
+
+    Some releases of Gymnasium leave that camera unused, and the robot walks out of the picture.
+    """
     if uses_mujoco(core) and getattr(getattr(core, "mujoco_renderer", None), "camera_id", 0) == -1:
         with suppress(KeyError):
             core.mujoco_renderer.camera_id = core.model.camera("track").id
 
 
 def uses_mujoco(core: Any) -> bool:
-    mujoco, own = sys.modules.get("mujoco"), vars(core)
+    """Whether the environment holds a MuJoCo `model` and `data`. It never imports MuJoCo."""
+    mujoco, attributes = sys.modules.get("mujoco"), vars(core)
     return (
         mujoco is not None
-        and isinstance(own.get("model"), mujoco.MjModel)
-        and isinstance(own.get("data"), mujoco.MjData)
+        and isinstance(attributes.get("model"), mujoco.MjModel)
+        and isinstance(attributes.get("data"), mujoco.MjData)
     )
 
 
 def box2d_physics_class(core: Any) -> type[Box2DPhysics] | None:
+    """Returns the `Physics` class for Gymnasium's lander or walker, and None for anything else."""
     stock = (c for c in type(core).__mro__ if c.__module__.startswith(f"{gymnasium.__name__}."))
     return next((_BOX2D[c.__name__] for c in stock if c.__name__ in _BOX2D), None)
 
 
 def _step_with_disturbances(step: Callable[[Any], Any], physics: Box2DPhysics, action: Any) -> Any:
-    """A step sets the motors, steps the world and observes, so the changes go in between."""
+    """Steps a Box2D environment, with the disturbances applied around the step of its world.
+
+    A step sets the motors, steps the world and observes, so the changes go in between.
+    """
     world = physics.root.world
-    own = world.Step
+    original_step = world.Step
 
     def step_disturbed(*arguments: Any) -> None:
+        """Steps the Box2D world, with pushes before it and kicks after it."""
         physics.before_step()
-        own(*arguments)
+        original_step(*arguments)
         physics.after_step()
 
     vars(world)["Step"] = step_disturbed

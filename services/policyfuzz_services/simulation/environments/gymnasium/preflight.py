@@ -1,11 +1,4 @@
-"""Finds an attribute whose new value the observations show only from the first step on.
-
-Tests with random actions whether a crash rule can take effect.
-
-Finds a random generator that an environment draws from, but that the seed does not reach.
-
-Each episode has a new instance, so one that is seeded in a constructor repeats its draws in all.
-"""
+"""The preflight checks of a Gymnasium environment: its crash rule, generators and inputs."""
 
 import random
 import time
@@ -40,7 +33,7 @@ from policyfuzz_services.domain.spec import InputSpec
 from policyfuzz_services.domain.summary import CRASH_RULE, INFO_KEY, Finding
 from policyfuzz_services.rollout.pipeline import CrashRuleStage, Pipeline, Stage
 from policyfuzz_services.runtime.user_code import as_episode_error
-from policyfuzz_services.simulation.environments.gymnasium import episodes as api
+from policyfuzz_services.simulation.environments.gymnasium.episodes import reset_env
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env
 from policyfuzz_services.simulation.environments.gymnasium.first_observation import flatten_numbers
 from policyfuzz_services.simulation.environments.gymnasium.inputs import EpisodeStart
@@ -49,26 +42,11 @@ from policyfuzz_services.simulation.shared_state import UserCode, state_digest
 
 _RANDOM_EPISODES = 16
 _RANDOM_PLAY_SECONDS = 10.0
-
-
-class _InfoKeyRecorder(Stage):
-    def __init__(self) -> None:
-        self.steps = 0
-        self.seen: set[str] = set()
-        self.inner: dict[str, str] = {}
-        """The words that stand within an info's values, and under which key."""
-
-    def judge(self, rows: Array, step: Step) -> Step:
-        assert isinstance(step, RawStep)
-        self.steps += 1
-        for key, value in (item for *_, info in step.returned for item in (info or {}).items()):
-            self.seen.add(str(key))
-            words = [value] if isinstance(value, str) else value if isinstance(value, dict) else ()
-            self.inner |= dict.fromkeys(map(str, words), str(key))
-        return step
+_GENERATOR_STEPS, _GENERATOR_DEPTH = 5, 2
 
 
 def examine_crash_rule(environment: Environment, has_requirements: bool) -> Iterator[Finding]:
+    """Plays random actions, and yields findings on whether the crash rule can take effect."""
     rules = environment.rules
     assert rules
     rule, keys = rules.crash, _InfoKeyRecorder()
@@ -91,7 +69,98 @@ def examine_crash_rule(environment: Environment, has_requirements: bool) -> Iter
         yield Finding.of(CRASH_RULE, CRASH_RULE_UNMET())
 
 
+def examine_generators(
+    make: Callable[[EpisodeStart], Env], starts: list[EpisodeStart], action: TensorSpec
+) -> Iterator[Finding]:
+    """Yields a finding for each of the environment's generators that the seed does not reach.
+
+    Each episode has a new instance, so a generator that is seeded in a constructor repeats its
+    draws in all of them. `starts` have different seeds.
+    """
+    seeded, drawn_from = [], set[str]()
+    for start in starts:
+        with make(start) as env:
+            initial = _generator_states(env)
+            reset_env(env, start.seed, start.options)
+            seeded.append(_generator_states(env))
+            rng = np.random.default_rng(0)
+            # Whether it can take random actions is for others to report.
+            with suppress(Exception):
+                for _ in range(_GENERATOR_STEPS if initial else 0):
+                    if any(env.step(random_action(action, None, rng)[0])[2:4]):
+                        break
+            drawn_from |= {
+                name for name, state in _generator_states(env).items() if state != initial.get(name)
+            }
+        if not seeded[0]:
+            return
+    for name in sorted(drawn_from):
+        if name in seeded[0] and all(states.get(name) == seeded[0][name] for states in seeded):
+            yield Finding.of(f"generator {name}", FIXED_GENERATOR(generator=name))
+
+
+def examine_first_observation(
+    make: Callable[[EpisodeStart], Env],
+    starts: list[EpisodeStart],
+    inputs: Mapping[str, InputSpec],
+    spaces: Spaces,
+) -> Iterator[Finding]:
+    """Yields a finding for each attribute input that the first observation fails to show.
+
+    It tests the attributes that are set to real numbers, which no element equals by chance.
+    """
+    paths = {
+        name: spec.attribute
+        for name, spec in inputs.items()
+        if spec.attribute and not (spec.choices or spec.integer)
+    }
+    if not paths:
+        return
+    stale = []
+    # Whether the environment can take these steps is for others to report.
+    with suppress(Exception):
+        observations = [
+            _first_two_observations(make, start, idle_action(spaces)[0]) for start in starts
+        ]
+        with make(replace(starts[0], attributes={})) as env:
+            reset_env(env, starts[0].seed, starts[0].options)
+            for name, path in paths.items():
+                old = np.float32(AttributePath(path).get(env.unwrapped))
+                new_values = [np.float32(start.attributes[path]) for start in starts]
+                shows_late = [
+                    (a == old) & (b == new)
+                    for (a, b), new in zip(observations, new_values, strict=True)
+                ]
+                if len(set(new_values)) > 1 and np.all(shows_late, axis=0).any():
+                    stale.append(name)
+    for name in stale:
+        yield Finding.of(f"first observation of {name}", STALE_FIRST_OBSERVATION(input=name))
+
+
+class _InfoKeyRecorder(Stage):
+    """A pipeline stage that records which keys and words occur in the steps' infos."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.seen: set[str] = set()
+        self.inner: dict[str, str] = {}
+        """The words that stand within an info's values, and under which key."""
+
+    def judge(self, rows: Array, step: Step) -> Step:
+        assert isinstance(step, RawStep)
+        self.steps += 1
+        for *_, info in step.returned:
+            for key, value in (info or {}).items():
+                self.seen.add(str(key))
+                if isinstance(value, str):
+                    self.inner[value] = str(key)
+                elif isinstance(value, dict):
+                    self.inner |= dict.fromkeys(map(str, value), str(key))
+        return step
+
+
 def _examine_info_key(key: str, keys: _InfoKeyRecorder, code: UserCode) -> Finding:
+    """Returns the finding on whether the info key that the crash rule names can ever occur."""
     if key in (seen := keys.seen):
         return Finding(name=INFO_KEY, passed=True, detail=f"The info has the key {key!r}.")
     missing = f"No step's info had the key {key!r}, which the crash rule names"
@@ -108,7 +177,7 @@ def _examine_info_key(key: str, keys: _InfoKeyRecorder, code: UserCode) -> Findi
 
 
 def _may_spell(text: str, key: str) -> bool:
-    """Also as the fixed part of a name such as f"hit_{thing}"."""
+    """Whether a string of the user's code is the key, or its fixed part as in f"hit_{thing}"."""
     is_start = key.startswith(text) and not text[-1:].isalnum()
     is_end = key.endswith(text) and not text[:1].isalnum()
     return text == key or (len(text) > 2 and (is_start or is_end))
@@ -127,6 +196,7 @@ def _corner_inputs(space: InputSpace, inputs: Array, rng: np.random.Generator) -
 def _random_play_outcomes(
     environment: Environment, rules: EndingRules, keys: _InfoKeyRecorder
 ) -> Iterator[int]:
+    """Plays random actions for a limited time, and yields the outcome of each step."""
     info = environment.info
     rng, row = np.random.default_rng(0), np.arange(1)
     deadline = time.monotonic() + _RANDOM_PLAY_SECONDS
@@ -148,41 +218,13 @@ def _random_play_outcomes(
                 yield step.outcomes[0]
 
 
-_GENERATOR_STEPS, _GENERATOR_DEPTH = 5, 2
-
-
-def examine_generators(
-    make: Callable[[EpisodeStart], Env], starts: list[EpisodeStart], action: TensorSpec
-) -> Iterator[Finding]:
-    """`starts` have different seeds."""
-    seeded, drawn_from = [], set[str]()
-    for start in starts:
-        with make(start) as env:
-            made = _generator_states(env)
-            api.reset_env(env, start.seed, start.options)
-            seeded.append(_generator_states(env))
-            rng = np.random.default_rng(0)
-            # Whether it can take random actions is for others to report.
-            with suppress(Exception):
-                for _ in range(_GENERATOR_STEPS if made else 0):
-                    if any(env.step(random_action(action, None, rng)[0])[2:4]):
-                        break
-            drawn_from |= {
-                name for name, state in _generator_states(env).items() if state != made.get(name)
-            }
-        if not seeded[0]:
-            return
-    for name in sorted(drawn_from):
-        if name in seeded[0] and all(states.get(name) == seeded[0][name] for states in seeded):
-            yield Finding.of(f"generator {name}", FIXED_GENERATOR(generator=name))
-
-
 def _generator_states(value: Any, depth: int = _GENERATOR_DEPTH) -> dict[str, object]:
-    """The state of each generator among the attributes, apart from Gymnasium's own."""
+    """Returns the state of each random generator in an object, apart from Gymnasium's own."""
     states: dict[str, object] = {}
     for name, part in getattr(value, "__dict__", {}).items():
         if isinstance(part, np.random.Generator | np.random.RandomState | random.Random):
-            states |= {} if name == "_np_random" else {name: state_digest(part)}
+            if name != "_np_random":
+                states[name] = state_digest(part)
         elif isinstance(part, gymnasium.Env) and isinstance(value, gymnasium.Wrapper):
             states |= _generator_states(part, depth)
         elif depth and not callable(part) and not isinstance(part, type(random)):
@@ -192,41 +234,11 @@ def _generator_states(value: Any, depth: int = _GENERATOR_DEPTH) -> dict[str, ob
     return states
 
 
-def examine_first_observation(
-    make: Callable[[EpisodeStart], Env],
-    starts: list[EpisodeStart],
-    inputs: Mapping[str, InputSpec],
-    spaces: Spaces,
-) -> Iterator[Finding]:
-    """Tests the attributes that are set to real numbers, which no element equals by chance."""
-    paths = {
-        name: spec.attribute
-        for name, spec in inputs.items()
-        if spec.attribute and not (spec.choices or spec.integer)
-    }
-    if not paths:
-        return
-    stale = []
-    # Whether the environment can take these steps is for others to report.
-    with suppress(Exception):
-        seen = [_first_two_observations(make, start, idle_action(spaces)[0]) for start in starts]
-        with make(replace(starts[0], attributes={})) as env:
-            api.reset_env(env, starts[0].seed, starts[0].options)
-            for name, path in paths.items():
-                old = np.float32(AttributePath(path).get(env.unwrapped))
-                news = [np.float32(start.attributes[path]) for start in starts]
-                each = [(a == old) & (b == new) for (a, b), new in zip(seen, news, strict=True)]
-                if len(set(news)) > 1 and np.all(each, axis=0).any():
-                    stale.append(name)
-    for name in stale:
-        yield Finding.of(f"first observation of {name}", STALE_FIRST_OBSERVATION(input=name))
-
-
 def _first_two_observations(
     make: Callable[[EpisodeStart], Env], start: EpisodeStart, action: Any
 ) -> tuple[Array, Array]:
     """Returns the flattened observations after the reset and after one step."""
     with make(start) as env:
-        first = flatten_numbers(api.reset_env(env, start.seed, start.options)[0])
+        first = flatten_numbers(reset_env(env, start.seed, start.options)[0])
         second = flatten_numbers(env.step(action)[0])
     return first, second

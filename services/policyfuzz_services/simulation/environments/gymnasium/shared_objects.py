@@ -17,29 +17,33 @@ _CODE = (type, ModuleType, FunctionType, FrameType)
 
 
 class SharedObjects:
-    """What modules, classes and a campaign's factory and arguments held when it was first used.
+    """The objects that all episodes share, and a way to give one episode a copy of its own.
 
-    Copying every object on a path would be simpler, but would cut an episode's own objects off
-    from their views and from the simulator.
+    They are what modules, classes and a campaign's factory and arguments held at its first use.
+    Copying every object on a path would be simpler, but would cut an episode's own objects off from
+    their views and from the simulator.
     """
 
     def unshare(self, env: Any, item: Any) -> Any:
         """Returns `item`, or if it is shared a copy, which also takes its place in `env`."""
         base = item.base if isinstance(item, np.ndarray) else None
-        if not (id(item) in self._by_id or (base is not None and id(base) in self._by_id)):
+        if not (
+            id(item) in self._shared_by_id or (base is not None and id(base) in self._shared_by_id)
+        ):
             return item
-        own = _shallow_copy(item)
-        for holder in [env, *self._own_objects(env)]:
+        duplicate = _shallow_copy(item)
+        for holder in [env, *self._unshared_objects(env)]:
             content = holder if isinstance(holder, dict | list) else getattr(holder, "__dict__", [])
             for key, value in list(
                 content.items() if isinstance(content, dict) else enumerate(content)
             ):
                 if value is item:
-                    content[key] = own
-        return own
+                    content[key] = duplicate
+        return duplicate
 
     @cached_property
-    def _by_id(self) -> dict[int, Any]:
+    def _shared_by_id(self) -> dict[int, Any]:
+        """Every object that modules, classes and `Environment`s can reach, by its id."""
         # It holds the objects, so that their ids are not used again.
         everything = gc.get_objects()
         kinds = {type(item) for item in everything}
@@ -47,9 +51,10 @@ class SharedObjects:
         roots = [item for item in everything if type(item) in lasting]
         return _reachable_objects(roots, (gymnasium.Env, FrameType, SharedObjects), {})
 
-    def _own_objects(self, env: Any) -> Iterator[Any]:
-        found = _reachable_objects([vars(env)], _CODE, self._by_id).values()
-        return (item for item in found if not isinstance(item, _CODE))
+    def _unshared_objects(self, env: Any) -> Iterator[Any]:
+        """Yields the data objects that the environment holds and that no other episode shares."""
+        reachable = _reachable_objects([vars(env)], _CODE, self._shared_by_id).values()
+        return (item for item in reachable if not isinstance(item, _CODE))
 
 
 def has_finaliser(item: Any) -> bool:
@@ -61,19 +66,25 @@ def has_finaliser(item: Any) -> bool:
 def _reachable_objects(
     roots: list[Any], opaque: tuple[type, ...], excluded: dict[int, Any]
 ) -> dict[int, Any]:
-    """Includes objects of the `opaque` types, but does not look into them."""
-    found: dict[int, Any] = {}
+    """Returns all objects that `roots` refer to, directly or not, by id, except the `excluded`.
+
+    It includes objects of the `opaque` types, but does not look into them.
+    """
+    reachable: dict[int, Any] = {}
     waiting = roots
     while waiting:
         new = {id(item): item for item in waiting if type(item) not in _ATOMS}
-        new = {key: item for key, item in new.items() if key not in found and key not in excluded}
-        found |= new
+        new = {
+            key: item for key, item in new.items() if key not in reachable and key not in excluded
+        }
+        reachable |= new
         closed = {kind for kind in set(map(type, new.values())) if issubclass(kind, opaque)}
         waiting = gc.get_referents(*(item for item in new.values() if type(item) not in closed))
-    return found
+    return reachable
 
 
 def _shallow_copy(item: Any) -> Any:
+    """Returns a shallow copy of an object or a module, or a new subclass of a class."""
     if isinstance(item, type):
         return type(item.__name__, (item,), {})
     if isinstance(item, ModuleType):

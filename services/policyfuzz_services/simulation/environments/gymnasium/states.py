@@ -1,4 +1,4 @@
-"""The float32 vector that is recorded for an observation."""
+"""Encodes an observation as the float32 state vector that is recorded for it."""
 
 import numpy as np
 
@@ -10,22 +10,27 @@ _POOLED_SIZE = 64
 
 
 class StateEncoder:
-    """Flattens and joins an observation's tensors; one too large, such as an image, is pooled."""
+    """Flattens and joins an observation's tensors into a state vector, pooling large ones."""
 
     def __init__(self, spaces: Spaces) -> None:
         self._specs = spaces.observations
         self._pooled = sum(spec.size for spec in self._specs) > limits.STATE_SIZE
         bounds = {spec.name: np.stack(spec.bounds()) for spec in self._specs}
         with np.errstate(over="ignore", invalid="ignore"):
-            self.low, self.high = self._join(bounds).tolist()
+            self.low, self.high = self._concatenate(bounds).tolist()
 
     def __call__(self, observations: Arrays) -> Array:
-        return self._join(observations).astype(np.float32)
+        """Returns the state vector of each observation of a batch."""
+        return self._concatenate(observations).astype(np.float32)
 
-    def _join(self, observations: Arrays) -> Array:
-        return np.concatenate([self._flat(observations[spec.name]) for spec in self._specs], axis=1)
+    def _concatenate(self, observations: Arrays) -> Array:
+        """Returns the flattened tensors side by side, with one row for each episode."""
+        return np.concatenate(
+            [self._flatten(observations[spec.name]) for spec in self._specs], axis=1
+        )
 
-    def _flat(self, batch: Array) -> Array:
+    def _flatten(self, batch: Array) -> Array:
+        """Flattens each row of a tensor, and averages it to 64 values if the state is pooled."""
         flat = batch.reshape(len(batch), -1)
         size = flat.shape[1]
         if not self._pooled or size <= _POOLED_SIZE:

@@ -1,7 +1,4 @@
-"""A legged robot in a MuJoCo scene, under a policy that sets the targets of its joints.
-
-Finds the scene and the settings of the robot that a spec names.
-"""
+"""A legged robot in a MuJoCo scene, under a policy that sets the targets of its joints."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -18,6 +15,10 @@ from policyfuzz_services.runtime.user_code import CodeAccess
 def load_robot(
     spec: EnvironmentSpec, code: CodeAccess, fetch: Callable[[str], bytes] | None
 ) -> Environment:
+    """Returns the environment of the robot that a spec names, with its stored or built-in scene.
+
+    MuJoCo is imported only here, after checking that a recent enough release is installed.
+    """
     if not find_spec("mujoco"):
         raise missing_extra_error(spec.name, "mujoco")
     if not find_spec("mujoco.batch"):

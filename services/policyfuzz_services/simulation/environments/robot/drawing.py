@@ -21,17 +21,23 @@ _SHOWN_GROUPS = 3
 
 
 class Canvas:
-    """The scene as its file has it, since the simulated one has lost its groups and colours."""
+    """A place to draw a robot, with its own copy of the scene as the file has it.
+
+    The simulated scene has lost its groups and colours.
+    """
 
     def __init__(self, scene: Any) -> None:
         self.model = copy.copy(scene)
         self.data = mujoco.MjData(self.model)
 
     def draw(self, robot: "DrawnRobot") -> Array:
+        """Draws the robot in its current pose, and returns the RGB picture."""
         raise NotImplementedError
 
 
 class OffScreenCanvas(Canvas):
+    """A canvas that renders pictures for a video, with no screen."""
+
     def __init__(self, scene: Any) -> None:
         super().__init__(scene)
         self.model.vis.global_.offwidth, self.model.vis.global_.offheight = _WIDTH, _HEIGHT
@@ -54,7 +60,7 @@ class OffScreenCanvas(Canvas):
 
 
 class WindowCanvas(Canvas):
-    """MuJoCo's viewer, in real time. The user may turn and zoom its camera."""
+    """A canvas that shows the robot in MuJoCo's interactive viewer, in real time."""
 
     def __init__(self, scene: Any) -> None:
         from mujoco import viewer
@@ -88,6 +94,8 @@ class WindowCanvas(Canvas):
 
 
 class DrawnRobot(RobotEpisodes):
+    """One robot's episode that can be drawn, with its terrain and arrows for pushes and kicks."""
+
     def __init__(
         self,
         setup: RobotSetup,
@@ -114,6 +122,7 @@ class DrawnRobot(RobotEpisodes):
         super().close()
 
     def set_view(self, camera: Any, options: Any) -> None:
+        """Sets the camera's distance and angles to suit the robot, and makes its geoms visible."""
         model = self._canvas.model
         camera.distance = 0.7 + 2.8 * self.robot.standing_height
         camera.azimuth, camera.elevation = 130 + np.degrees(self.robot.stance.heading), -25
@@ -122,13 +131,17 @@ class DrawnRobot(RobotEpisodes):
         options.geomgroup[groups.min()] |= groups.min() >= _SHOWN_GROUPS
 
     def follow(self, camera: Any) -> None:
+        """Points the camera at the robot, smoothing changes in the height of the ground."""
         x, y, z = self.heights.centres(self._state.qpos)[0]
         ground = z - self._state.height[0]
         self._level = ground if self._level is None else ground + 0.8 * (self._level - ground)
         camera.lookat = x, y, self._level + 0.8 * self.robot.standing_height
 
     def decorate(self, scene: Any) -> None:
-        def add(kind: Any, size: Array, place: Array, colour: Array) -> Any:
+        """Adds the terrain's tiles and arrows for recent pushes and kicks to a drawn scene."""
+
+        def add_geom(kind: Any, size: Array, place: Array, colour: Array) -> Any:
+            """Appends a shape to the drawn scene, and returns it."""
             scene.ngeom += 1
             mujoco.mjv_initGeom(
                 geom := scene.geoms[scene.ngeom - 1], kind, size, place, _UNTURNED, colour
@@ -143,7 +156,7 @@ class DrawnRobot(RobotEpisodes):
                 if (height := self.terrain.top(centre)) > 0:
                     shade = 1.1 + 0.2 * np.sin(150 * height)
                     colour = np.multiply(terrain.TILE_COLOUR, [shade] * 3 + [1], dtype=np.float32)
-                    tile = add(mujoco.mjtGeom.mjGEOM_BOX, terrain.TILE_SIZE, centre, colour)
+                    tile = add_geom(mujoco.mjtGeom.mjGEOM_BOX, terrain.TILE_SIZE, centre, colour)
                     tile.mat = self.terrain.rotation.reshape(3, 3)
         size, arrow = self.robot.standing_height, mujoco.mjtGeom.mjGEOM_ARROW
         for body, (vector, when) in self._arrows.items():
@@ -151,21 +164,20 @@ class DrawnRobot(RobotEpisodes):
                 strength = float(np.linalg.norm(vector))
                 half = size * (0.9 + 0.5 * min(strength, 1.5)) * vector / strength
                 # Above the base, which would hide it.
-                middle = data.xipos[body] + np.array(
-                    [0, 0, 0.4 * size * (body == self.robot.trunk)]
-                )
-                geom = add(arrow, np.zeros(3), np.zeros(3), _RED)
+                lift = 0.4 * size if body == self.robot.trunk else 0.0
+                middle = data.xipos[body] + np.array([0, 0, lift])
+                geom = add_geom(arrow, np.zeros(3), np.zeros(3), _RED)
                 # MuJoCo draws an arrow half as long as it is told.
                 mujoco.mjv_connector(geom, arrow, 0.04 * size, middle - half, middle + 3 * half)
 
-    def _kick(self) -> None:
-        """Comes at the end of each step, so it also notes the pushes."""
+    def _apply_kicks(self) -> None:
+        """Applies the waiting kicks, and records an arrow for them and for each current push."""
         first = self.robot.base_velocity
         velocity, forces = self.batch.qvel[0, first : first + 3], self.batch.xfrc_applied[0, :, :3]
-        before, now = velocity.copy(), float(self.batch.time[0])
-        super()._kick()
+        before, sim_time = velocity.copy(), float(self.batch.time[0])
+        super()._apply_kicks()
         weight = 9.81 * self.robot.model.body_subtreemass[self.robot.base]
         for body in np.flatnonzero(forces.any(axis=1)).tolist():
-            self._arrows[body] = 2 * forces[body] / weight, now
+            self._arrows[body] = 2 * forces[body] / weight, sim_time
         if (velocity != before).any():
-            self._arrows[self.robot.trunk] = (velocity - before) / 2, now
+            self._arrows[self.robot.trunk] = (velocity - before) / 2, sim_time

@@ -37,7 +37,7 @@ _DEFAULT_HORIZON_SECONDS = 6.0
 
 
 class RobotEnvironment(Environment):
-    """The input is the command; a crash is a fall."""
+    """A legged robot in a MuJoCo scene. The input is the command, and a crash is a fall."""
 
     _window: Any = None
 
@@ -55,8 +55,8 @@ class RobotEnvironment(Environment):
         formulas = " ".join(
             filter(None, [*spec.signals.values(), *(spec.requirements or {}).values()])
         )
-        has_terrain = any(each.kind in TERRAIN_KINDS for each in spec.disturbances.values())
-        has_slope = any(each.kind == "slope" for each in spec.disturbances.values())
+        has_terrain = any(setting.kind in TERRAIN_KINDS for setting in spec.disturbances.values())
+        has_slope = any(setting.kind == "slope" for setting in spec.disturbances.values())
         scene = compile_scene(packed, has_terrain, "foot_slip" in formulas, 0, has_slope)
         model = RobotModel(scene.model, robot, scene.added_actuators)
         seconds = spec.horizon_seconds or _DEFAULT_HORIZON_SECONDS
@@ -75,7 +75,9 @@ class RobotEnvironment(Environment):
             model.notices += buried_tile_notices(model.ground, model.stance)
         terms, count = ObservationTerms(robot, code, _example_state(model)), len(model.joints)
         self._command = {name: robot.command.get(name, 0.0) for name in COMMANDS}
-        self._varying = {n: each for n, each in self._command.items() if isinstance(each, Varying)}
+        self._varying = {
+            n: setting for n, setting in self._command.items() if isinstance(setting, Varying)
+        }
         self.step_seconds, self.substeps = model.step_seconds, model.decimation
         self.setup = setup = RobotSetup(
             robot=model,
@@ -115,13 +117,13 @@ class RobotEnvironment(Environment):
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
     ) -> RobotEpisodes:
-        stored = dict(zip(self._varying, cases.inputs.T.tolist(), strict=False))
+        coordinates = dict(zip(self._varying, cases.inputs.T.tolist(), strict=False))
         commands = np.zeros((len(cases), len(COMMANDS)))
-        for column, (name, each) in enumerate(self._command.items()):
-            if isinstance(each, Varying):
-                commands[:, column] = list(map(each.value, stored[name]))
+        for column, (name, command) in enumerate(self._command.items()):
+            if isinstance(command, Varying):
+                commands[:, column] = list(map(command.value, coordinates[name]))
             else:
-                commands[:, column] = each
+                commands[:, column] = command
         seeds = cases.env_seeds if self._varying else cases.inputs[:, 0]
         if drawn:
             from policyfuzz_services.simulation.environments.robot.drawing import DrawnRobot
@@ -158,6 +160,7 @@ class RobotEnvironment(Environment):
 
 
 def _example_state(robot: RobotModel) -> RobotState:
+    """Returns the state of one robot at its start, which serves to find the terms' sizes."""
     return RobotState(
         robot=robot,
         time=np.zeros(1),
@@ -173,19 +176,24 @@ def _example_state(robot: RobotModel) -> RobotState:
 
 
 def _make_spaces(size: int, joints: int, clip: list[float]) -> Spaces:
-    def box(name: str, size: int, low: float = -np.inf, high: float = np.inf) -> TensorSpec:
+    """Returns the spaces of `size` observed values and an action within `clip` for each joint."""
+
+    def box_spec(name: str, size: int, low: float = -np.inf, high: float = np.inf) -> TensorSpec:
         return TensorSpec(
             name=name, kind="box", dtype="float32", shape=(size,), low=[low], high=[high]
         )
 
-    return Spaces(observations=[box(OBSERVATION, size)], action=box("action", joints, *clip))
+    return Spaces(
+        observations=[box_spec(OBSERVATION, size)], action=box_spec("action", joints, *clip)
+    )
 
 
 def _make_info(setup: RobotSetup, robot: RobotSpec, varying: dict[str, Varying]) -> EnvironmentInfo:
+    """Returns the description of a robot's environment, whose inputs are the commands that vary."""
     model, names = setup.robot, setup.terms.names[: limits.STATE_SIZE]
     coordinates = [
-        each.coordinate(f"command.{name}").replace(role="circumstance")
-        for name, each in varying.items()
+        command.coordinate(f"command.{name}").replace(role="circumstance")
+        for name, command in varying.items()
     ]
     return EnvironmentInfo(
         input_space=InputSpace(coordinates=coordinates or [SEED]),

@@ -1,7 +1,4 @@
-"""Robots side by side in one `mujoco.batch.Batch`.
-
-Measures how high the trunk of each robot of a batch is above the ground.
-"""
+"""Runs the episodes of many robots side by side in one `mujoco.batch.Batch`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +16,6 @@ from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
 from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.domain.robot import FALLEN_TILT
 from policyfuzz_services.domain.spaces import OBSERVATION
-from policyfuzz_services.simulation.environments.robot import state as rotations
 from policyfuzz_services.simulation.environments.robot import terrain
 from policyfuzz_services.simulation.environments.robot.ground import ALL_GROUND_GROUPS
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
@@ -34,7 +30,7 @@ from policyfuzz_services.simulation.environments.robot.signals import (
     StepSignals,
     speed_error,
 )
-from policyfuzz_services.simulation.environments.robot.state import RobotState
+from policyfuzz_services.simulation.environments.robot.state import RobotState, rotate_vectors
 from policyfuzz_services.simulation.environments.robot.terrain import LevelFrames
 from policyfuzz_services.simulation.physics import mujoco_warnings
 from policyfuzz_services.simulation.physics.mujoco_contacts import UP
@@ -46,7 +42,7 @@ _KEPT_TARGETS = limits.DISTURBANCES + 1
 
 @dataclass(frozen=True, kw_only=True)
 class RobotSetup:
-    """What all episodes of one environment share."""
+    """The model, the observation terms and the settings that all episodes of one robot share."""
 
     robot: RobotModel
     terms: ObservationTerms
@@ -55,7 +51,7 @@ class RobotSetup:
     action_offset: Array
     action_scale: Array
     target_bounds: list[Array]
-    """The lowest and the highest targets, or nothing."""
+    """The lowest and the highest target of each joint; empty if targets are not clipped."""
     start_noise: float
     reads_sensors: bool
     has_terrain: bool
@@ -66,10 +62,10 @@ class RobotSetup:
 
 
 class RobotEpisodes(Episodes, Substeps):
-    """Disturbances get their `Physics` after it is made, and then it is `reset`."""
+    """A batch of robot episodes. Disturbances get their `Physics` first, and then it is `reset`."""
 
     moment: StepSignals
-    """The end of the last step."""
+    """The values at the end of the last step, from which signals are computed."""
 
     def __init__(self, setup: RobotSetup, commands: Array, seeds: Array) -> None:
         self.setup, self.robot, self.commands = setup, setup.robot, commands
@@ -94,18 +90,19 @@ class RobotEpisodes(Episodes, Substeps):
             model.sensor_needstage == mujoco.mjtStage.mjSTAGE_ACC.value, model.sensor_dim
         )
         self._seeds, self._steps = seeds, np.zeros(count, np.int64)
-        self._chosen, self._history = (
+        self._last_actions, self._history = (
             np.zeros((count, joints)),
             ObservationHistory(setup.layout, count),
         )
         self._targets = np.tile(setup.action_offset, (count, _KEPT_TARGETS, 1))
         self._lags: Array | None = None
         self._late_controls = np.empty((count, self.per_step, model.nu))
-        self._within: dict[object, Array] = {}
+        self._substep_records: dict[object, Array] = {}
         self._is_recorded, self._memory = False, SignalMemory(count)
         self._nearest_fall, self._fell = np.full(count, np.inf), np.zeros(count)
 
     def reset(self) -> None:
+        """Puts every robot in its start pose, applies the kicks at time 0, and sets `first`."""
         robot, rows = self.robot, np.arange(len(self.commands))
         batch, start, mocaps = self.batch, robot.start, slice(self.setup.own_mocaps)
         self._qpos[:], self._qvel[:], self._ctrl[:] = start.qpos, start.qvel, start.ctrl
@@ -123,19 +120,20 @@ class RobotEpisodes(Episodes, Substeps):
             )
             self._qpos[:, robot.positions] += noise * (2 * shares - 1)
         self._lay_tiles(rows)
-        self._kick()
+        self._apply_kicks()
         self.batch.forward()
-        self.sensors[:] = self._levelled(rows, self._sensors)
-        self._state = self._state_of(rows, self._qpos[rows], self._qvel[rows], self.sensors[rows])
-        self.first = self._step_of(np.zeros(len(rows), np.int8), np.zeros(len(rows)))
+        self.sensors[:] = self._level_sensors(rows, self._sensors)
+        self._state = self._make_state(rows, self._qpos[rows], self._qvel[rows], self.sensors[rows])
+        self.first = self._make_step(np.zeros(len(rows), np.int8), np.zeros(len(rows)))
 
     def expand(self, field: str) -> Array:
+        """Returns a field of the model with a row for each episode, for disturbances to change."""
         if field not in self.expanded:
             self.expanded[field] = self.batch.expand(field)
         return self.expanded[field]
 
     def note_actions(self, rows: Array, actions: Array) -> None:
-        self._chosen[rows] = actions
+        self._last_actions[rows] = actions
 
     def present(self, rows: Array, observations: Arrays) -> Arrays:
         return {OBSERVATION: self._history.add(rows, observations[OBSERVATION])}
@@ -146,22 +144,21 @@ class RobotEpisodes(Episodes, Substeps):
         if setup.target_bounds:
             targets = targets.clip(*setup.target_bounds)
         # From the start pose to the first target is no movement of the policy's.
-        changes = (targets - self._targets[rows, (steps - 1) % _KEPT_TARGETS]) * (steps > 0)[
-            :, None
-        ]
+        previous_targets = self._targets[rows, (steps - 1) % _KEPT_TARGETS]
+        changes = (targets - previous_targets) * (steps > 0)[:, None]
         self._targets[rows, steps % _KEPT_TARGETS] = targets
         self._lay_tiles(rows)
-        self._advance(rows, targets)
+        self._simulate_step(rows, targets)
         self._steps[rows] += 1
         # These are of the last physics step, and the next call on the batch overwrites them.
         torques = self._torques[rows[:, None], robot.velocities]
-        motions = [each[rows] for each in (self._sensors, *self._motions)]
-        self._kick()
+        motions = [field[rows] for field in (self._sensors, *self._motions)]
+        self._apply_kicks()
         if setup.reads_sensors:
             self.batch.forward(rows, mujoco.mjtStage.mjSTAGE_VEL.value)
             sensors = np.where(self._needs_forces, motions[0], self._sensors[rows])
-            self.sensors[rows] = self._levelled(rows, sensors)
-        self._state = state = self._state_of(
+            self.sensors[rows] = self._level_sensors(rows, sensors)
+        self._state = state = self._make_state(
             rows, self._qpos[rows], self._qvel[rows], self.sensors[rows]
         )
         self.moment = StepSignals(
@@ -180,9 +177,9 @@ class RobotEpisodes(Episodes, Substeps):
         self._fell[rows] = fell = distances < 0
         if fell.any():
             mujoco_warnings.refuse_diverging_speeds(rows[fell], state.qvel[fell])
-        ended = (steps + 1 == setup.horizon) * Outcome.PASS.value
+        ended = np.where(steps + 1 == setup.horizon, Outcome.PASS.value, Outcome.RUNNING.value)
         rewards = robot.step_seconds * np.exp(-(speed_error(state) ** 2) / _TRACKING_SPREAD)
-        return self._step_of(np.where(fell, Outcome.CRASH.value, ended).astype(np.int8), rewards)
+        return self._make_step(np.where(fell, Outcome.CRASH.value, ended).astype(np.int8), rewards)
 
     def extras(self) -> Arrays:
         place = slice(self.robot.base_position, self.robot.base_position + 2)
@@ -195,20 +192,24 @@ class RobotEpisodes(Episodes, Substeps):
 
     def delay_actions(self, rows: Array, columns: Array, substeps: Array) -> None:
         if self._lags is None:
-            self._lags = np.zeros(self._chosen.shape, np.int64)
+            self._lags = np.zeros(self._last_actions.shape, np.int64)
         self._lags[rows[:, None], columns] += substeps[:, None]
 
     def earlier_observations(self, rows: Array, substeps: Array) -> Arrays:
         self._is_recorded = True
-        now, late = self._state, np.flatnonzero(substeps)
-        if not (len(late) and self._within):
+        current, late = self._state, np.flatnonzero(substeps)
+        if not (len(late) and self._substep_records):
             return {OBSERVATION: self._frames}
         # A record holds the state after its physics step, and the sensors of before it.
-        done = self.per_step - substeps[late]
-        qpos, qvel = (self._within[name][late, done - 1] for name in ("qpos", "qvel"))
-        sensors = self._levelled(rows[late], self._within["sensordata"][late, done])
-        state = self._state_of(rows[late], qpos, qvel, sensors)
-        state.time = now.time[late] - substeps[late] * self.robot.model.opt.timestep
+        substeps_done = self.per_step - substeps[late]
+        qpos, qvel = (
+            self._substep_records[name][late, substeps_done - 1] for name in ("qpos", "qvel")
+        )
+        sensors = self._level_sensors(
+            rows[late], self._substep_records["sensordata"][late, substeps_done]
+        )
+        state = self._make_state(rows[late], qpos, qvel, sensors)
+        state.time = current.time[late] - substeps[late] * self.robot.model.opt.timestep
         frames = self._frames.copy()
         frames[late] = self.setup.terms.frame(state)
         return {OBSERVATION: frames}
@@ -217,56 +218,64 @@ class RobotEpisodes(Episodes, Substeps):
         # Its own references would keep the batch's memory until the garbage collector runs.
         vars(self).clear()
 
-    def _advance(self, rows: Array, targets: Array) -> None:
+    def _simulate_step(self, rows: Array, targets: Array) -> None:
+        """Sets the joints' targets, and runs the physics steps of one policy step."""
         batch, motors, lags = self.batch, self.robot.motors, self._lags
         self._ctrl[rows[:, None], motors] = targets
         try:
             if lags is None and not self._is_recorded:
                 batch.step(rows, self.per_step)
             else:
-                record = ("qpos", "qvel", "sensordata") * self._is_recorded
-                self._within = batch.rollout(
-                    self.per_step, self._controls(rows), record=record, ids=rows
+                record = ("qpos", "qvel", "sensordata") if self._is_recorded else ()
+                self._substep_records = batch.rollout(
+                    self.per_step, self._delayed_controls(rows), record=record, ids=rows
                 )
         except SimulationError as error:
             raise EpisodeError(f"MuJoCo failed: {batch.error(error.ids[0])}") from error
         if (counts := batch.warning[rows, :, 1]).any():
             mujoco_warnings.refuse_warnings(rows, counts)
 
-    def _controls(self, rows: Array) -> Array | None:
+    def _delayed_controls(self, rows: Array) -> Array | None:
+        """Returns the controls for each physics step under action delays, or None with no delay."""
         if self._lags is None:
             return None
         lags, self._lags = self._lags[rows], None
         model, steps = self.robot.model, self._steps[rows, None]
-        whole, rest = np.divmod(lags, self.per_step)
+        whole_steps, extra_substeps = np.divmod(lags, self.per_step)
         # Within one step a late target changes at most once.
-        both = np.repeat(self._ctrl[None, rows], 2, axis=0)
+        two_targets = np.repeat(self._ctrl[None, rows], 2, axis=0)
         switches = np.zeros((len(rows), 1, model.nu), np.int64)
         joints, motors = np.arange(lags.shape[1]), self.robot.motors
-        for age, controls in enumerate(both):
+        for age, controls in enumerate(two_targets):
             controls[:, motors] = self._targets[
-                rows[:, None], (steps - whole - age) % _KEPT_TARGETS, joints
+                rows[:, None], (steps - whole_steps - age) % _KEPT_TARGETS, joints
             ]
-        switches[:, 0, motors] = rest
+        switches[:, 0, motors] = extra_substeps
         # In a buffer that is kept, since memory of this size would come fresh from the system.
         controls = self._late_controls[: len(rows)]
-        controls[:] = both[0, :, None]
-        np.copyto(controls, both[1, :, None], where=np.arange(self.per_step)[:, None] < switches)
+        controls[:] = two_targets[0, :, None]
+        np.copyto(
+            controls, two_targets[1, :, None], where=np.arange(self.per_step)[:, None] < switches
+        )
         return controls
 
-    def _kick(self) -> None:
+    def _apply_kicks(self) -> None:
+        """Applies the velocity changes that are waiting."""
         while self.kicks:
             self.kicks.pop(0)()
 
     def _lay_tiles(self, rows: Array) -> None:
+        """Moves the terrain's tiles to surround each robot's current position."""
         if self.setup.has_terrain:
             places = self.heights.centres(self._qpos[rows])
             self.batch.mocap_pos[rows, -terrain.TILE_COUNT :] = self.terrain.tiles(rows, places)
 
-    def _levelled(self, rows: Array, sensors: Array) -> Array:
-        return self.level_frames.levelled(rows, sensors) if self.level_frames else sensors
+    def _level_sensors(self, rows: Array, sensors: Array) -> Array:
+        """Returns sensor data as it would read on a real slope; unchanged if there is no slope."""
+        return self.level_frames.level_sensors(rows, sensors) if self.level_frames else sensors
 
-    def _state_of(self, rows: Array, qpos: Array, qvel: Array, sensors: Array) -> RobotState:
+    def _make_state(self, rows: Array, qpos: Array, qvel: Array, sensors: Array) -> RobotState:
+        """Returns the `RobotState` of these episodes, given their coordinates and sensor data."""
         gravity = self.expanded.get("opt.gravity")
         pull = self.robot.model.opt.gravity[None] if gravity is None else gravity[rows]
         strength = np.sqrt((pull * pull).sum(axis=1, keepdims=True))
@@ -280,11 +289,11 @@ class RobotEpisodes(Episodes, Substeps):
             height=self.heights.measure(rows, qpos),
             level=self.level_frames.poses(rows) if self.level_frames else None,
             command=self.commands[rows],
-            last_action=self._chosen[rows],
+            last_action=self._last_actions[rows],
         )
 
     def _torque_limits(self, rows: Array) -> Array:
-        """They shrink with the strength of a motor."""
+        """Returns each joint's torque limit, which shrinks if a disturbance weakens its motor."""
         robot = self.robot
         if (gains := self.expanded.get("actuator_forcerange")) is None:
             return robot.torque_limits
@@ -294,14 +303,52 @@ class RobotEpisodes(Episodes, Substeps):
             if ranges is None
             else ranges[rows[:, None], robot.joints]
         )
-        return robot.limits_from(gains[rows[:, None], robot.motors], by_joint)
+        return robot.joint_torque_limits(gains[rows[:, None], robot.motors], by_joint)
 
-    def _step_of(self, outcomes: Array, rewards: Array) -> Step:
+    def _make_step(self, outcomes: Array, rewards: Array) -> Step:
+        """Returns the `Step` with the observations of the current state."""
         self._frames = frames = self.setup.terms.frame(self._state)
         states = frames[:, : limits.STATE_SIZE]
         return Step(
             outcomes=outcomes, observations={OBSERVATION: frames}, states=states, rewards=rewards
         )
+
+
+class HeightMeter:
+    """Measures how high the trunk of each robot of a batch is above the ground."""
+
+    def __init__(self, batch: Batch, robot: RobotModel, has_terrain: bool) -> None:
+        self._batch, self._robot = batch, robot
+        self._needs_rays = has_terrain or not robot.ground.is_planes
+        self._geom_poses: tuple[Array, ...] = ()
+
+    def expect_moved_geoms(self) -> None:
+        """Makes later heights follow the ground's planes wherever a disturbance moves them."""
+        self._geom_poses = (self._batch.geom_xpos, self._batch.geom_xmat)
+
+    def centres(self, qpos: Array) -> Array:
+        """Returns the point of each trunk whose height is measured."""
+        pose, offset = qpos[:, self._robot.base_position :], self._robot.stance.offset
+        if offset is None:
+            return pose[:, :3]
+        return np.asarray(pose[:, :3] + rotate_vectors(pose[:, 3:7], offset))
+
+    def measure(self, rows: Array, qpos: Array) -> Array:
+        """Returns the height of each robot's trunk above the ground beneath it."""
+        ground, points = self._robot.ground, self.centres(qpos)
+        if self._geom_poses:
+            heights = ground.moved_plane_heights(
+                points, *(field[rows] for field in self._geom_poses)
+            )
+        else:
+            heights = ground.plane_heights(points)
+        if self._needs_rays:
+            below = self._batch.ray(points[:, None], -UP, ALL_GROUND_GROUPS, ids=rows)[0][:, 0]
+            heights = np.where(below < 0, heights, np.minimum(heights, below))
+            # A robot that has left the ground's edge falls once it is low enough.
+            is_off = np.isinf(heights)
+            heights[is_off] = points[is_off, 2] - self._robot.stance.origin[2]
+        return heights
 
 
 def _foot_speeds(
@@ -312,35 +359,3 @@ def _foot_speeds(
     arms = contacts[..., 1:] - centres[:, base, None]
     velocities = motions[:, feet, 3:] + np.cross(motions[:, feet, :3], arms)
     return np.asarray(np.hypot(velocities[..., 0], velocities[..., 1]) * (contacts[..., 0] > 0))
-
-
-class HeightMeter:
-    def __init__(self, batch: Batch, robot: RobotModel, has_terrain: bool) -> None:
-        self._batch, self._robot = batch, robot
-        self._needs_rays = has_terrain or not robot.ground.is_planes
-        self._geom_poses: tuple[Array, ...] = ()
-
-    def expect_moved_geoms(self) -> None:
-        """From the next step on, heights follow the ground's planes wherever they are."""
-        self._geom_poses = (self._batch.geom_xpos, self._batch.geom_xmat)
-
-    def centres(self, qpos: Array) -> Array:
-        """Returns the point of each trunk whose height is measured."""
-        pose, offset = qpos[:, self._robot.base_position :], self._robot.stance.offset
-        if offset is None:
-            return pose[:, :3]
-        return np.asarray(pose[:, :3] + rotations.rotate_vectors(pose[:, 3:7], offset))
-
-    def measure(self, rows: Array, qpos: Array) -> Array:
-        ground, points = self._robot.ground, self.centres(qpos)
-        if self._geom_poses:
-            heights = ground.moved_plane_heights(points, *(each[rows] for each in self._geom_poses))
-        else:
-            heights = ground.plane_heights(points)
-        if self._needs_rays:
-            below = self._batch.ray(points[:, None], -UP, ALL_GROUND_GROUPS, ids=rows)[0][:, 0]
-            heights = np.where(below < 0, heights, np.minimum(heights, below))
-            # A robot that has left the ground's edge falls once it is low enough.
-            is_off = np.isinf(heights)
-            heights[is_off] = points[is_off, 2] - self._robot.stance.origin[2]
-        return heights

@@ -1,8 +1,7 @@
-"""The ground of a scene: planes at any tilt, boxes, meshes and height fields.
+"""The ground of a scene, and how a robot stands on it at the start.
 
-Puts a robot on the ground, and finds its trunk and which ways are up and forward for it.
-
-A root link may lie at the feet, weigh next to nothing, or have any axis upward.
+The ground may be planes at any tilt, boxes, meshes and height fields. A robot's root link may lie
+at its feet, weigh next to nothing, or have any axis upward.
 """
 
 import math
@@ -16,9 +15,14 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices import robots
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.robot import FALLEN_TILT, StartPose
-from policyfuzz_services.simulation.physics import mujoco_contacts as contacts
-from policyfuzz_services.simulation.physics import mujoco_model
-from policyfuzz_services.simulation.physics.mujoco_contacts import UP, geom_bottoms
+from policyfuzz_services.simulation.physics.mujoco_contacts import (
+    UP,
+    all_pairs,
+    geom_bottoms,
+    is_ground,
+    is_plane,
+)
+from policyfuzz_services.simulation.physics.mujoco_model import trunk_body
 
 TILE_PREFIX = "policyfuzz tile"
 """The start of the names of the geoms that terrain disturbances move."""
@@ -27,21 +31,26 @@ _SCENE_GROUND_GROUPS = (np.arange(mujoco.mjNGROUP) == _SCENE_GROUP).astype(np.ui
 ALL_GROUND_GROUPS = np.isin(np.arange(mujoco.mjNGROUP), (_SCENE_GROUP, _TILE_GROUP))
 """The groups of geoms for a ray that sees all the ground."""
 _MIN_UPWARD = 0.2
-"""A plane with less of an upward normal is a wall."""
+"""A plane whose normal has a smaller vertical component is a wall."""
 _SKY = 1_000.0
 _SCAN_STEP, _MAX_SCAN_STEPS, _BISECTIONS = 0.02, 2_000, 20
+_MAX_LEAN = math.radians(30)
+"""An axis of the base that is so near to the vertical is the robot's own up."""
+# As shares of the height of the trunk above the feet:
+_NEAR_TRUNK, _SUNK, _BURIED = 0.35, 0.25, 0.5
 
 
 class Ground:
     """The geoms that nothing moves and that the robot collides with.
 
-    It changes the groups and colours of the model's geoms, so that rays see only the ground.
+    Making one changes the groups and colours of the model's geoms, so that rays see only the
+    ground.
     """
 
     def __init__(self, model: Any, base: int) -> None:
         self._model, self._data = model, mujoco.MjData(model)
         mujoco.mj_kinematics(model, self._data)
-        static, (moving, other) = contacts.is_ground(model), contacts.all_pairs(model)
+        static, (moving, other) = is_ground(model), all_pairs(model)
         if not static.any():
             raise SetupError(
                 "The scene has no ground; name the file that includes the robot and adds a floor, "
@@ -60,12 +69,12 @@ class Ground:
         model.geom_group[self.geoms], model.geom_group[self.tiles] = _SCENE_GROUP, _TILE_GROUP
         # A ray passes through what is invisible.
         model.geom_rgba[static, 3], model.geom_matid[static] = 1, -1
-        is_plane = contacts.is_plane(model)[self.geoms]
-        self.is_planes = bool(is_plane.all())
+        planar = is_plane(model)[self.geoms]
+        self.is_planes = bool(planar.all())
         """Whether `plane_heights` says all, apart from the tiles."""
         self._planes = [
             (int(geom), normal, float(sum(normal * self._data.geom_xpos[geom])))
-            for geom in self.geoms[is_plane]
+            for geom in self.geoms[planar]
             if (normal := self._data.geom_xmat[geom, 2::3].copy())[2] > _MIN_UPWARD
         ]
 
@@ -87,8 +96,8 @@ class Ground:
         return heights
 
     def beneath(self, point: Array) -> tuple[float, int] | None:
-        """Returns the z and the geom of the surface under a point, or else of one above it."""
-        found = [
+        """Returns the height and geom of the surface under a point, or else above it, or None."""
+        surfaces = [
             ((offset - normal[:2] @ point[:2]) / normal[2], geom)
             for geom, normal, offset in self._planes
         ]
@@ -97,52 +106,53 @@ class Ground:
             distance = mujoco.mj_ray(
                 self._model, self._data, origin, -UP, _SCENE_GROUND_GROUPS, True, -1, hit
             )
-            if distance >= 0 and not contacts.is_plane(self._model)[hit[0]]:
-                found.append((origin[2] - distance, int(hit[0])))
-            if found:
-                level, geom = max(found)
+            if distance >= 0 and not is_plane(self._model)[hit[0]]:
+                surfaces.append((origin[2] - distance, int(hit[0])))
+            if surfaces:
+                level, geom = max(surfaces)
                 return float(level), geom
         return None
 
     def normal(self, geom: int) -> Array:
-        """Returns that of the top of a plane or a box. For other geoms it is the vertical."""
+        """Returns the upward normal of a plane or a box's top, and the vertical for others."""
         axes = self._data.geom_xmat[geom].reshape(3, 3).T
         if self._model.geom_type[geom] == mujoco.mjtGeom.mjGEOM_BOX.value:
             top = axes[np.abs(axes[:, 2]).argmax()]
             return np.asarray(top * np.sign(top[2]))
-        return np.array(axes[2] if contacts.is_plane(self._model)[geom] else UP)
+        return np.array(axes[2] if is_plane(self._model)[geom] else UP)
 
     def resting_height(self, data: Any, coordinate: int, centre: Array) -> float | None:
         """Returns the `qpos[coordinate]` at which the robot just touches the ground, if any.
 
         `data` has the robot's pose with its kinematics, and `centre` is a point of its trunk.
         """
-        model, own = self._model, data.qpos[coordinate]
+        model, base_height = self._model, data.qpos[coordinate]
         if (surface := self.beneath(centre)) is None:
             return None
         candidates = [
-            (offset + (own * n[2] - contacts.geom_bottoms(model, data, self.robot_geoms, n).min()))
+            (offset + (base_height * n[2] - geom_bottoms(model, data, self.robot_geoms, n).min()))
             / n[2]
             for _, n, offset in self._planes
         ]
-        if not contacts.is_plane(model)[surface[1]]:
-            lowest = contacts.geom_bottoms(model, data, self.robot_geoms).min()
-            candidates.append(surface[0] + own - lowest)
+        if not is_plane(model)[surface[1]]:
+            lowest = geom_bottoms(model, data, self.robot_geoms).min()
+            candidates.append(surface[0] + base_height - lowest)
         height = float(max(candidates))
         if self.is_planes:
             return height
         pose = data.qpos.copy()
 
-        def penetrates(z: float) -> bool:
+        def penetrates_at(z: float) -> bool:
+            """Whether the robot reaches into the ground with its base at the height `z`."""
             pose[coordinate] = z
             return self._penetrates(pose)
 
-        is_inside = penetrates(height)
-        if not is_inside and penetrates(height - 1e-6):
+        is_inside = penetrates_at(height)
+        if not is_inside and penetrates_at(height - 1e-6):
             return height
         step = _SCAN_STEP if is_inside else -_SCAN_STEP
         for _ in range(_MAX_SCAN_STEPS):
-            if penetrates(height + step) != is_inside:
+            if penetrates_at(height + step) != is_inside:
                 break
             height += step
         else:
@@ -150,118 +160,123 @@ class Ground:
         low, high = sorted((height, height + step))
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
-            low, high = (middle, high) if penetrates(middle) else (low, middle)
+            low, high = (middle, high) if penetrates_at(middle) else (low, middle)
         return high
 
     def _penetrates(self, qpos: Array) -> bool:
+        """Whether the robot in this pose reaches into the ground."""
         model, data = self._model, self._data
         data.qpos[:] = qpos
         mujoco.mj_kinematics(model, data)
         mujoco.mj_collision(model, data)
         geoms = data.contact.geom[data.contact.dist < -1e-9]
-        of_robot, of_ground = (np.isin(geoms, each) for each in (self.robot_geoms, self.geoms))
+        of_robot, of_ground = (
+            np.isin(geoms, candidates) for candidates in (self.robot_geoms, self.geoms)
+        )
         return bool((of_robot.any(axis=1) & of_ground.any(axis=1)).any())
 
 
-_MAX_LEAN = math.radians(30)
-"""An axis of the base that is so near to the vertical is the robot's own up."""
-# As shares of the height of the trunk above the feet:
-_NEAR_TRUNK, _SUNK, _BURIED = 0.35, 0.25, 0.5
-
-
 class Stance:
-    """The robot as it starts. Making one moves the base in `data` up or down."""
+    """How the robot stands at the start: its height, its heading, its own axes and its floor.
+
+    Making one moves the base in `data` up or down.
+    """
 
     def __init__(self, model: Any, data: Any, base: int, ground: Ground, start: StartPose) -> None:
         self._model, self._data, self._base, self._ground = model, data, base, ground
         self._z = model.jnt_qposadr[model.body_jntadr[base]] + 2
         self.notices: list[Notice] = []
-        self._move_to(data.qpos[self._z] if start.height is None else start.height)
-        turn = data.xmat[base].reshape(3, 3).copy()
-        trunk = data.xipos[mujoco_model.trunk_body(model, base)]
-        arm, feet = trunk - data.xpos[base], self._lowest()
+        self._set_base_height(data.qpos[self._z] if start.height is None else start.height)
+        rotation = data.xmat[base].reshape(3, 3).copy()
+        trunk = data.xipos[trunk_body(model, base)]
+        arm, feet = trunk - data.xpos[base], self._lowest_point()
         is_near = np.linalg.norm(arm) < _NEAR_TRUNK * (trunk[2] - feet)
-        self.offset: Array | None = None if is_near else turn.T @ arm
+        self.offset: Array | None = None if is_near else rotation.T @ arm
         """The trunk's centre in the base's frame. None if the base's origin can stand for it."""
-        legs = float(self._centre()[2] - feet)
-        if legs <= 0:
+        leg_length = float(self._trunk_centre()[2] - feet)
+        if leg_length <= 0:
             raise SetupError("The robot's trunk is below all its geoms that can touch the ground.")
-        self._place(start, legs)
-        surface = ground.beneath(centre := self._centre())
+        self._place_on_ground(start, leg_length)
+        surface = ground.beneath(centre := self._trunk_centre())
         if surface is None:
             raise SetupError("There is no ground beneath the robot's start; move one of them.")
         level, self.floor = surface
         """The geom that the robot starts on."""
         self.origin = np.array([*centre[:2], level])
         """The point of the ground beneath the start."""
-        self.height = min(legs, float(centre[2]) - level)
+        self.height = min(leg_length, float(centre[2]) - level)
         normal = ground.normal(self.floor)
-        self.axes = self._own_axes(turn, normal)
+        self.axes = self._body_axes(rotation, normal)
         """The rows are forward, left and up in the base's frame. None if those are x, y and z."""
-        ahead = turn[:, 0] if self.axes is None else turn @ self.axes[0]
+        ahead = rotation[:, 0] if self.axes is None else rotation @ self.axes[0]
         self.heading = math.atan2(ahead[1], ahead[0])
         self.ground_axes = _right_handed_axes(ahead - ahead[2] * UP, normal)
         """The rows are ahead of the robot, to its left and up, along the ground at the start."""
 
-    def _place(self, start: StartPose, legs: float) -> None:
+    def _place_on_ground(self, start: StartPose, leg_length: float) -> None:
+        """Moves the base onto the ground if no height is stated, or out of raised ground."""
         data, ground = self._data, self._ground
-        stated, lowest = float(data.qpos[self._z]), self._lowest()
-        resting = ground.resting_height(data, self._z, self._centre())
+        stated, lowest = float(data.qpos[self._z]), self._lowest_point()
+        resting = ground.resting_height(data, self._z, self._trunk_centre())
         if start.height is None and start.keyframe is None:
             if resting is None:
                 raise SetupError(
                     "There is no ground that the robot can be put on; give robot.start.height."
                 )
-            self._move_to(resting)
+            self._set_base_height(resting)
             return
         if resting is None or not (
-            surface := ground.beneath(self._centre() + (resting - stated) * UP)
+            surface := ground.beneath(self._trunk_centre() + (resting - stated) * UP)
         ):
             return
         # Both, since a wall beside the robot raises the one, and a bump beneath it the other.
         depth, level = min(resting - stated, surface[0] - lowest), surface[0]
-        if depth > _SUNK * legs and level > 0 and depth - level < _SUNK * legs:
+        if depth > _SUNK * leg_length and level > 0 and depth - level < _SUNK * leg_length:
             self.notices.append(robots.START_RAISED(stated=stated, level=level))
-            self._move_to(max(stated + level, resting))
-        elif depth > _BURIED * legs:
+            self._set_base_height(max(stated + level, resting))
+        elif depth > _BURIED * leg_length:
             raise SetupError(
                 f"The robot would start {depth:.2g} m inside the ground; give {resting:.3g} as "
                 "robot.start.height."
             )
 
-    def _own_axes(self, turn: Array, normal: Array) -> Array | None:
+    def _body_axes(self, rotation: Array, normal: Array) -> Array | None:
+        """Returns forward, left and up in the base's frame as rows; None if they are x, y, z."""
         in_file = np.empty(9)
         mujoco.mju_quat2Mat(in_file, self._model.qpos0[self._z + 1 :][:4])
         up = _upward_axis(in_file.reshape(3, 3), normal)
-        if (turn @ up)[2] < math.cos(FALLEN_TILT):
+        if (rotation @ up)[2] < math.cos(FALLEN_TILT):
             self.notices.append(robots.UPRIGHT_GUESSED(base=self._model.body(self._base).name))
-            up = _upward_axis(turn, normal)
+            up = _upward_axis(rotation, normal)
         if (up == UP).all():
             return None
-        axes = _right_handed_axes(turn[0], up)
+        axes = _right_handed_axes(rotation[0], up)
         forward, _, up = axes.round(2) + 0.0
         self.notices.append(robots.ROTATED_BASE(up=up, forward=forward))
         return axes
 
-    def _centre(self) -> Array:
-        origin, turn = self._data.xpos[self._base], self._data.xmat[self._base].reshape(3, 3)
-        return np.array(origin if self.offset is None else origin + turn @ self.offset)
+    def _trunk_centre(self) -> Array:
+        """Returns the position of the trunk in the world."""
+        origin, rotation = self._data.xpos[self._base], self._data.xmat[self._base].reshape(3, 3)
+        return np.array(origin if self.offset is None else origin + rotation @ self.offset)
 
-    def _lowest(self) -> float:
+    def _lowest_point(self) -> float:
+        """Returns the height of the lowest point with which the robot can touch the ground."""
         return float(geom_bottoms(self._model, self._data, self._ground.robot_geoms).min())
 
-    def _move_to(self, height: float) -> None:
+    def _set_base_height(self, height: float) -> None:
+        """Moves the base to this height, and recomputes the positions of all bodies."""
         self._data.qpos[self._z] = height
         mujoco.mj_kinematics(self._model, self._data)
 
 
-def _upward_axis(turn: Array, normal: Array) -> Array:
+def _upward_axis(rotation: Array, normal: Array) -> Array:
     """Returns up in the base's frame: one of its axes if that is near, or else the vertical."""
-    for up in (turn.T @ normal, turn[2]):
+    for up in (rotation.T @ normal, rotation[2]):
         axis = np.abs(up).argmax()
         if abs(up[axis]) > math.cos(_MAX_LEAN):
             return np.asarray(np.eye(3)[axis] * np.sign(up[axis]))
-    return np.array(turn[2])
+    return np.array(rotation[2])
 
 
 def _right_handed_axes(ahead: Array, up: Array) -> Array:

@@ -1,10 +1,4 @@
-"""A robot's compiled scene, with servos on the policy's joints and a start on the ground.
-
-Makes the PD law part of the model, so that no Python runs between physics steps.
-
-Afterwards an actuator's control is its joint's target: an angle, or for a wheel a speed. Gears stay
-as they are, since MuJoCo scales an actuator's armature and damping by their square.
-"""
+"""A robot's compiled scene, with servos on the policy's joints and a start on the ground."""
 
 import copy
 from collections.abc import Sequence
@@ -21,14 +15,23 @@ from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.notices.robots import CONTROL_RATE_GUESSED
 from policyfuzz_services.domain.robot import JointGains, RobotInfo, RobotSpec
 from policyfuzz_services.simulation.environments.robot.ground import Ground, Stance
-from policyfuzz_services.simulation.physics import mujoco_model
 from policyfuzz_services.simulation.physics.mujoco_contacts import ContactFriction, can_collide
+from policyfuzz_services.simulation.physics.mujoco_model import (
+    actuator_ids_by_name,
+    driven_joints,
+    trunk_body,
+)
 
 _DEFAULT_STEP_SECONDS = 0.02
+_AFFINE, _NO_BIAS = mujoco.mjtBias.mjBIAS_AFFINE.value, mujoco.mjtBias.mjBIAS_NONE.value
+_FIXED_GAIN = mujoco.mjtGain.mjGAIN_FIXED.value
+_NO_DYNAMICS = mujoco.mjtDyn.mjDYN_NONE.value
+_FILTERS = (mujoco.mjtDyn.mjDYN_FILTER.value, mujoco.mjtDyn.mjDYN_FILTEREXACT.value)
+_LARGEST_TARGET = mujoco.mjMAXVAL / 10
 
 
 class RobotModel:
-    """Arrays over joints are in the policy's order."""
+    """A robot's MuJoCo model, set up for its policy, with joints in the policy's order."""
 
     def __init__(self, compiled: Any, spec: RobotSpec, added_actuators: int) -> None:
         self.model = model = copy.copy(compiled)
@@ -64,7 +67,7 @@ class RobotModel:
                 "walk or fall; add <freejoint/> to it."
             )
         self.base_position, self.base_velocity = model.jnt_qposadr[free], model.jnt_dofadr[free]
-        self.trunk = mujoco_model.trunk_body(model, self.base)
+        self.trunk = trunk_body(model, self.base)
         self.start = data = self._start_pose(spec)
         """MuJoCo's data at the start."""
         self.ground = Ground(model, self.base)
@@ -80,17 +83,18 @@ class RobotModel:
         others = np.setdiff1d(np.arange(model.nu - added_actuators), [*self.motors, *held])
         held = np.concatenate([held, servos.hold_others(others, spec.other_joints)])
         data.ctrl[held] = data.qpos[model.jnt_qposadr[model.actuator_trnid[held, 0]]]
-        self.torque_limits = self.limits_from(
+        self.torque_limits = self.joint_torque_limits(
             model.actuator_forcerange[self.motors], model.jnt_actfrcrange[self.joints]
         )
-        self.actuators = mujoco_model.actuator_ids_by_name(model)
+        self.actuators = actuator_ids_by_name(model)
 
     @cached_property
     def friction(self) -> ContactFriction:
+        """The object that reads and changes the friction of the robot's contacts."""
         return ContactFriction(self.model, self.start, self.stance.floor)
 
-    def limits_from(self, of_motors: Array, of_joints: Array) -> Array:
-        """Takes ranges of force, and returns each joint's limit; infinite where there is none."""
+    def joint_torque_limits(self, of_motors: Array, of_joints: Array) -> Array:
+        """Returns each joint's torque limit, given the motors' and the joints' force ranges."""
         model, motors = self.model, self.motors
         by_motor = np.abs(of_motors * model.actuator_gear[motors, :1]).max(axis=-1)
         return np.asarray(
@@ -107,6 +111,7 @@ class RobotModel:
         return np.asarray(self.model.actuator_trnid[_find_motors(self.model, names, 0), 0])
 
     def describe(self, term_sizes: list[int]) -> RobotInfo:
+        """Returns the facts about the robot that are stored with a campaign."""
         model, depths = self.model, []
         for joint in self.joints:
             dof, depth = model.jnt_dofadr[joint], 0
@@ -126,7 +131,7 @@ class RobotModel:
         )
 
     def _start_pose(self, spec: RobotSpec) -> Any:
-        """Finds the default pose, and returns data with the joints as they start."""
+        """Sets `default_pose`, and returns MuJoCo data with the joints as they start."""
         model, keyframe = self.model, spec.start.keyframe
         data = mujoco.MjData(model)
         if keyframe is not None:
@@ -144,40 +149,12 @@ class RobotModel:
             data.qpos[self.positions] = self.default_pose
         if spec.held_joints:
             places = model.jnt_qposadr[self.joints_named(list(spec.held_joints))]
-            data.qpos[places] = [each.angle for each in spec.held_joints.values()]
+            data.qpos[places] = [hold.angle for hold in spec.held_joints.values()]
         return data
 
 
-def _find_motors(model: Any, joints: Sequence[str], own_actuators: int) -> Array:
-    by_name = mujoco_model.actuator_ids_by_name(model)
-    if unknown := [name for name in joints if name not in by_name]:
-        raise SetupError(
-            f"The robot has no joint {unknown[0]!r:.60}; {suggest(unknown[0], by_name)}"
-        )
-    motors = np.array(
-        [by_name[name][0] for name in joints] or range(own_actuators or model.nu), int
-    )
-    driven = mujoco_model.driven_joints(model, motors)
-    if not len(motors) or len(driven) < len(motors) or (model.jnt_type[driven] < 2).any():
-        raise SetupError(
-            "Each action should drive one hinge or slide joint; list those under robot.joints."
-        )
-    if (counts := np.bincount(driven)).max() > 1:
-        raise SetupError(
-            f"The joint {model.joint(counts.argmax()).name!r} would be driven twice; list each "
-            "joint, or one of its actuators, once under robot.joints."
-        )
-    return motors
-
-
-_AFFINE, _NO_BIAS = mujoco.mjtBias.mjBIAS_AFFINE.value, mujoco.mjtBias.mjBIAS_NONE.value
-_FIXED_GAIN = mujoco.mjtGain.mjGAIN_FIXED.value
-_NO_DYNAMICS = mujoco.mjtDyn.mjDYN_NONE.value
-_FILTERS = (mujoco.mjtDyn.mjDYN_FILTER.value, mujoco.mjtDyn.mjDYN_FILTEREXACT.value)
-_LARGEST_TARGET = mujoco.mjMAXVAL / 10
-
-
 def per_joint(values: Sequence[float], count: int, key: str) -> Array:
+    """Returns the setting `robot.key` with one number for each joint, repeating a single number."""
     if len(values) not in (1, count):
         raise SetupError(
             f"robot.{key} has {len(values)} numbers, but the policy drives {count} joints; give "
@@ -187,7 +164,12 @@ def per_joint(values: Sequence[float], count: int, key: str) -> Array:
 
 
 class Servos:
-    """Changes the actuators of `model`, and adds to `notices`."""
+    """Builds the PD law into a model's actuators, so that no Python runs between physics steps.
+
+    Afterwards an actuator's control is its joint's target: an angle, or for a wheel a speed. Gears
+    stay as they are, since MuJoCo scales an actuator's armature and damping by their square. What
+    is doubtful is added to `notices`.
+    """
 
     def __init__(self, model: Any, notices: list[Notice]) -> None:
         self._model, self._notices = model, notices
@@ -206,24 +188,26 @@ class Servos:
         self._is_velocity = is_affine & (bias[:, 1] == 0) & (bias[:, 2] < 0)
 
     def drive(self, motors: Array, spec: RobotSpec) -> Array:
-        """Sets up the policy's actuators, and marks those whose targets are speeds."""
+        """Sets up the policy's actuators, and returns a mask of those that drive wheels."""
         self._refuse_unusual(motors)
         wheels = self._is_velocity[motors]
         if not (spec.kp or spec.kd) and (wheels | self._is_position[motors]).all():
             if (geared := self._model.actuator_gear[motors, 0] != 1).any():
-                self._notices.append(robots.GEARED_SERVOS(joints=self._names(motors[geared])))
-            self._take_joint_targets(motors)
+                self._notices.append(robots.GEARED_SERVOS(joints=self._joint_names(motors[geared])))
+            self._use_joint_targets(motors)
         elif spec.kp and spec.kd:
             kp, kd = per_joint(spec.kp, len(motors), "kp"), per_joint(spec.kd, len(motors), "kd")
             if (conflicting := wheels & (kp > 0)).any():
                 raise SetupError(
-                    f"{self._names(motors[conflicting])[0]!r} has a velocity actuator, which holds "
-                    "no angle; give 0 as its robot.kp."
+                    f"{self._joint_names(motors[conflicting])[0]!r} has a velocity actuator, which "
+                    "holds no angle; give 0 as its robot.kp."
                 )
-            wheels |= (kp == 0) & [_is_wheel(self._model, joint) for joint in self._joints(motors)]
+            wheels |= (kp == 0) & [
+                _is_wheel(self._model, joint) for joint in self._joint_ids(motors)
+            ]
             has_scale = per_joint(spec.action_scale, len(motors), "action_scale") != 0
             if (idle := has_scale & (np.where(wheels, kd, kp) == 0)).any():
-                self._notices.append(robots.IDLE_ACTIONS(joints=self._names(motors[idle])))
+                self._notices.append(robots.IDLE_ACTIONS(joints=self._joint_names(motors[idle])))
             self._set_gains(motors, kp, kd, wheels)
         else:
             raise SetupError(
@@ -231,29 +215,30 @@ class Servos:
                 "on all the policy's joints can do without."
             )
         if wheels.any():
-            self._notices.append(robots.WHEELS(joints=self._names(motors[wheels])))
+            self._notices.append(robots.WHEELS(joints=self._joint_names(motors[wheels])))
         return np.asarray(wheels)
 
     def hold(self, motors: Array, gains: Sequence[JointGains]) -> None:
+        """Sets up actuators that hold their joints at a fixed angle, with these gains."""
         self._refuse_unusual(motors)
-        kp, kd = np.array([(each.kp, each.kd) for each in gains]).reshape(-1, 2).T
+        kp, kd = np.array([(gain.kp, gain.kd) for gain in gains]).reshape(-1, 2).T
         self._set_gains(motors, kp, kd, np.zeros(len(motors), bool))
 
     def hold_others(self, actuators: Array, gains: JointGains | None) -> Array:
-        """Sets up the actuators that nothing else drives. Returns those that hold an angle."""
+        """Sets up the actuators that nothing else drives, and returns those that hold an angle."""
         on_joint = self._model.actuator_trntype[actuators] == mujoco.mjtTrn.mjTRN_JOINT.value
         motors: Array = actuators[on_joint]
         if gains:
             self.hold(motors, [gains] * len(motors))
             return motors
         if (limp := self._model.actuator_biastype[motors] == _NO_BIAS).any():
-            self._notices.append(robots.LIMP_JOINTS(joints=self._names(motors[limp])))
+            self._notices.append(robots.LIMP_JOINTS(joints=self._joint_names(motors[limp])))
         servos: Array = motors[self._is_position[motors]]
-        self._take_joint_targets(servos)
+        self._use_joint_targets(servos)
         return servos
 
-    def _take_joint_targets(self, motors: Array) -> None:
-        """A servo's own control is its gear times the joint's target."""
+    def _use_joint_targets(self, motors: Array) -> None:
+        """Rescales geared servos so that their control is the joint's own target."""
         model = self._model
         gears = model.actuator_gear[motors, :1]
         model.actuator_gainprm[motors, :1] *= gears
@@ -261,15 +246,16 @@ class Servos:
             ranges[motors] = np.sort(ranges[motors] / gears)
 
     def _set_gains(self, motors: Array, kp: Array, kd: Array, wheels: Array) -> None:
+        """Turns the actuators into PD servos with these gains, keeping their torque limits."""
         model = self._model
         is_motor = model.actuator_biastype[motors] == _NO_BIAS
         lags = (model.actuator_dyntype[motors] != _NO_DYNAMICS) | (model.actuator_delay[motors] > 0)
         if (lagging := is_motor & lags).any():
-            self._notices.append(robots.TORQUE_LAG(joints=self._names(motors[lagging])))
+            self._notices.append(robots.TORQUE_LAG(joints=self._joint_names(motors[lagging])))
         is_limited = model.actuator_ctrllimited[motors].astype(bool)
         saturates = is_motor & is_limited
         self._limit_forces(motors[saturates])
-        self._take_joint_targets(motors[wheels & ~is_motor])
+        self._use_joint_targets(motors[wheels & ~is_motor])
         # A motor clamps any torque that a script asks for, so no target may be too large either.
         model.actuator_ctrlrange[motors[saturates]] = -_LARGEST_TARGET, _LARGEST_TARGET
         model.actuator_ctrllimited[motors] = is_limited & (is_motor | wheels)
@@ -284,24 +270,55 @@ class Servos:
         """Moves the limits of plain motors from their controls to their forces."""
         model = self._model
         limits = np.sort(model.actuator_ctrlrange[motors] * model.actuator_gainprm[motors, :1])
-        own = model.actuator_forcerange[motors]
+        force_ranges = model.actuator_forcerange[motors]
         model.actuator_forcerange[motors] = np.where(
-            model.actuator_forcelimited[motors, None], limits.clip(own[:, :1], own[:, 1:]), limits
+            model.actuator_forcelimited[motors, None],
+            limits.clip(force_ranges[:, :1], force_ranges[:, 1:]),
+            limits,
         )
         model.actuator_forcelimited[motors] = True
 
     def _refuse_unusual(self, motors: Array) -> None:
-        if names := self._names(motors[~self._is_ordinary[motors]]):
+        """Raises `SetupError` if one of the actuators cannot follow a joint's target."""
+        if names := self._joint_names(motors[~self._is_ordinary[motors]]):
             raise SetupError(
                 f"The actuator of {names[0]!r} is no motor, position or velocity actuator with a "
                 "gear other than 0, so it cannot follow a joint's target; replace it in the scene."
             )
 
-    def _joints(self, motors: Array) -> list[int]:
+    def _joint_ids(self, motors: Array) -> list[int]:
+        """Returns the ids of the joints that these actuators drive."""
         return list(self._model.actuator_trnid[motors, 0].tolist())
 
-    def _names(self, motors: Array) -> list[str]:
-        return [self._model.joint(j).name or f"joint {j}" for j in self._joints(motors)]
+    def _joint_names(self, motors: Array) -> list[str]:
+        """Returns the names of the joints that these actuators drive."""
+        return [self._model.joint(j).name or f"joint {j}" for j in self._joint_ids(motors)]
+
+
+def _find_motors(model: Any, joints: Sequence[str], own_actuators: int) -> Array:
+    """Returns the ids of the named joints' actuators, or of all if no joint is named.
+
+    It raises `SetupError` unless each of them drives a different hinge or slide joint.
+    """
+    by_name = actuator_ids_by_name(model)
+    if unknown := [name for name in joints if name not in by_name]:
+        raise SetupError(
+            f"The robot has no joint {unknown[0]!r:.60}; {suggest(unknown[0], by_name)}"
+        )
+    motors = np.array(
+        [by_name[name][0] for name in joints] or range(own_actuators or model.nu), int
+    )
+    driven = driven_joints(model, motors)
+    if not len(motors) or len(driven) < len(motors) or (model.jnt_type[driven] < 2).any():
+        raise SetupError(
+            "Each action should drive one hinge or slide joint; list those under robot.joints."
+        )
+    if (counts := np.bincount(driven)).max() > 1:
+        raise SetupError(
+            f"The joint {model.joint(counts.argmax()).name!r} would be driven twice; list each "
+            "joint, or one of its actuators, once under robot.joints."
+        )
+    return motors
 
 
 def _is_wheel(model: Any, joint: int) -> bool:

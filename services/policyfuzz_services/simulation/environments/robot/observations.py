@@ -1,7 +1,4 @@
-"""Stacks the frames that a policy has seen, for single terms or for the whole observation.
-
-Builds a robot's observation from the declared terms.
-"""
+"""Builds a robot's observation from the declared terms, and stacks its history."""
 
 import operator
 from collections import defaultdict
@@ -18,7 +15,7 @@ from policyfuzz_services.domain.robot import COMMANDS, JOINT_TERMS, RobotSpec, T
 from policyfuzz_services.runtime.user_code import CodeAccess, as_episode_error
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
 from policyfuzz_services.simulation.environments.robot.state import RobotState
-from policyfuzz_services.simulation.physics import mujoco_model
+from policyfuzz_services.simulation.physics.mujoco_model import sensor_indices_by_name
 
 TermReader = Callable[[RobotState], Array]
 _ELEMENTS = {
@@ -37,14 +34,14 @@ _FUNCTION_FIELDS = (
 
 
 class ObservationTerms:
-    """A frame holds each term once, without any history."""
+    """The terms of a robot's observation. One frame holds each term once, with no history."""
 
     def __init__(self, spec: RobotSpec, code: CodeAccess, example: RobotState) -> None:
         if not spec.observation:
             raise SetupError("List the terms of the policy's observation under robot.observation.")
         self._clip, self._terms = spec.clip, spec.observation
         self.functions = {t.function: code.load(t.function) for t in self._terms if t.function}
-        self._readers = [self._reader(term, example) for term in self._terms]
+        self._readers = [self._make_reader(term, example) for term in self._terms]
         self.sizes = [read(example).shape[1] for read in self._readers]
         self.names: list[str] = []
         groups = defaultdict[str, list[int]](list)
@@ -64,6 +61,7 @@ class ObservationTerms:
         )
 
     def frame(self, state: RobotState) -> Array:
+        """Returns one frame for each episode: the terms' values, clipped, scaled and joined."""
         values = [
             _clip(read(state), term.clip)
             for term, read in zip(self._terms, self._readers, strict=True)
@@ -71,7 +69,8 @@ class ObservationTerms:
         frame = np.concatenate(values, axis=1) * self._scale
         return _clip(frame, self._clip).astype(np.float32)
 
-    def _reader(self, term: Term, example: RobotState) -> TermReader:
+    def _make_reader(self, term: Term, example: RobotState) -> TermReader:
+        """Returns the function that computes a term's unscaled values from the robots' state."""
         if term.function:
             return _function_reader(self.functions[term.function], term.label, example)
         if term.term == "phase":
@@ -84,69 +83,15 @@ class ObservationTerms:
             return _named_joints_reader(term, example.robot)
         if term.name is None:
             return operator.attrgetter(term.term)
-        if term.name not in (sensors := mujoco_model.sensor_indices_by_name(example.robot.model)):
+        if term.name not in (sensors := sensor_indices_by_name(example.robot.model)):
             advice = suggest(term.name, sensors) if sensors else "it has none."
             raise SetupError(f"The scene has no sensor {term.name!r:.60}; {advice}")
         indices = sensors[term.name]
         return lambda state: state.sensordata[:, indices]
 
 
-def _clip(values: Array, bounds: list[float]) -> Array:
-    return values.clip(bounds[0], bounds[1]) if bounds else values
-
-
-def _named_joints_reader(term: Term, robot: RobotModel) -> TermReader:
-    joints = robot.joints_named(term.joints)
-    if term.term == "joint_velocities":
-        dofs = robot.model.jnt_dofadr[joints]
-        return lambda state: state.qvel[:, dofs]
-    places, zeros = robot.model.jnt_qposadr[joints], np.zeros(robot.model.nq)
-    if term.term == "joint_positions":
-        # The default pose of a joint that the policy does not drive is its angle at the start.
-        zeros = robot.start_qpos.copy()
-        zeros[robot.positions] = robot.default_pose
-    return lambda state: np.asarray(state.qpos[:, places] - zeros[places])
-
-
-def _phase_values(term: Term, state: RobotState) -> Array:
-    assert term.period
-    angles = 2 * np.pi * ((state.time[:, None] / term.period + term.offsets) % 1)
-    values = np.concatenate([getattr(np, name)(angles) for name in term.order], axis=1)
-    if term.zero_below is not None:
-        values *= np.linalg.norm(state.command, axis=1, keepdims=True) > term.zero_below
-    return np.asarray(values)
-
-
-def _function_reader(function: Callable[..., Any], name: str, example: RobotState) -> TermReader:
-    def each(state: RobotState) -> list[Array]:
-        columns = {key: np.array(getattr(state, key)) for key in _FUNCTION_FIELDS}
-        columns["qpos"], columns["qvel"] = state.level_coordinates()
-        columns["height"] = state.base_height.copy()
-        rows = ({key: c[row] for key, c in columns.items()} for row in range(len(state.time)))
-        with as_episode_error(f"The term {name}"):
-            given = [function(SimpleNamespace(model=state.robot.model, **row)) for row in rows]
-            return [np.ravel(np.asarray(values, dtype=np.float64)) for values in given]
-
-    size = len(each(example)[0])
-
-    def read(state: RobotState) -> Array:
-        rows = each(state)
-        if any(len(values) != size for values in rows):
-            raise EpisodeError(f"The term {name} should always give {size} numbers.")
-        return np.array(rows)
-
-    return read
-
-
-def _element_names(term: Term, size: int, joints: list[str]) -> list[str]:
-    if term.term in _JOINT_TERM_NOUNS:
-        return [f"{joint} {_JOINT_TERM_NOUNS[term.term]}" for joint in joints]
-    elements = _ELEMENTS.get(term.term, range(size))
-    return [f"{term.label.replace('_', ' ')} {element}" for element in elements]
-
-
 class HistoryLayout:
-    """For each element of the observation, its column in a frame and its age in steps."""
+    """The column in a frame and the age in steps of each element of the stacked observation."""
 
     def __init__(self, spec: RobotSpec, sizes: Sequence[int]) -> None:
         lengths = [term.history for term in spec.observation]
@@ -169,13 +114,15 @@ class HistoryLayout:
 
 
 class ObservationHistory:
+    """The recent frames of each episode of a batch, in a ring buffer."""
+
     def __init__(self, layout: HistoryLayout, count: int) -> None:
         self._layout, self._length = layout, int(layout.ages.max()) + 1
         self._frames = np.zeros((count, self._length, layout.frame_size), np.float32)
         self._steps = np.zeros(count, np.int64)
 
     def add(self, rows: Array, frames: Array) -> Array:
-        """Returns the observations."""
+        """Stores the newest frames of these episodes, and returns their stacked observations."""
         layout, steps = self._layout, self._steps[rows]
         if self._length == 1:
             return frames
@@ -185,3 +132,65 @@ class ObservationHistory:
         self._steps[rows] += 1
         places = (steps[:, None] - layout.ages) % self._length
         return np.asarray(self._frames[rows[:, None], places, layout.columns])
+
+
+def _clip(values: Array, bounds: list[float]) -> Array:
+    """Returns the values clipped to [low, high], or unchanged if `bounds` is empty."""
+    return values.clip(bounds[0], bounds[1]) if bounds else values
+
+
+def _named_joints_reader(term: Term, robot: RobotModel) -> TermReader:
+    """Returns the reader of a joint term that lists its own joints in place of the policy's."""
+    joints = robot.joints_named(term.joints)
+    if term.term == "joint_velocities":
+        dofs = robot.model.jnt_dofadr[joints]
+        return lambda state: state.qvel[:, dofs]
+    places, zeros = robot.model.jnt_qposadr[joints], np.zeros(robot.model.nq)
+    if term.term == "joint_positions":
+        # The default pose of a joint that the policy does not drive is its angle at the start.
+        zeros = robot.start_qpos.copy()
+        zeros[robot.positions] = robot.default_pose
+    return lambda state: np.asarray(state.qpos[:, places] - zeros[places])
+
+
+def _phase_values(term: Term, state: RobotState) -> Array:
+    """Returns the sines and cosines of the gait clock; 0 below the term's least command."""
+    assert term.period
+    angles = 2 * np.pi * ((state.time[:, None] / term.period + term.offsets) % 1)
+    values = np.concatenate([getattr(np, name)(angles) for name in term.order], axis=1)
+    if term.zero_below is not None:
+        values *= np.linalg.norm(state.command, axis=1, keepdims=True) > term.zero_below
+    return np.asarray(values)
+
+
+def _function_reader(function: Callable[..., Any], name: str, example: RobotState) -> TermReader:
+    """Returns the reader of a term that calls the user's function once for each episode."""
+
+    def evaluate(state: RobotState) -> list[Array]:
+        """Calls the user's function on each episode's state, and returns the flattened results."""
+        columns = {key: np.array(getattr(state, key)) for key in _FUNCTION_FIELDS}
+        columns["qpos"], columns["qvel"] = state.level_coordinates()
+        columns["height"] = state.base_height.copy()
+        rows = ({key: c[row] for key, c in columns.items()} for row in range(len(state.time)))
+        with as_episode_error(f"The term {name}"):
+            results = [function(SimpleNamespace(model=state.robot.model, **row)) for row in rows]
+            return [np.ravel(np.asarray(values, dtype=np.float64)) for values in results]
+
+    size = len(evaluate(example)[0])
+
+    def read(state: RobotState) -> Array:
+        """Returns the term's values for all episodes, and raises if their number has changed."""
+        rows = evaluate(state)
+        if any(len(values) != size for values in rows):
+            raise EpisodeError(f"The term {name} should always give {size} numbers.")
+        return np.array(rows)
+
+    return read
+
+
+def _element_names(term: Term, size: int, joints: list[str]) -> list[str]:
+    """Returns a name for each value of a term, such as "gravity x"."""
+    if term.term in _JOINT_TERM_NOUNS:
+        return [f"{joint} {_JOINT_TERM_NOUNS[term.term]}" for joint in joints]
+    elements = _ELEMENTS.get(term.term, range(size))
+    return [f"{term.label.replace('_', ' ')} {element}" for element in elements]

@@ -1,4 +1,4 @@
-"""The physics of one robot of a batch."""
+"""The disturbances and signals of one robot of a batch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -23,41 +23,9 @@ _PLAIN_MOTOR_FIELDS = {"actuator_gear", "actuator_ctrlrange"}
 _POSE_FIELDS = {"geom_pos", "geom_quat", "body_pos", "body_quat"}
 
 
-class _RowView:
-    """Shows one row of a batch's fields as the attributes of a model or of its data."""
-
-    def __init__(
-        self, get: Callable[[str], Array], names: frozenset[str], row: int, prefix: str = ""
-    ) -> None:
-        vars(self).update(_get=get, _names=names, _row=row, _prefix=prefix)
-
-    def __getattr__(self, name: str) -> Any:
-        own = vars(self)
-        if name == "opt" and "opt.gravity" in own["_names"]:
-            return _RowView(own["_get"], own["_names"], own["_row"], "opt.")
-        if own["_prefix"] + name not in own["_names"]:
-            raise AttributeError(name)
-        return own["_get"](own["_prefix"] + name)[own["_row"]]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "opt":
-            self._get(self._prefix + name)[self._row] = value
-
-    def __dir__(self) -> list[str]:
-        return [
-            name.removeprefix(self._prefix) for name in self._names if name.startswith(self._prefix)
-        ]
-
-
-def _chain_undos(first: Undo, second: Undo) -> Undo:
-    def both() -> None:
-        first()
-        second()
-
-    return both
-
-
 class RobotPhysics(MujocoPhysics):
+    """The disturbances and signals of the robot in one row of a batch."""
+
     signal_names = (*MujocoPhysics.signal_names, *SIGNALS)
     senses_slopes = True
 
@@ -88,7 +56,7 @@ class RobotPhysics(MujocoPhysics):
         return self._robots.robot.friction
 
     def geoms(self, only: Only) -> Array:
-        """The tiles stand in for the floor, so they go with it."""
+        """Returns the selected geoms' ids, with the terrain's tiles if the floor is selected."""
         robot, geoms = self._robots.robot, super().geoms(only)
         return np.union1d(geoms, robot.ground.tiles) if robot.stance.floor in geoms else geoms
 
@@ -137,7 +105,7 @@ class RobotPhysics(MujocoPhysics):
         return _chain_undos(undo, copy_floor_to_tiles)
 
     def tilt_gravity(self, angle: float, heading: float) -> Undo:
-        """The heading is from the way in which the robot faces at the start."""
+        """Tilts gravity as on a slope, whose heading is relative to the robot's at the start."""
         heading += self._robots.robot.stance.heading
         undo, frames = super().tilt_gravity(angle, heading), self._robots.level_frames
         if frames is None:
@@ -156,18 +124,57 @@ class RobotPhysics(MujocoPhysics):
     def roughen(self, height: float, seed: int) -> Undo:
         ground = self._robots.terrain
         ground.seeds[self._row] = seed
-        return self._changed_ground(roughness=ground.roughness[self._row] + height)
+        return self._change_terrain(roughness=ground.roughness[self._row] + height)
 
     def add_steps(self, height: float, count: int, distance: float, depth: float) -> Undo:
         if self._robots.terrain.count[self._row]:
             raise SetupError("There can be only one flight of steps.")
-        return self._changed_ground(rise=height, count=count, edge=distance, depth=depth)
+        return self._change_terrain(rise=height, count=count, edge=distance, depth=depth)
 
-    def _changed_ground(self, **changes: float) -> Undo:
-        def put(values: Mapping[str, float]) -> None:
+    def _change_terrain(self, **changes: float) -> Undo:
+        """Sets parameters of this episode's terrain, and returns the undo function."""
+
+        def apply(values: Mapping[str, float]) -> None:
+            """Writes the parameters into this episode's row of the terrain."""
             for name, value in values.items():
                 getattr(self._robots.terrain, name)[self._row] = value
 
         before = {name: getattr(self._robots.terrain, name)[self._row] for name in changes}
-        put(changes)
-        return partial(put, before)
+        apply(changes)
+        return partial(apply, before)
+
+
+class _RowView:
+    """Shows one row of a batch's fields as the attributes of a MuJoCo model or of its data."""
+
+    def __init__(
+        self, get: Callable[[str], Array], names: frozenset[str], row: int, prefix: str = ""
+    ) -> None:
+        vars(self).update(_get=get, _names=names, _row=row, _prefix=prefix)
+
+    def __getattr__(self, name: str) -> Any:
+        members = vars(self)
+        if name == "opt" and "opt.gravity" in members["_names"]:
+            return _RowView(members["_get"], members["_names"], members["_row"], "opt.")
+        if members["_prefix"] + name not in members["_names"]:
+            raise AttributeError(name)
+        return members["_get"](members["_prefix"] + name)[members["_row"]]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "opt":
+            self._get(self._prefix + name)[self._row] = value
+
+    def __dir__(self) -> list[str]:
+        return [
+            name.removeprefix(self._prefix) for name in self._names if name.startswith(self._prefix)
+        ]
+
+
+def _chain_undos(first: Undo, second: Undo) -> Undo:
+    """Returns an undo function that calls `first` and then `second`."""
+
+    def undo_both() -> None:
+        first()
+        second()
+
+    return undo_both

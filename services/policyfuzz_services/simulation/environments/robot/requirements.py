@@ -1,9 +1,7 @@
 """The requirements that a robot has unless a spec removes them.
 
-The limits were set on four good policies under mild disturbances. Tracking, shaking and hopping
-are compared as shares of their limits, so that their margins guide a search alike.
-
-Finds the stretches of an episode in which no disturbance starts or ends.
+The limits were set on four good policies under mild disturbances. Tracking, shaking and hopping are
+compared as shares of their limits, so that their margins guide a search alike.
 """
 
 from dataclasses import dataclass
@@ -22,64 +20,6 @@ from policyfuzz_services.simulation.environments.robot.model import RobotModel
 from policyfuzz_services.simulation.environments.robot.signals import body_geoms
 
 _MIN_SECONDS_AFTER_COMMAND, _MIN_SECONDS_AT_END = 0.9, 1.4
-
-
-@dataclass(frozen=True)
-class SteadyInterval:
-    earliest: int
-    """The first step at which it may begin."""
-    steps: int
-
-
-class SteadyIntervals:
-    """Times that vary are taken at their earliest, their middle and their latest."""
-
-    def __init__(self, spec: EnvironmentSpec, horizon: int, clock: Clock) -> None:
-        self.timed: list[str] = []
-        """The disturbances that start or end within an episode."""
-        self.largest_commands = dict.fromkeys(COMMANDS, 0.0)
-        """The largest size of each command that a disturbance gives."""
-        self._events, self._commands = [np.zeros(3), np.full(3, horizon)], list[Array]()
-        self._clock, self._horizon = clock, horizon
-        for name, each in spec.disturbances.items():
-            declared = DeclaredDisturbance(name, each, clock)
-            values = declared.values(declared.extremes())
-            if each.kind == "command":
-                for axis, own in self.largest_commands.items():
-                    self.largest_commands[axis] = max(own, float(np.abs(values[axis]).max()))
-            edges = np.clip([values["at"], values["at"] + values.get("lasts", 1)], 0, horizon)
-            if edges[0].any() or (edges[1] < horizon).any():
-                self.timed.append(name)
-                events = [np.quantile(edge, [0, 0.5, 1]) for edge in edges]
-                self._events += events
-                self._commands += events if each.kind == "command" else []
-
-    @property
-    def longest(self) -> int:
-        """The steps of the longest stretch that an episode is sure to have."""
-        return int(self._lengths().max(axis=0).min())
-
-    def settled(self, recovery: int) -> int:
-        """Returns how many steps of an episode are sure to lie so long after the last event."""
-        return int(np.maximum(self._lengths() - recovery, 0).sum(axis=0).min())
-
-    def important(self) -> list[SteadyInterval]:
-        """Returns the last stretch and those after a new command, if a robot can settle in them."""
-        within = [event for event in self._events if event[1] < self._horizon]
-        starts = [(event, _MIN_SECONDS_AFTER_COMMAND) for event in self._commands if event[1]]
-        starts.append((max(within, key=lambda event: event[1]), _MIN_SECONDS_AT_END))
-        found = []
-        for (earliest, middle, _), least_seconds in starts:
-            later = (event[1] for event in self._events if event[1] > middle)
-            steps = int(min(later, default=middle) - middle)
-            if steps * self._clock.step_seconds >= least_seconds:
-                found.append(SteadyInterval(int(earliest), steps))
-        return found
-
-    def _lengths(self) -> Array:
-        return np.diff(np.sort(self._events, axis=0), axis=0)
-
-
 _SETTLED_AHEAD, _BRIEFLY_STEADY = "settled_ahead", "briefly_steady_ahead"
 _RECOVERY_SECONDS, _AVERAGING_SECONDS = 1.5, 1.0
 _TRACKING_FLOORS = {"forward": 0.1, "sideways": 0.12, "turn": 0.15}
@@ -89,45 +29,107 @@ _SWAY_FLOORS = {"forward": 0.3, "sideways": 0.4, "turn": 0.7}
 _SLOW_COMMAND, _SLOW_FACTOR = 0.3, 0.5
 # A mean over so many settled seconds needs no wider limit than the usual one.
 _SETTLED_SECONDS, _WORTH_ADDING = 2.0, 0.9
-_SHAKING, _CHATTER, _ACTION_RATE = 0.11, 0.03, 10
-_USUAL_STEP = 0.02
-_BOUNCING, _AIRBORNE = 0.25, 0.3
+_SHAKING_LIMIT, _CHATTER_LIMIT, _ACTION_RATE_LIMIT = 0.11, 0.03, 10
+_USUAL_STEP_SECONDS = 0.02
+_BOUNCING_LIMIT, _AIRBORNE_LIMIT = 0.25, 0.3
+
+
+@dataclass(frozen=True)
+class SteadyInterval:
+    """A part of an episode in which no disturbance starts or ends."""
+
+    earliest: int
+    """The first step at which the interval may begin."""
+    steps: int
+
+
+class SteadyIntervals:
+    """Finds the parts of an episode in which no disturbance starts or ends.
+
+    Times that vary are taken at their earliest, their middle and their latest.
+    """
+
+    def __init__(self, spec: EnvironmentSpec, horizon: int, clock: Clock) -> None:
+        self.timed: list[str] = []
+        """The disturbances that start or end within an episode."""
+        self.largest_commands = dict.fromkeys(COMMANDS, 0.0)
+        """The largest size of each command that a disturbance gives."""
+        self._events, self._commands = [np.zeros(3), np.full(3, horizon)], list[Array]()
+        self._clock, self._horizon = clock, horizon
+        for name, disturbance in spec.disturbances.items():
+            declared = DeclaredDisturbance(name, disturbance, clock)
+            values = declared.values(declared.extremes())
+            if disturbance.kind == "command":
+                for axis, largest in self.largest_commands.items():
+                    self.largest_commands[axis] = max(largest, float(np.abs(values[axis]).max()))
+            edges = np.clip([values["at"], values["at"] + values.get("lasts", 1)], 0, horizon)
+            if edges[0].any() or (edges[1] < horizon).any():
+                self.timed.append(name)
+                events = [np.quantile(edge, [0, 0.5, 1]) for edge in edges]
+                self._events += events
+                if disturbance.kind == "command":
+                    self._commands += events
+
+    @property
+    def longest(self) -> int:
+        """The length in steps of the longest steady interval that every episode has."""
+        return int(self._lengths().max(axis=0).min())
+
+    def settled_steps(self, recovery: int) -> int:
+        """Returns how many steps of every episode come `recovery` steps or more after an event."""
+        return int(np.maximum(self._lengths() - recovery, 0).sum(axis=0).min())
+
+    def judged_intervals(self) -> list[SteadyInterval]:
+        """Returns the last interval and those after a new command, if they are long enough."""
+        within = [event for event in self._events if event[1] < self._horizon]
+        starts = [(event, _MIN_SECONDS_AFTER_COMMAND) for event in self._commands if event[1]]
+        starts.append((max(within, key=lambda event: event[1]), _MIN_SECONDS_AT_END))
+        intervals = []
+        for (earliest, middle, _), least_seconds in starts:
+            later = (event[1] for event in self._events if event[1] > middle)
+            steps = int(min(later, default=middle) - middle)
+            if steps * self._clock.step_seconds >= least_seconds:
+                intervals.append(SteadyInterval(int(earliest), steps))
+        return intervals
+
+    def _lengths(self) -> Array:
+        """Returns the steps between successive events, for each choice of their times."""
+        return np.diff(np.sort(self._events, axis=0), axis=0)
 
 
 class DefaultRequirements:
-    """The formulas for one robot, horizon and set of disturbances."""
+    """The formulas of the default requirements for one robot, horizon and set of disturbances."""
 
     def __init__(self, robot: RobotModel, settings: RobotSpec, spec: EnvironmentSpec) -> None:
         assert spec.horizon
         self._step_seconds, self._horizon = float(robot.step_seconds), spec.horizon
         clock = Clock(robot.step_seconds, robot.decimation)
-        self._stretches = SteadyIntervals(spec, spec.horizon, clock)
-        self._span = self._span_within(self._stretches.longest)
-        self.signals = {STEADY_AHEAD: self._steady(self._span)}
-        self._recovery = self._span - self._averaged(self._span)
-        self.signals[_SETTLED_AHEAD] = self._steady(self._recovery)
-        settled = max(1, self._stretches.settled(self._recovery)) * self._step_seconds
-        self._settled_leniency = max(1.0, _SETTLED_SECONDS / settled)
+        self._intervals = SteadyIntervals(spec, spec.horizon, clock)
+        self._span = self._span_within(self._intervals.longest)
+        self.signals = {STEADY_AHEAD: self._steady_formula(self._span)}
+        self._recovery = self._span - self._averaging_steps(self._span)
+        self.signals[_SETTLED_AHEAD] = self._steady_formula(self._recovery)
+        settled_steps = max(1, self._intervals.settled_steps(self._recovery)) * self._step_seconds
+        self._settled_leniency = max(1.0, _SETTLED_SECONDS / settled_steps)
         self._largest = {
             axis: max(_largest_magnitude(settings.command.get(axis, 0.0)), given)
-            for axis, given in self._stretches.largest_commands.items()
+            for axis, given in self._intervals.largest_commands.items()
         }
-        is_steered = any([settings.command, *self._largest.values()]) or any(
-            term.term == "command" for term in settings.observation
-        )
-        is_long = self._horizon > self._steps(_RECOVERY_SECONDS + _AVERAGING_SECONDS)
+        observes_command = any(term.term == "command" for term in settings.observation)
+        is_steered = bool(settings.command) or any(self._largest.values()) or observes_command
+        is_long = self._horizon > self._to_steps(_RECOVERY_SECONDS + _AVERAGING_SECONDS)
         candidates = {
-            "no_shaking": (self._no_shaking(), True),
+            "no_shaking": (self._no_shaking_formula(), True),
             "no_saturation": (
-                self._recovers("torque_share", 0.5),
+                self._recovery_formula("torque_share", 0.5),
                 np.isfinite(robot.torque_limits).any(),
             ),
             "off_joint_limits": (
-                self._recovers("joint_limit_share", 2),
+                self._recovery_formula("joint_limit_share", 2),
                 robot.model.jnt_limited[robot.joints].any(),
             ),
-            "follows_command": (self._follows_command(), is_steered),
-            "no_hopping": (self._no_hopping(is_steered), is_steered or is_long),
+            "follows_command": (self._follows_command_formula(), is_steered),
+            "no_hopping": (self._no_hopping_formula(is_steered), is_steered or is_long),
             "no_body_contact": ("always(body_contacts < 0.5)", len(body_geoms(robot))),
         }
         declared = spec.requirements or {}
@@ -143,52 +145,60 @@ class DefaultRequirements:
         is_tracked = "follows_command" in in_force.keys() - declared.keys()
         self.notices = [STANDING_PASSES()] if is_tracked and self._passes_standing_still() else []
 
-    def _no_shaking(self) -> str:
-        window = min(self._steps(1), self._horizon - 1)
-        last_start = self._time(self._horizon - 1 - window)
-        thrashing = f"rms[0, {self._time(window)}](action_rate) / {_ACTION_RATE}"
+    def _no_shaking_formula(self) -> str:
+        """Returns the formula that bounds the joints' shaking and chatter, and the action rate."""
+        window = min(self._to_steps(1), self._horizon - 1)
+        last_start = self._format_time(self._horizon - 1 - window)
+        thrashing = f"rms[0, {self._format_time(window)}](action_rate) / {_ACTION_RATE_LIMIT}"
         # The longer a step, the more of a gait looks like a jump from one step to the next.
-        shaking, chatter = np.array([_SHAKING, _CHATTER]) * max(1, self._step_seconds / _USUAL_STEP)
+        shaking, chatter = np.array([_SHAKING_LIMIT, _CHATTER_LIMIT]) * max(
+            1, self._step_seconds / _USUAL_STEP_SECONDS
+        )
         return (
             f"always(joint_shaking / {shaking:.2g} < 1 and joint_chatter / {chatter:.2g} < 1) and "
             f"always[0, {last_start}]({thrashing} < 1)"
         )
 
-    def _recovers(self, share: str, seconds: float) -> str:
-        window = self._time(min(self._steps(seconds), self._horizon // 2))
+    def _recovery_formula(self, share: str, seconds: float) -> str:
+        """Returns the formula that the signal `share` always leaves its limit within `seconds`."""
+        window = self._format_time(min(self._to_steps(seconds), self._horizon // 2))
         return f"always(eventually[0, {window}]({share} < 0.99))"
 
-    def _follows_command(self) -> str:
-        formula = f"always({STEADY_AHEAD} implies {self._tracks(self._span)})"
+    def _follows_command_formula(self) -> str:
+        """Returns the formula that the robot tracks its command once it has had time to settle."""
+        formula = f"always({STEADY_AHEAD} implies {self._tracking_formula(self._span)})"
         # A late push or a brief command would otherwise leave part of every episode unjudged.
-        brief = [s for s in self._stretches.important() if self._span_within(s.steps) < self._span]
+        brief = [
+            s for s in self._intervals.judged_intervals() if self._span_within(s.steps) < self._span
+        ]
         if brief:
-            first = self._time(min(stretch.earliest for stretch in brief))
-            span = self._span_within(min(stretch.steps for stretch in brief))
-            self.signals[_BRIEFLY_STEADY] = self._steady(span)
-            formula += f" and always[{first}, end]({_BRIEFLY_STEADY} implies {self._tracks(span)})"
+            first = self._format_time(min(interval.earliest for interval in brief))
+            span = self._span_within(min(interval.steps for interval in brief))
+            self.signals[_BRIEFLY_STEADY] = self._steady_formula(span)
+            tracking = self._tracking_formula(span)
+            formula += f" and always[{first}, end]({_BRIEFLY_STEADY} implies {tracking})"
         for axis, floor in self._settled_floors().items():
-            error = self._settled_share(f"{axis}_speed - {axis}_command")
-            limit = self._settled_share(_tracking_limit(axis, floor))
+            error = self._settled_mean_formula(f"{axis}_speed - {axis}_command")
+            limit = self._settled_mean_formula(_tracking_limit(axis, floor))
             formula += f" and abs({error}) / max(1e-9, {limit}) < 1"
         return formula
 
-    def _tracks(self, span: int) -> str:
+    def _tracking_formula(self, span: int) -> str:
+        """Returns the condition that the speed errors are small towards the end of `span`."""
         window, leniency = self._window(span)
-        each = []
+        conditions = []
         for axis in COMMANDS:
             error = f"{window}({axis}_speed - {axis}_command)"
-            each.append(
-                f"abs(mean{error}) / {_tracking_limit(axis, _TRACKING_FLOORS[axis] * leniency)} < 1"
-            )
-            each.append(f"rms{error} / {_tracking_limit(axis, _SWAY_FLOORS[axis] * leniency)} < 1")
-        return " and ".join(each)
+            mean_limit = _tracking_limit(axis, _TRACKING_FLOORS[axis] * leniency)
+            sway_limit = _tracking_limit(axis, _SWAY_FLOORS[axis] * leniency)
+            conditions += [f"abs(mean{error}) / {mean_limit} < 1", f"rms{error} / {sway_limit} < 1"]
+        return " and ".join(conditions)
 
     def _settled_floors(self) -> dict[str, float]:
-        """Returns the fixed amounts for the mean errors of the whole episode, where it has some.
+        """Returns the base limit on the whole episode's mean error, for the axes that need one.
 
-        The windows' limits would let a robot ignore its commands if frequent events widen them,
-        or if all its commands are slow.
+        The windows' limits would let a robot ignore its commands if frequent events widen them, or
+        if all its commands are slow.
         """
         is_slow = max(self._largest["forward"], self._largest["sideways"]) < _SLOW_COMMAND
         floors = {}
@@ -209,62 +219,73 @@ class DefaultRequirements:
             (1 - _TRACKING_SHARE) * self._largest[axis] < floors[axis] for axis in COMMANDS
         )
 
-    def _no_hopping(self, is_steered: bool) -> str:
-        """Running bounces and leaves the ground too, so the limits grow with the speed."""
+    def _no_hopping_formula(self, is_steered: bool) -> str:
+        """Returns the formula that bounds the robot's bouncing and its time in the air.
+
+        Running bounces and leaves the ground too, so the limits grow with the speed.
+        """
         window, leniency = self._window(self._span)
         speed = "forward_command" if is_steered else "forward_speed"
         pace, widening = f"max(1, abs({speed}))", leniency**0.5
         # Less the mean, which is the climb on a slope or on stairs.
         bouncing = f"(rms{window}(vertical_speed) - abs(mean{window}(vertical_speed)))"
-        formula = (
-            f"always({STEADY_AHEAD} implies {bouncing} / {_BOUNCING * widening:.2g} < {pace} and "
-            f"mean{window}(not ground_contacts) / {_AIRBORNE * widening:.2g} < {pace})"
+        bounces_little = f"{bouncing} / {_BOUNCING_LIMIT * widening:.2g} < {pace}"
+        stays_grounded = (
+            f"mean{window}(not ground_contacts) / {_AIRBORNE_LIMIT * widening:.2g} < {pace}"
         )
+        formula = f"always({STEADY_AHEAD} implies {bounces_little} and {stays_grounded})"
         if self._settled_leniency < _WORTH_ADDING * leniency:
             widening = self._settled_leniency**0.5
-            squares = self._settled_share("(vertical_speed - mean(vertical_speed)) ** 2")
-            limit = self._settled_share(f"({_BOUNCING * widening:.2g} * {pace}) ** 2")
+            squares = self._settled_mean_formula("(vertical_speed - mean(vertical_speed)) ** 2")
+            limit = self._settled_mean_formula(f"({_BOUNCING_LIMIT * widening:.2g} * {pace}) ** 2")
             formula += f" and sqrt({squares} / max(1e-9, {limit})) < 1"
         return formula
 
-    def _settled_share(self, value: str) -> str:
-        """Returns the mean of a value over the episode, with 0 for the steps of a recovery."""
-        later = self._time(self._recovery)
+    def _settled_mean_formula(self, value: str) -> str:
+        """Returns the formula for the episode's mean of `value`, with 0 during each recovery."""
+        later = self._format_time(self._recovery)
         return f"mean({_SETTLED_AHEAD} * mean[{later}, {later}]({value}))"
 
-    def _steady(self, span: int) -> str:
-        """Returns the condition that the episode goes on, with no event, for so many steps."""
-        each = [f"not rate({name}.active)" for name in self._stretches.timed]
-        return f"always[0, {self._time(span)}]({' and '.join(each) or 'true'})"
+    def _steady_formula(self, span: int) -> str:
+        """Returns the condition that the episode goes on for `span` steps with no event."""
+        conditions = [f"not rate({name}.active)" for name in self._intervals.timed]
+        return f"always[0, {self._format_time(span)}]({' and '.join(conditions) or 'true'})"
 
-    def _span_within(self, stretch: int) -> int:
-        """Returns the steps in which to recover and then be judged, less the stretch's two ends."""
-        return max(0, min(self._steps(_RECOVERY_SECONDS + _AVERAGING_SECONDS), stretch - 2))
+    def _span_within(self, interval_steps: int) -> int:
+        """Returns how many steps of a steady interval serve for recovering and being judged."""
+        return max(
+            0, min(self._to_steps(_RECOVERY_SECONDS + _AVERAGING_SECONDS), interval_steps - 2)
+        )
 
     def _window(self, span: int) -> tuple[str, float]:
-        """Returns the judged end of a span, and the factor on limits for a window that short.
+        """Returns the judged time window at the end of a span, and the factor on its limits.
 
-        A short mean keeps more of the gait's sway.
+        The factor grows as the window shrinks, since a short mean keeps more of the gait's sway.
         """
-        averaged = self._averaged(span)
+        averaged = self._averaging_steps(span)
         leniency = max(1.0, _AVERAGING_SECONDS / ((averaged + 1) * self._step_seconds))
-        return f"[{self._time(span - averaged)}, {self._time(span)}]", leniency
+        return f"[{self._format_time(span - averaged)}, {self._format_time(span)}]", leniency
 
-    def _averaged(self, span: int) -> int:
-        return min(self._steps(_AVERAGING_SECONDS), span // 2)
+    def _averaging_steps(self, span: int) -> int:
+        """Returns over how many steps at the end of a span the signals are averaged."""
+        return min(self._to_steps(_AVERAGING_SECONDS), span // 2)
 
-    def _steps(self, seconds: float) -> int:
+    def _to_steps(self, seconds: float) -> int:
+        """Converts seconds to the nearest number of policy steps."""
         return round(seconds / self._step_seconds)
 
-    def _time(self, steps: int) -> str:
+    def _format_time(self, steps: int) -> str:
+        """Formats a number of steps as a time in a formula, such as "0.5s"."""
         return f"{steps * self._step_seconds:.8g}s"
 
 
 def _tracking_limit(axis: str, floor: float) -> str:
+    """Returns the formula for the allowed speed error: `floor` plus a share of the command."""
     return f"({floor:.2g} + {_TRACKING_SHARE} * abs({axis}_command))"
 
 
 def _largest_magnitude(command: float | Varying) -> float:
+    """Returns the largest absolute value that a fixed or varying command can take."""
     if not isinstance(command, Varying):
         return abs(command)
     return float(np.abs(np.array(command.choices or command.bounds, float)).max())

@@ -10,8 +10,11 @@ import numpy as np
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.runtime.scenes import MAIN_FILE, unpack_scene
 from policyfuzz_services.simulation.environments.robot import terrain
-from policyfuzz_services.simulation.environments.robot import terrain as slope
 from policyfuzz_services.simulation.environments.robot.signals import add_counters
+from policyfuzz_services.simulation.environments.robot.terrain import (
+    add_level_body,
+    refer_to_level_body,
+)
 from policyfuzz_services.simulation.physics.mujoco_contacts import can_collide, is_ground
 
 CONTACT_SENSOR = "policyfuzz contact"
@@ -21,10 +24,11 @@ _STRONGEST_CONTACT = 2
 
 @dataclass(frozen=True)
 class Scene:
-    """Nobody changes its model."""
+    """A compiled scene, and what was added to it. It is cached, so nobody may change its model."""
 
     model: Any
     added_actuators: int
+    """How many actuators were added because the file has none."""
     feet: list[int]
     """The bodies that have a contact sensor, in the order of the last sensors."""
     own_mocaps: int
@@ -40,16 +44,19 @@ def compile_scene(
     counters: int = 0,
     with_slope: bool = False,
 ) -> Scene:
+    """Compiles a packed scene, adding terrain, foot sensors, counters or a slope on request."""
     files = unpack_scene(packed)
     try:
         spec = mujoco.MjSpec.from_string(files.pop(MAIN_FILE).decode(), include=files)
         spec.assets = files
         plain = spec.compile()
         # Now, since any change makes the spec forget the ids.
-        bodies, geoms = ({each.id: each for each in own} for own in (spec.bodies, spec.geoms))
+        bodies, geoms = (
+            {element.id: element for element in elements} for elements in (spec.bodies, spec.geoms)
+        )
         added = _add_actuators(spec, plain)
         if with_slope:
-            slope.add_level_body(spec, plain)
+            add_level_body(spec, plain)
         if with_terrain:
             terrain.add_tiles(spec, plain, geoms)
         add_counters(spec, counters)
@@ -57,7 +64,7 @@ def compile_scene(
         is_changed = added or with_terrain or with_slope or feet or counters
         model = spec.compile() if is_changed else plain
         if with_slope:
-            slope.refer_to_level_body(model)
+            refer_to_level_body(model)
         return Scene(model, added, feet, plain.nmocap)
     except ValueError as error:
         problem = " ".join(str(error).removeprefix("Error: ").split())
@@ -65,7 +72,10 @@ def compile_scene(
 
 
 def _add_actuators(spec: Any, model: Any) -> int:
-    """A scene made from URDF has none."""
+    """Adds a motor to every joint if the scene has no actuators, and returns their number.
+
+    A scene made from URDF has none.
+    """
     if model.nu:
         return 0
     joints = [joint for joint in spec.joints if joint.name and int(joint.type) >= 2]
@@ -75,7 +85,7 @@ def _add_actuators(spec: Any, model: Any) -> int:
 
 
 def _add_contact_sensors(spec: Any, model: Any, by_id: dict[int, Any]) -> list[int]:
-    """On the outermost bodies that collide."""
+    """Adds a contact sensor to each outermost body that collides, and returns those bodies' ids."""
     bodies = set(model.geom_bodyid[can_collide(model) & ~is_ground(model)].tolist())
     inner = set()
     for body in bodies:

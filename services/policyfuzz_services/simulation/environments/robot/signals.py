@@ -1,9 +1,4 @@
-"""The signals of a robot.
-
-Measures how much each joint shakes, with filters that run from step to step.
-
-Counts a robot's contacts with the ground, with contact sensors that are added to its scene.
-"""
+"""The signals of a robot that requirements read, with the meters of shaking and of contacts."""
 
 import itertools
 import math
@@ -29,10 +24,19 @@ _CUTOFF_HERTZ, _HIGHEST_CUTOFF_SHARE = 10.0, 0.4
 _SHAKING_SECONDS, _CHATTER_SECONDS = 0.3, 1.0
 # Turns a speed into the angle that it moves a joint by at 16 Hz.
 _SPEED_TO_ANGLE = 0.01
+_COUNTER_SENSOR = "policyfuzz counter"
+_ANYTHING, _GEOM, _BODY, _SUBTREE = (
+    mujoco.mjtObj.mjOBJ_UNKNOWN.value,
+    mujoco.mjtObj.mjOBJ_GEOM.value,
+    mujoco.mjtObj.mjOBJ_BODY.value,
+    mujoco.mjtObj.mjOBJ_XBODY.value,
+)
+# Heights above the soles, as shares of the trunk's.
+_SOLE, _ANKLE = 0.02, 0.15
 
 
 class ShakingMeter:
-    """Follows the target and the speed of each joint of a batch, through a high-pass filter.
+    """Measures how much the joints shake, by high-pass filtering their targets and speeds.
 
     A gait has little above the cutoff, except for a moment as a foot lands, which the moving
     averages smooth away. The speeds show shaking that comes from the gains and not the policy.
@@ -45,7 +49,7 @@ class ShakingMeter:
         self._gain = gain = 1 / (1 + math.sqrt(2) * k + k * k)
         self._feedback = 2 * (k * k - 1) * gain, (1 - math.sqrt(2) * k + k * k) * gain
         self._weights = [
-            1 - math.exp(-step / each) for each in (_SHAKING_SECONDS, _CHATTER_SECONDS)
+            1 - math.exp(-step / seconds) for seconds in (_SHAKING_SECONDS, _CHATTER_SECONDS)
         ]
         self._target_scales = np.where(robot.wheels, _SPEED_TO_ANGLE, 1)
         self._speeds = np.tile(robot.start.qvel[robot.velocities], (episodes, 1))
@@ -69,30 +73,11 @@ class ShakingMeter:
         return shaking.max(axis=1), np.abs(chatter).max(axis=1)
 
 
-_COUNTER_SENSOR = "policyfuzz counter"
-_ANYTHING, _GEOM, _BODY, _SUBTREE = (
-    mujoco.mjtObj.mjOBJ_UNKNOWN.value,
-    mujoco.mjtObj.mjOBJ_GEOM.value,
-    mujoco.mjtObj.mjOBJ_BODY.value,
-    mujoco.mjtObj.mjOBJ_XBODY.value,
-)
-# Heights above the soles, as shares of the trunk's.
-_SOLE, _ANKLE = 0.02, 0.15
-
-
-class _GeomSet(NamedTuple):
-    """A set of geoms, as a contact sensor names one, that is added to a sum or taken from it."""
-
-    sign: int
-    kind: int
-    id: int
-
-
 class ContactCounters:
-    """The sensors behind the signals `ground_contacts` and `body_contacts`.
+    """The contact sensors behind the signals `ground_contacts` and `body_contacts`.
 
-    A sensor counts the contacts between two sets of geoms, and runs at every physics step. So
-    each count is written as the shortest signed sum of sets.
+    A sensor counts the contacts between two sets of geoms, and runs at every physics step. So each
+    count is written as the shortest signed sum of sets.
     """
 
     def __init__(self, robot: RobotModel, formulas: Collection[str]) -> None:
@@ -108,12 +93,13 @@ class ContactCounters:
         }
         self._pairs = list(dict.fromkeys(itertools.chain(*sums.values())))
         self._weights = {
-            signal: np.array([a.sign * b.sign * ((a, b) in own) for a, b in self._pairs], float)
-            for signal, own in sums.items()
+            signal: np.array([a.sign * b.sign * ((a, b) in pairs) for a, b in self._pairs], float)
+            for signal, pairs in sums.items()
         }
         self._columns = slice(0)
 
     def __len__(self) -> int:
+        """Returns how many sensors the scene needs."""
         return len(self._pairs)
 
     def attach(self, model: Any) -> None:
@@ -126,18 +112,18 @@ class ContactCounters:
             self._columns = slice(end - len(self), end)
 
     def count(self, signal: str, sensors: Array) -> Array:
-        """Returns the signal for each row of sensor data."""
+        """Returns the number of contacts that `signal` counts, for each row of sensor data."""
         return np.asarray(sensors[:, self._columns] @ self._weights[signal])
 
 
 def add_counters(spec: Any, count: int) -> None:
-    """Adds sensors for `ContactCounters.attach`, which needs the compiled scene to find feet."""
-    found = 1 << mujoco.mjtConDataField.mjCONDATA_FOUND.value
+    """Adds `count` blank contact sensors to a scene, which `ContactCounters.attach` later aims."""
+    count_field = 1 << mujoco.mjtConDataField.mjCONDATA_FOUND.value
     for place in range(count):
         spec.add_sensor(
             name=f"{_COUNTER_SENSOR} {place}",
             type=mujoco.mjtSensor.mjSENS_CONTACT,
-            intprm=[found, 0, 1],
+            intprm=[count_field, 0, 1],
         )
 
 
@@ -163,45 +149,6 @@ def body_geoms(robot: RobotModel) -> Array:
     return np.asarray(geoms[~(is_foot | is_raised)])
 
 
-def _ancestor_links(model: Any, link: int) -> list[int]:
-    """Returns the links from this one's parent to the base. Welded bodies are one link."""
-    found = []
-    while link := int(model.body_weldid[model.body_parentid[link]]):
-        found.append(link)
-    return found
-
-
-def _body_sets(robot: RobotModel, whole: _GeomSet) -> list[_GeomSet]:
-    """Returns the `body_geoms` as terms, or as the whole robot less its feet."""
-    model, geoms = robot.model, body_geoms(robot)
-    feet = np.setdiff1d(robot.ground.robot_geoms, geoms)
-    return min(
-        _geom_sets(model, 1, geoms, feet), [whole, *_geom_sets(model, -1, feet, geoms)], key=len
-    )
-
-
-def _geom_sets(model: Any, sign: int, geoms: Array, excluded: Array) -> list[_GeomSet]:
-    """Returns a term for each body, or for each geom of a body that has excluded ones too."""
-    mixed = set(model.geom_bodyid[excluded].tolist())
-    each = (
-        _GeomSet(sign, _GEOM, geom) if body in mixed else _GeomSet(sign, _BODY, body)
-        for geom, body in zip(geoms.tolist(), model.geom_bodyid[geoms].tolist(), strict=True)
-    )
-    return list(dict.fromkeys(each))
-
-
-def _ground_sets(model: Any) -> list[_GeomSet]:
-    """Returns the ground as its bodies, or as everything less what moves."""
-    ground = is_ground(model)
-    bodies = np.unique(model.geom_bodyid[ground]).tolist()
-    moving = np.unique(model.body_rootid[model.geom_bodyid[can_collide(model) & ~ground]]).tolist()
-    return min(
-        [_GeomSet(1, _BODY, body) for body in bodies],
-        [_GeomSet(1, _ANYTHING, -1), *(_GeomSet(-1, _SUBTREE, root) for root in moving)],
-        key=len,
-    )
-
-
 class SignalMemory:
     """What the signals of one batch keep from step to step."""
 
@@ -212,7 +159,7 @@ class SignalMemory:
 
 @dataclass(frozen=True, kw_only=True)
 class StepSignals:
-    """The end of a step, with one row for each episode."""
+    """The values at the end of a step from which signals are computed, one row for each episode."""
 
     rows: Array
     state: RobotState
@@ -227,58 +174,111 @@ class StepSignals:
 
     @cached_property
     def shaking_and_chatter(self) -> tuple[Array, Array]:
-        """Whoever reads these must do so after every step, since reading advances the filters."""
+        """The shaking and the chatter of each robot's worst joint.
+
+        Whoever reads these must do so after every step, since reading advances the filters.
+        """
         memory = self.memory
         memory.meter = memory.meter or ShakingMeter(self.state.robot, memory.episodes)
         return memory.meter.update(self.rows, self.target_changes, self.state.joint_velocities)
 
 
-def _joint_limit_share(now: StepSignals) -> Array:
-    model, joints = now.state.robot.model, now.state.robot.joints
-    low, high = model.jnt_range[joints].T
-    halves = np.where(model.jnt_limited[joints], (high - low) / 2, np.inf)
-    return np.asarray((np.abs(now.state.joint_angles - (low + high) / 2) / halves).max(axis=1))
-
-
-def _torque_share(now: StepSignals) -> Array:
-    return np.asarray((np.abs(now.torques) / np.maximum(now.torque_limits, 1e-9)).max(axis=1))
-
-
-def _action_rate(now: StepSignals) -> Array:
-    """Leaves out wheels, whose targets are speeds."""
-    robot = now.state.robot
-    squares = _row_sums(np.where(robot.wheels, 0, now.target_changes**2))
-    return np.asarray(np.sqrt(squares / max(1, (~robot.wheels).sum())) / robot.step_seconds)
-
-
 def speed_error(state: RobotState) -> Array:
+    """Returns how far the robot's horizontal velocity is from the commanded one, in m/s."""
     return np.asarray(np.hypot(*(state.speeds[:, :2] - state.command[:, :2]).T))
 
 
-def _row_sums(values: Array) -> Array:
-    """In one order, whatever the layout of the array in memory."""
-    return np.asarray(np.cumsum(values, axis=1)[:, -1])
+def _joint_limit_share(step: StepSignals) -> Array:
+    """Returns how near the worst joint is to a limit: 0 at mid-range, and 1 at an end."""
+    model, joints = step.state.robot.model, step.state.robot.joints
+    low, high = model.jnt_range[joints].T
+    halves = np.where(model.jnt_limited[joints], (high - low) / 2, np.inf)
+    return np.asarray((np.abs(step.state.joint_angles - (low + high) / 2) / halves).max(axis=1))
+
+
+def _torque_share(step: StepSignals) -> Array:
+    """Returns the largest torque of any joint, as a share of that joint's limit."""
+    return np.asarray((np.abs(step.torques) / np.maximum(step.torque_limits, 1e-9)).max(axis=1))
+
+
+def _action_rate(step: StepSignals) -> Array:
+    """Returns the root mean square speed of the joints' targets, in rad/s, leaving out wheels."""
+    robot = step.state.robot
+    squares = _row_sums(np.where(robot.wheels, 0, step.target_changes**2))
+    return np.asarray(np.sqrt(squares / max(1, (~robot.wheels).sum())) / robot.step_seconds)
 
 
 SIGNALS: dict[str, Callable[[StepSignals], Array]] = {
-    "tilt": lambda now: now.state.tilt,
-    "height": lambda now: now.state.height,
-    "forward_speed": lambda now: now.state.speeds[:, 0],
-    "sideways_speed": lambda now: now.state.speeds[:, 1],
-    "turn_speed": lambda now: now.state.speeds[:, 2],
-    "vertical_speed": lambda now: now.state.qvel[:, now.state.robot.base_velocity + 2],
-    "forward_command": lambda now: now.state.command[:, 0],
-    "sideways_command": lambda now: now.state.command[:, 1],
-    "turn_command": lambda now: now.state.command[:, 2],
-    "speed_error": lambda now: speed_error(now.state),
-    "turn_error": lambda now: np.abs(now.state.speeds[:, 2] - now.state.command[:, 2]),
+    "tilt": lambda step: step.state.tilt,
+    "height": lambda step: step.state.height,
+    "forward_speed": lambda step: step.state.speeds[:, 0],
+    "sideways_speed": lambda step: step.state.speeds[:, 1],
+    "turn_speed": lambda step: step.state.speeds[:, 2],
+    "vertical_speed": lambda step: step.state.qvel[:, step.state.robot.base_velocity + 2],
+    "forward_command": lambda step: step.state.command[:, 0],
+    "sideways_command": lambda step: step.state.command[:, 1],
+    "turn_command": lambda step: step.state.command[:, 2],
+    "speed_error": lambda step: speed_error(step.state),
+    "turn_error": lambda step: np.abs(step.state.speeds[:, 2] - step.state.command[:, 2]),
     "torque_share": _torque_share,
     "joint_limit_share": _joint_limit_share,
     "action_rate": _action_rate,
-    "joint_shaking": lambda now: now.shaking_and_chatter[0],
-    "joint_chatter": lambda now: now.shaking_and_chatter[1],
-    "ground_contacts": lambda now: now.counters.count("ground_contacts", now.sensors),
-    "body_contacts": lambda now: now.counters.count("body_contacts", now.sensors),
-    "foot_slip": lambda now: now.foot_speeds().max(axis=1),
-    "power": lambda now: _row_sums(np.abs(now.torques * now.state.joint_velocities)),
+    "joint_shaking": lambda step: step.shaking_and_chatter[0],
+    "joint_chatter": lambda step: step.shaking_and_chatter[1],
+    "ground_contacts": lambda step: step.counters.count("ground_contacts", step.sensors),
+    "body_contacts": lambda step: step.counters.count("body_contacts", step.sensors),
+    "foot_slip": lambda step: step.foot_speeds().max(axis=1),
+    "power": lambda step: _row_sums(np.abs(step.torques * step.state.joint_velocities)),
 }
+
+
+class _GeomSet(NamedTuple):
+    """A set of geoms, as a contact sensor names one, that is added to a sum or taken from it."""
+
+    sign: int
+    kind: int
+    id: int
+
+
+def _ancestor_links(model: Any, link: int) -> list[int]:
+    """Returns the links from this one's parent to the base. Welded bodies are one link."""
+    links = []
+    while link := int(model.body_weldid[model.body_parentid[link]]):
+        links.append(link)
+    return links
+
+
+def _body_sets(robot: RobotModel, whole: _GeomSet) -> list[_GeomSet]:
+    """Returns the shortest signed sum of sets that gives the robot's geoms other than its feet."""
+    model, geoms = robot.model, body_geoms(robot)
+    feet = np.setdiff1d(robot.ground.robot_geoms, geoms)
+    return min(
+        _geom_sets(model, 1, geoms, feet), [whole, *_geom_sets(model, -1, feet, geoms)], key=len
+    )
+
+
+def _geom_sets(model: Any, sign: int, geoms: Array, excluded: Array) -> list[_GeomSet]:
+    """Returns sets that cover `geoms`: bodies, or single geoms where a body has excluded ones."""
+    mixed = set(model.geom_bodyid[excluded].tolist())
+    sets = (
+        _GeomSet(sign, _GEOM, geom) if body in mixed else _GeomSet(sign, _BODY, body)
+        for geom, body in zip(geoms.tolist(), model.geom_bodyid[geoms].tolist(), strict=True)
+    )
+    return list(dict.fromkeys(sets))
+
+
+def _ground_sets(model: Any) -> list[_GeomSet]:
+    """Returns the shortest signed sum for the ground: its bodies, or all less what moves."""
+    ground = is_ground(model)
+    bodies = np.unique(model.geom_bodyid[ground]).tolist()
+    moving = np.unique(model.body_rootid[model.geom_bodyid[can_collide(model) & ~ground]]).tolist()
+    return min(
+        [_GeomSet(1, _BODY, body) for body in bodies],
+        [_GeomSet(1, _ANYTHING, -1), *(_GeomSet(-1, _SUBTREE, root) for root in moving)],
+        key=len,
+    )
+
+
+def _row_sums(values: Array) -> Array:
+    """Returns the sum of each row, added in one order whatever the array's layout in memory."""
+    return np.asarray(np.cumsum(values, axis=1)[:, -1])

@@ -1,6 +1,6 @@
-"""What the robots of a batch sense, from which observations and signals are worked out.
+"""What the robots of a batch sense, and the rotations by which it is computed.
 
-Rotations of many rows at once. No bit of a row's result depends on the other rows.
+No bit of one row's result depends on the other rows.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _CONJUGATE = np.array([1.0, -1.0, -1.0, -1.0])
 
 
 def quaternion_product(first: Array, second: Array) -> Array:
-    """Multiplies quaternions, with w first."""
+    """Returns the products of two arrays of quaternions, with w first."""
     (a, b, c, d), (w, x, y, z) = first.T, second.T
     return np.array(
         [
@@ -28,6 +28,7 @@ def quaternion_product(first: Array, second: Array) -> Array:
 
 
 def rotate_vectors(quaternions: Array, vectors: Array) -> Array:
+    """Returns the vectors rotated by the unit quaternions."""
     axes = quaternions[..., 1:]
     twice = 2 * np.cross(axes, vectors)
     return np.asarray(vectors + quaternions[..., :1] * twice + np.cross(axes, twice))
@@ -40,24 +41,27 @@ def components_along(axes: Array | None, vectors: Array) -> Array:
 
 @dataclass(frozen=True)
 class ReferenceFrames:
-    """One frame for each row. Its methods express in it what is given in the world's frame."""
+    """One coordinate frame for each episode, into which world coordinates can be converted."""
 
     origins: Array
     quaternions: Array
 
     def vectors(self, vectors: Array) -> Array:
+        """Converts directions or velocities from the world's frame to these frames."""
         return rotate_vectors(self.quaternions * _CONJUGATE, vectors)
 
     def points(self, points: Array) -> Array:
+        """Converts positions from the world's frame to these frames."""
         return self.vectors(points - self.origins)
 
     def orientations(self, quaternions: Array) -> Array:
+        """Converts orientations, as quaternions, from the world's frame to these frames."""
         return quaternion_product(self.quaternions * _CONJUGATE, quaternions)
 
 
 @dataclass(kw_only=True)
 class RobotState:
-    """One row for each episode. No bit of a row depends on the others."""
+    """The state of a batch of robots, from which observations and signals are computed."""
 
     robot: RobotModel
     time: Array
@@ -75,6 +79,7 @@ class RobotState:
 
     @property
     def _attitude(self) -> Array:
+        """The base's orientation in MuJoCo's world frame, as a quaternion."""
         return self.qpos[:, self.robot.base_position + 3 :][:, :4]
 
     @property
@@ -102,7 +107,8 @@ class RobotState:
         return qpos, qvel
 
     @cached_property
-    def _to_base(self) -> Array:
+    def _world_to_base(self) -> Array:
+        """The rotation matrices from the world's frame to each base's, as (3, 3, episodes)."""
         w, x, y, z = self._attitude.T
         return np.array(
             [
@@ -112,36 +118,41 @@ class RobotState:
             ]
         )
 
-    def _in_base(self, vectors: Array) -> Array:
-        return np.asarray((self._to_base * vectors.T).sum(axis=1).T)
+    def _to_base_frame(self, vectors: Array) -> Array:
+        """Converts one vector for each episode from the world's frame to the base's."""
+        return np.asarray((self._world_to_base * vectors.T).sum(axis=1).T)
 
     @cached_property
     def gravity(self) -> Array:
-        return self._in_base(self.down)
+        """The direction of gravity in the base's frame."""
+        return self._to_base_frame(self.down)
 
     @cached_property
     def linear_velocity(self) -> Array:
-        return self._in_base(self.qvel[:, self.robot.base_velocity :][:, :3])
+        """The base's linear velocity in its own frame."""
+        return self._to_base_frame(self.qvel[:, self.robot.base_velocity :][:, :3])
 
     @property
     def angular_velocity(self) -> Array:
+        """The base's angular velocity in its own frame."""
         return self.qvel[:, self.robot.base_velocity + 3 :][:, :3]
 
     @cached_property
     def speeds(self) -> Array:
-        """Forward, sideways and turning, as commands are given."""
+        """The forward, sideways and turning speeds, in the order in which commands are given."""
         axes = self.robot.stance.axes
         linear = components_along(axes, self.linear_velocity)
         return np.column_stack([linear[:, :2], components_along(axes, self.angular_velocity)[:, 2]])
 
     @cached_property
     def tilt(self) -> Array:
+        """The angle between the robot's own up and the vertical, in rad."""
         down = components_along(self.robot.stance.axes, self.gravity)
         return np.asarray(np.arccos(np.clip(-down[:, 2], -1, 1)))
 
     @property
     def euler_angles(self) -> Array:
-        """Roll and pitch against gravity, and yaw."""
+        """The base's roll and pitch against gravity, and its yaw."""
         x, y, z = self.gravity.T
         w, i, j, k = self.quaternion.T
         yaw = np.arctan2(2 * (i * j + w * k), 1 - 2 * (j * j + k * k))
@@ -149,12 +160,15 @@ class RobotState:
 
     @property
     def joint_angles(self) -> Array:
+        """The angles of the policy's joints."""
         return self.qpos[:, self.robot.positions]
 
     @property
     def joint_positions(self) -> Array:
+        """The angles of the policy's joints, relative to the default pose."""
         return np.asarray(self.joint_angles - self.robot.default_pose)
 
     @property
     def joint_velocities(self) -> Array:
+        """The velocities of the policy's joints."""
         return self.qvel[:, self.robot.velocities]

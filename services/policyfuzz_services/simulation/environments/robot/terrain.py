@@ -1,8 +1,7 @@
-"""Rough ground and steps, as a grid of tiles of which only those around the robot exist.
+"""Rough ground, steps and slopes under the robots of a batch.
 
-A batch cannot give each episode a height field of its own, but it can move mocap bodies.
-
-Shows a slope to a robot's sensors.
+A batch cannot give each episode a height field of its own, but it can move mocap bodies. So rough
+ground and steps are a grid of tiles, of which only those around the robot exist.
 
 A slope tilts gravity and leaves the ground where it is, so MuJoCo's world frame tilts with the
 ground. A mocap body stays level, and stands for the world in all that the robot senses.
@@ -20,10 +19,14 @@ from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.notices.robots import TERRAIN_BURIED
 from policyfuzz_services.domain.physics import Undo
 from policyfuzz_services.domain.randomness import splitmix64
-from policyfuzz_services.simulation.environments.robot import state
 from policyfuzz_services.simulation.environments.robot.ground import TILE_PREFIX, Ground, Stance
-from policyfuzz_services.simulation.environments.robot.state import components_along
-from policyfuzz_services.simulation.physics import mujoco_model
+from policyfuzz_services.simulation.environments.robot.state import (
+    ReferenceFrames,
+    components_along,
+    quaternion_product,
+    rotate_vectors,
+)
+from policyfuzz_services.simulation.physics.mujoco_model import base_body
 
 _GRID_SIDE = 6
 TILE_COUNT = _GRID_SIDE * _GRID_SIDE
@@ -31,12 +34,12 @@ TILE_SIZE = np.array([0.2, 0.2, 2.0])
 """Half the length, the width and the height of a tile."""
 TILE_COLOUR = (0.55, 0.5, 0.42, 1)
 _FLAT_RADIUS = 0.65
-_PARKED = -10.0
+_PARKED_HEIGHT = -10.0
 CONTACT_FIELDS = (
     *("contype", "conaffinity", "condim", "priority", "friction"),
     *("solref", "solimp", "solmix", "margin", "gap", "adhesion"),
 )
-"""What a tile takes from the floor. Some are not in every release of MuJoCo."""
+"""The geom fields that a tile takes from the floor. Some are not in every release of MuJoCo."""
 _PAIR_FIELDS = (
     "condim",
     "friction",
@@ -47,18 +50,22 @@ _PAIR_FIELDS = (
     "gap",
     "adhesion",
 )
-_REACH, _UNEVEN, _MAX_BURIED_SHARE = 3.0, 0.01, 0.1
+_SURVEY_RADIUS, _BURIED_DEPTH, _MAX_BURIED_SHARE = 3.0, 0.01, 0.1
+_LEVEL_BODY = "policyfuzz level"
+_BODY, _BODY_FRAME, _SITE = (
+    getattr(mujoco.mjtObj, f"mjOBJ_{name}").value for name in ("BODY", "XBODY", "SITE")
+)
 
 
 def add_tiles(spec: Any, model: Any, geoms: dict[int, Any]) -> None:
-    """Adds the tiles as the last mocap bodies. They make contact as the floor under the robot."""
-    base = mujoco_model.base_body(model)
+    """Adds the terrain's tiles as a scene's last mocap bodies, which collide as the floor does."""
+    base = base_body(model)
     ground = Ground(copy.copy(model), model.body_rootid[base])
     beneath = ground.beneath(model.body_pos[base] + model.body_ipos[base])
     floor = geoms[beneath[1] if beneath else int(ground.geoms[0])]
     pairs = [pair for pair in spec.pairs if floor.name in (pair.geomname1, pair.geomname2)]
     for tile in range(TILE_COUNT):
-        body = spec.worldbody.add_body(mocap=True, pos=[tile, 0, _PARKED])
+        body = spec.worldbody.add_body(mocap=True, pos=[tile, 0, _PARKED_HEIGHT])
         geom = body.add_geom(
             name=f"{TILE_PREFIX} {tile}",
             type=mujoco.mjtGeom.mjGEOM_BOX,
@@ -76,20 +83,16 @@ def add_tiles(spec: Any, model: Any, geoms: dict[int, Any]) -> None:
 
 def buried_tile_notices(ground: Ground, stance: Stance) -> list[Notice]:
     """Returns a notice if much of the scene's own ground is above the level of the tiles."""
-    grid = np.linspace(-_REACH, _REACH, 13)
+    grid = np.linspace(-_SURVEY_RADIUS, _SURVEY_RADIUS, 13)
     places = stance.origin + np.array([(x, y, 0) for x in grid for y in grid]) @ stance.ground_axes
-    surfaces = [ground.beneath(place + np.array([0, 0, _REACH])) for place in places]
+    surfaces = [ground.beneath(place + np.array([0, 0, _SURVEY_RADIUS])) for place in places]
     levels = np.array([surface[0] if surface else -np.inf for surface in surfaces])
-    share = np.mean(levels > places[:, 2] + _UNEVEN)
-    return [TERRAIN_BURIED(share=share, reach=_REACH)] if share > _MAX_BURIED_SHARE else []
-
-
-def _existing_attributes(element: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: getattr(element, name) for name in names if hasattr(element, name)}
+    share = np.mean(levels > places[:, 2] + _BURIED_DEPTH)
+    return [TERRAIN_BURIED(share=share, reach=_SURVEY_RADIUS)] if share > _MAX_BURIED_SHARE else []
 
 
 class Terrain:
-    """The ground of each episode of a batch. With all heights zero, it is the scene's own.
+    """The rough ground and the stairs of each episode of a batch, on top of the scene's ground.
 
     The grid lies along the ground at the start, and its x is the way in which the robot faces.
     """
@@ -121,8 +124,8 @@ class Terrain:
         cells = (ahead.astype(np.int64) * 1_000_003 + across.astype(np.int64)).astype(np.uint64)
         shares = splitmix64(splitmix64(cells) ^ self.seeds[rows, None, None]) / 2.0**64
         bumps = self.roughness[rows, None, None] * shares * (np.hypot(x, y) > _FLAT_RADIUS)
-        heights = bumps + self._of_steps(rows, ahead)
-        z = np.where(heights > 0, heights - TILE_SIZE[2], _PARKED)
+        heights = bumps + self._step_heights(rows, ahead)
+        z = np.where(heights > 0, heights - TILE_SIZE[2], _PARKED_HEIGHT)
         centres = np.stack(np.broadcast_arrays(x, y, z), axis=-1).reshape(len(rows), -1, 3)
         return np.asarray(components_along(self._to_world, centres) + self._origin)
 
@@ -131,27 +134,18 @@ class Terrain:
         return float((centre - self._origin) @ self.normal + TILE_SIZE[2])
 
     def start_heights(self) -> Array:
-        """Steps that lead down start from a platform."""
+        """Returns the height at which each robot starts: on a platform if its steps lead down."""
         return np.asarray(np.maximum(-self.rise, 0) * self.count)
 
-    def _of_steps(self, rows: Array, ahead: Array) -> Array:
+    def _step_heights(self, rows: Array, ahead: Array) -> Array:
+        """Returns the height of the stairs at each index of the grid ahead of the robot."""
         rise, count = self.rise[rows, None, None], self.count[rows, None, None]
         taken = np.clip(ahead + 1, 0, count)
         return np.asarray(np.abs(rise) * np.where(rise < 0, count - taken, taken))
 
 
-def _cell_window(cells: Array, side: int) -> Array:
-    first = np.floor(cells + 0.5) - side // 2
-    return np.asarray(first + (np.arange(side) - first) % side)
-
-
-_LEVEL_BODY = "policyfuzz level"
-_BODY, _BODY_FRAME, _SITE = (
-    getattr(mujoco.mjtObj, f"mjOBJ_{name}").value for name in ("BODY", "XBODY", "SITE")
-)
-
-
 def _sensor_types(*names: str) -> list[int]:
+    """Returns MuJoCo's numbers for the sensor types of these names."""
     return [getattr(mujoco.mjtSensor, f"mjSENS_{name}").value for name in names]
 
 
@@ -166,7 +160,7 @@ _WORLD_VECTORS = _sensor_types(
 
 
 def add_level_body(spec: Any, model: Any) -> None:
-    """Adds the mocap body, with a copy of each site of the world body."""
+    """Adds the mocap body that stays level on a slope, with a copy of each of the world's sites."""
     body = spec.worldbody.add_body(name=_LEVEL_BODY, mocap=True)
     for site in np.flatnonzero(model.site_bodyid == 0):
         body.add_site(pos=model.site_pos[site], quat=model.site_quat[site], group=5)
@@ -199,20 +193,23 @@ class LevelFrames:
         self._vectors = np.flatnonzero(np.isin(types, _WORLD_VECTORS)).reshape(-1, 3)
 
     def turn(self, row: int, axis: Array, angle: float) -> Undo:
-        def put(quaternion: Array) -> None:
+        """Turns one episode's level frame about an axis, and returns the undo function."""
+
+        def set_orientation(quaternion: Array) -> None:
             self._quaternions[row] = quaternion
-            self._origins[row] = self._pivot - state.rotate_vectors(quaternion, self._pivot)
+            self._origins[row] = self._pivot - rotate_vectors(quaternion, self._pivot)
 
         before, turn = self._quaternions[row].copy(), np.empty(4)
         mujoco.mju_axisAngle2Quat(turn, axis, angle)
-        put(state.quaternion_product(turn, before))
-        return lambda: put(before)
+        set_orientation(quaternion_product(turn, before))
+        return lambda: set_orientation(before)
 
-    def poses(self, rows: Array) -> state.ReferenceFrames:
-        return state.ReferenceFrames(self._origins[rows], self._quaternions[rows])
+    def poses(self, rows: Array) -> ReferenceFrames:
+        """Returns the origins and orientations of these episodes' level frames."""
+        return ReferenceFrames(self._origins[rows], self._quaternions[rows])
 
-    def levelled(self, rows: Array, sensors: Array) -> Array:
-        """Returns sensor data in which the sensors that take no reference frame are level too."""
+    def level_sensors(self, rows: Array, sensors: Array) -> Array:
+        """Returns sensor data with the world's coordinates converted to the level frame."""
         if not (len(self._points) or len(self._vectors)):
             return sensors
         frames, sensors = self.poses(rows), sensors.copy()
@@ -221,3 +218,14 @@ class LevelFrames:
         for columns in self._vectors:
             sensors[:, columns] = frames.vectors(sensors[:, columns])
         return sensors
+
+
+def _existing_attributes(element: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    """Returns the values of the named attributes that the element has."""
+    return {name: getattr(element, name) for name in names if hasattr(element, name)}
+
+
+def _cell_window(cells: Array, side: int) -> Array:
+    """Returns the `side` grid indices around each position, each cell in a fixed slot."""
+    first = np.floor(cells + 0.5) - side // 2
+    return np.asarray(first + (np.arange(side) - first) % side)
