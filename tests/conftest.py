@@ -1,5 +1,8 @@
+"""Fixtures and settings that all tests share."""
+
 import json
 import os
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +11,7 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from policyfuzz.cli import main
+from tests.support.fork_server import fork_child_processes
 from tests.support.services import services_in
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -16,35 +20,29 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Nor should each command start a worker for every core; a test that needs more asks for them.
 os.environ.setdefault("LOKY_MAX_CPU_COUNT", "1")
-_SLOWEST_FIRST = (
-    "carla/test_campaigns",
-    "deployment/",
-    "dashboard/",
-    "jobs/",
-    "campaign/test_processes",
-    "repair/",
-    "agent/test_third_party",
-    "client/",
-    "fuzzer/test_campaigns",
-)
+fork_child_processes()
 
 
 def pytest_collection_modifyitems(items):
-    """A file runs in one worker, so a slow one that started last would leave a core idle."""
-    items.sort(key=lambda item: [f"tests/{name}" not in item.nodeid for name in _SLOWEST_FIRST])
+    """Puts the files with the most slow tests first.
+
+    A file runs in one worker, so a slow one that started last would leave a core idle.
+    """
+    slow_tests = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: -slow_tests[item.path])
 
 
 @pytest.fixture(scope="module", params=["local", "grpc"])
 def services(request, tmp_path_factory):
     """Runs a test against both implementations of each Protocol."""
-    with services_in(tmp_path_factory.mktemp("store"), request.param == "grpc") as made:
-        yield made
+    with services_in(tmp_path_factory.mktemp("store"), request.param == "grpc") as services:
+        yield services
 
 
 @pytest.fixture(scope="module")
 def local(tmp_path_factory):
-    with services_in(tmp_path_factory.mktemp("store")) as made:
-        yield made
+    with services_in(tmp_path_factory.mktemp("store")) as services:
+        yield services
 
 
 @pytest.fixture(scope="session")

@@ -117,7 +117,7 @@ def test_a_constructor_that_never_returns_is_an_error(
     backends, log, monkeypatch, act, error, message
 ):
     backends.simulation.describe(env("Boat"))
-    monkeypatch.setattr(worker, "_LEAST_MAKING_SECONDS", 2 if act == "hang" else 60)
+    monkeypatch.setattr(worker, "_MIN_MAKING_SECONDS", 2 if act == "hang" else 60)
     with pytest.raises(error, match=message):
         backends.simulation.describe(env("Logged", log, step_timeout=0.1, act=act))
 
@@ -164,15 +164,16 @@ def test_a_rollout_can_stop_at_the_first_error_that_recurs(backends):
         run(backends, env("Poisoning"), [3] * 30, stop_on_error=True)
 
 
-def test_a_simulation_that_blows_up_costs_no_process(backends):
+def test_a_simulation_that_blows_up_costs_no_process(backends, monkeypatch):
     push = {"it": {"kind": "push", "force_x": {"range": [1e14, 2e14]}, "at": 3}}
     spec = EnvironmentSpec(name="quadruped", robot={"command": {}}, disturbances=push)
     policy = backends.metrics.put_policy(bundled_agents()["quadruped-ppo"].read_bytes())
     backends.simulation.describe(spec)
-    before = set(psutil.Process().children())
+    monkeypatch.setattr(worker.Worker, "restart", lambda _: pytest.fail("It was replaced."))
     job = Rollout(env=spec, policy=PolicySpec(policy=policy), cases=Cases.of(np.full((9, 1), 1e14)))
     assert all(run_task(backends.simulation.rollout(job)).errors)
-    assert set(psutil.Process().children()) == before
+    # The next call would replace a worker that had been ended.
+    assert backends.simulation.examine(spec) == []
 
 
 def test_a_worker_is_replaced_if_it_keeps_growing_and_only_then(backends, log):
