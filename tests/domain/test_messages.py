@@ -3,18 +3,26 @@
 import dataclasses
 import importlib
 import pkgutil
+import sys
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
 from pydantic import BaseModel
 
 import policyfuzz_protos.v1
-import policyfuzz_services.domain
+import policyfuzz_services
 from policyfuzz_protos.v1 import simulation_pb2
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.monitor import service as monitor
 from policyfuzz_services.runtime.rpc.messages import pack
 
-RECORD_OF = {"Job": "Rollout", "AssessResponse": "Assessments"}
+RECORD_OF = {
+    "AssessResponse": "Assessments",
+    "Claim": "CrashClaim",
+    "Job": "Rollout",
+    "Plan": "StrategyPlan",
+    "Shots": "FrameSelection",
+}
 # Their fields are read one by one, into no record.
 UNPACKED_BY_HAND = {
     *("Advance", "End", "Heartbeat", "Json", "Observations"),
@@ -46,23 +54,37 @@ MESSAGES = [
     if message.name in RECORD_OF or not message.name.endswith(("Request", "Response"))
     if message.name not in UNPACKED_BY_HAND
 ]
-RECORDS = {
-    name: value
-    for module in [*modules(policyfuzz_services.domain), monitor]
-    for name, value in vars(module).items()
-    if isinstance(value, type) and value.__module__ == module.__name__
-}
+
+
+def field_names(record):
+    if issubclass(record, BaseModel):
+        return {*record.model_fields, *record.model_computed_fields}
+    return {field.name for field in dataclasses.fields(record)}
+
+
+@pytest.fixture(scope="module")
+def records():
+    """The models and dataclasses that the services' gRPC modules have loaded, by name."""
+    root = Path(policyfuzz_services.__file__).parent
+    for file in root.rglob("wire.py"):
+        importlib.import_module(".".join(file.relative_to(root.parent).with_suffix("").parts))
+    by_name = defaultdict(list)
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{root.name}."):
+            for value in vars(module).values():
+                is_defined_here = isinstance(value, type) and value.__module__ == name
+                if is_defined_here and (
+                    issubclass(value, BaseModel) or dataclasses.is_dataclass(value)
+                ):
+                    by_name[value.__name__].append(value)
+    return by_name
 
 
 @pytest.mark.parametrize("message", MESSAGES, ids=lambda message: message.name)
-def test_a_message_has_the_fields_of_its_record(message):
-    record = RECORDS[RECORD_OF.get(message.name, message.name)]
-    is_model = issubclass(record, BaseModel)
-    if is_model:
-        fields = [*record.model_fields, *record.model_computed_fields]
-    else:
-        fields = [f.name for f in dataclasses.fields(record)]
-    assert set(message.fields_by_name) - ONLY_IN_MESSAGE.get(message.name, set()) == set(fields)
+def test_a_message_has_the_fields_of_its_record(records, message):
+    candidates = records[RECORD_OF.get(message.name, message.name)]
+    fields = set(message.fields_by_name) - ONLY_IN_MESSAGE.get(message.name, set())
+    assert fields in list(map(field_names, candidates))
 
 
 def test_a_field_that_its_message_lacks_is_an_error():

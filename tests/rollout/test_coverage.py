@@ -28,7 +28,7 @@ def evaluated(text, is_final=False, **traces):
 def coverage(text, is_final=False):
     requirements, evaluation = evaluated(text, is_final, x=[1, 2, 3, 4], no=[0, 0, 0, 0])
     analysis = CoverageAnalysis(requirements, evaluation)
-    return [analysis.of(conjunct)[0] for conjunct in requirements.conjuncts["it"]]
+    return [analysis.classify(conjunct)[0] for conjunct in requirements.conjuncts["it"]]
 
 
 def verdict(text, is_final=False):

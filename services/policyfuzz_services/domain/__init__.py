@@ -1,1 +1,1 @@
-"""Spaces, specs, records, errors, limits, random streams and the Protocols. No input or output."""
+"""What several services share: spaces, specs, records, notices, errors and the Protocols."""

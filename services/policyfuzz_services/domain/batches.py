@@ -25,6 +25,7 @@ class Batch:
 
     __pydantic_config__ = ConfigDict(arbitrary_types_allowed=True)
     kinds: ClassVar[dict[str, type["Batch"]]] = {}
+    """Every subclass, by its name."""
 
     def __init_subclass__(cls) -> None:
         # A checkpoint finds the class by its bare name, so that modules are free to move.
@@ -34,36 +35,46 @@ class Batch:
         Batch.kinds[cls.__name__] = cls
 
     def __post_init__(self) -> None:
+        """Refuses columns of unequal length."""
         # Without names unless it fails, since this runs on every tick.
-        distinct: set[int | None] = set()
+        row_counts: set[int | None] = set()
         for column in vars(self).values():
             if isinstance(column, dict):
-                distinct.update(map(_size, column.values()))
+                row_counts.update(map(_row_count, column.values()))
             elif column is not None:
-                distinct.add(_size(column))
-        if len(distinct) > 1 or None in distinct:
-            sizes = {name: _size(column) for name, column in self._leaves()}
+                row_counts.add(_row_count(column))
+        if len(row_counts) > 1 or None in row_counts:
+            sizes = {name: _row_count(column) for name, column in self._flat_columns()}
             raise SetupError(f"{type(self).__name__} needs one row per episode, but has {sizes}.")
 
     def __len__(self) -> int:
-        return len(getattr(self, self._names()[0]))
+        return len(getattr(self, self._column_names()[0]))
 
     def __getitem__(self, rows: Rows) -> Self:
-        return type(self)(**{name: _take(column, rows) for name, column in self.columns().items()})
+        return type(self)(
+            **{name: _select_rows(column, rows) for name, column in self.columns().items()}
+        )
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """Returns one batch with the rows of all the parts, in order."""
         if len(parts) == 1:
             return parts[0]
         names = parts[0].columns()
-        return cls(**{name: _join([getattr(part, name) for part in parts]) for name in names})
+        return cls(
+            **{
+                name: _concatenate_columns([getattr(part, name) for part in parts])
+                for name in names
+            }
+        )
 
     @property
     def nbytes(self) -> int:
-        return sum(getattr(column, "nbytes", 0) for _, column in self._leaves())
+        """The total size of the batch's arrays."""
+        return sum(getattr(column, "nbytes", 0) for _, column in self._flat_columns())
 
     def split(self, most_bytes: int) -> Iterator[Self]:
-        """Yields at least one part, each within `most_bytes` unless it is a single row."""
+        """Yields the batch in parts, each within `most_bytes` unless it is a single row."""
         if len(self) <= 1 or self.nbytes <= most_bytes:
             yield self
         else:
@@ -71,14 +82,17 @@ class Batch:
             yield from self[len(self) // 2 :].split(most_bytes)
 
     def columns(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._names()}
+        """Returns the columns by their field names."""
+        return {name: getattr(self, name) for name in self._column_names()}
 
     @classmethod
     @functools.cache
-    def _names(cls) -> list[str]:
+    def _column_names(cls) -> list[str]:
+        """Returns the names of the fields, in order."""
         return [field.name for field in fields(cls)]
 
-    def _leaves(self) -> Iterator[tuple[str, Any]]:
+    def _flat_columns(self) -> Iterator[tuple[str, Any]]:
+        """Yields the name and the value of each column present, with dictionaries flattened."""
         for name, column in self.columns().items():
             if isinstance(column, dict):
                 yield from ((f"{name}.{key}", leaf) for key, leaf in column.items())
@@ -86,11 +100,13 @@ class Batch:
                 yield name, column
 
 
-def _size(column: Any) -> int | None:
+def _row_count(column: Any) -> int | None:
+    """Returns a column's length; None for a scalar."""
     return None if getattr(column, "ndim", 1) == 0 else len(column)
 
 
-def _take(column: Any, rows: Rows) -> Any:
+def _select_rows(column: Any, rows: Rows) -> Any:
+    """Returns the given rows of a column of any type."""
     if column is None:
         return None
     if isinstance(column, dict):
@@ -100,7 +116,8 @@ def _take(column: Any, rows: Rows) -> Any:
     return column[rows]
 
 
-def _join(columns: list[Any]) -> Any:
+def _concatenate_columns(columns: list[Any]) -> Any:
+    """Joins the same column of several batches end to end."""
     first = columns[0]
     if first is None:
         return None

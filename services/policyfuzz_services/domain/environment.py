@@ -14,7 +14,7 @@ from policyfuzz_services.domain.batches import Array, Arrays, Batch
 from policyfuzz_services.domain.errors import CannotDrawError, EpisodeError
 from policyfuzz_services.domain.failures import CrashRule
 from policyfuzz_services.domain.input_space import InputSpace
-from policyfuzz_services.domain.model import Count, Model, Positive, omitted_unless_set
+from policyfuzz_services.domain.model import Count, Model, Positive
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results, Trajectories
 from policyfuzz_services.domain.robot import RobotInfo
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class EnvironmentInfo(Model):
-    """environment.proto specifies each field."""
+    """What services need to know of an environment. environment.proto specifies each field."""
 
     input_space: InputSpace
     spaces: Spaces
@@ -46,12 +46,12 @@ class EnvironmentInfo(Model):
     default_agent: str | None = None
     default_validator: str | None = None
     strategy_settings: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
-    state_names: list[str] = omitted_unless_set([])
-    step_seconds: float | None = omitted_unless_set(None)
-    requirements: dict[str, str] = omitted_unless_set({})
-    signals: dict[str, str] = omitted_unless_set({})
-    recorded_signals: list[str] = omitted_unless_set([])
-    robot: RobotInfo | None = omitted_unless_set(None)
+    state_names: list[str] = Field(default_factory=list)
+    step_seconds: float | None = None
+    requirements: dict[str, str] = Field(default_factory=dict)
+    signals: dict[str, str] = Field(default_factory=dict)
+    recorded_signals: list[str] = Field(default_factory=list)
+    robot: RobotInfo | None = None
 
     @property
     def trajectory_bytes(self) -> int:
@@ -65,14 +65,19 @@ class EnvironmentInfo(Model):
         return ["weak_verdict", *(f"validator_{n}" for n in ("outcome", "return", *self.extras))]
 
     def show_case(self, cases: Cases, row: int) -> str:
-        shown = self.input_space.show(cases.inputs[row])
+        """Returns one case as text: its input and, unless that is a seed, its environment seed."""
+        text = self.input_space.show(cases.inputs[row])
         is_seed = self.input_space.coordinates[0].kind == "seed"
-        return shown if is_seed else f"{shown}; environment seed {cases.env_seeds[row]}"
+        return text if is_seed else f"{text}; environment seed {cases.env_seeds[row]}"
 
     def refuse_errors(self, cases: Cases, results: Results) -> None:
-        """For work that leaving out the broken episodes would bias."""
-        for row in (row for row, error in enumerate(results.errors) if error):
-            raise EpisodeError(f"On {self.show_case(cases, row)}: {results.errors[row]}")
+        """Raises `EpisodeError` for the first episode that ended in an error, if there is one.
+
+        This serves work that leaving out the broken episodes would bias.
+        """
+        for row, error in enumerate(results.errors):
+            if error:
+                raise EpisodeError(f"On {self.show_case(cases, row)}: {error}")
 
     def error_results(self, messages: list[str], needs: Needs) -> Results:
         """Returns one `ERROR` row for each message, shaped like this environment's results."""
@@ -99,7 +104,7 @@ class EnvironmentInfo(Model):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Step(Batch):
-    """One row for each episode that was reset or advanced."""
+    """The state of some episodes after a reset or a step, with one row for each."""
 
     outcomes: Array
     observations: Arrays
@@ -109,12 +114,12 @@ class Step(Batch):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RawStep(Step):
-    """A step whose outcomes are left to the environment's `rules`."""
+    """A step as Gymnasium returns it, whose outcomes are left to the environment's `rules`."""
 
     terminated: Array
     truncated: Array
     returned: list[Any]
-    """For each episode, (observation, reward, terminated, truncated, info)."""
+    """Each episode's (observation, reward, terminated, truncated, info)."""
     timed_out: Array | None = None
     """Marks the truncations that come from a time limit of the environment's own."""
     penalised: Array | None = None
@@ -123,18 +128,19 @@ class RawStep(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class EndingRules:
-    """When an episode ends, and when that is a crash."""
+    """The rules that say when an episode ends, and when that is a crash."""
 
     horizon: int
     crash: CrashRule
     function: Callable[..., Any] | None = None
+    """The loaded function that the crash rule names."""
     usual: CrashRule | None = None
     """The rule that the environment has by default, if it is a well-known one."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class World:
-    """Where a policy that reads the simulator itself finds what it controls."""
+    """The address of an external simulator, and the actor in it that a policy controls."""
 
     __pydantic_config__ = Batch.__pydantic_config__
 
@@ -144,16 +150,18 @@ class World:
 
 
 class FrameSelection(Model):
-    """Which steps of an episode are filmed. The last one always is."""
+    """The choice of an episode's steps that are filmed. The last step always is."""
 
     most_per_second: Positive
     least_gap: Count = 1
     last_seconds: Positive | None = None
 
     def gap(self, steps_per_second: float) -> int:
+        """Returns the number of steps from one filmed step to the next."""
         return max(math.ceil(steps_per_second / self.most_per_second), self.least_gap)
 
     def steps(self, last: int, steps_per_second: float) -> list[int]:
+        """Returns the steps to film, in order, in an episode that ends at the step `last`."""
         gap = self.gap(steps_per_second)
         if not self.last_seconds:
             return [*range(0, last, gap), last]
@@ -176,34 +184,37 @@ class Substeps(ABC):
 
     @abstractmethod
     def delay_actions(self, rows: Array, columns: Array, substeps: Array) -> None:
-        """In the coming step, these elements of the action come so much later."""
+        """Delays the given elements of the coming step's action by `substeps` physics steps."""
 
     @abstractmethod
     def earlier_observations(self, rows: Array, substeps: Array) -> Arrays:
-        """Returns those of so much less than a step ago. It is called after each step."""
+        """Returns the observations from `substeps` physics steps ago, after each step."""
 
 
 class Episodes(ABC):
-    """Episodes that run side by side and never affect each other. For one thread."""
+    """A batch of episodes that run side by side and never affect each other. One thread uses it."""
 
     first: Step
-    """Read only after the policy has been opened, since a simulator may tick for it then."""
+    """The step after the reset.
+
+    Read it only once the policy has been opened, since a simulator may tick for it then.
+    """
     worlds: Sequence[World] = ()
     substeps: Substeps | None = None
 
     @abstractmethod
     def step(self, rows: Array, actions: Array) -> Step:
-        """Advances the running episodes `rows`.
+        """Advances the running episodes `rows` by one action each, and returns their new states.
 
-        It applies the horizon and the crash rule, unless the environment has `rules`. The arrays
-        of the result belong to the caller.
+        The step applies the horizon and the crash rule, unless the environment has `rules`. The
+        arrays of the result belong to the caller.
         """
 
     def note_actions(self, rows: Array, actions: Array) -> None:  # noqa: B027 (optional)
-        """Comes before `step`, with the policy's own actions, which no disturbance has changed."""
+        """Receives the policy's own actions before `step`, unchanged by any disturbance."""
 
     def present(self, rows: Array, observations: Arrays) -> Arrays:
-        """Makes what the policy gets of the disturbed observations, as by adding a history."""
+        """Returns the policy's input for the disturbed observations, as by adding a history."""
         return observations
 
     def extras(self) -> Arrays:
@@ -223,7 +234,7 @@ class Episodes(ABC):
         raise CannotDrawError("This environment cannot draw its episodes.")
 
     def stop_watching(self) -> None:  # noqa: B027 (optional)
-        """Comes before the policy is closed, which may then remove things from the worlds."""
+        """Stops reading the worlds, before the policy is closed and may remove things from them."""
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Releases the simulators."""
@@ -234,7 +245,7 @@ class Environment(ABC):
 
     info: EnvironmentInfo
     rules: EndingRules | None = None
-    """If set, its episodes return a `RawStep`, and the pipeline applies these."""
+    """The rules that the pipeline applies. If they are set, the episodes return a `RawStep`."""
     code: Sequence[object] = ()
     """The user's classes and functions that its episodes run, whose shared state is watched."""
     step_seconds: float | None = None
@@ -242,7 +253,7 @@ class Environment(ABC):
     assumed_step_seconds: float | None = None
     """Fallback for `step_seconds`. Using it gives a notice that blocks a gate."""
     substeps: int = 1
-    """Delays are rounded to these parts of a step. If above 1, its episodes have `substeps`."""
+    """The parts of a step to which delays are rounded. Above 1, the episodes have `substeps`."""
     sensed: Spaces | None = None
     """The spaces before `Episodes.present`, if it has one."""
     observation_groups: Mapping[str, Sequence[int]] = {}
@@ -257,9 +268,10 @@ class Environment(ABC):
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
     ) -> Episodes:
-        """As `start`, but hands each episode's `Physics` to `prepare`, in order, before its reset.
+        """Starts episodes, and hands each one's `Physics` to `prepare` before its reset.
 
-        With `drawn` there is one case, and the episodes have a `picture`.
+        The calls come in the order of the cases. With `drawn` there is one case, and the episodes
+        have a `picture`.
         """
         if drawn:
             raise CannotDrawError("This environment cannot draw its episodes.")
@@ -273,10 +285,11 @@ class Environment(ABC):
 
     @property
     def samples_its_space(self) -> bool:
-        """Whether random inputs follow from the info alone."""
+        """Whether random inputs are drawn from the input space alone, with no custom `sample`."""
         return type(self).sample is Environment.sample
 
     def sample(self, count: int, rng: np.random.Generator) -> Array:
+        """Draws `count` random inputs."""
         return self.info.input_space.sample(count, rng)
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
@@ -295,24 +308,25 @@ class Environment(ABC):
 
     def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
         """Yields an RGB picture of one case after the reset and after each action."""
-        return self._drawn(inputs, env_seed, actions, range(len(actions) + 1))
+        return self._replay_and_draw(inputs, env_seed, actions, range(len(actions) + 1))
 
     def pictures(
         self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]
     ) -> Iterator[Array]:
-        """Yields the pictures of `film` after these numbers of steps, which increase."""
+        """Yields pictures of one case after the given numbers of steps, which increase."""
         if type(self).film is Environment.film:
-            return self._drawn(inputs, env_seed, actions, steps)
-        wanted, every = set(steps), enumerate(self.film(inputs, env_seed, actions))
-        return (picture for step, picture in every if step in wanted)
+            return self._replay_and_draw(inputs, env_seed, actions, steps)
+        wanted, frames = set(steps), enumerate(self.film(inputs, env_seed, actions))
+        return (picture for step, picture in frames if step in wanted)
 
     def on_screen(self) -> AbstractContextManager[None]:
-        """Within this, episodes are drawn in a window, and not into pictures."""
+        """Returns a context in which episodes are drawn in a window, and not into pictures."""
         raise CannotDrawError("This environment has no viewer.")
 
-    def _drawn(
+    def _replay_and_draw(
         self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]
     ) -> Iterator[Array]:
+        """Replays the actions on one case, and yields a picture after each of the given steps."""
         case, wanted = Cases.of(inputs[None], env_seed), set(steps)
         with closing(self.start_with_physics(case, lambda _: None, drawn=True)) as episode:
             for step in range(len(actions) + 1):
@@ -323,6 +337,7 @@ class Environment(ABC):
 
     @property
     def frames_per_second(self) -> float:
+        """The rate at which a picture of every step plays in real time."""
         return 30.0
 
     def close(self) -> None:  # noqa: B027 (optional)

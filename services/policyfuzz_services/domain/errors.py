@@ -79,21 +79,24 @@ class RestartError(EpisodeError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """Returns the end of a sentence about an unknown name: the nearest known one, or a list."""
+    """Returns advice on an unknown name, to end a sentence: the nearest known name, or a list."""
     by_lower_case = {candidate.lower(): candidate for candidate in sorted(known)}
     if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
         return f"did you mean {by_lower_case[nearest[0]]!r}?"
-    shown = list(by_lower_case.values())
-    return f"choose from {', '.join(shown[:20])}{', ...' if len(shown) > 20 else ''}."
+    names = list(by_lower_case.values())
+    return f"choose from {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}."
 
 
 def describe(error: BaseException) -> str:
-    """Returns a foreign exception as one short line."""
+    """Returns an exception's type and message as one short line."""
     return " ".join(f"{type(error).__name__}: {error}".split())[:400].rstrip(".: ")
 
 
 def size_limit_error(subject: str, size: int, limit: int, remedy: str = "") -> LimitError:
-    """`subject` ends in a verb, such as "big.onnx is". The sizes are in bytes."""
+    """Returns the error for something larger than its limit. The sizes are in bytes.
+
+    `subject` starts the message and ends in a verb, such as "big.onnx is".
+    """
     # Rounded up, so that a size just past the limit does not read as the limit itself.
     tenths = -(-10 * size // MIB)
     ending = f"; {remedy}." if remedy else "."
@@ -103,6 +106,7 @@ def size_limit_error(subject: str, size: int, limit: int, remedy: str = "") -> L
 
 
 def missing_extra_error(feature: str, extra: str) -> SetupError:
+    """Returns the error that tells the user to install the optional extra that a feature needs."""
     return SetupError(
         f"{feature} needs the {extra} extra; "
         f"install it with `pip install '.[{extra}]'` in a clone of policyfuzz."

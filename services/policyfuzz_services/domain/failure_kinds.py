@@ -1,7 +1,4 @@
-"""Tells failures of a new kind, and milder cases of a known kind, from repeats.
-
-The coordinates that can vary, each scaled to run from 0 to 1.
-"""
+"""Tells failures of a new kind, and milder cases of a known kind, from repeats."""
 
 from dataclasses import dataclass
 
@@ -15,40 +12,52 @@ from policyfuzz_services.domain.randomness import hash_rows
 from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.domain.statistics import RunningMoments, clip_to_finite
 
+_MAX_REMEMBERED = _MAX_STATE_VALUES = 256
+_NUMBERS_AT_ONCE = 1 << 20
+# As a share of a coordinate's range.
+_CAUSE_RADIUS = 0.15
+_MIN_SIZE_GAIN = 0.02
+# The mean square of the gaps between two final states, in deviations. Two random ones have 2.
+_FAR_ENDING = 4.0
+
 
 class UnitCube:
-    """A logarithmic coordinate is scaled in its logarithm, and an unbounded one by its steps."""
+    """Maps the coordinates that can vary to points from 0 to 1, and back.
+
+    A logarithmic coordinate is scaled in its logarithm, and an unbounded one by its steps.
+    """
 
     def __init__(self, space: InputSpace) -> None:
         self._columns = np.flatnonzero(space.mutable)
-        own = [space.coordinates[column] for column in self._columns]
-        self.dim = len(own)
-        self.categorical = np.array([c.kind == "categorical" for c in own], dtype=bool)
-        self.disturbances = np.array([c.role == "disturbance" for c in own], dtype=bool)
-        self.circumstances = np.array([c.role == "circumstance" for c in own], dtype=bool)
-        self._whole = space.discrete[self._columns]
-        self._log = np.array([c.log for c in own], dtype=bool)
+        coordinates = [space.coordinates[column] for column in self._columns]
+        self.dim = len(coordinates)
+        self.categorical = np.array([c.kind == "categorical" for c in coordinates], dtype=bool)
+        self.disturbances = np.array([c.role == "disturbance" for c in coordinates], dtype=bool)
+        self.circumstances = np.array([c.role == "circumstance" for c in coordinates], dtype=bool)
+        self._is_integer = space.discrete[self._columns]
+        self._is_log = np.array([c.log for c in coordinates], dtype=bool)
         self._bounds = space.low[self._columns], space.high[self._columns]
-        low, high = map(self._straightened, self._bounds)
+        low, high = map(self._to_log_scale, self._bounds)
         self._origin = np.where(np.isfinite(low), low, 0)
         self._span = np.where(np.isfinite(high - low), high - low, space.scale[self._columns])
         self.low, self.high = (np.array([low, high]) - self._origin) / self._span
-        self.steps = self._whole * ~self._log / self._span
+        self.steps = self._is_integer * ~self._is_log / self._span
         """The distance between two neighbouring values of an integer or a choice; else 0."""
-        usual = np.array([c.usual for c in own], dtype=np.float64)
+        usual = np.array([c.usual for c in coordinates], dtype=np.float64)
         self._nominal = np.where(self.circumstances, np.nan, usual)
-        self.nominal = (self._straightened(self._nominal) - self._origin) / self._span
+        self.nominal = (self._to_log_scale(self._nominal) - self._origin) / self._span
         """NaN where there is none."""
 
     def points(self, inputs: Array) -> Array:
-        straight = self._straightened(inputs[:, self._columns])
-        return np.asarray((straight - self._origin) / self._span)
+        """Returns the points of the cube that correspond to the inputs."""
+        values = self._to_log_scale(inputs[:, self._columns])
+        return np.asarray((values - self._origin) / self._span)
 
     def inputs(self, points: Array, like: Array) -> Array:
-        """Returns inputs of the space. Their other coordinates are those of the inputs `like`."""
+        """Returns the inputs that lie at the points, with the other coordinates of `like`."""
         values = self._origin + points * self._span
-        values[:, self._log] = np.exp(values[:, self._log])
-        values = np.clip(np.where(self._whole, np.rint(values), values), *self._bounds)
+        values[:, self._is_log] = np.exp(values[:, self._is_log])
+        values = np.clip(np.where(self._is_integer, np.rint(values), values), *self._bounds)
         # Rounding must not move a value that is at an end, at nominal or as it was.
         before = like[:, self._columns]
         values = np.where(points <= self.low, self._bounds[0], values)
@@ -59,40 +68,34 @@ class UnitCube:
         return inputs
 
     def gaps(self, first: Array, second: Array, columns: Array | slice = slice(None)) -> Array:
-        """Returns the distance along each of the columns. Different choices are 1 apart."""
+        """Returns the distance between points along each column. Different choices are 1 apart."""
         gaps = np.abs(first[..., columns] - second[..., columns])
         return np.asarray(np.where(self.categorical[columns], gaps > 0, gaps))
 
-    def _straightened(self, values: Array) -> Array:
-        return np.asarray(np.log(values, out=values.astype(np.float64), where=self._log))
-
-
-_REMEMBERED = _MOST_STATE_VALUES = 256
-_NUMBERS_AT_ONCE = 1 << 20
-# As a share of a coordinate's range.
-_REACH = 0.15
-_LEAST_GAIN = 0.02
-# The mean square of the gaps between two final states, in deviations. Two random ones have 2.
-_FAR_ENDING = 4.0
+    def _to_log_scale(self, values: Array) -> Array:
+        """Returns the values with those of logarithmic coordinates replaced by their logarithms."""
+        return np.asarray(np.log(values, out=values.astype(np.float64), where=self._is_log))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Failures(Batch):
+    """Failing tests, each as a point of the unit cube and a final state."""
+
     ids: Array
     labels: Array
-    """Stands for what broke, and for the verdict."""
+    """A hash of what broke and of the verdict."""
     points: Array
     sizes: Array
-    """How many coordinates are off nominal, plus how far."""
+    """The number of coordinates that are off nominal, plus their distances from it."""
     endings: Array
 
 
 class FailureKinds:
-    """A failure is of a known kind if, among those that broke the same, one has its cause and one
-    its ending.
+    """Remembers the causes and the endings of failures, to tell new kinds from repeats.
 
-    A known failure's cause is the coordinates in which it is off nominal. Another has that cause
-    if it is near in all of those, or for a disturbance farther out.
+    A failure is of a known kind if, among those that broke the same thing, one has its cause and
+    one its ending. A known failure's cause is the coordinates in which it is off nominal. Another
+    failure has that cause if it is near in all of those, or for a disturbance farther out.
     """
 
     saved = ("causes", "_replaced", "_endings", "_moments")
@@ -101,9 +104,7 @@ class FailureKinds:
         self._requirements = list(info.requirements)
         self._cube = UnitCube(info.input_space)
         # Of a large state, such as a picture, evenly spaced values stand for all.
-        self._state_values = np.arange(
-            0, info.state_size, 1 + info.state_size // _MOST_STATE_VALUES
-        )
+        self._state_values = np.arange(0, info.state_size, 1 + info.state_size // _MAX_STATE_VALUES)
         none = np.zeros(0, dtype=np.uint64)
         self.causes = self._replaced = self._endings = Failures(
             ids=none.astype(np.int64),
@@ -116,7 +117,11 @@ class FailureKinds:
         self._moments = RunningMoments()
 
     def add(self, cases: Cases, results: Results) -> tuple[Array, Array]:
-        """Marks the tests that fail in a new way, and those that are a cause's mildest so far."""
+        """Remembers a batch's failures, and returns two masks over its tests.
+
+        The first marks failures of a new kind, and the second the mildest case so far of a known
+        cause.
+        """
         new, milder = np.zeros((2, len(cases)), dtype=bool)
         endings = results.final_states[:, self._state_values]
         if results.complete.any():
@@ -133,58 +138,69 @@ class FailureKinds:
             sizes=(gaps > 0).sum(axis=1) + gaps.sum(axis=1),
             endings=clip_to_finite(endings[rows]),
         )
-        size = max(1, _NUMBERS_AT_ONCE // (_REMEMBERED * (1 + self._cube.dim)))
+        size = max(1, _NUMBERS_AT_ONCE // (_MAX_REMEMBERED * (1 + self._cube.dim)))
         for start in range(0, len(rows), size):
-            own, part = rows[start : start + size], failures[start : start + size]
-            new[own], milder[own] = self._add_causes(part)
-            new[own] |= self._add_endings(part)
+            part_rows, part = rows[start : start + size], failures[start : start + size]
+            new[part_rows], milder[part_rows] = self._add_causes(part)
+            new[part_rows] |= self._add_endings(part)
         return new, milder
 
     def _add_causes(self, failures: Failures) -> tuple[Array, Array]:
+        """Remembers the failures' causes, and returns masks of the new and of the milder ones."""
         new, milder = np.zeros((2, len(failures)), dtype=bool)
-        for row in np.flatnonzero(self._tell_more(failures)):
-            if not self._tell_more(failure := failures[row : row + 1]):
+        for row in np.flatnonzero(self._is_informative(failures)):
+            if not self._is_informative(failure := failures[row : row + 1]):
                 continue
-            replaced = self._replaces(failure, self.causes)[0]
+            replaced = self._is_milder_case(failure, self.causes)[0]
             milder[row] = replaced.any()
             # Two milder cases of one failure may each keep what the other has dropped.
-            new[row] = not (milder[row] or self._replaces(failure, self._replaced).any())
+            new[row] = not (milder[row] or self._is_milder_case(failure, self._replaced).any())
             former = Failures.concatenate([self._replaced, self.causes[replaced]])
-            self._replaced = former[-_REMEMBERED:]
-            self.causes = Failures.concatenate([self.causes[~replaced], failure])[-_REMEMBERED:]
+            self._replaced = former[-_MAX_REMEMBERED:]
+            self.causes = Failures.concatenate([self.causes[~replaced], failure])[-_MAX_REMEMBERED:]
         return new, milder
 
-    def _tell_more(self, failures: Failures) -> Array:
-        covering = self._covers(self.causes, failures).T
+    def _is_informative(self, failures: Failures) -> Array:
+        """Returns a mask of the failures that have a new cause, or are milder cases of one."""
+        covering = self._shares_cause(self.causes, failures).T
         # Most repeats end here, which saves the second comparison.
-        is_milder = failures.sizes[:, None] < self.causes.sizes - _LEAST_GAIN
+        is_milder = failures.sizes[:, None] < self.causes.sizes - _MIN_SIZE_GAIN
         rows = np.flatnonzero(~(covering & ~is_milder).any(axis=1))
         marks = np.zeros(len(failures), dtype=bool)
-        marks[rows] = ~(covering[rows] & ~self._covers(failures[rows], self.causes)).any(axis=1)
+        marks[rows] = ~(covering[rows] & ~self._shares_cause(failures[rows], self.causes)).any(
+            axis=1
+        )
         return marks
 
-    def _covers(self, first: Failures, second: Failures) -> Array:
-        """Marks, for each of the first, those of the second that have its cause."""
-        cube, own, others = self._cube, first.points[:, None], second.points
-        is_off = (own != cube.nominal) & ~cube.circumstances
-        is_beyond = ((others - own) * (own - cube.nominal) > 0) & cube.disturbances
-        fits = (cube.gaps(own, others) <= _REACH) | (is_beyond & ~cube.categorical) | ~is_off
+    def _shares_cause(self, first: Failures, second: Failures) -> Array:
+        """Returns a matrix that marks, for each of `first`, those of `second` with its cause."""
+        cube, points, others = self._cube, first.points[:, None], second.points
+        is_off = (points != cube.nominal) & ~cube.circumstances
+        is_beyond = ((others - points) * (points - cube.nominal) > 0) & cube.disturbances
+        fits = (
+            (cube.gaps(points, others) <= _CAUSE_RADIUS) | (is_beyond & ~cube.categorical) | ~is_off
+        )
         return np.asarray(fits.all(axis=2) & (first.labels[:, None] == second.labels))
 
-    def _replaces(self, first: Failures, second: Failures) -> Array:
-        is_milder = first.sizes[:, None] < second.sizes - _LEAST_GAIN
-        return np.asarray(is_milder & self._covers(first, second))
+    def _is_milder_case(self, first: Failures, second: Failures) -> Array:
+        """Returns a matrix that marks, for each of `first`, the harsher cases of it in `second`."""
+        is_milder = first.sizes[:, None] < second.sizes - _MIN_SIZE_GAIN
+        return np.asarray(is_milder & self._shares_cause(first, second))
 
     def _add_endings(self, failures: Failures) -> Array:
+        """Remembers the failures' final states, and returns a mask of those unlike any before."""
         new = np.zeros(len(failures), dtype=bool)
         rows, known = np.arange(len(failures)), self._endings
-        while len(rows := rows[~self._end_alike(failures[rows], known)]):
+        while len(rows := rows[~self._has_known_ending(failures[rows], known)]):
             new[rows[0]], known, rows = True, failures[rows[:1]], rows[1:]
-        self._endings = Failures.concatenate([self._endings, failures[new]])[-_REMEMBERED:]
+        self._endings = Failures.concatenate([self._endings, failures[new]])[-_MAX_REMEMBERED:]
         return new
 
-    def _end_alike(self, failures: Failures, known: Failures) -> Array:
-        own, others = (self._moments.standardise(each.endings) for each in (failures, known))
-        squares = (own**2).sum(axis=1)[:, None] + (others**2).sum(axis=1) - 2 * own @ others.T
-        is_near = squares <= _FAR_ENDING * own.shape[1]
+    def _has_known_ending(self, failures: Failures, known: Failures) -> Array:
+        """Returns a mask of the failures that end near a known one that broke the same thing."""
+        endings, others = (self._moments.standardise(group.endings) for group in (failures, known))
+        squares = (
+            (endings**2).sum(axis=1)[:, None] + (others**2).sum(axis=1) - 2 * endings @ others.T
+        )
+        is_near = squares <= _FAR_ENDING * endings.shape[1]
         return np.asarray((is_near & (failures.labels[:, None] == known.labels)).any(axis=1))

@@ -1,7 +1,4 @@
-"""The margin of an episode, and the extras in which requirements report theirs.
-
-What a spec says about the endings that are failures. environment.proto specifies each field.
-"""
+"""What counts as a failure: the crash rule, and the margins by which episodes keep clear of one."""
 
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any
@@ -23,9 +20,24 @@ _EARLIER_CRASH_KEYS = {
     "function",
 }
 
+BROKEN_AT = "broken_at"
+"""The extra that holds the number of steps after which the first requirement was broken."""
+MET_CRASH_RULE = "met_crash_rule"
+"""The extra that is 1 if the episode was a crash even without its requirements."""
+COVERAGE_PREFIX = "coverage_"
+# No requirement can have these names.
+CRASH_RULE_MARGIN, RETURN_MARGIN = "crash rule", "episode return"
+UNBOUNDED = 1e9
+"""Stands for an infinite margin, such as that of a condition that is only true or false."""
+JUST_BELOW = -1e-9
+"""The margin of a failure that has no size, such as `x < 0` with x exactly 0."""
+
 
 class CrashRule(Model):
-    """An ending that is false has been declared to be fine; one that is None has not."""
+    """The endings of an episode that are failures. environment.proto specifies each field.
+
+    An ending that is false has been declared to be fine; one that is None has not.
+    """
 
     terminated: bool | None = omitted_unless_set(None)
     truncated: bool | None = omitted_unless_set(None)
@@ -35,11 +47,13 @@ class CrashRule(Model):
     info: str | None = omitted_unless_set(None, min_length=1)
     function: str | None = omitted_unless_set(None, min_length=1)
     replaces_known: bool = omitted_unless_set(False)
-    """Set for the rules that earlier releases stored, which left out the known failure."""
+    """Whether the task's known failure is left out, as in the rules that earlier releases stored.
+    """
 
     @model_validator(mode="before")
     @classmethod
-    def _from_word(cls, value: Any) -> Any:
+    def _expand_single_word(cls, value: Any) -> Any:
+        """Reads `crash: terminated` as `crash: {terminated: true}`."""
         return {value: True} if isinstance(value, str) else value
 
     @model_validator(mode="before")
@@ -53,7 +67,8 @@ class CrashRule(Model):
         return values | unset | blank | {"replaces_known": True}
 
     @model_validator(mode="after")
-    def _says_something(self) -> Self:
+    def _check_not_empty(self) -> Self:
+        """Refuses a rule that sets no key."""
         keys = [key for key in type(self).model_fields if key != "replaces_known"]
         if all(getattr(self, key) is None for key in keys):
             raise ValueError(f"should set at least one of {', '.join(keys)}")
@@ -61,20 +76,22 @@ class CrashRule(Model):
 
     @property
     def can_hold(self) -> bool:
-        """Whether it names a failure, and not only endings that are fine."""
+        """Whether the rule names a failure, and not only endings that are fine."""
         is_by_ending = self.terminated or self.truncated or self.truncated_early
         return bool(is_by_ending or self.reads_rewards or self.info or self.function)
 
     @property
     def is_termination_alone(self) -> bool:
+        """Whether termination is the only failure that the rule names."""
         return bool(self.terminated) and not self.replace(terminated=None).can_hold
 
     @property
     def reads_rewards(self) -> bool:
+        """Whether the rule has a bound on the return or on the last reward."""
         return self.return_below is not None or self.last_reward_below is not None
 
     def added_to(self, known: "CrashRule | None") -> Self:
-        """Returns this rule with the known failure, unless it declares that ending to be fine."""
+        """Returns this rule merged with the task's known failure, unless that is declared fine."""
         if known is None or self.replaces_known:
             return self
         added: dict[str, Any] = {}
@@ -92,18 +109,8 @@ class CrashRule(Model):
         return self.replace(**added)
 
 
-BROKEN_AT = "broken_at"
-MET_CRASH_RULE = "met_crash_rule"
-COVERAGE_PREFIX = "coverage_"
-# No requirement can have these names.
-CRASH_RULE_MARGIN, RETURN_MARGIN = "crash rule", "episode return"
-UNBOUNDED = 1e9
-"""Stands for an infinite margin, such as that of a condition that is only true or false."""
-JUST_BELOW = -1e-9
-"""The margin of a failure that has no size, such as `x < 0` with x exactly 0."""
-
-
 def margin_name(requirement: str) -> str:
+    """Returns the name of the extra that holds a requirement's margin."""
     return f"margin_{requirement}"
 
 
@@ -114,43 +121,47 @@ def coverage_names(requirement: str, conjuncts: int) -> list[str]:
 
 
 def requirement_extras(conjuncts: Mapping[str, Sized]) -> list[str]:
-    """`conjuncts` are those of each requirement."""
-    coverage = [
-        extra for name, own in conjuncts.items() for extra in coverage_names(name, len(own))
-    ]
-    return [*map(margin_name, conjuncts), BROKEN_AT, MET_CRASH_RULE, *coverage] if conjuncts else []
+    """Returns the names of all the extras that requirements report, given each one's conjuncts."""
+    if not conjuncts:
+        return []
+    names = [*map(margin_name, conjuncts), BROKEN_AT, MET_CRASH_RULE]
+    for requirement, parts in conjuncts.items():
+        names += coverage_names(requirement, len(parts))
+    return names
 
 
-def least_margins(each: list[Array], returns: Array, crashed: Array) -> Array:
-    """Below zero exactly for the crashes, unless there is nothing to go by but the returns."""
-    if not each:
+def least_margins(margins: list[Array], returns: Array, crashed: Array) -> Array:
+    """Returns each episode's least margin, which is below zero exactly for the crashes.
+
+    With no margins to go by, the returns take their place.
+    """
+    if not margins:
         return returns
-    least = np.min(each, axis=0)
+    least = np.min(margins, axis=0)
     return np.asarray(np.where(crashed, np.minimum(least, JUST_BELOW), np.maximum(least, 0)))
 
 
 def named_margins(requirements: Iterable[str], results: Results) -> Arrays:
-    """Returns the margin of the crash rule, or else the return, and then each requirement's."""
-    own = results.rule_margins
-    has_own = own is not None and not np.isnan(own).all()
-    first = (
-        {CRASH_RULE_MARGIN: own}
-        if own is not None and has_own
-        else {RETURN_MARGIN: results.returns}
-    )
-    each = first | {name: results.extras[margin_name(name)] for name in requirements}
-    return {name: np.clip(margins, -UNBOUNDED, UNBOUNDED) for name, margins in each.items()}
+    """Returns the margins by name: the crash rule's or the return, and then the requirements'."""
+    rule_margins = results.rule_margins
+    if rule_margins is None or np.isnan(rule_margins).all():
+        margins = {RETURN_MARGIN: results.returns}
+    else:
+        margins = {CRASH_RULE_MARGIN: rule_margins}
+    margins |= {name: results.extras[margin_name(name)] for name in requirements}
+    return {name: np.clip(column, -UNBOUNDED, UNBOUNDED) for name, column in margins.items()}
 
 
 def failure_masks(requirements: Iterable[str], results: Results) -> list[Array]:
-    """Marks the episodes that failed on each of the `named_margins`."""
-    each = [results.extras[margin_name(name)] < 0 for name in requirements]
-    return [results.extras[MET_CRASH_RULE] == 1 if each else results.crashed, *each]
+    """Returns a mask of the episodes that failed, for each of the `named_margins` in turn."""
+    broken = [results.extras[margin_name(name)] < 0 for name in requirements]
+    return [results.extras[MET_CRASH_RULE] == 1 if broken else results.crashed, *broken]
 
 
 def broken_requirement_names(
     requirements: Iterable[str], extras: Arrays, count: int
 ) -> list[list[str]]:
+    """Returns the names of the requirements that each of `count` episodes broke."""
     broken: list[list[str]] = [[] for _ in range(count)]
     for name in requirements:
         for row in np.flatnonzero(extras[margin_name(name)] < 0).tolist():
@@ -159,5 +170,8 @@ def broken_requirement_names(
 
 
 def failure_steps(extras: Arrays, steps: Array) -> Array:
-    """Returns after how many steps each episode had failed; one runs on past a requirement."""
+    """Returns the number of steps after which each episode had failed.
+
+    That can be before its end, since an episode runs on after it has broken a requirement.
+    """
     return np.asarray(np.fmin(extras.get(BROKEN_AT, steps), steps), dtype=np.int64)

@@ -1,7 +1,4 @@
-"""The answer for CI, from a job's evidence and its notices.
-
-Joins the notices of a search and of the measurements on it, for one gate or one report.
-"""
+"""The answer for CI, from a job's evidence and the notices of all its stages."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Literal, TypeAlias
@@ -21,6 +18,20 @@ Gate: TypeAlias = Literal["pass", "fail", "inconclusive"]
 CrashGate: TypeAlias = Literal["any", "avoidable"]
 """Which crashes fail a gate: all, or all but those on which the validator fails too."""
 
+# One episode of any stage that meets the crash rule settles these.
+_CRASH_RULE_CODES = {kind.code for kind in (CRASH_RULE_UNMET, INFO_KEY_UNSEEN, NEVER_TERMINATED)}
+# These matter only in the random episodes behind a rate.
+_SAMPLE_CODES = {
+    kind.code
+    for kind in (
+        REQUIREMENT_OPEN,
+        REQUIREMENT_SELDOM_TESTED,
+        REQUIREMENT_UNTESTED,
+        ONE_ENV_SEED,
+        IDENTICAL_EPISODES,
+    )
+}
+
 
 def apply_waivers(notices: Iterable[Notice], accept: Collection[str]) -> list[Notice]:
     """Returns the notices, with exactly those marked as accepted whose codes are in `accept`."""
@@ -30,7 +41,7 @@ def apply_waivers(notices: Iterable[Notice], accept: Collection[str]) -> list[No
 
 
 def worst_gate(parts: Iterable[Gate | None]) -> Gate | None:
-    """Returns the answer of a gate that has several parts; None stands for one not asked for."""
+    """Returns the worst answer among a gate's parts, ignoring the None of a part not asked for."""
     return max(filter(None, parts), key=["pass", "inconclusive", "fail"].index, default=None)
 
 
@@ -48,33 +59,22 @@ def decide_gate(evidence: Gate, notices: Iterable[Notice]) -> Gate:
     return "inconclusive" if blocking_notices(evidence, notices) else evidence
 
 
-# One episode of any stage that meets the crash rule settles these.
-_ABOUT_RULE = {kind.code for kind in (CRASH_RULE_UNMET, INFO_KEY_UNSEEN, NEVER_TERMINATED)}
-# These matter only in the random episodes behind a rate.
-_ABOUT_SAMPLE = {
-    kind.code
-    for kind in (
-        REQUIREMENT_OPEN,
-        REQUIREMENT_SELDOM_TESTED,
-        REQUIREMENT_UNTESTED,
-        ONE_ENV_SEED,
-        IDENTICAL_EPISODES,
-    )
-}
-
-
-def drop_settled_notices(of_rate: Sequence[Notice], of_search: Sequence[Notice]) -> list[Notice]:
+def drop_settled_notices(
+    estimate_notices: Sequence[Notice], search_notices: Sequence[Notice]
+) -> list[Notice]:
     """Returns an estimate's notices, without those that its campaign's search has settled."""
-    codes = {notice.code for notice in of_search}
+    codes = {notice.code for notice in search_notices}
     # A search of a release without codes may have had the same doubt.
-    settled = set() if EARLIER_CAUTION.code in codes else _ABOUT_RULE - codes
-    return [notice for notice in of_rate if notice.code not in settled]
+    settled = set() if EARLIER_CAUTION.code in codes else _CRASH_RULE_CODES - codes
+    return [notice for notice in estimate_notices if notice.code not in settled]
 
 
-def merge_stage_notices(of_rate: Sequence[Notice], *of_others: Sequence[Notice]) -> list[Notice]:
+def merge_stage_notices(
+    estimate_notices: Sequence[Notice], *other_stages: Sequence[Notice]
+) -> list[Notice]:
     """Returns an estimate's notices, and then what each of the other stages adds to them."""
-    notices = list(of_rate)
-    for stage in of_others:
-        covered = _ABOUT_RULE | _ABOUT_SAMPLE | {notice.code for notice in notices}
+    notices = list(estimate_notices)
+    for stage in other_stages:
+        covered = _CRASH_RULE_CODES | _SAMPLE_CODES | {notice.code for notice in notices}
         notices += [notice for notice in stage if notice.code not in covered]
     return notices

@@ -1,7 +1,4 @@
-"""Gymnasium's retired ids.
-
-Gymnasium's spaces as `Spaces`, and back.
-"""
+"""Conversion between Gymnasium's spaces and `Spaces`, and the successors of retired ids."""
 
 import re
 from typing import Any
@@ -17,22 +14,40 @@ from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, TensorSpec
 def spaces_from_gymnasium(
     observation: spaces.Space[Any], action: spaces.Space[Any], action_mask: bool = False
 ) -> Spaces:
+    """Converts Gymnasium's observation and action spaces into `Spaces`."""
     is_dict = isinstance(observation, spaces.Dict)
     parts = dict(getattr(observation, "spaces", {})) if is_dict else {OBSERVATION: observation}
     return Spaces(
-        observations=[_spec(name, part) for name, part in parts.items()],
-        action=_spec("action", action),
+        observations=[_to_tensor_spec(name, part) for name, part in parts.items()],
+        action=_to_tensor_spec("action", action),
         action_mask=action_mask,
     )
 
 
 def spaces_to_gymnasium(described: Spaces) -> tuple[spaces.Space[Any], spaces.Space[Any]]:
-    """Returns the observation space and the action space."""
-    parts = [(spec.name, _space(spec)) for spec in described.observations]
-    return spaces.Dict(parts) if described.is_dict else parts[0][1], _space(described.action)
+    """Converts `Spaces` into Gymnasium's observation space and action space."""
+    parts = [(spec.name, _to_gymnasium_space(spec)) for spec in described.observations]
+    return spaces.Dict(parts) if described.is_dict else parts[0][1], _to_gymnasium_space(
+        described.action
+    )
 
 
-def _spec(name: str, space: spaces.Space[Any]) -> TensorSpec:
+def successor_ids(env_id: str) -> list[str]:
+    """Returns the later versions, oldest first, of an id that Gymnasium can no longer make."""
+    match = re.fullmatch(r"(.+)-v(\d{1,9})", env_id)
+    if not match or _can_make(env_id):
+        return []
+    stem, version = match[1], int(match[2])
+    later = {
+        spec.version: spec.id
+        for spec in gymnasium.registry.values()
+        if spec.id.startswith(f"{stem}-v") and spec.version and spec.version > version
+    }
+    return [later[version] for version in sorted(later) if _can_make(later[version])]
+
+
+def _to_tensor_spec(name: str, space: spaces.Space[Any]) -> TensorSpec:
+    """Converts one of Gymnasium's spaces, and refuses a kind that is not supported."""
     kind: Any
     low: Any
     high: Any
@@ -55,17 +70,19 @@ def _spec(name: str, space: spaces.Space[Any]) -> TensorSpec:
         kind=kind,
         dtype=np.dtype(space.dtype).name,
         shape=tuple(map(int, space.shape or ())),
-        low=_compact(low),
-        high=_compact(high),
+        low=_compact_bound(low),
+        high=_compact_bound(high),
     )
 
 
-def _compact(bound: Any) -> list[float]:
+def _compact_bound(bound: Any) -> list[float]:
+    """Returns a bound as a flat list, with one number if all its elements are equal."""
     values = np.asarray(bound, dtype=np.float64).ravel()
     return list((values[:1] if (values == values[:1]).all() else values).tolist())
 
 
-def _space(spec: TensorSpec) -> spaces.Space[Any]:
+def _to_gymnasium_space(spec: TensorSpec) -> spaces.Space[Any]:
+    """Returns Gymnasium's space for one tensor."""
     low, high = (bound.astype(spec.dtype) for bound in spec.bounds())
     if spec.kind == "discrete":
         return spaces.Discrete(spec.choices[0], start=int(low))
@@ -76,21 +93,7 @@ def _space(spec: TensorSpec) -> spaces.Space[Any]:
     return spaces.Box(low, high, spec.shape, np.dtype(spec.dtype).type)
 
 
-def successor_ids(env_id: str) -> list[str]:
-    """The later versions, oldest first, of an id that Gymnasium can no longer make."""
-    found = re.fullmatch(r"(.+)-v(\d{1,9})", env_id)
-    if not found or _can_make(env_id):
-        return []
-    stem, version = found[1], int(found[2])
-    later = {
-        spec.version: spec.id
-        for spec in gymnasium.registry.values()
-        if spec.id.startswith(f"{stem}-v") and spec.version and spec.version > version
-    }
-    return [later[version] for version in sorted(later) if _can_make(later[version])]
-
-
 def _can_make(env_id: str) -> bool:
-    """Gymnasium keeps some retired ids, with a function that only raises."""
+    """Returns whether Gymnasium can make the id. It keeps some retired ids that only raise."""
     spec = gymnasium.registry.get(env_id)
     return spec is not None and getattr(spec.entry_point, "__module__", "") != "gymnasium.envs"

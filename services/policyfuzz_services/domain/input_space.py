@@ -1,6 +1,6 @@
-"""A value that varies from case to case, as a spec declares it.
+"""The space of inputs that a search explores: its coordinates, and how a spec declares one.
 
-The distributions of coordinates, each as a map from uniform numbers to its values.
+environment.proto specifies each field.
 """
 
 import json
@@ -17,47 +17,14 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Model, Positive, Real, omitted_unless_set
 from policyfuzz_services.domain.times import parse_duration
 
+_QUANTILES_FOR_MEAN = 4_096
 
-def by_weight(shares: Array, weights: Sequence[float]) -> Array:
-    """Returns indices. One with no weight is never drawn."""
-    edges = np.cumsum(weights)
-    last = np.flatnonzero(weights)[-1]
-    return np.asarray(np.minimum(np.searchsorted(edges, shares * edges[-1], "right"), last))
-
-
-def log_uniform(shares: Array, low: float, high: float) -> Array:
-    return np.asarray(np.exp(np.log(low) + shares * (np.log(high) - np.log(low))))
-
-
-def cut_normal(shares: Array, mean: float, deviation: float, low: float, high: float) -> Array:
-    # Late, since SciPy would double the time that a worker takes to start.
-    from scipy.special import ndtr, ndtri
-
-    signed = _toward_lower_tail(mean, deviation, low, high)
-    first, last = ndtr((np.array([low, high]) - mean) / signed)
-    return np.asarray(mean + signed * ndtri(first + shares * (last - first)))
-
-
-def cut_normal_shares(
-    values: Array, mean: float, deviation: float, low: float, high: float
-) -> Array:
-    """The inverse of `cut_normal`."""
-    from scipy.special import ndtr
-
-    signed = _toward_lower_tail(mean, deviation, low, high)
-    first, last = ndtr((np.array([low, high]) - mean) / signed)
-    return np.asarray((ndtr((values - mean) / signed) - first) / (last - first))
-
-
-def _toward_lower_tail(mean: float, deviation: float, low: float, high: float) -> float:
-    """Mirrors the range into the tail where small probabilities keep their digits."""
-    return -deviation if low + high > 2 * mean else deviation
-
-
-_QUANTILES = 4_096
+_NORMAL_CUTOFF_DEVIATIONS = 8
 
 
 class Coordinate(Model):
+    """One element of an input: its name, its range, its distribution and how it mutates."""
+
     name: str
     kind: Literal["real", "integer", "categorical", "seed"]
     low: float | None = None
@@ -75,49 +42,60 @@ class Coordinate(Model):
 
     @classmethod
     def real(cls, name: str, low: float, high: float, step: float | None = None) -> "Coordinate":
-        """By default it mutates by a quarter of its range, as in the study's MountainCar."""
+        """Returns a real coordinate from `low` to `high`.
+
+        By default it mutates by a quarter of its range, as in the study's MountainCar.
+        """
         step = step or (high - low) / 4
         return cls(name=name, kind="real", low=low, high=high, step=step, frozen=low == high)
 
     @classmethod
     def integer(cls, name: str, low: float, high: float, step: float | None = None) -> "Coordinate":
-        """By default it mutates by a quarter of its range, and at least by 1."""
-        step = 0.0 if low == high else step or max((high - low) / 4, 1.0)
+        """Returns an integer coordinate from `low` to `high`.
+
+        By default it mutates by a quarter of its range, and at least by 1.
+        """
+        if low == high:
+            step = 0.0
+        elif not step:
+            step = max((high - low) / 4, 1.0)
         return cls(name=name, kind="integer", low=low, high=high, step=step, frozen=low == high)
 
     def show(self, value: float, digits: int = 6) -> str:
+        """Returns a value as text: its label, or the number with its unit."""
         if self.labels:
             return self.labels[int(value - (self.low or 0))]
         return f"{value:.{digits}g}{self.unit}" if self.kind == "real" else str(int(value))
 
     @property
     def varies(self) -> bool:
-        """Whether cases differ in it; a seed does not count."""
+        """Whether cases can differ in this coordinate. A seed does not count."""
         return self.kind != "seed" and (self.low is None or self.low != self.high)
 
     @property
     def is_uniform(self) -> bool:
+        """Whether random cases draw all of the coordinate's values equally often."""
         return not (self.log or self.normal or self.weights)
 
     def quantiles(self, shares: Array) -> Array:
-        """Maps numbers from 0 to 1 to values, so that uniform ones follow the distribution."""
+        """Maps numbers from 0 to 1 to values, so that uniform numbers follow the distribution."""
         assert self.low is not None and self.high is not None
         low, high, is_whole = self.low, self.high, self.kind != "real"
         if self.weights:
-            return low + by_weight(shares, self.weights)
+            return low + _weighted_choice_quantiles(shares, self.weights)
         if self.normal:
             mean, deviation = self.normal
             half = is_whole / 2
-            values = cut_normal(shares, mean, deviation, low - half, high + half)
+            values = _truncated_normal_quantiles(shares, mean, deviation, low - half, high + half)
             values += half
         elif self.log:
-            values = log_uniform(shares, low, high + is_whole)
+            values = _log_uniform_quantiles(shares, low, high + is_whole)
         else:
             values = low + shares * (high - low + is_whole)
         return np.asarray(np.clip(np.floor(values) if is_whole else values, low, high))
 
     def shares_below(self, values: Array) -> Array:
-        """The inverse of `quantiles`: the share of random values that lie below each of these."""
+        """Returns the share of random values below each value; the inverse of `quantiles`."""
         assert self.low is not None and self.high is not None
         low, high = self.low, self.high + (self.kind != "real")
         if self.weights:
@@ -125,25 +103,23 @@ class Coordinate(Model):
             return np.asarray(edges[(values - low).astype(int)] / edges[-1])
         if self.normal:
             mean, deviation = self.normal[0] + (self.kind != "real") / 2, self.normal[1]
-            return cut_normal_shares(values, mean, deviation, low, high)
+            return _truncated_normal_cdf(values, mean, deviation, low, high)
         if self.log:
             return np.asarray(np.log(values / low) / np.log(high / low))
         return (values - low) / (high - low)
 
     def amounts(self, values: Array) -> Array | None:
-        """Returns the numbers that values stand for; None if the choices are no numbers."""
+        """Returns the numbers that stored values stand for; None if the choices are not numbers."""
         if not self.labels:
             return values
         with suppress(ValueError):
-            numbers = [
-                float(text) if (s := parse_duration(text)) is None else s for text in self.labels
-            ]
-            return np.asarray(np.array(numbers)[(values - (self.low or 0)).astype(int)])
+            numbers = np.array([_label_as_number(label) for label in self.labels])
+            return np.asarray(numbers[(values - (self.low or 0)).astype(int)])
         return None
 
     @property
     def usual(self) -> float | None:
-        """Its nominal value; by default the mean, or the likeliest choice."""
+        """The nominal value as declared, or else the mean or the likeliest choice."""
         if self.nominal is not None or self.low is None or self.high is None:
             return self.nominal
         if self.weights:
@@ -152,60 +128,72 @@ class Coordinate(Model):
         if self.normal and math.isclose(mean, self.normal[0], abs_tol=1e-9 * self.normal[1]):
             mean = self.normal[0]
         elif not self.is_uniform:
-            mean = float(self.quantiles((np.arange(_QUANTILES) + 0.5) / _QUANTILES).mean())
+            mean = float(
+                self.quantiles((np.arange(_QUANTILES_FOR_MEAN) + 0.5) / _QUANTILES_FOR_MEAN).mean()
+            )
         return mean if self.kind == "real" else float(round(mean))
 
     @property
     def strongest(self) -> float:
-        """The value that lies farthest from nominal."""
+        """The value of the coordinate that lies farthest from nominal."""
         assert self.usual is not None
-        ends = self._ends()
+        ends = self._extreme_values()
         amounts = self.amounts(np.append(ends, self.usual))
         distances = ends != self.usual if amounts is None else np.abs(amounts[:-1] - amounts[-1])
         return float(ends[::-1][distances[::-1].argmax()])
 
-    def _ends(self) -> Array:
+    def _extreme_values(self) -> Array:
+        """Returns both bounds of a number, or every choice of a categorical coordinate."""
         assert self.low is not None and self.high is not None
         return (
             np.arange(self.low, self.high + 1) if self.labels else np.array([self.low, self.high])
         )
 
     def severity(self, values: Array) -> Array:
-        """Returns the share of the way from nominal to the end of the range on that side."""
-        every = self._ends()
-        amounts = self.amounts(np.concatenate([[self.usual], every, values]))
+        """Returns each value's share of the way from nominal to its side's end of the range."""
+        extremes = self._extreme_values()
+        amounts = self.amounts(np.concatenate([[self.usual], extremes, values]))
         if amounts is None:
             return np.asarray(values != self.usual, dtype=np.float64)
-        ends, shifts = np.split(amounts[1:] - amounts[0], [len(every)])
-        way = np.where(shifts > 0, ends.max(), ends.min())
-        return np.asarray(np.divide(shifts, way, out=np.zeros(len(shifts)), where=shifts != 0))
+        ends, shifts = np.split(amounts[1:] - amounts[0], [len(extremes)])
+        full_shifts = np.where(shifts > 0, ends.max(), ends.min())
+        return np.asarray(
+            np.divide(shifts, full_shifts, out=np.zeros(len(shifts)), where=shifts != 0)
+        )
 
 
 SEED = Coordinate(name="seed", kind="seed", low=0, high=2**31 - 1)
 
 
 class InputSpace(Model):
+    """The coordinates of an environment's input, in the order of its float64 vector."""
+
     coordinates: list[Coordinate] = Field(min_length=1)
     cyclic: bool = False
 
     @property
     def dim(self) -> int:
+        """The number of coordinates."""
         return len(self.coordinates)
 
     @property
     def low(self) -> Array:
+        """The lower bound of each coordinate; minus infinity where there is none."""
         return np.array([-np.inf if c.low is None else c.low for c in self.coordinates])
 
     @property
     def high(self) -> Array:
+        """The upper bound of each coordinate; infinity where there is none."""
         return np.array([np.inf if c.high is None else c.high for c in self.coordinates])
 
     @property
     def discrete(self) -> Array:
+        """A mask of the coordinates that hold whole numbers."""
         return np.array([c.kind != "real" for c in self.coordinates])
 
     @property
     def mutable(self) -> Array:
+        """A mask of the coordinates that mutation may change."""
         return np.array([not c.frozen and c.kind != "seed" for c in self.coordinates])
 
     @property
@@ -222,7 +210,7 @@ class InputSpace(Model):
         return float(math.prod(np.where(self.discrete | (span == 0), span + 1, np.inf).tolist()))
 
     def sample(self, count: int, rng: np.random.Generator) -> Array:
-        """Draws each coordinate from its distribution; all must have bounds."""
+        """Draws `count` random inputs, each coordinate from its distribution. All need bounds."""
         low, high, discrete = self.low, self.high, self.discrete
         shares = rng.random((count, self.dim))
         offsets = shares * (high - low + discrete)
@@ -234,42 +222,46 @@ class InputSpace(Model):
 
     @property
     def is_disturbed(self) -> bool:
+        """Whether any coordinate is the size of a disturbance."""
         return any(coordinate.role == "disturbance" for coordinate in self.coordinates)
 
     def severity(self, inputs: Array) -> Array:
-        """Returns the largest severity among the coordinates of disturbances, or else 0."""
-        each = [
+        """Returns each input's largest severity among the disturbances' coordinates, or 0."""
+        severities = [
             coordinate.severity(column)
             for coordinate, column in zip(self.coordinates, inputs.T, strict=True)
             if coordinate.role == "disturbance"
         ]
-        return np.asarray(np.max([np.zeros(len(inputs)), *each], axis=0))
+        return np.asarray(np.max([np.zeros(len(inputs)), *severities], axis=0))
 
     def contains(self, inputs: Array) -> Array:
+        """Returns a mask of the inputs that lie in the space."""
         whole = (inputs == np.floor(inputs)) | ~self.discrete
         inside = np.isfinite(inputs) & (inputs >= self.low) & (inputs <= self.high)
         return np.asarray((whole & inside).all(axis=1))
 
     def distance(self, first: Array, second: Array) -> Array:
+        """Returns the Euclidean distance between pairs of inputs, in units of `scale`."""
         return np.asarray(np.linalg.norm((first - second) / self.scale, axis=1))
 
     def show(self, values: Array) -> str:
-        """Words one input, leaving out the coordinates that never vary or are NaN."""
-        varying = [
-            (c, value)
-            for c, value in zip(self.coordinates, values, strict=True)
-            if (c.low is None or c.low != c.high) and not math.isnan(value)
+        """Returns one input as text, without the coordinates that never vary or are NaN."""
+        texts = [
+            (coordinate.name, coordinate.show(value))
+            for coordinate, value in zip(self.coordinates, values, strict=True)
+            if (coordinate.low is None or coordinate.low != coordinate.high)
+            and not math.isnan(value)
         ]
         if self.cyclic:
-            return " ".join(c.show(value) for c, value in varying)
-        return ", ".join(f"{c.name}={c.show(value)}" for c, value in varying)
-
-
-_DEVIATIONS = 8
+            return " ".join(text for _, text in texts)
+        return ", ".join(f"{name}={text}" for name, text in texts)
 
 
 class Varying(Model):
-    """environment.proto specifies each field, under InputSpec."""
+    """A value that varies from case to case, as a spec declares it: a range, a normal or choices.
+
+    environment.proto specifies each field, under InputSpec.
+    """
 
     range: list[Real] = Field(default_factory=list)
     choices: list[JsonValue] = Field(default_factory=list)
@@ -282,20 +274,23 @@ class Varying(Model):
 
     @field_validator("range")
     @classmethod
-    def _ordered(cls, bounds: list[float]) -> list[float]:
+    def _check_range(cls, bounds: list[float]) -> list[float]:
+        """Refuses a range that is not [low, high]."""
         if bounds and (len(bounds) != 2 or bounds[0] > bounds[1]):
             raise ValueError(f"should be [low, high] with the lower bound first, not {bounds}")
         return bounds
 
     @field_validator("normal")
     @classmethod
-    def _has_spread(cls, normal: list[float]) -> list[float]:
+    def _check_normal(cls, normal: list[float]) -> list[float]:
+        """Refuses a normal distribution that is not [mean, positive deviation]."""
         if normal and (len(normal) != 2 or normal[1] <= 0):
             raise ValueError(f"should be [mean, deviation] with a deviation above 0, not {normal}")
         return normal
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_keys_agree(self) -> Self:
+        """Refuses keys that contradict each other, such as a range beside choices."""
         if bool(self.range or self.normal) == bool(self.choices):
             raise ValueError("should have either a range or choices, or else normal")
         if self.integer and not all(bound.is_integer() for bound in self.range):
@@ -308,21 +303,27 @@ class Varying(Model):
             raise ValueError("should have weights of 0 or more, and not all 0")
         if self.normal and self.range:
             (mean, deviation), (low, high) = self.normal, self.range
-            if max(low - mean, mean - high) > _DEVIATIONS * deviation:
-                raise ValueError(f"has a range over {_DEVIATIONS} deviations from its mean")
+            if max(low - mean, mean - high) > _NORMAL_CUTOFF_DEVIATIONS * deviation:
+                raise ValueError(
+                    f"has a range over {_NORMAL_CUTOFF_DEVIATIONS} deviations from its mean"
+                )
         self._nominal_input()
         return self
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """Those of a number, which has no choices."""
+        """The lowest and the highest value of a number. Choices have no bounds."""
         if self.range:
             return self.range[0], self.range[1]
         mean, deviation = self.normal
-        low, high = mean - _DEVIATIONS * deviation, mean + _DEVIATIONS * deviation
+        low, high = (
+            mean - _NORMAL_CUTOFF_DEVIATIONS * deviation,
+            mean + _NORMAL_CUTOFF_DEVIATIONS * deviation,
+        )
         return (math.floor(low), math.ceil(high)) if self.integer else (low, high)
 
     def coordinate(self, name: str) -> Coordinate:
+        """Returns the coordinate of the input space that holds this value."""
         if self.choices:
             labels = [c if isinstance(c, str) else json.dumps(c) for c in self.choices]
             last = len(labels) - 1
@@ -330,26 +331,31 @@ class Varying(Model):
                 name=name, kind="categorical", low=0, high=last, labels=labels, frozen=not last
             )
         else:
-            make = Coordinate.integer if self.integer else Coordinate.real
-            plain = make(name, *self.bounds, self.step or self._normal_step())
+            constructor = Coordinate.integer if self.integer else Coordinate.real
+            plain = constructor(name, *self.bounds, self.step or self._normal_step())
         return plain.replace(
             log=self.log, normal=self.normal, weights=self.weights, nominal=self._nominal_input()
         )
 
     def value(self, stored: float) -> Any:
-        """Returns what an element of an input stands for."""
+        """Returns the choice or the number that an element of an input stands for."""
         if self.choices:
             return self.choices[int(stored)]
         return int(stored) if self.integer else stored
 
     def _normal_step(self) -> float | None:
-        """A quarter of sixteen deviations would take most mutants where no random case goes."""
+        """Returns the mutation step for a normal distribution: at most one deviation.
+
+        The default, a quarter of sixteen deviations, would take most mutants where no random case
+        goes.
+        """
         if not self.normal:
             return None
         low, high = self.bounds
         return max(min(self.normal[1], (high - low) / 4), float(self.integer)) or None
 
     def _nominal_input(self) -> float | None:
+        """Returns the declared nominal value as an input holds it, or refuses it."""
         if self.nominal is None:
             return None
         if self.choices:
@@ -364,3 +370,54 @@ class Varying(Model):
         if not low <= nominal <= high or (self.integer and not nominal.is_integer()):
             raise ValueError(f"has the nominal {nominal:g}, which it never takes; widen its range")
         return nominal
+
+
+def _label_as_number(label: str) -> float:
+    """Returns the number or the seconds that a choice's label states, or raises `ValueError`."""
+    # A choice such as "5m" or "3d" need not be a time, so those units are left alone.
+    is_time = label.strip().lower().endswith(("s", "sec", "second"))
+    seconds = parse_duration(label) if is_time else None
+    return float(label) if seconds is None else seconds
+
+
+def _weighted_choice_quantiles(shares: Array, weights: Sequence[float]) -> Array:
+    """Maps uniform numbers to indices drawn by weight. An index with no weight never occurs."""
+    edges = np.cumsum(weights)
+    last = np.flatnonzero(weights)[-1]
+    return np.asarray(np.minimum(np.searchsorted(edges, shares * edges[-1], "right"), last))
+
+
+def _log_uniform_quantiles(shares: Array, low: float, high: float) -> Array:
+    """Maps uniform numbers to values that are uniform in the logarithm between the bounds."""
+    return np.asarray(np.exp(np.log(low) + shares * (np.log(high) - np.log(low))))
+
+
+def _truncated_normal_quantiles(
+    shares: Array, mean: float, deviation: float, low: float, high: float
+) -> Array:
+    """Maps uniform numbers to values of a normal distribution that is cut to the bounds."""
+    # Late, since SciPy would double the time that a worker takes to start.
+    from scipy.special import ndtr, ndtri
+
+    signed = _signed_deviation(mean, deviation, low, high)
+    first, last = ndtr((np.array([low, high]) - mean) / signed)
+    return np.asarray(mean + signed * ndtri(first + shares * (last - first)))
+
+
+def _truncated_normal_cdf(
+    values: Array, mean: float, deviation: float, low: float, high: float
+) -> Array:
+    """Returns the share of a truncated normal distribution that lies below each value."""
+    from scipy.special import ndtr
+
+    signed = _signed_deviation(mean, deviation, low, high)
+    first, last = ndtr((np.array([low, high]) - mean) / signed)
+    return np.asarray((ndtr((values - mean) / signed) - first) / (last - first))
+
+
+def _signed_deviation(mean: float, deviation: float, low: float, high: float) -> float:
+    """Returns the deviation, negated if the range lies mostly above the mean.
+
+    That mirrors the range into the lower tail, where small probabilities keep their digits.
+    """
+    return -deviation if low + high > 2 * mean else deviation

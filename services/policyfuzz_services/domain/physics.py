@@ -1,7 +1,4 @@
-"""What disturbances may change, and requirements may read, in one episode's simulator.
-
-Finds the elements that a user picks by index or by name.
-"""
+"""What disturbances may change, and requirements may read, in one episode's simulator."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,15 +9,15 @@ from policyfuzz_services.domain.errors import SetupError, suggest
 Undo: TypeAlias = Callable[[], None]
 Vector: TypeAlias = tuple[float, float, float]
 Only: TypeAlias = Sequence[int | str]
-"""Indices and names; if there are none, all are meant."""
+"""The indices and names that a disturbance is limited to. An empty sequence means all."""
 _NO_TERRAIN = "Only the environment `robot` has ground that policyfuzz can shape."
 
 
 class Physics:
-    """It refuses all that a subclass does not implement, with a `SetupError`.
+    """Access to one episode's simulator. A method that a subclass omits raises `SetupError`.
 
-    A change holds until it is undone. Changes to one quantity are undone in reverse order.
-    `body` is a name, or None for the trunk.
+    A change holds until the function that it returns is called. Changes to one quantity are undone
+    in reverse order. `body` is a name, or None for the trunk.
     """
 
     signal_names: Sequence[str] = ()
@@ -34,82 +31,95 @@ class Physics:
         return not self.senses_slopes
 
     def signal(self, path: Sequence[int | str]) -> Callable[[], float]:
-        """Returns a function that reads it."""
+        """Returns a function that reads the current value of the signal at `path`."""
         raise NotImplementedError
 
     def signal_of_all(self, path: Sequence[int | str]) -> Callable[[Any], Any] | None:
-        """Returns one that reads it for the running rows of the whole batch, if there is one."""
+        """Returns a function that reads a signal for many rows of the batch at once, or None."""
         return None
 
     def attribute(self, path: str) -> Any:
-        raise _lacks("attributes")
+        """Returns the value of the environment's attribute at `path`."""
+        raise _unsupported_error("attributes")
 
     def set_attribute(self, path: str, value: Any) -> Undo:
-        raise _lacks("attributes")
+        """Sets the environment's attribute at `path`."""
+        raise _unsupported_error("attributes")
 
     def push(self, body: str | None, force: Vector) -> Undo:
-        raise _lacks("bodies")
+        """Applies a constant force to a body, in newtons in the world's frame."""
+        raise _unsupported_error("bodies")
 
     def kick(self, velocity: Vector, after_reset: bool) -> None:
         """Adds to the base's velocity at the end of the reset or of the next step."""
-        raise _lacks("bodies")
+        raise _unsupported_error("bodies")
 
     def friction(self, only: Only = ()) -> float:
         """Returns the sliding friction of the feet on the ground, or of the contacts of `only`."""
-        raise _lacks("friction")
+        raise _unsupported_error("friction")
 
     def change_friction(self, change: Callable[[Any], Any], only: Only) -> Undo:
-        """`change` maps old frictions to new ones, for the contacts of `only`."""
-        raise _lacks("friction")
+        """Maps the friction of the contacts of `only` from old values to new ones with `change`."""
+        raise _unsupported_error("friction")
 
     def change_mass(self, body: str | None, add: float, scale: float, shift: Vector) -> Undo:
-        raise _lacks("bodies")
+        """Adds to a body's mass or scales it, and shifts its centre."""
+        raise _unsupported_error("bodies")
 
     def scale_motors(self, scale: float, only: Only) -> Undo:
-        raise _lacks("motors")
+        """Multiplies the forces of the motors, and their limits, by `scale`."""
+        raise _unsupported_error("motors")
 
     def scale_damping(self, scale: float, only: Only) -> Undo:
-        raise _lacks("damping")
+        """Multiplies the damping of the joints by `scale`."""
+        raise _unsupported_error("damping")
 
     def tilt_gravity(self, angle: float, heading: float) -> Undo:
-        """Takes radians. A positive angle makes the ground rise along the heading."""
-        raise _lacks("gravity")
+        """Tilts gravity, in radians. A positive angle makes the ground rise along the heading."""
+        raise _unsupported_error("gravity")
 
     def set_command(self, changes: Mapping[str, float]) -> Undo:
+        """Changes the velocities that a robot is commanded to follow."""
         raise SetupError("Only the environment `robot` has commands.")
 
     def roughen(self, height: float, seed: int) -> Undo:
+        """Makes the ground uneven, with random bumps up to `height`."""
         raise SetupError(_NO_TERRAIN)
 
     def add_steps(self, height: float, count: int, distance: float, depth: float) -> Undo:
+        """Lays `count` stair steps on the ground, beginning `distance` ahead of the robot."""
         raise SetupError(_NO_TERRAIN)
 
 
-def _lacks(what: str) -> SetupError:
-    advice = "" if what == "attributes" else " The kind `attribute` can change a constant by name."
-    return SetupError(f"This environment has no {what} that policyfuzz can change.{advice}")
-
-
 def as_identifier(name: str) -> str:
-    """Gives "torso pitch" as a formula writes it."""
+    """Returns a name as a formula writes it, such as "torso_pitch" for "torso pitch"."""
     return re.sub(r"\W+", "_", name).strip("_")
 
 
 def select_indices(
     only: Sequence[int | str], count: int, names: Mapping[str, Sequence[int]], noun: str
 ) -> list[int]:
-    """Returns increasing indices; all `count` of them if nothing is picked."""
+    """Returns the sorted indices of the elements that a user picks by index or by name.
+
+    If `only` is empty, all `count` elements are picked. `noun` names an element in errors.
+    """
     by_identifier = {as_identifier(name): indices for name, indices in names.items()}
     indices: set[int] = set()
-    for each in only:
-        if isinstance(each, str):
-            found = names.get(each, by_identifier.get(as_identifier(each)))
-            if found is None:
-                advice = suggest(each, names) if names else f"give an index below {count}."
-                raise SetupError(f"There is no {noun} {each!r:.60}; {advice}")
-            indices.update(found)
-        elif -count <= each < count:
-            indices.add(each % count)
+    for pick in only:
+        if isinstance(pick, str):
+            group = names.get(pick, by_identifier.get(as_identifier(pick)))
+            if group is None:
+                advice = suggest(pick, names) if names else f"give an index below {count}."
+                raise SetupError(f"There is no {noun} {pick!r:.60}; {advice}")
+            indices.update(group)
+        elif -count <= pick < count:
+            indices.add(pick % count)
         else:
-            raise SetupError(f"There is no {noun} {each}; give an index below {count}.")
+            raise SetupError(f"There is no {noun} {pick}; give an index below {count}.")
     return sorted(indices) if only else list(range(count))
+
+
+def _unsupported_error(what: str) -> SetupError:
+    """Returns the error for a disturbance of something that this environment does not have."""
+    advice = "" if what == "attributes" else " The kind `attribute` can change a constant by name."
+    return SetupError(f"This environment has no {what} that policyfuzz can change.{advice}")

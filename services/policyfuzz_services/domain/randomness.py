@@ -1,11 +1,4 @@
-"""Noise for stochastic policies, fixed by each episode's seed and step and by nothing else.
-
-64-bit hashes of cases, and a set of them that stays small over hundreds of millions.
-
-The independent random streams into which a seed is split.
-
-Stored campaigns resume, and results repeat, only as long as these numbers stay as they are.
-"""
+"""Reproducible randomness: hashes of cases, the streams of a seed, and noise for each episode."""
 
 from enum import IntEnum, unique
 
@@ -15,7 +8,7 @@ from policyfuzz_services.domain.batches import Array
 
 
 def splitmix64(values: Array) -> Array:
-    """Scrambles uint64 values one to one (the SplitMix64 step)."""
+    """Scrambles uint64 values one to one, by a step of the SplitMix64 generator."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -23,7 +16,7 @@ def splitmix64(values: Array) -> Array:
 
 
 def hash_rows(rows: Array, seeds: Array) -> Array:
-    """Hashes each float64 row together with its seed."""
+    """Returns a 64-bit hash of each float64 row together with its seed."""
     # Adding zero turns -0.0 into 0.0, which is the same input.
     words = (rows + 0.0).view(np.uint64)
     salts = splitmix64(np.arange(rows.shape[1], dtype=np.uint64))
@@ -31,7 +24,11 @@ def hash_rows(rows: Array, seeds: Array) -> Array:
 
 
 class HashSet:
-    """Sorted runs of halving sizes: 8 bytes a member, and logarithmic work to add or find one."""
+    """A set of 64-bit hashes that stays small over hundreds of millions of members.
+
+    The members lie in sorted runs of halving sizes, so each takes 8 bytes, and logarithmic work to
+    add or find.
+    """
 
     saved = ("_runs",)
 
@@ -42,13 +39,14 @@ class HashSet:
         return sum(len(run) for run in self._runs)
 
     def contains(self, hashes: Array) -> Array:
-        found = np.zeros(len(hashes), dtype=bool)
+        """Returns a mask of the hashes that are in the set."""
+        is_member = np.zeros(len(hashes), dtype=bool)
         for run in self._runs:
-            found |= run.take(np.searchsorted(run, hashes), mode="clip") == hashes
-        return found
+            is_member |= run.take(np.searchsorted(run, hashes), mode="clip") == hashes
+        return is_member
 
     def add(self, hashes: Array) -> Array:
-        """Adds `hashes` and marks those that were new; of equal ones, only the first."""
+        """Adds the hashes, and returns a mask of the new ones. Of equal ones, the first is new."""
         candidates, first = np.unique(hashes, return_index=True)
         unseen = ~self.contains(candidates)
         run = candidates[unseen]
@@ -65,6 +63,11 @@ class HashSet:
 
 @unique
 class RandomStream(IntEnum):
+    """The independent random streams into which a seed is split.
+
+    Stored campaigns resume, and results repeat, only as long as these numbers stay as they are.
+    """
+
     STRATEGY = 0
     FRESH_CASES = 1
     MUTATION = 2
@@ -82,7 +85,7 @@ class RandomStream(IntEnum):
 
 @unique
 class SampleBlock(IntEnum):
-    """Where each measurement's blocks of cases begin, within `Stream.MEASURING`."""
+    """The number of each measurement's first block of cases, within `RandomStream.MEASURING`."""
 
     PREFLIGHT = 0
     ESTIMATE = 1
@@ -92,23 +95,30 @@ class SampleBlock(IntEnum):
 
 
 def stream_rng(seed: int, stream: RandomStream, *part: int) -> np.random.Generator:
+    """Returns the random generator for one stream of a seed, or for a numbered part of it."""
     return np.random.default_rng([seed, int(stream), *map(int, part)])
 
 
 class EpisodeNoise:
+    """Random numbers for a batch of episodes, each fixed by its episode's seed and earlier draws.
+
+    An episode's noise therefore does not depend on the other episodes of its batch.
+    """
+
     def __init__(self, seeds: Array) -> None:
         self._streams = seeds.astype(np.uint64)
 
     def uniform(self, rows: Array, size: int) -> Array:
-        """Draws `size` numbers strictly between 0 and 1 for each row."""
+        """Draws `size` numbers strictly between 0 and 1 for each of the episodes `rows`."""
         self._streams[rows] = streams = splitmix64(self._streams[rows])
         bits = splitmix64(streams[:, None] ^ splitmix64(np.arange(size, dtype=np.uint64)))
         return np.asarray(((bits >> np.uint64(12)) + 0.5) / 2**52)
 
     def normal(self, rows: Array, size: int) -> Array:
+        """Draws `size` standard normal numbers for each of the episodes `rows`."""
         radius = np.sqrt(-2 * np.log(self.uniform(rows, size)))
         return np.asarray(radius * np.cos(2 * np.pi * self.uniform(rows, size)))
 
     def gumbel(self, rows: Array, size: int) -> Array:
-        """Added to logits, this makes their argmax a sample."""
+        """Draws `size` Gumbel numbers for each episode, which make an argmax of logits a sample."""
         return np.asarray(-np.log(-np.log(self.uniform(rows, size))))

@@ -1,10 +1,6 @@
-"""Cases, results and tests. episodes.proto specifies each field.
+"""Cases, results and tests, as batches of columns, and their digest.
 
-Trajectories of which only the actions are stored.
-
-Their states and rewards are NaN on the way to the store, which no real episode's are.
-
-The digest of a campaign's tests. docs/format.md defines it.
+episodes.proto specifies each field.
 """
 
 import hashlib
@@ -19,7 +15,7 @@ from typing_extensions import Self
 
 from policyfuzz_services.domain.batches import Array, Arrays, Batch, Rows
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.model import Model, omitted_unless_set
+from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.randomness import hash_rows, splitmix64
 from policyfuzz_services.domain.spaces import TensorSpec
 
@@ -28,6 +24,8 @@ NO_GENERATION = -1
 
 
 class Outcome(IntEnum):
+    """How an episode ended. Only `CRASH` says anything against the agent."""
+
     RUNNING = 0
     PASS = 1
     CRASH = 2
@@ -37,6 +35,8 @@ class Outcome(IntEnum):
 
 
 class Verdict(IntEnum):
+    """What the validator says of a crash: `VALID` if it succeeds on the same case."""
+
     NONE = 0
     VALID = 1
     UNCONFIRMED = 2
@@ -44,6 +44,8 @@ class Verdict(IntEnum):
 
 
 class Flag(IntFlag):
+    """Facts about an episode that become notices, such as an ending that no rule judges."""
+
     UNJUDGED_END = 1
     INFO_KEY_SEEN = 2
     RAN_ALONE = 4
@@ -51,11 +53,15 @@ class Flag(IntFlag):
 
 
 class Phase(IntEnum):
+    """Whether a test belongs to the random initial phase or to the guided search."""
+
     INITIAL = 1
     SEARCH = 2
 
 
 class Origin(IntEnum):
+    """How a strategy came by a case."""
+
     RANDOM = 1
     PROBE = 2
     MUTANT = 3
@@ -63,24 +69,29 @@ class Origin(IntEnum):
 
 
 class Needs(Model):
-    """What is wanted from a rollout beyond the cheap columns of `Results`."""
+    """What a rollout must return beyond the cheap columns of `Results`."""
 
     trajectories: Literal["none", "crashes", "all"] = "none"
     descriptors: bool = False
     pause_step: int | None = None
-    signals: bool = omitted_unless_set(False)
-    seen: bool = omitted_unless_set(False)
+    """The step after which the caller is asked which episodes to stop."""
+    signals: bool = False
+    """Whether trajectories include the recorded signals."""
+    seen: bool = False
+    """Whether trajectories hold what the policy saw, in place of the true states."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Cases(Batch):
+    """Inputs with their environment seeds. Each case fixes one episode completely."""
+
     ids: Array
     inputs: Array
     env_seeds: Array
 
     @classmethod
     def of(cls, inputs: Array, env_seeds: Array | int = 0) -> Self:
-        """Numbers the inputs from 0, for use outside a campaign."""
+        """Returns cases for the inputs, numbered from 0, for use outside a campaign."""
         count = len(inputs)
         return cls(
             ids=np.arange(count),
@@ -89,16 +100,17 @@ class Cases(Batch):
         )
 
     def hashes(self) -> Array:
+        """Returns a 64-bit hash of each case's input and environment seed."""
         return hash_rows(self.inputs, self.env_seeds)
 
     def noise_seeds(self, rerun: int) -> Array:
-        """From these, all noise within an episode is drawn; each `rerun` has other noise."""
+        """Returns the seed of all the noise within each episode. Each `rerun` has other seeds."""
         return splitmix64(self.hashes() ^ np.uint64(rerun))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Trajectories(Batch):
-    """Episodes end to end. Row 0 of each is the reset, with a zero action and reward."""
+    """The steps of episodes, end to end. Each begins with its reset, with no action or reward."""
 
     lengths: Array
     states: Array
@@ -112,7 +124,7 @@ class Trajectories(Batch):
 
     @classmethod
     def empty(cls, count: int, state_size: int, action: TensorSpec) -> Self:
-        """Stands for `count` episodes that were not kept."""
+        """Returns placeholders of length 0 for `count` episodes that were not kept."""
         return cls(
             lengths=np.zeros(count, dtype=np.int64),
             states=np.zeros((0, state_size), dtype=np.float32),
@@ -122,11 +134,12 @@ class Trajectories(Batch):
 
     @cached_property
     def starts(self) -> Array:
+        """The index of each episode's first row."""
         starts: Array = np.cumsum(self.lengths) - self.lengths
         return starts
 
     def spans(self) -> Iterator[slice]:
-        """Yields each episode's rows."""
+        """Yields the slice of each episode's rows."""
         return map(slice, self.starts.tolist(), (self.starts + self.lengths).tolist())
 
     def __getitem__(self, rows: Rows) -> Self:
@@ -142,12 +155,14 @@ class Trajectories(Batch):
         )
 
     def only(self, kept: Array) -> Self:
-        """Empties the episodes outside the mask `kept`, leaving each in its place."""
+        """Returns a copy in which the episodes outside the mask `kept` are empty."""
         return replace(self[kept], lengths=np.where(kept, self.lengths, 0))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Results(Batch):
+    """What happened in each episode of a batch."""
+
     outcomes: Array
     verdicts: Array
     steps: Array
@@ -163,41 +178,48 @@ class Results(Batch):
     rule_margins: Array | None = None
 
     def has(self, flag: Flag) -> Array:
-        """Marks the episodes with that flag."""
+        """Returns a mask of the episodes that have the flag."""
         if self.flags is None:
             return np.zeros(len(self), dtype=bool)
         return np.asarray(self.flags & np.uint8(flag) != 0)
 
     def flagged(self, flag: Flag) -> Self:
+        """Returns a copy in which every episode has the flag."""
         return self if self.flags is None else replace(self, flags=self.flags | np.uint8(flag))
 
     @property
     def crashed(self) -> Array:
+        """A mask of the episodes that crashed."""
         return np.asarray(self.outcomes == Outcome.CRASH)
 
     @property
     def counted(self) -> Array:
-        """Marks the crashes that count against the agent."""
+        """A mask of the crashes that count against the agent: all but the unconfirmed."""
         return np.asarray(self.crashed & (self.verdicts != Verdict.UNCONFIRMED))
 
     @property
     def passed(self) -> Array:
+        """A mask of the episodes that passed."""
         return np.asarray(self.outcomes == Outcome.PASS)
 
     @property
     def complete(self) -> Array:
-        """Marks the episodes that ran to their own end, the only ones whose returns compare."""
+        """A mask of the episodes that ran to their own end, the only ones whose returns compare."""
         return np.asarray(self.passed | self.crashed)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Prefixes(Batch):
+    """The first states of paused episodes, from which a strategy decides which to stop."""
+
     ids: Array
     states: Array
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Proposals(Batch):
+    """The cases that a strategy wants tested, with the lineage of each."""
+
     cases: Cases
     phases: Array
     origins: Array
@@ -208,6 +230,8 @@ class Proposals(Batch):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Tests(Batch):
+    """Finished tests: what was proposed, what happened, and when."""
+
     proposals: Proposals
     results: Results
     seconds: Array
@@ -215,29 +239,38 @@ class Tests(Batch):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Verdicts(Batch):
+    """The validator's answer for each crash."""
+
     verdicts: Array
     extras: Arrays
     errors: list[str]
 
 
-def drop_states(paths: Trajectories, marks: Array) -> Trajectories:
-    """Returns the trajectories with only the actions of the marked episodes."""
-    if not (rows := np.repeat(marks, paths.lengths)).any():
-        return paths
-    states, rewards = paths.states.copy(), paths.rewards.copy()
+def drop_states(trajectories: Trajectories, mask: Array) -> Trajectories:
+    """Returns the trajectories with only the actions of the episodes in the mask.
+
+    Their states and rewards become NaN on the way to the store, which no real episode's are.
+    """
+    if not (rows := np.repeat(mask, trajectories.lengths)).any():
+        return trajectories
+    states, rewards = trajectories.states.copy(), trajectories.rewards.copy()
     states[rows], rewards[rows] = np.nan, np.nan
-    return replace(paths, states=states, rewards=rewards)
+    return replace(trajectories, states=states, rewards=rewards)
 
 
-def keep_episodes_with_states(paths: Trajectories) -> Trajectories:
-    """Returns the trajectories, with those emptied that have only their actions."""
-    has_states = paths.lengths > 0
-    has_states[has_states] = ~np.isnan(paths.rewards[paths.starts[has_states]])
-    return paths if has_states.sum() == (paths.lengths > 0).sum() else paths.only(has_states)
+def keep_episodes_with_states(trajectories: Trajectories) -> Trajectories:
+    """Returns the trajectories, with the episodes emptied that have only their actions."""
+    has_states = trajectories.lengths > 0
+    has_states[has_states] = ~np.isnan(trajectories.rewards[trajectories.starts[has_states]])
+    return (
+        trajectories
+        if has_states.sum() == (trajectories.lengths > 0).sum()
+        else trajectories.only(has_states)
+    )
 
 
 def trajectory_from_actions(actions: Array, state_size: int) -> Trajectories:
-    """Returns one episode of which only the actions are known."""
+    """Returns one episode of which only the actions are known; its states and rewards are NaN."""
     rows = len(actions) + 1
     return Trajectories(
         lengths=np.array([rows]),
@@ -250,7 +283,10 @@ def trajectory_from_actions(actions: Array, state_size: int) -> Trajectories:
 def extend_digest(
     digest: bytes, cases: Cases, *, returns: Array, outcomes: Array, verdicts: Array, steps: Array
 ) -> bytes:
-    """One link for each test, so that the digest does not depend on where batches end."""
+    """Returns a campaign's digest after more tests. docs/format.md defines the digest.
+
+    The chain has one link for each test, so that it does not depend on where batches end.
+    """
     real = np.column_stack([cases.inputs, returns]).astype("<f8")
     whole = np.column_stack([cases.env_seeds, outcomes, verdicts, steps]).astype("<i8")
     rows = np.hstack([real.view("<i8"), whole])

@@ -16,8 +16,13 @@ from typing_extensions import Self
 
 from policyfuzz_services.domain.errors import suggest
 from policyfuzz_services.domain.input_space import Varying
-from policyfuzz_services.domain.model import Count, Model, Positive, Real, omitted_unless_set
-from policyfuzz_services.domain.times import parse_duration
+from policyfuzz_services.domain.model import (
+    Count,
+    Model,
+    Real,
+    Seconds,
+    omitted_unless_set,
+)
 
 ROBOT, QUADRUPED = "robot", "quadruped"
 COMMANDS = ("forward", "sideways", "turn")
@@ -25,7 +30,7 @@ FALLEN_TILT = math.radians(60)
 JOINT_TERMS = ("joint_positions", "joint_velocities", "last_action")
 _TAKE_JOINTS = ("joint_positions", "joint_velocities", "joint_angles")
 # The keys of each kind of term, beside `scale`, `clip` and `history`. The first is required.
-_OWN_KEYS = {
+_TERM_KEYS = {
     "phase": ("period", "order", "offsets", "zero_below"),
     "sensor": ("name",),
     "constant": ("value",),
@@ -33,40 +38,44 @@ _OWN_KEYS = {
 }
 TERMS = (
     *("angular_velocity", "linear_velocity", "gravity", "euler_angles", "quaternion", "height"),
-    *("command", *JOINT_TERMS, "joint_angles", *_OWN_KEYS),
+    *("command", *JOINT_TERMS, "joint_angles", *_TERM_KEYS),
 )
 # An empty value of these keys replaces the built-in quadruped's own, so it is not the same as none.
 _EMPTY_VALUES: dict[str, Any] = {
     **{key: [] for key in ("default_pose", "kp", "kd", "action_clip")},
     **{key: {} for key in ("start", "command")},
 }
-_MOST_HISTORY, _MOST_TERMS, _MOST_DECIMATION = 256, 256, 1_000
+_MAX_HISTORY, _MAX_TERMS, _MAX_DECIMATION = 256, 256, 1_000
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
+    """Returns a list as it is, and any other value as a list of one."""
     return value if isinstance(value, list) else [value]
 
 
-def _bounds(clip: list[float]) -> list[float]:
+def _clip_bounds(clip: list[float]) -> list[float]:
+    """Returns a clip as [low, high]; a single number is a symmetric bound."""
     bounds = [-clip[0], clip[0]] if len(clip) == 1 else clip
     if bounds and (len(bounds) != 2 or bounds[0] >= bounds[1]):
         raise ValueError(f"should be a number above 0, or [low, high], not {clip}")
     return bounds
 
 
-Numbers = Annotated[list[Real], BeforeValidator(_listed)]
+Numbers = Annotated[list[Real], BeforeValidator(_as_list)]
 """One number for all elements, or one for each."""
-Gains = Annotated[list[Annotated[Real, Field(ge=0)]], BeforeValidator(_listed)]
-Clip = Annotated[Numbers, AfterValidator(_bounds)]
-Duration = Annotated[Positive, BeforeValidator(lambda value: parse_duration(value) or value)]
+Gains = Annotated[list[Annotated[Real, Field(ge=0)]], BeforeValidator(_as_list)]
+Clip = Annotated[Numbers, AfterValidator(_clip_bounds)]
+Duration = Seconds
 
 
 class Term(Model):
+    """One part of a robot's observation, such as its joint positions or a phase clock."""
+
     term: str
     scale: Numbers = omitted_unless_set([1.0])
     clip: Clip = omitted_unless_set([])
-    history: Count = omitted_unless_set(1, le=_MOST_HISTORY)
-    period: Duration | None = omitted_unless_set(None)
+    history: Count = omitted_unless_set(1, le=_MAX_HISTORY)
+    period: Seconds | None = omitted_unless_set(None)
     order: list[Literal["sin", "cos"]] = omitted_unless_set(["sin", "cos"], min_length=1)
     offsets: Numbers = omitted_unless_set([0.0])
     zero_below: Real | None = omitted_unless_set(None)
@@ -77,7 +86,8 @@ class Term(Model):
 
     @model_validator(mode="before")
     @classmethod
-    def _short_forms(cls, value: Any) -> Any:
+    def _expand_short_forms(cls, value: Any) -> Any:
+        """Reads a bare name as a term or a function, and bare numbers as a constant."""
         if isinstance(value, str):
             return {"term": "function", "function": value} if ":" in value else {"term": value}
         if isinstance(value, int | float | list):
@@ -87,109 +97,123 @@ class Term(Model):
         return value
 
     @model_validator(mode="after")
-    def _has_its_keys(self) -> Self:
+    def _check_keys(self) -> Self:
+        """Refuses an unknown term, a missing key, or a key that belongs to another kind of term."""
         if self.term not in TERMS:
             raise ValueError(f"is no term: {self.term!r:.60}; {suggest(self.term, TERMS)[:-1]}")
-        own = _OWN_KEYS.get(self.term, ())
-        if own and not getattr(self, own[0]):
-            raise ValueError(f"is a {self.term}, so it needs `{own[0]}`")
+        term_keys = _TERM_KEYS.get(self.term, ())
+        if term_keys and not getattr(self, term_keys[0]):
+            raise ValueError(f"is a {self.term}, so it needs `{term_keys[0]}`")
         if self.term in _TAKE_JOINTS:
-            own = ("joints",)
-        for key in self.model_fields_set - {"term", "scale", "clip", "history", *own}:
-            raise ValueError(f"is the term {self.term}, which takes no `{key}`")
+            term_keys = ("joints",)
+        if unexpected := self.model_fields_set - {"term", "scale", "clip", "history", *term_keys}:
+            raise ValueError(f"is the term {self.term}, which takes no `{min(unexpected)}`")
         return self
 
     @property
     def label(self) -> str:
+        """The term's short name in messages."""
         return self.name or (self.function or self.term).rpartition(":")[2]
 
 
 class StartPose(Model):
+    """How the robot is placed at the start of an episode."""
+
     height: Real | None = omitted_unless_set(None)
     keyframe: str | None = omitted_unless_set(None)
     noise: Real = omitted_unless_set(0.0, ge=0)
 
 
 class JointGains(Model):
+    """The gains of the PD controller that holds a joint."""
+
     kp: Real = Field(ge=0)
     kd: Real = Field(ge=0)
 
 
 class HeldJoint(JointGains):
+    """A joint that the policy does not drive, held at an angle."""
+
     angle: Real = omitted_unless_set(0.0)
 
 
 class RobotSpec(Model):
+    """A robot's scene, and the adapter that connects a policy to it."""
+
     scene: str | None = omitted_unless_set(None)
     """An MJCF file with a floor, and a robot with a free joint."""
     assets: str | None = omitted_unless_set(None)
     """A folder with the meshes and textures that are not where the scene says."""
     # The SHA-256 of the packed scene. Services read this, and never the path.
     stored_scene: str | None = omitted_unless_set(None, pattern="^[0-9a-f]{64}$")
-    timestep: Duration | None = omitted_unless_set(None)
-    """The physics step; by default the scene's."""
-    decimation: Count | None = omitted_unless_set(None, le=_MOST_DECIMATION)
+    timestep: Seconds | None = omitted_unless_set(None)
+    """The length of a physics step; by default the scene's."""
+    decimation: Count | None = omitted_unless_set(None, le=_MAX_DECIMATION)
     """Physics steps for each action; without it 50 Hz is assumed, and no gate decides."""
     joints: list[str] = omitted_unless_set([])
     """Joints or actuators in the policy's order; by default the scene's actuators."""
     default_pose: Numbers = omitted_unless_set([])
-    """By default that of `start.keyframe`."""
+    """The joints' angles at rest; by default those of `start.keyframe`."""
     kp: Gains = omitted_unless_set([])
-    """The torque is `kp*(target-q) - kd*dq`, within the scene's limits. By default from its
-    position and velocity actuators. With 0, a wheel's target is its speed.
+    """The stiffness in the torque `kp*(target-q) - kd*dq`, which stays within the scene's limits.
+    The default comes from the scene's position and velocity actuators. With 0, a wheel's target is
+    its speed.
     """
     kd: Gains = omitted_unless_set([])
-    """See `kp`."""
+    """The damping in that torque; see `kp`."""
     other_joints: JointGains | None = omitted_unless_set(None)
-    """`{kp, kd}` holds the motors that the policy does not drive. Else they are limp."""
+    """The gains `{kp, kd}` that hold the motors which the policy does not drive. Else they are
+    limp.
+    """
     held_joints: dict[str, HeldJoint] = omitted_unless_set({})
-    """`{kp, kd, angle}` for single joints that the policy does not drive, by name."""
+    """The `{kp, kd, angle}` of single joints that the policy does not drive, by name."""
     action_scale: Numbers = omitted_unless_set([])
-    """The target is the offset plus this times the clipped action."""
+    """The factor on the clipped action, which is added to the offset to give the target."""
     action_offset: Numbers = omitted_unless_set([])
-    """By default `default_pose`, and 0 for wheels."""
+    """The target at a zero action; by default `default_pose`, and 0 for wheels."""
     action_clip: Clip = omitted_unless_set([])
-    """A bound, or `[low, high]`."""
+    """The bounds on the action: one number, or `[low, high]`."""
     target_clip: list[Annotated[Clip, Field(min_length=2)]] = omitted_unless_set([])
     """Bounds on the targets in radians: a list of one `[low, high]`, or of one for each joint."""
     start: StartPose = omitted_unless_set(StartPose())
     """The base's `height` (its z) or a `keyframe`, and `noise` on each joint."""
     command: dict[str, Real | Varying] = omitted_unless_set({})
-    """`forward`, `sideways` and `turn`, each fixed or varying; by default zeros."""
-    observation: list[Term] = omitted_unless_set([], max_length=_MOST_TERMS)
-    """Its terms, in order."""
+    """The commanded `forward`, `sideways` and `turn`, each fixed or varying; by default zeros."""
+    observation: list[Term] = omitted_unless_set([], max_length=_MAX_TERMS)
+    """The terms of the observation, in order."""
     clip: Clip = omitted_unless_set([])
-    """On the whole observation, after the terms' scales."""
-    history: Count = omitted_unless_set(1, le=_MOST_HISTORY)
-    """Whole observations to stack."""
+    """The bounds on the whole observation, after the terms' scales."""
+    history: Count = omitted_unless_set(1, le=_MAX_HISTORY)
+    """The number of whole observations to stack."""
     history_order: Literal["oldest_first", "newest_first"] = omitted_unless_set("oldest_first")
-    """Or `newest_first`."""
+    """The order of the stack: `oldest_first` or `newest_first`."""
     history_start: Literal["repeat", "zeros"] = omitted_unless_set("repeat")
-    """Or `zeros`."""
+    """What fills the stack at the start: `repeat` the first observation, or `zeros`."""
 
     @model_validator(mode="before")
     @classmethod
-    def _whole_observation(cls, values: Any) -> Any:
-        """`observation: {terms: [...], history: 5}` says the same as those keys beside it."""
-        whole = values.get("observation") if isinstance(values, dict) else None
-        if not (isinstance(whole, dict) and "terms" in whole):
+    def _flatten_observation(cls, values: Any) -> Any:
+        """Reads `observation: {terms: [...], history: 5}` as if those keys stood beside it."""
+        observation = values.get("observation") if isinstance(values, dict) else None
+        if not (isinstance(observation, dict) and "terms" in observation):
             return values
-        rest = {key: each for key, each in whole.items() if key != "terms"}
-        return values | rest | {"observation": whole["terms"]}
+        other_keys = {key: value for key, value in observation.items() if key != "terms"}
+        return values | other_keys | {"observation": observation["terms"]}
 
     @field_validator("command", mode="before")
     @classmethod
-    def _by_name(cls, command: Any) -> Any:
+    def _parse_command(cls, command: Any) -> Any:
+        """Reads the command from a list or a mapping, with plain words for the usual mistakes."""
         if isinstance(command, list) and len(command) == len(COMMANDS):
             command = dict(zip(COMMANDS, command, strict=True))
         if not isinstance(command, dict):
             return command
-        for name, each in command.items():
+        for name, value in command.items():
             if name not in COMMANDS:
                 raise ValueError(f"has no {name!r:.60}; {suggest(str(name), COMMANDS)[:-1]}")
-            if isinstance(each, list):
-                raise ValueError(f"has a list as {name}; write {{range: {each!r:.60}}}")
-            choices = each.get("choices") if isinstance(each, dict) else None
+            if isinstance(value, list):
+                raise ValueError(f"has a list as {name}; write {{range: {value!r:.60}}}")
+            choices = value.get("choices") if isinstance(value, dict) else None
             if isinstance(choices, list) and not all(type(c) in (int, float) for c in choices):
                 raise ValueError(f"should have numbers as the choices of {name}")
         # Here, since a union would report what is wrong with a mapping as "not a number".
@@ -198,7 +222,8 @@ class RobotSpec(Model):
         }
 
     @model_serializer(mode="wrap")
-    def _with_stated_empty_values(self, serialize: SerializerFunctionWrapHandler) -> Any:
+    def _keep_explicit_empty_values(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """Serialises the spec with the empty values that the user stated to override defaults."""
         values = serialize(self)
         for key, empty in _EMPTY_VALUES.items():
             if key in self.model_fields_set and getattr(self, key) in (empty, StartPose()):
@@ -207,11 +232,12 @@ class RobotSpec(Model):
 
     @property
     def names_code(self) -> bool:
+        """Whether a term of the observation names a Python function."""
         return any(term.function for term in self.observation)
 
 
 class RobotInfo(Model):
-    """environment.proto specifies each field."""
+    """How a robot's policy is connected to its scene. environment.proto specifies each field."""
 
     joints: list[str]
     joint_ids: list[int]

@@ -1,13 +1,8 @@
-"""The Protocol of each service. The .proto file of the same name is its specification.
+"""The Protocol of each service, and the tasks in which they do long work.
 
-Each has two implementations that behave alike and raise the same errors: the logic itself
-(`service.py`) and a gRPC client (`wire.py`). Services may be shared by threads; sessions may not,
-unless they say so.
-
-Long work as a generator, so that it crosses a pipe or a gRPC stream without extra threads.
-
-A task yields None as a sign of life, or `Prefixes`, to which the caller sends back a mask of the
-episodes to stop. Closing the generator cancels the work.
+The .proto file of the same name specifies each service. Each has two implementations that behave
+alike and raise the same errors: the logic itself (`service.py`) and a gRPC client (`wire.py`).
+Services may be shared by threads; sessions may not, unless they say so.
 """
 
 import time
@@ -60,9 +55,15 @@ from policyfuzz_services.domain.summary import (
 
 T = TypeVar("T")
 Task: TypeAlias = Generator[Prefixes | None, Array | None, T]
+"""Long work as a generator, so that it crosses a pipe or a gRPC stream without extra threads.
+
+A task yields None as a heartbeat, or `Prefixes`, to which the caller sends back a mask of the
+episodes to stop. Closing the generator cancels the work.
+"""
 
 
 def never_stop(prefixes: Prefixes) -> Array:
+    """Returns a mask that stops none of the paused episodes."""
     return np.zeros(len(prefixes), dtype=bool)
 
 
@@ -71,7 +72,7 @@ def run_task(
     judge: Callable[[Prefixes], Array] = never_stop,
     on_heartbeat: Callable[[], None] = lambda: None,
 ) -> T:
-    """Runs a task to its end. An exception from either callback cancels it."""
+    """Runs a task to its end, and returns its result. An exception from a callback cancels it."""
     with closing(task):
         answer = None
         while True:
@@ -88,7 +89,7 @@ def run_task(
 
 
 def throttle_heartbeats(task: Task[T], seconds: float) -> Task[T]:
-    """Passes on at most one heartbeat in `seconds`."""
+    """Returns the same task, passing on at most one heartbeat in `seconds`."""
     with closing(task):
         answer = None
         last = time.monotonic()
@@ -106,6 +107,8 @@ def throttle_heartbeats(task: Task[T], seconds: float) -> Task[T]:
 
 @dataclass(frozen=True, kw_only=True)
 class Rollout:
+    """A request to run one policy on a batch of cases."""
+
     __pydantic_config__ = Batch.__pydantic_config__
 
     env: EnvironmentSpec
@@ -118,30 +121,42 @@ class Rollout:
     stop_on_error: bool = False
 
     def in_parts(self, size: int) -> list["Rollout"]:
+        """Splits the rollout into consecutive rollouts of at most `size` cases."""
         starts = range(0, len(self.cases), size)
         return [replace(self, cases=self.cases[start : start + size]) for start in starts]
 
 
 class Simulation(Protocol):
-    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo: ...
+    """The service that runs episodes."""
 
-    def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]: ...
+    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        """Returns the environment's spaces, horizon and defaults."""
 
-    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array: ...
+    def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
+        """Tests the environment's declarations, or with `afterwards` what episodes left behind."""
 
-    def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes: ...
+    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
+        """Draws `count` random inputs of the environment."""
+
+    def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
+        """Starts one episode for each case, for the caller to step."""
 
     def rollout(self, job: Rollout) -> Task[Results]:
-        """A case on which the environment or the policy keeps breaking ends as `ERROR`."""
+        """Runs a policy on cases. A case on which something keeps breaking ends as `ERROR`."""
 
     def film(
         self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
     ) -> Footage:
-        """It, or its pictures, raise a `PolicyfuzzError` if the environment cannot be drawn."""
+        """Replays the actions on one case, and returns pictures of the selected steps.
+
+        The call, or its pictures, raise a `PolicyfuzzError` if the environment cannot be drawn.
+        """
 
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyStart:
+    """A request to open a policy for a batch of episodes, with one noise seed for each."""
+
     __pydantic_config__ = Batch.__pydantic_config__
 
     policy: PolicySpec
@@ -151,17 +166,26 @@ class PolicyStart:
 
 
 class PolicySession(Protocol):
-    def act(self, rows: Array, observations: Arrays) -> Array: ...
+    """A policy that serves one batch of episodes, and keeps their recurrent state."""
 
-    def close(self) -> None: ...
+    def act(self, rows: Array, observations: Arrays) -> Array:
+        """Returns the actions for the observations of the running episodes `rows`."""
+
+    def close(self) -> None:
+        """Releases the session."""
 
 
 class Agent(Protocol):
-    def open(self, start: PolicyStart) -> PolicySession: ...
+    """The service that runs policies."""
+
+    def open(self, start: PolicyStart) -> PolicySession:
+        """Loads a policy, and returns its session for one batch of episodes."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CrashClaim:
+    """The agent's crashes, with the validator that is to try the same cases."""
+
     __pydantic_config__ = Batch.__pydantic_config__
 
     env: EnvironmentSpec
@@ -171,109 +195,162 @@ class CrashClaim:
 
 
 class Validation(Protocol):
-    def validate(self, claim: CrashClaim) -> Task[Verdicts]: ...
+    """The service that checks whether crashes were avoidable."""
+
+    def validate(self, claim: CrashClaim) -> Task[Verdicts]:
+        """Runs the validator on the cases of the crashes, and returns a verdict for each."""
 
 
 class FuzzerSetup(Model):
+    """What a strategy needs to know of its campaign."""
+
     spec: ResolvedSpec
     environment: EnvironmentInfo
 
 
 class StrategyPlan(Model):
+    """A strategy's resolved settings, and what it needs from each rollout."""
+
     settings: dict[str, JsonValue]
     needs: Needs
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A strategy's saved state, with its remarks on the search so far."""
+
     data: bytes
     remarks: list[str]
     cautions: list[str] = field(default_factory=list)
-    """Those of the remarks that are no mere information."""
+    """The remarks that say that the strategy could not work as designed."""
 
 
 class FuzzerSession(Protocol):
     """One campaign's strategy. Threads may share it."""
 
     restored: list[Proposals]
-    """The batches that were in flight in the snapshot that it was opened with."""
+    """The batches that were in flight in the snapshot from which the session was opened."""
 
-    def ask(self, count: int) -> Proposals: ...
+    def ask(self, count: int) -> Proposals:
+        """Returns the next batch of at most `count` cases to test."""
 
-    def judge(self, prefixes: Prefixes) -> Array: ...
+    def judge(self, prefixes: Prefixes) -> Array:
+        """Returns a mask of the paused episodes that are not worth finishing."""
 
-    def tell(self, results: Results) -> None: ...
+    def tell(self, results: Results) -> None:
+        """Gives the strategy the results of its oldest batch in flight."""
 
-    def snapshot(self) -> Snapshot: ...
+    def snapshot(self) -> Snapshot:
+        """Returns the strategy's state, from which `Fuzzer.open` can resume."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases the session."""
 
 
 class Fuzzer(Protocol):
-    def plan(self, setup: FuzzerSetup) -> StrategyPlan: ...
+    """The service that runs search strategies."""
 
-    def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> FuzzerSession: ...
+    def plan(self, setup: FuzzerSetup) -> StrategyPlan:
+        """Checks a strategy's settings, and returns them resolved, with what it needs."""
+
+    def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> FuzzerSession:
+        """Starts a campaign's strategy, or resumes it from a snapshot."""
 
 
 class PolicyStore(Protocol):
-    def put_policy(self, bundle: bytes) -> str: ...
+    """The store of policy bundles, by the hashes of their contents."""
 
-    def get_policy(self, policy: str) -> bytes: ...
+    def put_policy(self, bundle: bytes) -> str:
+        """Stores a bundle, and returns its hash."""
+
+    def get_policy(self, policy: str) -> bytes:
+        """Returns the bundle that has this hash."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class FileChunk:
+    """A piece of a file in a stream of files. A file's pieces follow each other."""
+
     path: str
     data: bytes
 
 
 class Metrics(PolicyStore, Protocol):
-    def create(self, manifest: Manifest, summary: Summary) -> None: ...
+    """The service that stores campaigns."""
 
-    def reopen(self, campaign: str) -> tuple[Manifest, Checkpoint]: ...
+    def create(self, manifest: Manifest, summary: Summary) -> None:
+        """Creates a new campaign in the store, open for writing."""
 
-    def record(self, campaign: str, tests: Tests) -> None: ...
+    def reopen(self, campaign: str) -> tuple[Manifest, Checkpoint]:
+        """Opens a stored campaign for writing, and returns its manifest and its last checkpoint."""
 
-    def commit(self, checkpoint: Checkpoint) -> None: ...
+    def record(self, campaign: str, tests: Tests) -> None:
+        """Appends tests to a campaign. They are durable after the next `commit`."""
 
-    def summarise(self, campaign: str) -> Summary: ...
+    def commit(self, checkpoint: Checkpoint) -> None:
+        """Makes the recorded tests and the checkpoint durable together."""
 
-    def summarise_all(self) -> list[Summary]: ...
+    def summarise(self, campaign: str) -> Summary:
+        """Returns a campaign's last committed summary."""
 
-    def read_files(self, campaign: str) -> Iterator[FileChunk]: ...
+    def summarise_all(self) -> list[Summary]:
+        """Returns the summaries of all stored campaigns."""
+
+    def read_files(self, campaign: str) -> Iterator[FileChunk]:
+        """Yields the files of a campaign's directory, in chunks."""
 
 
 class Campaigns(Protocol):
-    def upload(self, bundle: bytes) -> str: ...
+    """The service that runs campaigns."""
 
-    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo: ...
+    def upload(self, bundle: bytes) -> str:
+        """Stores a policy bundle, and returns its hash."""
 
-    def check(self, spec: CampaignSpec) -> list[Finding]: ...
+    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        """Returns the environment's spaces, horizon and defaults."""
 
-    def submit(self, spec: CampaignSpec, campaign: str | None = None) -> Summary: ...
+    def check(self, spec: CampaignSpec) -> list[Finding]:
+        """Runs the preflight on a spec, and returns its findings."""
 
-    def resume(self, campaign: str, resources: Resources) -> Summary: ...
+    def submit(self, spec: CampaignSpec, campaign: str | None = None) -> Summary:
+        """Starts a campaign, under the given name or a new one, and returns its first summary."""
 
-    def watch(self, campaign: str) -> Iterator[Summary]: ...
+    def resume(self, campaign: str, resources: Resources) -> Summary:
+        """Continues an interrupted campaign from its last checkpoint."""
 
-    def cancel(self, campaign: str) -> Summary: ...
+    def watch(self, campaign: str) -> Iterator[Summary]:
+        """Yields a campaign's summaries until it has ended."""
 
-    def summaries(self) -> list[Summary]: ...
+    def cancel(self, campaign: str) -> Summary:
+        """Interrupts a campaign, which can be resumed later, and returns its summary."""
 
-    def download(self, campaign: str) -> Iterator[FileChunk]: ...
+    def summaries(self) -> list[Summary]:
+        """Returns the summaries of all campaigns."""
+
+    def download(self, campaign: str) -> Iterator[FileChunk]:
+        """Yields the files of a campaign's directory, in chunks."""
 
 
 class Queries(Protocol):
-    def listing(self) -> list[Listing]: ...
+    """The service that answers questions about stored campaigns."""
 
-    def overview(self, campaign: str) -> Overview: ...
+    def listing(self) -> list[Listing]:
+        """Returns an entry for each stored campaign."""
 
-    def tests(self, query: Query) -> QueryPage: ...
+    def overview(self, campaign: str) -> Overview:
+        """Returns a campaign's manifest, summary and trend."""
 
-    def outcomes(self, campaign: str, x: str | None = None, y: str | None = None) -> OutcomeMap: ...
+    def tests(self, query: Query) -> QueryPage:
+        """Returns one page of the tests that match the query."""
 
-    def artifacts(self, campaign: str) -> list[Artifact]: ...
+    def outcomes(self, campaign: str, x: str | None = None, y: str | None = None) -> OutcomeMap:
+        """Counts a campaign's tests and crashes in bins of the coordinates `x` and `y`."""
 
-    def artifact(self, campaign: str, path: str) -> Iterator[bytes]: ...
+    def artifacts(self, campaign: str) -> list[Artifact]:
+        """Lists the files that jobs have stored beside a campaign."""
 
-    def export(self, campaign: str, format_name: str, crashes: bool = False) -> Iterator[bytes]: ...
+    def artifact(self, campaign: str, path: str) -> Iterator[bytes]:
+        """Yields the contents of one of a campaign's artifacts, in chunks."""
+
+    def export(self, campaign: str, format_name: str, crashes: bool = False) -> Iterator[bytes]:
+        """Yields a campaign's tests, or only its crashes, as a file of the named format."""

@@ -1,6 +1,6 @@
-"""Input, observation and action spaces, as data. environment.proto specifies each field.
+"""Observation and action spaces as data, and the actions that fit them.
 
-Turns what a policy returns into actions that the environment accepts.
+environment.proto specifies each field.
 """
 
 import math
@@ -19,6 +19,8 @@ ACTION_MASK = "action_mask"
 
 
 class TensorSpec(Model):
+    """The shape, type and bounds of one observation tensor or of the action, for one episode."""
+
     name: str
     kind: Literal["box", "discrete", "multi_discrete", "multi_binary"]
     dtype: str
@@ -28,23 +30,26 @@ class TensorSpec(Model):
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The size of one tensor in bytes."""
         return self.size * np.dtype(self.dtype).itemsize
 
     @cached_property
     def choices(self) -> list[int]:
-        """How many values each element of a discrete tensor can take."""
+        """The number of values that each element of a discrete tensor can take."""
         low, high = self.bounds()
         return [int(count) for count in (high - low + 1).ravel()]
 
     def bounds(self) -> tuple[Array, Array]:
+        """Returns the lower and the upper bounds, each in the tensor's shape."""
         return np.resize(self.low, self.shape), np.resize(self.high, self.shape)
 
     def check(self, batch: Array, count: int) -> None:
-        """Refuses a batch from outside that is not `count` tensors of this shape."""
+        """Raises `SetupError` if the batch is not `count` tensors of this shape."""
         if batch.shape != (count, *self.shape):
             raise SetupError(
                 f"The tensor {self.name!r} has shape {batch.shape}, "
@@ -60,16 +65,19 @@ class TensorSpec(Model):
 
 
 class Spaces(Model):
+    """What a policy sees and does in an environment."""
+
     observations: list[TensorSpec] = Field(min_length=1)
     action: TensorSpec
     action_mask: bool = False
 
     @property
     def is_dict(self) -> bool:
+        """Whether the observation is a dictionary of named tensors."""
         return [spec.name for spec in self.observations] != [OBSERVATION]
 
     def check(self, observations: Arrays, count: int) -> None:
-        """Refuses observations from outside that are not those of `count` episodes."""
+        """Raises `SetupError` if the observations are not those of `count` episodes."""
         for spec in self.observations:
             if spec.name not in observations:
                 raise SetupError(f"The tensor {spec.name!r} is missing from the observations.")
@@ -82,7 +90,7 @@ class Spaces(Model):
 
 
 def check_rows(rows: Array, count: int) -> None:
-    """Refuses rows from outside that are not increasing positions among `count` episodes."""
+    """Raises `SetupError` if the rows are not increasing indices among `count` episodes."""
     if not (
         rows.ndim == 1
         and rows.dtype.kind == "i"
@@ -96,6 +104,8 @@ def check_rows(rows: Array, count: int) -> None:
 
 
 class ActionDecoder:
+    """Turns what a policy returns into actions that the environment accepts."""
+
     def __init__(self, spec: TensorSpec) -> None:
         self._spec = spec
         self._low, self._high = (bound.astype(spec.dtype) for bound in spec.bounds())
@@ -110,6 +120,7 @@ class ActionDecoder:
         )
 
     def from_scores(self, scores: Array, mask: Array | None) -> Array:
+        """Returns the actions with the highest scores, among those that the mask allows."""
         if mask is not None:
             scores = np.where(mask, scores, -np.inf)
         if self._spec.kind == "discrete":
@@ -120,6 +131,7 @@ class ActionDecoder:
         return np.asarray(best.reshape(-1, *self._spec.shape) + self._low, dtype=self._spec.dtype)
 
     def from_values(self, output: Array) -> Array:
+        """Returns a policy's output as actions, clipping real ones and checking discrete ones."""
         spec = self._spec
         if output.size != len(output) * spec.size:
             raise SetupError(
@@ -129,31 +141,41 @@ class ActionDecoder:
         output = output.reshape(-1, *spec.shape)
         if spec.kind == "box":
             return np.asarray(np.minimum(np.maximum(output, self._low), self._high), spec.dtype)
-        wrong = (output < self._low) | (output > self._high) | (output % 1 != 0)
-        if wrong.any():
-            raise EpisodeError(f"The policy chose {output[wrong][0]}, which is outside {spec}.")
+        is_invalid = (output < self._low) | (output > self._high) | (output % 1 != 0)
+        if is_invalid.any():
+            raise EpisodeError(
+                f"The policy chose {output[is_invalid][0]}, which is outside {spec}."
+            )
         return output.astype(spec.dtype)
 
 
 class ActionRescaler:
     """Maps actions linearly from a policy's bounds, by default [-1, 1], to the environment's."""
 
-    def __init__(self, own: TensorSpec | None, due: TensorSpec) -> None:
-        self._low, self._high = (bound.astype(due.dtype).ravel() for bound in due.bounds())
-        low, high = own.bounds() if own else (np.array(-1), np.array(1))
-        self._own_low, self._own_span = (x.astype(due.dtype).ravel() for x in (low, high - low))
-        if due.kind != "box" or not np.isfinite([*self._low, *self._high, *self._own_span]).all():
+    def __init__(self, policy_spec: TensorSpec | None, env_spec: TensorSpec) -> None:
+        self._low, self._high = (
+            bound.astype(env_spec.dtype).ravel() for bound in env_spec.bounds()
+        )
+        low, high = policy_spec.bounds() if policy_spec else (np.array(-1), np.array(1))
+        self._policy_low, self._policy_span = (
+            x.astype(env_spec.dtype).ravel() for x in (low, high - low)
+        )
+        if (
+            env_spec.kind != "box"
+            or not np.isfinite([*self._low, *self._high, *self._policy_span]).all()
+        ):
             raise SetupError("rescale_actions needs Box actions with finite bounds.")
 
     def __call__(self, output: Array) -> Array:
         if output.size != len(output) * self._low.size:
             # `ActionDecoder` has the message for it.
             return output
-        share = (output.reshape(len(output), -1) - self._own_low) / self._own_span
+        share = (output.reshape(len(output), -1) - self._policy_low) / self._policy_span
         return np.asarray(self._low + share * (self._high - self._low))
 
 
 def refuse_nan(output: Array, observations: Arrays) -> None:
+    """Raises `EpisodeError` if a policy's output has a NaN, naming the likely cause."""
     if np.isnan(output).any():
         if all(np.isfinite(batch).all() for batch in observations.values()):
             raise EpisodeError("The policy returned NaN.")
@@ -161,7 +183,7 @@ def refuse_nan(output: Array, observations: Arrays) -> None:
 
 
 def idle_action(spaces: Spaces, observations: Arrays | None = None) -> Array:
-    """Returns a batch of one: zeros as far as the bounds allow, or else an allowed choice."""
+    """Returns a batch of one idle action: zeros within the bounds, or an allowed choice."""
     spec = spaces.action
     if spec.kind == "box":
         return np.asarray(np.clip(np.zeros(spec.shape), *spec.bounds()), spec.dtype)[None]
@@ -169,6 +191,7 @@ def idle_action(spaces: Spaces, observations: Arrays | None = None) -> Array:
 
 
 def random_action(spec: TensorSpec, mask: Array | None, rng: np.random.Generator) -> Array:
+    """Returns a batch of one uniformly random action, among those that the mask allows."""
     low, high = spec.bounds()
     if spec.kind == "box":
         is_bounded = np.isfinite(high - low)

@@ -1,7 +1,4 @@
-"""What a campaign is asked to do. environment.proto and spec.proto specify each field.
-
-How a spec names Python code.
-"""
+"""What a campaign is asked to do. environment.proto and spec.proto specify each field."""
 
 import re
 from typing import Any
@@ -26,35 +23,40 @@ from policyfuzz_services.domain.robot import QUADRUPED, ROBOT, RobotSpec
 from policyfuzz_services.domain.times import parse_duration
 
 LIVE_PREFIX = "live:"
+"""Starts the name of a Python object that a script has passed in, and that is never stored."""
 PCLA_PREFIX = "pcla:"
-
-
-def looks_like_code(name: str) -> bool:
-    return not name.startswith(PCLA_PREFIX) and bool(
-        re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d][\w.]*", name)
-    )
-
+"""Starts the name of a CARLA agent from PCLA."""
 
 NO_POLICY = "none"
 ANY_NAME = "any"
 """Stands for the environment while the rest of a set-up is read."""
 INPUT_TARGETS = ("option", "argument", "attribute", "state")
 _LONGEST_NAME = 64
-_NAMES = {
+_NAME_PATTERNS = {
     "disturbances": (r"[^\W\d][\w-]*", "letters, digits, _ and -"),
     "signals": (r"[^\W\d]\w*", "letters, digits and _"),
     "requirements": (r"[^\W\d][\w -]*", "letters, digits, spaces, _ and -"),
 }
 
 
+def looks_like_code(name: str) -> bool:
+    """Returns whether a name has the form `module:name` or `path/file.py:name`."""
+    return not name.startswith(PCLA_PREFIX) and bool(
+        re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d][\w.]*", name)
+    )
+
+
 class InputSpec(Varying):
+    """One coordinate of the input that a spec declares, and the place where it takes effect."""
+
     option: str | None = None
     argument: str | None = None
     attribute: str | None = None
     state: str | None = Field(default=None, coerce_numbers_to_str=True)
 
     @model_validator(mode="after")
-    def _has_one_target(self) -> Self:
+    def _check_one_target(self) -> Self:
+        """Refuses an input that names more than one place to take effect."""
         if len(self.targets) > 1:
             raise ValueError(f"should have only one of {', '.join(self.targets)}")
         return self
@@ -66,48 +68,44 @@ class InputSpec(Varying):
 
 
 class WrapperSpec(Model):
+    """A Gymnasium wrapper, as `module:name` with its keyword arguments."""
+
     name: str
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
-    def _from_name(cls, value: Any) -> Any:
+    def _expand_bare_name(cls, value: Any) -> Any:
+        """Reads a bare string as the wrapper's name."""
         return {"name": value} if isinstance(value, str) else value
 
 
 class DisturbanceSpec(Model):
+    """One disturbance that a spec declares: its kind, and its parameters as written."""
+
     kind: str
     parameters: dict[str, JsonValue] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
-    def _beside_kind(cls, value: Any) -> Any:
-        """Users write the parameters beside the kind."""
+    def _gather_parameters(cls, value: Any) -> Any:
+        """Moves the keys that users write beside `kind` into `parameters`."""
         if not isinstance(value, dict) or set(value) <= {"kind", "parameters"}:
             return value
-        parameters = {key: each for key, each in value.items() if key != "kind"}
-        return {key: value[key] for key in value if key == "kind"} | {"parameters": parameters}
-
-
-def _by_name(entries: Any, noun: str, most: int) -> Any:
-    if isinstance(entries, list | dict) and len(entries) > most:
-        raise ValueError(f"has {len(entries)} {noun}s; the limit is {most}")
-    # On the wire they are a list, since a protobuf map has no order.
-    if isinstance(entries, list) and all(isinstance(e, dict) and "name" in e for e in entries):
-        named = {str(e["name"]): {k: v for k, v in e.items() if k != "name"} for e in entries}
-        if len(named) < len(entries):
-            raise ValueError(f"should name each {noun} once")
-        return named
-    return entries
+        parameters = {key: parameter for key, parameter in value.items() if key != "kind"}
+        kind = {"kind": value["kind"]} if "kind" in value else {}
+        return kind | {"parameters": parameters}
 
 
 class EnvironmentSpec(Model):
+    """An environment, and the way in which it is to be tested."""
+
     name: str = Field(min_length=1)
     """A Gymnasium id, `module:id`, `module:factory`, `robot`, or a built-in environment."""
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
     """Fixed arguments of the constructor."""
     horizon: Count | None = Field(default=None, le=limits.HORIZON)
-    """The most steps, or a time such as `6s`. Required without a time limit."""
+    """The most steps in an episode, or a time such as `6s`. Required without a time limit."""
     inputs: dict[str, InputSpec] = Field(default_factory=dict)
     """What varies between episodes, by name."""
     crash: CrashRule | None = None
@@ -115,13 +113,15 @@ class EnvironmentSpec(Model):
     wrappers: list[WrapperSpec] = Field(default_factory=list)
     """Gymnasium wrappers, innermost first."""
     descriptor: str | None = None
-    """For `qdfuzz`: `module:function` from an episode's states and actions to two numbers."""
+    """The behaviour descriptor for `qdfuzz`: a `module:function` from an episode's states and
+    actions to two numbers.
+    """
     step_timeout: Seconds = 60.0
-    """A step of a batch that takes longer is a hang. Making the environment may take five
+    """The time after which a step of a batch counts as a hang. Making the environment may take five
     times as long, and at least 20 s.
     """
     one_at_a_time: bool = omitted_unless_set(False)
-    """Never runs two episodes side by side in a process."""
+    """Whether a process runs only one episode at a time."""
     disturbances: dict[str, DisturbanceSpec] = omitted_unless_set({})
     """What happens during an episode, by name."""
     signals: dict[str, str] = omitted_unless_set({})
@@ -129,18 +129,19 @@ class EnvironmentSpec(Model):
     requirements: dict[str, str | None] | None = omitted_unless_set(None)
     """Formulas that must hold, by name."""
     observation_names: list[str] = omitted_unless_set([], max_length=limits.STATE_SIZE)
-    """A list, or `{0: gap, 3: own speed}`."""
-    step_seconds: Positive | None = omitted_unless_set(None)
+    """Names for the observation's elements: a list, or `{0: gap, 3: own speed}`."""
+    step_seconds: Seconds | None = omitted_unless_set(None)
     """The length of a step, if that is not known. Else the frame rate is assumed, and no
     gate passes.
     """
     robot: RobotSpec | None = omitted_unless_set(None)
-    """The keys below."""
-    horizon_seconds: Positive | None = omitted_unless_set(None)
+    """The robot's scene and adapter, with the keys below."""
+    horizon_seconds: Seconds | None = omitted_unless_set(None)
 
     @model_validator(mode="before")
     @classmethod
-    def _horizon_with_unit(cls, values: Any) -> Any:
+    def _parse_horizon_duration(cls, values: Any) -> Any:
+        """Moves a horizon that has a unit, such as `6s`, to `horizon_seconds`."""
         if (
             isinstance(values, dict)
             and (seconds := parse_duration(values.get("horizon"))) is not None
@@ -149,32 +150,37 @@ class EnvironmentSpec(Model):
         return values
 
     @model_validator(mode="after")
-    def _robot_has_its_name(self) -> Self:
+    def _check_robot_name(self) -> Self:
+        """Refuses the key `robot` in an environment that is not a robot."""
         if self.robot and self.name not in (ROBOT, QUADRUPED, ANY_NAME):
             raise ValueError(f"has the key `robot`, so its name should be {ROBOT}")
         return self
 
     @model_validator(mode="before")
     @classmethod
-    def _from_name(cls, value: Any) -> Any:
+    def _expand_bare_name(cls, value: Any) -> Any:
+        """Reads a bare string as the environment's name."""
         return {"name": value} if isinstance(value, str) else value
 
     @field_validator("inputs", mode="before")
     @classmethod
     def _inputs_by_name(cls, inputs: Any) -> Any:
-        return _by_name(inputs, "coordinate", limits.COORDINATES)
+        """Reads the inputs as a mapping by name, within their limit."""
+        return _as_named_entries(inputs, "coordinate", limits.COORDINATES)
 
     @field_validator("disturbances", mode="before")
     @classmethod
     def _disturbances_by_name(cls, disturbances: Any) -> Any:
-        return _by_name(disturbances, "disturbance", limits.DISTURBANCES)
+        """Reads the disturbances as a mapping by name, within their limit."""
+        return _as_named_entries(disturbances, "disturbance", limits.DISTURBANCES)
 
     @field_validator("signals", "requirements", mode="before")
     @classmethod
-    def _as_text(cls, formulas: Any, field: ValidationInfo) -> Any:
+    def _formulas_as_text(cls, formulas: Any, field: ValidationInfo) -> Any:
+        """Reads signals or requirements as formula texts by name; `off` becomes None."""
         is_signal = field.field_name == "signals"
-        most = limits.SIGNALS if is_signal else limits.REQUIREMENTS
-        formulas = _by_name(formulas, str(field.field_name)[:-1], most)
+        limit = limits.SIGNALS if is_signal else limits.REQUIREMENTS
+        formulas = _as_named_entries(formulas, str(field.field_name)[:-1], limit)
         if not isinstance(formulas, dict):
             return formulas
         # YAML reads a constant as a number, and `off` as false.
@@ -185,8 +191,9 @@ class EnvironmentSpec(Model):
 
     @field_validator("disturbances", "signals", "requirements")
     @classmethod
-    def _plain_names(cls, named: dict[str, Any] | None, field: ValidationInfo) -> Any:
-        pattern, allowed = _NAMES[str(field.field_name)]
+    def _check_names(cls, named: dict[str, Any] | None, field: ValidationInfo) -> Any:
+        """Refuses an overlong or ill-formed name of a disturbance, signal or requirement."""
+        pattern, allowed = _NAME_PATTERNS[str(field.field_name)]
         for name in named or ():
             if not re.fullmatch(pattern, name) or len(name) > _LONGEST_NAME:
                 raise ValueError(
@@ -197,8 +204,8 @@ class EnvironmentSpec(Model):
 
     @field_validator("observation_names", mode="before")
     @classmethod
-    def _by_index(cls, names: Any) -> Any:
-        """Takes a list, or a mapping from the indices of those that have a name."""
+    def _observation_names_as_list(cls, names: Any) -> Any:
+        """Reads observation names from a list, or from a mapping of indices to names."""
         if not (isinstance(names, dict) and all(str(index).isdecimal() for index in names)):
             return names
         by_index = {int(index): name for index, name in names.items()}
@@ -206,41 +213,41 @@ class EnvironmentSpec(Model):
             raise ValueError(f"can name only the first {limits.STATE_SIZE} values")
         return [by_index.get(index, "") for index in range(max(by_index, default=-1) + 1)]
 
-    @field_validator("step_seconds", mode="before")
-    @classmethod
-    def _with_unit(cls, value: Any) -> Any:
-        seconds = parse_duration(value)
-        return value if seconds is None else seconds
-
     @property
     def has_scenario(self) -> bool:
+        """Whether the environment has disturbances, signals or requirements, as robots do."""
         return bool(self.disturbances or self.requirements or self.signals or self.is_robot)
 
     @property
     def is_robot(self) -> bool:
+        """Whether the environment is a MuJoCo robot with an adapter."""
         return self.name in (ROBOT, QUADRUPED)
 
     @property
     def stored_files(self) -> list[str]:
-        """The hashes of what it needs from the store of policies."""
+        """The hashes of the files that the environment needs from the policy store."""
         return [self.robot.stored_scene] if self.robot and self.robot.stored_scene else []
 
     def seen_by(self, policy: "PolicySpec") -> Self:
+        """Returns the environment with the policy's own wrappers added."""
         return self.replace(wrappers=self.wrappers + policy.wrappers) if policy.wrappers else self
 
 
 class PolicySpec(Model):
+    """A converted policy, and how it is to be run."""
+
     policy: str
+    """The hash of the policy's bundle in the policy store."""
     source: str = ""
     stochastic: bool = False
     wrappers: list[WrapperSpec] = Field(default_factory=list)
     notices: list[Notice] = omitted_unless_set([])
-    """What its conversion had to assume, and what the preflight found."""
+    """What the policy's conversion had to assume, and what the preflight found."""
 
     @model_validator(mode="before")
     @classmethod
-    def _from_sentences(cls, values: Any) -> Any:
-        """Upgrades `cautions`, which a stored spec or a gRPC client may have."""
+    def _cautions_as_notices(cls, values: Any) -> Any:
+        """Turns the sentences that a gRPC client may send as `cautions` into blocking notices."""
         if not (isinstance(values, dict) and "cautions" in values):
             return values
         values = dict(values)
@@ -249,58 +256,60 @@ class PolicySpec(Model):
 
 
 class CampaignSettings(Model):
-    """All of a campaign but its policies, which users and services name in different ways."""
+    """A campaign's settings except its policies, which users and services name differently."""
 
     env: EnvironmentSpec
-    """A name, or the keys below. By default that of a Zoo agent."""
+    """The environment: a name, or the keys below. By default that of a Zoo agent."""
     strategy: str | None = None
-    """By default `portfolio`, or `random` if the input is only a seed."""
+    """The search strategy; by default `portfolio`, or `random` if the input is only a seed."""
     settings: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
-    """By the strategy's name."""
+    """Each strategy's settings, by the strategy's name."""
     tests: Count | None = None
     """The budget in tests."""
     time: Seconds | None = None
-    """Or in time; without either, `60s`."""
+    """The budget in time; `60s` if neither budget is given."""
     seed: Whole = 0
-    """Seeds the strategy."""
+    """The strategy's random seed."""
     env_seed: Whole = 0
-    """A number, or `vary`: new for each fresh input, and inherited by mutants. With
-    disturbances, and for rates, it varies by default.
+    """The environment seed: a number, or `vary` for one that is new for each fresh input and
+    inherited by mutants. With disturbances, and for rates, it varies by default.
     """
     vary_env_seed: bool = False
     batch_size: Count | None = Field(default=None, le=limits.BATCH_SIZE)
-    """By default a 40th of the tests. Larger is faster, with staler feedback."""
+    """Tests in a batch; by default a 40th of all. Larger is faster, with staler feedback."""
     lag: Count | None = Field(default=None, le=limits.LAG)
     """Batches in flight; by default 3 to 8."""
     initial_size: Count | None = None
     """Random tests before a guided search; by default at most a tenth of all."""
     workers: Count | None = Field(default=None, le=limits.WORKERS)
-    """By default one per core. It never changes a result."""
+    """Worker processes; by default one per core. The number never changes a result."""
     keep_megabytes: Real = Field(default=512.0, ge=0)
-    """Crashes keep their states up to this total, and their actions always."""
+    """The total size up to which crashes keep their states. They always keep their actions."""
     memory_gigabytes: Positive = 8.0
-    """A campaign that needs more stops, and can be resumed."""
+    """The memory limit. A campaign that needs more stops, and can be resumed."""
     max_errors: Count = 100
-    """After so many since its last start, a campaign stops."""
+    """The number of errors since its last start at which a campaign stops."""
     force: bool = False
-    """Runs although the preflight objects. No gate passes then, unless that is waived."""
+    """Whether to run although the preflight objects. No gate passes then, unless that is waived."""
     accept: Codes = omitted_unless_set([])
     """The codes of the notices to waive."""
 
     @model_validator(mode="before")
     @classmethod
-    def _vary(cls, values: Any) -> Any:
+    def _resolve_env_seed(cls, values: Any) -> Any:
+        """Sets `vary_env_seed` for `env_seed: vary`, and by default with disturbances."""
         if not isinstance(values, dict):
             return values
-        env, is_open = values.get("env"), not {"env_seed", "vary_env_seed"} & set(values)
+        env, is_unset = values.get("env"), not {"env_seed", "vary_env_seed"} & set(values)
         keys = vars(env) if isinstance(env, EnvironmentSpec) else env
-        varies = is_open and isinstance(keys, dict) and keys.get("disturbances")
+        varies = is_unset and isinstance(keys, dict) and keys.get("disturbances")
         if varies or str(values.get("env_seed")).strip().lower() == "vary":
             return {**values, "env_seed": 0, "vary_env_seed": True}
         return values
 
     @model_validator(mode="after")
-    def _one_budget(self) -> Self:
+    def _check_one_budget(self) -> Self:
+        """Refuses a budget that is given both in tests and in time."""
         if self.tests and self.time:
             raise ValueError("give the budget in tests or in time, not both")
         return self
@@ -312,6 +321,8 @@ class CampaignSettings(Model):
 
 
 class CampaignSpec(CampaignSettings):
+    """A campaign as a client submits it. The service chooses what is left unset."""
+
     agent: PolicySpec | None = None
     validator: PolicySpec | None = None
 
@@ -336,21 +347,23 @@ class ResolvedSpec(CampaignSettings):
 
     @property
     def policies(self) -> list[PolicySpec]:
+        """The agent, followed by the validator if there is one."""
         return [self.agent, self.validator] if self.validator else [self.agent]
 
     @property
     def stored_files(self) -> list[str]:
+        """The hashes of all the files that the campaign needs from the policy store."""
         return [*(policy.policy for policy in self.policies), *self.env.stored_files]
 
     @property
     def names_code(self) -> bool:
+        """Whether running the campaign would run Python code of the user's."""
         env = self.env
         if env.robot and env.robot.names_code:
             return True
-        in_env = (
-            ":" in env.name or env.wrappers or env.descriptor or (env.crash and env.crash.function)
-        )
-        return bool(in_env or any(p.wrappers or looks_like_code(p.source) for p in self.policies))
+        if ":" in env.name or env.wrappers or env.descriptor or (env.crash and env.crash.function):
+            return True
+        return any(policy.wrappers or looks_like_code(policy.source) for policy in self.policies)
 
 
 class Resources(Model):
@@ -358,3 +371,16 @@ class Resources(Model):
 
     workers: Count | None = Field(default=None, le=limits.WORKERS)
     memory_gigabytes: Positive | None = None
+
+
+def _as_named_entries(entries: Any, noun: str, limit: int) -> Any:
+    """Returns entries as a mapping by name, also from a list, and refuses more than `limit`."""
+    if isinstance(entries, list | dict) and len(entries) > limit:
+        raise ValueError(f"has {len(entries)} {noun}s; the limit is {limit}")
+    # On the wire they are a list, since a protobuf map has no order.
+    if isinstance(entries, list) and all(isinstance(e, dict) and "name" in e for e in entries):
+        named = {str(e["name"]): {k: v for k, v in e.items() if k != "name"} for e in entries}
+        if len(named) < len(entries):
+            raise ValueError(f"should name each {noun} once")
+        return named
+    return entries

@@ -1,10 +1,6 @@
-"""Statistics of a stream, which free a method from its environment's units.
-
-Confidence intervals: of a rate, and of the differences between two agents on the same cases.
+"""Confidence intervals, the paired comparison of two agents, and statistics of a stream.
 
 SciPy is imported late, since it is slow to load and most users of a result only read it.
-
-Two agents' outcomes on the same cases, compared by McNemar's exact test.
 """
 
 import math
@@ -19,8 +15,17 @@ from policyfuzz_services.domain.records import Trajectories
 
 ALPHA = 0.05
 
+_POWER, _MIN_LOSS = 0.8, 1e-12
+
+_MAX_MAGNITUDE = 1e15
+_MAX_Z_SCORE = 1e3
+_MIN_DEVIATION = 1e-9
+_OUTLIER_WINDOW = 1_000
+
 
 class Difference(Model):
+    """An estimated difference, with the bounds of its confidence interval."""
+
     estimate: float
     low: float
     high: float
@@ -29,7 +34,10 @@ class Difference(Model):
 def clopper_pearson_interval(
     failures: int, tests: int, alpha: float = ALPHA
 ) -> tuple[float, float]:
-    """Clopper and Pearson's, two-sided: choosing sides by the outcome would spoil the coverage."""
+    """Returns the exact two-sided confidence interval of a failure rate.
+
+    The interval is always two-sided, since choosing sides by the outcome would spoil its coverage.
+    """
     from scipy.stats import binomtest
 
     if not tests:
@@ -39,12 +47,15 @@ def clopper_pearson_interval(
 
 
 def tests_needed_to_bound(rate: float) -> int:
-    """The fewest cases whose interval lies below `rate` if none of them fails."""
+    """Returns the fewest cases whose interval lies below `rate` if none of them fails."""
     return math.floor(math.log(ALPHA / 2) / math.log1p(-rate)) + 1
 
 
 def rate_difference(broken: float, fixed: float, cases: float, alpha: float = ALPHA) -> Difference:
-    """Tango's score interval of (broken - fixed) / cases, for paired outcomes."""
+    """Returns the change of the failure rate on paired cases, with Tango's score interval.
+
+    The change is (broken - fixed) / cases.
+    """
     from scipy.optimize import brentq
     from scipy.special import ndtri
 
@@ -53,7 +64,10 @@ def rate_difference(broken: float, fixed: float, cases: float, alpha: float = AL
     z = -ndtri(alpha / 2)
 
     def upper(more: float, fewer: float) -> float:
+        """Returns the upper bound of (more - fewer) / cases."""
+
         def excess(delta: float) -> float:
+            """Returns the score test's slack at the difference `delta`, which is 0 at the bound."""
             b = (2 * cases - more + fewer) * delta - more - fewer
             root = math.sqrt(max(b * b + 8 * cases * fewer * delta * (1 - delta), 0))
             variance = cases * ((root - b) / (2 * cases) + delta * (1 - delta))
@@ -67,7 +81,7 @@ def rate_difference(broken: float, fixed: float, cases: float, alpha: float = AL
 
 
 def mean_difference(differences: Array, alpha: float = ALPHA) -> Difference | None:
-    """Student's interval of the mean; None for fewer than two pairs."""
+    """Returns the mean of paired differences with Student's interval; None for fewer than two."""
     from scipy.special import stdtrit
 
     if (count := len(differences)) < 2:
@@ -77,23 +91,30 @@ def mean_difference(differences: Array, alpha: float = ALPHA) -> Difference | No
     return Difference(estimate=mean, low=mean - half, high=mean + half)
 
 
-_POWER, _LEAST_LOSS = 0.8, 1e-12
-
-
 class PairedOutcomes(Model):
+    """Two agents' failures on the same cases, compared by McNemar's exact test."""
+
     cases: int
     before: int
+    """The number of cases that the old agent fails."""
     after: int
-    """With `before`, how many of the cases each agent fails."""
+    """The number of cases that the new agent fails."""
     fixed: int
+    """The number of cases that only the old agent fails."""
     broken: int
+    """The number of cases that only the new agent fails."""
     still_failing: int
     p_better: float
+    """The one-sided p-value for the new agent being better."""
     p_worse: float
-    """One-sided. They hold only if the cases were not picked by either agent's outcome."""
+    """The one-sided p-value for the new agent being worse.
+
+    Both p-values hold only if the cases were not picked by either agent's outcome.
+    """
 
     @classmethod
     def of(cls, failed_before: Array, failed_after: Array) -> Self:
+        """Compares two agents, given the masks of the cases that each fails."""
         fixed = int(np.sum(failed_before & ~failed_after))
         broken = int(np.sum(~failed_before & failed_after))
         return cls(
@@ -103,15 +124,15 @@ class PairedOutcomes(Model):
             fixed=fixed,
             broken=broken,
             still_failing=int(np.sum(failed_before & failed_after)),
-            p_better=_chance_of_as_many(fixed, fixed + broken),
-            p_worse=_chance_of_as_many(broken, fixed + broken),
+            p_better=_mcnemar_p_value(fixed, fixed + broken),
+            p_worse=_mcnemar_p_value(broken, fixed + broken),
         )
 
     def smallest_visible_loss(self, alpha: float) -> float | None:
-        """The rise of the failure rate that the test would find with a chance of 80%.
+        """Returns the smallest rise of the failure rate that the test detects with a power of 80%.
 
-        Cases that change either way, as often as they did here, hide it. None if even an agent
-        that always fails would not be found.
+        Cases that change either way, as often as they did here, hide a rise. The result is None if
+        even an agent that always fails would not be detected.
         """
         from scipy.optimize import brentq
         from scipy.stats import binom
@@ -119,43 +140,33 @@ class PairedOutcomes(Model):
         noise = min(self.fixed, self.broken) / max(self.cases, 1)
 
         def shortfall(loss: float) -> float:
+            """Returns how far the test's power falls short of 80% at this rise of the rate."""
             changed = binom(self.cases, min(2 * noise + loss, 1))
             counts = np.arange(max(changed.ppf(1e-6), 1), changed.isf(1e-6) + 1)
             critical = binom.isf(alpha, counts, 0.5)
-            found = binom.sf(critical, counts, (noise + loss) / (2 * noise + loss))
-            return float(_POWER - changed.pmf(counts) @ found)
+            detection_chance = binom.sf(critical, counts, (noise + loss) / (2 * noise + loss))
+            return float(_POWER - changed.pmf(counts) @ detection_chance)
 
-        most = 1 - max(self.before / max(self.cases, 1), 2 * noise)
-        is_visible = (
-            self.cases and most > _LEAST_LOSS and shortfall(most) < 0 < shortfall(_LEAST_LOSS)
-        )
-        return float(brentq(shortfall, _LEAST_LOSS, most)) if is_visible else None
-
-
-def _chance_of_as_many(count: int, changed: int) -> float:
-    # Late, since SciPy is slow to import and most users of this module only read a result.
-    from scipy.stats import binomtest
-
-    return float(binomtest(count, changed, alternative="greater").pvalue) if changed else 1.0
-
-
-_LARGEST = 1e15
-_MOST_DEVIATIONS = 1e3
-_LEAST_DEVIATION = 1e-9
-_RECENT = 1_000
+        max_loss = 1 - max(self.before / max(self.cases, 1), 2 * noise)
+        if not self.cases or max_loss <= _MIN_LOSS:
+            return None
+        if not shortfall(max_loss) < 0 < shortfall(_MIN_LOSS):
+            return None
+        return float(brentq(shortfall, _MIN_LOSS, max_loss))
 
 
 def clip_to_finite(values: Array) -> Array:
-    """Returns float64 values that can be squared, although a state may be infinite."""
-    return np.asarray(np.fmax(np.fmin(values, _LARGEST, dtype=np.float64), -_LARGEST))
+    """Returns the values as float64, clipped so that even an infinite state can be squared."""
+    return np.asarray(np.fmax(np.fmin(values, _MAX_MAGNITUDE, dtype=np.float64), -_MAX_MAGNITUDE))
 
 
-def split_trajectories(paths: Trajectories, size: int) -> Iterator[Trajectories]:
-    return (paths[start : start + size] for start in range(0, len(paths), size))
+def split_trajectories(trajectories: Trajectories, size: int) -> Iterator[Trajectories]:
+    """Yields the trajectories in consecutive groups of `size` episodes."""
+    return (trajectories[start : start + size] for start in range(0, len(trajectories), size))
 
 
 class RunningMoments:
-    """The mean and the deviation of each column. One that has not varied is only centred."""
+    """The running mean and standard deviation of each column of a stream of rows."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -163,33 +174,39 @@ class RunningMoments:
         self._variance: Array = np.zeros(())
 
     def add(self, rows: Array) -> None:
+        """Updates the mean and the variance with more rows."""
         # Sums along a contiguous axis are many times faster when there are few columns.
         columns = clip_to_finite(np.ascontiguousarray(rows.T))
         self._count += len(rows)
         share = len(rows) / self._count
         shift = columns.mean(axis=-1) - self._mean
         self._mean = self._mean + share * shift
-        within = (1 - share) * self._variance + share * columns.var(axis=-1)
-        self._variance = within + share * (1 - share) * shift**2
+        pooled_variance = (1 - share) * self._variance + share * columns.var(axis=-1)
+        self._variance = pooled_variance + share * (1 - share) * shift**2
 
     def standardise(self, rows: Array) -> Array:
-        """Before the first `add`, it returns the rows as they are."""
+        """Returns the rows as z-scores. A column that has not varied is only centred.
+
+        Before the first `add`, the rows are returned as they are.
+        """
         if not self._count:
             return clip_to_finite(rows)
         deviation = np.sqrt(self._variance)
-        scale = np.where(deviation > _LEAST_DEVIATION, deviation, 1.0)
+        scale = np.where(deviation > _MIN_DEVIATION, deviation, 1.0)
         scores = (clip_to_finite(rows) - self._mean) / scale
-        return np.asarray(np.clip(scores, -_MOST_DEVIATIONS, _MOST_DEVIATIONS))
+        return np.asarray(np.clip(scores, -_MAX_Z_SCORE, _MAX_Z_SCORE))
 
     def get_state(self) -> tuple[int, Array, Array]:
+        """Returns the count, the mean and the variance, for a checkpoint."""
         return self._count, self._mean, self._variance
 
     def set_state(self, state: tuple[int, Array, Array]) -> None:
+        """Restores what `get_state` returned."""
         self._count, self._mean, self._variance = state
 
 
 class Reservoir:
-    """A uniform sample of the rows so far: those with the smallest random keys."""
+    """A uniform sample of fixed capacity from a stream of rows."""
 
     saved = ("seen", "rows", "_keys")
 
@@ -200,6 +217,7 @@ class Reservoir:
         self._keys: Array = np.zeros(0)
 
     def add(self, rows: Array, rng: np.random.Generator) -> None:
+        """Offers rows to the sample, which keeps the rows with the smallest random keys."""
         self.seen += len(rows)
         keys = np.append(self._keys, rng.random(len(rows)))
         kept = np.argsort(keys, kind="stable")[: self._capacity]
@@ -208,7 +226,7 @@ class Reservoir:
 
 
 class OutlierDetector:
-    """Marks values above a fixed threshold or, with none, above most of the last 1,000."""
+    """Detects values above a fixed threshold, or else in the top `share` of the last 1,000."""
 
     saved = ("_recent",)
 
@@ -218,8 +236,17 @@ class OutlierDetector:
         self._recent: Array = np.zeros(0)
 
     def observe(self, values: Array) -> Array:
+        """Returns a mask of the values that are outliers, and remembers the values."""
         if self._threshold is not None:
             return values > self._threshold
         threshold = np.quantile(self._recent, 1 - self._share) if len(self._recent) else np.inf
-        self._recent = np.append(self._recent, values)[-_RECENT:]
+        self._recent = np.append(self._recent, values)[-_OUTLIER_WINDOW:]
         return np.asarray(values > threshold)
+
+
+def _mcnemar_p_value(count: int, changed: int) -> float:
+    """Returns the chance that `count` or more of the changed cases go one way by luck."""
+
+    from scipy.stats import binomtest
+
+    return float(binomtest(count, changed, alternative="greater").pvalue) if changed else 1.0

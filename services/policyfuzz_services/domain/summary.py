@@ -1,8 +1,6 @@
-"""What is said about a campaign. spec.proto specifies each field.
+"""What is stored and reported about a campaign, and the queries that ask for it.
 
-What a result was measured on. A stored result is reused only under the same identity.
-
-Questions about stored campaigns, and their answers. queries.proto specifies each field.
+spec.proto and queries.proto specify each field.
 """
 
 import hashlib
@@ -20,29 +18,6 @@ from policyfuzz_services.domain.notices.notice import UNCLASSIFIED, Notice, With
 from policyfuzz_services.domain.robot_requirements import with_stored_requirements
 from policyfuzz_services.domain.spec import ResolvedSpec
 
-
-class Identity(Model):
-    spec: str
-    """A hash of the environment, the agent's bundle and the rule for environment seeds."""
-    versions: dict[str, str]
-    code: dict[str, str] = omitted_unless_set({})
-    """A hash for each module and live object of the user's."""
-
-    @classmethod
-    def of(cls, spec: ResolvedSpec, versions: dict[str, str], code: dict[str, str]) -> "Identity":
-        subject = spec.model_dump_json(
-            include={"env", "agent", "env_seed", "vary_env_seed"},
-            exclude={"agent": {"source", "notices"}},
-        )
-        digest = hashlib.sha256(subject.encode()).hexdigest()[:16]
-        return cls(spec=digest, versions=versions, code=code)
-
-    def has_code_of(self, other: "Identity") -> bool:
-        """Whether the code and the libraries that both have recorded are the same."""
-        own, others = self.versions | self.code, other.versions | other.code
-        return all(own[name] == others[name] for name in own.keys() & others.keys())
-
-
 FORMAT = 1
 
 # The findings that a campaign's own episodes can refute.
@@ -51,8 +26,33 @@ CRASH_RULE, INFO_KEY = "crash rule", "info key"
 Status = Literal["queued", "running", "finished", "interrupted", "failed"]
 
 
+class Identity(Model):
+    """What a result was measured on. A stored result is reused only under the same identity."""
+
+    spec: str
+    """A hash of the environment, the agent's bundle and the rule for environment seeds."""
+    versions: dict[str, str]
+    code: dict[str, str] = omitted_unless_set({})
+    """A hash for each module and live object of the user's."""
+
+    @classmethod
+    def of(cls, spec: ResolvedSpec, versions: dict[str, str], code: dict[str, str]) -> "Identity":
+        """Returns the identity of a spec that runs with these library versions and code hashes."""
+        subject = spec.model_dump_json(
+            include={"env", "agent", "env_seed", "vary_env_seed"},
+            exclude={"agent": {"source", "notices"}},
+        )
+        digest = hashlib.sha256(subject.encode()).hexdigest()[:16]
+        return cls(spec=digest, versions=versions, code=code)
+
+    def has_code_of(self, other: "Identity") -> bool:
+        """Returns whether the code and the libraries that both identities record are the same."""
+        mine, theirs = self.versions | self.code, other.versions | other.code
+        return all(mine[name] == theirs[name] for name in mine.keys() & theirs.keys())
+
+
 class Summary(WithNotices):
-    """A campaign's totals."""
+    """A campaign's status and totals."""
 
     id: str
     status: Status
@@ -77,6 +77,7 @@ class Summary(WithNotices):
 
     @property
     def active(self) -> bool:
+        """Whether the campaign is queued or running."""
         return self.status in ("queued", "running")
 
     def gate(self, fail_on: CrashGate = "any") -> Gate:
@@ -84,31 +85,36 @@ class Summary(WithNotices):
         return decide_gate(self.evidence(fail_on), self.under_gate().notices)
 
     def under_gate(self) -> "Summary":
-        """Returns the summary with the notices as a gate weighs them."""
+        """Returns the summary as a gate weighs it: a single environment seed then blocks a pass."""
         notices = [
-            own.replace(severity=ONE_ENV_SEED.severity) if own.code == ONE_ENV_SEED.code else own
-            for own in self.notices
+            notice.replace(severity=ONE_ENV_SEED.severity)
+            if notice.code == ONE_ENV_SEED.code
+            else notice
+            for notice in self.notices
         ]
         return self.replace(notices=notices)
 
     def evidence(self, fail_on: CrashGate) -> Gate:
-        """Returns what the tests alone show. A campaign passes only once it has finished."""
-        if self.crashes if fail_on == "any" else self.unique_crashes:
+        """Returns the gate by the tests alone, without notices. Only a finished campaign passes."""
+        counted_crashes = self.crashes if fail_on == "any" else self.unique_crashes
+        if counted_crashes:
             return "fail"
         is_judged = self.tests > self.invalid + self.stopped and not self.errors
         return "pass" if self.status == "finished" and is_judged else "inconclusive"
 
     def killed(self) -> "Summary":
-        """What an active summary means once nothing is running its campaign."""
+        """Returns the summary of an active campaign whose process has gone: it is interrupted."""
         return self.replace(status="interrupted", reason="killed")
 
 
 class Manifest(Model):
+    """The record of how a campaign was set up: its spec, environment, libraries and code."""
+
     format: int = FORMAT
     spec: ResolvedSpec
     environment: EnvironmentInfo
     versions: dict[str, str]
-    code: dict[str, str] = omitted_unless_set({})
+    code: dict[str, str] = Field(default_factory=dict)
     created: str
     status: Status
 
@@ -119,6 +125,7 @@ class Manifest(Model):
 
     @property
     def identity(self) -> Identity:
+        """The identity of what the campaign measures."""
         return Identity.of(self.spec, self.versions, self.code)
 
 
@@ -141,7 +148,7 @@ class Finding(Model):
 
     @property
     def notices(self) -> list[Notice]:
-        """What a result must say of this finding, if the work goes on."""
+        """The notices that a result must carry for this finding, if the work goes on."""
         if self.notice:
             return [self.notice]
         return [UNCLASSIFIED(text=self.detail)] if self.caution or not self.passed else []
@@ -149,11 +156,15 @@ class Finding(Model):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A campaign's summary, with the saved state from which it can resume."""
+
     summary: Summary
     state: bytes = b""
 
 
 class Listing(Model):
+    """One campaign in a list of campaigns, or the error that keeps it from being read."""
+
     id: str
     summary: Summary | None = None
     spec: ResolvedSpec | None = None
@@ -162,6 +173,8 @@ class Listing(Model):
 
 
 class Trend(Model):
+    """A campaign's progress, sampled along its tests."""
+
     tests: list[int]
     seconds: list[float]
     distinct_crashes: list[int]
@@ -169,6 +182,8 @@ class Trend(Model):
 
 
 class Overview(Model):
+    """What the first page about a campaign shows."""
+
     manifest: Manifest
     summary: Summary
     trend: Trend
@@ -177,12 +192,16 @@ class Overview(Model):
 
 
 class ColumnRange(Model):
+    """A filter that keeps the tests whose value in a column lies within bounds."""
+
     column: str
     low: Real | None = None
     high: Real | None = None
 
 
 class Query(Model):
+    """A request for one page of a campaign's tests, filtered and sorted."""
+
     campaign: str
     outcome: Literal["pass", "crash", "stopped", "invalid", "error"] | None = None
     verdict: Literal["valid", "unconfirmed", "unchecked"] | None = None
@@ -195,6 +214,8 @@ class Query(Model):
 
 
 class QueryPage(Model):
+    """One page of the tests that match a query."""
+
     tests: list[dict[str, Any]]
     total: int
     skipped: int
@@ -202,11 +223,15 @@ class QueryPage(Model):
 
 
 class MapAxis(Model):
+    """One axis of an outcome map: a coordinate, and the edges of its bins."""
+
     coordinate: str
     edges: list[float]
 
 
 class OutcomeMap(Model):
+    """The numbers of tests and of crashes in each bin of one or two coordinates."""
+
     x: MapAxis
     y: MapAxis | None = None
     tests: list[int]
@@ -214,6 +239,8 @@ class OutcomeMap(Model):
 
 
 class Artifact(Model):
+    """A file that a job has stored beside a campaign."""
+
     path: str
     size: int
     version: str

@@ -1,1 +1,1 @@
-"""The episode loop and its stages, and the runner that turns cases into results."""
+"""Running episodes: the episode loop, its pipeline of stages, and the evaluation of cases."""

@@ -1,7 +1,4 @@
-"""Reads a spec's disturbances, signals and requirements, and tries them on the environment.
-
-Starts and steps an episode with no policy, to try a declaration out.
-"""
+"""Reads a spec's disturbances, signals and requirements, and tries them on the environment."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -32,40 +29,44 @@ from policyfuzz_services.rollout.disturbances.base import BatchContext
 from policyfuzz_services.rollout.disturbances.declared import DeclaredDisturbance
 from policyfuzz_services.rollout.disturbances.physical import Slope
 from policyfuzz_services.rollout.observation_names import observation_names
-from policyfuzz_services.rollout.requirements import OWN_NAMES, SignalRecorder
+from policyfuzz_services.rollout.requirements import BUILT_IN_SIGNALS, SignalRecorder
 
-_TRIES = 1_000
+_MAX_START_TRIES = 1_000
+
+_SAMPLES, _NEGLIGIBLE_SHARE = 10_000, 0.02
 
 
 def start_valid_episode(environment: Environment, physics: list[Physics]) -> Episodes:
-    """Starts one random case that the environment accepts; `physics` then holds its own."""
-    for seed, inputs in enumerate(environment.sample(_TRIES, np.random.default_rng(0))):
+    """Starts one random case that the environment accepts, and puts its `Physics` in the list."""
+    for seed, inputs in enumerate(environment.sample(_MAX_START_TRIES, np.random.default_rng(0))):
         physics.clear()
         episode = environment.start_with_physics(Cases.of(inputs[None], seed), physics.append)
         if episode.first.outcomes[0] != Outcome.INVALID:
             return episode
         episode.close()
-    raise SetupError(f"The environment refused all of {_TRIES:,} random inputs as invalid.")
-
-
-_SAMPLES, _NEGLIGIBLE_SHARE = 10_000, 0.02
+    raise SetupError(
+        f"The environment refused all of {_MAX_START_TRIES:,} random inputs as invalid."
+    )
 
 
 class Declarations:
+    """The disturbances, signals and requirements of a spec, parsed for one environment."""
+
     def __init__(self, environment: Environment, spec: EnvironmentSpec) -> None:
         self._environment, info = environment, environment.info
         known = spec.step_seconds or environment.step_seconds
         self._assumes_time = not known
         self.clock = Clock(known or environment.assumed_step_seconds, environment.substeps)
         for name in (*spec.signals, *spec.disturbances):
-            if name in (*OWN_NAMES, *KEYWORDS):
+            if name in (*BUILT_IN_SIGNALS, *KEYWORDS):
                 raise SetupError(f"{name!r} has a meaning in formulas; choose another name.")
-        for name in set(spec.signals) & set(spec.disturbances):
-            raise SetupError(f"{name!r} names both a signal and a disturbance.")
+        if clashes := spec.signals.keys() & spec.disturbances.keys():
+            raise SetupError(f"{min(clashes)!r} names both a signal and a disturbance.")
         self.disturbances = [
-            DeclaredDisturbance(n, each, self.clock) for n, each in spec.disturbances.items()
+            DeclaredDisturbance(n, disturbance, self.clock)
+            for n, disturbance in spec.disturbances.items()
         ]
-        formulas = _in_force(info.requirements, spec.requirements)
+        formulas = _effective_requirements(info.requirements, spec.requirements)
         self.requirements = Requirements(formulas, info.signals | spec.signals, self.clock)
         if info.robot:
             # For the plot of a fall.
@@ -75,6 +76,7 @@ class Declarations:
         self._hides_slopes = False
 
     def context(self, seeds: Array) -> BatchContext:
+        """Returns a new context for a batch of episodes with these noise seeds."""
         return BatchContext(
             spaces=self._environment.sensed or self._environment.info.spaces,
             horizon=self._environment.info.horizon,
@@ -85,45 +87,55 @@ class Declarations:
         )
 
     def try_out(self) -> list[Coordinate]:
-        """Runs one step of one episode with them all. Returns the disturbances' coordinates."""
+        """Runs one trial step with all declarations, and returns the disturbances' coordinates."""
         environment, info = self._environment, self._environment.info
         actions, context = idle_action(info.spaces), self.context(np.zeros(1, np.uint64))
         if info.external:
             # A server of its own may not be there yet, and offers no physics.
             context.physics.append(Physics())
-            return self._try_on(context, lambda: _blank_step(environment), actions)
+            return self._try_declarations(context, lambda: _blank_step(environment), actions)
         with closing(start_valid_episode(environment, context.physics)) as episode:
             actions = idle_action(info.spaces, episode.first.observations)
-            return self._try_on(context, lambda: episode.step(np.arange(1), actions), actions)
+            return self._try_declarations(
+                context, lambda: episode.step(np.arange(1), actions), actions
+            )
 
     def findings(self, space: InputSpace) -> list[Finding]:
-        """Returns the doubts about them. `space` ends with the disturbances' coordinates."""
-        notices = [*self._late_starts(space), *self._cut_windows()]
+        """Returns the doubts about the declarations, given the scenario's whole input space."""
+        notices = [*self._late_start_notices(space), *self._cut_window_notices()]
         if self._assumes_time and self.clock.is_used:
             notices.insert(0, STEP_TIME_ASSUMED(steps_per_second=1 / self.clock.step_seconds))
         findings = [Finding.of("times", notice) for notice in notices]
         if self._hides_slopes:
-            slopes = [each.name for each in self.disturbances if issubclass(each.kind, Slope)]
+            slopes = [
+                disturbance.name
+                for disturbance in self.disturbances
+                if issubclass(disturbance.kind, Slope)
+            ]
             findings += [Finding.of("slope", SLOPE_UNSEEN(name=name)) for name in slopes]
         return findings
 
-    def _late_starts(self, space: InputSpace) -> Iterator[Notice]:
+    def _late_start_notices(self, space: InputSpace) -> Iterator[Notice]:
+        """Yields a notice for each disturbance that often starts after the horizon."""
         horizon = self._environment.info.horizon
-        first = space.dim - sum(each.size for each in self.disturbances)
-        for each in self.disturbances:
-            coordinates = space.coordinates[first : first + each.size]
-            first += each.size
+        first = space.dim - sum(disturbance.size for disturbance in self.disturbances)
+        for disturbance in self.disturbances:
+            coordinates = space.coordinates[first : first + disturbance.size]
+            first += disturbance.size
             # A range that ends with the horizon is as meant, though its last value is too late.
-            if (latest := each.values(each.extremes())["at"].max()) > horizon:
+            if (latest := disturbance.values(disturbance.extremes())["at"].max()) > horizon:
                 inputs = InputSpace(coordinates=coordinates).sample(
                     _SAMPLES, np.random.default_rng(0)
                 )
-                if (share := (each.values(inputs)["at"] >= horizon).mean()) > _NEGLIGIBLE_SHARE:
+                if (
+                    share := (disturbance.values(inputs)["at"] >= horizon).mean()
+                ) > _NEGLIGIBLE_SHARE:
                     yield DISTURBANCE_TOO_LATE(
-                        disturbance=each.name, latest=latest, horizon=horizon, share=share
+                        disturbance=disturbance.name, latest=latest, horizon=horizon, share=share
                     )
 
-    def _cut_windows(self) -> Iterator[Notice]:
+    def _cut_window_notices(self) -> Iterator[Notice]:
+        """Yields a notice for each window of a requirement that the horizon cuts short."""
         horizon, requirements = self._environment.info.horizon, self.requirements
         for name, formula in requirements.formulas.items():
             for _, node in requirements.nodes([formula]):
@@ -133,17 +145,21 @@ class Declarations:
                 if first < horizon < last < math.inf and not is_deadline:
                     yield WINDOW_CUT(requirement=name, last=last, horizon=horizon)
 
-    def _try_on(
+    def _try_declarations(
         self, context: BatchContext, step: Callable[[], Step], actions: Array
     ) -> list[Coordinate]:
+        """Applies each disturbance at its extremes and reads each signal, to find errors early.
+
+        Returns the coordinates of the disturbances.
+        """
         coordinates, started = [], {}
-        if any(issubclass(each.kind, Slope) for each in self.disturbances):
+        if any(issubclass(disturbance.kind, Slope) for disturbance in self.disturbances):
             self._hides_slopes = context.physics[0].hides_slopes
-        for each in self.disturbances:
-            with each.named_in_errors():
-                coordinates += each.coordinates(context.physics[0])
-                inputs = each.extremes()
-                started[each.name] = tried = each.start(
+        for disturbance in self.disturbances:
+            with disturbance.named_in_errors():
+                coordinates += disturbance.coordinates(context.physics[0])
+                inputs = disturbance.extremes()
+                started[disturbance.name] = tried = disturbance.start(
                     self.context(np.zeros(len(inputs), np.uint64)), inputs
                 )
                 _check_window(tried.starts, tried.ends, context.horizon)
@@ -154,6 +170,7 @@ class Declarations:
 
 
 def _check_window(starts: Array, ends: Array, horizon: int) -> None:
+    """Refuses a disturbance that would act on no step of any episode."""
     if starts.min() >= horizon:
         raise SetupError(
             f"It would never act: it starts at step {starts.min():,}, and episodes end after "
@@ -163,18 +180,32 @@ def _check_window(starts: Array, ends: Array, horizon: int) -> None:
         raise SetupError("It would never act: 'lasts' is no more than half a step.")
 
 
-def _in_force(own: dict[str, str], declared: dict[str, str | None] | None) -> dict[str, str]:
+def _effective_requirements(
+    defaults: dict[str, str], declared: dict[str, str | None] | None
+) -> dict[str, str]:
+    """Returns the environment's default requirements, as changed by those that the spec declares.
+
+    An empty mapping removes all the defaults, and a formula that is None removes one.
+    """
     if declared is None:
-        return own
-    for name in (name for name, text in declared.items() if text is None and name not in own):
-        advice = f" To remove one of the environment's own: {suggest(name, own)}" if own else ""
-        raise SetupError(f"The requirement {name!r} has no formula.{advice}")
-    return {n: text for n, text in (own | declared).items() if text is not None} if declared else {}
+        return defaults
+    if not declared:
+        return {}
+    for name, text in declared.items():
+        if text is None and name not in defaults:
+            advice = (
+                f" To remove one of the environment's own: {suggest(name, defaults)}"
+                if defaults
+                else ""
+            )
+            raise SetupError(f"The requirement {name!r} has no formula.{advice}")
+    return {name: text for name, text in (defaults | declared).items() if text is not None}
 
 
 def _observation_groups(
     environment: Environment, spec: EnvironmentSpec
 ) -> dict[str, Sequence[int]]:
+    """Returns the indices into the flattened observation that each known name stands for."""
     info, groups, first = environment.info, dict(environment.observation_groups), 0
     for tensor in (environment.sensed or info.spaces).observations:
         if info.spaces.is_dict:
@@ -189,6 +220,7 @@ def _observation_groups(
 
 
 def _blank_step(environment: Environment) -> Step:
+    """Returns a step of zeros for one episode, to stand in for an external simulator's."""
     info = environment.info
     return Step(
         outcomes=np.zeros(1, np.int8),

@@ -24,6 +24,11 @@ from policyfuzz_services.rollout.pipeline import start_episodes
 
 
 def run_episodes(environment: Environment, agent: Agent, rollout: Rollout) -> Task[Results]:
+    """Runs a rollout's policy on its cases side by side, and returns their results.
+
+    The task yields a heartbeat after each tick, and the episodes' prefixes at the rollout's pause
+    step.
+    """
     environment = environment.without(rollout.disabled)
     spaces = environment.info.spaces
     seeds = rollout.cases.noise_seeds(rollout.rerun)
@@ -42,7 +47,7 @@ def run_episodes(environment: Environment, agent: Agent, rollout: Rollout) -> Ta
     ):
         watching.callback(episodes.stop_watching)
         step = episodes.first
-        recorder = _Recorder(step, spaces, rollout.needs.seen)
+        recorder = _TrajectoryRecorder(step, spaces, rollout.needs.seen)
         rows = np.arange(len(rollout.cases))
         outcomes = np.zeros(len(rows), dtype=np.int8)
         while True:
@@ -67,17 +72,17 @@ def run_episodes(environment: Environment, agent: Agent, rollout: Rollout) -> Ta
             step = episodes.step(rows, actions)
             recorder.add(rows, actions, step)
             yield None
-        return _results(environment, rollout.needs, recorder, outcomes, episodes)
+        return _build_results(environment, rollout.needs, recorder, outcomes, episodes)
 
 
-class _Recorder:
-    """Keeps each tick's arrays as they are, and sorts them by episode once, at the end."""
+class _TrajectoryRecorder:
+    """Records the steps of a batch tick by tick, and sorts them by episode once, at the end."""
 
     def __init__(self, first: Step, spaces: Spaces, keeps_seen: bool) -> None:
         self._count, self._spaces, action = len(first), spaces, spaces.action
         # A pooled state, or one that the environment defines, is not what a policy sees.
         is_flat = first.states.shape[1] == sum(spec.size for spec in spaces.observations)
-        self._seen = [self._flat(first)] if keeps_seen and is_flat else []
+        self._seen = [self._flatten_observations(first)] if keeps_seen and is_flat else []
         self._rows = [np.arange(self._count)]
         self._states = [first.states]
         self._actions = [np.zeros((self._count, *action.shape), dtype=action.dtype)]
@@ -85,84 +90,102 @@ class _Recorder:
 
     @property
     def ticks(self) -> int:
+        """The number of steps that the batch has taken."""
         return len(self._rows) - 1
 
     def add(self, rows: Array, actions: Array, step: Step) -> None:
+        """Records one tick of the running episodes `rows`."""
         self._rows.append(rows)
         self._states.append(step.states)
         self._actions.append(actions)
         self._rewards.append(step.rewards)
         if self._seen:
-            self._seen.append(self._flat(step))
+            self._seen.append(self._flatten_observations(step))
 
     def prefixes(self, rows: Array) -> Array:
+        """Returns the states so far of the running episodes `rows`, as (rows, steps, state)."""
         ticks = zip(self._rows[1:], self._states[1:], strict=True)
         return np.stack([states[np.searchsorted(live, rows)] for live, states in ticks], axis=1)
 
     def finish(self, as_seen: bool = False) -> Trajectories:
+        """Returns the recorded trajectories; with `as_seen`, with the states as observed."""
         rows = np.concatenate(self._rows)
         lengths = np.bincount(rows, minlength=self._count)
         ticks = np.repeat(np.arange(len(self._rows)), [len(live) for live in self._rows])
         order = np.empty_like(rows)
         order[(np.cumsum(lengths) - lengths)[rows] + ticks] = np.arange(len(rows))
+        states = self._seen if as_seen and self._seen else self._states
         return Trajectories(
             lengths=lengths,
-            states=np.concatenate((as_seen and self._seen) or self._states).take(order, axis=0),
+            states=np.concatenate(states).take(order, axis=0),
             actions=np.concatenate(self._actions).take(order, axis=0),
             rewards=np.concatenate(self._rewards).take(order),
         )
 
-    def _flat(self, step: Step) -> Array:
+    def _flatten_observations(self, step: Step) -> Array:
+        """Returns a step's observations as one float32 row for each episode."""
         parts = [step.observations[s.name].reshape(-1, s.size) for s in self._spaces.observations]
         return np.concatenate(parts, axis=1).astype(np.float32)
 
 
-def _results(
-    environment: Environment, needs: Needs, recorder: _Recorder, outcomes: Array, episodes: Episodes
+def _build_results(
+    environment: Environment,
+    needs: Needs,
+    recorder: _TrajectoryRecorder,
+    outcomes: Array,
+    episodes: Episodes,
 ) -> Results:
-    paths = recorder.finish()
-    returns = np.add.reduceat(paths.rewards, paths.starts)
+    """Returns the results of finished episodes, and refuses rewards or states that are NaN."""
+    trajectories = recorder.finish()
+    returns = np.add.reduceat(trajectories.rewards, trajectories.starts)
     if not np.isfinite(returns).all():
         raise EpisodeError("The environment gave a reward that is NaN or infinite.")
-    if np.isnan(paths.states).any():
+    if np.isnan(trajectories.states).any():
         raise EpisodeError("The environment gave an observation with NaN.")
     crashed = outcomes == Outcome.CRASH
     hashes = [
-        xxhash.xxh3_64_intdigest(paths.states[span].tobytes() + paths.actions[span].tobytes())
-        for span in paths.spans()
+        xxhash.xxh3_64_intdigest(
+            trajectories.states[span].tobytes() + trajectories.actions[span].tobytes()
+        )
+        for span in trajectories.spans()
     ]
     flags, extras = episodes.flags(), episodes.extras()
-    each = [extras[margin_name(name)] for name in environment.info.requirements]
-    if (own := environment.margins(paths, returns, extras)) is not None:
-        each.append(own)
+    margins = [extras[margin_name(name)] for name in environment.info.requirements]
+    if (rule_margins := environment.margins(trajectories, returns, extras)) is not None:
+        margins.append(rule_margins)
     is_complete = crashed | (outcomes == Outcome.PASS)
     kept = None
     if needs.trajectories != "none":
-        kept = recorder.finish(as_seen=True) if needs.seen else paths
+        kept = recorder.finish(as_seen=True) if needs.seen else trajectories
         if needs.signals:
-            kept = replace(kept, signals=_signals(environment, episodes, paths))
+            kept = replace(kept, signals=_collect_signals(environment, episodes, trajectories))
         if needs.trajectories == "crashes":
             kept = kept.only(crashed)
     return Results(
         outcomes=outcomes,
         verdicts=np.where(crashed, Verdict.UNCHECKED, Verdict.NONE).astype(np.int8),
-        steps=paths.lengths - 1,
+        steps=trajectories.lengths - 1,
         returns=returns,
-        final_states=paths.states[paths.starts + paths.lengths - 1],
+        final_states=trajectories.states[trajectories.starts + trajectories.lengths - 1],
         trajectory_hashes=np.array(hashes, dtype=np.uint64),
         extras=extras,
         flags=np.zeros(len(outcomes), dtype=np.uint8) if flags is None else flags,
         errors=[""] * len(outcomes),
-        descriptors=environment.describe_behaviour(paths) if needs.descriptors else None,
+        descriptors=environment.describe_behaviour(trajectories) if needs.descriptors else None,
         trajectories=kept,
-        margins=np.where(is_complete, least_margins(each, returns, crashed), np.nan),
-        rule_margins=np.where(is_complete, np.nan if own is None else own, np.nan),
+        margins=np.where(is_complete, least_margins(margins, returns, crashed), np.nan),
+        rule_margins=np.where(
+            is_complete, np.nan if rule_margins is None else rule_margins, np.nan
+        ),
     )
 
 
-def _signals(environment: Environment, episodes: Episodes, paths: Trajectories) -> Array:
-    signals = np.full((len(paths.rewards), len(environment.info.recorded_signals)), np.nan)
+def _collect_signals(
+    environment: Environment, episodes: Episodes, trajectories: Trajectories
+) -> Array:
+    """Returns the recorded signals for each row of the trajectories; NaN at each reset."""
+    signals = np.full((len(trajectories.rewards), len(environment.info.recorded_signals)), np.nan)
     if signals.size:
-        for row, span in enumerate(paths.spans()):
+        for row, span in enumerate(trajectories.spans()):
             signals[span][1:] = episodes.signals(row)
     return signals

@@ -1,41 +1,55 @@
 """Names for the elements of an observation: the user's, or those of Gymnasium's standard tasks."""
 
+import itertools
+
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.spec import EnvironmentSpec
 
 
-def _each(parts: str, *quantities: str) -> list[str]:
+def _quantities_of(parts: str, *quantities: str) -> list[str]:
+    """Returns "part quantity" for each of the comma-separated parts and each quantity."""
     return [f"{part} {quantity}" for part in parts.split(", ") for quantity in quantities]
 
 
-def _planar(joints: str) -> list[str]:
+def _planar_robot_names(joints: str) -> list[str]:
+    """Returns the observation names of a MuJoCo robot that moves in a plane, given its joints."""
     return [
-        *("torso height", "torso pitch", *_each(joints, "angle")),
-        *("forward velocity", "vertical velocity", "torso pitch rate", *_each(joints, "velocity")),
+        *("torso height", "torso pitch", *_quantities_of(joints, "angle")),
+        *(
+            "forward velocity",
+            "vertical velocity",
+            "torso pitch rate",
+            *_quantities_of(joints, "velocity"),
+        ),
     ]
 
 
-def _spatial(joints: str) -> list[str]:
+def _spatial_robot_names(joints: str) -> list[str]:
+    """Returns the observation names of a MuJoCo robot with a free base, given its joints."""
     return [
-        *("torso height", *_each("torso quaternion", *"wxyz"), *_each(joints, "angle")),
-        *_each("torso velocity, torso angular velocity", *"xyz"),
-        *_each(joints, "velocity"),
+        *(
+            "torso height",
+            *_quantities_of("torso quaternion", *"wxyz"),
+            *_quantities_of(joints, "angle"),
+        ),
+        *_quantities_of("torso velocity, torso angular velocity", *"xyz"),
+        *_quantities_of(joints, "velocity"),
     ]
 
 
 _CAR = ["position", "velocity"]
 _LANDER = [
     *("x", "y", "x velocity", "y velocity", "angle", "angular velocity"),
-    *_each("leg 1, leg 2", "contact"),
+    *_quantities_of("leg 1, leg 2", "contact"),
 ]
 _WALKER = [
     *("hull angle", "hull angular velocity", "forward velocity", "vertical velocity"),
-    *(*_each("hip 1, knee 1", "angle", "velocity"), "foot 1 contact"),
-    *(*_each("hip 2, knee 2", "angle", "velocity"), "foot 2 contact"),
+    *(*_quantities_of("hip 1, knee 1", "angle", "velocity"), "foot 1 contact"),
+    *(*_quantities_of("hip 2, knee 2", "angle", "velocity"), "foot 2 contact"),
     *(f"lidar {number}" for number in range(1, 11)),
 ]
-_ANT = _spatial(", ".join(f"hip {leg}, ankle {leg}" for leg in range(1, 5)))
-_HUMANOID = _spatial(
+_ANT = _spatial_robot_names(", ".join(f"hip {leg}, ankle {leg}" for leg in range(1, 5)))
+_HUMANOID = _spatial_robot_names(
     "abdomen z, abdomen y, abdomen x, right hip x, right hip z, right hip y, right knee, "
     "left hip x, left hip z, left hip y, left knee, right shoulder 1, right shoulder 2, "
     "right elbow, left shoulder 1, left shoulder 2, left elbow"
@@ -43,7 +57,10 @@ _HUMANOID = _spatial(
 _ARM = "shoulder pan, shoulder lift, upper arm roll, elbow, forearm roll, wrist flex, wrist roll"
 _REACHER = [
     *("shoulder cosine", "elbow cosine", "shoulder sine", "elbow sine", "target x", "target y"),
-    *(*_each("shoulder, elbow", "velocity"), *_each("fingertip to target", *"xy")),
+    *(
+        *_quantities_of("shoulder, elbow", "velocity"),
+        *_quantities_of("fingertip to target", *"xy"),
+    ),
 ]
 _NAMES = {
     "mountain-car": _CAR,
@@ -52,8 +69,8 @@ _NAMES = {
     "CartPole": ["cart position", "cart velocity", "pole angle", "pole angular velocity"],
     "Pendulum": ["angle cosine", "angle sine", "angular velocity"],
     "Acrobot": [
-        *_each("shoulder, elbow", "cosine", "sine"),
-        *_each("shoulder, elbow", "velocity"),
+        *_quantities_of("shoulder, elbow", "cosine", "sine"),
+        *_quantities_of("shoulder, elbow", "velocity"),
     ],
     "LunarLander": _LANDER,
     "LunarLanderContinuous": _LANDER,
@@ -62,22 +79,26 @@ _NAMES = {
     "BipedalWalkerHardcore": _WALKER,
     "InvertedPendulum": ["cart position", "pole angle", "cart velocity", "pole angular velocity"],
     "InvertedDoublePendulum": [
-        *("cart position", *_each("lower pole, upper pole", "sine")),
-        *_each("lower pole, upper pole", "cosine"),
-        *_each("cart, lower pole, upper pole", "velocity"),
+        *("cart position", *_quantities_of("lower pole, upper pole", "sine")),
+        *_quantities_of("lower pole, upper pole", "cosine"),
+        *_quantities_of("cart, lower pole, upper pole", "velocity"),
         "cart constraint force",
     ],
-    "Hopper": _planar("thigh, leg, foot"),
-    "Walker2d": _planar("right thigh, right leg, right foot, left thigh, left leg, left foot"),
-    "HalfCheetah": _planar("back thigh, back shin, back foot, front thigh, front shin, front foot"),
+    "Hopper": _planar_robot_names("thigh, leg, foot"),
+    "Walker2d": _planar_robot_names(
+        "right thigh, right leg, right foot, left thigh, left leg, left foot"
+    ),
+    "HalfCheetah": _planar_robot_names(
+        "back thigh, back shin, back foot, front thigh, front shin, front foot"
+    ),
     "Swimmer": [
-        *(*_each("front, rotor 1, rotor 2", "angle"), "x velocity", "y velocity"),
-        *_each("front, rotor 1, rotor 2", "angular velocity"),
+        *(*_quantities_of("front, rotor 1, rotor 2", "angle"), "x velocity", "y velocity"),
+        *_quantities_of("front, rotor 1, rotor 2", "angular velocity"),
     ],
     "Reacher": _REACHER,
     "Pusher": [
-        *(*_each(_ARM, "angle"), *_each(_ARM, "velocity")),
-        *_each("fingertip, object, goal", *"xyz"),
+        *(*_quantities_of(_ARM, "angle"), *_quantities_of(_ARM, "velocity")),
+        *_quantities_of("fingertip, object, goal", *"xyz"),
     ],
     "Ant": _ANT,
     "Humanoid": _HUMANOID,
@@ -95,22 +116,24 @@ _OTHER_LAYOUT = ("xml_file", "exclude_current_positions_from_observation")
 
 
 def observation_names(spec: EnvironmentSpec, info: EnvironmentInfo) -> list[str]:
-    """Returns one for each element of the state; it is empty where there is no name."""
+    """Returns a name for each element of the state; an empty string where it has none."""
     size = info.state_size
-    given, own = spec.observation_names, info.state_names or _standard(spec, size)
-    padded = ([*names, *[""] * size][:size] for names in (given, own))
-    return [first or second for first, second in zip(*padded, strict=True)]
+    defaults = info.state_names or _standard_names(spec, size)
+    pairs = itertools.zip_longest(spec.observation_names, defaults, fillvalue="")
+    names = [declared or default for declared, default in pairs][:size]
+    return names + [""] * (size - len(names))
 
 
 def state_labels(spec: EnvironmentSpec, info: EnvironmentInfo) -> list[str]:
+    """Returns a label for each element of the state: its name, or else "state value N"."""
     return [name or f"state value {i}" for i, name in enumerate(observation_names(spec, info))]
 
 
-def _standard(spec: EnvironmentSpec, size: int) -> list[str]:
+def _standard_names(spec: EnvironmentSpec, size: int) -> list[str]:
+    """Returns the observation names of a standard Gymnasium task; none if its layout may differ."""
     family = spec.name.rsplit("-v", 1)[0]
     names = _NAMES.get(family, [])
     is_plain = all(wrapper.name.startswith("gymnasium.") for wrapper in spec.wrappers)
     fits = size in (len(names), *_LONGER.get(family, ()))
-    return (
-        names if fits and is_plain and not any(k in spec.arguments for k in _OTHER_LAYOUT) else []
-    )
+    has_other_layout = any(key in spec.arguments for key in _OTHER_LAYOUT)
+    return names if fits and is_plain and not has_other_layout else []

@@ -1,12 +1,6 @@
-"""Puts stages between a simulator and whatever steps it. One not declared costs nothing.
+"""The stages between a simulator and whatever steps it. A stage that is not declared costs nothing.
 
 Each tick of a batch is: `observe`, the policy, `act`, the simulator, `judge`.
-
-The base class of the stages of the pipeline.
-
-Puts a little noise on a policy's actions.
-
-Applies the horizon and the crash rule to the steps of a batch.
 """
 
 import operator
@@ -26,17 +20,21 @@ from policyfuzz_services.domain.records import Cases, Flag, Outcome
 from policyfuzz_services.domain.spaces import ACTION_MASK, ActionDecoder, Spaces, TensorSpec
 from policyfuzz_services.runtime.user_code import as_episode_error
 
+_ABSENT = object()
+_INFO_KEY_SEEN = np.uint8(Flag.INFO_KEY_SEEN)
+
 
 class Stage:
-    """Serves one batch of episodes, of which `rows` are the running ones. It changes no array.
+    """The base class of the pipeline's stages. By default each method passes on what it is given.
 
-    By default each method passes on what it is given.
+    A stage serves one batch of episodes, of which `rows` are the running ones. It writes into no
+    array that it is given.
     """
 
     flags: Array | None = None
     """A uint8 column of `Flag`, over all the episodes."""
     extras: Arrays | None = None
-    """Its float64 columns of the info's `extras`, over all the episodes."""
+    """The stage's float64 columns of the info's `extras`, over all the episodes."""
 
     def observe(self, rows: Array, observations: Arrays) -> Arrays:
         """Returns what the policy sees after a reset or a step."""
@@ -51,18 +49,23 @@ class Stage:
         return step
 
     def signals(self, row: int) -> Array | None:
-        """As `Episodes.signals`."""
+        """Returns the signals that this stage recorded in one episode; None if it records none."""
         return None
 
 
 def default_action_noise(action: TensorSpec) -> float:
-    """A choice cannot change a little, so it changes seldom, yet often enough to have an effect."""
+    """Returns the size of action noise that just perturbs an episode, for this action space.
+
+    A choice cannot change a little, so it changes seldom, yet often enough to have an effect.
+    """
     return 0.001 if action.kind == "box" else 0.01
 
 
 class ActionNoiseStage(Stage):
+    """Puts a little noise on a policy's actions."""
+
     def __init__(self, spaces: Spaces, seeds: Array, size: float) -> None:
-        """`size` is the deviation as a share of a real range, or the chance of a random choice."""
+        """Takes the noise's `size`: a deviation as a share of the range, or a choice's chance."""
         self._spec, self._size = spaces.action, size
         self._actions = ActionDecoder(self._spec)
         # Apart from the noise that a stochastic policy takes from the same seeds.
@@ -92,11 +95,9 @@ class ActionNoiseStage(Stage):
         return np.where(is_random, drawn, actions)
 
 
-_ABSENT = object()
-_INFO_KEY_SEEN = np.uint8(Flag.INFO_KEY_SEEN)
-
-
 class CrashRuleStage(Stage):
+    """Applies the horizon and the crash rule to the steps of a batch."""
+
     def __init__(self, rules: EndingRules, count: int) -> None:
         self._rules = rules
         self._steps_left = np.full(count, rules.horizon)
@@ -108,40 +109,46 @@ class CrashRuleStage(Stage):
     def judge(self, rows: Array, step: Step) -> Step:
         assert isinstance(step, RawStep)
         return Step(
-            outcomes=self._outcomes(rows, step),
+            outcomes=self._decide_outcomes(rows, step),
             observations=step.observations,
             states=step.states,
             rewards=step.rewards,
         )
 
-    def _outcomes(self, rows: Array, step: RawStep) -> Array:
-        rule, function, steps = self._rules.crash, self._rules.function, step.returned
+    def _decide_outcomes(self, rows: Array, step: RawStep) -> Array:
+        """Returns each episode's outcome after this step, and flags the doubtful passes."""
+        rule, function, env_steps = self._rules.crash, self._rules.function, step.returned
         self._steps_left[rows] -= 1
         self._returns[rows] += step.rewards
         ended = step.terminated | step.truncated | (self._steps_left[rows] == 0)
         has_ended = ended.any()
-        crashed = self._ends_badly(rule, rows, step, ended) if has_ended else ended.copy()
+        crashed = self._is_failing_ending(rule, rows, step, ended) if has_ended else ended.copy()
         if key := rule.info:
-            values = [(own[4] or {}).get(key, _ABSENT) for own in steps]
+            values = [(returned[4] or {}).get(key, _ABSENT) for returned in env_steps]
             if not (self.flags & _INFO_KEY_SEEN).all():
                 self.flags[rows[[value is not _ABSENT for value in values]]] |= _INFO_KEY_SEEN
             subject = f"The info's {key!r} is"
             for index, value in enumerate(values):
                 if not (value is False or value is np.False_ or value is _ABSENT):
-                    crashed[index] |= _truth(value, subject, True)
+                    crashed[index] |= _as_truth_value(value, subject, True)
         if function:
             with as_episode_error("The crash function"):
-                answers = [function(*own) for own in steps]
-            crashed |= [_truth(answer, "The crash function returned", False) for answer in answers]
+                answers = [function(*returned) for returned in env_steps]
+            crashed |= [
+                _as_truth_value(answer, "The crash function returned", False) for answer in answers
+            ]
         if has_ended and not crashed[ended].all():
             self._flag_terminations(rows, step, step.terminated & ~crashed)
             self._flag_truncations(rows, step, ended & ~step.terminated & ~crashed)
         return np.where(crashed, Outcome.CRASH, ended * Outcome.PASS).astype(np.int8)
 
-    def _ends_badly(self, rule: CrashRule, rows: Array, step: RawStep, ended: Array) -> Array:
+    def _is_failing_ending(
+        self, rule: CrashRule, rows: Array, step: RawStep, ended: Array
+    ) -> Array:
+        """Returns a mask of the episodes whose way of ending, or whose rewards, meet the rule."""
         crashed = np.where(step.terminated, bool(rule.terminated), ended & bool(rule.truncated))
         if rule.truncated_early is not None:
-            crashed[self._truncated_early(rows, step)] = rule.truncated_early
+            crashed[self._is_truncated_early(rows, step)] = rule.truncated_early
         if rule.return_below is not None:
             crashed |= ended & (self._returns[rows] < rule.return_below)
         if rule.last_reward_below is not None:
@@ -150,7 +157,8 @@ class CrashRuleStage(Stage):
             crashed |= step.penalised
         return crashed
 
-    def _truncated_early(self, rows: Array, step: RawStep) -> Array:
+    def _is_truncated_early(self, rows: Array, step: RawStep) -> Array:
+        """Returns a mask of the episodes truncated before the horizon, but not by a time limit."""
         is_early = step.truncated & ~step.terminated & (self._steps_left[rows] > 0)
         return np.asarray(is_early if step.timed_out is None else is_early & ~step.timed_out)
 
@@ -160,12 +168,12 @@ class CrashRuleStage(Stage):
         if rule.terminated is False or not passing.any():
             return
         if usual and usual.return_below is None:
-            unjudged = passing & self._ends_badly(usual, rows, step, passing)
+            unjudged = passing & self._is_failing_ending(usual, rows, step, passing)
         elif rule.truncated:
             # The user has said that running out of time is the failure.
             return
         else:
-            unjudged = _without_success(passing, step)
+            unjudged = _exclude_successes(passing, step)
         self.flags[rows[unjudged]] |= np.uint8(Flag.UNJUDGED_END)
 
     def _flag_truncations(self, rows: Array, step: RawStep, passing: Array) -> None:
@@ -174,32 +182,103 @@ class CrashRuleStage(Stage):
         if not passing.any():
             return
         if rule.replaces_known and usual:
-            left_out = passing & self._ends_badly(usual, rows, step, passing)
+            left_out = passing & self._is_failing_ending(usual, rows, step, passing)
             self.flags[rows[left_out]] |= np.uint8(Flag.UNJUDGED_END)
         if step.timed_out is not None:
             self.interrupted[rows[step.timed_out & passing]] = True
         if rule.truncated_early is None and rule.truncated is None:
-            cut_short = rows[_without_success(passing & self._truncated_early(rows, step), step)]
+            cut_short = rows[
+                _exclude_successes(passing & self._is_truncated_early(rows, step), step)
+            ]
             self.flags[cut_short] |= np.uint8(Flag.CUT_SHORT)
             self.interrupted[cut_short] = True
 
 
-def _without_success(marks: Array, step: RawStep) -> Array:
-    """Returns the marks of the episodes whose info reports no success."""
-    remaining = marks.copy()
-    for index in np.flatnonzero(marks).tolist():
+def start_episodes(
+    environment: Environment, cases: Cases, rerun: int = 0, action_noise: float = 0.0
+) -> Episodes:
+    """Starts an episode for each case, behind the stages for action noise and the crash rule."""
+    stages: list[Stage] = []
+    if action_noise:
+        stages.append(
+            ActionNoiseStage(environment.info.spaces, cases.noise_seeds(rerun), action_noise)
+        )
+    if environment.rules:
+        stages.append(CrashRuleStage(environment.rules, len(cases)))
+    simulator = environment.start(cases)
+    return Pipeline(simulator, stages) if stages else simulator
+
+
+class Pipeline(Episodes):
+    """A batch of episodes whose actions, outcomes and observations pass through stages."""
+
+    def __init__(self, simulator: Episodes, stages: Sequence[Stage]) -> None:
+        self.simulator = simulator
+        self.worlds = simulator.worlds
+        self._stages = stages
+
+    @cached_property
+    def first(self) -> Step:  # type: ignore[override]
+        step = self.simulator.first
+        return self._apply_observation_stages(np.arange(len(step)), step)
+
+    def step(self, rows: Array, actions: Array) -> Step:
+        self.simulator.note_actions(rows, actions)
+        for stage in self._stages:
+            actions = stage.act(rows, actions)
+        step = self.simulator.step(rows, actions)
+        for stage in self._stages:
+            step = stage.judge(rows, step)
+        return self._apply_observation_stages(rows, step)
+
+    def extras(self) -> Arrays:
+        stage_extras = (stage.extras for stage in self._stages if stage.extras)
+        return reduce(operator.or_, stage_extras, self.simulator.extras())
+
+    def signals(self, row: int) -> Array | None:
+        stage_signals = (stage.signals(row) for stage in self._stages)
+        recorded = next((signals for signals in stage_signals if signals is not None), None)
+        return self.simulator.signals(row) if recorded is None else recorded
+
+    def flags(self) -> Array | None:
+        all_flags = [self.simulator.flags(), *(stage.flags for stage in self._stages)]
+        present = [flags for flags in all_flags if flags is not None]
+        return reduce(np.bitwise_or, present) if present else None
+
+    def stop_watching(self) -> None:
+        self.simulator.stop_watching()
+
+    def close(self) -> None:
+        self.simulator.close()
+
+    def _apply_observation_stages(self, rows: Array, step: Step) -> Step:
+        """Returns the step with the observations that the policy gets. The states stay true."""
+        seen = step.observations
+        for stage in self._stages:
+            seen = stage.observe(rows, seen)
+        seen = self.simulator.present(rows, seen)
+        return step if seen is step.observations else replace(step, observations=seen)
+
+
+def _exclude_successes(mask: Array, step: RawStep) -> Array:
+    """Returns the mask without the episodes whose info reports a success."""
+    remaining = mask.copy()
+    for index in np.flatnonzero(mask).tolist():
         remaining[index] = not _is_success(step.returned[index][4])
     return remaining
 
 
 def _is_success(info: Any) -> bool:
-    """Whether the info reports one. NaN, a word or a share of the way is none, though truthy."""
+    """Returns whether a step's info reports a success. NaN, a word or a fraction is none."""
     reports = (info[key] for key in ("is_success", "success") if key in (info or {}))
     return any(np.any(np.asarray(report) == 1) for report in reports)
 
 
-def _truth(value: Any, subject: str, may_be_cost: bool) -> bool:
-    """A count reads as true or false. A margin does not, since both its signs would be true."""
+def _as_truth_value(value: Any, subject: str, may_be_cost: bool) -> bool:
+    """Returns a crash signal of the user's as true or false, and refuses a margin or an array.
+
+    A count reads as true or false. A margin does not, since both its signs would be true.
+    """
     if value is False or value is True or value is None:
         return bool(value)
     if hasattr(value, "shape"):
@@ -216,66 +295,3 @@ def _truth(value: Any, subject: str, may_be_cost: bool) -> bool:
                 "true or false, so compare it, as in `margin < 0`."
             )
     return bool(value)
-
-
-def start_episodes(
-    environment: Environment, cases: Cases, rerun: int = 0, action_noise: float = 0.0
-) -> Episodes:
-    stages: list[Stage] = []
-    if action_noise:
-        stages.append(
-            ActionNoiseStage(environment.info.spaces, cases.noise_seeds(rerun), action_noise)
-        )
-    if environment.rules:
-        stages.append(CrashRuleStage(environment.rules, len(cases)))
-    simulator = environment.start(cases)
-    return Pipeline(simulator, stages) if stages else simulator
-
-
-class Pipeline(Episodes):
-    def __init__(self, simulator: Episodes, stages: Sequence[Stage]) -> None:
-        self.simulator = simulator
-        self.worlds = simulator.worlds
-        self._stages = stages
-
-    @cached_property
-    def first(self) -> Step:  # type: ignore[override]
-        step = self.simulator.first
-        return self._observed(np.arange(len(step)), step)
-
-    def step(self, rows: Array, actions: Array) -> Step:
-        self.simulator.note_actions(rows, actions)
-        for stage in self._stages:
-            actions = stage.act(rows, actions)
-        step = self.simulator.step(rows, actions)
-        for stage in self._stages:
-            step = stage.judge(rows, step)
-        return self._observed(rows, step)
-
-    def extras(self) -> Arrays:
-        own = (stage.extras for stage in self._stages if stage.extras)
-        return reduce(operator.or_, own, self.simulator.extras())
-
-    def signals(self, row: int) -> Array | None:
-        each = (stage.signals(row) for stage in self._stages)
-        own = next((signals for signals in each if signals is not None), None)
-        return self.simulator.signals(row) if own is None else own
-
-    def flags(self) -> Array | None:
-        each = [self.simulator.flags(), *(stage.flags for stage in self._stages)]
-        present = [flags for flags in each if flags is not None]
-        return reduce(np.bitwise_or, present) if present else None
-
-    def stop_watching(self) -> None:
-        self.simulator.stop_watching()
-
-    def close(self) -> None:
-        self.simulator.close()
-
-    def _observed(self, rows: Array, step: Step) -> Step:
-        """Only the policy sees what the stages make of the observations; the states stay true."""
-        seen = step.observations
-        for stage in self._stages:
-            seen = stage.observe(rows, seen)
-        seen = self.simulator.present(rows, seen)
-        return step if seen is step.observations else replace(step, observations=seen)

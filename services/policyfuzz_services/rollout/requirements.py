@@ -1,7 +1,4 @@
-"""Records signals after each step, and judges the requirements when an episode ends.
-
-Finds how to read each signal that a formula names.
-"""
+"""Reads the signals that formulas name after each step, and judges the requirements at the end."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -33,108 +30,58 @@ from policyfuzz_services.rollout.disturbances.base import BatchContext, Disturba
 from policyfuzz_services.rollout.pipeline import Stage
 
 Reader: TypeAlias = Callable[[Array, Step, Array], Any]
-"""From the rows, their step and their actions to one number for each."""
+"""A function from the running rows, their step and their actions to one number for each."""
 
-OWN_NAMES = ("observation", "action", "reward", "time", "step", "info")
+BUILT_IN_SIGNALS = ("observation", "action", "reward", "time", "step", "info")
 
 
 def needs_physics(path: SignalPath, disturbances: Sequence[str]) -> bool:
-    return path[0] not in (*OWN_NAMES, *disturbances)
+    """Returns whether a signal has to be read from the simulator's `Physics`."""
+    return path[0] not in (*BUILT_IN_SIGNALS, *disturbances)
 
 
 def find_reader(path: SignalPath, context: BatchContext, other_names: Sequence[str]) -> Reader:
-    """The time and whether a disturbance is active are not read, but worked out."""
-    first, rest = str(path[0]), path[1:]
+    """Returns the function that reads a signal from a step, and refuses an unknown signal.
+
+    The time and whether a disturbance is active are not read, but derived by `SignalRecorder`.
+    """
+    first, keys = str(path[0]), path[1:]
     physics = context.physics[0] if context.physics else Physics()
     names = {as_identifier(n): at for n, at in context.observation_groups.items() if len(at) == 1}
     if first == "observation":
-        return _observation(rest, context)
+        return _observation_reader(keys, context)
     if first == "action":
         spec = context.spaces.action
-        index = _index(rest, spec, context.action_groups, "action element")
+        index = _flat_index(keys, spec, context.action_groups, "action element")
         return lambda rows, step, actions: actions.reshape(-1, spec.size)[:, index]
-    if first == "info" and rest:
-        return lambda rows, step, actions: _from_infos(path, step)
+    if first == "info" and keys:
+        return lambda rows, step, actions: _read_infos(path, step)
     if path == ("reward",):
         return lambda rows, step, actions: step.rewards
     if first in physics.signal_names:
         if read := physics.signal_of_all(path):
             return lambda rows, step, actions: read(rows)
-        readers = [each.signal(path) for each in context.physics]
+        readers = [episode_physics.signal(path) for episode_physics in context.physics]
         return lambda rows, step, actions: [readers[row]() for row in rows.tolist()]
-    if first in names and not rest:
-        return _observation(path, context)
-    if first in (*OWN_NAMES, *other_names):
-        usage = {"info": "info.KEY"}.get(first, first)
+    if first in names and not keys:
+        return _observation_reader(path, context)
+    if first in (*BUILT_IN_SIGNALS, *other_names):
+        usage = "info.KEY" if first == "info" else first
         raise SetupError(f"There is no signal {format_signal_path(path)!r}; write {usage}.")
-    known = [*OWN_NAMES, *physics.signal_names, *other_names, *names]
+    known = [*BUILT_IN_SIGNALS, *physics.signal_names, *other_names, *names]
     raise SetupError(f"There is no signal {first!r}; {suggest(first, known)}")
 
 
-def _observation(keys: SignalPath, context: BatchContext) -> Reader:
-    specs = context.spaces.observations
-    spec = next((spec for spec in specs if keys[:1] == (spec.name,)), None)
-    if spec or (len(specs) == 1 and not (keys and isinstance(keys[0], str))):
-        spec, keys = (spec, keys[1:]) if spec else (specs[0], keys)
-        index = _index(keys, spec, {}, "observation element")
-    else:
-        sizes = [each.size for each in specs]
-        whole = specs[0].replace(shape=(sum(sizes),))
-        index = _index(keys, whole, context.observation_groups, "observation element")
-        place = int(np.searchsorted(np.cumsum(sizes), index, "right"))
-        spec, index = specs[place], index - sum(sizes[:place])
-    name, size = spec.name, spec.size
-    return lambda rows, step, actions: step.observations[name].reshape(-1, size)[:, index]
-
-
-def _index(
-    keys: SignalPath, spec: TensorSpec, groups: Mapping[str, Sequence[int]], noun: str
-) -> int:
-    """Takes a name, one index for each axis, or one into the flattened tensor."""
-    indices: Sequence[int] = range(spec.size)
-    if keys and isinstance(keys[0], str):
-        indices, keys = select_indices(keys[:1], spec.size, groups, noun), keys[1:]
-    elif len(keys) == len(spec.shape) > 1:
-        axes = zip(keys, spec.shape, strict=True)
-        places = [select_indices([key], size, {}, noun)[0] for key, size in axes]
-        return int(np.ravel_multi_index(places, spec.shape))
-    if len(keys) > 1 or not (keys or len(indices) == 1):
-        raise SetupError(f"A signal is one number; give one index, from 0 to {len(indices) - 1}.")
-    return indices[select_indices(keys, len(indices), {}, noun)[0]]
-
-
-def _from_infos(path: SignalPath, step: Step) -> list[float]:
-    if not isinstance(step, RawStep):
-        raise SetupError("This environment has no info; read the observation instead.")
-    return [_from_info(path, returned[4]) for returned in step.returned]
-
-
-def _from_info(path: SignalPath, value: Any) -> float:
-    for key in path[1:]:
-        try:
-            value = value[key]
-        except (LookupError, TypeError):
-            has_keys = isinstance(value, Mapping) and value
-            advice = suggest(str(key), map(str, value)) if has_keys else "it has no such part."
-            raise SetupError(
-                f"A requirement reads {format_signal_path(path)} after each step, but a step's info has no "
-                f"{key!r}; {advice}"
-            ) from None
-    if isinstance(value, float):
-        return value
-    number = np.asarray(value)
-    if number.dtype.kind not in "biuf" or math.prod(number.shape) != 1:
-        advice = "add an index" if number.ndim else "a signal is a number or a truth value"
-        raise SetupError(f"{format_signal_path(path)} is {value!r:.60}; {advice}.")
-    return float(number.item())
-
-
 def recorded_paths(requirements: Requirements, disturbances: Sequence[str]) -> list[SignalPath]:
+    """Returns the signals to record: those that requirements read, and disturbances' activity."""
     return list(dict.fromkeys([*requirements.paths, *((d, "active") for d in disturbances)]))
 
 
 class SignalRecorder(Stage):
-    """It comes before the disturbances, so that `action` is the policy's own."""
+    """Records the signals of a batch after each step.
+
+    This stage comes before the disturbances, so that `action` is the policy's own.
+    """
 
     def __init__(
         self,
@@ -144,16 +91,16 @@ class SignalRecorder(Stage):
     ) -> None:
         self._requirements, self._context, self._disturbances = requirements, context, disturbances
         self._paths = recorded_paths(requirements, list(disturbances))
-        self._read = [path for path in self._paths if not self._is_worked_out(path)]
+        self._measured_paths = [path for path in self._paths if not self._is_derived(path)]
         # By step first, since the system then provides memory only as far as the episodes go.
-        self._values = np.empty((context.horizon, len(self._read), len(context.steps)))
+        self._values = np.empty((context.horizon, len(self._measured_paths), len(context.steps)))
 
     def act(self, rows: Array, actions: Array) -> Array:
         self._actions = actions
         return actions
 
     def judge(self, rows: Array, step: Step) -> Step:
-        if self._read:
+        if self._measured_paths:
             values = np.array([read(rows, step, self._actions) for read in self._readers])
             self._values[self._context.steps[rows] - 1, :, rows] = values.T
         return step
@@ -163,54 +110,66 @@ class SignalRecorder(Stage):
         return np.vstack([np.zeros((0, self._context.steps[row])), *traces.values()]).T
 
     def traces(self, rows: Array, steps: int) -> dict[SignalPath, Array]:
-        """Returns each signal as (rows, steps)."""
-        read = dict(zip(self._read, self._values[:steps, :, rows].transpose(1, 2, 0), strict=True))
+        """Returns each signal's first `steps` values in the episodes `rows`, as (rows, steps)."""
+        read = dict(
+            zip(self._measured_paths, self._values[:steps, :, rows].transpose(1, 2, 0), strict=True)
+        )
         return {
             path: np.ascontiguousarray(
-                read[path] if path in read else self._worked_out(path, rows, steps)
+                read[path] if path in read else self._derive(path, rows, steps)
             )
             for path in self._paths
         }
 
     def check(self, step: Step, actions: Array) -> None:
-        """Reads all that the formulas name from one episode's step, and says where that fails."""
-        formulas = self._requirements.formulas, self._requirements.signals
-        for formula, node in self._requirements.readings(f for d in formulas for f in d.values()):
+        """Reads each signal once from one episode's step, and points at any that cannot be read."""
+        formulas = [*self._requirements.formulas.values(), *self._requirements.signals.values()]
+        for formula, node in self._requirements.readings(formulas):
             try:
-                if self._is_worked_out(node.path):
-                    self._worked_out(node.path, np.arange(1), 1)
+                if self._is_derived(node.path):
+                    self._derive(node.path, np.arange(1), 1)
                 else:
-                    self._reader(node.path)(np.arange(1), step, actions)
+                    self._find_reader(node.path)(np.arange(1), step, actions)
             except SetupError as error:
                 raise formula.error(node.position, str(error)) from None
 
     @cached_property
     def _readers(self) -> list[Reader]:
-        return list(map(self._reader, self._read))
+        """The functions that read the measured signals."""
+        return list(map(self._find_reader, self._measured_paths))
 
-    def _reader(self, path: SignalPath) -> Reader:
+    def _find_reader(self, path: SignalPath) -> Reader:
+        """Returns the function that reads a signal, and refuses an unknown one."""
         if path[0] in self._disturbances:
             raise SetupError(f"A disturbance has one signal, {path[0]}.active.")
         names = [*self._requirements.signals, *self._disturbances]
         return find_reader(path, self._context, names)
 
-    def _is_worked_out(self, path: SignalPath) -> bool:
+    def _is_derived(self, path: SignalPath) -> bool:
+        """Returns whether a signal is the time, the step or a disturbance's activity."""
         is_active = path[0] in self._disturbances and path[1:] == ("active",)
         return is_active or path in (("time",), ("step",))
 
-    def _worked_out(self, path: SignalPath, rows: Array, count: int) -> Array:
+    def _derive(self, path: SignalPath, rows: Array, count: int) -> Array:
+        """Computes a derived signal for the first `count` steps of the episodes `rows`."""
         steps = np.broadcast_to(np.arange(count, dtype=np.float64), (len(rows), count))
         if path == ("time",):
             return (steps + 1) * self._requirements.clock.step_seconds
         if path == ("step",):
             return steps
-        own = self._disturbances[str(path[0])]
-        is_active = (own.starts[rows, None] <= steps) & (steps < own.ends[rows, None])
+        disturbance = self._disturbances[str(path[0])]
+        is_active = (disturbance.starts[rows, None] <= steps) & (
+            steps < disturbance.ends[rows, None]
+        )
         return np.asarray(is_active, dtype=np.float64)
 
 
 class RequirementsStage(Stage):
-    """It comes after the crash rule. An episode runs to its end, so that each margin is whole."""
+    """Judges the requirements when an episode ends, and makes a crash of a broken one.
+
+    This stage comes after the crash rule. An episode runs to its end, so that each margin covers
+    all of it.
+    """
 
     def __init__(
         self,
@@ -219,7 +178,7 @@ class RequirementsStage(Stage):
         recorder: SignalRecorder,
         interrupted: Array,
     ) -> None:
-        """`interrupted` comes to mark the episodes that end early, but not for good."""
+        """Takes `interrupted`, a live mask of the episodes that are cut off but could go on."""
         self._horizon, self._interrupted = context.horizon, interrupted
         self._requirements, self._steps, self._recorder = requirements, context.steps, recorder
         names = requirement_extras(requirements.conjuncts)
@@ -241,7 +200,7 @@ class RequirementsStage(Stage):
         return replace(step, outcomes=outcomes)
 
     def _evaluate(self, rows: Array, length: int, is_final: bool) -> Array:
-        """Stores the margins and the coverage, and marks the episodes that broke a requirement."""
+        """Stores ended episodes' margins and coverage, and returns a mask of those that failed."""
         evaluation = FormulaEvaluator(
             self._requirements, self._recorder.traces(rows, length), is_final
         )
@@ -257,6 +216,70 @@ class RequirementsStage(Stage):
             for extra, conjunct in zip(
                 coverage_names(name, len(conjuncts)), conjuncts, strict=True
             ):
-                self.extras[extra][rows] = coverage.of(conjunct)
+                self.extras[extra][rows] = coverage.classify(conjunct)
         self.extras[BROKEN_AT][rows] = broken_at
         return np.asarray(~np.isnan(broken_at))
+
+
+def _observation_reader(keys: SignalPath, context: BatchContext) -> Reader:
+    """Returns the function that reads the observation element which the keys select."""
+    specs = context.spaces.observations
+    spec = next((spec for spec in specs if keys[:1] == (spec.name,)), None)
+    if spec or (len(specs) == 1 and not (keys and isinstance(keys[0], str))):
+        spec, keys = (spec, keys[1:]) if spec else (specs[0], keys)
+        index = _flat_index(keys, spec, {}, "observation element")
+    else:
+        sizes = [tensor.size for tensor in specs]
+        whole = specs[0].replace(shape=(sum(sizes),))
+        index = _flat_index(keys, whole, context.observation_groups, "observation element")
+        place = int(np.searchsorted(np.cumsum(sizes), index, "right"))
+        spec, index = specs[place], index - sum(sizes[:place])
+    name, size = spec.name, spec.size
+    return lambda rows, step, actions: step.observations[name].reshape(-1, size)[:, index]
+
+
+def _flat_index(
+    keys: SignalPath, spec: TensorSpec, groups: Mapping[str, Sequence[int]], noun: str
+) -> int:
+    """Returns the index into a flattened tensor that the keys select.
+
+    The keys are a name, one index for each axis, or one flat index.
+    """
+    indices: Sequence[int] = range(spec.size)
+    if keys and isinstance(keys[0], str):
+        indices, keys = select_indices(keys[:1], spec.size, groups, noun), keys[1:]
+    elif len(keys) == len(spec.shape) > 1:
+        axes = zip(keys, spec.shape, strict=True)
+        places = [select_indices([key], size, {}, noun)[0] for key, size in axes]
+        return int(np.ravel_multi_index(places, spec.shape))
+    if len(keys) > 1 or not (keys or len(indices) == 1):
+        raise SetupError(f"A signal is one number; give one index, from 0 to {len(indices) - 1}.")
+    return indices[select_indices(keys, len(indices), {}, noun)[0]]
+
+
+def _read_infos(path: SignalPath, step: Step) -> list[float]:
+    """Returns the number at `path` in each episode's info."""
+    if not isinstance(step, RawStep):
+        raise SetupError("This environment has no info; read the observation instead.")
+    return [_read_info(path, returned[4]) for returned in step.returned]
+
+
+def _read_info(path: SignalPath, value: Any) -> float:
+    """Returns the number at `path` in one step's info, and refuses anything else."""
+    for key in path[1:]:
+        try:
+            value = value[key]
+        except (LookupError, TypeError):
+            has_keys = isinstance(value, Mapping) and value
+            advice = suggest(str(key), map(str, value)) if has_keys else "it has no such part."
+            raise SetupError(
+                f"A requirement reads {format_signal_path(path)} after each step, but a "
+                f"step's info has no {key!r}; {advice}"
+            ) from None
+    if isinstance(value, float):
+        return value
+    number = np.asarray(value)
+    if number.dtype.kind not in "biuf" or math.prod(number.shape) != 1:
+        advice = "add an index" if number.ndim else "a signal is a number or a truth value"
+        raise SetupError(f"{format_signal_path(path)} is {value!r:.60}; {advice}.")
+    return float(number.item())

@@ -1,7 +1,8 @@
 """An environment with the disturbances and requirements that its spec declares."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 
 import numpy as np
@@ -18,47 +19,69 @@ from policyfuzz_services.domain.randomness import splitmix64
 from policyfuzz_services.domain.records import Cases, Trajectories
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
-from policyfuzz_services.rollout import requirements as signals
 from policyfuzz_services.rollout.declarations import Declarations
 from policyfuzz_services.rollout.disturbances.base import BatchContext, Disturbance
 from policyfuzz_services.rollout.pipeline import CrashRuleStage, Pipeline, Stage
 from policyfuzz_services.rollout.requirements import (
     RequirementsStage,
     SignalRecorder,
+    needs_physics,
     recorded_paths,
 )
 
+_MIN_CAPTION_SECONDS = 0.4
+_RED, _GREY, _WHITE = (200, 30, 30), (60, 60, 60), (255, 255, 255)
+
 
 class Scenario(Environment):
-    """Its input is the environment's own, followed by the coordinates of the disturbances."""
+    """Wraps an environment, and adds the disturbances and requirements that its spec declares.
+
+    The input is the inner environment's, followed by the coordinates of the disturbances.
+    """
 
     def __init__(self, inner: Environment, spec: EnvironmentSpec) -> None:
         self._inner, self.code = inner, inner.code
         self._declared = declared = Declarations(inner, spec)
         self._disabled: Sequence[str] = ()
         names, requirements = list(spec.disturbances), declared.requirements
-        self._uses_physics = any(each.kind.needs_physics for each in declared.disturbances) or any(
-            signals.needs_physics(path, names) for path in requirements.paths
-        )
+        self._uses_physics = any(
+            disturbance.kind.needs_physics for disturbance in declared.disturbances
+        ) or any(needs_physics(path, names) for path in requirements.paths)
         added = declared.try_out()
-        own = inner.info.input_space
+        inner_space = inner.info.input_space
         # The environment seed then takes its place, so that a mutant keeps its parent's reset.
-        self._drops_seed = bool(added) and [c.kind for c in own.coordinates] == ["seed"]
-        kept = [] if self._drops_seed else own.coordinates
-        self._own_size = len(kept)
+        self._drops_seed = bool(added) and [c.kind for c in inner_space.coordinates] == ["seed"]
+        kept = [] if self._drops_seed else inner_space.coordinates
+        self._inner_dim = len(kept)
         extras = requirement_extras(requirements.conjuncts)
         self.info = inner.info.replace(
-            input_space=_joined(kept, added) if added else own,
+            input_space=_join_coordinates(kept, added) if added else inner_space,
             extras=[*inner.info.extras, *extras],
             low_return=None if extras else inner.info.low_return,
             step_seconds=declared.clock.known,
-            requirements={name: each.text for name, each in requirements.formulas.items()},
-            signals={name: each.text for name, each in requirements.signals.items()},
+            requirements={name: formula.text for name, formula in requirements.formulas.items()},
+            signals={name: formula.text for name, formula in requirements.signals.items()},
             recorded_signals=list(map(format_signal_path, recorded_paths(requirements, names))),
         )
 
     def start(self, cases: Cases) -> Episodes:
-        return self._start(cases, self._inner.start_with_physics if self._uses_physics else None)
+        context, disturbances = self._start_disturbances(cases)
+        requirements = self._declared.requirements
+        recorder = SignalRecorder(requirements, context, disturbances)
+        stages: list[Stage] = [context, recorder, *disturbances.values()]
+        interrupted = np.zeros(len(cases), dtype=bool)
+        if rules := self._inner.rules:
+            stages.append(crash_rule := CrashRuleStage(rules, len(cases)))
+            interrupted = crash_rule.interrupted
+        if requirements.formulas:
+            stages.append(RequirementsStage(requirements, context, recorder, interrupted))
+        if self._uses_physics:
+            prepare = functools.partial(_prepare_physics, context, disturbances)
+            simulator = self._inner.start_with_physics(self._inner_cases(cases), prepare)
+        else:
+            simulator = self._inner.start(self._inner_cases(cases))
+        context.substeps = simulator.substeps
+        return Pipeline(simulator, stages)
 
     def without(self, disturbances: Sequence[str]) -> Environment:
         calmer = copy.copy(self)
@@ -72,9 +95,13 @@ class Scenario(Environment):
     def sample(self, count: int, rng: np.random.Generator) -> Array:
         if self.samples_its_space:
             return super().sample(count, rng)
-        own = self._inner.sample(count, rng)[:, : self._own_size]
-        added = self.info.input_space.coordinates[self._own_size :]
-        return np.hstack([own, InputSpace(coordinates=added).sample(count, rng)]) if added else own
+        inner_inputs = self._inner.sample(count, rng)[:, : self._inner_dim]
+        added = self.info.input_space.coordinates[self._inner_dim :]
+        return (
+            np.hstack([inner_inputs, InputSpace(coordinates=added).sample(count, rng)])
+            if added
+            else inner_inputs
+        )
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
         return self._inner.describe_behaviour(trajectories)
@@ -83,10 +110,10 @@ class Scenario(Environment):
         return self._inner.margins(trajectories, returns, extras)
 
     def examine(self, afterwards: bool) -> list[Finding]:
-        return [
-            *self._inner.examine(afterwards),
-            *([] if afterwards else self._declared.findings(self.info.input_space)),
-        ]
+        findings = self._inner.examine(afterwards)
+        if afterwards:
+            return findings
+        return [*findings, *self._declared.findings(self.info.input_space)]
 
     def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
         return self.pictures(inputs, env_seed, actions, range(len(actions) + 1))
@@ -94,22 +121,22 @@ class Scenario(Environment):
     def pictures(
         self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]
     ) -> Iterator[Array]:
-        from policyfuzz_services.rollout.captions import Captions
-
         case, row = Cases.of(inputs[None], env_seed), np.arange(1)
-        context, disturbances = self._disturbances(case)
-        captions = Captions(self.info.input_space, inputs, disturbances, self.frames_per_second)
-        own, stages = self._own_cases(case), [context, *disturbances.values()]
+        context, disturbances = self._start_disturbances(case)
+        captions = _Captions(self.info.input_space, inputs, disturbances, self.frames_per_second)
+        inner_case, stages = self._inner_cases(case), [context, *disturbances.values()]
         with ExitStack() as stack:
             try:
-                prepare = self._preparer(context, disturbances)
-                drawn = self._inner.start_with_physics(own, prepare, drawn=True)
+                prepare = functools.partial(_prepare_physics, context, disturbances)
+                drawn = self._inner.start_with_physics(inner_case, prepare, drawn=True)
             except CannotDrawError:
-                if any(each.needs_physics for each in disturbances.values()):
+                if any(disturbance.needs_physics for disturbance in disturbances.values()):
                     raise
                 # It can film only from a list of actions, so those are disturbed beforehand.
-                acted = np.array([_acted(stages, context, action) for action in actions])
-                pictures = self._inner.pictures(own.inputs[0], env_seed, acted, steps)
+                disturbed = np.array(
+                    [_disturb_action(stages, context, action) for action in actions]
+                )
+                pictures = self._inner.pictures(inner_case.inputs[0], env_seed, disturbed, steps)
                 yield from map(captions.draw, pictures, steps)
                 return
             context.substeps = drawn.substeps
@@ -131,52 +158,90 @@ class Scenario(Environment):
     def close(self) -> None:
         self._inner.close()
 
-    def _start(self, cases: Cases, with_physics: Callable[..., Episodes] | None) -> Episodes:
-        context, disturbances = self._disturbances(cases)
-        requirements = self._declared.requirements
-        recorder = SignalRecorder(requirements, context, disturbances)
-        stages: list[Stage] = [context, recorder, *disturbances.values()]
-        interrupted = np.zeros(len(cases), dtype=bool)
-        if rules := self._inner.rules:
-            stages.append(crash_rule := CrashRuleStage(rules, len(cases)))
-            interrupted = crash_rule.interrupted
-        if requirements.formulas:
-            stages.append(RequirementsStage(requirements, context, recorder, interrupted))
-        own = self._own_cases(cases)
-        prepare = self._preparer(context, disturbances)
-        simulator = with_physics(own, prepare) if with_physics else self._inner.start(own)
-        context.substeps = simulator.substeps
-        return Pipeline(simulator, stages)
-
-    def _disturbances(self, cases: Cases) -> tuple[BatchContext, dict[str, Disturbance]]:
+    def _start_disturbances(self, cases: Cases) -> tuple[BatchContext, dict[str, Disturbance]]:
+        """Returns a new context for the cases, and each disturbance set up for them, by name."""
         is_seed = self.info.input_space.coordinates[0].kind == "seed"
         seeds = cases.inputs[:, 0] if is_seed else cases.env_seeds
         context = self._declared.context(splitmix64(seeds.astype(np.uint64)))
-        first, started = self._own_size, {}
-        for each in self._declared.disturbances:
-            inputs = cases.inputs[:, first : first + each.size]
-            started[each.name] = each.start(context, inputs, each.name in self._disabled)
-            first += each.size
+        first, started = self._inner_dim, {}
+        for disturbance in self._declared.disturbances:
+            inputs = cases.inputs[:, first : first + disturbance.size]
+            started[disturbance.name] = disturbance.start(
+                context, inputs, disturbance.name in self._disabled
+            )
+            first += disturbance.size
         return context, started
 
-    def _own_cases(self, cases: Cases) -> Cases:
-        inputs = cases.env_seeds[:, None] if self._drops_seed else cases.inputs[:, : self._own_size]
+    def _inner_cases(self, cases: Cases) -> Cases:
+        """Returns the cases for the inner environment, without the disturbances' coordinates."""
+        inputs = (
+            cases.env_seeds[:, None] if self._drops_seed else cases.inputs[:, : self._inner_dim]
+        )
         inputs = np.ascontiguousarray(inputs, dtype=np.float64)
         return Cases(ids=cases.ids, inputs=inputs, env_seeds=cases.env_seeds)
 
-    @staticmethod
-    def _preparer(
-        context: BatchContext, disturbances: dict[str, Disturbance]
-    ) -> Callable[[Physics], None]:
-        def prepare(physics: Physics) -> None:
-            for each in (each for each in disturbances.values() if each.needs_physics):
-                each.before_reset(len(context.physics), physics)
-            context.physics.append(physics)
 
-        return prepare
+class _Captions:
+    """Writes the disturbances that act into the pictures of an episode.
+
+    A disturbance that acts throughout is grey. Any other is red, with a frame around the picture.
+    """
+
+    def __init__(
+        self,
+        space: InputSpace,
+        inputs: Array,
+        disturbances: Mapping[str, Disturbance],
+        steps_per_second: float,
+    ) -> None:
+        # A video leaves out steps, and one picture is too short to read.
+        least_steps = round(_MIN_CAPTION_SECONDS * steps_per_second)
+        self._lines = []
+        for name, disturbance in disturbances.items():
+            amounts = [
+                f"{coordinate.name.partition('.')[2]} {coordinate.show(value, digits=3)}"
+                for coordinate, value in zip(space.coordinates, inputs.tolist(), strict=True)
+                if coordinate.role == "disturbance" and coordinate.name.startswith(f"{name}.")
+            ]
+            text = ": ".join(filter(None, (name, ", ".join(amounts))))
+            start, end = int(disturbance.starts[0]), int(disturbance.ends[0])
+            if end > start and disturbance.matters[0]:
+                steps = range(start, max(end, start + least_steps) + 1)
+                self._lines.append((text, steps, _GREY if disturbance.is_constant else _RED))
+
+    def draw(self, picture: Array, step: int) -> Array:
+        """Returns the picture of a step with the captions of the disturbances that act then."""
+        captions = [(text, colour) for text, steps, colour in self._lines if step in steps]
+        if not captions or picture.ndim != 3 or picture.shape[2] not in (3, 4):
+            return picture
+        # Late, since only a process that films needs it.
+        from PIL import Image, ImageDraw, ImageFont
+
+        image = Image.fromarray(picture[:, :, :3].astype(np.uint8))
+        size = max(10, image.height // 26)
+        pen, font = ImageDraw.Draw(image), ImageFont.load_default(size)
+        if any(colour == _RED for _, colour in captions):
+            pen.rectangle((0, 0, image.width - 1, image.height - 1), None, _RED, size // 4)
+        for line, (text, colour) in enumerate(captions, -len(captions)):
+            corner = (size * 0.75, image.height + size * (1.4 * line - 0.4))
+            left, top, right, bottom = pen.textbbox(corner, text, font)
+            pen.rectangle((left - 3, top - 2, right + 3, bottom + 2), colour)
+            pen.text(corner, text, _WHITE, font)
+        return np.asarray(image)
 
 
-def _acted(stages: Sequence[Stage], context: BatchContext, action: Array) -> Array:
+def _prepare_physics(
+    context: BatchContext, disturbances: Mapping[str, Disturbance], physics: Physics
+) -> None:
+    """Lets disturbances act before the next episode's reset, and keeps its `Physics`."""
+    for disturbance in disturbances.values():
+        if disturbance.needs_physics:
+            disturbance.before_reset(len(context.physics), physics)
+    context.physics.append(physics)
+
+
+def _disturb_action(stages: Sequence[Stage], context: BatchContext, action: Array) -> Array:
+    """Returns what the stages make of one action of a single episode, and counts the step."""
     actions = action[None]
     for stage in stages:
         actions = stage.act(np.arange(1), actions)
@@ -184,12 +249,13 @@ def _acted(stages: Sequence[Stage], context: BatchContext, action: Array) -> Arr
     return np.asarray(actions[0])
 
 
-def _joined(own: list[Coordinate], added: list[Coordinate]) -> InputSpace:
-    coordinates = [*own, *added]
+def _join_coordinates(inner: list[Coordinate], added: list[Coordinate]) -> InputSpace:
+    """Returns the space of the inner and the added coordinates, and refuses too many or a clash."""
+    coordinates = [*inner, *added]
     if len(coordinates) > limits.COORDINATES:
         raise LimitError(
             f"There are {len(coordinates)} coordinates; the limit is {limits.COORDINATES}."
         )
-    for name in {c.name for c in own} & {c.name for c in added}:
-        raise SetupError(f"The input {name!r} has the name of a disturbance's parameter.")
+    if clashes := {c.name for c in inner} & {c.name for c in added}:
+        raise SetupError(f"The input {min(clashes)!r} has the name of a disturbance's parameter.")
     return InputSpace(coordinates=coordinates)

@@ -1,1 +1,1 @@
-"""Processes, files, logs, retries, plug-ins and gRPC."""
+"""Processes, files, logs, retries, the user's code and gRPC."""

@@ -31,31 +31,35 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class ChildProgram:
-    """A module whose `main` calls `pipes_to_parent`. The defaults are this process's, as of now."""
+    """How to start a child process: a module whose `main` calls `pipes_to_parent`.
+
+    The defaults are this process's interpreter, search path, folder and variables, as they are now.
+    """
 
     module: str
     python: str = sys.executable
     search_path: Sequence[str] = field(
         default_factory=lambda: [str(Path(path).absolute()) for path in sys.path]
     )
-    """Empty for the interpreter's own."""
+    """The child's `sys.path`; empty for the interpreter's own."""
     folder: Path = field(default_factory=Path.cwd)
     variables: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     is_quiet: bool = False
-    """What it prints goes to the debug log, and its last line into the cause of its death."""
+    """Whether the child's output goes to the debug log, and its last line into its cause of death.
+    """
     leaving_seconds: float = 0.0
-    """How long it may tidy up once its parent has gone or has closed it."""
+    """How long the child may tidy up once its parent has gone or has closed it."""
 
 
 class ChildProcess:
-    """It ends with this process, and its own children end with it.
+    """A child process that exchanges messages with this one, and ends with it, as its children do.
 
-    It is not a `multiprocessing` child: those run the user's main script again, or fork, which
+    This is not a `multiprocessing` child: those run the user's main script again, or fork, which
     gRPC does not survive.
     """
 
     def __init__(self, program: ChildProgram) -> None:
-        """Raises `OSError` if it cannot start."""
+        """Starts the program, or raises `OSError`."""
         package = str(Path(__file__).parents[2])
         self._leaving_seconds = program.leaving_seconds
         self._tree = ProcessTree(
@@ -69,24 +73,31 @@ class ChildProcess:
         assert process.stdin and process.stdout
         self._pipes = Pipes(process.stdout, process.stdin)
         self._last_line = ""
-        self._printing = threading.Thread(target=self._log, args=[process.stderr], daemon=True)
-        self._printing.start()
+        self._output_reader = threading.Thread(
+            target=self._log_output, args=[process.stderr], daemon=True
+        )
+        self._output_reader.start()
 
     @property
     def is_alive(self) -> bool:
+        """Whether the process is still running."""
         return self._process.poll() is None
 
     @property
     def memory(self) -> int:
+        """The resident memory of the process, in bytes."""
         return self._tree.memory
 
     def send(self, message: Any) -> None:
-        """If the process has gone, the next `receive` finds that out."""
+        """Sends a message to the child. If it has gone, the next `receive` finds that out."""
         with suppress(OSError, ValueError):
             self._pipes.send(message)
 
     def receive(self, seconds: float | None = None) -> Any:
-        """Raises `queue.Empty` after `seconds`, and `EOFError` if the process has gone."""
+        """Returns the child's next message.
+
+        Raises `queue.Empty` after `seconds`, and `EOFError` if the process has gone.
+        """
         try:
             return self._pipes.receive(seconds)
         except queue.Empty:
@@ -96,27 +107,32 @@ class ChildProcess:
             raise
 
     def cause_of_death(self) -> str:
-        """For after an `EOFError`."""
+        """Returns the dead child's exit status or signal, with the last line that it printed."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_DYING_SECONDS)
         status = self.kill()
-        self._printing.join(_DYING_SECONDS)
+        self._output_reader.join(_DYING_SECONDS)
         cause = f"signal {-status}" if status < 0 else f"exit status {status}"
         return f"{cause}: {self._last_line:.300}".rstrip(".: ")
 
     def close(self) -> None:
+        """Lets the child end by itself within its `leaving_seconds`, and then kills it."""
         self._pipes.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(self._leaving_seconds)
         self.kill()
 
     def kill(self) -> int:
-        """Returns the exit status, negative for a signal. Any thread may call it."""
+        """Kills the child and its children, and returns its exit status, negative for a signal.
+
+        Any thread may call this.
+        """
         status = self._tree.end()
         self._pipes.close()
         return status
 
-    def _log(self, printed: IO[bytes] | None) -> None:
+    def _log_output(self, printed: IO[bytes] | None) -> None:
+        """Logs each line that the child prints, and remembers the last."""
         if printed:
             with printed:
                 for line in filter(None, map(bytes.strip, printed)):

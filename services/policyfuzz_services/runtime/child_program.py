@@ -14,7 +14,7 @@ _PROTOCOL = 5
 
 
 class Pipes:
-    """Messages between a process and a child that it started, over the child's standard streams."""
+    """Carries messages between a process and its child, over the child's standard streams."""
 
     def __init__(
         self, incoming: IO[bytes], outgoing: IO[bytes], on_close: Callable[[], None] = lambda: None
@@ -22,14 +22,18 @@ class Pipes:
         self._outgoing = outgoing
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         # A thread, because only that gives reads a timeout on every platform.
-        threading.Thread(target=self._read, args=(incoming, on_close), daemon=True).start()
+        threading.Thread(target=self._read_messages, args=(incoming, on_close), daemon=True).start()
 
     def send(self, message: Any) -> None:
+        """Sends a pickled message to the other side."""
         self._outgoing.write(pickle.dumps(message, _PROTOCOL))
         self._outgoing.flush()
 
     def receive(self, timeout: float | None = None) -> Any:
-        """Raises `queue.Empty` after `timeout`, and `EOFError` once the other side has gone."""
+        """Returns the next message from the other side.
+
+        Raises `queue.Empty` after `timeout`, and `EOFError` once the other side has gone.
+        """
         message = self._inbox.get(timeout=timeout)
         if message is _CLOSED:
             self._inbox.put(_CLOSED)
@@ -37,10 +41,12 @@ class Pipes:
         return message
 
     def close(self) -> None:
+        """Closes the outgoing pipe, which tells the other side to end."""
         with suppress(OSError):
             self._outgoing.close()
 
-    def _read(self, incoming: IO[bytes], on_close: Callable[[], None]) -> None:
+    def _read_messages(self, incoming: IO[bytes], on_close: Callable[[], None]) -> None:
+        """Queues incoming messages until the pipe closes, and then calls `on_close`."""
         try:
             with suppress(EOFError, OSError, pickle.UnpicklingError), incoming:
                 while True:
@@ -51,7 +57,10 @@ class Pipes:
 
 
 def pipes_to_parent(on_close: Callable[[], None] = lambda: os._exit(0)) -> Pipes:
-    """Takes over the standard streams, so that what a library reads or prints misses the pipes."""
+    """Returns a child's pipes to its parent, made from its standard input and output.
+
+    What a library reads or prints afterwards misses the pipes.
+    """
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

@@ -1,13 +1,4 @@
-"""Paths, and writing files so that a reader sees each one whole or not at all.
-
-Reads the JSON documents that policyfuzz stores, each of which names its `format`.
-
-Temporary folders, which a later run removes if their process was killed.
-
-The agents that ship with policyfuzz.
-
-Names for campaigns and jobs whose user gives none.
-"""
+"""Paths, atomic writes, temporary folders, generated names and the bundled agents."""
 
 import json
 import os
@@ -20,9 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import TypeVar
-
-from filelock import BaseFileLock, FileLock, Timeout
+from typing import TYPE_CHECKING, TypeVar
 
 from policyfuzz_services.domain.errors import (
     InfrastructureError,
@@ -32,15 +21,26 @@ from policyfuzz_services.domain.errors import (
 )
 from policyfuzz_services.domain.model import Model
 
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+ModelT = TypeVar("ModelT", bound=Model)
+
 PARTIAL = ".partial-"
 
 
+_SCRATCH_PREFIX = "policyfuzz-scratch-"
+
+BUNDLED_AGENTS_FOLDER = Path(__file__).parent.parent / "training" / "agents"
+
+
 def partial_path(path: Path) -> Path:
-    """Returns an unused name beside `path`, with the same suffix."""
+    """Returns an unused temporary name beside `path`, with the same suffix."""
     return path.with_name(f"{PARTIAL}{uuid.uuid4().hex}{path.suffix}")
 
 
 def is_partial(path: Path) -> bool:
+    """Returns whether a path is the temporary name of a file that was not finished."""
     return bool(re.fullmatch(rf"{re.escape(PARTIAL)}[0-9a-f]{{32}}(\.\w+)?", path.name))
 
 
@@ -66,12 +66,13 @@ def atomic_path(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
+    """Writes a file so that a reader sees it whole or not at all."""
     with atomic_path(path) as partial:
         partial.write_bytes(data)
 
 
 def refuse_unwritable(file: Path) -> None:
-    """For use before long work whose result goes to `file`."""
+    """Raises `SetupError` if the file could not be written. Call it before long work."""
     nearest = next(parent for parent in file.absolute().parents if parent.exists())
     if file.is_dir() or not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise SetupError(
@@ -80,23 +81,21 @@ def refuse_unwritable(file: Path) -> None:
 
 
 def expand_user_path(path: Path | str) -> Path:
-    """Returns a path from the command line or from Python: as written, but for a leading ~."""
+    """Returns a path that a user gave, with a leading ~ expanded and nothing else changed."""
     # Path.expanduser raises for a name such as ~draft, which the shell leaves as it is.
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def resolve_in_folder(folder: Path, path: str) -> str:
-    """Returns a path from a campaign file as an absolute one."""
+    """Returns a path from a campaign file as an absolute one, relative to the file's folder."""
     if not os.path.lexists(folder / expand_user_path(path)):
         # A campaign file written on Windows should work everywhere.
         path = path.replace("\\", "/")
     return str((folder / expand_user_path(path)).absolute())
 
 
-ModelT = TypeVar("ModelT", bound=Model)
-
-
 def read_document(file: Path, model: type[ModelT], remedy: str) -> ModelT:
+    """Reads a stored JSON file as a model. `remedy` ends the message if the file is damaged."""
     try:
         return parse_document(file.read_bytes(), model, str(file))
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -104,7 +103,7 @@ def read_document(file: Path, model: type[ModelT], remedy: str) -> ModelT:
 
 
 def parse_document(data: bytes, model: type[ModelT], name: str) -> ModelT:
-    """The default of the model's `format` is the latest that this version reads."""
+    """Parses stored JSON as a model, and refuses a `format` newer than the model's default."""
     document = json.loads(data)
     # First, since a later format may have keys that this one would take for damage.
     if document["format"] > model.model_fields["format"].default:
@@ -113,17 +112,16 @@ def parse_document(data: bytes, model: type[ModelT], name: str) -> ModelT:
 
 
 def damaged_file_error(file: Path | str, error: Exception, remedy: str) -> SetupError:
+    """Returns the error for a stored file that is missing or cannot be read."""
     return SetupError(f"{file} is missing or damaged ({describe(error):.200}); {remedy}.")
-
-
-_PREFIX = "policyfuzz-scratch-"
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
+    """Yields a temporary folder, which a later run removes if this process is killed."""
     try:
-        _remove_abandoned()
-        folder, lock = _new_locked()
+        _remove_abandoned_folders()
+        folder, lock = _make_locked_folder()
     except OSError as error:
         raise InfrastructureError(
             f"Cannot make a temporary folder: {error.strerror}; set TMPDIR to a folder with room."
@@ -135,39 +133,13 @@ def scratch_folder() -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _lock_of(folder: Path) -> BaseFileLock:
-    # Unlike a process id, a lock means the same in every container that shares the folder.
-    return FileLock(folder / ".lock", timeout=0, thread_local=False)
-
-
-def _new_locked() -> tuple[Path, BaseFileLock]:
-    # Until a folder is locked, another run may take it for abandoned.
-    while True:
-        lock = _lock_of(folder := Path(tempfile.mkdtemp(prefix=_PREFIX)))
-        with suppress(Timeout, FileNotFoundError):
-            lock.acquire()
-            if Path(lock.lock_file).exists():
-                return folder, lock
-            lock.release()
-
-
-def _remove_abandoned() -> None:
-    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        # Another user's folder cannot be locked, and neither can one in use.
-        with suppress(OSError):
-            if folder.is_dir() and not folder.is_symlink():
-                with _lock_of(folder):
-                    shutil.rmtree(folder, ignore_errors=True)
-
-
-BUNDLED_AGENTS_FOLDER = Path(__file__).parent.parent / "training" / "agents"
-
-
 def bundled_agents() -> dict[str, Path]:
+    """Returns the files of the agents that ship with policyfuzz, by name."""
     return {path.stem: path for path in sorted(BUNDLED_AGENTS_FOLDER.glob("*.safetensors"))}
 
 
 def generate_name(subject: str, strategy: str | None = None) -> str:
+    """Returns a unique name for a campaign or job, from its subject, strategy and the time."""
     words = [
         subject.rpartition(":")[2],
         strategy,
@@ -175,3 +147,34 @@ def generate_name(subject: str, strategy: str | None = None) -> str:
         secrets.token_hex(4),
     ]
     return re.sub(r"[^\w.-]+", "_", "-".join(word[:60] for word in words if word))
+
+
+def _folder_lock(folder: Path) -> "BaseFileLock":
+    """Returns the lock that marks a scratch folder as in use."""
+    # Late, since it loads asyncio, which would slow the start of every worker.
+    from filelock import FileLock
+
+    # Unlike a process id, a lock means the same in every container that shares the folder.
+    return FileLock(folder / ".lock", timeout=0, thread_local=False)
+
+
+def _make_locked_folder() -> tuple[Path, "BaseFileLock"]:
+    """Creates a scratch folder, and returns it with its acquired lock."""
+    # Until a folder is locked, another run may take it for abandoned.
+    while True:
+        lock = _folder_lock(folder := Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX)))
+        with suppress(TimeoutError, FileNotFoundError):
+            lock.acquire()
+            if Path(lock.lock_file).exists():
+                return folder, lock
+            lock.release()
+
+
+def _remove_abandoned_folders() -> None:
+    """Removes the scratch folders whose processes have gone."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*"):
+        # Another user's folder cannot be locked, and neither can one in use.
+        with suppress(OSError):
+            if folder.is_dir() and not folder.is_symlink():
+                with _folder_lock(folder):
+                    shutil.rmtree(folder, ignore_errors=True)

@@ -1,7 +1,4 @@
-"""The code and the libraries that a spec runs with now, and how they differ from a manifest's.
-
-Hashes of the user's Python code and of all that it imports, found without running any of it.
-"""
+"""The code and the libraries that a spec runs with now, and how they differ from a manifest's."""
 
 import ast
 import functools
@@ -28,9 +25,24 @@ _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 # Gymnasium's `register` names the class of an environment so, and imports it only later.
 _ENTRY_POINT = re.compile(r"([A-Za-z_]\w*(?:\.\w+)*):[A-Za-z_][\w.]*")
 
+_LIBRARIES = (
+    "policyfuzz",
+    "numpy",
+    "onnxruntime",
+    "gymnasium",
+    "torch",
+    "box2d",
+    "numba",
+    "mujoco",
+    "cmaes",
+)
+
 
 class CodeHashes:
-    """The code behind names such as `module:name`, `path/file.py:name` and `live:key`."""
+    """Hashes of the user's code and of all that it imports, found without running any of it.
+
+    The code is named as `module:name`, `path/file.py:name` or `live:key`.
+    """
 
     def __init__(self, names: Iterable[str], live: Mapping[str, Any]) -> None:
         self.code: dict[str, str] = {}
@@ -42,24 +54,25 @@ class CodeHashes:
         self._seen: set[str] = set()
         for name in names:
             if name in live:
-                self.code[name] = _hash("\n".join(self._parts(live[name], set())))
+                self.code[name] = _short_hash("\n".join(self._fingerprint(live[name], set())))
             elif not name.startswith(LIVE_PREFIX):
-                self._add_named(name.rpartition(":")[0])
+                self._add_named_module(name.rpartition(":")[0])
 
-    def _add_named(self, module: str) -> None:
+    def _add_named_module(self, module: str) -> None:
+        """Hashes a module that the user has named, by name or by path, with what it imports."""
         if module.endswith(".py"):
             root, module = module_location(Path(module).resolve())
             self._folders.insert(0, str(root))
         # An installed package that the user names is theirs, and may change under one version.
         self._named_packages.add(module.partition(".")[0])
-        self._add(module)
+        self._add_module(module)
 
-    def _add(self, module: str) -> None:
-        """Adds a module, the packages that hold it, and what they import."""
+    def _add_module(self, module: str) -> None:
+        """Hashes a module with its packages and its imports, or notes a library's version."""
         top = module.partition(".")[0]
         if top in _RECORDED or top in sys.stdlib_module_names:
             return
-        for spec in self._specs(module):
+        for spec in self._module_specs(module):
             if spec.name in self._seen or not (spec.has_location and spec.origin):
                 continue
             file = Path(spec.origin)
@@ -67,27 +80,27 @@ class CodeHashes:
                 with suppress(importlib.metadata.PackageNotFoundError):
                     self.libraries[top] = self.libraries.get(top) or importlib.metadata.version(top)
                     return
-                self.libraries[top] = _hash(file.read_bytes())
+                self.libraries[top] = _short_hash(file.read_bytes())
                 return
             self._seen.add(spec.name)
             # A checkout on Windows has other line endings.
             source = file.read_bytes().replace(b"\r\n", b"\n")
-            self.code[spec.name] = _hash(source)
-            for imported in _imports(source, spec.parent):
-                self._add(imported)
+            self.code[spec.name] = _short_hash(source)
+            for imported in _imported_modules(source, spec.parent):
+                self._add_module(imported)
 
-    def _specs(self, module: str) -> Iterator[ModuleSpec]:
-        """Yields the specs from the top package down, as far as they exist."""
-        top, *rest = module.split(".")
+    def _module_specs(self, module: str) -> Iterator[ModuleSpec]:
+        """Yields the import specs from a module's top package down, as far as they exist."""
+        top, *remaining = module.split(".")
         spec = PathFinder.find_spec(top, self._folders)
         if not (spec and spec.has_location):
             with suppress(ImportError, ValueError):
                 spec = importlib.util.find_spec(top) or spec
         while spec:
             yield spec
-            if not (rest and spec.submodule_search_locations):
+            if not (remaining and spec.submodule_search_locations):
                 return
-            folders, part = list(spec.submodule_search_locations), rest.pop(0)
+            folders, part = list(spec.submodule_search_locations), remaining.pop(0)
             # By its last part, since the finder would look for the parent among imported modules.
             parent, spec = spec.name, PathFinder.find_spec(part, folders)
             if spec:
@@ -95,7 +108,7 @@ class CodeHashes:
                 if not spec.has_location:
                     spec.submodule_search_locations = [str(Path(f, part)) for f in folders]
 
-    def _parts(self, item: Any, seen: set[int]) -> Iterator[str]:
+    def _fingerprint(self, item: Any, seen: set[int]) -> Iterator[str]:
         """Yields texts that stand for a live object's code and for the constants that it uses."""
         if isinstance(item, bool | int | float | str | bytes | None):
             yield repr(item)
@@ -116,71 +129,17 @@ class CodeHashes:
         elif isinstance(item, type | FunctionType):
             yield item.__qualname__
             if item.__module__ != "__main__":
-                self._add(item.__module__ or "builtins")
+                self._add_module(item.__module__ or "builtins")
             if item.__module__ == "__main__" or "<" in item.__qualname__:
-                inner = _contents(item)
+                inner = _code_and_values(item)
         else:
             inner = [type(item)]
         for part in inner:
-            yield from self._parts(part, seen)
-
-
-def _contents(item: type | FunctionType) -> list[Any]:
-    """Returns the code and the values of a class or a function that no file defines by name."""
-    if isinstance(item, type):
-        own = [v for k, v in vars(item).items() if callable(v) or not k.startswith("__")]
-        return [*item.__bases__, *own]
-    used = [item.__globals__.get(name) for name in item.__code__.co_names]
-    for cell in item.__closure__ or ():
-        with suppress(ValueError):
-            used.append(cell.cell_contents)
-    return [item.__code__, item.__defaults__, *used]
-
-
-def _imports(source: bytes, package: str | None) -> Iterator[str]:
-    """Yields the modules that a source may import. A native module or a broken one has none."""
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            with suppress(ImportError):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{base}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            if entry_point := _ENTRY_POINT.fullmatch(node.value):
-                yield entry_point[1]
-        elif isinstance(node, ast.Call) and _is_import(node.func):
-            names = (each.value for each in node.args[:1] if isinstance(each, ast.Constant))
-            yield from (name for name in names if isinstance(name, str) and name[:1].isidentifier())
-
-
-def _is_import(function: ast.expr) -> bool:
-    return getattr(function, "attr", getattr(function, "id", "")) == "import_module"
-
-
-def _hash(data: str | bytes) -> str:
-    encoded = data if isinstance(data, bytes) else data.encode(errors="backslashreplace")
-    return hashlib.sha256(encoded).hexdigest()[:16]
-
-
-_LIBRARIES = (
-    "policyfuzz",
-    "numpy",
-    "onnxruntime",
-    "gymnasium",
-    "torch",
-    "box2d",
-    "numba",
-    "mujoco",
-    "cmaes",
-)
+            yield from self._fingerprint(part, seen)
 
 
 def library_versions() -> dict[str, str]:
+    """Returns the CPU type, and the versions of Python and of the libraries that affect results."""
     versions = {"python": platform.python_version(), "machine": platform.machine()}
     for library in _LIBRARIES:
         with suppress(importlib.metadata.PackageNotFoundError):
@@ -204,28 +163,78 @@ def changed_code(manifest: Manifest, access: CodeAccess, agent_only: bool = Fals
         return []
     spec = manifest.spec
     names = policy_code_names(spec.agent) if agent_only else _code_names(spec)
-    return _differing(manifest.code, CodeHashes(names, access.live).code)
+    return _changed_names(manifest.code, CodeHashes(names, access.live).code)
 
 
 def changed_dependencies(manifest: Manifest, access: CodeAccess) -> list[str]:
     """Returns the names of the code and the libraries that differ from those in the manifest."""
-    now = with_current_versions(manifest, access)
+    current = with_current_versions(manifest, access)
     before = manifest.versions
-    libraries = [name for name, then in before.items() if now.versions.get(name, then) != then]
-    return [*_differing(manifest.code, now.code), *libraries]
+    libraries = [
+        name for name, version in before.items() if current.versions.get(name, version) != version
+    ]
+    return [*_changed_names(manifest.code, current.code), *libraries]
 
 
 def policy_code_names(policy: PolicySpec) -> list[str]:
+    """Returns the names of the Python code that a policy runs: its function and its wrappers."""
     source = [policy.source] if looks_like_code(policy.source) else []
     return [*source, *(wrapper.name for wrapper in policy.wrappers)]
 
 
-def _differing(stored: dict[str, str], now: dict[str, str]) -> list[str]:
+def _code_and_values(item: type | FunctionType) -> list[Any]:
+    """Returns the code and the values of a class or a function that no file defines by name."""
+    if isinstance(item, type):
+        members = [v for k, v in vars(item).items() if callable(v) or not k.startswith("__")]
+        return [*item.__bases__, *members]
+    used = [item.__globals__.get(name) for name in item.__code__.co_names]
+    for cell in item.__closure__ or ():
+        with suppress(ValueError):
+            used.append(cell.cell_contents)
+    return [item.__code__, item.__defaults__, *used]
+
+
+def _imported_modules(source: bytes, package: str | None) -> Iterator[str]:
+    """Yields the modules that a source may import. A native module or a broken one has none."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            if entry_point := _ENTRY_POINT.fullmatch(node.value):
+                yield entry_point[1]
+        elif isinstance(node, ast.Call) and _is_import_call(node.func):
+            names = (
+                argument.value for argument in node.args[:1] if isinstance(argument, ast.Constant)
+            )
+            yield from (name for name in names if isinstance(name, str) and name[:1].isidentifier())
+
+
+def _is_import_call(function: ast.expr) -> bool:
+    """Returns whether a called expression is `import_module`."""
+    return getattr(function, "attr", getattr(function, "id", "")) == "import_module"
+
+
+def _short_hash(data: str | bytes) -> str:
+    """Returns the first 16 hexadecimal digits of the data's SHA-256."""
+    encoded = data if isinstance(data, bytes) else data.encode(errors="backslashreplace")
+    return hashlib.sha256(encoded).hexdigest()[:16]
+
+
+def _changed_names(stored: dict[str, str], current: dict[str, str]) -> list[str]:
     """Returns the names whose hashes differ; none if no hashes were stored."""
-    return [name for name in now if stored.get(name) != now[name]] if stored else []
+    return [name for name in current if stored.get(name) != current[name]] if stored else []
 
 
 def _code_names(spec: ResolvedSpec) -> Iterator[str]:
+    """Yields the names of all the Python code that a spec runs."""
     env = spec.env
     terms = env.robot.observation if env.robot else []
     names = [env.name, env.descriptor, env.crash and env.crash.function]

@@ -10,14 +10,16 @@ events = logging.getLogger("policyfuzz.events")
 
 
 def configure_service_logging(service: str) -> None:
+    """Sets up a server's log, whose lines name the service and the current campaign."""
     logging.basicConfig(
         format=f"%(asctime)s %(levelname)s {service} %(campaign)s%(message)s", force=True
     )
-    logging.root.handlers[0].addFilter(_name_campaign)
+    logging.root.handlers[0].addFilter(_add_campaign_to_record)
     events.setLevel(logging.INFO)
 
 
-def _name_campaign(record: logging.LogRecord) -> bool:
+def _add_campaign_to_record(record: logging.LogRecord) -> bool:
+    """Adds the current campaign's name to a log record, and lets every record pass."""
     campaign = current_campaign.get()
     record.campaign = f"campaign={campaign!r} " if campaign else ""
     return True

@@ -20,7 +20,7 @@ _SWEEPS = 5
 
 
 class ProcessTree:
-    """Its standard input and output are pipes."""
+    """A subprocess with all its descendants. Its standard input and output are pipes."""
 
     def __init__(
         self,
@@ -31,7 +31,7 @@ class ProcessTree:
         stderr: int | None = None,
         leaving_seconds: float = 0.0,
     ) -> None:
-        """If this process is killed, the subprocess has `leaving_seconds` to end by itself."""
+        """Starts the command, which gets `leaving_seconds` to end if this process is killed."""
         # Descendants inherit it, which identifies those that have left their parent and session.
         self._marker = f"POLICYFUZZ_TREE_{secrets.token_hex(8).upper()}"
         self.process = subprocess.Popen(
@@ -56,15 +56,15 @@ class ProcessTree:
         return 0
 
     def end(self) -> int:
-        """Kills all of it, and returns the subprocess's exit status, negative for a signal."""
+        """Kills the whole tree, and returns the subprocess's exit status, negative for a signal."""
         if self._first_end.acquire(blocking=False):
-            _kill({self._marker: self._root})
+            _kill_trees({self._marker: self._root})
             _watchdog.remove(self._marker)
         return self.process.wait()
 
 
 class _Watchdog:
-    """Runs for as long as this process has any tree, and is told of each through a pipe."""
+    """The process that kills the trees if this process dies. It runs while there is any tree."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -72,10 +72,11 @@ class _Watchdog:
         self._process: subprocess.Popen[bytes] | None = None
 
     def add(self, marker: str, details: str) -> None:
+        """Registers a tree with the watchdog, and starts the watchdog if it is not running."""
         with self._lock:
             self._trees[marker] = details
             if self._process and self._process.poll() is None:
-                self._tell(f"{marker} {details}")
+                self._send_line(f"{marker} {details}")
                 return
             self._stop()
             self._process = subprocess.Popen(
@@ -86,23 +87,26 @@ class _Watchdog:
                 bufsize=0,
                 start_new_session=True,
             )  # fmt: skip
-            for each in self._trees.items():
-                self._tell("{} {}".format(*each))
+            for tree_marker, tree_details in self._trees.items():
+                self._send_line(f"{tree_marker} {tree_details}")
 
     def remove(self, marker: str) -> None:
+        """Unregisters a tree, and stops the watchdog if that was the last."""
         with self._lock:
             del self._trees[marker]
             if self._trees:
-                self._tell(marker)
+                self._send_line(marker)
             else:
                 self._stop()
 
-    def _tell(self, line: str) -> None:
+    def _send_line(self, line: str) -> None:
+        """Writes a line to the watchdog's standard input, if it is still there."""
         if self._process and self._process.stdin:
             with suppress(OSError):
                 self._process.stdin.write(f"{line}\n".encode())
 
     def _stop(self) -> None:
+        """Kills the watchdog process, if it is running."""
         if self._process:
             self._process.kill()
             self._process.communicate()
@@ -112,7 +116,8 @@ class _Watchdog:
 _watchdog = _Watchdog()
 
 
-def _kill(trees: Mapping[str, psutil.Process | None]) -> None:
+def _kill_trees(trees: Mapping[str, psutil.Process | None]) -> None:
+    """Kills each root with its descendants, and every process that carries a tree's marker."""
     for root in filter(None, trees.values()):
         family = [root]
         with suppress(psutil.Error):
@@ -130,6 +135,7 @@ def _kill(trees: Mapping[str, psutil.Process | None]) -> None:
 
 
 def _kill_if_marked(pid: int, markers: Mapping[str, object]) -> bool:
+    """Kills a process if its environment has one of the markers, and returns whether it did."""
     with suppress(psutil.Error, OSError):
         process = psutil.Process(pid)
         if markers.keys() & process.environ().keys():
@@ -138,7 +144,8 @@ def _kill_if_marked(pid: int, markers: Mapping[str, object]) -> bool:
     return False
 
 
-def _watch() -> None:
+def _run_watchdog() -> None:
+    """Reads the registered trees from standard input, and kills those left when it closes."""
     trees: dict[str, psutil.Process | None] = {}
     seconds: dict[str, float] = {}
     for line in sys.stdin:
@@ -150,11 +157,11 @@ def _watch() -> None:
         trees[marker], seconds[marker] = None, float(details[1])
         with suppress(psutil.Error):
             trees[marker] = psutil.Process(int(details[0]))
-    _kill({marker: root for marker, root in trees.items() if not seconds[marker]})
+    _kill_trees({marker: root for marker, root in trees.items() if not seconds[marker]})
     leaving = {marker: root for marker, root in trees.items() if seconds[marker]}
     psutil.wait_procs(list(filter(None, leaving.values())), max(seconds.values(), default=0))
-    _kill(leaving)
+    _kill_trees(leaving)
 
 
 if __name__ == "__main__":
-    _watch()
+    _run_watchdog()

@@ -1,4 +1,4 @@
-"""How long a passing failure is retried."""
+"""Retries of work that has met a passing failure."""
 
 import time
 from collections.abc import Callable
@@ -19,16 +19,18 @@ def make_retrier(
     unless: type[UnavailableError] | tuple[()] = (),
     progress: Callable[[], int] = lambda: 0,
 ) -> tenacity.Retrying:
-    """Retries one piece of work for `patience` seconds of waiting, however long its attempts take.
+    """Returns a retrier that repeats one piece of work after an `UnavailableError`.
 
+    The retrier gives up after `patience` seconds of waiting, however long its attempts take.
     Waiting for an overloaded service spends none, and a change in `progress` restores it all.
     """
-    waited, reached = 0.0, progress()
+    waited, last_progress = 0.0, progress()
 
     def is_spent(state: tenacity.RetryCallState) -> bool:
-        nonlocal waited, reached
-        if reached != (now := progress()):
-            waited, reached = 0.0, now
+        """Counts the coming wait, and returns whether the patience has run out."""
+        nonlocal waited, last_progress
+        if last_progress != (latest := progress()):
+            waited, last_progress = 0.0, latest
         assert state.outcome
         if isinstance(error := state.outcome.exception(), OverloadedError):
             return False

@@ -9,7 +9,10 @@ import torch
 
 @contextmanager
 def seeded_torch(seed: int) -> Iterator[None]:
-    """Seeds the global generators that the libraries draw from, and gives the caller's back."""
+    """Returns a context with torch's and NumPy's global generators seeded, and torch on one thread.
+
+    The caller's generators and threads come back afterwards.
+    """
     threads, state = torch.get_num_threads(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):

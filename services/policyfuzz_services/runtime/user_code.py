@@ -1,9 +1,4 @@
-"""Says whose code raised an exception.
-
-Loads the Python code that a spec or a bundle names, if it is trusted.
-
-Finds environments and strategies by name, built in or installed.
-"""
+"""The user's Python code: loading it if it is trusted, finding plug-ins, and blaming its errors."""
 
 import functools
 import importlib
@@ -40,6 +35,7 @@ class CodeAccess:
     """What `load` has returned in this process."""
 
     def require_trust(self, name: str) -> None:
+        """Raises `SetupError` if the named code may not run here."""
         if self.on_server:
             raise SetupError(
                 f"{name!r} names Python code, which a server never runs; run this without --server."
@@ -51,15 +47,17 @@ class CodeAccess:
 
     def load(self, name: str) -> Any:
         """Returns the object named by `module:name`, `path/file.py:name` or `live:key`."""
-        self.loaded[name] = self._find(name)
+        self.loaded[name] = self._resolve(name)
         return self.loaded[name]
 
-    def _find(self, name: str) -> Any:
+    def _resolve(self, name: str) -> Any:
+        """Returns the live object with this name, or imports the named code if it is trusted."""
         if name.startswith(LIVE_PREFIX) and not self.on_server:
             if name not in self.live:
                 raise SetupError(
-                    f"The campaign used a live Python object as its {name.removeprefix(LIVE_PREFIX)}, "
-                    "which is never stored; pass it again through the Python API."
+                    f"The campaign used a live Python object as its "
+                    f"{name.removeprefix(LIVE_PREFIX)}, which is never stored; pass it again "
+                    "through the Python API."
                 )
             return self.live[name]
         self.require_trust(name)
@@ -73,7 +71,7 @@ class CodeAccess:
 
 
 def import_module(module: str) -> Any:
-    """Imports by name or by path. A file's folder, or its package's, joins the search path."""
+    """Imports a module by name, or by path after adding its root folder to the search path."""
     if not module.endswith(".py"):
         return importlib.import_module(module)
     path = Path(module).resolve(strict=True)
@@ -105,12 +103,16 @@ def anchor_code_name(name: str, folder: Path) -> str:
 
 
 def list_plugins(group: str, built_in: Mapping[str, str]) -> dict[str, EntryPoint]:
-    """Maps names to entry points, which import nothing until loaded. Built-in names win."""
-    own = {name: EntryPoint(name, target, group) for name, target in built_in.items()}
-    return {point.name: point for point in entry_points(group=group)} | own
+    """Returns a group's entry points by name, installed and built in. Built-in names win.
+
+    An entry point imports nothing until it is loaded.
+    """
+    built_in_points = {name: EntryPoint(name, target, group) for name, target in built_in.items()}
+    return {point.name: point for point in entry_points(group=group)} | built_in_points
 
 
 def find_plugin(name: str, group: str, built_in: Mapping[str, str]) -> EntryPoint | None:
+    """Returns the built-in or installed entry point with this name; None if there is none."""
     # Listing entry points reads a file of every installed package, which slows a busy server.
     if name in built_in:
         return EntryPoint(name, built_in[name], group)
@@ -119,14 +121,17 @@ def find_plugin(name: str, group: str, built_in: Mapping[str, str]) -> EntryPoin
 
 @contextmanager
 def as_episode_error(subject: str = "The environment") -> Iterator[None]:
-    """`subject` is blamed only for an exception that has passed through code of its own."""
+    """Turns any exception in the block into an `EpisodeError` that says whose code raised it.
+
+    `subject` is blamed only for an exception that has passed through code of its own.
+    """
     try:
         yield
     except PolicyfuzzError:
         raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        foreign = [frame for frame in frames if _is_foreign(Path(frame.filename))]
+        foreign = [frame for frame in frames if _is_third_party_code(Path(frame.filename))]
         frame = (foreign or frames)[-1]
         fact = f"raised {describe(error)} ({Path(frame.filename).name}, line {frame.lineno})"
         if foreign:
@@ -134,8 +139,9 @@ def as_episode_error(subject: str = "The environment") -> Iterator[None]:
         raise EpisodeError(f"policyfuzz itself {fact}; --verbose shows where.") from error
 
 
-def _is_foreign(file: Path) -> bool:
-    own = (Path(module.__file__ or "").parent for module in (policyfuzz_services, np))
+def _is_third_party_code(file: Path) -> bool:
+    """Returns whether a file is neither policyfuzz's, NumPy's nor the standard library's."""
+    trusted_folders = (Path(module.__file__ or "").parent for module in (policyfuzz_services, np))
     is_standard = file.is_relative_to(sysconfig.get_path("stdlib")) or "<frozen" in file.name
     is_installed = "site-packages" in file.parts
-    return not any(map(file.is_relative_to, own)) and (is_installed or not is_standard)
+    return not any(map(file.is_relative_to, trusted_folders)) and (is_installed or not is_standard)

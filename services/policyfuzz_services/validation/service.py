@@ -9,6 +9,8 @@ from policyfuzz_services.domain.services import CrashClaim, Rollout, Simulation,
 
 
 class LocalValidation:
+    """Checks whether crashes were avoidable, by running the validator on the same cases."""
+
     def __init__(self, simulation: Simulation) -> None:
         self._simulation = simulation
 
@@ -29,12 +31,16 @@ class LocalValidation:
             valid = valid & (beyond | (claim.extras.get(MET_CRASH_RULE, 1) == 0))
         if info.low_return is not None:
             weak = weak & (results.returns >= info.low_return)
-        own = {"outcome": results.outcomes, "return": results.returns, **results.extras}
-        extras = {f"validator_{name}": column for name, column in own.items()}
+        validator_columns = {
+            "outcome": results.outcomes,
+            "return": results.returns,
+            **results.extras,
+        }
+        extras = {f"validator_{name}": column for name, column in validator_columns.items()}
         # An episode that broke or was refused shows nothing, so the crash still counts.
-        otherwise = np.where(results.complete, Verdict.UNCONFIRMED, Verdict.UNCHECKED)
+        unproven = np.where(results.complete, Verdict.UNCONFIRMED, Verdict.UNCHECKED)
         return Verdicts(
-            verdicts=np.where(valid, Verdict.VALID, otherwise).astype(np.int8),
+            verdicts=np.where(valid, Verdict.VALID, unproven).astype(np.int8),
             extras={k: v.astype(np.float64) for k, v in (extras | {"weak_verdict": weak}).items()},
             errors=results.errors,
         )

@@ -16,18 +16,22 @@ from policyfuzz_services.runtime.rpc.serving import HEARTBEAT_SECONDS, Service
 
 
 def service(validation: Validation) -> Service:
+    """Returns the gRPC service that serves a validation service."""
     return Service(
         _Servicer(validation), pb_grpc.add_ValidationServiceServicer_to_server, pb.DESCRIPTOR
     )
 
 
 class _Servicer(pb_grpc.ValidationServiceServicer):
+    """Answers gRPC calls with a validation service."""
+
     def __init__(self, validation: Validation) -> None:
         self._validation = validation
 
     def Validate(
         self, request: pb.ValidateRequest, _: grpc.ServicerContext
     ) -> Iterator[pb.ValidateResponse]:
+        """Streams heartbeats while the validator runs, and then the verdicts."""
         task = self._validation.validate(unpack(CrashClaim, request.claim))
         with closing(throttle_heartbeats(task, HEARTBEAT_SECONDS)) as paced:
             while True:
@@ -40,6 +44,8 @@ class _Servicer(pb_grpc.ValidationServiceServicer):
 
 
 class RemoteValidation:
+    """The gRPC client of a validation service."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._stub = pb_grpc.ValidationServiceStub(connection.channel)

@@ -7,9 +7,8 @@ from enum import IntEnum
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.formulas import robustness
 from policyfuzz_services.domain.formulas.requirements import Requirements
-from policyfuzz_services.domain.formulas.robustness import FormulaEvaluator
+from policyfuzz_services.domain.formulas.robustness import FormulaEvaluator, fold_window
 from policyfuzz_services.domain.formulas.syntax import COMPARISONS, TEMPORAL, Node
 
 
@@ -30,21 +29,21 @@ class CoverageAnalysis:
     """Finds the `Coverage` of conjuncts in the episodes of an evaluation.
 
     Conditions count as they happened, and whatever else the agent can affect might have been
-    different. Marks are arrays of (episodes, steps), with one row where all episodes agree.
+    different. Masks are arrays of (episodes, steps), with one row where all episodes agree.
     """
 
     def __init__(self, requirements: Requirements, evaluation: FormulaEvaluator) -> None:
         self._requirements, self._evaluation = requirements, evaluation
         self._steps = np.arange(evaluation.steps)
-        self._known: dict[tuple[int, int, bool, bool], Array] = {}
+        self._cache: dict[tuple[int, int, bool, bool], Array] = {}
 
-    def of(self, conjunct: Node) -> Array:
-        """Returns a value for each episode, or one for all."""
-        is_breakable = self._at_stake(conjunct, 1, True, in_time=True)[:, 0]
+    def classify(self, conjunct: Node) -> Array:
+        """Returns the `Coverage` of a conjunct in each episode, or one value for all."""
+        is_breakable = self._demands(conjunct, 1, True, in_time=True)[:, 0]
         if is_breakable.all():
             return np.array([Coverage.BREAKABLE])
         is_breakable = is_breakable | (self._evaluation.verdict(conjunct) < 0)
-        is_raised = self._at_stake(conjunct, 1, True, in_time=False)[:, 0]
+        is_raised = self._demands(conjunct, 1, True, in_time=False)[:, 0]
         # The opposite sign takes all that cannot be judged yet for broken.
         is_met = self._evaluation.margin(conjunct, -1, at_start=True)[:, 0] > 0
         return np.select(
@@ -53,76 +52,92 @@ class CoverageAnalysis:
             Coverage.OPEN,
         )
 
-    def _at_stake(self, node: Node, sign: int, at_start: bool, in_time: bool) -> Array:
-        """Marks where the node demands something; with `in_time`, before the episode's end.
+    def _demands(self, node: Node, sign: int, at_start: bool, in_time: bool) -> Array:
+        """Returns a mask of the steps at which the node demands something of the agent.
 
-        `sign` is -1 if the node has to be false.
+        With `in_time`, the demand must fall due before the episode's end. `sign` is -1 if the node
+        has to be false.
         """
         node = self._requirements.resolved(node)
-        if (key := (id(node), sign, at_start, in_time)) not in self._known:
+        if (key := (id(node), sign, at_start, in_time)) not in self._cache:
             if node.operator == "not":
-                marks = self._at_stake(node.arguments[0], -sign, at_start, in_time)
+                mask = self._demands(node.arguments[0], -sign, at_start, in_time)
             elif node.operator in TEMPORAL:
-                marks = self._temporal(node, sign, at_start, in_time)
+                mask = self._temporal_demands(node, sign, at_start, in_time)
             elif node.operator in ("and", "or", "implies"):
-                marks = self._connective(node, sign, at_start, in_time)
+                mask = self._connective_demands(node, sign, at_start, in_time)
             else:
-                marks = self._atom(node, sign, in_time)
-            self._known[key] = marks
-        return self._known[key]
+                mask = self._atom_demands(node, sign, in_time)
+            self._cache[key] = mask
+        return self._cache[key]
 
-    def _atom(self, node: Node, sign: int, in_time: bool) -> Array:
+    def _atom_demands(self, node: Node, sign: int, in_time: bool) -> Array:
+        """Returns a mask of the steps at which a comparison or a bare signal could be violated."""
         if in_time and self._requirements.is_given(node):
-            return self._violated(node, sign, False)
+            return self._is_violated(node, sign, False)
         sides = node.arguments if node.operator in COMPARISONS else (node,)
         exists = self._steps < min(self._evaluation.value(side).shape[1] for side in sides)
         return np.asarray(exists | (not in_time and not self._evaluation.is_final))[None]
 
-    def _connective(self, node: Node, sign: int, at_start: bool, in_time: bool) -> Array:
+    def _connective_demands(self, node: Node, sign: int, at_start: bool, in_time: bool) -> Array:
+        """Returns a mask of the steps at which `and`, `or` or `implies` demands something."""
         if (node.operator == "and") == (sign > 0):
-            each = [self._at_stake(*own, at_start, in_time) for own in _operands(node, sign)]
-            return functools.reduce(np.logical_or, each)
-        each = [
-            self._violated(operand, own_sign, at_start)
+            masks = [
+                self._demands(*signed_operand, at_start, in_time)
+                for signed_operand in _signed_operands(node, sign)
+            ]
+            return functools.reduce(np.logical_or, masks)
+        masks = [
+            self._is_violated(operand, operand_sign, at_start)
             if is_condition
-            else self._at_stake(operand, own_sign, at_start, in_time)
-            for operand, own_sign, is_condition in self._alternatives(node, sign)
+            else self._demands(operand, operand_sign, at_start, in_time)
+            for operand, operand_sign, is_condition in self._alternatives(node, sign)
         ]
-        return functools.reduce(np.logical_and, each)
+        return functools.reduce(np.logical_and, masks)
 
     def _alternatives(self, node: Node, sign: int) -> Iterator[tuple[Node, int, bool]]:
         """Yields the operands of a disjunction, their signs, and whether each is a condition."""
-        operands = [self._unnegated(*each) for each in _operands(node, sign)]
+        operands = [
+            self._strip_negations(*signed_operand)
+            for signed_operand in _signed_operands(node, sign)
+        ]
         is_given = [self._requirements.is_given(operand) for operand, _ in operands]
         # `not a or b` is another way to write `a implies b`.
         is_implication = node.operator == "implies" or (
             operands[0][1] < 0 < operands[-1][1] and not is_given[-1]
         )
-        for place, (operand, own_sign) in enumerate(operands):
+        for place, (operand, operand_sign) in enumerate(operands):
             is_condition = is_given[place] and not all(is_given)
-            yield operand, own_sign, is_condition or (is_implication and place == 0)
+            yield operand, operand_sign, is_condition or (is_implication and place == 0)
 
-    def _unnegated(self, node: Node, sign: int) -> tuple[Node, int]:
+    def _strip_negations(self, node: Node, sign: int) -> tuple[Node, int]:
+        """Returns the node below any leading `not`, with the sign that it then has."""
         node = self._requirements.resolved(node)
-        return self._unnegated(node.arguments[0], -sign) if node.operator == "not" else (node, sign)
+        return (
+            self._strip_negations(node.arguments[0], -sign)
+            if node.operator == "not"
+            else (node, sign)
+        )
 
-    def _temporal(self, node: Node, sign: int, at_start: bool, in_time: bool) -> Array:
+    def _temporal_demands(self, node: Node, sign: int, at_start: bool, in_time: bool) -> Array:
+        """Returns a mask of the steps from which an operator over time demands something."""
         first, last = self._requirements.window(node)
-        inner = self._at_stake(node.arguments[-1], sign, False, in_time)
+        inner = self._demands(node.arguments[-1], sign, False, in_time)
         is_invariant = (node.operator == "always") == (sign > 0)
         if in_time and not is_invariant:
-            throughout = robustness.folded(np.logical_and, True, inner, first, last)
+            throughout = fold_window(np.logical_and, True, inner, first, last)
             return np.asarray(throughout & ~self._evaluation.has_time_left(node, at_start))
-        somewhere = robustness.folded(np.logical_or, False, inner, first, last)
+        somewhere = fold_window(np.logical_or, False, inner, first, last)
         if in_time or (is_invariant and self._evaluation.is_final):
             return somewhere
         return np.asarray(somewhere | (self._steps + first >= len(self._steps)))
 
-    def _violated(self, node: Node, sign: int, at_start: bool) -> Array:
+    def _is_violated(self, node: Node, sign: int, at_start: bool) -> Array:
+        """Returns a mask of the steps at which the node lacked the truth that `sign` asks for."""
         return np.asarray(sign * self._evaluation.margin(node, sign, at_start=at_start) < 0)
 
 
-def _operands(node: Node, sign: int) -> list[tuple[Node, int]]:
+def _signed_operands(node: Node, sign: int) -> list[tuple[Node, int]]:
     """Returns the operands of `and`, `or` or `implies`, each with its sign."""
     first, *others = node.arguments
     return [(first, -sign if node.operator == "implies" else sign), *((o, sign) for o in others)]

@@ -1,7 +1,4 @@
-"""The margins of requirements, for a batch of episodes of one length at once.
-
-Folds signals over a window that starts at each step, in time logarithmic in its width.
-"""
+"""The margins (robustness) of requirements, for a batch of episodes of one length at once."""
 
 import functools
 import math
@@ -21,63 +18,6 @@ from policyfuzz_services.domain.formulas.syntax import (
     Node,
     SignalPath,
 )
-
-
-def shifted(values: Array, steps: int, fill: float | Array) -> Array:
-    """Returns at each step the value `steps` later, or `fill` beyond the end."""
-    if not steps:
-        return values
-    later = np.empty_like(values)
-    kept = max(values.shape[-1] - steps, 0)
-    later[..., :kept] = values[..., steps:]
-    later[..., kept:] = fill
-    return later
-
-
-def folded(
-    combine: Callable[[Array, Array], Array],
-    neutral: float | Array,
-    values: Array,
-    first: int,
-    last: float,
-) -> Array:
-    """At each step t, combines the values from t + first to t + last, cut at the end.
-
-    `combine` is associative and takes the earlier operand first. Time is the last axis.
-    """
-    count = values.shape[-1]
-    if last >= count - 1 and isinstance(combine, np.ufunc):
-        return shifted(combine.accumulate(values[..., ::-1], axis=-1)[..., ::-1], first, neutral)
-    width = int(min(last - first + 1, count))
-    result, size = None, 1
-    while width:
-        if width & 1:
-            part = shifted(values, first, neutral)
-            result = part if result is None else combine(result, part)
-            first += size
-        if width := width >> 1:
-            values = combine(values, shifted(values, size, neutral))
-            size *= 2
-    assert result is not None
-    return result
-
-
-def until(holds: Array, goal: Array, first: int, last: float) -> Array:
-    """The margin of: `goal` is met within the window, and `holds` at every step before that."""
-    neutral = np.array([-np.inf, np.inf]).reshape(2, 1, 1)
-    reached = folded(_in_turn, neutral, np.stack([goal, holds]), 0, last - first)[0]
-    if not first:
-        return np.asarray(reached)
-    before = folded(np.minimum, np.inf, holds, 0, first - 1)
-    return np.asarray(np.minimum(before, shifted(reached, first, -np.inf)))
-
-
-def _in_turn(earlier: Array, later: Array) -> Array:
-    """Each is the margin of reaching the goal within a stretch, and of holding throughout it."""
-    both = np.minimum(earlier[1], later)
-    np.maximum(earlier[0], both[0], out=both[0])
-    return np.asarray(both)
-
 
 _ARITHMETIC: dict[str, Any] = {
     "+": np.add,
@@ -101,8 +41,39 @@ _TRUTHS: dict[str, Any] = {
 _TIE = float(np.finfo(np.float64).tiny)
 
 
+def fold_window(
+    combine: Callable[[Array, Array], Array],
+    neutral: float | Array,
+    values: Array,
+    first: int,
+    last: float,
+) -> Array:
+    """Combines, at each step t, the values from t + first to t + last, cut at the end.
+
+    `combine` is associative and takes the earlier operand first. Time is the last axis. The work is
+    logarithmic in the window's width.
+    """
+    count = values.shape[-1]
+    if last >= count - 1 and isinstance(combine, np.ufunc):
+        return _shift_earlier(
+            combine.accumulate(values[..., ::-1], axis=-1)[..., ::-1], first, neutral
+        )
+    width = int(min(last - first + 1, count))
+    result, size = None, 1
+    while width:
+        if width & 1:
+            part = _shift_earlier(values, first, neutral)
+            result = part if result is None else combine(result, part)
+            first += size
+        if width := width >> 1:
+            values = combine(values, _shift_earlier(values, size, neutral))
+            size *= 2
+    assert result is not None
+    return result
+
+
 class FormulaEvaluator:
-    """Values and margins at each step, as arrays of (episodes, steps).
+    """Computes the values and margins of formulas on recorded signals, as (episodes, steps).
 
     A value over a window that starts beyond the end does not exist, so that array is shorter.
     """
@@ -113,7 +84,7 @@ class FormulaEvaluator:
         signals: Mapping[SignalPath, Array],
         is_final: bool = False,
     ) -> None:
-        """`is_final` says that the episodes ended for good, before the horizon."""
+        """Takes each signal's trace. `is_final` says that the episodes ended for good, early."""
         self._requirements = requirements
         self._signals = signals
         self._shape = next(iter(signals.values())).shape
@@ -127,27 +98,30 @@ class FormulaEvaluator:
         return np.where(np.abs(margins) == _TIE, np.where(margins < 0, JUST_BELOW, 0.0), margins)
 
     def value(self, node: Node) -> Array:
+        """Returns the numeric value of a node at each step."""
         node = self._requirements.resolved(node)
         if id(node) not in self._values:
             with np.errstate(all="ignore"):
-                self._values[id(node)] = _checked(self._value(node), node)
+                self._values[id(node)] = _refuse_nan(self._compute_value(node), node)
         return self._values[id(node)]
 
     def margin(
         self, node: Node, sign: int = 1, as_truth: bool = False, at_start: bool = False
     ) -> Array:
-        """`sign` is -1 under a negation: what cannot be judged yet never breaks the requirement.
+        """Returns the margin of a node at each step: above 0 where it holds, and below 0 where not.
 
-        With `as_truth`, each comparison is infinitely true or false, also at equality. `at_start`
-        says that no temporal operator is around the node, so only its first step counts.
+        `sign` is -1 under a negation, so that what cannot be judged yet never breaks the
+        requirement. With `as_truth`, each comparison is infinitely true or false, also at equality.
+        `at_start` says that no temporal operator is around the node, so that only its first step
+        counts.
         """
         node = self._requirements.resolved(node)
         if (key := (id(node), sign, as_truth, at_start)) not in self._margins:
-            self._margins[key] = self._margin(node, sign, as_truth, at_start)
+            self._margins[key] = self._compute_margin(node, sign, as_truth, at_start)
         return self._margins[key]
 
     def has_time_left(self, node: Node, at_start: bool) -> Array:
-        """Marks the steps from which the node's window has not run out at the episode's end."""
+        """Returns a mask of the steps from which the node's window outlasts the episode."""
         first, last = self._requirements.window(node)
         if at_start and self.is_final:
             return np.zeros(self.steps, dtype=bool)
@@ -158,7 +132,10 @@ class FormulaEvaluator:
         return np.asarray(np.arange(self.steps) + reach >= self.steps)
 
     def steps_until_broken(self, node: Node) -> Array:
-        """Returns after how many steps it was broken for good; all of them if only at the end."""
+        """Returns the number of steps after which each episode had broken the node for good.
+
+        Where that shows only at the end, the result is the episode's length.
+        """
         node, count = self._requirements.resolved(node), self._shape[1]
         if node.operator == "and":
             return np.asarray(np.min([self.steps_until_broken(a) for a in node.arguments], axis=0))
@@ -170,16 +147,18 @@ class FormulaEvaluator:
         known = broken.argmax(axis=1) + 1 + min(self._lookahead(node.arguments[0], {}), count)
         return np.asarray(np.where(broken.any(axis=1), np.minimum(known, count), count), np.int64)
 
-    def _lookahead(self, node: Node, known: dict[int, float]) -> float:
+    def _lookahead(self, node: Node, cache: dict[int, float]) -> float:
+        """Returns how many later steps the node's value at one step depends on."""
         node = self._requirements.resolved(node)
-        if id(node) not in known:
+        if id(node) not in cache:
             is_over_time = node.operator in (*AGGREGATES, "always", "eventually", "until")
-            own = self._requirements.window(node)[1] if is_over_time else 0
-            inner = (self._lookahead(argument, known) for argument in node.arguments)
-            known[id(node)] = own + max(inner, default=0)
-        return known[id(node)]
+            window_end = self._requirements.window(node)[1] if is_over_time else 0
+            inner = (self._lookahead(argument, cache) for argument in node.arguments)
+            cache[id(node)] = window_end + max(inner, default=0)
+        return cache[id(node)]
 
-    def _value(self, node: Node) -> Array:
+    def _compute_value(self, node: Node) -> Array:
+        """Computes a node's value at each step, without the cache."""
         operator = node.operator
         if operator == "number":
             return np.broadcast_to(node.value, self._shape)
@@ -187,7 +166,7 @@ class FormulaEvaluator:
             return self._signals[node.path]
         if operator in CONDITIONS:
             return (self.margin(node, as_truth=True) > 0).astype(np.float64)
-        values = self._operands(node)
+        values = self._operand_values(node)
         if operator in _ARITHMETIC:
             return np.asarray(functools.reduce(_ARITHMETIC[operator], values))
         if operator in _UNARY:
@@ -195,35 +174,38 @@ class FormulaEvaluator:
         if operator == "rate":
             changes = np.diff(values[0]) / self._requirements.clock.step_seconds
             return np.hstack([changes[:, :1], changes])
-        return self._aggregate(node, values[0]) if values[0].shape[1] else values[0]
+        return self._aggregate_over_time(node, values[0]) if values[0].shape[1] else values[0]
 
-    def _operands(self, node: Node) -> list[Array]:
+    def _operand_values(self, node: Node) -> list[Array]:
+        """Returns the values of a node's arguments, cut to the steps at which all exist."""
         values = [self.value(argument) for argument in node.arguments]
-        count = min(each.shape[1] for each in values)
-        return [each[:, :count] for each in values]
+        count = min(trace.shape[1] for trace in values)
+        return [trace[:, :count] for trace in values]
 
-    def _aggregate(self, node: Node, values: Array) -> Array:
+    def _aggregate_over_time(self, node: Node, values: Array) -> Array:
+        """Returns the minimum, maximum, mean or root mean square over the node's window."""
         first, last = self._requirements.window(node)
         count = values.shape[1]
         if node.operator == "least":
-            result = folded(np.minimum, np.inf, values, first, last)
+            result = fold_window(np.minimum, np.inf, values, first, last)
         elif node.operator == "greatest":
-            result = folded(np.maximum, -np.inf, values, first, last)
+            result = fold_window(np.maximum, -np.inf, values, first, last)
         else:
             terms = values if node.operator == "mean" else values * values
             sizes = np.minimum(count - first - np.arange(count), last - first + 1)
-            means = folded(np.add, 0.0, terms, first, last) / np.maximum(sizes, 1)
+            means = fold_window(np.add, 0.0, terms, first, last) / np.maximum(sizes, 1)
             result = means if node.operator == "mean" else np.sqrt(means)
         if not node.window:
             return np.broadcast_to(result[:, :1], self._shape)
         return result[:, : max(count - first, 0)]
 
-    def _margin(self, node: Node, sign: int, as_truth: bool, at_start: bool) -> Array:
+    def _compute_margin(self, node: Node, sign: int, as_truth: bool, at_start: bool) -> Array:
+        """Computes a node's margin at each step, without the cache."""
         operator = node.operator
         if operator not in CONDITIONS:
-            return self._padded(np.where(self.value(node) != 0, np.inf, -np.inf), sign)
+            return self._pad_to_full_length(np.where(self.value(node) != 0, np.inf, -np.inf), sign)
         if operator in COMPARISONS:
-            return self._padded(self._comparison(node, as_truth), sign)
+            return self._pad_to_full_length(self._comparison_margin(node, as_truth), sign)
         if operator in ("not", "implies"):
             denied = -self.margin(node.arguments[0], -sign, as_truth, at_start)
             if operator == "not":
@@ -231,47 +213,85 @@ class FormulaEvaluator:
             implied = self.margin(node.arguments[1], sign, as_truth, at_start)
             return np.asarray(np.maximum(denied, implied))
         if operator in ("and", "or"):
-            margins = [self.margin(each, sign, as_truth, at_start) for each in node.arguments]
+            margins = [self.margin(operand, sign, as_truth, at_start) for operand in node.arguments]
             return functools.reduce(np.minimum if operator == "and" else np.maximum, margins)
         margins = [self.margin(argument, sign, as_truth) for argument in node.arguments]
-        return self._temporal(node, margins, sign, at_start)
+        return self._temporal_margin(node, margins, sign, at_start)
 
-    def _comparison(self, node: Node, as_truth: bool) -> Array:
-        left, right = self._operands(node)
+    def _comparison_margin(self, node: Node, as_truth: bool) -> Array:
+        """Returns the signed distance between the two sides of a comparison at each step."""
+        left, right = self._operand_values(node)
         if as_truth or node.operator in ("==", "!="):
             return np.where(_TRUTHS[node.operator](left, right), np.inf, -np.inf)
         with np.errstate(all="ignore"):
-            margins = _checked(right - left if node.operator[0] == "<" else left - right, node)
+            margins = _refuse_nan(right - left if node.operator[0] == "<" else left - right, node)
         margins[margins == 0] = _TIE if node.operator.endswith("=") else -_TIE
         return margins
 
-    def _temporal(self, node: Node, margins: list[Array], sign: int, at_start: bool) -> Array:
+    def _temporal_margin(
+        self, node: Node, margins: list[Array], sign: int, at_start: bool
+    ) -> Array:
+        """Returns the margin of `always`, `eventually` or `until`, from its operands' margins.
+
+        An obligation that still has time left at the episode's end is not broken.
+        """
         first, last = self._requirements.window(node)
         pending: Array | float | None
         if node.operator == "always":
-            result = folded(np.minimum, np.inf, margins[0], first, last)
+            result = fold_window(np.minimum, np.inf, margins[0], first, last)
             pending = -np.inf if sign < 0 else None
         elif node.operator == "eventually":
-            result = folded(np.maximum, -np.inf, margins[0], first, last)
+            result = fold_window(np.maximum, -np.inf, margins[0], first, last)
             pending = np.inf if sign > 0 else None
         else:
-            result = until(margins[0], margins[1], first, last)
-            pending = folded(np.minimum, np.inf, margins[0], 0, math.inf) if sign > 0 else None
+            result = _until_margin(margins[0], margins[1], first, last)
+            pending = fold_window(np.minimum, np.inf, margins[0], 0, math.inf) if sign > 0 else None
         if pending is None:
             return result
         is_open = self.has_time_left(node, at_start) & (sign * result < 0)
         return np.where(is_open, sign * np.maximum(sign * result, sign * pending), result)
 
-    def _padded(self, margins: Array, sign: int) -> Array:
-        missing = self._shape[1] - margins.shape[1]
-        return (
-            np.pad(margins, ((0, 0), (0, missing)), constant_values=sign * np.inf)
-            if missing
-            else margins
-        )
+    def _pad_to_full_length(self, margins: Array, sign: int) -> Array:
+        """Extends margins to all the steps, with a value that cannot break the requirement."""
+        if not (missing := self._shape[1] - margins.shape[1]):
+            return margins
+        return np.pad(margins, ((0, 0), (0, missing)), constant_values=sign * np.inf)
 
 
-def _checked(values: Array, node: Node) -> Array:
+def _shift_earlier(values: Array, steps: int, fill: float | Array) -> Array:
+    """Returns at each step the value from `steps` later, or `fill` beyond the end."""
+    if not steps:
+        return values
+    later = np.empty_like(values)
+    kept = max(values.shape[-1] - steps, 0)
+    later[..., :kept] = values[..., steps:]
+    later[..., kept:] = fill
+    return later
+
+
+def _until_margin(holds: Array, goal: Array, first: int, last: float) -> Array:
+    """Returns the margin by which `goal` is met within the window, with `holds` true until then."""
+    neutral = np.array([-np.inf, np.inf]).reshape(2, 1, 1)
+    reached = fold_window(_join_stretches, neutral, np.stack([goal, holds]), 0, last - first)[0]
+    if not first:
+        return np.asarray(reached)
+    before = fold_window(np.minimum, np.inf, holds, 0, first - 1)
+    return np.asarray(np.minimum(before, _shift_earlier(reached, first, -np.inf)))
+
+
+def _join_stretches(earlier: Array, later: Array) -> Array:
+    """Joins the margins of two consecutive stretches of time, for `until`.
+
+    Each argument stacks the margin of reaching the goal within a stretch and that of holding
+    throughout it.
+    """
+    both = np.minimum(earlier[1], later)
+    np.maximum(earlier[0], both[0], out=both[0])
+    return np.asarray(both)
+
+
+def _refuse_nan(values: Array, node: Node) -> Array:
+    """Returns the values of a node, or raises `EpisodeError` if any is NaN."""
     if np.isnan(values).any():
         raise EpisodeError(f"A requirement cannot be judged, since `{node.text:.80}` is NaN.")
     return values

@@ -1,5 +1,5 @@
-"""What the product knows about the worth of a result, as data.
+"""Notices: what the product knows about the worth of a result, as data.
 
-`notice.py` defines a notice. Each other module declares the kinds of one topic, and `catalogue.py`
-finds them all.
+`notice.py` defines a notice, and the other modules declare the kinds that several features share. A
+service or a job declares its own kinds in its `notices.py`.
 """

@@ -1,9 +1,4 @@
-"""Notices about how a campaign went, and about its preflight.
-
-Notices about the campaign file that `init` writes.
-
-Notices about the random cases behind a rate.
-"""
+"""Notices about a campaign's set-up, its search, its random cases and its report."""
 
 from policyfuzz_services.domain.notices.notice import NoticeKind
 
@@ -116,7 +111,7 @@ CAMPAIGN_UNFINISHED = NoticeKind(
     "campaign-unfinished",
     "caution",
     "A report shows a campaign that has not finished",
-    "The campaign has not finished ({status}), and has spent {progress:.0%} of its budget. This is "
+    "The campaign has not finished ({status}), and has spent {progress:%} of its budget. This is "
     "what it had stored by its last checkpoint.",
 )
 ERRORS_IN_SEARCH = NoticeKind(

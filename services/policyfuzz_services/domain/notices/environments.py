@@ -1,7 +1,4 @@
-"""Notices about an environment's declarations, and about how its episodes ended.
-
-Notices about how far episodes put the requirements to the test.
-"""
+"""Notices about an environment's declarations, its requirements, and how its episodes ended."""
 
 from policyfuzz_services.domain.notices.notice import NoticeKind
 
@@ -74,7 +71,7 @@ DISTURBANCE_TOO_LATE = NoticeKind(
     "blocks-pass",
     "A disturbance often starts after the horizon",
     "The disturbance {disturbance!r} starts as late as step {latest:,}, but episodes end after "
-    "{horizon:,} steps, so {share:.0%} of random cases never meet it.",
+    "{horizon:,} steps, so {share:%} of random cases never meet it.",
     "End the range of its `at` before the horizon, or lengthen env.horizon.",
 )
 FIXED_GENERATOR = NoticeKind(

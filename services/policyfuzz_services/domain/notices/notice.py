@@ -1,23 +1,19 @@
-"""A notice, the declaration of a kind of notice, and the base of results that carry notices.
+"""Notices, the catalogue of their kinds, and the base class of results that carry them."""
 
-All kinds of notice, and the codes by which users waive them.
-"""
-
-import functools
 import importlib
-import pkgutil
-from collections.abc import Iterable
+import string
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 from pydantic import BeforeValidator, Field, JsonValue, computed_field, model_validator
 from typing_extensions import Self
 
-from policyfuzz_services.domain import notices
 from policyfuzz_services.domain.errors import suggest
 from policyfuzz_services.domain.model import Model
-from policyfuzz_services.domain.text import clean_message
+from policyfuzz_services.domain.text import clean_message, format_percent
 
 Severity: TypeAlias = Literal["information", "caution", "blocks-pass", "blocks-gate"]
 """What a notice means for a gate.
@@ -28,6 +24,12 @@ Severity: TypeAlias = Literal["information", "caution", "blocks-pass", "blocks-g
 - `blocks-gate` doubts the set-up itself, so a pass and a failure both become inconclusive.
 """
 
+_NOTICE_FILES = {
+    "policyfuzz_services.domain.notices": "[!_]*.py",
+    "policyfuzz_services": "*/notices.py",
+    "policyfuzz_services.jobs": "*/notices.py",
+}
+
 
 class Notice(Model):
     """One thing that the product knows about the worth of a result."""
@@ -36,34 +38,39 @@ class Notice(Model):
     severity: Severity
     facts: dict[str, JsonValue] = Field(default_factory=dict)
     message: str
-    """The facts as a sentence. It is stored, so that any later release can show the notice."""
+    """The facts as a sentence, stored so that any later release can show the notice."""
     remedy: str = ""
-    """The one step that resolves it."""
+    """The one step that resolves the notice."""
     accepted: bool = False
-    """Whether the user has waived it."""
+    """Whether the user has waived the notice."""
 
     @property
     def text(self) -> str:
+        """The message, followed by the remedy."""
         return f"{self.message} {self.remedy}".strip()
 
     @property
     def is_caution(self) -> bool:
+        """Whether the notice is more than information."""
         return self.severity != "information"
 
     @property
     def can_block(self) -> bool:
+        """Whether the notice's severity can make a gate inconclusive."""
         return self.severity in ("blocks-pass", "blocks-gate")
 
     @property
     def is_blocking(self) -> bool:
+        """Whether the notice can make a gate inconclusive, and has not been waived."""
         return self.can_block and not self.accepted
 
 
 @dataclass(frozen=True)
 class NoticeKind:
-    """Declares a kind of notice. Calling it with the facts returns a notice.
+    """The declaration of a kind of notice. Calling it with the facts returns a notice.
 
-    `message` and `remedy` are templates for `str.format`, in which a list reads as "a, b, c".
+    `message` and `remedy` are templates for `str.format`, in which a list reads as "a, b, c" and
+    `{share:%}` as a percentage.
     """
 
     code: str
@@ -78,26 +85,25 @@ class NoticeKind:
             raise ValueError(f"The notice {self.code} can block a gate, so it needs a remedy.")
 
     def __call__(self, **facts: Any) -> Notice:
-        plain = {name: _as_json(value) for name, value in facts.items()}
-        shown = {
-            name: ", ".join(map(str, value)) if isinstance(value, list) else value
-            for name, value in plain.items()
-        }
+        """Returns a notice of this kind with the given facts."""
+        facts = {name: _as_json(value) for name, value in facts.items()}
+        formatter = _FactFormatter()
         return Notice(
             code=self.code,
             severity=self.severity,
-            facts=plain,
-            message=clean_message(self.message.format(**shown)),
-            remedy=clean_message(self.remedy.format(**shown)),
+            facts=facts,
+            message=clean_message(formatter.vformat(self.message, (), facts)),
+            remedy=clean_message(formatter.vformat(self.remedy, (), facts)),
         )
 
 
-def _as_json(value: Any) -> Any:
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return [_as_json(each) for each in value]
-    return value if isinstance(value, int | float | None) else clean_message(str(value))
+class _FactFormatter(string.Formatter):
+    """Formats the facts in a notice's template: lists with commas, and `%` as a percentage."""
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        if isinstance(value, list):
+            value = ", ".join(map(str, value))
+        return format_percent(value) if format_spec == "%" else format(value, format_spec)
 
 
 EARLIER_REMARK = NoticeKind(
@@ -124,30 +130,39 @@ def deduplicate_notices(notices: Iterable[Notice]) -> list[Notice]:
 
 
 def notice_texts(notices: Iterable[Notice]) -> list[str]:
+    """Returns each notice's message and remedy as one text."""
     return [notice.text for notice in notices]
 
 
 class WithNotices(Model):
-    """A result with its notices."""
+    """The base class of results that carry notices."""
 
     notices: list[Notice] = Field(default_factory=list)
 
     @model_validator(mode="before")
     @classmethod
-    def _from_sentences(cls, values: Any) -> Any:
-        """Upgrades a stored result that has only sentences, and drops those that are derived."""
+    def _drop_derived_fields(cls, values: Any) -> Any:
+        """Removes `remarks` and `cautions` on reading, since the notices say the same."""
         if not isinstance(values, dict):
             return values
-        values = dict(values)
-        remarks = values.pop("remarks", [])
+        if (values.get("remarks") or values.get("cautions")) and not values.get("notices"):
+            raise ValueError("has remarks or cautions without their notices")
+        return {key: value for key, value in values.items() if key not in ("remarks", "cautions")}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_sentences(cls, values: Any) -> Any:
+        """Upgrades a stored result that has only sentences."""
+        if not isinstance(values, dict) or values.get("notices"):
+            return values
+        remarks = values.get("remarks", [])
         # The first release did not tell cautions from other remarks.
-        cautions = values.pop("cautions", remarks)
-        if not values.get("notices"):
-            values["notices"] = [
-                (EARLIER_CAUTION if text in cautions else EARLIER_REMARK)(text=text)
-                for text in dict.fromkeys([*remarks, *cautions])
-            ]
-        return values
+        cautions = values.get("cautions", remarks)
+        notices = [
+            (EARLIER_CAUTION if text in cautions else EARLIER_REMARK)(text=text)
+            for text in dict.fromkeys([*remarks, *cautions])
+        ]
+        return values | {"notices": notices}
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -163,26 +178,29 @@ class WithNotices(Model):
 
     @property
     def information(self) -> list[str]:
+        """The notices that are only information, as sentences."""
         return notice_texts(notice for notice in self.notices if not notice.is_caution)
 
     def with_notices(self, notices: Iterable[Notice]) -> Self:
+        """Returns a copy with more notices, leaving out repeats."""
         return self.replace(notices=deduplicate_notices([*self.notices, *notices]))
 
 
-@functools.cache
 def notice_kinds() -> dict[str, NoticeKind]:
-    """Returns the kinds that the modules of this package declare, by code."""
+    """Returns all kinds of notice by code: the shared ones, and those of each service and job."""
     kinds: dict[str, NoticeKind] = {}
-    for module in pkgutil.iter_modules(notices.__path__, f"{notices.__name__}."):
-        for value in vars(importlib.import_module(module.name)).values():
+    for module in _notice_modules():
+        for value in vars(importlib.import_module(module)).values():
             if isinstance(value, NoticeKind) and kinds.setdefault(value.code, value) is not value:
                 raise ValueError(f"Two kinds of notice have the code {value.code}.")
     return dict(sorted(kinds.items()))
 
 
 def parse_codes(value: Any) -> list[str]:
-    """Reads a list of codes, or one text with commas between them."""
-    items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    """Returns notice codes, sorted and normalised, from a list or from one text with commas."""
+    if value is None:
+        return []
+    items = value if isinstance(value, list | tuple) else [value]
     codes = {code for item in items for code in str(item).lower().replace(",", " ").split()}
     return sorted(code.replace("_", "-") for code in codes)
 
@@ -191,10 +209,27 @@ Codes = Annotated[list[str], BeforeValidator(parse_codes)]
 
 
 def unknown_code_message(codes: list[str]) -> str | None:
-    """Returns a complaint about the first code that no notice has."""
-    kinds = notice_kinds()
+    """Returns an error message about the first code that no notice has; None if all are known."""
+    kinds = notice_kinds() if codes else {}
     for code in codes:
         if code not in kinds:
             blocking = [name for name, kind in kinds.items() if kind.severity.startswith("blocks")]
             return f"There is no notice {code!r:.60} to accept; {suggest(code, blocking)}"
     return None
+
+
+def _notice_modules() -> Iterator[str]:
+    """Yields the names of the modules that declare kinds of notice."""
+    for package, pattern in _NOTICE_FILES.items():
+        for folder in importlib.import_module(package).__path__:
+            for file in sorted(Path(folder).glob(pattern)):
+                yield ".".join([package, *file.relative_to(folder).with_suffix("").parts])
+
+
+def _as_json(value: Any) -> Any:
+    """Returns a fact as a JSON value; anything but numbers and lists becomes text."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_as_json(element) for element in value]
+    return value if isinstance(value, int | float | None) else clean_message(str(value))

@@ -1,7 +1,4 @@
-"""Notices about how well a robot walks, and how well that can be judged.
-
-Notices about how a MuJoCo scene was read and disturbed.
-"""
+"""Notices about how a MuJoCo scene was read and disturbed, and how well a robot walks."""
 
 from policyfuzz_services.domain.notices.notice import NoticeKind
 
@@ -76,7 +73,7 @@ TERRAIN_BURIED = NoticeKind(
     "terrain-buried",
     "blocks-pass",
     "The scene's own ground hides steps or rough ground",
-    "Steps and rough ground are laid level with the start, but {share:.0%} of the scene's ground "
+    "Steps and rough ground are laid level with the start, but {share:%} of the scene's ground "
     "within {reach:g} m is higher and would hide them.",
     "Use these disturbances on a scene with even ground.",
 )

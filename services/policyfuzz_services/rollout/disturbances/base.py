@@ -21,20 +21,20 @@ FOREVER = 2**61
 
 @dataclass(frozen=True)
 class Parameter:
-    """A number that a spec may fix or vary."""
+    """A number that a spec may fix or vary, as a kind of disturbance declares it."""
 
     neutral: float | None = 0.0
     """The value that does nothing, and the default. None: `Disturbance.neutral` looks it up."""
     least: float = -math.inf
     most: float = math.inf
     is_time: bool = False
-    """If so, it may have a unit, and the disturbance gets it in steps."""
+    """Whether the value is a time, which may have a unit. The disturbance gets it in steps."""
     is_delay: bool = False
-    """If so, it is a time that the disturbance gets in the context's substeps."""
+    """Whether the time is a delay, which the disturbance gets in the context's substeps."""
     is_circumstance: bool = False
-    """If so, it says when or where, and not how much."""
+    """Whether the value says when or where the disturbance acts, and not how much."""
     takes_any: bool = False
-    """If so, it may be any JSON value."""
+    """Whether the value may be any JSON value."""
 
 
 WINDOW = {
@@ -45,7 +45,7 @@ WINDOW = {
 
 @dataclass(kw_only=True)
 class BatchContext(Stage):
-    """Shared by the stages of one batch. It is the first of them, and counts the steps."""
+    """What the stages of one batch share. As the first of the stages, it counts the steps."""
 
     spaces: Spaces
     horizon: int
@@ -74,7 +74,10 @@ class BatchContext(Stage):
 
 
 class Disturbance(Stage):
-    """Serves one batch. A `SetupError` from any method refuses the declaration."""
+    """The base class of disturbances. An instance serves one batch of episodes.
+
+    A `SetupError` from any method refuses the declaration.
+    """
 
     parameters: ClassVar[Mapping[str, Parameter]] = {}
     alternatives: ClassVar[Sequence[str]] = ()
@@ -124,15 +127,15 @@ class Disturbance(Stage):
         raise NotImplementedError
 
     def prepare(self) -> None:
-        """Sets up what it keeps for the batch. No simulator exists yet."""
+        """Sets up what the disturbance keeps for the batch. No simulator exists yet."""
 
     def before_reset(self, row: int, physics: Physics) -> None:
-        """Is called if it `needs_physics`."""
+        """Changes one episode's simulator before its reset, if the kind `needs_physics`."""
 
     def try_out(self, row: int, physics: Physics) -> None:
-        """Is called once, after a reset, with the ends of the ranges, to find errors early."""
+        """Applies the disturbance on trial, at the ends of its ranges, to find errors early."""
 
     def active(self, rows: Array, ahead: int = 0) -> Array:
-        """Marks those of the episodes on whose coming step it acts, or on a later one."""
+        """Returns a mask of the episodes in which it acts on the coming step, or `ahead` later."""
         steps = self.context.steps[rows] + ahead
         return np.asarray((self.starts[rows] <= steps) & (steps < self.ends[rows]))

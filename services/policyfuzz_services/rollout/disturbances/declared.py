@@ -1,9 +1,4 @@
-"""One disturbance of a spec: checked against its kind, with its coordinates.
-
-Finds a kind of disturbance by its name.
-
-Reads what a spec gives for one parameter: a fixed value, or one that varies.
-"""
+"""One disturbance as a spec declares it: its kind, found by name, and its parameters' values."""
 
 import math
 from collections.abc import Iterator
@@ -25,23 +20,28 @@ _GROUP = "policyfuzz.disturbances"
 _BUILT_IN = {
     kind: f"{__package__}.{module}:{kind.title().replace('_', '')}"
     for module, kinds in {
-        "distortions": ("observation_noise", "action_noise", "observation_bias", "action_scale"),
-        "delays": ("observation_delay", "action_delay", "observation_dropout", "action_dropout"),
-        "physical": (
-            *("attribute", "push", "kick", "friction", "mass"),
-            *("motor_strength", "damping", "slope"),
+        "elementwise": (
+            *("observation_noise", "action_noise", "observation_bias", "action_scale"),
+            *("observation_delay", "action_delay", "observation_dropout", "action_dropout"),
         ),
-        "robot": ("command", "rough_ground", "steps"),
+        "physical": (
+            *("attribute", "push", "kick", "friction", "mass", "motor_strength", "damping"),
+            *("slope", "command", "rough_ground", "steps"),
+        ),
     }.items()
     for kind in kinds
 }
 
+_AMOUNT_KEYS = ("range", "normal", "choices", "step", "nominal")
+
 
 def is_built_in_disturbance(name: str) -> bool:
+    """Returns whether policyfuzz itself has a kind of disturbance with this name."""
     return name in _BUILT_IN
 
 
 def find_disturbance_kind(name: str) -> type[Disturbance]:
+    """Returns the class of a built-in or installed kind of disturbance, or refuses the name."""
     entry = find_plugin(name, _GROUP, _BUILT_IN)
     if entry is None:
         raise SetupError(f"There is no such kind; {suggest(name, list_plugins(_GROUP, _BUILT_IN))}")
@@ -51,10 +51,9 @@ def find_disturbance_kind(name: str) -> type[Disturbance]:
     return kind
 
 
-_AMOUNT_KEYS = ("range", "normal", "choices", "step", "nominal")
+class _ParameterValue:
+    """What a spec gives for one parameter of a disturbance: a fixed value, or one that varies."""
 
-
-class Amount:
     def __init__(self, name: str, parameter: Parameter, written: Any, clock: Clock) -> None:
         self._name, self._parameter, self._clock = name, parameter, clock
         self.varies = isinstance(written, dict)
@@ -64,18 +63,20 @@ class Amount:
                 f"{{choices: {written!r:.60}}}."
             )
         keys = dict(written) if self.varies else {"choices": [written]}
-        amounts = [each for key in _AMOUNT_KEYS if key in keys for each in _listed(keys[key])]
+        amounts = [amount for key in _AMOUNT_KEYS if key in keys for amount in _as_list(keys[key])]
         self._in_seconds = parameter.is_time and any(parse_duration(a) is not None for a in amounts)
-        self._labels = _listed(keys.get("choices", []))
+        self._labels = _as_list(keys.get("choices", []))
         if not (parameter.takes_any and self._labels):
-            for key in (key for key in _AMOUNT_KEYS if keys.get(key) is not None):
-                numbers = [self._number(each, key) for each in _listed(keys[key])]
-                keys[key] = numbers if isinstance(keys[key], list) else numbers[0]
+            for key in _AMOUNT_KEYS:
+                if keys.get(key) is not None:
+                    numbers = [self._parse_number(value, key) for value in _as_list(keys[key])]
+                    keys[key] = numbers if isinstance(keys[key], list) else numbers[0]
         if parameter.is_time and not self._in_seconds and not self._labels:
             keys["integer"] = True
-        self._varying = self._within_limits(Varying.parse(keys, f"In {name!r}"))
+        self._varying = self._check_limits(Varying.parse(keys, f"In {name!r}"))
 
     def coordinate(self, name: str, neutral: Any) -> Coordinate:
+        """Returns the parameter's coordinate, by default nominal at the value nearest `neutral`."""
         varying, parameter = self._varying, self._parameter
         if self._in_seconds and varying.choices:
             labels = [f"{seconds:g}s" for seconds in varying.choices]
@@ -89,10 +90,13 @@ class Amount:
         )
         if parameter.is_circumstance or coordinate.nominal is not None:
             return coordinate
-        return coordinate.replace(nominal=self._nearest(neutral))
+        return coordinate.replace(nominal=self._nearest_stored_value(neutral))
 
     def column(self, stored: Array) -> Array:
-        """Returns what a disturbance gets for these elements of inputs; zeros if it is fixed."""
+        """Converts elements of inputs into the disturbance's values, with times in steps.
+
+        A fixed value takes zeros as its elements.
+        """
         values = stored
         if choices := self._varying.choices:
             table = np.fromiter(choices, object if self._parameter.takes_any else np.float64)
@@ -104,12 +108,13 @@ class Amount:
         parts = self._clock.substeps if self._parameter.is_delay else 1
         return self._clock.to_steps(values, self._in_seconds, parts)
 
-    def ends(self) -> Array:
-        """Returns the elements of inputs that are worth trying out: each choice, or both bounds."""
+    def extremes(self) -> Array:
+        """Returns the elements of inputs that are worth a trial: each choice, or both bounds."""
         choices = self._varying.choices
         return np.arange(len(choices), dtype=float) if choices else np.array(self._varying.bounds)
 
-    def _number(self, value: Any, key: str) -> float:
+    def _parse_number(self, value: Any, key: str) -> float:
+        """Reads one number of the declaration; in seconds if any of its times has a unit."""
         if self._in_seconds and (seconds := parse_duration(value)) is not None:
             return seconds
         try:
@@ -118,13 +123,14 @@ class Amount:
             number = math.nan
         is_time = self._parameter.is_time
         if not math.isfinite(number) or (is_time and key != "normal" and not number.is_integer()):
-            due = (
+            expected = (
                 "a whole number of steps, or a time such as 0.5s or 40ms" if is_time else "a number"
             )
-            raise SetupError(f"{self._name!r} should be {due}, not {value!r:.60}.")
+            raise SetupError(f"{self._name!r} should be {expected}, not {value!r:.60}.")
         return number * self._clock.step_seconds if self._in_seconds and number else number
 
-    def _within_limits(self, varying: Varying) -> Varying:
+    def _check_limits(self, varying: Varying) -> Varying:
+        """Returns the values with a normal distribution cut to the limits; refuses any beyond."""
         if self._parameter.takes_any:
             return varying
         unit = self._clock.step_seconds if self._in_seconds else 1
@@ -134,31 +140,30 @@ class Amount:
             varying = varying.replace(range=[max(low, least), min(high, most)])
         numbers: Any = varying.choices or varying.bounds
         if min(numbers) < least or max(numbers) > most:
-            shown = "s" if self._in_seconds else ""
+            suffix = "s" if self._in_seconds else ""
             allowed = (
-                f"from {least:g} to {most:g}{shown}" if most < math.inf else f"{least:g} or more"
+                f"from {least:g} to {most:g}{suffix}" if most < math.inf else f"{least:g} or more"
             )
             worst = min(numbers) if min(numbers) < least else max(numbers)
-            raise SetupError(f"{self._name!r} should be {allowed}, not {worst:g}{shown}.")
+            raise SetupError(f"{self._name!r} should be {allowed}, not {worst:g}{suffix}.")
         return varying
 
-    def _nearest(self, neutral: Any) -> float | None:
+    def _nearest_stored_value(self, neutral: Any) -> float | None:
+        """Returns the element of an input whose value lies nearest to `neutral`."""
         varying = self._varying
         if neutral in varying.choices:
             return float(varying.choices.index(neutral))
         choices: Any = varying.choices
-        if not all(isinstance(each, int | float) for each in (neutral, *choices)):
+        if not all(isinstance(choice, int | float) for choice in (neutral, *choices)):
             return 0.0 if choices else None
         if choices:
             return float(np.argmin(np.abs(np.array(choices, dtype=float) - neutral)))
         return float(np.clip(round(neutral) if varying.integer else neutral, *varying.bounds))
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
 class DeclaredDisturbance:
+    """One disturbance of a spec, checked against its kind."""
+
     def __init__(self, name: str, spec: DisturbanceSpec, clock: Clock) -> None:
         self.name, self._kind_name = name, spec.kind
         with self.named_in_errors():
@@ -166,10 +171,12 @@ class DeclaredDisturbance:
             self._parameters = {**kind.parameters, **kind.window}
             written = spec.parameters
             self._check_keys(written)
-            self._text = {key: _text(key, written[key]) for key in kind.settings if key in written}
-            self._only = _only(written["only"]) if "only" in written else ()
+            self._text = {
+                key: _parse_text(key, written[key]) for key in kind.settings if key in written
+            }
+            self._only = _parse_only(written["only"]) if "only" in written else ()
             self._amounts = {
-                key: Amount(key, parameter, written[key], clock)
+                key: _ParameterValue(key, parameter, written[key], clock)
                 for key, parameter in self._parameters.items()
                 if key in written
             }
@@ -178,6 +185,7 @@ class DeclaredDisturbance:
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
+        """Returns a context that puts the disturbance's name and kind before an error's text."""
         try:
             yield
         except PolicyfuzzError as error:
@@ -185,6 +193,7 @@ class DeclaredDisturbance:
             raise type(error)(f"{subject} is refused. {error}") from error
 
     def coordinates(self, physics: Physics) -> list[Coordinate]:
+        """Returns a coordinate of the input space for each parameter that varies."""
         coordinates = []
         for key in self._varying:
             neutral = self._parameters[key].neutral
@@ -194,51 +203,67 @@ class DeclaredDisturbance:
         return coordinates
 
     def start(self, context: BatchContext, inputs: Array, is_disabled: bool = False) -> Disturbance:
-        """`inputs` has a column for each of its coordinates."""
+        """Returns the disturbance set up for one batch. `inputs` has a column per coordinate."""
         values = self.values(inputs)
         if is_disabled:
             values["at"] = np.full(len(inputs), context.horizon + 1)
         return self.kind(self.name, context, values, list(self._amounts), self._text, self._only)
 
     def values(self, inputs: Array) -> Arrays:
+        """Returns each given or default parameter's values, as a column over the episodes."""
         stored, zeros = dict(zip(self._varying, inputs.T, strict=True)), np.zeros(len(inputs))
         defaults = {
-            key: np.full(len(inputs), each.neutral, np.int64 if each.is_time else np.float64)
-            for key, each in self._parameters.items()
-            if each.neutral is not None
+            key: np.full(
+                len(inputs), parameter.neutral, np.int64 if parameter.is_time else np.float64
+            )
+            for key, parameter in self._parameters.items()
+            if parameter.neutral is not None
         }
         return defaults | {k: a.column(stored.get(k, zeros)) for k, a in self._amounts.items()}
 
     def extremes(self) -> Array:
         """Returns inputs in which each coordinate takes each of its choices, or both its bounds."""
-        ends = [self._amounts[key].ends() for key in self._varying]
+        ends = [self._amounts[key].extremes() for key in self._varying]
         count = max(map(len, ends), default=1)
-        return np.array([np.resize(each, count) for each in ends]).reshape(self.size, count).T
+        return np.array([np.resize(column, count) for column in ends]).reshape(self.size, count).T
 
     def _check_keys(self, written: dict[str, Any]) -> None:
+        """Refuses unknown, missing and conflicting keys, and a declaration that does nothing."""
         kind = self.kind
         window = kind.window if kind.takes_window else ()
-        known = [*kind.parameters, *window, *kind.settings, *["only"] * kind.takes_only]
-        for key in (key for key in written if key not in known):
-            raise SetupError(f"It takes no {key!r:.60}; {suggest(key, known)}")
-        for key in (key for key, is_required in kind.settings.items() if is_required):
-            if key not in written:
+        known = [*kind.parameters, *window, *kind.settings]
+        if kind.takes_only:
+            known.append("only")
+        for key in written:
+            if key not in known:
+                raise SetupError(f"It takes no {key!r:.60}; {suggest(key, known)}")
+        for key, is_required in kind.settings.items():
+            if is_required and key not in written:
                 raise SetupError(f"{key!r} is missing.")
         if len(both := [key for key in kind.alternatives if key in written]) > 1:
             raise SetupError(f"Give only one of {' and '.join(both)}.")
-        amounts = [key for key, each in kind.parameters.items() if not each.is_circumstance]
+        amounts = [
+            key for key, parameter in kind.parameters.items() if not parameter.is_circumstance
+        ]
         if amounts and not any(key in written for key in amounts):
             raise SetupError(f"It would do nothing; give {' or '.join(amounts)}.")
 
 
-def _text(key: str, value: Any) -> str:
+def _as_list(value: Any) -> list[Any]:
+    """Returns a list as it is, and any other value as a list of one."""
+    return value if isinstance(value, list) else [value]
+
+
+def _parse_text(key: str, value: Any) -> str:
+    """Returns the value of a key that takes text, and refuses anything else."""
     if not isinstance(value, str):
         raise SetupError(f"{key!r} should be text, and cannot vary; {value!r:.60} is not.")
     return value
 
 
-def _only(written: Any) -> Only:
+def _parse_only(written: Any) -> Only:
+    """Returns the indices and names under `only` as a list, and refuses anything else."""
     only = written if isinstance(written, list) else [written]
-    if not only or not all(type(each) in (int, str) for each in only):
+    if not only or not all(type(pick) in (int, str) for pick in only):
         raise SetupError(f"'only' should list indices or names, not {written!r:.60}.")
     return only

@@ -1,15 +1,16 @@
-"""The base classes of disturbances that change elements of observations or of actions."""
+"""Disturbances of observations and actions: noise, bias, scale, delay and dropout."""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
 
+from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.errors import SetupError, size_limit_error
 from policyfuzz_services.domain.physics import select_indices
-from policyfuzz_services.domain.spaces import TensorSpec
-from policyfuzz_services.rollout.disturbances.base import Disturbance
+from policyfuzz_services.domain.spaces import ACTION_MASK, ActionDecoder, TensorSpec
+from policyfuzz_services.rollout.disturbances.base import Disturbance, Parameter
 
 
 class Elements:
@@ -19,41 +20,53 @@ class Elements:
         self._parts = []
         first = 0
         for spec in specs:
-            own = indices[(indices >= first) & (indices < first + spec.size)] - first
-            if len(own):
-                self._parts.append((spec, slice(None) if len(own) == spec.size else own))
+            columns = indices[(indices >= first) & (indices < first + spec.size)] - first
+            if len(columns):
+                self._parts.append((spec, slice(None) if len(columns) == spec.size else columns))
             first += spec.size
-        bounds = [np.stack(spec.bounds()).reshape(2, -1)[:, own] for spec, own in self._parts]
-        self._edges = np.cumsum([0, *(each.shape[1] for each in bounds)]).tolist()
+        bounds = [
+            np.stack(spec.bounds()).reshape(2, -1)[:, columns] for spec, columns in self._parts
+        ]
+        self._edges = np.cumsum([0, *(part_bounds.shape[1] for part_bounds in bounds)]).tolist()
         self.dtype = np.result_type(np.float32, *(spec.dtype for spec, _ in self._parts))
         with np.errstate(over="ignore"):
             self.low, self.high = np.hstack(bounds).astype(self.dtype)
         self.indices, self.size = indices, len(indices)
         first_spec = self._parts[0][0]
         is_whole = first_spec.shape == (self.size,) and first_spec.dtype == self.dtype
-        self._only = first_spec.name if is_whole and len(self._parts) == 1 else None
+        self._whole_tensor = first_spec.name if is_whole and len(self._parts) == 1 else None
 
     def take(self, tensors: Arrays) -> Array:
-        if self._only:
-            return tensors[self._only]
-        parts = [tensors[spec.name].reshape(-1, spec.size)[:, own] for spec, own in self._parts]
+        """Returns the selected elements of the tensors, as (rows, elements)."""
+        if self._whole_tensor:
+            return tensors[self._whole_tensor]
+        parts = [
+            tensors[spec.name].reshape(-1, spec.size)[:, columns] for spec, columns in self._parts
+        ]
         return np.concatenate(parts, axis=1, dtype=self.dtype)
 
     def put(self, tensors: Arrays, values: Array) -> Arrays:
-        if self._only:
-            return tensors | {self._only: values.astype(tensors[self._only].dtype, copy=False)}
+        """Returns a copy of the tensors with the selected elements replaced by `values`."""
+        if self._whole_tensor:
+            return tensors | {
+                self._whole_tensor: values.astype(tensors[self._whole_tensor].dtype, copy=False)
+            }
         changed = dict(tensors)
-        for (spec, own), first, end in zip(self._parts, self._edges, self._edges[1:], strict=False):
+        for (spec, columns), first, end in zip(
+            self._parts, self._edges, self._edges[1:], strict=False
+        ):
             batch, part = tensors[spec.name], values[:, first:end]
             if batch.dtype.kind != "f":
                 part = np.clip(np.rint(part), self.low[first:end], self.high[first:end])
             flat = batch.reshape(-1, spec.size).copy()
-            flat[:, own] = part
+            flat[:, columns] = part
             changed[spec.name] = flat.reshape(batch.shape)
         return changed
 
 
 class Elementwise(Disturbance):
+    """The base class of disturbances that change selected elements of observations or actions."""
+
     takes_only = True
     noun: ClassVar[str]
     elements: Elements
@@ -67,13 +80,17 @@ class Elementwise(Disturbance):
         raise NotImplementedError
 
     def takes(self, spec: TensorSpec) -> bool:
-        """Whether the disturbance has a meaning for this tensor."""
+        """Returns whether the disturbance has a meaning for this tensor."""
         return spec.kind == "box"
 
     def column(self, parameter: str, rows: Array) -> Array:
+        """Returns a parameter's values in the episodes `rows`, as (rows, 1)."""
         return self.values[parameter][rows, None].astype(self.elements.dtype)
 
-    def _select(self, specs: Sequence[TensorSpec], groups: Mapping[str, Sequence[int]]) -> None:
+    def _select_elements(
+        self, specs: Sequence[TensorSpec], groups: Mapping[str, Sequence[int]]
+    ) -> None:
+        """Chooses the elements to disturb from `only`, and refuses those that make no sense."""
         suits = np.repeat([self.takes(spec) for spec in specs], [spec.size for spec in specs])
         indices = np.array(select_indices(self.only, len(suits), groups, f"{self.noun} element"))
         if not (suits[indices].all() if self.only else suits.any()):
@@ -82,16 +99,19 @@ class Elementwise(Disturbance):
         self.elements = Elements(specs, indices[suits[indices]])
 
     def advice(self) -> str:
+        """Returns the end of the message that refuses a tensor which `takes` has rejected."""
         return ""
 
-    def _changed(self, rows: Array, tensors: Arrays) -> Arrays:
+    def _disturb_tensors(self, rows: Array, tensors: Arrays) -> Arrays:
+        """Returns the tensors, disturbed in the episodes where the disturbance is active."""
         values = self.elements.take(tensors)
-        changed = self._limited(self.disturb(rows, values))
+        changed = self._clip_to_bounds(self.disturb(rows, values))
         if not self.is_constant:
             changed = np.where(self.active(rows)[:, None], changed, values)
         return self.elements.put(tensors, changed)
 
-    def _limited(self, values: Array) -> Array:
+    def _clip_to_bounds(self, values: Array) -> Array:
+        """Returns the disturbed values within their bounds. Observations are left unbounded."""
         return values
 
 
@@ -101,11 +121,11 @@ class ObservationDisturbance(Elementwise):
     noun = "observation"
 
     def prepare(self) -> None:
-        self._select(self.context.spaces.observations, self.context.observation_groups)
+        self._select_elements(self.context.spaces.observations, self.context.observation_groups)
         super().prepare()
 
     def observe(self, rows: Array, observations: Arrays) -> Arrays:
-        return self._changed(rows, observations)
+        return self._disturb_tensors(rows, observations)
 
 
 class ActionDisturbance(Elementwise):
@@ -114,12 +134,191 @@ class ActionDisturbance(Elementwise):
     noun = "action"
 
     def prepare(self) -> None:
-        self._select([self.context.spaces.action], self.context.action_groups)
+        self._select_elements([self.context.spaces.action], self.context.action_groups)
         super().prepare()
 
     def act(self, rows: Array, actions: Array) -> Array:
         name = self.context.spaces.action.name
-        return self._changed(rows, {name: actions})[name]
+        return self._disturb_tensors(rows, {name: actions})[name]
 
-    def _limited(self, values: Array) -> Array:
+    def _clip_to_bounds(self, values: Array) -> Array:
         return np.asarray(np.minimum(np.maximum(values, self.elements.low), self.elements.high))
+
+
+class _Noise(Elementwise):
+    """Adds Gaussian noise to real elements, or replaces discrete ones with a random choice."""
+
+    parameters: ClassVar[Mapping[str, Parameter]] = {
+        "deviation": Parameter(least=0),
+        "chance": Parameter(least=0, most=1),
+    }
+    alternatives = ("deviation", "chance")
+
+    def takes(self, spec: TensorSpec) -> bool:
+        return (spec.kind == "box") == ("deviation" in self.given)
+
+    def advice(self) -> str:
+        return f"; give {'chance' if 'deviation' in self.given else 'deviation'} instead"
+
+    def disturb(self, rows: Array, values: Array) -> Array:
+        size = self.elements.size
+        if "deviation" in self.given:
+            noise = self.noise.normal(rows, size)
+            return np.asarray(values + self.values["deviation"][rows, None] * noise)
+        is_random = self.noise.uniform(rows, size) < self.values["chance"][rows, None]
+        return np.where(is_random, self.random_choices(rows), values)
+
+    def random_choices(self, rows: Array) -> Array:
+        """Draws a random allowed value for each selected element of the episodes `rows`."""
+        low, high = self.elements.low, self.elements.high
+        return np.asarray(low + np.floor(self.noise.uniform(rows, len(low)) * (high - low + 1)))
+
+
+class ObservationNoise(ObservationDisturbance, _Noise):
+    """Puts noise on what the policy sees."""
+
+
+class ActionNoise(ActionDisturbance, _Noise):
+    """Puts noise on the policy's actions. A random choice respects the action mask."""
+
+    def prepare(self) -> None:
+        super().prepare()
+        spaces, self._masks = self.context.spaces, None
+        self._actions = ActionDecoder(spaces.action)
+        if spaces.action_mask and self._actions.is_choice:
+            self._masks = np.ones((len(self.starts), sum(spaces.action.choices)), bool)
+
+    def observe(self, rows: Array, observations: Arrays) -> Arrays:
+        if self._masks is not None:
+            self._masks[rows] = observations[ACTION_MASK]
+        return observations
+
+    def random_choices(self, rows: Array) -> Array:
+        if self._masks is None:
+            return super().random_choices(rows)
+        scores = self.noise.uniform(rows, self._masks.shape[1])
+        allowed = self._actions.from_scores(scores, self._masks[rows])
+        return allowed.reshape(len(rows), -1)[:, self.elements.indices]
+
+
+class ObservationBias(ObservationDisturbance):
+    """Adds a constant to what the policy sees."""
+
+    parameters: ClassVar[Mapping[str, Parameter]] = {"by": Parameter()}
+
+    def disturb(self, rows: Array, values: Array) -> Array:
+        return np.asarray(values + self.column("by", rows))
+
+
+class ActionScale(ActionDisturbance):
+    """Multiplies the policy's actions by a constant."""
+
+    parameters: ClassVar[Mapping[str, Parameter]] = {"by": Parameter(neutral=1)}
+
+    def disturb(self, rows: Array, values: Array) -> Array:
+        return np.asarray(values * self.column("by", rows))
+
+
+class _WithHistory(Elementwise):
+    """The base class of disturbances that give an earlier observation or action.
+
+    The history holds each episode's last `length` values, by their step modulo that length.
+    """
+
+    length = 1
+
+    def prepare(self) -> None:
+        shape = (len(self.starts), self.length, self.elements.size)
+        if (size := shape[1] * shape[2] * self.elements.dtype.itemsize) > limits.DELAY_BYTES:
+            remedy = "shorten it, or limit it with `only`"
+            raise size_limit_error(
+                "For one episode it would hold", size, limits.DELAY_BYTES, remedy
+            )
+        self.history = np.zeros(shape, self.elements.dtype)
+        self._starts_at_zero = self.noun == "action" and self.context.spaces.action.kind == "box"
+
+    def takes(self, spec: TensorSpec) -> bool:
+        return not (self.noun == "action" and self.context.spaces.action_mask)
+
+    def advice(self) -> str:
+        return " with a mask, which may forbid an earlier action"
+
+    def start_history(self, rows: Array, values: Array) -> Array:
+        """Fills the history of episodes at their first step, and returns their step numbers."""
+        steps: Array = self.context.steps[rows]
+        if not (self._starts_at_zero or steps.all()):
+            self.history[rows[steps == 0]] = values[steps == 0, None]
+        return steps
+
+
+class _Delay(_WithHistory):
+    """Gives the values from a fixed time ago, in whole steps and physics substeps."""
+
+    parameters: ClassVar[Mapping[str, Parameter]] = {
+        "by": Parameter(least=0, most=limits.DELAY_STEPS, is_time=True, is_delay=True)
+    }
+
+    def prepare(self) -> None:
+        self.delay_steps, self.delay_substeps = np.divmod(
+            self.values["by"], self.context.substeps_per_step
+        )
+        self.length = int(self.delay_steps.max(initial=0)) + 1
+        self.has_substep_delay = bool(self.delay_substeps.any())
+        super().prepare()
+
+    def disturb(self, rows: Array, values: Array) -> Array:
+        steps = self.start_history(rows, values)
+        self.history[rows, steps % self.length] = values
+        return np.asarray(self.history[rows, (steps - self.delay_steps[rows]) % self.length])
+
+
+class _Dropout(_WithHistory):
+    """Loses each step's values by chance, and then gives the last that arrived."""
+
+    parameters: ClassVar[Mapping[str, Parameter]] = {"chance": Parameter(least=0, most=1)}
+
+    def disturb(self, rows: Array, values: Array) -> Array:
+        self.start_history(rows, values)
+        is_lost = self.noise.uniform(rows, 1)[:, 0] < self.values["chance"][rows]
+        arrived = ~(is_lost & self.active(rows))
+        self.history[rows[arrived], 0] = values[arrived]
+        return np.asarray(self.history[rows, 0])
+
+
+class ObservationDelay(ObservationDisturbance, _Delay):
+    """Shows the policy an earlier observation."""
+
+    def observe(self, rows: Array, observations: Arrays) -> Arrays:
+        if (substeps := self.context.substeps) and self.has_substep_delay:
+            current = substeps.earlier_observations(rows, np.zeros_like(rows))
+            earlier = substeps.earlier_observations(rows, self.delay_substeps[rows])
+            self._substep_values = self.elements.take(current), self.elements.take(earlier)
+        return super().observe(rows, observations)
+
+    def disturb(self, rows: Array, values: Array) -> Array:
+        if self.has_substep_delay:
+            # It keeps what the disturbances before it have added.
+            current, earlier = self._substep_values
+            values = np.where(
+                self.delay_substeps[rows, None] > 0, earlier + (values - current), values
+            )
+        return super().disturb(rows, values)
+
+
+class ActionDelay(ActionDisturbance, _Delay):
+    """Gives the simulator an earlier action."""
+
+    def act(self, rows: Array, actions: Array) -> Array:
+        if (substeps := self.context.substeps) and self.has_substep_delay:
+            substeps.delay_actions(
+                rows, self.elements.indices, self.delay_substeps[rows] * self.active(rows)
+            )
+        return super().act(rows, actions) if self.length > 1 else actions
+
+
+class ObservationDropout(ObservationDisturbance, _Dropout):
+    """Shows the policy the previous observation again when one is lost."""
+
+
+class ActionDropout(ActionDisturbance, _Dropout):
+    """Gives the simulator the previous action again when one is lost."""

@@ -1,4 +1,4 @@
-"""Disturbances that change the simulator."""
+"""Disturbances that change the simulator: forces, masses, friction, motors, commands and ground."""
 
 import math
 import re
@@ -10,11 +10,14 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.physics import Physics, Undo, Vector
+from policyfuzz_services.domain.robot import COMMANDS
 from policyfuzz_services.rollout.disturbances.base import WINDOW, Disturbance, Parameter
 
 Values = Mapping[str, Any]
 Parameters = Mapping[str, Parameter]
 _SCALE = Parameter(neutral=1, least=0)
+
+TERRAIN_KINDS = ("rough_ground", "steps")
 
 
 class PhysicalDisturbance(Disturbance):
@@ -22,9 +25,9 @@ class PhysicalDisturbance(Disturbance):
 
     needs_physics = True
     quantity = "model"
-    """Disturbances of one quantity build on each other, in the order written."""
+    """What the disturbance changes. Those of one quantity build on each other, in written order."""
     is_observed = False
-    """If so, it is made before its first step is observed, and not after."""
+    """Whether the change is made before its first step is observed, and not after."""
 
     def apply(self, physics: Physics, values: Values) -> Undo:
         """Makes the change in one episode, and returns the function that undoes it."""
@@ -42,15 +45,16 @@ class PhysicalDisturbance(Disturbance):
         self.apply(physics, self.values_of(row))()
 
     def values_of(self, row: int) -> Values:
+        """Returns each parameter's value in one episode."""
         return {name: column[row : row + 1].tolist()[0] for name, column in self.values.items()}
 
     def before_reset(self, row: int, physics: Physics) -> None:
         is_first = self.matters[row] and self.starts[row] == 0 < self.ends[row]
         if is_first and self.precedes_reset(physics):
-            self._switch(row, physics)
+            self._toggle(row, physics)
 
     def precedes_reset(self, physics: Physics) -> bool:
-        """Whether a change that starts at 0 is made before the first observation."""
+        """Returns whether a change that starts at step 0 is made before the first observation."""
         return self.is_observed
 
     def act(self, rows: Array, actions: Array) -> Array:
@@ -58,25 +62,25 @@ class PhysicalDisturbance(Disturbance):
             return actions
         is_due = self.active(rows, int(self.is_observed)) & self.matters[rows]
         for row in rows[is_due != self._is_on[rows]].tolist():
-            self._switch(row, self.context.physics[row])
+            self._toggle(row, self.context.physics[row])
         return actions
 
-    def _switch(self, row: int, physics: Physics) -> None:
+    def _toggle(self, row: int, physics: Physics) -> None:
+        """Switches the change on or off in one episode, and redoes its quantity's later ones."""
         self._is_on[row] ^= True
         peers = self.context.changes[self.quantity]
         affected = peers[peers.index(self) :]
-        for each in reversed(affected):
-            each._undo.pop(row, lambda: None)()
-        for each in (each for each in affected if each._is_on[row]):
-            each._undo[row] = each.apply(physics, each.values_of(row))
-
-
-def _vector(values: Values, name: str) -> Vector:
-    x, y, z = (values.get(f"{name}_{axis}", 0.0) for axis in "xyz")
-    return x, y, z
+        for peer in reversed(affected):
+            if undo := peer._undo.pop(row, None):
+                undo()
+        for peer in affected:
+            if peer._is_on[row]:
+                peer._undo[row] = peer.apply(physics, peer.values_of(row))
 
 
 class Attribute(PhysicalDisturbance):
+    """Sets, scales or adds to an attribute of the environment."""
+
     parameters: ClassVar[Parameters] = {
         "value": Parameter(neutral=None, takes_any=True),
         "scale": Parameter(neutral=1),
@@ -87,8 +91,8 @@ class Attribute(PhysicalDisturbance):
 
     @classmethod
     def neutral(cls, parameter: str, physics: Physics, text: Mapping[str, Any]) -> Any:
-        own = physics.attribute(text["path"])
-        return own.tolist() if isinstance(own, np.ndarray | np.generic) else own
+        original = physics.attribute(text["path"])
+        return original.tolist() if isinstance(original, np.ndarray | np.generic) else original
 
     def prepare(self) -> None:
         first = re.split(r"[.\[]", self.text["path"].strip())[0]
@@ -99,13 +103,15 @@ class Attribute(PhysicalDisturbance):
         path = self.text["path"]
         if "value" in values:
             return physics.set_attribute(path, values["value"])
-        own = np.asarray(physics.attribute(path))
-        if own.dtype.kind not in "iuf":
+        original = np.asarray(physics.attribute(path))
+        if original.dtype.kind not in "iuf":
             raise SetupError(f"{path!r} holds no number, so it takes only `value`.")
-        return physics.set_attribute(path, (own * values["scale"] + values["add"]).tolist())
+        return physics.set_attribute(path, (original * values["scale"] + values["add"]).tolist())
 
 
 class Push(PhysicalDisturbance):
+    """Applies a force to a body."""
+
     parameters: ClassVar[Parameters] = {f"force_{axis}": Parameter() for axis in "xyz"}
     settings: ClassVar[Mapping[str, bool]] = {"body": False}
     quantity = "force"
@@ -115,6 +121,8 @@ class Push(PhysicalDisturbance):
 
 
 class Friction(PhysicalDisturbance):
+    """Sets or scales the friction of contacts."""
+
     parameters: ClassVar[Parameters] = {"value": Parameter(neutral=None, least=0), "scale": _SCALE}
     alternatives = ("value", "scale")
     takes_only = True
@@ -130,11 +138,13 @@ class Friction(PhysicalDisturbance):
 
     def apply(self, physics: Physics, values: Values) -> Undo:
         return physics.change_friction(
-            lambda own: values.get("value", own * values["scale"]), self.only
+            lambda original: values.get("value", original * values["scale"]), self.only
         )
 
 
 class Mass(PhysicalDisturbance):
+    """Adds to or scales a body's mass, and shifts its centre."""
+
     parameters: ClassVar[Parameters] = {
         "add": Parameter(),
         "scale": Parameter(neutral=1, least=1e-3),
@@ -149,6 +159,8 @@ class Mass(PhysicalDisturbance):
 
 
 class MotorStrength(PhysicalDisturbance):
+    """Scales the motors' forces and their limits."""
+
     parameters: ClassVar[Parameters] = {"scale": _SCALE}
     takes_only = True
 
@@ -157,6 +169,8 @@ class MotorStrength(PhysicalDisturbance):
 
 
 class Damping(PhysicalDisturbance):
+    """Scales the damping of joints."""
+
     parameters: ClassVar[Parameters] = {"scale": _SCALE}
     takes_only = True
 
@@ -165,6 +179,8 @@ class Damping(PhysicalDisturbance):
 
 
 class Slope(PhysicalDisturbance):
+    """Tilts gravity, as if the ground sloped."""
+
     parameters: ClassVar[Parameters] = {
         "degrees": Parameter(least=-90, most=90),
         "heading": Parameter(is_circumstance=True),
@@ -178,6 +194,8 @@ class Slope(PhysicalDisturbance):
 
 
 class Kick(Disturbance):
+    """Makes the base's velocity jump at one moment."""
+
     parameters: ClassVar[Parameters] = {f"velocity_{axis}": Parameter() for axis in "xy"}
     window: ClassVar[Parameters] = {"at": WINDOW["at"]}
     needs_physics = True
@@ -196,7 +214,54 @@ class Kick(Disturbance):
         return actions
 
     def _velocity(self, row: int) -> Vector:
+        """Returns the change of velocity in one episode."""
         return float(self.values["velocity_x"][row]), float(self.values["velocity_y"][row]), 0.0
 
 
-TERRAIN_KINDS = ("rough_ground", "steps")
+class Command(PhysicalDisturbance):
+    """Gives a robot another velocity command."""
+
+    parameters: ClassVar[Parameters] = {name: Parameter(is_circumstance=True) for name in COMMANDS}
+    quantity = "command"
+    is_observed = True
+
+    def apply(self, physics: Physics, values: Values) -> Undo:
+        return physics.set_command({name: values[name] for name in COMMANDS if name in self.given})
+
+
+class RoughGround(PhysicalDisturbance):
+    """Makes a robot's ground uneven."""
+
+    parameters: ClassVar[Parameters] = {"height": Parameter(least=0, most=0.5)}
+    quantity = "ground"
+    is_observed, takes_window = True, False
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.values["seed"] = self.noise.uniform(np.arange(len(self.starts)), 1)[:, 0] * 2**52
+
+    def apply(self, physics: Physics, values: Values) -> Undo:
+        return physics.roughen(values["height"], int(values["seed"]))
+
+
+class Steps(PhysicalDisturbance):
+    """Lays stairs on a robot's ground."""
+
+    parameters: ClassVar[Parameters] = {
+        "height": Parameter(least=-0.35, most=0.35),
+        "count": Parameter(neutral=4, least=1, most=10, is_circumstance=True),
+        "distance": Parameter(neutral=1, least=0.4, is_circumstance=True),
+        "depth": Parameter(neutral=0.3, least=0.25, most=0.4, is_circumstance=True),
+    }
+    quantity = "ground"
+    is_observed, takes_window = True, False
+
+    def apply(self, physics: Physics, values: Values) -> Undo:
+        count = round(values["count"])
+        return physics.add_steps(values["height"], count, values["distance"], values["depth"])
+
+
+def _vector(values: Values, name: str) -> Vector:
+    """Returns the parameters NAME_x, NAME_y and NAME_z as a vector, with 0 for a missing one."""
+    x, y, z = (values.get(f"{name}_{axis}", 0.0) for axis in "xyz")
+    return x, y, z

@@ -1,8 +1,6 @@
-"""The client's side of a connection.
+"""Connections to services, with deadlines for streams, and errors as gRPC statuses and back.
 
-gRPC has deadlines only for whole calls, so one thread cancels the streams that fall silent.
-
-Errors as gRPC status codes and back, so that local and remote services fail alike.
+The mapping of errors makes local and remote services fail alike.
 """
 
 import ipaddress
@@ -27,42 +25,9 @@ from policyfuzz_services.domain.model import split_address
 from policyfuzz_services.runtime.logs import current_campaign, events
 from policyfuzz_services.runtime.rpc import quotas, security
 
-_ROUND_SECONDS = 0.25
+_ALARM_CHECK_SECONDS = 0.25
 
-
-class Alarm:
-    """Calls `cancel` if it is still set when its time is up."""
-
-    _all: ClassVar["weakref.WeakSet[Alarm]"] = weakref.WeakSet()
-    _lock = threading.Lock()
-    _watchdog: threading.Thread | None = None
-
-    def __init__(self, cancel: Callable[[], object]) -> None:
-        self._cancel = cancel
-        self._deadline = math.inf
-        with Alarm._lock:
-            Alarm._all.add(self)
-            if Alarm._watchdog is None:
-                Alarm._watchdog = threading.Thread(target=Alarm._watch, daemon=True)
-                Alarm._watchdog.start()
-
-    def set(self, seconds: float) -> None:
-        self._deadline = time.monotonic() + seconds
-
-    def clear(self) -> None:
-        self._deadline = math.inf
-
-    @classmethod
-    def _watch(cls) -> None:
-        while True:
-            time.sleep(_ROUND_SECONDS)
-            with cls._lock:
-                late = [alarm for alarm in cls._all if alarm._deadline < time.monotonic()]
-            while late:
-                late.pop()._cancel()
-
-
-_CODES = {
+_STATUS_OF_ERROR = {
     errors.NotFoundError: grpc.StatusCode.NOT_FOUND,
     errors.ConflictError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.LimitError: grpc.StatusCode.OUT_OF_RANGE,
@@ -72,70 +37,17 @@ _CODES = {
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
     errors.PolicyfuzzError: grpc.StatusCode.INTERNAL,
 }
-_ERRORS = {code: kind for kind, code in _CODES.items() if kind is not errors.PolicyfuzzError}
-_PASSING = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+_ERROR_OF_STATUS = {
+    code: kind for kind, code in _STATUS_OF_ERROR.items() if kind is not errors.PolicyfuzzError
+}
+_TIMEOUT_CODES = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 # How gRPC says that something took the connection, and then did not speak as expected.
 _FAILED_GREETING = re.compile(r"last error.*(ssl|tls|socket closed|reset|end of)", re.IGNORECASE)
 # Details travel as a header, percent-encoded, and gRPC drops headers beyond 8 KiB.
 _DETAIL_BYTES = 2_000
-_OWN = "policyfuzz-error"
+_OWN_ERROR_HEADER = "policyfuzz-error"
 
 _log = logging.getLogger(__name__)
-
-
-@contextmanager
-def errors_as_status(context: grpc.ServicerContext, method: str) -> Iterator[None]:
-    """On a server: ends the call with the status that stands for an error."""
-    try:
-        yield
-    except grpc.RpcError:
-        # Reading a request raises this when the caller has gone, and then nobody is listening.
-        context.abort(grpc.StatusCode.CANCELLED, "The call was cancelled.")
-    except Exception as error:
-        code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
-        if code is None:
-            _log.exception("%s broke", method)
-        elif not isinstance(error, OverloadedError):
-            events.info("%s ended with %s: %r", method, code.name, f"{error!s:.300}")
-        detail = str(error) if code else f"The service broke: {errors.describe(error)}."
-        context.set_trailing_metadata(((_OWN, "1"),))
-        cut = detail.encode(errors="replace")[:_DETAIL_BYTES].decode(errors="ignore")
-        context.abort(code or grpc.StatusCode.INTERNAL, cut)
-
-
-@contextmanager
-def status_as_error(peer: str) -> Iterator[None]:
-    """On a client: raises the error that a status stands for. `peer` names the other side."""
-    try:
-        yield
-    except grpc.RpcError as error:
-        raise _error(error, peer) from error
-
-
-def _error(status: grpc.RpcError, peer: str) -> errors.PolicyfuzzError:
-    code, detail = status.code(), status.details() or ""
-    is_own = any(entry[0] == _OWN for entry in status.trailing_metadata() or ())  # type: ignore[index]
-    if code == grpc.StatusCode.UNAUTHENTICATED:
-        return errors.SetupError(
-            f"The token for {peer} is missing or wrong; set {security.TOKEN} to the server's."
-        )
-    if code == grpc.StatusCode.UNAVAILABLE and not is_own:
-        advice = "check the address, and that it is running"
-        if _FAILED_GREETING.search(detail):
-            advice = f"set {security.AUTHORITY} to its authority if it uses TLS, and only then"
-        return errors.UnavailableError(f"Cannot reach {peer}; {advice}.")
-    if code in _PASSING and not is_own:
-        return errors.UnavailableError(f"There was no answer in time from {peer}.")
-    if code == grpc.StatusCode.UNIMPLEMENTED:
-        return errors.SetupError(
-            f"What answers is not {peer}, or is a release without this call, as for jobs; "
-            "check the address, or upgrade the server."
-        )
-    if code == grpc.StatusCode.RESOURCE_EXHAUSTED and not is_own:
-        kind = errors.LimitError if "larger than max" in detail else errors.UnavailableError
-        return kind(f"The call to {peer} was refused: {detail}.")
-    return _ERRORS.get(code, errors.InfrastructureError)(detail)
-
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -146,7 +58,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 CALL_SECONDS = 30.0
 """The deadline of a call, or of one message of a stream, that does little work."""
 SLOW_CALL_SECONDS = 600.0
-"""For those that load, train or move a model."""
+"""The deadline of a call that loads, trains or moves a model."""
 
 CAMPAIGN_HEADER = "policyfuzz-campaign-bin"
 SHARED_OPTIONS = [
@@ -171,12 +83,85 @@ _OPTIONS = [
 ]
 
 
+class Alarm:
+    """A timer that calls `cancel` if it is still set when its time is up.
+
+    gRPC has deadlines only for whole calls, so alarms cancel the streams that fall silent. One
+    thread serves them all.
+    """
+
+    _all: ClassVar["weakref.WeakSet[Alarm]"] = weakref.WeakSet()
+    _lock = threading.Lock()
+    _watchdog: threading.Thread | None = None
+
+    def __init__(self, cancel: Callable[[], object]) -> None:
+        self._cancel = cancel
+        self._deadline = math.inf
+        with Alarm._lock:
+            Alarm._all.add(self)
+            if Alarm._watchdog is None:
+                Alarm._watchdog = threading.Thread(target=Alarm._cancel_overdue, daemon=True)
+                Alarm._watchdog.start()
+
+    def set(self, seconds: float) -> None:
+        """Makes the alarm go off in `seconds`."""
+        self._deadline = time.monotonic() + seconds
+
+    def clear(self) -> None:
+        """Switches the alarm off."""
+        self._deadline = math.inf
+
+    @classmethod
+    def _cancel_overdue(cls) -> None:
+        """Checks all alarms for ever, and calls `cancel` on those whose time is up."""
+        while True:
+            time.sleep(_ALARM_CHECK_SECONDS)
+            with cls._lock:
+                late = [alarm for alarm in cls._all if alarm._deadline < time.monotonic()]
+            while late:
+                late.pop()._cancel()
+
+
+@contextmanager
+def errors_as_status(context: grpc.ServicerContext, method: str) -> Iterator[None]:
+    """Returns a server's context manager, which ends a call with the gRPC status for any error."""
+    try:
+        yield
+    except grpc.RpcError:
+        # Reading a request raises this when the caller has gone, and then nobody is listening.
+        context.abort(grpc.StatusCode.CANCELLED, "The call was cancelled.")
+    except Exception as error:
+        code = next(
+            (code for kind, code in _STATUS_OF_ERROR.items() if isinstance(error, kind)), None
+        )
+        if code is None:
+            _log.exception("%s broke", method)
+        elif not isinstance(error, OverloadedError):
+            events.info("%s ended with %s: %r", method, code.name, f"{error!s:.300}")
+        detail = str(error) if code else f"The service broke: {errors.describe(error)}."
+        context.set_trailing_metadata(((_OWN_ERROR_HEADER, "1"),))
+        short_detail = detail.encode(errors="replace")[:_DETAIL_BYTES].decode(errors="ignore")
+        context.abort(code or grpc.StatusCode.INTERNAL, short_detail)
+
+
+@contextmanager
+def status_as_error(peer: str) -> Iterator[None]:
+    """Returns a context for a client, which raises the error that a gRPC status stands for.
+
+    `peer` names the other side in messages.
+    """
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise _error_from_status(error, peer) from error
+
+
 class Connection:
     """Channels to all the replicas of one service, which gRPC takes in turn."""
 
     def __init__(self, service: str, address: str) -> None:
-        """`address` is a HOST:PORT to look up in DNS, or several IPv4 addresses with commas."""
-        target, credentials = _target(address), security.channel_credentials()
+        """Connects lazily to a HOST:PORT to look up in DNS, or to IPv4 addresses with commas."""
+        target, credentials = _grpc_target(address), security.channel_credentials()
         # Sessions take turns among themselves: if short calls came between them in a regular
         # pattern, every session could land on the same replica. Both share their sockets.
         self.channel, self.session_channel = (
@@ -189,6 +174,7 @@ class Connection:
         self._authorization = security.authorization()
 
     def metadata(self) -> list[tuple[str, str | bytes]]:
+        """Returns the headers of a call: the token, and the name of the current campaign."""
         headers: dict[str, str | bytes | None] = {
             "authorization": self._authorization,
             CAMPAIGN_HEADER: current_campaign.get().encode(errors="replace"),
@@ -203,8 +189,10 @@ class Connection:
     def responses(
         self, method: Callable[..., Any], request: Any, seconds: float = CALL_SECONDS
     ) -> Iterator[Any]:
-        """Makes a call with many responses, each of which may take `seconds`."""
-        reader: _Reader[Any] = _Reader(method(request, metadata=self.metadata()), self.peer)
+        """Makes a streaming call, and yields its responses, each of which may take `seconds`."""
+        reader: _ResponseReader[Any] = _ResponseReader(
+            method(request, metadata=self.metadata()), self.peer
+        )
         try:
             while (response := reader.next(seconds)) is not None:
                 yield response
@@ -212,11 +200,103 @@ class Connection:
             reader.call.cancel()
 
     def close(self) -> None:
+        """Closes the channels."""
         self.channel.close()
         self.session_channel.close()
 
 
-def _target(address: str) -> str:
+class BidirectionalStream(Generic[Request, Response]):
+    """A bidirectional call with a deadline for each response. One thread uses it at a time."""
+
+    def __init__(
+        self, connection: Connection, method: Callable[..., Any], heartbeat: Request | None = None
+    ) -> None:
+        """Opens the call. `heartbeat` is sent in long pauses, so that the server keeps it open."""
+        self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        call = method(
+            _requests_with_heartbeats(self._requests, heartbeat), metadata=connection.metadata()
+        )
+        self._reader: _ResponseReader[Response] = _ResponseReader(call, connection.peer)
+
+    def send(self, request: Request) -> None:
+        """Queues a request for the server."""
+        self._requests.put(request)
+
+    def receive_or_end(self, seconds: float) -> Response | None:
+        """Returns the next response within `seconds`; None if the server has ended the stream."""
+        try:
+            return self._reader.next(seconds)
+        except BaseException:
+            # Otherwise gRPC's thread would wait for the next request for ever.
+            self.close()
+            raise
+
+    def receive(self, seconds: float) -> Response:
+        """Returns the next response within `seconds`, and raises if the stream has ended."""
+        if (response := self.receive_or_end(seconds)) is None:
+            self.close()
+            raise UnavailableError(f"The stream from {self._reader.peer} ended early.")
+        return response
+
+    def exchange(self, request: Request, seconds: float) -> Response:
+        """Sends a request, and returns the response to it."""
+        self.send(request)
+        return self.receive(seconds)
+
+    def close(self) -> None:
+        """Ends the requests and cancels the call."""
+        self._requests.put(None)
+        self._reader.call.cancel()
+
+
+class _ResponseReader(Generic[Response]):
+    """Reads the responses of a streaming call, with a deadline for each."""
+
+    def __init__(self, call: Any, peer: str) -> None:
+        self.call = call
+        self.peer = peer
+        self._alarm = Alarm(call.cancel)
+
+    def next(self, seconds: float) -> Response | None:
+        """Returns the next response, or None at the end. After `seconds`, the call is cancelled."""
+        self._alarm.set(seconds)
+        try:
+            with status_as_error(self.peer):
+                return next(self.call, None)
+        finally:
+            self._alarm.clear()
+
+
+def _error_from_status(status: grpc.RpcError, peer: str) -> errors.PolicyfuzzError:
+    """Returns the policyfuzz error for a failed call, with advice if the connection failed."""
+    code, detail = status.code(), status.details() or ""
+    is_from_service = any(
+        entry[0] == _OWN_ERROR_HEADER for entry in status.trailing_metadata() or ()
+    )  # type: ignore[index]
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        return errors.SetupError(
+            f"The token for {peer} is missing or wrong; set {security.TOKEN} to the server's."
+        )
+    if code == grpc.StatusCode.UNAVAILABLE and not is_from_service:
+        advice = "check the address, and that it is running"
+        if _FAILED_GREETING.search(detail):
+            advice = f"set {security.AUTHORITY} to its authority if it uses TLS, and only then"
+        return errors.UnavailableError(f"Cannot reach {peer}; {advice}.")
+    if code in _TIMEOUT_CODES and not is_from_service:
+        return errors.UnavailableError(f"There was no answer in time from {peer}.")
+    if code == grpc.StatusCode.UNIMPLEMENTED:
+        return errors.SetupError(
+            f"What answers is not {peer}, or is a release without this call, as for jobs; "
+            "check the address, or upgrade the server."
+        )
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED and not is_from_service:
+        kind = errors.LimitError if "larger than max" in detail else errors.UnavailableError
+        return kind(f"The call to {peer} was refused: {detail}.")
+    return _ERROR_OF_STATUS.get(code, errors.InfrastructureError)(detail)
+
+
+def _grpc_target(address: str) -> str:
+    """Returns gRPC's target name for one address, or for a list of IPv4 replicas."""
     replicas = [split_address(part) for part in address.split(",")]
     listed = ",".join(f"{host}:{port}" for host, port in replicas)
     if len(replicas) == 1:
@@ -229,46 +309,10 @@ def _target(address: str) -> str:
     return f"ipv4:{listed}"
 
 
-class BidirectionalStream(Generic[Request, Response]):
-    """A bidirectional call with a deadline for each response. For one thread at a time."""
-
-    def __init__(
-        self, connection: Connection, method: Callable[..., Any], heartbeat: Request | None = None
-    ) -> None:
-        """`heartbeat` is sent in long pauses, so that the server does not take it for idle."""
-        self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
-        call = method(_sent(self._requests, heartbeat), metadata=connection.metadata())
-        self._reader: _Reader[Response] = _Reader(call, connection.peer)
-
-    def send(self, request: Request) -> None:
-        self._requests.put(request)
-
-    def receive_or_end(self, seconds: float) -> Response | None:
-        try:
-            return self._reader.next(seconds)
-        except BaseException:
-            # Otherwise gRPC's thread would wait for the next request for ever.
-            self.close()
-            raise
-
-    def receive(self, seconds: float) -> Response:
-        if (response := self.receive_or_end(seconds)) is None:
-            self.close()
-            raise UnavailableError(f"The stream from {self._reader.peer} ended early.")
-        return response
-
-    def exchange(self, request: Request, seconds: float) -> Response:
-        self.send(request)
-        return self.receive(seconds)
-
-    def close(self) -> None:
-        self._requests.put(None)
-        self._reader.call.cancel()
-
-
-def _sent(
+def _requests_with_heartbeats(
     requests: queue.SimpleQueue[Request | None], heartbeat: Request | None
 ) -> Iterator[Request]:
+    """Yields queued requests until a None comes, and the heartbeat during long pauses."""
     while True:
         try:
             request = requests.get(timeout=None if heartbeat is None else quotas.IDLE_SECONDS / 10)
@@ -277,18 +321,3 @@ def _sent(
         if request is None:
             return
         yield request
-
-
-class _Reader(Generic[Response]):
-    def __init__(self, call: Any, peer: str) -> None:
-        self.call = call
-        self.peer = peer
-        self._alarm = Alarm(call.cancel)
-
-    def next(self, seconds: float) -> Response | None:
-        self._alarm.set(seconds)
-        try:
-            with status_as_error(self.peer):
-                return next(self.call, None)
-        finally:
-            self._alarm.clear()

@@ -1,6 +1,4 @@
-"""Python records as protobuf messages and back, matched by field name.
-
-Bulk data that a client sends in several messages.
+"""Python records as protobuf messages and back, matched by field name, and bulk data in parts.
 
 A stream that broke off can look to a server like one that ended, so its size is stated first.
 """
@@ -36,9 +34,9 @@ _DTYPES = {
     )
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_MOST_AXES = 16
+_MAX_AXES = 16
 # The fields that may quote an error.
-_MESSAGES = ("errors", "remarks", "cautions", "detail")
+_ERROR_TEXT_FIELDS = ("errors", "remarks", "cautions", "detail")
 # A released bool cannot become optional, so a field NAME_is_false tells its false from unset.
 _IS_FALSE = "_is_false"
 
@@ -46,15 +44,15 @@ _IS_FALSE = "_is_false"
 def pack(kind: type[M], **fields: Any) -> M:
     """Builds a message from records, arrays and plain values; None leaves a field unset."""
     message = kind()
-    _fill(message, fields)
+    _fill_message(message, fields)
     return message
 
 
 def unpack(kind: type[T], message: Message) -> T:
-    """Reads a message from outside as a record, or refuses it."""
-    adapter = _adapter(cast(Hashable, kind))
+    """Reads a message from outside as a record of the given type, or raises `SetupError`."""
+    adapter = _type_adapter(cast(Hashable, kind))
     try:
-        record: T = adapter.validate_python(_value(message, message.DESCRIPTOR.name))
+        record: T = adapter.validate_python(_to_python(message, message.DESCRIPTOR.name))
     except ValidationError as error:
         raise SetupError(
             f"{message.DESCRIPTOR.name}: {explain_validation_error(error, kind)}"
@@ -63,12 +61,14 @@ def unpack(kind: type[T], message: Message) -> T:
 
 
 def tensor_to_array(tensor: common_pb2.Tensor, name: str) -> Array:
-    """The result is read-only."""
+    """Returns a tensor message as a read-only array, and refuses one whose bytes do not fit."""
     dtype, shape, data = _DTYPES.get(tensor.dtype), tuple(tensor.shape), tensor.data
     if dtype is None:
         raise SetupError(f"The tensor {name!r} is missing, or has the dtype {tensor.dtype!r:.40}.")
-    sound = len(shape) <= _MOST_AXES and all(0 <= size <= limits.MESSAGE_BYTES for size in shape)
-    if not sound or math.prod(shape) * dtype.itemsize != len(data):
+    is_valid_shape = len(shape) <= _MAX_AXES and all(
+        0 <= size <= limits.MESSAGE_BYTES for size in shape
+    )
+    if not is_valid_shape or math.prod(shape) * dtype.itemsize != len(data):
         raise SetupError(
             f"The tensor {name!r} has {len(data)} bytes, which do not fit {dtype} {shape!r:.80}."
         )
@@ -76,30 +76,74 @@ def tensor_to_array(tensor: common_pb2.Tensor, name: str) -> Array:
 
 
 def tensors_to_arrays(tensors: Mapping[str, common_pb2.Tensor]) -> Arrays:
+    """Returns a map of tensor messages as arrays, sorted by name."""
     return {name: tensor_to_array(tensors[name], name) for name in sorted(tensors)}
 
 
 def split_into_chunks(data: bytes) -> Iterator[bytes]:
-    """Yields at least one."""
+    """Yields the data in chunks that fit a message; empty data gives one empty chunk."""
     for start in range(0, len(data) or 1, limits.CHUNK_BYTES):
         yield data[start : start + limits.CHUNK_BYTES]
 
 
+def bundle_messages(kind: type[M], bundle: bytes) -> Iterator[M]:
+    """Yields the messages that upload a bundle: its size, and then its chunks."""
+    message_type: Any = kind
+    yield message_type(size=len(bundle))
+    yield from (message_type(data=chunk) for chunk in split_into_chunks(bundle))
+
+
+def receive_bundle(requests: Iterator[Any]) -> bytes:
+    """Returns the bundle that a client uploads in a stream of messages."""
+    if (head := next(requests, None)) is None:
+        raise SetupError("The upload is empty.")
+    parts = (request.data for request in itertools.chain([head], requests))
+    return join_parts(parts, head.size if head.HasField("size") else None, limits.BUNDLE_BYTES)
+
+
+def join_parts(parts: Iterable[bytes], stated: int | None, most_bytes: int) -> bytes:
+    """Joins the parts of an upload, and refuses too many bytes or another size than was stated."""
+    check_upload_size(most_bytes, stated or 0)
+    kept, size = [], 0
+    for part in parts:
+        check_upload_size(most_bytes, size := size + len(part))
+        kept.append(part)
+    if stated is not None:
+        check_stream_complete(size, stated, "bytes")
+    return b"".join(kept)
+
+
+def check_upload_size(most_bytes: int, size: int) -> None:
+    """Raises `LimitError` if an upload's size is over the limit."""
+    if size > most_bytes:
+        raise LimitError(f"The upload is over the limit of {most_bytes // limits.MIB} MiB.")
+
+
+def check_stream_complete(received: int, stated: int, unit: str) -> None:
+    """Raises `SetupError` if a stream brought another amount than it announced."""
+    if received != stated:
+        raise SetupError(f"The stream brought {received} {unit}, but announced {stated}.")
+
+
 @functools.cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
+def _type_adapter(kind: Any) -> TypeAdapter[Any]:
+    """Returns pydantic's validator for a type, which is built once."""
     return TypeAdapter(kind)
 
 
 @functools.cache
 def _is_map(field: FieldDescriptor) -> bool:
+    """Returns whether a field is a protobuf map."""
     return field.message_type is not None and field.message_type.GetOptions().map_entry
 
 
-def _prefix(enum: Any) -> str:
+def _enum_prefix(enum: Any) -> str:
+    """Returns the prefix that all the value names of a protobuf enum share."""
     return str(enum.values[0].name).removesuffix("UNSPECIFIED")
 
 
-def _fill(message: Any, value: Any) -> None:
+def _fill_message(message: Any, value: Any) -> None:
+    """Writes a record, an array or a JSON value into an empty message."""
     message.SetInParent()
     if isinstance(message, common_pb2.Tensor):
         message.dtype = _DTYPE_NAMES[value.dtype]
@@ -121,6 +165,7 @@ def _fill(message: Any, value: Any) -> None:
 
 
 def _fields_of(value: Any) -> dict[str, Any]:
+    """Returns the fields of a model, a dataclass or a dictionary, by name."""
     if isinstance(value, dict):
         return value
     # Without its cached properties.
@@ -132,9 +177,10 @@ def _fields_of(value: Any) -> dict[str, Any]:
 
 
 def _fill_field(message: Any, field: FieldDescriptor, item: Any) -> None:
+    """Writes a value into one field of a message, according to the field's type."""
     target = getattr(message, field.name)
     if isinstance(target, Message):
-        _fill(target, item)
+        _fill_message(target, item)
     elif _is_map(field):
         for key, entry in item.items():
             if isinstance(entry, str):
@@ -142,27 +188,29 @@ def _fill_field(message: Any, field: FieldDescriptor, item: Any) -> None:
             elif isinstance(entry, int | float) and not isinstance(target[key], Message):
                 target[key] = entry
             else:
-                _fill(target[key], entry)
+                _fill_message(target[key], entry)
     elif field.message_type is not None:
         # Ordered mappings travel as lists, since a protobuf map has no order.
-        is_named = isinstance(item, dict)
-        for entry in [_fields_of(v) | {"name": k} for k, v in item.items()] if is_named else item:
-            _fill(target.add(), entry)
+        if isinstance(item, dict):
+            item = [_fields_of(entry) | {"name": name} for name, entry in item.items()]
+        for entry in item:
+            _fill_message(target.add(), entry)
     elif field.enum_type is not None:
-        setattr(message, field.name, _prefix(field.enum_type) + item.upper())
+        setattr(message, field.name, _enum_prefix(field.enum_type) + item.upper())
     elif field.type == field.TYPE_STRING:
-        fit = clean_message if field.name in _MESSAGES else escape_surrogates
+        clean = clean_message if field.name in _ERROR_TEXT_FIELDS else escape_surrogates
         if isinstance(target, str):
-            setattr(message, field.name, fit(item))
+            setattr(message, field.name, clean(item))
         else:
-            target.extend([text and fit(text) for text in item])
+            target.extend([text and clean(text) for text in item])
     elif hasattr(target, "extend"):
         target.extend(item)
     else:
         setattr(message, field.name, item)
 
 
-def _value(value: Any, name: str) -> Any:
+def _to_python(value: Any, name: str) -> Any:
+    """Returns a message or a field's value as dictionaries, lists, arrays and plain values."""
     if isinstance(value, common_pb2.Tensor):
         return tensor_to_array(value, name)
     if isinstance(value, common_pb2.Json):
@@ -178,51 +226,20 @@ def _value(value: Any, name: str) -> Any:
             continue
         item = getattr(value, field.name)
         if _is_map(field):
-            fields[field.name] = {key: _value(item[key], key) for key in sorted(item)}
+            fields[field.name] = {key: _to_python(item[key], key) for key in sorted(item)}
         elif field.enum_type is not None:
             if item:
                 known = field.enum_type.values_by_number.get(item)
-                word = known.name.removeprefix(_prefix(field.enum_type)) if known else str(item)
+                word = (
+                    known.name.removeprefix(_enum_prefix(field.enum_type)) if known else str(item)
+                )
                 fields[field.name] = word.lower()
         elif field.message_type is not None and not isinstance(item, Message):
-            fields[field.name] = [_value(entry, field.name) for entry in item]
+            fields[field.name] = [_to_python(entry, field.name) for entry in item]
         else:
-            fields[field.name] = _value(item, field.name)
+            fields[field.name] = _to_python(item, field.name)
     for marker in [name for name in fields if name.endswith(_IS_FALSE)]:
         name, is_false = marker.removesuffix(_IS_FALSE), fields.pop(marker)
-        fields[name] = fields[name] or (False if is_false else None)
+        if not fields[name]:
+            fields[name] = False if is_false else None
     return fields
-
-
-def bundle_messages(kind: type[M], bundle: bytes) -> Iterator[M]:
-    make: Any = kind
-    yield make(size=len(bundle))
-    yield from (make(data=chunk) for chunk in split_into_chunks(bundle))
-
-
-def receive_bundle(requests: Iterator[Any]) -> bytes:
-    if (head := next(requests, None)) is None:
-        raise SetupError("The upload is empty.")
-    parts = (request.data for request in itertools.chain([head], requests))
-    return join_parts(parts, head.size if head.HasField("size") else None, limits.BUNDLE_BYTES)
-
-
-def join_parts(parts: Iterable[bytes], stated: int | None, most_bytes: int) -> bytes:
-    check_upload_size(most_bytes, stated or 0)
-    kept, size = [], 0
-    for part in parts:
-        check_upload_size(most_bytes, size := size + len(part))
-        kept.append(part)
-    if stated is not None:
-        check_stream_complete(size, stated, "bytes")
-    return b"".join(kept)
-
-
-def check_upload_size(most_bytes: int, size: int) -> None:
-    if size > most_bytes:
-        raise LimitError(f"The upload is over the limit of {most_bytes // limits.MIB} MiB.")
-
-
-def check_stream_complete(came: int, stated: int, unit: str) -> None:
-    if came != stated:
-        raise SetupError(f"The stream brought {came} {unit}, but announced {stated}.")

@@ -7,6 +7,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 
 def is_serving(address: str, seconds: float = 5.0) -> bool:
+    """Returns whether the server at the address reports that it is healthy."""
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         check = health_pb2_grpc.HealthStub(channel).Check
         try:

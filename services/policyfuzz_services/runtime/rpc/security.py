@@ -25,6 +25,7 @@ def authorization() -> str | None:
 
 
 def refuse_exposure(listen: str, allow_anonymous: bool) -> None:
+    """Refuses to listen beyond this machine without a token, unless that is expressly allowed."""
     host, _ = split_address(listen)
     is_loopback = host == "localhost"
     with suppress(ValueError):
@@ -37,6 +38,7 @@ def refuse_exposure(listen: str, allow_anonymous: bool) -> None:
 
 
 def server_credentials() -> grpc.ServerCredentials | None:
+    """Returns the server's TLS credentials; None if no certificate is set."""
     if not (files := certificate_and_key()):
         return None
     certificate, key = (Path(file).read_bytes() for file in files)
@@ -44,6 +46,7 @@ def server_credentials() -> grpc.ServerCredentials | None:
 
 
 def certificate_and_key() -> tuple[str, str] | None:
+    """Returns the paths of the server's TLS certificate and key, checked; None if unset."""
     certificate, key = os.environ.get(CERTIFICATE), os.environ.get(KEY)
     if not certificate and not key:
         return None
@@ -61,6 +64,7 @@ def certificate_and_key() -> tuple[str, str] | None:
 
 
 def channel_credentials() -> grpc.ChannelCredentials | None:
+    """Returns a client's TLS credentials; None if no certificate authority is set."""
     if not (authority := os.environ.get(AUTHORITY)):
         return None
     try:

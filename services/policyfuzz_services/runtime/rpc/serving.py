@@ -1,7 +1,4 @@
-"""The server's side: services, with the standard health and reflection services beside them.
-
-What every call to a server passes through: the token, the quotas, statuses and measurements.
-"""
+"""A gRPC server, with the standard health and reflection services, the token and the quotas."""
 
 import hmac
 import threading
@@ -28,104 +25,13 @@ from policyfuzz_services.runtime.rpc.channels import (
     errors_as_status,
 )
 
-_SECONDS = Histogram(
+_CALL_SECONDS = Histogram(
     "policyfuzz_call_seconds",
     "How long gRPC calls took; for a stream, how long it was open.",
     ["method", "code"],
     buckets=(0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 600),
 )
-_OPEN = Gauge("policyfuzz_open_calls", "The gRPC calls that are under way.", ["method"])
-
-
-class Interceptor(grpc.ServerInterceptor):
-    def __init__(self) -> None:
-        self._authorization = security.authorization()
-        self._streams = _Room(quotas.STREAMS, "streams")
-        self._single_calls = _Room(quotas.SINGLE_CALLS, "calls")
-
-    def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        handler, method = continuation(handler_call_details), handler_call_details.method
-        if handler is None or method.startswith(f"/{health.SERVICE_NAME}/"):
-            return handler
-        headers = dict(handler_call_details.invocation_metadata)
-        given = headers.get("authorization", "").encode(errors="replace")
-        if self._authorization and not hmac.compare_digest(given, self._authorization.encode()):
-            # As a stream, whatever the method is, so that no request is awaited or read.
-            return grpc.stream_stream_rpc_method_handler(_refuse_stranger)
-        campaign = headers.get(CAMPAIGN_HEADER, b"")[:200].decode(errors="replace")
-        sides = (handler.request_streaming, handler.response_streaming)
-        kind = "_".join("stream" if streaming else "unary" for streaming in sides)
-        behaviour = getattr(handler, kind)
-        room = self._streams if any(sides) else self._single_calls
-
-        @contextmanager
-        def admitted(request: Any, context: grpc.ServicerContext) -> Iterator[tuple[Any, Alarm]]:
-            current_campaign.set(campaign)
-            with _measured(method, context), errors_as_status(context, method), room.place():
-                idle = Alarm(context.cancel)
-                yield (_awaited(request, idle) if handler.request_streaming else request), idle
-
-        def single(request: Any, context: grpc.ServicerContext) -> Any:
-            with admitted(request, context) as (given, _):
-                return behaviour(given, context)
-
-        def many(request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
-            with (
-                admitted(request, context) as (given, idle),
-                closing(behaviour(given, context)) as responses,
-            ):
-                for response in responses:
-                    # Sending blocks once a client has stopped reading.
-                    idle.set(quotas.IDLE_SECONDS)
-                    yield response
-                    idle.clear()
-
-        return getattr(grpc, f"{kind}_rpc_method_handler")(
-            many if handler.response_streaming else single,
-            handler.request_deserializer,
-            handler.response_serializer,
-        )
-
-
-class _Room:
-    def __init__(self, size: int, what: str) -> None:
-        self._places = threading.Semaphore(size)
-        self._refusal = f"The service is at its limit of {size} open {what}; try again later."
-
-    @contextmanager
-    def place(self) -> Iterator[None]:
-        if not self._places.acquire(blocking=False):
-            raise OverloadedError(self._refusal)
-        try:
-            yield
-        finally:
-            self._places.release()
-
-
-def _refuse_stranger(_: Any, context: grpc.ServicerContext) -> Any:
-    events.info("Refused %s, whose token is missing or wrong.", context.peer())
-    context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong.")
-
-
-def _awaited(requests: Iterator[Any], idle: Alarm) -> Iterator[Any]:
-    idle.set(quotas.IDLE_SECONDS)
-    for request in requests:
-        idle.clear()
-        yield request
-        idle.set(quotas.IDLE_SECONDS)
-    idle.clear()
-
-
-@contextmanager
-def _measured(method: str, context: Any) -> Iterator[None]:
-    name, started, code = method.rpartition(".")[2], time.monotonic(), grpc.StatusCode.CANCELLED
-    try:
-        with _OPEN.labels(name).track_inprogress():
-            yield
-        code = grpc.StatusCode.OK
-    finally:
-        _SECONDS.labels(name, (context.code() or code).name).observe(time.monotonic() - started)
-
+_OPEN_CALLS = Gauge("policyfuzz_open_calls", "The gRPC calls that are under way.", ["method"])
 
 T = TypeVar("T")
 
@@ -144,6 +50,87 @@ _OPTIONS = [
 ]
 
 
+class Interceptor(grpc.ServerInterceptor):
+    """Checks each call's token and quota, turns its errors into statuses, and measures it."""
+
+    def __init__(self) -> None:
+        self._authorization = security.authorization()
+        self._streams = _CallQuota(quotas.STREAMS, "streams")
+        self._single_calls = _CallQuota(quotas.SINGLE_CALLS, "calls")
+
+    def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        """Returns the method's handler, wrapped in the checks. Health checks need no token."""
+        handler, method = continuation(handler_call_details), handler_call_details.method
+        if handler is None or method.startswith(f"/{health.SERVICE_NAME}/"):
+            return handler
+        headers = dict(handler_call_details.invocation_metadata)
+        given = headers.get("authorization", "").encode(errors="replace")
+        if self._authorization and not hmac.compare_digest(given, self._authorization.encode()):
+            # As a stream, whatever the method is, so that no request is awaited or read.
+            return grpc.stream_stream_rpc_method_handler(_refuse_unauthenticated)
+        campaign = headers.get(CAMPAIGN_HEADER, b"")[:200].decode(errors="replace")
+        sides = (handler.request_streaming, handler.response_streaming)
+        kind = "_".join("stream" if streaming else "unary" for streaming in sides)
+        behaviour = getattr(handler, kind)
+        quota = self._streams if any(sides) else self._single_calls
+
+        @contextmanager
+        def admit(request: Any, context: grpc.ServicerContext) -> Iterator[tuple[Any, Alarm]]:
+            """Takes a place in the quota for one call, and yields its request and idle alarm."""
+            current_campaign.set(campaign)
+            with _measure_call(method, context), errors_as_status(context, method), quota.occupy():
+                idle = Alarm(context.cancel)
+                yield (
+                    (
+                        _requests_with_idle_alarm(request, idle)
+                        if handler.request_streaming
+                        else request
+                    ),
+                    idle,
+                )
+
+        def unary_handler(request: Any, context: grpc.ServicerContext) -> Any:
+            """Serves a call that has one response."""
+            with admit(request, context) as (given, _):
+                return behaviour(given, context)
+
+        def streaming_handler(request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
+            """Serves a call with many responses, and cancels it if the client stops reading."""
+            with (
+                admit(request, context) as (given, idle),
+                closing(behaviour(given, context)) as responses,
+            ):
+                for response in responses:
+                    # Sending blocks once a client has stopped reading.
+                    idle.set(quotas.IDLE_SECONDS)
+                    yield response
+                    idle.clear()
+
+        return getattr(grpc, f"{kind}_rpc_method_handler")(
+            streaming_handler if handler.response_streaming else unary_handler,
+            handler.request_deserializer,
+            handler.response_serializer,
+        )
+
+
+class _CallQuota:
+    """A limit on the number of calls of one kind that are open at once."""
+
+    def __init__(self, size: int, what: str) -> None:
+        self._places = threading.Semaphore(size)
+        self._refusal = f"The service is at its limit of {size} open {what}; try again later."
+
+    @contextmanager
+    def occupy(self) -> Iterator[None]:
+        """Returns a context that holds one place, or raises `OverloadedError` if none is free."""
+        if not self._places.acquire(blocking=False):
+            raise OverloadedError(self._refusal)
+        try:
+            yield
+        finally:
+            self._places.release()
+
+
 class Service(NamedTuple):
     """A servicer, the generated function that adds it to a server, and its .proto file."""
 
@@ -153,6 +140,8 @@ class Service(NamedTuple):
 
 
 class Server:
+    """A running gRPC server for some services."""
+
     def __init__(self, listen: str, *services: Service) -> None:
         """Starts serving. The port 0 takes any free one."""
         threads = ThreadPoolExecutor(quotas.THREADS, thread_name_prefix="rpc")
@@ -181,6 +170,7 @@ class Server:
     def _start(
         self, server: grpc.Server, listen: str, credentials: grpc.ServerCredentials | None
     ) -> str:
+        """Starts a gRPC server with health checks, and returns the address that it listens on."""
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         host, port = split_address(listen)
         try:
@@ -201,3 +191,33 @@ def first_request(requests: Iterator[T], field: str) -> T:
     if request is None or not request.HasField(field):  # type: ignore[attr-defined]
         raise SetupError(f"The next message of the stream should set {field!r}.")
     return request
+
+
+def _refuse_unauthenticated(_: Any, context: grpc.ServicerContext) -> Any:
+    """Ends a call whose token is missing or wrong."""
+    events.info("Refused %s, whose token is missing or wrong.", context.peer())
+    context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong.")
+
+
+def _requests_with_idle_alarm(requests: Iterator[Any], idle: Alarm) -> Iterator[Any]:
+    """Yields a client's requests, with the idle alarm set while the next one is awaited."""
+    idle.set(quotas.IDLE_SECONDS)
+    for request in requests:
+        idle.clear()
+        yield request
+        idle.set(quotas.IDLE_SECONDS)
+    idle.clear()
+
+
+@contextmanager
+def _measure_call(method: str, context: Any) -> Iterator[None]:
+    """Returns a context that records a call's duration and status for Prometheus."""
+    name, started, code = method.rpartition(".")[2], time.monotonic(), grpc.StatusCode.CANCELLED
+    try:
+        with _OPEN_CALLS.labels(name).track_inprogress():
+            yield
+        code = grpc.StatusCode.OK
+    finally:
+        _CALL_SECONDS.labels(name, (context.code() or code).name).observe(
+            time.monotonic() - started
+        )
