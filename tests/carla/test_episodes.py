@@ -108,22 +108,28 @@ def test_an_address_is_no_argument(local, stand_in):
 @pytest.mark.parametrize(("target", "command"), [((70, 2), 3), ((42, -30), 1), ((38, 30), 2)])
 def test_a_route_takes_the_right_way_through_a_junction(target, command):
     carla = pytest.importorskip("carla")
-    from policyfuzz_services.simulation.environments.carla.client.roads import corners_astray, plan
+    from policyfuzz_services.simulation.environments.carla.client.program import (
+        count_corners_outside_lane,
+        plan_route,
+    )
 
     roads = carla.Map("crossing", Path(__file__).with_name("crossing.xodr").read_text())
     start, end = carla.Location(5, 2, 0), carla.Location(*target, 0)
-    route = np.array(plan(roads, start, end))
+    route = np.array(plan_route(roads, start, end))
     assert np.hypot(*(route[-1, :2] - target)) <= 2
     assert set(route[:, 6]) == {4, command}
-    assert plan(roads, end, start) == []
+    assert plan_route(roads, end, start) == []
     poses = [carla.Transform(carla.Location(10, y, 0)) for y in (2, 3.5)]
-    assert [corners_astray(roads, pose, carla.Vector3D(2, 1, 1)) for pose in poses] == [0, 2]
+    assert [count_corners_outside_lane(roads, pose, carla.Vector3D(2, 1, 1)) for pose in poses] == [
+        0,
+        2,
+    ]
 
 
 def test_planning_again_between_the_poses_that_agents_get_makes_no_detour(third_party):
     carla = pytest.importorskip("carla")
-    from policyfuzz_services.simulation.environments.carla.client.roads import plan
-    from policyfuzz_services.simulation.environments.carla.episode import for_planners
+    from policyfuzz_services.simulation.environments.carla.client.program import plan_route
+    from policyfuzz_services.simulation.environments.carla.episode import poses_outside_junctions
 
     def lane(waypoint):
         return waypoint.road_id, waypoint.lane_id
@@ -140,6 +146,8 @@ def test_planning_again_between_the_poses_that_agents_get_makes_no_detour(third_
     roads = carla.Map("Town01", (third_party.parent / "maps" / "Town01.xodr").read_text())
     starts = [own for own in roads.generate_waypoints(40) if not own.is_junction]
     ends = [(own, end) for own in starts for end in own.next(60) if not end.is_junction]
-    routes = [np.array(plan(roads, *(own.transform.location for own in pair))) for pair in ends]
+    routes = [
+        np.array(plan_route(roads, *(own.transform.location for own in pair))) for pair in ends
+    ]
     assert sum(map(has_detour, routes)) > 20
-    assert not any(has_detour(for_planners(route)) for route in routes)
+    assert not any(has_detour(poses_outside_junctions(route)) for route in routes)

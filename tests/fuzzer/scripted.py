@@ -37,7 +37,7 @@ def spec_for(strategy="random", settings=None, **changes):
     return ResolvedSpec(**spec | sizes | {"settings": {strategy: settings or {}}} | changes)
 
 
-def issuer_for(spec, space, sample=None):
+def case_factory_for(spec, space, sample=None):
     sample = sample or space.sample
     return CaseFactory(spec, space, lambda count, seed: sample(count, np.random.default_rng(seed)))
 
@@ -53,7 +53,7 @@ def session_of(strategy, settings=None, space=UNIT, sample=None, info=None, **ch
     )
     spec = spec_for(strategy, settings, **changes)
     setup = FuzzerSetup(spec=spec, environment=environment)
-    return LocalSession(setup, issuer_for(spec, space, sample), b"")
+    return LocalSession(setup, case_factory_for(spec, space, sample), b"")
 
 
 def lines(ends, starts=0.0):

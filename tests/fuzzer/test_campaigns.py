@@ -23,7 +23,7 @@ PAIRS = list(itertools.product(VARIANTS, ["mountain-car", "gymnasium"]))
 PLUG_IN = """
 import numpy as np
 
-from policyfuzz_services.core.model import Count, Model
+from policyfuzz_services.domain.model import Count, Model
 from policyfuzz_services.fuzzer.strategy import Strategy
 
 
@@ -41,7 +41,7 @@ class Sweep(Strategy):
         shares = np.arange(self.position, end)[:, None] / self.settings.steps
         self.position = end
         inputs = self.space.low + shares * (self.space.high - self.space.low)
-        return self.issuer.generated(inputs, generation=0), {}
+        return self.case_factory.generated(inputs, generation=0), {}
 
     def tell(self, proposals, results, notes):
         pass

@@ -8,8 +8,8 @@ from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Phase
 from policyfuzz_services.fuzzer.case_factory import Mutation
 from policyfuzz_services.fuzzer.entries import Entries
-from policyfuzz_services.fuzzer.models.generator import InputGenerator
-from tests.fuzzer.scripted import UNIT, categories, issuer_for, results, spec_for
+from policyfuzz_services.fuzzer.strategies.gmodel import InputGenerator
+from tests.fuzzer.scripted import UNIT, case_factory_for, categories, results, spec_for
 
 seeds = st.integers(0, 2**32)
 
@@ -73,7 +73,7 @@ def test_other_categories_change_to_any_value_at_any_position():
 
 @given(spaces(), seeds, st.lists(st.integers(1, 700), min_size=1, max_size=4))
 def test_fresh_cases_are_new_and_the_same_however_they_are_batched(space, seed, sizes):
-    batched, at_once = (issuer_for(spec_for(seed=seed), space) for _ in range(2))
+    batched, at_once = (case_factory_for(spec_for(seed=seed), space) for _ in range(2))
     inputs = np.concatenate([batched.fresh(n, Phase.INITIAL).cases.inputs for n in sizes])
     assert len(np.unique(inputs, axis=0)) == len(inputs) == min(sum(sizes), space.size)
     assert np.array_equal(inputs, at_once.fresh(sum(sizes), Phase.INITIAL).cases.inputs)
@@ -81,7 +81,7 @@ def test_fresh_cases_are_new_and_the_same_however_they_are_batched(space, seed, 
 
 @given(spaces(), seeds)
 def test_a_mutant_carries_its_ancestry_and_its_parents_environment_seed(space, seed):
-    case_factory = issuer_for(spec_for(seed=seed, vary_env_seed=True), space)
+    case_factory = case_factory_for(spec_for(seed=seed, vary_env_seed=True), space)
     roots = fresh_entries(case_factory, 10)
     children = case_factory.mutants(roots[::-1])
     grandchildren = case_factory.mutants(Entries.of(children, results(children)))
@@ -94,28 +94,31 @@ def test_a_mutant_carries_its_ancestry_and_its_parents_environment_seed(space, s
 
 
 def test_a_repeated_mutant_is_redrawn():
-    case_factory = issuer_for(spec_for(), UNIT)
+    case_factory = case_factory_for(spec_for(), UNIT)
     inputs = case_factory.mutants(fresh_entries(case_factory, 1)[np.zeros(5_000, int)]).cases.inputs
     assert {0, 1} & set(inputs[:, 0])
     assert len(np.unique(inputs)) == 5_000
 
 
 def test_a_mutant_that_can_only_be_a_repeat_runs_anyway():
-    case_factory = issuer_for(spec_for(), categories(1))
+    case_factory = case_factory_for(spec_for(), categories(1))
     assert len(case_factory.mutants(fresh_entries(case_factory, 3))) == 3
 
 
 def test_fresh_cases_end_when_the_environments_distribution_has_no_more():
-    case_factory = issuer_for(
+    case_factory = case_factory_for(
         spec_for(), UNIT, lambda count, rng: rng.integers(2, size=(count, 1)) / 2
     )
     assert sorted(case_factory.fresh(10, Phase.SEARCH).cases.inputs[:, 0]) == [0, 0.5]
 
 
 def test_examples_are_not_issued_and_leave_the_corpus_as_it_is():
-    case_factory = issuer_for(spec_for(), UNIT)
+    case_factory = case_factory_for(spec_for(), UNIT)
     assert len(np.unique(case_factory.examples(2_500, np.random.default_rng(0)))) == 2_500
-    corpus, usual = fresh_entries(case_factory, 5), fresh_entries(issuer_for(spec_for(), UNIT), 5)
+    corpus, usual = (
+        fresh_entries(case_factory, 5),
+        fresh_entries(case_factory_for(spec_for(), UNIT), 5),
+    )
     assert np.array_equal(corpus.ids, usual.ids)
     assert np.array_equal(corpus.inputs, usual.inputs)
 

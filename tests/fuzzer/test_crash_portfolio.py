@@ -8,8 +8,8 @@ import pytest
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.randomness import hash_rows
 from policyfuzz_services.domain.records import Origin, Phase, Proposals, Verdict
-from policyfuzz_services.fuzzer.models.bandit import Bandit
-from policyfuzz_services.fuzzer.models.crash_reward import CrashReward, behaviour_size
+from policyfuzz_services.fuzzer.strategies.crash_portfolio import Bandit
+from policyfuzz_services.fuzzer.strategies.screening import CrashReward, behaviour_size
 from tests.fuzzer.scripted import SQUARE, lines, results, session_of
 
 ARMS = {"arms": "mdpfuzz, qdfuzz"}

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from policyfuzz_services.fuzzer.models.curiosity import Curiosity
+from policyfuzz_services.fuzzer.strategies.curefuzz import Curiosity
 from tests.fuzzer.scripted import HORIZON, lines, play, session_of
 
 PUBLISHED = {"standardise": False, "return_weight": 0.1, "novel_above": 10, "far_above": 10}

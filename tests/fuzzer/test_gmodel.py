@@ -3,8 +3,7 @@ import pytest
 
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Origin, Phase, Proposals
-from policyfuzz_services.fuzzer.models.diffusion import Diffusion
-from policyfuzz_services.fuzzer.models.generator import InputGenerator
+from policyfuzz_services.fuzzer.strategies.gmodel import Diffusion, InputGenerator
 from tests.fuzzer.scripted import QUICK, UNIT, categories, lines, play, session_of
 
 

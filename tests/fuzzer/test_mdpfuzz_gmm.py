@@ -3,8 +3,11 @@ import pytest
 from scipy.stats import multivariate_normal
 
 from policyfuzz_services.domain.records import Origin
-from policyfuzz_services.fuzzer.models.freshness import Freshness, FreshnessSettings
-from policyfuzz_services.fuzzer.models.mixture import Mixture
+from policyfuzz_services.fuzzer.strategies.mdpfuzz import (
+    Freshness,
+    FreshnessSettings,
+    GaussianMixture,
+)
 from tests.fuzzer.scripted import HORIZON, lines, play, session_of, trajectories
 
 MODES = pytest.mark.parametrize("settings", [{"fresh_below": 0.02}, {}], ids=["fixed", "relative"])
@@ -28,7 +31,7 @@ def starting_moments(points, count):
 def test_a_batch_of_points_teaches_what_the_points_do_one_by_one():
     rng = np.random.default_rng(0)
     first, later, queries = rng.normal(size=(3, 40, 3)) * [1, 2, 0.001]
-    mixture = Mixture(4, 0.1)
+    mixture = GaussianMixture(4, 0.1)
     mixture.start(first)
     mixture.update(later)
 

@@ -12,7 +12,7 @@ import policyfuzz
 from benchmarks import planted, planted_runs
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Origin, Proposals, Verdict
-from policyfuzz_services.fuzzer.models.step_shares import StepShares
+from policyfuzz_services.fuzzer.strategies.portfolio import StepShares
 from policyfuzz_services.metrics.store.studies import StudyDirectory
 from tests.fuzzer.scripted import SQUARE, play, results, session_of
 

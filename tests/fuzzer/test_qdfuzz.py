@@ -3,7 +3,7 @@ import pytest
 
 from policyfuzz import Campaign
 from policyfuzz_services.domain.records import Outcome
-from policyfuzz_services.fuzzer.models.behaviour import BehaviourMap
+from policyfuzz_services.fuzzer.strategies.qdfuzz import BehaviourMap
 from tests.fuzzer.scripted import SQUARE, play, session_of
 
 BOUNDS = {"bounds": [[0, 1], [0, 1]]}

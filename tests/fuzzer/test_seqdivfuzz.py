@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from policyfuzz_services.domain.records import Outcome, Phase
-from policyfuzz_services.fuzzer.models.prefix_classifier import PrefixClassifier, training_pairs
+from policyfuzz_services.fuzzer.strategies.seqdivfuzz import PrefixClassifier, training_pairs
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from tests.fuzzer.scripted import HORIZON, lines, play, results, session_of, verdicts
 from tests.support.services import toy

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from policyfuzz_services.domain.records import Origin, Outcome, Phase
-from policyfuzz_services.fuzzer.entries import Endings
-from policyfuzz_services.fuzzer.slots import SlotPool, log_of
+from policyfuzz_services.fuzzer.entries import SlotEntries
+from policyfuzz_services.fuzzer.strategies.slot_search import SlotPool, log_weights_of
 from tests.fuzzer.scripted import play, results, session_of
 
 NOTHING_IS_NOVEL = {
@@ -85,7 +85,7 @@ def test_slots_are_drawn_by_weight_and_those_of_no_weight_last_in_any_order():
     rng, orders = np.random.default_rng(0), []
     for _ in range(1_500):
         pool = SlotPool(5)
-        pool.add(Endings.of(corpus, results(corpus)), log_of(np.array([9.0, 1, 0, 0])))
+        pool.add(SlotEntries.of(corpus, results(corpus)), log_weights_of(np.array([9.0, 1, 0, 0])))
         orders.append(pool.select(3, rng).ids)
     shares = [np.bincount(place, minlength=4) / len(orders) for place in np.transpose(orders)]
     assert shares[0] == pytest.approx([0.9, 0.1, 0, 0], abs=0.03)

@@ -8,8 +8,7 @@ from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.simulation.environments.walker import make_walker
-from policyfuzz_services.simulation.environments.walker.course import make_course
-from policyfuzz_services.simulation.environments.walker.lidar import _REACH, Lidar
+from policyfuzz_services.simulation.environments.walker.course import _REACH, Lidar, make_course
 from policyfuzz_services.simulation.environments.walker.stock import make_gymnasium_walker
 from tests.simulation.rounding import IS_EXACT, assert_same_episode, exact_only
 from tests.support.services import rollout

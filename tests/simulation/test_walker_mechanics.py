@@ -8,9 +8,9 @@ import pytest
 
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.simulation.environments.walker.course import MOST_BLOCKS, make_course
-from policyfuzz_services.simulation.environments.walker.mechanics.plane import rotation_by
-from policyfuzz_services.simulation.environments.walker.stock import StockWorlds
-from policyfuzz_services.simulation.environments.walker.worlds import OwnWorlds
+from policyfuzz_services.simulation.environments.walker.mechanics.geometry import rotation_by
+from policyfuzz_services.simulation.environments.walker.stock import Box2dWorlds
+from policyfuzz_services.simulation.environments.walker.worlds import NumbaWorlds
 from tests.simulation.rounding import assert_same_episode, exact_only
 
 
@@ -18,7 +18,7 @@ def both(cases, steps, act, disturb=lambda step, row, physics: None):
     """Returns the readings of each simulator, which go on after a fall, and the own worlds."""
     courses = list(map(make_course, cases.inputs.astype(int).tolist(), cases.env_seeds.tolist()))
     physics, rows, each = ([], []), np.arange(len(cases)), []
-    worlds = OwnWorlds(courses, physics[0].append), StockWorlds(cases, physics[1].append)
+    worlds = NumbaWorlds(courses, physics[0].append), Box2dWorlds(cases, physics[1].append)
     for own, handles in zip(worlds, physics, strict=True):
         rng = np.random.default_rng(0)
         readings = [own.step(rows, np.zeros((len(rows), 4), np.float32))]

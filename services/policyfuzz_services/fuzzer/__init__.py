@@ -1,1 +1,1 @@
-"""Strategies, and the session that runs one for a campaign."""
+"""The fuzzer service: the search strategies, and the session that runs one for a campaign."""

@@ -1,14 +1,9 @@
-"""Makes proposals for a strategy: numbers them, records their ancestry and avoids repeats.
-
-The one mutation that every strategy uses.
-
-A number gets Gaussian noise of its step, and is clipped. A category changes with probability 0.1.
-No mutant equals its parent. An integer whose step is 0 counts as a category.
-"""
+"""Makes the cases that strategies propose: random ones, mutants and generated ones."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,114 +12,63 @@ from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.randomness import HashSet, RandomStream, hash_rows, stream_rng
 from policyfuzz_services.domain.records import NO_TEST, Cases, Origin, Phase, Proposals
 from policyfuzz_services.domain.spec import ResolvedSpec
+from policyfuzz_services.domain.state import StoredKeys
 from policyfuzz_services.fuzzer.entries import Entries
 from policyfuzz_services.rollout.random_cases import draw_cases, draw_env_seeds
 
 _CHANGE_PROBABILITY = 0.1
 
-
-class Mutation:
-    """Adds noise to each number, and changes each category with probability 0.1."""
-
-    def __init__(self, space: InputSpace) -> None:
-        self._cyclic = space.cyclic
-        self._low, self._high = space.low, space.high
-        # The first release stored integers with no step, and its campaigns go on as they began.
-        stepped = np.array([c.kind == "integer" and c.step > 0 for c in space.coordinates])
-        self._real = np.flatnonzero(space.mutable & ~space.discrete)
-        self._integer = np.flatnonzero(space.mutable & stepped)
-        self._categorical = np.flatnonzero(space.mutable & space.discrete & ~stepped)
-        self._steps = np.array([c.step for c in space.coordinates])
-        self._log = np.array([c.log for c in space.coordinates])
-        self._uniform = np.array([c.uniform_step for c in space.coordinates])
-
-    def __call__(self, parents: Array, rng: np.random.Generator) -> Array:
-        children = parents.copy()
-        if len(self._real):
-            children[:, self._real] += self._moves(self._real, parents, rng)
-        if len(self._integer):
-            children[:, self._integer] += np.rint(self._moves(self._integer, parents, rng))
-        if len(self._categorical):
-            children[:, self._categorical] = self._changed(parents[:, self._categorical], rng)
-        children = np.clip(children, self._low, self._high)
-        if len(self._integer):
-            self._move_by_one(children, np.flatnonzero((children == parents).all(axis=1)), rng)
-        return np.asarray(children)
-
-    def _moves(self, columns: Array, parents: Array, rng: np.random.Generator) -> Array:
-        """On a logarithmic coordinate, a step is the same share of the range's logarithm."""
-        moves, is_log = self._noise(columns, len(parents), rng), self._log[columns]
-        low, high = self._low[columns[is_log]], self._high[columns[is_log]]
-        shares = np.clip(moves[:, is_log] / (high - low), -1, 1)
-        moves[:, is_log] = parents[:, columns[is_log]] * ((high / low) ** shares - 1)
-        return moves
-
-    def _noise(self, columns: Array, count: int, rng: np.random.Generator) -> Array:
-        noise, uniform = rng.standard_normal((count, len(columns))), self._uniform[columns]
-        noise[:, uniform] = rng.uniform(-1, 1, (count, int(uniform.sum())))
-        return np.asarray(noise * self._steps[columns])
-
-    def _move_by_one(self, children: Array, rows: Array, rng: np.random.Generator) -> None:
-        """For the children that rounding or clipping has left equal to their parents."""
-        columns = rng.choice(self._integer, len(rows))
-        values, moves = children[rows, columns], rng.choice([-1, 1], len(rows))
-        outside = (values + moves < self._low[columns]) | (values + moves > self._high[columns])
-        children[rows, columns] += np.where(outside, -moves, moves)
-
-    def _changed(self, values: Array, rng: np.random.Generator) -> Array:
-        change = np.asarray(rng.random(values.shape) < _CHANGE_PROBABILITY)
-        if not len(self._real) + len(self._integer):
-            unchanged = np.flatnonzero(~change.any(axis=1))
-            # The study's walker advances its first obstacle when no other has changed.
-            forced = 0 if self._cyclic else rng.integers(values.shape[1], size=len(unchanged))
-            change[unchanged, forced] = True
-        low = self._low[self._categorical]
-        sizes = self._high[self._categorical] - low + 1
-        shifts = 1 if self._cyclic else 1 + np.floor(rng.random(values.shape) * (sizes - 1))
-        return np.asarray(low + (values - low + change * shifts) % sizes)
-
-
-_BLOCK = 1_024
+_DRAWS_PER_BLOCK = 1_024
 _REDRAWS = 99
 
 
 class CaseFactory:
-    """A case counts as seen once it is issued, so a strategy must return all that it issues.
+    """Issues a strategy's proposals: numbers them, records their ancestry and avoids repeats.
+
+    A case counts as seen once it is issued, so a strategy must return all that it issues.
 
     Fresh cases come in an order that depends on the campaign's seed alone. Strategies under one
     seed therefore share their initial corpus, as long as they issue it before any mutant.
     """
 
-    saved = ("issued", "_seen", "_rng", "_blocks", "_waiting", "_dry")
+    saved: ClassVar[StoredKeys] = {
+        "issued": "issued",
+        "seen": "_seen",
+        "rng": "_rng",
+        "blocks": "_blocks_drawn",
+        "waiting": "_unissued",
+        "dry": "_has_run_dry",
+    }
 
     def __init__(
         self, spec: ResolvedSpec, space: InputSpace, sample: Callable[[int, int], Array]
     ) -> None:
-        """`sample(count, seed)` draws from the environment's own distribution."""
+        """Sets up a factory that draws random inputs with `sample(count, seed)`."""
         self.issued = 0
         self._spec = spec
         self._sample = sample
-        self._size = math.inf if spec.vary_env_seed else space.size
+        self._case_count = math.inf if spec.vary_env_seed else space.size
         self._mutation = Mutation(space)
         self._rng = stream_rng(spec.seed, RandomStream.MUTATION)
         self._seen = HashSet()
-        self._blocks = 0
-        self._waiting = Cases.of(np.empty((0, space.dim)))
-        self._dry = False
+        self._blocks_drawn = 0
+        self._unissued = Cases.of(np.empty((0, space.dim)))
+        self._has_run_dry = False
 
     @property
     def exhausted(self) -> bool:
-        """Whether every case that there is has been issued."""
-        return len(self._seen) >= self._size
+        """Whether every case of a finite input space has been issued."""
+        return len(self._seen) >= self._case_count
 
     def nothing(self) -> Proposals:
+        """Returns an empty batch of proposals."""
         return self.fresh(0, Phase.SEARCH)
 
     def fresh(self, count: int, phase: Phase, generation: int = 0) -> Proposals:
         """Issues random cases that are new; fewer than `count` only if no more can be found."""
-        parts = [self._waiting[:0]]
+        parts = [self._unissued[:0]]
         while (missing := count - sum(map(len, parts))) and self._refill():
-            drawn, self._waiting = self._waiting[:missing], self._waiting[missing:]
+            drawn, self._unissued = self._unissued[:missing], self._unissued[missing:]
             parts.append(drawn[self._seen.add(drawn.hashes())])
         cases = Cases.concatenate(parts)
         return self._issue(cases.inputs, cases.env_seeds, phase, Origin.RANDOM, generation)
@@ -134,7 +78,10 @@ class CaseFactory:
         return self._mutation(parents.inputs, self._rng)
 
     def is_new(self, inputs: Array, env_seeds: Array | None = None) -> Array:
-        """Marks the cases not yet issued. With no seeds, they get what a fresh case would."""
+        """Marks the cases that have not been issued yet.
+
+        If `env_seeds` is None, each input is paired with the seed that a fresh case would get.
+        """
         if env_seeds is None and self._spec.vary_env_seed:
             return np.ones(len(inputs), dtype=bool)
         seeds = (
@@ -158,12 +105,12 @@ class CaseFactory:
             inputs[repeats] = self._mutation(parents.inputs[repeats], self._rng)
             hashes = hash_rows(inputs[repeats], parents.env_seeds[repeats])
             repeats = repeats[~self._seen.add(hashes)]
-        return self._children(parents, inputs, phase, origin)
+        return self._issue_children(parents, inputs, phase, origin)
 
     def variants(self, parents: Entries, inputs: Array) -> Proposals:
-        """Issues these inputs as children of the parents, with their seeds, repeats included."""
+        """Issues the inputs as children of the parents, with their seeds, repeats included."""
         self._seen.add(hash_rows(inputs, parents.env_seeds))
-        return self._children(parents, inputs, Phase.SEARCH, Origin.MUTANT)
+        return self._issue_children(parents, inputs, Phase.SEARCH, Origin.MUTANT)
 
     def generated(self, inputs: Array, generation: int) -> Proposals:
         """Issues inputs that the strategy made itself, repeats included."""
@@ -173,25 +120,30 @@ class CaseFactory:
 
     def examples(self, count: int, rng: np.random.Generator) -> Array:
         """Draws random inputs to learn from, without issuing them."""
-        sizes = np.diff([*range(0, count, _BLOCK), count]).tolist()
+        sizes = np.diff([*range(0, count, _DRAWS_PER_BLOCK), count]).tolist()
         return np.concatenate([self._sample(size, int(rng.integers(2**63))) for size in sizes])
 
     def _refill(self) -> bool:
-        """Makes sure that an unseen case is waiting, unless none can be found."""
+        """Draws random cases until an unseen one is ready, and returns whether there is one."""
         # Thirty draws for each case of a finite space miss the last one with odds of e^-30.
-        patience = 100 + (30 * self._size / _BLOCK if math.isfinite(self._size) else 0)
-        while not (self._dry or self.exhausted):
-            self._waiting = self._waiting[~self._seen.contains(self._waiting.hashes())]
-            if len(self._waiting):
+        patience = 100 + (
+            30 * self._case_count / _DRAWS_PER_BLOCK if math.isfinite(self._case_count) else 0
+        )
+        while not (self._has_run_dry or self.exhausted):
+            self._unissued = self._unissued[~self._seen.contains(self._unissued.hashes())]
+            if len(self._unissued):
                 return True
-            rng = stream_rng(self._spec.seed, RandomStream.FRESH_CASES, self._blocks)
-            self._waiting = draw_cases(self._sample, self._spec, _BLOCK, rng)
-            self._blocks += 1
+            rng = stream_rng(self._spec.seed, RandomStream.FRESH_CASES, self._blocks_drawn)
+            self._unissued = draw_cases(self._sample, self._spec, _DRAWS_PER_BLOCK, rng)
+            self._blocks_drawn += 1
             patience -= 1
-            self._dry = patience < 0
+            self._has_run_dry = patience < 0
         return False
 
-    def _children(self, parents: Entries, inputs: Array, phase: Phase, origin: Origin) -> Proposals:
+    def _issue_children(
+        self, parents: Entries, inputs: Array, phase: Phase, origin: Origin
+    ) -> Proposals:
+        """Issues the inputs with the ancestry and the environment seeds of their parents."""
         children = self._issue(inputs, parents.env_seeds, phase, origin, parents.generations + 1)
         return replace(children, roots=parents.roots, parents=parents.ids)
 
@@ -203,6 +155,7 @@ class CaseFactory:
         origin: Origin,
         generations: Array | int,
     ) -> Proposals:
+        """Gives cases the next test ids, and returns them as proposals that have no parents."""
         count = len(inputs)
         ids = np.arange(self.issued, self.issued + count)
         self.issued += count
@@ -214,3 +167,82 @@ class CaseFactory:
             roots=ids,
             parents=np.full(count, NO_TEST),
         )
+
+
+class Mutation:
+    """The one mutation operator, which every strategy uses.
+
+    A number gets Gaussian noise of its step, and is clipped. A category changes with probability
+    0.1. No mutant equals its parent. An integer whose step is 0 counts as a category.
+    """
+
+    def __init__(self, space: InputSpace) -> None:
+        self._cyclic = space.cyclic
+        self._low, self._high = space.low, space.high
+        # An integer whose step is 0 mutates as a category.
+        stepped = np.array([c.kind == "integer" and c.step > 0 for c in space.coordinates])
+        self._real = np.flatnonzero(space.mutable & ~space.discrete)
+        self._integer = np.flatnonzero(space.mutable & stepped)
+        self._categorical = np.flatnonzero(space.mutable & space.discrete & ~stepped)
+        self._steps = np.array([c.step for c in space.coordinates])
+        self._log = np.array([c.log for c in space.coordinates])
+        self._uniform = np.array([c.uniform_step for c in space.coordinates])
+
+    def __call__(self, parents: Array, rng: np.random.Generator) -> Array:
+        """Returns one mutant of each row of `parents`."""
+        children = parents.copy()
+        if len(self._real):
+            children[:, self._real] += self._draw_moves(self._real, parents, rng)
+        if len(self._integer):
+            children[:, self._integer] += np.rint(self._draw_moves(self._integer, parents, rng))
+        if len(self._categorical):
+            children[:, self._categorical] = self._change_categories(
+                parents[:, self._categorical], rng
+            )
+        children = np.clip(children, self._low, self._high)
+        if len(self._integer):
+            self._move_by_one(children, np.flatnonzero((children == parents).all(axis=1)), rng)
+        return np.asarray(children)
+
+    def _draw_moves(self, columns: Array, parents: Array, rng: np.random.Generator) -> Array:
+        """Returns a random change for each parent in each of the numeric `columns`.
+
+        On a logarithmic coordinate, a step is the same share of the range's logarithm.
+        """
+        moves, is_log = self._draw_noise(columns, len(parents), rng), self._log[columns]
+        low, high = self._low[columns[is_log]], self._high[columns[is_log]]
+        shares = np.clip(moves[:, is_log] / (high - low), -1, 1)
+        moves[:, is_log] = parents[:, columns[is_log]] * ((high / low) ** shares - 1)
+        return moves
+
+    def _draw_noise(self, columns: Array, count: int, rng: np.random.Generator) -> Array:
+        """Returns `count` rows of Gaussian or uniform noise, scaled by the `columns`' steps."""
+        noise, uniform = rng.standard_normal((count, len(columns))), self._uniform[columns]
+        noise[:, uniform] = rng.uniform(-1, 1, (count, int(uniform.sum())))
+        return np.asarray(noise * self._steps[columns])
+
+    def _move_by_one(self, children: Array, rows: Array, rng: np.random.Generator) -> None:
+        """Changes one random integer coordinate by 1 in each of the `rows` of `children`, in place.
+
+        This serves the children that rounding or clipping has left equal to their parents.
+        """
+        columns = rng.choice(self._integer, len(rows))
+        values, moves = children[rows, columns], rng.choice([-1, 1], len(rows))
+        outside = (values + moves < self._low[columns]) | (values + moves > self._high[columns])
+        children[rows, columns] += np.where(outside, -moves, moves)
+
+    def _change_categories(self, values: Array, rng: np.random.Generator) -> Array:
+        """Returns the categorical values, each replaced by another with probability 0.1.
+
+        If the space has no numbers to move, at least one category in each row changes.
+        """
+        change = np.asarray(rng.random(values.shape) < _CHANGE_PROBABILITY)
+        if not len(self._real) + len(self._integer):
+            unchanged = np.flatnonzero(~change.any(axis=1))
+            # The study's walker advances its first obstacle when no other has changed.
+            forced = 0 if self._cyclic else rng.integers(values.shape[1], size=len(unchanged))
+            change[unchanged, forced] = True
+        low = self._low[self._categorical]
+        sizes = self._high[self._categorical] - low + 1
+        shifts = 1 if self._cyclic else 1 + np.floor(rng.random(values.shape) * (sizes - 1))
+        return np.asarray(low + (values - low + change * shifts) % sizes)

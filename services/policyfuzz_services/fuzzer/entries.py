@@ -1,4 +1,4 @@
-"""Tests as a strategy remembers them, and a pool of them that only grows."""
+"""The records in which strategies remember tests."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from policyfuzz_services.domain.records import Proposals, Results
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Entries(Batch):
-    """What it takes to mutate a test and to judge the mutant against it."""
+    """Finished tests, with what a strategy needs to mutate them and to judge their mutants."""
 
     ids: Array
     inputs: Array
@@ -22,6 +22,7 @@ class Entries(Batch):
 
     @classmethod
     def of(cls, proposals: Proposals, results: Results) -> Self:
+        """Builds the entries of a batch of proposals from their results."""
         return cls(
             **proposals.cases.columns(),
             generations=proposals.generations,
@@ -31,13 +32,14 @@ class Entries(Batch):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Endings(Entries):
-    """Entries that also remember where their episodes ended."""
+class SlotEntries(Entries):
+    """Entries that also hold the final state of each episode."""
 
     final_states: Array
 
     @classmethod
     def of(cls, proposals: Proposals, results: Results) -> Self:
+        """Builds the entries of a batch of proposals from their results, with the final states."""
         return cls(**Entries.of(proposals, results).columns(), final_states=results.final_states)
 
 
@@ -55,9 +57,11 @@ class GrowingColumns:
         return self._columns[name][: self._length]
 
     def take(self, rows: Rows) -> Arrays:
+        """Returns the given rows of every column."""
         return {name: self[name][rows] for name in self._columns}
 
     def append(self, **columns: Array) -> None:
+        """Adds rows at the end of the named columns."""
         start = self._length
         end = start + len(next(iter(columns.values())))
         for name, added in columns.items():
@@ -70,8 +74,10 @@ class GrowingColumns:
         self._length = end
 
     def get_state(self) -> Arrays:
+        """Returns the columns, for a checkpoint."""
         return self.take(slice(None))
 
     def set_state(self, state: Arrays) -> None:
+        """Restores the columns that `get_state` returned."""
         self._columns = dict(state)
         self._length = len(next(iter(state.values()), ()))

@@ -15,7 +15,7 @@ _PACKAGE = "policyfuzz_services.fuzzer.strategies"
 _BUILT_IN = {
     "random": f"{_PACKAGE}.random:Random",
     "mdpfuzz": f"{_PACKAGE}.mdpfuzz:MdpFuzz",
-    "mdpfuzz-gmm": f"{_PACKAGE}.mdpfuzz_gmm:MdpFuzzGmm",
+    "mdpfuzz-gmm": f"{_PACKAGE}.mdpfuzz:MdpFuzzGmm",
     "curefuzz": f"{_PACKAGE}.curefuzz:CureFuzz",
     "gmodel": f"{_PACKAGE}.gmodel:GModel",
     "seqdivfuzz": f"{_PACKAGE}.seqdivfuzz:SeqDivFuzz",
@@ -27,14 +27,16 @@ _BUILT_IN = {
 
 
 def strategies() -> dict[str, EntryPoint]:
+    """Returns the entry point of each built-in or installed strategy, by name."""
     return list_plugins(_GROUP, _BUILT_IN)
 
 
 def make_strategy(setup: FuzzerSetup, case_factory: CaseFactory) -> Strategy[Any]:
+    """Builds the strategy that a campaign's spec names, if it suits the environment."""
     spec, environment, name = setup.spec, setup.environment, setup.spec.strategy
     for other in spec.settings:
-        _entry(other)
-    if _kind(name).needs_coordinates and not environment.input_space.mutable.any():
+        _find_entry_point(other)
+    if _load_strategy_class(name).needs_coordinates and not environment.input_space.mutable.any():
         raise SetupError(
             f"The strategy {name!r} searches near earlier inputs, but the input of "
             f"{spec.env.name!r} is only a seed or cannot vary; declare env.inputs in a campaign "
@@ -47,29 +49,34 @@ def make_strategy(setup: FuzzerSetup, case_factory: CaseFactory) -> Strategy[Any
         batch_size=spec.batch_size,
         initial_size=spec.initial_size,
     )
-    return build(name, spec.settings.get(name, {}), context)
+    return build_strategy(name, spec.settings.get(name, {}), context)
 
 
-def build(
+def build_strategy(
     name: str,
     settings: Mapping[str, Any],
     context: Context,
     kind: type[Strategy[Any]] | None = None,
 ) -> Strategy[Any]:
-    """`settings` override the environment's own for this strategy."""
-    given = context.environment.strategy_settings.get(name, {}) | dict(settings)
-    kind = (kind or _kind(name)).for_settings(given)
-    return kind(context, kind.settings_type.parse(given, f"The settings of {name!r}"))
+    """Builds the strategy `name`, with `settings` overriding the environment's own for it.
+
+    `kind` gives the class of a strategy that is not registered.
+    """
+    merged = context.environment.strategy_settings.get(name, {}) | dict(settings)
+    kind = (kind or _load_strategy_class(name)).for_settings(merged)
+    return kind(context, kind.settings_type.parse(merged, f"The settings of {name!r}"))
 
 
-def _entry(name: str) -> EntryPoint:
+def _find_entry_point(name: str) -> EntryPoint:
+    """Returns the entry point of the strategy `name`, or raises `SetupError` with a suggestion."""
     if (entry := find_plugin(name, _GROUP, _BUILT_IN)) is None:
         raise SetupError(f"There is no strategy {name!r}; {suggest(name, strategies())}")
     return entry
 
 
-def _kind(name: str) -> type[Strategy[Any]]:
-    entry = _entry(name)
+def _load_strategy_class(name: str) -> type[Strategy[Any]]:
+    """Imports and returns the class of the strategy `name`."""
+    entry = _find_entry_point(name)
     try:
         kind: type[Strategy[Any]] = entry.load()
     except Exception as error:

@@ -40,11 +40,12 @@ Part = TypeVar("Part", pb.FuzzRequest, pb.FuzzResponse)
 
 
 def service(fuzzer: Fuzzer) -> Service:
+    """Wraps a fuzzer as a gRPC service that a server can host."""
     return Service(_Servicer(fuzzer), pb_grpc.add_FuzzerServiceServicer_to_server, pb.DESCRIPTOR)
 
 
-def _in_parts(kind: type[Part], contents: Iterable[dict[str, Any]]) -> Iterator[Part]:
-    """Yields at least one message, with `more` set on all but the last."""
+def _pack_parts(kind: type[Part], contents: Iterable[dict[str, Any]]) -> Iterator[Part]:
+    """Packs the contents into at least one message, with `more` set on all but the last."""
     remaining = iter(contents)
     content = next(remaining, {})
     for following in remaining:
@@ -53,7 +54,8 @@ def _in_parts(kind: type[Part], contents: Iterable[dict[str, Any]]) -> Iterator[
     yield pack(kind, **content)
 
 
-def _whole_requests(requests: Iterator[pb.FuzzRequest]) -> Iterator[list[pb.FuzzRequest]]:
+def _join_request_parts(requests: Iterator[pb.FuzzRequest]) -> Iterator[list[pb.FuzzRequest]]:
+    """Groups a stream's messages into the parts of each whole request, and skips heartbeats."""
     parts: list[pb.FuzzRequest] = []
     size = 0
     for request in requests:
@@ -69,22 +71,27 @@ def _whole_requests(requests: Iterator[pb.FuzzRequest]) -> Iterator[list[pb.Fuzz
 
 
 class _Servicer(pb_grpc.FuzzerServiceServicer):
+    """Answers gRPC calls with a fuzzer."""
+
     def __init__(self, fuzzer: Fuzzer) -> None:
         self._fuzzer = fuzzer
 
     def Plan(self, request: pb.PlanRequest, _: grpc.ServicerContext) -> pb.PlanResponse:
+        """Returns the resolved settings and the needs of the requested strategy."""
         return pack(pb.PlanResponse, plan=self._fuzzer.plan(unpack(FuzzerSetup, request.setup)))
 
     def Fuzz(
         self, requests: Iterator[pb.FuzzRequest], _: grpc.ServicerContext
     ) -> Iterator[pb.FuzzResponse]:
-        whole = _whole_requests(requests)
+        """Runs one session: opens it, sends its restored batches, and then answers each request."""
+        whole = _join_request_parts(requests)
         with closing(self._open(next(whole, []))) as session:
-            yield from _in_parts(pb.FuzzResponse, ({"proposals": p} for p in session.restored))
+            yield from _pack_parts(pb.FuzzResponse, ({"proposals": p} for p in session.restored))
             for parts in whole:
-                yield from _in_parts(pb.FuzzResponse, _answer(session, parts))
+                yield from _pack_parts(pb.FuzzResponse, _answer_request(session, parts))
 
     def _open(self, parts: list[pb.FuzzRequest]) -> FuzzerSession:
+        """Opens the session that the first request of a stream describes."""
         if not parts or not parts[0].HasField("open"):
             raise SetupError("The first message of the stream should set 'open'.")
         snapshot = b"".join(part.open.snapshot for part in parts)
@@ -94,7 +101,10 @@ class _Servicer(pb_grpc.FuzzerServiceServicer):
         return session
 
 
-def _answer(session: FuzzerSession, parts: list[pb.FuzzRequest]) -> Iterator[dict[str, Any]]:
+def _answer_request(
+    session: FuzzerSession, parts: list[pb.FuzzRequest]
+) -> Iterator[dict[str, Any]]:
+    """Carries out an ask, judge, tell or save request, and yields the contents of its responses."""
     match parts[0].WhichOneof("request"):
         case "ask":
             yield {"proposals": session.ask(parts[0].ask)}
@@ -112,6 +122,8 @@ def _answer(session: FuzzerSession, parts: list[pb.FuzzRequest]) -> Iterator[dic
 
 
 class RemoteFuzzer:
+    """Implements the `Fuzzer` Protocol by calling a fuzzer service over gRPC."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._stub = pb_grpc.FuzzerServiceStub(connection.channel)
@@ -129,6 +141,8 @@ class RemoteFuzzer:
 
 
 class _RemoteSession:
+    """Implements `FuzzerSession` over one gRPC stream."""
+
     def __init__(
         self,
         stream: BidirectionalStream[pb.FuzzRequest, pb.FuzzResponse],
@@ -138,7 +152,7 @@ class _RemoteSession:
         self._stream = stream
         self._lock = threading.Lock()
         parts = [{"setup": setup}, *({"snapshot": chunk} for chunk in split_into_chunks(snapshot))]
-        responses = self._converse({"open": part} for part in parts)
+        responses = self._send_and_receive({"open": part} for part in parts)
         self.restored = [
             unpack(Proposals, r.proposals) for r in responses if r.HasField("proposals")
         ]
@@ -164,14 +178,16 @@ class _RemoteSession:
         self._stream.close()
 
     def _exchange(self, contents: Iterable[dict[str, Any]]) -> list[pb.FuzzResponse]:
+        """Returns a request's responses, or raises `SessionLostError` if the server is gone."""
         try:
-            return self._converse(contents)
+            return self._send_and_receive(contents)
         except UnavailableError as error:
             raise SessionLostError(str(error)) from error
 
-    def _converse(self, contents: Iterable[dict[str, Any]]) -> list[pb.FuzzResponse]:
+    def _send_and_receive(self, contents: Iterable[dict[str, Any]]) -> list[pb.FuzzResponse]:
+        """Sends the parts of one request, and returns all the parts of its response."""
         with self._lock:
-            for request in _in_parts(pb.FuzzRequest, contents):
+            for request in _pack_parts(pb.FuzzRequest, contents):
                 self._stream.send(request)
             responses: list[pb.FuzzResponse] = []
             while not responses or responses[-1].more:

@@ -1,1 +1,1 @@
-"""One method in each file."""
+"""The built-in search strategies, each in one file with the models that it learns."""

@@ -1,26 +1,38 @@
-"""CureFuzz: mutates low, unstable returns first, and keeps children that are novel or stray far."""
+"""CureFuzz, and its curiosity model."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import numpy as np
+import torch
 from pydantic import Field
+from torch import nn
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Positive, Real
 from policyfuzz_services.domain.records import Trajectories
+from policyfuzz_services.domain.state import StoredKeys
 from policyfuzz_services.domain.statistics import (
     OutlierDetector,
     RunningMoments,
     split_trajectories,
 )
-from policyfuzz_services.fuzzer.entries import Endings
-from policyfuzz_services.fuzzer.models.curiosity import Curiosity
-from policyfuzz_services.fuzzer.slot_search import SlotSearch, SlotSettings
-from policyfuzz_services.fuzzer.slots import log_of
+from policyfuzz_services.fuzzer.entries import SlotEntries
+from policyfuzz_services.fuzzer.strategies import networks
+from policyfuzz_services.fuzzer.strategies.slot_search import (
+    SlotSearch,
+    SlotSettings,
+    log_weights_of,
+)
 from policyfuzz_services.fuzzer.strategy import Context, Share
+
+_HIDDEN, _OUTPUTS = 64, 16
+_PENALTY = 1e-4
+_STATES_PER_PASS = 4_096
 
 
 class CureFuzzSettings(SlotSettings):
+    """The settings of `curefuzz`."""
+
     standardise: bool = True
     """Scales states and returns by the first initial phase's statistics."""
     return_weight: Annotated[Real, Field(ge=0)] = 1.0
@@ -38,48 +50,109 @@ class CureFuzzSettings(SlotSettings):
 
 
 class CureFuzz(SlotSearch[CureFuzzSettings]):
+    """Mutates inputs of low, unstable return first, and keeps novel or divergent children."""
+
     settings_type = CureFuzzSettings
-    saved = ("_curiosity", "_states", "_returns", "_novel", "_far")
+    saved: ClassVar[StoredKeys] = {
+        "curiosity": "_curiosity",
+        "states": "_state_moments",
+        "returns": "_return_moments",
+        "novel": "_high_curiosity",
+        "far": "_high_divergence",
+    }
     only_passes_start = False
 
     def __init__(self, context: Context, settings: CureFuzzSettings) -> None:
         super().__init__(context, settings)
         state_size = context.environment.state_size
         self._curiosity = Curiosity(state_size, settings.learning_rate, self.rng)
-        self._states, self._returns = RunningMoments(), RunningMoments()
-        self._novel = OutlierDetector(settings.novel_above, settings.outlier_share)
-        self._far = OutlierDetector(settings.far_above, settings.outlier_share)
+        self._state_moments, self._return_moments = RunningMoments(), RunningMoments()
+        self._high_curiosity = OutlierDetector(settings.novel_above, settings.outlier_share)
+        self._high_divergence = OutlierDetector(settings.far_above, settings.outlier_share)
 
-    def learn_corpus(self, entries: Endings, paths: Trajectories, first: bool) -> None:
+    def learn_corpus(self, entries: SlotEntries, paths: Trajectories, first: bool) -> None:
         if first and self.settings.standardise:
-            self._states.add(paths.states)
-            self._returns.add(entries.returns)
-        self._observe(paths)
+            self._state_moments.add(paths.states)
+            self._return_moments.add(entries.returns)
+        self._mark_novel(paths)
 
-    def weigh_probed(self, entries: Endings, probes: Endings) -> Array:
+    def weigh_probed(self, entries: SlotEntries, probes: SlotEntries) -> Array:
         divergences = self._divergence(entries, probes)
-        self._far.observe(divergences)
+        self._high_divergence.observe(divergences)
         return self._log_energy(entries, divergences)
 
     def assess(
-        self, parents: Endings, children: Endings, paths: Trajectories
+        self, parents: SlotEntries, children: SlotEntries, paths: Trajectories
     ) -> tuple[Array, Array]:
         divergences = self._divergence(parents, children)
-        unusual = self._observe(paths) | self._far.observe(divergences)
+        unusual = self._mark_novel(paths) | self._high_divergence.observe(divergences)
         return unusual, self._log_energy(children, divergences)
 
-    def _observe(self, paths: Trajectories) -> Array:
+    def _mark_novel(self, paths: Trajectories) -> Array:
         """Marks the novel trajectories, and trains on them all."""
         novel = []
         for group in split_trajectories(paths, self.settings.group_size):
-            states = self._states.standardise(group.states)
-            novel.append(self._novel.observe(self._curiosity.observe(states, group.lengths)))
+            states = self._state_moments.standardise(group.states)
+            novel.append(
+                self._high_curiosity.observe(self._curiosity.observe(states, group.lengths))
+            )
         return np.concatenate(novel)
 
-    def _divergence(self, first: Endings, second: Endings) -> Array:
-        ends = [self._states.standardise(entries.final_states) for entries in (first, second)]
+    def _divergence(self, first: SlotEntries, second: SlotEntries) -> Array:
+        """Returns the distance between the standardised final states of each pair of entries."""
+        ends = [
+            self._state_moments.standardise(entries.final_states) for entries in (first, second)
+        ]
         return np.asarray(np.linalg.norm(ends[0] - ends[1], axis=1))
 
-    def _log_energy(self, entries: Endings, divergences: Array) -> Array:
-        exponents = -self.settings.return_weight * self._returns.standardise(entries.returns)
-        return np.asarray(np.logaddexp(exponents, log_of(divergences)))
+    def _log_energy(self, entries: SlotEntries, divergences: Array) -> Array:
+        """Returns each entry's log selection weight, from its return and its divergence."""
+        exponents = -self.settings.return_weight * self._return_moments.standardise(entries.returns)
+        return np.asarray(np.logaddexp(exponents, log_weights_of(divergences)))
+
+
+class Curiosity:
+    """Random network distillation: a state is novel where a predictor fails to imitate a target."""
+
+    # The target never changes, and the same generator draws it again.
+    saved: ClassVar[StoredKeys] = {"predictor": "_predictor"}
+
+    def __init__(self, state_size: int, learning_rate: float, rng: np.random.Generator) -> None:
+        def build() -> nn.Module:
+            """Builds a network of the shape that the target and the predictor share."""
+            return networks.perceptron(state_size, _HIDDEN, _OUTPUTS)
+
+        self._learning_rate = learning_rate
+        self._rng = rng
+        self._target = networks.build_uninitialised(build).requires_grad_(False)
+        for name, values in self._target.named_parameters():
+            normal = networks.tensor(rng.standard_normal(values.shape))
+            if name.endswith("weight"):
+                values.copy_(normal)
+            else:
+                values.zero_()
+        predictor = networks.build_initialised(build, rng)
+        optimiser = torch.optim.Adam(predictor.parameters(), fused=True)
+        self._predictor = networks.Learner(predictor, optimiser)
+
+    def observe(self, states: Array, lengths: Array) -> Array:
+        """Returns each episode's mean prediction error, and then takes one optimiser step."""
+        networks.use_one_thread()
+        inputs = networks.tensor(states)
+        if len(inputs) <= _STATES_PER_PASS:
+            errors = learned = self._errors(inputs)
+        else:
+            with torch.no_grad():
+                errors = torch.cat([self._errors(part) for part in inputs.split(_STATES_PER_PASS)])
+            rows = self._rng.choice(len(inputs), _STATES_PER_PASS, replace=False)
+            learned = self._errors(inputs[torch.from_numpy(rows)])
+        norms = sum(weights.norm() for weights in self._predictor.network.parameters())
+        # One step stands for as many as there are episodes.
+        self._predictor.optimiser.param_groups[0]["lr"] = len(lengths) * self._learning_rate
+        self._predictor.step(learned.mean() / _OUTPUTS + _PENALTY * norms)
+        sums = np.add.reduceat(errors.detach().numpy(), np.cumsum(lengths) - lengths, dtype=float)
+        return np.asarray(sums / lengths)
+
+    def _errors(self, states: torch.Tensor) -> torch.Tensor:
+        """Returns the squared error of the predictor against the target network for each state."""
+        return torch.square(self._predictor.network(states) - self._target(states)).sum(dim=1)

@@ -2,11 +2,12 @@
 
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import NO_GENERATION, Phase, Proposals, Results
-from policyfuzz_services.fuzzer.initial import Notes
-from policyfuzz_services.fuzzer.strategy import Strategy
+from policyfuzz_services.fuzzer.strategy import Notes, Strategy
 
 
 class Random(Strategy[Model]):
+    """Proposes independent random inputs, and ignores their results."""
+
     needs_coordinates = False
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:

@@ -1,30 +1,67 @@
-"""SeqDivFuzz: MDPFuzz-GMM that stops, at a checkpoint, the episodes that begin like safe ones."""
+"""SeqDivFuzz, and the Siamese network that predicts a pass from an episode's first steps."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
+import torch
 from pydantic import Field
+from torch import nn
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.model import Count
+from policyfuzz_services.domain.model import Count, Model, Positive
 from policyfuzz_services.domain.randomness import RandomStream, splitmix64, stream_rng
 from policyfuzz_services.domain.records import Needs, Phase, Prefixes, Proposals, Results
-from policyfuzz_services.domain.statistics import Reservoir
-from policyfuzz_services.fuzzer.initial import Notes
-from policyfuzz_services.fuzzer.models.prefix_classifier import (
-    LookalikeSettings,
-    PrefixClassifier,
-    Trained,
-)
-from policyfuzz_services.fuzzer.strategies.mdpfuzz_gmm import GmmSettings, MdpFuzzGmm
-from policyfuzz_services.fuzzer.strategy import Context, Share
+from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.statistics import Reservoir, RunningMoments
+from policyfuzz_services.fuzzer.strategies import networks
+from policyfuzz_services.fuzzer.strategies.mdpfuzz import GmmSettings, MdpFuzzGmm
+from policyfuzz_services.fuzzer.strategies.networks import perceptron
+from policyfuzz_services.fuzzer.strategy import Context, Notes, Share, Steps
+
+_COMPACT_STEPS = 20
+_SUBSETS = 3
+_FILTERS = (256, 256, 128)
+_LSTM_SIZE = 256
+
+_PARTNERS, _PASSES_PER_CRASH = 10, 2
+_HELD_OUT = 0.2
+_WEIGHT_DECAY = 1e-3
+_PREFIXES_PER_PASS = 256
+
+TrainedModel: TypeAlias = dict[str, Any]
+"""All that a verdict depends on, as plain arrays that never change."""
 
 _CHECKPOINT_SHARE = 0.4
 _MOST_CRASHES, _MOST_PASSES = 200, 2_000
 
 
-class SeqDivFuzzSettings(GmmSettings, LookalikeSettings):
+class ClassifierSettings(Model):
+    """The settings of the network that compares the prefixes of episodes."""
+
+    encoder: Literal["compact", "full"] = "compact"
+    """`compact` reads 20 evenly spaced steps with two linear layers. `full` is the published
+    one, which on the benchmarks costs more than the steps that it saves.
+    """
+    kernel_sizes: list[Count] = Field(default=[8, 5, 3], min_length=3, max_length=3)
+    """Of the `full` encoder."""
+    similar_above: Share = 0.43
+    """The probability above which two prefixes look alike."""
+    votes: Annotated[Count, Field(le=100)] = 3
+    """Passes to compare with."""
+    learning_rate: Annotated[Positive, Field(le=1)] = 1e-3
+    epochs: Count = 100
+    training_batch: Count = 64
+    most_steps: Steps = 2_000
+    """Training takes as many whole epochs as this and `epochs` allow, and at least one."""
+
+
+class SeqDivFuzzSettings(GmmSettings, ClassifierSettings):
+    """The settings of `seqdivfuzz`."""
+
     stop_early: bool = True
     """False gives the tests of `mdpfuzz-gmm`."""
     checkpoint: Count | None = None
@@ -40,21 +77,31 @@ class SeqDivFuzzSettings(GmmSettings, LookalikeSettings):
 
 
 class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
+    """MDPFuzz-GMM that stops, at a checkpoint step, the episodes that begin like safe ones."""
+
     settings_type = SeqDivFuzzSettings
-    saved = ("_network_rng", "_crashes", "_passes", "_trained", "_trained_at", "_recall", "_counts")
+    saved: ClassVar[StoredKeys] = {
+        "network_rng": "_network_rng",
+        "crashes": "_crashes",
+        "passes": "_passes",
+        "trained": "_trained",
+        "trained_at": "_trained_at",
+        "recall": "_recall",
+        "counts": "_counts",
+    }
 
     def __init__(self, context: Context, settings: SeqDivFuzzSettings) -> None:
         info = context.environment
         self._checkpoint = settings.checkpoint or max(1, int(_CHECKPOINT_SHARE * info.horizon))
         super().__init__(context, settings.replace(checkpoint=self._checkpoint))
         self._check_settings()
-        self._lookalikes = PrefixClassifier(settings, self._checkpoint, info.state_size)
+        self._classifier = PrefixClassifier(settings, self._checkpoint, info.state_size)
         self._network_rng = stream_rng(context.seed, RandomStream.PREFIX_CLASSIFIER)
         self._salt = self._network_rng.integers(2**64, dtype=np.uint64)
-        shape = (len(self._lookalikes.read), info.state_size)
+        shape = (len(self._classifier.steps_read), info.state_size)
         self._crashes = Reservoir(_MOST_CRASHES, shape)
         self._passes = Reservoir(_MOST_PASSES, shape)
-        self._trained: Trained | None = None
+        self._trained: TrainedModel | None = None
         self._trained_at = 0
         self._recall = 0.0
         self._counts = {"complete": 0, "audited": 0, "audited_crashes": 0}
@@ -65,6 +112,7 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
         return super().needs.replace(pause_step=pause_step)
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
+        """Proposes as MDPFuzz-GMM does, and notes the classifier that will judge the batch."""
         proposals, notes = super().ask(count)
         if self.settings.stop_early and len(proposals) and proposals.phases[0] == Phase.SEARCH:
             self._train_if_due()
@@ -72,13 +120,18 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
         return proposals, notes
 
     def judge(self, prefixes: Prefixes, notes: Notes) -> Array:
+        """Marks the paused episodes that begin like passes, except those that are audited."""
         if not notes.get("trained"):
             return super().judge(prefixes, notes)
-        states, keys = prefixes.states[:, self._lookalikes.read], self._keys(prefixes.ids)
-        flagged = self._lookalikes.flag(notes["trained"], states, keys)
+        states, keys = (
+            prefixes.states[:, self._classifier.steps_read],
+            self._random_keys(prefixes.ids),
+        )
+        flagged = self._classifier.flag(notes["trained"], states, keys)
         return np.asarray(flagged & ~self._is_audited(keys))
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
+        """Updates the pool, keeps prefixes to train on, and counts the audited crashes."""
         super().tell(proposals, results, notes)
         if not self.settings.stop_early:
             return
@@ -86,12 +139,12 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
         assert paths is not None
         self._counts["complete"] += int(results.complete.sum())
         labelled = results.complete & (results.steps > self._checkpoint)
-        prefixes = paths.states[paths.starts[labelled, None] + 1 + self._lookalikes.read]
-        crashed, keys = results.crashed[labelled], self._keys(proposals.cases.ids[labelled])
+        prefixes = paths.states[paths.starts[labelled, None] + 1 + self._classifier.steps_read]
+        crashed, keys = results.crashed[labelled], self._random_keys(proposals.cases.ids[labelled])
         self._crashes.add(prefixes[crashed], self._network_rng)
         self._passes.add(prefixes[~crashed], self._network_rng)
         if notes.get("trained") and (audited := self._is_audited(keys)).any():
-            flagged = self._lookalikes.flag(notes["trained"], prefixes[audited], keys[audited])
+            flagged = self._classifier.flag(notes["trained"], prefixes[audited], keys[audited])
             self._counts["audited"] += int(flagged.sum())
             self._counts["audited_crashes"] += int(crashed[audited][flagged].sum())
 
@@ -127,6 +180,7 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
         return cautions
 
     def _check_settings(self) -> None:
+        """Raises `SetupError` if the checkpoint is past the horizon, or too early to encode."""
         settings, horizon = self.settings, self.context.environment.horizon
         if self._checkpoint > horizon:
             raise SetupError(
@@ -141,17 +195,212 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
             )
 
     def _train_if_due(self) -> None:
+        """Trains a classifier once there are enough examples, and whenever the crashes double."""
         least = self.settings.least_examples
         if self._passes.seen >= least and self._crashes.seen >= max(least, 2 * self._trained_at):
             self._trained_at = self._crashes.seen
-            trained, self._recall = self._lookalikes.train(
+            trained, self._recall = self._classifier.train(
                 self._crashes.rows, self._passes.rows, self._network_rng
             )
             self._trained = trained if self._recall >= self.settings.least_recall else None
 
-    def _keys(self, ids: Array) -> Array:
-        """A test's random number, which does not depend on when or with which it is judged."""
+    def _random_keys(self, ids: Array) -> Array:
+        """Returns a random number for each test id, the same whenever the test is judged."""
         return splitmix64(ids.astype(np.uint64) ^ self._salt)
 
     def _is_audited(self, keys: Array) -> Array:
+        """Marks, by their random keys, the tests that run to their end even if they are flagged."""
         return np.asarray(keys / 2.0**64 < self.settings.audit_share)
+
+
+@dataclass(frozen=True)
+class PrefixClassifier:
+    """Trains a Siamese network on labelled prefixes, and asks it which others look like passes.
+
+    Prefixes have the shape (episodes, steps, state size), with only the steps in `steps_read`.
+    """
+
+    settings: ClassifierSettings
+    checkpoint: int
+    state_size: int
+
+    @property
+    def steps_read(self) -> Array:
+        """The positions in a whole prefix that the encoder reads, always with the last."""
+        most = _COMPACT_STEPS if self.settings.encoder == "compact" else self.checkpoint
+        count = min(most, self.checkpoint)
+        return np.arange(1, count + 1) * self.checkpoint // count - 1
+
+    def train(
+        self, crashes: Array, passes: Array, rng: np.random.Generator
+    ) -> tuple[TrainedModel, float]:
+        """Trains a model on the prefixes of crashes and of passes.
+
+        Returns:
+            The model, and its recall: the share of held-out crashes that do not look like passes.
+        """
+        networks.use_one_thread()
+        held_out, crashes = _hold_out(crashes, rng)
+        _, passes = _hold_out(passes, rng)
+        prefixes = np.concatenate([crashes, passes])
+        moments = RunningMoments()
+        moments.add(prefixes.reshape(-1, self.state_size))
+        subsets = _draw_channel_subsets(self.state_size, rng)
+        network = networks.build_initialised(lambda: self._build_network(subsets), rng)
+        pairs, alike = training_pairs(len(crashes), len(passes), rng)
+        self._fit(network, networks.tensor(moments.standardise(prefixes)), pairs, alike, rng)
+        trained = {
+            "weights": networks.copy_weights(network),
+            "subsets": subsets,
+            "moments": moments.get_state(),
+        }
+        trained["golden"] = _embed(*self._load_model(trained), passes).numpy()
+        keys = rng.integers(2**64, size=len(held_out), dtype=np.uint64)
+        return trained, float(1 - self.flag(trained, held_out, keys).mean())
+
+    def flag(self, trained: TrainedModel, prefixes: Array, keys: Array) -> Array:
+        """Marks the prefixes that resemble most of a few known passes, which their `keys` pick."""
+        networks.use_one_thread()
+        network, moments = self._load_model(trained)
+        golden, votes = trained["golden"], self.settings.votes
+        voters = splitmix64(keys[:, None] + np.arange(votes, dtype=np.uint64)) % np.uint64(
+            len(golden)
+        )
+        logits = network(_embed(network, moments, prefixes)[:, None], torch.tensor(golden[voters]))
+        similar = logits.sigmoid().numpy() > self.settings.similar_above
+        return np.asarray(2 * similar.sum(axis=1) > votes)
+
+    def _build_network(self, subsets: Array) -> "Siamese":
+        """Builds the Siamese network with the encoder that the settings name."""
+        if self.settings.encoder == "compact":
+            return _build_compact_network(len(self.steps_read), self.state_size)
+        return _build_full_network(subsets, self.state_size, self.settings.kernel_sizes)
+
+    def _load_model(self, trained: TrainedModel) -> tuple["Siamese", RunningMoments]:
+        """Rebuilds a trained model's network, and the moments that standardise its input."""
+        moments = RunningMoments()
+        moments.set_state(trained["moments"])
+        network = networks.build_uninitialised(lambda: self._build_network(trained["subsets"]))
+        # Rounding depends on the size of a shard, and in float32 it would turn some verdicts.
+        network = networks.load_weights(network, trained["weights"]).double()
+        return network.eval().requires_grad_(False), moments
+
+    def _fit(
+        self,
+        network: "Siamese",
+        prefixes: torch.Tensor,
+        pairs: Array,
+        alike: Array,
+        rng: np.random.Generator,
+    ) -> None:
+        """Trains the network to predict whether the episodes of two prefixes end alike."""
+        settings = self.settings
+        optimiser = torch.optim.Adam(
+            network.parameters(), settings.learning_rate, weight_decay=_WEIGHT_DECAY, fused=True
+        )
+        learner = networks.Learner(network, optimiser)
+        starts = range(0, len(pairs), settings.training_batch)
+        for _ in range(max(1, min(settings.epochs, settings.most_steps // len(starts)))):
+            for rows in np.split(rng.permutation(len(pairs)), starts[1:]):
+                sides = network.encoder(prefixes[torch.from_numpy(pairs[rows].T.ravel())]).chunk(2)
+                labels = networks.tensor(alike[rows])
+                learner.step(binary_cross_entropy_with_logits(network(*sides), labels))
+
+
+def training_pairs(crashes: int, passes: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Draws the pairs of rows to train on, and marks the pairs whose episodes end alike.
+
+    The rows number first the `crashes` and then the `passes`.
+    """
+    repeated_crashes = np.repeat(np.arange(crashes), _PARTNERS)
+    some_passes = np.repeat(rng.integers(passes, size=_PASSES_PER_CRASH * crashes), _PARTNERS)
+    first = np.concatenate([repeated_crashes, repeated_crashes, crashes + some_passes])
+    other_crashes = rng.integers(crashes, size=len(repeated_crashes))
+    other_passes = crashes + rng.integers(passes, size=len(repeated_crashes) + len(some_passes))
+    second = np.concatenate([other_crashes, other_passes])
+    return np.column_stack([first, second]), (first < crashes) == (second < crashes)
+
+
+def _hold_out(prefixes: Array, rng: np.random.Generator) -> list[Array]:
+    """Splits the prefixes at random into a fifth that is held out, and the remainder."""
+    return np.split(rng.permutation(prefixes), [round(_HELD_OUT * len(prefixes))])
+
+
+def _embed(network: "Siamese", moments: RunningMoments, prefixes: Array) -> torch.Tensor:
+    """Returns the encoder's embedding of each prefix, after standardising its states."""
+    parts = torch.from_numpy(moments.standardise(prefixes)).split(_PREFIXES_PER_PASS)
+    return torch.cat([network.encoder(part) for part in parts])
+
+
+class Siamese(nn.Module):
+    """A network that predicts whether two episodes will end alike, from how they began.
+
+    The encoder takes prefixes of shape (episodes, steps, state size).
+    """
+
+    def __init__(self, encoder: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.head = head
+
+    def forward(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        """Returns the logit that the episodes of two embeddings have the same outcome."""
+        return torch.squeeze(self.head((first - second).abs()), -1)
+
+
+def _build_compact_network(steps: int, state_size: int) -> Siamese:
+    """Builds the Siamese network whose encoder is two linear layers."""
+    encoder = nn.Sequential(nn.Flatten(), perceptron(steps * state_size, 128, 64))
+    return Siamese(encoder, perceptron(64, 64, 1))
+
+
+def _build_full_network(subsets: Array, state_size: int, kernel_sizes: Sequence[int]) -> Siamese:
+    """Builds the published Siamese network, whose encoder has convolutions and an LSTM."""
+    return Siamese(_FullEncoder(subsets, state_size, kernel_sizes), perceptron(300, 512, 256, 1))
+
+
+def _draw_channel_subsets(state_size: int, rng: np.random.Generator) -> Array:
+    """Returns the channels that each convolutional branch of the full encoder reads."""
+    size = max(1, 2 * state_size // 3)
+    return np.stack([rng.permutation(state_size)[:size] for _ in range(_SUBSETS)])
+
+
+class _FullEncoder(nn.Module):
+    """The published encoder: convolutions over random subsets of the channels, beside an LSTM."""
+
+    def __init__(self, subsets: Array, state_size: int, kernel_sizes: Sequence[int]) -> None:
+        super().__init__()
+        self._subsets: list[list[int]] = subsets.tolist()
+        channels = (subsets.shape[1], *_FILTERS)
+
+        def convolution(layer: int) -> nn.Module:
+            """Builds convolutional layer number `layer`, with its batch norm and activation."""
+            return nn.Sequential(
+                nn.Conv1d(channels[layer], channels[layer + 1], kernel_sizes[layer]),
+                nn.BatchNorm1d(channels[layer + 1]),
+                nn.LeakyReLU(),
+            )
+
+        # Checkpoints store the weights under the names of these four attributes.
+        self.own = nn.ModuleList(convolution(0) for _ in subsets)
+        self.shared = nn.Sequential(convolution(1), convolution(2))
+        self.memory = nn.LSTM(state_size, _LSTM_SIZE, batch_first=True)
+        self.mapping = nn.Sequential(
+            nn.Linear(len(subsets) * _FILTERS[-1] + _LSTM_SIZE, 500),
+            nn.BatchNorm1d(500),
+            nn.LeakyReLU(),
+            nn.Linear(500, 300),
+        )
+
+    def forward(self, prefixes: torch.Tensor) -> torch.Tensor:
+        """Returns the embedding of each prefix."""
+        by_channel = prefixes.transpose(1, 2)
+        branches = [
+            layer(by_channel[:, subset])
+            for layer, subset in zip(self.own, self._subsets, strict=True)
+        ]
+        # In one pass, so that the shared batch norms train on the statistics they later use.
+        features = self.shared(torch.cat(branches)).mean(dim=2).chunk(len(branches))
+        remembered = self.memory(prefixes)[0].mean(dim=1)
+        embeddings: torch.Tensor = self.mapping(torch.cat([*features, remembered], dim=1))
+        return embeddings

@@ -4,6 +4,8 @@ A good policy's margin is often flat until it fails. With disturbances, most tes
 recent case of low margin, and draw their circumstances anew.
 """
 
+from typing import ClassVar
+
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
@@ -11,20 +13,22 @@ from policyfuzz_services.domain.failure_kinds import UnitCube
 from policyfuzz_services.domain.failures import named_margins
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import Phase, Proposals, Results
-from policyfuzz_services.fuzzer.initial import Notes
-from policyfuzz_services.fuzzer.strategy import Context, Strategy
+from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
 
 CORNERS_FIRST = 96
 """The tests at a campaign's start in which every coordinate is at an end."""
 _CORNER_SHARE = 0.6
 _LEAST_SIDE = 0.15
-_REMEMBERED, _LEAST_KNOWN = 256, 16
+_REMEMBERED_TESTS, _LEAST_KNOWN = 256, 16
 _GUIDED_SHARE, _MEAN_RANK = 0.6, 8
 
 
 class Severe(Strategy[Model]):
+    """Proposes cases whose coordinates lie at the ends of their ranges."""
+
     reads_margins = True
-    saved = (*Strategy.saved, "_points", "_margins")
+    saved: ClassVar[StoredKeys] = {"points": "_points", "margins": "_margins"}
 
     def __init__(self, context: Context, settings: Model) -> None:
         super().__init__(context, settings)
@@ -34,28 +38,32 @@ class Severe(Strategy[Model]):
         self._margins = np.empty((0, 1 + len(self._requirements)))
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
+        """Proposes severe cases, and fills the batch with random ones."""
         severe = self.ask_severe(count)
         fresh = self.case_factory.fresh(count - len(severe), Phase.SEARCH)
         return Proposals.concatenate([severe, fresh]), {}
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
-        """Remembers the margins, since corners that fail often lie beside those that nearly do."""
+        """Remembers recent margins, since corners that fail often lie beside near misses."""
         if self._cube.disturbances.any() and (rows := results.complete).any():
             margins = np.column_stack(list(named_margins(self._requirements, results).values()))
             points = self._cube.points(proposals.cases.inputs[rows])
-            self._points = np.vstack([self._points, points])[-_REMEMBERED:]
-            self._margins = np.vstack([self._margins, margins[rows]])[-_REMEMBERED:]
+            self._points = np.vstack([self._points, points])[-_REMEMBERED_TESTS:]
+            self._margins = np.vstack([self._margins, margins[rows]])[-_REMEMBERED_TESTS:]
 
     def ask_severe(self, count: int) -> Proposals:
-        """Returns fewer than `count` once the corners repeat."""
+        """Issues up to `count` new severe cases; fewer once the corners repeat."""
         if not count:
             return self.case_factory.nothing()
         random = self.case_factory.examples(count, self.rng)
-        inputs = self._cube.inputs(self._guided(self._moved(self._cube.points(random))), random)
+        inputs = self._cube.inputs(
+            self._copy_from_near_misses(self._move_to_ends(self._cube.points(random))), random
+        )
         inputs = inputs[np.sort(np.unique(inputs, axis=0, return_index=True)[1])]
         return self.case_factory.generated(inputs[self.case_factory.is_new(inputs)], generation=0)
 
-    def _moved(self, points: Array) -> Array:
+    def _move_to_ends(self, points: Array) -> Array:
+        """Returns the points with some or all coordinates moved to an end of their ranges."""
         cube, rng = self._cube, self.rng
         # The end that is farther from nominal is the likelier, and one at nominal is never taken.
         upward = np.nan_to_num(1 - cube.nominal, nan=0.5)
@@ -69,12 +77,12 @@ class Severe(Strategy[Model]):
         is_moved &= np.isfinite(ends) & (cube.disturbances | ~cube.categorical)
         return np.where(is_moved, ends, points)
 
-    def _guided(self, points: Array) -> Array:
-        """Some take most of their disturbances from a case with one of the least margins."""
-        if (
-            len(self._points) < _LEAST_KNOWN
-            or not (varies := np.ptp(self._margins, axis=0) > 0).any()
-        ):
+    def _copy_from_near_misses(self, points: Array) -> Array:
+        """Returns the points, some with most disturbances copied from a recent near miss."""
+        if len(self._points) < _LEAST_KNOWN:
+            return points
+        varies = np.ptp(self._margins, axis=0) > 0
+        if not varies.any():
             return points
         rng, count, disturbances = self.rng, len(points), self._cube.disturbances
         ranked = np.argsort(self._margins[:, varies], axis=0, kind="stable")

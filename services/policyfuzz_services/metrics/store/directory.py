@@ -32,6 +32,7 @@ from policyfuzz_services.metrics.store.segments import (
     open_segment,
 )
 from policyfuzz_services.runtime.files import damaged_file_error, read_document
+from policyfuzz_services.runtime.upgrade_state import upgrade_state
 
 IS_PASS = pc.field("outcome") == "pass"
 IS_CRASH = pc.field("outcome") == "crash"
@@ -73,7 +74,7 @@ class CampaignDirectory:
 
     def checkpoint(self) -> Checkpoint:
         stored = self._checkpoint(with_state=True)
-        return Checkpoint(stored.summary, stored.state)
+        return Checkpoint(stored.summary, upgrade_state(stored.state, self.manifest.spec.strategy))
 
     def verify(self) -> list[Segment]:
         """Refuses damage to the checkpoint or to any committed segment, and returns those.

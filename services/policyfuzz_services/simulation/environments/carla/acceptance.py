@@ -1,4 +1,4 @@
-"""What `policyfuzz check` asks of each server, before and after the agents have driven on it."""
+"""The checks that `policyfuzz check` makes of each server, before and after agents drive."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -21,12 +21,15 @@ _RAMMING_STEPS = 200
 
 
 def examine(servers: Servers, afterwards: bool) -> list[Finding]:
+    """Checks each CARLA server's fitness before agents drive, or its leftovers `afterwards`."""
     findings: list[Finding] = []
     for server in servers.all:
         servers.take_this(server)
         try:
             # One by one, to keep those from before a failure.
-            findings.extend(_leftovers(server) if afterwards else _fitness(server))
+            findings.extend(
+                _check_leftover_actors(server) if afterwards else _check_before_driving(server)
+            )
         except InfrastructureError as error:
             findings.append(_finding(server, "connection", False, str(error)))
         finally:
@@ -34,7 +37,8 @@ def examine(servers: Servers, afterwards: bool) -> list[Finding]:
     return findings
 
 
-def spawn_points(server: Server) -> Finding:
+def check_spawn_points(server: Server) -> Finding:
+    """Returns a finding on whether the server's town has all the routes' spawn points."""
     count = len(server.spawn_points)
     passed = count >= scenes.SPAWN_POINTS
     detail = f"Town01 at {server.address} has {count} spawn points"
@@ -42,22 +46,24 @@ def spawn_points(server: Server) -> Finding:
     return _finding(server, "spawn points", passed, detail + ("." if passed else advice))
 
 
-def _fitness(server: Server) -> Iterator[Finding]:
+def _check_before_driving(server: Server) -> Iterator[Finding]:
+    """Yields findings on a server's version, spawn points, routes and collision sensor."""
     server.connect()
     server.loads = 0
     yield _finding(server, "version", True, f"Server and client are both {server.version}.")
-    yield (points := spawn_points(server))
+    yield (points := check_spawn_points(server))
     if points.passed:
         routes = {
             (start, target): np.array(server.call("route", start=start, target=target))
             for start, target in np.unique(scenes.ROUTES, axis=0).tolist()
         }
-        yield (lengths := _lengths(server, routes))
+        yield (lengths := _check_route_lengths(server, routes))
         if lengths.passed:
-            yield _collision(server, routes)
+            yield _check_collision_sensor(server, routes)
 
 
-def _lengths(server: Server, routes: dict[tuple[int, int], Array]) -> Finding:
+def _check_route_lengths(server: Server, routes: dict[tuple[int, int], Array]) -> Finding:
+    """Returns a finding on whether all the planned routes are about as long as the study's."""
     lengths = {
         ends: np.hypot(*np.diff(route[:, :2], axis=0).T).sum() if len(route) else np.inf
         for ends, route in routes.items()
@@ -74,10 +80,11 @@ def _lengths(server: Server, routes: dict[tuple[int, int], Array]) -> Finding:
     return _finding(server, "route lengths", not odd, detail)
 
 
-def _collision(server: Server, routes: dict[tuple[int, int], Array]) -> Finding:
-    """Drives into a car that is parked on the route with the straightest beginning."""
+def _check_collision_sensor(server: Server, routes: dict[tuple[int, int], Array]) -> Finding:
+    """Drives into a parked car, and returns a finding on whether the collision was reported."""
 
     def bend(ends: tuple[int, int]) -> float:
+        """Returns how many degrees a route turns before the place of the parked car."""
         yaws = routes[ends][: _OBSTACLE_WAYPOINT + 1, 4]
         return float(np.ptp(np.unwrap(yaws, period=360)))
 
@@ -102,12 +109,13 @@ def _collision(server: Server, routes: dict[tuple[int, int], Array]) -> Finding:
     return _finding(server, "forced collision", passed, detail)
 
 
-def _leftovers(server: Server) -> Iterator[Finding]:
+def _check_leftover_actors(server: Server) -> Iterator[Finding]:
+    """Yields a finding on whether any vehicle or sensor is left on the server."""
     server.connect()
     finding = _finding(server, "leftover actors", True, "No vehicle or sensor is left.")
-    if left := server.call("list_actors"):
+    if actors := server.call("list_actors"):
         detail = (
-            f"{len(left)} actors are left, first a {left[0]}; "
+            f"{len(actors)} actors are left, first a {actors[0]}; "
             "make sure that no other client uses this server."
         )
         finding = finding.replace(passed=False, detail=detail)
@@ -117,5 +125,6 @@ def _leftovers(server: Server) -> Iterator[Finding]:
 
 
 def _finding(server: Server, item: str, passed: bool, detail: str) -> Finding:
+    """Builds an infrastructure finding about one item of one server."""
     name = f"{server.address} {item}"
     return Finding(name=name, passed=passed, detail=detail, infrastructure=True)

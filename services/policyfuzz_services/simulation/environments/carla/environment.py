@@ -1,4 +1,4 @@
-"""The study's CARLA benchmark."""
+"""The study's CARLA benchmark as an `Environment`, and the pictures of its videos."""
 
 import importlib.util
 import math
@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import closing
 
 import numpy as np
+from PIL import Image, ImageDraw
 from pydantic import JsonValue
 
-from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Environment, EnvironmentInfo
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError, missing_extra_error
 from policyfuzz_services.domain.records import Cases, Trajectories
@@ -43,9 +44,17 @@ _GMODEL: dict[str, JsonValue] = {
     "round_steps": 10_000,
 }
 
+_SIDE, _PIXELS_PER_METRE = 320, 6
+_EGO_PIXEL = (_SIDE / 2, 0.75 * _SIDE)
+_LANE_WIDTH = 4
+_CAR = np.array([[2.4, 1.0], [2.4, -1.0], [-2.4, -1.0], [-2.4, 1.0]])
+
 
 class Carla(Environment):
-    """The input is a route, a weather and where the cars stand; a crash is a collision or delay."""
+    """The driving benchmark. The input is a route, a weather and where the cars stand.
+
+    A crash is a collision, or no arrival within the horizon.
+    """
 
     def __init__(self, spec: EnvironmentSpec) -> None:
         for key in ("inputs", "crash", "wrappers", "descriptor"):
@@ -82,14 +91,17 @@ class Carla(Environment):
 
     def sample(self, count: int, rng: np.random.Generator) -> Array:
         (servers := named_servers()).open()
-        return scenes.sample(_spawn_points(servers.all[0]), count, rng)
+        return scenes.sample(_checked_spawn_points(servers.all[0]), count, rng)
 
     def start(self, cases: Cases) -> Episode:
+        """Borrows a server, and begins the episode of the batch's one case on it."""
         server = (servers := named_servers()).take()
         horizon = self.info.horizon
         episode = Episode(server, self._rules, horizon, self._step_seconds, servers.give_back)
         try:
-            scene = scenes.Scene.of(cases.inputs[0], _spawn_points(server), self._rules.npcs)
+            scene = scenes.Scene.of(
+                cases.inputs[0], _checked_spawn_points(server), self._rules.npcs
+            )
             episode.begin(scene, int(cases.env_seeds[0]))
         except BaseException:
             episode.close()
@@ -97,7 +109,7 @@ class Carla(Environment):
         return episode
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
-        """The mean speed, and the standard deviation of the steering."""
+        """Returns each episode's mean speed, and the standard deviation of its steering."""
         descriptors = np.zeros((len(trajectories), 2))
         for row, span in zip(descriptors, trajectories.spans(), strict=True):
             states, actions = trajectories.states[span][1:], trajectories.actions[span][1:]
@@ -109,7 +121,7 @@ class Carla(Environment):
         return acceptance.examine(named_servers(), afterwards)
 
     def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
-        from policyfuzz_services.simulation.environments.carla.picture import draw
+        """Drives a case again with recorded actions, and returns a picture of each step."""
 
         # All at once, since another film may be waiting for the same server.
         with closing(self.start(Cases.of(inputs[None], env_seed))) as episode:
@@ -117,7 +129,7 @@ class Carla(Environment):
             for action in actions:
                 has_ended = steps[-1].outcomes.any()
                 steps.append(steps[-1] if has_ended else episode.step(np.arange(1), action[None]))
-        return (draw(step.observations) for step in steps)
+        return (_draw_observation(step.observations) for step in steps)
 
     @property
     def frames_per_second(self) -> float:
@@ -127,7 +139,32 @@ class Carla(Environment):
         named_servers().close()
 
 
-def _spawn_points(server: Server) -> Array:
-    if not (finding := acceptance.spawn_points(server)).passed:
+def _checked_spawn_points(server: Server) -> Array:
+    """Returns the server's spawn points, or raises `InfrastructureError` if they are too few."""
+    if not (finding := acceptance.check_spawn_points(server)).passed:
         raise InfrastructureError(finding.detail)
     return server.spawn_points
+
+
+def _draw_observation(observations: Arrays) -> Array:
+    """Draws an observation from above as an RGB image, with the ego facing up."""
+    image = Image.new("RGB", (_SIDE, _SIDE), "white")
+    pen = ImageDraw.Draw(image)
+    route = _to_pixels(observations[driving.ROUTE][0])
+    pen.line(route, "lightgray", _LANE_WIDTH * _PIXELS_PER_METRE, "curve")
+    for x, y, x_rate, y_rate, present in observations[driving.VEHICLES][0]:
+        if present:
+            # A car that stands has no heading here, and is drawn like the ego.
+            heading = np.arctan2(y_rate, x_rate) if np.hypot(x_rate, y_rate) > 0.1 else 0.0
+            cos, sin = np.cos(heading), np.sin(heading)
+            pen.polygon(_to_pixels(_CAR @ [[cos, sin], [-sin, cos]] + (x, y)), "steelblue")
+    pen.polygon(_to_pixels(_CAR), "darkorange")
+    return np.asarray(image)
+
+
+def _to_pixels(points: Array) -> list[float]:
+    """Converts points in the ego's frame, in metres, to a flat list of pixel coordinates."""
+    pixels: list[float] = (
+        (points[:, ::-1] * (1, -1) * _PIXELS_PER_METRE + _EGO_PIXEL).ravel().tolist()
+    )
+    return pixels

@@ -1,7 +1,4 @@
-"""One episode on one server.
-
-Turns the client's reports into observations, recorded states, rewards and outcomes.
-"""
+"""One episode on one server: the client's reports become observations, rewards and an outcome."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,8 +14,7 @@ from policyfuzz_services.domain.environment import Episodes, Step, World
 from policyfuzz_services.domain.errors import EpisodeError
 from policyfuzz_services.domain.model import Model, Real, Whole
 from policyfuzz_services.domain.records import Outcome
-from policyfuzz_services.simulation.environments.carla import driving
-from policyfuzz_services.simulation.environments.carla.route_commands import FOLLOW_LANE
+from policyfuzz_services.simulation.environments.carla import FOLLOW_LANE, driving
 from policyfuzz_services.simulation.environments.carla.scenes import NPCS, Scene
 from policyfuzz_services.simulation.environments.carla.servers import Server
 
@@ -31,9 +27,13 @@ _ROUTE_SPACING = 2.0
 # The top-down mask: its side in pixels, the pixels of a metre, and those that a car covers.
 _MASK, _PIXELS_PER_METRE, _CAR_PIXELS = 192, 5, 250
 
+EXTRAS = ["collision_step", "distance_left", "npcs"]
+# One more comes with the spawning.
+_SETTLING_TICKS = 4
+
 
 class CarlaArguments(Model):
-    """The environment's arguments."""
+    """The `arguments` of the environment `carla`."""
 
     npcs: Annotated[Whole, Field(le=NPCS)] = NPCS
     """How many of the other cars are spawned."""
@@ -49,79 +49,99 @@ class CarlaArguments(Model):
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
+    """The client's report on the world after one tick."""
+
     frame: int
     ego: Array
-    """Position, forward vector, velocity and acceleration."""
+    """The ego's position, forward vector, velocity and acceleration."""
     npcs: Array
-    """x, y and their rates."""
+    """The x, y and velocity of each other car."""
     corners_astray: int
+    """How many of the ego's corners are outside its lane."""
     collision_frame: int | None
+    """The frame of the ego's first collision, if it has had one."""
 
     @classmethod
     def of(cls, report: dict[str, Any]) -> "Snapshot":
+        """Builds a snapshot from the dictionary that the client sent."""
         ego, npcs = np.array(report["ego"]), np.array(report["npcs"]).reshape(-1, 4)
         return replace(cls(**report), ego=ego, npcs=npcs)
 
     @property
     def speed(self) -> float:
+        """The ego's speed in metres per second."""
         return float(np.linalg.norm(self.ego[VELOCITY]))
 
-    def as_ego_sees(self, vectors: Array) -> Array:
-        """Turns world vectors so that x points ahead and y to the right."""
+    def to_ego_frame(self, vectors: Array) -> Array:
+        """Rotates world vectors so that x points ahead of the ego and y to its right."""
         cos, sin = self.ego[3:5] / (np.hypot(*self.ego[3:5]) or 1.0)
         return np.asarray(vectors @ np.array([[cos, -sin], [sin, cos]]))
 
 
 class Trip:
-    """One episode as the crash rule follows it, from the snapshot after the world has settled."""
+    """Tracks the ego's progress, reward and outcome along its route, from the settled world on."""
 
     def __init__(
-        self, route: Array, target: Array, settled: Snapshot, horizon: int, rules: CarlaArguments
+        self,
+        route: Array,
+        target: Array,
+        settled: Snapshot,
+        horizon: int,
+        arguments: CarlaArguments,
     ) -> None:
         self._commands = route[:, 6]
-        self._points = _extended(route)
+        self._points = _extend_route(route)
         self._target = target
         self._horizon = horizon
-        self._rules = rules
+        self._arguments = arguments
         self._first_frame = settled.frame
         self._passed = 0
-        self._now = settled
+        self._latest = settled
         self._reward = 0.0
         self._collision_frame = settled.collision_frame
 
     def advance(self, snapshot: Snapshot) -> None:
-        before, distance = self._now, self._distance
-        self._now = snapshot
+        """Updates the reward and the progress along the route from the snapshot after a step."""
+        before, distance = self._latest, self._distance_to_target
+        self._latest = snapshot
         self.note_collision(snapshot.collision_frame)
-        invaded = self._rules.lane_invasion and snapshot.corners_astray != before.corners_astray
+        has_invaded = snapshot.corners_astray != before.corners_astray
+        penalty = snapshot.speed if has_invaded and self._arguments.lane_invasion else 0.0
         self._reward = (
-            np.clip(distance - self._distance, -_MOST_PROGRESS, _MOST_PROGRESS)
+            np.clip(distance - self._distance_to_target, -_MOST_PROGRESS, _MOST_PROGRESS)
             + _SPEED_WEIGHT * (snapshot.speed - before.speed)
-            - snapshot.speed * invaded
+            - penalty
         )
         # Only a little way ahead, since a route may pass near itself.
         near = self._points[self._passed : len(self._commands)][: driving.ROUTE_POINTS // 2]
         self._passed += int(np.hypot(*(near - snapshot.ego[:2]).T).argmin())
 
     def note_collision(self, frame: int | None) -> None:
-        """An event counts by its own frame, whenever it comes."""
-        if frame is not None and frame <= self._now.frame:
+        """Records a collision at its own frame, unless that is after the latest snapshot."""
+        if frame is not None and frame <= self._latest.frame:
             self._collision_frame = frame
 
     @property
     def outcome(self) -> Outcome:
-        steps = self._now.frame - self._first_frame
+        """The outcome so far: a crash on a collision or at the horizon, and a pass on arrival."""
+        steps = self._latest.frame - self._first_frame
         if self._collision_frame is not None:
             return Outcome.CRASH if self._collision_frame > self._first_frame else Outcome.INVALID
-        if steps and self._distance < ARRIVAL_DISTANCE:
+        if steps and self._distance_to_target < ARRIVAL_DISTANCE:
             return Outcome.PASS
         return Outcome.CRASH if steps >= self._horizon else Outcome.RUNNING
 
     def step(self) -> Step:
-        now, outcome = self._now, self.outcome
-        offsets = now.as_ego_sees(now.npcs[:, :2] - now.ego[:2])
-        state = [*now.ego, self._commands[self._passed], *self._target[:2], *_mask(offsets)]
-        bonus = self._rules.arrival_bonus * (outcome == Outcome.PASS)
+        """Returns the outcome, observation, recorded state and reward as of the latest snapshot."""
+        latest, outcome = self._latest, self.outcome
+        offsets = latest.to_ego_frame(latest.npcs[:, :2] - latest.ego[:2])
+        state = [
+            *latest.ego,
+            self._commands[self._passed],
+            *self._target[:2],
+            *_traffic_mask_statistics(offsets),
+        ]
+        bonus = self._arguments.arrival_bonus if outcome == Outcome.PASS else 0.0
         return Step(
             outcomes=np.array([outcome], dtype=np.int8),
             observations=self._observe(offsets),
@@ -130,84 +150,48 @@ class Trip:
         )
 
     def extras(self) -> dict[str, float]:
+        """Returns the step of the collision, or NaN, and the distance left to the target."""
         frame = self._collision_frame
         return {
             "collision_step": np.nan if frame is None else frame - self._first_frame,
-            "distance_left": self._distance,
+            "distance_left": self._distance_to_target,
         }
 
     @property
-    def _distance(self) -> float:
-        return float(np.linalg.norm(self._now.ego[:3] - self._target))
+    def _distance_to_target(self) -> float:
+        """The ego's straight distance to the target, in metres."""
+        return float(np.linalg.norm(self._latest.ego[:3] - self._target))
 
     def _observe(self, offsets: Array) -> Arrays:
-        now = self._now
+        """Returns the policy's observation, given the other cars' `offsets` in the ego's frame."""
+        latest = self._latest
         ahead = self._points[self._passed + 1 :][: driving.ROUTE_POINTS]
         nearest = np.argsort(np.hypot(*offsets.T))[: driving.NEAREST_VEHICLES]
         vehicles = np.zeros((driving.NEAREST_VEHICLES, 5), dtype=np.float32)
         vehicles[: len(nearest)] = np.column_stack(
-            [offsets[nearest], now.as_ego_sees(now.npcs[nearest, 2:]), np.ones(len(nearest))]
+            [offsets[nearest], latest.to_ego_frame(latest.npcs[nearest, 2:]), np.ones(len(nearest))]
         )
         return {
-            driving.FRAME: np.array([[now.frame]], dtype=np.int64),
-            driving.ROUTE: now.as_ego_sees(ahead - now.ego[:2]).astype(np.float32)[None],
-            driving.SPEED: np.array([[now.speed]], dtype=np.float32),
+            driving.FRAME: np.array([[latest.frame]], dtype=np.int64),
+            driving.ROUTE: latest.to_ego_frame(ahead - latest.ego[:2]).astype(np.float32)[None],
+            driving.SPEED: np.array([[latest.speed]], dtype=np.float32),
             driving.VEHICLES: vehicles[None],
         }
 
 
-def refused() -> Step:
-    return Step(
-        outcomes=np.array([Outcome.INVALID], dtype=np.int8),
-        observations={
-            s.name: np.zeros((1, *s.shape), s.dtype) for s in driving.SPACES.observations
-        },
-        states=np.zeros((1, STATE_SIZE), dtype=np.float32),
-        rewards=np.zeros(1),
-    )
-
-
-def _extended(route: Array) -> Array:
-    """Goes straight on beyond the end, so that a driver always has enough points ahead."""
-    yaw = np.radians(route[-1, 4])
-    beyond = _ROUTE_SPACING * np.arange(1, driving.ROUTE_POINTS + 1)[:, None]
-    return np.vstack([route[:, :2], route[-1, :2] + beyond * (np.cos(yaw), np.sin(yaw))])
-
-
-def _mask(offsets: Array) -> list[float]:
-    """The mean row, mean column and sum/1e5 of the cars' pixels around the ego, which faces up."""
-    pixels = _MASK / 2 + _PIXELS_PER_METRE * offsets * (-1, 1)
-    inside = pixels[((pixels >= 0) & (pixels < _MASK)).all(axis=1)]
-    return [*inside.mean(axis=0), len(inside) * _CAR_PIXELS / 1e5] if len(inside) else [0, 0, 0]
-
-
-EXTRAS = ["collision_step", "distance_left", "npcs"]
-# One more comes with the spawning.
-_SETTLING_TICKS = 4
-
-
-def for_planners(route: Array) -> Array:
-    """The poses of a route, without those in or next to a junction, but for its ends.
-
-    PCLA plans again between each two. Lanes overlap in a junction, and from the wrong one the way
-    to the next pose leads round the block.
-    """
-    kept = np.convolve(route[:, 6] != FOLLOW_LANE, [1, 1, 1])[1:-1] == 0
-    kept[[0, -1]] = True
-    return np.asarray(route[kept, :6])
-
-
 class Episode(Episodes):
+    """One episode on one CARLA server, as a batch of one."""
+
     def __init__(
         self,
         server: Server,
-        rules: CarlaArguments,
+        arguments: CarlaArguments,
         horizon: int,
         step_seconds: float,
         on_close: Callable[[Server], None] = lambda _: None,
     ) -> None:
         self._server = server
-        self._rules = rules
+        self._arguments = arguments
         self._horizon = horizon
         self._step_seconds = step_seconds
         self._on_close = on_close
@@ -216,7 +200,10 @@ class Episode(Episodes):
         self._closed = False
 
     def begin(self, scene: Scene | None, seed: int, moving: bool = True) -> None:
-        """The episode is invalid if it has no scene, no route, or no room for the ego."""
+        """Plans the scene's route and spawns its cars; the others stay parked unless `moving`.
+
+        The episode is invalid if it has no scene, no route, or no room for the ego.
+        """
         call = self._server.call
         if not scene or not (route := call("route", start=scene.start, target=scene.target)):
             return
@@ -228,15 +215,20 @@ class Episode(Episodes):
             self._route = np.array(route)
             self._target = self._server.spawn_points[scene.target, :3]
             address = self._server.address
-            self.worlds = [World(address=address, actor=actor, route=for_planners(self._route))]
+            self.worlds = [
+                World(address=address, actor=actor, route=poses_outside_junctions(self._route))
+            ]
 
     @cached_property
     def first(self) -> Step:  # type: ignore[override]
-        """Lets the world settle, which also shows it to a client that has only just joined."""
+        """The first step, taken once the world has settled.
+
+        The settling ticks also show the world to a client that has only just joined.
+        """
         if not self.worlds:
-            return refused()
+            return _invalid_step()
         settled = Snapshot.of(self._server.call("settle", ticks=_SETTLING_TICKS))
-        self._trip = Trip(self._route, self._target, settled, self._horizon, self._rules)
+        self._trip = Trip(self._route, self._target, settled, self._horizon, self._arguments)
         return self._trip.step()
 
     def step(self, rows: Array, actions: Array) -> Step:
@@ -248,23 +240,65 @@ class Episode(Episodes):
         return self._trip.step()
 
     def extras(self) -> Arrays:
-        known = {"npcs": self._npcs, **(self._trip.extras() if self._trip else {})}
-        return {name: np.array([known.get(name, np.nan)], dtype=np.float64) for name in EXTRAS}
+        values = {"npcs": self._npcs, **(self._trip.extras() if self._trip else {})}
+        return {name: np.array([values.get(name, np.nan)], dtype=np.float64) for name in EXTRAS}
 
     def stop_watching(self) -> None:
-        self._tidy("remove_sensor")
+        self._call_ignoring_failure("remove_sensor")
 
     def close(self) -> None:
+        """Removes the episode's actors, and gives its server back."""
         if not self._closed:
             self._closed = True
             try:
-                self._tidy("clear")
-                if self._rules.reload and self._server.connected:
+                self._call_ignoring_failure("clear")
+                if self._arguments.reload and self._server.connected:
                     self._server.disconnect()
             finally:
                 self._on_close(self._server)
 
-    def _tidy(self, method: str) -> None:
+    def _call_ignoring_failure(self, method: str) -> None:
+        """Calls one of the client's clean-up methods, and ignores its failure."""
         # The outcome stands. If this fails, the next client loads the town afresh.
         with suppress(EpisodeError):
             self._server.call(method)
+
+
+def poses_outside_junctions(route: Array) -> Array:
+    """Returns the poses of a route, without those in or next to a junction, but with both its ends.
+
+    PCLA plans again between each two. Lanes overlap in a junction, and from the wrong one the way
+    to the next pose leads round the block.
+    """
+    kept = np.convolve(route[:, 6] != FOLLOW_LANE, [1, 1, 1])[1:-1] == 0
+    kept[[0, -1]] = True
+    return np.asarray(route[kept, :6])
+
+
+def _invalid_step() -> Step:
+    """Returns the first and only step of a case that could not be set up."""
+    return Step(
+        outcomes=np.array([Outcome.INVALID], dtype=np.int8),
+        observations={
+            s.name: np.zeros((1, *s.shape), s.dtype) for s in driving.SPACES.observations
+        },
+        states=np.zeros((1, STATE_SIZE), dtype=np.float32),
+        rewards=np.zeros(1),
+    )
+
+
+def _extend_route(route: Array) -> Array:
+    """Returns a route's x and y, continued straight so that points always lie ahead."""
+    yaw = np.radians(route[-1, 4])
+    beyond = _ROUTE_SPACING * np.arange(1, driving.ROUTE_POINTS + 1)[:, None]
+    return np.vstack([route[:, :2], route[-1, :2] + beyond * (np.cos(yaw), np.sin(yaw))])
+
+
+def _traffic_mask_statistics(offsets: Array) -> list[float]:
+    """Returns the mean row, the mean column and the area / 1e5 of the cars in a top-down mask.
+
+    The mask is centred on the ego, which faces up.
+    """
+    pixels = _MASK / 2 + _PIXELS_PER_METRE * offsets * (-1, 1)
+    inside = pixels[((pixels >= 0) & (pixels < _MASK)).all(axis=1)]
+    return [*inside.mean(axis=0), len(inside) * _CAR_PIXELS / 1e5] if len(inside) else [0, 0, 0]

@@ -14,10 +14,12 @@ DEFAULT_CARLA = "127.0.0.1:2000"
 
 
 def carla_servers() -> tuple[str, ...]:
+    """Returns the HOST:PORT of each CARLA server that this process's environment names."""
     named = os.environ.get(CARLA, "").replace(",", " ").split() or [DEFAULT_CARLA]
     parts = (split_address(address, DEFAULT_CARLA) for address in named)
     return tuple(dict.fromkeys(f"{host}:{port}" for host, port in parts))
 
 
 def pcla_checkout() -> Path | None:
+    """Returns the folder of PCLA that this process's environment names, or None."""
     return Path(named).expanduser().absolute() if (named := os.environ.get(PCLA)) else None

@@ -15,7 +15,7 @@ from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.services import PolicyStart
 from policyfuzz_services.domain.spaces import ActionDecoder, refuse_nan
 from policyfuzz_services.simulation.environments.carla import driving, locations
-from policyfuzz_services.simulation.environments.carla.client_process import ClientProcess
+from policyfuzz_services.simulation.environments.carla.servers import ClientProcess
 
 # Beyond PCLA's own watchdog of 260 s, which covers the loading of weights.
 _BEGIN_SECONDS = 280.0
@@ -27,9 +27,10 @@ _SWITCHES = ("SAMPLE_TYPE", "NO_CARS", "HIGH_FREQ_INFERENCE", "CPP")
 
 
 class PclaPolicy:
-    """PCLA's state is global, and loading Roach changes how CaRL acts from then on.
+    """Runs one of PCLA's agents in child processes, which it keeps between episodes.
 
-    So a process serves one agent for good, and one episode at a time.
+    PCLA's state is global, and loading Roach changes how CaRL acts from then on. So a process
+    serves one agent for good, and one episode at a time.
     """
 
     def __init__(self, name: str) -> None:
@@ -38,15 +39,17 @@ class PclaPolicy:
         weakref.finalize(self, _close_all, self._idle)
 
     def open(self, start: PolicyStart) -> "PclaSession":
+        """Starts the agent on the one episode that `start` describes."""
         driving.require_driving(start.spaces)
-        checkout = _checkout()
+        checkout = _require_checkout()
         if len(start.seeds) > 1 or len(start.worlds) > 1:
             raise SetupError("A PCLA agent drives one episode at a time.")
         # A case that the environment has refused comes without a world, and is never acted on.
-        child = self._begin(checkout, start.worlds[0]) if start.worlds else None
+        child = self._start_agent(checkout, start.worlds[0]) if start.worlds else None
         return PclaSession(child, self._idle)
 
-    def _begin(self, checkout: Path, world: World) -> ClientProcess:
+    def _start_agent(self, checkout: Path, world: World) -> ClientProcess:
+        """Returns an idle or a new process, in which the agent has taken over the world's ego."""
         if world.address not in locations.carla_servers():
             raise SetupError(
                 f"This agent service does not connect to {world.address!r:.80}; "
@@ -55,7 +58,8 @@ class PclaPolicy:
         if world.route.shape[1:] != (6,) or len(world.route) < 2:
             raise SetupError("The tensor 'route' should hold at least 2 waypoints of 6 numbers.")
 
-        def begun(child: ClientProcess) -> ClientProcess:
+        def begin_episode(child: ClientProcess) -> ClientProcess:
+            """Has the child load the agent on this world's route, and returns the child."""
             child.call(
                 "begin",
                 _BEGIN_SECONDS,
@@ -69,13 +73,13 @@ class PclaPolicy:
 
         # An idle process may have died, or hold a client of a server that has restarted since.
         with suppress(queue.Empty, EpisodeError):
-            return begun(self._idle.get_nowait())
-        own_python = checkout / ".venv" / "bin" / "python"
-        return begun(
+            return begin_episode(self._idle.get_nowait())
+        checkout_python = checkout / ".venv" / "bin" / "python"
+        return begin_episode(
             ClientProcess(
                 f"The PCLA agent {self._name}",
                 "pcla_program",
-                python=str(own_python) if own_python.exists() else sys.executable,
+                python=str(checkout_python) if checkout_python.exists() else sys.executable,
                 variables={k: v for k, v in os.environ.items() if k not in _SWITCHES},
                 refusal=SetupError,
             )
@@ -83,12 +87,15 @@ class PclaPolicy:
 
 
 class PclaSession:
+    """A PCLA agent while it drives one episode."""
+
     def __init__(self, child: ClientProcess | None, idle: queue.SimpleQueue[ClientProcess]) -> None:
         self._child = child
         self._idle = idle
         self._actions = ActionDecoder(driving.SPACES.action)
 
     def act(self, rows: Array, observations: Arrays) -> Array:
+        """Returns the agent's control for the observed frame of the simulator."""
         if self._child is None:
             raise SetupError("A PCLA agent reads the simulator itself, so it needs a world.")
         frame = int(observations[driving.FRAME].item())
@@ -97,6 +104,7 @@ class PclaSession:
         return self._actions.from_values(control)
 
     def close(self) -> None:
+        """Ends the episode, and keeps the agent's process for the next one if it ended cleanly."""
         child, self._child = self._child, None
         # The episode stands even if this fails: the simulation removes what is left.
         with suppress(EpisodeError):
@@ -106,11 +114,13 @@ class PclaSession:
 
 
 def _close_all(idle: queue.SimpleQueue[ClientProcess]) -> None:
+    """Closes every idle agent process."""
     while not idle.empty():
         idle.get().close()
 
 
-def _checkout() -> Path:
+def _require_checkout() -> Path:
+    """Returns the folder of PCLA, or raises `SetupError` if none is named or it holds no PCLA."""
     checkout = locations.pcla_checkout()
     if checkout is None:
         raise SetupError(

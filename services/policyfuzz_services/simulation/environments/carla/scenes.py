@@ -28,29 +28,31 @@ _FRESH_NPC_DISTANCE, _LEAST_NPC_DISTANCE = 10.0, 1.9
 _MOST_EGO_DRIFT = 10.0
 
 
-def _point(name: str) -> Coordinate:
+def _spawn_point_coordinate(name: str) -> Coordinate:
+    """Returns a coordinate that holds the index of a spawn point, and never mutates."""
     return Coordinate(name=name, kind="integer", low=0, high=SPAWN_POINTS - 1, frozen=True)
 
 
-def _drifting(name: str, step: float) -> Coordinate:
+def _pose_coordinate(name: str, step: float) -> Coordinate:
+    """Returns an unbounded coordinate of a car's pose, which mutates uniformly by up to `step`."""
     return Coordinate(name=name, kind="real", step=step, uniform_step=True)
 
 
 INPUTS = InputSpace(
     coordinates=[
-        _point("start"),
-        _point("target"),
+        _spawn_point_coordinate("start"),
+        _spawn_point_coordinate("target"),
         Coordinate(name="weather", kind="categorical", low=0, high=3, frozen=True, labels=WEATHERS),
-        _drifting("ego_x", 0.15),
-        _drifting("ego_y", 0.15),
-        _drifting("ego_yaw", 5.0),
-        *(_drifting(f"npc_{index}_{axis}", 0.1) for index in range(NPCS) for axis in "xy"),
+        _pose_coordinate("ego_x", 0.15),
+        _pose_coordinate("ego_y", 0.15),
+        _pose_coordinate("ego_yaw", 5.0),
+        *(_pose_coordinate(f"npc_{index}_{axis}", 0.1) for index in range(NPCS) for axis in "xy"),
     ]
 )
 
 
 def sample(spawn_points: Array, count: int, rng: np.random.Generator) -> Array:
-    """Draws a route, a weather, and spawn points for the NPCs at a distance from the ego."""
+    """Draws `count` inputs: a route, a weather, and spawn points for the other cars."""
     inputs = np.empty((count, INPUTS.dim))
     for row in inputs:
         start, target = ROUTES[rng.integers(len(ROUTES))]
@@ -63,7 +65,10 @@ def sample(spawn_points: Array, count: int, rng: np.random.Generator) -> Array:
 
 @dataclass(frozen=True, kw_only=True)
 class Scene:
-    """A pose is x, y, z and yaw, in Python floats, since CARLA refuses NumPy's."""
+    """The route, the weather and the cars' poses that one input sets.
+
+    A pose is x, y, z and yaw, in Python floats, since CARLA refuses NumPy's.
+    """
 
     start: int
     target: int
@@ -73,13 +78,14 @@ class Scene:
 
     @classmethod
     def of(cls, inputs: Array, spawn_points: Array, npcs: int = NPCS) -> "Scene | None":
-        """Returns None for an ego that stands away from its route."""
+        """Decodes one input into its scene, or returns None if the ego is off its route."""
         start, target, weather = map(int, inputs[:3])
         ego = inputs[3:5]
         if start == target or np.hypot(*(ego - spawn_points[start, :2])) > _MOST_EGO_DRIFT:
             return None
 
         def pose(place: Array) -> list[float]:
+            """Returns the pose at a place, with the nearest spawn point's height and yaw."""
             nearest = np.hypot(*(spawn_points[:, :2] - place).T).argmin()
             return [*place.tolist(), *spawn_points[nearest, 2:].tolist()]
 

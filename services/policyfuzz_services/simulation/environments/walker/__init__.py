@@ -6,6 +6,7 @@ from policyfuzz_services.domain.spec import EnvironmentSpec
 
 
 def make_walker(spec: EnvironmentSpec) -> Environment:
+    """Builds the walker environment, or raises `SetupError` if the `walker` extra is missing."""
     try:
         from policyfuzz_services.simulation.environments.walker.environment import BipedalWalker
     except ModuleNotFoundError as error:

@@ -1,17 +1,22 @@
-"""The walker as an `Environment`: its input, its spaces and its crash rule."""
+"""The walker as an `Environment`: its input, observations, rewards and crash rule.
+
+Each expression keeps Gymnasium's order of operations and its float widths.
+"""
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
+import numba
 import numpy as np
 from gymnasium.error import DependencyNotInstalled
 
-from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, Step
 from policyfuzz_services.domain.errors import CannotDrawError, missing_extra_error
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.physics import Physics
-from policyfuzz_services.domain.records import Cases, Trajectories
+from policyfuzz_services.domain.records import Cases, Outcome, Trajectories
 from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, TensorSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.rollout.disturbances.declared import is_built_in_disturbance
@@ -21,11 +26,27 @@ from policyfuzz_services.simulation.environments.benchmark import (
     start_drawn_episode,
     with_ranges,
 )
-from policyfuzz_services.simulation.environments.walker.course import PIT, STUMP
-from policyfuzz_services.simulation.environments.walker.episodes import Walkers
-from policyfuzz_services.simulation.environments.walker.lidar import RAYS
+from policyfuzz_services.simulation.environments.walker.course import (
+    FINISH,
+    PIT,
+    RAYS,
+    SCALE,
+    STUMP,
+    Course,
+    Lidar,
+    make_course,
+)
 from policyfuzz_services.simulation.environments.walker.mechanics.state import FPS
-from policyfuzz_services.simulation.environments.walker.worlds import OwnWorlds
+from policyfuzz_services.simulation.environments.walker.worlds import (
+    FELL,
+    HIP_SPEED,
+    KNEE_SPEED,
+    SENSORS,
+    TORQUE,
+    NumbaWorlds,
+    Worlds,
+    X,
+)
 from policyfuzz_services.simulation.physics.planar import WALKER_JOINTS
 
 HORIZON = 300
@@ -56,9 +77,16 @@ _INPUTS = InputSpace(
     cyclic=True,
 )
 
+_VIEW_WIDTH, _VIEW_HEIGHT = 600 / SCALE, 400 / SCALE
+_FALL_REWARD = -100
+_PASS, _CRASH = Outcome.PASS.value, Outcome.CRASH.value
+_PROGRESS = np.dtype(
+    [("shaping", "f8"), ("distance", "f8"), ("furthest", "f8"), ("steps_left", "i8")]
+)
+
 
 class BipedalWalker(Environment):
-    """The input is the kind of each obstacle; a crash is the hull touching the ground."""
+    """The hardcore walker. An input is the obstacles' kinds; a crash is the hull touching down."""
 
     step_seconds = 1 / FPS
     action_groups = WALKER_JOINTS
@@ -89,7 +117,7 @@ class BipedalWalker(Environment):
                 "gmodel": {"state_bounds": [-5, 5]},
             },
         )
-        kinds = {own.kind for own in spec.disturbances.values()}
+        kinds = {disturbance.kind for disturbance in spec.disturbances.values()}
         self._needs_box2d = "attribute" in kinds or not all(map(is_built_in_disturbance, kinds))
         # Numba compiles on first use, which within a rollout could be taken for a hang.
         # The arrays of one episode have another layout than those of several.
@@ -97,16 +125,22 @@ class BipedalWalker(Environment):
             self.start(Cases.of(np.ones((count, _OBSTACLES))))
 
     def start(self, cases: Cases) -> Episodes:
-        return Walkers(cases, self.info.horizon, OwnWorlds)
+        return WalkerEpisodes(cases, self.info.horizon, NumbaWorlds)
 
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
     ) -> Episodes:
+        """Starts episodes whose physics `prepare` may disturb, in Box2D if they must be drawn.
+
+        A plug-in's disturbance and one that names an attribute need Box2D too.
+        """
         if not (drawn or self._needs_box2d):
-            return Walkers(cases, self.info.horizon, lambda courses: OwnWorlds(courses, prepare))
+            return WalkerEpisodes(
+                cases, self.info.horizon, lambda courses: NumbaWorlds(courses, prepare)
+            )
         try:
             from policyfuzz_services.simulation.environments.walker.stock import (
-                StockWorlds,
+                Box2dWorlds,
                 make_gymnasium_walker,
             )
         except DependencyNotInstalled as error:
@@ -115,14 +149,14 @@ class BipedalWalker(Environment):
             )
             raise (CannotDrawError(str(missing)) if drawn else missing) from error
         if not drawn:
-            return Walkers(cases, self.info.horizon, lambda _: StockWorlds(cases, prepare))
+            return WalkerEpisodes(cases, self.info.horizon, lambda _: Box2dWorlds(cases, prepare))
         stock = make_gymnasium_walker(
             cases.inputs[0].tolist(), int(cases.env_seeds[0]), "rgb_array"
         )
         return start_drawn_episode(stock, stock.reset, _SPACES, prepare)
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
-        """The mean size of each hip's angle, after the reset."""
+        """Returns each episode's mean absolute angle of both hips, after the reset."""
         angles = np.abs(trajectories.states[:, _HIP_ANGLES], dtype=np.float64)
         angles[trajectories.starts] = 0
         sums = np.add.reduceat(angles, trajectories.starts)
@@ -131,3 +165,83 @@ class BipedalWalker(Environment):
     @property
     def frames_per_second(self) -> float:
         return FPS
+
+
+class WalkerEpisodes(Episodes):
+    """The episodes of a batch of walkers, which step side by side."""
+
+    def __init__(
+        self, cases: Cases, horizon: int, make_worlds: Callable[[list[Course]], Worlds]
+    ) -> None:
+        count = len(cases)
+        courses = list(
+            map(make_course, cases.inputs.astype(int).tolist(), cases.env_seeds.tolist())
+        )
+        self._worlds = make_worlds(courses)
+        self._lidar = Lidar(courses)
+        self._progress = np.zeros(count, _PROGRESS)
+        # The reset ends with one step in which no motor acts.
+        self._progress["steps_left"] = horizon + 1
+        first = self.step(np.arange(count), np.zeros((count, 4), dtype=np.float32))
+        self.first = replace(first, rewards=np.zeros(count))
+
+    def step(self, rows: Array, actions: Array) -> Step:
+        # Copies, since Numba would compile again for read-only arrays.
+        rows, actions = rows.astype(np.int64), actions.astype(np.float32, order="C")
+        readings = self._worlds.step(rows, actions)
+        states = _observe(readings)
+        self._lidar.cast(rows, readings[:, X:FELL], states[:, SENSORS:])
+        rewards, outcomes = _score_step(readings, actions, rows, self._progress)
+        return Step(
+            outcomes=outcomes, observations={OBSERVATION: states}, states=states, rewards=rewards
+        )
+
+    def extras(self) -> Arrays:
+        return {name: self._progress[name].copy() for name in ("distance", "furthest")}
+
+
+@numba.njit(inline="always")
+def _motor_effort(action: np.float32) -> np.float32:
+    """Returns the share of a motor's full torque that an action uses."""
+    return min(np.abs(action), np.float32(1))
+
+
+@numba.njit(cache=True)
+def _observe(readings: Array) -> Array:
+    """Scales raw sensor readings into observations, and leaves the lidar's part to be filled."""
+    states = np.empty((len(readings), SENSORS + RAYS), dtype=np.float32)
+    for index, reading in enumerate(readings):
+        state = states[index]
+        state[0] = reading[0]
+        state[1] = 2.0 * reading[1] / FPS
+        state[2] = 0.3 * reading[2] * _VIEW_WIDTH / FPS
+        state[3] = 0.3 * reading[3] * _VIEW_HEIGHT / FPS
+        for leg in (4, 9):
+            state[leg] = reading[leg]
+            state[leg + 1] = reading[leg + 1] / HIP_SPEED
+            state[leg + 2] = reading[leg + 2] + 1.0
+            state[leg + 3] = reading[leg + 3] / KNEE_SPEED
+            state[leg + 4] = reading[leg + 4]
+    return states
+
+
+@numba.njit(cache=True)
+def _score_step(
+    readings: Array, actions: Array, rows: Array, progress: Array
+) -> tuple[Array, Array]:
+    """Returns the rewards and the outcomes of one step, and brings `progress` up to date."""
+    rewards, outcomes = np.empty(len(rows)), np.zeros(len(rows), dtype=np.int8)
+    for index, row in enumerate(rows):
+        episode, x, fell = progress[row], readings[index, X], readings[index, FELL] > 0
+        shaping = 130 * x / SCALE - 5.0 * abs(readings[index, 0])
+        reward = np.float32(shaping - episode.shaping)
+        for action in actions[index]:
+            reward -= np.float32(0.00035 * TORQUE) * _motor_effort(action)
+        rewards[index] = _FALL_REWARD if fell or x < 0 else reward
+        episode.shaping, episode.distance, episode.furthest = shaping, x, max(x, episode.furthest)
+        episode.steps_left -= 1
+        if fell:
+            outcomes[index] = _CRASH
+        elif x < 0 or x > FINISH or episode.steps_left == 0:
+            outcomes[index] = _PASS
+    return rewards, outcomes

@@ -16,8 +16,8 @@ from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.simulation.environments.gymnasium.physics import make_physics
 
 
-class _Obstacles:
-    """Stands in for the generator, and answers the one draw that picks an obstacle's kind."""
+class _ScriptedGenerator:
+    """Replaces the environment's random generator, to dictate the kind of each obstacle."""
 
     def __init__(self, obstacles: Sequence[int], env_seed: int) -> None:
         self._kinds = itertools.cycle(obstacles)
@@ -25,19 +25,22 @@ class _Obstacles:
         self.uniform, self.random = self._rng.uniform, self._rng.random
 
     def integers(self, low: int, high: int) -> Any:
+        """Returns the next obstacle's kind if that is the draw, and otherwise a random integer."""
         return next(self._kinds) if (low, high) == (1, 4) else self._rng.integers(low, high)
 
 
 def make_gymnasium_walker(
     obstacles: Sequence[float], env_seed: int, render_mode: str | None = None
 ) -> BipedalWalker:
-    """Returns a new environment; call its `reset` once, with no seed."""
+    """Returns Gymnasium's hardcore walker on these obstacles. Reset it once, with no seed."""
     env = BipedalWalker(render_mode, hardcore=True)
-    env.np_random = _Obstacles([int(kind) for kind in obstacles], env_seed)  # type: ignore[assignment]
+    env.np_random = _ScriptedGenerator([int(kind) for kind in obstacles], env_seed)  # type: ignore[assignment]
     return env
 
 
-class StockWorlds:
+class Box2dWorlds:
+    """Implements `Worlds` with one of Gymnasium's Box2D walkers for each case."""
+
     def __init__(self, cases: Cases, prepare: Callable[[Physics], None]) -> None:
         self._envs = list(
             map(make_gymnasium_walker, cases.inputs.tolist(), cases.env_seeds.tolist())
@@ -46,12 +49,16 @@ class StockWorlds:
             prepare(make_physics(env))
 
     def step(self, rows: Array, actions: Array) -> Array:
-        return np.array([_stepped(self._envs[row], actions[n]) for n, row in enumerate(rows)])
+        return np.array([_step_and_read(self._envs[row], actions[n]) for n, row in enumerate(rows)])
 
 
-def _stepped(env: Any, action: Array) -> list[float]:
+def _step_and_read(env: Any, action: Array) -> list[float]:
+    """Steps one of Gymnasium's walkers, and returns its readings as `Worlds.step` does."""
     # The first step, in which no motor acts, is a part of Gymnasium's reset.
-    env.step(action) if env.hull else env.reset()
+    if env.hull:
+        env.step(action)
+    else:
+        env.reset()
     hull, readings = env.hull, []
     for leg in (0, 2):
         hip, knee = env.joints[leg : leg + 2]

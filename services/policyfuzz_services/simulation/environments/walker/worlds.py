@@ -8,8 +8,8 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.physics import Only, Physics, Undo
+from policyfuzz_services.simulation.environments.walker import mechanics
 from policyfuzz_services.simulation.environments.walker.course import Course, ground_arrays
-from policyfuzz_services.simulation.environments.walker.mechanics import stepping
 from policyfuzz_services.simulation.environments.walker.mechanics.state import HULL, JOINTS, WALKER
 from policyfuzz_services.simulation.physics.planar import GROUND, WALKER_BODIES, Mass, PlanarPhysics
 
@@ -20,23 +20,30 @@ HIP_SPEED, KNEE_SPEED = 4.0, 6.0
 
 
 class Worlds(Protocol):
+    """The physics of a batch of walkers."""
+
     def step(self, rows: Array, actions: Array) -> Array:
-        """Returns rows of the unscaled sensors, then the hull's x and y, and whether it fell."""
+        """Steps the walkers in `rows` with their actions, and returns their readings.
+
+        A row of readings holds the unscaled sensors, then the hull's x and y, and whether it fell.
+        """
 
 
-class OwnWorlds:
+class NumbaWorlds:
+    """Implements `Worlds` with the compiled physics of `mechanics`."""
+
     def __init__(
         self, courses: Sequence[Course], prepare: Callable[[Physics], None] | None = None
     ) -> None:
         self._walkers = walkers = np.zeros(len(courses), WALKER)
-        self._workspace = stepping.workspace()
-        stepping.assemble(walkers)
+        self._workspace = mechanics.make_workspace()
+        mechanics.assemble(walkers)
         walkers["heights"], walkers["blocks"] = ground_arrays(courses)
         walkers["block_count"] = [len(course.blocks) for course in courses]
         walkers["bodies"]["force"][:, HULL] = [course.push for course in courses]
-        self._physics: list[_OwnPhysics] = []
+        self._physics: list[_NumbaPhysics] = []
         if prepare:
-            self._physics = [_OwnPhysics(walkers[row : row + 1]) for row in range(len(courses))]
+            self._physics = [_NumbaPhysics(walkers[row : row + 1]) for row in range(len(courses))]
             for physics in self._physics:
                 prepare(physics)
 
@@ -45,14 +52,15 @@ class OwnWorlds:
         _set_motors(self._walkers, rows, actions)
         for physics in disturbed:
             physics.before_step()
-        stepping.step(self._walkers, rows, *self._workspace)
+        mechanics.step(self._walkers, rows, *self._workspace)
         for physics in disturbed:
             physics.after_step()
-        return _read(self._walkers, rows)
+        return _read_sensors(self._walkers, rows)
 
 
 @numba.njit(cache=True)
 def _set_motors(walkers: Array, rows: Array, actions: Array) -> None:
+    """Sets the target speed and the torque limit of each walker's joints from its action."""
     for index, row in enumerate(rows):
         for number in range(JOINTS):
             joint, action = walkers[row].joints[number], actions[index, number]
@@ -61,7 +69,8 @@ def _set_motors(walkers: Array, rows: Array, actions: Array) -> None:
 
 
 @numba.njit(cache=True)
-def _read(walkers: Array, rows: Array) -> Array:
+def _read_sensors(walkers: Array, rows: Array) -> Array:
+    """Returns the readings of the walkers in `rows`, as `Worlds.step` describes them."""
     readings = np.empty((len(rows), FELL + 1))
     for index, row in enumerate(rows):
         bodies, joints, hull = walkers[row].bodies, walkers[row].joints, walkers[row].bodies[HULL]
@@ -77,11 +86,13 @@ def _read(walkers: Array, rows: Array) -> Array:
     return readings
 
 
-class _OwnPhysics(PlanarPhysics):
+class _NumbaPhysics(PlanarPhysics):
+    """Lets disturbances read and change one walker of `NumbaWorlds`."""
+
     bodies = WALKER_BODIES
 
     def __init__(self, walker: Array) -> None:
-        """`walker` is a view of one row."""
+        """Wraps `walker`, a view of one row in the array of all walkers."""
         super().__init__()
         self._walker, self._bodies = walker, walker["bodies"][0]
 
@@ -89,39 +100,47 @@ class _OwnPhysics(PlanarPhysics):
         torques = self._walker["joints"]["motor_torque"][0]
 
         def weaken(joint: int) -> None:
+            """Scales one joint's torque limit for the coming step."""
             torques[joint] = float(torques[joint]) * scale
 
         return self._weaken_joints(only, weaken)
 
-    def _part(self, body: str) -> Array:
+    def _body_record(self, body: str) -> Array:
+        """Returns the writable record of the body with this name."""
         return self._bodies[self.bodies.index(body)]  # type: ignore[no-any-return]
 
     def _add_force(self, body: str, force: complex) -> None:
-        self._part(body)["force"] += np.complex64(force)
+        self._body_record(body)["force"] += np.complex64(force)
 
     def _add_velocity(self, body: str, velocity: complex) -> None:
-        self._part(body)["velocity"] = complex(self._part(body)["velocity"]) + velocity
+        self._body_record(body)["velocity"] = (
+            complex(self._body_record(body)["velocity"]) + velocity
+        )
 
     def _frictions(self, part: str) -> list[float]:
-        own = self._walker["ground_friction"][0] if part == GROUND else self._part(part)["friction"]
-        return [float(own)]
+        friction = (
+            self._walker["ground_friction"][0]
+            if part == GROUND
+            else self._body_record(part)["friction"]
+        )
+        return [float(friction)]
 
     def _set_frictions(self, part: str, frictions: list[float]) -> None:
         if part == GROUND:
             self._walker["ground_friction"] = frictions
         else:
-            self._part(part)["friction"] = frictions[0]
+            self._body_record(part)["friction"] = frictions[0]
 
     def _mass(self, body: str) -> Mass:
         mass, centre, inertia = (
-            self._part(body)[key] for key in ("mass", "local_centre", "inertia")
+            self._body_record(body)[key] for key in ("mass", "local_centre", "inertia")
         )
         inertia = inertia + mass * (centre.real * centre.real + centre.imag * centre.imag)
         return Mass(float(mass), complex(centre), float(inertia))
 
     def _set_mass(self, body: str, mass: Mass) -> None:
         rounded = np.float32(mass.mass), np.complex64(mass.centre), np.float32(mass.inertia)
-        stepping.set_mass(self._bodies, self.bodies.index(body), *rounded)
+        mechanics.set_mass(self._bodies, self.bodies.index(body), *rounded)
 
     def _gravity(self) -> complex:
         return complex(self._walker["gravity"][0])

@@ -1,1 +1,1 @@
-"""What runs in the processes that hold CARLA's client. Nothing else imports `carla`."""
+"""The programs of the child processes that hold CARLA's client. Nothing else imports `carla`."""

@@ -2,13 +2,16 @@
 
 import sys
 
-from policyfuzz_services.simulation.environments.carla.client.calls import RefusalError
-from policyfuzz_services.simulation.environments.carla.client.connection import connect
+from policyfuzz_services.simulation.environments.carla.client.connection import (
+    RefusalError,
+    connect,
+)
 
 _WORLD_SECONDS = 20.0
 
 
 def main(address: str) -> None:
+    """Exits with an error unless the server at `address` has the right version and a world."""
     try:
         client = connect(address)
         # A server tells its version long before it has a world.

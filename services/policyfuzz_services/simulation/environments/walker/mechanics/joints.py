@@ -1,26 +1,27 @@
-"""Hinges with a motor and two stops, solved by sequential impulses in all lanes at once.
+"""The walker's joints: hinges with a motor and two stops, solved by sequential impulses.
 
-The loops over lanes compute both sides of each choice and then pick, so that they vectorise.
+All lanes are solved at once. The loops over lanes compute both sides of each choice and then pick,
+so that they vectorise.
 """
 
 import numpy as np
 
-from policyfuzz_services.simulation.environments.walker.mechanics.plane import (
+from policyfuzz_services.simulation.environments.walker.mechanics.geometry import (
     ONE,
     ZERO,
     Real,
     Record,
     Vector,
-    clamped,
+    arm_velocity,
+    clamp,
     compiled,
     cross,
     inlined,
     length,
-    negated,
+    multiply,
+    negate,
     reciprocal,
     rotation_by,
-    scaled,
-    swung,
 )
 from policyfuzz_services.simulation.environments.walker.mechanics.state import SLOP, STEP
 
@@ -29,26 +30,35 @@ ANGLE_SLOP, _MOST_CORRECTION = (np.float32(n) / np.float32(180) * np.float32(np.
 
 @compiled
 def load_joint(block: Record, lane: int, walker: Record, index: int) -> None:
-    """Sets up the joint's equations, and applies the impulses of the last step."""
-    joint, own = walker.joints[index], block.joints[index]
+    """Sets up one joint's equations in a solver lane, and applies the last step's impulses."""
+    joint, joint_lanes = walker.joints[index], block.joints[index]
     upper, lower = walker.bodies[joint.upper], walker.bodies[index + 1]
     a, b = joint.upper_anchor - upper.local_centre, joint.lower_anchor - lower.local_centre
-    own.upper_local_x[lane], own.upper_local_y[lane] = a.real, a.imag
-    own.lower_local_x[lane], own.lower_local_y[lane] = b.real, b.imag
+    joint_lanes.upper_local_x[lane], joint_lanes.upper_local_y[lane] = a.real, a.imag
+    joint_lanes.lower_local_x[lane], joint_lanes.lower_local_y[lane] = b.real, b.imag
     a, b = upper.rotation * a, lower.rotation * b
-    own.upper_x[lane], own.upper_y[lane] = a.real, a.imag
-    own.lower_x[lane], own.lower_y[lane] = b.real, b.imag
-    _load_matrix(own, lane, upper, a, lower, b)
+    joint_lanes.upper_x[lane], joint_lanes.upper_y[lane] = a.real, a.imag
+    joint_lanes.lower_x[lane], joint_lanes.lower_y[lane] = b.real, b.imag
+    _load_matrix(joint_lanes, lane, upper, a, lower, b)
 
     angle = lower.angle - upper.angle - joint.rest_angle
     stop = -ONE if angle <= joint.least_angle else ONE if angle >= joint.most_angle else ZERO
     if stop != joint.stop:
         joint.stop, joint.stop_impulse = stop, ZERO
-    own.stop[lane], own.rest_angle[lane] = stop, joint.rest_angle
-    own.stop_angle[lane] = joint.least_angle if stop < ZERO else joint.most_angle
-    own.motor_speed[lane], own.motor_limit[lane] = joint.motor_speed, STEP * joint.motor_torque
-    own.impulse_x[lane], own.impulse_y[lane] = joint.impulse.real, joint.impulse.imag
-    own.stop_impulse[lane], own.motor_impulse[lane] = joint.stop_impulse, joint.motor_impulse
+    joint_lanes.stop[lane], joint_lanes.rest_angle[lane] = stop, joint.rest_angle
+    joint_lanes.stop_angle[lane] = joint.least_angle if stop < ZERO else joint.most_angle
+    joint_lanes.motor_speed[lane], joint_lanes.motor_limit[lane] = (
+        joint.motor_speed,
+        STEP * joint.motor_torque,
+    )
+    joint_lanes.impulse_x[lane], joint_lanes.impulse_y[lane] = (
+        joint.impulse.real,
+        joint.impulse.imag,
+    )
+    joint_lanes.stop_impulse[lane], joint_lanes.motor_impulse[lane] = (
+        joint.stop_impulse,
+        joint.motor_impulse,
+    )
     for body, arm, sign in ((np.int64(joint.upper), a, -ONE), (index + 1, b, ONE)):
         lanes = block.bodies[body]
         twist = cross(arm, joint.impulse) + joint.motor_impulse + joint.stop_impulse
@@ -59,53 +69,68 @@ def load_joint(block: Record, lane: int, walker: Record, index: int) -> None:
 
 @inlined
 def _load_matrix(
-    own: Record, lane: int, upper: Record, a: Vector, lower: Record, b: Vector
+    joint_lanes: Record, lane: int, upper: Record, a: Vector, lower: Record, b: Vector
 ) -> None:
+    """Computes a joint's matrix from impulses to velocities, and its inverse's terms, in a lane."""
     masses, ia, ib = (
         upper.inverse_mass + lower.inverse_mass,
         upper.inverse_inertia,
         lower.inverse_inertia,
     )
-    own.kxx[lane] = xx = masses + a.imag * a.imag * ia + b.imag * b.imag * ib
-    own.kxy[lane] = xy = -a.imag * a.real * ia - b.imag * b.real * ib
-    own.kxz[lane] = xz = -a.imag * ia - b.imag * ib
-    own.kyy[lane] = yy = masses + a.real * a.real * ia + b.real * b.real * ib
-    own.kyz[lane] = yz = a.real * ia + b.real * ib
-    own.kzz[lane] = zz = ia + ib
+    joint_lanes.kxx[lane] = xx = masses + a.imag * a.imag * ia + b.imag * b.imag * ib
+    joint_lanes.kxy[lane] = xy = -a.imag * a.real * ia - b.imag * b.real * ib
+    joint_lanes.kxz[lane] = xz = -a.imag * ia - b.imag * ib
+    joint_lanes.kyy[lane] = yy = masses + a.real * a.real * ia + b.real * b.real * ib
+    joint_lanes.kyz[lane] = yz = a.real * ia + b.real * ib
+    joint_lanes.kzz[lane] = zz = ia + ib
     cofactors = _cross3((xy, yy, yz), (xz, yz, zz))
-    own.cofactor_x[lane], own.cofactor_y[lane], own.cofactor_z[lane] = cofactors
-    own.whole_scale[lane] = reciprocal(_dot3((xx, xy, xz), cofactors))
-    own.point_scale[lane], own.motor_mass[lane] = reciprocal(xx * yy - xy * xy), reciprocal(zz)
+    joint_lanes.cofactor_x[lane], joint_lanes.cofactor_y[lane], joint_lanes.cofactor_z[lane] = (
+        cofactors
+    )
+    joint_lanes.whole_scale[lane] = reciprocal(_dot3((xx, xy, xz), cofactors))
+    joint_lanes.point_scale[lane], joint_lanes.motor_mass[lane] = (
+        reciprocal(xx * yy - xy * xy),
+        reciprocal(zz),
+    )
 
 
 @compiled
-def store_joint(own: Record, lane: int, joint: Record) -> None:
-    joint.impulse = complex(own.impulse_x[lane], own.impulse_y[lane])
-    joint.stop_impulse, joint.motor_impulse = own.stop_impulse[lane], own.motor_impulse[lane]
+def store_joint(joint_lanes: Record, lane: int, joint: Record) -> None:
+    """Copies a joint's impulses from its lane to the walker, to warm-start the next step."""
+    joint.impulse = complex(joint_lanes.impulse_x[lane], joint_lanes.impulse_y[lane])
+    joint.stop_impulse, joint.motor_impulse = (
+        joint_lanes.stop_impulse[lane],
+        joint_lanes.motor_impulse[lane],
+    )
 
 
 @compiled
-def correct_velocities(own: Record, upper: Record, lower: Record, width: int) -> None:
-    """First the motor; then the impulse that keeps the anchors together, and holds at a stop."""
+def solve_joint_velocities(joint_lanes: Record, upper: Record, lower: Record, width: int) -> None:
+    """Runs one iteration of a joint's velocity constraints in the first `width` lanes.
+
+    The motor acts first, and then the impulse that keeps the anchors together and holds at a stop.
+    """
     for lane in range(width):
         ia, ib = upper.inverse_inertia[lane], lower.inverse_inertia[lane]
         wa, wb = upper.spin[lane], lower.spin[lane]
-        before, limit = own.motor_impulse[lane], own.motor_limit[lane]
-        wanted = before - own.motor_mass[lane] * (wb - wa - own.motor_speed[lane])
-        own.motor_impulse[lane] = motor = clamped(wanted, -limit, limit)
+        before, limit = joint_lanes.motor_impulse[lane], joint_lanes.motor_limit[lane]
+        wanted = before - joint_lanes.motor_mass[lane] * (wb - wa - joint_lanes.motor_speed[lane])
+        joint_lanes.motor_impulse[lane] = motor = clamp(wanted, -limit, limit)
         wa, wb = wa - ia * (motor - before), wb + ib * (motor - before)
 
         a, b = (
-            complex(own.upper_x[lane], own.upper_y[lane]),
-            complex(own.lower_x[lane], own.lower_y[lane]),
+            complex(joint_lanes.upper_x[lane], joint_lanes.upper_y[lane]),
+            complex(joint_lanes.lower_x[lane], joint_lanes.lower_y[lane]),
         )
         va, vb = complex(upper.vx[lane], upper.vy[lane]), complex(lower.vx[lane], lower.vy[lane])
-        push, twist = _impulse(own, lane, vb + swung(wb, b) - va - swung(wa, a), wb - wa)
-        own.impulse_x[lane] += push.real
-        own.impulse_y[lane] += push.imag
-        own.stop_impulse[lane] += twist
-        va -= scaled(upper.inverse_mass[lane], push)
-        vb += scaled(lower.inverse_mass[lane], push)
+        push, twist = _joint_impulse(
+            joint_lanes, lane, vb + arm_velocity(wb, b) - va - arm_velocity(wa, a), wb - wa
+        )
+        joint_lanes.impulse_x[lane] += push.real
+        joint_lanes.impulse_y[lane] += push.imag
+        joint_lanes.stop_impulse[lane] += twist
+        va -= multiply(upper.inverse_mass[lane], push)
+        vb += multiply(lower.inverse_mass[lane], push)
         upper.vx[lane], upper.vy[lane], lower.vx[lane], lower.vy[lane] = (
             va.real,
             va.imag,
@@ -117,50 +142,72 @@ def correct_velocities(own: Record, upper: Record, lower: Record, width: int) ->
 
 
 @inlined
-def _impulse(own: Record, lane: int, drift: Vector, turning: Real) -> tuple[Vector, Real]:
-    """Cancels the anchors' drift, and at a stop the turning too, unless the stop would pull."""
-    x = (own.kxx[lane], own.kxy[lane], own.kxz[lane])
-    y = (own.kxy[lane], own.kyy[lane], own.kyz[lane])
-    z = (own.kxz[lane], own.kyz[lane], own.kzz[lane])
-    cofactors = (own.cofactor_x[lane], own.cofactor_y[lane], own.cofactor_z[lane])
+def _joint_impulse(
+    joint_lanes: Record, lane: int, drift: Vector, turning: Real
+) -> tuple[Vector, Real]:
+    """Returns the linear and the angular impulse that cancel the drift of a joint's anchors.
+
+    At a stop they cancel the turning too, unless the stop would have to pull.
+    """
+    x = (joint_lanes.kxx[lane], joint_lanes.kxy[lane], joint_lanes.kxz[lane])
+    y = (joint_lanes.kxy[lane], joint_lanes.kyy[lane], joint_lanes.kyz[lane])
+    z = (joint_lanes.kxz[lane], joint_lanes.kyz[lane], joint_lanes.kzz[lane])
+    cofactors = (
+        joint_lanes.cofactor_x[lane],
+        joint_lanes.cofactor_y[lane],
+        joint_lanes.cofactor_z[lane],
+    )
     error, scale, held = (
         (drift.real, drift.imag, turning),
-        -own.whole_scale[lane],
-        own.stop_impulse[lane],
+        -joint_lanes.whole_scale[lane],
+        joint_lanes.stop_impulse[lane],
     )
     push = complex(scale * _dot3(error, cofactors), scale * _dot3(x, _cross3(error, z)))
     twist = scale * _dot3(x, _cross3(y, error))
-    rest = negated(drift) + complex(held * z[0], held * z[1])
-    free = _solved(x[0], x[1], y[1], own.point_scale[lane], rest)
-    is_free = (own.stop[lane] == ZERO) | (own.stop[lane] * (held + twist) > ZERO)
+    free_error = negate(drift) + complex(held * z[0], held * z[1])
+    free = _solve_2x2(x[0], x[1], y[1], joint_lanes.point_scale[lane], free_error)
+    is_free = (joint_lanes.stop[lane] == ZERO) | (joint_lanes.stop[lane] * (held + twist) > ZERO)
     return (free, -held) if is_free else (push, twist)
 
 
 @compiled
-def correct_positions(
-    own: Record, upper: Record, lower: Record, progress: Record, width: int
+def solve_joint_positions(
+    joint_lanes: Record, upper: Record, lower: Record, progress: Record, width: int
 ) -> None:
-    """Turns the bodies back from beyond a stop, and then closes the gap between the anchors."""
+    """Runs one iteration of a joint's position correction in the first `width` lanes.
+
+    The bodies turn back from beyond a stop, and then the gap between the anchors closes.
+    """
     for lane in range(width):
         ma, ia = upper.inverse_mass[lane], upper.inverse_inertia[lane]
         mb, ib = lower.inverse_mass[lane], lower.inverse_inertia[lane]
-        angle_a, angle_b, stop = upper.angle[lane], lower.angle[lane], own.stop[lane]
-        beyond = stop * (angle_b - angle_a - own.rest_angle[lane] - own.stop_angle[lane])
-        twist = -own.motor_mass[lane] * stop * clamped(beyond - ANGLE_SLOP, ZERO, _MOST_CORRECTION)
+        angle_a, angle_b, stop = upper.angle[lane], lower.angle[lane], joint_lanes.stop[lane]
+        beyond = stop * (
+            angle_b - angle_a - joint_lanes.rest_angle[lane] - joint_lanes.stop_angle[lane]
+        )
+        twist = (
+            -joint_lanes.motor_mass[lane]
+            * stop
+            * clamp(beyond - ANGLE_SLOP, ZERO, _MOST_CORRECTION)
+        )
         is_moving = progress.is_settled[lane] == 0
         twist = twist if is_moving else ZERO
         angle_a, angle_b = angle_a - ia * twist, angle_b + ib * twist
 
-        a = rotation_by(angle_a) * complex(own.upper_local_x[lane], own.upper_local_y[lane])
-        b = rotation_by(angle_b) * complex(own.lower_local_x[lane], own.lower_local_y[lane])
+        a = rotation_by(angle_a) * complex(
+            joint_lanes.upper_local_x[lane], joint_lanes.upper_local_y[lane]
+        )
+        b = rotation_by(angle_b) * complex(
+            joint_lanes.lower_local_x[lane], joint_lanes.lower_local_y[lane]
+        )
         ca, cb = complex(upper.x[lane], upper.y[lane]), complex(lower.x[lane], lower.y[lane])
         gap = cb + b - ca - a
         xx = ma + mb + ia * a.imag * a.imag + ib * b.imag * b.imag
         xy = -ia * a.real * a.imag - ib * b.real * b.imag
         yy = ma + mb + ia * a.real * a.real + ib * b.real * b.real
         scale = reciprocal(xx * yy - xy * xy)
-        push = _solved(xx, xy, yy, -scale if is_moving else ZERO, gap)
-        ca, cb = ca - scaled(ma, push), cb + scaled(mb, push)
+        push = _solve_2x2(xx, xy, yy, -scale if is_moving else ZERO, gap)
+        ca, cb = ca - multiply(ma, push), cb + multiply(mb, push)
         upper.x[lane], upper.y[lane], lower.x[lane], lower.y[lane] = (
             ca.real,
             ca.imag,
@@ -173,16 +220,18 @@ def correct_positions(
 
 
 @inlined
-def _solved(xx: Real, xy: Real, yy: Real, scale: Real, v: Vector) -> Vector:
-    """Cramer's rule; `scale` is the reciprocal of the determinant."""
+def _solve_2x2(xx: Real, xy: Real, yy: Real, scale: Real, v: Vector) -> Vector:
+    """Solves a symmetric 2 by 2 system by Cramer's rule; `scale` is 1 / determinant."""
     return complex(scale * (yy * v.real - xy * v.imag), scale * (xx * v.imag - xy * v.real))
 
 
 @inlined
 def _dot3(a: tuple[Real, ...], b: tuple[Real, ...]) -> Real:
+    """Returns the dot product of two vectors of three numbers."""
     return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
 
 
 @inlined
 def _cross3(a: tuple[Real, ...], b: tuple[Real, ...]) -> tuple[Real, ...]:
+    """Returns the cross product of two vectors of three numbers."""
     return a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]

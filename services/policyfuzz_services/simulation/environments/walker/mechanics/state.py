@@ -13,7 +13,7 @@ VELOCITY_ITERATIONS = 180
 SLOP = np.float32(0.005)
 """The overlap and the gap in a joint that are left uncorrected, in metres."""
 SKIN = np.float32(2) * SLOP
-"""Shapes touch when the skins around them do."""
+"""The thickness of the skin around each shape. Shapes touch when their skins do."""
 BOTH_SKINS = SKIN + SKIN
 
 HULL, BODIES, JOINTS = 0, 5, 4
@@ -22,7 +22,7 @@ MOST_CONTACTS = 192
 
 
 def record(**fields: Any) -> np.dtype[Any]:
-    """A field is a type, or a type and a count."""
+    """Returns an aligned structured dtype. Each field is a type, or a type and a count."""
     return np.dtype(list(fields.items()), align=True)
 
 

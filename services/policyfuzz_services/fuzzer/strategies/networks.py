@@ -17,30 +17,34 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 def use_one_thread() -> None:
-    """Call before each piece of work: the setting belongs to the calling thread."""
+    """Limits torch to one thread.
+
+    The setting belongs to the calling thread, so call this before each piece of work.
+    """
     torch.set_num_threads(1)
 
 
 def tensor(values: Array) -> torch.Tensor:
+    """Copies an array into a float32 tensor."""
     return torch.tensor(values, dtype=torch.float32)
 
 
 def perceptron(*sizes: int) -> nn.Sequential:
-    """Linear layers with a ReLU between each two."""
+    """Returns a multilayer perceptron with these layer sizes, and ReLUs between the layers."""
     layers = [(nn.Linear(*shape), nn.ReLU(inplace=True)) for shape in itertools.pairwise(sizes)]
     return nn.Sequential(*[layer for pair in layers for layer in pair][:-1])
 
 
-def blank(build: Callable[[], Network]) -> Network:
+def build_uninitialised(build: Callable[[], Network]) -> Network:
     """Builds a network whose weights have yet to be set."""
     with torch.device("meta"):
         network = build()
     return network.to_empty(device="cpu")
 
 
-def initialised(build: Callable[[], Network], rng: np.random.Generator) -> Network:
+def build_initialised(build: Callable[[], Network], rng: np.random.Generator) -> Network:
     """Builds a network with torch's usual distribution of weights, drawn from `rng`."""
-    network = blank(build)
+    network = build_uninitialised(build)
     for layer in network.modules():
         if isinstance(layer, nn.BatchNorm1d):
             layer.reset_parameters()
@@ -51,12 +55,14 @@ def initialised(build: Callable[[], Network], rng: np.random.Generator) -> Netwo
     return network
 
 
-def weights_of(network: nn.Module) -> Arrays:
-    return _arrays(network.state_dict().items())
+def copy_weights(network: nn.Module) -> Arrays:
+    """Returns a copy of a network's state dictionary as NumPy arrays."""
+    return _to_arrays(network.state_dict().items())
 
 
-def load(network: Network, weights: Arrays) -> Network:
-    network.load_state_dict(_tensors(weights))
+def load_weights(network: Network, weights: Arrays) -> Network:
+    """Sets a network's weights to those that `copy_weights` returned, and returns the network."""
+    network.load_state_dict(_to_tensors(weights))
     return network
 
 
@@ -68,26 +74,31 @@ class Learner:
         self.optimiser = optimiser
 
     def step(self, loss: torch.Tensor) -> None:
+        """Takes one optimiser step on the gradient of `loss`."""
         self.optimiser.zero_grad()
         loss.backward()
         self.optimiser.step()
 
     def get_state(self) -> dict[str, Any]:
+        """Returns the network's weights and the optimiser's moments, for a checkpoint."""
         moments = self.optimiser.state_dict()["state"]
         return {
-            "weights": weights_of(self.network),
-            "moments": {index: _arrays(named.items()) for index, named in moments.items()},
+            "weights": copy_weights(self.network),
+            "moments": {index: _to_arrays(named.items()) for index, named in moments.items()},
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        load(self.network, state["weights"])
-        moments = {index: _tensors(named) for index, named in state["moments"].items()}
+        """Restores the weights and moments that `get_state` returned."""
+        load_weights(self.network, state["weights"])
+        moments = {index: _to_tensors(named) for index, named in state["moments"].items()}
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
 
 
-def _arrays(named: Iterable[tuple[str, torch.Tensor]]) -> Arrays:
+def _to_arrays(named: Iterable[tuple[str, torch.Tensor]]) -> Arrays:
+    """Copies named tensors into NumPy arrays."""
     return {name: values.numpy().copy() for name, values in named}
 
 
-def _tensors(named: Arrays) -> dict[str, torch.Tensor]:
+def _to_tensors(named: Arrays) -> dict[str, torch.Tensor]:
+    """Copies named NumPy arrays into tensors."""
     return {name: torch.tensor(values) for name, values in named.items()}

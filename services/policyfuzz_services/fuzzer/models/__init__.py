@@ -1,1 +1,0 @@
-"""What the strategies learn: densities, networks, grids and running statistics."""
