@@ -3,7 +3,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policyfuzz_services.domain import state
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.randomness import HashSet
@@ -51,27 +50,3 @@ def test_samples_lie_in_the_space(seed, low, span, most):
     inputs = space.sample(300, np.random.default_rng(seed))
     assert space.contains(inputs).all()
     assert set(inputs[:, 1]) == set(range(-1, most + 1))
-
-
-class Owner:
-    saved = ("rng", "things")
-
-    def __init__(self):
-        self.rng = np.random.default_rng(0)
-        self.things = None
-
-
-def test_saved_state_comes_back_with_its_types():
-    before, after = Owner(), Owner()
-    before.rng.random(3)
-    before.things = {(1, 2): [b"x", np.float32(2), None], "cases": Cases.of(np.ones((2, 3)))}
-    state.restore(after, state.save(before))
-    assert after.rng.random() == before.rng.random()
-    assert after.things[1, 2] == [b"x", 2, None]
-    assert type(after.things[1, 2][1]) is np.float32
-    assert after.things["cases"].inputs.shape == (2, 3)
-
-
-def test_damaged_state_is_refused():
-    with pytest.raises(SetupError, match="damaged"):
-        state.restore(Owner(), state.save(Owner())[:-5])

@@ -1,10 +1,12 @@
 """Reproducible randomness: hashes of cases, the streams of a seed, and noise for each episode."""
 
 from enum import IntEnum, unique
+from typing import ClassVar
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.state import StoredKeys
 
 
 def splitmix64(values: Array) -> Array:
@@ -30,7 +32,7 @@ class HashSet:
     add or find.
     """
 
-    saved = ("_runs",)
+    saved: ClassVar[StoredKeys] = {"runs": "_runs"}
 
     def __init__(self) -> None:
         self._runs: list[Array] = []

@@ -5,6 +5,7 @@ SciPy is imported late, since it is slow to load and most users of a result only
 
 import math
 from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 from typing_extensions import Self
@@ -12,6 +13,7 @@ from typing_extensions import Self
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import Trajectories
+from policyfuzz_services.domain.state import StoredKeys
 
 ALPHA = 0.05
 
@@ -208,7 +210,7 @@ class RunningMoments:
 class Reservoir:
     """A uniform sample of fixed capacity from a stream of rows."""
 
-    saved = ("seen", "rows", "_keys")
+    saved: ClassVar[StoredKeys] = {"seen": "seen", "rows": "rows", "keys": "_keys"}
 
     def __init__(self, capacity: int, shape: tuple[int, ...]) -> None:
         self._capacity = capacity
@@ -228,7 +230,7 @@ class Reservoir:
 class OutlierDetector:
     """Detects values above a fixed threshold, or else in the top `share` of the last 1,000."""
 
-    saved = ("_recent",)
+    saved: ClassVar[StoredKeys] = {"recent": "_recent"}
 
     def __init__(self, threshold: float | None, share: float) -> None:
         self._threshold = threshold

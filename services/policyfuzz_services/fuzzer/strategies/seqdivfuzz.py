@@ -17,6 +17,7 @@ from policyfuzz_services.domain.randomness import RandomStream, splitmix64, stre
 from policyfuzz_services.domain.records import Needs, Phase, Prefixes, Proposals, Results
 from policyfuzz_services.domain.state import StoredKeys
 from policyfuzz_services.domain.statistics import Reservoir, RunningMoments
+from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.fuzzer.strategies import networks
 from policyfuzz_services.fuzzer.strategies.mdpfuzz import GmmSettings, MdpFuzzGmm
 from policyfuzz_services.fuzzer.strategies.networks import perceptron
@@ -154,7 +155,7 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
         crashes = self._counts["audited_crashes"]
         return [
             f"seqdivfuzz let {audited} episodes finish that it would have stopped, "
-            f"and {crashes} of them crashed ({crashes / audited:.1%})."
+            f"and {crashes} of them crashed ({format_percent(crashes / audited)})."
         ]
 
     def cautions(self) -> list[str]:
@@ -175,7 +176,7 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
         elif not self._trained:
             cautions.append(
                 f"seqdivfuzz is not stopping episodes, since its network would stop "
-                f"{1 - self._recall:.0%} of held-out crashes too."
+                f"{format_percent(1 - self._recall)} of held-out crashes too."
             )
         return cautions
 
