@@ -114,14 +114,11 @@ class Setup:
         live = take_live_objects(given, live_prefix)
         statistics, scene = given.pop("statistics", None), given.pop("scene", None)
         given = _nest_env_options(given)
-        # Alone first, so that a wrong option is not blamed on the file.
-        kind.parse(
-            _apply_options({"env": ANY_NAME}, _drop_disturbance_ranges(given)), "Invalid option"
-        )
-        folder, where = (
-            expand_user_path(file).parent if file else Path(),
-            str(file or "Invalid option"),
-        )
+        # The options are checked alone first, so that a wrong one is not blamed on the file.
+        options_alone = _apply_options({"env": ANY_NAME}, _drop_disturbance_ranges(given))
+        kind.parse(options_alone, "Invalid option")
+        folder = expand_user_path(file).parent if file else Path()
+        where = str(file or "Invalid option")
         merged = _apply_options(read_yaml(expand_user_path(file)) if file else {}, given)
         live |= take_live_objects(merged, live_prefix)
         env, notices = _env_as_mapping(merged.get("env") or {}), tuple[Notice, ...]()
@@ -140,19 +137,7 @@ class Setup:
         stated = _resolve_paths(kind.parse(merged, where), given, folder)
         if complaint := unknown_code_message(stated.accept):
             raise SetupError(complaint)
-        if statistics or statistics is False:
-            if not stated.agent:
-                raise SetupError("--statistics belongs to an agent; name that with --agent.")
-            stated = stated.replace(agent=stated.agent.with_statistics(statistics, Path()))
-        if scene:
-            if not stated.env.is_robot:
-                raise SetupError(
-                    "--scene belongs to a robot; policyfuzz init writes its campaign file."
-                )
-            robot = (stated.env.robot or RobotSpec()).replace(
-                scene=resolve_in_folder(Path(), str(scene))
-            )
-            stated = stated.replace(env=stated.env.replace(robot=robot))
+        stated = _apply_statistics_and_scene(stated, statistics, scene)
         return cls(stated, live, trust_code, folder, notices)
 
     @property
@@ -378,6 +363,23 @@ def _apply_options(document: dict[str, Any], given: dict[str, Any]) -> dict[str,
                 env | {"disturbances": merged["env"].get("disturbances")}, changes
             )
     return merged
+
+
+def _apply_statistics_and_scene(stated: CampaignFile, statistics: Any, scene: Any) -> CampaignFile:
+    """Returns the keys with --statistics set on the agent, and --scene on the robot."""
+    if statistics or statistics is False:
+        if not stated.agent:
+            raise SetupError("--statistics belongs to an agent; name that with --agent.")
+        stated = stated.replace(agent=stated.agent.with_statistics(statistics, Path()))
+    if scene:
+        if not stated.env.is_robot:
+            raise SetupError(
+                "--scene belongs to a robot; policyfuzz init writes its campaign file."
+            )
+        robot = stated.env.robot or RobotSpec()
+        robot = robot.replace(scene=resolve_in_folder(Path(), str(scene)))
+        stated = stated.replace(env=stated.env.replace(robot=robot))
+    return stated
 
 
 def _drop_disturbance_ranges(given: dict[str, Any]) -> dict[str, Any]:

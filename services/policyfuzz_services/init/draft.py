@@ -64,10 +64,8 @@ class Draft:
         agent = (
             _block_lines("agent", self.agent, "", folder) if self.agent else ["# agent: policy.zip"]
         )
-        env, tests = (
-            _block_lines("env", self.env, "", folder),
-            _block_lines("tests", 1_000, "", folder),
-        )
+        env = _block_lines("env", self.env, "", folder)
+        tests = _block_lines("tests", 1_000, "", folder)
         return "\n".join([*remarks, *guesses, "", *env, *requirement, *agent, *tests, ""]).lstrip()
 
 

@@ -120,10 +120,8 @@ def environment_draft(name: str, agent: Path | str | None, describe: Describe) -
             "robot": {"command": quadruped.ROBOT["command"]},
             "disturbances": quadruped.DISTURBANCES,
         }
-        draft.example_requirement, draft.agent = (
-            "level: always(tilt < 0.4)",
-            agent or quadruped.AGENT,
-        )
+        draft.example_requirement = "level: always(tilt < 0.4)"
+        draft.agent = agent or quadruped.AGENT
         return draft
     if ":" in name:
         # This names code, which init does not run, so its own time limit is unknown.

@@ -48,10 +48,8 @@ def select_checkpoint(recipe: Recipe, folder: Path, say: Callable[[str], None]) 
         ranked = []
         saved = saved_checkpoints(folder)
         for end in range(len(saved))[-recipe.candidates :]:
-            checkpoint, bundle = (
-                saved[end],
-                _average_checkpoints(saved[: end + 1][-recipe.averaged :]),
-            )
+            checkpoint = saved[end]
+            bundle = _average_checkpoints(saved[: end + 1][-recipe.averaged :])
             measured = _measure(recipe, bundle, backends, _CHOICE_SEED, recipe.trials)
             rates = [measurement.failure_rate for measurement in measured.values()]
             say(f"{checkpoint.name} fails on {' and '.join(f'{rate:.1%}' for rate in rates)}")

@@ -95,11 +95,9 @@ def _rewrite_with_batch_axis(
     model = copy.deepcopy(model)
     graph = model.graph
     declared = {value.name: value for value in graph.input}
-    inputs, before, after = (
-        [_declare_batched_input(name, declared[name], _axis_sizes(declared[name])[1:])],
-        [],
-        [],
-    )
+    inputs = [_declare_batched_input(name, declared[name], _axis_sizes(declared[name])[1:])]
+    before = []
+    after = []
     outputs = [helper.make_empty_tensor_value_info(str(ports.action))]
     for index, (state, state_output) in enumerate(ports.state.items()):
         # A recurrent layer takes its state as (layers, batch, size).

@@ -77,10 +77,8 @@ class OnnxFile:
             history := _find_history_inputs(self._structure, self._ports, target, frames, path.name)
         ):
             history.merge_inputs(model.graph)
-            self._structure, self._ports = (
-                GraphStructure(model.graph),
-                self._ports.replace(inputs={}),
-            )
+            self._structure = GraphStructure(model.graph)
+            self._ports = self._ports.replace(inputs={})
             self.notices += history.notices
         ports = None if are_default_ports(self._ports, self._structure) else self._ports
         graph = add_batch_axis(model, self._ports)

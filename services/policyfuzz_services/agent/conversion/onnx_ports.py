@@ -106,11 +106,9 @@ class GraphStructure:
             state_inputs |= self._trace_back(
                 node.input[slot + _STATE_INPUT_OFFSET], _LAYOUT_OPERATORS
             )
-        return (
-            state_inputs.pop()
-            if len(state_inputs) == 1 and state_inputs <= self.inputs.keys()
-            else None
-        )
+        if len(state_inputs) == 1 and state_inputs <= self.inputs.keys():
+            return state_inputs.pop()
+        return None
 
     def has_constant(self, values: Array) -> bool:
         """Whether these numbers, or their negatives, are a constant of the graph."""
@@ -141,8 +139,8 @@ class GraphStructure:
     @staticmethod
     def _data_inputs(node: onnx.NodeProto) -> list[str]:
         """Returns a node's inputs without those that are only shapes, indices or bounds."""
-        has_one = node.op_type in {*_LAYOUT_OPERATORS, "Clip", "Expand"} - {"Concat"}
-        return list(node.input[:1] if has_one else node.input)
+        has_one_data_input = node.op_type in {*_LAYOUT_OPERATORS, "Clip", "Expand"} - {"Concat"}
+        return list(node.input[:1] if has_one_data_input else node.input)
 
 
 def find_ports(

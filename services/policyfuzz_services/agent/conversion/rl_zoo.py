@@ -21,9 +21,7 @@ HUB_STATISTICS = "vec_normalize.pkl"
 _ORDERED_DICT_TAG = "!!python/object/apply:collections.OrderedDict"
 _METRICS = "train_eval_metrics.zip"
 _OFF = ("", "false", "null", "none", "[]")
-
-
-# `gymnasium.make` takes it for itself.
+# `gymnasium.make` takes this argument for itself, and does not pass it on.
 _TIME_LIMIT = "max_episode_steps"
 _VERSION = r"-v\d+$"
 

@@ -94,10 +94,8 @@ def _slice_scatter(
     size = whole.shape[axis]
     indices = range(size)[start:end:step]
     if step == 1:
-        before, after = (
-            whole.narrow(axis, 0, indices.start),
-            whole.narrow(axis, indices.stop, size - indices.stop),
-        )
+        before = whole.narrow(axis, 0, indices.start)
+        after = whole.narrow(axis, indices.stop, size - indices.stop)
         return torch.cat([piece for piece in (before, part, after) if piece.shape[axis]], axis)
     order = list(range(size))
     for offset, index in enumerate(indices):
