@@ -33,10 +33,10 @@ from policyfuzz_services.metrics.store.job_results import (
     default_report_path,
     keep_earlier_report,
     refuse_non_report_file,
+    series_for_file,
     tables_folder,
 )
 from policyfuzz_services.metrics.store.studies import StudyDirectory
-from policyfuzz_services.metrics.store.transfer import series_for_file
 from policyfuzz_services.runtime.files import atomic_path, refuse_unwritable
 
 

@@ -3,10 +3,6 @@
 import os
 import sys
 
-from policyfuzz_services.released_paths import ReleasedPaths
-
-sys.meta_path.append(ReleasedPaths())
-
 # The libraries read these as they load, here and in every process that this one starts.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
 if _loaded_earlier := sys.modules.get("onnxruntime"):

@@ -124,7 +124,7 @@ def walker_states(steps, tilt=0.0, speed=0.3, feet=(1, 1), lidar=1.0):
 def test_concepts_of_two_steps():
     first = walker_states(1, tilt=1.0, speed=0.0, feet=(0.5, 0), lidar=0.15)
     last = walker_states(1, tilt=-3.0, speed=-0.9, feet=(0, 0.4))
-    found = falls.heatmap(np.vstack([first, last]))
+    found = falls.concept_heatmap(np.vstack([first, last]))
     assert found[:, -2] == pytest.approx([0.4, 0, 0, 1, 0.5, 0.5])
     assert found[:, -1] == pytest.approx([0, 1, 1, 0, 0, 1])
     assert found.shape == (6, 50) and np.isnan(found[:, :-2]).all()

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 import policyfuzz
 from policyfuzz_services.domain.input_space import Coordinate
-from policyfuzz_services.metrics.analysis.statistics import Spread
 from policyfuzz_services.reporting.tables import Score, Table
 from tests.analysis.stored import Row, crashing, mutant, passed, write_campaign, write_study
 
@@ -126,7 +125,7 @@ def test_the_walker_gets_concept_heatmaps(tmp_path):
 
 
 def test_scores_in_csv_and_latex():
-    scores = Table("t", "T", ["Name", "Gain"], [["a_b", Score(Spread(-1234.5, 2.25, 2), 3, "a")]])
+    scores = Table("t", "T", ["Name", "Gain"], [["a_b", Score(-1234.5, 2.25, 2, 3, "a")]])
     assert scores.to_csv() == "Name,Gain,Gain RSD (%),Gain n,Gain group\na_b,-1234.5,2.25,2,a\n"
     assert r"a\_b & $-$1,234 $\pm$ 2.2\% (2 of 3)\textsuperscript{a} \\" in scores.to_latex()
 
@@ -258,7 +257,7 @@ def test_an_unfinished_study_compares_its_complete_repeats(tmp_path, first, comp
 def test_wrong_arguments(cli, tmp_path, arguments, message):
     write_campaign(tmp_path / "c", crashing(0))
     tiny(tmp_path / "s")
-    for name, text in {"newer": json.dumps({"format": 2}), "cut": '{"format": 1, "i'}.items():
+    for name, text in {"newer": json.dumps({"format": 3}), "cut": '{"format": 1, "i'}.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "study.json").write_text(text)
     assert message in cli("report", *arguments, status=2).stderr

@@ -8,7 +8,11 @@ from hypothesis import strategies as st
 
 from policyfuzz_services.jobs.study.power import pairs_needed
 from policyfuzz_services.metrics.analysis import statistics
-from policyfuzz_services.metrics.analysis.statistics import rank_strategies, signed_rank, spread
+from policyfuzz_services.metrics.analysis.statistics import (
+    measure_spread,
+    rank_strategies,
+    signed_rank,
+)
 
 
 def ranked(**columns):
@@ -16,7 +20,7 @@ def ranked(**columns):
 
 
 def test_mean_and_relative_standard_deviation():
-    found = spread(np.array([2, 2, 2, 2, 4.0]))
+    found = measure_spread(np.array([2, 2, 2, 2, 4.0]))
     assert (found.mean, round(found.rsd, 1), found.count) == (2.4, 37.3, 5)
 
 
@@ -25,7 +29,7 @@ def test_mean_and_relative_standard_deviation():
     ("values", "count"), [([3, np.nan, np.inf], 1), ([0, 0], 2), ([np.nan], 0)]
 )
 def test_no_deviation_without_two_values_and_a_mean(values, count):
-    found = spread(np.array(values, dtype=float))
+    found = measure_spread(np.array(values, dtype=float))
     assert math.isnan(found.rsd) and found.count == count
 
 

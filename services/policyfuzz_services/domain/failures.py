@@ -11,15 +11,6 @@ from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.model import Model, Real, omitted_unless_set
 from policyfuzz_services.domain.records import Results
 
-_EARLIER_CRASH_KEYS = {
-    "terminated",
-    "truncated",
-    "return_below",
-    "last_reward_below",
-    "info",
-    "function",
-}
-
 BROKEN_AT = "broken_at"
 """The extra that holds the number of steps after which the first requirement was broken."""
 MET_CRASH_RULE = "met_crash_rule"
@@ -55,16 +46,6 @@ class CrashRule(Model):
     def _expand_single_word(cls, value: Any) -> Any:
         """Reads `crash: terminated` as `crash: {terminated: true}`."""
         return {value: True} if isinstance(value, str) else value
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_earlier_release(cls, values: Any) -> Any:
-        """Upgrades a rule that was stored with every key, in which false meant unset."""
-        if not (isinstance(values, dict) and set(values) == _EARLIER_CRASH_KEYS):
-            return values
-        unset = {key: None for key in ("terminated", "truncated") if values[key] is False}
-        blank = {key: None for key in ("info", "function") if values[key] == ""}
-        return values | unset | blank | {"replaces_known": True}
 
     @model_validator(mode="after")
     def _check_not_empty(self) -> Self:

@@ -27,6 +27,8 @@ LIVE_PREFIX = "live:"
 PCLA_PREFIX = "pcla:"
 """Starts the name of a CARLA agent from PCLA."""
 
+BASELINE = "random"
+"""The strategy that every study includes, and compares the others with."""
 NO_POLICY = "none"
 ANY_NAME = "any"
 """Stands for the environment while the rest of a set-up is read."""

@@ -7,7 +7,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.environment import EnvironmentInfo
@@ -15,10 +15,10 @@ from policyfuzz_services.domain.gates import CrashGate, Gate, decide_gate
 from policyfuzz_services.domain.model import Count, Model, Real, Whole, omitted_unless_set
 from policyfuzz_services.domain.notices.campaigns import ONE_ENV_SEED
 from policyfuzz_services.domain.notices.notice import UNCLASSIFIED, Notice, WithNotices
-from policyfuzz_services.domain.robot_requirements import with_stored_requirements
 from policyfuzz_services.domain.spec import ResolvedSpec
 
-FORMAT = 1
+FORMAT = 2
+"""The format of stored campaigns, studies, jobs and results. docs/format.md describes it."""
 
 # The findings that a campaign's own episodes can refute.
 CRASH_RULE, INFO_KEY = "crash rule", "info key"
@@ -117,11 +117,6 @@ class Manifest(Model):
     code: dict[str, str] = Field(default_factory=dict)
     created: str
     status: Status
-
-    @model_validator(mode="before")
-    @classmethod
-    def _upgraded(cls, values: Any) -> Any:
-        return with_stored_requirements(values)
 
     @property
     def identity(self) -> Identity:

@@ -10,7 +10,6 @@ from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.domain.statistics import clopper_pearson_interval
 from policyfuzz_services.jobs.declaration import JobParameters
 
-FORMAT = 1
 Value: TypeAlias = float | str
 """A coordinate's value: a number, a time in seconds, or a choice that is neither."""
 

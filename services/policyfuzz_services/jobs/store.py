@@ -25,12 +25,12 @@ from policyfuzz_services.domain.errors import (
 )
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.services import FileChunk
+from policyfuzz_services.domain.summary import FORMAT
 from policyfuzz_services.jobs.registry import OUTPUT, JobSpec, input_folder
 from policyfuzz_services.jobs.summary import JobSummary
 from policyfuzz_services.metrics.store import transfer
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS
-from policyfuzz_services.metrics.store.transfer import series_for_file
+from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS, series_for_file
 from policyfuzz_services.metrics.store.tree import CampaignTree
 from policyfuzz_services.runtime.files import (
     atomic_path,
@@ -45,7 +45,7 @@ _NEW_STUDY = "study"
 
 
 class StoredJob(Model):
-    format: int = 1
+    format: int = FORMAT
     summary: JobSummary
     spec: JobSpec
     """Its paths are relative to the job's working folder."""

@@ -1,1 +1,1 @@
-"""The campaign directory, and what is computed from it."""
+"""The metrics service: stores campaigns, answers queries about them, and analyses them."""

@@ -24,20 +24,22 @@ from policyfuzz_services.domain.services import FileChunk, PolicyStore
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Summary
 from policyfuzz_services.metrics.store.checkpoints import write_checkpoint
 from policyfuzz_services.metrics.store.creation import (
-    acquire_lock,
     remove_partials,
     stage_new_campaign,
 )
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS
+from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS, upgrade_folder
 from policyfuzz_services.metrics.store.segments import open_segment, to_table
 from policyfuzz_services.metrics.store.transfer import stored_files
+from policyfuzz_services.metrics.store.tree import CampaignTree, check_campaign_name
 from policyfuzz_services.runtime.files import atomic_path, write_atomically
 
 _log = logging.getLogger(__name__)
 
 
 class LocalMetrics:
+    """Implements `Metrics` on a local folder that holds a directory for each campaign."""
+
     def __init__(self, root: Path, policies: PolicyStore, portable_names: bool = True) -> None:
         """Each campaign is a folder in `root`; `policies` keeps uploads for all of them.
 
@@ -52,7 +54,7 @@ class LocalMetrics:
         self._guard = threading.Lock()
 
     def create(self, manifest: Manifest, summary: Summary) -> None:
-        directory = self._directory(summary.id)
+        directory = self._directory_for(summary.id)
         bundles = list(map(self.get_policy, manifest.spec.stored_files))
         with stage_new_campaign(directory) as (staging, lock):
             for bundle in bundles:
@@ -63,30 +65,33 @@ class LocalMetrics:
             self._locks[directory.path] = lock
 
     def reopen(self, campaign: str) -> tuple[Manifest, Checkpoint]:
-        directory = self._existing(campaign)
+        directory = self._find_directory(campaign)
         for stored in directory.manifest.spec.stored_files:
             self.put_policy(directory.policies.get_policy(stored))
-        self._hold(directory)
+        self._hold_lock(directory)
         try:
             directory.verify()
             checkpoint = directory.checkpoint()
         except PolicyfuzzError:
-            self._release(directory.path)
+            self._release_lock(directory.path)
             raise
         for first_id, file in directory.segments().items():
             if first_id >= checkpoint.summary.tests:
                 file.unlink()
         remove_partials(directory)
-        return directory.manifest, checkpoint
+        return directory.manifest, Checkpoint(
+            checkpoint.summary.replace(id=campaign), checkpoint.state
+        )
 
     def record(self, campaign: str, tests: Tests) -> None:
-        directory = self._existing(campaign)
-        self._hold(directory)
+        directory = self._find_directory(campaign)
+        self._hold_lock(directory)
         ids = tests.proposals.cases.ids
         if not len(ids) or (np.diff(ids) != 1).any():
             raise SetupError("A segment should hold at least one test, with consecutive ids.")
         if ids[0] < directory.summary().tests:
             raise ConflictError(f"Test {ids[0]} of {campaign!r} is already committed.")
+        upgrade_folder(directory.path)
         table = to_table(tests, directory.manifest.environment)
         with (
             atomic_path(directory.segment_file(int(ids[0]))) as partial,
@@ -96,25 +101,26 @@ class LocalMetrics:
 
     def commit(self, checkpoint: Checkpoint) -> None:
         summary = checkpoint.summary
-        directory = self._existing(summary.id)
-        self._hold(directory)
+        directory = self._find_directory(summary.id)
+        self._hold_lock(directory)
         try:
             segments = directory.segments_until(summary.tests)
+            upgrade_folder(directory.path)
             write_checkpoint(directory.checkpoint_file, checkpoint, segments)
             if directory.manifest.status != summary.status:
                 _write_manifest(directory, directory.manifest.replace(status=summary.status))
         except PolicyfuzzError:
-            self._release(directory.path)
+            self._release_lock(directory.path)
             raise
         if not summary.active:
-            self._release(directory.path)
+            self._release_lock(directory.path)
 
     def summarise(self, campaign: str) -> Summary:
-        return self._existing(campaign).summary()
+        return self._find_directory(campaign).summary().replace(id=campaign)
 
     def summarise_all(self) -> list[Summary]:
         summaries = []
-        for campaign in self._campaigns():
+        for campaign in self._list_ids():
             try:
                 summaries.append(self.summarise(campaign))
             except SetupError as error:
@@ -123,7 +129,7 @@ class LocalMetrics:
         return summaries
 
     def read_files(self, campaign: str) -> Iterator[FileChunk]:
-        directory = self._existing(campaign)
+        directory = self._find_directory(campaign)
         hashes = set(directory.manifest.spec.stored_files)
         policies = list(map(directory.policies.path, hashes))
         # These refuse a file that is missing or damaged.
@@ -131,8 +137,8 @@ class LocalMetrics:
         for policy in hashes:
             directory.policies.get_policy(policy)
         with ExitStack() as opened:
-            # Opened first, it stays as it is when a later checkpoint replaces it. Segments beyond
-            # it do no harm, since nothing reads them.
+            # The open file stays the same when a later checkpoint replaces it. Segments beyond it
+            # do no harm, since nothing reads them.
             checkpoint = opened.enter_context(directory.checkpoint_file.open("rb"))
             segments = (directory.segment_file(s.first_id) for s in directory.verified_segments())
             results = [
@@ -140,10 +146,8 @@ class LocalMetrics:
                 for file in stored_files(directory.path)
                 if file.relative_to(directory.path).parts[0] in RESULT_FOLDERS
             ]
-            first, last = (
-                [directory.checkpoint_file, *policies],
-                [*results, directory.manifest_file],
-            )
+            first = [directory.checkpoint_file, *policies]
+            last = [*results, directory.manifest_file]
             for path in itertools.chain(first, segments, last):
                 name = path.relative_to(directory.path).as_posix()
                 with checkpoint if path == directory.checkpoint_file else path.open("rb") as file:
@@ -151,37 +155,65 @@ class LocalMetrics:
                         yield FileChunk(path=name, data=data)
 
     def close(self) -> None:
+        """Releases the locks of all campaigns that this object was writing."""
         for path in list(self._locks):
-            self._release(path)
+            self._release_lock(path)
 
-    def _campaigns(self) -> list[str]:
+    def _list_ids(self) -> list[str]:
+        """Returns the sorted ids of all stored campaigns."""
         return sorted(file.parent.name for file in self._root.glob("*/manifest.json"))
 
-    def _directory(self, campaign: str) -> CampaignDirectory:
-        is_plain = campaign not in ("", "..") and Path(campaign).name == campaign
-        is_portable = "\\" not in campaign and len(campaign.encode(errors="replace")) <= 240
-        if not is_plain or "\0" in campaign or (self._portable_names and not is_portable):
-            raise SetupError(f"{campaign!r:.80} cannot name a campaign; use a plain folder name.")
+    def _directory_for(self, campaign: str) -> CampaignDirectory:
+        """Returns the directory for a campaign id, which need not exist; refuses an unfit id."""
+        check_campaign_name(campaign, self._portable_names)
         return CampaignDirectory(self._root / campaign)
 
-    def _existing(self, campaign: str) -> CampaignDirectory:
-        directory = self._directory(campaign)
-        if not directory.manifest_file.is_file():
-            known = self._campaigns()
+    def _find_directory(self, campaign: str) -> CampaignDirectory:
+        """Returns the directory of a stored campaign, or raises NotFoundError."""
+        directory = self._directory_for(campaign)
+        if not directory.exists:
+            known = self._list_ids()
             advice = suggest(campaign, known) if known else "none has been started."
             raise NotFoundError(f"There is no campaign {campaign!r}; {advice}")
         return directory
 
-    def _hold(self, directory: CampaignDirectory) -> None:
+    def _hold_lock(self, directory: CampaignDirectory) -> None:
+        """Takes the campaign's lock, unless this object holds it already."""
         with self._guard:
             if directory.path not in self._locks:
-                self._locks[directory.path] = acquire_lock(directory)
+                self._locks[directory.path] = directory.acquire_lock()
 
-    def _release(self, path: Path) -> None:
+    def _release_lock(self, path: Path) -> None:
+        """Releases the lock of the campaign at this path, if this object holds it."""
         with self._guard:
             if lock := self._locks.pop(path, None):
                 lock.release()
 
 
+class TreeMetrics(LocalMetrics):
+    """The metrics service over a user's folder, where a campaign's id is its path in the tree."""
+
+    def __init__(self, tree: CampaignTree, policies: PolicyStore) -> None:
+        super().__init__(tree.folder, policies)
+        self._tree = tree
+
+    def _list_ids(self) -> list[str]:
+        return self._tree.campaigns()
+
+    def _directory_for(self, campaign: str) -> CampaignDirectory:
+        name = campaign.rpartition("/")[2]
+        if self._tree.new_id(name) != campaign:
+            raise SetupError(f"A new campaign belongs in {self._tree.for_new}.")
+        return CampaignDirectory(self._tree.for_new / name)
+
+    def _find_directory(self, campaign: str) -> CampaignDirectory:
+        path = self._tree.find(campaign)
+        # Under two spellings of its id, one campaign could run twice with one lock.
+        if self._tree.name_of(path) != campaign:
+            raise NotFoundError(f"There is no campaign {campaign!r:.80} under {self._tree.folder}.")
+        return CampaignDirectory(path)
+
+
 def _write_manifest(directory: CampaignDirectory, manifest: Manifest) -> None:
+    """Replaces the campaign's manifest.json atomically."""
     write_atomically(directory.manifest_file, manifest.model_dump_json(indent=2).encode())

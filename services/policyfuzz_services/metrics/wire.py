@@ -1,7 +1,4 @@
-"""The metrics service over gRPC: its servicer and its client.
-
-Shuts out a write that arrives after its sender has given up on it and begun again.
-"""
+"""The metrics service over gRPC: its servicer, its client, and the leases that guard writes."""
 
 import itertools
 import secrets
@@ -37,30 +34,35 @@ from policyfuzz_services.runtime.rpc.serving import Service, first_request
 
 
 class Leases:
-    """Each campaign has one valid lease, and one writer at a time."""
+    """Refuses a write that arrives after its sender has given up on it and reopened the campaign.
+
+    Each campaign has one valid lease, and one writer at a time.
+    """
 
     def __init__(self) -> None:
         self._valid: dict[str, str] = {}
-        self._turns = weakref.WeakValueDictionary[str, threading.Semaphore]()
+        self._semaphores = weakref.WeakValueDictionary[str, threading.Semaphore]()
         self._lock = threading.Lock()
 
     @contextmanager
-    def granting(self, campaign: str) -> Iterator[str]:
-        """Yields a lease that becomes the valid one if the block succeeds."""
-        with self._turn(campaign):
+    def grant(self, campaign: str) -> Iterator[str]:
+        """Yields a new lease, which voids the campaign's earlier one if the block succeeds."""
+        with self._semaphore_for(campaign):
             yield (lease := secrets.token_hex(8))
             self._valid[campaign] = lease
 
     @contextmanager
-    def writing(self, campaign: str, lease: str) -> Iterator[None]:
-        with self._turn(campaign):
+    def guard_write(self, campaign: str, lease: str) -> Iterator[None]:
+        """Runs the block as the campaign's only writer, and refuses a void lease."""
+        with self._semaphore_for(campaign):
             if lease and lease != self._valid.get(campaign):
                 raise UnavailableError(f"The lease on {campaign!r} is void; reopen the campaign.")
             yield
 
-    def _turn(self, campaign: str) -> threading.Semaphore:
+    def _semaphore_for(self, campaign: str) -> threading.Semaphore:
+        """Returns the semaphore that lets one call at a time write to this campaign."""
         with self._lock:
-            return self._turns.setdefault(campaign, threading.Semaphore())
+            return self._semaphores.setdefault(campaign, threading.Semaphore())
 
 
 _TESTS = Counter("policyfuzz_tests", "Tests committed.", ["env", "strategy"])
@@ -68,10 +70,13 @@ _CRASHES = Counter("policyfuzz_crashes", "Crashes committed, of any verdict.", [
 
 
 def service(metrics: Metrics) -> Service:
+    """Returns the gRPC service that offers `metrics`, ready to be added to a server."""
     return Service(_Servicer(metrics), pb_grpc.add_MetricsServiceServicer_to_server, pb.DESCRIPTOR)
 
 
 class _Servicer(pb_grpc.MetricsServiceServicer):
+    """Answers the calls of metrics.proto from a `Metrics` object."""
+
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
         self._leases = Leases()
@@ -90,7 +95,7 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
     def Create(self, request: pb.CreateRequest, _: grpc.ServicerContext) -> pb.CreateResponse:
         summary = unpack(Summary, request.summary)
         current_campaign.set(summary.id)
-        with self._leases.granting(summary.id) as lease:
+        with self._leases.grant(summary.id) as lease:
             self._metrics.create(unpack(Manifest, request.manifest), summary)
         events.info("Created.")
         return pb.CreateResponse(lease=lease)
@@ -98,7 +103,7 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
     def Reopen(
         self, request: pb.ReopenRequest, _: grpc.ServicerContext
     ) -> Iterator[pb.ReopenResponse]:
-        with self._leases.granting(request.id) as lease:
+        with self._leases.grant(request.id) as lease:
             manifest, checkpoint = self._metrics.reopen(request.id)
         yield pack(pb.ReopenResponse, manifest=manifest, summary=checkpoint.summary, lease=lease)
         for chunk in split_into_chunks(checkpoint.state):
@@ -112,7 +117,7 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
             parts.append(unpack(Tests, request.tests))
             check_upload_size(quotas.JOINED_BYTES, size := size + request.ByteSize())
         check_stream_complete(sum(map(len, parts)), head.count, "tests")
-        with self._leases.writing(head.id, head.lease):
+        with self._leases.guard_write(head.id, head.lease):
             self._metrics.record(head.id, Tests.concatenate(parts))
         return pb.RecordResponse()
 
@@ -123,7 +128,7 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
         summary = unpack(Summary, head.summary)
         parts = (part.state for part in itertools.chain([head], requests))
         state = join_parts(parts, head.size, quotas.JOINED_BYTES)
-        with self._leases.writing(summary.id, head.lease):
+        with self._leases.guard_write(summary.id, head.lease):
             before = self._metrics.summarise(summary.id)
             self._metrics.commit(Checkpoint(summary, state))
         _TESTS.labels(before.env, before.strategy).inc(max(0, summary.tests - before.tests))
@@ -148,6 +153,8 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
 
 
 class RemoteMetrics:
+    """Implements `Metrics` by calling a metrics service over gRPC."""
+
     def __init__(self, connection: Connection) -> None:
         self._call = connection.call
         self._responses = connection.responses

@@ -1,1 +1,1 @@
-"""Every sentence, table, plot and page that is made for a person."""
+"""What jobs share to show their results: phrases, notices, tables, plots, pages and JUnit."""

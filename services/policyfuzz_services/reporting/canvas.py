@@ -12,9 +12,9 @@ from typing import Any
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from policyfuzz_services.jobs.study.models import BASELINE
+from policyfuzz_services.domain.spec import BASELINE
+from policyfuzz_services.domain.text import escape_control_characters
 from policyfuzz_services.reporting.page import Plot
-from policyfuzz_services.reporting.phrases import printable
 
 WIDTH = 10.0
 GREY, BLUE, GREEN, ORANGE = "#c9ced4", "#0072b2", "#009e73", "#d55e00"
@@ -46,7 +46,7 @@ _LOCK = threading.RLock()
 
 @contextmanager
 def plot_style() -> Iterator[None]:
-    """Plots are made within this, so that no matplotlibrc of the user's changes them."""
+    """Applies the project's Matplotlib style in the block, whatever a matplotlibrc says."""
     with _LOCK, matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # The browser draws the text, with fonts of its own.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
@@ -54,27 +54,30 @@ def plot_style() -> Iterator[None]:
 
 
 def new_figure(height: float, width: float = WIDTH) -> Figure:
+    """Returns an empty Matplotlib figure of this size in inches."""
     return Figure(figsize=(width, height), layout="constrained")
 
 
 def as_svg(figure: Figure) -> bytes:
+    """Returns a figure as an SVG file that is the same each time."""
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", dpi=150, metadata={"Date": None})
     return svg.getvalue()
 
 
 def embed_figure(figure: Figure, title: str, caption: str) -> Plot:
+    """Returns a figure as a plot for a page, with its SVG in a data: address."""
     encoded = base64.b64encode(as_svg(figure)).decode()
     return Plot(title, caption, f"data:image/svg+xml;base64,{encoded}")
 
 
 def strategy_colours(strategies: Iterable[str]) -> dict[str, str]:
-    """A built-in strategy has the same colour in every report."""
+    """Returns a colour for each name. A built-in strategy has the same in every report."""
     spare = itertools.cycle(_SPARE_COLOURS)
     return {name: _COLOURS.get(name) or next(spare) for name in strategies}
 
 
 def short_label(text: str) -> str:
-    """A user's name, short enough to leave room for the plot."""
-    text = printable(text)
+    """Returns a user's text as a printable label of at most 32 characters."""
+    text = escape_control_characters(text)
     return text if len(text) <= 32 else f"{text[:29]}..."

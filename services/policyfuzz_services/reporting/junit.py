@@ -8,7 +8,7 @@ from typing import Literal
 from xml.etree import ElementTree
 
 from policyfuzz_services.domain.errors import ConflictError
-from policyfuzz_services.reporting.phrases import printable
+from policyfuzz_services.domain.text import escape_control_characters
 from policyfuzz_services.runtime.files import refuse_unwritable
 
 _TOTALS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
@@ -16,13 +16,15 @@ _TOTALS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 
 @dataclass(frozen=True)
 class JunitCase:
+    """One test case of a JUnit report."""
+
     name: str
     status: Literal["passed", "failure", "error", "skipped"]
     message: str
 
 
 def check_junit_path(name: str | None) -> Path | None:
-    """Refuses, before the work, a file that could not or should not be written."""
+    """Returns the path for `--junit`, or None; refuses a file that is unfit to write."""
     if name is None:
         return None
     # No file of a campaign ends so, and thus none can be overwritten.
@@ -33,6 +35,7 @@ def check_junit_path(name: str | None) -> Path | None:
 
 
 def to_junit(suites: Mapping[str, Iterable[JunitCase]], command: str) -> bytes:
+    """Returns a JUnit XML document with these test cases, by the name of their suite."""
     root = ElementTree.Element("testsuites", name=f"policyfuzz {command}")
     overall: Counter[str] = Counter()
     for title, entries in suites.items():
@@ -43,7 +46,7 @@ def to_junit(suites: Mapping[str, Iterable[JunitCase]], command: str) -> bytes:
             statuses[entry.status] += 1
             case = ElementTree.SubElement(suite, "testcase", classname=name, name=entry.name)
             # XML cannot hold control characters, even escaped.
-            message = printable(entry.message)
+            message = escape_control_characters(entry.message)
             if entry.status == "passed":
                 ElementTree.SubElement(case, "system-out").text = message
             else:
@@ -57,6 +60,7 @@ def to_junit(suites: Mapping[str, Iterable[JunitCase]], command: str) -> bytes:
 
 
 def _add_totals(element: ElementTree.Element, statuses: Counter[str]) -> None:
+    """Sets an element's counts of tests, failures, errors and skipped tests."""
     element.set("tests", str(statuses.total()))
     for status, attribute in _TOTALS.items():
         element.set(attribute, str(statuses[status]))

@@ -1,20 +1,25 @@
-"""Notices for people, in the same words in the terminal, the report and JUnit."""
+"""Notices and gates as sentences, the same in the terminal, the report and JUnit."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from policyfuzz_services.domain.gates import CrashGate, Gate, blocking_notices
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.reporting.junit import JunitCase
 from policyfuzz_services.reporting.phrases import join_words
 
+_OPENINGS = {"pass": "Passed", "fail": "Failed", "inconclusive": "Inconclusive"}
+
 
 def label(notice: Notice) -> str:
+    """Returns the word that introduces a caution: "Waived", "Unresolved" or "Caution"."""
     if notice.accepted:
         return "Waived"
     return "Unresolved" if notice.is_blocking else "Caution"
 
 
 def line(notice: Notice) -> str:
+    """Returns a notice as one line of text, with its label and its code if it is a caution."""
     if not notice.is_caution:
         return notice.text
     return f"{label(notice)}: {notice.text} [{notice.code}]"
@@ -36,22 +41,20 @@ def inconclusive_sentence(obstacles: list[Notice]) -> str:
 
 def junit_cases(notices: Iterable[Notice], obstacles: list[Notice]) -> list[JunitCase]:
     """Returns a test case for each notice, which fails if the notice blocks the gate."""
-    return [
-        JunitCase(
-            notice.code,
-            "failure" if notice in obstacles else "skipped" if notice.accepted else "passed",
-            line(notice),
-        )
-        for notice in notices
-    ]
-
-
-_OPENINGS = {"pass": "Passed", "fail": "Failed", "inconclusive": "Inconclusive"}
+    cases = []
+    for notice in notices:
+        if notice in obstacles:
+            cases.append(JunitCase(notice.code, "failure", line(notice)))
+        else:
+            status: Literal["skipped", "passed"] = "skipped" if notice.accepted else "passed"
+            cases.append(JunitCase(notice.code, status, line(notice)))
+    return cases
 
 
 def gate_sentence(evidence: Gate, reason: str, notices: list[Notice]) -> str:
-    if in_the_way := blocking_notices(evidence, notices):
-        sentence = inconclusive_sentence(in_the_way)
+    """Returns a gate's verdict as a sentence, from the evidence, its reason and the notices."""
+    if obstacles := blocking_notices(evidence, notices):
+        sentence = inconclusive_sentence(obstacles)
         return sentence if evidence == "pass" else f"{sentence} As it is set up, {reason}."
     sentence = f"{_OPENINGS[evidence]}: {reason}."
     if waivers := list(dict.fromkeys(notice.code for notice in notices if notice.accepted)):
@@ -60,6 +63,7 @@ def gate_sentence(evidence: Gate, reason: str, notices: list[Notice]) -> str:
 
 
 def crash_gate_reason(evidence: Gate, fail_on: CrashGate) -> str:
+    """Returns the clause that says why the gate on crashes has this evidence."""
     failure = "failure" if fail_on == "any" else "failure that may be avoidable"
     if evidence == "inconclusive":
         return "the search has not finished, or has not judged its episodes"

@@ -33,22 +33,25 @@ _MOST_UNFOLDED = 16
 
 
 def title(manifest: Manifest) -> str:
+    """Returns a report's title, which names the agent and the environment."""
     return f"{agent_name(manifest.spec.agent)} on {environment_name(manifest.spec.env)}"
 
 
 def agent_name(agent: PolicySpec) -> str:
+    """Returns a short name for an agent, from its source or else its hash."""
     name = "A Python agent" if agent.source.startswith(LIVE_PREFIX) else short_name(agent.source)
     return name or f"The agent {agent.policy[:12]}"
 
 
 def environment_name(env: EnvironmentSpec) -> str:
+    """Returns a short name for an environment, or for a robot that of its scene."""
     if env.robot and env.robot.scene:
         return f"the robot of {short_name(env.robot.scene)}"
     return "a Python environment" if env.name.startswith(LIVE_PREFIX) else short_name(env.name)
 
 
 def short_name(source: str) -> str:
-    """A file's name, with its folder if the name alone says little."""
+    """Shortens an absolute path to the file's name, with its folder if the name says little."""
     path = PurePosixPath(source.replace("\\", "/"))
     if not re.match(r"/|[A-Za-z]:/", str(path)):
         return source
@@ -56,18 +59,29 @@ def short_name(source: str) -> str:
 
 
 def untested_section(manifest: Manifest, more: Sequence[str] = ()) -> Section:
-    coordinates = [c for c in manifest.environment.input_space.coordinates if c.kind != "seed"]
-    rows = [[c.name, _values(c), _distribution(c)] for c in coordinates]
+    """Returns the section "What was not tested", with the sentences in `more` first."""
+    coordinates = [
+        coordinate
+        for coordinate in manifest.environment.input_space.coordinates
+        if coordinate.kind != "seed"
+    ]
+    rows = [
+        [coordinate.name, _describe_range(coordinate), _describe_distribution(coordinate)]
+        for coordinate in coordinates
+    ]
     columns, is_long = ["Coordinate", "Values", "Drawn"], len(rows) > _MOST_UNFOLDED
     ranges = Table("ranges", "The declared ranges", columns, rows, folded=is_long)
-    return Section("What was not tested", [[*more, *_gaps(manifest)], ranges if rows else None])
+    return Section(
+        "What was not tested", [[*more, *_untested_sentences(manifest)], ranges if rows else None]
+    )
 
 
-def _gaps(manifest: Manifest) -> Iterator[str]:
+def _untested_sentences(manifest: Manifest) -> Iterator[str]:
+    """Yields a sentence for each thing that a campaign's set-up leaves untested."""
     env, info = manifest.spec.env, manifest.environment
-    declared = {own.kind for own in env.disturbances.values()}
+    declared = {disturbance.kind for disturbance in env.disturbances.values()}
     kinds = _ANYWHERE | (_ON_ROBOTS if env.is_robot else {})
-    if missing := [name for name, own in kinds.items() if declared.isdisjoint(own)]:
+    if missing := [name for name, members in kinds.items() if declared.isdisjoint(members)]:
         yield f"Disturbances that are not declared, such as {join_words(missing)}."
     if info.input_space.mutable.any():
         yield "Values outside the declared ranges. Rates hold for the declared distributions alone."
@@ -80,17 +94,26 @@ def _gaps(manifest: Manifest) -> Iterator[str]:
     yield "The real system: every episode ran in simulation."
 
 
-def _values(c: Coordinate) -> str:
-    if c.labels:
-        return ", ".join(c.labels)
-    if c.low is None or c.high is None:
+def _describe_range(coordinate: Coordinate) -> str:
+    """Returns a coordinate's choices or its range as text."""
+    if coordinate.labels:
+        return ", ".join(coordinate.labels)
+    if coordinate.low is None or coordinate.high is None:
         return "any"
-    return c.show(c.low) if c.low == c.high else f"{c.show(c.low)} to {c.show(c.high)}"
+    return (
+        coordinate.show(coordinate.low)
+        if coordinate.low == coordinate.high
+        else f"{coordinate.show(coordinate.low)} to {coordinate.show(coordinate.high)}"
+    )
 
 
-def _distribution(c: Coordinate) -> str:
-    if c.weights:
-        return f"with the weights {', '.join(map(format_number, c.weights))}"
-    if c.normal:
-        return f"normally, with mean {format_number(c.normal[0])} and deviation {format_number(c.normal[1])}"
-    return "log-uniformly" if c.log else "fixed" if c.low == c.high else "uniformly"
+def _describe_distribution(coordinate: Coordinate) -> str:
+    """Returns how a coordinate is drawn, such as "uniformly"."""
+    if coordinate.weights:
+        return f"with the weights {', '.join(map(format_number, coordinate.weights))}"
+    if coordinate.normal:
+        mean, deviation = map(format_number, coordinate.normal)
+        return f"normally, with mean {mean} and deviation {deviation}"
+    if coordinate.log:
+        return "log-uniformly"
+    return "fixed" if coordinate.low == coordinate.high else "uniformly"

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from policyfuzz_services.metrics.analysis.statistics import Spread
-from policyfuzz_services.metrics.store.export import escape_csv_cell
-from policyfuzz_services.reporting.phrases import format_number, printable
+from policyfuzz_services.domain.text import escape_control_characters, escape_spreadsheet_formula
+from policyfuzz_services.reporting.phrases import format_number
 
 _LATEX = str.maketrans(
     {
@@ -30,19 +29,24 @@ _LATEX = str.maketrans(
 
 @dataclass(frozen=True)
 class Score:
-    """A metric over the repeats of one strategy."""
+    """A table cell that holds a metric over the repeats of one strategy."""
 
-    spread: Spread
+    mean: float
+    rsd: float
+    """The relative standard deviation, in percent of the mean."""
+    count: int
+    """The number of repeats that have a value."""
     repeats: int
     letter: str = ""
+    """The strategy's group; strategies of one group do not differ significantly."""
 
     @property
     def deviation(self) -> str:
-        """What follows the mean."""
-        spread = self.spread
-        rsd = f" ± {spread.rsd:.1f}%" if math.isfinite(spread.rsd) else ""
-        some = f" ({spread.count} of {self.repeats})" if 0 < spread.count < self.repeats else ""
-        return rsd + some
+        """The text after the mean, such as " ± 2.2% (2 of 3)"."""
+        text = f" ± {self.rsd:.1f}%" if math.isfinite(self.rsd) else ""
+        if 0 < self.count < self.repeats:
+            text += f" ({self.count} of {self.repeats})"
+        return text
 
 
 Cell: TypeAlias = str | float | Score
@@ -50,23 +54,29 @@ Cell: TypeAlias = str | float | Score
 
 @dataclass(frozen=True)
 class Table:
+    """A table of a report, which can be written as text, CSV or LaTeX."""
+
     name: str
-    """The stem of its files."""
+    """The stem of the names of the table's files."""
     caption: str
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     note: str = ""
     folded: bool = False
+    """Whether a page shows only the caption until the reader opens the table."""
 
     @property
     def numeric(self) -> list[bool]:
+        """Whether each column holds any number, and so is aligned to the right."""
         return [
             any(not isinstance(row[index], str) for row in self.rows)
             for index in range(len(self.columns))
         ]
 
     def to_csv(self) -> str:
-        """Numbers keep all their digits, and a score becomes four columns."""
+        """Returns the table as CSV. Numbers keep all their digits, and a score becomes four
+        columns.
+        """
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         first = self.rows[0] if self.rows else self.columns
@@ -76,44 +86,52 @@ class Table:
             for part in (("", " RSD (%)", " n", " group") if isinstance(cell, Score) else ("",))
         ]
         for row in (header, *self.rows):
-            writer.writerow(escape_csv_cell(value) for cell in row for value in _plain(cell))
+            writer.writerow(value for cell in row for value in _csv_values(cell))
         return text.getvalue()
 
     def to_text(self) -> str:
-        """For a terminal."""
+        """Returns the table with its caption as aligned text for a terminal."""
         rows = [list(map(format_cell, row)) for row in (self.columns, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        return "\n".join([printable(self.caption), *lines])
+        return "\n".join([escape_control_characters(self.caption), *lines])
 
     def to_latex(self) -> str:
-        """A bare tabular, for the booktabs package."""
+        """Returns the table as a bare LaTeX tabular, for the booktabs package."""
 
         def line(cells: Sequence[Cell]) -> str:
-            return " & ".join(map(_latex, cells)) + r" \\"
+            """Returns one row of the tabular."""
+            return " & ".join(map(_latex_cell, cells)) + r" \\"
 
         alignment = "".join("r" if numeric else "l" for numeric in self.numeric)
         body = [line(self.columns), r"\midrule", *map(line, self.rows), r"\bottomrule"]
-        start = [f"% {printable(self.caption)}", rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
+        start = [
+            f"% {escape_control_characters(self.caption)}",
+            rf"\begin{{tabular}}{{{alignment}}}",
+            r"\toprule",
+        ]
         return "\n".join([*start, *body, r"\end{tabular}", ""])
 
 
 def format_cell(cell: Cell) -> str:
+    """Returns a cell as the text that a person sees."""
     if isinstance(cell, Score):
-        return format_number(cell.spread.mean) + cell.deviation
-    return printable(cell) if isinstance(cell, str) else format_number(cell)
+        return format_number(cell.mean) + cell.deviation
+    return escape_control_characters(cell) if isinstance(cell, str) else format_number(cell)
 
 
-def _plain(cell: Cell) -> list[str | float]:
+def _csv_values(cell: Cell) -> list[str | float]:
+    """Returns the CSV values of a cell: four for a score, and an empty one for NaN or infinity."""
     if isinstance(cell, Score):
-        parts = (cell.spread.mean, cell.spread.rsd, cell.spread.count, cell.letter)
-        return [value for part in parts for value in _plain(part)]
+        parts = (cell.mean, cell.rsd, cell.count, cell.letter)
+        return [value for part in parts for value in _csv_values(part)]
     if isinstance(cell, str):
-        return [printable(cell)]
+        return [escape_spreadsheet_formula(escape_control_characters(cell))]
     return [cell if math.isfinite(cell) else ""]
 
 
-def _latex(cell: Cell) -> str:
+def _latex_cell(cell: Cell) -> str:
+    """Returns a cell as LaTeX, with its special characters escaped."""
     if isinstance(cell, str):
         return format_cell(cell).translate(_LATEX)
     text = format_cell(cell).replace("%", r"\%").replace("±", r"$\pm$").replace("-", "$-$")

@@ -103,12 +103,26 @@ def read_document(file: Path, model: type[ModelT], remedy: str) -> ModelT:
 
 
 def parse_document(data: bytes, model: type[ModelT], name: str) -> ModelT:
-    """Parses stored JSON as a model, and refuses a `format` newer than the model's default."""
+    """Parses a stored JSON document as a model, and first upgrades one of an older format.
+
+    The default of the model's `format` is today's. Messages call the document `name`.
+    """
     document = json.loads(data)
+    latest = model.model_fields["format"].default
     # First, since a later format may have keys that this one would take for damage.
-    if document["format"] > model.model_fields["format"].default:
-        raise NewerFormatError(f"{name} was written by a newer policyfuzz; upgrade to use it.")
+    refuse_newer_format(document["format"], latest, name)
+    if document["format"] < latest:
+        # Late, since every worker imports this module and few read an old document.
+        from policyfuzz_services.runtime.upgrade import upgrade_document
+
+        upgrade_document(document)
     return model.model_validate(document)
+
+
+def refuse_newer_format(stored: int, latest: int, name: str) -> None:
+    """Raises NewerFormatError if the named file's format is later than this version reads."""
+    if stored > latest:
+        raise NewerFormatError(f"{name} was written by a newer policyfuzz; upgrade to use it.")
 
 
 def damaged_file_error(file: Path | str, error: Exception, remedy: str) -> SetupError:

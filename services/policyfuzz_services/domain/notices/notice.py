@@ -149,21 +149,6 @@ class WithNotices(Model):
             raise ValueError("has remarks or cautions without their notices")
         return {key: value for key, value in values.items() if key not in ("remarks", "cautions")}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_sentences(cls, values: Any) -> Any:
-        """Upgrades a stored result that has only sentences."""
-        if not isinstance(values, dict) or values.get("notices"):
-            return values
-        remarks = values.get("remarks", [])
-        # The first release did not tell cautions from other remarks.
-        cautions = values.get("cautions", remarks)
-        notices = [
-            (EARLIER_CAUTION if text in cautions else EARLIER_REMARK)(text=text)
-            for text in dict.fromkeys([*remarks, *cautions])
-        ]
-        return values | {"notices": notices}
-
     @computed_field  # type: ignore[prop-decorator]
     @property
     def remarks(self) -> list[str]:

@@ -7,9 +7,9 @@ from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.spec import CampaignSpec, PolicySpec
 from policyfuzz_services.domain.statistics import Difference
+from policyfuzz_services.domain.summary import FORMAT
 from policyfuzz_services.jobs.declaration import JobParameters, StoredResult
 from policyfuzz_services.jobs.estimate.models import FailureRate
-from policyfuzz_services.jobs.measurement import FORMAT
 from policyfuzz_services.metrics.store.job_results import SIGNOFF, ResultSeries
 
 

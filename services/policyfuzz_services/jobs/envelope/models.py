@@ -4,8 +4,9 @@ from pydantic import Field
 
 from policyfuzz_services.domain.model import Count, Model, Rate, Whole, omitted_unless_set
 from policyfuzz_services.domain.notices.notice import Codes
+from policyfuzz_services.domain.summary import FORMAT
 from policyfuzz_services.jobs.declaration import StoredResult
-from policyfuzz_services.jobs.measurement import FORMAT, FailingCase, MeasurementSpec, Share, Value
+from policyfuzz_services.jobs.measurement import FailingCase, MeasurementSpec, Share, Value
 from policyfuzz_services.metrics.store.job_results import SIGNOFF, ResultSeries
 
 DEFAULT_TOLERATE = 0.05

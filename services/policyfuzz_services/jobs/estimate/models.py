@@ -1,8 +1,6 @@
 """What an estimate is asked, and what it finds. See docs/signoff.md."""
 
-from typing import Any, Literal
-
-from pydantic import model_validator
+from typing import Literal
 
 from policyfuzz_services.domain.gates import Gate
 from policyfuzz_services.domain.model import (
@@ -13,8 +11,9 @@ from policyfuzz_services.domain.model import (
     omitted_unless_set,
 )
 from policyfuzz_services.domain.notices.notice import Codes
+from policyfuzz_services.domain.summary import FORMAT
 from policyfuzz_services.jobs.declaration import StoredResult
-from policyfuzz_services.jobs.measurement import FORMAT, FailingCase, MeasurementSpec
+from policyfuzz_services.jobs.measurement import FailingCase, MeasurementSpec
 from policyfuzz_services.metrics.store.job_results import SIGNOFF, ResultSeries
 
 
@@ -83,16 +82,6 @@ class Estimate(StoredResult):
     """Whether the gate is `pass`."""
     folder: str = omitted_unless_set("")
     """The campaign or the folder that holds it. This is not stored."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _gate_from_passed(cls, values: Any) -> Any:
-        """Upgrades an estimate that a release without gates stored, with its verdict of then."""
-        if not isinstance(values, dict) or "gate" in values or values.get("passed") is None:
-            return values
-        missed = "fail" if values["low"] > values["at_most"] else "inconclusive"
-        gate = "pass" if values["passed"] else missed
-        return values | {"gate": gate, "evidence": gate, "options": {"at_most": values["at_most"]}}
 
     @property
     def is_mostly_repeats(self) -> bool:

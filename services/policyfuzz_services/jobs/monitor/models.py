@@ -8,6 +8,7 @@ from pydantic import Field
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Count, Model, Positive, Whole
 from policyfuzz_services.domain.notices.notice import WithNotices
+from policyfuzz_services.domain.summary import FORMAT
 from policyfuzz_services.jobs.declaration import JobParameters
 from policyfuzz_services.metrics.store.job_results import MONITORS
 from policyfuzz_services.runtime.files import (
@@ -15,9 +16,6 @@ from policyfuzz_services.runtime.files import (
     read_document,
     write_atomically,
 )
-
-FORMAT = 1
-
 
 MonitorKind: TypeAlias = Literal["early", "todynet"]
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, TypeAdapter, field_validator, model_validator
+from pydantic import Field, TypeAdapter, field_validator
 
 from policyfuzz_services.domain.gates import Gate
 from policyfuzz_services.domain.model import (
@@ -112,15 +112,6 @@ class Regression(WithNotices):
     requirements: dict[str, RateChange] = Field(default_factory=dict)
     """For "crash rule" too, if there are any."""
     margin: float | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_paired_gate(cls, values: Any) -> Any:
-        """Upgrades a stored result in which `gate` holds the paired counts."""
-        if not (isinstance(values, dict) and isinstance(values.get("gate"), dict)):
-            return values
-        gate = "pass" if values.get("passed") else "fail"
-        return values | {"paired": values["gate"], "gate": gate, "evidence": gate}
 
     def checks_with(self, evidence: Gate) -> list[str]:
         return [name for name, found in self.checks.items() if found == evidence]

@@ -9,11 +9,11 @@ from pydantic import Field
 from policyfuzz_services.domain.model import Count, Model, Whole, omitted_unless_set
 from policyfuzz_services.domain.notices.notice import WithNotices
 from policyfuzz_services.domain.statistics import PairedOutcomes
+from policyfuzz_services.domain.summary import FORMAT
 from policyfuzz_services.jobs.declaration import JobParameters
 from policyfuzz_services.metrics.store.job_results import REPAIRS
 from policyfuzz_services.runtime.files import read_document
 
-FORMAT = 1
 CONTROL = "control"
 SIGNIFICANCE = 0.05
 RETURN_TOLERANCE = 0.05

@@ -1,9 +1,4 @@
-"""The verdict on the crash rule and on each requirement, from all that a campaign has stored.
-
-Chooses, among the results that a campaign has stored, those that its verdict rests on.
-
-The results that a campaign has stored beside those which its report opens with.
-"""
+"""Chooses the stored results that a campaign's verdict rests on, and states that verdict."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -13,6 +8,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.failures import CRASH_RULE_MARGIN, UNBOUNDED
 from policyfuzz_services.domain.gates import Gate
 from policyfuzz_services.domain.summary import Overview
+from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.envelope import report as envelope_text
 from policyfuzz_services.jobs.envelope.models import ENVELOPES, Envelope
 from policyfuzz_services.jobs.estimate import report as estimate_text
@@ -25,13 +21,15 @@ from policyfuzz_services.metrics.analysis.profile import Profile
 from policyfuzz_services.metrics.store.job_results import (
     PLAN_FILE,
     SIGNOFF,
+    Attachments,
     ResultSeries,
     content_digest,
 )
 from policyfuzz_services.reporting.page import Block, Section
-from policyfuzz_services.reporting.phrases import format_count, format_number, join_words, percent
+from policyfuzz_services.reporting.phrases import format_count, format_number, join_words
 from policyfuzz_services.reporting.tables import Cell, Table
 from policyfuzz_services.runtime.files import ModelT, damaged_file_error, parse_document
+from policyfuzz_services.runtime.upgrade import implied_verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,53 +39,65 @@ class Evidence:
     estimates: list[Estimate] = field(default_factory=list)
     envelopes: list[Envelope] = field(default_factory=list)
     estimate: Estimate | None = None
+    """The estimate that the verdict rests on."""
     envelope: Envelope | None = None
+    """The envelope that the report shows."""
     verdict: Verdict | None = None
-    """The latest sign-off's. `estimate` and `envelope` are then its own."""
+    """The latest sign-off's verdict. `estimate` and `envelope` are then that sign-off's."""
 
     @property
     def later_estimates(self) -> list[Estimate]:
-        return _after(self.estimates, self.estimate)
+        """The estimates that were stored after the one that the verdict rests on."""
+        return _results_after(self.estimates, self.estimate)
 
     @property
     def later_envelopes(self) -> list[Envelope]:
-        return _after(self.envelopes, self.envelope)
+        """The envelopes that were stored after the one that the report shows."""
+        return _results_after(self.envelopes, self.envelope)
 
 
 def read_evidence(folder: Path) -> Evidence:
-    paths = [f"{SIGNOFF}/{file.name}" for file in (folder / SIGNOFF).glob("*.json")]
-    return read_evidence_from(paths, lambda path: (folder / path).read_bytes(), folder)
+    """Reads the estimates, the envelopes and the latest sign-off's verdict of a campaign."""
+    files = Attachments(SIGNOFF, VERDICTS.remedy)
+    names = {files.reference(name): name for name in files.names(folder, ".json")}
+    return read_evidence_from(names, lambda path: files.read(folder, names[path]), folder)
 
 
 def read_evidence_from(
     paths: Collection[str], read: Callable[[str], bytes], place: Path = Path()
 ) -> Evidence:
-    """Reads the results from paths relative to a campaign's folder, which messages call `place`.
+    """Reads a campaign's evidence through `read`, which takes one of its relative `paths`.
+
+    Messages call the campaign's folder `place`.
 
     Raises:
-        SetupError: One is damaged or missing. Leaving it out could hide a failed gate.
+        SetupError: A result is damaged or missing. Leaving it out could hide a failed gate.
     """
 
-    def parsed(path: str, data: bytes, model: type[ModelT], remedy: str) -> ModelT:
+    def parse(path: str, data: bytes, model: type[ModelT], remedy: str) -> ModelT:
+        """Parses a stored document, or raises SetupError with the remedy."""
         try:
             return parse_document(data, model, str(place / path))
         except (ValueError, KeyError, TypeError) as error:
             raise damaged_file_error(place / path, error, remedy) from error
 
-    def by_digest(series: ResultSeries[ModelT]) -> dict[str, ModelT]:
+    def read_by_digest(series: ResultSeries[ModelT]) -> dict[str, ModelT]:
+        """Returns all results of a series by their digests, oldest first."""
         results: dict[str, ModelT] = {}
         for path in series.among(paths):
             digest = content_digest(data := read(path))
-            # One that was stored again counts as the later.
+            # A result that was stored again counts as the later one.
             results.pop(digest, None)
-            results[digest] = parsed(path, data, series.model, series.remedy)
+            results[digest] = parse(path, data, series.model, series.remedy)
         return results
 
-    estimates, envelopes = by_digest(ESTIMATES), by_digest(ENVELOPES)
-    verdict = next(reversed(by_digest(VERDICTS).values()), None)
+    estimates, envelopes = read_by_digest(ESTIMATES), read_by_digest(ENVELOPES)
+    verdict = next(reversed(read_by_digest(VERDICTS).values()), None)
     if not verdict and PLAN_FILE in paths:
-        plan = parsed(PLAN_FILE, read(PLAN_FILE), SignoffPlan, VERDICTS.remedy)
-        verdict = _verdict_of_earlier_release(plan, estimates, envelopes)
+        plan = parse(PLAN_FILE, read(PLAN_FILE), SignoffPlan, VERDICTS.remedy)
+        documents = {digest: estimate.model_dump() for digest, estimate in estimates.items()}
+        if implied := implied_verdict(plan.model_dump(), documents, list(envelopes)):
+            verdict = Verdict.model_validate(implied)
     if verdict and verdict.estimate not in estimates:
         raise SetupError(
             f"The estimate of the sign-off in {place / SIGNOFF} is missing or damaged; run "
@@ -97,7 +107,7 @@ def read_evidence_from(
     if verdict:
         estimate, envelope = estimates[verdict.estimate], envelopes.get(verdict.envelope or "")
     else:
-        estimate, envelope = _strongest(list(estimates.values())), None
+        estimate, envelope = _strongest_estimate(list(estimates.values())), None
     return Evidence(
         estimates=list(estimates.values()),
         envelopes=list(envelopes.values()),
@@ -107,36 +117,8 @@ def read_evidence_from(
     )
 
 
-def _strongest(estimates: list[Estimate]) -> Estimate | None:
-    """Returns the largest of those that asked what the latest did, so that a glance hides none."""
-    if not estimates:
-        return None
-    latest = estimates[-1]
-    alike = [e for e in estimates if (e.identity, e.at_most) == (latest.identity, latest.at_most)]
-    return max(reversed(alike), key=lambda estimate: estimate.episodes)
-
-
-def _verdict_of_earlier_release(
-    plan: SignoffPlan, estimates: dict[str, Estimate], envelopes: dict[str, Envelope]
-) -> Verdict | None:
-    """Returns the verdict of a finished sign-off that stored none: that of its one estimate."""
-    if plan.identity or "estimate" not in plan.spent or not estimates:
-        return None
-    digest, estimate = next(iter(estimates.items()))
-    return Verdict(
-        estimate=digest,
-        envelope=next(iter(envelopes), None),
-        evidence=estimate.evidence,
-        gate=estimate.gate,
-    )
-
-
-def _after(results: list[ModelT], chosen: ModelT | None) -> list[ModelT]:
-    places = [place for place, result in enumerate(results) if result is chosen]
-    return results[places[0] + 1 :] if places else []
-
-
 def history_section(evidence: Evidence) -> Section:
+    """Returns the section that lists all estimates, and any envelope newer than the sign-off."""
     blocks: list[Block | None] = [estimates_table(evidence)]
     if evidence.later_envelopes:
         latest = evidence.later_envelopes[-1]
@@ -149,60 +131,58 @@ def history_section(evidence: Evidence) -> Section:
 
 
 def estimates_table(evidence: Evidence) -> Table | None:
-    """Returns a row for each estimate, if there is more than one."""
+    """Returns a table with a row for each estimate, or None if there are fewer than two."""
     if len(evidence.estimates) < 2:
         return None
     rows: list[list[Cell]] = [
         [
-            f"{number}{' (the verdict rests on it)' if found is evidence.estimate else ''}",
-            found.episodes or found.tests,
-            estimate_text.brief_rate_text(found),
-            _gate(found),
+            f"{number}{' (the verdict rests on it)' if estimate is evidence.estimate else ''}",
+            estimate.episodes or estimate.tests,
+            estimate_text.brief_rate_text(estimate),
+            _gate_cell(estimate),
         ]
-        for number, found in enumerate(evidence.estimates, 1)
+        for number, estimate in enumerate(evidence.estimates, 1)
     ]
     note = "Oldest first. Estimates with one seed share their first cases."
     return Table("estimates", "All estimates", ["Estimate", "Tests", "Rate", "Gate"], rows, note)
 
 
-def later_failure(evidence: Evidence) -> list[str]:
-    """Returns a sentence if an estimate has failed its gate since a sign-off that did not."""
-    failed = [found for found in evidence.later_estimates if found.gate == "fail"]
-    if not failed or (evidence.verdict or evidence.estimate or failed[-1]).gate == "fail":
-        return []
-    return [f"An estimate has been made since. {estimate_gate_sentence(failed[-1])}"]
-
-
-def _gate(found: Estimate) -> str:
-    return f"{found.gate} at {percent(found.at_most)}" if found.at_most else "none"
-
-
 @dataclass(frozen=True)
 class Verdicts:
+    """The verdict on the crash rule and on each requirement, from a search and its evidence."""
+
     profile: Profile | Overview
     evidence: Evidence
 
     @property
     def gate(self) -> Gate | None:
+        """The gate of the sign-off, or else of the estimate; None if neither has one."""
         decided = self.evidence.verdict or self.evidence.estimate
         return decided.gate if decided else None
 
     def opening(self) -> list[str]:
-        """What has to be read before the search's own result."""
+        """Returns a report's first sentences: the gate, and failures beyond the search."""
         sentences, estimate, verdict = [], self.evidence.estimate, self.evidence.verdict
         if estimate and verdict and verdict.gate:
             sentences.append(signoff_gate_sentence(verdict, estimate))
         elif estimate and estimate.gate:
             sentences.append(estimate_gate_sentence(estimate))
-        sentences += later_failure(self.evidence)
-        finders = {name for check in self._formulas for name in self._other_finders(check)}
+        sentences += _later_failure_sentences(self.evidence)
+        finders = {name for check in self._formulas for name in self._measurements_breaking(check)}
         if finders and not self.profile.summary.unique_crashes:
             sentences.append(f"The agent fails in cases of {join_words(sorted(finders))}.")
         return sentences
 
     def table(self) -> Table:
+        """Returns a table with the verdict, the rate and the search's result for each check."""
         rows = [
-            [name, self._verdict(name), self._rate(name), self._search(name), formula]
+            [
+                name,
+                self._verdict_cell(name),
+                self._rate_cell(name),
+                self._search_cell(name),
+                formula,
+            ]
             for name, formula in self._formulas.items()
         ]
         columns = ["Requirement", "Verdict", "Rate on random cases", "In the search", "It asks"]
@@ -211,6 +191,7 @@ class Verdicts:
 
     @property
     def _formulas(self) -> dict[str, str]:
+        """What each check asks, by its name: the crash rule first, and then the requirements."""
         manifest = self.profile.manifest
         env, asks = manifest.spec.env, "no crash, as the environment defines one"
         if crash_is_fall(env):
@@ -220,7 +201,8 @@ class Verdicts:
             asks = "never " + " or ".join(k if v is True else f"{k} {v}" for k, v in parts)
         return {CRASH_RULE_MARGIN: asks} | manifest.environment.requirements
 
-    def _count(self, name: str) -> int:
+    def _failures_in_search(self, name: str) -> int:
+        """Returns how many tests of the search broke the named check."""
         profile = self.profile
         return (
             profile.met_crash_rule
@@ -228,7 +210,8 @@ class Verdicts:
             else profile.summary.broken.get(name, 0)
         )
 
-    def _other_finders(self, name: str) -> list[str]:
+    def _measurements_breaking(self, name: str) -> list[str]:
+        """Returns which of "the envelope" and "the estimate" saw the named check broken."""
         finders = []
         if self.evidence.envelope and self.evidence.envelope.broken.get(name):
             finders.append("the envelope")
@@ -239,12 +222,13 @@ class Verdicts:
             finders.append("the estimate")
         return finders
 
-    def _verdict(self, name: str) -> str:
-        is_broken = self._count(name) or self._other_finders(name)
+    def _verdict_cell(self, name: str) -> str:
+        """Returns whether a check was broken anywhere, and how its rate compares with the limit."""
+        is_broken = self._failures_in_search(name) or self._measurements_breaking(name)
         verdict, estimate = "Broken" if is_broken else "No failure found", self.evidence.estimate
         if not (estimate and estimate.at_most and (rate := estimate.rates.get(name))):
             return verdict
-        limit = percent(estimate.at_most)
+        limit = format_percent(estimate.at_most)
         if rate.high < estimate.at_most:
             if self.gate == "inconclusive" and estimate.evidence == "pass":
                 return f"{verdict}; below {limit} unless a notice applies"
@@ -252,14 +236,48 @@ class Verdicts:
         is_above = rate.low > estimate.at_most
         return f"{verdict}; {'above' if is_above else 'not shown to be below'} {limit}"
 
-    def _rate(self, name: str) -> str:
+    def _rate_cell(self, name: str) -> str:
+        """Returns a check's estimated failure rate as text, or "not measured"."""
         rate = self.evidence.estimate and self.evidence.estimate.rates.get(name)
         return estimate_text.brief_rate_text(rate) if rate else "not measured"
 
-    def _search(self, name: str) -> str:
-        if count := self._count(name):
+    def _search_cell(self, name: str) -> str:
+        """Returns in how many tests the search broke a check, or by what margin it held."""
+        if count := self._failures_in_search(name):
             return f"broken in {format_count(count, 'test')}"
         least = self.profile.summary.least_margins.get(name, UNBOUNDED)
         text = f"held, by at least {format_number(least)}" if abs(least) < UNBOUNDED else "held"
-        finders = self._other_finders(name)
-        return text + f"; broken in {join_words(finders)}" * bool(finders)
+        finders = self._measurements_breaking(name)
+        return f"{text}; broken in {join_words(finders)}" if finders else text
+
+
+def _strongest_estimate(estimates: list[Estimate]) -> Estimate | None:
+    """Returns the estimate with the most episodes among those that asked what the latest did.
+
+    A quick later estimate thus hides no thorough one.
+    """
+    if not estimates:
+        return None
+    latest = estimates[-1]
+    alike = [e for e in estimates if (e.identity, e.at_most) == (latest.identity, latest.at_most)]
+    return max(reversed(alike), key=lambda estimate: estimate.episodes)
+
+
+def _results_after(results: list[ModelT], chosen: ModelT | None) -> list[ModelT]:
+    """Returns the results that follow `chosen` in the list; none if it is not there."""
+    places = [place for place, result in enumerate(results) if result is chosen]
+    return results[places[0] + 1 :] if places else []
+
+
+def _later_failure_sentences(evidence: Evidence) -> list[str]:
+    """Returns a sentence if an estimate has failed its gate since a sign-off that did not."""
+    failed = [estimate for estimate in evidence.later_estimates if estimate.gate == "fail"]
+    deciding = evidence.verdict or evidence.estimate
+    if not failed or not deciding or deciding.gate == "fail":
+        return []
+    return [f"An estimate has been made since. {estimate_gate_sentence(failed[-1])}"]
+
+
+def _gate_cell(estimate: Estimate) -> str:
+    """Returns an estimate's gate with its limit, such as "pass at 5%", or "none"."""
+    return f"{estimate.gate} at {format_percent(estimate.at_most)}" if estimate.at_most else "none"

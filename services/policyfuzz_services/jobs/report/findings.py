@@ -1,7 +1,4 @@
-"""What a campaign has found, in the same words for its report and the dashboard.
-
-What the reports of a campaign and of a study both say.
-"""
+"""What a campaign has found, in the same words for its report, a study's and the dashboard."""
 
 import itertools
 import json
@@ -35,18 +32,18 @@ from policyfuzz_services.reporting.tables import Table
 
 
 def setup_tables(profiles: Sequence[Profile | Overview]) -> list[Table]:
-    """The profiles differ at most in strategy and seed."""
+    """Returns the tables of the set-up of campaigns that differ at most in strategy and seed."""
     manifest = profiles[0].manifest
-    spec, specs = manifest.spec, [own.manifest.spec for own in profiles]
-    settings = {key: value for own in specs for key, value in own.settings.items() if value}
+    spec, specs = manifest.spec, [profile.manifest.spec for profile in profiles]
+    settings = {key: value for run in specs for key, value in run.settings.items() if value}
     changed = spec.env.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
     rows = {
-        "Environment": f"{spec.env.name} {_compact(changed)}".strip(),
+        "Environment": f"{spec.env.name} {_compact_json(changed)}".strip(),
         "Horizon": format_count(manifest.environment.horizon, "step"),
-        "Agent": _policy(spec.agent),
-        "Validator": _policy(spec.validator) if spec.validator else "none",
+        "Agent": _describe_policy(spec.agent),
+        "Validator": _describe_policy(spec.validator) if spec.validator else "none",
         "Budget": format_count(spec.tests, "test") if spec.tests else f"{spec.time:,g} s",
-        "Seeds": ", ".join(map(str, sorted({own.seed for own in specs}))),
+        "Seeds": ", ".join(map(str, sorted({run.seed for run in specs}))),
         "Environment seed": "varies" if spec.vary_env_seed else str(spec.env_seed),
         "Initial corpus": format_count(spec.initial_size, "input"),
         "Batches": f"{format_count(spec.batch_size, 'test')}, {spec.lag} in flight",
@@ -54,34 +51,35 @@ def setup_tables(profiles: Sequence[Profile | Overview]) -> list[Table]:
         "Versions": ", ".join(f"{key} {value}" for key, value in manifest.versions.items()),
     }
     tables = [Table("setup", "Set-up", ["Setting", "Value"], list(rows.items()))]
-    if stated := [(strategy, _compact(own)) for strategy, own in settings.items()]:
+    if stated := [(strategy, _compact_json(values)) for strategy, values in settings.items()]:
         title, columns = "Settings of the strategies", ["Strategy", "Settings"]
         tables.append(Table("settings", title, columns, stated, folded=True))
     return tables
 
 
 def diversity_note(profiles: Sequence[Profile]) -> str:
-    """Says what the cluster counts rest on, and what they would be for no structure at all."""
+    """Returns a note on what the cluster counts rest on, and what random inputs would score."""
     sentences = []
-    typical = int(np.median([len(own.crashing_inputs) for own in profiles]))
+    typical = int(np.median([len(profile.crashing_inputs) for profile in profiles]))
     drawn = profiles[0].random_inputs[:typical]
     if len(drawn) > 2 and has_coordinates(profiles[0].manifest.environment.input_space):
         with threadpool_limits(1):
             chance = measure_diversity(drawn)
         sentences.append(
             f"For scale, {len(drawn):,} random inputs, crashing or not, have an Input Diversity of "
-            f"{format_number(chance.count)} with a silhouette of {format_number(chance.silhouette)}."
+            f"{format_number(chance.count)} with a silhouette of "
+            f"{format_number(chance.silhouette)}."
         )
     if any(
-        len(own.crashing_inputs) < own.summary.unique_crashes
-        or own.clustered_outputs < own.recorded
-        for own in profiles
+        len(profile.crashing_inputs) < profile.summary.unique_crashes
+        or profile.clustered_outputs < profile.recorded
+        for profile in profiles
     ):
         sentences.append(
             "Where crashes are many, clusters and plots of inputs rest on a seeded sample; "
             "the option --exact uses them all."
         )
-    if any(own.recorded < own.summary.unique_crashes for own in profiles):
+    if any(profile.recorded < profile.summary.unique_crashes for profile in profiles):
         sentences.append(
             "Crashes beyond keep_megabytes were stored without their states, and take no part in "
             "the clustering of states."
@@ -90,26 +88,19 @@ def diversity_note(profiles: Sequence[Profile]) -> str:
 
 
 def validity_notices(profiles: Sequence[Profile | Overview]) -> list[Notice]:
+    """Returns notices if any of the campaigns had errors, or crashes but no validator."""
     notices = []
-    if errors := sum(own.summary.errors for own in profiles):
+    if errors := sum(profile.summary.errors for profile in profiles):
         notices.append(ERRORS_IN_SEARCH(errors=errors))
-    if any(own.summary.crashes and not own.manifest.spec.validator for own in profiles):
+    if any(profile.summary.crashes and not profile.manifest.spec.validator for profile in profiles):
         notices.append(NO_VALIDATOR())
     return notices
-
-
-def _policy(policy: PolicySpec) -> str:
-    kind = "stochastic, " if policy.stochastic else ""
-    return f"{policy.source} ({kind}SHA-256 {policy.policy[:12]})".strip()
-
-
-def _compact(values: object) -> str:
-    return json.dumps(values, ensure_ascii=False) if values else ""
 
 
 def missing_measurements(
     profile: Profile | Overview, envelope: Envelope | None, estimate: Estimate | None
 ) -> list[str]:
+    """Returns a sentence for each thing that has not been measured on a campaign."""
     spec, space = profile.manifest.spec, profile.manifest.environment.input_space
     gaps = {
         "How often the agent fails; policyfuzz estimate DIR measures that.": not estimate,
@@ -126,12 +117,19 @@ def missing_measurements(
 def finding_sentences(
     profile: Profile | Overview, estimate: Estimate | None, first_crash: float, place: str = ""
 ) -> list[str]:
-    """`first_crash` is how many tests it took, and `place` a sentence on where crashes lie."""
+    """Returns the sentences that say what a search has found, the main one first.
+
+    `first_crash` is the number of tests up to the first crash, and `place` a sentence on where the
+    crashes lie.
+    """
     summary = profile.summary
     effort = f"{format_count(summary.tests, 'test')} ({format_number(summary.seconds)} s)"
     if not summary.unique_crashes:
-        found = f"{summary.strategy} found no crash{' that counts' * bool(summary.crashes)}"
-        sentences = [f"{found} in {effort}. That does not show that the agent never fails."]
+        nothing = "no crash that counts" if summary.crashes else "no crash"
+        sentences = [
+            f"{summary.strategy} found {nothing} in {effort}. That does not show that the agent "
+            "never fails."
+        ]
     else:
         # After a gate that has passed, "the agent fails" would read as its opposite.
         is_tolerated = estimate and estimate.evidence == "pass"
@@ -139,20 +137,22 @@ def finding_sentences(
         sentences = [
             f"{opening}: {summary.strategy} found "
             f"{format_count(summary.distinct_crashes, 'distinct crash')} in {effort}.",
-            f"They come from {format_count(summary.unique_crashes, 'different case')}, and the first "
-            f"took {format_count(first_crash, 'test')} to find.{place}",
+            f"They come from {format_count(summary.unique_crashes, 'different case')}, and the "
+            f"first took {format_count(first_crash, 'test')} to find.{place}",
         ]
     if estimate:
         sentences.append(f"On random cases the failure rate is {rate_text(estimate)}.")
         if len(estimate.rates) > 1 and estimate.failures:
-            sentences[-1] += f" {_rates_apart(profile, estimate)}"
-    if each := [f"{name} in {format_count(n, 'test')}" for name, n in summary.broken.items() if n]:
-        sentences.append(f"Requirements broken: {', '.join(each)}.")
+            sentences[-1] += f" {_separate_rates_sentence(profile, estimate)}"
+    if broken := [
+        f"{name} in {format_count(n, 'test')}" for name, n in summary.broken.items() if n
+    ]:
+        sentences.append(f"Requirements broken: {', '.join(broken)}.")
     if summary.crashes and profile.manifest.spec.validator:
-        shows = ", which shows that those could be avoided" * bool(summary.valid)
+        shows = ", which shows that those could be avoided" if summary.valid else ""
         sentences.append(
-            f"The validator succeeds on {summary.valid:,} of {format_count(summary.crashes, 'crash')}"
-            f"{shows}."
+            f"The validator succeeds on {summary.valid:,} of "
+            f"{format_count(summary.crashes, 'crash')}{shows}."
         )
     if summary.unconfirmed:
         sentences[-1] += f" The {summary.unconfirmed:,} on which it fails too are not counted."
@@ -163,18 +163,8 @@ def finding_sentences(
     return sentences
 
 
-def _rates_apart(profile: Profile | Overview, estimate: Estimate) -> str:
-    """Returns the crash rule's rate beside the requirements', so that those cannot bury it."""
-    rule = "Falls" if crash_is_fall(profile.manifest.spec.env) else "The crash rule"
-    parts = [f"{rule}: {brief_rate_text(estimate.rates[CRASH_RULE_MARGIN])}"]
-    for name, rate in estimate.rates.items():
-        if name != CRASH_RULE_MARGIN and rate.rate:
-            parts.append(f"{name}: {brief_rate_text(rate)}")
-    return f"{'; '.join(parts)}."
-
-
 def campaign_notices(profile: Profile | Overview, evidence: Evidence) -> list[Notice]:
-    """Returns those of the sign-off if there is one, and else those of the results shown."""
+    """Returns the notices for a campaign's report: its sign-off's, or else its results' own."""
     summary, manifest = profile.summary, profile.manifest
     results = {"estimate": evidence.estimate, "envelope": evidence.envelope}
     shown = {name: result for name, result in results.items() if result}
@@ -193,12 +183,13 @@ def campaign_notices(profile: Profile | Overview, evidence: Evidence) -> list[No
     if summary.crashes and not evidence.estimate:
         notices.append(COUNTS_ARE_NO_RATE())
     for name, result in shown.items():
-        if (own := result.identity) and not own.has_code_of(manifest.identity):
+        if result.identity and not result.identity.has_code_of(manifest.identity):
             notices.append(OTHER_CODE(result=name))
     return deduplicate_notices(notices)
 
 
 def outcomes_table(profile: Profile | Overview) -> Table:
+    """Returns a table of one row that counts the tests by outcome and verdict."""
     summary = profile.summary
     counts = {
         "Valid crashes": summary.valid,
@@ -210,3 +201,24 @@ def outcomes_table(profile: Profile | Overview) -> Table:
         "All tests": summary.tests,
     }
     return Table("outcomes", "Outcomes", list(counts), [list(counts.values())])
+
+
+def _describe_policy(policy: PolicySpec) -> str:
+    """Returns a policy's source and the start of its hash, and says if it is stochastic."""
+    kind = "stochastic, " if policy.stochastic else ""
+    return f"{policy.source} ({kind}SHA-256 {policy.policy[:12]})".strip()
+
+
+def _compact_json(values: object) -> str:
+    """Returns values as one line of JSON, or an empty text if there are none."""
+    return json.dumps(values, ensure_ascii=False) if values else ""
+
+
+def _separate_rates_sentence(profile: Profile | Overview, estimate: Estimate) -> str:
+    """Returns the crash rule's rate beside the requirements', so that those cannot bury it."""
+    rule = "Falls" if crash_is_fall(profile.manifest.spec.env) else "The crash rule"
+    parts = [f"{rule}: {brief_rate_text(estimate.rates[CRASH_RULE_MARGIN])}"]
+    for name, rate in estimate.rates.items():
+        if name != CRASH_RULE_MARGIN and rate.rate:
+            parts.append(f"{name}: {brief_rate_text(rate)}")
+    return f"{'; '.join(parts)}."

@@ -6,12 +6,16 @@ from pathlib import Path
 
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
 from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.envelope.models import ENVELOPES
+from policyfuzz_services.jobs.envelope.plots import envelope_section
+from policyfuzz_services.jobs.estimate.models import ESTIMATES
+from policyfuzz_services.jobs.estimate.report import estimate_section
 from policyfuzz_services.jobs.monitor.report import monitor_section
 from policyfuzz_services.jobs.repair.report import repair_section
 from policyfuzz_services.jobs.report.evidence import read_evidence
 from policyfuzz_services.jobs.report.models import Measured, Report, ReportSpec
-from policyfuzz_services.jobs.report.report import campaign_page
-from policyfuzz_services.jobs.study.report import study_page
+from policyfuzz_services.jobs.report.page import campaign_page
+from policyfuzz_services.jobs.study.page import study_page
 from policyfuzz_services.jobs.triage.report import triage_section
 from policyfuzz_services.metrics.analysis.comparison import BenchmarkSet, gather_benchmarks
 from policyfuzz_services.metrics.analysis.crashes import METRICS
@@ -22,37 +26,46 @@ from policyfuzz_services.metrics.store.job_results import (
     refuse_non_report_file,
 )
 from policyfuzz_services.metrics.store.studies import StudyDirectory
-from policyfuzz_services.reporting.page import Page, Section
+from policyfuzz_services.reporting import canvas
+from policyfuzz_services.reporting.page import Page, Section, SectionSource
 
 _ANALYSING = "analysing campaigns"
 
 
-def report(work: ReportSpec, context: JobContext) -> Report:
-    paths = list({path.resolve(): path for path in map(Path, work.folders)}.values())
-    out, exact = Path(work.out) if work.out else None, work.exact
+def report(parameters: ReportSpec, context: JobContext) -> Report:
+    """Writes the HTML report of one campaign, or of one or more studies, and its tables."""
+    paths = list({path.resolve(): path for path in map(Path, parameters.folders)}.values())
+    out, exact = Path(parameters.out) if parameters.out else None, parameters.exact
     context.progress(_ANALYSING)
-    campaign = _only_campaign(paths)
-    file = _destination(paths, out)
+    campaign = _single_campaign(paths)
+    file = _report_path(paths, out)
     if campaign:
         return campaign_report(campaign, file, exact)
     studies = [StudyDirectory(path) for path in paths]
-    gathered = gather_benchmarks(
-        studies, lambda directories: _profiles(directories, exact, context)
+    benchmark_set = gather_benchmarks(
+        studies, lambda directories: _build_profiles(directories, exact, context)
     )
-    page = study_page(gathered)
+    page = study_page(benchmark_set)
     if len(paths) == 1:
         *comparisons, details = page.sections
-        page = replace(page, sections=[*comparisons, *_later_work(paths[0]), details])
-    return _written(page, file, _all_measured(gathered))
+        page = replace(
+            page, sections=[*comparisons, *_job_sections(SectionSource(paths[0])), details]
+        )
+    return _write_report(page, file, _metrics_of_studies(benchmark_set))
 
 
 def campaign_report(campaign: CampaignDirectory, file: Path, exact: bool = False) -> Report:
-    own = build_profile(campaign, exact)
-    page = campaign_page(own, read_evidence(campaign.path), _later_work(campaign.path))
-    return _written(page, file, [_measured(own, own.summary.env, own.metrics)])
+    """Writes the report of one campaign, with all that jobs have stored in its folder."""
+    profile, evidence = build_profile(campaign, exact), read_evidence(campaign.path)
+    deciding = [result for result in (evidence.estimate, evidence.envelope) if result]
+    page = campaign_page(profile, evidence, _job_sections(SectionSource(campaign.path, deciding)))
+    return _write_report(
+        page, file, [_campaign_metrics(profile, profile.summary.env, profile.metrics)]
+    )
 
 
-def _written(page: Page, file: Path, measured: list[Measured]) -> Report:
+def _write_report(page: Page, file: Path, measured: list[Measured]) -> Report:
+    """Writes a page and its tables, and returns the job's result that describes them."""
     return Report(
         file=str(file),
         tables=str(page.write(file)),
@@ -63,20 +76,27 @@ def _written(page: Page, file: Path, measured: list[Measured]) -> Report:
     )
 
 
-def _later_work(folder: Path) -> list[Section]:
-    """What triage, repair and monitor have stored."""
-    later = (triage_section(folder), repair_section(folder), monitor_section(folder))
-    return list(filter(None, later))
+def _job_sections(source: SectionSource) -> list[Section]:
+    """Returns the section of each job that has stored something to show in the folder."""
+    envelope, estimate = source.result(ENVELOPES), source.result(ESTIMATES)
+    folder = source.folder
+    with canvas.plot_style():
+        sections = [
+            envelope and envelope_section(envelope),
+            estimate and estimate_section(estimate),
+            *(triage_section(folder), repair_section(folder), monitor_section(folder)),
+        ]
+    return [section for section in sections if section]
 
 
-def _only_campaign(paths: list[Path]) -> CampaignDirectory | None:
-    """Returns None if the paths are studies."""
+def _single_campaign(paths: list[Path]) -> CampaignDirectory | None:
+    """Returns the campaign if the paths name one, None if they name studies; refuses a mix."""
     if not paths:
         raise SetupError("Name the folder of a campaign or a study to report.")
     for path in paths:
         if StudyDirectory(path).exists:
             continue
-        if not (campaign := CampaignDirectory(path)).manifest_file.is_file():
+        if not (campaign := CampaignDirectory(path)).exists:
             raise NotFoundError(f"There is no campaign or study in {path}.")
         if len(paths) > 1:
             raise SetupError(
@@ -87,7 +107,8 @@ def _only_campaign(paths: list[Path]) -> CampaignDirectory | None:
     return None
 
 
-def _destination(paths: list[Path], out: Path | None) -> Path:
+def _report_path(paths: list[Path], out: Path | None) -> Path:
+    """Returns the file to write the report to, and refuses one that must not be overwritten."""
     if out is None and len(paths) > 1:
         raise SetupError("Name the file for a report of several studies, such as --out all.html.")
     file = out or default_report_path(paths[0])
@@ -98,9 +119,10 @@ def _destination(paths: list[Path], out: Path | None) -> Path:
     return file
 
 
-def _profiles(
+def _build_profiles(
     directories: list[CampaignDirectory], exact: bool, context: JobContext
 ) -> list[Profile]:
+    """Analyses each campaign in turn, and reports the progress."""
     profiles: list[Profile] = []
     for directory in directories:
         context.progress(_ANALYSING, len(profiles) / len(directories))
@@ -109,22 +131,24 @@ def _profiles(
     return profiles
 
 
-def _all_measured(gathered: BenchmarkSet) -> list[Measured]:
+def _metrics_of_studies(benchmark_set: BenchmarkSet) -> list[Measured]:
+    """Returns the metrics of every campaign in the benchmarks, the joint coverages included."""
     measured = []
-    for benchmark in gathered.benchmarks:
+    for benchmark in benchmark_set.benchmarks:
         columns = {key: benchmark.values(key).ravel() for key in METRICS}
-        for row, own in enumerate(benchmark.profiles):
+        for row, profile in enumerate(benchmark.profiles):
             metrics = {key: float(column[row]) for key, column in columns.items()}
-            measured.append(_measured(own, benchmark.name, metrics))
+            measured.append(_campaign_metrics(profile, benchmark.name, metrics))
     return measured
 
 
-def _measured(own: Profile, benchmark: str, metrics: dict[str, float]) -> Measured:
+def _campaign_metrics(profile: Profile, benchmark: str, metrics: dict[str, float]) -> Measured:
+    """Returns a campaign's entry in the job's result, with None for each undefined metric."""
     return Measured(
-        directory=str(own.path),
+        directory=str(profile.path),
         benchmark=benchmark,
-        strategy=own.summary.strategy,
-        seed=own.manifest.spec.seed,
-        errors=own.summary.errors,
+        strategy=profile.summary.strategy,
+        seed=profile.manifest.spec.seed,
+        errors=profile.summary.errors,
         metrics={key: value if math.isfinite(value) else None for key, value in metrics.items()},
     )

@@ -10,10 +10,10 @@ from policyfuzz_services.domain.gates import CrashGate, Gate, decide_gate, worst
 from policyfuzz_services.domain.model import Count, Model, Rate, Seconds, omitted_unless_set
 from policyfuzz_services.domain.notices.notice import Codes, WithNotices
 from policyfuzz_services.domain.spec import CampaignSpec
-from policyfuzz_services.domain.summary import Identity, Summary
+from policyfuzz_services.domain.summary import FORMAT, Identity, Summary
 from policyfuzz_services.jobs.envelope.models import Envelope
 from policyfuzz_services.jobs.estimate.models import Estimate
-from policyfuzz_services.jobs.measurement import FORMAT, MeasurementSpec
+from policyfuzz_services.jobs.measurement import MeasurementSpec
 from policyfuzz_services.jobs.report.models import Report
 from policyfuzz_services.jobs.triage.models import Triage
 from policyfuzz_services.metrics.store.job_results import PLAN_FILE, SIGNOFF, ResultSeries
@@ -134,15 +134,11 @@ class Signoff(Decision):
 
     @model_validator(mode="before")
     @classmethod
-    def _gate_from_passed(cls, values: Any) -> Any:
-        """Drops `passed`, which is derived. A result stored without a gate has its estimate's."""
-        if not (isinstance(values, dict) and "passed" in values):
+    def _drop_passed(cls, values: Any) -> Any:
+        """Removes `passed` on reading, since it is derived from the gate."""
+        if not isinstance(values, dict):
             return values
-        values = {key: value for key, value in values.items() if key != "passed"}
-        if "gate" in values:
-            return values
-        gate = Estimate.model_validate(values["estimate"]).gate
-        return values | {"gate": gate, "evidence": gate}
+        return {key: value for key, value in values.items() if key != "passed"}
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -26,7 +26,6 @@ from policyfuzz_services.jobs.signoff.models import (
     read_plan,
 )
 from policyfuzz_services.jobs.signoff.notices import SIGNOFF_MOVED, SIGNOFF_OVERRAN
-from policyfuzz_services.metrics.store.creation import acquire_lock
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.rollout.random_cases import refuse_biased_sampling
 
@@ -124,7 +123,7 @@ def move_aside(directory: CampaignDirectory, changed: list[str]) -> Notice:
     if path.is_symlink() or Path.cwd().is_relative_to(path.resolve()):
         raise refusal
     # Refuses a folder in which a campaign is running.
-    acquire_lock(directory).release()
+    directory.acquire_lock().release()
     try:
         path.rename(kept)
     except OSError as error:

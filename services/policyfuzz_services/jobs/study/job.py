@@ -17,19 +17,21 @@ from policyfuzz_services.metrics.store.studies import Slot, StudyDirectory, Stud
 from policyfuzz_services.runtime.identity import changed_code, changed_dependencies
 
 
-def study(work: StudySpec, context: JobContext) -> Study:
-    """Runs whatever has not finished, and writes the report."""
-    assert work.folder
-    if not set(work.strategies) - {BASELINE}:
+def study(parameters: StudySpec, context: JobContext) -> Study:
+    """Runs each campaign of a study that has not finished, and then writes the study's report."""
+    assert parameters.folder
+    if not set(parameters.strategies) - {BASELINE}:
         raise SetupError(
             f"Name the strategies to compare with {BASELINE}, such as --strategies mdpfuzz,qdfuzz."
         )
-    directory, policies = StudyDirectory(Path(work.folder)), context.backends.metrics
+    directory, policies = StudyDirectory(Path(parameters.folder)), context.backends.metrics
     directory.refuse_occupied()
-    manifest = directory.settled(work)
-    named = [policy.policy for policy in (work.spec.agent, work.spec.validator) if policy]
-    named += work.spec.env.stored_files
-    for policy in named:
+    manifest = directory.settled(parameters)
+    policy_hashes = [
+        policy.policy for policy in (parameters.spec.agent, parameters.spec.validator) if policy
+    ]
+    policy_hashes += parameters.spec.env.stored_files
+    for policy in policy_hashes:
         with suppress(NotFoundError):
             policies.put_policy(directory.policies.get_policy(policy))
     context.progress("checking the set-up")
@@ -38,9 +40,9 @@ def study(work: StudySpec, context: JobContext) -> Study:
         resolve(manifest.spec.replace(strategy=strategy), context.backends)
     with directory.held():
         # Again, since another process may have begun a study here meanwhile.
-        manifest = StudyManifest.parse(dict(directory.settled(work)), "Invalid study")
-        for policy in named:
-            # A bundled agent, or none, is named and not stored.
+        manifest = StudyManifest.parse(dict(directory.settled(parameters)), "Invalid study")
+        for policy in policy_hashes:
+            # A bundled agent, or none, is policy_hashes and not stored.
             with suppress(NotFoundError):
                 directory.policies.put_policy(policies.get_policy(policy))
         # Last, so that a folder which says that it is a study can be continued as one.
@@ -56,16 +58,26 @@ def study(work: StudySpec, context: JobContext) -> Study:
                 )
         campaigns = context.campaigns(directory.campaigns_folder.resolve())
         summaries = [
-            _completed(slot, f"Campaign {number} of {len(slots)}: {slot.name}", campaigns, context)
+            _run_to_completion(
+                slot, f"Campaign {number} of {len(slots)}: {slot.name}", campaigns, context
+            )
             for number, slot in enumerate(slots, 1)
         ]
     # Late, since its libraries are slow to import and a study may be stopped long before.
     from policyfuzz_services.jobs.report.job import report
 
-    return Study(report=report(ReportSpec(folders=[work.folder]), context), campaigns=summaries)
+    return Study(
+        report=report(ReportSpec(folders=[parameters.folder]), context), campaigns=summaries
+    )
 
 
-def _completed(slot: Slot, stage: str, campaigns: LocalCampaigns, context: JobContext) -> Summary:
+def _run_to_completion(
+    slot: Slot, stage: str, campaigns: LocalCampaigns, context: JobContext
+) -> Summary:
+    """Starts or resumes a slot's campaign, waits for its end, and returns its summary.
+
+    A finished campaign does not run again, and gets a notice if its code has changed since.
+    """
     if (summary := slot.summary()) and summary.status == "finished":
         stored = slot.directory
         # Only the user's code can read a file that no hash covers.

@@ -8,14 +8,14 @@ from policyfuzz_services.reporting.phrases import format_count
 
 
 def power_warning(pairs: int, strategies: int) -> str:
-    """Says so if the repeats are too few for significance, wholly or after the correction."""
+    """Returns a warning if `pairs` repeats are too few to compare so many strategies, or ""."""
     tests = math.comb(strategies, 2)
     least, needed = smallest_p_value(pairs), pairs_needed(tests)
     if least > ALPHA:
+        alone = f", and {needed} for one difference to stand alone" if tests > 1 else ""
         return (
             f"With {format_count(pairs, 'repeat')}, no difference can be significant: the smallest "
-            f"possible p is {least:.3g}. That takes at least {pairs_needed(1)} "
-            f"repeats{f', and {needed} for one difference to stand alone' * (tests > 1)}."
+            f"possible p is {least:.3g}. That takes at least {pairs_needed(1)} repeats{alone}."
         )
     if pairs < needed:
         return (
@@ -27,12 +27,12 @@ def power_warning(pairs: int, strategies: int) -> str:
 
 
 def smallest_p_value(pairs: int) -> float:
-    """The p of a strategy that wins every pair."""
+    """Returns Wilcoxon's two-sided p for a strategy that wins all of so many paired repeats."""
     return min(1.0, 2 * 0.5**pairs)
 
 
 def pairs_needed(comparisons: int) -> int:
-    """The fewest pairs with which one difference alone can survive the correction."""
+    """Returns the fewest repeats with which one difference among so many can be significant."""
     return next(
         pairs for pairs in itertools.count(1) if smallest_p_value(pairs) * comparisons <= ALPHA
     )

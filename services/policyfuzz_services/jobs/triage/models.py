@@ -9,6 +9,7 @@ from pydantic import Field
 from policyfuzz_services.domain.model import Count, Model, Real, Whole, omitted_unless_set
 from policyfuzz_services.domain.notices.notice import WithNotices
 from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.summary import FORMAT
 from policyfuzz_services.jobs.declaration import JobParameters, StoredResult
 from policyfuzz_services.jobs.measurement import Share
 from policyfuzz_services.jobs.triage.rules import Rule
@@ -18,7 +19,6 @@ from policyfuzz_services.runtime.files import (
     write_atomically,
 )
 
-FORMAT = 1
 DEFAULT_RERUNS = 4
 _CONFIRMING_P = 0.01
 
@@ -187,7 +187,13 @@ class ExampleReplay(WithNotices):
     plot: str | None = omitted_unless_set(None)
 
 
-TRIAGES = ResultSeries(TRIAGE, "triage", Triage, "triage")
+TRIAGES = ResultSeries(
+    TRIAGE,
+    "triage",
+    Triage,
+    "triage",
+    unstored={"folder": True, "campaign_arguments": True, "modes": {"__all__": {"replay"}}},
+)
 
 
 class TriageFolder:

@@ -1,6 +1,4 @@
-"""Campaigns under equal conditions, and the ranks of the strategies on them.
-
-Sorts the campaigns of studies into benchmarks.
+"""Sorts the campaigns of studies into benchmarks, and ranks the strategies on them.
 
 A benchmark is an environment, an agent, a validator and a budget, with the same environment seed,
 batch size, lag and corpus size, and under a budget in time the same workers. A campaign that two
@@ -27,6 +25,18 @@ from policyfuzz_services.metrics.analysis.statistics import Overlap, measure_ove
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.studies import StudyDirectory
 
+# What may differ between the campaigns of one benchmark.
+_FREE_KEYS = (
+    "accept",
+    "strategy",
+    "settings",
+    "seed",
+    "force",
+    "keep_megabytes",
+    "memory_gigabytes",
+    "max_errors",
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Benchmark:
@@ -41,23 +51,26 @@ class Benchmark:
 
     @cached_property
     def profiles(self) -> list[Profile]:
-        return [own for repeat in self.repeats for own in repeat.values()]
+        """All the campaigns, repeat by repeat."""
+        return [profile for repeat in self.repeats for profile in repeat.values()]
 
     @property
     def spec(self) -> ResolvedSpec:
+        """The spec of the first campaign, whose conditions all the others share."""
         return self.profiles[0].manifest.spec
 
     @property
     def space(self) -> InputSpace:
         return self.profiles[0].manifest.environment.input_space
 
-    def of(self, strategy: str) -> list[Profile]:
+    def profiles_of(self, strategy: str) -> list[Profile]:
+        """Returns one strategy's campaign in each repeat."""
         return [repeat[strategy] for repeat in self.repeats]
 
     def values(self, metric: str, strategies: Sequence[str] | None = None) -> Array:
-        """Returns an array of (repeats, strategies)."""
+        """Returns a metric as an array of (repeats, strategies), with NaN where it is undefined."""
         if metric in self.profiles[0].metrics:
-            flat = [own.metrics[metric] for own in self.profiles]
+            flat = [profile.metrics[metric] for profile in self.profiles]
         elif joint := self.coverages.get(metric):
             flat = list(joint.covered)
         else:
@@ -67,25 +80,27 @@ class Benchmark:
 
     @cached_property
     def coverages(self) -> dict[str, clustering.Coverage]:
+        """The input and behaviour coverage by metric name, where the stored crashes allow each."""
         samples = {}
         if has_coordinates(self.space):
             samples["input_coverage"] = [
-                clustering.input_features(own.sampled_inputs, self.space) for own in self.profiles
+                clustering.input_features(profile.sampled_inputs, self.space)
+                for profile in self.profiles
             ]
-        if all(own.recorded or not own.summary.unique_crashes for own in self.profiles):
-            endings = [own.sampled_endings for own in self.profiles]
+        if all(profile.recorded or not profile.summary.unique_crashes for profile in self.profiles):
+            endings = [profile.sampled_endings for profile in self.profiles]
             samples["behaviour_coverage"] = clustering.ending_features(endings)
         with threadpool_limits(1):
             return {metric: clustering.measure_coverage(rows) for metric, rows in samples.items()}
 
     @cached_property
     def overlap(self) -> Overlap | None:
-        """None unless two strategies mutate the initial inputs."""
+        """The overlap of fruitful initial inputs, or None unless two strategies mutate them."""
         repeats = [
             {
-                name: (own.corpus, own.fruitful_roots)
-                for name, own in repeat.items()
-                if own.fruitful_roots is not None
+                name: (profile.corpus, profile.fruitful_roots)
+                for name, profile in repeat.items()
+                if profile.fruitful_roots is not None
             }
             for repeat in self.repeats
         ]
@@ -109,20 +124,23 @@ class Comparison:
 
     @property
     def pairs(self) -> int:
+        """The number of repeats over all the benchmarks."""
         return sum(len(benchmark.repeats) for benchmark in self.benchmarks)
 
     @property
     def is_independent(self) -> bool:
-        """False if two benchmarks begin with the very same tests, as under two budgets."""
+        """Whether no two benchmarks begin with the very same tests, as under two budgets."""
         starts = [
-            conditions(b.spec, "env", "agent", "env_seed", "vary_env_seed") + str(own.seed)
+            conditions_key(b.spec, "env", "agent", "env_seed", "vary_env_seed")
+            + str(profile.manifest.spec.seed)
             for b in self.benchmarks
-            for own in (p.manifest.spec for p in b.of(b.strategies[0]))
+            for profile in b.profiles_of(b.strategies[0])
         ]
         return len(set(starts)) == len(starts)
 
     @cached_property
     def rankings(self) -> dict[str, statistics.Ranking]:
+        """The ranking of the strategies on each metric that can be ranked, by the metric's name."""
         timed = not any(benchmark.spec.tests for benchmark in self.benchmarks)
         rankings = {}
         for key, metric in METRICS.items():
@@ -134,28 +152,18 @@ class Comparison:
         return rankings
 
 
-def conditions(spec: ResolvedSpec, *keys: str) -> str:
+def conditions_key(spec: ResolvedSpec, *keys: str) -> str:
+    """Returns these keys of a spec as a text that is equal for equal conditions."""
     # A policy is known by its hash, wherever its file lay.
-    for_people = {"source", "notices"}
-    stated = spec.model_dump(mode="json", exclude={"agent": for_people, "validator": for_people})
+    descriptive = {"source", "notices"}
+    stated = spec.model_dump(mode="json", exclude={"agent": descriptive, "validator": descriptive})
     return json.dumps([stated[key] for key in keys], sort_keys=True)
-
-
-# What may differ between the campaigns of one benchmark.
-_FREE = (
-    "accept",
-    "strategy",
-    "settings",
-    "seed",
-    "force",
-    "keep_megabytes",
-    "memory_gigabytes",
-    "max_errors",
-)
 
 
 @dataclass(frozen=True)
 class BenchmarkSet:
+    """The benchmarks that some studies hold, and counts of the campaigns that were left out."""
+
     benchmarks: list[Benchmark]
     planned: int
     unfinished: int
@@ -165,13 +173,16 @@ class BenchmarkSet:
     """Campaigns that are left out, since another study holds the same one."""
 
     def pools(self) -> list[Comparison]:
-        """Budgets in tests and in time answer different questions, so they are never pooled."""
+        """Returns the comparisons over several benchmarks: one for budgets in tests, one for time.
+
+        The two kinds of budget answer different questions, so they are never pooled.
+        """
         kinds = defaultdict(list)
         for benchmark in self.benchmarks:
             kinds["tests" if benchmark.spec.tests else "time"].append(benchmark)
         pools = [
-            Comparison(f"{len(own)} pooled benchmarks under equal {kind}", own)
-            for kind, own in kinds.items()
+            Comparison(f"{len(members)} pooled benchmarks under equal {kind}", members)
+            for kind, members in kinds.items()
         ]
         return [pool for pool in pools if len(pool.benchmarks) > 1 and len(pool.strategies) > 1]
 
@@ -180,7 +191,10 @@ def gather_benchmarks(
     studies: Sequence[StudyDirectory],
     profiles: Callable[[list[CampaignDirectory]], list[Profile]],
 ) -> BenchmarkSet:
-    """Studies of one benchmark merge: other seeds add repeats, and other strategies add rows."""
+    """Sorts the finished campaigns of studies into benchmarks; `profiles` analyses them.
+
+    Studies of one benchmark merge: other seeds add repeats, and other strategies add rows.
+    """
     grids: dict[str, dict[int, dict[str, CampaignDirectory]]] = defaultdict(dict)
     strategies: dict[str, dict[str, None]] = defaultdict(dict)
     planned = finished = repeated = 0
@@ -205,14 +219,22 @@ def gather_benchmarks(
         ]
         for key, grid in grids.items()
     }
-    used = [own for repeats in whole.values() for repeat in repeats for own in repeat.values()]
-    made = dict(zip(used, profiles(used), strict=True))
+    used = [
+        directory
+        for repeats in whole.values()
+        for repeat in repeats
+        for directory in repeat.values()
+    ]
+    profile_by_directory = dict(zip(used, profiles(used), strict=True))
     tables = [
-        [{name: made[own] for name, own in repeat.items()} for repeat in repeats]
+        [
+            {name: profile_by_directory[directory] for name, directory in repeat.items()}
+            for repeat in repeats
+        ]
         for repeats in whole.values()
         if repeats
     ]
-    titles = _names([next(iter(table[0].values())).manifest.spec for table in tables])
+    titles = _benchmark_names([next(iter(table[0].values())).manifest.spec for table in tables])
     return BenchmarkSet(
         benchmarks=[Benchmark(*parts) for parts in zip(titles, tables, strict=True)],
         planned=planned,
@@ -223,13 +245,15 @@ def gather_benchmarks(
 
 
 def _benchmark_key(spec: ResolvedSpec) -> str:
-    free = (*_FREE, "workers") if spec.tests else _FREE
-    return conditions(spec, *(key for key in ResolvedSpec.model_fields if key not in free))
+    """Returns a text that is equal for the campaigns of one benchmark."""
+    free = (*_FREE_KEYS, "workers") if spec.tests else _FREE_KEYS
+    return conditions_key(spec, *(key for key in ResolvedSpec.model_fields if key not in free))
 
 
 def _refuse_other_settings(
     new: CampaignDirectory, grid: dict[int, dict[str, CampaignDirectory]]
 ) -> None:
+    """Raises ConflictError if the benchmark has the campaign's strategy with other settings."""
     spec = new.manifest.spec
     other = next(
         (repeat[spec.strategy] for repeat in grid.values() if spec.strategy in repeat), new
@@ -241,7 +265,8 @@ def _refuse_other_settings(
         )
 
 
-def _names(specs: list[ResolvedSpec]) -> list[str]:
+def _benchmark_names(specs: list[ResolvedSpec]) -> list[str]:
+    """Returns a title for each benchmark, such as "mountain-car in 500 tests", numbering equals."""
     names = [
         f"{spec.env.name} in " + (f"{spec.tests:,} tests" if spec.tests else f"{spec.time:,g} s")
         for spec in specs

@@ -1,7 +1,4 @@
-"""Reads what the metrics need from a campaign, one segment at a time.
-
-The metrics by name, and those that are plain arithmetic on a campaign's crashes.
-"""
+"""Reads a campaign's crashes a segment at a time, and computes the metrics that count them."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -31,6 +28,7 @@ _COLUMNS = (
 )
 _IS_RANDOM = pc.field("origin") == "random"
 _MOST_RANDOM = 5_000
+_SECONDS_PER_HOUR = 3_600
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -39,11 +37,11 @@ class Crashes(Batch):
 
     cases: Cases
     steps: Array
-    """Until it failed."""
+    """The number of steps until the episode failed."""
     seconds: Array
     generations: Array
     roots: Array
-    bred: Array
+    is_mutant: Array
     """Marks the mutants that the search chose to make. Probes are not among them."""
     distinct: Array
     """Marks the first crash with each trajectory."""
@@ -53,23 +51,30 @@ class Crashes(Batch):
 
 @dataclass(frozen=True, kw_only=True)
 class CampaignLog:
+    """All that the metrics need of a campaign's tests, as of one checkpoint."""
+
     summary: Summary
     crashes: Crashes
     last_second: float
+    """The campaign's clock at its last test."""
     corpus: Cases
     """The random cases of the initial phase."""
     random_inputs: Array
     """The first inputs that were drawn at random: what the input space looks like unguided."""
     mutates: bool
+    """Whether the search has made any mutant."""
 
 
 def read_log(directory: CampaignDirectory) -> CampaignLog:
-    """All parts are as of one checkpoint, even if the campaign commits another meanwhile."""
+    """Reads a campaign's unique crashes, initial corpus and random inputs.
+
+    All parts are as of one checkpoint, even if the campaign commits another meanwhile.
+    """
     summary, info = directory.summary(), directory.manifest.environment
     seen_cases, seen_trajectories = HashSet(), HashSet()
-    nothing = empty_table(info)
-    crashes = [_new_crashes(nothing, info, seen_cases, seen_trajectories)]
-    corpus = [cases_from_table(nothing, info)]
+    empty = empty_table(info)
+    crashes = [_new_crashes(empty, info, seen_cases, seen_trajectories)]
+    corpus = [cases_from_table(empty, info)]
     random_inputs, last_second, mutates = corpus[0].inputs, 0.0, False
     for table in directory.tables(
         [*_COLUMNS, *failure_columns(info)], pc.field("id") < summary.tests
@@ -84,7 +89,7 @@ def read_log(directory: CampaignDirectory) -> CampaignLog:
         more = cases_from_table(drawn.slice(0, _MOST_RANDOM - len(random_inputs)), info)
         random_inputs = np.vstack([random_inputs, more.inputs])
         last_second = table["seconds"][-1].as_py()
-        mutates = mutates or bool(_bred(table).any())
+        mutates = mutates or bool(_mutant_mask(table).any())
     return CampaignLog(
         summary=summary,
         crashes=Crashes.concatenate(crashes),
@@ -96,7 +101,7 @@ def read_log(directory: CampaignDirectory) -> CampaignLog:
 
 
 def read_states(directory: CampaignDirectory, ids: Array) -> dict[int, Array]:
-    """Maps the ids of recorded crashes to their states until they failed."""
+    """Returns the stored states of these crashes up to their failure, by test id."""
     info, states = directory.manifest.environment, {}
     columns = ["id", "states", *failure_columns(info)]
     wanted = pc.field("id").isin(pa.array(ids, pa.int64()))
@@ -114,6 +119,7 @@ def read_states(directory: CampaignDirectory, ids: Array) -> dict[int, Array]:
 def _new_crashes(
     table: pa.Table, info: EnvironmentInfo, seen_cases: HashSet, seen_trajectories: HashSet
 ) -> Crashes:
+    """Returns the crashes of a table whose cases are unseen, and adds them to both sets."""
     cases = cases_from_table(table, info)
     crashes = Crashes(
         cases=cases,
@@ -121,7 +127,7 @@ def _new_crashes(
         seconds=table["seconds"].to_numpy(),
         generations=table["generation"].fill_null(NO_GENERATION).to_numpy(),
         roots=table["root"].to_numpy(),
-        bred=_bred(table),
+        is_mutant=_mutant_mask(table),
         distinct=np.zeros(len(table), dtype=bool),
         recorded=table["rewards"].is_valid().to_numpy(),
     )
@@ -130,19 +136,21 @@ def _new_crashes(
     return replace(crashes[new], distinct=seen_trajectories.add(hashes))
 
 
-def _bred(table: pa.Table) -> Array:
+def _mutant_mask(table: pa.Table) -> Array:
+    """Returns a mask of the tests whose origin is `mutant`."""
     return np.asarray(pc.equal(table["origin"], "mutant").to_numpy(), dtype=bool)
-
-
-_SECONDS_PER_HOUR = 3_600
 
 
 @dataclass(frozen=True)
 class Metric:
+    """How a report names, explains and ranks one metric."""
+
     title: str
     meaning: str
     better: Literal["higher", "lower"] | None = None
+    """The direction in which strategies are ranked; None if they are not."""
     needs_equal_time: bool = False
+    """Whether it is ranked only under a budget in time."""
 
 
 METRICS = {
@@ -206,18 +214,21 @@ METRICS = {
 
 
 def counted_metrics(log: CampaignLog, spec: ResolvedSpec) -> dict[str, float]:
-    """Not a number stands for undefined, and infinity for a cost that bought no crash."""
+    """Returns, by name, the metrics that are plain arithmetic on a campaign's crashes.
+
+    NaN stands for undefined, and infinity for a cost that bought no crash.
+    """
     crashes, tests = log.crashes, log.summary.tests
-    found, extent = len(crashes), budget_spanned(log, spec)
-    depths = generations(log, spec)
+    count, extent = len(crashes), budget_spanned(log, spec)
+    depths = crash_generations(log, spec)
     return {
         "distinct_crashes": int(crashes.distinct.sum()),
-        "unique_crashes": found,
-        "crash_ratio": 100 * found / tests if tests else np.nan,
+        "unique_crashes": count,
+        "crash_ratio": 100 * count / tests if tests else np.nan,
         "tests": tests,
         "seconds": log.summary.seconds,
-        "tests_to_first_crash": int(crashes.cases.ids[0]) + 1 if found else np.inf,
-        "tests_per_crash": tests / found if found else np.inf,
+        "tests_to_first_crash": int(crashes.cases.ids[0]) + 1 if count else np.inf,
+        "tests_per_crash": tests / count if count else np.inf,
         "discovery_area": float(np.sum(1 - budget_spent(log, spec) / extent)),
         "ud_auc": float(np.sum(log.last_second - crashes.seconds)) / _SECONDS_PER_HOUR,
         "generations_per_crash": float(depths.mean()) if len(depths) else np.nan,
@@ -225,21 +236,27 @@ def counted_metrics(log: CampaignLog, spec: ResolvedSpec) -> dict[str, float]:
 
 
 def budget_spanned(log: CampaignLog, spec: ResolvedSpec) -> float:
-    """The whole budget, even if the strategy ended early; so far, if the campaign is not over."""
+    """Returns the tests or seconds over which a campaign's discovery curve runs.
+
+    That is the whole budget once the campaign has finished, even early, and else what it has spent.
+    """
     if log.summary.status == "finished":
         return spec.tests or spec.time or 0
     return log.summary.tests if spec.tests else log.summary.seconds
 
 
 def budget_spent(log: CampaignLog, spec: ResolvedSpec) -> Array:
-    """The tests or seconds that each crash took to find."""
+    """Returns the tests or seconds that had been spent when each crash was found."""
     spent = log.crashes.cases.ids + 1 if spec.tests else log.crashes.seconds
     # The last batch of a timed campaign is stored just after its time is up.
     return np.asarray(np.minimum(spent, budget_spanned(log, spec)))
 
 
-def generations(log: CampaignLog, spec: ResolvedSpec) -> Array:
-    """As published: a crashing initial input counts as 1 on the walker, elsewhere not at all."""
+def crash_generations(log: CampaignLog, spec: ResolvedSpec) -> Array:
+    """Returns the generation of each crash that has one.
+
+    As published, a crashing initial input counts as 1 on the walker, and elsewhere not at all.
+    """
     depths = log.crashes.generations
     if spec.env.name == WALKER:
         return np.asarray(np.maximum(depths[depths >= 0], 1))

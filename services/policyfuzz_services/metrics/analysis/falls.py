@@ -25,15 +25,18 @@ _NEAREST_SHARE = 0.35
 
 @dataclass(frozen=True)
 class FallKind:
-    """A cluster of falls, shown by its most typical member and by a near one unlike that."""
+    """A cluster of falls, examples by its most typical member and by a near one unlike that."""
 
     size: int
     heatmaps: dict[int, Array]
-    """By test id, the typical one first."""
+    """The heatmaps of the examples by test id, the typical one first."""
 
 
-def heatmap(states: Array) -> Array:
-    """Returns (concepts, steps) with the fall last; not a number before the episode began."""
+def concept_heatmap(states: Array) -> Array:
+    """Returns the strength of each concept over a walker's last steps, as (concepts, steps).
+
+    The fall is the last step. Steps before the episode began are NaN.
+    """
     last = states[-STEPS:]
     feet = (last[:, _FEET] >= 0.5).sum(axis=1)
     strengths = [
@@ -50,28 +53,29 @@ def heatmap(states: Array) -> Array:
 
 
 def contrasting_falls(ids: Array, episodes: Sequence[Array], labels: Array) -> list[FallKind]:
-    """Returns the two clusters whose median heatmaps are farthest apart, or the only one."""
+    """Returns the two clusters of falls whose median heatmaps differ most, or the only one."""
     if not len(ids):
         return []
-    maps = np.array([heatmap(states) for states in episodes])
+    maps = np.array([concept_heatmap(states) for states in episodes])
     rows = maps.reshape(len(maps), -1)
     groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
-    profiles = np.array([_median(rows[members]) for members in groups])
+    profiles = np.array([_column_medians(rows[members]) for members in groups])
     apart = squareform(pdist(profiles))
     kinds = []
     for index in sorted(set(np.unravel_index(apart.argmax(), apart.shape))):
         members = groups[index]
-        shown = members[_examples(np.nan_to_num(rows[members]), profiles[index])]
-        kinds.append(FallKind(len(members), {int(ids[row]): maps[row] for row in shown}))
+        examples = members[_pick_examples(np.nan_to_num(rows[members]), profiles[index])]
+        kinds.append(FallKind(len(members), {int(ids[row]): maps[row] for row in examples}))
     return kinds
 
 
-def _median(rows: Array) -> Array:
-    """Of the rows that have a value in each column; 0 where none has."""
+def _column_medians(rows: Array) -> Array:
+    """Returns the median of each column without its NaNs, or 0 if it has only those."""
     return np.asarray(np.nanmedian(np.where(np.isnan(rows).all(axis=0), 0, rows), axis=0))
 
 
-def _examples(rows: Array, profile: Array) -> Array:
+def _pick_examples(rows: Array, profile: Array) -> Array:
+    """Returns the index of the row nearest to `profile`, and that of a near row unlike it."""
     order = np.argsort(np.linalg.norm(rows - profile, axis=1), kind="stable")
     # Many inputs give one and the same fall, and a copy of the typical one would show nothing.
     others = order[(rows[order] != rows[order[0]]).any(axis=1)]
@@ -81,7 +85,7 @@ def _examples(rows: Array, profile: Array) -> Array:
 
 
 def crash_is_fall(env: EnvironmentSpec) -> bool:
-    """Whether the crash rule is known to mean that the body has fallen."""
+    """Returns whether the environment's crash rule is known to mean that the body has fallen."""
     if env.is_robot or env.name == WALKER:
         return True
     is_termination = not env.crash or env.crash.is_termination_alone

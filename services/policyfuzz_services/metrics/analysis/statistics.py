@@ -1,9 +1,7 @@
-"""Paired comparisons of strategies: rank tests, effect sizes and letter groups.
+"""Paired comparisons of strategies: rank tests, effect sizes, letter groups and overlap.
 
 Wilcoxon's test leaves out zero differences, and is exact up to 50 pairs, or 13 with ties. In a
 pool, differences are divided by their benchmark's mean, so that large counts do not dominate.
-
-Whether strategies get their crashes from the same initial inputs, and more so than by chance.
 """
 
 import functools
@@ -24,11 +22,13 @@ _EFFECTS = ((0.5, "large"), (0.3, "medium"), (0.1, "small"), (0.0, "negligible")
 
 @dataclass(frozen=True)
 class Spread:
+    """The mean and the variation of a metric over repeats."""
+
     mean: float
     rsd: float
     """The sample standard deviation, in percent of the mean."""
     count: int
-    """The repeats that have a value."""
+    """The number of repeats that have a value."""
 
 
 @dataclass(frozen=True)
@@ -39,36 +39,47 @@ class Contrast:
     ties: int
     losses: int
     effect: float
+    """The rank-biserial correlation, from -1 to 1."""
     p: float
     adjusted_p: float
+    """The p-value after the Benjamini-Hochberg correction."""
 
     @property
     def significant(self) -> bool:
+        """Whether the difference is significant after the correction."""
         return self.adjusted_p <= ALPHA
 
     @property
     def size(self) -> str:
+        """The size of the effect as a word, from "negligible" to "large"."""
         return next(word for least, word in _EFFECTS if abs(self.effect) >= least)
 
     def reversed(self) -> "Contrast":
+        """Returns the same comparison as the other strategy sees it."""
         return Contrast(self.losses, self.ties, self.wins, 0 - self.effect, self.p, self.adjusted_p)
 
 
 @dataclass(frozen=True)
 class Ranking:
+    """The order of strategies on one metric, with the test of each pair."""
+
     mean_ranks: dict[str, float]
     """The best strategy first; rank 1 is the best of a repeat."""
     letters: dict[str, str]
+    """Each strategy's group. A new letter begins at a significant difference."""
     contrasts: dict[tuple[str, str], Contrast]
     """For each pair, both ways round."""
     pairs: int
+    """The number of repeats in which all the strategies were compared."""
 
     @property
     def best(self) -> str:
+        """The strategy with the best mean rank."""
         return next(iter(self.mean_ranks))
 
 
-def spread(values: Array) -> Spread:
+def measure_spread(values: Array) -> Spread:
+    """Returns the mean and the relative standard deviation of the finite values."""
     known = values[np.isfinite(values)]
     mean = float(known.mean()) if len(known) else np.nan
     rsd = 100 * float(stats.variation(known, ddof=1)) if len(known) > 1 and mean else np.nan
@@ -76,7 +87,7 @@ def spread(values: Array) -> Spread:
 
 
 def mean_interval_half_width(values: Array) -> Array:
-    """Half the width of Student's 95% interval for the mean of each column."""
+    """Returns half the width of Student's 95% interval for the mean of each column."""
     if len(values) < 2:
         return np.full(values.shape[1:], np.nan)
     error = values.std(axis=0, ddof=1) / math.sqrt(len(values))
@@ -84,24 +95,24 @@ def mean_interval_half_width(values: Array) -> Array:
 
 
 def rank_strategies(names: Sequence[str], benchmarks: Sequence[Array]) -> Ranking | None:
-    """Compares the columns of arrays of (repeats, strategies), in which higher is better.
+    """Ranks strategies by arrays of (repeats, strategies), in which higher is better.
 
-    A strategy with no value at all is left out, and then so is a repeat in which another lacks
-    one. Returns None if that leaves nothing to compare.
+    A strategy with no value at all is left out, and then so is a repeat in which another lacks one.
+    Returns None if that leaves nothing to compare.
     """
     scores = np.concatenate(benchmarks)
     # In units of its benchmark's mean, so that the one with the largest counts does not decide.
-    units = np.concatenate([np.full(len(own), _unit(own)) for own in benchmarks])
+    units = np.concatenate([np.full(len(grid), _mean_magnitude(grid)) for grid in benchmarks])
     known = ~np.isnan(scores).all(axis=0)
     names, scores = list(itertools.compress(names, known)), scores[:, known]
     whole = ~np.isnan(scores).any(axis=1)
     scores, units = scores[whole], units[whole]
     if len(names) < 2 or not len(scores):
         return None
-    contrasts = _contrasts(dict(zip(names, scores.T, strict=True)), units)
+    contrasts = _pairwise_contrasts(dict(zip(names, scores.T, strict=True)), units)
     ranks = stats.rankdata(-scores, axis=1).mean(axis=0)
     mean_ranks = {names[i]: float(ranks[i]) for i in np.argsort(ranks, kind="stable")}
-    return Ranking(mean_ranks, _letters(list(mean_ranks), contrasts), contrasts, len(scores))
+    return Ranking(mean_ranks, _group_letters(list(mean_ranks), contrasts), contrasts, len(scores))
 
 
 def signed_rank(differences: Array) -> tuple[float, float]:
@@ -113,12 +124,14 @@ def signed_rank(differences: Array) -> tuple[float, float]:
     return float(stats.wilcoxon(ranks).pvalue), float(ranks.sum() / np.abs(ranks).sum())
 
 
-def _unit(scores: Array) -> float:
+def _mean_magnitude(scores: Array) -> float:
+    """Returns the mean absolute value of the finite scores, or 1 if all are zero."""
     known = np.abs(scores[np.isfinite(scores)])
     return float(known.mean()) if known.any() else 1.0
 
 
-def _contrasts(scores: dict[str, Array], units: Array) -> dict[tuple[str, str], Contrast]:
+def _pairwise_contrasts(scores: dict[str, Array], units: Array) -> dict[tuple[str, str], Contrast]:
+    """Tests every pair of strategies, both ways round, with differences divided by `units`."""
     differences = {}
     for first, second in itertools.combinations(scores, 2):
         a, b = scores[first], scores[second]
@@ -135,8 +148,11 @@ def _contrasts(scores: dict[str, Array], units: Array) -> dict[tuple[str, str], 
     return contrasts
 
 
-def _letters(order: list[str], contrasts: dict[tuple[str, str], Contrast]) -> dict[str, str]:
-    """A strategy that differs from the first of the current group opens the next."""
+def _group_letters(order: list[str], contrasts: dict[tuple[str, str], Contrast]) -> dict[str, str]:
+    """Returns a group letter for each strategy, given best first.
+
+    A strategy that differs significantly from the first of the current group opens the next.
+    """
     head, letters = order[0], {order[0]: "a"}
     for name in order[1:]:
         opens = contrasts[name, head].significant
@@ -147,10 +163,12 @@ def _letters(order: list[str], contrasts: dict[tuple[str, str], Contrast]) -> di
 
 @dataclass(frozen=True)
 class SharedInputs:
+    """How many initial inputs led to a crash under all of some strategies."""
+
     strategies: tuple[str, ...]
     observed: int
     expected: float
-    """If each strategy had picked as many initial inputs at random."""
+    """The count to expect if each strategy had picked as many initial inputs at random."""
 
 
 @dataclass(frozen=True)
@@ -166,27 +184,38 @@ class Overlap:
 
 
 def measure_overlap(repeats: Sequence[Mapping[str, tuple[Array, Array]]]) -> Overlap:
-    """Each repeat maps the same strategies to their initial inputs, and the fruitful among them."""
+    """Counts the initial inputs that led to crashes under several strategies, beside chance.
+
+    Each repeat maps the same strategies to their initial inputs, and to those with a crashing
+    mutant.
+    """
     names = list(repeats[0])
-    marks = []
+    masks = []
     for repeat in repeats:
         common = functools.reduce(np.intersect1d, (corpus for corpus, _ in repeat.values()))
         if len(common):
-            marks.append(np.column_stack([np.isin(common, repeat[name][1]) for name in names]))
-    found = Counter(tuple(row) for m in marks for row in m[m.any(axis=1)].tolist())
+            masks.append(np.column_stack([np.isin(common, repeat[name][1]) for name in names]))
+    region_counts = Counter(tuple(row) for mask in masks for row in mask[mask.any(axis=1)].tolist())
 
     def region(pattern: tuple[bool, ...]) -> SharedInputs:
-        chances = (len(m) * math.prod(np.where(pattern, m.mean(0), 1 - m.mean(0))) for m in marks)
-        return SharedInputs(tuple(itertools.compress(names, pattern)), found[pattern], sum(chances))
+        """Counts the inputs that bore a crash under exactly the marked strategies."""
+        chances = (
+            len(mask) * math.prod(np.where(pattern, mask.mean(0), 1 - mask.mean(0)))
+            for mask in masks
+        )
+        return SharedInputs(
+            tuple(itertools.compress(names, pattern)), region_counts[pattern], sum(chances)
+        )
 
     def pair(first: int, second: int) -> SharedInputs:
-        both = sum(int((m[:, first] & m[:, second]).sum()) for m in marks)
-        chance = sum(float(m[:, first].sum() * m[:, second].mean()) for m in marks)
+        """Returns the counts for the inputs that bore a crash under both of two strategies."""
+        both = sum(int((mask[:, first] & mask[:, second]).sum()) for mask in masks)
+        chance = sum(float(mask[:, first].sum() * mask[:, second].mean()) for mask in masks)
         return SharedInputs((names[first], names[second]), both, chance)
 
     return Overlap(
-        corpus=sum(map(len, marks)),
-        totals={name: sum(int(m[:, i].sum()) for m in marks) for i, name in enumerate(names)},
-        regions=[region(pattern) for pattern, _ in found.most_common()],
+        corpus=sum(map(len, masks)),
+        totals={name: sum(int(mask[:, i].sum()) for mask in masks) for i, name in enumerate(names)},
+        regions=[region(pattern) for pattern, _ in region_counts.most_common()],
         pairs=list(itertools.starmap(pair, itertools.combinations(range(len(names)), 2))),
     )

@@ -1,7 +1,4 @@
-"""A campaign's running totals over its tests, kept up to date by reading only new segments.
-
-Counts a campaign's tests and crashes on a grid over one or two coordinates.
-"""
+"""The data of the dashboard's charts: a map of outcomes, and running totals over the tests."""
 
 import itertools
 import threading
@@ -23,49 +20,58 @@ from policyfuzz_services.metrics.store.segments import inputs_from_table
 _FIRST_TESTS = 10_000
 _LEAST_CELLS, _MOST_CELLS = 6, 32
 _TESTS_IN_A_CELL = 8
+_MOST_POINTS = 512
+_MET_COLUMN = f"extra_{MET_CRASH_RULE}"
 
 
 def outcome_map(directory: CampaignDirectory, x: str | None, y: str | None) -> OutcomeMap:
+    """Counts a campaign's tests and crashes on a grid over the coordinates `x` and `y`.
+
+    A coordinate that is None becomes the one along which the first tests' crash rates differ most.
+    """
     space = directory.manifest.environment.input_space
-    places = {c.name: i for i, c in enumerate(space.coordinates) if c.varies}
-    if not places:
+    indices = {c.name: i for i, c in enumerate(space.coordinates) if c.varies}
+    if not indices:
         raise SetupError("This campaign's cases differ only in their seeds, so it has no map.")
-    for name in (name for name in (x, y) if name is not None and name not in places):
-        raise SetupError(f"No coordinate {name!r:.80} varies; {suggest(name, places)}")
-    parts = _complete_tests(directory)
+    for name in (x, y):
+        if name is not None and name not in indices:
+            raise SetupError(f"No coordinate {name!r:.80} varies; {suggest(name, indices)}")
+    parts = _read_judged_tests(directory)
     first = [(np.zeros((0, space.dim)), np.zeros(0, dtype=bool))]
-    while sum(len(own) for own, _ in first) < _FIRST_TESTS and (part := next(parts, None)):
+    while sum(len(rows) for rows, _ in first) < _FIRST_TESTS and (part := next(parts, None)):
         first.append(part)
     inputs, crashed = map(np.concatenate, zip(*first, strict=True))
 
     def edges(name: str, cells: int) -> Array:
-        return _edges(space.coordinates[places[name]], inputs[:, places[name]], cells)
+        """Returns the edges of about so many cells along the named coordinate."""
+        return _cell_edges(space.coordinates[indices[name]], inputs[:, indices[name]], cells)
 
     def contrast(name: str) -> float:
-        cells = _cells(inputs[:_FIRST_TESTS, places[name]], edges(name, _LEAST_CELLS))
+        """Returns a score that grows with how unevenly crashes lie along the named coordinate."""
+        cells = _cell_indices(inputs[:_FIRST_TESTS, indices[name]], edges(name, _LEAST_CELLS))
         crashes = np.bincount(cells, crashed[:_FIRST_TESTS])
         return float((crashes**2 / np.maximum(np.bincount(cells), 1)).sum())
 
     others = iter(
-        sorted((name for name in places if name not in (x, y)), key=contrast, reverse=True)
+        sorted((name for name in indices if name not in (x, y)), key=contrast, reverse=True)
     )
     names = list(dict.fromkeys(filter(None, [x or next(others, None), y or next(others, None)])))
     fitting = (directory.summary().tests / _TESTS_IN_A_CELL) ** (1 / len(names))
     axes = {name: edges(name, int(np.clip(fitting, _LEAST_CELLS, _MOST_CELLS))) for name in names}
-    shape = [len(own) - 1 for own in axes.values()]
+    shape = [len(bounds) - 1 for bounds in axes.values()]
     tests, crashes = np.zeros((2, np.prod(shape)), dtype=np.int64)
-    for own, own_crashed in itertools.chain([(inputs, crashed)], parts):
-        each = [_cells(own[:, places[name]], axes[name]) for name in names]
-        cells = np.ravel_multi_index(each, shape, order="F")
+    for part_inputs, part_crashed in itertools.chain([(inputs, crashed)], parts):
+        axis_cells = [_cell_indices(part_inputs[:, indices[name]], axes[name]) for name in names]
+        cells = np.ravel_multi_index(axis_cells, shape, order="F")
         tests += np.bincount(cells, minlength=len(tests))
-        crashes += np.bincount(cells[own_crashed], minlength=len(tests))
-    across, *up = (MapAxis(coordinate=name, edges=own.tolist()) for name, own in axes.items())
+        crashes += np.bincount(cells[part_crashed], minlength=len(tests))
+    across, *up = (MapAxis(coordinate=name, edges=bounds.tolist()) for name, bounds in axes.items())
     return OutcomeMap(
         x=across, y=up[0] if up else None, tests=tests.tolist(), crashes=crashes.tolist()
     )
 
 
-def _complete_tests(directory: CampaignDirectory) -> Iterator[tuple[Array, Array]]:
+def _read_judged_tests(directory: CampaignDirectory) -> Iterator[tuple[Array, Array]]:
     """Yields the inputs of the tests that passed or crashed, and which of them crashed."""
     for segment in directory.verify():
         table = scan_segment(directory, segment, ["input", "outcome"])
@@ -74,8 +80,11 @@ def _complete_tests(directory: CampaignDirectory) -> Iterator[tuple[Array, Array
         yield inputs_from_table(table, directory.manifest.environment)[complete], crashed[complete]
 
 
-def _edges(coordinate: Coordinate, seen: Array, cells: int) -> Array:
-    """A missing bound is taken from the values that were seen."""
+def _cell_edges(coordinate: Coordinate, seen: Array, cells: int) -> Array:
+    """Returns the edges of the cells along a coordinate, with one cell for each of few choices.
+
+    A bound that the coordinate lacks is taken from the values that were seen.
+    """
     seen = seen if len(seen) else np.zeros(1)
     low = seen.min() if coordinate.low is None else coordinate.low
     high = seen.max() if coordinate.high is None else coordinate.high
@@ -85,16 +94,16 @@ def _edges(coordinate: Coordinate, seen: Array, cells: int) -> Array:
     return np.asarray(space(low, high if high > low else low + 1, cells + 1))
 
 
-def _cells(values: Array, edges: Array) -> Array:
+def _cell_indices(values: Array, edges: Array) -> Array:
+    """Returns each value's cell. Values beyond the edges go into the first or the last."""
     return np.searchsorted(edges[1:-1], values, side="right")
 
 
-_MOST_POINTS = 512
-_MET = f"extra_{MET_CRASH_RULE}"
-
-
 class TrendReader:
-    """Threads may share it. It holds 8 bytes for each distinct crash."""
+    """Keeps a campaign's running totals up to date by reading only its new segments.
+
+    Threads may share a reader. It holds 8 bytes for each distinct crash.
+    """
 
     def __init__(self, directory: CampaignDirectory) -> None:
         self._directory = directory
@@ -107,11 +116,12 @@ class TrendReader:
         self._last = np.array([0, 0, 0, np.nan])
 
     def overview(self) -> Overview:
+        """Returns the campaign's manifest, summary and trend as of its last checkpoint."""
         with self._lock:
             summary = self._directory.summary()
             for segment in self._directory.verify():
                 if self._tests <= segment.first_id < summary.tests:
-                    self._add(segment)
+                    self._add_segment(segment)
             earlier = self._points[self._points[:, 0] < self._tests]
             tests, seconds, distinct, least = np.vstack([earlier, self._last]).T.tolist()
             return Overview(
@@ -124,14 +134,17 @@ class TrendReader:
                 first_crash=self._first_crash,
             )
 
-    def _add(self, segment: Segment) -> None:
+    def _add_segment(self, segment: Segment) -> None:
+        """Extends the running totals by the tests of the next segment."""
         stored = self._directory.columns()
-        # The first release stored no margins, and they would have been the returns.
+        # Where no margin is stored, the return is the margin.
         margin = "margin" if "margin" in stored else "return"
         columns = ["outcome", "verdict", "seconds", "trajectory_hash", margin]
-        table = scan_segment(self._directory, segment, columns + [_MET] * (_MET in stored))
+        if _MET_COLUMN in stored:
+            columns.append(_MET_COLUMN)
+        table = scan_segment(self._directory, segment, columns)
         crashed = rows_with_word(table, "outcome", "crash")
-        met = crashed & (table[_MET].to_numpy() == 1) if _MET in stored else crashed
+        met = crashed & (table[_MET_COLUMN].to_numpy() == 1) if _MET_COLUMN in stored else crashed
         counted = np.flatnonzero(crashed & ~rows_with_word(table, "verdict", "unconfirmed"))
         distinct = counted[self._trajectories.add(table["trajectory_hash"].to_numpy()[counted])]
         margins = np.where(
@@ -147,8 +160,10 @@ class TrendReader:
             self._gap *= 2
         rows = np.arange(-(segment.first_id + 1) % self._gap, segment.rows, self._gap)
         rows = np.append(rows, segment.rows - 1)
-        found = self._last[2] + np.searchsorted(distinct, rows, side="right")
+        distinct_counts = self._last[2] + np.searchsorted(distinct, rows, side="right")
         seconds = table["seconds"].to_numpy()[rows]
-        points = np.column_stack([segment.first_id + rows + 1, seconds, found, least[rows]])
+        points = np.column_stack(
+            [segment.first_id + rows + 1, seconds, distinct_counts, least[rows]]
+        )
         self._points = np.vstack([self._points[self._points[:, 0] % self._gap == 0], points[:-1]])
         self._last = points[-1]

@@ -25,33 +25,41 @@ _MOST_DIRECTORIES, _MOST_TRENDS = 2_048, 16
 
 
 class Catalogue(Protocol):
-    def campaigns(self) -> list[str]: ...
+    """A set of stored campaigns that can be listed, and found by name."""
 
-    def find(self, name: str) -> Path: ...
+    def campaigns(self) -> list[str]:
+        """Returns the names of all campaigns."""
+
+    def find(self, name: str) -> Path:
+        """Returns the folder of a campaign, or raises NotFoundError."""
 
 
 class LocalQueries:
+    """Implements `Queries` by reading the campaigns of a catalogue on this machine."""
+
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue = catalogue
-        self._opened = lru_cache(_MOST_DIRECTORIES)(lambda path, _: CampaignDirectory(path))
-        self._trend = lru_cache(_MOST_TRENDS)(TrendReader)
+        self._cached_directory = lru_cache(_MOST_DIRECTORIES)(
+            lambda path, _: CampaignDirectory(path)
+        )
+        self._trend_reader = lru_cache(_MOST_TRENDS)(TrendReader)
 
     def listing(self) -> list[Listing]:
-        return list(map(self._listed, self._catalogue.campaigns()))
+        return list(map(self._describe_for_listing, self._catalogue.campaigns()))
 
     def overview(self, campaign: str) -> Overview:
-        overview = self._trend(self._directory(campaign)).overview()
+        overview = self._trend_reader(self._open_directory(campaign)).overview()
         return overview.replace(summary=overview.summary.replace(id=campaign))
 
     def tests(self, query: Query) -> QueryPage:
-        return query_page(self._directory(query.campaign), query)
+        return query_page(self._open_directory(query.campaign), query)
 
     def outcomes(self, campaign: str, x: str | None = None, y: str | None = None) -> OutcomeMap:
-        return outcome_map(self._directory(campaign), x, y)
+        return outcome_map(self._open_directory(campaign), x, y)
 
     def artifacts(self, campaign: str) -> list[Artifact]:
         artifacts = []
-        for name, file in self._files(campaign).items():
+        for name, file in self._artifact_files(campaign).items():
             # A user may remove a file meanwhile.
             with suppress(FileNotFoundError):
                 status = file.stat()
@@ -60,7 +68,7 @@ class LocalQueries:
         return artifacts
 
     def artifact(self, campaign: str, path: str) -> Iterator[bytes]:
-        if not (file := self._files(campaign).get(path)):
+        if not (file := self._artifact_files(campaign).get(path)):
             raise NotFoundError(f"The campaign {campaign!r} has no file {path!r:.80}.")
         for chunk in transfer.read_chunks(file, path):
             yield chunk.data
@@ -72,27 +80,33 @@ class LocalQueries:
             export.export_tables(directory, crashes, False), format_name
         )
 
-    def _directory(self, campaign: str) -> CampaignDirectory:
-        """The same object, with what it has verified, for as long as the manifest is the same."""
+    def _open_directory(self, campaign: str) -> CampaignDirectory:
+        """Returns a campaign's directory, reused with what it has verified until its manifest
+        changes.
+        """
         path = self._catalogue.find(campaign)
         try:
             status = CampaignDirectory(path).manifest_file.stat()
         except OSError:
             return CampaignDirectory(path)
-        directory: CampaignDirectory = self._opened(path, (status.st_ino, status.st_mtime_ns))
+        directory: CampaignDirectory = self._cached_directory(
+            path, (status.st_ino, status.st_mtime_ns)
+        )
         return directory
 
-    def _listed(self, campaign: str) -> Listing:
+    def _describe_for_listing(self, campaign: str) -> Listing:
+        """Returns a campaign's list entry: its summary and spec, or why it cannot be read."""
         if not campaign.isprintable():
             error = "Its name holds a character that no address can; rename the folder."
             return Listing(id=ascii(campaign)[1:-1], error=error)
         try:
-            directory = self._directory(campaign)
+            directory = self._open_directory(campaign)
             summary, manifest = directory.summary().replace(id=campaign), directory.manifest
         except SetupError as error:
             return Listing(id=campaign, error=clean_message(str(error)))
         return Listing(id=campaign, summary=summary, spec=manifest.spec, created=manifest.created)
 
-    def _files(self, campaign: str) -> dict[str, Path]:
-        folder = self._directory(campaign).path
+    def _artifact_files(self, campaign: str) -> dict[str, Path]:
+        """Returns a campaign's policy and result files, by their paths relative to its folder."""
+        folder = self._open_directory(campaign).path
         return {f.relative_to(folder).as_posix(): f for f in transfer.artifact_files(folder)}

@@ -21,10 +21,13 @@ from policyfuzz_services.runtime.rpc.serving import Service
 
 
 def service(queries: Queries) -> Service:
+    """Returns the gRPC service that offers `queries`, ready to be added to a server."""
     return Service(_Servicer(queries), pb_grpc.add_QueryServiceServicer_to_server, pb.DESCRIPTOR)
 
 
 class _Servicer(pb_grpc.QueryServiceServicer):
+    """Answers the calls of queries.proto from a `Queries` object."""
+
     def __init__(self, queries: Queries) -> None:
         self._queries = queries
 
@@ -46,8 +49,8 @@ class _Servicer(pb_grpc.QueryServiceServicer):
     def MapOutcomes(
         self, request: pb.MapOutcomesRequest, _: grpc.ServicerContext
     ) -> pb.MapOutcomesResponse:
-        found = self._queries.outcomes(request.campaign, request.x or None, request.y or None)
-        return pack(pb.MapOutcomesResponse, outcomes=found)
+        outcomes = self._queries.outcomes(request.campaign, request.x or None, request.y or None)
+        return pack(pb.MapOutcomesResponse, outcomes=outcomes)
 
     def ListArtifacts(
         self, request: pb.ListArtifactsRequest, _: grpc.ServicerContext
@@ -68,7 +71,7 @@ class _Servicer(pb_grpc.QueryServiceServicer):
 
 
 class RemoteQueries:
-    """Most calls may take long, since they read every segment."""
+    """Implements `Queries` over gRPC. Most calls get a long deadline, as they read all tests."""
 
     def __init__(self, connection: Connection) -> None:
         self._call = connection.call
@@ -77,7 +80,7 @@ class RemoteQueries:
 
     def listing(self) -> list[Listing]:
         response = self._call(self._stub.ListStored, pb.ListStoredRequest())
-        return [unpack(Listing, own) for own in response.campaigns]
+        return [unpack(Listing, entry) for entry in response.campaigns]
 
     def overview(self, campaign: str) -> Overview:
         request = pack(pb.ReadOverviewRequest, campaign=campaign)

@@ -1,1 +1,1 @@
-"""The directories of campaigns, studies and jobs."""
+"""The stored form of campaigns, studies and their results. docs/format.md describes it."""

@@ -10,12 +10,15 @@ import safetensors.numpy
 import xxhash
 from safetensors import safe_open
 
-from policyfuzz_services.domain.summary import Checkpoint, Summary
+from policyfuzz_services.domain.summary import FORMAT, Checkpoint, Summary
 from policyfuzz_services.domain.text import escape_surrogates
-from policyfuzz_services.runtime.files import write_atomically
+from policyfuzz_services.runtime.files import refuse_newer_format, write_atomically
+from policyfuzz_services.runtime.upgrade import upgrade_checkpoint
 
 
 class Segment(NamedTuple):
+    """One Parquet file of consecutive tests, as a checkpoint lists it."""
+
     first_id: int
     rows: int
     checksum: str
@@ -23,44 +26,52 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredCheckpoint:
+    """The content of a checkpoint file."""
+
     summary: Summary
     state: bytes
+    """What the campaign resumes from; empty if it was not asked for."""
     segments: list[Segment] | None
-    """None if the first release wrote it."""
+    """The committed segments, or None if the file has no checksums and so lists none."""
 
 
 def write_checkpoint(file: Path, checkpoint: Checkpoint, segments: list[Segment]) -> None:
+    """Replaces the checkpoint file atomically, which commits these segments."""
     summary = checkpoint.summary.replace(id=escape_surrogates(checkpoint.summary.id))
-    blobs = {
-        "summary": summary.model_dump_json().encode(),
+    tensors = {
+        "format": json.dumps(FORMAT).encode(),
+        "summary": summary.model_dump_json(exclude_computed_fields=True).encode(),
         "segments": json.dumps(segments).encode(),
         "state": checkpoint.state,
     }
-    checksums = {name: xxhash.xxh3_64_hexdigest(blob) for name, blob in blobs.items()}
-    blobs["checksums"] = json.dumps(checksums).encode()
-    arrays = {name: np.frombuffer(blob, dtype=np.uint8) for name, blob in blobs.items()}
+    checksums = {name: xxhash.xxh3_64_hexdigest(data) for name, data in tensors.items()}
+    tensors["checksums"] = json.dumps(checksums).encode()
+    arrays = {name: np.frombuffer(data, dtype=np.uint8) for name, data in tensors.items()}
     write_atomically(file, safetensors.numpy.save(arrays))
 
 
 def read_checkpoint(file: Path, with_state: bool) -> StoredCheckpoint:
-    """Checks what it reads; the state can be large, so it is read only on request."""
+    """Reads a checkpoint file, and verifies the checksums of what it reads.
+
+    The state can be large, so it is read only `with_state`.
+    """
     with safe_open(file, "numpy") as opened:
         names = set(opened.keys())
         wanted = names if with_state else names - {"state"}
-        blobs = {name: opened.get_tensor(name).tobytes() for name in wanted}
-    # Either of them, so that damage to one name does not pass for a file of the first release.
+        tensors = {name: opened.get_tensor(name).tobytes() for name in wanted}
+    # Either name suffices, so that damage to one does not pass for a file without checksums.
     if names & {"checksums", "segments"}:
-        checksums = json.loads(blobs.pop("checksums"))
+        checksums = json.loads(tensors.pop("checksums"))
         if set(checksums) != names - {"checksums"} or any(
-            xxhash.xxh3_64_hexdigest(blob) != checksums[name] for name, blob in blobs.items()
+            xxhash.xxh3_64_hexdigest(data) != checksums[name] for name, data in tensors.items()
         ):
             raise ValueError("it does not match its checksums")
-    summary = json.loads(blobs["summary"])
-    # A release without notices kept its cautions in a tensor of their own.
-    if "cautions" in names:
-        summary["cautions"] = json.loads(blobs["cautions"])
+    if "format" in tensors:
+        refuse_newer_format(json.loads(tensors["format"]), FORMAT, str(file))
+    else:
+        upgrade_checkpoint(tensors)
     segments = None
-    if "segments" in names:
-        segments = [Segment(*entry) for entry in json.loads(blobs["segments"])]
-    state = blobs["state"] if with_state else b""
-    return StoredCheckpoint(Summary.model_validate(summary), state, segments)
+    if "segments" in tensors:
+        segments = [Segment(*entry) for entry in json.loads(tensors["segments"])]
+    summary = Summary.model_validate_json(tensors["summary"])
+    return StoredCheckpoint(summary, tensors["state"] if with_state else b"", segments)

@@ -10,6 +10,8 @@ from policyfuzz_services.runtime.files import write_atomically
 
 
 class PolicyFolder:
+    """Implements `PolicyStore` on a folder, with one file for each bundle."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -31,6 +33,7 @@ class PolicyFolder:
         return bundle
 
     def path(self, policy: str) -> Path:
+        """Returns the file for a bundle's SHA-256, and refuses any other kind of name."""
         if not re.fullmatch("[0-9a-f]{64}", policy):
             raise NotFoundError(f"There is no policy {policy!r:.80}; name one by its SHA-256.")
         return self._folder / f"{policy}.safetensors"

@@ -31,34 +31,35 @@ TRAJECTORY_COLUMNS = ("states", "actions", "rewards")
 
 
 def open_segment(file: Path, mode: str = "r") -> pa.NativeFile:
-    """By its bytes, since Arrow takes no path that is not UTF-8."""
+    """Opens a segment's file for Arrow, also if its path is not UTF-8."""
     return pa.OSFile(os.fsencode(file), mode)
 
 
 def to_table(tests: Tests, info: EnvironmentInfo) -> pa.Table:
+    """Returns tests as an Arrow table with the columns of a stored segment."""
     proposals, results = tests.proposals, tests.results
     cases = proposals.cases
-    paths = results.trajectories
-    if paths is None:
-        paths = Trajectories.empty(len(tests), info.state_size, info.spaces.action)
-    whole = keep_episodes_with_states(paths)
+    trajectories = results.trajectories
+    if trajectories is None:
+        trajectories = Trajectories.empty(len(tests), info.state_size, info.spaces.action)
+    with_states = keep_episodes_with_states(trajectories)
     margins = np.full(len(tests), np.nan) if results.margins is None else results.margins
     return pa.table(
         {
             "id": cases.ids,
-            "input": _lists(cases.inputs, np.ones(len(tests), dtype=np.int64)),
+            "input": _to_list_column(cases.inputs, np.ones(len(tests), dtype=np.int64)),
             "env_seed": cases.env_seeds,
             "outcome": _vocabulary(Outcome).take(results.outcomes),
             "verdict": _vocabulary(Verdict).take(results.verdicts),
             "steps": results.steps,
             "return": results.returns,
             "phase": _vocabulary(Phase).take(proposals.phases),
-            "generation": _unless(proposals.generations, NO_GENERATION),
+            "generation": _null_where_equal(proposals.generations, NO_GENERATION),
             "root": proposals.roots,
             "seconds": tests.seconds,
             "trajectory_hash": results.trajectory_hashes,
             "origin": _vocabulary(Origin).take(proposals.origins),
-            "parent": _unless(proposals.parents, NO_TEST),
+            "parent": _null_where_equal(proposals.parents, NO_TEST),
             "error": pa.array(
                 [clean_message(e) if e else None for e in results.errors], pa.string()
             ),
@@ -67,24 +68,26 @@ def to_table(tests: Tests, info: EnvironmentInfo) -> pa.Table:
                 f"extra_{name}": pa.array(column, mask=np.isnan(column))
                 for name, column in sorted(results.extras.items())
             },
-            "states": _lists(whole.states, whole.lengths),
-            "actions": _lists(paths.actions, paths.lengths),
-            "rewards": _lists(whole.rewards, whole.lengths),
+            "states": _to_list_column(with_states.states, with_states.lengths),
+            "actions": _to_list_column(trajectories.actions, trajectories.lengths),
+            "rewards": _to_list_column(with_states.rewards, with_states.lengths),
         }
     )
 
 
 def empty_table(info: EnvironmentInfo) -> pa.Table:
-    none = np.zeros(0, dtype=np.int64)
+    """Returns a table with the columns of this environment's segments, and no rows."""
+    empty = np.zeros(0, dtype=np.int64)
     cases = Cases.of(np.zeros((0, info.input_space.dim)))
     proposals = Proposals(
-        cases=cases, phases=none, origins=none, generations=none, roots=none, parents=none
+        cases=cases, phases=empty, origins=empty, generations=empty, roots=empty, parents=empty
     )
     results = info.error_results([], Needs())
     return to_table(Tests(proposals=proposals, results=results, seconds=np.zeros(0)), info)
 
 
 def cases_from_table(table: pa.Table, info: EnvironmentInfo) -> Cases:
+    """Returns the cases of stored tests, from the columns `id`, `input` and `env_seed`."""
     return Cases(
         ids=table["id"].to_numpy(),
         inputs=inputs_from_table(table, info),
@@ -93,7 +96,8 @@ def cases_from_table(table: pa.Table, info: EnvironmentInfo) -> Cases:
 
 
 def inputs_from_table(table: pa.Table, info: EnvironmentInfo) -> Array:
-    return _flat(table["input"]).reshape(len(table), info.input_space.dim)
+    """Returns the column `input` as an array of shape (tests, coordinates)."""
+    return _flatten_lists(table["input"]).reshape(len(table), info.input_space.dim)
 
 
 def codes_from_words(words: pa.ChunkedArray, kind: type[IntEnum]) -> Array:
@@ -102,52 +106,61 @@ def codes_from_words(words: pa.ChunkedArray, kind: type[IntEnum]) -> Array:
 
 
 def failure_columns(info: EnvironmentInfo) -> list[str]:
-    """Those that `failure_steps_from_table` reads."""
-    return ["steps", *[f"extra_{BROKEN_AT}"] * bool(info.requirements)]
+    """Returns the names of the columns that `failure_steps_from_table` reads."""
+    return ["steps", f"extra_{BROKEN_AT}"] if info.requirements else ["steps"]
 
 
 def failure_steps_from_table(table: pa.Table, info: EnvironmentInfo) -> Array:
-    steps, *broken_at = (table[name].to_numpy() for name in failure_columns(info))
-    return failure_steps(dict(zip([BROKEN_AT], broken_at, strict=False)), steps)
+    """Returns for each test the step at which it first broke a requirement, or else ended."""
+    extras = {BROKEN_AT: table[f"extra_{BROKEN_AT}"].to_numpy()} if info.requirements else {}
+    return failure_steps(extras, table["steps"].to_numpy())
 
 
 def trajectories_from_table(table: pa.Table, info: EnvironmentInfo) -> Trajectories:
-    """Returns the episodes that were kept with their states. Any other has the length 0."""
+    """Returns the trajectories of stored tests. One without stored states has the length 0."""
     kept = table["rewards"].is_valid()
     return Trajectories(
-        lengths=_lengths(table["rewards"]),
-        states=_flat(table["states"]).reshape(-1, info.state_size),
-        actions=_flat(table["actions"].filter(kept)).reshape(-1, *info.spaces.action.shape),
-        rewards=_flat(table["rewards"]),
+        lengths=_list_lengths(table["rewards"]),
+        states=_flatten_lists(table["states"]).reshape(-1, info.state_size),
+        actions=_flatten_lists(table["actions"].filter(kept)).reshape(
+            -1, *info.spaces.action.shape
+        ),
+        rewards=_flatten_lists(table["rewards"]),
     )
 
 
 def actions_from_table(table: pa.Table, info: EnvironmentInfo) -> list[Array | None]:
-    """Returns the actions of each test, one row for each step; None where none were stored."""
+    """Returns the actions of each test, one row for each step; None where empty were stored."""
     shape = info.spaces.action.shape
-    lengths = _lengths(table["actions"]) // int(np.prod(shape))
-    episodes = np.split(_flat(table["actions"]).reshape(-1, *shape), np.cumsum(lengths))[:-1]
+    lengths = _list_lengths(table["actions"]) // int(np.prod(shape))
+    episodes = np.split(_flatten_lists(table["actions"]).reshape(-1, *shape), np.cumsum(lengths))[
+        :-1
+    ]
     return [episode[1:] if len(episode) else None for episode in episodes]
 
 
-def _lengths(column: pa.ChunkedArray) -> Array:
+def _list_lengths(column: pa.ChunkedArray) -> Array:
+    """Returns the length of each list in a column, with 0 for null."""
     return np.asarray(column.combine_chunks().value_lengths().fill_null(0).to_numpy(), np.int64)
 
 
 def _vocabulary(kind: type[IntEnum]) -> pa.Array:
+    """Returns the lower-case names of an enum's members, indexed by their codes; 0 is null."""
     names = {member.value: member.name.lower() for member in kind if member}
     return pa.array([names.get(code) for code in range(max(names) + 1)])
 
 
-def _unless(values: Array, absent: int) -> pa.Array:
+def _null_where_equal(values: Array, absent: int) -> pa.Array:
+    """Returns the values as an Arrow column, with null in place of the marker `absent`."""
     return pa.array(values, mask=values == absent)
 
 
-def _lists(rows: Array, lengths: Array) -> pa.Array:
-    """Flattens each run of `lengths` rows into one list; null where there are none."""
+def _to_list_column(rows: Array, lengths: Array) -> pa.Array:
+    """Returns a column in which each run of `lengths` rows is one flat list, or null if empty."""
     offsets = np.concatenate([[0], np.cumsum(lengths)]) * int(np.prod(rows.shape[1:]))
     return pa.LargeListArray.from_arrays(offsets, rows.ravel(), mask=pa.array(lengths == 0))
 
 
-def _flat(column: pa.ChunkedArray) -> Array:
+def _flatten_lists(column: pa.ChunkedArray) -> Array:
+    """Returns the values of all lists in a column as one flat array."""
     return np.asarray(column.combine_chunks().flatten().to_numpy(zero_copy_only=False))

@@ -5,34 +5,50 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 from filelock import FileLock, Timeout
 from pydantic import Field
 
 from policyfuzz_services.domain.errors import ConflictError, NotFoundError, SetupError
-from policyfuzz_services.domain.model import Model
-from policyfuzz_services.domain.spec import CampaignSpec, PolicySpec
-from policyfuzz_services.domain.summary import Summary
-from policyfuzz_services.jobs.study.models import BASELINE, Repeats, StudySpec
+from policyfuzz_services.domain.model import Count, Model
+from policyfuzz_services.domain.spec import BASELINE, CampaignSpec, PolicySpec
+from policyfuzz_services.domain.summary import FORMAT, Summary
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.job_results import STUDY_FILE
 from policyfuzz_services.metrics.store.policies import PolicyFolder
 from policyfuzz_services.runtime.files import is_partial, read_document, write_atomically
-
-FORMAT = 1
 
 FolderName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
 
 
 class StudyManifest(Model):
+    """The content of study.json: the strategies, the repeats and the shared spec."""
+
     format: int = FORMAT
     id: FolderName
-    """Starts the names of its jobs on a server, which many studies may share."""
+    """The prefix of the study's job names on a server, which many studies may share."""
     strategies: list[FolderName]
-    repeats: Repeats
+    repeats: Count
     spec: CampaignSpec
-    """What all the campaigns share; its seed is that of the first repeat."""
+    """The spec that all the campaigns share. The seed is that of the first repeat."""
     server: str | None = None
+
+
+class StudyRequest(Protocol):
+    """What a user asks of a study."""
+
+    @property
+    def spec(self) -> CampaignSpec: ...
+
+    @property
+    def strategies(self) -> list[str]: ...
+
+    @property
+    def repeats(self) -> int: ...
+
+    @property
+    def server(self) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -44,38 +60,50 @@ class Slot:
 
     @property
     def name(self) -> str:
+        """The name of the campaign's folder, such as `mdpfuzz-2`."""
         return self.directory.path.name
 
     def summary(self) -> Summary | None:
-        return self.directory.summary() if self.directory.manifest_file.exists() else None
+        """Returns the campaign's totals, or None if it has not begun."""
+        return self.directory.summary() if self.directory.exists else None
 
 
 class StudyDirectory:
+    """A stored study: its manifest, its policies and the directories of its campaigns."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.manifest_file = path / "study.json"
+        self.manifest_file = path / STUDY_FILE
         self.campaigns_folder = path / "campaigns"
         self.policies = PolicyFolder(path / "policies")
         self._lock_file = path / ".lock"
 
     @property
     def exists(self) -> bool:
+        """Whether a study has been created in the folder."""
         return self.manifest_file.is_file()
 
     @property
     def has_begun(self) -> bool:
+        """Whether any campaign of the study has been created."""
         return any(self.campaigns_folder.glob("*/manifest.json"))
 
     def read(self) -> StudyManifest:
+        """Returns the study's manifest, or raises NotFoundError if there is no study here."""
         if not self.exists:
             raise NotFoundError(f"There is no study in {self.path}.")
         return read_document(self.manifest_file, StudyManifest, "restore it from a copy")
 
     def write(self, manifest: StudyManifest) -> None:
+        """Replaces the study's manifest atomically."""
         write_atomically(self.manifest_file, manifest.model_dump_json(indent=2).encode())
 
-    def settled(self, work: StudySpec) -> StudyManifest:
-        """The manifest to store. A study that has begun can grow, but it cannot change."""
+    def settled(self, work: StudyRequest) -> StudyManifest:
+        """Returns the manifest to store for a request, merged with the one that is stored.
+
+        A study that has begun can gain strategies and repeats. Any other change raises
+        ConflictError.
+        """
         # Unchecked, since whoever runs the strategies has the better message for a wrong name.
         new = StudyManifest.model_construct(
             id=f"study-{secrets.token_hex(4)}",
@@ -87,8 +115,11 @@ class StudyDirectory:
         if not self.exists:
             return new
         old = self.read()
-        before, now = _conditions(old, old.strategies), _conditions(new, old.strategies)
-        differing = [key for key in before if before[key] != now[key]]
+        before, after = (
+            _study_conditions(old, old.strategies),
+            _study_conditions(new, old.strategies),
+        )
+        differing = [key for key in before if before[key] != after[key]]
         if not self.has_begun:
             # Under the same id, a job that a server is still running is found again.
             return new if differing else new.replace(id=old.id)
@@ -101,38 +132,41 @@ class StudyDirectory:
         return new.replace(id=old.id, strategies=strategies, repeats=max(old.repeats, new.repeats))
 
     def slots(self) -> list[Slot]:
-        """Repeat by repeat, so that a study cut short still compares all its strategies."""
+        """Returns the place of every campaign, begun or not, in the order in which they run.
+
+        The order is repeat by repeat, so that a study cut short still compares all its strategies.
+        """
         manifest = self.read()
-        spec = self._with_first_defaults(self._with_first_arms(manifest.spec))
+        specs = {name: self._spec_for(name, manifest.spec) for name in manifest.strategies}
         return [
-            Slot(
-                spec.replace(strategy=strategy, seed=spec.seed + repeat),
-                CampaignDirectory(self.campaigns_folder / f"{strategy}-{repeat + 1}"),
-            )
+            Slot(spec.replace(seed=spec.seed + repeat), self._campaign(strategy, repeat + 1))
             for repeat in range(manifest.repeats)
-            for strategy in manifest.strategies
+            for strategy, spec in specs.items()
         ]
 
-    def _with_first_defaults(self, spec: CampaignSpec) -> CampaignSpec:
-        """A later release may have other defaults, under which repeats would not compare."""
-        first = CampaignDirectory(self.campaigns_folder / f"{BASELINE}-1")
-        if not first.manifest_file.exists():
-            return spec
-        began = first.manifest.spec
-        spec = spec.replace(**began.model_dump(include={"batch_size", "lag", "initial_size"}))
-        if spec.validator is None and began.validator:
-            return spec.replace(validator=PolicySpec(policy=began.validator.source))
+    def _spec_for(self, strategy: str, spec: CampaignSpec) -> CampaignSpec:
+        """Returns the study's spec for a strategy, with the defaults that its first repeat got.
+
+        A later release may have other defaults, under which the repeats would not compare.
+        """
+        spec = spec.replace(strategy=strategy)
+        if (baseline := self._campaign(BASELINE, 1)).exists:
+            resolved = baseline.manifest.spec
+            spec = spec.replace(
+                **resolved.model_dump(include={"batch_size", "lag", "initial_size"})
+            )
+            if spec.validator is None and resolved.validator:
+                spec = spec.replace(validator=PolicySpec(policy=resolved.validator.source))
+        if (first := self._campaign(strategy, 1)).exists:
+            spec = spec.replace(settings=spec.settings | first.manifest.spec.settings)
         return spec
 
-    def _with_first_arms(self, spec: CampaignSpec) -> CampaignSpec:
-        """A study that began when `portfolio` had arms by default keeps them in every repeat."""
-        first = CampaignDirectory(self.campaigns_folder / "portfolio-1")
-        began = first.manifest.spec.settings if first.manifest_file.exists() else {}
-        if began.get("portfolio", {}).get("arms") is None:
-            return spec
-        return spec.replace(settings=spec.settings | {"portfolio": began["portfolio"]})
+    def _campaign(self, strategy: str, repeat: int) -> CampaignDirectory:
+        """Returns the directory of a strategy's campaign. Repeats count from 1."""
+        return CampaignDirectory(self.campaigns_folder / f"{strategy}-{repeat}")
 
     def refuse_occupied(self) -> None:
+        """Raises ConflictError if the folder holds something other than a study."""
         if self.exists or not self.path.exists():
             return
         if not self.path.is_dir() or not all(map(self._is_leftover, self.path.iterdir())):
@@ -141,14 +175,14 @@ class StudyDirectory:
             )
 
     def _is_leftover(self, entry: Path) -> bool:
-        """Whether it is written before study.json, so that a stop may have left it."""
+        """Returns whether an entry is written before study.json, so a stop may have left it."""
         if entry.name == "policies" and entry.is_dir():
             return self._lock_file.exists()
         return entry == self._lock_file or is_partial(entry)
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Keeps other processes from running the study."""
+        """Holds the study's lock for the block, so that no other process runs the study."""
         lock = FileLock(self._lock_file)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -164,19 +198,21 @@ class StudyDirectory:
 
 
 def find_campaigns(path: Path) -> list[CampaignDirectory]:
-    """The one campaign, or those of a study that have begun."""
+    """Returns the campaign at a path, or all campaigns that have begun of the study there."""
     study = StudyDirectory(path)
-    places = [s.directory for s in study.slots()] if study.exists else [CampaignDirectory(path)]
-    if not (begun := [place for place in places if place.manifest_file.is_file()]):
+    directories = (
+        [slot.directory for slot in study.slots()] if study.exists else [CampaignDirectory(path)]
+    )
+    if not (begun := [directory for directory in directories if directory.exists]):
         raise NotFoundError(f"There is no campaign, and no study that has begun, in {path}.")
     return begun
 
 
-def _conditions(manifest: StudyManifest, strategies: list[str]) -> dict[str, Any]:
-    """All that decides the results of these strategies' campaigns."""
+def _study_conditions(manifest: StudyManifest, strategies: list[str]) -> dict[str, Any]:
+    """Returns, by name, every setting that decides the results of these strategies' campaigns."""
     spec = manifest.spec
-    for_people = {"source", "notices"}
-    conditions = spec.model_dump(exclude={"agent": for_people, "validator": for_people})
+    descriptive = {"source", "notices"}
+    conditions = spec.model_dump(exclude={"agent": descriptive, "validator": descriptive})
     conditions["settings"] = [spec.settings.get(name, {}) for name in strategies]
     for harmless in ("force", "memory_gigabytes", "max_errors", "accept"):
         conditions.pop(harmless, None)

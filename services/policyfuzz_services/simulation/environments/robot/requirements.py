@@ -12,13 +12,14 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.input_space import Varying
 from policyfuzz_services.domain.notices.robots import STANDING_PASSES
 from policyfuzz_services.domain.robot import COMMANDS, RobotSpec
-from policyfuzz_services.domain.robot_requirements import STEADY_AHEAD
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.times import Clock
 from policyfuzz_services.rollout.disturbances.declared import DeclaredDisturbance
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
 from policyfuzz_services.simulation.environments.robot.signals import body_geoms
 
+STEADY_AHEAD = "steady_ahead"
+"""The name of a signal that every robot has."""
 _MIN_SECONDS_AFTER_COMMAND, _MIN_SECONDS_AT_END = 0.9, 1.4
 _SETTLED_AHEAD, _BRIEFLY_STEADY = "settled_ahead", "briefly_steady_ahead"
 _RECOVERY_SECONDS, _AVERAGING_SECONDS = 1.5, 1.0
