@@ -1,6 +1,8 @@
-"""Lists what users can depend on, a line each. `python -m tests.released.surface` prints it."""
+"""Lists the public names that users can depend on, a line each.
 
-import dataclasses
+`python -m tests.released.surface` prints the list. tests/fuzzer pins the keys of checkpoints.
+"""
+
 import inspect
 import typing
 
@@ -10,9 +12,6 @@ from pydantic import BaseModel
 import policyfuzz
 from policyfuzz import plugins
 from policyfuzz.cli import main
-from policyfuzz_services.domain import state
-from policyfuzz_services.domain.batches import Batch
-from policyfuzz_services.domain.records import Cases, Proposals
 from policyfuzz_services.domain.summary import Finding, Summary
 from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.strategies.screening import ScreeningSettings
@@ -33,7 +32,6 @@ from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.simulation.environments.carla.episode import CarlaArguments
 from tests.fuzzer.scripted import session_of
 
-FIRST_ARMS = {"arms": ["mdpfuzz", "mdpfuzz-gmm", "curefuzz", "gmodel", "qdfuzz"]}
 MODELS = {
     "file": StudyFile,
     "arguments carla": CarlaArguments,
@@ -72,15 +70,6 @@ def surface():
         session = session_of(name)
         lines += [f"strategy {name}"]
         lines += [f"settings {name} {key}" for key in keys(session.strategy.settings_type)]
-        sessions = [session, session_of(name, FIRST_ARMS)] if name == "portfolio" else [session]
-        for own in sessions:
-            lines += [f"state {name} {key}" for key in leaves(state.loads(own.snapshot().data))]
-    for kind in Batch.kinds.values():
-        if kind.__module__.startswith("policyfuzz_services.fuzzer") or kind in (Cases, Proposals):
-            empty = kind.__new__(kind)
-            vars(empty).update({own.name: None for own in dataclasses.fields(kind)})
-            name, columns = state._encode(empty, {})["batch"]
-            lines += [f"checkpoint batch {name} {key}" for key, _ in columns["dict"]]
     lines += [f"python plugins.{name}" for name in plugins.__all__]
     return sorted(set(lines))
 
@@ -127,15 +116,6 @@ def keys(annotation):
         yield from annotation.model_computed_fields
     for inner in typing.get_args(annotation):
         yield from keys(inner)
-
-
-def leaves(tree):
-    for key, value in tree.items():
-        if isinstance(value, bytes) and value:
-            # The state of a portfolio's arm.
-            yield from (f"{key}.{leaf}" for leaf in leaves(state.loads(value)))
-        inner = list(leaves(value)) if isinstance(value, dict) and "rng" not in key else []
-        yield from [f"{key}.{leaf}" for leaf in inner] or [key]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""surface.txt only grows: programs and checkpoints of earlier releases rely on its lines."""
+"""surface.txt only grows, since users' programs and files rely on its lines."""
 
 from pathlib import Path
 
