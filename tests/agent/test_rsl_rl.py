@@ -59,28 +59,33 @@ def run(tmp_path):
 
 
 @pytest.mark.parametrize("release", [2, 3, 5])
-def test_a_recurrent_student_acts_with_its_own_normaliser(prepare, run, release):
-    memory, student, state = nn.GRU(3, 5), mlp(5), []
+def test_a_student_acts_with_its_own_normaliser_and_memory(prepare, run, release):
+    """The memory is tested in release 2; later ones name it as that does, or as an actor's."""
+    memory, student, state = nn.GRU(3, 5), mlp(5 if release == 2 else 3), []
     own, other = ({"_mean": torch.randn(1, 3), "_std": torch.rand(1, 3) + 1} for _ in range(2))
-    weights = under("student", student) | under("memory_s.rnn", memory) | {"std": torch.ones(1)}
-    weights |= under("teacher", mlp(5)) | under("memory_t.rnn", nn.GRU(3, 5))
-    policy = {"class_name": "StudentTeacherRecurrent", "activation": "tanh", "rnn_type": "gru"}
-    policy |= {"student_hidden_dims": [8], "teacher_hidden_dims": [9], "teacher_recurrent": True}
+    weights = under("student", student) | under("teacher", mlp(5)) | {"std": torch.ones(1)}
+    policy = {"class_name": "StudentTeacher", "activation": "tanh"}
+    policy |= {"student_hidden_dims": [8], "teacher_hidden_dims": [9]}
     if release == 2:
+        weights |= under("memory_s.rnn", memory) | under("memory_t.rnn", nn.GRU(3, 5))
+        policy |= {"class_name": "StudentTeacherRecurrent", "rnn_type": "gru"}
         saved = {"obs_norm_state_dict": own, "privileged_obs_norm_state_dict": other}
+        policy |= {"teacher_recurrent": True}
         file = run(saved | {"model_state_dict": weights}, policy=policy)
     elif release == 3:
         weights |= under("student_obs_normalizer", own) | under("teacher_obs_normalizer", other)
         file = run({"model_state_dict": weights}, policy=policy)
     else:
-        weights = under("mlp", student) | under("rnn.rnn", memory) | under("obs_normalizer", own)
+        weights = under("mlp", student) | under("obs_normalizer", own)
         saved = {"teacher_state_dict": under("mlp", mlp()), "student_state_dict": weights}
         file = run(saved, teacher={"activation": "elu"}, student=ACTOR, policy={})
 
     def network(seen):
-        output, state[:] = memory((seen - own["_mean"]) / (own["_std"] + 0.01), *state)[0], []
-        state.append(output)
-        return student(output)
+        features = (seen - own["_mean"]) / (own["_std"] + 0.01)
+        if release == 2:
+            features = memory(features, *state)[0]
+            state[:] = [features]
+        return student(features)
 
     made = prepare(env=PENDULUM, agent=file)
     assert returns_of(network, state.clear) == made.returns()

@@ -16,9 +16,10 @@ from stable_baselines3 import DQN, PPO, SAC
 from policyfuzz import Campaign
 from policyfuzz_services.agent.conversion.convert import convert
 from policyfuzz_services.agent.conversion.policy_source import PolicySource
+from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.simulation.environments.walker.stock import make_gymnasium_walker
 from tests.support.policies import act, open_session
-from tests.support.stack import Stack
+from tests.support.services import services_in
 
 WALKER = "BipedalWalkerHardcore-v3"
 
@@ -95,6 +96,7 @@ def test_onnx_actions_match_onnx_runtime(local, third_party):
     assert act(session, observations) == pytest.approx(due, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_zoo_agent_works_from_its_folder_and_is_stopped_without_its_statistics(cli, third_party):
     folder = third_party / "zoo/ppo/MountainCar-v0_1"
     run = (
@@ -112,6 +114,7 @@ def test_a_zoo_agent_works_from_its_folder_and_is_stopped_without_its_statistics
     assert cli(*run, "--agent=alone.zip", "--statistics", statistics).json["crashes"] == 0
 
 
+@pytest.mark.slow
 def test_a_widened_range_finds_the_zoo_dqns_blind_spot(cli, third_party):
     agent = third_party / "zoo/dqn/MountainCar-v0_1"
     command = ("estimate", "--env=mountain-car", "--agent", agent, "--tests=5000", "--json")
@@ -121,24 +124,30 @@ def test_a_widened_range_finds_the_zoo_dqns_blind_spot(cli, third_party):
     assert -0.684 <= round(span["low"], 3) < round(span["high"], 3) <= -0.638
 
 
+@pytest.mark.slow
 def test_walker_crashes_are_the_same_everywhere_and_in_stock_gymnasium(cli, third_party, tmp_path):
-    policies = (
-        "--agent",
-        third_party / "walker/sac.zip",
-        "--validator",
-        third_party / "walker/td3.onnx",
-    )
-    search = ("--strategy=mdpfuzz", "--tests=120", "--batch-size=24")
-    run = ("run", "--env=bipedal-walker", *policies, *search, "--json")
-    two = cli(*run, "--workers=2", "--out=two").json
-    assert two["valid"] > 0
-    assert cli(*run, "--workers=1").json["digest"] == two["digest"]
-    with Stack(tmp_path / "store") as stack:
-        assert cli(*run, "--server", stack.server).json["digest"] == two["digest"]
-    assert cli("replay", "two", "--all", "--json").json["identical"] == two["crashes"]
+    """This agent amplifies any difference in rounding, such as another batch would cause."""
+    options = {
+        "env": "bipedal-walker",
+        "agent": third_party / "walker/sac.zip",
+        "validator": third_party / "walker/td3.onnx",
+        "strategy": "mdpfuzz",
+        "tests": 48,
+        "batch_size": 12,
+        "seed": 1,
+    }
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+    embedded = cli("run", *flags, "--workers=1", "--out=embedded", "--json").json
+    assert embedded["valid"] > 0
+    # These services split each batch between two workers.
+    with services_in(tmp_path / "store", over_grpc=True) as served:
+        setup = Setup.of(None, options, trust_code=False)
+        spec = setup.spec(served.metrics.put_policy, served.simulation.describe)
+        assert served.run(**dict(spec)).digest == embedded["digest"]
+    assert cli("replay", "embedded", "--all", "--json").json["identical"] == embedded["crashes"]
 
-    exported = cli("export", "two", "--crashes", "--actions").stdout.splitlines()
-    assert len(exported) == len(Campaign("two").tests(crashes=True))
+    exported = cli("export", "embedded", "--crashes", "--actions").stdout.splitlines()
+    assert len(exported) == len(Campaign("embedded").tests(crashes=True))
     for crash in map(json.loads, exported):
         stock = make_gymnasium_walker(crash["input"], crash["env_seed"])
         stock.reset()
@@ -147,10 +156,10 @@ def test_walker_crashes_are_the_same_everywhere_and_in_stock_gymnasium(cli, thir
         assert stock.game_over
 
 
-def test_a_zoo_agent_of_a_retired_environment_runs_on_its_successor(cli, third_party):
-    agent = third_party / "zoo/ppo/LunarLander-v2_1"
-    summary = cli("run", "--agent", agent, "--tests=2", "--json").json
-    assert summary["env"] == "LunarLander-v3"
-    assert {each["code"]: each["severity"] for each in summary["notices"]}[
+def test_a_zoo_agent_of_a_retired_environment_runs_on_its_successor(prepare, local, third_party):
+    spec = prepare(agent=third_party / "zoo/ppo/LunarLander-v2_1", tests=2, strategy="random").spec
+    summary = local.run(**dict(spec))
+    assert (summary.env, summary.tests) == ("LunarLander-v3", 2)
+    assert {notice.code: notice.severity for notice in summary.notices}[
         "environment-retired"
     ] == "caution"

@@ -1,5 +1,7 @@
 """Small models that have taken a few steps, and the files that RL Zoo writes beside them."""
 
+import functools
+
 import gymnasium
 import torch
 from stable_baselines3 import PPO, SAC
@@ -23,10 +25,17 @@ def new_model(env, algorithm=PPO, seed=0, **policy):
     return model
 
 
-def trained(algorithm=PPO, seed=0, env_id=PENDULUM, normalised=True, **normalisation):
+def train(algorithm=PPO, seed=0, env_id=PENDULUM, normalised=True, **normalisation):
+    """Returns a new model that has taken 64 steps, by default under VecNormalize."""
     env = make_vec_env(env_id, seed=seed)
     env = VecNormalize(env, **normalisation) if normalised else env
     return new_model(env, algorithm, seed).learn(64)
+
+
+@functools.cache
+def trained(algorithm=PPO, seed=0, **settings):
+    """Returns a model as `train` does, which tests share and so must not train further."""
+    return train(algorithm, seed, **settings)
 
 
 def own_returns(model, env_id=PENDULUM, **arguments):

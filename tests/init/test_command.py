@@ -18,6 +18,7 @@ JOINTS = [
 ]
 
 
+@pytest.mark.slow
 def test_legged_gym_s_file_in_a_clone(cli, third_party):
     source, clone = third_party.parent / "robots/unitree_g1", Path("clone")
     shutil.copytree(source, clone / "resources/robots/g1_description")
@@ -76,6 +77,7 @@ def test_a_file_for_another_robot_is_refused(cli, third_party):
     assert not Path("campaign.yaml").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["mountain-car", "quadruped", "zoo/ppo/CartPole-v1_1"])
 def test_the_file_runs_as_it_is(cli, third_party, source):
     cli("init", third_party / source if "/" in source else source)

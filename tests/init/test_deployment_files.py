@@ -148,6 +148,11 @@ def drafted(tmp_path):
             [],
         ),
         (
+            terms(joint_pos={"func": "!!python/name:isaaclab.envs.mdp.joint_pos_rel ''"}),
+            {"observation": ["joint_positions"]},
+            [],
+        ),
+        (
             terms(joint_vel_rel=picking(joint_ids=[2, 0], body_ids=ALL, body_names=None)),
             {"observation": [{"term": "joint_velocities", "joints": ["a_knee", "a_hip"]}]},
             [],

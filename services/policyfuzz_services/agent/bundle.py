@@ -52,7 +52,7 @@ class Ports(Model):
     action: str | None = None
     # The observation's key for each input that is not named after it.
     inputs: dict[str, str] = Field(default_factory=dict)
-    # For each input of recurrent state, the output that holds its next value. It starts at zero.
+    # The output with the next value of each recurrent state input. A state starts at zero.
     state: dict[str, str] = Field(default_factory=dict)
     # Inputs that are filled with one number.
     constants: dict[str, float] = Field(default_factory=dict)
@@ -81,7 +81,7 @@ class BundleDescription(Model):
     deterministic_because: str | None = None
     # How to rebuild the Stable-Baselines3 policy from the arrays "weights/NAME", critics included.
     training: dict[str, JsonValue] = Field(default_factory=dict)
-    # For a bundled agent: its recipe and what was measured.
+    # The recipe and the measurements of an agent that ships with policyfuzz.
     provenance: dict[str, JsonValue] = Field(default_factory=dict)
     ports: Ports | None = omitted_unless_set(None)
     # Maps actions from the bounds in `spaces`, or else from [-1, 1], to the environment's.

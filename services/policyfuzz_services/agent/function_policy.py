@@ -48,7 +48,7 @@ class FunctionSession:
 
     def act(self, rows: Array, observations: Arrays) -> Array:
         """Returns the action for each episode in `rows`, given its observation."""
-        # Copies, because the caller records these arrays.
+        # The policy gets copies, because the caller records these arrays.
         copies = {name: batch.copy() for name, batch in observations.items()}
         inputs: Iterable[Any] = (
             [{name: batch[index] for name, batch in copies.items()} for index in range(len(rows))]

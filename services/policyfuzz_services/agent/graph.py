@@ -154,7 +154,7 @@ class RowByRowNetwork:
             for name, value in (dict.fromkeys(ports.state, 0.0) | ports.constants).items()
         }
         self._feeds = [dict(initial_feeds) for _ in range(episodes)]
-        # Once now, so that a graph that cannot run is a fault of the set-up and not of an episode.
+        # A graph that cannot run thus fails as a fault of the set-up, and not of an episode.
         self(np.array([0]), {name: np.zeros((1, *shape)) for name, shape in shapes.items()})
         self._feeds[0] = initial_feeds
 

@@ -86,7 +86,7 @@ def load_module(data: bytes) -> Any:
         value = owner._c.getattr(name)
         if isinstance(value, torch.device | str) and re.fullmatch(_GPU, str(value)):
             setattr(owner, name, type(value)("cpu"))
-    # It may have been saved in the middle of an episode.
+    # The module may have been saved in the middle of an episode.
     for reset in (getattr(module, name) for name in _RESET_METHODS if hasattr(module, name)):
         if all(argument.has_default_value() for argument in reset.schema.arguments[1:]):
             with torch.no_grad():

@@ -65,7 +65,6 @@ Numbers = Annotated[list[Real], BeforeValidator(_as_list)]
 """One number for all elements, or one for each."""
 Gains = Annotated[list[Annotated[Real, Field(ge=0)]], BeforeValidator(_as_list)]
 Clip = Annotated[Numbers, AfterValidator(_clip_bounds)]
-Duration = Seconds
 
 
 class Term(Model):

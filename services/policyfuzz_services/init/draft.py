@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from policyfuzz_services.reporting.phrases import printable
+from policyfuzz_services.domain.text import escape_control_characters
 
 _NEEDS_NO_QUOTES = re.compile(r"(\.\./|/)*[A-Za-z_][\w./-]*|\d[\d.]*m?s")
 _YAML_KEYWORDS = ("true", "false", "null")
@@ -71,7 +71,9 @@ class Draft:
 
 def _wrap_lines(text: str, indent: str) -> list[str]:
     """Wraps a sentence into lines that each begin with `indent`."""
-    lines = textwrap.wrap(printable(text), _WIDTH, break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(
+        escape_control_characters(text), _WIDTH, break_long_words=False, break_on_hyphens=False
+    )
     return [f"{indent}{line}" for line in lines]
 
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, Field
 
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.model import Count, Positive, Whole
-from policyfuzz_services.domain.robot import COMMANDS, Duration, Gains, Numbers, RobotInfo
+from policyfuzz_services.domain.model import Count, Positive, Seconds, Whole
+from policyfuzz_services.domain.robot import COMMANDS, Gains, Numbers, RobotInfo
 from policyfuzz_services.init import deployment_file
 from policyfuzz_services.init.deployment_file import (
     DeploymentSection,
@@ -68,7 +68,7 @@ class LeggedGymFile(DeploymentSection):
     frame_stack: Count | None = Field(
         None, validation_alias=AliasChoices("frame_stack", "history_length")
     )
-    period: Duration | None = Field(
+    period: Seconds | None = Field(
         None, validation_alias=AliasChoices("period", "gait_period", "cycle_time")
     )
 

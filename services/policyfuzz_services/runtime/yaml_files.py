@@ -39,15 +39,15 @@ def read_yaml(path: Path, python_tags: bool = False) -> dict[str, Any]:
     With `python_tags`, the tags that PyYAML writes are read as plain data or as a `PythonObject`.
     Otherwise they are refused.
     """
-    return _require_mapping(_load(path, python_tags, allow_repeats=False), path)
+    return _require_mapping(_load(path, python_tags), path)
 
 
 def read_training_config(path: Path) -> dict[str, Any]:
     """Returns the settings in a YAML file that a trainer, such as RL Zoo or rsl_rl, has written.
 
-    The file may be empty, hold Python's tags and repeat a key, as PyYAML allows.
+    The file is read as by `read_yaml` with `python_tags`, but may be empty or a list of pairs.
     """
-    document = _load(path, python_tags=True, allow_repeats=True) or {}
+    document = _load(path, python_tags=True) or {}
     match document:
         # An OrderedDict without its tag.
         case [[*pairs]] if all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
@@ -87,7 +87,7 @@ for _prefix in ("tag:yaml.org,2002:python/", "!"):
     _PythonTagConstructor.add_multi_constructor(_prefix, _PythonTagConstructor.construct_python_tag)
 
 
-def _load(path: Path, python_tags: bool, allow_repeats: bool) -> Any:
+def _load(path: Path, python_tags: bool) -> Any:
     """Reads and parses a file, within the limits on its size and its number of values."""
     try:
         with path.open("rb") as file:
@@ -99,7 +99,6 @@ def _load(path: Path, python_tags: bool, allow_repeats: bool) -> Any:
             f"{path} is over {limits.CAMPAIGN_FILE_BYTES // limits.MIB} MiB, the limit."
         )
     loader = YAML(typ="safe", pure=True)
-    loader.allow_duplicate_keys = allow_repeats
     if python_tags:
         loader.Constructor = _PythonTagConstructor
     document = _parse(data, path, loader)

@@ -17,6 +17,7 @@ from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.records import Results
 from policyfuzz_services.domain.spec import CampaignSettings, EnvironmentSpec, PolicySpec
+from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.rollout.random_cases import draw_distinct_cases
 from policyfuzz_services.rollout.runner import Runner
 from policyfuzz_services.runtime.identity import library_versions
@@ -52,15 +53,16 @@ def select_checkpoint(recipe: Recipe, folder: Path, say: Callable[[str], None]) 
             bundle = _average_checkpoints(saved[: end + 1][-recipe.averaged :])
             measured = _measure(recipe, bundle, backends, _CHOICE_SEED, recipe.trials)
             rates = [measurement.failure_rate for measurement in measured.values()]
-            say(f"{checkpoint.name} fails on {' and '.join(f'{rate:.1%}' for rate in rates)}")
+            say(f"{checkpoint.name} fails on {' and '.join(map(format_percent, rates))}")
             if all(_is_acceptable(recipe, measurement) for measurement in measured.values()):
                 miss = abs(float(np.mean(rates)) - recipe.target_failure_rate)
                 ranked.append((miss, -checkpoint_steps(checkpoint), bundle))
         if not ranked:
             low, high = recipe.accepted_failure_rates
             raise SetupError(
-                f"No checkpoint in {folder} fails on {low:.1%} to {high:.1%} of random cases and "
-                "makes enough headway; train again with another --seed."
+                f"No checkpoint in {folder} fails on {format_percent(low)} to "
+                f"{format_percent(high)} of random cases and makes enough headway; train again "
+                "with another --seed."
             )
         _, negated_steps, bundle = min(ranked, key=lambda entry: entry[:2])
         measured = _measure(recipe, bundle, backends, _REPORT_SEED, _REPORT_FACTOR * recipe.trials)

@@ -36,7 +36,7 @@ def first_differing_step(model: bytes, output: str, new_episode: NewEpisode) -> 
     sources, rng = [new_episode() for _ in _EPISODE_LENGTHS], np.random.default_rng(0)
     observations = np.zeros((len(_EPISODE_LENGTHS), *graph.shapes[name]), graph.dtypes[name])
     for step in range(max(_EPISODE_LENGTHS)):
-        # Smooth, as a real episode is, so that a memory has something to hold.
+        # Observations change smoothly, as in a real episode, so a memory has something to hold.
         observations = (0.8 * observations + 0.25 * rng.standard_normal(observations.shape)).astype(
             observations.dtype
         )

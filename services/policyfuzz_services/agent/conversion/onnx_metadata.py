@@ -62,12 +62,12 @@ class RobotRecord:
     # All the robot's joints in the policy's order, and those that it drives if they are fewer.
     joints: MetadataEntry[list[str]] | None = None
     driven: MetadataEntry[list[str]] | None = None
-    # By the key of the robot: one number, or one for each joint.
+    # One number, or one for each joint, under the name of the robot's key.
     numbers: dict[str, MetadataEntry[list[float]]] = field(default_factory=dict)
     action_clip: MetadataEntry[float] | None = None
     step_seconds: MetadataEntry[float] | None = None
     terms: MetadataEntry[list[str]] | None = None
-    # By the key of a term: the numbers of each term.
+    # The numbers of every term, under the name of the term's key, such as `scale`.
     term_settings: dict[str, MetadataEntry[list[list[float]]]] = field(default_factory=dict)
     commands: list[str] = field(default_factory=list)
     # The keys that were neither used nor known to be irrelevant.

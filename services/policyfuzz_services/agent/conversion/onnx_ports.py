@@ -199,7 +199,7 @@ def _infer_state_ports(graph: GraphStructure, stated: Ports, spaces: Spaces | No
     flags = {name: 0.0 for name in inputs if re.fullmatch(r"episode_starts?", name)}
     inputs = [name for name in inputs if name not in flags]
     state = dict(stated.state)
-    # Unless the observation's inputs are known by name, one of the rest is for it.
+    # One input must remain for the observation, unless its inputs are known by name.
     spare = 0 if stated.inputs or graph.inputs.keys() & keys else 1
 
     def has_same_name(name: str, output: str) -> bool:

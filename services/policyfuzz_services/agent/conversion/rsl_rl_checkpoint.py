@@ -116,7 +116,7 @@ def _conversion_notices(
                 given=stated,
             )
         )
-    # Such as an estimator, whose output the actor may have seen in training.
+    # Another network may be an estimator, whose output the actor saw in training.
     known = (*_OWN_ENTRIES, _SHARED_ENTRY, _STATISTICS, *policy.ignore)
     networks = [key for key in saved if "state_dict" in str(key) and saved[key] is not None]
     if unused := [key for key in networks if key not in known and not _TRAINING_ONLY.search(key)]:

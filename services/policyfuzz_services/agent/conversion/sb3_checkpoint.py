@@ -284,6 +284,6 @@ def _restore_space(kind: str, state: dict[str, Any]) -> spaces.Space[Any]:
         case "MultiBinary":
             return spaces.MultiBinary(_restore_objects(state["n"]))
         case "Dict":
-            # As pairs, which keep their order; the features are joined in it.
+            # A list of pairs keeps its order, in which the features are joined.
             return spaces.Dict(list(_restore_objects(state["spaces"]).items()))
     raise SetupError(f"The policy has a {kind} space, which is not supported.")

@@ -123,7 +123,7 @@ class Actor(torch.nn.Module):
             observation = observation[OBSERVATION]
         states = [inputs[name].transpose(0, 1) for name in inputs if name.startswith(STATE_PREFIX)]
 
-        # Scores rather than their argmax: they show NaN, and take masks and noise later.
+        # The graph returns scores, not their argmax, so that NaN shows and masks can be applied.
         scores: list[torch.Tensor] = []
         heads = [
             getattr(self.policy, name, None) for name in ("action_net", "q_net", "quantile_net")
@@ -223,7 +223,7 @@ def check_wrappers(model: Any, target: TargetEnvironment, subject: str) -> list[
         names = [kind.__name__ for kind in reversed(absent)]
         notices.append(WRAPPERS_MISSING(policy=subject, wrappers=names))
         is_certain = any(issubclass(kind, _TRANSFORMING_WRAPPERS) for kind in absent)
-        # Those that are declared may do the same under another name.
+        # The declared wrappers may do the same under another name.
         if is_certain and not target.env.wrappers:
             raise SetupError(notices[0].text)
     if lost:
@@ -245,7 +245,7 @@ def _verify_against_predict(
     space = copy.deepcopy(policy.observation_space)
     space.seed(0)
     state = None
-    # Two steps, so that a recurrent state is tested too.
+    # The second step tests a recurrent state too.
     for _ in range(2):
         observations = _sample_observations(space, count)
         inputs: Any = observations if policy_spaces.is_dict else observations[OBSERVATION]

@@ -146,14 +146,14 @@ def _trace_batched(step: Step, examples: Sequence[torch.Tensor]) -> bytes:
         )
         pure = make_fx(torch.func.functionalize(recorded))(*examples)
         plain = make_fx(pure, _IN_PLACE_REWRITES)(*examples)
-        # It would print from C++ that an operator is mapped slowly, which only tracing does.
+        # torch would warn from C++ that an operator is mapped slowly, which only tracing does.
         torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
         mapped = make_fx(torch.vmap(plain), _IN_PLACE_REWRITES)(*batches)
         outputs = [_ACTION, *(f"next_{name}" for name in inputs[1:])]
         try:
             return export_onnx(mapped, batches, input_names=inputs, output_names=outputs)
         except torch.onnx.OnnxExporterError:
-            # Only now, since an operator is faster than its parts.
+            # Decomposing is the fallback, since a whole operator is faster than its parts.
             parts = {
                 **core_aten_decompositions(),
                 **get_decompositions(_COMPOSITE_OPERATORS),

@@ -147,7 +147,7 @@ def _convert_to_graph(source: "_TorchScriptFile", shape: tuple[int, ...]) -> Bun
             ]
         results = run(observation.clone(), after | trees.tree_unflatten(state_tensors, structure))
         if not starts_alike:
-            # Its first call takes another branch, as to fill a history.
+            # The module's first call takes another branch, for example to fill a history.
             pairs = zip(results, run(observation, first), strict=True)
             results = [torch.where(has_begun, *pair) for pair in pairs]
         return [results[0], states[0] * 0 + 1, *results[1:]]
@@ -208,7 +208,7 @@ class _TorchScriptFile:
         for shape in itertools.chain.from_iterable(((1, length), (length,)) for length in sizes):
             try:
                 with torch.no_grad():
-                    # Anew, since a failed call may spoil the state.
+                    # The module is loaded anew, since a failed call may spoil its state.
                     extract_action(self._load()(torch.zeros(shape)))
                 return shape
             except (RuntimeError, TypeError, IndexError, torch.jit.Error) as error:
@@ -226,7 +226,7 @@ class _TorchScriptFile:
         input.
         """
         module, generator = self._load(), torch.Generator().manual_seed(0)
-        # Held until the end, so that no later tensor gets the address of one of these.
+        # These tensors are kept alive, so that no later one gets the address of one of them.
         first = dict(_attribute_values(module))
         marks = {name: _write_marks(value) for name, value in first.items()}
         snapshots = [_clone_tensors(first)]

@@ -156,7 +156,7 @@ class LastObservations:
         angles_intact = list(self._unit_circle_checks())
         if angles_intact and not any(angles_intact):
             return "yes"
-        # Of a Dict, other keys may have been normalised.
+        # A Dict observation may have other keys that were normalised.
         if angles_intact and not spaces.is_dict:
             return "no"
         outside = self._seen_exceeds_bounds(spaces)

@@ -168,7 +168,7 @@ def _search_nearby(
     if same_run:
         return min(same_run, key=lambda file: abs(near[file].count - last.steps)), []
     if usual and (usual[0] in plausible or usual[0] not in beside):
-        # Also one that is unreadable or of another shape, which is then reported as such.
+        # An unreadable file or one of another shape is returned too, and then reported as such.
         return usual[0], []
     return _choose_by_elimination(
         checkpoint, unclaimed, plausible, is_alone and normalised != "unknown", usual

@@ -84,7 +84,13 @@ def test_other_action_bounds_stop_a_checkpoint_until_the_user_decides(prepare, t
         assert not made.cautions
 
 
-@pytest.mark.parametrize("vector", [DummyVecEnv, lambda makers: SubprocVecEnv(makers, "spawn")])
+@pytest.mark.parametrize(
+    "vector",
+    [
+        DummyVecEnv,
+        pytest.param(lambda makers: SubprocVecEnv(makers, "spawn"), marks=pytest.mark.slow),
+    ],
+)
 def test_a_live_model_needs_the_wrappers_that_changed_its_observations(prepare, vector):
     model = new_model(vector([lambda: Mirrored(pendulum())]))
     due = plain_returns(Mirrored(pendulum()), greedy(model))
@@ -108,6 +114,7 @@ def test_wrappers_that_may_change_nothing_block_the_gate_until_the_user_decides(
     assert not prepare(env=PENDULUM, agent=trained()).cautions
 
 
+@pytest.mark.slow
 def test_objects_anywhere_in_the_options_reach_the_workers_and_replay(tmp_path, monkeypatch):
     class Scaled(gymnasium.ObservationWrapper):
         def __init__(self, env, factor):

@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecFrameStack
 
 from policyfuzz_services.domain.errors import SetupError
 from tests.agent.conftest import greedy, plain_returns
-from tests.agent.trained import PENDULUM, new_model, own_returns, trained
+from tests.agent.trained import PENDULUM, new_model, own_returns, train, trained
 
 
 def save(model, checkpoint=None, statistics=None):
@@ -35,7 +35,7 @@ def test_statistics_are_found_by_content_among_those_of_other_runs(
 
 @pytest.mark.parametrize("algorithm", [PPO, SAC])
 def test_an_earlier_checkpoint_gets_the_statistics_of_its_run(prepare, tmp_path, algorithm):
-    model = trained(algorithm).learn(64, CheckpointCallback(40, tmp_path, "early"))
+    model = train(algorithm).learn(64, CheckpointCallback(40, tmp_path, "early"))
     save(model, tmp_path / "final.zip", tmp_path / "x.pkl")
     save(trained(algorithm, seed=1), tmp_path / "other.zip", tmp_path / "y.pkl")
     early = algorithm.load(tmp_path / "early_40_steps.zip")
@@ -91,7 +91,7 @@ def test_a_mere_sign_of_vec_normalize_blocks_the_gate(prepare, tmp_path):
 
 
 def test_several_files_that_could_be_its_own_are_named(prepare, tmp_path):
-    save(trained().learn(320), tmp_path / "model.zip")
+    save(train().learn(320), tmp_path / "model.zip")
     for seed in (1, 2):
         save(trained(seed=seed), statistics=tmp_path / f"{seed}.pkl")
     with pytest.raises(SetupError, match=r"Any of 1\.pkl, 2\.pkl"):

@@ -1,4 +1,4 @@
-"""Policies as people who train legged robots export them, against torch over whole episodes."""
+"""Policies that keep state, as robot trainers export them, against torch over whole episodes."""
 
 import copy
 
@@ -15,7 +15,9 @@ from policyfuzz_services.domain.errors import SetupError
 from tests.support.policies import act, open_session
 
 SIZE, ACTIONS = 7, 3
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::UserWarning", "ignore::torch.jit.TracerWarning"
+)
 
 
 def mlp(inputs, activation=nn.ELU):
@@ -23,11 +25,11 @@ def mlp(inputs, activation=nn.ELU):
 
 
 class InBuffers(nn.Module):
-    def __init__(self):
+    def __init__(self, layers=1):
         super().__init__()
-        self.memory, self.actor = nn.LSTM(SIZE, 8, 2), mlp(8)
-        self.register_buffer("hidden", torch.zeros(2, 1, 8))
-        self.register_buffer("cell", torch.zeros(2, 1, 8))
+        self.memory, self.actor = nn.LSTM(SIZE, 8, layers), mlp(8)
+        self.register_buffer("hidden", torch.zeros(layers, 1, 8))
+        self.register_buffer("cell", torch.zeros(layers, 1, 8))
 
     def forward(self, x):
         out, (hidden, cell) = self.memory(x.unsqueeze(0), (self.hidden, self.cell))
@@ -115,7 +117,12 @@ def test_torchscript_has_a_state_for_each_episode(local, tmp_path, make):
     scripted.save(file := tmp_path / "policy.pt")
     bundle = convert(PolicySource(source=file), trust_code=True)
     assert_acts_as(local, bundle, lambda: copy.deepcopy(module))
-    assert convert(PolicySource(source=file), trust_code=True).to_bytes() == bundle.to_bytes()
+
+
+def test_torchscript_with_a_state_converts_to_the_same_bytes_each_time(tmp_path):
+    torch.jit.script(ShiftedHistory()).save(file := tmp_path / "policy.pt")
+    first, second = (convert(PolicySource(source=file), trust_code=True) for _ in range(2))
+    assert first.to_bytes() == second.to_bytes()
 
 
 @pytest.mark.parametrize(
@@ -159,31 +166,33 @@ def prefixed(prefix, module):
     return {f"{prefix}.{name}": tensor for name, tensor in module.state_dict().items()}
 
 
-@pytest.mark.parametrize("release", [2, 3, 5])
-def test_an_rsl_rl_checkpoint_needs_no_trust(local, tmp_path, release):
-    source, mean, deviation = InBuffers(), torch.randn(1, SIZE), torch.rand(1, SIZE) + 0.5
+@pytest.mark.parametrize(("release", "lstm_layers"), [(2, 2), (3, 0), (5, 1)])
+def test_an_rsl_rl_checkpoint_needs_no_trust(local, tmp_path, release, lstm_layers):
+    """Release 3 names its memory as release 2 does, so it is tested without one."""
+    source = InBuffers(lstm_layers) if lstm_layers else mlp(SIZE)
+    mean, deviation = torch.randn(1, SIZE), torch.rand(1, SIZE) + 0.5
     statistics = {"_mean": mean, "_std": deviation, "_var": deviation**2}
-    names = ("mlp", "rnn.rnn") if release == 5 else ("actor", "memory_a.rnn")
-    weights = prefixed(names[0], source.actor) | prefixed(names[1], source.memory)
-    if release == 5:
-        weights |= {f"obs_normalizer.{k}": v for k, v in statistics.items()}
-        saved = {"actor_state_dict": weights | {"distribution.std_param": torch.ones(ACTIONS)}}
-    else:
+    if release == 2:
+        weights = prefixed("actor", source.actor) | prefixed("memory_a.rnn", source.memory)
         weights |= prefixed("critic", mlp(9)) | {"std": torch.ones(ACTIONS)}
         saved = {"model_state_dict": weights, "obs_norm_state_dict": statistics}
-    if release == 3:
-        weights |= {
-            f"actor_obs_normalizer.{k}": v for k, v in saved.pop("obs_norm_state_dict").items()
-        }
+    elif release == 3:
+        weights = prefixed("actor", source) | prefixed("critic", mlp(9))
+        weights |= {f"actor_obs_normalizer.{key}": value for key, value in statistics.items()}
+        saved = {"model_state_dict": weights | {"std": torch.ones(ACTIONS)}}
+    else:
+        weights = prefixed("mlp", source.actor) | prefixed("rnn.rnn", source.memory)
+        weights |= {f"obs_normalizer.{key}": value for key, value in statistics.items()}
+        saved = {"actor_state_dict": weights | {"distribution.std_param": torch.ones(ACTIONS)}}
     torch.save(saved | {"iter": 9, "infos": None}, file := tmp_path / "model_9.pt")
 
     def new_episode():
-        own = copy.deepcopy(source)
-        return lambda seen: own((seen - mean) / (deviation + 0.01))
+        module = copy.deepcopy(source)
+        return lambda seen: module((seen - mean) / (deviation + 0.01))
 
-    made = convert_located(PolicySource(source=file), locate_policy(str(file)), trust_code=False)
-    assert_acts_as(local, made.bundle, new_episode)
-    assert [notice.code for notice in made.notices] == ["activation-guessed"]
+    converted = convert_located(PolicySource(source=file), locate_policy(str(file)), False)
+    assert_acts_as(local, converted.bundle, new_episode)
+    assert [notice.code for notice in converted.notices] == ["activation-guessed"]
 
 
 def test_an_rsl_rl_activation_is_read_or_stated_and_unknown_weights_are_refused(local, tmp_path):
