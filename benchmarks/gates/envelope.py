@@ -16,12 +16,12 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.jobs.envelope.claim import window_rate
-from policyfuzz_services.jobs.envelope.curves import Curves, usual_tests
+from policyfuzz_services.jobs.envelope.curves import Curves, usual_tests_per_ray
 from policyfuzz_services.jobs.envelope.models import DEFAULT_TOLERATE, Side
 from policyfuzz_services.jobs.envelope.sweep import Sweep
 from policyfuzz_services.jobs.scores import ScoredCases
 
-USUAL = int(np.ceil(usual_tests(DEFAULT_TOLERATE)))
+USUAL = int(np.ceil(usual_tests_per_ray(DEFAULT_TOLERATE)))
 _BUDGETS = (20, 60, 170, USUAL)
 _RUNS, _FIRST_SEED = 100, 50_000
 _REAL = Coordinate.real("x", 0, 1).replace(nominal=0.0)
@@ -104,4 +104,4 @@ def side_of(problem: Problem, budget: int, seed: int) -> Side:
         Sweep(space, draw, observe, rng), ["crash rule"], DEFAULT_TOLERATE, budget, False
     )
     curves.measure()
-    return curves.side(curves.each[0])
+    return curves.side(curves.rays[0])

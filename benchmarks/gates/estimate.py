@@ -13,7 +13,7 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.jobs.estimate.job import apply_gate
 from policyfuzz_services.jobs.estimate.models import EstimateOptions
 from policyfuzz_services.jobs.estimate.notices import SUBSET_ASSUMPTION
-from policyfuzz_services.jobs.estimate.sampling import MOST_DEFAULT_TESTS, choose_budget
+from policyfuzz_services.jobs.estimate.sampling import MAX_DEFAULT_TESTS, choose_budget
 
 _RUNS, _FIRST_SEED = 200, 70_000
 Margin = Callable[[Array], Array]
@@ -67,7 +67,7 @@ def measure(sheet: Sheet) -> None:
 
 def passes(problem: Problem, runs: int) -> tuple[float, float]:
     """Returns the percentage of runs that pass: by default, and with subset simulation trusted."""
-    budget, counts = choose_budget(problem.options, MOST_DEFAULT_TESTS), Counter[bool]()
+    budget, counts = choose_budget(problem.options, MAX_DEFAULT_TESTS), Counter[bool]()
     for seed in range(_FIRST_SEED, _FIRST_SEED + runs):
         sampler = estimated(normal_inputs(2), lambda c: problem.margin(c.inputs), budget, seed)
         for is_trusted in (False, True):

@@ -11,12 +11,12 @@ import numpy as np
 from benchmarks.measuring import Sheet
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.gates import Gate, decide_gate
-from policyfuzz_services.jobs.regress.evidence import least_default_cases, weigh_evidence
+from policyfuzz_services.jobs.regress.evidence import min_default_cases, weigh_evidence
 from policyfuzz_services.jobs.regress.models import RegressOptions
 from policyfuzz_services.jobs.scores import Scores
 
 _NAMES = ["crash rule", "first", "second", "third"]
-_BUDGETS = (20, 75, least_default_cases(RegressOptions()), 2_000)
+_BUDGETS = (20, 75, min_default_cases(RegressOptions()), 2_000)
 _RUNS, _FIRST_SEED = 2_000, 50_000
 _Intervals = dict[str, tuple[float, float]]
 

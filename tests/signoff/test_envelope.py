@@ -12,7 +12,7 @@ from benchmarks.gates.envelope import PROBLEMS, USUAL, side_of
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.jobs.envelope.claim import allowed_failures
 from policyfuzz_services.jobs.envelope.notices import LIMITS_WITHHELD
-from policyfuzz_services.jobs.envelope.sweep import rays_in
+from policyfuzz_services.jobs.envelope.sweep import build_rays
 from tests.signoff.beam import RANGES, file, named, option
 
 
@@ -78,13 +78,13 @@ def test_a_true_hypothesis_is_rejected_in_at_most_5_percent_however_long_the_tes
 @pytest.mark.parametrize("kind", ["real", "integer"])
 def test_a_window_of_the_stated_width_holds_the_values_of_a_whole_stretch(kind):
     coordinate = Coordinate(name="x", kind=kind, low=-333, high=777, nominal=0)
-    for ray in rays_in(InputSpace(coordinates=[coordinate])):
+    for ray in build_rays(InputSpace(coordinates=[coordinate])):
         points = np.repeat(np.arange(51), 200)
         drawn = abs(ray.draw(points, np.random.default_rng(0))).reshape(51, -1)
         assert (drawn[:-1].max(axis=1) < abs(ray.values[1:])).all()
         assert (drawn.min(axis=1) >= abs(ray.values)).all()
         reach = drawn[4:].max(axis=1) - abs(ray.values[:-4]) - (kind == "integer")
-        assert reach.max() <= ray.width(4, 50) < 1.1 * reach.max()
+        assert reach.max() <= ray.window_width(4, 50) < 1.1 * reach.max()
 
 
 def test_values_with_identical_episodes_count_once_unless_that_is_accepted(cli):

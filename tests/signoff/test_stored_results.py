@@ -9,7 +9,7 @@ import pytest
 import policyfuzz
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.jobs.signoff.models import SignoffOptions, SignoffPlan, Spent
-from policyfuzz_services.jobs.signoff.plan import episodes_for
+from policyfuzz_services.jobs.signoff.plan import stage_budget
 from policyfuzz_services.runtime.identity import CodeHashes
 from tests.signoff.beam import file, named, option
 
@@ -166,7 +166,7 @@ def test_the_estimate_keeps_its_share_when_the_other_stages_have_used_up_the_tim
     }
     plan = SignoffPlan(spec=None, options=SignoffOptions(time=100), spent=spent)
     campaign = Summary(id="", status="finished", env="", strategy="", tests=2_500, seconds=25)
-    assert episodes_for("estimate", plan, campaign) == 2_000
+    assert stage_budget("estimate", plan, campaign) == 2_000
 
 
 def test_hashes_follow_imports_without_running_them(tmp_path):

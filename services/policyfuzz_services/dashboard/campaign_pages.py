@@ -15,7 +15,7 @@ from policyfuzz_services.domain.errors import NotFoundError, SetupError
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.jobs.envelope.models import ENVELOPES
-from policyfuzz_services.jobs.envelope.plots import envelope_section
+from policyfuzz_services.jobs.envelope.report import envelope_section
 from policyfuzz_services.jobs.estimate.report import estimate_gate_sentence, estimate_section
 from policyfuzz_services.jobs.registry import JobSpec
 from policyfuzz_services.jobs.report import findings

@@ -19,6 +19,7 @@ from policyfuzz_services.jobs.registry import KINDS, JobSpec
 from policyfuzz_services.jobs.summary import JobProgress
 from policyfuzz_services.metrics.service import LocalMetrics
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.job_results import cache_folder
 from policyfuzz_services.rollout.episode_cache import EpisodeCache
 from policyfuzz_services.rollout.evaluator import Evaluator
 from policyfuzz_services.rollout.random_cases import held_out_spec
@@ -115,7 +116,7 @@ class JobContext:
     def cache_in(self, folder: Path | None) -> EpisodeCache | None:
         """Returns the job's one cache, which lies in the first folder that this is given."""
         if not self._cache and (place := self.lasting_folder or folder):
-            self._cache = EpisodeCache(place / f".episodes-{self._kind}", self.code)
+            self._cache = EpisodeCache(cache_folder(place, self._kind), self.code)
         return self._cache
 
     def load_campaign(self, campaign: CampaignDirectory) -> None:

@@ -1,68 +1,63 @@
-"""Runs an agent on cases for a measurement, and keeps the results until that has ended.
+"""What a measurement keeps of each episode: its margins, and the checks that it broke.
 
-A measurement repeats from its seed. So it resumes by starting over, and finds the batches that it
-has run before on disk.
-
-What estimates, envelopes and comparisons keep of episodes.
+A *check* is the crash rule or one requirement.
 """
 
-import hashlib
-import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 from typing_extensions import Self
 
 from policyfuzz_services.campaign.cautions import SetupCautions, count_evidence
-from policyfuzz_services.campaign.episode_checks import same_episodes
-from policyfuzz_services.domain import state
 from policyfuzz_services.domain.batches import Array, Batch
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.failures import CRASH_RULE_MARGIN, failure_masks, named_margins
 from policyfuzz_services.domain.input_space import Coordinate
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.randomness import hash_rows
 from policyfuzz_services.domain.records import Cases, Results
-from policyfuzz_services.domain.summary import Manifest
-from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.measurement import FailingCase, Value
-from policyfuzz_services.runtime.files import write_atomically
+from policyfuzz_services.rollout.evaluator import Evaluator
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Scores(Batch):
+    """The return, the margins and the broken checks of each episode."""
+
     complete: Array
     """False where the environment refused the case."""
     returns: Array
     margins: Array
-    """A column for each of `check_names`; the crash rule's is the return if it has no margin."""
+    """A column for each of `check_names`. A crash rule with no margin has the return there."""
     broken: Array
-    """Marks in the same columns."""
+    """Marks the broken checks, in the same columns."""
     has_rule_margin: Array
+    """Whether the crash rule has a margin of its own."""
     episode_hashes: Array
-    """Equal for episodes with the same states, actions, return and margins."""
+    """Hashes that are equal for episodes with the same states, actions, return and margins."""
 
     @property
     def failed(self) -> Array:
+        """Marks the episodes that broke any check."""
         return np.asarray(self.broken.any(axis=1))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ScoredCases(Scores):
+    """Scores together with their cases."""
+
     cases: Cases
 
     @classmethod
     def of(cls, cases: Cases, results: Results, requirements: Sequence[str]) -> Self:
+        """Returns the scores of results, in an environment with the named requirements."""
         margins = named_margins(requirements, results)
-        # Without the crash rule's margin, which follows from the steps and is not stored.
-        _, *of_requirements = margins.values()
-        figures = np.column_stack([results.returns, results.outcomes, *of_requirements])
+        # The hash leaves out the crash rule's margin, which a campaign does not store.
+        _, *requirement_margins = margins.values()
+        figures = np.column_stack([results.returns, results.outcomes, *requirement_margins])
         return cls(
             cases=cases,
             complete=results.complete,
@@ -75,9 +70,13 @@ class ScoredCases(Scores):
 
     @property
     def scores(self) -> Scores:
-        return Scores(**{name: own for name, own in self.columns().items() if name != "cases"})
+        """The scores without the cases, whose inputs can take much memory."""
+        columns = self.columns()
+        del columns["cases"]
+        return Scores(**columns)
 
     def failing_case(self, row: int, info: EnvironmentInfo) -> FailingCase:
+        """Returns one row's case and its broken checks, as a result reports them."""
         values = zip(info.input_space.coordinates, self.cases.inputs[row], strict=True)
         marks = zip(check_names(info), self.broken[row], strict=True)
         return FailingCase(
@@ -91,85 +90,31 @@ class ScoredCases(Scores):
 ScoreFunction: TypeAlias = Callable[[Cases], ScoredCases]
 
 
+class Scorer:
+    """Scores cases with an evaluator, and gathers what their episodes show about the set-up."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        self.evaluator = evaluator
+        self._evidence = Counter[str]()
+
+    def score(self, cases: Cases) -> ScoredCases:
+        """Runs the agent on the cases, and returns their scores."""
+        results = self.evaluator.run(cases)
+        self._evidence += count_evidence(results)
+        return ScoredCases.of(cases, results, list(self.evaluator.info.requirements))
+
+    def setup_notices(self) -> list[Notice]:
+        """Returns the doubts about the set-up that the episodes so far raise or leave open."""
+        cautions = SetupCautions(self.evaluator.manifest, self.evaluator.simulation)
+        return cautions.notices(self._evidence)
+
+
 def check_names(info: EnvironmentInfo) -> list[str]:
+    """Returns the names of an environment's checks: the crash rule, then each requirement."""
     return [CRASH_RULE_MARGIN, *info.requirements]
 
 
 def reported_value(coordinate: Coordinate, value: float) -> Value:
-    """A choice is stored as its index, but reported as what it stands for."""
+    """Returns a coordinate's value as results give it: a choice by its meaning, not its index."""
     amounts = coordinate.amounts(np.array([value]))
     return coordinate.show(value) if amounts is None else float(amounts[0])
-
-
-_MOST_AT_ONCE, _CHECKED = 4_096, 16
-
-
-class Observer:
-    def __init__(self, manifest: Manifest, context: JobContext, cache: Path | None) -> None:
-        self.manifest = manifest
-        self.episodes = 0
-        self.evidence = Counter[str]()
-        self._runner, self._cache = context.runner, cache
-        self._is_cache_checked = not manifest.environment.repeatable
-
-    def __call__(self, cases: Cases) -> ScoredCases:
-        """Raises `EpisodeError` for a broken episode, since leaving it out would bias a rate."""
-        starts = range(0, len(cases), _MOST_AT_ONCE)
-        return ScoredCases.concatenate(
-            [self._observe(cases[s : s + _MOST_AT_ONCE]) for s in starts]
-        )
-
-    def notices(self) -> list[Notice]:
-        """Returns what the set-up and the episodes so far give reason to doubt."""
-        return SetupCautions(self.manifest, self._runner.simulation).notices(self.evidence)
-
-    def _observe(self, cases: Cases) -> ScoredCases:
-        results = self._results(cases)
-        self.episodes += len(cases)
-        self.evidence += count_evidence(results)
-        return ScoredCases.of(cases, results, list(self.manifest.environment.requirements))
-
-    def _results(self, cases: Cases) -> Results:
-        file = self._cache and self._cache / self._name(cases)
-        if file and (stored := self._stored(file, cases)):
-            if self._runner.on_results:
-                self._runner.on_results(len(cases))
-            return stored
-        results = self._run(cases)
-        if file:
-            brief = replace(results, final_states=np.zeros((len(cases), 0), dtype=np.float32))
-            write_atomically(file, state.dumps(brief))
-        return results
-
-    def _run(self, cases: Cases) -> Results:
-        spec = self.manifest.spec
-        return self._runner.run(spec.env, spec.agent, cases, stop_on_error=True)
-
-    def _stored(self, file: Path, cases: Cases) -> Results | None:
-        """Returns an interrupted run's results; None if they are missing, damaged or stale."""
-        try:
-            stored: Results = state.loads(file.read_bytes())
-        except (OSError, SetupError):
-            return None
-        if not self._is_cache_checked:
-            # No hash covers a file that the user's code reads, such as its weights.
-            self._is_cache_checked, few = True, cases[:_CHECKED]
-            if not same_episodes(stored[:_CHECKED], self._run(few)).all():
-                shutil.rmtree(file.parent, ignore_errors=True)
-                return None
-        return stored
-
-    def _name(self, cases: Cases) -> str:
-        identity = self.manifest.identity.model_dump_json()
-        digest = hashlib.sha256(identity.encode() + cases.hashes().tobytes())
-        return f"{digest.hexdigest()}.safetensors"
-
-
-@contextmanager
-def episode_cache(context: JobContext, folder: Path | None, kind: str) -> Iterator[Path | None]:
-    """Yields where to keep episodes, and removes them once the measurement has succeeded."""
-    place = context.lasting_folder or folder
-    cache = place and place / f".episodes-{kind}"
-    yield cache
-    if cache:
-        shutil.rmtree(cache, ignore_errors=True)

@@ -1,12 +1,11 @@
-"""Checks each checkpoint's set-up, ranks them, and stores the ranking with its report.
-
-Runs agents on the same cases, and drops those that clearly fail more often than another.
+"""Ranks checkpoints on the same cases, and drops early those that clearly fail more often.
 
 The agents are compared a few times, by McNemar's exact test. The error rate is split over those
 comparisons and over all ordered pairs, so an agent that is among the best is called worse with a
 probability of at most `ALPHA`.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from policyfuzz_services.domain.randomness import SampleBlock
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.statistics import (
     ALPHA,
+    Difference,
     PairedOutcomes,
     clopper_pearson_interval,
     mean_difference,
@@ -37,223 +37,240 @@ from policyfuzz_services.jobs.compare.models import (
     Ranked,
     Ranking,
 )
+from policyfuzz_services.jobs.compare.report import compare_page
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.estimate.models import FailureRate
-from policyfuzz_services.jobs.scores import Observer, Scores, check_names, episode_cache
-from policyfuzz_services.jobs.subject import for_measuring, results_folder
+from policyfuzz_services.jobs.scores import Scorer, Scores, check_names
+from policyfuzz_services.jobs.subject import check_results_folder, resolve_for_measuring
 from policyfuzz_services.metrics.store.job_results import default_report_path
 from policyfuzz_services.reporting.phrases import format_count
 from policyfuzz_services.rollout.evaluator import affordable_episodes
-from policyfuzz_services.rollout.random_cases import draw_distinct_cases, sample_notices
+from policyfuzz_services.rollout.random_cases import sample_notices
 
-_EARLY_COMPARISONS, _EARLY_SHARE = 4, 0.2
-_LEAST_CASES = 20
+_DEFAULT_SECONDS, _MIN_DEFAULT_TESTS, _MAX_DEFAULT_TESTS = 20, 100, 10_000
+_EARLY_COMPARISONS, _EARLY_SHARE_OF_ALPHA = 4, 0.2
+_MIN_CASES_PER_COMPARISON = 20
 
 
 @dataclass
 class Entrant:
+    """One agent in a race, with its scores on the cases that it has run so far."""
+
     name: str
-    run: Callable[[Cases], Scores]
+    score: Callable[[Cases], Scores]
     scores: Scores | None = None
     worse: bool = False
+    """Whether the agent is shown to fail more often than another, and so is out of the race."""
     alpha: float = ALPHA
     """The two-sided error rate of its last comparison with each other agent."""
 
     @property
-    def known(self) -> Scores:
+    def scores_so_far(self) -> Scores:
+        """The scores, for use once the first round has run."""
         assert self.scores is not None
         return self.scores
 
-    @property
-    def order(self) -> tuple[bool, float, float]:
-        own = self.known[self.known.complete]
-        return (self.worse, own.failed.mean(), -own.returns.mean()) if own else (True, 1, 0)
+    def sort_key(self) -> tuple[bool, float, float]:
+        """Returns a key that puts leaders first, then lower failure rates, then higher returns."""
+        if not (scores := self.scores_so_far[self.scores_so_far.complete]):
+            return True, 1, 0
+        return self.worse, scores.failed.mean(), -scores.returns.mean()
+
+
+def compare(work: CompareSpec, context: JobContext) -> Ranking:
+    """Runs the compare job, and stores its ranking and its report if it has a folder."""
+    folder, manifests = check_results_folder(work.out), _resolve_agents(work, context)
+    scorers = {
+        name: Scorer(context.evaluator(manifest, folder)) for name, manifest in manifests.items()
+    }
+    first_name, first = next(iter(manifests.items()))
+    spec, info = first.spec, first.environment
+    usual = affordable_episodes(info, _DEFAULT_SECONDS, _MIN_DEFAULT_TESTS, _MAX_DEFAULT_TESTS)
+    asked = work.spec.tests or usual
+    drawn = scorers[first_name].evaluator.draw_distinct_cases(asked, SampleBlock.COMPARE)
+    cases = Cases.concatenate(list(drawn))
+    entrants = sorted(_race_agents(scorers, cases, context), key=Entrant.sort_key)
+    ranking = [_summarise(entrant, entrants[0], check_names(info)) for entrant in entrants]
+    leaders = [row.agent for row in ranking if not row.worse]
+    notices = sample_notices(spec, info.input_space, asked, len(cases))
+    if refused := len(cases) - ranking[0].tests:
+        notices.append(CASES_REFUSED(refused=refused))
+    result = Ranking(
+        ranking=ranking,
+        best=leaders[0] if len(leaders) == 1 else None,
+        leaders=leaders,
+        identity=first.identity,
+        episodes=sum(scorer.evaluator.episodes for scorer in scorers.values()),
+        notices=apply_waivers([*notices, *_setup_notices(scorers)], spec.accept),
+    )
+    if not folder:
+        return result
+    RANKINGS.add(folder, result)
+    compare_page(result, first).write(file := default_report_path(folder))
+    return result.replace(folder=str(folder), report=str(file))
 
 
 def race(
     entrants: Sequence[Entrant], cases: Cases, after_round: Callable[[int], None] = lambda _: None
 ) -> None:
-    """`after_round` gets the number of cases that the agents still in the race have run."""
+    """Runs the entrants on the cases in doubling rounds, and drops each that is shown worse.
+
+    `after_round` is given the number of cases that the agents still in the race have run.
+    """
     early = [len(cases) >> halvings for halvings in range(_EARLY_COMPARISONS, 0, -1)]
-    early = [size for size in early if size >= _LEAST_CASES]
-    shares = [_EARLY_SHARE / len(early) for _ in early]
+    early = [size for size in early if size >= _MIN_CASES_PER_COMPARISON]
+    shares = [_EARLY_SHARE_OF_ALPHA / len(early) for _ in early]
     pairs, start = len(entrants) * (len(entrants) - 1), 0
     for end, share in zip([*early, len(cases)], [*shares, 1 - sum(shares)], strict=True):
-        left, one_sided = [own for own in entrants if not own.worse], share * ALPHA / pairs
-        for own in left:
-            new = own.run(cases[start:end])
-            own.scores = Scores.concatenate([own.scores, new]) if own.scores else new
-        for own in left:
-            own.alpha = 2 * one_sided
-            own.worse = any(_paired(other, own).p_worse <= one_sided for other in left)
-        after_round(start := end)
+        running = [entrant for entrant in entrants if not entrant.worse]
+        for entrant in running:
+            new = entrant.score(cases[start:end])
+            entrant.scores = Scores.concatenate([entrant.scores, new]) if entrant.scores else new
+        one_sided = share * ALPHA / pairs
+        for entrant in running:
+            entrant.alpha = 2 * one_sided
+            entrant.worse = any(_p_value_worse(entrant, other) <= one_sided for other in running)
+        after_round(end)
+        start = end
 
 
-def ranked(entrants: Sequence[Entrant], names: Sequence[str]) -> list[Ranked]:
-    """`names` are those of the crash rule and the requirements."""
-    first, *others = sorted(entrants, key=lambda own: own.order)
-    return [_ranked(own, first, names) for own in (first, *others)]
+def _resolve_agents(work: CompareSpec, context: JobContext) -> dict[str, Manifest]:
+    """Returns each agent's manifest under a unique name, once that agent is known to run.
+
+    An early checkpoint may fail on every case, so the whole preflight waits for the best agent.
+    """
+    manifests, name_counts = dict[str, Manifest](), Counter[str]()
+    one_at_a_time = work.spec.env.one_at_a_time
+    for agent, name in zip(work.agents, work.agent_names, strict=True):
+        context.progress("checking the set-up", len(manifests) / len(work.agents))
+        name_counts[name] += 1
+        try:
+            spec = work.spec.replace(agent=agent)
+            manifest = resolve_for_measuring(spec, work.fix_env_seed, context)
+            preflight.check_runnable(manifest, context.runner)
+            if manifest.environment.repeatable and (not manifests or manifest.spec.names_code):
+                isolated = preflight.isolate_episodes_if_needed(manifest, context.runner)
+                one_at_a_time |= isolated.spec.env.one_at_a_time
+        except (SetupError, EpisodeError) as error:
+            raise type(error)(f"{name}: {error}") from error
+        manifests[f"{name} ({name_counts[name]})" if name_counts[name] > 1 else name] = manifest
+    env = work.spec.env.replace(one_at_a_time=one_at_a_time)
+    return {
+        name: manifest.replace(spec=manifest.spec.replace(env=env))
+        for name, manifest in manifests.items()
+    }
 
 
-def _common(first: Entrant, second: Entrant) -> tuple[Scores, Scores]:
-    size = min(len(first.known), len(second.known))
-    rows = np.flatnonzero(first.known.complete[:size] & second.known.complete[:size])
-    return first.known[rows], second.known[rows]
+def _race_agents(scorers: dict[str, Scorer], cases: Cases, context: JobContext) -> list[Entrant]:
+    """Races the agents with progress reports, and runs the preflight on the first round's best."""
+
+    def score(name: str, cases: Cases) -> Scores:
+        try:
+            return scorers[name].score(cases).scores
+        except EpisodeError as error:
+            raise EpisodeError(f"{name}: {error}") from error
+
+    entrants = [Entrant(name, functools.partial(score, name)) for name in scorers]
+    is_first_round = True
+
+    def after_round(cases_run: int) -> None:
+        nonlocal is_first_round
+        if not all(entrant.scores_so_far.complete.any() for entrant in entrants):
+            raise SetupError(f"The environment refused all of {format_count(cases_run, 'case')}.")
+        if is_first_round:
+            # If the set-up is implausible even for the best agent, a ranking means nothing.
+            best = scorers[min(entrants, key=Entrant.sort_key).name].evaluator
+            best.manifest = preflight.run_preflight(best.manifest, context.runner)
+            is_first_round = False
+
+    def expected_episodes() -> int:
+        return sum(len(entrant.scores_so_far if entrant.worse else cases) for entrant in entrants)
+
+    with context.counting("running the agents on the same cases", expected_episodes):
+        race(entrants, cases, after_round)
+    return entrants
 
 
-def _paired(first: Entrant, second: Entrant) -> PairedOutcomes:
-    return PairedOutcomes.of(*(own.failed for own in _common(first, second)))
+def _setup_notices(scorers: dict[str, Scorer]) -> Iterator[Notice]:
+    """Yields each agent's notices. One that is not common to all is given the agent's name."""
+    by_agent = {name: scorer.setup_notices() for name, scorer in scorers.items()}
+    for name, notices in by_agent.items():
+        for notice in notices:
+            if all(notice in others for others in by_agent.values()):
+                yield notice
+            else:
+                facts = notice.facts | {"agent": name}
+                yield notice.replace(facts=facts, message=f"{name}: {notice.message}")
 
 
-def _ranked(own: Entrant, first: Entrant, names: Sequence[str]) -> Ranked:
-    scores, is_dropped = own.known[own.known.complete], len(own.known) < len(first.known)
+def _common_scores(first: Entrant, second: Entrant) -> tuple[Scores, Scores]:
+    """Returns both entrants' scores on the cases that both ran to their end."""
+    one, other = first.scores_so_far, second.scores_so_far
+    size = min(len(one), len(other))
+    rows = np.flatnonzero(one.complete[:size] & other.complete[:size])
+    return one[rows], other[rows]
 
-    def rate(failed: Array) -> FailureRate:
-        # An agent that was dropped for its failures needs the stricter level of that comparison.
-        low, high = clopper_pearson_interval(
-            int(failed.sum()), len(failed), own.alpha if is_dropped else ALPHA
-        )
+
+def _p_value_worse(entrant: Entrant, other: Entrant) -> float:
+    """Returns McNemar's one-sided p-value for the entrant failing more often than the other."""
+    before, after = _common_scores(other, entrant)
+    return PairedOutcomes.of(before.failed, after.failed).p_worse
+
+
+def _summarise(entrant: Entrant, first: Entrant, names: Sequence[str]) -> Ranked:
+    """Returns an entrant's row of the ranking, which `first` leads. `names` are the checks'."""
+    scores = entrant.scores_so_far[entrant.scores_so_far.complete]
+    is_dropped = len(entrant.scores_so_far) < len(first.scores_so_far)
+    # An agent that was dropped for its failures needs the stricter level of that comparison.
+    alpha = entrant.alpha if is_dropped else ALPHA
+
+    def failure_rate(failed: Array) -> FailureRate:
+        low, high = clopper_pearson_interval(int(failed.sum()), len(failed), alpha)
         return FailureRate(rate=failed.mean(), low=low, high=high)
 
-    margins = _margins(scores, names)
+    margins = _drop_nans(_margins_by_check(scores, names))
     return Ranked(
-        agent=own.name,
-        **rate(scores.failed).model_dump(exclude={"reliable"}),
+        agent=entrant.name,
+        **failure_rate(scores.failed).model_dump(exclude={"reliable"}),
         mean_return=scores.returns.mean(),
         tests=len(scores),
         failures=scores.failed.sum(),
         dropped=is_dropped,
-        worse=own.worse,
-        rates=dict(zip(names, map(rate, scores.broken.T), strict=True)),
-        mean_margins={name: each.mean() for name, each in _bounded(margins).items()},
-        least_margins={name: each.min() for name, each in _bounded(margins).items()},
-        differences=None if own is first else _differences(*_common(first, own), names, own.alpha),
+        worse=entrant.worse,
+        rates=dict(zip(names, map(failure_rate, scores.broken.T), strict=True)),
+        mean_margins={name: column.mean() for name, column in margins.items()},
+        least_margins={name: column.min() for name, column in margins.items()},
+        differences=None if entrant is first else _differences(entrant, first, names),
     )
 
 
-def _margins(scores: Scores, names: Sequence[str]) -> dict[str, Array]:
-    """NaN where a margin is infinite; without a margin of its own, the crash rule has none."""
+def _differences(entrant: Entrant, first: Entrant, names: Sequence[str]) -> Differences:
+    """Returns an entrant's rates, return and margins minus the first's, with their intervals."""
+    (before, after), alpha = _common_scores(first, entrant), entrant.alpha
+
+    def rate_change(old: Array, new: Array) -> Difference:
+        return rate_difference(int(np.sum(new & ~old)), int(np.sum(old & ~new)), len(new), alpha)
+
+    old_margins, new_margins = _margins_by_check(before, names), _margins_by_check(after, names)
+    shifts = _drop_nans({name: new_margins[name] - old_margins[name] for name in names})
+    return Differences(
+        rate=rate_change(before.failed, after.failed),
+        mean_return=mean_difference(after.returns - before.returns, alpha),
+        rates=dict(zip(names, map(rate_change, before.broken.T, after.broken.T), strict=True)),
+        mean_margins={
+            name: mean for name, shift in shifts.items() if (mean := mean_difference(shift, alpha))
+        },
+    )
+
+
+def _margins_by_check(scores: Scores, names: Sequence[str]) -> dict[str, Array]:
+    """Returns each check's margins: NaN where one is infinite, or the crash rule has none."""
     margins = np.where(np.abs(scores.margins) < UNBOUNDED, scores.margins, np.nan)
     margins[~scores.has_rule_margin, 0] = np.nan
     return dict(zip(names, margins.T, strict=True))
 
 
-def _bounded(margins: dict[str, Array]) -> dict[str, Array]:
-    known = {name: each[~np.isnan(each)] for name, each in margins.items()}
-    return {name: each for name, each in known.items() if len(each)}
-
-
-def _differences(first: Scores, own: Scores, names: Sequence[str], alpha: float) -> Differences:
-    rates = [
-        rate_difference(int(np.sum(after & ~before)), int(np.sum(before & ~after)), len(own), alpha)
-        for before, after in [
-            (first.failed, own.failed),
-            *zip(first.broken.T, own.broken.T, strict=True),
-        ]
-    ]
-    before, after = _margins(first, names), _margins(own, names)
-    shifts = _bounded({name: after[name] - before[name] for name in names})
-    return Differences(
-        rate=rates[0],
-        mean_return=mean_difference(own.returns - first.returns, alpha),
-        rates=dict(zip(names, rates[1:], strict=True)),
-        mean_margins={n: found for n in shifts if (found := mean_difference(shifts[n], alpha))},
-    )
-
-
-_DEFAULT_SECONDS, _LEAST_DEFAULT_TESTS, _MOST_DEFAULT_TESTS = 20, 100, 10_000
-
-
-def compare(work: CompareSpec, context: JobContext) -> Ranking:
-    folder, manifests = results_folder(work.out), _checked(work, context)
-    first = next(iter(manifests.values()))
-    spec, info = first.spec, first.environment
-    usual = affordable_episodes(info, _DEFAULT_SECONDS, _LEAST_DEFAULT_TESTS, _MOST_DEFAULT_TESTS)
-    asked = work.spec.tests or usual
-    drawn = draw_distinct_cases(context.runner.simulation, spec, asked, SampleBlock.COMPARE)
-    cases = Cases.concatenate(list(drawn))
-    with episode_cache(context, folder, "compare") as cache:
-        observers = {name: Observer(own, context, cache) for name, own in manifests.items()}
-        entrants = [_entrant(name, observer) for name, observer in observers.items()]
-        _run(entrants, observers, cases, context)
-        ranking = ranked(entrants, check_names(info))
-        leaders = [own.agent for own in ranking if not own.worse]
-        notices = sample_notices(spec, info.input_space, asked, len(cases))
-        if refused := len(cases) - ranking[0].tests:
-            notices.append(CASES_REFUSED(refused=refused))
-        found = Ranking(
-            ranking=ranking,
-            best=leaders[0] if len(leaders) == 1 else None,
-            leaders=leaders,
-            identity=first.identity,
-            episodes=sum(observer.episodes for observer in observers.values()),
-            notices=apply_waivers([*notices, *_notices(observers)], spec.accept),
-        )
-        if not folder:
-            return found
-        RANKINGS.add(folder, found)
-    # Late, since Matplotlib is slow to import.
-    from policyfuzz_services.jobs.compare.report import compare_page
-
-    compare_page(found, first).write(file := default_report_path(folder))
-    return found.replace(folder=str(folder), report=str(file))
-
-
-def _checked(work: CompareSpec, context: JobContext) -> dict[str, Manifest]:
-    """An early checkpoint may fail on every case, so here it only has to run."""
-    manifests, seen, one_at_a_time = dict[str, Manifest](), Counter[str](), False
-    for agent, name in zip(work.agents, work.agent_names, strict=True):
-        context.progress("checking the set-up", len(manifests) / len(work.agents))
-        seen[name] += 1
-        try:
-            own = for_measuring(work.spec.replace(agent=agent), work.fix_env_seed, context)
-            preflight.check_runnable(own, context.runner)
-            if own.environment.repeatable and (not manifests or own.spec.names_code):
-                settled = preflight.isolate_episodes_if_needed(own, context.runner)
-                one_at_a_time |= settled.spec.env.one_at_a_time
-        except (SetupError, EpisodeError) as error:
-            raise type(error)(f"{name}: {error}") from error
-        manifests[f"{name} ({seen[name]})" if seen[name] > 1 else name] = own
-    env = work.spec.env.replace(one_at_a_time=one_at_a_time or work.spec.env.one_at_a_time)
-    return {name: own.replace(spec=own.spec.replace(env=env)) for name, own in manifests.items()}
-
-
-def _entrant(name: str, observer: Observer) -> Entrant:
-    def run(cases: Cases) -> Scores:
-        try:
-            return observer(cases).scores
-        except EpisodeError as error:
-            raise EpisodeError(f"{name}: {error}") from error
-
-    return Entrant(name, run)
-
-
-def _run(
-    entrants: list[Entrant], observers: dict[str, Observer], cases: Cases, context: JobContext
-) -> None:
-    expected, is_examined = len(entrants) * len(cases), False
-
-    def after_round(done: int) -> None:
-        nonlocal expected, is_examined
-        if not all(own.known.complete.any() for own in entrants):
-            raise SetupError(f"The environment refused all of {format_count(done, 'case')}.")
-        if not is_examined:
-            # If the set-up is implausible even for the best agent, a ranking means nothing.
-            best, is_examined = observers[min(entrants, key=lambda own: own.order).name], True
-            best.manifest = preflight.run_preflight(best.manifest, context.runner)
-        expected = sum(len(own.known) if own.worse else len(cases) for own in entrants)
-
-    with context.counting("running the agents on the same cases", lambda: expected):
-        race(entrants, cases, after_round)
-
-
-def _notices(observers: dict[str, Observer]) -> Iterator[Notice]:
-    """Yields each agent's notices. One that is not common to all is given the agent's name."""
-    each = {name: observer.notices() for name, observer in observers.items()}
-    for name, notices in each.items():
-        for notice in notices:
-            if all(notice in others for others in each.values()):
-                yield notice
-            else:
-                facts = notice.facts | {"agent": name}
-                yield notice.replace(facts=facts, message=f"{name}: {notice.message}")
+def _drop_nans(columns: dict[str, Array]) -> dict[str, Array]:
+    """Returns the columns without their NaNs, and without any column that had nothing else."""
+    known = {name: column[~np.isnan(column)] for name, column in columns.items()}
+    return {name: column for name, column in known.items() if len(column)}

@@ -30,7 +30,7 @@ _PLANNED_SHARE = 0.8
 
 @dataclass(frozen=True)
 class Stretches:
-    """For each point, the hypothesis of a rate of `rate` or more at `points` points from there."""
+    """One hypothesis for each point: a rate of `rate` or more over `points` points from there."""
 
     rate: float
     points: int
@@ -42,18 +42,20 @@ class Stretches:
         return np.asarray(sums[ends] - sums[:-1])
 
     def rejects(self, tests: Array, failures: Array) -> Array:
-        """Marks the totals that reject such a hypothesis."""
+        """Marks the stretches whose totals of tests and failures reject their hypothesis."""
         return np.asarray(failures <= allowed_failures(self.rate, tests))
 
 
 @dataclass(frozen=True)
 class Claim:
+    """The two families of hypotheses that the tests must reject up to a ray's limit."""
+
     wide: Stretches
     narrow: Stretches
 
     @classmethod
-    def within(cls, budget: float, points: int, tolerate: float) -> Self:
-        """Returns the narrowest stretches that so many tests can cover on a ray of `points`."""
+    def for_budget(cls, budget: float, points: int, tolerate: float) -> Self:
+        """Returns the claim with the narrowest stretches that `budget` tests can cover on a ray."""
         rates = tolerate, window_rate(tolerate)
         spare = _PLANNED_SHARE * (budget - passes_to_reject(tolerate))
         # A wide stretch has so many tests that even a good agent may fail in one of them.
@@ -63,11 +65,11 @@ class Claim:
         most = points if points > 2 else 1
         return cls(*map(Stretches, rates, (min(width, most) for width in widths)))
 
-    def farthest(self, tests: Array, failures: Array) -> int:
+    def last_shown_point(self, tests: Array, failures: Array) -> int:
         """Returns the last point up to which every hypothesis is rejected, or -1."""
         wide, narrow = (
-            each.rejects(each.totals(tests), each.totals(failures))
-            for each in (self.wide, self.narrow)
+            stretches.rejects(stretches.totals(tests), stretches.totals(failures))
+            for stretches in (self.wide, self.narrow)
         )
         return int(np.cumprod(wide & narrow).sum()) - 1
 
@@ -77,8 +79,8 @@ def window_rate(tolerate: float) -> float:
     return min(_WINDOW_FACTOR * tolerate, (1 + tolerate) / 2)
 
 
-def budget_for(share: float, tolerate: float) -> float:
-    """Returns the tests with which `Claim.within` makes the narrow stretches `share` of a ray."""
+def tests_for_window(share: float, tolerate: float) -> float:
+    """Returns the budget with which the narrow stretches are only `share` of a ray."""
     even = passes_to_reject(window_rate(tolerate)) / share
     return passes_to_reject(tolerate) + even / _PLANNED_SHARE
 
@@ -90,7 +92,7 @@ def passes_to_reject(rate: float) -> int:
 
 def allowed_failures(rate: float, tests: Array) -> Array:
     """Returns the most failures with which so many tests reject a hypothesis; below 0 if none."""
-    slopes, offsets = _boundaries(rate)
+    slopes, offsets = _rejection_boundaries(rate)
     return np.asarray(np.floor(np.multiply.outer(tests, slopes) - offsets).max(axis=-1))
 
 
@@ -98,15 +100,15 @@ def tests_to_reject(
     rate: float, tests: Array | int, failures: Array | int, expected: float = 0
 ) -> Array:
     """Returns how many more tests a hypothesis needs, if the share `expected` of them fails."""
-    slopes, offsets = _boundaries(rate)
+    slopes, offsets = _rejection_boundaries(rate)
     lacking = np.add.outer(failures, offsets) - np.multiply.outer(tests, slopes)
     more = np.maximum(lacking, 0) / np.maximum(slopes - expected, 1e-12)
     return np.asarray(np.ceil(more.min(axis=-1)))
 
 
 @functools.cache
-def _boundaries(rate: float) -> tuple[Array, Array]:
+def _rejection_boundaries(rate: float) -> tuple[Array, Array]:
     """Returns slopes and offsets: a test rejects if failures <= slope * tests - offset."""
-    of_pass = np.log((1 - _ALTERNATIVES * rate) / (1 - rate))
-    of_failure = of_pass - np.log(_ALTERNATIVES)
-    return of_pass / of_failure, -np.log(ALPHA * _ALPHA_SHARES) / of_failure
+    per_pass = np.log((1 - _ALTERNATIVES * rate) / (1 - rate))
+    per_failure = per_pass - np.log(_ALTERNATIVES)
+    return per_pass / per_failure, -np.log(ALPHA * _ALPHA_SHARES) / per_failure

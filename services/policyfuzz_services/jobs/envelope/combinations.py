@@ -1,10 +1,10 @@
-"""Searches for the failing combination of the least severity.
+"""What fails in combination: pairs of coordinates, and the failure of the least severity.
+
+A pair is of interest if it fails where each of its coordinates is tolerable alone.
 
 Severity is a largest share, so the mildest failure tends to have every coordinate that matters
-equally far out. The search therefore breeds the *sides* that the coordinates take, and tries each
+equally far out. Its search therefore breeds the *sides* that the coordinates take, and tries each
 choice of sides a little below the least severity that has failed.
-
-Finds and maps the pairs of coordinates that fail together where each is tolerable alone.
 """
 
 import itertools
@@ -21,14 +21,20 @@ from policyfuzz_services.jobs.envelope.sweep import Ray, Sweep, nearness_ranks
 from policyfuzz_services.jobs.measurement import Share
 from policyfuzz_services.jobs.scores import ScoredCases, reported_value
 
-_MOST_MAPS = 3
-_LEAST_PER_MAP, _MOST_PER_MAP = 50, 1_000
+_MAX_MAPS = 3
+_MIN_TESTS_PER_MAP, _MAX_TESTS_PER_MAP = 50, 1_000
 _HALVINGS = 3
 _NEIGHBOURS, _CANDIDATES, _REFINEMENTS = 6, 8, 2
+_SEARCH_SHARE, _RECURRENCE_SHARE = 0.75, 0.15
+_ROUNDS, _MIN_TESTS_PER_ROUND = 10, 8
+_PARENT_SHARE, _NEW_CIRCUMSTANCES_SHARE = 0.25, 0.3
+_MAX_RECURRENCE_TESTS = 400
 
 
 @dataclass(frozen=True)
 class Pair:
+    """Two rays of different coordinates, a value on each, and the failures with both values."""
+
     rays: tuple[Ray, Ray]
     values: tuple[float, float]
     together: Share
@@ -43,7 +49,7 @@ def screen_pairs(
     Returns the pairs, worst first, and how many more there are than the budget could try.
     """
     every = [pair for pair in itertools.combinations(limits, 2) if pair[0].column != pair[1].column]
-    needed = [ray for ray in limits if ray.leads_to(failing[ray.column])]
+    needed = [ray for ray in limits if ray.is_on_side(failing[ray.column])]
 
     def priority(pair: tuple[Ray, Ray]) -> tuple[bool, int]:
         # Coordinates that have a limit within their range are the likelier to add up.
@@ -56,17 +62,17 @@ def screen_pairs(
     columns = np.array([[ray.column for ray in pair] for pair in pairs])
     values = np.array([[limits[ray] for ray in pair] for pair in pairs])
     tests, failures, order = np.zeros(len(pairs)), np.zeros(len(pairs)), np.arange(len(pairs))
-    left, is_other = len(pairs), np.array([priority(pair)[0] for pair in pairs])
+    remaining, is_other = len(pairs), np.array([priority(pair)[0] for pair in pairs])
     for _ in range(_HALVINGS):
-        rows = np.repeat(order[:left], budget // _HALVINGS // left)
-        observed = sweep.test_at(columns[rows], values[rows])
-        np.add.at(tests, rows, observed.complete)
-        np.add.at(failures, rows, observed.failed)
-        nearness = np.bincount(rows, nearness_ranks(observed), len(pairs))
-        own = order[:left]
-        rates = failures[own] / np.maximum(tests[own], 1)
-        order[:left] = own[np.lexsort([nearness[own], is_other[own], -rates])]
-        left = min(left, max(2 * _MOST_MAPS, left // 3))
+        rows = np.repeat(order[:remaining], budget // _HALVINGS // remaining)
+        scored = sweep.test_at(columns[rows], values[rows])
+        np.add.at(tests, rows, scored.complete)
+        np.add.at(failures, rows, scored.failed)
+        nearness = np.bincount(rows, nearness_ranks(scored), len(pairs))
+        field = order[:remaining]
+        rates = failures[field] / np.maximum(tests[field], 1)
+        order[:remaining] = field[np.lexsort([nearness[field], is_other[field], -rates])]
+        remaining = min(remaining, max(2 * _MAX_MAPS, remaining // 3))
     ranked = [
         Pair(pairs[n], tuple(values[n]), Share(count=failures[n], of=tests[n])) for n in order
     ]
@@ -74,35 +80,92 @@ def screen_pairs(
 
 
 def map_worst_pairs(sweep: Sweep, ranked: list[Pair], budget: int) -> list[PairMap]:
+    """Returns maps of the first few `ranked` pairs of coordinates, without those in which nothing
+    fails.
+    """
     worst: dict[tuple[int, int], Pair] = {}
     for pair in ranked:
         worst.setdefault((pair.rays[0].column, pair.rays[1].column), pair)
-    chosen = list(worst.values())[: min(_MOST_MAPS, budget // _LEAST_PER_MAP)]
-    found = [_map(sweep, pair, min(budget // len(chosen), _MOST_PER_MAP)) for pair in chosen]
-    return [own for own in found if own.together.count or any(own.failed)]
+    chosen = list(worst.values())[: min(_MAX_MAPS, budget // _MIN_TESTS_PER_MAP)]
+    maps = [
+        _map_pair(sweep, pair, min(budget // len(chosen), _MAX_TESTS_PER_MAP)) for pair in chosen
+    ]
+    return [pair_map for pair_map in maps if pair_map.together.count or any(pair_map.failed)]
 
 
-def _map(sweep: Sweep, pair: Pair, budget: int) -> PairMap:
-    """Half the tests cover both whole ranges, and the others go where neighbours disagree."""
+class MildestFailure(NamedTuple):
+    """The failing case of the least severity, and how often it recurs in fresh circumstances."""
+
+    scored: ScoredCases
+    recurs: Share
+
+
+def search_mildest_failure(sweep: Sweep, budget: int) -> ScoredCases | None:
+    """Runs an evolutionary search for the failing case of the least severity; None if nothing has
+    failed.
+    """
+    count = int(_SEARCH_SHARE * budget)
+    rounds = max(1, min(_ROUNDS, count // _MIN_TESTS_PER_ROUND))
+    parents, cut = list(sweep.mildest), 0.4
+    for _ in range(rounds):
+        if not (least := _least_severity(sweep)):
+            break
+        size = max(count // rounds, 1)
+        severities = least * (1 - cut * sweep.rng.random(size)) if sweep.mildest else np.ones(size)
+        scored = sweep.test(_breed_cases(sweep, parents, severities))
+        # Smaller steps once large ones no longer fail.
+        cut = cut if scored.failed.mean() > _PARENT_SHARE / 2 else max(0.6 * cut, 0.03)
+        best = np.argsort(nearness_ranks(scored), kind="stable")[: int(_PARENT_SHARE * size) + 1]
+        parents = [scored[best], *(batch[:2] for batch in sweep.mildest)]
+    spare = budget - count - int(_RECURRENCE_SHARE * budget)
+    return _simplify_mildest(sweep, spare) if sweep.mildest else None
+
+
+def confirm_mildest_failure(
+    sweep: Sweep, mildest: ScoredCases | None, budget: int
+) -> MildestFailure | None:
+    """Returns the mildest failure, and measures how often it recurs in fresh circumstances.
+
+    The tests since the search may have found a milder one than `mildest`.
+    """
+    if not sweep.mildest:
+        return None
+    repeats = min(int(_RECURRENCE_SHARE * budget) + 1, _MAX_RECURRENCE_TESTS)
+    if mildest is None or _least_severity(sweep) < sweep.severities(mildest.cases.inputs).max():
+        before = sweep.tests
+        mildest = _simplify_mildest(sweep, repeats // 2)
+        repeats -= sweep.tests - before
+    again = sweep.test_at([sweep.columns], mildest.cases.inputs[[0] * repeats][:, sweep.columns])
+    return MildestFailure(mildest, Share(count=again.failed.sum(), of=again.complete.sum()))
+
+
+def _map_pair(sweep: Sweep, pair: Pair, budget: int) -> PairMap:
+    """Tests a pair of coordinates over both whole ranges, and returns which tests failed.
+
+    Half the tests cover the ranges, and the others go where neighbours disagree.
+    """
     from scipy.stats import qmc
 
     columns = [ray.column for ray in pair.rays]
-    grids = [_grid(sweep, column) for column in columns]
+    grids = [_value_grid(sweep, column) for column in columns]
     points, failed = np.empty((0, 2)), np.empty(0, dtype=bool)
 
     def values_at(shares: Array) -> Array:
         return np.column_stack(
-            [grid[(own * len(grid)).astype(int)] for grid, own in zip(grids, shares.T, strict=True)]
+            [
+                grid[(axis * len(grid)).astype(int)]
+                for grid, axis in zip(grids, shares.T, strict=True)
+            ]
         )
 
     # Denser toward the ends, where a good policy fails first.
     even = qmc.Halton(2, seed=sweep.rng).random(budget // 2)
     new = np.minimum(np.sin(np.pi / 2 * even) ** 2, 1 - 1e-9)
     for _ in range(1 + _REFINEMENTS):
-        observed = sweep.test_at([columns], values_at(new))
-        points = np.vstack([points, new[observed.complete]])
-        failed = np.append(failed, observed.failed[observed.complete])
-        new = _near_boundary(points, failed, budget // 2 // _REFINEMENTS, sweep.rng)
+        scored = sweep.test_at([columns], values_at(new))
+        points = np.vstack([points, new[scored.complete]])
+        failed = np.append(failed, scored.failed[scored.complete])
+        new = _draw_near_boundary(points, failed, budget // 2 // _REFINEMENTS, sweep.rng)
     first, second = (ray.coordinate for ray in pair.rays)
     values = values_at(points)
     return PairMap(
@@ -115,8 +178,8 @@ def _map(sweep: Sweep, pair: Pair, budget: int) -> PairMap:
     )
 
 
-def _grid(sweep: Sweep, column: int) -> Array:
-    """The values of a coordinate from end to end, evenly spaced where it is a number."""
+def _value_grid(sweep: Sweep, column: int) -> Array:
+    """Returns a coordinate's values from end to end, evenly spaced where it is a number."""
     coordinate = sweep.space.coordinates[column]
     every = np.unique(np.hstack([ray.values for ray in sweep.rays if ray.column == column]))
     if coordinate.labels:
@@ -126,7 +189,10 @@ def _grid(sweep: Sweep, column: int) -> Array:
     return spaced if coordinate.kind == "real" else np.unique(np.rint(spaced))
 
 
-def _near_boundary(points: Array, failed: Array, count: int, rng: np.random.Generator) -> Array:
+def _draw_near_boundary(
+    points: Array, failed: Array, count: int, rng: np.random.Generator
+) -> Array:
+    """Returns `count` points of the unit square, mostly where nearby tests disagree."""
     candidates = rng.random((_CANDIDATES * count, 2))
     if len(points) < _NEIGHBOURS:
         return candidates[:count]
@@ -135,67 +201,25 @@ def _near_boundary(points: Array, failed: Array, count: int, rng: np.random.Gene
     return candidates[rng.choice(len(candidates), count, replace=False, p=weights / weights.sum())]
 
 
-_SEARCH_SHARE, _RECURRENCE_SHARE = 0.75, 0.15
-_ROUNDS, _LEAST_ROUND = 10, 8
-_PARENT_SHARE, _NEW_CIRCUMSTANCES = 0.25, 0.3
-_MOST_RECURRENCES = 400
-
-
-class MildestFailure(NamedTuple):
-    observed: ScoredCases
-    recurs: Share
-
-
-def search_mildest_failure(sweep: Sweep, budget: int) -> ScoredCases | None:
-    count = int(_SEARCH_SHARE * budget)
-    rounds = max(1, min(_ROUNDS, count // _LEAST_ROUND))
-    parents, cut = list(sweep.mildest), 0.4
-    for _ in range(rounds):
-        if not (least := _least_severity(sweep)):
-            break
-        size = max(count // rounds, 1)
-        severities = least * (1 - cut * sweep.rng.random(size)) if sweep.mildest else np.ones(size)
-        observed = sweep.test(_children(sweep, parents, severities))
-        # Smaller steps once large ones no longer fail.
-        cut = cut if observed.failed.mean() > _PARENT_SHARE / 2 else max(0.6 * cut, 0.03)
-        best = np.argsort(nearness_ranks(observed), kind="stable")[: int(_PARENT_SHARE * size) + 1]
-        parents = [observed[best], *(own[:2] for own in sweep.mildest)]
-    spare = budget - count - int(_RECURRENCE_SHARE * budget)
-    return _simplified(sweep, spare) if sweep.mildest else None
-
-
-def confirm_mildest_failure(
-    sweep: Sweep, mildest: ScoredCases | None, budget: int
-) -> MildestFailure | None:
-    """Measures how often it recurs. The tests since the search may have found a milder one."""
-    if not sweep.mildest:
-        return None
-    repeats = min(int(_RECURRENCE_SHARE * budget) + 1, _MOST_RECURRENCES)
-    if mildest is None or _least_severity(sweep) < sweep.severities(mildest.cases.inputs).max():
-        before = sweep.tests
-        mildest = _simplified(sweep, repeats // 2)
-        repeats -= sweep.tests - before
-    again = sweep.test_at([sweep.columns], mildest.cases.inputs[[0] * repeats][:, sweep.columns])
-    return MildestFailure(mildest, Share(count=again.failed.sum(), of=again.complete.sum()))
-
-
 def _least_severity(sweep: Sweep) -> float:
+    """Returns the severity of the mildest failure so far; 1 if there is none."""
     return float(sweep.severities(sweep.mildest[0].cases.inputs[:1]).max()) if sweep.mildest else 1
 
 
-def _children(sweep: Sweep, parents: list[ScoredCases], severities: Array) -> Cases:
+def _breed_cases(sweep: Sweep, parents: list[ScoredCases], severities: Array) -> Cases:
+    """Returns a new case at each severity, whose sides are a mutated crossover of two parents'."""
     rng, count = sweep.rng, len(severities)
-    cases = sweep.at_nominal(count)
+    cases = sweep.draw_nominal_cases(count)
     known = ScoredCases.concatenate(parents).cases if parents else cases
     first, second = (known[rng.integers(len(known), size=count)] for _ in range(2))
-    is_kept = rng.random(count) >= _NEW_CIRCUMSTANCES
+    is_kept = rng.random(count) >= _NEW_CIRCUMSTANCES_SHARE
     inputs = np.where(is_kept[:, None], first.inputs, cases.inputs)
     mixed = np.where(rng.random(inputs.shape) < 0.5, first.inputs, second.inputs)
     for column in sweep.columns:
         rays = [ray for ray in sweep.rays if ray.column == column]
         sides = np.full(count, -1)
         for number, ray in enumerate(rays):
-            sides[ray.leads_to(mixed[:, column])] = number
+            sides[ray.is_on_side(mixed[:, column])] = number
         # One more side than there are rays leaves the coordinate at nominal.
         is_changed = rng.random(count) < np.where(sides < 0, 0.7, 0.7 / len(sweep.columns))
         weights = np.append(np.ones(len(rays)), 0.3)
@@ -203,12 +227,12 @@ def _children(sweep: Sweep, parents: list[ScoredCases], severities: Array) -> Ca
         sides = np.where(is_changed, drawn, sides)
         inputs[:, column] = sweep.nominal[column]
         for number, ray in enumerate(rays):
-            inputs[sides == number, column] = ray.within(severities[sides == number])
+            inputs[sides == number, column] = ray.values_at_severity(severities[sides == number])
     return Cases.of(inputs, np.where(is_kept, first.env_seeds, cases.env_seeds))
 
 
-def _simplified(sweep: Sweep, budget: int) -> ScoredCases:
-    """Puts coordinates back to nominal, one at a time, as long as it still fails."""
+def _simplify_mildest(sweep: Sweep, budget: int) -> ScoredCases:
+    """Returns the mildest failure with every coordinate that it does not need at nominal."""
     mildest = sweep.mildest[0][:1]
     for column in sweep.columns[: max(budget, 0)]:
         inputs = mildest.cases.inputs.copy()

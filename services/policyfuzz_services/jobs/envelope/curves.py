@@ -4,16 +4,16 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.randomness import HashSet
-from policyfuzz_services.jobs.envelope.claim import Claim, budget_for
+from policyfuzz_services.jobs.envelope.claim import Claim, tests_for_window
 from policyfuzz_services.jobs.envelope.models import CurvePoint, Side
 from policyfuzz_services.jobs.envelope.placement import (
     CONFIDENCE,
     Curve,
     Planner,
-    doubt,
+    draw_search_points,
     fair_allowance,
     fit_curve,
-    search_places,
+    limit_uncertainty,
 )
 from policyfuzz_services.jobs.envelope.sweep import Ray, Sweep
 from policyfuzz_services.jobs.measurement import Share
@@ -25,9 +25,9 @@ _ROUNDS, _PASSES_BEYOND = 14, 4
 _USUAL_STRETCH = 0.078
 
 
-def usual_tests(tolerate: float) -> float:
+def usual_tests_per_ray(tolerate: float) -> float:
     """Returns the tests for each ray with which the curves see windows of a tenth of a side."""
-    return budget_for(_USUAL_STRETCH, tolerate) / (1 - _NOMINAL_SHARE - _SURVEY_SHARE)
+    return tests_for_window(_USUAL_STRETCH, tolerate) / (1 - _NOMINAL_SHARE - _SURVEY_SHARE)
 
 
 class RayTests:
@@ -45,28 +45,37 @@ class RayTests:
         # A single value has no neighbours to vary among, so its repeats are all there is to test.
         self._counts_repeats = ray.is_single_value | counts_repeats
 
-    def add(self, points: Array, observed: ScoredCases, target: int) -> None:
-        """Records complete episodes. Those up to `target`, which was chosen before, count."""
+    def add(self, points: Array, scored: ScoredCases, target: int) -> None:
+        """Records complete episodes at points of the ray. Only those up to `target`, which was
+        chosen before they ran, count for the claim.
+        """
         np.add.at(self.tests, points, 1)
-        np.add.at(self.failures, points, observed.failed)
-        np.add.at(self.broken, points, observed.broken)
-        self.episodes.add(observed.episode_hashes)
+        np.add.at(self.failures, points, scored.failed)
+        np.add.at(self.broken, points, scored.broken)
+        self.episodes.add(scored.episode_hashes)
         within = points <= max(target, 0)
-        points, observed = points[within], observed[within]
-        is_new = self._counted_episodes.add(observed.episode_hashes)
+        points, scored = points[within], scored[within]
+        is_new = self._counted_episodes.add(scored.episode_hashes)
         # To drop a failure that repeats would lower the rate.
-        counts = is_new | observed.failed | self._counts_repeats[points]
+        counts = is_new | scored.failed | self._counts_repeats[points]
         np.add.at(self.counted, points, counts)
-        np.add.at(self.counted_failures, points, observed.failed)
+        np.add.at(self.counted_failures, points, scored.failed)
         np.add.at(self.repeats, points, ~counts)
-        self.shown = max(self.shown, self.claim.farthest(self.counted, self.counted_failures))
-        with_repeats = self.claim.farthest(self.counted + self.repeats, self.counted_failures)
+        self.shown = max(
+            self.shown, self.claim.last_shown_point(self.counted, self.counted_failures)
+        )
+        with_repeats = self.claim.last_shown_point(
+            self.counted + self.repeats, self.counted_failures
+        )
         self.shown_with_repeats = max(self.shown_with_repeats, with_repeats)
 
     def planner(self, curve: Curve) -> Planner:
+        """Returns a planner of this ray's next tests, for the targets that the curve makes
+        plausible.
+        """
         rates = np.zeros((len(self.tests), 1))
         if self.failures.any():
-            rates = curve.likely_rates[: curve.farthest(0.5) + 1]
+            rates = curve.likely_rates[: curve.last_tolerable_point(0.5) + 1]
         # One failure that counts costs many passes, and a cliff may begin within a point's step. So
         # a target needs passes beyond it; a few, once the ray has failed, since one may be luck.
         passes = (self.tests - self.failures) * (self.tests > 2 * self.failures)
@@ -76,56 +85,79 @@ class RayTests:
 
 
 class Curves:
+    """Measures the failure curve and the limit of every ray of a sweep, within one budget.
+
+    With `counts_repeats`, identical episodes count as often as they occur.
+    """
+
     def __init__(
-        self, sweep: Sweep, names: list[str], tolerate: float, budget: int, counts_repeats: bool
+        self,
+        sweep: Sweep,
+        check_names: list[str],
+        tolerate: float,
+        budget: int,
+        counts_repeats: bool,
     ) -> None:
-        """`counts_repeats` lets identical episodes count as often as they occur."""
-        self._sweep, self._names, self._tolerate, self._budget = sweep, names, tolerate, budget
+        self._sweep, self._check_names, self._tolerate, self._budget = (
+            sweep,
+            check_names,
+            tolerate,
+            budget,
+        )
         per_ray = (1 - _NOMINAL_SHARE - _SURVEY_SHARE) * budget / len(sweep.rays)
-        self.each = [
+        self.rays = [
             RayTests(
-                ray, Claim.within(per_ray, len(ray.values), tolerate), len(names), counts_repeats
+                ray,
+                Claim.for_budget(per_ray, len(ray.values), tolerate),
+                len(check_names),
+                counts_repeats,
             )
             for ray in sweep.rays
         ]
 
     @property
     def nominal(self) -> Share:
-        return Share(count=self.each[0].failures[0], of=self.each[0].tests[0])
+        """The failures among the tests with every coordinate at nominal."""
+        return Share(count=self.rays[0].failures[0], of=self.rays[0].tests[0])
 
     def measure(self) -> None:
+        """Spends the budget on a coarse survey of every ray, then on rounds of planned tests."""
         budget, end = self._budget, self._sweep.tests + self._budget
-        per_ray = max(2, int(_SURVEY_SHARE * budget / len(self.each)))
+        per_ray = max(2, int(_SURVEY_SHARE * budget / len(self.rays)))
         # From the end inward, so that the end is always among them.
         shares = 1 - np.arange(per_ray) / per_ray
-        survey = [np.ceil(shares * (len(own.tests) - 1)).astype(int) for own in self.each]
+        survey = [np.ceil(shares * (len(tested.tests) - 1)).astype(int) for tested in self.rays]
         survey[0] = np.append(survey[0], np.zeros(max(1, int(_NOMINAL_SHARE * budget)), dtype=int))
-        self._test(survey, [-1] * len(survey))
-        for done in range(_ROUNDS):
-            left = end - self._sweep.tests
-            if count := left // (_ROUNDS - done):
-                self._round(count, left, is_first=not done)
+        self._test_points(survey, [-1] * len(survey))
+        for number in range(_ROUNDS):
+            remaining = end - self._sweep.tests
+            if count := remaining // (_ROUNDS - number):
+                self._run_round(count, remaining, is_first=not number)
 
-    def curve(self, own: RayTests) -> Curve:
-        return fit_curve(own.tests, own.failures, self._tolerate)
+    def fit(self, tested: RayTests) -> Curve:
+        """Returns the failure curve that a ray's tests so far give."""
+        return fit_curve(tested.tests, tested.failures, self._tolerate)
 
-    def side(self, own: RayTests) -> Side:
-        curve, ray = self.curve(own), own.ray
+    def side(self, tested: RayTests) -> Side:
+        """Returns a ray's limit and curve as the result reports them."""
+        curve, ray = self.fit(tested), tested.ray
         values = [reported_value(ray.coordinate, value) for value in ray.values]
-        estimate, possible = map(curve.farthest, (0.5, 1 - CONFIDENCE))
+        estimate, possible = map(curve.last_tolerable_point, (0.5, 1 - CONFIDENCE))
         # The model may only draw a limit in, as for a window that is too narrow for the claim.
-        limit = min(own.shown, estimate)
-        near = own.broken[max(estimate, 0) : possible + 2].sum(axis=0)
-        points = zip(values, own.tests, own.failures, curve.rates, strict=True)
+        limit = min(tested.shown, estimate)
+        near = tested.broken[max(estimate, 0) : possible + 2].sum(axis=0)
+        points = zip(values, tested.tests, tested.failures, curve.rates, strict=True)
         return Side(
             end=values[-1],
             limit=values[limit] if limit >= 0 else None,
-            window=ray.width(own.claim.narrow.points, limit),
-            stretch=ray.width(own.claim.wide.points, limit),
+            window=ray.window_width(tested.claim.narrow.points, limit),
+            stretch=ray.window_width(tested.claim.wide.points, limit),
             estimate=values[estimate] if estimate >= 0 else None,
             exceeded_by=values[possible + 1] if possible + 1 < len(values) else None,
             beyond_range=limit == len(values) - 1,
-            breaks=self._names[near.argmax()] if near.any() and limit < len(values) - 1 else "",
+            breaks=self._check_names[near.argmax()]
+            if near.any() and limit < len(values) - 1
+            else "",
             curve=[
                 CurvePoint(
                     value=value, tests=tests, failures=failures, low=low, rate=rate, high=high
@@ -134,21 +166,29 @@ class Curves:
             ],
         )
 
-    def _round(self, count: int, left: int, is_first: bool) -> None:
-        """Runs `count` of the tests that are `left`: those that the claims lack, and a search."""
-        rng, curves = self._sweep.rng, [self.curve(own) for own in self.each]
-        planners = [own.planner(curve) for own, curve in zip(self.each, curves, strict=True)]
-        allowance = fair_allowance(np.array([planner.cost for planner in planners]), left)
+    def _run_round(self, count: int, remaining: int, is_first: bool) -> None:
+        """Runs `count` of the `remaining` tests: those that the claims lack, and a search for the
+        limits.
+        """
+        rng, curves = self._sweep.rng, [self.fit(tested) for tested in self.rays]
+        planners = [tested.planner(curve) for tested, curve in zip(self.rays, curves, strict=True)]
+        allowance = fair_allowance(np.array([planner.cost for planner in planners]), remaining)
         targets = [
-            planner.target(allowance, own.shown_with_repeats)
-            for planner, own in zip(planners, self.each, strict=True)
+            planner.choose_target(allowance, tested.shown_with_repeats)
+            for planner, tested in zip(planners, self.rays, strict=True)
         ]
-        plans = [each.places(target, rng) for each, target in zip(planners, targets, strict=True)]
-        lacking, weights = np.array(list(map(len, plans))), np.array(list(map(doubt, curves)))
+        plans = [
+            planner.plan_points(target, rng)
+            for planner, target in zip(planners, targets, strict=True)
+        ]
+        lacking, weights = (
+            np.array(list(map(len, plans))),
+            np.array(list(map(limit_uncertainty, curves))),
+        )
         # If not all claims can be shown, half of each would show nothing.
         order = np.argsort(lacking, kind="stable")
-        lacking[order[np.cumsum(lacking[order]) > left]] = 0
-        planned, has_failed = count, np.array([own.failures.any() for own in self.each])
+        lacking[order[np.cumsum(lacking[order]) > remaining]] = 0
+        planned, has_failed = count, np.array([tested.failures.any() for tested in self.rays])
         if is_first and has_failed.any():
             # The survey is too coarse to choose the targets of these rays by.
             lacking[has_failed], weights[~has_failed] = 0, 0
@@ -156,16 +196,21 @@ class Curves:
         taken = rng.multivariate_hypergeometric(lacking, min(planned, lacking.sum()))
         searched = rng.multinomial(count - taken.sum(), weights / weights.sum())
         parts = zip(plans, taken, curves, searched, strict=True)
-        places = [np.append(plan[:m], search_places(curve, n, rng)) for plan, m, curve, n in parts]
-        self._test(places, targets)
+        places = [
+            np.append(plan[:m], draw_search_points(curve, n, rng)) for plan, m, curve, n in parts
+        ]
+        self._test_points(places, targets)
 
-    def _test(self, places: list[Array], targets: list[int]) -> None:
+    def _test_points(self, places: list[Array], targets: list[int]) -> None:
+        """Tests each ray at its points in `places`, all in one batch, and records the results."""
         owners = np.repeat(np.arange(len(places)), list(map(len, places)))
-        pairs = list(zip(self.each, places, strict=True))
-        columns = np.array([own.ray.column for own in self.each])[owners]
-        values = np.concatenate([own.ray.draw(points, self._sweep.rng) for own, points in pairs])
-        observed, points = self._sweep.test_at(columns[:, None], values[:, None]), np.hstack(places)
-        for number, own in enumerate(self.each):
+        pairs = list(zip(self.rays, places, strict=True))
+        columns = np.array([tested.ray.column for tested in self.rays])[owners]
+        values = np.concatenate(
+            [tested.ray.draw(points, self._sweep.rng) for tested, points in pairs]
+        )
+        scored, points = self._sweep.test_at(columns[:, None], values[:, None]), np.hstack(places)
+        for number, tested in enumerate(self.rays):
             # Nominal lies on every ray.
-            rows = ((owners == number) | (points == 0)) & observed.complete
-            own.add(points[rows], observed[rows], targets[number])
+            rows = ((owners == number) | (points == 0)) & scored.complete
+            tested.add(points[rows], scored[rows], targets[number])

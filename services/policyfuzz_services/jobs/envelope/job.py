@@ -2,16 +2,25 @@
 
 import functools
 import math
+from collections.abc import Iterator
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.gates import apply_waivers
 from policyfuzz_services.domain.input_space import InputSpace
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.randomness import RandomStream, stream_rng
+from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.envelope import combinations
 from policyfuzz_services.jobs.envelope.claim import window_rate
-from policyfuzz_services.jobs.envelope.curves import Curves, usual_tests
+from policyfuzz_services.jobs.envelope.combinations import (
+    MildestFailure,
+    confirm_mildest_failure,
+    map_worst_pairs,
+    screen_pairs,
+    search_mildest_failure,
+)
+from policyfuzz_services.jobs.envelope.curves import Curves, usual_tests_per_ray
 from policyfuzz_services.jobs.envelope.models import (
     DEFAULT_TOLERATE,
     ENVELOPES,
@@ -20,97 +29,101 @@ from policyfuzz_services.jobs.envelope.models import (
     EnvelopeSpec,
     Limits,
     Mildest,
-    Side,
 )
 from policyfuzz_services.jobs.envelope.notices import (
+    FAILS_AT_NOMINAL,
+    LIMITS_NOT_SHOWN,
+    LIMITS_ON_REPEATS,
     LIMITS_WITHHELD,
     PAIRS_UNTRIED,
     VALUES_REFUSED,
-    limit_notices,
-    repeat_notices,
+    WINDOWS_WIDE,
 )
-from policyfuzz_services.jobs.envelope.sweep import Ray, Sweep, rays_in
-from policyfuzz_services.jobs.scores import Observer, check_names, episode_cache, reported_value
+from policyfuzz_services.jobs.envelope.report import envelope_page
+from policyfuzz_services.jobs.envelope.sweep import Sweep, build_rays
+from policyfuzz_services.jobs.scores import Scorer, check_names, reported_value
 from policyfuzz_services.jobs.subject import (
     Subject,
+    load_subject,
     stated_options,
-    subject_of,
     with_stored_options,
 )
 from policyfuzz_services.metrics.store.job_results import default_report_path
 from policyfuzz_services.reporting.phrases import format_count
 from policyfuzz_services.rollout.evaluator import affordable_episodes
-from policyfuzz_services.rollout.random_cases import draw_cases, sample_notices
+from policyfuzz_services.rollout.random_cases import sample_notices
 
-_LEAST_PER_RAY = 10
+_MIN_TESTS_PER_RAY = 10
 # For each ray, in multiples of the tests among which one failure is tolerable.
-_MOST_USUAL_TESTS = 80
-_DEFAULT_SECONDS, _MOST_DEFAULT_TESTS = 15, 200_000
+_MAX_USUAL_TESTS = 80
+_DEFAULT_SECONDS, _MAX_DEFAULT_TESTS = 15, 200_000
 _SCREENING_SHARE, _MAP_SHARE, _MILDEST_SHARE = 0.08, 0.15, 0.12
 # The pairs and the mildest failure keep this much of their shares, however many the curves lack.
-_LEAST_KEPT = 0.45
+_MIN_KEPT_SHARE = 0.45
+_WIDE_WINDOW_SHARE = 0.1
+"""The share of a side above which a window counts as wide."""
 
 
 def envelope(work: EnvelopeSpec, context: JobContext) -> Envelope:
+    """Runs the envelope job, and stores its result; outside a campaign also a report of its own."""
     options = with_stored_options(work.options, ENVELOPES, work.campaign)
-    subject = subject_of(work, options.seed, context)
-    found = measure_envelope(subject, options, context)
+    subject = load_subject(work, options.seed, context)
+    result = measure_envelope(subject, options, context)
     if not subject.folder:
-        return found
-    ENVELOPES.add(subject.folder, found)
-    found = found.replace(folder=str(subject.folder))
+        return result
+    ENVELOPES.add(subject.folder, result)
+    result = result.replace(folder=str(subject.folder))
     if work.campaign:
-        return found
-    # Late, since Matplotlib is slow to import.
-    from policyfuzz_services.jobs.envelope.plots import envelope_page
-
+        return result
     file = default_report_path(subject.folder)
-    envelope_page(found, subject.manifest).write(file)
-    return found.replace(report=str(file))
+    envelope_page(result, subject.manifest).write(file)
+    return result.replace(report=str(file))
 
 
 def measure_envelope(subject: Subject, options: EnvelopeOptions, context: JobContext) -> Envelope:
+    """Returns a subject's envelope with its notices and its identity, without storing it."""
     tolerate = options.tolerate or DEFAULT_TOLERATE
     spec, info = subject.manifest.spec, subject.manifest.environment
     rng, accept = stream_rng(spec.seed, RandomStream.ENVELOPE), [*spec.accept, *options.accept]
-    sample = functools.partial(context.runner.simulation.sample, spec.agent_env)
-    with episode_cache(context, subject.folder, "envelope") as cache:
-        observer = Observer(subject.manifest, context, cache)
-        sweep = Sweep(info.input_space, lambda n: draw_cases(sample, spec, n, rng), observer, rng)
-        budget = _budget(options.tests, tolerate, len(sweep.rays), info)
-        with context.counting("finding the limits", budget):
-            found = measure(sweep, info, tolerate, budget, LIMITS_WITHHELD.code in accept)
-        found = found.with_notices(
-            [*sample_notices(spec, info.input_space, 0, 0), *observer.notices()]
-        )
-    notices = apply_waivers(found.notices, accept)
-    return found.replace(
-        notices=notices, identity=subject.manifest.identity, options=stated_options(options)
+    scorer = Scorer(context.evaluator(subject.manifest, subject.folder, sensitivity=tolerate))
+    draw = functools.partial(scorer.evaluator.draw_cases, rng=rng)
+    sweep = Sweep(info.input_space, draw, scorer.score, rng)
+    budget = _choose_budget(options.tests, tolerate, info)
+    with context.counting("finding the limits", budget):
+        result = _run_sweep(sweep, info, tolerate, budget, LIMITS_WITHHELD.code in accept)
+    result = result.with_notices(
+        [*sample_notices(spec, info.input_space, 0, 0), *scorer.setup_notices()]
+    )
+    return result.replace(
+        notices=apply_waivers(result.notices, accept),
+        identity=subject.manifest.identity,
+        options=stated_options(options),
     )
 
 
-def least_tests(space: InputSpace) -> int:
-    """0 if there is nothing to sweep."""
-    return _LEAST_PER_RAY * len(rays_in(space))
+def min_envelope_tests(space: InputSpace) -> int:
+    """Returns the smallest budget that an envelope accepts; 0 if there is nothing to sweep."""
+    return _MIN_TESTS_PER_RAY * len(build_rays(space))
 
 
 def _usual_budget(rays: int, tolerate: float) -> int:
     """Returns the least budget with which the limits rule out windows of a tenth of a side."""
-    others = _LEAST_KEPT * (_SCREENING_SHARE + _MAP_SHARE + _MILDEST_SHARE)
-    return math.ceil(rays * usual_tests(tolerate) / (1 - others))
+    others = _MIN_KEPT_SHARE * (_SCREENING_SHARE + _MAP_SHARE + _MILDEST_SHARE)
+    return math.ceil(rays * usual_tests_per_ray(tolerate) / (1 - others))
 
 
-def _budget(tests: int | None, tolerate: float, rays: int, info: EnvironmentInfo) -> int:
-    if not rays:
+def _choose_budget(tests: int | None, tolerate: float, info: EnvironmentInfo) -> int:
+    """Returns the stated `tests` or else a default, and refuses too few or nothing to sweep."""
+    if not (rays := len(build_rays(info.input_space))):
         raise SetupError(
             "Nothing here has a range to sweep; give a disturbance or an input one, as the file "
             "from policyfuzz init does."
         )
     fewest = _usual_budget(rays, tolerate)
-    most = max(fewest, int(_MOST_USUAL_TESTS * rays / tolerate))
+    most = max(fewest, int(_MAX_USUAL_TESTS * rays / tolerate))
     usual = affordable_episodes(info, _DEFAULT_SECONDS, fewest, most)
-    budget = tests or min(usual, _MOST_DEFAULT_TESTS)
-    if budget < (least := least_tests(info.input_space)):
+    budget = tests or min(usual, _MAX_DEFAULT_TESTS)
+    if budget < (least := min_envelope_tests(info.input_space)):
         raise SetupError(
             f"The coordinates have {format_count(rays, 'side')} to sweep, which takes at least "
             f"{least:,} tests; raise --tests."
@@ -118,41 +131,37 @@ def _budget(tests: int | None, tolerate: float, rays: int, info: EnvironmentInfo
     return budget
 
 
-def measure(
-    sweep: Sweep, info: EnvironmentInfo, tolerate: float, budget: int, counts_repeats: bool = False
+def _run_sweep(
+    sweep: Sweep, info: EnvironmentInfo, tolerate: float, budget: int, counts_repeats: bool
 ) -> Envelope:
+    """Spends the budget on the curves, the mildest failure and the pairs, and returns them all."""
     others = _MILDEST_SHARE + (_SCREENING_SHARE + _MAP_SHARE if len(sweep.columns) > 1 else 0)
-    spare = budget - len(sweep.rays) * usual_tests(tolerate)
+    spare = budget - len(sweep.rays) * usual_tests_per_ray(tolerate)
     # The others' shares are of this, which is less than the budget if the curves need more.
-    scaled = min(max(spare / others, _LEAST_KEPT * budget), budget)
+    scaled = min(max(spare / others, _MIN_KEPT_SHARE * budget), budget)
     curves = Curves(
         sweep, check_names(info), tolerate, int(budget - others * scaled), counts_repeats
     )
     curves.measure()
     if sweep.invalid == sweep.tests:
         raise SetupError(f"The environment refused all {sweep.tests:,} cases.")
-    estimates = {own.ray: curves.curve(own).farthest(0.5) for own in curves.each}
-    limits = {ray: float(ray.values[point]) for ray, point in estimates.items() if point > 0}
-    searched = combinations.search_mildest_failure(sweep, int(_MILDEST_SHARE * scaled))
-    known = searched.cases.inputs[0] if searched else sweep.nominal
-    ranked, untried = combinations.screen_pairs(
-        sweep, limits, known, int(_SCREENING_SHARE * scaled)
-    )
-    maps = combinations.map_worst_pairs(sweep, ranked, int(_MAP_SHARE * scaled))
-    failure = combinations.confirm_mildest_failure(sweep, searched, int(_MILDEST_SHARE * scaled))
-    sides = {own.ray: curves.side(own) for own in curves.each}
+    likeliest_limits = {
+        tested.ray: float(tested.ray.values[point])
+        for tested in curves.rays
+        if (point := curves.fit(tested).last_tolerable_point(0.5)) > 0
+    }
+    searched = search_mildest_failure(sweep, int(_MILDEST_SHARE * scaled))
+    failing = searched.cases.inputs[0] if searched else sweep.nominal
+    ranked, untried = screen_pairs(sweep, likeliest_limits, failing, int(_SCREENING_SHARE * scaled))
+    maps = map_worst_pairs(sweep, ranked, int(_MAP_SHARE * scaled))
+    failure = confirm_mildest_failure(sweep, searched, int(_MILDEST_SHARE * scaled))
     coordinates = sweep.space.coordinates
-    found = Envelope(
+    result = Envelope(
         tolerate=tolerate,
         window_rate=window_rate(tolerate),
         tests=sweep.tests,
         nominal=curves.nominal,
-        limits={
-            coordinates[column].name: _limits(
-                {r: s for r, s in sides.items() if r.column == column}
-            )
-            for column in sweep.columns
-        },
+        limits={coordinates[n].name: _coordinate_limits(curves, n) for n in sweep.columns},
         circumstances=[
             c.name
             for column, c in enumerate(coordinates)
@@ -160,23 +169,26 @@ def measure(
         ],
         broken=dict(zip(check_names(info), sweep.broken.tolist(), strict=True)),
         pairs=maps,
-        mildest=failure and _mildest(failure, sweep, info),
+        mildest=_describe_mildest(failure, sweep, info) if failure else None,
     )
-    usual = _usual_budget(len(sweep.rays), tolerate)
-    notices = [*limit_notices(found, curves, usual), *repeat_notices(curves)]
+    notices = [*_limit_notices(result, curves), *_repeat_notices(curves)]
     if sweep.invalid:
         notices.append(VALUES_REFUSED(cases=format_count(sweep.invalid, "case")))
     if untried:
         notices.append(PAIRS_UNTRIED(pairs=format_count(untried, "pair")))
-    return found.with_notices(notices)
+    return result.with_notices(notices)
 
 
-def _limits(sides: dict[Ray, Side]) -> Limits:
-    ray = next(iter(sides))
-    nominal = reported_value(ray.coordinate, ray.values[0])
-    by_direction = {own.direction: side for own, side in sides.items()}
+def _coordinate_limits(curves: Curves, column: int) -> Limits:
+    """Returns the limits of the coordinate in a column, from the sides of its rays."""
+    sides = {
+        tested.ray: curves.side(tested) for tested in curves.rays if tested.ray.column == column
+    }
+    first = next(iter(sides))
+    nominal = reported_value(first.coordinate, first.values[0])
+    by_direction = {ray.direction: side for ray, side in sides.items()}
     below, above = by_direction.get(-1), by_direction.get(1)
-    is_shown = ray.direction and any(side.limit is not None for side in sides.values())
+    is_shown = bool(first.direction) and any(side.limit is not None for side in sides.values())
     low, high = (
         side.limit if side and side.limit is not None else nominal for side in (below, above)
     )
@@ -184,21 +196,58 @@ def _limits(sides: dict[Ray, Side]) -> Limits:
         low=low if is_shown and isinstance(low, float) else None,
         high=high if is_shown and isinstance(high, float) else None,
         nominal=nominal,
-        unit=ray.coordinate.unit,
-        log=ray.coordinate.log,
+        unit=first.coordinate.unit,
+        log=first.coordinate.log,
         # Where nominal is an end of the range, nothing beyond it is known either.
-        low_beyond_range=bool(is_shown) and (not below or below.beyond_range),
-        high_beyond_range=bool(is_shown) and (not above or above.beyond_range),
+        low_beyond_range=is_shown and (not below or below.beyond_range),
+        high_beyond_range=is_shown and (not above or above.beyond_range),
         sides=list(sides.values()),
     )
 
 
-def _mildest(failure: combinations.MildestFailure, sweep: Sweep, info: EnvironmentInfo) -> Mildest:
-    severities = sweep.severities(failure.observed.cases.inputs)[0]
+def _describe_mildest(failure: MildestFailure, sweep: Sweep, info: EnvironmentInfo) -> Mildest:
+    """Returns the mildest failure as the result reports it, with the coordinates that it needs."""
+    severities = sweep.severities(failure.scored.cases.inputs)[0]
     names = [sweep.space.coordinates[column].name for column in sweep.columns]
     return Mildest(
-        **dict(failure.observed.failing_case(0, info)),
+        **dict(failure.scored.failing_case(0, info)),
         severity=severities.max(),
         needs=[name for name, severity in zip(names, severities, strict=True) if severity],
         recurs=failure.recurs,
     )
+
+
+def _limit_notices(result: Envelope, curves: Curves) -> Iterator[Notice]:
+    """Yields why limits are missing or coarse, with the budget that would help."""
+    nominal, tolerable = result.nominal, format_percent(result.tolerate)
+    needed = max(2 * result.tests, _usual_budget(len(curves.rays), result.tolerate))
+    lacking = [
+        name
+        for name, limits in result.limits.items()
+        if any(side.limit is None for side in limits.sides)
+    ]
+    if nominal.interval[0] > result.tolerate:
+        yield FAILS_AT_NOMINAL(failures=nominal.count, cases=nominal.of, tolerable=tolerable)
+    elif lacking:
+        yield LIMITS_NOT_SHOWN(coordinates=lacking, tolerable=tolerable, needed=needed)
+    coarse = [
+        tested.ray.coordinate.name
+        for tested in curves.rays
+        if tested.shown >= 0
+        and tested.claim.narrow.points > _WIDE_WINDOW_SHARE * len(tested.tests) + 1
+    ]
+    if coarse:
+        yield WINDOWS_WIDE(coordinates=list(dict.fromkeys(coarse)), needed=needed)
+
+
+def _repeat_notices(curves: Curves) -> Iterator[Notice]:
+    """Yields notices about the limits that identical episodes have drawn in or weakened."""
+    withheld, alike = [], []
+    for tested in curves.rays:
+        if tested.shown_with_repeats > tested.shown:
+            withheld.append(tested.ray.coordinate.name)
+        elif tested.shown >= 0 and 2 * len(tested.episodes) < tested.tests.sum():
+            alike.append(tested.ray.coordinate.name)
+    for kind, names in ((LIMITS_WITHHELD, withheld), (LIMITS_ON_REPEATS, alike)):
+        if names:
+            yield kind(coordinates=list(dict.fromkeys(names)))

@@ -1,51 +1,104 @@
-"""What an envelope found, in sentences and as a table."""
+"""An envelope in words and tables: for the terminal, as a report's section, and as a report."""
 
-from policyfuzz_services.jobs.envelope.models import Envelope, Limits, Mildest, PairMap, Side
+from policyfuzz_services.domain.failures import CRASH_RULE_MARGIN
+from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.domain.text import format_percent
+from policyfuzz_services.jobs.envelope.models import ENVELOPES, Envelope, Limits, PairMap, Side
 from policyfuzz_services.jobs.measurement import Value
-from policyfuzz_services.reporting import notice_text
-from policyfuzz_services.reporting.phrases import format_count, join_words, percent, shell_quote
+from policyfuzz_services.reporting import notice_text, subject_text
+from policyfuzz_services.reporting.page import Block, Page, Section, SectionSource
+from policyfuzz_services.reporting.phrases import format_count, join_words, shell_quote
 from policyfuzz_services.reporting.tables import Table
 
+_TITLE = "Safe envelope"
+_SEVERITY = (
+    "Severity is the largest share of the way from nominal to the end of its range that any "
+    "coordinate goes."
+)
+_MAX_NAMED_CIRCUMSTANCES = 8
 
-def format_value(value: Value, unit: str = "") -> str:
-    return value if isinstance(value, str) else f"{value:.4g}{unit}"
+
+def format_envelope(envelope: Envelope) -> list[str]:
+    """Returns the lines that the terminal shows of an envelope."""
+    table = limits_table(envelope)
+    lines = [*envelope_summary(envelope), "", table.to_text(), table.note, ""]
+    lines += [pair_sentence(pair, envelope) for pair in envelope.pairs if pair.together.count]
+    lines += [*mildest_sentences(envelope), *notice_text.lines(envelope.notices)]
+    if envelope.report:
+        lines.append(f"Report: {shell_quote(envelope.report)}")
+    elif envelope.folder:
+        lines.append(f"Next: policyfuzz report {shell_quote(envelope.folder)}")
+    return lines
 
 
-def envelope_summary(found: Envelope) -> list[str]:
-    varied = join_words([*found.circumstances[:8], *["others"] * (len(found.circumstances) > 8)])
-    claim = (
-        f"Within these limits at most {percent(found.tolerate)} of cases fail, with one coordinate "
-        "changed at a time"
+def section(source: SectionSource) -> Section | None:
+    """Returns the section on the envelope that a report rests on; None if there is no envelope."""
+    envelope = source.result(ENVELOPES)
+    return envelope_section(envelope) if envelope else None
+
+
+def envelope_section(envelope: Envelope) -> Section:
+    """Returns one envelope as a section of a report or of the dashboard."""
+    return Section(_TITLE, [" ".join(envelope_summary(envelope)), *_report_blocks(envelope)])
+
+
+def envelope_page(envelope: Envelope, manifest: Manifest) -> Page:
+    """Returns the report of an envelope that belongs to no campaign."""
+    return Page(
+        title=subject_text.title(manifest),
+        finding=envelope_summary(envelope),
+        notices=envelope.notices,
+        sections=[
+            Section(_TITLE, _report_blocks(envelope)),
+            subject_text.untested_section(manifest),
+        ],
     )
-    if varied:
-        claim += f", and with {varied} drawn at random"
-    sentences = [
-        f"{claim}. A narrow window of failures may have been missed.",
-        f"At nominal {found.nominal.count:,} of {format_count(found.nominal.of, 'case')} fail. The "
-        f"envelope took {format_count(found.tests, 'test')}.",
-    ]
-    if all(side.limit is None for own in found.limits.values() for side in own.sides):
-        sentences[0] = f"No value is shown to fail in at most {percent(found.tolerate)} of cases."
-    return sentences
 
 
-def limits_table(found: Envelope) -> Table:
+def envelope_summary(envelope: Envelope) -> list[str]:
+    """Returns two sentences: what the limits claim, and the failures at nominal."""
+    tolerable, nominal = format_percent(envelope.tolerate), envelope.nominal
+    at_nominal = (
+        f"At nominal {nominal.count:,} of {format_count(nominal.of, 'case')} fail. The envelope "
+        f"took {format_count(envelope.tests, 'test')}."
+    )
+    if all(side.limit is None for limits in envelope.limits.values() for side in limits.sides):
+        return [f"No value is shown to fail in at most {tolerable} of cases.", at_nominal]
+    claim = (
+        f"Within these limits at most {tolerable} of cases fail, with one coordinate changed at a "
+        "time"
+    )
+    if varied := envelope.circumstances[:_MAX_NAMED_CIRCUMSTANCES]:
+        if len(varied) < len(envelope.circumstances):
+            varied.append("others")
+        claim += f", and with {join_words(varied)} drawn at random"
+    return [f"{claim}. A narrow window of failures may have been missed.", at_nominal]
+
+
+def limits_table(envelope: Envelope) -> Table:
+    """Returns a table of each coordinate's tolerated values, and of what happens beyond them."""
     columns = ["Coordinate", "Nominal", "Tolerated", "Beyond that"]
     rows = [
-        [name, format_value(own.nominal, own.unit), _range(own), _beyond(own)]
-        for name, own in found.limits.items()
+        [
+            name,
+            format_value(limits.nominal, limits.unit),
+            _format_tolerated(limits),
+            "; ".join(_format_beyond(s, limits.unit) for s in limits.sides if not s.beyond_range),
+        ]
+        for name, limits in envelope.limits.items()
     ]
     claim = "An earlier release found these limits, by a model of the curves and with no guarantee."
-    if found.window_rate:
+    if envelope.window_rate:
         columns += ["Window", "Stretch"]
-        for row, own in zip(rows, found.limits.values(), strict=True):
-            row.append(_widest([side.window for side in own.sides], own.unit))
-            row.append(_widest([side.stretch for side in own.sides], own.unit))
+        for row, limits in zip(rows, envelope.limits.values(), strict=True):
+            row.append(_format_widest([side.window for side in limits.sides], limits.unit))
+            row.append(_format_widest([side.stretch for side in limits.sides], limits.unit))
+        window, tolerable = format_percent(envelope.window_rate), format_percent(envelope.tolerate)
         claim = (
             "Window and Stretch are the narrowest that the tests would have seen. With 95% "
-            f"confidence, each limit stops before any such window in which "
-            f"{percent(found.window_rate)} of cases fail, and before any such stretch in which "
-            f"more than {percent(found.tolerate)} fail, or one that runs to the end of the range."
+            f"confidence, each limit stops before any such window in which {window} of cases fail, "
+            f"and before any such stretch in which more than {tolerable} fail, or one that runs to "
+            "the end of the range."
         )
     note = (
         f"{claim} A limit marked * is only the end of the declared range: the agent's own limit "
@@ -54,46 +107,10 @@ def limits_table(found: Envelope) -> Table:
     return Table("envelope", "Limits", columns, rows, note)
 
 
-def _widest(widths: list[float | None], unit: str) -> str:
-    known = [width for width in widths if width is not None]
-    if not known:
-        return ""
-    return format_value(max(known), unit) if max(known) else "one value"
-
-
-def _range(own: Limits) -> str:
-    if own.low is not None and own.high is not None:
-        ends = [side.end for side in own.sides if side.beyond_range]
-        return " to ".join(
-            format_value(end, own.unit) + "*" * (end in ends) for end in (own.low, own.high)
-        )
-    choices = [side.end for side in own.sides if side.beyond_range]
-    if isinstance(own.nominal, str) and any(side.limit is not None for side in own.sides):
-        return ", ".join(map(format_value, [own.nominal, *choices]))
-    return "not shown"
-
-
-def _beyond(own: Limits) -> str:
-    return "; ".join(_side(side, own.unit) for side in own.sides if not side.beyond_range)
-
-
-def _side(side: Side, unit: str) -> str:
-    what = (
-        f"breaks {side.breaks}".replace("breaks crash rule", "crashes") if side.breaks else "fails"
-    )
-    if side.exceeded_by is not None:
-        word = "with" if isinstance(side.exceeded_by, str) else "by"
-        return f"{what} too often {word} {format_value(side.exceeded_by, unit)}"
-    if side.estimate == side.end:
-        return f"probably fine to {format_value(side.end, unit)}"
-    if side.estimate is None:
-        return f"in doubt to {format_value(side.end, unit)}"
-    return f"probably {what} too often past {format_value(side.estimate, unit)}"
-
-
-def pair_sentence(pair: PairMap, found: Envelope) -> str:
+def pair_sentence(pair: PairMap, envelope: Envelope) -> str:
+    """Returns a sentence on how often a pair of coordinates fails with both at their limits."""
     values = [
-        f"{name} at {format_value(value, found.limits[name].unit)}"
+        f"{name} at {format_value(value, envelope.limits[name].unit)}"
         for name, value in zip(pair.coordinates, pair.at, strict=True)
     ]
     return (
@@ -102,37 +119,75 @@ def pair_sentence(pair: PairMap, found: Envelope) -> str:
     )
 
 
-def mildest_sentences(found: Envelope) -> list[str]:
-    if not (mildest := found.mildest):
+def mildest_sentences(envelope: Envelope) -> list[str]:
+    """Returns sentences on the mildest failing combination, or one that says there is none."""
+    if not (mildest := envelope.mildest):
         return ["No combination that was tried fails."]
+    values = [
+        f"{name} {format_value(mildest.input[name], envelope.limits[name].unit)}"
+        for name in mildest.needs
+    ]
+    broken = join_words(mildest.broken).replace("crash rule", "the crash rule")
     return [
         "The mildest failing combination that the envelope found has a severity of "
-        f"{mildest.severity:.2g}: {_combination(mildest, found)}.",
-        f"It breaks {join_words(mildest.broken).replace('crash rule', 'the crash rule')}, and fails in "
-        f"{mildest.recurs.count:,} of {format_count(mildest.recurs.of, 'fresh case')} like it.",
+        f"{mildest.severity:.2g}: {join_words(values) or 'everything at nominal'}.",
+        f"It breaks {broken}, and fails in {mildest.recurs.count:,} of "
+        f"{format_count(mildest.recurs.of, 'fresh case')} like it.",
     ]
 
 
-def _combination(mildest: Mildest, found: Envelope) -> str:
-    values = [f"{n} {format_value(mildest.input[n], found.limits[n].unit)}" for n in mildest.needs]
-    return join_words(values) or "everything at nominal"
+def format_value(value: Value, unit: str = "") -> str:
+    """Returns a coordinate's value as text: a number with its unit, or a choice's label."""
+    return value if isinstance(value, str) else f"{value:.4g}{unit}"
 
 
-def envelope_lines(found: Envelope) -> list[str]:
-    table = limits_table(found)
-    pairs = [pair_sentence(pair, found) for pair in found.pairs if pair.together.count]
-    return [
-        *envelope_summary(found),
-        *("", table.to_text(), table.note, ""),
-        *pairs,
-        *mildest_sentences(found),
-        *notice_text.lines(found.notices),
-    ]
+def _report_blocks(envelope: Envelope) -> list[Block | None]:
+    """Returns the table, the plots and the mildest failure, which both kinds of report show."""
+    # Late, since Matplotlib is slow to import.
+    from policyfuzz_services.jobs.envelope.plots import plot_curves, plot_pair_maps
+
+    mildest = mildest_sentences(envelope)
+    if envelope.mildest:
+        mildest += [_SEVERITY, f"The whole case: {envelope.mildest.text}."]
+    pairs: Block | None = plot_pair_maps(envelope)
+    has_failing_pair = envelope.mildest and len(envelope.mildest.needs) > 1
+    if not pairs and not has_failing_pair and len(envelope.limits) > 1:
+        pairs = "No pair that was tried fails."
+    return [limits_table(envelope), plot_curves(envelope), pairs, " ".join(mildest)]
 
 
-def format_envelope(found: Envelope) -> list[str]:
-    from policyfuzz_services.jobs.envelope import report as envelope_text
+def _format_widest(widths: list[float | None], unit: str) -> str:
+    """Returns the largest of the widths that are known, as a cell of the table."""
+    known = [width for width in widths if width is not None]
+    if not known:
+        return ""
+    return format_value(max(known), unit) if max(known) else "one value"
 
-    step = f"Next: policyfuzz report {shell_quote(found.folder)}"
-    last = f"Report: {shell_quote(found.report)}" if found.report else step * bool(found.folder)
-    return [*envelope_text.envelope_lines(found), *filter(None, [last])]
+
+def _format_tolerated(limits: Limits) -> str:
+    """Returns a coordinate's tolerated range or choices. A * marks the end of its whole range."""
+    open_ends = [side.end for side in limits.sides if side.beyond_range]
+    if limits.low is not None and limits.high is not None:
+        return " to ".join(
+            format_value(end, limits.unit) + ("*" if end in open_ends else "")
+            for end in (limits.low, limits.high)
+        )
+    if isinstance(limits.nominal, str) and any(side.limit is not None for side in limits.sides):
+        return ", ".join(map(format_value, [limits.nominal, *open_ends]))
+    return "not shown"
+
+
+def _format_beyond(side: Side, unit: str) -> str:
+    """Returns a phrase for what is known beyond one side's limit."""
+    if side.breaks == CRASH_RULE_MARGIN:
+        verb = "crashes"
+    else:
+        verb = f"breaks {side.breaks}" if side.breaks else "fails"
+    if side.exceeded_by is not None:
+        word = "with" if isinstance(side.exceeded_by, str) else "by"
+        return f"{verb} too often {word} {format_value(side.exceeded_by, unit)}"
+    if side.estimate == side.end:
+        return f"probably fine to {format_value(side.end, unit)}"
+    if side.estimate is None:
+        return f"in doubt to {format_value(side.end, unit)}"
+    return f"probably {verb} too often past {format_value(side.estimate, unit)}"

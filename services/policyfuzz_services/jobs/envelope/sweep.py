@@ -1,6 +1,6 @@
-"""Tests with some coordinates set, the other swept ones at nominal, and the rest at random.
+"""The coordinates that an envelope sweeps, as rays from nominal, and the tests along them.
 
-The coordinates that an envelope sweeps, each as rays from nominal to the ends of its range.
+A test has some coordinates set, the other swept ones at nominal, and the rest drawn at random.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,17 +13,20 @@ from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.jobs.scores import ScoredCases, ScoreFunction
 
-_MOST_STEPS = 50
+_MAX_STEPS = 50
+_KEPT_FAILURES = 32
 
 
 @dataclass(frozen=True, eq=False)
 class Ray:
+    """One side of a coordinate: a grid of values from nominal to one end of its range."""
+
     column: int
     coordinate: Coordinate
     values: Array
     """A grid that starts at nominal, and ends at the end of the range."""
     direction: int
-    """-1 below nominal and 1 above; 0 for a choice that is no number."""
+    """The side of nominal: -1 below and 1 above; 0 for a choice that is no number."""
 
     @property
     def is_single_value(self) -> Array:
@@ -42,7 +45,7 @@ class Ray:
             return np.asarray(starts + shares * (ends - starts))
         return np.asarray(starts + self.direction * np.floor(shares * (abs(ends - starts) + 1)))
 
-    def width(self, points: int, limit: int) -> float | None:
+    def window_width(self, points: int, limit: int) -> float | None:
         """Returns how wide a window must be to hold so many steps, if it begins by `limit`.
 
         None if there is no limit, or the values have no order.
@@ -68,23 +71,27 @@ class Ray:
             ends[1:-1] = self.values[2:] - (self.direction if self.coordinate.kind != "real" else 0)
         return ends
 
-    def leads_to(self, values: Array) -> Array:
+    def is_on_side(self, values: Array) -> Array:
         """Marks the values that lie on this side of nominal."""
         if self.coordinate.labels:
             return np.isin(values, self.values[1:])
         return np.asarray(self.direction * (values - self.values[0]) > 0)
 
-    def within(self, severities: Array) -> Array:
-        """Returns the farthest values whose severities are at most these."""
+    def values_at_severity(self, severities: Array) -> Array:
+        """Returns, for each severity, the farthest value on the ray that does not exceed it."""
         if self.coordinate.kind == "real":
             ends = self.values[[0, -1]]
             return np.asarray(np.clip(ends[0] + severities * (ends[1] - ends[0]), *sorted(ends)))
-        own = self.coordinate.severity(self.values)
-        return np.asarray(self.values[np.searchsorted(own, severities, "right") - 1])
+        on_grid = self.coordinate.severity(self.values)
+        return np.asarray(self.values[np.searchsorted(on_grid, severities, "right") - 1])
 
 
 def swept_columns(space: InputSpace) -> list[int]:
-    """Those of disturbances and of inputs with a stated nominal; if there are none, all inputs."""
+    """Returns the columns of the coordinates that an envelope sweeps.
+
+    Those are the disturbances and the inputs with a stated nominal, or all inputs if there are
+    none.
+    """
     ranged = {
         column: c
         for column, c in enumerate(space.coordinates)
@@ -94,25 +101,31 @@ def swept_columns(space: InputSpace) -> list[int]:
     return stated or list(ranged)
 
 
-def rays_in(space: InputSpace) -> list[Ray]:
-    return [ray for n in swept_columns(space) for ray in _rays_of(n, space.coordinates[n])]
+def build_rays(space: InputSpace) -> list[Ray]:
+    """Returns the rays of all the swept coordinates of an input space."""
+    return [ray for n in swept_columns(space) for ray in _coordinate_rays(n, space.coordinates[n])]
 
 
-def _rays_of(column: int, coordinate: Coordinate) -> list[Ray]:
+def _coordinate_rays(column: int, coordinate: Coordinate) -> list[Ray]:
+    """Returns one coordinate's rays: one for each side of nominal on which it has a range."""
     nominal, low, high = coordinate.usual, coordinate.low, coordinate.high
     assert nominal is not None and low is not None and high is not None
     if coordinate.labels:
-        return _of_choices(column, coordinate, nominal, np.arange(low, high + 1))
+        return _choice_rays(column, coordinate, nominal, np.arange(low, high + 1))
     rays = []
     for direction, end in ((-1, low), (1, high)):
-        values = (np.geomspace if coordinate.log else np.linspace)(nominal, end, _MOST_STEPS + 1)
+        values = (np.geomspace if coordinate.log else np.linspace)(nominal, end, _MAX_STEPS + 1)
         if coordinate.kind != "real":
             values = np.unique(np.rint(values))[::direction]
-        rays += [Ray(column, coordinate, values, direction)] * (end != nominal)
+        if end != nominal:
+            rays.append(Ray(column, coordinate, values, direction))
     return rays
 
 
-def _of_choices(column: int, coordinate: Coordinate, nominal: float, every: Array) -> list[Ray]:
+def _choice_rays(column: int, coordinate: Coordinate, nominal: float, every: Array) -> list[Ray]:
+    """Returns the rays of a categorical coordinate: one for each side if its choices are numbers,
+    else one for each choice.
+    """
     others = every[every != nominal]
     if (amounts := coordinate.amounts(np.append(others, nominal))) is None:
         return [Ray(column, coordinate, np.array([nominal, other]), 0) for other in others]
@@ -126,61 +139,70 @@ def _of_choices(column: int, coordinate: Coordinate, nominal: float, every: Arra
     ]
 
 
-_KEPT_FAILURES = 32
-
-
 class Sweep:
+    """Runs an envelope's tests, and keeps their totals and their mildest failures.
+
+    `draw` returns so many independent random cases.
+    """
+
     def __init__(
         self,
         space: InputSpace,
         draw: Callable[[int], Cases],
-        observe: ScoreFunction,
+        score: ScoreFunction,
         rng: np.random.Generator,
     ) -> None:
-        """`draw` returns so many independent random cases."""
         self.space, self.rng, self.columns = space, rng, swept_columns(space)
-        self.rays = rays_in(space)
+        self.rays = build_rays(space)
         self.nominal = np.array([c.usual for c in space.coordinates], dtype=np.float64)
         self.tests = self.invalid = 0
         self.broken: Array = np.array(0)
         self.mildest: list[ScoredCases] = []
         """The mildest failures so far, in order, as one batch."""
-        self._draw, self._observe = draw, observe
+        self._draw, self._score = draw, score
 
-    def at_nominal(self, count: int) -> Cases:
-        """Returns new cases, whose inputs the caller may still change."""
+    def draw_nominal_cases(self, count: int) -> Cases:
+        """Returns new random cases with every swept coordinate at nominal. The caller may change
+        their inputs.
+        """
         cases = self._draw(count)
         inputs = cases.inputs.copy()
         inputs[:, self.columns] = self.nominal[self.columns]
         return Cases.of(inputs, cases.env_seeds)
 
     def test(self, cases: Cases) -> ScoredCases:
-        observed = self._observe(cases)
+        """Scores cases, and adds them to the totals and to the mildest failures."""
+        scored = self._score(cases)
         self.tests += len(cases)
-        self.broken = self.broken + observed.broken.sum(axis=0)
-        self.invalid += int(np.sum(~observed.complete))
-        if failing := ScoredCases.concatenate([*self.mildest, observed[observed.failed]]):
-            each = self.severities(failing.cases.inputs)
-            order = np.lexsort([np.count_nonzero(each, axis=1), each.max(axis=1)])
+        self.broken = self.broken + scored.broken.sum(axis=0)
+        self.invalid += int(np.sum(~scored.complete))
+        if failing := ScoredCases.concatenate([*self.mildest, scored[scored.failed]]):
+            severities = self.severities(failing.cases.inputs)
+            order = np.lexsort([np.count_nonzero(severities, axis=1), severities.max(axis=1)])
             self.mildest = [failing[order[:_KEPT_FAILURES]]]
-        return observed
+        return scored
 
     def test_at(self, columns: Sequence[Sequence[int]] | Array, values: Array) -> ScoredCases:
-        """Each row of `values` makes one case, with those values in its row of `columns`."""
-        cases = self.at_nominal(len(values))
+        """Tests one new case for each row of `values`, which are set in that row's `columns`."""
+        cases = self.draw_nominal_cases(len(values))
         cases.inputs[np.arange(len(values))[:, None], columns] = values
         return self.test(cases)
 
     def severities(self, inputs: Array) -> Array:
-        """Returns a column for each swept coordinate."""
+        """Returns the severity of each swept coordinate in each input: 0 at nominal and 1 at the
+        range's end.
+        """
         coordinates = self.space.coordinates
         return np.column_stack([coordinates[n].severity(inputs[:, n]) for n in self.columns])
 
 
-def nearness_ranks(observed: ScoredCases) -> Array:
-    """From 0 to 1, by the margin on which each case ranks lowest; failures have 0."""
+def nearness_ranks(scored: ScoredCases) -> Array:
+    """Returns each case's rank from 0 to 1 by how near it came to failing; a failure has 0.
+
+    A case counts with the margin on which it ranks lowest.
+    """
     from scipy.stats import rankdata
 
-    margins = np.nan_to_num(observed.margins, nan=np.inf)
-    ranks = rankdata(margins, "max", axis=0).min(axis=1) / len(observed)
-    return np.asarray(np.where(observed.failed, 0, np.where(observed.complete, ranks, 1)))
+    margins = np.nan_to_num(scored.margins, nan=np.inf)
+    ranks = rankdata(margins, "max", axis=0).min(axis=1) / len(scored)
+    return np.asarray(np.where(scored.failed, 0, np.where(scored.complete, ranks, 1)))

@@ -1,10 +1,7 @@
-"""Markov chains that sample the cases whose margin is at most some level.
+"""Subset simulation on one margin: a rare rate as a product of rates from level to level.
 
-This is the adaptive conditional sampling of Papaioannou, Betz, Zwirglmaier and Straub (2015).
-
-The inputs as independent standard normal numbers, in which a Markov chain can move.
-
-Subset simulation on one margin: a rare rate as a product of rates from level to level.
+Markov chains sample the cases whose margin is at most each level, by the adaptive conditional
+sampling of Papaioannou, Betz, Zwirglmaier and Straub (2015).
 """
 
 import math
@@ -21,17 +18,34 @@ from policyfuzz_services.domain.statistics import ALPHA
 from policyfuzz_services.jobs.estimate.models import FailureRate
 from policyfuzz_services.jobs.scores import ScoredCases, ScoreFunction
 
-_LEAST_SHARE = 1e-15
+_LEVEL_SHARE = 0.1
+"""The probability of each level, given the one before."""
+_MIN_QUANTILE = 1e-15
+_TARGET_ACCEPTANCE = 0.44
+_FIRST_SCALE, _MIN_SCALE, _MAX_SCALE = 0.6, 0.05, 4.0
+_MIN_SPREAD = 0.05
+_MIN_REDRAWN_SHARE, _MAX_REDRAWN_SHARE = 0.1, 0.9
+_MAX_TIED_SHARE = 0.5
+_MIN_ANCESTORS = 4
+_MIN_CHAIN_STEPS = 3
+# The levels and the steps' sizes are chosen from the sample, which ties the ancestors a little.
+_INTERVAL_WIDENING = 1.1
 
 
 class NormalSpace:
-    """Seeds have no neighbours, and neither have inputs whose distribution is not declared.
+    """The inputs as independent standard normal numbers, in which a Markov chain can move.
 
-    Those are the *rest* of a case, which can only be kept or drawn anew.
+    Seeds have no neighbours, and neither have inputs whose distribution is not declared. Those are
+    the *remainder* of a case, which a chain can only keep or draw anew.
     """
 
     def __init__(self, space: InputSpace, draw: Callable[[int], Cases], is_declared: bool) -> None:
-        """`draw` returns so many independent random cases."""
+        """Makes the normal space of an input space.
+
+        Args:
+            draw: Returns so many independent random cases.
+            is_declared: Whether those follow the distributions that the space declares.
+        """
         self.draw = draw
         self._coordinates = {
             column: c
@@ -40,124 +54,127 @@ class NormalSpace:
         }
         self.dim = len(self._coordinates)
 
-    def points(self, cases: Cases, rng: np.random.Generator | None = None) -> Array:
-        """An integer or a choice stands for a stretch: with `rng` any point, else its middle."""
+    def to_points(self, cases: Cases, rng: np.random.Generator | None = None) -> Array:
+        """Returns each case's point in the normal space.
+
+        An integer or a choice maps to an interval: to a random point of it with `rng`, and else to
+        its middle.
+        """
         shares = np.empty((len(cases), self.dim))
-        for own, (column, coordinate) in enumerate(self._coordinates.items()):
+        for axis, (column, coordinate) in enumerate(self._coordinates.items()):
             values = cases.inputs[:, column]
-            shares[:, own] = below = coordinate.shares_below(values)
+            shares[:, axis] = below = coordinate.shares_below(values)
             if coordinate.kind != "real":
                 width = coordinate.shares_below(values + 1) - below
-                shares[:, own] += width * (rng.random(len(cases)) if rng else 0.5)
-        return np.asarray(ndtri(np.clip(shares, _LEAST_SHARE, 1 - _LEAST_SHARE)))
+                shares[:, axis] += width * (rng.random(len(cases)) if rng else 0.5)
+        return np.asarray(ndtri(np.clip(shares, _MIN_QUANTILE, 1 - _MIN_QUANTILE)))
 
-    def cases(self, points: Array, rest: Cases) -> Cases:
-        inputs, shares = rest.inputs.copy(), ndtr(points)
-        for own, (column, coordinate) in enumerate(self._coordinates.items()):
-            inputs[:, column] = coordinate.quantiles(shares[:, own])
-        return Cases.of(inputs, rest.env_seeds)
-
-
-_TARGET_ACCEPTANCE = 0.44
-_FIRST_SCALE, _LEAST_SCALE, _MOST_SCALE = 0.6, 0.05, 4.0
-_LEAST_SPREAD = 0.05
-_LEAST_REDRAWN, _MOST_REDRAWN = 0.1, 0.9
+    def to_cases(self, points: Array, remainder: Cases) -> Cases:
+        """Returns the cases at points of the normal space, with the seeds of `remainder`."""
+        inputs, shares = remainder.inputs.copy(), ndtr(points)
+        for axis, (column, coordinate) in enumerate(self._coordinates.items()):
+            inputs[:, column] = coordinate.quantiles(shares[:, axis])
+        return Cases.of(inputs, remainder.env_seeds)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ChainStates(Batch):
-    points: Array
-    observed: ScoredCases
-    ancestors: Array
-    """The random case that each descends from."""
+    """States of Markov chains: points of the normal space, with their cases and scores."""
 
-    def scores(self, check: int) -> Array:
-        """The margin, but lowest of all for a failure, since a return has no zero to cross."""
-        observed = self.observed
-        margins = np.nan_to_num(observed.margins[:, check], nan=np.inf)
-        scores = np.where(observed.broken[:, check], -np.inf, margins)
-        return np.asarray(np.where(observed.complete, scores, np.inf))
+    points: Array
+    scored: ScoredCases
+    ancestors: Array
+    """The index of the random case from which each state descends."""
+
+    def margins(self, check: int) -> Array:
+        """Returns each state's margin on a check: -inf for a failure, inf for a refused case."""
+        # A return that stands in for a margin has no zero to cross, so failures are marked.
+        margins = np.nan_to_num(self.scored.margins[:, check], nan=np.inf)
+        margins = np.where(self.scored.broken[:, check], -np.inf, margins)
+        return np.asarray(np.where(self.scored.complete, margins, np.inf))
 
 
 class Chains:
+    """Markov chains that sample the cases whose margin on one check is at most a level."""
+
     def __init__(
-        self, space: NormalSpace, observe: ScoreFunction, check: int, rng: np.random.Generator
+        self, space: NormalSpace, score: ScoreFunction, check: int, rng: np.random.Generator
     ) -> None:
-        self._space, self._observe, self._check, self._rng = space, observe, check, rng
+        self._space, self._score, self._check, self._rng = space, score, check, rng
         self._scale = _FIRST_SCALE
-        # Accepted and proposed moves that keep the rest of a case, and that draw it anew.
+        # Accepted and proposed moves that keep the remainder of a case, and that draw it anew.
         self._moves = np.ones((2, 2))
 
     def grow(self, seeds: ChainStates, level: float, steps: int) -> ChainStates:
-        """Returns the seeds and the states after each of so many steps."""
+        """Runs a chain from each seed, and returns the seeds and the states after each step."""
         spread = seeds.points.std(axis=0) if len(seeds) > 1 else np.ones(self._space.dim)
         self._moves = 1 + self._moves / 4
         states = [seeds]
         for step in range(1, steps + 1):
-            deviations = np.minimum(self._scale * np.maximum(spread, _LEAST_SPREAD), 1)
-            states.append(self._moved(states[-1], level, deviations, gain=step**-0.5))
+            deviations = np.minimum(self._scale * np.maximum(spread, _MIN_SPREAD), 1)
+            states.append(self._step(states[-1], level, deviations, gain=step**-0.5))
         return ChainStates.concatenate(states)
 
-    def _moved(self, now: ChainStates, level: float, deviations: Array, gain: float) -> ChainStates:
-        rng, count = self._rng, len(now)
+    def _step(
+        self, current: ChainStates, level: float, deviations: Array, gain: float
+    ) -> ChainStates:
+        """Proposes a move for each chain, and returns the states after those within the level.
+
+        It also adapts the size of later moves toward the target acceptance, at the rate `gain`.
+        """
+        rng, count = self._rng, len(current)
         kept_rate, redrawn_rate = self._moves[:, 0] / self._moves[:, 1]
         harmless = min(redrawn_rate / kept_rate, 1)
-        share = np.clip(harmless, _LEAST_REDRAWN, _MOST_REDRAWN) if self._space.dim else 1
+        share = np.clip(harmless, _MIN_REDRAWN_SHARE, _MAX_REDRAWN_SHARE) if self._space.dim else 1
         is_redrawn = rng.random(count) < share
-        rest = Cases.concatenate([now.observed.cases, self._space.draw(count)])
+        remainders = Cases.concatenate([current.scored.cases, self._space.draw(count)])
         # This leaves the normal distribution as it is, so only the level can refuse a move.
-        noise = rng.standard_normal(now.points.shape)
-        points = np.sqrt(1 - deviations**2) * now.points + deviations * noise
-        cases = self._space.cases(points, rest[np.arange(count) + count * is_redrawn])
+        noise = rng.standard_normal(current.points.shape)
+        points = np.sqrt(1 - deviations**2) * current.points + deviations * noise
+        cases = self._space.to_cases(points, remainders[np.arange(count) + count * is_redrawn])
         proposed = ChainStates(
-            points=points, observed=self._observe(cases), ancestors=now.ancestors
+            points=points, scored=self._score(cases), ancestors=current.ancestors
         )
-        accepted = proposed.scores(self._check) <= level
-        for row, own in enumerate((~is_redrawn, is_redrawn)):
-            self._moves[row] += accepted[own].sum(), own.sum()
+        accepted = proposed.margins(self._check) <= level
+        for row, is_of_kind in enumerate((~is_redrawn, is_redrawn)):
+            self._moves[row] += accepted[is_of_kind].sum(), is_of_kind.sum()
         # Moves that a new seed spoils say nothing of the step's size.
         acceptance = min(accepted.mean() / (1 - share + share * harmless), 1)
         scale = self._scale * np.exp(gain * (acceptance - _TARGET_ACCEPTANCE))
-        self._scale = float(np.clip(scale, _LEAST_SCALE, _MOST_SCALE))
-        return ChainStates.concatenate([now, proposed])[np.arange(count) + count * accepted]
-
-
-LEVEL_SHARE = 0.1
-_MOST_TIED = 0.5
-_LEAST_ANCESTORS = 4
-_LEAST_STEPS = 3
-# The levels and the steps' sizes are chosen from the sample, which ties the ancestors a little.
-_WIDENING = 1.1
+        self._scale = float(np.clip(scale, _MIN_SCALE, _MAX_SCALE))
+        return ChainStates.concatenate([current, proposed])[np.arange(count) + count * accepted]
 
 
 @dataclass(frozen=True)
 class Descent:
-    """Where the levels ended. Every failure lies within the last one."""
+    """The last level of a subset simulation on one check. Every failure lies within it."""
 
     states: ChainStates
     probability: float
-    """That of the last level."""
+    """The probability that a random case lies within the last level."""
     check: int
     random_cases: int
-    episodes: int
+    """The size of the first level."""
     is_stalled: bool = False
-    """Whether it ended because no lower level could be told from the last."""
+    """Whether the descent ended because no lower level could be told from the last."""
 
     @property
     def failing(self) -> Array:
-        return np.asarray(self.states.observed.broken[:, self.check])
+        """Marks the states that break the check."""
+        return np.asarray(self.states.scored.broken[:, self.check])
 
     @property
     def rate(self) -> float:
+        """The point estimate of the check's failure rate."""
         return float(self.probability * self.failing.mean())
 
     @property
-    def bound(self) -> float:
-        """A rough upper bound for a descent that has met no failure."""
-        return self.probability * min(1, 4 / (LEVEL_SHARE * len(self.states)))
+    def rough_bound(self) -> float:
+        """A rough upper bound on the rate, for a descent that has met no failure."""
+        return self.probability * min(1, 4 / (_LEVEL_SHARE * len(self.states)))
 
     def estimate(self, weights: Array | None = None) -> FailureRate:
-        """The rate of the failures, each of which may count with a weight below 1.
+        """Returns the failure rate with its interval. A failure may count with a weight below 1.
 
         States of one ancestor are correlated, along chains and across levels, while those of
         different ancestors are nearly independent. So the variance comes from how unevenly the
@@ -165,25 +182,21 @@ class Descent:
         """
         counts = self.failing * (1.0 if weights is None else weights)
         if not counts.any():
-            return FailureRate(rate=0, low=0, high=self.bound, reliable=False)
+            return FailureRate(rate=0, low=0, high=self.rough_bound, reliable=False)
         rate = self.probability * counts.mean()
         concentration = np.sum((np.bincount(self.states.ancestors, counts) / counts.sum()) ** 2)
-        if (ancestors := 1 / concentration) < _LEAST_ANCESTORS:
+        if (ancestors := 1 / concentration) < _MIN_ANCESTORS:
             return FailureRate(rate=rate, low=0, high=1, reliable=False)
         variance = -math.log1p(1 / self.random_cases - concentration)
-        half = _WIDENING * stdtrit(ancestors - 1, 1 - ALPHA / 2) * math.sqrt(max(variance, 0))
+        quantile = stdtrit(ancestors - 1, 1 - ALPHA / 2)
+        half_width = _INTERVAL_WIDENING * quantile * math.sqrt(max(variance, 0))
         # The estimate is skewed: it is more often below the truth than above.
-        high = min(rate * math.exp(half + variance / 2), 1)
-        return FailureRate(rate=rate, low=rate * math.exp(-half), high=high)
+        high = min(rate * math.exp(half_width + variance / 2), 1)
+        return FailureRate(rate=rate, low=rate * math.exp(-half_width), high=high)
 
 
-def levels_between(probability: float, rate: float) -> int:
-    """How many times chains must grow to come from a level's probability down to a rate."""
-    return max(1, math.ceil(math.log(rate / probability) / math.log(LEVEL_SHARE) - 0.7))
-
-
-def descend(
-    random: ChainStates,
+def descend_levels(
+    first_level: ChainStates,
     chains: Chains,
     check: int,
     rng: np.random.Generator,
@@ -192,40 +205,47 @@ def descend(
     expected: float,
     floor: float,
 ) -> Descent:
-    """Lowers the level until failures are common, or its probability is below `floor`.
+    """Lowers a check's level until failures are common, or its probability is below `floor`.
 
     `budget` is shared among the levels that lie before the `expected` rate.
     """
-    states, probability, spent = random, 1.0, 0
-
-    def ended(is_stalled: bool = False) -> Descent:
-        return Descent(states, probability, check, len(random), spent, is_stalled)
-
+    states, probability, is_stalled = first_level, 1.0, False
     while True:
-        scores = states.scores(check)
-        failing = np.mean(scores == -np.inf)
-        if failing >= LEVEL_SHARE or (probability <= floor and not failing):
-            return ended()
-        if (level := _next_level(scores)) is None:
-            return ended(is_stalled=True)
-        rate = probability * failing or min(expected, probability * LEVEL_SHARE**2)
-        # A level more than expected must not find the budget spent.
-        size = int((budget - spent) / (levels_between(probability, rate) + 0.5 * (not failing)))
-        within = np.flatnonzero(scores <= level)
+        margins = states.margins(check)
+        failing_share = np.mean(margins == -np.inf)
+        if failing_share >= _LEVEL_SHARE or (probability <= floor and not failing_share):
+            break
+        if (level := _next_level(margins)) is None:
+            is_stalled = True
+            break
+        if failing_share:
+            levels = float(_count_levels(probability, probability * failing_share))
+        else:
+            # A level more than expected must not find the budget spent.
+            levels = _count_levels(probability, min(expected, probability * _LEVEL_SHARE**2)) + 0.5
+        size = int(budget / levels)
+        within = np.flatnonzero(margins <= level)
         # Longer chains from fewer seeds would lose ancestors, and very short ones do not mix.
-        count = min(len(within), size // _LEAST_STEPS)
-        if count < _LEAST_ANCESTORS or (failing and size < LEVEL_SHARE * len(states)):
-            return ended()
-        copies = max(1, round(LEVEL_SHARE * size / count))
+        count = min(len(within), size // _MIN_CHAIN_STEPS)
+        if count < _MIN_ANCESTORS or (failing_share and size < _LEVEL_SHARE * len(states)):
+            break
+        copies = max(1, round(_LEVEL_SHARE * size / count))
         seeds = states[np.repeat(rng.choice(within, count, replace=False), copies)]
         probability *= len(within) / len(states)
         states = chains.grow(seeds, level, size // len(seeds))
-        spent += len(states) - len(seeds)
+        budget -= len(states) - len(seeds)
+    return Descent(states, probability, check, len(first_level), is_stalled)
 
 
-def _next_level(scores: Array) -> float | None:
-    level = float(np.quantile(scores, LEVEL_SHARE, method="higher"))
-    if np.mean(scores <= level) <= _MOST_TIED:
+def _count_levels(probability: float, rate: float) -> int:
+    """Returns how many more levels lead from a level's probability down to a failure rate."""
+    return max(1, math.ceil(math.log(rate / probability) / math.log(_LEVEL_SHARE) - 0.7))
+
+
+def _next_level(margins: Array) -> float | None:
+    """Returns the margin that the lowest tenth of the states reach; None if ties hide any lower."""
+    level = float(np.quantile(margins, _LEVEL_SHARE, method="higher"))
+    if np.mean(margins <= level) <= _MAX_TIED_SHARE:
         return level
-    below = scores[scores < level]
+    below = margins[margins < level]
     return float(below.max()) if len(below) and below.max() > -np.inf else None

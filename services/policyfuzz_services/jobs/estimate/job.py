@@ -1,7 +1,4 @@
-"""Runs an estimate, notes what limits it, and stores it.
-
-Decides the gate of an estimate. By default only a bound that assumes nothing can pass it.
-"""
+"""Estimates a failure rate, notes what limits it, decides its gate, and stores it."""
 
 import functools
 from collections.abc import Collection, Iterator, Sequence
@@ -20,10 +17,8 @@ from policyfuzz_services.domain.gates import (
 )
 from policyfuzz_services.domain.notices.campaigns import IDENTICAL_EPISODES, RESUMED_WITH_CHANGES
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.randomness import RandomStream, stream_rng
-from policyfuzz_services.domain.services import Simulation
+from policyfuzz_services.domain.randomness import RandomStream, SampleBlock, stream_rng
 from policyfuzz_services.domain.statistics import clopper_pearson_interval, tests_needed_to_bound
-from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.estimate.chains import NormalSpace
 from policyfuzz_services.jobs.estimate.models import (
@@ -45,88 +40,56 @@ from policyfuzz_services.jobs.estimate.notices import (
 )
 from policyfuzz_services.jobs.estimate.report import estimate_suites
 from policyfuzz_services.jobs.estimate.sampling import (
-    LEAST_SUBSET_BUDGET,
-    MOST_DEFAULT_TESTS,
+    MAX_DEFAULT_TESTS,
+    MIN_SUBSET_BUDGET,
     Budget,
     Sampler,
     choose_budget,
 )
 from policyfuzz_services.jobs.measurement import FailingCase
-from policyfuzz_services.jobs.scores import Observer, ScoredCases, check_names, episode_cache
+from policyfuzz_services.jobs.scores import ScoredCases, Scorer, check_names
 from policyfuzz_services.jobs.subject import (
     Subject,
     changes_since_campaign,
+    drop_stale_search,
+    load_subject,
     stated_options,
-    subject_of,
     with_stored_options,
-    without_search,
 )
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.reporting.junit import check_junit_path, to_junit
-from policyfuzz_services.rollout.evaluator import affordable_episodes
-from policyfuzz_services.rollout.random_cases import draw_cases, draw_distinct_cases, sample_notices
+from policyfuzz_services.rollout.evaluator import Evaluator, affordable_episodes
+from policyfuzz_services.rollout.random_cases import sample_notices
 from policyfuzz_services.runtime.files import write_atomically
 
-_OF_GATE = (IDENTICAL_EPISODES.code, SUBSET_ASSUMPTION.code)
-
-
-def apply_gate(found: Estimate, at_most: float | None, accept: Collection[str]) -> Estimate:
-    """Returns the estimate with its waivers and, if there is a limit, with its gate."""
-    notices = [notice for notice in found.notices if notice.code not in _OF_GATE]
-    if not at_most:
-        return found.replace(notices=apply_waivers(notices, accept))
-    evidence, assumptions = _evidence(found, at_most)
-    notices = apply_waivers([*notices, *assumptions], accept)
-    gate = decide_gate(evidence, notices)
-    return found.replace(
-        notices=notices, at_most=at_most, evidence=evidence, gate=gate, passed=gate == "pass"
-    )
-
-
-def _evidence(found: Estimate, at_most: float) -> tuple[Gate, list[Notice]]:
-    """Returns what the episodes show, and the assumptions without which they do not show it."""
-    assert found.plain_bound is not None
-    if found.low > at_most:
-        return "fail", []
-    if found.plain_bound < at_most:
-        return "pass", []
-    repeats = IDENTICAL_EPISODES(cases=found.tests, episodes=found.different_episodes)
-    if clopper_pearson_interval(found.failures, found.tests)[1] < at_most:
-        return "pass", [repeats]
-    if found.method == "subset" and found.high < at_most:
-        assumption = SUBSET_ASSUMPTION(
-            bound=found.plain_bound, needed=tests_needed_to_bound(at_most)
-        )
-        return "pass", [assumption, repeats] if found.is_mostly_repeats else [assumption]
-    return "inconclusive", []
-
-
 _DEFAULT_SECONDS = 600
-_MOST_SHOWN = 5
-_ALIKE_COSINE = 0.7
+_MAX_LIKELIEST = 5
+_SAME_DIRECTION_COSINE = 0.7
+_GATE_NOTICE_CODES = (IDENTICAL_EPISODES.code, SUBSET_ASSUMPTION.code)
 
 
 def estimate(work: EstimateSpec, context: JobContext) -> Estimate:
+    """Runs the estimate job, and stores its result and its JUnit file where it has those."""
     options = with_stored_options(work.options, ESTIMATES, work.campaign)
     if work.spec and not options.tests:
         if work.spec.time:
             raise SetupError("An estimate needs a fixed number of tests; give one with --tests.")
         options = options.replace(tests=work.spec.tests)
-    if options.method == "subset" and 0 < (options.tests or 0) < LEAST_SUBSET_BUDGET:
-        raise SetupError(f"Subset simulation needs at least {LEAST_SUBSET_BUDGET:,} tests.")
+    if options.method == "subset" and 0 < (options.tests or 0) < MIN_SUBSET_BUDGET:
+        raise SetupError(f"Subset simulation needs at least {MIN_SUBSET_BUDGET:,} tests.")
     if work.junit and not options.at_most:
         raise SetupError("--junit reports a gate; give the rate to stay below with --at-most.")
     junit = check_junit_path(work.junit)
-    subject = subject_of(work, options.seed, context, bool(options.at_most))
+    subject = load_subject(work, options.seed, context, bool(options.at_most))
     if work.campaign and changes_since_campaign(CampaignDirectory(Path(work.campaign)), context):
-        subject = without_search(subject, context)
-    found = measure_failure_rate(subject, options, context)
+        subject = drop_stale_search(subject, context)
+    result = measure_failure_rate(subject, options, context)
     if subject.folder:
-        ESTIMATES.add(subject.folder, found)
-        found = found.replace(folder=str(subject.folder))
+        ESTIMATES.add(subject.folder, result)
+        result = result.replace(folder=str(subject.folder))
     if junit:
-        write_atomically(junit, to_junit(estimate_suites(found), "estimate"))
-    return found
+        write_atomically(junit, to_junit(estimate_suites(result), "estimate"))
+    return result
 
 
 def measure_failure_rate(
@@ -137,73 +100,102 @@ def measure_failure_rate(
 ) -> Estimate:
     """Returns an estimate with its gate. `pooled` holds random cases that have run already."""
     manifest = subject.manifest
-    most = affordable_episodes(manifest.environment, _DEFAULT_SECONDS, 0, MOST_DEFAULT_TESTS)
-    budget = choose_budget(options, most, sum(map(len, pooled)))
-    with episode_cache(context, subject.folder, "estimate") as cache:
-        observer = Observer(manifest, context, cache)
-        with context.counting("estimating the failure rate", max(budget.plain, budget.subset)):
-            found = _measure(observer, context.runner.simulation, budget, pooled)
+    affordable = affordable_episodes(manifest.environment, _DEFAULT_SECONDS, 0, MAX_DEFAULT_TESTS)
+    budget = choose_budget(options, affordable, sum(map(len, pooled)))
+    evaluator = context.evaluator(manifest, subject.folder, sensitivity=options.at_most)
+    with context.counting("estimating the failure rate", max(budget.plain, budget.subset)):
+        result = _sample_rate(evaluator, budget, pooled)
+    notices = result.notices
     if (search := subject.search) and search.tests:
         # What the search has shown about the set-up holds for these cases too.
-        doubts = [notice for notice in search.notices if notice.code != RESUMED_WITH_CHANGES.code]
-        doubts = [notice for notice in doubts if notice.can_block]
-        found = found.replace(
-            notices=merge_stage_notices(drop_settled_notices(found.notices, search.notices), doubts)
-        )
-    found = found.replace(identity=manifest.identity, options=stated_options(options))
-    return apply_gate(found, options.at_most, [*manifest.spec.accept, *options.accept])
+        doubts = [n for n in search.notices if n.can_block and n.code != RESUMED_WITH_CHANGES.code]
+        notices = merge_stage_notices(drop_settled_notices(notices, search.notices), doubts)
+    result = result.replace(
+        notices=notices, identity=manifest.identity, options=stated_options(options)
+    )
+    return apply_gate(result, options.at_most, [*manifest.spec.accept, *options.accept])
 
 
-def _measure(
-    observer: Observer, simulation: Simulation, budget: Budget, pooled: Sequence[ScoredCases]
-) -> Estimate:
-    spec, info = observer.manifest.spec, observer.manifest.environment
+def apply_gate(result: Estimate, at_most: float | None, accept: Collection[str]) -> Estimate:
+    """Returns the estimate with its waivers and, if there is a limit `at_most`, with its gate.
+
+    By default only a bound that assumes nothing can pass the gate.
+    """
+    notices = [notice for notice in result.notices if notice.code not in _GATE_NOTICE_CODES]
+    if not at_most:
+        return result.replace(notices=apply_waivers(notices, accept))
+    evidence, assumptions = _compare_with_limit(result, at_most)
+    notices = apply_waivers([*notices, *assumptions], accept)
+    gate = decide_gate(evidence, notices)
+    return result.replace(
+        notices=notices, at_most=at_most, evidence=evidence, gate=gate, passed=gate == "pass"
+    )
+
+
+def _compare_with_limit(result: Estimate, at_most: float) -> tuple[Gate, list[Notice]]:
+    """Returns the gate that the episodes support, and notices for the assumptions that it needs."""
+    assert result.plain_bound is not None
+    if result.low > at_most:
+        return "fail", []
+    if result.plain_bound < at_most:
+        return "pass", []
+    repeats = IDENTICAL_EPISODES(cases=result.tests, episodes=result.different_episodes)
+    if clopper_pearson_interval(result.failures, result.tests)[1] < at_most:
+        return "pass", [repeats]
+    if result.method == "subset" and result.high < at_most:
+        needed = tests_needed_to_bound(at_most)
+        assumption = SUBSET_ASSUMPTION(bound=result.plain_bound, needed=needed)
+        return "pass", [assumption, repeats] if result.is_mostly_repeats else [assumption]
+    return "inconclusive", []
+
+
+def _sample_rate(evaluator: Evaluator, budget: Budget, pooled: Sequence[ScoredCases]) -> Estimate:
+    """Spends the budget, and returns the rates with the failing cases and the sample's notices."""
+    spec, info, scorer = evaluator.manifest.spec, evaluator.info, Scorer(evaluator)
     rng = stream_rng(spec.seed, RandomStream.SUBSET_SIMULATION)
-    space = _normal_space(observer.manifest, simulation, rng)
+    draw = functools.partial(evaluator.draw_cases, rng=rng)
+    space = NormalSpace(info.input_space, draw, _samples_as_declared(evaluator))
     # Chains draw with repeats, which the different cases of a finite space do not resemble.
     if not spec.vary_env_seed and info.input_space.size < 100 * budget.subset:
         budget = Budget(plain=budget.plain, subset=0)
-    random = draw_distinct_cases(simulation, spec, max(budget.plain, budget.subset))
-    sampler = Sampler(random, observer, check_names(info))
-    for observed in pooled:
-        sampler.add(observed)
-    from_elsewhere = sampler.drawn
+    random = evaluator.draw_distinct_cases(max(budget.plain, budget.subset), SampleBlock.ESTIMATE)
+    sampler = Sampler(random, scorer.score, check_names(info))
+    for scored in pooled:
+        sampler.add_pooled(scored)
+    pooled_count = sampler.drawn
     sampler.measure(budget, space, rng)
     if not sampler.tests:
         raise SetupError(f"The environment refused all {sampler.drawn} cases.")
-    drawn = sampler.drawn - from_elsewhere
-    notices = sample_notices(
-        spec, info.input_space, drawn if sampler.subset else budget.plain, drawn
-    )
+    drawn = sampler.drawn - pooled_count
+    asked = drawn if sampler.subset else budget.plain
+    notices = sample_notices(spec, info.input_space, asked, drawn)
     if 2 * sampler.different_episodes < sampler.tests:
         notices.append(FEW_EPISODES(tests=sampler.tests, episodes=sampler.different_episodes))
-    if from_elsewhere:
-        notices.append(TESTS_POOLED(tests=from_elsewhere))
+    if pooled_count:
+        notices.append(TESTS_POOLED(tests=pooled_count))
     return sampler.estimate().replace(
         failing_inputs={
-            c.name: Span(low=sampler.least[column], high=sampler.most[column])
+            c.name: Span(low=sampler.lowest_failing[column], high=sampler.highest_failing[column])
             for column, c in enumerate(info.input_space.coordinates)
             if sampler.failing and c.kind in ("real", "integer") and c.low != c.high
         },
         broken=dict(zip(info.requirements, sampler.broken[1:].tolist(), strict=True)),
-        likeliest=list(_likeliest(sampler.failing, space, info)),
-        notices=[*notices, *_subset_notices(sampler, info), *observer.notices()],
+        likeliest=_likeliest_failures(sampler.failing, space, info),
+        notices=[*notices, *_subset_notices(sampler, info), *scorer.setup_notices()],
     )
 
 
-def _normal_space(
-    manifest: Manifest, simulation: Simulation, rng: np.random.Generator
-) -> NormalSpace:
-    spec, space = manifest.spec, manifest.environment.input_space
-    sample = functools.partial(simulation.sample, spec.agent_env)
-    # An environment may draw its inputs in a way of its own.
-    is_declared = bool(np.isfinite(space.high - space.low).all()) and np.allclose(
-        sample(8, 0), space.sample(8, np.random.default_rng(0))
-    )
-    return NormalSpace(space, lambda count: draw_cases(sample, spec, count, rng), is_declared)
+def _samples_as_declared(evaluator: Evaluator) -> bool:
+    """Returns whether the environment draws its inputs as its input space declares."""
+    space = evaluator.info.input_space
+    if not np.isfinite(space.high - space.low).all():
+        return False
+    inputs = evaluator.simulation.sample(evaluator.manifest.spec.agent_env, 8, 0)
+    return np.allclose(inputs, space.sample(8, np.random.default_rng(0)))
 
 
 def _subset_notices(sampler: Sampler, info: EnvironmentInfo) -> Iterator[Notice]:
+    """Yields notices on whether subset simulation gave the rate, and on what it left out."""
     if not (subset := sampler.subset):
         return
     if subset.overall:
@@ -218,21 +210,21 @@ def _subset_notices(sampler: Sampler, info: EnvironmentInfo) -> Iterator[Notice]
         yield CHECKS_TOO_RARE(checks=[check_names(info)[check] for check in subset.unreached])
 
 
-def _likeliest(
-    parts: list[ScoredCases], space: NormalSpace, info: EnvironmentInfo
-) -> Iterator[FailingCase]:
-    """The failures nearest to the middle of the distributions, each in another direction."""
-    if not parts:
-        return
-    failing = ScoredCases.concatenate(parts)
-    points = space.points(failing.cases)
+def _likeliest_failures(
+    batches: list[ScoredCases], space: NormalSpace, info: EnvironmentInfo
+) -> list[FailingCase]:
+    """Returns the failures nearest to the middle of the distributions, in different directions."""
+    if not batches:
+        return []
+    failing = ScoredCases.concatenate(batches)
+    points = space.to_points(failing.cases)
     distances = np.linalg.norm(points, axis=1)
     directions = points / np.maximum(distances, 1e-9)[:, None]
-    left = np.argsort(distances, kind="stable")
-    for _ in range(_MOST_SHOWN):
-        if not len(left):
-            return
-        row, left = left[0], left[1:]
-        yield failing.failing_case(row, info)
-        is_alike = (failing.broken[left] == failing.broken[row]).all(axis=1)
-        left = left[~is_alike | (directions[left] @ directions[row] < _ALIKE_COSINE)]
+    candidates, likeliest = np.argsort(distances, kind="stable"), list[FailingCase]()
+    while len(candidates) and len(likeliest) < _MAX_LIKELIEST:
+        row, candidates = candidates[0], candidates[1:]
+        likeliest.append(failing.failing_case(row, info))
+        breaks_same = (failing.broken[candidates] == failing.broken[row]).all(axis=1)
+        points_elsewhere = directions[candidates] @ directions[row] < _SAME_DIRECTION_COSINE
+        candidates = candidates[~breaks_same | points_elsewhere]
+    return likeliest

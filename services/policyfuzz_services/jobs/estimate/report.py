@@ -1,127 +1,61 @@
-"""The failure rate as a section of a campaign's report.
+"""An estimate and its gate in words: for the terminal, as a report's section, and in JUnit."""
 
-What an estimate found, in sentences.
-"""
+import math
 
 from policyfuzz_services.domain.failures import CRASH_RULE_MARGIN
 from policyfuzz_services.domain.gates import Gate, blocking_notices
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.statistics import tests_needed_to_bound
-from policyfuzz_services.jobs.estimate.models import Estimate, FailureRate
+from policyfuzz_services.domain.text import format_percent
+from policyfuzz_services.jobs.estimate.models import ESTIMATES, Estimate, FailureRate
 from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.junit import JunitCase
 from policyfuzz_services.reporting.notice_text import gate_sentence
-from policyfuzz_services.reporting.page import Section
-from policyfuzz_services.reporting.phrases import format_count, join_words, percent, shell_quote
+from policyfuzz_services.reporting.page import Section, SectionSource
+from policyfuzz_services.reporting.phrases import format_count, join_words, shell_quote
 from policyfuzz_services.reporting.tables import Table
 
-_MOST_SPANS = 12
+_MAX_SPANS = 12
 
 
-def rate_text(found: Estimate | FailureRate) -> str:
-    """It names no rate that has not been shown."""
-    rate, low, high = (percent(own, found.high) for own in (found.rate, found.low, found.high))
-    shown = rate if found.rate and found.reliable else f"below {high}"
-    return f"{shown} (95% interval {low} to {high})"
-
-
-def brief_rate_text(found: Estimate | FailureRate) -> str:
-    text = rate_text(found).replace("95% interval ", "")
-    return text.partition(" (")[0] if text.startswith("below") else text
-
-
-def estimate_summary(found: Estimate) -> list[str]:
-    how = f", by subset simulation in {format_count(found.episodes, 'test')}"
-    sentences = [
-        f"{found.failures:,} of {found.tests:,} random cases fail.",
-        f"The failure rate is {rate_text(found)}{how * (found.method == 'subset')}.",
-    ]
-    if found.invalid:
-        sentences.append(f"The environment refused another {found.invalid:,} cases.")
-    return sentences
-
-
-def estimate_lines(found: Estimate) -> list[str]:
-    lines = estimate_summary(found)
-    if found.broken and (of_rule := found.rates.get(CRASH_RULE_MARGIN)):
-        lines.append(
-            f"The rate of the crash rule alone, such as of falls, is {rate_text(of_rule)}."
-        )
-    for name, count in found.broken.items():
-        rate = f"; its rate is {rate_text(found.rates[name])}" if name in found.rates else ""
+def format_estimate(estimate: Estimate) -> list[str]:
+    """Returns the lines that the terminal shows of an estimate."""
+    lines, rates = estimate_summary(estimate), estimate.rates
+    if estimate.broken and CRASH_RULE_MARGIN in rates:
+        rate = rate_text(rates[CRASH_RULE_MARGIN])
+        lines.append(f"The rate of the crash rule alone, such as of falls, is {rate}.")
+    for name, count in estimate.broken.items():
+        rate = f"; its rate is {rate_text(rates[name])}" if name in rates else ""
         lines.append(f"The requirement {name} is broken in {count:,}{rate}.")
-    for name, span in list(found.failing_inputs.items())[:_MOST_SPANS]:
+    for name, span in list(estimate.failing_inputs.items())[:_MAX_SPANS]:
         lines.append(f"The failures have {name} from {span.low:.4g} to {span.high:.4g}.")
-    if found.likeliest:
+    if estimate.likeliest:
         lines.append("The likeliest failing cases:")
-        lines += [f"  {join_words(case.broken)}: {case.text}" for case in found.likeliest]
-    return [*lines, *notice_text.lines(found.notices)]
+        lines += [f"  {join_words(case.broken)}: {case.text}" for case in estimate.likeliest]
+    lines += notice_text.lines(estimate.notices)
+    if estimate.folder:
+        lines.append(f"Saved in {shell_quote(estimate.folder)}.")
+    if estimate.gate:
+        lines.append(estimate_gate_sentence(estimate))
+    return lines
 
 
-def estimate_gate_sentence(found: Estimate) -> str:
-    assert found.evidence
-    return gate_sentence(found.evidence, rate_gate_reason(found), found.notices)
+def section(source: SectionSource) -> Section | None:
+    """Returns the section on the estimate that a report rests on; None if there is no estimate."""
+    estimate = source.result(ESTIMATES)
+    return estimate_section(estimate) if estimate else None
 
 
-def estimate_suites(found: Estimate) -> dict[str, list[JunitCase]]:
-    assert found.evidence and found.gate
-    return rate_gate_suites(
-        found.gate, found.evidence, estimate_gate_sentence(found), found, found.notices
-    )
-
-
-def rate_gate_reason(found: Estimate, is_stage: bool = False) -> str:
-    assert found.at_most
-    limit = percent(found.at_most)
-    if found.evidence == "pass":
-        is_shown = (found.plain_bound or found.high) < found.at_most
-        return f"the failure rate is {'shown' if is_shown else 'estimated'} to be below {limit}"
-    if found.evidence == "fail":
-        return f"the failure rate is above {limit}"
-    needed, step = tests_needed_to_bound(found.at_most), "Run more --tests"
-    if found.is_mostly_repeats:
-        step = "Let more of the set-up vary, since identical episodes count once"
-    elif found.rate >= found.at_most:
-        step += " to tell, though it is probably higher"
-    elif found.tests < needed:
-        share = ", and the estimate gets a fifth of them" if is_stage else ""
-        step += f"; showing it takes {needed:,} random cases without a failure{share}"
-    return (
-        f"the failure rate is not shown to be below {limit}, since it may be as high as "
-        f"{percent(found.high)}. {step}"
-    )
-
-
-def rate_gate_suites(
-    gate: Gate, evidence: Gate, sentence: str, estimate: Estimate, notices: list[Notice]
-) -> dict[str, list[JunitCase]]:
-    name = "failure rate" if estimate.at_most else "no failure"
-    entries = [JunitCase(name, "passed" if gate == "pass" else "failure", sentence)]
-    for check, rate in estimate.rates.items() if estimate.at_most else ():
-        assert estimate.at_most
-        limit = percent(estimate.at_most)
-        message = f"Its rate is {rate_text(rate)}, and the limit {limit}."
-        if rate.high >= estimate.at_most:
-            entries.append(JunitCase(check, "skipped" if gate == "pass" else "failure", message))
-        else:
-            entries.append(
-                JunitCase(check, "skipped" if gate == "inconclusive" else "passed", message)
-            )
-    suites = {"gate": entries}
-    if notices:
-        suites["notices"] = notice_text.junit_cases(notices, blocking_notices(evidence, notices))
-    return suites
-
-
-def estimate_section(found: Estimate) -> Section:
-    each: dict[str, Estimate | FailureRate] = {"anything": found, **found.rates}
+def estimate_section(estimate: Estimate) -> Section:
+    """Returns one estimate as a section of a report or of the dashboard."""
+    by_check: dict[str, Estimate | FailureRate] = {"anything": estimate, **estimate.rates}
     rates = Table(
         "rates",
         "Rates under the declared distributions",
         ["What fails", "Rate (%)", "At least (%)", "At most (%)"],
         [
-            [name, 100 * own.rate if own.reliable else float("nan"), 100 * own.low, 100 * own.high]
-            for name, own in each.items()
+            [name, 100 * rate.rate if rate.reliable else math.nan, 100 * rate.low, 100 * rate.high]
+            for name, rate in by_check.items()
         ],
         "The bounds are those of a 95% interval.",
     )
@@ -129,19 +63,106 @@ def estimate_section(found: Estimate) -> Section:
         "likeliest",
         "The likeliest failing cases",
         ["Breaks", "Case"],
-        [[join_words(case.broken), case.text] for case in found.likeliest],
+        [[join_words(case.broken), case.text] for case in estimate.likeliest],
         "Of the failures seen, those nearest to the middle of the distributions.",
     )
-    text = " ".join(estimate_summary(found))
     return Section(
         "Failure rate",
-        [text, rates if len(found.rates) > 1 else None, likeliest if found.likeliest else None],
+        [
+            " ".join(estimate_summary(estimate)),
+            rates if len(estimate.rates) > 1 else None,
+            likeliest if estimate.likeliest else None,
+        ],
     )
 
 
-def format_estimate(found: Estimate) -> list[str]:
-    return [
-        *estimate_lines(found),
-        *[f"Saved in {shell_quote(found.folder)}."] * bool(found.folder),
-        *([estimate_gate_sentence(found)] if found.gate else []),
+def estimate_summary(estimate: Estimate) -> list[str]:
+    """Returns sentences with an estimate's count of failures and its rate."""
+    method = ""
+    if estimate.method == "subset":
+        method = f", by subset simulation in {format_count(estimate.episodes, 'test')}"
+    sentences = [
+        f"{estimate.failures:,} of {estimate.tests:,} random cases fail.",
+        f"The failure rate is {rate_text(estimate)}{method}.",
     ]
+    if estimate.invalid:
+        sentences.append(f"The environment refused another {estimate.invalid:,} cases.")
+    return sentences
+
+
+def rate_text(rate: Estimate | FailureRate) -> str:
+    """Returns a rate with its 95% interval; for one that is zero or unreliable, its upper bound."""
+    value, low, high = (
+        format_percent(share, rate.high) for share in (rate.rate, rate.low, rate.high)
+    )
+    if not (rate.rate and rate.reliable):
+        value = f"below {high}"
+    return f"{value} (95% interval {low} to {high})"
+
+
+def brief_rate_text(rate: Estimate | FailureRate) -> str:
+    """Returns `rate_text` shortened for a table's cell, such as "2% (1% to 4%)" or "below 3%"."""
+    text = rate_text(rate).replace("95% interval ", "")
+    return text.partition(" (")[0] if text.startswith("below") else text
+
+
+def estimate_gate_sentence(estimate: Estimate) -> str:
+    """Returns the verdict of an estimate's gate with its reason."""
+    assert estimate.evidence
+    return gate_sentence(estimate.evidence, rate_gate_reason(estimate), estimate.notices)
+
+
+def rate_gate_reason(estimate: Estimate, is_stage: bool = False) -> str:
+    """Returns a clause on how the rate compares with its limit, and if that is open, what to do.
+
+    `is_stage` is for a sign-off's estimate, which gets only a part of the budget.
+    """
+    assert estimate.at_most
+    limit = format_percent(estimate.at_most)
+    if estimate.evidence == "pass":
+        is_shown = (estimate.plain_bound or estimate.high) < estimate.at_most
+        return f"the failure rate is {'shown' if is_shown else 'estimated'} to be below {limit}"
+    if estimate.evidence == "fail":
+        return f"the failure rate is above {limit}"
+    needed, step = tests_needed_to_bound(estimate.at_most), "Run more --tests"
+    if estimate.is_mostly_repeats:
+        step = "Let more of the set-up vary, since identical episodes count once"
+    elif estimate.rate >= estimate.at_most:
+        step += " to tell, though it is probably higher"
+    elif estimate.tests < needed:
+        share = ", and the estimate gets a fifth of them" if is_stage else ""
+        step += f"; showing it takes {needed:,} random cases without a failure{share}"
+    return (
+        f"the failure rate is not shown to be below {limit}, since it may be as high as "
+        f"{format_percent(estimate.high)}. {step}"
+    )
+
+
+def estimate_suites(estimate: Estimate) -> dict[str, list[JunitCase]]:
+    """Returns the JUnit suites of an estimate that has a gate."""
+    assert estimate.evidence and estimate.gate
+    sentence = estimate_gate_sentence(estimate)
+    return rate_gate_suites(estimate.gate, estimate.evidence, sentence, estimate, estimate.notices)
+
+
+def rate_gate_suites(
+    gate: Gate, evidence: Gate, sentence: str, estimate: Estimate, notices: list[Notice]
+) -> dict[str, list[JunitCase]]:
+    """Returns JUnit suites with a case for the gate, for each check's rate, and for each notice."""
+    name = "failure rate" if estimate.at_most else "no failure"
+    suites = {"gate": [JunitCase(name, "passed" if gate == "pass" else "failure", sentence)]}
+    if limit := estimate.at_most:
+        suites["gate"] += [
+            _rate_case(check, rate, limit, gate) for check, rate in estimate.rates.items()
+        ]
+    if notices:
+        suites["notices"] = notice_text.junit_cases(notices, blocking_notices(evidence, notices))
+    return suites
+
+
+def _rate_case(check: str, rate: FailureRate, limit: float, gate: Gate) -> JunitCase:
+    """Returns the JUnit case of one check's rate. It is skipped where it would belie the gate."""
+    message = f"Its rate is {rate_text(rate)}, and the limit {format_percent(limit)}."
+    if rate.high >= limit:
+        return JunitCase(check, "skipped" if gate == "pass" else "failure", message)
+    return JunitCase(check, "skipped" if gate == "inconclusive" else "passed", message)

@@ -1,4 +1,4 @@
-"""Chooses between plain sampling and subset simulation, and spends a budget on them."""
+"""Chooses between plain Monte Carlo and subset simulation, and spends a budget on them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,33 +15,39 @@ from policyfuzz_services.jobs.estimate.models import Estimate, EstimateOptions, 
 from policyfuzz_services.jobs.estimate.subset import SubsetResult, SubsetSimulation
 from policyfuzz_services.jobs.scores import ScoredCases, ScoreFunction
 
-LEAST_SUBSET_BUDGET = 2_000
-MOST_DEFAULT_TESTS = 120_000
+MIN_SUBSET_BUDGET = 2_000
+MAX_DEFAULT_TESTS = 120_000
 """Enough to show a rate of 1e-4 by random cases alone."""
 _DEFAULT_TESTS, _DEFAULT_SUBSET_TESTS = 1_000, 20_000
-_FIRST_SHARE = 0.15
-_MOST_FIRST = 200_000
+_FIRST_LEVEL_SHARE = 0.15
+_MAX_FIRST_LEVEL = 200_000
 # With so many failures expected in the budget, plain sampling is about as exact, and assumes less.
 _ENOUGH_FAILURES = 20
 # Random cases may cut a wide interval of subset simulation, at this small cost to its coverage.
 _CUTTING_ALPHA = 0.004
-_TELLING_FAILURES = 10
-_MOST_KEPT = 5_000
+_MIN_RELIABLE_FAILURES = 10
+_MAX_KEPT_FAILURES = 5_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
+    """The episodes that an estimate may run, under each of its two methods."""
+
     plain: int
+    """All the episodes, if only random cases run."""
     subset: int
-    """All the episodes, if subset simulation is taken; 0 if it must not be."""
+    """All the episodes, if subset simulation is used; 0 if it must not be."""
     is_subset_forced: bool = False
 
 
 def choose_budget(options: EstimateOptions, affordable: int, pooled: int = 0) -> Budget:
-    """Returns the budget. Without `options.tests`, it grows to at most `affordable` episodes."""
+    """Returns an estimate's budget, given the number of `pooled` cases that have run already.
+
+    If the options state no `tests`, the budget grows with the gate up to `affordable` episodes.
+    """
     usual = min(affordable, _DEFAULT_SUBSET_TESTS)
     if options.method == "subset":
-        tests = options.tests or max(usual, LEAST_SUBSET_BUDGET)
+        tests = options.tests or max(usual, MIN_SUBSET_BUDGET)
         return Budget(plain=tests, subset=tests, is_subset_forced=True)
     plain, subset = options.tests or _DEFAULT_TESTS, options.tests or usual
     needed = tests_needed_to_bound(options.at_most) if options.at_most else None
@@ -49,52 +55,46 @@ def choose_budget(options: EstimateOptions, affordable: int, pooled: int = 0) ->
         # Three times the least leaves room for a few failures.
         plain = max(plain, min(3 * needed, affordable if needed <= affordable else usual))
     # A bound from random cases assumes nothing, so it is the better evidence where it suffices.
-    is_plain = options.method == "monte-carlo" or (needed and needed <= plain + pooled)
-    return Budget(plain=plain, subset=0 if is_plain or subset < LEAST_SUBSET_BUDGET else subset)
+    plain_suffices = needed is not None and needed <= plain + pooled
+    if options.method == "monte-carlo" or plain_suffices or subset < MIN_SUBSET_BUDGET:
+        subset = 0
+    return Budget(plain=plain, subset=subset)
 
 
 class Sampler:
-    """Measures one failure rate. `random` yields different random cases, in blocks."""
+    """Measures one failure rate. `random` yields different random cases, in batches."""
 
-    def __init__(self, random: Iterator[Cases], observe: ScoreFunction, names: list[str]) -> None:
-        self._random, self._run, self._names = random, observe, names
-        self._waiting: Cases | None = None
-        self.drawn = self.tests = self.failures = self.episodes = 0
-        self.broken = np.zeros(len(names), dtype=int)
+    def __init__(
+        self, random: Iterator[Cases], score: ScoreFunction, check_names: list[str]
+    ) -> None:
+        self.drawn = 0
+        """The random cases, with those that the environment refused."""
+        self.tests = 0
+        """The random cases that ran to their end. `failures` and `broken` count among these."""
+        self.failures = 0
+        self.broken = np.zeros(len(check_names), dtype=int)
+        self.episodes = 0
+        """The episodes that this sampler has run, by either method."""
         self.failing: list[ScoredCases] = []
-        """Failures of any method; where they are many, some of each batch."""
-        self.least, self.most = np.array(np.inf), np.array(-np.inf)
+        """Failures of either method; where they are many, some of each batch."""
+        self.lowest_failing, self.highest_failing = np.array(np.inf), np.array(-np.inf)
         self.subset: SubsetResult | None = None
-        self._different = HashSet()
+        self._random, self._score, self._check_names = random, score, check_names
+        self._waiting: Cases | None = None
+        self._episode_hashes = HashSet()
 
-    def add(self, observed: ScoredCases) -> None:
+    def add_pooled(self, scored: ScoredCases) -> None:
         """Counts random cases that have been run elsewhere."""
-        self._count(observed)
-        self._keep_failures(observed)
+        self._count_random(scored)
+        self._keep_failures(scored)
 
     def measure(self, budget: Budget, space: NormalSpace, rng: np.random.Generator) -> None:
-        fitting = limits.BATCH_BYTES // (8 * max(space.dim, 1))
-        size = min(max(int(_FIRST_SHARE * budget.subset), 1), _MOST_FIRST, fitting)
-        if budget.plain < budget.subset:
-            size = max(size, budget.plain)
-        first = list(self._sample(size)) if budget.subset else []
-        is_rare = self.failures * budget.plain < _ENOUGH_FAILURES * self.tests
-        is_common = self.failures >= _FIRST_SHARE * self.tests
-        if (
-            first
-            and self.episodes == size
-            and not is_common
-            and (is_rare or budget.is_subset_forced)
-        ):
-            random = ScoredCases.concatenate(first)
-            simulation = SubsetSimulation(
-                space, self._observe, random[random.complete], self._names, rng
-            )
-            self.subset = simulation.run(budget.subset - self.episodes)
-            if self.subset.overall:
-                return
-        for _ in self._sample(budget.plain - self.episodes):
-            pass
+        """Spends the budget: on subset simulation if failures are rare, else on random cases."""
+        if budget.subset:
+            self.subset = self._try_subset_simulation(budget, space, rng)
+        if self.method == "monte-carlo":
+            for _ in self._run_random(budget.plain - self.episodes):
+                pass
 
     def estimate(self) -> Estimate:
         """Returns the counts and the rates that have been measured."""
@@ -111,10 +111,6 @@ class Sampler:
             rates=self.rates,
         )
 
-    @property
-    def different_episodes(self) -> int:
-        return len(self._different)
-
     def plain_bound(self, failures: int) -> float:
         """Returns the upper bound from the random cases, with identical episodes counted once."""
         different = self.different_episodes
@@ -125,63 +121,91 @@ class Sampler:
         )
 
     @property
+    def different_episodes(self) -> int:
+        """The number of distinct episodes among the random cases."""
+        return len(self._episode_hashes)
+
+    @property
     def method(self) -> Literal["monte-carlo", "subset"]:
+        """The method that the overall rate comes from."""
         return "subset" if self.subset and self.subset.overall else "monte-carlo"
 
     @property
     def overall(self) -> FailureRate:
-        if not (self.subset and (found := self.subset.overall)):
-            return self._plain(self.failures)
+        """The rate of any failure, with its interval."""
+        if not (self.subset and (rate := self.subset.overall)):
+            return self._plain_rate(self.failures)
         low, high = clopper_pearson_interval(self.failures, self.tests, _CUTTING_ALPHA)
-        if low <= found.rate <= high:
-            return found.replace(low=max(found.low, low), high=min(found.high, high))
-        return found
+        if low <= rate.rate <= high:
+            return rate.replace(low=max(rate.low, low), high=min(rate.high, high))
+        return rate
 
     @property
     def rates(self) -> dict[str, FailureRate]:
-        known = self.subset.rates if self.subset else {}
-        rates = {
-            name: known.get(check) or self._plain(int(self.broken[check]))
-            for check, name in enumerate(self._names)
-        }
-        # No part is more frequent than the whole, where that includes it.
-        high, left_out = self.overall.high, self.subset and self.subset.leaves_out_crash_rule
-        return {
-            name: own
-            if left_out and not check
-            else own.replace(high=max(min(own.high, high), own.rate))
-            for check, (name, own) in enumerate(rates.items())
-        }
+        """The failure rate of each check, by name."""
+        subset, overall, rates = self.subset or SubsetResult(), self.overall, {}
+        for check, name in enumerate(self._check_names):
+            rate = subset.rates.get(check) or self._plain_rate(int(self.broken[check]))
+            # No part is more frequent than the whole, where that includes it.
+            if check or not subset.leaves_out_crash_rule:
+                rate = rate.replace(high=max(min(rate.high, overall.high), rate.rate))
+            rates[name] = rate
+        return rates
 
-    def _plain(self, failures: int) -> FailureRate:
+    def _try_subset_simulation(
+        self, budget: Budget, space: NormalSpace, rng: np.random.Generator
+    ) -> SubsetResult | None:
+        """Runs random cases as a first level, and subset simulation if few enough of them fail."""
+        fitting = limits.BATCH_BYTES // (8 * max(space.dim, 1))
+        size = min(max(int(_FIRST_LEVEL_SHARE * budget.subset), 1), _MAX_FIRST_LEVEL, fitting)
+        if budget.plain < budget.subset:
+            size = max(size, budget.plain)
+        batches = list(self._run_random(size))
+        is_rare = self.failures * budget.plain < _ENOUGH_FAILURES * self.tests
+        is_common = self.failures >= _FIRST_LEVEL_SHARE * self.tests
+        if self.episodes < size or is_common or not (is_rare or budget.is_subset_forced):
+            return None
+        random = ScoredCases.concatenate(batches)
+        simulation = SubsetSimulation(
+            space, self._run, random[random.complete], self._check_names, rng
+        )
+        return simulation.run(budget.subset - self.episodes)
+
+    def _plain_rate(self, failures: int) -> FailureRate:
+        """Returns the rate and the interval that so many failures among the random cases give."""
         low, high = clopper_pearson_interval(failures, self.tests)[0], self.plain_bound(failures)
-        is_reliable = not self.subset or failures >= _TELLING_FAILURES
+        is_reliable = not self.subset or failures >= _MIN_RELIABLE_FAILURES
         return FailureRate(rate=failures / self.tests, low=low, high=high, reliable=is_reliable)
 
-    def _sample(self, count: int) -> Iterator[ScoredCases]:
+    def _run_random(self, count: int) -> Iterator[ScoredCases]:
+        """Runs and counts up to `count` more random cases, and yields each batch's scores."""
         while count > 0 and (cases := self._waiting or next(self._random, None)):
             self._waiting = cases[count:]
-            observed = self._observe(cases[:count])
-            count -= len(observed)
-            self._count(observed)
-            yield observed
+            scored = self._run(cases[:count])
+            count -= len(scored)
+            self._count_random(scored)
+            yield scored
 
-    def _count(self, observed: ScoredCases) -> None:
-        self.drawn += len(observed)
-        self.tests += int(observed.complete.sum())
-        self.failures += int(observed.failed.sum())
-        self.broken += observed.broken.sum(axis=0)
-        self._different.add(observed.episode_hashes[observed.complete])
+    def _count_random(self, scored: ScoredCases) -> None:
+        """Adds random cases to the counts on which the plain rates rest."""
+        self.drawn += len(scored)
+        self.tests += int(scored.complete.sum())
+        self.failures += int(scored.failed.sum())
+        self.broken += scored.broken.sum(axis=0)
+        self._episode_hashes.add(scored.episode_hashes[scored.complete])
 
-    def _observe(self, cases: Cases) -> ScoredCases:
-        observed = self._run(cases)
+    def _run(self, cases: Cases) -> ScoredCases:
+        """Scores cases of either method, counts their episodes, and keeps their failures."""
+        scored = self._score(cases)
         self.episodes += len(cases)
-        self._keep_failures(observed)
-        return observed
+        self._keep_failures(scored)
+        return scored
 
-    def _keep_failures(self, observed: ScoredCases) -> None:
-        if failing := observed[observed.failed]:
-            self.least = np.minimum(self.least, failing.cases.inputs.min(axis=0))
-            self.most = np.maximum(self.most, failing.cases.inputs.max(axis=0))
-            room = _MOST_KEPT - sum(map(len, self.failing))
-            self.failing += [failing[: room // 4]] if room >= 4 else []
+    def _keep_failures(self, scored: ScoredCases) -> None:
+        """Widens the range of the failing inputs by a batch's, and keeps some of its failures."""
+        if not (failing := scored[scored.failed]):
+            return
+        self.lowest_failing = np.minimum(self.lowest_failing, failing.cases.inputs.min(axis=0))
+        self.highest_failing = np.maximum(self.highest_failing, failing.cases.inputs.max(axis=0))
+        if kept := (_MAX_KEPT_FAILURES - sum(map(len, self.failing))) // 4:
+            self.failing.append(failing[:kept])

@@ -1,9 +1,7 @@
 """Subset simulation on each margin by itself, so that one requirement's units hide no other's.
 
-A lower bound on the failure rate that owes nothing to the margin.
-
 Subset simulation misses failures that no falling margin leads to. Importance sampling from a wider
-distribution meets some of those.
+distribution meets some of those, and so serves as a cross-check.
 """
 
 import math
@@ -19,131 +17,149 @@ from policyfuzz_services.jobs.estimate.chains import (
     ChainStates,
     Descent,
     NormalSpace,
-    descend,
+    descend_levels,
 )
 from policyfuzz_services.jobs.estimate.models import FailureRate
 from policyfuzz_services.jobs.scores import ScoredCases, ScoreFunction
 
-_WIDTHS = np.array([1.5, 2.0, 3.0])
-_RESAMPLES, _QUANTILE = 1_000, 0.01
-
-
-def importance_sampling_bound(
-    space: NormalSpace, observe: ScoreFunction, count: int, rng: np.random.Generator
-) -> float:
-    points = rng.choice(_WIDTHS, (count, 1)) * rng.standard_normal((count, space.dim))
-    failed = observe(space.cases(points, space.draw(count))).failed
-    squares = np.sum(points[failed] ** 2, axis=1, keepdims=True)
-    # The logarithms of each wider density over the true one.
-    ratios = squares * (1 - _WIDTHS**-2) / 2 - space.dim * np.log(_WIDTHS)
-    weights = np.exp(-logsumexp(ratios, axis=1, b=1 / len(_WIDTHS))) if len(ratios) else np.zeros(0)
-    resampled = [rng.poisson(1, len(weights)) @ weights for _ in range(_RESAMPLES)]
-    return float(np.quantile(resampled, _QUANTILE)) / count
-
-
-_PILOT_SHARE, _MOST_PILOT_SHARE, _CROSS_CHECK_SHARE = 0.12, 0.35, 0.08
+_PILOT_SHARE, _MAX_SHARE_OF_ALL_PILOTS, _CROSS_CHECK_SHARE = 0.12, 0.35, 0.08
+_MAX_PILOT_EPISODES = 5_000
 _LOWEST_RATE, _TYPICAL_RATE = 1e-12, 1e-8
-_NEGLIGIBLE = 1e-3
-_MOST_PILOT_EPISODES = 5_000
+_NEGLIGIBLE_RATIO = 1e-3
+"""A check whose rate is below this share of the highest gets no run beyond its pilot."""
+_PROPOSAL_DEVIATIONS = np.array([1.5, 2.0, 3.0])
+_BOOTSTRAP_RESAMPLES, _BOOTSTRAP_QUANTILE = 1_000, 0.01
 
 
 @dataclass(frozen=True)
 class SubsetResult:
+    """The failure rates that subset simulation gave, or the reason why it gave none."""
+
     overall: FailureRate | None = None
-    """None if it is not reliable, for the `reason`."""
+    """The rate of any failure; None if it is not reliable, for the `reason`."""
     reason: str = ""
     rates: dict[int, FailureRate] = field(default_factory=dict)
-    """By check, where the levels reached enough failures."""
+    """The rate of each check whose levels reached enough failures."""
     unreached: list[int] = field(default_factory=list)
     """The checks whose margins led to no failure, and which hardly add to the interval."""
     leaves_out_crash_rule: bool = False
+    """Whether `overall` covers only the requirements, since the crash rule has no margin."""
 
 
 class SubsetSimulation:
+    """Estimates a rare failure rate by one descent for each check, and adds their rates up.
+
+    `random` holds independent random cases that ran to their end, which are the first level.
+    """
+
     def __init__(
         self,
         space: NormalSpace,
-        observe: ScoreFunction,
+        score: ScoreFunction,
         random: ScoredCases,
-        names: list[str],
+        check_names: list[str],
         rng: np.random.Generator,
     ) -> None:
-        """`random` holds independent random cases that ran to their end: the first level."""
-        self._space, self._run, self._names, self._rng = space, observe, names, rng
-        self._random = ChainStates(
-            points=space.points(random.cases, rng),
-            observed=random,
+        self._space, self._score, self._check_names, self._rng = space, score, check_names, rng
+        self._first_level = ChainStates(
+            points=space.to_points(random.cases, rng),
+            scored=random,
             ancestors=np.arange(len(random)),
         )
         self._spent = 0
-        self._combinations = {tuple(row) for row in random.broken[random.failed]}
+        self._broken_together = {tuple(row) for row in random.broken[random.failed]}
+        """Each combination of checks that some episode has broken."""
 
     def run(self, budget: int) -> SubsetResult:
-        pilots = self._pilots(budget)
-        if not (best := max(pilot.rate for pilot in pilots)):
-            return SubsetResult(reason=self._why_not(pilots))
-        checked = int(_CROSS_CHECK_SHARE * budget) * bool(self._space.dim)
-        wanted = [pilot for pilot in pilots if pilot.rate >= _NEGLIGIBLE * best]
+        """Spends a budget of episodes on pilots, on the main descents and on the cross-check."""
+        pilots = self._run_pilots(budget)
+        if not (highest := max(pilot.rate for pilot in pilots)):
+            return SubsetResult(reason=self._explain_failure(pilots))
+        cross_checked = int(_CROSS_CHECK_SHARE * budget) if self._space.dim else 0
+        relevant = [pilot for pilot in pilots if pilot.rate >= _NEGLIGIBLE_RATIO * highest]
         runs: dict[int, Descent] = {}
-        for pilot in sorted(wanted, key=lambda own: own.rate):
-            waiting = sum(math.sqrt(own.rate) for own in wanted if own.check not in runs)
+        for pilot in sorted(relevant, key=lambda pilot: pilot.rate):
+            waiting = sum(math.sqrt(other.rate) for other in relevant if other.check not in runs)
             # Even the least of them needs enough to keep its ancestors.
-            share = (math.sqrt(pilot.rate) / waiting + 1 / (len(wanted) - len(runs))) / 2
-            own = int(share * (budget - checked - self._spent))
-            runs[pilot.check] = self._descend(
-                pilot.check, own, pilot.rate, _NEGLIGIBLE * pilot.rate
-            )
-        least = checked and importance_sampling_bound(
-            self._space, self._observe, checked, self._rng
-        )
-        return self._combined([runs.get(pilot.check, pilot) for pilot in pilots], least)
+            share = (math.sqrt(pilot.rate) / waiting + 1 / (len(relevant) - len(runs))) / 2
+            episodes = int(share * (budget - cross_checked - self._spent))
+            floor = _NEGLIGIBLE_RATIO * pilot.rate
+            runs[pilot.check] = self._descend(pilot.check, episodes, pilot.rate, floor)
+        lower_bound = self._importance_sampling_bound(cross_checked) if cross_checked else 0
+        return self._combine([runs.get(pilot.check, pilot) for pilot in pilots], lower_bound)
 
-    def _pilots(self, budget: int) -> list[Descent]:
-        """Small runs, which tell how many levels each margin needs, and which margins matter."""
-        count = len(self._names)
-        own = int(min(_PILOT_SHARE, _MOST_PILOT_SHARE / count) * budget)
+    def _run_pilots(self, budget: int) -> list[Descent]:
+        """Runs a small descent on each check, to learn its rough rate and number of levels."""
+        count = len(self._check_names)
+        share = min(_PILOT_SHARE, _MAX_SHARE_OF_ALL_PILOTS / count)
+        episodes = min(int(share * budget), _MAX_PILOT_EPISODES)
         pilots: list[Descent] = []
         for check in range(count):
-            best = max([0.0, *(pilot.rate for pilot in pilots)])
-            floor = max(_LOWEST_RATE, _NEGLIGIBLE * best)
-            expected = max(floor, _TYPICAL_RATE)
-            pilots.append(self._descend(check, min(own, _MOST_PILOT_EPISODES), expected, floor))
+            highest = max((pilot.rate for pilot in pilots), default=0.0)
+            floor = max(_LOWEST_RATE, _NEGLIGIBLE_RATIO * highest)
+            pilots.append(self._descend(check, episodes, max(floor, _TYPICAL_RATE), floor))
         return pilots
 
     def _descend(self, check: int, budget: int, expected: float, floor: float) -> Descent:
-        chains = Chains(self._space, self._observe, check, self._rng)
-        return descend(
-            self._random, chains, check, self._rng, budget=budget, expected=expected, floor=floor
+        """Runs `descend_levels` on one check, with new chains from the first level."""
+        chains = Chains(self._space, self._score_and_count, check, self._rng)
+        return descend_levels(
+            self._first_level,
+            chains,
+            check,
+            self._rng,
+            budget=budget,
+            expected=expected,
+            floor=floor,
         )
 
-    def _observe(self, cases: Cases) -> ScoredCases:
-        observed = self._run(cases)
-        self._spent += len(cases)
-        self._combinations |= set(map(tuple, np.unique(observed.broken[observed.failed], axis=0)))
-        return observed
+    def _importance_sampling_bound(self, count: int) -> float:
+        """Returns a lower bound on the failure rate, from cases of wider normal distributions."""
+        space, rng, widths = self._space, self._rng, _PROPOSAL_DEVIATIONS
+        points = rng.choice(widths, (count, 1)) * rng.standard_normal((count, space.dim))
+        failed = self._score_and_count(space.to_cases(points, space.draw(count))).failed
+        if not failed.any():
+            return 0
+        squares = np.sum(points[failed] ** 2, axis=1, keepdims=True)
+        # The logarithms of each wider density over the true one.
+        ratios = squares * (1 - widths**-2) / 2 - space.dim * np.log(widths)
+        weights = np.exp(-logsumexp(ratios, axis=1, b=1 / len(widths)))
+        resampled = [rng.poisson(1, len(weights)) @ weights for _ in range(_BOOTSTRAP_RESAMPLES)]
+        return float(np.quantile(resampled, _BOOTSTRAP_QUANTILE)) / count
 
-    def _combined(self, descents: list[Descent], least: float) -> SubsetResult:
+    def _score_and_count(self, cases: Cases) -> ScoredCases:
+        """Scores cases, charges them to the budget, and notes which checks broke together."""
+        scored = self._score(cases)
+        self._spent += len(cases)
+        self._broken_together |= set(map(tuple, np.unique(scored.broken[scored.failed], axis=0)))
+        return scored
+
+    def _combine(self, descents: list[Descent], lower_bound: float) -> SubsetResult:
+        """Adds up the checks' rates, unless the sum is unreliable or lies below `lower_bound`."""
         rates = {d.check: rate for d in descents if (rate := d.estimate()).reliable}
         if not rates:
-            return SubsetResult(reason=self._why_not(descents))
-        # A failure on several margins is shared among their runs, so that it counts once.
-        shared = [
-            descents[check].estimate(
-                1
-                / np.maximum(descents[check].states.observed.broken[:, list(rates)].sum(axis=1), 1)
-            )
-            for check in rates
-        ]
-        rate, low, high = np.sum([[own.rate, own.low, own.high] for own in shared], axis=0)
-        others = [descent for descent in descents if descent.check not in rates]
-        is_left_out = self._has_only_return() and 0 not in rates and not self._fails_alone(rates)
-        others = [descent for descent in others if descent.check or not is_left_out]
-        unknown = sum(self._bound(descent) for descent in others)
+            return SubsetResult(reason=self._explain_failure(descents))
+        parts = []
+        for check in rates:
+            # A failure on several margins is shared among their runs, so that it counts once.
+            broken_counts = descents[check].states.scored.broken[:, list(rates)].sum(axis=1)
+            part = descents[check].estimate(1 / np.maximum(broken_counts, 1))
+            parts.append([part.rate, part.low, part.high])
+        rate, low, high = np.sum(parts, axis=0)
+        unreached = [descent for descent in descents if descent.check not in rates]
+        leaves_out_crash_rule = (
+            self._crash_rule_lacks_margin() and 0 not in rates and not self._crashed_alone(rates)
+        )
+        if leaves_out_crash_rule:
+            unreached = [descent for descent in unreached if descent.check]
+        unknown = sum(map(self._bound_unknown_rate, unreached))
         if unknown > high:
-            return SubsetResult(reason=self._why_not([max(others, key=self._bound)]))
-        random = self._random.observed
-        least = max(least, clopper_pearson_interval(int(random.failed.sum()), len(random))[0])
-        if least > (high := min(high + unknown, 1)):
+            widest = max(unreached, key=self._bound_unknown_rate)
+            return SubsetResult(reason=self._explain_failure([widest]))
+        high = min(high + unknown, 1)
+        random = self._first_level.scored
+        plain_low = clopper_pearson_interval(int(random.failed.sum()), len(random))[0]
+        if (least := max(lower_bound, plain_low)) > high:
             return SubsetResult(
                 reason=f"other cases show a rate of at least {least:.2g}, above its estimate of "
                 f"{rate:.2g}, so there are failures that no falling margin leads to"
@@ -151,36 +167,37 @@ class SubsetSimulation:
         return SubsetResult(
             overall=FailureRate(rate=rate, low=low, high=high),
             rates=rates,
-            unreached=[descent.check for descent in others],
-            leaves_out_crash_rule=is_left_out,
+            unreached=[descent.check for descent in unreached],
+            leaves_out_crash_rule=leaves_out_crash_rule,
         )
 
-    def _has_only_return(self) -> bool:
-        return not self._random.observed.has_rule_margin.any()
+    def _crash_rule_lacks_margin(self) -> bool:
+        """Returns whether the episodes' return has to stand in for the crash rule's margin."""
+        return not self._first_level.scored.has_rule_margin.any()
 
-    def _fails_alone(self, rates: dict[int, FailureRate]) -> bool:
-        """Whether an episode met the crash rule and broke none of those requirements."""
-        return any(row[0] and not any(row[c] for c in rates) for row in self._combinations)
+    def _crashed_alone(self, rates: dict[int, FailureRate]) -> bool:
+        """Returns whether an episode met the crash rule and broke none of the checks in `rates`."""
+        return any(row[0] and not any(row[c] for c in rates) for row in self._broken_together)
 
-    def _bound(self, descent: Descent) -> float:
-        """For a margin whose rate is not known."""
-        broken = self._random.observed.broken[:, descent.check]
-        plain = clopper_pearson_interval(int(broken.sum()), len(broken))[1]
+    def _bound_unknown_rate(self, descent: Descent) -> float:
+        """Returns an upper bound on the rate of a check whose descent gave no reliable one."""
+        broken = self._first_level.scored.broken[:, descent.check]
+        plain_high = clopper_pearson_interval(int(broken.sum()), len(broken))[1]
         # Its few episodes leave the level's own probability uncertain too.
-        return min(plain, 10 * max(descent.bound, descent.rate))
+        return min(plain_high, 10 * max(descent.rough_bound, descent.rate))
 
-    def _why_not(self, descents: list[Descent]) -> str:
-        descent = min(descents, key=lambda own: (not own.rate, own.probability))
-        is_return = not descent.check and self._has_only_return()
-        name = self._names[descent.check]
-        margin = (
-            "the return"
-            if is_return
-            else f"the margin of {name if descent.check else 'the crash rule'}"
-        )
+    def _explain_failure(self, descents: list[Descent]) -> str:
+        """Returns a clause that says why the most promising of the descents gave no rate."""
+        descent = min(descents, key=lambda descent: (not descent.rate, descent.probability))
+        if descent.check:
+            margin = f"the margin of {self._check_names[descent.check]}"
+        elif self._crash_rule_lacks_margin():
+            margin = "the return"
+        else:
+            margin = "the margin of the crash rule"
         if descent.rate:
             return f"the failures that {margin} led to descend from too few random cases"
         if descent.is_stalled and descent.probability == 1:
             return f"{margin} is flat, so nothing leads toward a failure"
-        least = descent.states.scores(descent.check).min()
+        least = descent.states.margins(descent.check).min()
         return f"the levels of {margin} stalled at {least:.3g}, without a failure"

@@ -14,30 +14,42 @@ from policyfuzz_services.domain.gates import Gate
 from policyfuzz_services.domain.notices.campaigns import IDENTICAL_EPISODES
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.randomness import HashSet, splitmix64
-from policyfuzz_services.domain.statistics import ALPHA, Difference, PairedOutcomes, rate_difference
+from policyfuzz_services.domain.statistics import (
+    ALPHA,
+    Difference,
+    PairedOutcomes,
+    mean_difference,
+    rate_difference,
+)
 from policyfuzz_services.jobs.regress.models import (
     ANY_FAILURE,
     DEFAULT_MARGIN,
     RateChange,
     RegressOptions,
+    ReturnChange,
 )
 from policyfuzz_services.jobs.regress.notices import TOO_FEW_CASES
 from policyfuzz_services.jobs.regress.report import describe_checks
 from policyfuzz_services.jobs.scores import Scores
 
-_MOST_DOUBLINGS = 6
+_MAX_DOUBLINGS = 6
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
+    """What two agents' episodes on the same fresh cases show, before any notice has its say."""
+
     changes: dict[str, RateChange]
     checks: dict[str, Gate]
     worse: bool
+    """Whether a paired test found the new agent worse on any check."""
     distinct_episodes: int
+    returns: ReturnChange | None
     notices: list[Notice]
 
     @property
     def gate(self) -> Gate:
+        """The worst of the checks' gates."""
         if "fail" in self.checks.values():
             return "fail"
         return "inconclusive" if "inconclusive" in self.checks.values() else "pass"
@@ -46,14 +58,16 @@ class Evidence:
 def weigh_evidence(
     before: Scores, after: Scores, names: Sequence[str], options: RegressOptions
 ) -> Evidence:
-    """Returns the evidence of complete episodes. `names` are those of the scores' columns."""
+    """Returns what the old and the new agent's complete episodes show. `names` are those of the
+    scores' checks.
+    """
     paired = paired_checks(before, after, names)
     episodes = int(mark_distinct_pairs(before, after).sum())
     worse = worse_checks(paired, options.alpha)
-    alpha, margin = interval_alpha(options.alpha), options.margin or DEFAULT_MARGIN
+    alpha, margin = _interval_alpha(options.alpha), options.margin or DEFAULT_MARGIN
     checks: dict[str, Gate] = {}
     for name, counts in paired.items():
-        difference = _difference(counts, len(before), alpha)
+        difference = _rate_difference_at_size(counts, len(before), alpha)
         # A stated margin allows a smaller loss, however certain that is.
         if name in worse and (not options.margin or difference.estimate > margin):
             checks[name] = "fail"
@@ -61,7 +75,7 @@ def weigh_evidence(
             checks[name] = "pass" if difference.high < margin else "inconclusive"
     size = len(before) if IDENTICAL_EPISODES.code in options.accept else episodes
     changes = {
-        name: RateChange(paired=counts, difference=_difference(counts, size, alpha))
+        name: RateChange(paired=counts, difference=_rate_difference_at_size(counts, size, alpha))
         for name, counts in paired.items()
     }
     notices, undecided = [], [name for name in checks if checks[name] == "inconclusive"]
@@ -70,19 +84,26 @@ def weigh_evidence(
             needed = max(_cases_to_decide(paired[name], options) for name in undecided)
             facts = {"cases": len(before), "points": 100 * margin, "needed": needed}
             notices.append(TOO_FEW_CASES(checks=describe_checks(undecided), **facts))
-        elif any(_difference(each, episodes, alpha).high >= margin for each in paired.values()):
+        elif any(
+            _rate_difference_at_size(counts, episodes, alpha).high >= margin
+            for counts in paired.values()
+        ):
             notices.append(IDENTICAL_EPISODES(cases=len(before), episodes=episodes))
     return Evidence(
         changes=changes,
         checks=checks,
         worse=bool(worse),
         distinct_episodes=episodes,
+        returns=_return_change(before.returns, after.returns, alpha),
         notices=notices,
     )
 
 
 def paired_checks(before: Scores, after: Scores, names: Sequence[str]) -> dict[str, PairedOutcomes]:
-    """Returns the counts of each check. Without requirements, the crash rule is the whole."""
+    """Returns both agents' paired failure counts, for failures as a whole and for each check.
+
+    Without requirements the crash rule is the whole, and is not listed again.
+    """
     paired = {ANY_FAILURE: PairedOutcomes.of(before.failed, after.failed)}
     if len(names) > 1:
         paired.update(
@@ -101,20 +122,20 @@ def mark_distinct_pairs(before: Scores, after: Scores) -> Array:
     return HashSet().add(splitmix64(before.episode_hashes) ^ after.episode_hashes)
 
 
-def interval_alpha(alpha: float) -> float:
-    """Returns the intervals' error rate. Allowing more false alarms must not ease a pass."""
-    return min(alpha, ALPHA)
-
-
-def least_default_cases(options: RegressOptions) -> int:
+def min_default_cases(options: RegressOptions) -> int:
     """Returns twice the cases that pass an unchanged agent, which leaves room for a few changes."""
     from scipy.special import ndtri
 
     margin = options.margin or DEFAULT_MARGIN
-    return 2 * math.ceil(float(ndtri(interval_alpha(options.alpha) / 2)) ** 2 / margin)
+    return 2 * math.ceil(float(ndtri(_interval_alpha(options.alpha) / 2)) ** 2 / margin)
 
 
-def _difference(counts: PairedOutcomes, size: int, alpha: float) -> Difference:
+def _interval_alpha(alpha: float) -> float:
+    """Returns the intervals' error rate. Allowing more false alarms must not ease a pass."""
+    return min(alpha, ALPHA)
+
+
+def _rate_difference_at_size(counts: PairedOutcomes, size: int, alpha: float) -> Difference:
     """Returns the change over all cases, with an interval as wide as `size` cases would give.
 
     Dropping the repeats instead would hide a loss whose episodes are all alike.
@@ -123,12 +144,19 @@ def _difference(counts: PairedOutcomes, size: int, alpha: float) -> Difference:
     return rate_difference(counts.broken * size / cases, counts.fixed * size / cases, size, alpha)
 
 
+def _return_change(before: Array, after: Array, alpha: float) -> ReturnChange | None:
+    """Returns the change of the mean return; None if there are too few cases for an interval."""
+    if not (difference := mean_difference(after - before, alpha)):
+        return None
+    return ReturnChange(before=before.mean(), after=after.mean(), difference=difference)
+
+
 def _cases_to_decide(counts: PairedOutcomes, options: RegressOptions) -> int:
     """Returns about how many cases would decide a check, if its rates stay as they are."""
-    size = max(2 * counts.cases, least_default_cases(options))
-    for _ in range(_MOST_DOUBLINGS):
+    size = max(2 * counts.cases, min_default_cases(options))
+    for _ in range(_MAX_DOUBLINGS):
         # Half the cases would just do, which leaves room for chance.
-        difference = _difference(counts, size // 2, interval_alpha(options.alpha))
+        difference = _rate_difference_at_size(counts, size // 2, _interval_alpha(options.alpha))
         is_within = difference.high < (options.margin or DEFAULT_MARGIN)
         if is_within or difference.low > (options.margin or 0) or not counts.cases:
             break

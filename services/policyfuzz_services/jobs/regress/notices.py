@@ -1,4 +1,4 @@
-"""Notices about the evidence behind a regression gate, and about other held-out measurements."""
+"""Notices about the evidence behind a regression gate."""
 
 from policyfuzz_services.agent.notices import NAME_STATISTICS
 from policyfuzz_services.domain.notices.notice import NoticeKind
@@ -46,5 +46,9 @@ UNREPRODUCED = NoticeKind(
     "another kind of CPU.",
 )
 TRIAGE_UNREADABLE = NoticeKind(
-    "triage-unreadable", "caution", "`regress` could not read the stored failure modes", "{cause}"
+    "triage-unreadable",
+    "caution",
+    "`regress` could not read the stored failure modes",
+    "The campaign's latest triage is damaged, so the changes are not given by failure mode.",
+    "Run policyfuzz triage again.",
 )

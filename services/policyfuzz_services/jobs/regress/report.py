@@ -1,10 +1,12 @@
-"""What a regression gate found, in sentences."""
+"""A regression gate in words: for the terminal, and in JUnit."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from policyfuzz_services.domain.failures import CRASH_RULE_MARGIN
 from policyfuzz_services.domain.gates import blocking_notices
 from policyfuzz_services.domain.statistics import ALPHA
+from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.regress.models import (
     ANY_FAILURE,
     DEFAULT_MARGIN,
@@ -20,93 +22,131 @@ from policyfuzz_services.reporting.phrases import (
     format_number,
     format_percentage_points,
     join_words,
-    percent,
 )
 
-_SHOWN = 10
+Change: TypeAlias = Literal[
+    "fixed", "still_failing", "newly_failing", "still_passing", "unreproduced", "error"
+]
+
+_MAX_LISTED_TESTS = 10
 
 
-def _findings(done: Regression) -> Iterator[str]:
-    paired, level = done.paired, f"{percent(1 - min(done.alpha, ALPHA))} interval"
-    yield (
-        f"Of {format_count(paired.cases, 'fresh case')} the old agent fails {paired.before:,} and the "
-        f"new one {paired.after:,} ({paired.broken:,} broken, {paired.fixed:,} mended)."
-    )
-    if difference := done.difference:
-        yield f"The failure rate changes by {format_difference(difference, 100, 'points', level)}."
-    for name, change in done.requirements.items():
-        yield f"  {name}: {_change(change)}"
-    if returns := done.returns:
-        yield (
-            f"The mean return goes from {format_number(returns.before)} to {format_number(returns.after)}, a "
-            f"change of {format_difference(returns.difference, level=level)}."
-        )
+@dataclass(frozen=True)
+class RerunTest:
+    """How one of the campaign's stored tests came out with the new agent."""
+
+    test: int
+    change: Change
+    detail: str
+    """The test's case, or its error."""
 
 
-def _change(change: RateChange) -> str:
-    counts = f"broken in {change.paired.before:,} before and in {change.paired.after:,} now"
-    return f"{counts}, {format_difference(change.difference, 100, 'points')}"
+def format_regression(result: Regression) -> list[str]:
+    """Returns the lines that the terminal shows of a regression gate."""
+    lines = [f"Stored crashes  {result.fixed:,} fixed, {result.still_failing:,} still failing"]
+    for mode in result.modes:
+        line = f"  mode {mode.mode:<8} {mode.fixed:,} fixed, {mode.still_failing:,} still failing"
+        lines.append(f"{line}: {mode.rule}" if mode.rule else line)
+    passes = f"{result.still_passing:,} still passing, {result.newly_failing:,} newly failing"
+    if tests := result.failing_tests["newly_failing"]:
+        more = ", ..." if len(tests) > _MAX_LISTED_TESTS else ""
+        passes += f" (tests {', '.join(map(str, tests[:_MAX_LISTED_TESTS]))}{more})"
+    return [
+        *lines,
+        f"Stored passes   {passes}",
+        *_fresh_case_lines(result),
+        *notice_text.lines(result.notices),
+        _verdict_sentence(result),
+    ]
+
+
+def regression_suites(
+    result: Regression, fresh_errors: list[str], crashes: list[RerunTest], passes: list[RerunTest]
+) -> dict[str, list[JunitCase]]:
+    """Returns JUnit suites for the gate, the requirements, the notices and the stored tests."""
+    message = " ".join([_verdict_sentence(result), *map(str.strip, _fresh_case_lines(result))])
+    suites = {"gate": [JunitCase("not worse", "passed" if result.passed else "failure", message)]}
+    for number, error in enumerate(fresh_errors, 1):
+        suites["gate"].append(JunitCase(f"error {number}", "error", error))
+    if result.requirements:
+        suites["requirements"] = [
+            JunitCase(
+                name,
+                "passed" if result.checks[name] == "pass" else "failure",
+                f"Of {format_count(change.paired.cases, 'case')}, {_format_change(change)}.",
+            )
+            for name, change in result.requirements.items()
+        ]
+    if result.notices:
+        blocking = blocking_notices(result.evidence, result.notices)
+        suites["notices"] = notice_text.junit_cases(result.notices, blocking)
+    suites["stored_crashes"] = [_rerun_case(rerun, result.strict) for rerun in crashes]
+    suites["stored_passes"] = [_rerun_case(rerun, result.strict) for rerun in passes]
+    return suites
 
 
 def describe_checks(names: list[str]) -> str:
-    """Returns the checks as they read after "worse on"."""
+    """Returns the checks as they read after "worse on", such as "the requirement upright"."""
     words = {ANY_FAILURE: "failures as a whole", CRASH_RULE_MARGIN: "the crash rule"}
     return join_words([words.get(name, f"the requirement {name}") for name in names])
 
 
-def verdict_sentence(done: Regression) -> str:
-    if done.errors:
-        return f"Broken: {done.errors:,} of the episodes ended in an error."
-    if blocking := blocking_notices(done.evidence, done.notices):
+def _fresh_case_lines(result: Regression) -> list[str]:
+    """Returns lines on how the failures and the return changed on the fresh cases."""
+    paired, level = result.paired, f"{format_percent(1 - min(result.alpha, ALPHA))} interval"
+    lines = [
+        f"Of {format_count(paired.cases, 'fresh case')} the old agent fails {paired.before:,} and "
+        f"the new one {paired.after:,} ({paired.broken:,} broken, {paired.fixed:,} mended)."
+    ]
+    if result.difference:
+        difference = format_difference(result.difference, 100, "points", level)
+        lines.append(f"The failure rate changes by {difference}.")
+    lines += [f"  {name}: {_format_change(change)}" for name, change in result.requirements.items()]
+    if returns := result.returns:
+        before, after = format_number(returns.before), format_number(returns.after)
+        difference = format_difference(returns.difference, level=level)
+        lines.append(f"The mean return goes from {before} to {after}, a change of {difference}.")
+    return lines
+
+
+def _format_change(change: RateChange) -> str:
+    """Returns a phrase with one check's failures under both agents, and their difference."""
+    counts = f"broken in {change.paired.before:,} before and in {change.paired.after:,} now"
+    return f"{counts}, {format_difference(change.difference, 100, 'points')}"
+
+
+def _verdict_sentence(result: Regression) -> str:
+    """Returns the gate's verdict with its reason."""
+    if result.errors:
+        return f"Broken: {result.errors:,} of the episodes ended in an error."
+    if blocking := blocking_notices(result.evidence, result.notices):
         return notice_text.inconclusive_sentence(blocking)
-    if done.gate == "inconclusive":
-        reasons = [notice.text for notice in done.notices if notice.code == TOO_FEW_CASES.code]
+    if result.gate == "inconclusive":
+        reasons = [notice.text for notice in result.notices if notice.code == TOO_FEW_CASES.code]
         return " ".join(["Inconclusive:", *reasons])
-    if not done.checks:
+    if not result.checks:
         # An earlier release stored it, and judged by another rule.
-        return "Passed." if done.passed else "Failed."
-    if done.passed:
-        margin = format_percentage_points(done.margin or DEFAULT_MARGIN)
+        return "Passed." if result.passed else "Failed."
+    if result.passed:
+        margin = format_percentage_points(result.margin or DEFAULT_MARGIN)
         return f"Passed: no failure rate is higher by {margin} or more."
-    if failing := done.checks_with("fail"):
-        paired = {ANY_FAILURE: done.paired} | {n: c.paired for n, c in done.requirements.items()}
+    if failing := [name for name, gate in result.checks.items() if gate == "fail"]:
+        paired = {name: change.paired for name, change in result.requirements.items()}
+        paired[ANY_FAILURE] = result.paired
         p_value = min(paired[name].p_worse for name in failing)
         return (
             f"Failed: the new agent is worse on {describe_checks(failing)} (p = {p_value:.2g}, and "
-            f"the limit is {done.alpha / len(done.checks):.2g})."
+            f"the limit is {result.alpha / len(result.checks):.2g})."
         )
     return "Failed: with --strict, no stored case may crash."
 
 
-def gate_entry(done: Regression) -> JunitCase:
-    message = " ".join([verdict_sentence(done), *map(str.strip, _findings(done))])
-    return JunitCase("not worse", "passed" if done.passed else "failure", message)
-
-
-def requirement_entries(done: Regression) -> list[JunitCase]:
-    return [
-        JunitCase(
-            name,
-            "passed" if done.checks[name] == "pass" else "failure",
-            f"Of {format_count(change.paired.cases, 'case')}, {_change(change)}.",
-        )
-        for name, change in done.requirements.items()
-    ]
-
-
-def format_regression(done: Regression) -> list[str]:
-    newly = done.failing_tests["newly_failing"]
-    shown = ", ".join([*map(str, newly[:_SHOWN]), *["..."] * (len(newly) > _SHOWN)])
-    return [
-        f"Stored crashes  {done.fixed:,} fixed, {done.still_failing:,} still failing",
-        *(
-            f"  mode {own.mode:<8} {own.fixed:,} fixed, {own.still_failing:,} still failing"
-            + (f": {own.rule}" if own.rule else "")
-            for own in done.modes
-        ),
-        f"Stored passes   {done.still_passing:,} still passing, {done.newly_failing:,} newly "
-        f"failing{f' (tests {shown})' * bool(newly)}",
-        *_findings(done),
-        *notice_text.lines(done.notices),
-        verdict_sentence(done),
-    ]
+def _rerun_case(rerun: RerunTest, strict: bool) -> JunitCase:
+    """Returns the JUnit case of a stored test. A crash counts as a failure only with `strict`."""
+    name, message = f"test {rerun.test}", f"{rerun.change.replace('_', ' ')}: {rerun.detail}"
+    if rerun.change == "error":
+        return JunitCase(name, "error", rerun.detail)
+    if rerun.change in ("fixed", "still_passing"):
+        return JunitCase(name, "passed", message)
+    fails = strict and rerun.change != "unreproduced"
+    return JunitCase(name, "failure" if fails else "skipped", message)

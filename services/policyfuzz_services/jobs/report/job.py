@@ -7,7 +7,7 @@ from pathlib import Path
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.envelope.models import ENVELOPES
-from policyfuzz_services.jobs.envelope.plots import envelope_section
+from policyfuzz_services.jobs.envelope.report import envelope_section
 from policyfuzz_services.jobs.estimate.models import ESTIMATES
 from policyfuzz_services.jobs.estimate.report import estimate_section
 from policyfuzz_services.jobs.monitor.report import monitor_section

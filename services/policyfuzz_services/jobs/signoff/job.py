@@ -1,16 +1,7 @@
-"""Runs the stages of a sign-off, decides its gate and writes its report.
+"""Runs the stages of a sign-off, decides its gate and writes its report."""
 
-The random cases of a sign-off's earlier stages, which its estimate may count too.
-
-A test is pooled only if it was drawn from the declared distributions and then run whatever its
-input. That holds for a campaign's tests of the origin `random`, and for the sample that gives a
-triage its base rate.
-"""
-
-import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,31 +9,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from policyfuzz_services.domain import state
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.gates import apply_waivers, merge_stage_notices
 from policyfuzz_services.domain.notices.campaigns import STALE_CAMPAIGN
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.records import Cases, Outcome, Results
+from policyfuzz_services.domain.records import Outcome, Results
 from policyfuzz_services.domain.records import Verdict as CrashVerdict
-from policyfuzz_services.domain.spec import Resources
-from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.domain.spec import CampaignSpec, Resources
+from policyfuzz_services.domain.summary import Identity, Summary
 from policyfuzz_services.jobs.context import JobContext, wait_for_campaign
-from policyfuzz_services.jobs.envelope.job import least_tests, measure_envelope
+from policyfuzz_services.jobs.envelope.job import measure_envelope, min_envelope_tests
 from policyfuzz_services.jobs.envelope.models import (
     DEFAULT_TOLERATE,
     ENVELOPES,
     Envelope,
     EnvelopeOptions,
-    EnvelopeSpec,
 )
 from policyfuzz_services.jobs.estimate.job import apply_gate, measure_failure_rate
-from policyfuzz_services.jobs.estimate.models import (
-    ESTIMATES,
-    Estimate,
-    EstimateOptions,
-    EstimateSpec,
-)
+from policyfuzz_services.jobs.estimate.models import ESTIMATES, Estimate, EstimateOptions
+from policyfuzz_services.jobs.measurement import MeasurementSpec
 from policyfuzz_services.jobs.report.job import campaign_report
 from policyfuzz_services.jobs.scores import ScoredCases
 from policyfuzz_services.jobs.signoff.models import (
@@ -55,15 +40,20 @@ from policyfuzz_services.jobs.signoff.models import (
     write_plan,
 )
 from policyfuzz_services.jobs.signoff.plan import (
-    SHARES,
-    episodes_for,
+    STAGE_SHARES,
+    make_plan,
     move_aside,
-    overrun,
-    planned,
+    overrun_notices,
     setup_changes,
+    stage_budget,
 )
 from policyfuzz_services.jobs.signoff.report import signoff_suites
-from policyfuzz_services.jobs.subject import changes_since_campaign, subject_of, without_search
+from policyfuzz_services.jobs.subject import (
+    Subject,
+    changes_since_campaign,
+    drop_stale_search,
+    load_subject,
+)
 from policyfuzz_services.jobs.triage.job import located, run_triage
 from policyfuzz_services.jobs.triage.models import TRIAGES, Triage, TriageOptions
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
@@ -80,72 +70,60 @@ from policyfuzz_services.runtime.identity import with_current_versions
 
 Result = TypeVar("Result", Triage, Envelope, Estimate)
 
-_LEAST_ESTIMATE, _MOST_ENVELOPE = 20, 200_000
+_MIN_ESTIMATE_TESTS, _MAX_ENVELOPE_TESTS = 20, 200_000
 # Besides its search for causes, a triage runs about so many times its option `cases`.
-_TRIAGE_BATCHES, _SEARCH_SHARE = 14, 0.45
+_TRIAGE_BATCHES, _CAUSE_SEARCH_SHARE = 14, 0.45
+_EXTRA_PREFIX = "extra_"
 
 
 def signoff(work: SignoffSpec, context: JobContext) -> Signoff:
+    """Runs the stages that the sign-off's folder lacks, and stores its verdict and its report."""
     began = time.monotonic()
     if not (name := work.campaign or work.out):
         raise SetupError("Name a folder for the results with --out.")
-    stages = _prepared(work, Path(name), context)
+    stages = _open_stages(work, Path(name), context)
     options, directory = stages.plan.options, stages.directory
     if work.junit and not (options.at_most or options.fail_on):
         raise SetupError("--junit reports a gate; give the rate to stay below with --at-most.")
     junit = check_junit_path(work.junit)
-    stages.campaign(began)
-    accept = [*(work.spec or directory.manifest.spec).accept, *options.accept]
-    summary, modes, limits = directory.summary(), stages.triage(), stages.envelope()
-    rate = apply_gate(stages.estimate(), options.at_most, accept)
-    of_stages = merge_stage_notices(
-        rate.notices, summary.notices, limits.notices if limits else [], modes.notices
+    summary, triage, envelope = (
+        stages.run_campaign(began),
+        stages.run_triage(),
+        stages.run_envelope(),
     )
-    notices = [*stages.notices, *of_stages, *overrun(stages.plan)]
+    accept = [*(work.spec or directory.manifest.spec).accept, *options.accept]
+    estimate = apply_gate(stages.run_estimate(), options.at_most, accept)
+    stage_notices = merge_stage_notices(
+        estimate.notices, summary.notices, envelope.notices if envelope else [], triage.notices
+    )
+    notices = [*stages.notices, *stage_notices, *overrun_notices(stages.plan)]
     verdict = Verdict(
         notices=apply_waivers(notices, accept),
         identity=stages.plan.identity,
-        estimate=ESTIMATES.add(directory.path, rate),
+        estimate=ESTIMATES.add(directory.path, estimate),
         envelope=stages.plan.results.get("envelope"),
         triage=stages.plan.results.get("triage"),
-    ).decided(options.fail_on, summary, limits, rate)
+    ).decided(options.fail_on, summary, envelope, estimate)
     VERDICTS.add(directory.path, verdict)
     if junit:
-        write_atomically(junit, to_junit(signoff_suites(verdict, rate), "signoff"))
-    made = campaign_report(directory, default_report_path(directory.path, is_signoffs=True))
+        write_atomically(junit, to_junit(signoff_suites(verdict, estimate), "signoff"))
+    report = campaign_report(directory, default_report_path(directory.path, is_signoffs=True))
     return Signoff(
         **verdict.model_dump(include={"gate", "evidence", "fail_on", "crash_evidence"}),
-        notices=made.notices,
+        notices=report.notices,
         directory=name,
         campaign=summary,
-        triage=located(modes, directory),
-        envelope=limits and limits.replace(folder=name),
-        estimate=rate.replace(folder=name),
-        report=made,
+        triage=located(triage, directory),
+        envelope=envelope.replace(folder=name) if envelope else None,
+        estimate=estimate.replace(folder=name),
+        report=report,
         spent=stages.plan.spent,
     )
 
 
-def _prepared(work: SignoffSpec, folder: Path, context: JobContext) -> "_Stages":
-    """Returns the stages, which reuse only what was measured on the code and libraries of today."""
-    directory = CampaignDirectory(folder)
-    plan = planned(work, directory, context)
-    if not directory.manifest_file.exists():
-        return _Stages(directory, plan, context, [])
-    context.progress("checking the stored results")
-    # A gate that fails on any crash is turned by a change in a single test.
-    share = 1 / max(directory.summary().tests, 2) if plan.options.fail_on else plan.options.at_most
-    changed = [*setup_changes(plan, work.spec), *changes_since_campaign(directory, context, share)]
-    if changed and work.spec:
-        moved = move_aside(directory, changed)
-        anew = SignoffPlan(spec=work.spec, fix_env_seed=work.fix_env_seed, options=plan.options)
-        return _Stages(CampaignDirectory(folder), anew, context, [moved])
-    if changed or plan.identity != with_current_versions(directory.manifest, context.code).identity:
-        plan = plan.only_campaign()
-    return _Stages(directory, plan, context, [STALE_CAMPAIGN(changed=changed)] if changed else [])
-
-
 class _Stages:
+    """Runs a sign-off's stages, and records each in the stored plan so that none runs twice."""
+
     def __init__(
         self,
         directory: CampaignDirectory,
@@ -155,25 +133,22 @@ class _Stages:
     ) -> None:
         self.plan, self.directory, self.notices, self._context = plan, directory, notices, context
         self._folder = directory.path
-        cache = (context.lasting_folder or self._folder) / ".episodes-pool"
-        self._pool = RandomPool(directory, cache)
         self._is_stale = any(notice.code == STALE_CAMPAIGN.code for notice in notices)
-        if "triage" not in plan.results:
-            self._pool.clear()
 
-    def campaign(self, began: float) -> None:
+    def run_campaign(self, began: float) -> Summary:
+        """Finishes the search if that is still to do, and returns the campaign's summary."""
         if self.plan.spec and "campaign" not in self.plan.spent:
-            self._search(began)
-        self._store(
-            identity=with_current_versions(self.directory.manifest, self._context.code).identity
-        )
+            self._search(self.plan.spec, began)
+        self._update_plan(identity=_current_identity(self.directory, self._context))
+        return self.directory.summary()
 
-    def triage(self) -> Triage:
+    def run_triage(self) -> Triage:
+        """Returns a triage of the campaign: a stored one that still holds, or else a new one."""
+
         def run(episodes: int) -> Triage:
-            cases = int(np.clip((1 - _SEARCH_SHARE) * episodes / _TRIAGE_BATCHES, 5, 2_000))
-            search = int(np.clip(_SEARCH_SHARE * episodes, 1, 30 * cases))
+            cases = int(np.clip((1 - _CAUSE_SEARCH_SHARE) * episodes / _TRIAGE_BATCHES, 5, 2_000))
+            search = int(np.clip(_CAUSE_SEARCH_SHARE * episodes, 1, 30 * cases))
             options = TriageOptions(cases=cases, search_tests=search)
-            self._context.on_random_cases = self._pool.keep
             return run_triage(self.directory, options, self._context)
 
         tests = self.directory.summary().tests
@@ -182,135 +157,149 @@ class _Stages:
             return Triage(tests=tests)
         stored = TRIAGES.latest(self._folder) if "triage" not in self.plan.results else None
         if stored and (stored.tests, stored.identity) == (tests, self.plan.identity):
-            self._store(results=self.plan.results | {"triage": TRIAGES.add(self._folder, stored)})
-        return self._stage("triage", TRIAGES, run, lambda found: found.episodes)
+            digest = TRIAGES.add(self._folder, stored)
+            self._update_plan(results=self.plan.results | {"triage": digest})
+        return self._load_or_run("triage", TRIAGES, run, lambda triage: triage.episodes)
 
-    def envelope(self) -> Envelope | None:
+    def run_envelope(self) -> Envelope | None:
+        """Returns the envelope stage's result; None if nothing has a range to sweep."""
         tolerate = self.plan.options.tolerate or DEFAULT_TOLERATE
-        if not (least := least_tests(self.directory.manifest.environment.input_space)):
+        if not (least := min_envelope_tests(self.directory.manifest.environment.input_space)):
             return None
 
         def run(episodes: int) -> Envelope:
-            tests = max(min(episodes, _MOST_ENVELOPE), least)
+            tests = max(min(episodes, _MAX_ENVELOPE_TESTS), least)
             options = EnvelopeOptions(tolerate=tolerate, tests=tests)
-            work = EnvelopeSpec(campaign=str(self._folder), fix_env_seed=self.plan.fix_env_seed)
-            found = measure_envelope(subject_of(work, None, self._context), options, self._context)
-            return found.replace(options={"tolerate": tolerate})
+            envelope = measure_envelope(self._load_subject(), options, self._context)
+            return envelope.replace(options={"tolerate": tolerate})
 
-        return self._stage("envelope", ENVELOPES, run, lambda found: found.tests)
+        return self._load_or_run("envelope", ENVELOPES, run, lambda envelope: envelope.tests)
 
-    def estimate(self) -> Estimate:
+    def run_estimate(self) -> Estimate:
+        """Returns the estimate stage's result, which counts earlier stages' random cases too."""
         at_most = self.plan.options.at_most
 
         def run(episodes: int) -> Estimate:
-            work = EstimateSpec(campaign=str(self._folder), fix_env_seed=self.plan.fix_env_seed)
-            subject = subject_of(work, None, self._context)
+            subject, pooled = self._load_subject(), list[ScoredCases]()
             if self._is_stale:
-                subject = without_search(subject, self._context)
-            options = EstimateOptions(at_most=at_most, tests=max(episodes, _LEAST_ESTIMATE))
-            pooled = [] if self._is_stale else self._pool.observed(subject.manifest)
-            found = measure_failure_rate(subject, options, self._context, pooled)
+                subject = drop_stale_search(subject, self._context)
+            else:
+                pooled += _pooled_cases(self.directory, subject, self._context)
+            options = EstimateOptions(at_most=at_most, tests=max(episodes, _MIN_ESTIMATE_TESTS))
+            estimate = measure_failure_rate(subject, options, self._context, pooled)
             # Its number of tests was the sign-off's choice, and no option of the user's.
-            return found.replace(options={"at_most": at_most} if at_most else {})
+            return estimate.replace(options={"at_most": at_most} if at_most else {})
 
-        found = self._stage("estimate", ESTIMATES, run, lambda found: found.episodes)
-        self._pool.clear()
-        return found
+        return self._load_or_run("estimate", ESTIMATES, run, lambda estimate: estimate.episodes)
 
-    def _search(self, began: float) -> None:
-        spec, options, share = self.plan.spec, self.plan.options, SHARES["campaign"]
-        assert spec
-        place = self._folder.resolve()
+    def _load_subject(self) -> Subject:
+        """Returns the campaign as the subject of the envelope and of the estimate."""
+        work = MeasurementSpec(campaign=str(self._folder), fix_env_seed=self.plan.fix_env_seed)
+        return load_subject(work, None, self._context)
+
+    def _search(self, spec: CampaignSpec, began: float) -> None:
+        """Starts or resumes the campaign on its share of the budget, and waits for its end."""
+        options, share, place = self.plan.options, STAGE_SHARES["campaign"], self._folder.resolve()
         campaigns = self._context.campaigns(place.parent, bool(options.at_most or options.fail_on))
         self._context.progress("checking the set-up")
-        if not self.directory.manifest_file.exists():
-            tests, seconds = options.tests, options.time
-            own = spec.replace(tests=tests and int(share * tests), time=seconds and share * seconds)
-            campaigns.submit(own, place.name)
+        if not self.directory.exists:
+            tests = int(share * options.tests) if options.tests else None
+            seconds = share * options.time if options.time else None
+            campaigns.submit(spec.replace(tests=tests, time=seconds), place.name)
         elif self.directory.summary().status != "finished":
-            self._context.runner_for(self.directory)
+            self._context.load_campaign(self.directory)
             campaigns.resume(place.name, Resources())
-        self._store()
+        self._update_plan()
         summary = wait_for_campaign(
             campaigns, place.name, "Searching for failures", self._context, "sign-off"
         )
         seconds = max(time.monotonic() - began, summary.seconds)
-        self._store(spent={"campaign": Spent(episodes=summary.tests, seconds=seconds)})
+        self._update_plan(spent={"campaign": Spent(episodes=summary.tests, seconds=seconds)})
 
-    def _stage(
+    def _load_or_run(
         self,
         stage: str,
         series: ResultSeries[Result],
         run: Callable[[int], Result],
-        episodes_of: Callable[[Result], int],
+        count_episodes: Callable[[Result], int],
     ) -> Result:
-        """Returns the stage's stored result, or else runs it and adds its result to the folder."""
+        """Returns a stage's stored result, or else calls `run` with its budget and stores that."""
         if stored := series.find(self._folder, self.plan.results.get(stage)):
             return stored
-        # The stored number, so that a stage which goes on finds its episodes again.
+        # The budget is stored, so that a stage which resumes asks for the same episodes.
         if stage not in self.plan.episodes:
-            episodes = episodes_for(stage, self.plan, self.directory.summary())
-            self._store(episodes=self.plan.episodes | {stage: episodes})
+            episodes = stage_budget(stage, self.plan, self.directory.summary())
+            self._update_plan(episodes=self.plan.episodes | {stage: episodes})
         began = time.monotonic()
-        found = run(self.plan.episodes[stage])
-        spent = Spent(episodes=episodes_of(found), seconds=time.monotonic() - began)
-        results = self.plan.results | {stage: series.add(self._folder, found)}
-        self._store(spent=self.plan.spent | {stage: spent}, results=results)
-        return found
+        result = run(self.plan.episodes[stage])
+        spent = Spent(episodes=count_episodes(result), seconds=time.monotonic() - began)
+        results = self.plan.results | {stage: series.add(self._folder, result)}
+        self._update_plan(spent=self.plan.spent | {stage: spent}, results=results)
+        return result
 
-    def _store(self, **changes: object) -> None:
+    def _update_plan(self, **changes: object) -> None:
+        """Changes fields of the plan, and stores it."""
         self.plan = self.plan.replace(**changes)
         write_plan(self._folder, self.plan)
 
 
-_EXTRA = "extra_"
+def _open_stages(work: SignoffSpec, folder: Path, context: JobContext) -> _Stages:
+    """Returns the stages, which reuse only what was measured on the code and libraries of today."""
+    directory = CampaignDirectory(folder)
+    plan = make_plan(work, directory, context)
+    if not directory.exists:
+        return _Stages(directory, plan, context, [])
+    context.progress("checking the stored results")
+    # Opened now, so that it is removed on success even if every stage is done already.
+    cache = context.cache_in(folder)
+    # A gate that fails on any crash is turned by a change in a single test.
+    share = 1 / max(directory.summary().tests, 2) if plan.options.fail_on else plan.options.at_most
+    changed = [*setup_changes(plan, work.spec), *changes_since_campaign(directory, context, share)]
+    if changed and cache:
+        cache.clear()
+    if changed and work.spec:
+        moved = move_aside(directory, changed)
+        plan = SignoffPlan(spec=work.spec, fix_env_seed=work.fix_env_seed, options=plan.options)
+        return _Stages(CampaignDirectory(folder), plan, context, [moved])
+    if changed or plan.identity != _current_identity(directory, context):
+        plan = plan.only_campaign()
+    return _Stages(directory, plan, context, [STALE_CAMPAIGN(changed=changed)] if changed else [])
 
 
-class RandomPool:
-    def __init__(self, directory: CampaignDirectory, cache: Path) -> None:
-        """`cache` keeps the triage's sample, so that a sign-off that goes on counts it too."""
-        self._directory, self._cache = directory, cache
-        self._file = cache / "triage.safetensors"
+def _current_identity(directory: CampaignDirectory, context: JobContext) -> Identity:
+    """Returns the identity that a result on the campaign would have with today's code."""
+    return with_current_versions(directory.manifest, context.code).identity
 
-    def keep(self, cases: Cases, results: Results) -> None:
-        """Stores a triage's sample, if its environment seeds vary and no case ended in an error."""
-        if not any(results.errors) and len(np.unique(cases.env_seeds)) > 1:
-            requirements = list(self._directory.manifest.environment.requirements)
-            write_atomically(self._file, state.dumps(ScoredCases.of(cases, results, requirements)))
 
-    def clear(self) -> None:
-        shutil.rmtree(self._cache, ignore_errors=True)
+def _pooled_cases(
+    directory: CampaignDirectory, subject: Subject, context: JobContext
+) -> Iterator[ScoredCases]:
+    """Yields the random cases of the search and the triage that the estimate may count too.
 
-    def observed(self, measuring: Manifest) -> list[ScoredCases]:
-        """Returns the tests that were drawn as an estimate under `measuring` draws its own."""
-        # With one environment seed, an estimate draws without repeats, and others' cases would be.
-        if not measuring.spec.vary_env_seed:
-            return []
-        parts = list(self._of_campaign())
-        with suppress(OSError, SetupError):
-            parts.append(state.loads(self._file.read_bytes()))
-        return parts
-
-    def _of_campaign(self) -> Iterator[ScoredCases]:
-        directory = self._directory
-        spec, info, summary = (
-            directory.manifest.spec,
-            directory.manifest.environment,
-            directory.summary(),
-        )
-        # A test that was stopped or that broke has no outcome, and leaving it out would be a bias.
-        if has_fixed_env_seed(spec, info.input_space) or summary.stopped or summary.errors:
-            return
-        is_random = pc.field("origin") == "random"
+    A test is pooled only if it was drawn from the declared distributions and then run whatever its
+    input. That holds for a campaign's tests of the origin `random`, and for the sample that gives a
+    triage its base rate.
+    """
+    # With one environment seed, an estimate draws without repeats, which pooled cases would add.
+    if not subject.manifest.spec.vary_env_seed:
+        return
+    spec, info, summary = directory.manifest.spec, subject.manifest.environment, directory.summary()
+    requirements = list(info.requirements)
+    # A test that was stopped or that broke has no outcome, and leaving it out would be a bias.
+    if not (has_fixed_env_seed(spec, info.input_space) or summary.stopped or summary.errors):
         columns = [name for name in directory.columns() if name not in TRAJECTORY_COLUMNS]
-        for table in filter(len, directory.tables(columns, is_random)):
-            yield ScoredCases.of(
-                cases_from_table(table, info), _results_of(table), list(info.requirements)
-            )
+        for table in filter(len, directory.tables(columns, pc.field("origin") == "random")):
+            cases = cases_from_table(table, info)
+            yield ScoredCases.of(cases, _results_from_table(table), requirements)
+    if sample := context.evaluator(subject.manifest, subject.folder).shared_sample():
+        cases, results = sample
+        if len(np.unique(cases.env_seeds)) > 1:
+            yield ScoredCases.of(cases, results, requirements)
 
 
-def _results_of(table: pa.Table) -> Results:
-    extras = (name for name in table.column_names if name.startswith(_EXTRA))
+def _results_from_table(table: pa.Table) -> Results:
+    """Returns the results in a table of stored tests, without their states."""
+    extras = (name for name in table.column_names if name.startswith(_EXTRA_PREFIX))
     return Results(
         outcomes=codes_from_words(table["outcome"], Outcome),
         verdicts=codes_from_words(table["verdict"], CrashVerdict),
@@ -318,6 +307,6 @@ def _results_of(table: pa.Table) -> Results:
         returns=table["return"].to_numpy(),
         final_states=np.zeros((len(table), 0), dtype=np.float32),
         trajectory_hashes=table["trajectory_hash"].to_numpy(),
-        extras={name.removeprefix(_EXTRA): table[name].to_numpy() for name in extras},
+        extras={name.removeprefix(_EXTRA_PREFIX): table[name].to_numpy() for name in extras},
         errors=[""] * len(table),
     )

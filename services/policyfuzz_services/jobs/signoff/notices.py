@@ -1,4 +1,4 @@
-"""TODO."""
+"""Notices about a sign-off as a whole."""
 
 from policyfuzz_services.domain.notices.notice import NoticeKind
 

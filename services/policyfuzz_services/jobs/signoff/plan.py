@@ -1,6 +1,4 @@
-"""Settles what a sign-off has to do, and which of the results in its folder still hold.
-
-Splits a sign-off's budget among its stages.
+"""A sign-off's plan: its options, each stage's budget, and which stored results still hold.
 
 A stage gets its share of what the earlier ones have left, and never less than its share of the
 whole. A budget in time is turned into episodes at the pace measured so far.
@@ -18,7 +16,7 @@ from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import CampaignSpec, Resources
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.envelope.job import least_tests
+from policyfuzz_services.jobs.envelope.job import min_envelope_tests
 from policyfuzz_services.jobs.signoff.models import (
     SignoffOptions,
     SignoffPlan,
@@ -29,58 +27,23 @@ from policyfuzz_services.jobs.signoff.notices import SIGNOFF_MOVED, SIGNOFF_OVER
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.rollout.random_cases import refuse_biased_sampling
 
-SHARES = {"campaign": 0.25, "triage": 0.25, "envelope": 0.3, "estimate": 0.2}
-_DEFAULT_TESTS, _LEAST_DEFAULT_SECONDS, _MOST_DEFAULT_SECONDS = 200_000, 30, 480
-_KEPT_FOR_REPORT = 0.04
-_OVERRUN = 1.1
-
-
-def usual_budget(info: EnvironmentInfo) -> SignoffOptions:
-    seconds = _DEFAULT_TESTS / info.nominal_rate
-    return SignoffOptions(time=np.clip(seconds, _LEAST_DEFAULT_SECONDS, _MOST_DEFAULT_SECONDS))
-
-
-def episodes_for(stage: str, plan: SignoffPlan, campaign: Summary) -> int:
-    """Returns the budget of a stage that is about to begin."""
-    options, spent = plan.options, plan.total
-    share_of_rest = SHARES[stage] / sum(list(SHARES.values())[list(SHARES).index(stage) :])
-    if options.tests:
-        return int(
-            max(share_of_rest * (options.tests - spent.episodes), SHARES[stage] * options.tests)
-        )
-    assert options.time
-    pace = campaign.tests / campaign.seconds
-    # The envelope's episodes are most like the estimate's, unless they came from its cache.
-    if swept := plan.spent.get("envelope"):
-        pace = min(swept.episodes / swept.seconds, 2 * pace)
-    usable = (1 - _KEPT_FOR_REPORT) * options.time
-    episodes = pace * max(share_of_rest * (usable - spent.seconds), SHARES[stage] * usable)
-    if stage == "estimate":
-        # The gate rests on it, so it also keeps its share of the episodes, however slow they are.
-        episodes = max(episodes, spent.episodes * SHARES[stage] / (1 - SHARES[stage]))
-    return int(episodes)
-
-
-def overrun(plan: SignoffPlan) -> Iterator[Notice]:
-    tests, seconds, spent = plan.options.tests, plan.options.time, plan.total
-    if tests and spent.episodes > tests:
-        yield SIGNOFF_OVERRAN(spent=spent.episodes, budget=tests, unit="tests")
-    if seconds and spent.seconds > _OVERRUN * seconds:
-        yield SIGNOFF_OVERRAN(spent=spent.seconds, budget=seconds, unit="s")
-
-
-_LEAST_TESTS = 200
+STAGE_SHARES = {"campaign": 0.25, "triage": 0.25, "envelope": 0.3, "estimate": 0.2}
+_MIN_TESTS = 200
+_DEFAULT_TESTS, _MIN_DEFAULT_SECONDS, _MAX_DEFAULT_SECONDS = 200_000, 30, 480
+_REPORT_SHARE_OF_TIME = 0.04
+_TOLERATED_OVERRUN = 1.1
 # These decide the gate from the evidence, and change none of it.
-_OF_GATE = {"accept", "fail_on"}
+_GATE_OPTIONS = {"accept", "fail_on"}
 
 
-def planned(work: SignoffSpec, directory: CampaignDirectory, context: JobContext) -> SignoffPlan:
-    """Returns the stored plan if it is the same; with other options, only the campaign is kept."""
+def make_plan(work: SignoffSpec, directory: CampaignDirectory, context: JobContext) -> SignoffPlan:
+    """Returns the folder's stored plan or a new one, with the options of this run.
+
+    If the options have changed, only the campaign of a stored plan counts as done.
+    """
     stored, spec = None, work.spec
-    if spec and not directory.manifest_file.exists():
-        info = context.backends.simulation.describe(
-            spec.env.seen_by(spec.agent) if spec.agent else spec.env
-        )
+    if spec and not directory.exists:
+        info = context.backends.simulation.describe(spec.agent_env)
         refuse_biased_sampling(spec.replace(vary_env_seed=not work.fix_env_seed), info.input_space)
     else:
         info, stored = directory.manifest.environment, read_plan(directory.path)
@@ -92,10 +55,10 @@ def planned(work: SignoffSpec, directory: CampaignDirectory, context: JobContext
         if not stored and directory.summary().status != "finished":
             raise SetupError(f"The campaign in {directory.path} has not finished; resume it first.")
     plan = stored or SignoffPlan(spec=spec, fix_env_seed=work.fix_env_seed)
-    options = _options(work, plan.options, usual_budget(info))
-    if options.model_dump(exclude=_OF_GATE) != plan.options.model_dump(exclude=_OF_GATE):
+    options = _merge_options(work, plan.options, info)
+    if options.model_dump(exclude=_GATE_OPTIONS) != plan.options.model_dump(exclude=_GATE_OPTIONS):
         plan = plan.only_campaign()
-    least = max(_LEAST_TESTS, round(least_tests(info.input_space) / SHARES["envelope"]))
+    least = max(_MIN_TESTS, round(min_envelope_tests(info.input_space) / STAGE_SHARES["envelope"]))
     if options.tests and options.tests < least:
         raise SetupError(
             f"A sign-off of this set-up needs at least {least:,} tests; raise --tests."
@@ -103,16 +66,44 @@ def planned(work: SignoffSpec, directory: CampaignDirectory, context: JobContext
     return plan.replace(options=options)
 
 
+def stage_budget(stage: str, plan: SignoffPlan, campaign: Summary) -> int:
+    """Returns the episodes for a stage that is about to begin."""
+    options, spent, share = plan.options, plan.total, STAGE_SHARES[stage]
+    share_of_rest = share / sum(list(STAGE_SHARES.values())[list(STAGE_SHARES).index(stage) :])
+    if options.tests:
+        return int(max(share_of_rest * (options.tests - spent.episodes), share * options.tests))
+    assert options.time
+    pace = campaign.tests / campaign.seconds
+    # The envelope's episodes are most like the estimate's, unless they came from the cache.
+    if swept := plan.spent.get("envelope"):
+        pace = min(swept.episodes / swept.seconds, 2 * pace)
+    usable = (1 - _REPORT_SHARE_OF_TIME) * options.time
+    episodes = pace * max(share_of_rest * (usable - spent.seconds), share * usable)
+    if stage == "estimate":
+        # The gate rests on it, so it also keeps its share of the episodes, however slow they are.
+        episodes = max(episodes, spent.episodes * share / (1 - share))
+    return int(episodes)
+
+
+def overrun_notices(plan: SignoffPlan) -> Iterator[Notice]:
+    """Yields a notice if the stages together have taken more than the budget."""
+    tests, seconds, spent = plan.options.tests, plan.options.time, plan.total
+    if tests and spent.episodes > tests:
+        yield SIGNOFF_OVERRAN(spent=spent.episodes, budget=tests, unit="tests")
+    if seconds and spent.seconds > _TOLERATED_OVERRUN * seconds:
+        yield SIGNOFF_OVERRAN(spent=spent.seconds, budget=seconds, unit="s")
+
+
 def setup_changes(plan: SignoffPlan, spec: CampaignSpec | None) -> list[str]:
     """Returns a change if the user has confirmed or withdrawn a guess since the plan was made."""
     if not (spec and plan.spec):
         return []
-    before, now = (own.agent.notices if own.agent else [] for own in (plan.spec, spec))
-    return [] if before == now else ["what the set-up leaves to guess"]
+    before, after = (s.agent.notices if s.agent else [] for s in (plan.spec, spec))
+    return [] if before == after else ["what the set-up leaves to guess"]
 
 
 def move_aside(directory: CampaignDirectory, changed: list[str]) -> Notice:
-    """Renames the folder of a stale sign-off, so that a new one can have its name."""
+    """Renames the folder of a stale sign-off to make way for a new one, and returns a notice."""
     path = directory.path.absolute()
     names = (path.with_name(f"{path.name}-earlier-{number}") for number in itertools.count(1))
     kept = next(name for name in names if not name.exists())
@@ -122,26 +113,31 @@ def move_aside(directory: CampaignDirectory, changed: list[str]) -> Notice:
     )
     if path.is_symlink() or Path.cwd().is_relative_to(path.resolve()):
         raise refusal
-    # Refuses a folder in which a campaign is running.
-    directory.acquire_lock().release()
     try:
-        path.rename(kept)
+        directory.rename(kept)
     except OSError as error:
         raise refusal from error
     return SIGNOFF_MOVED(changed=changed, folder=kept.name)
 
 
-def _options(work: SignoffSpec, stored: SignoffOptions, usual: SignoffOptions) -> SignoffOptions:
-    """Returns the stated options over the stored ones. A waiver has to be stated each time."""
-    stated = work.options.model_dump(exclude_none=True) | {"accept": work.options.accept}
-    for budget in (work.options, work.spec, stored, usual):
-        if budget and (budget.tests or budget.time):
-            stated |= {"tests": budget.tests, "time": budget.time}
-            break
+def _merge_options(
+    work: SignoffSpec, stored: SignoffOptions, info: EnvironmentInfo
+) -> SignoffOptions:
+    """Returns the stated options over the stored ones. A waiver has to be stated each time.
+
+    The budget is the first of the stated one, the spec's, the stored one and the default.
+    """
+    seconds = _DEFAULT_TESTS / info.nominal_rate
+    default = SignoffOptions(time=np.clip(seconds, _MIN_DEFAULT_SECONDS, _MAX_DEFAULT_SECONDS))
+    budgets = (work.options, work.spec, stored, default)
+    budget = next(budget for budget in budgets if budget and (budget.tests or budget.time))
+    stated = work.options.model_dump(exclude_none=True)
+    stated |= {"accept": work.options.accept, "tests": budget.tests, "time": budget.time}
     return stored.replace(**stated)
 
 
 def _is_same_subject(first: CampaignSpec, second: CampaignSpec) -> bool:
+    """Returns whether two specs differ at most in their budgets, resources, waivers and notices."""
     free = dict.fromkeys(["tests", "time", "accept", *Resources.model_fields], True)
     ignored = free | {"agent": {"notices"}, "validator": {"notices"}}
     return first.model_dump(exclude=ignored) == second.model_dump(exclude=ignored)
