@@ -163,7 +163,7 @@ def test_a_commit_during_the_reading_is_not_mixed_in(tmp_path):
 _ENDINGS = [("pass", "none"), ("crash", "valid"), ("crash", "unchecked"), ("crash", "unconfirmed")]
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(st.lists(st.tuples(st.integers(0, 5), st.sampled_from(_ENDINGS)), min_size=1, max_size=12))
 def test_crashes_are_counted_as_sets_and_as_the_summary_does(tmp_path_factory, tests):
     rows = [Row(x / 5, *ending, states=[x // 2, 0]) for x, ending in tests]

@@ -12,10 +12,26 @@ from hypothesis import strategies as st
 
 import policyfuzz
 from policyfuzz_services.domain.input_space import Coordinate
+from policyfuzz_services.domain.summary import FORMAT
+from policyfuzz_services.reporting import canvas
 from policyfuzz_services.reporting.tables import Score, Table
 from tests.analysis.stored import Row, crashing, mutant, passed, write_campaign, write_study
 
 TYPED = '=1+1 <b>"x"</b> $^_$ 50% 山'
+
+
+@pytest.fixture
+def blank_plots(monkeypatch):
+    """Builds every figure but renders none, since rendering takes most of a report's time."""
+    monkeypatch.setattr(canvas, "as_svg", lambda _figure: b"<svg/>")
+
+
+def notices(report, code):
+    return [notice for notice in report.notices if notice.code == code]
+
+
+def weaknesses(report):
+    return [notice.facts["text"] for notice in notices(report, "weak-comparison")]
 
 
 class Html(HTMLParser):
@@ -87,13 +103,11 @@ def test_a_campaign_without_a_test_yet(tmp_path):
     assert made.campaigns[0].metrics["crash_ratio"] is None
 
 
-def test_errors_and_a_missing_validator_are_pointed_out(tmp_path):
+def test_errors_and_a_missing_validator_are_pointed_out(tmp_path, blank_plots):
     rows = [Row(0.1, verdict="unchecked"), Row(0.2, "error", "none")]
     made = policyfuzz.report(write_campaign(tmp_path / "c", rows, validator=None).path)
-    assert {notice.code: notice.facts for notice in made.notices}["errors-in-search"] == {
-        "errors": 1
-    }
-    assert "With no validator" in " ".join(made.cautions)
+    assert notices(made, "errors-in-search")[0].facts == {"errors": 1}
+    assert notices(made, "no-validator")
 
 
 def test_users_text_stays_text_and_their_code_is_not_run(tmp_path):
@@ -156,7 +170,7 @@ def test_a_study_says_who_wins(six):
         "Significantly better than random: good. Significantly worse than random: bad."
     )
     assert six.finding[2].endswith("Less varied than good, the best: random and bad.")
-    assert "only if at least 2 of the 3 pairs" in six.cautions[0]
+    assert "only if at least 2 of the 3 pairs" in weaknesses(six)[0]
 
 
 def test_the_tables_of_a_study(six, tmp_path):
@@ -190,13 +204,13 @@ def test_too_few_repeats_are_called_so_and_overlap_is_drawn(tmp_path):
     }
     made = policyfuzz.report(write_study(tmp_path, campaigns))
     assert made.finding[1] == "The repeats are too few to tell that from chance."
-    assert "With 1 repeat, no difference can be significant" in made.cautions[0]
+    assert "With 1 repeat, no difference can be significant" in weaknesses(made)[0]
     (pair,) = table(tmp_path / made.tables, "overlap")
     assert list(pair.values()) == ["one", "two", "2", "1", "1", "0.5"]
     assert {"one", "two"} <= set(Html(tmp_path / made.file).plots["Overlap of initial inputs"])
 
 
-def test_two_benchmarks_pool_to_significance(tmp_path):
+def test_two_benchmarks_pool_to_significance(tmp_path, blank_plots):
     campaigns = {"random": [crashing(0)] * 3, "good": [crashing(1)] * 3}
     studies = [write_study(tmp_path / env, campaigns, env=env) for env in ("first", "second")]
     made = policyfuzz.report(*studies, out=tmp_path / "all.html")
@@ -210,7 +224,7 @@ def test_studies_of_one_benchmark_merge_and_no_campaign_counts_twice(tmp_path):
     studies = [tiny(tmp_path / "a", 2), tiny(tmp_path / "b", 2, seed=1)]
     made = policyfuzz.report(*studies, studies[0], out=tmp_path / "all.html")
     assert [own.seed for own in made.campaigns] == [0, 0, 1, 1, 2, 2]
-    assert "several studies hold them: 2 of 8 campaigns." in made.cautions[0]
+    assert "several studies hold them: 2 of 8 campaigns." in weaknesses(made)[0]
 
 
 def test_a_later_study_can_add_a_strategy(tmp_path):
@@ -230,7 +244,7 @@ def test_time_is_not_pooled_with_tests_and_shared_seeds_are_pointed_out(tmp_path
     made = policyfuzz.report(*studies, out=tmp_path / "all.html")
     assert [s for s in made.finding if "pooled" in s] == made.finding[:1]
     assert "2 pooled benchmarks under equal tests" in made.finding[0]
-    assert any("not independent" in caution for caution in made.cautions)
+    assert any("not independent" in caution for caution in weaknesses(made))
     assert table(tmp_path / "all-tables", "benchmark-3-efficiency")[0]["UD-AUC group"] == "a"
 
 
@@ -239,7 +253,7 @@ def test_an_unfinished_study_compares_its_complete_repeats(tmp_path, first, comp
     campaigns = {"random": [crashing(0), crashing(9)], "other": [first, None]}
     made = policyfuzz.report(write_study(tmp_path, campaigns))
     assert len(made.campaigns) == compared
-    assert made.cautions[0].startswith("Not finished")
+    assert weaknesses(made)[0].startswith("Not finished")
     assert ("No repeat is complete" in made.finding[0]) == (not compared)
 
 
@@ -257,7 +271,10 @@ def test_an_unfinished_study_compares_its_complete_repeats(tmp_path, first, comp
 def test_wrong_arguments(cli, tmp_path, arguments, message):
     write_campaign(tmp_path / "c", crashing(0))
     tiny(tmp_path / "s")
-    for name, text in {"newer": json.dumps({"format": 3}), "cut": '{"format": 1, "i'}.items():
+    for name, text in {
+        "newer": json.dumps({"format": FORMAT + 1}),
+        "cut": '{"format": 1, "i',
+    }.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "study.json").write_text(text)
     assert message in cli("report", *arguments, status=2).stderr

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -14,9 +15,10 @@ from policyfuzz_services.domain.errors import ConflictError, NotFoundError, Setu
 from policyfuzz_services.domain.notices.campaigns import CAMPAIGN_STOPPED
 from policyfuzz_services.domain.spec import EnvironmentSpec, ResolvedSpec
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Summary
-from policyfuzz_services.metrics.service import LocalMetrics
+from policyfuzz_services.metrics.service import LocalMetrics, TreeMetrics
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.policies import PolicyFolder
+from policyfuzz_services.metrics.store.tree import CampaignTree
 from tests.support.services import toy
 from tests.support.toys import line
 
@@ -123,6 +125,31 @@ def test_an_unknown_campaign_suggests_the_nearest(services):
     assert "nightly" in [summary.id for summary in services.metrics.summarise_all()]
     with pytest.raises(NotFoundError, match="did you mean 'nightly'"):
         services.metrics.summarise("nigthly")
+
+
+def test_in_a_users_folder_a_campaign_has_its_path_as_its_only_id(local, tmp_path):
+    manifest, summary = create(local, "model")
+    tree = CampaignTree(tmp_path)
+    with closing(TreeMetrics(tree, local.metrics)) as metrics:
+        metrics.create(manifest, summary.replace(id=tree.new_id("new")))
+        assert [stored.id for stored in metrics.summarise_all()] == ["campaigns/new"]
+        assert metrics.reopen("campaigns/new")[1].summary.id == "campaigns/new"
+        for spelling in ("./campaigns/new", "campaigns/new/", "new"):
+            with pytest.raises(NotFoundError):
+                metrics.summarise(spelling)
+        for unfit in ("elsewhere/new", "campaigns/..", "campaigns/a\\b"):
+            with pytest.raises(SetupError):
+                metrics.create(manifest, summary.replace(id=unfit))
+
+
+def test_a_running_campaign_is_not_renamed(local, tmp_path):
+    _, summary = create(local, "moving")
+    directory = CampaignDirectory(local.root / "moving")
+    with pytest.raises(ConflictError):
+        directory.rename(tmp_path / "moved")
+    local.metrics.commit(Checkpoint(summary.replace(status="finished")))
+    directory.rename(tmp_path / "moved")
+    assert not directory.exists and CampaignDirectory(tmp_path / "moved").summary().id == "moved"
 
 
 def test_any_error_is_stored_summarised_and_exported(services, tmp_path):
