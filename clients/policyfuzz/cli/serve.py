@@ -1,7 +1,4 @@
-"""The command that runs one service, or all.
-
-The command that serves the dashboard.
-"""
+"""The commands that run servers: `serve` for one gRPC service or all, and `dashboard`."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +10,7 @@ import click
 from policyfuzz.cli import options
 from policyfuzz.cli.command import Output, command, say, wait_for_interrupt
 from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.times import parse_duration
 from policyfuzz_services.wiring.addresses import (
     ALL,
     DEFAULT_ADDRESSES,
@@ -21,8 +19,10 @@ from policyfuzz_services.wiring.addresses import (
 )
 
 
-def _setting(name: str, description: str, **details: Any) -> Callable[[options.F], options.F]:
-    """An option that a container can also take from the environment."""
+def _environment_option(
+    name: str, description: str, **details: Any
+) -> Callable[[options.F], options.F]:
+    """Returns a click option that can also be set by the variable POLICYFUZZ_NAME."""
     variable = f"POLICYFUZZ_{name.upper().replace('-', '_')}"
     return click.option(
         f"--{name}",
@@ -34,96 +34,112 @@ def _setting(name: str, description: str, **details: Any) -> Callable[[options.F
     )
 
 
-def _peers(function: Callable[..., Output]) -> Callable[..., Output]:
+def _peer_options(function: Callable[..., Output]) -> Callable[..., Output]:
+    """Adds to a command one option for the address of each inner service."""
     for name, address in reversed(DEFAULT_ADDRESSES.items()):
         if name != "campaign":
             where = f"Where the {name} service is."
-            function = _setting(name, where, metavar="HOST:PORT", default=address)(function)
+            function = _environment_option(name, where, metavar="HOST:PORT", default=address)(
+                function
+            )
     return function
 
 
-def _route(text: str) -> tuple[str, str]:
+def _parse_route(text: str) -> tuple[str, str]:
+    """Splits ENV=HOST:PORT into the environment and the address."""
     env, _, address = text.partition("=")
     if not (env and address):
         raise SetupError(f"{text!r} should be ENV=HOST:PORT, such as carla=127.0.0.1:50062.")
     return env, address
 
 
+def _parse_patience(text: str) -> float:
+    """Returns the seconds of a duration such as "2m", or of a whole number without a unit."""
+    seconds = float(text) if text.isdecimal() else parse_duration(text)
+    if seconds is None or seconds < 0:
+        raise ValueError(f"{text!r} should be a duration, such as 90 or 2m")
+    return seconds
+
+
 @command()
 @click.argument("service")
-@_setting("listen", "By default the service's own port on 127.0.0.1.", metavar="HOST:PORT")
-@_peers
-@_setting(
+@_environment_option(
+    "listen", "By default the service's own port on 127.0.0.1.", metavar="HOST:PORT"
+)
+@_peer_options
+@_environment_option(
     "route",
     "Campaign, validation, fuzzer, metrics: another simulation service, for one environment.",
     metavar="ENV=HOST:PORT",
     multiple=True,
 )
 @options.site
-@_setting(
+@_environment_option(
     "store",
     "Metrics: where campaigns and policies are kept.",
     metavar="DIR",
     type=options.PATH,
     default="store",
 )
-@_setting("model", "Monitor: the file that monitor train wrote.", metavar="FILE", type=options.PATH)
-@_setting(
+@_environment_option(
+    "model", "Monitor: the file that monitor train wrote.", metavar="FILE", type=options.PATH
+)
+@_environment_option(
     "workers",
     "Simulation: worker processes. Campaign, metrics: rollouts at once for each campaign or job. "
     "By default one per core.",
     metavar="N",
     type=click.IntRange(1, 1_024),
 )
-@_setting(
+@_environment_option(
     "at-once",
     "Campaign: how many run while the others wait.",
     metavar="N",
     type=click.IntRange(1, 128),
     default=4,
 )
-@_setting(
+@_environment_option(
     "jobs-at-once",
     "Metrics: how many jobs run while the others wait.",
     metavar="N",
     type=click.IntRange(1, 128),
     default=2,
 )
-@_setting(
+@_environment_option(
     "patience",
-    "Campaign, metrics: how long a lost service is awaited.",
+    "Campaign, metrics: how long a lost service is awaited, such as 90 or 2m.",
     metavar="SECONDS",
-    type=click.IntRange(0),
-    default=120,
+    type=_parse_patience,
+    default="120",
 )
-@_setting(
+@_environment_option(
     "policies",
     "Simulation: run policies in its workers, which is faster, or in the agent service. By "
     "default in the workers, unless --agent is given without --metrics.",
     type=click.Choice(["worker", "agent"]),
 )
-@_setting(
+@_environment_option(
     "load-env",
     "Simulation: a module that registers Gymnasium ids, or [NAME=]MODULE:FACTORY.",
     metavar="MODULE",
     multiple=True,
 )
-@_setting(
+@_environment_option(
     "allow-env",
     "Simulation: the installed environments that clients may name.",
     metavar="PATTERN",
     multiple=True,
     default=["*"],
 )
-@_setting(
+@_environment_option(
     "allow-text",
     "Simulation: the arguments, options and attributes to which clients may give text.",
     metavar="PATTERN",
     multiple=True,
 )
-@_setting("allow-anonymous", "Serve beyond loopback without a token.", is_flag=True)
-@_setting("probes", "Also answer health checks here, without TLS.", metavar="HOST:PORT")
-@_setting("prometheus", "Serve Prometheus metrics here.", metavar="HOST:PORT")
+@_environment_option("allow-anonymous", "Serve beyond loopback without a token.", is_flag=True)
+@_environment_option("probes", "Also answer health checks here, without TLS.", metavar="HOST:PORT")
+@_environment_option("prometheus", "Serve Prometheus metrics here.", metavar="HOST:PORT")
 def serve(
     service: str,
     listen: str | None,
@@ -146,8 +162,8 @@ def serve(
     source = click.get_current_context().get_parameter_source
     stated = {name for name in peers if source(name) != click.core.ParameterSource.DEFAULT}
     if service == ALL:
-        usual = consecutive_addresses(listen or LISTENING[ALL])
-        peers = {name: peers[name] if name in stated else usual[name] for name in peers}
+        consecutive = consecutive_addresses(listen or LISTENING[ALL])
+        peers = {name: peers[name] if name in stated else consecutive[name] for name in peers}
     elif "agent" in stated and "metrics" not in stated:
         # Its workers would not find the policies.
         settings["policies"] = settings["policies"] or "agent"
@@ -155,7 +171,7 @@ def serve(
     deployment = Deployment(
         listen=listen or LISTENING[service],
         addresses=peers,
-        routes=dict(map(_route, route)),
+        routes=dict(map(_parse_route, route)),
         **settings,
     )
     configure_service_logging(service)
@@ -209,15 +225,14 @@ def dashboard(
             "With --server the work is the server's, so leave out FOLDER, --trust-code, --workers "
             "and --allow-text."
         )
-    from policyfuzz_services.dashboard.uploads import uploaded_spec
-    from policyfuzz_services.wiring.dashboard import folder_site, server_site, serving
+    from policyfuzz_services.wiring.dashboard import folder_site, serve_site, server_site
 
     if server:
-        opening = server_site(server, uploaded_spec, public_server)
+        site_context = server_site(server, public_server)
     else:
-        opening = folder_site(folder or Path(), uploaded_spec, trust_code, workers, allow_text)
-    with opening as site, serving(site, listen, allow_anonymous) as address:
-        say(f"The dashboard of {site.place} is at {address}; Ctrl-C stops it.")
+        site_context = folder_site(folder or Path(), trust_code, workers, allow_text)
+    with site_context as site, serve_site(site, listen, allow_anonymous) as address:
+        say(f"The dashboard of {site.location} is at {address}; Ctrl-C stops it.")
         with suppress(KeyboardInterrupt):
             wait_for_interrupt()
     return Output({"address": address}, "")

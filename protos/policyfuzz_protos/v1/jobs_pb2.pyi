@@ -333,7 +333,7 @@ class EvaluationOptions(_message.Message):
     def __init__(self, episodes: _Optional[int] = ...) -> None: ...
 
 class JobSummary(_message.Message):
-    __slots__ = ("id", "kind", "status", "reason", "error", "created", "progress")
+    __slots__ = ("id", "kind", "status", "reason", "error", "created", "progress", "campaign")
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
@@ -341,6 +341,7 @@ class JobSummary(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     CREATED_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    CAMPAIGN_FIELD_NUMBER: _ClassVar[int]
     id: str
     kind: str
     status: _spec_pb2.Status
@@ -348,7 +349,8 @@ class JobSummary(_message.Message):
     error: str
     created: str
     progress: JobProgress
-    def __init__(self, id: _Optional[str] = ..., kind: _Optional[str] = ..., status: _Optional[_Union[_spec_pb2.Status, str]] = ..., reason: _Optional[str] = ..., error: _Optional[str] = ..., created: _Optional[str] = ..., progress: _Optional[_Union[JobProgress, _Mapping]] = ...) -> None: ...
+    campaign: str
+    def __init__(self, id: _Optional[str] = ..., kind: _Optional[str] = ..., status: _Optional[_Union[_spec_pb2.Status, str]] = ..., reason: _Optional[str] = ..., error: _Optional[str] = ..., created: _Optional[str] = ..., progress: _Optional[_Union[JobProgress, _Mapping]] = ..., campaign: _Optional[str] = ...) -> None: ...
 
 class JobProgress(_message.Message):
     __slots__ = ("stage", "share", "seconds_left", "campaign")

@@ -1,1 +1,1 @@
-"""The loop that joins the services, and the front door."""
+"""The campaign service, and the loop that joins the other services to run a campaign."""

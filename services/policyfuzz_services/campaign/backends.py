@@ -9,12 +9,14 @@ from policyfuzz_services.runtime.user_code import CodeAccess
 
 @dataclass(frozen=True, kw_only=True)
 class Backends:
+    """The services that run a campaign's episodes, strategy and store, and how to use them."""
+
     simulation: Simulation
     validation: Validation
     fuzzer: Fuzzer
     metrics: Metrics
     workers: int
-    """Rollouts at once, for a spec that does not say."""
+    """How many rollouts run at once, for a spec that does not say."""
     patience: float = PATIENCE_SECONDS
     """Seconds for which a passing failure is retried; enough for a container to restart."""
     code: CodeAccess = field(default_factory=lambda: CodeAccess(on_server=True))

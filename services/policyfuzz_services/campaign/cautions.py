@@ -1,20 +1,17 @@
-"""What limits how far the results of a set-up can be trusted, for campaigns and estimates alike.
+"""The cautions about a set-up: what limits how far the results of its episodes can be trusted.
 
-What episodes show about the requirements themselves.
+Campaigns and measurements both count *evidence* in their episodes, and turn the counts into
+findings and notices here.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
-from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import EpisodeError
 from policyfuzz_services.domain.failures import (
     BROKEN_AT,
     COVERAGE_PREFIX,
     MET_CRASH_RULE,
-    UNBOUNDED,
     coverage_names,
     margin_name,
 )
@@ -22,7 +19,6 @@ from policyfuzz_services.domain.formulas.coverage import Coverage
 from policyfuzz_services.domain.formulas.requirements import Requirements
 from policyfuzz_services.domain.notices.campaigns import PREFLIGHT_SKIPPED, RAN_ALONE
 from policyfuzz_services.domain.notices.environments import (
-    BROKEN_UNDISTURBED,
     CUT_SHORT,
     EARLIER_CRASH_RULE,
     INFO_KEY_UNSEEN,
@@ -39,105 +35,16 @@ from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.summary import CRASH_RULE, INFO_KEY, Finding, Manifest
 from policyfuzz_services.domain.times import Clock
 
-_BROKEN = "broken "
-
-
-def requirement_evidence(results: Results) -> Counter[str]:
-    """Counts the episodes that broke each requirement, and those of each `Coverage`."""
-    evidence, prefix = Counter[str](), margin_name("")
-    if BROKEN_AT not in results.extras:
-        return evidence
-    for key, column in results.extras.items():
-        if key.startswith(prefix):
-            evidence[_BROKEN + key.removeprefix(prefix)] = int((column < 0).sum())
-        elif key.startswith(COVERAGE_PREFIX):
-            # A crash that left it untested hides nothing, since it counts as a failure anyway.
-            counted = column[results.passed | (column >= Coverage.MET_EARLY)]
-            evidence.update({_key(key, each): int((counted == each).sum()) for each in Coverage})
-    return evidence
-
-
-def broken_counts(requirements: Mapping[str, str], evidence: Mapping[str, int]) -> dict[str, int]:
-    return {name: evidence.get(_BROKEN + name, 0) for name in requirements}
-
-
-class RequirementFindings:
-    """Judges from the evidence whether each conjunct of each requirement has been tested."""
-
-    def __init__(self, info: EnvironmentInfo) -> None:
-        self._conjuncts = Requirements(
-            info.requirements, info.signals, Clock(info.step_seconds)
-        ).conjuncts
-
-    def findings(self, evidence: Mapping[str, int]) -> Iterator[Finding]:
-        for name, conjuncts in self._conjuncts.items():
-            for extra, conjunct in zip(
-                coverage_names(name, len(conjuncts)), conjuncts, strict=True
-            ):
-                subject = f"the requirement {name!r}"
-                if len(conjuncts) > 1:
-                    subject = f"the part `{conjunct.text:.120}` of {subject}"
-                counts = {each: evidence.get(_key(extra, each), 0) for each in Coverage}
-                if notice := _notice(name, subject, counts, evidence.get(_BROKEN + name, 0)):
-                    yield Finding.of(f"coverage of {name}", notice)
-
-
-def _notice(name: str, subject: str, counts: Mapping[Coverage, int], broken: int) -> Notice | None:
-    """An episode whose condition never held is a true pass. An open one may be a failure."""
-    episodes, still_open = sum(counts.values()), counts[Coverage.OPEN]
-    breakable, met_early = counts[Coverage.BREAKABLE], counts[Coverage.MET_EARLY]
-    tested, about = breakable + met_early, {"requirement": name, "subject": subject}
-    if episodes and not tested:
-        return REQUIREMENT_UNTESTED(**about, episodes=episodes)
-    # Where a condition arises at any time, some episodes always end too soon after it. Those
-    # are taken to go as the breakable ones did, if enough of these exist to go by, and if that
-    # would not even double the number of failures.
-    hidden = min(still_open, (still_open + met_early) * broken / max(breakable, 1))
-    if still_open > breakable or hidden > broken:
-        return REQUIREMENT_OPEN(**about, open=still_open, breakable=breakable)
-    if 2 * tested < episodes:
-        return REQUIREMENT_SELDOM_TESTED(**about, tested=tested, episodes=episodes)
-    return None
-
-
-def _key(extra: str, coverage: Coverage) -> str:
-    return f"{extra} {coverage.name.lower()}"
-
-
-def undisturbed_finding(
-    name: str, results: Results, implausible_rate: float, is_declared: bool = True
-) -> Finding:
-    """`results` are those of random cases on which no disturbance acted.
-
-    Only a formula that the user declared is suspected when nearly all of them break it.
-    """
-    margins = results.extras[margin_name(name)][results.complete]
-    broken, least = int((margins < 0).sum()), float(np.min(margins, initial=UNBOUNDED))
-    title, is_finite = f"requirement {name}", abs(least) < UNBOUNDED
-    if not broken:
-        margin = f"; its least margin is {least:.3g}" if is_finite else ""
-        detail = (
-            f"Undisturbed, the agent meets {name!r} in all of {len(margins)} random cases{margin}."
-        )
-        return Finding(name=title, passed=True, detail=detail)
-    notice = BROKEN_UNDISTURBED(
-        requirement=name,
-        broken=broken,
-        cases=len(margins),
-        margins=f", with margins down to {least:.3g}" if is_finite else "",
-    )
-    if not is_declared or broken < implausible_rate * len(margins):
-        return Finding.of(title, notice)
-    detail = f"{notice.message[:-1]}, which leaves nothing to search for; check its formula."
-    return Finding(name=title, passed=False, detail=detail)
-
-
 _ROLES = ("agent", "validator")
+_BROKEN_PREFIX = "broken "
 
 
 def count_evidence(results: Results) -> Counter[str]:
-    """Returns counts that can be summed over batches. Older checkpoints lack some of the keys."""
-    evidence = requirement_evidence(results)
+    """Counts the episodes that bear on the set-up, such as crashes and early truncations.
+
+    The counts can be summed over batches. Those of an older checkpoint lack some of the keys.
+    """
+    evidence = _count_requirement_evidence(results)
     cut_short = results.has(Flag.CUT_SHORT) & results.passed
     by_requirement = results.crashed & (results.extras.get(MET_CRASH_RULE, 1) == 0)
     evidence.update(
@@ -159,24 +66,32 @@ def crash_rule_evidence(evidence: Counter[str]) -> Counter[str]:
     return Counter({key: evidence[key] for key in keys})
 
 
+def broken_counts(requirements: Mapping[str, str], evidence: Mapping[str, int]) -> dict[str, int]:
+    """Returns how many episodes broke each requirement."""
+    return {name: evidence.get(_BROKEN_PREFIX + name, 0) for name in requirements}
+
+
 class SetupCautions:
-    """Open questions about a set-up, which its episodes may settle or add to."""
+    """The open questions about a set-up, which the evidence of its episodes settles or adds to."""
 
     def __init__(self, manifest: Manifest, simulation: Simulation) -> None:
-        self._spec = spec = manifest.spec
-        self._horizon = manifest.environment.horizon
-        self._requirements = RequirementFindings(manifest.environment)
+        """Has the simulation examine the environment's declarations, unless it is external."""
+        spec, info = manifest.spec, manifest.environment
+        self._spec, self._horizon = spec, info.horizon
+        requirements = Requirements(info.requirements, info.signals, Clock(info.step_seconds))
+        self._conjuncts = requirements.conjuncts
         self._examined: list[Finding] = []
-        if not manifest.environment.external:
+        if not info.external:
             try:
                 self._examined += simulation.examine(spec.agent_env)
             except EpisodeError as error:
                 self._examined.append(Finding.of("declarations", SETUP_UNEXAMINED(error=error)))
-        key = spec.env.crash and spec.env.crash.info
+        key = spec.env.crash.info if spec.env.crash else None
         if key and not any(finding.name == INFO_KEY for finding in self._examined):
             self._examined.insert(0, Finding.of(INFO_KEY, INFO_KEY_UNSEEN(key=key)))
 
     def findings(self, evidence: Mapping[str, int]) -> list[Finding]:
+        """Returns the findings about the set-up, in the light of the counts of `count_evidence`."""
         findings = [
             Finding.of(f"{role} conversion", notice)
             for role, policy in zip(_ROLES, self._spec.policies, strict=False)
@@ -187,15 +102,14 @@ class SetupCautions:
             settled[CRASH_RULE] = "The agent's episodes meet the crash rule."
         if evidence.get("with_info_key"):
             settled[INFO_KEY] = "The info has the key that the crash rule names."
-        findings += [
-            Finding(name=own.name, passed=True, detail=settled[own.name])
-            if own.name in settled
-            else own
-            for own in self._examined
-        ]
-        return [*findings, *self._endings(evidence), *self._requirements.findings(evidence)]
+        for finding in self._examined:
+            if finding.name in settled:
+                finding = Finding(name=finding.name, passed=True, detail=settled[finding.name])
+            findings.append(finding)
+        return [*findings, *self._ending_findings(evidence), *self._coverage_findings(evidence)]
 
     def notices(self, evidence: Mapping[str, int]) -> list[Notice]:
+        """Returns the notices about the set-up that a result with this evidence must carry."""
         notices: list[Notice] = []
         for finding in self.findings(evidence):
             notices += finding.notices if finding.passed else [SETUP_REFUTED(detail=finding.detail)]
@@ -205,7 +119,8 @@ class SetupCautions:
             notices.append(RAN_ALONE())
         return notices
 
-    def _endings(self, evidence: Mapping[str, int]) -> Iterator[Finding]:
+    def _ending_findings(self, evidence: Mapping[str, int]) -> Iterator[Finding]:
+        """Yields findings about episodes that ended before the horizon and count as passes."""
         if count := evidence.get("unjudged"):
             crash = self._spec.env.crash
             kind = EARLIER_CRASH_RULE if crash and crash.replaces_known else UNJUDGED_ENDING
@@ -214,3 +129,60 @@ class SetupCautions:
             mean_steps = round(evidence["cut_short_steps"] / count)
             notice = CUT_SHORT(episodes=count, horizon=self._horizon, mean_steps=mean_steps)
             yield Finding.of("truncations", notice)
+
+    def _coverage_findings(self, evidence: Mapping[str, int]) -> Iterator[Finding]:
+        """Yields a finding for each conjunct of a requirement that episodes tested too little."""
+        for name, conjuncts in self._conjuncts.items():
+            columns = coverage_names(name, len(conjuncts))
+            broken = evidence.get(_BROKEN_PREFIX + name, 0)
+            for column, conjunct in zip(columns, conjuncts, strict=True):
+                subject = f"the requirement {name!r}"
+                if len(conjuncts) > 1:
+                    subject = f"the part `{conjunct.text:.120}` of {subject}"
+                counts = {kind: evidence.get(_coverage_key(column, kind), 0) for kind in Coverage}
+                if notice := _coverage_notice(name, subject, counts, broken):
+                    yield Finding.of(f"coverage of {name}", notice)
+
+
+def _count_requirement_evidence(results: Results) -> Counter[str]:
+    """Counts the episodes that broke each requirement, and those of each `Coverage`."""
+    evidence, prefix = Counter[str](), margin_name("")
+    if BROKEN_AT not in results.extras:
+        return evidence
+    for key, column in results.extras.items():
+        if key.startswith(prefix):
+            evidence[_BROKEN_PREFIX + key.removeprefix(prefix)] = int((column < 0).sum())
+        elif key.startswith(COVERAGE_PREFIX):
+            # A crash that left it untested hides nothing, since it counts as a failure anyway.
+            counted = column[results.passed | (column >= Coverage.MET_EARLY)]
+            for kind in Coverage:
+                evidence[_coverage_key(key, kind)] = int((counted == kind).sum())
+    return evidence
+
+
+def _coverage_notice(
+    name: str, subject: str, counts: Mapping[Coverage, int], broken: int
+) -> Notice | None:
+    """Returns the notice for a requirement that was never or seldom tested, or often left open.
+
+    An episode in which its condition never held is a true pass. An open one may be a failure.
+    """
+    episodes, still_open = sum(counts.values()), counts[Coverage.OPEN]
+    breakable, met_early = counts[Coverage.BREAKABLE], counts[Coverage.MET_EARLY]
+    tested, facts = breakable + met_early, {"requirement": name, "subject": subject}
+    if episodes and not tested:
+        return REQUIREMENT_UNTESTED(**facts, episodes=episodes)
+    # Where a condition arises at any time, some episodes always end too soon after it. Those
+    # are taken to go as the breakable ones did, if enough of these exist to go by, and if that
+    # would not even double the number of failures.
+    hidden = min(still_open, (still_open + met_early) * broken / max(breakable, 1))
+    if still_open > breakable or hidden > broken:
+        return REQUIREMENT_OPEN(**facts, open=still_open, breakable=breakable)
+    if 2 * tested < episodes:
+        return REQUIREMENT_SELDOM_TESTED(**facts, tested=tested, episodes=episodes)
+    return None
+
+
+def _coverage_key(column: str, coverage: Coverage) -> str:
+    """Returns the key of the evidence that counts one value of a column of coverage."""
+    return f"{column} {coverage.name.lower()}"

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import ClassVar
 
 from policyfuzz_services.campaign.cautions import SetupCautions
 from policyfuzz_services.campaign.totals import Totals
@@ -14,10 +15,11 @@ from policyfuzz_services.domain.notices.campaigns import (
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Tests
 from policyfuzz_services.domain.services import Metrics, Snapshot
+from policyfuzz_services.domain.state import StoredKeys
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Status, Summary
 
 _SEGMENT_BYTES = 16 * limits.MIB
-_LEAST_SECONDS, _USUAL_SECONDS = 2.0, 60.0
+_MIN_INTERVAL_SECONDS, _MAX_INTERVAL_SECONDS = 2.0, 60.0
 # Checkpoints take at most a 25th of the time; a kill loses at most a 50th of a long campaign.
 _COST_FACTOR, _AGE_FACTOR = 25, 50
 # The state itself, and the copies that exist while it is being saved.
@@ -25,12 +27,14 @@ _STATE_COPIES = 5
 
 
 def lasting_notices(summary: Summary) -> list[Notice]:
-    """Returns the notices of a checkpoint that the campaign could not find again."""
+    """Returns the notices of a checkpoint that a resumed campaign could not find again."""
     return [notice for notice in summary.notices if notice.code == RESUMED_WITH_CHANGES.code]
 
 
 class Checkpointer:
-    saved = ("totals", "snapshot")
+    """Keeps a campaign's totals, sends its tests to the store and commits its checkpoints."""
+
+    saved: ClassVar[StoredKeys] = {"totals": "totals", "snapshot": "snapshot"}
 
     def __init__(
         self,
@@ -41,47 +45,59 @@ class Checkpointer:
     ) -> None:
         self._spec = manifest.spec
         self._metrics = metrics
-        self._base = checkpoint.summary.replace(status="running", reason="")
+        self._restored_summary = checkpoint.summary.replace(status="running", reason="")
         self._setup_cautions = setup_cautions
         self.totals = Totals(manifest)
         self.snapshot = b""
         if checkpoint.state:
             state.restore(self, checkpoint.state)
         self.memory_needed = 0
-        self._of_strategy: list[Notice] = []
+        self._strategy_notices: list[Notice] = []
         self._unrecorded: list[Tests] = []
         self._unrecorded_bytes = 0
         self.start_clock()
 
     def start_clock(self) -> None:
+        """Starts counting the campaign's time from now, so that warming up does not count."""
         self._started = time.monotonic()
-        self._next_checkpoint = self._started + _LEAST_SECONDS
+        self._next_checkpoint = self._started + _MIN_INTERVAL_SECONDS
 
     @property
     def seconds(self) -> float:
-        return self._base.seconds + time.monotonic() - self._started
+        """The time that the campaign has run, in all its attempts together."""
+        return self._restored_summary.seconds + time.monotonic() - self._started
 
     @property
     def checkpoint_is_due(self) -> bool:
         return time.monotonic() >= self._next_checkpoint
 
     def add(self, tests: Tests) -> None:
+        """Counts finished tests, and sends them to the store once they fill a segment."""
         self._unrecorded.append(self.totals.add(tests))
         self._unrecorded_bytes += self._unrecorded[-1].nbytes
         if self._unrecorded_bytes >= _SEGMENT_BYTES:
-            self._record()
+            self._record_segment()
 
     def summary(self, status: Status = "running", reason: str = "", *notices: Notice) -> Summary:
+        """Returns the campaign's summary as of now, with the given status and further notices."""
         spec, seconds = self._spec, self.seconds
-        spent = (
+        budget_share = (
             self.totals.counts["tests"] / spec.tests if spec.tests else seconds / (spec.time or 1)
         )
-        progress = 1.0 if status == "finished" else min(spent, 1.0)
-        now = self._base.replace(status=status, reason=reason, seconds=seconds, progress=progress)
+        progress = 1.0 if status == "finished" else min(budget_share, 1.0)
+        summary = self._restored_summary.replace(
+            status=status, reason=reason, seconds=seconds, progress=progress
+        )
         counts = self.totals.counts
-        of_setup = self._setup_cautions.notices(counts) if counts["tests"] else []
+        setup_notices = self._setup_cautions.notices(counts) if counts["tests"] else []
         return self.totals.summarise(
-            now, [*lasting_notices(self._base), *of_setup, *self._of_strategy, *notices]
+            summary,
+            [
+                *lasting_notices(self._restored_summary),
+                *setup_notices,
+                *self._strategy_notices,
+                *notices,
+            ],
         )
 
     def commit(
@@ -91,27 +107,34 @@ class Checkpointer:
         reason: str = "",
         *notices: Notice,
     ) -> Summary:
+        """Stores all tests and the strategy's state as a checkpoint, and returns its summary.
+
+        The longer this takes and the older the campaign is, the later the next checkpoint is due.
+        """
         started = time.monotonic()
-        self._record()
+        self._record_segment()
         snapshot = take_snapshot()
-        self._of_strategy = [
+        self._strategy_notices = [
             (SEARCH_WEAKENED if text in snapshot.cautions else SEARCH_REMARK)(text=text)
             for text in snapshot.remarks
         ]
         self.snapshot = snapshot.data
         # Nothing goes on from a finished campaign, and its strategy's state can be large.
-        saved = b"" if status == "finished" else state.save(self)
+        saved_state = b"" if status == "finished" else state.save(self)
         self.snapshot = b""
         del snapshot
         summary = self.summary(status, reason, *notices)
-        self._metrics.commit(Checkpoint(summary, saved))
-        self.memory_needed = _STATE_COPIES * len(saved)
-        now = time.monotonic()
-        by_age = min(self.seconds / _AGE_FACTOR, _USUAL_SECONDS)
-        self._next_checkpoint = now + max(_LEAST_SECONDS, by_age, _COST_FACTOR * (now - started))
+        self._metrics.commit(Checkpoint(summary, saved_state))
+        self.memory_needed = _STATE_COPIES * len(saved_state)
+        ended = time.monotonic()
+        by_age = min(self.seconds / _AGE_FACTOR, _MAX_INTERVAL_SECONDS)
+        self._next_checkpoint = ended + max(
+            _MIN_INTERVAL_SECONDS, by_age, _COST_FACTOR * (ended - started)
+        )
         return summary
 
-    def _record(self) -> None:
+    def _record_segment(self) -> None:
+        """Sends the tests that have not been sent yet to the store, as one segment."""
         if self._unrecorded:
-            self._metrics.record(self._base.id, Tests.concatenate(self._unrecorded))
+            self._metrics.record(self._restored_summary.id, Tests.concatenate(self._unrecorded))
             self._unrecorded, self._unrecorded_bytes = [], 0

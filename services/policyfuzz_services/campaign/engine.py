@@ -1,7 +1,4 @@
-"""The campaign loop: ask, test, tell and store, in an order that timing cannot change.
-
-Runs the agent on a shard of cases, and the validator on its crashes.
-"""
+"""The campaign loop: ask, test, tell and store, in an order that timing cannot change."""
 
 import itertools
 import math
@@ -10,235 +7,273 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
 import numpy as np
 
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.cautions import SetupCautions
-from policyfuzz_services.campaign.checkpointer import Checkpointer
+from policyfuzz_services.campaign.checkpointer import Checkpointer, lasting_notices
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.errors import PolicyfuzzError, SessionLostError, SetupError
-from policyfuzz_services.domain.notices.campaigns import CAMPAIGN_STOPPED, SEARCH_EXHAUSTED
+from policyfuzz_services.domain.errors import PolicyfuzzError, SessionLostError
+from policyfuzz_services.domain.notices.campaigns import (
+    CAMPAIGN_STOPPED,
+    RESUMED_WITH_CHANGES,
+    SEARCH_EXHAUSTED,
+)
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Cases, Needs, Prefixes, Proposals, Results, Tests
-from policyfuzz_services.domain.services import CrashClaim, FuzzerSession, FuzzerSetup, Validation
-from policyfuzz_services.domain.spec import PolicySpec
+from policyfuzz_services.domain.services import FuzzerSession, FuzzerSetup, Validation
+from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Status, Summary
 from policyfuzz_services.rollout.runner import Runner
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tester:
-    manifest: Manifest
-    runner: Runner
-    validation: Validation
-    needs: Needs
-    judge: Callable[[Prefixes], Array]
-
-    def __call__(self, cases: Cases) -> Results:
-        spec = self.manifest.spec
-        results = self.runner.rollout(
-            spec.env, spec.agent, cases, needs=self.needs, judge=self.judge
-        )
-        return self._validated(spec.validator, cases, results) if spec.validator else results
-
-    def _validated(self, validator: PolicySpec, cases: Cases, results: Results) -> Results:
-        names = self.manifest.environment.verdict_extras
-        extras = {name: np.full(len(cases), np.nan) for name in names}
-        verdicts, errors = results.verdicts.copy(), list(results.errors)
-        if len(rows := np.flatnonzero(results.crashed)):
-            claim = CrashClaim(
-                env=self.manifest.spec.env,
-                validator=validator,
-                cases=cases[rows],
-                extras={name: column[rows] for name, column in results.extras.items()},
-            )
-            answer = self.runner.finish(lambda: self.validation.validate(claim))
-            verdicts[rows] = answer.verdicts
-            for name in names:
-                extras[name][rows] = answer.extras.get(name, np.nan)
-            for row, error in zip(rows.tolist(), answer.errors, strict=True):
-                errors[row] = error and f"With the validator: {error}"
-        return replace(results, verdicts=verdicts, errors=errors, extras=results.extras | extras)
-
+from policyfuzz_services.runtime.identity import changed_dependencies
+from policyfuzz_services.runtime.logs import events
+from policyfuzz_services.runtime.retries import make_retrier
+from policyfuzz_services.runtime.supervisor import Run, failure_reason
 
 # Each waking takes time from the workers, so it is frequent only near the end of a time budget.
 _POLL_SECONDS, _LAST_POLL_SECONDS = 0.2, 0.05
 _GIB = 1 << 30
 
 
-@dataclass
-class Control:
-    """The link between a running campaign and the threads that watch or stop it."""
+class CampaignRun(Run[Summary]):
+    """A campaign under the supervisor. After a passing failure it goes on from its checkpoint."""
 
-    summary: Summary
-    stop_reason: str = ""
-    checkpointed: int = 0
-    """The tests that its last checkpoint holds."""
+    def __init__(self, summary: Summary, backends: Backends, resources: Resources) -> None:
+        super().__init__(summary.replace(status="queued", reason=""))
+        self._backends = backends
+        self._metrics = backends.metrics
+        self._resources = resources
+        self.checkpointed_tests = 0
+        """How many tests the last checkpoint holds."""
+
+    def execute(self) -> None:
+        retry = make_retrier(self._backends.patience, progress=lambda: self.checkpointed_tests)
+        self.summary = retry(self._run_from_checkpoint)
+
+    def store_ending(self, status: Status, reason: str, error: PolicyfuzzError | None) -> None:
+        notices = [CAMPAIGN_STOPPED(cause=error)] if error else []
+        ending = self.summary.replace(status=status, reason=reason, notices=notices)
+        try:
+            _, checkpoint = self._metrics.reopen(ending.id)
+            ending = checkpoint.summary
+            if ending.status != "finished":
+                notices += lasting_notices(ending)
+                ending = ending.replace(status=status, reason=reason, notices=notices)
+            self._metrics.commit(replace(checkpoint, summary=ending))
+        finally:
+            self.summary = ending
+
+    def describe_ending(self) -> str:
+        end = self.summary
+        totals = f"{end.tests} tests, {end.crashes} crashes"
+        return f"Ended: {end.status} ({end.reason}) after {totals}. {' '.join(end.remarks)}"
+
+    def _run_from_checkpoint(self) -> Summary:
+        """Runs the campaign from its last checkpoint until it stops. Returns the final summary.
+
+        If this raises, everything after the last checkpoint is void.
+        """
+        self.raise_if_stop_requested()
+        manifest, checkpoint = self._metrics.reopen(self.summary.id)
+        summary = checkpoint.summary
+        # The last attempt may have finished, and lost only the answer to its commit.
+        if summary.status == "finished":
+            self._metrics.commit(checkpoint)
+            return summary
+        if changed := changed_dependencies(manifest, self._backends.code):
+            summary = summary.with_notices([RESUMED_WITH_CHANGES(changed=changed)])
+        checkpoint = replace(checkpoint, summary=summary.replace(status="running", reason=""))
+        self._metrics.commit(checkpoint)
+        self.summary, self.checkpointed_tests = checkpoint.summary, summary.tests
+        events.info("Running from test %d.", summary.tests)
+        spec = manifest.spec.replace(**self._resources.model_dump(exclude_none=True))
+        return self._search(manifest.replace(spec=spec), checkpoint)
+
+    def _search(self, manifest: Manifest, checkpoint: Checkpoint) -> Summary:
+        """Restores the strategy, runs the loop until it stops, and commits the last checkpoint."""
+        backends, spec = self._backends, manifest.spec
+        setup = FuzzerSetup(spec=spec, environment=manifest.environment)
+        needs = backends.fuzzer.plan(setup).needs
+        if needs.trajectories == "none":
+            needs = needs.replace(trajectories="crashes")
+        cautions = SetupCautions(manifest, backends.simulation)
+        checkpointer = Checkpointer(manifest, checkpoint, backends.metrics, cautions)
+        workers = spec.workers or backends.workers
+        with (
+            closing(backends.fuzzer.open(setup, checkpointer.snapshot)) as fuzzer,
+            Runner(backends.simulation, workers, backends.patience) as runner,
+        ):
+            tester = Tester(
+                manifest=manifest,
+                runner=runner,
+                validation=backends.validation,
+                needs=needs,
+                judge=fuzzer.judge,
+            )
+            try:
+                _SearchLoop(checkpointer, fuzzer, tester, self).run()
+            except _StopError as stop:
+                return checkpointer.commit(fuzzer.snapshot, stop.status, stop.reason, *stop.notices)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tester:
+    """Runs the agent on cases, and the validator on the cases in which the agent crashed."""
+
+    manifest: Manifest
+    runner: Runner
+    validation: Validation
+    needs: Needs
+    judge: Callable[[Prefixes], Array]
+    """Decides which paused episodes are stopped early."""
+
+    def __call__(self, cases: Cases) -> Results:
+        """Returns the agent's results on the cases, with a verdict for each crash."""
+        spec = self.manifest.spec
+        results = self.runner.rollout(
+            spec.env, spec.agent, cases, needs=self.needs, judge=self.judge
+        )
+        return self.runner.add_verdicts(self.validation, self.manifest, cases, results)
 
 
 @dataclass
 class _PendingBatch:
-    """A batch in flight, as far as the budget reaches."""
+    """A batch that the strategy has proposed and whose results it has not yet been told."""
 
     proposals: Proposals
     is_whole: bool
+    """False if the budget has cut off the end of the batch."""
     shards: list[Future[Results]] = field(default_factory=list)
+    """The results of the batch's parts, in order. Empty until the batch is launched."""
 
 
 class _StopError(Exception):
+    """Ends the search loop, and carries the campaign's final status, reason and notices."""
+
     def __init__(self, status: Status, reason: str, *notices: Notice) -> None:
         self.status, self.reason, self.notices = status, reason, notices
 
 
-def failure(error: PolicyfuzzError) -> tuple[Status, str, Notice]:
-    """Returns the status, the reason and the notice of a campaign that `error` has stopped."""
-    reason = "setup" if isinstance(error, SetupError) else "failure"
-    return "failed", reason, CAMPAIGN_STOPPED(cause=error)
+class _SearchLoop:
+    """Keeps `lag` batches in flight, and tells the strategy their results in the order asked."""
 
-
-def run_campaign(
-    manifest: Manifest, checkpoint: Checkpoint, backends: Backends, control: Control
-) -> Summary:
-    """Goes on from `checkpoint` until the campaign stops, and returns what it last committed.
-
-    If it raises, everything after the last checkpoint is void.
-    """
-    spec = manifest.spec
-    setup = FuzzerSetup(spec=spec, environment=manifest.environment)
-    needs = backends.fuzzer.plan(setup).needs
-    if needs.trajectories == "none":
-        needs = needs.replace(trajectories="crashes")
-    checkpointer = Checkpointer(
-        manifest, checkpoint, backends.metrics, SetupCautions(manifest, backends.simulation)
-    )
-    with (
-        closing(backends.fuzzer.open(setup, checkpointer.snapshot)) as fuzzer,
-        Runner(backends.simulation, spec.workers or backends.workers, backends.patience) as runner,
-    ):
-        tester = Tester(
-            manifest=manifest,
-            runner=runner,
-            validation=backends.validation,
-            needs=needs,
-            judge=fuzzer.judge,
-        )
-        try:
-            _Loop(manifest, checkpointer, fuzzer, runner, tester, control).run()
-        except _StopError as stop:
-            return checkpointer.commit(fuzzer.snapshot, stop.status, stop.reason, *stop.notices)
-    raise AssertionError("The loop ends only by stopping.")
-
-
-class _Loop:
     def __init__(
-        self,
-        manifest: Manifest,
-        checkpointer: Checkpointer,
-        fuzzer: FuzzerSession,
-        runner: Runner,
-        tester: Callable[..., Results],
-        control: Control,
+        self, checkpointer: Checkpointer, fuzzer: FuzzerSession, tester: Tester, run: CampaignRun
     ) -> None:
-        self._spec = manifest.spec
-        self._is_external = manifest.environment.external
+        self._spec = tester.manifest.spec
         self._checkpointer = checkpointer
         self._fuzzer = fuzzer
-        self._runner = runner
+        self._runner = tester.runner
         self._tester = tester
-        self._control = control
+        self._run = run
         self._pending: deque[_PendingBatch] = deque()
-        self._issued = checkpointer.totals.counts["tests"]
-        self._most_errors = checkpointer.totals.counts["errors"] + self._spec.max_errors
+        self._tests_issued = checkpointer.totals.counts["tests"]
+        self._error_limit = checkpointer.totals.counts["errors"] + self._spec.max_errors
 
-    def run(self) -> None:
+    def run(self) -> NoReturn:
+        """Runs batch after batch, and raises `_StopError` when the campaign ends for any reason."""
         for proposals in self._fuzzer.restored:
-            self._admit(proposals)
-        self._ask()
+            self._add_pending(proposals)
+        self._ask_for_batches()
         # An external simulator has no workers to warm, and each of its episodes is slow.
-        if not self._is_external:
-            self._warm_up()
+        if self._pending and not self._tester.manifest.environment.external:
+            for policy in self._spec.policies:
+                self._runner.warm_up(self._spec.env, policy, self._pending[0].proposals.cases)
         self._checkpointer.start_clock()
-        self._launch()
+        self._launch_batches()
         while self._pending:
             batch = self._pending[0]
-            results = self._wait_for(batch)
+            results = self._wait_for_results(batch)
             self._pending.popleft()
             if batch.is_whole:
                 self._fuzzer.tell(results)
-            self._ask()
-            self._launch()
-            self._store(batch.proposals, results)
+            self._ask_for_batches()
+            self._launch_batches()
+            self._store_tests(batch.proposals, results)
             if self._pending:
-                self._check_limits()
-        if self._issued == self._spec.tests:
+                self._stop_if_too_many_errors()
+                self._checkpoint_if_due()
+        if self._tests_issued == self._spec.tests:
             raise _StopError("finished", "budget")
         raise _StopError("finished", "exhausted", SEARCH_EXHAUSTED(strategy=self._spec.strategy))
 
-    def _ask(self) -> None:
-        while len(self._pending) < self._spec.lag and self._issued != self._spec.tests:
+    def _ask_for_batches(self) -> None:
+        """Asks the strategy for batches until `lag` are pending, or the budget or space is used."""
+        while len(self._pending) < self._spec.lag and self._tests_issued != self._spec.tests:
             if not len(proposals := self._fuzzer.ask(self._spec.batch_size)):
                 return
-            self._admit(proposals)
+            self._add_pending(proposals)
 
-    def _admit(self, proposals: Proposals) -> None:
+    def _add_pending(self, proposals: Proposals) -> None:
+        """Adds a proposed batch to the pending ones, cut to what is left of the budget."""
         # Cut after asking, so that a shorter campaign is a prefix of a longer one.
-        within = proposals[: self._spec.tests - self._issued] if self._spec.tests else proposals
-        self._pending.append(_PendingBatch(within, is_whole=len(within) == len(proposals)))
-        self._issued += len(within)
+        budget = self._spec.tests
+        kept = proposals[: budget - self._tests_issued] if budget else proposals
+        self._pending.append(_PendingBatch(kept, is_whole=len(kept) == len(proposals)))
+        self._tests_issued += len(kept)
 
-    def _warm_up(self) -> None:
-        for policy in self._spec.policies if self._pending else ():
-            cases = self._pending[0].proposals.cases
-            self._runner.warm_up(self._spec.env, policy, cases)
-
-    def _launch(self) -> None:
+    def _launch_batches(self) -> None:
+        """Splits each pending batch that has not started into shards, and starts those."""
         # Large shards are the fastest, but all workers need one while the oldest batch is told.
-        parts = -(-self._runner.size // max(1, len(self._pending) - 1))
+        usual_count = math.ceil(self._runner.size / max(1, len(self._pending) - 1))
         for batch in self._pending:
             if not batch.shards:
-                is_last = batch is self._pending[-1] and self._issued == self._spec.tests
-                shards = self._runner.size if is_last else parts
-                batch.shards = self._runner.spread(self._tester, batch.proposals.cases, shards)
+                is_last = batch is self._pending[-1] and self._tests_issued == self._spec.tests
+                count = self._runner.size if is_last else usual_count
+                batch.shards = self._runner.spread(self._tester, batch.proposals.cases, count)
 
-    def _wait_for(self, batch: _PendingBatch) -> Results:
+    def _wait_for_results(self, batch: _PendingBatch) -> Results:
+        """Returns a batch's results once all its shards are done, unless the campaign must stop."""
         for shard in batch.shards:
             while True:
-                self._check_clock(batch)
-                left = (self._spec.time or math.inf) - self._checkpointer.seconds
-                if wait([shard], min(_POLL_SECONDS, max(left, _LAST_POLL_SECONDS))).done:
+                self._stop_if_requested_or_out_of_time(batch)
+                seconds_left = (self._spec.time or math.inf) - self._checkpointer.seconds
+                if wait([shard], min(_POLL_SECONDS, max(seconds_left, _LAST_POLL_SECONDS))).done:
                     break
-                self._control.summary = self._checkpointer.summary()
+                self._run.summary = self._checkpointer.summary()
             error = shard.exception()
             if isinstance(error, PolicyfuzzError) and not isinstance(error, SessionLostError):
-                raise _StopError(*failure(error)) from error
+                notice = CAMPAIGN_STOPPED(cause=error)
+                raise _StopError("failed", failure_reason(error), notice) from error
         return Results.concatenate([shard.result() for shard in batch.shards])
 
-    def _check_clock(self, batch: _PendingBatch) -> None:
-        if self._control.stop_reason:
-            raise _StopError("interrupted", self._control.stop_reason)
+    def _stop_if_requested_or_out_of_time(self, batch: _PendingBatch) -> None:
+        """Stops the campaign on request, or when its time is up and it has at least one test.
+
+        When the time is up, the leading shards of `batch` that are done still count.
+        """
+        if self._run.stop_reason:
+            raise _StopError("interrupted", self._run.stop_reason)
         if self._spec.time and self._checkpointer.seconds >= self._spec.time:
-            done = itertools.takewhile(lambda s: s.done() and not s.exception(), batch.shards)
-            if parts := [shard.result() for shard in done]:
+            completed = itertools.takewhile(lambda s: s.done() and not s.exception(), batch.shards)
+            if parts := [shard.result() for shard in completed]:
                 results = Results.concatenate(parts)
-                self._store(batch.proposals[: len(results)], results)
+                self._store_tests(batch.proposals[: len(results)], results)
             if self._checkpointer.totals.counts["tests"]:
                 raise _StopError("finished", "budget")
 
-    def _store(self, proposals: Proposals, results: Results) -> None:
+    def _store_tests(self, proposals: Proposals, results: Results) -> None:
+        """Hands finished tests to the checkpointer, and updates the summary that watchers see."""
         seconds = np.full(len(results), self._checkpointer.seconds)
         self._checkpointer.add(Tests(proposals=proposals, results=results, seconds=seconds))
-        self._control.summary = self._checkpointer.summary()
+        self._run.summary = self._checkpointer.summary()
 
-    def _check_limits(self) -> None:
-        if self._checkpointer.totals.counts["errors"] >= self._most_errors:
+    def _stop_if_too_many_errors(self) -> None:
+        """Fails the campaign once `max_errors` tests of this attempt have ended in an error."""
+        if self._checkpointer.totals.counts["errors"] >= self._error_limit:
             cause = f"It stopped after {self._spec.max_errors} errors (max_errors)."
             raise _StopError("failed", "errors", CAMPAIGN_STOPPED(cause=cause))
-        if self._checkpointer.checkpoint_is_due:
-            self._control.checkpointed = self._checkpointer.commit(self._fuzzer.snapshot).tests
-            if self._checkpointer.memory_needed > self._spec.memory_gigabytes * _GIB:
-                cause = (
-                    f"Its state needs more than {self._spec.memory_gigabytes:g} GiB; "
-                    "resume it with a higher --memory-gigabytes."
-                )
-                raise _StopError("failed", "memory", CAMPAIGN_STOPPED(cause=cause))
+
+    def _checkpoint_if_due(self) -> None:
+        """Commits a checkpoint if one is due, and fails the campaign if its state is too large."""
+        if not self._checkpointer.checkpoint_is_due:
+            return
+        self._run.checkpointed_tests = self._checkpointer.commit(self._fuzzer.snapshot).tests
+        if self._checkpointer.memory_needed > self._spec.memory_gigabytes * _GIB:
+            cause = (
+                f"Its state needs more than {self._spec.memory_gigabytes:g} GiB; "
+                "resume it with a higher --memory-gigabytes."
+            )
+            raise _StopError("failed", "memory", CAMPAIGN_STOPPED(cause=cause))

@@ -1,4 +1,4 @@
-"""Settles everything that a spec leaves open, once, and never by the number of workers."""
+"""Turns a campaign's spec into its manifest, by settling every default once."""
 
 from contextlib import suppress
 from datetime import datetime, timezone
@@ -18,13 +18,17 @@ from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.runtime.identity import with_current_versions
 
 DEFAULT_SECONDS = 60.0
-_LEAST_BATCHES = 40
-_ROBOT_BATCH, _LEAST_ROBOT_BATCHES = 192, 12
+_MIN_BATCHES = 40
+_ROBOT_BATCH, _MIN_ROBOT_BATCHES = 192, 12
 _LENGTH_SAMPLES = 11
-_LEAST_LAG, _MOST_LAG = 3, 8
+_MIN_LAG, _MAX_LAG = 3, 8
 
 
 def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
+    """Returns the manifest of a spec, with its policies stored and every default filled in.
+
+    No default depends on the number of workers, so that neither do the results.
+    """
     env = spec.env.seen_by(spec.agent) if spec.agent else spec.env
     info = backends.simulation.describe(env)
     agent = resolve_policy(spec.agent, info.default_agent, backends.metrics)
@@ -37,14 +41,14 @@ def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
         raise LimitError(
             f"A batch's inputs may take {limits.BATCH_BYTES // limits.MIB} MiB; lower batch_size."
         )
-    settled = {
+    defaults = {
         "agent": agent,
         "validator": resolve_policy(spec.validator, info.default_validator, backends.metrics),
         "strategy": spec.strategy or ("portfolio" if info.input_space.mutable.any() else "random"),
         "time": time,
     }
-    resolved = ResolvedSpec.model_validate(dict(spec) | settled | sizes)
-    plan = _plan(resolved, info, backends)
+    resolved = ResolvedSpec.model_validate(dict(spec) | defaults | sizes)
+    plan = _plan_strategy(resolved, info, backends)
     manifest = Manifest(
         spec=resolved.replace(settings={resolved.strategy: plan.settings}),
         environment=info,
@@ -56,18 +60,40 @@ def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
 
 
 def resolve_sizes(spec: CampaignSpec, info: EnvironmentInfo, expected_tests: int) -> dict[str, int]:
-    batch_size = spec.batch_size or _batch_size(expected_tests, info)
+    """Returns the batch size, the lag and the initial corpus size: the spec's, or defaults."""
+    batch_size = spec.batch_size or _default_batch_size(expected_tests, info)
     # The same share of the budget is in flight as with the least lag and the fewest batches.
-    lag = _LEAST_LAG * expected_tests // (_LEAST_BATCHES * batch_size)
+    lag = _MIN_LAG * expected_tests // (_MIN_BATCHES * batch_size)
     return {
         "batch_size": batch_size,
-        "lag": spec.lag or min(max(lag, _LEAST_LAG), _MOST_LAG),
+        "lag": spec.lag or min(max(lag, _MIN_LAG), _MAX_LAG),
         "initial_size": spec.initial_size or max(1, min(info.initial_size, expected_tests // 10)),
     }
 
 
-def _plan(spec: ResolvedSpec, info: EnvironmentInfo, backends: Backends) -> StrategyPlan:
-    """A pause that most episodes never reach is planned again, as if they ended at the horizon."""
+def resolve_policy(
+    given: PolicySpec | None, default: str | None, store: PolicyStore
+) -> PolicySpec | None:
+    """Returns the given or else the default policy, after storing it if it is a bundled agent.
+
+    Returns None if there is no such policy, or if the spec says "none".
+    """
+    policy = given or PolicySpec(policy=default or NO_POLICY)
+    if policy.policy == NO_POLICY:
+        return None
+    if bundled := bundled_agents().get(policy.policy):
+        return policy.replace(policy=store.put_policy(bundled.read_bytes()), source=policy.policy)
+    if not given:
+        raise SetupError(f"The bundled agent {default!r} is missing; install policyfuzz again.")
+    return policy
+
+
+def _plan_strategy(spec: ResolvedSpec, info: EnvironmentInfo, backends: Backends) -> StrategyPlan:
+    """Returns the strategy's settings and needs, with its pause moved to where episodes reach it.
+
+    A pause that most episodes never reach is planned again, with their median length as the
+    horizon.
+    """
     plan = backends.fuzzer.plan(FuzzerSetup(spec=spec, environment=info))
     if plan.needs.pause_step is None:
         return plan
@@ -83,23 +109,10 @@ def _plan(spec: ResolvedSpec, info: EnvironmentInfo, backends: Backends) -> Stra
     return plan
 
 
-def _batch_size(expected_tests: int, info: EnvironmentInfo) -> int:
-    """As large as is fast, yet small enough for a strategy to act on its feedback many times."""
-    size = expected_tests // _LEAST_BATCHES
+def _default_batch_size(expected_tests: int, info: EnvironmentInfo) -> int:
+    """Returns a batch size that is fast, yet lets the strategy act on feedback many times."""
+    size = expected_tests // _MIN_BATCHES
     if info.robot:
         # Its physics clears the caches, so the Python of each tick costs as much as ten robots.
-        size = max(size, min(_ROBOT_BATCH, expected_tests // _LEAST_ROBOT_BATCHES))
+        size = max(size, min(_ROBOT_BATCH, expected_tests // _MIN_ROBOT_BATCHES))
     return max(1, min(info.parallel_episodes, size))
-
-
-def resolve_policy(
-    given: PolicySpec | None, default: str | None, store: PolicyStore
-) -> PolicySpec | None:
-    policy = given or PolicySpec(policy=default or NO_POLICY)
-    if policy.policy == NO_POLICY:
-        return None
-    if bundled := bundled_agents().get(policy.policy):
-        return policy.replace(policy=store.put_policy(bundled.read_bytes()), source=policy.policy)
-    if not given:
-        raise SetupError(f"The bundled agent {default!r} is missing; install policyfuzz again.")
-    return policy

@@ -16,12 +16,15 @@ from policyfuzz_services.runtime.rpc.serving import Service
 
 
 def service(campaigns: Campaigns) -> Service:
+    """Returns the gRPC service that offers `campaigns`, for a server to add."""
     return Service(
         _Servicer(campaigns), pb_grpc.add_CampaignServiceServicer_to_server, pb.DESCRIPTOR
     )
 
 
 class _Servicer(pb_grpc.CampaignServiceServicer):
+    """Answers each gRPC call of campaign.proto by calling a `Campaigns` service."""
+
     def __init__(self, campaigns: Campaigns) -> None:
         self._campaigns = campaigns
 
@@ -68,6 +71,8 @@ class _Servicer(pb_grpc.CampaignServiceServicer):
 
 
 class RemoteCampaigns:
+    """The `Campaigns` service of a server, reached over gRPC."""
+
     def __init__(self, connection: Connection) -> None:
         self._call = connection.call
         self._responses = connection.responses

@@ -1,19 +1,23 @@
-"""A campaign's pages, and what can be done from them."""
+"""A campaign's tabs, the table of its tests, and the actions that its page offers."""
 
+import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import cachetools
 import flask
 from flask.typing import ResponseReturnValue
+from werkzeug.utils import secure_filename
 
-from policyfuzz_services.dashboard import downloads
-from policyfuzz_services.dashboard.site import site
-from policyfuzz_services.dashboard.stored import StoredCampaign
-from policyfuzz_services.dashboard.tests_table import TestsTable
+from policyfuzz_services.dashboard.case_page import TestRow, describe_case_briefly, list_failures
+from policyfuzz_services.dashboard.plots import has_margins, margin_title
+from policyfuzz_services.dashboard.site import CampaignView, current_site
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
+from policyfuzz_services.domain.failures import UNBOUNDED, margin_name
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import Resources
+from policyfuzz_services.domain.summary import Query, QueryPage
 from policyfuzz_services.jobs.envelope.models import ENVELOPES
 from policyfuzz_services.jobs.envelope.report import envelope_section
 from policyfuzz_services.jobs.estimate.report import estimate_gate_sentence, estimate_section
@@ -26,73 +30,95 @@ from policyfuzz_services.jobs.triage.report import modes_section
 from policyfuzz_services.metrics.store.job_results import TRIAGE
 from policyfuzz_services.reporting import canvas, subject_text
 from policyfuzz_services.reporting.page import Section
-from policyfuzz_services.reporting.progress_plots import margin_title
-from policyfuzz_services.runtime.files import generate_name
+from policyfuzz_services.reporting.phrases import NO_VALUE, format_number
 
 pages = flask.Blueprint("campaign", __name__)
 
-TABS = {"triage": "campaign.modes", "envelope": "campaign.envelope", "estimate": "campaign.rate"}
-"""Where each kind of job's result is shown."""
+RESULT_TABS = {
+    "triage": "campaign.modes_tab",
+    "envelope": "campaign.envelope_tab",
+    "estimate": "campaign.rate_tab",
+}
+"""The endpoint of the tab that shows each kind of job's result."""
+_ROWS_PER_PAGE = 20
+_ALL_TESTS = "all"
+_OUTCOME_FILTERS = {
+    _ALL_TESTS: "All tests",
+    "outcome:crash": "Crashes",
+    "verdict:valid": "Crashes: valid",
+    "verdict:unconfirmed": "Crashes: unconfirmed",
+    "outcome:pass": "Passes",
+    "outcome:stopped": "Stopped early",
+    "outcome:invalid": "Invalid cases",
+    "outcome:error": "Errors",
+}
+_QUERY_ARGUMENTS = ("x", "y", "show", "sort", "order", "column", "low", "high", "after")
 
 
 @pages.get("/campaign/<path:name>")
-def search(name: str) -> str:
-    campaign = StoredCampaign(name)
+def search_tab(name: str) -> str:
+    """Renders a campaign's first tab: its finding, its plots and the table of its tests."""
+    campaign = CampaignView(name)
     return flask.render_template(
         "search.html",
         campaign=campaign,
-        table=TestsTable(campaign),
+        table=_TestsTable(campaign),
         margin_title=margin_title(campaign.overview),
         coordinates=[c.name for c in campaign.info.input_space.coordinates if c.varies],
     )
 
 
 @pages.get("/modes/<path:name>")
-def modes(name: str) -> str:
-    campaign = StoredCampaign(name)
-    if not (found := campaign.triage):
-        return _result(campaign, "triage")
+def modes_tab(name: str) -> str:
+    """Renders the tab with the failure modes of a campaign's latest triage."""
+    campaign = CampaignView(name)
+    if not campaign.triage:
+        return _render_result_tab(campaign, "triage")
+    arguments = current_site().command_arguments(name)
     triage = triage_text.with_replay_commands(
-        found, site().typed(name), campaign.manifest.spec.names_code
+        campaign.triage, arguments, campaign.manifest.spec.names_code
     )
 
-    def make() -> Section:
+    def make_section() -> Section:
         tests = campaign.overview.summary.tests
-        return modes_section(triage, tests, lambda file: campaign.file(f"{TRIAGE}/{file}"))
+        return modes_section(triage, tests, lambda file: campaign.read_file(f"{TRIAGE}/{file}"))
 
-    section = _cached(campaign.version, campaign.version_of(TRIAGES), make)
-    return _result(campaign, "triage", section)
+    section = _cached_section(campaign.version, campaign.results_version(TRIAGES), make_section)
+    return _render_result_tab(campaign, "triage", section)
 
 
 @pages.get("/envelope/<path:name>")
-def envelope(name: str) -> str:
-    campaign = StoredCampaign(name)
+def envelope_tab(name: str) -> str:
+    """Renders the tab with a campaign's latest envelope."""
+    campaign = CampaignView(name)
     if not campaign.evidence.envelopes:
-        return _result(campaign, "envelope")
-    found = campaign.evidence.envelopes[-1]
-    make = canvas.plot_style()(lambda: envelope_section(found))
-    section = _cached(campaign.tag, campaign.version_of(ENVELOPES), make)
-    return _result(campaign, "envelope", section, found.notices)
+        return _render_result_tab(campaign, "envelope")
+    envelope = campaign.evidence.envelopes[-1]
+    make_section = canvas.plot_style()(lambda: envelope_section(envelope))
+    section = _cached_section(campaign.cache_key, campaign.results_version(ENVELOPES), make_section)
+    return _render_result_tab(campaign, "envelope", section, envelope.notices)
 
 
 @pages.get("/rate/<path:name>")
-def rate(name: str) -> str:
-    campaign = StoredCampaign(name)
+def rate_tab(name: str) -> str:
+    """Renders the tab with the latest estimate of a campaign's failure rate, and earlier ones."""
+    campaign = CampaignView(name)
     if not campaign.evidence.estimates:
-        return _result(campaign, "estimate")
-    found = campaign.evidence.estimates[-1]
-    section = estimate_section(found)
-    gate = estimate_gate_sentence(found) if found.gate else None
-    blocks = [gate, *section.blocks, estimates_table(campaign.evidence)]
-    return _result(campaign, "estimate", Section(section.title, blocks), found.notices)
+        return _render_result_tab(campaign, "estimate")
+    estimate = campaign.evidence.estimates[-1]
+    section = estimate_section(estimate)
+    gate = estimate_gate_sentence(estimate) if estimate.gate else None
+    section = Section(section.title, [gate, *section.blocks, estimates_table(campaign.evidence)])
+    return _render_result_tab(campaign, "estimate", section, estimate.notices)
 
 
 @pages.get("/setup/<path:name>")
-def setup(name: str) -> str:
-    campaign = StoredCampaign(name)
+def setup_tab(name: str) -> str:
+    """Renders the tab with a campaign's set-up, and with what it has not tested."""
+    campaign = CampaignView(name)
     evidence = campaign.evidence
     gaps = findings.missing_measurements(campaign.overview, evidence.envelope, evidence.estimate)
-    gaps = [gap.replace("DIR", site().typed(name)) for gap in gaps]
+    gaps = [gap.replace("DIR", current_site().command_arguments(name)) for gap in gaps]
     tables = [
         *findings.setup_tables([campaign.overview]),
         findings.outcomes_table(campaign.overview),
@@ -102,57 +128,78 @@ def setup(name: str) -> str:
 
 
 @pages.get("/export/<format_name>/<path:name>")
-def export(format_name: str, name: str) -> ResponseReturnValue:
+def export_tests(format_name: str, name: str) -> ResponseReturnValue:
+    """Sends a campaign's tests, or only its crashes, as a file to save."""
     crashes = "crashes" in flask.request.args
-    parts = site().queries.export(name, format_name, crashes)
+    parts = current_site().queries.export(name, format_name, crashes)
     stem = f"{name.rpartition('/')[2]}-{'crashes' if crashes else 'tests'}"
-    return downloads.attachment(parts, f"{stem}.{format_name}")
+    return download_response(parts, f"{stem}.{format_name}")
 
 
 @pages.post("/cancel/<path:name>")
-def cancel(name: str) -> ResponseReturnValue:
-    _as_campaign_or_job(lambda: site().campaigns.cancel(name), lambda: site().jobs.cancel(name))
-    return flask.redirect(flask.url_for(".search", name=name), 303)
+def cancel_campaign(name: str) -> ResponseReturnValue:
+    """Stops a campaign, whatever runs it, and redirects to its page."""
+    site = current_site()
+    _act_on_campaign_or_job(name, site.campaigns.cancel, site.jobs.cancel)
+    site.stop_other_process(name)
+    return flask.redirect(flask.url_for(".search_tab", name=name), 303)
 
 
 @pages.post("/resume/<path:name>")
-def resume(name: str) -> ResponseReturnValue:
-    _as_campaign_or_job(
-        lambda: site().campaigns.resume(name, Resources()), lambda: site().jobs.resume(name)
+def resume_campaign(name: str) -> ResponseReturnValue:
+    """Resumes a stopped campaign, and redirects to its page."""
+    site = current_site()
+    _act_on_campaign_or_job(
+        name, lambda id: site.campaigns.resume(id, Resources()), site.jobs.resume
     )
-    return flask.redirect(flask.url_for(".search", name=name), 303)
+    return flask.redirect(flask.url_for(".search_tab", name=name), 303)
 
 
 @pages.post("/start/<any(triage, envelope, estimate, report):kind>/<path:name>")
-def start(kind: str, name: str) -> ResponseReturnValue:
-    work: dict[str, object] = {"folders": [name], "out": "report.html"}
-    if kind != "report":
+def start_job(kind: str, name: str) -> ResponseReturnValue:
+    """Starts a job on a campaign, and redirects to the page that will show its result."""
+    parameters: dict[str, object] = {"folders": [name], "out": "report.html"}
+    if kind in RESULT_TABS:
         tests = flask.request.form.get("tests", "").strip()
-        work = {"campaign": name, "options": {"tests": tests} if tests else {}}
-    spec = JobSpec.parse({kind: work}, "Invalid option")
-    job = site().jobs.submit(spec, generate_name(kind, StoredCampaign(name).tag))
-    if kind in TABS:
-        return flask.redirect(flask.url_for(TABS[kind], name=name), 303)
-    return flask.redirect(flask.url_for("job.show", name=job.id), 303)
+        parameters = {"campaign": name, "options": {"tests": tests} if tests else {}}
+    job = current_site().jobs.submit(JobSpec.parse({kind: parameters}, "Invalid option"))
+    if kind in RESULT_TABS:
+        return flask.redirect(flask.url_for(RESULT_TABS[kind], name=name), 303)
+    return flask.redirect(flask.url_for("job.job_page", name=job.id), 303)
 
 
-def _as_campaign_or_job(on_campaign: Callable[[], object], on_job: Callable[[], object]) -> None:
-    """A sign-off's campaign has the id of its job."""
+def download_response(parts: Iterator[bytes], name: str) -> flask.Response:
+    """Returns a response that streams `parts` as a file for the browser to save."""
+    # The first part is read now, so that a refusal is a page and not an empty file.
+    first = next(parts, b"")
+    response = flask.Response(itertools.chain([first], parts), mimetype="application/octet-stream")
+    response.headers.set("Content-Disposition", "attachment", filename=secure_filename(name))
+    return response
+
+
+def _act_on_campaign_or_job(
+    name: str, on_campaign: Callable[[str], object], on_job: Callable[[str], object]
+) -> None:
+    """Calls `on_campaign`, or `on_job` if the campaign service does not know the name.
+
+    The campaign of a sign-off on a server has the id of its job.
+    """
     try:
-        on_campaign()
+        on_campaign(name)
     except NotFoundError as error:
         try:
-            on_job()
+            on_job(name)
         except SetupError:
             raise error from None
 
 
-def _result(
-    campaign: StoredCampaign,
+def _render_result_tab(
+    campaign: CampaignView,
     kind: str,
     section: Section | None = None,
     notices: Sequence[Notice] = (),
 ) -> str:
+    """Renders the tab of one kind of job: its result, and its progress or a form to start it."""
     return flask.render_template(
         "result.html",
         campaign=campaign,
@@ -164,6 +211,102 @@ def _result(
 
 
 @cachetools.cached(cachetools.LRUCache(8), lambda *key: key[:2], threading.Lock())
-def _cached(campaign: str, file: str, make: Callable[[], Section]) -> Section:
-    """Pictures take long to draw or fetch. The first two arguments are versions."""
-    return make()
+def _cached_section(
+    campaign_version: str, results_version: str, make_section: Callable[[], Section]
+) -> Section:
+    """Makes a section once for each pair of versions, since its pictures are slow to get."""
+    return make_section()
+
+
+class _TestsTable:
+    """One page of a campaign's tests, filtered and sorted as the request's address says."""
+
+    def __init__(self, campaign: CampaignView) -> None:
+        self._campaign, info = campaign, campaign.info
+        request_arguments = flask.request.args
+        self.arguments = {
+            k: request_arguments[k] for k in _QUERY_ARGUMENTS if request_arguments.get(k)
+        }
+        self.filters = _OUTCOME_FILTERS | {
+            f"broken:{name}": f"Breaks {name}" for name in info.requirements
+        }
+        default_filter = "outcome:crash" if campaign.overview.summary.crashes else _ALL_TESTS
+        self.filter = self.arguments.get("show", default_filter)
+        self.sort, self.is_descending = self.arguments.get("sort", "id"), "order" in self.arguments
+        self.titles = {"id": "Test", "steps": "Steps", "return": "Return"}
+        """The title of each column that can be filtered and sorted."""
+        if has_margins(campaign.overview):
+            self.titles["margin"] = "Margin"
+        if info.input_space.is_disturbed:
+            self.titles["severity"] = "Severity"
+        self.columns = list(self.titles)
+        """The columns that are shown: the usual ones, and any other that sorts or filters."""
+        self.titles |= {margin_name(name): f"Margin of {name}" for name in info.requirements}
+        self.titles |= {f"input_{c.name}": c.name for c in info.input_space.coordinates if c.varies}
+        used = (self.sort, self.arguments.get("column"))
+        self.columns += [name for name in self.titles if name in used and name not in self.columns]
+        # The ids after which each page so far began, so that there is a way back.
+        self._page_starts = self.arguments["after"].split(",") if "after" in self.arguments else []
+        self.page, self.error = QueryPage(tests=[], total=0, skipped=0), ""
+        try:
+            self.page = current_site().queries.tests(self._build_query())
+        except SetupError as error:
+            self.error = str(error)
+
+    def sort_url(self, column: str) -> str:
+        """Returns the address that sorts by `column`, or reverses the order if it does already."""
+        is_reversed = column == self.sort and not self.is_descending
+        return self._url(sort=column, order="down" if is_reversed else None)
+
+    @property
+    def previous_url(self) -> str | None:
+        """The address of the previous page, or None on the first."""
+        if not self._page_starts:
+            return None
+        return self._url(after=",".join(self._page_starts[:-1]) or None)
+
+    @property
+    def next_url(self) -> str | None:
+        """The address of the next page, or None on the last."""
+        if self.page.next_after is None:
+            return None
+        return self._url(after=",".join([*self._page_starts, str(self.page.next_after)]))
+
+    def format_cell(self, test: TestRow, column: str) -> str:
+        """Returns a test's value in a column as text."""
+        if isinstance(value := test[column], str):
+            return value
+        return NO_VALUE if value is None or abs(value) == UNBOUNDED else format_number(value)
+
+    def describe_outcome(self, test: TestRow) -> str:
+        """Returns what broke in a test, or its outcome if nothing did."""
+        broken = list_failures(test, self._campaign.manifest)
+        return ", ".join(broken) or str(test["outcome"])
+
+    def describe_case(self, test: TestRow) -> str:
+        """Returns a test's inputs in a few words."""
+        return describe_case_briefly(test, self._campaign.info)
+
+    def _url(self, **changes: str | None) -> str:
+        """Returns the address of the table's first page, with some of its arguments changed."""
+        arguments: dict[str, Any] = self.arguments | {"after": None} | changes
+        name = self._campaign.name
+        return flask.url_for("campaign.search_tab", name=name, _anchor="tests", **arguments)
+
+    def _build_query(self) -> Query:
+        """Returns the query for the page's tests. Raises `SetupError` for a wrong filter."""
+        if self.filter not in self.filters:
+            raise SetupError(f"There are no tests to show as {self.filter!r:.80}.")
+        query: dict[str, Any] = {
+            "campaign": self._campaign.name,
+            "sort": self.sort,
+            "descending": self.is_descending,
+            "after": self._page_starts[-1] if self._page_starts else None,
+            "limit": _ROWS_PER_PAGE,
+        }
+        if self.filter != _ALL_TESTS:
+            key, _, value = self.filter.partition(":")
+            query[key] = value
+        if bounds := {key: self.arguments[key] for key in ("low", "high") if key in self.arguments}:
+            query["ranges"] = [{"column": self.arguments.get("column", "id"), **bounds}]
+        return Query.parse(query, "The filter")

@@ -1,53 +1,164 @@
-"""What a dashboard is a client of."""
+"""The services that the dashboard shows, and a campaign as the pages read it from them."""
 
-from collections.abc import Callable, Iterator
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
+from functools import cached_property
+from typing import Any, TypeVar
 
 import flask
 
-from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.services import Queries
-from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, Resources
+from policyfuzz_services.domain.errors import NotFoundError, SetupError
+from policyfuzz_services.domain.notices.campaigns import DAMAGED_RESULT
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.services import Campaigns, Queries
 from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.jobs.report import findings
+from policyfuzz_services.jobs.report.evidence import Evidence, Verdicts, read_evidence_from
 from policyfuzz_services.jobs.service import Jobs
+from policyfuzz_services.jobs.summary import JobSummary
+from policyfuzz_services.jobs.triage.models import TRIAGES, Triage
+from policyfuzz_services.metrics.store.job_results import ResultSeries
+from policyfuzz_services.runtime.files import damaged_file_error, parse_document
 
-
-class CampaignControl(Protocol):
-    """The part of `Campaigns` that the dashboard uses."""
-
-    def upload(self, bundle: bytes) -> str: ...
-
-    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo: ...
-
-    def submit(self, spec: CampaignSpec, campaign: str | None = None) -> Summary: ...
-
-    def resume(self, campaign: str, resources: Resources) -> Summary: ...
-
-    def watch(self, campaign: str) -> Iterator[Summary]: ...
-
-    def cancel(self, campaign: str) -> Summary: ...
-
-
-SpecReader = Callable[[Path, str | None, CampaignControl], CampaignSpec]
-"""Takes an uploaded campaign file and its policy's name, and uploads the policies."""
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Site:
-    campaigns: CampaignControl
+    """What one dashboard shows: the services of a folder or of a server, and how to name them."""
+
+    campaigns: Campaigns
     jobs: Jobs
     queries: Queries
-    read_spec: SpecReader
-    place: str
-    """The folder or the server, for people."""
-    typed: Callable[[str], str]
-    """How a command names a campaign."""
+    location: str
+    """The folder or the server's address, as the pages show it."""
+    command_arguments: Callable[[str], str]
+    """Returns the arguments by which a shell command names the campaign with this id."""
     first_command: str
+    """A command that starts a campaign here, which is shown while there is none."""
+    new_campaign_id: Callable[[str], str] = str
+    """Returns the id that a new campaign of this name gets."""
+    stop_other_process: Callable[[str], None] = lambda campaign: None
+    """Stops the campaign with this id, if another program than the campaign service runs it."""
 
 
-def site() -> Site:
-    """That of the request in hand."""
-    found: Site = flask.current_app.extensions["policyfuzz"]
-    return found
+def current_site() -> Site:
+    """Returns the site of the request that is being answered."""
+    site: Site = flask.current_app.extensions["policyfuzz"]
+    return site
+
+
+def job_summary(name: str) -> JobSummary:
+    """Returns the present summary of the job with this id."""
+    return _first_of_watch(current_site().jobs.watch(name))
+
+
+def live_summary(stored: Summary) -> Summary:
+    """Returns a campaign's totals as of now, which may be newer than its checkpoint's."""
+    if stored.active:
+        # The campaign service does not know a job's campaign, and takes another program's for dead.
+        with suppress(NotFoundError):
+            live = _first_of_watch(current_site().campaigns.watch(stored.id))
+            if live.reason != "killed":
+                return live
+    return stored
+
+
+def is_job_of(job: JobSummary, campaign: str, created: str) -> bool:
+    """Returns whether a job belongs to this campaign, and not to an earlier one of its name."""
+    return job.campaign == campaign and job.created >= created
+
+
+def newest_first(jobs: Iterable[JobSummary]) -> list[JobSummary]:
+    """Returns the jobs sorted by the time of their submission, the newest first."""
+    return sorted(jobs, key=lambda job: job.created, reverse=True)
+
+
+class CampaignView:
+    """One campaign during one request. Each part is fetched when a page first asks for it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.overview = current_site().queries.overview(name)
+        self.manifest, self.info = self.overview.manifest, self.overview.manifest.environment
+        identity = f"{name}\n{self.manifest.created}"
+        self.cache_key = hashlib.sha256(identity.encode()).hexdigest()[:10]
+        """Differs between campaigns, even between two that have had the same name."""
+        self.version = f"{self.cache_key}-{self.overview.summary.tests}"
+        """Changes whenever the campaign stores more tests."""
+        self.damage: list[Notice] = []
+        """A notice for each damaged result that has been read so far."""
+
+    @cached_property
+    def summary(self) -> Summary:
+        """The campaign's totals as of now."""
+        return live_summary(self.overview.summary)
+
+    @cached_property
+    def artifacts(self) -> dict[str, str]:
+        """The version of each of the campaign's files, by its path."""
+        artifacts = current_site().queries.artifacts(self.name)
+        return {artifact.path: artifact.version for artifact in artifacts}
+
+    @cached_property
+    def jobs(self) -> list[JobSummary]:
+        """The jobs on this campaign, the newest first."""
+        jobs = current_site().jobs.summaries()
+        return newest_first(job for job in jobs if is_job_of(job, self.name, self.manifest.created))
+
+    @cached_property
+    def triage(self) -> Triage | None:
+        """The campaign's latest triage that is not damaged, if it has one."""
+        for path in reversed(TRIAGES.among(self.artifacts)):
+            try:
+                return parse_document(self.read_file(path), Triage, path)
+            except (ValueError, KeyError, TypeError) as error:
+                self.damage.append(
+                    DAMAGED_RESULT(cause=damaged_file_error(path, error, TRIAGES.remedy))
+                )
+            except SetupError as error:
+                self.damage.append(DAMAGED_RESULT(cause=error))
+        return None
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        """The campaign's stored estimates, envelopes and verdicts; none if one is damaged."""
+        try:
+            return read_evidence_from(self.artifacts, self.read_file)
+        except SetupError as error:
+            self.damage.append(DAMAGED_RESULT(cause=error))
+            return Evidence()
+
+    @cached_property
+    def verdicts(self) -> Verdicts:
+        """The verdict on the crash rule and on each requirement."""
+        return Verdicts(self.overview, self.evidence)
+
+    @cached_property
+    def finding(self) -> list[str]:
+        """The sentences at the top of the campaign's page, which say what it has found."""
+        first_crash = (self.overview.first_crash or 0) + 1
+        sentences = findings.finding_sentences(self.overview, self.evidence.estimate, first_crash)
+        return [*self.verdicts.opening(), *sentences]
+
+    @property
+    def notices(self) -> list[Notice]:
+        """The notices about the campaign and its results, those about damage first."""
+        notices = findings.campaign_notices(self.overview, self.evidence)
+        return [*self.damage, *notices]
+
+    def results_version(self, series: ResultSeries[Any]) -> str:
+        """Returns a text that changes whenever a result of this kind is added."""
+        return " ".join(self.artifacts[path] for path in series.among(self.artifacts))
+
+    def read_file(self, path: str) -> bytes:
+        """Returns the content of one of the campaign's files."""
+        return b"".join(current_site().queries.artifact(self.name, path))
+
+
+def _first_of_watch(summaries: Iterator[T]) -> T:
+    """Returns the first summary of a watch, which is the present one, and ends the watch."""
+    with closing(summary for summary in summaries) as watch:
+        return next(watch)

@@ -1,88 +1,80 @@
-"""The job service, beside the store. Each job runs in a process of its own.
+"""The job service, which lies beside the store and has the supervisor run each job.
 
-That lets one be cancelled at any point, and keeps the global state of torch and Matplotlib apart.
+A job runs in a process of its own. That lets it be cancelled at any point, and keeps the global
+state of torch and Matplotlib apart.
 """
 
 import logging
-import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import copy_context
-from dataclasses import dataclass, field
+from contextlib import suppress
 from datetime import datetime, timezone
 from typing import Protocol
 
 from policyfuzz_services.domain.errors import (
     ConflictError,
     InfrastructureError,
-    LimitError,
     PolicyfuzzError,
     SetupError,
-    UnavailableError,
-    describe,
 )
 from policyfuzz_services.domain.services import FileChunk
-from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.domain.summary import Manifest, Status
 from policyfuzz_services.jobs.registry import JobSpec
 from policyfuzz_services.jobs.store import JobStore, StoredJob
 from policyfuzz_services.jobs.summary import JobProgress, JobSummary
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.runtime.child import ChildProcess, ChildProgram
 from policyfuzz_services.runtime.files import generate_name
-from policyfuzz_services.runtime.logs import current_campaign, events
+from policyfuzz_services.runtime.supervisor import Run, Supervisor, was_cut_off
 
-
-class Jobs(Protocol):
-    def upload_files(self, chunks: Iterable[FileChunk]) -> str: ...
-
-    def manifest(self, campaign: str) -> Manifest: ...
-
-    def submit(self, spec: JobSpec, job: str | None = None) -> JobSummary: ...
-
-    def resume(self, job: str) -> JobSummary: ...
-
-    def watch(self, job: str) -> Iterator[JobSummary]: ...
-
-    def cancel(self, job: str) -> JobSummary: ...
-
-    def summaries(self) -> list[JobSummary]: ...
-
-    def result(self, job: str) -> str:
-        """As JSON."""
-
-    def files(self, job: str) -> Iterator[FileChunk]: ...
-
-
-MOST_WAITING = 256
-_WATCH_SECONDS = 0.2
 _log = logging.getLogger(__name__)
 
 
-@dataclass
-class _Run:
-    summary: JobSummary
-    turn: Future[None] = field(default_factory=Future)
-    ended: threading.Event = field(default_factory=threading.Event)
-    process: ChildProcess | None = None
-    stop_reason: str = ""
+class Jobs(Protocol):
+    """The job service, in this process or over gRPC. jobs.proto is its specification."""
+
+    def upload_files(self, chunks: Iterable[FileChunk]) -> str:
+        """Stores a folder or a file as the input of one job, and returns its name as an input."""
+
+    def manifest(self, campaign: str) -> Manifest:
+        """Returns the manifest of a stored or uploaded campaign."""
+
+    def submit(self, spec: JobSpec, job: str | None = None) -> JobSummary:
+        """Queues a new job under the id `job`, or under one that is made up."""
+
+    def resume(self, job: str) -> JobSummary:
+        """Queues an interrupted or failed job again, and leaves any other as it is."""
+
+    def watch(self, job: str) -> Iterator[JobSummary]:
+        """Yields a job's summary several times a second, until and including the final one."""
+
+    def cancel(self, job: str) -> JobSummary:
+        """Stops a job, and returns its summary once it has stopped."""
+
+    def summaries(self) -> list[JobSummary]:
+        """Returns the summary of every job, in the order of their ids."""
+
+    def result(self, job: str) -> str:
+        """Returns the result of a finished job, as JSON."""
+
+    def files(self, job: str) -> Iterator[FileChunk]:
+        """Yields the files that a finished job wrote, each before those that refer to it."""
 
 
 class LocalJobs:
-    def __init__(self, store: JobStore, module: str, settings: object, at_once: int = 2) -> None:
-        """Takes up the jobs that the last server on this store left unfinished.
+    """The `Jobs` service in this process."""
 
-        `module` is a child program. It receives `settings` and a `JobSpec`, runs the job in its
-        working folder, sends `JobProgress`, and at last the result as JSON, or an error.
+    def __init__(self, store: JobStore, module: str, settings: object, at_once: int = 2) -> None:
+        """Creates the service, and queues the jobs that the last server left unfinished.
+
+        `module` is the child program of a job. It receives `settings` and a `JobSpec`, runs the job
+        in its working folder, sends `JobProgress`, and at last the result as JSON, or an error.
         """
         self._store = store
         self._module, self._settings = module, settings
-        self._turns = ThreadPoolExecutor(at_once, thread_name_prefix="job")
-        self._runs: dict[str, _Run] = {}
-        self._lock = threading.RLock()
-        self._is_closed = False
-        for summary in sorted(self.summaries(), key=lambda own: own.created):
-            if summary.active:
-                self._start(summary)
+        self._supervisor = Supervisor(
+            "job", at_once, lambda job: store.read(job).summary, self._unfinished_runs
+        )
+        self._supervisor.ensure_ready()
 
     def upload_files(self, chunks: Iterable[FileChunk]) -> str:
         return self._store.upload(chunks)
@@ -97,166 +89,116 @@ class LocalJobs:
             status="queued",
             created=datetime.now(timezone.utc).isoformat(),
         )
-        with self._lock:
-            self._refuse_unless_ready()
-            self._store.create(summary, spec)
-            return self._start(summary)
+        return self._supervisor.submit(
+            lambda: self._new_run(self._store.create(summary, spec).summary)
+        )
 
     def resume(self, job: str) -> JobSummary:
-        with self._lock:
-            if (summary := self._current(job)).active or summary.status == "finished":
-                return summary
-            self._refuse_unless_ready()
-            queued = summary.replace(status="queued", reason="", error="")
-            self._store.write(self._store.read(job).replace(summary=queued))
-            return self._start(queued)
+        return self._supervisor.resume(job, self._reopen)
 
     def watch(self, job: str) -> Iterator[JobSummary]:
-        run = self._runs.get(job)
-        while run and not run.ended.is_set():
-            yield run.summary
-            run.ended.wait(_WATCH_SECONDS)
-        if (summary := run.summary if run else self._current(job)).active:
-            raise UnavailableError("The job service has stopped; the job goes on when it is back.")
-        yield summary
+        return self._supervisor.watch(job)
 
     def cancel(self, job: str) -> JobSummary:
-        if run := self._runs.get(job):
-            self._stop([run], "cancelled")
-        return self._current(job)
+        return self._supervisor.cancel(job)
 
     def summaries(self) -> list[JobSummary]:
         summaries = []
         for job in self._store.ids():
             try:
-                summaries.append(self._current(job))
+                summaries.append(self._supervisor.summary(job))
             except SetupError as error:
                 # One damaged job must not keep the others from being listed or taken up.
                 _log.warning("%s", error)
         return summaries
 
     def result(self, job: str) -> str:
-        return self._finished(job).result
+        return self._read_finished(job).result
 
     def files(self, job: str) -> Iterator[FileChunk]:
-        return self._store.chunks(self._finished(job))
+        return self._store.read_files(self._read_finished(job))
 
     def close(self) -> None:
-        """Its jobs stay stored as unfinished."""
-        with self._lock:
-            self._is_closed = True
-        self._stop(list(self._runs.values()), "shutdown")
-        self._turns.shutdown()
+        """Stops every job. The next service on this store goes on with them."""
+        self._supervisor.close()
 
-    def _finished(self, job: str) -> StoredJob:
+    def _read_finished(self, job: str) -> StoredJob:
+        """Returns a stored job, and raises `ConflictError` if it has not finished."""
         if (stored := self._store.read(job)).summary.status != "finished":
-            raise ConflictError(
-                f"The job {job!r} has no result; it is {self._current(job).status}."
-            )
+            status = self._supervisor.summary(job).status
+            raise ConflictError(f"The job {job!r} has no result; it is {status}.")
         return stored
 
-    def _current(self, job: str) -> JobSummary:
-        return run.summary if (run := self._runs.get(job)) else self._store.read(job).summary
+    def _new_run(self, summary: JobSummary) -> "_JobRun":
+        """Returns a queued run of a stored job."""
+        queued = summary.replace(status="queued", reason="", error="")
+        return _JobRun(queued, self._store, self._module, self._settings)
 
-    def _refuse_unless_ready(self) -> None:
-        if self._is_closed:
-            raise UnavailableError("The job service is stopping.")
-        if sum(run.summary.status == "queued" for run in self._runs.values()) >= MOST_WAITING:
-            raise LimitError(f"{MOST_WAITING} jobs are waiting already; try again later.")
+    def _reopen(self, summary: JobSummary) -> "_JobRun":
+        """Stores a stopped job as queued, and returns the run that continues it."""
+        run = self._new_run(summary)
+        self._store.write_summary(run.summary)
+        return run
 
-    def _start(self, summary: JobSummary) -> JobSummary:
-        queued = summary.replace(status="queued")
-        with self._lock:
-            self._runs[summary.id] = run = _Run(queued)
-            run.turn = self._turns.submit(copy_context().run, self._run, run)
-        return queued
+    def _unfinished_runs(self) -> list["_JobRun"]:
+        """Returns a run for each job that the last server left unfinished, oldest first."""
+        unfinished = sorted(filter(was_cut_off, self.summaries()), key=lambda job: job.created)
+        return list(map(self._new_run, unfinished))
 
-    def _stop(self, runs: list[_Run], reason: str) -> None:
-        with self._lock:
-            waiting = [run for run in runs if not run.turn.cancelled() and run.turn.cancel()]
-            for run in runs:
-                run.stop_reason = run.stop_reason or reason
-                if run.process:
-                    run.process.kill()
-        for run in waiting:
-            copy_context().run(self._run, run)
-        for run in runs:
-            run.ended.wait()
 
-    def _run(self, run: _Run) -> None:
-        name = run.summary.id
-        current_campaign.set(name)
-        is_stored = False
+class _JobRun(Run[JobSummary]):
+    """A job under the supervisor. It runs in a child process, which a request to stop kills."""
+
+    def __init__(self, summary: JobSummary, store: JobStore, module: str, settings: object) -> None:
+        super().__init__(summary)
+        self._store = store
+        self._module, self._settings = module, settings
+        self._process: ChildProcess | None = None
+
+    def execute(self) -> None:
+        job = self._store.stage_inputs(self._store.read(self.summary.id))
+        self.summary = self.summary.replace(status="running")
+        result = self._run_process(job)
+        finished = self.summary.replace(status="finished", progress=JobProgress(share=1))
+        job = self._store.collect_outputs(job).replace(summary=finished, result=result)
+        self._store.write(job)
+        self.summary = finished
+        with suppress(OSError):
+            self._store.remove_inputs(job)
+
+    def store_ending(self, status: Status, reason: str, error: PolicyfuzzError | None) -> None:
+        ending = self.summary.replace(status=status, reason=reason, error=str(error or ""))
         try:
-            try:
-                job = self._attempt(run)
-            except Exception as error:
-                _log.debug("The job %s failed", name, exc_info=error)
-                if run.stop_reason == "shutdown":
-                    return
-                run.summary = _ended_by(error, run)
-                job = self._store.read(name).replace(summary=run.summary)
-            self._store.write(job)
-            run.summary, is_stored = job.summary, True
-            if job.summary.status == "finished":
-                self._store.tidy(job)
-        except (PolicyfuzzError, OSError) as error:
-            if not is_stored:
-                run.summary = _ended_by(error, run)
+            self._store.write_summary(ending)
         finally:
-            events.info(
-                "The %s job is %s. %s", run.summary.kind, run.summary.status, run.summary.error
-            )
-            with self._lock:
-                # If the store has failed, only this record tells of it.
-                if is_stored and self._runs.get(name) is run:
-                    del self._runs[name]
-            run.ended.set()
+            self.summary = ending
 
-    def _attempt(self, run: _Run) -> StoredJob:
-        name = run.summary.id
-        _refuse_if_stopped(run)
-        job = self._store.stage(self._store.read(name))
-        run.summary = run.summary.replace(status="running")
-        with self._lock:
-            _refuse_if_stopped(run)
-            run.process = child = ChildProcess(
-                ChildProgram(module=self._module, folder=self._store.folder(name))
-            )
+    def describe_ending(self) -> str:
+        return f"The {self.summary.kind} job is {self.summary.status}. {self.summary.error}"
+
+    def request_stop(self, reason: str) -> None:
+        super().request_stop(reason)
+        if self._process:
+            self._process.kill()
+
+    def _run_process(self, job: StoredJob) -> str:
+        """Runs the job in a child process, follows its progress and returns its result as JSON."""
+        folder = self._store.working_folder(job.summary.id)
+        self._process = process = ChildProcess(ChildProgram(module=self._module, folder=folder))
         try:
-            with self._store.locked_like_sources(job):
-                child.send((self._settings, job.spec))
-                result = _follow(child, run)
+            # A request that came before the process was known could not kill it.
+            self.raise_if_stop_requested()
+            with self._store.lock_copies_of_running_campaigns(job):
+                process.send((self._settings, job.spec))
+                while isinstance(message := process.receive(), JobProgress):
+                    self.summary = self.summary.replace(progress=message)
+        except EOFError:
+            cause = process.cause_of_death()
+            raise InfrastructureError(
+                f"The job's process died ({cause}); it may have run out of memory."
+            ) from None
         finally:
-            child.kill()
-        summary = run.summary.replace(status="finished", progress=JobProgress(share=1))
-        return self._store.collect(job).replace(summary=summary, result=result)
-
-
-def _follow(child: ChildProcess, run: _Run) -> str:
-    try:
-        while isinstance(message := child.receive(), JobProgress):
-            run.summary = run.summary.replace(progress=message)
-    except EOFError:
-        raise InfrastructureError(
-            f"The job's process died ({child.cause_of_death()}); it may have run out of memory."
-        ) from None
-    if isinstance(message, Exception):
-        raise message
-    return str(message)
-
-
-def _refuse_if_stopped(run: _Run) -> None:
-    if run.stop_reason:
-        raise UnavailableError("The job was stopped.")
-
-
-def _ended_by(error: Exception, run: _Run) -> JobSummary:
-    if run.stop_reason:
-        return run.summary.replace(status="interrupted", reason=run.stop_reason)
-    known = isinstance(error, PolicyfuzzError)
-    return run.summary.replace(
-        status="failed",
-        reason="setup" if isinstance(error, SetupError) else "failure",
-        error=str(error) if known else f"The job broke: {describe(error)}.",
-    )
+            process.kill()
+        if isinstance(message, Exception):
+            raise message
+        return str(message)

@@ -20,10 +20,13 @@ _UPLOAD_SECONDS = 3_600.0
 
 
 def service(jobs: Jobs) -> Service:
+    """Returns the gRPC service that offers `jobs`, for a server to add."""
     return Service(_Servicer(jobs), pb_grpc.add_JobServiceServicer_to_server, pb.DESCRIPTOR)
 
 
 class _Servicer(pb_grpc.JobServiceServicer):
+    """Answers each gRPC call of jobs.proto by calling a `Jobs` service."""
+
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
 
@@ -31,6 +34,7 @@ class _Servicer(pb_grpc.JobServiceServicer):
         self, requests: Iterator[pb.UploadFilesRequest], _: grpc.ServicerContext
     ) -> pb.UploadFilesResponse:
         def chunks() -> Iterator[FileChunk]:
+            """Yields the uploaded chunks, and raises if the stream ends before its last message."""
             for request in requests:
                 if request.HasField("chunk"):
                     yield unpack(FileChunk, request.chunk)
@@ -83,6 +87,8 @@ class _Servicer(pb_grpc.JobServiceServicer):
 
 
 class RemoteJobs:
+    """The `Jobs` service of a server, reached over gRPC."""
+
     def __init__(self, connection: Connection) -> None:
         self._call = connection.call
         self._responses = connection.responses
@@ -92,6 +98,7 @@ class RemoteJobs:
         failures: list[Exception] = []
 
         def requests() -> Iterator[pb.UploadFilesRequest]:
+            """Yields a request for each chunk and then the last one, unless reading fails."""
             try:
                 yield from (pack(pb.UploadFilesRequest, chunk=chunk) for chunk in chunks)
             except Exception as error:

@@ -168,7 +168,7 @@ def _upgrade_monitor_evaluation(evaluation: Document) -> None:
 
 
 def _upgrade_job(job: Document) -> None:
-    """Upgrades a server's job.json: the job's parameters, its progress and its result."""
+    """Upgrades a server's job.json: the job's parameters, progress, result and campaign."""
     kind = job["summary"]["kind"]
     _upgrade_crash_rule(job["spec"][kind])
     if summary := job["summary"]["progress"].get("campaign"):
@@ -177,6 +177,16 @@ def _upgrade_job(job: Document) -> None:
         result = json.loads(job["result"])
         _upgrade_job_result(kind, result)
         job["result"] = json.dumps(result)
+    job["summary"]["campaign"] = _campaign_of_job(job)
+
+
+def _campaign_of_job(job: Document) -> str:
+    """Returns the id of the campaign or study that a job of format 1 read first, or else made."""
+    first_source = next(iter(job["sources"].values()), "")
+    if first_source.startswith(("campaigns/", "jobs/")):
+        return str(first_source.split("/")[1])
+    signoff = job["spec"].get("signoff") or {}
+    return str(job["summary"]["id"]) if job["spec"].get("study") or signoff.get("out") else ""
 
 
 def _upgrade_job_result(kind: str, result: Document) -> None:

@@ -1,1 +1,1 @@
-"""The only place that knows which implementation stands behind each Protocol."""
+"""Puts the services together, in one process or behind gRPC servers."""

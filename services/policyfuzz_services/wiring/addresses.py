@@ -3,20 +3,23 @@
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import split_address
 
-_NAMES = ("campaign", "simulation", "agent", "validation", "fuzzer", "metrics")
+_SERVICE_NAMES = ("campaign", "simulation", "agent", "validation", "fuzzer", "metrics")
 
-DEFAULT_ADDRESSES = {name: f"127.0.0.1:{50051 + index}" for index, name in enumerate(_NAMES)}
-"""The services that run a campaign."""
+DEFAULT_ADDRESSES = {
+    name: f"127.0.0.1:{50051 + index}" for index, name in enumerate(_SERVICE_NAMES)
+}
+"""The default address of each service that a campaign needs."""
 
 ALL = "all"
 LISTENING = {**DEFAULT_ADDRESSES, "monitor": "127.0.0.1:50057", ALL: DEFAULT_ADDRESSES["campaign"]}
+"""The default address for each argument of `policyfuzz serve`."""
 
 
 def consecutive_addresses(listen: str) -> dict[str, str]:
-    """Places the other services on the loopback ports after that of the campaign service."""
+    """Returns each service's address for `serve all`: loopback ports in a row from `listen`'s."""
     _, port = split_address(listen)
-    if not 0 < port <= 65_536 - len(_NAMES):
+    if not 0 < port <= 65_536 - len(_SERVICE_NAMES):
         raise SetupError(
-            f"All services need {len(_NAMES)} ports in a row, which {port} cannot start."
+            f"All services need {len(_SERVICE_NAMES)} ports in a row, which {port} cannot start."
         )
-    return {name: f"127.0.0.1:{port + index}" for index, name in enumerate(_NAMES)}
+    return {name: f"127.0.0.1:{port + index}" for index, name in enumerate(_SERVICE_NAMES)}

@@ -36,16 +36,24 @@ def count_cores() -> int:
 
 @contextmanager
 def embedded_backends(
-    root: Path, code: CodeAccess, workers: int | None = None, policies: Path | None = None
+    root: Path,
+    code: CodeAccess,
+    workers: int | None = None,
+    policies: Path | None = None,
+    eager: bool = True,
 ) -> Iterator[Backends]:
-    """Yields services that keep their campaigns in `root`, and uploads in `policies` if given."""
+    """Yields services in this process that keep their campaigns in `root`.
+
+    Uploads are kept in `policies`, or else in a temporary folder. Workers start at once if `eager`,
+    and otherwise when they are first needed.
+    """
     size = workers or count_cores()
     # A rollout on a CARLA server takes no core here.
     at_once = workers or max(size, len(locations.carla_servers()))
     with nullcontext(policies) if policies else scratch_folder() as folder:
         factory = functools.partial(embedded_worker, folder, code)
         with (
-            closing(PooledSimulation(factory, size)) as simulation,
+            closing(PooledSimulation(factory, size, eager)) as simulation,
             closing(LocalMetrics(root, PolicyFolder(folder), portable_names=False)) as metrics,
         ):
             yield Backends(
@@ -60,6 +68,7 @@ def embedded_backends(
 
 @contextmanager
 def embedded_campaigns(root: Path, code: CodeAccess, workers: int | None) -> Iterator[Campaigns]:
+    """Yields a campaign service in this process that keeps its campaigns in `root`."""
     with (
         embedded_backends(root, code, workers) as backends,
         closing(LocalCampaigns(backends)) as campaigns,
@@ -75,22 +84,28 @@ class EmbeddedJobs:
         self._opened = ExitStack()
 
     def upload(self, bundle: bytes) -> str:
+        """Stores a policy bundle for the workers, and returns its hash."""
         return self._backends.metrics.put_policy(bundle)
 
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        """Returns the spaces and the other properties of an environment."""
         return self._backends.simulation.describe(env)
 
     def manifest(self, campaign: str) -> Manifest:
+        """Returns the manifest of the campaign in the folder `campaign`."""
         return CampaignDirectory(Path(campaign)).manifest
 
     def run(self, spec: JobSpec, listener: Callable[[JobProgress], None]) -> Any:
+        """Runs a job to its end, gives its progress to `listener`, and returns its result."""
         return run_job(spec, lambda: self._backends, self._code, listener)
 
     def close(self) -> None:
+        """Ends the workers and removes the temporary folders."""
         self._opened.close()
 
     @functools.cached_property
     def _backends(self) -> Backends:
+        """The embedded services, which start when this is first read."""
         root = self._opened.enter_context(scratch_folder())
         return self._opened.enter_context(
             embedded_backends(root, self._code, self._workers, self._policies)

@@ -1,4 +1,4 @@
-"""The process of one job: it works in its folder, with a deployment's services or its own."""
+"""The child process of one job, which runs it with a deployment's services or with its own."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -30,10 +30,12 @@ from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.wire import RemoteSimulation, RoutedSimulation
 from policyfuzz_services.validation.wire import RemoteValidation
 
-_REPORT_SECONDS = 0.1
+_PROGRESS_SECONDS = 0.1
 
 
-class JobSettings(Model):
+class ServerSettings(Model):
+    """What a job on a server needs to reach the deployment's services and policies."""
+
     addresses: Mapping[str, str]
     routes: Mapping[str, str]
     policies: Path
@@ -42,18 +44,21 @@ class JobSettings(Model):
 
 
 class EmbeddedSettings(NamedTuple):
+    """What a job needs to start services of its own, as under a dashboard on a folder."""
+
     code: CodeAccess
     workers: int | None
     policies: Path
 
 
 def main() -> None:
+    """Receives a job from the parent process, runs it, and sends back its result or its error."""
     pipes = pipes_to_parent(on_close=lambda: None)
     configure_service_logging("job")
     current_campaign.set(Path.cwd().parent.name)
     try:
         settings, spec = pipes.receive()
-        pipes.send(_run(spec, settings, pipes).model_dump_json())
+        pipes.send(_run_job(spec, settings, pipes).model_dump_json())
     except SetupError as error:
         pipes.send(SetupError(str(error)))
     except PolicyfuzzError as error:
@@ -63,8 +68,11 @@ def main() -> None:
         pipes.send(InfrastructureError(f"The job broke: {describe(error)}."))
 
 
-class _PatientFuzzer(RemoteFuzzer):
-    """A job that is taken up after a restart may be running before the fuzzer is."""
+class _RetryingFuzzer(RemoteFuzzer):
+    """A client of the fuzzer service that retries `plan` until that service is up.
+
+    A job that is taken up after a restart may be running before the fuzzer is.
+    """
 
     def __init__(self, connection: Connection, patience: float) -> None:
         super().__init__(connection)
@@ -74,35 +82,40 @@ class _PatientFuzzer(RemoteFuzzer):
         return make_retrier(self._patience)(super().plan, setup)
 
 
-def _run(spec: JobSpec, settings: JobSettings | EmbeddedSettings, pipes: Pipes) -> Model:
-    stage, reported = "", 0.0
+def _run_job(spec: JobSpec, settings: ServerSettings | EmbeddedSettings, pipes: Pipes) -> Model:
+    """Runs a job and returns its result, and meanwhile sends its progress to the parent."""
+    stage, last_sent = "", 0.0
 
-    def report(progress: JobProgress) -> None:
-        nonlocal stage, reported
-        if progress.stage != stage or time.monotonic() > reported + _REPORT_SECONDS:
-            stage, reported = progress.stage, time.monotonic()
+    def send_progress(progress: JobProgress) -> None:
+        """Sends the progress if the stage is new, or if none has been sent for a moment."""
+        nonlocal stage, last_sent
+        if progress.stage != stage or time.monotonic() > last_sent + _PROGRESS_SECONDS:
+            stage, last_sent = progress.stage, time.monotonic()
             pipes.send(progress)
 
     if isinstance(settings, EmbeddedSettings):
         # Late, since a server's jobs need no simulator of their own.
         from policyfuzz_services.wiring.embedded import EmbeddedJobs
 
-        with closing(EmbeddedJobs(*settings)) as here:
-            own: Model = here.run(spec, report)
-            return own
-    return _run_served(spec, settings, report)
+        with closing(EmbeddedJobs(*settings)) as jobs:
+            result: Model = jobs.run(spec, send_progress)
+            return result
+    return _run_served(spec, settings, send_progress)
 
 
 def _run_served(
-    spec: JobSpec, settings: JobSettings, report: Callable[[JobProgress], None]
+    spec: JobSpec, settings: ServerSettings, send_progress: Callable[[JobProgress], None]
 ) -> Model:
+    """Runs a job on a deployment's services, and returns its result."""
     with ExitStack() as opened:
 
         def connect(service: str, address: str | None = None) -> Connection:
+            """Opens a connection to a service, which stays open until the job ends."""
             connection = Connection(service, address or settings.addresses[service])
             return opened.enter_context(closing(connection))
 
-        def backends() -> Backends:
+        def connect_backends() -> Backends:
+            """Returns clients of the deployment's services, with a temporary store of campaigns."""
             routes = settings.routes.items()
             simulation = RoutedSimulation(
                 RemoteSimulation(connect("simulation")),
@@ -114,12 +127,12 @@ def _run_served(
             return Backends(
                 simulation=simulation,
                 validation=RemoteValidation(connect("validation")),
-                fuzzer=_PatientFuzzer(connect("fuzzer"), settings.patience),
+                fuzzer=_RetryingFuzzer(connect("fuzzer"), settings.patience),
                 metrics=opened.enter_context(closing(metrics)),
                 workers=spec.workers or settings.workers,
                 patience=settings.patience,
             )
 
         code = CodeAccess(on_server=True)
-        result: Model = run_job(spec, backends, code, report, Path.cwd().parent)
+        result: Model = run_job(spec, connect_backends, code, send_progress, Path.cwd().parent)
         return result

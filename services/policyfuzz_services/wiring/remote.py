@@ -12,5 +12,6 @@ from policyfuzz_services.runtime.rpc.channels import Connection
 
 @contextmanager
 def remote_services(address: str) -> Iterator[tuple[Campaigns, Jobs]]:
+    """Connects to a server, and yields clients of its campaign and job services."""
     with closing(Connection("campaign", address)) as connection:
         yield RemoteCampaigns(connection), RemoteJobs(connection)

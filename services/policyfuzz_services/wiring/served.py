@@ -1,6 +1,6 @@
 """A service behind a gRPC server, with clients for the services that it needs.
 
-Each imports only its own logic, which makes a restart quicker and a replica smaller.
+Each imports only its inner_name logic, which makes a restart quicker and a replica smaller.
 """
 
 import functools
@@ -37,7 +37,7 @@ _FUZZER_GRACE_SECONDS = 1.0
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
-    """What the operator decides."""
+    """The settings of a server, as its operator gives them to `policyfuzz serve`."""
 
     listen: str
     addresses: Mapping[str, str]
@@ -61,25 +61,33 @@ class Deployment:
 
 @contextmanager
 def run_service(name: str, deployment: Deployment) -> Iterator[Server]:
-    """Drains on the way out: first the service's own work ends, then what that work needs."""
+    """Starts the service `name`, or all of them, and yields the server that clients reach.
+
+    On the way out it drains: first the service's own work ends, then what that work needs.
+    """
     # With "all", the campaign service comes last and the others listen where it looks for them.
-    inner = {own: deployment.addresses[own] for own in _INNER_SERVICES} if name == ALL else {}
+    inner = (
+        {inner_name: deployment.addresses[inner_name] for inner_name in _INNER_SERVICES}
+        if name == ALL
+        else {}
+    )
     for listen in (deployment.listen, *inner.values()):
         security.refuse_exposure(listen, deployment.allow_anonymous)
     # A wrong address is the operator's to hear of, not a client's.
     locations.carla_servers()
     with ExitStack() as opened:
         if deployment.prometheus:
-            _export_measurements(deployment.prometheus)
-        for own, listen in inner.items():
-            _STARTERS[own](_Place(replace(deployment, listen=listen), opened))
-        server = _STARTERS["campaign" if name == ALL else name](_Place(deployment, opened))
+            _serve_prometheus(deployment.prometheus)
+        for inner_name, listen in inner.items():
+            _STARTERS[inner_name](_ServiceContext(replace(deployment, listen=listen), opened))
+        server = _STARTERS["campaign" if name == ALL else name](_ServiceContext(deployment, opened))
         if deployment.probes:
             server.answer_probes(deployment.probes)
         yield server
 
 
-def _export_measurements(listen: str) -> None:
+def _serve_prometheus(listen: str) -> None:
+    """Starts the HTTP server from which Prometheus reads this process's metrics."""
     host, port = split_address(listen)
     try:
         prometheus_client.start_http_server(port, host.strip("[]"))
@@ -88,105 +96,116 @@ def _export_measurements(listen: str) -> None:
 
 
 @dataclass(frozen=True)
-class _Place:
-    """Where a service starts. What it opens here is closed in the reverse order."""
+class _ServiceContext:
+    """The settings of a service that is starting, and the stack that closes what it opens."""
 
     deployment: Deployment
     opened: ExitStack
 
     @property
     def workers(self) -> int:
+        """The number of workers that the operator chose, or else one for each core."""
         return self.deployment.workers or int(joblib.cpu_count())
 
     def connect(self, service: str, address: str | None = None) -> Connection:
+        """Opens a connection to a service, at `address` or else where the deployment has it."""
         address = address or self.deployment.addresses[service]
         return self.opened.enter_context(closing(Connection(service, address)))
 
-    def simulation(self) -> RoutedSimulation:
-        def at(address: str | None) -> RemoteSimulation:
-            return RemoteSimulation(self.connect("simulation", address))
-
-        return RoutedSimulation(
-            at(None), {env: at(to) for env, to in self.deployment.routes.items()}
-        )
+    def connect_simulation(self) -> RoutedSimulation:
+        """Returns a client of the simulation services, which sends each environment to its own."""
+        routes = {
+            env: RemoteSimulation(self.connect("simulation", address))
+            for env, address in self.deployment.routes.items()
+        }
+        return RoutedSimulation(RemoteSimulation(self.connect("simulation")), routes)
 
     def serve(self, *services: Service, grace: float = _GRACE_SECONDS) -> Server:
+        """Starts a gRPC server, which on closing gives open calls `grace` seconds to end."""
         server = Server(self.deployment.listen, *services)
         self.opened.callback(server.stop, grace)
         return server
 
 
-def _campaign(place: _Place) -> Server:
+def _start_campaign(context: _ServiceContext) -> Server:
+    """Starts the campaign service, whose server also forwards calls for jobs and queries."""
     from policyfuzz_services.agent.bundle import validate_upload
     from policyfuzz_services.campaign import wire
     from policyfuzz_services.campaign.backends import Backends
-    from policyfuzz_services.campaign.service import RecoveringCampaigns
+    from policyfuzz_services.campaign.service import LocalCampaigns
     from policyfuzz_services.fuzzer.wire import RemoteFuzzer
     from policyfuzz_services.validation.wire import RemoteValidation
 
     backends = Backends(
-        simulation=place.simulation(),
-        validation=RemoteValidation(place.connect("validation")),
-        fuzzer=RemoteFuzzer(place.connect("fuzzer")),
-        metrics=metrics_wire.RemoteMetrics(place.connect("metrics")),
-        workers=place.workers,
-        patience=place.deployment.patience,
+        simulation=context.connect_simulation(),
+        validation=RemoteValidation(context.connect("validation")),
+        fuzzer=RemoteFuzzer(context.connect("fuzzer")),
+        metrics=metrics_wire.RemoteMetrics(context.connect("metrics")),
+        workers=context.workers,
+        patience=context.deployment.patience,
     )
-    campaigns = RecoveringCampaigns(backends, place.deployment.at_once, validate_upload)
-    beside_store = place.connect("metrics")
-    server = place.serve(
+    campaigns = LocalCampaigns(
+        backends, context.deployment.at_once, check_upload=validate_upload, recover=True
+    )
+    metrics_connection = context.connect("metrics")
+    server = context.serve(
         wire.service(campaigns),
-        jobs_wire.service(jobs_wire.RemoteJobs(beside_store)),
-        queries_wire.service(queries_wire.RemoteQueries(beside_store)),
+        jobs_wire.service(jobs_wire.RemoteJobs(metrics_connection)),
+        queries_wire.service(queries_wire.RemoteQueries(metrics_connection)),
     )
     # Checkpoints come before the server stops, and they end the streams of those who watch.
-    place.opened.callback(campaigns.close)
-    campaigns.carry_on()
+    context.opened.callback(campaigns.close)
+    campaigns.supervisor.recover_in_background()
     gauge = prometheus_client.Gauge("policyfuzz_campaigns", "Campaigns not yet ended.", ["status"])
     for status in ("queued", "running"):
-        gauge.labels(status).set_function(functools.partial(campaigns.count, status))
+        gauge.labels(status).set_function(functools.partial(campaigns.supervisor.count, status))
     return server
 
 
-def _simulation(place: _Place) -> Server:
+def _start_simulation(context: _ServiceContext) -> Server:
+    """Starts the simulation service with its workers, limited to the allowed environments."""
     from policyfuzz_services.simulation import wire
     from policyfuzz_services.simulation.workers.pool import PooledSimulation
     from policyfuzz_services.wiring.workers import served_worker
 
-    deployment = place.deployment
+    deployment = context.deployment
     addresses = deployment.addresses["agent"], deployment.addresses["metrics"]
     code = CodeAccess(on_server=True, environments=tuple(deployment.load_env))
     factory = functools.partial(served_worker, *addresses, deployment.policies == "worker", code)
-    pool = place.opened.enter_context(closing(PooledSimulation(factory, place.workers)))
+    pool = context.opened.enter_context(closing(PooledSimulation(factory, context.workers)))
     if deployment.load_env:
         events.info("Loaded the environments %s.", ", ".join(pool.load_environments()))
     allowlist = Allowlist(environments=deployment.allow_env, text=deployment.allow_text)
-    return place.serve(wire.service(GuardedSimulation(pool, allowlist)))
+    return context.serve(wire.service(GuardedSimulation(pool, allowlist)))
 
 
-def _agent(place: _Place) -> Server:
+def _start_agent(context: _ServiceContext) -> Server:
+    """Starts the agent service, which runs policies for the simulation."""
     from policyfuzz_services.agent import wire
     from policyfuzz_services.wiring.workers import served_agent
 
-    return place.serve(wire.service(served_agent(place.deployment.addresses["metrics"])))
+    return context.serve(wire.service(served_agent(context.deployment.addresses["metrics"])))
 
 
-def _validation(place: _Place) -> Server:
+def _start_validation(context: _ServiceContext) -> Server:
+    """Starts the validation service, which gives verdicts on crashes."""
     from policyfuzz_services.validation import wire
     from policyfuzz_services.validation.service import LocalValidation
 
-    return place.serve(wire.service(LocalValidation(place.simulation())))
+    return context.serve(wire.service(LocalValidation(context.connect_simulation())))
 
 
-def _fuzzer(place: _Place) -> Server:
+def _start_fuzzer(context: _ServiceContext) -> Server:
+    """Starts the fuzzer service, which runs the search strategies."""
     from policyfuzz_services.fuzzer import wire
     from policyfuzz_services.fuzzer.service import LocalFuzzer
 
-    fuzzer = LocalFuzzer(place.simulation())
-    return place.serve(wire.service(fuzzer), grace=_FUZZER_GRACE_SECONDS)
+    fuzzer = LocalFuzzer(context.connect_simulation())
+    return context.serve(wire.service(fuzzer), grace=_FUZZER_GRACE_SECONDS)
 
 
-def _metrics(place: _Place) -> Server:
+def _start_metrics(context: _ServiceContext) -> Server:
+    """Starts the metrics service, and with it the job and query services on the same store."""
     from policyfuzz_services.jobs.service import LocalJobs
     from policyfuzz_services.jobs.store import JobStore
     from policyfuzz_services.metrics.queries.service import LocalQueries
@@ -194,42 +213,42 @@ def _metrics(place: _Place) -> Server:
     from policyfuzz_services.metrics.store.policies import PolicyFolder
     from policyfuzz_services.wiring import job_program
 
-    deployment, store = place.deployment, place.deployment.store
+    deployment, store = context.deployment, context.deployment.store
     metrics = LocalMetrics(store / "campaigns", PolicyFolder(store / "policies"))
-    place.opened.callback(metrics.close)
-    settings = job_program.JobSettings(
+    context.opened.callback(metrics.close)
+    settings = job_program.ServerSettings(
         addresses=deployment.addresses,
         routes=deployment.routes,
         policies=(store / "policies").absolute(),
-        workers=place.workers,
+        workers=context.workers,
         patience=deployment.patience,
     )
     job_store = JobStore(store)
-    jobs = place.opened.enter_context(
-        closing(LocalJobs(job_store, job_program.__name__, settings, deployment.jobs_at_once))
-    )
+    jobs = LocalJobs(job_store, job_program.__name__, settings, deployment.jobs_at_once)
+    context.opened.callback(jobs.close)
     queries = queries_wire.service(LocalQueries(job_store))
-    server = place.serve(metrics_wire.service(metrics), jobs_wire.service(jobs), queries)
-    # Before the server stops, since that ends the streams of those who watch.
-    place.opened.callback(jobs.close)
+    server = context.serve(metrics_wire.service(metrics), jobs_wire.service(jobs), queries)
+    # Once more, before the server stops, since that ends the streams of those who watch.
+    context.opened.callback(jobs.close)
     return server
 
 
-def _monitor(place: _Place) -> Server:
+def _start_monitor(context: _ServiceContext) -> Server:
+    """Starts the service of a trained safety monitor."""
     from policyfuzz_services.monitor import wire
     from policyfuzz_services.monitor.service import LocalMonitoring
 
-    if place.deployment.model is None:
+    if context.deployment.model is None:
         raise SetupError("Name the monitor to serve with --model; monitor train makes one.")
-    return place.serve(wire.service(LocalMonitoring.from_file(place.deployment.model)))
+    return context.serve(wire.service(LocalMonitoring.from_file(context.deployment.model)))
 
 
 _STARTERS = {
-    "campaign": _campaign,
-    "simulation": _simulation,
-    "agent": _agent,
-    "validation": _validation,
-    "fuzzer": _fuzzer,
-    "metrics": _metrics,
-    "monitor": _monitor,
+    "campaign": _start_campaign,
+    "simulation": _start_simulation,
+    "agent": _start_agent,
+    "validation": _start_validation,
+    "fuzzer": _start_fuzzer,
+    "metrics": _start_metrics,
+    "monitor": _start_monitor,
 }

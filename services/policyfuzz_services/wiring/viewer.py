@@ -17,7 +17,7 @@ from policyfuzz_services.wiring.workers import embedded_worker
 
 
 def view_episode(campaign: Path, ids: Sequence[int], code: CodeAccess) -> int:
-    """Shows the one test in `ids`, or else the first crash. Returns its id."""
+    """Plays the one test in `ids`, or else the first crash, in a window. Returns the test's id."""
     directory = CampaignDirectory(campaign)
     spec, info = directory.manifest.spec, directory.manifest.environment
     if not info.robot:

@@ -1,4 +1,4 @@
-"""What a worker process is made of. It imports little, since every worker pays for it."""
+"""The services inside a worker process. This imports little, since every worker pays for it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from policyfuzz_services.simulation.service import LocalSimulation
 
 
 def embedded_worker(policies: Path, code: CodeAccess) -> LocalSimulation:
+    """Returns the simulation of an embedded worker, which reads policies from a folder."""
     from policyfuzz_services.agent.service import LocalAgent
     from policyfuzz_services.metrics.store.policies import PolicyFolder
 
@@ -20,7 +21,10 @@ def embedded_worker(policies: Path, code: CodeAccess) -> LocalSimulation:
 def served_worker(
     agent_address: str, metrics_address: str, runs_policies: bool, code: CodeAccess
 ) -> LocalSimulation:
-    """Unless it `runs_policies`, they all run in the agent service."""
+    """Returns the simulation of a server's worker, which fetches from the metrics service.
+
+    Policies run in the worker if `runs_policies`, and otherwise all in the agent service.
+    """
     from policyfuzz_services.agent.wire import RemoteAgent
     from policyfuzz_services.metrics.wire import RemoteMetrics
     from policyfuzz_services.runtime.rpc.channels import Connection
@@ -33,6 +37,7 @@ def served_worker(
 
 
 def served_agent(metrics_address: str) -> Agent:
+    """Returns an agent service that fetches policies from the metrics service and runs no code."""
     from policyfuzz_services.agent.service import LocalAgent
     from policyfuzz_services.metrics.wire import RemoteMetrics
     from policyfuzz_services.runtime.rpc import quotas
@@ -46,7 +51,10 @@ def served_agent(metrics_address: str) -> Agent:
 
 @dataclass(frozen=True)
 class _RoutedAgent:
-    """A policy that may read the simulator itself needs what is installed at the agent service."""
+    """Runs policies in this process, except those that may read the simulator itself.
+
+    Such a policy needs what is installed at the agent service, and runs there.
+    """
 
     local: Agent
     remote: Agent
