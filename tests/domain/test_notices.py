@@ -62,3 +62,8 @@ def test_a_result_reads_its_own_json():
     result = WithNotices(notices=[LATE(names=[], share=0.5, cases=2)])
     assert result.cautions
     assert WithNotices.model_validate_json(result.model_dump_json()) == result
+
+
+def test_a_caution_without_its_notice_is_refused_and_not_lost():
+    with pytest.raises(ValueError, match="without their notices"):
+        WithNotices.model_validate({"cautions": ["It may be set up wrongly."]})

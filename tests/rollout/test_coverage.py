@@ -150,7 +150,9 @@ def test_a_deadline_that_ends_with_the_episode_is_judged(text, is_final, is_met)
 def run(services, agent, env):
     """Returns the number of crashes in 60 random episodes, and the codes that block a pass."""
     policy = services.stored(function_bundle(named(agent)))
-    summary = services.run(env=env, agent=policy, strategy="random", tests=60, force=True)
+    summary = services.run(
+        env=env, agent=policy, strategy="random", tests=60, batch_size=60, force=True
+    )
     codes = {notice.code for notice in summary.notices if notice.is_blocking}
     return summary.crashes, codes - {"preflight-skipped"}
 

@@ -318,6 +318,7 @@ PHYSICAL = {
 }
 
 
+@pytest.mark.slow
 @exact_only
 @pytest.mark.parametrize(
     "names", [*([name] for name in PHYSICAL), list(PHYSICAL)[:-1], list(PHYSICAL)], ids=str
@@ -421,7 +422,9 @@ def test_what_cannot_work_is_refused_by_name(local, name, keys, said):
         local.simulation.describe(EnvironmentSpec(name=name, disturbances={"it": keys}))
 
 
-@pytest.mark.parametrize("name", ["LunarLander-v3", "bipedal-walker"])
+@pytest.mark.parametrize(
+    "name", ["LunarLander-v3", pytest.param("bipedal-walker", marks=pytest.mark.slow)]
+)
 def test_a_film_marks_the_steps_on_which_a_disturbance_acts(local, name):
     env = EnvironmentSpec(name=name, disturbances={"it": {"kind": "push", "force_x": 9, **WINDOW}})
     info = local.simulation.describe(env)

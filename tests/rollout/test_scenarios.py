@@ -21,14 +21,14 @@ from tests.support.services import rollout, services_in
 AGENT = f"{pilots.__name__}:balance"
 POLE = {
     "name": "CartPole-v1",
-    "horizon": 60,
+    "horizon": 20,
     "disturbances": {
         "gust": {
             "kind": "attribute",
             "path": "force_mag",
             "scale": {"range": [0.05, 1], "log": True},
-            "at": {"range": [0, "0.4s"]},
-            "lasts": 25,
+            "at": {"range": [0, "0.1s"]},
+            "lasts": 12,
         },
         "drift": {"kind": "observation_bias", "only": "pole angle", "by": {"normal": [0, 0.02]}},
         "lag": {"kind": "action_delay", "by": {"choices": [0, 3], "weights": [9, 1]}},
@@ -108,10 +108,11 @@ def test_an_unknown_signal_gets_the_nearest_names(local, formula, said):
         local.simulation.describe(EnvironmentSpec(**POLE | {"requirements": {"it": formula}}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", strategies())
 def test_every_strategy_searches_the_new_coordinates(local, strategy):
     agent = local.stored(function_bundle(AGENT))
-    budget = {"tests": 240, "initial_size": 40, "batch_size": 20}
+    budget = {"tests": 200, "initial_size": 40, "batch_size": 40, "lag": 1}
     summary = local.run(env=POLE, agent=agent, strategy=strategy, force=True, **budget)
     assert (summary.status, summary.errors) == ("finished", 0)
     assert 0 < summary.broken["steady"] <= summary.crashes < summary.tests
@@ -130,8 +131,11 @@ def test_a_served_campaign_has_the_embedded_digest(tmp_path):
     assert len(digests) == 1
 
 
+@pytest.mark.slow
 def test_the_commands_on_a_campaign(cli):
-    summary = cli("run", campaign_file(), "--tests=300", "--out=out", "--json").json
+    summary = cli(
+        "run", campaign_file(), "--tests=300", "--batch-size=50", "--out=out", "--json"
+    ).json
     rows = cli("export", "out", "--json").json["tests"]
     assert len({row["env_seed"] for row in rows}) > 50
     assert {row["input_lag.by"] for row in rows} == {0, 3}

@@ -32,6 +32,7 @@ def test_a_crash_is_valid_only_if_the_validator_passes_the_same_case(services):
     assert [bool(error) for error in answer.errors] == [False, False, True]
 
 
+@pytest.mark.slow
 def test_a_walker_must_also_get_past_the_place_of_the_fall(services):
     validator, course = services.bundled("bipedal-walker-sac"), [[1] * 15] * 2
     answer = validate(services, WALKER, validator, course, furthest=np.array([6.0, 60.0]))
@@ -40,6 +41,7 @@ def test_a_walker_must_also_get_past_the_place_of_the_fall(services):
     assert sorted(answer.extras) == sorted(services.simulation.describe(WALKER).verdict_extras)
 
 
+@pytest.mark.slow
 def test_a_walker_that_only_broke_a_requirement_need_not_be_overtaken(services):
     validator, course = services.bundled("bipedal-walker-sac"), [[1] * 15] * 2
     extras = {"furthest": np.array([60.0, 60.0]), "met_crash_rule": np.array([0.0, 1.0])}

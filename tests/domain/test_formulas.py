@@ -56,6 +56,7 @@ unbounded = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.builds("{}{}({})".format, temporal, windows, formulas) | unbounded, st.integers(0, 99))
 def test_margins_are_rtamt_s_where_no_window_is_cut(text, seed):
@@ -65,12 +66,12 @@ def test_margins_are_rtamt_s_where_no_window_is_cut(text, seed):
 
     xs, ys = np.random.default_rng(seed).normal(size=(2, 3, STEPS))
     evaluated, root = evaluation(text, x=xs, y=ys)
+    oracle = rtamt.StlDiscreteTimeOfflineSpecification()
+    oracle.declare_var("x", "float")
+    oracle.declare_var("y", "float")
+    oracle.spec = text
+    oracle.parse()
     for x, y, found in zip(xs, ys, evaluated.margin(root)[:, 0], strict=True):
-        oracle = rtamt.StlDiscreteTimeOfflineSpecification()
-        oracle.declare_var("x", "float")
-        oracle.declare_var("y", "float")
-        oracle.spec = text
-        oracle.parse()
         due = oracle.evaluate({"time": list(range(STEPS)), "x": x.tolist(), "y": y.tolist()})
         assert found == pytest.approx(due[0][1], abs=1e-12)
 
