@@ -1,77 +1,48 @@
 """Finds, validates and replays the failures of trained reinforcement-learning agents.
 
 The names in `__all__`, here and in `policyfuzz.plugins`, are public; other modules are internal.
+Each loads when it is first used, so that the command line starts without NumPy and Arrow.
+`__init__.pyi` has their signatures for editors and type checkers.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+import importlib.util
+from typing import Any
 
-# It turns the libraries' telemetry off.
+# Importing it turns the libraries' telemetry off.
 import policyfuzz_services  # noqa: F401
-
-if TYPE_CHECKING:
-    from policyfuzz.api import (
-        check,
-        compare,
-        envelope,
-        estimate,
-        evaluate_monitor,
-        init,
-        regress,
-        repair,
-        replay,
-        report,
-        resume,
-        run,
-        signoff,
-        study,
-        train_monitor,
-        triage,
-    )
-    from policyfuzz.campaign import Campaign
-    from policyfuzz.server import Server
-    from policyfuzz_services.domain.errors import InfrastructureError, PolicyfuzzError, SetupError
-    from policyfuzz_services.monitor.service import SafetyMonitor
-
-__all__ = [
-    "Campaign",
-    "InfrastructureError",
-    "PolicyfuzzError",
-    "SafetyMonitor",
-    "Server",
-    "SetupError",
-    "check",
-    "compare",
-    "envelope",
-    "estimate",
-    "evaluate_monitor",
-    "init",
-    "regress",
-    "repair",
-    "replay",
-    "report",
-    "resume",
-    "run",
-    "signoff",
-    "study",
-    "train_monitor",
-    "triage",
-]
 
 _MODULES = {
     "Campaign": "policyfuzz.campaign",
+    "InfrastructureError": "policyfuzz_services.domain.errors",
+    "PolicyfuzzError": "policyfuzz_services.domain.errors",
     "SafetyMonitor": "policyfuzz_services.monitor.service",
     "Server": "policyfuzz.server",
+    "SetupError": "policyfuzz_services.domain.errors",
+    "check": "policyfuzz.api",
+    "init": "policyfuzz.api",
+    "resume": "policyfuzz.api",
+    "run": "policyfuzz.api",
 }
 
 
 def __getattr__(name: str) -> Any:
-    # Late, so that the command line answers before NumPy and Arrow have loaded.
-    if name not in __all__:
-        raise AttributeError(f"module 'policyfuzz' has no attribute {name!r}")
-    default = "policyfuzz_services.domain.errors" if name.endswith("Error") else "policyfuzz.api"
-    return getattr(importlib.import_module(_MODULES.get(name, default)), name)
+    """Returns a public name: one of `_MODULES`, or the function of a job."""
+    if name in _MODULES:
+        return getattr(importlib.import_module(_MODULES[name]), name)
+    if name == "__all__":
+        return __dir__()
+    # Python asks here before it imports a submodule, which must not load every job.
+    if not name.startswith("_") and not importlib.util.find_spec(f"{__name__}.{name}"):
+        from policyfuzz.api import JOB_FUNCTIONS
+
+        if name in JOB_FUNCTIONS:
+            return JOB_FUNCTIONS[name]
+    raise AttributeError(f"module 'policyfuzz' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return __all__
+    """Returns the public names."""
+    from policyfuzz_services.jobs.registry import JOBS
+
+    return sorted([*_MODULES, *JOBS])

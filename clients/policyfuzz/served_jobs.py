@@ -1,154 +1,198 @@
-"""Jobs on a server, with the user's folders sent there and the job's files brought back."""
+"""Runs jobs on a server: sends the user's folders there, and brings the job's files back."""
 
-import hashlib
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
 
-from policyfuzz.job_requests import Request
 from policyfuzz_services.domain.errors import (
     ConflictError,
     InfrastructureError,
     NotFoundError,
     SetupError,
+    UnavailableError,
 )
 from policyfuzz_services.domain.services import Campaigns, FileChunk
 from policyfuzz_services.domain.summary import Manifest
-from policyfuzz_services.jobs.registry import ANY_FOLDER, KINDS, OUTPUT, JobSpec, input_folder
-from policyfuzz_services.jobs.repair.models import record_file
-from policyfuzz_services.jobs.report.models import ReportSpec
+from policyfuzz_services.jobs.declaration import ANY_FOLDER, OUTPUT, JobParameters, input_folder
+from policyfuzz_services.jobs.registry import JOBS, JobSpec
+from policyfuzz_services.jobs.request import Request
 from policyfuzz_services.jobs.service import Jobs
-from policyfuzz_services.jobs.study.models import StudySpec
 from policyfuzz_services.jobs.summary import JobSummary
 from policyfuzz_services.metrics.store import transfer
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import (
-    MONITORS,
-    REPAIRS,
     REPORT,
+    RESULT_FOLDERS,
     default_report_path,
     keep_earlier_report,
     refuse_non_report_file,
     series_for_file,
     tables_folder,
 )
-from policyfuzz_services.metrics.store.studies import StudyDirectory
+from policyfuzz_services.reporting.phrases import shell_quote
 from policyfuzz_services.runtime.files import atomic_path, refuse_unwritable
+from policyfuzz_services.runtime.retries import PATIENCE_SECONDS, make_retrier
+from policyfuzz_services.runtime.user_code import CodeAccess
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Places:
-    """Where the paths that a server gives for a job lie on this machine."""
+class RestartTolerance:
+    """Repeats calls while a server restarts, provided that the server has answered before.
 
-    usual: Path
-    """For all that `known` does not cover."""
+    A server that has never answered may just be a wrong address, so that error comes at once.
+    """
+
+    def __init__(self) -> None:
+        self._answers = 0
+
+    def note_answer(self, answer: T) -> T:
+        """Records that the server has answered, and returns the answer."""
+        self._answers += 1
+        return answer
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Returns what `work` returns, calling it again for as long as the server is away."""
+        try:
+            return work()
+        except UnavailableError:
+            if not self._answers:
+                raise
+        return make_retrier(PATIENCE_SECONDS, progress=lambda: self._answers)(work)
+
+
+@dataclass
+class LocalPaths:
+    """Says where the files that a server names for a job lie on this machine."""
+
+    default_folder: Path
+    """Takes the place of `{output}` and `{input-N}` where `known` says nothing."""
     known: dict[str, Path] = field(default_factory=dict)
+    """The local path of each reference that stands for one of the user's own paths."""
     replaces_files: bool = False
 
     @classmethod
-    def of(cls, job: str, folder: Path | None = None) -> "Places":
+    def for_download(cls, job: str, folder: Path | None = None) -> "LocalPaths":
+        """Returns the paths that put all of a job's files into `folder`, by default jobs/ID."""
         return cls(folder or Path("jobs", job))
 
-    def local(self, value: Any) -> Any:
-        """Rewrites the paths in a text, or in all the texts of a JSON document."""
-        if isinstance(value, dict):
-            return {key: self.local(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(self.local, value))
-        if not isinstance(value, str):
-            return value
-        known = [rf"{re.escape(name)}(?![\w-])" for name in sorted(self.known, key=len)[::-1]]
-        pattern = "|".join([*known, ANY_FOLDER])
-        return re.sub(f"({pattern})(/?)", self._local_folder, value)
+    def resolve(self, reference: str) -> Path:
+        """Returns the local path for a reference such as `{input-1}/car/triage`."""
+        remote = PurePosixPath(reference)
+        for prefix in (remote, *remote.parents):
+            if str(prefix) in self.known:
+                return self.known[str(prefix)] / remote.relative_to(prefix)
+        if re.fullmatch(ANY_FOLDER, remote.parts[0]):
+            return self.default_folder.joinpath(*remote.parts[1:])
+        return Path(reference)
 
-    def _local_folder(self, found: re.Match[str]) -> str:
-        folder, slash = self.known.get(found[1], self.usual), found[2]
-        return "" if slash and folder == Path() else f"{folder}{slash}"
+    def resolve_in_error(self, message: str) -> str:
+        """Returns a job's error message with the user's own names for the job's folders."""
+        for reference in sorted(self.known, key=len, reverse=True):
+            message = message.replace(reference, str(self.known[reference]))
+        return re.sub(ANY_FOLDER, lambda _: str(self.default_folder), message)
 
 
 class ServedJobs:
-    def __init__(self, campaigns: Campaigns, jobs: Jobs) -> None:
+    """Submits requests to one server and fetches their results. It is the requests' `Host`."""
+
+    def __init__(
+        self, address: str, campaigns: Campaigns, jobs: Jobs, restarts: RestartTolerance
+    ) -> None:
         self.upload = campaigns.upload
         self.describe = campaigns.describe
-        self._jobs = jobs
+        self._address, self._jobs, self._restarts = address, jobs, restarts
 
     def manifest(self, campaign: str) -> Manifest:
-        if _is_local(campaign):
+        """Returns the manifest of a local campaign, or else of the server's with that id."""
+        if _is_local_input(campaign):
             return CampaignDirectory(Path(campaign)).manifest
         return self._jobs.manifest(campaign)
 
-    def submit(self, request: Request, name: str | None = None) -> tuple[JobSummary, Places]:
-        """An input is a folder or a file here if there is one, and else a name on the server."""
-        if request.code.live:
-            raise SetupError("A server runs no Python objects of its clients; run this embedded.")
+    def submit(self, request: Request, name: str | None = None) -> tuple[JobSummary, LocalPaths]:
+        """Starts a job, and returns its summary and where its files belong on this machine.
+
+        An input is uploaded if it is a folder or a file here, and is else a name on the server.
+        """
+        refuse_live_objects(request.code)
         work = request.build(self)
         known: dict[str, Path] = {}
-        numbers, uploads = itertools.count(1), dict[str, Callable[[], str]]()
+        input_numbers = itertools.count(1)
 
-        def of_input(text: str) -> str:
-            folder = input_folder(next(numbers))
-            if _is_local(text):
-                top = re.sub(r"[\\:]", "_", Path(text).resolve().name)
-                known[f"{folder}/{top}"] = Path(text)
-                uploads[text] = lambda: self._jobs.upload_files(_chunks(Path(text), top))
-            return text
+        def note_input(path: str) -> str:
+            folder = input_folder(next(input_numbers))
+            if _is_local_input(path):
+                known[f"{folder}/{_upload_name(Path(path))}"] = Path(path)
+            return path
 
-        def of_output(text: str) -> str:
-            out = Path(text) if Path(text).name not in ("", "..") else Path(text).resolve()
-            for file in filter(Path.is_file, work.protected_files(out)):
-                raise ConflictError(f"{file} exists, and is not replaced; choose another --out.")
-            if isinstance(work, ReportSpec):
-                refuse_non_report_file(out)
-            # It may be a folder, and the job may write more beside it.
-            refuse_unwritable(out.parent / f"{out.name}.part")
+        def note_output(path: str) -> str:
+            out = _checked_output(Path(path), work)
             known[OUTPUT] = out.parent
             # Two outputs may lie in different folders.
             known[f"{OUTPUT}/{out.name}"] = out
             return out.name
 
-        sent = work.relocated(of_input, of_output)
+        sent = work.relocated(note_input, note_output)
         summary = None
-        if isinstance(work, StudySpec) and not name:
-            name = _name_of(work)
-            summary = self._resumed(name)
+        if request.served_name and not name:
+            name = request.served_name(work)
+            summary = self._resume_if_known(name)
         if summary is None:
-            sent = sent.relocated(lambda text: uploads.get(text, lambda: text)(), str)
-            spec = JobSpec.model_validate({request.kind: sent, "workers": request.workers})
-            summary = self._jobs.submit(spec, name)
-        return summary, Places(Places.of(summary.id).usual, known, work.replaces_files)
+            sent = sent.relocated(self._upload_input, str)
+            summary = self._jobs.submit(JobSpec.of(sent, request.workers), name)
+        paths = LocalPaths(Path("jobs", summary.id), known, work.replaces_files)
+        return self._restarts.note_answer(summary), paths
 
-    def result(self, summary: JobSummary, places: Places) -> Any:
-        """Raises the error of a job that has not finished."""
+    def fetch(self, summary: JobSummary, paths: LocalPaths, with_files: bool) -> Any:
+        """Returns a finished job's result, with local paths. Raises the error of any other job."""
         if summary.status == "failed":
-            kind = SetupError if summary.reason == "setup" else InfrastructureError
-            raise kind(places.local(summary.error))
-        document = places.local(json.loads(self._jobs.result(summary.id)))
-        return KINDS[summary.kind].result.model_validate(document)
+            error = SetupError if summary.reason == "setup" else InfrastructureError
+            raise error(paths.resolve_in_error(summary.error))
+        job = JOBS[summary.kind]
+        document = self._restarts.call(lambda: self._jobs.result(summary.id))
+        if with_files:
+            # This comes before the paths are resolved, since a report may get another name here.
+            self._restarts.call(lambda: self._download(summary.id, paths, job.supersedes_report))
 
-    def download(self, job: str, kind: str, places: Places) -> list[Path]:
-        files = []
-        for name, chunks in itertools.groupby(self._jobs.files(job), lambda chunk: chunk.path):
-            if not re.match(f"{ANY_FOLDER}/", str(transfer.check_relative_path(name))):
-                raise InfrastructureError(f"The server sent a file outside the job: {name!r:.80}.")
-            file = Path(places.local(name))
+        def name_campaign(folder: Path) -> str:
+            campaign = folder if folder in paths.known.values() else folder.name
+            return f"{shell_quote(campaign)} --server {shell_quote(self._address)}"
+
+        result = job.result.model_validate_json(document, context=paths.resolve)
+        return job.with_commands(result, name_campaign)
+
+    def _upload_input(self, path: str) -> str:
+        """Uploads a local input and returns its name on the server; any other name stays."""
+        return self._jobs.upload_files(_read_input(Path(path))) if _is_local_input(path) else path
+
+    def _resume_if_known(self, job: str) -> JobSummary | None:
+        """Resumes the server's job with this id; returns None if there is none."""
+        try:
+            return self._jobs.resume(job)
+        except NotFoundError:
+            return None
+
+    def _download(self, job: str, paths: LocalPaths, supersedes_report: bool) -> None:
+        """Writes a finished job's files where they would be if the job had run here."""
+        for reference, chunks in itertools.groupby(self._jobs.files(job), lambda c: c.path):
+            if not re.match(f"{ANY_FOLDER}/", str(transfer.check_relative_path(reference))):
+                raise InfrastructureError(
+                    f"The server sent a file outside the job: {reference!r:.80}."
+                )
+            file = paths.resolve(reference)
             data: Iterator[bytes] = (chunk.data for chunk in chunks)
+            is_record = file.suffix == ".json" and file.parent.name in RESULT_FOLDERS
             if series := series_for_file(file):
-                files.append(series.add_bytes(file.parents[1], b"".join(data)))
+                series.add_bytes(file.parents[1], b"".join(data))
                 continue
             if file.suffix.lower() in (".html", ".htm"):
                 report = b"".join(data)
-                file, data = _room_for_report(name, report, places, kind), iter([report])
-            # These records name the files that were written.
-            elif file.suffix == ".json" and file.parent.name in (REPAIRS, MONITORS):
-                record = places.local(json.loads(b"".join(data)))
-                data = iter([json.dumps(record, indent=2).encode()])
-                if file.parent.name == REPAIRS:
-                    file = _repair_record(file.parents[1], Path(record["agents"][0]["file"]))
-            elif file.exists() and not places.replaces_files:
+                file = _make_room_for_report(reference, report, paths, supersedes_report)
+                data = iter([report])
+            elif file.exists() and not (paths.replaces_files or is_record):
                 if file.read_bytes() == b"".join(data):
                     continue
                 raise ConflictError(
@@ -157,53 +201,52 @@ class ServedJobs:
                 )
             with atomic_path(file) as partial, partial.open("wb") as opened:
                 opened.writelines(data)
-            files.append(file)
-        return files
-
-    def _resumed(self, job: str) -> JobSummary | None:
-        try:
-            return self._jobs.resume(job)
-        except NotFoundError:
-            return None
 
 
-def _room_for_report(name: str, report: bytes, places: Places, kind: str) -> Path:
-    """Returns where a job's report goes here, as it would if the job had run here."""
-    file = Path(places.local(name))
-    if name not in places.known and not (file.is_file() and file.read_bytes() == report):
-        file = default_report_path(file.parent, kind == "signoff") if file.name == REPORT else file
-        places.known[name] = file
-        places.known[tables_folder(Path(name)).as_posix()] = tables_folder(file)
+def refuse_live_objects(code: CodeAccess) -> None:
+    """Raises `SetupError` if work for a server needs Python objects of this process."""
+    if code.live:
+        raise SetupError("A server runs no Python objects of its clients; run this embedded.")
+
+
+def _checked_output(path: Path, work: JobParameters) -> Path:
+    """Returns an output's path with a plain last part, and refuses one that cannot be written."""
+    out = path.resolve() if path.name in ("", "..") else path
+    work.refuse_existing_output(out)
+    # The output may be a folder, and the job may write more beside it.
+    refuse_unwritable(out.parent / f"{out.name}.part")
+    return out
+
+
+def _make_room_for_report(
+    reference: str, report: bytes, paths: LocalPaths, supersedes_report: bool
+) -> Path:
+    """Returns the file for a downloaded report, after setting an earlier report there aside."""
+    file = paths.resolve(reference)
+    if reference not in paths.known and not (file.is_file() and file.read_bytes() == report):
+        if file.name == REPORT:
+            file = default_report_path(file.parent, supersedes_report)
+        paths.known[reference] = file
+        paths.known[tables_folder(Path(reference)).as_posix()] = tables_folder(file)
     refuse_non_report_file(file)
     keep_earlier_report(file, report)
     return file
 
 
-def _repair_record(folder: Path, agent: Path) -> Path:
-    """It is named after the output here, so that it replaces an earlier repair's as usual."""
-    return record_file(folder, agent.parent if StudyDirectory(folder).exists else agent)
+def _is_local_input(name: str) -> bool:
+    """Returns whether a name is a file, a campaign or a study on this machine."""
+    path = Path(name)
+    return any(file.is_file() for file in (path, path / "manifest.json", path / "study.json"))
 
 
-def _is_local(text: str) -> bool:
-    path = Path(text)
-    return path.is_file() or any(
-        (path / name).is_file() for name in ("manifest.json", "study.json")
-    )
+def _upload_name(path: Path) -> str:
+    """Returns the name under which an input is uploaded, which any system accepts."""
+    return re.sub(r"[\\:]", "_", path.resolve().name)
 
 
-def _chunks(path: Path, top: str) -> Iterator[FileChunk]:
+def _read_input(path: Path) -> Iterator[FileChunk]:
+    """Yields the chunks of a file, or of all the stored files in a folder."""
     files = [path] if path.is_file() else transfer.stored_files(path)
     for file in transfer.sort_for_reading(files):
-        yield from transfer.read_chunks(file, (top / file.relative_to(path)).as_posix())
-
-
-def _name_of(work: StudySpec) -> str:
-    """The same until its results have come back, so that repeating the command finds its job."""
-    directory = StudyDirectory(Path(work.folder or ""))
-    manifest = directory.settled(work)
-    done = [summary and summary.tests for summary in (s.summary() for s in directory.slots())]
-    # A job's files bear the name that the folder had.
-    state = hashlib.sha256(
-        f"{manifest.model_dump_json()}{done}{directory.path.resolve().name!a}".encode()
-    ).hexdigest()
-    return f"{manifest.id}-{state[:8]}"
+        name = _upload_name(path) / file.relative_to(path)
+        yield from transfer.read_chunks(file, name.as_posix())

@@ -1,4 +1,4 @@
-"""Commands that run an agent: run, resume, init and check."""
+"""The commands that set up, run and read a campaign: init, check, run, resume, show and export."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -6,12 +6,22 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from policyfuzz.cli import options, summaries
-from policyfuzz.cli.command import BROKEN, WRONG_INPUT, Output, command
-from policyfuzz.cli.remote import is_job, watched, watched_job
-from policyfuzz_services.domain.errors import NotFoundError
+from policyfuzz.cli.command import Output, command, terminal
+from policyfuzz.cli.remote import is_job, watch_campaign, watch_job
+from policyfuzz.cli.standard_streams import checked_writes
+from policyfuzz_services.domain.errors import NotFoundError, SetupError
+from policyfuzz_services.domain.exit_status import (
+    BROKEN,
+    WRONG_INPUT,
+    GateFlags,
+    campaign_exit_status,
+)
 
 if TYPE_CHECKING:
     from policyfuzz_services.domain.summary import Finding
+
+_CRASHES_SHOWN = 5
+_STANDARD_OUTPUT = (Path("/dev/stdout"), Path("/dev/fd/1"))
 
 
 @command()
@@ -22,10 +32,10 @@ if TYPE_CHECKING:
 @options.optional_server
 @options.gate
 def run(
-    file: Path | None, server: str | None, gate: summaries.GateFlags, trust_code: bool, **given: Any
+    file: Path | None, server: str | None, gate: GateFlags, trust_code: bool, **given: Any
 ) -> Output:
     """Search for an agent's failures. Options override the campaign FILE."""
-    from policyfuzz import running
+    from policyfuzz import embedded
     from policyfuzz_services.campaign_file.setup import Setup
 
     given["accept"] = list(gate.accept) or None
@@ -34,21 +44,21 @@ def run(
         # A pass under one environment seed would say nothing of the others.
         given["env_seed"] = "vary"
         setup = Setup.of(file, given, trust_code)
-    out = running.destination(setup)
+    out = embedded.choose_campaign_folder(setup)
     if server:
         from policyfuzz.server import Server
 
         with Server(server) as remote:
             started = remote.submit(file, trust_code=trust_code, **given)
-            summary, status = watched(remote, started.id, gate)
+            summary, status = watch_campaign(remote, started.id, gate)
             if summary.status != "finished":
-                return summaries.of_server(summary, server, status, gate)
+                return summaries.output_for_server(summary, server, status, gate)
             remote.download(summary.id, out)
     else:
         with summaries.live_progress() as progress:
-            summary = running.run_here(setup, out, progress)
-        status = summaries.exit_status(summary, gate)
-    return summaries.of_directory(summary, out, status, gate)
+            summary = embedded.run_campaign(setup, out, progress)
+        status = campaign_exit_status(summary, gate)
+    return summaries.output_for_directory(summary, out, status, gate)
 
 
 @command()
@@ -60,10 +70,10 @@ def run(
 @options.optional_server
 @options.gate
 def resume(
-    campaign: str, server: str | None, gate: summaries.GateFlags, trust_code: bool, **given: Any
+    campaign: str, server: str | None, gate: GateFlags, trust_code: bool, **given: Any
 ) -> Output:
     """Continue a campaign from its checkpoint. With --server, DIR is its id, or a job's."""
-    from policyfuzz import running
+    from policyfuzz import embedded
     from policyfuzz_services.domain.spec import Resources
     from policyfuzz_services.runtime.files import expand_user_path
     from policyfuzz_services.runtime.user_code import CodeAccess
@@ -77,13 +87,13 @@ def resume(
             except NotFoundError:
                 if not is_job(remote, campaign, gate):
                     raise
-                return watched_job(remote, server, remote.resume_job(campaign).id, gate)
-            summary, status = watched(remote, resumed.id, gate)
-        return summaries.of_server(summary, server, status, gate)
+                return watch_job(remote, server, remote.resume_job(campaign).id, gate)
+            summary, status = watch_campaign(remote, resumed.id, gate)
+        return summaries.output_for_server(summary, server, status, gate)
     path, resources = expand_user_path(campaign), Resources.parse(given, "Invalid option")
     with summaries.live_progress() as progress:
-        summary = running.resume_here(path, resources, CodeAccess(trust_code), progress)
-    return summaries.of_directory(summary, path, summaries.exit_status(summary, gate), gate)
+        summary = embedded.resume_campaign(path, resources, CodeAccess(trust_code), progress)
+    return summaries.output_for_directory(summary, path, campaign_exit_status(summary, gate), gate)
 
 
 @command()
@@ -97,13 +107,16 @@ def resume(
 )
 def init(source: str, out: Path, agent: str | None, scene: Path | None) -> Output:
     """Write a campaign file for an environment id, a Zoo or Hub folder, or a deployment file."""
-    import policyfuzz
+    from policyfuzz import api
     from policyfuzz_services.agent.conversion.formats import holds_code
     from policyfuzz_services.reporting import notice_text
     from policyfuzz_services.reporting.phrases import shell_quote
 
-    written = policyfuzz.init(source, out, agent=agent, scene=scene)
-    more = " --trust-code" * holds_code(Path(written.agent)) if written.agent else " --agent FILE"
+    written = api.init(source, out, agent=agent, scene=scene)
+    if not written.agent:
+        more = " --agent FILE"
+    else:
+        more = " --trust-code" if holds_code(Path(written.agent)) else ""
     lines = [
         f"Wrote {out}.",
         *notice_text.lines(written.notices),
@@ -117,28 +130,91 @@ def init(source: str, out: Path, agent: str | None, scene: Path | None) -> Outpu
 @options.optional_server
 def check(file: Path | None, server: str | None, **given: Any) -> Output:
     """Examine a set-up without starting a campaign."""
-    import policyfuzz
+    from policyfuzz import api
 
     if server:
-        with policyfuzz.Server(server) as remote:
+        from policyfuzz.server import Server
+
+        with Server(server) as remote:
             findings = remote.check(file, **given)
     else:
-        findings = policyfuzz.check(file, **given)
+        findings = api.check(file, **given)
     failed = [finding for finding in findings if not finding.passed]
-    lines = [_line_of(finding) for finding in findings]
+    lines = [_finding_line(finding) for finding in findings]
     document = {
         "passed": not failed,
         "findings": [finding.model_dump() for finding in findings],
         "cautions": [finding.detail for finding in findings if finding.caution],
         "notices": [finding.notice.model_dump() for finding in findings if finding.notice],
     }
-    broke = any(finding.infrastructure for finding in failed)
-    return Output(document, "\n".join(lines), BROKEN if broke else WRONG_INPUT if failed else 0)
+    if any(finding.infrastructure for finding in failed):
+        return Output(document, "\n".join(lines), BROKEN)
+    return Output(document, "\n".join(lines), WRONG_INPUT if failed else 0)
 
 
-def _line_of(finding: "Finding") -> str:
+def _finding_line(finding: "Finding") -> str:
     mark = "FAIL" if not finding.passed else "WARN" if finding.caution else "ok  "
     line = f"{mark}  {finding.name}: {finding.detail}"
     if not (finding.caution and (notice := finding.notice)):
         return line
     return f"{line} [{notice.code}{'; no gate passes with it' if notice.is_blocking else ''}]"
+
+
+@command()
+@click.argument("directory", metavar="DIR", type=options.PATH)
+def show(directory: Path) -> Output:
+    """Summarise a campaign, also while it runs, and list its first crashes."""
+    from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
+    from policyfuzz_services.metrics.store.segments import cases_from_table
+
+    stored = CampaignDirectory(directory)
+    output, info = (
+        summaries.output_for_directory(stored.summary(), directory),
+        stored.manifest.environment,
+    )
+    lines: list[str] = []
+    for table in stored.tables(["id", "input", "env_seed", "verdict", "steps"], IS_CRASH):
+        first = table.slice(0, _CRASHES_SHOWN - len(lines))
+        lines += [
+            f"  {row['id']:>8}  {row['verdict']:<11}  {row['steps']:>4} steps  "
+            f"{info.show_case(cases_from_table(first, info), index)}"
+            for index, row in enumerate(first.to_pylist())
+        ]
+        if len(lines) == _CRASHES_SHOWN:
+            break
+    body, _, step = output.text.rpartition("\n")
+    text = "\n".join([body, *(["First crashes:", *lines] if lines else []), step])
+    return Output(output.document, text)
+
+
+@command()
+@click.argument("directory", metavar="DIR", type=options.PATH)
+@click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(["jsonl", "csv", "parquet"], case_sensitive=False),
+    help="[default: the suffix of --out, or jsonl]",
+)
+@click.option("--crashes", is_flag=True, help="Only the crashes.")
+@click.option("--actions", is_flag=True, help="Add the actions, which are stored for crashes.")
+@click.option("--out", metavar="FILE", type=options.PATH, help="[default: standard output]")
+def export(
+    directory: Path, format_name: str | None, crashes: bool, actions: bool, out: Path | None
+) -> Output:
+    """Write a campaign's tests as a table."""
+    from policyfuzz.campaign import Campaign
+    from policyfuzz_services.metrics.store import export as exporting
+    from policyfuzz_services.metrics.store.directory import CampaignDirectory
+
+    if out and out not in _STANDARD_OUTPUT:
+        rows = Campaign(directory).export(out, format=format_name, crashes=crashes, actions=actions)
+        return Output({"rows": rows, "file": str(out)}, f"Wrote {rows:,} rows to {out}.")
+    tables = exporting.export_tables(CampaignDirectory(directory), crashes, actions)
+    if terminal().as_json:
+        return Output({"tests": [row for table in tables for row in table.to_pylist()]}, "")
+    stdout: Any
+    with checked_writes(terminal().stdout) as stdout:
+        if format_name == "parquet" and stdout.isatty():
+            raise SetupError("Parquet is not text; name a file with --out.")
+        exporting.write(tables, format_name or "jsonl", stdout.buffer)
+    return Output(None, "")

@@ -4,7 +4,6 @@ import functools
 import json
 import logging
 import os
-import re
 import signal
 import sys
 import threading
@@ -18,14 +17,13 @@ from typing import IO, Any, NoReturn
 
 import click
 
-from policyfuzz.cli.standard_streams import answering, best_effort, reserve_stdout
+from policyfuzz.cli.standard_streams import best_effort, checked_writes, reserve_stdout
 from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError, describe
+from policyfuzz_services.domain.exit_status import BROKEN, INTERRUPTED, WRONG_INPUT
+from policyfuzz_services.domain.text import escape_control_characters
 from policyfuzz_services.runtime.files import expand_user_path
 
-GATE_FAILED, WRONG_INPUT, BROKEN, INTERRUPTED = 1, 2, 3, 130
-
 _WAKING_SECONDS = 0.2
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -45,14 +43,14 @@ class Terminal:
 
 def terminal() -> Terminal:
     """The real standard output; while a command runs, `sys.stdout` leads to standard error."""
-    found: Terminal = click.get_current_context().obj
-    return found
+    current: Terminal = click.get_current_context().obj
+    return current
 
 
 def say(text: str) -> None:
     """Prints to standard error."""
     with best_effort(sys.stderr):
-        click.echo(_printable(text), sys.stderr)
+        click.echo(escape_control_characters(text, keep="\n"), sys.stderr)
 
 
 def wait_for_interrupt() -> NoReturn:
@@ -69,18 +67,18 @@ def command(name: str | None = None) -> Callable[[Callable[..., Output]], click.
             context = click.get_current_context()
             _set_up_process(verbose)
             context.obj = Terminal(sys.stdout, as_json)
-            arguments = {name: _with_home(value) for name, value in arguments.items()}
+            arguments = {name: _expand_home(value) for name, value in arguments.items()}
             # What an environment or a library prints must not mix with the answer.
             with best_effort(sys.stderr), redirect_stdout(sys.stderr):
-                output = _guarded(functools.partial(function, **arguments), verbose)
-            context.exit(_guarded(lambda: _printed(output, as_json), verbose).status)
+                output = _run_guarded(functools.partial(function, **arguments), verbose)
+            context.exit(_run_guarded(lambda: _print_answer(output, as_json), verbose).status)
 
-        made = click.command(name, cls=_Command)(run)
-        made.params += [
+        built = click.command(name, cls=_Command)(run)
+        built.params += [
             click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON document."),
             click.Option(["--verbose", "-v"], is_flag=True, help="Show tracebacks and debug logs."),
         ]
-        return made
+        return built
 
     return decorate
 
@@ -97,21 +95,20 @@ class _Command(click.Command):
             raise
 
 
-def _with_home(value: Any) -> Any:
+def _expand_home(value: Any) -> Any:
     """The shell leaves the ~ of --out=~/runs as it is."""
     if isinstance(value, tuple):
-        return tuple(map(_with_home, value))
+        return tuple(map(_expand_home, value))
     return expand_user_path(value) if isinstance(value, Path) else value
 
 
-def _printable(text: str) -> str:
-    """Users' text cannot steer the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def _printed(output: Output, as_json: bool) -> Output:
-    if text := json.dumps(output.document, indent=2) if as_json else _printable(output.text):
-        with answering(sys.stdout) as stdout:
+def _print_answer(output: Output, as_json: bool) -> Output:
+    if as_json:
+        text = json.dumps(output.document, indent=2)
+    else:
+        text = escape_control_characters(output.text, keep="\n")
+    if text:
+        with checked_writes(sys.stdout) as stdout:
             click.echo(text, stdout)
     return output
 
@@ -129,7 +126,7 @@ def _set_up_process(verbose: bool) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
-def _guarded(function: Callable[[], Output], verbose: bool) -> Output:
+def _run_guarded(function: Callable[[], Output], verbose: bool) -> Output:
     try:
         return function()
     except KeyboardInterrupt:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar, cast
 
 import click
 
-from policyfuzz.cli.summaries import GateFlags
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.exit_status import GateFlags
 from policyfuzz_services.simulation.environments.carla.locations import CARLA, DEFAULT_CARLA, PCLA
 from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
 
@@ -18,7 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)
 
 
-def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+def _combine(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -27,7 +27,9 @@ def _together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-def _ranges(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> Any:
+def _parse_ranges(
+    _context: click.Context, _option: click.Parameter, values: tuple[str, ...]
+) -> Any:
     inputs = {}
     for value in values:
         if not (found := re.fullmatch(r"\s*([^=]+?)\s*=\s*\[?([^,:]+)[,:]([^,:\]]+)\]?\s*", value)):
@@ -38,7 +40,7 @@ def _ranges(_context: click.Context, _option: click.Parameter, values: tuple[str
     return inputs or None
 
 
-def _exported(variable: str) -> Callable[[click.Context, click.Parameter, Any], None]:
+def _export_as(variable: str) -> Callable[[click.Context, click.Parameter, Any], None]:
     """Sets a variable for the length of the command, as if the shell had."""
 
     def export(context: click.Context, option: click.Parameter, value: Any) -> None:
@@ -58,35 +60,26 @@ def _exported(variable: str) -> Callable[[click.Context, click.Parameter, Any], 
     return export
 
 
-site = _together(
+site = _combine(
     click.option(
         "--carla",
         metavar="HOST:PORT",
         multiple=True,
         expose_value=False,
-        callback=_exported(CARLA),
+        callback=_export_as(CARLA),
         help=f"A CARLA server; repeat it for more.  [default: {CARLA}, or {DEFAULT_CARLA}]",
     ),
     click.option(
         "--pcla",
         metavar="DIR",
         expose_value=False,
-        callback=_exported(PCLA),
+        callback=_export_as(PCLA),
         help=f"A checkout of PCLA, for pcla: agents.  [default: {PCLA}]",
     ),
 )
 workers = click.option("--workers", metavar="N", help="Worker processes.  [default: one per core]")
 trust_code = click.option(
     "--trust-code", is_flag=True, help="Run code that a model file or a stored campaign names."
-)
-
-
-accept = click.option(
-    "--accept",
-    metavar="CODE",
-    multiple=True,
-    callback=lambda _context, _option, codes: list(codes) or None,
-    help="Waive the notice with this code; repeat it for more.",
 )
 
 
@@ -106,19 +99,25 @@ def gate(function: F) -> F:
         is_flag=True,
         help="Exit with 1 on a crash, unless the validator fails on its case too.",
     )
-    @accept
+    @click.option(
+        "--accept",
+        metavar="CODE",
+        multiple=True,
+        help="Waive the notice with this code; repeat it for more.",
+    )
     @functools.wraps(function)
     def with_gate(
-        fails_on_any: bool, fails_on_avoidable: bool, accept: list[str] | None, **arguments: Any
+        fails_on_any: bool, fails_on_avoidable: bool, accept: tuple[str, ...], **arguments: Any
     ) -> Any:
         from policyfuzz_services.domain.notices.notice import parse_codes, unknown_code_message
 
         if complaint := unknown_code_message(codes := parse_codes(accept)):
             raise SetupError(complaint)
-        asked = GateFlags(
-            "any" if fails_on_any else "avoidable" if fails_on_avoidable else None, codes
-        )
-        return function(gate=asked, **arguments)
+        if fails_on_any:
+            flags = GateFlags("any", codes)
+        else:
+            flags = GateFlags("avoidable" if fails_on_avoidable else None, codes)
+        return function(gate=flags, **arguments)
 
     return cast(F, with_gate)
 
@@ -126,6 +125,7 @@ def gate(function: F) -> F:
 optional_server = click.option(
     "--server", metavar="HOST:PORT", is_eager=True, help="Run it on this server."
 )
+view = click.option("--view", is_flag=True, help="Play one test of a robot in MuJoCo's viewer.")
 detach = click.option("--detach", is_flag=True, help="With --server: submit the job and return.")
 server = click.option(
     "--server",
@@ -139,7 +139,7 @@ server = click.option(
 )
 tests = click.option("--tests", metavar="N", help="The budget in tests, such as 50000 or 1e5.")
 
-subject_without_agent = _together(
+environment = _combine(
     click.argument("file", type=PATH, required=False),
     click.option(
         "--env",
@@ -157,7 +157,7 @@ subject_without_agent = _together(
         "inputs",
         metavar="NAME=LOW:HIGH",
         multiple=True,
-        callback=_ranges,
+        callback=_parse_ranges,
         help="Another range for one coordinate.",
     ),
     click.option("--seed", metavar="S", help="Seeds the search.  [default: 0]"),
@@ -171,14 +171,11 @@ subject_without_agent = _together(
     click.option("--force", flag_value=True, default=None, help="Go on if the preflight objects."),
     trust_code,
 )
-subject = _together(
-    subject_without_agent,
-    click.option(
-        "--agent",
-        metavar="SOURCE",
-        help="A Stable-Baselines3 .zip, an RL Zoo folder, an .onnx or .pt file, hf:OWNER/REPO, "
-        "pcla:NAME or module:function.  [default: the bundled agent]",
-    ),
+agent = click.option(
+    "--agent",
+    metavar="SOURCE",
+    help="A Stable-Baselines3 .zip, an RL Zoo folder, an .onnx or .pt file, hf:OWNER/REPO, "
+    "pcla:NAME or module:function.  [default: the bundled agent]",
 )
 validator = click.option(
     "--validator",
@@ -188,12 +185,7 @@ validator = click.option(
 strategy = click.option(
     "--strategy", metavar="NAME", help="[default: portfolio; random for a bare seed]"
 )
-setup = _together(
-    subject,
-    validator,
-    strategy,
-    tests,
-    click.option("--time", metavar="90s", help="The budget in time.  [default: 60s]"),
-    click.option("--batch-size", metavar="N", help="Tests asked of the strategy at once."),
-    click.option("--initial-size", metavar="N", help="Inputs in the initial corpus."),
-)
+time = click.option("--time", metavar="90s", help="The budget in time.  [default: 60s]")
+batch_size = click.option("--batch-size", metavar="N", help="Tests asked of the strategy at once.")
+initial_size = click.option("--initial-size", metavar="N", help="Inputs in the initial corpus.")
+setup = _combine(environment, agent, validator, strategy, tests, time, batch_size, initial_size)

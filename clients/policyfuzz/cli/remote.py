@@ -1,15 +1,15 @@
 """Commands for campaigns and jobs on a server: submit, watch, cancel, list and download."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import policyfuzz
-from policyfuzz.cli import job_output, options, summaries
-from policyfuzz.cli.command import INTERRUPTED, Output, command
+from policyfuzz.cli import options, summaries
+from policyfuzz.cli.command import Output, command
 from policyfuzz_services.domain.errors import NotFoundError, SetupError, suggest
+from policyfuzz_services.domain.exit_status import INTERRUPTED, GateFlags, campaign_exit_status
 
 if TYPE_CHECKING:
     from policyfuzz_services.domain.summary import Summary
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 _campaign = click.argument("campaign", metavar="ID")
 
 
-def watched(
-    remote: "policyfuzz.Server", campaign: str, gate: summaries.GateFlags
+def watch_campaign(
+    remote: "policyfuzz.Server", campaign: str, gate: GateFlags
 ) -> tuple["Summary", int]:
     """Returns the last summary and the exit status. Ctrl-C ends the watching, not the campaign."""
     latest: list[Summary] = []
@@ -34,26 +34,24 @@ def watched(
         if not latest:
             raise
         return latest[0], INTERRUPTED
-    return summary, summaries.exit_status(summary, gate)
+    return summary, campaign_exit_status(summary, gate)
 
 
 def job_kind(remote: "policyfuzz.Server", name: str) -> str | None:
     """Returns None for a campaign's id, and refuses one that is neither's."""
-    try:
-        kinds = {job.id: job.kind for job in remote.jobs()}
-    except SetupError:
-        # A server of the first release has none.
-        return None
+    kinds = {job.id: job.kind for job in remote.jobs()}
     if kinds and name not in kinds and name not in (ids := [s.id for s in remote.summaries()]):
         advice = suggest(name, [*ids, *kinds])
         raise NotFoundError(f"There is no campaign or job {name!r}; {advice}")
     return kinds.get(name)
 
 
-def is_job(remote: "policyfuzz.Server", name: str, gate: summaries.GateFlags) -> bool:
+def is_job(remote: "policyfuzz.Server", name: str, gate: GateFlags) -> bool:
     """Returns whether it names a job, and refuses a gate that the job would leave unanswered."""
+    from policyfuzz_services.jobs.registry import JOBS
+
     kind = job_kind(remote, name)
-    if gate.fail_on and kind not in (None, "signoff", "study"):
+    if gate.fail_on and kind and not JOBS[kind].has_crash_gate:
         raise SetupError(
             f"A gate on crashes needs a campaign, a study or a sign-off, but {name!r} is a job of "
             f"the kind {kind}; leave the flag out."
@@ -61,12 +59,12 @@ def is_job(remote: "policyfuzz.Server", name: str, gate: summaries.GateFlags) ->
     return kind is not None
 
 
-def watched_job(
-    remote: "policyfuzz.Server", server: str, job: str, gate: summaries.GateFlags
-) -> Output:
-    from policyfuzz.served_jobs import Places
+def watch_job(remote: "policyfuzz.Server", server: str, job: str, gate: GateFlags) -> Output:
+    """Follows a job that has been submitted before, and returns its result without its files."""
+    from policyfuzz.cli import jobs
+    from policyfuzz.served_jobs import LocalPaths
 
-    return job_output.watched(remote, server, job, Places.of(job), gate)
+    return jobs.watch_served_job(remote, server, job, LocalPaths.for_download(job), gate)
 
 
 @command()
@@ -76,23 +74,23 @@ def watched_job(
 def submit(file: Path | None, server: str, **given: Any) -> Output:
     """Start a campaign on a server and return at once."""
     with policyfuzz.Server(server) as remote:
-        return summaries.of_server(remote.submit(file, **given), server)
+        return summaries.output_for_server(remote.submit(file, **given), server)
 
 
 @command()
 @_campaign
 @options.server
 @options.gate
-def watch(campaign: str, server: str, gate: summaries.GateFlags) -> Output:
+def watch(campaign: str, server: str, gate: GateFlags) -> Output:
     """Follow a campaign or a job on a server until it stops."""
     with policyfuzz.Server(server) as remote:
         try:
-            summary, status = watched(remote, campaign, gate)
+            summary, status = watch_campaign(remote, campaign, gate)
         except NotFoundError:
             if not is_job(remote, campaign, gate):
                 raise
-            return watched_job(remote, server, campaign, gate)
-    return summaries.of_server(summary, server, status, gate)
+            return watch_job(remote, server, campaign, gate)
+    return summaries.output_for_server(summary, server, status, gate)
 
 
 @command()
@@ -102,11 +100,13 @@ def cancel(campaign: str, server: str) -> Output:
     """Stop a campaign or a job on a server; it can be resumed."""
     with policyfuzz.Server(server) as remote:
         try:
-            return summaries.of_server(remote.cancel(campaign), server)
+            return summaries.output_for_server(remote.cancel(campaign), server)
         except NotFoundError:
             if not job_kind(remote, campaign):
                 raise
-            return job_output.of_summary(remote.cancel_job(campaign), server)
+            from policyfuzz.cli import jobs
+
+            return jobs.summary_output(remote.cancel_job(campaign), server)
 
 
 @command("list")
@@ -114,19 +114,16 @@ def cancel(campaign: str, server: str) -> Output:
 def list_campaigns(server: str) -> Output:
     """List the campaigns and the jobs on a server."""
     with policyfuzz.Server(server) as remote:
-        found, own_jobs = remote.summaries(), []
-        # A server of the first release has none.
-        with suppress(SetupError):
-            own_jobs = remote.jobs()
-    width = max(map(len, [s.id for s in found] + [job.id for job in own_jobs]), default=0)
+        campaigns, jobs = remote.summaries(), remote.jobs()
+    width = max(map(len, [s.id for s in campaigns] + [job.id for job in jobs]), default=0)
     lines = [
         f"{s.id:<{width}}  {s.status:<11}  {s.tests:>11,} tests  {s.crashes:>9,} crashes"
-        for s in found
+        for s in campaigns
     ]
-    lines += [f"{job.id:<{width}}  {job.status:<11}  {job.kind} job" for job in own_jobs]
+    lines += [f"{job.id:<{width}}  {job.status:<11}  {job.kind} job" for job in jobs]
     document = {
-        "campaigns": [summary.model_dump() for summary in found],
-        "jobs": [job.model_dump() for job in own_jobs],
+        "campaigns": [summary.model_dump() for summary in campaigns],
+        "jobs": [job.model_dump() for job in jobs],
     }
     return Output(document, "\n".join(lines) or "The server has no campaigns.")
 
@@ -139,7 +136,9 @@ def download(campaign: str, out: Path | None, server: str) -> Output:
     """Copy a campaign's directory from a server, also while it runs, or a finished job's files."""
     with policyfuzz.Server(server) as remote:
         if kind := job_kind(remote, campaign):
-            output = job_output.shown(kind, remote.download_job(campaign, out))
+            from policyfuzz.cli import jobs
+
+            output = jobs.result_output(kind, remote.download_job(campaign, out))
             return Output(output.document, output.text)
         copy = remote.download(campaign, out or Path("campaigns", campaign))
-    return summaries.of_directory(copy.summary, copy.path)
+    return summaries.output_for_directory(copy.summary, copy.path)

@@ -32,7 +32,7 @@ def reserve_stdout() -> None:
 
 
 @contextmanager
-def answering(stdout: IO[str] | None) -> Iterator[IO[str]]:
+def checked_writes(stdout: IO[str] | None) -> Iterator[IO[str]]:
     """Yields the stream, and raises `InfrastructureError` unless all that is written gets out."""
     try:
         if stdout is None:

@@ -1,52 +1,31 @@
 """A campaign's summary for people: live while it runs, and at its end."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from policyfuzz.cli.command import BROKEN, GATE_FAILED, INTERRUPTED, WRONG_INPUT, Output
+from policyfuzz.cli.command import Output
 from policyfuzz.cli.progress import progress_bar
+from policyfuzz_services.domain.exit_status import NO_GATE, GateFlags
 from policyfuzz_services.reporting import summary_text
 from policyfuzz_services.reporting.phrases import shell_quote
 
 if TYPE_CHECKING:
-    from policyfuzz_services.domain.gates import CrashGate, Gate
-    from policyfuzz_services.domain.notices.notice import Notice
     from policyfuzz_services.domain.summary import Summary
-
-
-@dataclass(frozen=True)
-class GateFlags:
-    """What the command line asks of a search's gate."""
-
-    fail_on: "CrashGate | None" = None
-    accept: Sequence[str] = ()
-
-    def with_waivers(self, notices: "list[Notice]") -> "list[Notice]":
-        """Returns the notices with these waivers added to those that they have."""
-        from policyfuzz_services.domain.gates import apply_waivers
-
-        stored = (notice.code for notice in notices if notice.accepted)
-        return apply_waivers(notices, [*stored, *self.accept])
-
-    def applied_to(self, summary: "Summary") -> "Summary":
-        summary = summary.under_gate() if self.fail_on else summary
-        return summary.replace(notices=self.with_waivers(summary.notices))
-
-    def gate_of(self, summary: "Summary") -> "Gate | None":
-        return self.applied_to(summary).gate(self.fail_on) if self.fail_on else None
-
-
-NO_GATE = GateFlags()
+    from policyfuzz_services.jobs.summary import JobSummary
 
 
 @contextmanager
 def live_progress() -> Iterator[Callable[["Summary"], None]]:
     with progress_bar() as show:
-        yield lambda now: show(progress_text(now), now.progress) if now.active else None
+
+        def show_summary(summary: "Summary") -> None:
+            if summary.active:
+                show(progress_text(summary), summary.progress)
+
+        yield show_summary
 
 
 def progress_text(summary: "Summary") -> str:
@@ -59,21 +38,7 @@ def progress_text(summary: "Summary") -> str:
     )
 
 
-def exit_status(summary: "Summary", gate: GateFlags = NO_GATE) -> int:
-    if summary.status == "failed":
-        return WRONG_INPUT if summary.reason == "setup" else BROKEN
-    if summary.status == "interrupted":
-        return INTERRUPTED if summary.reason == "cancelled" else BROKEN
-    if summary.errors:
-        return BROKEN
-    return gate_status(gate.gate_of(summary))
-
-
-def gate_status(gate: "Gate | None") -> int:
-    return 0 if gate in (None, "pass") else GATE_FAILED
-
-
-def of_directory(
+def output_for_directory(
     summary: "Summary", path: Path, status: int = 0, gate: GateFlags = NO_GATE
 ) -> Output:
     from policyfuzz_services.metrics.store.directory import CampaignDirectory
@@ -83,31 +48,37 @@ def of_directory(
         step = f"resume {shell_quote(path)}"
     elif summary.crashes:
         step = f"replay {shell_quote(path)} --video crash.gif"
-        step += " --plot crash.png" * spec.env.has_scenario
+        if spec.env.has_scenario:
+            step += " --plot crash.png"
     else:
         step = f"export {shell_quote(path)} --out tests.csv"
     if not step.startswith("export") and spec.names_code:
         step += " --trust-code"
-    return _output(
+    return _summary_output(
         summary, gate, step, status, {"directory": str(path)}, f"saved in  {shell_quote(path)}"
     )
 
 
-def of_server(
+def output_for_server(
     summary: "Summary", server: str, status: int = 0, gate: GateFlags = NO_GATE
 ) -> Output:
-    verb = "watch" if summary.active else "download" if summary.status == "finished" else "resume"
-    step = f"{verb} {shell_quote(summary.id)} --server {shell_quote(server)}"
-    return _output(summary, gate, step, status, {}, f"id        {summary.id}")
+    step = next_server_command(summary, server)
+    return _summary_output(summary, gate, step, status, {}, f"id        {summary.id}")
 
 
-def _output(
+def next_server_command(summary: "Summary | JobSummary", server: str) -> str:
+    """Returns the command, without `policyfuzz`, that takes a served campaign or job further."""
+    verb = "watch" if summary.active else {"finished": "download"}.get(summary.status, "resume")
+    return f"{verb} {shell_quote(summary.id)} --server {shell_quote(server)}"
+
+
+def _summary_output(
     summary: "Summary", gate: GateFlags, step: str, status: int, more: dict[str, str], place: str
 ) -> Output:
     from policyfuzz_services.reporting import notice_text
     from policyfuzz_services.reporting.summary_text import search_gate_sentence
 
-    summary = gate.applied_to(summary)
+    summary = gate.apply_to(summary)
     reason = "" if summary.reason in ("", "budget", "failure") else f" ({summary.reason})"
     speed = f", {summary.tests / summary.seconds:,.0f} a second" if summary.seconds else ""
     others = {"stopped": summary.stopped, "invalid": summary.invalid, "errors": summary.errors}
@@ -122,8 +93,8 @@ def _output(
     }
     lines = [
         f"{summary.strategy} on {summary.env}: {summary.status}{reason}",
-        f"  tests     {summary.tests:,} in {summary.seconds:,.1f} s{speed}{_listed(others)}",
-        f"  crashes   {summary.crashes:,}{_listed(verdicts)}",
+        f"  tests     {summary.tests:,} in {summary.seconds:,.1f} s{speed}{_nonzero_counts(others)}",
+        f"  crashes   {summary.crashes:,}{_nonzero_counts(verdicts)}",
         *(f"  broken    {name}: {count:,}" for name, count in summary.broken.items()),
         f"  unique    {summary.unique_crashes:,} cases, "
         f"{summary.distinct_crashes:,} distinct trajectories",
@@ -137,11 +108,11 @@ def _output(
     document = summary.model_dump() | more
     if gate.fail_on:
         lines.append(search_gate_sentence(summary, gate.fail_on))
-        document["gate"] = gate.gate_of(summary)
+        document["gate"] = gate.decide(summary)
     lines.append(f"Next: policyfuzz {step}")
     return Output(document, "\n".join(lines), status)
 
 
-def _listed(counts: dict[str, int]) -> str:
+def _nonzero_counts(counts: dict[str, int]) -> str:
     parts = [f"{count:,} {name}" for name, count in counts.items() if count]
     return f" ({', '.join(parts)})" if parts else ""

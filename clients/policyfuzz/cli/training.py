@@ -10,6 +10,7 @@ import click
 from policyfuzz.cli import options
 from policyfuzz.cli.command import Output, command, say
 from policyfuzz_services.domain.errors import ConflictError, SetupError, suggest
+from policyfuzz_services.domain.text import format_percent
 
 
 @command()
@@ -47,6 +48,8 @@ def train(name: str, out: Path | None, checkpoints: Path | None, seed: int | Non
     bundle = select_checkpoint(recipe, folder, say)
     write_atomically(out, bundle.to_bytes())
     provenance: Any = bundle.description.provenance
-    rates = [f"{m['failure_rate']:.1%} ({key})" for key, m in provenance["measured"].items()]
+    rates = [
+        f"{format_percent(m['failure_rate'])} ({key})" for key, m in provenance["measured"].items()
+    ]
     text = f"Wrote step {provenance['chosen_step']:,} to {out}; it fails on {', '.join(rates)}."
     return Output({"file": str(out), **provenance}, text)

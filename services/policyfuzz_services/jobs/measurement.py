@@ -15,17 +15,18 @@ Value: TypeAlias = float | str
 
 
 class MeasurementSpec(JobParameters):
-    """Names the agent and the environment: by `spec`, or by a stored `campaign`."""
+    """A spec that names the agent and the environment by `spec`, or by a stored `campaign`."""
 
     outputs: ClassVar[tuple[str, ...]] = ("out",)
 
     spec: CampaignSpec | None = None
     fix_env_seed: bool = False
+    """Whether every case gets the spec's environment seed, rather than a new one."""
     campaign: str | None = omitted_unless_set(None)
     out: str | None = omitted_unless_set(None)
 
     @model_validator(mode="after")
-    def _one_subject(self) -> Self:
+    def _require_one_subject(self) -> Self:
         if (self.spec is None) == (self.campaign is None):
             raise ValueError("should set either spec or campaign")
         if self.campaign and self.out:
@@ -34,6 +35,8 @@ class MeasurementSpec(JobParameters):
 
 
 class FailingCase(Model):
+    """A case on which the agent fails, by its coordinates and as `text` for people."""
+
     input: dict[str, Value]
     env_seed: int
     text: str
@@ -42,14 +45,17 @@ class FailingCase(Model):
 
 
 class Share(Model):
+    """A proportion, kept as `count` out of `of` so that its interval can be computed."""
+
     count: int
     of: int
 
     @property
     def rate(self) -> float:
+        """The proportion; 0 if nothing was counted."""
         return self.count / self.of if self.of else 0.0
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Clopper and Pearson's, at 95%."""
+        """The 95% Clopper-Pearson interval of the proportion."""
         return clopper_pearson_interval(self.count, self.of)

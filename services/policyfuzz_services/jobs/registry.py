@@ -1,92 +1,105 @@
-"""The kinds of job, and what is said about one while it runs."""
+"""The list of all jobs, and the spec that holds any one of them."""
 
-from typing import Any, NamedTuple
+import importlib
+import inspect
+from typing import TYPE_CHECKING, Any
 
-from pydantic import Field, model_validator
+from pydantic import Field, create_model, model_validator
 from typing_extensions import Self
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.model import Count, Model
-from policyfuzz_services.jobs.compare.models import CompareSpec, Ranking
-from policyfuzz_services.jobs.declaration import JobParameters
-from policyfuzz_services.jobs.envelope.models import Envelope, EnvelopeSpec
-from policyfuzz_services.jobs.estimate.models import Estimate, EstimateSpec
-from policyfuzz_services.jobs.monitor.models import (
-    Evaluations,
-    MonitorEvaluationSpec,
-    MonitorTrainingSpec,
-)
-from policyfuzz_services.jobs.regress.models import Regression, RegressSpec
-from policyfuzz_services.jobs.repair.models import Repair, RepairSpec
-from policyfuzz_services.jobs.replay.models import Replay, ReplaySpec
-from policyfuzz_services.jobs.report.models import Report, ReportSpec
-from policyfuzz_services.jobs.signoff.models import Signoff, SignoffSpec
-from policyfuzz_services.jobs.study.models import Study, StudySpec
-from policyfuzz_services.jobs.triage.models import ExampleReplay, ExampleSpec, Triage, TriageSpec
+from policyfuzz_services.jobs.declaration import Job, JobParameters
 
-OUTPUT = "{output}"
-"""In what a server says of a job, this folder holds its outputs, and {input-N} its Nth input."""
-ANY_FOLDER = r"\{(?:output|input-\d+)\}"
+# A report shows the jobs' sections in this order.
+_FOLDERS = [
+    "envelope",
+    "estimate",
+    "compare",
+    "signoff",
+    "triage",
+    "regress",
+    "repair",
+    "monitor",
+    "replay",
+    "study",
+    "report",
+]
 
 
-def input_folder(number: int) -> str:
-    return f"{{input-{number}}}"
+def _declared_jobs(package: str) -> list[type[Job[Any, Any]]]:
+    """Returns the subclasses of `Job` with a name that a package's `__init__.py` defines."""
+    classes = inspect.getmembers(importlib.import_module(package), inspect.isclass)
+    return [
+        declared
+        for _, declared in classes
+        if issubclass(declared, Job)
+        and declared.__module__ == package
+        and hasattr(declared, "name")
+    ]
 
 
-class Kind(NamedTuple):
-    result: type[Model]
-    function: str
-    """Within the package `jobs`; it takes the spec and a `JobContext`."""
-
-
-KINDS = {
-    "estimate": Kind(Estimate, "estimate.job:estimate"),
-    "envelope": Kind(Envelope, "envelope.job:envelope"),
-    "compare": Kind(Ranking, "compare.job:compare"),
-    "signoff": Kind(Signoff, "signoff.job:signoff"),
-    "replay": Kind(Replay, "replay:replay"),
-    "triage": Kind(Triage, "triage.job:triage"),
-    "replay_mode": Kind(ExampleReplay, "triage.job:replay_mode"),
-    "regress": Kind(Regression, "regress.job:regress"),
-    "study": Kind(Study, "study:study"),
-    "report": Kind(Report, "report:report"),
-    "repair": Kind(Repair, "repair.job:repair"),
-    "train_monitor": Kind(Evaluations, "monitor.job:train_monitor"),
-    "evaluate_monitor": Kind(Evaluations, "monitor.job:evaluate_monitor"),
+JOBS: dict[str, Job[Any, Any]] = {
+    declared.name: declared()
+    for folder in _FOLDERS
+    for declared in _declared_jobs(f"{__package__}.{folder}")
 }
+"""Every job, by its name."""
+
+if TYPE_CHECKING:
+    _FieldForEachJob = Model
+else:
+    _FieldForEachJob = create_model(
+        "_FieldForEachJob",
+        __base__=Model,
+        **{name: (job.spec | None, None) for name, job in JOBS.items()},
+    )
 
 
-class JobSpec(Model):
-    estimate: EstimateSpec | None = None
-    envelope: EnvelopeSpec | None = None
-    compare: CompareSpec | None = None
-    signoff: SignoffSpec | None = None
-    replay: ReplaySpec | None = None
-    triage: TriageSpec | None = None
-    replay_mode: ExampleSpec | None = None
-    regress: RegressSpec | None = None
-    study: StudySpec | None = None
-    report: ReportSpec | None = None
-    repair: RepairSpec | None = None
-    train_monitor: MonitorTrainingSpec | None = None
-    evaluate_monitor: MonitorEvaluationSpec | None = None
+class JobSpec(_FieldForEachJob):
+    """One job to run. Like its proto message it has a field for each kind, of which one is set."""
+
     workers: Count | None = Field(default=None, le=limits.WORKERS)
 
+    @classmethod
+    def of(cls, work: JobParameters, workers: int | None = None) -> Self:
+        """Returns the spec that runs `work`, whose type decides the kind of job."""
+        kind = next(name for name, job in JOBS.items() if type(work) is job.spec)
+        return cls.model_validate({kind: work, "workers": workers})
+
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        if sum(getattr(self, kind) is not None for kind in KINDS) != 1:
-            raise ValueError(f"should set exactly one of {', '.join(KINDS)}")
+    def _require_one_kind(self) -> Self:
+        if sum(getattr(self, kind) is not None for kind in JOBS) != 1:
+            raise ValueError(f"should set exactly one of {', '.join(JOBS)}")
         return self
 
     @property
     def kind(self) -> str:
-        return next(kind for kind in KINDS if getattr(self, kind) is not None)
+        """The name of the job whose field is set."""
+        return next(kind for kind in JOBS if getattr(self, kind) is not None)
 
     @property
     def work(self) -> JobParameters:
+        """The value of the field that is set."""
         work: JobParameters = getattr(self, self.kind)
         return work
 
     def with_work(self, work: JobParameters) -> Self:
+        """Returns a copy with other parameters for the same kind of job."""
         changes: dict[str, Any] = {self.kind: work}
         return self.replace(**changes)
+
+
+# TEMPORARY, until their importers use JOBS and jobs.declaration.
+from types import SimpleNamespace  # noqa: E402
+
+from policyfuzz_services.jobs.declaration import ANY_FOLDER as ANY_FOLDER  # noqa: E402
+from policyfuzz_services.jobs.declaration import OUTPUT as OUTPUT  # noqa: E402
+from policyfuzz_services.jobs.declaration import input_folder as input_folder  # noqa: E402
+
+KINDS = {
+    name: SimpleNamespace(
+        result=job.result, function=f"{type(job).__module__.rpartition('.')[2]}.{job.work}"
+    )
+    for name, job in JOBS.items()
+}

@@ -1,25 +1,45 @@
 """What a comparison of checkpoints is asked, and what it finds. See docs/signoff.md."""
 
+from collections.abc import Sequence
+from typing import Annotated
+
 from pydantic import Field, model_validator
 from typing_extensions import Self
 
 from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.model import Count, Model
 from policyfuzz_services.domain.spec import CampaignSpec, PolicySpec
 from policyfuzz_services.domain.statistics import Difference
 from policyfuzz_services.domain.summary import FORMAT
-from policyfuzz_services.jobs.declaration import JobParameters, StoredResult
+from policyfuzz_services.jobs.declaration import (
+    FileReference,
+    JobParameters,
+    StoredResult,
+)
 from policyfuzz_services.jobs.estimate.models import FailureRate
+from policyfuzz_services.jobs.options import Option, Options
 from policyfuzz_services.metrics.store.job_results import SIGNOFF, ResultSeries
 
 
+class CompareArguments(Options):
+    """What users give to a comparison, from which its spec is built."""
+
+    agents: Annotated[Sequence[object], Option("SOURCE", flag="--agent", python="positional")] = ()
+    """A checkpoint, as for run, or a folder of them; repeat it for more."""
+    tests: Annotated[Count | None, Option("N", default="by the environment's speed")] = None
+    """Cases for each agent."""
+
+
 class CompareSpec(JobParameters):
+    """What a comparison is asked to do: to run each of `agents` in the environment of `spec`."""
+
     inputs, outputs = (), ("out",)
 
     spec: CampaignSpec
     agents: list[PolicySpec] = Field(min_length=2, max_length=limits.COMPARED_AGENTS)
     fix_env_seed: bool = False
-    out: str | None = None
+    out: Annotated[str | None, Option("DIR", default="in campaigns/")] = None
+    """The folder for the results."""
     names: list[str] = Field(default_factory=list)
 
     @model_validator(mode="after")
@@ -70,9 +90,9 @@ class Ranking(StoredResult):
     leaders: list[str]
     """Those that are not shown to be worse than any other."""
     episodes: int
-    folder: str = ""
+    folder: FileReference = ""
     """Where it is stored. This is not stored, and neither is the next."""
-    report: str = ""
+    report: FileReference = ""
 
 
 RANKINGS = ResultSeries(SIGNOFF, "ranking", Ranking, "compare")

@@ -1,27 +1,46 @@
 """What an envelope is asked, and what it finds. See docs/signoff.md."""
 
+from typing import Annotated
+
 from pydantic import Field
 
 from policyfuzz_services.domain.model import Count, Model, Rate, Whole, omitted_unless_set
-from policyfuzz_services.domain.notices.notice import Codes
 from policyfuzz_services.domain.summary import FORMAT
-from policyfuzz_services.jobs.declaration import StoredResult
+from policyfuzz_services.jobs.declaration import (
+    FileReference,
+    StoredResult,
+)
 from policyfuzz_services.jobs.measurement import FailingCase, MeasurementSpec, Share, Value
+from policyfuzz_services.jobs.options import Option, Options, Waivers
 from policyfuzz_services.metrics.store.job_results import SIGNOFF, ResultSeries
 
 DEFAULT_TOLERATE = 0.05
 
 
-class EnvelopeOptions(Model):
-    tolerate: Rate | None = None
-    """By default that of the campaign's last envelope, or else `DEFAULT_TOLERATE`."""
-    tests: Count | None = Field(default=None, le=1_000_000)
-    seed: Whole | None = None
-    accept: Codes = omitted_unless_set([])
-    """The codes of the notices to waive, besides those that the spec names."""
+LEAST_DEFAULT_TESTS_PER_SIDE = 240
+Tolerate = Annotated[Rate | None, Option("RATE", default=f"{DEFAULT_TOLERATE:.0%}")]
+
+
+class EnvelopeOptions(Options):
+    """The options of an envelope. One that is None is taken from the campaign's last envelope."""
+
+    tests: Annotated[
+        Count | None, Option("N", default=f"{LEAST_DEFAULT_TESTS_PER_SIDE} or more a side")
+    ] = Field(default=None, le=1_000_000)
+    """The most episodes."""
+    tolerate: Tolerate = None
+    """The failure rate for which limits hold."""
+    seed: Annotated[Whole | None, Option("S", default=0)] = None
+    """Seeds the cases."""
+    accept: Waivers = omitted_unless_set([])
+    """Waive the notice with this code; repeat it for more."""
 
 
 class EnvelopeSpec(MeasurementSpec):
+    """What an envelope is asked to do."""
+
+    out: Annotated[str | None, Option("DIR", default="in campaigns/")] = omitted_unless_set(None)
+    """The folder for the results."""
     options: EnvelopeOptions = EnvelopeOptions()
 
 
@@ -113,9 +132,9 @@ class Envelope(StoredResult):
     """For "crash rule" and each requirement, the tests that broke it."""
     pairs: list[PairMap]
     mildest: Mildest | None
-    folder: str = ""
+    folder: FileReference = ""
     """The campaign or the folder that holds it. This is not stored, and neither is the next."""
-    report: str = ""
+    report: FileReference = ""
 
 
 ENVELOPES = ResultSeries(SIGNOFF, "envelope", Envelope, "envelope")

@@ -1,1 +1,34 @@
-"""How often an agent fails under the declared distributions."""
+"""The job that measures an agent's failure rate. See docs/signoff.md."""
+
+from policyfuzz_services.domain.exit_status import (
+    GateFlags,
+    gate_exit_status,
+)
+from policyfuzz_services.domain.gates import decide_gate
+from policyfuzz_services.jobs.declaration import Job
+from policyfuzz_services.jobs.estimate.models import Estimate, EstimateSpec
+
+
+class EstimateJob(Job[EstimateSpec, Estimate]):
+    """Measure how often an agent fails, with a 95% interval.
+
+    FILE may be a campaign's folder, whose report then shows the result.
+    """
+
+    name = "estimate"
+    spec, result = EstimateSpec, Estimate
+    work = "job:estimate"
+    text = "report:format_estimate"
+    subject = "setup"
+    is_resumable = True
+    setup_overrides = ("seed", "tests")
+
+    def apply_gate(self, result: Estimate, flags: GateFlags) -> Estimate:
+        if not (flags.accept and result.evidence):
+            return result
+        notices = flags.add_waivers(result.notices)
+        gate = decide_gate(result.evidence, notices)
+        return result.replace(notices=notices, gate=gate, passed=gate == "pass")
+
+    def exit_status(self, result: Estimate, flags: GateFlags) -> int:
+        return gate_exit_status(result.gate)

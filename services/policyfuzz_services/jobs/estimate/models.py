@@ -1,6 +1,6 @@
 """What an estimate is asked, and what it finds. See docs/signoff.md."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from policyfuzz_services.domain.gates import Gate
 from policyfuzz_services.domain.model import (
@@ -10,28 +10,49 @@ from policyfuzz_services.domain.model import (
     Whole,
     omitted_unless_set,
 )
-from policyfuzz_services.domain.notices.notice import Codes
 from policyfuzz_services.domain.summary import FORMAT
-from policyfuzz_services.jobs.declaration import StoredResult
+from policyfuzz_services.jobs.declaration import (
+    FileReference,
+    StoredResult,
+)
 from policyfuzz_services.jobs.measurement import FailingCase, MeasurementSpec
+from policyfuzz_services.jobs.options import Option, Options, Waivers
 from policyfuzz_services.metrics.store.job_results import SIGNOFF, ResultSeries
 
+DEFAULT_TESTS, DEFAULT_SUBSET_TESTS = 1_000, 20_000
 
-class EstimateOptions(Model):
-    method: Literal["auto", "monte-carlo", "subset"] | None = None
-    """By default `auto`."""
-    at_most: Rate | None = None
-    tests: Count | None = None
-    seed: Whole | None = None
-    """With `tests`, in place of the spec's."""
-    accept: Codes = omitted_unless_set([])
-    """The codes of the notices to waive, besides those that the spec names."""
+
+class EstimateOptions(Options):
+    """The options of an estimate. One that is None is taken from the campaign's last estimate."""
+
+    tests: Annotated[
+        Count | None,
+        Option(
+            "N", default=f"{DEFAULT_TESTS}, and up to {DEFAULT_SUBSET_TESTS} if failures are rare"
+        ),
+    ] = None
+    """The most episodes."""
+    method: Annotated[Literal["auto", "monte-carlo", "subset"] | None, Option(default="auto")] = (
+        None
+    )
+    """auto takes subset simulation if random cases fail too rarely."""
+    at_most: Annotated[Rate | None, Option("RATE")] = None
+    """The gate passes only if the failure rate is shown to be below this."""
+    seed: Annotated[Whole | None, Option("S", default=0)] = None
+    """Seeds the cases."""
+    accept: Waivers = omitted_unless_set([])
+    """Waive the notice with this code; repeat it for more."""
 
 
 class EstimateSpec(MeasurementSpec):
+    """What an estimate is asked to do."""
+
     outputs = ("out", "junit")
 
-    junit: str | None = omitted_unless_set(None)
+    out: Annotated[str | None, Option("DIR")] = omitted_unless_set(None)
+    """Store the result in this folder, from which an interrupted estimate continues."""
+    junit: Annotated[str | None, Option("FILE.xml")] = omitted_unless_set(None)
+    """Write the gate as JUnit XML."""
     options: EstimateOptions = omitted_unless_set(EstimateOptions())
 
 
@@ -80,7 +101,7 @@ class Estimate(StoredResult):
     gate: Gate | None = omitted_unless_set(None)
     passed: bool | None = omitted_unless_set(None)
     """Whether the gate is `pass`."""
-    folder: str = omitted_unless_set("")
+    folder: FileReference = omitted_unless_set("")
     """The campaign or the folder that holds it. This is not stored."""
 
     @property

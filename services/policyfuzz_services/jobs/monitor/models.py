@@ -9,7 +9,11 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Count, Model, Positive, Whole
 from policyfuzz_services.domain.notices.notice import WithNotices
 from policyfuzz_services.domain.summary import FORMAT
-from policyfuzz_services.jobs.declaration import JobParameters
+from policyfuzz_services.jobs.declaration import (
+    FileReference,
+    JobParameters,
+)
+from policyfuzz_services.jobs.options import Option, Options, StoredFolder
 from policyfuzz_services.metrics.store.job_results import MONITORS
 from policyfuzz_services.runtime.files import (
     PARTIAL,
@@ -25,28 +29,58 @@ _DEFAULTS = {
 }
 
 
-class EvaluationOptions(Model):
-    episodes: Whole | None = None
-    """How many held-out crashes, and as many passes, are followed from start to end."""
+_DEFAULT_EARLY_EPISODES = 2_000
+
+
+def _default_text(option: str) -> str:
+    """Returns an option's default for the help: that of its first model, then any other's."""
+    (_, first), *others = ((kind, own[option]) for kind, own in _DEFAULTS.items() if option in own)
+    return "; ".join([str(first), *(f"{kind}: {value}" for kind, value in others)])
+
+
+class EvaluationOptions(Options):
+    """The options for scoring a monitor."""
+
+    episodes: Annotated[
+        Whole | None, Option("N", default=f"{_DEFAULT_EARLY_EPISODES}; todynet: 0")
+    ] = None
+    """Held-out crashes, and as many passes, to follow from start to end."""
 
     def episodes_for(self, model: MonitorKind) -> int:
         # TodyNet takes seconds for one episode.
-        default = 2_000 if model == "early" else 0
+        default = _DEFAULT_EARLY_EPISODES if model == "early" else 0
         if self.episodes == 0 and default:
             raise SetupError("An early monitor is scored on episodes alone; raise --episodes.")
         return default if self.episodes is None else self.episodes
 
 
 class TrainingOptions(EvaluationOptions):
-    model: MonitorKind = "early"
-    strategy: str | None = None
-    matrix: bool = False
-    lead: Annotated[Count, Field(le=1_000_000)] = 20
-    false_alarms: Annotated[Positive, Field(lt=1)] | None = None
-    epochs: Count | None = None
-    batch_size: Annotated[Count, Field(le=1_024)] | None = None
-    learning_rate: Annotated[Positive, Field(le=1)] | None = None
-    seed: Whole | None = None
+    """The options for training a monitor, and for scoring it afterwards."""
+
+    model: Annotated[MonitorKind, Option()] = "early"
+    """The kind of monitor; todynet is the study's."""
+    lead: Annotated[Count, Field(le=1_000_000), Option("STEPS")] = 20
+    """The warning time to aim at."""
+    false_alarms: Annotated[
+        Annotated[Positive, Field(lt=1)] | None, Option("SHARE", _default_text("false_alarms"))
+    ] = None
+    """For early: the share of passing episodes that may have an alarm."""
+    strategy: Annotated[str | None, Option("NAME")] = None
+    """Learn from this strategy of a study alone."""
+    matrix: Annotated[bool, Option()] = False
+    """Train one monitor for each strategy of a study."""
+    epochs: Annotated[Count | None, Option("N", _default_text("epochs"))] = None
+    """Passes over the training data."""
+    batch_size: Annotated[
+        Annotated[Count, Field(le=1_024)] | None, Option("N", _default_text("batch_size"))
+    ] = None
+    """For todynet: windows in one gradient step."""
+    learning_rate: Annotated[
+        Annotated[Positive, Field(le=1)] | None, Option("X", _default_text("learning_rate"))
+    ] = None
+    """For todynet: the optimiser's learning rate."""
+    seed: Annotated[Whole | None, Option("S", _default_text("seed"))] = None
+    """Seeds the training."""
 
     def settled(self) -> "TrainingOptions":
         """With the model's defaults."""
@@ -61,18 +95,30 @@ class TrainingOptions(EvaluationOptions):
 
 
 class MonitorTrainingSpec(JobParameters):
+    """What the training of a monitor is asked to do."""
+
     outputs, replaces_files = ("out",), False
 
-    campaign: str
-    out: str | None = None
+    campaign: StoredFolder
+    """A campaign or a study."""
+    out: Annotated[
+        str | None, Option("FILE.safetensors", default="in DIR/monitors", python="positional")
+    ] = None
+    """The new monitor."""
     options: TrainingOptions = TrainingOptions()
 
 
 class MonitorEvaluationSpec(JobParameters):
+    """What the evaluation of monitors is asked to do."""
+
     inputs = ("campaign", "monitors")
 
-    campaign: str
-    monitors: list[str] = Field(default_factory=list)
+    campaign: StoredFolder
+    """A campaign or a study."""
+    monitors: Annotated[list[str], Option("MONITOR", command="argument", python="variadic")] = (
+        Field(default_factory=list)
+    )
+    """The monitors' files; by default the folder's own."""
     options: EvaluationOptions = EvaluationOptions()
 
 
@@ -119,7 +165,7 @@ class Baseline(Model):
 class Evaluation(WithNotices):
     format: int = FORMAT
     name: str
-    file: str
+    file: FileReference
     model: str
     trained_on: str | None
     """The one strategy whose episodes it learned from, if it was only one."""

@@ -1,1 +1,31 @@
-"""Tests whether a new agent is worse than a campaign's own."""
+"""The job that tests whether a new agent is worse than a campaign's own. See docs/triage.md."""
+
+from policyfuzz_services.domain.exit_status import (
+    BROKEN,
+    GateFlags,
+    gate_exit_status,
+)
+from policyfuzz_services.domain.gates import decide_gate
+from policyfuzz_services.jobs.declaration import Job
+from policyfuzz_services.jobs.regress.models import RegressArguments, Regression, RegressSpec
+
+
+class RegressJob(Job[RegressSpec, Regression]):
+    """Run a new agent against a campaign's own; exit with 1 unless it is shown to be no worse."""
+
+    name = "regress"
+    spec, result = RegressSpec, Regression
+    work = "job:regress"
+    text = "report:format_regression"
+    arguments = RegressArguments
+    builder = "request:regress_request"
+
+    def apply_gate(self, result: Regression, flags: GateFlags) -> Regression:
+        if not flags.accept:
+            return result
+        notices = flags.add_waivers(result.notices)
+        gate = decide_gate(result.evidence, notices)
+        return result.replace(notices=notices, gate=gate, passed=gate == "pass")
+
+    def exit_status(self, result: Regression, flags: GateFlags) -> int:
+        return BROKEN if result.errors else gate_exit_status(result.gate)

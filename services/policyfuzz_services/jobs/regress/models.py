@@ -1,8 +1,9 @@
 """What a regression gate is asked, and what it finds."""
 
-from typing import Any, Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter, field_validator
+from pydantic import BeforeValidator, Field, TypeAdapter
 
 from policyfuzz_services.domain.gates import Gate
 from policyfuzz_services.domain.model import (
@@ -13,10 +14,13 @@ from policyfuzz_services.domain.model import (
     Whole,
     omitted_unless_set,
 )
-from policyfuzz_services.domain.notices.notice import Codes, WithNotices
+from policyfuzz_services.domain.notices.notice import WithNotices
 from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.domain.statistics import Difference, PairedOutcomes
-from policyfuzz_services.jobs.declaration import JobParameters
+from policyfuzz_services.jobs.declaration import (
+    JobParameters,
+)
+from policyfuzz_services.jobs.options import Option, Options, StoredFolder, Waivers
 
 DEFAULT_MARGIN = 0.05
 """The rise of a failure rate that a pass rules out, unless the user states a margin."""
@@ -24,40 +28,74 @@ ANY_FAILURE = "any failure"
 """The check on failures as a whole. No requirement can have this name."""
 
 
-class RegressOptions(Model):
-    seed: Whole = 0
-    cases: Count | None = None
-    crashes: Whole | None = None
-    passes: Whole | None = None
-    alpha: Real = Field(default=0.05, gt=0, lt=1)
-    strict: bool = False
-    env_seed: str | None = None
-    """A whole number, or "vary"."""
-    margin: Rate | None = omitted_unless_set(None)
-    accept: Codes = omitted_unless_set([])
-    """The codes of the notices to waive, besides those that the spec names."""
+DEFAULT_PASSES = 1_000
 
-    @field_validator("env_seed", mode="before")
-    @classmethod
-    def _seed_or_vary(cls, value: Any) -> Any:
-        if value is None or str(value).strip().lower() == "vary":
-            return value and "vary"
-        try:
-            return str(TypeAdapter(Whole).validate_python(value))
-        except ValueError:
-            raise ValueError(f"should be a whole number or vary, not {value!r:.60}") from None
+
+def _parse_seed_or_vary(value: int | str) -> str:
+    """Returns "vary", or a whole number as text."""
+    if str(value).strip().lower() == "vary":
+        return "vary"
+    try:
+        return str(TypeAdapter(Whole).validate_python(value))
+    except ValueError:
+        raise ValueError(f"should be a whole number or vary, not {value!r:.60}") from None
+
+
+SeedOrVary = Annotated[str, BeforeValidator(_parse_seed_or_vary, int | str)]
+
+
+class RegressArguments(Options):
+    """What users say about the two agents, from which the spec's `agent` is converted."""
+
+    agent: Annotated[object, Option("SOURCE", python="positional")]
+    """The new agent, as for run."""
+    statistics: Annotated[Path | str | None, Option("FILE")] = None
+    """The new agent's vecnormalize.pkl."""
+    old_agent: Annotated[object, Option(command=None)] = None
+    """The campaign's own agent, if that was passed to `run` as a function."""
+
+
+class RegressOptions(Options):
+    """The options of a regression gate."""
+
+    strict: Annotated[bool, Option()] = False
+    """Also fail the gate if any stored case crashes."""
+    cases: Annotated[Count | None, Option("N", default="by the environment's speed")] = None
+    """Fresh cases for the gate."""
+    crashes: Annotated[Whole | None, Option("N", default="all")] = None
+    """Stored crashes to run."""
+    passes: Annotated[Whole | None, Option("N", default=f"up to {DEFAULT_PASSES}")] = None
+    """Stored passes to run."""
+    margin: Annotated[Rate | None, Option("RATE", default=f"{DEFAULT_MARGIN:.0%}")] = (
+        omitted_unless_set(None)
+    )
+    """The rise of each failure rate that a pass rules out."""
+    alpha: Annotated[Real, Option("P")] = Field(default=0.05, gt=0, lt=1)
+    """The gate's rate of false alarms."""
+    env_seed: Annotated[
+        SeedOrVary | None, Option("S|vary", default="vary, or the campaign's if that is not 0")
+    ] = None
+    """The environment seed of the fresh cases."""
+    seed: Annotated[Whole, Option("S")] = 0
+    """Seeds the fresh cases."""
+    accept: Waivers = omitted_unless_set([])
+    """Waive the notice with this code; repeat it for more."""
 
 
 class RegressSpec(JobParameters):
+    """What a regression gate is asked to do."""
+
     outputs = ("junit",)
 
-    campaign: str
+    campaign: StoredFolder
+    """The campaign of the old agent."""
     agent: PolicySpec
     stated: list[Literal["wrappers", "stochastic", "frame_stack", "statistics"]] = Field(
         default_factory=list
     )
     options: RegressOptions = RegressOptions()
-    junit: str | None = None
+    junit: Annotated[str | None, Option("FILE.xml")] = None
+    """Write the gate as JUnit XML."""
 
 
 class ModeChange(Model):

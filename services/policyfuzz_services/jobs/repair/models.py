@@ -10,7 +10,12 @@ from policyfuzz_services.domain.model import Count, Model, Whole, omitted_unless
 from policyfuzz_services.domain.notices.notice import WithNotices
 from policyfuzz_services.domain.statistics import PairedOutcomes
 from policyfuzz_services.domain.summary import FORMAT
-from policyfuzz_services.jobs.declaration import JobParameters
+from policyfuzz_services.jobs.declaration import (
+    FileReference,
+    JobParameters,
+    refuse_existing_file,
+)
+from policyfuzz_services.jobs.options import Option, Options, StoredFolder
 from policyfuzz_services.metrics.store.job_results import REPAIRS
 from policyfuzz_services.runtime.files import read_document
 
@@ -23,25 +28,49 @@ def keeps_return(before: float, after: float) -> bool:
     return after >= before - RETURN_TOLERANCE * abs(before)
 
 
-class RepairOptions(Model):
-    method: Literal["practice", "replay", "imitate"] = "practice"
-    episodes: Count | None = None
-    updates: Count | None = None
-    held_out: Annotated[Count, Field(le=50_000)] = 2_000
-    fuzz_tests: Whole | None = None
-    control: bool = False
-    seed: Whole = 0
+DEFAULT_EPISODES = {"practice": 40_000, "imitate": 4_000}
+DEFAULT_UPDATES = 50_000
+
+
+class RepairOptions(Options):
+    """The options of a repair."""
+
+    method: Annotated[Literal["practice", "replay", "imitate"], Option()] = "practice"
+    """How to train; replay is the published recipe."""
+    episodes: Annotated[
+        Count | None,
+        Option("N", default="{practice}; imitate: {imitate}".format(**DEFAULT_EPISODES)),
+    ] = None
+    """Episodes to train on."""
+    updates: Annotated[Count | None, Option("N", default=DEFAULT_UPDATES)] = None
+    """Gradient steps of the method replay."""
+    held_out: Annotated[Count, Field(le=50_000), Option("N")] = 2_000
+    """Cases on which the result is measured."""
+    fuzz_tests: Annotated[Whole | None, Option("N", default="up to a minute's")] = None
+    """The size of the fresh campaigns; 0 for none."""
+    control: Annotated[bool, Option()] = False
+    """Also train a copy without the crashes."""
+    seed: Annotated[Whole, Option("S")] = 0
+    """Seeds the cases and the training."""
 
 
 class RepairSpec(JobParameters):
+    """What a repair is asked to do."""
+
     outputs, replaces_files = ("out",), False
 
-    campaign: str
-    out: str | None = None
+    campaign: StoredFolder
+    """A campaign, or a study, each of whose strategies then supplies one repair."""
+    out: Annotated[
+        str | None, Option("FILE.zip", default="in DIR/repairs", python="positional")
+    ] = None
+    """The new checkpoint; for a study, a folder."""
     options: RepairOptions = RepairOptions()
 
-    def protected_files(self, out: Path) -> list[Path]:
-        return [out, *[control_file(out)] * self.options.control]
+    def refuse_existing_output(self, out: Path) -> None:
+        refuse_existing_file(out)
+        if self.options.control:
+            refuse_existing_file(control_file(out))
 
 
 def control_file(out: Path) -> Path:
@@ -70,8 +99,8 @@ class Fuzzed(Model):
 class RepairedAgent(Model):
     source: str
     """The strategy whose crashes it learned from, or "control"."""
-    file: str
-    statistics: str | None
+    file: FileReference
+    statistics: FileReference | None
     crash_cases: int
     seconds: float
     failures: PairedOutcomes

@@ -1,21 +1,37 @@
 """What a replay is asked, and what it finds."""
 
+from typing import Annotated
+
 from pydantic import Field
 
 from policyfuzz_services.domain.model import Whole, omitted_unless_set
 from policyfuzz_services.domain.notices.notice import WithNotices
-from policyfuzz_services.jobs.declaration import JobParameters
+from policyfuzz_services.jobs.declaration import (
+    FileReference,
+    JobParameters,
+)
+from policyfuzz_services.jobs.options import Option, StoredFolder
 
 
 class ReplaySpec(JobParameters):
+    """Which stored tests to run again, and where to record one."""
+
     outputs = ("video", "plot")
 
-    campaign: str
-    ids: list[int] = Field(default_factory=list)
-    every_crash: bool = False
-    reruns: Whole = Field(default=0, le=10_000)
-    video: str | None = None
-    plot: str | None = omitted_unless_set(None)
+    campaign: StoredFolder
+    """The campaign."""
+    ids: Annotated[list[Whole], Option("ID", command="argument", python="positional")] = Field(
+        default_factory=list
+    )
+    """The tests. In Python the default is every crash, or the first for a video or a plot."""
+    every_crash: Annotated[bool, Option(flag="--all", python=None)] = False
+    """Replay every crash."""
+    video: Annotated[str | None, Option("FILE")] = None
+    """Film one test: .gif, .mp4, or .zip for frames."""
+    plot: Annotated[str | None, Option("FILE")] = omitted_unless_set(None)
+    """Plot one test's signals, as .png."""
+    reruns: Annotated[Whole, Option("N")] = Field(default=0, le=10_000)
+    """For a stochastic agent, also run each test so many times with other noise."""
 
 
 class Replay(WithNotices):
@@ -34,7 +50,7 @@ class Replay(WithNotices):
     """For each test, in how many of the `reruns` with other action noise it crashed."""
     repeatable: bool = True
     """Whether the environment promises identical episodes at all."""
-    video: str | None = None
-    plot: str | None = omitted_unless_set(None)
+    video: FileReference | None = None
+    plot: FileReference | None = omitted_unless_set(None)
     broken: dict[int, dict[str, float]] = omitted_unless_set({})
     """For each test that was named, the margins of the requirements that it breaks."""

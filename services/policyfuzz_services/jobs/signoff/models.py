@@ -1,7 +1,7 @@
 """What a sign-off is asked, and what it finds. See docs/signoff.md."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import computed_field, model_validator
 from typing_extensions import Self
@@ -11,25 +11,40 @@ from policyfuzz_services.domain.model import Count, Model, Rate, Seconds, omitte
 from policyfuzz_services.domain.notices.notice import Codes, WithNotices
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.domain.summary import FORMAT, Identity, Summary
-from policyfuzz_services.jobs.envelope.models import Envelope
+from policyfuzz_services.jobs.declaration import (
+    OUTPUT,
+    FileReference,
+    refuse_existing_file,
+)
+from policyfuzz_services.jobs.envelope.models import Envelope, Tolerate
 from policyfuzz_services.jobs.estimate.models import Estimate
 from policyfuzz_services.jobs.measurement import MeasurementSpec
+from policyfuzz_services.jobs.options import Option, Options
 from policyfuzz_services.jobs.report.models import Report
 from policyfuzz_services.jobs.triage.models import Triage
 from policyfuzz_services.metrics.store.job_results import PLAN_FILE, SIGNOFF, ResultSeries
 from policyfuzz_services.runtime.files import read_document, write_atomically
 
+MOST_DEFAULT_SECONDS = 480
 
-class SignoffOptions(Model):
-    at_most: Rate | None = None
-    tolerate: Rate | None = None
-    tests: Count | None = None
-    time: Seconds | None = None
-    """With `tests`, the budget of all the stages, in place of the spec's."""
-    fail_on: CrashGate | None = omitted_unless_set(None)
+
+class SignoffOptions(Options):
+    """The options of a sign-off."""
+
+    tests: Annotated[Count | None, Option("N")] = None
+    """The budget of all the stages, in tests."""
+    time: Annotated[
+        Seconds | None, Option("8m", default=f"the file's, or up to {MOST_DEFAULT_SECONDS // 60}m")
+    ] = None
+    """The budget of all the stages, in time."""
+    tolerate: Tolerate = None
+    """The failure rate for which limits hold."""
+    at_most: Annotated[Rate | None, Option("RATE")] = None
+    """The gate passes only if the failure rate is shown to be below this."""
+    fail_on: Annotated[CrashGate | None, Option(command=None)] = omitted_unless_set(None)
     """The kind of failure that fails the gate, in whichever stage it occurs."""
-    accept: Codes = omitted_unless_set([])
-    """The codes of the notices to waive, besides those that the spec names."""
+    accept: Annotated[Codes, Option(command=None)] = omitted_unless_set([])
+    """The codes of the notices to waive, besides those that the campaign file names."""
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
@@ -39,13 +54,25 @@ class SignoffOptions(Model):
 
 
 class SignoffSpec(MeasurementSpec):
+    """What a sign-off is asked to do."""
+
     outputs, resumes = ("out", "junit"), True
 
-    junit: str | None = None
+    out: Annotated[str | None, Option("DIR", default="in campaigns/")] = omitted_unless_set(None)
+    """The folder for the results."""
+    junit: Annotated[str | None, Option("FILE.xml")] = None
+    """Write the gate as JUnit XML."""
     options: SignoffOptions = SignoffOptions()
 
-    def protected_files(self, out: Path) -> list[Path]:
-        return [out / "manifest.json"]
+    @property
+    def created_folder(self) -> str | None:
+        return self.out
+
+    def with_default_output(self) -> Self:
+        return self if self.out or self.campaign else self.replace(out=f"{OUTPUT}/signoff")
+
+    def refuse_existing_output(self, out: Path) -> None:
+        refuse_existing_file(out / "manifest.json")
 
 
 class Spent(Model):
@@ -123,7 +150,7 @@ class Verdict(Decision):
 
 
 class Signoff(Decision):
-    directory: str
+    directory: FileReference
     campaign: Summary
     triage: Triage
     envelope: Envelope | None

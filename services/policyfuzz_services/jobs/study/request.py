@@ -1,73 +1,68 @@
-"""A study as a user states it: a file and options, or the folder of one to continue."""
+"""Builds the request of a study: from a file and options, or from the folder of one to continue."""
 
-import re
+import hashlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Any, cast
 
-from pydantic import BeforeValidator
-
-from policyfuzz.job_requests import Host, Place, Request
 from policyfuzz_services.campaign_file.live_objects import take_live_objects
 from policyfuzz_services.campaign_file.setup import CampaignFile, Setup, code_access
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.campaigns import WEAK_COMPARISON
-from policyfuzz_services.domain.spec import Resources
-from policyfuzz_services.jobs.study.models import BASELINE, DEFAULT_REPEATS, Repeats, StudySpec
+from policyfuzz_services.domain.spec import BASELINE, Resources
+from policyfuzz_services.jobs.request import AnyJob, Host, Request
+from policyfuzz_services.jobs.study.models import (
+    BASELINE,
+    DEFAULT_REPEATS,
+    Names,
+    Repeats,
+    StudySpec,
+)
 from policyfuzz_services.jobs.study.power import power_warning
 from policyfuzz_services.metrics.store.studies import StudyDirectory, StudyManifest
-from policyfuzz_services.runtime.files import expand_user_path, generate_name
-
-
-def _names(value: Any) -> Any:
-    parts = [value] if isinstance(value, str) else value
-    if not isinstance(parts, list | tuple) or not all(isinstance(part, str) for part in parts):
-        raise ValueError(f"should be names such as mdpfuzz,qdfuzz, not {value!r:.60}")
-    return [name for part in parts for name in re.findall(r"[^\s,;\[\]]+", part)]
-
-
-Names = Annotated[list[str], BeforeValidator(_names)]
+from policyfuzz_services.reporting.phrases import shell_quote
+from policyfuzz_services.runtime.files import expand_user_path
 
 
 class StudyFile(CampaignFile):
+    """A study file, which is a campaign file with two more keys."""
+
     strategies: Names | None = None
     repeats: Repeats = DEFAULT_REPEATS
 
 
 class _Changes(Resources):
-    """What may be said about a study that is named by its folder alone."""
+    """What may be changed in a study that is named by its folder alone."""
 
     strategies: Names | None = None
     repeats: Repeats | None = None
 
 
-def study(
-    file: Place | None = None,
-    *,
-    server: str | None = None,
-    trust_code: bool = False,
-    has_gate: bool = False,
-    **options: Any,
-) -> tuple[Request, StudyDirectory]:
-    """`file` may also be a study's folder. An option that is None is not given."""
-    given = {key: value for key, value in options.items() if value is not None}
-    if "strategy" in given:
-        if "strategies" in given:
+def study_request(job: AnyJob, arguments: dict[str, Any], server: str | None) -> Request:
+    """Returns the request for the study in `file`, which is a study file or a study's folder."""
+    file, trust_code = arguments.pop("file", None), arguments.pop("trust_code", False)
+    has_gate = bool(arguments.pop("fail_on", None))
+    if "strategy" in arguments:
+        if "strategies" in arguments:
             raise SetupError("Give --strategies or --strategy, not both.")
-        given["strategies"] = given.pop("strategy")
+        arguments["strategies"] = arguments.pop("strategy")
     if file and expand_user_path(file).is_dir():
         directory = StudyDirectory(expand_user_path(file))
-        return _stored(directory, given, server, trust_code), directory
-    setup = Setup.of(file, given, trust_code, StudyFile)
-    out = setup.stated.out or Path("campaigns", generate_name(setup.stated.env.name, "study"))
-    (directory := StudyDirectory(expand_user_path(out))).refuse_occupied()
+        return _request_from_folder(job, directory, arguments, server, trust_code)
+    setup = Setup.of(file, arguments, trust_code, StudyFile)
+    directory = StudyDirectory(expand_user_path(setup.stated.out or job.new_folder(setup)))
+    directory.refuse_occupied()
     began_with_one_seed = directory.exists and not directory.read().spec.vary_env_seed
     if has_gate and not (setup.states_env_seed or began_with_one_seed):
         # A pass under one environment seed would say nothing of the others.
-        setup = Setup.of(file, given | {"env_seed": "vary"}, trust_code, StudyFile)
-    return _stated(directory, setup, server), directory
+        setup = Setup.of(file, arguments | {"env_seed": "vary"}, trust_code, StudyFile)
+    return _request_from_setup(job, directory, setup, server)
 
 
-def _stated(directory: StudyDirectory, setup: Setup, server: str | None) -> Request:
+def _request_from_setup(
+    job: AnyJob, directory: StudyDirectory, setup: Setup, server: str | None
+) -> Request:
+    """Returns the request for a study that the user has stated in full."""
     stated = cast(StudyFile, setup.stated)
     strategies = stated.strategies or ([stated.strategy] if stated.strategy else [])
 
@@ -86,7 +81,7 @@ def _stated(directory: StudyDirectory, setup: Setup, server: str | None) -> Requ
             server=server,
         )
         if server and not directory.has_begun:
-            # So that the folder leads back to its job, should this process end before that does.
+            # The folder then leads back to its job, should this process end before the job does.
             with directory.held():
                 manifest = StudyManifest.parse(dict(directory.settled(work)), "Invalid study")
                 for bundle in bundles:
@@ -94,22 +89,34 @@ def _stated(directory: StudyDirectory, setup: Setup, server: str | None) -> Requ
                 directory.write(manifest)
         return work
 
-    weak = power_warning(stated.repeats, len({*strategies, BASELINE})) if strategies else ""
-    notices = (WEAK_COMPARISON(text=weak),) if weak else ()
-    return Request("study", build, setup.code, stated.workers, notices=notices)
+    warning = power_warning(stated.repeats, len({*strategies, BASELINE})) if strategies else ""
+    return Request(
+        job,
+        build,
+        setup.code,
+        stated.workers,
+        notices=(WEAK_COMPARISON(text=warning),) if warning else (),
+        how_to_continue=_advice_to_continue(directory, server),
+        served_name=_served_name,
+    )
 
 
-def _stored(
-    directory: StudyDirectory, given: dict[str, Any], server: str | None, trust_code: bool
+def _request_from_folder(
+    job: AnyJob,
+    directory: StudyDirectory,
+    arguments: dict[str, Any],
+    server: str | None,
+    trust_code: bool,
 ) -> Request:
-    rest = {key: value for key, value in given.items() if not take_live_objects({key: value})}
-    stored, live = directory.read(), take_live_objects(given)
-    if fixed := sorted(rest.keys() - _Changes.model_fields.keys()):
+    """Returns the request to continue a stored study, perhaps with more strategies or repeats."""
+    plain = {key: value for key, value in arguments.items() if not take_live_objects({key: value})}
+    stored, live = directory.read(), take_live_objects(arguments)
+    if fixed := sorted(plain.keys() - _Changes.model_fields.keys()):
         raise SetupError(
             f"{directory.path} fixes {', '.join(fixed)} already; with a study's folder, give only "
             "strategies, repeats, workers or a server."
         )
-    changes = _Changes.parse(rest, "Invalid option")
+    changes = _Changes.parse(plain, "Invalid option")
     resources = changes.model_dump(include=set(Resources.model_fields), exclude_none=True)
     work = StudySpec(
         spec=stored.spec.replace(**resources),
@@ -118,4 +125,38 @@ def _stored(
         folder=str(directory.path),
         server=server,
     )
-    return Request("study", lambda _: work, code_access(live, trust_code), work.spec.workers)
+    return Request(
+        job,
+        lambda _: work,
+        code_access(live, trust_code),
+        work.spec.workers,
+        how_to_continue=_advice_to_continue(directory, server),
+        served_name=_served_name,
+    )
+
+
+def _advice_to_continue(directory: StudyDirectory, server: str | None) -> Callable[[], str]:
+    """Returns a function that words the command which continues the study, once it is stored."""
+
+    def advice() -> str:
+        if not (directory.exists if server else directory.has_begun):
+            return ""
+        command = f"policyfuzz study {shell_quote(directory.path)}"
+        if server:
+            command += f" --server {shell_quote(server)}"
+        if ".py:" in directory.read().spec.model_dump_json():
+            command += " --trust-code"
+        return f"To continue: {command}"
+
+    return advice
+
+
+def _served_name(work: StudySpec) -> str:
+    """Returns an id for the study's job, which stays the same until its results have come back."""
+    directory = StudyDirectory(Path(work.folder or ""))
+    manifest = directory.settled(work)
+    summaries = (slot.summary() for slot in directory.slots())
+    tests_done = [summary and summary.tests for summary in summaries]
+    # The folder's name counts, since a job's files bear the name that the folder had.
+    state = f"{manifest.model_dump_json()}{tests_done}{directory.path.resolve().name!a}"
+    return f"{manifest.id}-{hashlib.sha256(state.encode()).hexdigest()[:8]}"

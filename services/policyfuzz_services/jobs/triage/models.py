@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -10,8 +11,13 @@ from policyfuzz_services.domain.model import Count, Model, Real, Whole, omitted_
 from policyfuzz_services.domain.notices.notice import WithNotices
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.summary import FORMAT
-from policyfuzz_services.jobs.declaration import JobParameters, StoredResult
+from policyfuzz_services.jobs.declaration import (
+    FileReference,
+    JobParameters,
+    StoredResult,
+)
 from policyfuzz_services.jobs.measurement import Share
+from policyfuzz_services.jobs.options import Option, Options, StoredFolder
 from policyfuzz_services.jobs.triage.rules import Rule
 from policyfuzz_services.metrics.store.job_results import TRIAGE, ResultSeries, content_digest
 from policyfuzz_services.runtime.files import (
@@ -23,27 +29,52 @@ DEFAULT_RERUNS = 4
 _CONFIRMING_P = 0.01
 
 
-class TriageOptions(Model):
-    seed: Whole = 0
-    cases: Count | None = Field(default=None, le=100_000)
-    reruns: Count | None = Field(default=None, le=1_000)
-    noise: Real | None = Field(default=None, gt=0, le=1)
-    nominal: dict[str, object] = Field(default_factory=dict)
+class TriageOptions(Options):
+    """The options of a triage. One that is None is taken from the campaign's last triage."""
+
+    cases: Annotated[Count | None, Option("N", default="by the environment's speed")] = Field(
+        default=None, le=100_000
+    )
+    """Fresh cases for each rule; the search for causes gets up to 30 times as many."""
+    reruns: Annotated[Count | None, Option("N", default=DEFAULT_RERUNS)] = Field(
+        default=None, le=1_000
+    )
+    """Reruns of a crash with action noise."""
+    noise: Annotated[Real | None, Option("X", default="0.001, or 0.01")] = Field(
+        default=None, gt=0, le=1
+    )
+    """A share of a real action's range, or the chance of a random discrete action."""
+    nominal: Annotated[dict[str, object], Option("NAME=VALUE", default="its nominal value")] = (
+        Field(default_factory=dict)
+    )
+    """The value toward which one coordinate is shrunk."""
+    seed: Annotated[Whole, Option("S")] = 0
+    """Seeds the fresh cases."""
     search_tests: Count | None = omitted_unless_set(None)
+    """The most episodes of the search for causes, which a sign-off sets."""
 
 
 class TriageSpec(JobParameters):
-    campaign: str
+    """What a triage is asked to do."""
+
+    campaign: StoredFolder
+    """The campaign, in which the result is stored."""
     options: TriageOptions = TriageOptions()
 
 
 class ExampleSpec(JobParameters):
+    """Which failure mode's example to run again, and where to record it."""
+
     outputs = ("video", "plot")
 
-    campaign: str
-    mode: int
-    video: str | None = None
-    plot: str | None = omitted_unless_set(None)
+    campaign: StoredFolder
+    """A campaign with a triage."""
+    mode: Annotated[Whole, Option("MODE", flag="--replay", python="positional")]
+    """Only run the example of the mode with this number again."""
+    video: Annotated[str | None, Option("FILE")] = None
+    """With --replay: film the example, as .gif or .mp4."""
+    plot: Annotated[str | None, Option("FILE")] = omitted_unless_set(None)
+    """With --replay: plot the example's signals, as .png."""
 
 
 class Trigger(Model):
@@ -168,7 +199,7 @@ class Triage(StoredResult):
     """How many the agent ran for this triage."""
     errors: int = 0
     modes: list[Mode] = Field(default_factory=list)
-    folder: str = ""
+    folder: FileReference = ""
     """Where the pictures are. It is not stored, and neither is the next."""
     campaign_arguments: str = ""
     """How a command names the campaign."""
@@ -183,8 +214,8 @@ class ExampleReplay(WithNotices):
     identical: bool
     repeatable: bool
     """Whether the environment promises identical episodes at all."""
-    video: str | None = None
-    plot: str | None = omitted_unless_set(None)
+    video: FileReference | None = None
+    plot: FileReference | None = omitted_unless_set(None)
 
 
 TRIAGES = ResultSeries(

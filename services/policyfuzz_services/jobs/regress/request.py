@@ -1,0 +1,49 @@
+"""Builds the request of a regression gate, which converts the new agent on the user's side."""
+
+from typing import Any
+
+from policyfuzz_services.agent.conversion.target_environment import WRAPPER_CHECK
+from policyfuzz_services.campaign_file.setup import Setup, stored_code
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.spec import LIVE_PREFIX, NO_POLICY, PolicySpec
+from policyfuzz_services.jobs.regress.models import RegressSpec
+from policyfuzz_services.jobs.request import AnyJob, Host, Request, take_spec_fields
+from policyfuzz_services.runtime.user_code import CodeAccess
+
+
+def regress_request(job: AnyJob, arguments: dict[str, Any], server: str | None) -> Request:
+    """Returns the request to run the user's `agent` against that of a stored campaign."""
+    fields = take_spec_fields(job, arguments)
+    trust_code = arguments.pop("trust_code", False)
+    new = {key: arguments.pop(key, None) for key in ("agent", "statistics", "workers")}
+    old_agent = arguments.pop("old_agent", None)
+    old_code = stored_code(trust_code, arguments | {"agent": old_agent})
+    setup = Setup.of(None, new | {"env": "stored"}, trust_code, live_prefix=f"{LIVE_PREFIX}new ")
+    source = setup.stated.agent
+    if source is None or source.source == NO_POLICY:
+        raise SetupError("Name the new agent with --agent.")
+    settings: dict[Any, object] = {
+        "wrappers": source.wrappers is not None,
+        "stochastic": "stochastic" in source.model_fields_set,
+        "frame_stack": source.frame_stack,
+        "statistics": source.statistics,
+    }
+
+    def build(host: Host) -> RegressSpec:
+        spec = host.manifest(fields["campaign"]).spec
+        wrappers = (spec.agent.wrappers or None) if source.wrappers is None else source.wrappers
+        converted = setup.convert(source.replace(wrappers=wrappers), spec.env, host.describe)
+        policy = PolicySpec(
+            policy=host.upload(converted.bundle.to_bytes()),
+            source=source.source,
+            stochastic=source.stochastic,
+            wrappers=source.wrappers or [],
+            notices=converted.notices,
+        )
+        stated = [key for key, is_stated in settings.items() if is_stated]
+        return RegressSpec(agent=policy, stated=stated, **fields)
+
+    # The user named the new agent's code, which says nothing for code that the campaign names.
+    named = (source.source, *(wrapper.name for wrapper in source.wrappers or ()), WRAPPER_CHECK)
+    code = CodeAccess(trust_code, old_code.live | setup.code.live, named=named)
+    return Request(job, build, code, setup.stated.workers)
