@@ -93,8 +93,8 @@ def _summary_output(
     }
     lines = [
         f"{summary.strategy} on {summary.env}: {summary.status}{reason}",
-        f"  tests     {summary.tests:,} in {summary.seconds:,.1f} s{speed}{_nonzero_counts(others)}",
-        f"  crashes   {summary.crashes:,}{_nonzero_counts(verdicts)}",
+        f"  tests     {summary.tests:,} in {summary.seconds:,.1f} s{speed}{_count_list(others)}",
+        f"  crashes   {summary.crashes:,}{_count_list(verdicts)}",
         *(f"  broken    {name}: {count:,}" for name, count in summary.broken.items()),
         f"  unique    {summary.unique_crashes:,} cases, "
         f"{summary.distinct_crashes:,} distinct trajectories",
@@ -113,6 +113,6 @@ def _summary_output(
     return Output(document, "\n".join(lines), status)
 
 
-def _nonzero_counts(counts: dict[str, int]) -> str:
+def _count_list(counts: dict[str, int]) -> str:
     parts = [f"{count:,} {name}" for name, count in counts.items() if count]
     return f" ({', '.join(parts)})" if parts else ""

@@ -7,11 +7,11 @@ from policyfuzz_services.campaign.resolve import resolve
 from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain.errors import ConflictError, NotFoundError, SetupError
 from policyfuzz_services.domain.notices.campaigns import STALE_CAMPAIGN
-from policyfuzz_services.domain.spec import Resources
+from policyfuzz_services.domain.spec import BASELINE, Resources
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.jobs.context import JobContext, wait_for_campaign
 from policyfuzz_services.jobs.report.models import ReportSpec
-from policyfuzz_services.jobs.study.models import BASELINE, Study, StudySpec
+from policyfuzz_services.jobs.study.models import Study, StudySpec
 from policyfuzz_services.jobs.subject import changes_since_campaign
 from policyfuzz_services.metrics.store.studies import Slot, StudyDirectory, StudyManifest
 from policyfuzz_services.runtime.identity import changed_code, changed_dependencies

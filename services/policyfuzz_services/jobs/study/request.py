@@ -12,7 +12,6 @@ from policyfuzz_services.domain.notices.campaigns import WEAK_COMPARISON
 from policyfuzz_services.domain.spec import BASELINE, Resources
 from policyfuzz_services.jobs.request import AnyJob, Host, Request
 from policyfuzz_services.jobs.study.models import (
-    BASELINE,
     DEFAULT_REPEATS,
     Names,
     Repeats,
