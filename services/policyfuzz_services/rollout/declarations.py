@@ -63,8 +63,8 @@ class Declarations:
         if clashes := spec.signals.keys() & spec.disturbances.keys():
             raise SetupError(f"{min(clashes)!r} names both a signal and a disturbance.")
         self.disturbances = [
-            DeclaredDisturbance(n, disturbance, self.clock)
-            for n, disturbance in spec.disturbances.items()
+            DeclaredDisturbance(name, disturbance, self.clock)
+            for name, disturbance in spec.disturbances.items()
         ]
         formulas = _effective_requirements(info.requirements, spec.requirements)
         self.requirements = Requirements(formulas, info.signals | spec.signals, self.clock)
@@ -127,9 +127,8 @@ class Declarations:
                 inputs = InputSpace(coordinates=coordinates).sample(
                     _SAMPLES, np.random.default_rng(0)
                 )
-                if (
-                    share := (disturbance.values(inputs)["at"] >= horizon).mean()
-                ) > _NEGLIGIBLE_SHARE:
+                share = (disturbance.values(inputs)["at"] >= horizon).mean()
+                if share > _NEGLIGIBLE_SHARE:
                     yield DISTURBANCE_TOO_LATE(
                         disturbance=disturbance.name, latest=latest, horizon=horizon, share=share
                     )

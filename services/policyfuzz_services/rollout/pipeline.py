@@ -76,11 +76,13 @@ class ActionNoiseStage(Stage):
         self._masks = np.ones((len(seeds), sum(self._spec.choices)), bool) if is_masked else None
 
     def observe(self, rows: Array, observations: Arrays) -> Arrays:
+        """Keeps the action masks, so that a random choice is an allowed one."""
         if self._masks is not None:
             self._masks[rows] = observations[ACTION_MASK]
         return observations
 
     def act(self, rows: Array, actions: Array) -> Array:
+        """Returns the actions with Gaussian noise added, or now and then a random choice."""
         spec = self._spec
         if spec.kind == "box":
             shift = self._noise.normal(rows, spec.size).reshape(actions.shape)
@@ -107,6 +109,7 @@ class CrashRuleStage(Stage):
         """Marks the episodes that were truncated early, and might otherwise have gone on."""
 
     def judge(self, rows: Array, step: Step) -> Step:
+        """Returns the raw step with each episode's outcome decided by the horizon and the rule."""
         assert isinstance(step, RawStep)
         return Step(
             outcomes=self._decide_outcomes(rows, step),
@@ -223,6 +226,7 @@ class Pipeline(Episodes):
         return self._apply_observation_stages(np.arange(len(step)), step)
 
     def step(self, rows: Array, actions: Array) -> Step:
+        """Passes the actions through the stages, steps the simulator, and lets the stages judge."""
         self.simulator.note_actions(rows, actions)
         for stage in self._stages:
             actions = stage.act(rows, actions)

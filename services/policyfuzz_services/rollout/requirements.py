@@ -96,10 +96,12 @@ class SignalRecorder(Stage):
         self._values = np.empty((context.horizon, len(self._measured_paths), len(context.steps)))
 
     def act(self, rows: Array, actions: Array) -> Array:
+        """Keeps the policy's actions for the signal `action`, and passes them on."""
         self._actions = actions
         return actions
 
     def judge(self, rows: Array, step: Step) -> Step:
+        """Reads and stores each measured signal after the step, and passes the step on."""
         if self._measured_paths:
             values = np.array([read(rows, step, self._actions) for read in self._readers])
             self._values[self._context.steps[rows] - 1, :, rows] = values.T
@@ -185,6 +187,7 @@ class RequirementsStage(Stage):
         self.extras: Arrays = {name: np.full(len(self._steps), np.nan) for name in names}
 
     def judge(self, rows: Array, step: Step) -> Step:
+        """Returns the step with a crash for each ending episode that has broken a requirement."""
         if not step.outcomes.any():
             return step
         outcomes = step.outcomes.copy()

@@ -44,9 +44,9 @@ class Scenario(Environment):
         self._declared = declared = Declarations(inner, spec)
         self._disabled: Sequence[str] = ()
         names, requirements = list(spec.disturbances), declared.requirements
-        self._uses_physics = any(
-            disturbance.kind.needs_physics for disturbance in declared.disturbances
-        ) or any(needs_physics(path, names) for path in requirements.paths)
+        changes_physics = any(entry.kind.needs_physics for entry in declared.disturbances)
+        reads_physics = any(needs_physics(path, names) for path in requirements.paths)
+        self._uses_physics = changes_physics or reads_physics
         added = declared.try_out()
         inner_space = inner.info.input_space
         # The environment seed then takes its place, so that a mutant keeps its parent's reset.
@@ -65,6 +65,7 @@ class Scenario(Environment):
         )
 
     def start(self, cases: Cases) -> Episodes:
+        """Starts the inner episodes behind the disturbances, the crash rule and the requirements."""
         context, disturbances = self._start_disturbances(cases)
         requirements = self._declared.requirements
         recorder = SignalRecorder(requirements, context, disturbances)
@@ -97,11 +98,9 @@ class Scenario(Environment):
             return super().sample(count, rng)
         inner_inputs = self._inner.sample(count, rng)[:, : self._inner_dim]
         added = self.info.input_space.coordinates[self._inner_dim :]
-        return (
-            np.hstack([inner_inputs, InputSpace(coordinates=added).sample(count, rng)])
-            if added
-            else inner_inputs
-        )
+        if not added:
+            return inner_inputs
+        return np.hstack([inner_inputs, InputSpace(coordinates=added).sample(count, rng)])
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
         return self._inner.describe_behaviour(trajectories)
@@ -121,6 +120,7 @@ class Scenario(Environment):
     def pictures(
         self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]
     ) -> Iterator[Array]:
+        """Replays the actions under the case's disturbances, and yields captioned pictures."""
         case, row = Cases.of(inputs[None], env_seed), np.arange(1)
         context, disturbances = self._start_disturbances(case)
         captions = _Captions(self.info.input_space, inputs, disturbances, self.frames_per_second)
@@ -174,9 +174,10 @@ class Scenario(Environment):
 
     def _inner_cases(self, cases: Cases) -> Cases:
         """Returns the cases for the inner environment, without the disturbances' coordinates."""
-        inputs = (
-            cases.env_seeds[:, None] if self._drops_seed else cases.inputs[:, : self._inner_dim]
-        )
+        if self._drops_seed:
+            inputs = cases.env_seeds[:, None]
+        else:
+            inputs = cases.inputs[:, : self._inner_dim]
         inputs = np.ascontiguousarray(inputs, dtype=np.float64)
         return Cases(ids=cases.ids, inputs=inputs, env_seeds=cases.env_seeds)
 

@@ -64,10 +64,12 @@ class BatchContext(Stage):
         """Whether the running episodes have all taken `ticks` steps, as they do in a rollout."""
 
     def act(self, rows: Array, actions: Array) -> Array:
+        """Notes whether the running episodes are all at the same step, and passes on the actions."""
         self.is_in_step = self.is_in_step and set(self.steps[rows].tolist()) == {self.ticks}
         return actions
 
     def judge(self, rows: Array, step: Step) -> Step:
+        """Counts the step of each running episode, and passes the step on."""
         self.ticks += 1
         self.steps[rows] += 1
         return step

@@ -182,6 +182,7 @@ class ActionNoise(ActionDisturbance, _Noise):
     """Puts noise on the policy's actions. A random choice respects the action mask."""
 
     def prepare(self) -> None:
+        """Sets up the storage for action masks, if the environment has them."""
         super().prepare()
         spaces, self._masks = self.context.spaces, None
         self._actions = ActionDecoder(spaces.action)
@@ -189,6 +190,7 @@ class ActionNoise(ActionDisturbance, _Noise):
             self._masks = np.ones((len(self.starts), sum(spaces.action.choices)), bool)
 
     def observe(self, rows: Array, observations: Arrays) -> Arrays:
+        """Keeps the action masks, so that a random choice is an allowed one."""
         if self._masks is not None:
             self._masks[rows] = observations[ACTION_MASK]
         return observations
@@ -228,6 +230,7 @@ class _WithHistory(Elementwise):
     length = 1
 
     def prepare(self) -> None:
+        """Allocates each episode's history, and refuses one that would be too large."""
         shape = (len(self.starts), self.length, self.elements.size)
         if (size := shape[1] * shape[2] * self.elements.dtype.itemsize) > limits.DELAY_BYTES:
             remedy = "shorten it, or limit it with `only`"
@@ -259,6 +262,7 @@ class _Delay(_WithHistory):
     }
 
     def prepare(self) -> None:
+        """Splits each episode's delay into whole steps and substeps, and sizes the history."""
         self.delay_steps, self.delay_substeps = np.divmod(
             self.values["by"], self.context.substeps_per_step
         )
@@ -289,6 +293,7 @@ class ObservationDelay(ObservationDisturbance, _Delay):
     """Shows the policy an earlier observation."""
 
     def observe(self, rows: Array, observations: Arrays) -> Arrays:
+        """Fetches the observations from within the last step, if needed, and applies the delay."""
         if (substeps := self.context.substeps) and self.has_substep_delay:
             current = substeps.earlier_observations(rows, np.zeros_like(rows))
             earlier = substeps.earlier_observations(rows, self.delay_substeps[rows])
@@ -309,6 +314,7 @@ class ActionDelay(ActionDisturbance, _Delay):
     """Gives the simulator an earlier action."""
 
     def act(self, rows: Array, actions: Array) -> Array:
+        """Delays the actions: by whole steps here, and by the remaining substeps in the simulator."""
         if (substeps := self.context.substeps) and self.has_substep_delay:
             substeps.delay_actions(
                 rows, self.elements.indices, self.delay_substeps[rows] * self.active(rows)

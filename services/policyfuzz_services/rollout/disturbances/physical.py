@@ -34,6 +34,7 @@ class PhysicalDisturbance(Disturbance):
         raise NotImplementedError
 
     def prepare(self) -> None:
+        """Registers the disturbance with its quantity, and notes the steps at which it switches."""
         self._undo: dict[int, Undo] = {}
         self._is_on = np.zeros(len(self.starts), dtype=bool)
         self.context.changes[self.quantity].append(self)
@@ -58,6 +59,7 @@ class PhysicalDisturbance(Disturbance):
         return self.is_observed
 
     def act(self, rows: Array, actions: Array) -> Array:
+        """Switches the change on or off in the episodes where that is due; actions pass unchanged."""
         if self.context.is_in_step and self.context.ticks not in self._edges:
             return actions
         is_due = self.active(rows, int(self.is_observed)) & self.matters[rows]
@@ -208,6 +210,7 @@ class Kick(Disturbance):
         physics.kick(self._velocity(row), after_reset=False)
 
     def act(self, rows: Array, actions: Array) -> Array:
+        """Kicks the episodes whose moment has come; actions pass unchanged."""
         for row in rows[self.context.steps[rows] + 1 == self.starts[rows]].tolist():
             if self.starts[row] < self.context.horizon:
                 self.context.physics[row].kick(self._velocity(row), after_reset=False)
@@ -237,6 +240,7 @@ class RoughGround(PhysicalDisturbance):
     is_observed, takes_window = True, False
 
     def prepare(self) -> None:
+        """Draws a seed for each episode's terrain."""
         super().prepare()
         self.values["seed"] = self.noise.uniform(np.arange(len(self.starts)), 1)[:, 0] * 2**52
 

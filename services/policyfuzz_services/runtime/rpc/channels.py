@@ -270,9 +270,8 @@ class _ResponseReader(Generic[Response]):
 def _error_from_status(status: grpc.RpcError, peer: str) -> errors.PolicyfuzzError:
     """Returns the policyfuzz error for a failed call, with advice if the connection failed."""
     code, detail = status.code(), status.details() or ""
-    is_from_service = any(
-        entry[0] == _OWN_ERROR_HEADER for entry in status.trailing_metadata() or ()
-    )  # type: ignore[index]
+    trailers: Any = status.trailing_metadata() or ()
+    is_from_service = any(key == _OWN_ERROR_HEADER for key, _ in trailers)
     if code == grpc.StatusCode.UNAUTHENTICATED:
         return errors.SetupError(
             f"The token for {peer} is missing or wrong; set {security.TOKEN} to the server's."
