@@ -65,7 +65,7 @@ class Scenario(Environment):
         )
 
     def start(self, cases: Cases) -> Episodes:
-        """Starts the inner episodes behind the disturbances, the crash rule and the requirements."""
+        """Starts the inner episodes behind the disturbances, crash rule and requirements."""
         context, disturbances = self._start_disturbances(cases)
         requirements = self._declared.requirements
         recorder = SignalRecorder(requirements, context, disturbances)
@@ -174,10 +174,9 @@ class Scenario(Environment):
 
     def _inner_cases(self, cases: Cases) -> Cases:
         """Returns the cases for the inner environment, without the disturbances' coordinates."""
+        inputs = cases.inputs[:, : self._inner_dim]
         if self._drops_seed:
             inputs = cases.env_seeds[:, None]
-        else:
-            inputs = cases.inputs[:, : self._inner_dim]
         inputs = np.ascontiguousarray(inputs, dtype=np.float64)
         return Cases(ids=cases.ids, inputs=inputs, env_seeds=cases.env_seeds)
 

@@ -64,7 +64,7 @@ class BatchContext(Stage):
         """Whether the running episodes have all taken `ticks` steps, as they do in a rollout."""
 
     def act(self, rows: Array, actions: Array) -> Array:
-        """Notes whether the running episodes are all at the same step, and passes on the actions."""
+        """Notes whether the running episodes are all at the same step; actions pass unchanged."""
         self.is_in_step = self.is_in_step and set(self.steps[rows].tolist()) == {self.ticks}
         return actions
 

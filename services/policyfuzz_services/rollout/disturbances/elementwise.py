@@ -314,7 +314,7 @@ class ActionDelay(ActionDisturbance, _Delay):
     """Gives the simulator an earlier action."""
 
     def act(self, rows: Array, actions: Array) -> Array:
-        """Delays the actions: by whole steps here, and by the remaining substeps in the simulator."""
+        """Delays the actions by whole steps, and has the simulator add the remaining substeps."""
         if (substeps := self.context.substeps) and self.has_substep_delay:
             substeps.delay_actions(
                 rows, self.elements.indices, self.delay_substeps[rows] * self.active(rows)

@@ -59,7 +59,7 @@ class PhysicalDisturbance(Disturbance):
         return self.is_observed
 
     def act(self, rows: Array, actions: Array) -> Array:
-        """Switches the change on or off in the episodes where that is due; actions pass unchanged."""
+        """Switches the change on or off in the episodes where that is due."""
         if self.context.is_in_step and self.context.ticks not in self._edges:
             return actions
         is_due = self.active(rows, int(self.is_observed)) & self.matters[rows]
