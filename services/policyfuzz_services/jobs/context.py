@@ -1,6 +1,5 @@
 """What a running job is given: services, evaluators with their cache, and progress reports."""
 
-import pkgutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -15,7 +14,7 @@ from policyfuzz_services.domain.errors import InfrastructureError, SetupError
 from policyfuzz_services.domain.notices.notice import unknown_code_message
 from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.domain.summary import Manifest, Summary
-from policyfuzz_services.jobs.registry import KINDS, JobSpec
+from policyfuzz_services.jobs.registry import JOBS, JobSpec
 from policyfuzz_services.jobs.summary import JobProgress
 from policyfuzz_services.metrics.service import LocalMetrics
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
@@ -178,17 +177,13 @@ def run_job(
     listener: Callable[[JobProgress], None],
     lasting_folder: Path | None = None,
 ) -> Any:
-    """Returns the result that `KINDS` names for it."""
-    if complaint := unknown_code_message(
-        getattr(getattr(spec.work, "options", None), "accept", [])
-    ):
+    """Runs one attempt at a job in a new `JobContext`, and returns its result."""
+    options = getattr(spec.work, "options", None)
+    if complaint := unknown_code_message(getattr(options, "accept", [])):
         raise SetupError(complaint)
-    # Late, since some kinds need torch or Matplotlib.
-    function = pkgutil.resolve_name(f"{__package__}.{KINDS[spec.kind].function}")
     with ExitStack() as opened:
-        return function(
-            spec.work, JobContext(spec.kind, backends, code, listener, opened, lasting_folder)
-        )
+        context = JobContext(spec.kind, backends, code, listener, opened, lasting_folder)
+        return JOBS[spec.kind].run(spec.work, context)
 
 
 def wait_for_campaign(

@@ -1,4 +1,4 @@
-"""What a comparison of checkpoints is asked, and what it finds. See docs/signoff.md."""
+"""The arguments, the spec and the result of a comparison of checkpoints."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -11,11 +11,7 @@ from policyfuzz_services.domain.model import Count, Model
 from policyfuzz_services.domain.spec import CampaignSpec, PolicySpec
 from policyfuzz_services.domain.statistics import Difference
 from policyfuzz_services.domain.summary import FORMAT
-from policyfuzz_services.jobs.declaration import (
-    FileReference,
-    JobParameters,
-    StoredResult,
-)
+from policyfuzz_services.jobs.declaration import FileReference, JobParameters, StoredResult
 from policyfuzz_services.jobs.estimate.models import FailureRate
 from policyfuzz_services.jobs.options import Option, Options
 from policyfuzz_services.metrics.store.job_results import SIGNOFF, ResultSeries
@@ -43,18 +39,19 @@ class CompareSpec(JobParameters):
     names: list[str] = Field(default_factory=list)
 
     @model_validator(mode="after")
-    def _one_name_each(self) -> Self:
+    def _require_one_name_each(self) -> Self:
         if self.names and len(self.names) != len(self.agents):
             raise ValueError("should have a name for each agent, or none")
         return self
 
     @property
     def agent_names(self) -> list[str]:
+        """The name of each agent: the stated one, or else its source."""
         return self.names or [agent.source or agent.policy for agent in self.agents]
 
 
 class Differences(Model):
-    """An agent minus the first of the ranking, on the cases that both ran."""
+    """An agent's figures minus those of the ranking's first, on the cases that both ran."""
 
     rate: Difference
     mean_return: Difference | None
@@ -63,6 +60,10 @@ class Differences(Model):
 
 
 class Ranked(Model):
+    """One agent's row of a ranking: its failure rate with a 95% interval, its return and its
+    margins.
+    """
+
     agent: str
     rate: float
     low: float
@@ -71,27 +72,30 @@ class Ranked(Model):
     tests: int
     failures: int
     dropped: bool
-    """Whether it lost so clearly that it did not run all the cases."""
+    """Whether the agent lost so clearly that it did not run all the cases."""
     worse: bool
-    """Whether it is shown to fail more often than another."""
+    """Whether the agent is shown to fail more often than another."""
     rates: dict[str, FailureRate]
-    """For "crash rule", and for each requirement."""
+    """The rate of "crash rule", and of each requirement."""
     mean_margins: dict[str, float]
     least_margins: dict[str, float]
     differences: Differences | None
+    """The differences from the first agent; None for that agent itself."""
 
 
 class Ranking(StoredResult):
+    """Agents in the order of their failures on the same cases."""
+
     format: int = FORMAT
     ranking: list[Ranked]
-    """Best first."""
+    """A row for each agent, best first."""
     best: str | None
     """The agent that fails least often; None if the leaders cannot be told apart."""
     leaders: list[str]
-    """Those that are not shown to be worse than any other."""
+    """The agents that are not shown to be worse than any other."""
     episodes: int
     folder: FileReference = ""
-    """Where it is stored. This is not stored, and neither is the next."""
+    """The folder that holds the result. Neither this nor `report` is stored."""
     report: FileReference = ""
 
 

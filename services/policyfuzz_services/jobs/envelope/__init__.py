@@ -21,6 +21,7 @@ class EnvelopeJob(Job[EnvelopeSpec, Envelope]):
     spec, result = EnvelopeSpec, Envelope
     work = "job:envelope"
     text = "report:format_envelope"
+    section = "report:section"
     subject = "setup"
     is_resumable = True
     setup_overrides = ("seed", "tests")

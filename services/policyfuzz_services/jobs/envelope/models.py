@@ -1,4 +1,4 @@
-"""What an envelope is asked, and what it finds. See docs/signoff.md."""
+"""The options, the spec and the result of an envelope."""
 
 from typing import Annotated
 
@@ -6,26 +6,21 @@ from pydantic import Field
 
 from policyfuzz_services.domain.model import Count, Model, Rate, Whole, omitted_unless_set
 from policyfuzz_services.domain.summary import FORMAT
-from policyfuzz_services.jobs.declaration import (
-    FileReference,
-    StoredResult,
-)
+from policyfuzz_services.domain.text import format_percent
+from policyfuzz_services.jobs.declaration import FileReference, StoredResult
 from policyfuzz_services.jobs.measurement import FailingCase, MeasurementSpec, Share, Value
 from policyfuzz_services.jobs.options import Option, Options, Waivers
 from policyfuzz_services.metrics.store.job_results import SIGNOFF, ResultSeries
 
 DEFAULT_TOLERATE = 0.05
-
-
-LEAST_DEFAULT_TESTS_PER_SIDE = 240
-Tolerate = Annotated[Rate | None, Option("RATE", default=f"{DEFAULT_TOLERATE:.0%}")]
+Tolerate = Annotated[Rate | None, Option("RATE", default=format_percent(DEFAULT_TOLERATE))]
 
 
 class EnvelopeOptions(Options):
     """The options of an envelope. One that is None is taken from the campaign's last envelope."""
 
     tests: Annotated[
-        Count | None, Option("N", default=f"{LEAST_DEFAULT_TESTS_PER_SIDE} or more a side")
+        Count | None, Option("N", default="enough to see windows of a tenth of a side")
     ] = Field(default=None, le=1_000_000)
     """The most episodes."""
     tolerate: Tolerate = None
@@ -45,13 +40,15 @@ class EnvelopeSpec(MeasurementSpec):
 
 
 class CurvePoint(Model):
+    """The tests at one value of a coordinate, and the modelled failure rate there."""
+
     value: Value
     tests: int
     failures: int
     rate: float
     low: float
     high: float
-    """With `low`, a 90% interval. All three draw on the neighbouring points too."""
+    """The upper end of the rate's 90% interval. The model draws on neighbouring points too."""
 
 
 class Side(Model):
@@ -67,50 +64,65 @@ class Side(Model):
     """
 
     end: Value
+    """The end of the declared range on this side."""
     limit: Value | None
+    """The farthest value that is shown to be tolerable; None if there is none."""
     window: float | None = omitted_unless_set(None)
+    """The width of the narrowest window that the limit rules out, in the coordinate's unit.
+
+    It is 0 if each value was tested enough by itself. It is None if there is no limit, or for a
+    choice that is no number, which is always tested by itself.
+    """
     stretch: float | None = omitted_unless_set(None)
-    """Both are in the coordinate's unit. They are 0 if each value was tested enough by itself, and
-    None if there is no limit, or for a choice that is no number, which is always tested so."""
+    """The width of the narrowest stretch that the limit rules out, given as `window` is."""
     estimate: Value | None
-    """The likeliest limit, by a Bayesian model of the curve, as is the next."""
+    """The likeliest limit, by a Bayesian model of the curve."""
     exceeded_by: Value | None
-    """The rate is more than tolerable here or nearer, with a probability of 95%."""
+    """The value by which that model finds the rate intolerable, with a probability of 95%."""
     beyond_range: bool
     """Whether the rate is tolerable all the way, so that `limit` is only the range's end."""
     breaks: str
     """What fails most often near the limit: a requirement, or "crash rule"."""
     curve: list[CurvePoint]
-    """It starts at nominal."""
+    """The failure rate at each point, beginning at nominal."""
 
 
 class Limits(Model):
+    """The range of one coordinate that the agent tolerates."""
+
     low: float | None
     high: float | None
-    """The sides' limits; None if no value is shown to be tolerable, or if there is no order."""
+    """The upper limit, as `low` is the lower; None if no value is shown to be tolerable, or if the
+    values have no order.
+    """
     nominal: Value
     unit: str
     log: bool = False
     low_beyond_range: bool = False
     high_beyond_range: bool = False
     sides: list[Side]
-    """Below and above nominal; for choices that are no numbers, one for each."""
+    """The sides below and above nominal; for choices that are no numbers, one for each."""
 
 
 class PairMap(Model):
+    """The tests of two coordinates over their whole ranges, with all others at nominal."""
+
     coordinates: tuple[str, str]
     at: tuple[Value, Value]
-    """Values that are each estimated to be tolerable alone."""
+    """A value of each coordinate that is estimated to be tolerable alone."""
     together: Share
-    """The failures with both."""
+    """The failures with both coordinates at the values `at`."""
     first: list[Value]
     second: list[Value]
     failed: list[bool]
-    """With `first` and `second`, the tests of the map."""
+    """Whether each test failed. `first` and `second` hold the two coordinates' values in it."""
 
 
 class Mildest(FailingCase):
+    """The failing case of the least severity that the envelope found."""
+
     severity: float
+    """The largest share of the way from nominal to its range's end that any coordinate goes."""
     needs: list[str]
     """The coordinates that are off nominal."""
     recurs: Share
@@ -118,10 +130,14 @@ class Mildest(FailingCase):
 
 
 class Envelope(StoredResult):
+    """How far each coordinate can move from nominal before more than `tolerate` of cases fail."""
+
     format: int = FORMAT
     tolerate: float
     window_rate: float | None = omitted_unless_set(None)
-    """See `Side`. None in an earlier release's result, whose limits rest on the model alone."""
+    """The failure rate of the windows that `Side` rules out; None in an earlier release's result,
+    whose limits rest on the model alone.
+    """
     tests: int
     nominal: Share
     """The failures with every coordinate at nominal."""
@@ -129,11 +145,11 @@ class Envelope(StoredResult):
     circumstances: list[str]
     """The other coordinates that vary, which follow their distributions."""
     broken: dict[str, int]
-    """For "crash rule" and each requirement, the tests that broke it."""
+    """The number of tests that broke "crash rule", and each requirement."""
     pairs: list[PairMap]
     mildest: Mildest | None
     folder: FileReference = ""
-    """The campaign or the folder that holds it. This is not stored, and neither is the next."""
+    """The campaign or the folder that holds the result. Neither this nor `report` is stored."""
     report: FileReference = ""
 
 

@@ -1,9 +1,6 @@
 """The job that measures an agent's failure rate. See docs/signoff.md."""
 
-from policyfuzz_services.domain.exit_status import (
-    GateFlags,
-    gate_exit_status,
-)
+from policyfuzz_services.domain.exit_status import GateFlags, gate_exit_status
 from policyfuzz_services.domain.gates import decide_gate
 from policyfuzz_services.jobs.declaration import Job
 from policyfuzz_services.jobs.estimate.models import Estimate, EstimateSpec
@@ -19,6 +16,7 @@ class EstimateJob(Job[EstimateSpec, Estimate]):
     spec, result = EstimateSpec, Estimate
     work = "job:estimate"
     text = "report:format_estimate"
+    section = "report:section"
     subject = "setup"
     is_resumable = True
     setup_overrides = ("seed", "tests")

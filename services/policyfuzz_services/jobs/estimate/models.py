@@ -1,20 +1,11 @@
-"""What an estimate is asked, and what it finds. See docs/signoff.md."""
+"""The options, the spec and the result of an estimate."""
 
 from typing import Annotated, Literal
 
 from policyfuzz_services.domain.gates import Gate
-from policyfuzz_services.domain.model import (
-    Count,
-    Model,
-    Rate,
-    Whole,
-    omitted_unless_set,
-)
+from policyfuzz_services.domain.model import Count, Model, Rate, Whole, omitted_unless_set
 from policyfuzz_services.domain.summary import FORMAT
-from policyfuzz_services.jobs.declaration import (
-    FileReference,
-    StoredResult,
-)
+from policyfuzz_services.jobs.declaration import FileReference, StoredResult
 from policyfuzz_services.jobs.measurement import FailingCase, MeasurementSpec
 from policyfuzz_services.jobs.options import Option, Options, Waivers
 from policyfuzz_services.metrics.store.job_results import SIGNOFF, ResultSeries
@@ -57,55 +48,66 @@ class EstimateSpec(MeasurementSpec):
 
 
 class Span(Model):
+    """The least and the greatest value of a coordinate."""
+
     low: float
     high: float
 
 
 class FailureRate(Model):
+    """A failure rate with its 95% interval."""
+
     rate: float
     low: float
     high: float
     reliable: bool = True
-    """If not, `rate` says nothing, and the interval is that of the random cases."""
+    """Whether `rate` means anything. If not, the interval is that of the random cases."""
 
 
 class Estimate(StoredResult):
+    """An agent's failure rate, the counts behind it, and the gate if one was asked for."""
+
     format: int = FORMAT
     tests: int
-    """Different random cases that ran to their end; those that were refused are not counted."""
+    """The number of different random cases that ran to their end, without the refused ones."""
     failures: int
-    """Among those."""
+    """The failures among `tests`."""
     rate: float
     low: float
     high: float
-    """With `low`, the two-sided 95% interval."""
+    """The upper end of the rate's two-sided 95% interval, whose lower end is `low`."""
     different_episodes: int | None = omitted_unless_set(None)
-    """Among the tests."""
+    """The number of distinct episodes among `tests`."""
     plain_bound: float | None = omitted_unless_set(None)
     """The upper bound from the random cases alone, with identical episodes counted once."""
     invalid: int
+    """The number of random cases that the environment refused."""
     failing_inputs: dict[str, Span]
-    """For each coordinate that varies, the least and the greatest value among the failures."""
+    """The range of each varying coordinate among the failures."""
     broken: dict[str, int] = omitted_unless_set({})
-    """For each requirement, in how many of the tests it was broken."""
+    """The number of `tests` that broke each requirement."""
     method: Literal["monte-carlo", "subset"] = "monte-carlo"
     reliable: bool = True
+    """Whether `rate` means anything. If not, the interval is that of the random cases."""
     episodes: int = 0
-    """All that ran, those of subset simulation too."""
+    """The number of episodes that the estimate ran, with those of subset simulation."""
     rates: dict[str, FailureRate] = omitted_unless_set({})
-    """For "crash rule", and for each requirement."""
+    """The rate of "crash rule", and of each requirement."""
     likeliest: list[FailingCase] = omitted_unless_set([])
+    """The failing cases that lie nearest to the middle of the distributions."""
     at_most: float | None = omitted_unless_set(None)
+    """The limit of the gate."""
     evidence: Gate | None = omitted_unless_set(None)
     """What the episodes show about `at_most`, whatever the notices say."""
     gate: Gate | None = omitted_unless_set(None)
     passed: bool | None = omitted_unless_set(None)
     """Whether the gate is `pass`."""
     folder: FileReference = omitted_unless_set("")
-    """The campaign or the folder that holds it. This is not stored."""
+    """The campaign or the folder that holds the result. This field is not stored."""
 
     @property
     def is_mostly_repeats(self) -> bool:
+        """Whether more than half of the tests repeated another test's episode."""
         return 2 * (self.different_episodes or self.tests) < self.tests
 
 

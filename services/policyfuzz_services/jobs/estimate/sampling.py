@@ -11,14 +11,19 @@ from policyfuzz_services.domain.randomness import HashSet
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.statistics import clopper_pearson_interval, tests_needed_to_bound
 from policyfuzz_services.jobs.estimate.chains import NormalSpace
-from policyfuzz_services.jobs.estimate.models import Estimate, EstimateOptions, FailureRate
+from policyfuzz_services.jobs.estimate.models import (
+    DEFAULT_SUBSET_TESTS,
+    DEFAULT_TESTS,
+    Estimate,
+    EstimateOptions,
+    FailureRate,
+)
 from policyfuzz_services.jobs.estimate.subset import SubsetResult, SubsetSimulation
 from policyfuzz_services.jobs.scores import ScoredCases, ScoreFunction
 
 MIN_SUBSET_BUDGET = 2_000
 MAX_DEFAULT_TESTS = 120_000
 """Enough to show a rate of 1e-4 by random cases alone."""
-_DEFAULT_TESTS, _DEFAULT_SUBSET_TESTS = 1_000, 20_000
 _FIRST_LEVEL_SHARE = 0.15
 _MAX_FIRST_LEVEL = 200_000
 # With so many failures expected in the budget, plain sampling is about as exact, and assumes less.
@@ -45,11 +50,11 @@ def choose_budget(options: EstimateOptions, affordable: int, pooled: int = 0) ->
 
     If the options state no `tests`, the budget grows with the gate up to `affordable` episodes.
     """
-    usual = min(affordable, _DEFAULT_SUBSET_TESTS)
+    usual = min(affordable, DEFAULT_SUBSET_TESTS)
     if options.method == "subset":
         tests = options.tests or max(usual, MIN_SUBSET_BUDGET)
         return Budget(plain=tests, subset=tests, is_subset_forced=True)
-    plain, subset = options.tests or _DEFAULT_TESTS, options.tests or usual
+    plain, subset = options.tests or DEFAULT_TESTS, options.tests or usual
     needed = tests_needed_to_bound(options.at_most) if options.at_most else None
     if needed and not options.tests:
         # Three times the least leaves room for a few failures.

@@ -1,10 +1,6 @@
 """The job that tests whether a new agent is worse than a campaign's own. See docs/triage.md."""
 
-from policyfuzz_services.domain.exit_status import (
-    BROKEN,
-    GateFlags,
-    gate_exit_status,
-)
+from policyfuzz_services.domain.exit_status import BROKEN, GateFlags, gate_exit_status
 from policyfuzz_services.domain.gates import decide_gate
 from policyfuzz_services.jobs.declaration import Job
 from policyfuzz_services.jobs.regress.models import RegressArguments, Regression, RegressSpec
@@ -17,6 +13,7 @@ class RegressJob(Job[RegressSpec, Regression]):
     spec, result = RegressSpec, Regression
     work = "job:regress"
     text = "report:format_regression"
+    is_resumable = True
     arguments = RegressArguments
     builder = "request:regress_request"
 

@@ -25,6 +25,7 @@ from policyfuzz_services.jobs.regress.evidence import min_default_cases, weigh_e
 from policyfuzz_services.jobs.regress.models import (
     ANY_FAILURE,
     DEFAULT_MARGIN,
+    DEFAULT_PASSES,
     ModeChange,
     Regression,
     RegressOptions,
@@ -64,7 +65,7 @@ Role: TypeAlias = Literal["old", "new"]
 
 _TRIAL_CASES = 4
 _FRESH_SECONDS, _MAX_DEFAULT_FRESH = 20, 5_000
-_PASSES_SECONDS, _MIN_DEFAULT_PASSES, _MAX_DEFAULT_PASSES = 10, 10, 1_000
+_PASSES_SECONDS, _MIN_DEFAULT_PASSES = 10, 10
 
 
 def regress(work: RegressSpec, context: JobContext) -> Regression:
@@ -249,7 +250,7 @@ def _rerun_stored_tests(
     if options.crashes is not None:
         crashes = crashes[sample_rows(crashes.ids, options.crashes)]
     info = directory.manifest.environment
-    usual = affordable_episodes(info, _PASSES_SECONDS, _MIN_DEFAULT_PASSES, _MAX_DEFAULT_PASSES)
+    usual = affordable_episodes(info, _PASSES_SECONDS, _MIN_DEFAULT_PASSES, DEFAULT_PASSES)
     passes = sample_cases(directory, IS_PASS, usual if options.passes is None else options.passes)
     with context.counting("running the new agent on stored cases", len(crashes) + len(passes)):
         return (

@@ -1,4 +1,4 @@
-"""What a regression gate is asked, and what it finds."""
+"""The options, the spec and the result of a regression gate."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -6,28 +6,18 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, TypeAdapter
 
 from policyfuzz_services.domain.gates import Gate
-from policyfuzz_services.domain.model import (
-    Count,
-    Model,
-    Rate,
-    Real,
-    Whole,
-    omitted_unless_set,
-)
+from policyfuzz_services.domain.model import Count, Model, Rate, Real, Whole, omitted_unless_set
 from policyfuzz_services.domain.notices.notice import WithNotices
 from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.domain.statistics import Difference, PairedOutcomes
-from policyfuzz_services.jobs.declaration import (
-    JobParameters,
-)
+from policyfuzz_services.domain.text import format_percent
+from policyfuzz_services.jobs.declaration import JobParameters
 from policyfuzz_services.jobs.options import Option, Options, StoredFolder, Waivers
 
 DEFAULT_MARGIN = 0.05
 """The rise of a failure rate that a pass rules out, unless the user states a margin."""
 ANY_FAILURE = "any failure"
 """The check on failures as a whole. No requirement can have this name."""
-
-
 DEFAULT_PASSES = 1_000
 
 
@@ -66,7 +56,7 @@ class RegressOptions(Options):
     """Stored crashes to run."""
     passes: Annotated[Whole | None, Option("N", default=f"up to {DEFAULT_PASSES}")] = None
     """Stored passes to run."""
-    margin: Annotated[Rate | None, Option("RATE", default=f"{DEFAULT_MARGIN:.0%}")] = (
+    margin: Annotated[Rate | None, Option("RATE", default=format_percent(DEFAULT_MARGIN))] = (
         omitted_unless_set(None)
     )
     """The rise of each failure rate that a pass rules out."""
@@ -93,12 +83,15 @@ class RegressSpec(JobParameters):
     stated: list[Literal["wrappers", "stochastic", "frame_stack", "statistics"]] = Field(
         default_factory=list
     )
+    """The settings that the user gave for the new agent. The others are the old agent's."""
     options: RegressOptions = RegressOptions()
     junit: Annotated[str | None, Option("FILE.xml")] = None
     """Write the gate as JUnit XML."""
 
 
 class ModeChange(Model):
+    """How many stored crashes of one failure mode the new agent has fixed."""
+
     mode: int
     rule: str | None
     fixed: int
@@ -106,17 +99,23 @@ class ModeChange(Model):
 
 
 class RateChange(Model):
+    """Both agents' failures on one check, and the change of its rate with an interval."""
+
     paired: PairedOutcomes
     difference: Difference
 
 
 class ReturnChange(Model):
+    """Both agents' mean returns, and their difference with an interval."""
+
     before: float
     after: float
     difference: Difference
 
 
 class Regression(WithNotices):
+    """How a new agent compares with a campaign's own, on fresh cases and on stored ones."""
+
     gate: Gate
     evidence: Gate
     """What the episodes show, before the notices have their say."""
@@ -129,7 +128,7 @@ class Regression(WithNotices):
     checks: dict[str, Gate] = omitted_unless_set({})
     """The evidence on "any failure", and on each of `requirements`."""
     distinct_episodes: int | None = omitted_unless_set(None)
-    """The fresh cases, with those counted once on which both agents repeat an episode."""
+    """The number of fresh cases, with those counted once on which both agents repeat an episode."""
     alpha: float
     strict: bool
     fixed: int
@@ -137,7 +136,7 @@ class Regression(WithNotices):
     newly_failing: int
     still_passing: int
     unreproduced: int
-    """Stored cases on which the campaign's own agent no longer does what it did."""
+    """The number of stored cases on which the campaign's own agent no longer does what it did."""
     errors: int
     failing_tests: dict[str, list[int]]
     """The ids behind `still_failing` and `newly_failing`."""
@@ -148,8 +147,5 @@ class Regression(WithNotices):
     """The rise of the rate that the test finds four times in five; None if there is none."""
     returns: ReturnChange | None = None
     requirements: dict[str, RateChange] = Field(default_factory=dict)
-    """For "crash rule" too, if there are any."""
+    """The change on each requirement, and on "crash rule" too if there is any requirement."""
     margin: float | None = None
-
-    def checks_with(self, evidence: Gate) -> list[str]:
-        return [name for name, found in self.checks.items() if found == evidence]

@@ -41,7 +41,7 @@ class SignoffJob(Job[SignoffSpec, Signoff]):
     def apply_gate(self, result: Signoff, flags: GateFlags) -> Signoff:
         result = result.replace(notices=flags.add_waivers(result.notices))
         fail_on = flags.fail_on or result.fail_on
-        return result.decided(fail_on, result.campaign, result.envelope, result.estimate)
+        return result.with_gate(fail_on, result.campaign, result.envelope, result.estimate)
 
     def exit_status(self, result: Signoff, flags: GateFlags) -> int:
         if result.triage.errors:

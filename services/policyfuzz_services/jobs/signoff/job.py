@@ -31,13 +31,14 @@ from policyfuzz_services.jobs.measurement import MeasurementSpec
 from policyfuzz_services.jobs.report.job import campaign_report
 from policyfuzz_services.jobs.scores import ScoredCases
 from policyfuzz_services.jobs.signoff.models import (
+    PLAN,
+    PLANS,
     VERDICTS,
     Signoff,
     SignoffPlan,
     SignoffSpec,
     Spent,
     Verdict,
-    write_plan,
 )
 from policyfuzz_services.jobs.signoff.plan import (
     STAGE_SHARES,
@@ -103,7 +104,7 @@ def signoff(work: SignoffSpec, context: JobContext) -> Signoff:
         estimate=ESTIMATES.add(directory.path, estimate),
         envelope=stages.plan.results.get("envelope"),
         triage=stages.plan.results.get("triage"),
-    ).decided(options.fail_on, summary, envelope, estimate)
+    ).with_gate(options.fail_on, summary, envelope, estimate)
     VERDICTS.add(directory.path, verdict)
     if junit:
         write_atomically(junit, to_junit(signoff_suites(verdict, estimate), "signoff"))
@@ -240,7 +241,7 @@ class _Stages:
     def _update_plan(self, **changes: object) -> None:
         """Changes fields of the plan, and stores it."""
         self.plan = self.plan.replace(**changes)
-        write_plan(self._folder, self.plan)
+        PLANS.write(self._folder, PLAN, self.plan)
 
 
 def _open_stages(work: SignoffSpec, folder: Path, context: JobContext) -> _Stages:
@@ -262,7 +263,7 @@ def _open_stages(work: SignoffSpec, folder: Path, context: JobContext) -> _Stage
         plan = SignoffPlan(spec=work.spec, fix_env_seed=work.fix_env_seed, options=plan.options)
         return _Stages(CampaignDirectory(folder), plan, context, [moved])
     if changed or plan.identity != _current_identity(directory, context):
-        plan = plan.only_campaign()
+        plan = plan.reset_later_stages()
     return _Stages(directory, plan, context, [STALE_CAMPAIGN(changed=changed)] if changed else [])
 
 

@@ -1,9 +1,9 @@
-"""What a sign-off is asked, and what it finds. See docs/signoff.md."""
+"""The options, the spec, the stored plan and the result of a sign-off."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import computed_field, model_validator
+from pydantic import Field, computed_field, model_validator
 from typing_extensions import Self
 
 from policyfuzz_services.domain.gates import CrashGate, Gate, decide_gate, worst_gate
@@ -11,21 +11,21 @@ from policyfuzz_services.domain.model import Count, Model, Rate, Seconds, omitte
 from policyfuzz_services.domain.notices.notice import Codes, WithNotices
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.domain.summary import FORMAT, Identity, Summary
-from policyfuzz_services.jobs.declaration import (
-    OUTPUT,
-    FileReference,
-    refuse_existing_file,
-)
+from policyfuzz_services.jobs.declaration import OUTPUT, FileReference, refuse_existing_file
 from policyfuzz_services.jobs.envelope.models import Envelope, Tolerate
 from policyfuzz_services.jobs.estimate.models import Estimate
 from policyfuzz_services.jobs.measurement import MeasurementSpec
 from policyfuzz_services.jobs.options import Option, Options
 from policyfuzz_services.jobs.report.models import Report
 from policyfuzz_services.jobs.triage.models import Triage
-from policyfuzz_services.metrics.store.job_results import PLAN_FILE, SIGNOFF, ResultSeries
-from policyfuzz_services.runtime.files import read_document, write_atomically
+from policyfuzz_services.metrics.store.job_results import (
+    MANIFEST_FILE,
+    SIGNOFF,
+    Records,
+    ResultSeries,
+)
 
-MOST_DEFAULT_SECONDS = 480
+MAX_DEFAULT_SECONDS = 480
 
 
 class SignoffOptions(Options):
@@ -34,7 +34,7 @@ class SignoffOptions(Options):
     tests: Annotated[Count | None, Option("N")] = None
     """The budget of all the stages, in tests."""
     time: Annotated[
-        Seconds | None, Option("8m", default=f"the file's, or up to {MOST_DEFAULT_SECONDS // 60}m")
+        Seconds | None, Option("8m", default=f"the file's, or up to {MAX_DEFAULT_SECONDS // 60}m")
     ] = None
     """The budget of all the stages, in time."""
     tolerate: Tolerate = None
@@ -47,7 +47,7 @@ class SignoffOptions(Options):
     """The codes of the notices to waive, besides those that the campaign file names."""
 
     @model_validator(mode="after")
-    def _one_budget(self) -> Self:
+    def _require_one_budget(self) -> Self:
         if self.tests and self.time:
             raise ValueError("give the budget in tests or in time, not both")
         return self
@@ -72,40 +72,45 @@ class SignoffSpec(MeasurementSpec):
         return self if self.out or self.campaign else self.replace(out=f"{OUTPUT}/signoff")
 
     def refuse_existing_output(self, out: Path) -> None:
-        refuse_existing_file(out / "manifest.json")
+        refuse_existing_file(out / MANIFEST_FILE)
 
 
 class Spent(Model):
+    """The episodes and the seconds that a stage has taken."""
+
     episodes: int
     seconds: float
 
 
 class SignoffPlan(Model):
-    """What a sign-off has settled and done, so that it can go on."""
+    """What a sign-off has settled and done, which is stored so that it can resume."""
 
     format: int = FORMAT
     spec: CampaignSpec | None
-    """As it was asked for; None if the campaign had run before."""
+    """The campaign's spec as it was asked for; None if the campaign had run before."""
     options: SignoffOptions = SignoffOptions()
     fix_env_seed: bool = False
-    episodes: dict[str, int] = {}  # noqa: RUF012 (pydantic copies it)
+    episodes: dict[str, int] = Field(default_factory=dict)
     """The budget of each stage that has begun."""
-    spent: dict[str, Spent] = {}  # noqa: RUF012
-    """By each stage that has ended."""
+    spent: dict[str, Spent] = Field(default_factory=dict)
+    """The cost of each stage that has ended."""
     results: dict[str, str] = omitted_unless_set({})
     """The digest of the result of each stage that has ended."""
     identity: Identity | None = omitted_unless_set(None)
-    """What those results were measured on."""
+    """What the stages' results were measured on."""
 
-    def only_campaign(self) -> Self:
+    def reset_later_stages(self) -> Self:
         """Returns the plan with every stage after the campaign still to do."""
-        spent = {stage: own for stage, own in self.spent.items() if stage == "campaign"}
+        spent = {stage: cost for stage, cost in self.spent.items() if stage == "campaign"}
         return self.replace(episodes={}, spent=spent, results={})
 
     @property
     def total(self) -> Spent:
-        each = self.spent.values()
-        return Spent(episodes=sum(s.episodes for s in each), seconds=sum(s.seconds for s in each))
+        """The cost of all the stages that have ended."""
+        stages = self.spent.values()
+        return Spent(
+            episodes=sum(s.episodes for s in stages), seconds=sum(s.seconds for s in stages)
+        )
 
 
 class Decision(WithNotices):
@@ -115,10 +120,10 @@ class Decision(WithNotices):
     crash_evidence: Gate | None = None
     """What the stages show about `fail_on`."""
     evidence: Gate | None = None
-    """What they show about that and the rate together, whatever the notices say."""
+    """What the stages show about `fail_on` and the rate together, whatever the notices say."""
     gate: Gate | None = None
 
-    def decided(
+    def with_gate(
         self,
         fail_on: CrashGate | None,
         campaign: Summary,
@@ -150,11 +155,13 @@ class Verdict(Decision):
 
 
 class Signoff(Decision):
+    """The result of a sign-off: its decision, each stage's result, and its report."""
+
     directory: FileReference
     campaign: Summary
     triage: Triage
     envelope: Envelope | None
-    """None if nothing has a range to sweep."""
+    """The envelope; None if nothing has a range to sweep."""
     estimate: Estimate
     report: Report
     spent: dict[str, Spent]
@@ -175,12 +182,6 @@ class Signoff(Decision):
 
 
 VERDICTS = ResultSeries(SIGNOFF, "verdict", Verdict, "signoff")
-
-
-def read_plan(folder: Path) -> SignoffPlan | None:
-    file = folder / PLAN_FILE
-    return read_document(file, SignoffPlan, VERDICTS.remedy) if file.exists() else None
-
-
-def write_plan(folder: Path, plan: SignoffPlan) -> None:
-    write_atomically(folder / PLAN_FILE, plan.model_dump_json().encode())
+PLANS = Records(SIGNOFF, SignoffPlan, VERDICTS.remedy)
+PLAN = "plan"
+"""The name of a folder's one record among `PLANS`."""

@@ -18,10 +18,12 @@ from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.envelope.job import min_envelope_tests
 from policyfuzz_services.jobs.signoff.models import (
+    MAX_DEFAULT_SECONDS,
+    PLAN,
+    PLANS,
     SignoffOptions,
     SignoffPlan,
     SignoffSpec,
-    read_plan,
 )
 from policyfuzz_services.jobs.signoff.notices import SIGNOFF_MOVED, SIGNOFF_OVERRAN
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
@@ -29,7 +31,7 @@ from policyfuzz_services.rollout.random_cases import refuse_biased_sampling
 
 STAGE_SHARES = {"campaign": 0.25, "triage": 0.25, "envelope": 0.3, "estimate": 0.2}
 _MIN_TESTS = 200
-_DEFAULT_TESTS, _MIN_DEFAULT_SECONDS, _MAX_DEFAULT_SECONDS = 200_000, 30, 480
+_DEFAULT_TESTS, _MIN_DEFAULT_SECONDS = 200_000, 30
 _REPORT_SHARE_OF_TIME = 0.04
 _TOLERATED_OVERRUN = 1.1
 # These decide the gate from the evidence, and change none of it.
@@ -46,7 +48,7 @@ def make_plan(work: SignoffSpec, directory: CampaignDirectory, context: JobConte
         info = context.backends.simulation.describe(spec.agent_env)
         refuse_biased_sampling(spec.replace(vary_env_seed=not work.fix_env_seed), info.input_space)
     else:
-        info, stored = directory.manifest.environment, read_plan(directory.path)
+        info, stored = directory.manifest.environment, PLANS.read(directory.path, PLAN)
         if spec and not (stored and stored.spec and _is_same_subject(stored.spec, spec)):
             raise ConflictError(
                 f"{directory.path} holds another campaign; choose another --out, or to sign that "
@@ -57,7 +59,7 @@ def make_plan(work: SignoffSpec, directory: CampaignDirectory, context: JobConte
     plan = stored or SignoffPlan(spec=spec, fix_env_seed=work.fix_env_seed)
     options = _merge_options(work, plan.options, info)
     if options.model_dump(exclude=_GATE_OPTIONS) != plan.options.model_dump(exclude=_GATE_OPTIONS):
-        plan = plan.only_campaign()
+        plan = plan.reset_later_stages()
     least = max(_MIN_TESTS, round(min_envelope_tests(info.input_space) / STAGE_SHARES["envelope"]))
     if options.tests and options.tests < least:
         raise SetupError(
@@ -128,7 +130,7 @@ def _merge_options(
     The budget is the first of the stated one, the spec's, the stored one and the default.
     """
     seconds = _DEFAULT_TESTS / info.nominal_rate
-    default = SignoffOptions(time=np.clip(seconds, _MIN_DEFAULT_SECONDS, _MAX_DEFAULT_SECONDS))
+    default = SignoffOptions(time=np.clip(seconds, _MIN_DEFAULT_SECONDS, MAX_DEFAULT_SECONDS))
     budgets = (work.options, work.spec, stored, default)
     budget = next(budget for budget in budgets if budget and (budget.tests or budget.time))
     stated = work.options.model_dump(exclude_none=True)
