@@ -26,6 +26,10 @@ def doubtful(services, env, agent):
     return {f.name: f.passed for f in findings if f.caution or not f.passed}
 
 
+def codes(summary):
+    return [notice.code for notice in summary.notices]
+
+
 def test_a_sound_campaign_has_no_caution(services):
     summary = services.run(env=line(), agent=toy(services, "bold"), strategy="random", tests=50)
     assert summary.crashes and summary.remarks == []
@@ -37,17 +41,17 @@ def test_an_info_key_that_no_step_has_is_refused_with_the_nearest(services):
     with pytest.raises(SetupError, match=r"key 'ground'.*did you mean 'grounded'"):
         services.run(env=env, agent=steering(services))
     forced = services.run(env=env, agent=steering(services), tests=5, force=True)
-    assert "did you mean 'grounded'" in forced.cautions[0]
+    assert codes(forced)[0] == "setup-refuted" and "'grounded'" in forced.cautions[0]
 
 
 def test_a_key_that_is_set_on_a_crash_alone_runs_with_a_caution_until_it_is_seen(local):
     starts = {"start": {"choices": [*range(-20, 0), 1.3], "option": "start"}}
     env = faulty_environments.spec("Sparse", crash={"info": "grounded"}, horizon=2)
     unseen = local.run(env=env, agent=steering(local), tests=20)
-    assert "may be set on a crash alone" in unseen.cautions[0]
+    assert "info-key-unseen" in codes(unseen)
     seen = local.run(env=env | {"inputs": starts}, agent=steering(local), tests=21, batch_size=7)
     assert seen.crashes == 1
-    assert "grounded" not in " ".join(seen.cautions)
+    assert "info-key-unseen" not in codes(seen)
 
 
 @pytest.mark.parametrize(
@@ -99,33 +103,39 @@ def test_a_crash_on_which_the_validator_breaks_is_unchecked_and_counts(local):
     assert (summary.unique_crashes, summary.errors) == (1, 1)
 
 
+@pytest.mark.slow
 def test_unconfirmed_crashes_are_a_caution_everywhere_and_can_be_gated(cli):
     document = {"env": line(inputs=CLIFF), "tests": 200}
     Path("c.json").write_text(json.dumps(document | {"agent": named("bold")}))
     same = ("c.json", "--validator", named("bold"), "--out=out")
     text = cli("run", *same, "--fail-on-avoidable-crash").stdout
-    assert "\nCaution: The validator does not succeed on" in text
     summary = cli(
         "resume", "out", "--fail-on-any-crash", "--fail-on-avoidable-crash", "--json", status=1
     ).json
     (caution,) = summary["cautions"]
-    assert f"{summary['crashes']} of the agent's {summary['crashes']} crashes" in caution
+    facts = {notice["code"]: notice["facts"] for notice in summary["notices"]}
+    assert facts["unconfirmed-crashes"] == dict.fromkeys(
+        ("unconfirmed", "crashes"), summary["crashes"]
+    )
+    assert f"\nCaution: {caution}" in text
     assert caution in cli("report", "out", "--json").json["cautions"]
     found = cli("triage", "out", "--cases=50", "--trust-code", "--json").json
-    assert "The validator does not succeed on" in found["cautions"][-1]
+    assert "unconfirmed-crashes" in [notice["code"] for notice in found["notices"]]
     assert [mode["shared"] for mode in found["modes"]] == [True]
     assert (found["unique_crashes"], found["shared_crashes"]) == (0, found["unexplained"]["of"])
 
 
+@pytest.mark.slow
 def test_information_stands_apart_from_cautions(cli):
     document = {"env": line(inputs=CLIFF), "agent": named("bold"), "keep_megabytes": 1e-4}
     Path("c.json").write_text(json.dumps(document))
     text = cli("run", "c.json", "--tests=50", "--strategy=random", "--out=out").stdout
-    assert "\nLater crashes were stored" in text and "Caution" not in text
     summary = cli("show", "out", "--json").json
-    assert (len(summary["remarks"]), summary["cautions"]) == (1, [])
+    (remark,) = summary["remarks"]
+    assert (summary["notices"][0]["code"], summary["cautions"]) == ("states-not-kept", [])
+    assert f"\n{remark}" in text and "Caution" not in text
     cli("report", "out")
-    assert '<p class="information">Later crashes' in Path("out/report.html").read_text()
+    assert f'<p class="information">{remark[:12]}' in Path("out/report.html").read_text()
 
 
 def test_a_server_does_not_offer_a_flag_that_it_lacks(tmp_path):

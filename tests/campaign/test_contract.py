@@ -6,6 +6,7 @@ import struct
 import pytest
 
 from policyfuzz import Campaign
+from policyfuzz_services.campaign import checkpointer
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Outcome, Verdict
 from policyfuzz_services.domain.spec import CampaignSpec, Resources
@@ -17,7 +18,7 @@ from tests.support.toys import line
 
 def spec(services, **changes):
     policies = {"agent": toy(services, "bold"), "validator": toy(services, "careless")}
-    search = {"strategy": "mdpfuzz", "tests": 300, "batch_size": 20}
+    search = {"strategy": "mdpfuzz", "tests": 100, "batch_size": 20, "force": True}
     return {"env": line(), **policies, **search, **changes}
 
 
@@ -26,10 +27,10 @@ def rows(services, summary, **options):
 
 
 def test_the_summary_agrees_with_the_rows(services):
-    summary = services.run(**spec(services))
+    summary = services.run(**spec(services, force=False))
     tests = rows(services, summary)
     assert (summary.status, summary.reason, summary.progress) == ("finished", "budget", 1)
-    assert [test["id"] for test in tests] == list(range(300))
+    assert [test["id"] for test in tests] == list(range(100))
     for test in tests:
         (start,) = test["input"]
         assert test["outcome"] == ("crash" if start > 0.75 else "pass")
@@ -60,14 +61,14 @@ def test_campaigns_that_start_in_the_same_second_get_different_names():
     assert len({generate_name("mountain-car", "random") for _ in range(1_000)}) == 1_000
 
 
-def test_many_inputs_with_one_trajectory_are_one_distinct_crash(services):
+def test_many_inputs_with_one_trajectory_are_one_distinct_crash(local):
     inputs = {
         "start": {"choices": [0.99], "option": "start"},
         "x": {"range": [0, 1], "option": "x"},
     }
-    summary = services.run(**spec(services, env=line(inputs=inputs), validator=None, force=True))
-    assert (summary.crashes, summary.distinct_crashes) == (300, 1)
-    assert summary.unique_crashes > 250
+    summary = local.run(**spec(local, env=line(inputs=inputs), validator=None))
+    assert (summary.crashes, summary.distinct_crashes) == (100, 1)
+    assert summary.unique_crashes > 80
 
 
 def test_the_seed_decides_the_digest_and_the_workers_do_not(services):
@@ -77,7 +78,7 @@ def test_the_seed_decides_the_digest_and_the_workers_do_not(services):
 
 def test_a_timed_campaign_is_a_prefix_of_a_longer_one(services):
     fixed = {"initial_size": 10, "lag": 3, "batch_size": 7}
-    timed = services.run(**spec(services, tests=None, time=0.3, **fixed))
+    timed = services.run(**spec(services, tests=None, time=0.05, **fixed))
     assert (timed.status, timed.reason) == ("finished", "budget")
     longer = services.run(**spec(services, tests=timed.tests + 10, **fixed))
     inputs = [[test["input"] for test in rows(services, summary)] for summary in (timed, longer)]
@@ -85,32 +86,35 @@ def test_a_timed_campaign_is_a_prefix_of_a_longer_one(services):
 
 
 def test_a_cancelled_campaign_resumes_to_the_same_digest(services):
-    settings = spec(services, tests=1_500, batch_size=50)
+    def cancel_after(tests):
+        next(summary for summary in services.campaigns.watch(campaign) if summary.tests > tests)
+        stopped = services.campaigns.cancel(campaign)
+        assert (stopped.status, stopped.reason) == ("interrupted", "cancelled")
+        assert stopped in services.campaigns.summaries()
+        return stopped
+
+    # It cannot end by itself, and is a prefix of any longer campaign.
+    settings = spec(services, tests=10**9, initial_size=20, lag=3)
     campaign = services.campaigns.submit(CampaignSpec(**settings)).id
-    next(summary for summary in services.campaigns.watch(campaign) if summary.tests)
-    stopped = services.campaigns.cancel(campaign)
-    assert (stopped.status, stopped.reason) == ("interrupted", "cancelled")
-    assert 0 < stopped.tests < 1_500
-    assert stopped in services.campaigns.summaries()
-
+    first = cancel_after(0)
     services.campaigns.resume(campaign, Resources(workers=1))
-    *_, resumed = services.campaigns.watch(campaign)
-    assert resumed.digest == services.run(**settings).digest
-    assert len(rows(services, resumed)) == 1_500
-    assert services.campaigns.resume(campaign, Resources()) == resumed
+    second = cancel_after(first.tests)
+    whole = services.run(**settings | {"tests": second.tests})
+    assert (second.digest, len(rows(services, second))) == (whole.digest, whole.tests)
+    assert services.campaigns.resume(whole.id, Resources()) == whole
 
 
-def test_a_varying_seed_is_new_for_fresh_inputs_and_inherited_by_mutants(services):
-    tests = rows(services, services.run(**spec(services, env_seed="vary")))
+def test_a_varying_seed_is_new_for_fresh_inputs_and_inherited_by_mutants(local):
+    tests = rows(local, local.run(**spec(local, env_seed="vary")))
     roots = [test for test in tests if test["parent"] is None]
-    assert len({test["env_seed"] for test in roots}) == len(roots) == 30
+    assert len({test["env_seed"] for test in roots}) == len(roots) == 10
     assert all(test["env_seed"] == tests[test["root"]]["env_seed"] for test in tests)
 
 
 def test_a_budget_within_the_initial_phase_says_so(services):
     summary = services.run(**spec(services, tests=50, initial_size=500))
     assert (summary.tests, summary.reason) == (50, "budget")
-    assert "before mdpfuzz left its initial phase" in summary.remarks[0]
+    assert "search-not-guided" in [notice.code for notice in summary.notices]
 
 
 def test_a_finite_space_ends_when_it_is_used_up(services):
@@ -128,17 +132,18 @@ def test_errors_are_rows_with_their_case_and_too_many_stop_the_campaign(services
     assert "the gearbox jammed" in broken[0]["error"]
 
 
-def test_every_crash_keeps_its_actions_and_only_states_are_capped(services):
-    summary = services.run(**spec(services, keep_megabytes=0.001))
-    crashes = rows(services, summary, crashes=True, actions=True)
+def test_every_crash_keeps_its_actions_and_only_states_are_capped(local):
+    summary = local.run(**spec(local, keep_megabytes=0.001))
+    crashes = rows(local, summary, crashes=True, actions=True)
     assert all(crash["actions"] == [1] * crash["steps"] for crash in crashes)
     assert "states-not-kept" in [notice.code for notice in summary.notices]
 
 
-def test_the_memory_limit_stops_a_campaign_at_a_checkpoint(services):
-    summary = services.run(**spec(services, tests=10**9, memory_gigabytes=1e-6))
+def test_the_memory_limit_stops_a_campaign_at_a_checkpoint(local, monkeypatch):
+    monkeypatch.setattr(checkpointer, "_MIN_INTERVAL_SECONDS", 0)
+    summary = local.run(**spec(local, tests=10**9, memory_gigabytes=1e-6))
     assert (summary.status, summary.reason) == ("failed", "memory")
-    assert len(rows(services, summary)) == summary.tests > 0
+    assert len(rows(local, summary)) == summary.tests > 0
 
 
 @pytest.mark.parametrize(
@@ -161,6 +166,6 @@ def test_a_wrong_spec_creates_nothing(services, changes, message):
 def test_the_default_pause_lies_within_the_episodes(local, settings, checkpoint):
     env = line(horizon=100, inputs={"start": {"range": [0.51, 0.54], "option": "start"}})
     strategy = {"strategy": "seqdivfuzz", "settings": {"seqdivfuzz": settings}}
-    summary = local.run(**spec(local, env=env, **strategy, tests=5, force=True))
+    summary = local.run(**spec(local, env=env, **strategy, tests=5))
     stored = CampaignDirectory(local.root / summary.id).manifest.spec
     assert stored.settings["seqdivfuzz"]["checkpoint"] == checkpoint

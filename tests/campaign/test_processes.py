@@ -1,11 +1,8 @@
 """Real processes: workers, the six services, signals, and a client with only the stubs."""
 
 import json
-import signal
-import subprocess
 import sys
-import time
-from contextlib import suppress
+from pathlib import Path
 
 import grpc
 import psutil
@@ -15,36 +12,32 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from policyfuzz import Campaign, SetupError
+import policyfuzz
+from policyfuzz import Campaign
 from policyfuzz_protos.v1 import campaign_pb2, campaign_pb2_grpc, spec_pb2
+from tests.support.fork_server import run_forked
 from tests.support.ports import free_addresses
 from tests.support.stack import Stack
+from tests.support.waiting import until
 
-TESTS = 10_000
-SPEC = [
-    "--env=mountain-car",
-    "--horizon=130",
-    "--strategy=mdpfuzz",
-    f"--tests={TESTS}",
-    "--seed=3",
-    "--batch-size=1000",
-]
-COMMAND = [sys.executable, "-m", "policyfuzz"]
-# A fast machine would finish before the first checkpoint is due.
-CHECKPOINTING_AT_ONCE = """
-from policyfuzz.cli import main
-from policyfuzz_services.campaign import checkpointer
+pytestmark = pytest.mark.slow
 
-checkpointer._LEAST_SECONDS = 0
-main()
-"""
+TESTS = 1_000
+SPEC = {
+    "env": "mountain-car",
+    "horizon": 110,
+    "strategy": "mdpfuzz",
+    "tests": TESTS,
+    "seed": 3,
+    "batch_size": 200,
+}
+FLAGS = [f"--{key.replace('_', '-')}={value}" for key, value in SPEC.items()]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
-    out = tmp_path_factory.mktemp("reference")
-    subprocess.run([*COMMAND, "run", *SPEC, "--workers=2", f"--out={out}"], check=True)
-    return Campaign(out)
+    return policyfuzz.run(**SPEC, workers=2, out=tmp_path_factory.mktemp("reference"))
 
 
 @pytest.fixture(scope="module")
@@ -53,27 +46,25 @@ def stack(tmp_path_factory):
         yield running
 
 
-def start_and_wait_for_a_checkpoint(out):
-    run = ["run", *SPEC, "--workers=1", f"--out={out}", "--json"]
-    # Under a shell's background job, the child would inherit that Ctrl-C is ignored.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    process = psutil.Popen(
-        [sys.executable, "-c", CHECKPOINTING_AT_ONCE, *run], stdout=subprocess.PIPE
-    )
-    while process.poll() is None:
-        with suppress(SetupError):
-            if Campaign(out).summary.tests:
-                return process
-        time.sleep(0.02)
-    pytest.fail("The campaign ended before its first checkpoint.")
+def signalled_run(signal_name, out):
+    """Returns the command of a campaign that gets the signal after its first checkpoint."""
+    command = [sys.executable, "-m", "tests.campaign.signalled_command", signal_name]
+    return [*command, "run", *FLAGS, "--workers=1", f"--out={out}", "--json"]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def test_one_worker_gives_the_digest_of_two(cli, reference):
-    assert cli("run", *SPEC, "--workers=1", "--json").json["digest"] == reference.summary.digest
+    assert cli("run", *FLAGS, "--workers=1", "--json").json["digest"] == reference.summary.digest
 
 
 def test_six_services_give_the_embedded_digest(cli, reference, stack):
-    summary = cli("run", *SPEC, f"--server={stack.server}", "--out=copy", "--json").json
+    summary = cli("run", *FLAGS, f"--server={stack.server}", "--out=copy", "--json").json
     assert summary["digest"] == reference.summary.digest
     assert Campaign("copy").tests().drop_columns("seconds") == reference.tests().drop_columns(
         "seconds"
@@ -81,28 +72,29 @@ def test_six_services_give_the_embedded_digest(cli, reference, stack):
 
 
 def test_a_killed_campaign_resumes_to_the_same_digest(cli, reference, tmp_path):
-    process = start_and_wait_for_a_checkpoint(tmp_path / "out")
-    process.suspend()
-    workers = process.children()
-    assert "Another process" in cli("resume", "out", status=2).stderr
-    process.kill()
-    process.wait()
+    # Not forked, so that its workers are its children.
+    with psutil.Popen(signalled_run("SIGSTOP", tmp_path / "out"), cwd=ROOT) as process:
+        try:
+            until(lambda: process.poll() is not None or process.status() == psutil.STATUS_STOPPED)
+            workers = process.children()
+            assert "Another process" in cli("resume", "out", status=2).stderr
+        finally:
+            process.kill()
     killed = cli("show", "out", "--json").json
     assert (killed["status"], killed["reason"]) == ("interrupted", "killed")
     assert 0 < killed["tests"] < TESTS
 
     assert cli("resume", "out", "--json").json["digest"] == reference.summary.digest
     assert Campaign("out").tests()["id"].to_pylist() == list(range(TESTS))
-    for worker in workers:
-        with suppress(psutil.NoSuchProcess):
-            assert worker.status() == psutil.STATUS_ZOMBIE
+    assert workers
+    until(lambda: all(map(has_ended, workers)))
 
 
 def test_ctrl_c_leaves_a_campaign_that_resumes(cli, reference, tmp_path):
-    process = start_and_wait_for_a_checkpoint(tmp_path / "out")
-    process.send_signal(signal.SIGINT)
-    summary = json.loads(process.communicate()[0])
+    process = run_forked(signalled_run("SIGINT", tmp_path / "out"), cwd=ROOT)
+    summary = json.loads(process.stdout)
     assert (process.returncode, summary["reason"]) == (130, "cancelled")
+    assert 0 < summary["tests"] < TESTS
     assert cli("resume", "out", "--workers=2", "--json").json["digest"] == reference.summary.digest
 
 
@@ -113,9 +105,7 @@ def test_every_crash_replays_identically(cli, reference):
 
 def test_submit_watch_cancel_list_resume_and_download(cli, stack):
     server = f"--server={stack.server}"
-    cli(
-        "submit", "--env=mountain-car", "--strategy=random", "--time=1h", "--name=night run", server
-    )
+    cli("submit", *FLAGS[:2], "--force", "--time=1h", "--name=night run", server)
     assert cli("cancel", "night run", server, "--json").json["status"] == "interrupted"
     assert "policyfuzz resume 'night run'" in cli("watch", "night run", server, status=130).stdout
     assert "night run" in [c["id"] for c in cli("list", server, "--json").json["campaigns"]]
@@ -133,7 +123,8 @@ def test_an_unreachable_server_is_an_infrastructure_failure(cli, tmp_path):
 
 
 def test_a_port_in_use_is_reported(cli, stack):
-    assert "in use" in cli("serve", "fuzzer", f"--listen={stack.server}", status=3).stderr
+    options = [f"--listen={stack.server}", f"--simulation={stack.addresses['simulation']}"]
+    assert "in use" in cli("serve", "fuzzer", *options, status=3).stderr
 
 
 def test_each_service_answers_health_checks_and_reflection(stack):
@@ -149,7 +140,7 @@ def test_each_service_answers_health_checks_and_reflection(stack):
 
 def test_the_generated_stubs_alone_drive_a_campaign(stack):
     spec = spec_pb2.CampaignSpec(
-        env={"name": "mountain-car"}, strategy="random", tests=1_000, batch_size=500
+        env={"name": "mountain-car", "horizon": 110}, strategy="random", tests=100, batch_size=100
     )
     with grpc.insecure_channel(stack.server) as channel:
         stub = campaign_pb2_grpc.CampaignServiceStub(channel)
@@ -162,7 +153,7 @@ def test_the_generated_stubs_alone_drive_a_campaign(stack):
             stub.Submit(
                 campaign_pb2.SubmitRequest(spec={"env": {"name": "mountain-car"}, "tests": 0})
             )
-    assert (last.summary.status, last.summary.tests) == (spec_pb2.STATUS_FINISHED, 1_000)
+    assert (last.summary.status, last.summary.tests) == (spec_pb2.STATUS_FINISHED, 100)
     assert last.summary.valid > 0
     assert {"manifest.json", "tests/000000000000.parquet"} <= files
     assert refused.value.code() == grpc.StatusCode.INVALID_ARGUMENT

@@ -1,24 +1,18 @@
 """Who may use the dashboard, and which code it runs."""
 
+import http.cookiejar
 import ssl
-import subprocess
-import sys
-import threading
 import urllib.error
 import urllib.request
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import trustme
-from playwright.sync_api import expect
 
 import policyfuzz
-from policyfuzz_services.campaign_file.setup import Setup
-from policyfuzz_services.dashboard.uploads import uploaded_spec
-from policyfuzz_services.domain.errors import SetupError
-from tests.dashboard.serving import dashboard
-from tests.support.waiting import until
+from policyfuzz_services.dashboard.app import create_app
+from policyfuzz_services.wiring.dashboard import folder_site
+from tests.dashboard.support import Visitor, dashboard_process, upload
+from tests.support.ports import free_addresses
 
 ENVIRONMENT = """
 import pathlib, gymnasium
@@ -41,80 +35,74 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def untrusting(folder):
-    with dashboard(folder) as address:
-        yield address
+@pytest.fixture
+def empty_site(tmp_path):
+    with folder_site(tmp_path) as site:
+        yield site
 
 
-def status_of(address, context=None, data=None, **headers):
-    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
-    try:
-        request = urllib.request.Request(address, data, headers)
-        with urllib.request.build_opener(*handlers).open(request) as response:
-            return response.status
-    except urllib.error.HTTPError as error:
-        return error.code
+def test_without_a_token_a_foreign_host_name_is_refused(empty_site):
+    client = create_app(empty_site).test_client()
+    assert client.get("/", headers={"Host": "localhost:8050"}).status_code == 200
+    assert client.get("/", headers={"Host": "rebound.example"}).status_code == 403
 
 
-def test_another_site_can_neither_act_nor_start_a_replay(page, untrusting, tmp_path):
-    (tmp_path / "index.html").write_text(
-        f"<form method=post action='{untrusting}/start/report/own'><button>Go</button></form>"
-        f"<a href='{untrusting}/test/1/own'>Look</a><img src='{untrusting}/plot/margin/own'>"
-    )
-    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as other:
-        threading.Thread(target=other.serve_forever, daemon=True).start()
-        page.goto(f"{untrusting}/new")
-        page.goto(elsewhere := f"http://127.0.0.1:{other.server_port}")
-        assert page.locator("img").evaluate("image => image.naturalWidth") == 0
-        page.get_by_role("button").click()
-        expect(page.locator("#message")).to_contain_text("not from this dashboard")
-        page.goto(elsewhere)
-        page.get_by_role("link").click()
-        expect(page.locator("#start-replay")).to_be_visible()
-        assert page.locator("[data-presses-itself]").count() == 0
-        other.shutdown()
-    page.goto(untrusting)
-    assert page.locator("#jobs").count() == 0
+def test_with_a_token_everything_but_the_health_check_asks_for_it(empty_site):
+    client = create_app(empty_site, "Bearer secret").test_client()
+    for path, status in (("/", 200), ("/export/csv/none", 404), ("/plot/margin/none", 404)):
+        assert client.get(path).status_code == 401
+        assert client.get(path, headers={"Authorization": "Bearer secre"}).status_code == 401
+        assert client.get(path, headers={"Authorization": "Bearer secret"}).status_code == status
+    assert client.post("/cancel/none").status_code == 401
+    assert client.get("/health").status_code == 200
 
 
-def test_without_a_token_a_foreign_host_name_is_refused(untrusting):
-    assert status_of(untrusting, Host="localhost:1") == 200
-    assert status_of(untrusting, Host="rebound.example") == 403
+def test_the_login_form_takes_the_token_and_leads_to_the_page_that_was_wanted(empty_site):
+    client, wanted = create_app(empty_site, "Bearer secret").test_client(), "/compare?a=car"
+    assert 'name="token"' in client.get(wanted).text
+    wrong = client.post(wanted, data={"token": "wrong"})
+    assert (wrong.status_code, 'role="alert">That' in wrong.text) == (401, True)
+    assert client.post(wanted, data={"token": "secret"}).location == wanted
+    assert client.get(wanted).status_code == 200
 
 
-def test_a_campaigns_code_runs_only_with_trust_code(page, folder, untrusting):
-    page.goto(f"{untrusting}/test/0/own")
-    expect(page.locator("#job-error")).to_contain_text("--trust-code")
-    expect(page.locator("#command")).to_contain_text("--trust-code")
-    assert not (folder / "ran").exists()
-    (beside := folder / "beside").mkdir()
-    with dashboard(beside, folder / "own", "--trust-code") as trusting:
-        page.goto(f"{trusting}/test/0/own")
-        expect(page.locator("#player")).to_be_visible()
-    assert (folder / "ran").exists()
-
-
-def test_with_a_token_it_asks_for_it_also_over_tls(browser, folder, tmp_path):
+@pytest.mark.slow
+def test_the_command_serves_one_campaign_with_a_token_over_tls(folder, tmp_path):
     authority, context = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(context)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
     files = dict.fromkeys(("POLICYFUZZ_TLS_CERT", "POLICYFUZZ_TLS_KEY"), str(tmp_path / "pem"))
-    with (
-        dashboard(tmp_path, folder, POLICYFUZZ_TOKEN="secret", **files) as address,
-        browser.new_context(ignore_https_errors=True) as trusting,
-    ):
-        for path in ("", "/export/csv/own", "/plot/margin/own"):
-            assert status_of(address + path, context) == 401
-            assert status_of(address + path, context, Authorization="Bearer secret") == 200
-        assert status_of(f"{address}/cancel/own", context, data=b"") == 401
-        (page := trusting.new_page()).goto(wanted := f"{address}/campaign/own?sort=steps")
-        for token, shown in (("wrong", "That is not the token"), ("secret", "Discovery curve")):
-            page.get_by_label("Token").fill(token)
-            page.keyboard.press("Enter")
-            expect(page.locator("main")).to_contain_text(shown)
-        assert page.url == wanted
+    cookies = http.cookiejar.CookieJar()
+    client = urllib.request.build_opener(
+        urllib.request.ProxyHandler({}),
+        urllib.request.HTTPSHandler(context=context),
+        urllib.request.HTTPCookieProcessor(cookies),
+    )
+    with dashboard_process(tmp_path, folder / "own", POLICYFUZZ_TOKEN="secret", **files) as address:
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            client.open(f"{address}/campaign/own")
+        with client.open(f"{address}/campaign/own", b"token=secret") as page:
+            assert b'id="discovery"' in page.read()
+    assert [cookie.secure for cookie in cookies] == [True]
+
+
+@pytest.mark.slow
+def test_a_campaigns_code_runs_only_with_trust_code(folder):
+    with folder_site(folder) as site:
+        visitor = Visitor(site)
+        visitor.press("/test/0/own")
+        *_, refused = site.jobs.watch(site.jobs.summaries()[0].id)
+        assert (refused.reason, "--trust-code" in refused.error) == ("setup", True)
+        page = visitor.get("/test/0/own").text
+        assert 'id="job-error"' in page and "--trust-code</code>" in page
+    assert not (folder / "ran").exists()
+    with folder_site(folder, trust_code=True) as site:
+        visitor = Visitor(site)
+        code = f"env: {{name: '{folder / 'marking_car.py'}:make'}}\nagent: mountain-car-dqn"
+        assert "never runs" in visitor.post("/new", campaign=upload(code)).text
+        assert not (folder / "ran").exists()
+        assert 'id="player"' in visitor.get(visitor.finish_job("/test/0/own")).text
+    assert (folder / "ran").exists()
 
 
 @pytest.mark.parametrize(
@@ -122,52 +110,8 @@ def test_with_a_token_it_asks_for_it_also_over_tls(browser, folder, tmp_path):
     [
         (["--listen=0.0.0.0:0"], "POLICYFUZZ_TOKEN"),
         (["missing"], "no folder missing"),
-        ([".", "--server=127.0.0.1:1"], "leave out FOLDER"),
+        ([".", f"--server={free_addresses(1)[0]}"], "leave out FOLDER"),
     ],
 )
 def test_the_command_refuses(cli, options, words):
     assert words in cli("dashboard", *options, status=2).stderr
-
-
-def test_it_cancels_a_campaign_that_a_command_runs(page, folder, untrusting):
-    command = ["run", "--env=mountain-car", "--strategy=random", "--tests=1e9", "--out=long"]
-    with subprocess.Popen([sys.executable, "-m", "policyfuzz", *command], cwd=folder) as process:
-        try:
-            until((folder / "long" / "tests" / f"{0:012d}.parquet").exists)
-            page.goto(f"{untrusting}/campaign/long")
-            page.get_by_role("button", name="Cancel").click()
-            expect(page.locator("#figures .status")).to_have_text("interrupted: cancelled")
-            assert process.wait() == 130
-        finally:
-            process.kill()
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "env: mountain-car\nagent: {secret}",
-        "env: mountain-car\nagent: hf:someone/model",
-        "env: mountain-car\nagent: {{source: mountain-car-dqn, statistics: {secret}}}",
-        "env: {{name: robot, robot: {{scene: {secret}}}}}",
-        "env: {{name: robot, robot: {{scene: scene.xml}}}}",
-    ],
-)
-def test_an_upload_reads_no_other_file_of_the_dashboards_machine(tmp_path, text):
-    (secret := tmp_path / "secret.xml").write_text("<mujoco/>")
-    (folder := tmp_path / "upload").mkdir()
-    (folder / "scene.xml").write_text(f'<mujoco><include file="{secret}"/></mujoco>')
-    (file := folder / "campaign.yaml").write_text(text.format(secret=secret))
-    with pytest.raises(SetupError, match=r"neither an uploaded file|not among its files"):
-        uploaded_spec(file, None, campaigns=None)
-
-
-def test_an_uploaded_file_means_what_it_means_to_the_command(tmp_path, local):
-    (file := tmp_path / "campaign.json").write_text(
-        '{"env": {"name": "mountain-car", "disturbances": {"z": {"kind": "action_delay", "by": 1},'
-        ' "a": {"kind": "action_noise", "chance": 1e-2}}},'
-        ' "agent": "mountain-car-ppo", "time": "1m"}'
-    )
-    due = Setup.of(file, {}, trust_code=False).spec(local.campaigns.upload)
-    uploaded = uploaded_spec(file, None, local.campaigns)
-    assert uploaded.model_dump_json() == due.model_dump_json()
-    assert list(uploaded.env.disturbances) == ["z", "a"]

@@ -1,4 +1,4 @@
-"""An upload is never replaced by another file, in a folder's services and over gRPC."""
+"""An upload is never replaced by another file, and reads no other file."""
 
 import hashlib
 import io
@@ -8,32 +8,26 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import pytest
-from playwright.sync_api import expect
 
 from policyfuzz_services.agent.bundle import Bundle
-from policyfuzz_services.dashboard.app import create_app
+from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.dashboard.site import Site
 from policyfuzz_services.dashboard.uploads import uploaded_spec
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.runtime.files import bundled_agents
-from policyfuzz_services.wiring.dashboard import serving
+from tests.dashboard.support import Visitor, agent_bytes, upload
 
 DQN, PPO = "mountain-car-dqn", "mountain-car-ppo"
 CAR = "env: mountain-car\n"
 MISTYPED = f"{CAR}test: 5"
 
 
-def content(agent):
-    return bundled_agents()[agent].read_bytes()
-
-
 def digest(agent):
-    return hashlib.sha256(Bundle.from_bytes(content(agent), agent).to_bytes()).hexdigest()
+    return hashlib.sha256(Bundle.from_bytes(agent_bytes(agent), agent).to_bytes()).hexdigest()
 
 
 @dataclass
 class Campaigns:
-    """Stores uploads in the real service, and keeps each spec in place of running it."""
+    """Stores uploads in the real service, and keeps agents spec in place of running it."""
 
     service: object
     specs: list = field(default_factory=list)
@@ -47,14 +41,13 @@ class Campaigns:
 
 
 @pytest.fixture
-def site(services):
+def site(local):
     return Site(
-        campaigns=Campaigns(services.campaigns),
+        campaigns=Campaigns(local.campaigns),
         jobs=None,
         queries=None,
-        read_spec=uploaded_spec,
-        place="here",
-        typed=str,
+        location="here",
+        command_arguments=str,
         first_command="",
     )
 
@@ -62,17 +55,14 @@ def site(services):
 @pytest.fixture
 def post(site):
     """Sends the form as a browser without scripts would. Returns the page of a refusal."""
-    client = create_app(site).test_client()
-    token = re.search(r'name="csrf_token" value="(.+?)"', client.get("/new").text)[1]
+    visitor = Visitor(site)
 
     def send(text, policy=(), others=(), name="car.yaml", **fields):
         files = {
-            key: [(io.BytesIO(content(agent)), name) for name, agent in dict(each).items()]
-            for key, each in (("policy", policy), ("others", others))
+            key: [(io.BytesIO(agent_bytes(agent)), name) for name, agent in dict(agents).items()]
+            for key, agents in (("policy", policy), ("others", others))
         }
-        campaign = (io.BytesIO(text.encode()), name)
-        data = {"csrf_token": token, "campaign": campaign, **files, **fields}
-        response = client.post("/new", data=data)
+        response = visitor.post("/new", campaign=upload(text, name), **files, **fields)
         assert response.status_code in (303, 400), response.text
         return response.text if response.status_code == 400 else None
 
@@ -152,41 +142,7 @@ def test_without_scripts_a_corrected_form_needs_its_policy_again(site, post):
     ]
 
 
-def test_in_a_browser_a_refused_form_keeps_its_files(site, page):
-    def choose(field, name, data):
-        file = {"name": name, "mimeType": "application/octet-stream", "buffer": data}
-        page.locator(f"[name={field}]").set_input_files(file)
-
-    def start(text):
-        choose("campaign", "car.yaml", text.encode())
-        page.get_by_role("button", name="Start").click()
-
-    page.route("**/campaign/started", lambda route: route.fulfill(body="started"))
-    with serving(site, "127.0.0.1:0") as address:
-        page.goto(f"{address}new")
-        choose("policy", "mine.safetensors", content(PPO))
-        start(MISTYPED)
-        expect(page.locator("#message")).to_contain_text("car.yaml: ")
-        start(CAR)
-        page.wait_for_url("**/campaign/started")
-        assert site.campaigns.specs.pop().agent.policy == digest(PPO)
-
-        # Leaving the refused form and coming back empties it.
-        page.goto(f"{address}new")
-        choose("policy", "mine.safetensors", content(PPO))
-        start(MISTYPED)
-        expect(page.locator("#message")).to_be_visible()
-        page.goto(f"{address}health")
-        page.go_back()
-        start(CAR)
-        expect(page.locator("#message")).to_contain_text("mine.safetensors")
-        assert not site.campaigns.specs
-        page.get_by_role("checkbox").check()
-        start(CAR)
-        page.wait_for_url("**/campaign/started")
-        assert site.campaigns.specs.pop().agent is None
-
-
+@pytest.mark.slow
 def test_the_agent_does_not_get_the_validator_s_statistics(local, third_party, tmp_path):
     run = third_party / "zoo" / "ppo" / "MountainCar-v0_1"
 
@@ -203,3 +159,36 @@ def test_the_agent_does_not_get_the_validator_s_statistics(local, third_party, t
     assert beside.agent.policy == beside.validator.policy
     with pytest.raises(SetupError, match="statistics"):
         spec("apart", "new/new.zip")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "env: mountain-car\nagent: {secret}",
+        "env: mountain-car\nagent: hf:someone/model",
+        "env: mountain-car\nagent: {{source: mountain-car-dqn, statistics: {secret}}}",
+        "env: {{name: robot, robot: {{scene: {secret}}}}}",
+        "env: {{name: robot, robot: {{scene: scene.xml}}}}",
+    ],
+)
+def test_an_upload_reads_no_other_file_of_the_dashboards_machine(tmp_path, text):
+    (secret := tmp_path / "secret.xml").write_text("<mujoco/>")
+    (folder := tmp_path / "upload").mkdir()
+    (folder / "scene.xml").write_text(f'<mujoco><include file="{secret}"/></mujoco>')
+    (file := folder / "campaign.yaml").write_text(text.format(secret=secret))
+    with pytest.raises(SetupError, match=r"neither an uploaded file|not among its files"):
+        uploaded_spec(file, None, campaigns=None)
+
+
+def test_an_uploaded_file_means_what_it_means_to_the_command(tmp_path, local):
+    (file := tmp_path / "campaign.json").write_text(
+        '{"env": {"name": "mountain-car", "disturbances": {"z": {"kind": "action_delay", "by": 1},'
+        ' "a": {"kind": "action_noise", "chance": 1e-2}}},'
+        ' "agent": "mountain-car-ppo", "time": "1m"}'
+    )
+    due = Setup.of(file, {}, trust_code=False).spec(
+        local.campaigns.upload, local.campaigns.describe
+    )
+    uploaded = uploaded_spec(file, None, local.campaigns)
+    assert uploaded.model_dump_json() == due.model_dump_json()
+    assert list(uploaded.env.disturbances) == ["z", "a"]

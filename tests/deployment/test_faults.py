@@ -12,14 +12,18 @@ from tests.deployment.scenarios import BRIEF, SEARCH, Endless, assert_as_embedde
 from tests.support.stack import Stack
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 DOUBLED = ("simulation", "agent", "fuzzer")
+with_replicas = pytest.mark.parametrize("stack", [DOUBLED], indirect=True, ids=["replicas"])
 
 
-@pytest.fixture(scope="module")
-def stack(tmp_path_factory):
-    # So that the agent service has work to lose.
-    how = {"doubled": DOUBLED, "environment": {"POLICYFUZZ_POLICIES": "agent"}}
-    with Stack(tmp_path_factory.mktemp("stack"), workers=1, **how) as running:
+@pytest.fixture
+def stack(request, tmp_path):
+    """A stack for one test to break. With replicas, the agent service has work to lose."""
+    doubled = getattr(request, "param", ())
+    environment = {"POLICYFUZZ_POLICIES": "agent" if doubled else "worker"}
+    with Stack(tmp_path / "store", workers=1, doubled=doubled, environment=environment) as running:
         yield running
 
 
@@ -35,11 +39,6 @@ def busy(stack, service):
     return until(lambda: [r for r in replicas if stack.measured(r, "policyfuzz_open_calls")])[0]
 
 
-def revive(stack, name, *options):
-    stack.start(name, *options)
-    stack.wait_for(name)
-
-
 def checkpointed(stack, campaign):
     return Campaign(stack.folder / "campaigns" / campaign).summary
 
@@ -50,6 +49,7 @@ def starts(stack, campaign):
     return [int(test) for test in re.findall(line, stack.log("campaign"))]
 
 
+@with_replicas
 def test_killing_each_service_changes_no_test(stack, server, tmp_path):
     campaign = Endless(server, "killed")
     until(lambda: checkpointed(stack, "killed").tests)
@@ -62,7 +62,7 @@ def test_killing_each_service_changes_no_test(stack, server, tmp_path):
     for name in ("validation", "metrics", "campaign"):
         stack.kill(name)
         before = checkpointed(stack, "killed").tests
-        revive(stack, name)
+        stack.restart(name)
         campaign.goes_on()
         until(lambda: checkpointed(stack, "killed").tests > before)  # noqa: B023
     campaign.cancel()
@@ -75,6 +75,7 @@ def test_killing_each_service_changes_no_test(stack, server, tmp_path):
     assert_as_embedded(server, "killed", tmp_path, **SEARCH)
 
 
+@with_replicas
 def test_frozen_replicas_are_left_behind(stack, server, tmp_path):
     campaign = Endless(server, "frozen")
     until(lambda: checkpointed(stack, "frozen").tests)
@@ -95,8 +96,7 @@ def test_frozen_replicas_are_left_behind(stack, server, tmp_path):
 def test_sigterm_drains_and_a_restart_takes_up_running_and_waiting_campaigns(
     stack, server, tmp_path
 ):
-    stack.kill("campaign")
-    revive(stack, "campaign", "--at-once=1")
+    stack.restart("campaign", "--at-once=1")
     campaign = Endless(server, "drained")
     campaign.goes_on()
     with Server(stack.server) as departing:
@@ -106,7 +106,7 @@ def test_sigterm_drains_and_a_restart_takes_up_running_and_waiting_campaigns(
     assert stack.measured("campaign", "policyfuzz_campaigns", status="queued") == 1
 
     seen = campaign.latest.tests
-    for name in (busy(stack, "simulation"), "campaign"):
+    for name in ("simulation", "campaign"):
         stack.processes[name].terminate()
         assert stack.processes[name].wait() == 0
         if name != "campaign":
@@ -115,7 +115,7 @@ def test_sigterm_drains_and_a_restart_takes_up_running_and_waiting_campaigns(
     assert (stopped.reason, checkpointed(stack, "waiting").tests) == ("shutdown", 0)
     assert stopped.tests >= seen
 
-    revive(stack, "campaign")
+    stack.restart("campaign")
     assert server.watch("waiting").status == "finished"
     assert server.watch("withdrawn").reason == "cancelled"
     campaign.goes_on()
@@ -149,8 +149,7 @@ def test_a_disk_that_takes_no_more_stops_the_campaign_and_loses_nothing(stack, s
 
 
 def test_a_service_that_stays_away_fails_the_campaign_resumably(cli, stack, server):
-    stack.kill("campaign")
-    revive(stack, "campaign", "--patience=1")
+    stack.restart("campaign", "--patience=1")
     server.submit(name="abandoned", tests=10**9, **SEARCH)
     stack.kill("validation")
     watched = cli("watch", "abandoned", f"--server={stack.server}", status=3).stdout

@@ -1,6 +1,7 @@
 """Many clients and many campaigns on one stack of plain processes."""
 
 import psutil
+import pytest
 
 from policyfuzz_services.domain.limits import MIB
 from tests.deployment.scenarios import LEVEL_MEGABYTES, run_clients
@@ -14,9 +15,10 @@ def footprint(stack, name):
     return sum(member.memory_info().rss for member in [process, *process.children()]) / MIB
 
 
+@pytest.mark.slow
 def test_eight_clients_all_finish_and_memory_levels_off(tmp_path):
     # As in the image.
-    with Stack(tmp_path, environment={"MALLOC_ARENA_MAX": "2"}) as stack:
+    with Stack(tmp_path, environment={"MALLOC_ARENA_MAX": "2"}, forked=False) as stack:
         summaries = run_clients(stack.server, rounds=3)
         warm = {name: footprint(stack, name) for name in stack.addresses}
         summaries += run_clients(stack.server, rounds=4)

@@ -68,6 +68,7 @@ def test_a_full_server_refuses_streams_but_answers_health_checks_and_calls(serve
     until(lambda: admits(served.simulation))
 
 
+@pytest.mark.slow
 def test_an_idle_session_is_released_and_a_campaign_s_fuzzer_is_not(monkeypatch, tmp_path):
     monkeypatch.setattr(quotas, "STREAMS", 1)
     monkeypatch.setattr(quotas, "IDLE_SECONDS", 3.0)

@@ -5,7 +5,9 @@ import json
 import os
 import pickle
 import zipfile
-from contextlib import closing
+from contextlib import ExitStack, closing
+from types import SimpleNamespace
+from unittest import mock
 
 import grpc
 import numpy as np
@@ -32,41 +34,53 @@ from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.runtime.rpc.channels import Connection
 from policyfuzz_services.runtime.rpc.messages import pack
 from policyfuzz_services.simulation.wire import RemoteSimulation
+from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
+from policyfuzz_services.wiring.served import Deployment, run_service
 from tests.deployment.scenarios import BRIEF
 from tests.support.ports import free_addresses
-from tests.support.stack import Stack
 
 TINY = BRIEF | {"tests": 10}
 
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
+    """All services in this process. After all the tests, a campaign must still run."""
     folder, authority = tmp_path_factory.mktemp("stack"), trustme.CA()
     issued = authority.issue_cert("127.0.0.1")
     files = {"CA": authority.cert_pem, "CERT": issued.cert_chain_pems[0]}
-    environment = {
-        "POLICYFUZZ_TOKEN": "open-sesame",
-        "POLICYFUZZ_ALLOW_ENV": "mountain-car FrozenLake-* Hopper-* CartPole-* *:*",
-        "POLICYFUZZ_ALLOW_TEXT": "map_name",
-    }
+    environment = {"POLICYFUZZ_TOKEN": "open-sesame"}
     for name, pem in (files | {"KEY": issued.private_key_pem}).items():
         pem.write_to_path(folder / name)
         environment[f"POLICYFUZZ_TLS_{name}"] = str(folder / name)
-    with Stack(folder / "store", workers=1, environment=environment) as running:
-        yield running
+    addresses = dict(zip(DEFAULT_ADDRESSES, free_addresses(len(DEFAULT_ADDRESSES)), strict=True))
+    deployment = Deployment(
+        listen=addresses["campaign"],
+        addresses=addresses,
+        store=folder / "store",
+        workers=1,
+        allow_env=["mountain-car", "FrozenLake-*", "Hopper-*", "CartPole-*", "*:*"],
+        allow_text=["map_name"],
+    )
+    with ExitStack() as opened:
+        with mock.patch.dict(os.environ, environment):
+            opened.enter_context(run_service("all", deployment))
+            server = opened.enter_context(Server(deployment.listen))
+        yield SimpleNamespace(
+            server=deployment.listen,
+            addresses=addresses,
+            folder=deployment.store,
+            environment=environment,
+        )
+        assert server.watch(server.submit(**TINY).id).status == "finished"
 
 
 @pytest.fixture
 def connect(stack, monkeypatch):
-    """Connects with the right secrets. After the test, a campaign must still run."""
+    """Connects to a service with the right secrets."""
     for name in ("POLICYFUZZ_TOKEN", "POLICYFUZZ_TLS_CA"):
         monkeypatch.setenv(name, stack.environment[name])
-    connections = {name: Connection(name, at) for name, at in stack.addresses.items()}
-    with Server(stack.server) as server:
-        yield connections.get
-        assert server.watch(server.submit(**TINY).id).status == "finished"
-    for connection in connections.values():
-        connection.close()
+    with ExitStack() as opened:
+        yield lambda name: opened.enter_context(closing(Connection(name, stack.addresses[name])))
 
 
 @pytest.fixture
@@ -116,6 +130,7 @@ def test_a_client_must_speak_tls_and_trust_the_certificate(stack, connect, monke
             server.summaries()
 
 
+@pytest.mark.slow
 def test_a_malicious_pickle_is_never_loaded(cli, stack, connect, trap, tmp_path):
     with zipfile.ZipFile(tmp_path / "model.zip", "w") as model:
         field = {":type:": "<class 'type'>", ":serialized:": base64.b64encode(trap).decode()}
@@ -252,5 +267,6 @@ def test_an_oversized_upload_message_or_batch_is_refused(stack, connect):
 def test_an_unsafe_or_broken_set_up_does_not_serve(cli, monkeypatch, variables, listen, message):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    port = free_addresses(1)[0].rpartition(":")[2]
-    assert message in cli("serve", "fuzzer", f"--listen={listen}:{port}", status=2).stderr
+    unused, simulation = free_addresses(2)
+    options = [f"--listen={listen}:{unused.rpartition(':')[2]}", f"--simulation={simulation}"]
+    assert message in cli("serve", "fuzzer", *options, status=2).stderr

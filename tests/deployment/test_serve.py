@@ -1,11 +1,9 @@
 """`serve all`, an operator's own environments, and where a served policy runs."""
 
-import os
 import signal
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -22,6 +20,7 @@ from tests.deployment.scenarios import (
     assert_as_embedded,
     assert_own_environments_run,
 )
+from tests.support.fork_server import ForkedProcess
 from tests.support.ports import free_addresses
 from tests.support.stack import Stack
 from tests.support.waiting import until
@@ -29,17 +28,22 @@ from tests.support.waiting import until
 OWN = Path(__file__).with_name("own_environments")
 
 
-def serve(*arguments, **how):
-    paths = os.pathsep.join(filter(None, [str(OWN), os.environ.get("PYTHONPATH")]))
+def serve(*arguments, **options):
+    """Starts the command in the folder of the operator's environments, which it can then import."""
     command = [sys.executable, "-m", "policyfuzz", "serve", "--workers=1", *arguments]
-    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": paths}, text=True, **how)
+    return ForkedProcess(command, cwd=OWN, text=True, **options)
 
 
+@pytest.mark.slow
 def test_one_command_serves_campaigns_jobs_and_own_environments(cli, tmp_path):
     address, *others = free_addresses(6)
     inner = [f"--{name}={at}" for name, at in zip([*DEFAULT_ADDRESSES][1:], others, strict=True)]
     with serve(
-        "all", f"--listen={address}", *inner, *(f"--load-env={e}" for e in LOADED)
+        "all",
+        f"--listen={address}",
+        f"--store={tmp_path / 'store'}",
+        *inner,
+        *(f"--load-env={e}" for e in LOADED),
     ) as process:
         try:
             until(lambda: process.poll() is not None or is_serving(address))
@@ -56,6 +60,16 @@ def test_one_command_serves_campaigns_jobs_and_own_environments(cli, tmp_path):
     assert process.returncode == 0
 
 
+@pytest.mark.parametrize("patience", ["soon", "-5s"])
+def test_the_patience_must_be_a_duration(cli, patience):
+    assert "a duration" in cli("serve", "nothing", f"--patience={patience}", status=2).stderr
+
+
+@pytest.mark.parametrize("patience", ["0", "90", "2m"])
+def test_the_patience_takes_seconds_and_units(cli, patience):
+    assert "no service" in cli("serve", "nothing", f"--patience={patience}", status=2).stderr
+
+
 def test_the_inner_services_follow_the_first_port():
     assert consecutive_addresses(DEFAULT_ADDRESSES["campaign"]) == DEFAULT_ADDRESSES
     assert consecutive_addresses("0.0.0.0:7000")["metrics"] == "127.0.0.1:7005"
@@ -63,6 +77,7 @@ def test_the_inner_services_follow_the_first_port():
         consecutive_addresses("127.0.0.1:0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("entry", "cause"),
     [
@@ -73,12 +88,14 @@ def test_the_inner_services_follow_the_first_port():
     ],
 )
 def test_a_service_does_not_start_without_what_its_operator_named(entry, cause):
-    listen = f"--listen={free_addresses(1)[0]}"
-    process = serve("simulation", listen, f"--load-env={entry}", stderr=subprocess.PIPE)
+    listen, agent, metrics = free_addresses(3)
+    options = [f"--listen={listen}", f"--agent={agent}", f"--metrics={metrics}"]
+    process = serve("simulation", *options, f"--load-env={entry}", stderr=subprocess.PIPE)
     assert cause in process.communicate()[1]
     assert process.returncode == 2
 
 
+@pytest.mark.slow
 def test_policies_run_in_the_workers_unless_the_operator_chooses_the_agent_service(tmp_path):
     def calls_after_campaign():
         assert server.watch(server.submit(**BRIEF | {"tests": 50}).id).status == "finished"
@@ -98,9 +115,10 @@ def test_policies_run_in_the_workers_unless_the_operator_chooses_the_agent_servi
 
 def test_a_signal_that_reaches_another_thread_still_ends_the_wait():
     def signal_own_thread():
-        time.sleep(0.1)
+        until(lambda: sys._current_frames()[waiting].f_code is wait_for_interrupt.__code__)
         signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
 
+    waiting = threading.get_ident()
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

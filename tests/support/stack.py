@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from policyfuzz_services.runtime.rpc.probe import is_serving
 from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
+from tests.support.fork_server import ForkedProcess
 from tests.support.ports import free_addresses
 from tests.support.waiting import until
 
@@ -21,8 +22,13 @@ def total(page, metric, **labels):
 
 
 class Stack:
-    def __init__(self, folder, workers=2, doubled=(), environment=None):
-        """A service in `doubled` has a second replica, named like "fuzzer-2"."""
+    def __init__(self, folder, workers=2, doubled=(), environment=None, forked=True):
+        """A service in `doubled` has a second replica, named like "fuzzer-2".
+
+        Services that are `forked` start much sooner, but their workers are not their children, and
+        they ignore variables that are read when a process starts.
+        """
+        self._start_process = ForkedProcess if forked else subprocess.Popen
         self.folder = folder
         self.workers = workers
         self.environment = environment or {}
@@ -68,7 +74,7 @@ class Stack:
         ]
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / f"{name}.log").open("ab") as log:
-            self.processes[name] = subprocess.Popen(
+            self.processes[name] = self._start_process(
                 [sys.executable, "-m", "policyfuzz", "serve", *own, *peers, *options],
                 stderr=log,
                 env=os.environ | self.environment,
@@ -85,6 +91,13 @@ class Stack:
         process = self.processes.pop(name)
         process.kill()
         process.wait()
+
+    def restart(self, name, *options):
+        """Starts a service anew, and waits until it serves."""
+        if name in self.processes:
+            self.kill(name)
+        self.start(name, *options)
+        self.wait_for(name)
 
     def log(self, name):
         return (self.folder / f"{name}.log").read_text()

@@ -9,5 +9,5 @@ def until(condition):
     deadline = time.monotonic() + _GIVE_UP_SECONDS
     while not (value := condition()):
         assert time.monotonic() < deadline, f"Gave up waiting for {condition}."
-        time.sleep(0.1)
+        time.sleep(0.05)
     return value

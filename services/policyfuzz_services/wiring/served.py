@@ -157,6 +157,7 @@ def _start_campaign(context: _ServiceContext) -> Server:
     context.opened.callback(campaigns.close)
     campaigns.supervisor.recover_in_background()
     gauge = prometheus_client.Gauge("policyfuzz_campaigns", "Campaigns not yet ended.", ["status"])
+    context.opened.callback(prometheus_client.REGISTRY.unregister, gauge)
     for status in ("queued", "running"):
         gauge.labels(status).set_function(functools.partial(campaigns.supervisor.count, status))
     return server
