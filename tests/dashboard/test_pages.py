@@ -14,6 +14,8 @@ import pytest
 import policyfuzz
 from policyfuzz_services.campaign import wire as campaign_wire
 from policyfuzz_services.jobs import wire as jobs_wire
+from policyfuzz_services.jobs.options import list_parameters
+from policyfuzz_services.jobs.registry import JOBS
 from policyfuzz_services.jobs.summary import JobSummary
 from policyfuzz_services.metrics.queries import wire as queries_wire
 from policyfuzz_services.runtime.rpc.serving import Server
@@ -162,10 +164,10 @@ def test_a_job_belongs_to_the_campaign_that_it_names_unless_that_is_newer(site):
 @pytest.mark.parametrize(
     ("kind", "tab", "fields", "options"),
     [
-        ("triage", "modes", {}, {}),
+        ("triage", "modes", {"noise": "0.5", "search_tests": "9"}, {"noise": 0.5}),
         ("envelope", "envelope", {"tests": "200"}, {"tests": 200}),
         ("estimate", "rate", {"tests": " 1e3 "}, {"tests": 1_000}),
-        ("estimate", "rate", {"tests": ""}, {}),
+        ("estimate", "rate", {"tests": "", "method": "subset"}, {"method": "subset"}),
     ],
 )
 def test_a_tabs_form_submits_its_job_with_only_the_options_given(site, kind, tab, fields, options):
@@ -175,6 +177,14 @@ def test_a_tabs_form_submits_its_job_with_only_the_options_given(site, kind, tab
     (spec,) = visitor.site.jobs.submitted
     assert (spec.kind, spec.work.campaign) == (kind, "other")
     assert spec.work.options.model_dump(exclude_unset=True) == options
+
+
+def test_a_tabs_form_has_the_help_and_the_defaults_of_the_jobs_options(site):
+    page = with_jobs(site).get("/rate/other").text
+    for option in list_parameters(JOBS["estimate"].options):
+        if option.name != "accept":
+            assert f'name="{option.name}"' in page
+            assert option.help in words_of(page) and option.default_text in words_of(page)
 
 
 def test_a_wrong_option_starts_no_job(site):

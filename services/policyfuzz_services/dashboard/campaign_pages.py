@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import cachetools
 import flask
@@ -21,7 +21,8 @@ from policyfuzz_services.domain.summary import Query, QueryPage
 from policyfuzz_services.jobs.envelope.models import ENVELOPES
 from policyfuzz_services.jobs.envelope.report import envelope_section
 from policyfuzz_services.jobs.estimate.report import estimate_gate_sentence, estimate_section
-from policyfuzz_services.jobs.registry import JobSpec
+from policyfuzz_services.jobs.options import Parameter, list_parameters
+from policyfuzz_services.jobs.registry import JOBS, JobSpec
 from policyfuzz_services.jobs.report import findings
 from policyfuzz_services.jobs.report.evidence import estimates_table
 from policyfuzz_services.jobs.triage import report as triage_text
@@ -160,8 +161,9 @@ def start_job(kind: str, name: str) -> ResponseReturnValue:
     """Starts a job on a campaign, and redirects to the page that will show its result."""
     parameters: dict[str, object] = {"folders": [name], "out": "report.html"}
     if kind in RESULT_TABS:
-        tests = flask.request.form.get("tests", "").strip()
-        parameters = {"campaign": name, "options": {"tests": tests} if tests else {}}
+        typed = {field.name: flask.request.form.get(field.name, "") for field in _form_fields(kind)}
+        options = {option: text.strip() for option, text in typed.items() if text.strip()}
+        parameters = {"campaign": name, "options": options}
     job = current_site().jobs.submit(JobSpec.parse({kind: parameters}, "Invalid option"))
     if kind in RESULT_TABS:
         return flask.redirect(flask.url_for(RESULT_TABS[kind], name=name), 303)
@@ -193,6 +195,15 @@ def _act_on_campaign_or_job(
             raise error from None
 
 
+def _form_fields(kind: str) -> list[Parameter]:
+    """Returns the options of a job that its tab's form offers: its numbers and its choices."""
+    return [
+        parameter
+        for parameter in list_parameters(JOBS[kind].options)
+        if parameter.value_type in (int, float) or get_origin(parameter.value_type) is Literal
+    ]
+
+
 def _render_result_tab(
     campaign: CampaignView,
     kind: str,
@@ -204,6 +215,7 @@ def _render_result_tab(
         "result.html",
         campaign=campaign,
         kind=kind,
+        fields=[(field, get_args(field.value_type)) for field in _form_fields(kind)],
         section=section,
         notices=[*campaign.damage, *notices],
         job=next((job for job in campaign.jobs if job.kind == kind), None),

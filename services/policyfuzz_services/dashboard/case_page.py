@@ -108,7 +108,7 @@ def start_recording(test: int, name: str) -> ResponseReturnValue:
     jobs, job = current_site().jobs, _recording_job_id(CampaignView(name), test)
     replay = ReplaySpec(campaign=name, ids=[test], video=_FRAMES_FILE, plot=_PLOT_FILE)
     try:
-        jobs.submit(JobSpec.model_validate({"replay": replay, "workers": 1}), job)
+        jobs.submit(JobSpec.of(replay, workers=1), job)
     except ConflictError:
         jobs.resume(job)
     return flask.redirect(flask.url_for(".case_page", test=test, name=name), 303)

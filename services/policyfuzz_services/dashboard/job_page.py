@@ -13,10 +13,10 @@ from policyfuzz_services.dashboard.site import (
 )
 from policyfuzz_services.domain.errors import NotFoundError
 from policyfuzz_services.domain.model import Model
-from policyfuzz_services.jobs.registry import ANY_FOLDER, KINDS
+from policyfuzz_services.jobs.declaration import ANY_FOLDER
+from policyfuzz_services.jobs.registry import JOBS
 from policyfuzz_services.jobs.report.models import Report
 from policyfuzz_services.jobs.summary import JobSummary
-from policyfuzz_services.reporting.job_text import text_of
 
 pages = flask.Blueprint("job", __name__)
 
@@ -29,7 +29,7 @@ def job_page(name: str) -> str:
     """Renders a job's progress, or its result once it has finished."""
     job = job_summary(name)
     result = _fetch_result(job) if job.status == "finished" else None
-    lines = without_folders(text_of(result)).splitlines() if result else []
+    lines = without_folders(JOBS[job.kind].format(result)).splitlines() if result else []
     listing = current_site().queries.listing()
     has_campaign = any(is_job_of(job, entry.id, entry.created) for entry in listing)
     return flask.render_template(
@@ -68,7 +68,7 @@ def without_folders(text: str) -> str:
 
 def _fetch_result(job: JobSummary) -> Model:
     """Returns the result of a finished job, as the model of its kind."""
-    return KINDS[job.kind].result.model_validate_json(current_site().jobs.result(job.id))
+    return JOBS[job.kind].result.model_validate_json(current_site().jobs.result(job.id))
 
 
 def _report_file(result: Model) -> str | None:

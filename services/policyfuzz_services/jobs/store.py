@@ -26,7 +26,8 @@ from policyfuzz_services.domain.errors import (
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.services import FileChunk
 from policyfuzz_services.domain.summary import FORMAT
-from policyfuzz_services.jobs.registry import OUTPUT, JobSpec, input_folder
+from policyfuzz_services.jobs.declaration import OUTPUT, input_folder
+from policyfuzz_services.jobs.registry import JobSpec
 from policyfuzz_services.jobs.summary import JobSummary
 from policyfuzz_services.metrics.store import transfer
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
@@ -45,7 +46,6 @@ from policyfuzz_services.runtime.files import (
 
 _UPLOAD_PREFIX = "upload:"
 _UPLOAD_LIFETIME_SECONDS = 24 * 3_600
-_NEW_STUDY = "study"
 
 
 class StoredJob(Model):
@@ -109,7 +109,7 @@ class JobStore:
         elif _is_plain_name(name):
             if (self._store / "campaigns" / name / "manifest.json").is_file():
                 return self._store / "campaigns" / name
-            if name in self.ids() and (created := _created_folder(self.read(name).spec)):
+            if name in self.ids() and (created := self.read(name).spec.work.created_folder):
                 return self.working_folder(name) / created
         known = self._stored_campaigns()
         advice = suggest(name, known) if known else "none has been started."
@@ -122,20 +122,17 @@ class JobStore:
         input_names: list[str] = []
 
         def place_input(name: str) -> str:
+            """Records an input's origin, and returns its path within the working folder."""
             source = self.find(name)
             input_names.append(name)
             place = f"{input_folder(len(input_names))}/{source.name}"
             sources[place] = (source if self._tree else source.relative_to(self._store)).as_posix()
             return place
 
-        spec = spec.with_work(spec.work.relocated(place_input, _place_output))
-        if spec.study and not spec.study.folder:
-            spec = spec.with_work(spec.study.replace(folder=f"{input_folder(1)}/{_NEW_STUDY}"))
-        if spec.signoff and spec.signoff.spec and not spec.signoff.out:
-            spec = spec.with_work(spec.signoff.replace(out=_place_output(spec.kind)))
+        spec = spec.with_work(spec.work.relocated(place_input, _place_output).with_default_output())
         if input_names and not input_names[0].startswith(_UPLOAD_PREFIX):
             summary = summary.replace(campaign=input_names[0])
-        elif _created_folder(spec):
+        elif spec.work.created_folder:
             summary = summary.replace(campaign=summary.id)
         self.write(job := StoredJob(summary=summary, spec=spec, sources=sources))
         return job
@@ -214,7 +211,7 @@ class JobStore:
             if source.startswith("uploads/"):
                 shutil.rmtree((self._store / source).parent, ignore_errors=True)
         # The folder that a job has made is read under the job's id, and may hold its input.
-        if not _created_folder(job.spec):
+        if not job.spec.work.created_folder:
             for name in job.staged.keys() - job.files:
                 (self.working_folder(job.summary.id) / name).unlink(missing_ok=True)
 
@@ -256,10 +253,6 @@ class JobStore:
             for folder in expired:
                 if folder.name not in all_sources:
                     shutil.rmtree(folder, ignore_errors=True)
-
-
-def _created_folder(spec: JobSpec) -> str | None:
-    return spec.study.folder if spec.study else spec.signoff.out if spec.signoff else None
 
 
 def _is_plain_name(name: str) -> bool:

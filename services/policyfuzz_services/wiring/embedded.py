@@ -95,9 +95,17 @@ class EmbeddedJobs:
         """Returns the manifest of the campaign in the folder `campaign`."""
         return CampaignDirectory(Path(campaign)).manifest
 
-    def run(self, spec: JobSpec, listener: Callable[[JobProgress], None]) -> Any:
-        """Runs a job to its end, gives its progress to `listener`, and returns its result."""
-        return run_job(spec, lambda: self._backends, self._code, listener)
+    def run(
+        self,
+        spec: JobSpec,
+        listener: Callable[[JobProgress], None],
+        lasting_folder: Path | None = None,
+    ) -> Any:
+        """Runs a job to its end, gives its progress to `listener`, and returns its result.
+
+        The job keeps its cache of episodes in `lasting_folder`, or else beside its results.
+        """
+        return run_job(spec, lambda: self._backends, self._code, listener, lasting_folder)
 
     def close(self) -> None:
         """Ends the workers and removes the temporary folders."""

@@ -55,7 +55,7 @@ def main() -> None:
     """Receives a job from the parent process, runs it, and sends back its result or its error."""
     pipes = pipes_to_parent(on_close=lambda: None)
     configure_service_logging("job")
-    current_campaign.set(Path.cwd().parent.name)
+    current_campaign.set(_job_folder().name)
     try:
         settings, spec = pipes.receive()
         pipes.send(_run_job(spec, settings, pipes).model_dump_json())
@@ -82,6 +82,11 @@ class _RetryingFuzzer(RemoteFuzzer):
         return make_retrier(self._patience)(super().plan, setup)
 
 
+def _job_folder() -> Path:
+    """Returns the folder named by the job's id, which outlasts the attempt's working folder."""
+    return Path.cwd().parent
+
+
 def _run_job(spec: JobSpec, settings: ServerSettings | EmbeddedSettings, pipes: Pipes) -> Model:
     """Runs a job and returns its result, and meanwhile sends its progress to the parent."""
     stage, last_sent = "", 0.0
@@ -98,7 +103,7 @@ def _run_job(spec: JobSpec, settings: ServerSettings | EmbeddedSettings, pipes: 
         from policyfuzz_services.wiring.embedded import EmbeddedJobs
 
         with closing(EmbeddedJobs(*settings)) as jobs:
-            result: Model = jobs.run(spec, send_progress)
+            result: Model = jobs.run(spec, send_progress, _job_folder())
             return result
     return _run_served(spec, settings, send_progress)
 
@@ -134,5 +139,5 @@ def _run_served(
             )
 
         code = CodeAccess(on_server=True)
-        result: Model = run_job(spec, connect_backends, code, send_progress, Path.cwd().parent)
+        result: Model = run_job(spec, connect_backends, code, send_progress, _job_folder())
         return result
