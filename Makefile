@@ -12,17 +12,22 @@ GENERATOR := .venv-protos
 DEMO := .venv-demo
 PROTOC := $(GENERATOR)/bin/python -m grpc_tools.protoc -Iprotos protos/policyfuzz_protos/v1/*.proto
 
-.PHONY: demo test test-compose install lint platforms reference protos bench reproduce constraints pcla
+.PHONY: demo test test-fast test-compose install lint platforms reference protos bench reproduce constraints pcla
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/policyfuzz run --env mountain-car --tests 50000
 	@echo "To go on from here: source $(DEMO)/bin/activate. Your own agents need the install in README.md."
 
 # Tests start hundreds of processes, which would each compile the source where Python writes no
-# bytecode. There are more workers than cores, since many tests wait for processes and timeouts.
+# bytecode. There are more workers than cores, since many tests wait for processes.
+PYTEST := $(BIN)/python -m compileall -q clients protos services && \
+	$(BIN)/pytest -q --dist loadfile --no-loadscope-reorder
+
 test: install
-	$(BIN)/python -m compileall -q clients protos services
-	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -n 3
+
+test-fast: install
+	$(PYTEST) -n 2 -m 'not slow'
 
 # The file's name keeps it out of `make test`, since it needs a Docker engine.
 test-compose: install

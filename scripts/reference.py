@@ -1,4 +1,4 @@
-"""Writes docs/reference.md and docs/notices.md from the commands, the models and the notices."""
+"""Writes docs/reference.md, docs/notices.md and the Python API's stub, all from the code."""
 
 import ast
 import inspect
@@ -20,8 +20,10 @@ from policyfuzz_services.domain.robot import RobotSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.strategies.screening import ScreeningSettings
+from policyfuzz_services.jobs.registry import JOBS
 from policyfuzz_services.runtime.rpc import quotas
 from policyfuzz_services.simulation.environments.carla.episode import CarlaArguments
+from scripts import stub
 
 Key = tuple[str, str, str]
 
@@ -54,7 +56,7 @@ _LIMITS = {
 
 
 def reference() -> str:
-    setup = _flags(click.command()(options.subject(lambda: None)))
+    setup = _flags(click.command()(options.environment(options.agent(lambda: None))))
     template = jinja2.Template(
         Path(__file__).with_suffix(".md.jinja").read_text(),
         trim_blocks=True,
@@ -63,6 +65,7 @@ def reference() -> str:
     return template.render(
         setup_options=f"`{' '.join(setup)}`",
         commands=list(_commands(main, "", setup)),
+        jobs=list(_job_options()),
         sections=[(title, _written_keys(model)) for title, model in _SECTIONS.items()],
         strategies=_strategies(),
         limits=_LIMITS,
@@ -84,7 +87,9 @@ def _flags(command: click.Command) -> list[str]:
 
 
 def _commands(group: click.Group, prefix: str, setup: list[str]) -> Iterator[tuple[str, str, str]]:
-    for name, command in sorted(group.commands.items()):
+    context = click.Context(group)
+    for name in group.list_commands(context):
+        command = group.get_command(context, name)
         if isinstance(command, click.Group):
             yield from _commands(command, f"{name} ", setup)
             continue
@@ -96,8 +101,15 @@ def _commands(group: click.Group, prefix: str, setup: list[str]) -> Iterator[tup
         yield " ".join(usage), command.get_short_help_str(200), (shared + named).strip()
 
 
+def _job_options() -> Iterator[tuple[str, list[Key]]]:
+    """Yields the name of each job, with the default and the help of each of its own flags."""
+    for name, job in sorted(JOBS.items()):
+        flags = [parameter for parameter in job.parameters() if parameter.option.command == "flag"]
+        yield name, [(flag.flag, flag.default_text, flag.help) for flag in flags]
+
+
 def _keys(model: type[BaseModel]) -> list[Key]:
-    """Those that a class declares itself, each with its default and its docstring."""
+    """Returns the fields that a class declares itself, each with its default and its docstring."""
     body = [*ast.parse(inspect.getsource(model)).body[0].body, ast.Pass()]
     return [
         (
@@ -119,7 +131,7 @@ def _models(model: type[BaseModel]) -> list[type[BaseModel]]:
 
 
 def _written_keys(model: type[BaseModel]) -> list[Key]:
-    """A field without a docstring is not for users to write."""
+    """Returns the keys that users write, which are the fields with a docstring."""
     return [key for kind in _models(model) for key in _keys(kind) if key[2]]
 
 
@@ -129,7 +141,7 @@ def _default(model: type[BaseModel], name: str) -> str:
 
 
 def _strategies() -> list[tuple[str, list[Key]]]:
-    """A setting is listed once, under all the strategies that have it."""
+    """Returns the strategies' settings, each once, under all the strategies that have it."""
     users: dict[type[BaseModel], list[str]] = {ScreeningSettings: ["portfolio's arm screening"]}
     for name, entry in strategies().items():
         for kind in _models(entry.load().settings_type):
@@ -143,3 +155,4 @@ def _strategies() -> list[tuple[str, list[Key]]]:
 if __name__ == "__main__":
     FILE.write_text(reference())
     NOTICES_FILE.write_text(notices())
+    stub.FILE.write_text(stub.stub())

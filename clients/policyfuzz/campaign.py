@@ -25,7 +25,7 @@ class Campaign:
 
     @property
     def summary(self) -> Summary:
-        """The totals as of the last checkpoint."""
+        """The campaign's totals as of its last checkpoint."""
         return self._directory.summary()
 
     def tests(self, *, crashes: bool = False, actions: bool = False) -> pa.Table:
@@ -54,6 +54,7 @@ class Campaign:
             return export.write(self._tables(crashes, actions), format, opened)
 
     def _tables(self, crashes: bool, actions: bool) -> Iterator[pa.Table]:
+        """Yields the rows to export, a table for each stored segment."""
         # Opened anew, so that it is verified anew however long this object has lived.
         return export.export_tables(CampaignDirectory(self.path), crashes, actions)
 

@@ -51,13 +51,16 @@ class Server:
         self.close()
 
     def close(self) -> None:
+        """Closes the connection. The server's work goes on."""
         self._opened.close()
 
     @signatures.takes_setup_options
     def check(
         self, file: Path | str | None = None, *, trust_code: bool = False, **options: object
     ) -> list[Finding]:
-        """As `policyfuzz.check`."""
+        """Examines a set-up on the server, and returns the findings, as `policyfuzz.check` does
+        here.
+        """
         return self._campaigns.check(self._upload_setup(Setup.of(file, options, trust_code)))
 
     @signatures.takes_setup_options
@@ -76,6 +79,7 @@ class Server:
     def resume(
         self, campaign: str, *, workers: int | None = None, memory_gigabytes: float | None = None
     ) -> Summary:
+        """Continues a stopped campaign on the server, and returns its summary at once."""
         given = {"workers": workers, "memory_gigabytes": memory_gigabytes}
         resources = Resources.parse(given, "Invalid option")
         return self._restarts.note_answer(self._campaigns.resume(campaign, resources))
@@ -85,9 +89,11 @@ class Server:
         return self._follow(lambda: self._campaigns.watch(campaign), progress)
 
     def cancel(self, campaign: str) -> Summary:
+        """Stops a campaign at a checkpoint, and returns its summary."""
         return self._campaigns.cancel(campaign)
 
     def summaries(self) -> list[Summary]:
+        """Returns the summary of every campaign on the server."""
         return self._campaigns.summaries()
 
     def download(self, campaign: str, out: Path | str) -> Campaign:
@@ -116,12 +122,15 @@ class Server:
         return self._follow(lambda: self._jobs.watch(job), progress)
 
     def cancel_job(self, job: str) -> JobSummary:
+        """Stops a job, and returns its summary."""
         return self._jobs.cancel(job)
 
     def resume_job(self, job: str) -> JobSummary:
+        """Queues an interrupted or failed job again, and returns its summary at once."""
         return self._restarts.note_answer(self._jobs.resume(job))
 
     def jobs(self) -> list[JobSummary]:
+        """Returns the summary of every job on the server."""
         return self._restarts.note_answer(self._jobs.summaries())
 
     def download_job(self, job: str, out: Path | str | None = None) -> Any:
@@ -142,6 +151,7 @@ class Server:
         return self._restarts.call(read_stream)
 
     def _download(self, campaign: str, out: Path) -> Campaign:
+        """Copies a campaign into a staging folder, verifies it, and renames that to `out`."""
         with stage_new_campaign(CampaignDirectory(out)) as (staging, lock):
             by_file = itertools.groupby(self._campaigns.download(campaign), lambda c: c.path)
             for name, chunks in by_file:
@@ -161,6 +171,7 @@ class Server:
 
 
 def _refuse_damaged(copy: CampaignDirectory, campaign: str) -> None:
+    """Raises `SetupError` if a downloaded campaign fails its checksums or lacks a policy."""
     try:
         copy.verify()
         for stored in copy.manifest.spec.stored_files:

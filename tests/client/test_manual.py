@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from scripts import reference
+from scripts import reference, stub
 from tests.dashboard.serving import dashboard
 
 ROOT = Path(__file__).parents[2]
@@ -41,6 +41,7 @@ def test_the_tutorial_leads_to_a_signed_off_report(cli, tmp_path):
 def test_the_reference_is_that_of_the_code():
     assert reference.FILE.read_text() == reference.reference(), "Run `make reference`."
     assert reference.NOTICES_FILE.read_text() == reference.notices(), "Run `make reference`."
+    assert stub.FILE.read_text() == stub.stub(), "Run `make reference`."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -15,18 +15,9 @@ from policyfuzz.cli import main
 from policyfuzz_services.domain.summary import Finding, Summary
 from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.strategies.screening import ScreeningSettings
-from policyfuzz_services.jobs.compare.models import Ranking
-from policyfuzz_services.jobs.envelope.models import Envelope, EnvelopeOptions
-from policyfuzz_services.jobs.estimate.models import Estimate, EstimateOptions
-from policyfuzz_services.jobs.monitor.models import Evaluation, EvaluationOptions, TrainingOptions
-from policyfuzz_services.jobs.regress.models import Regression, RegressOptions
-from policyfuzz_services.jobs.repair.models import Repair, RepairOptions
-from policyfuzz_services.jobs.replay.models import Replay
-from policyfuzz_services.jobs.report.models import Report
-from policyfuzz_services.jobs.signoff.models import Signoff, SignoffOptions
+from policyfuzz_services.jobs.registry import JOBS
 from policyfuzz_services.jobs.study.request import StudyFile
 from policyfuzz_services.jobs.summary import JobSummary
-from policyfuzz_services.jobs.triage.models import ExampleReplay, Triage, TriageOptions
 from policyfuzz_services.metrics.analysis.crashes import METRICS
 from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.simulation.environments.carla.episode import CarlaArguments
@@ -36,34 +27,17 @@ MODELS = {
     "file": StudyFile,
     "arguments carla": CarlaArguments,
     "settings screening": ScreeningSettings,
-    "options envelope": EnvelopeOptions,
-    "options estimate": EstimateOptions,
-    "options signoff": SignoffOptions,
-    "options evaluate_monitor": EvaluationOptions,
-    "options regress": RegressOptions,
-    "options repair": RepairOptions,
-    "options train_monitor": TrainingOptions,
-    "options triage": TriageOptions,
     "result check": Finding,
-    "result compare": Ranking,
-    "result envelope": Envelope,
-    "result signoff": Signoff,
-    "result estimate": Estimate,
     "result job": JobSummary,
-    "result monitor": Evaluation,
-    "result regress": Regression,
-    "result repair": Repair,
-    "result replay": Replay,
-    "result report": Report,
     "result run": Summary,
-    "result triage": Triage,
-    "result triage --replay": ExampleReplay,
+    **{f"result {name}": job.result for name, job in JOBS.items()},
 }
 
 
 def surface():
     lines = [*commands(main, "policyfuzz"), *python()]
     lines += [f"{label} {key}" for label, model in MODELS.items() for key in keys(model)]
+    lines += [f"options {name} {key}" for name, job in JOBS.items() for key in keys(job.options)]
     lines += [f"agent {name}" for name in bundled_agents()]
     lines += [f"metric {name}" for name in METRICS]
     for name in strategies():
@@ -83,8 +57,10 @@ def commands(command, path):
         yield from (f"command {path} {flag}{' required' * own.required}" for flag in own.opts)
         if own.envvar:
             yield f"variable {own.envvar}"
-    for name, inner in getattr(command, "commands", {}).items():
-        yield from commands(inner, f"{path} {name}")
+    if isinstance(command, click.Group):
+        context = click.Context(command)
+        for name in command.list_commands(context):
+            yield from commands(command.get_command(context, name), f"{path} {name}")
 
 
 def python():

@@ -20,6 +20,7 @@ class _MainGroup(click.Group):
         return super().get_command(ctx, cmd_name)
 
     def _add_job_commands(self) -> None:
+        """Loads the registry and adds its jobs' commands, the first time only."""
         if not self._has_jobs:
             from policyfuzz.cli.job_commands import add_job_commands
 

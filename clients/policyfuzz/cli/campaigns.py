@@ -153,6 +153,7 @@ def check(file: Path | None, server: str | None, **given: Any) -> Output:
 
 
 def _finding_line(finding: "Finding") -> str:
+    """Returns a finding of the preflight as a line that begins with ok, WARN or FAIL."""
     mark = "FAIL" if not finding.passed else "WARN" if finding.caution else "ok  "
     line = f"{mark}  {finding.name}: {finding.detail}"
     if not (finding.caution and (notice := finding.notice)):

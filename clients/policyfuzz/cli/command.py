@@ -28,7 +28,7 @@ _WAKING_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Output:
-    """What a command has to say, to programs and to people."""
+    """A command's answer: the document for `--json`, the text for people, and the exit status."""
 
     document: Any
     text: str
@@ -37,18 +37,20 @@ class Output:
 
 @dataclass(frozen=True)
 class Terminal:
+    """The real standard output of the running command, and whether `--json` was given."""
+
     stdout: IO[str] | None
     as_json: bool
 
 
 def terminal() -> Terminal:
-    """The real standard output; while a command runs, `sys.stdout` leads to standard error."""
+    """Returns the real standard output, since `sys.stdout` leads to standard error meanwhile."""
     current: Terminal = click.get_current_context().obj
     return current
 
 
 def say(text: str) -> None:
-    """Prints to standard error."""
+    """Prints a message to standard error, with its control characters escaped."""
     with best_effort(sys.stderr):
         click.echo(escape_control_characters(text, keep="\n"), sys.stderr)
 
@@ -61,6 +63,11 @@ def wait_for_interrupt() -> NoReturn:
 
 
 def command(name: str | None = None) -> Callable[[Callable[..., Output]], click.Command]:
+    """Returns a decorator that makes a click command of a function which returns an `Output`.
+
+    The command gets `--json` and `--verbose`, and turns exceptions into messages and statuses.
+    """
+
     def decorate(function: Callable[..., Output]) -> click.Command:
         @functools.wraps(function)
         def run(as_json: bool, verbose: bool, **arguments: Any) -> None:
@@ -84,6 +91,8 @@ def command(name: str | None = None) -> Callable[[Callable[..., Output]], click.
 
 
 class _Command(click.Command):
+    """A command that under `--json` also prints a usage error as a JSON document."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         as_json = "--json" in args
         try:
@@ -96,13 +105,14 @@ class _Command(click.Command):
 
 
 def _expand_home(value: Any) -> Any:
-    """The shell leaves the ~ of --out=~/runs as it is."""
+    """Returns an argument with `~` expanded in its paths; the shell leaves `--out=~/runs` alone."""
     if isinstance(value, tuple):
         return tuple(map(_expand_home, value))
     return expand_user_path(value) if isinstance(value, Path) else value
 
 
 def _print_answer(output: Output, as_json: bool) -> Output:
+    """Prints a command's text or JSON document to standard output, and returns the output."""
     if as_json:
         text = json.dumps(output.document, indent=2)
     else:
@@ -114,6 +124,7 @@ def _print_answer(output: Output, as_json: bool) -> Output:
 
 
 def _set_up_process(verbose: bool) -> None:
+    """Sets up the streams, the logging and the signal handling of a command's process."""
     reserve_stdout()
     # Arrow's own allocator keeps a heap for each thread that has ever written a segment.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
@@ -127,6 +138,7 @@ def _set_up_process(verbose: bool) -> None:
 
 
 def _run_guarded(function: Callable[[], Output], verbose: bool) -> Output:
+    """Returns the function's output, or prints its exception and returns the output for that."""
     try:
         return function()
     except KeyboardInterrupt:

@@ -19,6 +19,8 @@ PATH = click.Path(path_type=Path, readable=False)
 
 
 def _combine(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Returns one decorator that applies all of these, with their options in this order."""
+
     def decorate(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -30,6 +32,7 @@ def _combine(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 def _parse_ranges(
     _context: click.Context, _option: click.Parameter, values: tuple[str, ...]
 ) -> Any:
+    """Returns the values of `--range NAME=LOW:HIGH` as a campaign file's `inputs`."""
     inputs = {}
     for value in values:
         if not (found := re.fullmatch(r"\s*([^=]+?)\s*=\s*\[?([^,:]+)[,:]([^,:\]]+)\]?\s*", value)):
@@ -41,7 +44,7 @@ def _parse_ranges(
 
 
 def _export_as(variable: str) -> Callable[[click.Context, click.Parameter, Any], None]:
-    """Sets a variable for the length of the command, as if the shell had."""
+    """Returns an option's callback that sets an environment variable while the command runs."""
 
     def export(context: click.Context, option: click.Parameter, value: Any) -> None:
         if not value:
@@ -84,7 +87,9 @@ trust_code = click.option(
 
 
 def gate(function: F) -> F:
-    """Hands the command the argument `gate`; of the two flags, the stricter holds."""
+    """Adds the gate's flags to a command, which receives them as `GateFlags` in its argument
+    `gate`.
+    """
 
     @click.option(
         "--fail-on-crash",

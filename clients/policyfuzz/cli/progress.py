@@ -29,7 +29,10 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
 
 @contextmanager
 def _progress_log() -> Iterator[Callable[[str, float], None]]:
-    """Prints from a thread, since a long stage may report only once, at its start."""
+    """Yields a callback whose latest text is printed every few seconds, for logs.
+
+    Prints from a thread, since a long stage may report only once, at its start.
+    """
     unsaid: deque[str] = deque(maxlen=1)
     ended = threading.Event()
 

@@ -12,15 +12,17 @@ from policyfuzz_services.domain.errors import NotFoundError, SetupError, suggest
 from policyfuzz_services.domain.exit_status import INTERRUPTED, GateFlags, campaign_exit_status
 
 if TYPE_CHECKING:
+    from policyfuzz.server import Server
     from policyfuzz_services.domain.summary import Summary
 
 _campaign = click.argument("campaign", metavar="ID")
 
 
-def watch_campaign(
-    remote: "policyfuzz.Server", campaign: str, gate: GateFlags
-) -> tuple["Summary", int]:
-    """Returns the last summary and the exit status. Ctrl-C ends the watching, not the campaign."""
+def watch_campaign(remote: "Server", campaign: str, gate: GateFlags) -> tuple["Summary", int]:
+    """Follows a served campaign until it stops, and returns its summary and the exit status.
+
+    Ctrl-C ends the watching, and not the campaign.
+    """
     latest: list[Summary] = []
     try:
         with summaries.live_progress() as show:
@@ -37,8 +39,8 @@ def watch_campaign(
     return summary, campaign_exit_status(summary, gate)
 
 
-def job_kind(remote: "policyfuzz.Server", name: str) -> str | None:
-    """Returns None for a campaign's id, and refuses one that is neither's."""
+def job_kind(remote: "Server", name: str) -> str | None:
+    """Returns the kind of the server's job with this id, or None if a campaign has the id."""
     kinds = {job.id: job.kind for job in remote.jobs()}
     if kinds and name not in kinds and name not in (ids := [s.id for s in remote.summaries()]):
         advice = suggest(name, [*ids, *kinds])
@@ -46,8 +48,8 @@ def job_kind(remote: "policyfuzz.Server", name: str) -> str | None:
     return kinds.get(name)
 
 
-def is_job(remote: "policyfuzz.Server", name: str, gate: GateFlags) -> bool:
-    """Returns whether it names a job, and refuses a gate that the job would leave unanswered."""
+def is_job(remote: "Server", name: str, gate: GateFlags) -> bool:
+    """Returns whether an id is that of a job, and refuses a gate that the job cannot answer."""
     from policyfuzz_services.jobs.registry import JOBS
 
     kind = job_kind(remote, name)
@@ -59,7 +61,7 @@ def is_job(remote: "policyfuzz.Server", name: str, gate: GateFlags) -> bool:
     return kind is not None
 
 
-def watch_job(remote: "policyfuzz.Server", server: str, job: str, gate: GateFlags) -> Output:
+def watch_job(remote: "Server", server: str, job: str, gate: GateFlags) -> Output:
     """Follows a job that has been submitted before, and returns its result without its files."""
     from policyfuzz.cli import jobs
     from policyfuzz.served_jobs import LocalPaths

@@ -49,7 +49,7 @@ def checked_writes(stdout: IO[str] | None) -> Iterator[IO[str]]:
 
 @contextmanager
 def best_effort(stream: IO[str]) -> Iterator[None]:
-    """For messages, whose loss must not change the exit status."""
+    """Ignores a failure to write to the stream, since a lost message must not change the status."""
     try:
         yield
         stream.flush()
@@ -58,13 +58,17 @@ def best_effort(stream: IO[str]) -> Iterator[None]:
 
 
 def _descriptor(stream: IO[str] | None) -> int | None:
+    """Returns a stream's file descriptor, or None if it has none."""
     with suppress(io.UnsupportedOperation):
         return stream.fileno() if stream else None
     return None
 
 
 def _discard(descriptor: int | None) -> None:
-    """Python would otherwise try the buffer again as it exits, and then give status 120."""
+    """Points a file descriptor at the null device.
+
+    Python would otherwise try the buffer again as it exits, and then give status 120.
+    """
     if descriptor is not None:
         if (null := os.open(os.devnull, os.O_WRONLY)) != descriptor:
             os.dup2(null, descriptor)

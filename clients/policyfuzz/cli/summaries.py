@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def live_progress() -> Iterator[Callable[["Summary"], None]]:
+    """Yields a function that shows a running campaign's summary as a progress bar."""
     with progress_bar() as show:
 
         def show_summary(summary: "Summary") -> None:
@@ -29,6 +30,7 @@ def live_progress() -> Iterator[Callable[["Summary"], None]]:
 
 
 def progress_text(summary: "Summary") -> str:
+    """Returns the line of a progress bar: tests, their rate, crashes and the time left."""
     if not summary.tests:
         return "queued" if summary.status == "queued" else "starting"
     left = timedelta(seconds=round(summary.seconds * (1 / summary.progress - 1)))
@@ -41,6 +43,7 @@ def progress_text(summary: "Summary") -> str:
 def output_for_directory(
     summary: "Summary", path: Path, status: int = 0, gate: GateFlags = NO_GATE
 ) -> Output:
+    """Returns the output that summarises a campaign in a local folder."""
     from policyfuzz_services.metrics.store.directory import CampaignDirectory
 
     spec = CampaignDirectory(path).manifest.spec
@@ -62,6 +65,7 @@ def output_for_directory(
 def output_for_server(
     summary: "Summary", server: str, status: int = 0, gate: GateFlags = NO_GATE
 ) -> Output:
+    """Returns the output that summarises a campaign on a server."""
     step = next_server_command(summary, server)
     return _summary_output(summary, gate, step, status, {}, f"id        {summary.id}")
 
@@ -75,6 +79,11 @@ def next_server_command(summary: "Summary | JobSummary", server: str) -> str:
 def _summary_output(
     summary: "Summary", gate: GateFlags, step: str, status: int, more: dict[str, str], place: str
 ) -> Output:
+    """Returns a campaign's summary as text and as JSON.
+
+    `place` is the line that says where it is, `more` are further JSON fields, and `step` is the
+    command to suggest.
+    """
     from policyfuzz_services.reporting import notice_text
     from policyfuzz_services.reporting.summary_text import search_gate_sentence
 
@@ -114,5 +123,6 @@ def _summary_output(
 
 
 def _count_list(counts: dict[str, int]) -> str:
+    """Returns the counts that are not 0, as in " (3 valid, 1 unconfirmed)"."""
     parts = [f"{count:,} {name}" for name, count in counts.items() if count]
     return f" ({', '.join(parts)})" if parts else ""

@@ -95,6 +95,7 @@ def list_parameters(model: type[Options], paths: tuple[str, ...] = ()) -> list[P
 
 
 def _is_optional(annotation: Any) -> bool:
+    """Returns whether an annotation has the form `X | None`."""
     return type(None) in typing.get_args(annotation)
 
 
