@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policyfuzz_services.jobs.study.power import pairs_needed
+from policyfuzz_services.jobs.study.report import pairs_needed
 from policyfuzz_services.metrics.analysis import statistics
 from policyfuzz_services.metrics.analysis.statistics import (
     measure_spread,

@@ -61,6 +61,11 @@ def test_a_document_that_is_replaced_belongs_to_no_series(path):
     assert series_for_file(Path(path)) is None
 
 
+def test_a_series_is_refused_where_its_results_would_not_be_found():
+    with pytest.raises(ValueError, match="put it in results"):
+        ResultSeries(REPAIRS, "count", Count, "count")
+
+
 def test_a_record_is_replaced_by_its_name(tmp_path):
     for name, value in (("b", 1), ("a", 2), ("b", 3)):
         RECORDS.write(tmp_path, name, Count(value=value))

@@ -41,7 +41,7 @@ class LocalMetrics:
     """Implements `Metrics` on a local folder that holds a directory for each campaign."""
 
     def __init__(self, root: Path, policies: PolicyStore, portable_names: bool = True) -> None:
-        """Each campaign is a folder in `root`; `policies` keeps uploads for all of them.
+        """Stores each campaign as a folder in `root`, and the uploads for all in `policies`.
 
         Args:
             portable_names: Refuses names that another system could not give to a folder.

@@ -1,4 +1,4 @@
-"""What a report is asked, and what it says of itself."""
+"""The parameters and the result of a report."""
 
 from pathlib import Path
 from typing import Annotated
@@ -33,7 +33,7 @@ class ReportSpec(JobParameters):
 
 
 class Measured(Model):
-    """One campaign in a report."""
+    """One campaign of a report, with its metrics."""
 
     directory: FileReference
     benchmark: str
@@ -41,14 +41,18 @@ class Measured(Model):
     seed: int
     errors: int
     metrics: dict[str, int | float | None]
-    """None where a metric is undefined."""
+    """The metrics by name, with None for one that is undefined."""
 
 
 class Report(WithNotices):
+    """The result of a report: the files that it wrote, and what it found."""
+
     file: FileReference
+    """The HTML file."""
     tables: FileReference
     """The folder of the tables as CSV and LaTeX."""
     finding: list[str]
+    """The findings as sentences, the main one first."""
     gate: Gate | None = omitted_unless_set(None)
-    """The stored gate that it opens with, if there is one."""
+    """The gate of the stored sign-off or estimate that the report opens with, if there is one."""
     campaigns: list[Measured]

@@ -42,7 +42,7 @@ def study(parameters: StudySpec, context: JobContext) -> Study:
         # Again, since another process may have begun a study here meanwhile.
         manifest = StudyManifest.parse(dict(directory.settled(parameters)), "Invalid study")
         for policy in policy_hashes:
-            # A bundled agent, or none, is policy_hashes and not stored.
+            # A bundled agent, or none, is named and not stored.
             with suppress(NotFoundError):
                 directory.policies.put_policy(policies.get_policy(policy))
         # Last, so that a folder which says that it is a study can be continued as one.

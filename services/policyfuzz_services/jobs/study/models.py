@@ -1,4 +1,4 @@
-"""What a study is asked, and what it finds."""
+"""The parameters and the result of a study."""
 
 import re
 from pathlib import Path
@@ -65,5 +65,7 @@ class StudySpec(JobParameters):
 
 
 class Study(Model):
+    """The result of a study: its report, and the summary of each of its campaigns."""
+
     report: Report
     campaigns: list[Summary]

@@ -9,7 +9,7 @@ from policyfuzz_services.domain.spec import BASELINE
 from policyfuzz_services.domain.statistics import ALPHA
 from policyfuzz_services.domain.text import NO_VALUE
 from policyfuzz_services.jobs.report import findings, plots
-from policyfuzz_services.jobs.study.power import power_warning, smallest_p_value
+from policyfuzz_services.jobs.study.report import power_warning, smallest_p_value
 from policyfuzz_services.metrics.analysis import statistics
 from policyfuzz_services.metrics.analysis.comparison import Benchmark, BenchmarkSet, Comparison
 from policyfuzz_services.metrics.analysis.crashes import METRICS

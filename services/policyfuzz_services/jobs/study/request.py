@@ -17,7 +17,7 @@ from policyfuzz_services.jobs.study.models import (
     Repeats,
     StudySpec,
 )
-from policyfuzz_services.jobs.study.power import power_warning
+from policyfuzz_services.jobs.study.report import power_warning
 from policyfuzz_services.metrics.store.studies import StudyDirectory, StudyManifest
 from policyfuzz_services.reporting.phrases import shell_quote
 from policyfuzz_services.runtime.files import expand_user_path
@@ -66,9 +66,11 @@ def _request_from_setup(
     strategies = stated.strategies or ([stated.strategy] if stated.strategy else [])
 
     def build(host: Host) -> StudySpec:
+        """Uploads the policies, and returns the study's parameters."""
         bundles: list[bytes] = []
 
         def upload(bundle: bytes) -> str:
+            """Uploads a bundle, keeps a copy for the study's folder, and returns its hash."""
             bundles.append(bundle)
             return host.upload(bundle)
 
@@ -138,6 +140,7 @@ def _advice_to_continue(directory: StudyDirectory, server: str | None) -> Callab
     """Returns a function that words the command which continues the study, once it is stored."""
 
     def advice() -> str:
+        """Returns "To continue: COMMAND", or an empty text while there is nothing to continue."""
         if not (directory.exists if server else directory.has_begun):
             return ""
         command = f"policyfuzz study {shell_quote(directory.path)}"

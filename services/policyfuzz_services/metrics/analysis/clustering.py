@@ -112,7 +112,7 @@ class Coverage:
     sample_size: int
     clusters: int
     covered: list[int]
-    """For each campaign, the number of clusters that hold one of its crashes."""
+    """The number of clusters that hold one of a campaign's crashes, for each campaign."""
 
 
 def measure_coverage(samples: Sequence[Array]) -> Coverage:

@@ -68,7 +68,7 @@ class Ranking:
     letters: dict[str, str]
     """Each strategy's group. A new letter begins at a significant difference."""
     contrasts: dict[tuple[str, str], Contrast]
-    """For each pair, both ways round."""
+    """The test of each pair of strategies, both ways round."""
     pairs: int
     """The number of repeats in which all the strategies were compared."""
 

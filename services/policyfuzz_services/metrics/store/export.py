@@ -1,4 +1,4 @@
-"""A campaign's tests as users take them away: an Arrow table, JSON encode_lines, CSV or Parquet."""
+"""A campaign's tests as users take them away: an Arrow table, JSON lines, CSV or Parquet."""
 
 import csv
 import io

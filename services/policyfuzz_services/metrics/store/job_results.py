@@ -32,7 +32,7 @@ RESULT_FOLDERS = (RESULTS, TRIAGE, SIGNOFF, REPAIRS, MONITORS)
 PLAN_FILE = f"{SIGNOFF}/plan.json"
 REPORT = "report.html"
 _SERIES_FOLDERS = (RESULTS, TRIAGE, SIGNOFF)
-_SERIES_FILE = re.compile(r"(?P<name>[a-z_]+)(-(?P<number>\d+)-[0-9a-f]+)?\.json")
+_SERIES_FILE = re.compile(r"(?P<name>\w+)(-(?P<number>\d+)-[0-9a-f]+)?\.json")
 _DIGEST_LENGTH = 12
 _REPORT_SIGNATURE = b"<footer>Made by policyfuzz "
 
@@ -97,6 +97,11 @@ class ResultSeries(SeriesFiles, Generic[ModelT]):
     """The command that makes such a result, which a message about damage names."""
     unstored: Any = field(default_factory=lambda: {"folder", "report"}, compare=False)
     """The fields that are shown but not stored, such as local paths, as pydantic's `exclude`."""
+
+    def __post_init__(self) -> None:
+        # Otherwise no stored result would be found again, and each would overwrite the last.
+        if not series_for_file(Path(self.within, f"{self.name}.json")):
+            raise ValueError(f"A series cannot be {self.within}/{self.name}; put it in {RESULTS}.")
 
     @property
     def remedy(self) -> str:
