@@ -13,17 +13,13 @@ from hypothesis import strategies as st
 import policyfuzz
 from policyfuzz_services.domain.input_space import Coordinate
 from policyfuzz_services.domain.summary import FORMAT
-from policyfuzz_services.reporting import canvas
 from policyfuzz_services.reporting.tables import Score, Table
 from tests.analysis.stored import Row, crashing, mutant, passed, write_campaign, write_study
+from tests.support.studies import blank_plots
 
+# A report warns of its cautions, which these tests read from its notices.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TYPED = '=1+1 <b>"x"</b> $^_$ 50% 山'
-
-
-@pytest.fixture
-def blank_plots(monkeypatch):
-    """Builds every figure but renders none, since rendering takes most of a report's time."""
-    monkeypatch.setattr(canvas, "as_svg", lambda _figure: b"<svg/>")
 
 
 def notices(report, code):
@@ -88,10 +84,10 @@ def test_a_campaign_report_is_one_file_that_leads_with_the_finding(cli, tmp_path
         ([Row(x / 9, states=[1, 1]) for x in (1, 2, 8)], "found 1 distinct crash in"),
     ],
 )
-def test_few_crashes_make_a_report_too(tmp_path, rows, finding):
-    made = policyfuzz.report(write_campaign(tmp_path / "c", rows).path)
-    assert finding in made.finding[0]
-    assert not re.search(r"\b(nan|inf)\b", Html(tmp_path / made.file).text)
+def test_few_crashes_make_a_report_too(cli, tmp_path, rows, finding):
+    made = cli("report", write_campaign(tmp_path / "c", rows).path, "--json").json
+    assert finding in made["finding"][0]
+    assert not re.search(r"\b(nan|inf)\b", Html(tmp_path / made["file"]).text)
 
 
 def test_a_campaign_without_a_test_yet(tmp_path):
@@ -103,7 +99,20 @@ def test_a_campaign_without_a_test_yet(tmp_path):
     assert made.campaigns[0].metrics["crash_ratio"] is None
 
 
-def test_errors_and_a_missing_validator_are_pointed_out(tmp_path, blank_plots):
+@blank_plots()
+def test_a_running_campaign_can_be_reported(tmp_path):
+    directory = write_campaign(tmp_path / "c", crashing(1), status="running", tests=99)
+    lock = directory.acquire_lock()
+    try:
+        made = policyfuzz.report(directory.path)
+    finally:
+        lock.release()
+    assert notices(made, "campaign-unfinished")[0].facts["status"] == "running"
+    assert made.campaigns[0].metrics["tests"] == 12
+
+
+@blank_plots()
+def test_errors_and_a_missing_validator_are_pointed_out(tmp_path):
     rows = [Row(0.1, verdict="unchecked"), Row(0.2, "error", "none")]
     made = policyfuzz.report(write_campaign(tmp_path / "c", rows, validator=None).path)
     assert notices(made, "errors-in-search")[0].facts == {"errors": 1}
@@ -158,7 +167,8 @@ def test_any_text_stays_in_its_cell(text):
 def six(tmp_path_factory):
     counts = {"random": [2] * 6, "good": [3, 4, 5, 6, 7, 8], "bad": [0, 0, 0, 1, 1, 1]}
     campaigns = {name: list(map(crashing, own)) for name, own in counts.items()}
-    return policyfuzz.report(write_study(tmp_path_factory.mktemp("six"), campaigns))
+    with blank_plots():
+        return policyfuzz.report(write_study(tmp_path_factory.mktemp("six"), campaigns))
 
 
 def test_a_study_says_who_wins(six):
@@ -210,7 +220,8 @@ def test_too_few_repeats_are_called_so_and_overlap_is_drawn(tmp_path):
     assert {"one", "two"} <= set(Html(tmp_path / made.file).plots["Overlap of initial inputs"])
 
 
-def test_two_benchmarks_pool_to_significance(tmp_path, blank_plots):
+@blank_plots()
+def test_two_benchmarks_pool_to_significance(tmp_path):
     campaigns = {"random": [crashing(0)] * 3, "good": [crashing(1)] * 3}
     studies = [write_study(tmp_path / env, campaigns, env=env) for env in ("first", "second")]
     made = policyfuzz.report(*studies, out=tmp_path / "all.html")

@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 
 import policyfuzz
-from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.metrics.store.studies import StudyDirectory
 from policyfuzz_services.runtime.files import bundled_agents
 from tests.analysis.stored import crashing, write_study
-from tests.support.studies import planned
+from tests.support.studies import blank_plots, planned
 
+# A report warns of its cautions, which these tests read from its notices.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QUICK = {"env": "mountain-car", "horizon": 2, "force": True, "validator": "none", "workers": 1}
 SMALL = QUICK | {"tests": 8, "batch_size": 4, "initial_size": 2, "strategies": "mdpfuzz", "seed": 5}
 
@@ -27,6 +28,7 @@ def digests(folder):
 
 
 @pytest.fixture(scope="module")
+@blank_plots()
 def finished(tmp_path_factory):
     out = tmp_path_factory.mktemp("finished") / "study"
     policyfuzz.study(**SMALL, repeats=2, out=out)
@@ -50,6 +52,8 @@ def test_random_joins_and_each_repeat_has_one_corpus(finished):
     assert "mountain-car in 8 tests" in (finished / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
+@blank_plots()
 def test_a_study_that_was_cut_short_and_grew_equals_an_unbroken_one(cli, finished, tmp_path):
     agent = shutil.copy(bundled_agents()["mountain-car-dqn"], tmp_path / "agent.safetensors")
 
@@ -67,22 +71,6 @@ def test_a_study_that_was_cut_short_and_grew_equals_an_unbroken_one(cli, finishe
     assert "random-1" not in ran.stderr and "Campaign 2 of 4: mdpfuzz-1" in ran.stderr
     assert [own["seed"] for own in ran.json["campaigns"]] == [5, 5, 6, 6]
     assert digests("s") == digests(finished)
-
-
-def test_a_running_campaign_can_be_reported(local, tmp_path):
-    spec = {"env": {"name": "mountain-car", "horizon": 130}, "tests": 10**9, "force": True}
-    started = local.campaigns.submit(CampaignSpec(**spec, batch_size=4, strategy="random"))
-    try:
-        stored = policyfuzz.Campaign(local.root / started.id)
-        next(now for now in local.campaigns.watch(started.id) if stored.summary.tests)
-        made = policyfuzz.report(stored.path, out=tmp_path / "now.html")
-    finally:
-        local.campaigns.cancel(started.id)
-    assert (made.notices[0].code, made.notices[0].facts["status"]) == (
-        "campaign-unfinished",
-        "running",
-    )
-    assert 0 < made.campaigns[0].metrics["tests"] <= stored.summary.tests
 
 
 @pytest.mark.parametrize(
@@ -180,7 +168,7 @@ def test_a_misspelt_key_of_a_study_file(cli, tmp_path):
 
 
 def test_too_few_repeats_are_a_caution_before_anything_runs(cli):
-    design = ("--strategies=mdpfuzz,curefuzz,gmodel,misspelt", "--repeats=6")
+    design = ("--strategies=misspelt,mdpfuzz,curefuzz,gmodel", "--repeats=6")
     stderr = cli("study", *flags(**QUICK), *design, status=2).stderr
     assert stderr.index("only if at least 7 of the 10 pairs") < stderr.index("Error")
 

@@ -153,7 +153,8 @@ def test_a_running_campaign_is_not_renamed(local, tmp_path):
 
 
 def test_any_error_is_stored_summarised_and_exported(services, tmp_path):
-    text = "bad \udc80\0 é" + "x" * 70_000_000 + " the cause"
+    # Over gRPC it is longer than any message may be.
+    text = "bad \udc80\0 é" + "x" * (70_000_000 if services.addresses else 10_000) + " the cause"
     manifest, summary = create(services, "garbled")
     tests = recorded(manifest, 0, 1)
     services.metrics.record(

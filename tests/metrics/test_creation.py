@@ -56,6 +56,7 @@ def test_a_campaign_can_be_made_again_or_opened_after_a_stop_at_any_moment(tmp_p
     assert_no_dead_end(left, make, (0, 12))
 
 
+@pytest.mark.slow
 def test_a_download_can_be_repeated_after_a_stop_at_any_moment(tmp_path):
     with (
         services_in(tmp_path, over_grpc=True) as services,

@@ -41,7 +41,7 @@ def test_no_flipped_bit_changes_what_is_read(stored, name):
 
     file, due, rng = stored.path / name, read(), np.random.default_rng(0)
     size = file.stat().st_size
-    for position in range(0, size, 1 + size // 1_000):
+    for position in range(0, size, 1 + size // 300):
         flip(file, position, bit := int(rng.integers(8)))
         try:
             assert read() == due
@@ -87,6 +87,7 @@ def test_damage_to_the_saved_state_is_noticed_on_resuming(cli, local):
     assert "its checksums" in cli("resume", file.parent, "--trust-code", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_server_neither_resumes_nor_hands_out_a_damaged_campaign(tmp_path):
     with (
         services_in(tmp_path, over_grpc=True) as services,

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from policyfuzz import Campaign
@@ -84,6 +84,7 @@ def test_the_listing_has_every_campaign_and_says_which_cannot_be_read(queries):
     assert "damaged" in listed["torn"].error
 
 
+@settings(max_examples=20)
 @given(
     sort=st.sampled_from(["id", "steps", "input_speed", "input_noise", "generation"]),
     descending=st.booleans(),

@@ -13,7 +13,10 @@ import gymnasium
 import pytest
 
 import policyfuzz
+from tests.support.studies import blank_plots
 
+# A report warns of its cautions, which these tests read from its notices.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 DIGEST = "d17c311f2db6a6f9afc32143847b85408574440d2d584c078a366d9fcc0264da"
 COLUMNS = """id input env_seed outcome verdict steps return phase generation root seconds
     trajectory_hash origin parent error extra_validator_outcome extra_validator_return
@@ -48,6 +51,7 @@ def test_a_campaign_opens_whole(stored):
     assert [len(own) for own in tests["actions"].to_pylist() if own] == [115] * 15
 
 
+@pytest.mark.slow
 def test_its_policies_and_its_triage_still_run(stored, cli):
     replay = policyfuzz.replay(stored / "campaign", range(100), workers=1)
     # Another CPU may tip a near tie between two actions.
@@ -56,6 +60,7 @@ def test_its_policies_and_its_triage_still_run(stored, cli):
     assert (example["outcome"], example["verdict"]) == ("crash", "valid")
 
 
+@blank_plots()
 def test_its_report_shows_its_triage_its_repair_and_its_monitor(stored):
     page = Path(policyfuzz.report(stored / "campaign").file).read_text()
     assert "position between -0.467 and -0.4613" in page
@@ -73,6 +78,8 @@ def test_a_monitor_gives_the_risks_that_it_gave(stored):
     assert [info["alarm"] for info in infos].index(True) == 80
 
 
+@pytest.mark.slow
+@blank_plots()
 def test_an_interrupted_study_goes_on_from_its_checkpoint(stored):
     campaign = policyfuzz.Campaign(stored / "study" / "campaigns" / "portfolio-1")
     before = campaign.tests().to_pylist()

@@ -13,7 +13,10 @@ import pytest
 import policyfuzz
 from policyfuzz_services.jobs.store import JobStore
 from policyfuzz_services.metrics.queries.service import LocalQueries
+from tests.support.studies import blank_plots
 
+# A report warns of its cautions, which these tests read from its notices.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 DIGESTS = {
     "interrupted": "bb8269f6578b2111",
     "robot": "b7a7ff1e1788388e",
@@ -36,12 +39,14 @@ def test_its_campaigns_and_its_job_open_whole(store):
     assert (job.summary.status, json.loads(job.result)["identical"]) == ("finished", 3)
 
 
+@blank_plots()
 def test_the_report_shows_every_stage_of_the_signoff(store):
     page = Path(policyfuzz.report(store / "campaigns" / "signoff").file).read_text()
     for words in ("The envelope took 254 tests", "The failure rate is 64.7%", "It breaks slow"):
         assert words in page
 
 
+@pytest.mark.slow
 def test_the_default_portfolio_goes_on_from_its_checkpoint(store):
     def stop(summary):
         if summary.tests > 400:
@@ -60,6 +65,7 @@ def test_the_default_portfolio_goes_on_from_its_checkpoint(store):
     )
 
 
+@pytest.mark.slow
 def test_the_robots_packed_scene_still_runs(store):
     # Another version of MuJoCo may give other episodes.
     assert policyfuzz.replay(store / "campaigns" / "robot", range(6), workers=1).replayed == 6
