@@ -58,7 +58,7 @@ class CoverageAnalysis:
         With `in_time`, the demand must fall due before the episode's end. `sign` is -1 if the node
         has to be false.
         """
-        node = self._requirements.resolved(node)
+        node = self._requirements.resolve(node)
         if (key := (id(node), sign, at_start, in_time)) not in self._cache:
             if node.operator == "not":
                 mask = self._demands(node.arguments[0], -sign, at_start, in_time)
@@ -112,7 +112,7 @@ class CoverageAnalysis:
 
     def _strip_negations(self, node: Node, sign: int) -> tuple[Node, int]:
         """Returns the node below any leading `not`, with the sign that it then has."""
-        node = self._requirements.resolved(node)
+        node = self._requirements.resolve(node)
         return (
             self._strip_negations(node.arguments[0], -sign)
             if node.operator == "not"

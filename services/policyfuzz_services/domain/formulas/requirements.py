@@ -35,8 +35,7 @@ class Requirements:
         for formula in self.formulas.values():
             self._check_is_judged(formula)
         self.conjuncts = {
-            name: _split_conjuncts(formula, self.resolved)
-            for name, formula in self.formulas.items()
+            name: _split_conjuncts(formula, self.resolve) for name, formula in self.formulas.items()
         }
         """The parts of each requirement that have to be put to the test separately."""
         self._is_given_cache: dict[int, bool] = {}
@@ -52,7 +51,7 @@ class Requirements:
         """Returns the formula of the named signal that the node refers to, or else None."""
         return self.signals.get(str(node.path[0])) if len(node.path) == 1 else None
 
-    def resolved(self, node: Node) -> Node:
+    def resolve(self, node: Node) -> Node:
         """Returns the node itself, or the definition of the named signal that it refers to."""
         while named := self.definition(node):
             node = named.root
@@ -60,7 +59,7 @@ class Requirements:
 
     def is_given(self, node: Node) -> bool:
         """Returns whether the node reads only time and disturbances, which no agent can affect."""
-        node = self.resolved(node)
+        node = self.resolve(node)
         if id(node) not in self._is_given_cache:
             is_activity = node.path[1:] == ("active",) and node.path[0] not in _SIGNALS_WITH_ANY_KEY
             is_given_signal = is_activity or node.path in ((), ("time",), ("step",))
@@ -124,7 +123,7 @@ class Requirements:
 
         The logic would judge a bare comparison at the first step alone, which nobody means.
         """
-        root = self.resolved(formula.root)
+        root = self.resolve(formula.root)
         if root.operator not in (*CONDITIONS, "signal"):
             raise formula.error(0, "this is a number; compare it, as in `mean(x) > 1`.")
         if not any(self.readings([formula])):

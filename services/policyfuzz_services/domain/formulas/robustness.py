@@ -99,7 +99,7 @@ class FormulaEvaluator:
 
     def value(self, node: Node) -> Array:
         """Returns the numeric value of a node at each step."""
-        node = self._requirements.resolved(node)
+        node = self._requirements.resolve(node)
         if id(node) not in self._values:
             with np.errstate(all="ignore"):
                 self._values[id(node)] = _refuse_nan(self._compute_value(node), node)
@@ -115,7 +115,7 @@ class FormulaEvaluator:
         `at_start` says that no temporal operator is around the node, so that only its first step
         counts.
         """
-        node = self._requirements.resolved(node)
+        node = self._requirements.resolve(node)
         if (key := (id(node), sign, as_truth, at_start)) not in self._margins:
             self._margins[key] = self._compute_margin(node, sign, as_truth, at_start)
         return self._margins[key]
@@ -136,7 +136,7 @@ class FormulaEvaluator:
 
         Where that shows only at the end, the result is the episode's length.
         """
-        node, count = self._requirements.resolved(node), self._shape[1]
+        node, count = self._requirements.resolve(node), self._shape[1]
         if node.operator == "and":
             return np.asarray(np.min([self.steps_until_broken(a) for a in node.arguments], axis=0))
         if node.operator != "always":
@@ -149,7 +149,7 @@ class FormulaEvaluator:
 
     def _lookahead(self, node: Node, cache: dict[int, float]) -> float:
         """Returns how many later steps the node's value at one step depends on."""
-        node = self._requirements.resolved(node)
+        node = self._requirements.resolve(node)
         if id(node) not in cache:
             is_over_time = node.operator in (*AGGREGATES, "always", "eventually", "until")
             window_end = self._requirements.window(node)[1] if is_over_time else 0

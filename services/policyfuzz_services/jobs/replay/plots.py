@@ -191,7 +191,7 @@ def _of_requirements(
 def _add(
     panel: _Panel, side: Node, requirements: Requirements, evaluation: FormulaEvaluator
 ) -> None:
-    values, meant = evaluation.value(side)[0], requirements.resolved(side)
+    values, meant = evaluation.value(side)[0], requirements.resolve(side)
     if not any(node.path for node in meant.walk()):
         panel.bounds += values[:1].tolist()
     elif meant.operator in AGGREGATES and not meant.window:
