@@ -113,7 +113,7 @@ class Formula:
                 f"{limits.FORMULA_CHARACTERS:,}. Name its parts under env.signals."
             )
         try:
-            root: Node = _NodeBuilder(self).transform(_parser().parse(self.text))
+            root: Node = _NodeBuilder(self).transform(_parse_tree(self.text))
         except lark.UnexpectedInput as error:
             raise self._syntax_error(error) from None
         except lark.exceptions.VisitError as error:
@@ -156,6 +156,12 @@ def format_signal_path(path: SignalPath) -> str:
     """Returns a signal's path as a formula writes it, such as `info.speed[0]`."""
     keys = (f".{key}" if str(key).isidentifier() else f"[{key!r}]" for key in path[1:])
     return f"{path[0]}{''.join(keys)}"
+
+
+@functools.lru_cache(maxsize=256)
+def _parse_tree(text: str) -> lark.Tree[lark.Token]:
+    """Parses a formula's text. The trees are cached, since many environments share formulas."""
+    return _parser().parse(text)
 
 
 @functools.cache
