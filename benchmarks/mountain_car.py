@@ -38,7 +38,7 @@ def measure(sheet: Sheet) -> None:
     sheet.at_least("  past its initial phase", 100 * guided.past_initial_phase, "%", 50)
     sheet.at_least("  of random's rate", 100 * guided.rate / random.rate, "%", 60)
 
-    with tempfile.TemporaryDirectory() as store, Stack(Path(store), WORKERS) as stack:
+    with tempfile.TemporaryDirectory() as store, Stack(Path(store), WORKERS, forked=False) as stack:
         for tests, repeats, least in ((200_000, 2, 90), (4_000, 7, 80)):
             options = ("--env=mountain-car", f"--tests={tests}", "--strategy=random")
             # In turns, since the machine's speed drifts.

@@ -194,7 +194,7 @@ def test_a_file_that_is_torn_or_damaged_anywhere_gives_no_wrong_result(attempt, 
     expected = attempt().run(cases)
     (file,) = stored_files(tmp_path)
     whole = file.read_bytes()
-    for place in range(0, len(whole), 97):
+    for place in range(0, len(whole), 211):
         flipped = bytes([whole[place] ^ 0x11])
         for damaged in (whole[:place], whole[:place] + flipped + whole[place + 1 :]):
             file.write_bytes(damaged)

@@ -55,6 +55,20 @@ def lazy(observation):
     return [0.9 - observation[0] if observation[0] < 0.9 else 0.0]
 
 
+def stiff(observation):
+    return [-0.3]
+
+
+def braced(observation):
+    return [-1.8]
+
+
+def jamming(observation):
+    if observation[0] > 1.22:
+        raise ZeroDivisionError("the <gearbox> jammed")
+    return [0.0]
+
+
 def misfit(observation):
     return [0.0, 0.0, 0.0]
 
@@ -64,10 +78,23 @@ def option(name, **values):
 
 
 RANGES = option("load", range=[-1, 1.5], nominal=0) | option("wind", range=[0, 0.8], nominal=0)
+SAFE = option("wind", range=[0, 0.5], nominal=0)
+GAINS = "def extra(observation):\n    return {}\n"
+"""The module that the agent of the fixture `own_agent` imports."""
+
+
+def env(inputs=RANGES, gust=0.0, requirements=None):
+    spec = {"name": named("Beam"), "arguments": {"gust": gust}, "horizon": 1, "inputs": inputs}
+    return spec | {"crash": "terminated"} | ({"requirements": requirements} if requirements else {})
 
 
 def file(inputs=RANGES, gust=0.0, requirements=None, **keys):
-    env = {"name": named("Beam"), "arguments": {"gust": gust}, "horizon": 1, "inputs": inputs}
-    env |= {"crash": "terminated"} | ({"requirements": requirements} if requirements else {})
-    Path("beam.json").write_text(json.dumps({"env": env, "agent": named("steady"), **keys}))
+    """Writes a campaign file for the beam to the working directory, and returns its name."""
+    document = {"env": env(inputs, gust, requirements), "agent": named("steady"), **keys}
+    Path("beam.json").write_text(json.dumps(document))
     return "beam.json"
+
+
+def codes(result, **fields):
+    """Returns the codes of a JSON result's notices; with `fields`, of those that have them."""
+    return [notice["code"] for notice in result["notices"] if fields.items() <= notice.items()]

@@ -13,12 +13,14 @@ from benchmarks.known_rates import observed
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.statistics import rate_difference
 from policyfuzz_services.jobs.compare.job import Entrant, race
-from policyfuzz_services.jobs.compare.request import listed_agents
+from policyfuzz_services.jobs.compare.report import format_ranking
+from policyfuzz_services.jobs.compare.request import list_agents
 from policyfuzz_services.runtime.files import bundled_agents
 from tests.signoff import beam
 from tests.signoff.beam import file, named, option
 
 WIND = option("wind", range=[0, 1.25])
+pytestmark = pytest.mark.usefixtures("blank_plots")
 
 
 def agents(*names):
@@ -43,9 +45,10 @@ def test_clear_losers_are_dropped_and_the_best_is_named(cli):
 
 
 def test_leaders_that_cannot_be_told_apart_are_said_to_be(cli):
-    text = cli("compare", file(WIND), *agents("lazy", "twin", "shaky"), "--tests=300").stdout
-    assert f"cannot be told apart by their failures: {named('twin')} and {named('lazy')}." in text
-    assert f"{named('twin')} has the highest return" in text
+    found = policyfuzz.compare(file(WIND), [named(n) for n in ("lazy", "twin", "shaky")], tests=300)
+    assert (found.best, found.leaders) == (None, [named("twin"), named("lazy")])
+    text = "\n".join(format_ranking(found))
+    assert "cannot be told apart" in text and f"{named('twin')} has the highest return" in text
 
 
 def test_functions_of_a_script_are_told_apart(cli):
@@ -67,7 +70,7 @@ def test_a_folder_stands_for_its_checkpoints(cli):
         Path(f"run/step_{name}.safetensors").write_bytes(data)
     Path("run/notes.txt").touch()
     names = ["run/step_9.safetensors", "run/step_10.safetensors"]
-    assert [name for name, _ in listed_agents(["run"])] == names
+    assert [name for name, _ in list_agents(["run"])] == names
     found = cli("compare", "--env=mountain-car", "--agent=run", "--tests=100", "--json").json
     assert {own["agent"] for own in found["ranking"]} == set(names)
 

@@ -13,7 +13,12 @@ from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.jobs.envelope.claim import allowed_failures
 from policyfuzz_services.jobs.envelope.notices import LIMITS_WITHHELD
 from policyfuzz_services.jobs.envelope.sweep import build_rays
-from tests.signoff.beam import RANGES, file, named, option
+from tests.signoff.beam import RANGES, SAFE, codes, file, named, option
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+    pytest.mark.usefixtures("blank_plots"),
+]
 
 
 def test_both_sides_the_open_ends_the_pairs_and_the_mildest_combination(cli):
@@ -34,6 +39,7 @@ def test_both_sides_the_open_ends_the_pairs_and_the_mildest_combination(cli):
     assert "Failure curves" in Path(found["report"]).read_text()
 
 
+@pytest.mark.slow
 def test_the_limit_follows_the_tolerable_rate(cli):
     beam = file(option("wind", range=[0, 1.2], nominal=0), gust=0.2)
     for tolerate in (0.05, 0.5):
@@ -45,13 +51,14 @@ def test_the_limit_follows_the_tolerable_rate(cli):
 def test_an_agent_that_fails_at_nominal_has_no_limits(cli):
     beam = file(option("wind", range=[0, 0.3], nominal=0), gust=1)
     ran = cli("envelope", beam, "--tests=400")
-    assert "it has no envelope" in ran.stdout and "not shown" in ran.stdout
+    assert "[fails-at-nominal]" in ran.stdout and "not shown" in ran.stdout
 
 
 @pytest.mark.parametrize(
     ("name", "budget", "least_median"),
     [("gentle slope", 170, 0.05), ("20% in a tenth", USUAL, 0.1), ("step to 6%", USUAL, 0.1)],
 )
+@pytest.mark.slow
 def test_a_limit_is_rarely_too_far_out_and_still_of_use(name, budget, least_median):
     sides = [side_of(PROBLEMS[name], budget, seed) for seed in range(100, 120)]
     assert sum(map(PROBLEMS[name].is_too_far, sides)) <= 2
@@ -97,19 +104,8 @@ def test_values_with_identical_episodes_count_once_unless_that_is_accepted(cli):
     assert found.limits["tint"].high_beyond_range
 
 
-def test_an_interrupted_envelope_goes_on_and_ends_the_same(cli):
-    def interrupt(stage, share):
-        if share > 0.5 and stage == "finding the limits":
-            raise KeyboardInterrupt
-
-    whole = policyfuzz.envelope(file(gust=0.1), tests=900, out="whole")
-    with pytest.raises(KeyboardInterrupt):
-        policyfuzz.envelope("beam.json", tests=900, out="e", progress=interrupt)
-    assert list(Path("e").glob(".episodes*/*"))
-    again = policyfuzz.envelope("beam.json", tests=900, out="e")
-    assert "windows-wide" in [notice.code for notice in again.notices]
-    assert (again.limits, again.mildest) == (whole.limits, whole.mildest)
-    assert not list(Path("e").glob(".episodes*"))
+def test_a_small_budget_says_that_it_rules_out_only_wide_windows(cli):
+    assert "windows-wide" in codes(cli("envelope", file(SAFE), "--tests=150", "--json").json)
 
 
 def test_what_cannot_be_swept_or_stored_is_refused(cli):

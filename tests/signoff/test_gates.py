@@ -13,15 +13,13 @@ from policyfuzz_services.domain.gates import apply_waivers, decide_gate
 from policyfuzz_services.domain.notices.notice import NoticeKind, notice_kinds
 from policyfuzz_services.jobs.estimate.job import apply_gate
 from policyfuzz_services.jobs.estimate.sampling import Budget
-from tests.signoff.beam import file, named, option
+from tests.signoff.beam import SAFE, codes, file, named, option
 
-SAFE = option("wind", range=[0, 0.5], nominal=0)
 GUESS = {"env.step_seconds": "A step may be longer."}
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def codes(document, **marks):
-    return [n["code"] for n in document["notices"] if marks.items() <= n.items()]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+    pytest.mark.usefixtures("blank_plots"),
+]
 
 
 def junit_failures(name):
@@ -50,6 +48,7 @@ def test_every_code_can_be_typed():
     assert all(re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", code) for code in notice_kinds())
 
 
+@pytest.mark.slow
 def test_a_notice_is_the_same_everywhere_and_a_waiver_lifts_it_alone(cli):
     beam = file(SAFE, unconfirmed=GUESS, force=True)
     gate = ("signoff", beam, "--tests=400", "--at-most=0.1", "--junit=j.xml", "--out=s")
@@ -143,6 +142,7 @@ def test_a_gate_on_a_search_varies_the_seed_and_heeds_the_notices(cli):
     assert cli(*gate, "--accept=preflight-skipped").json["gate"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_search_under_one_seed_passes_no_gate_that_is_asked_for_later(cli):
     # The seed 0 draws a mild gust, and a quarter of all seeds one that breaks the beam.
     beam = file(SAFE, gust=1.0, strategy="random", tests=20)
@@ -156,6 +156,7 @@ def test_a_search_under_one_seed_passes_no_gate_that_is_asked_for_later(cli):
     assert cli(*study, status=1).json["gate"] == "fail"
 
 
+@pytest.mark.slow
 def test_a_bundle_from_a_campaign_keeps_the_doubts_of_its_conversion(cli):
     import torch
 

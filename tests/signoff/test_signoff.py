@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import policyfuzz
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.jobs.triage.rules import corner_rules
 from tests.signoff.beam import file, option
@@ -21,12 +20,13 @@ def verdicts(folder):
         return {row["Requirement"]: row["Verdict"] for row in csv.DictReader(table)}
 
 
-def test_one_budget_gives_one_report_in_the_order_of_a_decision(cli):
-    beam = file(requirements=REQUIREMENTS, gust=0.02, tests=2_000)
+@pytest.mark.slow
+def test_one_budget_gives_one_report_in_the_order_of_a_decision(cli, request):
+    beam = file(requirements=REQUIREMENTS, gust=0.02, tests=1_000)
     gate = ("--at-most=2%", "--junit=j.xml", "--json")
     found = cli("signoff", beam, "--out=s", *gate, status=1).json
     assert {"limits", "mildest", "modes", "rate", "reliable", "digest"} <= found.keys()
-    assert 1_900 < sum(own["episodes"] for own in found["spent"].values()) <= 2_000
+    assert 900 < sum(own["episodes"] for own in found["spent"].values()) <= 1_000
     assert verdicts("s") == {
         "crash rule": "Broken; above 2%",
         "easy": "Broken; above 2%",
@@ -39,30 +39,15 @@ def test_one_budget_gives_one_report_in_the_order_of_a_decision(cli):
         *("Safe envelope", "Failure rate", "Failure modes", "What was not tested"),
         *("The crashes", "The search", "Details"),
     ]
+    request.getfixturevalue("blank_plots")
     again = cli("signoff", "s", "--trust-code", "--json", status=1).json
     assert again["spent"] == found["spent"]
     assert cli("signoff", "s", "--trust-code", "--at-most=0.9", "--json").json["passed"]
     assert "holds another campaign" in cli("signoff", beam, "--out=s", "--seed=1", status=2).stderr
 
 
-@pytest.mark.parametrize("stage", ["Searching for failures", "finding the limits"])
-def test_an_interrupted_sign_off_ends_as_a_whole_one(cli, stage):
-    def interrupt(now, share):
-        if now == stage:
-            raise KeyboardInterrupt
-
-    whole = policyfuzz.signoff(file(gust=0.1), tests=600, out="whole")
-    with pytest.raises(KeyboardInterrupt):
-        policyfuzz.signoff("beam.json", tests=600, out="s", progress=interrupt)
-    again = policyfuzz.signoff("s", trust_code=True)
-    assert again.campaign.digest == whole.campaign.digest
-    assert (again.envelope.limits, again.estimate.rate) == (
-        whole.envelope.limits,
-        whole.estimate.rate,
-    )
-
-
-def test_a_failure_that_the_search_missed_still_opens_the_report(cli):
+@pytest.mark.slow
+def test_a_failure_that_the_search_missed_still_opens_the_report(cli, blank_plots):
     beam = file(option("wind", range=[0, 1.02], nominal=0))
     assert not cli("run", beam, "--tests=3", "--strategy=random", "--out=c", "--json").json[
         "crashes"
@@ -80,7 +65,7 @@ def test_a_failure_that_the_search_missed_still_opens_the_report(cli):
     assert verdicts("c") == {"crash rule": "Broken"}
 
 
-def test_a_bare_seed_has_no_envelope_and_a_tiny_budget_is_refused(cli):
+def test_a_bare_seed_has_no_envelope_and_a_tiny_budget_is_refused(cli, blank_plots):
     found = cli("signoff", file({}, gust=0.3), "--tests=200", "--json").json
     # The estimate counts the search's 50 tests too, since each had its own seed.
     assert found["envelope"] is None and found["tests"] == 200

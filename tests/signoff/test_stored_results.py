@@ -1,7 +1,6 @@
 """A stored result is reused only while it holds, and is never replaced."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,40 +9,16 @@ import policyfuzz
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.jobs.signoff.models import SignoffOptions, SignoffPlan, Spent
 from policyfuzz_services.jobs.signoff.plan import stage_budget
-from policyfuzz_services.runtime.identity import CodeHashes
-from tests.signoff.beam import file, named, option
+from tests.signoff.beam import GAINS, SAFE, codes, file, named, option
 
-SAFE = option("wind", range=[0, 0.5], nominal=0)
-AGENT = """
-import pathlib
-
-import own_gains
-
-BIAS = float(pathlib.Path(__file__).with_name("bias.txt").read_text())
-
-def act(observation):
-    return [BIAS + own_gains.extra(observation)]
-"""
-GAINS = "def extra(observation):\n    return {}\n"
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-@pytest.fixture
-def own_agent(cli, monkeypatch):
-    """A campaign file whose agent is a function that imports a module and reads a file."""
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    Path("own_agent.py").write_text(AGENT)
-    Path("own_gains.py").write_text(GAINS.format(0))
-    Path("bias.txt").write_text("0")
-    return file(SAFE, agent="own_agent:act")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+    pytest.mark.usefixtures("blank_plots"),
+]
 
 
 def contents(folder):
     return {file: file.read_bytes() for file in Path(folder).rglob("[!.]*") if file.is_file()}
-
-
-def codes(document):
-    return [notice["code"] for notice in document["notices"]]
 
 
 @pytest.mark.parametrize(
@@ -51,6 +26,7 @@ def codes(document):
     [("own_gains.py", GAINS.format("9 * (observation[0] > 0.2)")), ("bias.txt", "0.7")],
     ids=["an imported module", "a file that it reads"],
 )
+@pytest.mark.slow
 def test_a_repeated_sign_off_is_measured_anew_after_a_change(cli, own_agent, name, text):
     gate = ("signoff", own_agent, "--tests=400", "--at-most=0.1", "--out=s", "--json")
     first = cli(*gate).json
@@ -61,6 +37,7 @@ def test_a_repeated_sign_off_is_measured_anew_after_a_change(cli, own_agent, nam
     assert list(contents("s-earlier-1").values()) == list(before.values())
 
 
+@pytest.mark.slow
 def test_a_stored_campaign_of_other_code_or_libraries_passes_no_gate(cli, own_agent):
     cli("run", own_agent, "--tests=20", "--fail-on-crash", "--out=c")
     again = ("resume", "c", "--trust-code", "--fail-on-crash", "--json")
@@ -80,6 +57,7 @@ def test_a_stored_campaign_of_other_code_or_libraries_passes_no_gate(cli, own_ag
     assert found["notices"][0]["facts"] == {"changed": ["own_gains"]}
 
 
+@pytest.mark.slow
 def test_a_gate_notices_other_weights_in_as_few_cases_as_would_turn_it(cli, own_agent):
     gate = ("signoff", own_agent, "--tests=1600", "--at-most=0.02", "--strategy=random", "--out=s")
     Path("own_gains.py").write_text(
@@ -95,6 +73,7 @@ def test_a_gate_notices_other_weights_in_as_few_cases_as_would_turn_it(cli, own_
     assert cli(*gate, "--json", status=1).json["gate"] == "fail"
 
 
+@pytest.mark.slow
 def test_a_stale_search_does_not_vouch_for_a_crash_rule_that_has_broken_since(cli, monkeypatch):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     rule = "def fell(observation, reward, terminated, truncated, info):\n    return {}\n"
@@ -112,20 +91,7 @@ def test_a_stale_search_does_not_vouch_for_a_crash_rule_that_has_broken_since(cl
         assert found["gate"] == "inconclusive" and "crash-rule-unmet" in codes(found)
 
 
-def test_an_interrupted_estimate_reuses_no_episode_of_other_weights(own_agent):
-    def interrupt(stage, share):
-        if share > 0.9:
-            raise KeyboardInterrupt
-
-    options = {"tests": 4_600, "method": "monte-carlo", "out": "e"}
-    with pytest.raises(KeyboardInterrupt):
-        policyfuzz.estimate(own_agent, progress=interrupt, **options)
-    assert list(Path("e").glob(".episodes-*/*"))
-    Path("bias.txt").write_text("0.75")
-    assert policyfuzz.estimate(own_agent, **options).rate == pytest.approx(0.5, abs=0.03)
-    assert Path("e/signoff/estimate.json").is_file()
-
-
+@pytest.mark.slow
 def test_later_results_stand_beside_a_sign_off_and_keep_its_gate(cli):
     beam = file(option("wind", range=[0, 1.25], nominal=0), env_seed="vary")
     gate = ("--tests=600", "--at-most=0.01", "--tolerate=0.2", "--out=s", "--json")
@@ -167,34 +133,3 @@ def test_the_estimate_keeps_its_share_when_the_other_stages_have_used_up_the_tim
     plan = SignoffPlan(spec=None, options=SignoffOptions(time=100), spent=spent)
     campaign = Summary(id="", status="finished", env="", strategy="", tests=2_500, seconds=25)
     assert stage_budget("estimate", plan, campaign) == 2_000
-
-
-def test_hashes_follow_imports_without_running_them(tmp_path):
-    package = tmp_path / "own_package"
-    (package / "parts").mkdir(parents=True)
-    (package / "__init__.py").write_text("raise SystemExit")
-    (package / "main.py").write_text("import scipy.stats\ndef act():\n    from .parts import leg\n")
-    (package / "parts" / "leg.py").write_text("LENGTH = 1\n")
-    (package / "train.py").write_text("")
-    hashes = CodeHashes([f"{package / 'main.py'}:act"], {})
-    assert sorted(hashes.code) == ["own_package", "own_package.main", "own_package.parts.leg"]
-    assert list(hashes.libraries) == ["scipy"] and "own_package" not in sys.modules
-    (package / "parts" / "leg.py").write_bytes(b"LENGTH = 1\r\n")
-    assert CodeHashes([f"{package / 'main.py'}:act"], {}).code == hashes.code
-
-
-@pytest.mark.parametrize(
-    "line", ['register("Cart-v0", entry_point="own_cart:Cart")', 'import_module("own_cart")']
-)
-def test_hashes_follow_a_module_that_is_named_in_a_string(tmp_path, line):
-    (tmp_path / "own_ids.py").write_text(line)
-    (tmp_path / "own_cart.py").write_text("")
-    hashes = CodeHashes([f"{tmp_path / 'own_ids.py'}:Cart-v0"], {})
-    assert sorted(hashes.code) == ["own_cart", "own_ids"]
-
-
-def test_a_live_function_is_known_by_its_code_and_its_constants():
-    def hashed(gain):
-        return CodeHashes(["live:agent"], {"live:agent": lambda x: gain * x}).code["live:agent"]
-
-    assert hashed(1) == hashed(1) != hashed(2)

@@ -10,6 +10,8 @@ from scipy.stats import binom, norm
 
 from benchmarks.known_rates import PROBLEMS, estimated, normal_inputs
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
+from policyfuzz_services.jobs.estimate.job import apply_gate
+from policyfuzz_services.jobs.estimate.models import Estimate
 from policyfuzz_services.jobs.estimate.sampling import Budget
 from tests.signoff.beam import file, option
 
@@ -74,22 +76,25 @@ def test_shares_are_the_inverse_of_quantiles(share, distribution):
     assert coordinate.shares_below(coordinate.quantiles(np.array([share]))) == pytest.approx(share)
 
 
+@pytest.mark.slow
 def test_subset_simulation_passes_a_gate_only_if_its_assumption_is_accepted(cli):
     wind = option("wind", normal=[0, 0.25], range=[-2, 2])
     beam = file(wind, requirements={"easy": "always(observation[0] < 1.5)"})
-    gate = ("estimate", beam, "--tests=12000", "--junit=j.xml", "--json")
-    found = cli(*gate, "--at-most=0.02%", status=1).json
-    assert found["gate"] == "inconclusive" and found["high"] < 2e-4 < found["plain_bound"]
-    assert "subset-assumption" in [notice["code"] for notice in found["notices"]]
-
-    found = cli(*gate, "--at-most=0.02%", "--accept=subset-assumption").json
+    gate = ("estimate", beam, "--at-most=0.02%", "--junit=j.xml", "--json")
+    found = cli(*gate, "--tests=12000", "--accept=subset-assumption").json
     assert (found["method"], found["reliable"], found["passed"]) == ("subset", True, True)
-    assert found["low"] < norm.sf(4) < found["high"] < 2e-4
+    assert found["low"] < norm.sf(4) < found["high"] < 2e-4 < found["plain_bound"]
     assert 1 < found["likeliest"][0]["input"]["wind"] < 1.05
-    assert 'name="easy"' in (xml := Path("j.xml").read_text()) and "<failure" not in xml
+    xml = Path("j.xml").read_text()
+    assert 'name="easy"' in xml and "<failure" not in xml
 
-    found = cli(*gate, "--at-most=0.02%", "--method=monte-carlo", status=1).json
-    assert found["high"] > 2e-4 and "18,443 random cases" in Path("j.xml").read_text()
+    unwaived = apply_gate(Estimate.model_validate(found), 2e-4, accept=[])
+    assert unwaived.gate == "inconclusive"
+    assert [n.code for n in unwaived.notices if n.is_blocking] == ["subset-assumption"]
+
+    found = cli(*gate, "--tests=2000", "--method=monte-carlo", status=1).json
+    assert found["method"] == "monte-carlo" and found["high"] > 2e-4
+    assert "18,443" in Path("j.xml").read_text()
 
 
 def test_failures_that_only_the_seed_decides_get_no_small_rate(cli):

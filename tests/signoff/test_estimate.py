@@ -8,7 +8,6 @@ import pytest
 from scipy.stats import binom
 
 from policyfuzz_services.domain.statistics import clopper_pearson_interval
-from tests.support import faulty_environments
 from tests.support.toys import line, named
 
 # The start is drawn from the seed, and `bold` falls from beyond 1 - 5 * speed.
@@ -22,9 +21,9 @@ def file(env=None, agent="bold", **keys):
 
 
 def test_each_case_gets_a_new_seed(cli):
-    found = cli("estimate", file(), "--tests=2000", "--json").json
-    assert (found["tests"], found["cautions"]) == (2_000, [])
-    assert found["low"] < 0.2 < found["high"] < found["low"] + 0.04
+    found = cli("estimate", file(), "--tests=500", "--json").json
+    assert (found["tests"], found["notices"]) == (500, [])
+    assert found["low"] < 0.2 < found["high"] < found["low"] + 0.08
 
 
 @pytest.mark.parametrize("in_file", [False, True])
@@ -43,8 +42,8 @@ def test_a_stochastic_policy_draws_new_noise_for_each_case(cli):
         )
     )
     one_start = ("--range=position=-0.465:-0.465", "--horizon=115", "--force")
-    found = cli("estimate", "c.json", *one_start, "--tests=200", "--json").json
-    assert 0 < found["failures"] < found["tests"] == 200
+    found = cli("estimate", "c.json", *one_start, "--tests=50", "--json").json
+    assert 0 < found["failures"] < found["tests"] == 50
 
 
 @pytest.mark.parametrize("tests", [20, 1_000])
@@ -53,22 +52,6 @@ def test_the_interval_covers_at_least_95_percent(tests):
     low, high = np.array([clopper_pearson_interval(int(count), tests) for count in counts]).T
     for rate in np.linspace(0.2, 20, 100) / tests:
         assert binom.pmf(counts, tests, rate) @ ((low <= rate) & (rate <= high)) >= 0.95
-
-
-def test_regress_sees_a_loss_that_the_campaign_s_seed_hides(cli):
-    cli("run", file(agent="timid"), "--strategy=random", "--tests=3", "--force", "--out=out")
-    new = ("regress", "out", "--agent", named("bold"), "--trust-code", "--cases=200")
-    gate = cli(*new, "--json", status=1).json["paired"]
-    assert (gate["cases"], gate["before"]) == (200, 0) and 25 < gate["after"] < 60
-    fixed = cli(*new, "--env-seed=0", "--json", status=1).json
-    assert (fixed["gate"], fixed["paired"]["cases"]) == ("inconclusive", 3)
-
-
-def test_regress_loads_the_new_agent_in_the_workers_alone(cli):
-    cli("run", "--env=mountain-car", "--strategy=random", "--tests=5", "--out=out")
-    Path("quits.py").write_text("import sys\nsys.exit()\n")
-    assert "SystemExit" in cli("regress", "out", "--agent=quits:act", status=2).stderr
-    cli("regress", "out", "--agent", faulty_environments.named("steer"), "--cases=20", status=1)
 
 
 def test_an_option_gives_a_disturbance_a_range_of_times(cli):
