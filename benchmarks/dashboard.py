@@ -37,7 +37,10 @@ def measure(sheet: Sheet) -> None:
 
 
 def make_campaigns(folder: str) -> None:
-    """The small network is quick, and within this horizon a large share of its tests crash."""
+    """Runs a small and a large MountainCar campaign in a folder.
+
+    The small network is quick, and within this horizon a large share of its tests crash.
+    """
     options = {"agent": "mountain-car-ppo", "validator": "none", "horizon": 120, "workers": WORKERS}
     for name, tests in _SIZES.items():
         policyfuzz.run(
@@ -48,7 +51,10 @@ def make_campaigns(folder: str) -> None:
 
 
 def measure_pages(sheet: Sheet, folder: str) -> None:
-    """Each page is asked for once, so nothing of it has been kept."""
+    """Starts a dashboard on the folder, and prints each page's time and the memory.
+
+    Each page is asked for once, so nothing of it has been kept.
+    """
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with psutil.Popen([*_COMMAND, folder], stderr=subprocess.PIPE, text=True) as process:
         try:

@@ -39,6 +39,7 @@ def measure(sheet: Sheet) -> None:
 
 
 def compare(sheet: Sheet, name: str, workers: int = WORKERS) -> None:
+    """Prints how an example's envelope agrees with a plain sweep of five times as many tests."""
     file, options = example(name)
     options |= _OPTIONS[name]
     with opened(file, options, workers) as problem:
@@ -54,7 +55,7 @@ def compare(sheet: Sheet, name: str, workers: int = WORKERS) -> None:
 
 
 def _sweep(problem: RealProblem) -> dict[str, tuple[Array, Array]]:
-    """For each disturbance's coordinate, a grid of values and the failures at each."""
+    """Returns, for each disturbance's coordinate, a grid of values and the failures at each."""
     simulation = problem.runner.simulation
     coordinates = simulation.describe(problem.spec.env).input_space.coordinates
     columns = [n for n, c in enumerate(coordinates) if c.role == "disturbance"]
@@ -73,12 +74,14 @@ def _sweep(problem: RealProblem) -> dict[str, tuple[Array, Array]]:
 
 
 def _grid(c: Coordinate) -> Array:
+    """Returns evenly spaced values over a coordinate's range."""
     assert c.low is not None and c.high is not None
     values = np.linspace(c.low, c.high, _POINTS)
     return values if c.kind == "real" else np.unique(np.rint(values))
 
 
 def _agreement(sheet: Sheet, found: Envelope, swept: dict[str, tuple[Array, Array]]) -> None:
+    """Prints how far the envelope's limits lie from the sweep's, and the failures within them."""
     gaps, within = [], []
     for name, (values, failures) in swept.items():
         own = found.limits[name]
@@ -99,7 +102,7 @@ def _agreement(sheet: Sheet, found: Envelope, swept: dict[str, tuple[Array, Arra
 
 
 def _plain_limit(values: Array, failures: Array, nominal: float, side: Side) -> float:
-    """The last grid point before the rate, smoothed to rise from nominal, passes the tolerable."""
+    """Returns the last grid point before the sweep's rate, smoothed to rise, is intolerable."""
     outward = np.sign(float(side.end) - nominal) * (values - nominal)
     rows = np.argsort(outward)[np.sort(outward) > 0]
     rates = isotonic_regression(failures[rows] / _CASES).x

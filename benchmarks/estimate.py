@@ -36,9 +36,10 @@ def measure(sheet: Sheet) -> None:
 
 
 def on_known(sheet: Sheet, name: str, problem: KnownRate, runs: int) -> None:
+    """Prints how often the intervals hold a known rate, beside OpenTURNS if that is installed."""
     seeds = range(_FIRST_SEED, _FIRST_SEED + runs)
-    own = np.array([_own(problem, seed) for seed in seeds])
-    covered, near = _scores(own, problem.rate)
+    own = np.array([_policyfuzz(problem, seed) for seed in seeds])
+    covered, near = _coverage_and_nearness(own, problem.rate)
     sheet.at_least(f"{name}, intervals that hold the rate", covered, "%", 90)
     if 5e-7 < problem.rate < _RAREST_PLAIN:
         sheet.at_least("  within a factor of 2", near, "%", 90)
@@ -47,26 +48,31 @@ def on_known(sheet: Sheet, name: str, problem: KnownRate, runs: int) -> None:
     sheet.figure("  median width of the interval", float(np.median(own[:, 2] / own[:, 1])), "times")
     if importlib.util.find_spec("openturns"):
         other = np.array([_openturns(problem, seed) for seed in seeds])
-        covered, near = _scores(other, problem.rate)
+        covered, near = _coverage_and_nearness(other, problem.rate)
         tests = f"in {other[:, 3].mean():,.0f} tests"
         sheet.figure("  OpenTURNS, intervals that hold it", covered, "%", tests)
         sheet.figure("  OpenTURNS, within a factor of 2", near, "%")
 
 
-def _scores(runs: Array, rate: float) -> tuple[float, float]:
+def _coverage_and_nearness(runs: Array, rate: float) -> tuple[float, float]:
+    """Returns the percentages of runs that hold the rate, and that lie within a factor of 2."""
     estimates, low, high = runs.T[:3]
     is_near = (estimates >= rate / 2) & (estimates <= 2 * rate)
     return float(100 * np.mean((low <= rate) & (rate <= high))), float(100 * is_near.mean())
 
 
-def _own(problem: KnownRate, seed: int) -> tuple[float, ...]:
+def _policyfuzz(problem: KnownRate, seed: int) -> tuple[float, ...]:
+    """Returns policyfuzz's estimate of a known rate, and the ends of its interval."""
     budget, space = Budget(plain=_TESTS, subset=_TESTS), normal_inputs(problem.dim)
     found = estimated(space, lambda cases: problem.margin(cases.inputs), budget, seed).overall
     return found.rate * found.reliable, max(found.low, 1e-300), found.high
 
 
 def _openturns(problem: KnownRate, seed: int) -> tuple[float, ...]:
-    """Its subset sampling with its defaults, and levels of a size that takes as many tests."""
+    """Returns the estimate, the interval and the tests of OpenTURNS's subset sampling.
+
+    It has its defaults, and levels of a size that takes as many tests as policyfuzz does.
+    """
     import openturns as ot
 
     ot.RandomGenerator.SetSeed(seed)
@@ -86,6 +92,7 @@ def _openturns(problem: KnownRate, seed: int) -> tuple[float, ...]:
 
 
 def on_real(sheet: Sheet, workers: int = WORKERS) -> None:
+    """Prints how estimates of a disturbed MountainCar agree with a million plain tests."""
     options = _REAL | {"workers": workers}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

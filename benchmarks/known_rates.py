@@ -19,17 +19,21 @@ from policyfuzz_services.jobs.scores import ScoredCases
 
 @dataclass(frozen=True)
 class KnownRate:
+    """A margin over `dim` standard normal inputs, and the rate at which it falls below 0."""
+
     dim: int
     margin: Callable[[Array], Array]
     rate: float
 
 
 def _four_branch(x: Array) -> Array:
+    """Returns the margin of the four-branch problem."""
     along, across = np.abs(x[:, 0] + x[:, 1]) / 2**0.5, np.abs(x[:, 0] - x[:, 1])
     return np.asarray(np.minimum(3 + 0.1 * across**2 - along, 7 / 2**0.5 - across))
 
 
 def _plane(rate: float) -> KnownRate:
+    """Returns a problem in 100 dimensions that fails beyond a plane, at this rate."""
     return KnownRate(100, lambda x: -ndtri(rate) - x.sum(axis=1) / 10, rate)
 
 
@@ -49,6 +53,7 @@ PROBLEMS = {
 
 
 def normal_inputs(dim: int) -> InputSpace:
+    """Returns an input space of so many standard normal coordinates."""
     one = Coordinate.real("x", -8, 8).replace(normal=[0, 1])
     return InputSpace(coordinates=[one.replace(name=f"x{n}") for n in range(dim)])
 
@@ -74,6 +79,7 @@ def estimated(
 
 
 def observed(cases: Cases, margins: Array) -> ScoredCases:
+    """Returns scores for cases with these margins, in which no two episodes are identical."""
     columns, every = margins.reshape(len(cases), -1), np.ones(len(cases), dtype=bool)
     return ScoredCases(
         cases=cases,

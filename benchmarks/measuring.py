@@ -26,29 +26,37 @@ _TURN_SECONDS = 2
 
 
 class Sheet:
+    """Prints a benchmark's figures, and notes whether any has missed its requirement."""
+
     def __init__(self, is_quick: bool = False) -> None:
         self.is_quick = is_quick
         self.missed = False
 
     def figure(self, label: str, value: float, unit: str, verdict: str = "") -> None:
+        """Prints one figure, with an optional remark after its unit."""
         digits = (
             0 if abs(value) >= 1_000 or isinstance(value, int) else 1 if abs(value) >= 10 else 2
         )
         print(f"  {label:<48}{value:>10,.{digits}f} {unit:<8}{verdict}".rstrip(), flush=True)
 
     def at_least(self, label: str, value: float, unit: str, bound: float) -> None:
+        """Prints a figure that is required to reach `bound`."""
         self._require(label, value, unit, value >= bound, f"at least {bound:g}")
 
     def below(self, label: str, value: float, unit: str, bound: float) -> None:
+        """Prints a figure that is required to stay below `bound`."""
         self._require(label, value, unit, value < bound, f"below {bound:.4g}")
 
     def _require(self, label: str, value: float, unit: str, met: bool, wording: str) -> None:
+        """Prints a figure with whether it has met its requirement, and notes a miss."""
         self.missed |= not met
         self.figure(label, value, unit, f"{'met' if met else 'MISSED'}: {wording}")
 
 
 @dataclass(frozen=True)
 class Run:
+    """The measurements of one whole campaign."""
+
     summary: dict[str, Any]
     seconds: float
     steps: int
@@ -60,15 +68,19 @@ class Run:
 
     @property
     def rate(self) -> float:
+        """The tests per second."""
         return float(self.summary["tests"] / self.seconds)
 
     @property
     def action_rate(self) -> float:
+        """The environment steps per second."""
         return self.steps / self.seconds
 
 
 @dataclass(frozen=True)
 class _Pause:
+    """A time in which the campaign was suspended, and the baselines' rates during it."""
+
     start: float
     end: float
     rates: list[float]
@@ -123,6 +135,7 @@ def campaign(*options: object, baselines: Sequence[Callable[[], float]] = ()) ->
 
 @contextmanager
 def _paused(processes: list[psutil.Process]) -> Iterator[None]:
+    """Suspends the processes for as long as the context lasts."""
     with ExitStack() as resumed:
         for process in processes:
             process.suspend()
@@ -131,7 +144,7 @@ def _paused(processes: list[psutil.Process]) -> Iterator[None]:
 
 
 def play(model: Any, env: gymnasium.Env[Any, Any], observation: Any) -> tuple[float, list[Any]]:
-    """The plain loop's episode: one `predict` for each step. Returns its return and its states."""
+    """Plays one episode with one `predict` for each step, and returns its return and its states."""
     total, states, ended = 0.0, [observation], False
     while not ended:
         action, _ = model.predict(states[-1], deterministic=True)
@@ -147,11 +160,14 @@ def plain_loop(model: Any, env: gymnasium.Env[Any, Any]) -> float:
 
 
 def plain_actions(model: Any, env: gymnasium.Env[Any, Any]) -> float:
-    """As `plain_loop`, in actions per second, and brief enough to be a campaign's baseline."""
+    """Returns the plain loop's actions per second, measured briefly enough for a campaign's
+    baseline.
+    """
     return _plain_rates(model, env, _TURN_SECONDS / 4)[1]
 
 
 def _plain_rates(model: Any, env: gymnasium.Env[Any, Any], least: float) -> tuple[float, float]:
+    """Runs the plain loop for `least` seconds, and returns its tests and steps per second."""
     # More threads only slow a forward pass of one row down.
     torch.set_num_threads(1)
     tests, steps, started = 0, 0, time.perf_counter()
@@ -172,12 +188,15 @@ def bundled_model(name: str, algorithm: Callable[..., Any], env: gymnasium.Env[A
 
 
 def third_party_walkers() -> Path | None:
+    """Returns the folder of the third-party walkers; None if POLICYFUZZ_TEST_DATA is unset."""
     data = os.environ.get("POLICYFUZZ_TEST_DATA")
     return Path(data, "agents", "walker") if data else None
 
 
 def walker_options() -> list[str]:
-    """The third-party SAC and TD3 walkers if they are at hand, and otherwise the bundled ones."""
+    """Returns the options of `run` for the third-party walkers if they are at hand, else the
+    bundled ones.
+    """
     folder = third_party_walkers()
     policies = [f"--agent={folder}/sac.zip", f"--validator={folder}/td3.onnx"] if folder else []
     return ["--env=bipedal-walker", *policies]

@@ -53,7 +53,9 @@ def measure(sheet: Sheet) -> None:
 
 
 def _product_seconds(model: DQN) -> float:
-    """The time for one row of the network's three products, at the best of several batch sizes."""
+    """Returns the time for one row of the network's three products, at the best of several batch
+    sizes.
+    """
     layers = [p.detach().numpy().T.copy() for p in model.q_net.parameters() if p.ndim == 2]
     times = []
     with threadpool_limits(1):
@@ -67,6 +69,7 @@ def _product_seconds(model: DQN) -> float:
 
 
 def _package_rate(model: DQN, env: gymnasium.Env[Any, Any]) -> float:
+    """Returns the tests per second of the mdpfuzz package on MountainCar."""
     executor = _Harness(model, env)
     fuzzer = Fuzzer(random_seed=0, k=10, tau=0.01, gamma=0.01, executor=executor)
     started = time.perf_counter()
@@ -76,7 +79,7 @@ def _package_rate(model: DQN, env: gymnasium.Env[Any, Any]) -> float:
 
 
 class _Harness(Executor):
-    """What the package asks its users to write."""
+    """The executor for MountainCar that the mdpfuzz package asks its users to write."""
 
     def __init__(self, model: DQN, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(sim_steps=200, env_seed=0)

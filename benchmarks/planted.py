@@ -31,11 +31,12 @@ class Fault:
     norm: float = 2
     slope: float = 1.0
     axes: Array | None = None
-    """Turns and stretches it, and keeps its volume."""
+    """A matrix that turns and stretches the fault, and keeps its volume."""
     choices: dict[int, int] = field(default_factory=dict)
     """The categorical coordinates that it needs, with their values."""
 
     def margin(self, shares: Array) -> Array:
+        """Returns each input's distance from the fault times its slope; below 0 inside it."""
         offsets = shares[:, self.columns] - self.centre
         offsets = offsets if self.axes is None else offsets @ self.axes
         outside = np.linalg.norm(offsets, self.norm, axis=1) - self.radius
@@ -44,11 +45,14 @@ class Fault:
 
 
 def _least(margins: Array, shares: Array) -> Array:
+    """Returns the least of the faults' margins, which is the return by default."""
     return np.asarray(margins.min(axis=1))
 
 
 @dataclass(frozen=True)
 class Problem:
+    """An input space with planted faults, and the return that leads toward them."""
+
     dim: int
     faults: list[Fault]
     combine: Callable[[Array, Array], Array] = _least
@@ -61,6 +65,7 @@ class Problem:
 
     @property
     def env(self) -> dict[str, Any]:
+        """The spec of the problem's environment."""
         inputs = {f"x{n}": self._values(n) | {"option": f"x{n}"} for n in range(self.dim)}
         spec = {"name": f"{__file__}:Planted", "arguments": self.arguments, "inputs": inputs}
         requirements = {f"r{n}": f"always(info.r{n} > 0)" for n in range(len(self.units))}
@@ -68,10 +73,12 @@ class Problem:
 
     @property
     def agent(self) -> str:
+        """The name of an agent that does nothing."""
         return f"{__file__}:idle"
 
     @property
     def highs(self) -> Array:
+        """The upper end of each coordinate's range."""
         highs = np.ones(self.dim)
         highs[self.integers], highs[self.categories] = _INTEGERS - 1, _CHOICES - 1
         return highs
@@ -89,6 +96,7 @@ class Problem:
         return margins * (self.units or 1), returns
 
     def _values(self, column: int) -> dict[str, Any]:
+        """Returns a coordinate's range or choices, as a campaign file states them."""
         if column in self.integers:
             return {"range": [0, _INTEGERS - 1], "integer": True}
         if column in self.categories:
@@ -97,12 +105,13 @@ class Problem:
 
 
 def _radius(size: int, volume: float, norm: float = 2) -> float:
+    """Returns the radius of a ball or a box in `size` dimensions that has this volume."""
     unit = 2**size if norm == np.inf else math.pi ** (size / 2) / math.gamma(size / 2 + 1)
     return float((volume / unit) ** (1 / size))
 
 
 def _scattered(rng: np.random.Generator, dim: int, size: int, norm: float = 2) -> list[Fault]:
-    """Faults of `size` coordinates each, no two of which touch."""
+    """Returns faults of `size` coordinates each, no two of which touch."""
     faults: list[Fault] = []
     while len(faults) < _FAULTS:
         columns, centre = np.sort(rng.choice(dim, size, replace=False)), rng.uniform(0.1, 0.9, size)
@@ -117,14 +126,17 @@ def _scattered(rng: np.random.Generator, dim: int, size: int, norm: float = 2) -
 
 
 def _regions(dim: int, rng: np.random.Generator) -> Problem:
+    """Returns a problem whose faults are balls in all the coordinates."""
     return Problem(dim, _scattered(rng, dim, dim))
 
 
 def _windows(dim: int, rng: np.random.Generator) -> Problem:
+    """Returns a problem whose faults are boxes in three of many coordinates."""
     return Problem(dim, _scattered(rng, dim, 3, np.inf))
 
 
 def _corners(rng: np.random.Generator) -> Problem:
+    """Returns a problem whose faults lie in corners of seven coordinates."""
     faults = [
         replace(fault, centre=fault.centre.round(), radius=2 * fault.radius)
         for fault in _scattered(rng, 16, 7, np.inf)
@@ -141,7 +153,9 @@ def _seen_in(share: Array, faults: list[Fault], level: float) -> list[Fault]:
 
 
 def _near_miss(dim: int, size: int, rng: np.random.Generator) -> Problem:
-    """A bowl that comes close to failing covers all but about a hundredth around each fault."""
+    """Returns a problem in which a bowl that nearly fails covers all but a hundredth around each
+    fault.
+    """
     faults = _seen_in(10 ** rng.uniform(-2.3, -1.7, _FAULTS), _scattered(rng, dim, size), 0.15)
     bottom = rng.uniform(0.2, 0.8, dim)
 
@@ -153,12 +167,13 @@ def _near_miss(dim: int, size: int, rng: np.random.Generator) -> Problem:
 
 
 def _flat(rng: np.random.Generator) -> Problem:
+    """Returns a problem whose return is flat everywhere but near its faults."""
     faults = _seen_in(10 ** rng.uniform(-2.7, -2, _FAULTS), _scattered(rng, 10, 4), 1)
     return Problem(10, faults, lambda margins, _: np.minimum(margins.min(axis=1), 1))
 
 
 def _mixed(rng: np.random.Generator) -> Problem:
-    """Each fault needs two reals, one value of an integer and two choices."""
+    """Returns a problem whose faults each need two reals, an integer and two choices."""
     faults = []
     for _ in range(_FAULTS):
         columns = np.append(rng.choice(4, 2, replace=False), rng.integers(4, 8))
@@ -169,7 +184,7 @@ def _mixed(rng: np.random.Generator) -> Problem:
 
 
 def _oblique(rng: np.random.Generator) -> Problem:
-    """Ellipsoids that are ten times as long as wide, and lie along no coordinate."""
+    """Returns a problem of ellipsoids, ten times as long as wide, along no coordinate."""
     stretch = 10 ** np.linspace(-0.5, 0.5, 6)
     faults = [
         replace(fault, axes=special_ortho_group.rvs(6, random_state=rng) * stretch)
@@ -179,13 +194,15 @@ def _oblique(rng: np.random.Generator) -> Problem:
 
 
 def _unequal(rng: np.random.Generator) -> Problem:
-    """Ellipsoids along the coordinates, one of which counts thirty times as much as another."""
+    """Returns a problem of ellipsoids in which one coordinate counts 30 times another."""
     weights = np.diag(30 ** np.linspace(-0.5, 0.5, 4))
     return Problem(12, [replace(fault, axes=weights) for fault in _scattered(rng, 12, 4)])
 
 
 def _wells(rng: np.random.Generator) -> Problem:
-    """Narrow bells, with a sudden drop at each fault, beside a wide one that never fails."""
+    """Returns a problem of narrow bells, with a drop at each fault, beside a wide one that never
+    fails.
+    """
     bottom = rng.uniform(0.3, 0.7, 5)
 
     def combine(margins: Array, shares: Array) -> Array:
@@ -197,7 +214,7 @@ def _wells(rng: np.random.Generator) -> Problem:
 
 
 def _rough(rng: np.random.Generator) -> Problem:
-    """Every coordinate changes the return erratically, as in a chaotic simulation."""
+    """Returns a problem in which every coordinate changes the return erratically, as in chaos."""
     waves = rng.normal(0, 1_000, 12)
 
     def combine(margins: Array, shares: Array) -> Array:
@@ -207,7 +224,7 @@ def _rough(rng: np.random.Generator) -> Problem:
 
 
 def _blended(rng: np.random.Generator) -> Problem:
-    """All the faults lower the return at once."""
+    """Returns a problem in which all the faults lower the return at once."""
 
     def combine(margins: Array, shares: Array) -> Array:
         return np.asarray(-np.exp(-np.maximum(margins, 0) / 0.15).sum(axis=1))
@@ -216,7 +233,7 @@ def _blended(rng: np.random.Generator) -> Problem:
 
 
 def _requirements(rng: np.random.Generator) -> Problem:
-    """The requirement with the smallest units always has the least margin."""
+    """Returns a problem in which the requirement with the smallest units has the least margin."""
     return Problem(10, _scattered(rng, 10, 5), units=tuple(10.0 ** np.arange(-2, _FAULTS - 2)))
 
 
@@ -242,12 +259,13 @@ FAMILIES: dict[str, Callable[[np.random.Generator], Problem]] = {
 
 @functools.cache
 def problem(family: str, seed: int) -> Problem:
+    """Returns the problem of a family that a seed gives."""
     made = FAMILIES[family](np.random.default_rng([seed, *family.encode()]))
     return replace(made, arguments={"family": family, "seed": seed})
 
 
 class Planted(gymnasium.Env[Array, Array]):
-    """It observes its input, and ends after one step."""
+    """The environment of a planted problem, which observes its input and ends after one step."""
 
     action_space = gymnasium.spaces.Box(-1, 1, (1,), np.float32)
 
@@ -270,4 +288,5 @@ class Planted(gymnasium.Env[Array, Array]):
 
 
 def idle(observation: Array) -> list[float]:
+    """Returns the action 0, as an agent that has no effect."""
     return [0.0]

@@ -38,7 +38,7 @@ def tested_inputs(problem: Problem, strategy: str, tests: int, seed: int) -> Ite
 
 
 def restarted_cma_es(problem: Problem, tests: int, seed: int) -> Iterator[Array]:
-    """Plain CMA-ES of pycma, which restarts at a random place after a failure or a stall.
+    """Yields the inputs of pycma's plain CMA-ES, which restarts after a failure or a stall.
 
     It gets each generation's results at once, where a campaign has three batches in flight.
     """
@@ -61,6 +61,7 @@ def restarted_cma_es(problem: Problem, tests: int, seed: int) -> Iterator[Array]
 
 
 def _results(problem: Problem, cases: Cases) -> Results:
+    """Returns the results that a planted problem's episodes would give, without running any."""
     margins, returns = problem.evaluate(cases.inputs)
     count, crashed = len(cases), (margins < 0).any(axis=1)
     states = cases.inputs.astype(np.float32)

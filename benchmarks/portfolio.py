@@ -30,10 +30,12 @@ def measure(sheet: Sheet) -> None:
 
 
 def _seeds(count: int) -> range:
+    """Returns so many of the seeds that are kept for reporting."""
     return range(planted.FIRST_REPORTING_SEED, planted.FIRST_REPORTING_SEED + count)
 
 
 def _tests_to_faults(family: str, seed: int, strategy: str) -> Array:
+    """Returns the tests that a strategy takes to reach each fault of one planted problem."""
     problem = planted.problem(family, seed)
     if strategy == _PLAIN:
         batches = planted_runs.restarted_cma_es(problem, _PLANTED_TESTS, seed)
@@ -43,6 +45,7 @@ def _tests_to_faults(family: str, seed: int, strategy: str) -> Array:
 
 
 def on_planted(sheet: Sheet, seeds: int) -> None:
+    """Prints how many planted faults each strategy finds, in so many problems of each family."""
     found: dict[str, list[int]] = {strategy: [] for strategy in _ON_PLANTED}
     faults, run = 0, joblib.delayed(_tests_to_faults)
     for family in planted.FAMILIES:
@@ -66,6 +69,7 @@ def on_planted(sheet: Sheet, seeds: int) -> None:
 
 
 def _first_failures(sheet: Sheet, name: str, problem: real_problems.RealProblem) -> None:
+    """Prints the tests up to the first failure of a real problem, for portfolio and for random."""
     seeds = _seeds(_REAL_SEEDS)
     own = [problem.first_failure("portfolio", _REAL_TESTS, seed) for seed in seeds]
     median = float(np.median(own))
@@ -82,6 +86,7 @@ def _first_failures(sheet: Sheet, name: str, problem: real_problems.RealProblem)
 
 
 def _causes(sheet: Sheet, name: str, problem: real_problems.RealProblem) -> None:
+    """Prints how many causes of failure each strategy finds in a real problem."""
     counts = {}
     for strategy in (*PUBLISHED, "portfolio"):
         crashes = problem.crashes(strategy, _REAL_TESTS, planted.FIRST_REPORTING_SEED)

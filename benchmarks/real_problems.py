@@ -32,6 +32,7 @@ _Range = tuple[float, float]
 
 
 def _on_robot(kick: float, floor: _Range, load: _Range, lag: int, motors: _Range) -> dict[str, Any]:
+    """Returns five disturbances of a robot, with these ranges."""
     speed = {"range": [-kick, kick]}
     return {
         "shove": {"kind": "kick", "velocity_x": speed, "velocity_y": speed, "at": _EARLY},
@@ -64,12 +65,16 @@ PROBLEMS = {
 
 @dataclass(frozen=True)
 class RealProblem:
+    """A real agent and environment, on which strategies run without a campaign's store."""
+
     spec: CampaignSpec
     runner: Runner
 
     def _search(
         self, strategy: str, tests: int, seed: int, **more: int
     ) -> Iterator[tuple[Cases, Results]]:
+        """Yields the batches and the results of a strategy's search."""
+
         def test(cases: Cases, session: LocalSession) -> Results:
             return self.run(cases, needs=session.strategy.needs, judge=session.judge)
 
@@ -89,11 +94,12 @@ class RealProblem:
         return np.concatenate([cases.ids[results.crashed] + 1 for cases, results in batches])
 
     def crashes(self, strategy: str, tests: int, seed: int) -> Cases:
+        """Returns the cases that fail in a strategy's search."""
         batches = self._search(strategy, tests, seed)
         return Cases.concatenate([cases[results.crashed] for cases, results in batches])
 
     def causes(self, crashes: Cases) -> set[tuple[str, ...]]:
-        """What broke, with the disturbances that it needs, in a sample of the crashes.
+        """Returns what broke, with the disturbances that it needs, in a sample of the crashes.
 
         Each disturbance in turn is taken away, for good if the same still breaks. This is plainer
         than triage, and the same for every strategy.
@@ -118,23 +124,26 @@ class RealProblem:
         }
 
     def _first_broken(self, cases: Cases) -> Array:
+        """Runs the cases, and returns the first check that each breaks; "" if it passes."""
         requirements = self.runner.simulation.describe(self.spec.env).requirements
         marks = failure_masks(requirements, self.run(cases))
         return np.select(marks, ["fall", *requirements], "")
 
     def run(self, cases: Cases, **how: Any) -> Results:
+        """Runs the agent on the cases, and raises an error if any episode breaks."""
         results = self.runner.run(self.spec.env, self.spec.agent, cases, **how)
         self.runner.simulation.describe(self.spec.env).refuse_errors(cases, results)
         return results
 
 
 def available() -> list[str]:
-    """The robots are among the third-party data."""
+    """Returns the problems that can run; the robots need the third-party data."""
     return list(PROBLEMS) if os.environ.get("POLICYFUZZ_TEST_DATA") else ["hopper"]
 
 
 @contextmanager
 def real_problem(name: str, workers: int = WORKERS) -> Iterator[RealProblem]:
+    """Yields one of `PROBLEMS`, with its workers running."""
     file, options = example(name)
     options |= {"horizon": "3s", "disturbances": PROBLEMS[name]}
     with opened(file, options | ({"requirements": {}} if name == "hopper" else {}), workers) as own:
@@ -142,7 +151,7 @@ def real_problem(name: str, workers: int = WORKERS) -> Iterator[RealProblem]:
 
 
 def example(name: str) -> tuple[Path, dict[str, Any]]:
-    """Returns its campaign file, and the options that name the third-party files."""
+    """Returns an example's campaign file, and the options that name its third-party files."""
     if name == "hopper":
         return _EXAMPLES / "hopper" / "campaign.yaml", {}
     folder = Path(os.environ["POLICYFUZZ_TEST_DATA"], "robots", name)
@@ -152,6 +161,7 @@ def example(name: str) -> tuple[Path, dict[str, Any]]:
 
 @contextmanager
 def opened(file: Path | None, options: dict[str, Any], workers: int) -> Iterator[RealProblem]:
+    """Yields the problem that a campaign file and its options state, with its workers running."""
     setup = Setup.of(file, options, trust_code=True)
     with (
         scratch_folder() as root,

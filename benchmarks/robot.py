@@ -45,6 +45,7 @@ def measure(sheet: Sheet) -> None:
 
 
 def _plain_loop(folder: Path) -> Callable[[], float]:
+    """Returns a function that gives the steps per second of one episode in the plain loop."""
     robot, commands = PlainRobot(folder), itertools.cycle(_COMMANDS)
 
     def rate() -> float:
@@ -58,6 +59,7 @@ def _plain_loop(folder: Path) -> Callable[[], float]:
 
 
 def _physics_alone(folder: Path) -> Callable[[], float]:
+    """Returns a function that gives the steps per second of MuJoCo alone, on all cores."""
     recorded = _recorded_episodes(folder)
     shares = [itertools.cycle(recorded[core::WORKERS]) for core in range(WORKERS)]
 

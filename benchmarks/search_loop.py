@@ -13,7 +13,9 @@ from policyfuzz_services.fuzzer.service import LocalFuzzer, LocalSession
 def search(
     simulation: Simulation, spec: CampaignSpec, test: Callable[[Cases, LocalSession], Results]
 ) -> Iterator[tuple[Cases, Results]]:
-    """Yields each batch, so that the caller can stop early."""
+    """Runs a spec's strategy with `test` in place of episodes, and yields each batch with its
+    results.
+    """
     info, left = simulation.describe(spec.env), spec.tests
     spec = ResolvedSpec.model_validate(dict(spec) | resolve_sizes(spec, info, left))
     session = LocalFuzzer(simulation).open(FuzzerSetup(spec=spec, environment=info))

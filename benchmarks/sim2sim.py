@@ -18,10 +18,13 @@ _HEIGHTS = {"unitree_g1": 0.793, "booster_t1": 0.72}
 
 
 def policy_file(folder: Path) -> Path:
+    """Returns the policy in a public robot's folder."""
     return next(folder.glob("policy.*"))
 
 
 class PlainRobot:
+    """One of `ROBOTS`, simulated with MuJoCo alone as its makers' deployment scripts do."""
+
     def __init__(self, folder: Path) -> None:
         self.name, self._file = folder.name, policy_file(folder)
         self.model = mujoco.MjModel.from_xml_path(str(folder / "scene.xml"))
@@ -31,6 +34,7 @@ class PlainRobot:
         torch.set_num_threads(1)
 
     def reset(self, command: Any) -> None:
+        """Puts the robot in its standing pose with a new policy state, under a velocity command."""
         model, data = self.model, self.data
         if self._is_go1:
             mujoco.mj_resetDataKeyframe(model, data, model.key("home").id)
@@ -43,6 +47,7 @@ class PlainRobot:
         self._action, self._policy = np.zeros(12), self._new_policy()
 
     def observe(self) -> np.ndarray:
+        """Returns the observation that the robot's policy expects."""
         data, gravity, inverse = self.data, np.zeros(3), np.zeros(4)
         mujoco.mju_negQuat(inverse, data.qpos[3:7])
         mujoco.mju_rotVecQuat(gravity, np.array([0, 0, -1.0]), inverse)
@@ -62,7 +67,7 @@ class PlainRobot:
         return np.concatenate(terms).astype(np.float32)
 
     def decide(self, observation: np.ndarray) -> np.ndarray:
-        """Returns the targets of the joints."""
+        """Calls the policy, and returns the targets of the joints."""
         self._action = self._policy(observation[None])[0].astype(float)
         if self.name == "booster_t1":
             self._action = self._action.clip(-1, 1)
@@ -71,6 +76,7 @@ class PlainRobot:
         return self.pose + scale * self._action
 
     def physics_step(self, targets: np.ndarray) -> None:
+        """Advances MuJoCo by one step, with the joints driven toward the targets."""
         data = self.data
         if self._is_go1:
             data.ctrl = targets
@@ -79,12 +85,14 @@ class PlainRobot:
         mujoco.mj_step(self.model, data)
 
     def step(self) -> np.ndarray:
+        """Runs one control step, and returns the observation that the policy was given."""
         targets = self.decide(observation := self.observe())
         for _ in range(self.decimation):
             self.physics_step(targets)
         return observation
 
     def _new_policy(self) -> Callable[[np.ndarray], np.ndarray]:
+        """Loads the policy anew, since a recurrent one keeps its state."""
         if self._is_go1:
             session = onnxruntime.InferenceSession(self._file)
             return lambda observation: session.run(None, {"obs": observation})[0]

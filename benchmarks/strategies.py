@@ -17,6 +17,8 @@ def measure(sheet: Sheet) -> None:
 
 
 def compare_rates(sheet: Sheet, label: str, options: list[str], least: dict[str, int]) -> None:
+    """Prints each strategy's tests per second, and requires the percentage `least` of random's."""
+
     def random_rate() -> float:
         rate = campaign(*options, "--strategy=random").rate
         sheet.figure(f"{label}, random", rate, "tests/s")

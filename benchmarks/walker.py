@@ -37,7 +37,7 @@ def measure(sheet: Sheet) -> None:
     sheet.figure("  the main process", max(own[0] for own in run.megabytes), "MB")
 
     # In turns, and the best round of each, so that a busy moment does not decide.
-    simulators = (_stock, _envpool, _ours)
+    simulators = (_gymnasium_step_time, _envpool_step_time, _policyfuzz_step_time)
     rounds = [[simulator(model) for simulator in simulators] for _ in range(_ROUNDS)]
     stock, pooled, ours = np.min(rounds, axis=0)
     sheet.figure("a step, resets included: Gymnasium", stock, "µs")
@@ -58,10 +58,12 @@ class _Stopwatch:
 
 
 def _act(model: Any, observations: Any) -> Any:
+    """Returns a Stable-Baselines3 model's deterministic actions."""
     return model.predict(observations, deterministic=True)[0]
 
 
-def _stock(model: Any) -> float:
+def _gymnasium_step_time(model: Any) -> float:
+    """Returns the microseconds that a step of Gymnasium's walker takes, resets included."""
     env, timed, steps = gymnasium.make(_ENV_ID, max_episode_steps=HORIZON), _Stopwatch(), 0
     for seed in range(6):
         observation, ended = timed(env.reset, seed=seed)[0], [False]
@@ -71,7 +73,8 @@ def _stock(model: Any) -> float:
     return 1e6 * timed.seconds / steps
 
 
-def _envpool(model: Any) -> float:
+def _envpool_step_time(model: Any) -> float:
+    """Returns the microseconds that a step of EnvPool's walker takes, on one thread."""
     count = make_walker(EnvironmentSpec(name="bipedal-walker")).info.parallel_episodes
     pool, timed = envpool.make_gymnasium(_ENV_ID, num_envs=count, num_threads=1), _Stopwatch()
     observations = timed(pool.reset)[0]
@@ -80,7 +83,8 @@ def _envpool(model: Any) -> float:
     return 1e6 * timed.seconds / (count * HORIZON)
 
 
-def _ours(model: Any) -> float:
+def _policyfuzz_step_time(model: Any) -> float:
+    """Returns the microseconds that a step of policyfuzz's walker takes, resets included."""
     walker, whole = make_walker(EnvironmentSpec(name="bipedal-walker")), _Stopwatch()
     rows, steps = np.arange(walker.info.parallel_episodes), 0
     episodes = whole(

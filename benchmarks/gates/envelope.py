@@ -29,6 +29,8 @@ _REAL = Coordinate.real("x", 0, 1).replace(nominal=0.0)
 
 @dataclass(frozen=True)
 class Problem:
+    """A known failure rate as a function of one coordinate."""
+
     rate: Callable[[Array], Array]
     coordinate: Coordinate = _REAL
 
@@ -40,9 +42,11 @@ class Problem:
         return np.asarray(values[self.rate(values) > DEFAULT_TOLERATE])
 
     def is_too_far(self, side: Side) -> bool:
+        """Returns whether the rate is intolerable anywhere up to the side's limit."""
         return side.limit is not None and bool((self.intolerable <= float(side.limit)).any())
 
     def is_wrong(self, side: Side) -> bool:
+        """Returns whether the limit passes a window or a stretch that it claims to rule out."""
         if not self.is_too_far(side):
             return False
         values = self.intolerable
@@ -52,6 +56,7 @@ class Problem:
 
 
 def _window(middle: float, width: float, rate: float) -> Problem:
+    """Returns a problem that fails at this rate in one window, and nowhere else."""
     return Problem(lambda x: rate * (abs(x - middle) <= width / 2 + 1e-9))
 
 

@@ -21,6 +21,8 @@ Margin = Callable[[Array], Array]
 
 @dataclass(frozen=True)
 class Problem:
+    """A margin with a known failure rate, and the options of the estimate on it."""
+
     margin: Margin
     options: EstimateOptions
 

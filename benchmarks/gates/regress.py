@@ -23,6 +23,8 @@ _Intervals = dict[str, tuple[float, float]]
 
 @dataclass(frozen=True)
 class Problem:
+    """The intervals of cases on which the old and the new agent break each check."""
+
     old: _Intervals
     new: _Intervals
     episodes: int | None = None
@@ -79,6 +81,7 @@ def scores(broken: Array, episodes: Array | None = None) -> Scores:
 
 
 def _gates(problem: Problem, cases: int) -> list[Gate]:
+    """Returns the gate of each of many runs of a problem, with so many cases."""
     gates = []
     for run in range(_RUNS):
         drawn = np.random.default_rng([_FIRST_SEED + run, cases]).random(cases)
@@ -90,9 +93,11 @@ def _gates(problem: Problem, cases: int) -> list[Gate]:
 
 
 def _marks(intervals: _Intervals, drawn: Array) -> Array:
+    """Marks the checks that an agent with these intervals breaks on each drawn case."""
     low, high = np.array([intervals.get(name, (0, 0)) for name in _NAMES]).T
     return np.asarray((drawn[:, None] >= low) & (drawn[:, None] < high))
 
 
 def _percentage(gates: list[Gate], gate: Gate) -> float:
+    """Returns the percentage of the gates that are `gate`."""
     return 100 * gates.count(gate) / len(gates)

@@ -152,6 +152,7 @@ class JobContext:
         finished = 0
 
         def count(shard_size: int) -> None:
+            """Adds a finished shard to the stage's progress."""
             nonlocal finished
             finished += shard_size
             expected = episodes() if callable(episodes) else episodes

@@ -68,10 +68,12 @@ class Evaluator:
 
     @property
     def info(self) -> EnvironmentInfo:
+        """The description of the manifest's environment."""
         return self.manifest.environment
 
     @property
     def simulation(self) -> Simulation:
+        """The simulation service on which the episodes run."""
         return self.runner.simulation
 
     def draw_cases(self, count: int, rng: np.random.Generator) -> Cases:

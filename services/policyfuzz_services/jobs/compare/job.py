@@ -165,6 +165,7 @@ def _race_agents(scorers: dict[str, Scorer], cases: Cases, context: JobContext) 
     """Races the agents with progress reports, and runs the preflight on the first round's best."""
 
     def score(name: str, cases: Cases) -> Scores:
+        """Scores cases with the named agent, and names that agent in any error."""
         try:
             return scorers[name].score(cases).scores
         except EpisodeError as error:
@@ -174,6 +175,7 @@ def _race_agents(scorers: dict[str, Scorer], cases: Cases, context: JobContext) 
     is_first_round = True
 
     def after_round(cases_run: int) -> None:
+        """Refuses a round without any episode, and runs the preflight after the first."""
         nonlocal is_first_round
         if not all(entrant.scores_so_far.complete.any() for entrant in entrants):
             raise SetupError(f"The environment refused all of {format_count(cases_run, 'case')}.")

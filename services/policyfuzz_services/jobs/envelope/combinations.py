@@ -52,6 +52,7 @@ def screen_pairs(
     needed = [ray for ray in limits if ray.is_on_side(failing[ray.column])]
 
     def priority(pair: tuple[Ray, Ray]) -> tuple[bool, int]:
+        """Returns a sort key that puts the pairs first that are likeliest to fail together."""
         # Coordinates that have a limit within their range are the likelier to add up.
         return not set(pair) <= set(needed), sum(limits[ray] == ray.values[-1] for ray in pair)
 
@@ -80,9 +81,7 @@ def screen_pairs(
 
 
 def map_worst_pairs(sweep: Sweep, ranked: list[Pair], budget: int) -> list[PairMap]:
-    """Returns maps of the first few `ranked` pairs of coordinates, without those in which nothing
-    fails.
-    """
+    """Returns maps of the first few `ranked` pairs, without those in which nothing fails."""
     worst: dict[tuple[int, int], Pair] = {}
     for pair in ranked:
         worst.setdefault((pair.rays[0].column, pair.rays[1].column), pair)
@@ -101,9 +100,7 @@ class MildestFailure(NamedTuple):
 
 
 def search_mildest_failure(sweep: Sweep, budget: int) -> ScoredCases | None:
-    """Runs an evolutionary search for the failing case of the least severity; None if nothing has
-    failed.
-    """
+    """Searches by evolution for the failing case of the least severity; None if none fails."""
     count = int(_SEARCH_SHARE * budget)
     rounds = max(1, min(_ROUNDS, count // _MIN_TESTS_PER_ROUND))
     parents, cut = list(sweep.mildest), 0.4
@@ -151,6 +148,7 @@ def _map_pair(sweep: Sweep, pair: Pair, budget: int) -> PairMap:
     points, failed = np.empty((0, 2)), np.empty(0, dtype=bool)
 
     def values_at(shares: Array) -> Array:
+        """Returns the pair's values at points of the unit square."""
         return np.column_stack(
             [
                 grid[(axis * len(grid)).astype(int)]

@@ -46,8 +46,9 @@ class RayTests:
         self._counts_repeats = ray.is_single_value | counts_repeats
 
     def add(self, points: Array, scored: ScoredCases, target: int) -> None:
-        """Records complete episodes at points of the ray. Only those up to `target`, which was
-        chosen before they ran, count for the claim.
+        """Records complete episodes at points of the ray.
+
+        Only those up to `target`, which was chosen before they ran, count for the claim.
         """
         np.add.at(self.tests, points, 1)
         np.add.at(self.failures, points, scored.failed)
@@ -70,9 +71,7 @@ class RayTests:
         self.shown_with_repeats = max(self.shown_with_repeats, with_repeats)
 
     def planner(self, curve: Curve) -> Planner:
-        """Returns a planner of this ray's next tests, for the targets that the curve makes
-        plausible.
-        """
+        """Returns a planner of the ray's next tests, toward targets that the curve allows."""
         rates = np.zeros((len(self.tests), 1))
         if self.failures.any():
             rates = curve.likely_rates[: curve.last_tolerable_point(0.5) + 1]
@@ -167,9 +166,7 @@ class Curves:
         )
 
     def _run_round(self, count: int, remaining: int, is_first: bool) -> None:
-        """Runs `count` of the `remaining` tests: those that the claims lack, and a search for the
-        limits.
-        """
+        """Runs `count` of the `remaining` tests: what the claims lack, then a search for limits."""
         rng, curves = self._sweep.rng, [self.fit(tested) for tested in self.rays]
         planners = [tested.planner(curve) for tested, curve in zip(self.rays, curves, strict=True)]
         allowance = fair_allowance(np.array([planner.cost for planner in planners]), remaining)

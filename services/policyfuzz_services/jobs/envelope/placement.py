@@ -120,9 +120,7 @@ class Planner:
         return float(tests_to_reject(wide.rate, *known, expected) + self._even[:count].sum())
 
     def choose_target(self, allowance: float, shown: int) -> int:
-        """Returns the target with which `allowance` tests move the limit farthest beyond the point
-        `shown`, on average.
-        """
+        """Returns the target with which `allowance` tests gain most over the point `shown`."""
         count = len(self._rates)
         at_target = np.floor(allowance - self._costs_before_targets()).astype(int)
         allowed, trials = self._allowed_failures_at_targets(at_target), np.maximum(at_target, 0)
@@ -185,9 +183,7 @@ def _shortfall_from_even_coverage(tests: Array, density: float) -> Array:
 
 
 def fair_allowance(costs: Array, budget: float) -> float:
-    """Returns the most tests that one ray may take, if the rays that cost less leave it their
-    surplus.
-    """
+    """Returns the most tests that one ray may take, if cheaper rays leave it their surplus."""
     costs = np.sort(costs)
     shares = (budget - (np.cumsum(costs) - costs)) / np.arange(len(costs), 0, -1)
     return float(shares.max())

@@ -123,8 +123,9 @@ def _coordinate_rays(column: int, coordinate: Coordinate) -> list[Ray]:
 
 
 def _choice_rays(column: int, coordinate: Coordinate, nominal: float, every: Array) -> list[Ray]:
-    """Returns the rays of a categorical coordinate: one for each side if its choices are numbers,
-    else one for each choice.
+    """Returns the rays of a categorical coordinate.
+
+    Choices that are numbers get one ray for each side of nominal, and other choices one each.
     """
     others = every[every != nominal]
     if (amounts := coordinate.amounts(np.append(others, nominal))) is None:
@@ -162,8 +163,9 @@ class Sweep:
         self._draw, self._score = draw, score
 
     def draw_nominal_cases(self, count: int) -> Cases:
-        """Returns new random cases with every swept coordinate at nominal. The caller may change
-        their inputs.
+        """Returns new random cases with every swept coordinate at nominal.
+
+        The caller may change their inputs.
         """
         cases = self._draw(count)
         inputs = cases.inputs.copy()
@@ -189,9 +191,7 @@ class Sweep:
         return self.test(cases)
 
     def severities(self, inputs: Array) -> Array:
-        """Returns the severity of each swept coordinate in each input: 0 at nominal and 1 at the
-        range's end.
-        """
+        """Returns each swept coordinate's severity in each input: 0 at nominal, 1 at its end."""
         coordinates = self.space.coordinates
         return np.column_stack([coordinates[n].severity(inputs[:, n]) for n in self.columns])
 

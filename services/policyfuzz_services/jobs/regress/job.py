@@ -270,6 +270,7 @@ def _decide(
     """Returns the result, with the gate that the fresh cases, the reruns and the notices give."""
 
     def tests_with(change: Change) -> list[int]:
+        """Returns the ids of the stored tests that changed in this way."""
         return [rerun.test for rerun in reruns if rerun.change == change]
 
     fixed, still_failing = tests_with("fixed"), tests_with("still_failing")

@@ -146,7 +146,8 @@ class _Stages:
     def run_triage(self) -> Triage:
         """Returns a triage of the campaign: a stored one that still holds, or else a new one."""
 
-        def run(episodes: int) -> Triage:
+        def triage_within(episodes: int) -> Triage:
+            """Runs a triage that is sized for a budget of episodes."""
             cases = int(np.clip((1 - _CAUSE_SEARCH_SHARE) * episodes / _TRIAGE_BATCHES, 5, 2_000))
             search = int(np.clip(_CAUSE_SEARCH_SHARE * episodes, 1, 30 * cases))
             options = TriageOptions(cases=cases, search_tests=search)
@@ -160,7 +161,7 @@ class _Stages:
         if stored and (stored.tests, stored.identity) == (tests, self.plan.identity):
             digest = TRIAGES.add(self._folder, stored)
             self._update_plan(results=self.plan.results | {"triage": digest})
-        return self._load_or_run("triage", TRIAGES, run, lambda triage: triage.episodes)
+        return self._load_or_run("triage", TRIAGES, triage_within, lambda triage: triage.episodes)
 
     def run_envelope(self) -> Envelope | None:
         """Returns the envelope stage's result; None if nothing has a range to sweep."""
@@ -168,19 +169,23 @@ class _Stages:
         if not (least := min_envelope_tests(self.directory.manifest.environment.input_space)):
             return None
 
-        def run(episodes: int) -> Envelope:
+        def envelope_within(episodes: int) -> Envelope:
+            """Measures the envelope on a budget of episodes."""
             tests = max(min(episodes, _MAX_ENVELOPE_TESTS), least)
             options = EnvelopeOptions(tolerate=tolerate, tests=tests)
             envelope = measure_envelope(self._load_subject(), options, self._context)
             return envelope.replace(options={"tolerate": tolerate})
 
-        return self._load_or_run("envelope", ENVELOPES, run, lambda envelope: envelope.tests)
+        return self._load_or_run(
+            "envelope", ENVELOPES, envelope_within, lambda envelope: envelope.tests
+        )
 
     def run_estimate(self) -> Estimate:
         """Returns the estimate stage's result, which counts earlier stages' random cases too."""
         at_most = self.plan.options.at_most
 
-        def run(episodes: int) -> Estimate:
+        def estimate_within(episodes: int) -> Estimate:
+            """Estimates the failure rate on a budget of new episodes."""
             subject, pooled = self._load_subject(), list[ScoredCases]()
             if self._is_stale:
                 subject = drop_stale_search(subject, self._context)
@@ -191,7 +196,9 @@ class _Stages:
             # Its number of tests was the sign-off's choice, and no option of the user's.
             return estimate.replace(options={"at_most": at_most} if at_most else {})
 
-        return self._load_or_run("estimate", ESTIMATES, run, lambda estimate: estimate.episodes)
+        return self._load_or_run(
+            "estimate", ESTIMATES, estimate_within, lambda estimate: estimate.episodes
+        )
 
     def _load_subject(self) -> Subject:
         """Returns the campaign as the subject of the envelope and of the estimate."""
