@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from policyfuzz_services.campaign.episode_checks import same_episodes
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
@@ -21,7 +20,7 @@ from policyfuzz_services.rollout.random_cases import (
     draw_distinct_cases,
     draw_sample_block,
 )
-from policyfuzz_services.rollout.runner import Runner
+from policyfuzz_services.rollout.runner import Runner, same_episodes
 
 _MAX_BATCH = 4_096
 _BATCH_SECONDS = 30
