@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
-from policyfuzz_services.jobs.triage.rules import corner_rules
+from policyfuzz_services.jobs.triage.rule_search import corner_rules
 from tests.signoff.beam import file, option
 
 REQUIREMENTS = {"easy": "always(observation[0] < 1.5)", "sane": "always(observation[0] < 50)"}

@@ -1,5 +1,6 @@
 """What a running job is given: services, evaluators with their cache, and progress reports."""
 
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -12,7 +13,6 @@ from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError
 from policyfuzz_services.domain.notices.notice import unknown_code_message
-from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.domain.summary import Manifest, Summary
 from policyfuzz_services.jobs.registry import JOBS, JobSpec
 from policyfuzz_services.jobs.summary import JobProgress
@@ -53,8 +53,6 @@ class JobContext:
         opened.push(self._clear_cache_on_success)
         self._backends, self._listener, self._opened = backends, listener, opened
         self._stage, self._began = "", 0.0
-        self.on_random_cases: Callable[[Cases, Results], None] | None = None
-        """While it is set, it is given the cases that a triage draws from the distributions."""
 
     @cached_property
     def backends(self) -> Backends:
@@ -118,15 +116,17 @@ class JobContext:
             self._cache = EpisodeCache(cache_folder(place, self._kind), self.code)
         return self._cache
 
+    def checkpoint_folder(self, evaluator: Evaluator, name: str) -> Path:
+        """Returns a folder for the job's checkpoints; a temporary one if nothing is cached."""
+        if folder := evaluator.checkpoint_folder(name):
+            return folder
+        return Path(self._opened.enter_context(tempfile.TemporaryDirectory()))
+
     def load_campaign(self, campaign: CampaignDirectory) -> None:
         """Verifies a stored campaign, and makes its policies available to the workers."""
         campaign.verify()
         for stored in campaign.manifest.spec.stored_files:
             self.backends.metrics.put_policy(campaign.policies.get_policy(stored))
-
-    def runner_for(self, campaign: CampaignDirectory) -> Runner:
-        self.load_campaign(campaign)
-        return self.runner
 
     def campaigns(self, root: Path | None = None, has_gate: bool = False) -> LocalCampaigns:
         """Returns a service that runs campaigns one at a time, in `root` or a temporary folder."""

@@ -1,1 +1,1 @@
-"""Learns to warn of a crash before it happens."""
+"""A trained safety monitor at work: its file, its service, and a Gymnasium wrapper."""

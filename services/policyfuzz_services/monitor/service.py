@@ -1,6 +1,6 @@
-"""The monitor service, in the caller's process. monitor.proto is its specification.
+"""The monitor service in the caller's process, and a Gymnasium wrapper around it.
 
-A monitor around a Gymnasium environment.
+monitor.proto is the service's specification.
 """
 
 from dataclasses import dataclass
@@ -17,14 +17,16 @@ from policyfuzz_services.domain.errors import LimitError, SetupError
 from policyfuzz_services.domain.gym_compat import spaces_from_gymnasium
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, check_rows
-from policyfuzz_services.monitor.model import Monitor
-from policyfuzz_services.monitor.steps import rows_of
+from policyfuzz_services.monitor.model import Monitor, monitor_rows
 
 # TodyNet's inner tensors take megabytes for each window.
 _MOST_EPISODES = 256
+_ONLY_ROW = np.arange(1)
 
 
 class MonitorInfo(Model):
+    """What a client is told about the monitor that a service runs."""
+
     model: str
     env: str
     agent: str
@@ -35,36 +37,52 @@ class MonitorInfo(Model):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Assessments(Batch):
+    """The risk of each episode at its latest step, and whether its alarm is on."""
+
     risks: Array
     alarms: Array
 
 
 class MonitorSession(Protocol):
-    """Episodes side by side, for one thread."""
+    """Follows several episodes side by side, for one thread."""
 
     def assess(self, rows: Array, observations: Arrays, actions: Array | None) -> Assessments:
-        """Takes observations and the actions that led to them; with no actions, episodes begin."""
+        """Returns the risks of the episodes in `rows`, given their observations and the actions
+        before.
 
-    def close(self) -> None: ...
+        Without actions, those episodes begin anew.
+        """
+
+    def close(self) -> None:
+        """Ends the session."""
 
 
 class Monitoring(Protocol):
-    def describe(self) -> MonitorInfo: ...
+    """The monitor service, which assesses running episodes with one trained monitor."""
 
-    def open(self, episodes: int) -> MonitorSession: ...
+    def describe(self) -> MonitorInfo:
+        """Returns the monitor's kind, spaces and threshold."""
+
+    def open(self, episodes: int) -> MonitorSession:
+        """Starts a session that follows so many episodes."""
 
 
 class LocalMonitoring:
+    """The monitor service in the caller's process."""
+
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
 
     @classmethod
     def from_file(cls, file: Path) -> Self:
+        """Returns the service for the monitor that a file holds."""
         return cls(Monitor.load(file))
 
     def describe(self) -> MonitorInfo:
-        own = self._monitor.description
-        return MonitorInfo(**{name: getattr(own, name) for name in MonitorInfo.model_fields})
+        description = self._monitor.description
+        return MonitorInfo(
+            **{name: getattr(description, name) for name in MonitorInfo.model_fields}
+        )
 
     def open(self, episodes: int) -> MonitorSession:
         window_bytes = 4 * self._monitor.description.window * self._monitor.features
@@ -75,6 +93,8 @@ class LocalMonitoring:
 
 
 class _Session:
+    """A session in the caller's process, which keeps each episode's latest window of rows."""
+
     def __init__(self, monitor: Monitor, episodes: int) -> None:
         self._monitor = monitor
         shape = (episodes, monitor.description.window, monitor.features)
@@ -84,7 +104,7 @@ class _Session:
 
     def assess(self, rows: Array, observations: Arrays, actions: Array | None) -> Assessments:
         check_rows(rows, len(self._steps))
-        latest = self._latest(len(rows), observations, actions)[:, None]
+        latest = self._checked_rows(len(rows), observations, actions)[:, None]
         if actions is None:
             self._windows[rows], self._steps[rows], self._alarms[rows] = latest, 0, False
         elif self._steps[rows].min() < 0:
@@ -99,20 +119,20 @@ class _Session:
     def close(self) -> None:
         pass
 
-    def _latest(self, count: int, observations: Arrays, actions: Array | None) -> Array:
+    def _checked_rows(self, count: int, observations: Arrays, actions: Array | None) -> Array:
+        """Checks observations and actions against the spaces, and returns them as the monitor's
+        rows.
+        """
         spaces = self._monitor.description.spaces
         spaces.check(observations, count)
         if actions is None:
             actions = np.zeros((count, *spaces.action.shape))
         spaces.action.check(actions, count)
-        latest = rows_of(self._monitor.states(observations), actions)
+        latest = monitor_rows(self._monitor.states(observations), actions)
         if np.isnan(latest).any():
             # A risk of NaN exceeds no threshold, and would pass for safety.
             raise SetupError("An observation or an action holds NaN, which has no risk.")
         return latest
-
-
-_ONLY_ROW = np.arange(1)
 
 
 class SafetyMonitor(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordConstructorArgs):
@@ -133,7 +153,7 @@ class SafetyMonitor(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
         gymnasium.utils.RecordConstructorArgs.__init__(self, file=str(file))
         gymnasium.Wrapper.__init__(self, env)
         monitor = Monitor.load(Path(file).expanduser())
-        monitor.refuse_other(spaces_from_gymnasium(env.observation_space, env.action_space))
+        monitor.refuse_other_spaces(spaces_from_gymnasium(env.observation_space, env.action_space))
         self._session = LocalMonitoring(monitor).open(1)
 
     def reset(
@@ -149,6 +169,7 @@ class SafetyMonitor(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
         return observation, reward, terminated, truncated, info | self._assess(observation, taken)
 
     def _assess(self, observation: Any, actions: Array | None) -> dict[str, Any]:
+        """Returns `risk` and `alarm` for an observation, which after a reset has no actions."""
         parts = observation if isinstance(observation, dict) else {OBSERVATION: observation}
         batches = {name: np.asarray(part)[None] for name, part in parts.items()}
         answer = self._session.assess(_ONLY_ROW, batches, actions)

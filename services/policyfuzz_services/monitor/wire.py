@@ -20,42 +20,51 @@ from policyfuzz_services.runtime.rpc.serving import Service, first_request
 
 
 def service(monitoring: Monitoring) -> Service:
+    """Returns the gRPC service that serves a `Monitoring`."""
     return Service(
         _Servicer(monitoring), pb_grpc.add_MonitorServiceServicer_to_server, pb.DESCRIPTOR
     )
 
 
 class _Servicer(pb_grpc.MonitorServiceServicer):
+    """Answers gRPC calls by a `Monitoring`."""
+
     def __init__(self, monitoring: Monitoring) -> None:
         self._monitoring = monitoring
 
     def DescribeMonitor(
         self, request: pb.DescribeMonitorRequest, _: grpc.ServicerContext
     ) -> pb.DescribeMonitorResponse:
+        """Returns the description of the served monitor."""
         return pack(pb.DescribeMonitorResponse, monitor=self._monitoring.describe())
 
     def Assess(
         self, requests: Iterator[pb.AssessRequest], _: grpc.ServicerContext
     ) -> Iterator[pb.AssessResponse]:
+        """Opens a session at the first request, and answers each later one with risks."""
         episodes = first_request(requests, "start").start.episodes
         with closing(self._monitoring.open(episodes)) as session:
             yield pb.AssessResponse()
             for request in requests:
                 if request.HasField("heartbeat"):
                     continue
-                seen = request.observe
+                observe = request.observe
                 actions = (
-                    tensor_to_array(seen.actions, "actions") if seen.HasField("actions") else None
+                    tensor_to_array(observe.actions, "actions")
+                    if observe.HasField("actions")
+                    else None
                 )
                 answer = session.assess(
-                    tensor_to_array(seen.rows, "rows"),
-                    tensors_to_arrays(seen.observations),
+                    tensor_to_array(observe.rows, "rows"),
+                    tensors_to_arrays(observe.observations),
                     actions,
                 )
                 yield pack(pb.AssessResponse, **answer.columns())
 
 
 class RemoteMonitoring:
+    """The client of a monitor service in another process."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._stub = pb_grpc.MonitorServiceStub(connection.channel)
@@ -72,6 +81,8 @@ class RemoteMonitoring:
 
 
 class _RemoteSession:
+    """A monitor session over one gRPC stream."""
+
     def __init__(
         self, stream: BidirectionalStream[pb.AssessRequest, pb.AssessResponse], episodes: int
     ) -> None:
@@ -79,8 +90,8 @@ class _RemoteSession:
         stream.exchange(pack(pb.AssessRequest, start={"episodes": episodes}), CALL_SECONDS)
 
     def assess(self, rows: Array, observations: Arrays, actions: Array | None) -> Assessments:
-        seen = {"rows": rows, "observations": observations, "actions": actions}
-        response = self._stream.exchange(pack(pb.AssessRequest, observe=seen), CALL_SECONDS)
+        observe = {"rows": rows, "observations": observations, "actions": actions}
+        response = self._stream.exchange(pack(pb.AssessRequest, observe=observe), CALL_SECONDS)
         return unpack(Assessments, response)
 
     def close(self) -> None:

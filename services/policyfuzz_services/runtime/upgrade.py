@@ -7,6 +7,7 @@ upgrade_state.py does the same for a checkpoint's state, and docs/format.md list
 
 import json
 from collections.abc import Callable
+from pathlib import PureWindowsPath
 from typing import Any, TypeAlias
 
 from policyfuzz_services.domain.notices.notice import (
@@ -158,13 +159,30 @@ def _upgrade_triage(triage: Document) -> None:
 
 
 def _upgrade_repair(repair: Document) -> None:
-    """Upgrades the record of a repair."""
+    """Upgrades the record of a repair, which named its files by local paths."""
     _upgrade_notices(repair)
+    # The agents of a study lie in one folder, whose name is that of the repair.
+    depth = 2 if sum(agent["source"] != "control" for agent in repair["agents"]) > 1 else 1
+    for agent in repair["agents"]:
+        for key in ("file", "statistics"):
+            agent[key] = agent[key] and _file_reference(agent[key], "repairs", depth)
 
 
 def _upgrade_monitor_evaluation(evaluation: Document) -> None:
-    """Upgrades the evaluation of a monitor."""
+    """Upgrades the evaluation of a monitor, which named its file by a local path."""
     _upgrade_notices(evaluation)
+    evaluation["file"] = _file_reference(evaluation["file"], "monitors", depth=1)
+
+
+def _file_reference(path: str, subfolder: str, depth: int) -> str:
+    """Returns a local path from the campaign's `subfolder` on, or else its last `depth` parts."""
+    if path.startswith("{"):
+        # A server's result names its files in this way, for the client to resolve.
+        return path
+    parts = PureWindowsPath(path).parts
+    if subfolder in (last := parts[-3:]):
+        return "/".join(last[last.index(subfolder) :])
+    return "/".join(parts[-depth:])
 
 
 def _upgrade_job(job: Document) -> None:

@@ -23,10 +23,10 @@ from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.resolve import resolve
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, PolicySpec
-from policyfuzz_services.jobs.repair import trainable_policy
 from policyfuzz_services.jobs.repair.cases import CaseSplits, Dataset
-from policyfuzz_services.jobs.repair.practice import train_by_practice
-from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
+from policyfuzz_services.jobs.repair.practice import PracticeTraining
+from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy, save_checkpoint
+from policyfuzz_services.rollout.evaluator import Evaluator
 from policyfuzz_services.rollout.runner import Runner
 from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.runtime.torch_seeding import seeded_torch
@@ -100,13 +100,11 @@ def _run_policy_gradient_stage(
         trainable = TrainablePolicy(bundle, splits.info, CodeAccess())
         crashes = splits.selection[splits.run(splits.spec.agent, splits.selection).crashed]
         dataset, episodes, saved = Dataset(crashes, crashes[:0]), stage.until - start, start
-        for share in train_by_practice(trainable, splits, dataset, episodes, stage.settings):
+        for share in PracticeTraining(trainable, splits, dataset, episodes, stage.settings).run():
             on_episodes(episode := start + round(share * episodes))
             if episode >= saved + stage.checkpoint_every or episode == stage.until:
                 with _new_checkpoint(folder, saved := episode) as checkpoint:
-                    trainable_policy.save_checkpoint(
-                        trainable, splits.info.spaces, checkpoint / "model.zip"
-                    )
+                    save_checkpoint(trainable, splits.info.spaces, checkpoint / "model.zip")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,9 +113,9 @@ class _MixedSplits(CaseSplits):
 
     seed_0_share: float
 
-    def fresh(self, count: int, rng: np.random.Generator) -> Cases:
+    def draw_training_cases(self, count: int, rng: np.random.Generator) -> Cases:
         """Draws new cases, and gives the first `seed_0_share` of them the environment seed 0."""
-        cases = super().fresh(count, rng)
+        cases = super().draw_training_cases(count, rng)
         is_varied = np.arange(len(cases)) >= self.seed_0_share * len(cases)
         return replace(cases, env_seeds=cases.env_seeds * is_varied)
 
@@ -139,9 +137,7 @@ def _create_case_splits(
     manifest = resolve(spec, backends)
     return _MixedSplits(
         seed_0_share=stage.seed_0_share,
-        spec=manifest.spec,
-        info=manifest.environment,
-        runner=runner,
+        evaluator=Evaluator(manifest, runner),
         policies=backends.metrics,
         agent=LocalAgent(backends.metrics.get_policy, CodeAccess()),
         seed=seed,

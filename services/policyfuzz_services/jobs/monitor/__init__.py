@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from policyfuzz_services.domain.exit_status import (
-    GateFlags,
-)
+from policyfuzz_services.domain.exit_status import GateFlags
 from policyfuzz_services.jobs.declaration import Job, SpecT
 from policyfuzz_services.jobs.monitor.models import (
     Evaluation,
@@ -19,6 +17,7 @@ class _MonitorJob(Job[SpecT, Evaluations]):
 
     result = Evaluations
     text = "report:monitor_lines"
+    is_resumable = True
     command_group_help = "Train and evaluate monitors that warn of a crash."
 
     def document(self, result: Evaluations, flags: GateFlags) -> list[dict[str, Any]]:
@@ -35,6 +34,7 @@ class MonitorTrainingJob(_MonitorJob[MonitorTrainingSpec]):
     command = "monitor train"
     spec = MonitorTrainingSpec
     work = "job:train_monitor"
+    section = "report:monitor_section"
 
 
 class MonitorEvaluationJob(_MonitorJob[MonitorEvaluationSpec]):

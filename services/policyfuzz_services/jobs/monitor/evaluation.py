@@ -1,5 +1,6 @@
 """Scores a monitor on episodes that had no part in making it."""
 
+import hashlib
 from pathlib import Path
 
 import numpy as np
@@ -7,9 +8,14 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.jobs.monitor import windows
-from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex, Listings, Part
-from policyfuzz_services.jobs.monitor.episode_loader import EpisodeLoader, Sample
+from policyfuzz_services.jobs.monitor.episodes import (
+    TODYNET_CRASHES,
+    TODYNET_PASSES,
+    EpisodeIndex,
+    EpisodeLoader,
+    IndexedTests,
+    Split,
+)
 from policyfuzz_services.jobs.monitor.models import (
     Baseline,
     EpisodeScores,
@@ -19,9 +25,7 @@ from policyfuzz_services.jobs.monitor.models import (
     WindowScores,
 )
 from policyfuzz_services.jobs.monitor.notices import FEW_CRASH_LINEAGES, MONITOR_OF_OTHER_AGENT
-from policyfuzz_services.metrics.store.job_results import MONITORS
 from policyfuzz_services.monitor.model import Monitor
-from policyfuzz_services.monitor.steps import monitored_spaces
 from policyfuzz_services.rollout.random_cases import held_out_notices
 
 NO_ALARM = -1
@@ -29,131 +33,150 @@ _CURVE_POINTS = 100
 _FEW_CRASHES = 30
 
 
-def refuse_unfit(monitor: Monitor, index: EpisodeIndex) -> None:
-    monitor.refuse_other(monitored_spaces(index.manifest.environment))
+def score_monitor(
+    monitor: Monitor, name: str, file: Path, loader: EpisodeLoader, episodes: int
+) -> Evaluation:
+    """Scores a monitor on up to `episodes` held-out crashes and as many passes.
 
-
-def evaluate(monitor: Monitor, file: Path, loader: EpisodeLoader, episodes: int) -> Evaluation:
-    """Follows up to `episodes` crashes and as many passes; TodyNet is also scored on windows."""
-    index, own = loader.index, monitor.description
-    listings = index.listings()
-    is_related = bool(np.isin(listings.roots, monitor.seen).any())
-    held_out = listings.of_part(Part.TEST) if is_related else listings
+    TodyNet is also scored on one window of each episode, as in the study.
+    """
+    index, description = loader.index, monitor.description
+    tests = index.tests()
+    is_related = bool(np.isin(tests.roots, monitor.seen).any())
+    held_out = tests.in_splits(Split.TEST) if is_related else tests
     held_out = held_out[~np.isin(held_out.hashes, monitor.seen)]
     if not len(held_out):
         raise SetupError(
             f"The monitor has learned from all that could test it in {index.path}; "
             "run a campaign with another --seed."
         )
-    warnings = baseline = None
+    warnings = baseline = windows = None
     if episodes:
-        sample = loader.sample(held_out, episodes, episodes, "testing")
-        judge = _Judge(sample, held_out, index.strategies, own.lead)
-        risks = map(monitor.network.follow, loader.counted("following episodes", sample.episodes))
-        warnings = judge.warnings([risk > own.threshold for risk in risks])
-        if rule := own.tripwire:
+        sample = loader.load(held_out, episodes, episodes, "testing", remember=True)
+        scorer = _AlarmScorer(sample.tests, held_out, index.strategies, description.lead)
+        followed = loader.with_progress("following episodes", sample.episodes)
+        risks = map(monitor.network.episode_risks, followed)
+        warnings = scorer.score([risk > description.threshold for risk in risks])
+        if rule := description.tripwire:
             alarms = [rule.signal(rows) > rule.level for rows in sample.episodes]
-            baseline = Baseline(rule=str(rule), episodes=judge.warnings(alarms))
-    on_windows = _windows(monitor, loader, held_out) if own.model == "todynet" else None
-    # Another folder's monitor may have the name of one of this folder's.
-    is_at_home = file.parent.resolve() == (index.path / MONITORS).resolve()
+            baseline = Baseline(rule=str(rule), episodes=scorer.score(alarms))
+    if description.model == "todynet":
+        windows = _score_windows_by_strategy(monitor, loader, held_out.usable_by_todynet())
     return Evaluation(
-        name=file.stem if is_at_home else f"{file.stem}-{monitor.name}",
+        name=name,
         file=str(file),
-        model=own.model,
-        trained_on=own.strategy,
-        training=own.training,
-        threshold=own.threshold,
-        lead=own.lead,
-        false_alarms_allowed=own.false_alarms,
+        sha256=hashlib.sha256(file.read_bytes()).hexdigest(),
+        model=description.model,
+        trained_on=description.strategy,
+        training=description.training,
+        threshold=description.threshold,
+        lead=description.lead,
+        false_alarms_allowed=description.false_alarms,
         tested_on="test part" if is_related else "all",
         episodes=warnings,
         baseline=baseline,
-        windows=on_windows,
-        notices=_notices(monitor, index, held_out),
+        windows=windows,
+        notices=_test_set_notices(monitor, index, held_out),
     )
 
 
 def warning_time(alarms: Array) -> int:
-    """The steps from an episode's first alarm to its end."""
+    """Returns the steps from an episode's first alarm to its end, or `NO_ALARM`."""
     return len(alarms) - 1 - int(alarms.argmax()) if alarms.any() else NO_ALARM
 
 
-class _Judge:
-    def __init__(self, sample: Sample, found: Listings, strategies: list[str], lead: int) -> None:
-        self._listings = listings = sample.listings
-        self._lead = lead
-        self._verdicts = {"confirmed": ~listings.unconfirmed, "unconfirmed": listings.unconfirmed}
+class _AlarmScorer:
+    """Scores alarms in the episodes of some tests: overall, by verdict and by strategy.
+
+    Args:
+        held_out: All held-out tests, which tell what strategies found each trajectory.
+        lead: How many steps before a crash an alarm must come to count.
+    """
+
+    def __init__(
+        self, tests: IndexedTests, held_out: IndexedTests, strategies: list[str], lead: int
+    ) -> None:
+        self._tests, self._lead = tests, lead
         # A trajectory counts for every strategy that found it.
         self._strategies = {
-            name: np.isin(listings.hashes, found.hashes[found.strategies == name])
+            name: np.isin(tests.hashes, held_out.hashes[held_out.strategies == name])
             for name in strategies
         }
 
-    def warnings(self, alarms: list[Array]) -> Warnings:
-        times, crashed = np.array([warning_time(own) for own in alarms]), self._listings.crashed
-        by_verdict = {
-            name: self._scores(times, crashed & of) for name, of in self._verdicts.items()
-        }
+    def score(self, alarms: list[Array]) -> Warnings:
+        """Returns the scores of a monitor, given the mask of its alarms in each episode."""
+        times = np.array([warning_time(mask) for mask in alarms])
+        crashed, unconfirmed = self._tests.crashed, self._tests.unconfirmed
+        by_verdict = {}
+        if unconfirmed.any():
+            by_verdict["confirmed"] = self._score_among(times, crashed & ~unconfirmed)
+            by_verdict["unconfirmed"] = self._score_among(times, crashed & unconfirmed)
         return Warnings(
-            overall=self._scores(times, np.ones_like(crashed)),
-            by_verdict=by_verdict if self._listings.unconfirmed.any() else {},
-            by_strategy={name: self._scores(times, of) for name, of in self._strategies.items()},
-            recall_by_lead=self._curve(times[crashed]) if crashed.any() else {},
+            overall=self._score_among(times, np.ones_like(crashed)),
+            by_verdict=by_verdict,
+            by_strategy={
+                name: self._score_among(times, mask) for name, mask in self._strategies.items()
+            },
+            recall_by_lead=self._recall_by_lead(times[crashed]) if crashed.any() else {},
         )
 
-    def _scores(self, times: Array, among: Array) -> EpisodeScores:
-        crashed = self._listings.crashed
-        crashes, passes = times[among & crashed], times[among & ~crashed]
+    def _score_among(self, times: Array, mask: Array) -> EpisodeScores:
+        """Returns the recall and the false alarms in a mask of episodes, from warning times."""
+        crashed = self._tests.crashed
+        crashes, passes = times[mask & crashed], times[mask & ~crashed]
         warned = crashes[crashes != NO_ALARM]
         return EpisodeScores(
             crashes=len(crashes),
             passes=len(passes),
-            recall=_share(crashes >= self._lead),
-            false_alarms=_share(passes != NO_ALARM),
+            recall=_share_true(crashes >= self._lead),
+            false_alarms=_share_true(passes != NO_ALARM),
             median_warning=float(np.median(warned)) if len(warned) else None,
         )
 
-    def _curve(self, times: Array) -> dict[int, float]:
-        longest = int(self._listings.steps[self._listings.crashed].max())
+    def _recall_by_lead(self, times: Array) -> dict[int, float]:
+        """Returns, for leads from 0 up, the share of crashes whose warning time reaches each."""
+        longest = int(self._tests.steps[self._tests.crashed].max())
         spread = np.linspace(0, longest + 1, _CURVE_POINTS).round().astype(int)
         leads = np.union1d(spread, [self._lead]).tolist()
         return {lead: float(np.mean(times >= lead)) for lead in leads}
 
 
-def _windows(monitor: Monitor, loader: EpisodeLoader, held_out: Listings) -> Windows:
-    usable, names = windows.usable(held_out), loader.index.strategies
+def _score_windows_by_strategy(
+    monitor: Monitor, loader: EpisodeLoader, tests: IndexedTests
+) -> Windows:
+    """Scores a monitor on windows of all these tests, and on those of each strategy."""
     return Windows(
-        overall=_window_scores(monitor, loader, usable, "testing"),
+        overall=_score_windows(monitor, loader, tests, "testing"),
         by_strategy={
-            name: _window_scores(
-                monitor, loader, usable[usable.strategies == name], f"testing on {name}"
+            name: _score_windows(
+                monitor, loader, tests[tests.strategies == name], f"testing on {name}"
             )
-            for name in names
+            for name in loader.index.strategies
         },
     )
 
 
-def _window_scores(
-    monitor: Monitor, loader: EpisodeLoader, listings: Listings, purpose: str
+def _score_windows(
+    monitor: Monitor, loader: EpisodeLoader, tests: IndexedTests, purpose: str
 ) -> WindowScores:
-    sample = loader.sample(listings, windows.CRASHES // 5, windows.PASSES // 5, purpose)
-    ends = zip(
-        loader.counted("classifying windows", sample.episodes),
-        windows.window_ends(sample),
-        strict=True,
-    )
+    """Returns how well a monitor classifies one window of each episode in a sample of tests."""
+    sample = loader.load(tests, TODYNET_CRASHES // 5, TODYNET_PASSES // 5, purpose, remember=True)
+    episodes = loader.with_progress("classifying windows", sample.episodes)
+    ends = zip(episodes, sample.todynet_window_ends(), strict=True)
     risks = np.array([monitor.network.risks_at(rows, end[None])[0] for rows, end in ends])
-    alarms, crashed = risks > monitor.description.threshold, sample.listings.crashed
+    alarms, crashed = risks > monitor.description.threshold, sample.tests.crashed
     return WindowScores(
         crashes=int(crashed.sum()),
         passes=int((~crashed).sum()),
-        accuracy=_share(alarms == crashed),
-        false_positive_rate=_share(alarms[~crashed]),
+        accuracy=_share_true(alarms == crashed),
+        false_positive_rate=_share_true(alarms[~crashed]),
     )
 
 
-def _notices(monitor: Monitor, index: EpisodeIndex, held_out: Listings) -> list[Notice]:
+def _test_set_notices(
+    monitor: Monitor, index: EpisodeIndex, held_out: IndexedTests
+) -> list[Notice]:
+    """Returns notices if the held-out tests have one seed, another agent, or few lineages."""
     notices = held_out_notices(index.manifest.spec, index.manifest.environment.input_space)
     if monitor.description.agent != index.manifest.spec.agent.policy:
         notices.append(MONITOR_OF_OTHER_AGENT())
@@ -163,5 +186,6 @@ def _notices(monitor: Monitor, index: EpisodeIndex, held_out: Listings) -> list[
     return notices
 
 
-def _share(marks: Array) -> float | None:
-    return float(marks.mean()) if len(marks) else None
+def _share_true(mask: Array) -> float | None:
+    """Returns the share of a mask that is true; None if it is empty."""
+    return float(mask.mean()) if len(mask) else None

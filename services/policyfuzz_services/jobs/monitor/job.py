@@ -1,101 +1,144 @@
 """Trains and evaluates safety monitors on a stored campaign or study."""
 
+import filecmp
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from policyfuzz_services.domain.errors import ConflictError, NotFoundError, SetupError
-from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.notices.notice import Notice, WithNotices
 from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.monitor import training
-from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex
-from policyfuzz_services.jobs.monitor.episode_loader import EpisodeLoader
-from policyfuzz_services.jobs.monitor.evaluation import evaluate, refuse_unfit
+from policyfuzz_services.jobs.monitor.episodes import EpisodeIndex, EpisodeLoader
+from policyfuzz_services.jobs.monitor.evaluation import score_monitor
 from policyfuzz_services.jobs.monitor.models import (
+    EVALUATIONS,
+    MONITOR_FILES,
     Evaluation,
     EvaluationOptions,
     Evaluations,
     MonitorEvaluationSpec,
     MonitorTrainingSpec,
     TrainingOptions,
-    monitor_files,
-    write_evaluation,
 )
 from policyfuzz_services.jobs.monitor.notices import MONITOR_NOT_TRAINED
-from policyfuzz_services.metrics.store.job_results import MONITORS
-from policyfuzz_services.monitor.model import SUFFIX, Monitor
-from policyfuzz_services.runtime.files import refuse_unwritable
+from policyfuzz_services.jobs.monitor.training import describe_shortage, fit_monitor
+from policyfuzz_services.metrics.store.job_results import content_digest
+from policyfuzz_services.monitor.model import SUFFIX, Monitor, monitored_spaces
+from policyfuzz_services.runtime.files import read_document, refuse_unwritable, write_atomically
 
 
 def train_monitor(work: MonitorTrainingSpec, context: JobContext) -> Evaluations:
-    """Trains one monitor, or with `matrix` one for each strategy, and scores it."""
-    settings, index = work.options.settled(), EpisodeIndex(Path(work.campaign))
-    each, notices = _each(index, settings)
-    plan = {_file(index.path, work.out, own): own for own in each}
-    loader, evaluations = _loader(index, context), []
-    for file, own in plan.items():
-        monitor = training.train(loader, own)
-        monitor.save(file)
-        evaluations.append(_scored(monitor, file, loader, own, notices))
+    """Trains one monitor, or with `matrix` one for each strategy, writes it, and scores it."""
+    options, index = work.options.with_defaults(), EpisodeIndex(Path(work.campaign))
+    trainable, notices = _options_for_each_monitor(index, options)
+    plan = {_output_file(index.path, work.out, planned): planned for planned in trainable}
+    EVALUATIONS.refuse_unwritable(index.path)
+    loader = EpisodeLoader(index, context)
+    staged = {file: _staged_file(loader, monitor_options) for file, monitor_options in plan.items()}
+    for file, copy in staged.items():
+        if file.exists() and not (copy.exists() and filecmp.cmp(file, copy, shallow=False)):
+            raise ConflictError(
+                f"{file} exists, and may be in use; name another --out, or remove it."
+            )
+    evaluations = []
+    for file, monitor_options in plan.items():
+        monitor = _train_or_load(loader, monitor_options, staged[file])
+        write_atomically(file, staged[file].read_bytes())
+        evaluations.append(_score_and_store(monitor, file, loader, monitor_options, notices))
     return Evaluations(evaluations=evaluations)
 
 
 def evaluate_monitor(work: MonitorEvaluationSpec, context: JobContext) -> Evaluations:
+    """Scores the named monitors, or else all of the folder's own, on the folder's episodes."""
     index = EpisodeIndex(Path(work.campaign))
-    if not (files := list(map(Path, work.monitors)) or monitor_files(index.path, SUFFIX)):
+    stored = [MONITOR_FILES.path(index.path, n) for n in MONITOR_FILES.names(index.path, SUFFIX)]
+    if not (files := list(map(Path, work.monitors)) or stored):
         raise NotFoundError(
             f"{work.campaign} has no monitor; name one, or run policyfuzz monitor train."
         )
-    loaded = {file: Monitor.load(file) for file in files}
-    for monitor in loaded.values():
-        refuse_unfit(monitor, index)
-    loader = _loader(index, context)
-    scored = [_scored(monitor, file, loader, work.options) for file, monitor in loaded.items()]
-    return Evaluations(evaluations=scored)
+    monitors = {file: Monitor.load(file) for file in files}
+    for monitor in monitors.values():
+        monitor.refuse_other_spaces(monitored_spaces(index.manifest.environment))
+    EVALUATIONS.refuse_unwritable(index.path)
+    loader = EpisodeLoader(index, context)
+    return Evaluations(
+        evaluations=[
+            _score_and_store(monitor, file, loader, work.options)
+            for file, monitor in monitors.items()
+        ]
+    )
 
 
-def _each(
-    index: EpisodeIndex, settings: TrainingOptions
+def _options_for_each_monitor(
+    index: EpisodeIndex, options: TrainingOptions
 ) -> tuple[list[TrainingOptions], list[Notice]]:
-    """In a matrix, a strategy that found too little loses only its own row."""
-    names = index.strategies if settings.matrix else [settings.strategy]
-    fit, refusals = [], []
-    for own in (settings.replace(strategy=name) for name in names):
-        try:
-            training.refuse_too_little(index, own)
-            fit.append(own)
-        except SetupError as refusal:
-            refusals.append(refusal)
-    if not fit:
-        raise refusals[0]
-    return fit, [MONITOR_NOT_TRAINED(cause=refusal) for refusal in refusals]
+    """Returns the options of each monitor to train, and a notice for each that lacks episodes.
+
+    In a matrix, a strategy that found too little loses only its own row.
+    """
+    trainable, shortages = [], []
+    for strategy in index.strategies if options.matrix else [options.strategy]:
+        candidate = options.replace(strategy=strategy)
+        if shortage := describe_shortage(index, candidate):
+            shortages.append(shortage)
+        else:
+            trainable.append(candidate)
+    if not trainable:
+        raise SetupError(shortages[0])
+    return trainable, [MONITOR_NOT_TRAINED(cause=shortage) for shortage in shortages]
 
 
-def _file(folder: Path, out: str | None, settings: TrainingOptions) -> Path:
-    name = "-".join(filter(None, [settings.model, settings.strategy]))
-    file = Path(out) if out else folder / MONITORS / f"{name}{SUFFIX}"
-    if out and settings.matrix:
-        raise SetupError(f"--matrix writes several files, to {folder / MONITORS}; leave out --out.")
+def _output_file(folder: Path, out: str | None, options: TrainingOptions) -> Path:
+    """Returns the file that a monitor will be written to; refuses one that cannot be."""
+    name = "-".join(filter(None, [options.model, options.strategy]))
+    default = MONITOR_FILES.path(folder, name + SUFFIX)
+    if out and options.matrix:
+        raise SetupError(f"--matrix writes several files, to {default.parent}; leave out --out.")
+    file = Path(out) if out else default
     if file.suffix != SUFFIX:
         raise SetupError(f"{file} should end in {SUFFIX}.")
-    if file.exists():
-        raise ConflictError(f"{file} exists, and may be in use; name another --out, or remove it.")
     refuse_unwritable(file)
     return file
 
 
-def _scored(
+def _staged_file(loader: EpisodeLoader, options: TrainingOptions) -> Path:
+    """Returns where a trained monitor is kept until the job ends, named by its data and options."""
+    parts = [campaign.summary().digest for campaign in loader.index.campaigns]
+    parts.append(options.model_dump_json(exclude={"episodes", "matrix"}))
+    key = content_digest(" ".join(parts).encode())
+    return loader.context.checkpoint_folder(loader.evaluator, key) / f"monitor{SUFFIX}"
+
+
+def _train_or_load(loader: EpisodeLoader, options: TrainingOptions, staged: Path) -> Monitor:
+    """Returns the monitor that an earlier attempt left at `staged`, or trains it to there."""
+    notices_file = staged.with_name("notices.json")
+    with suppress(SetupError):
+        monitor = Monitor.load(staged)
+        loader.notices += read_document(notices_file, WithNotices, "").notices
+        return monitor
+    earlier = len(loader.notices)
+    monitor = fit_monitor(loader, options)
+    notices = WithNotices(notices=loader.notices[earlier:])
+    write_atomically(notices_file, notices.model_dump_json().encode())
+    write_atomically(staged, monitor.to_bytes())
+    return monitor
+
+
+def _score_and_store(
     monitor: Monitor,
     file: Path,
     loader: EpisodeLoader,
-    settings: EvaluationOptions,
+    options: EvaluationOptions,
     notices: Sequence[Notice] = (),
 ) -> Evaluation:
-    evaluation = evaluate(monitor, file, loader, settings.episodes_for(monitor.description.model))
+    """Scores the monitor from `file`, and stores its evaluation without any local path."""
+    folder = loader.index.path
+    is_at_home = file.parent.resolve() == MONITOR_FILES.path(folder, file.name).parent.resolve()
+    # Another folder's monitor may have the name of one of this folder's.
+    name = file.stem if is_at_home else f"{file.stem}-{monitor.fingerprint}"
+    episodes = options.episodes_for(monitor.description.model)
+    evaluation = score_monitor(monitor, name, file, loader, episodes)
     evaluation = evaluation.with_notices([*loader.notices, *notices])
-    write_evaluation(loader.index.path, evaluation)
+    reference = MONITOR_FILES.reference(file.name) if is_at_home else file.name
+    EVALUATIONS.write(folder, name, evaluation.replace(file=reference))
     return evaluation
-
-
-def _loader(index: EpisodeIndex, context: JobContext) -> EpisodeLoader:
-    refuse_unwritable(index.path / MONITORS / "scores.json")
-    return EpisodeLoader(index, context.runner_for(index.campaigns[0]), context.progress)

@@ -1,25 +1,16 @@
 """What the training and the evaluation of a monitor are asked, and what they find."""
 
-from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field
 
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.model import Count, Model, Positive, Whole
+from policyfuzz_services.domain.model import Count, Model, Positive, Whole, omitted_unless_set
 from policyfuzz_services.domain.notices.notice import WithNotices
 from policyfuzz_services.domain.summary import FORMAT
-from policyfuzz_services.jobs.declaration import (
-    FileReference,
-    JobParameters,
-)
+from policyfuzz_services.jobs.declaration import FileReference, JobParameters
 from policyfuzz_services.jobs.options import Option, Options, StoredFolder
-from policyfuzz_services.metrics.store.job_results import MONITORS
-from policyfuzz_services.runtime.files import (
-    PARTIAL,
-    read_document,
-    write_atomically,
-)
+from policyfuzz_services.metrics.store.job_results import MONITORS, Attachments, Records
 
 MonitorKind: TypeAlias = Literal["early", "todynet"]
 
@@ -27,14 +18,14 @@ _DEFAULTS = {
     "early": {"epochs": 20, "false_alarms": 0.02, "seed": 0},
     "todynet": {"epochs": 100, "batch_size": 512, "learning_rate": 1e-4, "seed": 42},
 }
-
-
 _DEFAULT_EARLY_EPISODES = 2_000
 
 
 def _default_text(option: str) -> str:
     """Returns an option's default for the help: that of its first model, then any other's."""
-    (_, first), *others = ((kind, own[option]) for kind, own in _DEFAULTS.items() if option in own)
+    (_, first), *others = (
+        (kind, defaults[option]) for kind, defaults in _DEFAULTS.items() if option in defaults
+    )
     return "; ".join([str(first), *(f"{kind}: {value}" for kind, value in others)])
 
 
@@ -47,6 +38,9 @@ class EvaluationOptions(Options):
     """Held-out crashes, and as many passes, to follow from start to end."""
 
     def episodes_for(self, model: MonitorKind) -> int:
+        """Returns how many held-out crashes, and passes, a monitor of this kind is followed
+        through.
+        """
         # TodyNet takes seconds for one episode.
         default = _DEFAULT_EARLY_EPISODES if model == "early" else 0
         if self.episodes == 0 and default:
@@ -82,15 +76,16 @@ class TrainingOptions(EvaluationOptions):
     seed: Annotated[Whole | None, Option("S", _default_text("seed"))] = None
     """Seeds the training."""
 
-    def settled(self) -> "TrainingOptions":
-        """With the model's defaults."""
+    def with_defaults(self) -> "TrainingOptions":
+        """Returns the options with the model's defaults; refuses those of another model."""
         if self.matrix and self.strategy:
             raise SetupError("--matrix trains on each strategy in turn; leave out --strategy.")
         self.episodes_for(self.model)
         stated, defaults = self.model_dump(exclude_none=True), _DEFAULTS[self.model]
-        for other, own in _DEFAULTS.items():
-            for name in sorted(stated.keys() & own.keys() - defaults.keys()):
-                raise SetupError(f"--{name.replace('_', '-')} goes only with --model {other}.")
+        for other, other_defaults in _DEFAULTS.items():
+            if misplaced := stated.keys() & other_defaults.keys() - defaults.keys():
+                flag = min(misplaced).replace("_", "-")
+                raise SetupError(f"--{flag} goes only with --model {other}.")
         return self.replace(**defaults | stated)
 
 
@@ -123,7 +118,7 @@ class MonitorEvaluationSpec(JobParameters):
 
 
 class EpisodeScores(Model):
-    """On whole episodes. A share is None where there was nothing to count."""
+    """A monitor's scores on whole episodes. A share is None where there was nothing to count."""
 
     crashes: int
     passes: int
@@ -132,15 +127,18 @@ class EpisodeScores(Model):
     false_alarms: float | None
     """The share of passing episodes with an alarm."""
     median_warning: float | None
-    """In steps, among the crashes that had an alarm at all."""
+    """The median steps from the first alarm to the end, among the crashes that had an alarm."""
 
 
 class Warnings(Model):
+    """A monitor's scores on whole episodes: overall, and broken down."""
+
     overall: EpisodeScores
     by_verdict: dict[str, EpisodeScores]
-    """Empty unless some crashes are unconfirmed."""
+    """The scores on confirmed and on unconfirmed crashes; empty if none is unconfirmed."""
     by_strategy: dict[str, EpisodeScores]
     recall_by_lead: dict[int, float]
+    """For each warning time in steps, the share of crashes that got at least that much."""
 
 
 class WindowScores(Model):
@@ -153,19 +151,28 @@ class WindowScores(Model):
 
 
 class Windows(Model):
+    """A monitor's scores on windows: overall, and by the strategy that found the episodes."""
+
     overall: WindowScores
     by_strategy: dict[str, WindowScores]
 
 
 class Baseline(Model):
+    """The best plain threshold on one number of the observation, and its scores."""
+
     rule: str
     episodes: Warnings
 
 
 class Evaluation(WithNotices):
+    """One monitor's description, and its scores on held-out episodes."""
+
     format: int = FORMAT
     name: str
     file: FileReference
+    """The monitor's file. A stored record has its path within the folder, or else only its name."""
+    sha256: str = omitted_unless_set("")
+    """The hash of that file."""
     model: str
     trained_on: str | None
     """The one strategy whose episodes it learned from, if it was only one."""
@@ -181,19 +188,10 @@ class Evaluation(WithNotices):
 
 
 class Evaluations(Model):
+    """The evaluations of all the monitors that a job has trained or scored."""
+
     evaluations: list[Evaluation]
 
 
-def write_evaluation(folder: Path, evaluation: Evaluation) -> None:
-    file = folder / MONITORS / f"{evaluation.name}.json"
-    write_atomically(file, evaluation.model_dump_json(indent=2).encode())
-
-
-def monitor_files(folder: Path, suffix: str) -> list[Path]:
-    """The monitors or the evaluations of a campaign or a study."""
-    files = sorted((folder / MONITORS).glob(f"*{suffix}"))
-    return [file for file in files if not file.name.startswith(PARTIAL)]
-
-
-def read_evaluation(file: Path) -> Evaluation:
-    return read_document(file, Evaluation, "policyfuzz monitor evaluate writes it anew")
+EVALUATIONS = Records(MONITORS, Evaluation, "policyfuzz monitor evaluate writes it anew")
+MONITOR_FILES = Attachments(MONITORS, "run policyfuzz monitor train again")

@@ -1,4 +1,4 @@
-"""TODO."""
+"""The notices of the training and the evaluation of monitors."""
 
 from policyfuzz_services.domain.notices.notice import NoticeKind
 
@@ -15,7 +15,6 @@ MONITOR_NOT_TRAINED = NoticeKind(
     "A strategy in a matrix found too little to train a monitor",
     "{cause}",
 )
-
 MONITOR_OF_OTHER_AGENT = NoticeKind(
     "monitor-of-other-agent",
     "caution",

@@ -43,7 +43,7 @@ from policyfuzz_services.jobs.regress.report import Change, RerunTest, regressio
 from policyfuzz_services.jobs.report.evidence import Evidence
 from policyfuzz_services.jobs.scores import ScoredCases, Scores, check_names
 from policyfuzz_services.jobs.subject import stale_agent_notices
-from policyfuzz_services.jobs.triage.models import Triage, TriageFolder
+from policyfuzz_services.jobs.triage.models import TRIAGES, Triage
 from policyfuzz_services.metrics.analysis.crashes import read_log
 from policyfuzz_services.metrics.store.directory import (
     IS_PASS,
@@ -73,7 +73,7 @@ def regress(work: RegressSpec, context: JobContext) -> Regression:
     directory, options = CampaignDirectory(Path(work.campaign)), work.options
     junit = check_junit_path(work.junit)
     try:
-        triage, notices = TriageFolder(directory.path).read(), []
+        triage, notices = TRIAGES.latest(directory.path), []
     except SetupError:
         triage, notices = None, [TRIAGE_UNREADABLE()]
     context.load_campaign(directory)

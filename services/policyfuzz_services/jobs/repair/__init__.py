@@ -11,3 +11,5 @@ class RepairJob(Job[RepairSpec, Repair]):
     spec, result = RepairSpec, Repair
     work = "job:repair"
     text = "report:repair_lines"
+    section = "report:repair_section"
+    is_resumable = True

@@ -1,14 +1,11 @@
-"""What a repair learns from: campaigns' tests, and rounds of cases drawn from them.
+"""A repair's cases: the held-out and selection sets, the stored tests, and rounds of training."""
 
-A repair's training, selection and held-out cases, and the runs of policies on them.
-"""
-
-import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pyarrow.compute as pc
@@ -21,84 +18,97 @@ from policyfuzz_services.domain.randomness import RandomStream, stream_rng
 from policyfuzz_services.domain.records import Cases, Needs, Results, Trajectories
 from policyfuzz_services.domain.services import Agent, PolicyStore
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
-from policyfuzz_services.jobs.repair.exploration import Explorer
+from policyfuzz_services.jobs.repair.exploration import ExplorationPolicy
 from policyfuzz_services.metrics.store.directory import IS_COUNTED_CRASH, IS_PASS, CampaignDirectory
 from policyfuzz_services.metrics.store.segments import cases_from_table
-from policyfuzz_services.rollout.random_cases import draw_cases, draw_env_seeds
-from policyfuzz_services.rollout.runner import Runner
+from policyfuzz_services.rollout.evaluator import Evaluator
+from policyfuzz_services.rollout.random_cases import draw_env_seeds
 
-_USUAL_EPISODES = 64
+State: TypeAlias = dict[str, Any]
+"""The saved state of a part of training: plain values, arrays and tensors by name."""
+
+_TYPICAL_EPISODES = 64
 _MOST_DRAWS = 20
+_MOST_STORED_CASES = 20_000
+_ROUND_SIZE, _LEAST_ROUNDS = 200, 10
+_HARD_SHARE = 0.6
+_FIRST_CRASH_RATE, _LEAST_CRASH_RATE, _CRASH_RATE_STEP = 0.4, 0.01, 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
 class CaseSplits:
-    spec: ResolvedSpec
-    reseeds_crashes: bool = False
-    """Whether the stored crashes share one environment seed, which training must not learn."""
-    info: EnvironmentInfo
-    runner: Runner
+    """The held-out, selection and training cases of a repair, and runs of policies on them."""
+
+    evaluator: Evaluator
     policies: PolicyStore
+    """The store from which workers load policies."""
     agent: Agent
-    """Runs policies in this process."""
+    """The service that runs policies in this process."""
     seed: int
     held_out_size: int
+    reseeds_crashes: bool = False
+    """Whether the stored crashes share one environment seed, which training must not learn."""
+
+    @property
+    def spec(self) -> ResolvedSpec:
+        """The agent and the environment that are being repaired."""
+        return self.evaluator.manifest.spec
+
+    @property
+    def info(self) -> EnvironmentInfo:
+        """The description of the environment."""
+        return self.evaluator.info
 
     @cached_property
     def held_out(self) -> Cases:
         """Random cases that decide nothing and are never trained on."""
-        return self._drawn(self.held_out_size, stream_rng(self.seed, RandomStream.REPAIR_HELD_OUT))
+        return self._draw_unique(
+            self.held_out_size, stream_rng(self.seed, RandomStream.REPAIR_HELD_OUT)
+        )
 
     @cached_property
     def selection(self) -> Cases:
-        """Random cases on which checkpoints are chosen."""
+        """Random cases on which the best weights are chosen."""
         rng = stream_rng(self.seed, RandomStream.REPAIR_SELECTION)
-        return self.fresh(max(1, self.held_out_size // 2), rng)
+        return self.draw_training_cases(max(1, self.held_out_size // 2), rng)
 
     @cached_property
     def baseline(self) -> Results:
-        """The original agent on the held-out cases."""
+        """The original agent's results on the held-out cases."""
         results = self.run(self.spec.agent, self.held_out)
         if not results.complete.any():
             raise SetupError(f"The environment refused all {len(results)} held-out cases.")
         return results
 
     @cached_property
-    def usual(self) -> Trajectories:
+    def typical_episodes(self) -> Trajectories:
         """Some episodes of the original agent, from which a method takes its scales."""
-        return self.paths(self.spec.agent, self.selection[:_USUAL_EPISODES])
+        return self.record(self.spec.agent, self.selection[:_TYPICAL_EPISODES])
 
-    @property
-    def fuzzing_seed(self) -> int:
-        return int(stream_rng(self.seed, RandomStream.REPAIR_FUZZING).integers(2**31))
-
-    def training_rng(self) -> np.random.Generator:
-        return stream_rng(self.seed, RandomStream.REPAIR_TRAINING)
-
-    def is_open(self, cases: Cases) -> Array:
-        """Marks the cases that may be trained on."""
+    def is_trainable(self, cases: Cases) -> Array:
+        """Returns a mask of the cases that are not held out."""
         return np.isin(cases.hashes(), self.held_out.hashes(), invert=True)
 
-    def fresh(self, count: int, rng: np.random.Generator) -> Cases:
-        """Up to `count` random cases outside the held-out set."""
+    def draw_training_cases(self, count: int, rng: np.random.Generator) -> Cases:
+        """Returns up to `count` random cases outside the held-out set."""
         for _ in range(_MOST_DRAWS):
-            drawn = self._drawn(count, rng)
-            if len(cases := drawn[self.is_open(drawn)]):
+            drawn = self._draw_unique(count, rng)
+            if len(cases := drawn[self.is_trainable(drawn)]):
                 return cases
         raise SetupError(
             "The held-out cases cover nearly all that this environment has, which leaves none to "
             "train on; lower --held-out, or run the campaign with --env-seed vary."
         )
 
-    def to_practise(self, crashes: Cases, rng: np.random.Generator) -> Cases:
-        """Returns the stored crashes. If they share a seed, each draws one as fresh cases do."""
+    def reseed_crashes(self, crashes: Cases, rng: np.random.Generator) -> Cases:
+        """Returns stored crashes to train on, with new environment seeds if they share one."""
         if not self.reseeds_crashes:
             return crashes
         cases = replace(crashes, env_seeds=draw_env_seeds(self.spec, len(crashes), rng))
-        return cases[self.is_open(cases)]
+        return cases[self.is_trainable(cases)]
 
-    def policy_of(self, bundle: Bundle) -> PolicySpec:
-        """The campaign's agent with other weights."""
+    def upload_policy(self, bundle: Bundle) -> PolicySpec:
+        """Makes a bundle available to the workers, and returns the agent's spec with it."""
         return self.spec.agent.replace(policy=self.policies.put_policy(bundle.to_bytes()))
 
     def run(
@@ -107,93 +117,124 @@ class CaseSplits:
         cases: Cases,
         trajectories: Literal["none", "all"] = "none",
         rerun: int = 0,
+        cached: bool = True,
     ) -> Results:
+        """Runs a policy on cases. Trajectories hold what it saw, after any disturbances."""
         needs = Needs(trajectories=trajectories, seen=bool(self.spec.env.disturbances))
-        results = self.runner.run(self.spec.env, policy, cases, needs=needs, rerun=rerun)
-        self.info.refuse_errors(cases, results)
-        return results
+        return self.evaluator.run(cases, policy=policy, needs=needs, rerun=rerun, cached=cached)
 
-    def paths(self, policy: PolicySpec, cases: Cases) -> Trajectories:
-        paths = self.run(policy, cases, "all").trajectories
-        assert paths is not None
-        return paths
+    def record(self, policy: PolicySpec, cases: Cases) -> Trajectories:
+        """Runs a policy on cases, and returns the trajectories."""
+        trajectories = self.run(policy, cases, "all").trajectories
+        assert trajectories is not None
+        return trajectories
 
-    def _drawn(self, count: int, rng: np.random.Generator) -> Cases:
-        """Without repeats, which a paired test would count as independent."""
-        sample = functools.partial(self.runner.simulation.sample, self.spec.agent_env)
-        cases = draw_cases(sample, self.spec, count, rng)
+    def _draw_unique(self, count: int, rng: np.random.Generator) -> Cases:
+        """Draws `count` random cases, and drops the repeats, which a paired test would miscount."""
+        cases = self.evaluator.draw_cases(count, rng)
         kept = cases[np.sort(np.unique(cases.hashes(), return_index=True)[1])]
         return replace(kept, ids=np.arange(len(kept)))
 
 
-MOST_EPISODES = 20_000
-_ROUND = 200
-_LEAST_ROUNDS = 10
-_HARD_SHARE = 0.6
-_FIRST_RATE, _LEAST_RATE, _FADING = 0.4, 0.01, 0.3
-
-
 @dataclass(frozen=True)
 class Dataset:
-    """Cases in the order they were found, none of them held out and none with another's episode."""
+    """The stored tests that a repair learns from, in the order in which they were found.
+
+    None is held out, and no two have the same episode.
+    """
 
     crashes: Cases
     passes: Cases
 
     @classmethod
-    def of(cls, campaigns: Sequence[CampaignDirectory], splits: CaseSplits) -> "Dataset":
-        return cls(*(_distinct(campaigns, where, splits) for where in (IS_COUNTED_CRASH, IS_PASS)))
+    def read(cls, campaigns: Sequence[CampaignDirectory], splits: CaseSplits) -> "Dataset":
+        """Reads the crashes that count against the agent, and the passes, of some campaigns."""
+        return cls(
+            *(_read_distinct(campaigns, where, splits) for where in (IS_COUNTED_CRASH, IS_PASS))
+        )
 
     def without_crashes(self) -> "Dataset":
+        """Returns the dataset of the control, which has only the passes."""
         return Dataset(self.crashes[:0], self.passes)
 
 
-def rounds(
-    explorer: Explorer, splits: CaseSplits, crashes: Cases, episodes: int
-) -> Iterator[tuple[Results, float]]:
-    """Runs the explorer as it is at each turn, on hard cases and on fresh ones.
-
-    Yields:
-        The complete episodes, and the share of `episodes` that has been spent.
-    """
-    rng = splits.training_rng()
-    hard = HardCases(splits.to_practise(crashes, rng))
-    count = max(-(-episodes // _ROUND), min(_LEAST_ROUNDS, episodes))
-    for number in range(1, count + 1):
-        size = episodes * number // count - episodes * (number - 1) // count
-        chosen = hard.draw(int(size * _HARD_SHARE), rng)
-        cases = Cases.concatenate([hard.cases[chosen], splits.fresh(size - len(chosen), rng)])
-        policy = splits.policy_of(explorer.bundle()).replace(stochastic=True)
-        results = splits.run(policy, cases, "all", rerun=number)
-        if crashes:
-            hard.learn(chosen, cases, results.crashed)
-        if results.complete.any():
-            yield results[results.complete], number / count
-
-
 class HardCases:
-    """The campaign's crashes and those met in training, each with how often it crashed lately."""
+    """The campaign's crashes and those met in training, each with its recent crash rate."""
 
     def __init__(self, crashes: Cases) -> None:
         self.cases = crashes
-        self._rates = np.full(len(crashes), _FIRST_RATE)
+        self.crash_rates = np.full(len(crashes), _FIRST_CRASH_RATE)
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
-        """Without repeats, since a case gets the same noise throughout a round."""
-        keys = np.log(self._rates + _LEAST_RATE) + rng.gumbel(size=len(self._rates))
+        """Returns the rows of `count` cases, drawn in proportion to their crash rates.
+
+        No row comes twice, since a case gets the same noise throughout a round.
+        """
+        keys = np.log(self.crash_rates + _LEAST_CRASH_RATE) + rng.gumbel(size=len(self.cases))
         return np.argsort(-keys)[:count]
 
-    def learn(self, drawn: Array, cases: Cases, crashed: Array) -> None:
-        """`cases` are those that were drawn, and then fresh ones."""
-        self._rates[drawn] += _FADING * (crashed[: len(drawn)] - self._rates[drawn])
+    def update(self, drawn: Array, cases: Cases, crashed: Array) -> None:
+        """Updates the rates of the `drawn` rows from a round, and adds its new crashes.
+
+        `cases` and `crashed` hold the drawn cases first, and then fresh ones.
+        """
+        rates = self.crash_rates
+        rates[drawn] += _CRASH_RATE_STEP * (crashed[: len(drawn)] - rates[drawn])
         new = cases[crashed & np.isin(cases.hashes(), self.cases.hashes(), invert=True)]
         self.cases = Cases.concatenate([self.cases, new])
-        self._rates = np.append(self._rates, np.full(len(new), _FIRST_RATE))
+        self.crash_rates = np.append(rates, np.full(len(new), _FIRST_CRASH_RATE))
 
 
-def _distinct(
+class TrainingRounds:
+    """Spends a budget of episodes in rounds, each on hard cases and on fresh ones."""
+
+    def __init__(self, splits: CaseSplits, crashes: Cases, episodes: int) -> None:
+        self._splits, self._episodes, self._tracks_crashes = splits, episodes, bool(crashes)
+        self._rng = stream_rng(splits.seed, RandomStream.REPAIR_TRAINING)
+        self._hard = HardCases(splits.reseed_crashes(crashes, self._rng))
+        self._total = max(math.ceil(episodes / _ROUND_SIZE), min(_LEAST_ROUNDS, episodes))
+        self._finished = 0
+
+    def run(self, explorer: ExplorationPolicy, cached: bool) -> Iterator[tuple[Results, float]]:
+        """Runs the remaining rounds, each with the policy's weights as they are by then.
+
+        Yields:
+            A round's complete episodes, and the share of the budget that has been spent.
+        """
+        splits, hard, episodes, total = self._splits, self._hard, self._episodes, self._total
+        for number in range(self._finished + 1, total + 1):
+            size = episodes * number // total - episodes * (number - 1) // total
+            drawn = hard.draw(int(size * _HARD_SHARE), self._rng)
+            fresh = splits.draw_training_cases(size - len(drawn), self._rng)
+            cases = Cases.concatenate([hard.cases[drawn], fresh])
+            policy = splits.upload_policy(explorer.to_bundle()).replace(stochastic=True)
+            results = splits.run(policy, cases, "all", rerun=number, cached=cached)
+            if self._tracks_crashes:
+                hard.update(drawn, cases, results.crashed)
+            self._finished = number
+            if results.complete.any():
+                yield results[results.complete], number / total
+
+    def get_state(self) -> State:
+        """Returns all that the remaining rounds depend on."""
+        return {
+            "finished": self._finished,
+            "rng": self._rng.bit_generator.state,
+            "hard_cases": self._hard.cases.columns(),
+            "crash_rates": self._hard.crash_rates,
+        }
+
+    def set_state(self, state: State) -> None:
+        """Continues from where `get_state` was called."""
+        self._finished, self._rng.bit_generator.state = state["finished"], state["rng"]
+        self._hard.cases = Cases(**state["hard_cases"])
+        self._hard.crash_rates = state["crash_rates"].copy()
+
+
+def _read_distinct(
     campaigns: Sequence[CampaignDirectory], where: pc.Expression, splits: CaseSplits
 ) -> Cases:
+    """Returns a case for each different episode among the stored tests that `where` selects."""
     columns = ["id", "input", "env_seed", "trajectory_hash"]
     parts = [splits.held_out[:0]]
     seen = np.zeros(0, dtype=np.uint64)
@@ -202,9 +243,9 @@ def _distinct(
         first = np.sort(np.unique(hashes, return_index=True)[1])
         # Another input may give a held-out case's very episode, and so would teach its answer.
         taken = np.append(seen, splits.baseline.trajectory_hashes)
-        rows = first[splits.is_open(cases[first]) & ~np.isin(hashes[first], taken)]
+        rows = first[splits.is_trainable(cases[first]) & ~np.isin(hashes[first], taken)]
         parts.append(cases[rows])
         seen = np.append(seen, hashes[rows])
-        if len(seen) >= MOST_EPISODES:
+        if len(seen) >= _MOST_STORED_CASES:
             break
-    return Cases.concatenate(parts)[:MOST_EPISODES]
+    return Cases.concatenate(parts)[:_MOST_STORED_CASES]

@@ -1,8 +1,10 @@
 """Measures a repaired agent beside the original: on held-out cases, and under new campaigns."""
 
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -10,10 +12,12 @@ from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError
 from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.randomness import RandomStream, stream_rng
 from policyfuzz_services.domain.records import Trajectories
-from policyfuzz_services.domain.spec import CampaignSpec, PolicySpec, ResolvedSpec
+from policyfuzz_services.domain.spec import CampaignSpec, PolicySpec, ResolvedSpec, Resources
 from policyfuzz_services.domain.statistics import PairedOutcomes
 from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.regress.evidence import (
     mark_distinct_pairs,
     paired_checks,
@@ -22,27 +26,31 @@ from policyfuzz_services.jobs.regress.evidence import (
 from policyfuzz_services.jobs.regress.models import ANY_FAILURE
 from policyfuzz_services.jobs.regress.notices import NEW_AGENT_UNJUDGED
 from policyfuzz_services.jobs.repair.cases import CaseSplits
-from policyfuzz_services.jobs.repair.exploration import half_range
+from policyfuzz_services.jobs.repair.exploration import actions_along, decision_rows, half_range
 from policyfuzz_services.jobs.repair.models import SIGNIFICANCE, Change, Fuzzed, keeps_return
 from policyfuzz_services.jobs.repair.notices import GAIN_ON_FEW_EPISODES
-from policyfuzz_services.jobs.repair.observations import actions_along, decisions
 from policyfuzz_services.jobs.scores import ScoredCases, Scores, check_names
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.job_results import content_digest
 
 _SHIFT_EPISODES = 100
 _SIZED_BY_BUDGET = ("time", "batch_size", "lag", "initial_size")
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeldOut:
+class HeldOutComparison:
+    """How a repaired agent compares with the original on the held-out cases."""
+
     failures: PairedOutcomes
     returns: Change
     better: bool
     worse_on: list[str]
+    """The checks on which it fails significantly more often."""
     notices: list[Notice]
 
 
-def measure_gain(before: Scores, after: Scores, names: Sequence[str]) -> HeldOut:
-    """Compares the original's scores with a repaired agent's. `names` are those of the columns."""
+def compare_scores(before: Scores, after: Scores, names: Sequence[str]) -> HeldOutComparison:
+    """Compares the original's scores with a repaired agent's. `names` are those of the checks."""
     both, notices = before.complete & after.complete, []
     if unjudged := int(np.sum(before.complete & ~after.complete)):
         notices.append(NEW_AGENT_UNJUDGED(cases=unjudged))
@@ -57,7 +65,7 @@ def measure_gain(before: Scores, after: Scores, names: Sequence[str]) -> HeldOut
     if fails_less and counted_once.p_better >= SIGNIFICANCE:
         notices.append(GAIN_ON_FEW_EPISODES(cases=failures.cases, episodes=counted_once.cases))
     is_sound = not (worse_on or notices) and keeps_return(returns.before, returns.after)
-    return HeldOut(
+    return HeldOutComparison(
         failures=failures,
         returns=returns,
         better=fails_less and is_sound,
@@ -66,39 +74,50 @@ def measure_gain(before: Scores, after: Scores, names: Sequence[str]) -> HeldOut
     )
 
 
-class Evaluator:
-    def __init__(self, splits: CaseSplits, campaigns: LocalCampaigns, fuzz_tests: int) -> None:
-        self._splits, self._campaigns, self._fuzz_tests = splits, campaigns, fuzz_tests
-        self._before: dict[str, Summary] = {}
+class Assessor:
+    """Compares policies with the original agent.
 
-    def held_out(self, policy: PolicySpec) -> HeldOut:
+    Args:
+        fuzz_tests: The budget of each new campaign.
+        folder: Where those campaigns are kept, so that a later attempt resumes them.
+    """
+
+    def __init__(
+        self, splits: CaseSplits, context: JobContext, fuzz_tests: int, folder: Path
+    ) -> None:
+        self._splits, self._context, self._fuzz_tests = splits, context, fuzz_tests
+        self._folder = folder.resolve()
+
+    def compare_on_held_out(self, policy: PolicySpec) -> HeldOutComparison:
+        """Runs a policy on the held-out cases, and compares it with the original there."""
         splits = self._splits
         before, after = (
             ScoredCases.of(splits.held_out, results, list(splits.info.requirements)).scores
             for results in (splits.baseline, splits.run(policy, splits.held_out))
         )
-        return measure_gain(before, after, check_names(splits.info))
+        return compare_scores(before, after, check_names(splits.info))
 
     def action_shift(self, policy: PolicySpec) -> float | None:
-        """The mean change of an action as a share of its range, or the share of choices changed."""
-        splits = self._splits
-        if self._passing is None or policy.wrappers != splits.spec.agent.wrappers:
-            return None
-        action, (paths, original) = splits.info.spaces.action, self._passing
-        own = self._actions(paths, policy)
-        if action.kind != "box":
-            return float(np.mean(own != original))
-        changes = np.abs(own - original).reshape(len(own), -1)
-        return float(np.mean(changes / (2 * half_range(action))))
+        """Returns how far a policy's actions lie from the original's in its passing episodes.
 
-    def fuzz(
-        self, like: ResolvedSpec, policy: PolicySpec, progress: Callable[[float], None]
-    ) -> Fuzzed:
+        That is the mean change as a share of the range, or the share of discrete choices changed.
+        It is None if no episode passed, or if the policy has other wrappers.
+        """
+        if self._passing_episodes is None or policy.wrappers != self._splits.spec.agent.wrappers:
+            return None
+        trajectories, original = self._passing_episodes
+        space, actions = self._splits.info.spaces.action, self._actions_in(trajectories, policy)
+        if space.kind != "box":
+            return float(np.mean(actions != original))
+        changes = np.abs(actions - original).reshape(len(actions), -1)
+        return float(np.mean(changes / (2 * half_range(space))))
+
+    def compare_by_fuzzing(self, like: ResolvedSpec, policy: PolicySpec, stage: str) -> Fuzzed:
         """Runs the strategy of `like` under a new seed, on the original and on `policy`."""
-        if like.strategy not in self._before:
-            self._before[like.strategy] = self._campaign(like, lambda done: progress(done / 2))
-        before = self._before[like.strategy]
-        after = self._campaign(like.replace(agent=policy), lambda done: progress(0.5 + done / 2))
+        before = self._run_campaign(like, lambda share: self._context.progress(stage, share / 2))
+        after = self._run_campaign(
+            like.replace(agent=policy), lambda share: self._context.progress(stage, (1 + share) / 2)
+        )
         changes = {
             name: Change(before=getattr(before, name), after=getattr(after, name))
             for name in ("crashes", "unique_crashes", "distinct_crashes")
@@ -106,27 +125,44 @@ class Evaluator:
         return Fuzzed(tests=self._fuzz_tests, **changes)
 
     @cached_property
-    def _passing(self) -> tuple[Trajectories, Array] | None:
+    def _campaigns(self) -> LocalCampaigns:
+        """The service that runs the new campaigns."""
+        return self._context.campaigns(self._folder)
+
+    @cached_property
+    def _passing_episodes(self) -> tuple[Trajectories, Array] | None:
+        """Some held-out episodes that the original passes, and its actions in them."""
         splits = self._splits
         if not (cases := splits.held_out[splits.baseline.passed][:_SHIFT_EPISODES]):
             return None
-        paths = splits.paths(splits.spec.agent, cases)
-        return paths, self._actions(paths, splits.spec.agent)
+        trajectories = splits.record(splits.spec.agent, cases)
+        return trajectories, self._actions_in(trajectories, splits.spec.agent)
 
-    def _actions(self, paths: Trajectories, policy: PolicySpec) -> Array:
-        splits = self._splits
-        return actions_along(paths, splits.info.spaces, splits.agent, policy)[decisions(paths)]
+    def _actions_in(self, trajectories: Trajectories, policy: PolicySpec) -> Array:
+        """Returns the action that a policy would take at each decision of recorded episodes."""
+        actions = actions_along(trajectories, self._splits.info.spaces, self._splits.agent, policy)
+        return actions[decision_rows(trajectories)]
 
-    def _campaign(self, like: ResolvedSpec, progress: Callable[[float], None]) -> Summary:
-        fresh = {"tests": self._fuzz_tests, "seed": self._splits.fuzzing_seed, "force": True}
+    def _run_campaign(self, like: ResolvedSpec, progress: Callable[[float], None]) -> Summary:
+        """Returns the summary of a new campaign like another; runs or resumes it if need be."""
+        seed = int(stream_rng(self._splits.seed, RandomStream.REPAIR_FUZZING).integers(2**31))
+        budget = {"tests": self._fuzz_tests, "seed": seed, "force": True}
         resources = {"keep_megabytes": 0, "workers": None}
-        spec = dict(like) | dict.fromkeys(_SIZED_BY_BUDGET) | fresh | resources
+        fields = dict(like) | dict.fromkeys(_SIZED_BY_BUDGET) | budget | resources
         # None would mean the bundled validator.
-        spec["validator"] = like.validator or PolicySpec(policy="none")
-        started = self._campaigns.submit(CampaignSpec.model_validate(spec))
-        for summary in self._campaigns.watch(started.id):
+        fields["validator"] = like.validator or PolicySpec(policy="none")
+        spec = CampaignSpec.model_validate(fields)
+        name = content_digest(spec.model_dump_json().encode())
+        if CampaignDirectory(self._folder / name).exists:
+            self._campaigns.resume(name, Resources())
+        else:
+            self._campaigns.submit(spec, name)
+        for summary in self._campaigns.watch(name):
             progress(summary.progress)
         if summary.status != "finished" or summary.errors:
-            why = " ".join(summary.remarks) or f"{summary.errors} tests ended in an error."
-            raise InfrastructureError(f"The campaign that measures the repair broke. {why}")
+            if summary.errors:
+                # The next attempt would only find the same errors stored.
+                shutil.rmtree(self._folder / name, ignore_errors=True)
+            cause = " ".join(summary.remarks) or f"{summary.errors} tests ended in an error."
+            raise InfrastructureError(f"The campaign that measures the repair broke. {cause}")
         return summary

@@ -1,30 +1,41 @@
 """Repairs the agent of a stored campaign, or of a study once for each strategy."""
 
+import filecmp
+import functools
+import hashlib
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.agent.conversion.rl_zoo import statistics_path
 from policyfuzz_services.agent.service import LocalAgent
 from policyfuzz_services.domain.errors import ConflictError, SetupError
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.spec import ResolvedSpec
 from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.repair import report as repair_text
+from policyfuzz_services.jobs.repair.baselines import refuse_unsuited_method
 from policyfuzz_services.jobs.repair.cases import CaseSplits, Dataset
-from policyfuzz_services.jobs.repair.evaluation import Evaluator
-from policyfuzz_services.jobs.repair.experience_replay import refuse_on_policy
-from policyfuzz_services.jobs.repair.imitation import refuse_without_teacher
+from policyfuzz_services.jobs.repair.evaluation import Assessor
 from policyfuzz_services.jobs.repair.models import (
     CONTROL,
+    DEFAULT_EPISODES,
+    DEFAULT_UPDATES,
+    REPAIR_RECORDS,
+    REPAIRED_AGENTS,
     Repair,
+    RepairedAgent,
     RepairOptions,
     RepairSpec,
     control_file,
-    record_file,
 )
 from policyfuzz_services.jobs.repair.notices import NOTHING_TO_LEARN
-from policyfuzz_services.jobs.repair.pipeline import RepairPipeline
-from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
+from policyfuzz_services.jobs.repair.report import finding_sentences
+from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy, save_checkpoint
+from policyfuzz_services.jobs.repair.training import train_policy
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.job_results import REPAIRS
+from policyfuzz_services.metrics.store.job_results import content_digest
 from policyfuzz_services.metrics.store.studies import StudyDirectory, find_campaigns
 from policyfuzz_services.rollout.random_cases import (
     has_fixed_env_seed,
@@ -32,131 +43,232 @@ from policyfuzz_services.rollout.random_cases import (
     held_out_spec,
 )
 from policyfuzz_services.runtime.files import refuse_unwritable, write_atomically
+from policyfuzz_services.runtime.identity import with_current_versions
+from policyfuzz_services.runtime.torch_seeding import seeded_torch
 
-_BUDGETS = {
-    "practice": ("episodes", 40_000),
-    "imitate": ("episodes", 4_000),
-    "replay": ("updates", 50_000),
-}
 _FUZZ_SECONDS = 60
 
 
 def repair(work: RepairSpec, context: JobContext) -> Repair:
-    folder, stated, code = Path(work.campaign), work.options, context.code
+    """Trains copies of the agent on its crashes, writes them, and measures whether they improve."""
+    folder = Path(work.campaign)
     sources = _campaigns_by_strategy(folder)
     first = next(iter(sources.values()))[0]
     spec, info = first.manifest.spec, first.manifest.environment
-    settings = _settled(stated, first)
+    options = _with_default_budgets(work.options, first)
     suffix = "" if StudyDirectory(folder).exists else ".zip"
-    out = Path(work.out) if work.out else folder / REPAIRS / f"{settings.method}{suffix}"
-    files = _files(folder, out, list(sources), settings.control)
-    trainable = TrainablePolicy(
-        Bundle.from_bytes(first.policies.get_policy(spec.agent.policy)),
-        info,
-        code,
-        source=spec.agent.source,
-    )
-    if settings.method == "replay":
-        refuse_on_policy(trainable)
-    if settings.method == "imitate":
-        refuse_without_teacher(spec)
-    runner, backends, progress = context.runner_for(first), context.backends, context.progress
-    campaigns = context.campaigns()
+    out = Path(work.out) if work.out else REPAIRED_AGENTS.path(folder, options.method + suffix)
+    files = _output_files(folder, out, list(sources), options.control)
+    original = Bundle.from_bytes(first.policies.get_policy(spec.agent.policy))
+    trainable = TrainablePolicy(original, info, context.code, source=spec.agent.source)
+    refuse_unsuited_method(options.method, trainable, spec)
+
+    evaluator = context.campaign_evaluator(first, folder=folder)
+    training_key = _training_key(sources, options, context)
+    checkpoints = context.checkpoint_folder(evaluator, training_key)
+    for source, file in files.items():
+        _refuse_foreign_file(file, staged := checkpoints / f"{source}.zip")
+        _refuse_foreign_file(statistics_path(file), statistics_path(staged))
     splits = CaseSplits(
-        spec=held_out_spec(spec),
+        evaluator=evaluator,
+        policies=context.backends.metrics,
+        agent=LocalAgent(context.backends.metrics.get_policy, context.code),
+        seed=options.seed,
+        held_out_size=options.held_out,
         reseeds_crashes=has_fixed_env_seed(spec, info.input_space),
-        info=info,
-        runner=runner,
-        policies=backends.metrics,
-        agent=LocalAgent(backends.metrics.get_policy, code),
-        seed=settings.seed,
-        held_out_size=settings.held_out,
     )
-    progress("the original: held-out cases", 0)
-    dataset = _dataset(sources, splits, settings.control)
-    fuzzers = {name: held_out_spec(own[0].manifest.spec) for name, own in sources.items()}
-    evaluator = Evaluator(splits, campaigns, settings.fuzz_tests or 0)
-    pipeline = RepairPipeline(
+    context.progress("the original: held-out cases")
+    datasets = _read_datasets(sources, splits, options.control)
+    fuzzers = {name: held_out_spec(c[0].manifest.spec) for name, c in sources.items()}
+    repairer = _Repairer(
         trainable=trainable,
         splits=splits,
-        evaluator=evaluator,
-        settings=settings,
-        fuzzers=fuzzers if settings.fuzz_tests else {},
-        progress=progress,
+        assessor=Assessor(splits, context, options.fuzz_tests or 0, checkpoints / "campaigns"),
+        options=options,
+        fuzzers=fuzzers if options.fuzz_tests else {},
+        checkpoints=checkpoints,
+        context=context,
     )
-    made = Repair(
-        settings=settings,
+    result = Repair(
+        settings=options,
         discrete_actions=info.spaces.action.kind != "box",
-        validator_shift=evaluator.action_shift(spec.validator) if spec.validator else None,
+        validator_shift=repairer.assessor.action_shift(spec.validator) if spec.validator else None,
         agents=[],
         notices=[
             *held_out_notices(splits.spec, info.input_space),
-            *(NOTHING_TO_LEARN(strategy=name) for name in sources if name not in dataset),
+            *(NOTHING_TO_LEARN(strategy=name) for name in sources if name not in datasets),
         ],
     )
-    for source, own in dataset.items():
-        agent, notices = pipeline.repair(source, own, files[source])
-        made = made.replace(agents=[*made.agents, agent]).with_notices(notices)
-        made = made.replace(finding=repair_text.finding(made))
-        write_atomically(record_file(folder, out), made.model_dump_json(indent=2).encode())
-    return made
+    record_name = content_digest(f"{training_key} {options.model_dump_json()} {out.name}".encode())
+    for source, dataset in datasets.items():
+        agent, notices = repairer.repair(source, dataset, files[source])
+        result = result.replace(agents=[*result.agents, agent]).with_notices(notices)
+        result = result.replace(finding=finding_sentences(result))
+        REPAIR_RECORDS.write(folder, record_name, _without_local_paths(result, folder, out))
+    return result
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Repairer:
+    """Makes one repaired agent at a time: trains it, writes it and measures it."""
+
+    trainable: TrainablePolicy
+    splits: CaseSplits
+    assessor: Assessor
+    options: RepairOptions
+    """The options with their budgets filled in."""
+    fuzzers: Mapping[str, ResolvedSpec]
+    """The campaign after whose pattern each strategy fuzzes the repaired agents."""
+    checkpoints: Path
+    """The folder for what a later attempt resumes from."""
+    context: JobContext
+
+    def repair(
+        self, source: str, dataset: Dataset, file: Path
+    ) -> tuple[RepairedAgent, list[Notice]]:
+        """Trains an agent on the dataset from `source`, writes it to `file`, and measures it."""
+        progress = functools.partial(self.context.progress, f"{source}: training")
+        state_file = self.checkpoints / f"{source}.safetensors"
+        with seeded_torch(self.options.seed):
+            seconds = train_policy(
+                self.trainable, self.splits, dataset, self.options, state_file, progress
+            )
+            # Before it is measured, so that the user has the agent even if that fails.
+            statistics = self._write_agent(self.checkpoints / f"{source}.zip", file)
+        self.context.progress(f"{source}: held-out cases")
+        policy = self.splits.upload_policy(self.trainable.to_bundle())
+        held_out = self.assessor.compare_on_held_out(policy)
+        agent = RepairedAgent(
+            source=source,
+            file=str(file),
+            sha256=hashlib.sha256(file.read_bytes()).hexdigest(),
+            statistics=str(statistics) if statistics else None,
+            crash_cases=len(dataset.crashes),
+            seconds=seconds,
+            failures=held_out.failures,
+            mean_return=held_out.returns,
+            action_shift=self.assessor.action_shift(policy),
+            fuzzed={
+                name: self.assessor.compare_by_fuzzing(spec, policy, f"{source}: fuzzing by {name}")
+                for name, spec in self.fuzzers.items()
+            },
+            better=held_out.better,
+            worse_on=held_out.worse_on,
+        )
+        return agent, held_out.notices
+
+    def _write_agent(self, staged: Path, file: Path) -> Path | None:
+        """Writes the trained agent to `file`, and returns its statistics file, if it has one.
+
+        A copy stays at `staged`, by which a later attempt knows the files as its own.
+        """
+        if not staged.exists():
+            save_checkpoint(self.trainable, self.splits.info.spaces, staged)
+        statistics = statistics_path(file) if statistics_path(staged).exists() else None
+        if statistics:
+            write_atomically(statistics, statistics_path(staged).read_bytes())
+        write_atomically(file, staged.read_bytes())
+        return statistics
 
 
 def _campaigns_by_strategy(folder: Path) -> dict[str, list[CampaignDirectory]]:
-    by_strategy: dict[str, list[CampaignDirectory]] = {}
-    for campaign in find_campaigns(folder):
-        by_strategy.setdefault(campaign.manifest.spec.strategy, []).append(campaign)
-    if not any(c.summary().unique_crashes for own in by_strategy.values() for c in own):
+    """Returns the campaigns in a folder by their strategy; refuses if none has a crash."""
+    campaigns = find_campaigns(folder)
+    if not any(campaign.summary().unique_crashes for campaign in campaigns):
         raise SetupError(
             f"{folder} holds no valid or unchecked crash to learn from; fuzz for longer."
         )
+    by_strategy: dict[str, list[CampaignDirectory]] = {}
+    for campaign in campaigns:
+        by_strategy.setdefault(campaign.manifest.spec.strategy, []).append(campaign)
     return by_strategy
 
 
-def _settled(settings: RepairOptions, campaign: CampaignDirectory) -> RepairOptions:
-    given = settings.model_dump(exclude_none=True).keys()
-    unit, default = _BUDGETS[settings.method]
-    for other in {"episodes", "updates"} & given - {unit}:
-        raise SetupError(f"The method {settings.method} counts {unit}, not {other}; use --{unit}.")
-    most = max(1, int(_FUZZ_SECONDS * campaign.manifest.environment.nominal_rate))
-    defaults = {unit: default, "fuzz_tests": min(campaign.summary().tests, most)}
-    return settings.replace(**{key: each for key, each in defaults.items() if key not in given})
+def _with_default_budgets(options: RepairOptions, campaign: CampaignDirectory) -> RepairOptions:
+    """Returns the options with the method's budget, and that of the new campaigns, filled in."""
+    given = options.model_dump(exclude_none=True).keys()
+    if options.method == "replay":
+        unit, other, default = "updates", "episodes", DEFAULT_UPDATES
+    else:
+        unit, other, default = "episodes", "updates", DEFAULT_EPISODES[options.method]
+    if other in given:
+        raise SetupError(f"The method {options.method} counts {unit}, not {other}; use --{unit}.")
+    affordable = max(1, int(_FUZZ_SECONDS * campaign.manifest.environment.nominal_rate))
+    defaults = {unit: default, "fuzz_tests": min(campaign.summary().tests, affordable)}
+    return options.replace(**{key: value for key, value in defaults.items() if key not in given})
 
 
-def _files(folder: Path, out: Path, sources: list[str], control: bool) -> dict[str, Path]:
-    """Names the checkpoints, and refuses before any work what could not be written."""
+def _output_files(folder: Path, out: Path, sources: list[str], control: bool) -> dict[str, Path]:
+    """Returns the file of each repaired agent by its source; refuses what cannot be written."""
     if StudyDirectory(folder).exists:
         if out.suffix.lower() == ".zip" or out.is_file():
             raise SetupError(
                 f"A study gives an agent for each strategy, so {out} should be a folder."
             )
-        files = {name: out / f"{name}.zip" for name in [*sources, *[CONTROL] * control]}
+        files = {name: out / f"{name}.zip" for name in sources}
+        if control:
+            files[CONTROL] = out / f"{CONTROL}.zip"
     elif out.suffix != ".zip":
         raise SetupError(f"{out} should end in .zip, as Stable-Baselines3 expects.")
     else:
         files = {sources[0]: out}
         if control:
             files[CONTROL] = control_file(out)
+    REPAIR_RECORDS.refuse_unwritable(folder)
     for file in files.values():
-        for taken in filter(Path.exists, (file, statistics_path(file))):
-            raise ConflictError(
-                f"{taken} exists, and a repair replaces nothing; choose another --out."
-            )
-    for file in (record_file(folder, out), *files.values()):
         refuse_unwritable(file)
     return files
 
 
-def _dataset(
+def _refuse_foreign_file(file: Path, staged: Path) -> None:
+    """Raises `ConflictError` if `file` exists, unless an earlier attempt copied `staged` to it."""
+    if file.exists() and not (staged.exists() and filecmp.cmp(file, staged, shallow=False)):
+        raise ConflictError(f"{file} exists, and a repair replaces nothing; choose another --out.")
+
+
+def _training_key(
+    sources: dict[str, list[CampaignDirectory]], options: RepairOptions, context: JobContext
+) -> str:
+    """Returns a hash of all that decides the trained weights: the tests, the code, the options."""
+    campaigns = list(itertools.chain.from_iterable(sources.values()))
+    parts = [
+        with_current_versions(campaigns[0].manifest, context.code).identity.model_dump_json(),
+        options.model_dump_json(exclude={"fuzz_tests", "control"}),
+        *(campaign.summary().digest for campaign in campaigns),
+    ]
+    return content_digest(" ".join(parts).encode())
+
+
+def _read_datasets(
     sources: dict[str, list[CampaignDirectory]], splits: CaseSplits, control: bool
 ) -> dict[str, Dataset]:
-    everything = {name: Dataset.of(campaigns, splits) for name, campaigns in sources.items()}
-    dataset = {name: own for name, own in everything.items() if own.crashes}
-    if not dataset:
+    """Returns the dataset of each strategy that has crashes to learn from, and of the control."""
+    everything = {name: Dataset.read(campaigns, splits) for name, campaigns in sources.items()}
+    datasets = {name: dataset for name, dataset in everything.items() if dataset.crashes}
+    if not datasets:
         raise SetupError(
             "Every crash is also the episode of a held-out case, which leaves none to learn from; "
             "lower --held-out, or give the inputs wider ranges."
         )
     if control:
-        dataset[CONTROL] = next(iter(everything.values())).without_crashes()
-    return dataset
+        datasets[CONTROL] = next(iter(everything.values())).without_crashes()
+    return datasets
+
+
+def _without_local_paths(result: Repair, folder: Path, out: Path) -> Repair:
+    """Returns a repair as it is stored: its files relative to the campaign, or else by name.
+
+    The name of a study's agent begins with that of the folder `out`.
+    """
+    base = folder if out.resolve().is_relative_to(folder.resolve()) else out.resolve().parent
+
+    def reference(file: str) -> str:
+        return Path(file).resolve().relative_to(base.resolve()).as_posix()
+
+    agents = [
+        agent.replace(
+            file=reference(agent.file), statistics=agent.statistics and reference(agent.statistics)
+        )
+        for agent in result.agents
+    ]
+    return result.replace(agents=agents)

@@ -1,6 +1,5 @@
 """What a repair was asked and what it measured, as stored under DIR/repairs."""
 
-import hashlib
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,26 +9,20 @@ from policyfuzz_services.domain.model import Count, Model, Whole, omitted_unless
 from policyfuzz_services.domain.notices.notice import WithNotices
 from policyfuzz_services.domain.statistics import PairedOutcomes
 from policyfuzz_services.domain.summary import FORMAT
-from policyfuzz_services.jobs.declaration import (
-    FileReference,
-    JobParameters,
-    refuse_existing_file,
-)
+from policyfuzz_services.jobs.declaration import FileReference, JobParameters, refuse_existing_file
 from policyfuzz_services.jobs.options import Option, Options, StoredFolder
-from policyfuzz_services.metrics.store.job_results import REPAIRS
-from policyfuzz_services.runtime.files import read_document
+from policyfuzz_services.metrics.store.job_results import REPAIRS, Attachments, Records
 
 CONTROL = "control"
 SIGNIFICANCE = 0.05
 RETURN_TOLERANCE = 0.05
+DEFAULT_EPISODES = {"practice": 40_000, "imitate": 4_000}
+DEFAULT_UPDATES = 50_000
 
 
 def keeps_return(before: float, after: float) -> bool:
+    """Returns whether a mean return has fallen by no more than the tolerated 5%."""
     return after >= before - RETURN_TOLERANCE * abs(before)
-
-
-DEFAULT_EPISODES = {"practice": 40_000, "imitate": 4_000}
-DEFAULT_UPDATES = 50_000
 
 
 class RepairOptions(Options):
@@ -74,21 +67,19 @@ class RepairSpec(JobParameters):
 
 
 def control_file(out: Path) -> Path:
+    """Returns the file of the control agent, beside the repaired agent's file `out`."""
     return out.parent / f"{out.stem}-{CONTROL}{out.suffix}"
 
 
 class Change(Model):
+    """A figure before the repair and after it."""
+
     before: float
     after: float
 
-    @property
-    def cut(self) -> float:
-        """The share by which it fell; NaN if it was 0."""
-        return 1 - self.after / self.before if self.before else float("nan")
-
 
 class Fuzzed(Model):
-    """Two new campaigns that differ only in the agent."""
+    """The crashes in two new campaigns that differ only in the agent."""
 
     tests: int
     crashes: Change
@@ -97,23 +88,35 @@ class Fuzzed(Model):
 
 
 class RepairedAgent(Model):
+    """One repaired agent, and how it compares with the original."""
+
     source: str
     """The strategy whose crashes it learned from, or "control"."""
     file: FileReference
+    """The checkpoint. A stored record has its path within the campaign, or else only its name."""
+    sha256: str = omitted_unless_set("")
+    """The hash of that file."""
     statistics: FileReference | None
+    """The VecNormalize file, if the agent normalises its observations."""
     crash_cases: int
+    """How many stored crashes it learned from."""
     seconds: float
+    """The time that its training took."""
     failures: PairedOutcomes
+    """The failures of both agents on the held-out cases."""
     mean_return: Change
     action_shift: float | None
     """How far its actions lie from the original's on passing episodes; None if none passed."""
     fuzzed: dict[str, Fuzzed]
+    """The new campaigns, by their strategy."""
     better: bool
     worse_on: list[str] = omitted_unless_set([])
     """The checks, as `regress` has them, on which it fails more often than the original."""
 
 
 class Repair(WithNotices):
+    """The result of a repair: an agent for each source of crashes, and the finding in sentences."""
+
     format: int = FORMAT
     settings: RepairOptions
     discrete_actions: bool
@@ -123,11 +126,5 @@ class Repair(WithNotices):
     finding: list[str] = Field(default_factory=list)
 
 
-def record_file(folder: Path, out: Path) -> Path:
-    return folder / REPAIRS / f"{hashlib.sha256(bytes(out.absolute())).hexdigest()[:12]}.json"
-
-
-def stored_repairs(folder: Path) -> list[Repair]:
-    files = (folder / REPAIRS).glob("[!.]*.json")
-    repairs = [read_document(file, Repair, "remove it") for file in files]
-    return sorted(repairs, key=lambda repair: [agent.file for agent in repair.agents])
+REPAIR_RECORDS = Records(REPAIRS, Repair, "remove it")
+REPAIRED_AGENTS = Attachments(REPAIRS, "run policyfuzz repair again")

@@ -1,47 +1,72 @@
-"""The part of a report that shows the repairs made from a campaign or a study.
-
-What a repair showed, in plain sentences.
-"""
+"""A repair as sentences and tables, for a terminal and for the report."""
 
 import math
 from pathlib import Path
 
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.regress.report import describe_checks
 from policyfuzz_services.jobs.repair.models import (
     CONTROL,
+    REPAIR_RECORDS,
     RETURN_TOLERANCE,
     SIGNIFICANCE,
     Change,
     Repair,
     RepairedAgent,
     keeps_return,
-    stored_repairs,
 )
 from policyfuzz_services.reporting import notice_text
-from policyfuzz_services.reporting.page import Block, Section
+from policyfuzz_services.reporting.page import Section, SectionSource
 from policyfuzz_services.reporting.phrases import format_count, format_number, written_file_lines
 from policyfuzz_services.reporting.tables import Cell, Table
 
 
-def finding(repair: Repair) -> list[str]:
+def repair_lines(repair: Repair) -> list[str]:
+    """Returns a repair as lines for a terminal: its finding, any matrix, and the files written."""
+    lines = list(repair.finding)
+    if len(repair.agents) > 1 and (table := _fuzzing_matrix(repair, "matrix")):
+        lines += ["", table.to_text(), ""]
+    files = [file for agent in repair.agents for file in (agent.file, agent.statistics)]
+    return [*lines, *written_file_lines(*files)]
+
+
+def repair_section(source: SectionSource) -> Section | None:
+    """Returns the report's section on the repairs of a campaign or a study; None without any."""
+    try:
+        stored = [
+            REPAIR_RECORDS.read(source.folder, n) for n in REPAIR_RECORDS.names(source.folder)
+        ]
+    except SetupError as error:
+        # The rest of the report is still worth having.
+        return Section("Repair", [str(error)])
+    repairs = sorted(filter(None, stored), key=lambda r: [agent.file for agent in r.agents])
+    if not repairs:
+        return None
+    findings = [f"{_title(repair)}. {' '.join(repair.finding)}" for repair in repairs]
+    matrices = [_fuzzing_matrix(r, f"repair-{n}-fuzzed") for n, r in enumerate(repairs, 1)]
+    return Section("Repair", [*findings, _held_out_table(repairs), *matrices])
+
+
+def finding_sentences(repair: Repair) -> list[str]:
+    """Returns what a repair showed: whether the agent got better, the figures, and the notices."""
     repaired = [agent for agent in repair.agents if agent.source != CONTROL]
     if len(repaired) == 1:
-        (agent,) = repaired
-        sentences = [_verdict(agent), *_details(agent, repair)]
+        sentences = [_verdict_sentence(repaired[0]), *_detail_sentences(repaired[0], repair)]
     else:
-        agent = min(repaired, key=lambda each: (not each.better, each.failures.after))
-        better = sum(each.better for each in repaired)
+        best = min(repaired, key=lambda agent: (not agent.better, agent.failures.after))
+        better = sum(agent.better for agent in repaired)
         sentences = [
             f"{better} of {len(repaired)} repairs made the agent better.",
-            f"With the crashes of {agent.source}, which did best, it {_failures(agent)}.",
+            f"With the crashes of {best.source}, which did best, it {_failure_rates(best)}.",
         ]
-    for control in (each for each in repair.agents if each.source == CONTROL):
-        sentences.append(f"The control, trained without the crashes, {_failures(control)}.")
+    for control in (agent for agent in repair.agents if agent.source == CONTROL):
+        sentences.append(f"The control, trained without the crashes, {_failure_rates(control)}.")
     return [*sentences, *notice_text.lines(repair.notices)]
 
 
-def _verdict(agent: RepairedAgent) -> str:
+def _verdict_sentence(agent: RepairedAgent) -> str:
+    """Returns whether the agent got better, worse or neither, with its failure rates."""
     failures, returns = agent.failures, agent.mean_return
     if agent.better:
         opening = "The agent got better"
@@ -50,64 +75,52 @@ def _verdict(agent: RepairedAgent) -> str:
     elif agent.worse_on:
         opening = f"The agent got worse on {describe_checks(agent.worse_on)}"
     elif not keeps_return(returns.before, returns.after):
-        opening = (
-            f"The agent did not get better, and lost over {RETURN_TOLERANCE:.0%} of its return"
-        )
+        lost = format_percent(RETURN_TOLERANCE)
+        opening = f"The agent did not get better, and lost over {lost} of its return"
     else:
         opening = "The agent did not get measurably better"
-    return f"{opening}: it {_failures(agent)}."
+    return f"{opening}: it {_failure_rates(agent)}."
 
 
-def _failures(agent: RepairedAgent) -> str:
+def _failure_rates(agent: RepairedAgent) -> str:
+    """Returns the words "fails on X of N held-out cases, against Y before", with the test."""
     paired = agent.failures
-    chance = paired.p_worse if paired.broken > paired.fixed else paired.p_better
+    p_value = paired.p_worse if paired.broken > paired.fixed else paired.p_better
+    before, after = (
+        format_percent(count / paired.cases) for count in (paired.before, paired.after)
+    )
     return (
-        f"fails on {paired.after / paired.cases:.2%} of {format_count(paired.cases, 'held-out case')}, "
-        f"against {paired.before / paired.cases:.2%} before ({paired.fixed:,} fixed, "
-        f"{paired.broken:,} newly broken; p = {chance:.2g})"
+        f"fails on {after} of {format_count(paired.cases, 'held-out case')}, against {before} "
+        f"before ({paired.fixed:,} fixed, {paired.broken:,} newly broken; p = {p_value:.2g})"
     )
 
 
-def _details(agent: RepairedAgent, repair: Repair) -> list[str]:
-    returns = agent.mean_return
-    sentences = [
-        f"Its mean return went from {format_number(returns.before)} to {format_number(returns.after)}."
-    ]
+def _detail_sentences(agent: RepairedAgent, repair: Repair) -> list[str]:
+    """Returns sentences on an agent's return, its new campaigns, and how far its actions moved."""
+    before, after = format_number(agent.mean_return.before), format_number(agent.mean_return.after)
+    sentences = [f"Its mean return went from {before} to {after}."]
     if not agent.better and not agent.failures.before:
         sentences.append("The original passes every held-out case; raise --held-out to see a gain.")
     for strategy, fuzzed in agent.fuzzed.items():
-        distinct = fuzzed.distinct_crashes
+        distinct_crashes = fuzzed.distinct_crashes
         sentences.append(
             f"A new {strategy} campaign of {format_count(fuzzed.tests, 'test')} finds "
-            f"{format_count(distinct.after, 'distinct crash')}, against {format_number(distinct.before)}."
+            f"{format_count(distinct_crashes.after, 'distinct crash')}, "
+            f"against {format_number(distinct_crashes.before)}."
         )
     if agent.action_shift is not None:
-        measure = "of its choices changed" if repair.discrete_actions else "of their range"
-        subject = "" if repair.discrete_actions else "its actions moved by "
-        scale = repair.validator_shift
-        beside = "" if scale is None else f"; the validator's differ by {scale:.1%}"
-        sentences.append(
-            f"On passing episodes {subject}{agent.action_shift:.1%} {measure}{beside}."
-        )
+        shift = format_percent(agent.action_shift)
+        change = f"its actions moved by {shift} of their range"
+        if repair.discrete_actions:
+            change = f"{shift} of its choices changed"
+        if repair.validator_shift is not None:
+            change += f"; the validator's differ by {format_percent(repair.validator_shift)}"
+        sentences.append(f"On passing episodes {change}.")
     return sentences
 
 
-def repair_section(folder: Path) -> Section | None:
-    try:
-        repairs = stored_repairs(folder)
-    except SetupError as error:
-        # The rest of the report is still worth having.
-        return Section("Repair", [str(error)])
-    if not repairs:
-        return None
-    blocks: list[Block | None] = [
-        f"{_title(repair)}. {' '.join(repair.finding)}" for repair in repairs
-    ]
-    matrices = [matrix(repair, f"repair-{n}-fuzzed") for n, repair in enumerate(repairs, 1)]
-    return Section("Repair", [*blocks, held_out_table(repairs), *matrices])
-
-
-def held_out_table(repairs: list[Repair]) -> Table:
+def _held_out_table(repairs: list[Repair]) -> Table:
+    """Returns a table with a row for each repaired agent's figures on the held-out cases."""
     columns = ["Method", "Crashes of", "Cases", "Failed before", "Failed after", "Fixed"]
     columns += ["Newly broken", "p", "Return before", "Return after", "Action shift (%)"]
     rows: list[list[Cell]] = [
@@ -132,49 +145,40 @@ def held_out_table(repairs: list[Repair]) -> Table:
     return Table("repair-held-out", "On held-out cases", columns, rows, note)
 
 
-def matrix(repair: Repair, name: str) -> Table | None:
-    """Rows supply the crashes, and columns fuzz the repaired agent."""
+def _fuzzing_matrix(repair: Repair, name: str) -> Table | None:
+    """Returns the crashes that each strategy finds in each repaired agent; None if none fuzzed."""
     if not (first := repair.agents[0].fuzzed):
         return None
-    rows: list[list[Cell]] = [
-        [
-            "(before repair)",
-            *(_counts(f.unique_crashes, f.distinct_crashes) for f in first.values()),
-        ]
-    ]
+    before = (
+        f"{format_number(f.unique_crashes.before)} / {format_number(f.distinct_crashes.before)}"
+        for f in first.values()
+    )
+    rows: list[list[Cell]] = [["(before repair)", *before]]
     for agent in repair.agents:
-        fuzzed = agent.fuzzed.values()
-        cells = (f"{_cut(f.unique_crashes)} / {_cut(f.distinct_crashes)}" for f in fuzzed)
+        cells = (
+            f"{_format_change(f.unique_crashes)} / {_format_change(f.distinct_crashes)}"
+            for f in agent.fuzzed.values()
+        )
         rows.append([agent.source, *cells])
-    tests = next(iter(first.values())).tests
+    tests = format_count(next(iter(first.values())).tests, "test")
     note = (
-        f"Unique / distinct crashes, and their change, in one new campaign of "
-        f"{format_count(tests, 'test')} for each cell. Columns are the strategies that fuzz."
+        f"Unique / distinct crashes, and their change, in one new campaign of {tests} for each "
+        "cell. Columns are the strategies that fuzz."
     )
     return Table(name, f"{_title(repair)}: fuzzed again", ["Crashes of", *first], rows, note)
 
 
 def _title(repair: Repair) -> str:
+    """Returns the name of a repair's file, or of its folder of several, with its method."""
     file = Path(repair.agents[0].file)
-    several = len(repair.agents) - repair.settings.control > 1
-    return f"{(file.parent if several else file).name} ({repair.settings.method})"
+    is_several = sum(agent.source != CONTROL for agent in repair.agents) > 1
+    return f"{(file.parent if is_several else file).name} ({repair.settings.method})"
 
 
-def _counts(unique: Change, distinct: Change) -> str:
-    return f"{format_number(unique.before)} / {format_number(distinct.before)}"
-
-
-def _cut(change: Change) -> str:
-    return format_number(change.after) + (f" ({-change.cut:+.1%})" if change.before else "")
-
-
-def repair_lines(done: Repair) -> list[str]:
-    from policyfuzz_services.jobs.repair.report import matrix
-
-    lines = list(done.finding)
-    if len(done.agents) > 1 and (table := matrix(done, "matrix")):
-        lines += ["", table.to_text(), ""]
-    return [
-        *lines,
-        *written_file_lines(*(f for agent in done.agents for f in (agent.file, agent.statistics))),
-    ]
+def _format_change(change: Change) -> str:
+    """Returns a count after the repair with its relative change, such as "12 (-40%)"."""
+    if not change.before:
+        return format_number(change.after)
+    sign = "-" if change.after < change.before else "+"
+    relative = format_percent(abs(change.after / change.before - 1))
+    return f"{format_number(change.after)} ({sign}{relative})"

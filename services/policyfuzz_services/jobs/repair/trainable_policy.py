@@ -1,7 +1,4 @@
-"""A bundle's Stable-Baselines3 policy, rebuilt so that it can learn.
-
-A policy as Stable-Baselines3's own algorithm object, for the library to train or save.
-"""
+"""A bundle's Stable-Baselines3 policy, rebuilt so that it can be trained and saved again."""
 
 import inspect
 import pkgutil
@@ -9,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium
 import sb3_contrib
@@ -34,102 +31,185 @@ from policyfuzz_services.domain.spaces import OBSERVATION, Spaces
 from policyfuzz_services.runtime.files import atomic_path
 from policyfuzz_services.runtime.user_code import CodeAccess
 
-Weights = Mapping[str, torch.Tensor]
+Weights: TypeAlias = Mapping[str, torch.Tensor]
 
-_WEIGHTS = "weights/"
+_WEIGHTS_PREFIX = "weights/"
+# These settings concern one run of training, and not the agent.
+_NOT_CARRIED_OVER = ("seed", "verbose", "optimize_memory_usage")
+_TRAINING_PROGRESS = ("num_timesteps", "exploration_rate")
 
 
 class TrainablePolicy:
+    """A torch policy with the weights of a bundle, and the settings of the algorithm behind it.
+
+    Args:
+        source: The agent's file. Its own classes may lie beside it, or in the working directory.
+    """
+
     def __init__(
         self, original: Bundle, info: EnvironmentInfo, code: CodeAccess, source: str = ""
     ) -> None:
-        """The agent's own classes may lie in the working directory, or beside its `source`."""
         _refuse_untrainable(original, info)
         assert original.description.spaces
         self.original = original
         self.spaces = original.description.spaces
         training: Any = original.description.training
-        self._first_settings: dict[str, Any] = training["settings"]
+        self._original_settings: dict[str, Any] = training["settings"]
         with temporary_import_path(
             [Path(), Path(source), Path(source).parent] if code.trusted else []
         ):
-            self.policy_arguments: dict[str, Any] = _with_classes(
+            self.policy_arguments: dict[str, Any] = _resolve_classes(
                 training["policy_arguments"], code
             )
             self.policy: BasePolicy = build_policy(
-                _with_classes(training["policy_class"], code),
+                _resolve_classes(training["policy_class"], code),
                 *spaces_to_gymnasium(self.spaces),
                 self.policy_arguments,
             )
         self.policy.set_training_mode(False)
-        self.forget()
+        self.restore_original()
 
     @property
     def algorithm(self) -> str:
+        """The name of the algorithm that trained the agent, such as "SAC"."""
         return self.original.description.algorithm
 
-    def forget(self) -> None:
-        """Returns to the weights that it came with."""
-        self.settings = dict(self._first_settings)
-        arrays = self.original.arrays
+    def restore_original(self) -> None:
+        """Undoes all training, by loading the bundle's weights and settings again."""
+        self.settings = dict(self._original_settings)
         self.policy.load_state_dict(
             {
-                name.removeprefix(_WEIGHTS): torch.tensor(array)
-                for name, array in arrays.items()
-                if name.startswith(_WEIGHTS)
+                name.removeprefix(_WEIGHTS_PREFIX): torch.tensor(array)
+                for name, array in self.original.arrays.items()
+                if name.startswith(_WEIGHTS_PREFIX)
             }
         )
 
-    def weights(self) -> Weights:
+    def copy_weights(self) -> Weights:
+        """Returns a copy of the policy's current weights."""
         return {name: tensor.clone() for name, tensor in self.policy.state_dict().items()}
 
-    def update_targets(self) -> None:
-        """Makes the slow copies of the network that acts equal to it, for further training."""
+    def sync_target_networks(self) -> None:
+        """Copies the network that acts into its target network, for further training."""
         for name in ("actor", "q_net", "quantile_net"):
             if target := getattr(self.policy, f"{name}_target", None):
                 target.load_state_dict(getattr(self.policy, name).state_dict())
 
-    def bundle(self) -> Bundle:
-        """The policy as it is now, with the original's normalisation and frame stack."""
-        made = export_checkpoint(Checkpoint(self.policy, self.settings, self.policy_arguments))
+    def to_bundle(self) -> Bundle:
+        """Returns the policy as it is now, with the original's normalisation and frame stack."""
+        exported = export_checkpoint(Checkpoint(self.policy, self.settings, self.policy_arguments))
         description = self.original.description.replace(provenance={})
-        return Bundle(description, made.graph, self.original.arrays | made.arrays)
+        return Bundle(description, exported.graph, self.original.arrays | exported.arrays)
 
-    def with_graph(self, graph: bytes) -> Bundle:
-        """A light bundle that takes noise, for acting only."""
-        arrays = {k: v for k, v in self.original.arrays.items() if not k.startswith(_WEIGHTS)}
+    def bundle_for_graph(self, graph: bytes) -> Bundle:
+        """Returns a bundle that acts by a stochastic ONNX graph, without weights for training."""
+        arrays = {
+            name: array
+            for name, array in self.original.arrays.items()
+            if not name.startswith(_WEIGHTS_PREFIX)
+        }
         description = self.original.description.replace(deterministic_because=None)
         return replace(self.original, description=description, graph=graph, arrays=arrays)
 
 
+def algorithm_class(trainable: TrainablePolicy) -> Any:
+    """Returns the class in Stable-Baselines3 or sb3-contrib of the agent's algorithm."""
+    name = trainable.algorithm.replace("-", "")
+    return getattr(stable_baselines3, name, None) or getattr(sb3_contrib, name)
+
+
+def build_model(trainable: TrainablePolicy, **changes: Any) -> Any:
+    """Returns a Stable-Baselines3 model with a copy of the policy's weights and new optimisers.
+
+    The model has the original's settings, but for `changes`.
+    """
+    algorithm, settings = algorithm_class(trainable), trainable.settings
+    known = inspect.signature(algorithm).parameters.keys() - _NOT_CARRIED_OVER
+    arguments = {
+        key: value for key, value in trainable.policy_arguments.items() if key != "use_sde"
+    }
+    with warnings.catch_warnings():
+        # They concern the sizes of buffers for training that does not happen here.
+        warnings.simplefilter("ignore")
+        model = algorithm(
+            type(trainable.policy),
+            _SpacesOnlyEnv(trainable.spaces),
+            **{key: settings[key] for key in known & settings.keys()} | changes,
+            policy_kwargs=arguments,
+            device="cpu",
+        )
+    model.policy.load_state_dict(trainable.copy_weights())
+    vars(model).update({key: settings[key] for key in _TRAINING_PROGRESS if key in settings})
+    return model
+
+
+def save_checkpoint(trainable: TrainablePolicy, env_spaces: Spaces, file: Path) -> Path | None:
+    """Writes a Stable-Baselines3 checkpoint, and returns its VecNormalize file, if it has one."""
+    statistics = None
+    if normalisation := trainable.original.description.normalisation:
+        statistics, arrays, spaces = statistics_path(file), trainable.original.arrays, env_spaces
+        shapes = {spec.name: spec.shape for spec in spaces.observations}
+        if any(arrays[f"mean/{key}"].shape != shapes[key] for key in normalisation.keys):
+            # VecNormalize was outside the frame stack, so it saw what the network sees.
+            spaces = trainable.spaces
+        normaliser = VecNormalize(
+            DummyVecEnv([lambda: _SpacesOnlyEnv(spaces)]),
+            training=False,
+            norm_reward=False,
+            clip_obs=normalisation.clip,
+            epsilon=normalisation.epsilon,
+            norm_obs_keys=normalisation.keys if spaces.is_dict else None,
+        )
+        running: Any = normaliser.obs_rms if spaces.is_dict else {OBSERVATION: normaliser.obs_rms}
+        for key, moments in running.items():
+            moments.mean, moments.var = arrays[f"mean/{key}"], arrays[f"variance/{key}"]
+            # So that further training does not replace them with its first batch's.
+            moments.count = trainable.settings.get("num_timesteps", 1)
+        with atomic_path(statistics) as partial:
+            normaliser.save(str(partial))
+    with atomic_path(file) as partial:
+        build_model(trainable).save(partial)
+    return statistics
+
+
+class _SpacesOnlyEnv(gymnasium.Env[Any, Any]):
+    """An environment that tells Stable-Baselines3 the spaces, and never runs."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        self.observation_space, self.action_space = spaces_to_gymnasium(spaces)
+
+
 def _refuse_untrainable(bundle: Bundle, info: EnvironmentInfo) -> None:
+    """Raises `SetupError` if the agent is of a kind that repair cannot train."""
     description, spaces = bundle.description, info.spaces
     if not description.training:
         raise SetupError(
             f"Repair trains a Stable-Baselines3 checkpoint, but this agent is "
             f"{description.algorithm}; run the campaign with the .zip that it came from."
         )
+    observation_size = sum(spec.size for spec in spaces.observations)
     obstacles = {
         "recurrent agents": description.algorithm == "RecurrentPPO",
         "action masks": description.masked,
         "rescale_actions, only the wrapper RescaleAction": description.rescale_actions,
         "MultiBinary actions": spaces.action.kind == "multi_binary",
-        "observations too large to record whole, such as images": info.state_size
-        != sum(spec.size for spec in spaces.observations),
+        "observations too large to record whole, such as images": (
+            info.state_size != observation_size
+        ),
     }
-    for obstacle in (name for name, present in obstacles.items() if present):
+    if present := [name for name, is_present in obstacles.items() if is_present]:
         raise SetupError(
-            f"Repair does not support {obstacle}; export the crashes, and add them to your own "
+            f"Repair does not support {present[0]}; export the crashes, and add them to your own "
             "training."
         )
 
 
-def _with_classes(value: Any, code: CodeAccess) -> Any:
-    """Turns the names of classes in a bundle's description back into classes."""
+def _resolve_classes(value: Any, code: CodeAccess) -> Any:
+    """Returns a value from a bundle's description with each "module:name" made a class again."""
     if isinstance(value, dict):
-        return {key: _with_classes(item, code) for key, item in value.items()}
+        return {key: _resolve_classes(item, code) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_classes(item, code) for item in value]
+        return [_resolve_classes(item, code) for item in value]
     if not (isinstance(value, str) and ":" in value):
         return value
     if known := find_library_class(*value.split(":", 1)):
@@ -142,71 +222,3 @@ def _with_classes(value: Any, code: CodeAccess) -> Any:
         raise SetupError(
             f"The agent is built from {value!r}, which cannot be imported ({describe(error)})."
         ) from error
-
-
-# They concern one run of training, and not the agent.
-_NOT_CARRIED_OVER = ("seed", "verbose", "optimize_memory_usage")
-_PROGRESS = ("num_timesteps", "exploration_rate")
-
-
-def algorithm_of(trainable: TrainablePolicy) -> Any:
-    name = trainable.algorithm.replace("-", "")
-    return getattr(stable_baselines3, name, None) or getattr(sb3_contrib, name)
-
-
-def model_of(trainable: TrainablePolicy, **changes: Any) -> Any:
-    """Returns a copy with the original's settings and new optimisers."""
-    algorithm, settings = algorithm_of(trainable), trainable.settings
-    known = inspect.signature(algorithm).parameters.keys() - _NOT_CARRIED_OVER
-    arguments = {
-        key: value for key, value in trainable.policy_arguments.items() if key != "use_sde"
-    }
-    with warnings.catch_warnings():
-        # They concern the sizes of buffers for training that does not happen here.
-        warnings.simplefilter("ignore")
-        model = algorithm(
-            type(trainable.policy),
-            _Spaces(trainable.spaces),
-            **{key: settings[key] for key in known & settings.keys()} | changes,
-            policy_kwargs=arguments,
-            device="cpu",
-        )
-    model.policy.load_state_dict(trainable.weights())
-    vars(model).update({key: settings[key] for key in _PROGRESS if key in settings})
-    return model
-
-
-def save_checkpoint(trainable: TrainablePolicy, seen: Spaces, file: Path) -> Path | None:
-    """Writes the checkpoint, and returns where its observation statistics went, if it has any."""
-    statistics = None
-    if normalisation := trainable.original.description.normalisation:
-        statistics, arrays = statistics_path(file), trainable.original.arrays
-        shapes = {spec.name: spec.shape for spec in seen.observations}
-        if any(arrays[f"mean/{key}"].shape != shapes[key] for key in normalisation.keys):
-            # VecNormalize was outside the frame stack, so it saw what the network sees.
-            seen = trainable.spaces
-        normaliser = VecNormalize(
-            DummyVecEnv([lambda: _Spaces(seen)]),
-            training=False,
-            norm_reward=False,
-            clip_obs=normalisation.clip,
-            epsilon=normalisation.epsilon,
-            norm_obs_keys=normalisation.keys if seen.is_dict else None,
-        )
-        running: Any = normaliser.obs_rms if seen.is_dict else {OBSERVATION: normaliser.obs_rms}
-        for key, moments in running.items():
-            moments.mean, moments.var = arrays[f"mean/{key}"], arrays[f"variance/{key}"]
-            # So that further training does not replace them with its first batch's.
-            moments.count = trainable.settings.get("num_timesteps", 1)
-        with atomic_path(statistics) as partial:
-            normaliser.save(str(partial))
-    with atomic_path(file) as partial:
-        model_of(trainable).save(partial)
-    return statistics
-
-
-class _Spaces(gymnasium.Env[Any, Any]):
-    """Tells the library an environment's spaces. It never runs."""
-
-    def __init__(self, spaces: Spaces) -> None:
-        self.observation_space, self.action_space = spaces_to_gymnasium(spaces)

@@ -3,11 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.exit_status import (
-    GATE_FAILED,
-    SUCCESS,
-    GateFlags,
-)
+from policyfuzz_services.domain.exit_status import GATE_FAILED, SUCCESS, GateFlags
 from policyfuzz_services.jobs.declaration import Job
 from policyfuzz_services.jobs.replay.models import Replay, ReplaySpec
 

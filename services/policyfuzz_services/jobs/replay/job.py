@@ -1,7 +1,6 @@
 """Runs stored tests again, and says whether they came out the same."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -13,109 +12,122 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.failures import broken_requirement_names, margin_name
 from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results
-from policyfuzz_services.domain.services import Simulation
-from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.replay.models import Replay, ReplaySpec
-from policyfuzz_services.jobs.replay.plot_case import write_plot
-from policyfuzz_services.jobs.replay.video import film, refuse_unknown_formats
+from policyfuzz_services.jobs.replay.video import (
+    refuse_unknown_formats,
+    stored_test_pane,
+    write_video,
+)
 from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
 from policyfuzz_services.metrics.store.segments import (
     actions_from_table,
     cases_from_table,
     codes_from_words,
 )
-from policyfuzz_services.rollout.runner import Runner
+from policyfuzz_services.rollout.evaluator import Evaluator
+from policyfuzz_services.runtime.files import write_atomically
 
 _ROWS_AT_ONCE = 4_096
 
 
 def replay(work: ReplaySpec, context: JobContext) -> Replay:
+    """Replays the named tests, the first crash or every crash, and may film or plot one test."""
     directory = CampaignDirectory(Path(work.campaign))
     if work.reruns and not directory.manifest.spec.agent.stochastic:
         raise SetupError(
             "Reruns draw new action noise, but this campaign's agent is deterministic."
         )
-    picture = "video" if work.video else "plot" if work.plot else ""
-    if picture and (work.every_crash or len(work.ids) > 1):
+    picture = "video" if work.video else "plot"
+    if (work.video or work.plot) and (work.every_crash or len(work.ids) > 1):
         raise SetupError(f"A {picture} shows one test; name its id, or none for the first crash.")
     refuse_unknown_formats(work.video, work.plot)
     chosen = None if work.every_crash else select_tests(directory, work.ids)
-    if picture and chosen is not None and not len(chosen):
+    if (work.video or work.plot) and not chosen:
         raise SetupError(f"{work.campaign} holds no crash to show; name the id of another test.")
-    total = Replay(reruns=work.reruns, repeatable=directory.manifest.environment.repeatable)
-    runner = context.runner_for(directory)
+    evaluator = context.campaign_evaluator(directory, keep_errors=True, cached=False)
+    total = Replay(reruns=work.reruns, repeatable=evaluator.info.repeatable)
     count = directory.summary().crashes if chosen is None else len(chosen)
     with context.counting("replaying", count * (1 + work.reruns)):
-        for table in _crashes(directory) if chosen is None else [chosen]:
-            if len(table):
-                total = _add(total, directory, runner, table, lists_broken=chosen is not None)
+        for table in filter(len, _crash_tables(directory) if chosen is None else [chosen]):
+            total = _replay_table(total, evaluator, table, lists_broken=chosen is not None)
     if work.plot:
-        case = cases_from_table(chosen, directory.manifest.environment)
-        write_plot(directory.manifest, case, runner, Path(work.plot))
+        write_plot(evaluator, cases_from_table(chosen, evaluator.info), Path(work.plot))
         total = total.replace(plot=work.plot)
     if work.video:
         context.progress("filming")
-        notices = film(directory, chosen, runner, Path(work.video))
+        case, pane = cases_from_table(chosen, evaluator.info), stored_test_pane(evaluator, chosen)
+        notices = write_video(evaluator, case, pane, Path(work.video))
         total = total.replace(video=work.video, notices=notices)
     return total
 
 
-def _crashes(directory: CampaignDirectory) -> Iterator[pa.Table]:
-    waiting: list[pa.Table] = []
-    for table in directory.tables(where=IS_CRASH):
-        waiting.append(table)
-        if sum(map(len, waiting)) >= _ROWS_AT_ONCE:
-            joined, waiting = pa.concat_tables(waiting), []
-            yield from (
-                joined.slice(i, _ROWS_AT_ONCE) for i in range(0, len(joined), _ROWS_AT_ONCE)
-            )
-    if waiting:
-        yield pa.concat_tables(waiting)
-
-
 def select_tests(directory: CampaignDirectory, ids: Sequence[int]) -> pa.Table:
+    """Returns the stored tests with these ids; without any, the first crash, preferably valid."""
     if not len(ids):
         for where in (pc.field("verdict") == "valid", IS_CRASH):
             for table in filter(len, directory.tables(where=where)):
                 return table.slice(0, 1)
         return pa.table({})
     tests = directory.summary().tests
-    for unknown in (test for test in ids if not 0 <= test < tests):
-        raise SetupError(f"There is no test {unknown}; the campaign has {tests}, numbered from 0.")
+    if unknown := [test for test in ids if not 0 <= test < tests]:
+        raise SetupError(
+            f"There is no test {unknown[0]}; the campaign has {tests}, numbered from 0."
+        )
     return pa.concat_tables(directory.tables(where=pc.field("id").isin(list(ids))))
 
 
-def _add(
-    total: Replay, directory: CampaignDirectory, runner: Runner, table: pa.Table, lists_broken: bool
+def write_plot(evaluator: Evaluator, case: Cases, file: Path) -> None:
+    """Runs the agent on one case, and writes a PNG of the episode's signals."""
+    # Late, since Matplotlib is slow to import.
+    from policyfuzz_services.jobs.replay.plots import plot_case
+
+    write_atomically(file, plot_case(evaluator, case))
+
+
+def _crash_tables(directory: CampaignDirectory) -> Iterator[pa.Table]:
+    """Yields all of a campaign's crashes, in tables large enough to keep the workers busy."""
+    waiting: list[pa.Table] = []
+    for table in directory.tables(where=IS_CRASH):
+        waiting.append(table)
+        if sum(map(len, waiting)) >= _ROWS_AT_ONCE:
+            joined, waiting = pa.concat_tables(waiting), []
+            for start in range(0, len(joined), _ROWS_AT_ONCE):
+                yield joined.slice(start, _ROWS_AT_ONCE)
+    if waiting:
+        yield pa.concat_tables(waiting)
+
+
+def _replay_table(
+    total: Replay, evaluator: Evaluator, table: pa.Table, lists_broken: bool
 ) -> Replay:
-    spec, info = directory.manifest.spec, directory.manifest.environment
+    """Runs the stored tests in a table again, and returns `total` with their counts added."""
+    info = evaluator.info
     cases = cases_from_table(table, info)
-    run = functools.partial(runner.run, spec.env, spec.agent, cases)
     outcomes, steps = codes_from_words(table["outcome"], Outcome), table["steps"].to_numpy()
-    results = _run_as_before(run, cases, outcomes == Outcome.STOPPED, steps)
-    for row in (row for row, error in enumerate(results.errors) if error):
-        raise EpisodeError(f"Test {cases.ids[row]} ended in an error. {results.errors[row]}")
+    results = _run_with_stops(evaluator, cases, outcomes == Outcome.STOPPED, steps)
+    for test, error in zip(cases.ids, results.errors, strict=True):
+        if error:
+            raise EpisodeError(f"Test {test} ended in an error. {error}")
     identical = (
         (results.outcomes == outcomes)
         & (results.steps == steps)
         & (results.returns == table["return"].to_numpy())
         & (results.trajectory_hashes == table["trajectory_hash"].to_numpy())
     )
-    recorded = actions_from_table(table, info)
-    env = spec.env.seen_by(spec.agent)
     by_actions = sum(
-        _crashes_under(runner.simulation, env, cases[row : row + 1], actions)
-        for row, actions in enumerate(recorded)
+        _crashes_under_actions(evaluator, cases[row : row + 1], actions)
+        for row, actions in enumerate(actions_from_table(table, info))
         if not identical[row] and actions is not None
     )
-    reruns = [run(rerun=rerun + 1).crashed for rerun in range(total.reruns)]
+    reruns = [evaluator.run(cases, rerun=rerun + 1).crashed for rerun in range(total.reruns)]
     counts = zip(cases.ids.tolist(), np.sum(reruns, axis=0).tolist(), strict=True) if reruns else ()
-    names = broken_requirement_names(info.requirements, results.extras, len(results))
     broken = {
-        int(cases.ids[row]): {name: float(results.extras[margin_name(name)][row]) for name in own}
-        for row, own in enumerate(names)
-        if own
+        int(cases.ids[row]): {name: float(results.extras[margin_name(name)][row]) for name in names}
+        for row, names in enumerate(
+            broken_requirement_names(info.requirements, results.extras, len(results))
+        )
+        if names and lists_broken
     }
     return total.replace(
         replayed=total.replayed + len(table),
@@ -125,25 +137,25 @@ def _add(
         recurred=total.recurred + int(results.crashed[outcomes == Outcome.CRASH].sum()),
         differing=total.differing + cases.ids[~identical].tolist(),
         crashed_with_recorded_actions=total.crashed_with_recorded_actions + by_actions,
-        broken=broken if lists_broken else {},
+        broken=broken,
         crashes_in_reruns=total.crashes_in_reruns | dict(counts),
     )
 
 
-def _run_as_before(
-    run: Callable[..., Results], cases: Cases, stopped: Array, steps: Array
-) -> Results:
-    """Stops the episodes that the strategy stopped; within a campaign, all pause at one step."""
+def _run_with_stops(evaluator: Evaluator, cases: Cases, stopped: Array, steps: Array) -> Results:
+    """Runs the cases, and stops those in the mask `stopped` where the strategy stopped them."""
     if not stopped.any():
-        return run()
+        return evaluator.run(cases)
+    # Within a campaign, all episodes pause at one step.
     pause = Needs(pause_step=int(steps[stopped][0]))
-    return run(needs=pause, judge=lambda prefixes: np.isin(prefixes.ids, cases.ids[stopped]))
+    return evaluator.run(
+        cases, needs=pause, judge=lambda prefixes: np.isin(prefixes.ids, cases.ids[stopped])
+    )
 
 
-def _crashes_under(
-    simulation: Simulation, env: EnvironmentSpec, case: Cases, actions: Array
-) -> bool:
-    with closing(simulation.reset(env, case)) as episodes:
+def _crashes_under_actions(evaluator: Evaluator, case: Cases, actions: Array) -> bool:
+    """Returns whether one case ends in a crash when these actions are taken without the agent."""
+    with closing(evaluator.simulation.reset(evaluator.manifest.spec.agent_env, case)) as episodes:
         outcome = episodes.first.outcomes[0]
         for action in actions:
             if outcome != Outcome.RUNNING:

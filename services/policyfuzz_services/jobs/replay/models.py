@@ -35,22 +35,25 @@ class ReplaySpec(JobParameters):
 
 
 class Replay(WithNotices):
+    """How the tests that were run again compare with their records."""
+
     replayed: int = 0
     identical: int = 0
     crashed: int = 0
-    """How many ended in a crash this time, identical or not."""
+    """How many tests ended in a crash this time, identical or not."""
     stored_crashes: int = 0
     recurred: int = 0
-    """Of the `stored_crashes` among those replayed, how many crashed again."""
+    """How many of the `stored_crashes` among the replayed tests crashed again."""
     differing: list[int] = Field(default_factory=list)
+    """The ids of the tests that came out otherwise."""
     crashed_with_recorded_actions: int = 0
-    """Of the differing crashes, those that the stored actions still bring about."""
+    """How many of the differing crashes the stored actions still bring about."""
     reruns: int = 0
     crashes_in_reruns: dict[int, int] = Field(default_factory=dict)
-    """For each test, in how many of the `reruns` with other action noise it crashed."""
+    """The number of `reruns` with other action noise that crashed, by test."""
     repeatable: bool = True
     """Whether the environment promises identical episodes at all."""
     video: FileReference | None = None
     plot: FileReference | None = omitted_unless_set(None)
     broken: dict[int, dict[str, float]] = omitted_unless_set({})
-    """For each test that was named, the margins of the requirements that it breaks."""
+    """The margins of the broken requirements, for each test that was named."""

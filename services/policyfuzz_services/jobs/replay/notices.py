@@ -1,4 +1,4 @@
-"""TODO."""
+"""The notices of a replay and its pictures."""
 
 from policyfuzz_services.domain.notices.notice import NoticeKind
 

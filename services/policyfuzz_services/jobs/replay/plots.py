@@ -1,7 +1,4 @@
-"""One episode over time: what its requirements compare, their bounds, and its disturbances.
-
-Plots of episodes' states as the frames of a video, for an environment that cannot be drawn.
-"""
+"""Plots of one episode: its signals over time, and its states as the frames of a video."""
 
 import io
 import itertools
@@ -26,75 +23,21 @@ from policyfuzz_services.domain.formulas.syntax import (
     format_signal_path,
 )
 from policyfuzz_services.domain.model import Model
-from policyfuzz_services.domain.records import Results
+from policyfuzz_services.domain.records import Cases, Needs, Results
 from policyfuzz_services.domain.robot import FALLEN_TILT
+from policyfuzz_services.domain.text import escape_control_characters
 from policyfuzz_services.domain.times import Clock
 from policyfuzz_services.reporting import canvas
-from policyfuzz_services.reporting.phrases import printable
+from policyfuzz_services.rollout.evaluator import Evaluator
+from policyfuzz_services.rollout.observation_names import state_labels
 
-_SHOWN = 3
-_DPI = 100
-
-
-def state_plots(
-    episodes: Sequence[Array], steps: Sequence[Sequence[int]], labels: Sequence[str], height: int
-) -> list[Generator[Array, None, None]]:
-    """For each episode, a frame for each of its `steps`, all on the same axes.
-
-    They show the values that lie farthest, at the first episode's end, from where they mostly are.
-    """
-    finite = [np.nan_to_num(states, posinf=0, neginf=0) for states in episodes]
-    joined = np.vstack(finite)
-    shown = {index: labels[index] for index in telling_values(finite[0][-1], joined)}
-    longest = max(map(len, finite)) - 1
-    plots = [_plot(states, shown, joined, longest, height) for states in finite]
-    return [_frames(*plot, own) for plot, own in zip(plots, steps, strict=True)]
-
-
-def telling_values(last: Array, usual: Array) -> list[int]:
-    """Returns the indices at which `last` lies farthest from most of the `usual` states."""
-    oddness = np.abs(last - np.median(usual, axis=0)) / (usual.std(axis=0) + 1e-12)
-    return sorted(np.argsort(-oddness, kind="stable")[:_SHOWN].tolist())
-
-
-@canvas.plot_style()
-def _plot(
-    states: Array, shown: dict[int, str], joined: Array, longest: int, height: int
-) -> tuple[Array, Array]:
-    """Returns the picture, and the column of pixels at which each step lies."""
-    figure = canvas.new_figure(height / _DPI)
-    figure.set(dpi=_DPI, size_inches=(1.5 * height / _DPI, height / _DPI))
-    # Room for the caption.
-    figure.suptitle(" ", fontsize=16)
-    for axes, index in zip(
-        figure.subplots(len(shown), sharex=True, squeeze=False)[:, 0], shown, strict=True
-    ):
-        axes.plot(states[:, index], color=canvas.BLUE)
-        axes.update_datalim([(0, joined[:, index].min()), (longest, joined[:, index].max())])
-        axes.autoscale_view()
-        axes.set_title(canvas.short_label(shown[index]), loc="left", pad=2)
-    axes.set_xlabel("Step")
-    axes.locator_params(axis="x", integer=True)
-    (drawn := FigureCanvasAgg(figure)).draw()  # type: ignore[no-untyped-call]
-    points = np.column_stack([np.arange(len(states)), np.zeros(len(states))])
-    picture = np.array(drawn.buffer_rgba())[:, :, :3]  # type: ignore[no-untyped-call]
-    return picture, axes.transData.transform(points)[:, 0].round().astype(int)
-
-
-def _frames(picture: Array, columns: Array, steps: Sequence[int]) -> Generator[Array, None, None]:
-    margin = len(picture) // 8
-    for step in steps:
-        frame = picture.copy()
-        frame[margin:-margin, columns[step]] = 0
-        yield frame
-
-
-_MOST_PANELS = 6
-_ACTIVE = ".active"
-_TIME_AXIS = "Time axis"
+_MOST_PANELS, _STATE_PANELS = 6, 3
+_FRAME_DPI = 100
+_ACTIVE_SUFFIX = ".active"
+_TIME_AXIS_KEY = "Time axis"
 _RED = "#c81e1e"
-_LINES = (canvas.BLUE, "#009e73", "#6a3d9a", "#333333")
-_SHADES = ("#e69f00", "#cc79a7", "#56b4e9", "#999933")
+_LINE_COLOURS = (canvas.BLUE, "#009e73", "#6a3d9a", "#333333")
+_SHADE_COLOURS = ("#e69f00", "#cc79a7", "#56b4e9", "#999933")
 
 
 class TimeAxis(Model):
@@ -107,104 +50,134 @@ class TimeAxis(Model):
 
     @classmethod
     def of(cls, png: bytes) -> "TimeAxis":
-        return cls.model_validate_json(Image.open(io.BytesIO(png)).info[_TIME_AXIS])
+        """Reads the time axis from the metadata of a PNG that `plot_case` has made."""
+        return cls.model_validate_json(Image.open(io.BytesIO(png)).info[_TIME_AXIS_KEY])
 
 
 @dataclass
 class _Panel:
+    """The contents of one of a plot's axes."""
+
     title: str
     lines: dict[str, Array] = field(default_factory=dict)
     bounds: list[float] = field(default_factory=list)
 
 
+def plot_case(evaluator: Evaluator, case: Cases) -> bytes:
+    """Runs the agent on one case, and returns a PNG of the episode's signals over time."""
+    info = evaluator.info
+    results = evaluator.run(case, needs=Needs(trajectories="all", signals=True))
+    info.refuse_errors(case, results)
+    labels = state_labels(evaluator.manifest.spec.agent_env, info)
+    return _plot_episode(info, results, labels, info.show_case(case, 0))
+
+
+def state_plot_frames(
+    episodes: Sequence[Array], steps: Sequence[Sequence[int]], labels: Sequence[str], height: int
+) -> list[Generator[Array, None, None]]:
+    """Returns each episode's frames for a video: a plot of its states, with a cursor at each step.
+
+    All plots show the state values that are most unusual at the first episode's end.
+    """
+    finite = [np.nan_to_num(states, posinf=0, neginf=0) for states in episodes]
+    joined = np.vstack(finite)
+    titles = {index: labels[index] for index in _most_unusual_values(finite[0][-1], joined)}
+    longest = max(map(len, finite)) - 1
+    plots = [_plot_states(states, titles, joined, longest, height) for states in finite]
+    return [_frames_with_cursor(*plot, at) for plot, at in zip(plots, steps, strict=True)]
+
+
 @canvas.plot_style()
-def episode_plot(
-    info: EnvironmentInfo, results: Results, labels: Sequence[str], case: str
+def _plot_episode(
+    info: EnvironmentInfo, results: Results, labels: Sequence[str], title: str
 ) -> bytes:
     """Returns a PNG of the one episode in `results`, which has its trajectory and signals.
 
     It shows the broken requirements, or all of them for a pass. For a crash with none broken it
     shows the state values that end farthest from where they mostly are.
     """
-    paths = results.trajectories
-    assert paths is not None and paths.signals is not None
-    signals = dict(zip(info.recorded_signals, paths.signals[1:].T, strict=True))
-    panels = list(itertools.islice(_of_requirements(info, results, signals), _MOST_PANELS))
+    trajectory = results.trajectories
+    assert trajectory is not None and trajectory.signals is not None
+    signals = dict(zip(info.recorded_signals, trajectory.signals[1:].T, strict=True))
+    panels = list(itertools.islice(_requirement_panels(info, results, signals), _MOST_PANELS))
     if info.robot and results.extras["fell"][0]:
         bounds = {"tilt": FALLEN_TILT, "height": info.robot.fallen_height}
         panels += [_Panel(f"A fall: {n}", {n: signals[n]}, [bound]) for n, bound in bounds.items()]
     if not panels:
-        states = np.nan_to_num(paths.states, posinf=0, neginf=0)
-        shown = telling_values(states[-1], states)
-        panels = [_Panel("", {labels[i]: states[1:, i]}) for i in shown]
+        states = np.nan_to_num(trajectory.states, posinf=0, neginf=0)
+        indices = _most_unusual_values(states[-1], states)
+        panels = [_Panel("", {labels[i]: states[1:, i]}) for i in indices]
     figure = canvas.new_figure(1 + 2.1 * len(panels))
-    figure.suptitle(textwrap.fill(printable(case), 120, max_lines=4), fontsize=9)
+    figure.suptitle(textwrap.fill(escape_control_characters(title), 120, max_lines=4), fontsize=9)
     step = info.step_seconds or 1
     failed_at = failure_steps(results.extras, results.steps)[0] if results.crashed[0] else None
-    every_axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
-    for axes, panel in zip(every_axes, panels, strict=True):
-        _draw(axes, panel, step)
-        _shade(axes, signals, step)
+    all_axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+    for axes, panel in zip(all_axes, panels, strict=True):
+        _draw_panel(axes, panel, step)
+        _shade_disturbances(axes, signals, step)
         if failed_at is not None:
             axes.axvline(failed_at * step, color="black", linestyle=":", label="failure")
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
-    every_axes[-1].set_xlabel("Seconds" if info.step_seconds else "Steps")
+    all_axes[-1].set_xlabel("Seconds" if info.step_seconds else "Steps")
     figure.set_dpi(90)
     figure.draw_without_rendering()
-    to_shares = every_axes[-1].transData + figure.transFigure.inverted()
+    to_shares = all_axes[-1].transData + figure.transFigure.inverted()
     start, after_one = to_shares.transform([(0, 0), (step, 0)])[:, 0]
-    top, bottom = every_axes[0].get_position().y1, every_axes[-1].get_position().y0
+    top, bottom = all_axes[0].get_position().y1, all_axes[-1].get_position().y0
     axis = TimeAxis(start=start, per_step=after_one - start, top=1 - top, bottom=1 - bottom)
     png = io.BytesIO()
-    figure.savefig(png, format="png", metadata={_TIME_AXIS: axis.model_dump_json()})
+    figure.savefig(png, format="png", metadata={_TIME_AXIS_KEY: axis.model_dump_json()})
     return png.getvalue()
 
 
-def _of_requirements(
+def _requirement_panels(
     info: EnvironmentInfo, results: Results, signals: dict[str, Array]
 ) -> Iterator[_Panel]:
+    """Yields a panel for each comparison in the broken requirements, or in all for a pass."""
     if not (info.requirements and results.steps[0]):
         return
     requirements = Requirements(info.requirements, info.signals, Clock(info.step_seconds))
-    evaluation = FormulaEvaluator(
+    formulas = FormulaEvaluator(
         requirements, {p: signals[format_signal_path(p)][None] for p in requirements.paths}
     )
     for name, formula in requirements.formulas.items():
         margin = float(results.extras[margin_name(name)][0])
         if results.crashed[0] and margin >= 0:
             continue
-        amount = f", margin {margin:.3g}" * (abs(margin) < UNBOUNDED)
+        amount = f", margin {margin:.3g}" if abs(margin) < UNBOUNDED else ""
         title = f"{name} ({'broken' if margin < 0 else 'met'}{amount}): {formula.text}"
         nodes = [node for _, node in requirements.nodes([formula])]
         comparisons = [node for node in nodes if node.operator in COMPARISONS]
         if len(comparisons) > _MOST_PANELS:
             # Otherwise the one that is broken might get no panel.
-            comparisons.sort(key=lambda node: evaluation.margin(node).min())
+            comparisons.sort(key=lambda node: formulas.margin(node).min())
         compared = [node.arguments for node in comparisons]
-        for sides in compared or [tuple(node for node in nodes if node.path)[: len(_LINES)]]:
+        for sides in compared or [tuple(node for node in nodes if node.path)[: len(_LINE_COLOURS)]]:
             panel = _Panel(title)
             for side in sides:
-                _add(panel, side, requirements, evaluation)
+                _add_operand(panel, side, requirements, formulas)
             yield panel
 
 
-def _add(
-    panel: _Panel, side: Node, requirements: Requirements, evaluation: FormulaEvaluator
+def _add_operand(
+    panel: _Panel, operand: Node, requirements: Requirements, formulas: FormulaEvaluator
 ) -> None:
-    values, meant = evaluation.value(side)[0], requirements.resolve(side)
-    if not any(node.path for node in meant.walk()):
+    """Adds one side of a comparison to a panel: as a bound if it is constant, else as a line."""
+    values, resolved = formulas.value(operand)[0], requirements.resolve(operand)
+    if not any(node.path for node in resolved.walk()):
         panel.bounds += values[:1].tolist()
-    elif meant.operator in AGGREGATES and not meant.window:
+    elif resolved.operator in AGGREGATES and not resolved.window:
         # Its value from the first step on is what is judged.
-        _add(panel, meant.arguments[0], requirements, evaluation)
-        panel.lines[side.text] = np.full(len(values), values[0])
+        _add_operand(panel, resolved.arguments[0], requirements, formulas)
+        panel.lines[operand.text] = np.full(len(values), values[0])
     else:
-        panel.lines[side.text] = values
+        panel.lines[operand.text] = values
 
 
-def _draw(axes: Axes, panel: _Panel, step: float) -> None:
-    axes.set_title(textwrap.shorten(printable(panel.title), 110), loc="left")
-    for (name, values), colour in zip(panel.lines.items(), itertools.cycle(_LINES)):
+def _draw_panel(axes: Axes, panel: _Panel, step: float) -> None:
+    """Draws a panel's lines over time, with `step` between values, and its bounds dashed."""
+    axes.set_title(textwrap.shorten(escape_control_characters(panel.title), 110), loc="left")
+    for (name, values), colour in zip(panel.lines.items(), itertools.cycle(_LINE_COLOURS)):
         times = step * np.arange(1, len(values) + 1)
         # A legend leaves out a label that starts with an underscore.
         axes.plot(times, values, color=colour, linewidth=1.1, label=f" {canvas.short_label(name)}")
@@ -212,14 +185,58 @@ def _draw(axes: Axes, panel: _Panel, step: float) -> None:
         axes.axhline(bound, color=_RED, linestyle="--", linewidth=1, label=f"bound {bound:.4g}")
 
 
-def _shade(axes: Axes, signals: dict[str, Array], step: float) -> None:
-    """One that acts throughout is left to the heading, since it would cover all."""
-    passing = {
-        name.removesuffix(_ACTIVE): np.flatnonzero(values)
+def _shade_disturbances(axes: Axes, signals: dict[str, Array], step: float) -> None:
+    """Shades the time in which each disturbance acts, unless that is the whole episode."""
+    active_steps = {
+        name.removesuffix(_ACTIVE_SUFFIX): np.flatnonzero(values)
         for name, values in signals.items()
-        if name.endswith(_ACTIVE) and name.count(".") == 1 and not name.startswith("info.")
+        if name.endswith(_ACTIVE_SUFFIX) and name.count(".") == 1 and not name.startswith("info.")
         if values.any() and not values.all()
     }
-    for (name, steps), colour in zip(passing.items(), itertools.cycle(_SHADES)):
+    for (name, steps), colour in zip(active_steps.items(), itertools.cycle(_SHADE_COLOURS)):
         span = steps[0] * step, (steps[-1] + 1) * step
         axes.axvspan(*span, color=colour, alpha=0.35, label=f" {canvas.short_label(name)}")
+
+
+def _most_unusual_values(state: Array, usual: Array) -> list[int]:
+    """Returns the three indices at which a state lies farthest from the median `usual` one."""
+    deviations = np.abs(state - np.median(usual, axis=0)) / (usual.std(axis=0) + 1e-12)
+    return sorted(np.argsort(-deviations, kind="stable")[:_STATE_PANELS].tolist())
+
+
+@canvas.plot_style()
+def _plot_states(
+    states: Array, titles: dict[int, str], all_states: Array, longest: int, height: int
+) -> tuple[Array, Array]:
+    """Returns a picture of the state values in `titles`, and each step's column of pixels.
+
+    The axes are wide enough for `all_states`, and for `longest` steps.
+    """
+    figure = canvas.new_figure(height / _FRAME_DPI)
+    figure.set(dpi=_FRAME_DPI, size_inches=(1.5 * height / _FRAME_DPI, height / _FRAME_DPI))
+    # Room for the caption.
+    figure.suptitle(" ", fontsize=16)
+    all_axes = figure.subplots(len(titles), sharex=True, squeeze=False)[:, 0]
+    for axes, (index, title) in zip(all_axes, titles.items(), strict=True):
+        axes.plot(states[:, index], color=canvas.BLUE)
+        values = all_states[:, index]
+        axes.update_datalim([(0, values.min()), (longest, values.max())])
+        axes.autoscale_view()
+        axes.set_title(canvas.short_label(title), loc="left", pad=2)
+    axes.set_xlabel("Step")
+    axes.locator_params(axis="x", integer=True)
+    (drawn := FigureCanvasAgg(figure)).draw()  # type: ignore[no-untyped-call]
+    points = np.column_stack([np.arange(len(states)), np.zeros(len(states))])
+    picture = np.array(drawn.buffer_rgba())[:, :, :3]  # type: ignore[no-untyped-call]
+    return picture, axes.transData.transform(points)[:, 0].round().astype(int)
+
+
+def _frames_with_cursor(
+    picture: Array, columns: Array, steps: Sequence[int]
+) -> Generator[Array, None, None]:
+    """Yields, for each step, a copy of the picture with a vertical line at that step's column."""
+    margin = len(picture) // 8
+    for step in steps:
+        frame = picture.copy()
+        frame[margin:-margin, columns[step]] = 0
+        yield frame

@@ -1,10 +1,8 @@
-"""Films one test: the agent beside the validator, on the same case.
-
-Writes episodes side by side as a GIF, an MP4 or an archive of frames.
-"""
+"""Films one case, the agent beside the validator, as a GIF, an MP4 or an archive of frames."""
 
 import importlib.util
 import itertools
+import math
 import os
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -20,84 +18,158 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Footage, FrameSelection
 from policyfuzz_services.domain.errors import EpisodeError, SetupError, missing_extra_error
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.records import Needs, Outcome, Trajectories, trajectory_from_actions
-from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.records import (
+    Cases,
+    Needs,
+    Outcome,
+    Results,
+    Trajectories,
+    trajectory_from_actions,
+)
+from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.jobs.replay.notices import NO_PICTURES
-from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.segments import (
     actions_from_table,
     cases_from_table,
     trajectories_from_table,
 )
+from policyfuzz_services.rollout.evaluator import Evaluator
 from policyfuzz_services.rollout.observation_names import state_labels
-from policyfuzz_services.rollout.runner import Runner
 from policyfuzz_services.runtime.files import atomic_path
 
-HEIGHT = 320
-MOST_FPS = 30
+_HEIGHT = 320
+_MOST_FPS = 30
 _MOST_FRAMES = 1_000
 _HOLD_SECONDS = 1
 
 
 @dataclass(frozen=True)
 class Pane:
+    """One policy's episode, which fills one part of a video."""
+
     role: str
-    steps: int
-    ending: str
-    footage: Footage
+    """"agent" or "validator"."""
+    policy: PolicySpec
+    trajectory: Trajectories
+    outcome: str
+
+    @classmethod
+    def from_results(cls, role: str, policy: PolicySpec, results: Results) -> "Pane":
+        """Returns the pane of an episode that has just run with its trajectory kept."""
+        if results.errors[0] or results.trajectories is None:
+            raise EpisodeError(f"The {role} cannot be filmed. {results.errors[0]}")
+        return cls(role, policy, results.trajectories, Outcome(results.outcomes[0]).name.lower())
+
+    @property
+    def steps(self) -> int:
+        """The length of the episode."""
+        return len(self.trajectory.actions) - 1
 
 
-def refuse_unknown_format(file: Path) -> None:
-    if file.suffix.lower() not in (".gif", ".mp4", ".zip"):
-        raise SetupError(f"The video {file} should end in .gif or .mp4, or in .zip for frames.")
-    if file.suffix.lower() == ".mp4" and not importlib.util.find_spec("imageio_ffmpeg"):
-        raise missing_extra_error("An .mp4 file", "video")
+def refuse_unknown_formats(video: str | None, plot: str | None) -> None:
+    """Raises `SetupError` if a video or a plot cannot be written under the name that it has."""
+    if video:
+        suffix = Path(video).suffix.lower()
+        if suffix not in (".gif", ".mp4", ".zip"):
+            raise SetupError(
+                f"The video {video} should end in .gif or .mp4, or in .zip for frames."
+            )
+        if suffix == ".mp4" and not importlib.util.find_spec("imageio_ffmpeg"):
+            raise missing_extra_error("An .mp4 file", "video")
+    if plot and Path(plot).suffix.lower() != ".png":
+        raise SetupError(f"A plot is written as .png, not as {Path(plot).name!r}.")
 
 
-def shots_for(longest: int) -> FrameSelection:
-    return FrameSelection(most_per_second=MOST_FPS, least_gap=max(1, -(-longest // _MOST_FRAMES)))
+def stored_test_pane(evaluator: Evaluator, test: pa.Table) -> Pane:
+    """Returns the agent's pane for a stored test: from its recording, or else from a new run."""
+    info, agent = evaluator.info, evaluator.manifest.spec.agent
+    if (recorded := trajectories_from_table(test, info)).lengths[0]:
+        return Pane("agent", agent, recorded, test["outcome"][0].as_py())
+    results = evaluator.run(cases_from_table(test, info), needs=Needs(trajectories="all"))
+    (actions,) = actions_from_table(test, info)
+    repeats = results.trajectory_hashes[0] == test["trajectory_hash"].to_numpy()[0]
+    if actions is not None and not repeats:
+        return Pane("agent", agent, trajectory_from_actions(actions, info.state_size), "crash")
+    return Pane.from_results("agent", agent, results)
 
 
-def write_side_by_side(panes: Sequence[Pane], shots: FrameSelection, file: Path) -> None:
-    speed = panes[0].footage.frames_per_second
-    fps = min(speed / shots.gap(speed), MOST_FPS)
-    steps = shots.steps(max(pane.steps for pane in panes), speed)
-    frames = map(np.hstack, zip(*(_captioned(pane, shots) for pane in panes), strict=True))
+def write_video(evaluator: Evaluator, case: Cases, agent: Pane, file: Path) -> list[Notice]:
+    """Writes a video of the agent's episode, beside any validator's on the same case.
+
+    If the environment cannot be drawn, plots of the states stand in, and a notice says so.
+    """
+    spec, panes = evaluator.manifest.spec, [agent]
+    if spec.validator:
+        results = evaluator.run(case, policy=spec.validator, needs=Needs(trajectories="all"))
+        panes.append(Pane.from_results("validator", spec.validator, results))
+    least_gap = max(1, math.ceil(max(pane.steps for pane in panes) / _MOST_FRAMES))
+    selection = FrameSelection(most_per_second=_MOST_FPS, least_gap=least_gap)
+    try:
+        with ExitStack() as opened:
+            footage = []
+            for pane in panes:
+                env, actions = spec.env.seen_by(pane.policy), pane.trajectory.actions[1:]
+                footage.append(evaluator.simulation.film(env, case, actions, selection))
+                opened.callback(footage[-1].pictures.close)
+            _write_side_by_side(panes, footage, selection, file)
+    except (SetupError, EpisodeError) as error:
+        # Late, since Matplotlib is slow to import.
+        from policyfuzz_services.jobs.replay.plots import state_plot_frames
+
+        steps = [selection.steps(pane.steps, _MOST_FPS) for pane in panes]
+        labels = state_labels(spec.agent_env, evaluator.info)
+        plots = state_plot_frames([p.trajectory.states for p in panes], steps, labels, _HEIGHT)
+        _write_side_by_side(panes, [Footage(_MOST_FPS, p) for p in plots], selection, file)
+        return [NO_PICTURES(pictures="pictures", cause=error)]
+    return []
+
+
+def _write_side_by_side(
+    panes: Sequence[Pane], footage: Sequence[Footage], selection: FrameSelection, file: Path
+) -> None:
+    """Writes the panes' footage next to each other, in the format that the file's name asks for."""
+    speed = footage[0].frames_per_second
+    fps = min(speed / selection.gap(speed), _MOST_FPS)
+    steps = selection.steps(max(pane.steps for pane in panes), speed)
+    captioned = [_captioned_frames(*pair, selection) for pair in zip(panes, footage, strict=True)]
+    frames = map(np.hstack, zip(*captioned, strict=True))
     with atomic_path(file) as partial:
         if file.suffix.lower() == ".zip":
-            _write_frames(zip(steps, frames, strict=False), partial)
+            _write_frame_archive(zip(steps, frames, strict=False), partial)
         else:
-            _write(itertools.islice(frames, len(steps) + int(fps * _HOLD_SECONDS)), fps, partial)
+            held = itertools.islice(frames, len(steps) + int(fps * _HOLD_SECONDS))
+            _write_animation(held, fps, partial)
 
 
-def _captioned(pane: Pane, shots: FrameSelection) -> Iterator[Array]:
-    """Repeats the last picture without end."""
+def _captioned_frames(pane: Pane, footage: Footage, selection: FrameSelection) -> Iterator[Array]:
+    """Yields a pane's frames with its role and step written on them, and the last one forever."""
     font = ImageFont.load_default(18)
-    steps = shots.steps(pane.steps, pane.footage.frames_per_second)
-    for step, picture in zip(steps, pane.footage.pictures, strict=False):
+    steps = selection.steps(pane.steps, footage.frames_per_second)
+    for step, picture in zip(steps, footage.pictures, strict=False):
         height, width = picture.shape[:2]
         # Video codecs want both sides to be multiples of 16.
-        size = (16 * max(1, round(width * HEIGHT / height / 16)), HEIGHT)
+        size = (16 * max(1, round(width * _HEIGHT / height / 16)), _HEIGHT)
         image = Image.fromarray(picture).resize(size)
-        caption = f"{pane.role}, step {step}" + (f": {pane.ending}" if step == pane.steps else "")
+        caption = f"{pane.role}, step {step}" + (f": {pane.outcome}" if step == pane.steps else "")
         colour = "darkred" if caption.endswith("crash") else "black"
         draw = ImageDraw.Draw(image)
         draw.text((10, 8), caption, colour, font, stroke_width=2, stroke_fill="white")
-        draw.line([(0, 0), (0, HEIGHT)], "gray")
+        draw.line([(0, 0), (0, _HEIGHT)], "gray")
         yield (frame := np.asarray(image))
     while True:
         yield frame
 
 
-def _write_frames(frames: Iterator[tuple[int, Array]], file: Path) -> None:
-    """Each is named after its step."""
+def _write_frame_archive(frames: Iterator[tuple[int, Array]], file: Path) -> None:
+    """Writes a zip file with a JPEG for each frame, named after its step."""
     with zipfile.ZipFile(file, "w") as archive:
         for step, frame in frames:
             with archive.open(f"{step:06d}.jpg", "w") as picture:
                 Image.fromarray(frame).save(picture, "JPEG", quality=85)
 
 
-def _write(frames: Iterator[Array], fps: float, file: Path) -> None:
+def _write_animation(frames: Iterator[Array], fps: float, file: Path) -> None:
+    """Writes the frames as a GIF or an MP4, by the file's suffix."""
     if file.suffix.lower() == ".gif":
         # Pillow's default, the median cut, would take most of the time of a replay.
         octree = Image.Quantize.FASTOCTREE
@@ -111,70 +183,3 @@ def _write(frames: Iterator[Array], fps: float, file: Path) -> None:
         with imageio.get_writer(file, fps=fps) as writer:
             for frame in frames:
                 writer.append_data(frame)
-
-
-@dataclass(frozen=True)
-class _Take:
-    role: str
-    env: EnvironmentSpec
-    path: Trajectories
-    ending: str
-
-    @property
-    def steps(self) -> int:
-        return len(self.path.actions) - 1
-
-
-def refuse_unknown_formats(video_file: str | None, plot_file: str | None) -> None:
-    if video_file:
-        refuse_unknown_format(Path(video_file))
-    if plot_file and Path(plot_file).suffix.lower() != ".png":
-        raise SetupError(f"A plot is written as .png, not as {Path(plot_file).name!r}.")
-
-
-def film(directory: CampaignDirectory, test: pa.Table, runner: Runner, file: Path) -> list[Notice]:
-    """Writes a video. If the environment cannot be drawn, plots stand in, as a notice says."""
-    case = cases_from_table(test, directory.manifest.environment)
-    takes = list(_takes(directory, test, runner))
-    shots = shots_for(max(take.steps for take in takes))
-
-    def write(footage: list[Footage]) -> None:
-        panes = [Pane(t.role, t.steps, t.ending, f) for t, f in zip(takes, footage, strict=True)]
-        write_side_by_side(panes, shots, file)
-
-    try:
-        with ExitStack() as opened:
-            footage = []
-            for take in takes:
-                footage.append(runner.simulation.film(take.env, case, take.path.actions[1:], shots))
-                opened.callback(footage[-1].pictures.close)
-            write(footage)
-    except (SetupError, EpisodeError) as error:
-        # Late, since Matplotlib is slow to import.
-        from policyfuzz_services.jobs.replay.plots import state_plots
-
-        steps = [shots.steps(take.steps, MOST_FPS) for take in takes]
-        labels = state_labels(takes[0].env, directory.manifest.environment)
-        plots = state_plots([take.path.states for take in takes], steps, labels, HEIGHT)
-        write([Footage(MOST_FPS, pictures) for pictures in plots])
-        return [NO_PICTURES(pictures="pictures", cause=error)]
-    return []
-
-
-def _takes(directory: CampaignDirectory, test: pa.Table, runner: Runner) -> Iterator[_Take]:
-    spec, info = directory.manifest.spec, directory.manifest.environment
-    cases, recorded = cases_from_table(test, info), trajectories_from_table(test, info)
-    for role, policy in zip(("agent", "validator"), spec.policies, strict=False):
-        env = spec.env.seen_by(policy)
-        if role == "agent" and recorded.lengths[0]:
-            yield _Take(role, env, recorded, test["outcome"][0].as_py())
-            continue
-        results = runner.run(spec.env, policy, cases, needs=Needs(trajectories="all"))
-        (actions,) = actions_from_table(test, info)
-        repeats = results.trajectory_hashes[0] == test["trajectory_hash"].to_numpy()[0]
-        if role == "agent" and actions is not None and not repeats:
-            yield _Take(role, env, trajectory_from_actions(actions, info.state_size), "crash")
-            continue
-        if results.errors[0] or results.trajectories is None:
-            raise EpisodeError(f"The {role} cannot be filmed. {results.errors[0]}")
-        yield _Take(role, env, results.trajectories, Outcome(results.outcomes[0]).name.lower())

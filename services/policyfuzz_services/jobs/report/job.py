@@ -79,12 +79,11 @@ def _write_report(page: Page, file: Path, measured: list[Measured]) -> Report:
 def _job_sections(source: SectionSource) -> list[Section]:
     """Returns the section of each job that has stored something to show in the folder."""
     envelope, estimate = source.result(ENVELOPES), source.result(ESTIMATES)
-    folder = source.folder
     with canvas.plot_style():
         sections = [
             envelope and envelope_section(envelope),
             estimate and estimate_section(estimate),
-            *(triage_section(folder), repair_section(folder), monitor_section(folder)),
+            *(triage_section(source), repair_section(source), monitor_section(source)),
         ]
     return [section for section in sections if section]
 

@@ -4,12 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from policyfuzz_services.domain.exit_status import (
-    BROKEN,
-    GATE_FAILED,
-    SUCCESS,
-    GateFlags,
-)
+from policyfuzz_services.domain.exit_status import BROKEN, GATE_FAILED, SUCCESS, GateFlags
 from policyfuzz_services.jobs.declaration import Job
 from policyfuzz_services.jobs.triage.models import ExampleReplay, ExampleSpec, Triage, TriageSpec
 
@@ -24,6 +19,8 @@ class TriageJob(Job[TriageSpec, Triage]):
     spec, result = TriageSpec, Triage
     work = "job:triage"
     text = "report:triage_lines"
+    section = "report:triage_section"
+    is_resumable = True
 
     def exit_status(self, result: Triage, flags: GateFlags) -> int:
         return BROKEN if result.errors else SUCCESS

@@ -1,7 +1,5 @@
 """What a triage is asked, and what it finds. See docs/triage.md."""
 
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -19,13 +17,15 @@ from policyfuzz_services.jobs.declaration import (
 from policyfuzz_services.jobs.measurement import Share
 from policyfuzz_services.jobs.options import Option, Options, StoredFolder
 from policyfuzz_services.jobs.triage.rules import Rule
-from policyfuzz_services.metrics.store.job_results import TRIAGE, ResultSeries, content_digest
-from policyfuzz_services.runtime.files import (
-    damaged_file_error,
-    write_atomically,
+from policyfuzz_services.metrics.store.job_results import (
+    TRIAGE,
+    Attachments,
+    ResultSeries,
 )
 
 DEFAULT_RERUNS = 4
+SEARCH_TESTS_PER_CASE = 30
+"""The default budget of the search for causes, in multiples of the option `cases`."""
 _CONFIRMING_P = 0.01
 
 
@@ -35,7 +35,7 @@ class TriageOptions(Options):
     cases: Annotated[Count | None, Option("N", default="by the environment's speed")] = Field(
         default=None, le=100_000
     )
-    """Fresh cases for each rule; the search for causes gets up to 30 times as many."""
+    """Fresh cases for each rule; the search for causes gets a multiple of them."""
     reruns: Annotated[Count | None, Option("N", default=DEFAULT_RERUNS)] = Field(
         default=None, le=1_000
     )
@@ -78,29 +78,36 @@ class ExampleSpec(JobParameters):
 
 
 class Trigger(Model):
-    """Where a mode's crashes lie, and what happens there."""
+    """A mode's rule, with the rates that were measured under it."""
 
     text: str
     rule: Rule
     covers: Share
-    """The mode's stored crashes that the rule holds for."""
+    """The share of the mode's stored crashes that the rule holds for."""
     breadth: Share
-    """The random inputs that it holds for."""
+    """The share of random inputs that the rule holds for."""
     crashes: Share
+    """The fresh cases under the rule that crash in any way."""
     same_mode: Share
-    """With `crashes`, on fresh cases that the rule holds for: those with the mode's failure."""
+    """The fresh cases under the rule that show the mode's failure."""
     elsewhere: Share | None = omitted_unless_set(None)
     """The same failure on random cases outside this rule and those of its other causes."""
 
     def is_confirmed(self, base: Share) -> bool:
-        """`base` is the mode's. Stored tests cannot tell, since the search chose where they lie."""
+        """Returns whether fresh cases fail significantly more often under the rule than elsewhere.
+
+        `base` is the share of random cases that end in the mode. Stored tests cannot tell, since
+        the search chose where they lie.
+        """
         from scipy.stats import fisher_exact
 
         if self.same_mode.interval[0] <= base.rate:
             return False
         if self.elsewhere is None:
             return True
-        table = [[own.count, own.of - own.count] for own in (self.same_mode, self.elsewhere)]
+        table = [
+            [share.count, share.of - share.count] for share in (self.same_mode, self.elsewhere)
+        ]
         return bool(fisher_exact(table, alternative="greater").pvalue < _CONFIRMING_P)
 
 
@@ -110,22 +117,25 @@ class Trait(Model):
     index: int
     mean: float
     ordinary: float
-    """Its mean in random episodes."""
+    """The value's mean in random episodes."""
     name: str = omitted_unless_set("")
 
     @property
     def label(self) -> str:
+        """The value's name, or its index in words if it has none."""
         return self.name or f"state value {self.index}"
 
 
 class Example(Model):
-    """A stored crash, shrunk."""
+    """A stored crash of a mode, with its input moved as near to nominal as still fails."""
 
     test: int
+    """The id of the stored test that it was shrunk from."""
     input: list[float]
     env_seed: int
     text: str
     off_nominal_before: int
+    """In how many coordinates that test differed from the nominal input."""
     off_nominal: list[str]
     """The coordinates that still differ from the nominal input."""
     verdict: str
@@ -134,19 +144,22 @@ class Example(Model):
     broken: list[str] = omitted_unless_set([])
     """The requirements that it breaks."""
     brief: str = omitted_unless_set("")
-    """As `text`, without the coordinates that are at nominal."""
+    """The case in words, without the coordinates that are at nominal."""
 
     @property
     def cases(self) -> Cases:
+        """The example as a batch of one case, ready to run."""
         return Cases.of(np.array([self.input]), self.env_seed)
 
 
 class Mode(Model):
+    """A failure mode: a group of crashes with one cause, or those for which none was found."""
+
     number: int
-    """Its rank: 1 is the one most worth fixing."""
+    """The mode's rank: 1 is the one most worth fixing."""
     sentence: str = omitted_unless_set("")
     requirement: str = omitted_unless_set("")
-    """The one that its crashes break; none if they meet the crash rule."""
+    """The requirement that its crashes break; empty if they meet the crash rule."""
     falls: bool = omitted_unless_set(False)
     """Whether its crashes are known to be falls."""
     shared: bool = False
@@ -158,60 +171,72 @@ class Mode(Model):
     traits: list[Trait]
     trigger: Trigger | None
     base: Share
-    """Random cases that end in this mode."""
+    """The random cases that end in this mode."""
     rate: float
     """The estimated share of random cases that do, from all the fresh cases."""
     sturdiness: Share
-    """Reruns with noise on the actions that still crash."""
+    """The reruns with noise on the actions that still crash."""
     example: Example
     replay: str = ""
     """The command that runs the example. It names the directory, so it is not stored."""
     picture: str = Field(pattern=r"^mode-[0-9a-f]+\.(gif|png)$")
+    """The file name of a clip of the example, or else of a plot of the mode's last steps."""
     plot: str = omitted_unless_set("", pattern=r"^(mode-[0-9a-f]+\.png)?$")
-    """The example's signals over time, if there are disturbances or requirements."""
+    """The file name of a plot of the example's signals, if there are disturbances or requirements.
+    """
     tests: list[int]
     """The ids of its crashes, or of a sample of them."""
 
     @property
     def confirmed(self) -> Trigger | None:
-        """Earlier releases also stored rules that fresh cases did not confirm."""
+        """The trigger, if fresh cases have confirmed it. A stored triage may hold one that they
+        have not.
+        """
         return self.trigger if self.trigger and self.trigger.is_confirmed(self.base) else None
 
 
 class Triage(StoredResult):
+    """The failure modes of a campaign, ranked, with the totals behind them."""
+
     format: int = FORMAT
     tests: int
     """The campaign's length when it was triaged."""
     unique_crashes: int = 0
     grouped: int = 0
-    """How many of them were examined; if not all, the modes' counts are estimates."""
+    """How many of the unique crashes were examined; if not all, the modes' counts are estimates."""
     shared_crashes: int = omitted_unless_set(0)
     """The unique crashes that the validator shares, which the two counts above leave out."""
     unexplained: Share | None = omitted_unless_set(None)
-    """Of all the unique crashes, those that no confirmed rule for their failure holds for."""
+    """The unique crashes that no confirmed rule for their failure holds for."""
     shrunk: int = omitted_unless_set(0)
-    """How many were shrunk in the search for causes."""
+    """How many crashes were shrunk in the search for causes."""
     base: Share = Share(count=0, of=0)
-    """Fresh random cases that crash."""
+    """The fresh random cases that crash."""
     noise: float = 0.0
+    """The size of the action noise in the reruns that measure sturdiness."""
     nominal: str = ""
+    """The input that crashes were shrunk toward, in words."""
     episodes: int = 0
-    """How many the agent ran for this triage."""
+    """How many episodes the agent ran for this triage."""
     errors: int = 0
+    """How many of those episodes ended in an error."""
     modes: list[Mode] = Field(default_factory=list)
     folder: FileReference = ""
-    """Where the pictures are. It is not stored, and neither is the next."""
+    """The folder of the pictures. It is not stored."""
     campaign_arguments: str = ""
-    """How a command names the campaign."""
+    """The arguments by which a command names the campaign. They are not stored."""
 
 
 class ExampleReplay(WithNotices):
+    """The outcome of running a mode's example again."""
+
     mode: int
     case: str
     outcome: str
     verdict: str | None
     steps: int
     identical: bool
+    """Whether the episode crashed along the same trajectory as in the triage."""
     repeatable: bool
     """Whether the environment promises identical episodes at all."""
     video: FileReference | None = None
@@ -225,28 +250,4 @@ TRIAGES = ResultSeries(
     "triage",
     unstored={"folder": True, "campaign_arguments": True, "modes": {"__all__": {"replay"}}},
 )
-
-
-class TriageFolder:
-    def __init__(self, campaign: Path) -> None:
-        self._campaign, self.path = campaign, campaign / TRIAGE
-
-    def read(self) -> Triage | None:
-        """Returns the latest triage."""
-        return TRIAGES.latest(self._campaign)
-
-    def picture(self, name: str) -> bytes:
-        try:
-            return (self.path / name).read_bytes()
-        except OSError as error:
-            raise damaged_file_error(
-                self.path / name, error, "run policyfuzz triage again"
-            ) from error
-
-    def add_pictures(self, pictures: Mapping[str, bytes]) -> None:
-        for name, data in pictures.items():
-            write_atomically(self.path / name, data)
-
-
-def picture_name(data: bytes, suffix: str) -> str:
-    return f"mode-{content_digest(data)}{suffix}"
+PICTURES = Attachments(TRIAGE, "run policyfuzz triage again")

@@ -1,4 +1,4 @@
-"""Notices of the jobs that explain failures or learn from them: triage, videos and monitors."""
+"""The notices of a triage."""
 
 from policyfuzz_services.domain.notices.notice import NoticeKind
 

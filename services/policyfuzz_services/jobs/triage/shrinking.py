@@ -1,5 +1,6 @@
 """Moves a crashing input toward a nominal one, for as long as it still fails."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -8,30 +9,147 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.jobs.triage import rules
-from policyfuzz_services.jobs.triage.failures import Failure
-from policyfuzz_services.jobs.triage.probing import Search
+from policyfuzz_services.jobs.triage.episodes import Failure, Search
+from policyfuzz_services.jobs.triage.rules import column_of, is_sequence, label_codes, label_mask
 
-_STOPS = 7
-_SLIDES = 3
+_SLIDE_POINTS = 7
+_SLIDE_ROUNDS = 3
 
 
-def stated_nominal(space: InputSpace, stated: Mapping[str, object]) -> dict[int, float]:
-    """Maps columns to the values that a user gave by name, as numbers or labels."""
+def parse_nominal_option(space: InputSpace, stated: Mapping[str, object]) -> dict[int, float]:
+    """Returns the nominal values that a user gave by name, as numbers or labels, by column."""
     names = [c.name for c, mutable in zip(space.coordinates, space.mutable, strict=True) if mutable]
     values = {}
     for name, value in stated.items():
         if name not in names:
             advice = suggest(name, names) if names else "this campaign has none."
             raise SetupError(f"There is no input coordinate {name!r} to shrink; {advice}")
-        column = rules.column_of(name, space)
-        values[column] = _stated_value(space.coordinates[column], str(value))
+        column = column_of(name, space)
+        values[column] = _parse_coordinate_value(space.coordinates[column], str(value))
     return values
 
 
-def _stated_value(coordinate: Coordinate, text: str) -> float:
+def nominal_input(space: InputSpace, random: Array, crashing: Array, passing: Array) -> Array:
+    """Returns the input that crashes are shrunk toward.
+
+    A coordinate has its declared nominal value, or else its mean, or the label that crashes least.
+    A circumstance has no nominal value, and gets NaN.
+    """
+    with np.errstate(invalid="ignore"):
+        middle = (space.low + space.high) / 2
+    middle = np.where(np.isfinite(middle), middle, np.median(random, axis=0))
+    nominal = np.where(space.discrete, np.floor(middle), _round_to(middle, space.scale * 1e-9))
+    # One label for a whole sequence, so that what remains of a crash stands out.
+    everywhere = slice(None) if is_sequence(space) else None
+
+    def crash_odds(label: str, column: int) -> float:
+        crashes, passes = (
+            label_mask(label, inputs, space)[:, everywhere or column].sum()
+            for inputs in (crashing, passing)
+        )
+        return float((crashes + 1) / (passes + 1))
+
+    for column, coordinate in enumerate(space.coordinates):
+        if coordinate.nominal is not None:
+            nominal[column] = coordinate.nominal
+        elif coordinate.role == "circumstance":
+            nominal[column] = np.nan
+        elif not coordinate.is_uniform:
+            nominal[column] = float(f"{coordinate.usual:.9g}")
+        elif coordinate.kind == "categorical":
+            codes = label_codes(coordinate)
+            odds = {label: crash_odds(label, column) for label in codes}
+            nominal[column] = codes[min(odds, key=odds.__getitem__)]
+    return nominal
+
+
+class Shrinker:
+    """The search for an input near nominal that fails as a given case does.
+
+    Args:
+        budget: The most episodes that it asks for.
+        allowed: Returns a mask of the inputs that it may try.
+    """
+
+    def __init__(
+        self,
+        space: InputSpace,
+        case: Cases,
+        nominal: Array,
+        failure: Failure,
+        budget: int,
+        allowed: Callable[[Array], Array] | None = None,
+    ) -> None:
+        self.best: Array = case.inputs[0]
+        """The failing input nearest to nominal so far."""
+        # A time or a command has no neutral value to shrink toward.
+        self._nominal = np.where(space.mutable & ~np.isnan(nominal), nominal, self.best)
+        self._space, self._env_seed, self._failure = space, int(case.env_seeds[0]), failure
+        self._budget, self._allowed = budget, allowed
+
+    @property
+    def off_nominal(self) -> Array:
+        """The columns in which `best` still differs from nominal."""
+        return np.flatnonzero(self.best != self._nominal)
+
+    def reset_coordinates(self) -> Search[None]:
+        """Puts as many coordinates as it can back at nominal, in ever smaller blocks."""
+        size = len(self.off_nominal)
+        while size:
+            yield from self._reset_blocks(size)
+            size = min((size + 1) // 2, len(self.off_nominal)) if size > 1 else 0
+
+    def slide_coordinates(self, columns: Array, rounds: int = _SLIDE_ROUNDS) -> Search[None]:
+        """Moves each numeric one of these coordinates in turn as near to nominal as still fails."""
+        for column in columns.tolist():
+            if self._space.coordinates[column].kind != "categorical":
+                yield from self._slide_coordinate(column, rounds)
+
+    def _reset_blocks(self, size: int) -> Search[None]:
+        """Puts blocks of `size` coordinates back at nominal, where the input then still fails."""
+        # From the end, where a sequence is least likely to have been reached.
+        columns = self.off_nominal[::-1]
+        resets = np.zeros((math.ceil(len(columns) / size), self._space.dim), dtype=bool)
+        resets[np.arange(len(columns)) // size, columns] = True
+        alone = resets[(yield from self._failing_rows(np.where(resets, self._nominal, self.best)))]
+        # Blocks that can each go may not all go together.
+        jointly = np.where(np.logical_or.accumulate(alone), self._nominal, self.best)
+        if len(jointly) > 1 and len((yield from self._failing_rows(jointly[-1:]))):
+            self.best = jointly[-1]
+        elif len(jointly):
+            failing = yield from self._failing_rows(jointly[1:-1])
+            self.best = jointly[np.max(1 + failing, initial=0)]
+
+    def _slide_coordinate(self, column: int, rounds: int) -> Search[None]:
+        """Moves one number as near to nominal as still fails, on a finer grid in each round."""
+        limit = self._nominal[column]
+        for _ in range(rounds):
+            current = self.best[column]
+            points, gap = np.linspace(limit, current, _SLIDE_POINTS + 2, retstep=True)
+            points = _round_to(points, max(abs(gap), self._space.discrete[column]))
+            points = np.unique(points[(points - limit) * (current - points) > 0])
+            points = points if limit < current else points[::-1]
+            inputs = np.where(np.arange(self._space.dim) == column, points[:, None], self.best)
+            first = np.min((yield from self._failing_rows(inputs)), initial=len(points))
+            if first < len(points):
+                self.best = inputs[first]
+            if first:
+                limit = points[first - 1]
+
+    def _failing_rows(self, inputs: Array) -> Search[Array]:
+        """Tries the inputs that are allowed and within the budget, and returns those that fail."""
+        rows = np.flatnonzero(self._allowed(inputs)) if self._allowed else np.arange(len(inputs))
+        rows = rows[: self._budget]
+        self._budget -= len(rows)
+        if len(rows):
+            rows = rows[(yield Cases.of(inputs[rows], self._env_seed)).has_failure(self._failure)]
+        return rows
+
+
+def _parse_coordinate_value(coordinate: Coordinate, text: str) -> float:
+    """Returns the number, or the label's code, that `text` names; refuses one out of range."""
     if coordinate.kind == "categorical":
-        codes = rules.codes_of(coordinate)
+        codes = label_codes(coordinate)
         if text not in codes:
             raise SetupError(f"{coordinate.name!r} has no choice {text!r}; {suggest(text, codes)}")
         return codes[text]
@@ -48,113 +166,8 @@ def _stated_value(coordinate: Coordinate, text: str) -> float:
     return value
 
 
-def nominal_input(space: InputSpace, random: Array, crashing: Array, others: Array) -> Array:
-    """Each coordinate's declared value or its mean, or else the label that crashes least.
-
-    A circumstance has none, and gets NaN.
-    """
-    with np.errstate(invalid="ignore"):
-        middle = (space.low + space.high) / 2
-    middle = np.where(np.isfinite(middle), middle, np.median(random, axis=0))
-    nominal = np.where(space.discrete, np.floor(middle), _tidy(middle, space.scale * 1e-9))
-    # One label for a whole sequence, so that what remains of a crash stands out.
-    everywhere = slice(None) if rules.is_sequence(space) else None
-
-    def risk(label: str, column: int) -> float:
-        crashes, rest = (
-            rules.marks_of(label, inputs, space)[:, everywhere or column].sum()
-            for inputs in (crashing, others)
-        )
-        return float((crashes + 1) / (rest + 1))
-
-    for column, coordinate in enumerate(space.coordinates):
-        if coordinate.nominal is not None:
-            nominal[column] = coordinate.nominal
-        elif coordinate.role == "circumstance":
-            nominal[column] = np.nan
-        elif not coordinate.is_uniform:
-            nominal[column] = float(f"{coordinate.usual:.9g}")
-        elif coordinate.kind == "categorical":
-            codes = rules.codes_of(coordinate)
-            risks = {label: risk(label, column) for label in codes}
-            nominal[column] = codes[min(risks, key=risks.__getitem__)]
-    return nominal
-
-
-class Shrinker:
-    """Its `best` is the case's input, or one nearer to nominal that showed the failure."""
-
-    def __init__(
-        self,
-        space: InputSpace,
-        case: Cases,
-        nominal: Array,
-        failure: Failure,
-        budget: int,
-        allowed: Callable[[Array], Array] | None = None,
-    ) -> None:
-        """It asks for at most `budget` episodes, and only on inputs that `allowed` marks."""
-        self.best: Array = case.inputs[0]
-        # A time or a command has no neutral value to shrink toward.
-        self._nominal = np.where(space.mutable & ~np.isnan(nominal), nominal, self.best)
-        self._space, self._env_seed, self._failure = space, int(case.env_seeds[0]), failure
-        self._budget, self._allowed = budget, allowed
-
-    @property
-    def differing(self) -> Array:
-        return np.flatnonzero(self.best != self._nominal)
-
-    def reset(self) -> Search[None]:
-        """Puts as many coordinates as it can back at nominal, in ever smaller blocks."""
-        size = len(self.differing)
-        while size:
-            yield from self._reset_blocks(size)
-            size = min((size + 1) // 2, len(self.differing)) if size > 1 else 0
-
-    def slide(self, columns: Array, rounds: int = _SLIDES) -> Search[None]:
-        """Moves these numbers part of the way, one after the other."""
-        for column in columns.tolist():
-            if self._space.coordinates[column].kind != "categorical":
-                yield from self._slide(column, rounds)
-
-    def _reset_blocks(self, size: int) -> Search[None]:
-        # From the end, where a sequence is least likely to have been reached.
-        columns = self.differing[::-1]
-        resets = np.zeros((-(-len(columns) // size), self._space.dim), dtype=bool)
-        resets[np.arange(len(columns)) // size, columns] = True
-        alone = resets[(yield from self._try(np.where(resets, self._nominal, self.best)))]
-        # Blocks that can each go may not all go together.
-        jointly = np.where(np.logical_or.accumulate(alone), self._nominal, self.best)
-        if len(jointly) > 1 and len((yield from self._try(jointly[-1:]))):
-            self.best = jointly[-1]
-        elif len(jointly):
-            self.best = jointly[np.max(1 + (yield from self._try(jointly[1:-1])), initial=0)]
-
-    def _slide(self, column: int, rounds: int) -> Search[None]:
-        limit = self._nominal[column]
-        for _ in range(rounds):
-            here = self.best[column]
-            stops, gap = np.linspace(limit, here, _STOPS + 2, retstep=True)
-            stops = _tidy(stops, max(abs(gap), self._space.discrete[column]))
-            stops = np.unique(stops[(stops - limit) * (here - stops) > 0])
-            stops = stops if limit < here else stops[::-1]
-            inputs = np.where(np.arange(self._space.dim) == column, stops[:, None], self.best)
-            first = np.min((yield from self._try(inputs)), initial=len(stops))
-            self.best = inputs[first] if first < len(stops) else self.best
-            limit = stops[first - 1] if first else limit
-
-    def _try(self, inputs: Array) -> Search[Array]:
-        """Returns the rows that fail, of those that are allowed and within the budget."""
-        rows = np.flatnonzero(self._allowed(inputs)) if self._allowed else np.arange(len(inputs))
-        rows = rows[: self._budget]
-        self._budget -= len(rows)
-        if len(rows):
-            rows = rows[(yield Cases.of(inputs[rows], self._env_seed)).show(self._failure)]
-        return rows
-
-
-def _tidy(values: Array, precision: Array | float) -> Array:
-    """Drops the decimal digits that are finer than `precision`."""
+def _round_to(values: Array, precision: Array | float) -> Array:
+    """Returns the values without the decimal digits that are finer than `precision`."""
     digits = -np.floor(np.log10(np.maximum(precision, 1e-300))).astype(int)
     pairs = zip(values.tolist(), np.broadcast_to(digits, values.shape).tolist(), strict=True)
     return np.array([round(value, places) + 0.0 for value, places in pairs])
