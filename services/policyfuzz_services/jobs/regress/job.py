@@ -21,7 +21,7 @@ from policyfuzz_services.domain.records import Cases, Outcome, Results
 from policyfuzz_services.domain.services import PolicyStore
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
 from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.regress.evidence import min_default_cases, weigh_evidence
+from policyfuzz_services.jobs.regress.evidence import Evidence, min_default_cases, weigh_evidence
 from policyfuzz_services.jobs.regress.models import (
     ANY_FAILURE,
     DEFAULT_MARGIN,
@@ -40,7 +40,6 @@ from policyfuzz_services.jobs.regress.notices import (
     UNREPRODUCED,
 )
 from policyfuzz_services.jobs.regress.report import Change, RerunTest, regression_suites
-from policyfuzz_services.jobs.report.evidence import Evidence
 from policyfuzz_services.jobs.scores import ScoredCases, Scores, check_names
 from policyfuzz_services.jobs.subject import stale_agent_notices
 from policyfuzz_services.jobs.triage.models import TRIAGES, Triage
