@@ -18,6 +18,7 @@ from policyfuzz_services.domain.failures import UNBOUNDED, margin_name
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.domain.summary import Query, QueryPage
+from policyfuzz_services.domain.text import NO_VALUE
 from policyfuzz_services.jobs.envelope.models import ENVELOPES
 from policyfuzz_services.jobs.envelope.report import envelope_section
 from policyfuzz_services.jobs.estimate.report import estimate_gate_sentence, estimate_section
@@ -31,7 +32,7 @@ from policyfuzz_services.jobs.triage.report import modes_section
 from policyfuzz_services.metrics.store.job_results import TRIAGE
 from policyfuzz_services.reporting import canvas, subject_text
 from policyfuzz_services.reporting.page import Section
-from policyfuzz_services.reporting.phrases import NO_VALUE, format_number
+from policyfuzz_services.reporting.phrases import format_number
 
 pages = flask.Blueprint("campaign", __name__)
 

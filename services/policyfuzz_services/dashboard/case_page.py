@@ -27,12 +27,13 @@ from policyfuzz_services.domain.errors import ConflictError, NotFoundError
 from policyfuzz_services.domain.failures import BROKEN_AT, MET_CRASH_RULE, UNBOUNDED, margin_name
 from policyfuzz_services.domain.input_space import Coordinate
 from policyfuzz_services.domain.summary import ColumnRange, Manifest, Query
+from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.registry import JobSpec
 from policyfuzz_services.jobs.replay.models import Replay, ReplaySpec
 from policyfuzz_services.jobs.replay.plots import TimeAxis
 from policyfuzz_services.jobs.replay.report import recording_notices
 from policyfuzz_services.metrics.analysis.falls import crash_is_fall
-from policyfuzz_services.reporting.phrases import format_number, join_words, percent
+from policyfuzz_services.reporting.phrases import format_number, join_words
 from policyfuzz_services.reporting.tables import Table
 
 pages = flask.Blueprint("case", __name__)
@@ -202,7 +203,7 @@ def _inputs_table(test: TestRow, info: EnvironmentInfo) -> Table:
         [
             c.name,
             c.show(value),
-            *([c.show(c.usual or 0), percent(severity)] if severity >= 0 else ["", ""]),
+            *([c.show(c.usual or 0), format_percent(severity)] if severity >= 0 else ["", ""]),
         ]
         for severity, c, value in _rank_by_severity(test, info)
     ]

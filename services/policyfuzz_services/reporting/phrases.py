@@ -1,23 +1,15 @@
 """Numbers, counts, lists and paths as they read in a sentence."""
 
 import math
-import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from policyfuzz_services.domain.text import NO_VALUE
+
 if TYPE_CHECKING:
     from policyfuzz_services.domain.statistics import Difference
-
-
-NO_VALUE = "n/a"
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
-
-
-def printable(text: str) -> str:
-    """Spells out the characters that would end a line or break a document."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def format_number(value: float) -> str:
@@ -25,12 +17,6 @@ def format_number(value: float) -> str:
     if not math.isfinite(value):
         return NO_VALUE
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def percent(share: float, beside: float | None = None) -> str:
-    """A very small one reads better as a plain number; `beside` another, it has that one's form."""
-    is_small = share and 0 < abs(beside or share) < 1e-4
-    return f"{share:.1e}" if is_small else f"{100 * share:.3g}%"
 
 
 def format_percentage_points(share: float) -> str:

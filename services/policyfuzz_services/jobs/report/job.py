@@ -6,17 +6,11 @@ from pathlib import Path
 
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
 from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.envelope.models import ENVELOPES
-from policyfuzz_services.jobs.envelope.report import envelope_section
-from policyfuzz_services.jobs.estimate.models import ESTIMATES
-from policyfuzz_services.jobs.estimate.report import estimate_section
-from policyfuzz_services.jobs.monitor.report import monitor_section
-from policyfuzz_services.jobs.repair.report import repair_section
+from policyfuzz_services.jobs.registry import JOBS
 from policyfuzz_services.jobs.report.evidence import read_evidence
 from policyfuzz_services.jobs.report.models import Measured, Report, ReportSpec
 from policyfuzz_services.jobs.report.page import campaign_page
 from policyfuzz_services.jobs.study.page import study_page
-from policyfuzz_services.jobs.triage.report import triage_section
 from policyfuzz_services.metrics.analysis.comparison import BenchmarkSet, gather_benchmarks
 from policyfuzz_services.metrics.analysis.crashes import METRICS
 from policyfuzz_services.metrics.analysis.profile import Profile, build_profile
@@ -77,14 +71,9 @@ def _write_report(page: Page, file: Path, measured: list[Measured]) -> Report:
 
 
 def _job_sections(source: SectionSource) -> list[Section]:
-    """Returns the section of each job that has stored something to show in the folder."""
-    envelope, estimate = source.result(ENVELOPES), source.result(ESTIMATES)
+    """Returns the section of each job that has something to show, in the registry's order."""
     with canvas.plot_style():
-        sections = [
-            envelope and envelope_section(envelope),
-            estimate and estimate_section(estimate),
-            *(triage_section(source), repair_section(source), monitor_section(source)),
-        ]
+        sections = [job.load(job.section)(source) for job in JOBS.values() if job.section]
     return [section for section in sections if section]
 
 
