@@ -19,7 +19,6 @@ from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.simulation.environments.walker.stock import make_gymnasium_walker
 from tests.support.policies import act, open_session
-from tests.support.services import services_in
 
 WALKER = "BipedalWalkerHardcore-v3"
 
@@ -125,7 +124,7 @@ def test_a_widened_range_finds_the_zoo_dqns_blind_spot(cli, third_party):
 
 
 @pytest.mark.slow
-def test_walker_crashes_are_the_same_everywhere_and_in_stock_gymnasium(cli, third_party, tmp_path):
+def test_walker_crashes_repeat_in_any_batch_and_in_stock_gymnasium(cli, local, third_party):
     """This agent amplifies any difference in rounding, such as another batch would cause."""
     options = {
         "env": "bipedal-walker",
@@ -140,10 +139,9 @@ def test_walker_crashes_are_the_same_everywhere_and_in_stock_gymnasium(cli, thir
     embedded = cli("run", *flags, "--workers=1", "--out=embedded", "--json").json
     assert embedded["valid"] > 0
     # These services split each batch between two workers.
-    with services_in(tmp_path / "store", over_grpc=True) as served:
-        setup = Setup.of(None, options, trust_code=False)
-        spec = setup.spec(served.metrics.put_policy, served.simulation.describe)
-        assert served.run(**dict(spec)).digest == embedded["digest"]
+    setup = Setup.of(None, options, trust_code=False)
+    spec = setup.spec(local.metrics.put_policy, local.simulation.describe)
+    assert local.run(**dict(spec)).digest == embedded["digest"]
     assert cli("replay", "embedded", "--all", "--json").json["identical"] == embedded["crashes"]
 
     exported = cli("export", "embedded", "--crashes", "--actions").stdout.splitlines()

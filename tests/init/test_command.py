@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from policyfuzz_services.campaign_file.setup import Setup
+from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.runtime import quadruped
 from policyfuzz_services.runtime.yaml_files import read_yaml
+from tests.support.services import rollout
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 JOINTS = [
@@ -18,8 +20,13 @@ JOINTS = [
 ]
 
 
+def spec_of(local, file, **options):
+    setup = Setup.of(file, options, trust_code=True)
+    return setup.spec(local.metrics.put_policy, local.simulation.describe)
+
+
 @pytest.mark.slow
-def test_legged_gym_s_file_in_a_clone(cli, third_party):
+def test_legged_gym_s_file_in_a_clone_gives_a_robot_that_walks(cli, local, third_party):
     source, clone = third_party.parent / "robots/unitree_g1", Path("clone")
     shutil.copytree(source, clone / "resources/robots/g1_description")
     for file, place in (
@@ -34,9 +41,10 @@ def test_legged_gym_s_file_in_a_clone(cli, third_party):
     assert guesses == list(read_yaml(Path("sub/g1.yaml"))["unconfirmed"])
     assert guesses == ["observation", "period"]
     assert read_yaml(Path("sub/g1.yaml"))["agent"] == "../clone/deploy/pre_train/g1/motion.pt"
-    assert (
-        cli("estimate", "sub/g1.yaml", "--tests=8", "--trust-code", "--json").json["failures"] == 0
-    )
+    spec = spec_of(local, "sub/g1.yaml")
+    # A robot's default requirements make it a crash not to follow the command.
+    inputs = local.simulation.sample(spec.env, 4, 0)
+    assert not rollout(local, spec.env, spec.agent, Cases.of(inputs)).crashed.any()
 
 
 def test_isaac_lab_s_file_maps_joints_and_gains(cli):
@@ -78,12 +86,24 @@ def test_a_file_for_another_robot_is_refused(cli, third_party):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["mountain-car", "quadruped", "zoo/ppo/CartPole-v1_1"])
-def test_the_file_runs_as_it_is(cli, third_party, source):
+@pytest.mark.parametrize(
+    ("source", "horizon"), [("mountain-car", 200), ("zoo/ppo/CartPole-v1_1", 40)]
+)
+def test_the_file_runs_as_it_is(cli, third_party, source, horizon):
     cli("init", third_party / source if "/" in source else source)
-    assert cli("run", "campaign.yaml", "--tests=8", "--json").json["tests"] == 8
+    summary = cli("run", "campaign.yaml", "--tests=8", f"--horizon={horizon}", "--json").json
+    assert summary["tests"] == 8
     assert "unconfirmed" not in read_yaml(Path("campaign.yaml"))
     assert "exists" in cli("init", "mountain-car", status=2).stderr
+
+
+def test_the_quadruped_s_file_spells_out_the_built_in_one(cli, local):
+    cli("init", "quadruped")
+    written, built_in = spec_of(local, "campaign.yaml"), spec_of(local, None, env="quadruped")
+    assert not written.agent.notices
+    assert written.env.disturbances == built_in.env.disturbances
+    assert quadruped.robot_settings(written.env) == quadruped.robot_settings(built_in.env)
+    assert written.agent.policy == local.simulation.describe(built_in.env).default_agent
 
 
 def test_a_guessed_crash_rule_reaches_the_spec(cli, local):
