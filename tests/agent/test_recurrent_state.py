@@ -108,6 +108,7 @@ def assert_acts_as(services, bundle, new_episode):
 @pytest.mark.parametrize(
     "make", [lambda: mlp(SIZE), InBuffers, InAttribute, ShiftedHistory, FilledHistory]
 )
+@pytest.mark.slow
 def test_torchscript_has_a_state_for_each_episode(local, tmp_path, make):
     module = make()
     scripted = torch.jit.script(copy.deepcopy(module))
@@ -119,6 +120,7 @@ def test_torchscript_has_a_state_for_each_episode(local, tmp_path, make):
     assert_acts_as(local, bundle, lambda: copy.deepcopy(module))
 
 
+@pytest.mark.slow
 def test_torchscript_with_a_state_converts_to_the_same_bytes_each_time(tmp_path):
     torch.jit.script(ShiftedHistory()).save(file := tmp_path / "policy.pt")
     first, second = (convert(PolicySource(source=file), trust_code=True) for _ in range(2))
@@ -167,6 +169,7 @@ def prefixed(prefix, module):
 
 
 @pytest.mark.parametrize(("release", "lstm_layers"), [(2, 2), (3, 0), (5, 1)])
+@pytest.mark.slow
 def test_an_rsl_rl_checkpoint_needs_no_trust(local, tmp_path, release, lstm_layers):
     """Release 3 names its memory as release 2 does, so it is tested without one."""
     source = InBuffers(lstm_layers) if lstm_layers else mlp(SIZE)

@@ -59,6 +59,7 @@ def run(tmp_path):
 
 
 @pytest.mark.parametrize("release", [2, 3, 5])
+@pytest.mark.slow
 def test_a_student_acts_with_its_own_normaliser_and_memory(prepare, run, release):
     """The memory is tested in release 2; later ones name it as that does, or as an actor's."""
     memory, student, state = nn.GRU(3, 5), mlp(5 if release == 2 else 3), []

@@ -154,6 +154,7 @@ def test_walker_crashes_repeat_in_any_batch_and_in_stock_gymnasium(cli, local, t
         assert stock.game_over
 
 
+@pytest.mark.slow
 def test_a_zoo_agent_of_a_retired_environment_runs_on_its_successor(prepare, local, third_party):
     spec = prepare(agent=third_party / "zoo/ppo/LunarLander-v2_1", tests=2, strategy="random").spec
     summary = local.run(**dict(spec))

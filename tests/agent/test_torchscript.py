@@ -104,6 +104,7 @@ def opened(bundle, seeds, code=None):
 @pytest.mark.parametrize(
     ("make", "converts"), [(Experts, True), (Latch, True), (Counting, False), (Branching, False)]
 )
+@pytest.mark.slow
 def test_each_episode_acts_as_its_own_module_would(saved, capfd, make, converts):
     module, file = saved(make)
     bundle = convert(PolicySource(source=file), trust_code=True)

@@ -47,6 +47,7 @@ def test_legged_gym_s_file_in_a_clone_gives_a_robot_that_walks(cli, local, third
     assert not rollout(local, spec.env, spec.agent, Cases.of(inputs)).crashed.any()
 
 
+@pytest.mark.slow
 def test_isaac_lab_s_file_maps_joints_and_gains(cli):
     by_depth = [leg * 3 + depth for depth in range(3) for leg in range(4)]
     Path("deploy.yaml").write_text(f"""
