@@ -4,7 +4,7 @@ A bundle holds no pickle. Its hash identifies the policy in every stored campaig
 the description must be left out of the file while it is unset.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -56,6 +56,11 @@ class Ports(Model):
     state: dict[str, str] = Field(default_factory=dict)
     # Inputs that are filled with one number.
     constants: dict[str, float] = Field(default_factory=dict)
+
+    def observation_inputs(self, inputs: Iterable[str]) -> list[str]:
+        """Returns those of a graph's inputs that are not state, constants or sampling noise."""
+        names = (name for name in inputs if name not in self.state and name not in self.constants)
+        return [name for name in names if not name.startswith((NOISE_INPUT, STATE_PREFIX))]
 
 
 class BundleDescription(Model):

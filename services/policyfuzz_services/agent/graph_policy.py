@@ -167,12 +167,7 @@ def _build_preprocessors(graph: Graph, bundle: Bundle, spaces: Spaces) -> dict[s
     does not fit the environment.
     """
     trained, ports = bundle.description.spaces, bundle.description.ports or Ports()
-    non_observations = ports.state.keys() | ports.constants.keys()
-    inputs = [
-        name
-        for name in graph.shapes
-        if not name.startswith((NOISE_INPUT, STATE_PREFIX)) and name not in non_observations
-    ]
+    inputs = ports.observation_inputs(graph.shapes)
     available = {spec.name: spec for spec in spaces.observations}
     if trained is None and not ports.inputs and len(inputs) == len(available) == 1:
         available = {inputs[0]: spaces.observations[0]}

@@ -155,17 +155,14 @@ def _driven_and_held_joints(
             draft.remarks.append(
                 "The scene has only the legs' motors, so arm_waist_* is not needed."
             )
-        if (
-            legs
-            and max(legs) < count
-            and (mapped := [scene.joints[motor] for motor in legs]) != as_listed
-        ):
+        mapped = [scene.joints[motor] for motor in legs] if legs and max(legs) < count else None
+        if mapped and mapped != as_listed:
             draft.guesses["joints"] = (
                 "The scene's actuators are taken to be in the order of the motors that "
                 "leg_joint2motor_idx counts. If they are in the policy's order, delete `joints`."
             )
             return mapped, {}
-        if as_listed != scene.joints and not (legs and max(legs) < count):
+        if as_listed != scene.joints and not mapped:
             draft.guesses["joints"] = (
                 "The policy's joints are taken to be in the order in which the scene lists its "
                 "joints. The scene's actuators are in another order."
@@ -199,18 +196,17 @@ def _driven_and_held_joints(
 def _infer_observation(file: LeggedGymFile, draft: Draft) -> tuple[list[Any], int]:
     """Infers the terms of one frame and the number of frames from `num_obs`."""
     count = file.joint_count
+
+    def scaled_term(name: str, key: str, size: int, things: str) -> Any:
+        """Returns the term `name` with the scales that the file has under `key`."""
+        return observation_term(name, broadcast(getattr(file, key), size, key, things))
+
     terms = [
-        observation_term(
-            "angular_velocity", broadcast(file.ang_vel_scale, 3, "ang_vel_scale", "axes")
-        ),
+        scaled_term("angular_velocity", "ang_vel_scale", 3, "axes"),
         "gravity",
-        observation_term("command", broadcast(file.cmd_scale, 3, "cmd_scale", "commands")),
-        observation_term(
-            "joint_positions", broadcast(file.dof_pos_scale, count, "dof_pos_scale", "joints")
-        ),
-        observation_term(
-            "joint_velocities", broadcast(file.dof_vel_scale, count, "dof_vel_scale", "joints")
-        ),
+        scaled_term("command", "cmd_scale", 3, "commands"),
+        scaled_term("joint_positions", "dof_pos_scale", count, "joints"),
+        scaled_term("joint_velocities", "dof_vel_scale", count, "joints"),
         "last_action",
     ]
     speed = observation_term("linear_velocity", file.lin_vel_scale or [_USUAL_SPEED_SCALE])

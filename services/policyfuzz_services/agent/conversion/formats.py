@@ -59,10 +59,18 @@ def require_model_file(path: Path) -> Path:
     return path
 
 
-def refuse_large(path: Path, size: int) -> None:
-    """Raises LimitError if `size` bytes are over the limit for a model."""
+def refuse_large(path: Path, size: int, verb: str = "is") -> None:
+    """Raises LimitError if `size` bytes are over the limit for a model.
+
+    The message says that `path` "is" or "unpacks to" that size, as `verb` has it.
+    """
     if size > limits.MODEL_BYTES:
-        raise size_limit_error(f"{path} is", size, limits.MODEL_BYTES)
+        raise size_limit_error(f"{path} {verb}", size, limits.MODEL_BYTES)
+
+
+def refuse_large_archive(archive: zipfile.ZipFile, path: Path) -> None:
+    """Raises LimitError if an archive in the file `path` unpacks to more than a model may."""
+    refuse_large(path, sum(member.file_size for member in archive.infolist()), "unpacks to")
 
 
 def detect_format(path: Path) -> str:
@@ -146,7 +154,7 @@ def _detect_archive_format(path: Path) -> str | None:
             names = archive.namelist()
             if "data" in names and "parameter_list" not in names:
                 return None
-            refuse_large(path, sum(member.file_size for member in archive.infolist()))
+            refuse_large_archive(archive, path)
             matches = (
                 (name, kind)
                 for pattern, kind in _ARCHIVES.items()

@@ -10,13 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from policyfuzz_services.agent.bundle import (
-    NOISE_INPUT,
-    STATE_PREFIX,
-    Bundle,
-    BundleDescription,
-    Ports,
-)
+from policyfuzz_services.agent.bundle import Bundle, BundleDescription, Ports
 from policyfuzz_services.agent.conversion.formats import refuse_large
 from policyfuzz_services.agent.conversion.onnx_batching import add_batch_axis
 from policyfuzz_services.agent.conversion.onnx_metadata import RobotRecord, read_metadata
@@ -67,11 +61,10 @@ class OnnxFile:
         record = _read_robot_record(model, policy)
         self._refuse_motion_tracking(model, stated, target)
         self._ports = find_ports(self._structure, stated, spaces, path)
-        self.notices = (
-            check_robot_against_metadata(target, record, _metadata_label(path)) if target else []
-        )
+        label = _metadata_label(path)
+        self.notices = check_robot_against_metadata(target, record, label) if target else []
         if record.unused:
-            self.notices.append(RECORD_UNUSED(record=_metadata_label(path), keys=record.unused))
+            self.notices.append(RECORD_UNUSED(record=label, keys=record.unused))
         frames = policy.frame_stack or 1
         if target and (
             history := _find_history_inputs(self._structure, self._ports, target, frames, path.name)
@@ -170,12 +163,7 @@ def _find_history_inputs(
 
     The result is None for any other graph. `policy` names the file in messages.
     """
-    others = {*ports.state, *ports.constants}
-    names = [
-        name
-        for name in graph.inputs
-        if name not in others and not name.startswith((NOISE_INPUT, STATE_PREFIX))
-    ]
+    names = ports.observation_inputs(graph.inputs)
     if len(names) != 2 or not target.spaces or target.spaces.is_dict:
         return None
     (observation,) = target.spaces.observations

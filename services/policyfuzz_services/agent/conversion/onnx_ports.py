@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from policyfuzz_services.agent.bundle import NOISE_INPUT, STATE_PREFIX, Ports
+from policyfuzz_services.agent.bundle import STATE_PREFIX, Ports
 from policyfuzz_services.agent.graph_policy import default_output
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
@@ -154,7 +154,7 @@ def find_ports(
     named = [*stated.state.values(), *filter(None, [stated.action])]
     _refuse_unknown(named, graph.outputs, "output", path)
     ports = stated
-    if len([name for name in graph.inputs if not name.startswith((NOISE_INPUT, STATE_PREFIX))]) > 1:
+    if len(Ports().observation_inputs(graph.inputs)) > 1:
         ports = _infer_state_ports(graph, stated, spaces())
     taken = [
         *(name for name in ports.state.values() if name.lower() not in _ACTION_NAMES),

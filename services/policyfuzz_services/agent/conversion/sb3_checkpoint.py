@@ -16,13 +16,8 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 
 from policyfuzz_services.agent.conversion import safe_unpickling
-from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.errors import (
-    PolicyfuzzError,
-    SetupError,
-    describe,
-    size_limit_error,
-)
+from policyfuzz_services.agent.conversion.formats import refuse_large_archive
+from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError, describe
 
 Weights = dict[str, torch.Tensor]
 
@@ -173,7 +168,7 @@ def _unshare_layers(weights: Weights) -> Weights:
 def _rebuild_checkpoint(path: Path, trust_code: bool) -> Checkpoint:
     """Rebuilds the policy from the data and the weights in a .zip."""
     with zipfile.ZipFile(path) as archive:
-        _refuse_large_archive(archive, path)
+        refuse_large_archive(archive, path)
         data = json.loads(archive.read("data"))
         weights = _read_weights(archive.read("policy.pth"), path)
         if _VARIABLES in archive.namelist():
@@ -224,18 +219,11 @@ def _unpickle_trusted(pickled: bytes, path: Path) -> Any:
         ) from error
 
 
-def _refuse_large_archive(archive: zipfile.ZipFile, path: Path) -> None:
-    """Raises LimitError if an archive unpacks to more than the limit for a model."""
-    unpacked = sum(member.file_size for member in archive.infolist())
-    if unpacked > limits.MODEL_BYTES:
-        raise size_limit_error(f"{path} unpacks to", unpacked, limits.MODEL_BYTES)
-
-
 def _read_weights(data: bytes, path: Path) -> dict[str, torch.Tensor]:
     """Loads the tensors of a file of torch.save, and refuses anything else in it."""
     # Since torch 1.6 the weights are an archive within the archive.
     if zipfile.is_zipfile(io.BytesIO(data)):
-        _refuse_large_archive(zipfile.ZipFile(io.BytesIO(data)), path)
+        refuse_large_archive(zipfile.ZipFile(io.BytesIO(data)), path)
     try:
         return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True) or {})
     except pickle.UnpicklingError as error:
