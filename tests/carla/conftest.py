@@ -51,19 +51,19 @@ class Checkout:
         # The name has what XML and a shell would trip over.
         self.path = folder / "P<C> & 'LA'"
         shutil.copytree(Path(__file__).with_name("substitute"), self.path)
-        self._checkpointer = self.path / "checkpointer.jsonl"
+        self._journal = self.path / "journal.jsonl"
         self.forget()
 
     def forget(self):
-        self._checkpointer.write_text("")
+        self._journal.write_text("")
 
     def noted(self, event):
-        entries = map(json.loads, self._checkpointer.read_text().splitlines())
+        entries = map(json.loads, self._journal.read_text().splitlines())
         return [entry for entry in entries if entry["event"] == event]
 
 
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
-    made = Checkout(tmp_path)
-    monkeypatch.setenv(locations.PCLA, str(made.path))
-    return made
+    substitute = Checkout(tmp_path)
+    monkeypatch.setenv(locations.PCLA, str(substitute.path))
+    return substitute

@@ -7,26 +7,20 @@ from PIL import Image
 
 from policyfuzz.campaign import Campaign
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec
-from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.simulation.environments.carla import locations
 from tests.carla.driving import drawn, town
 from tests.support.stack import Stack
 
-pytestmark = pytest.mark.carla
-
-TESTS = 5
-BRIEF_TRAINING = {"gmodel": {"round_size": 2, "first_steps": 20, "round_steps": 5}}
+pytestmark = [pytest.mark.carla, pytest.mark.slow]
 
 
-@pytest.mark.parametrize("strategy", strategies())
-def test_every_strategy_reaches_its_search(local, stand_in, strategy):
-    settings = {"strategy": strategy, "settings": BRIEF_TRAINING, "initial_size": 2}
-    # The preflight does not involve the strategy, and would add half as many episodes again.
-    settings["force"] = True
-    summary = local.run(env=town(1), tests=TESTS, validator={"policy": "none"}, **settings)
-    assert (summary.status, summary.tests, summary.errors) == ("finished", TESTS, 0)
+def test_the_car_drives_a_mutant_of_an_initial_case(local, stand_in):
+    # The preflight does not involve the strategy, and would add more episodes than the campaign.
+    settings = {"strategy": "mdpfuzz", "initial_size": 1, "force": True}
+    summary = local.run(env=town(1), tests=3, validator={"policy": "none"}, **settings)
+    assert (summary.status, summary.tests, summary.errors) == ("finished", 3, 0)
     tests = Campaign(local.root / summary.id).tests().to_pylist()
-    assert any(test["phase"] == "search" and test["outcome"] == "pass" for test in tests)
+    assert (tests[-1]["phase"], tests[-1]["outcome"]) == ("search", "pass")
 
 
 class RoutedStack(Stack):
@@ -38,8 +32,8 @@ class RoutedStack(Stack):
 
 
 def test_the_separate_services_validate_roach_with_carl(cli, unconnected, checkout, tmp_path):
-    # A car stands for its first 40 steps.
-    (tmp_path / "campaign.json").write_text(json.dumps({"env": town(2, horizon=150)}))
+
+    (tmp_path / "campaign.json").write_text(json.dumps({"env": town(2, horizon=100)}))
     with RoutedStack(tmp_path / "store", workers=1) as stack:
         ran = cli(
             *("run", "campaign.json", "--server", stack.server, "--tests", 2, "--force", "--json"),
@@ -59,7 +53,7 @@ def test_replay_counts_the_crashes_that_recur(cli, unconnected, tmp_path, monkey
     monkeypatch.delenv(locations.CARLA)
     here = ("--carla", unconnected.address, "--workers", 1)
     unconnected.inject(collide=(9, 2), spare_episodes=4)
-    run = ("run", "campaign.json", "--tests", 2, "--validator", "none", "--out", "c", "--json")
+    run = ("run", "campaign.json", "--tests", 2, "--validator=none", "--out=c", "--json")
     assert cli(*run, *here).json["crashes"] == 2
 
     unconnected.inject(collide=(9, 1))
@@ -98,8 +92,8 @@ def test_check_passes_each_item(cli, unconnected, tmp_path):
 )
 def test_check_fails_the_item_that_is_wrong(cli, unconnected, tmp_path, fault, item):
     unconnected.inject(**fault)
-    found = findings(cli, tmp_path, status=3)
-    assert [name for name, passed in found.items() if not passed] == [item]
+    passed_by_item = findings(cli, tmp_path, status=3)
+    assert [name for name, passed in passed_by_item.items() if not passed] == [item]
 
 
 def test_check_notices_disagreement(local, unconnected):
@@ -116,11 +110,11 @@ def test_check_notices_leftovers_and_says_when_a_new_client_has_hidden_them(loca
     local.simulation.examine(env)
     drawn(local)
     unconnected.litter()
-    (found,) = local.simulation.examine(env, afterwards=True)
-    assert not found.passed
-    assert "vehicle.test.van" in found.detail
+    (finding,) = local.simulation.examine(env, afterwards=True)
+    assert not finding.passed
+    assert "vehicle.test.van" in finding.detail
 
     local.simulation.close()
-    (found,) = local.simulation.examine(env, afterwards=True)
-    assert found.caution
-    assert "unknown" in found.detail
+    (finding,) = local.simulation.examine(env, afterwards=True)
+    assert finding.caution
+    assert "unknown" in finding.detail

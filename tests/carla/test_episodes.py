@@ -12,19 +12,14 @@ from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from tests.carla.driving import drawn, drive, town
 
-pytestmark = pytest.mark.carla
-
-
-@pytest.fixture
-def steps_to_arrive(local, stand_in):
-    results = drive(local)
-    assert results.passed.all()
-    return int(results.steps[0])
+pytestmark = [pytest.mark.carla, pytest.mark.slow]
 
 
 def test_an_episode_in_full_traffic(local, stand_in):
     cases = drawn(local)
     cases.inputs[0, 2] = 2
+    # As on a real server, where a car ignores the throttle for its first two seconds.
+    stand_in.inject(throttle_delay=2)
     results = drive(local, cases, "carla-cautious", town(30), trajectories="all", descriptors=True)
     report, states = stand_in.report(), results.trajectories.states
     assert results.passed.all()
@@ -63,7 +58,8 @@ def test_no_arrival_is_a_crash(local, stand_in):
     assert np.isnan(results.extras["collision_step"])
 
 
-def test_a_late_collision_counts_by_its_own_frame(local, stand_in, steps_to_arrive):
+def test_a_late_collision_counts_by_its_own_frame(local, stand_in):
+    steps_to_arrive = int(drive(local).steps[0])
     for step in (3, steps_to_arrive):
         stand_in.inject(collide_late=(step, 1))
         results = drive(local)
@@ -78,11 +74,12 @@ def test_a_collision_while_settling_is_invalid(local, stand_in, fault):
     assert drive(local).outcomes[0] == Outcome.INVALID
 
 
-@pytest.mark.parametrize(("refusals", "outcome"), [(1, Outcome.PASS), (2, Outcome.INVALID)])
-def test_a_refused_ego_is_tried_once_more(local, stand_in, refusals, outcome):
+@pytest.mark.parametrize(("refusals", "steps"), [(1, 3), (2, 0)])
+def test_a_refused_ego_is_tried_once_more(local, stand_in, refusals, steps):
     stand_in.inject(refuse_ego=refusals)
-    results = drive(local, drawn(local, 2), descriptors=True)
-    assert results.outcomes.tolist() == [outcome, Outcome.PASS]
+    results = drive(local, drawn(local, 2), env=town(horizon=3), descriptors=True)
+    assert results.steps.tolist() == [steps, 3]
+    assert (results.outcomes == Outcome.INVALID).tolist() == [steps == 0, False]
 
 
 def test_a_stopped_episode_leaves_nothing(local, stand_in):

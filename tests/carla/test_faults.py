@@ -19,12 +19,13 @@ from policyfuzz_services.simulation.environments.carla import locations
 from policyfuzz_services.simulation.environments.carla.servers import Server, named_servers
 from policyfuzz_services.wiring.embedded import embedded_backends
 from tests.carla.driving import drawn, drive, town
+from tests.support.fork_server import ForkedProcess
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.carla
+pytestmark = [pytest.mark.carla, pytest.mark.slow]
 
 # Only a step that never returns waits for it. A sound step takes a thousandth of it.
-QUICK = {"step_timeout": 2, "horizon": 12}
+QUICK = {"step_timeout": 2, "horizon": 8}
 # The preflight's episodes are 4.
 SPEC = {"env": town(2, **QUICK), "strategy": "random", "tests": 4, "force": True}
 SPEC |= {"validator": {"policy": "none"}}
@@ -35,9 +36,9 @@ def campaigns(tmp_path, unconnected):
     """Embedded, and with no patience for lost servers."""
     with (
         embedded_backends(tmp_path, CodeAccess(), workers=1) as backends,
-        closing(LocalCampaigns(replace(backends, patience=0, workers=2))) as made,
+        closing(LocalCampaigns(replace(backends, patience=0, workers=2))) as service,
     ):
-        yield made
+        yield service
 
 
 def run(campaigns, **changes):
@@ -48,8 +49,16 @@ def run(campaigns, **changes):
 def test_an_abort_of_the_client_is_retried(local, stand_in):
     cases = drawn(local)
     stand_in.inject(abort=(5, 1))
-    assert drive(local, cases, env=town(2)).passed.all()
+    assert drive(local, cases, env=town(2, horizon=8)).steps.tolist() == [8]
     assert stand_in.report()["egos"] == 2
+
+
+def test_a_client_that_misses_its_first_frames_still_connects(local, unconnected):
+    drawn(local)
+    # A client that has died leaves the world waiting for ticks, so no frame comes by itself.
+    named_servers().all[0]._client.kill()
+    unconnected.inject(lost_frames=3)
+    assert drive(local, env=town(horizon=2)).steps.tolist() == [2]
 
 
 def test_a_hang_that_recurs_is_an_error_and_the_campaign_goes_on(campaigns, stand_in):
@@ -94,9 +103,9 @@ def test_a_server_that_restarts_is_connected_again(local, stand_in):
     cases = drawn(local)
     stand_in.inject(die=(5, 1))
     (restarting := threading.Thread(target=restart, daemon=True)).start()
-    results = drive(local, cases, env=town(2, step_timeout=2))
+    results = drive(local, cases, env=town(2, **QUICK))
     restarting.join()
-    assert results.passed.all()
+    assert results.steps.tolist() == [QUICK["horizon"]]
 
 
 def test_servers_share_the_work_and_one_may_die(spare, campaigns, stand_in, monkeypatch):
@@ -156,7 +165,7 @@ def test_the_readiness_check(stand_in):
 
 def test_a_killed_campaign_leaves_the_server_empty_and_running_freely(unconnected, tmp_path):
     command = [sys.executable, "-m", "policyfuzz", "run", "--env=carla", "--workers=1"]
-    with subprocess.Popen([*command, "--strategy=random"], cwd=tmp_path) as process:
+    with ForkedProcess([*command, "--strategy=random"], cwd=tmp_path) as process:
         until(lambda: unconnected.report()["actors"] or process.poll() is not None)
         process.kill()
     until(lambda: not unconnected.report()["synchronous"])

@@ -1,5 +1,6 @@
 """What needs neither the carla package nor a server."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -10,11 +11,17 @@ import pytest
 
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.records import Cases, Outcome
+from policyfuzz_services.domain.records import Cases, Outcome, Phase
+from policyfuzz_services.domain.services import FuzzerSetup
+from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.fuzzer.case_factory import Mutation
+from policyfuzz_services.fuzzer.registry import strategies
+from policyfuzz_services.fuzzer.service import LocalSession
 from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.simulation.environments.carla import locations, scenes
+from policyfuzz_services.simulation.environments.carla.environment import Carla
 from policyfuzz_services.simulation.environments.carla.episode import CarlaArguments, Snapshot, Trip
+from tests.fuzzer.scripted import case_factory_for, results, spec_for
 from tests.support.services import rollout
 
 POINTS = np.array([[4.0 * i, 0, i / 100, i] for i in range(scenes.SPAWN_POINTS)])
@@ -29,10 +36,10 @@ def snapshot(frame, y=0.0, speed=0.0, npcs=(), astray=0, collision=None):
 
 
 def trip(*sightings, horizon=200, **rules):
-    made = Trip(ROUTE, np.array([0, 50, 0]), snapshot(100), horizon, CarlaArguments(**rules))
+    tracked = Trip(ROUTE, np.array([0, 50, 0]), snapshot(100), horizon, CarlaArguments(**rules))
     for seen in sightings:
-        made.advance(seen)
-    return made
+        tracked.advance(seen)
+    return tracked
 
 
 def test_a_mutation_moves_63_of_the_66_numbers_by_at_most_their_steps():
@@ -53,6 +60,23 @@ def test_a_random_input_is_a_listed_route_with_npcs_on_other_spawn_points():
         assert row[3:6].tolist() == POINTS[int(row[0]), [0, 1, 3]].tolist()
         assert len(set(row[6::2]) & set(POINTS[:, 0])) == 30
         assert np.abs(row[6::2] - row[3]).min() >= 10
+
+
+@pytest.mark.parametrize("strategy", strategies())
+def test_every_strategy_searches_the_benchmarks_inputs_with_its_constants(strategy):
+    pytest.importorskip("carla")
+    info = Carla(EnvironmentSpec(name="carla")).info
+    brief = {"first_steps": 2, "round_steps": 2, "examples": 20} if strategy == "gmodel" else {}
+    spec = spec_for(strategy, brief, batch_size=10, initial_size=10)
+    factory = case_factory_for(spec, scenes.INPUTS, functools.partial(scenes.sample, POINTS))
+    session = LocalSession(FuzzerSetup(spec=spec, environment=info), factory, b"")
+    states = np.random.default_rng(0).normal(size=(10, 40, info.state_size))
+    for _ in range(4):
+        proposals = session.ask(10)
+        assert scenes.INPUTS.contains(proposals.cases.inputs).all()
+        paths = states[: len(proposals)]
+        session.tell(results(proposals, paths[:, 0, 0], states=paths, descriptors=paths[:, 0, :2]))
+    assert set(proposals.phases) == {Phase.SEARCH}
 
 
 def test_a_scene_takes_heights_from_the_nearest_point_and_drops_an_npc_beside_the_ego():

@@ -19,7 +19,7 @@ from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.simulation.environments.carla import driving, locations
 from tests.carla.driving import drawn, drive, town
 
-pytestmark = pytest.mark.carla
+pytestmark = [pytest.mark.carla, pytest.mark.slow]
 
 BRIEF = town(horizon=5)
 
@@ -34,7 +34,7 @@ def test_it_drives_without_ticking_and_its_clean_up_harms_no_episode(services, s
     assert [end["sensors"] for end in checkout.noted("end")] == [1, 1]
     first, second = checkout.noted("begin")
     assert first["pid"] == second["pid"]
-    assert first["route"][:2] == ["_", "_"] and first["route"][2] > 20
+    assert first["route"][:2] == ["_", "_"] and first["route"][2] > 14
 
 
 def test_it_waits_for_the_frame_when_its_client_lags(local, stand_in, checkout):

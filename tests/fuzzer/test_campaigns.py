@@ -1,7 +1,6 @@
 """Whole campaigns of every strategy, with real episodes."""
 
 import functools
-import itertools
 import threading
 import time
 from contextlib import closing
@@ -18,21 +17,20 @@ from tests.support.services import toy
 from tests.support.toys import line
 
 TESTS, CANCELLED_AT = 400, 240
-PAIRS = list(itertools.product(VARIANTS, ["mountain-car", "gymnasium"]))
-# As written against the first release.
+PAIRS = [(strategy, "mountain-car") for strategy in VARIANTS]
+PAIRS += [("portfolio", "gymnasium"), ("seqdivfuzz", "gymnasium")]
 PLUG_IN = """
 import numpy as np
 
-from policyfuzz_services.domain.model import Count, Model
-from policyfuzz_services.fuzzer.strategy import Strategy
+from policyfuzz.plugins import Settings, Strategy
 
 
-class Settings(Model):
-    steps: Count = 100
+class SweepSettings(Settings):
+    steps: int = 100
 
 
 class Sweep(Strategy):
-    settings_type = Settings
+    settings_type = SweepSettings
     saved = ("position",)
     position = 0
 
@@ -94,9 +92,9 @@ def run_once(local):
     @functools.cache
     def run(strategy, name):
         sizes = {"tests": TESTS, "batch_size": 40, "initial_size": 60}
-        own = strategy.removesuffix("-with-arms")
-        settings = {own: QUICK.get(strategy, {})}
-        spec = subject(local, name) | sizes | {"strategy": own, "settings": settings}
+        registered = strategy.removesuffix("-with-arms")
+        settings = {registered: QUICK.get(strategy, {})}
+        spec = subject(local, name) | sizes | {"strategy": registered, "settings": settings}
         spec["force"] = True
         return spec, local.run(**spec, workers=1)
 

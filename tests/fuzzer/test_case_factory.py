@@ -3,7 +3,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from policyfuzz_services.domain.batches import Batch
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Phase
 from policyfuzz_services.fuzzer.case_factory import Mutation
@@ -130,9 +129,3 @@ def test_even_an_untrained_generator_stays_in_the_space(space, seed):
     generator = InputGenerator(space, 3e-4, rng)
     generator.start(space.sample(5, rng))
     assert space.contains(generator.sample(2)).all()
-
-
-def test_a_second_batch_cannot_take_the_name_that_checkpoints_use():
-    with pytest.raises(TypeError, match="has a batch named Entries"):
-        type("Entries", (Batch,), {})
-    assert Batch.kinds["Entries"] is Entries

@@ -40,7 +40,7 @@ def test_a_mutant_is_another_whole_number_in_the_range(low, span, step, seed):
     assert space.contains(children).all() and (children != parents).all()
 
 
-def test_an_integer_stored_without_a_step_mutates_as_in_the_first_release():
+def test_an_integer_without_a_step_mutates_as_a_category():
     stored = Coordinate(name="n", kind="integer", low=0, high=1_000)
     as_integer, as_category = (
         mutants(InputSpace(coordinates=[stored.replace(kind=kind)]), [500], 100)

@@ -30,6 +30,7 @@ class Streams:
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]
         self._subscribers = defaultdict(list)
+        self.on_subscribe = lambda stream, deliver: None
         in_background(accept_all, listener, self._subscribe)
 
     def send(self, stream, message, lag=0):
@@ -54,6 +55,7 @@ class Streams:
         with connection, suppress(OSError, struct.error):
             (stream,) = struct.unpack("<I", connection.recv(4, socket.MSG_WAITALL))
             self._subscribers[stream].append(connection)
+            self.on_subscribe(stream, lambda message: self._deliver(connection, message))
             try:
                 connection.recv(1)
             finally:
@@ -71,7 +73,14 @@ def answer(world, method, arguments):
 
 
 def main():
-    world, lock = World(Streams()), threading.Lock()
+    streams, lock = Streams(), threading.Lock()
+    world = World(streams)
+
+    def greet_subscriber(stream, deliver):
+        with lock:
+            world.greet_subscriber(stream, deliver)
+
+    streams.on_subscribe = greet_subscriber
 
     def serve(connection):
         requests = msgpack.Unpacker()

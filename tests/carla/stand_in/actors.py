@@ -10,8 +10,7 @@ _SHIFT = int(importlib.metadata.version("carla") != "0.9.15")
 WORLD_STATE, COLLISION = 16 + _SHIFT, 0
 _INTEGER, _TEXT = 1 + _SHIFT, 3 + _SHIFT
 _LENGTH, _WIDTH, _WHEELBASE = 4.6, 1.9, 2.85
-# After spawning, as on a real server.
-_THROTTLE_DELAY_SECONDS = 2.0
+
 BOX = [[0.0, 0.0, 0.7], [_LENGTH / 2, _WIDTH / 2, 0.7], [0.0, 0.0, 0.0]]
 
 
@@ -62,9 +61,10 @@ class Actor:
     def is_ego(self):
         return any(value == "hero" for _, _, value in self.description[2])
 
-    def move(self, seconds):
+    def move(self, seconds, throttle_delay):
         throttle, steer, brake = self.control
-        throttle *= self.age * seconds >= _THROTTLE_DELAY_SECONDS
+        if self.age * seconds < throttle_delay:
+            throttle = 0.0
         speed = max(0.0, self.speed + (8 * throttle - 10 * brake - 0.3 * self.speed) * seconds)
         self.push, self.speed = (speed - self.speed) / seconds, speed
         self.yaw += math.degrees(speed * seconds * math.tan(1.2 * steer) / _WHEELBASE)

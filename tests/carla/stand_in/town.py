@@ -9,7 +9,8 @@ from policyfuzz_services.simulation.environments.carla.scenes import ROUTES, SPA
 
 OPENDRIVE = Path(__file__).with_name("ring.xodr").read_text()
 _STRAIGHT, _HALF_RING = 400, 525.66
-_ROUTE_LENGTH = 50
+# Near the least that `check` accepts, since every step of a test's episode is dear.
+_ROUTE_LENGTH = 34
 
 
 @functools.cache

@@ -30,7 +30,7 @@ class HangError(Exception):
 
 
 class World:
-    """Each public method is a call, but for `advance`. The first three are for tests."""
+    """Each public method is a call, but for `advance` and `greet_subscriber`. Three serve tests."""
 
     def __init__(self, streams):
         self._streams = streams
@@ -38,6 +38,7 @@ class World:
         self._settings = [False, False, [False], True, 0.01, 10, 0.0, True, 3000.0, 2000.0, True]
         self._episode, self._frame = 0, 0
         self._late = []
+        self._frame_since_join, self._lost_frames = None, 0
         self.caller = None
         self.inject({})
         self.load_new_episode("Town10HD")
@@ -74,11 +75,24 @@ class World:
     def advance(self):
         self._frame += 1
         for actor in self._actors.values():
-            actor.move(0.05)
+            actor.move(0.05, self._faults.get("throttle_delay", 0))
         state = b"".join(actor.state() for actor in self._actors.values())
         header = struct.pack("<Qdf16x", self._episode, time.time(), 0.05)
         message = self._message(WORLD_STATE, header + state)
+        if self._lost_frames:
+            self._lost_frames -= 1
+            return
         self._streams.send(WORLD_STREAM, message, self._faults.get("lag", 0))
+        self._frame_since_join = message
+
+    def greet_subscriber(self, stream, deliver):
+        """Hands a client the frame that it missed while it subscribed.
+
+        Ticks here are far quicker than a real server's, and can outrun a client on a busy machine.
+        The fault `lost_frames` has a client miss its first frames for good.
+        """
+        if stream == WORLD_STREAM and self._frame_since_join:
+            deliver(self._frame_since_join)
 
     def tick_cue(self):
         if ego := self._ego:
@@ -86,6 +100,8 @@ class World:
         if self._is_due("die"):
             os.kill(os.getpid(), signal.SIGKILL)
         if self._is_due("hang"):
+            # Past its step, the fault spares the ticks of the client that takes over.
+            ego.age += 1
             raise HangError
         late, self._late = self._late, []
         forced, delayed = self._is_due("collide"), self._is_due("collide_late")
@@ -105,6 +121,8 @@ class World:
 
     def get_episode_info(self):
         self._counts["worlds"] += 1
+        self._frame_since_join = None
+        self._lost_frames = self._faults.get("lost_frames", 0)
         return [self._episode, [token(WORLD_STREAM, self._streams.port)]]
 
     def get_sensor_token(self, stream):

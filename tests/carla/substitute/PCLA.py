@@ -2,7 +2,7 @@
 
 Its constructor ticks; its first action attaches a sensor; its clean-up destroys the vehicle and
 every sensor; its state is global; Roach changes how CaRL samples; and a watchdog interrupts slow
-loading. It notes what it does in checkpointer.jsonl beside this file.
+loading. It notes what it does in journal.jsonl beside this file.
 """
 
 import _thread
@@ -20,8 +20,8 @@ _driving = []
 
 
 def _note(event, **details):
-    with Path(__file__).with_name("checkpointer.jsonl").open("a") as checkpointer:
-        print(json.dumps({"event": event, "pid": os.getpid(), **details}), file=checkpointer)
+    with Path(__file__).with_name("journal.jsonl").open("a") as journal:
+        print(json.dumps({"event": event, "pid": os.getpid(), **details}), file=journal)
 
 
 class PCLA:
