@@ -4,16 +4,12 @@ SciPy is imported late, since it is slow to load and most users of a result only
 """
 
 import math
-from collections.abc import Iterator
-from typing import ClassVar
 
 import numpy as np
 from typing_extensions import Self
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Model
-from policyfuzz_services.domain.records import Trajectories
-from policyfuzz_services.domain.state import StoredKeys
 
 ALPHA = 0.05
 
@@ -22,7 +18,6 @@ _POWER, _MIN_LOSS = 0.8, 1e-12
 _MAX_MAGNITUDE = 1e15
 _MAX_Z_SCORE = 1e3
 _MIN_DEVIATION = 1e-9
-_OUTLIER_WINDOW = 1_000
 
 
 class Difference(Model):
@@ -162,11 +157,6 @@ def clip_to_finite(values: Array) -> Array:
     return np.asarray(np.fmax(np.fmin(values, _MAX_MAGNITUDE, dtype=np.float64), -_MAX_MAGNITUDE))
 
 
-def split_trajectories(trajectories: Trajectories, size: int) -> Iterator[Trajectories]:
-    """Yields the trajectories in consecutive groups of `size` episodes."""
-    return (trajectories[start : start + size] for start in range(0, len(trajectories), size))
-
-
 class RunningMoments:
     """The running mean and standard deviation of each column of a stream of rows."""
 
@@ -205,45 +195,6 @@ class RunningMoments:
     def set_state(self, state: tuple[int, Array, Array]) -> None:
         """Restores what `get_state` returned."""
         self._count, self._mean, self._variance = state
-
-
-class Reservoir:
-    """A uniform sample of fixed capacity from a stream of rows."""
-
-    saved: ClassVar[StoredKeys] = {"seen": "seen", "rows": "rows", "keys": "_keys"}
-
-    def __init__(self, capacity: int, shape: tuple[int, ...]) -> None:
-        self._capacity = capacity
-        self.seen = 0
-        self.rows: Array = np.zeros((0, *shape), dtype=np.float32)
-        self._keys: Array = np.zeros(0)
-
-    def add(self, rows: Array, rng: np.random.Generator) -> None:
-        """Offers rows to the sample, which keeps the rows with the smallest random keys."""
-        self.seen += len(rows)
-        keys = np.append(self._keys, rng.random(len(rows)))
-        kept = np.argsort(keys, kind="stable")[: self._capacity]
-        if (kept >= len(self._keys)).any():
-            self.rows, self._keys = np.concatenate([self.rows, rows])[kept], keys[kept]
-
-
-class OutlierDetector:
-    """Detects values above a fixed threshold, or else in the top `share` of the last 1,000."""
-
-    saved: ClassVar[StoredKeys] = {"recent": "_recent"}
-
-    def __init__(self, threshold: float | None, share: float) -> None:
-        self._threshold = threshold
-        self._share = share
-        self._recent: Array = np.zeros(0)
-
-    def observe(self, values: Array) -> Array:
-        """Returns a mask of the values that are outliers, and remembers the values."""
-        if self._threshold is not None:
-            return values > self._threshold
-        threshold = np.quantile(self._recent, 1 - self._share) if len(self._recent) else np.inf
-        self._recent = np.append(self._recent, values)[-_OUTLIER_WINDOW:]
-        return np.asarray(values > threshold)
 
 
 def _mcnemar_p_value(count: int, changed: int) -> float:

@@ -1,12 +1,14 @@
-"""The records in which strategies remember tests."""
+"""The records and containers in which strategies remember tests."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from typing_extensions import Self
 
 from policyfuzz_services.domain.batches import Array, Arrays, Batch, Rows
 from policyfuzz_services.domain.records import Proposals, Results
+from policyfuzz_services.domain.state import StoredKeys
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -81,3 +83,23 @@ class GrowingColumns:
         """Restores the columns that `get_state` returned."""
         self._columns = dict(state)
         self._length = len(next(iter(state.values()), ()))
+
+
+class Reservoir:
+    """A uniform sample of fixed capacity from a stream of rows."""
+
+    saved: ClassVar[StoredKeys] = {"seen": "seen", "rows": "rows", "keys": "_keys"}
+
+    def __init__(self, capacity: int, shape: tuple[int, ...]) -> None:
+        self._capacity = capacity
+        self.seen = 0
+        self.rows: Array = np.zeros((0, *shape), dtype=np.float32)
+        self._keys: Array = np.zeros(0)
+
+    def add(self, rows: Array, rng: np.random.Generator) -> None:
+        """Offers rows to the sample, which keeps the rows with the smallest random keys."""
+        self.seen += len(rows)
+        keys = np.append(self._keys, rng.random(len(rows)))
+        kept = np.argsort(keys, kind="stable")[: self._capacity]
+        if (kept >= len(self._keys)).any():
+            self.rows, self._keys = np.concatenate([self.rows, rows])[kept], keys[kept]

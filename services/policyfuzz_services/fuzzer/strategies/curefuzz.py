@@ -11,17 +11,15 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Positive, Real
 from policyfuzz_services.domain.records import Trajectories
 from policyfuzz_services.domain.state import StoredKeys
-from policyfuzz_services.domain.statistics import (
-    OutlierDetector,
-    RunningMoments,
-    split_trajectories,
-)
+from policyfuzz_services.domain.statistics import RunningMoments
 from policyfuzz_services.fuzzer.entries import SlotEntries
 from policyfuzz_services.fuzzer.strategies import networks
 from policyfuzz_services.fuzzer.strategies.slot_search import (
+    OutlierDetector,
     SlotSearch,
     SlotSettings,
     log_weights_of,
+    split_trajectories,
 )
 from policyfuzz_services.fuzzer.strategy import Context, Share
 

@@ -10,16 +10,14 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Model, Positive
 from policyfuzz_services.domain.records import Origin, Proposals, Results, Trajectories
 from policyfuzz_services.domain.state import StoredKeys
-from policyfuzz_services.domain.statistics import (
-    OutlierDetector,
-    RunningMoments,
-    split_trajectories,
-)
+from policyfuzz_services.domain.statistics import RunningMoments
 from policyfuzz_services.fuzzer.entries import Entries, GrowingColumns, SlotEntries
 from policyfuzz_services.fuzzer.strategies.slot_search import (
+    OutlierDetector,
     SlotSearch,
     SlotSettings,
     log_weights_of,
+    split_trajectories,
 )
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Share, Strategy
 

@@ -14,8 +14,8 @@ from policyfuzz_services.domain.model import Count, Model, Real, omitted_unless_
 from policyfuzz_services.domain.randomness import HashSet
 from policyfuzz_services.domain.records import NO_TEST, Needs, Phase, Proposals, Results
 from policyfuzz_services.domain.state import StoredKeys
-from policyfuzz_services.domain.statistics import Reservoir, RunningMoments
-from policyfuzz_services.fuzzer.entries import Entries
+from policyfuzz_services.domain.statistics import RunningMoments
+from policyfuzz_services.fuzzer.entries import Entries, Reservoir
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Share, Strategy
 
 _REMEMBERED_CRASHES = 512

@@ -16,8 +16,9 @@ from policyfuzz_services.domain.model import Count, Model, Positive
 from policyfuzz_services.domain.randomness import RandomStream, splitmix64, stream_rng
 from policyfuzz_services.domain.records import Needs, Phase, Prefixes, Proposals, Results
 from policyfuzz_services.domain.state import StoredKeys
-from policyfuzz_services.domain.statistics import Reservoir, RunningMoments
+from policyfuzz_services.domain.statistics import RunningMoments
 from policyfuzz_services.domain.text import format_percent
+from policyfuzz_services.fuzzer.entries import Reservoir
 from policyfuzz_services.fuzzer.strategies import networks
 from policyfuzz_services.fuzzer.strategies.mdpfuzz import GmmSettings, MdpFuzzGmm
 from policyfuzz_services.fuzzer.strategies.networks import perceptron

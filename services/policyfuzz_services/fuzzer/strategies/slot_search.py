@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar, Literal, TypeVar
 
@@ -13,6 +14,8 @@ from policyfuzz_services.domain.records import Needs, Origin, Proposals, Results
 from policyfuzz_services.domain.state import StoredKeys
 from policyfuzz_services.fuzzer.entries import SlotEntries
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
+
+_OUTLIER_WINDOW = 1_000
 
 
 class SlotSettings(Model):
@@ -177,3 +180,27 @@ def log_weights_of(weights: Array) -> Array:
     """Returns the logarithms of weights, with minus infinity and no warning for a weight of 0."""
     with np.errstate(divide="ignore"):
         return np.asarray(np.log(weights))
+
+
+class OutlierDetector:
+    """Detects values above a fixed threshold, or else in the top `share` of the last 1,000."""
+
+    saved: ClassVar[StoredKeys] = {"recent": "_recent"}
+
+    def __init__(self, threshold: float | None, share: float) -> None:
+        self._threshold = threshold
+        self._share = share
+        self._recent: Array = np.zeros(0)
+
+    def observe(self, values: Array) -> Array:
+        """Returns a mask of the values that are outliers, and remembers the values."""
+        if self._threshold is not None:
+            return values > self._threshold
+        threshold = np.quantile(self._recent, 1 - self._share) if len(self._recent) else np.inf
+        self._recent = np.append(self._recent, values)[-_OUTLIER_WINDOW:]
+        return np.asarray(values > threshold)
+
+
+def split_trajectories(trajectories: Trajectories, size: int) -> Iterator[Trajectories]:
+    """Yields the trajectories in consecutive groups of `size` episodes."""
+    return (trajectories[start : start + size] for start in range(0, len(trajectories), size))
