@@ -133,18 +133,23 @@ def test_planning_again_between_the_poses_that_agents_get_makes_no_detour(third_
 
     def has_detour(poses):
         """Whether a pose's lane on the map fails to lead to the next one's within 40 m."""
-        found = [roads.get_waypoint(carla.Location(*pose[:3])) for pose in poses]
+        waypoints = [roads.get_waypoint(carla.Location(*pose[:3])) for pose in poses]
         return any(
             lane(following)
-            not in {lane(own) for metres in range(1, 40) for own in [here, *here.next(metres)]}
-            for here, following in itertools.pairwise(found)
+            not in {
+                lane(waypoint) for metres in range(1, 40) for waypoint in [here, *here.next(metres)]
+            }
+            for here, following in itertools.pairwise(waypoints)
         )
 
     roads = carla.Map("Town01", (third_party.parent / "maps" / "Town01.xodr").read_text())
-    starts = [own for own in roads.generate_waypoints(40) if not own.is_junction]
-    ends = [(own, end) for own in starts for end in own.next(60) if not end.is_junction]
+    starts = [waypoint for waypoint in roads.generate_waypoints(40) if not waypoint.is_junction]
+    ends = [
+        (waypoint, end) for waypoint in starts for end in waypoint.next(60) if not end.is_junction
+    ]
     routes = [
-        np.array(plan_route(roads, *(own.transform.location for own in pair))) for pair in ends
+        np.array(plan_route(roads, *(waypoint.transform.location for waypoint in pair)))
+        for pair in ends
     ]
     assert sum(map(has_detour, routes)) > 20
     assert not any(has_detour(poses_outside_junctions(route)) for route in routes)

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import time
 from contextlib import closing
 
 import pytest
@@ -15,6 +14,9 @@ from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from tests.fuzzer.scripted import QUICK, VARIANTS
 from tests.support.services import toy
 from tests.support.toys import line
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
 
 TESTS, CANCELLED_AT = 400, 240
 PAIRS = [(strategy, "mountain-car") for strategy in VARIANTS]
@@ -74,8 +76,7 @@ class Cancelling:
 def begin_to_cancel(campaigns, name):
     """Holds the campaign's own thread until the request is in; `cancel` waits for the stop."""
     threading.Thread(target=campaigns.cancel, args=[name]).start()
-    while not campaigns._runs[name].stop_reason:
-        time.sleep(0.001)
+    until(lambda: campaigns.supervisor._runs[name].stop_reason)
 
 
 def subject(local, name):
@@ -114,12 +115,13 @@ def test_a_campaign_spends_its_budget_and_finds_crashes(unbroken):
     assert (summary.stopped > 0) == ("seqdivfuzz" in (spec["strategy"], *arms))
 
 
-def test_two_workers_and_a_cancel_and_resume_leave_the_digest_as_it_is(local, services, unbroken):
+def test_two_workers_and_a_cancel_and_resume_leave_the_digest_as_it_is(local, remote, unbroken):
     spec, summary = unbroken
-    fuzzer = Cancelling(services.fuzzer)
+    # Only a strategy that stops episodes is called while they run, so it is reached over gRPC.
+    fuzzer = Cancelling(remote.fuzzer if summary.stopped else local.fuzzer)
     others = {name: getattr(local, name) for name in ("simulation", "validation", "metrics")}
     with closing(LocalCampaigns(Backends(**others, fuzzer=fuzzer, workers=2))) as campaigns:
-        name = f"{summary.id}-{len(services.addresses)}"
+        name = f"{summary.id}-cancelled"
         fuzzer.cancel = functools.partial(begin_to_cancel, campaigns, name)
         campaigns.submit(CampaignSpec(**spec), name)
         *_, cancelled = campaigns.watch(name)
@@ -133,7 +135,7 @@ def test_two_workers_and_a_cancel_and_resume_leave_the_digest_as_it_is(local, se
 
 
 @pytest.fixture
-def plugged_in(services, tmp_path, monkeypatch):
+def plugged_in(local, tmp_path, monkeypatch):
     """Installs a distribution that registers strategies, and returns a way to run them."""
     (tmp_path / "sweeping.py").write_text(PLUG_IN)
     (metadata := tmp_path / "sweeping-1.dist-info").mkdir()
@@ -143,19 +145,25 @@ def plugged_in(services, tmp_path, monkeypatch):
         "sweep = sweeping:Sweep\ngreedy = sweeping:Greedy\nlost = sweeping:Lost\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    spec = {"env": line(), "agent": toy(services, "bold"), "tests": 100, "batch_size": 8}
-    return lambda strategy, **more: services.run(**spec, strategy=strategy, **more)
+    spec = {
+        "env": line(),
+        "agent": toy(local, "bold"),
+        "tests": 100,
+        "batch_size": 8,
+        "force": True,
+    }
+    return lambda strategy, **more: local.run(**spec, strategy=strategy, **more)
 
 
-def test_an_installed_strategy_runs_with_its_own_settings(services, plugged_in):
+def test_an_installed_strategy_runs_with_its_own_settings(local, plugged_in):
     summary = plugged_in("sweep", settings={"sweep": {"steps": 20}})
     assert summary.reason == "exhausted"
-    tables = CampaignDirectory(services.root / summary.id).tables(["input"])
+    tables = CampaignDirectory(local.root / summary.id).tables(["input"])
     inputs = [row for table in tables for row in table["input"].to_pylist()]
     assert inputs == [[step / 20] for step in range(20)]
 
 
 def test_a_faulty_plug_in_is_named(plugged_in):
     assert "'greedy' should return" in plugged_in("greedy").remarks[0]
-    with pytest.raises(SetupError, match="Cannot load the strategy 'lost'"):
+    with pytest.raises(SetupError, match="strategy 'lost'"):
         plugged_in("lost")

@@ -61,14 +61,15 @@ STORED_KEYS = {
     "InitialPhase": "missing unprobed in_flight",
     "Strategy": "rng initial",
 }
+ENTRIES = "ids inputs env_seeds generations roots returns"
 BATCH_COLUMNS = {
     "Basins": "objectives centres matters margins",
     "Cases": "ids inputs env_seeds",
-    "Entries": "ids inputs env_seeds generations roots returns",
+    "Entries": ENTRIES,
     "Failures": "ids labels points sizes endings",
-    "HistoryEntries": "ids inputs env_seeds generations roots returns steps crashed reward features",
+    "HistoryEntries": f"{ENTRIES} steps crashed reward features",
     "Proposals": "cases phases origins generations roots parents",
-    "SlotEntries": "ids inputs env_seeds generations roots returns final_states",
+    "SlotEntries": f"{ENTRIES} final_states",
     "StartCandidates": "tests margins spent",
 }
 

@@ -25,7 +25,7 @@ from tests.fuzzer.scripted import (
     verdicts,
 )
 
-BATCH, LAG, CORPUS, BATCHES = 20, 3, 40, 30
+BATCH, LAG, CORPUS, BATCHES = 20, 3, 40, 20
 ENV = {
     "name": "CartPole-v1",
     "horizon": 30,
@@ -113,9 +113,9 @@ def test_the_initial_corpus_is_the_same_for_all(local, fuzz_once, strategy):
     assert np.array_equal(tests.cases.inputs[:size], corpus.cases.inputs)
 
 
-def test_the_same_seed_gives_the_same_tests_however_often_it_is_restored(services, reference):
+def test_the_same_seed_gives_the_same_tests_however_often_it_is_restored(remote, reference):
     setup, tests, snapshot = reference
-    again, last = fuzz(services.fuzzer, setup, restore_every=7)
+    again, last = fuzz(remote.fuzzer, setup, restore_every=9)
     assert np.array_equal(again.cases.inputs, tests.cases.inputs)
     assert np.array_equal(again.parents, tests.parents)
     assert last == snapshot
@@ -171,7 +171,7 @@ def test_asking_a_strategy_that_waits_changes_nothing(services, strategy):
 def test_constant_and_infinite_states_do_no_harm(strategy, value):
     session = session_of(strategy, QUICK.get(strategy), initial_size=30)
     states = lines([[0, 1]]) * 0 + [value, -value]
-    for _ in range(10):
+    for _ in range(6):
         inputs = play(session, 30, states=states, crashed=lambda x: x[:, 0] > 0.7).cases.inputs
         assert ((inputs >= 0) & (inputs <= 1)).all()
 

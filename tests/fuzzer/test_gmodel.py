@@ -47,6 +47,7 @@ def test_unbounded_states_take_their_grid_from_the_first_episodes(weights):
     assert weights[1] - 1 == pytest.approx(np.exp([0, 0, -1, 0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("novelty_weight", "least", "most"), [(10, 0.75, 1), (0, 0.35, 0.65)])
 def test_novelty_pulls_the_samples_towards_it(novelty_weight, least, most):
     novelty = np.arange(100) % 2
@@ -69,6 +70,7 @@ def test_samples_lie_near_the_cluster_that_was_learned():
     assert set(kept) <= set(inputs[:, 3])
 
 
+@pytest.mark.slow
 def test_a_campaign_generates_more_inputs_where_final_states_are_rare():
     def states(inputs):
         return lines(np.where(inputs > 0.75, np.sin(inputs * [1e3, 1e4]), 0))

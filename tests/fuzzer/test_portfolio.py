@@ -71,6 +71,7 @@ def test_planted_faults_are_rare_and_are_where_they_are_said_to_be(family):
     assert problem.faults_of(inputs[:5]).diagonal().all()
 
 
+@pytest.mark.slow
 def test_a_campaign_runs_the_tests_that_the_benchmark_counts(tmp_path):
     problem = planted.problem("requirements", 7)
     with pytest.warns(UserWarning, match="No episode terminated"):
@@ -82,7 +83,7 @@ def test_a_campaign_runs_the_tests_that_the_benchmark_counts(tmp_path):
     batches = planted_runs.tested_inputs(problem, "portfolio", 640, seed=0)
     assert np.array_equal(inputs, np.vstack(list(batches)))
     margins, returns = problem.evaluate(inputs)
-    least = {f"r{n}": own.min() for n, own in enumerate(margins.T)}
+    least = {f"r{n}": column.min() for n, column in enumerate(margins.T)}
     assert campaign.summary.least_margins == least | {"episode return": returns.min()}
 
 
@@ -132,6 +133,7 @@ def test_arms_share_steps_and_the_one_that_earns_gets_more():
     assert shares.weights()[1] / shares.weights()[0] < 5
 
 
+@pytest.mark.slow
 def test_a_study_that_began_with_arms_keeps_them_and_its_summary_claims_nothing_new(tmp_path):
     released = Path(__file__).parents[1] / "released" / "format-1" / "study"
     study = StudyDirectory(shutil.copytree(released, tmp_path / "study"))

@@ -73,6 +73,7 @@ def test_a_single_occupied_cell_is_remarked_on():
     assert "one cell" in session.snapshot().remarks[0]
 
 
+@pytest.mark.slow
 def test_the_bundled_walkers_gait_spreads_over_the_grid(cli):
     sizes = ("--tests", 60, "--initial-size", 20, "--batch-size", 20, "--horizon", 60)
     flags = ("--strategy", "qdfuzz", "--validator", "none", "--workers", 1, "--out", "walk")

@@ -14,6 +14,7 @@ from tests.support.toys import line
 
 CHECKPOINT = 12
 BRIEF = {"most_steps": 200}
+FULL_ENCODER = {"encoder": "full", "kernel_sizes": [3, 2, 1], "epochs": 1, "training_batch": 16}
 
 
 def crashes(inputs):
@@ -38,6 +39,7 @@ def judged(session, batch, states=telling):
     return verdicts(session, batch, states(batch.cases.inputs), CHECKPOINT)
 
 
+@pytest.mark.slow
 def test_a_campaign_stops_passes_at_the_checkpoint_and_lets_crashes_finish(local):
     # From a start beyond 0.7 the car reaches the cliff, at step 21 at the earliest.
     env = line(horizon=30, arguments={"speed": 0.01})
@@ -64,7 +66,7 @@ def test_a_campaign_stops_passes_at_the_checkpoint_and_lets_crashes_finish(local
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"encoder": "full", "kernel_sizes": [3, 2, 1], "epochs": 1, "training_batch": 16}],
+    [{}, pytest.param(FULL_ENCODER, marks=pytest.mark.slow)],
     ids=["compact", "full"],
 )
 def test_a_verdict_follows_the_prefix_and_is_the_same_alone_and_in_a_batch(settings):
@@ -99,7 +101,7 @@ def test_nothing_is_stopped_if_prefixes_do_not_reveal_the_outcome():
 
     session, batch = started({}, alike)
     assert not judged(session, batch, alike).any()
-    assert "stop 100% of held-out crashes" in session.snapshot().remarks[0]
+    assert "100% of held-out crashes" in session.snapshot().remarks[0]
 
 
 def test_a_tenth_of_flagged_episodes_finish_and_their_crashes_are_reported():

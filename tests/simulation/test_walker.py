@@ -13,6 +13,9 @@ from policyfuzz_services.simulation.environments.walker.stock import make_gymnas
 from tests.simulation.rounding import IS_EXACT, assert_same_episode, exact_only
 from tests.support.services import rollout
 
+# The physics compiles for half a minute on first use.
+pytestmark = pytest.mark.slow
+
 WALKER = EnvironmentSpec(name="bipedal-walker")
 # A quick sample by default; set it higher after a change to the walker or to its libraries.
 CASES = int(os.environ.get("POLICYFUZZ_WALKER_CASES", "12"))

@@ -1,4 +1,4 @@
-"""The walker's own physics against Box2D's, where ordinary episodes seldom go."""
+"""The walker's compiled physics against Box2D's, where ordinary episodes seldom go."""
 
 import ctypes
 
@@ -15,44 +15,46 @@ from tests.simulation.rounding import assert_same_episode, exact_only
 
 
 def both(cases, steps, act, disturb=lambda step, row, physics: None):
-    """Returns the readings of each simulator, which go on after a fall, and the own worlds."""
+    """Returns the readings of each simulator, which go on after a fall, and the Numba worlds."""
     courses = list(map(make_course, cases.inputs.astype(int).tolist(), cases.env_seeds.tolist()))
-    physics, rows, each = ([], []), np.arange(len(cases)), []
+    physics, rows, all_readings = ([], []), np.arange(len(cases)), []
     worlds = NumbaWorlds(courses, physics[0].append), Box2dWorlds(cases, physics[1].append)
-    for own, handles in zip(worlds, physics, strict=True):
+    for world, handles in zip(worlds, physics, strict=True):
         rng = np.random.default_rng(0)
-        readings = [own.step(rows, np.zeros((len(rows), 4), np.float32))]
+        readings = [world.step(rows, np.zeros((len(rows), 4), np.float32))]
         for step in range(steps):
             for row, handle in enumerate(handles):
                 disturb(step, row, handle)
-            readings.append(own.step(rows, np.float32(act(step, rng))))
-        each.append(np.array(readings))
-    return *each, worlds[0]
+            readings.append(world.step(rows, np.float32(act(step, rng))))
+        all_readings.append(np.array(readings))
+    return *all_readings, worlds[0]
 
 
 def varied(count):
     return Cases.of(np.random.default_rng(1).integers(1, 4, (count, 15)) * 1.0, np.arange(count))
 
 
+@pytest.mark.slow
 def test_walkers_thrown_into_the_obstacles_move_as_in_box2d():
     def throw(step, row, physics):
         if step % 40 == 0:
             physics.kick((3 + row, 6 - row % 5 * 4, 0), False)
         if step == 30:
             physics.change_mass("shin_2", 0.2, 1.5, (0.01, -0.02, 0))
-            physics.change_friction(lambda own: own * row / 20, ["ground", "hull"])
+            physics.change_friction(lambda friction: friction * row / 20, ["ground", "hull"])
 
     # More than one block of lanes, and not a whole number of vectors.
-    own, stock, _ = both(varied(35), 120, lambda _, rng: rng.uniform(-1, 1, (35, 4)), throw)
-    assert_same_episode(own, stock)
-    assert own[-1, :, -1].mean() > 0.5 and own[:, :, -3].max() > 30
+    compiled, stock, _ = both(varied(35), 120, lambda _, rng: rng.uniform(-1, 1, (35, 4)), throw)
+    assert_same_episode(compiled, stock)
+    assert compiled[-1, :, -1].mean() > 0.5 and compiled[:, :, -3].max() > 30
 
 
+@pytest.mark.slow
 @exact_only
 def test_a_walker_at_rest_falls_asleep_as_in_box2d():
-    own, stock, _ = both(varied(3), 400, lambda step, _: np.full((3, 4), -0.5 * (step < 30)))
-    assert_same_episode(own, stock)
-    assert (own[:, :, 1:4] == 0).all(axis=2).any()
+    compiled, stock, _ = both(varied(3), 400, lambda step, _: np.full((3, 4), -0.5 * (step < 30)))
+    assert_same_episode(compiled, stock)
+    assert (compiled[:, :, 1:4] == 0).all(axis=2).any()
 
 
 @exact_only
