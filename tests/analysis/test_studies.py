@@ -130,7 +130,7 @@ def test_a_folder_in_other_use_is_left_alone(cli, tmp_path):
 
 
 def test_one_process_runs_a_study_at_a_time(cli, copy):
-    with StudyDirectory(copy).held():
+    with StudyDirectory(copy).locked():
         assert "Another process is running" in cli("study", copy, status=2).stderr
 
 

@@ -15,7 +15,7 @@ def planned(file=None, **options):
     with closing(EmbeddedJobs(request.code, 1)) as host:
         parameters = request.build(host)
     directory = StudyDirectory(expand_user_path(parameters.folder))
-    return directory, directory.settled(parameters)
+    return directory, directory.manifest_for(parameters)
 
 
 def blank_plots():

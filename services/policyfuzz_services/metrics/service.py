@@ -203,8 +203,8 @@ class TreeMetrics(LocalMetrics):
     def _directory_for(self, campaign: str) -> CampaignDirectory:
         name = campaign.rpartition("/")[2]
         if self._tree.new_id(name) != campaign:
-            raise SetupError(f"A new campaign belongs in {self._tree.for_new}.")
-        return CampaignDirectory(self._tree.for_new / name)
+            raise SetupError(f"A new campaign belongs in {self._tree.folder_for_new}.")
+        return CampaignDirectory(self._tree.folder_for_new / name)
 
     def _find_directory(self, campaign: str) -> CampaignDirectory:
         path = self._tree.find(campaign)

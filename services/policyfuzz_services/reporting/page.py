@@ -44,7 +44,7 @@ class Section:
     blocks: Sequence[Block | None]
     """The section's content in order. A None is skipped."""
 
-    def prefixed(self, prefix: str) -> "Section":
+    def with_table_prefix(self, prefix: str) -> "Section":
         """Returns the section with its tables renamed, to keep the files of equal tables apart."""
         blocks = [
             replace(block, name=prefix + block.name) if isinstance(block, Table) else block

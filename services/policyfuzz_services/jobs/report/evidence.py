@@ -127,7 +127,7 @@ def history_section(evidence: Evidence) -> Section:
             *envelope_text.envelope_summary(latest),
         ]
         blocks += [" ".join(sentences), envelope_text.limits_table(latest)]
-    return Section("Other results", blocks).prefixed("other-")
+    return Section("Other results", blocks).with_table_prefix("other-")
 
 
 def estimates_table(evidence: Evidence) -> Table | None:

@@ -26,7 +26,7 @@ def study(parameters: StudySpec, context: JobContext) -> Study:
         )
     directory, policies = StudyDirectory(Path(parameters.folder)), context.backends.metrics
     directory.refuse_occupied()
-    manifest = directory.settled(parameters)
+    manifest = directory.manifest_for(parameters)
     policy_hashes = [
         policy.policy for policy in (parameters.spec.agent, parameters.spec.validator) if policy
     ]
@@ -38,9 +38,9 @@ def study(parameters: StudySpec, context: JobContext) -> Study:
     # A misspelt last strategy should cost seconds, not the hours before its turn.
     for strategy in manifest.strategies:
         resolve(manifest.spec.replace(strategy=strategy), context.backends)
-    with directory.held():
+    with directory.locked():
         # Again, since another process may have begun a study here meanwhile.
-        manifest = StudyManifest.parse(dict(directory.settled(parameters)), "Invalid study")
+        manifest = StudyManifest.parse(dict(directory.manifest_for(parameters)), "Invalid study")
         for policy in policy_hashes:
             # A bundled agent, or none, is named and not stored.
             with suppress(NotFoundError):

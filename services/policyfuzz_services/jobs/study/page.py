@@ -45,7 +45,9 @@ def study_page(benchmark_set: BenchmarkSet) -> Page:
     several = len(benchmarks) > 1
     finding = [f"{_pooled_leader_sentence(pool)} {_baseline_sentence(pool)}" for pool in pools]
     sections = [
-        Section(pool.name, _statistics_tables(pool, folded=False)).prefixed(f"pooled-{number}-")
+        Section(pool.name, _statistics_tables(pool, folded=False)).with_table_prefix(
+            f"pooled-{number}-"
+        )
         for number, pool in enumerate(pools, 1)
     ]
     for number, (benchmark, comparison) in enumerate(zip(benchmarks, singles, strict=True), 1):
@@ -57,7 +59,7 @@ def study_page(benchmark_set: BenchmarkSet) -> Page:
         parts = _benchmark_sections(benchmark, comparison)
         if several:
             blocks = [block for section in parts for block in section.blocks]
-            parts = [Section(benchmark.name, blocks).prefixed(f"benchmark-{number}-")]
+            parts = [Section(benchmark.name, blocks).with_table_prefix(f"benchmark-{number}-")]
         finding += [" ".join(sentences)] if several else sentences
         sections += parts
     weaknesses = [

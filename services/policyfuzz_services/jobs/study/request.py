@@ -83,8 +83,8 @@ def _request_from_setup(
         )
         if server and not directory.has_begun:
             # The folder then leads back to its job, should this process end before the job does.
-            with directory.held():
-                manifest = StudyManifest.parse(dict(directory.settled(work)), "Invalid study")
+            with directory.locked():
+                manifest = StudyManifest.parse(dict(directory.manifest_for(work)), "Invalid study")
                 for bundle in bundles:
                     directory.policies.put_policy(bundle)
                 directory.write(manifest)
@@ -156,7 +156,7 @@ def _advice_to_continue(directory: StudyDirectory, server: str | None) -> Callab
 def _served_name(work: StudySpec) -> str:
     """Returns an id for the study's job, which stays the same until its results have come back."""
     directory = StudyDirectory(Path(work.folder or ""))
-    manifest = directory.settled(work)
+    manifest = directory.manifest_for(work)
     summaries = (slot.summary() for slot in directory.slots())
     tests_done = [summary and summary.tests for summary in summaries]
     # The folder's name counts, since a job's files bear the name that the folder had.

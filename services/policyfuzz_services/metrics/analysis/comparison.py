@@ -47,6 +47,7 @@ class Benchmark:
 
     @property
     def strategies(self) -> list[str]:
+        """The names of the strategies, in the order of the columns of `values`."""
         return list(self.repeats[0])
 
     @cached_property
@@ -61,6 +62,7 @@ class Benchmark:
 
     @property
     def space(self) -> InputSpace:
+        """The input space that all the campaigns share."""
         return self.profiles[0].manifest.environment.input_space
 
     def profiles_of(self, strategy: str) -> list[Profile]:
@@ -119,6 +121,7 @@ class Comparison:
 
     @property
     def strategies(self) -> list[str]:
+        """The strategies that every one of the benchmarks has."""
         first, *others = self.benchmarks
         return [name for name in first.strategies if all(name in b.strategies for b in others)]
 

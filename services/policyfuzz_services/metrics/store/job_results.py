@@ -183,6 +183,7 @@ class Attachments(Subfolder):
 
 
 def holds_campaign_or_study(folder: Path) -> bool:
+    """Returns whether the folder has the manifest of a campaign or of a study."""
     return (folder / MANIFEST_FILE).is_file() or (folder / STUDY_FILE).is_file()
 
 

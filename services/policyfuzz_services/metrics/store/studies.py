@@ -36,7 +36,7 @@ class StudyManifest(Model):
 
 
 class StudyRequest(Protocol):
-    """What a user asks of a study."""
+    """What a user asks of a study: a shared spec, the strategies, the repeats and the server."""
 
     @property
     def spec(self) -> CampaignSpec: ...
@@ -98,7 +98,7 @@ class StudyDirectory:
         """Replaces the study's manifest atomically."""
         write_atomically(self.manifest_file, manifest.model_dump_json(indent=2).encode())
 
-    def settled(self, work: StudyRequest) -> StudyManifest:
+    def manifest_for(self, request: StudyRequest) -> StudyManifest:
         """Returns the manifest to store for a request, merged with the one that is stored.
 
         A study that has begun can gain strategies and repeats. Any other change raises
@@ -107,10 +107,10 @@ class StudyDirectory:
         # Unchecked, since whoever runs the strategies has the better message for a wrong name.
         new = StudyManifest.model_construct(
             id=f"study-{secrets.token_hex(4)}",
-            strategies=list(dict.fromkeys([BASELINE, *work.strategies])),
-            repeats=work.repeats,
-            spec=work.spec.replace(strategy=None),
-            server=work.server,
+            strategies=list(dict.fromkeys([BASELINE, *request.strategies])),
+            repeats=request.repeats,
+            spec=request.spec.replace(strategy=None),
+            server=request.server,
         )
         if not self.exists:
             return new
@@ -181,7 +181,7 @@ class StudyDirectory:
         return entry == self._lock_file or is_partial(entry)
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Holds the study's lock for the block, so that no other process runs the study."""
         lock = FileLock(self._lock_file)
         try:

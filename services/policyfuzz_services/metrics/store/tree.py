@@ -27,7 +27,7 @@ class CampaignTree:
         return campaign.relative_to(self._root).as_posix()
 
     @property
-    def for_new(self) -> Path:
+    def folder_for_new(self) -> Path:
         """The folder in which new campaigns are created."""
         if _is_campaign(self.folder):
             raise ConflictError(f"{self.folder} is one campaign; start new ones in a folder above.")
@@ -40,7 +40,7 @@ class CampaignTree:
     def new_id(self, name: str) -> str:
         """Returns the id that a new campaign of this name gets, or refuses the name."""
         check_campaign_name(name, is_portable=True)
-        return self.name_of(self.for_new / name)
+        return self.name_of(self.folder_for_new / name)
 
     def find(self, name: str) -> Path:
         """Returns the path of the campaign with this id, or raises NotFoundError."""
