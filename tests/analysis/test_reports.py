@@ -205,6 +205,7 @@ def tiny(path, repeats=1, names=("random", "other"), **settings):
     return write_study(path, {name: [crashing(0, 2)] * repeats for name in names}, **settings)
 
 
+@pytest.mark.slow
 def test_too_few_repeats_are_called_so_and_overlap_is_drawn(tmp_path):
     corpus = [passed(x / 4, phase="initial") for x in range(4)]
     campaigns = {

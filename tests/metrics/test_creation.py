@@ -45,6 +45,7 @@ def assert_no_dead_end(folders, again, tests):
         assert len(policyfuzz.Campaign(folder).tests()) in tests
 
 
+@pytest.mark.slow
 def test_a_campaign_can_be_made_again_or_opened_after_a_stop_at_any_moment(tmp_path):
     def make(folder):
         write_campaign(folder, crashing(3))
@@ -70,6 +71,7 @@ def test_a_download_can_be_repeated_after_a_stop_at_any_moment(tmp_path):
         assert_no_dead_end(left, lambda folder: server.download(name, folder), (20,))
 
 
+@pytest.mark.slow
 def test_a_study_can_begin_again_after_a_stop_at_any_moment(tmp_path):
     def stop(_summary):
         raise KeyboardInterrupt

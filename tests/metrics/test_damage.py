@@ -70,6 +70,7 @@ def test_each_command_refuses_damage_before_it_prints_anything(cli, stored, comm
     assert "000000000006.parquet is missing or damaged" in refused.stderr and not refused.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["random-1", "portfolio-1"])
 def test_a_changed_value_in_a_campaign_of_the_first_release_is_noticed(cli, tmp_path, name):
     study = shutil.copytree(RELEASED / "study", tmp_path / "study")
