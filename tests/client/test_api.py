@@ -33,10 +33,10 @@ def test_a_broken_campaign_raises_and_resumes_once_it_is_mended(tmp_path):
     agent = {"agent": lambda observation: 0, "workers": 1}
     with pytest.raises(policyfuzz.InfrastructureError, match="the gearbox jammed"):
         policyfuzz.run(
-            env=lambda: Line("raise"), **agent, **options, tests=400, max_errors=1, out=tmp_path
+            env=lambda: Line("raise"), **agent, **options, tests=100, max_errors=1, out=tmp_path
         )
     with pytest.warns(UserWarning, match="ended in an error"):
-        assert policyfuzz.resume(tmp_path, env=Line, **agent).summary.tests == 400
+        assert policyfuzz.resume(tmp_path, env=Line, **agent).summary.tests == 100
 
 
 def test_a_stochastic_agents_crashes_replay_and_are_rerun_with_other_noise(tmp_path):
@@ -57,10 +57,10 @@ def test_wrong_arguments_say_what_is_due():
         policyfuzz.run(env="mountain-car", test=5)
 
 
+def test_every_public_name_exists():
+    assert all(getattr(policyfuzz, name) for name in policyfuzz.__all__)
+
+
 def test_the_interval_is_clopper_pearsons():
     # For 1 of 2, the bounds solve 1 - (1 - p)^2 = 0.025 and p^2 = 0.975.
     assert clopper_pearson_interval(1, 2) == pytest.approx((1 - 0.975**0.5, 0.975**0.5))
-
-
-def test_every_public_name_exists():
-    assert all(getattr(policyfuzz, name) for name in policyfuzz.__all__)

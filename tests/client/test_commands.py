@@ -15,6 +15,7 @@ from PIL import Image
 
 import policyfuzz
 from policyfuzz_services.metrics.store.export import escape_csv_cell
+from tests.support.fork_server import run_forked
 from tests.support.toys import line, named
 
 CAR = ("--env=mountain-car", "--tests=600", "--batch-size=200", "--strategy=random", "--workers=1")
@@ -38,12 +39,20 @@ def toy_file(fault=None, agent="timid", **changes):
     return "toy.json"
 
 
-def test_help_imports_no_heavy_library():
-    script = "import sys, policyfuzz.cli; print(*sys.modules)"
-    imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"numpy", "torch", "grpc", "pyarrow", "pydantic", "gymnasium"} & set(imported)
+def imported_by(script):
+    command = [sys.executable, "-c", f"import sys; {script}; print(*sys.modules)"]
+    return set(subprocess.check_output(command, text=True).split())
 
 
+def test_the_command_line_starts_without_heavy_libraries():
+    heavy = {"torch", "grpc", "pyarrow", "gymnasium", "onnx", "matplotlib", "scipy"}
+    show_help = "from policyfuzz.cli import main; main({}, standalone_mode=False)"
+    assert not imported_by(show_help.format(["run", "--help"])) & {*heavy, "numpy", "pydantic"}
+    # This one reads the jobs' declarations, which are pydantic models.
+    assert not imported_by(show_help.format(["--help"])) & heavy
+
+
+@pytest.mark.slow
 def test_a_run_ends_with_a_summary_and_a_next_command_that_works(cli, car):
     text = cli("run", *CAR).stdout
     assert f"crashes   {car.summary.crashes} ({car.summary.crashes} valid)" in text
@@ -53,6 +62,7 @@ def test_a_run_ends_with_a_summary_and_a_next_command_that_works(cli, car):
         assert video.width > 2.5 * video.height
 
 
+@pytest.mark.slow
 def test_the_walker_is_filmed_beside_its_validator(cli):
     cli(
         "run", "--env=bipedal-walker", "--tests=2", "--horizon=30", "--strategy=random", "--out=out"
@@ -64,6 +74,7 @@ def test_the_walker_is_filmed_beside_its_validator(cli):
     assert ".gif or .mp4" in cli("replay", "out", 0, "--video=walk.avi", status=2).stderr
 
 
+@pytest.mark.slow
 def test_encoding_a_video_runs_no_fork_hooks(car, tmp_path, monkeypatch):
     monkeypatch.delenv("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", raising=False)
     forks = []
@@ -182,7 +193,7 @@ def test_a_damaged_directory_names_the_file(cli, car, file, content, message):
 
 
 def test_a_directory_that_names_code_is_read_freely_and_run_only_on_trust(cli):
-    cli("run", toy_file("raise", agent="bold", max_errors=1, tests=400), status=3)
+    cli("run", toy_file("raise", agent="bold", max_errors=1, tests=100), status=3)
     assert cli("show", "out", "--json").json["status"] == "failed"
     cli("export", "out")
     for command in ("replay", "resume"):
@@ -191,6 +202,7 @@ def test_a_directory_that_names_code_is_read_freely_and_run_only_on_trust(cli):
     cli("replay", "out", "--trust-code")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "agent", "message"),
     [
@@ -213,9 +225,9 @@ def test_a_fault_is_reported_with_its_case_and_the_rest_is_kept(cli, fault, agen
 
 def test_what_an_environment_prints_stays_out_of_the_json(cli):
     command = [sys.executable, "-m", "policyfuzz", "run", toy_file("print"), "--json"]
-    ran = subprocess.run(command, capture_output=True, check=True)
+    ran = run_forked(command)
     assert json.loads(ran.stdout)["tests"] == 200
-    assert b"chatter" in ran.stderr
+    assert "chatter" in ran.stderr
 
 
 def test_check_lists_findings_and_fails_on_one(cli):

@@ -10,6 +10,8 @@ from tests.support.services import services_in
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("example", "tests"), [("lunar_lander", 60), ("custom_environment", 300), ("highway", 10)]

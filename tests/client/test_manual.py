@@ -6,9 +6,9 @@ import urllib.request
 from pathlib import Path
 
 import pytest
+from tests.dashboard.serving import dashboard
 
 from scripts import reference, stub
-from tests.dashboard.serving import dashboard
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -19,6 +19,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_tutorial_leads_to_a_signed_off_report(cli, tmp_path):
     page = ROOT / "docs" / "tutorial.md"
     (tmp_path / "examples").symlink_to(ROOT / "examples")

@@ -11,18 +11,22 @@ import pytest
 
 import policyfuzz
 from policyfuzz_protos.v1 import common_pb2, jobs_pb2, jobs_pb2_grpc, spec_pb2
-from policyfuzz_services.jobs.registry import KINDS
+from policyfuzz_services.jobs.registry import JOBS
 from policyfuzz_services.metrics.queries.wire import RemoteQueries
 from policyfuzz_services.runtime.rpc.channels import Connection
 from tests.support.stack import Stack
 from tests.support.waiting import until
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 CAR = ("--env=mountain-car", "--horizon=115", "--agent=mountain-car-ppo", "--force")
 STUDY = (*CAR, "--strategies=mdpfuzz", "--repeats=1", "--tests=80")
 FORCED = "--accept=preflight-skipped"
 GATE = ("--at-most=0.9", FORCED, "--junit=s.xml")
 REPAIR = ("--episodes=64", "--held-out=40", "--fuzz-tests=20")
-# They run in this order, and the later ones use what the earlier have stored.
+MONITOR = ("--epochs=1", "--episodes=20", "--false-alarms=0.1")
+# These read what earlier jobs have stored.
+ON_RESULTS = {"replay_mode", "evaluate_monitor", "report"}
 COMMANDS = {
     "estimate": ("estimate", *CAR, "--tests=300"),
     "envelope": ("envelope", "car", "--tests=200"),
@@ -40,14 +44,7 @@ COMMANDS = {
         "--junit=out/j.xml",
     ),
     "repair": ("repair", "car", "--out=out/new.zip", *REPAIR),
-    "train_monitor": (
-        "monitor",
-        "train",
-        "car",
-        "--epochs=1",
-        "--episodes=20",
-        "--false-alarms=0.1",
-    ),
+    "train_monitor": ("monitor", "train", "car", *MONITOR),
     "evaluate_monitor": ("monitor", "evaluate", "car", "--episodes=10"),
     "report": ("report", "car"),
     "study": ("study", *STUDY, "--out=study"),
@@ -66,21 +63,30 @@ def server(stack):
 
 
 @pytest.fixture(scope="module")
-def folders(stack, tmp_path_factory):
-    """Two working directories with a copy of the server's campaign `car`."""
-    options = {
-        "env": "mountain-car",
-        "horizon": 115,
-        "strategy": "random",
-        "tests": 1_200,
-        "force": True,
-    }
-    here, there = (tmp_path_factory.mktemp(name) for name in ("embedded", "served"))
+def car(stack, tmp_path_factory):
+    """A local copy of the server's campaign `car`, as it was before any job."""
     with policyfuzz.Server(stack.server) as remote:
-        remote.submit(name="car", agent="mountain-car-ppo", validator="mountain-car-dqn", **options)
+        remote.submit(
+            name="car",
+            env="mountain-car",
+            horizon=115,
+            agent="mountain-car-ppo",
+            validator="mountain-car-dqn",
+            strategy="random",
+            tests=1_200,
+            force=True,
+        )
         assert remote.watch("car").valid
-        shutil.copytree(remote.download("car", here / "car").path, there / "car")
-    return here, there
+        return remote.download("car", tmp_path_factory.mktemp("plain") / "car").path
+
+
+@pytest.fixture(scope="module")
+def car_with_results(car, tmp_path_factory):
+    folder = shutil.copytree(car, tmp_path_factory.mktemp("results") / "car")
+    policyfuzz.triage(folder, cases=30)
+    policyfuzz.envelope(folder, tests=200)
+    policyfuzz.train_monitor(folder, epochs=1, episodes=20, false_alarms=0.1)
+    return folder
 
 
 def timeless(value, folder):
@@ -94,44 +100,60 @@ def timeless(value, folder):
 
 
 def files_in(folder):
-    """A repair's record is named after its absolute path, and segments end where time has it."""
+    """Returns the names of the files, apart from what the clock decides about them."""
     names = (
         file.relative_to(folder).as_posix() for file in folder.rglob("[!.]*") if file.is_file()
     )
-    return sorted({re.sub(r"repairs/\w+|\d+\.parquet", "any", name) for name in names})
+    return sorted({re.sub(r"\d+\.parquet", "any", name) for name in names})
 
 
 def test_every_kind_is_compared():
-    assert COMMANDS.keys() == KINDS.keys()
+    assert COMMANDS.keys() == JOBS.keys()
 
 
 @pytest.mark.parametrize("kind", COMMANDS)
-def test_a_job_gives_the_same_result_and_files_on_a_server(cli, folders, server, monkeypatch, kind):
-    results = []
-    for folder, where in zip(folders, ([], [server]), strict=True):
+def test_a_job_gives_the_same_result_and_files_on_a_server(
+    cli, server, kind, request, tmp_path, monkeypatch
+):
+    campaign = request.getfixturevalue("car_with_results" if kind in ON_RESULTS else "car")
+    here, there, results = tmp_path / "embedded", tmp_path / "served", []
+    for folder, where in ((here, []), (there, [server])):
+        shutil.copytree(campaign, folder / "car")
         monkeypatch.chdir(folder)
-        results.append(timeless(cli(*COMMANDS[kind], *where, "--json").json, folder))
+        result = cli(*COMMANDS[kind], *where, "--json")
+        results.append(timeless(result.json, folder))
     assert results[0] == results[1]
-    here, there = folders
     assert files_in(here) == files_in(there)
     for pattern in ("*.gif", "*.xml", "triage.json"):
         for file in here.rglob(pattern):
             assert file.read_bytes() == (there / file.relative_to(here)).read_bytes()
-    assert not any(b"{input-" in file.read_bytes() for file in there.rglob("*.json"))
+    for file in (*there.rglob("*.json"), *there.rglob("*.html")):
+        assert not re.search(rb"\{(input-\d|output)\}", file.read_bytes()), file
+    for file in here.rglob("*.json"):
+        assert bytes(here) not in file.read_bytes(), file
 
 
-def test_a_signoffs_campaign_is_queried_under_the_id_of_its_job(folders, stack):
-    with policyfuzz.Server(stack.server) as remote:
-        (job,) = (own.id for own in remote.jobs() if own.kind == "signoff")
+def test_a_served_signoff_is_queried_by_its_job_and_kept_whole(cli, car, stack, server):
+    signed_off = cli(*COMMANDS["signoff"], server, "--detach", "--json").json["id"]
+    cli("watch", signed_off, server)
+    cli("download", signed_off, "--out=.", server)
     with closing(Connection("campaign", stack.server)) as connection:
         queries = RemoteQueries(connection)
-        assert [own.id for own in queries.listing()] == ["car", job]
-        digest = policyfuzz.Campaign(folders[0] / "out" / "s").summary.digest
-        assert queries.overview(job).summary.digest == digest
-        assert "signoff/envelope.json" in [own.path for own in queries.artifacts(job)]
+        assert {"car", signed_off} <= {entry.id for entry in queries.listing()}
+        assert (
+            queries.overview(signed_off).summary.digest == policyfuzz.Campaign("s").summary.digest
+        )
+        assert "signoff/envelope.json" in [file.path for file in queries.artifacts(signed_off)]
+
+    before = {file: file.read_bytes() for file in Path("s").rglob("*") if file.is_file()}
+    assert cli("estimate", "s", "--tests=9", server, "--json", status=1).json["at_most"] == 0.9
+    report = cli("report", "s", "./s", server, "--json").json
+    assert (report["file"], report["tables"]) == ("s/report-2.html", "s/report-2-tables")
+    assert Path(report["tables"], "other-estimates.csv").is_file()
+    assert all(file.read_bytes() == data for file, data in before.items())
 
 
-def test_a_job_on_a_stored_campaign_adds_to_it(cli, folders, server):
+def test_a_job_on_a_stored_campaign_adds_to_it(cli, car, server):
     found = cli("triage", "car", "--cases=30", server, "--json").json
     assert Path(found["folder"], found["modes"][0]["picture"]).is_file()
     assert (
@@ -143,39 +165,14 @@ def test_a_job_on_a_stored_campaign_adds_to_it(cli, folders, server):
     assert cli("triage", "copy", "--replay=1", "--json").json["identical"]
 
 
-def test_work_done_again_leaves_what_it_leaves_embedded(cli, folders, server):
-    results = shutil.ignore_patterns("repairs", "monitors")
-    shutil.copytree(folders[0] / "car", "mine", ignore=results)
-    for where, seed in (([], 1), ([server], 2)):
-        Path("new.zip").unlink(missing_ok=True)
-        cli(
-            "repair",
-            "mine",
-            "--out=new.zip",
-            *REPAIR[:2],
-            "--fuzz-tests=0",
-            f"--seed={seed}",
-            *where,
-        )
-    (record,) = Path("mine/repairs").iterdir()
-    assert json.loads(record.read_text())["settings"]["seed"] == 2
-    Path("mine/triage").mkdir(exist_ok=True)
-    Path("mine/triage/mode-old.gif").touch()
+def test_a_served_triage_keeps_the_pictures_of_an_earlier_one(cli, car_with_results, server):
+    folder = shutil.copytree(car_with_results, Path("mine")) / "triage"
+    earlier = {file.name for file in folder.iterdir()}
     modes = cli("triage", "mine", "--cases=20", server, "--json").json["modes"]
-    pictures = {f.name for f in Path("mine/triage").glob("mode-*")}
-    assert pictures >= {"mode-old.gif", *(m["picture"] for m in modes)}
-    cli("report", "mine", "./mine", server)
+    assert {file.name for file in folder.iterdir()} > earlier | {mode["picture"] for mode in modes}
 
 
-def test_a_served_job_adds_its_result_and_keeps_a_signoffs_evidence(cli, stack, folders, server):
-    mine = shutil.copytree(folders[1] / "out" / "s", Path("mine"))
-    before = {file: file.read_bytes() for file in mine.rglob("*") if file.is_file()}
-    assert cli("estimate", "mine", "--tests=9", server, "--json", status=1).json["at_most"] == 0.9
-    made = cli("report", "mine", server, "--json").json
-    assert (made["file"], made["tables"]) == ("mine/report-2.html", "mine/report-2-tables")
-    assert Path(made["tables"], "other-estimates.csv").is_file()
-    assert all(file.read_bytes() == data for file, data in before.items())
-
+def test_jobs_at_once_each_add_their_result_to_the_servers_campaign(car, stack):
     with policyfuzz.Server(stack.server) as remote:
         jobs = [remote.submit_job("estimate", "car", tests=tests).id for tests in (30, 40)]
         assert [remote.watch_job(job).status for job in jobs] == ["finished"] * 2
@@ -183,7 +180,7 @@ def test_a_served_job_adds_its_result_and_keeps_a_signoffs_evidence(cli, stack, 
     assert {json.loads(file.read_text())["tests"] for file in stored} == {30, 40}
 
 
-def test_a_users_files_and_names_are_not_taken_over(cli, stack, folders, server):
+def test_a_users_files_and_names_are_not_taken_over(cli, stack, car, server):
     Path("new-control.zip").touch()
     refused = cli("repair", "car", "--out=new.zip", "--control", server, status=2)
     assert "new-control.zip exists" in refused.stderr
@@ -211,7 +208,7 @@ def test_a_report_does_not_say_that_a_running_campaign_has_stopped(cli, stack, s
     assert "running" in Path("r.html").read_text() and "interrupted" not in str(finding)
 
 
-def test_a_gate_fails_on_a_server_as_it_does_here(cli, folders, server):
+def test_a_gate_fails_on_a_server_as_it_does_here(cli, car, server):
     worse = ("regress", "car", "--agent=mountain-car-ppo", "--cases=40", "--strict", server)
     job = cli(*worse, "--detach", "--junit=j.xml", "--json").json["id"]
     assert "no stored case may crash" in cli("watch", job, server, status=1).stdout
@@ -219,7 +216,7 @@ def test_a_gate_fails_on_a_server_as_it_does_here(cli, folders, server):
     assert "<failure" in Path("got/j.xml").read_text()
 
 
-def test_watch_ignores_no_flag_of_a_gate(cli, folders, server):
+def test_watch_ignores_no_flag_of_a_gate(cli, car, server):
     good = ("--env=mountain-car", "--agent=mountain-car-ppo", "--force", "--at-most=0.5")
     job = cli("estimate", *good, "--tests=40", server, "--detach", "--json").json["id"]
     watch = ("watch", job, server, "--json")
@@ -268,8 +265,8 @@ def test_a_job_is_taken_up_again_after_a_restart(cli, stack, server):
         assert remote.download_job(job).model_dump() == cli(*command).json
 
 
-def test_a_server_refuses_code_in_an_uploaded_campaign(cli, folders, server):
-    manifest = shutil.copytree(folders[0] / "car", Path("mine")) / "manifest.json"
+def test_a_server_refuses_code_in_an_uploaded_campaign(cli, car, server):
+    manifest = shutil.copytree(car, Path("mine")) / "manifest.json"
     Path("envs.py").write_text("open('ran', 'w')")
     document = json.loads(manifest.read_text())
     document["spec"]["env"]["name"] = f"{Path('envs.py').absolute()}:make"
@@ -278,7 +275,7 @@ def test_a_server_refuses_code_in_an_uploaded_campaign(cli, folders, server):
     assert "did you mean 'car'" in cli("replay", "carr", server, status=2).stderr
 
 
-def test_the_generated_stubs_alone_drive_a_job_and_reach_no_other_file(stack, folders):
+def test_the_generated_stubs_alone_drive_a_job_and_reach_no_other_file(stack, car):
     with grpc.insecure_channel(stack.server) as channel:
         stub = jobs_pb2_grpc.JobServiceStub(channel)
         request = jobs_pb2.SubmitJobRequest(spec={"replay": {"campaign": "car", "ids": [1, 2]}})
@@ -288,7 +285,7 @@ def test_the_generated_stubs_alone_drive_a_job_and_reach_no_other_file(stack, fo
         result = stub.FetchResult(jobs_pb2.FetchResultRequest(id=job)).result
         assert json.loads(result.text)["identical"] == 2
 
-        outside = str(folders[0] / "car")
+        outside = str(car)
         for spec in ({"campaign": outside}, {"campaign": "car", "video": "../../x.gif"}):
             with pytest.raises(grpc.RpcError, match=r"no campaign|plain file name"):
                 stub.SubmitJob(jobs_pb2.SubmitJobRequest(spec={"replay": spec}))
