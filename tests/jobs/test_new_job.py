@@ -12,8 +12,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
 import policyfuzz
+from policyfuzz_services.runtime.rpc.probe import is_serving
+from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
 from tests.support.ports import free_addresses
 from tests.support.waiting import until
 
@@ -105,8 +108,6 @@ def edit(file, old, new):
 
 def regenerate_jobs_module(source):
     """Does for jobs.proto what `make protos` does, with the compiler that the tests have."""
-    from google.protobuf.descriptor_pb2 import FileDescriptorSet
-
     buf = Path(sys.executable).with_name("buf")
     build = [buf, "build", "--exclude-source-info", "--as-file-descriptor-set", "--output=-"]
     files = FileDescriptorSet.FromString(subprocess.check_output(build, cwd=source)).file
@@ -165,14 +166,14 @@ def test_the_job_has_a_command_and_a_function(python, tmp_path):
 
 
 def test_the_job_runs_on_a_server(python, environment, tmp_path):
-    from policyfuzz_services.runtime.rpc.probe import is_serving
-
-    (address, probes) = free_addresses(2)
-    serve = ["serve", "all", f"--listen={address}", f"--store={tmp_path / 'store'}"]
-    command = [sys.executable, "-m", "policyfuzz", *serve, f"--probes={probes}", "--workers=1"]
+    addresses = dict(zip(DEFAULT_ADDRESSES, free_addresses(6), strict=True))
+    address = addresses.pop("campaign")
+    serve = ["serve", "all", f"--listen={address}", f"--store={tmp_path / 'store'}", "--workers=1"]
+    inner = [f"--{service}={at}" for service, at in addresses.items()]
+    command = [sys.executable, "-m", "policyfuzz", *serve, *inner]
     with subprocess.Popen(command, env=environment) as server:
         try:
-            until(lambda: server.poll() is not None or is_serving(probes))
+            until(lambda: server.poll() is not None or is_serving(address))
             flags = ["--out=sub/n.txt", "--at-most=2e2", f"--server={address}", "--json"]
             result = json.loads(python("-m", "policyfuzz", "longest", "car", *flags))
         finally:

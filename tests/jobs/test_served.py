@@ -140,9 +140,8 @@ def test_a_served_signoff_is_queried_by_its_job_and_kept_whole(cli, car, stack, 
     with closing(Connection("campaign", stack.server)) as connection:
         queries = RemoteQueries(connection)
         assert {"car", signed_off} <= {entry.id for entry in queries.listing()}
-        assert (
-            queries.overview(signed_off).summary.digest == policyfuzz.Campaign("s").summary.digest
-        )
+        digest = policyfuzz.Campaign("s").summary.digest
+        assert queries.overview(signed_off).summary.digest == digest
         assert "signoff/envelope.json" in [file.path for file in queries.artifacts(signed_off)]
 
     before = {file: file.read_bytes() for file in Path("s").rglob("*") if file.is_file()}
