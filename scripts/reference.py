@@ -87,9 +87,7 @@ def _flags(command: click.Command) -> list[str]:
 
 
 def _commands(group: click.Group, prefix: str, setup: list[str]) -> Iterator[tuple[str, str, str]]:
-    context = click.Context(group)
-    for name in group.list_commands(context):
-        command = group.get_command(context, name)
+    for name, command in sorted(group.commands.items()):
         if isinstance(command, click.Group):
             yield from _commands(command, f"{name} ", setup)
             continue

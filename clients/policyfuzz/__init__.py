@@ -1,7 +1,7 @@
 """Finds, validates and replays the failures of trained reinforcement-learning agents.
 
 The names in `__all__`, here and in `policyfuzz.plugins`, are public; other modules are internal.
-Each loads when it is first used, so that the command line starts without NumPy and Arrow.
+Each loads when it is first used, so that the command line starts without the services.
 `__init__.pyi` has their signatures for editors and type checkers.
 """
 

@@ -39,17 +39,12 @@ def toy_file(fault=None, agent="timid", **changes):
     return "toy.json"
 
 
-def imported_by(script):
-    command = [sys.executable, "-c", f"import sys; {script}; print(*sys.modules)"]
-    return set(subprocess.check_output(command, text=True).split())
-
-
-def test_the_command_line_starts_without_heavy_libraries():
+def test_help_imports_no_heavy_library():
+    show_help = "from policyfuzz.cli import main; main(['--help'], standalone_mode=False)"
+    script = f"import sys; {show_help}; print(*sys.modules, file=sys.stderr)"
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     heavy = {"torch", "grpc", "pyarrow", "gymnasium", "onnx", "matplotlib", "scipy"}
-    show_help = "from policyfuzz.cli import main; main({}, standalone_mode=False)"
-    assert not imported_by(show_help.format(["run", "--help"])) & {*heavy, "numpy", "pydantic"}
-    # This one reads the jobs' declarations, which are pydantic models.
-    assert not imported_by(show_help.format(["--help"])) & heavy
+    assert "signoff" in ran.stdout and not heavy & set(ran.stderr.split())
 
 
 @pytest.mark.slow

@@ -3,7 +3,6 @@
 import inspect
 import typing
 
-import click
 import pytest
 from pydantic import BaseModel
 
@@ -20,7 +19,7 @@ each_job = pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
 def command_of(job):
     command = main
     for word in (job.command or job.name).split():
-        command = command.get_command(click.Context(command), word)
+        command = command.commands[word]
     return command
 
 

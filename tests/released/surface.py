@@ -57,10 +57,8 @@ def commands(command, path):
         yield from (f"command {path} {flag}{' required' * own.required}" for flag in own.opts)
         if own.envvar:
             yield f"variable {own.envvar}"
-    if isinstance(command, click.Group):
-        context = click.Context(command)
-        for name in command.list_commands(context):
-            yield from commands(command.get_command(context, name), f"{path} {name}")
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from commands(inner, f"{path} {name}")
 
 
 def python():

@@ -1,7 +1,7 @@
 """The commands that set up, run and read a campaign: init, check, run, resume, show and export."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -16,9 +16,11 @@ from policyfuzz_services.domain.exit_status import (
     GateFlags,
     campaign_exit_status,
 )
-
-if TYPE_CHECKING:
-    from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.domain.spec import Resources
+from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.reporting import notice_text
+from policyfuzz_services.reporting.phrases import shell_quote
+from policyfuzz_services.runtime.files import expand_user_path
 
 _CRASHES_SHOWN = 5
 _STANDARD_OUTPUT = (Path("/dev/stdout"), Path("/dev/fd/1"))
@@ -74,8 +76,6 @@ def resume(
 ) -> Output:
     """Continue a campaign from its checkpoint. With --server, DIR is its id, or a job's."""
     from policyfuzz import embedded
-    from policyfuzz_services.domain.spec import Resources
-    from policyfuzz_services.runtime.files import expand_user_path
     from policyfuzz_services.runtime.user_code import CodeAccess
 
     if server:
@@ -109,8 +109,6 @@ def init(source: str, out: Path, agent: str | None, scene: Path | None) -> Outpu
     """Write a campaign file for an environment id, a Zoo or Hub folder, or a deployment file."""
     from policyfuzz import api
     from policyfuzz_services.agent.conversion.formats import holds_code
-    from policyfuzz_services.reporting import notice_text
-    from policyfuzz_services.reporting.phrases import shell_quote
 
     written = api.init(source, out, agent=agent, scene=scene)
     if not written.agent:
@@ -152,7 +150,7 @@ def check(file: Path | None, server: str | None, **given: Any) -> Output:
     return Output(document, "\n".join(lines), WRONG_INPUT if failed else 0)
 
 
-def _finding_line(finding: "Finding") -> str:
+def _finding_line(finding: Finding) -> str:
     """Returns a finding of the preflight as a line that begins with ok, WARN or FAIL."""
     mark = "FAIL" if not finding.passed else "WARN" if finding.caution else "ok  "
     line = f"{mark}  {finding.name}: {finding.detail}"

@@ -8,6 +8,7 @@ import click
 
 from policyfuzz.cli import options
 from policyfuzz.cli.command import Output, command
+from policyfuzz.cli.jobs import run_request, view_test
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.exit_status import NO_GATE, GateFlags
 from policyfuzz_services.jobs.declaration import Job
@@ -35,8 +36,6 @@ def _make_command(name: str, jobs: list[Job[Any, Any]]) -> click.Command:
     """Returns the command of the first job, which runs another if that one's selector is given."""
 
     def run(server: str | None, detach: bool, gate: GateFlags = NO_GATE, **given: Any) -> Output:
-        from policyfuzz.cli.jobs import run_request, view_test
-
         arguments = {name: value for name, value in given.items() if value is not None}
         if arguments.pop("view", False):
             return view_test(arguments, server)

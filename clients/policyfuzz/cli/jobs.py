@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 from policyfuzz.cli import summaries
 from policyfuzz.cli.command import Output, say
 from policyfuzz.cli.progress import progress_bar
-from policyfuzz_services.campaign_file.setup import stored_code
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.exit_status import INTERRUPTED, NO_GATE, GateFlags
 from policyfuzz_services.jobs.registry import JOBS
-from policyfuzz_services.jobs.request import Request
 from policyfuzz_services.jobs.summary import JobProgress, JobSummary
 from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.phrases import shell_quote
@@ -21,9 +19,10 @@ from policyfuzz_services.runtime.files import expand_user_path
 if TYPE_CHECKING:
     from policyfuzz.served_jobs import LocalPaths
     from policyfuzz.server import Server
+    from policyfuzz_services.jobs.request import Request
 
 
-def run_request(request: Request, server: str | None, detach: bool, gate: GateFlags) -> Output:
+def run_request(request: "Request", server: str | None, detach: bool, gate: GateFlags) -> Output:
     """Runs a job and returns the command's output. If it stops short, says how to continue."""
     if detach and not server:
         raise SetupError("--detach leaves a job on a server; name that with --server.")
@@ -98,17 +97,18 @@ def result_output(kind: str, result: Any, gate: GateFlags = NO_GATE) -> Output:
 
 def view_test(arguments: dict[str, Any], server: str | None) -> Output:
     """Plays one stored test in MuJoCo's viewer, which needs this process's main thread."""
+    from policyfuzz_services.runtime.user_code import CodeAccess
     from policyfuzz_services.wiring.viewer import view_episode
 
     if server or arguments.keys() & {"every_crash", "video", "plot"}:
         raise SetupError("--view goes with none of --all, --video, --plot and --server.")
     spec = JOBS["replay"].spec.parse({"campaign": "", "ids": arguments["ids"]}, "Invalid option")
-    code = stored_code(arguments["trust_code"], {})
+    code = CodeAccess(arguments["trust_code"])
     test = view_episode(expand_user_path(arguments["campaign"]), spec.ids, code)
     return Output({"viewed": test}, f"Showed test {test}.")
 
 
-def _run_on_server(request: Request, server: str, detach: bool, gate: GateFlags) -> Output:
+def _run_on_server(request: "Request", server: str, detach: bool, gate: GateFlags) -> Output:
     """Submits a job, and unless `detach` is set, waits for its result and downloads its files."""
     from policyfuzz.server import Server
 

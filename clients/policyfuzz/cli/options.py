@@ -11,6 +11,7 @@ import click
 
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.exit_status import GateFlags
+from policyfuzz_services.domain.notices.notice import parse_codes, unknown_code_message
 from policyfuzz_services.simulation.environments.carla.locations import CARLA, DEFAULT_CARLA, PCLA
 from policyfuzz_services.wiring.addresses import DEFAULT_ADDRESSES
 
@@ -114,7 +115,6 @@ def gate(function: F) -> F:
     def with_gate(
         fails_on_any: bool, fails_on_avoidable: bool, accept: tuple[str, ...], **arguments: Any
     ) -> Any:
-        from policyfuzz_services.domain.notices.notice import parse_codes, unknown_code_message
 
         if complaint := unknown_code_message(codes := parse_codes(accept)):
             raise SetupError(complaint)

@@ -6,19 +6,20 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import policyfuzz
-from policyfuzz.cli import options, summaries
+from policyfuzz.cli import jobs, options, summaries
 from policyfuzz.cli.command import Output, command
 from policyfuzz_services.domain.errors import NotFoundError, SetupError, suggest
 from policyfuzz_services.domain.exit_status import INTERRUPTED, GateFlags, campaign_exit_status
+from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.jobs.registry import JOBS
 
 if TYPE_CHECKING:
     from policyfuzz.server import Server
-    from policyfuzz_services.domain.summary import Summary
 
 _campaign = click.argument("campaign", metavar="ID")
 
 
-def watch_campaign(remote: "Server", campaign: str, gate: GateFlags) -> tuple["Summary", int]:
+def watch_campaign(remote: "Server", campaign: str, gate: GateFlags) -> tuple[Summary, int]:
     """Follows a served campaign until it stops, and returns its summary and the exit status.
 
     Ctrl-C ends the watching, and not the campaign.
@@ -27,7 +28,7 @@ def watch_campaign(remote: "Server", campaign: str, gate: GateFlags) -> tuple["S
     try:
         with summaries.live_progress() as show:
 
-            def progress(summary: "Summary") -> None:
+            def progress(summary: Summary) -> None:
                 latest[:] = [summary]
                 show(summary)
 
@@ -50,8 +51,6 @@ def job_kind(remote: "Server", name: str) -> str | None:
 
 def is_job(remote: "Server", name: str, gate: GateFlags) -> bool:
     """Returns whether an id is that of a job, and refuses a gate that the job cannot answer."""
-    from policyfuzz_services.jobs.registry import JOBS
-
     kind = job_kind(remote, name)
     if gate.fail_on and kind and not JOBS[kind].has_crash_gate:
         raise SetupError(
@@ -63,7 +62,6 @@ def is_job(remote: "Server", name: str, gate: GateFlags) -> bool:
 
 def watch_job(remote: "Server", server: str, job: str, gate: GateFlags) -> Output:
     """Follows a job that has been submitted before, and returns its result without its files."""
-    from policyfuzz.cli import jobs
     from policyfuzz.served_jobs import LocalPaths
 
     return jobs.watch_served_job(remote, server, job, LocalPaths.for_download(job), gate)
@@ -106,7 +104,6 @@ def cancel(campaign: str, server: str) -> Output:
         except NotFoundError:
             if not job_kind(remote, campaign):
                 raise
-            from policyfuzz.cli import jobs
 
             return jobs.summary_output(remote.cancel_job(campaign), server)
 
@@ -116,16 +113,16 @@ def cancel(campaign: str, server: str) -> Output:
 def list_campaigns(server: str) -> Output:
     """List the campaigns and the jobs on a server."""
     with policyfuzz.Server(server) as remote:
-        campaigns, jobs = remote.summaries(), remote.jobs()
-    width = max(map(len, [s.id for s in campaigns] + [job.id for job in jobs]), default=0)
+        campaigns, job_summaries = remote.summaries(), remote.jobs()
+    width = max(map(len, [s.id for s in campaigns] + [job.id for job in job_summaries]), default=0)
     lines = [
         f"{s.id:<{width}}  {s.status:<11}  {s.tests:>11,} tests  {s.crashes:>9,} crashes"
         for s in campaigns
     ]
-    lines += [f"{job.id:<{width}}  {job.status:<11}  {job.kind} job" for job in jobs]
+    lines += [f"{job.id:<{width}}  {job.status:<11}  {job.kind} job" for job in job_summaries]
     document = {
         "campaigns": [summary.model_dump() for summary in campaigns],
-        "jobs": [job.model_dump() for job in jobs],
+        "jobs": [job.model_dump() for job in job_summaries],
     }
     return Output(document, "\n".join(lines) or "The server has no campaigns.")
 
@@ -138,8 +135,6 @@ def download(campaign: str, out: Path | None, server: str) -> Output:
     """Copy a campaign's directory from a server, also while it runs, or a finished job's files."""
     with policyfuzz.Server(server) as remote:
         if kind := job_kind(remote, campaign):
-            from policyfuzz.cli import jobs
-
             output = jobs.result_output(kind, remote.download_job(campaign, out))
             return Output(output.document, output.text)
         copy = remote.download(campaign, out or Path("campaigns", campaign))

@@ -4,32 +4,30 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from policyfuzz.cli.command import Output
 from policyfuzz.cli.progress import progress_bar
 from policyfuzz_services.domain.exit_status import NO_GATE, GateFlags
-from policyfuzz_services.reporting import summary_text
+from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.jobs.summary import JobSummary
+from policyfuzz_services.reporting import notice_text, summary_text
 from policyfuzz_services.reporting.phrases import shell_quote
-
-if TYPE_CHECKING:
-    from policyfuzz_services.domain.summary import Summary
-    from policyfuzz_services.jobs.summary import JobSummary
+from policyfuzz_services.reporting.summary_text import search_gate_sentence
 
 
 @contextmanager
-def live_progress() -> Iterator[Callable[["Summary"], None]]:
+def live_progress() -> Iterator[Callable[[Summary], None]]:
     """Yields a function that shows a running campaign's summary as a progress bar."""
     with progress_bar() as show:
 
-        def show_summary(summary: "Summary") -> None:
+        def show_summary(summary: Summary) -> None:
             if summary.active:
                 show(progress_text(summary), summary.progress)
 
         yield show_summary
 
 
-def progress_text(summary: "Summary") -> str:
+def progress_text(summary: Summary) -> str:
     """Returns the line of a progress bar: tests, their rate, crashes and the time left."""
     if not summary.tests:
         return "queued" if summary.status == "queued" else "starting"
@@ -41,7 +39,7 @@ def progress_text(summary: "Summary") -> str:
 
 
 def output_for_directory(
-    summary: "Summary", path: Path, status: int = 0, gate: GateFlags = NO_GATE
+    summary: Summary, path: Path, status: int = 0, gate: GateFlags = NO_GATE
 ) -> Output:
     """Returns the output that summarises a campaign in a local folder."""
     from policyfuzz_services.metrics.store.directory import CampaignDirectory
@@ -63,30 +61,27 @@ def output_for_directory(
 
 
 def output_for_server(
-    summary: "Summary", server: str, status: int = 0, gate: GateFlags = NO_GATE
+    summary: Summary, server: str, status: int = 0, gate: GateFlags = NO_GATE
 ) -> Output:
     """Returns the output that summarises a campaign on a server."""
     step = next_server_command(summary, server)
     return _summary_output(summary, gate, step, status, {}, f"id        {summary.id}")
 
 
-def next_server_command(summary: "Summary | JobSummary", server: str) -> str:
+def next_server_command(summary: Summary | JobSummary, server: str) -> str:
     """Returns the command, without `policyfuzz`, that takes a served campaign or job further."""
     verb = "watch" if summary.active else {"finished": "download"}.get(summary.status, "resume")
     return f"{verb} {shell_quote(summary.id)} --server {shell_quote(server)}"
 
 
 def _summary_output(
-    summary: "Summary", gate: GateFlags, step: str, status: int, more: dict[str, str], place: str
+    summary: Summary, gate: GateFlags, step: str, status: int, more: dict[str, str], place: str
 ) -> Output:
     """Returns a campaign's summary as text and as JSON.
 
     `place` is the line that says where it is, `more` are further JSON fields, and `step` is the
     command to suggest.
     """
-    from policyfuzz_services.reporting import notice_text
-    from policyfuzz_services.reporting.summary_text import search_gate_sentence
-
     summary = gate.apply_to(summary)
     reason = "" if summary.reason in ("", "budget", "failure") else f" ({summary.reason})"
     speed = f", {summary.tests / summary.seconds:,.0f} a second" if summary.seconds else ""

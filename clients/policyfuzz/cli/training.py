@@ -11,6 +11,7 @@ from policyfuzz.cli import options
 from policyfuzz.cli.command import Output, command, say
 from policyfuzz_services.domain.errors import ConflictError, SetupError, suggest
 from policyfuzz_services.domain.text import format_percent
+from policyfuzz_services.runtime.files import write_atomically
 
 
 @command()
@@ -28,7 +29,6 @@ def train(name: str, out: Path | None, checkpoints: Path | None, seed: int | Non
     from rich.console import Console
     from rich.progress import Progress
 
-    from policyfuzz_services.runtime.files import write_atomically
     from policyfuzz_services.training.recipes import RECIPES
     from policyfuzz_services.training.selection import select_checkpoint
     from policyfuzz_services.training.trainer import run_recipe

@@ -1,16 +1,11 @@
-"""The exit statuses of commands, and the gate that a command line asks for.
-
-The command line loads this module at its start, so it imports NumPy and pydantic only when used.
-"""
+"""The exit statuses of commands, and the gate that a command line asks for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from policyfuzz_services.domain.gates import CrashGate, Gate
-    from policyfuzz_services.domain.notices.notice import Notice
-    from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.domain.gates import CrashGate, Gate, apply_waivers
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.summary import Summary
 
 SUCCESS, GATE_FAILED, WRONG_INPUT, BROKEN, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -19,22 +14,20 @@ SUCCESS, GATE_FAILED, WRONG_INPUT, BROKEN, INTERRUPTED = 0, 1, 2, 3, 130
 class GateFlags:
     """The flags `--fail-on-crash`, `--fail-on-avoidable-crash` and `--accept` of one command."""
 
-    fail_on: "CrashGate | None" = None
+    fail_on: CrashGate | None = None
     accept: Sequence[str] = ()
 
-    def add_waivers(self, notices: "list[Notice]") -> "list[Notice]":
+    def add_waivers(self, notices: list[Notice]) -> list[Notice]:
         """Returns the notices with the codes of `--accept` waived too."""
-        from policyfuzz_services.domain.gates import apply_waivers
-
         already_waived = (notice.code for notice in notices if notice.accepted)
         return apply_waivers(notices, [*already_waived, *self.accept])
 
-    def apply_to(self, summary: "Summary") -> "Summary":
+    def apply_to(self, summary: Summary) -> Summary:
         """Returns a campaign's summary with the notices and waivers that these flags imply."""
         summary = summary.under_gate() if self.fail_on else summary
         return summary.replace(notices=self.add_waivers(summary.notices))
 
-    def decide(self, summary: "Summary") -> "Gate | None":
+    def decide(self, summary: Summary) -> Gate | None:
         """Returns a campaign's gate, or None if the flags ask for no gate."""
         return self.apply_to(summary).gate(self.fail_on) if self.fail_on else None
 
@@ -42,12 +35,12 @@ class GateFlags:
 NO_GATE = GateFlags()
 
 
-def gate_exit_status(gate: "Gate | None") -> int:
+def gate_exit_status(gate: Gate | None) -> int:
     """Returns 0 for a pass or for no gate, and 1 for a failed or inconclusive gate."""
     return SUCCESS if gate in (None, "pass") else GATE_FAILED
 
 
-def campaign_exit_status(summary: "Summary", flags: GateFlags = NO_GATE) -> int:
+def campaign_exit_status(summary: Summary, flags: GateFlags = NO_GATE) -> int:
     """Returns the exit status of a campaign that has stopped. A fault outranks the gate."""
     if summary.status == "failed":
         return WRONG_INPUT if summary.reason == "setup" else BROKEN

@@ -88,18 +88,3 @@ class JobSpec(_FieldForEachJob):
         """Returns a copy with other parameters for the same kind of job."""
         changes: dict[str, Any] = {self.kind: work}
         return self.replace(**changes)
-
-
-# TEMPORARY, until their importers use JOBS and jobs.declaration.
-from types import SimpleNamespace  # noqa: E402
-
-from policyfuzz_services.jobs.declaration import ANY_FOLDER as ANY_FOLDER  # noqa: E402
-from policyfuzz_services.jobs.declaration import OUTPUT as OUTPUT  # noqa: E402
-from policyfuzz_services.jobs.declaration import input_folder as input_folder  # noqa: E402
-
-KINDS = {
-    name: SimpleNamespace(
-        result=job.result, function=f"{type(job).__module__.rpartition('.')[2]}.{job.work}"
-    )
-    for name, job in JOBS.items()
-}
