@@ -218,6 +218,7 @@ def test_a_fault_is_reported_with_its_case_and_the_rest_is_kept(cli, fault, agen
     assert message in summary["remarks"][0]
 
 
+@pytest.mark.slow
 def test_what_an_environment_prints_stays_out_of_the_json(cli):
     command = [sys.executable, "-m", "policyfuzz", "run", toy_file("print"), "--json"]
     ran = run_forked(command)

@@ -40,6 +40,7 @@ def redirected(redirection, *arguments, **streams):
     return subprocess.run(command, capture_output=not streams, text=True, **streams)
 
 
+@pytest.mark.slow
 @needs_full_disk
 @pytest.mark.parametrize(
     ("redirection", "arguments"),
@@ -67,6 +68,7 @@ def test_a_reader_that_has_gone_is_status_3(stored):
     assert (ran.returncode, ran.stderr.count("\n")) == (3, 1)
 
 
+@pytest.mark.slow
 @needs_full_disk
 def test_a_message_that_cannot_be_written_changes_neither_status_nor_answer(stored):
     assert redirected(">/dev/full 2>&1", "show", stored).returncode == 3
