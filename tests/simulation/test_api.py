@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from policyfuzz_services.agent.conversion.convert import function_bundle
-from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.environment import FrameSelection
+from policyfuzz_services.domain.errors import CannotDrawError, EpisodeError, SetupError
 from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.runtime.user_code import as_episode_error
 from policyfuzz_services.simulation.environments.gymnasium.states import StateEncoder
 from tests.support import faulty_environments
@@ -21,11 +23,11 @@ def run(services, name, **changes):
 
 @pytest.mark.parametrize("name", ["SeedOnly", "Arrays"])
 def test_a_bent_api_gives_the_plain_loop_s_episodes(local, name):
-    due = [
+    expected = [
         faulty_environments.plain_return(getattr(faulty_environments, name)(), seed)
         for seed in range(6)
     ]
-    assert run(local, name).returns == pytest.approx(due)
+    assert run(local, name).returns == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -40,6 +42,15 @@ def test_a_bent_api_gives_the_plain_loop_s_episodes(local, name):
 def test_a_breach_is_a_set_up_error_that_names_it(local, name, message):
     with pytest.raises(SetupError, match=message):
         run(local, name)
+
+
+def test_filming_a_class_with_no_constructor_asks_for_render_mode(local):
+    env, case = EnvironmentSpec(**faulty_environments.spec("Boat")), Cases.of(np.zeros((1, 1)))
+    footage = local.simulation.film(
+        env, case, np.zeros(3, np.int64), FrameSelection(most_per_second=10)
+    )
+    with pytest.raises(CannotDrawError, match="render_mode"):
+        next(footage.pictures)
 
 
 def test_an_option_needs_a_reset_that_takes_it(local):

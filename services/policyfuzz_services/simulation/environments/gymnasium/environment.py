@@ -233,7 +233,8 @@ class GymnasiumEnvironment(Environment):
         try:
             return self._make_env(start, render_mode="rgb_array")
         except TypeError as error:
-            if "render_mode" not in str(error):
+            # A class with no `__init__` does not name the argument that it refuses.
+            if not ("render_mode" in str(error) or "takes no arguments" in str(error)):
                 raise
         if (env := self._make_env(start)).render_mode == "rgb_array":
             return env
