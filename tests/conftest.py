@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from policyfuzz.cli import main
+from policyfuzz_services.campaign import preflight
 from tests.support.fork_server import fork_child_processes
 from tests.support.services import services_in
 
@@ -45,6 +46,13 @@ def local(tmp_path_factory):
         yield services
 
 
+@pytest.fixture
+def brief_repeatability_check(monkeypatch):
+    """Cuts the preflight's reruns of single cases, which are most of a small campaign's work."""
+    monkeypatch.setattr(preflight, "_BRIEF_REPEATS", 8)
+    monkeypatch.setattr(preflight, "_THOROUGH_REPEATS", 8)
+
+
 @pytest.fixture(scope="session")
 def third_party():
     """The folder of third-party agents; see CONTRIBUTING.md."""
@@ -57,6 +65,8 @@ def third_party():
 
 @dataclass
 class Ran:
+    """The exit status and the output of a command."""
+
     status: int
     stdout: str
     stderr: str

@@ -89,7 +89,7 @@ def test_the_tiles_follow_an_attribute_of_the_floor(stool):
 
 
 @pytest.mark.parametrize(
-    ("text", "keys", "due"),
+    ("text", "keys", "expected"),
     [
         (scene(parts=SEAT + legs('priority="1" friction=".45"')), {}, 0.45),
         (scene(parts=SEAT + legs('priority="1" friction=".45"')), {"only": "seat"}, 1),
@@ -99,9 +99,11 @@ def test_the_tiles_follow_an_attribute_of_the_floor(stool):
     ],
     ids=["priority", "only", "other ground", "rule", "pairs"],
 )
-def test_the_nominal_friction_is_that_of_the_feet(stool, text, keys, due):
+def test_the_nominal_friction_is_that_of_the_feet(stool, text, keys, expected):
     env = stool.env(text, [{"kind": "friction", "value": {"range": [0.1, 2]}, **keys}])
-    assert stool.simulation.describe(env).input_space.coordinates[0].nominal == pytest.approx(due)
+    assert stool.simulation.describe(env).input_space.coordinates[0].nominal == pytest.approx(
+        expected
+    )
 
 
 def test_friction_acts_through_an_override_and_is_refused_without_contacts(stool):
@@ -137,13 +139,13 @@ def test_an_attribute_that_the_pd_law_has_replaced_is_refused(stool):
 
 def test_a_geared_servo_holds_the_joint_s_target(stool):
     text = scene(actuator='position gear="4" kp="5" kv=".1" armature=".002" ctrlrange="-.8 .8"')
-    due = plain_loop(text, 0.6, control=lambda model, data, targets: 4 * targets)
-    np.testing.assert_allclose(stool.run(text, action=0.6, kp=None, kd=None), due, atol=1e-5)
+    expected = plain_loop(text, 0.6, control=lambda model, data, targets: 4 * targets)
+    np.testing.assert_allclose(stool.run(text, action=0.6, kp=None, kd=None), expected, atol=1e-5)
     assert stool.notices(text, kp=None, kd=None)["geared-servos"].is_blocking
     stated = {"kp": 5 * 4**2, "kd": 0.1 * 4**2}
     assert not stool.notices(text, **stated)
-    due = plain_loop(text, 0.3, control=lambda model, data, targets: 4 * targets)
-    np.testing.assert_allclose(stool.run(text, action=0.3, **stated), due, atol=1e-5)
+    expected = plain_loop(text, 0.3, control=lambda model, data, targets: 4 * targets)
+    np.testing.assert_allclose(stool.run(text, action=0.3, **stated), expected, atol=1e-5)
 
 
 def test_weak_and_damped_motors_keep_their_rotors(stool):
@@ -171,17 +173,17 @@ def test_weak_and_damped_motors_keep_their_rotors(stool):
 def test_a_wheel_s_target_is_its_speed(stool, actuator, gains, control):
     text = scene(parts=SEAT + legs(shape='size=".1"'), base='pos="0 0 .1"', actuator=actuator)
     seen = stool.run(text, action=10, kp=gains[0], kd=gains[1], start={"height": 0.1})
-    due = plain_loop(text.replace('kv="9"', 'kv=".5"'), 10, control)
-    assert due[-1, 0] > 0.2
-    np.testing.assert_allclose(seen, due, atol=1e-5)
+    expected = plain_loop(text.replace('kv="9"', 'kv=".5"'), 10, control)
+    assert expected[-1, 0] > 0.2
+    np.testing.assert_allclose(seen, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("actuator", "said"),
+    ("actuator", "message"),
     [("velocity", "0 as its robot.kp"), ('intvelocity actrange="-1 1"', "no motor, position")],
 )
-def test_an_actuator_that_cannot_hold_an_angle_is_refused(stool, actuator, said):
-    with pytest.raises(SetupError, match=said):
+def test_an_actuator_that_cannot_hold_an_angle_is_refused(stool, actuator, message):
+    with pytest.raises(SetupError, match=message):
         stool.run(scene(actuator=actuator))
 
 

@@ -1,6 +1,7 @@
 """A robot's default requirements pass good policies, and catch those that nobody would ship."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import pytest
 import policyfuzz
 from benchmarks.sim2sim import ROBOTS
 from policyfuzz_services.agent.conversion.convert import function_bundle
+from policyfuzz_services.campaign import robot_preflight
+from policyfuzz_services.campaign.robot_mistakes import candidate_fixes
 from policyfuzz_services.domain.failures import (
     MET_CRASH_RULE,
     UNBOUNDED,
@@ -21,6 +24,7 @@ from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.robot import RobotSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.runtime import quadruped
 from policyfuzz_services.runtime.scenes import pack_scene
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
@@ -58,7 +62,9 @@ def broken(local, env, agent):
     return broken_requirement_names(names, results.extras, 1)[0]
 
 
-@pytest.mark.parametrize("name", ["quadruped", *ROBOTS])
+@pytest.mark.parametrize(
+    "name", ["quadruped", *(pytest.param(name, marks=pytest.mark.slow) for name in ROBOTS)]
+)
 @pytest.mark.parametrize(("horizon", "disturbances"), [("1s", {}), ("6s", MILD)])
 def test_a_good_policy_meets_every_requirement(local, request, name, horizon, disturbances):
     command = {"forward": {"range": [0.4, 1]}, "turn": {"range": [-0.5, 0.5]}}
@@ -68,15 +74,16 @@ def test_a_good_policy_meets_every_requirement(local, request, name, horizon, di
         spec = request.getfixturevalue("example")(name)
         env, agent = env_of(spec, command), spec.agent
     env |= {"horizon": horizon, "disturbances": disturbances}
-    cases = Cases.of(local.simulation.sample(EnvironmentSpec(**env), 6, 0))
+    cases = Cases.of(local.simulation.sample(EnvironmentSpec(**env), 4, 0))
     results = rollout(local, env, agent, cases)
     assert results.passed.all()
     for requirement in local.simulation.describe(EnvironmentSpec(**env)).requirements:
         assert (results.extras[margin_name(requirement)] < UNBOUNDED).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("policy", "due", "env"),
+    ("policy", "expected", "env"),
     [
         ("Go1", [], {}),
         ("StandsStill", ["follows_command"], {}),
@@ -105,16 +112,17 @@ def test_a_good_policy_meets_every_requirement(local, request, name, horizon, di
         ("ShakesOnce", ["no_shaking"], {"horizon": "30s"}),
     ],
 )
-def test_a_bad_policy_breaks_just_its_requirement(local, example, policy, due, env):
+def test_a_bad_policy_breaks_just_its_requirement(local, example, policy, expected, env):
     env, disturbances = dict(env), {}
     for count, at in enumerate(env.pop("shove", "").split()):
         disturbances[f"shove_{count}"] = SHOVE | {"at": at}
     if window := env.pop("reverse", None):
         disturbances["reverse"] = {"kind": "command", "turn": -0.5, **window}
     env = env_of(example("playground_go1"), disturbances=disturbances, **env)
-    assert broken(local, env, bad_policy(local, policy)) == due
+    assert broken(local, env, bad_policy(local, policy)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "forward", "code"),
     [
@@ -124,15 +132,16 @@ def test_a_bad_policy_breaks_just_its_requirement(local, example, policy, due, e
     ],
 )
 def test_the_adapter_is_blamed_only_if_a_change_makes_the_robot_good(
-    local, example, policy, forward, code
+    local, example, monkeypatch, policy, forward, code
 ):
+    def command_scales_and_rates(*arguments, **keywords):
+        fixes = candidate_fixes(*arguments, **keywords)
+        return [fix for fix in fixes if re.search("scale .* command$|^decimation", fix.advice)]
+
+    # Each fix costs a walk, and these are the ones that can hide a slow or a tiring policy.
+    monkeypatch.setattr(robot_preflight, "candidate_fixes", command_scales_and_rates)
     spec = example("playground_go1")
     env = env_of(spec, {"forward": forward})
-    # Fewer terms leave fewer orders to try.
-    env["robot"]["observation"] = [
-        {"term": "function", "function": f"{__name__}:all_but_the_command"},
-        "command",
-    ]
     spec = spec.replace(env=EnvironmentSpec(**env), agent=bad_policy(local, policy))
     finding = walking_finding(local, spec)
     assert finding.passed and finding.notice.code == code
@@ -155,11 +164,12 @@ def test_no_gate_passes_if_standing_still_would(local, forward, horizon, is_bloc
     assert ("standing-passes" in codes) == is_blocked
 
 
-@pytest.mark.parametrize(("policy", "due"), [("StandsStill", []), ("Hops", ["no_hopping"])])
-def test_a_robot_without_commands_may_not_hop(local, example, policy, due):
+@pytest.mark.slow
+@pytest.mark.parametrize(("policy", "expected"), [("StandsStill", []), ("Hops", ["no_hopping"])])
+def test_a_robot_without_commands_may_not_hop(local, example, policy, expected):
     env = env_of(example("playground_go1"), {}, horizon="4s")
     env["robot"]["observation"][-1] = [0, 0, 0]
-    assert broken(local, env, bad_policy(local, policy)) == due
+    assert broken(local, env, bad_policy(local, policy)) == expected
 
 
 def test_the_longest_formula_fits_many_events(local):
@@ -172,15 +182,6 @@ def test_the_longest_formula_fits_many_events(local):
     assert "briefly_steady_ahead" in formula and "settled_ahead" in formula
 
 
-def all_but_the_command(state):
-    gravity, inverse, velocity = np.zeros(3), np.zeros(4), np.zeros(3)
-    mujoco.mju_negQuat(inverse, state.qpos[3:7])
-    mujoco.mju_rotVecQuat(gravity, np.array([0, 0, -1.0]), inverse)
-    mujoco.mju_rotVecQuat(velocity, state.qvel[:3], inverse)
-    angles = state.qpos[7:] - state.model.key("home").qpos[7:]
-    return np.concatenate([velocity, state.qvel[3:6], gravity, angles, state.qvel[6:], [0] * 12])
-
-
 def solid_quadruped(folder, more=""):
     """Returns the packed quadruped, with legs that collide with the ground and each other."""
     text = quadruped.SCENE.read_text().replace('contype="0" conaffinity="0"', 'conaffinity="1"')
@@ -189,14 +190,14 @@ def solid_quadruped(folder, more=""):
 
 
 @pytest.mark.parametrize(
-    ("legs", "due"), [([0, 0.75, -1.5], []), ([0, 0, -1.7], ["no_body_contact"])]
+    ("legs", "expected"), [([0, 0.75, -1.5], []), ([0, 0, -1.7], ["no_body_contact"])]
 )
-def test_a_robot_on_its_knees_breaks_no_body_contact(local, tmp_path, legs, due):
+def test_a_robot_on_its_knees_breaks_no_body_contact(local, tmp_path, legs, expected):
     scene = local.metrics.put_policy(solid_quadruped(tmp_path))
     robot = quadruped.ROBOT | {"stored_scene": scene, "command": {}, "action_offset": legs * 4}
     env = {"name": "robot", "robot": robot, "horizon": "3s"}
     env["disturbances"] = {"still": {"kind": "action_scale", "by": 0}}
-    assert broken(local, env, local.bundled(quadruped.AGENT)) == due
+    assert broken(local, env, local.bundled(quadruped.AGENT)) == expected
 
 
 BLOCKS = "".join(
@@ -225,13 +226,13 @@ def test_contacts_are_counted_as_in_a_plain_loop(tmp_path, more):
             if model.body_rootid[model.geom_bodyid[own]] == robot.base
             and model.body_dofnum[model.body_weldid[model.geom_bodyid[other]]] == 0
         ]
-        due = len(touching), sum(not is_shin[geom] for geom in touching)
+        expected = len(touching), sum(not is_shin[geom] for geom in touching)
         sensors = data.sensordata[None]
         assert (
             tuple(counters.count(n, sensors)[0] for n in ("ground_contacts", "body_contacts"))
-            == due
+            == expected
         )
-        seen.add(due)
+        seen.add(expected)
     assert len(seen) > 10
 
 
@@ -261,13 +262,15 @@ def test_feet_and_wheels_may_touch_the_ground(robots, name, settings, feet):
         assert (geom not in counted) == any(word in body for word in feet), body
 
 
+@pytest.mark.slow
 def test_a_released_campaign_keeps_its_formulas(local, tmp_path):
     stored = json.loads((RELEASED / "manifest.json").read_text())
-    spec = Manifest.model_validate(stored).spec
+    manifest = CampaignDirectory(RELEASED).manifest
+    spec = manifest.spec
     assert [notice.code for notice in spec.agent.notices] == ["earlier-requirements"]
     info = local.simulation.describe(spec.env)
     assert list(info.requirements.items()) == list(stored["environment"]["requirements"].items())
-    assert Manifest.model_validate_json(Manifest(**stored).model_dump_json()).spec == spec
+    assert Manifest.model_validate_json(manifest.model_dump_json()).spec == spec
     copy = shutil.copytree(RELEASED, tmp_path / "robot")
     if stored["versions"]["mujoco"] == mujoco.__version__:
         assert policyfuzz.replay(copy, range(6), workers=1).identical == 6

@@ -55,8 +55,8 @@ def test_the_robot_starts_on_the_ground_and_is_measured_from_it(stool, name):
 
 def test_a_stated_start_is_the_base_s_z_unless_that_is_inside_raised_ground(stool):
     raised = scene(GROUNDS["box on a plane"][0])
-    for height, due, codes in ((1.1, 1.1, []), (0.32, 1.02, ["start-raised"])):
-        assert stool.run(raised, start={"height": height})[0, 2] == pytest.approx(due)
+    for height, expected, codes in ((1.1, 1.1, []), (0.32, 1.02, ["start-raised"])):
+        assert stool.run(raised, start={"height": height})[0, 2] == pytest.approx(expected)
         assert list(stool.notices(raised, start={"height": height})) == codes
     with pytest.raises(SetupError, match=r"0\.3 as robot.start.height"):
         stool.run(scene(), start={"height": 0})
@@ -85,8 +85,8 @@ def test_a_fall_does_not_depend_on_the_root_link_s_frame(stool, name):
     stool.run(text)
     assert not stool.fell
     for keys in ({"disturbances": [SHOVE]}, {"action": np.array([-3, -3, 3, 3])}):
-        due = len(stool.run(scene(), **keys))
-        assert abs(len(stool.run(text, **keys)) - due) <= 2 and stool.fell
+        expected = len(stool.run(scene(), **keys))
+        assert abs(len(stool.run(text, **keys)) - expected) <= 2 and stool.fell
 
 
 def test_a_keyframe_that_turns_the_robot_over_blocks_a_pass(stool):
@@ -112,14 +112,14 @@ def test_steps_lie_ahead_of_the_robot_along_its_ground(stool, place, turn):
         text = text.replace("</worldbody>", "</frame></worldbody>")
         return stool.run(text, disturbances, observation=["linear_velocity"], steps=30)[:, 0]
 
-    due = slide("", (1.0, 0.0), (0, 0, -9.81))
-    assert due[10] > 0.8 and due[-1] < 0.3
+    expected = slide("", (1.0, 0.0), (0, 0, -9.81))
+    assert expected[10] > 0.8 and expected[-1] < 0.3
     frame = f'pos="{place}" euler="{turn}"'
     model = mujoco.MjModel.from_xml_string(scene(base=frame))
     axes = np.empty((3, 3))
     mujoco.mju_quat2Mat(axes.ravel(), model.body_quat[1])
-    found = slide(frame, axes[:2, 0].tolist(), -9.81 * axes[:, 2])
-    assert abs(np.argmax(found < 0.7) - np.argmax(due < 0.7)) <= 1
+    actual = slide(frame, axes[:2, 0].tolist(), -9.81 * axes[:, 2])
+    assert abs(np.argmax(actual < 0.7) - np.argmax(expected < 0.7)) <= 1
 
 
 def test_terrain_that_the_scene_s_own_ground_would_hide_blocks_a_pass(stool):
@@ -165,8 +165,8 @@ def test_every_sensor_reads_on_a_slope_what_it_reads_on_a_tilted_floor(stool, ya
         observation=terms,
         start={"height": 0.31},
     )
-    due = plain_loop(placed(-12), 0.3, read=read)
-    np.testing.assert_allclose(np.delete(seen, [-3, -2], axis=1), due, atol=2e-4)
+    expected = plain_loop(placed(-12), 0.3, read=read)
+    np.testing.assert_allclose(np.delete(seen, [-3, -2], axis=1), expected, atol=2e-4)
 
 
 def test_a_slope_leaves_the_sensors_when_it_ends(stool):
@@ -189,7 +189,7 @@ def test_a_load_and_a_push_go_to_the_trunk_of_a_dummy_root(stool):
 
 
 @pytest.mark.parametrize(
-    ("stated", "key", "due"),
+    ("stated", "key", "expected"),
     [
         ({"start": {"noise": 0}}, "start", {"height": None, "keyframe": None, "noise": 0}),
         ({"command": {}}, "command", {}),
@@ -197,10 +197,10 @@ def test_a_load_and_a_push_go_to_the_trunk_of_a_dummy_root(stool):
         ({}, "action_clip", [-4, 4]),
     ],
 )
-def test_an_empty_value_replaces_the_quadruped_s_own_also_once_stored(stated, key, due):
+def test_an_empty_value_replaces_the_quadruped_s_own_also_once_stored(stated, key, expected):
     stored = EnvironmentSpec(name="quadruped", robot=stated).model_dump_json()
-    found = getattr(quadruped.robot_settings(EnvironmentSpec.model_validate_json(stored)), key)
-    assert (dict(found) if key == "start" else found) == due
+    actual = getattr(quadruped.robot_settings(EnvironmentSpec.model_validate_json(stored)), key)
+    assert (dict(actual) if key == "start" else actual) == expected
 
 
 def test_the_tiles_that_are_drawn_are_those_that_the_robot_meets(stool):

@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 
 from benchmarks.sim2sim import ROBOTS, PlainRobot
+from policyfuzz_services.campaign import robot_preflight
+from policyfuzz_services.campaign.robot_mistakes import candidate_fixes
 from policyfuzz_services.domain.records import Cases
 from tests.support.robots import walking_finding
 from tests.support.services import rollout
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 COMMAND = {"forward": 0.5, "sideways": 0.1, "turn": -0.2}
 
 
@@ -29,9 +31,9 @@ def one_episode(local, spec, robot=(), **env):
 def test_the_first_second_is_that_of_a_plain_loop(local, example, robots, name):
     plain = PlainRobot(robots / name)
     plain.reset(list(COMMAND.values()))
-    due = [plain.step() for _ in range(51)]
-    found = one_episode(local, example(name), horizon="1s").trajectories.states
-    np.testing.assert_allclose(found, due, atol=2e-3)
+    expected = [plain.step() for _ in range(51)]
+    actual = one_episode(local, example(name), horizon="1s").trajectories.states
+    np.testing.assert_allclose(actual, expected, atol=2e-3)
 
 
 @pytest.mark.parametrize(("name", "metres"), [*zip(ROBOTS, (9.2, 7.6, 9.9), strict=True)])
@@ -61,20 +63,20 @@ def test_disturbances_on_a_robot_are_those_of_a_plain_loop(local, example, robot
     model.body_mass[1] += 3
     mujoco.mj_setConst(model, data)
     plain.reset(list(COMMAND.values()))
-    due, pending, speeds = [], [plain.pose] * 13, [data.qvel[6:].copy()] * 4
+    expected, pending, speeds = [], [plain.pose] * 13, [data.qvel[6:].copy()] * 4
     for step in range(41):
         data.qvel[1] += 0.4 * (step == 10)
         data.xfrc_applied[1, 0] = 60 * (20 <= step < 25)
         plain.command[0] *= step < 30
-        due.append(plain.observe())
-        seen = due[-1].copy()
+        expected.append(plain.observe())
+        seen = expected[-1].copy()
         seen[21:33] = 0.05 * speeds[-4]
         pending += [plain.decide(seen)] * 10
         for _ in range(10):
             plain.physics_step(pending.pop(0))
             speeds.append(data.qvel[6:].copy())
-    found = one_episode(local, example("unitree_g1"), horizon=40, disturbances=disturbances)
-    np.testing.assert_allclose(found.trajectories.states, due, atol=2e-3)
+    actual = one_episode(local, example("unitree_g1"), horizon=40, disturbances=disturbances)
+    np.testing.assert_allclose(actual.trajectories.states, expected, atol=2e-3)
 
 
 def test_signals_are_those_of_a_plain_loop(local, example, robots):
@@ -83,13 +85,13 @@ def test_signals_are_those_of_a_plain_loop(local, example, robots):
     names += ["action_rate", "power", "foot_slip"]
     requirements = {"all": f"always({' + '.join(names)} < 1e9)"}
     spec = example("booster_t1")
-    found = one_episode(local, spec, horizon=40, requirements=requirements)
+    actual = one_episode(local, spec, horizon=40, requirements=requirements)
     info = local.simulation.describe(
         spec.env.parse(changed(spec, horizon=40, requirements=requirements), "")
     )
     plain = PlainRobot(robots / "booster_t1")
     plain.reset(list(COMMAND.values()))
-    model, data, before, due = plain.model, plain.data, None, []
+    model, data, before, expected = plain.model, plain.data, None, []
     for _ in range(40):
         targets = plain.decide(plain.observe())
         for _ in range(10):
@@ -108,7 +110,7 @@ def test_signals_are_those_of_a_plain_loop(local, example, robots):
             slips[body] = max(slips.get(body, (0, 0)), (np.linalg.norm(force[:3]), speed))
         velocity, (low, high) = turned.reshape(3, 3).T @ data.qvel[:3], model.jnt_range[1:].T
         torques = data.actuator_force
-        due.append(
+        expected.append(
             [
                 *(
                     np.arccos(turned[8]),
@@ -125,7 +127,13 @@ def test_signals_are_those_of_a_plain_loop(local, example, robots):
         )
         before = targets
     columns = [info.recorded_signals.index(name) for name in names]
-    np.testing.assert_allclose(found.trajectories.signals[1:, columns], due, rtol=5e-3, atol=2e-3)
+    np.testing.assert_allclose(
+        actual.trajectories.signals[1:, columns], expected, rtol=5e-3, atol=2e-3
+    )
+
+
+def no_mistake(robot, joints):
+    return {}
 
 
 def by_depth(robot, joints):
@@ -146,7 +154,7 @@ def swapped(robot, joints):
 @pytest.mark.parametrize(
     ("mistake", "code", "change"),
     [
-        (lambda *_: {}, None, None),
+        (no_mistake, None, None),
         (by_depth, "adapter-suspect", "the joint order by leg"),
         (without_scale, "adapter-suspect", "the scale 0.05 on the term joint_velocities"),
         (swapped, "adapter-suspect", "the terms gravity and angular_velocity swapped"),
@@ -154,7 +162,15 @@ def swapped(robot, joints):
         (lambda *_: {"decimation": 20}, "adapter-improvable", "decimation: 10"),
     ],
 )
-def test_the_preflight_names_a_mistake(local, example, mistake, code, change):
+def test_the_preflight_names_a_mistake(local, example, monkeypatch, mistake, code, change):
+    def right_fix_and_some_others(*arguments, **keywords):
+        fixes = enumerate(candidate_fixes(*arguments, **keywords))
+        similar = "the joint order" if mistake is by_depth else change
+        return [fix for index, fix in fixes if fix.advice.startswith(similar) or index % 20 == 5]
+
+    # Each fix costs a walk. The right adapter still meets all of them.
+    if mistake is not no_mistake:
+        monkeypatch.setattr(robot_preflight, "candidate_fixes", right_fix_and_some_others)
     spec = example("unitree_g1")
     joints = local.simulation.describe(spec.env).robot.joints
     wrong = mistake(spec.env.robot.model_dump(), joints)

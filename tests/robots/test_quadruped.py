@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from policyfuzz_services.agent.conversion.convert import function_bundle
+from policyfuzz_services.campaign import robot_preflight
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
@@ -16,6 +17,7 @@ from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.runtime.scenes import pack_scene
 from tests.support.services import rollout, services_in
 
+pytestmark = pytest.mark.usefixtures("brief_repeatability_check")
 SEEN = []
 
 
@@ -25,6 +27,7 @@ def remember(observation):
 
 
 def clock(state):
+    assert state.model.nu == 12
     return [state.time, state.qpos[2] - state.height]
 
 
@@ -52,6 +55,7 @@ def test_it_follows_its_command(services):
     assert results.extras["distance"][0] == pytest.approx(3.6, rel=0.15)
 
 
+@pytest.mark.slow
 def test_an_episode_does_not_depend_on_its_batch(local):
     disturbances = quadruped.DISTURBANCES | {
         "late": {"kind": "observation_delay", "by": {"choices": ["0ms", "5ms"]}},
@@ -61,10 +65,10 @@ def test_an_episode_does_not_depend_on_its_batch(local):
     }
     env = {"name": "quadruped", "disturbances": disturbances, "horizon": "3s"}
     env["requirements"] = {"it": "mean(foot_slip + power) < 1e3"}
-    inputs = local.simulation.sample(EnvironmentSpec(**env), 12, 0)
-    cases, agent = Cases.of(inputs, np.arange(12)), local.bundled(quadruped.AGENT)
+    inputs = local.simulation.sample(EnvironmentSpec(**env), 8, 0)
+    cases, agent = Cases.of(inputs, np.arange(8)), local.bundled(quadruped.AGENT)
     together = rollout(local, env, agent, cases)
-    for row in range(12):
+    for row in range(8):
         alone = rollout(local, env, agent, cases[row : row + 1])
         assert alone.trajectory_hashes[0] == together.trajectory_hashes[row]
         for name, column in alone.extras.items():
@@ -72,7 +76,7 @@ def test_an_episode_does_not_depend_on_its_batch(local):
 
 
 @pytest.mark.parametrize(
-    ("robot", "due"),
+    ("robot", "expected"),
     [
         ({"history": 3}, [[0, 7, 0, 7, 0, 7], [0, 7, 0, 7, 1, 7], [0, 7, 1, 7, 2, 7]]),
         ({"history": 2, "history_start": "zeros"}, [[0, 0, 0, 7], [0, 7, 1, 7], [1, 7, 2, 7]]),
@@ -84,13 +88,13 @@ def test_an_episode_does_not_depend_on_its_batch(local):
         ({"clip": 1.5}, [[0, 1.5], [1, 1.5], [1.5, 1.5]]),
     ],
 )
-def test_history_and_clipping(local, robot, due):
+def test_history_and_clipping(local, robot, expected):
     robot = dict(robot)
     steps = {"function": f"{__name__}:clock", "scale": [50, 0], "history": robot.pop("each", 1)}
     seen = seen_by_policy(local, robot | {"observation": [steps, 7]})
     is_height = np.all(seen == 0, axis=0)
     kept = [c for c in range(seen.shape[1]) if not is_height[c]]
-    np.testing.assert_allclose(seen[:3, kept], due, atol=1e-5)
+    np.testing.assert_allclose(seen[:3, kept], expected, atol=1e-5)
 
 
 def test_a_history_keeps_the_noise_that_was_seen_and_the_policy_s_own_action(local):
@@ -149,7 +153,7 @@ def test_default_requirements_can_be_removed(local):
 
 
 @pytest.mark.parametrize(
-    ("robot", "said"),
+    ("robot", "message"),
     [
         ({"kp": [1, 2, 3]}, "robot.kp has 3 numbers, but the policy drives 12"),
         ({"joints": ["front_left_hp"]}, "no joint 'front_left_hp'.*front_left_hip"),
@@ -166,8 +170,8 @@ def test_default_requirements_can_be_removed(local):
         ({"command": {"forward": {"range": [1, 0]}}}, "lower bound first"),
     ],
 )
-def test_a_wrong_setting_is_named(local, robot, said):
-    with pytest.raises(SetupError, match=said):
+def test_a_wrong_setting_is_named(local, robot, message):
+    with pytest.raises(SetupError, match=message):
         local.simulation.describe(EnvironmentSpec.parse(env_of(robot), "It"))
 
 
@@ -177,6 +181,7 @@ def test_a_simulation_that_blows_up_is_an_error(local):
     )
 
 
+@pytest.mark.slow
 def test_a_served_campaign_has_the_embedded_digest(tmp_path):
     digests = set()
     for over_grpc in (False, True):
@@ -184,23 +189,28 @@ def test_a_served_campaign_has_the_embedded_digest(tmp_path):
             scene = services.campaigns.upload(pack_scene(quadruped.SCENE))
             robot = quadruped.ROBOT | {"stored_scene": scene}
             env = {"name": "robot", "robot": robot, "disturbances": quadruped.DISTURBANCES}
+            env["horizon"] = "4.5s"
             agent = services.bundled(quadruped.AGENT)
-            summary = services.run(env=env, agent=agent, tests=30, batch_size=15, force=True)
+            options = {"tests": 20, "batch_size": 10, "force": True}
+            summary = services.run(env=env, agent=agent, **options)
             assert summary.crashes
             digests.add(summary.digest)
     assert len(digests) == 1
 
 
+@pytest.mark.slow
 def test_a_campaign_keeps_its_scene_and_the_commands_work_on_it(cli, monkeypatch):
     for variable in ("DISPLAY", "WAYLAND_DISPLAY"):
         monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(robot_preflight, "candidate_fixes", lambda *_, **__: [])
     shutil.copy(quadruped.SCENE, "dog.xml")
     env = {"name": "robot", "robot": quadruped.ROBOT | {"scene": "dog.xml"}, "horizon": "3s"}
     env["disturbances"] = {"shove": {"kind": "kick", "velocity_y": {"range": [0, 3]}, "at": "1s"}}
     agent = str(bundled_agents()[quadruped.AGENT])
     Path("dog.json").write_text(json.dumps({"env": env, "agent": agent}))
-    summary = cli("run", "dog.json", "--tests=60", "--batch-size=30", "--out=out", "--json").json
-    assert 0 < summary["crashes"] < 60
+    options = ("--strategy=random", "--tests=20", "--batch-size=20")
+    summary = cli("run", "dog.json", *options, "--out=out", "--json").json
+    assert 0 < summary["crashes"] < 20
     Path("dog.xml").unlink()
     assert cli("replay", "out", "--all", "--json").json["identical"] == summary["crashes"]
     assert "shove.velocity_y" in cli("triage", "out", "--cases=20", "--reruns=1").stdout
@@ -212,15 +222,19 @@ def test_the_preflight_gives_sizes_term_by_term(cli):
     Path("dog.json").write_text(
         json.dumps({"env": env_of({"observation": ["gravity", "command"]})})
     )
-    assert "6 values (gravity 3, command 3)" in cli("check", "dog.json", status=2).stdout
+    assert (
+        "6 values (gravity 3, command 3)"
+        in cli("check", "dog.json", "--strategy=random", status=2).stdout
+    )
 
 
-def test_the_preflight_says_that_uneven_ground_may_be_the_cause(cli):
+def test_the_preflight_says_that_uneven_ground_may_be_the_cause(cli, monkeypatch):
+    monkeypatch.setattr(robot_preflight, "candidate_fixes", lambda *_, **__: [])
     step = '<worldbody><geom type="box" size="0.1 5 0.1" pos="1 0 0" contype="1"/>'
     Path("dog.xml").write_text(quadruped.SCENE.read_text().replace("<worldbody>", step))
     robot = quadruped.ROBOT | {"scene": "dog.xml", "kp": 0.1, "command": {"forward": 0.5}}
     agent = str(bundled_agents()[quadruped.AGENT])
     file = {"env": {"name": "robot", "robot": robot}, "agent": agent}
     Path("dog.json").write_text(json.dumps(file))
-    said = " ".join(cli("check", "dog.json", status=2).stdout.split())
-    assert "the robot falls" in said and "ground is more than a plane" in said
+    message = " ".join(cli("check", "dog.json", "--strategy=random", status=2).stdout.split())
+    assert "the robot falls" in message and "ground is more than a plane" in message

@@ -38,37 +38,37 @@ def written(folder, files):
 
 
 def test_a_packed_scene_compiles_to_the_same_model_anywhere(tmp_path):
-    due = mujoco.MjModel.from_xml_path(str(file := written(tmp_path / "a", FILES)))
+    expected = mujoco.MjModel.from_xml_path(str(file := written(tmp_path / "a", FILES)))
     packed = pack_scene(file)
     assert packed == pack_scene(written(tmp_path / "b", FILES))
     for folder in "ab":
         (tmp_path / folder).rename(tmp_path / f"moved-{folder}")
-    found = compile_scene(packed, False, False).model
-    assert found.names == due.names
-    np.testing.assert_array_equal(found.mesh_vert, due.mesh_vert)
-    np.testing.assert_array_equal(found.body_mass, due.body_mass)
+    actual = compile_scene(packed, False, False).model
+    assert actual.names == expected.names
+    np.testing.assert_array_equal(actual.mesh_vert, expected.mesh_vert)
+    np.testing.assert_array_equal(actual.body_mass, expected.body_mass)
 
 
 def test_a_path_may_lead_through_a_folder_that_does_not_exist(tmp_path):
     scene = '<mujoco><compiler meshdir="gone"/><asset><mesh file="../a.obj"/></asset></mujoco>'
     file = written(tmp_path, {"scene.xml": scene, "a.obj": WEDGE.format(2)})
-    due = mujoco.MjModel.from_xml_path(str(file))
-    found = compile_scene(pack_scene(file), False, False).model
-    np.testing.assert_array_equal(found.mesh_vert, due.mesh_vert)
+    expected = mujoco.MjModel.from_xml_path(str(file))
+    actual = compile_scene(pack_scene(file), False, False).model
+    np.testing.assert_array_equal(actual.mesh_vert, expected.mesh_vert)
 
 
 def test_only_a_missing_mesh_is_taken_from_the_folder_of_assets(tmp_path):
-    due = pack_scene(written(tmp_path / "whole", FILES))
+    expected = pack_scene(written(tmp_path / "whole", FILES))
     file = written(tmp_path / "part", FILES | {"spare/Foot.OBJ": WEDGE.format(9)})
     spare = file.with_name("spare")
     (file.parent / "arm/tip.obj").rename(spare / "tip.obj")
-    assert pack_scene(file, spare) == due
+    assert pack_scene(file, spare) == expected
     with pytest.raises(SetupError, match=r"nor is tip\.obj in .*meshes"):
         pack_scene(file, file.with_name("meshes"))
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "message"),
     [
         ('<mujoco><include file="scene.xml"/></mujoco>', "includes itself"),
         (
@@ -80,8 +80,8 @@ def test_only_a_missing_mesh_is_taken_from_the_folder_of_assets(tmp_path):
         ('<mujoco><extension><plugin plugin="mujoco.pid"/></extension></mujoco>', "plug-in"),
     ],
 )
-def test_a_wrong_scene_is_named(tmp_path, text, said):
-    with pytest.raises(SetupError, match=said):
+def test_a_wrong_scene_is_named(tmp_path, text, message):
+    with pytest.raises(SetupError, match=message):
         pack_scene(written(tmp_path, {"scene.xml": text}))
 
 

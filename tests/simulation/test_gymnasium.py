@@ -20,8 +20,8 @@ def first_observation(local, values, **spec):
 
 
 def test_with_nothing_declared_the_input_is_the_reset_seed(local):
-    due, _ = gymnasium.make("CartPole-v1").reset(seed=41)
-    assert np.array_equal(first_observation(local, [41], name="CartPole-v1"), due)
+    expected, _ = gymnasium.make("CartPole-v1").reset(seed=41)
+    assert np.array_equal(first_observation(local, [41], name="CartPole-v1"), expected)
 
 
 def test_options_arguments_attributes_and_choices_all_take_effect(local):

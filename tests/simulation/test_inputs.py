@@ -17,12 +17,15 @@ from policyfuzz_services.domain.spec import LIVE_PREFIX, EnvironmentSpec, InputS
 from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.allowlist import Allowlist
 from policyfuzz_services.simulation.environments.gymnasium.inputs import DeclaredInputs
+from policyfuzz_services.simulation.environments.gymnasium.shared_objects import SharedObjects
 from policyfuzz_services.simulation.environments.registry import make_environment
 from policyfuzz_services.simulation.physics.attributes import AttributePath
 
 SEED = 3
 SETTINGS = {"physics": {"drag": 1.0}}
 Pair = collections.namedtuple("Pair", "left right")
+# One for all tests, since finding the shared objects takes a walk over the whole heap.
+SHARED = SharedObjects()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +72,8 @@ def started(env, value, **place):
     """Returns the unwrapped environment, the first observation and the first info."""
     env = gymnasium.make(env) if isinstance(env, str) else env
     inputs = DeclaredInputs({"x": InputSpec(choices=[value], **place)})
-    inputs.start(np.zeros(1), SEED).install(env)
+    start = inputs.start(np.zeros(1), SEED)
+    dataclasses.replace(start, shared_before=SHARED, shared_after=SHARED).install(env)
     return env.unwrapped, *env.reset(seed=SEED)
 
 
@@ -84,7 +88,7 @@ def observations(env, action, steps=15):
 
 
 @pytest.mark.parametrize(
-    ("path", "read", "due"),
+    ("path", "read", "expected"),
     [
         ("grid[1][0]", lambda env: env.row.tolist(), [0.5, 0, 0]),
         ("grid[1, -1]", lambda env: env.grid.tolist(), [[0, 0, 0], [0, 0, 0.5]]),
@@ -103,8 +107,8 @@ def observations(env, action, steps=15):
         ("speed", lambda env: env.speed, 0.5),
     ],
 )
-def test_a_path_sets_its_one_element(path, read, due):
-    assert read(started(Toy(), 0.5, attribute=path)[0]) == due
+def test_a_path_sets_its_one_element(path, read, expected):
+    assert read(started(Toy(), 0.5, attribute=path)[0]) == expected
 
 
 @given(st.data(), st.lists(st.integers(1, 3), min_size=1, max_size=3), st.booleans())
@@ -115,12 +119,12 @@ def test_every_spelling_of_an_index_means_what_it_does_in_python(data, shape, as
         str(list(index)),
         "".join(f".{i}" for i in index),
     ]
-    due, root = np.zeros(shape), Toy()
-    root.grid = due.tolist() if as_lists else due.copy()
-    due[index] = 7
+    expected, root = np.zeros(shape), Toy()
+    root.grid = expected.tolist() if as_lists else expected.copy()
+    expected[index] = 7
     path = AttributePath("grid" + data.draw(st.sampled_from(spellings)))
     path.set(root, 7)
-    assert np.array_equal(root.grid, due) and path.get(root) == 7
+    assert np.array_equal(root.grid, expected) and path.get(root) == 7
 
 
 @pytest.mark.parametrize(
@@ -170,6 +174,7 @@ def test_shared_objects_stay_as_they_were_and_the_episode_sees_its_own_everywher
     assert (SETTINGS, Toy.masses) == ({"physics": {"drag": 1}}, [1, 2])
 
 
+@pytest.mark.slow
 def test_episodes_side_by_side_do_not_share_what_their_factory_holds():
     held = np.zeros(2, np.float32)
 
@@ -197,18 +202,18 @@ def test_episodes_side_by_side_do_not_share_what_their_factory_holds():
     ("path", "value"), [("model.opt.gravity[2]", -3.0), ("model.opt.gravity", [0, 0, -3])]
 )
 def test_mujocos_gravity_gives_the_episode_of_a_plain_loop(path, value):
-    due = plain("Hopper-v5")
-    due.model.opt.gravity[2] = -3
+    expected = plain("Hopper-v5")
+    expected.model.opt.gravity[2] = -3
     env, action = started("Hopper-v5", value, attribute=path)[0], np.zeros(3)
-    assert np.array_equal(observations(env, action), observations(due, action))
+    assert np.array_equal(observations(env, action), observations(expected, action))
 
 
 @pytest.mark.parametrize("path", ["world.gravity[1]", "world.gravity.y"])
 def test_a_box2d_vector_gives_the_episode_of_a_plain_loop(path):
-    due = plain("LunarLander-v3")
-    due.world.gravity = (0, -3)
+    expected = plain("LunarLander-v3")
+    expected.world.gravity = (0, -3)
     env = started("LunarLander-v3", -3.0, attribute=path)[0]
-    assert np.array_equal(observations(env, 0), observations(due, 0))
+    assert np.array_equal(observations(env, 0), observations(expected, 0))
 
 
 @pytest.mark.filterwarnings("ignore:.*latest versioned environment")
@@ -216,11 +221,11 @@ def test_a_box2d_vector_gives_the_episode_of_a_plain_loop(path):
 @pytest.mark.parametrize("name", ["FrozenLake-v1", "Taxi", "CliffWalking"])
 def test_a_toy_text_state_is_the_first_observation(name, place):
     env, observation, info = started(name, 14, **place)
-    due = plain(name)
-    due.s = 14
-    assert observation == 14 and env.step(1)[0] == due.step(1)[0]
+    expected = plain(name)
+    expected.s = 14
+    assert observation == 14 and env.step(1)[0] == expected.step(1)[0]
     if name == "Taxi":
-        assert info["action_mask"].tolist() == due.action_mask(14).tolist()
+        assert info["action_mask"].tolist() == expected.action_mask(14).tolist()
 
 
 @pytest.mark.parametrize(("value", "message"), [(2.5, "integer: true"), (16, r"Discrete\(16\)")])
@@ -271,7 +276,7 @@ DRAWN = np.random.default_rng(SEED).random(2)
 
 
 @pytest.mark.parametrize(
-    ("start", "place", "due"),
+    ("start", "place", "expected"),
     [
         (scaled, {"state": "1"}, [0, 0.5]),
         (scalar, {"state": "0"}, [5, -4]),
@@ -281,9 +286,9 @@ DRAWN = np.random.default_rng(SEED).random(2)
         (in_place, {"attribute": "state[0]"}, [5, DRAWN[1]]),
     ],
 )
-def test_the_first_observation_is_what_the_reset_would_make_of_the_value(start, place, due):
+def test_the_first_observation_is_what_the_reset_would_make_of_the_value(start, place, expected):
     env, observation, _ = started(Toy(start), 5.0, **place)
-    assert observation == pytest.approx(due)
+    assert observation == pytest.approx(expected)
     untouched = Toy(start)
     untouched.reset(seed=SEED)
     assert env.np_random.random() == untouched.np_random.random()

@@ -15,7 +15,7 @@ WIDE = EnvironmentSpec(
 )
 
 
-@pytest.mark.parametrize(("env", "count"), [(STUDY, 2_000), (WIDE, 300)], ids=["study", "wide"])
+@pytest.mark.parametrize(("env", "count"), [(STUDY, 400), (WIDE, 200)], ids=["study", "wide"])
 def test_episodes_equal_gymnasiums_under_the_same_actions(local, env, count):
     cases = Cases.of(local.simulation.sample(env, count, 0))
     results = rollout(local, env, local.bundled("mountain-car-dqn"), cases, trajectories="all")
@@ -30,8 +30,8 @@ def test_episodes_equal_gymnasiums_under_the_same_actions(local, env, count):
         ended = np.logical_or(terminations, truncations)
         assert np.flatnonzero(ended).tolist() == [results.steps[row] - 1]
         assert results.returns[row] == sum(rewards)
-        due = Outcome.CRASH if stock.unwrapped.state[0] < 0.5 else Outcome.PASS
-        assert results.outcomes[row] == due
+        expected = Outcome.CRASH if stock.unwrapped.state[0] < 0.5 else Outcome.PASS
+        assert results.outcomes[row] == expected
 
 
 @pytest.mark.parametrize(

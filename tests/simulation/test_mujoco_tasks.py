@@ -39,8 +39,10 @@ def policy(local):
     return local.stored(function_bundle(f"{__name__}:lean"))
 
 
-@pytest.mark.parametrize("as_input", [False, True])
-@pytest.mark.parametrize(("field", "index"), [("geom_size", (4, 0)), ("body_mass", (4,))])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("field", "index", "as_input"), [("geom_size", (4, 0), False), ("body_mass", (4,), True)]
+)
 def test_a_changed_model_has_its_constants_set(local, policy, field, index, as_input):
     path = f"model.{field}{''.join(f'[{i}]' for i in index)}"
     value = {"range": [0.2, 0.4]}
@@ -49,37 +51,37 @@ def test_a_changed_model_has_its_constants_set(local, policy, field, index, as_i
     else:
         keys = {"disturbances": {"it": {"kind": "attribute", "path": path, "value": value}}}
     results = rollout(local, STEADY | keys, policy, Cases.of(np.array([[0.3]])))
-    due, _ = plain_loop(lambda model: getattr(model, field).__setitem__(index, 0.3))
-    np.testing.assert_allclose(results.final_states[0], due, atol=1e-5)
+    expected, _ = plain_loop(lambda model: getattr(model, field).__setitem__(index, 0.3))
+    np.testing.assert_allclose(results.final_states[0], expected, atol=1e-5)
 
 
 def test_a_slippery_floor_is_not_masked_by_the_foot(local, policy):
     ice = {"kind": "friction", "value": {"range": [0, 3]}, "only": "floor"}
     env = STEADY | {"disturbances": {"ice": ice}}
     results = rollout(local, env, policy, Cases.of(np.array([[0.02]])))
-    due, _ = plain_loop(lambda model: model.geom_friction[:, 0].fill(0.02))
-    np.testing.assert_allclose(results.final_states[0], due, atol=1e-5)
+    expected, _ = plain_loop(lambda model: model.geom_friction[:, 0].fill(0.02))
+    np.testing.assert_allclose(results.final_states[0], expected, atol=1e-5)
     assert local.simulation.describe(EnvironmentSpec(**env)).input_space.coordinates[0].nominal == 2
 
 
-@pytest.mark.parametrize(("name", "due"), [("Hopper-v5", [True]), ("InvertedPendulum-v5", [])])
-def test_a_slope_that_an_imu_would_show_blocks_a_pass(local, name, due):
+@pytest.mark.parametrize(("name", "expected"), [("Hopper-v5", [True]), ("InvertedPendulum-v5", [])])
+def test_a_slope_that_an_imu_would_show_blocks_a_pass(local, name, expected):
     env = EnvironmentSpec(name=name, disturbances={"hill": {"kind": "slope", "degrees": 3}})
     notices = [notice for finding in local.simulation.examine(env) for notice in finding.notices]
-    assert [notice.is_blocking for notice in notices if notice.code == "slope-unseen"] == due
+    assert [notice.is_blocking for notice in notices if notice.code == "slope-unseen"] == expected
 
 
 def test_exactly_the_episodes_that_mujoco_calls_unstable_are_errors(services, capfd):
     policy, scales = services.stored(function_bundle(f"{__name__}:lean")), [1, 9e3, 20, 900, 3, 5e3]
     cases, env = Cases.of(np.array(scales, float)[:, None]), STEADY | {"disturbances": STIFF}
     results = rollout(services, env, policy, cases, trajectories="all")
-    due = [plain_loop(lambda model, s=s: model.dof_damping.__imul__(s)) for s in scales]
-    warned = np.array([has_warned for _, has_warned in due])
+    expected = [plain_loop(lambda model, s=s: model.dof_damping.__imul__(s)) for s in scales]
+    warned = np.array([has_warned for _, has_warned in expected])
     assert 0 < warned.sum() < len(scales)
     np.testing.assert_array_equal(results.outcomes, np.where(warned, Outcome.ERROR, Outcome.PASS))
     np.testing.assert_array_equal(results.trajectories.lengths, np.where(warned, 0, STEPS + 1))
     for row in np.flatnonzero(~warned):
-        np.testing.assert_allclose(results.final_states[row], due[row][0], atol=1e-5)
+        np.testing.assert_allclose(results.final_states[row], expected[row][0], atol=1e-5)
     assert "WARNING" not in "".join(capfd.readouterr())
     with Runner(services.simulation, 1) as runner, pytest.raises(EpisodeError, match="9000"):
         runner.run(EnvironmentSpec(**env), policy, cases, stop_on_error=True)

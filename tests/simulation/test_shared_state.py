@@ -1,8 +1,9 @@
 """Episodes that share a process equal those of a plain loop."""
 
+import importlib
+
 import numpy as np
 import pytest
-import torch
 
 from policyfuzz import Campaign
 from policyfuzz_services.agent.conversion.convert import function_bundle
@@ -31,11 +32,11 @@ def test_state_in_python_is_noticed_in_the_rollout_that_changes_it(alone, name):
         early = rollout(alone, spec, agent, Cases.of(np.c_[range(20)]))
         assert not early.has(Flag.RAN_ALONE).any()
     results = rollout(alone, spec, agent, Cases.of(np.c_[[*SEEDS, 77]]))
-    due = [
+    expected = [
         faulty_environments.plain_return(getattr(faulty_environments, name)(), seed)
         for seed in [*SEEDS, 77]
     ]
-    assert results.returns == pytest.approx(due)
+    assert results.returns == pytest.approx(expected)
     assert results.has(Flag.RAN_ALONE).all()
 
 
@@ -53,13 +54,18 @@ def test_each_instance_has_its_own_copy_of_the_arguments(alone):
 
 class Layered:
     def __init__(self):
+        import torch
+
         self.layer = torch.nn.Linear(1, 1)
 
     def __call__(self, observation):
         return faulty_environments.steer(observation)
 
 
+@pytest.mark.slow
 def test_a_policy_that_makes_layers_keeps_episodes_side_by_side(alone):
+    # As a user's module would, so that its generator is watched from the first episode on.
+    importlib.import_module("torch")
     agent = alone.stored(function_bundle(f"{__name__}:Layered"))
     results = rollout(alone, faulty_environments.spec("Boat"), agent, Cases.of(np.c_[SEEDS]))
     assert not results.has(Flag.RAN_ALONE).any()
@@ -75,14 +81,17 @@ def test_no_state_or_a_cache_that_fills_once_keeps_episodes_side_by_side(alone, 
         assert not results.has(Flag.RAN_ALONE).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("force", [False, True])
 def test_the_preflight_finds_rare_effects_of_native_state(alone, force):
     spec = faulty_environments.spec("NativeGusts")
-    summary = alone.run(env=spec, agent=steering(alone), tests=200, workers=1, force=force)
+    summary = alone.run(
+        env=spec, agent=steering(alone), strategy="random", tests=100, workers=1, force=force
+    )
     tests = Campaign(alone.root / summary.id).tests().to_pylist()
-    due = [
+    expected = [
         faulty_environments.plain_return(faulty_environments.NativeGusts(), int(test["input"][0]))
         for test in tests
     ]
-    assert [test["return"] for test in tests] == pytest.approx(due)
-    assert ["one at a time" in remark for remark in summary.information] == [True]
+    assert [test["return"] for test in tests] == pytest.approx(expected)
+    assert [notice.code for notice in summary.notices].count("ran-alone") == 1

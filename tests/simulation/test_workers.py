@@ -17,12 +17,14 @@ from policyfuzz_services.domain.services import Rollout, run_task
 from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec
 from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.runtime.user_code import CodeAccess
-from policyfuzz_services.simulation.workers import worker
+from policyfuzz_services.simulation.workers import worker, worker_program
 from policyfuzz_services.wiring.embedded import embedded_backends
+from policyfuzz_services.wiring.workers import embedded_worker
 from tests.support import faulty_environments
+from tests.support.fork_server import run_forked
 from tests.support.waiting import until
 
-COMMAND = [sys.executable, "-m", "policyfuzz"]
+RUN = [sys.executable, "-m", "policyfuzz", "run", "--strategy=random"]
 SCRIPT = """
 import gymnasium, policyfuzz
 from tests.support.faulty_environments import Boat, plain_return, steer
@@ -34,7 +36,7 @@ class Breezy(Boat):
 gymnasium.register("ByClass-v0", Breezy, max_episode_steps=20)
 gymnasium.register("ByName-v0", "__main__:Breezy", max_episode_steps=20)
 for out, env in enumerate(["ByClass-v0", "ByName-v0", lambda: gymnasium.make("ByClass-v0")]):
-    options = {"crash": "terminated", "tests": 3, "workers": 1, "out": f"out-{out}"}
+    options = {"crash": "terminated", "strategy": "random", "tests": 3, "out": f"out-{out}"}
     for test in policyfuzz.run(env=env, agent=steer, **options).tests().to_pylist():
         print(test["return"], plain_return(Breezy(), int(test["input"][0])))
 """
@@ -42,8 +44,8 @@ for out, env in enumerate(["ByClass-v0", "ByName-v0", lambda: gymnasium.make("By
 
 @pytest.fixture
 def backends(tmp_path):
-    with embedded_backends(tmp_path, CodeAccess(trusted=True), workers=1) as made:
-        yield made
+    with embedded_backends(tmp_path, CodeAccess(trusted=True), workers=1) as backends:
+        yield backends
 
 
 @pytest.fixture
@@ -110,24 +112,40 @@ def test_no_call_makes_the_environment_in_the_caller_s_process(backends, log):
     [
         ("exit", SetupError, "Cannot make the environment .*SystemExit"),
         ("abort", EpisodeError, r"being made.*killed its process \(exit status 0\)"),
-        ("hang", HangError, "hung while it was being made, for 2 s"),
+        ("hang", HangError, "hung while it was being made, for 1 s"),
     ],
 )
 def test_a_constructor_that_never_returns_is_an_error(
     backends, log, monkeypatch, act, error, message
 ):
     backends.simulation.describe(env("Boat"))
-    monkeypatch.setattr(worker, "_MIN_MAKING_SECONDS", 2 if act == "hang" else 60)
+    monkeypatch.setattr(worker, "_MIN_MAKING_SECONDS", 1 if act == "hang" else 60)
     with pytest.raises(error, match=message):
         backends.simulation.describe(env("Logged", log, step_timeout=0.1, act=act))
 
 
+@pytest.mark.slow
 def test_an_environment_s_threads_and_native_prints_do_not_reach_the_command(tmp_path, log):
     file = campaign_file(tmp_path, env("Logged", log, act="linger"))
-    command = [*COMMAND, "run", file, "--json", f"--out={tmp_path / 'out'}"]
-    ran = subprocess.run(command, capture_output=True, check=True, timeout=300)
+    ran = run_forked([*RUN, file, "--json", f"--out={tmp_path / 'out'}"], timeout=300)
+    assert ran.returncode == 0, ran.stderr
     assert json.loads(ran.stdout)["tests"] == 4
-    assert b"the simulator greets you" in ran.stderr
+    assert "the simulator greets you" in ran.stderr
+
+
+def test_a_worker_imports_no_library_that_its_episodes_may_not_need(tmp_path):
+    program = (
+        "import pathlib, sys\n"
+        f"import {worker_program.__name__}\n"
+        f"from {embedded_worker.__module__} import embedded_worker\n"
+        f"from {CodeAccess.__module__} import CodeAccess\n"
+        "embedded_worker(pathlib.Path(), CodeAccess())\n"
+        "print(*sys.modules)"
+    )
+    command = [sys.executable, "-c", program]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    heavy = {"grpc", "gymnasium", "mujoco", "numba", "pyarrow", "scipy", "torch"}
+    assert not {*heavy, "policyfuzz_services.jobs"} & set(ran.stdout.split())
 
 
 def test_a_worker_s_descendants_end_with_it(tmp_path, log):
@@ -137,9 +155,10 @@ def test_a_worker_s_descendants_end_with_it(tmp_path, log):
     until(lambda: have_ended(log))
 
 
+@pytest.mark.slow
 def test_a_worker_that_hangs_in_native_code_ends_when_its_parent_is_killed(tmp_path, log):
     file = campaign_file(tmp_path, env("Launching", log, hangs=True))
-    with subprocess.Popen([*COMMAND, "run", file, f"--out={tmp_path / 'out'}"]) as parent:
+    with subprocess.Popen([*RUN, file, f"--out={tmp_path / 'out'}"]) as parent:
         try:
             until(lambda: log.exists() and log.read_text().endswith("\n"))
             assert not have_ended(log)
@@ -151,12 +170,12 @@ def test_a_worker_that_hangs_in_native_code_ends_when_its_parent_is_killed(tmp_p
 def test_only_the_case_that_breaks_a_process_is_blamed(backends):
     results = run(backends, env("Poisoning"), range(8))
     assert [bool(error) for error in results.errors] == [seed == 3 for seed in range(8)]
-    due = [
+    expected = [
         faulty_environments.plain_return(faulty_environments.Boat(), seed)
         for seed in range(8)
         if seed != 3
     ]
-    assert np.delete(results.returns, 3).tolist() == pytest.approx(due)
+    assert np.delete(results.returns, 3).tolist() == pytest.approx(expected)
 
 
 def test_a_rollout_can_stop_at_the_first_error_that_recurs(backends):
@@ -184,16 +203,15 @@ def test_a_worker_is_replaced_if_it_keeps_growing_and_only_then(backends, log):
         assert len(set(pids(log))) == processes
 
 
+@pytest.mark.slow
 def test_ids_that_a_script_registers_work_in_the_workers(tmp_path, request):
     (tmp_path / "script.py").write_text(
         f"import sys; sys.path.insert(0, {str(request.config.rootpath)!r})\n{SCRIPT}"
     )
-    ran = subprocess.run(
-        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True
-    )
+    ran = run_forked([sys.executable, "-m", "script"], cwd=tmp_path)
     pairs = [line.split() for line in ran.stdout.splitlines()]
     assert len(pairs) == 9, ran.stderr
-    assert all(float(found) == pytest.approx(float(due)) for found, due in pairs)
+    assert all(float(actual) == pytest.approx(float(expected)) for actual, expected in pairs)
 
 
 MODULE = """
@@ -238,12 +256,11 @@ print(failures("CartPole-v1"))
 """
 
 
+@pytest.mark.slow
 def test_what_a_script_changes_in_an_id_holds_in_the_workers(tmp_path):
     (tmp_path / "poles.py").write_text(MODULE)
     (tmp_path / "script.py").write_text(CHANGING)
-    ran = subprocess.run(
-        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True
-    )
+    ran = run_forked([sys.executable, "-m", "script"], cwd=tmp_path)
     *counts, refusal = ran.stdout.splitlines()
     assert counts == ["0", "8 8", "8"], ran.stderr
     assert "'CartPole-v1' cannot be sent to the workers" in refusal

@@ -15,10 +15,12 @@ from gymnasium import spaces
 
 
 def named(name):
+    """Returns the FILE:NAME by which a spec names an object of this module."""
     return f"{__file__}:{name}"
 
 
 def spec(name, crash="terminated", horizon=20, **more):
+    """Returns the spec of one of this module's environments."""
     return {"name": named(name), "horizon": horizon, "crash": crash, **more}
 
 
@@ -27,6 +29,7 @@ def steer(observation):
 
 
 def plain_return(env, seed, horizon=20):
+    """Returns the return of `steer` in a plain Gymnasium loop, to compare rollouts with."""
     observation, _ = env.reset(seed=seed)
     total = 0.0
     for _ in range(horizon):

@@ -29,16 +29,15 @@ from policyfuzz_services.runtime.process_tree import ProcessTree
 
 _IS_SUPPORTED = sys.platform == "linux"
 _WORKER, _COMMAND = "worker", "command"
+# A library that has started threads as it was imported might not survive a fork.
+_NO_THREADS = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+}
+_VARIABLES_AT_START = dict(os.environ)
 _addresses = {}
 _starting = threading.Lock()
-
-
-def _python_variables(environment):
-    """Returns the variables that an interpreter reads as it starts, which a fork cannot change."""
-    return {name: value for name, value in environment.items() if name.startswith("PYTHON")}
-
-
-_VARIABLES_AT_START = dict(os.environ)
 
 
 class ForkedProcess(subprocess.Popen):
@@ -110,6 +109,11 @@ def fork_child_processes():
     sys.modules[ProcessTree.__module__].subprocess = replacement
 
 
+def _python_variables(environment):
+    """Returns the variables that an interpreter reads as it starts, which a fork cannot change."""
+    return {name: value for name, value in environment.items() if name.startswith("PYTHON")}
+
+
 def _can_fork(command, environment):
     return (
         _IS_SUPPORTED
@@ -128,13 +132,11 @@ def _server_address(kind):
             with socket.socket(socket.AF_UNIX) as listener:
                 listener.bind(address)
                 listener.listen(64)
-                # A library that has started threads would not survive a fork.
-                one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
                 server = subprocess.Popen(
                     [sys.executable, __file__, kind, str(listener.fileno())],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
-                    env=_VARIABLES_AT_START | one_thread,
+                    env=_VARIABLES_AT_START | _NO_THREADS,
                     cwd=folder,
                     pass_fds=[listener.fileno()],
                     start_new_session=True,

@@ -17,6 +17,9 @@ _RATE, _ACTION_SCALE = 50, 0.5
 
 
 def walking_finding(local, spec):
+    """Returns the finding of the preflight's walking test on a campaign's spec."""
+    # The default strategy would take seconds to import, and plays no part here.
+    spec = spec.replace(strategy="random")
     backends = Backends(
         simulation=local.simulation,
         validation=local.validation,
@@ -37,7 +40,7 @@ def _go1():
 
 
 class Go1:
-    """The good policy. A subclass changes the command that it sees, or moves its targets."""
+    """Go1's good policy. A subclass changes the command that it sees, or moves its targets."""
 
     def __init__(self):
         self.steps, self._action = 0, np.zeros(12, np.float32)

@@ -10,11 +10,12 @@ from gymnasium import spaces
 
 
 def named(name):
+    """Returns the FILE:NAME by which a spec names an object of this module."""
     return f"{__file__}:{name}"
 
 
 def line(fault=None, **changes):
-    """A spec for `Line`, whose one input is the start."""
+    """Returns a spec for `Line`, whose one input is the start."""
     return {
         "name": named("Line"),
         "arguments": {"fault": fault} if fault else {},
