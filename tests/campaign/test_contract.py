@@ -18,7 +18,7 @@ from tests.support.toys import line
 
 def spec(services, **changes):
     policies = {"agent": toy(services, "bold"), "validator": toy(services, "careless")}
-    search = {"strategy": "mdpfuzz", "tests": 100, "batch_size": 20, "force": True}
+    search = {"strategy": "mdpfuzz", "tests": 100, "batch_size": 50, "force": True}
     return {"env": line(), **policies, **search, **changes}
 
 
@@ -94,7 +94,7 @@ def test_a_cancelled_campaign_resumes_to_the_same_digest(services):
         return stopped
 
     # It cannot end by itself, and is a prefix of any longer campaign.
-    settings = spec(services, tests=10**9, initial_size=20, lag=3)
+    settings = spec(services, tests=10**9, initial_size=20, lag=2)
     campaign = services.campaigns.submit(CampaignSpec(**settings)).id
     first = cancel_after(0)
     services.campaigns.resume(campaign, Resources(workers=1))
@@ -124,7 +124,9 @@ def test_a_finite_space_ends_when_it_is_used_up(services):
 
 
 def test_errors_are_rows_with_their_case_and_too_many_stop_the_campaign(services):
-    summary = services.run(**spec(services, env=line("raise"), tests=2_000, max_errors=3))
+    summary = services.run(
+        **spec(services, env=line("raise"), tests=2_000, max_errors=3, strategy="random")
+    )
     assert (summary.status, summary.reason) == ("failed", "errors")
     broken = [test for test in rows(services, summary) if test["outcome"] == "error"]
     assert summary.errors == len(broken) >= 3

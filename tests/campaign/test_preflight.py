@@ -1,3 +1,5 @@
+"""The preflight passes a sound set-up, and names what is wrong with another."""
+
 import pytest
 
 from policyfuzz_services.domain.errors import EpisodeError, SetupError

@@ -37,7 +37,8 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
-    return policyfuzz.run(**SPEC, workers=2, out=tmp_path_factory.mktemp("reference"))
+    with pytest.warns(UserWarning):
+        return policyfuzz.run(**SPEC, workers=2, out=tmp_path_factory.mktemp("reference"))
 
 
 @pytest.fixture(scope="module")

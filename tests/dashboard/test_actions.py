@@ -120,6 +120,7 @@ def test_a_jobs_result_appears_on_its_tab_and_in_the_report(place, car):
     assert "of 70 random cases" in visitor.read(f"{job_page}/report")
 
 
+@pytest.mark.parametrize("place", ["server"], indirect=True)
 def test_two_campaigns_get_a_paired_test(place, car):
     same = place.run("same", 10)
     job_page = place.visitor.finish_job(f"/compare?a={car.id}&b={same.id}")

@@ -14,7 +14,6 @@ import numpy as np
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.cautions import SetupCautions
 from policyfuzz_services.campaign.checkpointer import Checkpointer, lasting_notices
-from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import PolicyfuzzError, SessionLostError
 from policyfuzz_services.domain.notices.campaigns import (
     CAMPAIGN_STOPPED,
@@ -22,8 +21,8 @@ from policyfuzz_services.domain.notices.campaigns import (
     SEARCH_EXHAUSTED,
 )
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.records import Cases, Needs, Prefixes, Proposals, Results, Tests
-from policyfuzz_services.domain.services import FuzzerSession, FuzzerSetup, Validation
+from policyfuzz_services.domain.records import Cases, Proposals, Results, Tests
+from policyfuzz_services.domain.services import FuzzerSession, FuzzerSetup
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Status, Summary
 from policyfuzz_services.rollout.runner import Runner
@@ -105,37 +104,18 @@ class CampaignRun(Run[Summary]):
             closing(backends.fuzzer.open(setup, checkpointer.snapshot)) as fuzzer,
             Runner(backends.simulation, workers, backends.patience) as runner,
         ):
-            tester = Tester(
-                manifest=manifest,
-                runner=runner,
-                validation=backends.validation,
-                needs=needs,
-                judge=fuzzer.judge,
-            )
+
+            def run_tests(cases: Cases) -> Results:
+                """Runs the agent on the cases, and the validator on those in which it crashed."""
+                results = runner.rollout(
+                    spec.env, spec.agent, cases, needs=needs, judge=fuzzer.judge
+                )
+                return runner.add_verdicts(backends.validation, manifest, cases, results)
+
             try:
-                _SearchLoop(checkpointer, fuzzer, tester, self).run()
+                _SearchLoop(self, manifest, checkpointer, fuzzer, runner, run_tests).run()
             except _StopError as stop:
                 return checkpointer.commit(fuzzer.snapshot, stop.status, stop.reason, *stop.notices)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tester:
-    """Runs the agent on cases, and the validator on the cases in which the agent crashed."""
-
-    manifest: Manifest
-    runner: Runner
-    validation: Validation
-    needs: Needs
-    judge: Callable[[Prefixes], Array]
-    """Decides which paused episodes are stopped early."""
-
-    def __call__(self, cases: Cases) -> Results:
-        """Returns the agent's results on the cases, with a verdict for each crash."""
-        spec = self.manifest.spec
-        results = self.runner.rollout(
-            spec.env, spec.agent, cases, needs=self.needs, judge=self.judge
-        )
-        return self.runner.add_verdicts(self.validation, self.manifest, cases, results)
 
 
 @dataclass
@@ -160,13 +140,20 @@ class _SearchLoop:
     """Keeps `lag` batches in flight, and tells the strategy their results in the order asked."""
 
     def __init__(
-        self, checkpointer: Checkpointer, fuzzer: FuzzerSession, tester: Tester, run: CampaignRun
+        self,
+        run: CampaignRun,
+        manifest: Manifest,
+        checkpointer: Checkpointer,
+        fuzzer: FuzzerSession,
+        runner: Runner,
+        run_tests: Callable[[Cases], Results],
     ) -> None:
-        self._spec = tester.manifest.spec
+        self._spec = manifest.spec
+        self._is_external = manifest.environment.external
         self._checkpointer = checkpointer
         self._fuzzer = fuzzer
-        self._runner = tester.runner
-        self._tester = tester
+        self._runner = runner
+        self._run_tests = run_tests
         self._run = run
         self._pending: deque[_PendingBatch] = deque()
         self._tests_issued = checkpointer.totals.counts["tests"]
@@ -178,7 +165,7 @@ class _SearchLoop:
             self._add_pending(proposals)
         self._ask_for_batches()
         # An external simulator has no workers to warm, and each of its episodes is slow.
-        if self._pending and not self._tester.manifest.environment.external:
+        if self._pending and not self._is_external:
             for policy in self._spec.policies:
                 self._runner.warm_up(self._spec.env, policy, self._pending[0].proposals.cases)
         self._checkpointer.start_clock()
@@ -222,7 +209,7 @@ class _SearchLoop:
             if not batch.shards:
                 is_last = batch is self._pending[-1] and self._tests_issued == self._spec.tests
                 count = self._runner.size if is_last else usual_count
-                batch.shards = self._runner.spread(self._tester, batch.proposals.cases, count)
+                batch.shards = self._runner.spread(self._run_tests, batch.proposals.cases, count)
 
     def _wait_for_results(self, batch: _PendingBatch) -> Results:
         """Returns a batch's results once all its shards are done, unless the campaign must stop."""
