@@ -1,6 +1,7 @@
 """Starting, cancelling and resuming campaigns and jobs from the pages, on a folder and a server."""
 
 import io
+import re
 import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -83,18 +84,22 @@ def test_an_upload_is_refused_with_its_cause_and_none_of_its_code_runs(place, te
 
 
 def test_a_campaign_is_cancelled_and_resumed(place):
-    visitor, tests = place.visitor, 0
+    visitor, tests, plots = place.visitor, 0, set()
     campaign = place.start("endless", 10**9)
     for is_last in (False, True):
         next(live for live in visitor.site.campaigns.watch(campaign) if live.tests > tests)
         assert "Status running" in visitor.read(f"/campaign/{campaign}")
-        words = visitor.read(visitor.press(f"/cancel/{campaign}"))
+        page = visitor.get(visitor.press(f"/cancel/{campaign}")).text
+        plots.add(re.search('id="discovery" src="(.*?)"', page)[1])
+        words = words_of(page)
         tests = place.stored("endless").tests
         assert "interrupted: cancelled" in words and f"Tests {tests:,}" in words
         if not is_last:
             # Under a second id, one campaign could run twice.
             assert visitor.post(f"/resume/./{campaign}").status_code in (400, 404)
             visitor.press(f"/resume/{campaign}")
+    # A browser caches a plot by its address.
+    assert len(plots) == 2
 
 
 def test_a_job_is_listed_with_its_campaign_and_is_cancelled_and_resumed(place, car):

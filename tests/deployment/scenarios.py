@@ -91,7 +91,7 @@ def assert_as_embedded(server, campaign, folder, **options):
 def assert_own_environments_run(server, folder):
     """Those of `LOADED` give the tests that their code gives embedded."""
     file = Path(__file__).parent / "own_environments/slopes.py"
-    options = {"agent": "mountain-car-ppo", "crash": "truncated", "horizon": 125, "tests": 20}
+    options = {"agent": "mountain-car-ppo", "crash": "truncated", "horizon": 125, "tests": 60}
     digests = set()
     for name, code in (("Steep-v0", "Steep"), ("Steeper", "make_steeper")):
         served = server.watch(server.submit(name=name, env=name, force=True, **options).id)

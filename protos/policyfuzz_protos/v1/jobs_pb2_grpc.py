@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class JobServiceStub(object):
-    """Offered at the campaign service's address. A job outlives its client. After a restart a study,
-    an estimate, an envelope, a comparison and a sign-off go on; any other job begins again.
+    """Offered at the campaign service's address. A job outlives its client. After a restart, or on
+    ResumeJob, it reuses the episodes that it has cached and the models that it has trained.
     """
 
     def __init__(self, channel):
@@ -84,8 +84,8 @@ class JobServiceStub(object):
 
 
 class JobServiceServicer(object):
-    """Offered at the campaign service's address. A job outlives its client. After a restart a study,
-    an estimate, an envelope, a comparison and a sign-off go on; any other job begins again.
+    """Offered at the campaign service's address. A job outlives its client. After a restart, or on
+    ResumeJob, it reuses the episodes that it has cached and the models that it has trained.
     """
 
     def UploadFiles(self, request_iterator, context):
@@ -210,8 +210,8 @@ def add_JobServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class JobService(object):
-    """Offered at the campaign service's address. A job outlives its client. After a restart a study,
-    an estimate, an envelope, a comparison and a sign-off go on; any other job begins again.
+    """Offered at the campaign service's address. A job outlives its client. After a restart, or on
+    ResumeJob, it reuses the episodes that it has cached and the models that it has trained.
     """
 
     @staticmethod
