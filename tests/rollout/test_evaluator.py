@@ -11,7 +11,7 @@ from policyfuzz_services.domain.errors import EpisodeError
 from policyfuzz_services.domain.records import Cases, Needs, Outcome, Verdict
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.rollout import episode_cache
-from policyfuzz_services.rollout.episode_cache import EpisodeCache
+from policyfuzz_services.rollout.episode_cache import EpisodeCache, claim_cache
 from policyfuzz_services.rollout.evaluator import Evaluator
 from policyfuzz_services.rollout.runner import Runner
 from policyfuzz_services.runtime import identity
@@ -219,6 +219,27 @@ def test_a_full_cache_drops_other_subjects_and_keeps_the_first_batches(
     assert of_other_policy not in files and sum(file.stat().st_size for file in files) <= limit
     (later := attempt()).run(CASES)
     assert later.episodes_run == RECHECKED
+
+
+def test_a_cache_belongs_to_one_job_and_outlasts_only_an_attempt_that_left_something(tmp_path):
+    folder, code = tmp_path / "cache", CodeAccess()
+    with pytest.raises(KeyboardInterrupt), claim_cache(folder, code):
+        raise KeyboardInterrupt
+    assert not folder.exists()
+    with pytest.raises(KeyboardInterrupt), claim_cache(folder, code):
+        (folder / "subject").mkdir()
+        raise KeyboardInterrupt
+    with claim_cache(folder, code) as first:
+        with claim_cache(folder, code) as second:
+            assert first and second is None
+        assert (folder / "subject").exists()
+    assert not folder.exists()
+
+
+def test_a_job_runs_where_its_cache_cannot_be_made(tmp_path):
+    (tmp_path / "file").touch()
+    with claim_cache(tmp_path / "file" / "cache", CodeAccess()) as cache:
+        assert cache
 
 
 def test_a_shared_sample_reaches_a_later_stage_of_any_attempt(attempt, manifest):

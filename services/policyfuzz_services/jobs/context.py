@@ -19,7 +19,7 @@ from policyfuzz_services.jobs.summary import JobProgress
 from policyfuzz_services.metrics.service import LocalMetrics
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import cache_folder
-from policyfuzz_services.rollout.episode_cache import EpisodeCache
+from policyfuzz_services.rollout.episode_cache import EpisodeCache, claim_cache
 from policyfuzz_services.rollout.evaluator import Evaluator
 from policyfuzz_services.rollout.random_cases import held_out_spec
 from policyfuzz_services.rollout.runner import Runner
@@ -49,8 +49,9 @@ class JobContext:
                 the job's working folder does not.
         """
         self.code, self.lasting_folder, self._kind = code, lasting_folder, kind
-        self._cache: EpisodeCache | None = None
-        opened.push(self._clear_cache_on_success)
+        self._caches: dict[Path, EpisodeCache | None] = {}
+        # Entered first, so that the caches close after everything that writes to them.
+        self._cache_claims = opened.enter_context(ExitStack())
         self._backends, self._listener, self._opened = backends, listener, opened
         self._stage, self._began = "", 0.0
 
@@ -111,10 +112,21 @@ class JobContext:
         )
 
     def cache_in(self, folder: Path | None) -> EpisodeCache | None:
-        """Returns the job's one cache, which lies in the first folder that this is given."""
-        if not self._cache and (place := self.lasting_folder or folder):
-            self._cache = EpisodeCache(cache_folder(place, self._kind), self.code)
-        return self._cache
+        """Returns the job's cache in a results folder, which is removed when the job succeeds.
+
+        It returns None if there is no folder, or a job of the same kind is running in it.
+        """
+        if not (place := self.lasting_folder or folder):
+            return None
+        path = cache_folder(place.resolve(), self._kind)
+        if path not in self._caches:
+            self._caches[path] = self._cache_claims.enter_context(claim_cache(path, self.code))
+        return self._caches[path]
+
+    def discard_cache(self) -> None:
+        """Removes the cache that the job has opened. Later evaluators get an empty one."""
+        self._cache_claims.close()
+        self._caches.clear()
 
     def checkpoint_folder(self, evaluator: Evaluator, name: str) -> Path:
         """Returns a folder for the job's checkpoints; a temporary one if nothing is cached."""
@@ -164,11 +176,6 @@ class JobContext:
             yield
         finally:
             self.runner.on_results = None
-
-    def _clear_cache_on_success(self, error_type: type[BaseException] | None, *_: object) -> None:
-        """Removes the cache as the job ends, unless an error or an interruption has ended it."""
-        if self._cache and error_type is None:
-            self._cache.clear()
 
 
 def run_job(

@@ -9,12 +9,13 @@ import hashlib
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock, Timeout
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.model import Model
@@ -114,8 +115,9 @@ class EpisodeCache:
                 np.savez(file, **arrays)
 
     def clear(self) -> None:
-        """Removes the folder with all that it holds."""
-        shutil.rmtree(self.folder, ignore_errors=True)
+        """Removes every subfolder, with its batches and its checkpoints."""
+        for subfolder in list(self.folder.glob("[!.]*")):
+            shutil.rmtree(subfolder, ignore_errors=True)
         self._free_bytes = None
 
     def _reserve(self, size: int) -> bool:
@@ -127,7 +129,7 @@ class EpisodeCache:
             self._free_bytes = self._measure_free_bytes()
         if size > self._free_bytes and not self._has_evicted:
             # By now this attempt has passed all that it can use of the earlier ones.
-            for subfolder in set(self.folder.iterdir()) - self._earlier_files.keys():
+            for subfolder in set(self.folder.glob("[!.]*")) - self._earlier_files.keys():
                 shutil.rmtree(subfolder, ignore_errors=True)
             self._free_bytes, self._has_evicted = self._measure_free_bytes(), True
         if size > self._free_bytes:
@@ -140,6 +142,31 @@ class EpisodeCache:
         used = sum(file.stat().st_size for file in self.folder.glob("*/*.npz"))
         on_disk = int(_MAX_SHARE_OF_FREE_DISK * shutil.disk_usage(self.folder).free)
         return min(MAX_BYTES - used, on_disk)
+
+
+@contextmanager
+def claim_cache(folder: Path, code: CodeAccess) -> Iterator[EpisodeCache | None]:
+    """Yields the cache in a folder for one attempt at a job, and removes it if that succeeds.
+
+    It yields None if a running job has the folder, whose checkpoints would go with it.
+    """
+    cache, lock = EpisodeCache(folder, code), FileLock(folder / ".lock", thread_local=False)
+    is_taken = False
+    try:
+        lock.acquire(timeout=0)
+    except (OSError, NotImplementedError) as error:
+        # In a folder that cannot be written or locked, the cache works as far as it can.
+        is_taken = isinstance(error, Timeout)
+    if is_taken:
+        yield None
+        return
+    try:
+        yield cache
+        cache.clear()
+    finally:
+        lock.release()
+        if not any(folder.glob("[!.]*")):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _digest(*parts: str | bytes) -> str:

@@ -259,12 +259,12 @@ def _open_stages(work: SignoffSpec, folder: Path, context: JobContext) -> _Stage
         return _Stages(directory, plan, context, [])
     context.progress("checking the stored results")
     # Opened now, so that it is removed on success even if every stage is done already.
-    cache = context.cache_in(folder)
+    context.cache_in(folder)
     # A gate that fails on any crash is turned by a change in a single test.
     share = 1 / max(directory.summary().tests, 2) if plan.options.fail_on else plan.options.at_most
     changed = [*setup_changes(plan, work.spec), *changes_since_campaign(directory, context, share)]
-    if changed and cache:
-        cache.clear()
+    if changed:
+        context.discard_cache()
     if changed and work.spec:
         moved = move_aside(directory, changed)
         plan = SignoffPlan(spec=work.spec, fix_env_seed=work.fix_env_seed, options=plan.options)
