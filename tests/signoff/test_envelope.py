@@ -21,6 +21,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.slow
 def test_both_sides_the_open_ends_the_pairs_and_the_mildest_combination(cli):
     floor = option("floor", choices=["dry", "wet", "ice"], nominal="dry")
     found = cli("envelope", file(RANGES | floor), "--tests=2500", "--out=e", "--json").json

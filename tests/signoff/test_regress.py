@@ -152,6 +152,7 @@ def test_reshuffled_crashes_do_not_fail_the_gate_and_a_lost_record_is_no_change(
     assert moved.unreproduced == result.fixed + result.newly_failing
 
 
+@pytest.mark.slow
 def test_fresh_cases_show_a_loss_that_the_campaigns_seed_hides(cli):
     # The start is drawn from the seed, and `bold` falls from beyond 1 - 5 * speed.
     line = toys.line(inputs={"speed": {"choices": [0.02, 0.04, 0.06], "argument": "speed"}})

@@ -75,9 +75,9 @@ def regress(out, **options):
     [
         (estimate, "estimating the failure rate", 150),
         pytest.param(subset_estimate, "estimating the failure rate", 1_200, marks=pytest.mark.slow),
-        (envelope, "finding the limits", 50),
+        pytest.param(envelope, "finding the limits", 50, marks=pytest.mark.slow),
         (compare, "running the agents on the same cases", 100),
-        (regress, "running both agents on fresh cases", 100),
+        pytest.param(regress, "running both agents on fresh cases", 100, marks=pytest.mark.slow),
     ],
 )
 def test_an_interrupted_job_resumes(episodes_run, job, stage, least_saved):

@@ -35,6 +35,7 @@ def test_the_interval_holds_a_known_rate(name):
     assert np.median([s.overall.high / s.overall.low for s in samplers]) < 6
 
 
+@pytest.mark.slow
 def test_integers_and_weighted_choices_follow_their_distributions():
     coin = Coordinate(name="c", kind="categorical", low=0, high=1, labels=["0", "1"])
     space = InputSpace(coordinates=[coin.replace(name=f"c{n}", weights=[4, 1]) for n in range(20)])
@@ -42,6 +43,7 @@ def test_integers_and_weighted_choices_follow_their_distributions():
     assert covering(samplers, binom.sf(12, 20, 0.2)) >= 8
 
 
+@pytest.mark.slow
 def test_two_requirements_that_fail_together_count_once():
     def margins(cases):
         return np.column_stack([4 - cases.inputs[:, 0], 8 - 2 * cases.inputs[:, 0]])
@@ -97,6 +99,7 @@ def test_subset_simulation_passes_a_gate_only_if_its_assumption_is_accepted(cli)
     assert "18,443" in Path("j.xml").read_text()
 
 
+@pytest.mark.slow
 def test_failures_that_only_the_seed_decides_get_no_small_rate(cli):
     beam = file(option("paint", range=[0, 1]), gust=0.25)
     found = cli("estimate", beam, "--tests=3000", "--method=subset", "--json").json
