@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import policyfuzz
 from policyfuzz_services.domain.input_space import Coordinate
 from policyfuzz_services.domain.summary import FORMAT
+from policyfuzz_services.metrics.store.directory import acquire_lock
 from policyfuzz_services.reporting.tables import Score, Table
 from tests.analysis.stored import Row, crashing, mutant, passed, write_campaign, write_study
 from tests.support.studies import blank_plots
@@ -102,7 +103,7 @@ def test_a_campaign_without_a_test_yet(tmp_path):
 @blank_plots()
 def test_a_running_campaign_can_be_reported(tmp_path):
     directory = write_campaign(tmp_path / "c", crashing(1), status="running", tests=99)
-    lock = directory.acquire_lock()
+    lock = acquire_lock(directory.path)
     try:
         made = policyfuzz.report(directory.path)
     finally:

@@ -20,8 +20,8 @@ def ranked(**columns):
 
 
 def test_mean_and_relative_standard_deviation():
-    found = measure_spread(np.array([2, 2, 2, 2, 4.0]))
-    assert (found.mean, round(found.rsd, 1), found.count) == (2.4, 37.3, 5)
+    mean, rsd, finite = measure_spread(np.array([2, 2, 2, 2, 4.0]))
+    assert (mean, round(rsd, 1), finite) == (2.4, 37.3, 5)
 
 
 @pytest.mark.filterwarnings("error")
@@ -29,8 +29,8 @@ def test_mean_and_relative_standard_deviation():
     ("values", "count"), [([3, np.nan, np.inf], 1), ([0, 0], 2), ([np.nan], 0)]
 )
 def test_no_deviation_without_two_values_and_a_mean(values, count):
-    found = measure_spread(np.array(values, dtype=float))
-    assert math.isnan(found.rsd) and found.count == count
+    _, rsd, finite = measure_spread(np.array(values, dtype=float))
+    assert math.isnan(rsd) and finite == count
 
 
 def test_students_interval():

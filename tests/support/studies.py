@@ -4,6 +4,7 @@ from contextlib import closing
 from unittest import mock
 
 from policyfuzz_services.jobs.registry import JOBS
+from policyfuzz_services.jobs.study.request import merge_manifest
 from policyfuzz_services.metrics.store.studies import StudyDirectory
 from policyfuzz_services.runtime.files import expand_user_path
 from policyfuzz_services.wiring.embedded import EmbeddedJobs
@@ -15,7 +16,7 @@ def planned(file=None, **options):
     with closing(EmbeddedJobs(request.code, 1)) as host:
         parameters = request.build(host)
     directory = StudyDirectory(expand_user_path(parameters.folder))
-    return directory, directory.manifest_for(parameters)
+    return directory, merge_manifest(directory, parameters)
 
 
 def blank_plots():

@@ -4,14 +4,12 @@ import itertools
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 from filelock import BaseFileLock
 
-from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import (
     ConflictError,
     NotFoundError,
@@ -23,14 +21,11 @@ from policyfuzz_services.domain.records import Tests
 from policyfuzz_services.domain.services import FileChunk, PolicyStore
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Summary
 from policyfuzz_services.metrics.store.checkpoints import write_checkpoint
-from policyfuzz_services.metrics.store.creation import (
-    remove_partials,
-    stage_new_campaign,
-)
-from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS, upgrade_folder
+from policyfuzz_services.metrics.store.creation import remove_partials, stage_new_campaign
+from policyfuzz_services.metrics.store.directory import CampaignDirectory, acquire_lock
+from policyfuzz_services.metrics.store.job_results import upgrade_folder
 from policyfuzz_services.metrics.store.segments import open_segment, to_table
-from policyfuzz_services.metrics.store.transfer import stored_files
+from policyfuzz_services.metrics.store.transfer import artifact_files, read_chunks
 from policyfuzz_services.metrics.store.tree import CampaignTree, check_campaign_name
 from policyfuzz_services.runtime.files import atomic_path, write_atomically
 
@@ -68,7 +63,7 @@ class LocalMetrics:
         directory = self._find_directory(campaign)
         for stored in directory.manifest.spec.stored_files:
             self.put_policy(directory.policies.get_policy(stored))
-        self._hold_lock(directory)
+        self._lock_directory(campaign)
         try:
             directory.verify()
             checkpoint = directory.checkpoint()
@@ -79,13 +74,11 @@ class LocalMetrics:
             if first_id >= checkpoint.summary.tests:
                 file.unlink()
         remove_partials(directory)
-        return directory.manifest, Checkpoint(
-            checkpoint.summary.replace(id=campaign), checkpoint.state
-        )
+        summary = checkpoint.summary.replace(id=campaign)
+        return directory.manifest, Checkpoint(summary, checkpoint.state)
 
     def record(self, campaign: str, tests: Tests) -> None:
-        directory = self._find_directory(campaign)
-        self._hold_lock(directory)
+        directory = self._lock_directory(campaign)
         ids = tests.proposals.cases.ids
         if not len(ids) or (np.diff(ids) != 1).any():
             raise SetupError("A segment should hold at least one test, with consecutive ids.")
@@ -93,16 +86,13 @@ class LocalMetrics:
             raise ConflictError(f"Test {ids[0]} of {campaign!r} is already committed.")
         upgrade_folder(directory.path)
         table = to_table(tests, directory.manifest.environment)
-        with (
-            atomic_path(directory.segment_file(int(ids[0]))) as partial,
-            open_segment(partial, "w") as file,
-        ):
+        segment = directory.segment_file(int(ids[0]))
+        with atomic_path(segment) as partial, open_segment(partial, "w") as file:
             pq.write_table(table, file, compression="zstd", write_page_checksum=True)
 
     def commit(self, checkpoint: Checkpoint) -> None:
         summary = checkpoint.summary
-        directory = self._find_directory(summary.id)
-        self._hold_lock(directory)
+        directory = self._lock_directory(summary.id)
         try:
             segments = directory.segments_until(summary.tests)
             upgrade_folder(directory.path)
@@ -130,29 +120,15 @@ class LocalMetrics:
 
     def read_files(self, campaign: str) -> Iterator[FileChunk]:
         directory = self._find_directory(campaign)
-        hashes = set(directory.manifest.spec.stored_files)
-        policies = list(map(directory.policies.path, hashes))
         # These refuse a file that is missing or damaged.
         directory.summary()
-        for policy in hashes:
+        for policy in directory.manifest.spec.stored_files:
             directory.policies.get_policy(policy)
-        with ExitStack() as opened:
-            # The open file stays the same when a later checkpoint replaces it. Segments beyond it
-            # do no harm, since nothing reads them.
-            checkpoint = opened.enter_context(directory.checkpoint_file.open("rb"))
-            segments = (directory.segment_file(s.first_id) for s in directory.verified_segments())
-            results = [
-                file
-                for file in stored_files(directory.path)
-                if file.relative_to(directory.path).parts[0] in RESULT_FOLDERS
-            ]
-            first = [directory.checkpoint_file, *policies]
-            last = [*results, directory.manifest_file]
-            for path in itertools.chain(first, segments, last):
-                name = path.relative_to(directory.path).as_posix()
-                with checkpoint if path == directory.checkpoint_file else path.open("rb") as file:
-                    while data := file.read(limits.CHUNK_BYTES):
-                        yield FileChunk(path=name, data=data)
+        # The checkpoint goes first. The segments that a later one commits do no harm beside it.
+        first = [directory.checkpoint_file, *artifact_files(directory.path)]
+        segments = (directory.segment_file(s.first_id) for s in directory.verified_segments())
+        for file in itertools.chain(first, segments, [directory.manifest_file]):
+            yield from read_chunks(file, file.relative_to(directory.path).as_posix())
 
     def close(self) -> None:
         """Releases the locks of all campaigns that this object was writing."""
@@ -177,11 +153,13 @@ class LocalMetrics:
             raise NotFoundError(f"There is no campaign {campaign!r}; {advice}")
         return directory
 
-    def _hold_lock(self, directory: CampaignDirectory) -> None:
-        """Takes the campaign's lock, unless this object holds it already."""
+    def _lock_directory(self, campaign: str) -> CampaignDirectory:
+        """Returns a stored campaign's directory, and takes its lock unless this object has it."""
+        directory = self._find_directory(campaign)
         with self._guard:
             if directory.path not in self._locks:
-                self._locks[directory.path] = directory.acquire_lock()
+                self._locks[directory.path] = acquire_lock(directory.path)
+        return directory
 
     def _release_lock(self, path: Path) -> None:
         """Releases the lock of the campaign at this path, if this object holds it."""

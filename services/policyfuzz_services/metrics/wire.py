@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import grpc
+from grpc import ServicerContext
 from prometheus_client import Counter
 
 from policyfuzz_protos.v1 import metrics_pb2 as pb
@@ -31,6 +31,9 @@ from policyfuzz_services.runtime.rpc.messages import (
     unpack,
 )
 from policyfuzz_services.runtime.rpc.serving import Service, first_request
+
+_TESTS = Counter("policyfuzz_tests", "Tests committed.", ["env", "strategy"])
+_CRASHES = Counter("policyfuzz_crashes", "Crashes committed, of any verdict.", ["env", "strategy"])
 
 
 class Leases:
@@ -65,10 +68,6 @@ class Leases:
             return self._semaphores.setdefault(campaign, threading.Semaphore())
 
 
-_TESTS = Counter("policyfuzz_tests", "Tests committed.", ["env", "strategy"])
-_CRASHES = Counter("policyfuzz_crashes", "Crashes committed, of any verdict.", ["env", "strategy"])
-
-
 def service(metrics: Metrics) -> Service:
     """Returns the gRPC service that offers `metrics`, ready to be added to a server."""
     return Service(_Servicer(metrics), pb_grpc.add_MetricsServiceServicer_to_server, pb.DESCRIPTOR)
@@ -82,17 +81,17 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
         self._leases = Leases()
 
     def PutPolicy(
-        self, requests: Iterator[pb.PutPolicyRequest], _: grpc.ServicerContext
+        self, requests: Iterator[pb.PutPolicyRequest], _: ServicerContext
     ) -> pb.PutPolicyResponse:
         return pb.PutPolicyResponse(policy=self._metrics.put_policy(receive_bundle(requests)))
 
     def GetPolicy(
-        self, request: pb.GetPolicyRequest, _: grpc.ServicerContext
+        self, request: pb.GetPolicyRequest, _: ServicerContext
     ) -> Iterator[pb.GetPolicyResponse]:
         for chunk in split_into_chunks(self._metrics.get_policy(request.policy)):
             yield pb.GetPolicyResponse(data=chunk)
 
-    def Create(self, request: pb.CreateRequest, _: grpc.ServicerContext) -> pb.CreateResponse:
+    def Create(self, request: pb.CreateRequest, _: ServicerContext) -> pb.CreateResponse:
         summary = unpack(Summary, request.summary)
         current_campaign.set(summary.id)
         with self._leases.grant(summary.id) as lease:
@@ -100,18 +99,14 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
         events.info("Created.")
         return pb.CreateResponse(lease=lease)
 
-    def Reopen(
-        self, request: pb.ReopenRequest, _: grpc.ServicerContext
-    ) -> Iterator[pb.ReopenResponse]:
+    def Reopen(self, request: pb.ReopenRequest, _: ServicerContext) -> Iterator[pb.ReopenResponse]:
         with self._leases.grant(request.id) as lease:
             manifest, checkpoint = self._metrics.reopen(request.id)
         yield pack(pb.ReopenResponse, manifest=manifest, summary=checkpoint.summary, lease=lease)
         for chunk in split_into_chunks(checkpoint.state):
             yield pb.ReopenResponse(state=chunk)
 
-    def Record(
-        self, requests: Iterator[pb.RecordRequest], _: grpc.ServicerContext
-    ) -> pb.RecordResponse:
+    def Record(self, requests: Iterator[pb.RecordRequest], _: ServicerContext) -> pb.RecordResponse:
         head, parts, size = first_request(requests, "tests"), [], 0
         for request in itertools.chain([head], requests):
             parts.append(unpack(Tests, request.tests))
@@ -121,9 +116,7 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
             self._metrics.record(head.id, Tests.concatenate(parts))
         return pb.RecordResponse()
 
-    def Commit(
-        self, requests: Iterator[pb.CommitRequest], _: grpc.ServicerContext
-    ) -> pb.CommitResponse:
+    def Commit(self, requests: Iterator[pb.CommitRequest], _: ServicerContext) -> pb.CommitResponse:
         head = first_request(requests, "summary")
         summary = unpack(Summary, head.summary)
         parts = (part.state for part in itertools.chain([head], requests))
@@ -135,18 +128,16 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
         _CRASHES.labels(before.env, before.strategy).inc(max(0, summary.crashes - before.crashes))
         return pb.CommitResponse()
 
-    def Summarise(
-        self, request: pb.SummariseRequest, _: grpc.ServicerContext
-    ) -> pb.SummariseResponse:
+    def Summarise(self, request: pb.SummariseRequest, _: ServicerContext) -> pb.SummariseResponse:
         return pack(pb.SummariseResponse, summary=self._metrics.summarise(request.id))
 
     def SummariseAll(
-        self, request: pb.SummariseAllRequest, _: grpc.ServicerContext
+        self, request: pb.SummariseAllRequest, _: ServicerContext
     ) -> pb.SummariseAllResponse:
         return pack(pb.SummariseAllResponse, summaries=self._metrics.summarise_all())
 
     def ReadFiles(
-        self, request: pb.ReadFilesRequest, _: grpc.ServicerContext
+        self, request: pb.ReadFilesRequest, _: ServicerContext
     ) -> Iterator[pb.ReadFilesResponse]:
         for chunk in self._metrics.read_files(request.id):
             yield pack(pb.ReadFilesResponse, chunk=chunk)

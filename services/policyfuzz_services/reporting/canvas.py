@@ -16,7 +16,6 @@ from policyfuzz_services.domain.spec import BASELINE
 from policyfuzz_services.domain.text import escape_control_characters
 from policyfuzz_services.reporting.page import Plot
 
-WIDTH = 10.0
 GREY, BLUE, GREEN, ORANGE = "#c9ced4", "#0072b2", "#009e73", "#d55e00"
 _COLOURS = {
     BASELINE: "#333333",
@@ -53,7 +52,7 @@ def plot_style() -> Iterator[None]:
         yield
 
 
-def new_figure(height: float, width: float = WIDTH) -> Figure:
+def new_figure(height: float, width: float = 10.0) -> Figure:
     """Returns an empty Matplotlib figure of this size in inches."""
     return Figure(figsize=(width, height), layout="constrained")
 

@@ -60,20 +60,12 @@ def short_name(source: str) -> str:
 
 def untested_section(manifest: Manifest, more: Sequence[str] = ()) -> Section:
     """Returns the section "What was not tested", with the sentences in `more` first."""
-    coordinates = [
-        coordinate
-        for coordinate in manifest.environment.input_space.coordinates
-        if coordinate.kind != "seed"
-    ]
-    rows = [
-        [coordinate.name, _describe_range(coordinate), _describe_distribution(coordinate)]
-        for coordinate in coordinates
-    ]
+    coordinates = [c for c in manifest.environment.input_space.coordinates if c.kind != "seed"]
+    rows = [[c.name, _describe_range(c), _describe_distribution(c)] for c in coordinates]
     columns, is_long = ["Coordinate", "Values", "Drawn"], len(rows) > _MOST_UNFOLDED
     ranges = Table("ranges", "The declared ranges", columns, rows, folded=is_long)
-    return Section(
-        "What was not tested", [[*more, *_untested_sentences(manifest)], ranges if rows else None]
-    )
+    sentences = [*more, *_untested_sentences(manifest)]
+    return Section("What was not tested", [sentences, ranges if rows else None])
 
 
 def _untested_sentences(manifest: Manifest) -> Iterator[str]:

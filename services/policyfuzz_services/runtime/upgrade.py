@@ -10,10 +10,7 @@ from collections.abc import Callable
 from pathlib import PureWindowsPath
 from typing import Any, TypeAlias
 
-from policyfuzz_services.domain.notices.notice import (
-    EARLIER_CAUTION,
-    EARLIER_REMARK,
-)
+from policyfuzz_services.domain.notices.notice import EARLIER_CAUTION, EARLIER_REMARK
 from policyfuzz_services.domain.notices.robots import EARLIER_REQUIREMENTS
 from policyfuzz_services.domain.summary import FORMAT
 
@@ -44,7 +41,6 @@ def upgrade_document(document: Document) -> None:
         "spent": _upgrade_crash_rule,
         "sources": _upgrade_job,
         "failing_inputs": _upgrade_estimate,
-        "modes": _upgrade_triage,
         "agents": _upgrade_repair,
         "threshold": _upgrade_monitor_evaluation,
     }
@@ -151,11 +147,6 @@ def _upgrade_estimate(estimate: Document) -> None:
     else:
         gate = "inconclusive"
     estimate.update(gate=gate, evidence=gate, options={"at_most": estimate["at_most"]})
-
-
-def _upgrade_triage(triage: Document) -> None:
-    """Upgrades a triage."""
-    _upgrade_notices(triage)
 
 
 def _upgrade_repair(repair: Document) -> None:

@@ -1,5 +1,6 @@
 """Chooses the stored results that a campaign's verdict rests on, and states that verdict."""
 
+import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,11 +10,10 @@ from policyfuzz_services.domain.failures import CRASH_RULE_MARGIN, UNBOUNDED
 from policyfuzz_services.domain.gates import Gate
 from policyfuzz_services.domain.summary import Overview
 from policyfuzz_services.domain.text import format_percent
-from policyfuzz_services.jobs.envelope import report as envelope_text
 from policyfuzz_services.jobs.envelope.models import ENVELOPES, Envelope
-from policyfuzz_services.jobs.estimate import report as estimate_text
+from policyfuzz_services.jobs.envelope.report import envelope_summary, limits_table
 from policyfuzz_services.jobs.estimate.models import ESTIMATES, Estimate
-from policyfuzz_services.jobs.estimate.report import estimate_gate_sentence
+from policyfuzz_services.jobs.estimate.report import brief_rate_text, estimate_gate_sentence
 from policyfuzz_services.jobs.signoff.models import VERDICTS, SignoffPlan, Verdict
 from policyfuzz_services.jobs.signoff.report import signoff_gate_sentence
 from policyfuzz_services.metrics.analysis.falls import crash_is_fall
@@ -48,12 +48,7 @@ class Evidence:
     @property
     def later_estimates(self) -> list[Estimate]:
         """The estimates that were stored after the one that the verdict rests on."""
-        return _results_after(self.estimates, self.estimate)
-
-    @property
-    def later_envelopes(self) -> list[Envelope]:
-        """The envelopes that were stored after the one that the report shows."""
-        return _results_after(self.envelopes, self.envelope)
+        return list(itertools.dropwhile(lambda e: e is not self.estimate, self.estimates))[1:]
 
 
 def read_evidence(folder: Path) -> Evidence:
@@ -120,13 +115,9 @@ def read_evidence_from(
 def history_section(evidence: Evidence) -> Section:
     """Returns the section that lists all estimates, and any envelope newer than the sign-off."""
     blocks: list[Block | None] = [estimates_table(evidence)]
-    if evidence.later_envelopes:
-        latest = evidence.later_envelopes[-1]
-        sentences = [
-            "An envelope was measured after the sign-off.",
-            *envelope_text.envelope_summary(latest),
-        ]
-        blocks += [" ".join(sentences), envelope_text.limits_table(latest)]
+    if evidence.envelopes and (latest := evidence.envelopes[-1]) is not evidence.envelope:
+        sentences = ["An envelope was measured after the sign-off.", *envelope_summary(latest)]
+        blocks += [" ".join(sentences), limits_table(latest)]
     return Section("Other results", blocks).with_table_prefix("other-")
 
 
@@ -136,12 +127,12 @@ def estimates_table(evidence: Evidence) -> Table | None:
         return None
     rows: list[list[Cell]] = [
         [
-            f"{number}{' (the verdict rests on it)' if estimate is evidence.estimate else ''}",
-            estimate.episodes or estimate.tests,
-            estimate_text.brief_rate_text(estimate),
-            _gate_cell(estimate),
+            f"{number}{' (the verdict rests on it)' if e is evidence.estimate else ''}",
+            e.episodes or e.tests,
+            brief_rate_text(e),
+            f"{e.gate} at {format_percent(e.at_most)}" if e.at_most else "none",
         ]
-        for number, estimate in enumerate(evidence.estimates, 1)
+        for number, e in enumerate(evidence.estimates, 1)
     ]
     note = "Oldest first. Estimates with one seed share their first cases."
     return Table("estimates", "All estimates", ["Estimate", "Tests", "Rate", "Gate"], rows, note)
@@ -176,14 +167,8 @@ class Verdicts:
     def table(self) -> Table:
         """Returns a table with the verdict, the rate and the search's result for each check."""
         rows = [
-            [
-                name,
-                self._verdict_cell(name),
-                self._rate_cell(name),
-                self._search_cell(name),
-                formula,
-            ]
-            for name, formula in self._formulas.items()
+            [name, self._verdict_cell(name), self._rate_cell(name), self._search_cell(name), asks]
+            for name, asks in self._formulas.items()
         ]
         columns = ["Requirement", "Verdict", "Rate on random cases", "In the search", "It asks"]
         note = "Where no failure was found, one may still exist; the rate's 95% interval bounds it."
@@ -203,12 +188,9 @@ class Verdicts:
 
     def _failures_in_search(self, name: str) -> int:
         """Returns how many tests of the search broke the named check."""
-        profile = self.profile
-        return (
-            profile.met_crash_rule
-            if name == CRASH_RULE_MARGIN
-            else profile.summary.broken.get(name, 0)
-        )
+        if name == CRASH_RULE_MARGIN:
+            return self.profile.met_crash_rule
+        return self.profile.summary.broken.get(name, 0)
 
     def _measurements_breaking(self, name: str) -> list[str]:
         """Returns which of "the envelope" and "the estimate" saw the named check broken."""
@@ -239,7 +221,7 @@ class Verdicts:
     def _rate_cell(self, name: str) -> str:
         """Returns a check's estimated failure rate as text, or "not measured"."""
         rate = self.evidence.estimate and self.evidence.estimate.rates.get(name)
-        return estimate_text.brief_rate_text(rate) if rate else "not measured"
+        return brief_rate_text(rate) if rate else "not measured"
 
     def _search_cell(self, name: str) -> str:
         """Returns in how many tests the search broke a check, or by what margin it held."""
@@ -263,12 +245,6 @@ def _strongest_estimate(estimates: list[Estimate]) -> Estimate | None:
     return max(reversed(alike), key=lambda estimate: estimate.episodes)
 
 
-def _results_after(results: list[ModelT], chosen: ModelT | None) -> list[ModelT]:
-    """Returns the results that follow `chosen` in the list; none if it is not there."""
-    places = [place for place, result in enumerate(results) if result is chosen]
-    return results[places[0] + 1 :] if places else []
-
-
 def _later_failure_sentences(evidence: Evidence) -> list[str]:
     """Returns a sentence if an estimate has failed its gate since a sign-off that did not."""
     failed = [estimate for estimate in evidence.later_estimates if estimate.gate == "fail"]
@@ -276,8 +252,3 @@ def _later_failure_sentences(evidence: Evidence) -> list[str]:
     if not failed or not deciding or deciding.gate == "fail":
         return []
     return [f"An estimate has been made since. {estimate_gate_sentence(failed[-1])}"]
-
-
-def _gate_cell(estimate: Estimate) -> str:
-    """Returns an estimate's gate with its limit, such as "pass at 5%", or "none"."""
-    return f"{estimate.gate} at {format_percent(estimate.at_most)}" if estimate.at_most else "none"

@@ -42,9 +42,8 @@ def report(parameters: ReportSpec, context: JobContext) -> Report:
     page = study_page(benchmark_set)
     if len(paths) == 1:
         *comparisons, details = page.sections
-        page = replace(
-            page, sections=[*comparisons, *_job_sections(SectionSource(paths[0])), details]
-        )
+        job_sections = _job_sections(SectionSource(paths[0]))
+        page = replace(page, sections=[*comparisons, *job_sections, details])
     return _write_report(page, file, _metrics_of_studies(benchmark_set))
 
 
@@ -53,9 +52,8 @@ def campaign_report(campaign: CampaignDirectory, file: Path, exact: bool = False
     profile, evidence = build_profile(campaign, exact), read_evidence(campaign.path)
     deciding = [result for result in (evidence.estimate, evidence.envelope) if result]
     page = campaign_page(profile, evidence, _job_sections(SectionSource(campaign.path, deciding)))
-    return _write_report(
-        page, file, [_campaign_metrics(profile, profile.summary.env, profile.metrics)]
-    )
+    measured = _campaign_metrics(profile, profile.summary.env, profile.metrics)
+    return _write_report(page, file, [measured])
 
 
 def _write_report(page: Page, file: Path, measured: list[Measured]) -> Report:

@@ -6,10 +6,7 @@ from typing import Annotated
 from policyfuzz_services.domain.gates import Gate
 from policyfuzz_services.domain.model import Model, omitted_unless_set
 from policyfuzz_services.domain.notices.notice import WithNotices
-from policyfuzz_services.jobs.declaration import (
-    FileReference,
-    JobParameters,
-)
+from policyfuzz_services.jobs.declaration import FileReference, JobParameters
 from policyfuzz_services.jobs.options import Option
 from policyfuzz_services.metrics.store.job_results import refuse_non_report_file
 

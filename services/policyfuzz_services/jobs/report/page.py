@@ -22,9 +22,8 @@ def campaign_page(profile: Profile, evidence: Evidence, job_sections: list[Secti
     crash_plots = [*plots.plot_crash_inputs(by_strategy), plots.plot_walker_falls(profile)]
     search_plots = [plots.plot_discovery_curves(by_strategy), plots.plot_generations(by_strategy)]
     first_crash = profile.metrics["tests_to_first_crash"]
-    finding = findings.finding_sentences(
-        profile, estimate, first_crash, _crash_location_sentence(profile)
-    )
+    place = _crash_location_sentence(profile)
+    finding = findings.finding_sentences(profile, estimate, first_crash, place)
     return Page(
         title=subject_text.title(profile.manifest),
         finding=[*verdicts.opening(), *finding],

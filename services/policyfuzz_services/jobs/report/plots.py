@@ -46,9 +46,7 @@ def plot_discovery_curves(strategies: Mapping[str, Sequence[Profile]]) -> Plot |
     repeats = next(iter(strategies.values()))
     budget, colours = repeats[0].budget, canvas.strategy_colours(strategies)
     # The legend lists them in the order in which their lines end.
-    ends = {
-        n: sum(profile.summary.distinct_crashes for profile in ps) for n, ps in strategies.items()
-    }
+    ends = {name: sum(p.summary.distinct_crashes for p in ps) for name, ps in strategies.items()}
     names = sorted(ends, key=lambda name: -ends[name])
     figure = canvas.new_figure(4.0)
     for axes, metric in zip(figure.subplots(1, 2), repeats[0].curves, strict=True):
@@ -169,10 +167,7 @@ def plot_overlap(overlap: Overlap | None) -> Plot | None:
 
 def plot_crash_inputs(strategies: Mapping[str, Sequence[Profile]]) -> list[Plot]:
     """Returns plots of each strategy's crashing inputs against inputs drawn at random."""
-    crashes = {
-        name: np.vstack([profile.crashing_inputs for profile in profiles])
-        for name, profiles in strategies.items()
-    }
+    crashes = {name: np.vstack([p.crashing_inputs for p in ps]) for name, ps in strategies.items()}
     first = next(iter(strategies.values()))
     space = first[0].manifest.environment.input_space
     drawn = np.vstack([profile.random_inputs for profile in first])
@@ -274,17 +269,12 @@ def _plot_histograms(
             axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
     caption = "How each strategy's unique crashes divide along a coordinate. White means none."
     if len(crashes) == 1:
-        figure.legend(
-            [crash_bars, random_bars],
-            ["crashes", "random inputs"],
-            loc="outside upper right",
-            ncols=2,
-        )
+        labels = ["crashes", "random inputs"]
+        figure.legend([crash_bars, random_bars], labels, loc="outside upper right", ncols=2)
         caption = "How the unique crashes divide along a coordinate."
     caption += " This shows where a search looked as much as where the agent is weak."
-    return canvas.embed_figure(
-        figure, "Where the crashes lie", caption + _omitted_coordinates_note(indices, ranked)
-    )
+    caption += _omitted_coordinates_note(indices, ranked)
+    return canvas.embed_figure(figure, "Where the crashes lie", caption)
 
 
 def _plot_scatter(
@@ -320,9 +310,8 @@ def _plot_categories(
     groups: dict[tuple[str, ...], list[int]] = {}
     for index in indices:
         coordinate = space.coordinates[index]
-        groups.setdefault(tuple(map(coordinate.show, _category_codes(coordinate))), []).append(
-            index
-        )
+        choices = tuple(map(coordinate.show, _category_codes(coordinate)))
+        groups.setdefault(choices, []).append(index)
     heights = [1.0 + 0.22 * len(crashes) * min(len(labels), _MOST_LABELS) for labels in groups]
     figure = canvas.new_figure(sum(heights) + 0.5)
     grid = figure.subplots(len(groups), height_ratios=heights, squeeze=False).ravel()
@@ -332,11 +321,8 @@ def _plot_categories(
         "The percentage of the unique crashes that have each value. Red is more often than among "
         "random inputs, and blue less often."
     )
-    return canvas.embed_figure(
-        figure,
-        "Which values the crashes have",
-        caption + _omitted_coordinates_note(indices, ranked),
-    )
+    caption += _omitted_coordinates_note(indices, ranked)
+    return canvas.embed_figure(figure, "Which values the crashes have", caption)
 
 
 def _draw_category_panel(

@@ -2,10 +2,7 @@
 
 from typing import Any
 
-from policyfuzz_services.domain.exit_status import (
-    GateFlags,
-    campaign_exit_status,
-)
+from policyfuzz_services.domain.exit_status import GateFlags, campaign_exit_status
 from policyfuzz_services.domain.gates import worst_gate
 from policyfuzz_services.jobs.declaration import Job
 from policyfuzz_services.jobs.report.models import Report

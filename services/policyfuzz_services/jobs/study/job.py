@@ -12,25 +12,24 @@ from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.jobs.context import JobContext, wait_for_campaign
 from policyfuzz_services.jobs.report.models import ReportSpec
 from policyfuzz_services.jobs.study.models import Study, StudySpec
+from policyfuzz_services.jobs.study.request import merge_manifest
 from policyfuzz_services.jobs.subject import changes_since_campaign
 from policyfuzz_services.metrics.store.studies import Slot, StudyDirectory, StudyManifest
 from policyfuzz_services.runtime.identity import changed_code, changed_dependencies
 
 
-def study(parameters: StudySpec, context: JobContext) -> Study:
+def study(work: StudySpec, context: JobContext) -> Study:
     """Runs each campaign of a study that has not finished, and then writes the study's report."""
-    assert parameters.folder
-    if not set(parameters.strategies) - {BASELINE}:
+    assert work.folder
+    if not set(work.strategies) - {BASELINE}:
         raise SetupError(
             f"Name the strategies to compare with {BASELINE}, such as --strategies mdpfuzz,qdfuzz."
         )
-    directory, policies = StudyDirectory(Path(parameters.folder)), context.backends.metrics
+    directory, policies = StudyDirectory(Path(work.folder)), context.backends.metrics
     directory.refuse_occupied()
-    manifest = directory.manifest_for(parameters)
-    policy_hashes = [
-        policy.policy for policy in (parameters.spec.agent, parameters.spec.validator) if policy
-    ]
-    policy_hashes += parameters.spec.env.stored_files
+    manifest = merge_manifest(directory, work)
+    policy_hashes = [policy.policy for policy in (work.spec.agent, work.spec.validator) if policy]
+    policy_hashes += work.spec.env.stored_files
     for policy in policy_hashes:
         with suppress(NotFoundError):
             policies.put_policy(directory.policies.get_policy(policy))
@@ -40,7 +39,7 @@ def study(parameters: StudySpec, context: JobContext) -> Study:
         resolve(manifest.spec.replace(strategy=strategy), context.backends)
     with directory.locked():
         # Again, since another process may have begun a study here meanwhile.
-        manifest = StudyManifest.parse(dict(directory.manifest_for(parameters)), "Invalid study")
+        manifest = StudyManifest.parse(dict(merge_manifest(directory, work)), "Invalid study")
         for policy in policy_hashes:
             # A bundled agent, or none, is named and not stored.
             with suppress(NotFoundError):
@@ -57,18 +56,14 @@ def study(parameters: StudySpec, context: JobContext) -> Study:
                     f"{', '.join(changed)}; restore that code, or choose another folder."
                 )
         campaigns = context.campaigns(directory.campaigns_folder.resolve())
-        summaries = [
-            _run_to_completion(
-                slot, f"Campaign {number} of {len(slots)}: {slot.name}", campaigns, context
-            )
-            for number, slot in enumerate(slots, 1)
-        ]
+        summaries = []
+        for number, slot in enumerate(slots, 1):
+            stage = f"Campaign {number} of {len(slots)}: {slot.name}"
+            summaries.append(_run_to_completion(slot, stage, campaigns, context))
     # Late, since its libraries are slow to import and a study may be stopped long before.
     from policyfuzz_services.jobs.report.job import report
 
-    return Study(
-        report=report(ReportSpec(folders=[parameters.folder]), context), campaigns=summaries
-    )
+    return Study(report=report(ReportSpec(folders=[work.folder]), context), campaigns=summaries)
 
 
 def _run_to_completion(
@@ -79,14 +74,11 @@ def _run_to_completion(
     A finished campaign does not run again, and gets a notice if its code has changed since.
     """
     if (summary := slot.summary()) and summary.status == "finished":
-        stored = slot.directory
         # Only the user's code can read a file that no hash covers.
-        is_code = stored.manifest.spec.names_code
-        changed = (
-            changes_since_campaign(stored, context)
-            if is_code
-            else changed_dependencies(stored.manifest, context.code)
-        )
+        if slot.directory.manifest.spec.names_code:
+            changed = changes_since_campaign(slot.directory, context)
+        else:
+            changed = changed_dependencies(slot.directory.manifest, context.code)
         return summary.with_notices([STALE_CAMPAIGN(changed=changed)] if changed else [])
     if summary:
         spec = slot.spec

@@ -10,10 +10,7 @@ from typing_extensions import Self
 from policyfuzz_services.domain.model import Count, Model
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.domain.summary import Summary
-from policyfuzz_services.jobs.declaration import (
-    JobParameters,
-    input_folder,
-)
+from policyfuzz_services.jobs.declaration import JobParameters, input_folder
 from policyfuzz_services.jobs.options import Option, Options
 from policyfuzz_services.jobs.report.models import Report
 

@@ -14,7 +14,7 @@ from policyfuzz_services.metrics.analysis import statistics
 from policyfuzz_services.metrics.analysis.comparison import Benchmark, BenchmarkSet, Comparison
 from policyfuzz_services.metrics.analysis.crashes import METRICS
 from policyfuzz_services.reporting import canvas
-from policyfuzz_services.reporting.page import Block, Page, Section
+from policyfuzz_services.reporting.page import Page, Section
 from policyfuzz_services.reporting.phrases import format_count, format_number, join_words
 from policyfuzz_services.reporting.tables import Cell, Score, Table
 
@@ -44,42 +44,34 @@ def study_page(benchmark_set: BenchmarkSet) -> Page:
     singles = [Comparison(benchmark.name, [benchmark]) for benchmark in benchmarks]
     several = len(benchmarks) > 1
     finding = [f"{_pooled_leader_sentence(pool)} {_baseline_sentence(pool)}" for pool in pools]
-    sections = [
-        Section(pool.name, _statistics_tables(pool, folded=False)).with_table_prefix(
-            f"pooled-{number}-"
-        )
-        for number, pool in enumerate(pools, 1)
-    ]
+    sections = []
+    for number, pool in enumerate(pools, 1):
+        tables = [_rank_table(pool, folded=False), _pair_table(pool)]
+        sections.append(Section(pool.name, tables).with_table_prefix(f"pooled-{number}-"))
     for number, (benchmark, comparison) in enumerate(zip(benchmarks, singles, strict=True), 1):
         sentences = [_leader_sentence(benchmark)]
         if benchmark.values(_HEADLINE).any():
-            sentences += filter(
-                None, [_baseline_sentence(comparison), _variety_sentence(comparison)]
-            )
+            sentences += [_baseline_sentence(comparison), *_variety_sentences(comparison)]
         parts = _benchmark_sections(benchmark, comparison)
         if several:
             blocks = [block for section in parts for block in section.blocks]
             parts = [Section(benchmark.name, blocks).with_table_prefix(f"benchmark-{number}-")]
         finding += [" ".join(sentences)] if several else sentences
         sections += parts
-    weaknesses = [
-        *_omission_sentences(benchmark_set),
-        *_design_warnings(benchmarks, singles, pools),
-    ]
-    environments = list(dict.fromkeys(benchmark.spec.env.name for benchmark in benchmarks))
+    weaknesses = _omission_sentences(benchmark_set) + _design_warnings(singles, pools)
+    environments = join_words(list(dict.fromkeys(b.spec.env.name for b in benchmarks)))
+    profiles = [profile for benchmark in benchmarks for profile in benchmark.profiles]
+    meanings = [[metric.title, metric.meaning] for metric in METRICS.values()]
+    glossary = Table("metrics", "What the metrics mean", ["Metric", "Meaning"], meanings)
     return Page(
-        title=f"Study: strategies compared on {join_words(environments)}"
-        if benchmarks
-        else "Study",
+        title=f"Study: strategies compared on {environments}" if benchmarks else "Study",
         finding=finding or ["No repeat is complete yet, so there is nothing to compare."],
         notices=[
             *(WEAK_COMPARISON(text=text) for text in weaknesses),
             *_campaign_notices(benchmarks),
-            *findings.validity_notices(
-                [profile for benchmark in benchmarks for profile in benchmark.profiles]
-            ),
+            *findings.validity_notices(profiles),
         ],
-        sections=[*sections, Section("Metrics", [_metric_table()])],
+        sections=[*sections, Section("Metrics", [glossary])],
     )
 
 
@@ -89,9 +81,8 @@ def _leader_sentence(benchmark: Benchmark) -> str:
     most, baseline = max(means.values()), means[BASELINE]
     leaders = [name for name, mean in means.items() if mean == most]
     start = f"On {benchmark.name},"
-    average = (
-        f"{format_number(most)} on average over {format_count(len(benchmark.repeats), 'repeat')}"
-    )
+    repeats = format_count(len(benchmark.repeats), "repeat")
+    average = f"{format_number(most)} on average over {repeats}"
     if not most:
         return f"{start} no strategy found a crash that counts."
     if len(leaders) == len(means):
@@ -139,19 +130,19 @@ def _baseline_sentence(comparison: Comparison) -> str:
     )
 
 
-def _variety_sentence(comparison: Comparison) -> str:
-    """Returns a sentence on the strategies' behaviour coverage; empty if it shows nothing."""
+def _variety_sentences(comparison: Comparison) -> list[str]:
+    """Returns a sentence on the strategies' behaviour coverage, or none if it shows nothing."""
     (benchmark,), ranking = comparison.benchmarks, comparison.rankings.get(_VARIETY)
     if not ranking or (clusters := benchmark.coverages[_VARIETY].clusters) < 2:
-        return ""
+        return []
     covered = benchmark.values(_VARIETY).mean(axis=0)
     reach = (
         f"On average the strategies reach from {format_number(covered.min())} to "
         f"{format_number(covered.max())} of {clusters} clusters of behaviour before a crash"
     )
     if narrow := [name for name, letter in ranking.letters.items() if letter != "a"]:
-        return f"{reach}. Less varied than {ranking.best}, the best: {join_words(narrow)}."
-    return f"{reach}; none is shown to be the most varied."
+        return [f"{reach}. Less varied than {ranking.best}, the best: {join_words(narrow)}."]
+    return [f"{reach}; none is shown to be the most varied."]
 
 
 def _omission_sentences(benchmark_set: BenchmarkSet) -> list[str]:
@@ -267,12 +258,6 @@ def _campaign_table(benchmark: Benchmark) -> Table:
     return Table("campaigns", "Every campaign", columns, rows, folded=True)
 
 
-def _metric_table() -> Table:
-    """Returns the table that says what each metric means."""
-    rows = [[metric.title, metric.meaning] for metric in METRICS.values()]
-    return Table("metrics", "What the metrics mean", ["Metric", "Meaning"], rows)
-
-
 def _score_table(
     comparison: Comparison, name: str, caption: str, keys: Sequence[str], note: str
 ) -> Table:
@@ -283,9 +268,7 @@ def _score_table(
         """Returns the cell of one metric and one strategy."""
         letters = comparison.rankings[key].letters if key in comparison.rankings else {}
         spread = statistics.measure_spread(benchmark.values(key, [strategy]).ravel())
-        return Score(
-            spread.mean, spread.rsd, spread.count, len(benchmark.repeats), letters.get(strategy, "")
-        )
+        return Score(*spread, len(benchmark.repeats), letters.get(strategy, ""))
 
     rows: list[list[Cell]] = [
         [strategy, *(score(key, strategy) for key in keys)]
@@ -294,17 +277,9 @@ def _score_table(
     return Table(name, caption, ["Strategy", *(METRICS[key].title for key in keys)], rows, note)
 
 
-def _contrast_cells(contrast: statistics.Contrast) -> list[Cell]:
+def _contrast_cells(test: statistics.Contrast) -> list[Cell]:
     """Returns the cells of one comparison: wins, ties, losses, effect, size and both p-values."""
-    return [
-        contrast.wins,
-        contrast.ties,
-        contrast.losses,
-        contrast.effect,
-        contrast.size,
-        contrast.p,
-        contrast.adjusted_p,
-    ]
+    return [test.wins, test.ties, test.losses, test.effect, test.size, test.p, test.adjusted_p]
 
 
 def _benchmark_sections(benchmark: Benchmark, comparison: Comparison) -> list[Section]:
@@ -313,11 +288,7 @@ def _benchmark_sections(benchmark: Benchmark, comparison: Comparison) -> list[Se
     # The published heatmaps are of QDFuzz's falls, since it seeks different behaviours.
     illustrated = max(
         benchmark.profiles,
-        key=lambda profile: (
-            len(profile.falls),
-            profile.summary.strategy == _ILLUSTRATOR,
-            profile.recorded,
-        ),
+        key=lambda p: (len(p.falls), p.summary.strategy == _ILLUSTRATOR, p.recorded),
     )
     results = [*_score_tables(comparison), _baseline_table(comparison)]
     searches = [
@@ -329,25 +300,19 @@ def _benchmark_sections(benchmark: Benchmark, comparison: Comparison) -> list[Se
     crashes = [*plots.plot_crash_inputs(strategies), plots.plot_walker_falls(illustrated)]
     details = [*findings.setup_tables(benchmark.profiles), _campaign_table(benchmark)]
     return [
-        Section("Results", [*results, *_statistics_tables(comparison, folded=True)]),
+        Section(
+            "Results", [*results, _rank_table(comparison, folded=True), _pair_table(comparison)]
+        ),
         Section("The searches", searches),
         Section("The crashes", crashes),
         Section("Details", details),
     ]
 
 
-def _statistics_tables(comparison: Comparison, folded: bool) -> list[Block]:
-    """Returns the table of letter groups, and that of every pair of strategies."""
-    return [_rank_table(comparison, folded), _pair_table(comparison)]
-
-
-def _design_warnings(
-    benchmarks: list[Benchmark], singles: list[Comparison], pools: list[Comparison]
-) -> list[str]:
+def _design_warnings(singles: list[Comparison], pools: list[Comparison]) -> list[str]:
     """Returns a sentence for each comparison whose repeats are too few, or not independent."""
-    several = len(benchmarks) > 1
     cautions = [
-        f"{comparison.name}: {weakness}" if several else weakness
+        f"{comparison.name}: {weakness}" if len(singles) > 1 else weakness
         for comparison in pools + singles
         if (weakness := power_warning(comparison.pairs, len(comparison.strategies)))
     ]
@@ -364,11 +329,8 @@ def _campaign_notices(benchmarks: list[Benchmark]) -> Iterator[Notice]:
     """Yields the notices of the first campaign of each strategy that has any."""
     for benchmark in benchmarks:
         for name in benchmark.strategies:
-            if remarked := [
-                profile.summary
-                for profile in benchmark.profiles_of(name)
-                if profile.summary.notices
-            ]:
+            summaries = [profile.summary for profile in benchmark.profiles_of(name)]
+            if remarked := [summary for summary in summaries if summary.notices]:
                 first, *others = remarked
                 where = f"campaign {first.id}"
                 if len(benchmarks) > 1:

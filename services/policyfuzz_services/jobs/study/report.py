@@ -40,6 +40,4 @@ def smallest_p_value(pairs: int) -> float:
 
 def pairs_needed(comparisons: int) -> int:
     """Returns the fewest repeats with which one difference among so many can be significant."""
-    return next(
-        pairs for pairs in itertools.count(1) if smallest_p_value(pairs) * comparisons <= ALPHA
-    )
+    return next(n for n in itertools.count(1) if smallest_p_value(n) * comparisons <= ALPHA)

@@ -1,22 +1,18 @@
 """Builds the request of a study: from a file and options, or from the folder of one to continue."""
 
 import hashlib
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
 from policyfuzz_services.campaign_file.live_objects import take_live_objects
 from policyfuzz_services.campaign_file.setup import CampaignFile, Setup, code_access
-from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.errors import ConflictError, SetupError
 from policyfuzz_services.domain.notices.campaigns import WEAK_COMPARISON
 from policyfuzz_services.domain.spec import BASELINE, Resources
 from policyfuzz_services.jobs.request import AnyJob, Host, Request
-from policyfuzz_services.jobs.study.models import (
-    DEFAULT_REPEATS,
-    Names,
-    Repeats,
-    StudySpec,
-)
+from policyfuzz_services.jobs.study.models import DEFAULT_REPEATS, Names, Repeats, StudySpec
 from policyfuzz_services.jobs.study.report import power_warning
 from policyfuzz_services.metrics.store.studies import StudyDirectory, StudyManifest
 from policyfuzz_services.reporting.phrases import shell_quote
@@ -58,6 +54,49 @@ def study_request(job: AnyJob, arguments: dict[str, Any], server: str | None) ->
     return _request_from_setup(job, directory, setup, server)
 
 
+def merge_manifest(directory: StudyDirectory, work: StudySpec) -> StudyManifest:
+    """Returns the manifest to store for a study, merged with the one that is in its directory.
+
+    A study that has begun can gain strategies and repeats. Any other change raises ConflictError.
+    """
+    # Unchecked, since whoever runs the strategies has the better message for a wrong name.
+    new = StudyManifest.model_construct(
+        id=f"study-{secrets.token_hex(4)}",
+        strategies=list(dict.fromkeys([BASELINE, *work.strategies])),
+        repeats=work.repeats,
+        spec=work.spec.replace(strategy=None),
+        server=work.server,
+    )
+    if not directory.exists:
+        return new
+    old = directory.read()
+    before, after = _conditions(old, old.strategies), _conditions(new, old.strategies)
+    differing = [key for key in before if before[key] != after[key]]
+    if not directory.has_begun:
+        # Under the same id, a job that a server is still running is found again.
+        return new if differing else new.replace(id=old.id)
+    if differing:
+        raise ConflictError(
+            f"{directory.path} holds a study that differs in {', '.join(differing)}; "
+            "give what its study.json says to continue it, or choose another folder."
+        )
+    strategies = list(dict.fromkeys(old.strategies + new.strategies))
+    return new.replace(id=old.id, strategies=strategies, repeats=max(old.repeats, new.repeats))
+
+
+def _conditions(manifest: StudyManifest, strategies: list[str]) -> dict[str, Any]:
+    """Returns, by name, every setting that decides the results of these strategies' campaigns."""
+    spec = manifest.spec
+    descriptive = {"source", "notices"}
+    conditions = spec.model_dump(exclude={"agent": descriptive, "validator": descriptive})
+    for harmless in ("force", "memory_gigabytes", "max_errors", "accept"):
+        conditions.pop(harmless, None)
+    conditions["settings"] = [spec.settings.get(name, {}) for name in strategies]
+    # Under a budget in time, the machine is a part of the comparison.
+    machine = {"workers": spec.workers, "server": manifest.server}
+    return conditions | (dict.fromkeys(machine) if spec.tests else machine)
+
+
 def _request_from_setup(
     job: AnyJob, directory: StudyDirectory, setup: Setup, server: str | None
 ) -> Request:
@@ -84,7 +123,9 @@ def _request_from_setup(
         if server and not directory.has_begun:
             # The folder then leads back to its job, should this process end before the job does.
             with directory.locked():
-                manifest = StudyManifest.parse(dict(directory.manifest_for(work)), "Invalid study")
+                manifest = StudyManifest.parse(
+                    dict(merge_manifest(directory, work)), "Invalid study"
+                )
                 for bundle in bundles:
                     directory.policies.put_policy(bundle)
                 directory.write(manifest)
@@ -156,7 +197,7 @@ def _advice_to_continue(directory: StudyDirectory, server: str | None) -> Callab
 def _served_name(work: StudySpec) -> str:
     """Returns an id for the study's job, which stays the same until its results have come back."""
     directory = StudyDirectory(Path(work.folder or ""))
-    manifest = directory.manifest_for(work)
+    manifest = merge_manifest(directory, work)
     summaries = (slot.summary() for slot in directory.slots())
     tests_done = [summary and summary.tests for summary in summaries]
     # The folder's name counts, since a job's files bear the name that the folder had.

@@ -126,11 +126,9 @@ def measure_coverage(samples: Sequence[Array]) -> Coverage:
     parts = [sample[:size] for sample in samples]
     rows = np.concatenate(parts)
     clusters = min(_MOST_COVERAGE_CLUSTERS, size, count_distinct_rows(rows))
-    labels = (
-        cluster_with_kmeans(project_with_pca(rows), clusters)
-        if clusters > 1
-        else np.zeros(len(rows))
-    )
+    labels = np.zeros(len(rows))
+    if clusters > 1:
+        labels = cluster_with_kmeans(project_with_pca(rows), clusters)
     by_campaign = np.split(labels, np.cumsum([len(part) for part in parts])[:-1])
     return Coverage(size, clusters, [len(np.unique(part)) for part in by_campaign])
 

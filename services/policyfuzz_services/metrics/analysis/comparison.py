@@ -16,7 +16,6 @@ from threadpoolctl import threadpool_limits
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import ConflictError
-from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.spec import ResolvedSpec
 from policyfuzz_services.metrics.analysis import clustering, statistics
 from policyfuzz_services.metrics.analysis.crashes import METRICS
@@ -60,11 +59,6 @@ class Benchmark:
         """The spec of the first campaign, whose conditions all the others share."""
         return self.profiles[0].manifest.spec
 
-    @property
-    def space(self) -> InputSpace:
-        """The input space that all the campaigns share."""
-        return self.profiles[0].manifest.environment.input_space
-
     def profiles_of(self, strategy: str) -> list[Profile]:
         """Returns one strategy's campaign in each repeat."""
         return [repeat[strategy] for repeat in self.repeats]
@@ -84,9 +78,9 @@ class Benchmark:
     def coverages(self) -> dict[str, clustering.Coverage]:
         """The input and behaviour coverage by metric name, where the stored crashes allow each."""
         samples = {}
-        if has_coordinates(self.space):
+        if has_coordinates(space := self.profiles[0].manifest.environment.input_space):
             samples["input_coverage"] = [
-                clustering.input_features(profile.sampled_inputs, self.space)
+                clustering.input_features(profile.sampled_inputs, space)
                 for profile in self.profiles
             ]
         if all(profile.recorded or not profile.summary.unique_crashes for profile in self.profiles):
@@ -98,18 +92,14 @@ class Benchmark:
     @cached_property
     def overlap(self) -> Overlap | None:
         """The overlap of fruitful initial inputs, or None unless two strategies mutate them."""
-        repeats = [
-            {
-                name: (profile.corpus, profile.fruitful_roots)
-                for name, profile in repeat.items()
-                if profile.fruitful_roots is not None
-            }
-            for repeat in self.repeats
-        ]
-        names = [name for name in self.strategies if all(name in repeat for repeat in repeats)]
-        if len(names) < 2:
-            return None
-        return measure_overlap([{name: repeat[name] for name in names} for repeat in repeats])
+        repeats: list[dict[str, tuple[Array, Array]]] = [{} for _ in self.repeats]
+        for name in self.strategies:
+            profiles = self.profiles_of(name)
+            roots = [p.fruitful_roots for p in profiles if p.fruitful_roots is not None]
+            if len(roots) == len(profiles):
+                for repeat, profile, fruitful in zip(repeats, profiles, roots, strict=True):
+                    repeat[name] = (profile.corpus, fruitful)
+        return measure_overlap(repeats) if len(repeats[0]) > 1 else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,10 +181,9 @@ class BenchmarkSet:
 
 
 def gather_benchmarks(
-    studies: Sequence[StudyDirectory],
-    profiles: Callable[[list[CampaignDirectory]], list[Profile]],
+    studies: Sequence[StudyDirectory], analyse: Callable[[list[CampaignDirectory]], list[Profile]]
 ) -> BenchmarkSet:
-    """Sorts the finished campaigns of studies into benchmarks; `profiles` analyses them.
+    """Sorts the finished campaigns of studies into benchmarks, with profiles from `analyse`.
 
     Studies of one benchmark merge: other seeds add repeats, and other strategies add rows.
     """
@@ -222,18 +211,10 @@ def gather_benchmarks(
         ]
         for key, grid in grids.items()
     }
-    used = [
-        directory
-        for repeats in whole.values()
-        for repeat in repeats
-        for directory in repeat.values()
-    ]
-    profile_by_directory = dict(zip(used, profiles(used), strict=True))
+    used = [d for repeats in whole.values() for repeat in repeats for d in repeat.values()]
+    profiles = iter(analyse(used))
     tables = [
-        [
-            {name: profile_by_directory[directory] for name, directory in repeat.items()}
-            for repeat in repeats
-        ]
+        [{name: next(profiles) for name in repeat} for repeat in repeats]
         for repeats in whole.values()
         if repeats
     ]

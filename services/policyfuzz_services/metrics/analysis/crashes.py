@@ -53,6 +53,7 @@ class Crashes(Batch):
 class CampaignLog:
     """All that the metrics need of a campaign's tests, as of one checkpoint."""
 
+    spec: ResolvedSpec
     summary: Summary
     crashes: Crashes
     last_second: float
@@ -63,6 +64,52 @@ class CampaignLog:
     """The first inputs that were drawn at random: what the input space looks like unguided."""
     mutates: bool
     """Whether the search has made any mutant."""
+
+    def counted_metrics(self) -> dict[str, float]:
+        """Returns, by name, the metrics that are plain arithmetic on a campaign's crashes.
+
+        NaN stands for undefined, and infinity for a cost that bought no crash.
+        """
+        crashes, tests = self.crashes, self.summary.tests
+        count, extent = len(crashes), self.budget_spanned()
+        depths = self.crash_generations()
+        return {
+            "distinct_crashes": int(crashes.distinct.sum()),
+            "unique_crashes": count,
+            "crash_ratio": 100 * count / tests if tests else np.nan,
+            "tests": tests,
+            "seconds": self.summary.seconds,
+            "tests_to_first_crash": int(crashes.cases.ids[0]) + 1 if count else np.inf,
+            "tests_per_crash": tests / count if count else np.inf,
+            "discovery_area": float(np.sum(1 - self.budget_spent() / extent)),
+            "ud_auc": float(np.sum(self.last_second - crashes.seconds)) / _SECONDS_PER_HOUR,
+            "generations_per_crash": float(depths.mean()) if len(depths) else np.nan,
+        }
+
+    def budget_spanned(self) -> float:
+        """Returns the tests or seconds over which a campaign's discovery curve runs.
+
+        That is the whole budget once the campaign has finished, even early, and else what is spent.
+        """
+        if self.summary.status == "finished":
+            return self.spec.tests or self.spec.time or 0
+        return self.summary.tests if self.spec.tests else self.summary.seconds
+
+    def budget_spent(self) -> Array:
+        """Returns the tests or seconds that had been spent when each crash was found."""
+        spent = self.crashes.cases.ids + 1 if self.spec.tests else self.crashes.seconds
+        # The last batch of a timed campaign is stored just after its time is up.
+        return np.asarray(np.minimum(spent, self.budget_spanned()))
+
+    def crash_generations(self) -> Array:
+        """Returns the generation of each crash that has one.
+
+        As published, a crashing initial input counts as 1 on the walker, and elsewhere not at all.
+        """
+        depths = self.crashes.generations
+        if self.spec.env.name == WALKER:
+            return np.asarray(np.maximum(depths[depths >= 0], 1))
+        return np.asarray(depths[depths > 0])
 
 
 def read_log(directory: CampaignDirectory) -> CampaignLog:
@@ -76,14 +123,12 @@ def read_log(directory: CampaignDirectory) -> CampaignLog:
     crashes = [_new_crashes(empty, info, seen_cases, seen_trajectories)]
     corpus = [cases_from_table(empty, info)]
     random_inputs, last_second, mutates = corpus[0].inputs, 0.0, False
-    for table in directory.tables(
-        [*_COLUMNS, *failure_columns(info)], pc.field("id") < summary.tests
-    ):
+    columns = [*_COLUMNS, *failure_columns(info)]
+    for table in directory.tables(columns, pc.field("id") < summary.tests):
         if not len(table):
             break
-        crashes.append(
-            _new_crashes(table.filter(IS_COUNTED_CRASH), info, seen_cases, seen_trajectories)
-        )
+        counted = table.filter(IS_COUNTED_CRASH)
+        crashes.append(_new_crashes(counted, info, seen_cases, seen_trajectories))
         drawn = table.filter(_IS_RANDOM)
         corpus.append(cases_from_table(drawn.filter(pc.field("phase") == "initial"), info))
         more = cases_from_table(drawn.slice(0, _MOST_RANDOM - len(random_inputs)), info)
@@ -91,6 +136,7 @@ def read_log(directory: CampaignDirectory) -> CampaignLog:
         last_second = table["seconds"][-1].as_py()
         mutates = mutates or bool(_mutant_mask(table).any())
     return CampaignLog(
+        spec=directory.manifest.spec,
         summary=summary,
         crashes=Crashes.concatenate(crashes),
         last_second=last_second,
@@ -211,53 +257,3 @@ METRICS = {
         "Behaviour coverage", "The same, clustered by the last steps before the crash.", "higher"
     ),
 }
-
-
-def counted_metrics(log: CampaignLog, spec: ResolvedSpec) -> dict[str, float]:
-    """Returns, by name, the metrics that are plain arithmetic on a campaign's crashes.
-
-    NaN stands for undefined, and infinity for a cost that bought no crash.
-    """
-    crashes, tests = log.crashes, log.summary.tests
-    count, extent = len(crashes), budget_spanned(log, spec)
-    depths = crash_generations(log, spec)
-    return {
-        "distinct_crashes": int(crashes.distinct.sum()),
-        "unique_crashes": count,
-        "crash_ratio": 100 * count / tests if tests else np.nan,
-        "tests": tests,
-        "seconds": log.summary.seconds,
-        "tests_to_first_crash": int(crashes.cases.ids[0]) + 1 if count else np.inf,
-        "tests_per_crash": tests / count if count else np.inf,
-        "discovery_area": float(np.sum(1 - budget_spent(log, spec) / extent)),
-        "ud_auc": float(np.sum(log.last_second - crashes.seconds)) / _SECONDS_PER_HOUR,
-        "generations_per_crash": float(depths.mean()) if len(depths) else np.nan,
-    }
-
-
-def budget_spanned(log: CampaignLog, spec: ResolvedSpec) -> float:
-    """Returns the tests or seconds over which a campaign's discovery curve runs.
-
-    That is the whole budget once the campaign has finished, even early, and else what it has spent.
-    """
-    if log.summary.status == "finished":
-        return spec.tests or spec.time or 0
-    return log.summary.tests if spec.tests else log.summary.seconds
-
-
-def budget_spent(log: CampaignLog, spec: ResolvedSpec) -> Array:
-    """Returns the tests or seconds that had been spent when each crash was found."""
-    spent = log.crashes.cases.ids + 1 if spec.tests else log.crashes.seconds
-    # The last batch of a timed campaign is stored just after its time is up.
-    return np.asarray(np.minimum(spent, budget_spanned(log, spec)))
-
-
-def crash_generations(log: CampaignLog, spec: ResolvedSpec) -> Array:
-    """Returns the generation of each crash that has one.
-
-    As published, a crashing initial input counts as 1 on the walker, and elsewhere not at all.
-    """
-    depths = log.crashes.generations
-    if spec.env.name == WALKER:
-        return np.asarray(np.maximum(depths[depths >= 0], 1))
-    return np.asarray(depths[depths > 0])

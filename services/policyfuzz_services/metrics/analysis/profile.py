@@ -14,16 +14,7 @@ from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.summary import Manifest, Summary
 from policyfuzz_services.metrics.analysis import clustering
 from policyfuzz_services.metrics.analysis.clustering import SEED, measure_diversity, pad_episodes
-from policyfuzz_services.metrics.analysis.crashes import (
-    CampaignLog,
-    Crashes,
-    budget_spanned,
-    budget_spent,
-    counted_metrics,
-    crash_generations,
-    read_log,
-    read_states,
-)
+from policyfuzz_services.metrics.analysis.crashes import CampaignLog, Crashes, read_log, read_states
 from policyfuzz_services.metrics.analysis.falls import WALKER, FallKind, contrasting_falls
 from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
 
@@ -80,7 +71,7 @@ def build_profile(directory: CampaignDirectory, exact: bool = False) -> Profile:
     With `exact`, every crash is clustered, and not a seeded sample.
     """
     manifest, log = directory.manifest, read_log(directory)
-    spec, info, crashes = manifest.spec, manifest.environment, log.crashes
+    info, crashes = manifest.environment, log.crashes
     most = len(crashes) if exact else MOST_CLUSTERED
     inputs = _sample_in_order(crashes, most).cases.inputs
     by_input = measure_diversity(inputs if has_coordinates(info.input_space) else inputs[:0])
@@ -95,14 +86,14 @@ def build_profile(directory: CampaignDirectory, exact: bool = False) -> Profile:
     by_output = measure_diversity(pad_episodes(episodes))
     endings = np.array([clustering.last_states(states[test]) for test in joint_ids.tolist()])
 
-    budget = np.linspace(0, budget_spanned(log, spec), _CURVE_POINTS)
-    spent = budget_spent(log, spec)
-    is_walker = spec.env.name == WALKER
+    budget = np.linspace(0, log.budget_spanned(), _CURVE_POINTS)
+    spent = log.budget_spent()
+    is_walker = manifest.spec.env.name == WALKER
     return Profile(
         path=directory.path,
         manifest=manifest,
         summary=log.summary,
-        metrics=counted_metrics(log, spec)
+        metrics=log.counted_metrics()
         | {
             "input_diversity": by_input.count,
             "input_silhouette": by_input.silhouette,
@@ -115,7 +106,7 @@ def build_profile(directory: CampaignDirectory, exact: bool = False) -> Profile:
             "distinct_crashes": np.searchsorted(spent[crashes.distinct], budget, side="right"),
             "unique_crashes": np.searchsorted(spent, budget, side="right"),
         },
-        generations=Counter(crash_generations(log, spec).tolist()),
+        generations=Counter(log.crash_generations().tolist()),
         first_crashes=crashes[np.flatnonzero(crashes.distinct)[:_FIRST_CRASHES]],
         crashing_inputs=inputs,
         random_inputs=log.random_inputs,

@@ -21,17 +21,6 @@ _EFFECTS = ((0.5, "large"), (0.3, "medium"), (0.1, "small"), (0.0, "negligible")
 
 
 @dataclass(frozen=True)
-class Spread:
-    """The mean and the variation of a metric over repeats."""
-
-    mean: float
-    rsd: float
-    """The sample standard deviation, in percent of the mean."""
-    count: int
-    """The number of repeats that have a value."""
-
-
-@dataclass(frozen=True)
 class Contrast:
     """One strategy against another. A win, and a positive effect, mean that it did better."""
 
@@ -78,12 +67,12 @@ class Ranking:
         return next(iter(self.mean_ranks))
 
 
-def measure_spread(values: Array) -> Spread:
-    """Returns the mean and the relative standard deviation of the finite values."""
+def measure_spread(values: Array) -> tuple[float, float, int]:
+    """Returns the mean of the finite values, their deviation in percent of it, and their count."""
     known = values[np.isfinite(values)]
     mean = float(known.mean()) if len(known) else np.nan
     rsd = 100 * float(stats.variation(known, ddof=1)) if len(known) > 1 and mean else np.nan
-    return Spread(mean, abs(rsd), len(known))
+    return mean, abs(rsd), len(known)
 
 
 def mean_interval_half_width(values: Array) -> Array:
@@ -195,17 +184,12 @@ def measure_overlap(repeats: Sequence[Mapping[str, tuple[Array, Array]]]) -> Ove
         common = functools.reduce(np.intersect1d, (corpus for corpus, _ in repeat.values()))
         if len(common):
             masks.append(np.column_stack([np.isin(common, repeat[name][1]) for name in names]))
-    region_counts = Counter(tuple(row) for mask in masks for row in mask[mask.any(axis=1)].tolist())
+    counts = Counter(tuple(row) for mask in masks for row in mask[mask.any(axis=1)].tolist())
 
     def region(pattern: tuple[bool, ...]) -> SharedInputs:
         """Counts the inputs that bore a crash under exactly the marked strategies."""
-        chances = (
-            len(mask) * math.prod(np.where(pattern, mask.mean(0), 1 - mask.mean(0)))
-            for mask in masks
-        )
-        return SharedInputs(
-            tuple(itertools.compress(names, pattern)), region_counts[pattern], sum(chances)
-        )
+        chance = sum(len(m) * math.prod(np.where(pattern, m.mean(0), 1 - m.mean(0))) for m in masks)
+        return SharedInputs(tuple(itertools.compress(names, pattern)), counts[pattern], chance)
 
     def pair(first: int, second: int) -> SharedInputs:
         """Returns the counts for the inputs that bore a crash under both of two strategies."""
@@ -216,6 +200,6 @@ def measure_overlap(repeats: Sequence[Mapping[str, tuple[Array, Array]]]) -> Ove
     return Overlap(
         corpus=sum(map(len, masks)),
         totals={name: sum(int(mask[:, i].sum()) for mask in masks) for i, name in enumerate(names)},
-        regions=[region(pattern) for pattern, _ in region_counts.most_common()],
+        regions=[region(pattern) for pattern, _ in counts.most_common()],
         pairs=list(itertools.starmap(pair, itertools.combinations(range(len(names)), 2))),
     )

@@ -147,9 +147,8 @@ class TrendReader:
         met = crashed & (table[_MET_COLUMN].to_numpy() == 1) if _MET_COLUMN in stored else crashed
         counted = np.flatnonzero(crashed & ~rows_with_word(table, "verdict", "unconfirmed"))
         distinct = counted[self._trajectories.add(table["trajectory_hash"].to_numpy()[counted])]
-        margins = np.where(
-            crashed | rows_with_word(table, "outcome", "pass"), table[margin], np.nan
-        )
+        judged = crashed | rows_with_word(table, "outcome", "pass")
+        margins = np.where(judged, table[margin], np.nan)
         least = np.fmin(np.fmin.accumulate(margins), self._last[3])
 
         self._met_crash_rule += int(met.sum())
@@ -160,10 +159,8 @@ class TrendReader:
             self._gap *= 2
         rows = np.arange(-(segment.first_id + 1) % self._gap, segment.rows, self._gap)
         rows = np.append(rows, segment.rows - 1)
-        distinct_counts = self._last[2] + np.searchsorted(distinct, rows, side="right")
+        counts = self._last[2] + np.searchsorted(distinct, rows, side="right")
         seconds = table["seconds"].to_numpy()[rows]
-        points = np.column_stack(
-            [segment.first_id + rows + 1, seconds, distinct_counts, least[rows]]
-        )
+        points = np.column_stack([segment.first_id + rows + 1, seconds, counts, least[rows]])
         self._points = np.vstack([self._points[self._points[:, 0] % self._gap == 0], points[:-1]])
         self._last = points[-1]

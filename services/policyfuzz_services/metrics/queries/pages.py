@@ -19,17 +19,8 @@ from policyfuzz_services.metrics.store.segments import (
     inputs_from_table,
 )
 
-_PLAIN_COLUMNS = (
-    "id",
-    "env_seed",
-    "steps",
-    "return",
-    "margin",
-    "seconds",
-    "generation",
-    "root",
-    "parent",
-)
+_PLAIN = ("id", "env_seed", "steps", "return", "margin", "seconds", "generation", "root", "parent")
+"""The numeric columns that the export has as they are stored."""
 
 
 class NumericColumns:
@@ -39,14 +30,12 @@ class NumericColumns:
         self._info = info = directory.manifest.environment
         stored = directory.columns() or empty_table(info).column_names
         margins = {f"extra_{name}": name for name in map(margin_name, info.requirements)}
-        self._input_indices = {
-            f"input_{c.name}": i for i, c in enumerate(info.input_space.coordinates)
-        }
+        self._inputs = {f"input_{c.name}": i for i, c in enumerate(info.input_space.coordinates)}
         self._sources = {
             margins.get(name, name): name
             for name in stored
-            if name in _PLAIN_COLUMNS or name.startswith("extra_")
-        } | dict.fromkeys(self._input_indices, "input")
+            if name in _PLAIN or name.startswith("extra_")
+        } | dict.fromkeys(self._inputs, "input")
         if info.input_space.is_disturbed:
             self._sources["severity"] = "input"
 
@@ -63,16 +52,16 @@ class NumericColumns:
         if (source := self.source(name)) != "input":
             return np.asarray(table[source].to_numpy(), dtype=np.float64)
         space, inputs = self._info.input_space, inputs_from_table(table, self._info)
-        if name not in self._input_indices:
+        if name not in self._inputs:
             return space.severity(inputs)
-        column = inputs[:, self._input_indices[name]]
-        amounts = space.coordinates[self._input_indices[name]].amounts(column)
+        column = inputs[:, self._inputs[name]]
+        amounts = space.coordinates[self._inputs[name]].amounts(column)
         return column if amounts is None else amounts
 
 
 def scan_segment(directory: CampaignDirectory, segment: Segment, columns: list[str]) -> pa.Table:
     """Reads columns of a segment, with outcomes and verdicts dictionary-encoded for speed."""
-    return directory.read(segment, columns, as_dictionary=("outcome", "verdict"))
+    return directory.read(segment, columns, as_dictionary=["outcome", "verdict"])
 
 
 def rows_with_word(table: pa.Table, column: str, word: str) -> Array:
@@ -167,22 +156,16 @@ def _read_rows(
 ) -> list[dict[str, Any]]:
     """Returns the tests with these ids, in that order, as rows of the export."""
     columns = [name for name in directory.columns() if name not in TRAJECTORY_COLUMNS]
-    segment_indices = (
-        np.searchsorted([segment.first_id for segment in segments], ids, side="right") - 1
-    )
-    tables = [
-        directory.read(segments[index], columns).take(
-            ids[segment_indices == index] - segments[index].first_id
-        )
-        for index in np.unique(segment_indices)
-    ]
+    tables = []
+    for segment in segments:
+        rows = ids - segment.first_id
+        if len(rows := rows[(rows >= 0) & (rows < segment.rows)]):
+            tables.append(directory.read(segment, columns).take(rows))
     if not tables:
         return []
-    rows = to_export_columns(pa.concat_tables(tables), directory.manifest.environment).to_pylist()
-    by_id = {
-        row["id"]: {name: _finite_or_none(value) for name, value in row.items()} for row in rows
-    }
-    return [by_id[test] for test in ids.tolist()]
+    table = to_export_columns(pa.concat_tables(tables), directory.manifest.environment)
+    by_id = {row["id"]: row for row in table.to_pylist()}
+    return [{name: _finite_or_none(value) for name, value in by_id[i].items()} for i in ids]
 
 
 def _finite_or_none(value: Any) -> Any:

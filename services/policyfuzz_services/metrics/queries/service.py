@@ -39,9 +39,7 @@ class LocalQueries:
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue = catalogue
-        self._cached_directory = lru_cache(_MOST_DIRECTORIES)(
-            lambda path, _: CampaignDirectory(path)
-        )
+        self._cached = lru_cache(_MOST_DIRECTORIES)(lambda path, _: CampaignDirectory(path))
         self._trend_reader = lru_cache(_MOST_TRENDS)(TrendReader)
 
     def listing(self) -> list[Listing]:
@@ -76,9 +74,8 @@ class LocalQueries:
     def export(self, campaign: str, format_name: str, crashes: bool = False) -> Iterator[bytes]:
         # Opened anew, so that it is verified anew.
         directory = CampaignDirectory(self._catalogue.find(campaign))
-        yield from export.encode_tables(
-            export.export_tables(directory, crashes, False), format_name
-        )
+        tables = export.export_tables(directory, crashes, actions=False)
+        yield from export.encode_tables(tables, format_name)
 
     def _open_directory(self, campaign: str) -> CampaignDirectory:
         """Returns a campaign's directory, reused with what it has verified until its manifest
@@ -89,9 +86,7 @@ class LocalQueries:
             status = CampaignDirectory(path).manifest_file.stat()
         except OSError:
             return CampaignDirectory(path)
-        directory: CampaignDirectory = self._cached_directory(
-            path, (status.st_ino, status.st_mtime_ns)
-        )
+        directory: CampaignDirectory = self._cached(path, (status.st_ino, status.st_mtime_ns))
         return directory
 
     def _describe_for_listing(self, campaign: str) -> Listing:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-import grpc
+from grpc import ServicerContext
 
 from policyfuzz_protos.v1 import queries_pb2 as pb
 from policyfuzz_protos.v1 import queries_pb2_grpc as pb_grpc
@@ -32,39 +32,39 @@ class _Servicer(pb_grpc.QueryServiceServicer):
         self._queries = queries
 
     def ListStored(
-        self, request: pb.ListStoredRequest, _: grpc.ServicerContext
+        self, request: pb.ListStoredRequest, _: ServicerContext
     ) -> pb.ListStoredResponse:
         return pack(pb.ListStoredResponse, campaigns=self._queries.listing())
 
     def ReadOverview(
-        self, request: pb.ReadOverviewRequest, _: grpc.ServicerContext
+        self, request: pb.ReadOverviewRequest, _: ServicerContext
     ) -> pb.ReadOverviewResponse:
         return pack(pb.ReadOverviewResponse, overview=self._queries.overview(request.campaign))
 
     def QueryTests(
-        self, request: pb.QueryTestsRequest, _: grpc.ServicerContext
+        self, request: pb.QueryTestsRequest, _: ServicerContext
     ) -> pb.QueryTestsResponse:
         return pack(pb.QueryTestsResponse, page=self._queries.tests(unpack(Query, request.query)))
 
     def MapOutcomes(
-        self, request: pb.MapOutcomesRequest, _: grpc.ServicerContext
+        self, request: pb.MapOutcomesRequest, _: ServicerContext
     ) -> pb.MapOutcomesResponse:
         outcomes = self._queries.outcomes(request.campaign, request.x or None, request.y or None)
         return pack(pb.MapOutcomesResponse, outcomes=outcomes)
 
     def ListArtifacts(
-        self, request: pb.ListArtifactsRequest, _: grpc.ServicerContext
+        self, request: pb.ListArtifactsRequest, _: ServicerContext
     ) -> pb.ListArtifactsResponse:
         return pack(pb.ListArtifactsResponse, artifacts=self._queries.artifacts(request.campaign))
 
     def FetchArtifact(
-        self, request: pb.FetchArtifactRequest, _: grpc.ServicerContext
+        self, request: pb.FetchArtifactRequest, _: ServicerContext
     ) -> Iterator[pb.FetchArtifactResponse]:
         for data in self._queries.artifact(request.campaign, request.path):
             yield pb.FetchArtifactResponse(data=data)
 
     def ExportTests(
-        self, request: pb.ExportTestsRequest, _: grpc.ServicerContext
+        self, request: pb.ExportTestsRequest, _: ServicerContext
     ) -> Iterator[pb.ExportTestsResponse]:
         for part in self._queries.export(request.campaign, request.format, request.crashes):
             yield from (pb.ExportTestsResponse(data=data) for data in split_into_chunks(part))
@@ -98,9 +98,8 @@ class RemoteQueries:
 
     def artifacts(self, campaign: str) -> list[Artifact]:
         request = pack(pb.ListArtifactsRequest, campaign=campaign)
-        return [
-            unpack(Artifact, a) for a in self._call(self._stub.ListArtifacts, request).artifacts
-        ]
+        response = self._call(self._stub.ListArtifacts, request)
+        return [unpack(Artifact, artifact) for artifact in response.artifacts]
 
     def artifact(self, campaign: str, path: str) -> Iterator[bytes]:
         request = pack(pb.FetchArtifactRequest, campaign=campaign, path=path)

@@ -13,7 +13,11 @@ from pathlib import Path
 from filelock import BaseFileLock
 
 from policyfuzz_services.domain.errors import ConflictError, InfrastructureError
-from policyfuzz_services.metrics.store.directory import CampaignDirectory, folder_access_error
+from policyfuzz_services.metrics.store.directory import (
+    CampaignDirectory,
+    acquire_lock,
+    folder_access_error,
+)
 from policyfuzz_services.metrics.store.job_results import RESULT_FOLDERS, SIGNOFF
 from policyfuzz_services.runtime.files import PARTIAL, is_partial
 
@@ -49,7 +53,7 @@ def stage_new_campaign(
         directory.path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise folder_access_error("create", directory.path, error) from error
-    lock, staging = directory.acquire_lock(), _staging_directory(directory)
+    lock, staging = acquire_lock(directory.path), _staging_directory(directory)
     try:
         # Again, since another process may have had the lock first.
         refuse_occupied(directory)

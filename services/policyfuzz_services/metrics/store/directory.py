@@ -1,11 +1,12 @@
 """Reads a campaign directory, also while the campaign runs. docs/format.md describes it."""
 
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -45,8 +46,6 @@ IS_COUNTED_CRASH = IS_CRASH & (pc.field("verdict") != "unconfirmed")
 _REMEDY = "restore it from a copy"
 # Recomputing the digest takes about a second for each million tests.
 _MOST_REDIGESTED = 5_000_000
-# A reader holds the lock for an instant to see whether a campaign is alive.
-_LOCK_SECONDS = 1.0
 
 
 class CampaignDirectory:
@@ -143,17 +142,6 @@ class CampaignDirectory:
         parts = (self.manifest_file, self.checkpoint_file, self.tests_folder, self.policies_folder)
         return any(file.is_relative_to(folder / part.name) for part in parts)
 
-    def acquire_lock(self) -> BaseFileLock:
-        """Takes the writer's lock, which the caller releases; ConflictError if another has it."""
-        lock = FileLock(self.lock_file, thread_local=False)
-        try:
-            lock.acquire(timeout=_LOCK_SECONDS)
-        except Timeout as error:
-            raise ConflictError(f"Another process is running {self.path}.") from error
-        except OSError as error:
-            raise folder_access_error("write to", self.path, error) from error
-        return lock
-
     def rename(self, new_path: Path) -> None:
         """Moves the folder, unless its campaign is running. This object keeps the old path.
 
@@ -161,7 +149,7 @@ class CampaignDirectory:
             ConflictError: Another process is running the campaign.
             OSError: The folder cannot be renamed.
         """
-        self.acquire_lock().release()
+        acquire_lock(self.path).release()
         self.path.absolute().rename(new_path)
 
     def segment_file(self, first_id: int) -> Path:
@@ -210,13 +198,9 @@ class CampaignDirectory:
 
     def _describe_segment(self, first_id: int) -> Segment:
         """Reads a segment's file, and returns its number of tests and its checksum."""
-        with (
-            _reporting_damage(file := self._existing_segment_file(first_id)),
-            open_segment(file) as opened,
-        ):
-            table = pq.read_table(opened, columns=["id"], page_checksum_verification=True)
-            ids = table["id"].to_numpy()
-            if not len(ids) or ids[0] != first_id or (ids[1:] - ids[:-1] != 1).any():
+        with _reporting_damage(file := self._existing_segment_file(first_id)):
+            ids = _read_table(file, columns=["id"])["id"].to_numpy()
+            if not len(ids) or ids[0] != first_id or (np.diff(ids) != 1).any():
                 raise ValueError("it holds other tests than its name says")
             return Segment(first_id, len(ids), _file_checksum(file))
 
@@ -225,23 +209,14 @@ class CampaignDirectory:
         segment: Segment,
         columns: list[str] | None = None,
         where: pc.Expression | None = None,
-        as_dictionary: Sequence[str] = (),
+        as_dictionary: list[str] | None = None,
     ) -> pa.Table:
         """Returns the tests of one segment that match `where`, without verifying the whole file.
 
         The columns in `as_dictionary` come dictionary-encoded.
         """
-        with (
-            _reporting_damage(file := self.segment_file(segment.first_id)),
-            open_segment(file) as opened,
-        ):
-            return pq.read_table(
-                opened,
-                columns=columns,
-                filters=where,
-                read_dictionary=list(as_dictionary),
-                page_checksum_verification=True,
-            )
+        file = self.segment_file(segment.first_id)
+        return _read_table(file, columns=columns, filters=where, read_dictionary=as_dictionary)
 
     def _verify_by_digest(self, segments: list[Segment], summary: Summary) -> None:
         """Checks segments that have no checksums, by computing the campaign's digest again.
@@ -280,6 +255,24 @@ class CampaignDirectory:
             return False
 
 
+def acquire_lock(folder: Path) -> BaseFileLock:
+    """Takes the writer's lock on a campaign or a study, which the caller releases.
+
+    Raises:
+        ConflictError: Another process holds the lock.
+    """
+    # A reader holds the lock for an instant to see whether a campaign is alive, hence the wait.
+    lock = FileLock(folder / ".lock", timeout=1, thread_local=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise ConflictError(f"Another process is running {folder}.") from error
+    except OSError as error:
+        raise folder_access_error("write to", folder, error) from error
+    return lock
+
+
 def sample_rows(ids: Array, most: int) -> Array:
     """Returns the sorted positions of a pseudo-random sample of at most `most` test ids.
 
@@ -303,6 +296,12 @@ def folder_access_error(verb: str, folder: Path, error: OSError) -> Exception:
     """Returns the error "Cannot VERB FOLDER". Only a full disk is an infrastructure fault."""
     kind = InfrastructureError if error.errno in (errno.ENOSPC, errno.EDQUOT) else SetupError
     return kind(f"Cannot {verb} {folder}: {error.strerror}.")
+
+
+def _read_table(file: Path, **options: Any) -> pa.Table:
+    """Reads a Parquet file with Arrow's options, and verifies the checksums of the pages read."""
+    with _reporting_damage(file), open_segment(file) as opened:
+        return pq.read_table(opened, page_checksum_verification=True, **options)
 
 
 def _file_checksum(file: Path) -> str:

@@ -95,20 +95,17 @@ def _add_named_columns(table: pa.Table, info: EnvironmentInfo) -> pa.Table:
     """Adds a column for each coordinate, the severity, and the requirements that were broken."""
     space, inputs = info.input_space, cases_from_table(table, info).inputs
     for coordinate, column in zip(space.coordinates, inputs.T, strict=True):
-        table = table.append_column(
-            f"input_{coordinate.name}", _coordinate_values(coordinate, column)
-        )
+        values = _coordinate_values(coordinate, column)
+        table = table.append_column(f"input_{coordinate.name}", values)
     if space.is_disturbed:
         table = table.append_column("severity", pa.array(space.severity(inputs)))
     if not info.requirements:
         return table
     renamed = {f"extra_{name}": name for name in map(margin_name, info.requirements)}
     margins = {name: table[column].to_numpy() for column, name in renamed.items()}
-    broken = pa.array(
-        broken_requirement_names(info.requirements, margins, len(table)), pa.list_(pa.string())
-    )
+    broken = broken_requirement_names(info.requirements, margins, len(table))
     table = table.rename_columns([renamed.get(name, name) for name in table.column_names])
-    return table.append_column("broken", broken)
+    return table.append_column("broken", pa.array(broken, pa.list_(pa.string())))
 
 
 def _coordinate_values(coordinate: Coordinate, column: Array) -> pa.Array:
@@ -135,14 +132,14 @@ def _nested_actions(table: pa.Table, info: EnvironmentInfo) -> pa.Array:
     return pa.array([None if episode is None else episode.tolist() for episode in episodes], kind)
 
 
-def _row_batches(table: pa.Table) -> Iterator[list[dict[str, Any]]]:
-    """Yields the rows of a table as dictionaries, a few thousand at a time."""
-    return (batch.to_pylist() for batch in table.to_batches(max_chunksize=4_096))
+def _row_batches(tables: Iterable[pa.Table]) -> Iterator[list[dict[str, Any]]]:
+    """Yields the rows of the tables as dictionaries, a few thousand at a time."""
+    return (batch.to_pylist() for table in tables for batch in table.to_batches(4_096))
 
 
 def _encode_jsonl(tables: Iterator[pa.Table]) -> Iterator[bytes]:
     """Yields the parts of a file with one JSON object for each row."""
-    for rows in itertools.chain.from_iterable(map(_row_batches, tables)):
+    for rows in _row_batches(tables):
         yield "".join(f"{json.dumps(row)}\n" for row in rows).encode()
 
 
@@ -157,7 +154,7 @@ def _encode_csv(tables: Iterator[pa.Table]) -> Iterator[bytes]:
 
     first = next(tables)
     yield encode_lines([first.column_names])
-    for rows in itertools.chain.from_iterable(map(_row_batches, itertools.chain([first], tables))):
+    for rows in _row_batches(itertools.chain([first], tables)):
         yield encode_lines(map(escape_csv_cell, row.values()) for row in rows)
 
 

@@ -43,9 +43,17 @@ class Subfolder:
 
     within: str
 
+    def reference(self, name: str) -> str:
+        """Returns the path of a file relative to the folder, as a result stores it."""
+        return f"{self.within}/{name}"
+
+    def path(self, folder: Path, name: str) -> Path:
+        """Returns the place of a file on this machine, for code that opens it by itself."""
+        return folder / self.within / name
+
     def refuse_unwritable(self, folder: Path) -> None:
         """Raises SetupError if nothing can be stored here. Jobs call this before their work."""
-        refuse_unwritable(folder / self.within / "result.json")
+        refuse_unwritable(self.path(folder, "result.json"))
 
     def _file_names(self, folder: Path, suffix: str) -> list[str]:
         """Returns the sorted names of the files with this suffix, without hidden ones."""
@@ -63,17 +71,13 @@ class SeriesFiles(Subfolder):
 
     def among(self, paths: Iterable[str]) -> list[str]:
         """Returns those of the folder-relative paths that belong to the series, oldest first."""
-        series = SeriesFiles(self.within, self.name)
-        members = [
-            path
-            for path in sorted(paths)
-            if path.count("/") == 1 and series_for_file(Path(path)) == series
-        ]
+        pattern = re.compile(rf"{self.within}/{self.name}(-\d+-[0-9a-f]+)?\.json")
+        members = sorted(filter(pattern.fullmatch, paths))
         return sorted(members, key=lambda path: number_in_series(Path(path)))
 
     def files(self, folder: Path) -> list[Path]:
         """Returns the series' files in a folder, oldest first."""
-        paths = (f"{self.within}/{name}" for name in self._file_names(folder, ".json"))
+        paths = map(self.reference, self._file_names(folder, ".json"))
         return [folder / path for path in self.among(paths)]
 
     def add_bytes(self, folder: Path, data: bytes) -> Path:
@@ -84,7 +88,7 @@ class SeriesFiles(Subfolder):
         upgrade_folder(folder)
         number = 1 + max(map(number_in_series, files), default=0)
         stem = f"{self.name}-{number}-{content_digest(data)}" if files else self.name
-        write_atomically(file := folder / self.within / f"{stem}.json", data)
+        write_atomically(file := self.path(folder, f"{stem}.json"), data)
         return file
 
 
@@ -141,13 +145,13 @@ class Records(Subfolder, Generic[ModelT]):
 
     def read(self, folder: Path, name: str) -> ModelT | None:
         """Returns the record of this name, or None if there is none."""
-        file = folder / self.within / f"{name}.json"
+        file = self.path(folder, f"{name}.json")
         return read_document(file, self.model, self.remedy) if file.exists() else None
 
     def write(self, folder: Path, name: str, record: ModelT) -> None:
         """Stores a record, in place of any that has the name."""
         data = record.model_dump_json(indent=2).encode()
-        write_atomically(folder / self.within / f"{name}.json", data)
+        write_atomically(self.path(folder, f"{name}.json"), data)
 
 
 @dataclass(frozen=True)
@@ -156,14 +160,6 @@ class Attachments(Subfolder):
 
     remedy: str
     """The advice for a file that is missing."""
-
-    def reference(self, name: str) -> str:
-        """Returns the path of a file relative to the folder, as a result stores it."""
-        return f"{self.within}/{name}"
-
-    def path(self, folder: Path, name: str) -> Path:
-        """Returns the place of a file on this machine, for code that opens it by itself."""
-        return folder / self.within / name
 
     def names(self, folder: Path, suffix: str) -> list[str]:
         """Returns the sorted names of the files that have this suffix."""

@@ -133,9 +133,8 @@ def actions_from_table(table: pa.Table, info: EnvironmentInfo) -> list[Array | N
     """Returns the actions of each test, one row for each step; None where empty were stored."""
     shape = info.spaces.action.shape
     lengths = _list_lengths(table["actions"]) // int(np.prod(shape))
-    episodes = np.split(_flatten_lists(table["actions"]).reshape(-1, *shape), np.cumsum(lengths))[
-        :-1
-    ]
+    actions = _flatten_lists(table["actions"]).reshape(-1, *shape)
+    episodes = np.split(actions, np.cumsum(lengths))[:-1]
     return [episode[1:] if len(episode) else None for episode in episodes]
 
 

@@ -1,20 +1,18 @@
 """A study's directory: what was asked for, and a campaign for each strategy and repeat."""
 
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Protocol
+from typing import Annotated
 
-from filelock import FileLock, Timeout
 from pydantic import Field
 
-from policyfuzz_services.domain.errors import ConflictError, NotFoundError, SetupError
+from policyfuzz_services.domain.errors import ConflictError, NotFoundError
 from policyfuzz_services.domain.model import Count, Model
 from policyfuzz_services.domain.spec import BASELINE, CampaignSpec, PolicySpec
 from policyfuzz_services.domain.summary import FORMAT, Summary
-from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.metrics.store.directory import CampaignDirectory, acquire_lock
 from policyfuzz_services.metrics.store.job_results import STUDY_FILE
 from policyfuzz_services.metrics.store.policies import PolicyFolder
 from policyfuzz_services.runtime.files import is_partial, read_document, write_atomically
@@ -33,22 +31,6 @@ class StudyManifest(Model):
     spec: CampaignSpec
     """The spec that all the campaigns share. The seed is that of the first repeat."""
     server: str | None = None
-
-
-class StudyRequest(Protocol):
-    """What a user asks of a study: a shared spec, the strategies, the repeats and the server."""
-
-    @property
-    def spec(self) -> CampaignSpec: ...
-
-    @property
-    def strategies(self) -> list[str]: ...
-
-    @property
-    def repeats(self) -> int: ...
-
-    @property
-    def server(self) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -98,39 +80,6 @@ class StudyDirectory:
         """Replaces the study's manifest atomically."""
         write_atomically(self.manifest_file, manifest.model_dump_json(indent=2).encode())
 
-    def manifest_for(self, request: StudyRequest) -> StudyManifest:
-        """Returns the manifest to store for a request, merged with the one that is stored.
-
-        A study that has begun can gain strategies and repeats. Any other change raises
-        ConflictError.
-        """
-        # Unchecked, since whoever runs the strategies has the better message for a wrong name.
-        new = StudyManifest.model_construct(
-            id=f"study-{secrets.token_hex(4)}",
-            strategies=list(dict.fromkeys([BASELINE, *request.strategies])),
-            repeats=request.repeats,
-            spec=request.spec.replace(strategy=None),
-            server=request.server,
-        )
-        if not self.exists:
-            return new
-        old = self.read()
-        before, after = (
-            _study_conditions(old, old.strategies),
-            _study_conditions(new, old.strategies),
-        )
-        differing = [key for key in before if before[key] != after[key]]
-        if not self.has_begun:
-            # Under the same id, a job that a server is still running is found again.
-            return new if differing else new.replace(id=old.id)
-        if differing:
-            raise ConflictError(
-                f"{self.path} holds a study that differs in {', '.join(differing)}; "
-                "give what its study.json says to continue it, or choose another folder."
-            )
-        strategies = list(dict.fromkeys(old.strategies + new.strategies))
-        return new.replace(id=old.id, strategies=strategies, repeats=max(old.repeats, new.repeats))
-
     def slots(self) -> list[Slot]:
         """Returns the place of every campaign, begun or not, in the order in which they run.
 
@@ -152,9 +101,8 @@ class StudyDirectory:
         spec = spec.replace(strategy=strategy)
         if (baseline := self._campaign(BASELINE, 1)).exists:
             resolved = baseline.manifest.spec
-            spec = spec.replace(
-                **resolved.model_dump(include={"batch_size", "lag", "initial_size"})
-            )
+            sizes = resolved.model_dump(include={"batch_size", "lag", "initial_size"})
+            spec = spec.replace(**sizes)
             if spec.validator is None and resolved.validator:
                 spec = spec.replace(validator=PolicySpec(policy=resolved.validator.source))
         if (first := self._campaign(strategy, 1)).exists:
@@ -183,14 +131,7 @@ class StudyDirectory:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Holds the study's lock for the block, so that no other process runs the study."""
-        lock = FileLock(self._lock_file)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
-        except Timeout as error:
-            raise ConflictError(f"Another process is running {self.path}.") from error
-        except OSError as error:
-            raise SetupError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        lock = acquire_lock(self.path)
         try:
             yield
         finally:
@@ -200,22 +141,7 @@ class StudyDirectory:
 def find_campaigns(path: Path) -> list[CampaignDirectory]:
     """Returns the campaign at a path, or all campaigns that have begun of the study there."""
     study = StudyDirectory(path)
-    directories = (
-        [slot.directory for slot in study.slots()] if study.exists else [CampaignDirectory(path)]
-    )
-    if not (begun := [directory for directory in directories if directory.exists]):
+    candidates = [s.directory for s in study.slots()] if study.exists else [CampaignDirectory(path)]
+    if not (begun := [directory for directory in candidates if directory.exists]):
         raise NotFoundError(f"There is no campaign, and no study that has begun, in {path}.")
     return begun
-
-
-def _study_conditions(manifest: StudyManifest, strategies: list[str]) -> dict[str, Any]:
-    """Returns, by name, every setting that decides the results of these strategies' campaigns."""
-    spec = manifest.spec
-    descriptive = {"source", "notices"}
-    conditions = spec.model_dump(exclude={"agent": descriptive, "validator": descriptive})
-    conditions["settings"] = [spec.settings.get(name, {}) for name in strategies]
-    for harmless in ("force", "memory_gigabytes", "max_errors", "accept"):
-        conditions.pop(harmless, None)
-    # Under a budget in time, the machine is a part of the comparison.
-    machine = {"workers": spec.workers, "server": manifest.server}
-    return conditions | (dict.fromkeys(machine) if spec.tests else machine)

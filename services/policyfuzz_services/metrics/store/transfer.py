@@ -44,13 +44,8 @@ def sort_for_writing(files: Iterable[Path]) -> list[Path]:
 
     def writing_rank(file: Path) -> tuple[bool | int, ...]:
         """Returns the key by which a file is sorted for writing."""
-        refers_to_others = file.name in _INDEX_FILES or file.name.startswith(("plan.", "verdict"))
-        return (
-            file.suffix != ".html",
-            file.suffix == ".json",
-            refers_to_others,
-            number_in_series(file),
-        )
+        refers = file.name in _INDEX_FILES or file.name.startswith(("plan.", "verdict"))
+        return file.suffix != ".html", file.suffix == ".json", refers, number_in_series(file)
 
     return sorted(files, key=writing_rank)
 

@@ -9,7 +9,6 @@ from policyfuzz_services.metrics.store.directory import CampaignDirectory
 
 _MOST_DEPTH = 5
 _MOST_NAME_BYTES = 240
-_NEW_CAMPAIGNS_FOLDER = "campaigns"
 
 
 class CampaignTree:
@@ -31,11 +30,7 @@ class CampaignTree:
         """The folder in which new campaigns are created."""
         if _is_campaign(self.folder):
             raise ConflictError(f"{self.folder} is one campaign; start new ones in a folder above.")
-        return (
-            self.folder
-            if self.folder.name == _NEW_CAMPAIGNS_FOLDER
-            else self.folder / _NEW_CAMPAIGNS_FOLDER
-        )
+        return self.folder if self.folder.name == "campaigns" else self.folder / "campaigns"
 
     def new_id(self, name: str) -> str:
         """Returns the id that a new campaign of this name gets, or refuses the name."""
