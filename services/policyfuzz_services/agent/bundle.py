@@ -5,7 +5,8 @@ the description must be left out of the file while it is unset.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -108,6 +109,10 @@ class Bundle:
         """Whether the policy is a network, which can get normalisation and a frame stack."""
         return bool(self.graph) or self.description.function == UNCONVERTED
 
+    def with_description(self, **changes: Any) -> "Bundle":
+        """Returns a copy in which the given fields of the description are changed."""
+        return replace(self, description=self.description.replace(**changes))
+
     def to_bytes(self) -> bytes:
         """Returns the content of the bundle's safetensors file."""
         blobs = {"description": self.description.model_dump_json().encode(), "graph": self.graph}
@@ -121,15 +126,13 @@ class Bundle:
         """Parses a safetensors file. `name` stands for the file in error messages."""
         try:
             arrays = safetensors.numpy.load(data)
-            description = parse_document(
-                arrays.pop("description").tobytes(), BundleDescription, name
-            )
-            graph = arrays.pop("graph").tobytes()
+            header = arrays.pop("description").tobytes()
+            description = parse_document(header, BundleDescription, name)
+            return cls(description, arrays.pop("graph").tobytes(), arrays)
         except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise SetupError(
                 f"{name} is damaged, or is no policyfuzz bundle ({describe(error):.100})."
             ) from error
-        return cls(description, graph, arrays)
 
 
 def validate_upload(data: bytes) -> None:

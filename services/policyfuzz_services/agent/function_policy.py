@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,9 @@ class FunctionPolicy:
     A class of such functions is instantiated once for each episode.
     """
 
-    def __init__(
-        self, target: Any, check_spaces: Callable[[Spaces], None] = lambda _: None
-    ) -> None:
-        """Wraps a function or class. `check_spaces` raises for spaces that do not fit it."""
-        self._check_spaces = check_spaces
+    def __init__(self, target: Any, check: Callable[[Spaces], None] = lambda _: None) -> None:
+        """Wraps a function or class. `check` raises for spaces that do not fit it."""
+        self._check = check
         if not callable(target):
             raise SetupError(
                 f"A policy in Python is a function or a class, not a {type(target).__name__}."
@@ -31,7 +30,7 @@ class FunctionPolicy:
 
     def open(self, start: PolicyStart) -> "FunctionSession":
         """Starts a session for a batch of episodes."""
-        self._check_spaces(start.spaces)
+        self._check(start.spaces)
         return FunctionSession(self._target, start)
 
 
@@ -50,11 +49,9 @@ class FunctionSession:
         """Returns the action for each episode in `rows`, given its observation."""
         # The policy gets copies, because the caller records these arrays.
         copies = {name: batch.copy() for name, batch in observations.items()}
-        inputs: Iterable[Any] = (
-            [{name: batch[index] for name, batch in copies.items()} for index in range(len(rows))]
-            if self._is_dict
-            else copies[OBSERVATION]
-        )
+        inputs: Iterable[Any] = copies.get(OBSERVATION, ())
+        if self._is_dict:
+            inputs = [{key: copies[key][index] for key in copies} for index in range(len(rows))]
         try:
             if isinstance(self._target, type):
                 pairs = zip(rows.tolist(), inputs, strict=True)
@@ -98,16 +95,11 @@ class FunctionSession:
     def _instance_for(self, row: int) -> Callable[[Any], Any]:
         """Returns the instance of the policy class for one episode, and creates it on first use."""
         if row not in self._instances:
-            self._instances[row] = self._new_instance()
+            torch = None if self._is_single_episode else sys.modules.get("torch")
+            # New layers draw initial weights, which would look like state that the episodes share.
+            with torch.random.fork_rng(devices=[]) if torch else nullcontext():
+                self._instances[row] = self._target()
         return self._instances[row]
-
-    def _new_instance(self) -> Any:
-        """Instantiates the policy class. In a batch, torch's random generator is left unchanged."""
-        if self._is_single_episode or not (torch := sys.modules.get("torch")):
-            return self._target()
-        # New layers draw initial weights, which would look like state that the episodes share.
-        with torch.random.fork_rng(devices=[]):
-            return self._target()
 
 
 def _as_float_array(value: Any) -> Array | None:

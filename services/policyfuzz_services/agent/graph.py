@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import onnxruntime
@@ -18,6 +19,9 @@ _LOG_FATAL_ONLY = 4
 # Sizes of forward passes, in 16ths of a policy's tile. Large passes are the cheapest per row, and
 # small ones waste the least on the last few episodes of a batch.
 _PASS_SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 40, 48, 56, 64)
+
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+"""The shape of one row of each input of a graph."""
 
 
 @dataclass(frozen=True)
@@ -56,17 +60,13 @@ class Graph:
         """The shape of each input without its first axis, which is normally the batch's."""
         self.dtypes = {node.name: _numpy_dtype(node.type) for node in inputs}
         all_outputs = [node.name for node in self._session.get_outputs()]
-        states = [
-            name
-            for name in all_outputs
-            if name.startswith(f"next_{STATE_PREFIX}") and name not in outputs
-        ]
-        self.outputs: list[str] = [*outputs, *states] if outputs else all_outputs
+        states = [name for name in all_outputs if name.startswith(f"next_{STATE_PREFIX}")]
+        self.outputs: list[str] = [*dict.fromkeys([*outputs, *states])] if outputs else all_outputs
         batch_axis = inputs[0].shape[0] if inputs[0].shape else 1
         self.fixed_rows = batch_axis if isinstance(batch_axis, int) else None
         """The size of the batch axis, or None if the graph takes any number of rows."""
 
-    def choose_tiling(self, shapes: dict[str, tuple[int, ...]], tile: int) -> Tiling:
+    def choose_tiling(self, shapes: Shapes, tile: int) -> Tiling:
         """Returns the fastest tiling in which no bit of a row's result depends on other rows.
 
         Rounding can differ with the size of a pass and with a row's place in it, so both are tried.
@@ -86,9 +86,7 @@ class Graph:
         for start in range(0, count, tiling.max_rows):
             rows = min(tiling.max_rows, count - start)
             size = tiling.sizes[bisect.bisect_left(tiling.sizes, rows)]
-            tile = {
-                name: _pad_rows(batch[start : start + rows], size) for name, batch in feeds.items()
-            }
+            tile = {name: _pad_rows(feeds[name][start : start + rows], size) for name in feeds}
             passes.append([output[:rows] for output in self._session.run(self.outputs, tile)])
         columns = passes[0] if len(passes) == 1 else map(np.concatenate, zip(*passes, strict=True))
         return dict(zip(self.outputs, columns, strict=True))
@@ -97,13 +95,11 @@ class Graph:
         """Runs one forward pass on inputs that already have the graph's own shapes and types."""
         return dict(zip(self.outputs, self._session.run(self.outputs, feeds), strict=True))
 
-    def _rows_are_independent(self, shapes: dict[str, tuple[int, ...]], tiling: Tiling) -> bool:
+    def _rows_are_independent(self, shapes: Shapes, tiling: Tiling) -> bool:
         """Tests whether random rows give identical bits in a full pass and in smaller ones."""
         rng = np.random.default_rng(0)
         count = tiling.max_rows
-        feeds = {
-            name: self._random_input(name, (count, *shape), rng) for name, shape in shapes.items()
-        }
+        feeds = {name: self._random_input(name, (count, *shapes[name]), rng) for name in shapes}
         together = self.run(feeds, tiling)
         for rows in (*tiling.sizes, (count + 1) // 2):
             subset = rng.permutation(count)[:rows]
@@ -127,12 +123,7 @@ class RowByRowNetwork:
     """
 
     def __init__(
-        self,
-        graph: Graph,
-        ports: Ports,
-        output: str,
-        shapes: dict[str, tuple[int, ...]],
-        episodes: int,
+        self, graph: Graph, ports: Ports, output: str, shapes: Shapes, episodes: int
     ) -> None:
         """Prepares the initial state of every episode, and runs the graph once as a test.
 
@@ -144,9 +135,7 @@ class RowByRowNetwork:
             name: tuple(size if isinstance(size, int) else 1 for size in shape)
             for name, shape in graph.full_shapes.items()
         }
-        leading = {
-            name: sizes[name][: len(sizes[name]) - len(shape)] for name, shape in shapes.items()
-        }
+        leading = {name: sizes[name][: len(sizes[name]) - len(shapes[name])] for name in shapes}
         self._shapes = {name: leading[name] + shape for name, shape in shapes.items()}
         self._copies = max(map(math.prod, leading.values()))
         initial_feeds = {

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from policyfuzz_services.agent.bundle import NOISE_INPUT, STATE_PREFIX, Bundle, Ports
-from policyfuzz_services.agent.graph import Graph, RowByRowNetwork, Tiling
+from policyfuzz_services.agent.graph import Graph, RowByRowNetwork, Shapes, Tiling
 from policyfuzz_services.agent.preprocessing import Preprocessor, count_stacked_frames
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import EpisodeError, SetupError, describe
@@ -36,8 +36,8 @@ class GraphPolicy:
         """Loads the bundle's graph into ONNX Runtime."""
         self.bundle = bundle
         self._ports = ports = bundle.description.ports or Ports()
-        needed = dict.fromkeys([ports.action, *ports.state.values()]) if ports.action else {}
-        self.graph = Graph(bundle.graph, list(needed))
+        needed = [ports.action, *ports.state.values()] if ports.action else []
+        self.graph = Graph(bundle.graph, needed)
         self._output = ports.action or default_output(self.graph.outputs)
         self._tiling: Tiling | None = None
         self._takes_batches = self.graph.fixed_rows != 1 and not (ports.state or ports.constants)
@@ -58,16 +58,13 @@ class GraphPolicy:
         (noise_size,) = self.graph.shapes.get(NOISE_INPUT, (0,))
         return NetworkSession(self.bundle, preprocessors, start, network, noise_size)
 
-    def _create_network(self, shapes: dict[str, tuple[int, ...]], episodes: int) -> _Network:
+    def _create_network(self, shapes: Shapes, episodes: int) -> _Network:
         """Returns a runner for the graph: batched if possible, and otherwise row by row."""
         graph, ports = self.graph, self._ports
-        if self.bundle.description.spaces or any(
-            name.startswith((NOISE_INPUT, STATE_PREFIX)) for name in graph.shapes
-        ):
+        was_converted = any(name.startswith((NOISE_INPUT, STATE_PREFIX)) for name in graph.shapes)
+        if self.bundle.description.spaces or was_converted:
             return self._create_batched_network(shapes, episodes)
-        has_batch_axis = all(
-            len(graph.full_shapes[name]) == len(shape) + 1 for name, shape in shapes.items()
-        )
+        has_batch_axis = all(len(graph.full_shapes[key]) == len(shapes[key]) + 1 for key in shapes)
         if has_batch_axis and self._takes_batches:
             # A graph that was traced on one row may declare a batch axis and yet fail on more.
             with suppress(Exception):
@@ -75,9 +72,7 @@ class GraphPolicy:
             self._takes_batches = False
         return RowByRowNetwork(graph, ports, self._output, shapes, episodes)
 
-    def _create_batched_network(
-        self, shapes: dict[str, tuple[int, ...]], episodes: int
-    ) -> _Network:
+    def _create_batched_network(self, shapes: Shapes, episodes: int) -> _Network:
         """Returns a batched runner for the graph, and chooses the tiling on first use."""
         if self._tiling is None:
             tile = self.bundle.description.tile
@@ -105,10 +100,8 @@ class NetworkSession:
         self._masked = description.masked
         self._actions = ActionDecoder(action)
         self._noise = EpisodeNoise(start.seeds) if start.policy.stochastic else None
-        trained_action = description.spaces.action if description.spaces else None
-        self._rescale = (
-            ActionRescaler(trained_action, action) if description.rescale_actions else None
-        )
+        trained = description.spaces.action if description.spaces else None
+        self._rescale = ActionRescaler(trained, action) if description.rescale_actions else None
 
     def act(self, rows: Array, observations: Arrays) -> Array:
         """Returns the action for each episode in `rows`, given its observation."""
@@ -130,9 +123,8 @@ class NetworkSession:
             return self._actions.from_values(self._rescale(output) if self._rescale else output)
         if self._noise:
             output = output + self._noise.gumbel(rows, output.shape[1])
-        return self._actions.from_scores(
-            output, observations[ACTION_MASK] if self._masked else None
-        )
+        mask = observations[ACTION_MASK] if self._masked else None
+        return self._actions.from_scores(output, mask)
 
     def close(self) -> None:
         """Ends the session, which holds nothing that must be released."""
@@ -171,22 +163,15 @@ def _build_preprocessors(graph: Graph, bundle: Bundle, spaces: Spaces) -> dict[s
     available = {spec.name: spec for spec in spaces.observations}
     if trained is None and not ports.inputs and len(inputs) == len(available) == 1:
         available = {inputs[0]: spaces.observations[0]}
-    matched = {
-        name: available[key]
-        for name in inputs
-        if (key := ports.inputs.get(name, name)) in available
-    }
+    keys = {name: ports.inputs.get(name, name) for name in inputs}
+    matched = {name: available[key] for name, key in keys.items() if key in available}
     expected = {
         name: graph.shapes[name] if trained else _observation_shape(graph.full_shapes[name], spec)
         for name, spec in matched.items()
     }
-    preprocessors = {
-        name: Preprocessor(spec, bundle, expected[name]) for name, spec in matched.items()
-    }
+    preprocessors = {name: Preprocessor(matched[name], bundle, expected[name]) for name in matched}
     complete = len(matched) == len(inputs)
-    matching = complete and (
-        trained is None or _spaces_are_compatible(trained, matched, spaces.action)
-    )
+    matching = complete and (not trained or _spaces_are_compatible(trained, matched, spaces.action))
     if matching and all(preprocessor.fits for preprocessor in preprocessors.values()):
         for name, preprocessor in preprocessors.items():
             if not preprocessor.statistics_fit:
@@ -214,13 +199,10 @@ def _build_preprocessors(graph: Graph, bundle: Bundle, spaces: Spaces) -> dict[s
             "check the environment's name and arguments, and declare the wrappers that the policy "
             "was trained with in a campaign file"
         )
-    policy_spaces = (
-        trained or f"the inputs { ({name: graph.full_shapes[name] for name in inputs}) }"
-    )
+    shapes = {name: graph.full_shapes[name] for name in inputs}
     stacked = f" (stacked {frames} times for the policy)" if frames > 1 else ""
-    raise SetupError(
-        f"The policy has {policy_spaces}, but the environment has {spaces}{stacked}; {advice}."
-    )
+    problem = f"The policy has {trained or f'the inputs {shapes}'}"
+    raise SetupError(f"{problem}, but the environment has {spaces}{stacked}; {advice}.")
 
 
 def default_output(outputs: list[str]) -> str:
@@ -237,19 +219,14 @@ def _observation_shape(input_shape: tuple[object, ...], spec: TensorSpec) -> tup
 
 
 def _spaces_are_compatible(
-    trained: Spaces, observations: dict[str, TensorSpec], action: TensorSpec
+    trained: Spaces, given: dict[str, TensorSpec], action: TensorSpec
 ) -> bool:
     """Whether the environment's observations and action are of the same kinds as in training.
 
     The action's shape and the number of discrete choices must be the same too.
     """
-    pairs = [
-        (spec, observations[spec.name])
-        for spec in trained.observations
-        if spec.name in observations
-    ]
+    pairs = [(spec, given[spec.name]) for spec in trained.observations if spec.name in given]
     return trained.action.shape == action.shape and all(
-        original.kind == other.kind
-        and ("discrete" not in original.kind or original.choices == other.choices)
-        for original, other in [*pairs, (trained.action, action)]
+        old.kind == new.kind and ("discrete" not in old.kind or old.choices == new.choices)
+        for old, new in [*pairs, (trained.action, action)]
     )

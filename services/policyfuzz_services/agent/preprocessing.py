@@ -17,7 +17,6 @@ class Preprocessor:
         any size.
         """
         self.name = spec.name
-        self._frame_shape = spec.shape
         self._frames = bundle.description.frame_stack
         self._history: Array | None = None
         self._normalisation = bundle.description.normalisation
@@ -50,8 +49,7 @@ class Preprocessor:
             batch = self._normalise(batch)
         if self._frames > 1:
             if self._history is None:
-                shape = (self._frames, episodes, *self._frame_shape)
-                self._history = np.zeros(shape, dtype=batch.dtype)
+                self._history = np.zeros((self._frames, episodes, *batch.shape[1:]), batch.dtype)
             frames = self._history[:, rows] = np.concatenate([self._history[1:, rows], batch[None]])
             batch = np.concatenate(frames, axis=self._axis + 1)
         if self._transposed:
@@ -66,22 +64,14 @@ class Preprocessor:
         return np.asarray(np.clip((batch - self._mean) / self._deviation, -clip, clip), np.float32)
 
 
-def count_stacked_frames(
-    frame_shape: tuple[int, ...], stack_shape: tuple[object, ...]
-) -> int | None:
-    """Returns how many frames of `frame_shape` make up `stack_shape`, or None if no stack does."""
-    layouts = (
-        [frame_shape, (frame_shape[2], *frame_shape[:2])]
-        if len(frame_shape) == 3
-        else [frame_shape]
-    )
-    for shape in (layout for layout in layouts if layout and len(layout) == len(stack_shape)):
+def count_stacked_frames(frame: tuple[int, ...], stack: tuple[object, ...]) -> int | None:
+    """Returns how many frames of the shape `frame` make up the shape `stack`, or else None."""
+    layouts = [frame, (frame[2], *frame[:2])] if len(frame) == 3 else [frame]
+    for shape in (layout for layout in layouts if layout and len(layout) == len(stack)):
         for axis in {0, len(shape) - 1} if len(shape) == 3 else {len(shape) - 1}:
-            if isinstance(size := stack_shape[axis], int) and size >= shape[axis] > 0:
+            if isinstance(size := stack[axis], int) and size >= shape[axis] > 0:
                 frames = size // shape[axis]
-                if _shape_matches(
-                    (*shape[:axis], shape[axis] * frames, *shape[axis + 1 :]), stack_shape
-                ):
+                if _shape_matches((*shape[:axis], shape[axis] * frames, *shape[axis + 1 :]), stack):
                     return frames
     return None
 

@@ -76,18 +76,15 @@ class LocalAgent:
         """Returns the policy with the given hash from the cache, and loads it if it is missing."""
         with self._lock:
             cached = self._cache.get(policy)
-        loaded = cached or self._fetch_and_build(policy)
+        if not cached:
+            bundle = Bundle.from_bytes(self._fetch(policy))
+            if not self._code.trusted:
+                refuse_external_data(bundle.graph)
+            cached = self._build_policy(bundle), bundle.description.deterministic_because
         with self._lock:
             # Storing it again restarts its time.
-            self._cache[policy] = loaded
-        return loaded
-
-    def _fetch_and_build(self, policy: str) -> _CachedPolicy:
-        """Fetches the bundle with the given hash, checks it, and builds its policy."""
-        bundle = Bundle.from_bytes(self._fetch(policy))
-        if not self._code.trusted:
-            refuse_external_data(bundle.graph)
-        return self._build_policy(bundle), bundle.description.deterministic_because
+            self._cache[policy] = cached
+        return cached
 
     def _build_policy(self, bundle: Bundle) -> _Policy:
         """Returns the policy that a bundle describes: a graph, Python code or a CARLA driver."""

@@ -102,10 +102,7 @@ def module_attributes(module: Any) -> Iterator[tuple[str, Any, str]]:
     for prefix, submodule in module.named_modules():
         dumped = submodule._c.dump_to_str(False, False, False).partition("attributes {")[2]
         names = re.findall(r"^    (\w+) = ", dumped.partition("\n  }")[0], re.MULTILINE)
-        excluded = {
-            name
-            for name, _ in [*submodule.named_children(), *submodule.named_parameters(recurse=False)]
-        }
+        excluded = dict([*submodule.named_children(), *submodule.named_parameters(recurse=False)])
         for name in (name for name in names if name not in excluded and name != "_flat_weights"):
             yield f"{prefix}.{name}".lstrip("."), submodule, name
 
@@ -138,15 +135,13 @@ class _ModulePerEpisode:
 
     def __call__(self, rows: Array, feeds: Arrays) -> Array:
         """Returns the action of each episode in `rows`."""
-        observations = torch.tensor(feeds[OBSERVATION], dtype=torch.float32)
+        inputs = torch.tensor(feeds[OBSERVATION], dtype=torch.float32)
         seeds = (self._noise.uniform(rows, 1)[:, 0] * 2**52).astype(np.int64)
         actions = []
         # The JIT would fuse operations after some calls, which changes their rounding.
         unfused = torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
         with _GENERATOR_LOCK, torch.random.fork_rng(devices=[]), torch.no_grad(), unfused:
-            for row, seed, observation in zip(
-                rows.tolist(), seeds.tolist(), observations, strict=True
-            ):
+            for row, seed, observation in zip(rows.tolist(), seeds.tolist(), inputs, strict=True):
                 torch.default_generator.manual_seed(seed)
                 if row not in self._modules:
                     self._modules[row] = load_module(self._data)

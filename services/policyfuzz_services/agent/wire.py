@@ -11,13 +11,9 @@ from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError
 from policyfuzz_services.domain.services import Agent, PolicySession, PolicyStart
 from policyfuzz_services.domain.spaces import ACTION_MASK, check_rows
+from policyfuzz_services.runtime.rpc import messages
 from policyfuzz_services.runtime.rpc.channels import BidirectionalStream, Connection
-from policyfuzz_services.runtime.rpc.messages import (
-    pack,
-    tensor_to_array,
-    tensors_to_arrays,
-    unpack,
-)
+from policyfuzz_services.runtime.rpc.messages import pack, unpack
 from policyfuzz_services.runtime.rpc.serving import Service, first_request
 
 # Below an environment's usual step timeout, so that a silent replica is not taken for a hang.
@@ -48,8 +44,8 @@ class _Servicer(pb_grpc.AgentServiceServicer):
             for request in requests:
                 if request.HasField("end"):
                     break
-                rows = tensor_to_array(request.observe.rows, "rows")
-                observations = tensors_to_arrays(request.observe.observations)
+                rows = messages.tensor_to_array(request.observe.rows, "rows")
+                observations = messages.tensors_to_arrays(request.observe.observations)
                 _check_observations(start, rows, observations)
                 yield pack(pb.ActResponse, actions=session.act(rows, observations))
 
@@ -86,7 +82,7 @@ class _RemoteSession:
 
     def act(self, rows: Array, observations: Arrays) -> Array:
         request = pack(pb.ActRequest, observe={"rows": rows, "observations": observations})
-        return tensor_to_array(self._exchange(request, _ACT_SECONDS).actions, "actions")
+        return messages.tensor_to_array(self._exchange(request, _ACT_SECONDS).actions, "actions")
 
     def close(self) -> None:
         with closing(self._stream), suppress(PolicyfuzzError):

@@ -1,8 +1,9 @@
 """Replaces Python objects among the options by names, under which they reach the workers."""
 
 import functools
+import operator
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -103,8 +104,7 @@ class _ObjectNamer:
         if not isinstance(wrappers, list | tuple):
             return wrappers
         return [
-            self._name_wrapper(wrapper, f"{purpose}.{index}")
-            for index, wrapper in enumerate(wrappers)
+            self._name_wrapper(item, f"{purpose}.{index}") for index, item in enumerate(wrappers)
         ]
 
     def _name_wrapper(self, wrapper: Any, purpose: str) -> Any:
@@ -120,7 +120,10 @@ class _ObjectNamer:
         if isinstance(arguments, Mapping):
             # Functions, arrays and spaces cannot be stored, so they travel with the wrapper.
             if objects := {key: value for key, value in arguments.items() if not _is_json(value)}:
-                target = functools.partial(_as_callable(target), **objects)
+                if not callable(target):
+                    name = anchor_code_name(str(target), Path())
+                    target = functools.partial(_load_and_call, name)
+                target = functools.partial(target, **objects)
             plain = {key: value for key, value in arguments.items() if key not in objects}
             wrapper = {**wrapper, "arguments": plain}
         return {**wrapper, "name": self.name_object(target, purpose)}
@@ -134,20 +137,9 @@ def _resolve_in_main(value: Any) -> Any:
     if not (isinstance(value, str) and value.startswith(_MAIN)):
         return value
     try:
-        return functools.reduce(
-            getattr, value.removeprefix(_MAIN).split("."), sys.modules["__main__"]
-        )
+        return operator.attrgetter(value.removeprefix(_MAIN))(sys.modules["__main__"])
     except AttributeError:
         return value
-
-
-def _as_callable(target: Any) -> Callable[..., Any]:
-    """Returns a callable as it is, or for module:name a function that loads and calls it."""
-    return (
-        target
-        if callable(target)
-        else functools.partial(_load_and_call, anchor_code_name(str(target), Path()))
-    )
 
 
 def _load_and_call(name: str, /, *arguments: Any, **keywords: Any) -> Any:

@@ -9,27 +9,13 @@ from typing import Any
 from pydantic import field_validator
 
 from policyfuzz_services.agent import notices as policy_notices
-from policyfuzz_services.agent.conversion.convert import (
-    ConvertedPolicy,
-    LocatedPolicy,
-    apply_robot_metadata,
-    convert_live_model,
-    convert_located,
-    locate_policy,
-)
-from policyfuzz_services.agent.conversion.policy_source import PolicySource
+from policyfuzz_services.agent.conversion import convert as conversion
+from policyfuzz_services.agent.conversion.convert import ConvertedPolicy, LocatedPolicy
+from policyfuzz_services.agent.conversion.policy_source import PolicySource, anchor_wrappers
 from policyfuzz_services.agent.conversion.rl_zoo import apply_recorded_env_kwargs, check_env_kwargs
 from policyfuzz_services.agent.conversion.target_environment import Describe, TargetEnvironment
-from policyfuzz_services.agent.notices import (
-    ENV_KWARGS_ADDED,
-    ENVIRONMENT_RETIRED,
-    VALIDATOR_IN_DOUBT,
-)
-from policyfuzz_services.campaign_file.live_objects import (
-    LIVE_OPTIONS,
-    is_sb3_model,
-    take_live_objects,
-)
+from policyfuzz_services.campaign_file import live_objects
+from policyfuzz_services.campaign_file.live_objects import take_live_objects
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.model import omitted_unless_set
 from policyfuzz_services.domain.notices.campaigns import UNCONFIRMED_SETTING
@@ -159,18 +145,16 @@ class Setup:
         `upload` stores a file and returns its hash. `describe` is a simulation service's.
         """
         sources = {role: policy for role in ROLES if (policy := getattr(self.stated, role))}
-        located = {role: locate_policy(policy.source) for role, policy in sources.items()}
-        agent_record = located.get("agent", LocatedPolicy()).zoo_record
-        env = apply_recorded_env_kwargs(self.stated.env, agent_record, self.live)
+        located = {role: conversion.locate_policy(sources[role].source) for role in sources}
+        agent_files = located.get("agent", LocatedPolicy())
+        env = apply_recorded_env_kwargs(self.stated.env, agent_files.zoo_record, self.live)
         if env.robot and env.robot.scene:
             assets = Path(env.robot.assets) if env.robot.assets else None
             stored = upload(pack_scene(Path(env.robot.scene), assets))
             env = env.replace(robot=env.robot.replace(stored_scene=stored))
         robot_notices = list[Notice]()
-        if "agent" in sources:
-            env, robot_notices = apply_robot_metadata(
-                env, sources["agent"], located["agent"], describe
-            )
+        if source := sources.get("agent"):
+            env, robot_notices = conversion.apply_robot_metadata(env, source, agent_files, describe)
         policies = {
             role: self.policy(policy, env, upload, describe, role, located[role])
             for role, policy in sources.items()
@@ -189,7 +173,7 @@ class Setup:
             added = env.arguments.keys() - self.stated.env.arguments.keys()
             trained_with = located["validator"].zoo_record.env_kwargs
             if trained_with is not None and (unknown := sorted(added - trained_with.keys())):
-                notices.append(ENV_KWARGS_ADDED(keys=unknown))
+                notices.append(policy_notices.ENV_KWARGS_ADDED(keys=unknown))
             policies["validator"] = validator.replace(notices=notices)
         settings = {name: getattr(self.stated, name) for name in CampaignSettings.model_fields}
         return CampaignSpec.model_validate(settings | policies | {"env": env})
@@ -209,9 +193,7 @@ class Setup:
         """
         stored, notices = policy.source, []
         if stored != NO_POLICY and (stored not in bundled_agents() or policy.changes_bundle):
-            converted = self._convert_located(
-                policy, located or locate_policy(stored), env, describe, role
-            )
+            converted = self.convert(policy, env, describe, role, located)
             stored, notices = upload(converted.bundle.to_bytes()), converted.notices
         return PolicySpec(
             policy=stored,
@@ -227,25 +209,20 @@ class Setup:
         env: EnvironmentSpec,
         describe: Describe,
         role: str = "new agent",
+        located: LocatedPolicy | None = None,
     ) -> ConvertedPolicy:
-        """Converts a policy for a finished environment spec, such as a stored campaign's."""
-        return self._convert_located(policy, locate_policy(policy.source), env, describe, role)
+        """Converts a policy for a finished environment spec, with notices about how it fits.
 
-    def _convert_located(
-        self,
-        policy: PolicySource,
-        located: LocatedPolicy,
-        env: EnvironmentSpec,
-        describe: Describe,
-        role: str,
-    ) -> ConvertedPolicy:
-        """Converts a live model or a located policy, with all notices about how it fits `env`."""
-        target = TargetEnvironment(
-            env.replace(wrappers=env.wrappers + (policy.wrappers or [])), describe
+        `role` names the policy in notices. `located` saves locating it again.
+        """
+        wrapped = env.replace(wrappers=env.wrappers + (policy.wrappers or []))
+        target = TargetEnvironment(wrapped, describe)
+        if live_objects.is_sb3_model(model := self.live.get(policy.source)):
+            return conversion.convert_live_model(policy, model, target)
+        located = located or conversion.locate_policy(policy.source)
+        converted = conversion.convert_located(
+            policy, located, self.trust_code, target, [self.folder]
         )
-        if is_sb3_model(model := self.live.get(policy.source)):
-            return convert_live_model(policy, model, target)
-        converted = convert_located(policy, located, self.trust_code, target, [self.folder])
         notices = _stored_conversion_doubts(located.path) if located.path else []
         notices += converted.notices + check_env_kwargs(env, located.zoo_record, role)
         return replace(converted, notices=notices)
@@ -256,9 +233,8 @@ def code_access(live: dict[str, Any], trusted: bool) -> CodeAccess:
 
     Live models are left out, since they reach the workers as bundles.
     """
-    return CodeAccess(
-        trusted, {name: item for name, item in live.items() if not is_sb3_model(item)}
-    )
+    functions = {name: item for name, item in live.items() if not live_objects.is_sb3_model(item)}
+    return CodeAccess(trusted, functions)
 
 
 def stored_code(trusted: bool, live: dict[str, Any], others: Iterable[str] = ()) -> CodeAccess:
@@ -267,27 +243,34 @@ def stored_code(trusted: bool, live: dict[str, Any], others: Iterable[str] = ())
     A key of `live` that is not in `LIVE_OPTIONS` is refused. `others` are the caller's remaining
     options, which the message may suggest.
     """
-    if unknown := live.keys() - LIVE_OPTIONS:
+    if unknown := live.keys() - live_objects.LIVE_OPTIONS:
         name = min(unknown)
-        raise SetupError(f"There is no option {name!r}; {suggest(name, [*LIVE_OPTIONS, *others])}")
+        options = [*live_objects.LIVE_OPTIONS, *others]
+        raise SetupError(f"There is no option {name!r}; {suggest(name, options)}")
     return code_access(take_live_objects(live), trusted)
 
 
 def recorded_env_id(agent: PolicySource, trust_code: bool) -> tuple[str | None, tuple[Notice, ...]]:
     """Returns the environment id in an agent's RL Zoo record, or None, and the notices about it.
 
-    The record may be a stranger's, so an id that imports a module needs `trust_code`.
+    A retired id is replaced by its successor. The record may be a stranger's, so an id that imports
+    a module needs `trust_code`.
     """
-    recorded = locate_policy(agent.source).zoo_record
-    name = recorded.env_id
-    if name and ":" in name and not trust_code:
+    recorded = conversion.locate_policy(agent.source).zoo_record
+    if not (name := recorded.env_id):
+        return None, ()
+    if ":" in name and not trust_code:
         raise SetupError(
             f"{agent.source} names the environment {name!r}, which imports Python code; pass "
             "--trust-code if you trust it, or name the environment with --env."
         )
-    if name and trust_code and len(recorded.packages) == 1 and ":" not in name:
+    if trust_code and len(recorded.packages) == 1 and ":" not in name:
         name = f"{recorded.packages[0]}:{name}"
-    return _replace_retired_id(anchor_code_name(name, Path())) if name else (None, ())
+    from policyfuzz_services.domain.gym_compat import successor_ids
+
+    if later := successor_ids(name := anchor_code_name(name, Path())):
+        return later[0], (policy_notices.ENVIRONMENT_RETIRED(trained=name, successor=later[0]),)
+    return name, ()
 
 
 def _stored_conversion_doubts(bundle: Path) -> list[Notice]:
@@ -298,24 +281,10 @@ def _stored_conversion_doubts(bundle: Path) -> list[Notice]:
     # Imported late, since the store's libraries would slow down the start of every command.
     from policyfuzz_services.metrics.store.directory import CampaignDirectory
 
-    conversion_codes = {
-        kind.code for kind in vars(policy_notices).values() if isinstance(kind, NoticeKind)
-    }
-    return [
-        notice
-        for policy in CampaignDirectory(folder.parent).manifest.spec.policies
-        for notice in policy.notices
-        if policy.policy == bundle.stem and notice.can_block and notice.code in conversion_codes
-    ]
-
-
-def _replace_retired_id(env_id: str) -> tuple[str, tuple[Notice, ...]]:
-    """Returns a Gymnasium id as it is, or the successor of a retired one with a notice."""
-    from policyfuzz_services.domain.gym_compat import successor_ids
-
-    if not (later := successor_ids(env_id)):
-        return env_id, ()
-    return later[0], (ENVIRONMENT_RETIRED(trained=env_id, successor=later[0]),)
+    codes = {kind.code for kind in vars(policy_notices).values() if isinstance(kind, NoticeKind)}
+    policies = CampaignDirectory(folder.parent).manifest.spec.policies
+    notices = [notice for spec in policies if spec.policy == bundle.stem for notice in spec.notices]
+    return [notice for notice in notices if notice.can_block and notice.code in codes]
 
 
 def _soften_for_validator(notice: Notice) -> Notice:
@@ -325,7 +294,8 @@ def _soften_for_validator(notice: Notice) -> Notice:
     """
     if not notice.is_blocking:
         return notice
-    return VALIDATOR_IN_DOUBT(code=notice.code, doubt=notice.message, step=notice.remedy)
+    facts = {"code": notice.code, "doubt": notice.message, "step": notice.remedy}
+    return policy_notices.VALIDATOR_IN_DOUBT(**facts)
 
 
 def _env_as_mapping(env: Any) -> Any:
@@ -359,9 +329,8 @@ def _apply_options(document: dict[str, Any], given: dict[str, Any]) -> dict[str,
     if isinstance(env, dict) and "env" in given:
         merged["env"] = env | given["env"]
         if isinstance(changes := given["env"].get("inputs"), dict):
-            merged["env"] |= _apply_input_changes(
-                env | {"disturbances": merged["env"].get("disturbances")}, changes
-            )
+            sections = merged["env"] | {"inputs": env.get("inputs")}
+            merged["env"] |= _apply_input_changes(sections, changes)
     return merged
 
 
@@ -395,21 +364,15 @@ def _apply_input_changes(env: dict[str, Any], changes: dict[str, Any]) -> dict[s
 
     A name such as shove.force_x is that of a disturbance's parameter.
     """
-    sections = {key: env.get(key) for key in ("inputs", "disturbances")}
-    changed = {
-        key: copy.deepcopy(section)
-        for key, section in sections.items()
-        if isinstance(section, dict)
-    }
+    sections = [key for key in ("inputs", "disturbances") if isinstance(env.get(key), dict)]
+    changed = {key: copy.deepcopy(env[key]) for key in sections}
     for name, change in changes.items():
         owner, _, key = str(name).partition(".")
         target = changed.get("disturbances", {}).get(owner)
         if not (key and isinstance(target, dict)):
             target, key = changed.setdefault("inputs", {}), name
-        before = target.get(key)
-        target[key] = (
-            before | change if isinstance(before, dict) and isinstance(change, dict) else change
-        )
+        can_merge = isinstance(target.get(key), dict) and isinstance(change, dict)
+        target[key] = target[key] | change if can_merge else change
     return {"inputs": {}} | changed
 
 
@@ -427,35 +390,23 @@ def _resolve_paths(stated: CampaignFile, given: dict[str, Any], beside_file: Pat
     if crash and crash.function:
         crash = crash.replace(function=anchor_code_name(crash.function, folder("crash")))
     if robot := env.robot:
-        terms = [
-            term.replace(function=anchor_code_name(term.function, folder("robot")))
-            if term.function
-            else term
-            for term in robot.observation
-        ]
-        scene, assets = (
-            path and resolve_in_folder(folder("robot"), path)
-            for path in (robot.scene, robot.assets)
-        )
+        base, terms = folder("robot"), list(robot.observation)
+        for index, term in enumerate(terms):
+            if term.function:
+                terms[index] = term.replace(function=anchor_code_name(term.function, base))
+        scene = robot.scene and resolve_in_folder(base, robot.scene)
+        assets = robot.assets and resolve_in_folder(base, robot.assets)
         env = env.replace(robot=robot.replace(scene=scene, assets=assets, observation=terms))
     env = env.replace(
         name=anchor_code_name(env.name, folder("name")),
         crash=crash,
         descriptor=env.descriptor and anchor_code_name(env.descriptor, folder("descriptor")),
-        wrappers=[
-            wrapper.replace(name=anchor_code_name(wrapper.name, folder("wrappers")))
-            for wrapper in env.wrappers
-        ],
+        wrappers=anchor_wrappers(env.wrappers, folder("wrappers")),
     )
-    if out := stated.out:
-        out = (
-            str(expand_user_path(out).absolute())
-            if "out" in given
-            else resolve_in_folder(beside_file, out)
-        )
-    return stated.replace(
-        env=env,
-        agent=stated.agent and stated.agent.resolve_paths(folder("agent")),
-        validator=stated.validator and stated.validator.resolve_paths(folder("validator")),
-        out=out,
-    )
+    if (out := stated.out) and "out" in given:
+        out = str(expand_user_path(out).absolute())
+    elif out:
+        out = resolve_in_folder(beside_file, out)
+    agent = stated.agent and stated.agent.resolve_paths(folder("agent"))
+    validator = stated.validator and stated.validator.resolve_paths(folder("validator"))
+    return stated.replace(env=env, agent=agent, validator=validator, out=out)

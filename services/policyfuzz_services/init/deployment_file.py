@@ -50,18 +50,12 @@ class DeploymentSection(Model):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            unknown = [
-                ".".join(map(str, (place, *problem["loc"]) if place else problem["loc"]))
-                for problem in error.errors()
-                if problem["type"] == "extra_forbidden"
-            ]
-            if unknown:
+            prefix = [place] if place else []
+            extra = [problem for problem in error.errors() if problem["type"] == "extra_forbidden"]
+            if unknown := [".".join(map(str, [*prefix, *problem["loc"]])) for problem in extra]:
                 raise unknown_keys_error(unknown) from error
-            raise SetupError(
-                f"in {place}, {explain_validation_error(error)}"
-                if place
-                else explain_validation_error(error)
-            ) from error
+            complaint = explain_validation_error(error)
+            raise SetupError(f"in {place}, {complaint}" if place else complaint) from error
 
 
 def _as_slice(value: Any) -> Any:
@@ -105,9 +99,7 @@ Indices = Annotated[Any, AfterValidator(_validate_indices)]
 Motors = Annotated[list[Whole], Field(min_length=1), AfterValidator(_validate_distinct)]
 Bounds = Annotated[list[float], AfterValidator(_validate_bounds)]
 """The lowest and the highest value, each of which may be infinite."""
-Names = Annotated[
-    list[str], BeforeValidator(lambda names: [names] if type(names) is str else names)
-]
+Names = Annotated[list[str], BeforeValidator(lambda name: [name] if type(name) is str else name)]
 
 PythonName = Annotated[
     str, BeforeValidator(lambda name: name.name if isinstance(name, PythonObject) else name)

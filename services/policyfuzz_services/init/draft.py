@@ -53,27 +53,22 @@ class Draft:
         Paths in it start at the folder of `file`, unless they lie far away.
         """
         folder = file.absolute().parent
-        remarks = [line for remark in self.remarks for line in _wrap_lines(remark, "# ")]
-        guesses = list(_UNCONFIRMED_HEADING) if self.guesses else []
+        lines = [line for remark in self.remarks for line in _wrap_lines(remark, "# ")]
+        if self.guesses:
+            lines += _UNCONFIRMED_HEADING
         for key, guess in self.guesses.items():
-            guesses += [f"  {key}: >-", *_wrap_lines(guess, "    ")]
-        requirement = [
-            "  # requirements:  # breaking one is a crash",
-            f"  #   {self.example_requirement}",
-        ]
-        agent = (
-            _block_lines("agent", self.agent, "", folder) if self.agent else ["# agent: policy.zip"]
-        )
-        env = _block_lines("env", self.env, "", folder)
-        tests = _block_lines("tests", 1_000, "", folder)
-        return "\n".join([*remarks, *guesses, "", *env, *requirement, *agent, *tests, ""]).lstrip()
+            lines += [f"  {key}: >-", *_wrap_lines(guess, "    ")]
+        lines += ["", *_block_lines("env", self.env, "", folder)]
+        lines.append("  # requirements:  # breaking one is a crash")
+        lines.append(f"  #   {self.example_requirement}")
+        agent = f"agent: {_flow_text(self.agent, folder)}" if self.agent else "# agent: policy.zip"
+        return "\n".join([*lines, agent, *_block_lines("tests", 1_000, "", folder), ""]).lstrip()
 
 
 def _wrap_lines(text: str, indent: str) -> list[str]:
     """Wraps a sentence into lines that each begin with `indent`."""
-    lines = textwrap.wrap(
-        escape_control_characters(text), _WIDTH, break_long_words=False, break_on_hyphens=False
-    )
+    text = escape_control_characters(text)
+    lines = textwrap.wrap(text, _WIDTH, break_long_words=False, break_on_hyphens=False)
     return [f"{indent}{line}" for line in lines]
 
 
@@ -86,9 +81,7 @@ def _block_lines(key: str, value: Any, indent: str, folder: Path) -> list[str]:
     if isinstance(value, list):
         body = [f"{inner}- {_flow_text(item, folder)}" for item in value]
     else:
-        body = [
-            line for name, item in value.items() for line in _block_lines(name, item, inner, folder)
-        ]
+        body = [line for name in value for line in _block_lines(name, value[name], inner, folder)]
     return [f"{indent}{key}:{comment}", *body]
 
 
@@ -99,16 +92,11 @@ def _flow_text(value: Any, folder: Path) -> str:
         is_near = near.parts.count("..") < min(_MAX_PARENT_STEPS, len(folder.resolve().parents))
         value = (near if is_near else value.absolute()).as_posix()
     if isinstance(value, dict):
-        return (
-            f"{{{', '.join(f'{key}: {_flow_text(item, folder)}' for key, item in value.items())}}}"
-        )
+        pairs = (f"{key}: {_flow_text(item, folder)}" for key, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list):
         return f"[{', '.join(_flow_text(item, folder) for item in value)}]"
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    is_plain = (
-        isinstance(value, str)
-        and _NEEDS_NO_QUOTES.fullmatch(value)
-        and value.lower() not in _YAML_KEYWORDS
-    )
-    return value if is_plain else json.dumps(value)
+    is_word = isinstance(value, str) and _NEEDS_NO_QUOTES.fullmatch(value)
+    return value if is_word and value.lower() not in _YAML_KEYWORDS else json.dumps(value)

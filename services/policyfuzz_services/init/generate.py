@@ -22,15 +22,8 @@ from policyfuzz_services.runtime.files import expand_user_path, write_atomically
 from policyfuzz_services.runtime.scenes import pack_scene
 from policyfuzz_services.runtime.yaml_files import read_yaml
 
-_LEGGED_ENVIRONMENTS = (
-    "Hopper",
-    "Walker2d",
-    "HalfCheetah",
-    "Ant",
-    "Humanoid",
-    "BipedalWalker",
-    "bipedal-walker",
-)
+_LEGGED = re.compile(r"Hopper|Walker2d|HalfCheetah|Ant|Humanoid|BipedalWalker|bipedal-walker")
+_ROBOT_REQUIREMENT = "level: always(tilt < 0.4)"
 _USUAL_HORIZON = 1_000
 _DEFAULTS = {"crash": "terminated", "horizon": _USUAL_HORIZON}
 
@@ -100,14 +93,10 @@ def write_campaign_file(
         draft = environment_draft(source, _agent_path_or_name(agent), describe)
     CampaignFile.parse({"env": draft.env | {"robot": None}}, source)
     write_atomically(out, draft.text(out).encode())
-    return InitResult(
-        file=str(out),
-        agent=str(draft.agent) if draft.agent else None,
-        notices=[
-            *(INIT_CHOICE(text=text) for text in draft.remarks),
-            *(UNCONFIRMED_SETTING(key=key, guess=guess) for key, guess in draft.guesses.items()),
-        ],
-    )
+    notices = [INIT_CHOICE(text=text) for text in draft.remarks]
+    notices += [UNCONFIRMED_SETTING(key=key, guess=guess) for key, guess in draft.guesses.items()]
+    agent = str(draft.agent) if draft.agent else None
+    return InitResult(file=str(out), agent=agent, notices=notices)
 
 
 def environment_draft(name: str, agent: Path | str | None, describe: Describe) -> Draft:
@@ -116,13 +105,9 @@ def environment_draft(name: str, agent: Path | str | None, describe: Describe) -
     if name == ROBOT:
         raise SetupError("For a robot, name its deployment file, or start from examples/robots.")
     if name == QUADRUPED:
-        draft.env |= {
-            "robot": {"command": quadruped.ROBOT["command"]},
-            "disturbances": quadruped.DISTURBANCES,
-        }
-        draft.example_requirement = "level: always(tilt < 0.4)"
-        draft.agent = agent or quadruped.AGENT
-        return draft
+        robot = {"command": quadruped.ROBOT["command"]}
+        env = {"name": name, "robot": robot, "disturbances": quadruped.DISTURBANCES}
+        return Draft(env, agent or quadruped.AGENT, example_requirement=_ROBOT_REQUIREMENT)
     if ":" in name:
         # This names code, which init does not run, so its own time limit is unknown.
         _set_defaults(draft, "crash")
@@ -135,23 +120,20 @@ def environment_draft(name: str, agent: Path | str | None, describe: Describe) -
         return draft
     errors = []
     for keys in ((), ("crash",), ("horizon",), ("crash", "horizon")):
+        defaults = {key: _DEFAULTS[key] for key in keys}
         try:
-            info = describe(
-                EnvironmentSpec.parse(draft.env | {key: _DEFAULTS[key] for key in keys}, name)
-            )
+            info = describe(EnvironmentSpec.parse(draft.env | defaults, name))
+            break
         except SetupError as error:
             errors.append(error)
-            continue
-        _set_defaults(draft, *keys)
-        break
     else:
         raise errors[0]
+    _set_defaults(draft, *keys)
     draft.agent, accepted = agent or info.default_agent, {}
     for label, disturbance in _candidate_disturbances(name, info.horizon).items():
         with suppress(SetupError):
-            describe(
-                EnvironmentSpec.parse(draft.env | {"disturbances": {label: disturbance}}, name)
-            )
+            disturbed = draft.env | {"disturbances": {label: disturbance}}
+            describe(EnvironmentSpec.parse(disturbed, name))
             accepted[label] = disturbance
     draft.env["disturbances"] = accepted
     return draft
@@ -162,34 +144,25 @@ def robot_draft(
 ) -> Draft:
     """Drafts a campaign file for a robot from its legged_gym or Isaac Lab deployment file."""
     document = read_yaml(file, python_tags=True)
-    draft = Draft(
-        {"name": "robot", "horizon": "6s"}, example_requirement="level: always(tilt < 0.4)"
-    )
-    if "kps" in document:
-        with _prefix_errors_with(file):
-            legged_gym = LeggedGymFile.read(document)
-        scene = scene or _find_scene_or_agent(file, legged_gym.xml_path, "scene", draft)
-        draft.agent = agent or _find_scene_or_agent(file, legged_gym.policy_path, "agent", draft)
-        info = describe(scene)
-        with _prefix_errors_with(file):
-            robot = legged_gym_robot(legged_gym, info, draft)
-    elif "joint_ids_map" in document:
-        with _prefix_errors_with(file):
-            isaac_lab = IsaacLabFile.read(document)
-        scene = scene or _find_scene_or_agent(file, None, "scene", draft)
-        exported = file.absolute().parent / _EXPORTED_POLICY
-        if not agent:
-            agent = (
-                exported if exported.is_file() else _find_scene_or_agent(file, None, "agent", draft)
-            )
-        draft.agent, info = agent, describe(scene)
-        with _prefix_errors_with(file):
-            robot = isaac_lab_robot(isaac_lab, info, draft)
-    else:
+    draft = Draft({"name": ROBOT, "horizon": "6s"}, example_requirement=_ROBOT_REQUIREMENT)
+    if "kps" not in document and "joint_ids_map" not in document:
         raise SetupError(
             f"{file} is no deployment file that policyfuzz knows: it has neither legged_gym's "
             "`kps` nor Isaac Lab's `joint_ids_map`."
         )
+    with _prefix_errors_with(file):
+        keys = LeggedGymFile.read(document) if "kps" in document else IsaacLabFile.read(document)
+    exported = file.absolute().parent / _EXPORTED_POLICY
+    if not agent and isinstance(keys, IsaacLabFile) and exported.is_file():
+        agent = exported
+    scene = scene or _find_scene_or_agent(file, document.get("xml_path"), "scene", draft)
+    draft.agent = agent or _find_scene_or_agent(file, document.get("policy_path"), "agent", draft)
+    info = describe(scene)
+    with _prefix_errors_with(file):
+        if isinstance(keys, LeggedGymFile):
+            robot = legged_gym_robot(keys, info, draft)
+        else:
+            robot = isaac_lab_robot(keys, info, draft)
     stated = {key: value for key, value in robot.items() if value not in (None, {})}
     draft.env |= {"robot": {"scene": scene, **stated}, "disturbances": _ROBOT_DISTURBANCES}
     draft.remarks.append("The robot starts in its default pose, with its feet on the ground.")
@@ -219,17 +192,11 @@ def _candidate_disturbances(name: str, horizon: int) -> dict[str, Any]:
         "noise": {"kind": "observation_noise", "deviation": {"range": [0, 0.005]}},
         "lag": {"kind": "action_delay", "by": {"choices": [0, 1], "weights": [9, 1]}},
     }
-    if name.startswith((*_LEGGED_ENVIRONMENTS, "LunarLander")):
-        latest = max(1, horizon // 10)
-        candidates |= {
-            "shove": {
-                "kind": "kick",
-                "velocity_x": {"range": [-0.3, 0.3]},
-                "at": {"range": [0, latest]},
-            },
-            "load": {"kind": "mass", "scale": {"range": [0.9, 1.1]}},
-        }
-    if name.startswith(_LEGGED_ENVIRONMENTS):
+    if _LEGGED.match(name) or name.startswith("LunarLander"):
+        speed, time = {"range": [-0.3, 0.3]}, {"range": [0, max(1, horizon // 10)]}
+        candidates["shove"] = {"kind": "kick", "velocity_x": speed, "at": time}
+        candidates["load"] = {"kind": "mass", "scale": {"range": [0.9, 1.1]}}
+    if _LEGGED.match(name):
         candidates["floor"] = {"kind": "friction", "scale": {"range": [0.8, 1.2]}}
     return candidates
 
@@ -260,18 +227,15 @@ def _find_scene_or_agent(file: Path, named: str | None, option: str, draft: Draf
     # Exporters write one policy in two formats, such as policy.onnx and policy.pt.
     if len({path.with_suffix("") for path in matches}) != 1:
         raise SetupError(f"{file} {problem}; give it with --{option}.")
-    draft.guesses[option] = (
-        f"{matches[0].name} was taken since it lies beside the deployment file. That file "
-        f"{problem}."
-    )
+    reason = "was taken since it lies beside the deployment file"
+    draft.guesses[option] = f"{matches[0].name} {reason}. That file {problem}."
     return matches[0]
 
 
 def _zoo_draft(source: str, agent: str | None, describe: Describe) -> Draft:
     """Drafts a campaign file for the environment that an RL Zoo or Hub agent was trained in."""
-    name, cautions = recorded_env_id(
-        PolicySource(source=source).resolve_paths(Path()), trust_code=False
-    )
+    policy = PolicySource(source=source).resolve_paths(Path())
+    name, cautions = recorded_env_id(policy, trust_code=False)
     if not name:
         raise SetupError(
             f"{source} does not say for which environment it is; name that, and this with --agent."

@@ -8,21 +8,10 @@ from pydantic import BeforeValidator, Field, field_validator
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Positive
 from policyfuzz_services.domain.robot import Gains, Numbers, RobotInfo
-from policyfuzz_services.init import deployment_file
-from policyfuzz_services.init.deployment_file import (
-    Bounds,
-    DeploymentSection,
-    Motors,
-    PythonName,
-    broadcast,
-    collapse_if_equal,
-)
+from policyfuzz_services.init import deployment_file, isaac_lab_observations
+from policyfuzz_services.init.deployment_file import DeploymentSection, broadcast, collapse_if_equal
 from policyfuzz_services.init.draft import Draft
-from policyfuzz_services.init.isaac_lab_observations import (
-    Articulation,
-    JointSelection,
-    Observations,
-)
+from policyfuzz_services.init.isaac_lab_observations import Articulation, JointSelection
 
 _POSITION_ACTION = "JointPositionAction"
 # The second is the usual name of such a term in Isaac Lab's and mjlab's own tasks.
@@ -40,11 +29,11 @@ class _Action(JointSelection):
 
     IRRELEVANT = ("asset_name", "debug_vis")
 
-    class_type: PythonName | None = None
+    class_type: deployment_file.PythonName | None = None
     scale: Numbers | None = None
     offset: Numbers | None = None
     use_default_offset: bool | None = None
-    clip: Annotated[list[Bounds], BeforeValidator(_as_list_of_pairs)] | None = None
+    clip: Annotated[list[deployment_file.Bounds], BeforeValidator(_as_list_of_pairs)] | None = None
 
 
 class _Ranges(DeploymentSection):
@@ -53,9 +42,9 @@ class _Ranges(DeploymentSection):
     # A heading reaches the policy as a rate of turn within ang_vel_z.
     IRRELEVANT = ("heading",)
 
-    lin_vel_x: Bounds | None = None
-    lin_vel_y: Bounds | None = None
-    ang_vel_z: Bounds | None = None
+    lin_vel_x: deployment_file.Bounds | None = None
+    lin_vel_y: deployment_file.Bounds | None = None
+    ang_vel_z: deployment_file.Bounds | None = None
 
 
 class _Command(DeploymentSection):
@@ -76,7 +65,7 @@ class _Command(DeploymentSection):
 class IsaacLabFile(DeploymentSection):
     """The keys of an Isaac Lab or mjlab deployment file."""
 
-    joint_ids_map: Motors
+    joint_ids_map: deployment_file.Motors
     """The number of each joint's motor, with the joints in the order of training."""
     step_dt: Positive
     stiffness: Gains
@@ -138,7 +127,8 @@ def isaac_lab_robot(file: IsaacLabFile, scene: RobotInfo, draft: Draft) -> dict[
             f"The policy does not drive {', '.join(stiff)}. The deployment file gives them no "
             "target, so they are held at their default angles, or at 0 if they have none."
         )
-    observations = Observations(file.observations, robot, driven, list(file.actions), draft)
+    terms, actions = file.observations, list(file.actions)
+    observations = isaac_lab_observations.Observations(terms, robot, driven, actions, draft)
     return {
         **deployment_file.timing_keys(file.step_dt, scene.timestep),
         "joints": names,
@@ -228,6 +218,5 @@ def _read_commands(
     ranges = command and (command.limit_ranges or command.ranges)
     if not ranges:
         return deployment_file.command_keys(None, draft) if observed else {}
-    return deployment_file.command_keys(
-        [ranges.lin_vel_x, ranges.lin_vel_y, ranges.ang_vel_z], draft
-    )
+    speeds = [ranges.lin_vel_x, ranges.lin_vel_y, ranges.ang_vel_z]
+    return deployment_file.command_keys(speeds, draft)

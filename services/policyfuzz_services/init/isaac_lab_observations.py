@@ -8,15 +8,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Positive, Whole
 from policyfuzz_services.domain.robot import Numbers
 from policyfuzz_services.init import deployment_file
-from policyfuzz_services.init.deployment_file import (
-    Bounds,
-    DeploymentSection,
-    Indices,
-    Names,
-    PythonName,
-    selects_everything,
-    unknown_keys_error,
-)
+from policyfuzz_services.init.deployment_file import DeploymentSection, unknown_keys_error
 from policyfuzz_services.init.draft import Draft
 
 _TERMS = {
@@ -54,8 +46,8 @@ class Articulation:
 class JointSelection(DeploymentSection):
     """The keys with which an action or observation term selects joints, by index or by name."""
 
-    joint_ids: Indices = slice(None)
-    joint_names: Names | None = None
+    joint_ids: deployment_file.Indices = slice(None)
+    joint_names: deployment_file.Names | None = None
     """Regular expressions, from which Isaac Lab worked out the ids."""
     preserve_order: bool = False
 
@@ -93,9 +85,8 @@ class JointSelection(DeploymentSection):
                 for pattern in self.joint_names or ()
             ]
         except re.error as error:
-            raise SetupError(
-                f"{place}.joint_names holds no regular expression: {error}."
-            ) from error
+            problem = f"{place}.joint_names holds no regular expression"
+            raise SetupError(f"{problem}: {error}.") from error
         if not matches or not all(matches):
             return None
         ids = list(dict.fromkeys(index for indices in matches for index in indices))
@@ -110,7 +101,7 @@ class _Asset(JointSelection):
     @classmethod
     def is_irrelevant(cls, key: Any, value: Any) -> bool:
         """Whether a key is an unset selection, as exporters write for bodies, sites and so on."""
-        return str(key).endswith(("_names", "_ids")) and selects_everything(value)
+        return str(key).endswith(("_names", "_ids")) and deployment_file.selects_everything(value)
 
 
 class _Parameters(DeploymentSection):
@@ -132,9 +123,9 @@ class _Term(DeploymentSection):
     # Noise is added only in training.
     IRRELEVANT = ("noise",)
 
-    func: PythonName | None = None
+    func: deployment_file.PythonName | None = None
     params: _Parameters | None = None
-    clip: Bounds | None = None
+    clip: deployment_file.Bounds | None = None
     scale: Numbers | None = None
     history_length: Whole | None = None
     flatten_history_dim: Literal[True] = True
@@ -181,7 +172,7 @@ class Observations:
         flags = {key: value for key, value in group.items() if key in _Options.model_fields}
         self._options = _Options.read(flags, self._place)
         self._functions = {
-            key: _term_function_name(key, group[key]) for key in group if key not in flags
+            key: _function_name(key, group[key]) for key in group if key not in flags
         }
         self._refuse_unknown_terms()
         terms = {key: _Term.read(group[key], f"{self._place}.{key}") for key in self._functions}
@@ -339,7 +330,7 @@ def _policy_group(stated: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     return f"observations.{inputs[0]}", groups[inputs[0]]
 
 
-def _term_function_name(name: str, keys: Any) -> str:
+def _function_name(name: str, keys: Any) -> str:
     """Returns the name of a term's function. Unitree's exporter keeps only that of the term."""
     function = keys.get("func") if isinstance(keys, dict) else None
     last = re.split("[.:]", str(function))[-1] if function else str(name)

@@ -9,13 +9,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Count, Positive, Seconds, Whole
 from policyfuzz_services.domain.robot import COMMANDS, Gains, Numbers, RobotInfo
 from policyfuzz_services.init import deployment_file
-from policyfuzz_services.init.deployment_file import (
-    DeploymentSection,
-    Motors,
-    broadcast,
-    collapse_if_equal,
-    observation_term,
-)
+from policyfuzz_services.init.deployment_file import Motors, broadcast, collapse_if_equal
 from policyfuzz_services.init.draft import Draft
 
 # legged_gym measures the ground at 17 by 11 points.
@@ -24,7 +18,12 @@ _USUAL_PERIOD, _USUAL_SPEED_SCALE = 0.8, 2.0
 _Limit = Annotated[float, Field(gt=0)]
 
 
-class LeggedGymFile(DeploymentSection):
+def _named(*keys: str) -> Any:
+    """Declares an optional field that a file may give under any of these keys."""
+    return Field(None, validation_alias=AliasChoices(*keys))
+
+
+class LeggedGymFile(deployment_file.DeploymentSection):
     """The keys of a legged_gym deployment file."""
 
     IRRELEVANT = (
@@ -47,9 +46,7 @@ class LeggedGymFile(DeploymentSection):
     action_scale: Numbers
     clip_actions: _Limit | None = None
     num_actions: Count | None = None
-    leg_joint2motor_idx: Motors | None = Field(
-        None, validation_alias=AliasChoices("leg_joint2motor_idx", "joint2motor_idx")
-    )
+    leg_joint2motor_idx: Motors | None = _named("leg_joint2motor_idx", "joint2motor_idx")
     arm_waist_joint2motor_idx: list[Whole] = Field(default_factory=list)
     arm_waist_kps: Gains = Field(default_factory=list)
     arm_waist_kds: Gains = Field(default_factory=list)
@@ -60,17 +57,11 @@ class LeggedGymFile(DeploymentSection):
     dof_vel_scale: Numbers
     cmd_scale: Numbers
     max_cmd: Gains | None = None
-    clip_observations: _Limit | None = Field(
-        None, validation_alias=AliasChoices("clip_observations", "clip_obs")
-    )
+    clip_observations: _Limit | None = _named("clip_observations", "clip_obs")
     num_obs: Count
     num_single_obs: Count | None = None
-    frame_stack: Count | None = Field(
-        None, validation_alias=AliasChoices("frame_stack", "history_length")
-    )
-    period: Seconds | None = Field(
-        None, validation_alias=AliasChoices("period", "gait_period", "cycle_time")
-    )
+    frame_stack: Count | None = _named("frame_stack", "history_length")
+    period: Seconds | None = _named("period", "gait_period", "cycle_time")
 
     @property
     def joint_count(self) -> int:
@@ -152,9 +143,7 @@ def _driven_and_held_joints(
         raise SetupError(f"leg_joint2motor_idx has {len(legs)} motors, for {count} actions.")
     if len(scene.joints) == count:
         if arms:
-            draft.remarks.append(
-                "The scene has only the legs' motors, so arm_waist_* is not needed."
-            )
+            draft.remarks += ["The scene has only the legs' motors, so arm_waist_* is not needed."]
         mapped = [scene.joints[motor] for motor in legs] if legs and max(legs) < count else None
         if mapped and mapped != as_listed:
             draft.guesses["joints"] = (
@@ -186,32 +175,32 @@ def _driven_and_held_joints(
         for key in ("arm_waist_kps", "arm_waist_kds", "arm_waist_target")
         if arms or getattr(file, key)
     ]
-    held = {
-        names[motor]: deployment_file.held_joint_keys(*row)
-        for motor, *row in zip(arms, *columns, strict=True)
-    }
+    rows = zip(arms, *columns, strict=True)
+    held = {names[motor]: deployment_file.held_joint_keys(*row) for motor, *row in rows}
     return [names[motor] for motor in legs], held
 
 
 def _infer_observation(file: LeggedGymFile, draft: Draft) -> tuple[list[Any], int]:
     """Infers the terms of one frame and the number of frames from `num_obs`."""
-    count = file.joint_count
+    joints = file.joint_count
 
     def scaled_term(name: str, key: str, size: int, things: str) -> Any:
         """Returns the term `name` with the scales that the file has under `key`."""
-        return observation_term(name, broadcast(getattr(file, key), size, key, things))
+        scale = broadcast(getattr(file, key), size, key, things)
+        return deployment_file.observation_term(name, scale)
 
     terms = [
         scaled_term("angular_velocity", "ang_vel_scale", 3, "axes"),
         "gravity",
         scaled_term("command", "cmd_scale", 3, "commands"),
-        scaled_term("joint_positions", "dof_pos_scale", count, "joints"),
-        scaled_term("joint_velocities", "dof_vel_scale", count, "joints"),
+        scaled_term("joint_positions", "dof_pos_scale", joints, "joints"),
+        scaled_term("joint_velocities", "dof_vel_scale", joints, "joints"),
         "last_action",
     ]
-    speed = observation_term("linear_velocity", file.lin_vel_scale or [_USUAL_SPEED_SCALE])
-    phase = observation_term("phase", period=f"{file.period or _USUAL_PERIOD!r}s")
-    least = 9 + 3 * count
+    speed_scale = file.lin_vel_scale or [_USUAL_SPEED_SCALE]
+    speed = deployment_file.observation_term("linear_velocity", speed_scale)
+    phase = deployment_file.observation_term("phase", period=f"{file.period or _USUAL_PERIOD!r}s")
+    least = 9 + 3 * joints
     # A policy that sees several frames seldom sees its linear velocity, so those layouts are last.
     layouts = {
         least: terms,
@@ -242,10 +231,7 @@ def _infer_observation(file: LeggedGymFile, draft: Draft) -> tuple[list[Any], in
         draft.guesses["history"] = (
             f"The policy is taken to see {frames} frames of {size} values, the oldest first, and "
             "copies of the first frame at the start (see history_order and history_start)."
-        ) + "".join(
-            f" It could also be {other_frames} frames of {other_size}."
-            for other_size, other_frames in others
-        )
+        ) + "".join(f" It could also be {count} frames of {width}." for width, count in others)
     return observation, frames
 
 

@@ -71,16 +71,13 @@ class QuadrupedTask(VecEnv):
         robots.delay_actions(rows, np.arange(self._actions.shape[1]), self._action_delays)
         observations = robots.step(rows, self._actions).observations[OBSERVATION]
         self._steps += 1
-        just_fell = (robots.extras()["fell"] > 0) & ~self._fallen
-        self._fallen |= just_fell
+        self._fallen |= robots.extras()["fell"] > 0
         rewards, is_over = self._rewards() * ~self._fallen, self._steps == _EPISODE_STEPS
         infos: list[dict[str, Any]] = [{} for _ in rows]
         if is_over:
             for row in np.flatnonzero(~self._fallen):
-                infos[row] = {
-                    "TimeLimit.truncated": True,
-                    "terminal_observation": observations[row],
-                }
+                infos[row]["TimeLimit.truncated"] = True
+                infos[row]["terminal_observation"] = observations[row]
             robots.close()
             return self.reset(), rewards, np.ones(len(rows), dtype=bool), infos
         return observations, rewards, self._fallen.copy(), infos
@@ -90,9 +87,8 @@ class QuadrupedTask(VecEnv):
         signals = self._robots.moment
         state = signals.state
         turn_error = state.angular_velocity[:, 2] - state.command[:, 2]
-        swing = np.maximum(
-            np.sin(2 * np.pi * (state.time[:, None] / _GAIT_PERIOD + _LEG_PHASES)), 0
-        )
+        phases = state.time[:, None] / _GAIT_PERIOD + _LEG_PHASES
+        swing = np.maximum(np.sin(2 * np.pi * phases), 0)
         off_gait = state.joint_positions.reshape(-1, 4, 3) - swing[..., None] * _LIFT
         bonuses = (
             np.exp(-(speed_error(state) ** 2) / 0.15)

@@ -84,7 +84,7 @@ def _walker_first_stage(until: int, fall_reward: float) -> Stage:
     )
 
 
-def _walker_distance_stage(
+def _distance_stage(
     until: int, fall_reward: float, learning_rate: float, seed_0_share: float = 0
 ) -> Stage:
     """Returns a stage that rewards a walker for distance on random courses.
@@ -103,7 +103,7 @@ def _walker_distance_stage(
     )
 
 
-def _walker_speed_stage(
+def _speed_stage(
     until: int,
     crash_penalty: float,
     target_kl: float,
@@ -152,6 +152,9 @@ def _quadruped_stage(until: int, learning_rate: float) -> Stage:
             "learning_rate": learning_rate,
         },
     )
+
+
+_walker_recipe = partial(Recipe, benchmark="bipedal-walker", trials=250, averaged=5)
 
 
 RECIPES = {
@@ -220,36 +223,28 @@ RECIPES = {
         candidates=5,
         trials=2_000,
     ),
-    "bipedal-walker-tqc": Recipe(
-        benchmark="bipedal-walker",
+    "bipedal-walker-tqc": _walker_recipe(
         algorithm="TQC",
         seed=1,
         stages=(
             _walker_first_stage(until=180_000, fall_reward=-10),
-            _walker_distance_stage(until=340_000, fall_reward=-20, learning_rate=5e-4),
-            _walker_distance_stage(until=420_000, fall_reward=-80, learning_rate=3e-4),
-            _walker_distance_stage(
-                until=900_000, fall_reward=-100, learning_rate=4e-4, seed_0_share=0.3
-            ),
+            _distance_stage(until=340_000, fall_reward=-20, learning_rate=5e-4),
+            _distance_stage(until=420_000, fall_reward=-80, learning_rate=3e-4),
+            _distance_stage(until=900_000, fall_reward=-100, learning_rate=4e-4, seed_0_share=0.3),
         ),
         target_failure_rate=0.03,
         accepted_failure_rates=(0.005, 0.08),
         least_medians={"distance": 21.0},
         candidates=2,
-        trials=250,
-        averaged=5,
     ),
-    "bipedal-walker-fast": Recipe(
-        benchmark="bipedal-walker",
+    "bipedal-walker-fast": _walker_recipe(
         algorithm="TQC",
         seed=0,
         start="bipedal-walker-tqc",
         stages=(
-            _walker_speed_stage(until=60_000, crash_penalty=0.4, target_kl=0.05),
-            _walker_speed_stage(
-                until=140_000, crash_penalty=1.2, target_kl=0.04, final_kl_share=0.1
-            ),
-            _walker_speed_stage(
+            _speed_stage(until=60_000, crash_penalty=0.4, target_kl=0.05),
+            _speed_stage(until=140_000, crash_penalty=1.2, target_kl=0.04, final_kl_share=0.1),
+            _speed_stage(
                 until=170_000, crash_penalty=2, target_kl=0.02, final_kl_share=0.1, seed_0_share=0.3
             ),
         ),
@@ -257,18 +252,15 @@ RECIPES = {
         accepted_failure_rates=(0.0, 0.03),
         least_medians={"distance": 30.0},
         candidates=1,
-        trials=250,
-        averaged=5,
     ),
-    "bipedal-walker-sac": Recipe(
-        benchmark="bipedal-walker",
+    "bipedal-walker-sac": _walker_recipe(
         algorithm="SAC",
         seed=2,
         stages=(
             _walker_first_stage(until=540_000, fall_reward=-20),
-            _walker_distance_stage(until=860_000, fall_reward=-20, learning_rate=5e-4),
-            _walker_distance_stage(until=1_340_000, fall_reward=-100, learning_rate=2e-4),
-            _walker_distance_stage(
+            _distance_stage(until=860_000, fall_reward=-20, learning_rate=5e-4),
+            _distance_stage(until=1_340_000, fall_reward=-100, learning_rate=2e-4),
+            _distance_stage(
                 until=1_740_000, fall_reward=-100, learning_rate=2e-4, seed_0_share=0.3
             ),
         ),
@@ -276,7 +268,5 @@ RECIPES = {
         accepted_failure_rates=(0.0, 0.02),
         least_medians={"distance": 21.0},
         candidates=2,
-        trials=250,
-        averaged=5,
     ),
 }

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import torch
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.agent.conversion.sb3_checkpoint import read_checkpoint
 from policyfuzz_services.agent.conversion.sb3_export import export_checkpoint
-from policyfuzz_services.agent.conversion.vec_normalize import NormalisationStatistics
+from policyfuzz_services.agent.conversion.vec_normalize import NormStats
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.records import Results
@@ -74,8 +74,7 @@ def select_checkpoint(recipe: Recipe, folder: Path, say: Callable[[str], None]) 
         "versions": library_versions(),
     }
     plain = json.loads(json.dumps(provenance, default=_format_call))
-    description = bundle.description.replace(provenance=plain)
-    return replace(bundle, description=description)
+    return bundle.with_description(provenance=plain)
 
 
 def _average_checkpoints(folders: list[Path]) -> Bundle:
@@ -85,20 +84,13 @@ def _average_checkpoints(folders: list[Path]) -> Bundle:
     means = {name: torch.stack([state[name] for state in weights]).mean(0) for name in weights[0]}
     loaded[-1].policy.load_state_dict(means)
     bundle, statistics = export_checkpoint(loaded[-1]), folders[-1] / "vecnormalize.pkl"
-    return (
-        NormalisationStatistics.read(statistics).attach_to(bundle)
-        if statistics.exists()
-        else bundle
-    )
+    return NormStats.read(statistics).attach_to(bundle) if statistics.exists() else bundle
 
 
 def _format_call(make_env: "partial[object]") -> str:
     """Returns a partial function as the text of its call, for the recipe that a bundle records."""
-    arguments = [
-        *map(repr, make_env.args),
-        *(f"{key}={value!r}" for key, value in make_env.keywords.items()),
-    ]
-    return f"{make_env.func.__name__}({', '.join(arguments)})"
+    keywords = [f"{key}={value!r}" for key, value in make_env.keywords.items()]
+    return f"{make_env.func.__name__}({', '.join([*map(repr, make_env.args), *keywords])})"
 
 
 def _measure(
@@ -111,12 +103,8 @@ def _measure(
         for name, vary in (("env_seed_0", False), ("env_seed_vary", True)):
             env = EnvironmentSpec(name=recipe.benchmark)
             spec = CampaignSettings(env=env, seed=seed, vary_env_seed=vary)
-            results = Results.concatenate(
-                [
-                    runner.run(spec.env, policy, cases)
-                    for cases in draw_distinct_cases(runner.simulation, spec, count)
-                ]
-            )
+            batches = draw_distinct_cases(runner.simulation, spec, count)
+            results = Results.concatenate([runner.run(env, policy, cases) for cases in batches])
             if error := next(filter(None, results.errors), None):
                 raise EpisodeError(error)
             medians = {key: float(np.median(results.extras[key])) for key in recipe.least_medians}
@@ -127,7 +115,6 @@ def _measure(
 def _is_acceptable(recipe: Recipe, measurement: Measurement) -> bool:
     """Whether a measurement meets the recipe's bounds on the failure rate and the medians."""
     low, high = recipe.accepted_failure_rates
-    far_enough = all(
-        measurement.medians[key] >= least for key, least in recipe.least_medians.items()
-    )
+    medians = measurement.medians
+    far_enough = all(medians[key] >= least for key, least in recipe.least_medians.items())
     return far_enough and low <= measurement.failure_rate <= high

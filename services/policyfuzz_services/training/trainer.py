@@ -19,7 +19,6 @@ from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.agent.conversion.sb3_checkpoint import read_checkpoint
 from policyfuzz_services.agent.conversion.sb3_export import export_checkpoint
 from policyfuzz_services.agent.service import LocalAgent
-from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.resolve import resolve
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, PolicySpec
@@ -33,8 +32,6 @@ from policyfuzz_services.runtime.torch_seeding import seeded_torch
 from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.training.recipes import PolicyGradientStage, Recipe, Stage
 from policyfuzz_services.wiring.embedded import embedded_backends
-
-_FIRST_CASES = 1_000
 
 
 def run_recipe(recipe: Recipe, folder: Path, on_steps: Callable[[int], None]) -> None:
@@ -84,19 +81,28 @@ def _run_policy_gradient_stage(
     """Runs a policy gradient stage from the last checkpoint, or from the recipe's first agent."""
     assert recipe.start
     if existing := saved_checkpoints(folder):
-        start, bundle = (
-            checkpoint_steps(existing[-1]),
-            export_checkpoint(read_checkpoint(existing[-1] / "model.zip", False)),
-        )
+        start = checkpoint_steps(existing[-1])
+        bundle = export_checkpoint(read_checkpoint(existing[-1] / "model.zip", trust_code=False))
     else:
         start, bundle = 0, Bundle.from_bytes(bundled_agents()[recipe.start].read_bytes())
-    torch.set_num_threads(1)
     with (
         embedded_backends(folder, CodeAccess()) as backends,
         Runner(backends.simulation, backends.workers) as runner,
         seeded_torch(recipe.seed + start),
     ):
-        splits = _create_case_splits(recipe, stage, bundle, backends, runner, recipe.seed + start)
+        agent = PolicySpec(policy=backends.metrics.put_policy(bundle.to_bytes()))
+        env = EnvironmentSpec(name=recipe.benchmark)
+        spec = CampaignSpec(
+            env=env, agent=agent, validator=agent, strategy="random", vary_env_seed=True
+        )
+        splits = _MixedSplits(
+            seed_0_share=stage.seed_0_share,
+            evaluator=Evaluator(resolve(spec, backends), runner),
+            policies=backends.metrics,
+            agent=LocalAgent(backends.metrics.get_policy, CodeAccess()),
+            seed=recipe.seed + start,
+            held_out_size=2_000,
+        )
         trainable = TrainablePolicy(bundle, splits.info, CodeAccess())
         crashes = splits.selection[splits.run(splits.spec.agent, splits.selection).crashed]
         dataset, episodes, saved = Dataset(crashes, crashes[:0]), stage.until - start, start
@@ -118,31 +124,6 @@ class _MixedSplits(CaseSplits):
         cases = super().draw_training_cases(count, rng)
         is_varied = np.arange(len(cases)) >= self.seed_0_share * len(cases)
         return replace(cases, env_seeds=cases.env_seeds * is_varied)
-
-
-def _create_case_splits(
-    recipe: Recipe,
-    stage: PolicyGradientStage,
-    bundle: Bundle,
-    backends: Backends,
-    runner: Runner,
-    seed: int,
-) -> CaseSplits:
-    """Returns the training and held-out cases of the recipe's benchmark for a bundled policy."""
-    agent = PolicySpec(policy=backends.metrics.put_policy(bundle.to_bytes()))
-    env = EnvironmentSpec(name=recipe.benchmark)
-    spec = CampaignSpec(
-        env=env, agent=agent, validator=agent, strategy="random", vary_env_seed=True
-    )
-    manifest = resolve(spec, backends)
-    return _MixedSplits(
-        seed_0_share=stage.seed_0_share,
-        evaluator=Evaluator(manifest, runner),
-        policies=backends.metrics,
-        agent=LocalAgent(backends.metrics.get_policy, CodeAccess()),
-        seed=seed,
-        held_out_size=2 * _FIRST_CASES,
-    )
 
 
 def _create_model(recipe: Recipe, stage: Stage, checkpoint: Path | None) -> Any:
@@ -174,10 +155,8 @@ class _StageCallback(BaseCallback):
         self, folder: Path, stage: Stage, start: int, on_steps: Callable[[int], None]
     ) -> None:
         super().__init__()
-        self._folder = folder
-        self._stage = stage
+        self._folder, self._stage, self._on_steps = folder, stage, on_steps
         self._updates_from = start + stage.refill
-        self._on_steps = on_steps
 
     def _on_step(self) -> bool:
         self._on_steps(self.num_timesteps)

@@ -5,43 +5,28 @@ The readers are imported late, since torch takes seconds to import and most runs
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from policyfuzz_services.agent.bundle import PCLA_NAME, Bundle, BundleDescription
-from policyfuzz_services.agent.conversion import rl_zoo, vec_normalize_search
-from policyfuzz_services.agent.conversion.formats import (
-    BUNDLE,
-    ONNX,
-    RSL_RL,
-    SB3_CHECKPOINT,
-    TORCHSCRIPT,
-    detect_format,
-    require_model_file,
-    temporary_import_path,
+from policyfuzz_services.agent.conversion import (
+    formats,
+    rl_zoo,
+    rsl_rl_config,
+    vec_normalize_search,
 )
 from policyfuzz_services.agent.conversion.policy_source import HUB
 from policyfuzz_services.agent.conversion.policy_source import PolicySource as PolicySource
-from policyfuzz_services.agent.conversion.rsl_rl_config import (
-    CONFIG_FILE,
-    RunConfig,
-    read_checkpoint_config,
-    read_export_config,
-)
+from policyfuzz_services.agent.conversion.rsl_rl_config import CONFIG_FILE, RunConfig
 from policyfuzz_services.agent.conversion.target_environment import Describe, TargetEnvironment
 from policyfuzz_services.agent.conversion.vec_normalize import LastObservations
 from policyfuzz_services.agent.notices import HUB_OFFLINE, RECORD_APPLIED, RECORD_UNUSED
+from policyfuzz_services.domain import spec
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.robot import ROBOT
-from policyfuzz_services.domain.spec import (
-    LIVE_PREFIX,
-    NO_POLICY,
-    PCLA_PREFIX,
-    EnvironmentSpec,
-    looks_like_code,
-)
+from policyfuzz_services.domain.spec import PCLA_PREFIX, EnvironmentSpec, looks_like_code
 from policyfuzz_services.runtime.files import bundled_agents
 
 
@@ -68,10 +53,10 @@ def locate_policy(source: str) -> LocatedPolicy:
 
         return LocatedPolicy(*huggingface.download(source))
     is_code = looks_like_code(source) and not Path(source).exists()
-    if is_code or source.startswith((PCLA_PREFIX, LIVE_PREFIX)) or source == NO_POLICY:
+    if is_code or source.startswith((PCLA_PREFIX, spec.LIVE_PREFIX)) or source == spec.NO_POLICY:
         return LocatedPolicy()
     path = _find_policy_file(source)
-    if path.suffix.lower() in (ONNX, BUNDLE):
+    if path.suffix.lower() in (formats.ONNX, formats.BUNDLE):
         return LocatedPolicy(path)
     return LocatedPolicy(path, rl_zoo.find_zoo_record(path))
 
@@ -83,13 +68,12 @@ def apply_robot_metadata(
 
     Any other environment or kind of policy leaves `env` as it is.
     """
-    if not (
-        env.name == ROBOT and env.robot and located.path and detect_format(located.path) == ONNX
-    ):
+    path, is_robot = located.path, env.name == ROBOT
+    if not (is_robot and env.robot and path and formats.detect_format(path) == formats.ONNX):
         return env, []
     from policyfuzz_services.agent.conversion.onnx_file import fill_robot_from_file
 
-    robot, notices = fill_robot_from_file(env.robot, located.path, policy, describe)
+    robot, notices = fill_robot_from_file(env.robot, path, policy, describe)
     return env.replace(robot=robot), notices
 
 
@@ -113,44 +97,61 @@ def convert_located(
     path, zoo_record = located.path, located.zoo_record
     if path is None:
         source = policy.source
-        is_pcla = source.startswith(PCLA_PREFIX)
-        bundle = (
-            _pcla_bundle(source.removeprefix(PCLA_PREFIX)) if is_pcla else function_bundle(source)
-        )
+        bundle = _pcla_bundle(source) if source.startswith(PCLA_PREFIX) else function_bundle(source)
         return ConvertedPolicy(policy.apply_to(bundle))
     if zoo_record.wrappers and policy.wrappers is None:
         raise SetupError(
             f"{path} was trained with the wrappers {zoo_record.wrappers!s:.200}; list them "
             "under the policy's `wrappers` in a campaign file, or write `wrappers: []` for none."
         )
-    file_format, notices = detect_format(path), list[Notice]()
-    if policy.onnx and file_format != ONNX:
+    file_format, notices = formats.detect_format(path), list[Notice]()
+    if policy.onnx and file_format != formats.ONNX:
         raise SetupError(f"The key `onnx` is for an .onnx file, which {path} is not.")
-    if policy.activation and file_format != RSL_RL:
+    if policy.activation and file_format != formats.RSL_RL:
         raise SetupError(f"The key `activation` is for an rsl_rl checkpoint, which {path} is not.")
 
-    config = RunConfig()
-    if file_format == SB3_CHECKPOINT:
-        bundle = _read_sb3_checkpoint(path, trust_code, folders)
-    elif file_format == RSL_RL:
-        config = read_checkpoint_config(path, policy.ignore)
-        bundle, notices = _read_rsl_rl(policy, path, config, target)
-    elif file_format == TORCHSCRIPT:
-        config = read_export_config(path, policy.ignore)
-        bundle, notices = _read_torchscript(policy, path, zoo_record, trust_code, target)
-    elif file_format == ONNX:
-        config = read_export_config(path, policy.ignore)
-        policy, bundle, notices = _read_onnx(policy, path, zoo_record, target)
+    config, has_statistics = RunConfig(), bool(policy.statistics or zoo_record.statistics)
+    if file_format == formats.SB3_CHECKPOINT:
+        from policyfuzz_services.agent.conversion.sb3_checkpoint import read_checkpoint
+        from policyfuzz_services.agent.conversion.sb3_export import export_checkpoint
+
+        trusted_folders = [Path(), *folders, path.parent] if trust_code else []
+        with formats.temporary_import_path(trusted_folders):
+            bundle = export_checkpoint(read_checkpoint(path, trust_code))
+    elif file_format == formats.RSL_RL:
+        from policyfuzz_services.agent.conversion.rsl_rl_checkpoint import read_rsl_rl
+
+        config = rsl_rl_config.read_checkpoint_config(path, policy.ignore)
+        bundle, notices = read_rsl_rl(path, policy, config, target.spaces if target else None)
+    elif file_format == formats.TORCHSCRIPT:
+        if not trust_code:
+            raise SetupError(
+                f"{path} is {file_format}, which holds code; pass --trust-code if you trust the "
+                "file. Or export the policy to ONNX, or load it in a Python function of your own."
+            )
+        from policyfuzz_services.agent.conversion.torchscript import read_torchscript
+
+        config = rsl_rl_config.read_export_config(path, policy.ignore)
+        bundle, notices = read_torchscript(path, policy, target, has_statistics)
+    elif file_format == formats.ONNX:
+        from policyfuzz_services.agent.conversion.onnx_file import read_onnx
+
+        config = rsl_rl_config.read_export_config(path, policy.ignore)
+        bundle, notices = read_onnx(path, policy, target, has_statistics)
     else:
-        bundle = _read_bundle(path, trust_code)
+        bundle = Bundle.from_bytes(path.read_bytes(), str(path))
+        if (function := bundle.description.function) and not trust_code:
+            raise SetupError(
+                f"{path} names the code {function!r}; pass --trust-code if you trust the file."
+            )
 
     if (clip := config.action_clip) is not None:
-        bundle = replace(bundle, description=bundle.description.replace(action_clip=clip))
+        bundle = bundle.with_description(action_clip=clip)
         notices.append(RECORD_APPLIED(record=CONFIG_FILE, settings=f"clip_actions {clip:g}"))
     if config.unused:
         notices.append(RECORD_UNUSED(record=CONFIG_FILE, keys=config.unused))
     if not policy.statistics:
-        spaces = bundle.description.spaces if file_format == SB3_CHECKPOINT else None
+        spaces = bundle.description.spaces if file_format == formats.SB3_CHECKPOINT else None
         statistics, doubts = vec_normalize_search.find_statistics(path, zoo_record, spaces)
         policy = policy.replace(statistics=str(statistics) if statistics else None)
         notices += doubts
@@ -170,13 +171,12 @@ def convert_live_model(
 
     bundle = policy.apply_to(live_model_bundle(model))
     subject = f"The {type(model).__name__} model"
-    assert bundle.description.spaces
+    spaces = bundle.description.spaces
+    assert spaces
     notices = []
     if not policy.statistics and not model.get_vec_normalize_env():
         last = LastObservations.from_attributes(vars(model))
-        notices += vec_normalize_search.check_missing_statistics(
-            subject, last, bundle.description.spaces
-        )
+        notices += vec_normalize_search.check_missing_statistics(subject, last, spaces)
     # An empty list is the user's word that it needs none.
     if target and policy.wrappers != []:
         notices += check_wrappers(model, target, subject)
@@ -186,9 +186,8 @@ def convert_live_model(
 def function_bundle(name: str) -> Bundle:
     """Returns the bundle of a policy that is the Python function or class `name` (module:name)."""
     reason = "a Python function takes no noise"
-    return Bundle(
-        BundleDescription(algorithm="Python", function=name, deterministic_because=reason)
-    )
+    description = BundleDescription(algorithm="Python", function=name, deterministic_because=reason)
+    return Bundle(description)
 
 
 def live_model_bundle(model: Any) -> Bundle:
@@ -198,18 +197,9 @@ def live_model_bundle(model: Any) -> Bundle:
     return export_live_model(model)
 
 
-def _read_sb3_checkpoint(path: Path, trust_code: bool, folders: Sequence[Path]) -> Bundle:
-    """Converts a Stable-Baselines3 .zip. A trusted one may import its classes from `folders`."""
-    from policyfuzz_services.agent.conversion.sb3_checkpoint import read_checkpoint
-    from policyfuzz_services.agent.conversion.sb3_export import export_checkpoint
-
-    with temporary_import_path([Path(), *folders, path.parent] if trust_code else []):
-        return export_checkpoint(read_checkpoint(path, trust_code))
-
-
-def _pcla_bundle(name: str) -> Bundle:
+def _pcla_bundle(source: str) -> Bundle:
     """Returns the bundle that names one of the CARLA agents of the PCLA collection."""
-    if not re.fullmatch(PCLA_NAME, name):
+    if not re.fullmatch(PCLA_NAME, name := source.removeprefix(PCLA_PREFIX)):
         raise SetupError(
             f"{name!r:.60} is none of PCLA's Roach and CaRL agents; "
             f"name one such as {PCLA_PREFIX}carl_roach_0 or {PCLA_PREFIX}carl_carlv11."
@@ -232,79 +222,7 @@ def _find_policy_file(source: str) -> Path:
         raise SetupError(
             f"{source} is neither a file nor a bundled agent; {suggest(path.name, bundled)}"
         )
-    return require_model_file(path)
-
-
-def _read_rsl_rl(
-    policy: PolicySource, path: Path, config: RunConfig, target: TargetEnvironment | None
-) -> tuple[Bundle, list[Notice]]:
-    """Converts an rsl_rl checkpoint, and returns its bundle and the notices about it."""
-    from policyfuzz_services.agent.conversion.rsl_rl_checkpoint import read_rsl_rl
-
-    action = target.spaces.action if target and target.spaces else None
-    return read_rsl_rl(
-        path, policy, config, action.size if action and action.kind == "box" else None
-    )
-
-
-def _read_torchscript(
-    policy: PolicySource,
-    path: Path,
-    zoo_record: rl_zoo.ZooRecord,
-    trust_code: bool,
-    target: TargetEnvironment | None,
-) -> tuple[Bundle, list[Notice]]:
-    """Converts a trusted TorchScript file, and returns its bundle and the notices about it."""
-    if not trust_code:
-        raise SetupError(
-            f"{path} is {TORCHSCRIPT}, which holds code; pass --trust-code if you trust the file. "
-            "Or export the policy to ONNX, or load it in a Python function of your own."
-        )
-    from policyfuzz_services.agent.conversion.torchscript import (
-        ends_in_tanh,
-        read_torchscript,
-        unused_statistics,
-    )
-
-    spaces = target.spaces if target else None
-    size = spaces.observations[0].size * (policy.frame_stack or 1) if spaces else None
-    bundle, notices = read_torchscript(path, size)
-    if not (policy.statistics or zoo_record.statistics):
-        notices += unused_statistics(bundle, path)
-    doubts = target.check_tanh(path.name) if target and policy.rescale_actions is None else []
-    if doubts and ends_in_tanh(bundle):
-        notices += doubts
-    return bundle, notices
-
-
-def _read_bundle(path: Path, trust_code: bool) -> Bundle:
-    """Reads a stored bundle, and refuses one that names code unless it is trusted."""
-    bundle = Bundle.from_bytes(path.read_bytes(), str(path))
-    if bundle.description.function and not trust_code:
-        raise SetupError(
-            f"{path} names the code {bundle.description.function!r}; "
-            "pass --trust-code if you trust the file."
-        )
-    return bundle
-
-
-def _read_onnx(
-    policy: PolicySource, path: Path, zoo_record: rl_zoo.ZooRecord, target: TargetEnvironment | None
-) -> tuple[PolicySource, Bundle, list[Notice]]:
-    """Converts an ONNX file, and returns the policy, its bundle and the notices about it.
-
-    The returned policy has `rescale_actions` decided.
-    """
-    from policyfuzz_services.agent.conversion.onnx_file import OnnxFile
-
-    file = OnnxFile(path, policy, target)
-    notices = list(file.notices)
-    if not (policy.statistics or zoo_record.statistics):
-        notices += file.unused_statistics()
-    if policy.rescale_actions is None:
-        rescale, doubts = file.decide_rescaling(target)
-        policy, notices = policy.replace(rescale_actions=rescale), notices + doubts
-    return policy, file.bundle, notices
+    return formats.require_model_file(path)
 
 
 def _check_action_bounds(

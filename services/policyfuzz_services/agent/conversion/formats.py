@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.errors import SetupError, size_limit_error
+from policyfuzz_services.domain import errors, limits
+from policyfuzz_services.domain.errors import SetupError, describe
 
 EXPORT_ADVICE = (
     "load it in a Python function from an observation to an action and name that as module:name, "
@@ -65,7 +65,7 @@ def refuse_large(path: Path, size: int, verb: str = "is") -> None:
     The message says that `path` "is" or "unpacks to" that size, as `verb` has it.
     """
     if size > limits.MODEL_BYTES:
-        raise size_limit_error(f"{path} {verb}", size, limits.MODEL_BYTES)
+        raise errors.size_limit_error(f"{path} {verb}", size, limits.MODEL_BYTES)
 
 
 def refuse_large_archive(archive: zipfile.ZipFile, path: Path) -> None:
@@ -85,17 +85,15 @@ def detect_format(path: Path) -> str:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
     suffix = path.suffix.lower()
     if start.startswith(b"version https://git-lfs"):
-        raise SetupError(
-            f"{path} is damaged: only its Git LFS pointer is here; run `git lfs pull`."
-        )
+        problem = "only its Git LFS pointer is here"
+        raise SetupError(f"{path} is damaged: {problem}; run `git lfs pull`.")
     if start[8:9] == b"{" and (names := _tensor_names(path)) is not None:
         if "description" in names:
             return BUNDLE
         raise _unsupported_format(path, "a safetensors file of another library's weights")
     if start.startswith(b"PK"):
-        return _detect_archive_format(path) or (
-            suffix if suffix in (ONNX, BUNDLE) else SB3_CHECKPOINT
-        )
+        named_format = suffix if suffix in (ONNX, BUNDLE) else SB3_CHECKPOINT
+        return _detect_archive_format(path) or named_format
     if start.startswith(b"\x80") and b"VecNormalize" in start[:512]:
         raise SetupError(
             f"{path} holds VecNormalize's statistics; name it with --statistics, and the "
@@ -119,6 +117,18 @@ def holds_code(path: Path) -> bool:
     with suppress(SetupError):
         return detect_format(path) == TORCHSCRIPT
     return False
+
+
+@contextmanager
+def refuse_on_error(problem: str, advice: str = "") -> Iterator[None]:
+    """Turns a library's error in the block into a SetupError with the problem and the advice."""
+    try:
+        yield
+    except errors.PolicyfuzzError:
+        raise
+    except Exception as error:
+        ending = f"; {advice}." if advice else "."
+        raise SetupError(f"{problem} ({describe(error):.200}){ending}") from error
 
 
 @contextmanager
@@ -155,26 +165,20 @@ def _detect_archive_format(path: Path) -> str | None:
             if "data" in names and "parameter_list" not in names:
                 return None
             refuse_large_archive(archive, path)
-            matches = (
-                (name, kind)
-                for pattern, kind in _ARCHIVES.items()
-                for name in names
-                if re.fullmatch(pattern, name)
-            )
-            name, kind = next(matches, ("", ""))
-            if name.endswith("data.pkl"):
-                with archive.open(name) as pickled:
-                    kind = _describe_torch_file(pickled.read(_START_BYTES))
+            for pattern, kind in _ARCHIVES.items():
+                if name := next((name for name in names if re.fullmatch(pattern, name)), None):
+                    if name.endswith("data.pkl"):
+                        with archive.open(name) as pickled:
+                            kind = _describe_torch_file(pickled.read(_START_BYTES))
+                    if kind in (TORCHSCRIPT, RSL_RL):
+                        return kind
+                    raise _unsupported_format(path, kind)
     except zipfile.BadZipFile:
         return None
-    if kind in (TORCHSCRIPT, RSL_RL):
-        return kind
-    if not kind:
-        raise SetupError(
-            f"{path} is a zip archive, but no Stable-Baselines3 checkpoint; if it holds one, "
-            f"unpack it. For a model of another library, {EXPORT_ADVICE}."
-        )
-    raise _unsupported_format(path, kind)
+    raise SetupError(
+        f"{path} is a zip archive, but no Stable-Baselines3 checkpoint; if it holds one, "
+        f"unpack it. For a model of another library, {EXPORT_ADVICE}."
+    )
 
 
 def _describe_torch_file(pickled: bytes) -> str:

@@ -25,23 +25,22 @@ def download(source: str) -> tuple[Path, rl_zoo.ZooRecord]:
         raise SetupError(f"{source!r} should be hf:OWNER/REPO or hf:OWNER/REPO/FILE.")
     repository = "/".join(parts[:2])
     name = parts[2] if len(parts) == 3 else f"{parts[1]}.zip"
-    checkpoint = _download_required(repository, name)
+    try:
+        checkpoint = Path(hf_hub_download(repository, name))
+    except Exception as error:
+        raise _download_error(repository, name, error) from error
     # The cache keeps the files of one commit together, as the repository does.
     folder = checkpoint.parents[name.count("/")]
     wanted = (*rl_zoo.SETTINGS_FILES, rl_zoo.HUB_STATISTICS)
     unreached = [file for file in wanted if not _download_optional(repository, file, folder.name)]
     statistics = folder / rl_zoo.HUB_STATISTICS
     if not statistics.is_file() and not unreached:
-        _download_other_statistics(repository)
+        # They may have another name. A model that needs them and gets none is reported later.
+        with suppress(Exception):
+            for file in HfApi().list_repo_files(repository):
+                if re.search(r"(norm|stat)[^/]*\.pkl$", file.lower()):
+                    hf_hub_download(repository, file)
     return checkpoint, replace(rl_zoo.read_zoo_record(folder, statistics), unreached=unreached)
-
-
-def _download_required(repository: str, name: str) -> Path:
-    """Downloads one file of a repository, and raises SetupError if that fails."""
-    try:
-        return Path(hf_hub_download(repository, name))
-    except Exception as error:
-        raise _download_error(repository, name, error) from error
 
 
 def _download_optional(repository: str, name: str, commit: str) -> bool:
@@ -64,15 +63,6 @@ def _download_optional(repository: str, name: str, commit: str) -> bool:
     except Exception as error:
         raise _download_error(repository, name, error) from error
     return True
-
-
-def _download_other_statistics(repository: str) -> None:
-    """Downloads any pickles in the repository whose names suggest normalisation statistics."""
-    # A model that needs statistics and gets none is reported later, so this may fail.
-    with suppress(Exception):
-        for name in HfApi().list_repo_files(repository):
-            if re.search(r"(norm|stat)[^/]*\.pkl$", name.lower()):
-                hf_hub_download(repository, name)
 
 
 def _download_error(repository: str, name: str, error: Exception, remedy: str = "") -> SetupError:

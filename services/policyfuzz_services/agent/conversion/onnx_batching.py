@@ -21,9 +21,6 @@ _EPISODE_LENGTHS = (300, 40, 300)
 _TOLERANCE = 1e-3
 
 
-_BATCH = "batch"
-
-
 def first_differing_step(model: bytes, output: str, new_episode: NewEpisode) -> int | None:
     """Returns the first step at which a batched graph acts differently from its source, or None.
 
@@ -37,9 +34,8 @@ def first_differing_step(model: bytes, output: str, new_episode: NewEpisode) -> 
     observations = np.zeros((len(_EPISODE_LENGTHS), *graph.shapes[name]), graph.dtypes[name])
     for step in range(max(_EPISODE_LENGTHS)):
         # Observations change smoothly, as in a real episode, so a memory has something to hold.
-        observations = (0.8 * observations + 0.25 * rng.standard_normal(observations.shape)).astype(
-            observations.dtype
-        )
+        noise = rng.standard_normal(observations.shape)
+        observations = (0.8 * observations + 0.25 * noise).astype(observations.dtype)
         rows = np.flatnonzero(np.array(_EPISODE_LENGTHS) > step)
         actions = network(rows, {name: observations[rows]}).reshape(len(rows), -1)
         expected = np.array([np.ravel(sources[row](observations[row].copy())) for row in rows])
@@ -55,19 +51,15 @@ def add_batch_axis(model: onnx.ModelProto, ports: Ports) -> bytes | None:
     The result is None if the graph needs none, or would act differently with one.
     """
     weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = {
-        value.name: _axis_sizes(value) for value in model.graph.input if value.name not in weights
-    }
-    observed = [name for name in inputs if name not in ports.state]
+    inputs = {value.name: _axis_sizes(value) for value in model.graph.input}
+    observed = [name for name in inputs if name not in weights and name not in ports.state]
     if len(observed) != 1 or ports.constants or not ports.action:
         return None
     name, action = observed[0], ports.action
     first, *shape = inputs[name] or [0]
     if not (shape and all(shape)) or first > 1 or not (first == 1 or ports.state):
         return None
-    original = Graph(
-        model.SerializeToString(), list(dict.fromkeys([action, *ports.state.values()]))
-    )
+    original = Graph(model.SerializeToString(), [action, *ports.state.values()])
 
     def new_episode() -> Callable[[Array], Array]:
         """Starts an episode of the original graph, and returns its `act` function."""
@@ -95,24 +87,17 @@ def _rewrite_with_batch_axis(
     model = copy.deepcopy(model)
     graph = model.graph
     declared = {value.name: value for value in graph.input}
-    inputs = [_declare_batched_input(name, declared[name], _axis_sizes(declared[name])[1:])]
-    before = []
-    after = []
+    inputs = [_batched_input(name, declared[name], _axis_sizes(declared[name])[1:])]
+    before, after = [], []
     outputs = [helper.make_empty_tensor_value_info(str(ports.action))]
-    for index, (state, state_output) in enumerate(ports.state.items()):
+    for index, (state, output) in enumerate(ports.state.items()):
         # A recurrent layer takes its state as (layers, batch, size).
-        shape, batched_state = _axis_sizes(declared[state]), f"{STATE_PREFIX}{index}"
+        shape, batched = _axis_sizes(declared[state]), f"{STATE_PREFIX}{index}"
         order = [1, 0, 2] if len(shape) == 3 else list(range(len(shape)))
-        inputs.append(
-            _declare_batched_input(
-                batched_state, declared[state], [shape[axis] for axis in order[1:]]
-            )
-        )
-        before.append(helper.make_node("Transpose", [batched_state], [state], perm=order))
-        after.append(
-            helper.make_node("Transpose", [state_output], [f"next_{batched_state}"], perm=order)
-        )
-        outputs.append(helper.make_empty_tensor_value_info(f"next_{batched_state}"))
+        inputs.append(_batched_input(batched, declared[state], [shape[axis] for axis in order[1:]]))
+        before.append(helper.make_node("Transpose", [batched], [state], perm=order))
+        after.append(helper.make_node("Transpose", [output], [f"next_{batched}"], perm=order))
+        outputs.append(helper.make_empty_tensor_value_info(f"next_{batched}"))
     if free_reshapes:
         before += _make_reshapes_keep_batch(graph)
     nodes = [*before, *graph.node, *after]
@@ -120,24 +105,21 @@ def _rewrite_with_batch_axis(
     return bytes(model.SerializeToString())
 
 
-def _declare_batched_input(
-    name: str, like: onnx.ValueInfoProto, shape: list[int]
-) -> onnx.ValueInfoProto:
+def _batched_input(name: str, like: onnx.ValueInfoProto, shape: list[int]) -> onnx.ValueInfoProto:
     """Declares an input of the element type of `like`, with a batch axis before `shape`."""
-    return helper.make_tensor_value_info(name, like.type.tensor_type.elem_type, [_BATCH, *shape])
+    return helper.make_tensor_value_info(name, like.type.tensor_type.elem_type, ["batch", *shape])
 
 
 def _make_reshapes_keep_batch(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """Makes each Reshape to a leading 1 keep the batch axis, and returns the constants needed."""
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    constants |= {
-        node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"
-    }
+    for node in graph.node:
+        if node.op_type == "Constant":
+            constants[node.output[0]] = node.attribute[0].t
     added = []
-    for node in (
-        node for node in graph.node if node.op_type == "Reshape" and node.input[1] in constants
-    ):
-        shape = numpy_helper.to_array(constants[node.input[1]]).copy()
+    for node in graph.node:
+        is_fixed = node.op_type == "Reshape" and node.input[1] in constants
+        shape = numpy_helper.to_array(constants[node.input[1]]).copy() if is_fixed else np.empty(0)
         if len(shape) and shape[0] == 1:
             shape[0] = 0 if -1 in shape else -1
             node.input[1] = f"{node.output[0]}/batched shape"

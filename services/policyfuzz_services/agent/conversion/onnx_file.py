@@ -11,29 +11,20 @@ from onnx import helper, numpy_helper
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from policyfuzz_services.agent.bundle import Bundle, BundleDescription, Ports
-from policyfuzz_services.agent.conversion.formats import refuse_large
+from policyfuzz_services.agent.conversion import onnx_ports, onnx_robot_settings
+from policyfuzz_services.agent.conversion.formats import refuse_large, refuse_on_error
 from policyfuzz_services.agent.conversion.onnx_batching import add_batch_axis
 from policyfuzz_services.agent.conversion.onnx_metadata import RobotRecord, read_metadata
-from policyfuzz_services.agent.conversion.onnx_ports import (
-    GraphStructure,
-    Shape,
-    are_default_ports,
-    find_ports,
-)
-from policyfuzz_services.agent.conversion.onnx_robot_settings import (
-    check_robot_against_metadata,
-    fill_robot,
-)
+from policyfuzz_services.agent.conversion.onnx_ports import GraphStructure, Shape
 from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.agent.conversion.target_environment import Describe, TargetEnvironment
 from policyfuzz_services.agent.conversion.vec_normalize_search import check_unused_statistics
 from policyfuzz_services.agent.graph_policy import default_output
 from policyfuzz_services.agent.notices import HISTORY_INPUT_GUESSED, RECORD_UNUSED
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.errors import SetupError, describe
+from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.robot import RobotSpec
-from policyfuzz_services.domain.spaces import Spaces
 
 _STACKED_INPUT = "stacked_observations"
 _HISTORY_NAME = re.compile(r"hist|prev|past", re.IGNORECASE)
@@ -43,76 +34,58 @@ _HISTORY_NAME = re.compile(r"hist|prev|past", re.IGNORECASE)
 _LIBRARY_ACTOR = r"(.*\.)?(latent_pi|actor\.mu)\.\d+\.weight"
 
 
-class OnnxFile:
-    """A user's ONNX file as a `bundle`, with the `notices` about its conversion."""
+def read_onnx(
+    path: Path, policy: PolicySource, target: TargetEnvironment | None, has_statistics: bool
+) -> tuple[Bundle, list[Notice]]:
+    """Converts a user's ONNX file, and returns its bundle and the notices about it.
 
-    def __init__(self, path: Path, policy: PolicySource, target: TargetEnvironment | None) -> None:
-        """Reads and converts the file.
-
-        The target is described only if the graph alone leaves something open.
-        """
-        model, stated = _load_model(path), policy.onnx or Ports()
-        self._path, self._structure = path, GraphStructure(model.graph)
-
-        def spaces() -> Spaces | None:
-            """Returns the target's spaces, for which the environment is created on first use."""
-            return target.spaces if target else None
-
-        record = _read_robot_record(model, policy)
-        self._refuse_motion_tracking(model, stated, target)
-        self._ports = find_ports(self._structure, stated, spaces, path)
-        label = _metadata_label(path)
-        self.notices = check_robot_against_metadata(target, record, label) if target else []
-        if record.unused:
-            self.notices.append(RECORD_UNUSED(record=label, keys=record.unused))
-        frames = policy.frame_stack or 1
-        if target and (
-            history := _find_history_inputs(self._structure, self._ports, target, frames, path.name)
-        ):
-            history.merge_inputs(model.graph)
-            self._structure = GraphStructure(model.graph)
-            self._ports = self._ports.replace(inputs={})
-            self.notices += history.notices
-        ports = None if are_default_ports(self._ports, self._structure) else self._ports
-        graph = add_batch_axis(model, self._ports)
-        if graph and ports:
-            ports = ports.replace(state={})
-        # A robot takes the clip as its own key, which the campaign file may override.
-        clip = None if target and target.robot else record.action_clip
-        description = BundleDescription(
-            algorithm="ONNX",
-            deterministic_because="an ONNX file has no distribution over actions",
-            ports=ports,
-            action_clip=clip.value if clip else None,
+    The target is described only if the graph alone leaves something open. `has_statistics` says
+    that normalisation statistics are named or recorded for the policy.
+    """
+    model, stated, label = _load_model(path), policy.onnx or Ports(), _metadata_label(path)
+    structure, record = GraphStructure(model.graph), _read_robot_record(model, policy)
+    has_anchor = any(entry.key == "anchor_body_name" for entry in model.metadata_props)
+    takes_time = "time_step" in structure.inputs.keys() - {*stated.inputs, *stated.constants}
+    if has_anchor and takes_time and target and target.env.is_robot:
+        raise SetupError(
+            f"{path} follows a recorded motion (its metadata has anchor_body_name, and it takes "
+            "time_step), but policyfuzz's robots follow a commanded speed; test it in a Gymnasium "
+            "environment of your own."
         )
-        self.bundle = Bundle(description, graph or model.SerializeToString())
+    ports = onnx_ports.find_ports(
+        structure, stated, lambda: target.spaces if target else None, path
+    )
+    notices = onnx_robot_settings.check_robot(target, record, label) if target else []
+    if record.unused:
+        notices.append(RECORD_UNUSED(record=label, keys=record.unused))
+    frames = policy.frame_stack or 1
+    if target and (history := _find_history_inputs(structure, ports, target, frames, path.name)):
+        history.merge_inputs(model.graph)
+        structure, ports = GraphStructure(model.graph), ports.replace(inputs={})
+        notices += history.notices
+    if not has_statistics:
+        sizes = {shape[-1] for shape in structure.inputs.values() if shape}
+        notices += check_unused_statistics(path, sizes, structure.has_constant)
+    rescale = False
+    if target and policy.rescale_actions is None and structure.ends_in_tanh(str(ports.action)):
+        if any(re.fullmatch(_LIBRARY_ACTOR, name) for name in structure.weights):
+            rescale = target.non_unit_action_bounds() is not None
+        else:
+            notices += target.check_tanh(path.name)
 
-    def decide_rescaling(self, target: TargetEnvironment | None) -> tuple[bool, list[Notice]]:
-        """Returns whether to rescale the actions by default, and the notices about that."""
-        assert self._ports.action
-        if not (target and self._structure.ends_in_tanh(self._ports.action)):
-            return False, []
-        if any(re.fullmatch(_LIBRARY_ACTOR, name) for name in self._structure.weights):
-            return target.non_unit_action_bounds() is not None, []
-        return False, target.check_tanh(self._path.name)
-
-    def _refuse_motion_tracking(
-        self, model: onnx.ModelProto, stated: Ports, target: TargetEnvironment | None
-    ) -> None:
-        """Refuses a policy that follows a recorded motion if the environment is a robot."""
-        has_anchor = any(entry.key == "anchor_body_name" for entry in model.metadata_props)
-        is_open = "time_step" in self._structure.inputs.keys() - {*stated.inputs, *stated.constants}
-        if has_anchor and is_open and target and target.env.is_robot:
-            raise SetupError(
-                f"{self._path} follows a recorded motion (its metadata has anchor_body_name, and "
-                "it takes time_step), but policyfuzz's robots follow a commanded speed; test it in "
-                "a Gymnasium environment of your own."
-            )
-
-    def unused_statistics(self) -> list[Notice]:
-        """Returns a notice if statistics beside the file fit an input and are not built in."""
-        sizes = {shape[-1] for shape in self._structure.inputs.values() if shape}
-        return check_unused_statistics(self._path, sizes, self._structure.has_constant)
+    batched = add_batch_axis(model, ports)
+    # A batched graph has its states under the bundle's own names.
+    stored_ports = ports.replace(state={}) if batched else ports
+    # A robot takes the clip as its own key, which the campaign file may override.
+    clip = None if target and target.robot else record.action_clip
+    description = BundleDescription(
+        algorithm="ONNX",
+        deterministic_because="an ONNX file has no distribution over actions",
+        ports=None if onnx_ports.are_default_ports(ports, structure) else stored_ports,
+        rescale_actions=rescale,
+        action_clip=clip.value if clip else None,
+    )
+    return Bundle(description, batched or model.SerializeToString()), notices
 
 
 @dataclass(frozen=True)
@@ -135,25 +108,14 @@ class HistoryInputs:
         has_rows = len(first.shape.dim) > self.positions[replaced[0].name].ndim
         shape = [*rows, self.size] if has_rows else [self.size]
         stacked = helper.make_tensor_value_info(_STACKED_INPUT, first.elem_type, shape)
-        indices = [
-            numpy_helper.from_array(value, f"{name}/places")
-            for name, value in self.positions.items()
-        ]
-        nodes = [
-            helper.make_node(
-                "Gather", [_STACKED_INPUT, f"{name}/places"], [name], axis=len(shape) - 1
-            )
-            for name in self.positions
-        ]
-        graph.CopyFrom(
-            helper.make_graph(
-                [*nodes, *graph.node],
-                graph.name,
-                [stacked, *others],
-                graph.output,
-                [*graph.initializer, *indices],
-            )
-        )
+        nodes, indices = [], []
+        for name, positions in self.positions.items():
+            indices.append(numpy_helper.from_array(positions, f"{name}/places"))
+            operands = [_STACKED_INPUT, indices[-1].name]
+            nodes.append(helper.make_node("Gather", operands, [name], axis=len(shape) - 1))
+        nodes, inputs = [*nodes, *graph.node], [stacked, *others]
+        weights = [*graph.initializer, *indices]
+        graph.CopyFrom(helper.make_graph(nodes, graph.name, inputs, graph.output, weights))
 
 
 def _find_history_inputs(
@@ -212,7 +174,7 @@ def fill_robot_from_file(
     outputs = GraphStructure(model.graph).outputs
     shape = outputs.get((policy.onnx and policy.onnx.action) or default_output(list(outputs)))
     actions = shape[-1] if shape else None
-    return fill_robot(robot, record, actions, describe, _metadata_label(path))
+    return onnx_robot_settings.fill_robot(robot, record, actions, describe, _metadata_label(path))
 
 
 def _element_ages(target: TargetEnvironment, size: int, frame_stack: int) -> Array:
@@ -221,10 +183,8 @@ def _element_ages(target: TargetEnvironment, size: int, frame_stack: int) -> Arr
     if (robot := target.robot) and target.info and target.info.robot:
         order = -1 if robot.history_order == "oldest_first" else 1
         terms = zip(robot.observation, target.info.robot.term_sizes, strict=True)
-        frame_ages = np.concatenate(
-            [np.arange(term.history)[::order].repeat(term_size) for term, term_size in terms]
-        )
-        ages = (np.arange(robot.history)[::order, None] + frame_ages).ravel()
+        term_ages = [np.arange(term.history)[::order].repeat(width) for term, width in terms]
+        ages = (np.arange(robot.history)[::order, None] + np.concatenate(term_ages)).ravel()
     return np.asarray((np.arange(frame_stack)[::-1, None] + ages).ravel())
 
 
@@ -235,9 +195,8 @@ def _arrange_history(positions: Array, ages: Array, shape: Shape, frame: int, po
     """
     axes = [size for size in shape if size != 1]
     if len(axes) > 1:
-        steps = [
-            positions[ages[positions] == age] for age in dict.fromkeys(ages[positions].tolist())
-        ]
+        history_ages = ages[positions]
+        steps = [positions[history_ages == age] for age in dict.fromkeys(history_ages.tolist())]
         if len(axes) > 2 or frame not in axes or any(len(step) != frame for step in steps):
             raise SetupError(
                 f"{policy} takes a history of the shape {shape}, which has no axis for one "
@@ -260,22 +219,13 @@ def _metadata_label(path: Path) -> str:
 
 def _load_model(path: Path) -> onnx.ModelProto:
     """Loads and checks an ONNX file with any weights in files beside it, within the size limit."""
-    try:
+    with refuse_on_error(f"{path} is damaged, or is no ONNX file"):
         model = onnx.load(path, format="protobuf", load_external_data=False)
-        outside = {
-            path.parent / ExternalDataInfo(tensor).location
-            for tensor in model.graph.initializer
-            if uses_external_data(tensor)
-        }
+        tensors = filter(uses_external_data, model.graph.initializer)
+        outside = {path.parent / ExternalDataInfo(tensor).location for tensor in tensors}
         if missing := sorted(file.name for file in outside if not file.is_file()):
             raise SetupError(f"{path} keeps its weights in {missing[0]}; put that file beside it.")
         refuse_large(path, sum(file.stat().st_size for file in {path, *outside}))
         onnx.load_external_data_for_model(model, str(path.parent))
         onnx.checker.check_model(model)
-    except SetupError:
-        raise
-    except Exception as error:
-        raise SetupError(
-            f"{path} is damaged, or is no ONNX file ({describe(error):.200})."
-        ) from error
     return model

@@ -86,9 +86,8 @@ def read_metadata(metadata: Mapping[str, str], ignored: Collection[str]) -> Robo
     with suppress(LookupError, TypeError, AttributeError, ValueError, ZeroDivisionError):
         remaining |= _flatten_holosoma_config(remaining[_CONFIG])
         del remaining[_CONFIG]
-    remaining = {
-        key: value for key, value in remaining.items() if key not in ignored and value is not None
-    }
+    remaining = {key: remaining[key] for key in remaining if key not in ignored}
+    remaining = {key: value for key, value in remaining.items() if value is not None}
 
     def take(keys: tuple[str, ...], read: Callable[[Any], Value]) -> MetadataEntry[Value] | None:
         """Parses the first of `keys` that is present, and marks it and equal synonyms as used.
@@ -150,9 +149,8 @@ def _flatten_holosoma_config(config: dict[str, Any]) -> dict[str, Any]:
             for name in robot["dof_names"]
         ]
         limits = zip(robot["dof_effort_limit_list"], gains, strict=True)
-        settings["action_scale"] = [
-            control["action_scale"] * limit / gain for limit, gain in limits
-        ]
+        scale = control["action_scale"]
+        settings["action_scale"] = [scale * limit / gain for limit, gain in limits]
     else:
         settings["action_scale"] = control.get("action_scale")
     if control.get("clip_actions"):
@@ -203,9 +201,7 @@ def _parse_numbers(value: Any, separator: str = ",", finite: bool = True) -> lis
     Infinities are refused too if `finite` is set.
     """
     numbers = [float(item) for item in _split_items(value, separator)]
-    if not numbers or any(
-        math.isnan(number) or (finite and math.isinf(number)) for number in numbers
-    ):
+    if not numbers or any(map(math.isnan, numbers)) or (finite and any(map(math.isinf, numbers))):
         raise ValueError("A number is missing, or is not finite.")
     return numbers
 

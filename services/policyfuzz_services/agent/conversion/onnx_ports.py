@@ -3,8 +3,10 @@
 What is not certain is refused, until the user states it.
 """
 
+import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from typing import TypeAlias
@@ -33,19 +35,7 @@ _STATE_INPUT_OFFSET = 4
 
 
 # Words by which the names of a state and of its next value differ.
-_DIRECTION_WORDS = {
-    "in",
-    "ins",
-    "input",
-    "out",
-    "outs",
-    "output",
-    "next",
-    "new",
-    "prev",
-    "init",
-    "initial",
-}
+_DIRECTION_WORD = re.compile(r"(in|out)(s|put)?|next|new|prev|init(ial)?")
 _ACTION_NAMES = ("action", "actions")
 _NOT_AN_ACTION = re.compile(
     r"(?<![a-z])((?<!q_)(?<!action_)values?|val|v|vf|critic|(neg_?)?log_?(p|prob|std|var)s?|stds?"
@@ -60,11 +50,8 @@ class GraphStructure:
         self._graph = graph
         self._producers = {name: node for node in graph.node for name in node.output}
         self.weights = {tensor.name for tensor in graph.initializer}
-        self.inputs = {
-            value.name: _declared_shape(value)
-            for value in graph.input
-            if value.name not in self.weights
-        }
+        inputs = [value for value in graph.input if value.name not in self.weights]
+        self.inputs = {value.name: _declared_shape(value) for value in inputs}
         self.outputs = {output.name: _declared_shape(output) for output in graph.output}
         integers = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
         self.integer_outputs = {
@@ -73,10 +60,7 @@ class GraphStructure:
 
     def ends_in_tanh(self, output: str) -> bool:
         """Whether the last operator before `output` is a tanh, clipping and reshaping aside."""
-        producers = [
-            self._producers.get(name)
-            for name in self._trace_back(output, {*_LAYOUT_OPERATORS, "Clip"})
-        ]
+        producers = map(self._producers.get, self._trace_back(output, {*_LAYOUT_OPERATORS, "Clip"}))
         return all(node is not None and node.op_type == "Tanh" for node in producers)
 
     def are_same_scores(self, outputs: list[str]) -> bool:
@@ -101,23 +85,18 @@ class GraphStructure:
             if node is None or node.op_type not in _RECURRENT_OPERATORS:
                 return None
             slot = list(node.output).index(name)
-            if not slot or slot + _STATE_INPUT_OFFSET >= len(node.input):
+            index = slot + _STATE_INPUT_OFFSET
+            if not slot or index >= len(node.input):
                 return None
-            state_inputs |= self._trace_back(
-                node.input[slot + _STATE_INPUT_OFFSET], _LAYOUT_OPERATORS
-            )
+            state_inputs |= self._trace_back(node.input[index], _LAYOUT_OPERATORS)
         if len(state_inputs) == 1 and state_inputs <= self.inputs.keys():
             return state_inputs.pop()
         return None
 
     def has_constant(self, values: Array) -> bool:
         """Whether these numbers, or their negatives, are a constant of the graph."""
-        constants = [
-            attribute.t
-            for node in self._graph.node
-            for attribute in node.attribute
-            if attribute.HasField("t")
-        ]
+        attributes = [attribute for node in self._graph.node for attribute in node.attribute]
+        constants = [attribute.t for attribute in attributes if attribute.HasField("t")]
         return any(
             np.allclose(np.abs(numpy_helper.to_array(tensor).ravel()), np.abs(values.ravel()), 1e-3)
             for tensor in [*self._graph.initializer, *constants]
@@ -161,17 +140,15 @@ def find_ports(
         *(f"next_{name}" for name in graph.inputs if name.startswith(STATE_PREFIX)),
     ]
     outputs = [name for name in graph.outputs if name not in taken] or taken
-    return ports.replace(
-        action=stated.action or _choose_action_output(graph, outputs, spaces, path)
-    )
+    action = stated.action or _choose_action_output(graph, outputs, spaces, path)
+    return ports.replace(action=action)
 
 
 def are_default_ports(ports: Ports, graph: GraphStructure) -> bool:
     """Whether the graph runs the same without `ports`, so that its bundle need not hold them."""
     rows = {None, *(shape[0] for shape in graph.inputs.values() if shape)}
-    batched = len(graph.outputs) == 1 or all(
-        shape and shape[0] in rows for shape in graph.outputs.values()
-    )
+    shapes = graph.outputs.values()
+    batched = len(shapes) == 1 or all(shape and shape[0] in rows for shape in shapes)
     return batched and ports == Ports(action=default_output(list(graph.outputs)))
 
 
@@ -204,50 +181,33 @@ def _infer_state_ports(graph: GraphStructure, stated: Ports, spaces: Spaces | No
 
     def has_same_name(name: str, output: str) -> bool:
         """Whether an input and an output are named like a state and its next value."""
-        input_shape, output_shape = graph.inputs[name], graph.outputs[output]
-        may_fit = None in output_shape or _element_count(input_shape) == _element_count(
-            output_shape
-        )
+        before, after = graph.inputs[name], graph.outputs[output]
+        may_fit = None in after or _element_count(before) == _element_count(after)
         return may_fit and _state_name_stem(name) == _state_name_stem(output) != []
 
     def has_same_shape(name: str, output: str) -> bool:
         """Whether an input and an output share a shape that no value, action or observation has."""
-        input_shape, output_shape = graph.inputs[name], graph.outputs[output]
-        if (
-            not spaces
-            or len(input_shape) != len(output_shape)
-            or input_shape[-1:] != output_shape[-1:]
-        ):
+        before, after = graph.inputs[name], graph.outputs[output]
+        if not spaces or len(before) != len(after) or before[-1:] != after[-1:]:
             return False
         # A value, the action or an observation may have that shape by chance.
         taken = {1, spaces.action.size, *(spec.size for spec in spaces.observations)}
-        return _element_count(input_shape) not in taken and not _could_be_action(
-            graph, output, spaces.action
-        )
+        is_action = _could_be_action(graph, output, spaces.action)
+        return _element_count(before) not in taken and not is_action
 
-    tests: list[Callable[[str, str], bool]] = [
-        lambda name, output: graph.state_input_for(output) == name,
-        has_same_name,
-        has_same_shape,
-    ]
-    for test in tests:
+    def continues_layer(name: str, output: str) -> bool:
+        """Whether an input and an output are the first and last state of one recurrent layer."""
+        return graph.state_input_for(output) == name
+
+    for test in (continues_layer, has_same_name, has_same_shape):
         free = [name for name in graph.outputs if name not in (stated.action, *state.values())]
         pairs = [
             (name, output)
-            for name in inputs
-            if name not in state
-            for output in free
-            if test(name, output)
+            for name, output in itertools.product(inputs, free)
+            if name not in state and output.lower() not in _ACTION_NAMES and test(name, output)
         ]
-        pairs = [(name, output) for name, output in pairs if output.lower() not in _ACTION_NAMES]
-        certain = {
-            name: output
-            for name, output in pairs
-            if sum(
-                name == other_name or output == other_output for other_name, other_output in pairs
-            )
-            == 1
-        }
+        names, outputs = Counter(pair[0] for pair in pairs), Counter(pair[1] for pair in pairs)
+        certain = {name: output for name, output in pairs if names[name] == outputs[output] == 1}
         leaves_action = stated.action or len(certain) < len(free)
         if leaves_action and len(set(inputs) - state.keys() - certain.keys()) >= spare:
             state |= certain
@@ -257,7 +217,7 @@ def _infer_state_ports(graph: GraphStructure, stated: Ports, spaces: Spaces | No
 def _state_name_stem(name: str) -> list[str]:
     """Returns the words of a name that a state shares with its next value, as h_in with h_out."""
     name = re.sub(r"^([hc])_?[0n]$", r"\1", re.sub(r"\.\d+$", "", name).lower())
-    return [word for word in re.findall(r"[a-z]+|\d+", name) if word not in _DIRECTION_WORDS]
+    return [word for word in re.findall(r"[a-z]+|\d+", name) if not _DIRECTION_WORD.fullmatch(word)]
 
 
 def _choose_action_output(
@@ -272,20 +232,15 @@ def _choose_action_output(
     if len(plain := [name for name in outputs if name.lower() in _ACTION_NAMES]) == 1:
         return plain[0]
     action = described.action if (described := spaces()) else None
-    candidates = [
-        name
-        for name in outputs
-        if not _NOT_AN_ACTION.search(name.lower())
-        and (not action or _could_be_action(graph, name, action))
-    ]
+    candidates = [name for name in outputs if not _NOT_AN_ACTION.search(name.lower())]
+    if action:
+        candidates = [name for name in candidates if _could_be_action(graph, name, action)]
     is_box = bool(action and action.kind == "box")
     preferences: list[Callable[[str], bool]] = [
         lambda name: "deterministic" in name.lower(),
         lambda name: "action" in name.lower(),
         lambda name: not is_box and name in graph.integer_outputs,
-        lambda name: (
-            not any(_NOT_AN_ACTION.search(weight.lower()) for weight in graph.nearest_weights(name))
-        ),
+        lambda name: not _NOT_AN_ACTION.search(" ".join(graph.nearest_weights(name)).lower()),
         # A log-probability has one number for each row, and no axis for the action.
         lambda name: is_box and len(graph.outputs[name]) > 1,
         lambda name: is_box and graph.ends_in_tanh(name),

@@ -1,22 +1,17 @@
 """Fills in a robot's keys from its policy's ONNX metadata, and finds contradictions."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from policyfuzz_services.agent import notices as policy_notices
 from policyfuzz_services.agent.conversion.onnx_metadata import RobotRecord
 from policyfuzz_services.agent.conversion.target_environment import (
     MINIMAL_ROBOT,
     Describe,
     TargetEnvironment,
-)
-from policyfuzz_services.agent.notices import (
-    OBSERVATION_GUESSED,
-    RECORD_APPLIED,
-    RECORD_CONTRADICTED,
-    RECORD_NOT_CHECKED,
 )
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.notice import Notice
@@ -50,77 +45,6 @@ class _Difference(NamedTuple):
     given: Any
 
 
-def _are_close(recorded: Any, given: Any) -> bool:
-    """Whether two lists of numbers differ by rounding at most. One number stands for all."""
-    fits = len(recorded) == len(given) or 1 in (len(recorded), len(given))
-    return fits and bool(np.allclose(given, recorded, _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE))
-
-
-def _fill_observation(robot: RobotSpec, record: RobotRecord, source: str) -> RobotSpec:
-    """Returns the robot with its observation, or its terms' unset keys, taken from the record."""
-    if not record.terms:
-        return robot
-    if not robot.observation:
-        kinds = _recorded_kinds(record)
-        unknown = [name for name, kind in zip(record.terms.value, kinds, strict=True) if not kind]
-        if unknown:
-            raise SetupError(
-                f"{source} has the terms {', '.join(record.terms.value):.400}, of which policyfuzz "
-                f"does not know {', '.join(unknown):.200}; list them all under robot.observation."
-            )
-        robot = robot.replace(observation=[Term(term=kind) for kind in kinds if kind])
-    terms = list(robot.observation)
-    for position, index in _match_terms(robot, record):
-        # A function or a constant may have its scale built in.
-        allowed_keys = ("history",) if terms[position].term in ("function", "constant") else None
-        unset = {
-            key: value
-            for key, value in _recorded_term_settings(record, index).items()
-            if key not in terms[position].model_fields_set
-            and (allowed_keys is None or key in allowed_keys)
-            and value != getattr(terms[position], key)
-            and not (key == "history" and robot.history > 1)
-        }
-        terms[position] = Term.parse(terms[position].model_dump(exclude_unset=True) | unset, source)
-    if "history" not in robot.model_fields_set:
-        robot = robot.replace(history=_observation_history_length(record))
-    return robot.replace(observation=terms)
-
-
-def _observation_guesses(record: RobotRecord) -> list[str]:
-    """Returns words for what must be guessed if the metadata alone gives the observation."""
-    missing = [] if "scale" in record.term_settings else ["their scales, which are taken to be 1"]
-    if "linear_velocity" in _recorded_kinds(record):
-        missing.append("where the linear velocity is measured, which is taken to be the base")
-    return missing
-
-
-def _observation_differences(robot: RobotSpec, record: RobotRecord) -> Iterator[_Difference]:
-    """Yields each way in which the robot's observation terms contradict the recorded ones."""
-    if not record.terms:
-        return
-    if not _terms_match(robot, record):
-        labels = [term.label for term in robot.observation]
-        yield _Difference(record.terms.key, record.terms.value, "robot.observation", labels)
-        return
-    for position, index in _match_terms(robot, record):
-        term = robot.observation[position]
-        for key, value in _recorded_term_settings(record, index).items():
-            given = getattr(term, key)
-            if key != "history" and term.term in ("function", "constant"):
-                continue
-            if not (value == given or (key != "history" and _are_close(value, given))):
-                setting = f"the {key} of {term.label} in robot.observation"
-                yield _Difference(
-                    record.term_settings[key].key, value or "none", setting, given or "none"
-                )
-    if lengths := record.term_settings.get("history"):
-        if robot.history != _observation_history_length(record):
-            yield _Difference(lengths.key, lengths.value, "robot.history", robot.history)
-        if np.max(lengths.value) > 1 and robot.history_order != "oldest_first":
-            yield _Difference(lengths.key, "oldest first", "robot.history_order", "newest_first")
-
-
 def fill_robot(
     robot: RobotSpec, record: RobotRecord, actions: int | None, describe: Describe, source: str
 ) -> tuple[RobotSpec, list[Notice]]:
@@ -151,36 +75,95 @@ def fill_robot(
     filled = robot.replace(**{key: getattr(checked, key) for key in unset})
     filled = _fill_observation(filled, record, source)
     changed = [f"robot.{key}" for key, value in filled if value != getattr(robot, key)]
-    notices = [RECORD_APPLIED(record=source, settings=changed)] if changed else []
+    notices = [policy_notices.RECORD_APPLIED(record=source, settings=changed)] if changed else []
     if record.terms and not robot.observation and (missing := _observation_guesses(record)):
         terms, both = record.terms.value, ", nor ".join(missing)
-        notices.append(OBSERVATION_GUESSED(record=source, terms=terms, missing=both))
+        notices.append(policy_notices.OBSERVATION_GUESSED(record=source, terms=terms, missing=both))
     return filled, notices
 
 
-def check_robot_against_metadata(
-    target: TargetEnvironment, record: RobotRecord, source: str
-) -> list[Notice]:
+def check_robot(target: TargetEnvironment, record: RobotRecord, source: str) -> list[Notice]:
     """Returns a notice for each key of the target robot that contradicts the policy's metadata."""
     if not target.robot:
-        unchecked = RECORD_NOT_CHECKED(record=source, env=target.env.name)
+        unchecked = policy_notices.RECORD_NOT_CHECKED(record=source, env=target.env.name)
         return [unchecked] if record.describes_robot else []
     if not record.describes_robot or not (target.info and target.info.robot):
         return []
-    differences = [
-        *_control_differences(target.robot, target.info.robot, record),
-        *_observation_differences(target.robot, record),
-    ]
-    return [
-        RECORD_CONTRADICTED(
-            record=source,
-            key=key,
-            recorded=_format_value(recorded),
-            setting=setting,
-            given=_format_value(given),
-        )
-        for key, recorded, setting, given in differences
-    ]
+    differences = list(_control_differences(target.robot, target.info.robot, record))
+    differences += _observation_differences(target.robot, record)
+    notices = []
+    for key, recorded, setting, given in differences:
+        facts = {"key": key, "recorded": _format_value(recorded), "given": _format_value(given)}
+        notices.append(policy_notices.RECORD_CONTRADICTED(record=source, setting=setting, **facts))
+    return notices
+
+
+def _are_close(recorded: Any, given: Any) -> bool:
+    """Whether two lists of numbers differ by rounding at most. One number stands for all."""
+    fits = len(recorded) == len(given) or 1 in (len(recorded), len(given))
+    return fits and bool(np.allclose(given, recorded, _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE))
+
+
+def _fill_observation(robot: RobotSpec, record: RobotRecord, source: str) -> RobotSpec:
+    """Returns the robot with its observation, or its terms' unset keys, taken from the record."""
+    if not record.terms:
+        return robot
+    if not robot.observation:
+        kinds = _recorded_kinds(record)
+        unknown = [name for name, kind in zip(record.terms.value, kinds, strict=True) if not kind]
+        if unknown:
+            raise SetupError(
+                f"{source} has the terms {', '.join(record.terms.value):.400}, of which policyfuzz "
+                f"does not know {', '.join(unknown):.200}; list them all under robot.observation."
+            )
+        robot = robot.replace(observation=[Term(term=kind) for kind in kinds if kind])
+    terms = list(robot.observation)
+    for position, index in _match_terms(robot, record):
+        # A function or a constant may have its scale built in.
+        term, settings = terms[position], _recorded_term_settings(record, index)
+        unset = settings.keys() - term.model_fields_set
+        if term.term in ("function", "constant"):
+            unset &= {"history"}
+        if robot.history > 1:
+            unset -= {"history"}
+        changes = {key: settings[key] for key in unset if settings[key] != getattr(term, key)}
+        terms[position] = Term.parse(term.model_dump(exclude_unset=True) | changes, source)
+    if "history" not in robot.model_fields_set:
+        robot = robot.replace(history=_observation_history_length(record))
+    return robot.replace(observation=terms)
+
+
+def _observation_guesses(record: RobotRecord) -> list[str]:
+    """Returns words for what must be guessed if the metadata alone gives the observation."""
+    missing = [] if "scale" in record.term_settings else ["their scales, which are taken to be 1"]
+    if "linear_velocity" in _recorded_kinds(record):
+        missing.append("where the linear velocity is measured, which is taken to be the base")
+    return missing
+
+
+def _observation_differences(robot: RobotSpec, record: RobotRecord) -> Iterator[_Difference]:
+    """Yields each way in which the robot's observation terms contradict the recorded ones."""
+    if not record.terms:
+        return
+    if not _terms_match(robot, record):
+        labels = [term.label for term in robot.observation]
+        yield _Difference(record.terms.key, record.terms.value, "robot.observation", labels)
+        return
+    for position, index in _match_terms(robot, record):
+        term = robot.observation[position]
+        for key, value in _recorded_term_settings(record, index).items():
+            given = getattr(term, key)
+            if key != "history" and term.term in ("function", "constant"):
+                continue
+            if not (value == given or (key != "history" and _are_close(value, given))):
+                setting = f"the {key} of {term.label} in robot.observation"
+                source_key = record.term_settings[key].key
+                yield _Difference(source_key, value or "none", setting, given or "none")
+    if lengths := record.term_settings.get("history"):
+        if robot.history != _observation_history_length(record):
+            yield _Difference(lengths.key, lengths.value, "robot.history", robot.history)
+        if np.max(lengths.value) > 1 and robot.history_order != "oldest_first":
+            yield _Difference(lengths.key, "oldest first", "robot.history_order", "newest_first")
 
 
 def _recorded_kinds(record: RobotRecord) -> list[str | None]:
@@ -193,37 +176,30 @@ def _recorded_kinds(record: RobotRecord) -> list[str | None]:
 
 def _terms_match(robot: RobotSpec, record: RobotRecord) -> bool:
     """Whether the robot's observation terms can be the recorded ones, in the same order."""
-    kinds, stated_kinds = _recorded_kinds(record), [term.term for term in robot.observation]
-    if len(kinds) == len(stated_kinds) and all(
-        stated_kind == kind
-        or stated_kind in _CUSTOM_KINDS
-        or (kind is None and stated_kind not in kinds)
-        for stated_kind, kind in zip(stated_kinds, kinds, strict=True)
+    kinds, stated = _recorded_kinds(record), [term.term for term in robot.observation]
+    if len(kinds) == len(stated) and all(
+        given == kind or given in _CUSTOM_KINDS or (kind is None and given not in kinds)
+        for given, kind in zip(stated, kinds, strict=True)
     ):
         return True
     # One side may split a term that the other does not know into several.
-    shared = set(kinds) & set(stated_kinds)
-    if [kind for kind in kinds if kind in shared] != [
-        stated_kind for stated_kind in stated_kinds if stated_kind in shared
-    ]:
+    shared = set(kinds) & set(stated)
+    if [kind for kind in kinds if kind in shared] != [given for given in stated if given in shared]:
         return False
     lacks_known = any(kind and kind not in shared for kind in kinds)
-    has_open = any(stated_kind in _CUSTOM_KINDS for stated_kind in stated_kinds)
-    return len(kinds) != len(stated_kinds) and (has_open or (None in kinds and not lacks_known))
+    has_open = any(given in _CUSTOM_KINDS for given in stated)
+    return len(kinds) != len(stated) and (has_open or (None in kinds and not lacks_known))
 
 
 def _match_terms(robot: RobotSpec, record: RobotRecord) -> list[tuple[int, int]]:
     """Returns each shared term's index in the robot's observation and in the record."""
-    kinds, stated_kinds = _recorded_kinds(record), [term.term for term in robot.observation]
+    kinds, stated = _recorded_kinds(record), [term.term for term in robot.observation]
     if not _terms_match(robot, record):
         return []
-    if len(kinds) == len(stated_kinds):
+    if len(kinds) == len(stated):
         return list(enumerate(range(len(kinds))))
-    return [
-        (position, kinds.index(kind))
-        for position, kind in enumerate(stated_kinds)
-        if kinds.count(kind) == 1
-    ]
+    unique = [kind for kind in kinds if kinds.count(kind) == 1]
+    return [(place, kinds.index(kind)) for place, kind in enumerate(stated) if kind in unique]
 
 
 def _recorded_term_settings(record: RobotRecord, index: int) -> dict[str, Any]:
@@ -234,9 +210,8 @@ def _recorded_term_settings(record: RobotRecord, index: int) -> dict[str, Any]:
         bounds = np.clip(recorded["clip"], -_UNBOUNDED, _UNBOUNDED).tolist()
         settings["clip"] = [] if np.isinf(recorded["clip"]).all() else bounds
     if "history" in recorded:
-        settings["history"] = (
-            max(1, int(recorded["history"][0])) if _observation_history_length(record) == 1 else 1
-        )
+        has_own_history = _observation_history_length(record) == 1
+        settings["history"] = max(1, int(recorded["history"][0])) if has_own_history else 1
     return settings
 
 
@@ -260,13 +235,9 @@ def _control_differences(
         yield _Difference(order.key, order.value, "robot.joints", info.joints)
     for term in robot.observation:
         if record.joints and term.joints:
-            positions = {
-                _joint_stem(name): position for position, name in enumerate(record.joints.value)
-            }
-            order_in_term = [
-                positions[stem] for stem in map(_joint_stem, term.joints) if stem in positions
-            ]
-            if order_in_term != sorted(order_in_term):
+            positions = {_joint_stem(name): index for index, name in enumerate(record.joints.value)}
+            stems = [stem for stem in map(_joint_stem, term.joints) if stem in positions]
+            if stems != sorted(stems, key=positions.__getitem__):
                 setting = f"the joints of {term.label} in robot.observation"
                 yield _Difference(record.joints.key, record.joints.value, setting, term.joints)
     for key, entry in record.numbers.items():
@@ -277,9 +248,8 @@ def _control_differences(
             yield _Difference(entry.key, recorded, f"robot.{key}", given)
         elif key == "default_pose" and not _are_close(recorded, robot.action_offset or given):
             yield _Difference(entry.key, recorded, "robot.action_offset", robot.action_offset)
-    if (clip := record.action_clip) and not _are_close(
-        [-clip.value, clip.value], robot.action_clip
-    ):
+    clip = record.action_clip
+    if clip and not _are_close([-clip.value, clip.value], robot.action_clip):
         yield _Difference(clip.key, clip.value, "robot.action_clip", robot.action_clip or "unset")
     seconds = info.decimation * info.timestep
     if (period := record.step_seconds) and not np.isclose(seconds, period.value, 0.01):
@@ -291,17 +261,14 @@ def _joint_stem(joint: str) -> str:
     return joint.rpartition("/")[2].lower().removesuffix("_joint")
 
 
-def _joints_in_recorded_order(joints: Sequence[str], record: RobotRecord) -> list[str]:
+def _joints_in_recorded_order(joints: list[str], record: RobotRecord) -> list[str]:
     """Returns those of the scene's `joints` that the record names, in the policy's order."""
     order, by_stem = record.driven or record.joints, {_joint_stem(joint): joint for joint in joints}
-    return [
-        by_stem[stem] for stem in map(_joint_stem, order.value if order else ()) if stem in by_stem
-    ]
+    stems = map(_joint_stem, order.value if order else ())
+    return [by_stem[stem] for stem in stems if stem in by_stem]
 
 
-def _values_for_joints(
-    values: list[float], joints: Sequence[str], record: RobotRecord
-) -> list[float]:
+def _values_for_joints(values: list[float], joints: list[str], record: RobotRecord) -> list[float]:
     """Returns recorded values in the order of `joints`, or the one value that stands for all.
 
     The list is empty if it is unknown which values belong to those joints.

@@ -1,28 +1,31 @@
 """The keys under `agent` and `validator` in a campaign file, with which a user states a policy."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from policyfuzz_services.agent.bundle import Bundle, Ports
 from policyfuzz_services.agent.conversion.formats import require_model_file
-from policyfuzz_services.agent.conversion.vec_normalize import NormalisationStatistics
+from policyfuzz_services.agent.conversion.vec_normalize import NormStats
+from policyfuzz_services.domain import spec
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Count, Model
-from policyfuzz_services.domain.spec import (
-    LIVE_PREFIX,
-    NO_POLICY,
-    PCLA_PREFIX,
-    WrapperSpec,
-    looks_like_code,
-)
+from policyfuzz_services.domain.spec import NO_POLICY, WrapperSpec, looks_like_code
 from policyfuzz_services.runtime.files import bundled_agents, resolve_in_folder
 from policyfuzz_services.runtime.user_code import anchor_code_name
 
 HUB = "hf:"
 NO_STATISTICS = "none"
+
+_NOT_A_PATH = (HUB, spec.LIVE_PREFIX, spec.PCLA_PREFIX)
+
+
+def _statistics_name(value: Any) -> Any:
+    """Returns a path as text, and `NO_STATISTICS` for False or any spelling of "none"."""
+    if value is False or (isinstance(value, str) and value.lower() == NO_STATISTICS):
+        return NO_STATISTICS
+    return str(value) if isinstance(value, Path) else value
 
 
 class PolicySource(Model):
@@ -30,7 +33,7 @@ class PolicySource(Model):
 
     source: str = Field(min_length=1)
     """The file, folder or name."""
-    statistics: str | None = None
+    statistics: Annotated[str | None, BeforeValidator(_statistics_name)] = None
     """A VecNormalize file, or `none`. By default it is searched for."""
     frame_stack: Count | None = Field(default=None, le=256)
     """As VecFrameStack, inside or outside VecNormalize."""
@@ -57,17 +60,11 @@ class PolicySource(Model):
         """Reads a bare name or path as `{source: NAME}`."""
         return {"source": str(value)} if isinstance(value, str | Path) else value
 
-    @field_validator("source", "statistics", mode="before")
+    @field_validator("source", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
         """Accepts a `Path` where the model holds text."""
         return str(value) if isinstance(value, Path) else value
-
-    @field_validator("statistics", mode="before")
-    @classmethod
-    def _read_none(cls, value: Any) -> Any:
-        """Reads `false` and any spelling of "none" as the word `none`."""
-        return _normalise_none(value)
 
     @property
     def changes_bundle(self) -> bool:
@@ -84,37 +81,26 @@ class PolicySource(Model):
                 "A policy in Python does its own normalising, frame stacking and rescaling."
             )
         if self.statistics:
-            statistics = (
-                NormalisationStatistics.read(require_model_file(Path(self.statistics)))
-                if has_file
-                else NormalisationStatistics()
-            )
+            file = Path(self.statistics)
+            statistics = NormStats.read(require_model_file(file)) if has_file else NormStats()
             bundle = statistics.attach_to(bundle)
         stated = {"frame_stack": self.frame_stack, "rescale_actions": self.rescale_actions}
         changes = {key: value for key, value in stated.items() if value is not None}
-        return replace(bundle, description=bundle.description.replace(**changes))
+        return bundle.with_description(**changes)
 
     def resolve_paths(self, folder: Path) -> "PolicySource":
         """Returns a copy in which paths, and modules that lie in `folder`, are absolute."""
         source = self.source
         if source.lower() == NO_POLICY:
             source = NO_POLICY
-        elif (
-            not source.startswith((HUB, LIVE_PREFIX, PCLA_PREFIX))
-            and source not in bundled_agents()
-        ):
-            is_code = looks_like_code(source) and not (folder / source).exists()
-            source = (
-                anchor_code_name(source, folder) if is_code else resolve_in_folder(folder, source)
-            )
-        return self.with_statistics(self.statistics, folder).replace(
-            source=source,
-            wrappers=self.wrappers
-            and [
-                wrapper.replace(name=anchor_code_name(wrapper.name, folder))
-                for wrapper in self.wrappers
-            ],
-        )
+        elif not source.startswith(_NOT_A_PATH) and source not in bundled_agents():
+            if looks_like_code(source) and not (folder / source).exists():
+                source = anchor_code_name(source, folder)
+            else:
+                source = resolve_in_folder(folder, source)
+        wrappers = self.wrappers and anchor_wrappers(self.wrappers, folder)
+        resolved = self.replace(source=source, wrappers=wrappers)
+        return resolved.with_statistics(self.statistics, folder)
 
     def set_up_like(self, other: "PolicySource | None") -> "PolicySource":
         """Returns a copy whose unset keys are taken from `other`, a checkpoint of the same agent.
@@ -132,13 +118,12 @@ class PolicySource(Model):
 
     def with_statistics(self, stated: Any, folder: Path) -> "PolicySource":
         """Returns a copy with the stated statistics: `none`, or a path that starts at `folder`."""
-        name = _normalise_none(stated)
+        name = _statistics_name(stated)
         if name and name != NO_STATISTICS:
             name = resolve_in_folder(folder, str(name))
         return self.replace(statistics=name)
 
 
-def _normalise_none(value: Any) -> Any:
-    """Returns `NO_STATISTICS` for False or any spelling of "none", and other values unchanged."""
-    is_none = value is False or (isinstance(value, str) and value.lower() == NO_STATISTICS)
-    return NO_STATISTICS if is_none else value
+def anchor_wrappers(wrappers: list[WrapperSpec], folder: Path) -> list[WrapperSpec]:
+    """Returns the wrappers with absolute names for those whose modules lie in `folder`."""
+    return [wrapper.replace(name=anchor_code_name(wrapper.name, folder)) for wrapper in wrappers]

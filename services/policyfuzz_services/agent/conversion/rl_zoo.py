@@ -74,7 +74,7 @@ def find_zoo_record(checkpoint: Path) -> ZooRecord:
     """Reads the RL Zoo files that belong to a checkpoint. Without any, the record is empty."""
     folder = checkpoint.parent
     if settings := _settings_folder(checkpoint):
-        env_id = settings.name if re.search(r"-v\d+$", settings.name) else None
+        env_id = settings.name if re.search(_VERSION, settings.name) else None
         return read_zoo_record(settings, settings / "vecnormalize.pkl", env_id)
     if any(_is_from_zoo(folder / name) for name in SETTINGS_FILES):
         # Beside several models, a lone statistics file could belong to any of them.
@@ -89,17 +89,13 @@ def read_zoo_record(folder: Path, statistics: Path | None, env_id: str | None = 
     `env_id` is the fallback for a record that names no environment.
     """
     files = [folder / name for name in SETTINGS_FILES]
-    config, args, uploaded = (
-        read_training_config(file) if file.is_file() else {} for file in files
-    )
+    config, args, kwargs = (read_training_config(file) if file.is_file() else {} for file in files)
     normalize = str(config.get("normalize", "")).lower()
     rewards_only = bool(re.search(r"norm_obs\W+false", normalize))
     wrappers = [config.get(key, "") for key in ("env_wrapper", "vec_env_wrapper")]
     frames = str(config.get("frame_stack", ""))
     # As in the Zoo, the command line's arguments replace those of the hyperparameters as a whole.
-    env_kwargs = _parse_env_kwargs(
-        args.get("env_kwargs") or config.get("env_kwargs") or uploaded, folder
-    )
+    recorded = args.get("env_kwargs") or config.get("env_kwargs") or kwargs
     packages = args.get("gym_packages")
     return ZooRecord(
         statistics=statistics if statistics and statistics.is_file() else None,
@@ -108,7 +104,7 @@ def read_zoo_record(folder: Path, statistics: Path | None, env_id: str | None = 
         frame_stack=int(frames) if frames.isdigit() else 1,
         wrappers=[wrapper for wrapper in wrappers if str(wrapper).lower() not in _OFF],
         env_id=args["env"] if isinstance(args.get("env"), str) else env_id,
-        env_kwargs=env_kwargs if any(map(Path.is_file, files)) else None,
+        env_kwargs=_parse_env_kwargs(recorded, folder) if any(map(Path.is_file, files)) else None,
         packages=[str(package) for package in packages] if isinstance(packages, list) else [],
     )
 
@@ -120,9 +116,8 @@ def apply_recorded_env_kwargs(
 
     `live` holds the environment's factory, if that is a Python object.
     """
-    arguments = {
-        key: value for key, value in (recorded.env_kwargs or {}).items() if key not in env.arguments
-    }
+    trained = recorded.env_kwargs or {}
+    arguments = {key: value for key, value in trained.items() if key not in env.arguments}
     if isinstance(limit := arguments.get(_TIME_LIMIT), int) and limit > 0:
         del arguments[_TIME_LIMIT]
         env = EnvironmentSpec.parse(dict(env) | {"horizon": env.horizon or limit}, "env_kwargs")
@@ -151,9 +146,7 @@ def check_env_kwargs(env: EnvironmentSpec, recorded: ZooRecord, role: str) -> li
             absent.append(f"{key}={trained}")
         elif key in varied or not _equals_stated(value, given[key]):
             change = f"varies {key}" if key in varied else f"has {given[key]!r:.60}"
-            notices.append(
-                ENV_KWARGS_OVERRIDDEN(role=role, key=key, trained=trained, change=change)
-            )
+            notices += [ENV_KWARGS_OVERRIDDEN(role=role, key=key, trained=trained, change=change)]
     if absent:
         remedy = "State them under env.arguments if it takes them."
         if re.fullmatch(r"[a-z-]+", env.name):
@@ -169,9 +162,7 @@ def _parse_env_kwargs(recorded: Any, folder: Path) -> dict[str, Any]:
             # The Zoo takes Python source, such as "dict(g=2.0)", for its dictionaries.
             match ast.parse(recorded.strip(), mode="eval").body:
                 case ast.Call(func=ast.Name(id="dict"), args=[], keywords=keywords):
-                    recorded = {
-                        keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords
-                    }
+                    recorded = {item.arg: ast.literal_eval(item.value) for item in keywords}
                 case literal:
                     recorded = ast.literal_eval(literal)
         # Rendering does not change what the environment does.
@@ -199,11 +190,9 @@ def _settings_folder(checkpoint: Path) -> Path | None:
         return named_alike
     if not re.fullmatch(r"best_model|rl_model_\d+_steps", checkpoint.stem):
         return None
-    folders = {path.parent for path in checkpoint.parent.glob("*/args.yml")}
-    folders = folders or {
-        path.parent for path in checkpoint.parent.glob("*/config.yml") if _is_from_zoo(path)
-    }
-    settings = folders.pop() if len(folders) == 1 else None
+    files = list(checkpoint.parent.glob("*/args.yml"))
+    files = files or list(filter(_is_from_zoo, checkpoint.parent.glob("*/config.yml")))
+    settings = files[0].parent if len(files) == 1 else None
     return settings if settings and (settings / "config.yml").is_file() else None
 
 
@@ -236,11 +225,8 @@ def _takes_recorded_arguments(
     if env_id is None:
         return bool(re.search(_VERSION, name)) and not looks_like_code(name)
     # The Zoo's folders have a dash for the slash of a namespace.
-    stated_id, recorded_id = (
-        re.sub(_VERSION, "", full_id.rpartition(":")[2]).replace("/", "-")
-        for full_id in (name, env_id)
-    )
-    return stated_id == recorded_id
+    ids = [full_id.rpartition(":")[2].replace("/", "-") for full_id in (name, env_id)]
+    return re.sub(_VERSION, "", ids[0]) == re.sub(_VERSION, "", ids[1])
 
 
 def _equals_stated(recorded: Any, stated: Any) -> bool:

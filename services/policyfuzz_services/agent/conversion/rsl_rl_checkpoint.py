@@ -9,14 +9,15 @@ import torch
 from torch import nn
 
 from policyfuzz_services.agent.bundle import Bundle
-from policyfuzz_services.agent.conversion.formats import EXPORT_ADVICE
+from policyfuzz_services.agent.conversion.formats import EXPORT_ADVICE, refuse_on_error
 from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.agent.conversion.rsl_rl_config import CONFIG_FILE, RunConfig
 from policyfuzz_services.agent.conversion.torch_export import NotConvertibleError, export_step
 from policyfuzz_services.agent.notices import ACTIVATION_GUESSED, RECORD_CONTRADICTED, RECORD_UNUSED
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.errors import SetupError, describe, suggest
+from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.spaces import Spaces
 
 Weights = dict[str, torch.Tensor]
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -44,7 +45,7 @@ _PARTS = {
 # From release 4 on each network has an entry of its own.
 _OWN_ENTRIES = ("student_state_dict", "actor_state_dict")
 _SHARED_ENTRY, _STATISTICS = "model_state_dict", "obs_norm_state_dict"
-_TRAINING_ONLY = re.compile(
+_FOR_TRAINING = re.compile(
     r"optimi[sz]er|scheduler|critic|teacher|privileged|rnd|discriminator|amp"
 )
 _EPSILON = 1e-2
@@ -52,26 +53,23 @@ _RNN_BY_GATE_COUNT = {4: nn.LSTM, 3: nn.GRU}
 
 
 def read_rsl_rl(
-    path: Path, policy: PolicySource, config: RunConfig, actions: int | None
+    path: Path, policy: PolicySource, config: RunConfig, spaces: Spaces | None
 ) -> tuple[Bundle, list[Notice]]:
     """Converts the actor of an rsl_rl checkpoint, and returns its bundle and the notices.
 
-    `actions` is the size of the environment's action, if that is known.
+    `spaces` are the environment's, if they are known.
     """
     name = (policy.activation or config.activation or "elu").lower()
     if name not in _ACTIVATIONS:
         raise SetupError(f"There is no activation {name!r:.60}; {suggest(name, _ACTIVATIONS)}")
     saved = _load_tensors(path)
     parts = _group_weights(saved, path)
-    try:
+    with refuse_on_error(f"{path} holds no actor as rsl_rl builds it", EXPORT_ADVICE):
         actor = _Actor(parts, _ACTIVATIONS[name])
-    except (RuntimeError, LookupError, ValueError) as error:
-        raise SetupError(
-            f"{path} holds no actor as rsl_rl builds it ({describe(error):.200}); {EXPORT_ADVICE}."
-        ) from error
     _refuse_mismatched_config(actor, parts, config, path)
     # With no deviation of its own, the last layer may give the means and then the deviations.
-    is_double = not parts["deviation"] and actions is not None and actor.actions == 2 * actions
+    actions = spaces.action.size if spaces and spaces.action.kind == "box" else 0
+    is_double = not parts["deviation"] and actor.actions == 2 * actions
     if is_double and config.gives_deviations is None and _SHARED_ENTRY not in saved:
         raise SetupError(
             f"{path} gives two numbers for each action, and only its params/agent.yaml says "
@@ -107,19 +105,13 @@ def _conversion_notices(
     if not (stated or recorded):
         notices.append(ACTIVATION_GUESSED(policy=path.name))
     elif stated and recorded and stated.lower() != recorded.lower():
-        notices.append(
-            RECORD_CONTRADICTED(
-                record=CONFIG_FILE,
-                key=f"{config.section}.activation",
-                recorded=recorded,
-                setting="the policy's `activation`",
-                given=stated,
-            )
-        )
+        names = {"key": f"{config.section}.activation", "setting": "the policy's `activation`"}
+        values = {"recorded": recorded, "given": stated}
+        notices.append(RECORD_CONTRADICTED(record=CONFIG_FILE, **names, **values))
     # Another network may be an estimator, whose output the actor saw in training.
     known = (*_OWN_ENTRIES, _SHARED_ENTRY, _STATISTICS, *policy.ignore)
     networks = [key for key in saved if "state_dict" in str(key) and saved[key] is not None]
-    if unused := [key for key in networks if key not in known and not _TRAINING_ONLY.search(key)]:
+    if unused := [key for key in networks if key not in known and not _FOR_TRAINING.search(key)]:
         notices.append(RECORD_UNUSED(record=path.name, keys=unused))
     return notices
 
@@ -133,12 +125,11 @@ def _refuse_mismatched_config(
     """
     linear = [layer for layer in actor.layers if isinstance(layer, nn.Linear)]
     sizes = [layer.out_features for layer in linear[:-1]]
-    recorded_sizes = [
-        linear[0].in_features if size == -1 else size for size in config.hidden_sizes or sizes
-    ]
+    recorded = list(config.hidden_sizes or sizes)
+    recorded = [linear[0].in_features if size == -1 else size for size in recorded]
     memory = "none" if actor.memory is None else type(actor.memory).__name__.lower()
-    if recorded_sizes != sizes:
-        problem = f"the hidden_dims {recorded_sizes!s:.80}, but {path.name} has {sizes}"
+    if recorded != sizes:
+        problem = f"the hidden_dims {recorded!s:.80}, but {path.name} has {sizes}"
     elif config.memory and config.memory != memory and actor.memory is not None:
         problem = f"the rnn_type {config.memory:.20}, but {path.name} has {memory}"
     elif config.normalises and not parts["statistics"]:
@@ -170,17 +161,15 @@ def _group_weights(saved: dict[str, Any], path: Path) -> dict[str, Weights]:
     weights = entries[0] | {f"obs_normalizer.{key}": value for key, value in statistics.items()}
     parts: dict[str, Weights] = {part: {} for part in _PARTS}
     for key, tensor in weights.items():
-        matches = [
-            (part, match[1])
-            for part, pattern in _PARTS.items()
-            if (match := re.fullmatch(pattern, str(key)))
-        ]
-        if not matches:
+        for part, pattern in _PARTS.items():
+            if match := re.fullmatch(pattern, str(key)):
+                parts[part][match[1]] = tensor
+                break
+        else:
             raise SetupError(
                 f"{path} has the weights {key!r:.80}, which no actor of rsl_rl itself has, so how "
                 f"they are used is unknown; {EXPORT_ADVICE}."
             )
-        parts[matches[0][0]][matches[0][1]] = tensor
     return parts
 
 
@@ -201,10 +190,8 @@ class _Actor(nn.Module):
         self.actions: int = outputs
         self.memory: Any = None
         if memory:
-            (gates, self.size), hidden = (
-                memory["weight_ih_l0"].shape,
-                memory["weight_hh_l0"].shape[1],
-            )
+            gates, self.size = memory["weight_ih_l0"].shape
+            hidden = memory["weight_hh_l0"].shape[1]
             self.memory = _RNN_BY_GATE_COUNT[gates // hidden](self.size, hidden, len(memory) // 4)
             self.memory.load_state_dict(memory)
         self.mean = statistics["_mean"].flatten() if statistics else torch.zeros(())
@@ -222,8 +209,7 @@ class _Actor(nn.Module):
         """Returns the mean action for one observation, followed by the next states."""
         features = ((observation - self.mean) / self.deviation)[None]
         if states:
-            outputs, next_states = self.memory(
-                features[None], states if len(states) > 1 else states[0]
-            )
+            state = states if len(states) > 1 else states[0]
+            outputs, next_states = self.memory(features[None], state)
             features, states = outputs[0], next_states if len(states) > 1 else (next_states,)
         return [self.layers(features)[0, : self.actions], *states]

@@ -19,7 +19,7 @@ CONFIG_FILE, _CLIP = "agent.yaml", "clip_actions"
 _SECTIONS = ("student", "actor", "policy")
 _NORMALISES = "empirical_normalization"
 # The groups of the observation are the set-up's to give, and the preflight compares their size.
-_IRRELEVANT_RUNNER_KEYS = re.compile(
+_TRAINING_KEYS = re.compile(
     r"seed|device|num_steps_per_env|max_iterations|save_interval|(experiment|run)_name|obs_groups"
     r"|logger|(neptune|wandb|swanlab)_\w+|upload_model|resume|load_(run|checkpoint)|multi_gpu"
     r"|class_name|check_for_nan|torch_compile_mode|init_at_random_ep_len|compute_final_obs"
@@ -56,9 +56,8 @@ def read_checkpoint_config(checkpoint: Path, ignored: Collection[str]) -> RunCon
     """Reads the agent.yaml of an rsl_rl checkpoint's run, without the `ignored` keys."""
     file, settings = _find_config(checkpoint.parent, is_certain=True)
     section = next((name for name in _SECTIONS if _describes_network(settings.get(name))), "")
-    network = _drop_unset(
-        _flatten_distribution(settings.get(section) or {}), ignored, f"{section}."
-    )
+    network = _flatten_distribution(settings.get(section) or {})
+    network = _drop_unset(network, ignored, f"{section}.")
     runner = _drop_unset(settings, ignored)
 
     def take(*keys: str) -> Any:
@@ -79,6 +78,7 @@ def read_checkpoint_config(checkpoint: Path, ignored: Collection[str]) -> RunCon
     activation, memory = take("activation"), take("rnn_type")
     sizes = take("hidden_dims", "student_hidden_dims", "actor_hidden_dims")
     clip, unused = _read_runner_settings(runner)
+    unused += [f"{section}.{key}" for key in network if not _IRRELEVANT_NETWORK_KEYS.fullmatch(key)]
     return RunConfig(
         file=file,
         action_clip=clip,
@@ -88,8 +88,7 @@ def read_checkpoint_config(checkpoint: Path, ignored: Collection[str]) -> RunCon
         hidden_sizes=sizes if isinstance(sizes, list) else None,
         memory=memory and str(memory).lower(),
         gives_deviations=distribution == _HETEROSCEDASTIC if distribution else gives_deviations,
-        unused=unused
-        + [f"{section}.{key}" for key in network if not _IRRELEVANT_NETWORK_KEYS.fullmatch(key)],
+        unused=unused,
     )
 
 
@@ -130,15 +129,11 @@ def _read_runner_settings(settings: dict[str, Any]) -> tuple[float | None, list[
     known = {*_SECTIONS, _NORMALISES}
     if is_bound:
         known.add(_CLIP)
-    unused = [
-        key for key in settings if key not in known and not _IRRELEVANT_RUNNER_KEYS.fullmatch(key)
-    ]
+    unused = [key for key in settings if key not in known and not _TRAINING_KEYS.fullmatch(key)]
     return float(clip) if is_bound and math.isfinite(clip) else None, unused
 
 
-def _drop_unset(
-    settings: dict[Any, Any], ignored: Collection[str], prefix: str = ""
-) -> dict[str, Any]:
+def _drop_unset(settings: Any, ignored: Collection[str], prefix: str = "") -> dict[str, Any]:
     """Returns the settings that have a value and are not ignored under their name with `prefix`.
 
     Isaac Lab writes a setting that was left out as null, or as an empty mapping.

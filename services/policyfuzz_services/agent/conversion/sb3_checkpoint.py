@@ -6,6 +6,7 @@ import io
 import json
 import math
 import pickle
+import re
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,22 +17,23 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 
 from policyfuzz_services.agent.conversion import safe_unpickling
-from policyfuzz_services.agent.conversion.formats import refuse_large_archive
-from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError, describe
+from policyfuzz_services.agent.conversion.formats import refuse_large_archive, refuse_on_error
+from policyfuzz_services.agent.conversion.safe_unpickling import Placeholder, restore_numpy
+from policyfuzz_services.domain.errors import SetupError
 
 Weights = dict[str, torch.Tensor]
+
+_Space = spaces.Space[Any]
 
 _SHARED = "mlp_extractor.shared_net."
 _BRANCHES = {"pi": "mlp_extractor.policy_net.", "vf": "mlp_extractor.value_net."}
 
 
+_CONTRIB_PACKAGES = ("ars", "crossq", "qrdqn", "tqc", "common.maskable", "common.recurrent")
 # Where the classes live that a checkpoint may name without any flag.
 _LIBRARY_MODULES = {
     *(f"stable_baselines3.{name}.policies" for name in ("common", "dqn", "sac", "td3")),
-    *(
-        f"sb3_contrib.{name}.policies"
-        for name in ("ars", "crossq", "qrdqn", "tqc", "common.maskable", "common.recurrent")
-    ),
+    *(f"sb3_contrib.{name}.policies" for name in _CONTRIB_PACKAGES),
     "stable_baselines3.common.torch_layers",
     "torch.nn.modules.activation",
     "torch.nn.modules.linear",
@@ -39,41 +41,7 @@ _LIBRARY_MODULES = {
 _TRAINING_ONLY = ("optimizer_class", "optimizer_kwargs")
 _VARIABLES = "pytorch_variables.pth"
 
-
-def _upgrade_version_1(
-    policy_class: type, arguments: dict[str, Any], weights: Weights
-) -> tuple[dict[str, Any], Weights]:
-    """Rewrites the arguments and weights of a Stable-Baselines3 1.x policy for version 2.
-
-    Those of 2.x are returned unchanged.
-    """
-    arguments, weights = dict(arguments), dict(weights)
-    if arguments.pop("sde_net_arch", None) is not None:
-        raise SetupError("The policy uses sde_net_arch, which Stable-Baselines3 has removed.")
-    if any(name.startswith(_SHARED) for name in weights):
-        weights = _unshare_layers(weights)
-        arguments["net_arch"] = {
-            key: _layer_widths(weights, prefix) for key, prefix in _BRANCHES.items()
-        }
-    elif (layers := arguments.get("net_arch")) and isinstance(layers, list):
-        arguments["net_arch"] = layers[0] if isinstance(layers[0], dict) else layers
-    # An image policy of SAC or TD3 once had no hidden layers unless it asked for them.
-    if not arguments.get("net_arch") and "actor.features_extractor.cnn.0.weight" in weights:
-        hidden = (
-            _layer_widths(weights, "actor.latent_pi.") or _layer_widths(weights, "actor.mu.")[:-1]
-        )
-        arguments["net_arch"] = hidden
-    # Before 1.7 the extractor that actor and critic share was saved under one name, not three.
-    if issubclass(policy_class, ActorCriticPolicy) or "Maskable" in policy_class.__name__:
-        for name in [name for name in weights if name.startswith("features_extractor.")]:
-            for branch in _BRANCHES:
-                weights.setdefault(f"{branch}_{name}", weights[name])
-    # Before 1.7 the layer of a linear ARS policy was its whole network, not the first of a list.
-    if "ARS" in policy_class.__name__:
-        for kind in ("weight", "bias"):
-            if f"action_net.{kind}" in weights:
-                weights[f"action_net.0.{kind}"] = weights.pop(f"action_net.{kind}")
-    return arguments, weights
+_IMPORT_ADVICE = "install its module, or put that in the working directory or beside the checkpoint"
 
 
 @dataclass(frozen=True)
@@ -88,20 +56,14 @@ class Checkpoint:
 
 def read_checkpoint(path: Path, trust_code: bool) -> Checkpoint:
     """Reads a Stable-Baselines3 .zip. Its own pickled classes run only with `trust_code`."""
-    try:
+    with refuse_on_error(f"{path} is damaged, or is no Stable-Baselines3 checkpoint"):
         return _rebuild_checkpoint(path, trust_code)
-    except PolicyfuzzError:
-        raise
-    except Exception as error:
-        raise SetupError(
-            f"{path} is damaged, or is no Stable-Baselines3 checkpoint ({describe(error):.200})."
-        ) from error
 
 
 def build_policy(
     policy_class: type[BasePolicy],
-    observation: spaces.Space[Any],
-    action: spaces.Space[Any],
+    observation: _Space,
+    action: _Space,
     arguments: dict[str, Any],
 ) -> BasePolicy:
     """Creates an untrained Stable-Baselines3 policy, leaving torch's generator unchanged."""
@@ -113,12 +75,10 @@ def build_policy(
 
 def find_library_class(module: str, name: str) -> type[torch.nn.Module] | None:
     """Returns a policy or layer class of the libraries, or None for a name that needs trust."""
-    candidate = module in _LIBRARY_MODULES and getattr(importlib.import_module(module), name, None)
-    return (
-        candidate
-        if isinstance(candidate, type) and issubclass(candidate, torch.nn.Module)
-        else None
-    )
+    if module not in _LIBRARY_MODULES:
+        return None
+    kind = getattr(importlib.import_module(module), name, None)
+    return kind if isinstance(kind, type) and issubclass(kind, torch.nn.Module) else None
 
 
 def numeric_settings(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -134,14 +94,42 @@ def numeric_settings(attributes: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def _upgrade_version_1(
+    policy_class: type, arguments: dict[str, Any], weights: Weights
+) -> tuple[dict[str, Any], Weights]:
+    """Rewrites the arguments and weights of a Stable-Baselines3 1.x policy for version 2.
+
+    Those of 2.x are returned unchanged.
+    """
+    arguments, weights = dict(arguments), dict(weights)
+    if arguments.pop("sde_net_arch", None) is not None:
+        raise SetupError("The policy uses sde_net_arch, which Stable-Baselines3 has removed.")
+    if any(name.startswith(_SHARED) for name in weights):
+        weights = _unshare_layers(weights)
+        arguments["net_arch"] = {key: _layer_widths(weights, _BRANCHES[key]) for key in _BRANCHES}
+    elif (layers := arguments.get("net_arch")) and isinstance(layers, list):
+        arguments["net_arch"] = layers[0] if isinstance(layers[0], dict) else layers
+    # An image policy of SAC or TD3 once had no hidden layers unless it asked for them.
+    if not arguments.get("net_arch") and "actor.features_extractor.cnn.0.weight" in weights:
+        hidden = _layer_widths(weights, "actor.latent_pi.")
+        arguments["net_arch"] = hidden or _layer_widths(weights, "actor.mu.")[:-1]
+    # Before 1.7 the extractor that actor and critic share was saved under one name, not three.
+    if issubclass(policy_class, ActorCriticPolicy) or "Maskable" in policy_class.__name__:
+        for name in [name for name in weights if name.startswith("features_extractor.")]:
+            for branch in _BRANCHES:
+                weights.setdefault(f"{branch}_{name}", weights[name])
+    # Before 1.7 the layer of a linear ARS policy was its whole network, not the first of a list.
+    if "ARS" in policy_class.__name__:
+        for kind in ("weight", "bias"):
+            if f"action_net.{kind}" in weights:
+                weights[f"action_net.0.{kind}"] = weights.pop(f"action_net.{kind}")
+    return arguments, weights
+
+
 def _layer_widths(weights: Weights, prefix: str) -> list[int]:
     """Returns the output sizes of the numbered layers whose weights' names begin with `prefix`."""
-    layers = {
-        int(index): len(tensor)
-        for name, tensor in weights.items()
-        if name.startswith(prefix)
-        and (index := name.removeprefix(prefix).removesuffix(".weight")).isdigit()
-    }
+    matches = (re.fullmatch(rf"{re.escape(prefix)}(\d+)\.weight", name) for name in weights)
+    layers = {int(match[1]): len(weights[match[0]]) for match in matches if match}
     return [layers[index] for index in sorted(layers)]
 
 
@@ -152,9 +140,7 @@ def _unshare_layers(weights: Weights) -> Weights:
     """
     # Each layer is followed by its activation, which has an index but no weights.
     shift = 2 * len(_layer_widths(weights, _SHARED))
-    result = {
-        name: tensor for name, tensor in weights.items() if not name.startswith("mlp_extractor.")
-    }
+    result = {name: weights[name] for name in weights if not name.startswith("mlp_extractor.")}
     for prefix in _BRANCHES.values():
         for name, tensor in weights.items():
             if name.startswith(_SHARED):
@@ -183,40 +169,24 @@ def _rebuild_checkpoint(path: Path, trust_code: bool) -> Checkpoint:
             return _restore_objects(safe_unpickling.loads(pickled))
         except _NeedsCodeError as error:
             if trust_code:
-                return _unpickle_trusted(pickled, path)
+                problem = f"{path} refers to code that cannot be loaded"
+                with refuse_on_error(problem, _IMPORT_ADVICE):
+                    return pickle.loads(pickled)
             raise SetupError(
                 f"{path} needs to run code of its own ({key} refers to {error}); "
                 "pass --trust-code if you trust the file."
             ) from None
 
-    policy_class = decode("policy_class")
-    arguments = {
-        key: value for key, value in decode("policy_kwargs").items() if key not in _TRAINING_ONLY
-    }
+    policy_class, stated = decode("policy_class"), decode("policy_kwargs")
+    arguments = {key: value for key, value in stated.items() if key not in _TRAINING_ONLY}
     arguments, weights = _upgrade_version_1(policy_class, arguments, weights)
     if data.get("use_sde"):
         arguments["use_sde"] = True
     observation, action = decode("observation_space"), decode("action_space")
-    try:
+    with refuse_on_error(f"The policy in {path} cannot be rebuilt with the classes installed here"):
         policy = build_policy(policy_class, observation, action, arguments)
         policy.load_state_dict(weights)
-    except Exception as error:
-        raise SetupError(
-            f"The policy in {path} cannot be rebuilt with the classes installed here "
-            f"({describe(error):.200})."
-        ) from error
     return Checkpoint(policy, numeric_settings(data), arguments)
-
-
-def _unpickle_trusted(pickled: bytes, path: Path) -> Any:
-    """Unpickles an entry of a trusted checkpoint with `pickle`, which may run code."""
-    try:
-        return pickle.loads(pickled)
-    except Exception as error:
-        raise SetupError(
-            f"{path} refers to code that cannot be loaded ({describe(error):.200}); install its "
-            "module, or put that in the working directory or beside the checkpoint."
-        ) from error
 
 
 def _read_weights(data: bytes, path: Path) -> dict[str, torch.Tensor]:
@@ -237,34 +207,27 @@ class _NeedsCodeError(Exception):
 def _restore_objects(value: Any) -> Any:
     """Turns a safely read pickle's placeholders into spaces, numbers and library classes."""
     if isinstance(value, dict):
-        return {
-            key: _restore_objects(item) for key, item in value.items() if key not in _TRAINING_ONLY
-        }
+        return {key: _restore_objects(value[key]) for key in value if key not in _TRAINING_ONLY}
     if isinstance(value, list | tuple):
         return type(value)(map(_restore_objects, value))
-    value = safe_unpickling.restore_numpy(value)
+    value = restore_numpy(value)
     if (reference := safe_unpickling.qualified_name(value)) is None:
         return value
     module, _, name = reference.rpartition(".")
     if isinstance(value, type) and (library_class := find_library_class(module, name)):
         return library_class
-    if isinstance(value, safe_unpickling.Placeholder) and module.startswith(
-        ("gym.spaces", "gymnasium.spaces")
-    ):
+    if isinstance(value, Placeholder) and module.startswith(("gym.spaces", "gymnasium.spaces")):
         return _restore_space(name, value.state)
     raise _NeedsCodeError("a pickled function or class" if "cloudpickle" in module else reference)
 
 
-def _restore_space(kind: str, state: dict[str, Any]) -> spaces.Space[Any]:
+def _restore_space(kind: str, state: dict[str, Any]) -> _Space:
     """Builds a Gymnasium space of the class `kind` from its pickled attributes."""
-    fields = {key: safe_unpickling.restore_numpy(value) for key, value in state.items()}
+    fields = {key: restore_numpy(value) for key, value in state.items()}
     match kind:
         case "Box":
-            return spaces.Box(
-                fields["low"],
-                fields["high"],
-                dtype=safe_unpickling.restore_dtype(state["dtype"]).type,
-            )
+            dtype = safe_unpickling.restore_dtype(state["dtype"]).type
+            return spaces.Box(fields["low"], fields["high"], dtype=dtype)
         case "Discrete":
             return spaces.Discrete(fields["n"])
         case "MultiDiscrete":

@@ -5,29 +5,25 @@ The policy is traced into an ONNX graph through the library's own code.
 
 import copy
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common import vec_env
-from stable_baselines3.common.distributions import (
-    DiagGaussianDistribution,
-    SquashedDiagGaussianDistribution,
-)
+from stable_baselines3.common import distributions, vec_env
 from stable_baselines3.common.policies import BasePolicy
 
 from policyfuzz_services.agent.bundle import NOISE_INPUT, STATE_PREFIX, Bundle, BundleDescription
+from policyfuzz_services.agent.conversion.formats import refuse_on_error
 from policyfuzz_services.agent.conversion.sb3_checkpoint import Checkpoint, numeric_settings
 from policyfuzz_services.agent.conversion.target_environment import TargetEnvironment
 from policyfuzz_services.agent.conversion.torch_export import export_onnx
-from policyfuzz_services.agent.conversion.vec_normalize import NormalisationStatistics
+from policyfuzz_services.agent.conversion.vec_normalize import NormStats
 from policyfuzz_services.agent.graph_policy import GraphPolicy
 from policyfuzz_services.agent.notices import WRAPPERS_LOST, WRAPPERS_MISSING
 from policyfuzz_services.domain.batches import Arrays
-from policyfuzz_services.domain.errors import SetupError, describe
+from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.gym_compat import spaces_from_gymnasium
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.services import PolicyStart
@@ -36,16 +32,15 @@ from policyfuzz_services.domain.spec import PolicySpec
 
 _LARGE_OBSERVATION_BYTES = 4_096
 _TOLERANCE = 1e-4
+
+_SCORE_LAYERS = ("action_net", "q_net", "quantile_net")
+_WRAP_ADVICE = "wrap it in a Python function and name that as module:name"
+_WrapperClass: TypeAlias = type[gymnasium.Wrapper[Any, Any, Any, Any]]
 _ALGORITHM_OF_MODULE = {
+    **{name.lower(): name for name in ("DQN", "SAC", "TD3", "TQC", "CrossQ", "ARS")},
     "maskable": "MaskablePPO",
     "recurrent": "RecurrentPPO",
-    "dqn": "DQN",
     "qrdqn": "QR-DQN",
-    "sac": "SAC",
-    "td3": "TD3",
-    "tqc": "TQC",
-    "crossq": "CrossQ",
-    "ars": "ARS",
 }
 
 
@@ -81,10 +76,8 @@ def export_checkpoint(checkpoint: Checkpoint) -> Bundle:
                 "settings": checkpoint.settings,
             },
         )
-        weights = {
-            f"weights/{name}": tensor.cpu().numpy().copy()
-            for name, tensor in policy.state_dict().items()
-        }
+        tensors = policy.state_dict()
+        weights = {f"weights/{name}": tensors[name].cpu().numpy().copy() for name in tensors}
         bundle = Bundle(description, trace_actor(actor, policy_spaces), weights)
         _verify_against_predict(bundle, policy, policy_spaces)
     finally:
@@ -107,11 +100,9 @@ class Actor(torch.nn.Module):
         self.extra_inputs: dict[str, tuple[int, ...]] = {}
         if shape := getattr(policy, "lstm_hidden_state_shape", None):
             layers, _, size = shape
-            self.extra_inputs = {
-                f"{STATE_PREFIX}hidden": (layers, size),
-                f"{STATE_PREFIX}cell": (layers, size),
-            }
-        if isinstance(self.distribution, DiagGaussianDistribution):
+            for state in ("hidden", "cell"):
+                self.extra_inputs[STATE_PREFIX + state] = (layers, size)
+        if isinstance(self.distribution, distributions.DiagGaussianDistribution):
             self.extra_inputs[NOISE_INPUT] = (policy_spaces.action.size,)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -125,9 +116,7 @@ class Actor(torch.nn.Module):
 
         # The graph returns scores, not their argmax, so that NaN shows and masks can be applied.
         scores: list[torch.Tensor] = []
-        heads = [
-            getattr(self.policy, name, None) for name in ("action_net", "q_net", "quantile_net")
-        ]
+        heads = (getattr(self.policy, name, None) for name in _SCORE_LAYERS)
         head = next((module for module in heads if module is not None), self)
         with head.register_forward_hook(lambda _module, _inputs, output: scores.append(output)):
             if states:
@@ -148,7 +137,7 @@ class Actor(torch.nn.Module):
         if noise is not None and self.distribution is not None:
             normal = self.distribution.distribution
             action = normal.mean + normal.stddev * noise
-            if isinstance(self.distribution, SquashedDiagGaussianDistribution):
+            if isinstance(self.distribution, distributions.SquashedDiagGaussianDistribution):
                 action = torch.tanh(action)
         space = self.policy.action_space
         low, high = (torch.tensor(bound.ravel()).to(action) for bound in (space.low, space.high))
@@ -167,7 +156,7 @@ def trace_actor(actor: Any, policy_spaces: Spaces) -> bytes:
         for spec in policy_spaces.observations
     } | {name: torch.zeros(2, *shape) for name, shape in actor.extra_inputs.items()}
     outputs = ["action", *(f"next_{name}" for name in examples if name.startswith(STATE_PREFIX))]
-    try:
+    with refuse_on_error("The policy cannot be converted to ONNX", _WRAP_ADVICE):
         return export_onnx(
             actor.eval(),
             tuple(example.to(actor.policy.device) for example in examples.values()),
@@ -175,23 +164,16 @@ def trace_actor(actor: Any, policy_spaces: Spaces) -> bytes:
             output_names=outputs,
             dynamic_axes={name: {0: "batch"} for name in [*examples, *outputs]},
         )
-    except Exception as error:
-        raise SetupError(
-            f"The policy cannot be converted to ONNX ({describe(error):.200}); "
-            "wrap it in a Python function and name that as module:name."
-        ) from error
 
 
 def export_live_model(model: Any) -> Bundle:
     """Converts a live Stable-Baselines3 model, with its VecNormalize and VecFrameStack."""
-    bundle = export_checkpoint(
-        Checkpoint(model.policy, numeric_settings(vars(model)), model.policy_kwargs)
-    )
+    settings = numeric_settings(vars(model))
+    bundle = export_checkpoint(Checkpoint(model.policy, settings, model.policy_kwargs))
     if normaliser := model.get_vec_normalize_env():
-        bundle = NormalisationStatistics.from_attributes(vars(normaliser)).attach_to(bundle)
+        bundle = NormStats.from_attributes(vars(normaliser)).attach_to(bundle)
     stack: Any = model.env and vec_env.unwrap_vec_wrapper(model.env, vec_env.VecFrameStack)
-    frames = stack.stacked_obs.n_stack if stack else 1
-    return replace(bundle, description=bundle.description.replace(frame_stack=frames))
+    return bundle.with_description(frame_stack=stack.stacked_obs.n_stack if stack else 1)
 
 
 def check_wrappers(model: Any, target: TargetEnvironment, subject: str) -> list[Notice]:
@@ -209,15 +191,13 @@ def check_wrappers(model: Any, target: TargetEnvironment, subject: str) -> list[
         elif type(env).__name__ not in _HARMLESS_WRAPPERS:
             lost.append(type(env).__name__)
         env = env.venv
-    kinds = [kind for kind in _gymnasium_wrappers(env) if _may_affect_policy(kind)]
-    # Each episode would start its running statistics afresh.
-    normalisers = [
-        kind for kind in kinds if issubclass(kind, gymnasium.wrappers.NormalizeObservation)
-    ]
-    lost += [f"the statistics of {kind.__name__}" for kind in normalisers]
-    absent = [
-        kind for kind in kinds if kind not in normalisers and target.lacks_wrapper(kind.__name__)
-    ]
+    absent = []
+    for wrapper in filter(_may_affect_policy, _gymnasium_wrappers(env)):
+        if issubclass(wrapper, gymnasium.wrappers.NormalizeObservation):
+            # Each episode would start its running statistics afresh.
+            lost.append(f"the statistics of {wrapper.__name__}")
+        elif target.lacks_wrapper(wrapper.__name__):
+            absent.append(wrapper)
     notices = []
     if absent:
         names = [kind.__name__ for kind in reversed(absent)]
@@ -231,16 +211,11 @@ def check_wrappers(model: Any, target: TargetEnvironment, subject: str) -> list[
     return notices
 
 
-def _verify_against_predict(
-    bundle: Bundle, policy: BasePolicy, policy_spaces: Spaces, count: int = 32
-) -> None:
+def _verify_against_predict(bundle: Bundle, policy: BasePolicy, policy_spaces: Spaces) -> None:
     """Raises SetupError unless the bundle acts like `policy.predict` on random observations."""
-    masked = bundle.description.masked
-    start = PolicyStart(
-        policy=PolicySpec(policy=""),
-        spaces=policy_spaces.replace(action_mask=masked),
-        seeds=np.zeros(count, dtype=np.uint64),
-    )
+    masked, count = bundle.description.masked, 32
+    env_spaces, seeds = policy_spaces.replace(action_mask=masked), np.zeros(count, np.uint64)
+    start = PolicyStart(policy=PolicySpec(policy=""), spaces=env_spaces, seeds=seeds)
     session = GraphPolicy(bundle).open(start)
     space = copy.deepcopy(policy.observation_space)
     space.seed(0)
@@ -251,17 +226,13 @@ def _verify_against_predict(
         inputs: Any = observations if policy_spaces.is_dict else observations[OBSERVATION]
         expected, state = policy.predict(inputs, state, deterministic=True)
         if masked:
-            observations[ACTION_MASK] = np.ones(
-                (count, sum(policy_spaces.action.choices)), dtype=bool
-            )
+            observations[ACTION_MASK] = np.ones((count, sum(policy_spaces.action.choices)), bool)
         actions = session.act(np.arange(count), observations)
         agree = np.isclose(actions, expected, _TOLERANCE, _TOLERANCE).reshape(count, -1).all(axis=1)
         # Rounding may tip one near tie between choices.
         if (~agree).sum() > (policy_spaces.action.kind != "box"):
-            raise SetupError(
-                "Converted to ONNX, the policy acts differently from its own predict(); "
-                "wrap it in a Python function and name that as module:name."
-            )
+            problem = "Converted to ONNX, the policy acts differently from its own predict()"
+            raise SetupError(f"{problem}; {_WRAP_ADVICE}.")
 
 
 def _sample_observations(space: spaces.Space[Any], count: int) -> Arrays:
@@ -278,12 +249,8 @@ def _sample_observations(space: spaces.Space[Any], count: int) -> Arrays:
 
 def _algorithm_name(checkpoint: Checkpoint) -> str:
     """Infers the name of the training algorithm from the policy's class and the settings."""
-    modules = [
-        part for cls in type(checkpoint.policy).__mro__ for part in cls.__module__.split(".")
-    ]
-    known = next(
-        (_ALGORITHM_OF_MODULE[module] for module in modules if module in _ALGORITHM_OF_MODULE), None
-    )
+    modules = ".".join(base.__module__ for base in type(checkpoint.policy).__mro__).split(".")
+    known = next(filter(None, map(_ALGORITHM_OF_MODULE.get, modules)), None)
     settings = checkpoint.settings
     if known == "TD3" and settings.get("target_noise_clip") == 0:
         return "DDPG"
@@ -317,16 +284,14 @@ def _to_json_value(value: Any) -> Any:
     return f"{named.__module__}:{named.__qualname__}"
 
 
-def _may_affect_policy(wrapper: type[gymnasium.Wrapper[Any, Any, Any, Any]]) -> bool:
+def _may_affect_policy(wrapper: _WrapperClass) -> bool:
     """Whether a Gymnasium wrapper class may change what the policy sees or does."""
     if wrapper.__name__ in _HARMLESS_WRAPPERS or issubclass(wrapper, gymnasium.RewardWrapper):
         return False
-    return (
-        wrapper.step is not gymnasium.Wrapper.step or wrapper.reset is not gymnasium.Wrapper.reset
-    )
+    return (wrapper.step, wrapper.reset) != (gymnasium.Wrapper.step, gymnasium.Wrapper.reset)
 
 
-def _gymnasium_wrappers(env: Any) -> Iterator[type[gymnasium.Wrapper[Any, Any, Any, Any]]]:
+def _gymnasium_wrappers(env: Any) -> Iterator[_WrapperClass]:
     """Yields the Gymnasium wrapper classes inside a vector environment, outermost first."""
     if isinstance(env, vec_env.DummyVecEnv):
         layer = env.envs[0]

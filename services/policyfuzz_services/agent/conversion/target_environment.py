@@ -95,11 +95,9 @@ class TargetEnvironment:
         action = self.spaces.action
         if action.kind != "box" or action.shape != trained.shape:
             return []
-        trained_bounds, env_bounds = np.array(trained.bounds()), np.array(action.bounds())
+        old, new = np.array(trained.bounds()), np.array(action.bounds())
         # ClipAction declares no bounds, and actions are clipped here anyway.
-        if (
-            np.isclose(trained_bounds, env_bounds) | np.isinf(trained_bounds) | np.isinf(env_bounds)
-        ).all():
+        if (np.isclose(old, new) | np.isinf(old) | np.isinf(new)).all():
             return []
         notice = ACTION_BOUNDS_DIFFER(
             policy=subject, trained=_format_bounds(trained), given=_format_bounds(action)

@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -16,13 +17,13 @@ from policyfuzz_services.agent.conversion.onnx_batching import NewEpisode, first
 from policyfuzz_services.agent.torchscript_policy import error_cause
 from policyfuzz_services.domain.spaces import OBSERVATION
 
-Step = Callable[..., Sequence[torch.Tensor]]
+Step = Callable[..., Sequence[Tensor]]
 """A function from a flat observation and the states, at first zero, to the action and next states.
 """
 
 # Mapping over a batch fixes its size. A pass of this many rows is near the cheapest for each.
 _ROWS = 64
-_ACTION = "action"
+ACTION = "action"
 aten = torch.ops.aten
 
 
@@ -46,7 +47,7 @@ class NotConvertibleError(Exception):
     """
 
 
-def export_onnx(module: Any, examples: tuple[torch.Tensor, ...], **options: Any) -> bytes:
+def export_onnx(module: Any, examples: tuple[Tensor, ...], **options: Any) -> bytes:
     """Traces a torch module on `examples` into a serialised ONNX model, and prints nothing."""
     graph = io.BytesIO()
     # On an error the exporter prints its whole graph from C++, whatever `verbose` says.
@@ -59,7 +60,7 @@ def export_onnx(module: Any, examples: tuple[torch.Tensor, ...], **options: Any)
 
 
 def export_step(
-    step: Step, examples: Sequence[torch.Tensor], new_episode: NewEpisode, algorithm: str
+    step: Step, examples: Sequence[Tensor], new_episode: NewEpisode, algorithm: str
 ) -> Bundle:
     """Converts a policy's step function into a bundle with a batched graph.
 
@@ -68,7 +69,7 @@ def export_step(
     """
     try:
         graph = _trace_batched(step, examples)
-        difference = first_differing_step(graph, _ACTION, new_episode)
+        difference = first_differing_step(graph, ACTION, new_episode)
     except Exception as error:
         problem = error_cause(error)
         raise NotConvertibleError(f"it has no form in ONNX ({problem:.120})") from error
@@ -77,19 +78,18 @@ def export_step(
             f"its graph acts differently from step {difference} of an episode on, as if it drew "
             "random numbers or branched on its data"
         )
-    return Bundle(
-        BundleDescription(algorithm=algorithm, deterministic_because=NO_DISTRIBUTION), graph
-    )
+    description = BundleDescription(algorithm=algorithm, deterministic_because=NO_DISTRIBUTION)
+    return Bundle(description, graph)
 
 
 def _slice_scatter(
-    whole: torch.Tensor,
-    part: torch.Tensor,
+    whole: Tensor,
+    part: Tensor,
     axis: int = 0,
     start: Any = None,
     end: Any = None,
     step: int = 1,
-) -> torch.Tensor:
+) -> Tensor:
     """Returns `whole` with a slice along `axis` replaced by `part`, in operators that ONNX has."""
     size = whole.shape[axis]
     indices = range(size)[start:end:step]
@@ -103,7 +103,7 @@ def _slice_scatter(
     return torch.cat([whole, part], axis).index_select(axis, torch.tensor(order))
 
 
-def _select_scatter(whole: torch.Tensor, part: torch.Tensor, axis: int, index: int) -> torch.Tensor:
+def _select_scatter(whole: Tensor, part: Tensor, axis: int, index: int) -> Tensor:
     """Returns `whole` with one entry along `axis` replaced by `part`, in operators of ONNX."""
     index %= whole.shape[axis]
     return _slice_scatter(whole, part.unsqueeze(axis), axis, index, index + 1)
@@ -132,7 +132,7 @@ def _replace_copy_casts(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     return module
 
 
-def _trace_batched(step: Step, examples: Sequence[torch.Tensor]) -> bytes:
+def _trace_batched(step: Step, examples: Sequence[Tensor]) -> bytes:
     """Traces one episode's step without in-place writes, and exports it as a batched graph."""
     inputs = [OBSERVATION, *(f"{STATE_PREFIX}{index}" for index in range(len(examples) - 1))]
     batches = tuple(tensor.expand(_ROWS, *tensor.shape).clone() for tensor in examples)
@@ -141,23 +141,17 @@ def _trace_batched(step: Step, examples: Sequence[torch.Tensor]) -> bytes:
         warnings.simplefilter("ignore")
         settings.enter_context(torch.backends.mkldnn.flags(enabled=False))
         settings.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
-        recorded = make_fx(lambda *tensors: tuple(step(*(tensor.clone() for tensor in tensors))))(
-            *examples
-        )
+        recorded = make_fx(lambda *tensors: tuple(step(*map(torch.clone, tensors))))(*examples)
         pure = make_fx(torch.func.functionalize(recorded))(*examples)
         plain = make_fx(pure, _IN_PLACE_REWRITES)(*examples)
         # torch would warn from C++ that an operator is mapped slowly, which only tracing does.
         torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
         mapped = make_fx(torch.vmap(plain), _IN_PLACE_REWRITES)(*batches)
-        outputs = [_ACTION, *(f"next_{name}" for name in inputs[1:])]
+        outputs = [ACTION, *(f"next_{name}" for name in inputs[1:])]
         try:
             return export_onnx(mapped, batches, input_names=inputs, output_names=outputs)
         except torch.onnx.OnnxExporterError:
             # Decomposing is the fallback, since a whole operator is faster than its parts.
-            parts = {
-                **core_aten_decompositions(),
-                **get_decompositions(_COMPOSITE_OPERATORS),
-                **_IN_PLACE_REWRITES,
-            }
-            simple = _replace_copy_casts(make_fx(mapped, parts)(*batches))
+            parts = {**core_aten_decompositions(), **get_decompositions(_COMPOSITE_OPERATORS)}
+            simple = _replace_copy_casts(make_fx(mapped, parts | _IN_PLACE_REWRITES)(*batches))
             return export_onnx(simple, batches, input_names=inputs, output_names=outputs)

@@ -5,7 +5,8 @@ reset_memory() or reset(), or else as saved. A module that cannot be converted i
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -22,79 +23,51 @@ from policyfuzz_services.agent.bundle import (
     Bundle,
     BundleDescription,
 )
+from policyfuzz_services.agent.conversion import torch_export
 from policyfuzz_services.agent.conversion.formats import EXPORT_ADVICE
 from policyfuzz_services.agent.conversion.onnx_ports import GraphStructure
-from policyfuzz_services.agent.conversion.torch_export import (
-    NO_DISTRIBUTION,
-    NotConvertibleError,
-    export_step,
-)
+from policyfuzz_services.agent.conversion.policy_source import PolicySource
+from policyfuzz_services.agent.conversion.target_environment import TargetEnvironment
+from policyfuzz_services.agent.conversion.torch_export import NO_DISTRIBUTION, NotConvertibleError
 from policyfuzz_services.agent.conversion.vec_normalize_search import check_unused_statistics
 from policyfuzz_services.agent.notices import RUNS_UNCONVERTED
 from policyfuzz_services.agent.torchscript_policy import error_cause, extract_action
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.spaces import OBSERVATION
 
 _MAX_GUESSED_SIZE, _SETTLING_STEPS = 128, 4
 _PROBES, _HUGE = 32, 100
 
 
-def read_torchscript(path: Path, size: int | None) -> tuple[Bundle, list[Notice]]:
+def read_torchscript(
+    path: Path, policy: PolicySource, target: TargetEnvironment | None, has_statistics: bool
+) -> tuple[Bundle, list[Notice]]:
     """Converts a TorchScript file into a bundle, or bundles it unconverted with a notice.
 
-    `size` is that of the environment's observation, if it is known.
+    `has_statistics` says that normalisation statistics are named or recorded for the policy.
     """
-    source = _TorchScriptFile(path)
-    shape = source.find_input_shape(size)
+    source, spaces = _TorchScriptFile(path), target.spaces if target else None
+    size = spaces.observations[0].size * (policy.frame_stack or 1) if spaces else None
+    shape, notices, graph = source.find_input_shape(size), [], None
     try:
-        return _convert_to_graph(source, shape), []
+        bundle = _convert_to_graph(source, shape)
+        graph = GraphStructure(onnx.load_from_string(bundle.graph).graph)
     except NotConvertibleError as error:
-        notice = RUNS_UNCONVERTED(policy=path.name, reason=error)
-    description = BundleDescription(
-        algorithm="TorchScript", function=UNCONVERTED, deterministic_because=NO_DISTRIBUTION
-    )
-    arrays = {TORCHSCRIPT_FILE: np.frombuffer(source.data, np.uint8), INPUT_SHAPE: np.array(shape)}
-    return Bundle(description, arrays=arrays), [notice]
-
-
-def ends_in_tanh(bundle: Bundle) -> bool:
-    """Whether the network of a TorchScript bundle ends in tanh.
-
-    For an unconverted module, the sign is that its actions reach 1 on huge observations and never
-    pass it.
-    """
-    if bundle.graph:
-        graph = _graph_structure(bundle)
-        return graph.ends_in_tanh(next(iter(graph.outputs)))
-    module = torchscript_policy.load_module(bundle.arrays[TORCHSCRIPT_FILE].tobytes())
-    shape = (_PROBES, *bundle.arrays[INPUT_SHAPE].tolist())
-    probes = _HUGE * torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    try:
-        with torch.no_grad():
-            return (
-                0.999
-                < max(extract_action(module(probe)).abs().max().item() for probe in probes)
-                <= 1
-            )
-    except (RuntimeError, torch.jit.Error):
-        return False
-
-
-def unused_statistics(bundle: Bundle, path: Path) -> list[Notice]:
-    """Returns a notice if statistics beside the file fit its input and are not built in."""
-    if not bundle.graph:
-        return check_unused_statistics(
-            path, bundle.arrays[INPUT_SHAPE][-1:].tolist(), lambda _: False
+        notices.append(RUNS_UNCONVERTED(policy=path.name, reason=error))
+        description = BundleDescription(
+            algorithm="TorchScript", function=UNCONVERTED, deterministic_because=NO_DISTRIBUTION
         )
-    graph = _graph_structure(bundle)
-    return check_unused_statistics(path, graph.inputs[OBSERVATION][-1:], graph.has_constant)
-
-
-def _graph_structure(bundle: Bundle) -> GraphStructure:
-    """Parses the ONNX graph of a bundle for inspection."""
-    return GraphStructure(onnx.load_from_string(bundle.graph).graph)
+        data = np.frombuffer(source.data, np.uint8)
+        bundle = Bundle(description, arrays={TORCHSCRIPT_FILE: data, INPUT_SHAPE: np.array(shape)})
+    if not has_statistics:
+        is_built_in = graph.has_constant if graph else lambda _: False
+        notices += check_unused_statistics(path, shape[-1:], is_built_in)
+    if target and policy.rescale_actions is None and (doubts := target.check_tanh(path.name)):
+        has_tanh = graph.ends_in_tanh(torch_export.ACTION) if graph else source.saturates(shape)
+        if has_tanh:
+            notices += doubts
+    return bundle, notices
 
 
 def _convert_to_graph(source: "_TorchScriptFile", shape: tuple[int, ...]) -> Bundle:
@@ -107,12 +80,9 @@ def _convert_to_graph(source: "_TorchScriptFile", shape: tuple[int, ...]) -> Bun
             (before, after, later), written = source.probe_state(shape)
     except (RuntimeError, torch.jit.Error) as error:
         raise NotConvertibleError("it fails on random observations") from error
-    names = [
-        name
-        for name in after
-        if name in written
-        or not (_are_equal(before[name], after[name]) and _are_equal(after[name], later[name]))
-    ]
+    steady = {name for name in after if _are_equal(before[name], after[name])}
+    steady = {name for name in steady if _are_equal(after[name], later[name])} - written
+    names = [name for name in after if name not in steady]
     carried = [name for name in names if any(map(torch.is_tensor, trees.tree_leaves(after[name])))]
     if unsteady := [name for name in names if _layout(after[name]) != _layout(later[name])]:
         raise NotConvertibleError(f"its state {unsteady[0]} is no tensor of a fixed size")
@@ -125,12 +95,8 @@ def _convert_to_graph(source: "_TorchScriptFile", shape: tuple[int, ...]) -> Bun
         for name in names:
             setattr(*_resolve_attribute(module, name), values[name])
         action = extract_action(module(observation.reshape(shape)))
-        return [
-            action,
-            *trees.tree_leaves(
-                {name: getattr(*_resolve_attribute(module, name)) for name in carried}
-            ),
-        ]
+        state = {name: getattr(*_resolve_attribute(module, name)) for name in carried}
+        return [action, *trees.tree_leaves(state)]
 
     def step(observation: torch.Tensor, *states: torch.Tensor) -> list[torch.Tensor]:
         """Returns the action and next states, from the module's initial state on the first step."""
@@ -142,9 +108,8 @@ def _convert_to_graph(source: "_TorchScriptFile", shape: tuple[int, ...]) -> Bun
         )
         if starts_alike:
             initial = trees.tree_leaves({name: first[name] for name in carried})
-            state_tensors = [
-                torch.where(has_begun, *pair) for pair in zip(state_tensors, initial, strict=True)
-            ]
+            pairs = zip(state_tensors, initial, strict=True)
+            state_tensors = [torch.where(has_begun, *pair) for pair in pairs]
         results = run(observation.clone(), after | trees.tree_unflatten(state_tensors, structure))
         if not starts_alike:
             # The module's first call takes another branch, for example to fill a history.
@@ -162,7 +127,8 @@ def _convert_to_graph(source: "_TorchScriptFile", shape: tuple[int, ...]) -> Bun
     states = [torch.zeros(()), *map(torch.zeros_like, tensors)] if names else []
     source.preload(3)
     with torch.no_grad():
-        return export_step(step, [torch.zeros(shape[-1]), *states], new_episode, "TorchScript")
+        examples = [torch.zeros(shape[-1]), *states]
+        return torch_export.export_step(step, examples, new_episode, "TorchScript")
 
 
 class _TorchScriptFile:
@@ -192,10 +158,8 @@ class _TorchScriptFile:
         terms.
         """
         module = self._load()
-        if (
-            len(arguments := module.forward.schema.arguments) > 2
-            and not arguments[2].has_default_value()
-        ):
+        arguments = module.forward.schema.arguments
+        if len(arguments) > 2 and not arguments[2].has_default_value():
             names = ", ".join(argument.name for argument in arguments[1:])
             raise SetupError(f"{self._path} takes several arguments ({names}); {EXPORT_ADVICE}.")
         widths = [tensor.shape[-1] for tensor in module.state_dict().values() if tensor.ndim]
@@ -227,26 +191,36 @@ class _TorchScriptFile:
         """
         module, generator = self._load(), torch.Generator().manual_seed(0)
         # These tensors are kept alive, so that no later one gets the address of one of them.
-        first = dict(_attribute_values(module))
+        first = _attribute_values(module)
         marks = {name: _write_marks(value) for name, value in first.items()}
         snapshots = [_clone_tensors(first)]
         for count in (1, _SETTLING_STEPS):
             for _ in range(count):
                 module(torch.randn(shape, generator=generator))
-            snapshots.append(_clone_tensors(dict(_attribute_values(module))))
-        return snapshots, {
-            name for name, value in _attribute_values(module) if _write_marks(value) != marks[name]
-        }
+            snapshots.append(_clone_tensors(_attribute_values(module)))
+        last = _attribute_values(module)
+        return snapshots, {name for name in last if _write_marks(last[name]) != marks[name]}
+
+    def saturates(self, shape: tuple[int, ...]) -> bool:
+        """Whether the module's actions reach 1 on huge observations but no more, like a tanh."""
+        module, generator = self._load(), torch.Generator().manual_seed(0)
+        probes = _HUGE * torch.randn((_PROBES, *shape), generator=generator)
+        try:
+            with torch.no_grad():
+                peak = max(extract_action(module(probe)).abs().max().item() for probe in probes)
+        except (RuntimeError, torch.jit.Error):
+            return False
+        return 0.999 < peak <= 1
 
     def _load(self) -> Any:
         """Loads a new copy of the module."""
         return torchscript_policy.load_module(self.data)
 
 
-def _attribute_values(module: Any) -> Iterator[tuple[str, Any]]:
-    """Yields the dotted path and the value of each attribute of a module but its parameters."""
-    for path, owner, name in torchscript_policy.module_attributes(module):
-        yield path, owner._c.getattr(name)
+def _attribute_values(module: Any) -> dict[str, Any]:
+    """Returns the value of each attribute of a module but its parameters, by dotted path."""
+    attributes = torchscript_policy.module_attributes(module)
+    return {path: owner._c.getattr(name) for path, owner, name in attributes}
 
 
 def _clone_tensors(values: dict[str, Any]) -> Any:
@@ -256,27 +230,21 @@ def _clone_tensors(values: dict[str, Any]) -> Any:
 
 def _write_marks(value: Any) -> list[tuple[int, int]]:
     """Returns each tensor's address and version, which change if it is replaced or written."""
-    return [
-        (leaf.data_ptr(), leaf._version)
-        for leaf in trees.tree_leaves(value)
-        if torch.is_tensor(leaf)
-    ]
+    tensors = filter(torch.is_tensor, trees.tree_leaves(value))
+    return [(tensor.data_ptr(), tensor._version) for tensor in tensors]
 
 
 def _resolve_attribute(module: Any, name: str) -> tuple[Any, str]:
     """Returns the submodule that owns the attribute at a dotted path, and the attribute's name."""
     *path, last = name.split(".")
-    for step in path:
-        module = getattr(module, step)
-    return module, last
+    return reduce(getattr, path, module), last
 
 
 def _layout(value: Any) -> Any:
     """Returns the nesting, shapes, types and plain leaves of a value, without tensor contents."""
     leaves, structure = trees.tree_flatten(value)
-    return structure, [
-        (leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf for leaf in leaves
-    ]
+    layouts = [(leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+    return structure, layouts
 
 
 def _are_equal(first: Any, second: Any) -> bool:

@@ -19,16 +19,17 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from policyfuzz_services.agent.bundle import Bundle, Normalisation
 from policyfuzz_services.agent.conversion import safe_unpickling
+from policyfuzz_services.agent.conversion.formats import refuse_on_error
+from policyfuzz_services.agent.conversion.safe_unpickling import Placeholder, restore_numpy
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.errors import SetupError, describe
 from policyfuzz_services.domain.spaces import OBSERVATION, Spaces
 
 _ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
-class NormalisationStatistics:
+class NormStats:
     """The running mean and variance that a VecNormalize holds for each observation key."""
 
     # None if only rewards were normalised.
@@ -40,44 +41,29 @@ class NormalisationStatistics:
     latest: Arrays = field(default_factory=dict)
 
     @classmethod
-    def read(cls, path: Path) -> "NormalisationStatistics":
+    def read(cls, path: Path) -> "NormStats":
         """Reads a vecnormalize.pkl as data, without running any of its code."""
-        try:
+        with refuse_on_error(f"{path} is incomplete, or was not saved by VecNormalize"):
             return cls.from_attributes(safe_unpickling.loads(path.read_bytes()).state)
-        except Exception as error:
-            raise SetupError(
-                f"{path} is incomplete, or was not saved by VecNormalize ({describe(error):.200})."
-            ) from error
 
     @classmethod
-    def from_attributes(cls, attributes: Mapping[str, Any]) -> "NormalisationStatistics":
+    def from_attributes(cls, attributes: Mapping[str, Any]) -> "NormStats":
         """Builds the statistics from the attributes of a VecNormalize, live or safely unpickled."""
         latest = _observations_by_key(attributes.get("old_obs"))
         if not attributes["norm_obs"]:
             return cls(latest=latest)
         running = attributes["obs_rms"]
         by_key = running if isinstance(running, dict) else {OBSERVATION: running}
-        fields = {
-            key: moments.state
-            if isinstance(moments, safe_unpickling.Placeholder)
-            else vars(moments)
-            for key, moments in by_key.items()
-        }
+        means, variances, count = {}, {}, 0.0
+        for key, moments in by_key.items():
+            fields = moments.state if isinstance(moments, Placeholder) else vars(moments)
+            means[key] = np.array(restore_numpy(fields["mean"]), np.float64)
+            variances[key] = np.array(restore_numpy(fields["var"]), np.float64)
+            count = max(count, float(restore_numpy(fields["count"])))
 
-        def column(name: str) -> Arrays:
-            """Returns one running moment, such as "mean", for each observation key."""
-            return {
-                key: np.array(safe_unpickling.restore_numpy(entries[name]), np.float64)
-                for key, entries in fields.items()
-            }
-
-        settings = Normalisation(
-            keys=list(by_key),
-            clip=safe_unpickling.restore_numpy(attributes["clip_obs"]),
-            epsilon=safe_unpickling.restore_numpy(attributes["epsilon"]),
-        )
-        count = max(map(float, column("count").values()), default=0)
-        return cls(settings, column("mean"), column("var"), count, latest)
+        clip, epsilon = restore_numpy(attributes["clip_obs"]), restore_numpy(attributes["epsilon"])
+        settings = Normalisation(keys=list(by_key), clip=clip, epsilon=epsilon)
+        return cls(settings, means, variances, count, latest)
 
     def normalise(self, key: str, batch: Array) -> Array:
         """Standardises and clips a batch of the observation `key`, as VecNormalize would."""
@@ -88,25 +74,11 @@ class NormalisationStatistics:
 
     def attach_to(self, bundle: Bundle) -> Bundle:
         """Returns the bundle with these statistics in place of any that it has."""
-        arrays = {
-            name: array
-            for name, array in bundle.arrays.items()
-            if not name.startswith(("mean/", "variance/"))
-        }
+        prefixes = ("mean/", "variance/")
+        arrays = {key: bundle.arrays[key] for key in bundle.arrays if not key.startswith(prefixes)}
         for key in self.means:
             arrays |= {f"mean/{key}": self.means[key], f"variance/{key}": self.variances[key]}
-        description = bundle.description.replace(normalisation=self.settings)
-        return replace(bundle, description=description, arrays=arrays)
-
-
-def _observations_by_key(value: Any) -> Arrays:
-    """Returns a batch of observations, live or safely unpickled, as arrays by key.
-
-    Any other value gives an empty dictionary.
-    """
-    parts = value if isinstance(value, dict) else {OBSERVATION: value}
-    arrays = {key: safe_unpickling.restore_numpy(part) for key, part in parts.items()}
-    return {key: part for key, part in arrays.items() if isinstance(part, np.ndarray) and part.size}
+        return replace(bundle, arrays=arrays).with_description(normalisation=self.settings)
 
 
 @dataclass(frozen=True)
@@ -123,9 +95,8 @@ class LastObservations:
     @classmethod
     def from_attributes(cls, attributes: Mapping[str, Any]) -> "LastObservations":
         """Takes the last observations from the attributes of a live or a saved model."""
-        seen, original = (
-            _decode_observations(attributes.get(key)) for key in ("_last_obs", "_last_original_obs")
-        )
+        seen = _observations_by_key(attributes.get("_last_obs"))
+        original = _observations_by_key(attributes.get("_last_original_obs"))
         steps, start_time = attributes.get("num_timesteps"), attributes.get("start_time")
         off_policy = "buffer_size" in attributes
         return cls(seen, original, off_policy, steps if isinstance(steps, int) else 0, start_time)
@@ -164,7 +135,7 @@ class LastObservations:
             return "yes" if outside else "probably"
         return "probably" if outside or any(_is_rescaled(*pair) for pair in pairs) else "unknown"
 
-    def was_saved_with(self, statistics: NormalisationStatistics) -> bool:
+    def was_saved_with(self, statistics: NormStats) -> bool:
         """Whether `statistics` turn a raw observation into the one that the model saw last.
 
         The raw observation may be theirs or the model's.
@@ -173,32 +144,24 @@ class LastObservations:
         raws = [statistics.latest, self.original] if statistics.means else [statistics.latest]
         return any(self._normalisation_error(raw, statistics) < _ROUNDING for raw in raws)
 
-    def contradicts(self, statistics: NormalisationStatistics) -> bool:
+    def contradicts(self, statistics: NormStats) -> bool:
         """Whether `statistics` move the raw observation away from what the network saw."""
         if not (self.off_policy and statistics.means):
             return False
-        raw, normalised = (
-            self._normalisation_error(self.original, candidate)
-            for candidate in (NormalisationStatistics(), statistics)
-        )
-        return raw < normalised
+        raw_error = self._normalisation_error(self.original, NormStats())
+        return raw_error < self._normalisation_error(self.original, statistics)
 
     def is_same_run(self, other: "LastObservations") -> bool:
         """Whether another checkpoint comes from the same training run."""
         if self.start_time and self.start_time == other.start_time:
             return True
         # Continued training starts the clock again, but keeps the first observation.
-        return (
-            not self.off_policy
-            and self.steps != other.steps
-            and bool(self.original)
-            and all(
-                np.array_equal(batch, other.original.get(key, ()))
-                for key, batch in self.original.items()
-            )
-        )
+        if self.off_policy or self.steps == other.steps or not self.original:
+            return False
+        first, other_first = self.original, other.original
+        return all(np.array_equal(first[key], other_first.get(key, ())) for key in first)
 
-    def _normalisation_error(self, raw: Arrays, statistics: NormalisationStatistics) -> float:
+    def _normalisation_error(self, raw: Arrays, statistics: NormStats) -> float:
         """Returns the largest difference between `raw`, once normalised, and what was seen."""
         distances = [
             np.abs(statistics.normalise(key, batch.astype(np.float64)) - seen).max()
@@ -253,18 +216,27 @@ class LastObservations:
         return False
 
 
+def _observations_by_key(value: Any) -> Arrays:
+    """Returns a batch of observations as arrays by key. Any other value gives no keys.
+
+    The batch may be live, safely unpickled, or serialised as a checkpoint stores it.
+    """
+    if isinstance(value, dict) and ":serialized:" in value:
+        value = safe_unpickling.loads(base64.b64decode(value[":serialized:"]))
+    parts = value if isinstance(value, dict) else {OBSERVATION: value}
+    arrays = {key: restore_numpy(part) for key, part in parts.items()}
+    return {key: part for key, part in arrays.items() if isinstance(part, np.ndarray) and part.size}
+
+
 def _possible_bounds(low: Array, high: Array) -> Iterator[tuple[Array, Array]]:
     """Yields the bounds as declared, and as they would be for each possible frame stack.
 
     VecFrameStack repeats each bound in place, though it joins whole frames.
     """
     yield low, high
-    size = low.shape[-1] if low.ndim else 0
+    size, bounds = low.shape[-1] if low.ndim else 0, np.array([low, high])
     for frames in (count for count in range(2, size + 1) if size % count == 0):
-        if all(
-            np.array_equal(bound, bound[..., ::frames].repeat(frames, axis=-1))
-            for bound in (low, high)
-        ):
+        if np.array_equal(bounds, bounds[..., ::frames].repeat(frames, axis=-1)):
             yield np.tile(low[..., ::frames], frames), np.tile(high[..., ::frames], frames)
 
 
@@ -275,20 +247,8 @@ def _is_rescaled(raw: Array, seen: Array) -> bool:
     """
     if len(raw) < 3 or raw.dtype.kind != "f":
         return False
-    raw_offsets, seen_offsets = (
-        (part - part.mean(axis=0, dtype=np.float64)) for part in (raw, seen)
-    )
-    varying = raw_offsets.std(axis=0) > 0
-    raw_offsets, seen_offsets = raw_offsets[:, varying], seen_offsets[:, varying]
-    slopes = seen_offsets.std(axis=0) / raw_offsets.std(axis=0)
-    return bool(
-        (np.abs(slopes - 1) > 0.1).any()
-        and np.abs(slopes * raw_offsets - seen_offsets).max() < _ROUNDING
-    )
-
-
-def _decode_observations(value: Any) -> Arrays:
-    """Returns a model's observation attribute as arrays by key, safely unpickled if need be."""
-    if isinstance(value, dict) and ":serialized:" in value:
-        value = safe_unpickling.loads(base64.b64decode(value[":serialized:"]))
-    return _observations_by_key(value)
+    before, after = (batch - batch.mean(axis=0, dtype=np.float64) for batch in (raw, seen))
+    varying = before.std(axis=0) > 0
+    before, after = before[:, varying], after[:, varying]
+    slopes = after.std(axis=0) / before.std(axis=0)
+    return bool(any(abs(slopes - 1) > 0.1) and np.abs(slopes * before - after).max() < _ROUNDING)

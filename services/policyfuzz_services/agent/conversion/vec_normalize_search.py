@@ -9,21 +9,15 @@ The first rule that holds decides:
 5. Several that fit are refused. So is none, if the observations were certainly normalised.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from policyfuzz_services.agent.conversion.rl_zoo import (
-    HUB_STATISTICS,
-    ZooRecord,
-    list_checkpoints,
-    statistics_path,
-)
-from policyfuzz_services.agent.conversion.vec_normalize import (
-    LastObservations,
-    NormalisationStatistics,
-)
+from policyfuzz_services.agent.conversion import rl_zoo
+from policyfuzz_services.agent.conversion.rl_zoo import ZooRecord, list_checkpoints
+from policyfuzz_services.agent.conversion.vec_normalize import LastObservations, NormStats
 from policyfuzz_services.agent.notices import (
     NAME_STATISTICS,
     STATISTICS_GUESSED,
@@ -40,23 +34,26 @@ from policyfuzz_services.domain.spaces import Spaces
 
 _USUAL_NAMES = ("vecnormalize.pkl", "vec_normalize.pkl")
 
+_Choice = tuple[Path | None, list[Notice]]
+"""The statistics file to use, if any, and the notices about that choice."""
 
-def find_statistics(
-    path: Path, zoo_record: ZooRecord, spaces: Spaces | None
-) -> tuple[Path | None, list[Notice]]:
+
+def find_statistics(path: Path, zoo_record: ZooRecord, spaces: Spaces | None) -> _Choice:
     """Returns the statistics file for a policy file, or None, and notices about any doubt.
 
     `spaces` is given only for a Stable-Baselines3 checkpoint, whose surroundings are then searched.
     """
     if file := (_companion_file(path) if spaces else None) or zoo_record.statistics:
         return file, []
-    last, notices = LastObservations.read(path), list[Notice]()
+    last, notices, normalised = LastObservations.read(path), list[Notice](), None
     if spaces:
+        normalised = last.were_normalised(spaces)
         file, notices = _search_nearby(path, last, spaces)
     if file:
         return file, notices
-    has_signs = spaces and last.were_normalised(spaces) in ("yes", "probably")
-    if HUB_STATISTICS in zoo_record.unreached and (zoo_record.needs_statistics or has_signs):
+    has_signs = normalised in ("yes", "probably")
+    is_offline = rl_zoo.HUB_STATISTICS in zoo_record.unreached
+    if is_offline and (zoo_record.needs_statistics or has_signs):
         raise SetupError(
             f"{path.name} was trained under VecNormalize, but its statistics are not in the cache "
             f"and the Hub is offline; connect once, or {NAME_STATISTICS}."
@@ -67,10 +64,9 @@ def find_statistics(
             "put it back, or name it with --statistics."
         )
     # The Zoo's record that it normalised rewards only outweighs a mere sign.
-    if spaces and not (zoo_record.rewards_only and last.were_normalised(spaces) == "probably"):
+    if spaces and not (zoo_record.rewards_only and normalised == "probably"):
         notices = check_missing_statistics(path.name, last, spaces) or notices
-    has_record = zoo_record.env_kwargs is not None
-    if spaces and not (notices or has_record) and last.were_normalised(spaces) == "unknown":
+    if normalised == "unknown" and not notices and zoo_record.env_kwargs is None:
         return None, [STATISTICS_UNRECORDED(policy=path.name)]
     return None, notices
 
@@ -98,18 +94,15 @@ def check_unused_statistics(
     Statistics are passed over if `is_built_in` finds their mean inside the network.
     """
     unused = [
-        file.name
+        file
         for file, statistics in _read_statistics_files(export.parent.glob("*.pkl")).items()
         for mean in list(statistics.means.values())[:1]
         if mean.ndim and mean.shape[-1] in sizes and not is_built_in(mean)
     ]
-    reason = "an exported network is given only those that are named"
-    return (
-        [STATISTICS_UNUSED(policy=export.name, files=unused[:10], reason=reason)] if unused else []
-    )
+    return _unused_notice(export, unused, "an exported network is given only those that are named")
 
 
-def _read_statistics_files(files: Iterable[Path]) -> dict[Path, NormalisationStatistics]:
+def _read_statistics_files(files: Iterable[Path]) -> dict[Path, NormStats]:
     """Reads those of `files` that are pickled VecNormalize objects, and skips all others."""
     statistics = {}
     for file in sorted(files):
@@ -119,38 +112,29 @@ def _read_statistics_files(files: Iterable[Path]) -> dict[Path, NormalisationSta
                     start = opened.read(512)
                 # A pickled vector environment, whatever its class; replay buffers stay unread.
                 if start.startswith(b"\x80") and re.search(b"VecNormalize|num_envs", start):
-                    statistics[file] = NormalisationStatistics.read(file)
+                    statistics[file] = NormStats.read(file)
     return statistics
 
 
 def _companion_file(checkpoint: Path) -> Path | None:
     """Returns the statistics file that a repair or CheckpointCallback saved with a checkpoint."""
     numbered = re.sub(r"_(\d+_steps)\.zip$", r"_vecnormalize_\1.pkl", checkpoint.name)
-    files = (statistics_path(checkpoint), checkpoint.with_name(numbered))
+    files = (rl_zoo.statistics_path(checkpoint), checkpoint.with_name(numbered))
     return next((file for file in files if file != checkpoint and file.is_file()), None)
 
 
-def _search_nearby(
-    checkpoint: Path, last: LastObservations, spaces: Spaces
-) -> tuple[Path | None, list[Notice]]:
+def _search_nearby(checkpoint: Path, last: LastObservations, spaces: Spaces) -> _Choice:
     """Picks a checkpoint's statistics from the files in, below and above its folder."""
     folder, normalised = checkpoint.parent, last.were_normalised(spaces)
     is_alone = len(list_checkpoints(folder)) <= 1
     usual = [folder / name for name in _USUAL_NAMES if is_alone and (folder / name).is_file()]
     if normalised == "no":
-        unused = [
-            file.name
-            for file, statistics in _read_statistics_files(usual).items()
-            if statistics.means
-        ]
+        unused = [file for file, stats in _read_statistics_files(usual).items() if stats.means]
         reason = "it saw raw observations when it was last trained"
-        notices = [STATISTICS_UNUSED(policy=checkpoint.name, files=unused, reason=reason)]
-        return None, notices if unused else []
+        return None, _unused_notice(checkpoint, unused, reason)
     beside = _read_fitting_statistics(folder.glob("*"), spaces)
-    further = _read_fitting_statistics(
-        [*folder.glob("*/*.pkl"), *folder.absolute().parent.glob("*.pkl")], spaces
-    )
-    near = beside | further
+    further = [*folder.glob("*/*.pkl"), *folder.absolute().parent.glob("*.pkl")]
+    near = beside | _read_fitting_statistics(further, spaces)
     if exact := [file for file, statistics in near.items() if last.was_saved_with(statistics)]:
         return exact[0], []
 
@@ -170,74 +154,50 @@ def _search_nearby(
     if usual and (usual[0] in plausible or usual[0] not in beside):
         # An unreadable file or one of another shape is returned too, and then reported as such.
         return usual[0], []
-    return _choose_by_elimination(
-        checkpoint, unclaimed, plausible, is_alone and normalised != "unknown", usual
-    )
-
-
-def _choose_by_elimination(
-    checkpoint: Path,
-    unclaimed: list[Path],
-    plausible: list[Path],
-    is_clear: bool,
-    usual: list[Path],
-) -> tuple[Path | None, list[Notice]]:
-    """Picks the only plausible statistics file, with a notice unless the case `is_clear`.
-
-    `unclaimed` files belong to no other checkpoint, and `usual` ones have a conventional name.
-    """
     if len(plausible) > 1:
         names = ", ".join(file.name for file in plausible[:10])
         raise SetupError(
             f"Any of {names} could hold the statistics of {checkpoint}; {NAME_STATISTICS}."
         )
-    if plausible and is_clear:
+    if plausible and is_alone and normalised != "unknown":
         return plausible[0], []
     if chosen := plausible or usual:
         return chosen[0], [STATISTICS_GUESSED(policy=checkpoint.name, file=chosen[0].name)]
-    if not unclaimed:
-        return None, []
-    files, reason = [file.name for file in unclaimed[:10]], "they do not match its last observation"
-    return None, [STATISTICS_UNUSED(policy=checkpoint.name, files=files, reason=reason)]
+    return None, _unused_notice(checkpoint, unclaimed, "they do not match its last observation")
 
 
-def _read_fitting_statistics(
-    files: Iterable[Path], spaces: Spaces
-) -> dict[Path, NormalisationStatistics]:
+def _unused_notice(policy: Path, files: list[Path], reason: str) -> list[Notice]:
+    """Returns the notice that a policy runs without the statistics in `files`, if there are any."""
+    names = [file.name for file in files[:10]]
+    return [STATISTICS_UNUSED(policy=policy.name, files=names, reason=reason)] if files else []
+
+
+def _read_fitting_statistics(files: Iterable[Path], spaces: Spaces) -> dict[Path, NormStats]:
     """Reads the statistics among `files` whose shapes fit the observations or one frame of them.
 
     Of identical files only the first is kept.
     """
     shapes = {spec.name: spec.shape for spec in spaces.observations}
-    distinct: dict[bytes, tuple[Path, NormalisationStatistics]] = {}
+    distinct: dict[bytes, tuple[Path, NormStats]] = {}
     for file, statistics in _read_statistics_files(files).items():
-        means = statistics.means.items()
-        if all(
-            key in shapes and count_stacked_frames(mean.shape, shapes[key]) for key, mean in means
-        ):
+        means = statistics.means
+        if all(count_stacked_frames(means[key].shape, shapes.get(key, ())) for key in means):
             distinct.setdefault(file.read_bytes(), (file, statistics))
     return dict(distinct.values())
 
 
 def _find_owners(
-    near: dict[Path, NormalisationStatistics], checkpoint: Path
+    near: dict[Path, NormStats], checkpoint: Path
 ) -> dict[Path, list[LastObservations]]:
     """Returns, for each statistics file, the other checkpoints that it was saved with."""
-    folders = {file.parent for file in near} | ({checkpoint.parent} if near else set())
-    others = {
-        file: LastObservations.read(file)
-        for folder in folders
-        for file in list_checkpoints(folder)
-        if file != checkpoint
-    }
-    return {
-        file: [
-            last
-            for other, last in others.items()
-            if last.was_saved_with(statistics) or _companion_file(other) == file
-        ]
-        for file, statistics in near.items()
-    }
+    folders = {checkpoint.parent, *(file.parent for file in near)} if near else set()
+    files = [file for folder in folders for file in list_checkpoints(folder)]
+    others = {file: LastObservations.read(file) for file in files if file != checkpoint}
+    owners: dict[Path, list[LastObservations]] = {file: [] for file in near}
+    for file, other in itertools.product(near, others):
+        if others[other].was_saved_with(near[file]) or _companion_file(other) == file:
+            owners[file].append(others[other])
+    return owners
 
 
 def _is_named_for(file: Path, checkpoint: Path) -> bool:
