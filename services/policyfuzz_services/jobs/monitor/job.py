@@ -24,7 +24,7 @@ from policyfuzz_services.jobs.monitor.notices import MONITOR_NOT_TRAINED
 from policyfuzz_services.jobs.monitor.training import describe_shortage, fit_monitor
 from policyfuzz_services.metrics.store.job_results import content_digest
 from policyfuzz_services.monitor.model import SUFFIX, Monitor, monitored_spaces
-from policyfuzz_services.runtime.files import read_document, refuse_unwritable, write_atomically
+from policyfuzz_services.runtime.files import refuse_unwritable, write_atomically
 
 
 def train_monitor(work: MonitorTrainingSpec, context: JobContext) -> Evaluations:
@@ -112,9 +112,10 @@ def _staged_file(loader: EpisodeLoader, options: TrainingOptions) -> Path:
 def _train_or_load(loader: EpisodeLoader, options: TrainingOptions, staged: Path) -> Monitor:
     """Returns the monitor that an earlier attempt left at `staged`, or trains it to there."""
     notices_file = staged.with_name("notices.json")
+    # The notices are written first, so a monitor that loads has them beside it.
     with suppress(SetupError):
         monitor = Monitor.load(staged)
-        loader.notices += read_document(notices_file, WithNotices, "").notices
+        loader.notices += WithNotices.model_validate_json(notices_file.read_bytes()).notices
         return monitor
     earlier = len(loader.notices)
     monitor = fit_monitor(loader, options)
