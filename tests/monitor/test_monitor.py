@@ -1,4 +1,7 @@
+import json
+import shutil
 from contextlib import closing
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -9,17 +12,18 @@ from scipy.stats import norm
 import policyfuzz
 from policyfuzz_services.domain.errors import LimitError, SetupError
 from policyfuzz_services.domain.spaces import OBSERVATION
-from policyfuzz_services.jobs.monitor.episode_index import EpisodeIndex, Part
+from policyfuzz_services.jobs.monitor import training
+from policyfuzz_services.jobs.monitor.episodes import EpisodeIndex, Split
 from policyfuzz_services.jobs.monitor.evaluation import NO_ALARM, warning_time
-from policyfuzz_services.jobs.monitor.thresholds import passes_needed, threshold_for
-from policyfuzz_services.jobs.monitor.todynet import TodyNet
+from policyfuzz_services.jobs.monitor.networks import TodyNet
+from policyfuzz_services.jobs.monitor.training import calibrate_threshold, passes_needed
 from policyfuzz_services.monitor import wire
-from policyfuzz_services.monitor.model import Monitor
+from policyfuzz_services.monitor.model import Monitor, monitor_rows
 from policyfuzz_services.monitor.service import LocalMonitoring
-from policyfuzz_services.monitor.steps import rows_of
 from policyfuzz_services.runtime.rpc.channels import Connection
 from policyfuzz_services.wiring.served import Deployment, run_service
 from tests.monitor import toy_environment
+from tests.support.interruptions import RECHECKED, check_resumes
 
 FLAGS = ("--workers", 1, "--trust-code")
 
@@ -45,18 +49,18 @@ def test_it_warns_in_time_where_a_plain_threshold_cannot(early):
 
 
 def test_the_parts_share_no_root_and_no_trajectory(study, file):
-    listings = EpisodeIndex(study).listings()
-    assert len(np.unique(listings.roots)) < len(listings.distinct()) < len(listings)
-    test, rest = listings.of_part(Part.TEST), listings.of_part(Part.TRAINING, Part.VALIDATION)
+    tests = EpisodeIndex(study).tests()
+    assert len(np.unique(tests.roots)) < len(tests.distinct()) < len(tests)
+    test, rest = tests.in_splits(Split.TEST), tests.in_splits(Split.TRAINING, Split.VALIDATION)
     for known in (np.union1d(rest.roots, rest.hashes), Monitor.load(file).seen):
         assert not np.isin(np.union1d(test.roots, test.hashes), known).any()
 
 
 def test_the_wrapper_gives_the_risks_that_were_evaluated(file):
     observations, infos = watched(file, load=0.9)
-    recorded = rows_of(observations, np.zeros(len(observations)))
+    recorded = monitor_rows(observations, np.zeros(len(observations)))
     risks = [info["risk"] for info in infos]
-    assert risks == pytest.approx(Monitor.load(file).network.follow(recorded), abs=1e-5)
+    assert risks == pytest.approx(Monitor.load(file).network.episode_risks(recorded), abs=1e-5)
     alarms = np.array([info["alarm"] for info in infos])
     assert 8 <= warning_time(alarms) <= toy_environment.WARNING
     assert alarms[alarms.argmax() :].all()
@@ -102,7 +106,9 @@ def test_the_service_refuses_wrong_steps(monitoring, observation, actions, compl
         monitoring.open(10_000)
 
 
+@pytest.mark.slow
 def test_todynet_gives_a_matrix_and_the_report_shows_it(cli, study, early):
+    study = shutil.copytree(study, "study")
     brief = ("--epochs", 4, "--batch-size", 32, "--learning-rate", "1e-3")
     ran = cli("monitor", "train", study, "--model", "todynet", "--matrix", *brief, *FLAGS, "--json")
     cells = {own["trained_on"]: own["windows"]["by_strategy"] for own in ran.json}
@@ -113,7 +119,7 @@ def test_todynet_gives_a_matrix_and_the_report_shows_it(cli, study, early):
     again = cli("monitor", "evaluate", study, *FLAGS).stdout
     assert "Accuracy / false-positive rate on windows" in again and "plain threshold" in again
     cli("report", study)
-    page = (study / "report.html").read_text()
+    page = Path(study, "report.html").read_text()
     assert "Recall against warning time" in page and "todynet-mdpfuzz" in page
 
 
@@ -156,7 +162,7 @@ def test_a_damaged_file_is_refused(file, tmp_path):
 @pytest.mark.parametrize("passes", [passes_needed(0.02), 1_000])
 def test_a_threshold_keeps_its_rate_nineteen_times_in_twenty(passes):
     peaks = np.random.default_rng(0).normal(size=(2_000, passes))
-    rates = norm.sf([threshold_for(row, 0.02, np.arange(passes)) for row in peaks])
+    rates = norm.sf([calibrate_threshold(row, 0.02, np.arange(passes)) for row in peaks])
     assert 0.02 < np.mean(rates > 0.02) < 0.06
 
 
@@ -166,7 +172,34 @@ def test_a_threshold_keeps_its_promise_when_passes_are_relatives():
     samples = [(rng.random(400) + 1e-6 * rng.random((5, 400))).T.ravel() for _ in range(200)]
 
     def broken(known):
-        return np.mean([1 - threshold_for(peaks, 0.02, known) > 0.02 for peaks in samples])
+        return np.mean([1 - calibrate_threshold(peaks, 0.02, known) > 0.02 for peaks in samples])
 
     assert broken(roots) < 0.08
     assert broken(np.arange(len(roots))) > 0.15
+
+
+def test_a_stored_evaluation_names_its_monitor_without_a_local_path(study, file, tmp_path):
+    copy, elsewhere = shutil.copytree(study, tmp_path / "copy"), tmp_path / "mine.safetensors"
+    shutil.copy(file, elsewhere)
+    (scored,) = policyfuzz.evaluate_monitor(copy, elsewhere, episodes=5, workers=1, trust_code=True)
+    assert scored.file == str(elsewhere)
+    stored = [json.loads(record.read_text()) for record in sorted(copy.glob("monitors/*.json"))]
+    assert [record["file"] for record in stored] == ["monitors/early.safetensors", elsewhere.name]
+    assert stored[0]["sha256"] == stored[1]["sha256"] != ""
+
+
+@pytest.mark.slow
+def test_interrupted_training_resumes_to_the_same_monitor(study, tmp_path, monkeypatch):
+    fits, fit = [], training.fit_early_warning
+    monkeypatch.setattr(training, "fit_early_warning", lambda *given: fits.append(1) or fit(*given))
+    options = {"strategy": "random", "lead": 8, "false_alarms": 0.2, "epochs": 1}
+
+    def run(folder, progress):
+        return policyfuzz.train_monitor(
+            folder, workers=1, trust_code=True, progress=progress, **options
+        )
+
+    stops = [("training", 0), ("following episodes", 0)]
+    check_resumes(run, study, stops, RECHECKED, tmp_path, monkeypatch)
+    # Once without interruption, once interrupted, and once more; the last attempt only scores.
+    assert len(fits) == 3

@@ -46,4 +46,5 @@ def subject(tests):
         "env_seed": "vary",
         "tests": tests,
         "workers": 1,
+        "force": True,
     }

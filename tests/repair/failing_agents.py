@@ -44,7 +44,7 @@ def subject(folder, algorithm, normalised=False):
         "crash": "terminated",
     }
     statistics = {"statistics": folder / "vecnormalize.pkl"} if normalised else {}
-    return {"env": env, "agent": file, "tests": 200, "workers": 1, **statistics}
+    return {"env": env, "agent": file, "tests": 200, "workers": 1, "force": True, **statistics}
 
 
 def campaign(folder, algorithm, normalised=False, **more):

@@ -17,15 +17,7 @@ def planted(tmp_path_factory):
         env_seed="vary",
         tests=1_200,
         workers=1,
+        force=True,
         out=out,
     )
     return out, triage(out, cases=250, nominal={"wind": 0.5}, workers=1, trust_code=True)
-
-
-@pytest.fixture(scope="session")
-def car(tmp_path_factory):
-    out = tmp_path_factory.mktemp("car")
-    policyfuzz.run(
-        env="mountain-car", tests=600, batch_size=600, strategy="random", workers=1, out=out
-    )
-    return out

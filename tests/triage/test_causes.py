@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import policyfuzz
-from policyfuzz_services.jobs.triage import causes, pipeline
+from policyfuzz_services.jobs.triage import causes, diagnosis, plots
 from tests.triage.causes_environment import BALLS, UNIT, env, named
 
 pytestmark = pytest.mark.filterwarnings("ignore:The (validator|preflight)")
@@ -11,6 +11,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:The (validator|preflight)")
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _without_drawing(monkeypatch):
+    """The pictures would take half of the time, and `test_triage.py` covers them."""
+    monkeypatch.setattr(plots, "_plot_endings", lambda *_: b"")
 
 
 def triaged(spec, tests=400, cases=100, **options):
@@ -102,11 +108,12 @@ def test_one_input_that_breaks_two_requirements_gives_two_modes():
 def test_a_search_that_is_cut_short_says_so(monkeypatch):
     monkeypatch.setattr(causes, "MOST_CAUSES", 2)
     capped = triaged(env("stripes", {"x": UNIT}), cases=60)
-    assert "ended at its limit" in str(capped.cautions)
+    assert "cause-limit-reached" in [notice.code for notice in capped.notices]
     assert sum(mode.unique_crashes for mode in capped.modes) == capped.unique_crashes
     assert len(capped.modes) == 3
-    monkeypatch.setattr(pipeline, "_SEARCH_EPISODES", 1)
-    assert "ended at its budget of 60 episodes" in str(triage(60).cautions)
+    monkeypatch.setattr(diagnosis, "SEARCH_TESTS_PER_CASE", 1)
+    (spent,) = (notice for notice in triage(60).notices if notice.code == "cause-budget-spent")
+    assert spent.facts == {"episodes": 60}
 
 
 def test_with_a_bare_seed_the_endings_tell_the_modes_apart():

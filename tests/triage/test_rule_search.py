@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
-from policyfuzz_services.jobs.triage.rules import find_rule
+from policyfuzz_services.jobs.triage.rule_search import find_rule
 
 KINDS = {"kind": "categorical", "low": 1, "high": 3, "labels": ["stump", "stairs", "pit"]}
 STUMP, STAIRS, PIT = 1, 2, 3

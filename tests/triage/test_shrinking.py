@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.jobs.triage.failures import Checks, Failure
-from policyfuzz_services.jobs.triage.probing import finish, together
+from policyfuzz_services.jobs.triage.episodes import Checks, Failure, run_in_lockstep, run_search
 from policyfuzz_services.jobs.triage.shrinking import Shrinker
 
 SEEDS = st.integers(0, 2**32)
@@ -25,15 +24,15 @@ MIXED = InputSpace(
 def shrink_all(space, starts, nominal, fails, budget):
     def search(start):
         shrinker = Shrinker(space, Cases.of(start[None]), nominal, Failure(False, 0), budget)
-        yield from shrinker.reset()
-        yield from shrinker.slide(shrinker.differing)
+        yield from shrinker.reset_coordinates()
+        yield from shrinker.slide_coordinates(shrinker.off_nominal)
         return shrinker.best
 
     def run(cases):
         every = np.ones(len(cases), dtype=bool)
         return Checks(complete=every, broken=fails(cases.inputs)[:, None], shared=~every)
 
-    return finish(together(map(search, starts)), run)
+    return run_search(run_in_lockstep(map(search, starts)), run)
 
 
 def shrink(space, start, *arguments):

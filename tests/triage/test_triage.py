@@ -10,11 +10,12 @@ from PIL import Image
 import policyfuzz
 from policyfuzz import triage
 from policyfuzz_services.jobs.measurement import Share
-from policyfuzz_services.jobs.triage import crash_sample
+from policyfuzz_services.jobs.triage import episodes, plots
 from policyfuzz_services.jobs.triage import report as triage_text
 from policyfuzz_services.jobs.triage.report import triage_section
-from policyfuzz_services.reporting.page import Page
+from policyfuzz_services.reporting.page import Page, SectionSource
 from tests.support import toys
+from tests.support.interruptions import RECHECKED, check_resumes
 from tests.triage import toy_environment
 
 
@@ -24,7 +25,9 @@ def conditions(mode):
 
 
 def html_of(campaign, tmp_path):
-    page = Page(title="", finding=[], notices=[], sections=[triage_section(campaign)])
+    page = Page(
+        title="", finding=[], notices=[], sections=[triage_section(SectionSource(campaign))]
+    )
     page.write(tmp_path / "page.html")
     return (tmp_path / "page.html").read_text()
 
@@ -75,7 +78,7 @@ def test_a_stored_rule_that_fresh_cases_did_not_confirm_is_no_title(planted, cou
     trigger = mode.trigger.replace(same_mode=Share(count=count, of=of))
     rare = mode.replace(trigger=trigger, base=Share(count=7, of=1_200))
     assert ("x is between" not in triage_text.mode_heading(rare)) == doubted
-    assert ("not confirmed" in triage_text.facts(rare, planted[1])["Rule"]) == doubted
+    assert ("not confirmed" in triage_text.mode_facts(rare, planted[1])["Rule"]) == doubted
 
 
 def test_the_commonest_mode_ranks_last_because_noise_removes_it(planted):
@@ -115,7 +118,7 @@ def test_the_report_embeds_a_picture_for_each_mode_and_keeps_labels_as_text(plan
     ("change", "message"),
     [
         (lambda text: text[:99], "run policyfuzz triage again"),
-        (lambda text: text.replace('"format":1', '"format":2'), "newer policyfuzz"),
+        (lambda text: text.replace('"format":2', '"format":3'), "newer policyfuzz"),
         (lambda text: text.replace('"picture":"', '"picture":"../triage/'), "damaged"),
         (lambda text: text.replace('"tests":1200', '"tests":900'), "has gone on since"),
     ],
@@ -138,7 +141,7 @@ def test_the_report_says_when_a_triage_is_unusable_or_old(planted, tmp_path, cha
         (["--nominal=surface=tat"], "did you mean 'tar'"),
         (["--replay=5"], "the triage found 4"),
         (["--replay=1", "--seed=3"], "does not go with --seed"),
-        (["--video=a.gif"], "name that with --replay"),
+        (["--video=a.gif"], "only with --replay"),
         (["--workers=1"], "--trust-code"),
     ],
 )
@@ -151,9 +154,9 @@ def test_bad_input_is_refused_and_the_stored_triage_stays(cli, planted, argument
 def test_counts_are_estimated_from_a_sample_and_unstored_states_are_recomputed(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(crash_sample, "_MOST", 30)
+    monkeypatch.setattr(episodes, "_MOST_SAMPLED", 30)
     live = {"agent": lambda observation: [0.0], "workers": 1}
-    options = {"tests": 400, "keep_megabytes": 0, "out": tmp_path}
+    options = {"tests": 400, "keep_megabytes": 0, "force": True, "out": tmp_path}
     total = policyfuzz.run(
         env=toy_environment.env(inputs={}), **live, **options
     ).summary.unique_crashes
@@ -172,9 +175,10 @@ def test_one_crash_is_one_mode_and_none_is_none(cli):
     assert "1 failure mode in 1 unique crash" in text
     policyfuzz.run(**options, agent=toys.named("timid"), out="none")
     assert cli("triage", "none", "--json").json["modes"] == []
-    assert triage_section(Path("none")) is None
+    assert triage_section(SectionSource(Path("none"))) is None
 
 
+@pytest.mark.slow
 def test_the_rules_cover_the_failing_band_of_the_zoos_mountain_car(cli, third_party):
     policyfuzz.run(
         env="mountain-car",
@@ -196,3 +200,18 @@ def test_the_rules_cover_the_failing_band_of_the_zoos_mountain_car(cli, third_pa
     assert covered[~band].sum() < 0.1 * band.sum()
     with Image.open(f"zoo/triage/{modes[0].picture}") as clip:
         assert clip.n_frames > 20
+
+
+@pytest.mark.slow
+def test_an_interrupted_triage_resumes(planted, tmp_path, monkeypatch):
+    # Drawing would take most of the time, and depends on nothing that is cached.
+    monkeypatch.setattr(
+        plots, "_plot_endings", lambda endings, members, _: endings[members].tobytes()
+    )
+
+    def run(campaign, progress):
+        return triage(campaign, cases=50, reruns=1, workers=1, trust_code=True, progress=progress)
+
+    stops = [("shrinking crashes", 0.2), ("examining", 0.5)]
+    # The agent alone and the agent with its validator are checked apart.
+    check_resumes(run, planted[0], stops, 3 * RECHECKED, tmp_path, monkeypatch)
