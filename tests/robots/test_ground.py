@@ -217,7 +217,7 @@ def test_the_tiles_that_are_drawn_are_those_that_the_robot_meets(stool):
     steps = [{"kind": "steps", "height": 0.1, "distance": 0.5}]
     setup = stool.simulation.environment(stool.env(text, steps))._inner.setup
     model = setup.robot.model
-    robot = drawing.DrawnRobot(setup, np.zeros((1, 3)), np.zeros(1), model, Canvas(model))
+    robot = drawing.DrawnRobot(setup, np.zeros((1, 3)), np.zeros(1), Canvas(model))
     RobotPhysics(robot, 0).add_steps(0.1, 4, 0.5, 0.3)
     robot.reset()
     places, rotations = map(np.array, zip(*robot.picture(), strict=True))

@@ -21,15 +21,8 @@ _USUAL_SCALES: dict[str, list[list[float]]] = {
     "sensor": [[1], [0.25], [2]],
 }
 _ACTION_SCALES, _RATES = (0.25, 0.5, 1.0), (50, 100, 25, 200)
-_SIDES = [
-    ("left", "right"),
-    ("Left", "Right"),
-    ("FL", "FR"),
-    ("RL", "RR"),
-    ("LF", "RF"),
-    ("LH", "RH"),
-]
-_OTHER_SIDE = dict(_SIDES) | {right: left for left, right in _SIDES}
+_RIGHT_OF = {"left": "right", "Left": "Right", "FL": "FR", "RL": "RR", "LF": "RF", "LH": "RH"}
+_OTHER_SIDE = _RIGHT_OF | {right: left for left, right in _RIGHT_OF.items()}
 _MAX_TERMS_MOVED = 10
 
 
@@ -61,13 +54,11 @@ def _joint_order_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
     names, depths = info.joints, np.array(info.depths)
     by_leg = np.argsort(info.joint_ids)
     bases = {"by leg": by_leg, "of the scene's actuators": np.argsort(info.actuator_ids)}
-    mirrored = [
-        re.sub("|".join(_OTHER_SIDE), lambda m: _OTHER_SIDE[m[0]], n, count=1) for n in names
-    ]
+    side = re.compile("|".join(_OTHER_SIDE))
+    mirrored = [side.sub(lambda match: _OTHER_SIDE[match[0]], name, count=1) for name in names]
     if sorted(mirrored) == sorted(names):
-        bases["by leg, with left and right exchanged"] = np.array(
-            [names.index(mirrored[i]) for i in by_leg]
-        )
+        twins = np.array([names.index(name) for name in mirrored])
+        bases["by leg, with left and right exchanged"] = twins[by_leg]
     orders = bases | {
         text.replace("by leg", "by depth"): order[np.argsort(depths[order], kind="stable")]
         for text, order in bases.items()
@@ -81,21 +72,19 @@ def _joint_order_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
         yield Fix(advice, robot.replace(joints=joints))
         lists = {key: getattr(robot, key) for key in _PER_JOINT if len(getattr(robot, key)) > 1}
         moved = {key: [values[index] for index in order] for key, values in lists.items()}
-        yield Fix(
-            f"{advice}, and {', '.join(lists)} in that order", robot.replace(joints=joints, **moved)
-        )
+        keys = ", ".join(lists)
+        yield Fix(f"{advice}, and {keys} in that order", robot.replace(joints=joints, **moved))
         inverse = np.argsort(order)
         moved_back = {key: [values[index] for index in inverse] for key, values in lists.items()}
-        yield Fix(f"{', '.join(lists)} read in the joint order {text}", robot.replace(**moved_back))
+        yield Fix(f"{keys} read in the joint order {text}", robot.replace(**moved_back))
 
 
 def _scale_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
     """Yields fixes that give observation terms or the action another usual scale."""
     terms = robot.observation
     for index, (term, size) in enumerate(zip(terms, info.term_sizes, strict=True)):
-        for scale in (
-            usual for usual in _USUAL_SCALES.get(term.term, ()) if len(usual) in (1, size)
-        ):
+        fitting = [scale for scale in _USUAL_SCALES.get(term.term, ()) if len(scale) in (1, size)]
+        for scale in fitting:
             changed = _replace_term(robot, index, term.replace(scale=list(map(float, scale))))
             yield Fix(f"the scale {_format_scale(scale)} on the term {term.label}", changed)
     scaled = [term.replace(scale=_legged_gym_scale(term)) for term in terms]
@@ -156,10 +145,9 @@ def _convention_fixes(robot: RobotSpec, info: RobotInfo) -> Iterator[Fix]:
         yield Fix(f"history_order: {other}", robot.replace(history_order=other))
     if len(lengths) == 1 and (term_history := lengths.pop()) != robot.history:
         terms = [term.replace(history=robot.history) for term in robot.observation]
-        advice = (
-            f"the history on {'the whole observation' if term_history > 1 else 'each term'} instead"
-        )
-        yield Fix(advice, robot.replace(observation=terms, history=term_history))
+        place = "the whole observation" if term_history > 1 else "each term"
+        changed = robot.replace(observation=terms, history=term_history)
+        yield Fix(f"the history on {place} instead", changed)
 
 
 def _replace_term(robot: RobotSpec, index: int, term: Term) -> RobotSpec:

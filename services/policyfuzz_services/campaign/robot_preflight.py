@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -72,6 +73,10 @@ class Gait:
         """Whether the robot meets its requirements with room to spare."""
         return not self.problem and self.worst_share < _CLEARLY_GOOD
 
+    def is_clearly_better_than(self, other: "Gait") -> bool:
+        """Whether this gait is clearly good, and much further from its limits than `other`."""
+        return self.is_clearly_good and _CLEAR_GAIN * self.worst_share < other.worst_share
+
 
 def describe_term_sizes(manifest: Manifest) -> str:
     """Returns a sentence with the sizes of a robot's observation terms; empty for no robot."""
@@ -98,48 +103,35 @@ class WalkingTest:
 
     def __init__(self, manifest: Manifest, runner: Runner) -> None:
         assert manifest.environment.robot
-        self._spec, self._runner = manifest.spec, runner
-        self._robot, self._info = (
-            quadruped.robot_settings(self._spec.env),
-            manifest.environment.robot,
-        )
+        self._walk, self._threads = partial(_measure_gait, manifest.spec, runner), runner.size
+        self._robot = quadruped.robot_settings(manifest.spec.env)
+        self._info = manifest.environment.robot
         self._commands = _commands_to_try(self._robot)
 
     def finding(self) -> Finding:
         """Runs the walking test, and returns its finding with the likeliest fix, if any."""
-        baseline = _measure_gait(self._spec, self._runner, self._robot, self._commands)
+        baseline = self._walk(self._robot, self._commands)
         if baseline.is_error:
-            return Finding(
-                name=_FINDING_NAME,
-                passed=False,
-                detail=f"Undisturbed, the robot {baseline.problem}.",
-            )
+            detail = f"Undisturbed, the robot {baseline.problem}."
+            return Finding(name=_FINDING_NAME, passed=False, detail=detail)
         tried = candidate_fixes(self._robot, self._info, only_amounts=not baseline.problem)
-        with ThreadPoolExecutor(self._runner.size) as threads:
+        with ThreadPoolExecutor(self._threads) as threads:
             gaits = zip(threads.map(self._gait_with_fix, tried), tried, strict=True)
             ranked = sorted(gaits, key=lambda pair: pair[0].score)
         if not baseline.problem:
             return self._judge_good_gait(baseline, ranked)
-        good = [
-            p
-            for p in ranked
-            if p[0].is_clearly_good and _CLEAR_GAIN * p[0].worst_share < baseline.worst_share
-        ]
-        ground = "" if self._info.is_flat else _UNEVEN
+        good = [(gait, fix) for gait, fix in ranked if gait.is_clearly_better_than(baseline)]
+        more = "" if self._info.is_flat else _UNEVEN
         if good and not (baseline.stays_up and self._has_dead_zone()):
             (best, fix), *other_good = good
             near = [f.advice for gait, f in other_good if gait.score < _NEARLY_AS_GOOD * best.score]
-            also = (
-                f" It does nearly as well with {'; or '.join(near[:_ALSO_NAMED])}." if near else ""
-            )
-            notice = ADAPTER_SUSPECT(
-                problem=baseline.problem, change=fix.advice, more=also + ground
-            )
+            if near:
+                more = f" It does nearly as well with {'; or '.join(near[:_ALSO_NAMED])}.{more}"
+            notice = ADAPTER_SUSPECT(problem=baseline.problem, change=fix.advice, more=more)
         else:
-            notice = WALKS_BADLY(problem=baseline.problem, tried=len(tried), more=ground)
-        return Finding.of(_FINDING_NAME, notice).replace(
-            passed=baseline.stays_up, caution=baseline.stays_up
-        )
+            notice = WALKS_BADLY(problem=baseline.problem, tried=len(tried), more=more)
+        stays_up = baseline.stays_up
+        return Finding.of(_FINDING_NAME, notice).replace(passed=stays_up, caution=stays_up)
 
     def _has_dead_zone(self) -> bool:
         """Whether the robot walks well at a moderate speed, though not on its slow commands.
@@ -147,10 +139,7 @@ class WalkingTest:
         A wrong scale may then seem to help, by lifting a slow command out of the dead zone.
         """
         faster = _at_walking_pace(self._commands)
-        return (
-            bool(faster)
-            and _measure_gait(self._spec, self._runner, self._robot, faster).is_clearly_good
-        )
+        return bool(faster) and self._walk(self._robot, faster).is_clearly_good
 
     def _judge_good_gait(self, baseline: Gait, ranked: list[tuple[Gait, Fix]]) -> Finding:
         """Returns the finding for a robot that walks well, naming any fix that clearly helps."""
@@ -158,12 +147,10 @@ class WalkingTest:
         # Some policies walk on with a wrong scale or rate, only worse.
         for gait, fix in ranked:
             if gait.is_clearly_good and gait.score < fix.convincing * baseline.score:
-                return Finding.of(
-                    _FINDING_NAME, ADAPTER_IMPROVABLE(gait=description, change=fix.advice)
-                )
-        return Finding(
-            name=_FINDING_NAME, passed=True, detail=f"Undisturbed, the robot {description}."
-        )
+                notice = ADAPTER_IMPROVABLE(gait=description, change=fix.advice)
+                return Finding.of(_FINDING_NAME, notice)
+        detail = f"Undisturbed, the robot {description}."
+        return Finding(name=_FINDING_NAME, passed=True, detail=detail)
 
     def _gait_with_fix(self, fix: Fix) -> Gait:
         """Returns the robot's gait under the changed settings of one fix."""
@@ -171,10 +158,10 @@ class WalkingTest:
         seconds = _WALK_SECONDS * max(1, (fix.robot.decimation or 0) / self._info.decimation)
         try:
             # Most fall at once, on any command.
-            first = _measure_gait(self._spec, self._runner, fix.robot, self._commands[:1], seconds)
+            first = self._walk(fix.robot, self._commands[:1], seconds)
             if not first.is_clearly_good or len(self._commands) == 1:
                 return first
-            return _measure_gait(self._spec, self._runner, fix.robot, self._commands, seconds)
+            return self._walk(fix.robot, self._commands, seconds)
         except SetupError as error:
             return Gait(str(error), is_error=True)
 
@@ -192,9 +179,8 @@ def _commands_to_try(robot: RobotSpec) -> list[list[float]]:
         if not isinstance(declared, Varying):
             return declared
         if declared.choices:
-            return min(
-                map(float, map(str, declared.choices)), key=lambda choice: abs(choice - wanted)
-            )
+            choices = [float(str(choice)) for choice in declared.choices]
+            return min(choices, key=lambda choice: abs(choice - wanted))
         return float(np.clip(wanted, *declared.bounds))
 
     amounts = [max(nearest(n, w), nearest(n, -w), key=abs) for n, w in _MODERATE_COMMANDS.items()]
@@ -246,9 +232,8 @@ def _measure_gait(
         if name in info.requirements
     }
     columns = [info.recorded_signals.index(name) for name in _SIGNALS_READ]
-    settled = [
-        paths.signals[span][round(_SETTLING_SECONDS / step) :, columns] for span in paths.spans()
-    ]
+    first = round(_SETTLING_SECONDS / step)
+    settled = [paths.signals[span][first:, columns] for span in paths.spans()]
     return _assess_gait(np.array(commands), np.array([s.mean(axis=0) for s in settled]), margins)
 
 

@@ -48,6 +48,6 @@ DISTURBANCES: dict[str, Any] = {
 def robot_settings(env: EnvironmentSpec) -> RobotSpec:
     """Returns the settings of a spec's robot, with the quadruped's defaults if it is that."""
     stated = env.robot or RobotSpec()
-    return (
-        RobotSpec.model_validate(ROBOT | stated.model_dump()) if env.name == QUADRUPED else stated
-    )
+    if env.name != QUADRUPED:
+        return stated
+    return RobotSpec.model_validate(ROBOT | stated.model_dump())

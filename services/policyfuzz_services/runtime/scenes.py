@@ -148,11 +148,9 @@ class _Packer:
                     "for both; rename one of them."
                 )
             return substitute
-        advice = (
-            f", nor is {missing.name} in {self._assets}"
-            if self._assets
-            else "; if it lies elsewhere, name that folder as env.robot.assets"
-        )
+        advice = "; if it lies elsewhere, name that folder as env.robot.assets"
+        if self._assets:
+            advice = f", nor is {missing.name} in {self._assets}"
         raise SetupError(f"There is no {kind} file {missing}{advice}.")
 
     def _inline_includes(
@@ -163,9 +161,8 @@ class _Packer:
         children = []
         for child in parent:
             if child.tag == "include":
-                file = _find_file(
-                    PurePosixPath(child.get("file", "").replace("\\", "/")), top, folder
-                )
+                name = PurePosixPath(child.get("file", "").replace("\\", "/"))
+                file = _find_file(name, top, folder)
                 yield from self._inline_includes(included := self._read_xml(file), top, file.parent)
                 children += list(included)
             else:

@@ -10,23 +10,15 @@ from fnmatch import fnmatchcase
 
 from pydantic import JsonValue
 
-from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.environment import (
-    EnvironmentInfo,
-    Episodes,
-    Footage,
-    FrameSelection,
-)
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.records import Cases, Results
-from policyfuzz_services.domain.services import Rollout, Simulation, Task
+from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.spec import DisturbanceSpec, EnvironmentSpec
-from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.rollout.disturbances.declared import (
     find_disturbance_kind,
     is_built_in_disturbance,
 )
 from policyfuzz_services.simulation.physics.attributes import parse_path
+from policyfuzz_services.simulation.service import ForwardingSimulation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,38 +52,15 @@ class Allowlist:
                     )
 
 
-class GuardedSimulation:
+class GuardedSimulation(ForwardingSimulation):
     """A simulation service that checks every request against an allowlist before passing it on."""
 
     def __init__(self, simulation: Simulation, allowlist: Allowlist) -> None:
-        self._simulation = simulation
-        self._check = allowlist.check
+        self._simulation, self._allowlist = simulation, allowlist
 
-    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
-        self._check(env)
-        return self._simulation.describe(env)
-
-    def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
-        self._check(env)
-        return self._simulation.examine(env, afterwards)
-
-    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
-        self._check(env)
-        return self._simulation.sample(env, count, seed)
-
-    def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
-        self._check(env)
-        return self._simulation.reset(env, cases)
-
-    def rollout(self, rollout: Rollout) -> Task[Results]:
-        self._check(rollout.env)
-        return self._simulation.rollout(rollout)
-
-    def film(
-        self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
-    ) -> Footage:
-        self._check(env)
-        return self._simulation.film(env, case, actions, shots)
+    def _service_for(self, env: EnvironmentSpec) -> Simulation:
+        self._allowlist.check(env)
+        return self._simulation
 
 
 def _free_text_settings(disturbance: DisturbanceSpec) -> list[tuple[str, JsonValue]]:
@@ -102,20 +71,15 @@ def _free_text_settings(disturbance: DisturbanceSpec) -> list[tuple[str, JsonVal
     parameters = disturbance.parameters
     if disturbance.kind == "attribute" and isinstance(path := parameters.get("path"), str):
         value = parameters.get("value")
-        return [
-            (
-                _normalise_public_path(path),
-                value.get("choices") if isinstance(value, dict) else value,
-            )
-        ]
+        choices = value.get("choices") if isinstance(value, dict) else value
+        return [(_normalise_public_path(path), choices)]
     if is_built_in_disturbance(disturbance.kind):
         return []
     kind = find_disturbance_kind(disturbance.kind)
-    keys = [
-        *kind.settings,
-        *(key for key, parameter in kind.parameters.items() if parameter.takes_any),
+    untyped = [key for key, parameter in kind.parameters.items() if parameter.takes_any]
+    return [
+        (f"{disturbance.kind}.{key}", parameters.get(key)) for key in [*kind.settings, *untyped]
     ]
-    return [(f"{disturbance.kind}.{key}", parameters.get(key)) for key in keys]
 
 
 def _normalise_public_path(path: str) -> str:

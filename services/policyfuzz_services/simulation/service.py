@@ -2,12 +2,13 @@
 
 import functools
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from contextvars import copy_context
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -30,27 +31,19 @@ from policyfuzz_services.domain.errors import (
     UnstableError,
 )
 from policyfuzz_services.domain.records import Cases, Flag, Outcome, Results
-from policyfuzz_services.domain.services import Agent, Rollout, Task
+from policyfuzz_services.domain.services import Agent, Rollout, Simulation, Task
 from policyfuzz_services.domain.spaces import TensorSpec, check_rows
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.rollout.episode_loop import run_episodes
 from policyfuzz_services.rollout.pipeline import start_episodes
 from policyfuzz_services.runtime.user_code import CodeAccess, as_episode_error
-from policyfuzz_services.simulation.environments.registry import (
-    Fetch,
-    examine_plugin,
-    is_built_in,
-    is_registered,
-    make_environment,
-)
-from policyfuzz_services.simulation.error_isolation import (
-    run_isolating_errors,
-    run_isolating_instability,
-)
+from policyfuzz_services.simulation import error_isolation
+from policyfuzz_services.simulation.environments import registry
 from policyfuzz_services.simulation.shared_state import UserCode
 from policyfuzz_services.simulation.workers import registrations
 
+T = TypeVar("T")
 _POLL_SECONDS = 0.1
 
 
@@ -72,7 +65,7 @@ def run_one_at_a_time(run: Callable[[Rollout], Task[Results]], rollout: Rollout)
 class LocalSimulation:
     """The simulation service that makes environments and runs episodes in this process."""
 
-    def __init__(self, agent: Agent, code: CodeAccess, fetch: Fetch | None = None) -> None:
+    def __init__(self, agent: Agent, code: CodeAccess, fetch: registry.Fetch | None = None) -> None:
         """`fetch` returns a stored scene by its hash."""
         self._agent = agent
         self._code = code
@@ -81,15 +74,15 @@ class LocalSimulation:
         self._watched = UserCode(())
         self._external: dict[str, Environment] = {}
         self._environment_by_json = functools.lru_cache(maxsize=16)(
-            lambda text: make_environment(EnvironmentSpec.model_validate_json(text), code, fetch)
+            lambda text: registry.make_environment(
+                EnvironmentSpec.model_validate_json(text), code, fetch
+            )
         )
 
     def environment(self, env: EnvironmentSpec) -> Environment:
         """Returns the environment that a spec describes; recent ones are cached."""
         try:
-            environment = self._environment_by_json(
-                env.replace(one_at_a_time=False).model_dump_json()
-            )
+            environment = self._environment_by_json(environment_key(env))
         except UnstableError as error:
             raise SetupError(f"The environment cannot take a single step. {error}") from error
         if environment.info.external:
@@ -109,8 +102,10 @@ class LocalSimulation:
 
     def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
         environment = self.environment(env)
-        is_plugin = not (afterwards or is_built_in(env.name)) and is_registered(env.name)
-        declared = examine_plugin(env, environment) if is_plugin else ()
+        is_plugin = not (afterwards or registry.is_built_in(env.name)) and registry.is_registered(
+            env.name
+        )
+        declared = registry.examine_plugin(env, environment) if is_plugin else ()
         return [*declared, *environment.examine(afterwards)]
 
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
@@ -121,9 +116,8 @@ class LocalSimulation:
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
         environment = self.environment(env)
         _check_cases(cases, environment.info)
-        if len(cases) > (
-            limit := 1 if env.one_at_a_time else _max_parallel_episodes(environment.info)
-        ):
+        limit = 1 if env.one_at_a_time else _max_parallel_episodes(environment.info)
+        if len(cases) > limit:
             raise LimitError(f"At most {limit} episodes of {env.name!r} can run side by side.")
         with as_episode_error():
             episodes = start_episodes(environment, cases)
@@ -149,7 +143,11 @@ class LocalSimulation:
             attempt = functools.partial(self._run_batch, environment)
             parts = []
             for part in whole.in_parts(_max_parallel_episodes(info)):
-                task = run_isolating_errors(attempt, part, info) if isolate else attempt(part)
+                task = (
+                    error_isolation.run_isolating_errors(attempt, part, info)
+                    if isolate
+                    else attempt(part)
+                )
                 parts.append((yield from task))
             return Results.concatenate(parts)
 
@@ -196,10 +194,9 @@ class LocalSimulation:
         parts = []
         for single in rollout.in_parts(1):
             # If nothing changes this time, the first episodes only filled a cache.
-            results = (
-                None if is_sharing else (yield from self._run_unless_shared(environment, single))
-            )
-            if results is None:
+            if not is_sharing:
+                results = yield from self._run_unless_shared(environment, single)
+            if is_sharing or results is None:
                 is_sharing = True
                 results = yield from self._run_episodes(environment, single)
             parts.append(results)
@@ -249,7 +246,44 @@ class LocalSimulation:
             with as_episode_error():
                 return (yield from run_episodes(environment, self._agent, part))
 
-        return run_isolating_instability(attempt, rollout, environment.info)
+        return error_isolation.run_isolating_instability(attempt, rollout, environment.info)
+
+
+class ForwardingSimulation(ABC):
+    """A simulation service that passes each call on to another, chosen by the environment."""
+
+    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        return self._call(self._service_for(env).describe, env)
+
+    def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
+        return self._call(self._service_for(env).examine, env, afterwards)
+
+    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
+        return self._call(self._service_for(env).sample, env, count, seed)
+
+    def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
+        return self._call(self._service_for(env).reset, env, cases)
+
+    def rollout(self, rollout: Rollout) -> Task[Results]:
+        return self._service_for(rollout.env).rollout(rollout)
+
+    def film(
+        self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
+    ) -> Footage:
+        return self._call(self._service_for(env).film, env, case, actions, shots)
+
+    @abstractmethod
+    def _service_for(self, env: EnvironmentSpec) -> Simulation:
+        """Returns the service that runs this environment, or raises if none may."""
+
+    def _call(self, method: Callable[..., T], *arguments: object) -> T:
+        """Calls a method of the chosen service. A subclass may retry it."""
+        return method(*arguments)
+
+
+def environment_key(env: EnvironmentSpec) -> str:
+    """Returns the JSON that identifies an environment, however its episodes are scheduled."""
+    return env.replace(one_at_a_time=False).model_dump_json()
 
 
 def check_batch_size(count: int, info: EnvironmentInfo) -> None:

@@ -102,15 +102,9 @@ class UserCode:
 
     def strings(self) -> set[str]:
         """Returns the string constants and the keyword names that occur in the user's code."""
-        values = (value for _, value in self._reachable_values())
-        constants = (
-            _constants_in_code(v.__code__) if isinstance(v, FunctionType) else [v] for v in values
-        )
-        return {
-            constant
-            for constant in itertools.chain.from_iterable(constants)
-            if isinstance(constant, str)
-        }
+        values = [v for _, v in self._reachable_values() if isinstance(v, FunctionType | str)]
+        codes = tuple(v.__code__ if isinstance(v, FunctionType) else v for v in values)
+        return {constant for constant in _constants_in_code(codes) if isinstance(constant, str)}
 
     def _reachable_values(self) -> Iterator[tuple[str, Any]]:
         """Yields the name and the value of everything that the user's code can reach.
@@ -148,11 +142,8 @@ class UserCode:
             is_user_class = self._is_user_code(value)
             return [*_attributes(value), *enumerate(value.__bases__)] if is_user_class else ()
         # A space or an environment of Gymnasium's has a generator, which the user's code may share.
-        if (
-            self._is_user_code(value)
-            or _package_name(value) == "gymnasium"
-            or type(value) is SimpleNamespace
-        ):
+        may_be_shared = _package_name(value) == "gymnasium" or type(value) is SimpleNamespace
+        if may_be_shared or self._is_user_code(value):
             return [*_attributes(value), ("class", type(value))]
         return ()
 
@@ -241,18 +232,12 @@ def _values_used_by(function: FunctionType) -> Iterator[tuple[object, Any]]:
 @functools.lru_cache(maxsize=4_096)
 def _names_in_code(code: CodeType) -> list[str]:
     """Returns the global and attribute names that a code object and its inner functions use."""
-    inner = (
-        name
-        for constant in code.co_consts
-        if isinstance(constant, CodeType)
-        for name in _names_in_code(constant)
-    )
-    return sorted({*code.co_names, *inner})
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return sorted(set(code.co_names).union(*map(_names_in_code, inner)))
 
 
 def _constants_in_code(holder: CodeType | tuple[Any, ...]) -> Iterator[Any]:
     """Yields the constants of a code object, including those of nested code and tuples."""
     for constant in holder.co_consts if isinstance(holder, CodeType) else holder:
-        yield from (
-            _constants_in_code(constant) if isinstance(constant, CodeType | tuple) else [constant]
-        )
+        is_nested = isinstance(constant, CodeType | tuple)
+        yield from _constants_in_code(constant) if is_nested else [constant]

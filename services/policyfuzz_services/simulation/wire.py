@@ -38,9 +38,11 @@ from policyfuzz_services.runtime.rpc.messages import (
     unpack,
 )
 from policyfuzz_services.runtime.rpc.serving import HEARTBEAT_SECONDS, Service, first_request
+from policyfuzz_services.simulation.service import ForwardingSimulation
 
 _EPISODES = Counter("policyfuzz_episodes", "Episodes of the rollouts that ended here.", ["env"])
 T = TypeVar("T")
+_PlayStream = BidirectionalStream[pb.PlayRequest, pb.PlayResponse]
 
 
 def service(simulation: Simulation) -> Service:
@@ -74,9 +76,8 @@ class RemoteSimulation:
         return tensor_to_array(response.inputs, "inputs")
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
-        return _RemoteEpisodes(
-            BidirectionalStream(self._connection, self._sessions.Play), env, cases
-        )
+        stream: _PlayStream = BidirectionalStream(self._connection, self._sessions.Play)
+        return _RemoteEpisodes(stream, env, cases)
 
     def rollout(self, job: Rollout) -> Task[Results]:
         stream: BidirectionalStream[pb.RolloutRequest, pb.RolloutResponse]
@@ -101,12 +102,10 @@ class RemoteSimulation:
         request = pack(pb.FilmRequest, env=env, cases=case, actions=actions, shots=shots)
         responses = self._connection.responses(self._stub.Film, request, SLOW_CALL_SECONDS)
         speed = next(responses).steps_per_second
-        return Footage(
-            speed, (tensor_to_array(response.picture, "picture") for response in responses)
-        )
+        return Footage(speed, (tensor_to_array(part.picture, "picture") for part in responses))
 
 
-class RoutedSimulation:
+class RoutedSimulation(ForwardingSimulation):
     """Sends each call to the simulation service that the operator has named for its environment."""
 
     def __init__(
@@ -117,37 +116,13 @@ class RoutedSimulation:
         self._default = default
         self._by_name = by_name
 
-    def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
-        return self._call_with_retries(self._service_for(env).describe, env)
-
-    def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
-        return self._call_with_retries(self._service_for(env).examine, env, afterwards)
-
-    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
-        return self._call_with_retries(self._service_for(env).sample, env, count, seed)
-
-    def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
-        return self._call_with_retries(self._service_for(env).reset, env, cases)
-
-    def rollout(self, rollout: Rollout) -> Task[Results]:
-        return self._service_for(rollout.env).rollout(rollout)
-
-    def film(
-        self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
-    ) -> Footage:
-        return self._call_with_retries(self._service_for(env).film, env, case, actions, shots)
-
     def _service_for(self, env: EnvironmentSpec) -> Simulation:
-        """Returns the service that runs this environment."""
         return self._by_name.get(env.name, self._default)
 
-    def _call_with_retries(self, call: Callable[..., T], *arguments: object) -> T:
-        """Makes a call, and retries it for a while if the service is unavailable."""
-        return (
-            make_retrier(self._retry_seconds)(call, *arguments)
-            if self._retry_seconds
-            else call(*arguments)
-        )
+    def _call(self, method: Callable[..., T], *arguments: object) -> T:
+        if self._retry_seconds:
+            return make_retrier(self._retry_seconds)(method, *arguments)
+        return method(*arguments)
 
 
 class _Servicer(pb_grpc.SimulationServiceServicer):
@@ -185,12 +160,8 @@ class _Servicer(pb_grpc.SimulationServiceServicer):
                 elif episodes is None:
                     raise SetupError("The first message of the stream should set 'reset'.")
                 else:
-                    advance = request.advance
-                    rows, actions = (
-                        tensor_to_array(advance.rows, "rows"),
-                        tensor_to_array(advance.actions, "actions"),
-                    )
-                    step = episodes.step(rows, actions)
+                    rows = tensor_to_array(request.advance.rows, "rows")
+                    step = episodes.step(rows, tensor_to_array(request.advance.actions, "actions"))
                 yield pack(pb.PlayResponse, step=step, extras=episodes.extras())
 
     def Rollout(
@@ -213,9 +184,8 @@ class _Servicer(pb_grpc.SimulationServiceServicer):
                     stops = []
                     for part in prefixes.split(limits.CHUNK_BYTES):
                         yield pack(pb.RolloutResponse, prefixes=part)
-                        stops.append(
-                            tensor_to_array(first_request(requests, "stop").stop, "stop").ravel()
-                        )
+                        answer = first_request(requests, "stop")
+                        stops.append(tensor_to_array(answer.stop, "stop").ravel())
                     stop = np.concatenate(stops)
         _EPISODES.labels(job.env.name).inc(len(results))
         for results_part in results.split(limits.CHUNK_BYTES):
@@ -237,12 +207,7 @@ class _Servicer(pb_grpc.SimulationServiceServicer):
 class _RemoteEpisodes(Episodes):
     """A batch of episodes that a remote simulation service steps, over one stream."""
 
-    def __init__(
-        self,
-        stream: BidirectionalStream[pb.PlayRequest, pb.PlayResponse],
-        env: EnvironmentSpec,
-        cases: Cases,
-    ) -> None:
+    def __init__(self, stream: _PlayStream, env: EnvironmentSpec, cases: Cases) -> None:
         self._stream = stream
         self._seconds = CALL_SECONDS + env.step_timeout
         self.first = self._exchange(pack(pb.PlayRequest, reset={"env": env, "cases": cases}))

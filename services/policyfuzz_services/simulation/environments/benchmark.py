@@ -74,6 +74,5 @@ def start_drawn_episode(
     from policyfuzz_services.simulation.environments.gymnasium import episodes, physics, states
 
     prepare(physics.make_physics(stock))
-    return episodes.GymnasiumEpisodes(
-        [stock], [reset()], spaces, states.StateEncoder(spaces), episodes.Stepper()
-    )
+    encoder = states.StateEncoder(spaces)
+    return episodes.GymnasiumEpisodes([stock], [reset()], encoder, episodes.Stepper())

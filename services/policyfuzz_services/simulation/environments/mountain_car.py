@@ -13,12 +13,7 @@ from policyfuzz_services.domain.physics import Physics, Undo
 from policyfuzz_services.domain.records import Cases, Outcome, Trajectories
 from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, TensorSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.simulation.environments.benchmark import (
-    PUBLISHED_SETTINGS,
-    refuse_gymnasium_settings,
-    start_drawn_episode,
-    with_ranges,
-)
+from policyfuzz_services.simulation.environments import benchmark
 
 LEFT_WALL, RIGHT_WALL, GOAL = -1.2, 0.6, 0.5
 TOP_SPEED = 0.07
@@ -44,10 +39,10 @@ class MountainCar(Environment):
     assumed_step_seconds = 1 / 30
 
     def __init__(self, spec: EnvironmentSpec) -> None:
-        refuse_gymnasium_settings(spec, "MountainCar-v0")
+        benchmark.refuse_gymnasium_settings(spec, "MountainCar-v0")
         widest = {"position": (LEFT_WALL, RIGHT_WALL), "velocity": (-TOP_SPEED, TOP_SPEED)}
         self.info = EnvironmentInfo(
-            input_space=with_ranges(_INPUTS, spec, widest),
+            input_space=benchmark.with_ranges(_INPUTS, spec, widest),
             spaces=_SPACES,
             horizon=spec.horizon or HORIZON,
             state_size=2,
@@ -60,7 +55,7 @@ class MountainCar(Environment):
             default_agent="mountain-car-dqn",
             default_validator="mountain-car-ppo",
             strategy_settings={
-                **PUBLISHED_SETTINGS,
+                **benchmark.PUBLISHED_SETTINGS,
                 "seqdivfuzz": {"fresh_below": 0.02, "kernel_sizes": [2, 1, 1]},
                 "qdfuzz": {"bounds": [[LEFT_WALL, RIGHT_WALL], [-TOP_SPEED, TOP_SPEED]]},
             },
@@ -77,7 +72,7 @@ class MountainCar(Environment):
 
             stock = MountainCarEnv(render_mode="rgb_array")
             stock.state = cases.inputs[0].copy()
-            return start_drawn_episode(stock, lambda: (stock.state, {}), _SPACES, prepare)
+            return benchmark.start_drawn_episode(stock, lambda: (stock.state, {}), _SPACES, prepare)
         constants = np.tile(list(_CONSTANTS.values()), (len(cases), 1))
         for car_constants in constants:
             prepare(_CarPhysics(car_constants))
@@ -119,9 +114,7 @@ class _CarEpisodes(Episodes):
         count, self._constants = len(inputs), constants
         self._positions, self._velocities = inputs.T.copy()
         self._steps_left = np.full(count, horizon)
-        self.first = _make_step(
-            self._positions, self._velocities, 0.0, np.zeros(count, dtype=np.int8)
-        )
+        self.first = _make_step(self._positions, self._velocities, 0.0, np.zeros(count, np.int8))
 
     def step(self, rows: Array, actions: Array) -> Step:
         # The order of the float64 operations is Gymnasium's, so the results are equal bit for bit.
@@ -147,9 +140,5 @@ def _make_step(position: Array, velocity: Array, reward: float, outcomes: Array)
     """Returns the `Step` that shows the cars' positions and velocities."""
     states = np.empty((len(position), 2), dtype=np.float32)
     states[:, 0], states[:, 1] = position, velocity
-    return Step(
-        outcomes=outcomes,
-        observations={OBSERVATION: states},
-        states=states,
-        rewards=np.full(len(position), reward),
-    )
+    observations, rewards = {OBSERVATION: states}, np.full(len(position), reward)
+    return Step(outcomes=outcomes, observations=observations, states=states, rewards=rewards)

@@ -48,10 +48,9 @@ def make_environment(
         # With one step at first, to learn how long that takes.
         environment = _make_by_name(spec.replace(horizon=1) if is_timed else spec, code, fetch)
         if is_timed and spec.horizon_seconds:
-            horizon = horizon_in_steps(
-                spec.horizon_seconds, spec.step_seconds or environment.step_seconds
-            )
-            environment = _make_by_name(spec := spec.replace(horizon=horizon), code, fetch)
+            step_seconds = spec.step_seconds or environment.step_seconds
+            spec = spec.replace(horizon=horizon_in_steps(spec.horizon_seconds, step_seconds))
+            environment = _make_by_name(spec, code, fetch)
         if spec.has_scenario or environment.info.requirements:
             from policyfuzz_services.rollout.scenario import Scenario
 

@@ -53,9 +53,8 @@ def parse_path(path: str) -> tuple[PathStep, ...]:
         is_quoted = kind in ("double", "single")
         text = match[kind] if is_quoted else match[kind].strip()
         is_index = not is_quoted and _INDICES.fullmatch(text)
-        steps.append(
-            PathStep(text, tuple(map(int, text.split(","))) if is_index else (), kind == "name")
-        )
+        indices = tuple(map(int, text.split(","))) if is_index else ()
+        steps.append(PathStep(text, indices, kind == "name"))
         remaining = remaining[match.end() :]
     return tuple(steps)
 
@@ -216,11 +215,7 @@ def _first_slot(owner: Any, steps: PathSteps) -> tuple[_Slot, PathSteps]:
         raise _MissingError(f"that {name} takes an index, such as [0], not {step.text!r:.60}.")
     if indices or not step.dotted:
         raise _MissingError(f"that {name} has no elements; leave out [{step.text:.60}].")
-    public = [
-        attribute
-        for attribute in dir(owner)
-        if step.text.startswith("_") or not attribute.startswith("_")
-    ]
+    public = [key for key in dir(owner) if step.text.startswith("_") or not key.startswith("_")]
     advice = suggest(step.text, public) if public else "it has none."
     raise _MissingError(f"{name} has no attribute {step.text!r:.60}; {advice}")
 

@@ -177,12 +177,9 @@ class ContactFriction:
         # The sliding friction is set below, and would only defeat the cache.
         fields["geom_friction"][..., 0] = 1
         rules = tuple(getattr(self._layout.opt, name, None) for name in ("fricmix", "solmix"))
-        mixed = [
-            _mixed_contact_parameters(
-                tuple((name, values[row].tobytes()) for name, values in fields.items()), rules
-            )
-            for row in range(len(pairs))
-        ]
+        rows = range(len(pairs))
+        keys = [tuple((name, fields[name][row].tobytes()) for name in names) for row in rows]
+        mixed = [_mixed_contact_parameters(key, rules) for key in keys]
         dimensions, others, solrefs, solimps = map(np.array, zip(*mixed, strict=True))
         return [
             (model.geom_priority, leaders, lambda _: priorities[leaders]),

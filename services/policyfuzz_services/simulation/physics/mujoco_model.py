@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import mujoco
@@ -28,41 +28,30 @@ _scratch = threading.local()
 
 def qpos_indices_by_joint(model: Any) -> IndicesByName:
     """Returns the indices into `qpos` of each named joint."""
-    return _spans_by_name(
-        (model.joint(i).name for i in range(model.njnt)), model.jnt_qposadr, model.nq
-    )
+    return _spans_by_name(model.joint, model.jnt_qposadr, model.nq)
 
 
 def dof_indices_by_joint(model: Any) -> IndicesByName:
     """Returns the indices into `qvel` of each named joint."""
-    return _spans_by_name(
-        (model.joint(i).name for i in range(model.njnt)), model.jnt_dofadr, model.nv
-    )
+    return _spans_by_name(model.joint, model.jnt_dofadr, model.nv)
 
 
 def sensor_indices_by_name(model: Any) -> IndicesByName:
     """Returns the indices into `sensordata` of each named sensor."""
-    names = (model.sensor(i).name for i in range(model.nsensor))
-    return _spans_by_name(names, model.sensor_adr, model.nsensordata)
+    return _spans_by_name(model.sensor, model.sensor_adr, model.nsensordata)
 
 
 def geom_ids_by_name(model: Any) -> IndicesByName:
     """Returns the ids of the geoms under their own names, and under those of their bodies."""
     bodies = model.geom_bodyid.tolist()
-    return _group_by_name(
-        (model.geom(i).name, model.body(body).name) for i, body in enumerate(bodies)
-    )
+    return _group_by_name((model.geom(i).name, model.body(b).name) for i, b in enumerate(bodies))
 
 
 def actuator_ids_by_name(model: Any) -> IndicesByName:
     """Returns the ids of the actuators under their own names, and under those of their joints."""
-    return _group_by_name(
-        (
-            model.actuator(i).name,
-            *(model.joint(j).name for j in driven_joints(model, np.array([i]))),
-        )
-        for i in range(model.nu)
-    )
+    joints = [driven_joints(model, np.array([motor])) for motor in range(model.nu)]
+    parts = [(model.actuator(motor), *map(model.joint, ids)) for motor, ids in enumerate(joints)]
+    return _group_by_name([part.name for part in named] for named in parts)
 
 
 def driven_joints(model: Any, motors: Array) -> Array:
@@ -127,9 +116,9 @@ def update_constants(model: Any) -> None:
     model.stat.extent, model.stat.center, model.stat.meansize = view
 
 
-def _spans_by_name(names: Iterable[str], starts: Array, total: int) -> IndicesByName:
-    """Returns each name's run of indices, from its start to the next one's or to `total`."""
-    edges = [*starts.tolist(), total]
+def _spans_by_name(element: Callable[[int], Any], starts: Array, total: int) -> IndicesByName:
+    """Returns each named element's run of indices, from its start to the next or to `total`."""
+    names, edges = [element(i).name for i in range(len(starts))], [*starts.tolist(), total]
     return {name: list(range(*edges[i : i + 2])) for i, name in enumerate(names) if name}
 
 

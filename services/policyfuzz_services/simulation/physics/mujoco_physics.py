@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from operator import mul
 from typing import Any
 
 import mujoco
@@ -12,25 +13,12 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.formulas.syntax import format_signal_path
 from policyfuzz_services.domain.physics import Only, Undo, Vector, select_indices
+from policyfuzz_services.simulation.physics import mujoco_model
 from policyfuzz_services.simulation.physics.attributes import AttributePhysics
 from policyfuzz_services.simulation.physics.mujoco_contacts import (
     ArrayChange,
     ContactFriction,
     overrides_friction,
-)
-from policyfuzz_services.simulation.physics.mujoco_model import (
-    actuator_ids_by_name,
-    affects_constants,
-    base_body,
-    base_slide_axes,
-    dof_indices_by_joint,
-    driven_joints,
-    geom_ids_by_name,
-    qpos_indices_by_joint,
-    sensor_indices_by_name,
-    spare_data,
-    trunk_body,
-    update_constants,
 )
 
 
@@ -56,11 +44,11 @@ class MujocoPhysics(AttributePhysics):
         """Returns the field of `MjData` that holds a signal, and the signal's index in it."""
         model, first, keys = self.layout, path[0], path[1:]
         if first == "sensor":
-            field, groups = "sensordata", sensor_indices_by_name(model)
+            field, groups = "sensordata", mujoco_model.sensor_indices_by_name(model)
         elif first == "qpos":
-            field, groups = "qpos", qpos_indices_by_joint(model)
+            field, groups = "qpos", mujoco_model.qpos_indices_by_joint(model)
         else:
-            field, groups = "qvel", dof_indices_by_joint(model)
+            field, groups = "qvel", mujoco_model.dof_indices_by_joint(model)
         sizes = {"sensordata": model.nsensordata, "qpos": model.nq, "qvel": model.nv}
         indices: Sequence[int] = range(sizes[field])
         noun = "sensor" if first == "sensor" else "joint"
@@ -77,7 +65,7 @@ class MujocoPhysics(AttributePhysics):
 
     def set_attribute(self, path: str, value: Any) -> Undo:
         undo = super().set_attribute(path, value)
-        return self._update_constants_until_undone(undo) if affects_constants(path) else undo
+        return self._refresh_constants(undo) if mujoco_model.affects_constants(path) else undo
 
     def push(self, body: str | None, force: Vector) -> Undo:
         applied = self.root.data.xfrc_applied
@@ -86,7 +74,7 @@ class MujocoPhysics(AttributePhysics):
     def add_velocity(self, velocity: Vector) -> None:
         """Adds to the base's linear velocity, or raises `SetupError` if it cannot move that way."""
         model, data = self.layout, self.root.data
-        axes, remainder = base_slide_axes(model, self.base), np.array(velocity)
+        axes, remainder = mujoco_model.base_slide_axes(model, self.base), np.array(velocity)
         for dof, axis in axes.items():
             data.qvel[dof] += (along := float(axis @ velocity))
             remainder -= along * axis
@@ -99,26 +87,25 @@ class MujocoPhysics(AttributePhysics):
     @property
     def base(self) -> int:
         """The id of the body at the root of the robot."""
-        return base_body(self.layout)
+        return mujoco_model.base_body(self.layout)
 
     @property
     def trunk(self) -> int:
         """The id of the body that takes loads and pushes by default."""
-        return trunk_body(self.layout, self.base)
+        return mujoco_model.trunk_body(self.layout, self.base)
 
     @property
     def contact_friction(self) -> ContactFriction:
         """The object that reads and changes the friction of this model's contacts."""
-        model, data = self.layout, spare_data(self.layout)
+        model, data = self.layout, mujoco_model.spare_data(self.layout)
         data.qpos[:] = model.qpos0
         mujoco.mj_kinematics(model, data)
         return ContactFriction(model, data)
 
     def geoms(self, only: Only) -> Array:
         """Returns the ids of the geoms that `only` selects, by index, name or body."""
-        return np.array(
-            select_indices(only, self.layout.ngeom, geom_ids_by_name(self.layout), "geom or body")
-        )
+        by_name = mujoco_model.geom_ids_by_name(self.layout)
+        return np.array(select_indices(only, self.layout.ngeom, by_name, "geom or body"))
 
     def friction(self, only: Only = ()) -> float:
         return self.contact_friction.nominal(self.root.model, self.geoms(only) if only else None)
@@ -154,7 +141,7 @@ class MujocoPhysics(AttributePhysics):
             ]
             if self.layout.body_simple[index]:
                 raise SetupError("MuJoCo has simplified this body, so its centre cannot shift.")
-        return self._update_constants_until_undone(_apply_changes(*changes))
+        return self._refresh_constants(_apply_changes(*changes))
 
     def scale_motors(self, scale: float, only: Only) -> Undo:
         model, layout, driven = self.root.model, self.layout, self.driven
@@ -169,7 +156,7 @@ class MujocoPhysics(AttributePhysics):
         if named or not only:
             chosen += select_indices(named, layout.nu, self.actuators if named else {}, "joint")
         motors = np.unique(chosen)
-        joints = driven_joints(layout, motors)
+        joints = mujoco_model.driven_joints(layout, motors)
         is_plain = layout.actuator_biastype[motors] == mujoco.mjtBias.mjBIAS_NONE.value
         # A gear would also scale a rotor's armature and damping, by its square.
         for rotor in ("actuator_armature", "actuator_damping"):
@@ -178,9 +165,7 @@ class MujocoPhysics(AttributePhysics):
         if (layout.actuator_biastype[motors] > mujoco.mjtBias.mjBIAS_AFFINE.value).any():
             raise SetupError("Muscles and an actuator's own force law cannot be scaled.")
 
-        def scaled(old: Array) -> Array:
-            """Returns the values multiplied by the motors' scale."""
-            return old * scale
+        scaled = partial(mul, scale)
 
         # A servo's gear would also scale the position that it measures.
         servos = motors[~is_plain]
@@ -195,7 +180,7 @@ class MujocoPhysics(AttributePhysics):
     @property
     def actuators(self) -> Mapping[str, list[int]]:
         """The ids of the actuators, under their own names and those of their joints."""
-        return actuator_ids_by_name(self.layout)
+        return mujoco_model.actuator_ids_by_name(self.layout)
 
     @property
     def driven(self) -> Sequence[int]:
@@ -204,18 +189,15 @@ class MujocoPhysics(AttributePhysics):
 
     def scale_damping(self, scale: float, only: Only) -> Undo:
         model, layout = self.root.model, self.layout
-        dofs = select_indices(
-            only, layout.nv, dof_indices_by_joint(layout) if only else {}, "joint"
-        )
+        by_name = mujoco_model.dof_indices_by_joint(layout) if only else {}
+        dofs = select_indices(only, layout.nv, by_name, "joint")
         on_joint = layout.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT.value
         motors = on_joint & np.isin(layout.actuator_trnid[:, 0], layout.dof_jntid[dofs])
         # An actuator's rotor damps its joint too. Older releases of MuJoCo lack most of these.
         places: dict[str, Any] = {"dof_damping": dofs, "dof_dampingpoly": dofs}
         places |= {"actuator_damping": motors, "actuator_dampingpoly": motors}
         damped = [name for name in places if hasattr(layout, name)]
-        changes: list[ArrayChange] = [
-            (getattr(model, name), places[name], lambda old: old * scale) for name in damped
-        ]
+        changes = [(getattr(model, name), places[name], partial(mul, scale)) for name in damped]
         if not (self._had_damping or any(array[index].any() for array, index, _ in changes)):
             raise SetupError("These joints have no damping to scale.")
         self._had_damping = True
@@ -248,17 +230,23 @@ class MujocoPhysics(AttributePhysics):
 
     def set_constants(self) -> None:
         """Recomputes what MuJoCo derives from the masses and the geometry."""
-        update_constants(self.root.model)
+        mujoco_model.update_constants(self.root.model)
 
-    def _update_constants_until_undone(self, undo: Undo) -> Undo:
+    def _refresh_constants(self, undo: Undo) -> Undo:
         """Recomputes the derived constants now, and returns an undo function that does so again."""
 
-        def undo_all() -> None:
-            undo()
-            self.set_constants()
-
         self.set_constants()
-        return undo_all
+        return chain_undos(undo, self.set_constants)
+
+
+def chain_undos(first: Undo, second: Undo) -> Undo:
+    """Returns an undo function that calls `first` and then `second`."""
+
+    def undo_both() -> None:
+        first()
+        second()
+
+    return undo_both
 
 
 def slope_axis(heading: float) -> Array:

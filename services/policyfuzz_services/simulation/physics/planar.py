@@ -97,9 +97,8 @@ class PlanarPhysics(Physics, ABC):
         if mass <= 0:
             raise SetupError(f"It would leave no mass; the body has {original.mass:.3g} kg.")
         about_centre = original.inertia - original.mass * _squared_length(original.centre)
-        self._set_mass(
-            changed, Mass(mass, centre, about_centre * scale + mass * _squared_length(centre))
-        )
+        inertia = about_centre * scale + mass * _squared_length(centre)
+        self._set_mass(changed, Mass(mass, centre, inertia))
         return lambda: self._set_mass(changed, original)
 
     def tilt_gravity(self, angle: float, heading: float) -> Undo:
@@ -113,10 +112,8 @@ class PlanarPhysics(Physics, ABC):
     def _selected_bodies(self, only: Only) -> Sequence[str]:
         """Returns the bodies whose contacts `only` selects. Every contact is with the ground."""
         parts = [*self.bodies, GROUND]
-        indices = select_indices(
-            only, len(parts), {name: [i] for i, name in enumerate(parts)}, "body"
-        )
-        names = {parts[index] for index in indices}
+        by_name = {name: [index] for index, name in enumerate(parts)}
+        names = {parts[index] for index in select_indices(only, len(parts), by_name, "body")}
         return [body for body in self.bodies if names & {body, GROUND}]
 
     def _ground_friction(self) -> float:
@@ -190,13 +187,10 @@ class Box2DPhysics(PlanarPhysics, AttributePhysics):
         PlanarPhysics.__init__(self)
         AttributePhysics.__init__(self, root, unshare)
 
-    @abstractmethod
-    def _base(self) -> Any:
-        """Returns the Box2D body to which the legs are attached."""
-
     def _body(self, name: str) -> Any:
         """Returns the Box2D body of this name."""
-        return (self._base(), *self.root.legs)[self.bodies.index(name)]
+        base = getattr(self.root, self.bodies[0])
+        return (base, *self.root.legs)[self.bodies.index(name)]
 
     def _fixtures(self, part: str) -> list[Any]:
         """Returns the Box2D fixtures of a body, or of the ground."""
@@ -243,9 +237,6 @@ class WalkerPhysics(Box2DPhysics):
 
     bodies = WALKER_BODIES
 
-    def _base(self) -> Any:
-        return self.root.hull
-
     def scale_motors(self, scale: float, only: Only) -> Undo:
         def weaken(index: int) -> None:
             """Scales the torque limit of the joint with this index."""
@@ -259,9 +250,6 @@ class LanderPhysics(Box2DPhysics):
     """The disturbances of Gymnasium's LunarLander."""
 
     bodies = ("lander", "leg_1", "leg_2")
-
-    def _base(self) -> Any:
-        return self.root.lander
 
     def scale_motors(self, scale: float, only: Only) -> Undo:
         if only:

@@ -10,14 +10,13 @@ from dataclasses import replace
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.environment import Footage, FrameSelection
+from policyfuzz_services.domain.environment import Footage
 from policyfuzz_services.domain.errors import (
     CannotDrawError,
     EpisodeError,
     OverloadedError,
     SetupError,
 )
-from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.services import run_task
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.simulation.workers.worker import Deadline, Worker, WorkerSetup
@@ -44,18 +43,14 @@ class Camera:
         self._back_ends = _mujoco_back_ends()
         self._free_slots = threading.Semaphore(limits.FILMS)
 
-    def film(
-        self,
-        env: EnvironmentSpec,
-        case: Cases,
-        actions: Array,
-        shots: FrameSelection,
-        profile: EnvironmentProfile,
-    ) -> Footage:
-        """Returns the footage of one episode, trying each OpenGL back end if it uses MuJoCo."""
+    def film(self, profile: EnvironmentProfile, env: EnvironmentSpec, *film: object) -> Footage:
+        """Returns the footage of one episode, trying each OpenGL back end if it uses MuJoCo.
+
+        `film` holds the other arguments of `Simulation.film`.
+        """
         for back_end in self._back_ends if profile.uses_mujoco else [None]:
             variables = {"MUJOCO_GL": back_end} if back_end else {}
-            pictures = self._pictures_from_worker(variables, env, case, actions, shots)
+            pictures = self._pictures_from_worker(variables, env, *film)
             try:
                 # Up to the first picture, which shows whether it can draw.
                 next(pictures)

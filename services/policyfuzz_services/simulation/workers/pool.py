@@ -25,8 +25,11 @@ from policyfuzz_services.domain.services import Rollout, Task, run_task
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.simulation.environments.registry import is_built_in
-from policyfuzz_services.simulation.error_isolation import run_in_fresh_workers
-from policyfuzz_services.simulation.service import LocalSimulation, check_batch_size
+from policyfuzz_services.simulation.service import (
+    LocalSimulation,
+    check_batch_size,
+    environment_key,
+)
 from policyfuzz_services.simulation.workers.camera import Camera
 from policyfuzz_services.simulation.workers.worker import (
     POLL_SECONDS,
@@ -52,17 +55,15 @@ class PooledSimulation:
         self, factory: Callable[[], LocalSimulation], size: int, eager: bool = True
     ) -> None:
         """With `eager` the workers start now, and otherwise each when it is first needed."""
-        setup = WorkerSetup.of(factory)
+        setup = WorkerSetup(factory)
         self._local = factory()
         self._workers = _WorkerPool(setup, size, eager)
         self._camera = Camera(setup)
         self._rollout_slots = threading.Semaphore(size)
         self._spare_slots = threading.Semaphore(limits.SPARE_WORKERS)
         # The single owner of the plug-ins' external simulators.
-        self._external_owner, self._external_turn = (
-            _WorkerPool(setup, 1, eager=False),
-            threading.Semaphore(),
-        )
+        self._external_owner = _WorkerPool(setup, 1, eager=False)
+        self._external_turn = threading.Semaphore()
         self._profiles: LRUCache[str, EnvironmentProfile] = LRUCache(64)
         self._findings: LRUCache[tuple[str, bool], list[Finding]] = LRUCache(64)
         self._lock = threading.Lock()
@@ -78,14 +79,14 @@ class PooledSimulation:
     def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
         if self._can_run_in_process(env):
             return self._local.examine(env, afterwards)
-        key = (_cache_key(env), afterwards)
+        key = (environment_key(env), afterwards)
         with self._lock:
             findings = self._findings.get(key)
         if findings is None:
             is_external = self.describe(env).external
             seconds = env.step_timeout + (_SLOW_SECONDS if is_external else _EXAMINING_SECONDS)
             deadline = replace(Deadline.for_step(env), seconds=seconds)
-            findings = self._call_spare_worker(env, deadline, "examine", env, afterwards)
+            findings = self._call(deadline, "examine", env, afterwards)
             if not is_external:
                 with self._lock:
                     self._findings[key] = findings
@@ -96,9 +97,7 @@ class PooledSimulation:
             return self._local.sample(env, count, seed)
         profile = run_task(self._profile(env))
         if not profile.samples_its_space:
-            return np.asarray(
-                self._call_spare_worker(env, Deadline.for_making(env), "sample", env, count, seed)
-            )
+            return np.asarray(self._call(Deadline.for_making(env), "sample", env, count, seed))
         check_batch_size(count, profile.info)
         return profile.info.input_space.sample(count, np.random.default_rng(seed))
 
@@ -107,7 +106,7 @@ class PooledSimulation:
             return self._local.reset(env, cases)
         with ExitStack() as resources:
             worker = resources.enter_context(self._spare_worker(self.describe(env).external))
-            run_task(worker.call(Deadline.for_making(env), "make", env))
+            run_task(worker.make(env))
             episodes = _WorkerEpisodes(worker, env, cases)
             episodes.resources = resources.pop_all()
         return episodes
@@ -121,7 +120,7 @@ class PooledSimulation:
             yield None
         try:
             with (self._external_owner if info.external else self._workers).borrow() as worker:
-                return (yield from run_in_fresh_workers(_RolloutWorker(worker), rollout, info))
+                return (yield from worker.rollout(rollout, info))
         finally:
             turn.release()
 
@@ -129,12 +128,12 @@ class PooledSimulation:
         self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
     ) -> Footage:
         if not is_built_in(env.name) or not self.describe(env).external:
-            return self._camera.film(env, case, actions, shots, run_task(self._profile(env)))
+            return self._camera.film(run_task(self._profile(env)), env, case, actions, shots)
         return self._local.film(env, case, actions, shots)
 
     def close(self) -> None:
         """Ends all workers, and closes the connections to external simulators."""
-        for worker in self._external_owner.idle():
+        for worker in list(self._external_owner.idle):
             with suppress(PolicyfuzzError):
                 run_task(worker.call(_CLOSING, "close"))
         self._external_owner.close()
@@ -149,9 +148,8 @@ class PooledSimulation:
         """
         if not (is_built_in(env.name) and env.disturbances):
             return is_built_in(env.name)
-        return self._local.describe(
-            env.replace(disturbances={}, requirements=None, signals={})
-        ).external
+        undisturbed = env.replace(disturbances={}, requirements=None, signals={})
+        return self._local.describe(undisturbed).external
 
     def _describe_task(self, env: EnvironmentSpec) -> Task[EnvironmentInfo]:
         """Returns the environment's description, and yields heartbeats while a worker makes it."""
@@ -161,7 +159,7 @@ class PooledSimulation:
 
     def _profile(self, env: EnvironmentSpec) -> Task[EnvironmentProfile]:
         """Returns the environment's profile, from the cache or else from a worker that makes it."""
-        key = _cache_key(env)
+        key = environment_key(env)
         with self._lock:
             profile = self._profiles.get(key)
         if profile is None:
@@ -171,13 +169,11 @@ class PooledSimulation:
                 self._profiles[key] = profile
         return profile
 
-    def _call_spare_worker(
-        self, env: EnvironmentSpec, deadline: Deadline, method: str, *arguments: Any
-    ) -> Any:
+    def _call(self, deadline: Deadline, method: str, env: EnvironmentSpec, *arguments: Any) -> Any:
         """Makes the environment in a spare worker, and returns what `method` gives there."""
         with self._spare_worker(self.describe(env).external) as worker:
-            run_task(worker.call(Deadline.for_making(env), "make", env))
-            return run_task(worker.call(deadline, method, *arguments))
+            run_task(worker.make(env))
+            return run_task(worker.call(deadline, method, env, *arguments))
 
     @contextmanager
     def _spare_worker(self, external: bool) -> Iterator[Worker]:
@@ -195,18 +191,13 @@ class PooledSimulation:
             turn.release()
 
 
-def _cache_key(env: EnvironmentSpec) -> str:
-    """Returns the text that identifies an environment, however its episodes are scheduled."""
-    return env.replace(one_at_a_time=False).model_dump_json()
-
-
 class _WorkerPool:
     """Lends workers. It starts one whenever none is idle, and keeps up to `size` idle ones."""
 
     def __init__(self, setup: WorkerSetup, size: int, eager: bool = True) -> None:
         self._setup, self._size = setup, size
-        self._idle = deque(Worker(setup) for _ in range(size if eager else 0))
-        self._all = set(self._idle)
+        self.idle = deque(Worker(setup) for _ in range(size if eager else 0))
+        self._all = set(self.idle)
         self._lock = threading.Lock()
         self._is_closed = False
 
@@ -216,21 +207,17 @@ class _WorkerPool:
         with self._lock:
             if self._is_closed:
                 raise UnavailableError("The simulation service is stopping.")
-            worker = self._idle.popleft() if self._idle else Worker(self._setup)
+            worker = self.idle.popleft() if self.idle else Worker(self._setup)
             self._all.add(worker)
         try:
             yield worker
         finally:
             with self._lock:
-                if len(self._idle) < self._size and not self._is_closed:
-                    self._idle.append(worker)
+                if len(self.idle) < self._size and not self._is_closed:
+                    self.idle.append(worker)
                 else:
                     self._all.discard(worker)
                     worker.close()
-
-    def idle(self) -> list[Worker]:
-        """Returns the workers that are not lent out."""
-        return list(self._idle)
 
     def close(self) -> None:
         """Ends every worker, including those that are lent out."""
@@ -238,30 +225,6 @@ class _WorkerPool:
             self._is_closed = True
             for worker in self._all:
                 worker.close()
-
-
-class _RolloutWorker:
-    """Runs rollouts in one worker, and ends its process after an error that may have damaged it."""
-
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-
-    @property
-    def is_fresh(self) -> bool:
-        return self._worker.is_fresh
-
-    def run(self, rollout: Rollout, isolate: bool) -> Task[Results]:
-        worker = self._worker
-        yield from worker.call(Deadline.for_making(rollout.env), "make", rollout.env)
-        results: Results = yield from worker.call(
-            Deadline.for_step(rollout.env), "rollout", rollout, isolate
-        )
-        # Without `isolate` only a simulation that diverged is an error, which harms no process.
-        if isolate and any(results.errors):
-            worker.close()
-        else:
-            worker.restart_if_grown()
-        return results
 
 
 class _WorkerEpisodes(Episodes):

@@ -46,11 +46,8 @@ def collect() -> Registrations:
             registrations.pickled[env_id] = cloudpickle.dumps((spec, main_objects))
         except Exception as error:
             registrations.failures[env_id] = describe(error)
-        if (
-            env_id in registrations.pickled
-            or names
-            or getattr(targets[0], "__module__", "") == _MAIN
-        ):
+        is_from_main = names or getattr(targets[0], "__module__", "") == _MAIN
+        if is_from_main or env_id in registrations.pickled:
             registrations.protected.add(env_id)
     return registrations
 

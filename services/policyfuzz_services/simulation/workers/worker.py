@@ -12,6 +12,7 @@ from typing import Any
 import cloudpickle
 
 from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import (
     EpisodeError,
     HangError,
@@ -19,11 +20,13 @@ from policyfuzz_services.domain.errors import (
     SetupError,
     describe,
 )
-from policyfuzz_services.domain.services import Task
+from policyfuzz_services.domain.records import Flag, Results
+from policyfuzz_services.domain.services import Rollout, Task
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.runtime.child import ChildProcess, ChildProgram
 from policyfuzz_services.runtime.logs import current_campaign
 from policyfuzz_services.simulation.environments.registry import is_built_in
+from policyfuzz_services.simulation.error_isolation import split_rollout
 from policyfuzz_services.simulation.service import LocalSimulation
 from policyfuzz_services.simulation.workers import registrations, worker_program
 
@@ -32,20 +35,17 @@ _BOOT_SECONDS = 300.0
 # Making an environment includes the imports of its module.
 _MIN_MAKING_SECONDS, _MAKING_FACTOR = 20.0, 5
 _MIN_MEMORY_GROWTH = 256 * limits.MIB
+_MAX_PARTS = 64
+# Each error costs two new processes, and a rollout with this many is broken anyway.
+_MAX_FRESH_ERRORS = 8
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-@dataclass(frozen=True)
 class WorkerSetup:
     """What each worker starts from: its program, and a snapshot of this process's context."""
 
-    program: ChildProgram
-    first_message: tuple[int, bytes, registrations.Registrations]
-    """The log level, the pickled factory of the simulation, and the Gymnasium ids."""
-
-    @classmethod
-    def of(cls, factory: Callable[[], LocalSimulation]) -> "WorkerSetup":
-        """Returns the setup of workers that each make their simulation service with `factory`."""
+    def __init__(self, factory: Callable[[], LocalSimulation]) -> None:
+        """Each worker makes its simulation service with `factory`."""
         try:
             pickled = cloudpickle.dumps(factory)
         except Exception as error:
@@ -54,12 +54,9 @@ class WorkerSetup:
                 "make what it holds inside the function instead."
             ) from error
         log_level = logging.getLogger("policyfuzz_services").getEffectiveLevel()
-        return cls(
-            program=ChildProgram(
-                module=worker_program.__name__, variables=os.environ | _ONE_THREAD
-            ),
-            first_message=(log_level, pickled, registrations.collect()),
-        )
+        variables = os.environ | _ONE_THREAD
+        self.program = ChildProgram(module=worker_program.__name__, variables=variables)
+        self.first_message = (log_level, pickled, registrations.collect())
 
 
 @dataclass(frozen=True)
@@ -117,9 +114,8 @@ class Worker:
             self._child.send((current_campaign.get(), method, arguments))
             failed, value = yield from self._wait_for_reply(deadline)
         except EOFError as error:
-            raise EpisodeError(
-                f"{deadline.death_message} ({self._child.cause_of_death()})."
-            ) from error
+            cause = self._child.cause_of_death()
+            raise EpisodeError(f"{deadline.death_message} ({cause}).") from error
         except BaseException:
             # Cancelled or hung, it is in no state to take another call.
             self.close()
@@ -134,10 +130,39 @@ class Worker:
     def is_alive(self) -> bool:
         return self._child.is_alive
 
-    @property
-    def is_fresh(self) -> bool:
-        """Whether the worker's next episodes would be the first of its process."""
-        return not (self._baseline_memory and self.is_alive)
+    def make(self, env: EnvironmentSpec) -> Task[None]:
+        """Has the worker make and cache an environment, under the deadline for making one."""
+        yield from self.call(Deadline.for_making(env), "make", env)
+
+    def rollout(self, rollout: Rollout, info: EnvironmentInfo) -> Task[Results]:
+        """Runs a rollout, and retries the cases of a failed part in new processes.
+
+        A case ends as `ERROR` only if it fails again as the first case of a new process. What
+        earlier episodes have leaked or damaged is thus never blamed on a sound case.
+        """
+        waiting, finished = [replace(rollout, stop_on_error=False)], []
+        failures = errors = 0
+        while waiting:
+            part = waiting.pop()
+            is_fresh = not (self._baseline_memory and self.is_alive)
+            try:
+                finished.append((yield from self._attempt(part, errors >= _MAX_FRESH_ERRORS)))
+            except EpisodeError as error:
+                recurs = failures and is_fresh and len(part.cases) == 1
+                failures += 1
+                if not recurs:
+                    # Not in halves, since each failure costs a process, and each hang a timeout.
+                    waiting += reversed(split_rollout(part, _MAX_PARTS))
+                    continue
+                finished.append(info.error_results([str(error)], rollout.needs))
+                errors += 1
+            if rollout.stop_on_error:
+                info.refuse_errors(part.cases, finished[-1])
+        results = Results.concatenate(finished)
+        if failures == 1 and not errors and len(finished) > 1:
+            # They failed side by side, and never alone.
+            return results.flagged(Flag.RAN_ALONE)
+        return results
 
     def restart_if_grown(self) -> None:
         """Replaces the process if it uses much more memory than after its first episodes.
@@ -157,6 +182,18 @@ class Worker:
     def close(self) -> None:
         """Kills the process. A later call starts a new one."""
         self._child.kill()
+
+    def _attempt(self, rollout: Rollout, isolate: bool) -> Task[Results]:
+        """Runs a rollout once. With `isolate`, the worker itself finds the failing cases."""
+        yield from self.make(rollout.env)
+        deadline = Deadline.for_step(rollout.env)
+        results: Results = yield from self.call(deadline, "rollout", rollout, isolate)
+        # Without `isolate` only a simulation that diverged is an error, which harms no process.
+        if isolate and any(results.errors):
+            self.close()
+        else:
+            self.restart_if_grown()
+        return results
 
     def _start(self) -> None:
         """Starts the process and sends it its setup, without waiting for it."""

@@ -4,7 +4,6 @@ It sends None as a sign of life, `Prefixes` to be judged, and ends a call with (
 """
 
 import faulthandler
-import functools
 import logging
 import os
 import pickle
@@ -14,12 +13,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, FrameSelection, Step
+from policyfuzz_services.domain.environment import EnvironmentInfo, Episodes, Step
 from policyfuzz_services.domain.errors import EpisodeError, PolicyfuzzError, SetupError, describe
 from policyfuzz_services.domain.records import Cases, Prefixes, Results
 from policyfuzz_services.domain.services import Rollout, run_task, throttle_heartbeats
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.runtime.child_program import Pipes, pipes_to_parent
 from policyfuzz_services.runtime.logs import current_campaign
 from policyfuzz_services.runtime.user_code import as_episode_error
@@ -50,13 +48,13 @@ class Host:
         self._simulation = simulation
         self._pipes = pipes
 
+    def __getattr__(self, name: str) -> Any:
+        """Returns the simulation service's own method, for a call that needs nothing more."""
+        return getattr(self._simulation, name)
+
     def make(self, env: EnvironmentSpec) -> None:
         """Makes and caches the environment, so that no step's deadline has to cover that."""
         self._simulation.describe(env)
-
-    def load_environments(self) -> list[str]:
-        """Loads the environments that the operator offers, and returns their names."""
-        return self._simulation.load_environments()
 
     def profile(self, env: EnvironmentSpec) -> EnvironmentProfile:
         """Makes the environment, and returns what the parent needs to know of it."""
@@ -68,20 +66,10 @@ class Host:
             uses_mujoco="mujoco" in sys.modules,
         )
 
-    def examine(self, env: EnvironmentSpec, afterwards: bool) -> list[Finding]:
-        """Returns the findings of the environment's own preflight checks."""
-        return self._simulation.examine(env, afterwards)
-
-    def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
-        """Returns `count` random inputs of the environment."""
-        return self._simulation.sample(env, count, seed)
-
     def rollout(self, rollout: Rollout, isolate: bool) -> Results:
         """Runs a rollout, while sending heartbeats and prefixes to the parent."""
         task = throttle_heartbeats(self._simulation.rollout(rollout, isolate), HEARTBEAT_SECONDS)
-        return run_task(
-            task, self._ask_parent_to_judge, on_heartbeat=lambda: self._pipes.send(None)
-        )
+        return run_task(task, self._ask_parent, on_heartbeat=lambda: self._pipes.send(None))
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> tuple[Step, Arrays]:
         """Starts a batch of episodes, and returns their first step and their extras."""
@@ -96,21 +84,15 @@ class Host:
         """Closes the batch of episodes that `reset` started."""
         self._episodes.close()
 
-    def film(
-        self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
-    ) -> None:
+    def film(self, *arguments: Any) -> None:
         """Starts filming an episode, whose pictures `next_picture` then returns."""
-        self._pictures = self._simulation.film(env, case, actions, shots).pictures
+        self._pictures = self._simulation.film(*arguments).pictures
 
     def next_picture(self) -> Array | None:
         """Returns the next picture of the current film, or None at its end."""
         return next(self._pictures, None)
 
-    def close(self) -> None:
-        """Closes the connections to external simulators."""
-        self._simulation.close()
-
-    def _ask_parent_to_judge(self, prefixes: Prefixes) -> Array:
+    def _ask_parent(self, prefixes: Prefixes) -> Array:
         """Sends episode prefixes to the parent, and returns its mask of the episodes to stop."""
         self._pipes.send(prefixes)
         stop: Array = self._pipes.receive()
@@ -150,14 +132,14 @@ def _serve(pipes: Pipes) -> None:
     while True:
         campaign, method, arguments = pipes.receive()
         current_campaign.set(campaign)
-        pipes.send(_call_for_reply(functools.partial(getattr(host, method), *arguments)))
+        pipes.send(_call_for_reply(getattr(host, method), *arguments))
 
 
-def _call_for_reply(call: Callable[[], Any]) -> tuple[bool, Any]:
+def _call_for_reply(method: Callable[..., Any], *arguments: Any) -> tuple[bool, Any]:
     """Makes a call, and returns the reply (failed, result or error) to send to the parent."""
     try:
         with as_episode_error():
-            return False, call()
+            return False, method(*arguments)
     except PolicyfuzzError as error:
         _log.debug("A call to a worker failed", exc_info=error)
         # A plug-in's own subclass would make the parent import the plug-in.

@@ -11,17 +11,14 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.failures import CrashRule
 from policyfuzz_services.domain.records import Trajectories
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.simulation.environments.gymnasium.factory import Env, task_name
-
-_ENDS_ON_FAILURE = (
-    "CartPole",
-    "InvertedPendulum",
-    "InvertedDoublePendulum",
-    "Hopper",
-    "Walker2d",
-    "Ant",
-    "Humanoid",
+from policyfuzz_services.simulation.environments.gymnasium.factory import (
+    Env,
+    task_name,
+    wrapper_layers,
 )
+
+_LEGGED = ("Hopper", "Walker2d", "Ant", "Humanoid")
+_ENDS_ON_FAILURE = ("CartPole", "InvertedPendulum", "InvertedDoublePendulum", *_LEGGED)
 _ENDS_ON_SUCCESS = ("Acrobot", "MountainCar", "MountainCarContinuous")
 # These terminate either way, and give -100 for a failure.
 _ENDS_WITH_PENALTY = (
@@ -52,22 +49,17 @@ def never_terminates(env: Env) -> bool:
 
     A wrapper that is not Gymnasium's own could end one, so it makes the answer false.
     """
-    layer = env
-    while type(layer).__module__.startswith("gymnasium."):
-        if not isinstance(layer, gymnasium.Wrapper):
-            is_lenient = not getattr(layer, "_terminate_when_unhealthy", True)
-            return is_lenient or task_name(env) in _NEVER_TERMINATE
-        layer = layer.env
-    return False
+    layers = wrapper_layers(env)
+    if not all(type(layer).__module__.startswith("gymnasium.") for layer in layers):
+        return False
+    is_lenient = not getattr(layers[-1], "_terminate_when_unhealthy", True)
+    return is_lenient or task_name(env) in _NEVER_TERMINATE
 
 
 def find_reward_wrapper(env: Env) -> str:
     """Returns the name of a wrapper that is known to change the rewards, or "" if there is none."""
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, gymnasium.RewardWrapper | gymnasium.wrappers.NormalizeReward):
-            return type(env).__name__
-        env = env.env
-    return ""
+    kinds = (gymnasium.RewardWrapper, gymnasium.wrappers.NormalizeReward)
+    return next((type(w).__name__ for w in wrapper_layers(env) if isinstance(w, kinds)), "")
 
 
 def effective_crash_rule(spec: EnvironmentSpec, known: CrashRule | None) -> CrashRule:
@@ -124,7 +116,7 @@ def _termination_bounds(env: Env) -> dict[int, tuple[float, float]]:
         return {0: (-x, x), 2: (-angle, angle)}
     if name == "InvertedPendulum":
         return {1: (-0.2, 0.2)}
-    if name not in ("Hopper", "Walker2d", "Ant", "Humanoid") or not core._terminate_when_unhealthy:
+    if name not in _LEGGED or not core._terminate_when_unhealthy:
         return {}
     shows_position = not core._exclude_current_positions_from_observation
     if name in ("Ant", "Humanoid"):
@@ -135,8 +127,4 @@ def _termination_bounds(env: Env) -> dict[int, tuple[float, float]]:
 
 def _has_unchanged_observation(env: Env) -> bool:
     """Whether all of the environment's wrappers are known to leave observations as they are."""
-    while isinstance(env, gymnasium.Wrapper):
-        if type(env).__name__ not in _KEEP_OBSERVATIONS:
-            return False
-        env = env.env
-    return True
+    return all(type(wrapper).__name__ in _KEEP_OBSERVATIONS for wrapper in wrapper_layers(env)[:-1])

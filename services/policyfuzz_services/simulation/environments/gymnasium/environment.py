@@ -1,11 +1,10 @@
 """Runs a Gymnasium environment as an `Environment`, with one new instance for each episode."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from policyfuzz_services.domain import limits
@@ -26,42 +25,22 @@ from policyfuzz_services.domain.spaces import Spaces, idle_action
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.runtime.user_code import CodeAccess, as_episode_error
-from policyfuzz_services.simulation.environments.gymnasium.crash_rules import (
-    TerminationBounds,
-    default_crash_rule,
-    effective_crash_rule,
-    find_reward_wrapper,
-    never_terminates,
-)
-from policyfuzz_services.simulation.environments.gymnasium.episodes import (
-    GymnasiumEpisodes,
-    PenalisedEpisodes,
-    Stepper,
-    TimeLimitedEpisodes,
-    as_gymnasium,
-    reset_env,
-    time_limit,
+from policyfuzz_services.simulation.environments.gymnasium import (
+    crash_rules,
+    episodes,
+    physics,
+    preflight,
 )
 from policyfuzz_services.simulation.environments.gymnasium.factory import (
     Env,
     find_factory,
     task_name,
+    wrapper_layers,
 )
 from policyfuzz_services.simulation.environments.gymnasium.inputs import (
     DeclaredInputs,
     EpisodeStart,
-)
-from policyfuzz_services.simulation.environments.gymnasium.physics import (
-    action_groups,
-    box2d_physics_class,
-    follow_with_camera,
-    make_physics,
-    uses_mujoco,
-)
-from policyfuzz_services.simulation.environments.gymnasium.preflight import (
-    examine_crash_rule,
-    examine_first_observation,
-    examine_generators,
+    MakeEnv,
 )
 from policyfuzz_services.simulation.environments.gymnasium.shared_objects import SharedObjects
 from policyfuzz_services.simulation.environments.gymnasium.states import StateEncoder
@@ -81,36 +60,35 @@ class GymnasiumEnvironment(Environment):
         self._wrappers = [(code.load(w.name), w.arguments) for w in spec.wrappers]
         self._descriptor = code.load(spec.descriptor) if spec.descriptor else None
         self._inputs = DeclaredInputs(spec.inputs)
-        self._stepper = Stepper()
+        self._stepper = episodes.Stepper()
         self._shared = SharedObjects()
         some_input = self._inputs.space.sample(1, np.random.default_rng(0))[0]
         with self._make_env(start := self._inputs.start(some_input, 0)) as env:
             masked = env.has_wrapper_attr("action_masks")
             spaces = spaces_from_gymnasium(env.observation_space, env.action_space, masked)
-            self._time_limit = time_limit(env)
+            has_limit = env.has_wrapper_attr("_max_episode_steps")
+            self._time_limit = env.get_wrapper_attr("_max_episode_steps") if has_limit else None
             horizon = _resolve_horizon(spec, self._time_limit)
-            default_rule = default_crash_rule(task_name(env))
-            self._reward_wrapper = (
-                find_reward_wrapper(env) if default_rule and default_rule.reads_rewards else ""
-            )
+            default_rule = crash_rules.default_crash_rule(task_name(env))
+            reads_rewards = default_rule and default_rule.reads_rewards
+            self._reward_wrapper = crash_rules.find_reward_wrapper(env) if reads_rewards else ""
             if self._reward_wrapper and spec.crash:
                 default_rule = None
-            rule = effective_crash_rule(spec, default_rule)
-            self._bounds = TerminationBounds(env) if rule.terminated else None
+            rule = crash_rules.effective_crash_rule(spec, default_rule)
+            self._bounds = crash_rules.TerminationBounds(env) if rule.terminated else None
             is_by_termination = (spec.crash or rule).is_termination_alone
-            self._cannot_crash = is_by_termination and never_terminates(env)
+            self._cannot_crash = is_by_termination and crash_rules.never_terminates(env)
             self._frames_per_second = float(env.metadata.get("render_fps") or 30)
             if frame_rate := env.metadata.get("render_fps"):
                 self.assumed_step_seconds = 1 / frame_rate
             if spec.has_scenario or spec.horizon_seconds:
                 self.step_seconds = _measure_step_seconds(env, spaces, start)
-                self.action_groups = action_groups(env)
-            self.code = [self._factory, *map(type, _wrapper_layers(env))]
+                self.action_groups = physics.action_groups(env)
+            self.code = [self._factory, *map(type, wrapper_layers(env))]
         self._watched = UserCode(self.code)
         function = code.load(rule.function) if rule.function else None
         self.rules = EndingRules(horizon=horizon, crash=rule, function=function, usual=default_rule)
-        has_penalty = default_rule and default_rule.last_reward_below is not None
-        self._episodes_type = PenalisedEpisodes if has_penalty else TimeLimitedEpisodes
+        self._has_penalty = default_rule is not None and default_rule.last_reward_below is not None
         self._states = StateEncoder(spaces)
         size = len(self._states.low)
         self.info = EnvironmentInfo(
@@ -123,18 +101,18 @@ class GymnasiumEnvironment(Environment):
             descriptor_size=2 if self._descriptor else 2 * size,
         )
 
-    def start(self, cases: Cases) -> GymnasiumEpisodes:
+    def start(self, cases: Cases) -> episodes.GymnasiumEpisodes:
         return self._start_episodes(cases, self._make_env)
 
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
-    ) -> GymnasiumEpisodes:
+    ) -> episodes.GymnasiumEpisodes:
         def make(start: EpisodeStart) -> Env:
             """Returns a new instance, after handing its physics to `prepare`."""
             env = self._make_rendering_env(start) if drawn else self._make_env(start)
             if drawn and not any("camera" in key for key in self._spec.arguments):
-                follow_with_camera(env.unwrapped)
-            prepare(make_physics(env.unwrapped, self._shared))
+                physics.follow_with_camera(env.unwrapped)
+            prepare(physics.make_physics(env.unwrapped, self._shared))
             return env
 
         return self._start_episodes(cases, make)
@@ -146,11 +124,8 @@ class GymnasiumEnvironment(Environment):
             margins.append(returns - threshold)
         return np.min(margins, axis=0) if margins else None
 
-    def _start_episodes(
-        self, cases: Cases, make: Callable[[EpisodeStart], Env]
-    ) -> GymnasiumEpisodes:
+    def _start_episodes(self, cases: Cases, make: MakeEnv) -> episodes.GymnasiumEpisodes:
         """Makes and resets an instance for each case, and notes if that changed shared state."""
-        # After each reset, since the next one may put back what it changed.
         is_watched, shares_state = len(cases) > 1 and bool(self._watched), False
         if is_watched:
             self._watched.mark()
@@ -159,25 +134,21 @@ class GymnasiumEnvironment(Environment):
             for values, env_seed in zip(cases.inputs, cases.env_seeds.tolist(), strict=True):
                 start = self._inputs.start(values, env_seed)
                 envs.append(opened.enter_context(make(start)))
-                resets.append(reset_env(envs[-1], start.seed, start.options))
-                shares_state = shares_state or (
-                    is_watched and self._watched.has_changed(with_generators=False)
-                )
-            episodes = self._episodes_type(
-                envs, resets, self.info.spaces, self._states, self._stepper
-            )
-            episodes.shares_state = shares_state
+                resets.append(episodes.reset_env(envs[-1], start.seed, start.options))
+                # After each reset, since the next one may put back what it changed.
+                if is_watched and not shares_state:
+                    shares_state = self._watched.has_changed(with_generators=False)
+            batch = episodes.GymnasiumEpisodes(envs, resets, self._states, self._stepper)
+            batch.shares_state, batch.has_penalty = shares_state, self._has_penalty
             opened.pop_all()
-        return episodes
+        return batch
 
     def examine(self, afterwards: bool) -> list[Finding]:
         if afterwards:
             return []
-        name, findings = self._spec.name, []
-        if self._time_limit and self._time_limit < self.info.horizon:
-            notice = HORIZON_NOT_REACHED(
-                horizon=self.info.horizon, env=name, limit=self._time_limit
-            )
+        name, spaces, findings = self._spec.name, self.info.spaces, []
+        if (limit := self._time_limit) and limit < self.info.horizon:
+            notice = HORIZON_NOT_REACHED(horizon=self.info.horizon, env=name, limit=limit)
             findings.append(Finding.of("horizon", notice))
         if self._cannot_crash and not self._spec.requirements:
             detail = (
@@ -194,10 +165,10 @@ class GymnasiumEnvironment(Environment):
         inputs = self._inputs.space.sample(2, np.random.default_rng(0))
         starts = [self._inputs.start(values, seed) for seed, values in enumerate(inputs)]
         with as_episode_error():
-            findings += examine_crash_rule(self, bool(self._spec.requirements))
-            findings += examine_generators(self._make_env, starts, self.info.spaces.action)
-            findings += examine_first_observation(
-                self._make_env, starts, self._spec.inputs, self.info.spaces
+            findings += preflight.examine_crash_rule(self, bool(self._spec.requirements))
+            findings += preflight.examine_generators(self._make_env, starts, spaces.action)
+            findings += preflight.examine_first_observation(
+                self._make_env, starts, self._spec.inputs, spaces
             )
         return findings
 
@@ -221,8 +192,7 @@ class GymnasiumEnvironment(Environment):
         """Returns a new wrapped instance whose next reset applies `start`."""
         # Never reused: Box2D and others carry traces of one episode into the next.
         arguments = {**self._spec.arguments, **start.arguments, **extra_arguments}
-        instance = self._factory(**_copy_arguments(arguments))
-        env = as_gymnasium(instance, self._spec.name)
+        env = episodes.as_gymnasium(self._factory(**_copy_arguments(arguments)), self._spec.name)
         start.install(env)
         for wrapper, arguments in self._wrappers:
             env = wrapper(env, **_copy_arguments(arguments))
@@ -249,13 +219,6 @@ def _copy_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     return {k: copy.deepcopy(v) if isinstance(v, dict | list) else v for k, v in arguments.items()}
 
 
-def _wrapper_layers(env: Env) -> Iterator[Env]:
-    """Yields the environment and all that it wraps, from the outermost wrapper to the core."""
-    yield env
-    if isinstance(env, gymnasium.Wrapper):
-        yield from _wrapper_layers(env.env)
-
-
 def _resolve_horizon(spec: EnvironmentSpec, env_limit: int | None) -> int:
     """Returns the spec's horizon or else the environment's time limit, if it is usable."""
     horizon = spec.horizon or env_limit
@@ -278,12 +241,13 @@ def _measure_step_seconds(env: Env, spaces: Spaces, start: EpisodeStart) -> floa
     It takes one step, since a wrapper may repeat each action. `env` is of no use afterwards.
     """
     core: Any = env.unwrapped
-    is_mujoco = uses_mujoco(core)
-    if spaces.action_mask or not (is_mujoco or _declared_step_seconds(core)):
-        return _declared_step_seconds(core)
-    reset_env(env, start.seed, start.options)
-    original_step, actions = core.step, []
+    is_mujoco = physics.uses_mujoco(core)
+    declared = _declared_step_seconds(core)
+    if spaces.action_mask or not (is_mujoco or declared):
+        return declared
+    episodes.reset_env(env, start.seed, start.options)
     start_time = core.data.time if is_mujoco else 0
+    original_step, actions = core.step, []
 
     def counting_step(action: Any) -> Any:
         """Steps the unwrapped environment, and records that it was stepped."""
@@ -292,7 +256,7 @@ def _measure_step_seconds(env: Env, spaces: Spaces, start: EpisodeStart) -> floa
 
     core.step = counting_step
     with suppress(RestartError):
-        Stepper(wants_numpy=True)([env], idle_action(spaces))
+        episodes.Stepper(wants_numpy=True)([env], idle_action(spaces))
     if is_mujoco:
         seconds = core.data.time - start_time
     else:
@@ -305,9 +269,8 @@ def _declared_step_seconds(core: Any) -> float | None:
 
     A user's `dt` may be that of only a part of the step, so it is not believed.
     """
-    if box2d_physics_class(core):
+    if physics.box2d_physics_class(core):
         return _BOX2D_SECONDS
-    is_stock = type(core).step.__module__.startswith("gymnasium.envs.")
-    if not is_stock:
+    if not type(core).step.__module__.startswith("gymnasium.envs."):
         return None
     return getattr(core, "dt", None) or getattr(core, "tau", None)

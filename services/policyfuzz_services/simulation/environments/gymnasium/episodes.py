@@ -8,8 +8,8 @@ import importlib
 import inspect
 import re
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
@@ -19,8 +19,8 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Episodes, RawStep, Step
 from policyfuzz_services.domain.errors import RestartError, SetupError
 from policyfuzz_services.domain.records import Flag, Outcome
-from policyfuzz_services.domain.spaces import ACTION_MASK, Spaces, TensorSpec
-from policyfuzz_services.simulation.environments.gymnasium.factory import Env
+from policyfuzz_services.domain.spaces import ACTION_MASK, TensorSpec
+from policyfuzz_services.simulation.environments.gymnasium.factory import Env, wrapper_layers
 from policyfuzz_services.simulation.environments.gymnasium.states import StateEncoder
 
 _OLD_API_ADVICE = (
@@ -103,20 +103,15 @@ class GymnasiumEpisodes(Episodes):
 
     shares_state = False
     """Whether a reset has changed what the other episodes can see."""
+    has_penalty = False
+    """Whether the task is LunarLander or BipedalWalker, whose failures `_has_failed` reads."""
 
     def __init__(
-        self,
-        envs: list[Env],
-        resets: list[tuple[Any, dict[str, Any]]],
-        spaces: Spaces,
-        states: StateEncoder,
-        stepper: Stepper,
+        self, envs: list[Env], resets: list[Any], states: StateEncoder, stepper: Stepper
     ) -> None:
-        self.envs = envs
-        self._spaces = spaces
-        self._is_dict = spaces.is_dict
-        self._states = states
-        self._stepper = stepper
+        """`resets` has the (observation, info) that each environment's reset returned."""
+        self.envs, self._states, self._stepper = envs, states, stepper
+        self._spaces, self._is_dict = states.spaces, states.spaces.is_dict
         self._warnings = _mujoco_warning_counters(envs)
         observations, infos = zip(*resets, strict=True)
         refused = np.array([bool(info.get("invalid")) for info in infos])
@@ -132,12 +127,16 @@ class GymnasiumEpisodes(Episodes):
         if self._warnings:
             self._refuse_warnings(rows)
         observations, rewards, terminations, truncations, _ = _split_steps(returned)
+        terminated = _stack_scalars(terminations, bool, "terminated")
+        truncated = _stack_scalars(truncations, bool, "truncated")
         return RawStep(
             outcomes=np.zeros(len(envs), dtype=np.int8),
             rewards=_stack_scalars(rewards, np.float64, "the reward"),
-            terminated=_stack_scalars(terminations, bool, "terminated"),
-            truncated=_stack_scalars(truncations, bool, "truncated"),
+            terminated=terminated,
+            truncated=truncated,
             returned=returned,
+            timed_out=_test_ended(_has_reached_time_limit, envs, truncated),
+            penalised=_test_ended(_has_failed, envs, terminated) if self.has_penalty else None,
             **self._observations_and_states(envs, observations),
         )
 
@@ -170,47 +169,6 @@ class GymnasiumEpisodes(Episodes):
             masks = [np.ravel(env.get_wrapper_attr("action_masks")()) for env in envs]
             observations[ACTION_MASK] = np.array(masks, dtype=bool)
         return {"observations": observations, "states": states}
-
-
-def time_limit(env: Env) -> int | None:
-    """Returns how many steps the environment's `TimeLimit` allows, or None without one."""
-    has_limit = env.has_wrapper_attr("_max_episode_steps")
-    return env.get_wrapper_attr("_max_episode_steps") if has_limit else None
-
-
-class TimeLimitedEpisodes(GymnasiumEpisodes):
-    """Episodes that tell the environment's `TimeLimit` from other reasons for truncation.
-
-    The limit comes before the horizon if a wrapper around it repeats each action.
-    """
-
-    def step(self, rows: Array, actions: Array) -> Step:
-        step = super().step(rows, actions)
-        assert isinstance(step, RawStep)
-        if not step.truncated.any():
-            return step
-        timed_out = step.truncated.copy()
-        timed_out[timed_out] = [
-            _has_reached_time_limit(self.envs[row]) for row in rows[timed_out].tolist()
-        ]
-        return replace(step, timed_out=timed_out)
-
-
-class PenalisedEpisodes(TimeLimitedEpisodes):
-    """Episodes of LunarLander or BipedalWalker, which read a failure from the task itself.
-
-    The reward of -100 marks it too, but a wrapper may scale that or add other steps' rewards to it.
-    """
-
-    def step(self, rows: Array, actions: Array) -> Step:
-        step = super().step(rows, actions)
-        assert isinstance(step, RawStep)
-        if not step.terminated.any():
-            return step
-        penalised = step.terminated.copy()
-        ended = rows[penalised].tolist()
-        penalised[penalised] = [_has_failed(self.envs[row].unwrapped) for row in ended]
-        return replace(step, penalised=penalised)
 
 
 def _is_info(value: Any) -> bool:
@@ -299,18 +257,28 @@ def _select_key(key: str, observations: Sequence[Any]) -> list[Any]:
         ) from error
 
 
+def _test_ended(test: Callable[[Env], bool], envs: list[Env], ended: Array) -> Array | None:
+    """Returns a mask of the episodes that have ended and pass `test`; None if none has ended."""
+    if not ended.any():
+        return None
+    return np.array([has_ended and test(env) for env, has_ended in zip(envs, ended, strict=True)])
+
+
 def _has_reached_time_limit(env: Env) -> bool:
-    """Whether a `TimeLimit` wrapper of the environment has used up its steps."""
-    while isinstance(env, gymnasium.Wrapper):
-        is_limit = isinstance(env, gymnasium.wrappers.TimeLimit)
-        if is_limit and vars(env)["_elapsed_steps"] >= vars(env)["_max_episode_steps"]:
-            return True
-        env = env.env
-    return False
+    """Whether a `TimeLimit` wrapper of the environment has used up its steps.
+
+    That comes before the horizon if a wrapper around it repeats each action.
+    """
+    limits = [vars(w) for w in wrapper_layers(env) if isinstance(w, gymnasium.wrappers.TimeLimit)]
+    return any(limit["_elapsed_steps"] >= limit["_max_episode_steps"] for limit in limits)
 
 
-def _has_failed(task: Any) -> bool:
-    """Whether the lander's or the walker's body has touched the ground or left the world."""
+def _has_failed(env: Env) -> bool:
+    """Whether the lander's or the walker's body has touched the ground or left the world.
+
+    The reward of -100 marks that too, but a wrapper may scale it or add other steps' rewards to it.
+    """
+    task = env.unwrapped
     if getattr(task, "game_over", False):
         return True
     if lander := getattr(task, "lander", None):

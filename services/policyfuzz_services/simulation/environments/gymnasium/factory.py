@@ -50,13 +50,16 @@ def find_factory(
         )
     if name not in gymnasium.registry:
         known = [*other_names, *offered, *gymnasium.registry]
-        advice = (
-            "The server's operator can add one with --load-env."
-            if code.on_server
-            else "For an id that a module of yours registers, write module:id."
-        )
+        advice = "For an id that a module of yours registers, write module:id."
+        if code.on_server:
+            advice = "The server's operator can add one with --load-env."
         raise SetupError(f"There is no environment {spec.name!r}; {suggest(name, known)} {advice}")
     return functools.partial(_make_registered, name, max_episode_steps=spec.horizon)
+
+
+def wrapper_layers(env: Env) -> list[Env]:
+    """Returns the environment and all that it wraps, from the outermost wrapper to the core."""
+    return [env, *wrapper_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
 
 
 def task_name(env: Env) -> str:
@@ -109,10 +112,9 @@ def load_operator_environments(entries: tuple[str, ...]) -> OperatorEnvironments
 
 def _make_registered(env_id: str, **arguments: Any) -> Env:
     """Makes the environment with this Gymnasium id, or names the extra that it lacks."""
+    arguments.setdefault("disable_env_checker", True)
     try:
-        return gymnasium.make(
-            _spec_with_cached_model(env_id), **{"disable_env_checker": True} | arguments
-        )
+        return gymnasium.make(_spec_with_cached_model(env_id), **arguments)
     except gymnasium.error.DependencyNotInstalled as error:
         # Gymnasium's own advice leads to a build that needs SWIG and a compiler.
         for extra in ("box2d", "mujoco"):

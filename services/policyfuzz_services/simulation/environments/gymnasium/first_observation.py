@@ -8,7 +8,7 @@ import copy
 import functools
 import inspect
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -24,17 +24,11 @@ from policyfuzz_services.simulation.physics.attributes import AttributePath, val
 STATE_NAMES = ("state", "s")
 """The attribute that holds the state in Gymnasium's classic control and toy text tasks."""
 ResetResult = tuple[Any, dict[str, Any]]
+Observer = Callable[[], Any]
 
 # Names of what moves, in Gymnasium, Box2D and MuJoCo. An observation usually shows these.
-_MOVING_ATTRIBUTES = {
-    *STATE_NAMES,
-    "position",
-    "angle",
-    "linearVelocity",
-    "angularVelocity",
-    "qpos",
-    "qvel",
-}
+_BOX2D_MOTION = ("position", "angle", "linearVelocity", "angularVelocity")
+_MOVING_ATTRIBUTES = {*STATE_NAMES, *_BOX2D_MOTION, "qpos", "qvel"}
 _MASK_KEY = "action_mask"
 _OBSERVER_NAMES = (
     *("_get_obs", "_get_ob", "_get_observation", "get_obs", "get_observation"),
@@ -122,9 +116,7 @@ class FirstObservation:
 
     def _reset_again(self) -> ResetResult | None:
         """Returns what a reset gives with the attributes held fixed, or None if that fails."""
-        return _reset_frozen_copy(
-            self._core, self._arguments, [change.path for change in self._changes]
-        )
+        return _reset_frozen_copy(self._core, self._arguments, self._changes)
 
     def _attribute_observed_whole(self) -> str | None:
         """Returns the name of a changed attribute that is itself the whole observation, or None.
@@ -134,11 +126,8 @@ class FirstObservation:
         for change in self._changes:
             name = change.path.steps[0].text
             value = getattr(self._core, name)
-            is_likely = (
-                change.is_state
-                or name in _MOVING_ATTRIBUTES
-                or _looks_random(flatten_numbers(value)).any()
-            )
+            is_moving = change.is_state or name in _MOVING_ATTRIBUTES
+            is_likely = is_moving or _looks_random(flatten_numbers(value)).any()
             if is_likely and has_same_numbers(value, self._stale):
                 return name
         return None
@@ -205,16 +194,10 @@ def record_observers(core: Any) -> Iterator[dict[str, Any]]:
     It yields the results by method name. An extra call could draw noise or add to a history.
     """
     results: dict[str, Any] = {}
-    names = [
-        n
-        for n in _OBSERVER_NAMES
-        if inspect.isfunction(inspect.getattr_static(type(core), n, None))
-    ]
-    names = [name for name in names if name not in vars(core)]
+    names = [name for name in _OBSERVER_NAMES if name not in vars(core)]
+    names = [n for n in names if inspect.isfunction(inspect.getattr_static(type(core), n, None))]
 
-    def call_and_record(
-        name: str, method: Callable[..., Any], *arguments: Any, **keywords: Any
-    ) -> Any:
+    def call_and_record(name: str, method: Any, *arguments: Any, **keywords: Any) -> Any:
         """Calls an observation method, and records its result if it took no arguments."""
         result = method(*arguments, **keywords)
         if not (arguments or keywords):
@@ -229,9 +212,24 @@ def record_observers(core: Any) -> Iterator[dict[str, Any]]:
             vars(core).pop(name, None)
 
 
-def find_observer(
-    core: Any, recorded: dict[str, Any], observation: Any
-) -> Callable[[], Any] | None:
+def intercept_next_call(core: Any, name: str, handler: Callable[..., Any]) -> None:
+    """Replaces the environment's next call of a method by `handler(method, *its arguments)`."""
+    method, was_hooked = getattr(core, name), name in vars(core)
+
+    # Gymnasium's checker reads the signature.
+    @functools.wraps(method)
+    def restore_and_handle(*arguments: Any, **keywords: Any) -> Any:
+        """Puts the original method back, and returns what the handler makes of the call."""
+        if was_hooked:
+            vars(core)[name] = method
+        else:
+            del vars(core)[name]
+        return handler(method, *arguments, **keywords)
+
+    vars(core)[name] = restore_and_handle
+
+
+def find_observer(core: Any, recorded: dict[str, Any], observation: Any) -> Observer | None:
     """Returns the environment's method that reproduces `observation`, or None if there is none.
 
     Gymnasium names no such method, and a reset may scale what a likely one returns.
@@ -269,7 +267,7 @@ def _looks_random(numbers: Any) -> Any:
     return np.round(numbers, 3) != numbers
 
 
-def _try_observer(core: Any, method: Callable[[], Any]) -> Any:
+def _try_observer(core: Any, method: Observer) -> Any:
     """Returns the result of an observation method, or None if it raises.
 
     The environment's random generator is left as it was.
@@ -287,8 +285,8 @@ def _try_observer(core: Any, method: Callable[[], Any]) -> Any:
 
 
 def _reset_frozen_copy(
-    core: Any, arguments: dict[str, Any], paths: Sequence[AttributePath]
-) -> tuple[Any, dict[str, Any]] | None:
+    core: Any, arguments: dict[str, Any], changes: list[AttributeChange]
+) -> ResetResult | None:
     """Resets a copy of the environment that ignores assignments, and returns the result.
 
     The reset thus computes its observation and info from the attributes as they are now. The result
@@ -301,7 +299,7 @@ def _reset_frozen_copy(
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
         given = {key: value for key, value in arguments.items() if takes_any or key in accepted}
         observation, info = twin.reset(**given)
-        held = all(values_equal(path.get(twin), path.get(core)) for path in paths)
+        held = all(values_equal(c.path.get(twin), c.path.get(core)) for c in changes)
         return (observation, info) if held else None
     except Exception:
         # The real reset has just worked, so this says only that the copy is no use.
@@ -338,6 +336,5 @@ def _subclass_ignoring_assignments(env_class: Any) -> type:
         if vars(self)[_IGNORED] > _MAX_IGNORED_ASSIGNMENTS:
             raise RuntimeError("The reset waits for an assignment.")
 
-    return type(
-        env_class.__name__, (env_class,), {"__setattr__": assign, "__del__": lambda _: None}
-    )
+    members = {"__setattr__": assign, "__del__": lambda _: None}
+    return type(env_class.__name__, (env_class,), members)

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,15 +15,8 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.input_space import SEED, InputSpace
 from policyfuzz_services.domain.spec import INPUT_TARGETS, InputSpec
+from policyfuzz_services.simulation.environments.gymnasium import first_observation
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env
-from policyfuzz_services.simulation.environments.gymnasium.first_observation import (
-    STATE_NAMES,
-    AttributeChange,
-    FirstObservation,
-    ResetResult,
-    record_observers,
-    state_name,
-)
 from policyfuzz_services.simulation.environments.gymnasium.physics import uses_mujoco
 from policyfuzz_services.simulation.environments.gymnasium.shared_objects import SharedObjects
 from policyfuzz_services.simulation.physics.attributes import AttributePath, parse_path
@@ -51,30 +44,25 @@ class EpisodeStart:
         It hooks the innermost reset: on a wrapper, setting them would do nothing, and frame stacks
         must fill from the changed start.
         """
-        if not (self.attributes or self.state):
-            return
-        core = env.unwrapped
-        original_reset, was_hooked = core.reset, "reset" in vars(core)
+        if self.attributes or self.state:
+            core = env.unwrapped
+            first_observation.intercept_next_call(
+                core, "reset", functools.partial(self._reset, core)
+            )
 
-        # Gymnasium's checker reads the signature.
-        @functools.wraps(original_reset)
-        def reset(**arguments: Any) -> ResetResult:
-            """Resets once with the inputs applied, and puts the original method back."""
-            if was_hooked:
-                vars(core)["reset"] = original_reset
-            else:
-                del core.reset
-            # Before, for attributes that the reset reads; after, for those that it overwrites.
-            self._set_before_reset(core)
-            with record_observers(core) as recorded:
-                first = original_reset(**arguments)
-            if not (changes := self._pending_changes(core)):
-                return first
-            observation = FirstObservation(core, arguments, first, recorded, changes)
-            self._set_after_reset(core, changes)
-            return observation.rebuild()
-
-        core.reset = reset  # type: ignore[method-assign]
+    def _reset(
+        self, core: Env, original_reset: Any, **arguments: Any
+    ) -> first_observation.ResetResult:
+        """Resets the environment with the inputs applied, and returns its (observation, info)."""
+        # Before, for attributes that the reset reads; after, for those that it overwrites.
+        self._set_before_reset(core)
+        with first_observation.record_observers(core) as recorded:
+            first: first_observation.ResetResult = original_reset(**arguments)
+        if not (changes := self._pending_changes(core)):
+            return first
+        observation = first_observation.FirstObservation(core, arguments, first, recorded, changes)
+        self._set_after_reset(core, changes)
+        return observation.rebuild()
 
     def _set_before_reset(self, core: Env) -> None:
         """Sets the attributes that already exist, so that the reset can read them."""
@@ -87,22 +75,25 @@ class EpisodeStart:
                 AttributePath(text).set(core, value, unshare)
         _update_mujoco_constants(core, self.attributes)
 
-    def _pending_changes(self, core: Env) -> list[AttributeChange]:
+    def _pending_changes(self, core: Env) -> list[first_observation.AttributeChange]:
         """Returns the state inputs, and the attributes that the reset has overwritten."""
-        attributes = [(AttributePath(text), value) for text, value in self.attributes.items()]
-        state = [(_state_path(core, at), value) for at, value in self.state.items()]
         changes = [
-            AttributeChange(path, v, False) for path, v in attributes if not path.holds(core, v)
+            first_observation.AttributeChange(AttributePath(k), v, False)
+            for k, v in self.attributes.items()
         ]
-        return changes + [AttributeChange(path, value, True) for path, value in state]
+        state = [
+            first_observation.AttributeChange(_state_path(core, k), v, True)
+            for k, v in self.state.items()
+        ]
+        return [change for change in changes if not change.path.holds(core, change.value)] + state
 
-    def _set_after_reset(self, core: Env, changes: list[AttributeChange]) -> None:
+    def _set_after_reset(self, core: Env, changes: list[first_observation.AttributeChange]) -> None:
         """Applies the changes to the environment, and updates what MuJoCo derives from them."""
         if self.state:
             _detach_state(core)
         for change in changes:
             path = change.path
-            if change.is_state or path.steps[0].text in STATE_NAMES:
+            if change.is_state or path.steps[0].text in first_observation.STATE_NAMES:
                 _refuse_fraction(core, path, change.value)
             if change.is_state and _is_unshared(core, path):
                 path.set(core, change.value)
@@ -111,6 +102,10 @@ class EpisodeStart:
         is_reshaped = _update_mujoco_constants(core, [change.path.text for change in changes])
         if is_reshaped or any(change.path.steps[0].text == "data" for change in changes):
             _update_mujoco_kinematics(core)
+
+
+MakeEnv = Callable[[EpisodeStart], Env]
+"""A function that returns a new instance of an environment, set up for a start."""
 
 
 class DeclaredInputs:
@@ -138,15 +133,9 @@ class DeclaredInputs:
         for spec, value in zip(self._declared.values(), values.tolist(), strict=True):
             ((target, place),) = spec.targets.items()
             by_target[target][place] = copy.deepcopy(spec.value(value))
-        return EpisodeStart(
-            seed=env_seed,
-            arguments=by_target["argument"],
-            options=by_target["option"],
-            attributes=by_target["attribute"],
-            state=by_target["state"],
-            shared_before=self._shared[0],
-            shared_after=self._shared[1],
-        )
+        arguments, options = by_target["argument"], by_target["option"]
+        attributes, state = by_target["attribute"], by_target["state"]
+        return EpisodeStart(env_seed, arguments, options, attributes, state, *self._shared)
 
 
 def _update_mujoco_constants(core: Any, paths: Iterable[str]) -> bool:
@@ -165,16 +154,9 @@ def _update_mujoco_constants(core: Any, paths: Iterable[str]) -> bool:
 
 def _is_optional_attribute(env_class: type, name: str) -> bool:
     """Whether a method of the class looks the attribute up, as in `getattr(self, "wind", 0)`."""
-    codes = (
-        getattr(member, "__code__", None)
-        for cls in env_class.__mro__
-        for member in vars(cls).values()
-    )
-    return any(
-        name in code.co_consts and {"getattr", "hasattr"} & set(code.co_names)
-        for code in codes
-        if code
-    )
+    members = (member for cls in env_class.__mro__ for member in vars(cls).values())
+    codes = filter(None, (getattr(member, "__code__", None) for member in members))
+    return any(name in c.co_consts and {"getattr", "hasattr"} & set(c.co_names) for c in codes)
 
 
 def _state_path(core: Any, place: str) -> AttributePath:
@@ -189,9 +171,9 @@ def _state_path(core: Any, place: str) -> AttributePath:
                 f"The state has no element {place!r}; under MuJoCo write qpos.N or qvel.N."
             )
         return AttributePath(f"data.{place}")
-    if name := state_name(core):
+    if name := first_observation.state_name(core):
         state = getattr(core, name)
-        if place in STATE_NAMES or (place == "0" and np.isscalar(state)):
+        if place in first_observation.STATE_NAMES or (place == "0" and np.isscalar(state)):
             return AttributePath(name)
         is_key = isinstance(state, Mapping) and first.text in state
         if is_key or hasattr(state, first.text) or not (first.dotted and hasattr(core, first.text)):

@@ -1,14 +1,10 @@
 """The physics of a Gymnasium environment that is built on MuJoCo."""
 
-import functools
 from typing import Any
 
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.physics import Vector
-from policyfuzz_services.simulation.environments.gymnasium.first_observation import (
-    find_observer,
-    record_observers,
-)
+from policyfuzz_services.simulation.environments.gymnasium import first_observation
 from policyfuzz_services.simulation.physics.mujoco_physics import MujocoPhysics
 
 _PLANAR_FREEDOM = 3
@@ -29,19 +25,13 @@ class TaskPhysics(MujocoPhysics):
         if not any(velocity):
             return
         # On the innermost environment, so that wrappers see the observation after the kick.
-        core, name = self.root, "reset" if after_reset else "step"
-        original, was_hooked = getattr(core, name), name in vars(core)
+        core = self.root
 
-        @functools.wraps(original)
-        def call_then_kick(*arguments: Any, **keywords: Any) -> Any:
+        def call_then_kick(original: Any, *arguments: Any, **keywords: Any) -> Any:
             """Resets or steps once, kicks, and returns the observation after the kick."""
-            if was_hooked:
-                vars(core)[name] = original
-            else:
-                del vars(core)[name]
-            with record_observers(core) as recorded:
+            with first_observation.record_observers(core) as recorded:
                 observation, *other_results = original(*arguments, **keywords)
-            if not (observe := find_observer(core, recorded, observation)):
+            if not (observe := first_observation.find_observer(core, recorded, observation)):
                 raise SetupError(
                     f"A kick needs a new observation, and {type(core).__name__} has no method "
                     "that gives one, such as _get_obs. Use a push instead."
@@ -49,4 +39,6 @@ class TaskPhysics(MujocoPhysics):
             self.add_velocity(velocity)
             return observe(), *other_results
 
-        vars(core)[name] = call_then_kick
+        first_observation.intercept_next_call(
+            core, "reset" if after_reset else "step", call_then_kick
+        )

@@ -11,15 +11,10 @@ import gymnasium
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env
 from policyfuzz_services.simulation.environments.gymnasium.shared_objects import SharedObjects
+from policyfuzz_services.simulation.physics import planar
 from policyfuzz_services.simulation.physics.attributes import AttributePhysics
-from policyfuzz_services.simulation.physics.planar import (
-    WALKER_JOINTS,
-    Box2DPhysics,
-    LanderPhysics,
-    WalkerPhysics,
-)
 
-_BOX2D = {"LunarLander": LanderPhysics, "BipedalWalker": WalkerPhysics}
+_BOX2D = {"LunarLander": planar.LanderPhysics, "BipedalWalker": planar.WalkerPhysics}
 
 
 def make_physics(core: Any, shared: SharedObjects | None = None) -> Physics:
@@ -48,7 +43,7 @@ def action_groups(env: Env) -> Mapping[str, Sequence[int]]:
         from policyfuzz_services.simulation.physics.mujoco_model import actuator_ids_by_name
 
         return actuator_ids_by_name(core.model)
-    return WALKER_JOINTS if box2d_physics_class(core) is WalkerPhysics else {}
+    return planar.WALKER_JOINTS if box2d_physics_class(core) is planar.WalkerPhysics else {}
 
 
 def follow_with_camera(core: Any) -> None:
@@ -64,20 +59,20 @@ def follow_with_camera(core: Any) -> None:
 def uses_mujoco(core: Any) -> bool:
     """Whether the environment holds a MuJoCo `model` and `data`. It never imports MuJoCo."""
     mujoco, attributes = sys.modules.get("mujoco"), vars(core)
-    return (
-        mujoco is not None
-        and isinstance(attributes.get("model"), mujoco.MjModel)
-        and isinstance(attributes.get("data"), mujoco.MjData)
-    )
+    if mujoco is None or not isinstance(attributes.get("model"), mujoco.MjModel):
+        return False
+    return isinstance(attributes.get("data"), mujoco.MjData)
 
 
-def box2d_physics_class(core: Any) -> type[Box2DPhysics] | None:
+def box2d_physics_class(core: Any) -> type[planar.Box2DPhysics] | None:
     """Returns the `Physics` class for Gymnasium's lander or walker, and None for anything else."""
     stock = (c for c in type(core).__mro__ if c.__module__.startswith(f"{gymnasium.__name__}."))
     return next((_BOX2D[c.__name__] for c in stock if c.__name__ in _BOX2D), None)
 
 
-def _step_with_disturbances(step: Callable[[Any], Any], physics: Box2DPhysics, action: Any) -> Any:
+def _step_with_disturbances(
+    step: Callable[[Any], Any], physics: planar.Box2DPhysics, action: Any
+) -> Any:
     """Steps a Box2D environment, with the disturbances applied around the step of its world.
 
     A step sets the motors, steps the world and observes, so the changes go in between.

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
@@ -14,13 +14,7 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EndingRules, Environment, RawStep, Step
 from policyfuzz_services.domain.errors import EpisodeError, RestartError, suggest
 from policyfuzz_services.domain.input_space import InputSpace
-from policyfuzz_services.domain.notices.environments import (
-    CRASH_RULE_UNMET,
-    FIXED_GENERATOR,
-    INFO_KEY_UNSEEN,
-    NEVER_TERMINATED,
-    STALE_FIRST_OBSERVATION,
-)
+from policyfuzz_services.domain.notices import environments as notices
 from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.domain.spaces import (
     ACTION_MASK,
@@ -34,9 +28,8 @@ from policyfuzz_services.domain.summary import CRASH_RULE, INFO_KEY, Finding
 from policyfuzz_services.rollout.pipeline import CrashRuleStage, Pipeline, Stage
 from policyfuzz_services.runtime.user_code import as_episode_error
 from policyfuzz_services.simulation.environments.gymnasium.episodes import reset_env
-from policyfuzz_services.simulation.environments.gymnasium.factory import Env
 from policyfuzz_services.simulation.environments.gymnasium.first_observation import flatten_numbers
-from policyfuzz_services.simulation.environments.gymnasium.inputs import EpisodeStart
+from policyfuzz_services.simulation.environments.gymnasium.inputs import EpisodeStart, MakeEnv
 from policyfuzz_services.simulation.physics.attributes import AttributePath
 from policyfuzz_services.simulation.shared_state import UserCode, state_digest
 
@@ -64,13 +57,13 @@ def examine_crash_rule(environment: Environment, has_requirements: bool) -> Iter
     if has_crashed:
         yield Finding(name=CRASH_RULE, passed=True, detail="Random actions meet the crash rule.")
     elif has_requirements and rule.is_termination_alone:
-        yield Finding.of(CRASH_RULE, NEVER_TERMINATED())
+        yield Finding.of(CRASH_RULE, notices.NEVER_TERMINATED())
     else:
-        yield Finding.of(CRASH_RULE, CRASH_RULE_UNMET())
+        yield Finding.of(CRASH_RULE, notices.CRASH_RULE_UNMET())
 
 
 def examine_generators(
-    make: Callable[[EpisodeStart], Env], starts: list[EpisodeStart], action: TensorSpec
+    make: MakeEnv, starts: list[EpisodeStart], action: TensorSpec
 ) -> Iterator[Finding]:
     """Yields a finding for each of the environment's generators that the seed does not reach.
 
@@ -89,21 +82,17 @@ def examine_generators(
                 for _ in range(_GENERATOR_STEPS if initial else 0):
                     if any(env.step(random_action(action, None, rng)[0])[2:4]):
                         break
-            drawn_from |= {
-                name for name, state in _generator_states(env).items() if state != initial.get(name)
-            }
+            final = _generator_states(env)
+            drawn_from |= {name for name in final if final[name] != initial.get(name)}
         if not seeded[0]:
             return
     for name in sorted(drawn_from):
         if name in seeded[0] and all(states.get(name) == seeded[0][name] for states in seeded):
-            yield Finding.of(f"generator {name}", FIXED_GENERATOR(generator=name))
+            yield Finding.of(f"generator {name}", notices.FIXED_GENERATOR(generator=name))
 
 
 def examine_first_observation(
-    make: Callable[[EpisodeStart], Env],
-    starts: list[EpisodeStart],
-    inputs: Mapping[str, InputSpec],
-    spaces: Spaces,
+    make: MakeEnv, starts: list[EpisodeStart], inputs: Mapping[str, InputSpec], spaces: Spaces
 ) -> Iterator[Finding]:
     """Yields a finding for each attribute input that the first observation fails to show.
 
@@ -119,22 +108,20 @@ def examine_first_observation(
     stale = []
     # Whether the environment can take these steps is for others to report.
     with suppress(Exception):
-        observations = [
-            _first_two_observations(make, start, idle_action(spaces)[0]) for start in starts
-        ]
+        observations = [_first_two_observations(make, start, spaces) for start in starts]
         with make(replace(starts[0], attributes={})) as env:
             reset_env(env, starts[0].seed, starts[0].options)
             for name, path in paths.items():
                 old = np.float32(AttributePath(path).get(env.unwrapped))
                 new_values = [np.float32(start.attributes[path]) for start in starts]
-                shows_late = [
-                    (a == old) & (b == new)
-                    for (a, b), new in zip(observations, new_values, strict=True)
-                ]
+                pairs = zip(observations, new_values, strict=True)
+                shows_late = [(first == old) & (second == new) for (first, second), new in pairs]
                 if len(set(new_values)) > 1 and np.all(shows_late, axis=0).any():
                     stale.append(name)
     for name in stale:
-        yield Finding.of(f"first observation of {name}", STALE_FIRST_OBSERVATION(input=name))
+        yield Finding.of(
+            f"first observation of {name}", notices.STALE_FIRST_OBSERVATION(input=name)
+        )
 
 
 class _InfoKeyRecorder(Stage):
@@ -171,7 +158,7 @@ def _examine_info_key(key: str, keys: _InfoKeyRecorder, code: UserCode) -> Findi
         return Finding(name=INFO_KEY, passed=False, detail=f"{missing}; {advice}")
     # Some environments set such a key only when it is true.
     if not keys.steps or any(_may_spell(text, key) for text in code.strings()):
-        return Finding.of(INFO_KEY, INFO_KEY_UNSEEN(key=key))
+        return Finding.of(INFO_KEY, notices.INFO_KEY_UNSEEN(key=key))
     advice = suggest(key, seen) if seen else "every info was empty."
     return Finding(name=INFO_KEY, passed=False, detail=f"{missing}; {advice}")
 
@@ -228,17 +215,16 @@ def _generator_states(value: Any, depth: int = _GENERATOR_DEPTH) -> dict[str, ob
         elif isinstance(part, gymnasium.Env) and isinstance(value, gymnasium.Wrapper):
             states |= _generator_states(part, depth)
         elif depth and not callable(part) and not isinstance(part, type(random)):
-            states |= {
-                f"{name}.{key}": state for key, state in _generator_states(part, depth - 1).items()
-            }
+            inner = _generator_states(part, depth - 1)
+            states |= {f"{name}.{key}": state for key, state in inner.items()}
     return states
 
 
 def _first_two_observations(
-    make: Callable[[EpisodeStart], Env], start: EpisodeStart, action: Any
+    make: MakeEnv, start: EpisodeStart, spaces: Spaces
 ) -> tuple[Array, Array]:
     """Returns the flattened observations after the reset and after one step."""
     with make(start) as env:
         first = flatten_numbers(reset_env(env, start.seed, start.options)[0])
-        second = flatten_numbers(env.step(action)[0])
+        second = flatten_numbers(env.step(idle_action(spaces)[0])[0])
     return first, second

@@ -27,16 +27,14 @@ class SharedObjects:
     def unshare(self, env: Any, item: Any) -> Any:
         """Returns `item`, or if it is shared a copy, which also takes its place in `env`."""
         base = item.base if isinstance(item, np.ndarray) else None
-        if not (
-            id(item) in self._shared_by_id or (base is not None and id(base) in self._shared_by_id)
-        ):
+        shared = self._shared_by_id
+        if not (id(item) in shared or (base is not None and id(base) in shared)):
             return item
         duplicate = _shallow_copy(item)
         for holder in [env, *self._unshared_objects(env)]:
             content = holder if isinstance(holder, dict | list) else getattr(holder, "__dict__", [])
-            for key, value in list(
-                content.items() if isinstance(content, dict) else enumerate(content)
-            ):
+            items = content.items() if isinstance(content, dict) else enumerate(content)
+            for key, value in list(items):
                 if value is item:
                     content[key] = duplicate
         return duplicate
@@ -74,9 +72,7 @@ def _reachable_objects(
     waiting = roots
     while waiting:
         new = {id(item): item for item in waiting if type(item) not in _ATOMS}
-        new = {
-            key: item for key, item in new.items() if key not in reachable and key not in excluded
-        }
+        new = {key: new[key] for key in new if key not in reachable and key not in excluded}
         reachable |= new
         closed = {kind for kind in set(map(type, new.values())) if issubclass(kind, opaque)}
         waiting = gc.get_referents(*(item for item in new.values() if type(item) not in closed))

@@ -13,7 +13,7 @@ class StateEncoder:
     """Flattens and joins an observation's tensors into a state vector, pooling large ones."""
 
     def __init__(self, spaces: Spaces) -> None:
-        self._specs = spaces.observations
+        self.spaces, self._specs = spaces, spaces.observations
         self._pooled = sum(spec.size for spec in self._specs) > limits.STATE_SIZE
         bounds = {spec.name: np.stack(spec.bounds()) for spec in self._specs}
         with np.errstate(over="ignore", invalid="ignore"):
@@ -25,9 +25,7 @@ class StateEncoder:
 
     def _concatenate(self, observations: Arrays) -> Array:
         """Returns the flattened tensors side by side, with one row for each episode."""
-        return np.concatenate(
-            [self._flatten(observations[spec.name]) for spec in self._specs], axis=1
-        )
+        return np.hstack([self._flatten(observations[spec.name]) for spec in self._specs])
 
     def _flatten(self, batch: Array) -> Array:
         """Flattens each row of a tensor, and averages it to 64 values if the state is pooled."""

@@ -97,15 +97,10 @@ class DrawnRobot(RobotEpisodes):
     """One robot's episode that can be drawn, with its terrain and arrows for pushes and kicks."""
 
     def __init__(
-        self,
-        setup: RobotSetup,
-        commands: Array,
-        seeds: Array,
-        scene: Any,
-        window: WindowCanvas | None,
+        self, setup: RobotSetup, commands: Array, seeds: Array, window: Canvas | None
     ) -> None:
         super().__init__(setup, commands, seeds)
-        self._canvas: Canvas = window or OffScreenCanvas(scene)
+        self._canvas = window or OffScreenCanvas(self.scene.model)
         self._arrows: dict[int, tuple[Array, float]] = {}
         self._level: float | None = None
 
@@ -143,16 +138,14 @@ class DrawnRobot(RobotEpisodes):
         def add_geom(kind: Any, size: Array, place: Array, colour: Array) -> Any:
             """Appends a shape to the drawn scene, and returns it."""
             scene.ngeom += 1
-            mujoco.mjv_initGeom(
-                geom := scene.geoms[scene.ngeom - 1], kind, size, place, _UNTURNED, colour
-            )
+            geom = scene.geoms[scene.ngeom - 1]
+            mujoco.mjv_initGeom(geom, kind, size, place, _UNTURNED, colour)
             return geom
 
         data = self._canvas.data
-        if self.setup.has_terrain:
-            for centre in self.terrain.tiles(
-                np.arange(1), data.xpos[self.robot.base, None], _TILES_SHOWN
-            )[0]:
+        if self.scene.has_terrain:
+            position = data.xpos[self.robot.base, None]
+            for centre in self.terrain.tiles(np.arange(1), position, _TILES_SHOWN)[0]:
                 if (height := self.terrain.top(centre)) > 0:
                     shade = 1.1 + 0.2 * np.sin(150 * height)
                     colour = np.multiply(terrain.TILE_COLOUR, [shade] * 3 + [1], dtype=np.float32)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,7 @@ from policyfuzz_services.rollout.disturbances.physical import TERRAIN_KINDS
 from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.environments.robot.episodes import RobotEpisodes, RobotSetup
 from policyfuzz_services.simulation.environments.robot.model import RobotModel, per_joint
-from policyfuzz_services.simulation.environments.robot.observations import (
-    HistoryLayout,
-    ObservationTerms,
-)
+from policyfuzz_services.simulation.environments.robot.observations import ObservationTerms
 from policyfuzz_services.simulation.environments.robot.physics import RobotPhysics
 from policyfuzz_services.simulation.environments.robot.requirements import DefaultRequirements
 from policyfuzz_services.simulation.environments.robot.scene import compile_scene
@@ -52,55 +50,41 @@ class RobotEnvironment(Environment):
                 )
         if not robot.action_scale:
             raise SetupError("Give robot.action_scale, by which an action moves a joint's target.")
-        formulas = " ".join(
-            filter(None, [*spec.signals.values(), *(spec.requirements or {}).values()])
-        )
-        has_terrain = any(setting.kind in TERRAIN_KINDS for setting in spec.disturbances.values())
-        has_slope = any(setting.kind == "slope" for setting in spec.disturbances.values())
-        scene = compile_scene(packed, has_terrain, "foot_slip" in formulas, 0, has_slope)
+        declared = [*spec.signals.values(), *(spec.requirements or {}).values()]
+        formulas = " ".join(filter(None, declared))
+        kinds = {disturbance.kind for disturbance in spec.disturbances.values()}
+        has_terrain, has_slope = not kinds.isdisjoint(TERRAIN_KINDS), "slope" in kinds
+        reads_slip = "foot_slip" in formulas
+        scene = compile_scene(packed, has_terrain, reads_slip, 0, has_slope)
         model = RobotModel(scene.model, robot, scene.added_actuators)
         seconds = spec.horizon_seconds or _DEFAULT_HORIZON_SECONDS
         horizon = spec.horizon or horizon_in_steps(seconds, model.step_seconds)
         defaults = DefaultRequirements(model, robot, spec.replace(horizon=horizon))
         if counters := ContactCounters(model, defaults.formulas):
             # Only the robot in its start pose shows which geoms are feet, and so what to count.
-            scene = compile_scene(
-                packed, has_terrain, "foot_slip" in formulas, len(counters), has_slope
-            )
+            scene = compile_scene(packed, has_terrain, reads_slip, len(counters), has_slope)
             model = RobotModel(scene.model, robot, scene.added_actuators)
             counters.attach(model.model)
-        self._scene, self._model = scene, model
         model.notices += defaults.notices
         if has_terrain:
             model.notices += buried_tile_notices(model.ground, model.stance)
         terms, count = ObservationTerms(robot, code, _example_state(model)), len(model.joints)
         self._command = {name: robot.command.get(name, 0.0) for name in COMMANDS}
-        self._varying = {
-            n: setting for n, setting in self._command.items() if isinstance(setting, Varying)
-        }
+        self._varying = {k: v for k, v in self._command.items() if isinstance(v, Varying)}
+        offsets = robot.action_offset or np.where(model.wheels, 0, model.default_pose).tolist()
+        target_bounds = zip(*robot.target_clip, strict=True)
         self.step_seconds, self.substeps = model.step_seconds, model.decimation
         self.setup = setup = RobotSetup(
             robot=model,
             terms=terms,
-            layout=HistoryLayout(robot, terms.sizes),
+            scene=scene,
             horizon=horizon,
-            action_offset=per_joint(
-                robot.action_offset or np.where(model.wheels, 0, model.default_pose).tolist(),
-                count,
-                "action_offset",
-            ),
+            action_offset=per_joint(offsets, count, "action_offset"),
             action_scale=per_joint(robot.action_scale, count, "action_scale"),
-            target_bounds=[
-                per_joint(side, count, "target_clip")
-                for side in zip(*robot.target_clip, strict=True)
-            ],
+            target_bounds=[per_joint(side, count, "target_clip") for side in target_bounds],
             start_noise=robot.start.noise,
             reads_sensors="sensor" in formulas
             or any(t.name or t.function for t in robot.observation),
-            has_terrain=has_terrain,
-            has_slope=has_slope,
-            own_mocaps=scene.own_mocaps,
-            feet=scene.feet,
             counters=counters,
         )
         self.code = list(terms.functions.values())
@@ -125,12 +109,11 @@ class RobotEnvironment(Environment):
             else:
                 commands[:, column] = command
         seeds = cases.env_seeds if self._varying else cases.inputs[:, 0]
+        robots: RobotEpisodes
         if drawn:
             from policyfuzz_services.simulation.environments.robot.drawing import DrawnRobot
 
-            robots: RobotEpisodes = DrawnRobot(
-                self.setup, commands, seeds, self._scene.model, self._window
-            )
+            robots = DrawnRobot(self.setup, commands, seeds, self._window)
         else:
             robots = RobotEpisodes(self.setup, commands, seeds)
         for row in range(len(cases)):
@@ -142,7 +125,7 @@ class RobotEnvironment(Environment):
     def on_screen(self) -> Iterator[None]:
         from policyfuzz_services.simulation.environments.robot.drawing import WindowCanvas
 
-        with closing(WindowCanvas(self._scene.model)) as self._window:
+        with closing(WindowCanvas(self.setup.scene.model)) as self._window:
             yield
         self._window = None
 
@@ -150,13 +133,11 @@ class RobotEnvironment(Environment):
         return extras["fall_margin"]
 
     def examine(self, afterwards: bool) -> list[Finding]:
-        if afterwards:
-            return []
-        return [Finding.of("robot", notice) for notice in self._model.notices]
+        return [] if afterwards else [Finding.of("robot", n) for n in self.setup.robot.notices]
 
     @property
     def frames_per_second(self) -> float:
-        return float(1 / self._model.step_seconds)
+        return float(1 / self.setup.robot.step_seconds)
 
 
 def _example_state(robot: RobotModel) -> RobotState:
@@ -177,15 +158,10 @@ def _example_state(robot: RobotModel) -> RobotState:
 
 def _make_spaces(size: int, joints: int, clip: list[float]) -> Spaces:
     """Returns the spaces of `size` observed values and an action within `clip` for each joint."""
-
-    def box_spec(name: str, size: int, low: float = -np.inf, high: float = np.inf) -> TensorSpec:
-        return TensorSpec(
-            name=name, kind="box", dtype="float32", shape=(size,), low=[low], high=[high]
-        )
-
-    return Spaces(
-        observations=[box_spec(OBSERVATION, size)], action=box_spec("action", joints, *clip)
-    )
+    box, (low, high) = partial(TensorSpec, kind="box", dtype="float32"), clip or (-np.inf, np.inf)
+    observation = box(name=OBSERVATION, shape=(size,), low=[-np.inf], high=[np.inf])
+    action = box(name="action", shape=(joints,), low=[low], high=[high])
+    return Spaces(observations=[observation], action=action)
 
 
 def _make_info(setup: RobotSetup, robot: RobotSpec, varying: dict[str, Varying]) -> EnvironmentInfo:
@@ -197,7 +173,7 @@ def _make_info(setup: RobotSetup, robot: RobotSpec, varying: dict[str, Varying])
     ]
     return EnvironmentInfo(
         input_space=InputSpace(coordinates=coordinates or [SEED]),
-        spaces=_make_spaces(len(setup.layout.ages), len(model.joints), robot.action_clip),
+        spaces=_make_spaces(len(setup.terms.layout.ages), len(model.joints), robot.action_clip),
         horizon=setup.horizon,
         state_size=len(names),
         state_low=[-np.inf] * len(names),

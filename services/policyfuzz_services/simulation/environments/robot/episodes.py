@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import mujoco
 import numpy as np
@@ -16,22 +16,15 @@ from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
 from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.domain.robot import FALLEN_TILT
 from policyfuzz_services.domain.spaces import OBSERVATION
-from policyfuzz_services.simulation.environments.robot import terrain
+from policyfuzz_services.simulation.environments.robot import signals, terrain
 from policyfuzz_services.simulation.environments.robot.ground import ALL_GROUND_GROUPS
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
 from policyfuzz_services.simulation.environments.robot.observations import (
-    HistoryLayout,
     ObservationHistory,
     ObservationTerms,
 )
-from policyfuzz_services.simulation.environments.robot.signals import (
-    ContactCounters,
-    SignalMemory,
-    StepSignals,
-    speed_error,
-)
+from policyfuzz_services.simulation.environments.robot.scene import Scene
 from policyfuzz_services.simulation.environments.robot.state import RobotState, rotate_vectors
-from policyfuzz_services.simulation.environments.robot.terrain import LevelFrames
 from policyfuzz_services.simulation.physics import mujoco_warnings
 from policyfuzz_services.simulation.physics.mujoco_contacts import UP
 
@@ -46,7 +39,7 @@ class RobotSetup:
 
     robot: RobotModel
     terms: ObservationTerms
-    layout: HistoryLayout
+    scene: Scene
     horizon: int
     action_offset: Array
     action_scale: Array
@@ -54,70 +47,64 @@ class RobotSetup:
     """The lowest and the highest target of each joint; empty if targets are not clipped."""
     start_noise: float
     reads_sensors: bool
-    has_terrain: bool
-    has_slope: bool
-    own_mocaps: int
-    feet: list[int]
-    counters: ContactCounters
+    counters: signals.ContactCounters
 
 
 class RobotEpisodes(Episodes, Substeps):
     """A batch of robot episodes. Disturbances get their `Physics` first, and then it is `reset`."""
 
-    moment: StepSignals
+    moment: signals.StepSignals
     """The values at the end of the last step, from which signals are computed."""
 
     def __init__(self, setup: RobotSetup, commands: Array, seeds: Array) -> None:
-        self.setup, self.robot, self.commands = setup, setup.robot, commands
+        self.setup, self.robot, self.scene = setup, setup.robot, setup.scene
+        self.commands = commands
         count, joints, model = len(commands), len(self.robot.joints), self.robot.model
         mujoco_warnings.log_warnings()
         self.batch = batch = Batch(model, count, nthread=1)
         self.expanded: Arrays = {}
         """The fields of the model that disturbances have given a row for each episode."""
         self.terrain = terrain.Terrain(count, self.robot.stance)
-        self.heights = HeightMeter(batch, self.robot, setup.has_terrain)
-        self.level_frames = (
-            LevelFrames(batch, self.robot.stance.origin) if setup.has_slope else None
-        )
+        self.heights = HeightMeter(batch, self.robot, self.scene.has_terrain)
+        origin = self.robot.stance.origin
+        self.level_frames = terrain.LevelFrames(batch, origin) if self.scene.has_slope else None
         self.kicks: list[Callable[[], None]] = []
         """Each changes a velocity at the end of the reset, or of the coming step."""
         self.substeps, self.per_step = self, self.robot.decimation
         self.sensors = np.zeros((count, model.nsensordata))
         self._qpos, self._qvel, self._ctrl = batch.qpos, batch.qvel, batch.ctrl
         self._torques, self._sensors = batch.qfrc_actuator, batch.sensordata
-        self._motions = (batch.cvel, batch.subtree_com) if setup.feet else ()
+        self._motions = (batch.cvel, batch.subtree_com) if self.scene.feet else ()
         self._needs_forces = np.repeat(
             model.sensor_needstage == mujoco.mjtStage.mjSTAGE_ACC.value, model.sensor_dim
         )
         self._seeds, self._steps = seeds, np.zeros(count, np.int64)
-        self._last_actions, self._history = (
-            np.zeros((count, joints)),
-            ObservationHistory(setup.layout, count),
-        )
+        self._last_actions = np.zeros((count, joints))
+        self._history = ObservationHistory(setup.terms.layout, count)
         self._targets = np.tile(setup.action_offset, (count, _KEPT_TARGETS, 1))
         self._lags: Array | None = None
         self._late_controls = np.empty((count, self.per_step, model.nu))
-        self._substep_records: dict[object, Array] = {}
-        self._is_recorded, self._memory = False, SignalMemory(count)
+        self._records: dict[object, Array] = {}
+        self._is_recorded = False
+        self._shaking_meter = cache(partial(signals.ShakingMeter, self.robot, count))
         self._nearest_fall, self._fell = np.full(count, np.inf), np.zeros(count)
 
     def reset(self) -> None:
         """Puts every robot in its start pose, applies the kicks at time 0, and sets `first`."""
         robot, rows = self.robot, np.arange(len(self.commands))
-        batch, start, mocaps = self.batch, robot.start, slice(self.setup.own_mocaps)
+        batch, start, mocaps = self.batch, robot.start, slice(self.scene.own_mocaps)
         self._qpos[:], self._qvel[:], self._ctrl[:] = start.qpos, start.qvel, start.ctrl
         batch.act[:] = start.act
         batch.mocap_pos[:, mocaps] = start.mocap_pos[mocaps]
         batch.mocap_quat[:, mocaps] = start.mocap_quat[mocaps]
         self._ctrl[:, robot.motors] = self.setup.action_offset
-        if self.setup.has_terrain:
+        if self.scene.has_terrain:
             batch.mocap_quat[:, -terrain.TILE_COUNT :] = self.terrain.quaternion
             place = slice(robot.base_position, robot.base_position + 3)
             self._qpos[:, place] += self.terrain.start_heights()[:, None] * self.terrain.normal
         if noise := self.setup.start_noise:
-            shares = EpisodeNoise(splitmix64(~self._seeds.astype(np.uint64))).uniform(
-                rows, len(robot.joints)
-            )
+            draws = EpisodeNoise(splitmix64(~self._seeds.astype(np.uint64)))
+            shares = draws.uniform(rows, len(robot.joints))
             self._qpos[:, robot.positions] += noise * (2 * shares - 1)
         self._lay_tiles(rows)
         self._apply_kicks()
@@ -158,19 +145,18 @@ class RobotEpisodes(Episodes, Substeps):
             self.batch.forward(rows, mujoco.mjtStage.mjSTAGE_VEL.value)
             sensors = np.where(self._needs_forces, motions[0], self._sensors[rows])
             self.sensors[rows] = self._level_sensors(rows, sensors)
-        self._state = state = self._make_state(
-            rows, self._qpos[rows], self._qvel[rows], self.sensors[rows]
-        )
-        self.moment = StepSignals(
+        state = self._make_state(rows, self._qpos[rows], self._qvel[rows], self.sensors[rows])
+        self._state = state
+        self.moment = signals.StepSignals(
             rows=rows,
             state=state,
             torques=torques,
             torque_limits=self._torque_limits(rows),
             target_changes=changes,
-            foot_speeds=partial(_foot_speeds, robot.base, setup.feet, *motions),
+            foot_speeds=partial(_foot_speeds, robot.base, self.scene.feet, *motions),
             sensors=motions[0],
             counters=setup.counters,
-            memory=self._memory,
+            shaking_meter=self._shaking_meter,
         )
         distances = np.minimum(FALLEN_TILT - state.tilt, state.height - robot.fallen_height)
         self._nearest_fall[rows] = np.minimum(self._nearest_fall[rows], distances)
@@ -178,7 +164,7 @@ class RobotEpisodes(Episodes, Substeps):
         if fell.any():
             mujoco_warnings.refuse_diverging_speeds(rows[fell], state.qvel[fell])
         ended = np.where(steps + 1 == setup.horizon, Outcome.PASS.value, Outcome.RUNNING.value)
-        rewards = robot.step_seconds * np.exp(-(speed_error(state) ** 2) / _TRACKING_SPREAD)
+        rewards = robot.step_seconds * np.exp(-(signals.speed_error(state) ** 2) / _TRACKING_SPREAD)
         return self._make_step(np.where(fell, Outcome.CRASH.value, ended).astype(np.int8), rewards)
 
     def extras(self) -> Arrays:
@@ -198,16 +184,12 @@ class RobotEpisodes(Episodes, Substeps):
     def earlier_observations(self, rows: Array, substeps: Array) -> Arrays:
         self._is_recorded = True
         current, late = self._state, np.flatnonzero(substeps)
-        if not (len(late) and self._substep_records):
+        if not (len(late) and self._records):
             return {OBSERVATION: self._frames}
         # A record holds the state after its physics step, and the sensors of before it.
         substeps_done = self.per_step - substeps[late]
-        qpos, qvel = (
-            self._substep_records[name][late, substeps_done - 1] for name in ("qpos", "qvel")
-        )
-        sensors = self._level_sensors(
-            rows[late], self._substep_records["sensordata"][late, substeps_done]
-        )
+        qpos, qvel = (self._records[name][late, substeps_done - 1] for name in ("qpos", "qvel"))
+        sensors = self._level_sensors(rows[late], self._records["sensordata"][late, substeps_done])
         state = self._make_state(rows[late], qpos, qvel, sensors)
         state.time = current.time[late] - substeps[late] * self.robot.model.opt.timestep
         frames = self._frames.copy()
@@ -227,9 +209,8 @@ class RobotEpisodes(Episodes, Substeps):
                 batch.step(rows, self.per_step)
             else:
                 record = ("qpos", "qvel", "sensordata") if self._is_recorded else ()
-                self._substep_records = batch.rollout(
-                    self.per_step, self._delayed_controls(rows), record=record, ids=rows
-                )
+                controls = self._delayed_controls(rows)
+                self._records = batch.rollout(self.per_step, controls, record=record, ids=rows)
         except SimulationError as error:
             raise EpisodeError(f"MuJoCo failed: {batch.error(error.ids[0])}") from error
         if (counts := batch.warning[rows, :, 1]).any():
@@ -247,16 +228,14 @@ class RobotEpisodes(Episodes, Substeps):
         switches = np.zeros((len(rows), 1, model.nu), np.int64)
         joints, motors = np.arange(lags.shape[1]), self.robot.motors
         for age, controls in enumerate(two_targets):
-            controls[:, motors] = self._targets[
-                rows[:, None], (steps - whole_steps - age) % _KEPT_TARGETS, joints
-            ]
+            slots = (steps - whole_steps - age) % _KEPT_TARGETS
+            controls[:, motors] = self._targets[rows[:, None], slots, joints]
         switches[:, 0, motors] = extra_substeps
         # In a buffer that is kept, since memory of this size would come fresh from the system.
         controls = self._late_controls[: len(rows)]
         controls[:] = two_targets[0, :, None]
-        np.copyto(
-            controls, two_targets[1, :, None], where=np.arange(self.per_step)[:, None] < switches
-        )
+        is_before_switch = np.arange(self.per_step)[:, None] < switches
+        np.copyto(controls, two_targets[1, :, None], where=is_before_switch)
         return controls
 
     def _apply_kicks(self) -> None:
@@ -266,7 +245,7 @@ class RobotEpisodes(Episodes, Substeps):
 
     def _lay_tiles(self, rows: Array) -> None:
         """Moves the terrain's tiles to surround each robot's current position."""
-        if self.setup.has_terrain:
+        if self.scene.has_terrain:
             places = self.heights.centres(self._qpos[rows])
             self.batch.mocap_pos[rows, -terrain.TILE_COUNT :] = self.terrain.tiles(rows, places)
 
@@ -297,12 +276,9 @@ class RobotEpisodes(Episodes, Substeps):
         robot = self.robot
         if (gains := self.expanded.get("actuator_forcerange")) is None:
             return robot.torque_limits
-        ranges = self.expanded.get("jnt_actfrcrange")
-        by_joint = (
-            robot.model.jnt_actfrcrange[robot.joints]
-            if ranges is None
-            else ranges[rows[:, None], robot.joints]
-        )
+        by_joint = robot.model.jnt_actfrcrange[robot.joints]
+        if (ranges := self.expanded.get("jnt_actfrcrange")) is not None:
+            by_joint = ranges[rows[:, None], robot.joints]
         return robot.joint_torque_limits(gains[rows[:, None], robot.motors], by_joint)
 
     def _make_step(self, outcomes: Array, rewards: Array) -> Step:
@@ -337,9 +313,8 @@ class HeightMeter:
         """Returns the height of each robot's trunk above the ground beneath it."""
         ground, points = self._robot.ground, self.centres(qpos)
         if self._geom_poses:
-            heights = ground.moved_plane_heights(
-                points, *(field[rows] for field in self._geom_poses)
-            )
+            positions, rotations = self._geom_poses
+            heights = ground.moved_plane_heights(points, positions[rows], rotations[rows])
         else:
             heights = ground.plane_heights(points)
         if self._needs_rays:

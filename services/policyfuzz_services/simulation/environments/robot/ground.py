@@ -15,13 +15,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices import robots
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.robot import FALLEN_TILT, StartPose
-from policyfuzz_services.simulation.physics.mujoco_contacts import (
-    UP,
-    all_pairs,
-    geom_bottoms,
-    is_ground,
-    is_plane,
-)
+from policyfuzz_services.simulation.physics import mujoco_contacts as contacts
 from policyfuzz_services.simulation.physics.mujoco_model import trunk_body
 
 TILE_PREFIX = "policyfuzz tile"
@@ -50,7 +44,7 @@ class Ground:
     def __init__(self, model: Any, base: int) -> None:
         self._model, self._data = model, mujoco.MjData(model)
         mujoco.mj_kinematics(model, self._data)
-        static, (moving, other) = is_ground(model), all_pairs(model)
+        static, (moving, other) = contacts.is_ground(model), contacts.all_pairs(model)
         if not static.any():
             raise SetupError(
                 "The scene has no ground; name the file that includes the robot and adds a floor, "
@@ -61,15 +55,14 @@ class Ground:
             raise SetupError("No geom of the robot collides with the ground.")
         self.robot_geoms = np.unique(moving[on_ground])
         """The robot's geoms that can touch the ground."""
-        self.tiles = np.flatnonzero(
-            [model.geom(g).name.startswith(TILE_PREFIX) for g in range(model.ngeom)]
-        )
+        names = [model.geom(geom).name for geom in range(model.ngeom)]
+        self.tiles = np.flatnonzero([name.startswith(TILE_PREFIX) for name in names])
         self.geoms = np.setdiff1d(other[on_ground], self.tiles)
         model.geom_group[:] = 0
         model.geom_group[self.geoms], model.geom_group[self.tiles] = _SCENE_GROUP, _TILE_GROUP
         # A ray passes through what is invisible.
         model.geom_rgba[static, 3], model.geom_matid[static] = 1, -1
-        planar = is_plane(model)[self.geoms]
+        planar = contacts.is_plane(model)[self.geoms]
         self.is_planes = bool(planar.all())
         """Whether `plane_heights` says all, apart from the tiles."""
         self._planes = [
@@ -104,9 +97,9 @@ class Ground:
         for origin in (point, np.array([*point[:2], _SKY])):
             hit = np.zeros(1, np.int32)
             distance = mujoco.mj_ray(
-                self._model, self._data, origin, -UP, _SCENE_GROUND_GROUPS, True, -1, hit
+                self._model, self._data, origin, -contacts.UP, _SCENE_GROUND_GROUPS, True, -1, hit
             )
-            if distance >= 0 and not is_plane(self._model)[hit[0]]:
+            if distance >= 0 and not contacts.is_plane(self._model)[hit[0]]:
                 surfaces.append((origin[2] - distance, int(hit[0])))
             if surfaces:
                 level, geom = max(surfaces)
@@ -119,7 +112,7 @@ class Ground:
         if self._model.geom_type[geom] == mujoco.mjtGeom.mjGEOM_BOX.value:
             top = axes[np.abs(axes[:, 2]).argmax()]
             return np.asarray(top * np.sign(top[2]))
-        return np.array(axes[2] if is_plane(self._model)[geom] else UP)
+        return np.array(axes[2] if contacts.is_plane(self._model)[geom] else contacts.UP)
 
     def resting_height(self, data: Any, coordinate: int, centre: Array) -> float | None:
         """Returns the `qpos[coordinate]` at which the robot just touches the ground, if any.
@@ -129,13 +122,12 @@ class Ground:
         model, base_height = self._model, data.qpos[coordinate]
         if (surface := self.beneath(centre)) is None:
             return None
-        candidates = [
-            (offset + (base_height * n[2] - geom_bottoms(model, data, self.robot_geoms, n).min()))
-            / n[2]
-            for _, n, offset in self._planes
-        ]
-        if not is_plane(model)[surface[1]]:
-            lowest = geom_bottoms(model, data, self.robot_geoms).min()
+        candidates = []
+        for _, normal, offset in self._planes:
+            lowest = contacts.geom_bottoms(model, data, self.robot_geoms, normal).min()
+            candidates.append((offset + (base_height * normal[2] - lowest)) / normal[2])
+        if not contacts.is_plane(model)[surface[1]]:
+            lowest = contacts.geom_bottoms(model, data, self.robot_geoms).min()
             candidates.append(surface[0] + base_height - lowest)
         height = float(max(candidates))
         if self.is_planes:
@@ -170,9 +162,7 @@ class Ground:
         mujoco.mj_kinematics(model, data)
         mujoco.mj_collision(model, data)
         geoms = data.contact.geom[data.contact.dist < -1e-9]
-        of_robot, of_ground = (
-            np.isin(geoms, candidates) for candidates in (self.robot_geoms, self.geoms)
-        )
+        of_robot, of_ground = np.isin(geoms, self.robot_geoms), np.isin(geoms, self.geoms)
         return bool((of_robot.any(axis=1) & of_ground.any(axis=1)).any())
 
 
@@ -210,7 +200,7 @@ class Stance:
         """The rows are forward, left and up in the base's frame. None if those are x, y and z."""
         ahead = rotation[:, 0] if self.axes is None else rotation @ self.axes[0]
         self.heading = math.atan2(ahead[1], ahead[0])
-        self.ground_axes = _right_handed_axes(ahead - ahead[2] * UP, normal)
+        self.ground_axes = _right_handed_axes(ahead - ahead[2] * contacts.UP, normal)
         """The rows are ahead of the robot, to its left and up, along the ground at the start."""
 
     def _place_on_ground(self, start: StartPose, leg_length: float) -> None:
@@ -226,7 +216,7 @@ class Stance:
             self._set_base_height(resting)
             return
         if resting is None or not (
-            surface := ground.beneath(self._trunk_centre() + (resting - stated) * UP)
+            surface := ground.beneath(self._trunk_centre() + (resting - stated) * contacts.UP)
         ):
             return
         # Both, since a wall beside the robot raises the one, and a bump beneath it the other.
@@ -248,7 +238,7 @@ class Stance:
         if (rotation @ up)[2] < math.cos(FALLEN_TILT):
             self.notices.append(robots.UPRIGHT_GUESSED(base=self._model.body(self._base).name))
             up = _upward_axis(rotation, normal)
-        if (up == UP).all():
+        if (up == contacts.UP).all():
             return None
         axes = _right_handed_axes(rotation[0], up)
         forward, _, up = axes.round(2) + 0.0
@@ -262,7 +252,7 @@ class Stance:
 
     def _lowest_point(self) -> float:
         """Returns the height of the lowest point with which the robot can touch the ground."""
-        return float(geom_bottoms(self._model, self._data, self._ground.robot_geoms).min())
+        return float(contacts.geom_bottoms(self._model, self._data, self._ground.robot_geoms).min())
 
     def _set_base_height(self, height: float) -> None:
         """Moves the base to this height, and recomputes the positions of all bodies."""

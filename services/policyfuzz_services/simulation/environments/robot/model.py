@@ -15,12 +15,8 @@ from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.notices.robots import CONTROL_RATE_GUESSED
 from policyfuzz_services.domain.robot import JointGains, RobotInfo, RobotSpec
 from policyfuzz_services.simulation.environments.robot.ground import Ground, Stance
+from policyfuzz_services.simulation.physics import mujoco_model
 from policyfuzz_services.simulation.physics.mujoco_contacts import ContactFriction, can_collide
-from policyfuzz_services.simulation.physics.mujoco_model import (
-    actuator_ids_by_name,
-    driven_joints,
-    trunk_body,
-)
 
 _DEFAULT_STEP_SECONDS = 0.02
 _AFFINE, _NO_BIAS = mujoco.mjtBias.mjBIAS_AFFINE.value, mujoco.mjtBias.mjBIAS_NONE.value
@@ -40,9 +36,8 @@ class RobotModel:
         model.opt.enableflags &= ~mujoco.mjtEnableBit.mjENBL_SLEEP.value
         # Otherwise a simulation that blows up would start again, and pass.
         model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_AUTORESET.value
-        self.decimation = spec.decimation or max(
-            1, round(_DEFAULT_STEP_SECONDS / model.opt.timestep)
-        )
+        usual_decimation = max(1, round(_DEFAULT_STEP_SECONDS / model.opt.timestep))
+        self.decimation = spec.decimation or usual_decimation
         self.step_seconds = round(self.decimation * model.opt.timestep, 12)
         self.notices = [] if spec.decimation else [CONTROL_RATE_GUESSED(rate=1 / self.step_seconds)]
         if not model.nu == model.nactuator == model.nout:
@@ -50,13 +45,10 @@ class RobotModel:
         self.motors = _find_motors(model, spec.joints, model.nu - added_actuators)
         self.joints = model.actuator_trnid[self.motors, 0]
         self.names = [model.joint(j).name or f"joint {j}" for j in self.joints]
-        self.positions, self.velocities = (
-            model.jnt_qposadr[self.joints],
-            model.jnt_dofadr[self.joints],
-        )
-        held = (
-            _find_motors(model, list(spec.held_joints), 0) if spec.held_joints else self.motors[:0]
-        )
+        self.positions = model.jnt_qposadr[self.joints]
+        self.velocities = model.jnt_dofadr[self.joints]
+        held_names = list(spec.held_joints)
+        held = _find_motors(model, held_names, 0) if held_names else self.motors[:0]
         if np.isin(held, self.motors).any():
             raise SetupError("robot.held_joints names a joint that the policy drives.")
         self.base = int(model.body_rootid[model.jnt_bodyid[self.joints[0]]])
@@ -67,7 +59,7 @@ class RobotModel:
                 "walk or fall; add <freejoint/> to it."
             )
         self.base_position, self.base_velocity = model.jnt_qposadr[free], model.jnt_dofadr[free]
-        self.trunk = trunk_body(model, self.base)
+        self.trunk = mujoco_model.trunk_body(model, self.base)
         self.start = data = self._start_pose(spec)
         """MuJoCo's data at the start."""
         self.ground = Ground(model, self.base)
@@ -86,7 +78,7 @@ class RobotModel:
         self.torque_limits = self.joint_torque_limits(
             model.actuator_forcerange[self.motors], model.jnt_actfrcrange[self.joints]
         )
-        self.actuators = actuator_ids_by_name(model)
+        self.actuators = mujoco_model.actuator_ids_by_name(model)
 
     @cached_property
     def friction(self) -> ContactFriction:
@@ -97,14 +89,10 @@ class RobotModel:
         """Returns each joint's torque limit, given the motors' and the joints' force ranges."""
         model, motors = self.model, self.motors
         by_motor = np.abs(of_motors * model.actuator_gear[motors, :1]).max(axis=-1)
-        return np.asarray(
-            np.minimum(
-                np.where(model.actuator_forcelimited[motors], by_motor, np.inf),
-                np.where(
-                    model.jnt_actfrclimited[self.joints], np.abs(of_joints).max(axis=-1), np.inf
-                ),
-            )
-        )
+        by_joint = np.abs(of_joints).max(axis=-1)
+        by_motor = np.where(model.actuator_forcelimited[motors], by_motor, np.inf)
+        by_joint = np.where(model.jnt_actfrclimited[self.joints], by_joint, np.inf)
+        return np.asarray(np.minimum(by_motor, by_joint))
 
     def joints_named(self, names: Sequence[str]) -> Array:
         """Returns the ids of joints that have an actuator, whether or not the policy drives it."""
@@ -270,12 +258,9 @@ class Servos:
         """Moves the limits of plain motors from their controls to their forces."""
         model = self._model
         limits = np.sort(model.actuator_ctrlrange[motors] * model.actuator_gainprm[motors, :1])
-        force_ranges = model.actuator_forcerange[motors]
-        model.actuator_forcerange[motors] = np.where(
-            model.actuator_forcelimited[motors, None],
-            limits.clip(force_ranges[:, :1], force_ranges[:, 1:]),
-            limits,
-        )
+        ranges, is_limited = model.actuator_forcerange[motors], model.actuator_forcelimited[motors]
+        clipped = limits.clip(ranges[:, :1], ranges[:, 1:])
+        model.actuator_forcerange[motors] = np.where(is_limited[:, None], clipped, limits)
         model.actuator_forcelimited[motors] = True
 
     def _refuse_unusual(self, motors: Array) -> None:
@@ -300,7 +285,7 @@ def _find_motors(model: Any, joints: Sequence[str], own_actuators: int) -> Array
 
     It raises `SetupError` unless each of them drives a different hinge or slide joint.
     """
-    by_name = actuator_ids_by_name(model)
+    by_name = mujoco_model.actuator_ids_by_name(model)
     if unknown := [name for name in joints if name not in by_name]:
         raise SetupError(
             f"The robot has no joint {unknown[0]!r:.60}; {suggest(unknown[0], by_name)}"
@@ -308,7 +293,7 @@ def _find_motors(model: Any, joints: Sequence[str], own_actuators: int) -> Array
     motors = np.array(
         [by_name[name][0] for name in joints] or range(own_actuators or model.nu), int
     )
-    driven = driven_joints(model, motors)
+    driven = mujoco_model.driven_joints(model, motors)
     if not len(motors) or len(driven) < len(motors) or (model.jnt_type[driven] < 2).any():
         raise SetupError(
             "Each action should drive one hinge or slide joint; list those under robot.joints."

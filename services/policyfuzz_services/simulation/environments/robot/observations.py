@@ -55,10 +55,9 @@ class ObservationTerms:
                 for index, joint in enumerate(term.joints or example.robot.names, len(self.names)):
                     groups[joint].append(index)
             self.names += _element_names(term, size, term.joints or example.robot.names)
-        self.groups = dict(groups)
-        self._scale = np.concatenate(
-            list(map(np.resize, (t.scale for t in self._terms), self.sizes))
-        )
+        self.groups, self.layout = dict(groups), HistoryLayout(spec, self.sizes)
+        scales = [term.scale for term in self._terms]
+        self._scale = np.concatenate(list(map(np.resize, scales, self.sizes)))
 
     def frame(self, state: RobotState) -> Array:
         """Returns one frame for each episode: the terms' values, clipped, scaled and joined."""
@@ -101,15 +100,14 @@ class HistoryLayout:
             )
         order = -1 if spec.history_order == "oldest_first" else 1
         edges = np.cumsum([0, *sizes])
-        self.ages, self.columns = np.array(
-            [
-                (whole + age, column)
-                for whole in range(spec.history)[::order]
-                for length, first, end in zip(lengths, edges, edges[1:], strict=False)
-                for age in range(length)[::order]
-                for column in range(first, end)
-            ]
-        ).T
+        elements = [
+            (whole + age, column)
+            for whole in range(spec.history)[::order]
+            for length, first, end in zip(lengths, edges, edges[1:], strict=False)
+            for age in range(length)[::order]
+            for column in range(first, end)
+        ]
+        self.ages, self.columns = np.array(elements).T
         self.frame_size, self.repeats = edges[-1], spec.history_start == "repeat"
 
 

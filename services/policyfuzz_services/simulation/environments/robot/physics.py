@@ -17,7 +17,11 @@ from policyfuzz_services.simulation.environments.robot.signals import SIGNALS
 from policyfuzz_services.simulation.environments.robot.terrain import CONTACT_FIELDS
 from policyfuzz_services.simulation.physics.attributes import parse_path
 from policyfuzz_services.simulation.physics.mujoco_contacts import ContactFriction
-from policyfuzz_services.simulation.physics.mujoco_physics import MujocoPhysics, slope_axis
+from policyfuzz_services.simulation.physics.mujoco_physics import (
+    MujocoPhysics,
+    chain_undos,
+    slope_axis,
+)
 
 _PLAIN_MOTOR_FIELDS = {"actuator_gear", "actuator_ctrlrange"}
 _POSE_FIELDS = {"geom_pos", "geom_quat", "body_pos", "body_quat"}
@@ -30,13 +34,9 @@ class RobotPhysics(MujocoPhysics):
     senses_slopes = True
 
     def __init__(self, robots: RobotEpisodes, row: int) -> None:
-        batch = robots.batch
-        super().__init__(
-            SimpleNamespace(
-                model=_RowView(robots.expand, MODEL_FIELDS, row),
-                data=_RowView(batch.bind, DATA_FIELDS, row),
-            )
-        )
+        model = _RowView(robots.expand, MODEL_FIELDS, row)
+        data = _RowView(robots.batch.bind, DATA_FIELDS, row)
+        super().__init__(SimpleNamespace(model=model, data=data))
         self._robots, self._row = robots, row
 
     @property
@@ -102,7 +102,7 @@ class RobotPhysics(MujocoPhysics):
             field[robot.ground.tiles] = field[robot.stance.floor]
 
         copy_floor_to_tiles()
-        return _chain_undos(undo, copy_floor_to_tiles)
+        return chain_undos(undo, copy_floor_to_tiles)
 
     def tilt_gravity(self, angle: float, heading: float) -> Undo:
         """Tilts gravity as on a slope, whose heading is relative to the robot's at the start."""
@@ -110,7 +110,7 @@ class RobotPhysics(MujocoPhysics):
         undo, frames = super().tilt_gravity(angle, heading), self._robots.level_frames
         if frames is None:
             return undo
-        return _chain_undos(frames.turn(self._row, slope_axis(heading), angle), undo)
+        return chain_undos(frames.turn(self._row, slope_axis(heading), angle), undo)
 
     def set_constants(self) -> None:
         self._robots.batch.set_const([self._row])
@@ -165,16 +165,5 @@ class _RowView:
             self._get(self._prefix + name)[self._row] = value
 
     def __dir__(self) -> list[str]:
-        return [
-            name.removeprefix(self._prefix) for name in self._names if name.startswith(self._prefix)
-        ]
-
-
-def _chain_undos(first: Undo, second: Undo) -> Undo:
-    """Returns an undo function that calls `first` and then `second`."""
-
-    def undo_both() -> None:
-        first()
-        second()
-
-    return undo_both
+        prefix = self._prefix
+        return [name.removeprefix(prefix) for name in self._names if name.startswith(prefix)]

@@ -152,9 +152,8 @@ class DefaultRequirements:
         last_start = self._format_time(self._horizon - 1 - window)
         thrashing = f"rms[0, {self._format_time(window)}](action_rate) / {_ACTION_RATE_LIMIT}"
         # The longer a step, the more of a gait looks like a jump from one step to the next.
-        shaking, chatter = np.array([_SHAKING_LIMIT, _CHATTER_LIMIT]) * max(
-            1, self._step_seconds / _USUAL_STEP_SECONDS
-        )
+        widening = max(1, self._step_seconds / _USUAL_STEP_SECONDS)
+        shaking, chatter = _SHAKING_LIMIT * widening, _CHATTER_LIMIT * widening
         return (
             f"always(joint_shaking / {shaking:.2g} < 1 and joint_chatter / {chatter:.2g} < 1) and "
             f"always[0, {last_start}]({thrashing} < 1)"
@@ -169,9 +168,8 @@ class DefaultRequirements:
         """Returns the formula that the robot tracks its command once it has had time to settle."""
         formula = f"always({STEADY_AHEAD} implies {self._tracking_formula(self._span)})"
         # A late push or a brief command would otherwise leave part of every episode unjudged.
-        brief = [
-            s for s in self._intervals.judged_intervals() if self._span_within(s.steps) < self._span
-        ]
+        judged = self._intervals.judged_intervals()
+        brief = [interval for interval in judged if self._span_within(interval.steps) < self._span]
         if brief:
             first = self._format_time(min(interval.earliest for interval in brief))
             span = self._span_within(min(interval.steps for interval in brief))
@@ -231,10 +229,8 @@ class DefaultRequirements:
         # Less the mean, which is the climb on a slope or on stairs.
         bouncing = f"(rms{window}(vertical_speed) - abs(mean{window}(vertical_speed)))"
         bounces_little = f"{bouncing} / {_BOUNCING_LIMIT * widening:.2g} < {pace}"
-        stays_grounded = (
-            f"mean{window}(not ground_contacts) / {_AIRBORNE_LIMIT * widening:.2g} < {pace}"
-        )
-        formula = f"always({STEADY_AHEAD} implies {bounces_little} and {stays_grounded})"
+        grounded = f"mean{window}(not ground_contacts) / {_AIRBORNE_LIMIT * widening:.2g} < {pace}"
+        formula = f"always({STEADY_AHEAD} implies {bounces_little} and {grounded})"
         if self._settled_leniency < _WORTH_ADDING * leniency:
             widening = self._settled_leniency**0.5
             squares = self._settled_mean_formula("(vertical_speed - mean(vertical_speed)) ** 2")
@@ -254,9 +250,8 @@ class DefaultRequirements:
 
     def _span_within(self, interval_steps: int) -> int:
         """Returns how many steps of a steady interval serve for recovering and being judged."""
-        return max(
-            0, min(self._to_steps(_RECOVERY_SECONDS + _AVERAGING_SECONDS), interval_steps - 2)
-        )
+        full_span = self._to_steps(_RECOVERY_SECONDS + _AVERAGING_SECONDS)
+        return max(0, min(full_span, interval_steps - 2))
 
     def _window(self, span: int) -> tuple[str, float]:
         """Returns the judged time window at the end of a span, and the factor on its limits.

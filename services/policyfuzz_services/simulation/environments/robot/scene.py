@@ -11,10 +11,6 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.runtime.scenes import MAIN_FILE, unpack_scene
 from policyfuzz_services.simulation.environments.robot import terrain
 from policyfuzz_services.simulation.environments.robot.signals import add_counters
-from policyfuzz_services.simulation.environments.robot.terrain import (
-    add_level_body,
-    refer_to_level_body,
-)
 from policyfuzz_services.simulation.physics.mujoco_contacts import can_collide, is_ground
 
 CONTACT_SENSOR = "policyfuzz contact"
@@ -33,6 +29,8 @@ class Scene:
     """The bodies that have a contact sensor, in the order of the last sensors."""
     own_mocaps: int
     """How many of the mocap bodies are those of the file."""
+    has_terrain: bool
+    has_slope: bool
 
 
 # The preflight tries many set-ups on one scene, and large meshes take seconds.
@@ -51,12 +49,11 @@ def compile_scene(
         spec.assets = files
         plain = spec.compile()
         # Now, since any change makes the spec forget the ids.
-        bodies, geoms = (
-            {element.id: element for element in elements} for elements in (spec.bodies, spec.geoms)
-        )
+        bodies = {body.id: body for body in spec.bodies}
+        geoms = {geom.id: geom for geom in spec.geoms}
         added = _add_actuators(spec, plain)
         if with_slope:
-            add_level_body(spec, plain)
+            terrain.add_level_body(spec, plain)
         if with_terrain:
             terrain.add_tiles(spec, plain, geoms)
         add_counters(spec, counters)
@@ -64,8 +61,8 @@ def compile_scene(
         is_changed = added or with_terrain or with_slope or feet or counters
         model = spec.compile() if is_changed else plain
         if with_slope:
-            refer_to_level_body(model)
-        return Scene(model, added, feet, plain.nmocap)
+            terrain.refer_to_level_body(model)
+        return Scene(model, added, feet, plain.nmocap, with_terrain, with_slope)
     except ValueError as error:
         problem = " ".join(str(error).removeprefix("Error: ").split())
         raise SetupError(f"MuJoCo cannot compile the scene: {problem:.400}.") from error

@@ -13,24 +13,15 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.simulation.environments.robot.model import RobotModel
 from policyfuzz_services.simulation.environments.robot.state import RobotState
-from policyfuzz_services.simulation.physics.mujoco_contacts import (
-    UP,
-    can_collide,
-    geom_bottoms,
-    is_ground,
-)
+from policyfuzz_services.simulation.physics import mujoco_contacts as contacts
 
 _CUTOFF_HERTZ, _HIGHEST_CUTOFF_SHARE = 10.0, 0.4
 _SHAKING_SECONDS, _CHATTER_SECONDS = 0.3, 1.0
 # Turns a speed into the angle that it moves a joint by at 16 Hz.
 _SPEED_TO_ANGLE = 0.01
 _COUNTER_SENSOR = "policyfuzz counter"
-_ANYTHING, _GEOM, _BODY, _SUBTREE = (
-    mujoco.mjtObj.mjOBJ_UNKNOWN.value,
-    mujoco.mjtObj.mjOBJ_GEOM.value,
-    mujoco.mjtObj.mjOBJ_BODY.value,
-    mujoco.mjtObj.mjOBJ_XBODY.value,
-)
+_ANYTHING, _GEOM = mujoco.mjtObj.mjOBJ_UNKNOWN.value, mujoco.mjtObj.mjOBJ_GEOM.value
+_BODY, _SUBTREE = mujoco.mjtObj.mjOBJ_BODY.value, mujoco.mjtObj.mjOBJ_XBODY.value
 # Heights above the soles, as shares of the trunk's.
 _SOLE, _ANKLE = 0.02, 0.15
 
@@ -120,11 +111,8 @@ def add_counters(spec: Any, count: int) -> None:
     """Adds `count` blank contact sensors to a scene, which `ContactCounters.attach` later aims."""
     count_field = 1 << mujoco.mjtConDataField.mjCONDATA_FOUND.value
     for place in range(count):
-        spec.add_sensor(
-            name=f"{_COUNTER_SENSOR} {place}",
-            type=mujoco.mjtSensor.mjSENS_CONTACT,
-            intprm=[count_field, 0, 1],
-        )
+        name = f"{_COUNTER_SENSOR} {place}"
+        spec.add_sensor(name=name, type=mujoco.mjtSensor.mjSENS_CONTACT, intprm=[count_field, 0, 1])
 
 
 def body_geoms(robot: RobotModel) -> Array:
@@ -136,8 +124,11 @@ def body_geoms(robot: RobotModel) -> Array:
     model, data, geoms = robot.model, robot.start, robot.ground.robot_geoms
     # Along the robot's own up, which holds whether it starts level or along a tilted floor.
     axes = robot.stance.axes
-    up = data.xmat[robot.base].reshape(3, 3) @ (UP if axes is None else axes[2])
-    lows, highs = geom_bottoms(model, data, geoms, up), -geom_bottoms(model, data, geoms, -up)
+    up = data.xmat[robot.base].reshape(3, 3) @ (contacts.UP if axes is None else axes[2])
+    lows, highs = (
+        contacts.geom_bottoms(model, data, geoms, up),
+        -contacts.geom_bottoms(model, data, geoms, -up),
+    )
     links = model.body_weldid[model.geom_bodyid[geoms]]
     ancestors = [_ancestor_links(model, link) for link in links]
     is_last = ~np.isin(links, list(itertools.chain(*ancestors)))
@@ -147,14 +138,6 @@ def body_geoms(robot: RobotModel) -> Array:
     depths = np.array(list(map(len, ancestors)))
     is_raised = is_last & ~np.isin(links, links[is_foot]) & np.isin(depths, depths[is_foot])
     return np.asarray(geoms[~(is_foot | is_raised)])
-
-
-class SignalMemory:
-    """What the signals of one batch keep from step to step."""
-
-    def __init__(self, episodes: int) -> None:
-        self.episodes = episodes
-        self.meter: ShakingMeter | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,7 +153,8 @@ class StepSignals:
     sensors: Array
     """The sensor values of the last physics step."""
     counters: ContactCounters
-    memory: SignalMemory
+    shaking_meter: Callable[[], ShakingMeter]
+    """Returns the batch's one meter, which is made when it is first needed."""
 
     @cached_property
     def shaking_and_chatter(self) -> tuple[Array, Array]:
@@ -178,9 +162,8 @@ class StepSignals:
 
         Whoever reads these must do so after every step, since reading advances the filters.
         """
-        memory = self.memory
-        memory.meter = memory.meter or ShakingMeter(self.state.robot, memory.episodes)
-        return memory.meter.update(self.rows, self.target_changes, self.state.joint_velocities)
+        speeds = self.state.joint_velocities
+        return self.shaking_meter().update(self.rows, self.target_changes, speeds)
 
 
 def speed_error(state: RobotState) -> Array:
@@ -252,9 +235,8 @@ def _body_sets(robot: RobotModel, whole: _GeomSet) -> list[_GeomSet]:
     """Returns the shortest signed sum of sets that gives the robot's geoms other than its feet."""
     model, geoms = robot.model, body_geoms(robot)
     feet = np.setdiff1d(robot.ground.robot_geoms, geoms)
-    return min(
-        _geom_sets(model, 1, geoms, feet), [whole, *_geom_sets(model, -1, feet, geoms)], key=len
-    )
+    whole_less_feet = [whole, *_geom_sets(model, -1, feet, geoms)]
+    return min(_geom_sets(model, 1, geoms, feet), whole_less_feet, key=len)
 
 
 def _geom_sets(model: Any, sign: int, geoms: Array, excluded: Array) -> list[_GeomSet]:
@@ -269,14 +251,13 @@ def _geom_sets(model: Any, sign: int, geoms: Array, excluded: Array) -> list[_Ge
 
 def _ground_sets(model: Any) -> list[_GeomSet]:
     """Returns the shortest signed sum for the ground: its bodies, or all less what moves."""
-    ground = is_ground(model)
+    ground = contacts.is_ground(model)
     bodies = np.unique(model.geom_bodyid[ground]).tolist()
-    moving = np.unique(model.body_rootid[model.geom_bodyid[can_collide(model) & ~ground]]).tolist()
-    return min(
-        [_GeomSet(1, _BODY, body) for body in bodies],
-        [_GeomSet(1, _ANYTHING, -1), *(_GeomSet(-1, _SUBTREE, root) for root in moving)],
-        key=len,
-    )
+    moving = np.unique(
+        model.body_rootid[model.geom_bodyid[contacts.can_collide(model) & ~ground]]
+    ).tolist()
+    all_less_moving = [_GeomSet(1, _ANYTHING, -1), *(_GeomSet(-1, _SUBTREE, r) for r in moving)]
+    return min([_GeomSet(1, _BODY, body) for body in bodies], all_less_moving, key=len)
 
 
 def _row_sums(values: Array) -> Array:

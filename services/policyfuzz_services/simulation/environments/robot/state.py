@@ -98,10 +98,8 @@ class RobotState:
         """Returns copies of qpos and qvel, with the base's as they would be on a real slope."""
         qpos, qvel = self.qpos.copy(), self.qvel.copy()
         if self.level:
-            pose, velocity = (
-                qpos[:, self.robot.base_position :],
-                qvel[:, self.robot.base_velocity :],
-            )
+            pose = qpos[:, self.robot.base_position :]
+            velocity = qvel[:, self.robot.base_velocity :]
             pose[:, :3], pose[:, 3:7] = self.level.points(pose[:, :3]), self.quaternion
             velocity[:, :3] = self.level.vectors(velocity[:, :3])
         return qpos, qvel

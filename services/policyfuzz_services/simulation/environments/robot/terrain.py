@@ -35,26 +35,14 @@ TILE_SIZE = np.array([0.2, 0.2, 2.0])
 TILE_COLOUR = (0.55, 0.5, 0.42, 1)
 _FLAT_RADIUS = 0.65
 _PARKED_HEIGHT = -10.0
-CONTACT_FIELDS = (
-    *("contype", "conaffinity", "condim", "priority", "friction"),
-    *("solref", "solimp", "solmix", "margin", "gap", "adhesion"),
-)
+_SHARED_FIELDS = ("condim", "friction", "solref", "solimp", "margin", "gap", "adhesion")
+CONTACT_FIELDS = (*_SHARED_FIELDS, "contype", "conaffinity", "priority", "solmix")
 """The geom fields that a tile takes from the floor. Some are not in every release of MuJoCo."""
-_PAIR_FIELDS = (
-    "condim",
-    "friction",
-    "solref",
-    "solreffriction",
-    "solimp",
-    "margin",
-    "gap",
-    "adhesion",
-)
+_PAIR_FIELDS = (*_SHARED_FIELDS, "solreffriction")
 _SURVEY_RADIUS, _BURIED_DEPTH, _MAX_BURIED_SHARE = 3.0, 0.01, 0.1
 _LEVEL_BODY = "policyfuzz level"
-_BODY, _BODY_FRAME, _SITE = (
-    getattr(mujoco.mjtObj, f"mjOBJ_{name}").value for name in ("BODY", "XBODY", "SITE")
-)
+_BODY, _BODY_FRAME = mujoco.mjtObj.mjOBJ_BODY.value, mujoco.mjtObj.mjOBJ_XBODY.value
+_SITE = mujoco.mjtObj.mjOBJ_SITE.value
 
 
 def add_tiles(spec: Any, model: Any, geoms: dict[int, Any]) -> None:
@@ -76,9 +64,8 @@ def add_tiles(spec: Any, model: Any, geoms: dict[int, Any]) -> None:
         )
         for pair in pairs:
             other = pair.geomname2 if pair.geomname1 == floor.name else pair.geomname1
-            spec.add_pair(
-                geomname1=other, geomname2=geom.name, **_existing_attributes(pair, _PAIR_FIELDS)
-            )
+            settings = _existing_attributes(pair, _PAIR_FIELDS)
+            spec.add_pair(geomname1=other, geomname2=geom.name, **settings)
 
 
 def buried_tile_notices(ground: Ground, stance: Stance) -> list[Notice]:
