@@ -24,6 +24,16 @@ RECHECKED = 16
 CASES = Cases.of(np.linspace(0, 1, 41)[:, None])
 
 
+class CountingEvaluator(Evaluator):
+    """Counts the episodes that really run, with those that check the cache."""
+
+    episodes_run = 0
+
+    def _simulate(self, subject, cases, *options):
+        self.episodes_run += len(cases)
+        return super()._simulate(subject, cases, *options)
+
+
 @pytest.fixture(scope="module")
 def manifest(local):
     spec = CampaignSpec(env=toys.line(), agent=toy(local, "bold"), validator=toy(local, "timid"))
@@ -38,7 +48,9 @@ def attempt(local, manifest, tmp_path):
 
         def make(manifest=manifest, code=None, **options):
             cache = EpisodeCache(tmp_path / "cache", code or CodeAccess(trusted=True))
-            return Evaluator(manifest, runner, validation=local.validation, cache=cache, **options)
+            return CountingEvaluator(
+                manifest, runner, validation=local.validation, cache=cache, **options
+            )
 
         yield make
 

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 import policyfuzz
-from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.rollout import evaluator
 from tests.signoff.beam import file, named, option
 
@@ -18,18 +17,18 @@ pytestmark = [
 @pytest.fixture
 def episodes_run(monkeypatch):
     """A function that returns how many episodes evaluators have really run since its last call."""
-    evaluators, make_evaluator = [], JobContext.evaluator
+    sizes, simulate = [], evaluator.Evaluator._simulate
 
-    def make_and_keep(*arguments, **options):
-        evaluators.append(make_evaluator(*arguments, **options))
-        return evaluators[-1]
+    def simulate_and_count(self, subject, cases, *options):
+        sizes.append(len(cases))
+        return simulate(self, subject, cases, *options)
 
     def count():
-        total = sum(made.episodes_run for made in evaluators)
-        evaluators.clear()
+        total = sum(sizes)
+        sizes.clear()
         return total
 
-    monkeypatch.setattr(JobContext, "evaluator", make_and_keep)
+    monkeypatch.setattr(evaluator.Evaluator, "_simulate", simulate_and_count)
     monkeypatch.setattr(evaluator, "_MAX_BATCH", 50)
     return count
 

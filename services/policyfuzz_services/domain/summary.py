@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import Field
+from typing_extensions import Self
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.environment import EnvironmentInfo
@@ -117,6 +118,10 @@ class Manifest(Model):
     code: dict[str, str] = Field(default_factory=dict)
     created: str
     status: Status
+
+    def with_spec(self, **changes: object) -> Self:
+        """Returns the manifest with these fields of its spec replaced."""
+        return self.replace(spec=self.spec.replace(**changes))
 
     @property
     def identity(self) -> Identity:

@@ -104,12 +104,8 @@ class JobContext:
         """
         self.load_campaign(campaign)
         spec = held_out_spec(campaign.manifest.spec).replace(seed=seed)
-        return self.evaluator(
-            campaign.manifest.replace(spec=spec),
-            folder or campaign.path,
-            keep_errors=keep_errors,
-            cached=cached,
-        )
+        manifest, folder = campaign.manifest.replace(spec=spec), folder or campaign.path
+        return self.evaluator(manifest, folder, keep_errors=keep_errors, cached=cached)
 
     def cache_in(self, folder: Path | None) -> EpisodeCache | None:
         """Returns the job's cache in a results folder, which is removed when the job succeeds.

@@ -109,6 +109,12 @@ class Scorer:
         return cautions.notices(self._evidence)
 
 
+def about_agent(notice: Notice, agent: str, opening: str) -> Notice:
+    """Returns a notice with the fact `agent` added, and with `opening` before its message."""
+    facts = notice.facts | {"agent": agent}
+    return notice.replace(facts=facts, message=f"{opening}: {notice.message}")
+
+
 def check_names(info: EnvironmentInfo) -> list[str]:
     """Returns the names of an environment's checks: the crash rule, then each requirement."""
     return [CRASH_RULE_MARGIN, *info.requirements]

@@ -24,20 +24,17 @@ from policyfuzz_services.domain.spec import NO_POLICY, CampaignSpec, PolicySpec
 from policyfuzz_services.domain.summary import Manifest, Summary
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.measurement import MeasurementSpec
+from policyfuzz_services.metrics.store import job_results
 from policyfuzz_services.metrics.store.directory import IS_CRASH, IS_PASS, CampaignDirectory
-from policyfuzz_services.metrics.store.job_results import (
-    REPORT,
-    ResultSeries,
-    holds_campaign_or_study,
-)
+from policyfuzz_services.metrics.store.job_results import ResultSeries
 from policyfuzz_services.metrics.store.segments import cases_from_table, codes_from_words
 from policyfuzz_services.rollout.evaluator import Evaluator, recheck_count
 from policyfuzz_services.rollout.random_cases import held_out_spec, refuse_biased_sampling
 from policyfuzz_services.runtime import identity
 from policyfuzz_services.runtime.files import refuse_unwritable
-from policyfuzz_services.runtime.identity import with_current_versions
 
 Options = TypeVar("Options", bound=Model)
+Result = TypeVar("Result", bound=Model)
 
 _CHANGED_EPISODES = "the outcome of its tests"
 
@@ -50,6 +47,22 @@ class Subject:
     folder: Path | None
     search: Summary | None = None
     """The totals of the stored campaign, if the subject is one."""
+
+    def stamp(self, result: Result, options: Model) -> Result:
+        """Returns a result with this subject's identity, and with the options that were stated."""
+        return result.replace(identity=self.manifest.identity, options=stated_options(options))
+
+    def store(self, series: ResultSeries[Result], result: Result) -> Result:
+        """Adds a result to the subject's folder, if it has one, and returns it with that folder."""
+        if not self.folder:
+            return result
+        series.add(self.folder, result)
+        return result.replace(folder=str(self.folder))
+
+    def without_stale_search(self, context: JobContext) -> "Subject":
+        """Runs a stale campaign's preflight again, and returns its subject without the search."""
+        manifest = preflight.run_preflight(self.manifest, context.runner, has_gate=True)
+        return Subject(manifest, self.folder)
 
 
 def load_subject(
@@ -69,22 +82,13 @@ def load_subject(
     else:
         directory = CampaignDirectory(folder := Path(work.campaign or ""))
         context.load_campaign(directory)
-        refuse_unwritable(folder / REPORT)
+        refuse_unwritable(folder / job_results.REPORT)
         search, spec = directory.summary(), held_out_spec(directory.manifest.spec)
-        spec = spec.replace(
-            validator=None, vary_env_seed=spec.vary_env_seed and not work.fix_env_seed
-        )
-        manifest = with_current_versions(directory.manifest.replace(spec=spec), context.code)
-        refuse_biased_sampling(spec, manifest.environment.input_space)
-    if seed is not None:
-        manifest = manifest.replace(spec=manifest.spec.replace(seed=seed))
-    return Subject(manifest, folder, search)
-
-
-def drop_stale_search(subject: Subject, context: JobContext) -> Subject:
-    """Runs a stale campaign's preflight again, and returns its subject without the search."""
-    manifest = preflight.run_preflight(subject.manifest, context.runner, has_gate=True)
-    return Subject(manifest, subject.folder)
+        varies = spec.vary_env_seed and not work.fix_env_seed
+        manifest = directory.manifest.with_spec(validator=None, vary_env_seed=varies)
+        manifest = identity.with_current_versions(manifest, context.code)
+        refuse_biased_sampling(manifest.spec, manifest.environment.input_space)
+    return Subject(manifest if seed is None else manifest.with_spec(seed=seed), folder, search)
 
 
 def resolve_for_measuring(spec: CampaignSpec, fix_env_seed: bool, context: JobContext) -> Manifest:
@@ -106,12 +110,12 @@ def check_results_folder(out: str | None) -> Path | None:
         return None
     folder = Path(out)
     # Its report would present the result as one about the campaign's own agent.
-    if holds_campaign_or_study(folder):
+    if job_results.holds_campaign_or_study(folder):
         raise ConflictError(
             f"{folder} holds a campaign or a study; choose another --out, or to measure a "
             "campaign's own agent, name its folder in place of the file."
         )
-    refuse_unwritable(folder / REPORT)
+    refuse_unwritable(folder / job_results.REPORT)
     return folder
 
 
@@ -173,7 +177,7 @@ def _changed_episodes(
     # Random tests first, since a search crowds its others into a few places.
     is_random = pc.field("origin") == "random"
     for has_origin in (is_random, ~is_random):
-        for table in directory.tables(columns, (IS_PASS | IS_CRASH) & has_origin):
+        for table in filter(len, directory.tables(columns, (IS_PASS | IS_CRASH) & has_origin)):
             if not _tests_repeat(table.slice(0, remaining), evaluator):
                 return [_CHANGED_EPISODES]
             remaining -= len(table)
@@ -184,8 +188,6 @@ def _changed_episodes(
 
 def _tests_repeat(table: pa.Table, evaluator: Evaluator) -> bool:
     """Runs a table's tests again, and returns whether each gives its stored episode."""
-    if not len(table):
-        return True
     results = evaluator.run(cases_from_table(table, evaluator.info))
     return (
         np.array_equal(results.trajectory_hashes, table["trajectory_hash"].to_numpy())

@@ -10,16 +10,12 @@ from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.records import Cases, Needs, Prefixes, Results
-from policyfuzz_services.domain.services import Simulation, Validation, never_stop
+from policyfuzz_services.domain.services import Validation, never_stop
 from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.domain.statistics import tests_needed_to_bound
 from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.rollout import random_cases
 from policyfuzz_services.rollout.episode_cache import EpisodeCache, RunOptions, StoredBatch
-from policyfuzz_services.rollout.random_cases import (
-    draw_cases,
-    draw_distinct_cases,
-    draw_sample_block,
-)
 from policyfuzz_services.rollout.runner import Runner, same_episodes
 
 _MAX_BATCH = 4_096
@@ -53,41 +49,29 @@ class Evaluator:
         keep_errors: bool = False,
         sensitivity: float | None = None,
     ) -> None:
-        self.manifest = manifest
-        self.runner = runner
+        self.manifest, self.info = manifest, manifest.environment
+        self.runner, self.simulation = runner, runner.simulation
         self.episodes = 0
         """The cases asked for so far, cached or not, so that a resumed job counts the same."""
-        self.episodes_run = 0
-        """The cases that really ran, with those that checked the cache."""
         self.errors: list[str] = []
-        self._validation = validation
-        self._cache = cache
-        self._keep_errors = keep_errors
-        self._sensitivity = sensitivity
-
-    @property
-    def info(self) -> EnvironmentInfo:
-        """The description of the manifest's environment."""
-        return self.manifest.environment
-
-    @property
-    def simulation(self) -> Simulation:
-        """The simulation service on which the episodes run."""
-        return self.runner.simulation
+        self._validation, self._cache = validation, cache
+        self._keep_errors, self._sensitivity = keep_errors, sensitivity
 
     def draw_cases(self, count: int, rng: np.random.Generator) -> Cases:
         """Returns independent random cases, among which some may repeat."""
         spec = self.manifest.spec
         sample = functools.partial(self.simulation.sample, spec.agent_env)
-        return draw_cases(sample, spec, count, rng)
+        return random_cases.draw_cases(sample, spec, count, rng)
 
     def draw_sample_block(self, count: int, block: int) -> Cases:
         """Returns random cases that depend only on the seed and the number `block`."""
-        return draw_sample_block(self.simulation, self.manifest.spec, count, block)
+        return random_cases.draw_sample_block(self.simulation, self.manifest.spec, count, block)
 
     def draw_distinct_cases(self, count: int, first_block: int) -> Iterator[Cases]:
         """Yields `count` different random cases in batches; fewer if there are no more."""
-        return draw_distinct_cases(self.simulation, self.manifest.spec, count, first_block)
+        return random_cases.draw_distinct_cases(
+            self.simulation, self.manifest.spec, count, first_block
+        )
 
     def run(
         self,
@@ -118,8 +102,10 @@ class Evaluator:
         subject = self._subject(policy, validate)
         options = RunOptions(rerun=rerun, action_noise=action_noise)
         subfolder = self._open_cache(subject) if cached and not judge else None
+        # No batch is so small that it leaves workers idle.
+        busy = _MIN_ROLLOUTS_PER_WORKER * self.runner.size * self.info.parallel_episodes
         parts = []
-        for batch in _split(cases, self._batch_size):
+        for batch in _split(cases, max(int(_BATCH_SECONDS * self.info.nominal_rate), busy)):
             if subfolder:
                 results = self._load_or_simulate(subfolder, subject, batch, options, needs)
             else:
@@ -155,19 +141,11 @@ class Evaluator:
             batch = self._cache.load(subfolder / _SAMPLE_FILE)
         return (batch.cases, batch.results) if batch else None
 
-    @property
-    def _batch_size(self) -> int:
-        """The number of cases that run and are stored together, enough to keep all workers busy."""
-        least = _MIN_ROLLOUTS_PER_WORKER * self.runner.size * self.info.parallel_episodes
-        return min(max(int(_BATCH_SECONDS * self.info.nominal_rate), least), _MAX_BATCH)
-
     def _subject(self, policy: PolicySpec | None = None, validate: bool = False) -> Manifest:
         """Returns the manifest with the policy as its agent, and a validator only if one runs."""
         spec = self.manifest.spec
         validator = spec.validator if validate else None
-        return self.manifest.replace(
-            spec=spec.replace(agent=policy or spec.agent, validator=validator)
-        )
+        return self.manifest.with_spec(agent=policy or spec.agent, validator=validator)
 
     def _open_cache(self, subject: Manifest) -> Path | None:
         """Returns the cache's subfolder for a subject; None if its episodes cannot be cached."""
@@ -234,7 +212,6 @@ class Evaluator:
             assert self._validation
             return self.runner.add_verdicts(self._validation, subject, shard, results)
 
-        self.episodes_run += len(cases)
         return self.runner.map(run_shard, cases)
 
     def _count(self, cases: Cases, results: Results) -> None:
@@ -261,7 +238,7 @@ def affordable_episodes(info: EnvironmentInfo, seconds: float, least: int, most:
 
 def split_for_memory(cases: Cases, info: EnvironmentInfo) -> Iterator[Cases]:
     """Yields the cases in batches whose trajectories fit in memory."""
-    return _split(cases, min(_MAX_BATCH, limits.ROLLOUT_BYTES // info.trajectory_bytes))
+    return _split(cases, limits.ROLLOUT_BYTES // info.trajectory_bytes)
 
 
 def recheck_count(sensitivity: float | None) -> int:
@@ -270,5 +247,6 @@ def recheck_count(sensitivity: float | None) -> int:
 
 
 def _split(cases: Cases, size: int) -> Iterator[Cases]:
-    """Yields consecutive batches of at most `size` cases."""
+    """Yields consecutive batches of at most `size` cases, and at most `_MAX_BATCH`."""
+    size = min(size, _MAX_BATCH)
     return (cases[start : start + size] for start in range(0, len(cases), size))

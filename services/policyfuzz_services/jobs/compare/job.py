@@ -8,11 +8,12 @@ probability of at most `ALPHA`.
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from policyfuzz_services.campaign import preflight
+from policyfuzz_services.domain import statistics
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.failures import UNBOUNDED
@@ -21,26 +22,14 @@ from policyfuzz_services.domain.notices.campaigns import CASES_REFUSED
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.randomness import SampleBlock
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.statistics import (
-    ALPHA,
-    Difference,
-    PairedOutcomes,
-    clopper_pearson_interval,
-    mean_difference,
-    rate_difference,
-)
+from policyfuzz_services.domain.statistics import Difference, PairedOutcomes
 from policyfuzz_services.domain.summary import Manifest
-from policyfuzz_services.jobs.compare.models import (
-    RANKINGS,
-    CompareSpec,
-    Differences,
-    Ranked,
-    Ranking,
-)
+from policyfuzz_services.jobs.compare import models
+from policyfuzz_services.jobs.compare.models import CompareSpec, Differences, Ranked, Ranking
 from policyfuzz_services.jobs.compare.report import compare_page
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.estimate.models import FailureRate
-from policyfuzz_services.jobs.scores import Scorer, Scores, check_names
+from policyfuzz_services.jobs.scores import Scorer, Scores, about_agent, check_names
 from policyfuzz_services.jobs.subject import check_results_folder, resolve_for_measuring
 from policyfuzz_services.metrics.store.job_results import default_report_path
 from policyfuzz_services.reporting.phrases import format_count
@@ -58,21 +47,16 @@ class Entrant:
 
     name: str
     score: Callable[[Cases], Scores]
-    scores: Scores | None = None
+    scores: Scores = field(init=False)
+    """The scores so far, which exist once the first round has run."""
     worse: bool = False
     """Whether the agent is shown to fail more often than another, and so is out of the race."""
-    alpha: float = ALPHA
+    alpha: float = statistics.ALPHA
     """The two-sided error rate of its last comparison with each other agent."""
-
-    @property
-    def scores_so_far(self) -> Scores:
-        """The scores, for use once the first round has run."""
-        assert self.scores is not None
-        return self.scores
 
     def sort_key(self) -> tuple[bool, float, float]:
         """Returns a key that puts leaders first, then lower failure rates, then higher returns."""
-        if not (scores := self.scores_so_far[self.scores_so_far.complete]):
+        if not (scores := self.scores[self.scores.complete]):
             return True, 1, 0
         return self.worse, scores.failed.mean(), -scores.returns.mean()
 
@@ -80,9 +64,7 @@ class Entrant:
 def compare(work: CompareSpec, context: JobContext) -> Ranking:
     """Runs the compare job, and stores its ranking and its report if it has a folder."""
     folder, manifests = check_results_folder(work.out), _resolve_agents(work, context)
-    scorers = {
-        name: Scorer(context.evaluator(manifest, folder)) for name, manifest in manifests.items()
-    }
+    scorers = {name: Scorer(context.evaluator(manifests[name], folder)) for name in manifests}
     first_name, first = next(iter(manifests.items()))
     spec, info = first.spec, first.environment
     usual = affordable_episodes(info, _DEFAULT_SECONDS, _MIN_DEFAULT_TESTS, _MAX_DEFAULT_TESTS)
@@ -105,7 +87,7 @@ def compare(work: CompareSpec, context: JobContext) -> Ranking:
     )
     if not folder:
         return result
-    RANKINGS.add(folder, result)
+    models.RANKINGS.add(folder, result)
     compare_page(result, first).write(file := default_report_path(folder))
     return result.replace(folder=str(folder), report=str(file))
 
@@ -125,8 +107,8 @@ def race(
         running = [entrant for entrant in entrants if not entrant.worse]
         for entrant in running:
             new = entrant.score(cases[start:end])
-            entrant.scores = Scores.concatenate([entrant.scores, new]) if entrant.scores else new
-        one_sided = share * ALPHA / pairs
+            entrant.scores = Scores.concatenate([entrant.scores, new]) if start else new
+        one_sided = share * statistics.ALPHA / pairs
         for entrant in running:
             entrant.alpha = 2 * one_sided
             entrant.worse = any(_p_value_worse(entrant, other) <= one_sided for other in running)
@@ -155,10 +137,7 @@ def _resolve_agents(work: CompareSpec, context: JobContext) -> dict[str, Manifes
             raise type(error)(f"{name}: {error}") from error
         manifests[f"{name} ({name_counts[name]})" if name_counts[name] > 1 else name] = manifest
     env = work.spec.env.replace(one_at_a_time=one_at_a_time)
-    return {
-        name: manifest.replace(spec=manifest.spec.replace(env=env))
-        for name, manifest in manifests.items()
-    }
+    return {name: manifest.with_spec(env=env) for name, manifest in manifests.items()}
 
 
 def _race_agents(scorers: dict[str, Scorer], cases: Cases, context: JobContext) -> list[Entrant]:
@@ -177,7 +156,7 @@ def _race_agents(scorers: dict[str, Scorer], cases: Cases, context: JobContext) 
     def after_round(cases_run: int) -> None:
         """Refuses a round without any episode, and runs the preflight after the first."""
         nonlocal is_first_round
-        if not all(entrant.scores_so_far.complete.any() for entrant in entrants):
+        if not all(entrant.scores.complete.any() for entrant in entrants):
             raise SetupError(f"The environment refused all of {format_count(cases_run, 'case')}.")
         if is_first_round:
             # If the set-up is implausible even for the best agent, a ranking means nothing.
@@ -186,7 +165,7 @@ def _race_agents(scorers: dict[str, Scorer], cases: Cases, context: JobContext) 
             is_first_round = False
 
     def expected_episodes() -> int:
-        return sum(len(entrant.scores_so_far if entrant.worse else cases) for entrant in entrants)
+        return sum(len(entrant.scores if entrant.worse else cases) for entrant in entrants)
 
     with context.counting("running the agents on the same cases", expected_episodes):
         race(entrants, cases, after_round)
@@ -198,16 +177,13 @@ def _setup_notices(scorers: dict[str, Scorer]) -> Iterator[Notice]:
     by_agent = {name: scorer.setup_notices() for name, scorer in scorers.items()}
     for name, notices in by_agent.items():
         for notice in notices:
-            if all(notice in others for others in by_agent.values()):
-                yield notice
-            else:
-                facts = notice.facts | {"agent": name}
-                yield notice.replace(facts=facts, message=f"{name}: {notice.message}")
+            is_common = all(notice in others for others in by_agent.values())
+            yield notice if is_common else about_agent(notice, name, name)
 
 
 def _common_scores(first: Entrant, second: Entrant) -> tuple[Scores, Scores]:
     """Returns both entrants' scores on the cases that both ran to their end."""
-    one, other = first.scores_so_far, second.scores_so_far
+    one, other = first.scores, second.scores
     size = min(len(one), len(other))
     rows = np.flatnonzero(one.complete[:size] & other.complete[:size])
     return one[rows], other[rows]
@@ -215,19 +191,18 @@ def _common_scores(first: Entrant, second: Entrant) -> tuple[Scores, Scores]:
 
 def _p_value_worse(entrant: Entrant, other: Entrant) -> float:
     """Returns McNemar's one-sided p-value for the entrant failing more often than the other."""
-    before, after = _common_scores(other, entrant)
-    return PairedOutcomes.of(before.failed, after.failed).p_worse
+    return PairedOutcomes.of(*(scores.failed for scores in _common_scores(other, entrant))).p_worse
 
 
 def _summarise(entrant: Entrant, first: Entrant, names: Sequence[str]) -> Ranked:
     """Returns an entrant's row of the ranking, which `first` leads. `names` are the checks'."""
-    scores = entrant.scores_so_far[entrant.scores_so_far.complete]
-    is_dropped = len(entrant.scores_so_far) < len(first.scores_so_far)
+    scores = entrant.scores[entrant.scores.complete]
+    is_dropped = len(entrant.scores) < len(first.scores)
     # An agent that was dropped for its failures needs the stricter level of that comparison.
-    alpha = entrant.alpha if is_dropped else ALPHA
+    alpha = entrant.alpha if is_dropped else statistics.ALPHA
 
     def failure_rate(failed: Array) -> FailureRate:
-        low, high = clopper_pearson_interval(int(failed.sum()), len(failed), alpha)
+        low, high = statistics.clopper_pearson_interval(int(failed.sum()), len(failed), alpha)
         return FailureRate(rate=failed.mean(), low=low, high=high)
 
     margins = _drop_nans(_margins_by_check(scores, names))
@@ -251,16 +226,19 @@ def _differences(entrant: Entrant, first: Entrant, names: Sequence[str]) -> Diff
     (before, after), alpha = _common_scores(first, entrant), entrant.alpha
 
     def rate_change(old: Array, new: Array) -> Difference:
-        return rate_difference(int(np.sum(new & ~old)), int(np.sum(old & ~new)), len(new), alpha)
+        paired = PairedOutcomes.of(old, new)
+        return statistics.rate_difference(paired.broken, paired.fixed, len(new), alpha)
 
     old_margins, new_margins = _margins_by_check(before, names), _margins_by_check(after, names)
     shifts = _drop_nans({name: new_margins[name] - old_margins[name] for name in names})
     return Differences(
         rate=rate_change(before.failed, after.failed),
-        mean_return=mean_difference(after.returns - before.returns, alpha),
+        mean_return=statistics.mean_difference(after.returns - before.returns, alpha),
         rates=dict(zip(names, map(rate_change, before.broken.T, after.broken.T), strict=True)),
         mean_margins={
-            name: mean for name, shift in shifts.items() if (mean := mean_difference(shift, alpha))
+            name: mean
+            for name, shift in shifts.items()
+            if (mean := statistics.mean_difference(shift, alpha))
         },
     )
 

@@ -12,15 +12,9 @@ from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import LimitError, SetupError
 from policyfuzz_services.domain.spec import ANY_NAME, LIVE_PREFIX, NO_POLICY
+from policyfuzz_services.jobs import request
 from policyfuzz_services.jobs.compare.models import CompareSpec
-from policyfuzz_services.jobs.request import (
-    AnyJob,
-    Host,
-    Request,
-    fixes_env_seed,
-    repeat_command_advice,
-    take_spec_fields,
-)
+from policyfuzz_services.jobs.request import AnyJob, Host, Request
 from policyfuzz_services.runtime.files import expand_user_path
 
 _SUFFIXES = (".onnx", ".pt", ".pth", ".safetensors")
@@ -34,7 +28,7 @@ def compare_request(job: AnyJob, arguments: dict[str, Any], server: str | None) 
     if "time" in arguments or "agent" in arguments:
         raise SetupError("A comparison takes `agents`, and its budget in `tests`.")
     names, agents = zip(*list_agents(arguments.pop("agents", ())), strict=True)
-    fields = take_spec_fields(job, arguments)
+    fields = request.take_spec_fields(job, arguments)
     setup, sources = _set_up_agents(file, agents, arguments)
     out = fields.get("out") or job.new_folder(setup)
 
@@ -51,11 +45,11 @@ def compare_request(job: AnyJob, arguments: dict[str, Any], server: str | None) 
             spec=spec,
             agents=policies,
             names=list(names),
-            fix_env_seed=fixes_env_seed(setup),
+            fix_env_seed=request.fixes_env_seed(setup),
             out=out,
         )
 
-    advice = repeat_command_advice(server, out)
+    advice = request.repeat_command_advice(server, out)
     return Request(job, build, setup.code, setup.stated.workers, how_to_continue=lambda: advice)
 
 

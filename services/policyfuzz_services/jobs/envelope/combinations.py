@@ -9,14 +9,14 @@ choice of sides a little below the least severity that has failed.
 
 import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.jobs.envelope.models import PairMap
+from policyfuzz_services.jobs.envelope.models import Mildest, PairMap
 from policyfuzz_services.jobs.envelope.sweep import Ray, Sweep, nearness_ranks
 from policyfuzz_services.jobs.measurement import Share
 from policyfuzz_services.jobs.scores import ScoredCases, reported_value
@@ -92,13 +92,6 @@ def map_worst_pairs(sweep: Sweep, ranked: list[Pair], budget: int) -> list[PairM
     return [pair_map for pair_map in maps if pair_map.together.count or any(pair_map.failed)]
 
 
-class MildestFailure(NamedTuple):
-    """The failing case of the least severity, and how often it recurs in fresh circumstances."""
-
-    scored: ScoredCases
-    recurs: Share
-
-
 def search_mildest_failure(sweep: Sweep, budget: int) -> ScoredCases | None:
     """Searches by evolution for the failing case of the least severity; None if none fails."""
     count = int(_SEARCH_SHARE * budget)
@@ -119,9 +112,9 @@ def search_mildest_failure(sweep: Sweep, budget: int) -> ScoredCases | None:
 
 
 def confirm_mildest_failure(
-    sweep: Sweep, mildest: ScoredCases | None, budget: int
-) -> MildestFailure | None:
-    """Returns the mildest failure, and measures how often it recurs in fresh circumstances.
+    sweep: Sweep, mildest: ScoredCases | None, budget: int, info: EnvironmentInfo
+) -> Mildest | None:
+    """Returns the mildest failure as a result reports it, having measured how often it recurs.
 
     The tests since the search may have found a milder one than `mildest`.
     """
@@ -133,7 +126,14 @@ def confirm_mildest_failure(
         mildest = _simplify_mildest(sweep, repeats // 2)
         repeats -= sweep.tests - before
     again = sweep.test_at([sweep.columns], mildest.cases.inputs[[0] * repeats][:, sweep.columns])
-    return MildestFailure(mildest, Share(count=again.failed.sum(), of=again.complete.sum()))
+    severities = sweep.severities(mildest.cases.inputs)[0]
+    names = [sweep.space.coordinates[column].name for column in sweep.columns]
+    return Mildest(
+        **dict(mildest.failing_case(0, info)),
+        severity=severities.max(),
+        needs=[name for name, severity in zip(names, severities, strict=True) if severity],
+        recurs=Share(count=again.failed.sum(), of=again.complete.sum()),
+    )
 
 
 def _map_pair(sweep: Sweep, pair: Pair, budget: int) -> PairMap:
@@ -149,12 +149,8 @@ def _map_pair(sweep: Sweep, pair: Pair, budget: int) -> PairMap:
 
     def values_at(shares: Array) -> Array:
         """Returns the pair's values at points of the unit square."""
-        return np.column_stack(
-            [
-                grid[(axis * len(grid)).astype(int)]
-                for grid, axis in zip(grids, shares.T, strict=True)
-            ]
-        )
+        axes = zip(grids, shares.T, strict=True)
+        return np.column_stack([grid[(axis * len(grid)).astype(int)] for grid, axis in axes])
 
     # Denser toward the ends, where a good policy fails first.
     even = qmc.Halton(2, seed=sweep.rng).random(budget // 2)

@@ -4,17 +4,10 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.randomness import HashSet
+from policyfuzz_services.jobs.envelope import placement
 from policyfuzz_services.jobs.envelope.claim import Claim, tests_for_window
 from policyfuzz_services.jobs.envelope.models import CurvePoint, Side
-from policyfuzz_services.jobs.envelope.placement import (
-    CONFIDENCE,
-    Curve,
-    Planner,
-    draw_search_points,
-    fair_allowance,
-    fit_curve,
-    limit_uncertainty,
-)
+from policyfuzz_services.jobs.envelope.placement import Curve, Planner
 from policyfuzz_services.jobs.envelope.sweep import Ray, Sweep
 from policyfuzz_services.jobs.measurement import Share
 from policyfuzz_services.jobs.scores import ScoredCases, reported_value
@@ -62,12 +55,11 @@ class RayTests:
         np.add.at(self.counted, points, counts)
         np.add.at(self.counted_failures, points, scored.failed)
         np.add.at(self.repeats, points, ~counts)
-        self.shown = max(
-            self.shown, self.claim.last_shown_point(self.counted, self.counted_failures)
+        shown, with_repeats = (
+            self.claim.last_shown_point(tests, self.counted_failures)
+            for tests in (self.counted, self.counted + self.repeats)
         )
-        with_repeats = self.claim.last_shown_point(
-            self.counted + self.repeats, self.counted_failures
-        )
+        self.shown = max(self.shown, shown)
         self.shown_with_repeats = max(self.shown_with_repeats, with_repeats)
 
     def planner(self, curve: Curve) -> Planner:
@@ -86,33 +78,19 @@ class RayTests:
 class Curves:
     """Measures the failure curve and the limit of every ray of a sweep, within one budget.
 
-    With `counts_repeats`, identical episodes count as often as they occur.
+    `checks` names the crash rule and the requirements. With `counts_repeats`,
+    identical episodes count as often as they occur.
     """
 
     def __init__(
-        self,
-        sweep: Sweep,
-        check_names: list[str],
-        tolerate: float,
-        budget: int,
-        counts_repeats: bool,
+        self, sweep: Sweep, checks: list[str], tolerate: float, budget: int, counts_repeats: bool
     ) -> None:
-        self._sweep, self._check_names, self._tolerate, self._budget = (
-            sweep,
-            check_names,
-            tolerate,
-            budget,
-        )
+        self._sweep, self._checks, self._tolerate, self._budget = sweep, checks, tolerate, budget
         per_ray = (1 - _NOMINAL_SHARE - _SURVEY_SHARE) * budget / len(sweep.rays)
-        self.rays = [
-            RayTests(
-                ray,
-                Claim.for_budget(per_ray, len(ray.values), tolerate),
-                len(check_names),
-                counts_repeats,
-            )
-            for ray in sweep.rays
-        ]
+        self.rays: list[RayTests] = []
+        for ray in sweep.rays:
+            claim = Claim.for_budget(per_ray, len(ray.values), tolerate)
+            self.rays.append(RayTests(ray, claim, len(checks), counts_repeats))
 
     @property
     def nominal(self) -> Share:
@@ -135,13 +113,13 @@ class Curves:
 
     def fit(self, tested: RayTests) -> Curve:
         """Returns the failure curve that a ray's tests so far give."""
-        return fit_curve(tested.tests, tested.failures, self._tolerate)
+        return placement.fit_curve(tested.tests, tested.failures, self._tolerate)
 
     def side(self, tested: RayTests) -> Side:
         """Returns a ray's limit and curve as the result reports them."""
         curve, ray = self.fit(tested), tested.ray
         values = [reported_value(ray.coordinate, value) for value in ray.values]
-        estimate, possible = map(curve.last_tolerable_point, (0.5, 1 - CONFIDENCE))
+        estimate, possible = map(curve.last_tolerable_point, (0.5, 1 - placement.CONFIDENCE))
         # The model may only draw a limit in, as for a window that is too narrow for the claim.
         limit = min(tested.shown, estimate)
         near = tested.broken[max(estimate, 0) : possible + 2].sum(axis=0)
@@ -154,9 +132,7 @@ class Curves:
             estimate=values[estimate] if estimate >= 0 else None,
             exceeded_by=values[possible + 1] if possible + 1 < len(values) else None,
             beyond_range=limit == len(values) - 1,
-            breaks=self._check_names[near.argmax()]
-            if near.any() and limit < len(values) - 1
-            else "",
+            breaks=self._checks[near.argmax()] if near.any() and limit < len(values) - 1 else "",
             curve=[
                 CurvePoint(
                     value=value, tests=tests, failures=failures, low=low, rate=rate, high=high
@@ -169,19 +145,15 @@ class Curves:
         """Runs `count` of the `remaining` tests: what the claims lack, then a search for limits."""
         rng, curves = self._sweep.rng, [self.fit(tested) for tested in self.rays]
         planners = [tested.planner(curve) for tested, curve in zip(self.rays, curves, strict=True)]
-        allowance = fair_allowance(np.array([planner.cost for planner in planners]), remaining)
-        targets = [
-            planner.choose_target(allowance, tested.shown_with_repeats)
-            for planner, tested in zip(planners, self.rays, strict=True)
-        ]
-        plans = [
-            planner.plan_points(target, rng)
-            for planner, target in zip(planners, targets, strict=True)
-        ]
-        lacking, weights = (
-            np.array(list(map(len, plans))),
-            np.array(list(map(limit_uncertainty, curves))),
+        allowance = placement.fair_allowance(
+            np.array([planner.cost for planner in planners]), remaining
         )
+        targets, plans = [], []
+        for planner, tested in zip(planners, self.rays, strict=True):
+            targets.append(planner.choose_target(allowance, tested.shown_with_repeats))
+            plans.append(planner.plan_points(targets[-1], rng))
+        lacking = np.array([len(plan) for plan in plans])
+        weights = np.array([placement.limit_uncertainty(curve) for curve in curves])
         # If not all claims can be shown, half of each would show nothing.
         order = np.argsort(lacking, kind="stable")
         lacking[order[np.cumsum(lacking[order]) > remaining]] = 0
@@ -194,7 +166,8 @@ class Curves:
         searched = rng.multinomial(count - taken.sum(), weights / weights.sum())
         parts = zip(plans, taken, curves, searched, strict=True)
         places = [
-            np.append(plan[:m], draw_search_points(curve, n, rng)) for plan, m, curve, n in parts
+            np.append(plan[:m], placement.draw_search_points(curve, n, rng))
+            for plan, m, curve, n in parts
         ]
         self._test_points(places, targets)
 
@@ -203,9 +176,7 @@ class Curves:
         owners = np.repeat(np.arange(len(places)), list(map(len, places)))
         pairs = list(zip(self.rays, places, strict=True))
         columns = np.array([tested.ray.column for tested in self.rays])[owners]
-        values = np.concatenate(
-            [tested.ray.draw(points, self._sweep.rng) for tested, points in pairs]
-        )
+        values = np.hstack([tested.ray.draw(points, self._sweep.rng) for tested, points in pairs])
         scored, points = self._sweep.test_at(columns[:, None], values[:, None]), np.hstack(places)
         for number, tested in enumerate(self.rays):
             # Nominal lies on every ray.

@@ -12,42 +12,15 @@ from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.randomness import RandomStream, stream_rng
 from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.envelope import combinations, models
+from policyfuzz_services.jobs.envelope import notices as kinds
 from policyfuzz_services.jobs.envelope.claim import window_rate
-from policyfuzz_services.jobs.envelope.combinations import (
-    MildestFailure,
-    confirm_mildest_failure,
-    map_worst_pairs,
-    screen_pairs,
-    search_mildest_failure,
-)
 from policyfuzz_services.jobs.envelope.curves import Curves, usual_tests_per_ray
-from policyfuzz_services.jobs.envelope.models import (
-    DEFAULT_TOLERATE,
-    ENVELOPES,
-    Envelope,
-    EnvelopeOptions,
-    EnvelopeSpec,
-    Limits,
-    Mildest,
-)
-from policyfuzz_services.jobs.envelope.notices import (
-    FAILS_AT_NOMINAL,
-    LIMITS_NOT_SHOWN,
-    LIMITS_ON_REPEATS,
-    LIMITS_WITHHELD,
-    PAIRS_UNTRIED,
-    VALUES_REFUSED,
-    WINDOWS_WIDE,
-)
+from policyfuzz_services.jobs.envelope.models import Envelope, EnvelopeOptions, EnvelopeSpec, Limits
 from policyfuzz_services.jobs.envelope.report import envelope_page
 from policyfuzz_services.jobs.envelope.sweep import Sweep, build_rays
 from policyfuzz_services.jobs.scores import Scorer, check_names, reported_value
-from policyfuzz_services.jobs.subject import (
-    Subject,
-    load_subject,
-    stated_options,
-    with_stored_options,
-)
+from policyfuzz_services.jobs.subject import Subject, load_subject, with_stored_options
 from policyfuzz_services.metrics.store.job_results import default_report_path
 from policyfuzz_services.reporting.phrases import format_count
 from policyfuzz_services.rollout.evaluator import affordable_episodes
@@ -66,14 +39,10 @@ _WIDE_WINDOW_SHARE = 0.1
 
 def envelope(work: EnvelopeSpec, context: JobContext) -> Envelope:
     """Runs the envelope job, and stores its result; outside a campaign also a report of its own."""
-    options = with_stored_options(work.options, ENVELOPES, work.campaign)
+    options = with_stored_options(work.options, models.ENVELOPES, work.campaign)
     subject = load_subject(work, options.seed, context)
-    result = measure_envelope(subject, options, context)
-    if not subject.folder:
-        return result
-    ENVELOPES.add(subject.folder, result)
-    result = result.replace(folder=str(subject.folder))
-    if work.campaign:
+    result = subject.store(models.ENVELOPES, measure_envelope(subject, options, context))
+    if work.campaign or not subject.folder:
         return result
     file = default_report_path(subject.folder)
     envelope_page(result, subject.manifest).write(file)
@@ -82,7 +51,7 @@ def envelope(work: EnvelopeSpec, context: JobContext) -> Envelope:
 
 def measure_envelope(subject: Subject, options: EnvelopeOptions, context: JobContext) -> Envelope:
     """Returns a subject's envelope with its notices and its identity, without storing it."""
-    tolerate = options.tolerate or DEFAULT_TOLERATE
+    tolerate = options.tolerate or models.DEFAULT_TOLERATE
     spec, info = subject.manifest.spec, subject.manifest.environment
     rng, accept = stream_rng(spec.seed, RandomStream.ENVELOPE), [*spec.accept, *options.accept]
     scorer = Scorer(context.evaluator(subject.manifest, subject.folder, sensitivity=tolerate))
@@ -90,15 +59,10 @@ def measure_envelope(subject: Subject, options: EnvelopeOptions, context: JobCon
     sweep = Sweep(info.input_space, draw, scorer.score, rng)
     budget = _choose_budget(options.tests, tolerate, info)
     with context.counting("finding the limits", budget):
-        result = _run_sweep(sweep, info, tolerate, budget, LIMITS_WITHHELD.code in accept)
-    result = result.with_notices(
-        [*sample_notices(spec, info.input_space, 0, 0), *scorer.setup_notices()]
-    )
-    return result.replace(
-        notices=apply_waivers(result.notices, accept),
-        identity=subject.manifest.identity,
-        options=stated_options(options),
-    )
+        result = _run_sweep(sweep, info, tolerate, budget, kinds.LIMITS_WITHHELD.code in accept)
+    notices = [*sample_notices(spec, info.input_space, 0, 0), *scorer.setup_notices()]
+    notices = apply_waivers(result.with_notices(notices).notices, accept)
+    return subject.stamp(result.replace(notices=notices), options)
 
 
 def min_envelope_tests(space: InputSpace) -> int:
@@ -139,9 +103,8 @@ def _run_sweep(
     spare = budget - len(sweep.rays) * usual_tests_per_ray(tolerate)
     # The others' shares are of this, which is less than the budget if the curves need more.
     scaled = min(max(spare / others, _MIN_KEPT_SHARE * budget), budget)
-    curves = Curves(
-        sweep, check_names(info), tolerate, int(budget - others * scaled), counts_repeats
-    )
+    curves_budget = int(budget - others * scaled)
+    curves = Curves(sweep, check_names(info), tolerate, curves_budget, counts_repeats)
     curves.measure()
     if sweep.invalid == sweep.tests:
         raise SetupError(f"The environment refused all {sweep.tests:,} cases.")
@@ -150,11 +113,13 @@ def _run_sweep(
         for tested in curves.rays
         if (point := curves.fit(tested).last_tolerable_point(0.5)) > 0
     }
-    searched = search_mildest_failure(sweep, int(_MILDEST_SHARE * scaled))
+    mildest_budget = int(_MILDEST_SHARE * scaled)
+    searched = combinations.search_mildest_failure(sweep, mildest_budget)
     failing = searched.cases.inputs[0] if searched else sweep.nominal
-    ranked, untried = screen_pairs(sweep, likeliest_limits, failing, int(_SCREENING_SHARE * scaled))
-    maps = map_worst_pairs(sweep, ranked, int(_MAP_SHARE * scaled))
-    failure = confirm_mildest_failure(sweep, searched, int(_MILDEST_SHARE * scaled))
+    screening_budget = int(_SCREENING_SHARE * scaled)
+    ranked, untried = combinations.screen_pairs(sweep, likeliest_limits, failing, screening_budget)
+    maps = combinations.map_worst_pairs(sweep, ranked, int(_MAP_SHARE * scaled))
+    mildest = combinations.confirm_mildest_failure(sweep, searched, mildest_budget, info)
     coordinates = sweep.space.coordinates
     result = Envelope(
         tolerate=tolerate,
@@ -169,13 +134,13 @@ def _run_sweep(
         ],
         broken=dict(zip(check_names(info), sweep.broken.tolist(), strict=True)),
         pairs=maps,
-        mildest=_describe_mildest(failure, sweep, info) if failure else None,
+        mildest=mildest,
     )
     notices = [*_limit_notices(result, curves), *_repeat_notices(curves)]
     if sweep.invalid:
-        notices.append(VALUES_REFUSED(cases=format_count(sweep.invalid, "case")))
+        notices.append(kinds.VALUES_REFUSED(cases=format_count(sweep.invalid, "case")))
     if untried:
-        notices.append(PAIRS_UNTRIED(pairs=format_count(untried, "pair")))
+        notices.append(kinds.PAIRS_UNTRIED(pairs=format_count(untried, "pair")))
     return result.with_notices(notices)
 
 
@@ -205,18 +170,6 @@ def _coordinate_limits(curves: Curves, column: int) -> Limits:
     )
 
 
-def _describe_mildest(failure: MildestFailure, sweep: Sweep, info: EnvironmentInfo) -> Mildest:
-    """Returns the mildest failure as the result reports it, with the coordinates that it needs."""
-    severities = sweep.severities(failure.scored.cases.inputs)[0]
-    names = [sweep.space.coordinates[column].name for column in sweep.columns]
-    return Mildest(
-        **dict(failure.scored.failing_case(0, info)),
-        severity=severities.max(),
-        needs=[name for name, severity in zip(names, severities, strict=True) if severity],
-        recurs=failure.recurs,
-    )
-
-
 def _limit_notices(result: Envelope, curves: Curves) -> Iterator[Notice]:
     """Yields why limits are missing or coarse, with the budget that would help."""
     nominal, tolerable = result.nominal, format_percent(result.tolerate)
@@ -227,9 +180,9 @@ def _limit_notices(result: Envelope, curves: Curves) -> Iterator[Notice]:
         if any(side.limit is None for side in limits.sides)
     ]
     if nominal.interval[0] > result.tolerate:
-        yield FAILS_AT_NOMINAL(failures=nominal.count, cases=nominal.of, tolerable=tolerable)
+        yield kinds.FAILS_AT_NOMINAL(failures=nominal.count, cases=nominal.of, tolerable=tolerable)
     elif lacking:
-        yield LIMITS_NOT_SHOWN(coordinates=lacking, tolerable=tolerable, needed=needed)
+        yield kinds.LIMITS_NOT_SHOWN(coordinates=lacking, tolerable=tolerable, needed=needed)
     coarse = [
         tested.ray.coordinate.name
         for tested in curves.rays
@@ -237,7 +190,7 @@ def _limit_notices(result: Envelope, curves: Curves) -> Iterator[Notice]:
         and tested.claim.narrow.points > _WIDE_WINDOW_SHARE * len(tested.tests) + 1
     ]
     if coarse:
-        yield WINDOWS_WIDE(coordinates=list(dict.fromkeys(coarse)), needed=needed)
+        yield kinds.WINDOWS_WIDE(coordinates=list(dict.fromkeys(coarse)), needed=needed)
 
 
 def _repeat_notices(curves: Curves) -> Iterator[Notice]:
@@ -248,6 +201,6 @@ def _repeat_notices(curves: Curves) -> Iterator[Notice]:
             withheld.append(tested.ray.coordinate.name)
         elif tested.shown >= 0 and 2 * len(tested.episodes) < tested.tests.sum():
             alike.append(tested.ray.coordinate.name)
-    for kind, names in ((LIMITS_WITHHELD, withheld), (LIMITS_ON_REPEATS, alike)):
+    for kind, names in ((kinds.LIMITS_WITHHELD, withheld), (kinds.LIMITS_ON_REPEATS, alike)):
         if names:
             yield kind(coordinates=list(dict.fromkeys(names)))

@@ -54,9 +54,7 @@ def _draw_curve(axes: Axes, limits: Limits, tolerate: float) -> None:
     """Draws one coordinate's modelled and observed failure rates, and its tolerated range."""
     by_value = {point.value: point for side in limits.sides for point in side.curve}
     is_ordered = not any(isinstance(value, str) for value in by_value)
-    points = (
-        sorted(by_value.values(), key=lambda p: p.value) if is_ordered else [*by_value.values()]
-    )
+    points = [by_value[value] for value in (sorted(by_value) if is_ordered else by_value)]
     low, rate, high = np.array([(point.low, point.rate, point.high) for point in points]).T
     places = [_axis_position(point.value) for point in points]
     if is_ordered:
@@ -108,9 +106,8 @@ def plot_pair_maps(envelope: Envelope) -> Plot | None:
         return None
     figure = canvas.new_figure(3.6)
     for place, pair in enumerate(envelope.pairs):
-        _draw_pair_map(
-            figure.add_subplot(1, max(len(envelope.pairs), 2), place + 1), pair, envelope
-        )
+        axes = figure.add_subplot(1, max(len(envelope.pairs), 2), place + 1)
+        _draw_pair_map(axes, pair, envelope)
     caption = [
         "Crosses failed and grey dots passed. In the green box each of the two is tolerated "
         "alone, so a cross within it may come from their combination.",

@@ -6,54 +6,27 @@ from pathlib import Path
 
 import numpy as np
 
+from policyfuzz_services.domain import gates
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.gates import (
-    Gate,
-    apply_waivers,
-    decide_gate,
-    drop_settled_notices,
-    merge_stage_notices,
-)
+from policyfuzz_services.domain.gates import Gate
 from policyfuzz_services.domain.notices.campaigns import IDENTICAL_EPISODES, RESUMED_WITH_CHANGES
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.randomness import RandomStream, SampleBlock, stream_rng
 from policyfuzz_services.domain.statistics import clopper_pearson_interval, tests_needed_to_bound
 from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.estimate import models, sampling
+from policyfuzz_services.jobs.estimate import notices as kinds
 from policyfuzz_services.jobs.estimate.chains import NormalSpace
-from policyfuzz_services.jobs.estimate.models import (
-    ESTIMATES,
-    Estimate,
-    EstimateOptions,
-    EstimateSpec,
-    Span,
-)
-from policyfuzz_services.jobs.estimate.notices import (
-    CHECKS_TOO_RARE,
-    CRASH_RULE_LEFT_OUT,
-    FEW_EPISODES,
-    SUBSET_ASSUMPTION,
-    SUBSET_NOT_NEEDED,
-    SUBSET_UNRELIABLE,
-    SUBSET_USED,
-    TESTS_POOLED,
-)
+from policyfuzz_services.jobs.estimate.models import Estimate, EstimateOptions, EstimateSpec, Span
 from policyfuzz_services.jobs.estimate.report import estimate_suites
-from policyfuzz_services.jobs.estimate.sampling import (
-    MAX_DEFAULT_TESTS,
-    MIN_SUBSET_BUDGET,
-    Budget,
-    Sampler,
-    choose_budget,
-)
+from policyfuzz_services.jobs.estimate.sampling import Budget, Sampler
 from policyfuzz_services.jobs.measurement import FailingCase
 from policyfuzz_services.jobs.scores import ScoredCases, Scorer, check_names
 from policyfuzz_services.jobs.subject import (
     Subject,
     changes_since_campaign,
-    drop_stale_search,
     load_subject,
-    stated_options,
     with_stored_options,
 )
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
@@ -65,28 +38,25 @@ from policyfuzz_services.runtime.files import write_atomically
 _DEFAULT_SECONDS = 600
 _MAX_LIKELIEST = 5
 _SAME_DIRECTION_COSINE = 0.7
-_GATE_NOTICE_CODES = (IDENTICAL_EPISODES.code, SUBSET_ASSUMPTION.code)
+_GATE_NOTICE_CODES = (IDENTICAL_EPISODES.code, kinds.SUBSET_ASSUMPTION.code)
 
 
 def estimate(work: EstimateSpec, context: JobContext) -> Estimate:
     """Runs the estimate job, and stores its result and its JUnit file where it has those."""
-    options = with_stored_options(work.options, ESTIMATES, work.campaign)
+    options = with_stored_options(work.options, models.ESTIMATES, work.campaign)
     if work.spec and not options.tests:
         if work.spec.time:
             raise SetupError("An estimate needs a fixed number of tests; give one with --tests.")
         options = options.replace(tests=work.spec.tests)
-    if options.method == "subset" and 0 < (options.tests or 0) < MIN_SUBSET_BUDGET:
-        raise SetupError(f"Subset simulation needs at least {MIN_SUBSET_BUDGET:,} tests.")
+    if options.method == "subset" and 0 < (options.tests or 0) < sampling.MIN_SUBSET_BUDGET:
+        raise SetupError(f"Subset simulation needs at least {sampling.MIN_SUBSET_BUDGET:,} tests.")
     if work.junit and not options.at_most:
         raise SetupError("--junit reports a gate; give the rate to stay below with --at-most.")
     junit = check_junit_path(work.junit)
     subject = load_subject(work, options.seed, context, bool(options.at_most))
     if work.campaign and changes_since_campaign(CampaignDirectory(Path(work.campaign)), context):
-        subject = drop_stale_search(subject, context)
-    result = measure_failure_rate(subject, options, context)
-    if subject.folder:
-        ESTIMATES.add(subject.folder, result)
-        result = result.replace(folder=str(subject.folder))
+        subject = subject.without_stale_search(context)
+    result = subject.store(models.ESTIMATES, measure_failure_rate(subject, options, context))
     if junit:
         write_atomically(junit, to_junit(estimate_suites(result), "estimate"))
     return result
@@ -99,9 +69,9 @@ def measure_failure_rate(
     pooled: Sequence[ScoredCases] = (),
 ) -> Estimate:
     """Returns an estimate with its gate. `pooled` holds random cases that have run already."""
-    manifest = subject.manifest
-    affordable = affordable_episodes(manifest.environment, _DEFAULT_SECONDS, 0, MAX_DEFAULT_TESTS)
-    budget = choose_budget(options, affordable, sum(map(len, pooled)))
+    manifest, info = subject.manifest, subject.manifest.environment
+    affordable = affordable_episodes(info, _DEFAULT_SECONDS, 0, sampling.MAX_DEFAULT_TESTS)
+    budget = sampling.choose_budget(options, affordable, sum(map(len, pooled)))
     evaluator = context.evaluator(manifest, subject.folder, sensitivity=options.at_most)
     with context.counting("estimating the failure rate", max(budget.plain, budget.subset)):
         result = _sample_rate(evaluator, budget, pooled)
@@ -109,10 +79,9 @@ def measure_failure_rate(
     if (search := subject.search) and search.tests:
         # What the search has shown about the set-up holds for these cases too.
         doubts = [n for n in search.notices if n.can_block and n.code != RESUMED_WITH_CHANGES.code]
-        notices = merge_stage_notices(drop_settled_notices(notices, search.notices), doubts)
-    result = result.replace(
-        notices=notices, identity=manifest.identity, options=stated_options(options)
-    )
+        notices = gates.drop_settled_notices(notices, search.notices)
+        notices = gates.merge_stage_notices(notices, doubts)
+    result = subject.stamp(result.replace(notices=notices), options)
     return apply_gate(result, options.at_most, [*manifest.spec.accept, *options.accept])
 
 
@@ -123,10 +92,10 @@ def apply_gate(result: Estimate, at_most: float | None, accept: Collection[str])
     """
     notices = [notice for notice in result.notices if notice.code not in _GATE_NOTICE_CODES]
     if not at_most:
-        return result.replace(notices=apply_waivers(notices, accept))
+        return result.replace(notices=gates.apply_waivers(notices, accept))
     evidence, assumptions = _compare_with_limit(result, at_most)
-    notices = apply_waivers([*notices, *assumptions], accept)
-    gate = decide_gate(evidence, notices)
+    notices = gates.apply_waivers([*notices, *assumptions], accept)
+    gate = gates.decide_gate(evidence, notices)
     return result.replace(
         notices=notices, at_most=at_most, evidence=evidence, gate=gate, passed=gate == "pass"
     )
@@ -144,7 +113,7 @@ def _compare_with_limit(result: Estimate, at_most: float) -> tuple[Gate, list[No
         return "pass", [repeats]
     if result.method == "subset" and result.high < at_most:
         needed = tests_needed_to_bound(at_most)
-        assumption = SUBSET_ASSUMPTION(bound=result.plain_bound, needed=needed)
+        assumption = kinds.SUBSET_ASSUMPTION(bound=result.plain_bound, needed=needed)
         return "pass", [assumption, repeats] if result.is_mostly_repeats else [assumption]
     return "inconclusive", []
 
@@ -170,9 +139,9 @@ def _sample_rate(evaluator: Evaluator, budget: Budget, pooled: Sequence[ScoredCa
     asked = drawn if sampler.subset else budget.plain
     notices = sample_notices(spec, info.input_space, asked, drawn)
     if 2 * sampler.different_episodes < sampler.tests:
-        notices.append(FEW_EPISODES(tests=sampler.tests, episodes=sampler.different_episodes))
+        notices.append(kinds.FEW_EPISODES(tests=sampler.tests, episodes=sampler.different_episodes))
     if pooled_count:
-        notices.append(TESTS_POOLED(tests=pooled_count))
+        notices.append(kinds.TESTS_POOLED(tests=pooled_count))
     return sampler.estimate().replace(
         failing_inputs={
             c.name: Span(low=sampler.lowest_failing[column], high=sampler.highest_failing[column])
@@ -199,15 +168,15 @@ def _subset_notices(sampler: Sampler, info: EnvironmentInfo) -> Iterator[Notice]
     if not (subset := sampler.subset):
         return
     if subset.overall:
-        yield SUBSET_USED(bound=sampler.plain_bound(sampler.failures))
+        yield kinds.SUBSET_USED(bound=sampler.plain_bound(sampler.failures))
     elif sampler.overall.reliable:
-        yield SUBSET_NOT_NEEDED(reason=subset.reason)
+        yield kinds.SUBSET_NOT_NEEDED(reason=subset.reason)
     else:
-        yield SUBSET_UNRELIABLE(reason=subset.reason)
+        yield kinds.SUBSET_UNRELIABLE(reason=subset.reason)
     if subset.leaves_out_crash_rule:
-        yield CRASH_RULE_LEFT_OUT(bound=sampler.plain_bound(int(sampler.broken[0])))
+        yield kinds.CRASH_RULE_LEFT_OUT(bound=sampler.plain_bound(int(sampler.broken[0])))
     if subset.unreached:
-        yield CHECKS_TOO_RARE(checks=[check_names(info)[check] for check in subset.unreached])
+        yield kinds.CHECKS_TOO_RARE(checks=[check_names(info)[check] for check in subset.unreached])
 
 
 def _likeliest_failures(

@@ -10,14 +10,9 @@ from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.randomness import HashSet
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.statistics import clopper_pearson_interval, tests_needed_to_bound
+from policyfuzz_services.jobs.estimate import models
 from policyfuzz_services.jobs.estimate.chains import NormalSpace
-from policyfuzz_services.jobs.estimate.models import (
-    DEFAULT_SUBSET_TESTS,
-    DEFAULT_TESTS,
-    Estimate,
-    EstimateOptions,
-    FailureRate,
-)
+from policyfuzz_services.jobs.estimate.models import Estimate, EstimateOptions, FailureRate
 from policyfuzz_services.jobs.estimate.subset import SubsetResult, SubsetSimulation
 from policyfuzz_services.jobs.scores import ScoredCases, ScoreFunction
 
@@ -50,11 +45,11 @@ def choose_budget(options: EstimateOptions, affordable: int, pooled: int = 0) ->
 
     If the options state no `tests`, the budget grows with the gate up to `affordable` episodes.
     """
-    usual = min(affordable, DEFAULT_SUBSET_TESTS)
+    usual = min(affordable, models.DEFAULT_SUBSET_TESTS)
     if options.method == "subset":
         tests = options.tests or max(usual, MIN_SUBSET_BUDGET)
         return Budget(plain=tests, subset=tests, is_subset_forced=True)
-    plain, subset = options.tests or DEFAULT_TESTS, options.tests or usual
+    plain, subset = options.tests or models.DEFAULT_TESTS, options.tests or usual
     needed = tests_needed_to_bound(options.at_most) if options.at_most else None
     if needed and not options.tests:
         # Three times the least leaves room for a few failures.

@@ -8,26 +8,17 @@ lie below the margin, so those intervals need no such correction (an intersectio
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
+from policyfuzz_services.domain import statistics
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.gates import Gate
+from policyfuzz_services.domain.gates import Gate, worst_gate
 from policyfuzz_services.domain.notices.campaigns import IDENTICAL_EPISODES
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.randomness import HashSet, splitmix64
-from policyfuzz_services.domain.statistics import (
-    ALPHA,
-    Difference,
-    PairedOutcomes,
-    mean_difference,
-    rate_difference,
-)
-from policyfuzz_services.jobs.regress.models import (
-    ANY_FAILURE,
-    DEFAULT_MARGIN,
-    RateChange,
-    RegressOptions,
-    ReturnChange,
-)
+from policyfuzz_services.domain.statistics import Difference, PairedOutcomes
+from policyfuzz_services.jobs.regress import models
+from policyfuzz_services.jobs.regress.models import RateChange, RegressOptions, ReturnChange
 from policyfuzz_services.jobs.regress.notices import TOO_FEW_CASES
 from policyfuzz_services.jobs.regress.report import describe_checks
 from policyfuzz_services.jobs.scores import Scores
@@ -50,24 +41,20 @@ class Evidence:
     @property
     def gate(self) -> Gate:
         """The worst of the checks' gates."""
-        if "fail" in self.checks.values():
-            return "fail"
-        return "inconclusive" if "inconclusive" in self.checks.values() else "pass"
+        return worst_gate(self.checks.values()) or "inconclusive"
 
 
 def weigh_evidence(
     before: Scores, after: Scores, names: Sequence[str], options: RegressOptions
 ) -> Evidence:
-    """Returns what the old and the new agent's complete episodes show. `names` are those of the
-    scores' checks.
-    """
+    """Returns what two agents' complete episodes show on the checks that `names` lists."""
     paired = paired_checks(before, after, names)
     episodes = int(mark_distinct_pairs(before, after).sum())
     worse = worse_checks(paired, options.alpha)
-    alpha, margin = _interval_alpha(options.alpha), options.margin or DEFAULT_MARGIN
+    alpha, margin = _interval_alpha(options.alpha), options.margin or models.DEFAULT_MARGIN
     checks: dict[str, Gate] = {}
     for name, counts in paired.items():
-        difference = _rate_difference_at_size(counts, len(before), alpha)
+        difference = _rate_change(counts, len(before), alpha)
         # A stated margin allows a smaller loss, however certain that is.
         if name in worse and (not options.margin or difference.estimate > margin):
             checks[name] = "fail"
@@ -75,7 +62,7 @@ def weigh_evidence(
             checks[name] = "pass" if difference.high < margin else "inconclusive"
     size = len(before) if IDENTICAL_EPISODES.code in options.accept else episodes
     changes = {
-        name: RateChange(paired=counts, difference=_rate_difference_at_size(counts, size, alpha))
+        name: RateChange(paired=counts, difference=_rate_change(counts, size, alpha))
         for name, counts in paired.items()
     }
     notices, undecided = [], [name for name in checks if checks[name] == "inconclusive"]
@@ -85,16 +72,20 @@ def weigh_evidence(
             facts = {"cases": len(before), "points": 100 * margin, "needed": needed}
             notices.append(TOO_FEW_CASES(checks=describe_checks(undecided), **facts))
         elif any(
-            _rate_difference_at_size(counts, episodes, alpha).high >= margin
-            for counts in paired.values()
+            _rate_change(counts, episodes, alpha).high >= margin for counts in paired.values()
         ):
             notices.append(IDENTICAL_EPISODES(cases=len(before), episodes=episodes))
+    returns = None
+    if shift := statistics.mean_difference(after.returns - before.returns, alpha):
+        returns = ReturnChange(
+            before=before.returns.mean(), after=after.returns.mean(), difference=shift
+        )
     return Evidence(
         changes=changes,
         checks=checks,
         worse=bool(worse),
         distinct_episodes=episodes,
-        returns=_return_change(before.returns, after.returns, alpha),
+        returns=returns,
         notices=notices,
     )
 
@@ -104,11 +95,10 @@ def paired_checks(before: Scores, after: Scores, names: Sequence[str]) -> dict[s
 
     Without requirements the crash rule is the whole, and is not listed again.
     """
-    paired = {ANY_FAILURE: PairedOutcomes.of(before.failed, after.failed)}
+    paired = {models.ANY_FAILURE: PairedOutcomes.of(before.failed, after.failed)}
     if len(names) > 1:
-        paired.update(
-            zip(names, map(PairedOutcomes.of, before.broken.T, after.broken.T), strict=True)
-        )
+        for name, old, new in zip(names, before.broken.T, after.broken.T, strict=True):
+            paired[name] = PairedOutcomes.of(old, new)
     return paired
 
 
@@ -124,31 +114,24 @@ def mark_distinct_pairs(before: Scores, after: Scores) -> Array:
 
 def min_default_cases(options: RegressOptions) -> int:
     """Returns twice the cases that pass an unchanged agent, which leaves room for a few changes."""
-    from scipy.special import ndtri
-
-    margin = options.margin or DEFAULT_MARGIN
-    return 2 * math.ceil(float(ndtri(_interval_alpha(options.alpha) / 2)) ** 2 / margin)
+    margin = options.margin or models.DEFAULT_MARGIN
+    return 2 * math.ceil(NormalDist().inv_cdf(_interval_alpha(options.alpha) / 2) ** 2 / margin)
 
 
 def _interval_alpha(alpha: float) -> float:
     """Returns the intervals' error rate. Allowing more false alarms must not ease a pass."""
-    return min(alpha, ALPHA)
+    return min(alpha, statistics.ALPHA)
 
 
-def _rate_difference_at_size(counts: PairedOutcomes, size: int, alpha: float) -> Difference:
+def _rate_change(counts: PairedOutcomes, size: int, alpha: float) -> Difference:
     """Returns the change over all cases, with an interval as wide as `size` cases would give.
 
     Dropping the repeats instead would hide a loss whose episodes are all alike.
     """
     cases = max(counts.cases, 1)
-    return rate_difference(counts.broken * size / cases, counts.fixed * size / cases, size, alpha)
-
-
-def _return_change(before: Array, after: Array, alpha: float) -> ReturnChange | None:
-    """Returns the change of the mean return; None if there are too few cases for an interval."""
-    if not (difference := mean_difference(after - before, alpha)):
-        return None
-    return ReturnChange(before=before.mean(), after=after.mean(), difference=difference)
+    return statistics.rate_difference(
+        counts.broken * size / cases, counts.fixed * size / cases, size, alpha
+    )
 
 
 def _cases_to_decide(counts: PairedOutcomes, options: RegressOptions) -> int:
@@ -156,8 +139,8 @@ def _cases_to_decide(counts: PairedOutcomes, options: RegressOptions) -> int:
     size = max(2 * counts.cases, min_default_cases(options))
     for _ in range(_MAX_DOUBLINGS):
         # Half the cases would just do, which leaves room for chance.
-        difference = _rate_difference_at_size(counts, size // 2, _interval_alpha(options.alpha))
-        is_within = difference.high < (options.margin or DEFAULT_MARGIN)
+        difference = _rate_change(counts, size // 2, _interval_alpha(options.alpha))
+        is_within = difference.high < (options.margin or models.DEFAULT_MARGIN)
         if is_within or difference.low > (options.margin or 0) or not counts.cases:
             break
         size *= 2

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import get_args
 
 import numpy as np
 
@@ -21,26 +21,17 @@ from policyfuzz_services.domain.records import Cases, Outcome, Results
 from policyfuzz_services.domain.services import PolicyStore
 from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
 from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.regress import models
+from policyfuzz_services.jobs.regress import notices as kinds
 from policyfuzz_services.jobs.regress.evidence import Evidence, min_default_cases, weigh_evidence
 from policyfuzz_services.jobs.regress.models import (
-    ANY_FAILURE,
-    DEFAULT_MARGIN,
-    DEFAULT_PASSES,
     ModeChange,
     Regression,
     RegressOptions,
     RegressSpec,
 )
-from policyfuzz_services.jobs.regress.notices import (
-    LOWER_RETURN,
-    NEW_AGENT_UNJUDGED,
-    STATISTICS_DROPPED,
-    TRIAGE_UNREADABLE,
-    UNCONFIRMED_LEFT_OUT,
-    UNREPRODUCED,
-)
 from policyfuzz_services.jobs.regress.report import Change, RerunTest, regression_suites
-from policyfuzz_services.jobs.scores import ScoredCases, Scores, check_names
+from policyfuzz_services.jobs.scores import ScoredCases, Scores, about_agent, check_names
 from policyfuzz_services.jobs.subject import stale_agent_notices
 from policyfuzz_services.jobs.triage.models import TRIAGES, Triage
 from policyfuzz_services.metrics.analysis.crashes import read_log
@@ -52,15 +43,9 @@ from policyfuzz_services.metrics.store.directory import (
 )
 from policyfuzz_services.reporting.junit import check_junit_path, to_junit
 from policyfuzz_services.reporting.phrases import format_count
+from policyfuzz_services.rollout import random_cases
 from policyfuzz_services.rollout.evaluator import Evaluator, affordable_episodes, split_for_memory
-from policyfuzz_services.rollout.random_cases import (
-    draw_sample_block,
-    held_out_spec,
-    sample_notices,
-)
 from policyfuzz_services.runtime.files import write_atomically
-
-Role: TypeAlias = Literal["old", "new"]
 
 _TRIAL_CASES = 4
 _FRESH_SECONDS, _MAX_DEFAULT_FRESH = 20, 5_000
@@ -74,16 +59,16 @@ def regress(work: RegressSpec, context: JobContext) -> Regression:
     try:
         triage, notices = TRIAGES.latest(directory.path), []
     except SetupError:
-        triage, notices = None, [TRIAGE_UNREADABLE()]
+        triage, notices = None, [kinds.TRIAGE_UNREADABLE()]
     context.load_campaign(directory)
     spec, info = directory.manifest.spec, directory.manifest.environment
     new_agent = _resolve_new_agent(work, spec.agent, context.backends.metrics)
-    margin = options.margin or DEFAULT_MARGIN
+    margin = options.margin or models.DEFAULT_MARGIN
     notices += stale_agent_notices(directory, context, margin)
     manifest = directory.manifest.replace(spec=_fresh_spec(spec, options))
     evaluator = context.evaluator(manifest, directory.path, keep_errors=True, sensitivity=margin)
     agents = _AgentPair(evaluator, new_agent)
-    agents.check_runnable(draw_sample_block(evaluator.simulation, spec, _TRIAL_CASES))
+    agents.check_runnable(random_cases.draw_sample_block(evaluator.simulation, spec, _TRIAL_CASES))
 
     options = options.replace(accept=[*spec.accept, *options.accept])
     affordable = affordable_episodes(info, _FRESH_SECONDS, 0, _MAX_DEFAULT_FRESH)
@@ -93,13 +78,14 @@ def regress(work: RegressSpec, context: JobContext) -> Regression:
     fresh_errors = list(agents.errors)
     crashes, passes = _rerun_stored_tests(directory, agents, options, context)
 
-    notices += [*agents.setup_notices(), *fresh_notices]
     evidence = weigh_evidence(before, after, check_names(info), options)
-    notices += evidence.notices
+    notices += [*agents.setup_notices(), *fresh_notices, *evidence.notices]
     if agents.errors:
         notices.append(TEST_ERROR(error=agents.errors[0]))
     if unconfirmed := directory.summary().unconfirmed:
-        notices.append(UNCONFIRMED_LEFT_OUT(crashes=format_count(unconfirmed, "stored crash")))
+        notices.append(
+            kinds.UNCONFIRMED_LEFT_OUT(crashes=format_count(unconfirmed, "stored crash"))
+        )
     result = _decide(evidence, [*crashes, *passes], len(agents.errors), notices, triage, options)
     if junit:
         suites = regression_suites(result, fresh_errors, crashes, passes)
@@ -113,12 +99,9 @@ class _AgentPair:
     def __init__(self, evaluator: Evaluator, new_agent: PolicySpec) -> None:
         self.errors: list[str] = []
         """The message of each broken episode, which names its agent and its case."""
-        manifest = evaluator.manifest
         self._evaluator, self._info = evaluator, evaluator.info
-        self._new_manifest = manifest.replace(
-            spec=manifest.spec.replace(agent=new_agent, validator=None)
-        )
-        self._policies: dict[Role, PolicySpec] = {"old": manifest.spec.agent, "new": new_agent}
+        self._new_manifest = evaluator.manifest.with_spec(agent=new_agent, validator=None)
+        self._policies = {"old": evaluator.manifest.spec.agent, "new": new_agent}
         self._evidence = Counter[str]()
 
     def check_runnable(self, cases: Cases) -> None:
@@ -131,13 +114,12 @@ class _AgentPair:
                 _, errors = self._run(role, cases)
             except SetupError as error:
                 raise SetupError(f"The {role} agent cannot run. {error}") from error
-            if all(errors):
+            if len(errors) == len(cases):
                 raise EpisodeError(errors[0])
         self.errors.clear()
         if self._info.repeatable:
-            manifest = self._evaluator.manifest
             env = isolate_episodes_if_needed(self._new_manifest, self._evaluator.runner).spec.env
-            self._evaluator.manifest = manifest.replace(spec=manifest.spec.replace(env=env))
+            self._evaluator.manifest = self._evaluator.manifest.with_spec(env=env)
 
     def run_fresh(self, count: int) -> tuple[Scores, Scores, list[Notice]]:
         """Returns the old and the new agent's scores on new random cases, and notices about those.
@@ -148,13 +130,13 @@ class _AgentPair:
         batches = [[self._score(role, cases) for role in self._policies] for cases in drawn]
         before, after = map(Scores.concatenate, zip(*batches, strict=True))
         spec = self._evaluator.manifest.spec
-        notices = sample_notices(spec, self._info.input_space, count, len(before))
+        notices = random_cases.sample_notices(spec, self._info.input_space, count, len(before))
         # Errors have a notice of their own.
         if not self.errors:
             if refused := int(np.sum(~before.complete)):
                 notices.append(CASES_REFUSED(refused=refused))
             if unjudged := int(np.sum(before.complete & ~after.complete)):
-                notices.append(NEW_AGENT_UNJUDGED(cases=unjudged))
+                notices.append(kinds.NEW_AGENT_UNJUDGED(cases=unjudged))
         complete = before.complete & after.complete
         return before[complete], after[complete], notices
 
@@ -171,46 +153,42 @@ class _AgentPair:
             if len(rows):
                 old_results, old_errors = self._run("old", batch[rows])
                 before[rows] = old_results.outcomes
-                for row, error in zip(rows.tolist(), old_errors, strict=True):
-                    errors[row] = error
+                errors |= {int(rows[place]): error for place, error in old_errors.items()}
             for row, test in enumerate(batch.ids.tolist()):
                 change = same if after[row] == recorded else changed
                 if before[row] != recorded or after[row] == Outcome.INVALID:
                     change = "unreproduced"
-                if errors[row]:
-                    change = "error"
-                yield RerunTest(test, change, errors[row] or self._info.show_case(batch, row))
+                detail = errors.get(row) or self._info.show_case(batch, row)
+                yield RerunTest(test, "error" if row in errors else change, detail)
 
     def setup_notices(self) -> list[Notice]:
         """Returns the doubts about both set-ups, since a wrong old agent is too easy to match."""
         cautions = SetupCautions(self._new_manifest, self._evaluator.simulation)
         notices = cautions.notices(self._evidence)
         return notices + [
-            notice.replace(
-                facts=notice.facts | {"agent": "old"},
-                message=f"In the old agent's campaign: {notice.message}",
-            )
+            about_agent(notice, "old", "In the old agent's campaign")
             for notice in self._policies["old"].notices
             if notice.is_caution and notice not in notices
         ]
 
-    def _score(self, role: Role, cases: Cases) -> Scores:
-        """Runs one of the agents on fresh cases, and returns its scores."""
+    def _score(self, role: str, cases: Cases) -> Scores:
+        """Runs the "old" or the "new" agent on fresh cases, and returns its scores."""
         results, _ = self._run(role, cases, is_fresh=True)
         return ScoredCases.of(cases, results, list(self._info.requirements)).scores
 
-    def _run(self, role: Role, cases: Cases, is_fresh: bool = False) -> tuple[Results, list[str]]:
-        """Runs one of the agents, and returns its results and each case's error or ""."""
+    def _run(
+        self, role: str, cases: Cases, is_fresh: bool = False
+    ) -> tuple[Results, dict[int, str]]:
+        """Runs the "old" or the "new" agent, and returns its results and its errors by row."""
         results = self._evaluator.run(cases, policy=self._policies[role])
         evidence = count_evidence(results)
         self._evidence += evidence if is_fresh and role == "new" else crash_rule_evidence(evidence)
-        errors = [
-            f"With the {role} agent, on {self._info.show_case(cases, row)}: {error}"
-            if error
-            else ""
+        errors = {
+            row: f"With the {role} agent, on {self._info.show_case(cases, row)}: {error}"
             for row, error in enumerate(results.errors)
-        ]
-        self.errors += filter(None, errors)
+            if error
+        }
+        self.errors += errors.values()
         return results, errors
 
 
@@ -226,7 +204,7 @@ def _resolve_new_agent(work: RegressSpec, old: PolicySpec, policies: PolicyStore
         new = new.replace(policy=policies.put_policy(stacked.to_bytes()))
     lacks_statistics = before.normalisation and bundle.graph and not after.normalisation
     if lacks_statistics and "statistics" not in work.stated:
-        new = new.replace(notices=[*new.notices, STATISTICS_DROPPED()])
+        new = new.replace(notices=[*new.notices, kinds.STATISTICS_DROPPED()])
     if "stochastic" not in work.stated:
         new = new.replace(stochastic=old.stochastic and not after.deterministic_because)
     return new if "wrappers" in work.stated else new.replace(wrappers=old.wrappers)
@@ -234,7 +212,7 @@ def _resolve_new_agent(work: RegressSpec, old: PolicySpec, policies: PolicyStore
 
 def _fresh_spec(spec: ResolvedSpec, options: RegressOptions) -> ResolvedSpec:
     """Returns the campaign's spec with the seeds that the options give to the fresh cases."""
-    spec = held_out_spec(spec).replace(seed=options.seed)
+    spec = random_cases.held_out_spec(spec).replace(seed=options.seed)
     if options.env_seed is None:
         return spec
     varies = options.env_seed == "vary"
@@ -249,13 +227,11 @@ def _rerun_stored_tests(
     if options.crashes is not None:
         crashes = crashes[sample_rows(crashes.ids, options.crashes)]
     info = directory.manifest.environment
-    usual = affordable_episodes(info, _PASSES_SECONDS, _MIN_DEFAULT_PASSES, DEFAULT_PASSES)
+    usual = affordable_episodes(info, _PASSES_SECONDS, _MIN_DEFAULT_PASSES, models.DEFAULT_PASSES)
     passes = sample_cases(directory, IS_PASS, usual if options.passes is None else options.passes)
     with context.counting("running the new agent on stored cases", len(crashes) + len(passes)):
-        return (
-            list(agents.rerun_stored(crashes, Outcome.CRASH)),
-            list(agents.rerun_stored(passes, Outcome.PASS)),
-        )
+        of_crashes = list(agents.rerun_stored(crashes, Outcome.CRASH))
+        return of_crashes, list(agents.rerun_stored(passes, Outcome.PASS))
 
 
 def _decide(
@@ -268,24 +244,20 @@ def _decide(
 ) -> Regression:
     """Returns the result, with the gate that the fresh cases, the reruns and the notices give."""
 
-    def tests_with(change: Change) -> list[int]:
-        """Returns the ids of the stored tests that changed in this way."""
-        return [rerun.test for rerun in reruns if rerun.change == change]
-
-    fixed, still_failing = tests_with("fixed"), tests_with("still_failing")
-    newly_failing, unreproduced = tests_with("newly_failing"), len(tests_with("unreproduced"))
-    if unreproduced:
-        notices = [*notices, UNREPRODUCED(cases=format_count(unreproduced, "stored case"))]
+    tests = {change: [r.test for r in reruns if r.change == change] for change in get_args(Change)}
+    failing = {change: tests[change] for change in ("still_failing", "newly_failing")}
+    if unreproduced := len(tests["unreproduced"]):
+        notices = [*notices, kinds.UNREPRODUCED(cases=format_count(unreproduced, "stored case"))]
     if fresh.returns and fresh.returns.difference.high < 0:
-        notices = [*notices, LOWER_RETURN()]
+        notices = [*notices, kinds.LOWER_RETURN()]
     evidence = fresh.gate
-    if options.strict and (still_failing or newly_failing):
+    if options.strict and any(failing.values()):
         evidence = "fail"
     elif errors and evidence == "pass":
         evidence = "inconclusive"
     notices = apply_waivers(notices, options.accept)
     gate, changes = decide_gate(evidence, notices), dict(fresh.changes)
-    overall = changes.pop(ANY_FAILURE)
+    overall, alpha_per_check = changes.pop(models.ANY_FAILURE), options.alpha / len(fresh.checks)
     return Regression(
         gate=gate,
         evidence=evidence,
@@ -296,28 +268,22 @@ def _decide(
         distinct_episodes=fresh.distinct_episodes,
         alpha=options.alpha,
         strict=options.strict,
-        fixed=len(fixed),
-        still_failing=len(still_failing),
-        newly_failing=len(newly_failing),
-        still_passing=len(tests_with("still_passing")),
-        unreproduced=unreproduced,
+        **{change: len(ids) for change, ids in tests.items() if change != "error"},
         errors=errors,
-        failing_tests={"still_failing": still_failing, "newly_failing": newly_failing},
+        failing_tests=failing,
         modes=[
             ModeChange(
                 mode=mode.number,
                 rule=mode.confirmed.text if mode.confirmed else None,
-                fixed=len(set(mode.tests).intersection(fixed)),
-                still_failing=len(set(mode.tests).intersection(still_failing)),
+                fixed=len(set(mode.tests).intersection(tests["fixed"])),
+                still_failing=len(set(mode.tests).intersection(tests["still_failing"])),
             )
             for mode in (triage.modes if triage else [])
             if not mode.shared
         ],
         notices=notices,
         difference=overall.difference,
-        smallest_visible_loss=overall.paired.smallest_visible_loss(
-            options.alpha / len(fresh.checks)
-        ),
+        smallest_visible_loss=overall.paired.smallest_visible_loss(alpha_per_check),
         returns=fresh.returns,
         requirements=changes,
         margin=options.margin,

@@ -7,12 +7,8 @@ from policyfuzz_services.domain.failures import CRASH_RULE_MARGIN
 from policyfuzz_services.domain.gates import blocking_notices
 from policyfuzz_services.domain.statistics import ALPHA
 from policyfuzz_services.domain.text import format_percent
-from policyfuzz_services.jobs.regress.models import (
-    ANY_FAILURE,
-    DEFAULT_MARGIN,
-    RateChange,
-    Regression,
-)
+from policyfuzz_services.jobs.regress import models
+from policyfuzz_services.jobs.regress.models import RateChange, Regression
 from policyfuzz_services.jobs.regress.notices import TOO_FEW_CASES
 from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.junit import JunitCase
@@ -87,7 +83,7 @@ def regression_suites(
 
 def describe_checks(names: list[str]) -> str:
     """Returns the checks as they read after "worse on", such as "the requirement upright"."""
-    words = {ANY_FAILURE: "failures as a whole", CRASH_RULE_MARGIN: "the crash rule"}
+    words = {models.ANY_FAILURE: "failures as a whole", CRASH_RULE_MARGIN: "the crash rule"}
     return join_words([words.get(name, f"the requirement {name}") for name in names])
 
 
@@ -128,11 +124,11 @@ def _verdict_sentence(result: Regression) -> str:
         # An earlier release stored it, and judged by another rule.
         return "Passed." if result.passed else "Failed."
     if result.passed:
-        margin = format_percentage_points(result.margin or DEFAULT_MARGIN)
+        margin = format_percentage_points(result.margin or models.DEFAULT_MARGIN)
         return f"Passed: no failure rate is higher by {margin} or more."
     if failing := [name for name, gate in result.checks.items() if gate == "fail"]:
         paired = {name: change.paired for name, change in result.requirements.items()}
-        paired[ANY_FAILURE] = result.paired
+        paired[models.ANY_FAILURE] = result.paired
         p_value = min(paired[name].p_worse for name in failing)
         return (
             f"Failed: the new agent is worse on {describe_checks(failing)} (p = {p_value:.2g}, and "

@@ -14,56 +14,26 @@ from policyfuzz_services.domain.gates import apply_waivers, merge_stage_notices
 from policyfuzz_services.domain.notices.campaigns import STALE_CAMPAIGN
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Outcome, Results
-from policyfuzz_services.domain.records import Verdict as CrashVerdict
 from policyfuzz_services.domain.spec import CampaignSpec, Resources
 from policyfuzz_services.domain.summary import Identity, Summary
 from policyfuzz_services.jobs.context import JobContext, wait_for_campaign
 from policyfuzz_services.jobs.envelope.job import measure_envelope, min_envelope_tests
-from policyfuzz_services.jobs.envelope.models import (
-    DEFAULT_TOLERATE,
-    ENVELOPES,
-    Envelope,
-    EnvelopeOptions,
-)
+from policyfuzz_services.jobs.envelope.models import ENVELOPES, Envelope, EnvelopeOptions
 from policyfuzz_services.jobs.estimate.job import apply_gate, measure_failure_rate
 from policyfuzz_services.jobs.estimate.models import ESTIMATES, Estimate, EstimateOptions
 from policyfuzz_services.jobs.measurement import MeasurementSpec
 from policyfuzz_services.jobs.report.job import campaign_report
 from policyfuzz_services.jobs.scores import ScoredCases
-from policyfuzz_services.jobs.signoff.models import (
-    PLAN,
-    PLANS,
-    VERDICTS,
-    Signoff,
-    SignoffPlan,
-    SignoffSpec,
-    Spent,
-    Verdict,
-)
-from policyfuzz_services.jobs.signoff.plan import (
-    STAGE_SHARES,
-    make_plan,
-    move_aside,
-    overrun_notices,
-    setup_changes,
-    stage_budget,
-)
+from policyfuzz_services.jobs.signoff import models
+from policyfuzz_services.jobs.signoff import plan as planning
+from policyfuzz_services.jobs.signoff.models import Signoff, SignoffPlan, SignoffSpec, Spent
 from policyfuzz_services.jobs.signoff.report import signoff_suites
-from policyfuzz_services.jobs.subject import (
-    Subject,
-    changes_since_campaign,
-    drop_stale_search,
-    load_subject,
-)
+from policyfuzz_services.jobs.subject import Subject, changes_since_campaign, load_subject
 from policyfuzz_services.jobs.triage.job import located, run_triage
 from policyfuzz_services.jobs.triage.models import TRIAGES, Triage, TriageOptions
+from policyfuzz_services.metrics.store import segments
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import ResultSeries, default_report_path
-from policyfuzz_services.metrics.store.segments import (
-    TRAJECTORY_COLUMNS,
-    cases_from_table,
-    codes_from_words,
-)
 from policyfuzz_services.reporting.junit import check_junit_path, to_junit
 from policyfuzz_services.rollout.random_cases import has_fixed_env_seed
 from policyfuzz_services.runtime.files import write_atomically
@@ -82,30 +52,27 @@ def signoff(work: SignoffSpec, context: JobContext) -> Signoff:
     began = time.monotonic()
     if not (name := work.campaign or work.out):
         raise SetupError("Name a folder for the results with --out.")
-    stages = _open_stages(work, Path(name), context)
+    stages = _Stages(work, Path(name), context)
     options, directory = stages.plan.options, stages.directory
     if work.junit and not (options.at_most or options.fail_on):
         raise SetupError("--junit reports a gate; give the rate to stay below with --at-most.")
     junit = check_junit_path(work.junit)
-    summary, triage, envelope = (
-        stages.run_campaign(began),
-        stages.run_triage(),
-        stages.run_envelope(),
-    )
+    summary = stages.run_campaign(began)
+    triage, envelope = stages.run_triage(), stages.run_envelope()
     accept = [*(work.spec or directory.manifest.spec).accept, *options.accept]
     estimate = apply_gate(stages.run_estimate(), options.at_most, accept)
     stage_notices = merge_stage_notices(
         estimate.notices, summary.notices, envelope.notices if envelope else [], triage.notices
     )
-    notices = [*stages.notices, *stage_notices, *overrun_notices(stages.plan)]
-    verdict = Verdict(
+    notices = [*stages.notices, *stage_notices, *planning.overrun_notices(stages.plan)]
+    verdict = models.Verdict(
         notices=apply_waivers(notices, accept),
         identity=stages.plan.identity,
         estimate=ESTIMATES.add(directory.path, estimate),
         envelope=stages.plan.results.get("envelope"),
         triage=stages.plan.results.get("triage"),
     ).with_gate(options.fail_on, summary, envelope, estimate)
-    VERDICTS.add(directory.path, verdict)
+    models.VERDICTS.add(directory.path, verdict)
     if junit:
         write_atomically(junit, to_junit(signoff_suites(verdict, estimate), "signoff"))
     report = campaign_report(directory, default_report_path(directory.path, is_signoffs=True))
@@ -125,22 +92,20 @@ def signoff(work: SignoffSpec, context: JobContext) -> Signoff:
 class _Stages:
     """Runs a sign-off's stages, and records each in the stored plan so that none runs twice."""
 
-    def __init__(
-        self,
-        directory: CampaignDirectory,
-        plan: SignoffPlan,
-        context: JobContext,
-        notices: list[Notice],
-    ) -> None:
-        self.plan, self.directory, self.notices, self._context = plan, directory, notices, context
-        self._folder = directory.path
-        self._is_stale = any(notice.code == STALE_CAMPAIGN.code for notice in notices)
+    def __init__(self, work: SignoffSpec, folder: Path, context: JobContext) -> None:
+        """Opens the folder, and keeps only what was measured on the code and libraries of today."""
+        self.directory, self._folder, self._context = CampaignDirectory(folder), folder, context
+        self.plan = planning.make_plan(work, self.directory, context)
+        self.notices: list[Notice] = []
+        self._is_stale = False
+        if self.directory.exists:
+            self._drop_stale_results(work)
 
     def run_campaign(self, began: float) -> Summary:
         """Finishes the search if that is still to do, and returns the campaign's summary."""
         if self.plan.spec and "campaign" not in self.plan.spent:
             self._search(self.plan.spec, began)
-        self._update_plan(identity=_current_identity(self.directory, self._context))
+        self._update_plan(identity=self._current_identity())
         return self.directory.summary()
 
     def run_triage(self) -> Triage:
@@ -161,24 +126,21 @@ class _Stages:
         if stored and (stored.tests, stored.identity) == (tests, self.plan.identity):
             digest = TRIAGES.add(self._folder, stored)
             self._update_plan(results=self.plan.results | {"triage": digest})
-        return self._load_or_run("triage", TRIAGES, triage_within, lambda triage: triage.episodes)
+        return self._load_or_run("triage", TRIAGES, triage_within)
 
     def run_envelope(self) -> Envelope | None:
         """Returns the envelope stage's result; None if nothing has a range to sweep."""
-        tolerate = self.plan.options.tolerate or DEFAULT_TOLERATE
         if not (least := min_envelope_tests(self.directory.manifest.environment.input_space)):
             return None
 
         def envelope_within(episodes: int) -> Envelope:
             """Measures the envelope on a budget of episodes."""
             tests = max(min(episodes, _MAX_ENVELOPE_TESTS), least)
-            options = EnvelopeOptions(tolerate=tolerate, tests=tests)
+            options = EnvelopeOptions(tolerate=self.plan.options.tolerate, tests=tests)
             envelope = measure_envelope(self._load_subject(), options, self._context)
-            return envelope.replace(options={"tolerate": tolerate})
+            return envelope.replace(options={"tolerate": envelope.tolerate})
 
-        return self._load_or_run(
-            "envelope", ENVELOPES, envelope_within, lambda envelope: envelope.tests
-        )
+        return self._load_or_run("envelope", ENVELOPES, envelope_within)
 
     def run_estimate(self) -> Estimate:
         """Returns the estimate stage's result, which counts earlier stages' random cases too."""
@@ -188,7 +150,7 @@ class _Stages:
             """Estimates the failure rate on a budget of new episodes."""
             subject, pooled = self._load_subject(), list[ScoredCases]()
             if self._is_stale:
-                subject = drop_stale_search(subject, self._context)
+                subject = subject.without_stale_search(self._context)
             else:
                 pooled += _pooled_cases(self.directory, subject, self._context)
             options = EstimateOptions(at_most=at_most, tests=max(episodes, _MIN_ESTIMATE_TESTS))
@@ -196,9 +158,33 @@ class _Stages:
             # Its number of tests was the sign-off's choice, and no option of the user's.
             return estimate.replace(options={"at_most": at_most} if at_most else {})
 
-        return self._load_or_run(
-            "estimate", ESTIMATES, estimate_within, lambda estimate: estimate.episodes
-        )
+        return self._load_or_run("estimate", ESTIMATES, estimate_within)
+
+    def _drop_stale_results(self, work: SignoffSpec) -> None:
+        """Starts anew or redoes the later stages, if anything has changed since they ran."""
+        context, options = self._context, self.plan.options
+        context.progress("checking the stored results")
+        # Opened now, so that it is removed on success even if every stage is done already.
+        context.cache_in(self._folder)
+        # A gate that fails on any crash is turned by a change in a single test.
+        share = 1 / max(self.directory.summary().tests, 2) if options.fail_on else options.at_most
+        changed = planning.setup_changes(self.plan, work.spec)
+        changed += changes_since_campaign(self.directory, context, share)
+        if changed:
+            context.discard_cache()
+        if changed and work.spec:
+            self.notices.append(planning.move_aside(self.directory, changed))
+            self.directory = CampaignDirectory(self._folder)
+            self.plan = SignoffPlan(spec=work.spec, fix_env_seed=work.fix_env_seed, options=options)
+        elif changed:
+            self.notices.append(STALE_CAMPAIGN(changed=changed))
+            self.plan, self._is_stale = self.plan.reset_later_stages(), True
+        elif self.plan.identity != self._current_identity():
+            self.plan = self.plan.reset_later_stages()
+
+    def _current_identity(self) -> Identity:
+        """Returns the identity that a result on the campaign would have with today's code."""
+        return with_current_versions(self.directory.manifest, self._context.code).identity
 
     def _load_subject(self) -> Subject:
         """Returns the campaign as the subject of the envelope and of the estimate."""
@@ -207,7 +193,8 @@ class _Stages:
 
     def _search(self, spec: CampaignSpec, began: float) -> None:
         """Starts or resumes the campaign on its share of the budget, and waits for its end."""
-        options, share, place = self.plan.options, STAGE_SHARES["campaign"], self._folder.resolve()
+        options, place = self.plan.options, self._folder.resolve()
+        share = planning.STAGE_SHARES["campaign"]
         campaigns = self._context.campaigns(place.parent, bool(options.at_most or options.fail_on))
         self._context.progress("checking the set-up")
         if not self.directory.exists:
@@ -225,22 +212,19 @@ class _Stages:
         self._update_plan(spent={"campaign": Spent(episodes=summary.tests, seconds=seconds)})
 
     def _load_or_run(
-        self,
-        stage: str,
-        series: ResultSeries[Result],
-        run: Callable[[int], Result],
-        count_episodes: Callable[[Result], int],
+        self, stage: str, series: ResultSeries[Result], run: Callable[[int], Result]
     ) -> Result:
         """Returns a stage's stored result, or else calls `run` with its budget and stores that."""
         if stored := series.find(self._folder, self.plan.results.get(stage)):
             return stored
         # The budget is stored, so that a stage which resumes asks for the same episodes.
         if stage not in self.plan.episodes:
-            episodes = stage_budget(stage, self.plan, self.directory.summary())
+            episodes = planning.stage_budget(stage, self.plan, self.directory.summary())
             self._update_plan(episodes=self.plan.episodes | {stage: episodes})
         began = time.monotonic()
         result = run(self.plan.episodes[stage])
-        spent = Spent(episodes=count_episodes(result), seconds=time.monotonic() - began)
+        episodes = result.tests if isinstance(result, Envelope) else result.episodes
+        spent = Spent(episodes=episodes, seconds=time.monotonic() - began)
         results = self.plan.results | {stage: series.add(self._folder, result)}
         self._update_plan(spent=self.plan.spent | {stage: spent}, results=results)
         return result
@@ -248,35 +232,7 @@ class _Stages:
     def _update_plan(self, **changes: object) -> None:
         """Changes fields of the plan, and stores it."""
         self.plan = self.plan.replace(**changes)
-        PLANS.write(self._folder, PLAN, self.plan)
-
-
-def _open_stages(work: SignoffSpec, folder: Path, context: JobContext) -> _Stages:
-    """Returns the stages, which reuse only what was measured on the code and libraries of today."""
-    directory = CampaignDirectory(folder)
-    plan = make_plan(work, directory, context)
-    if not directory.exists:
-        return _Stages(directory, plan, context, [])
-    context.progress("checking the stored results")
-    # Opened now, so that it is removed on success even if every stage is done already.
-    context.cache_in(folder)
-    # A gate that fails on any crash is turned by a change in a single test.
-    share = 1 / max(directory.summary().tests, 2) if plan.options.fail_on else plan.options.at_most
-    changed = [*setup_changes(plan, work.spec), *changes_since_campaign(directory, context, share)]
-    if changed:
-        context.discard_cache()
-    if changed and work.spec:
-        moved = move_aside(directory, changed)
-        plan = SignoffPlan(spec=work.spec, fix_env_seed=work.fix_env_seed, options=plan.options)
-        return _Stages(CampaignDirectory(folder), plan, context, [moved])
-    if changed or plan.identity != _current_identity(directory, context):
-        plan = plan.reset_later_stages()
-    return _Stages(directory, plan, context, [STALE_CAMPAIGN(changed=changed)] if changed else [])
-
-
-def _current_identity(directory: CampaignDirectory, context: JobContext) -> Identity:
-    """Returns the identity that a result on the campaign would have with today's code."""
-    return with_current_versions(directory.manifest, context.code).identity
+        models.PLANS.write(self._folder, models.PLAN, self.plan)
 
 
 def _pooled_cases(
@@ -295,9 +251,9 @@ def _pooled_cases(
     requirements = list(info.requirements)
     # A test that was stopped or that broke has no outcome, and leaving it out would be a bias.
     if not (has_fixed_env_seed(spec, info.input_space) or summary.stopped or summary.errors):
-        columns = [name for name in directory.columns() if name not in TRAJECTORY_COLUMNS]
+        columns = [name for name in directory.columns() if name not in segments.TRAJECTORY_COLUMNS]
         for table in filter(len, directory.tables(columns, pc.field("origin") == "random")):
-            cases = cases_from_table(table, info)
+            cases = segments.cases_from_table(table, info)
             yield ScoredCases.of(cases, _results_from_table(table), requirements)
     if sample := context.evaluator(subject.manifest, subject.folder).shared_sample():
         cases, results = sample
@@ -306,11 +262,11 @@ def _pooled_cases(
 
 
 def _results_from_table(table: pa.Table) -> Results:
-    """Returns the results in a table of stored tests, without their states."""
+    """Returns the results in a table of stored tests, without their verdicts and states."""
     extras = (name for name in table.column_names if name.startswith(_EXTRA_PREFIX))
     return Results(
-        outcomes=codes_from_words(table["outcome"], Outcome),
-        verdicts=codes_from_words(table["verdict"], CrashVerdict),
+        outcomes=segments.codes_from_words(table["outcome"], Outcome),
+        verdicts=np.zeros(len(table), dtype=np.int8),
         steps=table["steps"].to_numpy(),
         returns=table["return"].to_numpy(),
         final_states=np.zeros((len(table), 0), dtype=np.float32),

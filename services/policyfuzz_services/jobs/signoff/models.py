@@ -18,12 +18,8 @@ from policyfuzz_services.jobs.measurement import MeasurementSpec
 from policyfuzz_services.jobs.options import Option, Options
 from policyfuzz_services.jobs.report.models import Report
 from policyfuzz_services.jobs.triage.models import Triage
-from policyfuzz_services.metrics.store.job_results import (
-    MANIFEST_FILE,
-    SIGNOFF,
-    Records,
-    ResultSeries,
-)
+from policyfuzz_services.metrics.store import job_results
+from policyfuzz_services.metrics.store.job_results import Records, ResultSeries
 
 MAX_DEFAULT_SECONDS = 480
 
@@ -72,7 +68,7 @@ class SignoffSpec(MeasurementSpec):
         return self if self.out or self.campaign else self.replace(out=f"{OUTPUT}/signoff")
 
     def refuse_existing_output(self, out: Path) -> None:
-        refuse_existing_file(out / MANIFEST_FILE)
+        refuse_existing_file(out / job_results.MANIFEST_FILE)
 
 
 class Spent(Model):
@@ -181,7 +177,7 @@ class Signoff(Decision):
         return self.gate == "pass" if self.gate else None
 
 
-VERDICTS = ResultSeries(SIGNOFF, "verdict", Verdict, "signoff")
-PLANS = Records(SIGNOFF, SignoffPlan, VERDICTS.remedy)
+VERDICTS = ResultSeries(job_results.SIGNOFF, "verdict", Verdict, "signoff")
+PLANS = Records(job_results.SIGNOFF, SignoffPlan, VERDICTS.remedy)
 PLAN = "plan"
 """The name of a folder's one record among `PLANS`."""

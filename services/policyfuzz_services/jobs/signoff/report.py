@@ -2,11 +2,7 @@
 
 from pathlib import Path
 
-from policyfuzz_services.jobs.envelope.report import (
-    envelope_summary,
-    limits_table,
-    mildest_sentences,
-)
+from policyfuzz_services.jobs.envelope import report as envelope_report
 from policyfuzz_services.jobs.estimate.models import Estimate
 from policyfuzz_services.jobs.estimate.report import rate_gate_reason, rate_gate_suites, rate_text
 from policyfuzz_services.jobs.signoff.models import Decision, Signoff
@@ -23,9 +19,9 @@ def format_signoff(signoff: Signoff) -> list[str]:
     if len(rates := signoff.estimate.rates) > 1:
         lines += [*(f"  {name}: {rate_text(rate)}" for name, rate in rates.items()), ""]
     if envelope := signoff.envelope:
-        table = limits_table(envelope)
-        lines += [envelope_summary(envelope)[0], table.to_text(), table.note]
-        lines += [*mildest_sentences(envelope), ""]
+        table = envelope_report.limits_table(envelope)
+        lines += [envelope_report.envelope_summary(envelope)[0], table.to_text(), table.note]
+        lines += [*envelope_report.mildest_sentences(envelope), ""]
     if signoff.triage.modes:
         lines += [*map(mode_heading, signoff.triage.modes), ""]
     stages = [
