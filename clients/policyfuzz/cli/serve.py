@@ -11,37 +11,28 @@ from policyfuzz.cli import options
 from policyfuzz.cli.command import Output, command, say, wait_for_interrupt
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.times import parse_duration
-from policyfuzz_services.wiring.addresses import (
-    ALL,
-    DEFAULT_ADDRESSES,
-    LISTENING,
-    consecutive_addresses,
-)
+from policyfuzz_services.wiring import addresses
+from policyfuzz_services.wiring.addresses import ALL, DEFAULT_ADDRESSES, LISTENING
+
+_ADDRESS = "HOST:PORT"
+_WORKERS, _AT_ONCE = click.IntRange(1, 1_024), click.IntRange(1, 128)
 
 
-def _environment_option(
-    name: str, description: str, **details: Any
+def _setting(
+    name: str, metavar: str | None, help: str, **details: Any
 ) -> Callable[[options.F], options.F]:
     """Returns a click option that can also be set by the variable POLICYFUZZ_NAME."""
     variable = f"POLICYFUZZ_{name.upper().replace('-', '_')}"
-    return click.option(
-        f"--{name}",
-        help=description,
-        envvar=variable,
-        show_envvar=True,
-        show_default=True,
-        **details,
-    )
+    details |= {"envvar": variable, "show_envvar": True, "show_default": True}
+    return click.option(f"--{name}", metavar=metavar, help=help, **details)
 
 
 def _peer_options(function: Callable[..., Output]) -> Callable[..., Output]:
     """Adds to a command one option for the address of each inner service."""
     for name, address in reversed(DEFAULT_ADDRESSES.items()):
         if name != "campaign":
-            where = f"Where the {name} service is."
-            function = _environment_option(name, where, metavar="HOST:PORT", default=address)(
-                function
-            )
+            option = _setting(name, _ADDRESS, f"Where the {name} service is.", default=address)
+            function = option(function)
     return function
 
 
@@ -61,91 +52,82 @@ def _parse_patience(text: str) -> float:
     return seconds
 
 
+_allow_anonymous = _setting(
+    "allow-anonymous", None, "Serve beyond loopback without a token.", is_flag=True
+)
+
+
 @command()
 @click.argument("service")
-@_environment_option(
-    "listen", "By default the service's own port on 127.0.0.1.", metavar="HOST:PORT"
-)
+@_setting("listen", _ADDRESS, "By default the service's own port on 127.0.0.1.")
 @_peer_options
-@_environment_option(
+@_setting(
     "route",
+    "ENV=HOST:PORT",
     "Campaign, validation, fuzzer, metrics: another simulation service, for one environment.",
-    metavar="ENV=HOST:PORT",
     multiple=True,
 )
 @options.site
-@_environment_option(
+@_setting(
     "store",
+    "DIR",
     "Metrics: where campaigns and policies are kept.",
-    metavar="DIR",
     type=options.PATH,
     default="store",
 )
-@_environment_option(
-    "model", "Monitor: the file that monitor train wrote.", metavar="FILE", type=options.PATH
-)
-@_environment_option(
+@_setting("model", "FILE", "Monitor: the file that monitor train wrote.", type=options.PATH)
+@_setting(
     "workers",
+    "N",
     "Simulation: worker processes. Campaign, metrics: rollouts at once for each campaign or job. "
     "By default one per core.",
-    metavar="N",
-    type=click.IntRange(1, 1_024),
+    type=_WORKERS,
 )
-@_environment_option(
-    "at-once",
-    "Campaign: how many run while the others wait.",
-    metavar="N",
-    type=click.IntRange(1, 128),
-    default=4,
-)
-@_environment_option(
+@_setting("at-once", "N", "Campaign: how many run while the others wait.", type=_AT_ONCE, default=4)
+@_setting(
     "jobs-at-once",
+    "N",
     "Metrics: how many jobs run while the others wait.",
-    metavar="N",
-    type=click.IntRange(1, 128),
+    type=_AT_ONCE,
     default=2,
 )
-@_environment_option(
+@_setting(
     "patience",
+    "SECONDS",
     "Campaign, metrics: how long a lost service is awaited, such as 90 or 2m.",
-    metavar="SECONDS",
     type=_parse_patience,
     default="120",
 )
-@_environment_option(
+@_setting(
     "policies",
+    None,
     "Simulation: run policies in its workers, which is faster, or in the agent service. By "
     "default in the workers, unless --agent is given without --metrics.",
     type=click.Choice(["worker", "agent"]),
 )
-@_environment_option(
+@_setting(
     "load-env",
+    "MODULE",
     "Simulation: a module that registers Gymnasium ids, or [NAME=]MODULE:FACTORY.",
-    metavar="MODULE",
     multiple=True,
 )
-@_environment_option(
+@_setting(
     "allow-env",
+    "PATTERN",
     "Simulation: the installed environments that clients may name.",
-    metavar="PATTERN",
     multiple=True,
     default=["*"],
 )
-@_environment_option(
+@_setting(
     "allow-text",
+    "PATTERN",
     "Simulation: the arguments, options and attributes to which clients may give text.",
-    metavar="PATTERN",
     multiple=True,
 )
-@_environment_option("allow-anonymous", "Serve beyond loopback without a token.", is_flag=True)
-@_environment_option("probes", "Also answer health checks here, without TLS.", metavar="HOST:PORT")
-@_environment_option("prometheus", "Serve Prometheus metrics here.", metavar="HOST:PORT")
-def serve(
-    service: str,
-    listen: str | None,
-    route: tuple[str, ...],
-    **settings: Any,
-) -> Output:
+@_allow_anonymous
+@_setting("probes", _ADDRESS, "Also answer health checks here, without TLS.")
+@_setting("prometheus", _ADDRESS, "Serve Prometheus metrics here.")
+def serve(service: str, listen: str | None, route: tuple[str, ...], **settings: Any) -> Output:
     """Run one SERVICE: campaign, simulation, agent, validation, fuzzer, metrics or monitor.
 
     "all" runs the first six in this process, on the port of --listen and the five after it.
@@ -158,22 +140,18 @@ def serve(
     from policyfuzz_services.runtime.logs import configure_service_logging, events
     from policyfuzz_services.wiring.served import Deployment, run_service
 
+    listen = listen or LISTENING[service]
     peers = {name: settings.pop(name) for name in DEFAULT_ADDRESSES if name in settings}
     source = click.get_current_context().get_parameter_source
     stated = {name for name in peers if source(name) != click.core.ParameterSource.DEFAULT}
     if service == ALL:
-        consecutive = consecutive_addresses(listen or LISTENING[ALL])
+        consecutive = addresses.consecutive_addresses(listen)
         peers = {name: peers[name] if name in stated else consecutive[name] for name in peers}
-    elif "agent" in stated and "metrics" not in stated:
-        # Its workers would not find the policies.
-        settings["policies"] = settings["policies"] or "agent"
-    settings["policies"] = settings["policies"] or "worker"
-    deployment = Deployment(
-        listen=listen or LISTENING[service],
-        addresses=peers,
-        routes=dict(map(_parse_route, route)),
-        **settings,
-    )
+    # Without the metrics service, the workers would not find the policies.
+    has_only_agent = service != ALL and "agent" in stated and "metrics" not in stated
+    settings["policies"] = settings["policies"] or ("agent" if has_only_agent else "worker")
+    routes = dict(map(_parse_route, route))
+    deployment = Deployment(listen=listen, addresses=peers, routes=routes, **settings)
     configure_service_logging(service)
     with run_service(service, deployment) as server:
         try:
@@ -187,24 +165,19 @@ def serve(
 
 @command()
 @click.argument("folder", type=options.PATH, required=False)
-@click.option("--server", metavar="HOST:PORT", help="Show this server's campaigns instead.")
+@click.option("--server", metavar=_ADDRESS, help="Show this server's campaigns instead.")
 @click.option(
-    "--listen", metavar="HOST:PORT", default="127.0.0.1:8050", show_default=True, help="Where."
+    "--listen", metavar=_ADDRESS, default="127.0.0.1:8050", show_default=True, help="Where."
 )
-@click.option("--public-server", metavar="HOST:PORT", help="How the pages' commands name --server.")
-@click.option(
-    "--allow-anonymous",
-    is_flag=True,
-    envvar="POLICYFUZZ_ALLOW_ANONYMOUS",
-    help="Serve beyond loopback without a token.",
-)
+@click.option("--public-server", metavar=_ADDRESS, help="How the pages' commands name --server.")
+@_allow_anonymous
 @click.option(
     "--allow-text",
     metavar="PATTERN",
     multiple=True,
     help="The arguments, options and attributes to which an uploaded campaign may give text.",
 )
-@click.option("--workers", metavar="N", type=click.IntRange(1, 1_024), help="Worker processes.")
+@click.option("--workers", metavar="N", type=_WORKERS, help="Worker processes.")
 @options.trust_code
 def dashboard(
     folder: Path | None,

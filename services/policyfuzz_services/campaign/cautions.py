@@ -7,28 +7,12 @@ findings and notices here.
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from policyfuzz_services.domain import failures
 from policyfuzz_services.domain.errors import EpisodeError
-from policyfuzz_services.domain.failures import (
-    BROKEN_AT,
-    COVERAGE_PREFIX,
-    MET_CRASH_RULE,
-    coverage_names,
-    margin_name,
-)
 from policyfuzz_services.domain.formulas.coverage import Coverage
 from policyfuzz_services.domain.formulas.requirements import Requirements
+from policyfuzz_services.domain.notices import environments as kinds
 from policyfuzz_services.domain.notices.campaigns import PREFLIGHT_SKIPPED, RAN_ALONE
-from policyfuzz_services.domain.notices.environments import (
-    CUT_SHORT,
-    EARLIER_CRASH_RULE,
-    INFO_KEY_UNSEEN,
-    REQUIREMENT_OPEN,
-    REQUIREMENT_SELDOM_TESTED,
-    REQUIREMENT_UNTESTED,
-    SETUP_REFUTED,
-    SETUP_UNEXAMINED,
-    UNJUDGED_ENDING,
-)
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Flag, Results
 from policyfuzz_services.domain.services import Simulation
@@ -46,7 +30,7 @@ def count_evidence(results: Results) -> Counter[str]:
     """
     evidence = _count_requirement_evidence(results)
     cut_short = results.has(Flag.CUT_SHORT) & results.passed
-    by_requirement = results.crashed & (results.extras.get(MET_CRASH_RULE, 1) == 0)
+    by_requirement = results.crashed & (results.extras.get(failures.MET_CRASH_RULE, 1) == 0)
     evidence.update(
         complete=int(results.complete.sum()),
         crashes=int(results.crashed.sum()),
@@ -85,10 +69,12 @@ class SetupCautions:
             try:
                 self._examined += simulation.examine(spec.agent_env)
             except EpisodeError as error:
-                self._examined.append(Finding.of("declarations", SETUP_UNEXAMINED(error=error)))
+                self._examined.append(
+                    Finding.of("declarations", kinds.SETUP_UNEXAMINED(error=error))
+                )
         key = spec.env.crash.info if spec.env.crash else None
         if key and not any(finding.name == INFO_KEY for finding in self._examined):
-            self._examined.insert(0, Finding.of(INFO_KEY, INFO_KEY_UNSEEN(key=key)))
+            self._examined.insert(0, Finding.of(INFO_KEY, kinds.INFO_KEY_UNSEEN(key=key)))
 
     def findings(self, evidence: Mapping[str, int]) -> list[Finding]:
         """Returns the findings about the set-up, in the light of the counts of `count_evidence`."""
@@ -112,7 +98,9 @@ class SetupCautions:
         """Returns the notices about the set-up that a result with this evidence must carry."""
         notices: list[Notice] = []
         for finding in self.findings(evidence):
-            notices += finding.notices if finding.passed else [SETUP_REFUTED(detail=finding.detail)]
+            notices += (
+                finding.notices if finding.passed else [kinds.SETUP_REFUTED(detail=finding.detail)]
+            )
         if self._spec.force:
             notices.append(PREFLIGHT_SKIPPED())
         if evidence.get("alone"):
@@ -123,17 +111,21 @@ class SetupCautions:
         """Yields findings about episodes that ended before the horizon and count as passes."""
         if count := evidence.get("unjudged"):
             crash = self._spec.env.crash
-            kind = EARLIER_CRASH_RULE if crash and crash.replaces_known else UNJUDGED_ENDING
+            kind = (
+                kinds.EARLIER_CRASH_RULE
+                if crash and crash.replaces_known
+                else kinds.UNJUDGED_ENDING
+            )
             yield Finding.of("terminations", kind(episodes=count))
         if count := evidence.get("cut_short"):
             mean_steps = round(evidence["cut_short_steps"] / count)
-            notice = CUT_SHORT(episodes=count, horizon=self._horizon, mean_steps=mean_steps)
+            notice = kinds.CUT_SHORT(episodes=count, horizon=self._horizon, mean_steps=mean_steps)
             yield Finding.of("truncations", notice)
 
     def _coverage_findings(self, evidence: Mapping[str, int]) -> Iterator[Finding]:
         """Yields a finding for each conjunct of a requirement that episodes tested too little."""
         for name, conjuncts in self._conjuncts.items():
-            columns = coverage_names(name, len(conjuncts))
+            columns = failures.coverage_names(name, len(conjuncts))
             broken = evidence.get(_BROKEN_PREFIX + name, 0)
             for column, conjunct in zip(columns, conjuncts, strict=True):
                 subject = f"the requirement {name!r}"
@@ -146,13 +138,13 @@ class SetupCautions:
 
 def _count_requirement_evidence(results: Results) -> Counter[str]:
     """Counts the episodes that broke each requirement, and those of each `Coverage`."""
-    evidence, prefix = Counter[str](), margin_name("")
-    if BROKEN_AT not in results.extras:
+    evidence, prefix = Counter[str](), failures.margin_name("")
+    if failures.BROKEN_AT not in results.extras:
         return evidence
     for key, column in results.extras.items():
         if key.startswith(prefix):
             evidence[_BROKEN_PREFIX + key.removeprefix(prefix)] = int((column < 0).sum())
-        elif key.startswith(COVERAGE_PREFIX):
+        elif key.startswith(failures.COVERAGE_PREFIX):
             # A crash that left it untested hides nothing, since it counts as a failure anyway.
             counted = column[results.passed | (column >= Coverage.MET_EARLY)]
             for kind in Coverage:
@@ -171,15 +163,15 @@ def _coverage_notice(
     breakable, met_early = counts[Coverage.BREAKABLE], counts[Coverage.MET_EARLY]
     tested, facts = breakable + met_early, {"requirement": name, "subject": subject}
     if episodes and not tested:
-        return REQUIREMENT_UNTESTED(**facts, episodes=episodes)
+        return kinds.REQUIREMENT_UNTESTED(**facts, episodes=episodes)
     # Where a condition arises at any time, some episodes always end too soon after it. Those
     # are taken to go as the breakable ones did, if enough of these exist to go by, and if that
     # would not even double the number of failures.
     hidden = min(still_open, (still_open + met_early) * broken / max(breakable, 1))
     if still_open > breakable or hidden > broken:
-        return REQUIREMENT_OPEN(**facts, open=still_open, breakable=breakable)
+        return kinds.REQUIREMENT_OPEN(**facts, open=still_open, breakable=breakable)
     if 2 * tested < episodes:
-        return REQUIREMENT_SELDOM_TESTED(**facts, tested=tested, episodes=episodes)
+        return kinds.REQUIREMENT_SELDOM_TESTED(**facts, tested=tested, episodes=episodes)
     return None
 
 

@@ -7,15 +7,10 @@ from typing import ClassVar
 from policyfuzz_services.campaign.cautions import SetupCautions
 from policyfuzz_services.campaign.totals import Totals
 from policyfuzz_services.domain import limits, state
-from policyfuzz_services.domain.notices.campaigns import (
-    RESUMED_WITH_CHANGES,
-    SEARCH_REMARK,
-    SEARCH_WEAKENED,
-)
+from policyfuzz_services.domain.notices import campaigns as kinds
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Tests
 from policyfuzz_services.domain.services import Metrics, Snapshot
-from policyfuzz_services.domain.state import StoredKeys
 from policyfuzz_services.domain.summary import Checkpoint, Manifest, Status, Summary
 
 _SEGMENT_BYTES = 16 * limits.MIB
@@ -28,25 +23,21 @@ _STATE_COPIES = 5
 
 def lasting_notices(summary: Summary) -> list[Notice]:
     """Returns the notices of a checkpoint that a resumed campaign could not find again."""
-    return [notice for notice in summary.notices if notice.code == RESUMED_WITH_CHANGES.code]
+    return [notice for notice in summary.notices if notice.code == kinds.RESUMED_WITH_CHANGES.code]
 
 
 class Checkpointer:
     """Keeps a campaign's totals, sends its tests to the store and commits its checkpoints."""
 
-    saved: ClassVar[StoredKeys] = {"totals": "totals", "snapshot": "snapshot"}
+    saved: ClassVar[state.StoredKeys] = {"totals": "totals", "snapshot": "snapshot"}
 
     def __init__(
-        self,
-        manifest: Manifest,
-        checkpoint: Checkpoint,
-        metrics: Metrics,
-        setup_cautions: SetupCautions,
+        self, manifest: Manifest, checkpoint: Checkpoint, metrics: Metrics, cautions: SetupCautions
     ) -> None:
         self._spec = manifest.spec
         self._metrics = metrics
-        self._restored_summary = checkpoint.summary.replace(status="running", reason="")
-        self._setup_cautions = setup_cautions
+        self._restored = checkpoint.summary
+        self._cautions = cautions
         self.totals = Totals(manifest)
         self.snapshot = b""
         if checkpoint.state:
@@ -65,7 +56,7 @@ class Checkpointer:
     @property
     def seconds(self) -> float:
         """The time that the campaign has run, in all its attempts together."""
-        return self._restored_summary.seconds + time.monotonic() - self._started
+        return self._restored.seconds + time.monotonic() - self._started
 
     @property
     def checkpoint_is_due(self) -> bool:
@@ -80,25 +71,15 @@ class Checkpointer:
 
     def summary(self, status: Status = "running", reason: str = "", *notices: Notice) -> Summary:
         """Returns the campaign's summary as of now, with the given status and further notices."""
-        spec, seconds = self._spec, self.seconds
-        budget_share = (
-            self.totals.counts["tests"] / spec.tests if spec.tests else seconds / (spec.time or 1)
-        )
-        progress = 1.0 if status == "finished" else min(budget_share, 1.0)
-        summary = self._restored_summary.replace(
+        spec, seconds, counts = self._spec, self.seconds, self.totals.counts
+        spent = counts["tests"] / spec.tests if spec.tests else seconds / (spec.time or 1)
+        progress = 1.0 if status == "finished" else min(spent, 1.0)
+        summary = self._restored.replace(
             status=status, reason=reason, seconds=seconds, progress=progress
         )
-        counts = self.totals.counts
-        setup_notices = self._setup_cautions.notices(counts) if counts["tests"] else []
-        return self.totals.summarise(
-            summary,
-            [
-                *lasting_notices(self._restored_summary),
-                *setup_notices,
-                *self._strategy_notices,
-                *notices,
-            ],
-        )
+        about_setup = self._cautions.notices(counts) if counts["tests"] else []
+        standing = [*lasting_notices(self._restored), *about_setup, *self._strategy_notices]
+        return self.totals.summarise(summary, [*standing, *notices])
 
     def commit(
         self,
@@ -115,7 +96,7 @@ class Checkpointer:
         self._record_segment()
         snapshot = take_snapshot()
         self._strategy_notices = [
-            (SEARCH_WEAKENED if text in snapshot.cautions else SEARCH_REMARK)(text=text)
+            (kinds.SEARCH_WEAKENED if text in snapshot.cautions else kinds.SEARCH_REMARK)(text=text)
             for text in snapshot.remarks
         ]
         self.snapshot = snapshot.data
@@ -128,13 +109,12 @@ class Checkpointer:
         self.memory_needed = _STATE_COPIES * len(saved_state)
         ended = time.monotonic()
         by_age = min(self.seconds / _AGE_FACTOR, _MAX_INTERVAL_SECONDS)
-        self._next_checkpoint = ended + max(
-            _MIN_INTERVAL_SECONDS, by_age, _COST_FACTOR * (ended - started)
-        )
+        by_cost = _COST_FACTOR * (ended - started)
+        self._next_checkpoint = ended + max(_MIN_INTERVAL_SECONDS, by_age, by_cost)
         return summary
 
     def _record_segment(self) -> None:
         """Sends the tests that have not been sent yet to the store, as one segment."""
         if self._unrecorded:
-            self._metrics.record(self._restored_summary.id, Tests.concatenate(self._unrecorded))
+            self._metrics.record(self._restored.id, Tests.concatenate(self._unrecorded))
             self._unrecorded, self._unrecorded_bytes = [], 0

@@ -15,11 +15,7 @@ from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.cautions import SetupCautions
 from policyfuzz_services.campaign.checkpointer import Checkpointer, lasting_notices
 from policyfuzz_services.domain.errors import PolicyfuzzError, SessionLostError
-from policyfuzz_services.domain.notices.campaigns import (
-    CAMPAIGN_STOPPED,
-    RESUMED_WITH_CHANGES,
-    SEARCH_EXHAUSTED,
-)
+from policyfuzz_services.domain.notices import campaigns as kinds
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Cases, Proposals, Results, Tests
 from policyfuzz_services.domain.services import FuzzerSession, FuzzerSetup
@@ -42,7 +38,6 @@ class CampaignRun(Run[Summary]):
     def __init__(self, summary: Summary, backends: Backends, resources: Resources) -> None:
         super().__init__(summary.replace(status="queued", reason=""))
         self._backends = backends
-        self._metrics = backends.metrics
         self._resources = resources
         self.checkpointed_tests = 0
         """How many tests the last checkpoint holds."""
@@ -52,15 +47,15 @@ class CampaignRun(Run[Summary]):
         self.summary = retry(self._run_from_checkpoint)
 
     def store_ending(self, status: Status, reason: str, error: PolicyfuzzError | None) -> None:
-        notices = [CAMPAIGN_STOPPED(cause=error)] if error else []
+        notices = [kinds.CAMPAIGN_STOPPED(cause=error)] if error else []
         ending = self.summary.replace(status=status, reason=reason, notices=notices)
         try:
-            _, checkpoint = self._metrics.reopen(ending.id)
+            _, checkpoint = self._backends.metrics.reopen(ending.id)
             ending = checkpoint.summary
             if ending.status != "finished":
                 notices += lasting_notices(ending)
                 ending = ending.replace(status=status, reason=reason, notices=notices)
-            self._metrics.commit(replace(checkpoint, summary=ending))
+            self._backends.metrics.commit(replace(checkpoint, summary=ending))
         finally:
             self.summary = ending
 
@@ -75,16 +70,16 @@ class CampaignRun(Run[Summary]):
         If this raises, everything after the last checkpoint is void.
         """
         self.raise_if_stop_requested()
-        manifest, checkpoint = self._metrics.reopen(self.summary.id)
+        manifest, checkpoint = self._backends.metrics.reopen(self.summary.id)
         summary = checkpoint.summary
         # The last attempt may have finished, and lost only the answer to its commit.
         if summary.status == "finished":
-            self._metrics.commit(checkpoint)
+            self._backends.metrics.commit(checkpoint)
             return summary
         if changed := changed_dependencies(manifest, self._backends.code):
-            summary = summary.with_notices([RESUMED_WITH_CHANGES(changed=changed)])
+            summary = summary.with_notices([kinds.RESUMED_WITH_CHANGES(changed=changed)])
         checkpoint = replace(checkpoint, summary=summary.replace(status="running", reason=""))
-        self._metrics.commit(checkpoint)
+        self._backends.metrics.commit(checkpoint)
         self.summary, self.checkpointed_tests = checkpoint.summary, summary.tests
         events.info("Running from test %d.", summary.tests)
         spec = manifest.spec.replace(**self._resources.model_dump(exclude_none=True))
@@ -184,7 +179,9 @@ class _SearchLoop:
                 self._checkpoint_if_due()
         if self._tests_issued == self._spec.tests:
             raise _StopError("finished", "budget")
-        raise _StopError("finished", "exhausted", SEARCH_EXHAUSTED(strategy=self._spec.strategy))
+        raise _StopError(
+            "finished", "exhausted", kinds.SEARCH_EXHAUSTED(strategy=self._spec.strategy)
+        )
 
     def _ask_for_batches(self) -> None:
         """Asks the strategy for batches until `lag` are pending, or the budget or space is used."""
@@ -222,7 +219,7 @@ class _SearchLoop:
                 self._run.summary = self._checkpointer.summary()
             error = shard.exception()
             if isinstance(error, PolicyfuzzError) and not isinstance(error, SessionLostError):
-                notice = CAMPAIGN_STOPPED(cause=error)
+                notice = kinds.CAMPAIGN_STOPPED(cause=error)
                 raise _StopError("failed", failure_reason(error), notice) from error
         return Results.concatenate([shard.result() for shard in batch.shards])
 
@@ -251,7 +248,7 @@ class _SearchLoop:
         """Fails the campaign once `max_errors` tests of this attempt have ended in an error."""
         if self._checkpointer.totals.counts["errors"] >= self._error_limit:
             cause = f"It stopped after {self._spec.max_errors} errors (max_errors)."
-            raise _StopError("failed", "errors", CAMPAIGN_STOPPED(cause=cause))
+            raise _StopError("failed", "errors", kinds.CAMPAIGN_STOPPED(cause=cause))
 
     def _checkpoint_if_due(self) -> None:
         """Commits a checkpoint if one is due, and fails the campaign if its state is too large."""
@@ -263,4 +260,4 @@ class _SearchLoop:
                 f"Its state needs more than {self._spec.memory_gigabytes:g} GiB; "
                 "resume it with a higher --memory-gigabytes."
             )
-            raise _StopError("failed", "memory", CAMPAIGN_STOPPED(cause=cause))
+            raise _StopError("failed", "memory", kinds.CAMPAIGN_STOPPED(cause=cause))

@@ -5,10 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from policyfuzz_services.campaign.cautions import SetupCautions, count_evidence
-from policyfuzz_services.campaign.episode_checks import (
-    EffectCheck,
-    check_repeatability,
-)
+from policyfuzz_services.campaign.episode_checks import EffectCheck, check_repeatability
 from policyfuzz_services.campaign.robot_preflight import WalkingTest, describe_term_sizes
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.failures import UNBOUNDED, failure_masks, margin_name
@@ -16,7 +13,7 @@ from policyfuzz_services.domain.notices.campaigns import ALWAYS_FAILS, RANGES_TO
 from policyfuzz_services.domain.notices.environments import BROKEN_UNDISTURBED
 from policyfuzz_services.domain.notices.notice import deduplicate_notices, notice_texts
 from policyfuzz_services.domain.records import Cases, Outcome, Results
-from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
+from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.domain.summary import Finding, Manifest
 from policyfuzz_services.rollout.random_cases import draw_sample_block
 from policyfuzz_services.rollout.runner import Runner, same_episodes
@@ -100,20 +97,18 @@ class _Preflight:
         self.provisional: list[Finding] = []
         """The findings that a campaign or a measurement settles from its own episodes."""
 
-    @property
-    def _spec(self) -> ResolvedSpec:
-        return self.manifest.spec
-
     def check_spaces(self) -> Iterator[Finding]:
         """Runs each policy on a few cases, and yields whether it fits the environment's spaces."""
         terms = describe_term_sizes(self.manifest)
         for role, policy in self._policies.items():
             name = f"{role} spaces"
             try:
-                spaces = self._runner.simulation.describe(self._spec.env.seen_by(policy)).spaces
+                spaces = self._runner.simulation.describe(
+                    self.manifest.spec.env.seen_by(policy)
+                ).spaces
                 self._first_results[role] = results = self._run(policy, self._cases[:_FEW_CASES])
             except SetupError as error:
-                detail = f"The {role} cannot run in {self._spec.env.name!r}. {error}{terms}"
+                detail = f"The {role} cannot run in {self.manifest.spec.env.name!r}. {error}{terms}"
                 yield Finding(name=name, passed=False, detail=detail)
                 continue
             if not all(results.errors):
@@ -155,7 +150,7 @@ class _Preflight:
 
         If episodes repeat only when they run one at a time, `manifest` is changed so that they do.
         """
-        spec, name = self._spec, "repeatability"
+        spec, name = self.manifest.spec, "repeatability"
         count = _THOROUGH_REPEATS if self._thorough else _BRIEF_REPEATS
         if (self._info.default_agent or self._info.robot) and not spec.names_code:
             # A benchmark's episodes are independent, which leaves the policy's rounding to test.
@@ -193,7 +188,7 @@ class _Preflight:
     def _check_agreement(self) -> Finding:
         """Returns whether enough cases end alike twice, in a simulator that is not repeatable."""
         first = self._first_results["agent"]
-        again = self._run(self._spec.agent, self._cases[: len(first)])
+        again = self._run(self.manifest.spec.agent, self._cases[: len(first)])
         alike = int(((first.outcomes == again.outcomes) & (again.outcomes != Outcome.ERROR)).sum())
         detail = (
             f"{alike} of {len(first)} cases ended alike when run again, and "
@@ -205,20 +200,15 @@ class _Preflight:
 
     def _check_requirements(self) -> list[Finding]:
         """Returns for each requirement whether the agent meets it when nothing disturbs it."""
-
-        def judge(results: Results) -> list[Finding]:
-            """Returns a finding for each requirement, from the results of undisturbed cases."""
-            declared = self._spec.env.requirements or {}
-            return [
-                _requirement_finding(name, results, name in declared)
-                for name in self._info.requirements
-            ]
-
-        if not self._info.requirements:
+        names, declared = self._info.requirements, self.manifest.spec.env.requirements or {}
+        if not names:
             return []
-        findings = judge(self._run_undisturbed("agent", self._cases[:_FEW_CASES]))
-        if self._thorough or not all(finding.passed for finding in findings):
-            findings = judge(self._run_undisturbed("agent", self._cases[:_BRIEF_CASES]))
+        # A few cases are enough for the brief preflight, if they show nothing wrong.
+        for count in (_BRIEF_CASES,) if self._thorough else (_FEW_CASES, _BRIEF_CASES):
+            results = self._run_undisturbed("agent", self._cases[:count])
+            findings = [_requirement_finding(name, results, name in declared) for name in names]
+            if all(finding.passed for finding in findings):
+                break
         return findings
 
     def _check_baseline(self, role: str) -> Iterator[Finding]:
@@ -257,14 +247,14 @@ class _Preflight:
 
     def _copes_undisturbed(self, role: str) -> bool:
         """Returns whether disturbances are declared, and the policy does well without them."""
-        if not self._spec.env.disturbances:
+        if not self.manifest.spec.env.disturbances:
             return False
         results = self._run_undisturbed(role, self._cases[:_BRIEF_CASES])
         return bool(self._count_failures(results) < _IMPLAUSIBLE_RATE * results.complete.sum())
 
     def _run_undisturbed(self, role: str, cases: Cases) -> Results:
         """Runs the agent or the validator on the cases, with every disturbance turned off."""
-        env = self._spec.env
+        env = self.manifest.spec.env
         return self._runner.run(env, self._policies[role], cases, disabled=list(env.disturbances))
 
     def _run_all_cases(self, role: str) -> Results:
@@ -275,7 +265,7 @@ class _Preflight:
 
     def _run(self, policy: PolicySpec, cases: Cases) -> Results:
         """Runs a policy on the cases, in the environment of the present manifest."""
-        return self._runner.run(self._spec.env, policy, cases)
+        return self._runner.run(self.manifest.spec.env, policy, cases)
 
     def _error_finding(self, role: str, results: Results) -> Finding:
         """Returns the failed finding for a policy some of whose episodes ended in an error."""

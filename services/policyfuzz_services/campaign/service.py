@@ -68,12 +68,12 @@ class LocalCampaigns:
         return self._call_with_retries(self._submission_backends.simulation.describe, env)
 
     def check(self, spec: CampaignSpec) -> list[Finding]:
-        return self._call_with_retries(self._resolve_and_check, spec, run_full_preflight)
+        return self._call_with_retries(self._preflight, spec, run_full_preflight)
 
     def submit(self, spec: CampaignSpec, campaign: str | None = None) -> Summary:
         self.supervisor.refuse_if_queue_is_full()
         preflight = partial(run_preflight, has_gate=self._has_gate)
-        manifest = self._call_with_retries(self._resolve_and_check, spec, preflight)
+        manifest = self._call_with_retries(self._preflight, spec, preflight)
         return self.supervisor.submit(partial(self._create, manifest, campaign))
 
     def resume(self, campaign: str, resources: Resources) -> Summary:
@@ -111,14 +111,12 @@ class LocalCampaigns:
         patience = min(self._backends.patience, _CALL_PATIENCE_SECONDS)
         return make_retrier(patience, self.supervisor.sleep)(attempt)
 
-    def _resolve_and_check(
-        self, spec: CampaignSpec, preflight: Callable[[Manifest, Runner], T]
-    ) -> T:
-        """Resolves a spec into a manifest, and returns what `preflight` makes of that."""
+    def _preflight(self, spec: CampaignSpec, check: Callable[[Manifest, Runner], T]) -> T:
+        """Resolves a spec into a manifest, and returns what `check` makes of that."""
         backends = self._submission_backends
         manifest = resolve(spec, backends)
         with Runner(backends.simulation, spec.workers or backends.workers) as runner:
-            return preflight(manifest, runner)
+            return check(manifest, runner)
 
     def _create(self, manifest: Manifest, name: str | None) -> CampaignRun:
         """Stores a new campaign as queued, and returns its run. Without a name, one is made up."""

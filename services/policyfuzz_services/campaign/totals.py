@@ -6,30 +6,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from policyfuzz_services.campaign.cautions import broken_counts, count_evidence
-from policyfuzz_services.domain import limits
+from policyfuzz_services.domain import limits, records
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.failure_kinds import FailureKinds
 from policyfuzz_services.domain.failures import UNBOUNDED, named_margins
 from policyfuzz_services.domain.gates import apply_waivers
-from policyfuzz_services.domain.notices.campaigns import (
-    ONE_ENV_SEED,
-    SEARCH_NOT_GUIDED,
-    STATES_NOT_KEPT,
-    TEST_ERROR,
-    UNCONFIRMED_CRASHES,
-)
+from policyfuzz_services.domain.notices import campaigns as kinds
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.randomness import HashSet
-from policyfuzz_services.domain.records import (
-    Cases,
-    Outcome,
-    Phase,
-    Results,
-    Tests,
-    Verdict,
-    drop_states,
-    extend_digest,
-)
+from policyfuzz_services.domain.records import Cases, Outcome, Phase, Results, Tests, Verdict
 from policyfuzz_services.domain.state import StoredKeys
 from policyfuzz_services.domain.summary import Manifest, Summary
 from policyfuzz_services.rollout.random_cases import has_fixed_env_seed
@@ -80,7 +65,7 @@ class Totals:
         counted = results.counted
         self._crash_cases.add(cases[counted].hashes())
         self._crash_trajectories.add(results.trajectory_hashes[counted])
-        self._digest = extend_digest(
+        self._digest = records.extend_digest(
             self._digest,
             cases,
             returns=results.returns,
@@ -91,10 +76,8 @@ class Totals:
         self._has_searched |= bool((tests.proposals.phases == Phase.SEARCH).any())
         if len(error_rows) and not self._first_error:
             row = error_rows[0]
-            case = self._manifest.environment.show_case(cases, row)
-            self._first_error = (
-                f"Test {cases.ids[row]} ({case}) ended in an error. {results.errors[row]}"
-            )
+            test = f"Test {cases.ids[row]} ({self._manifest.environment.show_case(cases, row)})"
+            self._first_error = f"{test} ended in an error. {results.errors[row]}"
         return replace(tests, results=self._trim_for_storage(results))
 
     def summarise(self, summary: Summary, notices: list[Notice]) -> Summary:
@@ -113,20 +96,22 @@ class Totals:
     def _notices(self, summary: Summary) -> list[Notice]:
         """Returns the notices that follow from the totals and from the status in `summary`."""
         spec, counts = self._manifest.spec, self.counts
-        notices = [TEST_ERROR(error=self._first_error)] if self._first_error else []
+        notices = [kinds.TEST_ERROR(error=self._first_error)] if self._first_error else []
         if summary.status == "finished" and counts["tests"] and not self._has_searched:
             notices.append(
-                SEARCH_NOT_GUIDED(strategy=spec.strategy, initial_size=spec.initial_size)
+                kinds.SEARCH_NOT_GUIDED(strategy=spec.strategy, initial_size=spec.initial_size)
             )
         if unconfirmed := counts.get("unconfirmed"):
-            notices.append(UNCONFIRMED_CRASHES(unconfirmed=unconfirmed, crashes=counts["crashes"]))
+            notices.append(
+                kinds.UNCONFIRMED_CRASHES(unconfirmed=unconfirmed, crashes=counts["crashes"])
+            )
         if summary.reason == "exhausted" and not spec.vary_env_seed:
-            notices.append(ONE_ENV_SEED(seed=spec.env_seed))
+            notices.append(kinds.ONE_ENV_SEED(seed=spec.env_seed))
         elif summary.status == "finished" and not len(self._crash_cases) and self._has_one_seed:
             # One seed is the default for a search, and matters only once a gate is asked for.
-            notices.append(ONE_ENV_SEED(seed=spec.env_seed).replace(severity="information"))
+            notices.append(kinds.ONE_ENV_SEED(seed=spec.env_seed).replace(severity="information"))
         if self._kept_bytes > spec.keep_megabytes * limits.MIB:
-            notices.append(STATES_NOT_KEPT(megabytes=spec.keep_megabytes))
+            notices.append(kinds.STATES_NOT_KEPT(megabytes=spec.keep_megabytes))
         return notices
 
     def _trim_for_storage(self, results: Results) -> Results:
@@ -142,7 +127,7 @@ class Totals:
             totals = self._kept_bytes + np.cumsum(sizes)
             self._kept_bytes = int(totals[-1])
             within = totals <= self._manifest.spec.keep_megabytes * limits.MIB
-            trajectories = drop_states(trajectories.only(results.crashed), ~within)
+            trajectories = records.drop_states(trajectories.only(results.crashed), ~within)
         return replace(results, trajectories=trajectories, descriptors=None)
 
 
@@ -168,10 +153,8 @@ class _SearchTotals:
         self._tests += len(cases)
         if (complete := results.complete).any():
             for name, margins in named_margins(self._requirements, results).items():
-                least = min(
-                    float(margins[complete].min()), self._least_margins.get(name, UNBOUNDED)
-                )
-                if least < UNBOUNDED:
+                least = float(margins[complete].min())
+                if least < self._least_margins.get(name, UNBOUNDED):
                     self._least_margins[name] = least
         if (is_new := self._failure_kinds.add(cases, results)[0]).any():
             self._last_new_kind = int(cases.ids[is_new][-1])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-import grpc
+from grpc import ServicerContext as Context
 
 from policyfuzz_protos.v1 import campaign_pb2 as pb
 from policyfuzz_protos.v1 import campaign_pb2_grpc as pb_grpc
@@ -17,9 +17,8 @@ from policyfuzz_services.runtime.rpc.serving import Service
 
 def service(campaigns: Campaigns) -> Service:
     """Returns the gRPC service that offers `campaigns`, for a server to add."""
-    return Service(
-        _Servicer(campaigns), pb_grpc.add_CampaignServiceServicer_to_server, pb.DESCRIPTOR
-    )
+    add = pb_grpc.add_CampaignServiceServicer_to_server
+    return Service(_Servicer(campaigns), add, pb.DESCRIPTOR)
 
 
 class _Servicer(pb_grpc.CampaignServiceServicer):
@@ -28,44 +27,38 @@ class _Servicer(pb_grpc.CampaignServiceServicer):
     def __init__(self, campaigns: Campaigns) -> None:
         self._campaigns = campaigns
 
-    def Upload(
-        self, requests: Iterator[pb.UploadRequest], _: grpc.ServicerContext
-    ) -> pb.UploadResponse:
+    def Upload(self, requests: Iterator[pb.UploadRequest], _: Context) -> pb.UploadResponse:
         return pb.UploadResponse(policy=self._campaigns.upload(receive_bundle(requests)))
 
     def DescribeEnvironment(
-        self, request: pb.DescribeEnvironmentRequest, _: grpc.ServicerContext
+        self, request: pb.DescribeEnvironmentRequest, _: Context
     ) -> pb.DescribeEnvironmentResponse:
         info = self._campaigns.describe(unpack(EnvironmentSpec, request.env))
         return pack(pb.DescribeEnvironmentResponse, info=info)
 
-    def Check(self, request: pb.CheckRequest, _: grpc.ServicerContext) -> pb.CheckResponse:
+    def Check(self, request: pb.CheckRequest, _: Context) -> pb.CheckResponse:
         findings = self._campaigns.check(unpack(CampaignSpec, request.spec))
         return pack(pb.CheckResponse, findings=findings)
 
-    def Submit(self, request: pb.SubmitRequest, _: grpc.ServicerContext) -> pb.SubmitResponse:
+    def Submit(self, request: pb.SubmitRequest, _: Context) -> pb.SubmitResponse:
         summary = self._campaigns.submit(unpack(CampaignSpec, request.spec), request.id or None)
         return pack(pb.SubmitResponse, summary=summary)
 
-    def Resume(self, request: pb.ResumeRequest, _: grpc.ServicerContext) -> pb.ResumeResponse:
+    def Resume(self, request: pb.ResumeRequest, _: Context) -> pb.ResumeResponse:
         summary = self._campaigns.resume(request.id, unpack(Resources, request.resources))
         return pack(pb.ResumeResponse, summary=summary)
 
-    def Watch(
-        self, request: pb.WatchRequest, _: grpc.ServicerContext
-    ) -> Iterator[pb.WatchResponse]:
+    def Watch(self, request: pb.WatchRequest, _: Context) -> Iterator[pb.WatchResponse]:
         for summary in self._campaigns.watch(request.id):
             yield pack(pb.WatchResponse, summary=summary)
 
-    def Cancel(self, request: pb.CancelRequest, _: grpc.ServicerContext) -> pb.CancelResponse:
+    def Cancel(self, request: pb.CancelRequest, _: Context) -> pb.CancelResponse:
         return pack(pb.CancelResponse, summary=self._campaigns.cancel(request.id))
 
-    def List(self, request: pb.ListRequest, _: grpc.ServicerContext) -> pb.ListResponse:
+    def List(self, request: pb.ListRequest, _: Context) -> pb.ListResponse:
         return pack(pb.ListResponse, summaries=self._campaigns.summaries())
 
-    def Download(
-        self, request: pb.DownloadRequest, _: grpc.ServicerContext
-    ) -> Iterator[pb.DownloadResponse]:
+    def Download(self, request: pb.DownloadRequest, _: Context) -> Iterator[pb.DownloadResponse]:
         for chunk in self._campaigns.download(request.id):
             yield pack(pb.DownloadResponse, chunk=chunk)
 
@@ -74,8 +67,7 @@ class RemoteCampaigns:
     """The `Campaigns` service of a server, reached over gRPC."""
 
     def __init__(self, connection: Connection) -> None:
-        self._call = connection.call
-        self._responses = connection.responses
+        self._call, self._responses = connection.call, connection.responses
         self._stub = pb_grpc.CampaignServiceStub(connection.channel)
 
     def upload(self, bundle: bytes) -> str:

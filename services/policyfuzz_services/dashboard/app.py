@@ -66,7 +66,7 @@ def create_app(site: Site, authorization: str | None = None, is_tls: bool = Fals
         number=phrases.format_number,
         without_folders=job_page.without_folders,
     )
-    app.jinja_env.globals.update(site=site, zip=zip, subject_text=subject_text)
+    app.jinja_env.globals.update(site=site, zip=zip, subject_text=subject_text, case_page=case_page)
     _restrict_access(app, authorization, is_tls)
     for module in (campaign_pages, case_page, comparison_page, job_page, plots, uploads):
         app.register_blueprint(module.pages)

@@ -10,7 +10,7 @@ import flask
 from flask.typing import ResponseReturnValue
 from werkzeug.utils import secure_filename
 
-from policyfuzz_services.dashboard.case_page import TestRow, describe_case_briefly, list_failures
+from policyfuzz_services.dashboard.case_page import TestRow
 from policyfuzz_services.dashboard.plots import has_margins, margin_title
 from policyfuzz_services.dashboard.site import CampaignView, current_site
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
@@ -26,9 +26,8 @@ from policyfuzz_services.jobs.options import Parameter, list_parameters
 from policyfuzz_services.jobs.registry import JOBS, JobSpec
 from policyfuzz_services.jobs.report import findings
 from policyfuzz_services.jobs.report.evidence import estimates_table
-from policyfuzz_services.jobs.triage import report as triage_text
 from policyfuzz_services.jobs.triage.models import TRIAGES
-from policyfuzz_services.jobs.triage.report import modes_section
+from policyfuzz_services.jobs.triage.report import modes_section, with_replay_commands
 from policyfuzz_services.metrics.store.job_results import TRIAGE
 from policyfuzz_services.reporting import canvas, subject_text
 from policyfuzz_services.reporting.page import Section
@@ -77,9 +76,7 @@ def modes_tab(name: str) -> str:
     if not campaign.triage:
         return _render_result_tab(campaign, "triage")
     arguments = current_site().command_arguments(name)
-    triage = triage_text.with_replay_commands(
-        campaign.triage, arguments, campaign.manifest.spec.names_code
-    )
+    triage = with_replay_commands(campaign.triage, arguments, campaign.manifest.spec.names_code)
 
     def make_section() -> Section:
         tests = campaign.overview.summary.tests
@@ -118,13 +115,10 @@ def rate_tab(name: str) -> str:
 def setup_tab(name: str) -> str:
     """Renders the tab with a campaign's set-up, and with what it has not tested."""
     campaign = CampaignView(name)
-    evidence = campaign.evidence
-    gaps = findings.missing_measurements(campaign.overview, evidence.envelope, evidence.estimate)
+    overview, evidence = campaign.overview, campaign.evidence
+    gaps = findings.missing_measurements(overview, evidence.envelope, evidence.estimate)
     gaps = [gap.replace("DIR", current_site().command_arguments(name)) for gap in gaps]
-    tables = [
-        *findings.setup_tables([campaign.overview]),
-        findings.outcomes_table(campaign.overview),
-    ]
+    tables = [*findings.setup_tables([overview]), findings.outcomes_table(overview)]
     sections = [subject_text.untested_section(campaign.manifest, gaps), Section("Details", tables)]
     return flask.render_template("setup.html", campaign=campaign, sections=sections)
 
@@ -138,22 +132,21 @@ def export_tests(format_name: str, name: str) -> ResponseReturnValue:
     return download_response(parts, f"{stem}.{format_name}")
 
 
-@pages.post("/cancel/<path:name>")
-def cancel_campaign(name: str) -> ResponseReturnValue:
-    """Stops a campaign, whatever runs it, and redirects to its page."""
+@pages.post("/<any(cancel, resume):action>/<path:name>")
+def cancel_or_resume(action: str, name: str) -> ResponseReturnValue:
+    """Cancels or resumes a campaign, whatever runs it, and redirects to its page."""
     site = current_site()
-    _act_on_campaign_or_job(name, site.campaigns.cancel, site.jobs.cancel)
-    site.stop_other_process(name)
-    return flask.redirect(flask.url_for(".search_tab", name=name), 303)
-
-
-@pages.post("/resume/<path:name>")
-def resume_campaign(name: str) -> ResponseReturnValue:
-    """Resumes a stopped campaign, and redirects to its page."""
-    site = current_site()
-    _act_on_campaign_or_job(
-        name, lambda id: site.campaigns.resume(id, Resources()), site.jobs.resume
-    )
+    try:
+        if action == "cancel":
+            site.campaigns.cancel(name)
+            site.stop_other_process(name)
+        else:
+            site.campaigns.resume(name, Resources())
+    except NotFoundError:
+        # The campaign of a sign-off on a server has the id of its job.
+        if name not in (job.id for job in site.jobs.summaries()):
+            raise
+        (site.jobs.cancel if action == "cancel" else site.jobs.resume)(name)
     return flask.redirect(flask.url_for(".search_tab", name=name), 303)
 
 
@@ -178,22 +171,6 @@ def download_response(parts: Iterator[bytes], name: str) -> flask.Response:
     response = flask.Response(itertools.chain([first], parts), mimetype="application/octet-stream")
     response.headers.set("Content-Disposition", "attachment", filename=secure_filename(name))
     return response
-
-
-def _act_on_campaign_or_job(
-    name: str, on_campaign: Callable[[str], object], on_job: Callable[[str], object]
-) -> None:
-    """Calls `on_campaign`, or `on_job` if the campaign service does not know the name.
-
-    The campaign of a sign-off on a server has the id of its job.
-    """
-    try:
-        on_campaign(name)
-    except NotFoundError as error:
-        try:
-            on_job(name)
-        except SetupError:
-            raise error from None
 
 
 def _form_fields(kind: str) -> list[Parameter]:
@@ -236,13 +213,10 @@ class _TestsTable:
 
     def __init__(self, campaign: CampaignView) -> None:
         self._campaign, info = campaign, campaign.info
-        request_arguments = flask.request.args
-        self.arguments = {
-            k: request_arguments[k] for k in _QUERY_ARGUMENTS if request_arguments.get(k)
-        }
-        self.filters = _OUTCOME_FILTERS | {
-            f"broken:{name}": f"Breaks {name}" for name in info.requirements
-        }
+        stated = flask.request.args.items()
+        self.arguments = {key: text for key, text in stated if text and key in _QUERY_ARGUMENTS}
+        breaking = {f"broken:{name}": f"Breaks {name}" for name in info.requirements}
+        self.filters = _OUTCOME_FILTERS | breaking
         default_filter = "outcome:crash" if campaign.overview.summary.crashes else _ALL_TESTS
         self.filter = self.arguments.get("show", default_filter)
         self.sort, self.is_descending = self.arguments.get("sort", "id"), "order" in self.arguments
@@ -290,15 +264,6 @@ class _TestsTable:
         if isinstance(value := test[column], str):
             return value
         return NO_VALUE if value is None or abs(value) == UNBOUNDED else format_number(value)
-
-    def describe_outcome(self, test: TestRow) -> str:
-        """Returns what broke in a test, or its outcome if nothing did."""
-        broken = list_failures(test, self._campaign.manifest)
-        return ", ".join(broken) or str(test["outcome"])
-
-    def describe_case(self, test: TestRow) -> str:
-        """Returns a test's inputs in a few words."""
-        return describe_case_briefly(test, self._campaign.info)
 
     def _url(self, **changes: str | None) -> str:
         """Returns the address of the table's first page, with some of its arguments changed."""

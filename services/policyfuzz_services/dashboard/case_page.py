@@ -15,12 +15,7 @@ import flask
 import numpy as np
 from flask.typing import ResponseReturnValue
 
-from policyfuzz_services.dashboard.site import (
-    CampaignView,
-    Site,
-    current_site,
-    job_summary,
-)
+from policyfuzz_services.dashboard.site import CampaignView, Site, current_site, job_summary
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import ConflictError, NotFoundError
@@ -146,11 +141,8 @@ def describe_case_briefly(test: TestRow, info: EnvironmentInfo) -> str:
     """Returns a test's inputs for one line of a table, without disturbances that are nominal."""
     if not info.input_space.is_disturbed:
         return info.input_space.show(np.array(test["input"]))
-    return ", ".join(
-        f"{c.name}={c.show(value, 3)}"
-        for severity, c, value in _rank_by_severity(test, info)
-        if severity
-    )
+    ranked = _rank_inputs(test, info)
+    return ", ".join(f"{c.name}={c.show(value, 3)}" for severity, c, value in ranked if severity)
 
 
 def _failure_step(test: TestRow) -> int:
@@ -165,16 +157,12 @@ def _describe_test(test: TestRow, manifest: Manifest) -> list[str]:
     if other := _OUTCOME_SENTENCES.get(test["outcome"]):
         return list(filter(None, [other, test["error"]]))
     if test["outcome"] == "pass":
-        return [
-            f"The agent passes, and the episode ends at {_describe_moment(test['steps'], info)}."
-        ]
-    failures = list_failures(test, manifest)
+        moment = _describe_moment(test["steps"], info)
+        return [f"The agent passes, and the episode ends at {moment}."]
+    failures, moment = list_failures(test, manifest), _describe_moment(_failure_step(test), info)
     first = "; the first failure is" if len(failures) > 1 else ""
-    moment = _describe_moment(_failure_step(test), info)
-    return [
-        f"The agent {join_words(failures)}{first} at {moment}.",
-        _VERDICT_SENTENCES[test["verdict"]],
-    ]
+    verdict = _VERDICT_SENTENCES[test["verdict"]]
+    return [f"The agent {join_words(failures)}{first} at {moment}.", verdict]
 
 
 def _describe_moment(step: int, info: EnvironmentInfo) -> str:
@@ -183,9 +171,7 @@ def _describe_moment(step: int, info: EnvironmentInfo) -> str:
     return f"step {step:,}{seconds}"
 
 
-def _rank_by_severity(
-    test: TestRow, info: EnvironmentInfo
-) -> list[tuple[float, Coordinate, float]]:
+def _rank_inputs(test: TestRow, info: EnvironmentInfo) -> list[tuple[float, Coordinate, float]]:
     """Returns the severity, the coordinate and the value of each input, the most severe first.
 
     A coordinate that is no disturbance has the severity -1.
@@ -199,14 +185,10 @@ def _rank_by_severity(
 
 def _inputs_table(test: TestRow, info: EnvironmentInfo) -> Table:
     """Returns the table of a test's inputs, with the nominal value and severity of disturbances."""
-    cells = [
-        [
-            c.name,
-            c.show(value),
-            *([c.show(c.usual or 0), format_percent(severity)] if severity >= 0 else ["", ""]),
-        ]
-        for severity, c, value in _rank_by_severity(test, info)
-    ]
+    cells = []
+    for severity, c, value in _rank_inputs(test, info):
+        disturbed = [c.show(c.usual or 0), format_percent(severity)] if severity >= 0 else ["", ""]
+        cells.append([c.name, c.show(value), *disturbed])
     if info.input_space.coordinates[0].kind != "seed":
         cells.append(["environment seed", str(test["env_seed"]), "", ""])
     columns, note = ["Coordinate", "Value"], ""
@@ -218,16 +200,11 @@ def _inputs_table(test: TestRow, info: EnvironmentInfo) -> Table:
 
 def _requirements_table(test: TestRow, info: EnvironmentInfo) -> Table | None:
     """Returns the table of whether a test met each requirement, or None if it has none."""
-    rows = [
-        [
-            name,
-            "broken" if margin < 0 else "met",
-            format_number(margin) if abs(margin) < UNBOUNDED else "",
-            formula,
-        ]
-        for name, formula in info.requirements.items()
-        if (margin := test[margin_name(name)]) is not None
-    ]
+    rows = []
+    for name, formula in info.requirements.items():
+        if (margin := test[margin_name(name)]) is not None:
+            margin_text = format_number(margin) if abs(margin) < UNBOUNDED else ""
+            rows.append([name, "broken" if margin < 0 else "met", margin_text, formula])
     columns = ["Requirement", "Result", "Margin", "It asks"]
     return Table("requirements", "Requirements", columns, rows) if rows else None
 

@@ -6,11 +6,7 @@ import flask
 from flask.typing import ResponseReturnValue
 
 from policyfuzz_services.dashboard.campaign_pages import RESULT_TABS, download_response
-from policyfuzz_services.dashboard.site import (
-    current_site,
-    is_job_of,
-    job_summary,
-)
+from policyfuzz_services.dashboard.site import current_site, is_job_of, job_summary
 from policyfuzz_services.domain.errors import NotFoundError
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.jobs.declaration import ANY_FOLDER
@@ -68,7 +64,8 @@ def without_folders(text: str) -> str:
 
 def _fetch_result(job: JobSummary) -> Model:
     """Returns the result of a finished job, as the model of its kind."""
-    return JOBS[job.kind].result.model_validate_json(current_site().jobs.result(job.id))
+    model: type[Model] = JOBS[job.kind].result
+    return model.model_validate_json(current_site().jobs.result(job.id))
 
 
 def _report_file(result: Model) -> str | None:

@@ -115,9 +115,8 @@ class CampaignView:
             try:
                 return parse_document(self.read_file(path), Triage, path)
             except (ValueError, KeyError, TypeError) as error:
-                self.damage.append(
-                    DAMAGED_RESULT(cause=damaged_file_error(path, error, TRIAGES.remedy))
-                )
+                cause = damaged_file_error(path, error, TRIAGES.remedy)
+                self.damage.append(DAMAGED_RESULT(cause=cause))
             except SetupError as error:
                 self.damage.append(DAMAGED_RESULT(cause=error))
         return None

@@ -8,14 +8,10 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime, timezone
+from functools import partial
 from typing import Protocol
 
-from policyfuzz_services.domain.errors import (
-    ConflictError,
-    InfrastructureError,
-    PolicyfuzzError,
-    SetupError,
-)
+from policyfuzz_services.domain import errors
 from policyfuzz_services.domain.services import FileChunk
 from policyfuzz_services.domain.summary import Manifest, Status
 from policyfuzz_services.jobs.registry import JobSpec
@@ -89,9 +85,8 @@ class LocalJobs:
             status="queued",
             created=datetime.now(timezone.utc).isoformat(),
         )
-        return self._supervisor.submit(
-            lambda: self._new_run(self._store.create(summary, spec).summary)
-        )
+        create = partial(self._store.create, summary, spec)
+        return self._supervisor.submit(lambda: self._new_run(create().summary))
 
     def resume(self, job: str) -> JobSummary:
         return self._supervisor.resume(job, self._reopen)
@@ -107,7 +102,7 @@ class LocalJobs:
         for job in self._store.ids():
             try:
                 summaries.append(self._supervisor.summary(job))
-            except SetupError as error:
+            except errors.SetupError as error:
                 # One damaged job must not keep the others from being listed or taken up.
                 _log.warning("%s", error)
         return summaries
@@ -126,7 +121,7 @@ class LocalJobs:
         """Returns a stored job, and raises `ConflictError` if it has not finished."""
         if (stored := self._store.read(job)).summary.status != "finished":
             status = self._supervisor.summary(job).status
-            raise ConflictError(f"The job {job!r} has no result; it is {status}.")
+            raise errors.ConflictError(f"The job {job!r} has no result; it is {status}.")
         return stored
 
     def _new_run(self, summary: JobSummary) -> "_JobRun":
@@ -166,7 +161,9 @@ class _JobRun(Run[JobSummary]):
         with suppress(OSError):
             self._store.remove_inputs(job)
 
-    def store_ending(self, status: Status, reason: str, error: PolicyfuzzError | None) -> None:
+    def store_ending(
+        self, status: Status, reason: str, error: errors.PolicyfuzzError | None
+    ) -> None:
         ending = self.summary.replace(status=status, reason=reason, error=str(error or ""))
         try:
             self._store.write_summary(ending)
@@ -194,7 +191,7 @@ class _JobRun(Run[JobSummary]):
                     self.summary = self.summary.replace(progress=message)
         except EOFError:
             cause = process.cause_of_death()
-            raise InfrastructureError(
+            raise errors.InfrastructureError(
                 f"The job's process died ({cause}); it may have run out of memory."
             ) from None
         finally:

@@ -14,15 +14,7 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import Field
 
-from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.errors import (
-    ConflictError,
-    InfrastructureError,
-    LimitError,
-    NotFoundError,
-    SetupError,
-    suggest,
-)
+from policyfuzz_services.domain import errors, limits
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.services import FileChunk
 from policyfuzz_services.domain.summary import FORMAT
@@ -92,7 +84,9 @@ class JobStore:
         try:
             _write_upload(chunks, partial)
             if not partial.exists() or len(list(partial.iterdir())) != 1:
-                raise SetupError("An upload should hold one file, or the files of one folder.")
+                raise errors.SetupError(
+                    "An upload should hold one file, or the files of one folder."
+                )
             partial.rename(partial.with_name(token))
         finally:
             shutil.rmtree(partial, ignore_errors=True)
@@ -112,8 +106,8 @@ class JobStore:
             if name in self.ids() and (created := self.read(name).spec.work.created_folder):
                 return self.working_folder(name) / created
         known = self._stored_campaigns()
-        advice = suggest(name, known) if known else "none has been started."
-        raise NotFoundError(f"The server has no campaign or study {name!r:.80}; {advice}")
+        advice = errors.suggest(name, known) if known else "none has been started."
+        raise errors.NotFoundError(f"The server has no campaign or study {name!r:.80}; {advice}")
 
     def create(self, summary: JobSummary, spec: JobSpec) -> StoredJob:
         """Stores a new job, with the paths of its spec moved into its working folder."""
@@ -144,8 +138,10 @@ class JobStore:
     def read(self, job: str) -> StoredJob:
         """Returns the stored job with this id."""
         if not (file := self._job_file(job)).is_file():
-            advice = suggest(job, known) if (known := self.ids()) else "none has been started."
-            raise NotFoundError(f"There is no job {job!r}; {advice}")
+            advice = (
+                errors.suggest(job, known) if (known := self.ids()) else "none has been started."
+            )
+            raise errors.NotFoundError(f"There is no job {job!r}; {advice}")
         return read_document(file, StoredJob, "submit the job again")
 
     def write(self, job: StoredJob) -> None:
@@ -169,7 +165,9 @@ class JobStore:
         folder.mkdir()
         for place, name in job.sources.items():
             if not (source := self._store / name).exists():
-                raise NotFoundError(f"The job's input {source.name!r} is gone; submit it again.")
+                raise errors.NotFoundError(
+                    f"The job's input {source.name!r} is gone; submit it again."
+                )
             files = [source] if source.is_file() else transfer.stored_files(source)
             for file in transfer.sort_for_reading(files):
                 _link_or_copy(file, folder / place / file.relative_to(source))
@@ -223,7 +221,7 @@ class JobStore:
     def _job_folder(self, job: str) -> Path:
         """Returns the folder that holds everything of one job. Refuses an id that is a path."""
         if not _is_plain_name(job):
-            raise SetupError(f"{job!r:.80} cannot name a job; use a plain folder name.")
+            raise errors.SetupError(f"{job!r:.80} cannot name a job; use a plain folder name.")
         return self._store / "jobs" / job
 
     def _job_file(self, job: str) -> Path:
@@ -239,7 +237,9 @@ class JobStore:
         paths = {"job": self._job_file(name), "campaign": self._store / "campaigns" / name}
         for noun, path in paths.items():
             if path.exists():
-                raise ConflictError(f"There is a {noun} {name!r} already; choose another name.")
+                raise errors.ConflictError(
+                    f"There is a {noun} {name!r} already; choose another name."
+                )
 
     def _remove_unused_uploads(self) -> None:
         """Deletes the uploads that are older than a day and that no job has taken."""
@@ -264,7 +264,7 @@ def _is_plain_name(name: str) -> bool:
 def _place_output(name: str) -> str:
     """Returns the path, within a job's working folder, of the output with this file name."""
     if not _is_plain_name(name):
-        raise SetupError(f"An output should be a plain file name, not {name!r:.80}.")
+        raise errors.SetupError(f"An output should be a plain file name, not {name!r:.80}.")
     return f"{OUTPUT}/{name}"
 
 
@@ -289,12 +289,12 @@ def _write_upload(chunks: Iterable[FileChunk], folder: Path) -> None:
                 for part in parts:
                     size += opened.write(part.data)
                     if size > limits.UPLOAD_BYTES or count > limits.UPLOAD_FILES:
-                        raise LimitError(
+                        raise errors.LimitError(
                             f"An upload holds at most {limits.UPLOAD_FILES:,} files and "
                             f"{limits.UPLOAD_BYTES // limits.MIB:,} MiB."
                         )
     except OSError as error:
-        raise InfrastructureError(f"Cannot store the upload: {error.strerror}.") from error
+        raise errors.InfrastructureError(f"Cannot store the upload: {error.strerror}.") from error
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-import grpc
+from grpc import ServicerContext as Context
 
 from policyfuzz_protos.v1 import jobs_pb2 as pb
 from policyfuzz_protos.v1 import jobs_pb2_grpc as pb_grpc
@@ -31,7 +31,7 @@ class _Servicer(pb_grpc.JobServiceServicer):
         self._jobs = jobs
 
     def UploadFiles(
-        self, requests: Iterator[pb.UploadFilesRequest], _: grpc.ServicerContext
+        self, requests: Iterator[pb.UploadFilesRequest], _: Context
     ) -> pb.UploadFilesResponse:
         def chunks() -> Iterator[FileChunk]:
             """Yields the uploaded chunks, and raises if the stream ends before its last message."""
@@ -44,43 +44,31 @@ class _Servicer(pb_grpc.JobServiceServicer):
 
         return pb.UploadFilesResponse(input=self._jobs.upload_files(chunks()))
 
-    def ReadManifest(
-        self, request: pb.ReadManifestRequest, _: grpc.ServicerContext
-    ) -> pb.ReadManifestResponse:
+    def ReadManifest(self, request: pb.ReadManifestRequest, _: Context) -> pb.ReadManifestResponse:
         return pack(pb.ReadManifestResponse, manifest=self._jobs.manifest(request.campaign))
 
-    def SubmitJob(
-        self, request: pb.SubmitJobRequest, _: grpc.ServicerContext
-    ) -> pb.SubmitJobResponse:
+    def SubmitJob(self, request: pb.SubmitJobRequest, _: Context) -> pb.SubmitJobResponse:
         summary = self._jobs.submit(unpack(JobSpec, request.spec), request.id or None)
         return pack(pb.SubmitJobResponse, summary=summary)
 
-    def ResumeJob(
-        self, request: pb.ResumeJobRequest, _: grpc.ServicerContext
-    ) -> pb.ResumeJobResponse:
+    def ResumeJob(self, request: pb.ResumeJobRequest, _: Context) -> pb.ResumeJobResponse:
         return pack(pb.ResumeJobResponse, summary=self._jobs.resume(request.id))
 
-    def WatchJob(
-        self, request: pb.WatchJobRequest, _: grpc.ServicerContext
-    ) -> Iterator[pb.WatchJobResponse]:
+    def WatchJob(self, request: pb.WatchJobRequest, _: Context) -> Iterator[pb.WatchJobResponse]:
         for summary in self._jobs.watch(request.id):
             yield pack(pb.WatchJobResponse, summary=summary)
 
-    def CancelJob(
-        self, request: pb.CancelJobRequest, _: grpc.ServicerContext
-    ) -> pb.CancelJobResponse:
+    def CancelJob(self, request: pb.CancelJobRequest, _: Context) -> pb.CancelJobResponse:
         return pack(pb.CancelJobResponse, summary=self._jobs.cancel(request.id))
 
-    def ListJobs(self, request: pb.ListJobsRequest, _: grpc.ServicerContext) -> pb.ListJobsResponse:
+    def ListJobs(self, request: pb.ListJobsRequest, _: Context) -> pb.ListJobsResponse:
         return pack(pb.ListJobsResponse, summaries=self._jobs.summaries())
 
-    def FetchResult(
-        self, request: pb.FetchResultRequest, _: grpc.ServicerContext
-    ) -> pb.FetchResultResponse:
+    def FetchResult(self, request: pb.FetchResultRequest, _: Context) -> pb.FetchResultResponse:
         return pb.FetchResultResponse(result={"text": self._jobs.result(request.id)})
 
     def FetchFiles(
-        self, request: pb.FetchFilesRequest, _: grpc.ServicerContext
+        self, request: pb.FetchFilesRequest, _: Context
     ) -> Iterator[pb.FetchFilesResponse]:
         for chunk in self._jobs.files(request.id):
             yield pack(pb.FetchFilesResponse, chunk=chunk)
@@ -90,8 +78,7 @@ class RemoteJobs:
     """The `Jobs` service of a server, reached over gRPC."""
 
     def __init__(self, connection: Connection) -> None:
-        self._call = connection.call
-        self._responses = connection.responses
+        self._call, self._responses = connection.call, connection.responses
         self._stub = pb_grpc.JobServiceStub(connection.channel)
 
     def upload_files(self, chunks: Iterable[FileChunk]) -> str:

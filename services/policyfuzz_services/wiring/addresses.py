@@ -3,11 +3,9 @@
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import split_address
 
-_SERVICE_NAMES = ("campaign", "simulation", "agent", "validation", "fuzzer", "metrics")
+_SERVICES = ("campaign", "simulation", "agent", "validation", "fuzzer", "metrics")
 
-DEFAULT_ADDRESSES = {
-    name: f"127.0.0.1:{50051 + index}" for index, name in enumerate(_SERVICE_NAMES)
-}
+DEFAULT_ADDRESSES = {name: f"127.0.0.1:{50051 + index}" for index, name in enumerate(_SERVICES)}
 """The default address of each service that a campaign needs."""
 
 ALL = "all"
@@ -18,8 +16,8 @@ LISTENING = {**DEFAULT_ADDRESSES, "monitor": "127.0.0.1:50057", ALL: DEFAULT_ADD
 def consecutive_addresses(listen: str) -> dict[str, str]:
     """Returns each service's address for `serve all`: loopback ports in a row from `listen`'s."""
     _, port = split_address(listen)
-    if not 0 < port <= 65_536 - len(_SERVICE_NAMES):
+    if not 0 < port <= 65_536 - len(_SERVICES):
         raise SetupError(
-            f"All services need {len(_SERVICE_NAMES)} ports in a row, which {port} cannot start."
+            f"All services need {len(_SERVICES)} ports in a row, which {port} cannot start."
         )
-    return {name: f"127.0.0.1:{port + index}" for index, name in enumerate(_SERVICE_NAMES)}
+    return {name: f"127.0.0.1:{port + index}" for index, name in enumerate(_SERVICES)}

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from cheroot import wsgi
@@ -62,10 +63,11 @@ def folder_site(
         scratch = opened.enter_context(scratch_folder())
         policies = scratch / "policies"
         metrics = opened.enter_context(closing(TreeMetrics(tree, PolicyFolder(policies))))
+        start_services = partial(embedded_backends, workers=workers, policies=policies)
 
         def open_backends(code: CodeAccess) -> Backends:
             """Returns services that store in the folder, and start workers only when needed."""
-            backends = embedded_backends(scratch, code, workers, policies, eager=False)
+            backends = start_services(scratch, code, eager=False)
             return replace(opened.enter_context(backends), metrics=metrics)
 
         untrusting = open_backends(CodeAccess(on_server=True))
@@ -75,20 +77,18 @@ def folder_site(
             submission_backends=replace(untrusting, simulation=guarded),
             check_upload=validate_upload,
         )
-        opened.callback(campaigns.close)
-        settings = job_program.EmbeddedSettings(code, workers, policies)
+        settings = job_program.JobSettings(code, partial(start_services, code=code))
         jobs = LocalJobs(JobStore(scratch, tree), job_program.__name__, settings)
-        opened.callback(jobs.close)
         first_folder = shell_quote(tree.folder / "first")
         yield Site(
-            campaigns=campaigns,
-            jobs=jobs,
+            campaigns=opened.enter_context(closing(campaigns)),
+            jobs=opened.enter_context(closing(jobs)),
             queries=LocalQueries(tree),
             location=str(tree.folder),
             command_arguments=lambda name: shell_quote(tree.find(name)),
             first_command=f"policyfuzz run {_EXAMPLE_OPTIONS} --out {first_folder}",
             new_campaign_id=tree.new_id,
-            stop_other_process=lambda name: _stop_other_process(tree, name),
+            stop_other_process=partial(_stop_other_process, tree),
         )
 
 

@@ -79,8 +79,8 @@ def embedded_campaigns(root: Path, code: CodeAccess, workers: int | None) -> Ite
 class EmbeddedJobs:
     """Runs a job on the calling thread. Workers start only once something needs them."""
 
-    def __init__(self, code: CodeAccess, workers: int | None, policies: Path | None = None) -> None:
-        self._code, self._workers, self._policies = code, workers, policies
+    def __init__(self, code: CodeAccess, workers: int | None) -> None:
+        self._code, self._workers = code, workers
         self._opened = ExitStack()
 
     def upload(self, bundle: bytes) -> str:
@@ -95,17 +95,9 @@ class EmbeddedJobs:
         """Returns the manifest of the campaign in the folder `campaign`."""
         return CampaignDirectory(Path(campaign)).manifest
 
-    def run(
-        self,
-        spec: JobSpec,
-        listener: Callable[[JobProgress], None],
-        lasting_folder: Path | None = None,
-    ) -> Any:
-        """Runs a job to its end, gives its progress to `listener`, and returns its result.
-
-        The job keeps its cache of episodes in `lasting_folder`, or else beside its results.
-        """
-        return run_job(spec, lambda: self._backends, self._code, listener, lasting_folder)
+    def run(self, spec: JobSpec, listener: Callable[[JobProgress], None]) -> Any:
+        """Runs a job to its end, gives its progress to `listener`, and returns its result."""
+        return run_job(spec, lambda: self._backends, self._code, listener)
 
     def close(self) -> None:
         """Ends the workers and removes the temporary folders."""
@@ -115,6 +107,4 @@ class EmbeddedJobs:
     def _backends(self) -> Backends:
         """The embedded services, which start when this is first read."""
         root = self._opened.enter_context(scratch_folder())
-        return self._opened.enter_context(
-            embedded_backends(root, self._code, self._workers, self._policies)
-        )
+        return self._opened.enter_context(embedded_backends(root, self._code, self._workers))

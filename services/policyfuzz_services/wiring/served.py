@@ -1,6 +1,6 @@
 """A service behind a gRPC server, with clients for the services that it needs.
 
-Each imports only its inner_name logic, which makes a restart quicker and a replica smaller.
+Each imports only its own logic, which makes a restart quicker and a replica smaller.
 """
 
 import functools
@@ -13,13 +13,17 @@ from typing import Literal
 import joblib
 import prometheus_client
 
+from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError
 from policyfuzz_services.domain.model import split_address
+from policyfuzz_services.domain.services import FuzzerSetup, Metrics, StrategyPlan
+from policyfuzz_services.fuzzer import wire as fuzzer_wire
 from policyfuzz_services.jobs import wire as jobs_wire
 from policyfuzz_services.metrics import wire as metrics_wire
 from policyfuzz_services.metrics.queries import wire as queries_wire
+from policyfuzz_services.metrics.store.policies import PolicyFolder
 from policyfuzz_services.runtime.logs import events
-from policyfuzz_services.runtime.retries import PATIENCE_SECONDS
+from policyfuzz_services.runtime.retries import PATIENCE_SECONDS, make_retrier
 from policyfuzz_services.runtime.rpc import security
 from policyfuzz_services.runtime.rpc.channels import Connection
 from policyfuzz_services.runtime.rpc.serving import Server, Service
@@ -27,6 +31,7 @@ from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.allowlist import Allowlist, GuardedSimulation
 from policyfuzz_services.simulation.environments.carla import locations
 from policyfuzz_services.simulation.wire import RemoteSimulation, RoutedSimulation
+from policyfuzz_services.validation import wire as validation_wire
 from policyfuzz_services.wiring.addresses import ALL
 
 _INNER_SERVICES = ("metrics", "agent", "simulation", "validation", "fuzzer")
@@ -66,11 +71,7 @@ def run_service(name: str, deployment: Deployment) -> Iterator[Server]:
     On the way out it drains: first the service's own work ends, then what that work needs.
     """
     # With "all", the campaign service comes last and the others listen where it looks for them.
-    inner = (
-        {inner_name: deployment.addresses[inner_name] for inner_name in _INNER_SERVICES}
-        if name == ALL
-        else {}
-    )
+    inner = {s: deployment.addresses[s] for s in _INNER_SERVICES} if name == ALL else {}
     for listen in (deployment.listen, *inner.values()):
         security.refuse_exposure(listen, deployment.allow_anonymous)
     # A wrong address is the operator's to hear of, not a client's.
@@ -78,8 +79,8 @@ def run_service(name: str, deployment: Deployment) -> Iterator[Server]:
     with ExitStack() as opened:
         if deployment.prometheus:
             _serve_prometheus(deployment.prometheus)
-        for inner_name, listen in inner.items():
-            _STARTERS[inner_name](_ServiceContext(replace(deployment, listen=listen), opened))
+        for service, listen in inner.items():
+            _STARTERS[service](_ServiceContext(replace(deployment, listen=listen), opened))
         server = _STARTERS["campaign" if name == ALL else name](_ServiceContext(deployment, opened))
         if deployment.probes:
             server.answer_probes(deployment.probes)
@@ -112,13 +113,25 @@ class _ServiceContext:
         address = address or self.deployment.addresses[service]
         return self.opened.enter_context(closing(Connection(service, address)))
 
-    def connect_simulation(self) -> RoutedSimulation:
+    def connect_simulation(self, retry_seconds: float = 0.0) -> RoutedSimulation:
         """Returns a client of the simulation services, which sends each environment to its own."""
-        routes = {
-            env: RemoteSimulation(self.connect("simulation", address))
-            for env, address in self.deployment.routes.items()
-        }
-        return RoutedSimulation(RemoteSimulation(self.connect("simulation")), routes)
+        routes = self.deployment.routes.items()
+        routed = {env: RemoteSimulation(self.connect("simulation", to)) for env, to in routes}
+        return RoutedSimulation(RemoteSimulation(self.connect("simulation")), routed, retry_seconds)
+
+    def connect_backends(self, metrics: Metrics, retry_seconds: float = 0.0) -> Backends:
+        """Returns clients of the services that run a campaign, together with `metrics`.
+
+        Calls to the simulation and plans of the fuzzer wait `retry_seconds` for their service.
+        """
+        return Backends(
+            simulation=self.connect_simulation(retry_seconds),
+            validation=validation_wire.RemoteValidation(self.connect("validation")),
+            fuzzer=_RetryingFuzzer(self.connect("fuzzer"), retry_seconds),
+            metrics=metrics,
+            workers=self.workers,
+            patience=self.deployment.patience,
+        )
 
     def serve(self, *services: Service, grace: float = _GRACE_SECONDS) -> Server:
         """Starts a gRPC server, which on closing gives open calls `grace` seconds to end."""
@@ -127,26 +140,39 @@ class _ServiceContext:
         return server
 
 
+class _RetryingFuzzer(fuzzer_wire.RemoteFuzzer):
+    """A client of the fuzzer service that retries `plan` until that service is up."""
+
+    def __init__(self, connection: Connection, retry_seconds: float) -> None:
+        super().__init__(connection)
+        self._retry_seconds = retry_seconds
+
+    def plan(self, setup: FuzzerSetup) -> StrategyPlan:
+        if not self._retry_seconds:
+            return super().plan(setup)
+        return make_retrier(self._retry_seconds)(super().plan, setup)
+
+
+@contextmanager
+def _job_backends(deployment: Deployment, root: Path) -> Iterator[Backends]:
+    """Yields the deployment's services for one job, whose campaigns are stored in `root`."""
+    from policyfuzz_services.metrics.service import LocalMetrics
+
+    metrics = LocalMetrics(root, PolicyFolder(deployment.store / "policies"))
+    with ExitStack() as opened, closing(metrics):
+        # A job that is taken up after a restart may be running before the other services are.
+        yield _ServiceContext(deployment, opened).connect_backends(metrics, deployment.patience)
+
+
 def _start_campaign(context: _ServiceContext) -> Server:
     """Starts the campaign service, whose server also forwards calls for jobs and queries."""
     from policyfuzz_services.agent.bundle import validate_upload
     from policyfuzz_services.campaign import wire
-    from policyfuzz_services.campaign.backends import Backends
     from policyfuzz_services.campaign.service import LocalCampaigns
-    from policyfuzz_services.fuzzer.wire import RemoteFuzzer
-    from policyfuzz_services.validation.wire import RemoteValidation
 
-    backends = Backends(
-        simulation=context.connect_simulation(),
-        validation=RemoteValidation(context.connect("validation")),
-        fuzzer=RemoteFuzzer(context.connect("fuzzer")),
-        metrics=metrics_wire.RemoteMetrics(context.connect("metrics")),
-        workers=context.workers,
-        patience=context.deployment.patience,
-    )
-    campaigns = LocalCampaigns(
-        backends, context.deployment.at_once, check_upload=validate_upload, recover=True
-    )
+    backends = context.connect_backends(metrics_wire.RemoteMetrics(context.connect("metrics")))
+    at_once = context.deployment.at_once
+    campaigns = LocalCampaigns(backends, at_once, check_upload=validate_upload, recover=True)
     metrics_connection = context.connect("metrics")
     server = context.serve(
         wire.service(campaigns),
@@ -190,19 +216,17 @@ def _start_agent(context: _ServiceContext) -> Server:
 
 def _start_validation(context: _ServiceContext) -> Server:
     """Starts the validation service, which gives verdicts on crashes."""
-    from policyfuzz_services.validation import wire
     from policyfuzz_services.validation.service import LocalValidation
 
-    return context.serve(wire.service(LocalValidation(context.connect_simulation())))
+    return context.serve(validation_wire.service(LocalValidation(context.connect_simulation())))
 
 
 def _start_fuzzer(context: _ServiceContext) -> Server:
     """Starts the fuzzer service, which runs the search strategies."""
-    from policyfuzz_services.fuzzer import wire
     from policyfuzz_services.fuzzer.service import LocalFuzzer
 
     fuzzer = LocalFuzzer(context.connect_simulation())
-    return context.serve(wire.service(fuzzer), grace=_FUZZER_GRACE_SECONDS)
+    return context.serve(fuzzer_wire.service(fuzzer), grace=_FUZZER_GRACE_SECONDS)
 
 
 def _start_metrics(context: _ServiceContext) -> Server:
@@ -211,19 +235,14 @@ def _start_metrics(context: _ServiceContext) -> Server:
     from policyfuzz_services.jobs.store import JobStore
     from policyfuzz_services.metrics.queries.service import LocalQueries
     from policyfuzz_services.metrics.service import LocalMetrics
-    from policyfuzz_services.metrics.store.policies import PolicyFolder
     from policyfuzz_services.wiring import job_program
 
     deployment, store = context.deployment, context.deployment.store
     metrics = LocalMetrics(store / "campaigns", PolicyFolder(store / "policies"))
     context.opened.callback(metrics.close)
-    settings = job_program.ServerSettings(
-        addresses=deployment.addresses,
-        routes=deployment.routes,
-        policies=(store / "policies").absolute(),
-        workers=context.workers,
-        patience=deployment.patience,
-    )
+    # A job's process has a working folder of its own.
+    open_backends = functools.partial(_job_backends, replace(deployment, store=store.absolute()))
+    settings = job_program.JobSettings(CodeAccess(on_server=True), open_backends)
     job_store = JobStore(store)
     jobs = LocalJobs(job_store, job_program.__name__, settings, deployment.jobs_at_once)
     context.opened.callback(jobs.close)

@@ -34,10 +34,8 @@ def view_episode(campaign: Path, ids: Sequence[int], code: CodeAccess) -> int:
         results = run_task(simulation.rollout(rollout))
         info.refuse_errors(case, results)
         assert results.trajectories is not None
-        environment, actions = (
-            simulation.environment(spec.agent_env),
-            results.trajectories.actions[1:],
-        )
+        environment = simulation.environment(spec.agent_env)
+        actions = results.trajectories.actions[1:]
         with environment.on_screen(), suppress(WindowClosedError):
             while True:
                 for _ in environment.film(case.inputs[0], int(case.env_seeds[0]), actions):

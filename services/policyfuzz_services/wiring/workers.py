@@ -31,9 +31,8 @@ def served_worker(
 
     remote = RemoteAgent(Connection("agent", agent_address))
     agent = _RoutedAgent(served_agent(metrics_address), remote) if runs_policies else remote
-    return LocalSimulation(
-        agent, code, RemoteMetrics(Connection("metrics", metrics_address)).get_policy
-    )
+    metrics = RemoteMetrics(Connection("metrics", metrics_address))
+    return LocalSimulation(agent, code, metrics.get_policy)
 
 
 def served_agent(metrics_address: str) -> Agent:
