@@ -106,7 +106,7 @@ def test_an_address_is_no_argument(local, stand_in):
 def test_a_route_takes_the_right_way_through_a_junction(target, command):
     carla = pytest.importorskip("carla")
     from policyfuzz_services.simulation.environments.carla.client.program import (
-        count_corners_outside_lane,
+        count_corners_astray,
         plan_route,
     )
 
@@ -117,7 +117,7 @@ def test_a_route_takes_the_right_way_through_a_junction(target, command):
     assert set(route[:, 6]) == {4, command}
     assert plan_route(roads, end, start) == []
     poses = [carla.Transform(carla.Location(10, y, 0)) for y in (2, 3.5)]
-    assert [count_corners_outside_lane(roads, pose, carla.Vector3D(2, 1, 1)) for pose in poses] == [
+    assert [count_corners_astray(roads, pose, carla.Vector3D(2, 1, 1)) for pose in poses] == [
         0,
         2,
     ]

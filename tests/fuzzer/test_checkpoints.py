@@ -75,7 +75,7 @@ BATCH_COLUMNS = {
 
 
 class Owner:
-    saved = {"rng": "rng", "things": "_things"}  # noqa: RUF012
+    saved = state.stored_keys(rng="rng", things="_things")
 
     def __init__(self):
         self.rng = np.random.default_rng(0)
@@ -122,7 +122,7 @@ def test_saved_state_comes_back_with_its_types():
 
 def test_renaming_an_attribute_leaves_the_file_as_it_is():
     class Renamed:
-        saved = {"rng": "_generator", "things": "items"}  # noqa: RUF012
+        saved = state.stored_keys(rng="_generator", things="items")
         _generator, items = np.random.default_rng(0), None
 
     assert state.save(Renamed()) == state.save(Owner())

@@ -9,7 +9,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.randomness import hash_rows
 from policyfuzz_services.domain.records import Origin, Phase, Proposals, Verdict
 from policyfuzz_services.fuzzer.strategies.crash_portfolio import Bandit
-from policyfuzz_services.fuzzer.strategies.screening import CrashReward, behaviour_size
+from policyfuzz_services.fuzzer.strategies.screening import CrashReward
 from tests.fuzzer.scripted import SQUARE, lines, results, session_of
 
 ARMS = {"arms": "mdpfuzz, qdfuzz"}
@@ -75,7 +75,7 @@ def test_the_arms_share_one_initial_phase_and_each_gets_a_turn():
 
 
 def test_jittering_one_crash_rewards_less_than_a_new_kind():
-    crash_reward, rng = CrashReward(behaviour_size(2, 2), 0.25), np.random.default_rng(0)
+    crash_reward, rng = CrashReward(6, 0.25), np.random.default_rng(0)
     session = session_of("random")
 
     def reward(ends):

@@ -1,7 +1,6 @@
 """Tells failures of a new kind, and milder cases of a known kind, from repeats."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from policyfuzz_services.domain.failures import failure_masks
 from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.randomness import hash_rows
 from policyfuzz_services.domain.records import Cases, Results
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 from policyfuzz_services.domain.statistics import RunningMoments, clip_to_finite
 
 _MAX_REMEMBERED = _MAX_STATE_VALUES = 256
@@ -100,12 +99,9 @@ class FailureKinds:
     failure has that cause if it is near in all of those, or for a disturbance farther out.
     """
 
-    saved: ClassVar[StoredKeys] = {
-        "causes": "causes",
-        "replaced": "_replaced",
-        "endings": "_endings",
-        "moments": "_moments",
-    }
+    saved = stored_keys(
+        causes="causes", replaced="_replaced", endings="_endings", moments="_moments"
+    )
 
     def __init__(self, info: EnvironmentInfo) -> None:
         self._requirements = list(info.requirements)

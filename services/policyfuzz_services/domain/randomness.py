@@ -1,12 +1,11 @@
 """Reproducible randomness: hashes of cases, the streams of a seed, and noise for each episode."""
 
 from enum import IntEnum, unique
-from typing import ClassVar
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 
 
 def splitmix64(values: Array) -> Array:
@@ -32,7 +31,7 @@ class HashSet:
     add or find.
     """
 
-    saved: ClassVar[StoredKeys] = {"runs": "_runs"}
+    saved = stored_keys(runs="_runs")
 
     def __init__(self) -> None:
         self._runs: list[Array] = []

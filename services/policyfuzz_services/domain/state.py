@@ -1,8 +1,8 @@
 """Saves and restores objects as JSON and arrays in one safetensors file, never as a pickle.
 
-A class declares what it stores in the class attribute `saved`, which maps each stored key to the
-attribute that holds its value. The keys are part of the file format, and the attributes are free to
-be renamed. A tuple of names stores each attribute under its own name. Base classes' keys count too.
+A class declares what it stores as `saved = stored_keys(key="_attribute")`. The keys are part of the
+file format, and the attributes are free to be renamed. A plug-in may give a tuple of names, which
+stores each attribute under its own name. The keys of base classes count too.
 
 An attribute holds plain values, arrays, batches, or lists, tuples and dictionaries of those. It may
 also hold an object with `saved`, a NumPy generator, or an object with `get_state` and `set_state`.
@@ -35,6 +35,11 @@ class StoredBatch:
 
     kind: str
     columns: dict[str, Any]
+
+
+def stored_keys(**attributes: str) -> StoredKeys:
+    """Returns a class's `saved`, from the name of the attribute that each key stores."""
+    return attributes
 
 
 def save(owner: object) -> bytes:
@@ -79,7 +84,7 @@ def read(data: bytes, build_batch: Callable[[StoredBatch], Any]) -> tuple[int, A
         raise SetupError(f"The saved state is damaged ({describe(error)}).") from error
 
 
-def stored_keys(kind: type) -> dict[str, str]:
+def _declared_keys(kind: type) -> dict[str, str]:
     """Maps each key that a class or one of its bases stores to the name of its attribute."""
     keys: dict[str, str] = {}
     for base in kind.__mro__:
@@ -95,7 +100,7 @@ def _capture(value: Any) -> Any:
     if hasattr(value, "get_state"):
         return value.get_state()
     if hasattr(value, "saved"):
-        keys = stored_keys(type(value))
+        keys = _declared_keys(type(value))
         return {key: _capture(getattr(value, attribute)) for key, attribute in keys.items()}
     return value
 
@@ -110,7 +115,7 @@ def _restore(current: Any, state: Any) -> Any:
         return state
     # None stands for an object that stays as its constructor made it.
     elif state is not None:
-        for key, attribute in stored_keys(type(current)).items():
+        for key, attribute in _declared_keys(type(current)).items():
             if key not in state:
                 raise SetupError(f"The saved state of {type(current).__name__} lacks {key!r}.")
             setattr(current, attribute, _restore(getattr(current, attribute), state[key]))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar
 
 import numpy as np
 
@@ -12,13 +11,13 @@ from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.randomness import HashSet, RandomStream, hash_rows, stream_rng
 from policyfuzz_services.domain.records import NO_TEST, Cases, Origin, Phase, Proposals
 from policyfuzz_services.domain.spec import ResolvedSpec
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 from policyfuzz_services.fuzzer.entries import Entries
 from policyfuzz_services.rollout.random_cases import draw_cases, draw_env_seeds
 
 _CHANGE_PROBABILITY = 0.1
 
-_DRAWS_PER_BLOCK = 1_024
+_BLOCK_SIZE = 1_024
 _REDRAWS = 99
 
 
@@ -31,14 +30,14 @@ class CaseFactory:
     seed therefore share their initial corpus, as long as they issue it before any mutant.
     """
 
-    saved: ClassVar[StoredKeys] = {
-        "issued": "issued",
-        "seen": "_seen",
-        "rng": "_rng",
-        "blocks": "_blocks_drawn",
-        "waiting": "_unissued",
-        "dry": "_has_run_dry",
-    }
+    saved = stored_keys(
+        issued="issued",
+        seen="_seen",
+        rng="_rng",
+        blocks="_blocks",
+        waiting="_unissued",
+        dry="_is_dry",
+    )
 
     def __init__(
         self, spec: ResolvedSpec, space: InputSpace, sample: Callable[[int, int], Array]
@@ -47,18 +46,18 @@ class CaseFactory:
         self.issued = 0
         self._spec = spec
         self._sample = sample
-        self._case_count = math.inf if spec.vary_env_seed else space.size
+        self._size = math.inf if spec.vary_env_seed else space.size
         self._mutation = Mutation(space)
         self._rng = stream_rng(spec.seed, RandomStream.MUTATION)
         self._seen = HashSet()
-        self._blocks_drawn = 0
+        self._blocks = 0
         self._unissued = Cases.of(np.empty((0, space.dim)))
-        self._has_run_dry = False
+        self._is_dry = False
 
     @property
     def exhausted(self) -> bool:
         """Whether every case of a finite input space has been issued."""
-        return len(self._seen) >= self._case_count
+        return len(self._seen) >= self._size
 
     def nothing(self) -> Proposals:
         """Returns an empty batch of proposals."""
@@ -84,10 +83,9 @@ class CaseFactory:
         """
         if env_seeds is None and self._spec.vary_env_seed:
             return np.ones(len(inputs), dtype=bool)
-        seeds = (
-            draw_env_seeds(self._spec, len(inputs), self._rng) if env_seeds is None else env_seeds
-        )
-        return ~self._seen.contains(hash_rows(inputs, seeds))
+        if env_seeds is None:
+            env_seeds = draw_env_seeds(self._spec, len(inputs), self._rng)
+        return ~self._seen.contains(hash_rows(inputs, env_seeds))
 
     def mutants(
         self,
@@ -120,24 +118,22 @@ class CaseFactory:
 
     def examples(self, count: int, rng: np.random.Generator) -> Array:
         """Draws random inputs to learn from, without issuing them."""
-        sizes = np.diff([*range(0, count, _DRAWS_PER_BLOCK), count]).tolist()
+        sizes = np.diff([*range(0, count, _BLOCK_SIZE), count]).tolist()
         return np.concatenate([self._sample(size, int(rng.integers(2**63))) for size in sizes])
 
     def _refill(self) -> bool:
         """Draws random cases until an unseen one is ready, and returns whether there is one."""
         # Thirty draws for each case of a finite space miss the last one with odds of e^-30.
-        patience = 100 + (
-            30 * self._case_count / _DRAWS_PER_BLOCK if math.isfinite(self._case_count) else 0
-        )
-        while not (self._has_run_dry or self.exhausted):
+        patience = 100 + (30 * self._size / _BLOCK_SIZE if math.isfinite(self._size) else 0)
+        while not (self._is_dry or self.exhausted):
             self._unissued = self._unissued[~self._seen.contains(self._unissued.hashes())]
             if len(self._unissued):
                 return True
-            rng = stream_rng(self._spec.seed, RandomStream.FRESH_CASES, self._blocks_drawn)
-            self._unissued = draw_cases(self._sample, self._spec, _DRAWS_PER_BLOCK, rng)
-            self._blocks_drawn += 1
+            rng = stream_rng(self._spec.seed, RandomStream.FRESH_CASES, self._blocks)
+            self._unissued = draw_cases(self._sample, self._spec, _BLOCK_SIZE, rng)
+            self._blocks += 1
             patience -= 1
-            self._has_run_dry = patience < 0
+            self._is_dry = patience < 0
         return False
 
     def _issue_children(
@@ -148,19 +144,14 @@ class CaseFactory:
         return replace(children, roots=parents.roots, parents=parents.ids)
 
     def _issue(
-        self,
-        inputs: Array,
-        env_seeds: Array,
-        phase: Phase,
-        origin: Origin,
-        generations: Array | int,
+        self, inputs: Array, seeds: Array, phase: Phase, origin: Origin, generations: Array | int
     ) -> Proposals:
         """Gives cases the next test ids, and returns them as proposals that have no parents."""
         count = len(inputs)
         ids = np.arange(self.issued, self.issued + count)
         self.issued += count
         return Proposals(
-            cases=Cases(ids=ids, inputs=inputs, env_seeds=env_seeds),
+            cases=Cases(ids=ids, inputs=inputs, env_seeds=seeds),
             phases=np.full(count, phase, dtype=np.int8),
             origins=np.full(count, origin, dtype=np.int8),
             generations=np.full(count, generations, dtype=np.int64),
@@ -196,9 +187,7 @@ class Mutation:
         if len(self._integer):
             children[:, self._integer] += np.rint(self._draw_moves(self._integer, parents, rng))
         if len(self._categorical):
-            children[:, self._categorical] = self._change_categories(
-                parents[:, self._categorical], rng
-            )
+            children[:, self._categorical] = self._change_categories(parents, rng)
         children = np.clip(children, self._low, self._high)
         if len(self._integer):
             self._move_by_one(children, np.flatnonzero((children == parents).all(axis=1)), rng)
@@ -231,11 +220,12 @@ class Mutation:
         outside = (values + moves < self._low[columns]) | (values + moves > self._high[columns])
         children[rows, columns] += np.where(outside, -moves, moves)
 
-    def _change_categories(self, values: Array, rng: np.random.Generator) -> Array:
-        """Returns the categorical values, each replaced by another with probability 0.1.
+    def _change_categories(self, parents: Array, rng: np.random.Generator) -> Array:
+        """Returns the parents' categorical values, each replaced by another with probability 0.1.
 
         If the space has no numbers to move, at least one category in each row changes.
         """
+        values = parents[:, self._categorical]
         change = np.asarray(rng.random(values.shape) < _CHANGE_PROBABILITY)
         if not len(self._real) + len(self._integer):
             unchanged = np.flatnonzero(~change.any(axis=1))

@@ -1,14 +1,13 @@
 """The records and containers in which strategies remember tests."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 from typing_extensions import Self
 
 from policyfuzz_services.domain.batches import Array, Arrays, Batch, Rows
 from policyfuzz_services.domain.records import Proposals, Results
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -88,7 +87,7 @@ class GrowingColumns:
 class Reservoir:
     """A uniform sample of fixed capacity from a stream of rows."""
 
-    saved: ClassVar[StoredKeys] = {"seen": "seen", "rows": "rows", "keys": "_keys"}
+    saved = stored_keys(seen="seen", rows="rows", keys="_keys")
 
     def __init__(self, capacity: int, shape: tuple[int, ...]) -> None:
         self._capacity = capacity

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from importlib.metadata import EntryPoint
-from typing import Any
+from typing import Any, cast
 
 from policyfuzz_services.domain.errors import SetupError, describe, suggest
 from policyfuzz_services.domain.services import FuzzerSetup
@@ -10,6 +10,7 @@ from policyfuzz_services.fuzzer.case_factory import CaseFactory
 from policyfuzz_services.fuzzer.strategy import Context, Strategy
 from policyfuzz_services.runtime.user_code import find_plugin, list_plugins
 
+_StrategyClass = type[Strategy[Any]]
 _GROUP = "policyfuzz.strategies"
 _PACKAGE = "policyfuzz_services.fuzzer.strategies"
 _BUILT_IN = {
@@ -53,10 +54,7 @@ def make_strategy(setup: FuzzerSetup, case_factory: CaseFactory) -> Strategy[Any
 
 
 def build_strategy(
-    name: str,
-    settings: Mapping[str, Any],
-    context: Context,
-    kind: type[Strategy[Any]] | None = None,
+    name: str, settings: Mapping[str, Any], context: Context, kind: _StrategyClass | None = None
 ) -> Strategy[Any]:
     """Builds the strategy `name`, with `settings` overriding the environment's own for it.
 
@@ -74,11 +72,10 @@ def _find_entry_point(name: str) -> EntryPoint:
     return entry
 
 
-def _load_strategy_class(name: str) -> type[Strategy[Any]]:
+def _load_strategy_class(name: str) -> _StrategyClass:
     """Imports and returns the class of the strategy `name`."""
     entry = _find_entry_point(name)
     try:
-        kind: type[Strategy[Any]] = entry.load()
+        return cast(_StrategyClass, entry.load())
     except Exception as error:
         raise SetupError(f"Cannot load the strategy {name!r}: {describe(error)}.") from error
-    return kind

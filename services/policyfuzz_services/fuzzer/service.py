@@ -4,7 +4,6 @@ import functools
 import threading
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import ClassVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -14,7 +13,7 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import LimitError, SetupError
 from policyfuzz_services.domain.records import Prefixes, Proposals, Results
 from policyfuzz_services.domain.services import FuzzerSetup, Simulation, Snapshot, StrategyPlan
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 from policyfuzz_services.fuzzer.case_factory import CaseFactory
 from policyfuzz_services.fuzzer.registry import make_strategy
 from policyfuzz_services.fuzzer.strategy import Notes
@@ -59,25 +58,19 @@ class LocalFuzzer:
 
     def plan(self, setup: FuzzerSetup) -> StrategyPlan:
         strategy = self.open(setup).strategy
-        return StrategyPlan(
-            settings=strategy.settings.model_dump(mode="json"), needs=strategy.needs
-        )
+        settings = strategy.settings.model_dump(mode="json")
+        return StrategyPlan(settings=settings, needs=strategy.needs)
 
     def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> "LocalSession":
         sample = functools.partial(self._simulation.sample, setup.spec.agent_env)
-        return LocalSession(
-            setup, CaseFactory(setup.spec, setup.environment.input_space, sample), snapshot
-        )
+        case_factory = CaseFactory(setup.spec, setup.environment.input_space, sample)
+        return LocalSession(setup, case_factory, snapshot)
 
 
 class LocalSession:
     """Implements `FuzzerSession`: runs a campaign's strategy, and tracks batches in flight."""
 
-    saved: ClassVar[StoredKeys] = {
-        "strategy": "strategy",
-        "case_factory": "_case_factory",
-        "in_flight": "_in_flight",
-    }
+    saved = stored_keys(strategy="strategy", case_factory="_case_factory", in_flight="_in_flight")
 
     def __init__(self, setup: FuzzerSetup, case_factory: CaseFactory, snapshot: bytes) -> None:
         self.strategy = make_strategy(setup, case_factory)
@@ -129,9 +122,8 @@ class LocalSession:
             if not expected or len(results) != expected:
                 raise SetupError(f"The strategy waits for {expected} results, not {len(results)}.")
             needs = self.strategy.needs
-            if (needs.descriptors and results.descriptors is None) or (
-                needs.trajectories != "none" and results.trajectories is None
-            ):
+            lacks_trajectories = needs.trajectories != "none" and results.trajectories is None
+            if lacks_trajectories or (needs.descriptors and results.descriptors is None):
                 raise SetupError("The results lack the descriptors or trajectories of the plan.")
             proposals, notes = self._in_flight.pop(0)
             if self._follows_margins and results.margins is not None:

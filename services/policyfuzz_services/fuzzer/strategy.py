@@ -14,7 +14,7 @@ from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.model import Count, Model, Real
 from policyfuzz_services.domain.randomness import RandomStream, stream_rng
 from policyfuzz_services.domain.records import Needs, Origin, Phase, Prefixes, Proposals, Results
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import StoredKeys, stored_keys
 from policyfuzz_services.fuzzer.case_factory import CaseFactory
 from policyfuzz_services.fuzzer.entries import Entries
 
@@ -67,7 +67,7 @@ class Strategy(ABC, Generic[SettingsT]):
     most_in_flight: ClassVar[float] = math.inf
     """The most batches that the strategy may have in flight, whatever the campaign's `lag`."""
 
-    saved: ClassVar[StoredKeys] = {"rng": "rng", "initial": "initial"}
+    saved: ClassVar[StoredKeys] = stored_keys(rng="rng", initial="initial")
     """The attributes that survive a checkpoint, as `domain.state` describes."""
 
     def __init__(self, context: Context, settings: SettingsT) -> None:
@@ -133,22 +133,13 @@ class InitialPhase:
     The corpus is issued before any probe, so strategies under one seed share it.
     """
 
-    saved: ClassVar[StoredKeys] = {
-        "missing": "_missing",
-        "unprobed": "_unprobed",
-        "in_flight": "_in_flight",
-    }
+    saved = stored_keys(missing="_missing", unprobed="_unprobed", in_flight="_in_flight")
 
     def __init__(self, case_factory: CaseFactory, size: int) -> None:
         self._case_factory = case_factory
         self._missing = size
         self._unprobed: Entries | None = None
         self._in_flight = 0
-
-    @property
-    def waiting(self) -> bool:
-        """Whether a batch of the initial phase still waits for its results."""
-        return self._in_flight > 0
 
     @property
     def over(self) -> bool:
@@ -170,7 +161,7 @@ class InitialPhase:
             self._in_flight += 1
             probes = self._case_factory.mutants(parents, Phase.INITIAL, Origin.PROBE)
             return probes, {"parents": parents}
-        return (self._case_factory.nothing(), {}) if self.waiting else None
+        return (self._case_factory.nothing(), {}) if self._in_flight else None
 
     def adopt(self, proposals: Proposals) -> tuple[Array, Notes]:
         """Takes a batch of a portfolio's initial phase as its own, to be told at once.

@@ -36,6 +36,7 @@ from policyfuzz_services.runtime.rpc.messages import (
 )
 from policyfuzz_services.runtime.rpc.serving import Service
 
+_FuzzStream = BidirectionalStream[pb.FuzzRequest, pb.FuzzResponse]
 Part = TypeVar("Part", pb.FuzzRequest, pb.FuzzResponse)
 
 
@@ -88,7 +89,7 @@ class _Servicer(pb_grpc.FuzzerServiceServicer):
         with closing(self._open(next(whole, []))) as session:
             yield from _pack_parts(pb.FuzzResponse, ({"proposals": p} for p in session.restored))
             for parts in whole:
-                yield from _pack_parts(pb.FuzzResponse, _answer_request(session, parts))
+                yield from _pack_parts(pb.FuzzResponse, _answer(session, parts))
 
     def _open(self, parts: list[pb.FuzzRequest]) -> FuzzerSession:
         """Opens the session that the first request of a stream describes."""
@@ -101,9 +102,7 @@ class _Servicer(pb_grpc.FuzzerServiceServicer):
         return session
 
 
-def _answer_request(
-    session: FuzzerSession, parts: list[pb.FuzzRequest]
-) -> Iterator[dict[str, Any]]:
+def _answer(session: FuzzerSession, parts: list[pb.FuzzRequest]) -> Iterator[dict[str, Any]]:
     """Carries out an ask, judge, tell or save request, and yields the contents of its responses."""
     match parts[0].WhichOneof("request"):
         case "ask":
@@ -135,20 +134,14 @@ class RemoteFuzzer:
 
     def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> FuzzerSession:
         heartbeat = pack(pb.FuzzRequest, heartbeat={})
-        return _RemoteSession(
-            BidirectionalStream(self._connection, self._fuzz, heartbeat), setup, snapshot
-        )
+        stream = BidirectionalStream(self._connection, self._fuzz, heartbeat)
+        return _RemoteSession(stream, setup, snapshot)
 
 
 class _RemoteSession:
     """Implements `FuzzerSession` over one gRPC stream."""
 
-    def __init__(
-        self,
-        stream: BidirectionalStream[pb.FuzzRequest, pb.FuzzResponse],
-        setup: FuzzerSetup,
-        snapshot: bytes,
-    ) -> None:
+    def __init__(self, stream: _FuzzStream, setup: FuzzerSetup, snapshot: bytes) -> None:
         self._stream = stream
         self._lock = threading.Lock()
         parts = [{"setup": setup}, *({"snapshot": chunk} for chunk in split_into_chunks(snapshot))]

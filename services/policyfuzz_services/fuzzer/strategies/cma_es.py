@@ -7,7 +7,7 @@ without gain.
 """
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
@@ -18,14 +18,9 @@ from policyfuzz_services.domain.failure_kinds import UnitCube
 from policyfuzz_services.domain.failures import failure_masks, named_margins
 from policyfuzz_services.domain.model import Count, Model
 from policyfuzz_services.domain.records import Origin, Phase, Proposals, Results
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 from policyfuzz_services.fuzzer.entries import Entries
-from policyfuzz_services.fuzzer.strategies.local_search import (
-    Basins,
-    LocalSearch,
-    basins_containing,
-    unexplained_margins,
-)
+from policyfuzz_services.fuzzer.strategies import local_search
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
 
 _MOST_CANDIDATES, _MOST_BASINS = 4_096, 64
@@ -55,15 +50,11 @@ class StartCandidates(Batch):
 class _RunningSearch:
     """A local search, with the test that it started from and the progress of its round."""
 
-    saved: ClassVar[StoredKeys] = {
-        "start": "start",
-        "objective": "objective",
-        "search": "search",
-        "issued": "issued",
-        "margins": "margins",
-    }
+    saved = stored_keys(
+        start="start", objective="objective", search="search", issued="issued", margins="margins"
+    )
 
-    def __init__(self, start: Entries, objective: int, search: LocalSearch) -> None:
+    def __init__(self, start: Entries, objective: int, search: local_search.LocalSearch) -> None:
         self.start, self.objective, self.search = start, objective, search
         self.issued = 0
         self.margins: Array = np.zeros(0)
@@ -83,7 +74,7 @@ class _Searches(dict[int, _RunningSearch]):
         """Rebuilds the searches that `get_state` returned."""
         for number, data in saved.items():
             blank: Any = None
-            self[number] = _RunningSearch(blank, 0, LocalSearch(self._cube, blank, 0))
+            self[number] = _RunningSearch(blank, 0, local_search.LocalSearch(self._cube, blank, 0))
             state.restore(self[number], data)
 
 
@@ -94,15 +85,15 @@ class CmaEs(Strategy[CmaEsSettings]):
     reads_margins = True
     # A local search goes only as far as it gets rounds of feedback.
     most_in_flight = 3
-    saved: ClassVar[StoredKeys] = {
-        "explored": "_candidates",
-        "searches": "_searches",
-        "begun": "_searches_begun",
-        "basins": "_basins",
-        "starts": "_starts",
-        "told": "_tests_told",
-        "ranked_at": "_ranked_at",
-    }
+    saved = stored_keys(
+        explored="_candidates",
+        searches="_searches",
+        begun="_searches_begun",
+        basins="_basins",
+        starts="_starts",
+        told="_tests_told",
+        ranked_at="_ranked_at",
+    )
 
     def __init__(self, context: Context, settings: CmaEsSettings) -> None:
         super().__init__(context, settings)
@@ -110,10 +101,7 @@ class CmaEs(Strategy[CmaEsSettings]):
         self._requirements = list(context.environment.requirements)
         self._candidates: StartCandidates | None = None
         self._searches, self._searches_begun = _Searches(self._cube), 0
-        no_points = np.zeros((0, self._cube.dim))
-        self._basins = Basins(
-            objectives=np.arange(0), centres=no_points, matters=no_points > 0, margins=np.zeros(0)
-        )
+        self._basins = self._basins_of([])
         self._starts: list[tuple[int, int]] = []
         """The next starts, the best first, each as an objective and a test's id."""
         self._tests_told = self._ranked_at = 0
@@ -193,10 +181,8 @@ class CmaEs(Strategy[CmaEsSettings]):
         """Starts another search if there is room and a start. Returns its number, or else 0."""
         if len(self._searches) >= self.settings.searches or not (candidates := self._candidates):
             return 0
-        is_first = not self._ranked_at
-        interval = (
-            min(self.context.initial_size, _FIRST_STARTS_AFTER) if is_first else _RANKED_EVERY
-        )
+        first_interval = min(self.context.initial_size, _FIRST_STARTS_AFTER)
+        interval = _RANKED_EVERY if self._ranked_at else first_interval
         if self._tests_told - self._ranked_at >= interval:
             self._rank_starts(candidates)
         while self._starts:
@@ -206,12 +192,10 @@ class CmaEs(Strategy[CmaEsSettings]):
                 spent[row, objective] = True
                 self._candidates = candidates = replace(candidates, spent=spent)
                 start = candidates.tests[row : row + 1]
-                point, margin = (
-                    self._cube.points(start.inputs)[0],
-                    candidates.margins[row, objective],
-                )
+                point = self._cube.points(start.inputs)[0]
+                margin = candidates.margins[row, objective]
                 if not self._is_in_better_basin(objective, point, margin):
-                    search = LocalSearch(self._cube, point, float(margin))
+                    search = local_search.LocalSearch(self._cube, point, float(margin))
                     search.probe(self.rng)
                     self._searches_begun += 1
                     self._searches[self._searches_begun] = _RunningSearch(start, objective, search)
@@ -224,11 +208,11 @@ class CmaEs(Strategy[CmaEsSettings]):
         self._ranked_at = self._tests_told
         # A near miss takes long to stall, and would draw every start until then.
         settled = [running for running in self._searches.values() if running.search.has_settled]
-        basins = Basins.concatenate([self._basins, self._basins_of(settled)])
+        basins = local_search.Basins.concatenate([self._basins, self._basins_of(settled)])
         for objective in self.rng.permutation(candidates.margins.shape[1]).tolist():
-            objective_basins = basins[basins.objectives == objective]
-            scores = unexplained_margins(
-                objective_basins, points, candidates.margins[:, objective], self._cube
+            known = basins[basins.objectives == objective]
+            scores = local_search.unexplained_margins(
+                known, points, candidates.margins[:, objective], self._cube
             )
             scores[candidates.spent[:, objective]] = 0
             best = np.argsort(-scores, kind="stable")[:_STARTS]
@@ -236,12 +220,12 @@ class CmaEs(Strategy[CmaEsSettings]):
             starts += [(rank, objective, test) for rank, test in enumerate(tests)]
         self._starts = [start[1:] for start in sorted(starts, key=lambda start: start[0])]
 
-    def _basins_of(self, searches: list[_RunningSearch]) -> Basins:
+    def _basins_of(self, searches: list[_RunningSearch]) -> local_search.Basins:
         """Returns the basins of running searches, each centred on its best point so far."""
         matters = np.zeros((len(searches), self._cube.dim), dtype=bool)
         for row, running in zip(matters, searches, strict=True):
             row[running.search.columns] = True
-        return Basins(
+        return local_search.Basins(
             objectives=np.array([running.objective for running in searches], dtype=int),
             centres=np.reshape([running.search.best for running in searches], matters.shape),
             matters=matters,
@@ -250,12 +234,14 @@ class CmaEs(Strategy[CmaEsSettings]):
 
     def _is_in_better_basin(self, objective: int, point: Array, margin: float) -> bool:
         """Whether another search has been, or is, near `point` with a lower margin."""
-        basins = Basins.concatenate([self._basins, self._basins_of(list(self._searches.values()))])
+        basins = local_search.Basins.concatenate(
+            [self._basins, self._basins_of(list(self._searches.values()))]
+        )
         basins = basins[(basins.objectives == objective) & (basins.margins < margin)]
-        return bool(basins_containing(basins, point, self._cube).any())
+        return bool(local_search.basins_containing(basins, point, self._cube).any())
 
     def _end_search(self, number: int) -> None:
         """Removes a running search, and remembers the basin in which it ended."""
         basin = self._basins_of([self._searches.pop(number)])
         if basin.matters.any():
-            self._basins = Basins.concatenate([self._basins, basin])[-_MOST_BASINS:]
+            self._basins = local_search.Basins.concatenate([self._basins, basin])[-_MOST_BASINS:]

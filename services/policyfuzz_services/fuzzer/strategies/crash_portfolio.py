@@ -7,7 +7,7 @@ tests. The default portfolio shares this module's settings and its way of buildi
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast
 
 import numpy as np
 from pydantic import BeforeValidator, JsonValue
@@ -18,7 +18,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.randomness import RandomStream, stream_rng
 from policyfuzz_services.domain.records import Needs, Origin, Prefixes, Proposals, Results
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 from policyfuzz_services.fuzzer.entries import Entries
 from policyfuzz_services.fuzzer.registry import build_strategy
 from policyfuzz_services.fuzzer.strategies.screening import Screening
@@ -72,12 +72,7 @@ class CrashPortfolio(Strategy[PortfolioSettings]):
     """Shares each batch among random cases, screening and the named arms, by a bandit."""
 
     settings_type = PortfolioSettings
-    saved: ClassVar[StoredKeys] = {
-        "arms": "_arms_by_name",
-        "bandit": "_bandit",
-        "tests": "_tests",
-        "rewarded": "_rewarded",
-    }
+    saved = stored_keys(arms="_by_name", bandit="_bandit", tests="_tests", rewarded="_rewarded")
 
     def __init__(self, context: Context, settings: PortfolioSettings) -> None:
         assert settings.arms is not None
@@ -90,10 +85,8 @@ class CrashPortfolio(Strategy[PortfolioSettings]):
             arms[name] = build_arm(kind, name, context, number, arm_settings)
         resolved = {name: arm.settings.model_dump(mode="json") for name, arm in arms.items()}
         super().__init__(context, settings.replace(arms=resolved))
-        self._arms_by_name, self._arms = arms, list(arms.values())
-        screening = arms[_SCREENING]
-        assert isinstance(screening, Screening)
-        self._screening = screening
+        self._by_name, self._arms = arms, list(arms.values())
+        self._screening = cast(Screening, arms[_SCREENING])
         self._bandit = Bandit(len(arms), _MEMORY_BATCHES * context.batch_size)
         self._tests, self._rewarded = np.zeros((2, len(arms)), dtype=np.int64)
 
@@ -142,9 +135,7 @@ class CrashPortfolio(Strategy[PortfolioSettings]):
             if self._arms[number] is not self._screening:
                 self._arms[number].tell(proposals[rows], results[rows], arm_notes)
         self._bandit.learn(numbers, reward)
-        self._rewarded = self._rewarded + np.bincount(
-            numbers[reward > 0], minlength=len(self._arms)
-        )
+        self._rewarded += np.bincount(numbers[reward > 0], minlength=len(self._arms))
 
     def judge(self, prefixes: Prefixes, notes: Notes) -> Array:
         """Lets each arm decide which of its own paused episodes to stop."""
@@ -157,7 +148,7 @@ class CrashPortfolio(Strategy[PortfolioSettings]):
     def remarks(self) -> list[str]:
         if not self.settings.show_yields:
             return []
-        return describe_yields("Distinct crashes", self._arms_by_name, self._rewarded, self._tests)
+        return describe_yields("Distinct crashes", self._by_name, self._rewarded, self._tests)
 
     def _tell_initial(self, proposals: Proposals, results: Results) -> None:
         """Passes a batch of the shared initial phase to each named arm, as if it were its own."""
@@ -173,11 +164,7 @@ class CrashPortfolio(Strategy[PortfolioSettings]):
 class Bandit:
     """A multi-armed bandit by Thompson sampling, whose memory fades since arms' yields fall."""
 
-    saved: ClassVar[StoredKeys] = {
-        "pulls": "_pulls",
-        "reward": "_reward",
-        "squared_reward": "_squared_reward",
-    }
+    saved = stored_keys(pulls="_pulls", reward="_reward", squared_reward="_squared_reward")
 
     def __init__(self, arms: int, memory: int) -> None:
         """Sets up the arms. Evidence that is `memory` pulls old counts about a third."""
@@ -188,10 +175,8 @@ class Bandit:
     def share(self, count: int, rng: np.random.Generator) -> Array:
         """Returns how many of `count` pulls go to each arm."""
         usual = (self._reward.sum() + 1) / (self._pulls.sum() + 2)
-        won, lost = (
-            self._reward + _PRIOR_PULLS * usual,
-            self._pulls - self._reward + _PRIOR_PULLS * (1 - usual),
-        )
+        won = self._reward + _PRIOR_PULLS * usual
+        lost = self._pulls - self._reward + _PRIOR_PULLS * (1 - usual)
         # The beta law is for rewards of 0 or 1. Many small ones of the same sum are surer evidence.
         weight = (self._reward.sum() + 1) / (self._squared_reward + 1)
         best = rng.beta(weight * won, weight * lost, (count, len(won))).argmax(axis=1)

@@ -1,6 +1,6 @@
 """CureFuzz, and its curiosity model."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -10,17 +10,10 @@ from torch import nn
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Positive, Real
 from policyfuzz_services.domain.records import Trajectories
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 from policyfuzz_services.domain.statistics import RunningMoments
 from policyfuzz_services.fuzzer.entries import SlotEntries
-from policyfuzz_services.fuzzer.strategies import networks
-from policyfuzz_services.fuzzer.strategies.slot_search import (
-    OutlierDetector,
-    SlotSearch,
-    SlotSettings,
-    log_weights_of,
-    split_trajectories,
-)
+from policyfuzz_services.fuzzer.strategies import networks, slot_search
 from policyfuzz_services.fuzzer.strategy import Context, Share
 
 _HIDDEN, _OUTPUTS = 64, 16
@@ -28,7 +21,7 @@ _PENALTY = 1e-4
 _STATES_PER_PASS = 4_096
 
 
-class CureFuzzSettings(SlotSettings):
+class CureFuzzSettings(slot_search.SlotSettings):
     """The settings of `curefuzz`."""
 
     standardise: bool = True
@@ -47,73 +40,65 @@ class CureFuzzSettings(SlotSettings):
     """Episodes scored before each optimiser step."""
 
 
-class CureFuzz(SlotSearch[CureFuzzSettings]):
+class CureFuzz(slot_search.SlotSearch[CureFuzzSettings]):
     """Mutates inputs of low, unstable return first, and keeps novel or divergent children."""
 
     settings_type = CureFuzzSettings
-    saved: ClassVar[StoredKeys] = {
-        "curiosity": "_curiosity",
-        "states": "_state_moments",
-        "returns": "_return_moments",
-        "novel": "_high_curiosity",
-        "far": "_high_divergence",
-    }
+    saved = stored_keys(
+        curiosity="_curiosity", states="_states", returns="_returns", novel="_novel", far="_far"
+    )
     only_passes_start = False
 
     def __init__(self, context: Context, settings: CureFuzzSettings) -> None:
         super().__init__(context, settings)
         state_size = context.environment.state_size
         self._curiosity = Curiosity(state_size, settings.learning_rate, self.rng)
-        self._state_moments, self._return_moments = RunningMoments(), RunningMoments()
-        self._high_curiosity = OutlierDetector(settings.novel_above, settings.outlier_share)
-        self._high_divergence = OutlierDetector(settings.far_above, settings.outlier_share)
+        self._states, self._returns = RunningMoments(), RunningMoments()
+        self._novel = slot_search.OutlierDetector(settings.novel_above, settings.outlier_share)
+        self._far = slot_search.OutlierDetector(settings.far_above, settings.outlier_share)
 
     def learn_corpus(self, entries: SlotEntries, paths: Trajectories, first: bool) -> None:
         if first and self.settings.standardise:
-            self._state_moments.add(paths.states)
-            self._return_moments.add(entries.returns)
+            self._states.add(paths.states)
+            self._returns.add(entries.returns)
         self._mark_novel(paths)
 
     def weigh_probed(self, entries: SlotEntries, probes: SlotEntries) -> Array:
         divergences = self._divergence(entries, probes)
-        self._high_divergence.observe(divergences)
+        self._far.observe(divergences)
         return self._log_energy(entries, divergences)
 
     def assess(
         self, parents: SlotEntries, children: SlotEntries, paths: Trajectories
     ) -> tuple[Array, Array]:
         divergences = self._divergence(parents, children)
-        unusual = self._mark_novel(paths) | self._high_divergence.observe(divergences)
+        unusual = self._mark_novel(paths) | self._far.observe(divergences)
         return unusual, self._log_energy(children, divergences)
 
     def _mark_novel(self, paths: Trajectories) -> Array:
         """Marks the novel trajectories, and trains on them all."""
         novel = []
-        for group in split_trajectories(paths, self.settings.group_size):
-            states = self._state_moments.standardise(group.states)
-            novel.append(
-                self._high_curiosity.observe(self._curiosity.observe(states, group.lengths))
-            )
+        for group in slot_search.split_trajectories(paths, self.settings.group_size):
+            states = self._states.standardise(group.states)
+            novel.append(self._novel.observe(self._curiosity.observe(states, group.lengths)))
         return np.concatenate(novel)
 
     def _divergence(self, first: SlotEntries, second: SlotEntries) -> Array:
         """Returns the distance between the standardised final states of each pair of entries."""
-        ends = [
-            self._state_moments.standardise(entries.final_states) for entries in (first, second)
-        ]
+        ends = [self._states.standardise(entries.final_states) for entries in (first, second)]
         return np.asarray(np.linalg.norm(ends[0] - ends[1], axis=1))
 
     def _log_energy(self, entries: SlotEntries, divergences: Array) -> Array:
         """Returns each entry's log selection weight, from its return and its divergence."""
-        exponents = -self.settings.return_weight * self._return_moments.standardise(entries.returns)
-        return np.asarray(np.logaddexp(exponents, log_weights_of(divergences)))
+        exponents = -self.settings.return_weight * self._returns.standardise(entries.returns)
+        return np.asarray(np.logaddexp(exponents, slot_search.log_weights_of(divergences)))
 
 
 class Curiosity:
     """Random network distillation: a state is novel where a predictor fails to imitate a target."""
 
     # The target never changes, and the same generator draws it again.
-    saved: ClassVar[StoredKeys] = {"predictor": "_predictor"}
+    saved = stored_keys(predictor="_predictor")
 
     def __init__(self, state_size: int, learning_rate: float, rng: np.random.Generator) -> None:
         def build() -> nn.Module:

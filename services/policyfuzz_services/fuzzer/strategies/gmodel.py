@@ -1,7 +1,7 @@
 """G-Model, and the diffusion model from which it samples inputs."""
 
 from collections import Counter
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.model import Count, Model, Positive, Real
 from policyfuzz_services.domain.randomness import hash_rows
 from policyfuzz_services.domain.records import Phase, Proposals, Results
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 from policyfuzz_services.domain.statistics import clip_to_finite
 from policyfuzz_services.fuzzer.entries import GrowingColumns
 from policyfuzz_services.fuzzer.strategies import networks
@@ -70,15 +70,15 @@ class GModel(Strategy[GModelSettings]):
     """Samples inputs from a diffusion model that favours those with rare final states."""
 
     settings_type = GModelSettings
-    saved: ClassVar[StoredKeys] = {
-        "generator": "_generator",
-        "grid": "_grid",
-        "visits": "_visits",
-        "buffer": "_buffer",
-        "round": "_round",
-        "generated": "_generated",
-        "random_left": "_random_left",
-    }
+    saved = stored_keys(
+        generator="_generator",
+        grid="_grid",
+        visits="_visits",
+        buffer="_buffer",
+        round="_round",
+        generated="_generated",
+        random_left="_random_left",
+    )
 
     def __init__(self, context: Context, settings: GModelSettings) -> None:
         self._round_size = settings.round_size or max(_LEAST_ROUND, context.batch_size)
@@ -111,9 +111,8 @@ class GModel(Strategy[GModelSettings]):
         """Keeps the inputs and final states of complete episodes for the next training."""
         self.initial.tell(proposals)
         complete = results.complete
-        self._buffer.append(
-            inputs=proposals.cases.inputs[complete], final_states=results.final_states[complete]
-        )
+        inputs, final_states = proposals.cases.inputs, results.final_states
+        self._buffer.append(inputs=inputs[complete], final_states=final_states[complete])
 
     def _begin_round(self) -> None:
         """Trains the generator on the latest results, and samples the next round's inputs."""
@@ -151,7 +150,7 @@ class InputGenerator:
     Each coordinate that can mutate is modelled on [-1, 1], where k values are k equal bins.
     """
 
-    saved: ClassVar[StoredKeys] = {"diffusion": "_diffusion", "examples": "_examples"}
+    saved = stored_keys(diffusion="_diffusion", examples="_examples")
 
     def __init__(self, space: InputSpace, learning_rate: float, rng: np.random.Generator) -> None:
         self._space = space
@@ -198,7 +197,7 @@ class InputGenerator:
 class Diffusion:
     """A denoising diffusion model of points in [-1, 1]^n."""
 
-    saved: ClassVar[StoredKeys] = {"learner": "_learner"}
+    saved = stored_keys(learner="_learner")
 
     def __init__(self, size: int, learning_rate: float, rng: np.random.Generator) -> None:
         self._size = size

@@ -8,14 +8,13 @@ environment seed.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
 
 import numpy as np
 from cmaes import CMA
 
 from policyfuzz_services.domain.batches import Array, Batch
 from policyfuzz_services.domain.failure_kinds import UnitCube
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 
 _PROBE_STEP = 0.25
 _MOST_PROBED_TWICE, _MOST_PROBED, _MOST_SEARCHED, _MOST_CHOICES = 32, 256, 48, 8
@@ -37,21 +36,21 @@ class LocalSearch:
     next, or none if the search has stalled.
     """
 
-    saved: ClassVar[StoredKeys] = {
-        "best": "best",
-        "least": "least",
-        "columns": "columns",
-        "points": "points",
-        "probed": "_probed",
-        "probed_at": "_probed_at",
-        "mean": "_mean",
-        "width": "_width",
-        "generations": "_generations",
-        "idle": "_idle_generations",
-        "scale": "_scale",
-        "least_effect": "_least_effect",
-        "held_effect": "_held_effect",
-    }
+    saved = stored_keys(
+        best="best",
+        least="least",
+        columns="columns",
+        points="points",
+        probed="_probed",
+        probed_at="_probed_at",
+        mean="_mean",
+        width="_width",
+        generations="_generations",
+        idle="_stalls",
+        scale="_scale",
+        least_effect="_least_effect",
+        held_effect="_held_effect",
+    )
 
     def __init__(self, cube: UnitCube, start: Array, margin: float) -> None:
         self._cube = cube
@@ -65,7 +64,7 @@ class LocalSearch:
         self._mean, self._width = start, 0.0
         # The optimiser is rebuilt from these, so that a snapshot holds nothing of its library.
         self._generations: list[tuple[Array, Array]] = []
-        self._idle_generations, self._scale = 0, 0.0
+        self._stalls, self._scale = 0, 0.0
         self._least_effect, self._held_effect = _LEAST_EFFECT, 0.0
 
     def probe(self, rng: np.random.Generator) -> None:
@@ -125,9 +124,7 @@ class LocalSearch:
     @property
     def _should_continue(self) -> bool:
         """Whether CMA-ES still gains, has generations left, and has coordinates to move."""
-        is_moving = (
-            self._idle_generations < _PATIENCE and len(self._generations) < _MOST_GENERATIONS
-        )
+        is_moving = self._stalls < _PATIENCE and len(self._generations) < _MOST_GENERATIONS
         return is_moving and bool(len(self._numeric_columns))
 
     def _needs_more_coordinates(self, margins: Array) -> bool:
@@ -144,21 +141,17 @@ class LocalSearch:
         strongest = np.argsort(-effects, kind="stable")[:_MOST_SEARCHED]
         self.columns = np.sort(strongest[effects[strongest] > self._least_effect * effects.max()])
         self._held_effect = float(np.delete(effects, self.columns).max(initial=0))
-        self._mean, self._width = (
-            self.best,
-            rng.choice(_WIDTHS) * start_width(len(self._numeric_columns)),
-        )
-        self._probed, self._generations, self._idle_generations = None, [], 0
+        self._mean = self.best
+        self._width = rng.choice(_WIDTHS) * start_width(len(self._numeric_columns))
+        self._probed, self._generations, self._stalls = None, [], 0
         self._scale = float(effects.max())
         vars(self).pop("_optimiser", None)
 
     @cached_property
     def _optimiser(self) -> CMA:
         """The CMA-ES optimiser, built on first use by replaying the generations so far."""
-        size = len(self._numeric_columns)
-        optimiser = CMA(
-            self._mean[self._numeric_columns], self._width, population_size=6 + 2 * size
-        )
+        mean = self._mean[self._numeric_columns]
+        optimiser = CMA(mean, self._width, population_size=6 + 2 * len(mean))
         for points, margins in self._generations:
             optimiser.tell(list(zip(points, margins, strict=True)))
         return optimiser
@@ -170,11 +163,9 @@ class LocalSearch:
         # A good start may stay the best for long, while the population closes in on it.
         quartiles = [np.quantile(earlier, 0.25, method="lower") for _, earlier in self._generations]
         has_gained = np.quantile(margins, 0.25, method="lower") < min(quartiles, default=np.inf)
-        self._idle_generations = (
-            0 if has_gained or self.least < least_before else self._idle_generations + 1
-        )
+        self._stalls = 0 if has_gained or self.least < least_before else self._stalls + 1
         if points.std(axis=0).mean() < start_width(points.shape[1]) ** 2 / 10:
-            self._idle_generations = _PATIENCE
+            self._stalls = _PATIENCE
         self._generations.append((points, margins))
 
     def _sample_generation(self, rng: np.random.Generator) -> None:

@@ -9,16 +9,10 @@ from pydantic import Field
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Model, Positive
 from policyfuzz_services.domain.records import Origin, Proposals, Results, Trajectories
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 from policyfuzz_services.domain.statistics import RunningMoments
 from policyfuzz_services.fuzzer.entries import Entries, GrowingColumns, SlotEntries
-from policyfuzz_services.fuzzer.strategies.slot_search import (
-    OutlierDetector,
-    SlotSearch,
-    SlotSettings,
-    log_weights_of,
-    split_trajectories,
-)
+from policyfuzz_services.fuzzer.strategies import slot_search
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Share, Strategy
 
 _STARTING_POINTS = 15
@@ -35,7 +29,7 @@ _STEPS_PER_LEARNED_PAIR = 10
 class MdpFuzz(Strategy[Model]):
     """MDPFuzz without its density model: mutates most the inputs whose return is most sensitive."""
 
-    saved: ClassVar[StoredKeys] = {"pool": "_pool", "cumulative": "_cumulative_weights"}
+    saved = stored_keys(pool="_pool", cumulative="_cumulative_weights")
 
     def __init__(self, context: Context, settings: Model) -> None:
         super().__init__(context, settings)
@@ -102,14 +96,14 @@ class MdpFuzz(Strategy[Model]):
 class GaussianMixture:
     """A Gaussian mixture with full covariances that learns online, by stepwise EM."""
 
-    saved: ClassVar[StoredKeys] = {
-        "weights": "_weights",
-        "sums": "_sums",
-        "squares": "_squares",
-        "whitening": "_whitening",
-        "offsets": "_offsets",
-        "log_peaks": "_log_peaks",
-    }
+    saved = stored_keys(
+        weights="_weights",
+        sums="_sums",
+        squares="_squares",
+        whitening="_whitening",
+        offsets="_offsets",
+        log_peaks="_log_peaks",
+    )
 
     def __init__(self, components: int, rate: float) -> None:
         self._components = components
@@ -148,9 +142,8 @@ class GaussianMixture:
             # Far smaller terms add nothing, and underflow takes exp's slow path.
             shares = np.exp(np.maximum(logs - top, -50.0))
             densities[start : start + step] = top + np.log(shares.sum(axis=0))
-        return (
-            np.logaddexp(densities, math.log(self._components * _FLOOR)) if floored else densities
-        )
+        floor = math.log(self._components * _FLOOR)
+        return np.logaddexp(densities, floor) if floored else densities
 
     def update(self, points: Array) -> None:
         """Learns the points in order, all with the responsibilities of the model as it is."""
@@ -216,19 +209,16 @@ class Freshness:
     with that of recent trajectories.
     """
 
-    saved: ClassVar[StoredKeys] = {
-        "states": "_states",
-        "pairs": "_pairs",
-        "moments": "_moments",
-        "surprising": "_surprising",
-    }
+    saved = stored_keys(
+        states="_states", pairs="_pairs", moments="_moments", surprising="_surprising"
+    )
 
     def __init__(self, settings: FreshnessSettings) -> None:
         self._settings = settings
         self._states = GaussianMixture(settings.components, settings.update_rate)
         self._pairs = GaussianMixture(settings.components, settings.update_rate)
         self._moments = RunningMoments()
-        self._surprising = OutlierDetector(None, settings.fresh_share)
+        self._surprising = slot_search.OutlierDetector(None, settings.fresh_share)
 
     def calibrate(self, paths: Trajectories) -> None:
         """Learns the moments by which states are standardised, unless `fresh_below` is set."""
@@ -239,12 +229,8 @@ class Freshness:
         """Marks the fresh trajectories, and learns from the improbable ones."""
         if not self._states.started:
             self._start(paths)
-        return np.concatenate(
-            [
-                self._observe_group(group)
-                for group in split_trajectories(paths, _TRAJECTORIES_PER_UPDATE)
-            ]
-        )
+        groups = slot_search.split_trajectories(paths, _TRAJECTORIES_PER_UPDATE)
+        return np.concatenate([self._observe_group(group) for group in groups])
 
     def log_density(self, paths: Trajectories) -> Array:
         """Returns the log density of each trajectory, without learning from it."""
@@ -272,7 +258,7 @@ class Freshness:
             starts = paths.starts[learned]
             spans = zip(starts.tolist(), (paths.lengths[learned] - 1).tolist(), strict=True)
             rows = np.concatenate(
-                [start + _least_probable_steps(pair_logs[start:][:n]) for start, n in spans]
+                [start + _rarest_steps(pair_logs[start:][:n]) for start, n in spans]
             )
             self._states.update(states[starts])
             if len(rows):
@@ -290,18 +276,18 @@ class Freshness:
         return state_logs[paths.starts] + np.add.reduceat(ratios, paths.starts), pair_logs
 
 
-class GmmSettings(SlotSettings, FreshnessSettings):
+class GmmSettings(slot_search.SlotSettings, FreshnessSettings):
     """The settings of `mdpfuzz-gmm`."""
 
 
 SettingsT = TypeVar("SettingsT", bound=GmmSettings)
 
 
-class MdpFuzzGmm(SlotSearch[SettingsT]):
+class MdpFuzzGmm(slot_search.SlotSearch[SettingsT]):
     """MDPFuzz with its density model: also keeps the children whose trajectories are improbable."""
 
     settings_type: ClassVar[type[GmmSettings]] = GmmSettings
-    saved: ClassVar[StoredKeys] = {"freshness": "_freshness"}
+    saved = stored_keys(freshness="_freshness")
     only_passes_start = True
 
     def __init__(self, context: Context, settings: SettingsT) -> None:
@@ -315,14 +301,13 @@ class MdpFuzzGmm(SlotSearch[SettingsT]):
 
     def weigh_probed(self, entries: SlotEntries, probes: SlotEntries) -> Array:
         changed = np.maximum((entries.inputs != probes.inputs).sum(axis=1), 1)
-        return log_weights_of(np.abs(probes.returns - entries.returns) / changed)
+        return slot_search.log_weights_of(np.abs(probes.returns - entries.returns) / changed)
 
     def assess(
         self, parents: SlotEntries, children: SlotEntries, paths: Trajectories
     ) -> tuple[Array, Array]:
-        return self._freshness.observe(paths), log_weights_of(
-            np.abs(children.returns - parents.returns)
-        )
+        changes = np.abs(children.returns - parents.returns)
+        return self._freshness.observe(paths), slot_search.log_weights_of(changes)
 
 
 def _consecutive_pairs(states: Array) -> Array:
@@ -330,7 +315,7 @@ def _consecutive_pairs(states: Array) -> Array:
     return np.hstack([states, np.roll(states, -1, axis=0)])
 
 
-def _least_probable_steps(pair_logs: Array) -> Array:
+def _rarest_steps(pair_logs: Array) -> Array:
     """Returns the indices of the tenth of a trajectory's steps that have the lowest log density."""
     count = max(1, len(pair_logs) // _STEPS_PER_LEARNED_PAIR)
     return np.argsort(pair_logs, kind="stable")[:count]

@@ -4,7 +4,7 @@ Campaigns share a process, so torch's global generator is never drawn from or se
 """
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -57,7 +57,7 @@ def build_initialised(build: Callable[[], Network], rng: np.random.Generator) ->
 
 def copy_weights(network: nn.Module) -> Arrays:
     """Returns a copy of a network's state dictionary as NumPy arrays."""
-    return _to_arrays(network.state_dict().items())
+    return _to_arrays(network.state_dict())
 
 
 def load_weights(network: Network, weights: Arrays) -> Network:
@@ -81,11 +81,9 @@ class Learner:
 
     def get_state(self) -> dict[str, Any]:
         """Returns the network's weights and the optimiser's moments, for a checkpoint."""
-        moments = self.optimiser.state_dict()["state"]
-        return {
-            "weights": copy_weights(self.network),
-            "moments": {index: _to_arrays(named.items()) for index, named in moments.items()},
-        }
+        stored = self.optimiser.state_dict()["state"]
+        moments = {index: _to_arrays(named) for index, named in stored.items()}
+        return {"weights": copy_weights(self.network), "moments": moments}
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Restores the weights and moments that `get_state` returned."""
@@ -94,9 +92,9 @@ class Learner:
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
 
 
-def _to_arrays(named: Iterable[tuple[str, torch.Tensor]]) -> Arrays:
+def _to_arrays(named: dict[str, torch.Tensor]) -> Arrays:
     """Copies named tensors into NumPy arrays."""
-    return {name: values.numpy().copy() for name, values in named}
+    return {name: values.numpy().copy() for name, values in named.items()}
 
 
 def _to_tensors(named: Arrays) -> dict[str, torch.Tensor]:

@@ -6,23 +6,19 @@ arm's share follows its recent reward per step.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.failure_kinds import FailureKinds, Failures, UnitCube
 from policyfuzz_services.domain.records import Needs, Phase, Proposals, Results
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 from policyfuzz_services.fuzzer.case_factory import CaseFactory
 from policyfuzz_services.fuzzer.entries import Entries
+from policyfuzz_services.fuzzer.strategies import crash_portfolio
 from policyfuzz_services.fuzzer.strategies.cma_es import CmaEs
-from policyfuzz_services.fuzzer.strategies.crash_portfolio import (
-    CrashPortfolio,
-    PortfolioSettings,
-    build_arm,
-    describe_yields,
-)
+from policyfuzz_services.fuzzer.strategies.crash_portfolio import PortfolioSettings, build_arm
 from policyfuzz_services.fuzzer.strategies.screening import Screening
 from policyfuzz_services.fuzzer.strategies.severe import CORNERS_FIRST, Severe
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
@@ -34,7 +30,7 @@ _MILDER_REWARD = 0.25
 _SEVERE_BOOST, _SEVERE_FADING_TESTS = 12, 500
 _COMMON_FAILURE_RATE, _LEAST_FAILURES = 0.001, 3
 
-_SHRINK_TESTS_PER_ROUND, _SHRINK_ROUNDS = 8, 2
+_ROUND_SIZE, _ROUNDS = 8, 2
 _SLIDE_SHARE = 0.3
 
 _MEMORY_TESTS = 4_096
@@ -49,23 +45,23 @@ class Portfolio(Strategy[PortfolioSettings]):
     settings_type = PortfolioSettings
     reads_margins = True
     most_in_flight = CmaEs.most_in_flight
-    saved: ClassVar[StoredKeys] = {
-        "failure_kinds": "_failure_kinds",
-        "milder": "_shrinker",
-        "cma_es": "_cma_es",
-        "screening": "_screening",
-        "severe": "_severe",
-        "shares": "_shares",
-        "tests": "_tests_by_arm",
-        "new": "_rewarded_by_arm",
-        "random_failures": "_random_failures",
-    }
+    saved = stored_keys(
+        failure_kinds="_failure_kinds",
+        milder="_shrinker",
+        cma_es="_cma_es",
+        screening="_screening",
+        severe="_severe",
+        shares="_shares",
+        tests="_arm_tests",
+        new="_arm_finds",
+        random_failures="_random_failures",
+    )
 
     @classmethod
     def for_settings(cls, settings: Mapping[str, Any]) -> type[Strategy[Any]]:
         """Returns `CrashPortfolio` if the settings name arms, and otherwise this class."""
         # Named arms ask for many crashes, rather than rare ones.
-        return cls if settings.get("arms") is None else CrashPortfolio
+        return cls if settings.get("arms") is None else crash_portfolio.CrashPortfolio
 
     def __init__(self, context: Context, settings: PortfolioSettings) -> None:
         super().__init__(context, settings)
@@ -75,7 +71,7 @@ class Portfolio(Strategy[PortfolioSettings]):
         self._screening = build_arm(Screening, "screening", context, 1, {"refit_after": 0.6})
         self._severe = build_arm(Severe, "severe", context, 2)
         self._shares = StepShares(np.array(list(_SHARES.values())))
-        self._tests_by_arm, self._rewarded_by_arm = np.zeros((2, len(_ARMS)), dtype=np.int64)
+        self._arm_tests, self._arm_finds = np.zeros((2, len(_ARMS)), dtype=np.int64)
         self._random_failures = 0
         self._has_disturbances = bool(UnitCube(self.space).disturbances.any())
 
@@ -86,10 +82,8 @@ class Portfolio(Strategy[PortfolioSettings]):
     @property
     def _failures_are_common(self) -> bool:
         """Whether random cases fail often enough for a model to learn where."""
-        return bool(
-            self._random_failures
-            >= max(_LEAST_FAILURES, _COMMON_FAILURE_RATE * self._tests_by_arm[-1])
-        )
+        enough = max(_LEAST_FAILURES, _COMMON_FAILURE_RATE * self._arm_tests[-1])
+        return bool(self._random_failures >= enough)
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
         """Asks each arm in turn for its share, and fills the batch with random cases."""
@@ -138,17 +132,14 @@ class Portfolio(Strategy[PortfolioSettings]):
         reward = results.counted * np.maximum(new, _MILDER_REWARD * milder)
         self._random_failures += int(results.counted[arms == _ARMS.index("random")].sum())
         self._shares.learn(arms, results.steps, reward)
-        self._tests_by_arm = self._tests_by_arm + np.bincount(arms, minlength=len(_ARMS))
-        self._rewarded_by_arm = self._rewarded_by_arm + np.bincount(
-            arms[reward > 0], minlength=len(_ARMS)
-        )
+        self._arm_tests += np.bincount(arms, minlength=len(_ARMS))
+        self._arm_finds += np.bincount(arms[reward > 0], minlength=len(_ARMS))
 
     def remarks(self) -> list[str]:
         if not self.settings.show_yields:
             return []
-        return describe_yields(
-            "New or milder failures", _ARMS, self._rewarded_by_arm, self._tests_by_arm
-        )
+        what = "New or milder failures"
+        return crash_portfolio.describe_yields(what, _ARMS, self._arm_finds, self._arm_tests)
 
 
 class FailureShrinker:
@@ -157,7 +148,7 @@ class FailureShrinker:
     A lineage has one round of tests in flight, so that each round builds on the last.
     """
 
-    saved: ClassVar[StoredKeys] = {"cases": "_cases", "rounds": "_rounds", "waiting": "_waiting"}
+    saved = stored_keys(cases="_cases", rounds="_rounds", waiting="_waiting")
 
     def __init__(self, case_factory: CaseFactory, cube: UnitCube) -> None:
         self._case_factory, self._cube = case_factory, cube
@@ -169,36 +160,29 @@ class FailureShrinker:
 
     def tell(self, proposals: Proposals, results: Results, causes: Failures) -> None:
         """Updates the cases to shrink from any arm's told batch, and the causes known after it."""
-        entries = Entries.of(proposals, results)
-        self._waiting = {
-            root: test for root, test in self._waiting.items() if test > entries.ids[-1]
-        }
-        cases = Entries.concatenate([self._cases, entries]) if self._cases else entries
+        batch = Entries.of(proposals, results)
+        self._waiting = {root: test for root, test in self._waiting.items() if test > batch.ids[-1]}
+        cases = Entries.concatenate([self._cases, batch]) if self._cases else batch
         _, rows, places = np.intersect1d(cases.ids, causes.ids, return_indices=True)
         rows = rows[np.argsort(causes.sizes[places], kind="stable")]
-        self._cases, self._rounds = cases[rows], np.pad(self._rounds, (0, len(entries)))[rows]
+        self._cases, self._rounds = cases[rows], np.pad(self._rounds, (0, len(batch)))[rows]
 
     def ask(self, count: int, rng: np.random.Generator) -> Proposals:
         """Issues up to `count` milder variants of the known failures that have rounds left."""
         if not (cases := self._cases):
             return self._case_factory.nothing()
-        rows = np.flatnonzero(
-            (self._rounds < _SHRINK_ROUNDS) & ~np.isin(cases.roots, [*self._waiting])
-        )
+        rows = np.flatnonzero((self._rounds < _ROUNDS) & ~np.isin(cases.roots, [*self._waiting]))
         rows = rows[np.sort(np.unique(cases.roots[rows], return_index=True)[1])]
-        if not len(rows := np.repeat(rows, _SHRINK_TESTS_PER_ROUND)[:count]):
+        if not len(rows := np.repeat(rows, _ROUND_SIZE)[:count]):
             return self._case_factory.nothing()
-        self._rounds = (
-            self._rounds + np.bincount(rows, minlength=len(cases)) / _SHRINK_TESTS_PER_ROUND
-        )
+        self._rounds = self._rounds + np.bincount(rows, minlength=len(cases)) / _ROUND_SIZE
         parents, cube = cases[rows], self._cube
         points = self._move_toward_nominal(cube.points(parents.inputs), rng)
         # What its relatives do without, it may do without all at once.
-        are_kin = (parents.roots[::_SHRINK_TESTS_PER_ROUND, None] == cases.roots).astype(np.float64)
+        are_kin = (parents.roots[::_ROUND_SIZE, None] == cases.roots).astype(np.float64)
         is_needless = are_kin @ (cube.points(cases.inputs) == cube.nominal) > 0
-        points[::_SHRINK_TESTS_PER_ROUND] = np.where(
-            is_needless, cube.nominal, cube.points(parents.inputs[::_SHRINK_TESTS_PER_ROUND])
-        )
+        first_points = cube.points(parents.inputs[::_ROUND_SIZE])
+        points[::_ROUND_SIZE] = np.where(is_needless, cube.nominal, first_points)
         inputs = cube.inputs(points, parents.inputs)
         new = np.sort(np.unique(inputs, axis=0, return_index=True)[1])
         new = new[self._case_factory.is_new(inputs[new], parents.env_seeds[new])]
@@ -220,7 +204,7 @@ class FailureShrinker:
 class StepShares:
     """Shares the simulated steps among arms, by their usual shares and recent reward per step."""
 
-    saved: ClassVar[StoredKeys] = {"tests": "_tests", "steps": "_steps", "reward": "_reward"}
+    saved = stored_keys(tests="_tests", steps="_steps", reward="_reward")
 
     def __init__(self, usual: Array) -> None:
         self._usual = usual

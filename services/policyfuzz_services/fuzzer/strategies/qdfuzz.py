@@ -1,6 +1,6 @@
 """QDFuzz, and the grid of behaviours in which it keeps its elites."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -8,7 +8,7 @@ from pydantic import Field
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Count, Model
 from policyfuzz_services.domain.records import Needs, Phase, Proposals, Results
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 from policyfuzz_services.domain.statistics import RunningMoments, clip_to_finite
 from policyfuzz_services.fuzzer.entries import Entries, GrowingColumns
 from policyfuzz_services.fuzzer.strategy import Context, Interval, Notes, Strategy
@@ -33,12 +33,7 @@ class QdFuzz(Strategy[QdFuzzSettings]):
     """MAP-Elites that keeps the lowest-return input of each behaviour, and mutates all alike."""
 
     settings_type = QdFuzzSettings
-    saved: ClassVar[StoredKeys] = {
-        "corpus": "_corpus",
-        "map": "_behaviour_map",
-        "elites": "_elites",
-        "cells": "_cells",
-    }
+    saved = stored_keys(corpus="_corpus", map="_behaviour_map", elites="_elites", cells="_cells")
 
     def __init__(self, context: Context, settings: QdFuzzSettings) -> None:
         super().__init__(context, settings)
@@ -100,11 +95,7 @@ class BehaviourMap:
     A longer descriptor is standardised and projected on its first two principal components.
     """
 
-    saved: ClassVar[StoredKeys] = {
-        "grid": "_grid",
-        "moments": "_moments",
-        "projection": "_projection",
-    }
+    saved = stored_keys(grid="_grid", moments="_moments", projection="_projection")
 
     def __init__(self, bins: int, bounds: list[list[float]] | None) -> None:
         self._bins = bins
@@ -138,7 +129,7 @@ class BehaviourMap:
 class Grid:
     """Divides a box into equal bins along each axis."""
 
-    saved: ClassVar[StoredKeys] = {"low": "_low", "high": "_high"}
+    saved = stored_keys(low="_low", high="_high")
 
     def __init__(self, bins: int) -> None:
         self._bins = bins

@@ -1,7 +1,7 @@
 """Screening, an arm of the portfolios: predicts candidates' rewards, and runs the promising."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
@@ -13,7 +13,7 @@ from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.model import Count, Model, Real, omitted_unless_set
 from policyfuzz_services.domain.randomness import HashSet
 from policyfuzz_services.domain.records import NO_TEST, Needs, Phase, Proposals, Results
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 from policyfuzz_services.domain.statistics import RunningMoments
 from policyfuzz_services.fuzzer.entries import Entries, Reservoir
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Share, Strategy
@@ -50,17 +50,17 @@ class Screening(Strategy[ScreeningSettings]):
     """Fits extra trees to recent tests' rewards, and proposes the candidates that they favour."""
 
     settings_type = ScreeningSettings
-    saved: ClassVar[StoredKeys] = {
-        "crash_reward": "_crash_reward",
-        "history": "_history",
-        "examples": "_examples",
-        "fitted_at": "_fitted_at",
-    }
+    saved = stored_keys(
+        crash_reward="_crash_reward",
+        history="_history",
+        examples="_examples",
+        fitted_at="_fitted_at",
+    )
 
     def __init__(self, context: Context, settings: ScreeningSettings) -> None:
         super().__init__(context, settings)
-        info = context.environment
-        size = behaviour_size(info.descriptor_size, info.state_size)
+        # A crash is described by its descriptor, its final state, its steps and its return.
+        size = context.environment.descriptor_size + context.environment.state_size + 2
         self._crash_reward = CrashReward(size, settings.least_pay)
         self._history = History(self.space, _REMEMBERED_TESTS)
         # A snapshot holds what the trees were fitted to, from which they grow again the same.
@@ -115,9 +115,8 @@ class Screening(Strategy[ScreeningSettings]):
         """Issues up to `count` random inputs, chosen from many by their predicted reward."""
         if not count:
             return self.case_factory.nothing()
-        inputs = np.unique(
-            self.case_factory.examples(count * self.settings.candidates, self.rng), axis=0
-        )
+        drawn = self.case_factory.examples(count * self.settings.candidates, self.rng)
+        inputs = np.unique(drawn, axis=0)
         inputs = inputs[self.case_factory.is_new(inputs)]
         chosen = self._choose_promising(inputs, np.full(len(inputs), NO_TEST), count)
         return self.case_factory.generated(inputs[chosen], generation=0)
@@ -151,11 +150,7 @@ class Screening(Strategy[ScreeningSettings]):
 class CrashReward:
     """Rewards each crash that counts and has a new trajectory, and a new behaviour most."""
 
-    saved: ClassVar[StoredKeys] = {
-        "trajectories": "_trajectories",
-        "moments": "_moments",
-        "known": "_known",
-    }
+    saved = stored_keys(trajectories="_trajectories", moments="_moments", known="_known")
 
     def __init__(self, behaviour_size: int, least_reward: float) -> None:
         self._least_reward = least_reward
@@ -188,11 +183,6 @@ class CrashReward:
         return np.asarray(within + before * self._known.seen / max(1, len(known)))
 
 
-def behaviour_size(descriptor_size: int, state_size: int) -> int:
-    """Returns how many numbers describe a crash: its descriptor, final state, steps and return."""
-    return descriptor_size + state_size + 2
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class HistoryEntries(Entries):
     """Entries with how their episodes went, their reward, and their features for the trees."""
@@ -206,7 +196,7 @@ class HistoryEntries(Entries):
 class History:
     """The latest complete tests, in the order of their ids."""
 
-    saved: ClassVar[StoredKeys] = {"tests": "tests", "told": "told"}
+    saved = stored_keys(tests="tests", told="told")
 
     def __init__(self, space: InputSpace, capacity: int) -> None:
         self._space, self._capacity = space, capacity

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Count, Model, Positive
 from policyfuzz_services.domain.randomness import RandomStream, splitmix64, stream_rng
 from policyfuzz_services.domain.records import Needs, Phase, Prefixes, Proposals, Results
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 from policyfuzz_services.domain.statistics import RunningMoments
 from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.fuzzer.entries import Reservoir
@@ -82,15 +82,15 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
     """MDPFuzz-GMM that stops, at a checkpoint step, the episodes that begin like safe ones."""
 
     settings_type = SeqDivFuzzSettings
-    saved: ClassVar[StoredKeys] = {
-        "network_rng": "_network_rng",
-        "crashes": "_crashes",
-        "passes": "_passes",
-        "trained": "_trained",
-        "trained_at": "_trained_at",
-        "recall": "_recall",
-        "counts": "_counts",
-    }
+    saved = stored_keys(
+        network_rng="_network_rng",
+        crashes="_crashes",
+        passes="_passes",
+        trained="_trained",
+        trained_at="_trained_at",
+        recall="_recall",
+        counts="_counts",
+    )
 
     def __init__(self, context: Context, settings: SeqDivFuzzSettings) -> None:
         info = context.environment
@@ -125,10 +125,8 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
         """Marks the paused episodes that begin like passes, except those that are audited."""
         if not notes.get("trained"):
             return super().judge(prefixes, notes)
-        states, keys = (
-            prefixes.states[:, self._classifier.steps_read],
-            self._random_keys(prefixes.ids),
-        )
+        states = prefixes.states[:, self._classifier.steps_read]
+        keys = self._random_keys(prefixes.ids)
         flagged = self._classifier.flag(notes["trained"], states, keys)
         return np.asarray(flagged & ~self._is_audited(keys))
 
@@ -251,11 +249,8 @@ class PrefixClassifier:
         network = networks.build_initialised(lambda: self._build_network(subsets), rng)
         pairs, alike = training_pairs(len(crashes), len(passes), rng)
         self._fit(network, networks.tensor(moments.standardise(prefixes)), pairs, alike, rng)
-        trained = {
-            "weights": networks.copy_weights(network),
-            "subsets": subsets,
-            "moments": moments.get_state(),
-        }
+        weights = networks.copy_weights(network)
+        trained = {"weights": weights, "subsets": subsets, "moments": moments.get_state()}
         trained["golden"] = _embed(*self._load_model(trained), passes).numpy()
         keys = rng.integers(2**64, size=len(held_out), dtype=np.uint64)
         return trained, float(1 - self.flag(trained, held_out, keys).mean())
@@ -265,18 +260,19 @@ class PrefixClassifier:
         networks.use_one_thread()
         network, moments = self._load_model(trained)
         golden, votes = trained["golden"], self.settings.votes
-        voters = splitmix64(keys[:, None] + np.arange(votes, dtype=np.uint64)) % np.uint64(
-            len(golden)
-        )
+        draws = splitmix64(keys[:, None] + np.arange(votes, dtype=np.uint64))
+        voters = draws % np.uint64(len(golden))
         logits = network(_embed(network, moments, prefixes)[:, None], torch.tensor(golden[voters]))
         similar = logits.sigmoid().numpy() > self.settings.similar_above
         return np.asarray(2 * similar.sum(axis=1) > votes)
 
     def _build_network(self, subsets: Array) -> "Siamese":
-        """Builds the Siamese network with the encoder that the settings name."""
-        if self.settings.encoder == "compact":
-            return _build_compact_network(len(self.steps_read), self.state_size)
-        return _build_full_network(subsets, self.state_size, self.settings.kernel_sizes)
+        """Builds the Siamese network with the compact or the published encoder."""
+        if self.settings.encoder == "full":
+            encoder = _FullEncoder(subsets, self.state_size, self.settings.kernel_sizes)
+            return Siamese(encoder, perceptron(300, 512, 256, 1))
+        layers = perceptron(len(self.steps_read) * self.state_size, 128, 64)
+        return Siamese(nn.Sequential(nn.Flatten(), layers), perceptron(64, 64, 1))
 
     def _load_model(self, trained: TrainedModel) -> tuple["Siamese", RunningMoments]:
         """Rebuilds a trained model's network, and the moments that standardise its input."""
@@ -350,17 +346,6 @@ class Siamese(nn.Module):
         return torch.squeeze(self.head((first - second).abs()), -1)
 
 
-def _build_compact_network(steps: int, state_size: int) -> Siamese:
-    """Builds the Siamese network whose encoder is two linear layers."""
-    encoder = nn.Sequential(nn.Flatten(), perceptron(steps * state_size, 128, 64))
-    return Siamese(encoder, perceptron(64, 64, 1))
-
-
-def _build_full_network(subsets: Array, state_size: int, kernel_sizes: Sequence[int]) -> Siamese:
-    """Builds the published Siamese network, whose encoder has convolutions and an LSTM."""
-    return Siamese(_FullEncoder(subsets, state_size, kernel_sizes), perceptron(300, 512, 256, 1))
-
-
 def _draw_channel_subsets(state_size: int, rng: np.random.Generator) -> Array:
     """Returns the channels that each convolutional branch of the full encoder reads."""
     size = max(1, 2 * state_size // 3)
@@ -396,11 +381,8 @@ class _FullEncoder(nn.Module):
 
     def forward(self, prefixes: torch.Tensor) -> torch.Tensor:
         """Returns the embedding of each prefix."""
-        by_channel = prefixes.transpose(1, 2)
-        branches = [
-            layer(by_channel[:, subset])
-            for layer, subset in zip(self.own, self._subsets, strict=True)
-        ]
+        series = prefixes.transpose(1, 2)
+        branches = [self.own[n](series[:, subset]) for n, subset in enumerate(self._subsets)]
         # In one pass, so that the shared batch norms train on the statistics they later use.
         features = self.shared(torch.cat(branches)).mean(dim=2).chunk(len(branches))
         remembered = self.memory(prefixes)[0].mean(dim=1)

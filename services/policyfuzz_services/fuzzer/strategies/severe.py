@@ -4,8 +4,6 @@ A good policy's margin is often flat until it fails. With disturbances, most tes
 recent case of low margin, and draw their circumstances anew.
 """
 
-from typing import ClassVar
-
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
@@ -13,7 +11,7 @@ from policyfuzz_services.domain.failure_kinds import UnitCube
 from policyfuzz_services.domain.failures import named_margins
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import Phase, Proposals, Results
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
 
 CORNERS_FIRST = 96
@@ -28,7 +26,7 @@ class Severe(Strategy[Model]):
     """Proposes cases whose coordinates lie at the ends of their ranges."""
 
     reads_margins = True
-    saved: ClassVar[StoredKeys] = {"points": "_points", "margins": "_margins"}
+    saved = stored_keys(points="_points", margins="_margins")
 
     def __init__(self, context: Context, settings: Model) -> None:
         super().__init__(context, settings)
@@ -56,9 +54,8 @@ class Severe(Strategy[Model]):
         if not count:
             return self.case_factory.nothing()
         random = self.case_factory.examples(count, self.rng)
-        inputs = self._cube.inputs(
-            self._copy_from_near_misses(self._move_to_ends(self._cube.points(random))), random
-        )
+        points = self._copy_from_near_misses(self._move_to_ends(self._cube.points(random)))
+        inputs = self._cube.inputs(points, random)
         inputs = inputs[np.sort(np.unique(inputs, axis=0, return_index=True)[1])]
         return self.case_factory.generated(inputs[self.case_factory.is_new(inputs)], generation=0)
 

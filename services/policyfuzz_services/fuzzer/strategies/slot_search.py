@@ -11,7 +11,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.model import Count, Model
 from policyfuzz_services.domain.records import Needs, Origin, Proposals, Results, Trajectories
-from policyfuzz_services.domain.state import StoredKeys
+from policyfuzz_services.domain.state import stored_keys
 from policyfuzz_services.fuzzer.entries import SlotEntries
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
 
@@ -36,7 +36,7 @@ SettingsT = TypeVar("SettingsT", bound=SlotSettings)
 class SlotSearch(Strategy[SettingsT]):
     """Mutates a pool's inputs, and replaces a parent by a child that is novel or returns less."""
 
-    saved: ClassVar[StoredKeys] = {"pool": "_pool", "refills": "_refills"}
+    saved = stored_keys(pool="_pool", refills="_refills")
     only_passes_start: ClassVar[bool]
     """Whether an initial input that does not pass is replaced by another."""
 
@@ -120,12 +120,9 @@ class SlotPool:
     A slot has at most one child in flight, so it is unchanged when that child is told.
     """
 
-    saved: ClassVar[StoredKeys] = {
-        "entries": "_entries",
-        "log_weights": "_log_weights",
-        "tries": "_tries",
-        "busy": "_busy",
-    }
+    saved = stored_keys(
+        entries="_entries", log_weights="_log_weights", tries="_tries", busy="_busy"
+    )
 
     def __init__(self, tries: int) -> None:
         self._full_tries = tries
@@ -185,7 +182,7 @@ def log_weights_of(weights: Array) -> Array:
 class OutlierDetector:
     """Detects values above a fixed threshold, or else in the top `share` of the last 1,000."""
 
-    saved: ClassVar[StoredKeys] = {"recent": "_recent"}
+    saved = stored_keys(recent="_recent")
 
     def __init__(self, threshold: float | None, share: float) -> None:
         self._threshold = threshold

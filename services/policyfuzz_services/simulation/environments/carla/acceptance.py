@@ -23,13 +23,12 @@ _RAMMING_STEPS = 200
 def examine(servers: Servers, afterwards: bool) -> list[Finding]:
     """Checks each CARLA server's fitness before agents drive, or its leftovers `afterwards`."""
     findings: list[Finding] = []
+    check = _check_leftover_actors if afterwards else _check_before_driving
     for server in servers.all:
         servers.take_this(server)
         try:
             # One by one, to keep those from before a failure.
-            findings.extend(
-                _check_leftover_actors(server) if afterwards else _check_before_driving(server)
-            )
+            findings.extend(check(server))
         except InfrastructureError as error:
             findings.append(_finding(server, "connection", False, str(error)))
         finally:

@@ -67,17 +67,11 @@ class Driver(Model):
         route, speed = observation[ROUTE], float(observation[SPEED][0])
         legs = np.diff(route, axis=0, prepend=0)
         along = np.cumsum(np.linalg.norm(legs, axis=1))
-        wanted = min(
-            self.cruise,
-            self._speed_for_bends(legs[1:], along[1:-1]),
-            self._speed_for_traffic(route, along, observation[VEHICLES]),
-        )
+        for_traffic = self._speed_for_traffic(route, along, observation[VEHICLES])
+        wanted = min(self.cruise, self._speed_for_bends(legs[1:], along[1:-1]), for_traffic)
         push = (wanted - speed) / 2 + (_HOLDING_THROTTLE if wanted else -1)
-        return [
-            _pure_pursuit_steering(route, along, speed),
-            min(max(push, 0), 1),
-            min(max(-push, 0), 1),
-        ]
+        steering = _pure_pursuit_steering(route, along, speed)
+        return [steering, min(max(push, 0), 1), min(max(-push, 0), 1)]
 
     def _speed_for_bends(self, legs: Array, along: Array) -> float:
         """Returns the highest speed from which the car can still slow down for every bend ahead."""

@@ -91,7 +91,7 @@ class Carla(Environment):
 
     def sample(self, count: int, rng: np.random.Generator) -> Array:
         (servers := named_servers()).open()
-        return scenes.sample(_checked_spawn_points(servers.all[0]), count, rng)
+        return scenes.sample(_get_spawn_points(servers.all[0]), count, rng)
 
     def start(self, cases: Cases) -> Episode:
         """Borrows a server, and begins the episode of the batch's one case on it."""
@@ -99,9 +99,7 @@ class Carla(Environment):
         horizon = self.info.horizon
         episode = Episode(server, self._rules, horizon, self._step_seconds, servers.give_back)
         try:
-            scene = scenes.Scene.of(
-                cases.inputs[0], _checked_spawn_points(server), self._rules.npcs
-            )
+            scene = scenes.Scene.of(cases.inputs[0], _get_spawn_points(server), self._rules.npcs)
             episode.begin(scene, int(cases.env_seeds[0]))
         except BaseException:
             episode.close()
@@ -139,7 +137,7 @@ class Carla(Environment):
         named_servers().close()
 
 
-def _checked_spawn_points(server: Server) -> Array:
+def _get_spawn_points(server: Server) -> Array:
     """Returns the server's spawn points, or raises `InfrastructureError` if they are too few."""
     if not (finding := acceptance.check_spawn_points(server)).passed:
         raise InfrastructureError(finding.detail)
@@ -164,7 +162,4 @@ def _draw_observation(observations: Arrays) -> Array:
 
 def _to_pixels(points: Array) -> list[float]:
     """Converts points in the ego's frame, in metres, to a flat list of pixel coordinates."""
-    pixels: list[float] = (
-        (points[:, ::-1] * (1, -1) * _PIXELS_PER_METRE + _EGO_PIXEL).ravel().tolist()
-    )
-    return pixels
+    return list((points[:, ::-1] * (1, -1) * _PIXELS_PER_METRE + _EGO_PIXEL).ravel().tolist())

@@ -82,23 +82,18 @@ class Trip:
     """Tracks the ego's progress, reward and outcome along its route, from the settled world on."""
 
     def __init__(
-        self,
-        route: Array,
-        target: Array,
-        settled: Snapshot,
-        horizon: int,
-        arguments: CarlaArguments,
+        self, route: Array, target: Array, first: Snapshot, horizon: int, arguments: CarlaArguments
     ) -> None:
         self._commands = route[:, 6]
         self._points = _extend_route(route)
         self._target = target
         self._horizon = horizon
         self._arguments = arguments
-        self._first_frame = settled.frame
+        self._first_frame = first.frame
         self._passed = 0
-        self._latest = settled
+        self._latest = first
         self._reward = 0.0
-        self._collision_frame = settled.collision_frame
+        self._collision_frame = first.collision_frame
 
     def advance(self, snapshot: Snapshot) -> None:
         """Updates the reward and the progress along the route from the snapshot after a step."""
@@ -107,11 +102,8 @@ class Trip:
         self.note_collision(snapshot.collision_frame)
         has_invaded = snapshot.corners_astray != before.corners_astray
         penalty = snapshot.speed if has_invaded and self._arguments.lane_invasion else 0.0
-        self._reward = (
-            np.clip(distance - self._distance_to_target, -_MOST_PROGRESS, _MOST_PROGRESS)
-            + _SPEED_WEIGHT * (snapshot.speed - before.speed)
-            - penalty
-        )
+        progress = np.clip(distance - self._distance_to_target, -_MOST_PROGRESS, _MOST_PROGRESS)
+        self._reward = progress + _SPEED_WEIGHT * (snapshot.speed - before.speed) - penalty
         # Only a little way ahead, since a route may pass near itself.
         near = self._points[self._passed : len(self._commands)][: driving.ROUTE_POINTS // 2]
         self._passed += int(np.hypot(*(near - snapshot.ego[:2]).T).argmin())
@@ -135,12 +127,8 @@ class Trip:
         """Returns the outcome, observation, recorded state and reward as of the latest snapshot."""
         latest, outcome = self._latest, self.outcome
         offsets = latest.to_ego_frame(latest.npcs[:, :2] - latest.ego[:2])
-        state = [
-            *latest.ego,
-            self._commands[self._passed],
-            *self._target[:2],
-            *_traffic_mask_statistics(offsets),
-        ]
+        command = self._commands[self._passed]
+        state = [*latest.ego, command, *self._target[:2], *_mask_statistics(offsets)]
         bonus = self._arguments.arrival_bonus if outcome == Outcome.PASS else 0.0
         return Step(
             outcomes=np.array([outcome], dtype=np.int8),
@@ -152,10 +140,8 @@ class Trip:
     def extras(self) -> dict[str, float]:
         """Returns the step of the collision, or NaN, and the distance left to the target."""
         frame = self._collision_frame
-        return {
-            "collision_step": np.nan if frame is None else frame - self._first_frame,
-            "distance_left": self._distance_to_target,
-        }
+        step = np.nan if frame is None else frame - self._first_frame
+        return {"collision_step": step, "distance_left": self._distance_to_target}
 
     @property
     def _distance_to_target(self) -> float:
@@ -214,10 +200,8 @@ class Episode(Episodes):
             actor, self._npcs = spawned
             self._route = np.array(route)
             self._target = self._server.spawn_points[scene.target, :3]
-            address = self._server.address
-            self.worlds = [
-                World(address=address, actor=actor, route=poses_outside_junctions(self._route))
-            ]
+            poses = poses_outside_junctions(self._route)
+            self.worlds = [World(address=self._server.address, actor=actor, route=poses)]
 
     @cached_property
     def first(self) -> Step:  # type: ignore[override]
@@ -277,11 +261,10 @@ def poses_outside_junctions(route: Array) -> Array:
 
 def _invalid_step() -> Step:
     """Returns the first and only step of a case that could not be set up."""
+    specs = driving.SPACES.observations
     return Step(
         outcomes=np.array([Outcome.INVALID], dtype=np.int8),
-        observations={
-            s.name: np.zeros((1, *s.shape), s.dtype) for s in driving.SPACES.observations
-        },
+        observations={spec.name: np.zeros((1, *spec.shape), spec.dtype) for spec in specs},
         states=np.zeros((1, STATE_SIZE), dtype=np.float32),
         rewards=np.zeros(1),
     )
@@ -294,7 +277,7 @@ def _extend_route(route: Array) -> Array:
     return np.vstack([route[:, :2], route[-1, :2] + beyond * (np.cos(yaw), np.sin(yaw))])
 
 
-def _traffic_mask_statistics(offsets: Array) -> list[float]:
+def _mask_statistics(offsets: Array) -> list[float]:
     """Returns the mean row, the mean column and the area / 1e5 of the cars in a top-down mask.
 
     The mask is centred on the ego, which faces up.

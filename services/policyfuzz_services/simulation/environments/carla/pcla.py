@@ -60,30 +60,19 @@ class PclaPolicy:
 
         def begin_episode(child: ClientProcess) -> ClientProcess:
             """Has the child load the agent on this world's route, and returns the child."""
-            child.call(
-                "begin",
-                _BEGIN_SECONDS,
-                checkout=str(checkout),
-                name=self._name,
-                address=world.address,
-                actor=world.actor,
-                route=world.route.tolist(),
-            )
+            target = {"address": world.address, "actor": world.actor, "route": world.route.tolist()}
+            child.call("begin", _BEGIN_SECONDS, checkout=str(checkout), name=self._name, **target)
             return child
 
         # An idle process may have died, or hold a client of a server that has restarted since.
         with suppress(queue.Empty, EpisodeError):
             return begin_episode(self._idle.get_nowait())
         checkout_python = checkout / ".venv" / "bin" / "python"
-        return begin_episode(
-            ClientProcess(
-                f"The PCLA agent {self._name}",
-                "pcla_program",
-                python=str(checkout_python) if checkout_python.exists() else sys.executable,
-                variables={k: v for k, v in os.environ.items() if k not in _SWITCHES},
-                refusal=SetupError,
-            )
-        )
+        python = str(checkout_python) if checkout_python.exists() else sys.executable
+        variables = {k: v for k, v in os.environ.items() if k not in _SWITCHES}
+        name = f"The PCLA agent {self._name}"
+        child = ClientProcess(name, "pcla_program", SetupError, python=python, variables=variables)
+        return begin_episode(child)
 
 
 class PclaSession:

@@ -23,7 +23,7 @@ _ROUTES = """
 """
 ROUTES = np.array([route.split(">") for route in _ROUTES.split()], dtype=np.int64)
 
-_FRESH_NPC_DISTANCE, _LEAST_NPC_DISTANCE = 10.0, 1.9
+_FRESH_NPC_DISTANCE, _MIN_NPC_DISTANCE = 10.0, 1.9
 # An ego further from its start would fail for want of a route, which says nothing of the agent.
 _MOST_EGO_DRIFT = 10.0
 
@@ -89,13 +89,7 @@ class Scene:
             nearest = np.hypot(*(spawn_points[:, :2] - place).T).argmin()
             return [*place.tolist(), *spawn_points[nearest, 2:].tolist()]
 
-        return cls(
-            start=start,
-            target=target,
-            weather=WEATHERS[weather],
-            ego=[*pose(ego)[:3], float(inputs[5])],
-            npcs=[
-                pose(place) if np.hypot(*(place - ego)) >= _LEAST_NPC_DISTANCE else None
-                for place in inputs[6:].reshape(NPCS, 2)[:npcs]
-            ],
-        )
+        places = inputs[6:].reshape(NPCS, 2)[:npcs]
+        others = [pose(at) if np.hypot(*(at - ego)) >= _MIN_NPC_DISTANCE else None for at in places]
+        ego_pose = [*pose(ego)[:3], float(inputs[5])]
+        return cls(start=start, target=target, weather=WEATHERS[weather], ego=ego_pose, npcs=others)

@@ -50,7 +50,7 @@ class ClientProcess(ChildProcess):
         name: str,
         module: str,
         refusal: type[PolicyfuzzError] = InfrastructureError,
-        **program_options: Any,
+        **options: Any,
     ) -> None:
         """Starts `module` of the package `client`, with the options of a `Program`.
 
@@ -63,7 +63,7 @@ class ClientProcess(ChildProcess):
             search_path=(),
             is_quiet=True,
             leaving_seconds=_LEAVING_SECONDS,
-            **program_options,
+            **options,
         )
         try:
             super().__init__(program)

@@ -33,12 +33,8 @@ RAYS = 10
 # The rays are padded to whole vectors.
 _LANES = 16
 _RANGE = 160 / SCALE
-_REACH = np.array(
-    [
-        [math.sin(1.5 * ray / RAYS) * _RANGE, math.cos(1.5 * ray / RAYS) * _RANGE]
-        for ray in range(RAYS)
-    ]
-)
+_ANGLES = [1.5 * ray / RAYS for ray in range(RAYS)]
+_REACH = np.array([[math.sin(angle) * _RANGE, math.cos(angle) * _RANGE] for angle in _ANGLES])
 _ZERO, _ONE = np.float32(0), np.float32(1)
 
 Real = np.float32
@@ -169,16 +165,10 @@ def _cast_rays(
             nearest[ray] = _ONE
         for cell in range(max(0, int(x / CELL) - 1), min(CELLS - 1, int((x + _RANGE) / CELL) + 2)):
             left, right = CELL_STARTS[cell], CELL_STARTS[cell + 1]
-            _intersect_edge(
-                x, y, dx, dy, (left, heights[row, cell], right, heights[row, cell + 1]), nearest
-            )
-        for number in range(blocks.shape[1]):
-            block = (
-                blocks[row, number, 0],
-                blocks[row, number, 1],
-                blocks[row, number, 2],
-                blocks[row, number, 3],
-            )
+            edge = (left, heights[row, cell], right, heights[row, cell + 1])
+            _intersect_edge(x, y, dx, dy, edge, nearest)
+        for i in range(blocks.shape[1]):
+            block = (blocks[row, i, 0], blocks[row, i, 1], blocks[row, i, 2], blocks[row, i, 3])
             if block[0] > x + _RANGE + CELL:
                 break
             if block[1] <= x - CELL:

@@ -3,6 +3,7 @@
 Each expression keeps Gymnasium's order of operations and its float widths.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,27 +27,8 @@ from policyfuzz_services.simulation.environments.benchmark import (
     start_drawn_episode,
     with_ranges,
 )
-from policyfuzz_services.simulation.environments.walker.course import (
-    FINISH,
-    PIT,
-    RAYS,
-    SCALE,
-    STUMP,
-    Course,
-    Lidar,
-    make_course,
-)
+from policyfuzz_services.simulation.environments.walker import course, worlds
 from policyfuzz_services.simulation.environments.walker.mechanics.state import FPS
-from policyfuzz_services.simulation.environments.walker.worlds import (
-    FELL,
-    HIP_SPEED,
-    KNEE_SPEED,
-    SENSORS,
-    TORQUE,
-    NumbaWorlds,
-    Worlds,
-    X,
-)
 from policyfuzz_services.simulation.physics.planar import WALKER_JOINTS
 
 HORIZON = 300
@@ -55,8 +37,8 @@ _HIP_ANGLES = [4, 9]
 
 _LEG_HIGH = [math.pi, 5.0, math.pi, 5.0]
 _LEG_LOW = [-bound for bound in _LEG_HIGH]
-_HIGH = [math.pi, 5.0, 5.0, 5.0, *[*_LEG_HIGH, 5.0] * 2, *[1.0] * RAYS]
-_LOW = [-math.pi, -5.0, -5.0, -5.0, *[*_LEG_LOW, 0.0] * 2, *[-1.0] * RAYS]
+_HIGH = [math.pi, 5.0, 5.0, 5.0, *[*_LEG_HIGH, 5.0] * 2, *[1.0] * course.RAYS]
+_LOW = [-math.pi, -5.0, -5.0, -5.0, *[*_LEG_LOW, 0.0] * 2, *[-1.0] * course.RAYS]
 _SPACES = Spaces(
     observations=[
         TensorSpec(name=OBSERVATION, kind="box", dtype="float32", shape=(24,), low=_LOW, high=_HIGH)
@@ -68,8 +50,8 @@ _INPUTS = InputSpace(
         Coordinate(
             name=f"obstacle_{number}",
             kind="categorical",
-            low=STUMP,
-            high=PIT,
+            low=course.STUMP,
+            high=course.PIT,
             labels=["stump", "stairs", "pit"],
         )
         for number in range(1, _OBSTACLES + 1)
@@ -77,7 +59,7 @@ _INPUTS = InputSpace(
     cyclic=True,
 )
 
-_VIEW_WIDTH, _VIEW_HEIGHT = 600 / SCALE, 400 / SCALE
+_VIEW_WIDTH, _VIEW_HEIGHT = 600 / course.SCALE, 400 / course.SCALE
 _FALL_REWARD = -100
 _PASS, _CRASH = Outcome.PASS.value, Outcome.CRASH.value
 _PROGRESS = np.dtype(
@@ -93,7 +75,7 @@ class BipedalWalker(Environment):
 
     def __init__(self, spec: EnvironmentSpec) -> None:
         refuse_gymnasium_settings(spec, "BipedalWalkerHardcore-v3")
-        widest = {coordinate.name: (STUMP, PIT) for coordinate in _INPUTS.coordinates}
+        widest = {coordinate.name: (course.STUMP, course.PIT) for coordinate in _INPUTS.coordinates}
         self.info = EnvironmentInfo(
             input_space=with_ranges(_INPUTS, spec, widest),
             spaces=_SPACES,
@@ -112,10 +94,7 @@ class BipedalWalker(Environment):
             nominal_rate=300,
             default_agent="bipedal-walker-tqc",
             default_validator="bipedal-walker-fast",
-            strategy_settings={
-                **PUBLISHED_SETTINGS,
-                "gmodel": {"state_bounds": [-5, 5]},
-            },
+            strategy_settings={**PUBLISHED_SETTINGS, "gmodel": {"state_bounds": [-5, 5]}},
         )
         kinds = {disturbance.kind for disturbance in spec.disturbances.values()}
         self._needs_box2d = "attribute" in kinds or not all(map(is_built_in_disturbance, kinds))
@@ -125,7 +104,7 @@ class BipedalWalker(Environment):
             self.start(Cases.of(np.ones((count, _OBSTACLES))))
 
     def start(self, cases: Cases) -> Episodes:
-        return WalkerEpisodes(cases, self.info.horizon, NumbaWorlds)
+        return WalkerEpisodes(cases, self.info.horizon, worlds.NumbaWorlds)
 
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
@@ -135,25 +114,20 @@ class BipedalWalker(Environment):
         A plug-in's disturbance and one that names an attribute need Box2D too.
         """
         if not (drawn or self._needs_box2d):
-            return WalkerEpisodes(
-                cases, self.info.horizon, lambda courses: NumbaWorlds(courses, prepare)
-            )
+            make_worlds = functools.partial(worlds.NumbaWorlds, prepare=prepare)
+            return WalkerEpisodes(cases, self.info.horizon, make_worlds)
         try:
-            from policyfuzz_services.simulation.environments.walker.stock import (
-                Box2dWorlds,
-                make_gymnasium_walker,
-            )
+            from policyfuzz_services.simulation.environments.walker import stock
         except DependencyNotInstalled as error:
-            missing = missing_extra_error(
-                "Drawing the walker" if drawn else "This disturbance", "box2d"
-            )
+            purpose = "Drawing the walker" if drawn else "This disturbance"
+            missing = missing_extra_error(purpose, "box2d")
             raise (CannotDrawError(str(missing)) if drawn else missing) from error
         if not drawn:
-            return WalkerEpisodes(cases, self.info.horizon, lambda _: Box2dWorlds(cases, prepare))
-        stock = make_gymnasium_walker(
-            cases.inputs[0].tolist(), int(cases.env_seeds[0]), "rgb_array"
-        )
-        return start_drawn_episode(stock, stock.reset, _SPACES, prepare)
+            return WalkerEpisodes(
+                cases, self.info.horizon, lambda _: stock.Box2dWorlds(cases, prepare)
+            )
+        env = stock.make_gymnasium_walker(cases.inputs[0], int(cases.env_seeds[0]), "rgb_array")
+        return start_drawn_episode(env, env.reset, _SPACES, prepare)
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
         """Returns each episode's mean absolute angle of both hips, after the reset."""
@@ -170,15 +144,12 @@ class BipedalWalker(Environment):
 class WalkerEpisodes(Episodes):
     """The episodes of a batch of walkers, which step side by side."""
 
-    def __init__(
-        self, cases: Cases, horizon: int, make_worlds: Callable[[list[Course]], Worlds]
-    ) -> None:
+    def __init__(self, cases: Cases, horizon: int, make_worlds: worlds.WorldsFactory) -> None:
         count = len(cases)
-        courses = list(
-            map(make_course, cases.inputs.astype(int).tolist(), cases.env_seeds.tolist())
-        )
+        obstacles = cases.inputs.astype(int).tolist()
+        courses = list(map(course.make_course, obstacles, cases.env_seeds.tolist()))
         self._worlds = make_worlds(courses)
-        self._lidar = Lidar(courses)
+        self._lidar = course.Lidar(courses)
         self._progress = np.zeros(count, _PROGRESS)
         # The reset ends with one step in which no motor acts.
         self._progress["steps_left"] = horizon + 1
@@ -190,7 +161,7 @@ class WalkerEpisodes(Episodes):
         rows, actions = rows.astype(np.int64), actions.astype(np.float32, order="C")
         readings = self._worlds.step(rows, actions)
         states = _observe(readings)
-        self._lidar.cast(rows, readings[:, X:FELL], states[:, SENSORS:])
+        self._lidar.cast(rows, readings[:, worlds.X : worlds.FELL], states[:, worlds.SENSORS :])
         rewards, outcomes = _score_step(readings, actions, rows, self._progress)
         return Step(
             outcomes=outcomes, observations={OBSERVATION: states}, states=states, rewards=rewards
@@ -209,7 +180,7 @@ def _motor_effort(action: np.float32) -> np.float32:
 @numba.njit(cache=True)
 def _observe(readings: Array) -> Array:
     """Scales raw sensor readings into observations, and leaves the lidar's part to be filled."""
-    states = np.empty((len(readings), SENSORS + RAYS), dtype=np.float32)
+    states = np.empty((len(readings), worlds.SENSORS + course.RAYS), dtype=np.float32)
     for index, reading in enumerate(readings):
         state = states[index]
         state[0] = reading[0]
@@ -218,9 +189,9 @@ def _observe(readings: Array) -> Array:
         state[3] = 0.3 * reading[3] * _VIEW_HEIGHT / FPS
         for leg in (4, 9):
             state[leg] = reading[leg]
-            state[leg + 1] = reading[leg + 1] / HIP_SPEED
+            state[leg + 1] = reading[leg + 1] / worlds.HIP_SPEED
             state[leg + 2] = reading[leg + 2] + 1.0
-            state[leg + 3] = reading[leg + 3] / KNEE_SPEED
+            state[leg + 3] = reading[leg + 3] / worlds.KNEE_SPEED
             state[leg + 4] = reading[leg + 4]
     return states
 
@@ -232,16 +203,20 @@ def _score_step(
     """Returns the rewards and the outcomes of one step, and brings `progress` up to date."""
     rewards, outcomes = np.empty(len(rows)), np.zeros(len(rows), dtype=np.int8)
     for index, row in enumerate(rows):
-        episode, x, fell = progress[row], readings[index, X], readings[index, FELL] > 0
-        shaping = 130 * x / SCALE - 5.0 * abs(readings[index, 0])
+        episode, x, fell = (
+            progress[row],
+            readings[index, worlds.X],
+            readings[index, worlds.FELL] > 0,
+        )
+        shaping = 130 * x / course.SCALE - 5.0 * abs(readings[index, 0])
         reward = np.float32(shaping - episode.shaping)
         for action in actions[index]:
-            reward -= np.float32(0.00035 * TORQUE) * _motor_effort(action)
+            reward -= np.float32(0.00035 * worlds.TORQUE) * _motor_effort(action)
         rewards[index] = _FALL_REWARD if fell or x < 0 else reward
         episode.shaping, episode.distance, episode.furthest = shaping, x, max(x, episode.furthest)
         episode.steps_left -= 1
         if fell:
             outcomes[index] = _CRASH
-        elif x < 0 or x > FINISH or episode.steps_left == 0:
+        elif x < 0 or x > course.FINISH or episode.steps_left == 0:
             outcomes[index] = _PASS
     return rewards, outcomes

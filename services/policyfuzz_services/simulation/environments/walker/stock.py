@@ -4,7 +4,7 @@ It also runs the disturbances that may name any attribute of Box2D's objects.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ class _ScriptedGenerator:
 
 
 def make_gymnasium_walker(
-    obstacles: Sequence[float], env_seed: int, render_mode: str | None = None
+    obstacles: Iterable[float], env_seed: int, render_mode: str | None = None
 ) -> BipedalWalker:
     """Returns Gymnasium's hardcore walker on these obstacles. Reset it once, with no seed."""
     env = BipedalWalker(render_mode, hardcore=True)
@@ -42,9 +42,7 @@ class Box2dWorlds:
     """Implements `Worlds` with one of Gymnasium's Box2D walkers for each case."""
 
     def __init__(self, cases: Cases, prepare: Callable[[Physics], None]) -> None:
-        self._envs = list(
-            map(make_gymnasium_walker, cases.inputs.tolist(), cases.env_seeds.tolist())
-        )
+        self._envs = list(map(make_gymnasium_walker, cases.inputs, cases.env_seeds.tolist()))
         for env in self._envs:
             prepare(make_physics(env))
 

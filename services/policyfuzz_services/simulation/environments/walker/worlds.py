@@ -29,6 +29,9 @@ class Worlds(Protocol):
         """
 
 
+WorldsFactory = Callable[[list[Course]], Worlds]
+
+
 class NumbaWorlds:
     """Implements `Worlds` with the compiled physics of `mechanics`."""
 
@@ -105,36 +108,30 @@ class _NumbaPhysics(PlanarPhysics):
 
         return self._weaken_joints(only, weaken)
 
-    def _body_record(self, body: str) -> Array:
+    def _get_body(self, body: str) -> Array:
         """Returns the writable record of the body with this name."""
         return self._bodies[self.bodies.index(body)]  # type: ignore[no-any-return]
 
     def _add_force(self, body: str, force: complex) -> None:
-        self._body_record(body)["force"] += np.complex64(force)
+        self._get_body(body)["force"] += np.complex64(force)
 
     def _add_velocity(self, body: str, velocity: complex) -> None:
-        self._body_record(body)["velocity"] = (
-            complex(self._body_record(body)["velocity"]) + velocity
-        )
+        self._get_body(body)["velocity"] = complex(self._get_body(body)["velocity"]) + velocity
 
     def _frictions(self, part: str) -> list[float]:
-        friction = (
-            self._walker["ground_friction"][0]
-            if part == GROUND
-            else self._body_record(part)["friction"]
-        )
-        return [float(friction)]
+        if part == GROUND:
+            return [float(self._walker["ground_friction"][0])]
+        return [float(self._get_body(part)["friction"])]
 
     def _set_frictions(self, part: str, frictions: list[float]) -> None:
         if part == GROUND:
             self._walker["ground_friction"] = frictions
         else:
-            self._body_record(part)["friction"] = frictions[0]
+            self._get_body(part)["friction"] = frictions[0]
 
     def _mass(self, body: str) -> Mass:
-        mass, centre, inertia = (
-            self._body_record(body)[key] for key in ("mass", "local_centre", "inertia")
-        )
+        record = self._get_body(body)
+        mass, centre, inertia = record["mass"], record["local_centre"], record["inertia"]
         inertia = inertia + mass * (centre.real * centre.real + centre.imag * centre.imag)
         return Mass(float(mass), complex(centre), float(inertia))
 

@@ -14,12 +14,7 @@ from xml.etree import ElementTree
 
 import carla
 
-from policyfuzz_services.simulation.environments.carla.client.connection import (
-    RefusalError,
-    answer_calls,
-    connect,
-    greet,
-)
+from policyfuzz_services.simulation.environments.carla.client import connection
 
 _POSE = ("x", "y", "z", "pitch", "yaw", "roll")
 _POLL_SECONDS = 0.0005
@@ -83,7 +78,7 @@ class _AgentHost:
             try:
                 self._pcla = _pcla_class(checkout)(name, vehicle, str(file), client)
             except (ImportError, FileNotFoundError, ValueError) as error:
-                raise RefusalError(
+                raise connection.RefusalError(
                     f"PCLA cannot load {name} with {sys.executable} ({error!s:.200}); check the "
                     "name, and that the checkout has the weights and packages of `make pcla`."
                 ) from error
@@ -106,9 +101,9 @@ class _AgentHost:
     def _client_for(self, address: str) -> carla.Client:
         """Returns the client of the server at `address`, and connects on first use."""
         if address in self._clients:
-            greet(self._clients[address])
+            connection.greet(self._clients[address])
         else:
-            self._clients[address] = connect(address)
+            self._clients[address] = connection.connect(address)
             # This subscribes in the background, and a frame that is missed is never sent again.
             self._clients[address].get_world()
             time.sleep(_SUBSCRIBING_SECONDS)
@@ -125,4 +120,4 @@ def _write_route(route: list[list[float]], file: Path) -> None:
 
 def main() -> None:
     """Serves a PCLA agent to the parent process."""
-    answer_calls(_AgentHost())
+    connection.answer_calls(_AgentHost())

@@ -13,11 +13,11 @@ import carla
 from carla import command
 
 from policyfuzz_services.simulation.environments.carla import FOLLOW_LANE, LEFT, RIGHT, STRAIGHT
-from policyfuzz_services.simulation.environments.carla.client.connection import (
-    answer_calls,
-    connect,
-    greet,
-)
+from policyfuzz_services.simulation.environments.carla.client import connection
+
+_Pose = list[float]
+"""x, y, z and yaw, in metres and degrees."""
+_Route = list[list[float]]
 
 _TOWN = "Town01"
 _TICK_SECONDS = 0.05
@@ -34,10 +34,7 @@ _TURN_DEGREES = 35.0
 
 
 class _WorldClient:
-    """Answers the simulation's calls on one server.
-
-    A pose is x, y, z and yaw, in metres and degrees.
-    """
+    """Answers the simulation's calls on one server."""
 
     def __init__(self) -> None:
         self._traffic: Any = None
@@ -46,14 +43,14 @@ class _WorldClient:
     def connect(self, address: str) -> str | None:
         """Connects to the server, and returns its version, or None if nothing answers."""
         try:
-            self._client = connect(address)
+            self._client = connection.connect(address)
             return self.greet()
         except RuntimeError:
             return None
 
     def greet(self) -> str:
         """Returns the server's version, as proof that it still answers."""
-        return greet(self._client)
+        return connection.greet(self._client)
 
     def load(self) -> list[list[float]]:
         """Loads the town, which removes what a dead client has left; returns its spawn points."""
@@ -61,7 +58,6 @@ class _WorldClient:
         _set_synchronous(_await_frames(self._client.get_world()), synchronous=True)
         self._world = _await_frames(self._client.load_world(_TOWN, reset_settings=False))
         self._roads = self._world.get_map()
-        self._library = self._world.get_blueprint_library()
         self._points = self._roads.get_spawn_points()
         self._traffic = self._client.get_trafficmanager(_free_port())
         self._traffic.set_synchronous_mode(True)
@@ -70,17 +66,12 @@ class _WorldClient:
         self._world.tick()
         return [[p.location.x, p.location.y, p.location.z, p.rotation.yaw] for p in self._points]
 
-    def route(self, start: int, target: int) -> list[list[float]]:
+    def route(self, start: int, target: int) -> _Route:
         """Plans the route between two spawn points, as `plan_route` describes."""
         return plan_route(self._roads, self._points[start].location, self._points[target].location)
 
     def begin(
-        self,
-        weather: str,
-        seed: int,
-        ego: list[float],
-        npcs: list[list[float] | None],
-        moving: bool,
+        self, weather: str, seed: int, ego: _Pose, npcs: list[_Pose | None], moving: bool
     ) -> tuple[int, int] | None:
         """Sets the weather and the lights, and spawns the ego and the other cars (NPCs).
 
@@ -94,10 +85,10 @@ class _WorldClient:
         for light in self._world.get_actors().filter("traffic.traffic_light*"):
             light.set_state(carla.TrafficLightState.Green)
         self._actors = actors = _EpisodeActors(self._client, self._world, self._roads)
-        if (actor := actors.spawn_ego(ego, self._library)) is None:
+        if (actor := actors.spawn_ego(ego)) is None:
             return None
         port = self._traffic.get_port() if moving else None
-        spawned = actors.spawn_npcs(npcs, self._library, seed, port)
+        spawned = actors.spawn_npcs(npcs, seed, port)
         self._world.tick()
         return actor, spawned
 
@@ -159,6 +150,7 @@ class _EpisodeActors:
         self._client = client
         self._world = world
         self._roads = roads
+        self._library = world.get_blueprint_library()
         self._sensor: Any = None
         self._ego: Any = None
         self._attached: set[int] = set()
@@ -166,16 +158,18 @@ class _EpisodeActors:
         # Collision frames. Events come on another thread, at times after their tick returns.
         self._collisions: list[int] = []
 
-    def spawn_ego(self, pose: list[float], library: carla.BlueprintLibrary) -> int | None:
+    def spawn_ego(self, pose: _Pose) -> int | None:
         """Spawns the ego with its collision sensor, and returns its id, or None if refused."""
-        model = library.find(_EGO_MODEL)
+        model = self._library.find(_EGO_MODEL)
         model.set_attribute("role_name", "hero")
         for lift in _LIFTS:
             self._ego = self._world.try_spawn_actor(model, _spawn_transform(pose, lift))
             if self._ego is not None:
                 self._extent = self._ego.bounding_box.extent
                 self._sensor = self._world.spawn_actor(
-                    library.find("sensor.other.collision"), carla.Transform(), attach_to=self._ego
+                    self._library.find("sensor.other.collision"),
+                    carla.Transform(),
+                    attach_to=self._ego,
                 )
                 self._sensor.listen(lambda event: self._collisions.append(event.frame))
                 # It subscribes in the background, and an event from before is never sent again.
@@ -184,18 +178,13 @@ class _EpisodeActors:
             self._world.tick()
         return None
 
-    def spawn_npcs(
-        self,
-        poses: list[list[float] | None],
-        library: carla.BlueprintLibrary,
-        seed: int,
-        traffic_port: int | None,
-    ) -> int:
+    def spawn_npcs(self, poses: list[_Pose | None], seed: int, traffic_port: int | None) -> int:
         """Spawns other cars of random models at the poses, and returns how many appeared.
 
         The cars stay parked if there is no Traffic Manager's port.
         """
-        models = [m for m in library.filter("vehicle.*") if _count_wheels(m) == 4]
+        vehicles = self._library.filter("vehicle.*")
+        models = [m for m in vehicles if m.get_attribute("number_of_wheels").as_int() == 4]
         # One is drawn for every place, so that leaving out an NPC changes no other.
         chosen = random.Random(seed).choices(sorted(models, key=lambda m: m.id), k=len(poses))
         batch = []
@@ -206,9 +195,7 @@ class _EpisodeActors:
                 if traffic_port is not None:
                     spawn.then(command.SetAutopilot(command.FutureActor, True, traffic_port))
                 batch.append(spawn)
-        self._npcs = [
-            response.actor_id for response in self._apply_batch(batch) if not response.error
-        ]
+        self._npcs = [reply.actor_id for reply in self._apply_batch(batch) if not reply.error]
         return len(self._npcs)
 
     def drive(self, steer: float, throttle: float, brake: float) -> None:
@@ -227,12 +214,8 @@ class _EpisodeActors:
         if ego is None or not snapshot.has_actor(self._sensor.id):
             raise RuntimeError("the ego or its sensor has gone; is another client on this server?")
         pose = ego.get_transform()
-        motion = (
-            pose.location,
-            pose.get_forward_vector(),
-            ego.get_velocity(),
-            ego.get_acceleration(),
-        )
+        forward = pose.get_forward_vector()
+        motion = (pose.location, forward, ego.get_velocity(), ego.get_acceleration())
         npcs = []
         # The Traffic Manager may have removed some.
         for npc in (actor for id_ in self._npcs if (actor := snapshot.find(id_)) is not None):
@@ -242,7 +225,7 @@ class _EpisodeActors:
             "frame": snapshot.frame,
             "ego": [value for vector in motion for value in (vector.x, vector.y, vector.z)],
             "npcs": npcs,
-            "corners_astray": count_corners_outside_lane(self._roads, pose, self._extent),
+            "corners_astray": count_corners_astray(self._roads, pose, self._extent),
             "collision_frame": min(self._collisions, default=None),
         }
 
@@ -286,9 +269,7 @@ class _EpisodeActors:
         return list(self._client.apply_batch_sync(batch)) if batch else []
 
 
-def plan_route(
-    roads: carla.Map, start: carla.Location, target: carla.Location
-) -> list[list[float]]:
+def plan_route(roads: carla.Map, start: carla.Location, target: carla.Location) -> _Route:
     """Returns the shortest route without a change of lane, or an empty list if there is none.
 
     A row holds x, y, z, pitch, yaw, roll and the route command.
@@ -310,9 +291,7 @@ def plan_route(
     return []
 
 
-def count_corners_outside_lane(
-    roads: carla.Map, pose: carla.Transform, extent: carla.Vector3D
-) -> int:
+def count_corners_astray(roads: carla.Map, pose: carla.Transform, extent: carla.Vector3D) -> int:
     """Counts a vehicle's corners beyond the lines of its lane. A junction has no lines."""
     lane = roads.get_waypoint(pose.location)
     if lane.is_junction:
@@ -326,7 +305,7 @@ def count_corners_outside_lane(
     return sum(abs(offset) > lane.lane_width / 2 for offset in offsets)
 
 
-def _route_rows(way: list[carla.Waypoint]) -> list[list[float]]:
+def _route_rows(way: list[carla.Waypoint]) -> _Route:
     """Returns each waypoint's pose and its route command: follow the lane, or a junction's turn."""
     rows = []
     for in_junction, group in itertools.groupby(way, lambda waypoint: waypoint.is_junction):
@@ -340,18 +319,8 @@ def _route_rows(way: list[carla.Waypoint]) -> list[list[float]]:
         else:
             route_command = RIGHT if turn > 0 else LEFT
         for pose in poses:
-            position, facing = pose.location, pose.rotation
-            rows.append(
-                [
-                    position.x,
-                    position.y,
-                    position.z,
-                    facing.pitch,
-                    facing.yaw,
-                    facing.roll,
-                    route_command,
-                ]
-            )
+            at, facing = pose.location, pose.rotation
+            rows.append([at.x, at.y, at.z, facing.pitch, facing.yaw, facing.roll, route_command])
     return rows
 
 
@@ -394,12 +363,7 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _count_wheels(model: carla.ActorBlueprint) -> int:
-    """Returns the number of wheels of a vehicle's blueprint."""
-    return int(model.get_attribute("number_of_wheels").as_int())
-
-
-def _spawn_transform(pose: list[float], lift: float) -> carla.Transform:
+def _spawn_transform(pose: _Pose, lift: float) -> carla.Transform:
     """Returns the CARLA transform of a pose, raised by `lift` metres."""
     x, y, z, yaw = pose
     return carla.Transform(carla.Location(x, y, z + lift), carla.Rotation(yaw=yaw))
@@ -408,4 +372,4 @@ def _spawn_transform(pose: list[float], lift: float) -> carla.Transform:
 def main() -> None:
     """Serves one CARLA server's client to the parent process."""
     client = _WorldClient()
-    answer_calls(client, client.leave)
+    connection.answer_calls(client, client.leave)

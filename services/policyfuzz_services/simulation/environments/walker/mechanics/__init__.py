@@ -17,17 +17,12 @@ import numba
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.simulation.environments.walker.course import (
-    CELL,
-    LEVEL,
-    SCALE,
-    START_CELLS,
-)
-from policyfuzz_services.simulation.environments.walker.mechanics.contacts import (
-    REACH,
-    add_contacts,
-    renew_reach,
-    update_contacts,
+from policyfuzz_services.simulation.environments.walker import course
+from policyfuzz_services.simulation.environments.walker.mechanics import (
+    contacts,
+    impacts,
+    solver,
+    state,
 )
 from policyfuzz_services.simulation.environments.walker.mechanics.geometry import (
     ONE,
@@ -46,29 +41,15 @@ from policyfuzz_services.simulation.environments.walker.mechanics.geometry impor
     to_world,
     widen_box,
 )
-from policyfuzz_services.simulation.environments.walker.mechanics.impacts import (
-    SIMPLEX,
-    resolve_impacts,
-)
-from policyfuzz_services.simulation.environments.walker.mechanics.solver import (
-    BLOCK,
-    CONSTRAINT,
-    LANES,
-    UPPER_BODIES,
-    solve_step,
-)
-from policyfuzz_services.simulation.environments.walker.mechanics.state import (
-    BODIES,
-    HULL,
-    JOINTS,
-    MOST_CONTACTS,
-)
 
 _GROUND_FRICTION, _GRAVITY = 2.5, -10j
-_HIP_HEIGHT, _LEG_WIDTH, _LEG_LENGTH = -8 / SCALE, 8 / SCALE, 34 / SCALE
-_START = complex(CELL * START_CELLS / 2, LEVEL + 2 * _LEG_LENGTH)
+_HIP_HEIGHT, _LEG_WIDTH, _LEG_LENGTH = -8 / course.SCALE, 8 / course.SCALE, 34 / course.SCALE
+_START = complex(course.CELL * course.START_CELLS / 2, course.LEVEL + 2 * _LEG_LENGTH)
 _HULL = np.array(
-    [complex(x / SCALE, y / SCALE) for x, y in ((34, -8), (34, 1), (6, 9), (-30, 9), (-30, -8))],
+    [
+        complex(x / course.SCALE, y / course.SCALE)
+        for x, y in ((34, -8), (34, 1), (6, 9), (-30, 9), (-30, -8))
+    ],
     np.complex64,
 )
 _SQUARE = np.array([-1 - 1j, 1 - 1j, 1 + 1j, -1 + 1j], np.complex64)
@@ -79,9 +60,9 @@ _SQUARE_NORMALS = np.array([complex(0, -1), 1, 1j, -1], np.complex64)
 def _assemble_walker(walker: Record) -> None:
     """Fills a zeroed record with the bodies and joints of Gymnasium's walker, at the start."""
     walker.gravity, walker.ground_friction = _GRAVITY, _GROUND_FRICTION
-    for index in range(BODIES):
+    for index in range(state.BODIES):
         body, density = walker.bodies[index], ONE
-        if index == HULL:
+        if index == state.HULL:
             body.shape.count, body.friction, body.origin, density = 5, 0.1, _START, np.float32(5)
             for corner in range(5):
                 body.shape.corners[corner] = _HULL[corner]
@@ -92,11 +73,11 @@ def _assemble_walker(walker: Record) -> None:
         mass, centre, inertia = mass_properties(body.shape, density)
         _set_body_mass(body, mass, multiply(ONE / mass, multiply(mass, centre)), inertia)
         low, high = bounding_box(body.shape, (body.origin, body.rotation))
-        body.reach.low, body.reach.high = widen_box(low, high, REACH)
+        body.reach.low, body.reach.high = widen_box(low, high, contacts.REACH)
         body.has_new_reach = True
-    for index in range(JOINTS):
+    for index in range(state.JOINTS):
         joint, is_knee = walker.joints[index], index % 2 == 1
-        joint.upper = UPPER_BODIES[index]
+        joint.upper = solver.UPPER_BODIES[index]
         joint.upper_anchor = complex(0, -_LEG_LENGTH / 2 if is_knee else _HIP_HEIGHT)
         joint.lower_anchor = complex(0, _LEG_LENGTH / 2)
         joint.least_angle, joint.most_angle = (-1.6, -0.1) if is_knee else (-0.8, 1.1)
@@ -132,7 +113,11 @@ def _set_body_mass(body: Record, mass: Real, centre: Vector, inertia: Real) -> N
 
 def make_workspace() -> tuple[Array, Array, Array]:
     """Allocates the scratch arrays that `step` takes after the walkers and the rows."""
-    return np.zeros(1, BLOCK), np.empty(LANES * MOST_CONTACTS, CONSTRAINT), np.zeros(1, SIMPLEX)
+    return (
+        np.zeros(1, solver.BLOCK),
+        np.empty(solver.LANES * state.MOST_CONTACTS, solver.CONSTRAINT),
+        np.zeros(1, impacts.SIMPLEX),
+    )
 
 
 def _compile_entry_points(version: str) -> tuple[Callable[..., Any], ...]:
@@ -154,17 +139,17 @@ def _compile_entry_points(version: str) -> tuple[Callable[..., Any], ...]:
 
     def step(walkers: Array, rows: Array, blocks: Array, scratch: Array, simplices: Array) -> str:
         """Advances the walkers in `rows` by one time step, `LANES` at a time."""
-        for start in range(0, len(rows), LANES):
-            block_rows = rows[start : start + LANES]
+        for start in range(0, len(rows), solver.LANES):
+            block_rows = rows[start : start + solver.LANES]
             for row in block_rows:
-                add_contacts(walkers[row])
-                update_contacts(walkers[row])
-            solve_step(walkers, block_rows, blocks[0], scratch)
+                contacts.add_contacts(walkers[row])
+                contacts.update_contacts(walkers[row])
+            solver.solve_step(walkers, block_rows, blocks[0], scratch)
             for row in block_rows:
-                for index in range(BODIES):
-                    renew_reach(walkers[row].bodies[index])
-                add_contacts(walkers[row])
-                resolve_impacts(walkers[row], blocks[0].bodies[0], scratch, simplices[0])
+                for index in range(state.BODIES):
+                    contacts.renew_reach(walkers[row].bodies[index])
+                contacts.add_contacts(walkers[row])
+                impacts.resolve_impacts(walkers[row], blocks[0].bodies[0], scratch, simplices[0])
         return version
 
     cached: Any = numba.njit(cache=True, error_model="numpy")

@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from policyfuzz_services.simulation.environments.walker.course import CELL, CELL_STARTS, CELLS
+from policyfuzz_services.simulation.environments.walker.mechanics import state
 from policyfuzz_services.simulation.environments.walker.mechanics.geometry import (
     HALF,
     LARGEST,
@@ -44,12 +45,6 @@ from policyfuzz_services.simulation.environments.walker.mechanics.geometry impor
     upper_right,
     widen_box,
 )
-from policyfuzz_services.simulation.environments.walker.mechanics.state import (
-    BODIES,
-    BOTH_SKINS,
-    MOST_CONTACTS,
-    SKIN,
-)
 
 REACH = np.float32(0.1)
 """The margin of the loose bounding box around a shape, within which contacts are made."""
@@ -59,7 +54,7 @@ _RELATIVE_LEAD, _ABSOLUTE_LEAD = map(np.float32, (0.98, 0.001))
 _FACE = 8
 """The number that is added to a feature's index to name a face in place of a corner."""
 
-ClipVertex: TypeAlias = tuple[Vector, int, int]
+ClipPoint: TypeAlias = tuple[Vector, int, int]
 """A point, with the features of the reference shape and of the other that meet there."""
 
 
@@ -70,10 +65,8 @@ def renew_reach(body: Record) -> None:
     The new box extends ahead by twice the body's move.
     """
     start = pose_at(body.start_centre, body.start_angle, body.local_centre)
-    before, after = (
-        bounding_box(body.shape, start),
-        bounding_box(body.shape, (body.origin, body.rotation)),
-    )
+    before = bounding_box(body.shape, start)
+    after = bounding_box(body.shape, (body.origin, body.rotation))
     low, high = lower_left(before[0], after[0]), upper_right(before[1], after[1])
     reach = body.reach
     if lower_left(reach.low, low) == reach.low and upper_right(reach.high, high) == reach.high:
@@ -91,7 +84,7 @@ def add_contacts(walker: Record) -> None:
     Contacts are added piece by piece, and for each piece body by body.
     """
     left, right = LARGEST, -LARGEST
-    for index in range(BODIES):
+    for index in range(state.BODIES):
         body = walker.bodies[index]
         if body.has_new_reach:
             left, right = min(left, body.reach.low.real), max(right, body.reach.high.real)
@@ -103,7 +96,7 @@ def add_contacts(walker: Record) -> None:
     first, last = clamp(left / CELL - 2, 0, CELLS), clamp(right / CELL + 2, 0, CELLS - 1)
     for cell in range(int(first), int(last)):
         _add_piece_contacts(walker, walker.block_count + cell)
-    for index in range(BODIES):
+    for index in range(state.BODIES):
         walker.bodies[index].has_new_reach = False
 
 
@@ -122,15 +115,14 @@ def _piece_diagonal(walker: Record, piece: int) -> tuple[Vector, Vector]:
 def _add_piece_contacts(walker: Record, piece: int) -> None:
     """Adds a contact between one piece of ground and each body whose renewed reach overlaps it."""
     first, second = _piece_diagonal(walker, piece)
-    low, high = widen_box(lower_left(first, second), upper_right(first, second), SKIN)
+    low, high = widen_box(lower_left(first, second), upper_right(first, second), state.SKIN)
     low, high = widen_box(low, high, REACH)
-    for index in range(BODIES):
+    for index in range(state.BODIES):
         body = walker.bodies[index]
-        if not (body.has_new_reach and boxes_overlap(body.reach, low, high)) or _has_contact(
-            walker, index, piece
-        ):
+        is_in_reach = body.has_new_reach and boxes_overlap(body.reach, low, high)
+        if not is_in_reach or _has_contact(walker, index, piece):
             continue
-        if walker.contact_count == MOST_CONTACTS:
+        if walker.contact_count == state.MOST_CONTACTS:
             raise OverflowError("The walker moves too fast for its contacts to be followed.")
         contact = walker.contacts[walker.contact_count]
         walker.contact_count += 1
@@ -229,7 +221,7 @@ def _collide_with_edge(manifold: Record, edge: Record, shape: Record, pose: Pose
             face, face_gap = index, gap
         if dot(normal, outward) < least:
             opposed, least = index, dot(normal, outward)
-    if edge_gap > BOTH_SKINS or face_gap > BOTH_SKINS:
+    if edge_gap > state.BOTH_SKINS or face_gap > state.BOTH_SKINS:
         return
     manifold.is_body_face = face_gap > _RELATIVE_LEAD * edge_gap + _ABSOLUTE_LEAD
     if manifold.is_body_face:
@@ -247,7 +239,7 @@ def _collide_with_edge(manifold: Record, edge: Record, shape: Record, pose: Pose
     if count == 2:
         count, first, second = _clip_segment(first, second, negate(side), -dot(side, right), end)
     for point in (first, second):
-        if count == 2 and dot(normal, point[0] - left) <= BOTH_SKINS:
+        if count == 2 and dot(normal, point[0] - left) <= state.BOTH_SKINS:
             _add_manifold_point(manifold, point, pose)
 
 
@@ -256,10 +248,10 @@ def _collide_with_block(manifold: Record, block: Record, shape: Record, pose: Po
     """Adds to the manifold the points at which a posed shape touches a block."""
     still = (ORIGIN, UNTURNED)
     block_face, block_gap = _max_separation(block, still, shape, pose)
-    if block_gap > BOTH_SKINS:
+    if block_gap > state.BOTH_SKINS:
         return
     body_face, body_gap = _max_separation(shape, pose, block, still)
-    if body_gap > BOTH_SKINS:
+    if body_gap > state.BOTH_SKINS:
         return
     manifold.is_body_face = body_gap > _RELATIVE_LEAD * block_gap + _ABSOLUTE_LEAD
     if manifold.is_body_face:
@@ -271,59 +263,44 @@ def _collide_with_block(manifold: Record, block: Record, shape: Record, pose: Po
     left, right = reference.corners[face], reference.corners[next_corner(reference, face)]
     along = normalise(right - left)
     manifold.face_point, manifold.face_normal = multiply(HALF, left + right), right_normal(along)
-    along, left, right = (
-        reference_pose[1] * along,
-        to_world(reference_pose, left),
-        to_world(reference_pose, right),
-    )
-    count, first, second = _clip_segment(
-        first, second, negate(along), BOTH_SKINS - dot(along, left), face
-    )
+    along = reference_pose[1] * along
+    left, right = to_world(reference_pose, left), to_world(reference_pose, right)
+    limit = state.BOTH_SKINS - dot(along, left)
+    count, first, second = _clip_segment(first, second, negate(along), limit, face)
     if count == 2:
-        limit = dot(along, right) + BOTH_SKINS
-        count, first, second = _clip_segment(
-            first, second, along, limit, next_corner(reference, face)
-        )
+        limit = dot(along, right) + state.BOTH_SKINS
+        end = next_corner(reference, face)
+        count, first, second = _clip_segment(first, second, along, limit, end)
     normal = right_normal(along)
     for point in (first, second):
-        if count == 2 and dot(normal, point[0]) - dot(normal, left) <= BOTH_SKINS:
+        if count == 2 and dot(normal, point[0]) - dot(normal, left) <= state.BOTH_SKINS:
             _add_manifold_point(manifold, point, pose)
 
 
 @compiled
-def _max_separation(
-    reference: Record, pose: Pose, other: Record, other_pose: Pose
-) -> tuple[int, Real]:
-    """Returns the face of `reference` from which `other` is farthest, and that separation.
+def _max_separation(shape: Record, pose: Pose, other: Record, other_pose: Pose) -> tuple[int, Real]:
+    """Returns the face of `shape` from which `other` is farthest, and that separation.
 
     The search climbs from the face that looks toward the other shape.
     """
-    toward = to_world(other_pose, other.centroid) - to_world(pose, reference.centroid)
-    face = _most_aligned_face(reference, pose[1].conjugate() * toward)
-    gap = _face_separation(reference, pose, face, other, other_pose)
-    behind = _face_separation(
-        reference, pose, (face + reference.count - 1) % reference.count, other, other_pose
-    )
-    ahead = _face_separation(reference, pose, next_corner(reference, face), other, other_pose)
-    turn, next_gap = (
-        (reference.count - 1, behind) if behind > gap and behind > ahead else (1, ahead)
-    )
+    toward = to_world(other_pose, other.centroid) - to_world(pose, shape.centroid)
+    face = _most_aligned_face(shape, pose[1].conjugate() * toward)
+    gap = _face_gap(shape, pose, face, other, other_pose)
+    behind = _face_gap(shape, pose, (face + shape.count - 1) % shape.count, other, other_pose)
+    ahead = _face_gap(shape, pose, next_corner(shape, face), other, other_pose)
+    turn, next_gap = (shape.count - 1, behind) if behind > gap and behind > ahead else (1, ahead)
     while next_gap > gap:
-        face, gap = (face + turn) % reference.count, next_gap
-        next_gap = _face_separation(
-            reference, pose, (face + turn) % reference.count, other, other_pose
-        )
+        face, gap = (face + turn) % shape.count, next_gap
+        next_gap = _face_gap(shape, pose, (face + turn) % shape.count, other, other_pose)
     return face, gap
 
 
 @compiled
-def _face_separation(
-    reference: Record, pose: Pose, face: int, other: Record, other_pose: Pose
-) -> Real:
-    """Returns the signed distance of the deepest corner of `other` from one face of `reference`."""
-    normal = pose[1] * reference.normals[face]
+def _face_gap(shape: Record, pose: Pose, face: int, other: Record, other_pose: Pose) -> Real:
+    """Returns the signed distance of the deepest corner of `other` from one face of `shape`."""
+    normal = pose[1] * shape.normals[face]
     deepest = other.corners[farthest_corner(other, negate(other_pose[1].conjugate() * normal))]
-    return dot(to_world(other_pose, deepest) - to_world(pose, reference.corners[face]), normal)
+    return dot(to_world(other_pose, deepest) - to_world(pose, shape.corners[face]), normal)
 
 
 @compiled
@@ -338,9 +315,7 @@ def _most_aligned_face(shape: Record, direction: Vector) -> int:
 
 
 @inlined
-def _edge_ends(
-    shape: Record, pose: Pose, edge: int, reference: int
-) -> tuple[ClipVertex, ClipVertex]:
+def _edge_ends(shape: Record, pose: Pose, edge: int, reference: int) -> tuple[ClipPoint, ClipPoint]:
     """Returns both ends of a posed shape's edge, in the world's frame, for clipping."""
     end = next_corner(shape, edge)
     return (
@@ -351,8 +326,8 @@ def _edge_ends(
 
 @compiled
 def _clip_segment(
-    first: ClipVertex, second: ClipVertex, normal: Vector, limit: Real, corner: int
-) -> tuple[int, ClipVertex, ClipVertex]:
+    first: ClipPoint, second: ClipPoint, normal: Vector, limit: Real, corner: int
+) -> tuple[int, ClipPoint, ClipPoint]:
     """Cuts off the part of a segment that lies beyond `limit` along `normal`.
 
     Returns:
@@ -366,7 +341,7 @@ def _clip_segment(
 
 
 @compiled
-def _add_manifold_point(manifold: Record, end: ClipVertex, pose: Pose) -> None:
+def _add_manifold_point(manifold: Record, end: ClipPoint, pose: Pose) -> None:
     """Appends a clipped point to the manifold, with the features that identify it later."""
     point, reference, other = end
     ground, body = (other, reference) if manifold.is_body_face else (reference, other)

@@ -17,7 +17,7 @@ from typing import TypeAlias
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.simulation.environments.walker.mechanics import contacts, solver
+from policyfuzz_services.simulation.environments.walker.mechanics import contacts, solver, state
 from policyfuzz_services.simulation.environments.walker.mechanics.geometry import (
     EPSILON,
     HALF,
@@ -45,30 +45,13 @@ from policyfuzz_services.simulation.environments.walker.mechanics.geometry impor
     right_normal,
     to_world,
 )
-from policyfuzz_services.simulation.environments.walker.mechanics.solver import (
-    integrate_position,
-    load_body,
-    set_pose,
-    store_body,
-)
-from policyfuzz_services.simulation.environments.walker.mechanics.state import (
-    BODIES,
-    BOTH_SKINS,
-    INDEX,
-    REAL,
-    SLOP,
-    STEP,
-    VECTOR,
-    VELOCITY_ITERATIONS,
-    record,
-)
 
 _MOST_REPEATS, _MOST_CONSTRAINTS, _POSITION_ITERATIONS = 8, 32, 20
-_CORRECTED_SHARE, _TOLERATED_OVERLAP = np.float32(0.75), np.float32(1.5) * SLOP
+_CORRECTED_SHARE, _TOLERATED_OVERLAP = np.float32(0.75), np.float32(1.5) * state.SLOP
 _LATEST = ONE - np.float32(10) * EPSILON
 
-_TARGET = max(SLOP, BOTH_SKINS - np.float32(3) * SLOP)
-_TOLERANCE = np.float32(0.25) * SLOP
+_TARGET = max(state.SLOP, state.BOTH_SKINS - np.float32(3) * state.SLOP)
+_TOLERANCE = np.float32(0.25) * state.SLOP
 _FULL_TURN = TWO * np.float32(np.pi)
 _MOST_AXES, _MOST_CORNERS, _MOST_ROOT_STEPS = 20, 16, 50
 # Well beyond the target, its tolerance and the rounding of an axis.
@@ -78,14 +61,21 @@ _FARTHEST_CORNER = 1.25
 _NO_IMPACT = -ONE
 _CORNERS, _GROUND_FACE, _BODY_FACE = range(3)
 
+TimedGap: TypeAlias = tuple[Real, Real]
 Axis: TypeAlias = tuple[int, Vector, Vector]
 """A separating axis: its kind, a point of its face, and its direction, in the frame of that face.
 """
 
 _MOST_GJK_ITERATIONS = 20
 
-_VERTEX = record(ground=INDEX, body=INDEX, on_body=VECTOR, difference=VECTOR, weight=REAL)
-SIMPLEX = record(count=INDEX, size=REAL, vertices=(_VERTEX, 3))
+_VERTEX = state.record(
+    ground=state.INDEX,
+    body=state.INDEX,
+    on_body=state.VECTOR,
+    difference=state.VECTOR,
+    weight=state.REAL,
+)
+SIMPLEX = state.record(count=state.INDEX, size=state.REAL, vertices=(_VERTEX, 3))
 
 
 @compiled
@@ -99,7 +89,7 @@ def resolve_impacts(walker: Record, lanes: Record, scratch: Array, simplex: Reco
         body = walker.bodies[contact.body]
         before = body.start_time, body.start_centre, body.start_angle, body.centre, body.angle
         _advance_start(body, time)
-        set_pose(body, body.start_centre, body.start_angle)
+        solver.set_pose(body, body.start_centre, body.start_angle)
         contacts.update_contact(contact, body)
         contact.is_timed, contact.impacts = False, contact.impacts + 1
         if contact.manifold.count:
@@ -107,8 +97,8 @@ def resolve_impacts(walker: Record, lanes: Record, scratch: Array, simplex: Reco
         else:
             contact.is_dismissed = True
             body.start_time, body.start_centre, body.start_angle = before[:3]
-            set_pose(body, before[3], before[4])
-    for index in range(BODIES):
+            solver.set_pose(body, before[3], before[4])
+    for index in range(state.BODIES):
         walker.bodies[index].start_time = ZERO
     for index in range(walker.contact_count):
         contact = walker.contacts[index]
@@ -158,7 +148,7 @@ def _solve_impact(walker: Record, first: int, time: Real, lanes: Record, scratch
                 scratch[count].contact, count = index, count + 1
         contact.is_timed &= contact.body != body_index
 
-    load_body(lanes, 0, body)
+    solver.load_body(lanes, 0, body)
     for _ in range(_POSITION_ITERATIONS):
         least = ZERO
         for index in range(count):
@@ -167,15 +157,15 @@ def _solve_impact(walker: Record, first: int, time: Real, lanes: Record, scratch
             least = minimum(least, separation)
         if least >= -_TOLERATED_OVERLAP:
             break
-    store_body(lanes, 0, body)
+    solver.store_body(lanes, 0, body)
     body.start_centre, body.start_angle = body.centre, body.angle
 
     for index in range(count):
         solver.set_up_constraint(scratch[index], 0, walker, scratch[index].contact)
         walker.piece_times[walker.contacts[scratch[index].contact].piece] = time
     _solve_impact_velocity(lanes, scratch, count)
-    integrate_position(lanes, 0, (ONE - time) * STEP)
-    store_body(lanes, 0, body)
+    solver.integrate_position(lanes, 0, (ONE - time) * state.STEP)
+    solver.store_body(lanes, 0, body)
     contacts.renew_reach(body)
     contacts.add_contacts(walker)
 
@@ -183,7 +173,7 @@ def _solve_impact(walker: Record, first: int, time: Real, lanes: Record, scratch
 @compiled
 def _solve_impact_velocity(lanes: Record, scratch: Array, count: int) -> None:
     """Iterates the velocity constraints of an impact's contacts until no impulse changes."""
-    for _ in range(VELOCITY_ITERATIONS):
+    for _ in range(state.VELOCITY_ITERATIONS):
         has_changed = False
         for index in range(count):
             constraint = scratch[index]
@@ -217,7 +207,7 @@ def _time_of_impact(body: Record, ground: Record, simplex: Record) -> Real:
         axis, end = _separating_axis(simplex, ground, body.shape, pose), ONE
         for _ in range(_MOST_CORNERS):
             pose = _pose_at_time(body, end)
-            on_ground, on_body = _deepest_corners(axis, ground, body.shape, pose)
+            on_ground, on_body = _support_points(axis, ground, body.shape, pose)
             last = _gap_along_axis(axis, on_ground, on_body, pose)
             if last > _TARGET + _TOLERANCE:
                 return _NO_IMPACT
@@ -279,9 +269,7 @@ def _separating_axis(simplex: Record, ground: Record, shape: Record, pose: Pose)
 
 
 @inlined
-def _deepest_corners(
-    axis: Axis, ground: Record, shape: Record, pose: Pose
-) -> tuple[Vector, Vector]:
+def _support_points(axis: Axis, ground: Record, shape: Record, pose: Pose) -> tuple[Vector, Vector]:
     """Returns the corners of the ground and of the shape that lie deepest along an axis."""
     kind, _, normal = axis
     if kind == _BODY_FACE:
@@ -301,11 +289,7 @@ def _gap_along_axis(axis: Axis, on_ground: Vector, on_body: Vector, pose: Pose) 
 
 @compiled
 def _find_contact_time(
-    body: Record,
-    axis: Axis,
-    corners: tuple[Vector, Vector],
-    early: tuple[Real, Real],
-    late: tuple[Real, Real],
+    body: Record, axis: Axis, corners: tuple[Vector, Vector], early: TimedGap, late: TimedGap
 ) -> Real:
     """Returns the time at which the gap between two corners along an axis closes to the target.
 
@@ -367,10 +351,8 @@ def _gjk_distance(simplex: Record, ground: Record, shape: Record, pose: Pose) ->
         return length(first.difference)
     on_ground = multiply(first.weight, ground.corners[first.ground])
     on_ground += multiply(second.weight, ground.corners[second.ground])
-    return length(
-        on_ground
-        - (multiply(first.weight, first.on_body) + multiply(second.weight, second.on_body))
-    )
+    on_body = multiply(first.weight, first.on_body) + multiply(second.weight, second.on_body)
+    return length(on_ground - on_body)
 
 
 @inlined
@@ -394,7 +376,7 @@ def _simplex_size(simplex: Record) -> Real:
 
 
 @inlined
-def _barycentric_weights(simplex: Record, first: int, second: int) -> tuple[Real, Real]:
+def _line_weights(simplex: Record, first: int, second: int) -> tuple[Real, Real]:
     """Returns two vertices' unnormalised weights for their line's point nearest the origin."""
     a, b = simplex.vertices[first].difference, simplex.vertices[second].difference
     return dot(b, b - a), -dot(a, b - a)
@@ -417,7 +399,7 @@ def _reduce_to_segment(simplex: Record, first: Real, second: Real) -> None:
 @compiled
 def _nearest_on_segment(simplex: Record) -> None:
     """Reduces a simplex of two vertices to the feature that is nearest to the origin."""
-    first, second = _barycentric_weights(simplex, 0, 1)
+    first, second = _line_weights(simplex, 0, 1)
     if second <= ZERO or first <= ZERO:
         _reduce_to_vertex(simplex, 0 if second <= ZERO else 1)
     else:
@@ -432,11 +414,8 @@ def _nearest_on_triangle(simplex: Record) -> None:
     """
     vertices = simplex.vertices
     a, b, c = vertices[0].difference, vertices[1].difference, vertices[2].difference
-    ab, ac, bc = (
-        _barycentric_weights(simplex, 0, 1),
-        _barycentric_weights(simplex, 0, 2),
-        _barycentric_weights(simplex, 1, 2),
-    )
+    ab, ac = _line_weights(simplex, 0, 1), _line_weights(simplex, 0, 2)
+    bc = _line_weights(simplex, 1, 2)
     area = cross(b - a, c - a)
     if ab[1] <= ZERO and ac[1] <= ZERO:
         simplex.count = 1

@@ -161,9 +161,8 @@ def solve_step(walkers: Array, rows: Array, block: Record, scratch: Array) -> No
     _solve_velocities(block, _round_up_to_vectors(len(rows)), scratch, count)
     for index in range(count):
         constraint = scratch[index]
-        _store_contact_impulses(
-            constraint, walkers[rows[constraint.lane]].contacts[constraint.contact].manifold
-        )
+        contact = walkers[rows[constraint.lane]].contacts[constraint.contact]
+        _store_contact_impulses(constraint, contact.manifold)
     for lane in range(len(rows)):
         for index in range(BODIES):
             integrate_position(block.bodies[index], lane, STEP)
@@ -207,9 +206,8 @@ def _solve_velocities(block: Record, width: int, scratch: Array, count: int) -> 
     bodies = block.bodies
     for _ in range(VELOCITY_ITERATIONS):
         for index in _JOINT_ORDER:
-            joints.solve_joint_velocities(
-                block.joints[index], bodies[UPPER_BODIES[index]], bodies[index + 1], width
-            )
+            upper, lower = bodies[UPPER_BODIES[index]], bodies[index + 1]
+            joints.solve_joint_velocities(block.joints[index], upper, lower, width)
         for index in range(count):
             constraint = scratch[index]
             solve_contact_velocity(constraint, bodies[constraint.body])
@@ -233,10 +231,8 @@ def _solve_positions(
             constraint = scratch[index]
             if not progress.is_settled[constraint.lane]:
                 walker = walkers[rows[constraint.lane]]
-                manifold, body = (
-                    walker.contacts[constraint.contact].manifold,
-                    walker.bodies[constraint.body],
-                )
+                manifold = walker.contacts[constraint.contact].manifold
+                body = walker.bodies[constraint.body]
                 separation = solve_contact_position(
                     manifold, body, bodies[constraint.body], constraint.lane, _CORRECTED_SHARE
                 )
@@ -284,20 +280,15 @@ def set_up_constraint(constraint: Record, lane: int, walker: Record, contact: in
     """Fills a constraint with the arms and effective masses of one contact, and zero impulses."""
     manifold, index = walker.contacts[contact].manifold, walker.contacts[contact].body
     body = walker.bodies[index]
-    constraint.lane, constraint.body, constraint.contact, constraint.count = (
-        lane,
-        index,
-        contact,
-        manifold.count,
-    )
+    constraint.lane, constraint.body = lane, index
+    constraint.contact, constraint.count = contact, manifold.count
     constraint.friction = np.sqrt(walker.ground_friction * body.friction)
     pose = pose_at(body.centre, body.angle, body.local_centre)
     for point in range(manifold.count):
         place, normal, height = _point_against_face(manifold, point, pose)
         # The force acts midway between the two skins.
-        middle = multiply(
-            HALF, place + multiply(SKIN - height, normal) + (place - multiply(SKIN, normal))
-        )
+        on_face_skin = place + multiply(SKIN - height, normal)
+        middle = multiply(HALF, on_face_skin + (place - multiply(SKIN, normal)))
         constraint.arms[point] = arm = middle - body.centre
         constraint.normal = normal = negate(normal) if manifold.is_body_face else normal
         along, across = cross(arm, normal), cross(arm, right_normal(normal))
@@ -305,10 +296,8 @@ def set_up_constraint(constraint: Record, lane: int, walker: Record, contact: in
         constraint.tangent_masses[point] = reciprocal(_inverse_effective_mass(body, across, across))
         constraint.normal_impulses[point] = constraint.tangent_impulses[point] = ZERO
     if constraint.count == 2:
-        first, second = (
-            cross(constraint.arms[0], constraint.normal),
-            cross(constraint.arms[1], constraint.normal),
-        )
+        first = cross(constraint.arms[0], constraint.normal)
+        second = cross(constraint.arms[1], constraint.normal)
         constraint.coupling[0] = k11 = _inverse_effective_mass(body, first, first)
         constraint.coupling[1] = k12 = _inverse_effective_mass(body, first, second)
         constraint.coupling[2] = k22 = _inverse_effective_mass(body, second, second)
@@ -332,9 +321,8 @@ def _warm_start_contact(constraint: Record, manifold: Record, lanes: Record) -> 
     for point in range(constraint.count):
         constraint.normal_impulses[point] = normal = manifold.normal_impulses[point]
         constraint.tangent_impulses[point] = tangent = manifold.tangent_impulses[point]
-        push = multiply(normal, constraint.normal) + multiply(
-            tangent, right_normal(constraint.normal)
-        )
+        friction = multiply(tangent, right_normal(constraint.normal))
+        push = multiply(normal, constraint.normal) + friction
         _apply_impulse(lanes, constraint.lane, push, cross(constraint.arms[point], push))
 
 
@@ -357,9 +345,8 @@ def _apply_impulse(lanes: Record, lane: int, push: Vector, twist: Real) -> None:
 @inlined
 def _point_speed(lanes: Record, lane: int, arm: Vector, direction: Vector) -> Real:
     """Returns the speed along `direction` of the point at `arm` from a lane's body's centre."""
-    return dot(
-        complex(lanes.vx[lane], lanes.vy[lane]) + arm_velocity(lanes.spin[lane], arm), direction
-    )
+    velocity = complex(lanes.vx[lane], lanes.vy[lane]) + arm_velocity(lanes.spin[lane], arm)
+    return dot(velocity, direction)
 
 
 @inlined
@@ -374,9 +361,8 @@ def solve_contact_velocity(constraint: Record, lanes: Record) -> None:
         _solve_two_normal_impulses(constraint, lanes)
         return
     arm, before = constraint.arms[0], constraint.normal_impulses[0]
-    wanted = before - constraint.normal_masses[0] * _point_speed(
-        lanes, constraint.lane, arm, constraint.normal
-    )
+    speed = _point_speed(lanes, constraint.lane, arm, constraint.normal)
+    wanted = before - constraint.normal_masses[0] * speed
     constraint.normal_impulses[0] = impulse = maximum(wanted, ZERO)
     push = multiply(impulse - before, constraint.normal)
     _apply_impulse(lanes, constraint.lane, push, cross(arm, push))
@@ -385,14 +371,10 @@ def solve_contact_velocity(constraint: Record, lanes: Record) -> None:
 @inlined
 def _solve_friction(constraint: Record, lanes: Record, point: int) -> None:
     """Applies the friction impulse at one contact point, within the limit of its normal impulse."""
-    arm, tangent, before = (
-        constraint.arms[point],
-        right_normal(constraint.normal),
-        constraint.tangent_impulses[point],
-    )
-    wanted = before - constraint.tangent_masses[point] * _point_speed(
-        lanes, constraint.lane, arm, tangent
-    )
+    arm, tangent = constraint.arms[point], right_normal(constraint.normal)
+    before = constraint.tangent_impulses[point]
+    speed = _point_speed(lanes, constraint.lane, arm, tangent)
+    wanted = before - constraint.tangent_masses[point] * speed
     limit = constraint.friction * constraint.normal_impulses[point]
     constraint.tangent_impulses[point] = impulse = clamp(wanted, -limit, limit)
     push = multiply(impulse - before, tangent)
@@ -407,12 +389,9 @@ def _solve_two_normal_impulses(constraint: Record, lanes: Record) -> None:
     """
     k, inverse = constraint.coupling, constraint.inverse_coupling
     a1, a2 = constraint.normal_impulses[0], constraint.normal_impulses[1]
-    b1 = _point_speed(lanes, constraint.lane, constraint.arms[0], constraint.normal) - (
-        k[0] * a1 + k[1] * a2
-    )
-    b2 = _point_speed(lanes, constraint.lane, constraint.arms[1], constraint.normal) - (
-        k[1] * a1 + k[2] * a2
-    )
+    lane, arms, normal = constraint.lane, constraint.arms, constraint.normal
+    b1 = _point_speed(lanes, lane, arms[0], normal) - (k[0] * a1 + k[1] * a2)
+    b2 = _point_speed(lanes, lane, arms[1], normal) - (k[1] * a1 + k[2] * a2)
     x1, x2 = -(inverse[0] * b1 + inverse[1] * b2), -(inverse[1] * b1 + inverse[2] * b2)
     if not (x1 >= ZERO and x2 >= ZERO):
         x1, x2 = -constraint.normal_masses[0] * b1, -constraint.normal_masses[1] * b2
@@ -426,12 +405,7 @@ def _solve_two_normal_impulses(constraint: Record, lanes: Record) -> None:
             return
     constraint.normal_impulses[0], constraint.normal_impulses[1] = x1, x2
     first, second = multiply(x1 - a1, constraint.normal), multiply(x2 - a2, constraint.normal)
-    _apply_impulse(
-        lanes,
-        constraint.lane,
-        first + second,
-        cross(constraint.arms[0], first) + cross(constraint.arms[1], second),
-    )
+    _apply_impulse(lanes, lane, first + second, cross(arms[0], first) + cross(arms[1], second))
 
 
 @compiled
