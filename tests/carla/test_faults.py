@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import pytest
 
-from policyfuzz.cli.summaries import exit_status
 from policyfuzz_services.campaign.service import LocalCampaigns
 from policyfuzz_services.domain.errors import ConflictError
+from policyfuzz_services.domain.exit_status import campaign_exit_status
 from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.domain.spec import CampaignSpec, Resources
 from policyfuzz_services.runtime.user_code import CodeAccess
@@ -67,7 +67,7 @@ def test_a_hang_that_recurs_is_an_error_and_the_campaign_goes_on(campaigns, stan
     assert (summary.status, summary.tests, summary.errors) == ("finished", 4, 1)
     assert summary.crashes == 3
     assert "gave no answer within 2 s" in " ".join(summary.remarks)
-    assert exit_status(summary) == 3
+    assert campaign_exit_status(summary) == 3
 
 
 def test_a_dead_clients_world_is_cleared_at_the_end(local, unconnected):
@@ -87,7 +87,7 @@ def test_a_killed_server_stops_the_campaign_until_it_is_back(campaigns, stand_in
     stand_in.start()
     assert (summary.status, summary.tests, summary.errors) == ("failed", 2, 0)
     assert f"No CARLA server answers at {stand_in.address}" in " ".join(summary.remarks)
-    assert exit_status(summary) == 3
+    assert campaign_exit_status(summary) == 3
 
     # As for a new process, which does not let a lost server rest first.
     named_servers().close()

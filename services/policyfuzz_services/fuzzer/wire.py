@@ -134,7 +134,7 @@ class RemoteFuzzer:
 
     def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> FuzzerSession:
         heartbeat = pack(pb.FuzzRequest, heartbeat={})
-        stream = BidirectionalStream(self._connection, self._fuzz, heartbeat)
+        stream = _FuzzStream(self._connection, self._fuzz, heartbeat)
         return _RemoteSession(stream, setup, snapshot)
 
 
