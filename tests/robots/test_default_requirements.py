@@ -236,6 +236,7 @@ def test_contacts_are_counted_as_in_a_plain_loop(tmp_path, more):
     assert len(seen) > 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings", "feet"),
     [

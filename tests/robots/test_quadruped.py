@@ -109,6 +109,7 @@ def test_a_history_keeps_the_noise_that_was_seen_and_the_policy_s_own_action(loc
     np.testing.assert_allclose(seen[:, 18], 0.01 * np.arange(5))
 
 
+@pytest.mark.slow
 def test_steps_and_rough_ground_carry_the_robot(local):
     ground = {"ground": "always(qpos[2] - height < 1)", "least": "always(qpos[2] - height > -1)"}
     for kind, keys, top, last in (
@@ -125,6 +126,7 @@ def test_steps_and_rough_ground_carry_the_robot(local):
     assert wall.extras["distance"][0] < 1.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("robot", "disturbance", "broken"),
     [
@@ -228,6 +230,7 @@ def test_the_preflight_gives_sizes_term_by_term(cli):
     )
 
 
+@pytest.mark.slow
 def test_the_preflight_says_that_uneven_ground_may_be_the_cause(cli, monkeypatch):
     monkeypatch.setattr(robot_preflight, "candidate_fixes", lambda *_, **__: [])
     step = '<worldbody><geom type="box" size="0.1 5 0.1" pos="1 0 0" contype="1"/>'

@@ -74,6 +74,7 @@ def test_false_and_0_are_not_unset_when_stored_or_sent(stated):
     assert unpack(CrashRule, pack(environment_pb2.CrashRule, **dict(rule))) == rule
 
 
+@pytest.mark.slow
 def test_a_rule_that_an_earlier_release_stored_keeps_its_meaning_and_blocks_a_pass(services):
     rule = CrashRule(return_below=1.0, replaces_known=True)
     assert CrashRule.model_validate_json(rule.model_dump_json()) == rule
@@ -157,6 +158,7 @@ def test_one_stage_of_a_signoff_can_settle_the_doubts_of_another():
     ]
 
 
+@pytest.mark.slow
 def test_a_wrapper_of_the_agent_s_cures_an_unsupported_space(services):
     env = {"name": "Blackjack-v1", "horizon": 20, "crash": {"return_below": 0}}
     flat = ["gymnasium.wrappers:FlattenObservation"]

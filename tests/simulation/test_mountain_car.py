@@ -34,6 +34,7 @@ def test_episodes_equal_gymnasiums_under_the_same_actions(local, env, count):
         assert results.outcomes[row] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "least", "most"), [("mountain-car-dqn", 0.005, 0.05), ("mountain-car-ppo", 0, 0)]
 )

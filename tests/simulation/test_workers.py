@@ -195,6 +195,7 @@ def test_a_simulation_that_blows_up_costs_no_process(backends, monkeypatch):
     assert backends.simulation.examine(spec) == []
 
 
+@pytest.mark.slow
 def test_a_worker_is_replaced_if_it_keeps_growing_and_only_then(backends, log):
     for name, processes in (("Logged", 1), ("Leaking", 2)):
         log.write_text("")

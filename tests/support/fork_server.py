@@ -23,12 +23,27 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import suppress
 from types import ModuleType, SimpleNamespace
 
 from policyfuzz_services.runtime.process_tree import ProcessTree
 
 _IS_SUPPORTED = sys.platform == "linux"
 _WORKER, _COMMAND = "worker", "command"
+_WORKER_PROGRAM = "policyfuzz_services.simulation.workers.worker_program"
+_WORKER_MODULES = (
+    _WORKER_PROGRAM,
+    "policyfuzz_services.simulation.environments.gymnasium.environment",
+    "policyfuzz_services.rollout.scenario",
+    "policyfuzz_services.agent.service",
+    "policyfuzz_services.wiring.workers",
+)
+_COMMAND_PACKAGES = tuple(f"policyfuzz_services.{name}" for name in ("wiring", "jobs", "fuzzer"))
+_COMMAND_MODULES = (
+    *("policyfuzz.cli", "PIL.Image", "pyarrow.parquet", "scipy.optimize", "scipy.stats"),
+    *("matplotlib.figure", "matplotlib.backends.backend_agg"),
+    *("sklearn.cluster", "sklearn.decomposition", "sklearn.ensemble", "sklearn.tree"),
+)
 # A library that has started threads as it was imported might not survive a fork.
 _NO_THREADS = {
     "OMP_NUM_THREADS": "1",
@@ -52,16 +67,20 @@ class ForkedProcess(subprocess.Popen):
         if not _can_fork(command, environment):
             super()._execute_child(command, *settings)
             return
+        # The worker server starts in any case, so that a forked command can use it too.
+        address = _server_address(_WORKER)
+        if _WORKER_PROGRAM not in command:
+            address = _server_address(_COMMAND)
         request = {
             "arguments": command[1:],
             "folder": str(folder or os.getcwd()),  # noqa: PTH109
             "environment": dict(environment),
-            "worker_server": _server_address(_WORKER),
+            "servers": dict(_addresses),
         }
         child_ends = (pipes[0], pipes[3], pipes[5])
         streams = [inherited if end == -1 else end for inherited, end in enumerate(child_ends)]
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.connect(_server_address(_COMMAND if command[1] == "-m" else _WORKER))
+            connection.connect(address)
             socket.send_fds(connection, [b"."], streams)
             connection.sendall(pickle.dumps(request))
             replies = connection.makefile("rb")
@@ -148,23 +167,30 @@ def _server_address(kind):
 
 
 def _import_ahead(kind):
-    """Imports what such a process needs. MuJoCo is left out, since it reads MUJOCO_GL on import."""
-    modules = [
-        "policyfuzz_services.simulation.workers.worker_program",
-        "policyfuzz_services.simulation.environments.gymnasium.environment",
-        "policyfuzz_services.rollout.scenario",
-        "policyfuzz_services.agent.service",
-        "policyfuzz_services.wiring.workers",
-    ]
-    if kind == _COMMAND:
-        wiring = importlib.import_module("policyfuzz_services.wiring")
-        modules += [
-            info.name for info in pkgutil.iter_modules(wiring.__path__, f"{wiring.__name__}.")
-        ]
-        modules.append("policyfuzz.cli")
-    for module in modules:
+    """Imports what a worker, or what a command or a job's process, is likely to need."""
+    for module in _WORKER_MODULES:
         importlib.import_module(module)
+    if kind == _COMMAND:
+        sys.meta_path.insert(0, finder := SimpleNamespace(find_spec=_refuse_heavy_libraries))
+        modules = list(_COMMAND_MODULES)
+        for package in map(importlib.import_module, _COMMAND_PACKAGES):
+            inner = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+            modules += [module.name for module in inner]
+        for module in modules:
+            with suppress(_LeftOutError):
+                importlib.import_module(module)
+        sys.meta_path.remove(finder)
     gc.collect()
+
+
+class _LeftOutError(ImportError):
+    """A module needs a library that is not imported ahead."""
+
+
+def _refuse_heavy_libraries(name, *_):
+    """Raises for torch, which starts threads, and for MuJoCo, which reads MUJOCO_GL on import."""
+    if name in ("torch", "mujoco"):
+        raise _LeftOutError(name)
 
 
 def _serve(listener):
@@ -205,14 +231,14 @@ def _serve(listener):
                 os._exit(0)
 
 
-def _run(arguments, folder, environment, worker_server):
+def _run(arguments, folder, environment, servers):
     """Runs `-c CODE ...` or `-m MODULE ...` as a new interpreter would."""
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
     tempfile.tempdir = None
     sys.modules["numpy"].random.seed()
-    _addresses[_WORKER] = worker_server
+    _addresses.update(servers)
     fork_child_processes()
     option, program, *program_arguments = arguments
     sys.argv[:] = [option, *program_arguments]
