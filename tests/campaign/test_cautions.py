@@ -12,7 +12,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.runtime.user_code import CodeAccess
 from tests.support import faulty_environments
-from tests.support.services import services_in, toy
+from tests.support.services import services_in, slow_over_grpc, toy
 from tests.support.toys import line, named
 
 CLIFF = {"start": {"range": [0.5, 1], "option": "start"}}
@@ -36,11 +36,13 @@ def codes(summary):
     return [notice.code for notice in summary.notices]
 
 
+@slow_over_grpc
 def test_a_sound_campaign_has_no_caution(services):
     summary = services.run(env=line(), agent=toy(services, "bold"), strategy="random", tests=50)
     assert summary.crashes and summary.remarks == []
 
 
+@slow_over_grpc
 def test_an_info_key_that_no_step_has_is_refused_with_the_nearest(services):
     env = faulty_environments.spec("Labelled", crash={"info": "ground"}, horizon=1)
     assert doubtful(services, env, steering(services))["info key"] is False
@@ -83,6 +85,7 @@ def test_a_horizon_beyond_the_environment_s_own_limit_is_a_caution(local):
     assert doubtful(local, line(wrappers=[limit]), toy(local, "bold"))["horizon"] is True
 
 
+@slow_over_grpc
 def test_falls_that_a_custom_rule_lets_pass_are_counted(services):
     env = line(inputs={"start": {"range": [0.8, 1], "option": "start"}}, crash={"return_below": -9})
     summary = services.run(env=env, agent=toy(services, "bold"), strategy="random", tests=12)

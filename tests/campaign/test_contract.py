@@ -12,7 +12,7 @@ from policyfuzz_services.domain.records import Outcome, Verdict
 from policyfuzz_services.domain.spec import CampaignSpec, Resources
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.runtime.files import generate_name
-from tests.support.services import toy
+from tests.support.services import slow_over_grpc, toy
 from tests.support.toys import line
 
 
@@ -71,11 +71,13 @@ def test_many_inputs_with_one_trajectory_are_one_distinct_crash(local):
     assert summary.unique_crashes > 80
 
 
+@slow_over_grpc
 def test_the_seed_decides_the_digest_and_the_workers_do_not(services):
     one, three = (services.run(**spec(services, workers=count)).digest for count in (1, 3))
     assert one == three != services.run(**spec(services, seed=1)).digest
 
 
+@slow_over_grpc
 def test_a_timed_campaign_is_a_prefix_of_a_longer_one(services):
     fixed = {"initial_size": 10, "lag": 3, "batch_size": 7}
     timed = services.run(**spec(services, tests=None, time=0.05, **fixed))
@@ -85,6 +87,7 @@ def test_a_timed_campaign_is_a_prefix_of_a_longer_one(services):
     assert inputs[0] == inputs[1][:-10] != []
 
 
+@slow_over_grpc
 def test_a_cancelled_campaign_resumes_to_the_same_digest(services):
     def cancel_after(tests):
         next(summary for summary in services.campaigns.watch(campaign) if summary.tests > tests)
@@ -123,6 +126,7 @@ def test_a_finite_space_ends_when_it_is_used_up(services):
     assert (summary.status, summary.reason, summary.tests) == ("finished", "exhausted", 4)
 
 
+@slow_over_grpc
 def test_errors_are_rows_with_their_case_and_too_many_stop_the_campaign(services):
     summary = services.run(
         **spec(services, env=line("raise"), tests=2_000, max_errors=3, strategy="random")
@@ -164,6 +168,7 @@ def test_a_wrong_spec_creates_nothing(services, changes, message):
     assert services.campaigns.summaries() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("settings", "checkpoint"), [({}, 4), ({"checkpoint": 30}, 30)])
 def test_the_default_pause_lies_within_the_episodes(local, settings, checkpoint):
     env = line(horizon=100, inputs={"start": {"range": [0.51, 0.54], "option": "start"}})

@@ -4,7 +4,7 @@ import pytest
 
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.spec import CampaignSpec
-from tests.support.services import toy
+from tests.support.services import slow_over_grpc, toy
 from tests.support.toys import line
 
 START = {"start": {"range": [0, 1], "option": "start"}}
@@ -17,6 +17,7 @@ def failed(services, env, agent="bold", validator="timid"):
     return [finding.name for finding in services.campaigns.check(spec) if not finding.passed]
 
 
+@slow_over_grpc
 def test_a_sound_set_up_passes(services):
     assert failed(services, line()) == []
 

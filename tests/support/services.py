@@ -3,6 +3,8 @@
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
+import pytest
+
 from policyfuzz_services.agent import wire as agent_wire
 from policyfuzz_services.agent.conversion.convert import function_bundle
 from policyfuzz_services.agent.service import LocalAgent
@@ -27,6 +29,11 @@ from policyfuzz_services.simulation.service import LocalSimulation
 from policyfuzz_services.validation import wire as validation_wire
 from policyfuzz_services.validation.service import LocalValidation
 from tests.support.toys import named
+
+slow_over_grpc = pytest.mark.parametrize(
+    "services", ["local", pytest.param("grpc", marks=pytest.mark.slow)], indirect=True
+)
+"""Marks a test with the fixture `services` as slow only where it goes through gRPC."""
 
 
 @dataclass

@@ -104,6 +104,7 @@ class LocalCampaigns:
         """Calls `function`, and calls it again while a service that it needs is restarting."""
 
         def attempt() -> T:
+            """Calls the function once, unless the service is shutting down."""
             # Before any answer, or a campaign that is about to go on would be reported as killed.
             self.supervisor.ensure_ready()
             return function(*arguments)

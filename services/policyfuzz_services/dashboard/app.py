@@ -150,6 +150,7 @@ def _require_token(authorization: str) -> ResponseReturnValue | None:
     """Lets a request pass if it has proved the token, or else shows or takes the login form."""
 
     def proves_token(header: str) -> bool:
+        """Returns whether an Authorization header holds the token, in constant time."""
         return hmac.compare_digest(header.encode(errors="replace"), authorization.encode())
 
     is_known = session.get("has_token") or proves_token(request.headers.get("Authorization", ""))

@@ -79,6 +79,7 @@ def modes_tab(name: str) -> str:
     triage = with_replay_commands(campaign.triage, arguments, campaign.manifest.spec.names_code)
 
     def make_section() -> Section:
+        """Returns the section of failure modes, with their pictures from the store."""
         tests = campaign.overview.summary.tests
         return modes_section(triage, tests, lambda file: campaign.read_file(f"{TRIAGE}/{file}"))
 

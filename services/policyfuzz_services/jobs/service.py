@@ -174,6 +174,7 @@ class _JobRun(Run[JobSummary]):
         return f"The {self.summary.kind} job is {self.summary.status}. {self.summary.error}"
 
     def request_stop(self, reason: str) -> None:
+        """Asks the job to stop, and kills its process if it has one."""
         super().request_stop(reason)
         if self._process:
             self._process.kill()

@@ -148,6 +148,7 @@ class _RetryingFuzzer(fuzzer_wire.RemoteFuzzer):
         self._retry_seconds = retry_seconds
 
     def plan(self, setup: FuzzerSetup) -> StrategyPlan:
+        """Returns the strategy's plan, waiting for the fuzzer service if it is not up yet."""
         if not self._retry_seconds:
             return super().plan(setup)
         return make_retrier(self._retry_seconds)(super().plan, setup)

@@ -59,5 +59,6 @@ class _RoutedAgent:
     remote: Agent
 
     def open(self, start: PolicyStart) -> PolicySession:
+        """Opens a session of the policy, here or at the agent service."""
         is_remote = start.worlds or start.spaces == driving.SPACES
         return (self.remote if is_remote else self.local).open(start)
