@@ -123,7 +123,7 @@ def test_replay_takes_the_published_tiny_steps_and_admits_no_gain(walked, tmp_pa
 
 @pytest.mark.slow
 def test_imitation_takes_on_the_validators_actions(walked, tmp_path, monkeypatch):
-    monkeypatch.setattr("policyfuzz_services.jobs.repair.baselines._UPDATES_PER_ROUND", 150)
+    monkeypatch.setattr("policyfuzz_services.jobs.repair.training._UPDATES_PER_ROUND", 150)
     policyfuzz.repair(walked, tmp_path / "new.zip", method="imitate", episodes=1_000, **SMALL)
     actions, _ = stable_baselines3.SAC.load(tmp_path / "new.zip").predict(
         np.array([[0.0], [1.0]]), deterministic=True
@@ -211,7 +211,7 @@ def test_statistics_outside_a_frame_stack_are_trained_with_and_written_back(tmp_
 def test_an_interrupted_repair_resumes_to_the_same_weights(
     walked, tmp_path, monkeypatch, options, stops
 ):
-    monkeypatch.setattr("policyfuzz_services.jobs.repair.baselines._UPDATES_PER_ROUND", 3)
+    monkeypatch.setattr("policyfuzz_services.jobs.repair.training._UPDATES_PER_ROUND", 3)
 
     def run(campaign, progress):
         return policyfuzz.repair(campaign, progress=progress, **SMALL | options)

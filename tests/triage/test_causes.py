@@ -5,7 +5,7 @@ import policyfuzz
 from policyfuzz_services.jobs.triage import causes, diagnosis, plots
 from tests.triage.causes_environment import BALLS, UNIT, env, named
 
-pytestmark = pytest.mark.filterwarnings("ignore:The (validator|preflight)")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The (validator|preflight)")]
 
 
 @pytest.fixture(autouse=True)

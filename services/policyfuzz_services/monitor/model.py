@@ -165,9 +165,8 @@ class Network:
         """Returns the risks at some steps of a recorded episode."""
         joined = JoinedEpisodes([episode])
         pieces = np.array_split(steps, len(steps) // _ROWS_AT_ONCE + 1)
-        return np.concatenate(
-            [self.risks(joined.windows(np.zeros_like(p), p, self.window), p) for p in pieces]
-        )
+        risks = [self.risks(joined.windows(np.zeros_like(p), p, self.window), p) for p in pieces]
+        return np.concatenate(risks)
 
     def episode_risks(self, episode: Array) -> Array:
         """Returns the risk after the reset and after each step of a recorded episode."""
@@ -243,13 +242,12 @@ def _read_parts(file: Path) -> dict[str, bytes]:
     try:
         if file.stat().st_size > limits.MODEL_BYTES:
             raise LimitError(f"{file} is too large to be a monitor; {advice}.")
-        parts = {
-            name: bytes(part["data"]) for name, part in safetensors.deserialize(file.read_bytes())
-        }
+        tensors = safetensors.deserialize(file.read_bytes())
     except OSError as error:
         raise SetupError(f"Cannot read {file} ({error.strerror}); {advice}.") from error
     except SafetensorError as error:
         raise SetupError(f"{file} is damaged, or is no monitor; {advice}.") from error
+    parts = {name: bytes(tensor["data"]) for name, tensor in tensors}
     if "monitor" not in parts:
         raise SetupError(f"{file} is no monitor; {advice}.")
     return parts

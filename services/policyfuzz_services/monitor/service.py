@@ -79,10 +79,8 @@ class LocalMonitoring:
         return cls(Monitor.load(file))
 
     def describe(self) -> MonitorInfo:
-        description = self._monitor.description
-        return MonitorInfo(
-            **{name: getattr(description, name) for name in MonitorInfo.model_fields}
-        )
+        fields = set(MonitorInfo.model_fields)
+        return MonitorInfo(**self._monitor.description.model_dump(include=fields))
 
     def open(self, episodes: int) -> MonitorSession:
         window_bytes = 4 * self._monitor.description.window * self._monitor.features

@@ -9,13 +9,8 @@ from policyfuzz_protos.v1 import monitor_pb2 as pb
 from policyfuzz_protos.v1 import monitor_pb2_grpc as pb_grpc
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.monitor.service import Assessments, MonitorInfo, Monitoring, MonitorSession
+from policyfuzz_services.runtime.rpc import messages
 from policyfuzz_services.runtime.rpc.channels import CALL_SECONDS, BidirectionalStream, Connection
-from policyfuzz_services.runtime.rpc.messages import (
-    pack,
-    tensor_to_array,
-    tensors_to_arrays,
-    unpack,
-)
 from policyfuzz_services.runtime.rpc.serving import Service, first_request
 
 
@@ -36,7 +31,7 @@ class _Servicer(pb_grpc.MonitorServiceServicer):
         self, request: pb.DescribeMonitorRequest, _: grpc.ServicerContext
     ) -> pb.DescribeMonitorResponse:
         """Returns the description of the served monitor."""
-        return pack(pb.DescribeMonitorResponse, monitor=self._monitoring.describe())
+        return messages.pack(pb.DescribeMonitorResponse, monitor=self._monitoring.describe())
 
     def Assess(
         self, requests: Iterator[pb.AssessRequest], _: grpc.ServicerContext
@@ -49,17 +44,13 @@ class _Servicer(pb_grpc.MonitorServiceServicer):
                 if request.HasField("heartbeat"):
                     continue
                 observe = request.observe
-                actions = (
-                    tensor_to_array(observe.actions, "actions")
-                    if observe.HasField("actions")
-                    else None
-                )
+                rows, actions = messages.tensor_to_array(observe.rows, "rows"), None
+                if observe.HasField("actions"):
+                    actions = messages.tensor_to_array(observe.actions, "actions")
                 answer = session.assess(
-                    tensor_to_array(observe.rows, "rows"),
-                    tensors_to_arrays(observe.observations),
-                    actions,
+                    rows, messages.tensors_to_arrays(observe.observations), actions
                 )
-                yield pack(pb.AssessResponse, **answer.columns())
+                yield messages.pack(pb.AssessResponse, **answer.columns())
 
 
 class RemoteMonitoring:
@@ -71,13 +62,12 @@ class RemoteMonitoring:
 
     def describe(self) -> MonitorInfo:
         response = self._connection.call(self._stub.DescribeMonitor, pb.DescribeMonitorRequest())
-        return unpack(MonitorInfo, response.monitor)
+        return messages.unpack(MonitorInfo, response.monitor)
 
     def open(self, episodes: int) -> MonitorSession:
-        heartbeat = pack(pb.AssessRequest, heartbeat={})
-        return _RemoteSession(
-            BidirectionalStream(self._connection, self._stub.Assess, heartbeat), episodes
-        )
+        heartbeat = messages.pack(pb.AssessRequest, heartbeat={})
+        stream = BidirectionalStream(self._connection, self._stub.Assess, heartbeat)
+        return _RemoteSession(stream, episodes)
 
 
 class _RemoteSession:
@@ -87,12 +77,13 @@ class _RemoteSession:
         self, stream: BidirectionalStream[pb.AssessRequest, pb.AssessResponse], episodes: int
     ) -> None:
         self._stream = stream
-        stream.exchange(pack(pb.AssessRequest, start={"episodes": episodes}), CALL_SECONDS)
+        stream.exchange(messages.pack(pb.AssessRequest, start={"episodes": episodes}), CALL_SECONDS)
 
     def assess(self, rows: Array, observations: Arrays, actions: Array | None) -> Assessments:
         observe = {"rows": rows, "observations": observations, "actions": actions}
-        response = self._stream.exchange(pack(pb.AssessRequest, observe=observe), CALL_SECONDS)
-        return unpack(Assessments, response)
+        request = messages.pack(pb.AssessRequest, observe=observe)
+        response = self._stream.exchange(request, CALL_SECONDS)
+        return messages.unpack(Assessments, response)
 
     def close(self) -> None:
         self._stream.close()

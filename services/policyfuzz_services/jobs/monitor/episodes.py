@@ -209,11 +209,9 @@ class EpisodeLoader:
             ids = tests.cases.ids[tests.crashed & (tests.campaigns == position)]
             tables = self.index.campaigns[position].tables(columns, pc.field("id").isin(ids))
             for table in filter(len, tables):
-                yield from _split_episodes(
-                    table["trajectory_hash"].to_numpy(),
-                    trajectories_from_table(table, self._info),
-                    failure_steps_from_table(table, self._info),
-                )
+                trajectories = trajectories_from_table(table, self._info)
+                steps = failure_steps_from_table(table, self._info)
+                yield from _split_episodes(table["trajectory_hash"].to_numpy(), trajectories, steps)
 
     def _run_again(self, tests: IndexedTests) -> Iterator[tuple[int, Array]]:
         """Runs tests, and yields the hash and the episode of each that ends as it did before."""

@@ -1,6 +1,7 @@
 """Scores a monitor on episodes that had no part in making it."""
 
 import hashlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.jobs.monitor import models
 from policyfuzz_services.jobs.monitor.episodes import (
     TODYNET_CRASHES,
     TODYNET_PASSES,
@@ -15,14 +17,6 @@ from policyfuzz_services.jobs.monitor.episodes import (
     EpisodeLoader,
     IndexedTests,
     Split,
-)
-from policyfuzz_services.jobs.monitor.models import (
-    Baseline,
-    EpisodeScores,
-    Evaluation,
-    Warnings,
-    Windows,
-    WindowScores,
 )
 from policyfuzz_services.jobs.monitor.notices import FEW_CRASH_LINEAGES, MONITOR_OF_OTHER_AGENT
 from policyfuzz_services.monitor.model import Monitor
@@ -35,7 +29,7 @@ _FEW_CRASHES = 30
 
 def score_monitor(
     monitor: Monitor, name: str, file: Path, loader: EpisodeLoader, episodes: int
-) -> Evaluation:
+) -> models.Evaluation:
     """Scores a monitor on up to `episodes` held-out crashes and as many passes.
 
     TodyNet is also scored on one window of each episode, as in the study.
@@ -59,10 +53,16 @@ def score_monitor(
         warnings = scorer.score([risk > description.threshold for risk in risks])
         if rule := description.tripwire:
             alarms = [rule.signal(rows) > rule.level for rows in sample.episodes]
-            baseline = Baseline(rule=str(rule), episodes=scorer.score(alarms))
+            baseline = models.Baseline(rule=str(rule), episodes=scorer.score(alarms))
     if description.model == "todynet":
-        windows = _score_windows_by_strategy(monitor, loader, held_out.usable_by_todynet())
-    return Evaluation(
+        usable, score = held_out.usable_by_todynet(), partial(_score_windows, monitor, loader)
+        overall = score(usable, "testing")
+        by_strategy = {
+            strategy: score(usable[usable.strategies == strategy], f"testing on {strategy}")
+            for strategy in index.strategies
+        }
+        windows = models.Windows(overall=overall, by_strategy=by_strategy)
+    return models.Evaluation(
         name=name,
         file=str(file),
         sha256=hashlib.sha256(file.read_bytes()).hexdigest(),
@@ -103,7 +103,7 @@ class _AlarmScorer:
             for name in strategies
         }
 
-    def score(self, alarms: list[Array]) -> Warnings:
+    def score(self, alarms: list[Array]) -> models.Warnings:
         """Returns the scores of a monitor, given the mask of its alarms in each episode."""
         times = np.array([warning_time(mask) for mask in alarms])
         crashed, unconfirmed = self._tests.crashed, self._tests.unconfirmed
@@ -111,7 +111,7 @@ class _AlarmScorer:
         if unconfirmed.any():
             by_verdict["confirmed"] = self._score_among(times, crashed & ~unconfirmed)
             by_verdict["unconfirmed"] = self._score_among(times, crashed & unconfirmed)
-        return Warnings(
+        return models.Warnings(
             overall=self._score_among(times, np.ones_like(crashed)),
             by_verdict=by_verdict,
             by_strategy={
@@ -120,12 +120,12 @@ class _AlarmScorer:
             recall_by_lead=self._recall_by_lead(times[crashed]) if crashed.any() else {},
         )
 
-    def _score_among(self, times: Array, mask: Array) -> EpisodeScores:
+    def _score_among(self, times: Array, mask: Array) -> models.EpisodeScores:
         """Returns the recall and the false alarms in a mask of episodes, from warning times."""
         crashed = self._tests.crashed
         crashes, passes = times[mask & crashed], times[mask & ~crashed]
         warned = crashes[crashes != NO_ALARM]
-        return EpisodeScores(
+        return models.EpisodeScores(
             crashes=len(crashes),
             passes=len(passes),
             recall=_share_true(crashes >= self._lead),
@@ -141,31 +141,16 @@ class _AlarmScorer:
         return {lead: float(np.mean(times >= lead)) for lead in leads}
 
 
-def _score_windows_by_strategy(
-    monitor: Monitor, loader: EpisodeLoader, tests: IndexedTests
-) -> Windows:
-    """Scores a monitor on windows of all these tests, and on those of each strategy."""
-    return Windows(
-        overall=_score_windows(monitor, loader, tests, "testing"),
-        by_strategy={
-            name: _score_windows(
-                monitor, loader, tests[tests.strategies == name], f"testing on {name}"
-            )
-            for name in loader.index.strategies
-        },
-    )
-
-
 def _score_windows(
     monitor: Monitor, loader: EpisodeLoader, tests: IndexedTests, purpose: str
-) -> WindowScores:
+) -> models.WindowScores:
     """Returns how well a monitor classifies one window of each episode in a sample of tests."""
     sample = loader.load(tests, TODYNET_CRASHES // 5, TODYNET_PASSES // 5, purpose, remember=True)
     episodes = loader.with_progress("classifying windows", sample.episodes)
     ends = zip(episodes, sample.todynet_window_ends(), strict=True)
     risks = np.array([monitor.network.risks_at(rows, end[None])[0] for rows, end in ends])
     alarms, crashed = risks > monitor.description.threshold, sample.tests.crashed
-    return WindowScores(
+    return models.WindowScores(
         crashes=int(crashed.sum()),
         passes=int((~crashed).sum()),
         accuracy=_share_true(alarms == crashed),

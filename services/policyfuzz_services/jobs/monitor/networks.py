@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.jobs.monitor.models import TrainingOptions
 from policyfuzz_services.monitor.model import JoinedEpisodes
 
 EARLY_WINDOW = 17
@@ -34,7 +35,7 @@ _KERNELS = (9, 5, 3)
 _CHANNELS = (1, 64, 128, 256)
 _POOLED_SHARE = 0.2
 _DROPOUT = 0.5
-_TODYNET_WEIGHT_DECAY, _PLATEAU_PATIENCE = 1e-4, 50
+_TODYNET_DECAY, _PLATEAU_PATIENCE = 1e-4, 50
 
 
 class EarlyWarningNet(nn.Module):
@@ -90,14 +91,13 @@ def fit_early_warning(
             risks = [logits_at(n[None], np.arange(lengths[n])[None])[0] for n in candidates]
         riskiest = np.array([np.resize(r.argsort(descending=True), _RISKY_STEPS) for r in risks])
         priorities = torch.stack([risk.max() for risk in risks]).sigmoid().double().numpy() + 0.1
+        chances = priorities / priorities.sum()
         network.train()
         for _ in range(_UPDATES_PER_EPOCH):
             crashing = rng.integers(len(crashes), size=_EPISODES_PER_BATCH)
             leads = rng.integers(nearest, furthest + 1, size=(len(crashing), _CRASH_STEPS))
             crash_logits = logits_at(crashing, np.maximum(lengths[crashing, None] - 1 - leads, 0))
-            drawn = rng.choice(
-                len(candidates), _EPISODES_PER_BATCH, p=priorities / priorities.sum()
-            )
+            drawn = rng.choice(len(candidates), _EPISODES_PER_BATCH, p=chances)
             passing = candidates[drawn]
             anywhere = rng.integers(lengths[passing, None], size=(len(passing), _RANDOM_STEPS))
             pass_logits = logits_at(passing, np.hstack([riskiest[drawn], anywhere]))
@@ -136,18 +136,13 @@ class TodyNet(nn.Module):
 
 
 def fit_todynet(
-    windows: Tensor,
-    crashed: Tensor,
-    epochs: int,
-    batch_size: int,
-    learning_rate: float,
-    progress: Callable[[float], None],
+    windows: Tensor, crashed: Tensor, options: TrainingOptions, progress: Callable[[float], None]
 ) -> TodyNet:
     """Trains TodyNet to tell the windows of crashes from those of passes."""
+    epochs, batch_size, step_size = options.epochs, options.batch_size, options.learning_rate
+    assert epochs and batch_size and step_size
     network = TodyNet(windows.shape[2])
-    optimiser = torch.optim.Adam(
-        network.parameters(), learning_rate, weight_decay=_TODYNET_WEIGHT_DECAY
-    )
+    optimiser = torch.optim.Adam(network.parameters(), step_size, weight_decay=_TODYNET_DECAY)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimiser, "max", 0.5, _PLATEAU_PATIENCE)
     for epoch in range(epochs):
         batches, correct = torch.randperm(len(windows)).split(batch_size), 0

@@ -6,13 +6,8 @@ from pathlib import Path
 
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.text import format_percent
-from policyfuzz_services.jobs.monitor.models import (
-    EVALUATIONS,
-    EpisodeScores,
-    Evaluation,
-    Evaluations,
-    Warnings,
-)
+from policyfuzz_services.jobs.monitor import models
+from policyfuzz_services.jobs.monitor.models import EpisodeScores, Evaluation, Evaluations, Warnings
 from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.page import Block, Plot, Section, SectionSource
 from policyfuzz_services.reporting.phrases import format_count, shell_quote
@@ -41,9 +36,9 @@ def monitor_lines(result: Evaluations) -> list[str]:
 def monitor_section(source: SectionSource) -> Section | None:
     """Returns the report's section on the monitors scored on a folder; None without any."""
     evaluations, complaints = [], []
-    for name in EVALUATIONS.names(source.folder):
+    for name in models.EVALUATIONS.names(source.folder):
         try:
-            if evaluation := EVALUATIONS.read(source.folder, name):
+            if evaluation := models.EVALUATIONS.read(source.folder, name):
                 evaluations.append(evaluation)
         except SetupError as error:
             # The rest of the report is still worth having.
@@ -95,9 +90,8 @@ def _finding_sentences(evaluation: Evaluation) -> Iterator[str]:
 
 def _sample_text(crashes: int, passes: int) -> str:
     """Returns the size of a test set in words: "N held-out crashes and M passing episodes"."""
-    return (
-        f"{format_count(crashes, 'held-out crash')} and {format_count(passes, 'passing episode')}"
-    )
+    held_out = format_count(crashes, "held-out crash")
+    return f"{held_out} and {format_count(passes, 'passing episode')}"
 
 
 def _recall_text(scores: EpisodeScores, lead: int) -> str:
@@ -198,6 +192,5 @@ def _training_table(evaluations: list[Evaluation]) -> Table:
         for evaluation in evaluations
     ]
     columns = ["Monitor", "Strategy", *(key.replace("_", " ").capitalize() for key in keys)]
-    return Table(
-        "monitor-training", "How they were trained", [*columns, "Threshold"], rows, folded=True
-    )
+    columns.append("Threshold")
+    return Table("monitor-training", "How they were trained", columns, rows, folded=True)

@@ -24,15 +24,7 @@ from policyfuzz_services.jobs.monitor.episodes import (
 )
 from policyfuzz_services.jobs.monitor.models import TrainingOptions
 from policyfuzz_services.jobs.monitor.networks import EARLY_WINDOW, fit_early_warning, fit_todynet
-from policyfuzz_services.monitor.model import (
-    JoinedEpisodes,
-    Monitor,
-    MonitorDescription,
-    Network,
-    ThresholdBaseline,
-    best_threshold_baseline,
-    monitored_spaces,
-)
+from policyfuzz_services.monitor import model
 from policyfuzz_services.runtime.torch_seeding import seeded_torch
 
 _LEAST_EPISODES = 20
@@ -45,10 +37,10 @@ _CONFIDENCE = 0.95
 class _Trained(NamedTuple):
     """A trained network, with what it learned from and the levels that raise an alarm."""
 
-    network: Network
+    network: model.Network
     tests: IndexedTests
     threshold: float
-    baseline: ThresholdBaseline | None
+    baseline: model.ThresholdBaseline | None
 
 
 def describe_shortage(index: EpisodeIndex, options: TrainingOptions) -> str | None:
@@ -73,7 +65,7 @@ def describe_shortage(index: EpisodeIndex, options: TrainingOptions) -> str | No
     return None
 
 
-def fit_monitor(loader: EpisodeLoader, options: TrainingOptions) -> Monitor:
+def fit_monitor(loader: EpisodeLoader, options: TrainingOptions) -> model.Monitor:
     """Trains a monitor. The options have their defaults, and enough episodes are known to exist."""
     manifest = loader.index.manifest
     learning, calibration = _split_for_training(loader.index.tests(options.strategy), options)
@@ -85,12 +77,12 @@ def fit_monitor(loader: EpisodeLoader, options: TrainingOptions) -> Monitor:
             trained = _train_todynet(loader, learning, options)
     crashed, used = trained.tests.crashed, IndexedTests.concatenate([learning, calibration])
     hyperparameters = {"epochs", "batch_size", "learning_rate", "seed"}
-    description = MonitorDescription(
+    description = model.MonitorDescription(
         model=options.model,
         env=manifest.spec.env.name,
         agent=manifest.spec.agent.policy,
         strategy=options.strategy,
-        spaces=monitored_spaces(manifest.environment),
+        spaces=model.monitored_spaces(manifest.environment),
         window=trained.network.window,
         first_step=trained.network.first_step,
         threshold=trained.threshold,
@@ -100,7 +92,7 @@ def fit_monitor(loader: EpisodeLoader, options: TrainingOptions) -> Monitor:
         training={"crashes": int(crashed.sum()), "passes": int((~crashed).sum())}
         | options.model_dump(include=hyperparameters, exclude_none=True),
     )
-    return Monitor(description, trained.network.graph, np.union1d(used.roots, used.hashes))
+    return model.Monitor(description, trained.network.graph, np.union1d(used.roots, used.hashes))
 
 
 def passes_needed(rate: float) -> int:
@@ -143,12 +135,9 @@ def _split_for_training(
 
 
 def _train_early_warning(
-    loader: EpisodeLoader,
-    learning: IndexedTests,
-    calibration: IndexedTests,
-    options: TrainingOptions,
+    loader: EpisodeLoader, learning: IndexedTests, passing: IndexedTests, options: TrainingOptions
 ) -> _Trained:
-    """Trains the default monitor, and calibrates its threshold and that of its baseline."""
+    """Trains the default monitor, and calibrates it and its baseline on the `passing` tests."""
     rate = options.false_alarms
     assert options.epochs and rate
     sample = loader.load(learning, _CRASHES, _PASSES, "training")
@@ -156,16 +145,16 @@ def _train_early_warning(
     progress = functools.partial(loader.context.progress, "training")
     fitted = fit_early_warning(crashes, passes, options.lead, options.epochs, progress)
     examples = {"rows": torch.zeros(2, EARLY_WINDOW, passes[0].shape[1]), "steps": torch.zeros(2)}
-    network = Network(_export_to_onnx(fitted, examples), EARLY_WINDOW)
+    network = model.Network(_export_to_onnx(fitted, examples), EARLY_WINDOW)
 
     most = max(_CALIBRATION_PASSES, _CALIBRATION_FACTOR * passes_needed(rate))
-    spare = loader.load(calibration, 0, most, "the threshold")
+    spare = loader.load(passing, 0, most, "the threshold")
     if len(spare) < passes_needed(rate):
         raise SetupError(f"Only {len(spare):,} passes could be loaded; raise --false-alarms.")
     episodes = loader.with_progress("the threshold", spare.episodes)
     peaks = np.array([network.episode_risks(rows).max() for rows in episodes])
     columns = loader.index.manifest.environment.state_size
-    baseline = best_threshold_baseline(crashes, passes, columns, options.lead, rate)
+    baseline = model.best_threshold_baseline(crashes, passes, columns, options.lead, rate)
     baseline_peaks = np.array([baseline.signal(rows).max() for rows in spare.episodes])
     baseline = baseline.replace(level=calibrate_threshold(baseline_peaks, rate, spare.tests.roots))
     threshold = calibrate_threshold(peaks, rate, spare.tests.roots)
@@ -176,20 +165,13 @@ def _train_todynet(
     loader: EpisodeLoader, learning: IndexedTests, options: TrainingOptions
 ) -> _Trained:
     """Trains TodyNet on one window of each episode, in the study's numbers."""
-    assert options.epochs and options.batch_size and options.learning_rate
     sample = loader.load(learning, TODYNET_CRASHES * 4 // 5, TODYNET_PASSES * 4 // 5, "training")
-    joined, ends = JoinedEpisodes(sample.episodes), sample.todynet_window_ends()
+    joined, ends = model.JoinedEpisodes(sample.episodes), sample.todynet_window_ends()
     windows = torch.from_numpy(joined.windows(np.arange(len(sample)), ends, TODYNET_WINDOW))
-    fitted = fit_todynet(
-        windows,
-        torch.tensor(sample.tests.crashed),
-        options.epochs,
-        options.batch_size,
-        options.learning_rate,
-        functools.partial(loader.context.progress, "training"),
-    )
+    progress = functools.partial(loader.context.progress, "training")
+    fitted = fit_todynet(windows, torch.tensor(sample.tests.crashed), options, progress)
     graph = _export_to_onnx(fitted, {"rows": windows[:2]})
-    network = Network(graph, TODYNET_WINDOW, first_step=TODYNET_WINDOW)
+    network = model.Network(graph, TODYNET_WINDOW, first_step=TODYNET_WINDOW)
     return _Trained(network, sample.tests, threshold=0.5, baseline=None)
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import ClassVar, Literal
 
 import numpy as np
 import pyarrow.compute as pc
@@ -23,9 +23,6 @@ from policyfuzz_services.metrics.store.directory import IS_COUNTED_CRASH, IS_PAS
 from policyfuzz_services.metrics.store.segments import cases_from_table
 from policyfuzz_services.rollout.evaluator import Evaluator
 from policyfuzz_services.rollout.random_cases import draw_env_seeds
-
-State: TypeAlias = dict[str, Any]
-"""The saved state of a part of training: plain values, arrays and tensors by name."""
 
 _TYPICAL_EPISODES = 64
 _MOST_DRAWS = 20
@@ -62,9 +59,8 @@ class CaseSplits:
     @cached_property
     def held_out(self) -> Cases:
         """Random cases that decide nothing and are never trained on."""
-        return self._draw_unique(
-            self.held_out_size, stream_rng(self.seed, RandomStream.REPAIR_HELD_OUT)
-        )
+        rng = stream_rng(self.seed, RandomStream.REPAIR_HELD_OUT)
+        return self._draw_unique(self.held_out_size, rng)
 
     @cached_property
     def selection(self) -> Cases:
@@ -149,17 +145,14 @@ class Dataset:
     @classmethod
     def read(cls, campaigns: Sequence[CampaignDirectory], splits: CaseSplits) -> "Dataset":
         """Reads the crashes that count against the agent, and the passes, of some campaigns."""
-        return cls(
-            *(_read_distinct(campaigns, where, splits) for where in (IS_COUNTED_CRASH, IS_PASS))
-        )
-
-    def without_crashes(self) -> "Dataset":
-        """Returns the dataset of the control, which has only the passes."""
-        return Dataset(self.crashes[:0], self.passes)
+        crashes = _read_distinct(campaigns, IS_COUNTED_CRASH, splits)
+        return cls(crashes, _read_distinct(campaigns, IS_PASS, splits))
 
 
 class HardCases:
     """The campaign's crashes and those met in training, each with its recent crash rate."""
+
+    saved = ("cases", "crash_rates")
 
     def __init__(self, crashes: Cases) -> None:
         self.cases = crashes
@@ -188,6 +181,8 @@ class HardCases:
 class TrainingRounds:
     """Spends a budget of episodes in rounds, each on hard cases and on fresh ones."""
 
+    saved: ClassVar = {"finished": "_finished", "rng": "_rng", "hard_cases": "_hard"}
+
     def __init__(self, splits: CaseSplits, crashes: Cases, episodes: int) -> None:
         self._splits, self._episodes, self._tracks_crashes = splits, episodes, bool(crashes)
         self._rng = stream_rng(splits.seed, RandomStream.REPAIR_TRAINING)
@@ -214,21 +209,6 @@ class TrainingRounds:
             self._finished = number
             if results.complete.any():
                 yield results[results.complete], number / total
-
-    def get_state(self) -> State:
-        """Returns all that the remaining rounds depend on."""
-        return {
-            "finished": self._finished,
-            "rng": self._rng.bit_generator.state,
-            "hard_cases": self._hard.cases.columns(),
-            "crash_rates": self._hard.crash_rates,
-        }
-
-    def set_state(self, state: State) -> None:
-        """Continues from where `get_state` was called."""
-        self._finished, self._rng.bit_generator.state = state["finished"], state["rng"]
-        self._hard.cases = Cases(**state["hard_cases"])
-        self._hard.crash_rates = state["crash_rates"].copy()
 
 
 def _read_distinct(

@@ -2,9 +2,9 @@
 
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,8 +37,7 @@ _SHIFT_EPISODES = 100
 _SIZED_BY_BUDGET = ("time", "batch_size", "lag", "initial_size")
 
 
-@dataclass(frozen=True, kw_only=True)
-class HeldOutComparison:
+class HeldOutComparison(NamedTuple):
     """How a repaired agent compares with the original on the held-out cases."""
 
     failures: PairedOutcomes
@@ -65,13 +64,7 @@ def compare_scores(before: Scores, after: Scores, names: Sequence[str]) -> HeldO
     if fails_less and counted_once.p_better >= SIGNIFICANCE:
         notices.append(GAIN_ON_FEW_EPISODES(cases=failures.cases, episodes=counted_once.cases))
     is_sound = not (worse_on or notices) and keeps_return(returns.before, returns.after)
-    return HeldOutComparison(
-        failures=failures,
-        returns=returns,
-        better=fails_less and is_sound,
-        worse_on=worse_on,
-        notices=notices,
-    )
+    return HeldOutComparison(failures, returns, fails_less and is_sound, worse_on, notices)
 
 
 class Assessor:
@@ -114,9 +107,10 @@ class Assessor:
 
     def compare_by_fuzzing(self, like: ResolvedSpec, policy: PolicySpec, stage: str) -> Fuzzed:
         """Runs the strategy of `like` under a new seed, on the original and on `policy`."""
-        before = self._run_campaign(like, lambda share: self._context.progress(stage, share / 2))
+        progress = partial(self._context.progress, stage)
+        before = self._run_campaign(like, lambda share: progress(share / 2))
         after = self._run_campaign(
-            like.replace(agent=policy), lambda share: self._context.progress(stage, (1 + share) / 2)
+            like.replace(agent=policy), lambda share: progress((1 + share) / 2)
         )
         changes = {
             name: Change(before=getattr(before, name), after=getattr(after, name))

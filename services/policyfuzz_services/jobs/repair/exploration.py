@@ -143,9 +143,7 @@ class _GaussianPolicy(ExplorationPolicy):
         super().__init__(trainable)
         action = trainable.spaces.action
         self.extra_inputs = {NOISE_INPUT: (action.size,)}
-        self._low, self._high = (
-            torch.tensor(bound.ravel(), dtype=torch.float32) for bound in action.bounds()
-        )
+        self._low, self._high = (torch.tensor(bound.ravel()).float() for bound in action.bounds())
         self._deviation = torch.tensor(_NOISE_SHARE * half_range(action), dtype=torch.float32)
 
     def forward(self, *given: torch.Tensor) -> torch.Tensor:

@@ -4,44 +4,32 @@ import filecmp
 import functools
 import hashlib
 import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.agent.conversion.rl_zoo import statistics_path
 from policyfuzz_services.agent.service import LocalAgent
 from policyfuzz_services.domain.errors import ConflictError, SetupError
-from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.spec import ResolvedSpec
+from policyfuzz_services.domain.spaces import Spaces
 from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.repair.baselines import refuse_unsuited_method
+from policyfuzz_services.jobs.repair import models
 from policyfuzz_services.jobs.repair.cases import CaseSplits, Dataset
 from policyfuzz_services.jobs.repair.evaluation import Assessor
 from policyfuzz_services.jobs.repair.models import (
     CONTROL,
-    DEFAULT_EPISODES,
-    DEFAULT_UPDATES,
-    REPAIR_RECORDS,
-    REPAIRED_AGENTS,
     Repair,
     RepairedAgent,
     RepairOptions,
     RepairSpec,
-    control_file,
 )
 from policyfuzz_services.jobs.repair.notices import NOTHING_TO_LEARN
 from policyfuzz_services.jobs.repair.report import finding_sentences
 from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy, save_checkpoint
-from policyfuzz_services.jobs.repair.training import train_policy
+from policyfuzz_services.jobs.repair.training import refuse_unsuited_method, train_policy
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import content_digest
 from policyfuzz_services.metrics.store.studies import StudyDirectory, find_campaigns
-from policyfuzz_services.rollout.random_cases import (
-    has_fixed_env_seed,
-    held_out_notices,
-    held_out_spec,
-)
+from policyfuzz_services.rollout import random_cases
 from policyfuzz_services.runtime.files import refuse_unwritable, write_atomically
 from policyfuzz_services.runtime.identity import with_current_versions
 from policyfuzz_services.runtime.torch_seeding import seeded_torch
@@ -57,7 +45,7 @@ def repair(work: RepairSpec, context: JobContext) -> Repair:
     spec, info = first.manifest.spec, first.manifest.environment
     options = _with_default_budgets(work.options, first)
     suffix = "" if StudyDirectory(folder).exists else ".zip"
-    out = Path(work.out) if work.out else REPAIRED_AGENTS.path(folder, options.method + suffix)
+    out = Path(work.out or models.REPAIRED_AGENTS.path(folder, options.method + suffix))
     files = _output_files(folder, out, list(sources), options.control)
     original = Bundle.from_bytes(first.policies.get_policy(spec.agent.policy))
     trainable = TrainablePolicy(original, info, context.code, source=spec.agent.source)
@@ -75,100 +63,71 @@ def repair(work: RepairSpec, context: JobContext) -> Repair:
         agent=LocalAgent(context.backends.metrics.get_policy, context.code),
         seed=options.seed,
         held_out_size=options.held_out,
-        reseeds_crashes=has_fixed_env_seed(spec, info.input_space),
+        reseeds_crashes=random_cases.has_fixed_env_seed(spec, info.input_space),
     )
     context.progress("the original: held-out cases")
     datasets = _read_datasets(sources, splits, options.control)
-    fuzzers = {name: held_out_spec(c[0].manifest.spec) for name, c in sources.items()}
-    repairer = _Repairer(
-        trainable=trainable,
-        splits=splits,
-        assessor=Assessor(splits, context, options.fuzz_tests or 0, checkpoints / "campaigns"),
-        options=options,
-        fuzzers=fuzzers if options.fuzz_tests else {},
-        checkpoints=checkpoints,
-        context=context,
-    )
+    fuzzers = {name: random_cases.held_out_spec(c[0].manifest.spec) for name, c in sources.items()}
+    assessor = Assessor(splits, context, options.fuzz_tests or 0, checkpoints / "campaigns")
     result = Repair(
         settings=options,
         discrete_actions=info.spaces.action.kind != "box",
-        validator_shift=repairer.assessor.action_shift(spec.validator) if spec.validator else None,
+        validator_shift=assessor.action_shift(spec.validator) if spec.validator else None,
         agents=[],
         notices=[
-            *held_out_notices(splits.spec, info.input_space),
+            *random_cases.held_out_notices(splits.spec, info.input_space),
             *(NOTHING_TO_LEARN(strategy=name) for name in sources if name not in datasets),
         ],
     )
     record_name = content_digest(f"{training_key} {options.model_dump_json()} {out.name}".encode())
     for source, dataset in datasets.items():
-        agent, notices = repairer.repair(source, dataset, files[source])
-        result = result.replace(agents=[*result.agents, agent]).with_notices(notices)
-        result = result.replace(finding=finding_sentences(result))
-        REPAIR_RECORDS.write(folder, record_name, _without_local_paths(result, folder, out))
-    return result
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Repairer:
-    """Makes one repaired agent at a time: trains it, writes it and measures it."""
-
-    trainable: TrainablePolicy
-    splits: CaseSplits
-    assessor: Assessor
-    options: RepairOptions
-    """The options with their budgets filled in."""
-    fuzzers: Mapping[str, ResolvedSpec]
-    """The campaign after whose pattern each strategy fuzzes the repaired agents."""
-    checkpoints: Path
-    """The folder for what a later attempt resumes from."""
-    context: JobContext
-
-    def repair(
-        self, source: str, dataset: Dataset, file: Path
-    ) -> tuple[RepairedAgent, list[Notice]]:
-        """Trains an agent on the dataset from `source`, writes it to `file`, and measures it."""
-        progress = functools.partial(self.context.progress, f"{source}: training")
-        state_file = self.checkpoints / f"{source}.safetensors"
-        with seeded_torch(self.options.seed):
-            seconds = train_policy(
-                self.trainable, self.splits, dataset, self.options, state_file, progress
-            )
+        file, staged = files[source], checkpoints / f"{source}.zip"
+        progress = functools.partial(context.progress, f"{source}: training")
+        with seeded_torch(options.seed):
+            state_file = staged.with_suffix(".safetensors")
+            seconds = train_policy(trainable, splits, dataset, options, state_file, progress)
             # Before it is measured, so that the user has the agent even if that fails.
-            statistics = self._write_agent(self.checkpoints / f"{source}.zip", file)
-        self.context.progress(f"{source}: held-out cases")
-        policy = self.splits.upload_policy(self.trainable.to_bundle())
-        held_out = self.assessor.compare_on_held_out(policy)
+            statistics = _write_agent(trainable, info.spaces, staged, file)
+        context.progress(f"{source}: held-out cases")
+        policy = splits.upload_policy(trainable.to_bundle())
+        held_out = assessor.compare_on_held_out(policy)
         agent = RepairedAgent(
             source=source,
             file=str(file),
             sha256=hashlib.sha256(file.read_bytes()).hexdigest(),
-            statistics=str(statistics) if statistics else None,
+            statistics=statistics,
             crash_cases=len(dataset.crashes),
             seconds=seconds,
             failures=held_out.failures,
             mean_return=held_out.returns,
-            action_shift=self.assessor.action_shift(policy),
+            action_shift=assessor.action_shift(policy),
             fuzzed={
-                name: self.assessor.compare_by_fuzzing(spec, policy, f"{source}: fuzzing by {name}")
-                for name, spec in self.fuzzers.items()
+                name: assessor.compare_by_fuzzing(like, policy, f"{source}: fuzzing by {name}")
+                for name, like in fuzzers.items()
+                if options.fuzz_tests
             },
             better=held_out.better,
             worse_on=held_out.worse_on,
         )
-        return agent, held_out.notices
+        result = result.replace(agents=[*result.agents, agent]).with_notices(held_out.notices)
+        result = result.replace(finding=finding_sentences(result))
+        models.REPAIR_RECORDS.write(folder, record_name, _without_local_paths(result, folder, out))
+    return result
 
-    def _write_agent(self, staged: Path, file: Path) -> Path | None:
-        """Writes the trained agent to `file`, and returns its statistics file, if it has one.
 
-        A copy stays at `staged`, by which a later attempt knows the files as its own.
-        """
-        if not staged.exists():
-            save_checkpoint(self.trainable, self.splits.info.spaces, staged)
-        statistics = statistics_path(file) if statistics_path(staged).exists() else None
-        if statistics:
-            write_atomically(statistics, statistics_path(staged).read_bytes())
-        write_atomically(file, staged.read_bytes())
-        return statistics
+def _write_agent(
+    trainable: TrainablePolicy, spaces: Spaces, staged: Path, file: Path
+) -> str | None:
+    """Writes the trained agent to `file`, and returns its statistics file, if it has one.
+
+    A copy stays at `staged`, by which a later attempt knows the files as its own.
+    """
+    if not staged.exists():
+        save_checkpoint(trainable, spaces, staged)
+    if has_statistics := statistics_path(staged).exists():
+        write_atomically(statistics_path(file), statistics_path(staged).read_bytes())
+    write_atomically(file, staged.read_bytes())
+    return str(statistics_path(file)) if has_statistics else None
 
 
 def _campaigns_by_strategy(folder: Path) -> dict[str, list[CampaignDirectory]]:
@@ -188,9 +147,9 @@ def _with_default_budgets(options: RepairOptions, campaign: CampaignDirectory) -
     """Returns the options with the method's budget, and that of the new campaigns, filled in."""
     given = options.model_dump(exclude_none=True).keys()
     if options.method == "replay":
-        unit, other, default = "updates", "episodes", DEFAULT_UPDATES
+        unit, other, default = "updates", "episodes", models.DEFAULT_UPDATES
     else:
-        unit, other, default = "episodes", "updates", DEFAULT_EPISODES[options.method]
+        unit, other, default = "episodes", "updates", models.DEFAULT_EPISODES[options.method]
     if other in given:
         raise SetupError(f"The method {options.method} counts {unit}, not {other}; use --{unit}.")
     affordable = max(1, int(_FUZZ_SECONDS * campaign.manifest.environment.nominal_rate))
@@ -200,21 +159,15 @@ def _with_default_budgets(options: RepairOptions, campaign: CampaignDirectory) -
 
 def _output_files(folder: Path, out: Path, sources: list[str], control: bool) -> dict[str, Path]:
     """Returns the file of each repaired agent by its source; refuses what cannot be written."""
-    if StudyDirectory(folder).exists:
-        if out.suffix.lower() == ".zip" or out.is_file():
-            raise SetupError(
-                f"A study gives an agent for each strategy, so {out} should be a folder."
-            )
-        files = {name: out / f"{name}.zip" for name in sources}
-        if control:
-            files[CONTROL] = out / f"{CONTROL}.zip"
-    elif out.suffix != ".zip":
+    is_study = StudyDirectory(folder).exists
+    if is_study and (out.suffix.lower() == ".zip" or out.is_file()):
+        raise SetupError(f"A study gives an agent for each strategy, so {out} should be a folder.")
+    if not is_study and out.suffix != ".zip":
         raise SetupError(f"{out} should end in .zip, as Stable-Baselines3 expects.")
-    else:
-        files = {sources[0]: out}
-        if control:
-            files[CONTROL] = control_file(out)
-    REPAIR_RECORDS.refuse_unwritable(folder)
+    files = {name: out / f"{name}.zip" if is_study else out for name in sources}
+    if control:
+        files[CONTROL] = out / f"{CONTROL}.zip" if is_study else models.control_file(out)
+    models.REPAIR_RECORDS.refuse_unwritable(folder)
     for file in files.values():
         refuse_unwritable(file)
     return files
@@ -251,7 +204,8 @@ def _read_datasets(
             "lower --held-out, or give the inputs wider ranges."
         )
     if control:
-        datasets[CONTROL] = next(iter(everything.values())).without_crashes()
+        first = next(iter(everything.values()))
+        datasets[CONTROL] = Dataset(first.crashes[:0], first.passes)
     return datasets
 
 
@@ -262,13 +216,11 @@ def _without_local_paths(result: Repair, folder: Path, out: Path) -> Repair:
     """
     base = folder if out.resolve().is_relative_to(folder.resolve()) else out.resolve().parent
 
-    def reference(file: str) -> str:
-        return Path(file).resolve().relative_to(base.resolve()).as_posix()
+    def reference(file: str | None) -> str | None:
+        return file and Path(file).resolve().relative_to(base.resolve()).as_posix()
 
     agents = [
-        agent.replace(
-            file=reference(agent.file), statistics=agent.statistics and reference(agent.statistics)
-        )
+        agent.replace(file=reference(agent.file), statistics=reference(agent.statistics))
         for agent in result.agents
     ]
     return result.replace(agents=agents)

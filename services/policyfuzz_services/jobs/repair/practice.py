@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,14 +18,10 @@ from stable_baselines3.common.torch_layers import create_mlp
 
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.records import Results, Trajectories
-from policyfuzz_services.jobs.repair.cases import CaseSplits, Dataset, State, TrainingRounds
-from policyfuzz_services.jobs.repair.exploration import (
-    Inputs,
-    build_exploration_policy,
-    decision_rows,
-    network_inputs,
-    to_tensors,
-)
+from policyfuzz_services.domain.state import restore, save
+from policyfuzz_services.jobs.repair import exploration
+from policyfuzz_services.jobs.repair.cases import CaseSplits, Dataset, TrainingRounds
+from policyfuzz_services.jobs.repair.exploration import Inputs
 from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
 
 _GAMMA, _GAE_LAMBDA = 0.985, 0.88
@@ -37,7 +34,7 @@ _WHITENING_ROWS = 4_096
 _WHITENING_DAMPING = 1e-3
 _MOMENT_UPDATE_RATE = 0.1
 _CRITIC_LAYERS = [128, 128]
-_CRITIC_LEARNING_RATE, _CRITIC_BATCH_SIZE, _CRITIC_WARM_UP_EPOCHS = 1e-3, 256, 6
+_CRITIC_STEP_SIZE, _CRITIC_BATCH_SIZE, _CRITIC_WARM_UP_EPOCHS = 1e-3, 256, 6
 _SAMPLED_SHARE, _LEAST_PRIORITY = 0.25, 0.2
 
 
@@ -73,8 +70,8 @@ class PracticeTraining:
         self._trainable, self._spaces = trainable, splits.info.spaces
         self._settings = settings or PracticeSettings()
         typical = splits.typical_episodes
-        inputs = network_inputs(typical, self._spaces, trainable.original)
-        self._policy = build_exploration_policy(trainable, inputs)
+        inputs = exploration.network_inputs(typical, self._spaces, trainable.original)
+        self._policy = exploration.build_exploration_policy(trainable, inputs)
         self._original_policy = copy.deepcopy(self._policy)
         self._critic = _Critic(_critic_features(typical, inputs))
         self._is_critic_warm = False
@@ -91,19 +88,19 @@ class PracticeTraining:
             self._learn_from_round(results, share)
             yield share
 
-    def get_state(self) -> State:
+    def get_state(self) -> dict[str, Any]:
         """Returns all that the remaining rounds depend on, but for the policy's weights."""
         return {
-            "rounds": self._rounds.get_state(),
+            "rounds": save(self._rounds),
             "critic": self._critic.network.state_dict(),
             "critic_optimiser": self._critic.optimiser.state_dict(),
             "optimiser": self._optimiser.get_state(),
             "torch_rng": torch.get_rng_state(),
         }
 
-    def set_state(self, state: State) -> None:
+    def set_state(self, state: dict[str, Any]) -> None:
         """Continues from where `get_state` was called."""
-        self._rounds.set_state(state["rounds"])
+        restore(self._rounds, state["rounds"])
         self._critic.network.load_state_dict(state["critic"])
         self._critic.optimiser.load_state_dict(state["critic_optimiser"])
         self._is_critic_warm = True
@@ -114,7 +111,7 @@ class PracticeTraining:
         """Updates the critic and the policy from a round's episodes, and adapts the step size."""
         trajectories, settings = results.trajectories, self._settings
         assert trajectories is not None
-        inputs = network_inputs(trajectories, self._spaces, self._trainable.original)
+        inputs = exploration.network_inputs(trajectories, self._spaces, self._trainable.original)
         features = _critic_features(trajectories, inputs)
         rewards = settings.rewards(trajectories) / self._reward_scale
         last_rows = trajectories.starts + trajectories.lengths - 1
@@ -124,7 +121,8 @@ class PracticeTraining:
         self._is_critic_warm = True
         if len(rows):
             actions = torch.from_numpy(trajectories.actions[rows + 1])
-            kl = self._update_policy(to_tensors(inputs, rows), actions, advantages, weights)
+            sampled = exploration.to_tensors(inputs, rows)
+            kl = self._update_policy(sampled, actions, advantages, weights)
             # Smaller steps toward the end leave less noise in the weights.
             target = settings.target_kl * min(1.0, settings.final_kl_share + 2 * (1 - share_done))
             factor = float(np.clip((target / (kl + 1e-12)) ** 0.25, 0.5, 1.5))
@@ -220,12 +218,12 @@ class WhitenedAdam:
         group = self._adam.param_groups[0]
         group["lr"] = min(group["lr"] * factor, _MOST_LEARNING_RATE)
 
-    def get_state(self) -> State:
+    def get_state(self) -> dict[str, Any]:
         """Returns Adam's state, and the second moments of each layer's inputs."""
         moments = [self._second_moments.get(layer) for layer in self._steps]
         return {"adam": self._adam.state_dict(), "second_moments": moments}
 
-    def set_state(self, state: State) -> None:
+    def set_state(self, state: dict[str, Any]) -> None:
         """Continues from `get_state`. `update_whitening` must come before the next step."""
         self._adam.load_state_dict(state["adam"])
         moments = zip(self._steps, state["second_moments"], strict=True)
@@ -265,9 +263,7 @@ class _Critic:
     def __init__(self, features: Array) -> None:
         self._mean, self._deviation = features.mean(axis=0), features.std(axis=0) + 1e-6
         self.network = torch.nn.Sequential(*create_mlp(features.shape[1], 1, _CRITIC_LAYERS))
-        self.optimiser = torch.optim.Adam(
-            self.network.parameters(), _CRITIC_LEARNING_RATE, fused=True
-        )
+        self.optimiser = torch.optim.Adam(self.network.parameters(), _CRITIC_STEP_SIZE, fused=True)
 
     def fit_epoch(
         self, trajectories: Trajectories, features: Array, rewards: Array
@@ -278,7 +274,7 @@ class _Critic:
             The sample's rows, importance weights, and advantages from before this fit.
         """
         inputs = torch.from_numpy(np.clip((features - self._mean) / self._deviation, -10, 10))
-        rows = decision_rows(trajectories)
+        rows = exploration.decision_rows(trajectories)
         values, advantages = np.zeros(len(features)), np.zeros(len(features))
         with torch.no_grad():
             values[rows] = self.network(inputs[rows])[:, 0].numpy()
@@ -286,9 +282,7 @@ class _Critic:
             td_errors = rewards[span][1:] + _GAMMA * values[span][1:] - values[span][:-1]
             advantages[span][:-1] = lfilter([1], [1, -_GAMMA * _GAE_LAMBDA], td_errors[::-1])[::-1]
         targets = torch.from_numpy(values + advantages).float()
-        kept, weights, standardised = sample_by_advantage(
-            torch.from_numpy(advantages[rows]).float()
-        )
+        kept, weights, standardised = sample_by_advantage(torch.tensor(advantages[rows]).float())
         chosen = torch.from_numpy(rows)[kept]
         for batch in torch.randperm(len(kept)).split(_CRITIC_BATCH_SIZE):
             self.optimiser.zero_grad()
@@ -300,8 +294,7 @@ class _Critic:
 
 def _critic_features(trajectories: Trajectories, inputs: Arrays) -> Array:
     """Returns, for each state, the policy's flattened inputs followed by the step's number."""
-    steps = np.arange(len(trajectories.states)) - np.repeat(
-        trajectories.starts, trajectories.lengths
-    )
+    starts = np.repeat(trajectories.starts, trajectories.lengths)
+    steps = np.arange(len(starts)) - starts
     flat = [array.reshape(len(steps), -1) for array in inputs.values()]
     return np.column_stack([*flat, steps]).astype(np.float32)

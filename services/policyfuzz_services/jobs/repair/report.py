@@ -6,16 +6,8 @@ from pathlib import Path
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.regress.report import describe_checks
-from policyfuzz_services.jobs.repair.models import (
-    CONTROL,
-    REPAIR_RECORDS,
-    RETURN_TOLERANCE,
-    SIGNIFICANCE,
-    Change,
-    Repair,
-    RepairedAgent,
-    keeps_return,
-)
+from policyfuzz_services.jobs.repair import models
+from policyfuzz_services.jobs.repair.models import Change, Repair, RepairedAgent
 from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.page import Section, SectionSource
 from policyfuzz_services.reporting.phrases import format_count, format_number, written_file_lines
@@ -34,9 +26,8 @@ def repair_lines(repair: Repair) -> list[str]:
 def repair_section(source: SectionSource) -> Section | None:
     """Returns the report's section on the repairs of a campaign or a study; None without any."""
     try:
-        stored = [
-            REPAIR_RECORDS.read(source.folder, n) for n in REPAIR_RECORDS.names(source.folder)
-        ]
+        records, folder = models.REPAIR_RECORDS, source.folder
+        stored = [records.read(folder, name) for name in records.names(folder)]
     except SetupError as error:
         # The rest of the report is still worth having.
         return Section("Repair", [str(error)])
@@ -50,7 +41,7 @@ def repair_section(source: SectionSource) -> Section | None:
 
 def finding_sentences(repair: Repair) -> list[str]:
     """Returns what a repair showed: whether the agent got better, the figures, and the notices."""
-    repaired = [agent for agent in repair.agents if agent.source != CONTROL]
+    repaired = [agent for agent in repair.agents if agent.source != models.CONTROL]
     if len(repaired) == 1:
         sentences = [_verdict_sentence(repaired[0]), *_detail_sentences(repaired[0], repair)]
     else:
@@ -60,7 +51,7 @@ def finding_sentences(repair: Repair) -> list[str]:
             f"{better} of {len(repaired)} repairs made the agent better.",
             f"With the crashes of {best.source}, which did best, it {_failure_rates(best)}.",
         ]
-    for control in (agent for agent in repair.agents if agent.source == CONTROL):
+    for control in (agent for agent in repair.agents if agent.source == models.CONTROL):
         sentences.append(f"The control, trained without the crashes, {_failure_rates(control)}.")
     return [*sentences, *notice_text.lines(repair.notices)]
 
@@ -70,12 +61,12 @@ def _verdict_sentence(agent: RepairedAgent) -> str:
     failures, returns = agent.failures, agent.mean_return
     if agent.better:
         opening = "The agent got better"
-    elif failures.p_worse < SIGNIFICANCE:
+    elif failures.p_worse < models.SIGNIFICANCE:
         opening = "The agent got worse"
     elif agent.worse_on:
         opening = f"The agent got worse on {describe_checks(agent.worse_on)}"
-    elif not keeps_return(returns.before, returns.after):
-        lost = format_percent(RETURN_TOLERANCE)
+    elif not models.keeps_return(returns.before, returns.after):
+        lost = format_percent(models.RETURN_TOLERANCE)
         opening = f"The agent did not get better, and lost over {lost} of its return"
     else:
         opening = "The agent did not get measurably better"
@@ -86,9 +77,7 @@ def _failure_rates(agent: RepairedAgent) -> str:
     """Returns the words "fails on X of N held-out cases, against Y before", with the test."""
     paired = agent.failures
     p_value = paired.p_worse if paired.broken > paired.fixed else paired.p_better
-    before, after = (
-        format_percent(count / paired.cases) for count in (paired.before, paired.after)
-    )
+    before, after = (format_percent(n / paired.cases) for n in (paired.before, paired.after))
     return (
         f"fails on {after} of {format_count(paired.cases, 'held-out case')}, against {before} "
         f"before ({paired.fixed:,} fixed, {paired.broken:,} newly broken; p = {p_value:.2g})"
@@ -171,7 +160,7 @@ def _fuzzing_matrix(repair: Repair, name: str) -> Table | None:
 def _title(repair: Repair) -> str:
     """Returns the name of a repair's file, or of its folder of several, with its method."""
     file = Path(repair.agents[0].file)
-    is_several = sum(agent.source != CONTROL for agent in repair.agents) > 1
+    is_several = sum(agent.source != models.CONTROL for agent in repair.agents) > 1
     return f"{(file.parent if is_several else file).name} ({repair.settings.method})"
 
 

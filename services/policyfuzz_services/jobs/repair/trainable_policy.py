@@ -12,7 +12,6 @@ import gymnasium
 import sb3_contrib
 import stable_baselines3
 import torch
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from policyfuzz_services.agent.bundle import Bundle
@@ -51,28 +50,19 @@ class TrainablePolicy:
     ) -> None:
         _refuse_untrainable(original, info)
         assert original.description.spaces
-        self.original = original
+        self.original, self.algorithm = original, original.description.algorithm
         self.spaces = original.description.spaces
         training: Any = original.description.training
         self._original_settings: dict[str, Any] = training["settings"]
         with temporary_import_path(
             [Path(), Path(source), Path(source).parent] if code.trusted else []
         ):
-            self.policy_arguments: dict[str, Any] = _resolve_classes(
-                training["policy_arguments"], code
-            )
-            self.policy: BasePolicy = build_policy(
-                _resolve_classes(training["policy_class"], code),
-                *spaces_to_gymnasium(self.spaces),
-                self.policy_arguments,
-            )
+            self.policy_arguments = _resolve_classes(training["policy_arguments"], code)
+            policy_class = _resolve_classes(training["policy_class"], code)
+            gym_spaces = spaces_to_gymnasium(self.spaces)
+            self.policy = build_policy(policy_class, *gym_spaces, self.policy_arguments)
         self.policy.set_training_mode(False)
         self.restore_original()
-
-    @property
-    def algorithm(self) -> str:
-        """The name of the algorithm that trained the agent, such as "SAC"."""
-        return self.original.description.algorithm
 
     def restore_original(self) -> None:
         """Undoes all training, by loading the bundle's weights and settings again."""
@@ -104,9 +94,7 @@ class TrainablePolicy:
     def bundle_for_graph(self, graph: bytes) -> Bundle:
         """Returns a bundle that acts by a stochastic ONNX graph, without weights for training."""
         arrays = {
-            name: array
-            for name, array in self.original.arrays.items()
-            if not name.startswith(_WEIGHTS_PREFIX)
+            k: v for k, v in self.original.arrays.items() if not k.startswith(_WEIGHTS_PREFIX)
         }
         description = self.original.description.replace(deterministic_because=None)
         return replace(self.original, description=description, graph=graph, arrays=arrays)
@@ -125,9 +113,7 @@ def build_model(trainable: TrainablePolicy, **changes: Any) -> Any:
     """
     algorithm, settings = algorithm_class(trainable), trainable.settings
     known = inspect.signature(algorithm).parameters.keys() - _NOT_CARRIED_OVER
-    arguments = {
-        key: value for key, value in trainable.policy_arguments.items() if key != "use_sde"
-    }
+    arguments = {k: v for k, v in trainable.policy_arguments.items() if k != "use_sde"}
     with warnings.catch_warnings():
         # They concern the sizes of buffers for training that does not happen here.
         warnings.simplefilter("ignore")

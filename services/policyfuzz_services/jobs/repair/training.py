@@ -1,25 +1,42 @@
-"""Trains one agent by any method, keeps its best weights, and resumes from a saved state."""
+"""Trains one agent by any method, keeps its best weights, and resumes from a saved state.
+
+The default method is in `practice`. The simpler ones, experience replay and imitation, are here.
+"""
 
 import sys
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from policyfuzz_services.agent.conversion.sb3_checkpoint import numeric_settings
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.records import Results
+from policyfuzz_services.domain.records import Cases, Results, Trajectories
+from policyfuzz_services.domain.spaces import OBSERVATION
+from policyfuzz_services.domain.spec import ResolvedSpec
 from policyfuzz_services.domain.state import dumps, loads
-from policyfuzz_services.jobs.repair.baselines import train_by_imitation, train_by_replay
-from policyfuzz_services.jobs.repair.cases import CaseSplits, Dataset, State
+from policyfuzz_services.jobs.repair import exploration, trainable_policy
+from policyfuzz_services.jobs.repair.cases import CaseSplits, Dataset, TrainingRounds
+from policyfuzz_services.jobs.repair.exploration import Inputs
 from policyfuzz_services.jobs.repair.models import RepairOptions, keeps_return
 from policyfuzz_services.jobs.repair.practice import PracticeTraining
 from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy, Weights
 from policyfuzz_services.runtime.files import write_atomically
 
 _SNAPSHOTS = 5
+_CRASH_TRANSITIONS, _ALL_TRANSITIONS, _CRASH_WEIGHT = 10_000, 100_000, 10
+_REPLAY_LEARNING_RATE, _REPLAY_BATCH_SIZE = 1e-7, 256
+_UPDATES_AT_ONCE, _EPISODES_AT_ONCE = 50, 64
+_IMITATION_LEARNING_RATE, _IMITATION_BATCH_SIZE = 5e-4, 512
+_REMEMBERED_ROUNDS, _UPDATES_PER_ROUND = 10, 400
 
 
 def train_policy(
@@ -51,13 +68,13 @@ def train_policy(
         trainable.settings = saved["settings"]
         return float(saved["seconds"])
     if options.updates:
-        for share in train_by_replay(trainable, splits, dataset, options.updates):
+        for share in _train_by_replay(trainable, splits, dataset, options.updates):
             progress(share)
         return save(settings=trainable.settings)
     assert options.episodes
     selector = _WeightSelector(trainable, splits)
     if options.method == "imitate":
-        for share in train_by_imitation(trainable, splits, dataset, options.episodes):
+        for share in _train_by_imitation(trainable, splits, dataset, options.episodes):
             selector.add_round(share)
             progress(share)
     else:
@@ -73,6 +90,96 @@ def train_policy(
     trainable.policy.load_state_dict(selector.state.best_weights)
     trainable.sync_target_networks()
     return save(settings=trainable.settings)
+
+
+def refuse_unsuited_method(method: str, trainable: TrainablePolicy, spec: ResolvedSpec) -> None:
+    """Raises `SetupError` for replay of an on-policy agent, or imitation without a validator."""
+    if method == "replay" and not issubclass(
+        trainable_policy.algorithm_class(trainable), OffPolicyAlgorithm
+    ):
+        raise SetupError(
+            f"The method replay needs an off-policy algorithm, which {trainable.algorithm} is not; "
+            "use the default method."
+        )
+    if method == "imitate" and (
+        not spec.validator or spec.validator.wrappers != spec.agent.wrappers
+    ):
+        raise SetupError(
+            "The method imitate needs a campaign whose validator has the agent's wrappers; "
+            "use the default method, which needs no validator."
+        )
+
+
+def _train_by_replay(
+    trainable: TrainablePolicy, splits: CaseSplits, dataset: Dataset, updates: int
+) -> Iterator[float]:
+    """Trains offline by the algorithm's own loss, on stored tests with the crashes weighted up.
+
+    Yields:
+        The share of the updates that is done.
+    """
+    crash_quota = _CRASH_TRANSITIONS if dataset.crashes else 0
+    model = trainable_policy.build_model(
+        trainable,
+        learning_rate=_REPLAY_LEARNING_RATE,
+        buffer_size=_ALL_TRANSITIONS + (_CRASH_WEIGHT - 1) * crash_quota,
+        n_steps=1,
+    )
+    model.set_logger(Logger(None, []))
+    for cases, quota, copies in (
+        (dataset.crashes, crash_quota, _CRASH_WEIGHT),
+        (dataset.passes, _ALL_TRANSITIONS - crash_quota, 1),
+    ):
+        for trajectories, rows in _record_transitions(splits, cases, quota):
+            _add_to_replay_buffer(model, trainable, splits, trajectories, np.repeat(rows, copies))
+            yield 0.0
+    if not model.replay_buffer.size():
+        raise SetupError("The campaign has no passing episode for the control to learn from.")
+    for start in range(0, updates, _UPDATES_AT_ONCE):
+        steps = min(_UPDATES_AT_ONCE, updates - start)
+        model.train(gradient_steps=steps, batch_size=_REPLAY_BATCH_SIZE)
+        # DQN and its kin update their target networks here, by the count of steps taken.
+        for _ in range(steps):
+            model._on_step()
+        yield (start + steps) / updates
+    trainable.policy.load_state_dict(model.policy.state_dict())
+    if "ent_coef" in (settings := numeric_settings(vars(model))):
+        trainable.settings["ent_coef"] = settings["ent_coef"]
+
+
+def _train_by_imitation(
+    trainable: TrainablePolicy, splits: CaseSplits, dataset: Dataset, episodes: int
+) -> Iterator[float]:
+    """Trains on the validator's actions in the states that the agent reaches (DAgger).
+
+    Yields:
+        The share of the episodes that has been spent, after each round.
+    """
+    teacher, spaces, original = splits.spec.validator, splits.info.spaces, trainable.original
+    assert teacher
+    typical = exploration.network_inputs(splits.typical_episodes, spaces, original)
+    policy = exploration.build_exploration_policy(trainable, typical)
+    optimiser = torch.optim.Adam(policy.parameters(), _IMITATION_LEARNING_RATE)
+    recent_rounds: deque[tuple[Inputs, torch.Tensor]] = deque(maxlen=_REMEMBERED_ROUNDS)
+    for results, share in TrainingRounds(splits, dataset.crashes, episodes).run(
+        policy, cached=True
+    ):
+        trajectories = results.trajectories
+        assert trajectories is not None
+        rows = exploration.decision_rows(trajectories)
+        advice = exploration.actions_along(trajectories, spaces, splits.agent, teacher)
+        labels = torch.from_numpy(advice[rows])
+        observed = exploration.network_inputs(trajectories, spaces, original)
+        inputs = exploration.to_tensors(observed, rows)
+        recent_rounds.append((inputs, labels))
+        for index in torch.randint(len(recent_rounds), (_UPDATES_PER_ROUND,)).tolist():
+            inputs, labels = recent_rounds[index]
+            batch = torch.randint(len(labels), (_IMITATION_BATCH_SIZE,))
+            distribution = policy.distribution({name: t[batch] for name, t in inputs.items()})
+            optimiser.zero_grad()
+            policy.log_prob(distribution, labels[batch]).mean().neg().backward()
+            optimiser.step()
+        yield share
 
 
 @dataclass(kw_only=True)
@@ -127,6 +234,47 @@ class _WeightSelector:
         return not kept, float(results.crashed.sum())
 
 
+def _record_transitions(
+    splits: CaseSplits, cases: Cases, quota: int
+) -> Iterator[tuple[Trajectories, Array]]:
+    """Runs the agent on cases in order; yields episodes and their steps' rows, `quota` in all."""
+    for start in range(0, len(cases), _EPISODES_AT_ONCE):
+        if not quota:
+            return
+        trajectories = splits.record(splits.spec.agent, cases[start : start + _EPISODES_AT_ONCE])
+        rows = exploration.decision_rows(trajectories)[:quota]
+        quota -= len(rows)
+        yield trajectories, rows
+
+
+def _add_to_replay_buffer(
+    model: Any,
+    trainable: TrainablePolicy,
+    splits: CaseSplits,
+    trajectories: Trajectories,
+    rows: Array,
+) -> None:
+    """Adds the transition from each of `rows` to the next row to the model's replay buffer."""
+    inputs = exploration.network_inputs(trajectories, splits.info.spaces, trainable.original)
+    actions, rewards, lengths = trajectories.actions, trajectories.rewards, trajectories.lengths
+    if trainable.spaces.action.kind == "box":
+        actions = model.policy.scale_action(actions)
+    # An episode cut off by the horizon could have gone on, so its value does not end there.
+    terminal = np.zeros(len(actions), dtype=bool)
+    terminal[trajectories.starts + lengths - 1] = lengths <= splits.info.horizon
+
+    def observation_at(row: int) -> Any:
+        observation = {name: array[row : row + 1] for name, array in inputs.items()}
+        return observation if trainable.spaces.is_dict else observation[OBSERVATION]
+
+    for row in rows.tolist():
+        after = slice(row + 1, row + 2)
+        observations = observation_at(row), observation_at(row + 1)
+        model.replay_buffer.add(
+            *observations, actions[after], rewards[after], terminal[after], [{}]
+        )
+
+
 def _mean_return(results: Results) -> float:
     """Returns the mean return of the complete episodes."""
     return float(results.returns[results.complete].mean())
@@ -137,10 +285,10 @@ def _update_mean(mean: torch.Tensor, latest: torch.Tensor, count: int) -> torch.
     return mean.lerp(latest, 1 / count) if latest.is_floating_point() else latest
 
 
-def _load_state(file: Path) -> State:
+def _load_state(file: Path) -> dict[str, Any]:
     """Returns the state that an interrupted repair has saved; empty if none is usable."""
     try:
-        state: State = _decode_tensors(loads(file.read_bytes()))
+        state: dict[str, Any] = _decode_tensors(loads(file.read_bytes()))
     except (OSError, SetupError):
         return {}
     return state

@@ -91,9 +91,8 @@ def _crash_tables(directory: CampaignDirectory) -> Iterator[pa.Table]:
     for table in directory.tables(where=IS_CRASH):
         waiting.append(table)
         if sum(map(len, waiting)) >= _ROWS_AT_ONCE:
-            joined, waiting = pa.concat_tables(waiting), []
-            for start in range(0, len(joined), _ROWS_AT_ONCE):
-                yield joined.slice(start, _ROWS_AT_ONCE)
+            yield pa.concat_tables(waiting)
+            waiting = []
     if waiting:
         yield pa.concat_tables(waiting)
 
@@ -148,9 +147,8 @@ def _run_with_stops(evaluator: Evaluator, cases: Cases, stopped: Array, steps: A
         return evaluator.run(cases)
     # Within a campaign, all episodes pause at one step.
     pause = Needs(pause_step=int(steps[stopped][0]))
-    return evaluator.run(
-        cases, needs=pause, judge=lambda prefixes: np.isin(prefixes.ids, cases.ids[stopped])
-    )
+    ids = cases.ids[stopped]
+    return evaluator.run(cases, needs=pause, judge=lambda prefixes: np.isin(prefixes.ids, ids))
 
 
 def _crashes_under_actions(evaluator: Evaluator, case: Cases, actions: Array) -> bool:

@@ -6,10 +6,7 @@ from pydantic import Field
 
 from policyfuzz_services.domain.model import Whole, omitted_unless_set
 from policyfuzz_services.domain.notices.notice import WithNotices
-from policyfuzz_services.jobs.declaration import (
-    FileReference,
-    JobParameters,
-)
+from policyfuzz_services.jobs.declaration import FileReference, JobParameters
 from policyfuzz_services.jobs.options import Option, StoredFolder
 
 

@@ -14,14 +14,10 @@ from PIL import Image
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.failures import UNBOUNDED, failure_steps, margin_name
+from policyfuzz_services.domain.formulas import syntax
 from policyfuzz_services.domain.formulas.requirements import Requirements
 from policyfuzz_services.domain.formulas.robustness import FormulaEvaluator
-from policyfuzz_services.domain.formulas.syntax import (
-    AGGREGATES,
-    COMPARISONS,
-    Node,
-    format_signal_path,
-)
+from policyfuzz_services.domain.formulas.syntax import Node
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import Cases, Needs, Results
 from policyfuzz_services.domain.robot import FALLEN_TILT
@@ -137,9 +133,8 @@ def _requirement_panels(
     if not (info.requirements and results.steps[0]):
         return
     requirements = Requirements(info.requirements, info.signals, Clock(info.step_seconds))
-    formulas = FormulaEvaluator(
-        requirements, {p: signals[format_signal_path(p)][None] for p in requirements.paths}
-    )
+    by_path = {p: signals[syntax.format_signal_path(p)][None] for p in requirements.paths}
+    formulas = FormulaEvaluator(requirements, by_path)
     for name, formula in requirements.formulas.items():
         margin = float(results.extras[margin_name(name)][0])
         if results.crashed[0] and margin >= 0:
@@ -147,7 +142,7 @@ def _requirement_panels(
         amount = f", margin {margin:.3g}" if abs(margin) < UNBOUNDED else ""
         title = f"{name} ({'broken' if margin < 0 else 'met'}{amount}): {formula.text}"
         nodes = [node for _, node in requirements.nodes([formula])]
-        comparisons = [node for node in nodes if node.operator in COMPARISONS]
+        comparisons = [node for node in nodes if node.operator in syntax.COMPARISONS]
         if len(comparisons) > _MOST_PANELS:
             # Otherwise the one that is broken might get no panel.
             comparisons.sort(key=lambda node: formulas.margin(node).min())
@@ -166,7 +161,7 @@ def _add_operand(
     values, resolved = formulas.value(operand)[0], requirements.resolve(operand)
     if not any(node.path for node in resolved.walk()):
         panel.bounds += values[:1].tolist()
-    elif resolved.operator in AGGREGATES and not resolved.window:
+    elif resolved.operator in syntax.AGGREGATES and not resolved.window:
         # Its value from the first step on is what is judged.
         _add_operand(panel, resolved.arguments[0], requirements, formulas)
         panel.lines[operand.text] = np.full(len(values), values[0])

@@ -14,25 +14,15 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageDraw, ImageFont
 
+from policyfuzz_services.domain import records
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Footage, FrameSelection
 from policyfuzz_services.domain.errors import EpisodeError, SetupError, missing_extra_error
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.records import (
-    Cases,
-    Needs,
-    Outcome,
-    Results,
-    Trajectories,
-    trajectory_from_actions,
-)
+from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results, Trajectories
 from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.jobs.replay.notices import NO_PICTURES
-from policyfuzz_services.metrics.store.segments import (
-    actions_from_table,
-    cases_from_table,
-    trajectories_from_table,
-)
+from policyfuzz_services.metrics.store import segments
 from policyfuzz_services.rollout.evaluator import Evaluator
 from policyfuzz_services.rollout.observation_names import state_labels
 from policyfuzz_services.runtime.files import atomic_path
@@ -83,13 +73,14 @@ def refuse_unknown_formats(video: str | None, plot: str | None) -> None:
 def stored_test_pane(evaluator: Evaluator, test: pa.Table) -> Pane:
     """Returns the agent's pane for a stored test: from its recording, or else from a new run."""
     info, agent = evaluator.info, evaluator.manifest.spec.agent
-    if (recorded := trajectories_from_table(test, info)).lengths[0]:
+    if (recorded := segments.trajectories_from_table(test, info)).lengths[0]:
         return Pane("agent", agent, recorded, test["outcome"][0].as_py())
-    results = evaluator.run(cases_from_table(test, info), needs=Needs(trajectories="all"))
-    (actions,) = actions_from_table(test, info)
+    results = evaluator.run(segments.cases_from_table(test, info), needs=Needs(trajectories="all"))
+    (actions,) = segments.actions_from_table(test, info)
     repeats = results.trajectory_hashes[0] == test["trajectory_hash"].to_numpy()[0]
     if actions is not None and not repeats:
-        return Pane("agent", agent, trajectory_from_actions(actions, info.state_size), "crash")
+        trajectory = records.trajectory_from_actions(actions, info.state_size)
+        return Pane("agent", agent, trajectory, "crash")
     return Pane.from_results("agent", agent, results)
 
 

@@ -9,6 +9,7 @@
 4. Repeat on the crashes outside all bounds, until none is left or two rounds bring nothing new.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,13 +20,8 @@ from sklearn.preprocessing import minmax_scale
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.jobs.triage.episodes import (
-    CheckedInputs,
-    Failure,
-    Search,
-    StoredCrashes,
-    run_in_lockstep,
-)
+from policyfuzz_services.jobs.triage import episodes
+from policyfuzz_services.jobs.triage.episodes import CheckedInputs, Failure, Search, StoredCrashes
 from policyfuzz_services.jobs.triage.regions import Region
 from policyfuzz_services.jobs.triage.rule_search import Box, in_any_box
 from policyfuzz_services.jobs.triage.sampling import Variation
@@ -116,10 +112,7 @@ class CauseSearch:
         """Whether the search ended because it had found `MOST_CAUSES`."""
         self._crashes, self._variation, self._base = crashes, variation, base
         self._patience = patience
-        self._filed = {
-            failure: crashes.checks.is_filed_under(failure)
-            for failure in crashes.checks.filed_failures()
-        }
+        self._filed = {f: crashes.checks.is_filed_under(f) for f in crashes.checks.filed_failures()}
         self._pending: list[_ShrunkCrash] = []
         self._rejected = Counter[Failure]()
 
@@ -128,7 +121,7 @@ class CauseSearch:
         size, idle_rounds, last_progress = _FIRST_ROUND, 0, episodes_spent()
         while picks := self._pick_crashes(size):
             before = self._progress_so_far()
-            shrunk = yield from run_in_lockstep(self._shrink(*pick) for pick in picks)
+            shrunk = yield from episodes.run_in_lockstep(self._shrink(*pick) for pick in picks)
             self.shrunk[[row for row, _ in picks]] = True
             self._pending += filter(None, shrunk)
             yield from self._assign_pending_crashes()
@@ -212,18 +205,14 @@ class CauseSearch:
     def _assign_pending_crashes(self) -> Search[None]:
         """Gives the shrunk crashes to the known causes, and makes new causes of the others."""
         while True:
-            joined = yield from run_in_lockstep(map(self._join_known_cause, self._pending))
-            self._pending = [
-                crash
-                for crash, has_joined in zip(self._pending, joined, strict=True)
-                if not has_joined
-            ]
+            joined = yield from episodes.run_in_lockstep(map(self._join_known_cause, self._pending))
+            self._pending = list(itertools.compress(self._pending, np.logical_not(joined)))
             if not (candidates := self._crashes_to_measure()):
                 return
             if not (candidates := candidates[: MOST_CAUSES - len(self.causes)]):
                 self.reached_limit = True
                 return
-            causes = yield from run_in_lockstep(map(self._measure_cause, candidates))
+            causes = yield from episodes.run_in_lockstep(map(self._measure_cause, candidates))
             for cause in filter(None, causes):
                 yield from self._add_cause(cause)
 
@@ -276,9 +265,8 @@ class CauseSearch:
         self.causes.append(cause)
         # A combination that was met first may be only the edge of this simpler cause.
         stricter = [other for other in older if (other.limited >= cause.limited).all()]
-        rates = yield from run_in_lockstep(
-            self._rate_on_path(other.first_crash, cause) for other in stricter
-        )
+        paths = (self._rate_on_path(other.first_crash, cause) for other in stricter)
+        rates = yield from episodes.run_in_lockstep(paths)
         for other, rate in zip(stricter, rates, strict=True):
             noisy = other.region.noisy or cause.region.noisy
             if _is_connected(rate, noisy) and _may_join(other.first_crash, cause):
@@ -296,7 +284,7 @@ class CauseSearch:
         near.sort(key=lambda cause: self._distance(crash, cause))
         near = near[:_NEAREST_CAUSES]
         crash.compared += near
-        rates = yield from run_in_lockstep(self._rate_on_path(crash, cause) for cause in near)
+        rates = yield from episodes.run_in_lockstep(self._rate_on_path(crash, c) for c in near)
         ranked = sorted(zip(rates, near, strict=True), key=lambda pair: -pair[0])
         if not (crash.region or any(_is_connected(rate, c.region.noisy) for rate, c in ranked)):
             crash.region = yield from self._start_region(crash)
@@ -359,13 +347,7 @@ class CauseSearch:
         if rate < _LEAST_RECURRENCE and (redrawn != variation.seeds).any():
             redrawn, centre = variation.seeds, crash.point
             rate = yield from self._recurrence(crash, centre, redrawn)
-        return Region(
-            variation=variation,
-            failure=crash.failure,
-            centre=centre,
-            redrawn=redrawn,
-            recurrence=rate,
-        )
+        return Region(variation, crash.failure, centre, redrawn, recurrence=rate)
 
     def _recurrence(self, crash: _ShrunkCrash, point: Array, redrawn: Array) -> Search[float]:
         """Returns the failure's rate at a point, with new seeds and `redrawn` coordinates."""

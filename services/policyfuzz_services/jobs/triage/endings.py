@@ -14,11 +14,7 @@ from scipy.stats import binom, ks_2samp, kstwo
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.jobs.triage.models import Trait
-from policyfuzz_services.metrics.analysis.clustering import (
-    ENDING_STEPS,
-    cluster_with_kmeans,
-    project_with_pca,
-)
+from policyfuzz_services.metrics.analysis import clustering
 
 MOST_CLUSTERS = 6
 _HALF_LIFE_STEPS = 3
@@ -37,7 +33,7 @@ _VALLEY_PLACES = np.linspace(0.3, 0.7, 5)
 
 def evenly_spaced_states(states: Array) -> Array:
     """Returns states from all through an episode, as many as an ending has."""
-    steps: Array = np.linspace(0, len(states) - 1, ENDING_STEPS).round().astype(int)
+    steps: Array = np.linspace(0, len(states) - 1, clustering.ENDING_STEPS).round().astype(int)
     return states[steps]
 
 
@@ -59,7 +55,7 @@ class Endings:
         unit = np.maximum(usual.std(axis=0), _LEAST_UNIT * spread)
         is_unusual = _unusual_before_crashes(states, usual, len(ordinary))
         self._scale = np.divide(is_unusual, unit, out=np.zeros(size), where=unit > 0)
-        weights = 0.5 ** (np.arange(ENDING_STEPS)[::-1] / _HALF_LIFE_STEPS)
+        weights = 0.5 ** (np.arange(clustering.ENDING_STEPS)[::-1] / _HALF_LIFE_STEPS)
         self._step_weights = weights / weights.sum()
 
     def cluster_labels(self) -> Array:
@@ -86,12 +82,12 @@ def cluster_endings(features: Array) -> Array:
     labels = np.zeros(len(different), dtype=np.int64)
     if len(different) == 1:
         return labels[index.ravel()]
-    points = project_with_pca(different)
+    points = clustering.project_with_pca(different)
 
     def make_cluster(rows: Array) -> _Cluster:
         return _Cluster(rows, points[rows], int(cases[rows].sum()))
 
-    pieces = cluster_with_kmeans(points, min(_PIECES, len(points)))
+    pieces = clustering.cluster_with_kmeans(points, min(_PIECES, len(points)))
     clusters = [make_cluster(np.flatnonzero(pieces == piece)) for piece in np.unique(pieces)]
     while pair := _next_pair_to_join(clusters, len(points)):
         clusters = [other for other in clusters if other not in pair]
@@ -167,7 +163,7 @@ def _unusual_before_crashes(endings: Array, usual: Array, usual_episodes: int) -
     If none is, it marks them all. A value that only comes along, such as a colour, would otherwise
     split every mode.
     """
-    moments = (endings[:, -1], endings[:, -ENDING_STEPS // 2])
+    moments = (endings[:, -1], endings[:, -clustering.ENDING_STEPS // 2])
     gaps = np.max([ks_2samp(states, usual, method="asymp").statistic for states in moments], axis=0)
     # The steps of one episode are not independent, so only episodes count.
     size = max(1, round(len(endings) * usual_episodes / (len(endings) + usual_episodes)))

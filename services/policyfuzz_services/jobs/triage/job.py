@@ -2,22 +2,16 @@
 
 from pathlib import Path
 
+from threadpoolctl import threadpool_limits
+
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Needs, Outcome, Verdict
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.replay.job import write_plot
 from policyfuzz_services.jobs.replay.video import Pane, refuse_unknown_formats, write_video
 from policyfuzz_services.jobs.subject import stated_options, with_stored_options
-from policyfuzz_services.jobs.triage.diagnosis import diagnose
-from policyfuzz_services.jobs.triage.models import (
-    PICTURES,
-    TRIAGES,
-    ExampleReplay,
-    ExampleSpec,
-    Triage,
-    TriageOptions,
-    TriageSpec,
-)
+from policyfuzz_services.jobs.triage import models
+from policyfuzz_services.jobs.triage.diagnosis import Diagnosis
 from policyfuzz_services.jobs.triage.report import with_replay_commands
 from policyfuzz_services.jobs.triage.shrinking import parse_nominal_option
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
@@ -25,42 +19,43 @@ from policyfuzz_services.reporting.phrases import shell_quote
 from policyfuzz_services.runtime.identity import with_current_versions
 
 
-def triage(work: TriageSpec, context: JobContext) -> Triage:
+def triage(work: models.TriageSpec, context: JobContext) -> models.Triage:
     """Groups a campaign's crashes into failure modes, and stores the result in its folder."""
     directory = CampaignDirectory(Path(work.campaign))
-    options = with_stored_options(work.options, TRIAGES, work.campaign)
+    options = with_stored_options(work.options, models.TRIAGES, work.campaign)
     result = run_triage(directory, options, context).replace(options=stated_options(options))
-    TRIAGES.add(directory.path, result)
+    models.TRIAGES.add(directory.path, result)
     return located(result, directory)
 
 
-def run_triage(directory: CampaignDirectory, options: TriageOptions, context: JobContext) -> Triage:
+def run_triage(
+    directory: CampaignDirectory, options: models.TriageOptions, context: JobContext
+) -> models.Triage:
     """Returns a campaign's triage. Its pictures are stored, and the caller stores the rest."""
     parse_nominal_option(directory.manifest.environment.input_space, options.nominal)
-    TRIAGES.refuse_unwritable(directory.path)
+    models.TRIAGES.refuse_unwritable(directory.path)
     summary = directory.summary()
-    result: Triage
     if summary.crashes:
-        result, pictures = diagnose(directory, summary.tests, options, context)
-        for name, picture in pictures.items():
-            PICTURES.add(directory.path, name, picture)
+        # On these small matrices more threads only wait, and may change the rounding.
+        with threadpool_limits(limits=1):
+            result = Diagnosis(directory, summary.tests, options, context).run()
     else:
         directory.verify()
-        result = Triage(tests=summary.tests)
+        result = models.Triage(tests=summary.tests)
     return result.replace(identity=with_current_versions(directory.manifest, context.code).identity)
 
 
-def located(result: Triage, directory: CampaignDirectory) -> Triage:
+def located(result: models.Triage, directory: CampaignDirectory) -> models.Triage:
     """Returns a triage with its local folder and its replay commands, which are not stored."""
-    result = result.replace(folder=str(directory.path / PICTURES.within))
+    result = result.replace(folder=str(directory.path / models.PICTURES.within))
     names_code = directory.manifest.spec.names_code
     return with_replay_commands(result, shell_quote(directory.path), names_code)
 
 
-def replay_mode(work: ExampleSpec, context: JobContext) -> ExampleReplay:
+def replay_mode(work: models.ExampleSpec, context: JobContext) -> models.ExampleReplay:
     """Runs the shrunk example of a stored mode again, and may film it beside the validator."""
     directory, number = CampaignDirectory(Path(work.campaign)), work.mode
-    info, stored = directory.manifest.environment, TRIAGES.latest(directory.path)
+    info, stored = directory.manifest.environment, models.TRIAGES.latest(directory.path)
     if stored is None:
         raise SetupError(
             f"{work.campaign} has not been triaged; run policyfuzz triage on it first."
@@ -77,7 +72,7 @@ def replay_mode(work: ExampleSpec, context: JobContext) -> ExampleReplay:
     if work.plot:
         write_plot(evaluator, example.cases, Path(work.plot))
     crashed = bool(results.crashed[0])
-    return ExampleReplay(
+    return models.ExampleReplay(
         mode=number,
         case=example.text,
         outcome=Outcome(results.outcomes[0]).name.lower(),

@@ -9,19 +9,11 @@ from policyfuzz_services.domain.model import Count, Model, Real, Whole, omitted_
 from policyfuzz_services.domain.notices.notice import WithNotices
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.summary import FORMAT
-from policyfuzz_services.jobs.declaration import (
-    FileReference,
-    JobParameters,
-    StoredResult,
-)
+from policyfuzz_services.jobs.declaration import FileReference, JobParameters, StoredResult
 from policyfuzz_services.jobs.measurement import Share
 from policyfuzz_services.jobs.options import Option, Options, StoredFolder
 from policyfuzz_services.jobs.triage.rules import Rule
-from policyfuzz_services.metrics.store.job_results import (
-    TRIAGE,
-    Attachments,
-    ResultSeries,
-)
+from policyfuzz_services.metrics.store.job_results import TRIAGE, Attachments, ResultSeries
 
 DEFAULT_RERUNS = 4
 SEARCH_TESTS_PER_CASE = 30

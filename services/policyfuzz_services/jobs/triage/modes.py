@@ -173,11 +173,10 @@ class ExampleFinder:
     ) -> Search[Cases]:
         """Returns the group's crash that is nearest to nominal, shrunk, with its row as id."""
         variation = self.variation
-        other_boxes = [
-            other.box
-            for other in groups
-            if other.box and other is not group and other.failure == group.failure
+        rivals = [
+            other for other in groups if other is not group and other.failure == group.failure
         ]
+        other_boxes = [rival.box for rival in rivals if rival.box]
 
         def misfit(inputs: Array) -> Array:
             """Returns 2 for an input outside the mode's rule, plus 1 if it is under another."""
@@ -210,10 +209,9 @@ class ExampleFinder:
         """Runs a shrunk case, and returns its description and its episode."""
         info, variation = self.evaluator.info, self.variation
         stored, point = self.crashes.cases[case.ids], case.inputs[0]
+        needs = Needs(trajectories="crashes")
         results = self.evaluator.run(
-            Cases.of(case.inputs, case.env_seeds),
-            needs=Needs(trajectories="crashes"),
-            validate=True,
+            Cases.of(case.inputs, case.env_seeds), needs=needs, validate=True
         )
         off_nominal = np.flatnonzero(variation.sides(point))
         example = Example(

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -14,7 +15,7 @@ from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Results
 from policyfuzz_services.jobs.replay.notices import NO_PICTURES
 from policyfuzz_services.jobs.replay.plots import plot_case
-from policyfuzz_services.jobs.triage.models import Example, Trait
+from policyfuzz_services.jobs.triage.models import PICTURES, Example, Trait
 from policyfuzz_services.metrics.store.job_results import content_digest
 from policyfuzz_services.reporting import canvas
 from policyfuzz_services.rollout.evaluator import Evaluator
@@ -26,11 +27,10 @@ _CLIP_FRAMES = FrameSelection(most_per_second=15, last_seconds=2.5)
 
 
 class ModePictures:
-    """Draws the pictures of a triage's modes, and keeps them until the triage is stored."""
+    """Draws the pictures of a triage's modes, and stores them in the campaign's folder."""
 
-    def __init__(self, evaluator: Evaluator) -> None:
-        self.files: dict[str, bytes] = {}
-        """The pictures by file name."""
+    def __init__(self, evaluator: Evaluator, campaign: Path) -> None:
+        self._campaign = campaign
         self.notices: list[Notice] = []
         # The episodes that are run only to be drawn do not count among the triage's.
         self._evaluator = Evaluator(evaluator.manifest, evaluator.runner)
@@ -59,9 +59,9 @@ class ModePictures:
         return self._add(plot_case(self._evaluator, example.cases), ".png")
 
     def _add(self, picture: bytes, suffix: str) -> str:
-        """Keeps a picture under a name made of its digest, and returns that name."""
+        """Stores a picture under a name made of its digest, and returns that name."""
         name = f"mode-{content_digest(picture)}{suffix}"
-        self.files[name] = picture
+        PICTURES.add(self._campaign, name, picture)
         return name
 
 

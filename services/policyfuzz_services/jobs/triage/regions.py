@@ -7,14 +7,9 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.jobs.triage import rule_search
 from policyfuzz_services.jobs.triage.episodes import Failure, Search, run_in_lockstep
-from policyfuzz_services.jobs.triage.rule_search import (
-    Box,
-    choice_condition,
-    in_any_box,
-    interval_condition,
-    round_bound,
-)
+from policyfuzz_services.jobs.triage.rule_search import Box
 from policyfuzz_services.jobs.triage.rules import Choice, Interval, label_codes
 from policyfuzz_services.jobs.triage.sampling import Variation
 
@@ -41,7 +36,7 @@ class _Precision:
 _SHARP, _NOISY = _Precision(3, 0.002, 0.01), _Precision(12, 0.01, 0.1)
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(eq=False)
 class Region:
     """The inputs around a shrunk crash that show the same failure. `measure` sets its `box`."""
 
@@ -88,7 +83,7 @@ class Region:
                 reach = _SURROUNDING_WIDTHS * (high - low)
                 inputs[:, column] = variation.rng.uniform(low - reach, high + reach, _SAMPLE_SIZE)
         inputs = variation.clip(inputs)
-        inputs = inputs[~in_any_box([self.box, *known], inputs)]
+        inputs = inputs[~rule_search.in_any_box([self.box, *known], inputs)]
         if not len(inputs):
             return True
         checks = yield variation.redraw(inputs, self.redrawn)
@@ -210,7 +205,7 @@ class Region:
             return (yield from self._find_failing_labels(column))
         ends = (variation.low[column], variation.high[column])
         low, high = yield from run_in_lockstep(self._find_bound(column, end) for end in ends)
-        return interval_condition(variation.space.coordinates[column], low, high)
+        return rule_search.interval_condition(variation.space.coordinates[column], low, high)
 
     def _find_failing_labels(self, column: int) -> Search[Choice | None]:
         """Returns the labels of one coordinate with which the centre fails; None for all."""
@@ -225,7 +220,7 @@ class Region:
             sides = np.sign(amounts - amounts[:-1][codes == nominal])
             kept &= kept[codes == nominal] | (sides[:-1] == sides[-1])
         labels = set(map(coordinate.show, codes[kept | (codes == current)]))
-        return choice_condition(coordinate, labels)
+        return rule_search.choice_condition(coordinate, labels)
 
     def _find_bound(self, column: int, end: float) -> Search[float | None]:
         """Returns where the failure stops between the centre and `end`; None if it does not."""
@@ -259,7 +254,7 @@ class Region:
             excess = np.cumsum(np.append(0, fails - self.recurrence / 2))
             cut = int(excess.argmax() if self.noisy else np.append(fails, False).argmin())
             inner, outer = np.concatenate([[inner], points, [outer]])[cut : cut + 2]
-        return round_bound(inner, outer, self.variation.space.coordinates[column])
+        return rule_search.round_bound(inner, outer, self.variation.space.coordinates[column])
 
     def _passes_again(self, column: int, value: float) -> Search[bool]:
         """Returns whether a value that passed once also mostly passes with other seeds."""

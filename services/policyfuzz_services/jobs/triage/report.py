@@ -9,14 +9,8 @@ from pathlib import Path
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.measurement import Share
-from policyfuzz_services.jobs.triage.models import (
-    PICTURES,
-    TRIAGES,
-    Example,
-    ExampleReplay,
-    Mode,
-    Triage,
-)
+from policyfuzz_services.jobs.triage import models
+from policyfuzz_services.jobs.triage.models import Example, ExampleReplay, Mode, Triage
 from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.page import Block, Plot, Section, SectionSource
 from policyfuzz_services.reporting.phrases import (
@@ -71,11 +65,11 @@ def triage_section(source: SectionSource) -> Section | None:
     from policyfuzz_services.metrics.store.directory import CampaignDirectory
 
     try:
-        if (triage := TRIAGES.latest(source.folder)) is None or not triage.modes:
+        if (triage := models.TRIAGES.latest(source.folder)) is None or not triage.modes:
             return None
         directory = CampaignDirectory(source.folder)
         triage = with_replay_commands(triage, "DIR", directory.manifest.spec.names_code)
-        read_picture = functools.partial(PICTURES.read, source.folder)
+        read_picture = functools.partial(models.PICTURES.read, source.folder)
         return modes_section(triage, directory.summary().tests, read_picture)
     except SetupError as error:
         # The rest of the report does not depend on the triage.
@@ -136,9 +130,8 @@ def summary_sentences(triage: Triage) -> list[str]:
             f"The rules leave {format_percent(unexplained.rate)} of the crashes unexplained "
             f"({unexplained.count:,} of {unexplained.of:,})."
         )
-    sentences.append(
-        f"The base rate, of crashes on fresh random cases, is {_format_share(triage.base)}."
-    )
+    base_rate = _format_share(triage.base)
+    sentences.append(f"The base rate, of crashes on fresh random cases, is {base_rate}.")
     if triage.grouped < triage.unique_crashes:
         sentences.append(f"The modes' counts are estimated from {triage.grouped:,} of the crashes.")
     return sentences

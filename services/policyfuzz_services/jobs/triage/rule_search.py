@@ -15,21 +15,8 @@ from scipy.special import xlogy
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
-from policyfuzz_services.jobs.triage.rules import (
-    Choice,
-    Clause,
-    Condition,
-    Interval,
-    Rule,
-    Run,
-    all_hold,
-    column_of,
-    is_sequence,
-    label_codes,
-    label_mask,
-    run_starts,
-    sequence_labels,
-)
+from policyfuzz_services.jobs.triage import rules
+from policyfuzz_services.jobs.triage.rules import Choice, Clause, Condition, Interval, Rule, Run
 
 _MOST_CLAUSES = _MOST_CONDITIONS = _LONGEST_RUN = 3
 _MOST_RUNS = 200
@@ -60,11 +47,7 @@ class Box:
     @property
     def intervals(self) -> dict[int, Interval]:
         """The conditions on numeric coordinates, by column."""
-        return {
-            column: condition
-            for column, condition in self.conditions.items()
-            if isinstance(condition, Interval)
-        }
+        return {i: bounds for i, bounds in self.conditions.items() if isinstance(bounds, Interval)}
 
     def contains(self, inputs: Array) -> Array:
         """Returns a mask of the inputs that lie in the box."""
@@ -136,7 +119,7 @@ def interval_condition(
 
 def choice_condition(coordinate: Coordinate, labels: set[str]) -> Choice | None:
     """Returns the condition that a coordinate has one of these labels; None if it always does."""
-    all_labels = label_codes(coordinate)
+    all_labels = rules.label_codes(coordinate)
     kept = [label for label in all_labels if label in labels]
     return Choice(coordinate=coordinate.name, labels=kept) if len(kept) < len(all_labels) else None
 
@@ -161,7 +144,7 @@ def find_rule(space: InputSpace, inputs: Array, hits: Array, weight: float = 1.0
     least_rate = _LEAST_LIFT * hits.mean()
     while len(clauses) < _MOST_CLAUSES and 0 < hits.sum() < len(hits):
         clause = _ClauseSearch(space, inputs, hits, weight).best_clause()
-        inside = all_hold(clause, inputs, space)
+        inside = rules.all_hold(clause, inputs, space)
         # A further clause that is hardly above the usual rate would only blur the first.
         if not clause or (clauses and hits[inside].mean() < least_rate):
             break
@@ -223,14 +206,14 @@ class _ClauseSearch:
     def _first_column(self, condition: Condition) -> int:
         """Returns the column of the first coordinate that a condition names."""
         name = condition.first if isinstance(condition, Run) else condition.coordinate
-        return column_of(name, self._space)
+        return rules.column_of(name, self._space)
 
     def _best_addition(self, clause: Clause) -> Condition | None:
         """Returns the condition that improves a clause most; None if luck could do as well."""
-        inside = all_hold(clause, self._inputs, self._space)
+        inside = rules.all_hold(clause, self._inputs, self._space)
         inputs, hits = self._inputs[inside], self._hits[inside]
         taken = {c.coordinate for c in clause if not isinstance(c, Run)}
-        candidates = list(self._run_candidates(inputs, hits)) if is_sequence(self._space) else []
+        candidates = list(self._run_candidates(inputs, hits))
         for values, coordinate in zip(inputs.T, self._space.coordinates, strict=True):
             if coordinate.kind == "seed" or coordinate.name in taken:
                 continue
@@ -300,21 +283,21 @@ class _ClauseSearch:
         for size in range(1, len(codes)):
             labels = [coordinate.show(code) for code in np.sort(codes[order[:size]])]
             tried = math.comb(len(codes), size) * len(codes) * self._space.dim
-            yield _Candidate(
-                Choice(coordinate=coordinate.name, labels=labels), scores[size - 1], math.log(tried)
-            )
+            condition = Choice(coordinate=coordinate.name, labels=labels)
+            yield _Candidate(condition, scores[size - 1], math.log(tried))
 
     def _run_candidates(self, inputs: Array, hits: Array) -> Iterator[_Candidate]:
         """Yields each short run of labels, with the stretch of a sequence where it scores best."""
-        space = self._space
-        names, labels = [c.name for c in space.coordinates], sequence_labels(space)
-        marks = {label: label_mask(label, inputs, space) for label in labels}
+        if not rules.is_sequence(space := self._space):
+            return
+        names, labels = [c.name for c in space.coordinates], rules.sequence_labels(space)
+        marks = {label: rules.label_mask(label, inputs, space) for label in labels}
         for length in range(1, min(_LONGEST_RUN, space.dim) + 1):
             if len(labels) ** length > _MOST_RUNS:
                 break
             penalty = math.log(len(labels) ** length * space.dim**2)
             for run in itertools.product(labels, repeat=length):
-                starts = run_starts([marks[label] for label in run])
+                starts = rules.run_starts([marks[label] for label in run])
                 scores = self._score(_count_by_stretch(starts[hits]), _count_by_stretch(starts))
                 # Its ends name a stretch, so it cannot go more than once around.
                 scores = np.tril(scores, space.dim - length)

@@ -12,17 +12,11 @@ from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.randomness import RandomStream, SampleBlock, stream_rng
 from policyfuzz_services.domain.records import Cases, Needs
 from policyfuzz_services.jobs.measurement import Share
+from policyfuzz_services.jobs.triage import rules
 from policyfuzz_services.jobs.triage.endings import evenly_spaced_states
 from policyfuzz_services.jobs.triage.episodes import states_until_failure
 from policyfuzz_services.jobs.triage.rule_search import Box
-from policyfuzz_services.jobs.triage.rules import (
-    Choice,
-    Clause,
-    Interval,
-    Rule,
-    column_of,
-    label_codes,
-)
+from policyfuzz_services.jobs.triage.rules import Choice, Clause, Interval, Rule
 from policyfuzz_services.rollout.evaluator import Evaluator, split_for_memory
 
 _DRAWS_PER_CASE = 50
@@ -41,9 +35,8 @@ class FreshCases:
     def draw(self, count: int) -> Cases:
         """Returns `count` random cases, drawn independently of all earlier ones."""
         sizes = [min(self._block_size, count - i) for i in range(0, count, self._block_size)]
-        return Cases.concatenate(
-            [self._evaluator.draw_sample_block(size, next(self._blocks)) for size in sizes]
-        )
+        blocks = [self._evaluator.draw_sample_block(size, next(self._blocks)) for size in sizes]
+        return Cases.concatenate(blocks)
 
     def draw_under_rule(self, rule: Rule, count: int) -> tuple[Cases, Share]:
         """Returns up to `count` cases that a rule holds for, and its share of all inputs."""
@@ -148,10 +141,10 @@ def _move_into(rule: Rule, inputs: Array, space: InputSpace, rng: np.random.Gene
             drawn = InputSpace(coordinates=[narrowed]).sample(len(rows), rng)[:, 0]
             inputs[rows, column] = np.clip(drawn, low, high)
         for choice in (condition for condition in clause if isinstance(condition, Choice)):
-            column = column_of(choice.coordinate, space)
+            column = rules.column_of(choice.coordinate, space)
             coordinate = space.coordinates[column]
-            codes = np.array([label_codes(coordinate)[label] for label in choice.labels])
-            weights = np.array(coordinate.weights or np.ones(len(label_codes(coordinate))))
+            codes = np.array([rules.label_codes(coordinate)[label] for label in choice.labels])
+            weights = np.array(coordinate.weights or np.ones(len(rules.label_codes(coordinate))))
             weights = weights[codes - int(space.low[column])] + _LEAST_WEIGHT
             inputs[rows, column] = rng.choice(codes, len(rows), p=weights / weights.sum())
     return inputs
@@ -162,7 +155,7 @@ def _finite_bounds(clause: Clause, space: InputSpace) -> dict[int, tuple[float, 
     bounds = {}
     for condition in clause:
         if isinstance(condition, Interval):
-            column = column_of(condition.coordinate, space)
+            column = rules.column_of(condition.coordinate, space)
             low = space.low[column] if condition.low is None else condition.low
             high = space.high[column] if condition.high is None else condition.high
             if math.isfinite(high - low):
