@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from typing import TypeAlias
 
 import grpc
 
@@ -12,6 +13,8 @@ from policyfuzz_services.monitor.service import Assessments, MonitorInfo, Monito
 from policyfuzz_services.runtime.rpc import messages
 from policyfuzz_services.runtime.rpc.channels import CALL_SECONDS, BidirectionalStream, Connection
 from policyfuzz_services.runtime.rpc.serving import Service, first_request
+
+_Stream: TypeAlias = BidirectionalStream[pb.AssessRequest, pb.AssessResponse]
 
 
 def service(monitoring: Monitoring) -> Service:
@@ -66,16 +69,14 @@ class RemoteMonitoring:
 
     def open(self, episodes: int) -> MonitorSession:
         heartbeat = messages.pack(pb.AssessRequest, heartbeat={})
-        stream = BidirectionalStream(self._connection, self._stub.Assess, heartbeat)
+        stream: _Stream = BidirectionalStream(self._connection, self._stub.Assess, heartbeat)
         return _RemoteSession(stream, episodes)
 
 
 class _RemoteSession:
     """A monitor session over one gRPC stream."""
 
-    def __init__(
-        self, stream: BidirectionalStream[pb.AssessRequest, pb.AssessResponse], episodes: int
-    ) -> None:
+    def __init__(self, stream: _Stream, episodes: int) -> None:
         self._stream = stream
         stream.exchange(messages.pack(pb.AssessRequest, start={"episodes": episodes}), CALL_SECONDS)
 
