@@ -51,22 +51,16 @@ class Batch:
         return len(getattr(self, self._column_names()[0]))
 
     def __getitem__(self, rows: Rows) -> Self:
-        return type(self)(
-            **{name: _select_rows(column, rows) for name, column in self.columns().items()}
-        )
+        columns = {name: _select_rows(column, rows) for name, column in self.columns().items()}
+        return type(self)(**columns)
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         """Returns one batch with the rows of all the parts, in order."""
         if len(parts) == 1:
             return parts[0]
-        names = parts[0].columns()
-        return cls(
-            **{
-                name: _concatenate_columns([getattr(part, name) for part in parts])
-                for name in names
-            }
-        )
+        pieces = {name: [getattr(part, name) for part in parts] for name in parts[0].columns()}
+        return cls(**{name: _concatenate_columns(columns) for name, columns in pieces.items()})
 
     @property
     def nbytes(self) -> int:

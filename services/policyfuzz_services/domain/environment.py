@@ -314,6 +314,7 @@ class Environment(ABC):
         self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]
     ) -> Iterator[Array]:
         """Yields pictures of one case after the given numbers of steps, which increase."""
+        # An environment with a `film` of its own draws every step.
         if type(self).film is Environment.film:
             return self._replay_and_draw(inputs, env_seed, actions, steps)
         wanted, frames = set(steps), enumerate(self.film(inputs, env_seed, actions))
@@ -327,13 +328,9 @@ class Environment(ABC):
         self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]
     ) -> Iterator[Array]:
         """Replays the actions on one case, and yields a picture after each of the given steps."""
-        case, wanted = Cases.of(inputs[None], env_seed), set(steps)
-        with closing(self.start_with_physics(case, lambda _: None, drawn=True)) as episode:
-            for step in range(len(actions) + 1):
-                if step:
-                    episode.step(np.arange(1), actions[step - 1 : step])
-                if step in wanted:
-                    yield episode.picture()
+        case = Cases.of(inputs[None], env_seed)
+        episode = self.start_with_physics(case, lambda _: None, drawn=True)
+        yield from draw_replay(episode, actions, steps)
 
     @property
     def frames_per_second(self) -> float:
@@ -342,3 +339,16 @@ class Environment(ABC):
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Lets go of an external simulator, until it is next needed."""
+
+
+def draw_replay(episode: Episodes, actions: Array, steps: Sequence[int]) -> Iterator[Array]:
+    """Plays the actions in one episode, yields a picture after each of `steps`, and closes it."""
+    wanted = set(steps)
+    with closing(episode):
+        # A pipeline's stages must see the reset before the first step.
+        _ = episode.first
+        for step in range(len(actions) + 1):
+            if step:
+                episode.step(np.arange(1), actions[step - 1 : step])
+            if step in wanted:
+                yield episode.picture()

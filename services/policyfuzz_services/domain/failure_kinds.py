@@ -170,9 +170,8 @@ class FailureKinds:
         is_milder = failures.sizes[:, None] < self.causes.sizes - _MIN_SIZE_GAIN
         rows = np.flatnonzero(~(covering & ~is_milder).any(axis=1))
         marks = np.zeros(len(failures), dtype=bool)
-        marks[rows] = ~(covering[rows] & ~self._shares_cause(failures[rows], self.causes)).any(
-            axis=1
-        )
+        is_repeat = covering[rows] & ~self._shares_cause(failures[rows], self.causes)
+        marks[rows] = ~is_repeat.any(axis=1)
         return marks
 
     def _shares_cause(self, first: Failures, second: Failures) -> Array:
@@ -180,9 +179,8 @@ class FailureKinds:
         cube, points, others = self._cube, first.points[:, None], second.points
         is_off = (points != cube.nominal) & ~cube.circumstances
         is_beyond = ((others - points) * (points - cube.nominal) > 0) & cube.disturbances
-        fits = (
-            (cube.gaps(points, others) <= _CAUSE_RADIUS) | (is_beyond & ~cube.categorical) | ~is_off
-        )
+        is_near = cube.gaps(points, others) <= _CAUSE_RADIUS
+        fits = is_near | (is_beyond & ~cube.categorical) | ~is_off
         return np.asarray(fits.all(axis=2) & (first.labels[:, None] == second.labels))
 
     def _is_milder_case(self, first: Failures, second: Failures) -> Array:
@@ -202,8 +200,6 @@ class FailureKinds:
     def _has_known_ending(self, failures: Failures, known: Failures) -> Array:
         """Returns a mask of the failures that end near a known one that broke the same thing."""
         endings, others = (self._moments.standardise(group.endings) for group in (failures, known))
-        squares = (
-            (endings**2).sum(axis=1)[:, None] + (others**2).sum(axis=1) - 2 * endings @ others.T
-        )
-        is_near = squares <= _FAR_ENDING * endings.shape[1]
+        squared_norms = (endings**2).sum(axis=1)[:, None] + (others**2).sum(axis=1)
+        is_near = squared_norms - 2 * endings @ others.T <= _FAR_ENDING * endings.shape[1]
         return np.asarray((is_near & (failures.labels[:, None] == known.labels)).any(axis=1))

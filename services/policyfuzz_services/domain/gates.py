@@ -3,15 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Literal, TypeAlias
 
-from policyfuzz_services.domain.notices.campaigns import IDENTICAL_EPISODES, ONE_ENV_SEED
-from policyfuzz_services.domain.notices.environments import (
-    CRASH_RULE_UNMET,
-    INFO_KEY_UNSEEN,
-    NEVER_TERMINATED,
-    REQUIREMENT_OPEN,
-    REQUIREMENT_SELDOM_TESTED,
-    REQUIREMENT_UNTESTED,
-)
+from policyfuzz_services.domain.notices import campaigns, environments
 from policyfuzz_services.domain.notices.notice import EARLIER_CAUTION, Notice, deduplicate_notices
 
 Gate: TypeAlias = Literal["pass", "fail", "inconclusive"]
@@ -19,25 +11,25 @@ CrashGate: TypeAlias = Literal["any", "avoidable"]
 """Which crashes fail a gate: all, or all but those on which the validator fails too."""
 
 # One episode of any stage that meets the crash rule settles these.
-_CRASH_RULE_CODES = {kind.code for kind in (CRASH_RULE_UNMET, INFO_KEY_UNSEEN, NEVER_TERMINATED)}
+_CRASH_RULE_CODES = {
+    environments.CRASH_RULE_UNMET.code,
+    environments.INFO_KEY_UNSEEN.code,
+    environments.NEVER_TERMINATED.code,
+}
 # These matter only in the random episodes behind a rate.
 _SAMPLE_CODES = {
-    kind.code
-    for kind in (
-        REQUIREMENT_OPEN,
-        REQUIREMENT_SELDOM_TESTED,
-        REQUIREMENT_UNTESTED,
-        ONE_ENV_SEED,
-        IDENTICAL_EPISODES,
-    )
+    environments.REQUIREMENT_OPEN.code,
+    environments.REQUIREMENT_SELDOM_TESTED.code,
+    environments.REQUIREMENT_UNTESTED.code,
+    campaigns.ONE_ENV_SEED.code,
+    campaigns.IDENTICAL_EPISODES.code,
 }
 
 
 def apply_waivers(notices: Iterable[Notice], accept: Collection[str]) -> list[Notice]:
     """Returns the notices, with exactly those marked as accepted whose codes are in `accept`."""
-    return [
-        notice.replace(accepted=notice.code in accept) for notice in deduplicate_notices(notices)
-    ]
+    unique = deduplicate_notices(notices)
+    return [notice.replace(accepted=notice.code in accept) for notice in unique]
 
 
 def worst_gate(parts: Iterable[Gate | None]) -> Gate | None:
@@ -47,11 +39,9 @@ def worst_gate(parts: Iterable[Gate | None]) -> Gate | None:
 
 def blocking_notices(evidence: Gate, notices: Iterable[Notice]) -> list[Notice]:
     """Returns the notices that keep the evidence from deciding the gate."""
-    return [
-        notice
-        for notice in notices
-        if notice.is_blocking and (evidence != "fail" or notice.severity == "blocks-gate")
-    ]
+    if evidence == "fail":
+        notices = [notice for notice in notices if notice.severity == "blocks-gate"]
+    return [notice for notice in notices if notice.is_blocking]
 
 
 def decide_gate(evidence: Gate, notices: Iterable[Notice]) -> Gate:

@@ -15,8 +15,7 @@ def spaces_from_gymnasium(
     observation: spaces.Space[Any], action: spaces.Space[Any], action_mask: bool = False
 ) -> Spaces:
     """Converts Gymnasium's observation and action spaces into `Spaces`."""
-    is_dict = isinstance(observation, spaces.Dict)
-    parts = dict(getattr(observation, "spaces", {})) if is_dict else {OBSERVATION: observation}
+    parts = observation if isinstance(observation, spaces.Dict) else {OBSERVATION: observation}
     return Spaces(
         observations=[_to_tensor_spec(name, part) for name, part in parts.items()],
         action=_to_tensor_spec("action", action),
@@ -27,9 +26,8 @@ def spaces_from_gymnasium(
 def spaces_to_gymnasium(described: Spaces) -> tuple[spaces.Space[Any], spaces.Space[Any]]:
     """Converts `Spaces` into Gymnasium's observation space and action space."""
     parts = [(spec.name, _to_gymnasium_space(spec)) for spec in described.observations]
-    return spaces.Dict(parts) if described.is_dict else parts[0][1], _to_gymnasium_space(
-        described.action
-    )
+    observation = spaces.Dict(parts) if described.is_dict else parts[0][1]
+    return observation, _to_gymnasium_space(described.action)
 
 
 def successor_ids(env_id: str) -> list[str]:

@@ -5,7 +5,6 @@ environment.proto specifies each field.
 
 import json
 import math
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -17,9 +16,10 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.model import Model, Positive, Real, omitted_unless_set
 from policyfuzz_services.domain.times import parse_duration
 
-_QUANTILES_FOR_MEAN = 4_096
-
-_NORMAL_CUTOFF_DEVIATIONS = 8
+# The quantiles whose mean stands for that of a distribution.
+_EVEN_SHARES = (np.arange(4_096) + 0.5) / 4_096
+# Where a normal distribution is cut off.
+_MAX_DEVIATIONS = 8
 
 
 class Coordinate(Model):
@@ -55,10 +55,7 @@ class Coordinate(Model):
 
         By default it mutates by a quarter of its range, and at least by 1.
         """
-        if low == high:
-            step = 0.0
-        elif not step:
-            step = max((high - low) / 4, 1.0)
+        step = 0.0 if low == high else (step or max((high - low) / 4, 1.0))
         return cls(name=name, kind="integer", low=low, high=high, step=step, frozen=low == high)
 
     def show(self, value: float, digits: int = 6) -> str:
@@ -82,14 +79,17 @@ class Coordinate(Model):
         assert self.low is not None and self.high is not None
         low, high, is_whole = self.low, self.high, self.kind != "real"
         if self.weights:
-            return low + _weighted_choice_quantiles(shares, self.weights)
+            edges = np.cumsum(self.weights)
+            choices = np.searchsorted(edges, shares * edges[-1], "right")
+            # A choice with no weight never occurs, not even at the share 1.
+            return np.asarray(low + np.minimum(choices, np.flatnonzero(self.weights)[-1]))
         if self.normal:
             mean, deviation = self.normal
             half = is_whole / 2
             values = _truncated_normal_quantiles(shares, mean, deviation, low - half, high + half)
             values += half
         elif self.log:
-            values = _log_uniform_quantiles(shares, low, high + is_whole)
+            values = np.exp(np.log(low) + shares * (np.log(high + is_whole) - np.log(low)))
         else:
             values = low + shares * (high - low + is_whole)
         return np.asarray(np.clip(np.floor(values) if is_whole else values, low, high))
@@ -128,9 +128,7 @@ class Coordinate(Model):
         if self.normal and math.isclose(mean, self.normal[0], abs_tol=1e-9 * self.normal[1]):
             mean = self.normal[0]
         elif not self.is_uniform:
-            mean = float(
-                self.quantiles((np.arange(_QUANTILES_FOR_MEAN) + 0.5) / _QUANTILES_FOR_MEAN).mean()
-            )
+            mean = float(self.quantiles(_EVEN_SHARES).mean())
         return mean if self.kind == "real" else float(round(mean))
 
     @property
@@ -145,9 +143,8 @@ class Coordinate(Model):
     def _extreme_values(self) -> Array:
         """Returns both bounds of a number, or every choice of a categorical coordinate."""
         assert self.low is not None and self.high is not None
-        return (
-            np.arange(self.low, self.high + 1) if self.labels else np.array([self.low, self.high])
-        )
+        low, high = self.low, self.high
+        return np.arange(low, high + 1) if self.labels else np.array([low, high])
 
     def severity(self, values: Array) -> Array:
         """Returns each value's share of the way from nominal to its side's end of the range."""
@@ -157,9 +154,7 @@ class Coordinate(Model):
             return np.asarray(values != self.usual, dtype=np.float64)
         ends, shifts = np.split(amounts[1:] - amounts[0], [len(extremes)])
         full_shifts = np.where(shifts > 0, ends.max(), ends.min())
-        return np.asarray(
-            np.divide(shifts, full_shifts, out=np.zeros(len(shifts)), where=shifts != 0)
-        )
+        return np.asarray(shifts / np.where(shifts != 0, full_shifts, 1))
 
 
 SEED = Coordinate(name="seed", kind="seed", low=0, high=2**31 - 1)
@@ -247,14 +242,11 @@ class InputSpace(Model):
     def show(self, values: Array) -> str:
         """Returns one input as text, without the coordinates that never vary or are NaN."""
         texts = [
-            (coordinate.name, coordinate.show(value))
+            coordinate.show(value) if self.cyclic else f"{coordinate.name}={coordinate.show(value)}"
             for coordinate, value in zip(self.coordinates, values, strict=True)
-            if (coordinate.low is None or coordinate.low != coordinate.high)
-            and not math.isnan(value)
+            if (coordinate.varies or coordinate.kind == "seed") and not math.isnan(value)
         ]
-        if self.cyclic:
-            return " ".join(text for _, text in texts)
-        return ", ".join(f"{name}={text}" for name, text in texts)
+        return (" " if self.cyclic else ", ").join(texts)
 
 
 class Varying(Model):
@@ -303,10 +295,8 @@ class Varying(Model):
             raise ValueError("should have weights of 0 or more, and not all 0")
         if self.normal and self.range:
             (mean, deviation), (low, high) = self.normal, self.range
-            if max(low - mean, mean - high) > _NORMAL_CUTOFF_DEVIATIONS * deviation:
-                raise ValueError(
-                    f"has a range over {_NORMAL_CUTOFF_DEVIATIONS} deviations from its mean"
-                )
+            if max(low - mean, mean - high) > _MAX_DEVIATIONS * deviation:
+                raise ValueError(f"has a range over {_MAX_DEVIATIONS} deviations from its mean")
         self._nominal_input()
         return self
 
@@ -316,10 +306,7 @@ class Varying(Model):
         if self.range:
             return self.range[0], self.range[1]
         mean, deviation = self.normal
-        low, high = (
-            mean - _NORMAL_CUTOFF_DEVIATIONS * deviation,
-            mean + _NORMAL_CUTOFF_DEVIATIONS * deviation,
-        )
+        low, high = mean - _MAX_DEVIATIONS * deviation, mean + _MAX_DEVIATIONS * deviation
         return (math.floor(low), math.ceil(high)) if self.integer else (low, high)
 
     def coordinate(self, name: str) -> Coordinate:
@@ -378,18 +365,6 @@ def _label_as_number(label: str) -> float:
     is_time = label.strip().lower().endswith(("s", "sec", "second"))
     seconds = parse_duration(label) if is_time else None
     return float(label) if seconds is None else seconds
-
-
-def _weighted_choice_quantiles(shares: Array, weights: Sequence[float]) -> Array:
-    """Maps uniform numbers to indices drawn by weight. An index with no weight never occurs."""
-    edges = np.cumsum(weights)
-    last = np.flatnonzero(weights)[-1]
-    return np.asarray(np.minimum(np.searchsorted(edges, shares * edges[-1], "right"), last))
-
-
-def _log_uniform_quantiles(shares: Array, low: float, high: float) -> Array:
-    """Maps uniform numbers to values that are uniform in the logarithm between the bounds."""
-    return np.asarray(np.exp(np.log(low) + shares * (np.log(high) - np.log(low))))
 
 
 def _truncated_normal_quantiles(

@@ -3,6 +3,7 @@
 import re
 import typing
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
 
@@ -56,12 +57,15 @@ def omitted_unless_set(default: Any, **constraints: Any) -> Any:
     return Field(default=default, exclude_if=lambda value: value == default, **constraints)
 
 
+def as_list(value: Any) -> list[Any]:
+    """Returns a list as it is, and any other value as a list of one."""
+    return value if isinstance(value, list) else [value]
+
+
 def explain_validation_error(error: ValidationError, model: object = None) -> str:
     """Returns a sentence about pydantic's first complaint, with the key and what was expected."""
     # A misspelt key also makes the right one missing, and is the better thing to report.
-    problem = min(
-        error.errors(), key=lambda error_details: error_details["type"] != "extra_forbidden"
-    )
+    problem = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
     path = problem["loc"]
     key = ".".join(map(str, path))
     if problem["type"] == "extra_forbidden":
@@ -87,13 +91,11 @@ def _parse_real(value: Any) -> float:
 def _parse_rate(value: Any) -> float:
     """Reads a rate strictly between 0 and 1, written as a number or a percentage."""
     text = str(value).strip()
-    try:
+    with suppress(ValueError):
         rate = _parse_decimal(text.removesuffix("%"), "") / (100 if text.endswith("%") else 1)
-    except ValueError:
-        rate = Decimal(0)
-    if not 0 < float(rate) < 1:
-        raise ValueError(f"should be between 0 and 1, such as 1e-4, 0.05 or 5%, not {value!r:.60}")
-    return float(rate)
+        if 0 < float(rate) < 1:
+            return float(rate)
+    raise ValueError(f"should be between 0 and 1, such as 1e-4, 0.05 or 5%, not {value!r:.60}")
 
 
 def _parse_whole(value: Any) -> int:
@@ -145,10 +147,7 @@ def _known_keys(annotation: Any, path: tuple[int | str, ...]) -> list[str]:
 
 def _parse_decimal(value: Any, example: str) -> Decimal:
     """Reads a finite number exactly. `example` tells the user what was expected."""
-    try:
-        number = Decimal(str(value))
-    except InvalidOperation:
-        number = Decimal("nan")
-    if not number.is_finite():
-        raise ValueError(f"should be {example}, not {value!r:.60}")
-    return number
+    with suppress(InvalidOperation):
+        if (number := Decimal(str(value))).is_finite():
+            return number
+    raise ValueError(f"should be {example}, not {value!r:.60}")

@@ -135,8 +135,7 @@ class Trajectories(Batch):
     @cached_property
     def starts(self) -> Array:
         """The index of each episode's first row."""
-        starts: Array = np.cumsum(self.lengths) - self.lengths
-        return starts
+        return np.asarray(np.cumsum(self.lengths) - self.lengths)
 
     def spans(self) -> Iterator[slice]:
         """Yields the slice of each episode's rows."""
@@ -247,9 +246,9 @@ class Verdicts(Batch):
 
 
 def drop_states(trajectories: Trajectories, mask: Array) -> Trajectories:
-    """Returns the trajectories with only the actions of the episodes in the mask.
+    """Returns the trajectories, in which the episodes in the mask keep only their actions.
 
-    Their states and rewards become NaN on the way to the store, which no real episode's are.
+    Their states and rewards become NaN, which tells the store to leave them out.
     """
     if not (rows := np.repeat(mask, trajectories.lengths)).any():
         return trajectories
@@ -259,14 +258,10 @@ def drop_states(trajectories: Trajectories, mask: Array) -> Trajectories:
 
 
 def keep_episodes_with_states(trajectories: Trajectories) -> Trajectories:
-    """Returns the trajectories, with the episodes emptied that have only their actions."""
-    has_states = trajectories.lengths > 0
-    has_states[has_states] = ~np.isnan(trajectories.rewards[trajectories.starts[has_states]])
-    return (
-        trajectories
-        if has_states.sum() == (trajectories.lengths > 0).sum()
-        else trajectories.only(has_states)
-    )
+    """Returns the trajectories, in which the episodes that have only their actions are empty."""
+    lacks_states = trajectories.lengths > 0
+    lacks_states[lacks_states] = np.isnan(trajectories.rewards[trajectories.starts[lacks_states]])
+    return trajectories.only(~lacks_states) if lacks_states.any() else trajectories
 
 
 def trajectory_from_actions(actions: Array, state_size: int) -> Trajectories:

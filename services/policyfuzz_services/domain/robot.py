@@ -1,17 +1,10 @@
 """How a policy is connected to a robot in a MuJoCo scene."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    SerializerFunctionWrapHandler,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, model_serializer, model_validator
 from typing_extensions import Self
 
 from policyfuzz_services.domain.errors import suggest
@@ -21,6 +14,7 @@ from policyfuzz_services.domain.model import (
     Model,
     Real,
     Seconds,
+    as_list,
     omitted_unless_set,
 )
 
@@ -48,9 +42,22 @@ _EMPTY_VALUES: dict[str, Any] = {
 _MAX_HISTORY, _MAX_TERMS, _MAX_DECIMATION = 256, 256, 1_000
 
 
-def _as_list(value: Any) -> Any:
-    """Returns a list as it is, and any other value as a list of one."""
-    return value if isinstance(value, list) else [value]
+def _parse_command(command: Any) -> Any:
+    """Reads a velocity command from a list or a mapping, and explains the usual mistakes."""
+    if isinstance(command, list) and len(command) == len(COMMANDS):
+        command = dict(zip(COMMANDS, command, strict=True))
+    if not isinstance(command, dict):
+        return command
+    for name, value in command.items():
+        if name not in COMMANDS:
+            raise ValueError(f"has no {name!r:.60}; {suggest(str(name), COMMANDS)[:-1]}")
+        if isinstance(value, list):
+            raise ValueError(f"has a list as {name}; write {{range: {value!r:.60}}}")
+        choices = value.get("choices") if isinstance(value, dict) else None
+        if isinstance(choices, list) and not all(type(c) in (int, float) for c in choices):
+            raise ValueError(f"should have numbers as the choices of {name}")
+    # Here, since a union would report what is wrong with a mapping as "not a number".
+    return {k: Varying.model_validate(v) if isinstance(v, dict) else v for k, v in command.items()}
 
 
 def _clip_bounds(clip: list[float]) -> list[float]:
@@ -61,9 +68,10 @@ def _clip_bounds(clip: list[float]) -> list[float]:
     return bounds
 
 
-Numbers = Annotated[list[Real], BeforeValidator(_as_list)]
+Numbers = Annotated[list[Real], BeforeValidator(as_list)]
 """One number for all elements, or one for each."""
-Gains = Annotated[list[Annotated[Real, Field(ge=0)]], BeforeValidator(_as_list)]
+Gains = Annotated[list[Annotated[Real, Field(ge=0)]], BeforeValidator(as_list)]
+_Command = Annotated[dict[str, Real | Varying], BeforeValidator(_parse_command)]
 Clip = Annotated[Numbers, AfterValidator(_clip_bounds)]
 
 
@@ -176,7 +184,7 @@ class RobotSpec(Model):
     """Bounds on the targets in radians: a list of one `[low, high]`, or of one for each joint."""
     start: StartPose = omitted_unless_set(StartPose())
     """The base's `height` (its z) or a `keyframe`, and `noise` on each joint."""
-    command: dict[str, Real | Varying] = omitted_unless_set({})
+    command: _Command = omitted_unless_set({})
     """The commanded `forward`, `sideways` and `turn`, each fixed or varying; by default zeros."""
     observation: list[Term] = omitted_unless_set([], max_length=_MAX_TERMS)
     """The terms of the observation, in order."""
@@ -199,40 +207,14 @@ class RobotSpec(Model):
         other_keys = {key: value for key, value in observation.items() if key != "terms"}
         return values | other_keys | {"observation": observation["terms"]}
 
-    @field_validator("command", mode="before")
-    @classmethod
-    def _parse_command(cls, command: Any) -> Any:
-        """Reads the command from a list or a mapping, with plain words for the usual mistakes."""
-        if isinstance(command, list) and len(command) == len(COMMANDS):
-            command = dict(zip(COMMANDS, command, strict=True))
-        if not isinstance(command, dict):
-            return command
-        for name, value in command.items():
-            if name not in COMMANDS:
-                raise ValueError(f"has no {name!r:.60}; {suggest(str(name), COMMANDS)[:-1]}")
-            if isinstance(value, list):
-                raise ValueError(f"has a list as {name}; write {{range: {value!r:.60}}}")
-            choices = value.get("choices") if isinstance(value, dict) else None
-            if isinstance(choices, list) and not all(type(c) in (int, float) for c in choices):
-                raise ValueError(f"should have numbers as the choices of {name}")
-        # Here, since a union would report what is wrong with a mapping as "not a number".
-        return {
-            k: Varying.model_validate(v) if isinstance(v, dict) else v for k, v in command.items()
-        }
-
     @model_serializer(mode="wrap")
-    def _keep_explicit_empty_values(self, serialize: SerializerFunctionWrapHandler) -> Any:
+    def _keep_explicit_empty_values(self, serialize: Callable[[Self], Any]) -> Any:
         """Serialises the spec with the empty values that the user stated to override defaults."""
         values = serialize(self)
         for key, empty in _EMPTY_VALUES.items():
             if key in self.model_fields_set and getattr(self, key) in (empty, StartPose()):
                 values.setdefault(key, empty.copy())
         return values
-
-    @property
-    def names_code(self) -> bool:
-        """Whether a term of the observation names a Python function."""
-        return any(term.function for term in self.observation)
 
 
 class RobotInfo(Model):

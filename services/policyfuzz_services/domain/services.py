@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 from pydantic import JsonValue
@@ -79,13 +79,10 @@ def run_task(
             try:
                 event = task.send(answer)
             except StopIteration as end:
-                result: T = end.value
-                return result
+                return cast(T, end.value)
             if event is None:
-                answer = None
                 on_heartbeat()
-            else:
-                answer = judge(event)
+            answer = None if event is None else judge(event)
 
 
 def throttle_heartbeats(task: Task[T], seconds: float) -> Task[T]:
@@ -97,8 +94,7 @@ def throttle_heartbeats(task: Task[T], seconds: float) -> Task[T]:
             try:
                 event = task.send(answer)
             except StopIteration as end:
-                result: T = end.value
-                return result
+                return cast(T, end.value)
             answer = None
             if event is not None or time.monotonic() - last >= seconds:
                 answer = yield event

@@ -91,13 +91,8 @@ class Spaces(Model):
 
 def check_rows(rows: Array, count: int) -> None:
     """Raises `SetupError` if the rows are not increasing indices among `count` episodes."""
-    if not (
-        rows.ndim == 1
-        and rows.dtype.kind == "i"
-        and len(rows)
-        and 0 <= rows[0] <= rows[-1] < count
-        and (rows[1:] > rows[:-1]).all()
-    ):
+    are_integers = rows.ndim == 1 and rows.dtype.kind == "i" and len(rows)
+    if not (are_integers and 0 <= rows[0] <= rows[-1] < count and (rows[1:] > rows[:-1]).all()):
         raise SetupError(
             f"The tensor 'rows' should hold increasing integers from 0 to {count - 1}."
         )
@@ -112,12 +107,9 @@ class ActionDecoder:
         self.is_choice = spec.kind in ("discrete", "multi_discrete")
 
     def are_scores(self, output: Array) -> bool:
-        """Whether `output` holds a logit or a value for each choice, rather than the choices."""
-        return (
-            self.is_choice
-            and output.dtype.kind == "f"
-            and output.shape[1:] == (sum(self._spec.choices),)
-        )
+        """Returns whether `output` holds a logit or a value for each choice, not the choices."""
+        is_real = output.dtype.kind == "f"
+        return self.is_choice and is_real and output.shape[1:] == (sum(self._spec.choices),)
 
     def from_scores(self, scores: Array, mask: Array | None) -> Array:
         """Returns the actions with the highest scores, among those that the mask allows."""
@@ -141,11 +133,9 @@ class ActionDecoder:
         output = output.reshape(-1, *spec.shape)
         if spec.kind == "box":
             return np.asarray(np.minimum(np.maximum(output, self._low), self._high), spec.dtype)
-        is_invalid = (output < self._low) | (output > self._high) | (output % 1 != 0)
-        if is_invalid.any():
-            raise EpisodeError(
-                f"The policy chose {output[is_invalid][0]}, which is outside {spec}."
-            )
+        invalid = (output < self._low) | (output > self._high) | (output % 1 != 0)
+        if invalid.any():
+            raise EpisodeError(f"The policy chose {output[invalid][0]}, which is outside {spec}.")
         return output.astype(spec.dtype)
 
 
@@ -153,17 +143,11 @@ class ActionRescaler:
     """Maps actions linearly from a policy's bounds, by default [-1, 1], to the environment's."""
 
     def __init__(self, policy_spec: TensorSpec | None, env_spec: TensorSpec) -> None:
-        self._low, self._high = (
-            bound.astype(env_spec.dtype).ravel() for bound in env_spec.bounds()
-        )
         low, high = policy_spec.bounds() if policy_spec else (np.array(-1), np.array(1))
-        self._policy_low, self._policy_span = (
-            x.astype(env_spec.dtype).ravel() for x in (low, high - low)
-        )
-        if (
-            env_spec.kind != "box"
-            or not np.isfinite([*self._low, *self._high, *self._policy_span]).all()
-        ):
+        bounds = [bound.astype(env_spec.dtype).ravel() for bound in env_spec.bounds()]
+        policy_range = [bound.astype(env_spec.dtype).ravel() for bound in (low, high - low)]
+        (self._low, self._high), (self._policy_low, self._policy_span) = bounds, policy_range
+        if env_spec.kind != "box" or not np.isfinite([*np.ravel(bounds), *self._policy_span]).all():
             raise SetupError("rescale_actions needs Box actions with finite bounds.")
 
     def __call__(self, output: Array) -> Array:
@@ -195,9 +179,8 @@ def random_action(spec: TensorSpec, mask: Array | None, rng: np.random.Generator
     low, high = spec.bounds()
     if spec.kind == "box":
         is_bounded = np.isfinite(high - low)
-        uniform = np.where(is_bounded, low, -1) + rng.random(spec.shape) * np.where(
-            is_bounded, high - low, 2
-        )
+        start, span = np.where(is_bounded, low, -1), np.where(is_bounded, high - low, 2)
+        uniform = start + rng.random(spec.shape) * span
         return np.asarray(np.clip(uniform, low, high), spec.dtype)[None]
     scores = rng.random(sum(spec.choices))
     if mask is not None and mask.size == scores.size:

@@ -1,9 +1,16 @@
 """What a campaign is asked to do. environment.proto and spec.proto specify each field."""
 
 import re
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from typing_extensions import Self
 
 from policyfuzz_services.domain import limits
@@ -33,6 +40,12 @@ NO_POLICY = "none"
 ANY_NAME = "any"
 """Stands for the environment while the rest of a set-up is read."""
 INPUT_TARGETS = ("option", "argument", "attribute", "state")
+_ENTRY_LIMITS = {
+    "inputs": ("coordinate", limits.COORDINATES),
+    "disturbances": ("disturbance", limits.DISTURBANCES),
+    "signals": ("signal", limits.SIGNALS),
+    "requirements": ("requirement", limits.REQUIREMENTS),
+}
 _LONGEST_NAME = 64
 _NAME_PATTERNS = {
     "disturbances": (r"[^\W\d][\w-]*", "letters, digits, _ and -"),
@@ -43,9 +56,28 @@ _NAME_PATTERNS = {
 
 def looks_like_code(name: str) -> bool:
     """Returns whether a name has the form `module:name` or `path/file.py:name`."""
-    return not name.startswith(PCLA_PREFIX) and bool(
-        re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d][\w.]*", name)
-    )
+    is_code = re.fullmatch(r"(.+\.py|[\w.]+):[^\W\d][\w.]*", name)
+    return bool(is_code) and not name.startswith(PCLA_PREFIX)
+
+
+def _formula_text(value: Any) -> Any:
+    """Undoes YAML's reading of a formula: a number becomes text, and `off` (false) None."""
+    if value is False:
+        return None
+    return str(value) if isinstance(value, int | float) else value
+
+
+_AS_FORMULA = BeforeValidator(_formula_text)
+
+
+class _NamedSpec(Model):
+    """The base class of specs with a `name`, which users may write as that name alone."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_bare_name(cls, value: Any) -> Any:
+        """Reads a bare string as `{name: ...}`."""
+        return {"name": value} if isinstance(value, str) else value
 
 
 class InputSpec(Varying):
@@ -69,17 +101,11 @@ class InputSpec(Varying):
         return {key: place for key in INPUT_TARGETS if (place := getattr(self, key)) is not None}
 
 
-class WrapperSpec(Model):
+class WrapperSpec(_NamedSpec):
     """A Gymnasium wrapper, as `module:name` with its keyword arguments."""
 
     name: str
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand_bare_name(cls, value: Any) -> Any:
-        """Reads a bare string as the wrapper's name."""
-        return {"name": value} if isinstance(value, str) else value
 
 
 class DisturbanceSpec(Model):
@@ -99,7 +125,7 @@ class DisturbanceSpec(Model):
         return kind | {"parameters": parameters}
 
 
-class EnvironmentSpec(Model):
+class EnvironmentSpec(_NamedSpec):
     """An environment, and the way in which it is to be tested."""
 
     name: str = Field(min_length=1)
@@ -126,9 +152,9 @@ class EnvironmentSpec(Model):
     """Whether a process runs only one episode at a time."""
     disturbances: dict[str, DisturbanceSpec] = omitted_unless_set({})
     """What happens during an episode, by name."""
-    signals: dict[str, str] = omitted_unless_set({})
+    signals: dict[str, Annotated[str, _AS_FORMULA]] = omitted_unless_set({})
     """Expressions for formulas to use, by name."""
-    requirements: dict[str, str | None] | None = omitted_unless_set(None)
+    requirements: dict[str, Annotated[str | None, _AS_FORMULA]] | None = omitted_unless_set(None)
     """Formulas that must hold, by name."""
     observation_names: list[str] = omitted_unless_set([], max_length=limits.STATE_SIZE)
     """Names for the observation's elements: a list, or `{0: gap, 3: own speed}`."""
@@ -144,12 +170,8 @@ class EnvironmentSpec(Model):
     @classmethod
     def _parse_horizon_duration(cls, values: Any) -> Any:
         """Moves a horizon that has a unit, such as `6s`, to `horizon_seconds`."""
-        if (
-            isinstance(values, dict)
-            and (seconds := parse_duration(values.get("horizon"))) is not None
-        ):
-            return values | {"horizon": None, "horizon_seconds": seconds}
-        return values
+        seconds = parse_duration(values.get("horizon")) if isinstance(values, dict) else None
+        return values if seconds is None else values | {"horizon": None, "horizon_seconds": seconds}
 
     @model_validator(mode="after")
     def _check_robot_name(self) -> Self:
@@ -158,38 +180,20 @@ class EnvironmentSpec(Model):
             raise ValueError(f"has the key `robot`, so its name should be {ROBOT}")
         return self
 
-    @model_validator(mode="before")
+    @field_validator(*_ENTRY_LIMITS, mode="before")
     @classmethod
-    def _expand_bare_name(cls, value: Any) -> Any:
-        """Reads a bare string as the environment's name."""
-        return {"name": value} if isinstance(value, str) else value
-
-    @field_validator("inputs", mode="before")
-    @classmethod
-    def _inputs_by_name(cls, inputs: Any) -> Any:
-        """Reads the inputs as a mapping by name, within their limit."""
-        return _as_named_entries(inputs, "coordinate", limits.COORDINATES)
-
-    @field_validator("disturbances", mode="before")
-    @classmethod
-    def _disturbances_by_name(cls, disturbances: Any) -> Any:
-        """Reads the disturbances as a mapping by name, within their limit."""
-        return _as_named_entries(disturbances, "disturbance", limits.DISTURBANCES)
-
-    @field_validator("signals", "requirements", mode="before")
-    @classmethod
-    def _formulas_as_text(cls, formulas: Any, field: ValidationInfo) -> Any:
-        """Reads signals or requirements as formula texts by name; `off` becomes None."""
-        is_signal = field.field_name == "signals"
-        limit = limits.SIGNALS if is_signal else limits.REQUIREMENTS
-        formulas = _as_named_entries(formulas, str(field.field_name)[:-1], limit)
-        if not isinstance(formulas, dict):
-            return formulas
-        # YAML reads a constant as a number, and `off` as false.
-        return {
-            name: None if text is False else str(text) if isinstance(text, int | float) else text
-            for name, text in formulas.items()
-        }
+    def _entries_by_name(cls, entries: Any, field: ValidationInfo) -> Any:
+        """Reads entries as a mapping by name, also from a list, and refuses too many."""
+        noun, limit = _ENTRY_LIMITS[str(field.field_name)]
+        if isinstance(entries, list | dict) and len(entries) > limit:
+            raise ValueError(f"has {len(entries)} {noun}s; the limit is {limit}")
+        # On the wire they are a list, since a protobuf map has no order.
+        if isinstance(entries, list) and all(isinstance(e, dict) and "name" in e for e in entries):
+            named = {str(e["name"]): {k: v for k, v in e.items() if k != "name"} for e in entries}
+            if len(named) < len(entries):
+                raise ValueError(f"should name each {noun} once")
+            return named
+        return entries
 
     @field_validator("disturbances", "signals", "requirements")
     @classmethod
@@ -229,6 +233,15 @@ class EnvironmentSpec(Model):
     def stored_files(self) -> list[str]:
         """The hashes of the files that the environment needs from the policy store."""
         return [self.robot.stored_scene] if self.robot and self.robot.stored_scene else []
+
+    @property
+    def code_names(self) -> list[str]:
+        """The names of the user's Python code that the environment runs."""
+        factory = self.name if ":" in self.name else None
+        names = [factory, self.descriptor, self.crash.function if self.crash else None]
+        names += [wrapper.name for wrapper in self.wrappers]
+        names += [term.function for term in self.robot.observation] if self.robot else []
+        return [name for name in names if name]
 
     def seen_by(self, policy: "PolicySpec") -> Self:
         """Returns the environment with the policy's own wrappers added."""
@@ -360,12 +373,8 @@ class ResolvedSpec(CampaignSettings):
     @property
     def names_code(self) -> bool:
         """Whether running the campaign would run Python code of the user's."""
-        env = self.env
-        if env.robot and env.robot.names_code:
-            return True
-        if ":" in env.name or env.wrappers or env.descriptor or (env.crash and env.crash.function):
-            return True
-        return any(policy.wrappers or looks_like_code(policy.source) for policy in self.policies)
+        policies = (policy.wrappers or looks_like_code(policy.source) for policy in self.policies)
+        return bool(self.env.code_names) or any(policies)
 
 
 class Resources(Model):
@@ -373,16 +382,3 @@ class Resources(Model):
 
     workers: Count | None = Field(default=None, le=limits.WORKERS)
     memory_gigabytes: Positive | None = None
-
-
-def _as_named_entries(entries: Any, noun: str, limit: int) -> Any:
-    """Returns entries as a mapping by name, also from a list, and refuses more than `limit`."""
-    if isinstance(entries, list | dict) and len(entries) > limit:
-        raise ValueError(f"has {len(entries)} {noun}s; the limit is {limit}")
-    # On the wire they are a list, since a protobuf map has no order.
-    if isinstance(entries, list) and all(isinstance(e, dict) and "name" in e for e in entries):
-        named = {str(e["name"]): {k: v for k, v in e.items() if k != "name"} for e in entries}
-        if len(named) < len(entries):
-            raise ValueError(f"should name each {noun} once")
-        return named
-    return entries

@@ -145,11 +145,9 @@ class PairedOutcomes(Model):
             return float(_POWER - changed.pmf(counts) @ detection_chance)
 
         max_loss = 1 - max(self.before / max(self.cases, 1), 2 * noise)
-        if not self.cases or max_loss <= _MIN_LOSS:
-            return None
-        if not shortfall(max_loss) < 0 < shortfall(_MIN_LOSS):
-            return None
-        return float(brentq(shortfall, _MIN_LOSS, max_loss))
+        if self.cases and max_loss > _MIN_LOSS and shortfall(max_loss) < 0 < shortfall(_MIN_LOSS):
+            return float(brentq(shortfall, _MIN_LOSS, max_loss))
+        return None
 
 
 def clip_to_finite(values: Array) -> Array:
@@ -199,7 +197,6 @@ class RunningMoments:
 
 def _mcnemar_p_value(count: int, changed: int) -> float:
     """Returns the chance that `count` or more of the changed cases go one way by luck."""
-
     from scipy.stats import binomtest
 
     return float(binomtest(count, changed, alternative="greater").pvalue) if changed else 1.0

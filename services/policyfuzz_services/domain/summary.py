@@ -87,12 +87,8 @@ class Summary(WithNotices):
 
     def under_gate(self) -> "Summary":
         """Returns the summary as a gate weighs it: a single environment seed then blocks a pass."""
-        notices = [
-            notice.replace(severity=ONE_ENV_SEED.severity)
-            if notice.code == ONE_ENV_SEED.code
-            else notice
-            for notice in self.notices
-        ]
+        code, severity = ONE_ENV_SEED.code, ONE_ENV_SEED.severity
+        notices = [n.replace(severity=severity) if n.code == code else n for n in self.notices]
         return self.replace(notices=notices)
 
     def evidence(self, fail_on: CrashGate) -> Gate:

@@ -35,9 +35,8 @@ def parse_duration(value: Any) -> float | None:
     text = value.strip().lower()
     unsigned = text[1:] if text.startswith(("+", "-")) else text
     parts = _AMOUNT_AND_UNIT.findall(unsigned)
-    if not parts or _AMOUNT_AND_UNIT.sub("", unsigned):
-        return None
-    if any(unit not in _SECONDS_PER_UNIT for _, unit in parts):
+    has_known_units = all(unit in _SECONDS_PER_UNIT for _, unit in parts)
+    if not parts or not has_known_units or _AMOUNT_AND_UNIT.sub("", unsigned):
         return None
     seconds = sum(Decimal(amount) * _SECONDS_PER_UNIT[unit] for amount, unit in parts)
     return float(-seconds if text.startswith("-") else seconds)

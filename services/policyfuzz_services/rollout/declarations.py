@@ -1,17 +1,17 @@
 """Reads a spec's disturbances, signals and requirements, and tries them on the environment."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.environment import Environment, Episodes, Step
+from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, Step
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.formulas.requirements import Requirements
 from policyfuzz_services.domain.formulas.syntax import KEYWORDS
-from policyfuzz_services.domain.input_space import Coordinate, InputSpace
+from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.notices.environments import (
     DISTURBANCE_TOO_LATE,
     STEP_TIME_ASSUMED,
@@ -31,22 +31,9 @@ from policyfuzz_services.rollout.disturbances.physical import Slope
 from policyfuzz_services.rollout.observation_names import observation_names
 from policyfuzz_services.rollout.requirements import BUILT_IN_SIGNALS, SignalRecorder
 
-_MAX_START_TRIES = 1_000
+_START_TRIES = 1_000
 
 _SAMPLES, _NEGLIGIBLE_SHARE = 10_000, 0.02
-
-
-def start_valid_episode(environment: Environment, physics: list[Physics]) -> Episodes:
-    """Starts one random case that the environment accepts, and puts its `Physics` in the list."""
-    for seed, inputs in enumerate(environment.sample(_MAX_START_TRIES, np.random.default_rng(0))):
-        physics.clear()
-        episode = environment.start_with_physics(Cases.of(inputs[None], seed), physics.append)
-        if episode.first.outcomes[0] != Outcome.INVALID:
-            return episode
-        episode.close()
-    raise SetupError(
-        f"The environment refused all of {_MAX_START_TRIES:,} random inputs as invalid."
-    )
 
 
 class Declarations:
@@ -73,7 +60,7 @@ class Declarations:
             paths = self.requirements.paths
             paths += [path for path in (("tilt",), ("height",)) if path not in paths]
         self._groups = _observation_groups(environment, spec)
-        self._hides_slopes = False
+        self._unseen_slopes: list[str] = []
 
     def context(self, seeds: Array) -> BatchContext:
         """Returns a new context for a batch of episodes with these noise seeds."""
@@ -86,47 +73,34 @@ class Declarations:
             substeps_per_step=self._environment.substeps,
         )
 
-    def try_out(self) -> list[Coordinate]:
-        """Runs one trial step with all declarations, and returns the disturbances' coordinates."""
-        environment, info = self._environment, self._environment.info
-        actions, context = idle_action(info.spaces), self.context(np.zeros(1, np.uint64))
+    def try_out(self) -> None:
+        """Applies each disturbance at its extremes and reads each signal, to find errors early."""
+        info, context = self._environment.info, self.context(np.zeros(1, np.uint64))
         if info.external:
             # A server of its own may not be there yet, and offers no physics.
             context.physics.append(Physics())
-            return self._try_declarations(context, lambda: _blank_step(environment), actions)
-        with closing(start_valid_episode(environment, context.physics)) as episode:
+            self._try_disturbances(context).check(_blank_step(info), idle_action(info.spaces))
+            return
+        with closing(_start_valid_episode(self._environment, context.physics)) as episode:
             actions = idle_action(info.spaces, episode.first.observations)
-            return self._try_declarations(
-                context, lambda: episode.step(np.arange(1), actions), actions
-            )
+            self._try_disturbances(context).check(episode.step(np.arange(1), actions), actions)
 
-    def findings(self, space: InputSpace) -> list[Finding]:
-        """Returns the doubts about the declarations, given the scenario's whole input space."""
-        notices = [*self._late_start_notices(space), *self._cut_window_notices()]
+    def findings(self) -> list[Finding]:
+        """Returns the preflight's findings on the declarations' times and slopes."""
+        notices = [*self._late_start_notices(), *self._cut_window_notices()]
         if self._assumes_time and self.clock.is_used:
             notices.insert(0, STEP_TIME_ASSUMED(steps_per_second=1 / self.clock.step_seconds))
-        findings = [Finding.of("times", notice) for notice in notices]
-        if self._hides_slopes:
-            slopes = [
-                disturbance.name
-                for disturbance in self.disturbances
-                if issubclass(disturbance.kind, Slope)
-            ]
-            findings += [Finding.of("slope", SLOPE_UNSEEN(name=name)) for name in slopes]
-        return findings
+        slopes = [Finding.of("slope", SLOPE_UNSEEN(name=name)) for name in self._unseen_slopes]
+        return [Finding.of("times", notice) for notice in notices] + slopes
 
-    def _late_start_notices(self, space: InputSpace) -> Iterator[Notice]:
+    def _late_start_notices(self) -> Iterator[Notice]:
         """Yields a notice for each disturbance that often starts after the horizon."""
         horizon = self._environment.info.horizon
-        first = space.dim - sum(disturbance.size for disturbance in self.disturbances)
         for disturbance in self.disturbances:
-            coordinates = space.coordinates[first : first + disturbance.size]
-            first += disturbance.size
             # A range that ends with the horizon is as meant, though its last value is too late.
             if (latest := disturbance.values(disturbance.extremes())["at"].max()) > horizon:
-                inputs = InputSpace(coordinates=coordinates).sample(
-                    _SAMPLES, np.random.default_rng(0)
-                )
+                space = InputSpace(coordinates=disturbance.coordinates)
+                inputs = space.sample(_SAMPLES, np.random.default_rng(0))
                 share = (disturbance.values(inputs)["at"] >= horizon).mean()
                 if share > _NEGLIGIBLE_SHARE:
                     yield DISTURBANCE_TOO_LATE(
@@ -144,39 +118,13 @@ class Declarations:
                 if first < horizon < last < math.inf and not is_deadline:
                     yield WINDOW_CUT(requirement=name, last=last, horizon=horizon)
 
-    def _try_declarations(
-        self, context: BatchContext, step: Callable[[], Step], actions: Array
-    ) -> list[Coordinate]:
-        """Applies each disturbance at its extremes and reads each signal, to find errors early.
-
-        Returns the coordinates of the disturbances.
-        """
-        coordinates, started = [], {}
-        if any(issubclass(disturbance.kind, Slope) for disturbance in self.disturbances):
-            self._hides_slopes = context.physics[0].hides_slopes
-        for disturbance in self.disturbances:
-            with disturbance.named_in_errors():
-                coordinates += disturbance.coordinates(context.physics[0])
-                inputs = disturbance.extremes()
-                started[disturbance.name] = tried = disturbance.start(
-                    self.context(np.zeros(len(inputs), np.uint64)), inputs
-                )
-                _check_window(tried.starts, tried.ends, context.horizon)
-                for row in range(len(inputs)):
-                    tried.try_out(row, context.physics[0])
-        SignalRecorder(self.requirements, context, started).check(step(), actions)
-        return coordinates
-
-
-def _check_window(starts: Array, ends: Array, horizon: int) -> None:
-    """Refuses a disturbance that would act on no step of any episode."""
-    if starts.min() >= horizon:
-        raise SetupError(
-            f"It would never act: it starts at step {starts.min():,}, and episodes end after "
-            f"{horizon:,} steps."
-        )
-    if (ends == starts).all():
-        raise SetupError("It would never act: 'lasts' is no more than half a step.")
+    def _try_disturbances(self, context: BatchContext) -> SignalRecorder:
+        """Tries each disturbance on the context's one episode, and returns a recorder for it."""
+        physics = context.physics[0]
+        slopes = [entry.name for entry in self.disturbances if issubclass(entry.kind, Slope)]
+        self._unseen_slopes = slopes if slopes and physics.hides_slopes else []
+        trials = {entry.name: entry.try_out(physics, self.context) for entry in self.disturbances}
+        return SignalRecorder(self.requirements, context, trials)
 
 
 def _effective_requirements(
@@ -192,12 +140,10 @@ def _effective_requirements(
         return {}
     for name, text in declared.items():
         if text is None and name not in defaults:
-            advice = (
-                f" To remove one of the environment's own: {suggest(name, defaults)}"
-                if defaults
-                else ""
+            advice = f" To remove one of the environment's own: {suggest(name, defaults)}"
+            raise SetupError(
+                f"The requirement {name!r} has no formula.{advice if defaults else ''}"
             )
-            raise SetupError(f"The requirement {name!r} has no formula.{advice}")
     return {name: text for name, text in (defaults | declared).items() if text is not None}
 
 
@@ -218,12 +164,22 @@ def _observation_groups(
     return groups
 
 
-def _blank_step(environment: Environment) -> Step:
+def _blank_step(info: EnvironmentInfo) -> Step:
     """Returns a step of zeros for one episode, to stand in for an external simulator's."""
-    info = environment.info
     return Step(
         outcomes=np.zeros(1, np.int8),
         observations={s.name: np.zeros((1, *s.shape), s.dtype) for s in info.spaces.observations},
         states=np.zeros((1, info.state_size), np.float32),
         rewards=np.zeros(1),
     )
+
+
+def _start_valid_episode(environment: Environment, physics: list[Physics]) -> Episodes:
+    """Starts one random case that the environment accepts, and puts its `Physics` in the list."""
+    for seed, inputs in enumerate(environment.sample(_START_TRIES, np.random.default_rng(0))):
+        physics.clear()
+        episode = environment.start_with_physics(Cases.of(inputs[None], seed), physics.append)
+        if episode.first.outcomes[0] != Outcome.INVALID:
+            return episode
+        episode.close()
+    raise SetupError(f"The environment refused all of {_START_TRIES:,} random inputs as invalid.")

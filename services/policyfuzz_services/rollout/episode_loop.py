@@ -10,14 +10,7 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Environment, Episodes, Step
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.failures import least_margins, margin_name
-from policyfuzz_services.domain.records import (
-    Needs,
-    Outcome,
-    Prefixes,
-    Results,
-    Trajectories,
-    Verdict,
-)
+from policyfuzz_services.domain.records import Outcome, Prefixes, Results, Trajectories, Verdict
 from policyfuzz_services.domain.services import Agent, PolicyStart, Rollout, Task
 from policyfuzz_services.domain.spaces import Spaces
 from policyfuzz_services.rollout.pipeline import start_episodes
@@ -30,33 +23,25 @@ def run_episodes(environment: Environment, agent: Agent, rollout: Rollout) -> Ta
     step.
     """
     environment = environment.without(rollout.disabled)
-    spaces = environment.info.spaces
-    seeds = rollout.cases.noise_seeds(rollout.rerun)
-    with (
-        closing(
-            start_episodes(environment, rollout.cases, rollout.rerun, rollout.action_noise)
-        ) as episodes,
-        closing(
-            agent.open(
-                PolicyStart(
-                    policy=rollout.policy, spaces=spaces, seeds=seeds, worlds=episodes.worlds
-                )
-            )
-        ) as policy,
-        ExitStack() as watching,
-    ):
-        watching.callback(episodes.stop_watching)
+    spaces, cases = environment.info.spaces, rollout.cases
+    seeds = cases.noise_seeds(rollout.rerun)
+    with ExitStack() as cleanup:
+        episodes = start_episodes(environment, cases, rollout.rerun, rollout.action_noise)
+        cleanup.callback(episodes.close)
+        start = PolicyStart(
+            policy=rollout.policy, spaces=spaces, seeds=seeds, worlds=episodes.worlds
+        )
+        policy = cleanup.enter_context(closing(agent.open(start)))
+        cleanup.callback(episodes.stop_watching)
         step = episodes.first
         recorder = _TrajectoryRecorder(step, spaces, rollout.needs.seen)
-        rows = np.arange(len(rollout.cases))
+        rows = np.arange(len(cases))
         outcomes = np.zeros(len(rows), dtype=np.int8)
         while True:
             ended, observations = step.outcomes, step.observations
             if recorder.ticks == rollout.needs.pause_step and not ended.all():
                 paused = rows[ended == Outcome.RUNNING]
-                stop = yield Prefixes(
-                    ids=rollout.cases.ids[paused], states=recorder.prefixes(paused)
-                )
+                stop = yield Prefixes(ids=cases.ids[paused], states=recorder.prefixes(paused))
                 if stop is None or stop.shape != paused.shape:
                     raise SetupError(f"The tensor 'stop' should have the shape {paused.shape}.")
                 ended = ended.copy()
@@ -72,7 +57,7 @@ def run_episodes(environment: Environment, agent: Agent, rollout: Rollout) -> Ta
             step = episodes.step(rows, actions)
             recorder.add(rows, actions, step)
             yield None
-        return _build_results(environment, rollout.needs, recorder, outcomes, episodes)
+        return _build_results(environment, rollout, recorder, outcomes, episodes)
 
 
 class _TrajectoryRecorder:
@@ -130,30 +115,26 @@ class _TrajectoryRecorder:
 
 def _build_results(
     environment: Environment,
-    needs: Needs,
+    rollout: Rollout,
     recorder: _TrajectoryRecorder,
     outcomes: Array,
     episodes: Episodes,
 ) -> Results:
     """Returns the results of finished episodes, and refuses rewards or states that are NaN."""
-    trajectories = recorder.finish()
+    needs, trajectories = rollout.needs, recorder.finish()
     returns = np.add.reduceat(trajectories.rewards, trajectories.starts)
     if not np.isfinite(returns).all():
         raise EpisodeError("The environment gave a reward that is NaN or infinite.")
-    if np.isnan(trajectories.states).any():
+    states, actions = trajectories.states, trajectories.actions
+    if np.isnan(states).any():
         raise EpisodeError("The environment gave an observation with NaN.")
     crashed = outcomes == Outcome.CRASH
-    hashes = [
-        xxhash.xxh3_64_intdigest(
-            trajectories.states[span].tobytes() + trajectories.actions[span].tobytes()
-        )
-        for span in trajectories.spans()
-    ]
+    contents = (states[span].tobytes() + actions[span].tobytes() for span in trajectories.spans())
     flags, extras = episodes.flags(), episodes.extras()
     margins = [extras[margin_name(name)] for name in environment.info.requirements]
     if (rule_margins := environment.margins(trajectories, returns, extras)) is not None:
         margins.append(rule_margins)
-    is_complete = crashed | (outcomes == Outcome.PASS)
+    complete = crashed | (outcomes == Outcome.PASS)
     kept = None
     if needs.trajectories != "none":
         kept = recorder.finish(as_seen=True) if needs.seen else trajectories
@@ -166,17 +147,15 @@ def _build_results(
         verdicts=np.where(crashed, Verdict.UNCHECKED, Verdict.NONE).astype(np.int8),
         steps=trajectories.lengths - 1,
         returns=returns,
-        final_states=trajectories.states[trajectories.starts + trajectories.lengths - 1],
-        trajectory_hashes=np.array(hashes, dtype=np.uint64),
+        final_states=states[trajectories.starts + trajectories.lengths - 1],
+        trajectory_hashes=np.fromiter(map(xxhash.xxh3_64_intdigest, contents), np.uint64),
         extras=extras,
         flags=np.zeros(len(outcomes), dtype=np.uint8) if flags is None else flags,
         errors=[""] * len(outcomes),
         descriptors=environment.describe_behaviour(trajectories) if needs.descriptors else None,
         trajectories=kept,
-        margins=np.where(is_complete, least_margins(margins, returns, crashed), np.nan),
-        rule_margins=np.where(
-            is_complete, np.nan if rule_margins is None else rule_margins, np.nan
-        ),
+        margins=np.where(complete, least_margins(margins, returns, crashed), np.nan),
+        rule_margins=np.where(complete, np.nan if rule_margins is None else rule_margins, np.nan),
     )
 
 

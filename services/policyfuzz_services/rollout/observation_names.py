@@ -13,25 +13,17 @@ def _quantities_of(parts: str, *quantities: str) -> list[str]:
 
 def _planar_robot_names(joints: str) -> list[str]:
     """Returns the observation names of a MuJoCo robot that moves in a plane, given its joints."""
-    return [
-        *("torso height", "torso pitch", *_quantities_of(joints, "angle")),
-        *(
-            "forward velocity",
-            "vertical velocity",
-            "torso pitch rate",
-            *_quantities_of(joints, "velocity"),
-        ),
-    ]
+    positions = ["torso height", "torso pitch", *_quantities_of(joints, "angle")]
+    torso_velocities = ["forward velocity", "vertical velocity", "torso pitch rate"]
+    return [*positions, *torso_velocities, *_quantities_of(joints, "velocity")]
 
 
 def _spatial_robot_names(joints: str) -> list[str]:
     """Returns the observation names of a MuJoCo robot with a free base, given its joints."""
     return [
-        *(
-            "torso height",
-            *_quantities_of("torso quaternion", *"wxyz"),
-            *_quantities_of(joints, "angle"),
-        ),
+        "torso height",
+        *_quantities_of("torso quaternion", *"wxyz"),
+        *_quantities_of(joints, "angle"),
         *_quantities_of("torso velocity, torso angular velocity", *"xyz"),
         *_quantities_of(joints, "velocity"),
     ]
@@ -57,15 +49,11 @@ _HUMANOID = _spatial_robot_names(
 _ARM = "shoulder pan, shoulder lift, upper arm roll, elbow, forearm roll, wrist flex, wrist roll"
 _REACHER = [
     *("shoulder cosine", "elbow cosine", "shoulder sine", "elbow sine", "target x", "target y"),
-    *(
-        *_quantities_of("shoulder, elbow", "velocity"),
-        *_quantities_of("fingertip to target", *"xy"),
-    ),
+    *_quantities_of("shoulder, elbow", "velocity"),
+    *_quantities_of("fingertip to target", *"xy"),
 ]
 _NAMES = {
-    "mountain-car": _CAR,
-    "MountainCar": _CAR,
-    "MountainCarContinuous": _CAR,
+    **dict.fromkeys(("mountain-car", "MountainCar", "MountainCarContinuous"), _CAR),
     "CartPole": ["cart position", "cart velocity", "pole angle", "pole angular velocity"],
     "Pendulum": ["angle cosine", "angle sine", "angular velocity"],
     "Acrobot": [
@@ -74,9 +62,7 @@ _NAMES = {
     ],
     "LunarLander": _LANDER,
     "LunarLanderContinuous": _LANDER,
-    "bipedal-walker": _WALKER,
-    "BipedalWalker": _WALKER,
-    "BipedalWalkerHardcore": _WALKER,
+    **dict.fromkeys(("bipedal-walker", "BipedalWalker", "BipedalWalkerHardcore"), _WALKER),
     "InvertedPendulum": ["cart position", "pole angle", "cart velocity", "pole angular velocity"],
     "InvertedDoublePendulum": [
         *("cart position", *_quantities_of("lower pole, upper pole", "sine")),
@@ -119,9 +105,8 @@ def observation_names(spec: EnvironmentSpec, info: EnvironmentInfo) -> list[str]
     """Returns a name for each element of the state; an empty string where it has none."""
     size = info.state_size
     defaults = info.state_names or _standard_names(spec, size)
-    pairs = itertools.zip_longest(spec.observation_names, defaults, fillvalue="")
-    names = [declared or default for declared, default in pairs][:size]
-    return names + [""] * (size - len(names))
+    names = itertools.zip_longest(spec.observation_names, defaults, [""] * size, fillvalue="")
+    return [declared or default for declared, default, _ in names][:size]
 
 
 def state_labels(spec: EnvironmentSpec, info: EnvironmentInfo) -> list[str]:

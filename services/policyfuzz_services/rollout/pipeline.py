@@ -125,7 +125,7 @@ class CrashRuleStage(Stage):
         self._returns[rows] += step.rewards
         ended = step.terminated | step.truncated | (self._steps_left[rows] == 0)
         has_ended = ended.any()
-        crashed = self._is_failing_ending(rule, rows, step, ended) if has_ended else ended.copy()
+        crashed = self._ending_fails(rule, rows, step, ended) if has_ended else ended.copy()
         if key := rule.info:
             values = [(returned[4] or {}).get(key, _ABSENT) for returned in env_steps]
             if not (self.flags & _INFO_KEY_SEEN).all():
@@ -137,17 +137,14 @@ class CrashRuleStage(Stage):
         if function:
             with as_episode_error("The crash function"):
                 answers = [function(*returned) for returned in env_steps]
-            crashed |= [
-                _as_truth_value(answer, "The crash function returned", False) for answer in answers
-            ]
+            subject = "The crash function returned"
+            crashed |= [_as_truth_value(answer, subject, False) for answer in answers]
         if has_ended and not crashed[ended].all():
             self._flag_terminations(rows, step, step.terminated & ~crashed)
             self._flag_truncations(rows, step, ended & ~step.terminated & ~crashed)
         return np.where(crashed, Outcome.CRASH, ended * Outcome.PASS).astype(np.int8)
 
-    def _is_failing_ending(
-        self, rule: CrashRule, rows: Array, step: RawStep, ended: Array
-    ) -> Array:
+    def _ending_fails(self, rule: CrashRule, rows: Array, step: RawStep, ended: Array) -> Array:
         """Returns a mask of the episodes whose way of ending, or whose rewards, meet the rule."""
         crashed = np.where(step.terminated, bool(rule.terminated), ended & bool(rule.truncated))
         if rule.truncated_early is not None:
@@ -171,7 +168,7 @@ class CrashRuleStage(Stage):
         if rule.terminated is False or not passing.any():
             return
         if usual and usual.return_below is None:
-            unjudged = passing & self._is_failing_ending(usual, rows, step, passing)
+            unjudged = passing & self._ending_fails(usual, rows, step, passing)
         elif rule.truncated:
             # The user has said that running out of time is the failure.
             return
@@ -185,14 +182,13 @@ class CrashRuleStage(Stage):
         if not passing.any():
             return
         if rule.replaces_known and usual:
-            left_out = passing & self._is_failing_ending(usual, rows, step, passing)
+            left_out = passing & self._ending_fails(usual, rows, step, passing)
             self.flags[rows[left_out]] |= np.uint8(Flag.UNJUDGED_END)
         if step.timed_out is not None:
             self.interrupted[rows[step.timed_out & passing]] = True
         if rule.truncated_early is None and rule.truncated is None:
-            cut_short = rows[
-                _exclude_successes(passing & self._is_truncated_early(rows, step), step)
-            ]
+            is_early = passing & self._is_truncated_early(rows, step)
+            cut_short = rows[_exclude_successes(is_early, step)]
             self.flags[cut_short] |= np.uint8(Flag.CUT_SHORT)
             self.interrupted[cut_short] = True
 
@@ -203,9 +199,8 @@ def start_episodes(
     """Starts an episode for each case, behind the stages for action noise and the crash rule."""
     stages: list[Stage] = []
     if action_noise:
-        stages.append(
-            ActionNoiseStage(environment.info.spaces, cases.noise_seeds(rerun), action_noise)
-        )
+        seeds = cases.noise_seeds(rerun)
+        stages.append(ActionNoiseStage(environment.info.spaces, seeds, action_noise))
     if environment.rules:
         stages.append(CrashRuleStage(environment.rules, len(cases)))
     simulator = environment.start(cases)
@@ -248,6 +243,9 @@ class Pipeline(Episodes):
         all_flags = [self.simulator.flags(), *(stage.flags for stage in self._stages)]
         present = [flags for flags in all_flags if flags is not None]
         return reduce(np.bitwise_or, present) if present else None
+
+    def picture(self) -> Array:
+        return self.simulator.picture()
 
     def stop_watching(self) -> None:
         self.simulator.stop_watching()

@@ -8,17 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from policyfuzz_services.domain import failures
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import RawStep, Step
 from policyfuzz_services.domain.errors import SetupError, suggest
-from policyfuzz_services.domain.failures import (
-    BROKEN_AT,
-    MET_CRASH_RULE,
-    UNBOUNDED,
-    coverage_names,
-    margin_name,
-    requirement_extras,
-)
+from policyfuzz_services.domain.failures import BROKEN_AT, MET_CRASH_RULE, UNBOUNDED, margin_name
 from policyfuzz_services.domain.formulas.coverage import CoverageAnalysis
 from policyfuzz_services.domain.formulas.requirements import Requirements
 from policyfuzz_services.domain.formulas.robustness import FormulaEvaluator
@@ -33,43 +27,6 @@ Reader: TypeAlias = Callable[[Array, Step, Array], Any]
 """A function from the running rows, their step and their actions to one number for each."""
 
 BUILT_IN_SIGNALS = ("observation", "action", "reward", "time", "step", "info")
-
-
-def needs_physics(path: SignalPath, disturbances: Sequence[str]) -> bool:
-    """Returns whether a signal has to be read from the simulator's `Physics`."""
-    return path[0] not in (*BUILT_IN_SIGNALS, *disturbances)
-
-
-def find_reader(path: SignalPath, context: BatchContext, other_names: Sequence[str]) -> Reader:
-    """Returns the function that reads a signal from a step, and refuses an unknown signal.
-
-    The time and whether a disturbance is active are not read, but derived by `SignalRecorder`.
-    """
-    first, keys = str(path[0]), path[1:]
-    physics = context.physics[0] if context.physics else Physics()
-    names = {as_identifier(n): at for n, at in context.observation_groups.items() if len(at) == 1}
-    if first == "observation":
-        return _observation_reader(keys, context)
-    if first == "action":
-        spec = context.spaces.action
-        index = _flat_index(keys, spec, context.action_groups, "action element")
-        return lambda rows, step, actions: actions.reshape(-1, spec.size)[:, index]
-    if first == "info" and keys:
-        return lambda rows, step, actions: _read_infos(path, step)
-    if path == ("reward",):
-        return lambda rows, step, actions: step.rewards
-    if first in physics.signal_names:
-        if read := physics.signal_of_all(path):
-            return lambda rows, step, actions: read(rows)
-        readers = [episode_physics.signal(path) for episode_physics in context.physics]
-        return lambda rows, step, actions: [readers[row]() for row in rows.tolist()]
-    if first in names and not keys:
-        return _observation_reader(path, context)
-    if first in (*BUILT_IN_SIGNALS, *other_names):
-        usage = "info.KEY" if first == "info" else first
-        raise SetupError(f"There is no signal {format_signal_path(path)!r}; write {usage}.")
-    known = [*BUILT_IN_SIGNALS, *physics.signal_names, *other_names, *names]
-    raise SetupError(f"There is no signal {first!r}; {suggest(first, known)}")
 
 
 def recorded_paths(requirements: Requirements, disturbances: Sequence[str]) -> list[SignalPath]:
@@ -113,15 +70,12 @@ class SignalRecorder(Stage):
 
     def traces(self, rows: Array, steps: int) -> dict[SignalPath, Array]:
         """Returns each signal's first `steps` values in the episodes `rows`, as (rows, steps)."""
-        read = dict(
-            zip(self._measured_paths, self._values[:steps, :, rows].transpose(1, 2, 0), strict=True)
-        )
-        return {
-            path: np.ascontiguousarray(
-                read[path] if path in read else self._derive(path, rows, steps)
-            )
-            for path in self._paths
+        measured = self._values[:steps, :, rows].transpose(1, 2, 0)
+        traces = dict(zip(self._measured_paths, measured, strict=True))
+        traces |= {
+            path: self._derive(path, rows, steps) for path in self._paths if path not in traces
         }
+        return {path: np.ascontiguousarray(traces[path]) for path in self._paths}
 
     def check(self, step: Step, actions: Array) -> None:
         """Reads each signal once from one episode's step, and points at any that cannot be read."""
@@ -141,11 +95,37 @@ class SignalRecorder(Stage):
         return list(map(self._find_reader, self._measured_paths))
 
     def _find_reader(self, path: SignalPath) -> Reader:
-        """Returns the function that reads a signal, and refuses an unknown one."""
-        if path[0] in self._disturbances:
-            raise SetupError(f"A disturbance has one signal, {path[0]}.active.")
-        names = [*self._requirements.signals, *self._disturbances]
-        return find_reader(path, self._context, names)
+        """Returns the function that reads a signal from a step, and refuses an unknown signal."""
+        first, keys, context = str(path[0]), path[1:], self._context
+        if first in self._disturbances:
+            raise SetupError(f"A disturbance has one signal, {first}.active.")
+        if first == "observation":
+            return _observation_reader(keys, context)
+        if first == "action":
+            spec = context.spaces.action
+            index = _flat_index(keys, spec, context.action_groups, "action element")
+            return lambda rows, step, actions: actions.reshape(-1, spec.size)[:, index]
+        if first == "info" and keys:
+            return lambda rows, step, actions: _read_infos(path, step)
+        if path == ("reward",):
+            return lambda rows, step, actions: step.rewards
+        physics = context.physics[0] if context.physics else Physics()
+        if first in physics.signal_names:
+            if read := physics.signal_of_all(path):
+                return lambda rows, step, actions: read(rows)
+            readers = [episode_physics.signal(path) for episode_physics in context.physics]
+            return lambda rows, step, actions: [readers[row]() for row in rows.tolist()]
+        elements = [
+            as_identifier(n) for n, at in context.observation_groups.items() if len(at) == 1
+        ]
+        if first in elements and not keys:
+            return _observation_reader(path, context)
+        names = [*BUILT_IN_SIGNALS, *self._requirements.signals, *self._disturbances]
+        if first in names:
+            usage = "info.KEY" if first == "info" else first
+            raise SetupError(f"There is no signal {format_signal_path(path)!r}; write {usage}.")
+        known = [*names, *physics.signal_names, *elements]
+        raise SetupError(f"There is no signal {first!r}; {suggest(first, known)}")
 
     def _is_derived(self, path: SignalPath) -> bool:
         """Returns whether a signal is the time, the step or a disturbance's activity."""
@@ -160,10 +140,8 @@ class SignalRecorder(Stage):
         if path == ("step",):
             return steps
         disturbance = self._disturbances[str(path[0])]
-        is_active = (disturbance.starts[rows, None] <= steps) & (
-            steps < disturbance.ends[rows, None]
-        )
-        return np.asarray(is_active, dtype=np.float64)
+        starts, ends = disturbance.starts[rows, None], disturbance.ends[rows, None]
+        return np.asarray((starts <= steps) & (steps < ends), dtype=np.float64)
 
 
 class RequirementsStage(Stage):
@@ -183,7 +161,7 @@ class RequirementsStage(Stage):
         """Takes `interrupted`, a live mask of the episodes that are cut off but could go on."""
         self._horizon, self._interrupted = context.horizon, interrupted
         self._requirements, self._steps, self._recorder = requirements, context.steps, recorder
-        names = requirement_extras(requirements.conjuncts)
+        names = failures.requirement_extras(requirements.conjuncts)
         self.extras: Arrays = {name: np.full(len(self._steps), np.nan) for name in names}
 
     def judge(self, rows: Array, step: Step) -> Step:
@@ -204,9 +182,8 @@ class RequirementsStage(Stage):
 
     def _evaluate(self, rows: Array, length: int, is_final: bool) -> Array:
         """Stores ended episodes' margins and coverage, and returns a mask of those that failed."""
-        evaluation = FormulaEvaluator(
-            self._requirements, self._recorder.traces(rows, length), is_final
-        )
+        traces = self._recorder.traces(rows, length)
+        evaluation = FormulaEvaluator(self._requirements, traces, is_final)
         coverage = CoverageAnalysis(self._requirements, evaluation)
         broken_at = np.full(len(rows), np.nan)
         for name, formula in self._requirements.formulas.items():
@@ -216,9 +193,8 @@ class RequirementsStage(Stage):
                 steps = evaluation.steps_until_broken(formula.root)
                 broken_at = np.fmin(broken_at, np.where(is_broken, steps, np.nan))
             conjuncts = self._requirements.conjuncts[name]
-            for extra, conjunct in zip(
-                coverage_names(name, len(conjuncts)), conjuncts, strict=True
-            ):
+            extras = failures.coverage_names(name, len(conjuncts))
+            for extra, conjunct in zip(extras, conjuncts, strict=True):
                 self.extras[extra][rows] = coverage.classify(conjunct)
         self.extras[BROKEN_AT][rows] = broken_at
         return np.asarray(~np.isnan(broken_at))

@@ -3,13 +3,13 @@
 import copy
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager
 
 import numpy as np
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.environment import Environment, Episodes
+from policyfuzz_services.domain.environment import Environment, Episodes, draw_replay
 from policyfuzz_services.domain.errors import CannotDrawError, LimitError, SetupError
 from policyfuzz_services.domain.failures import requirement_extras
 from policyfuzz_services.domain.formulas.syntax import format_signal_path
@@ -23,9 +23,9 @@ from policyfuzz_services.rollout.declarations import Declarations
 from policyfuzz_services.rollout.disturbances.base import BatchContext, Disturbance
 from policyfuzz_services.rollout.pipeline import CrashRuleStage, Pipeline, Stage
 from policyfuzz_services.rollout.requirements import (
+    BUILT_IN_SIGNALS,
     RequirementsStage,
     SignalRecorder,
-    needs_physics,
     recorded_paths,
 )
 
@@ -45,9 +45,10 @@ class Scenario(Environment):
         self._disabled: Sequence[str] = ()
         names, requirements = list(spec.disturbances), declared.requirements
         changes_physics = any(entry.kind.needs_physics for entry in declared.disturbances)
-        reads_physics = any(needs_physics(path, names) for path in requirements.paths)
+        reads_physics = any(p[0] not in (*BUILT_IN_SIGNALS, *names) for p in requirements.paths)
         self._uses_physics = changes_physics or reads_physics
-        added = declared.try_out()
+        declared.try_out()
+        added = [coordinate for entry in declared.disturbances for coordinate in entry.coordinates]
         inner_space = inner.info.input_space
         # The environment seed then takes its place, so that a mutant keeps its parent's reset.
         self._drops_seed = bool(added) and [c.kind for c in inner_space.coordinates] == ["seed"]
@@ -110,43 +111,7 @@ class Scenario(Environment):
 
     def examine(self, afterwards: bool) -> list[Finding]:
         findings = self._inner.examine(afterwards)
-        if afterwards:
-            return findings
-        return [*findings, *self._declared.findings(self.info.input_space)]
-
-    def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
-        return self.pictures(inputs, env_seed, actions, range(len(actions) + 1))
-
-    def pictures(
-        self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]
-    ) -> Iterator[Array]:
-        """Replays the actions under the case's disturbances, and yields captioned pictures."""
-        case, row = Cases.of(inputs[None], env_seed), np.arange(1)
-        context, disturbances = self._start_disturbances(case)
-        captions = _Captions(self.info.input_space, inputs, disturbances, self.frames_per_second)
-        inner_case, stages = self._inner_cases(case), [context, *disturbances.values()]
-        with ExitStack() as stack:
-            try:
-                prepare = functools.partial(_prepare_physics, context, disturbances)
-                drawn = self._inner.start_with_physics(inner_case, prepare, drawn=True)
-            except CannotDrawError:
-                if any(disturbance.needs_physics for disturbance in disturbances.values()):
-                    raise
-                # It can film only from a list of actions, so those are disturbed beforehand.
-                disturbed = np.array(
-                    [_disturb_action(stages, context, action) for action in actions]
-                )
-                pictures = self._inner.pictures(inner_case.inputs[0], env_seed, disturbed, steps)
-                yield from map(captions.draw, pictures, steps)
-                return
-            context.substeps = drawn.substeps
-            episode, wanted = stack.enter_context(closing(Pipeline(drawn, stages))), set(steps)
-            _ = episode.first
-            for step in range(len(actions) + 1):
-                if step:
-                    episode.step(row, actions[step - 1 : step])
-                if step in wanted:
-                    yield captions.draw(drawn.picture(), step)
+        return findings if afterwards else [*findings, *self._declared.findings()]
 
     def on_screen(self) -> AbstractContextManager[None]:
         return self._inner.on_screen()
@@ -158,25 +123,44 @@ class Scenario(Environment):
     def close(self) -> None:
         self._inner.close()
 
+    def _replay_and_draw(
+        self, inputs: Array, env_seed: int, actions: Array, steps: Sequence[int]
+    ) -> Iterator[Array]:
+        """Replays the actions under the case's disturbances, and yields captioned pictures."""
+        case = Cases.of(inputs[None], env_seed)
+        context, disturbances = self._start_disturbances(case)
+        captions = _Captions(self.info.input_space, inputs, disturbances, self.frames_per_second)
+        inner_case, stages = self._inner_cases(case), [context, *disturbances.values()]
+        try:
+            prepare = functools.partial(_prepare_physics, context, disturbances)
+            drawn = self._inner.start_with_physics(inner_case, prepare, drawn=True)
+        except CannotDrawError:
+            if any(disturbance.needs_physics for disturbance in disturbances.values()):
+                raise
+            # The environment can film only from a list of actions, so those are disturbed first.
+            disturbed = np.array([_disturb_action(stages, context, action) for action in actions])
+            pictures = self._inner.pictures(inner_case.inputs[0], env_seed, disturbed, steps)
+        else:
+            context.substeps = drawn.substeps
+            pictures = draw_replay(Pipeline(drawn, stages), actions, steps)
+        yield from map(captions.draw, pictures, steps)
+
     def _start_disturbances(self, cases: Cases) -> tuple[BatchContext, dict[str, Disturbance]]:
         """Returns a new context for the cases, and each disturbance set up for them, by name."""
         is_seed = self.info.input_space.coordinates[0].kind == "seed"
         seeds = cases.inputs[:, 0] if is_seed else cases.env_seeds
         context = self._declared.context(splitmix64(seeds.astype(np.uint64)))
-        first, started = self._inner_dim, {}
-        for disturbance in self._declared.disturbances:
-            inputs = cases.inputs[:, first : first + disturbance.size]
-            started[disturbance.name] = disturbance.start(
-                context, inputs, disturbance.name in self._disabled
-            )
-            first += disturbance.size
+        remaining, started = cases.inputs[:, self._inner_dim :], {}
+        for entry in self._declared.disturbances:
+            inputs, remaining = np.hsplit(remaining, [len(entry.coordinates)])
+            started[entry.name] = entry.start(context, inputs, entry.name in self._disabled)
         return context, started
 
     def _inner_cases(self, cases: Cases) -> Cases:
         """Returns the cases for the inner environment, without the disturbances' coordinates."""
-        inputs = cases.inputs[:, : self._inner_dim]
-        if self._drops_seed:
-            inputs = cases.env_seeds[:, None]
+        inputs = (
+            cases.env_seeds[:, None] if self._drops_seed else cases.inputs[:, : self._inner_dim]
+        )
         inputs = np.ascontiguousarray(inputs, dtype=np.float64)
         return Cases(ids=cases.ids, inputs=inputs, env_seeds=cases.env_seeds)
 

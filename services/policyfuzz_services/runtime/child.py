@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from policyfuzz_services.runtime.child_program import Pipes
 from policyfuzz_services.runtime.process_tree import ProcessTree
@@ -73,9 +73,7 @@ class ChildProcess:
         assert process.stdin and process.stdout
         self._pipes = Pipes(process.stdout, process.stdin)
         self._last_line = ""
-        self._output_reader = threading.Thread(
-            target=self._log_output, args=[process.stderr], daemon=True
-        )
+        self._output_reader = threading.Thread(target=self._log_output, daemon=True)
         self._output_reader.start()
 
     @property
@@ -131,9 +129,9 @@ class ChildProcess:
         self._pipes.close()
         return status
 
-    def _log_output(self, printed: IO[bytes] | None) -> None:
+    def _log_output(self) -> None:
         """Logs each line that the child prints, and remembers the last."""
-        if printed:
+        if printed := self._process.stderr:
             with printed:
                 for line in filter(None, map(bytes.strip, printed)):
                     self._last_line = line.decode(errors="replace")

@@ -6,7 +6,6 @@ import re
 import secrets
 import shutil
 import tempfile
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -27,16 +26,9 @@ if TYPE_CHECKING:
 ModelT = TypeVar("ModelT", bound=Model)
 
 PARTIAL = ".partial-"
-
-
+"""Starts the name of a file or folder that is still being written."""
 _SCRATCH_PREFIX = "policyfuzz-scratch-"
-
-BUNDLED_AGENTS_FOLDER = Path(__file__).parent.parent / "training" / "agents"
-
-
-def partial_path(path: Path) -> Path:
-    """Returns an unused temporary name beside `path`, with the same suffix."""
-    return path.with_name(f"{PARTIAL}{uuid.uuid4().hex}{path.suffix}")
+_BUNDLED_AGENTS = Path(__file__).parent.parent / "training" / "agents"
 
 
 def is_partial(path: Path) -> bool:
@@ -47,7 +39,7 @@ def is_partial(path: Path) -> bool:
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yields a temporary path, and renames it to `path` once it is written and on disk."""
-    partial = partial_path(path)
+    partial = path.with_name(f"{PARTIAL}{secrets.token_hex(16)}{path.suffix}")
     try:
         # A rename would replace a device or a named pipe, not write to it.
         if path.is_char_device() or path.is_fifo():
@@ -149,17 +141,13 @@ def scratch_folder() -> Iterator[Path]:
 
 def bundled_agents() -> dict[str, Path]:
     """Returns the files of the agents that ship with policyfuzz, by name."""
-    return {path.stem: path for path in sorted(BUNDLED_AGENTS_FOLDER.glob("*.safetensors"))}
+    return {path.stem: path for path in sorted(_BUNDLED_AGENTS.glob("*.safetensors"))}
 
 
 def generate_name(subject: str, strategy: str | None = None) -> str:
     """Returns a unique name for a campaign or job, from its subject, strategy and the time."""
-    words = [
-        subject.rpartition(":")[2],
-        strategy,
-        f"{datetime.now():%Y%m%d-%H%M%S}",
-        secrets.token_hex(4),
-    ]
+    unique = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
+    words = [subject.rpartition(":")[2], strategy, unique]
     return re.sub(r"[^\w.-]+", "_", "-".join(word[:60] for word in words if word))
 
 

@@ -169,10 +169,8 @@ def changed_code(manifest: Manifest, access: CodeAccess, agent_only: bool = Fals
 def changed_dependencies(manifest: Manifest, access: CodeAccess) -> list[str]:
     """Returns the names of the code and the libraries that differ from those in the manifest."""
     current = with_current_versions(manifest, access)
-    before = manifest.versions
-    libraries = [
-        name for name, version in before.items() if current.versions.get(name, version) != version
-    ]
+    before, after = manifest.versions, current.versions
+    libraries = [name for name in before if name in after and after[name] != before[name]]
     return [*_changed_names(manifest.code, current.code), *libraries]
 
 
@@ -201,25 +199,19 @@ def _imported_modules(source: bytes, package: str | None) -> Iterator[str]:
     except (SyntaxError, ValueError):
         return
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            with suppress(ImportError):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{base}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            if entry_point := _ENTRY_POINT.fullmatch(node.value):
+        match node:
+            case ast.Import():
+                yield from (alias.name for alias in node.names)
+            case ast.ImportFrom(module=module, level=level):
+                with suppress(ImportError):
+                    base = importlib.util.resolve_name("." * level + (module or ""), package)
+                    yield from (f"{base}.{alias.name}" for alias in node.names)
+            case ast.Constant(value=str(text)) if entry_point := _ENTRY_POINT.fullmatch(text):
                 yield entry_point[1]
-        elif isinstance(node, ast.Call) and _is_import_call(node.func):
-            names = (
-                argument.value for argument in node.args[:1] if isinstance(argument, ast.Constant)
-            )
-            yield from (name for name in names if isinstance(name, str) and name[:1].isidentifier())
-
-
-def _is_import_call(function: ast.expr) -> bool:
-    """Returns whether a called expression is `import_module`."""
-    return getattr(function, "attr", getattr(function, "id", "")) == "import_module"
+            case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]):
+                called = getattr(function, "attr", getattr(function, "id", ""))
+                if called == "import_module" and name[:1].isidentifier():
+                    yield name
 
 
 def _short_hash(data: str | bytes) -> str:
@@ -233,11 +225,7 @@ def _changed_names(stored: dict[str, str], current: dict[str, str]) -> list[str]
     return [name for name in current if stored.get(name) != current[name]] if stored else []
 
 
-def _code_names(spec: ResolvedSpec) -> Iterator[str]:
-    """Yields the names of all the Python code that a spec runs."""
-    env = spec.env
-    terms = env.robot.observation if env.robot else []
-    names = [env.name, env.descriptor, env.crash and env.crash.function]
-    names += [*(wrapper.name for wrapper in env.wrappers), *(term.function for term in terms)]
-    names += [name for policy in spec.policies for name in policy_code_names(policy)]
-    return (name for name in names if name and ":" in name)
+def _code_names(spec: ResolvedSpec) -> list[str]:
+    """Returns the names of all the Python code that a spec runs."""
+    policy_names = [name for policy in spec.policies for name in policy_code_names(policy)]
+    return [name for name in (*spec.env.code_names, *policy_names) if ":" in name]

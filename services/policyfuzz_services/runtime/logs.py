@@ -11,9 +11,8 @@ events = logging.getLogger("policyfuzz.events")
 
 def configure_service_logging(service: str) -> None:
     """Sets up a server's log, whose lines name the service and the current campaign."""
-    logging.basicConfig(
-        format=f"%(asctime)s %(levelname)s {service} %(campaign)s%(message)s", force=True
-    )
+    line = f"%(asctime)s %(levelname)s {service} %(campaign)s%(message)s"
+    logging.basicConfig(format=line, force=True)
     logging.root.handlers[0].addFilter(_add_campaign_to_record)
     events.setLevel(logging.INFO)
 

@@ -74,9 +74,9 @@ class _Watchdog:
     def add(self, marker: str, details: str) -> None:
         """Registers a tree with the watchdog, and starts the watchdog if it is not running."""
         with self._lock:
-            self._trees[marker] = details
+            self._trees[marker] = f"{marker} {details}"
             if self._process and self._process.poll() is None:
-                self._send_line(f"{marker} {details}")
+                self._send_line(self._trees[marker])
                 return
             self._stop()
             self._process = subprocess.Popen(
@@ -87,8 +87,7 @@ class _Watchdog:
                 bufsize=0,
                 start_new_session=True,
             )  # fmt: skip
-            for tree_marker, tree_details in self._trees.items():
-                self._send_line(f"{tree_marker} {tree_details}")
+            self._send_line("\n".join(self._trees.values()))
 
     def remove(self, marker: str) -> None:
         """Unregisters a tree, and stops the watchdog if that was the last."""

@@ -42,9 +42,8 @@ def make_retrier(
         return False
 
     return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(
-            lambda error: isinstance(error, UnavailableError) and not isinstance(error, unless)
-        ),
+        retry=tenacity.retry_if_exception_type(UnavailableError)
+        & tenacity.retry_if_not_exception_type(unless),
         wait=tenacity.wait_random_exponential(multiplier=0.1, min=0.05, max=3),
         stop=is_spent,
         sleep=sleep,

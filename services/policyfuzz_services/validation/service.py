@@ -31,12 +31,8 @@ class LocalValidation:
             valid = valid & (beyond | (claim.extras.get(MET_CRASH_RULE, 1) == 0))
         if info.low_return is not None:
             weak = weak & (results.returns >= info.low_return)
-        validator_columns = {
-            "outcome": results.outcomes,
-            "return": results.returns,
-            **results.extras,
-        }
-        extras = {f"validator_{name}": column for name, column in validator_columns.items()}
+        columns = {"outcome": results.outcomes, "return": results.returns, **results.extras}
+        extras = {f"validator_{name}": column for name, column in columns.items()}
         # An episode that broke or was refused shows nothing, so the crash still counts.
         unproven = np.where(results.complete, Verdict.UNCONFIRMED, Verdict.UNCHECKED)
         return Verdicts(

@@ -17,9 +17,8 @@ from policyfuzz_services.runtime.rpc.serving import HEARTBEAT_SECONDS, Service
 
 def service(validation: Validation) -> Service:
     """Returns the gRPC service that serves a validation service."""
-    return Service(
-        _Servicer(validation), pb_grpc.add_ValidationServiceServicer_to_server, pb.DESCRIPTOR
-    )
+    add = pb_grpc.add_ValidationServiceServicer_to_server
+    return Service(_Servicer(validation), add, pb.DESCRIPTOR)
 
 
 class _Servicer(pb_grpc.ValidationServiceServicer):

@@ -35,7 +35,7 @@ class CoverageAnalysis:
     def __init__(self, requirements: Requirements, evaluation: FormulaEvaluator) -> None:
         self._requirements, self._evaluation = requirements, evaluation
         self._steps = np.arange(evaluation.steps)
-        self._cache: dict[tuple[int, int, bool, bool], Array] = {}
+        self._cache: dict[tuple[Node, int, bool, bool], Array] = {}
 
     def classify(self, conjunct: Node) -> Array:
         """Returns the `Coverage` of a conjunct in each episode, or one value for all."""
@@ -58,17 +58,14 @@ class CoverageAnalysis:
         With `in_time`, the demand must fall due before the episode's end. `sign` is -1 if the node
         has to be false.
         """
-        node = self._requirements.resolve(node)
-        if (key := (id(node), sign, at_start, in_time)) not in self._cache:
-            if node.operator == "not":
-                mask = self._demands(node.arguments[0], -sign, at_start, in_time)
-            elif node.operator in TEMPORAL:
-                mask = self._temporal_demands(node, sign, at_start, in_time)
+        node, sign = self._strip_negations(node, sign)
+        if (key := (node, sign, at_start, in_time)) not in self._cache:
+            if node.operator in TEMPORAL:
+                self._cache[key] = self._temporal_demands(node, sign, at_start, in_time)
             elif node.operator in ("and", "or", "implies"):
-                mask = self._connective_demands(node, sign, at_start, in_time)
+                self._cache[key] = self._connective_demands(node, sign, at_start, in_time)
             else:
-                mask = self._atom_demands(node, sign, in_time)
-            self._cache[key] = mask
+                self._cache[key] = self._atom_demands(node, sign, in_time)
         return self._cache[key]
 
     def _atom_demands(self, node: Node, sign: int, in_time: bool) -> Array:
@@ -82,10 +79,8 @@ class CoverageAnalysis:
     def _connective_demands(self, node: Node, sign: int, at_start: bool, in_time: bool) -> Array:
         """Returns a mask of the steps at which `and`, `or` or `implies` demands something."""
         if (node.operator == "and") == (sign > 0):
-            masks = [
-                self._demands(*signed_operand, at_start, in_time)
-                for signed_operand in _signed_operands(node, sign)
-            ]
+            operands = _signed_operands(node, sign)
+            masks = [self._demands(*operand, at_start, in_time) for operand in operands]
             return functools.reduce(np.logical_or, masks)
         masks = [
             self._is_violated(operand, operand_sign, at_start)
@@ -97,10 +92,7 @@ class CoverageAnalysis:
 
     def _alternatives(self, node: Node, sign: int) -> Iterator[tuple[Node, int, bool]]:
         """Yields the operands of a disjunction, their signs, and whether each is a condition."""
-        operands = [
-            self._strip_negations(*signed_operand)
-            for signed_operand in _signed_operands(node, sign)
-        ]
+        operands = [self._strip_negations(*operand) for operand in _signed_operands(node, sign)]
         is_given = [self._requirements.is_given(operand) for operand, _ in operands]
         # `not a or b` is another way to write `a implies b`.
         is_implication = node.operator == "implies" or (
@@ -112,12 +104,9 @@ class CoverageAnalysis:
 
     def _strip_negations(self, node: Node, sign: int) -> tuple[Node, int]:
         """Returns the node below any leading `not`, with the sign that it then has."""
-        node = self._requirements.resolve(node)
-        return (
-            self._strip_negations(node.arguments[0], -sign)
-            if node.operator == "not"
-            else (node, sign)
-        )
+        while (node := self._requirements.resolve(node)).operator == "not":
+            node, sign = node.arguments[0], -sign
+        return node, sign
 
     def _temporal_demands(self, node: Node, sign: int, at_start: bool, in_time: bool) -> Array:
         """Returns a mask of the steps from which an operator over time demands something."""

@@ -1,18 +1,13 @@
 """Requirements and the named signals that they use, parsed and checked as a whole."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import LimitError, SetupError
-from policyfuzz_services.domain.formulas.syntax import (
-    AGGREGATES,
-    CONDITIONS,
-    TEMPORAL,
-    Formula,
-    Node,
-)
+from policyfuzz_services.domain.formulas.syntax import CONDITIONS, OVER_TIME, Formula, Node
 from policyfuzz_services.domain.times import Clock
 
 _SIGNALS_WITH_ANY_KEY = ("info", "observation", "sensor")
@@ -34,11 +29,9 @@ class Requirements:
                 self._check_times(formula, node)
         for formula in self.formulas.values():
             self._check_is_judged(formula)
-        self.conjuncts = {
-            name: _split_conjuncts(formula, self.resolve) for name, formula in self.formulas.items()
-        }
+        self.conjuncts = {n: _split_conjuncts(f, self.resolve) for n, f in self.formulas.items()}
         """The parts of each requirement that have to be put to the test separately."""
-        self._is_given_cache: dict[int, bool] = {}
+        self._is_given: dict[Node, bool] = {}
         read = self.readings(self.formulas.values())
         self.paths = list(dict.fromkeys(node.path for _, node in read))
         """The signals that have to be recorded."""
@@ -60,13 +53,11 @@ class Requirements:
     def is_given(self, node: Node) -> bool:
         """Returns whether the node reads only time and disturbances, which no agent can affect."""
         node = self.resolve(node)
-        if id(node) not in self._is_given_cache:
+        if node not in self._is_given:
             is_activity = node.path[1:] == ("active",) and node.path[0] not in _SIGNALS_WITH_ANY_KEY
             is_given_signal = is_activity or node.path in ((), ("time",), ("step",))
-            self._is_given_cache[id(node)] = is_given_signal and all(
-                map(self.is_given, node.arguments)
-            )
-        return self._is_given_cache[id(node)]
+            self._is_given[node] = is_given_signal and all(map(self.is_given, node.arguments))
+        return self._is_given[node]
 
     def readings(self, formulas: Iterable[Formula]) -> Iterator[tuple[Formula, Node]]:
         """Yields each node that reads the environment, with its formula, through named signals."""
@@ -100,9 +91,8 @@ class Requirements:
                 self._depths[node.text] = self._check_depth(named, named.root, (*enclosing, named))
             depth = 1 + self._depths[node.text]
         else:
-            depth = 1 + max(
-                (self._check_depth(formula, a, enclosing) for a in node.arguments), default=0
-            )
+            depths = (self._check_depth(formula, inner, enclosing) for inner in node.arguments)
+            depth = 1 + max(depths, default=0)
         if depth > limits.FORMULA_DEPTH:
             raise enclosing[0].too_deep_error()
         return depth
@@ -141,7 +131,7 @@ class Requirements:
                     f"{node.text!r} would be judged at the first step alone; put it within "
                     "always(...), eventually(...) or mean(...).",
                 )
-            elif node.operator not in (*TEMPORAL, *AGGREGATES):
+            elif node.operator not in OVER_TIME:
                 waiting += [(containing, argument) for argument in reversed(node.arguments)]
 
 
@@ -151,23 +141,15 @@ def _split_conjuncts(formula: Formula, resolve: Callable[[Node], Node]) -> list[
     `always` and `implies` distribute over `and`. Each part has the text of its innermost formula.
     `resolve` replaces the name of a signal with its definition.
     """
-    known_plain: dict[int, bool] = {}
 
+    @functools.cache
     def is_plain(node: Node) -> bool:
         """Returns whether the node has no window or condition, so that any step tests all of it."""
         node = resolve(node)
-        if id(node) not in known_plain:
-            is_plain_operator = not node.window and node.operator not in (
-                *TEMPORAL,
-                "implies",
-                "or",
-                "not",
-            )
-            is_plain_operator |= (
-                node.operator == "not" and resolve(node.arguments[0]).operator != "and"
-            )
-            known_plain[id(node)] = is_plain_operator and all(map(is_plain, node.arguments))
-        return known_plain[id(node)]
+        if node.window or node.operator in ("always", "eventually", "until", "implies", "or"):
+            return False
+        is_negated_and = node.operator == "not" and resolve(node.arguments[0]).operator == "and"
+        return not is_negated_and and all(map(is_plain, node.arguments))
 
     def split(written: Node, is_asserted: bool) -> list[Node]:
         """Returns the conjuncts of a node that must be true, or with `is_asserted` off, false."""

@@ -12,9 +12,9 @@ from policyfuzz_services.domain.errors import EpisodeError
 from policyfuzz_services.domain.failures import JUST_BELOW
 from policyfuzz_services.domain.formulas.requirements import Requirements
 from policyfuzz_services.domain.formulas.syntax import (
-    AGGREGATES,
     COMPARISONS,
     CONDITIONS,
+    OVER_TIME,
     Node,
     SignalPath,
 )
@@ -55,9 +55,8 @@ def fold_window(
     """
     count = values.shape[-1]
     if last >= count - 1 and isinstance(combine, np.ufunc):
-        return _shift_earlier(
-            combine.accumulate(values[..., ::-1], axis=-1)[..., ::-1], first, neutral
-        )
+        to_the_end = combine.accumulate(values[..., ::-1], axis=-1)[..., ::-1]
+        return _shift_earlier(to_the_end, first, neutral)
     width = int(min(last - first + 1, count))
     result, size = None, 1
     while width:
@@ -85,12 +84,11 @@ class FormulaEvaluator:
         is_final: bool = False,
     ) -> None:
         """Takes each signal's trace. `is_final` says that the episodes ended for good, early."""
-        self._requirements = requirements
-        self._signals = signals
+        self._requirements, self._signals = requirements, signals
         self._shape = next(iter(signals.values())).shape
         self.steps, self.is_final = self._shape[1], is_final
-        self._values: dict[int, Array] = {}
-        self._margins: dict[tuple[int, int, bool, bool], Array] = {}
+        self._values: dict[Node, Array] = {}
+        self._margins: dict[tuple[Node, int, bool, bool], Array] = {}
 
     def verdict(self, node: Node) -> Array:
         """Returns each episode's margin of a whole requirement, below 0 exactly if it is broken."""
@@ -100,10 +98,10 @@ class FormulaEvaluator:
     def value(self, node: Node) -> Array:
         """Returns the numeric value of a node at each step."""
         node = self._requirements.resolve(node)
-        if id(node) not in self._values:
+        if node not in self._values:
             with np.errstate(all="ignore"):
-                self._values[id(node)] = _refuse_nan(self._compute_value(node), node)
-        return self._values[id(node)]
+                self._values[node] = _refuse_nan(self._compute_value(node), node)
+        return self._values[node]
 
     def margin(
         self, node: Node, sign: int = 1, as_truth: bool = False, at_start: bool = False
@@ -116,7 +114,7 @@ class FormulaEvaluator:
         counts.
         """
         node = self._requirements.resolve(node)
-        if (key := (id(node), sign, as_truth, at_start)) not in self._margins:
+        if (key := (node, sign, as_truth, at_start)) not in self._margins:
             self._margins[key] = self._compute_margin(node, sign, as_truth, at_start)
         return self._margins[key]
 
@@ -147,15 +145,14 @@ class FormulaEvaluator:
         known = broken.argmax(axis=1) + 1 + min(self._lookahead(node.arguments[0], {}), count)
         return np.asarray(np.where(broken.any(axis=1), np.minimum(known, count), count), np.int64)
 
-    def _lookahead(self, node: Node, cache: dict[int, float]) -> float:
+    def _lookahead(self, node: Node, cache: dict[Node, float]) -> float:
         """Returns how many later steps the node's value at one step depends on."""
         node = self._requirements.resolve(node)
-        if id(node) not in cache:
-            is_over_time = node.operator in (*AGGREGATES, "always", "eventually", "until")
-            window_end = self._requirements.window(node)[1] if is_over_time else 0
+        if node not in cache:
+            window_end = self._requirements.window(node)[1] if node.operator in OVER_TIME else 0
             inner = (self._lookahead(argument, cache) for argument in node.arguments)
-            cache[id(node)] = window_end + max(inner, default=0)
-        return cache[id(node)]
+            cache[node] = window_end + max(inner, default=0)
+        return cache[node]
 
     def _compute_value(self, node: Node) -> Array:
         """Computes a node's value at each step, without the cache."""
@@ -253,7 +250,7 @@ class FormulaEvaluator:
 
     def _pad_to_full_length(self, margins: Array, sign: int) -> Array:
         """Extends margins to all the steps, with a value that cannot break the requirement."""
-        if not (missing := self._shape[1] - margins.shape[1]):
+        if not (missing := self.steps - margins.shape[1]):
             return margins
         return np.pad(margins, ((0, 0), (0, missing)), constant_values=sign * np.inf)
 

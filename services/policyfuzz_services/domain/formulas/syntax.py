@@ -18,6 +18,7 @@ SignalPath: TypeAlias = tuple[str | int, ...]
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 TEMPORAL = ("always", "eventually", "until")
 AGGREGATES = ("mean", "rms", "least", "greatest")
+OVER_TIME = (*TEMPORAL, *AGGREGATES)
 CONDITIONS = (*COMPARISONS, *TEMPORAL, "and", "or", "not", "implies")
 _FUNCTIONS = ("abs", "sqrt", "rate")
 KEYWORDS = (*TEMPORAL, "and", "or", "not", "implies", "mean", "rms", "min", "max", "true", "false")
@@ -75,9 +76,9 @@ _ADVICE = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Node:
-    """One operator of a parsed formula, with its arguments."""
+    """One operator of a parsed formula, with its arguments. Caches tell nodes apart by identity."""
 
     operator: str
     arguments: tuple["Node", ...] = ()
@@ -113,12 +114,11 @@ class Formula:
                 f"{limits.FORMULA_CHARACTERS:,}. Name its parts under env.signals."
             )
         try:
-            root: Node = _NodeBuilder(self).transform(_parse_tree(self.text))
+            return _NodeBuilder(self).transform(_parse_tree(self.text))
         except lark.UnexpectedInput as error:
             raise self._syntax_error(error) from None
         except lark.exceptions.VisitError as error:
             raise error.orig_exc from None
-        return root
 
     def error(self, position: int, problem: str) -> SetupError:
         """Returns an error that shows the formula and points at a position in it."""
@@ -200,9 +200,7 @@ class _NodeBuilder(lark.visitors.Transformer_NonRecursive[lark.Token, Node]):
         """Returns the node of one or more comparisons; `a < x < b` is `a < x and x < b`."""
         links = zip(parts[1::2], itertools.pairwise(parts[::2]), strict=True)
         comparisons = [self._build_node(meta, operator, *sides) for operator, sides in links]
-        return (
-            comparisons[0] if len(comparisons) == 1 else self._build_node(meta, "and", *comparisons)
-        )
+        return self._build_node(meta, "and", *comparisons) if comparisons[1:] else comparisons[0]
 
     def number(self, meta: Any, token: lark.Token) -> Node:
         """Returns the node of a constant. A time becomes its seconds."""
@@ -243,10 +241,7 @@ class _NodeBuilder(lark.visitors.Transformer_NonRecursive[lark.Token, Node]):
 
     def window(self, _: Any, first: lark.Token, last: lark.Token) -> tuple[Time, Time]:
         """Returns the start and the end of a window, and refuses a fraction of a step."""
-        times = (
-            self._parse_time(first),
-            Time(math.inf) if last.type == "END" else self._parse_time(last),
-        )
+        times = self._parse_time(first), self._parse_time(last)
         for token, time in zip((first, last), times, strict=True):
             if not time.in_seconds and time.amount % 1 > 0:
                 problem = f"{token} is no whole number of steps; for seconds, write {token}s."
@@ -255,6 +250,8 @@ class _NodeBuilder(lark.visitors.Transformer_NonRecursive[lark.Token, Node]):
 
     def _parse_time(self, token: lark.Token) -> Time:
         """Returns a token as a time: in seconds if it has a unit, and else as a bare number."""
+        if token.type == "END":
+            return Time(math.inf)
         if (seconds := parse_duration(str(token))) is not None:
             return Time(seconds, in_seconds=True)
         try:

@@ -161,11 +161,6 @@ class WithNotices(Model):
         """The notices that are more than information, as sentences."""
         return notice_texts(notice for notice in self.notices if notice.is_caution)
 
-    @property
-    def information(self) -> list[str]:
-        """The notices that are only information, as sentences."""
-        return notice_texts(notice for notice in self.notices if not notice.is_caution)
-
     def with_notices(self, notices: Iterable[Notice]) -> Self:
         """Returns a copy with more notices, leaving out repeats."""
         return self.replace(notices=deduplicate_notices([*self.notices, *notices]))

@@ -105,9 +105,7 @@ class Disturbance(Stage):
         """A column over all the episodes for each parameter that is given or has a default."""
         self.given, self.text, self.only = given, text, only
         # By name and not by place or value, so that other disturbances leave its noise as it is.
-        self.noise = EpisodeNoise(
-            splitmix64(np.bitwise_xor(context.seeds, xxh3_64_intdigest(name.encode())))
-        )
+        self.noise = EpisodeNoise(splitmix64(context.seeds ^ xxh3_64_intdigest(name.encode())))
         self.starts = values["at"]
         self.ends = self.starts + values.get("lasts", 1)
         self.is_constant = bool(((self.starts == 0) & (self.ends > context.horizon)).all())

@@ -1,7 +1,7 @@
 """One disturbance as a spec declares it: its kind, found by name, and its parameters' values."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError, suggest
 from policyfuzz_services.domain.input_space import Coordinate, Varying
+from policyfuzz_services.domain.model import as_list
 from policyfuzz_services.domain.physics import Only, Physics
 from policyfuzz_services.domain.spec import DisturbanceSpec
 from policyfuzz_services.domain.times import Clock, parse_duration
@@ -33,6 +34,7 @@ _BUILT_IN = {
 }
 
 _AMOUNT_KEYS = ("range", "normal", "choices", "step", "nominal")
+_TIME_FORMS = "a whole number of steps, or a time such as 0.5s or 40ms"
 
 
 def is_built_in_disturbance(name: str) -> bool:
@@ -63,13 +65,13 @@ class _ParameterValue:
                 f"{{choices: {written!r:.60}}}."
             )
         keys = dict(written) if self.varies else {"choices": [written]}
-        amounts = [amount for key in _AMOUNT_KEYS if key in keys for amount in _as_list(keys[key])]
+        amounts = [amount for key in _AMOUNT_KEYS if key in keys for amount in as_list(keys[key])]
         self._in_seconds = parameter.is_time and any(parse_duration(a) is not None for a in amounts)
-        self._labels = _as_list(keys.get("choices", []))
+        self._labels = as_list(keys.get("choices", []))
         if not (parameter.takes_any and self._labels):
             for key in _AMOUNT_KEYS:
                 if keys.get(key) is not None:
-                    numbers = [self._parse_number(value, key) for value in _as_list(keys[key])]
+                    numbers = [self._parse_number(value, key) for value in as_list(keys[key])]
                     keys[key] = numbers if isinstance(keys[key], list) else numbers[0]
         if parameter.is_time and not self._in_seconds and not self._labels:
             keys["integer"] = True
@@ -123,9 +125,7 @@ class _ParameterValue:
             number = math.nan
         is_time = self._parameter.is_time
         if not math.isfinite(number) or (is_time and key != "normal" and not number.is_integer()):
-            expected = (
-                "a whole number of steps, or a time such as 0.5s or 40ms" if is_time else "a number"
-            )
+            expected = _TIME_FORMS if is_time else "a number"
             raise SetupError(f"{self._name!r} should be {expected}, not {value!r:.60}.")
         return number * self._clock.step_seconds if self._in_seconds and number else number
 
@@ -133,19 +133,17 @@ class _ParameterValue:
         """Returns the values with a normal distribution cut to the limits; refuses any beyond."""
         if self._parameter.takes_any:
             return varying
-        unit = self._clock.step_seconds if self._in_seconds else 1
-        least, most = self._parameter.least * unit, self._parameter.most * unit
+        step = self._clock.step_seconds if self._in_seconds else 1
+        least, most = self._parameter.least * step, self._parameter.most * step
         if varying.normal and not varying.range and least <= varying.normal[0] <= most:
             low, high = varying.bounds
             varying = varying.replace(range=[max(low, least), min(high, most)])
         numbers: Any = varying.choices or varying.bounds
         if min(numbers) < least or max(numbers) > most:
-            suffix = "s" if self._in_seconds else ""
-            allowed = (
-                f"from {least:g} to {most:g}{suffix}" if most < math.inf else f"{least:g} or more"
-            )
+            unit = "s" if self._in_seconds else ""
+            span = f"from {least:g} to {most:g}{unit}" if most < math.inf else f"{least:g} or more"
             worst = min(numbers) if min(numbers) < least else max(numbers)
-            raise SetupError(f"{self._name!r} should be {allowed}, not {worst:g}{suffix}.")
+            raise SetupError(f"{self._name!r} should be {span}, not {worst:g}{unit}.")
         return varying
 
     def _nearest_stored_value(self, neutral: Any) -> float | None:
@@ -166,14 +164,12 @@ class DeclaredDisturbance:
 
     def __init__(self, name: str, spec: DisturbanceSpec, clock: Clock) -> None:
         self.name, self._kind_name = name, spec.kind
-        with self.named_in_errors():
+        with self._prefix_errors_with_name():
             self.kind = kind = find_disturbance_kind(spec.kind)
             self._parameters = {**kind.parameters, **kind.window}
             written = spec.parameters
             self._check_keys(written)
-            self._text = {
-                key: _parse_text(key, written[key]) for key in kind.settings if key in written
-            }
+            self._text = {k: _parse_text(k, written[k]) for k in kind.settings if k in written}
             self._only = _parse_only(written["only"]) if "only" in written else ()
             self._amounts = {
                 key: _ParameterValue(key, parameter, written[key], clock)
@@ -181,10 +177,11 @@ class DeclaredDisturbance:
                 if key in written
             }
         self._varying = [key for key, amount in self._amounts.items() if amount.varies]
-        self.size = len(self._varying)
+        self.coordinates: list[Coordinate] = []
+        """A coordinate of the input space for each parameter that varies, after `try_out`."""
 
     @contextmanager
-    def named_in_errors(self) -> Iterator[None]:
+    def _prefix_errors_with_name(self) -> Iterator[None]:
         """Returns a context that puts the disturbance's name and kind before an error's text."""
         try:
             yield
@@ -192,15 +189,34 @@ class DeclaredDisturbance:
             subject = f"The disturbance {self.name!r} of the kind {self._kind_name!r:.60}"
             raise type(error)(f"{subject} is refused. {error}") from error
 
-    def coordinates(self, physics: Physics) -> list[Coordinate]:
-        """Returns a coordinate of the input space for each parameter that varies."""
-        coordinates = []
-        for key in self._varying:
-            neutral = self._parameters[key].neutral
-            if neutral is None:
-                neutral = self.kind.neutral(key, physics, {**self._text, "only": self._only})
-            coordinates.append(self._amounts[key].coordinate(f"{self.name}.{key}", neutral))
-        return coordinates
+    def try_out(
+        self, physics: Physics, new_context: Callable[[Array], BatchContext]
+    ) -> Disturbance:
+        """Finds the coordinates, and returns the disturbance after a trial at their extremes.
+
+        The trial finds errors early. `new_context` makes a batch's context from its seeds.
+        """
+        with self._prefix_errors_with_name():
+            for key in self._varying:
+                neutral = self._parameters[key].neutral
+                if neutral is None:
+                    neutral = self.kind.neutral(key, physics, {**self._text, "only": self._only})
+                self.coordinates.append(
+                    self._amounts[key].coordinate(f"{self.name}.{key}", neutral)
+                )
+            inputs = self.extremes()
+            context = new_context(np.zeros(len(inputs), np.uint64))
+            trial = self.start(context, inputs)
+            if (start := trial.starts.min()) >= context.horizon:
+                raise SetupError(
+                    f"It would never act: it starts at step {start:,}, and episodes end after "
+                    f"{context.horizon:,} steps."
+                )
+            if (trial.ends == trial.starts).all():
+                raise SetupError("It would never act: 'lasts' is no more than half a step.")
+            for row in range(len(inputs)):
+                trial.try_out(row, physics)
+        return trial
 
     def start(self, context: BatchContext, inputs: Array, is_disabled: bool = False) -> Disturbance:
         """Returns the disturbance set up for one batch. `inputs` has a column per coordinate."""
@@ -211,21 +227,20 @@ class DeclaredDisturbance:
 
     def values(self, inputs: Array) -> Arrays:
         """Returns each given or default parameter's values, as a column over the episodes."""
-        stored, zeros = dict(zip(self._varying, inputs.T, strict=True)), np.zeros(len(inputs))
-        defaults = {
-            key: np.full(
-                len(inputs), parameter.neutral, np.int64 if parameter.is_time else np.float64
-            )
+        stored, count = dict(zip(self._varying, inputs.T, strict=True)), len(inputs)
+        columns = {
+            key: np.full(count, parameter.neutral, np.int64 if parameter.is_time else np.float64)
             for key, parameter in self._parameters.items()
             if parameter.neutral is not None
         }
-        return defaults | {k: a.column(stored.get(k, zeros)) for k, a in self._amounts.items()}
+        zeros = np.zeros(count)
+        return columns | {k: a.column(stored.get(k, zeros)) for k, a in self._amounts.items()}
 
     def extremes(self) -> Array:
         """Returns inputs in which each coordinate takes each of its choices, or both its bounds."""
         ends = [self._amounts[key].extremes() for key in self._varying]
         count = max(map(len, ends), default=1)
-        return np.array([np.resize(column, count) for column in ends]).reshape(self.size, count).T
+        return np.array([np.resize(column, count) for column in ends]).reshape(len(ends), count).T
 
     def _check_keys(self, written: dict[str, Any]) -> None:
         """Refuses unknown, missing and conflicting keys, and a declaration that does nothing."""
@@ -242,16 +257,9 @@ class DeclaredDisturbance:
                 raise SetupError(f"{key!r} is missing.")
         if len(both := [key for key in kind.alternatives if key in written]) > 1:
             raise SetupError(f"Give only one of {' and '.join(both)}.")
-        amounts = [
-            key for key, parameter in kind.parameters.items() if not parameter.is_circumstance
-        ]
+        amounts = [key for key, value in kind.parameters.items() if not value.is_circumstance]
         if amounts and not any(key in written for key in amounts):
             raise SetupError(f"It would do nothing; give {' or '.join(amounts)}.")
-
-
-def _as_list(value: Any) -> list[Any]:
-    """Returns a list as it is, and any other value as a list of one."""
-    return value if isinstance(value, list) else [value]
 
 
 def _parse_text(key: str, value: Any) -> str:
@@ -263,7 +271,7 @@ def _parse_text(key: str, value: Any) -> str:
 
 def _parse_only(written: Any) -> Only:
     """Returns the indices and names under `only` as a list, and refuses anything else."""
-    only = written if isinstance(written, list) else [written]
+    only = as_list(written)
     if not only or not all(type(pick) in (int, str) for pick in only):
         raise SetupError(f"'only' should list indices or names, not {written!r:.60}.")
     return only

@@ -17,18 +17,17 @@ class Elements:
     """Some elements of named tensors, as the columns of one matrix of real numbers."""
 
     def __init__(self, specs: Sequence[TensorSpec], indices: Array) -> None:
-        self._parts = []
-        first = 0
+        """Takes the sorted `indices` of the elements, within all the tensors end to end."""
+        # Each part is a tensor, its selected columns, and their place in the matrix.
+        self._parts, bounds, first = [], [], 0
         for spec in specs:
-            columns = indices[(indices >= first) & (indices < first + spec.size)] - first
-            if len(columns):
-                self._parts.append((spec, slice(None) if len(columns) == spec.size else columns))
+            start, end = np.searchsorted(indices, [first, first + spec.size]).tolist()
+            if start < end:
+                columns = slice(None) if end - start == spec.size else indices[start:end] - first
+                self._parts.append((spec, columns, slice(start, end)))
+                bounds.append(np.stack(spec.bounds()).reshape(2, -1)[:, columns])
             first += spec.size
-        bounds = [
-            np.stack(spec.bounds()).reshape(2, -1)[:, columns] for spec, columns in self._parts
-        ]
-        self._edges = np.cumsum([0, *(part_bounds.shape[1] for part_bounds in bounds)]).tolist()
-        self.dtype = np.result_type(np.float32, *(spec.dtype for spec, _ in self._parts))
+        self.dtype = np.result_type(np.float32, *(spec.dtype for spec, _, _ in self._parts))
         with np.errstate(over="ignore"):
             self.low, self.high = np.hstack(bounds).astype(self.dtype)
         self.indices, self.size = indices, len(indices)
@@ -40,24 +39,18 @@ class Elements:
         """Returns the selected elements of the tensors, as (rows, elements)."""
         if self._whole_tensor:
             return tensors[self._whole_tensor]
-        parts = [
-            tensors[spec.name].reshape(-1, spec.size)[:, columns] for spec, columns in self._parts
-        ]
+        parts = [tensors[s.name].reshape(-1, s.size)[:, columns] for s, columns, _ in self._parts]
         return np.concatenate(parts, axis=1, dtype=self.dtype)
 
     def put(self, tensors: Arrays, values: Array) -> Arrays:
         """Returns a copy of the tensors with the selected elements replaced by `values`."""
-        if self._whole_tensor:
-            return tensors | {
-                self._whole_tensor: values.astype(tensors[self._whole_tensor].dtype, copy=False)
-            }
+        if name := self._whole_tensor:
+            return tensors | {name: values.astype(tensors[name].dtype, copy=False)}
         changed = dict(tensors)
-        for (spec, columns), first, end in zip(
-            self._parts, self._edges, self._edges[1:], strict=False
-        ):
-            batch, part = tensors[spec.name], values[:, first:end]
+        for spec, columns, place in self._parts:
+            batch, part = tensors[spec.name], values[:, place]
             if batch.dtype.kind != "f":
-                part = np.clip(np.rint(part), self.low[first:end], self.high[first:end])
+                part = np.clip(np.rint(part), self.low[place], self.high[place])
             flat = batch.reshape(-1, spec.size).copy()
             flat[:, columns] = part
             changed[spec.name] = flat.reshape(batch.shape)
@@ -233,10 +226,8 @@ class _WithHistory(Elementwise):
         """Allocates each episode's history, and refuses one that would be too large."""
         shape = (len(self.starts), self.length, self.elements.size)
         if (size := shape[1] * shape[2] * self.elements.dtype.itemsize) > limits.DELAY_BYTES:
-            remedy = "shorten it, or limit it with `only`"
-            raise size_limit_error(
-                "For one episode it would hold", size, limits.DELAY_BYTES, remedy
-            )
+            subject, remedy = "For one episode it would hold", "shorten it, or limit it with `only`"
+            raise size_limit_error(subject, size, limits.DELAY_BYTES, remedy)
         self.history = np.zeros(shape, self.elements.dtype)
         self._starts_at_zero = self.noun == "action" and self.context.spaces.action.kind == "box"
 
@@ -263,9 +254,8 @@ class _Delay(_WithHistory):
 
     def prepare(self) -> None:
         """Splits each episode's delay into whole steps and substeps, and sizes the history."""
-        self.delay_steps, self.delay_substeps = np.divmod(
-            self.values["by"], self.context.substeps_per_step
-        )
+        per_step = self.context.substeps_per_step
+        self.delay_steps, self.delay_substeps = np.divmod(self.values["by"], per_step)
         self.length = int(self.delay_steps.max(initial=0)) + 1
         self.has_substep_delay = bool(self.delay_substeps.any())
         super().prepare()
@@ -302,11 +292,10 @@ class ObservationDelay(ObservationDisturbance, _Delay):
 
     def disturb(self, rows: Array, values: Array) -> Array:
         if self.has_substep_delay:
-            # It keeps what the disturbances before it have added.
+            # The difference keeps what the disturbances before this one have added.
             current, earlier = self._substep_values
-            values = np.where(
-                self.delay_substeps[rows, None] > 0, earlier + (values - current), values
-            )
+            is_delayed = self.delay_substeps[rows, None] > 0
+            values = np.where(is_delayed, earlier + (values - current), values)
         return super().disturb(rows, values)
 
 
@@ -316,9 +305,8 @@ class ActionDelay(ActionDisturbance, _Delay):
     def act(self, rows: Array, actions: Array) -> Array:
         """Delays the actions by whole steps, and has the simulator add the remaining substeps."""
         if (substeps := self.context.substeps) and self.has_substep_delay:
-            substeps.delay_actions(
-                rows, self.elements.indices, self.delay_substeps[rows] * self.active(rows)
-            )
+            delays = self.delay_substeps[rows] * self.active(rows)
+            substeps.delay_actions(rows, self.elements.indices, delays)
         return super().act(rows, actions) if self.length > 1 else actions
 
 

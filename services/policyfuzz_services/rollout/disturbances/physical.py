@@ -139,9 +139,8 @@ class Friction(PhysicalDisturbance):
         super().try_out(row, physics)
 
     def apply(self, physics: Physics, values: Values) -> Undo:
-        return physics.change_friction(
-            lambda original: values.get("value", original * values["scale"]), self.only
-        )
+        scale = values["scale"]
+        return physics.change_friction(lambda old: values.get("value", old * scale), self.only)
 
 
 class Mass(PhysicalDisturbance):

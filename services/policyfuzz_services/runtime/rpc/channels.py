@@ -14,7 +14,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, ClassVar, Generic, TypeVar
 
 import grpc
@@ -131,9 +131,8 @@ def errors_as_status(context: grpc.ServicerContext, method: str) -> Iterator[Non
         # Reading a request raises this when the caller has gone, and then nobody is listening.
         context.abort(grpc.StatusCode.CANCELLED, "The call was cancelled.")
     except Exception as error:
-        code = next(
-            (code for kind, code in _STATUS_OF_ERROR.items() if isinstance(error, kind)), None
-        )
+        codes = (code for kind, code in _STATUS_OF_ERROR.items() if isinstance(error, kind))
+        code = next(codes, None)
         if code is None:
             _log.exception("%s broke", method)
         elif not isinstance(error, OverloadedError):
@@ -142,18 +141,6 @@ def errors_as_status(context: grpc.ServicerContext, method: str) -> Iterator[Non
         context.set_trailing_metadata(((_OWN_ERROR_HEADER, "1"),))
         short_detail = detail.encode(errors="replace")[:_DETAIL_BYTES].decode(errors="ignore")
         context.abort(code or grpc.StatusCode.INTERNAL, short_detail)
-
-
-@contextmanager
-def status_as_error(peer: str) -> Iterator[None]:
-    """Returns a context for a client, which raises the error that a gRPC status stands for.
-
-    `peer` names the other side in messages.
-    """
-    try:
-        yield
-    except grpc.RpcError as error:
-        raise _error_from_status(error, peer) from error
 
 
 class Connection:
@@ -183,21 +170,18 @@ class Connection:
 
     def call(self, method: Callable[..., Any], request: Any, seconds: float = CALL_SECONDS) -> Any:
         """Makes a call with one response; `request` is an iterator if the method takes a stream."""
-        with status_as_error(self.peer):
+        try:
             return method(request, timeout=seconds, metadata=self.metadata())
+        except grpc.RpcError as status:
+            raise _error_from_status(status, self.peer) from status
 
     def responses(
         self, method: Callable[..., Any], request: Any, seconds: float = CALL_SECONDS
     ) -> Iterator[Any]:
         """Makes a streaming call, and yields its responses, each of which may take `seconds`."""
-        reader: _ResponseReader[Any] = _ResponseReader(
-            method(request, metadata=self.metadata()), self.peer
-        )
-        try:
-            while (response := reader.next(seconds)) is not None:
+        with closing(_ResponseStream[Any](self, method, request)) as stream:
+            while (response := stream.receive_or_end(seconds)) is not None:
                 yield response
-        finally:
-            reader.call.cancel()
 
     def close(self) -> None:
         """Closes the channels."""
@@ -205,7 +189,33 @@ class Connection:
         self.session_channel.close()
 
 
-class BidirectionalStream(Generic[Request, Response]):
+class _ResponseStream(Generic[Response]):
+    """The responses of a streaming call, with a deadline for each."""
+
+    def __init__(self, connection: Connection, method: Callable[..., Any], request: Any) -> None:
+        self._call, self._peer = method(request, metadata=connection.metadata()), connection.peer
+        self._alarm = Alarm(self._call.cancel)
+
+    def receive_or_end(self, seconds: float) -> Response | None:
+        """Returns the next response within `seconds`; None if the server has ended the stream."""
+        self._alarm.set(seconds)
+        try:
+            return next(self._call, None)
+        except BaseException as error:
+            # Otherwise gRPC's thread would wait for the next request for ever.
+            self.close()
+            if isinstance(error, grpc.RpcError):
+                raise _error_from_status(error, self._peer) from error
+            raise
+        finally:
+            self._alarm.clear()
+
+    def close(self) -> None:
+        """Cancels the call."""
+        self._call.cancel()
+
+
+class BidirectionalStream(_ResponseStream[Response], Generic[Request, Response]):
     """A bidirectional call with a deadline for each response. One thread uses it at a time."""
 
     def __init__(
@@ -213,29 +223,17 @@ class BidirectionalStream(Generic[Request, Response]):
     ) -> None:
         """Opens the call. `heartbeat` is sent in long pauses, so that the server keeps it open."""
         self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
-        call = method(
-            _requests_with_heartbeats(self._requests, heartbeat), metadata=connection.metadata()
-        )
-        self._reader: _ResponseReader[Response] = _ResponseReader(call, connection.peer)
+        super().__init__(connection, method, _requests_with_heartbeats(self._requests, heartbeat))
 
     def send(self, request: Request) -> None:
         """Queues a request for the server."""
         self._requests.put(request)
 
-    def receive_or_end(self, seconds: float) -> Response | None:
-        """Returns the next response within `seconds`; None if the server has ended the stream."""
-        try:
-            return self._reader.next(seconds)
-        except BaseException:
-            # Otherwise gRPC's thread would wait for the next request for ever.
-            self.close()
-            raise
-
     def receive(self, seconds: float) -> Response:
         """Returns the next response within `seconds`, and raises if the stream has ended."""
         if (response := self.receive_or_end(seconds)) is None:
             self.close()
-            raise UnavailableError(f"The stream from {self._reader.peer} ended early.")
+            raise UnavailableError(f"The stream from {self._peer} ended early.")
         return response
 
     def exchange(self, request: Request, seconds: float) -> Response:
@@ -246,25 +244,7 @@ class BidirectionalStream(Generic[Request, Response]):
     def close(self) -> None:
         """Ends the requests and cancels the call."""
         self._requests.put(None)
-        self._reader.call.cancel()
-
-
-class _ResponseReader(Generic[Response]):
-    """Reads the responses of a streaming call, with a deadline for each."""
-
-    def __init__(self, call: Any, peer: str) -> None:
-        self.call = call
-        self.peer = peer
-        self._alarm = Alarm(call.cancel)
-
-    def next(self, seconds: float) -> Response | None:
-        """Returns the next response, or None at the end. After `seconds`, the call is cancelled."""
-        self._alarm.set(seconds)
-        try:
-            with status_as_error(self.peer):
-                return next(self.call, None)
-        finally:
-            self._alarm.clear()
+        super().close()
 
 
 def _error_from_status(status: grpc.RpcError, peer: str) -> errors.PolicyfuzzError:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -39,6 +39,8 @@ _MAX_AXES = 16
 _ERROR_TEXT_FIELDS = ("errors", "remarks", "cautions", "detail")
 # A released bool cannot become optional, so a field NAME_is_false tells its false from unset.
 _IS_FALSE = "_is_false"
+# Building pydantic's validator for a type is slow.
+_type_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 def pack(kind: type[M], **fields: Any) -> M:
@@ -50,14 +52,11 @@ def pack(kind: type[M], **fields: Any) -> M:
 
 def unpack(kind: type[T], message: Message) -> T:
     """Reads a message from outside as a record of the given type, or raises `SetupError`."""
-    adapter = _type_adapter(cast(Hashable, kind))
+    name = message.DESCRIPTOR.name
     try:
-        record: T = adapter.validate_python(_to_python(message, message.DESCRIPTOR.name))
+        return cast(T, _type_adapter(kind).validate_python(_to_python(message, name)))
     except ValidationError as error:
-        raise SetupError(
-            f"{message.DESCRIPTOR.name}: {explain_validation_error(error, kind)}"
-        ) from error
-    return record
+        raise SetupError(f"{name}: {explain_validation_error(error, kind)}") from error
 
 
 def tensor_to_array(tensor: common_pb2.Tensor, name: str) -> Array:
@@ -65,9 +64,7 @@ def tensor_to_array(tensor: common_pb2.Tensor, name: str) -> Array:
     dtype, shape, data = _DTYPES.get(tensor.dtype), tuple(tensor.shape), tensor.data
     if dtype is None:
         raise SetupError(f"The tensor {name!r} is missing, or has the dtype {tensor.dtype!r:.40}.")
-    is_valid_shape = len(shape) <= _MAX_AXES and all(
-        0 <= size <= limits.MESSAGE_BYTES for size in shape
-    )
+    is_valid_shape = len(shape) <= _MAX_AXES and all(0 <= n <= limits.MESSAGE_BYTES for n in shape)
     if not is_valid_shape or math.prod(shape) * dtype.itemsize != len(data):
         raise SetupError(
             f"The tensor {name!r} has {len(data)} bytes, which do not fit {dtype} {shape!r:.80}."
@@ -86,11 +83,10 @@ def split_into_chunks(data: bytes) -> Iterator[bytes]:
         yield data[start : start + limits.CHUNK_BYTES]
 
 
-def bundle_messages(kind: type[M], bundle: bytes) -> Iterator[M]:
+def bundle_messages(kind: Callable[..., M], bundle: bytes) -> Iterator[M]:
     """Yields the messages that upload a bundle: its size, and then its chunks."""
-    message_type: Any = kind
-    yield message_type(size=len(bundle))
-    yield from (message_type(data=chunk) for chunk in split_into_chunks(bundle))
+    yield kind(size=len(bundle))
+    yield from (kind(data=chunk) for chunk in split_into_chunks(bundle))
 
 
 def receive_bundle(requests: Iterator[Any]) -> bytes:
@@ -126,12 +122,6 @@ def check_stream_complete(received: int, stated: int, unit: str) -> None:
 
 
 @functools.cache
-def _type_adapter(kind: Any) -> TypeAdapter[Any]:
-    """Returns pydantic's validator for a type, which is built once."""
-    return TypeAdapter(kind)
-
-
-@functools.cache
 def _is_map(field: FieldDescriptor) -> bool:
     """Returns whether a field is a protobuf map."""
     return field.message_type is not None and field.message_type.GetOptions().map_entry
@@ -150,9 +140,8 @@ def _fill_message(message: Any, value: Any) -> None:
         message.shape.extend(value.shape)
         message.data = value.tobytes()
     elif isinstance(message, common_pb2.Json):
-        message.text = (
-            value.model_dump_json() if isinstance(value, BaseModel) else json.dumps(value)
-        )
+        is_model = isinstance(value, BaseModel)
+        message.text = value.model_dump_json() if is_model else json.dumps(value)
     else:
         fields = message.DESCRIPTOR.fields_by_name
         for name, item in _fields_of(value).items():
@@ -227,12 +216,10 @@ def _to_python(value: Any, name: str) -> Any:
         item = getattr(value, field.name)
         if _is_map(field):
             fields[field.name] = {key: _to_python(item[key], key) for key in sorted(item)}
-        elif field.enum_type is not None:
+        elif (enum := field.enum_type) is not None:
             if item:
-                known = field.enum_type.values_by_number.get(item)
-                word = (
-                    known.name.removeprefix(_enum_prefix(field.enum_type)) if known else str(item)
-                )
+                known = enum.values_by_number.get(item)
+                word = known.name.removeprefix(_enum_prefix(enum)) if known else str(item)
                 fields[field.name] = word.lower()
         elif field.message_type is not None and not isinstance(item, Message):
             fields[field.name] = [_to_python(entry, field.name) for entry in item]

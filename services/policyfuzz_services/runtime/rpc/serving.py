@@ -17,13 +17,8 @@ from prometheus_client import Gauge, Histogram
 from policyfuzz_services.domain.errors import InfrastructureError, OverloadedError, SetupError
 from policyfuzz_services.domain.model import split_address
 from policyfuzz_services.runtime.logs import current_campaign, events
-from policyfuzz_services.runtime.rpc import quotas, security
-from policyfuzz_services.runtime.rpc.channels import (
-    CAMPAIGN_HEADER,
-    SHARED_OPTIONS,
-    Alarm,
-    errors_as_status,
-)
+from policyfuzz_services.runtime.rpc import channels, quotas, security
+from policyfuzz_services.runtime.rpc.channels import Alarm, errors_as_status
 
 _CALL_SECONDS = Histogram(
     "policyfuzz_call_seconds",
@@ -39,7 +34,7 @@ HEARTBEAT_SECONDS = 1.0
 # Otherwise a second server on the port would silently take half of the calls.
 _OWN_PORT = ("grpc.so_reuseport", 0)
 _OPTIONS = [
-    *SHARED_OPTIONS,
+    *channels.SHARED_OPTIONS,
     _OWN_PORT,
     ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
     ("grpc.http2.max_ping_strikes", 0),
@@ -64,14 +59,14 @@ class Interceptor(grpc.ServerInterceptor):
         if handler is None or method.startswith(f"/{health.SERVICE_NAME}/"):
             return handler
         headers = dict(handler_call_details.invocation_metadata)
-        given = headers.get("authorization", "").encode(errors="replace")
-        if self._authorization and not hmac.compare_digest(given, self._authorization.encode()):
+        token = headers.get("authorization", "").encode(errors="replace")
+        if self._authorization and not hmac.compare_digest(token, self._authorization.encode()):
             # As a stream, whatever the method is, so that no request is awaited or read.
             return grpc.stream_stream_rpc_method_handler(_refuse_unauthenticated)
-        campaign = headers.get(CAMPAIGN_HEADER, b"")[:200].decode(errors="replace")
+        campaign = headers.get(channels.CAMPAIGN_HEADER, b"")[:200].decode(errors="replace")
         sides = (handler.request_streaming, handler.response_streaming)
         kind = "_".join("stream" if streaming else "unary" for streaming in sides)
-        behaviour = getattr(handler, kind)
+        serve = getattr(handler, kind)
         quota = self._streams if any(sides) else self._single_calls
 
         @contextmanager
@@ -80,27 +75,19 @@ class Interceptor(grpc.ServerInterceptor):
             current_campaign.set(campaign)
             with _measure_call(method, context), errors_as_status(context, method), quota.occupy():
                 idle = Alarm(context.cancel)
-                yield (
-                    (
-                        _requests_with_idle_alarm(request, idle)
-                        if handler.request_streaming
-                        else request
-                    ),
-                    idle,
-                )
+                if handler.request_streaming:
+                    request = _requests_with_idle_alarm(request, idle)
+                yield request, idle
 
         def unary_handler(request: Any, context: grpc.ServicerContext) -> Any:
             """Serves a call that has one response."""
             with admit(request, context) as (given, _):
-                return behaviour(given, context)
+                return serve(given, context)
 
         def streaming_handler(request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
             """Serves a call with many responses, and cancels it if the client stops reading."""
-            with (
-                admit(request, context) as (given, idle),
-                closing(behaviour(given, context)) as responses,
-            ):
-                for response in responses:
+            with admit(request, context) as (given, idle), closing(serve(given, context)) as stream:
+                for response in stream:
                     # Sending blocks once a client has stopped reading.
                     idle.set(quotas.IDLE_SECONDS)
                     yield response
@@ -218,6 +205,5 @@ def _measure_call(method: str, context: Any) -> Iterator[None]:
             yield
         code = grpc.StatusCode.OK
     finally:
-        _CALL_SECONDS.labels(name, (context.code() or code).name).observe(
-            time.monotonic() - started
-        )
+        status = (context.code() or code).name
+        _CALL_SECONDS.labels(name, status).observe(time.monotonic() - started)
