@@ -47,7 +47,7 @@ class UnitCube:
         usual = np.array([c.usual for c in coordinates], dtype=np.float64)
         self._nominal = np.where(self.circumstances, np.nan, usual)
         self.nominal = (self._to_log_scale(self._nominal) - self._origin) / self._span
-        """NaN where there is none."""
+        """The point of the nominal input; NaN in a coordinate that has no nominal value."""
 
     def points(self, inputs: Array) -> Array:
         """Returns the points of the cube that correspond to the inputs."""

@@ -86,8 +86,8 @@ class Coordinate(Model):
         if self.normal:
             mean, deviation = self.normal
             half = is_whole / 2
-            values = _truncated_normal_quantiles(shares, mean, deviation, low - half, high + half)
-            values += half
+            normal = _TruncatedNormal(mean, deviation, low - half, high + half)
+            values = normal.quantiles(shares) + half
         elif self.log:
             values = np.exp(np.log(low) + shares * (np.log(high + is_whole) - np.log(low)))
         else:
@@ -103,7 +103,7 @@ class Coordinate(Model):
             return np.asarray(edges[(values - low).astype(int)] / edges[-1])
         if self.normal:
             mean, deviation = self.normal[0] + (self.kind != "real") / 2, self.normal[1]
-            return _truncated_normal_cdf(values, mean, deviation, low, high)
+            return _TruncatedNormal(mean, deviation, low, high).shares_below(values)
         if self.log:
             return np.asarray(np.log(values / low) / np.log(high / low))
         return (values - low) / (high - low)
@@ -367,32 +367,24 @@ def _label_as_number(label: str) -> float:
     return float(label) if seconds is None else seconds
 
 
-def _truncated_normal_quantiles(
-    shares: Array, mean: float, deviation: float, low: float, high: float
-) -> Array:
-    """Maps uniform numbers to values of a normal distribution that is cut to the bounds."""
-    # Late, since SciPy would double the time that a worker takes to start.
-    from scipy.special import ndtr, ndtri
+class _TruncatedNormal:
+    """A normal distribution that is cut to the bounds `low` and `high`."""
 
-    signed = _signed_deviation(mean, deviation, low, high)
-    first, last = ndtr((np.array([low, high]) - mean) / signed)
-    return np.asarray(mean + signed * ndtri(first + shares * (last - first)))
+    def __init__(self, mean: float, deviation: float, low: float, high: float) -> None:
+        # Late, since SciPy would double the time that a worker takes to start.
+        from scipy.special import ndtr, ndtri
 
+        self._cdf, self._inverse_cdf, self._mean = ndtr, ndtri, mean
+        # A high range is mirrored into the lower tail, where small probabilities keep their digits.
+        self._scale = -deviation if low + high > 2 * mean else deviation
+        self._first, self._last = ndtr((np.array([low, high]) - mean) / self._scale)
 
-def _truncated_normal_cdf(
-    values: Array, mean: float, deviation: float, low: float, high: float
-) -> Array:
-    """Returns the share of a truncated normal distribution that lies below each value."""
-    from scipy.special import ndtr
+    def quantiles(self, shares: Array) -> Array:
+        """Maps uniform numbers to values of the distribution."""
+        probabilities = self._first + shares * (self._last - self._first)
+        return np.asarray(self._mean + self._scale * self._inverse_cdf(probabilities))
 
-    signed = _signed_deviation(mean, deviation, low, high)
-    first, last = ndtr((np.array([low, high]) - mean) / signed)
-    return np.asarray((ndtr((values - mean) / signed) - first) / (last - first))
-
-
-def _signed_deviation(mean: float, deviation: float, low: float, high: float) -> float:
-    """Returns the deviation, negated if the range lies mostly above the mean.
-
-    That mirrors the range into the lower tail, where small probabilities keep their digits.
-    """
-    return -deviation if low + high > 2 * mean else deviation
+    def shares_below(self, values: Array) -> Array:
+        """Returns the share of the distribution that lies below each value."""
+        probabilities = self._cdf((values - self._mean) / self._scale)
+        return np.asarray((probabilities - self._first) / (self._last - self._first))

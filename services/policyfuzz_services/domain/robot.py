@@ -7,16 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, model_serializer, model_validator
 from typing_extensions import Self
 
+from policyfuzz_services.domain import model
 from policyfuzz_services.domain.errors import suggest
 from policyfuzz_services.domain.input_space import Varying
-from policyfuzz_services.domain.model import (
-    Count,
-    Model,
-    Real,
-    Seconds,
-    as_list,
-    omitted_unless_set,
-)
+from policyfuzz_services.domain.model import Count, Model, Real, Seconds, omitted_unless_set
 
 ROBOT, QUADRUPED = "robot", "quadruped"
 COMMANDS = ("forward", "sideways", "turn")
@@ -68,9 +62,9 @@ def _clip_bounds(clip: list[float]) -> list[float]:
     return bounds
 
 
-Numbers = Annotated[list[Real], BeforeValidator(as_list)]
+Numbers = Annotated[list[Real], BeforeValidator(model.as_list)]
 """One number for all elements, or one for each."""
-Gains = Annotated[list[Annotated[Real, Field(ge=0)]], BeforeValidator(as_list)]
+Gains = Annotated[list[Annotated[Real, Field(ge=0)]], BeforeValidator(model.as_list)]
 _Command = Annotated[dict[str, Real | Varying], BeforeValidator(_parse_command)]
 Clip = Annotated[Numbers, AfterValidator(_clip_bounds)]
 

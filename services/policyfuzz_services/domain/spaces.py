@@ -185,5 +185,4 @@ def random_action(spec: TensorSpec, mask: Array | None, rng: np.random.Generator
     scores = rng.random(sum(spec.choices))
     if mask is not None and mask.size == scores.size:
         scores += mask.ravel()
-    chosen = [group.argmax() for group in np.split(scores, np.cumsum(spec.choices)[:-1])]
-    return np.asarray(low + np.reshape(chosen, spec.shape), spec.dtype)[None]
+    return ActionDecoder(spec).from_scores(scores[None], None)

@@ -36,7 +36,6 @@ def run_episodes(environment: Environment, agent: Agent, rollout: Rollout) -> Ta
         step = episodes.first
         recorder = _TrajectoryRecorder(step, spaces, rollout.needs.seen)
         rows = np.arange(len(cases))
-        outcomes = np.zeros(len(rows), dtype=np.int8)
         while True:
             ended, observations = step.outcomes, step.observations
             if recorder.ticks == rollout.needs.pause_step and not ended.all():
@@ -47,7 +46,7 @@ def run_episodes(environment: Environment, agent: Agent, rollout: Rollout) -> Ta
                 ended = ended.copy()
                 ended[ended == Outcome.RUNNING] = np.where(stop, Outcome.STOPPED, Outcome.RUNNING)
             if ended.any():
-                outcomes[rows] = ended
+                recorder.outcomes[rows] = ended
                 running = ended == Outcome.RUNNING
                 rows = rows[running]
                 if not len(rows):
@@ -57,7 +56,7 @@ def run_episodes(environment: Environment, agent: Agent, rollout: Rollout) -> Ta
             step = episodes.step(rows, actions)
             recorder.add(rows, actions, step)
             yield None
-        return _build_results(environment, rollout, recorder, outcomes, episodes)
+        return _build_results(environment, rollout, episodes, recorder)
 
 
 class _TrajectoryRecorder:
@@ -72,6 +71,7 @@ class _TrajectoryRecorder:
         self._states = [first.states]
         self._actions = [np.zeros((self._count, *action.shape), dtype=action.dtype)]
         self._rewards = [np.zeros(self._count)]
+        self.outcomes = np.zeros(self._count, dtype=np.int8)
 
     @property
     def ticks(self) -> int:
@@ -114,14 +114,10 @@ class _TrajectoryRecorder:
 
 
 def _build_results(
-    environment: Environment,
-    rollout: Rollout,
-    recorder: _TrajectoryRecorder,
-    outcomes: Array,
-    episodes: Episodes,
+    environment: Environment, rollout: Rollout, episodes: Episodes, recorder: _TrajectoryRecorder
 ) -> Results:
     """Returns the results of finished episodes, and refuses rewards or states that are NaN."""
-    needs, trajectories = rollout.needs, recorder.finish()
+    needs, outcomes, trajectories = rollout.needs, recorder.outcomes, recorder.finish()
     returns = np.add.reduceat(trajectories.rewards, trajectories.starts)
     if not np.isfinite(returns).all():
         raise EpisodeError("The environment gave a reward that is NaN or infinite.")

@@ -44,9 +44,9 @@ class SignalRecorder(Stage):
         self,
         requirements: Requirements,
         context: BatchContext,
-        disturbances: Mapping[str, Disturbance],
+        disturbances: dict[str, Disturbance],
     ) -> None:
-        self._requirements, self._context, self._disturbances = requirements, context, disturbances
+        self.requirements, self.context, self._disturbances = requirements, context, disturbances
         self._paths = recorded_paths(requirements, list(disturbances))
         self._measured_paths = [path for path in self._paths if not self._is_derived(path)]
         # By step first, since the system then provides memory only as far as the episodes go.
@@ -61,12 +61,12 @@ class SignalRecorder(Stage):
         """Reads and stores each measured signal after the step, and passes the step on."""
         if self._measured_paths:
             values = np.array([read(rows, step, self._actions) for read in self._readers])
-            self._values[self._context.steps[rows] - 1, :, rows] = values.T
+            self._values[self.context.steps[rows] - 1, :, rows] = values.T
         return step
 
     def signals(self, row: int) -> Array:
-        traces = self.traces(np.array([row]), int(self._context.steps[row]))
-        return np.vstack([np.zeros((0, self._context.steps[row])), *traces.values()]).T
+        traces = self.traces(np.array([row]), int(self.context.steps[row]))
+        return np.vstack([np.zeros((0, self.context.steps[row])), *traces.values()]).T
 
     def traces(self, rows: Array, steps: int) -> dict[SignalPath, Array]:
         """Returns each signal's first `steps` values in the episodes `rows`, as (rows, steps)."""
@@ -79,8 +79,8 @@ class SignalRecorder(Stage):
 
     def check(self, step: Step, actions: Array) -> None:
         """Reads each signal once from one episode's step, and points at any that cannot be read."""
-        formulas = [*self._requirements.formulas.values(), *self._requirements.signals.values()]
-        for formula, node in self._requirements.readings(formulas):
+        formulas = [*self.requirements.formulas.values(), *self.requirements.signals.values()]
+        for formula, node in self.requirements.readings(formulas):
             try:
                 if self._is_derived(node.path):
                     self._derive(node.path, np.arange(1), 1)
@@ -96,7 +96,7 @@ class SignalRecorder(Stage):
 
     def _find_reader(self, path: SignalPath) -> Reader:
         """Returns the function that reads a signal from a step, and refuses an unknown signal."""
-        first, keys, context = str(path[0]), path[1:], self._context
+        first, keys, context = str(path[0]), path[1:], self.context
         if first in self._disturbances:
             raise SetupError(f"A disturbance has one signal, {first}.active.")
         if first == "observation":
@@ -120,7 +120,7 @@ class SignalRecorder(Stage):
         ]
         if first in elements and not keys:
             return _observation_reader(path, context)
-        names = [*BUILT_IN_SIGNALS, *self._requirements.signals, *self._disturbances]
+        names = [*BUILT_IN_SIGNALS, *self.requirements.signals, *self._disturbances]
         if first in names:
             usage = "info.KEY" if first == "info" else first
             raise SetupError(f"There is no signal {format_signal_path(path)!r}; write {usage}.")
@@ -136,7 +136,7 @@ class SignalRecorder(Stage):
         """Computes a derived signal for the first `count` steps of the episodes `rows`."""
         steps = np.broadcast_to(np.arange(count, dtype=np.float64), (len(rows), count))
         if path == ("time",):
-            return (steps + 1) * self._requirements.clock.step_seconds
+            return (steps + 1) * self.requirements.clock.step_seconds
         if path == ("step",):
             return steps
         disturbance = self._disturbances[str(path[0])]
@@ -151,17 +151,12 @@ class RequirementsStage(Stage):
     all of it.
     """
 
-    def __init__(
-        self,
-        requirements: Requirements,
-        context: BatchContext,
-        recorder: SignalRecorder,
-        interrupted: Array,
-    ) -> None:
+    def __init__(self, recorder: SignalRecorder, interrupted: Array) -> None:
         """Takes `interrupted`, a live mask of the episodes that are cut off but could go on."""
-        self._horizon, self._interrupted = context.horizon, interrupted
-        self._requirements, self._steps, self._recorder = requirements, context.steps, recorder
-        names = failures.requirement_extras(requirements.conjuncts)
+        self._recorder, self._interrupted = recorder, interrupted
+        self._requirements = recorder.requirements
+        self._steps, self._horizon = recorder.context.steps, recorder.context.horizon
+        names = failures.requirement_extras(self._requirements.conjuncts)
         self.extras: Arrays = {name: np.full(len(self._steps), np.nan) for name in names}
 
     def judge(self, rows: Array, step: Step) -> Step:

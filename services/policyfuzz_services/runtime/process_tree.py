@@ -148,14 +148,13 @@ def _run_watchdog() -> None:
     trees: dict[str, psutil.Process | None] = {}
     seconds: dict[str, float] = {}
     for line in sys.stdin:
-        marker, *details = line.split()
-        if not details:
-            trees.pop(marker, None)
-            seconds.pop(marker, None)
-            continue
-        trees[marker], seconds[marker] = None, float(details[1])
-        with suppress(psutil.Error):
-            trees[marker] = psutil.Process(int(details[0]))
+        match line.split():
+            case [marker, pid, leaving_seconds]:
+                trees[marker], seconds[marker] = None, float(leaving_seconds)
+                with suppress(psutil.Error):
+                    trees[marker] = psutil.Process(int(pid))
+            case [marker] if marker in trees:
+                del trees[marker], seconds[marker]
     _kill_trees({marker: root for marker, root in trees.items() if not seconds[marker]})
     leaving = {marker: root for marker, root in trees.items() if seconds[marker]}
     psutil.wait_procs(list(filter(None, leaving.values())), max(seconds.values(), default=0))

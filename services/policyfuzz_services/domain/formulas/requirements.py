@@ -31,7 +31,9 @@ class Requirements:
             self._check_is_judged(formula)
         self.conjuncts = {n: _split_conjuncts(f, self.resolve) for n, f in self.formulas.items()}
         """The parts of each requirement that have to be put to the test separately."""
-        self._is_given: dict[Node, bool] = {}
+        # Named signals can be used many times over, so a plain recursion could take for ever.
+        self.is_given = functools.cache(self._is_given)
+        self.lookahead = functools.cache(self._lookahead)
         read = self.readings(self.formulas.values())
         self.paths = list(dict.fromkeys(node.path for _, node in read))
         """The signals that have to be recorded."""
@@ -49,15 +51,6 @@ class Requirements:
         while named := self.definition(node):
             node = named.root
         return node
-
-    def is_given(self, node: Node) -> bool:
-        """Returns whether the node reads only time and disturbances, which no agent can affect."""
-        node = self.resolve(node)
-        if node not in self._is_given:
-            is_activity = node.path[1:] == ("active",) and node.path[0] not in _SIGNALS_WITH_ANY_KEY
-            is_given_signal = is_activity or node.path in ((), ("time",), ("step",))
-            self._is_given[node] = is_given_signal and all(map(self.is_given, node.arguments))
-        return self._is_given[node]
 
     def readings(self, formulas: Iterable[Formula]) -> Iterator[tuple[Formula, Node]]:
         """Yields each node that reads the environment, with its formula, through named signals."""
@@ -79,6 +72,19 @@ class Requirements:
         first, last = node.window
         is_open = math.isinf(last.amount)
         return self.clock.steps(first), math.inf if is_open else self.clock.steps(last)
+
+    def _is_given(self, node: Node) -> bool:
+        """Returns whether the node reads only time and disturbances, which no agent can affect."""
+        node = self.resolve(node)
+        is_activity = node.path[1:] == ("active",) and node.path[0] not in _SIGNALS_WITH_ANY_KEY
+        is_given_signal = is_activity or node.path in ((), ("time",), ("step",))
+        return is_given_signal and all(map(self.is_given, node.arguments))
+
+    def _lookahead(self, node: Node) -> float:
+        """Returns how many later steps the node's value at one step depends on."""
+        node = self.resolve(node)
+        window_end = self.window(node)[1] if node.operator in OVER_TIME else 0
+        return window_end + max(map(self.lookahead, node.arguments), default=0)
 
     def _check_depth(self, formula: Formula, node: Node, enclosing: tuple[Formula, ...]) -> int:
         """Returns a node's depth through named signals, and refuses cycles and too much nesting."""

@@ -11,13 +11,7 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError
 from policyfuzz_services.domain.failures import JUST_BELOW
 from policyfuzz_services.domain.formulas.requirements import Requirements
-from policyfuzz_services.domain.formulas.syntax import (
-    COMPARISONS,
-    CONDITIONS,
-    OVER_TIME,
-    Node,
-    SignalPath,
-)
+from policyfuzz_services.domain.formulas.syntax import COMPARISONS, CONDITIONS, Node, SignalPath
 
 _ARITHMETIC: dict[str, Any] = {
     "+": np.add,
@@ -142,17 +136,9 @@ class FormulaEvaluator:
         first, last = self._requirements.window(node)
         steps = np.arange(count)
         broken = (self.margin(node.arguments[0]) < 0) & (steps >= first) & (steps <= last)
-        known = broken.argmax(axis=1) + 1 + min(self._lookahead(node.arguments[0], {}), count)
+        lookahead = min(self._requirements.lookahead(node.arguments[0]), count)
+        known = broken.argmax(axis=1) + 1 + lookahead
         return np.asarray(np.where(broken.any(axis=1), np.minimum(known, count), count), np.int64)
-
-    def _lookahead(self, node: Node, cache: dict[Node, float]) -> float:
-        """Returns how many later steps the node's value at one step depends on."""
-        node = self._requirements.resolve(node)
-        if node not in cache:
-            window_end = self._requirements.window(node)[1] if node.operator in OVER_TIME else 0
-            inner = (self._lookahead(argument, cache) for argument in node.arguments)
-            cache[node] = window_end + max(inner, default=0)
-        return cache[node]
 
     def _compute_value(self, node: Node) -> Array:
         """Computes a node's value at each step, without the cache."""
