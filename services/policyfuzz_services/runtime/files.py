@@ -28,7 +28,7 @@ ModelT = TypeVar("ModelT", bound=Model)
 PARTIAL = ".partial-"
 """Starts the name of a file or folder that is still being written."""
 _SCRATCH_PREFIX = "policyfuzz-scratch-"
-_BUNDLED_AGENTS = Path(__file__).parent.parent / "training" / "agents"
+BUNDLED_AGENTS_FOLDER = Path(__file__).parent.parent / "training" / "agents"
 
 
 def is_partial(path: Path) -> bool:
@@ -141,7 +141,7 @@ def scratch_folder() -> Iterator[Path]:
 
 def bundled_agents() -> dict[str, Path]:
     """Returns the files of the agents that ship with policyfuzz, by name."""
-    return {path.stem: path for path in sorted(_BUNDLED_AGENTS.glob("*.safetensors"))}
+    return {path.stem: path for path in sorted(BUNDLED_AGENTS_FOLDER.glob("*.safetensors"))}
 
 
 def generate_name(subject: str, strategy: str | None = None) -> str:
