@@ -36,6 +36,8 @@ ENV = {
         "step": {"range": [0.02, 0.02], "attribute": "tau"},
     },
 }
+# Describing the walker compiles its physics on first use.
+WALKER = pytest.param("bipedal-walker", marks=pytest.mark.slow)
 SEVERE_FIRST = {"severe", "portfolio"}
 every_strategy = pytest.mark.parametrize("strategy", VARIANTS)
 
@@ -134,6 +136,7 @@ def test_the_recorded_settings_plan_the_same_campaign(services, reference):
     assert services.fuzzer.plan(setup_of(services, setup.spec.strategy, plan.settings)) == plan
 
 
+@pytest.mark.slow
 def test_campaigns_that_share_a_process_leave_each_other_and_torchs_generator_alone(local):
     setups = [setup_of(local, name) for name in ("curefuzz", "gmodel", "seqdivfuzz")]
     before = torch.get_rng_state()
@@ -217,7 +220,7 @@ def test_a_guided_strategy_refuses_an_input_that_is_only_a_seed(services, strate
 
 
 @every_strategy
-@pytest.mark.parametrize("env", ["mountain-car", "bipedal-walker"])
+@pytest.mark.parametrize("env", ["mountain-car", WALKER])
 def test_a_benchmarks_constants_apply_unless_the_user_overrides_them(local, strategy, env):
     setup = setup_of(local, strategy, env=env)
     plan = local.fuzzer.plan(setup)

@@ -44,6 +44,7 @@ def fuzz(session, batches, **script):
     return Proposals.concatenate([play(session, 40, **script) for _ in range(batches)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "family"),
     [
