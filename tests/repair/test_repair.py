@@ -18,6 +18,7 @@ from policyfuzz_services.jobs.repair import cases as case_splits
 from policyfuzz_services.jobs.repair import trainable_policy
 from policyfuzz_services.jobs.repair.exploration import network_inputs
 from policyfuzz_services.jobs.repair.trainable_policy import TrainablePolicy
+from policyfuzz_services.runtime.upgrade import upgrade_document
 from policyfuzz_services.runtime.user_code import CodeAccess
 from tests.repair import failing_agents, toy_environment
 from tests.support.interruptions import RECHECKED, check_resumes
@@ -247,3 +248,18 @@ def test_a_repair_resumes_its_campaign_and_replaces_no_file_that_it_did_not_writ
     (resumed,) = policyfuzz.repair(campaign, out, **options).agents
     (whole,) = policyfuzz.repair(campaign, tmp_path / "other.zip", **options).agents
     assert resumed.fuzzed == whole.fuzzed and whole.fuzzed["random"].crashes.before
+
+
+@pytest.mark.parametrize(
+    ("stored", "upgraded"),
+    [
+        ("/home/me/runs/walk/repairs/practice.zip", "repairs/practice.zip"),
+        ("study\\repairs\\replay\\random.zip", "repairs/replay/random.zip"),
+        ("/home/me/new.zip", "new.zip"),
+        ("{output}/new.zip", "{output}/new.zip"),
+    ],
+)
+def test_the_local_paths_in_an_old_record_become_references(stored, upgraded):
+    record = {"format": 1, "agents": [{"source": "random", "file": stored, "statistics": None}]}
+    upgrade_document(record)
+    assert record["agents"] == [{"source": "random", "file": upgraded, "statistics": None}]

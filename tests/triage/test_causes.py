@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import policyfuzz
-from policyfuzz_services.jobs.triage import causes, diagnosis, plots
+from policyfuzz_services.jobs.triage import causes, models, plots
 from tests.triage.causes_environment import BALLS, UNIT, env, named
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The (validator|preflight)")]
@@ -111,7 +111,7 @@ def test_a_search_that_is_cut_short_says_so(monkeypatch):
     assert "cause-limit-reached" in [notice.code for notice in capped.notices]
     assert sum(mode.unique_crashes for mode in capped.modes) == capped.unique_crashes
     assert len(capped.modes) == 3
-    monkeypatch.setattr(diagnosis, "SEARCH_TESTS_PER_CASE", 1)
+    monkeypatch.setattr(models, "SEARCH_TESTS_PER_CASE", 1)
     (spent,) = (notice for notice in triage(60).notices if notice.code == "cause-budget-spent")
     assert spent.facts == {"episodes": 60}
 
