@@ -90,8 +90,10 @@ def car_with_results(car, tmp_path_factory):
 
 
 def timeless(value, folder):
+    """Returns a result without its durations, and without the hashes of files that hold a date."""
     if isinstance(value, dict):
-        return {k: timeless(v, folder) for k, v in value.items() if not re.search("second|time", k)}
+        kept = (key for key in value if not re.search("second|time|^sha256$", key))
+        return {key: timeless(value[key], folder) for key in kept}
     if isinstance(value, list):
         return [timeless(item, folder) for item in value]
     if not isinstance(value, str):
