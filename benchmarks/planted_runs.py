@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.planted import Problem
 from benchmarks.search_loop import search
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.failures import MET_CRASH_RULE, least_margins, margin_name
+from policyfuzz_services.domain.failures import MET_CRASH_RULE, combine_margins, margin_name
 from policyfuzz_services.domain.randomness import hash_rows
 from policyfuzz_services.domain.records import Cases, Outcome, Results, Trajectories, Verdict
 from policyfuzz_services.domain.spec import CampaignSpec
@@ -83,5 +83,5 @@ def _results(problem: Problem, cases: Cases) -> Results:
             actions=np.zeros((2 * count, 1), dtype=np.float32),
             rewards=np.column_stack([np.zeros(count), returns]).ravel(),
         ),
-        margins=least_margins(each, returns, crashed),
+        margins=combine_margins(each, returns, crashed),
     )

@@ -302,7 +302,7 @@ def envelope(
     Args:
         file: FILE: a campaign file, which the other arguments override.
         out: The folder for the results. Default: in campaigns/.
-        tests: The most episodes. Default: 240 or more a side.
+        tests: The most episodes. Default: enough to see windows of a tenth of a side.
         tolerate: The failure rate for which limits hold. Default: 5%.
         seed: Seeds the cases.
         accept: Waive the notice with this code; repeat it for more.
@@ -866,8 +866,8 @@ def triage(
 
     Args:
         path: The campaign, in which the result is stored.
-        cases: Fresh cases for each rule; the search for causes gets up to 30 times as many.
-            Default: by the environment's speed.
+        cases: Fresh cases for each rule; the search for causes gets a multiple of them. Default: by
+            the environment's speed.
         reruns: Reruns of a crash with action noise. Default: 4.
         noise: A share of a real action's range, or the chance of a random discrete action. Default:
             0.001, or 0.01.

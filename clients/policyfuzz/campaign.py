@@ -48,10 +48,10 @@ class Campaign:
         path = expand_user_path(file)
         format = format or path.suffix.lower().removeprefix(".")
         export.refuse_unknown_format(format)
-        if path.is_dir() or self._directory.owns(path):
+        if path.is_dir() or self._directory.is_own_file(path):
             raise ConflictError(f"{path} is a folder or a part of the campaign; name another file.")
         with atomic_path(path) as partial, partial.open("wb") as opened:
-            return export.write(self._tables(crashes, actions), format, opened)
+            return export.write_tables(self._tables(crashes, actions), format, opened)
 
     def _tables(self, crashes: bool, actions: bool) -> Iterator[pa.Table]:
         """Yields the rows to export, a table for each stored segment."""

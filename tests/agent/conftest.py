@@ -26,7 +26,7 @@ class Prepared:
         return [notice.facts for notice in self.spec.agent.notices if notice.code == code]
 
     def returns(self):
-        env = self.spec.env.seen_by(self.spec.agent)
+        env = self.spec.env.with_wrappers_of(self.spec.agent)
         cases = Cases.of(np.array(SEEDS, dtype=float)[:, None])
         return pytest.approx(rollout(self.services, env, self.spec.agent, cases).returns, abs=1e-3)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from policyfuzz_services.domain.input_space import Coordinate
 from policyfuzz_services.metrics.analysis import profile as profiles
-from policyfuzz_services.metrics.analysis.crashes import read_log
+from policyfuzz_services.metrics.analysis.crashes import read_campaign_log
 from policyfuzz_services.metrics.analysis.profile import build_profile
 from tests.analysis.stored import Row, crashing, mutant, passed, write_campaign
 
@@ -157,7 +157,7 @@ def test_a_commit_during_the_reading_is_not_mixed_in(tmp_path):
     directory = write_campaign(tmp_path / "c", crashing(12))
     earlier = directory.summary().replace(tests=6)
     directory.summary = lambda: earlier
-    assert read_log(directory).crashes.cases.ids.tolist() == [0, 1, 2, 3, 4, 5]
+    assert read_campaign_log(directory).crashes.cases.ids.tolist() == [0, 1, 2, 3, 4, 5]
 
 
 _ENDINGS = [("pass", "none"), ("crash", "valid"), ("crash", "unchecked"), ("crash", "unconfirmed")]
@@ -167,7 +167,7 @@ _ENDINGS = [("pass", "none"), ("crash", "valid"), ("crash", "unchecked"), ("cras
 @given(st.lists(st.tuples(st.integers(0, 5), st.sampled_from(_ENDINGS)), min_size=1, max_size=12))
 def test_crashes_are_counted_as_sets_and_as_the_summary_does(tmp_path_factory, tests):
     rows = [Row(x / 5, *ending, states=[x // 2, 0]) for x, ending in tests]
-    log = read_log(write_campaign(tmp_path_factory.mktemp("p") / "c", rows))
+    log = read_campaign_log(write_campaign(tmp_path_factory.mktemp("p") / "c", rows))
     cases = {x for x, (_, verdict) in tests if verdict in ("valid", "unchecked")}
     assert len(log.crashes) == len(cases) == log.summary.unique_crashes
     assert log.crashes.distinct.sum() == len({x // 2 for x in cases})

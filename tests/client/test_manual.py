@@ -6,9 +6,9 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-from tests.dashboard.serving import dashboard
 
 from scripts import reference, stub
+from tests.dashboard.support import dashboard_process
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -29,7 +29,7 @@ def test_the_tutorial_leads_to_a_signed_off_report(cli, tmp_path):
         assert program == "policyfuzz"
         if words[0] == "dashboard":
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            with dashboard(tmp_path, *words[1:]) as address:
+            with dashboard_process(tmp_path, *words[1:]) as address:
                 assert b"/campaign/search" in direct.open(address).read()
         else:
             cli(*(SMALL.get(flag, word) for flag, word in zip(["", *words], words, strict=False)))

@@ -59,9 +59,9 @@ def test_only_a_whole_success_makes_a_termination_fine(local, success, is_fine):
 
 def test_a_bound_on_the_return_takes_the_place_of_the_known_one():
     known = CrashRule(return_below=-500)
-    assert CrashRule(info="hit").added_to(known).return_below == -500
-    assert CrashRule(return_below=0).added_to(known).return_below == 0
-    assert CrashRule(return_below=-900).added_to(known).return_below == -900
+    assert CrashRule(info="hit").merge_with_known(known).return_below == -500
+    assert CrashRule(return_below=0).merge_with_known(known).return_below == 0
+    assert CrashRule(return_below=-900).merge_with_known(known).return_below == -900
 
 
 @pytest.mark.parametrize(

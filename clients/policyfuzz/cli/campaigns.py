@@ -117,7 +117,7 @@ def init(source: str, out: Path, agent: str | None, scene: Path | None) -> Outpu
         more = " --trust-code" if holds_code(Path(written.agent)) else ""
     lines = [
         f"Wrote {out}.",
-        *notice_text.lines(written.notices),
+        *notice_text.format_notices(written.notices),
         f"Next: policyfuzz check {shell_quote(out)}{more}",
     ]
     return Output(written.model_dump(), "\n".join(lines))
@@ -215,5 +215,5 @@ def export(
     with checked_writes(terminal().stdout) as stdout:
         if format_name == "parquet" and stdout.isatty():
             raise SetupError("Parquet is not text; name a file with --out.")
-        exporting.write(tables, format_name or "jsonl", stdout.buffer)
+        exporting.write_tables(tables, format_name or "jsonl", stdout.buffer)
     return Output(None, "")

@@ -26,7 +26,7 @@ def run_request(request: "Request", server: str | None, detach: bool, gate: Gate
     """Runs a job and returns the command's output. If it stops short, says how to continue."""
     if detach and not server:
         raise SetupError("--detach leaves a job on a server; name that with --server.")
-    for line in notice_text.lines(request.notices):
+    for line in notice_text.format_notices(request.notices):
         say(line)
     has_begun_campaign = False
     try:

@@ -108,7 +108,7 @@ def _summary_output(
     ]
     if summary.crashes and summary.strategy != "random":
         lines.append("The search seeks crashes out; for a failure rate, use policyfuzz estimate.")
-    lines += notice_text.lines(summary.notices)
+    lines += notice_text.format_notices(summary.notices)
     document = summary.model_dump() | more
     if gate.fail_on:
         lines.append(search_gate_sentence(summary, gate.fail_on))

@@ -104,7 +104,7 @@ class _Preflight:
             name = f"{role} spaces"
             try:
                 spaces = self._runner.simulation.describe(
-                    self.manifest.spec.env.seen_by(policy)
+                    self.manifest.spec.env.with_wrappers_of(policy)
                 ).spaces
                 self._first_results[role] = results = self._run(policy, self._cases[:_FEW_CASES])
             except SetupError as error:

@@ -29,7 +29,7 @@ def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
 
     No default depends on the number of workers, so that neither do the results.
     """
-    env = spec.env.seen_by(spec.agent) if spec.agent else spec.env
+    env = spec.env.with_wrappers_of(spec.agent) if spec.agent else spec.env
     info = backends.simulation.describe(env)
     agent = resolve_policy(spec.agent, info.default_agent, backends.metrics)
     if agent is None:

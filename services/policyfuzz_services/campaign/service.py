@@ -135,7 +135,7 @@ class LocalCampaigns:
         manifest, checkpoint = self._metrics.reopen(summary.id)
         try:
             for policy in manifest.spec.policies:
-                self._backends.simulation.describe(manifest.spec.env.seen_by(policy))
+                self._backends.simulation.describe(manifest.spec.env.with_wrappers_of(policy))
         except PolicyfuzzError:
             self._metrics.commit(replace(checkpoint, summary=summary))
             raise

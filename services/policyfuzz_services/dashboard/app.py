@@ -61,7 +61,7 @@ def create_app(site: Site, authorization: str | None = None, is_tls: bool = Fals
     app.config.update(MAX_CONTENT_LENGTH=_UPLOAD_BYTES)
     app.jinja_options = template_options(Path(__file__).with_name("templates"))
     app.jinja_env.filters.update(
-        label=notice_text.label,
+        label=notice_text.notice_label,
         shown=format_cell,
         number=phrases.format_number,
         without_folders=job_page.without_folders,

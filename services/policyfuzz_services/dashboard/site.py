@@ -111,7 +111,7 @@ class CampaignView:
     @cached_property
     def triage(self) -> Triage | None:
         """The campaign's latest triage that is not damaged, if it has one."""
-        for path in reversed(TRIAGES.among(self.artifacts)):
+        for path in reversed(TRIAGES.select_paths(self.artifacts)):
             try:
                 return parse_document(self.read_file(path), Triage, path)
             except (ValueError, KeyError, TypeError) as error:
@@ -150,7 +150,7 @@ class CampaignView:
 
     def results_version(self, series: ResultSeries[Any]) -> str:
         """Returns a text that changes whenever a result of this kind is added."""
-        return " ".join(self.artifacts[path] for path in series.among(self.artifacts))
+        return " ".join(self.artifacts[path] for path in series.select_paths(self.artifacts))
 
     def read_file(self, path: str) -> bytes:
         """Returns the content of one of the campaign's files."""

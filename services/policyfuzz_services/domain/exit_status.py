@@ -24,7 +24,7 @@ class GateFlags:
 
     def apply_to(self, summary: Summary) -> Summary:
         """Returns a campaign's summary with the notices and waivers that these flags imply."""
-        summary = summary.under_gate() if self.fail_on else summary
+        summary = summary.with_gate_severities() if self.fail_on else summary
         return summary.replace(notices=self.add_waivers(summary.notices))
 
     def decide(self, summary: Summary) -> Gate | None:

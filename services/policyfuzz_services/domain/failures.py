@@ -56,7 +56,7 @@ class CrashRule(Model):
         return self
 
     @property
-    def can_hold(self) -> bool:
+    def names_a_failure(self) -> bool:
         """Whether the rule names a failure, and not only endings that are fine."""
         is_by_ending = self.terminated or self.truncated or self.truncated_early
         return bool(is_by_ending or self.reads_rewards or self.info or self.function)
@@ -64,14 +64,14 @@ class CrashRule(Model):
     @property
     def is_termination_alone(self) -> bool:
         """Whether termination is the only failure that the rule names."""
-        return bool(self.terminated) and not self.replace(terminated=None).can_hold
+        return bool(self.terminated) and not self.replace(terminated=None).names_a_failure
 
     @property
     def reads_rewards(self) -> bool:
         """Whether the rule has a bound on the return or on the last reward."""
         return self.return_below is not None or self.last_reward_below is not None
 
-    def added_to(self, known: "CrashRule | None") -> Self:
+    def merge_with_known(self, known: "CrashRule | None") -> Self:
         """Returns this rule merged with the task's known failure, unless that is declared fine."""
         if known is None or self.replaces_known:
             return self
@@ -111,7 +111,7 @@ def requirement_extras(conjuncts: Mapping[str, Sized]) -> list[str]:
     return names
 
 
-def least_margins(margins: list[Array], returns: Array, crashed: Array) -> Array:
+def combine_margins(margins: list[Array], returns: Array, crashed: Array) -> Array:
     """Returns each episode's least margin, which is below zero exactly for the crashes.
 
     With no margins to go by, the returns take their place.

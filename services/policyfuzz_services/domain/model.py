@@ -34,7 +34,7 @@ class Model(BaseModel):
             raise SetupError(f"{where}: {explain_validation_error(error, cls)}") from error
 
     @classmethod
-    def taken_from(cls, options: dict[str, Any]) -> Self:
+    def pop_from(cls, options: dict[str, Any]) -> Self:
         """Builds the model from the entries of `options` that name its fields, and removes those.
 
         An entry that is None counts as not given.

@@ -116,7 +116,7 @@ class Rollout:
     disabled: list[str] = field(default_factory=list)
     stop_on_error: bool = False
 
-    def in_parts(self, size: int) -> list["Rollout"]:
+    def split_cases(self, size: int) -> list["Rollout"]:
         """Splits the rollout into consecutive rollouts of at most `size` cases."""
         starts = range(0, len(self.cases), size)
         return [replace(self, cases=self.cases[start : start + size]) for start in starts]

@@ -243,7 +243,7 @@ class EnvironmentSpec(_NamedSpec):
         names += [term.function for term in self.robot.observation] if self.robot else []
         return [name for name in names if name]
 
-    def seen_by(self, policy: "PolicySpec") -> Self:
+    def with_wrappers_of(self, policy: "PolicySpec") -> Self:
         """Returns the environment with the policy's own wrappers added."""
         return self.replace(wrappers=self.wrappers + policy.wrappers) if policy.wrappers else self
 
@@ -343,7 +343,7 @@ class CampaignSpec(CampaignSettings):
 
     @property
     def agent_env(self) -> EnvironmentSpec:
-        return self.env.seen_by(self.agent) if self.agent else self.env
+        return self.env.with_wrappers_of(self.agent) if self.agent else self.env
 
 
 class ResolvedSpec(CampaignSettings):
@@ -358,7 +358,7 @@ class ResolvedSpec(CampaignSettings):
 
     @property
     def agent_env(self) -> EnvironmentSpec:
-        return self.env.seen_by(self.agent)
+        return self.env.with_wrappers_of(self.agent)
 
     @property
     def policies(self) -> list[PolicySpec]:

@@ -46,7 +46,7 @@ class Identity(Model):
         digest = hashlib.sha256(subject.encode()).hexdigest()[:16]
         return cls(spec=digest, versions=versions, code=code)
 
-    def has_code_of(self, other: "Identity") -> bool:
+    def has_same_code_as(self, other: "Identity") -> bool:
         """Returns whether the code and the libraries that both identities record are the same."""
         mine, theirs = self.versions | self.code, other.versions | other.code
         return all(mine[name] == theirs[name] for name in mine.keys() & theirs.keys())
@@ -83,9 +83,9 @@ class Summary(WithNotices):
 
     def gate(self, fail_on: CrashGate = "any") -> Gate:
         """Returns the gate that fails on a crash, as `--fail-on-crash` does."""
-        return decide_gate(self.evidence(fail_on), self.under_gate().notices)
+        return decide_gate(self.evidence(fail_on), self.with_gate_severities().notices)
 
-    def under_gate(self) -> "Summary":
+    def with_gate_severities(self) -> "Summary":
         """Returns the summary as a gate weighs it: a single environment seed then blocks a pass."""
         code, severity = ONE_ENV_SEED.code, ONE_ENV_SEED.severity
         notices = [n.replace(severity=severity) if n.code == code else n for n in self.notices]

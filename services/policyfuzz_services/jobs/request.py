@@ -67,7 +67,7 @@ def take_spec_fields(job: AnyJob, arguments: dict[str, Any]) -> dict[str, Any]:
             value = arguments.pop(parameter.name)
             fields[parameter.name] = _path_texts(value) if parameter.is_path else value
     if "options" in job.spec.model_fields:
-        fields["options"] = job.options.taken_from(arguments)
+        fields["options"] = job.options.pop_from(arguments)
     return fields
 
 

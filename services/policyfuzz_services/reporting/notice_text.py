@@ -11,23 +11,23 @@ from policyfuzz_services.reporting.phrases import join_words
 _OPENINGS = {"pass": "Passed", "fail": "Failed", "inconclusive": "Inconclusive"}
 
 
-def label(notice: Notice) -> str:
+def notice_label(notice: Notice) -> str:
     """Returns the word that introduces a caution: "Waived", "Unresolved" or "Caution"."""
     if notice.accepted:
         return "Waived"
     return "Unresolved" if notice.is_blocking else "Caution"
 
 
-def line(notice: Notice) -> str:
+def format_notice(notice: Notice) -> str:
     """Returns a notice as one line of text, with its label and its code if it is a caution."""
     if not notice.is_caution:
         return notice.text
-    return f"{label(notice)}: {notice.text} [{notice.code}]"
+    return f"{notice_label(notice)}: {notice.text} [{notice.code}]"
 
 
-def lines(notices: Iterable[Notice]) -> list[str]:
+def format_notices(notices: Iterable[Notice]) -> list[str]:
     """Returns a line for each notice, with the gravest last, where a terminal's reader looks."""
-    return [line(n) for n in sorted(notices, key=lambda n: (n.is_caution, n.is_blocking))]
+    return [format_notice(n) for n in sorted(notices, key=lambda n: (n.is_caution, n.is_blocking))]
 
 
 def inconclusive_sentence(obstacles: list[Notice]) -> str:
@@ -44,10 +44,10 @@ def junit_cases(notices: Iterable[Notice], obstacles: list[Notice]) -> list[Juni
     cases = []
     for notice in notices:
         if notice in obstacles:
-            cases.append(JunitCase(notice.code, "failure", line(notice)))
+            cases.append(JunitCase(notice.code, "failure", format_notice(notice)))
         else:
             status: Literal["skipped", "passed"] = "skipped" if notice.accepted else "passed"
-            cases.append(JunitCase(notice.code, status, line(notice)))
+            cases.append(JunitCase(notice.code, status, format_notice(notice)))
     return cases
 
 

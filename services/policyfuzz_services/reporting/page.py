@@ -134,5 +134,5 @@ def _template_environment() -> jinja2.Environment:
     """Returns the Jinja environment that renders reports."""
     templates = jinja2.Environment(**template_options())
     templates.filters["shown"] = format_cell
-    templates.filters["label"] = notice_text.label
+    templates.filters["label"] = notice_text.notice_label
     return templates

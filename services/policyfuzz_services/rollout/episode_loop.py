@@ -9,7 +9,7 @@ import xxhash
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Environment, Episodes, Step
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
-from policyfuzz_services.domain.failures import least_margins, margin_name
+from policyfuzz_services.domain.failures import combine_margins, margin_name
 from policyfuzz_services.domain.records import Outcome, Prefixes, Results, Trajectories, Verdict
 from policyfuzz_services.domain.services import Agent, PolicyStart, Rollout, Task
 from policyfuzz_services.domain.spaces import Spaces
@@ -150,7 +150,7 @@ def _build_results(
         errors=[""] * len(outcomes),
         descriptors=environment.describe_behaviour(trajectories) if needs.descriptors else None,
         trajectories=kept,
-        margins=np.where(complete, least_margins(margins, returns, crashed), np.nan),
+        margins=np.where(complete, combine_margins(margins, returns, crashed), np.nan),
         rule_margins=np.where(complete, np.nan if rule_margins is None else rule_margins, np.nan),
     )
 

@@ -83,7 +83,7 @@ class Runner:
         With `stop_on_error`, the first case that would end as `ERROR` raises `EpisodeError`.
         """
         rollout = Rollout(
-            env=env.seen_by(policy),
+            env=env.with_wrappers_of(policy),
             policy=policy,
             cases=cases,
             needs=needs or Needs(),

@@ -62,4 +62,4 @@ def run_isolating_errors(
 
 def split_rollout(rollout: Rollout, parts: int) -> list[Rollout]:
     """Splits a rollout into at most `parts` rollouts of about equal size."""
-    return rollout.in_parts(-(-len(rollout.cases) // parts))
+    return rollout.split_cases(-(-len(rollout.cases) // parts))

@@ -142,7 +142,7 @@ class LocalSimulation:
             """Runs a rollout in parts that fit in memory, and joins their results."""
             attempt = functools.partial(self._run_batch, environment)
             parts = []
-            for part in whole.in_parts(_max_parallel_episodes(info)):
+            for part in whole.split_cases(_max_parallel_episodes(info)):
                 task = (
                     error_isolation.run_isolating_errors(attempt, part, info)
                     if isolate
@@ -192,7 +192,7 @@ class LocalSimulation:
             if results:
                 return results
         parts = []
-        for single in rollout.in_parts(1):
+        for single in rollout.split_cases(1):
             # If nothing changes this time, the first episodes only filled a cache.
             if not is_sharing:
                 results = yield from self._run_unless_shared(environment, single)

@@ -84,7 +84,7 @@ class QuadrupedTask(VecEnv):
 
     def _rewards(self) -> Array:
         """Returns each robot's reward for following its command in a trot, less its penalties."""
-        signals = self._robots.moment
+        signals = self._robots.step_signals
         state = signals.state
         turn_error = state.angular_velocity[:, 2] - state.command[:, 2]
         phases = state.time[:, None] / _GAIT_PERIOD + _LEG_PHASES

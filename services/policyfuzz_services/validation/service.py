@@ -15,7 +15,7 @@ class LocalValidation:
         self._simulation = simulation
 
     def validate(self, claim: CrashClaim) -> Task[Verdicts]:
-        env = claim.env.seen_by(claim.validator)
+        env = claim.env.with_wrappers_of(claim.validator)
         info = self._simulation.describe(env)
         progress = info.progress_extra
         if progress and np.shape(claim.extras.get(progress, ())) != (len(claim.cases),):

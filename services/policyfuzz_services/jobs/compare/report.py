@@ -29,7 +29,7 @@ def format_ranking(result: Ranking) -> list[str]:
     lines = []
     for table in (_ranking_table(result), *_check_tables(result)):
         lines += [table.to_text(), ""]
-    lines += [_NOTE, *_ranking_summary(result), *notice_text.lines(result.notices)]
+    lines += [_NOTE, *_ranking_summary(result), *notice_text.format_notices(result.notices)]
     if result.report:
         lines.append(f"Report: {shell_quote(result.report)}")
     return lines

@@ -23,7 +23,7 @@ def format_envelope(envelope: Envelope) -> list[str]:
     table = limits_table(envelope)
     lines = [*envelope_summary(envelope), "", table.to_text(), table.note, ""]
     lines += [pair_sentence(pair, envelope) for pair in envelope.pairs if pair.together.count]
-    lines += [*mildest_sentences(envelope), *notice_text.lines(envelope.notices)]
+    lines += [*mildest_sentences(envelope), *notice_text.format_notices(envelope.notices)]
     if envelope.report:
         lines.append(f"Report: {shell_quote(envelope.report)}")
     elif envelope.folder:

@@ -32,7 +32,7 @@ def format_estimate(estimate: Estimate) -> list[str]:
     if estimate.likeliest:
         lines.append("The likeliest failing cases:")
         lines += [f"  {join_words(case.broken)}: {case.text}" for case in estimate.likeliest]
-    lines += notice_text.lines(estimate.notices)
+    lines += notice_text.format_notices(estimate.notices)
     if estimate.folder:
         lines.append(f"Saved in {shell_quote(estimate.folder)}.")
     if estimate.gate:

@@ -85,7 +85,7 @@ def _finding_sentences(evaluation: Evaluation) -> Iterator[str]:
     if baseline := evaluation.baseline:
         recall = _recall_text(baseline.episodes.overall, evaluation.lead)
         yield f"The best plain threshold, {baseline.rule}, {recall}."
-    yield from notice_text.lines(evaluation.notices)
+    yield from notice_text.format_notices(evaluation.notices)
 
 
 def _sample_text(crashes: int, passes: int) -> str:

@@ -34,7 +34,7 @@ from policyfuzz_services.jobs.regress.report import Change, RerunTest, regressio
 from policyfuzz_services.jobs.scores import ScoredCases, Scores, about_agent, check_names
 from policyfuzz_services.jobs.subject import stale_agent_notices
 from policyfuzz_services.jobs.triage.models import TRIAGES, Triage
-from policyfuzz_services.metrics.analysis.crashes import read_log
+from policyfuzz_services.metrics.analysis.crashes import read_campaign_log
 from policyfuzz_services.metrics.store.directory import (
     IS_PASS,
     CampaignDirectory,
@@ -223,7 +223,7 @@ def _rerun_stored_tests(
     directory: CampaignDirectory, agents: _AgentPair, options: RegressOptions, context: JobContext
 ) -> tuple[list[RerunTest], list[RerunTest]]:
     """Returns how the new agent does on the campaign's crashes, and on a sample of its passes."""
-    crashes = read_log(directory).crashes.cases
+    crashes = read_campaign_log(directory).crashes.cases
     if options.crashes is not None:
         crashes = crashes[sample_rows(crashes.ids, options.crashes)]
     info = directory.manifest.environment

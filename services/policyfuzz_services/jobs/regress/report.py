@@ -51,7 +51,7 @@ def format_regression(result: Regression) -> list[str]:
         *lines,
         f"Stored passes   {passes}",
         *_fresh_case_lines(result),
-        *notice_text.lines(result.notices),
+        *notice_text.format_notices(result.notices),
         _verdict_sentence(result),
     ]
 

@@ -53,7 +53,7 @@ def finding_sentences(repair: Repair) -> list[str]:
         ]
     for control in (agent for agent in repair.agents if agent.source == models.CONTROL):
         sentences.append(f"The control, trained without the crashes, {_failure_rates(control)}.")
-    return [*sentences, *notice_text.lines(repair.notices)]
+    return [*sentences, *notice_text.format_notices(repair.notices)]
 
 
 def _verdict_sentence(agent: RepairedAgent) -> str:

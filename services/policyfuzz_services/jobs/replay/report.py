@@ -17,7 +17,11 @@ def replay_lines(replay: Replay) -> list[str]:
         lines.append(f"Test {test} breaks {broken}.")
     for test, count in replay.crashes_in_reruns.items():
         lines.append(f"Test {test} crashes in {count} of {replay.reruns} reruns.")
-    return lines + written_file_lines(replay.video, replay.plot) + notice_text.lines(replay.notices)
+    return (
+        lines
+        + written_file_lines(replay.video, replay.plot)
+        + notice_text.format_notices(replay.notices)
+    )
 
 
 def recording_notices(replay: Replay) -> list[Notice]:

@@ -99,7 +99,7 @@ def write_video(evaluator: Evaluator, case: Cases, agent: Pane, file: Path) -> l
         with ExitStack() as opened:
             footage = []
             for pane in panes:
-                env, actions = spec.env.seen_by(pane.policy), pane.trajectory.actions[1:]
+                env, actions = spec.env.with_wrappers_of(pane.policy), pane.trajectory.actions[1:]
                 footage.append(evaluator.simulation.film(env, case, actions, selection))
                 opened.callback(footage[-1].pictures.close)
             _write_side_by_side(panes, footage, selection, file)

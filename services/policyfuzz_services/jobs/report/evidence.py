@@ -79,7 +79,7 @@ def read_evidence_from(
     def read_by_digest(series: ResultSeries[ModelT]) -> dict[str, ModelT]:
         """Returns all results of a series by their digests, oldest first."""
         results: dict[str, ModelT] = {}
-        for path in series.among(paths):
+        for path in series.select_paths(paths):
             digest = content_digest(data := read(path))
             # A result that was stored again counts as the later one.
             results.pop(digest, None)

@@ -183,7 +183,7 @@ def campaign_notices(profile: Profile | Overview, evidence: Evidence) -> list[No
     if summary.crashes and not evidence.estimate:
         notices.append(COUNTS_ARE_NO_RATE())
     for name, result in shown.items():
-        if result.identity and not result.identity.has_code_of(manifest.identity):
+        if result.identity and not result.identity.has_same_code_as(manifest.identity):
             notices.append(OTHER_CODE(result=name))
     return deduplicate_notices(notices)
 

@@ -11,7 +11,7 @@ def report_lines(report: Report) -> list[str]:
     """Returns the report's findings, its notices and the paths of its files, a line each."""
     return [
         *report.finding,
-        *notice_text.lines(report.notices),
+        *notice_text.format_notices(report.notices),
         f"Report: {shell_quote(Path(report.file))}",
         f"Tables: {shell_quote(Path(report.tables))} (CSV and LaTeX)",
     ]

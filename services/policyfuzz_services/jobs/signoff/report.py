@@ -28,7 +28,7 @@ def format_signoff(signoff: Signoff) -> list[str]:
         f"{stage} {format_count(spent.episodes, 'test')} in {spent.seconds:,.0f} s"
         for stage, spent in signoff.spent.items()
     ]
-    lines += [*notice_text.lines(signoff.notices), f"Spent: {', '.join(stages)}."]
+    lines += [*notice_text.format_notices(signoff.notices), f"Spent: {', '.join(stages)}."]
     lines.append(f"Report: {shell_quote(Path(signoff.report.file))}")
     if signoff.gate:
         # Once more, since a terminal shows the end.

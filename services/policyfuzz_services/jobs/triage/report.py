@@ -35,7 +35,7 @@ def triage_lines(triage: Triage) -> list[str]:
     """Returns a triage as lines for a terminal: a summary, and the facts of each mode."""
     lines = summary_sentences(triage)
     if not triage.modes:
-        return [*lines, *notice_text.lines(triage.notices)]
+        return [*lines, *notice_text.format_notices(triage.notices)]
     folder = Path(triage.folder)
     for mode in triage.modes:
         facts = mode_facts(mode, triage) | {"Picture": shell_quote(folder / mode.picture)}
@@ -55,7 +55,7 @@ def example_replay_lines(replay: ExampleReplay) -> list[str]:
         f"Mode {replay.mode}: {replay.case}",
         f"{outcome} at step {replay.steps:,}, {likeness} the triage's.",
         *written_file_lines(replay.video, replay.plot),
-        *notice_text.lines(replay.notices),
+        *notice_text.format_notices(replay.notices),
     ]
 
 
@@ -242,7 +242,7 @@ def _format_share(share: Share) -> str:
 def _closing_sentences(triage: Triage) -> list[str]:
     """Returns what follows the modes: the nominal input, if there is one, and the notices."""
     nominal = [f"The nominal input: {triage.nominal}."] if triage.nominal else []
-    return [*nominal, *notice_text.lines(triage.notices)]
+    return [*nominal, *notice_text.format_notices(triage.notices)]
 
 
 def _modes_table(triage: Triage) -> Table:

@@ -112,7 +112,7 @@ class CampaignLog:
         return np.asarray(depths[depths > 0])
 
 
-def read_log(directory: CampaignDirectory) -> CampaignLog:
+def read_campaign_log(directory: CampaignDirectory) -> CampaignLog:
     """Reads a campaign's unique crashes, initial corpus and random inputs.
 
     All parts are as of one checkpoint, even if the campaign commits another meanwhile.

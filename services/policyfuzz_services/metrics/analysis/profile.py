@@ -14,7 +14,12 @@ from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.summary import Manifest, Summary
 from policyfuzz_services.metrics.analysis import clustering
 from policyfuzz_services.metrics.analysis.clustering import SEED, measure_diversity, pad_episodes
-from policyfuzz_services.metrics.analysis.crashes import CampaignLog, Crashes, read_log, read_states
+from policyfuzz_services.metrics.analysis.crashes import (
+    CampaignLog,
+    Crashes,
+    read_campaign_log,
+    read_states,
+)
 from policyfuzz_services.metrics.analysis.falls import WALKER, FallKind, contrasting_falls
 from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
 
@@ -70,7 +75,7 @@ def build_profile(directory: CampaignDirectory, exact: bool = False) -> Profile:
 
     With `exact`, every crash is clustered, and not a seeded sample.
     """
-    manifest, log = directory.manifest, read_log(directory)
+    manifest, log = directory.manifest, read_campaign_log(directory)
     info, crashes = manifest.environment, log.crashes
     most = len(crashes) if exact else MOST_CLUSTERED
     inputs = _sample_in_order(crashes, most).cases.inputs

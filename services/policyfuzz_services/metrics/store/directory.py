@@ -136,7 +136,7 @@ class CampaignDirectory:
             next_id += segments[-1].rows
         return segments
 
-    def owns(self, file: Path) -> bool:
+    def is_own_file(self, file: Path) -> bool:
         """Returns whether `file` is part of the campaign, so that writing it would do damage."""
         file, folder = file.resolve(), self.path.resolve()
         parts = (self.manifest_file, self.checkpoint_file, self.tests_folder, self.policies_folder)

@@ -69,7 +69,7 @@ def refuse_unknown_format(name: str) -> None:
         raise SetupError(f"There is no format {name!r:.80}; {suggest(name, ENCODERS)}")
 
 
-def write(tables: Iterator[pa.Table], format_name: str, file: IO[bytes]) -> int:
+def write_tables(tables: Iterator[pa.Table], format_name: str, file: IO[bytes]) -> int:
     """Writes the tables to an open file in the named format, and returns the number of rows."""
     rows = 0
 

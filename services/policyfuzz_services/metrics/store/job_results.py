@@ -69,7 +69,7 @@ class SeriesFiles(Subfolder):
 
     name: str
 
-    def among(self, paths: Iterable[str]) -> list[str]:
+    def select_paths(self, paths: Iterable[str]) -> list[str]:
         """Returns those of the folder-relative paths that belong to the series, oldest first."""
         pattern = re.compile(rf"{self.within}/{self.name}(-\d+-[0-9a-f]+)?\.json")
         members = sorted(filter(pattern.fullmatch, paths))
@@ -78,7 +78,7 @@ class SeriesFiles(Subfolder):
     def files(self, folder: Path) -> list[Path]:
         """Returns the series' files in a folder, oldest first."""
         paths = map(self.reference, self._file_names(folder, ".json"))
-        return [folder / path for path in self.among(paths)]
+        return [folder / path for path in self.select_paths(paths)]
 
     def add_bytes(self, folder: Path, data: bytes) -> Path:
         """Stores an encoded result as the latest, unless it is that already; returns its file."""

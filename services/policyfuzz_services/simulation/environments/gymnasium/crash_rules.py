@@ -70,8 +70,8 @@ def effective_crash_rule(spec: EnvironmentSpec, known: CrashRule | None) -> Cras
     name = spec.name
     rule = known or CrashRule.model_construct()
     if spec.crash:
-        rule = spec.crash.added_to(known)
-    if not (rule.can_hold or spec.requirements):
+        rule = spec.crash.merge_with_known(known)
+    if not (rule.names_a_failure or spec.requirements):
         raise SetupError(
             f"What counts as a crash in {name!r}? Add one of these lines to a campaign file:\n"
             "  env:\n"

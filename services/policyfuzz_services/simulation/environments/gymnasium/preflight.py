@@ -43,7 +43,7 @@ def examine_crash_rule(environment: Environment, has_requirements: bool) -> Iter
     rules = environment.rules
     assert rules
     rule, keys = rules.crash, _InfoKeyRecorder()
-    if not rule.can_hold:
+    if not rule.names_a_failure:
         return
     has_crashed = False
     # Random actions may break an environment that the agent never would.

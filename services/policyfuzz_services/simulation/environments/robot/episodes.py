@@ -53,7 +53,7 @@ class RobotSetup:
 class RobotEpisodes(Episodes, Substeps):
     """A batch of robot episodes. Disturbances get their `Physics` first, and then it is `reset`."""
 
-    moment: signals.StepSignals
+    step_signals: signals.StepSignals
     """The values at the end of the last step, from which signals are computed."""
 
     def __init__(self, setup: RobotSetup, commands: Array, seeds: Array) -> None:
@@ -147,7 +147,7 @@ class RobotEpisodes(Episodes, Substeps):
             self.sensors[rows] = self._level_sensors(rows, sensors)
         state = self._make_state(rows, self._qpos[rows], self._qvel[rows], self.sensors[rows])
         self._state = state
-        self.moment = signals.StepSignals(
+        self.step_signals = signals.StepSignals(
             rows=rows,
             state=state,
             torques=torques,

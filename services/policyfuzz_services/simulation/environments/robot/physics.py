@@ -78,7 +78,7 @@ class RobotPhysics(MujocoPhysics):
             raise SetupError(f"{name} is one number, and takes no index.")
         if name == "torque_share" and not np.isfinite(self._robots.robot.torque_limits).any():
             raise SetupError("The scene gives the motors no limits, so there is no torque_share.")
-        return lambda rows: SIGNALS[name](robots.moment)
+        return lambda rows: SIGNALS[name](robots.step_signals)
 
     def kick(self, velocity: Vector, after_reset: bool) -> None:
         self._robots.kicks.append(partial(self.add_velocity, velocity))
