@@ -210,7 +210,7 @@ def refuse_live_objects(code: CodeAccess) -> None:
 
 
 def _checked_output(path: Path, work: JobParameters) -> Path:
-    """Returns an output's path with a plain last part, and refuses one that cannot be written."""
+    """Returns an output's path, resolved if it is "." or ends in "..". Refuses it if unwritable."""
     out = path.resolve() if path.name in ("", "..") else path
     work.refuse_existing_output(out)
     # The output may be a folder, and the job may write more beside it.

@@ -68,15 +68,15 @@ def setup_parameters() -> list[Parameter]:
 
 
 def job_parameters(job: AnyJob) -> list[Parameter]:
-    """Returns the parameters of a job's function: its own, and those that its subject brings."""
-    own = [parameter for parameter in job.parameters() if parameter.option.python]
+    """Returns the parameters of a job's Python function: its own, then the shared ones."""
+    declared = [parameter for parameter in job.parameters() if parameter.option.python]
     shared = [_SERVER, _CAMPAIGN_PROGRESS if job.reports_campaigns else _STAGE_PROGRESS]
     if job.subject == "setup":
-        own, shared = [_FILE, *own], [*shared, _TRUST_CODE, *setup_parameters()]
+        declared, shared = [_FILE, *declared], [*shared, _TRUST_CODE, *setup_parameters()]
     elif job.subject == "stored":
         shared += [_TRUST_CODE, _WORKERS, *_LIVE_OBJECTS]
-    names = {parameter.name for parameter in own}
-    return own + [parameter for parameter in shared if parameter.name not in names]
+    names = {parameter.name for parameter in declared}
+    return declared + [parameter for parameter in shared if parameter.name not in names]
 
 
 def make_signature(parameters: Iterable[Parameter], returns: Any) -> inspect.Signature:
@@ -155,7 +155,7 @@ def _accepted_type(annotation: Any, is_path: bool) -> Any:
     if origin in (typing.Union, types.UnionType):
         if object in inner:
             return object
-        return functools.reduce(operator.or_, (_accepted_type(each, is_path) for each in inner))
+        return functools.reduce(operator.or_, (_accepted_type(part, is_path) for part in inner))
     if origin is list:
         return types.GenericAlias(Sequence, _accepted_type(inner[0], is_path))
     if origin is dict or (inspect.isclass(annotation) and issubclass(annotation, BaseModel)):

@@ -44,7 +44,10 @@ class Terminal:
 
 
 def terminal() -> Terminal:
-    """Returns the real standard output, since `sys.stdout` leads to standard error meanwhile."""
+    """Returns the running command's `Terminal`, which holds the real standard output.
+
+    While a command runs, `sys.stdout` is redirected to standard error.
+    """
     current: Terminal = click.get_current_context().obj
     return current
 

@@ -19,7 +19,7 @@ _Decorator = Callable[[Callable[..., Output]], Callable[..., Output]]
 
 
 def add_job_commands(main: click.Group) -> None:
-    """Adds the command of every job to `main`; one of two words goes into a group."""
+    """Adds each job's command to `main`. A name such as `monitor train` makes a subcommand."""
     jobs_by_command: dict[str, list[Job[Any, Any]]] = {}
     for job in JOBS.values():
         jobs_by_command.setdefault(job.command or job.name.replace("_", "-"), []).append(job)
@@ -33,7 +33,7 @@ def add_job_commands(main: click.Group) -> None:
 
 
 def _make_command(name: str, jobs: list[Job[Any, Any]]) -> click.Command:
-    """Returns the command of the first job, which runs another if that one's selector is given."""
+    """Returns the one command of these jobs. It runs the first, unless a flag selects another."""
 
     def run(server: str | None, detach: bool, gate: GateFlags = NO_GATE, **given: Any) -> Output:
         arguments = {name: value for name, value in given.items() if value is not None}
@@ -51,13 +51,13 @@ def _make_command(name: str, jobs: list[Job[Any, Any]]) -> click.Command:
     for decorator in reversed(_shared_options(jobs[0])):
         function = decorator(function)
     built = command(name)(function)
-    own: dict[str, click.Parameter] = {}
+    params: dict[str, click.Parameter] = {}
     for job in jobs:
         for parameter in job.parameters():
             if parameter.option.command:
-                own.setdefault(parameter.name, _click_parameter(parameter, job.selector is None))
+                params.setdefault(parameter.name, _click_parameter(parameter, job.selector is None))
     # A job's own option takes the place of a shared one with its name.
-    built.params = [*own.values(), *(param for param in built.params if param.name not in own)]
+    built.params = [*params.values(), *(p for p in built.params if p.name not in params)]
     return built
 
 
@@ -121,12 +121,12 @@ def _parse_pairs(
 
 
 def _select_job(jobs: list[Job[Any, Any]], arguments: dict[str, Any]) -> Job[Any, Any]:
-    """Returns the job that the arguments ask for, and refuses the flags of the command's others."""
+    """Returns the job that the arguments select, and refuses flags that only other jobs take."""
     selected = next((job for job in jobs if job.selector in arguments), jobs[0])
     flags = {parameter.name: parameter.flag for job in jobs for parameter in job.parameters()}
-    own = {parameter.name for parameter in selected.parameters()}
+    allowed = {parameter.name for parameter in selected.parameters()}
     for job in jobs:
-        if foreign := [p.flag for p in job.parameters() if p.name in arguments.keys() - own]:
+        if foreign := [p.flag for p in job.parameters() if p.name in arguments.keys() - allowed]:
             if selected.selector:
                 raise SetupError(f"{flags[selected.selector]} does not go with {foreign[0]}.")
             raise SetupError(f"{foreign[0]} goes only with {flags[job.selector or '']}.")

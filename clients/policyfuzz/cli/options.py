@@ -36,11 +36,11 @@ def _parse_ranges(
     """Returns the values of `--range NAME=LOW:HIGH` as a campaign file's `inputs`."""
     inputs = {}
     for value in values:
-        if not (found := re.fullmatch(r"\s*([^=]+?)\s*=\s*\[?([^,:]+)[,:]([^,:\]]+)\]?\s*", value)):
+        if not (match := re.fullmatch(r"\s*([^=]+?)\s*=\s*\[?([^,:]+)[,:]([^,:\]]+)\]?\s*", value)):
             raise click.BadParameter(
                 f"{value!r} should be NAME=LOW:HIGH, such as position=-1.2:0.6."
             )
-        inputs[found[1]] = {"range": [found[2], found[3]]}
+        inputs[match[1]] = {"range": [match[2], match[3]]}
     return inputs or None
 
 
@@ -88,9 +88,7 @@ trust_code = click.option(
 
 
 def gate(function: F) -> F:
-    """Adds the gate's flags to a command, which receives them as `GateFlags` in its argument
-    `gate`.
-    """
+    """Adds the gate's flags to a command, which gets them as `GateFlags` in the argument `gate`."""
 
     @click.option(
         "--fail-on-crash",

@@ -50,7 +50,7 @@ def job_kind(remote: "Server", name: str) -> str | None:
 
 
 def is_job(remote: "Server", name: str, gate: GateFlags) -> bool:
-    """Returns whether an id is that of a job, and refuses a gate that the job cannot answer."""
+    """Returns whether an id names a job, and refuses a crash gate if that kind of job has none."""
     kind = job_kind(remote, name)
     if gate.fail_on and kind and not JOBS[kind].has_crash_gate:
         raise SetupError(

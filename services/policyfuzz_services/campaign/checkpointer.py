@@ -22,7 +22,7 @@ _STATE_COPIES = 5
 
 
 def lasting_notices(summary: Summary) -> list[Notice]:
-    """Returns the notices of a checkpoint that a resumed campaign could not find again."""
+    """Returns the notices of changes at earlier resumes, which a resumed campaign must keep."""
     return [notice for notice in summary.notices if notice.code == kinds.RESUMED_WITH_CHANGES.code]
 
 

@@ -33,7 +33,7 @@ _GIB = 1 << 30
 
 
 class CampaignRun(Run[Summary]):
-    """A campaign under the supervisor. After a passing failure it goes on from its checkpoint."""
+    """A campaign under the supervisor. After a transient failure it resumes from its checkpoint."""
 
     def __init__(self, summary: Summary, backends: Backends, resources: Resources) -> None:
         super().__init__(summary.replace(status="queued", reason=""))

@@ -171,7 +171,7 @@ class EffectCheck:
 
 
 def _same_as_seen(first: Results, second: Results) -> Array:
-    """Returns for each row whether the episodes are the same, and so is what the policy observed.
+    """Marks the rows in which both the episode and the policy's observations are the same.
 
     Observations count too, since a robust policy may act just the same on disturbed ones.
     """

@@ -89,7 +89,7 @@ def resolve_policy(
 
 
 def _plan_strategy(spec: ResolvedSpec, info: EnvironmentInfo, backends: Backends) -> StrategyPlan:
-    """Returns the strategy's settings and needs, with its pause moved to where episodes reach it.
+    """Returns the strategy's resolved settings, and what it needs from each rollout.
 
     A pause that most episodes never reach is planned again, with their median length as the
     horizon.

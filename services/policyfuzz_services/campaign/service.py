@@ -1,4 +1,7 @@
-"""The campaign service: it checks and stores new campaigns, and has the supervisor run them."""
+"""The campaign service: it checks and stores new campaigns, and has the supervisor run them.
+
+`runtime/supervisor.py` queues, cancels and resumes campaigns, also after a server's restart.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -128,7 +128,7 @@ def _start_campaign(folder: Path) -> str:
 
 
 def _refuse_forgotten_policy(chosen: str | None) -> None:
-    """Refuses a corrected form that lacks the policy of the refused one, unless that is meant.
+    """Refuses a resubmitted form whose policy upload has gone, unless the user ticked the box.
 
     `chosen` is the name of this form's policy, which the session remembers until a campaign starts.
     """
@@ -145,7 +145,7 @@ def _refuse_forgotten_policy(chosen: str | None) -> None:
 
 
 def _save_policy(file: FileStorage, folder: Path) -> Path:
-    """Saves the uploaded policy in `folder`, under a new name if another upload has its own."""
+    """Saves the uploaded policy in `folder`, under a numbered name if its name is taken."""
     name = _upload_name(file)
     path = _unused_path(folder, name)
     if path.name != name:
@@ -195,7 +195,7 @@ class _Uploads:
         self._folder = folder
         self._files = {file.name: file for file in folder.iterdir() if file.is_file()}
         self._paths: dict[str, PurePosixPath] = {}
-        """For each upload that is in use, its path in the campaign file."""
+        """The path in the campaign file of each upload that is in use."""
         self._policy: str | None = None
 
     def reserve_policy(self, policy: str, replaced: Any) -> None:
@@ -305,7 +305,7 @@ def _with_plain_names(spec: CampaignSpec) -> CampaignSpec:
 
 
 def _with_plain_source(policy: PolicySpec) -> PolicySpec:
-    """Returns the policy with its file name as its source, marked if a bundled agent has it."""
+    """Returns the policy with its file name as its source, plus "(uploaded)" if that is taken."""
     name = Path(policy.source).name
     if name != policy.source and (name in bundled_agents() or name == NO_POLICY):
         name = f"{name} (uploaded)"

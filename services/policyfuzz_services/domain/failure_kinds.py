@@ -120,7 +120,7 @@ class FailureKinds:
         self._moments = RunningMoments()
 
     def add(self, cases: Cases, results: Results) -> tuple[Array, Array]:
-        """Remembers a batch's failures, and returns two masks over its tests.
+        """Remembers a batch's failures, and returns masks of the new kinds and the milder cases.
 
         The first marks failures of a new kind, and the second the mildest case so far of a known
         cause.

@@ -142,6 +142,7 @@ class Trajectories(Batch):
         return map(slice, self.starts.tolist(), (self.starts + self.lengths).tolist())
 
     def __getitem__(self, rows: Rows) -> Self:
+        """Returns the selected episodes with all their steps. `rows` counts episodes, not steps."""
         lengths = self.lengths[rows]
         shift = self.starts[rows] - (np.cumsum(lengths) - lengths)
         flat = np.arange(lengths.sum()) + np.repeat(shift, lengths)

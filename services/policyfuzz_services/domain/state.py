@@ -38,7 +38,7 @@ class StoredBatch:
 
 
 def stored_keys(**attributes: str) -> StoredKeys:
-    """Returns a class's `saved`, from the name of the attribute that each key stores."""
+    """Declares a class's `saved`: each keyword is a stored key, and its value an attribute."""
     return attributes
 
 

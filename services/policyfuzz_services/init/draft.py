@@ -42,7 +42,7 @@ class Draft:
     env: dict[str, Any]
     agent: Path | str | None = None
     guesses: dict[str, str] = field(default_factory=dict)
-    """For each key whose value is a guess that could make a verdict wrong, what was guessed."""
+    """A sentence on each guess that could make a verdict wrong, by the guessed key."""
     remarks: list[str] = field(default_factory=list)
     """Sentences about choices that cannot make a verdict wrong."""
     example_requirement: str = "steady: always(abs(observation[0]) < 1)"

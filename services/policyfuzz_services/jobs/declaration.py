@@ -130,9 +130,9 @@ class Job(Generic[SpecT, ResultT]):
     subject: Literal["stored", "setup", "none"] = "stored"
     """Whose episodes it runs: a stored campaign's, those of a campaign file, or none."""
     setup_flags: tuple[str, ...] = ("agent",)
-    """For the subject "setup": the flags of `run` that it takes besides the environment's."""
+    """The flags of `run` that a job on a "setup" takes besides the environment's."""
     setup_overrides: tuple[str, ...] = ()
-    """For the subject "setup": its options that also override a campaign file's keys."""
+    """The options of a job on a "setup" that also override a campaign file's keys."""
     arguments: type[Options] = Options
     """What users give besides the spec's own fields. `builder` turns that into the spec."""
     builder: str | None = None

@@ -27,6 +27,7 @@ class MeasurementSpec(JobParameters):
 
     @model_validator(mode="after")
     def _require_one_subject(self) -> Self:
+        """Requires exactly one of `spec` and `campaign`, and refuses `out` beside a campaign."""
         if (self.spec is None) == (self.campaign is None):
             raise ValueError("should set either spec or campaign")
         if self.campaign and self.out:

@@ -1,4 +1,6 @@
-"""The job service, which lies beside the store and has the supervisor run each job.
+"""The job service, which runs where the store is and has the supervisor run each job.
+
+`runtime/supervisor.py` queues, cancels and resumes jobs, also after a server's restart.
 
 A job runs in a process of its own. That lets it be cancelled at any point, and keeps the global
 state of torch and Matplotlib apart.

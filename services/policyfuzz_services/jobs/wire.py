@@ -82,6 +82,7 @@ class RemoteJobs:
         self._stub = pb_grpc.JobServiceStub(connection.channel)
 
     def upload_files(self, chunks: Iterable[FileChunk]) -> str:
+        """Streams the chunks to the server, and returns the upload's name as a job's input."""
         failures: list[Exception] = []
 
         def requests() -> Iterator[pb.UploadFilesRequest]:

@@ -60,6 +60,10 @@ class LocalMetrics:
             self._locks[directory.path] = lock
 
     def reopen(self, campaign: str) -> tuple[Manifest, Checkpoint]:
+        """Locks and verifies a campaign, and returns its manifest and its last checkpoint.
+
+        Segments that were written after that checkpoint are deleted.
+        """
         directory = self._find_directory(campaign)
         for stored in directory.manifest.spec.stored_files:
             self.put_policy(directory.policies.get_policy(stored))
@@ -78,6 +82,7 @@ class LocalMetrics:
         return directory.manifest, Checkpoint(summary, checkpoint.state)
 
     def record(self, campaign: str, tests: Tests) -> None:
+        """Writes consecutive tests as one Parquet segment, which the next `commit` makes count."""
         directory = self._lock_directory(campaign)
         ids = tests.proposals.cases.ids
         if not len(ids) or (np.diff(ids) != 1).any():
@@ -91,6 +96,7 @@ class LocalMetrics:
             pq.write_table(table, file, compression="zstd", write_page_checksum=True)
 
     def commit(self, checkpoint: Checkpoint) -> None:
+        """Writes the checkpoint, and releases the campaign's lock if it has stopped."""
         summary = checkpoint.summary
         directory = self._lock_directory(summary.id)
         try:
@@ -119,6 +125,7 @@ class LocalMetrics:
         return summaries
 
     def read_files(self, campaign: str) -> Iterator[FileChunk]:
+        """Yields a campaign's files in chunks, with only the committed and verified segments."""
         directory = self._find_directory(campaign)
         # These refuse a file that is missing or damaged.
         directory.summary()

@@ -92,6 +92,7 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
             yield pb.GetPolicyResponse(data=chunk)
 
     def Create(self, request: pb.CreateRequest, _: ServicerContext) -> pb.CreateResponse:
+        """Creates a campaign, and returns the lease that its writes must carry."""
         summary = unpack(Summary, request.summary)
         current_campaign.set(summary.id)
         with self._leases.grant(summary.id) as lease:
@@ -100,6 +101,7 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
         return pb.CreateResponse(lease=lease)
 
     def Reopen(self, request: pb.ReopenRequest, _: ServicerContext) -> Iterator[pb.ReopenResponse]:
+        """Streams the manifest, the summary and a new lease, and then the saved state in chunks."""
         with self._leases.grant(request.id) as lease:
             manifest, checkpoint = self._metrics.reopen(request.id)
         yield pack(pb.ReopenResponse, manifest=manifest, summary=checkpoint.summary, lease=lease)
@@ -107,6 +109,7 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
             yield pb.ReopenResponse(state=chunk)
 
     def Record(self, requests: Iterator[pb.RecordRequest], _: ServicerContext) -> pb.RecordResponse:
+        """Joins the streamed tests, and records them if the sender's lease is still valid."""
         head, parts, size = first_request(requests, "tests"), [], 0
         for request in itertools.chain([head], requests):
             parts.append(unpack(Tests, request.tests))
@@ -117,6 +120,7 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
         return pb.RecordResponse()
 
     def Commit(self, requests: Iterator[pb.CommitRequest], _: ServicerContext) -> pb.CommitResponse:
+        """Joins the streamed checkpoint, commits it, and updates the Prometheus counters."""
         head = first_request(requests, "summary")
         summary = unpack(Summary, head.summary)
         parts = (part.state for part in itertools.chain([head], requests))

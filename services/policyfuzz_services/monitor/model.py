@@ -144,6 +144,7 @@ class Network:
     """A monitor's ONNX graph, which maps windows of rows to risks. Threads may share it."""
 
     def __init__(self, graph: bytes, window: int, first_step: int = 0) -> None:
+        """Loads a graph that reads `window` steps at a time. The risk is 0 before `first_step`."""
         self.graph = graph
         self.window = window
         self.first_step = first_step

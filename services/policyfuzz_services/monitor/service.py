@@ -47,8 +47,7 @@ class MonitorSession(Protocol):
     """Follows several episodes side by side, for one thread."""
 
     def assess(self, rows: Array, observations: Arrays, actions: Array | None) -> Assessments:
-        """Returns the risks of the episodes in `rows`, given their observations and the actions
-        before.
+        """Returns the risks of the episodes `rows`, given their last actions and observations.
 
         Without actions, those episodes begin anew.
         """
@@ -101,6 +100,7 @@ class _Session:
         self._alarms = np.zeros(episodes, dtype=bool)
 
     def assess(self, rows: Array, observations: Arrays, actions: Array | None) -> Assessments:
+        """Adds a step to each episode's window, and returns the risks. An alarm stays on."""
         check_rows(rows, len(self._steps))
         latest = self._checked_rows(len(rows), observations, actions)[:, None]
         if actions is None:
@@ -118,9 +118,7 @@ class _Session:
         pass
 
     def _checked_rows(self, count: int, observations: Arrays, actions: Array | None) -> Array:
-        """Checks observations and actions against the spaces, and returns them as the monitor's
-        rows.
-        """
+        """Checks observations and actions, and returns them as one row for each episode."""
         spaces = self._monitor.description.spaces
         spaces.check(observations, count)
         if actions is None:
@@ -161,6 +159,7 @@ class SafetyMonitor(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
         return observation, info | self._assess(observation, None)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        """Steps the environment, and adds `risk` and `alarm` to its info."""
         # A copy, since some environments write into their action.
         taken = np.array([action])
         observation, reward, terminated, truncated, info = self.env.step(action)

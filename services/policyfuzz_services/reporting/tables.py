@@ -74,9 +74,7 @@ class Table:
         ]
 
     def to_csv(self) -> str:
-        """Returns the table as CSV. Numbers keep all their digits, and a score becomes four
-        columns.
-        """
+        """Returns the table as CSV, with unrounded numbers and four columns for each score."""
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         first = self.rows[0] if self.rows else self.columns

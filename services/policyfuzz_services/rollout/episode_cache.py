@@ -60,7 +60,7 @@ class EpisodeCache:
         self._code = code
         self._code_identities: dict[tuple[str, ...], str] = {}
         self._earlier_files: dict[Path, set[Path]] = {}
-        """For each subfolder that is open, the files that earlier attempts left in it."""
+        """The files that earlier attempts left in each open subfolder."""
         self._request_counts = Counter[Path]()
         self._free_bytes: int | None = None
         self._has_evicted = False

@@ -197,6 +197,7 @@ class Evaluator:
         """Runs the subject's agent on a batch and its validator on the crashes, on all workers."""
 
         def run_shard(shard: Cases) -> Results:
+            """Runs the agent on one shard, and any validator on its crashes."""
             results = self.runner.rollout(
                 subject.spec.env,
                 subject.spec.agent,
@@ -242,7 +243,7 @@ def split_for_memory(cases: Cases, info: EnvironmentInfo) -> Iterator[Cases]:
 
 
 def recheck_count(sensitivity: float | None) -> int:
-    """Returns how many stored episodes must repeat to notice a change in that share of cases."""
+    """Returns how many episodes to rerun to detect a change in a share `sensitivity` of cases."""
     return max(_MIN_RECHECKED, tests_needed_to_bound(sensitivity) if sensitivity else 0)
 
 

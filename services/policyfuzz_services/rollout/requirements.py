@@ -78,7 +78,7 @@ class SignalRecorder(Stage):
         return {path: np.ascontiguousarray(traces[path]) for path in self._paths}
 
     def check(self, step: Step, actions: Array) -> None:
-        """Reads each signal once from one episode's step, and points at any that cannot be read."""
+        """Reads each signal once; if one cannot be read, raises an error showing its formula."""
         formulas = [*self.requirements.formulas.values(), *self.requirements.signals.values()]
         for formula, node in self.requirements.readings(formulas):
             try:

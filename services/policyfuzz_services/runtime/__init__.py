@@ -1,1 +1,1 @@
-"""Processes, files, logs, retries, the user's code and gRPC."""
+"""Processes, files, logs, retries, user code, gRPC, the supervisor, and upgrades of old formats."""

@@ -46,7 +46,7 @@ DISTURBANCES: dict[str, Any] = {
 
 
 def robot_settings(env: EnvironmentSpec) -> RobotSpec:
-    """Returns the settings of a spec's robot, with the quadruped's defaults if it is that."""
+    """Returns a spec's robot settings, with defaults filled in for the built-in quadruped."""
     stated = env.robot or RobotSpec()
     if env.name != QUADRUPED:
         return stated

@@ -190,7 +190,7 @@ def _upgrade_job(job: Document) -> None:
 
 
 def _campaign_of_job(job: Document) -> str:
-    """Returns the id of the campaign or study that a job of format 1 read first, or else made."""
+    """Returns the id of a format-1 job's campaign or study: its first input, or what it created."""
     first_source = next(iter(job["sources"].values()), "")
     if first_source.startswith(("campaigns/", "jobs/")):
         return str(first_source.split("/")[1])

@@ -66,7 +66,7 @@ class LocalSimulation:
     """The simulation service that makes environments and runs episodes in this process."""
 
     def __init__(self, agent: Agent, code: CodeAccess, fetch: registry.Fetch | None = None) -> None:
-        """`fetch` returns a stored scene by its hash."""
+        """Creates the service. `fetch` returns a stored scene by its hash."""
         self._agent = agent
         self._code = code
         self._known_to_share = weakref.WeakSet[Environment]()
@@ -114,6 +114,7 @@ class LocalSimulation:
         return environment.sample(count, np.random.default_rng(seed))
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
+        """Starts an episode for each case, and refuses more than can run side by side."""
         environment = self.environment(env)
         _check_cases(cases, environment.info)
         limit = 1 if env.one_at_a_time else _max_parallel_episodes(environment.info)
@@ -156,6 +157,7 @@ class LocalSimulation:
     def film(
         self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
     ) -> Footage:
+        """Checks one case and its actions, and returns footage that is drawn as it is read."""
         environment = self.environment(env)
         info, speed = environment.info, environment.frames_per_second
         _check_cases(case, info)

@@ -80,6 +80,7 @@ class RemoteSimulation:
         return _RemoteEpisodes(stream, env, cases)
 
     def rollout(self, job: Rollout) -> Task[Results]:
+        """Runs a rollout over one stream, and passes its heartbeats and prefixes to the caller."""
         stream: BidirectionalStream[pb.RolloutRequest, pb.RolloutResponse]
         with closing(stream := BidirectionalStream(self._connection, self._sessions.Rollout)):
             stream.send(pack(pb.RolloutRequest, job=job))
@@ -111,7 +112,10 @@ class RoutedSimulation(ForwardingSimulation):
     def __init__(
         self, default: Simulation, by_name: Mapping[str, Simulation], retrying_for: float = 0.0
     ) -> None:
-        """`retrying_for` is in seconds, and covers all calls but rollouts, which runners retry."""
+        """Routes by environment name, and retries failed calls for `retrying_for` seconds.
+
+        Rollouts are not retried here, since runners retry them.
+        """
         self._retry_seconds = retrying_for
         self._default = default
         self._by_name = by_name

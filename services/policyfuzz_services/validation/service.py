@@ -15,6 +15,11 @@ class LocalValidation:
         self._simulation = simulation
 
     def validate(self, claim: CrashClaim) -> Task[Verdicts]:
+        """Runs the validator on the crashes' cases, and calls a crash valid if it passes there.
+
+        Where the environment measures progress, the validator must also get further than an agent
+        that met the crash rule.
+        """
         env = claim.env.with_wrappers_of(claim.validator)
         info = self._simulation.describe(env)
         progress = info.progress_extra

@@ -77,7 +77,7 @@ class FormulaEvaluator:
         signals: Mapping[SignalPath, Array],
         is_final: bool = False,
     ) -> None:
-        """Takes each signal's trace. `is_final` says that the episodes ended for good, early."""
+        """Takes each signal's trace. `is_final` says that the episodes ended early for good."""
         self._requirements, self._signals = requirements, signals
         self._shape = next(iter(signals.values())).shape
         self.steps, self.is_final = self._shape[1], is_final

@@ -32,7 +32,7 @@ _NOTICE_FILES = {
 
 
 class Notice(Model):
-    """One thing that the product knows about the worth of a result."""
+    """A remark or a warning about how far a result can be trusted, with a code and a severity."""
 
     code: str
     severity: Severity

@@ -203,7 +203,7 @@ class CmaEs(Strategy[CmaEsSettings]):
         return 0
 
     def _rank_starts(self, candidates: StartCandidates) -> None:
-        """Refills the queue of starts with candidates whose low margins no basin explains."""
+        """Refills the queue of starts with tests whose low margins are not due to a known basin."""
         points, starts = self._cube.points(candidates.tests.inputs), []
         self._ranked_at = self._tests_told
         # A near miss takes long to stall, and would draw every start until then.

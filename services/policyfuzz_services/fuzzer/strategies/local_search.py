@@ -59,7 +59,7 @@ class LocalSearch:
         """The coordinates that have been seen to matter."""
         self.points: Array = np.zeros((0, cube.dim))
         self._probed: Array | None = None
-        """In a round of probes, the coordinate that each changes."""
+        """The coordinate that each probe of the current round changes."""
         self._probed_at = margin
         self._mean, self._width = start, 0.0
         # The optimiser is rebuilt from these, so that a snapshot holds nothing of its library.

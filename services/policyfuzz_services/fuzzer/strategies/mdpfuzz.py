@@ -311,7 +311,7 @@ class MdpFuzzGmm(slot_search.SlotSearch[SettingsT]):
 
 
 def _consecutive_pairs(states: Array) -> Array:
-    """Joins each state to the next. The pair that an episode's last state starts means nothing."""
+    """Concatenates each state with the next. Ignore the row of each episode's last state."""
     return np.hstack([states, np.roll(states, -1, axis=0)])
 
 

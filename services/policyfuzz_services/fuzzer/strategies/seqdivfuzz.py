@@ -158,6 +158,7 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
         ]
 
     def cautions(self) -> list[str]:
+        """Returns the reasons, if any, why few or no episodes are being stopped early."""
         if not self.settings.stop_early:
             return []
         cautions = []
@@ -256,7 +257,10 @@ class PrefixClassifier:
         return trained, float(1 - self.flag(trained, held_out, keys).mean())
 
     def flag(self, trained: TrainedModel, prefixes: Array, keys: Array) -> Array:
-        """Marks the prefixes that resemble most of a few known passes, which their `keys` pick."""
+        """Marks the prefixes that look like passes, by a majority vote of known passes.
+
+        Each prefix's key picks its voters, so the answer does not depend on the batch.
+        """
         networks.use_one_thread()
         network, moments = self._load_model(trained)
         golden, votes = trained["golden"], self.settings.votes

@@ -195,7 +195,10 @@ def _p_value_worse(entrant: Entrant, other: Entrant) -> float:
 
 
 def _summarise(entrant: Entrant, first: Entrant, names: Sequence[str]) -> Ranked:
-    """Returns an entrant's row of the ranking, which `first` leads. `names` are the checks'."""
+    """Returns an entrant's row of the ranking, with its differences from the leader, `first`.
+
+    `names` lists the checks: the crash rule, and then each requirement.
+    """
     scores = entrant.scores[entrant.scores.complete]
     is_dropped = len(entrant.scores) < len(first.scores)
     # An agent that was dropped for its failures needs the stricter level of that comparison.

@@ -60,9 +60,7 @@ class Differences(Model):
 
 
 class Ranked(Model):
-    """One agent's row of a ranking: its failure rate with a 95% interval, its return and its
-    margins.
-    """
+    """One agent's row of a ranking: its failure rate with an interval, its return and margins."""
 
     agent: str
     rate: float

@@ -107,7 +107,10 @@ def _ranking_table(result: Ranking) -> Table:
 
 
 def _check_tables(result: Ranking) -> list[Table]:
-    """Returns a table of rates and margins for each check that the ranking's own does not cover."""
+    """Returns a table of the agents' rates and margins for the crash rule and each requirement.
+
+    A lone check without margins gets none, since it would repeat the ranking table.
+    """
     first = result.ranking[0]
     names = [name for name in first.rates if len(first.rates) > 1 or name in first.mean_margins]
     columns = [

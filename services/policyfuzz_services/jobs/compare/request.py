@@ -33,6 +33,7 @@ def compare_request(job: AnyJob, arguments: dict[str, Any], server: str | None) 
     out = fields.get("out") or job.new_folder(setup)
 
     def build(host: Host) -> CompareSpec:
+        """Converts and uploads every agent, and returns the comparison's spec."""
         spec = setup.spec(host.upload, host.describe)
         assert spec.agent
         policies = [spec.agent]

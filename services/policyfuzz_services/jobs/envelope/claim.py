@@ -30,7 +30,10 @@ _PLANNED_SHARE = 0.8
 
 @dataclass(frozen=True)
 class Stretches:
-    """One hypothesis for each point: a rate of `rate` or more over `points` points from there."""
+    """The hypotheses that the failure rate is at least `rate` throughout a stretch of a ray.
+
+    One stretch begins at each grid point, and is `points` grid points wide.
+    """
 
     rate: float
     points: int
@@ -75,7 +78,7 @@ class Claim:
 
 
 def window_rate(tolerate: float) -> float:
-    """Returns the failure rate of the narrow windows that a limit rules out."""
+    """Returns the failure rate that a limit rules out even in a window, a narrow range."""
     return min(_WINDOW_FACTOR * tolerate, (1 + tolerate) / 2)
 
 

@@ -19,7 +19,7 @@ _USUAL_STRETCH = 0.078
 
 
 def usual_tests_per_ray(tolerate: float) -> float:
-    """Returns the tests for each ray with which the curves see windows of a tenth of a side."""
+    """Returns the tests that a ray needs to detect a failing window a tenth as wide as the ray."""
     return tests_for_window(_USUAL_STRETCH, tolerate) / (1 - _NOMINAL_SHARE - _SURVEY_SHARE)
 
 

@@ -71,7 +71,7 @@ def min_envelope_tests(space: InputSpace) -> int:
 
 
 def _usual_budget(rays: int, tolerate: float) -> int:
-    """Returns the least budget with which the limits rule out windows of a tenth of a side."""
+    """Returns the least budget that detects a failing window a tenth as wide as its ray."""
     others = _MIN_KEPT_SHARE * (_SCREENING_SHARE + _MAP_SHARE + _MILDEST_SHARE)
     return math.ceil(rays * usual_tests_per_ray(tolerate) / (1 - others))
 
@@ -194,7 +194,7 @@ def _limit_notices(result: Envelope, curves: Curves) -> Iterator[Notice]:
 
 
 def _repeat_notices(curves: Curves) -> Iterator[Notice]:
-    """Yields notices about the limits that identical episodes have drawn in or weakened."""
+    """Yields notices about limits that are tighter or less certain because episodes repeated."""
     withheld, alike = [], []
     for tested in curves.rays:
         if tested.shown_with_repeats > tested.shown:

@@ -120,7 +120,10 @@ class Planner:
         return float(tests_to_reject(wide.rate, *known, expected) + self._even[:count].sum())
 
     def choose_target(self, allowance: float, shown: int) -> int:
-        """Returns the target with which `allowance` tests gain most over the point `shown`."""
+        """Returns the grid point to aim `allowance` tests at, for the largest expected gain.
+
+        The gain is how far the limit moves beyond `shown`, the last point established so far.
+        """
         count = len(self._rates)
         at_target = np.floor(allowance - self._costs_before_targets()).astype(int)
         allowed, trials = self._allowed_failures_at_targets(at_target), np.maximum(at_target, 0)
@@ -130,7 +133,7 @@ class Planner:
         return int(expected.argmax()) if expected.max(initial=0) > 0 else min(shown, count - 1)
 
     def plan_points(self, target: int, rng: np.random.Generator) -> Array:
-        """Returns the points that show the claim up to `target` if all pass, the urgent first.
+        """Returns the grid points to test, in order, to establish a limit at `target`.
 
         The even coverage comes first, since what it finds may move the target.
         """

@@ -34,7 +34,7 @@ class Ray:
         return np.asarray(self._step_ends == self.values)
 
     def draw(self, points: Array, rng: np.random.Generator) -> Array:
-        """Returns a value for each point, anywhere in the step that it begins.
+        """Returns a random value for each grid point, between that point and the next.
 
         So no value between two points is beyond the tests' reach, and their episodes differ even
         where nothing else varies.
@@ -46,7 +46,7 @@ class Ray:
         return np.asarray(starts + self.direction * np.floor(shares * (abs(ends - starts) + 1)))
 
     def window_width(self, points: int, limit: int) -> float | None:
-        """Returns how wide a window must be to hold so many steps, if it begins by `limit`.
+        """Returns the widest range that `points` grid steps cover, if they begin by `limit`.
 
         None if there is no limit, or the values have no order.
         """

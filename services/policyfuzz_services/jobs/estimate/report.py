@@ -161,7 +161,7 @@ def rate_gate_suites(
 
 
 def _rate_case(check: str, rate: FailureRate, limit: float, gate: Gate) -> JunitCase:
-    """Returns the JUnit case of one check's rate. It is skipped where it would belie the gate."""
+    """Returns the JUnit case of one check's rate, skipped if it would contradict the gate."""
     message = f"Its rate is {rate_text(rate)}, and the limit {format_percent(limit)}."
     if rate.high >= limit:
         return JunitCase(check, "skipped" if gate == "pass" else "failure", message)

@@ -98,7 +98,7 @@ def _staged_file(loader: EpisodeLoader, options: models.TrainingOptions) -> Path
 
 
 def _train_or_load(loader: EpisodeLoader, options: models.TrainingOptions, staged: Path) -> Monitor:
-    """Returns the monitor that an earlier attempt left at `staged`, or trains it to there."""
+    """Loads the monitor that an earlier attempt left at `staged`, or trains and saves one."""
     notices_file = staged.with_name("notices.json")
     # The notices are written first, so a monitor that loads has them beside it.
     with suppress(SetupError):

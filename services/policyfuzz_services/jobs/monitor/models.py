@@ -38,9 +38,7 @@ class EvaluationOptions(Options):
     """Held-out crashes, and as many passes, to follow from start to end."""
 
     def episodes_for(self, model: MonitorKind) -> int:
-        """Returns how many held-out crashes, and passes, a monitor of this kind is followed
-        through.
-        """
+        """Returns on how many held-out crashes, and as many passes, such a monitor is scored."""
         # TodyNet takes seconds for one episode.
         default = _DEFAULT_EARLY_EPISODES if model == "early" else 0
         if self.episodes == 0 and default:
@@ -138,11 +136,11 @@ class Warnings(Model):
     """The scores on confirmed and on unconfirmed crashes; empty if none is unconfirmed."""
     by_strategy: dict[str, EpisodeScores]
     recall_by_lead: dict[int, float]
-    """For each warning time in steps, the share of crashes that got at least that much."""
+    """The share of crashes with at least so many steps of warning, by that number of steps."""
 
 
 class WindowScores(Model):
-    """The study's scores, on one window of each episode."""
+    """A monitor's scores as a classifier of one window of each episode."""
 
     crashes: int
     passes: int

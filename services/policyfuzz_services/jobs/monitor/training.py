@@ -114,7 +114,10 @@ def calibrate_threshold(peaks: Array, rate: float, roots: Array) -> float:
 
 
 def _design_effect(alarms: Array, roots: Array) -> float:
-    """Returns how many episodes count as one independent one, as relatives raise alarms alike."""
+    """Returns the design effect: the factor by which correlated alarms shrink the sample size.
+
+    Episodes with the same root, the initial input that they were mutated from, form one cluster.
+    """
     deviations = alarms - alarms.mean()
     of_families = np.bincount(np.unique(roots, return_inverse=True)[1], deviations)
     return max(1.0, float(of_families @ of_families / max(deviations @ deviations, 1e-9)))
@@ -164,7 +167,7 @@ def _train_early_warning(
 def _train_todynet(
     loader: EpisodeLoader, learning: IndexedTests, options: TrainingOptions
 ) -> _Trained:
-    """Trains TodyNet on one window of each episode, in the study's numbers."""
+    """Trains TodyNet on one window of each episode, from a sample of fixed maximum size."""
     sample = loader.load(learning, TODYNET_CRASHES * 4 // 5, TODYNET_PASSES * 4 // 5, "training")
     joined, ends = model.JoinedEpisodes(sample.episodes), sample.todynet_window_ends()
     windows = torch.from_numpy(joined.windows(np.arange(len(sample)), ends, TODYNET_WINDOW))

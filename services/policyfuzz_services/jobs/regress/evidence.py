@@ -28,7 +28,7 @@ _MAX_DOUBLINGS = 6
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """What two agents' episodes on the same fresh cases show, before any notice has its say."""
+    """What two agents' episodes on the same fresh cases show, before notices can block the gate."""
 
     changes: dict[str, RateChange]
     checks: dict[str, Gate]
@@ -113,13 +113,16 @@ def mark_distinct_pairs(before: Scores, after: Scores) -> Array:
 
 
 def min_default_cases(options: RegressOptions) -> int:
-    """Returns twice the cases that pass an unchanged agent, which leaves room for a few changes."""
+    """Returns twice the number of cases with which an unchanged agent would pass the gate.
+
+    The factor of two leaves room for a few changed outcomes.
+    """
     margin = options.margin or models.DEFAULT_MARGIN
     return 2 * math.ceil(NormalDist().inv_cdf(_interval_alpha(options.alpha) / 2) ** 2 / margin)
 
 
 def _interval_alpha(alpha: float) -> float:
-    """Returns the intervals' error rate. Allowing more false alarms must not ease a pass."""
+    """Returns the intervals' error rate, capped so that a large `alpha` cannot narrow them."""
     return min(alpha, statistics.ALPHA)
 
 

@@ -30,6 +30,7 @@ def regress_request(job: AnyJob, arguments: dict[str, Any], server: str | None) 
     }
 
     def build(host: Host) -> RegressSpec:
+        """Converts and uploads the new agent for the campaign's environment; returns the spec."""
         spec = host.manifest(fields["campaign"]).spec
         wrappers = (spec.agent.wrappers or None) if source.wrappers is None else source.wrappers
         converted = setup.convert(source.replace(wrappers=wrappers), spec.env, host.describe)

@@ -167,7 +167,7 @@ class _GaussianPolicy(ExplorationPolicy):
 
 
 class _BoltzmannPolicy(ExplorationPolicy):
-    """A softmax over the agent's scores, so warm that a quarter of its choices are not the best."""
+    """A softmax over the agent's scores, tuned so that a quarter of its choices explore."""
 
     def __init__(self, trainable: TrainablePolicy, typical: Inputs) -> None:
         super().__init__(trainable)

@@ -234,7 +234,7 @@ class Verdicts:
 
 
 def _strongest_estimate(estimates: list[Estimate]) -> Estimate | None:
-    """Returns the estimate with the most episodes among those that asked what the latest did.
+    """Returns the largest estimate among those with the same identity and limit as the latest.
 
     A quick later estimate thus hides no thorough one.
     """
@@ -246,7 +246,7 @@ def _strongest_estimate(estimates: list[Estimate]) -> Estimate | None:
 
 
 def _later_failure_sentences(evidence: Evidence) -> list[str]:
-    """Returns a sentence if an estimate has failed its gate since a sign-off that did not."""
+    """Returns a sentence if a later estimate failed its gate while the report's verdict did not."""
     failed = [estimate for estimate in evidence.later_estimates if estimate.gate == "fail"]
     deciding = evidence.verdict or evidence.estimate
     if not failed or not deciding or deciding.gate == "fail":

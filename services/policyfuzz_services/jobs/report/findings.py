@@ -215,7 +215,7 @@ def _compact_json(values: object) -> str:
 
 
 def _separate_rates_sentence(profile: Profile | Overview, estimate: Estimate) -> str:
-    """Returns the crash rule's rate beside the requirements', so that those cannot bury it."""
+    """Returns a sentence with the failure rates of the crash rule and each broken requirement."""
     rule = "Falls" if crash_is_fall(profile.manifest.spec.env) else "The crash rule"
     parts = [f"{rule}: {brief_rate_text(estimate.rates[CRASH_RULE_MARGIN])}"]
     for name, rate in estimate.rates.items():

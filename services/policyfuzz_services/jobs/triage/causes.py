@@ -51,7 +51,7 @@ class _ShrunkCrash:
     point: Array
     env_seed: int
     sides: Array
-    """For each coordinate, -1 or 1 if the point lies below or above nominal, and else 0."""
+    """The side of nominal on which each coordinate lies: -1 below, 1 above, and 0 at nominal."""
     region: Region | None = None
     """The region that would be measured around it. It is set once its recurrence is known."""
     compared: list["Cause"] = field(default_factory=list)
@@ -150,7 +150,7 @@ class CauseSearch:
         return in_any_box((cause.region.box for cause in self._causes_of(failure)), inputs)
 
     def _pick_crashes(self, size: int) -> list[tuple[int, Failure]]:
-        """Returns about `size` unexplained crashes to shrink next, as many of each failure."""
+        """Returns about `size` unexplained crashes to shrink next, split evenly among failures."""
         open_rows = {}
         for failure, filed in self._filed.items():
             rows = np.flatnonzero(filed & ~self.shrunk)
@@ -258,7 +258,7 @@ class CauseSearch:
         )
 
     def _add_cause(self, cause: Cause) -> Search[None]:
-        """Adds a cause that no known one contains, and merges into it those that are its edges."""
+        """Adds a cause unless a known one contains it, and absorbs connected stricter causes."""
         older = self._causes_of(cause.region.failure)
         if any(other.region.box.contains(cause.region.centre[None])[0] for other in older):
             return
@@ -359,7 +359,7 @@ class CauseSearch:
 
 
 def _may_share_cause(first: _ShrunkCrash, second: _ShrunkCrash) -> bool:
-    """Returns whether two crashes are off nominal in one direction, or the second is nominal."""
+    """Returns whether two crashes move some coordinate the same way, or the second moves none."""
     return bool((first.sides * second.sides > 0).any() or not second.needed.any())
 
 

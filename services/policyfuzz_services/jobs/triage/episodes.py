@@ -120,7 +120,7 @@ class CheckedInputs(Batch):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StoredCrashes(Batch):
-    """A campaign's unique crashes, with those that the validator shares."""
+    """A campaign's unique crashes, including those on which the validator fails too."""
 
     cases: Cases
     checks: Checks

@@ -127,7 +127,7 @@ class Example(Model):
     env_seed: int
     text: str
     off_nominal_before: int
-    """In how many coordinates that test differed from the nominal input."""
+    """The number of coordinates in which the stored crash differed from the nominal input."""
     off_nominal: list[str]
     """The coordinates that still differ from the nominal input."""
     verdict: str
@@ -181,8 +181,9 @@ class Mode(Model):
 
     @property
     def confirmed(self) -> Trigger | None:
-        """The trigger, if fresh cases have confirmed it. A stored triage may hold one that they
-        have not.
+        """The trigger if fresh cases have confirmed it, and otherwise None.
+
+        A stored triage may hold an unconfirmed trigger.
         """
         return self.trigger if self.trigger and self.trigger.is_confirmed(self.base) else None
 

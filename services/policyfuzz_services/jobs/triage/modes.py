@@ -35,7 +35,7 @@ class CrashGroup:
 
     failure: Failure
     rows: Array
-    """Their positions among the stored crashes."""
+    """The positions of the group's crashes among the stored crashes."""
     base: Share
     """The random cases that end in this mode."""
     rate: float
@@ -46,7 +46,7 @@ class CrashGroup:
     shrunk: Cases | None = None
     """The cases that some of the crashes were shrunk to."""
     counts: tuple[int, int] | None = None
-    """If the rows are a sample, the estimated numbers of unique and of distinct crashes."""
+    """The estimated numbers of unique and of distinct crashes, if `rows` is only a sample."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -57,7 +57,10 @@ class Region:
 
     @property
     def depends_on_circumstances(self) -> bool:
-        """Whether the failure recurs only if some circumstances keep their values."""
+        """Whether the failure recurs only if some circumstances keep their values.
+
+        A circumstance is a coordinate that has no nominal value.
+        """
         return bool((self.variation.circumstances & ~self.redrawn).any())
 
     def measure(self) -> Search[None]:
@@ -90,7 +93,10 @@ class Region:
         return bool(checks.has_failure(self.failure).mean() < _CROWDED_RATE)
 
     def tight_box(self) -> Search[Box]:
-        """Returns the box, contracted if the failure hardly fills it, as a ball would not."""
+        """Returns the box, contracted toward the centre if few of the cases in it fail.
+
+        That happens when the failing region is round, and leaves the box's corners empty.
+        """
         if self.noisy or (yield from self._rate_in(self.box)) >= 2 * _SHARE_OF_BEST_RATE:
             return self.box
         box, rate = yield from self._widest_good_contraction(self.box)
@@ -110,7 +116,10 @@ class Region:
         return box
 
     def _widest_good_contraction(self, box: Box) -> Search[tuple[Box, float]]:
-        """Returns the widest contraction with a fair share of the best rate, and that best rate."""
+        """Returns the widest contraction that fails often enough, and the highest rate of any.
+
+        Often enough is `_SHARE_OF_BEST_RATE` of that highest rate.
+        """
         boxes = [box, *(box.contract(self.centre, factor) for factor in _CONTRACTION_FACTORS)]
         rates = np.array((yield from run_in_lockstep(map(self._rate_in, boxes))))
         return boxes[int(np.argmax(rates >= _SHARE_OF_BEST_RATE * rates.max()))], rates.max()

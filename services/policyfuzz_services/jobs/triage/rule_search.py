@@ -78,6 +78,7 @@ class Box:
         """Returns the box with each bound at `factor` times its distance from `centre`."""
 
         def move(bound: float | None, column: int) -> float | None:
+            """Returns one bound moved toward the centre, and rounded."""
             if bound is None or bound == centre[column]:
                 return bound
             inner, outer = centre[column] + (bound - centre[column]) * factor * np.array([1, 1.05])

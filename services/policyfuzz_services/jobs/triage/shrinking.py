@@ -43,6 +43,7 @@ def nominal_input(space: InputSpace, random: Array, crashing: Array, passing: Ar
     everywhere = slice(None) if is_sequence(space) else None
 
     def crash_odds(label: str, column: int) -> float:
+        """Returns how often a label occurs in crashes against passes, with add-one smoothing."""
         crashes, passes = (
             label_mask(label, inputs, space)[:, everywhere or column].sum()
             for inputs in (crashing, passing)

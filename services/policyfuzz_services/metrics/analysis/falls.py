@@ -25,7 +25,7 @@ _NEAREST_SHARE = 0.35
 
 @dataclass(frozen=True)
 class FallKind:
-    """A cluster of falls, examples by its most typical member and by a near one unlike that."""
+    """A cluster of falls, with two examples: the most typical, and a near but different one."""
 
     size: int
     heatmaps: dict[int, Array]

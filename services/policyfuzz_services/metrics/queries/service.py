@@ -78,9 +78,7 @@ class LocalQueries:
         yield from export.encode_tables(tables, format_name)
 
     def _open_directory(self, campaign: str) -> CampaignDirectory:
-        """Returns a campaign's directory, reused with what it has verified until its manifest
-        changes.
-        """
+        """Returns a campaign's directory, cached until its manifest changes."""
         path = self._catalogue.find(campaign)
         try:
             status = CampaignDirectory(path).manifest_file.stat()

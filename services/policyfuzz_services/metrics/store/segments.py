@@ -130,7 +130,7 @@ def trajectories_from_table(table: pa.Table, info: EnvironmentInfo) -> Trajector
 
 
 def actions_from_table(table: pa.Table, info: EnvironmentInfo) -> list[Array | None]:
-    """Returns the actions of each test, one row for each step; None where empty were stored."""
+    """Returns the actions of each test, one row for each step; None where none were stored."""
     shape = info.spaces.action.shape
     lengths = _list_lengths(table["actions"]) // int(np.prod(shape))
     actions = _flatten_lists(table["actions"]).reshape(-1, *shape)

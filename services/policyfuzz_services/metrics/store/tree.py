@@ -52,7 +52,10 @@ class CampaignTree:
 
 
 def check_campaign_name(name: str, is_portable: bool) -> None:
-    """Raises SetupError unless the name is one folder's; with `is_portable`, on any system."""
+    """Raises SetupError unless the name is a plain folder name.
+
+    With `is_portable`, a backslash or an overlong name is refused too.
+    """
     is_plain = name not in ("", "..") and Path(name).name == name and "\0" not in name
     fits_anywhere = "\\" not in name and len(name.encode(errors="replace")) <= _MOST_NAME_BYTES
     if not is_plain or (is_portable and not fits_anywhere):

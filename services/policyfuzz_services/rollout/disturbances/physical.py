@@ -68,7 +68,10 @@ class PhysicalDisturbance(Disturbance):
         return actions
 
     def _toggle(self, row: int, physics: Physics) -> None:
-        """Switches the change on or off in one episode, and redoes its quantity's later ones."""
+        """Switches the change on or off in one episode.
+
+        Later disturbances of the same quantity are undone first, and applied again afterwards.
+        """
         self._is_on[row] ^= True
         peers = self.context.changes[self.quantity]
         affected = peers[peers.index(self) :]

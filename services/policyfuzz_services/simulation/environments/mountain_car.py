@@ -85,9 +85,10 @@ class MountainCar(Environment):
 
 
 class _CarPhysics(Physics):
-    """The force, gravity and top speed of one car, as attributes with their names in Gymnasium."""
+    """Lets disturbances read and set a car's force, gravity and top speed, by Gymnasium's names."""
 
     def __init__(self, values: Array) -> None:
+        """Wraps `values`, the car's constants, which are changed in place."""
         self._values = values
 
     def attribute(self, path: str) -> float:
@@ -117,6 +118,7 @@ class _CarEpisodes(Episodes):
         self.first = _make_step(self._positions, self._velocities, 0.0, np.zeros(count, np.int8))
 
     def step(self, rows: Array, actions: Array) -> Step:
+        """Moves the cars in `rows` by one step. The goal is a pass, and a timeout a crash."""
         # The order of the float64 operations is Gymnasium's, so the results are equal bit for bit.
         position, velocity = self._positions[rows], self._velocities[rows]
         constants = self._constants

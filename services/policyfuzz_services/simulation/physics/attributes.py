@@ -118,7 +118,7 @@ class AttributePhysics(Physics):
     """Physics that can only read and set attributes, for a simulator of unknown kind."""
 
     def __init__(self, root: Any, unshare: Callable[[Any], Any] = lambda item: item) -> None:
-        """`unshare` is as for `AttributePath.set`."""
+        """Wraps `root`, at which all paths start. `unshare` is as for `AttributePath.set`."""
         self.root, self._unshare = root, unshare
 
     def attribute(self, path: str) -> Any:

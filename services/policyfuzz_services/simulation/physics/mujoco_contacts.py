@@ -77,7 +77,10 @@ class ContactFriction:
     """
 
     def __init__(self, layout: Any, standing: Any, floor: int | None = None) -> None:
-        """`standing` is data with the start pose, and `floor` the geom beneath it, if known."""
+        """Lists the model's possible contacts, and finds those of the feet on the ground.
+
+        `standing` is data with the start pose, and `floor` the geom beneath it, if known.
+        """
         self._layout, self._ground = layout, is_ground(layout)
         self._pairs = moving, other = all_pairs(layout)
         self._implicit = self._pairs[:, : len(moving) - layout.npair]

@@ -121,6 +121,7 @@ class MujocoPhysics(AttributePhysics):
         )
 
     def change_mass(self, body: str | None, add: float, scale: float, shift: Vector) -> Undo:
+        """Changes a body's mass and centre, and returns the undo. Only `scale` affects inertia."""
         model, index = self.root.model, self._body_id(body)
         if (mass := model.body_mass[index]) * scale + add <= 0:
             raise SetupError(f"It would leave no mass; the body has {mass:.3g} kg.")
@@ -144,6 +145,7 @@ class MujocoPhysics(AttributePhysics):
         return self._refresh_constants(_apply_changes(*changes))
 
     def scale_motors(self, scale: float, only: Only) -> Undo:
+        """Scales plain motors' gears and servos' gains, with their limits, and returns the undo."""
         model, layout, driven = self.root.model, self.layout, self.driven
         if not driven:
             raise SetupError("The model has no actuators.")

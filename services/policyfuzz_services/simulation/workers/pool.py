@@ -54,7 +54,7 @@ class PooledSimulation:
     def __init__(
         self, factory: Callable[[], LocalSimulation], size: int, eager: bool = True
     ) -> None:
-        """With `eager` the workers start now, and otherwise each when it is first needed."""
+        """Creates the pool. Workers start now if `eager`, and otherwise when first needed."""
         setup = WorkerSetup(factory)
         self._local = factory()
         self._workers = _WorkerPool(setup, size, eager)
@@ -77,6 +77,7 @@ class PooledSimulation:
         return run_task(self._describe_task(env))
 
     def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
+        """Returns the environment's findings. A worker's are cached, unless it is external."""
         if self._can_run_in_process(env):
             return self._local.examine(env, afterwards)
         key = (environment_key(env), afterwards)
@@ -112,6 +113,7 @@ class PooledSimulation:
         return episodes
 
     def rollout(self, rollout: Rollout) -> Task[Results]:
+        """Runs a rollout in a worker once one is free; for CARLA, in this process."""
         info = yield from self._describe_task(rollout.env)
         if info.external and is_built_in(rollout.env.name):
             return (yield from self._local.rollout(rollout))

@@ -45,7 +45,7 @@ class WorkerSetup:
     """What each worker starts from: its program, and a snapshot of this process's context."""
 
     def __init__(self, factory: Callable[[], LocalSimulation]) -> None:
-        """`factory` makes the simulation service in each worker."""
+        """Pickles `factory`, which makes the simulation service in each worker."""
         try:
             pickled = cloudpickle.dumps(factory)
         except Exception as error:

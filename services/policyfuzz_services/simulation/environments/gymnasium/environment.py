@@ -144,6 +144,7 @@ class GymnasiumEnvironment(Environment):
         return batch
 
     def examine(self, afterwards: bool) -> list[Finding]:
+        """Returns findings on the horizon, the crash rule, seeding and the first observation."""
         if afterwards:
             return []
         name, spaces, findings = self._spec.name, self.info.spaces, []
@@ -173,6 +174,7 @@ class GymnasiumEnvironment(Environment):
         return findings
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
+        """Returns each episode's two numbers from the user's `descriptor`, or else the default."""
         if not self._descriptor:
             return super().describe_behaviour(trajectories)
         states, actions = trajectories.states, trajectories.actions

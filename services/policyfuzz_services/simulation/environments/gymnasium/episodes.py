@@ -109,7 +109,7 @@ class GymnasiumEpisodes(Episodes):
     def __init__(
         self, envs: list[Env], resets: list[Any], states: StateEncoder, stepper: Stepper
     ) -> None:
-        """`resets` has the (observation, info) that each environment's reset returned."""
+        """Takes environments that have been reset, and each reset's (observation, info)."""
         self.envs, self._states, self._stepper = envs, states, stepper
         self._spaces, self._is_dict = states.spaces, states.spaces.is_dict
         self._warnings = _mujoco_warning_counters(envs)
@@ -122,6 +122,7 @@ class GymnasiumEpisodes(Episodes):
         )
 
     def step(self, rows: Array, actions: Array) -> Step:
+        """Steps the episodes `rows`, and returns a `RawStep` whose outcomes are not yet decided."""
         envs = [self.envs[row] for row in rows.tolist()]
         returned = self._stepper(envs, actions)
         if self._warnings:

@@ -126,6 +126,7 @@ class RobotEpisodes(Episodes, Substeps):
         return {OBSERVATION: self._history.add(rows, observations[OBSERVATION])}
 
     def step(self, rows: Array, actions: Array) -> Step:
+        """Turns actions into joint targets, simulates one policy step, and updates the signals."""
         setup, robot, steps = self.setup, self.robot, self._steps[rows]
         targets = setup.action_offset + setup.action_scale * actions
         if setup.target_bounds:
@@ -182,6 +183,7 @@ class RobotEpisodes(Episodes, Substeps):
         self._lags[rows[:, None], columns] += substeps[:, None]
 
     def earlier_observations(self, rows: Array, substeps: Array) -> Arrays:
+        """Returns the observations from `substeps` physics steps ago, built from saved states."""
         self._is_recorded = True
         current, late = self._state, np.flatnonzero(substeps)
         if not (len(late) and self._records):

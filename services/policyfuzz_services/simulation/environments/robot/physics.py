@@ -84,6 +84,7 @@ class RobotPhysics(MujocoPhysics):
         self._robots.kicks.append(partial(self.add_velocity, velocity))
 
     def set_attribute(self, path: str, value: Any) -> Undo:
+        """Sets an attribute, and copies any changed contact setting from the floor to the tiles."""
         robot, steps = self._robots.robot, {step.text for step in parse_path(path)}
         if robot.has_stated_gains and steps & _PLAIN_MOTOR_FIELDS:
             raise SetupError(

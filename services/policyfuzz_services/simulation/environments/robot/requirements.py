@@ -160,7 +160,7 @@ class DefaultRequirements:
         )
 
     def _recovery_formula(self, share: str, seconds: float) -> str:
-        """Returns the formula that the signal `share` always leaves its limit within `seconds`."""
+        """Returns the formula that the signal `share` stays at its limit for `seconds` at most."""
         window = self._format_time(min(self._to_steps(seconds), self._horizon // 2))
         return f"always(eventually[0, {window}]({share} < 0.99))"
 
@@ -210,7 +210,7 @@ class DefaultRequirements:
         return floors
 
     def _passes_standing_still(self) -> bool:
-        """Whether some command asks for motion, but none for more than its limit forgives."""
+        """Whether a robot that stands still would meet the tracking limits, though told to move."""
         leniency = self._window(self._span)[1]
         floors = {axis: floor * leniency for axis, floor in _TRACKING_FLOORS.items()}
         floors |= self._settled_floors()

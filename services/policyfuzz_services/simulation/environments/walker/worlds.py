@@ -51,6 +51,7 @@ class NumbaWorlds:
                 prepare(physics)
 
     def step(self, rows: Array, actions: Array) -> Array:
+        """Steps the walkers in `rows` under their disturbances; returns what `Worlds.step` does."""
         disturbed = [self._physics[row] for row in rows.tolist()] if self._physics else []
         _set_motors(self._walkers, rows, actions)
         for physics in disturbed:
