@@ -123,12 +123,14 @@ class ServedJobs:
         input_numbers = itertools.count(1)
 
         def note_input(path: str) -> str:
+            """Remembers which local path a server's input stands for, and returns the path."""
             folder = input_folder(next(input_numbers))
             if _is_local_input(path):
                 known[f"{folder}/{_upload_name(Path(path))}"] = Path(path)
             return path
 
         def note_output(path: str) -> str:
+            """Remembers where an output belongs locally, and returns its bare name."""
             out = _checked_output(Path(path), work)
             known[OUTPUT] = out.parent
             # Two outputs may lie in different folders.
@@ -158,6 +160,7 @@ class ServedJobs:
             self._restarts.call(lambda: self._download(summary.id, paths, job.supersedes_report))
 
         def name_campaign(folder: Path) -> str:
+            """Returns the arguments by which a command names this campaign on the server."""
             campaign = folder if folder in paths.known.values() else folder.name
             return f"{shell_quote(campaign)} --server {shell_quote(self._address)}"
 

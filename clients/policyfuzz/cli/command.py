@@ -72,8 +72,11 @@ def command(name: str | None = None) -> Callable[[Callable[..., Output]], click.
     """
 
     def decorate(function: Callable[..., Output]) -> click.Command:
+        """Builds the click command, and adds `--json` and `--verbose` to it."""
+
         @functools.wraps(function)
         def run(as_json: bool, verbose: bool, **arguments: Any) -> None:
+            """Calls the function, prints its answer, and exits with its status."""
             context = click.get_current_context()
             _set_up_process(verbose)
             context.obj = Terminal(sys.stdout, as_json)
@@ -97,6 +100,7 @@ class _Command(click.Command):
     """A command that under `--json` also prints a usage error as a JSON document."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Parses the arguments. With `--json`, a usage error is also printed as JSON."""
         as_json = "--json" in args
         try:
             return super().parse_args(ctx, args)

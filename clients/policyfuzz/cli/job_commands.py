@@ -36,6 +36,7 @@ def _make_command(name: str, jobs: list[Job[Any, Any]]) -> click.Command:
     """Returns the one command of these jobs. It runs the first, unless a flag selects another."""
 
     def run(server: str | None, detach: bool, gate: GateFlags = NO_GATE, **given: Any) -> Output:
+        """Builds the job's request from the flags and runs it, or shows a test for `--view`."""
         arguments = {name: value for name, value in given.items() if value is not None}
         if arguments.pop("view", False):
             return view_test(arguments, server)

@@ -37,6 +37,7 @@ def run_request(request: "Request", server: str | None, detach: bool, gate: Gate
         with _job_progress() as show:
 
             def listener(progress: JobProgress) -> None:
+                """Shows the progress, and notes whether the job has begun a campaign."""
                 nonlocal has_begun_campaign
                 has_begun_campaign |= progress.campaign is not None
                 show(progress)
@@ -126,6 +127,7 @@ def _job_progress() -> Iterator[Callable[[JobProgress], None]]:
     with progress_bar() as show:
 
         def show_progress(progress: JobProgress) -> None:
+            """Shows the running campaign's totals, or else the stage and the time left."""
             nonlocal announced_stage
             if progress.campaign:
                 if progress.stage != announced_stage:

@@ -23,6 +23,7 @@ def _combine(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     """Returns one decorator that applies all of these, with their options in this order."""
 
     def decorate(function: F) -> F:
+        """Applies the decorators as if they were stacked in the order given."""
         for decorator in reversed(decorators):
             function = decorator(function)
         return function
@@ -48,6 +49,7 @@ def _export_as(variable: str) -> Callable[[click.Context, click.Parameter, Any],
     """Returns an option's callback that sets an environment variable while the command runs."""
 
     def export(context: click.Context, option: click.Parameter, value: Any) -> None:
+        """Puts the option's value in the environment variable until the command ends."""
         if not value:
             return
         # --server is read first, by being eager.
@@ -88,7 +90,10 @@ trust_code = click.option(
 
 
 def gate(function: F) -> F:
-    """Adds the gate's flags to a command, which gets them as `GateFlags` in the argument `gate`."""
+    """Adds the flags that decide whether a command passes or fails in CI.
+
+    The command gets them as `GateFlags` in the argument `gate`.
+    """
 
     @click.option(
         "--fail-on-crash",
@@ -113,6 +118,7 @@ def gate(function: F) -> F:
     def with_gate(
         fails_on_any: bool, fails_on_avoidable: bool, accept: tuple[str, ...], **arguments: Any
     ) -> Any:
+        """Checks the accepted notice codes, and calls the command with its `GateFlags`."""
 
         if complaint := unknown_code_message(codes := parse_codes(accept)):
             raise SetupError(complaint)

@@ -37,6 +37,7 @@ def _progress_log() -> Iterator[Callable[[str, float], None]]:
     ended = threading.Event()
 
     def say_now_and_then() -> None:
+        """Logs the latest unlogged progress at intervals, until the work ends."""
         while not ended.wait(_LOG_SECONDS):
             if unsaid:
                 say(unsaid.pop())

@@ -29,6 +29,7 @@ def watch_campaign(remote: "Server", campaign: str, gate: GateFlags) -> tuple[Su
         with summaries.live_progress() as show:
 
             def progress(summary: Summary) -> None:
+                """Shows a summary, and keeps it as the latest."""
                 latest[:] = [summary]
                 show(summary)
 

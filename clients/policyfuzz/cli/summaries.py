@@ -21,6 +21,7 @@ def live_progress() -> Iterator[Callable[[Summary], None]]:
     with progress_bar() as show:
 
         def show_summary(summary: Summary) -> None:
+            """Shows a campaign's progress, unless the campaign has ended."""
             if summary.active:
                 show(progress_text(summary), summary.progress)
 

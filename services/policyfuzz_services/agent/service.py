@@ -22,7 +22,8 @@ from policyfuzz_services.simulation.environments.carla.pcla import PclaPolicy
 class _Policy(Protocol):
     """A loaded policy of any kind, which opens one session for each batch of episodes."""
 
-    def open(self, start: PolicyStart) -> PolicySession: ...
+    def open(self, start: PolicyStart) -> PolicySession:
+        """Returns the policy's session for one batch of episodes."""
 
 
 _CachedPolicy: TypeAlias = tuple[_Policy, str | None]

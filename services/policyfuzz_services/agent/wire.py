@@ -67,6 +67,7 @@ class RemoteAgent:
         self._stub = pb_grpc.AgentServiceStub(connection.channel)
 
     def open(self, start: PolicyStart) -> PolicySession:
+        """Opens a policy on the agent service, with a stream for one batch of episodes."""
         return _RemoteSession(BidirectionalStream(self._connection, self._stub.Act), start)
 
 
@@ -76,15 +77,18 @@ class _RemoteSession:
     def __init__(
         self, stream: BidirectionalStream[pb.ActRequest, pb.ActResponse], start: PolicyStart
     ) -> None:
+        """Sends the start request, and waits until the service has opened the policy."""
         self._stream = stream
         self._in_world = bool(start.worlds)
         self._exchange(pack(pb.ActRequest, start=start), _OPEN_SECONDS)
 
     def act(self, rows: Array, observations: Arrays) -> Array:
+        """Sends the observations of the episodes `rows`, and returns the service's actions."""
         request = pack(pb.ActRequest, observe={"rows": rows, "observations": observations})
         return messages.tensor_to_array(self._exchange(request, _ACT_SECONDS).actions, "actions")
 
     def close(self) -> None:
+        """Closes the stream. A policy in an external simulator first gets time to leave it."""
         with closing(self._stream), suppress(PolicyfuzzError):
             if self._in_world:
                 # The policy must have left the world before the next episode begins in it.

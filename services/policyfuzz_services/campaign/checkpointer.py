@@ -34,6 +34,7 @@ class Checkpointer:
     def __init__(
         self, manifest: Manifest, checkpoint: Checkpoint, metrics: Metrics, cautions: SetupCautions
     ) -> None:
+        """Restores the state that the checkpoint holds, if any, and starts the clock."""
         self._spec = manifest.spec
         self._metrics = metrics
         self._restored = checkpoint.summary

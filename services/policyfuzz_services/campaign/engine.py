@@ -43,10 +43,12 @@ class CampaignRun(Run[Summary]):
         """How many tests the last checkpoint holds."""
 
     def execute(self) -> None:
+        """Runs the campaign, and retries from its last checkpoint if a service drops out."""
         retry = make_retrier(self._backends.patience, progress=lambda: self.checkpointed_tests)
         self.summary = retry(self._run_from_checkpoint)
 
     def store_ending(self, status: Status, reason: str, error: PolicyfuzzError | None) -> None:
+        """Commits the final status with the last checkpoint, unless that says "finished"."""
         notices = [kinds.CAMPAIGN_STOPPED(cause=error)] if error else []
         ending = self.summary.replace(status=status, reason=reason, notices=notices)
         try:
@@ -60,6 +62,7 @@ class CampaignRun(Run[Summary]):
             self.summary = ending
 
     def describe_ending(self) -> str:
+        """Returns a line for the log with the final status, its reason and the totals."""
         end = self.summary
         totals = f"{end.tests} tests, {end.crashes} crashes"
         return f"Ended: {end.status} ({end.reason}) after {totals}. {' '.join(end.remarks)}"

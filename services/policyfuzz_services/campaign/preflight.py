@@ -82,6 +82,7 @@ class _Preflight:
     """The checks of one preflight, which share its random cases and their results."""
 
     def __init__(self, manifest: Manifest, runner: Runner, thorough: bool) -> None:
+        """Draws the random cases that the checks share: more if `thorough`, fewer if slow."""
         self.manifest = manifest
         spec = manifest.spec
         self._info = manifest.environment

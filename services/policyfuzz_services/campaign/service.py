@@ -63,40 +63,49 @@ class LocalCampaigns:
         )
 
     def upload(self, bundle: bytes) -> str:
+        """Stores a policy bundle after the upload check, if any, and returns its hash."""
         if self._check_upload:
             self._check_upload(bundle)
         return self._call_with_retries(self._metrics.put_policy, bundle)
 
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        """Returns the environment's spaces, horizon and defaults, from the simulation service."""
         return self._call_with_retries(self._submission_backends.simulation.describe, env)
 
     def check(self, spec: CampaignSpec) -> list[Finding]:
+        """Runs the full preflight on a spec, and returns its findings without starting it."""
         return self._call_with_retries(self._preflight, spec, run_full_preflight)
 
     def submit(self, spec: CampaignSpec, campaign: str | None = None) -> Summary:
+        """Runs the preflight, stores and queues the campaign, and returns its first summary."""
         self.supervisor.refuse_if_queue_is_full()
         preflight = partial(run_preflight, has_gate=self._has_gate)
         manifest = self._call_with_retries(self._preflight, spec, preflight)
         return self.supervisor.submit(partial(self._create, manifest, campaign))
 
     def resume(self, campaign: str, resources: Resources) -> Summary:
+        """Queues an interrupted campaign, to continue from its last checkpoint."""
         reopen = partial(self._reopen, resources=resources)
         return self._call_with_retries(self.supervisor.resume, campaign, reopen)
 
     def watch(self, campaign: str) -> Iterator[Summary]:
+        """Yields a campaign's summaries until it has ended."""
         # This first look waits for a metrics service that is restarting.
         self._call_with_retries(self.supervisor.summary, campaign)
         yield from self.supervisor.watch(campaign)
 
     def cancel(self, campaign: str) -> Summary:
+        """Interrupts a campaign, which can be resumed later, and returns its summary."""
         return self._call_with_retries(self.supervisor.cancel, campaign)
 
     def summaries(self) -> list[Summary]:
+        """Returns the summaries of all stored campaigns, with the running ones up to date."""
         return self._call_with_retries(
             lambda: list(map(self.supervisor.refresh, self._metrics.summarise_all()))
         )
 
     def download(self, campaign: str) -> Iterator[FileChunk]:
+        """Yields the files of a campaign's directory, in chunks."""
         return self._metrics.read_files(campaign)
 
     def close(self) -> None:

@@ -213,6 +213,7 @@ class _TestsTable:
     """One page of a campaign's tests, filtered and sorted as the request's address says."""
 
     def __init__(self, campaign: CampaignView) -> None:
+        """Reads the filter, the order and the page from the URL, and queries those tests."""
         self._campaign, info = campaign, campaign.info
         stated = flask.request.args.items()
         self.arguments = {key: text for key, text in stated if text and key in _QUERY_ARGUMENTS}

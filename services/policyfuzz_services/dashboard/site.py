@@ -80,6 +80,7 @@ class CampaignView:
     """One campaign during one request. Each part is fetched when a page first asks for it."""
 
     def __init__(self, name: str) -> None:
+        """Loads the overview of the named campaign from the current site."""
         self.name = name
         self.overview = current_site().queries.overview(name)
         self.manifest, self.info = self.overview.manifest, self.overview.manifest.environment

@@ -28,6 +28,7 @@ class Batch:
     """Every subclass, by its name."""
 
     def __init_subclass__(cls) -> None:
+        """Registers the subclass by its name, which no other module's batch may have."""
         # A checkpoint finds the class by its bare name, so that modules are free to move.
         other = Batch.kinds.get(cls.__name__, cls).__module__
         if other != cls.__module__:
@@ -51,6 +52,7 @@ class Batch:
         return len(getattr(self, self._column_names()[0]))
 
     def __getitem__(self, rows: Rows) -> Self:
+        """Returns a batch of the same class with only the selected rows."""
         columns = {name: _select_rows(column, rows) for name, column in self.columns().items()}
         return type(self)(**columns)
 

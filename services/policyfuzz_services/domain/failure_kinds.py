@@ -29,6 +29,7 @@ class UnitCube:
     """
 
     def __init__(self, space: InputSpace) -> None:
+        """Works out the origin and the span that scale each mutable coordinate."""
         self._columns = np.flatnonzero(space.mutable)
         coordinates = [space.coordinates[column] for column in self._columns]
         self.dim = len(coordinates)

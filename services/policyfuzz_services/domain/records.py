@@ -119,6 +119,7 @@ class Trajectories(Batch):
     signals: Array | None = None
 
     def __post_init__(self) -> None:
+        """Checks that the lengths add up to the number of rows in each column."""
         if not self.lengths.sum() == len(self.states) == len(self.actions) == len(self.rewards):
             raise SetupError("The lengths of Trajectories do not add up to their rows.")
 

@@ -143,6 +143,7 @@ class ActionRescaler:
     """Maps actions linearly from a policy's bounds, by default [-1, 1], to the environment's."""
 
     def __init__(self, policy_spec: TensorSpec | None, env_spec: TensorSpec) -> None:
+        """Keeps both ranges, and refuses actions that are not a Box with finite bounds."""
         low, high = policy_spec.bounds() if policy_spec else (np.array(-1), np.array(1))
         bounds = [bound.astype(env_spec.dtype).ravel() for bound in env_spec.bounds()]
         policy_range = [bound.astype(env_spec.dtype).ravel() for bound in (low, high - low)]
@@ -151,6 +152,7 @@ class ActionRescaler:
             raise SetupError("rescale_actions needs Box actions with finite bounds.")
 
     def __call__(self, output: Array) -> Array:
+        """Returns a batch of actions rescaled, or unchanged if their size is wrong."""
         if output.size != len(output) * self._low.size:
             # `ActionDecoder` has the message for it.
             return output

@@ -343,6 +343,7 @@ class CampaignSpec(CampaignSettings):
 
     @property
     def agent_env(self) -> EnvironmentSpec:
+        """The environment with the agent's wrappers added, if there is an agent."""
         return self.env.with_wrappers_of(self.agent) if self.agent else self.env
 
 
@@ -358,6 +359,7 @@ class ResolvedSpec(CampaignSettings):
 
     @property
     def agent_env(self) -> EnvironmentSpec:
+        """The environment with the agent's wrappers added."""
         return self.env.with_wrappers_of(self.agent)
 
     @property

@@ -168,6 +168,7 @@ class Mutation:
     """
 
     def __init__(self, space: InputSpace) -> None:
+        """Sorts the mutable coordinates into real, integer and categorical ones."""
         self._cyclic = space.cyclic
         self._low, self._high = space.low, space.high
         # An integer whose step is 0 mutates as a category.

@@ -55,6 +55,7 @@ class GrowingColumns:
         return self._length
 
     def __getitem__(self, name: str) -> Array:
+        """Returns the filled rows of the named column, as a view."""
         return self._columns[name][: self._length]
 
     def take(self, rows: Rows) -> Arrays:

@@ -57,11 +57,13 @@ class LocalFuzzer:
         self._simulation = simulation
 
     def plan(self, setup: FuzzerSetup) -> StrategyPlan:
+        """Builds the strategy once, and returns its resolved settings and the data it needs."""
         strategy = self.open(setup).strategy
         settings = strategy.settings.model_dump(mode="json")
         return StrategyPlan(settings=settings, needs=strategy.needs)
 
     def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> "LocalSession":
+        """Starts a campaign's strategy in this process, or resumes it from a snapshot."""
         sample = functools.partial(self._simulation.sample, setup.spec.agent_env)
         case_factory = CaseFactory(setup.spec, setup.environment.input_space, sample)
         return LocalSession(setup, case_factory, snapshot)
@@ -73,6 +75,7 @@ class LocalSession:
     saved = stored_keys(strategy="strategy", case_factory="_case_factory", in_flight="_in_flight")
 
     def __init__(self, setup: FuzzerSetup, case_factory: CaseFactory, snapshot: bytes) -> None:
+        """Builds the strategy, and restores the snapshot's state if there is one."""
         self.strategy = make_strategy(setup, case_factory)
         self._name = setup.spec.strategy
         # Strategies seek low returns, so the margins take their place.

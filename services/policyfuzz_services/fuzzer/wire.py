@@ -129,10 +129,12 @@ class RemoteFuzzer:
         self._fuzz = pb_grpc.FuzzerServiceStub(connection.session_channel).Fuzz
 
     def plan(self, setup: FuzzerSetup) -> StrategyPlan:
+        """Asks the service for a strategy's resolved settings and the data that it needs."""
         request = pack(pb.PlanRequest, setup=setup)
         return unpack(StrategyPlan, self._connection.call(self._stub.Plan, request).plan)
 
     def open(self, setup: FuzzerSetup, snapshot: bytes = b"") -> FuzzerSession:
+        """Starts a strategy on the service, or resumes it there from a snapshot."""
         heartbeat = pack(pb.FuzzRequest, heartbeat={})
         stream = _FuzzStream(self._connection, self._fuzz, heartbeat)
         return _RemoteSession(stream, setup, snapshot)
@@ -142,6 +144,7 @@ class _RemoteSession:
     """Implements `FuzzerSession` over one gRPC stream."""
 
     def __init__(self, stream: _FuzzStream, setup: FuzzerSetup, snapshot: bytes) -> None:
+        """Sends the set-up and the snapshot, and receives the batches that were in flight."""
         self._stream = stream
         self._lock = threading.Lock()
         parts = [{"setup": setup}, *({"snapshot": chunk} for chunk in split_into_chunks(snapshot))]
@@ -151,17 +154,21 @@ class _RemoteSession:
         ]
 
     def ask(self, count: int) -> Proposals:
+        """Asks the remote strategy for its next batch of at most `count` cases."""
         responses = self._exchange([{"ask": count}])
         return Proposals.concatenate([unpack(Proposals, part.proposals) for part in responses])
 
     def judge(self, prefixes: Prefixes) -> Array:
+        """Asks the remote strategy for a mask of the paused episodes to stop."""
         responses = self._exchange({"judge": part} for part in prefixes.split(limits.CHUNK_BYTES))
         return tensor_to_array(responses[0].stop, "stop")
 
     def tell(self, results: Results) -> None:
+        """Sends the remote strategy the results of its oldest batch in flight."""
         self._exchange({"tell": part} for part in results.split(limits.CHUNK_BYTES))
 
     def snapshot(self) -> Snapshot:
+        """Fetches the remote strategy's saved state, with its remarks and cautions."""
         responses = self._exchange([{"save": {}}])
         remarks = [remark for part in responses for remark in part.remarks]
         cautions = [caution for part in responses for caution in part.cautions]

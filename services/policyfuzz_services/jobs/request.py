@@ -100,6 +100,7 @@ def _measurement_request(job: AnyJob, arguments: dict[str, Any], server: str | N
         fields["out"] = folder
 
     def build(host: Host) -> JobParameters:
+        """Uploads the policies to the host, and returns the job's spec."""
         spec = setup.spec(host.upload, host.describe)
         work: JobParameters = job.spec(spec=spec, fix_env_seed=fixes_env_seed(setup), **fields)
         return work

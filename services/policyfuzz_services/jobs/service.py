@@ -75,12 +75,15 @@ class LocalJobs:
         self._supervisor.ensure_ready()
 
     def upload_files(self, chunks: Iterable[FileChunk]) -> str:
+        """Stores a folder or a file as the input of one job, and returns its name."""
         return self._store.upload(chunks)
 
     def manifest(self, campaign: str) -> Manifest:
+        """Returns the manifest of a stored or uploaded campaign."""
         return CampaignDirectory(self._store.find(campaign)).manifest
 
     def submit(self, spec: JobSpec, job: str | None = None) -> JobSummary:
+        """Stores and queues a job, under the given name or a new one; returns its summary."""
         summary = JobSummary(
             id=job or generate_name(spec.kind),
             kind=spec.kind,
@@ -91,15 +94,19 @@ class LocalJobs:
         return self._supervisor.submit(lambda: self._new_run(create().summary))
 
     def resume(self, job: str) -> JobSummary:
+        """Queues an interrupted job again, and returns its summary."""
         return self._supervisor.resume(job, self._reopen)
 
     def watch(self, job: str) -> Iterator[JobSummary]:
+        """Yields a job's summaries until it has ended."""
         return self._supervisor.watch(job)
 
     def cancel(self, job: str) -> JobSummary:
+        """Interrupts a job, and returns its summary."""
         return self._supervisor.cancel(job)
 
     def summaries(self) -> list[JobSummary]:
+        """Returns the summaries of all jobs. One that cannot be read is logged and left out."""
         summaries = []
         for job in self._store.ids():
             try:
@@ -110,9 +117,11 @@ class LocalJobs:
         return summaries
 
     def result(self, job: str) -> str:
+        """Returns the result of a finished job, as JSON."""
         return self._read_finished(job).result
 
     def files(self, job: str) -> Iterator[FileChunk]:
+        """Yields the files that a finished job wrote, in chunks."""
         return self._store.read_files(self._read_finished(job))
 
     def close(self) -> None:
@@ -153,6 +162,7 @@ class _JobRun(Run[JobSummary]):
         self._process: ChildProcess | None = None
 
     def execute(self) -> None:
+        """Copies the inputs, runs the job in a child process, and stores its result and files."""
         job = self._store.stage_inputs(self._store.read(self.summary.id))
         self.summary = self.summary.replace(status="running")
         result = self._run_process(job)
@@ -166,6 +176,7 @@ class _JobRun(Run[JobSummary]):
     def store_ending(
         self, status: Status, reason: str, error: errors.PolicyfuzzError | None
     ) -> None:
+        """Writes the final status, its reason and any error to the job's stored summary."""
         ending = self.summary.replace(status=status, reason=reason, error=str(error or ""))
         try:
             self._store.write_summary(ending)
@@ -173,6 +184,7 @@ class _JobRun(Run[JobSummary]):
             self.summary = ending
 
     def describe_ending(self) -> str:
+        """Returns a line for the log with the job's final status and any error."""
         return f"The {self.summary.kind} job is {self.summary.status}. {self.summary.error}"
 
     def request_stop(self, reason: str) -> None:

@@ -49,7 +49,7 @@ class Subject:
     """The totals of the stored campaign, if the subject is one."""
 
     def stamp(self, result: Result, options: Model) -> Result:
-        """Returns a result with this subject's identity, and with the options that were stated."""
+        """Returns a result that records what it was measured on, and with which options."""
         return result.replace(identity=self.manifest.identity, options=stated_options(options))
 
     def store(self, series: ResultSeries[Result], result: Result) -> Result:

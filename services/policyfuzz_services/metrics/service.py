@@ -49,6 +49,7 @@ class LocalMetrics:
         self._guard = threading.Lock()
 
     def create(self, manifest: Manifest, summary: Summary) -> None:
+        """Creates a campaign's directory with its policies, and keeps it locked for writing."""
         directory = self._directory_for(summary.id)
         bundles = list(map(self.get_policy, manifest.spec.stored_files))
         with stage_new_campaign(directory) as (staging, lock):
@@ -112,9 +113,11 @@ class LocalMetrics:
             self._release_lock(directory.path)
 
     def summarise(self, campaign: str) -> Summary:
+        """Returns a campaign's last committed summary."""
         return self._find_directory(campaign).summary().replace(id=campaign)
 
     def summarise_all(self) -> list[Summary]:
+        """Returns all campaigns' summaries. One that cannot be read is logged and left out."""
         summaries = []
         for campaign in self._list_ids():
             try:
@@ -183,15 +186,18 @@ class TreeMetrics(LocalMetrics):
         self._tree = tree
 
     def _list_ids(self) -> list[str]:
+        """Returns the path within the tree of each campaign."""
         return self._tree.campaigns()
 
     def _directory_for(self, campaign: str) -> CampaignDirectory:
+        """Returns a new campaign's directory, which must lie in the folder for new ones."""
         name = campaign.rpartition("/")[2]
         if self._tree.new_id(name) != campaign:
             raise SetupError(f"A new campaign belongs in {self._tree.folder_for_new}.")
         return CampaignDirectory(self._tree.folder_for_new / name)
 
     def _find_directory(self, campaign: str) -> CampaignDirectory:
+        """Returns a stored campaign's directory, accepting only the usual spelling of its id."""
         path = self._tree.find(campaign)
         # Under two spellings of its id, one campaign could run twice with one lock.
         if self._tree.name_of(path) != campaign:

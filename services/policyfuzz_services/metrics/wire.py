@@ -83,11 +83,13 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
     def PutPolicy(
         self, requests: Iterator[pb.PutPolicyRequest], _: ServicerContext
     ) -> pb.PutPolicyResponse:
+        """Stores a streamed policy bundle, and replies with its hash."""
         return pb.PutPolicyResponse(policy=self._metrics.put_policy(receive_bundle(requests)))
 
     def GetPolicy(
         self, request: pb.GetPolicyRequest, _: ServicerContext
     ) -> Iterator[pb.GetPolicyResponse]:
+        """Streams the policy bundle that has the given hash, in chunks."""
         for chunk in split_into_chunks(self._metrics.get_policy(request.policy)):
             yield pb.GetPolicyResponse(data=chunk)
 
@@ -133,16 +135,19 @@ class _Servicer(pb_grpc.MetricsServiceServicer):
         return pb.CommitResponse()
 
     def Summarise(self, request: pb.SummariseRequest, _: ServicerContext) -> pb.SummariseResponse:
+        """Replies with a campaign's last committed summary."""
         return pack(pb.SummariseResponse, summary=self._metrics.summarise(request.id))
 
     def SummariseAll(
         self, request: pb.SummariseAllRequest, _: ServicerContext
     ) -> pb.SummariseAllResponse:
+        """Replies with the summaries of all stored campaigns."""
         return pack(pb.SummariseAllResponse, summaries=self._metrics.summarise_all())
 
     def ReadFiles(
         self, request: pb.ReadFilesRequest, _: ServicerContext
     ) -> Iterator[pb.ReadFilesResponse]:
+        """Streams the files of a campaign's directory, in chunks."""
         for chunk in self._metrics.read_files(request.id):
             yield pack(pb.ReadFilesResponse, chunk=chunk)
 
@@ -157,18 +162,22 @@ class RemoteMetrics:
         self._leases: dict[str, str] = {}
 
     def put_policy(self, bundle: bytes) -> str:
+        """Streams a policy bundle to the service, and returns its hash."""
         requests = bundle_messages(pb.PutPolicyRequest, bundle)
         return str(self._call(self._stub.PutPolicy, requests, SLOW_CALL_SECONDS).policy)
 
     def get_policy(self, policy: str) -> bytes:
+        """Downloads the policy bundle that has this hash."""
         responses = self._responses(self._stub.GetPolicy, pb.GetPolicyRequest(policy=policy))
         return b"".join(response.data for response in responses)
 
     def create(self, manifest: Manifest, summary: Summary) -> None:
+        """Creates a campaign on the service, and keeps the lease that permits writing to it."""
         request = pack(pb.CreateRequest, manifest=manifest, summary=summary)
         self._leases[summary.id] = self._call(self._stub.Create, request).lease
 
     def reopen(self, campaign: str) -> tuple[Manifest, Checkpoint]:
+        """Takes a new lease on a campaign, and returns its manifest and last checkpoint."""
         # It reads every segment before it answers.
         request = pb.ReopenRequest(id=campaign)
         parts = list(self._responses(self._stub.Reopen, request, SLOW_CALL_SECONDS))
@@ -178,25 +187,30 @@ class RemoteMetrics:
         return unpack(Manifest, parts[0].manifest), Checkpoint(summary, state)
 
     def record(self, campaign: str, tests: Tests) -> None:
+        """Streams tests to a campaign under its lease. They are durable after `commit`."""
         parts = tests.split(limits.CHUNK_BYTES)
         requests = [pack(pb.RecordRequest, id=campaign, tests=part) for part in parts]
         requests[0].count, requests[0].lease = len(tests), self._leases.get(campaign, "")
         self._call(self._stub.Record, iter(requests))
 
     def commit(self, checkpoint: Checkpoint) -> None:
+        """Streams a checkpoint to the service, which makes it durable with the recorded tests."""
         head = pack(pb.CommitRequest, summary=checkpoint.summary, size=len(checkpoint.state))
         head.lease = self._leases.get(checkpoint.summary.id, "")
         state = (pb.CommitRequest(state=chunk) for chunk in split_into_chunks(checkpoint.state))
         self._call(self._stub.Commit, itertools.chain([head], state), SLOW_CALL_SECONDS)
 
     def summarise(self, campaign: str) -> Summary:
+        """Asks the service for a campaign's last committed summary."""
         response = self._call(self._stub.Summarise, pb.SummariseRequest(id=campaign))
         return unpack(Summary, response.summary)
 
     def summarise_all(self) -> list[Summary]:
+        """Asks the service for the summaries of all stored campaigns."""
         response = self._call(self._stub.SummariseAll, pb.SummariseAllRequest())
         return [unpack(Summary, summary) for summary in response.summaries]
 
     def read_files(self, campaign: str) -> Iterator[FileChunk]:
+        """Downloads the files of a campaign's directory, and yields them in chunks."""
         for response in self._responses(self._stub.ReadFiles, pb.ReadFilesRequest(id=campaign)):
             yield unpack(FileChunk, response.chunk)

@@ -103,6 +103,7 @@ def best_threshold_baseline(
     """
 
     def peaks(episodes: Sequence[Array], side: Side) -> Array:
+        """Returns each episode's most extreme value of each column, toward one side."""
         return np.array([_toward_side(rows[:, :columns], side).max(axis=0) for rows in episodes])
 
     in_time = [rows[: len(rows) - lead] for rows in crashes if len(rows) > lead]

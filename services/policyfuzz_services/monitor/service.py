@@ -78,10 +78,12 @@ class LocalMonitoring:
         return cls(Monitor.load(file))
 
     def describe(self) -> MonitorInfo:
+        """Returns the part of the monitor's description that clients get."""
         fields = set(MonitorInfo.model_fields)
         return MonitorInfo(**self._monitor.description.model_dump(include=fields))
 
     def open(self, episodes: int) -> MonitorSession:
+        """Returns a session that follows this many episodes, if they are within the limit."""
         window_bytes = 4 * self._monitor.description.window * self._monitor.features
         most = min(_MOST_EPISODES, limits.BATCH_BYTES // window_bytes)
         if not 0 < episodes <= most:
@@ -146,6 +148,7 @@ class SafetyMonitor(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
     """
 
     def __init__(self, env: gymnasium.Env[Any, Any], file: Path | str) -> None:
+        """Loads the monitor in `file`, and refuses one that was trained on other spaces."""
         gymnasium.utils.RecordConstructorArgs.__init__(self, file=str(file))
         gymnasium.Wrapper.__init__(self, env)
         monitor = Monitor.load(Path(file).expanduser())
@@ -155,6 +158,7 @@ class SafetyMonitor(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.Recor
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Resets the environment, and adds the monitor's first assessment to the info."""
         observation, info = self.env.reset(seed=seed, options=options)
         return observation, info | self._assess(observation, None)
 

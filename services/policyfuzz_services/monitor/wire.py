@@ -64,10 +64,12 @@ class RemoteMonitoring:
         self._stub = pb_grpc.MonitorServiceStub(connection.channel)
 
     def describe(self) -> MonitorInfo:
+        """Asks the service for the description of its monitor."""
         response = self._connection.call(self._stub.DescribeMonitor, pb.DescribeMonitorRequest())
         return messages.unpack(MonitorInfo, response.monitor)
 
     def open(self, episodes: int) -> MonitorSession:
+        """Opens a stream on which the service follows this many episodes."""
         heartbeat = messages.pack(pb.AssessRequest, heartbeat={})
         stream: _Stream = BidirectionalStream(self._connection, self._stub.Assess, heartbeat)
         return _RemoteSession(stream, episodes)
@@ -77,10 +79,12 @@ class _RemoteSession:
     """A monitor session over one gRPC stream."""
 
     def __init__(self, stream: _Stream, episodes: int) -> None:
+        """Tells the service how many episodes to follow, and waits for its answer."""
         self._stream = stream
         stream.exchange(messages.pack(pb.AssessRequest, start={"episodes": episodes}), CALL_SECONDS)
 
     def assess(self, rows: Array, observations: Arrays, actions: Array | None) -> Assessments:
+        """Sends one step of the episodes `rows`, and returns the service's risks for them."""
         observe = {"rows": rows, "observations": observations, "actions": actions}
         request = messages.pack(pb.AssessRequest, observe=observe)
         response = self._stream.exchange(request, CALL_SECONDS)

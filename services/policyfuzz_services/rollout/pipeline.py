@@ -217,6 +217,7 @@ class Pipeline(Episodes):
 
     @cached_property
     def first(self) -> Step:  # type: ignore[override]
+        """The step after the reset, with its observations passed through the stages."""
         step = self.simulator.first
         return self._apply_observation_stages(np.arange(len(step)), step)
 
@@ -231,23 +232,28 @@ class Pipeline(Episodes):
         return self._apply_observation_stages(rows, step)
 
     def extras(self) -> Arrays:
+        """Returns the simulator's extra columns, merged with those of the stages."""
         stage_extras = (stage.extras for stage in self._stages if stage.extras)
         return reduce(operator.or_, stage_extras, self.simulator.extras())
 
     def signals(self, row: int) -> Array | None:
+        """Returns an episode's signals from the stage that records them, or the simulator's."""
         stage_signals = (stage.signals(row) for stage in self._stages)
         recorded = next((signals for signals in stage_signals if signals is not None), None)
         return self.simulator.signals(row) if recorded is None else recorded
 
     def flags(self) -> Array | None:
+        """Returns the union of the simulator's and the stages' flags; None if none has any."""
         all_flags = [self.simulator.flags(), *(stage.flags for stage in self._stages)]
         present = [flags for flags in all_flags if flags is not None]
         return reduce(np.bitwise_or, present) if present else None
 
     def picture(self) -> Array:
+        """Returns the simulator's RGB picture of the one episode."""
         return self.simulator.picture()
 
     def stop_watching(self) -> None:
+        """Tells the simulator to stop reading its external worlds."""
         self.simulator.stop_watching()
 
     def close(self) -> None:

@@ -65,6 +65,7 @@ class SignalRecorder(Stage):
         return step
 
     def signals(self, row: int) -> Array:
+        """Returns one episode's recorded signals, with a row per step and a column for each."""
         traces = self.traces(np.array([row]), int(self.context.steps[row]))
         return np.vstack([np.zeros((0, self.context.steps[row])), *traces.values()]).T
 

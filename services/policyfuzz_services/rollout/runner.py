@@ -56,6 +56,7 @@ class Runner:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Cancels the work that is queued, and waits for the threads to end."""
         self._closed.set()
         self._threads.shutdown(cancel_futures=True)
 

@@ -62,6 +62,7 @@ class Scenario(Environment):
     """
 
     def __init__(self, inner: Environment, spec: EnvironmentSpec) -> None:
+        """Tries out the spec's declarations, and adds them to the environment's description."""
         self._inner, self.code = inner, inner.code
         self._declared = declared = _Declarations(inner, spec)
         self._disabled: Sequence[str] = ()
@@ -108,15 +109,18 @@ class Scenario(Environment):
         return Pipeline(simulator, stages)
 
     def without(self, disturbances: Sequence[str]) -> Environment:
+        """Returns a copy in which the named disturbances never act."""
         calmer = copy.copy(self)
         calmer._disabled = disturbances
         return calmer
 
     @property
     def samples_its_space(self) -> bool:
+        """Whether the wrapped environment draws its inputs from the input space alone."""
         return self._inner.samples_its_space
 
     def sample(self, count: int, rng: np.random.Generator) -> Array:
+        """Draws `count` random inputs: the wrapped environment's, then the disturbances'."""
         if self.samples_its_space:
             return super().sample(count, rng)
         inner_inputs = self._inner.sample(count, rng)[:, : self._inner_dim]
@@ -126,16 +130,20 @@ class Scenario(Environment):
         return np.hstack([inner_inputs, InputSpace(coordinates=added).sample(count, rng)])
 
     def describe_behaviour(self, trajectories: Trajectories) -> Array:
+        """Returns the wrapped environment's behaviour descriptor for each episode."""
         return self._inner.describe_behaviour(trajectories)
 
     def margins(self, trajectories: Trajectories, returns: Array, extras: Arrays) -> Array | None:
+        """Returns each episode's distance from the wrapped environment's crash rule."""
         return self._inner.margins(trajectories, returns, extras)
 
     def examine(self, afterwards: bool) -> list[Finding]:
+        """Returns the wrapped environment's findings and, before a run, the declarations'."""
         findings = self._inner.examine(afterwards)
         return findings if afterwards else [*findings, *self._declared.findings()]
 
     def on_screen(self) -> AbstractContextManager[None]:
+        """Returns the wrapped environment's context for drawing episodes in a window."""
         return self._inner.on_screen()
 
     @property
@@ -191,6 +199,7 @@ class _Declarations:
     """The disturbances, signals and requirements of a spec, parsed for one environment."""
 
     def __init__(self, environment: Environment, spec: EnvironmentSpec) -> None:
+        """Parses the spec's disturbances, signals and requirements, and checks their names."""
         self._environment, info = environment, environment.info
         known = spec.step_seconds or environment.step_seconds
         self._assumes_time = not known
@@ -291,6 +300,7 @@ class _Captions:
         disturbances: Mapping[str, Disturbance],
         steps_per_second: float,
     ) -> None:
+        """Prepares each acting disturbance's text, its colour and the steps that show it."""
         # A video leaves out steps, and one picture is too short to read.
         least_steps = round(_MIN_CAPTION_SECONDS * steps_per_second)
         self._lines = []

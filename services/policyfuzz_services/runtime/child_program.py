@@ -19,6 +19,7 @@ class Pipes:
     def __init__(
         self, incoming: IO[bytes], outgoing: IO[bytes], on_close: Callable[[], None] = lambda: None
     ) -> None:
+        """Starts a thread that reads the incoming messages into a queue."""
         self._outgoing = outgoing
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         # A thread, because only that gives reads a timeout on every platform.

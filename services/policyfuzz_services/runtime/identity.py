@@ -45,6 +45,7 @@ class CodeHashes:
     """
 
     def __init__(self, names: Iterable[str], live: Mapping[str, Any]) -> None:
+        """Hashes the modules and the live objects that `names` refer to."""
         self.code: dict[str, str] = {}
         """A hash for each of the user's modules and live objects, by name."""
         self.libraries: dict[str, str] = {}

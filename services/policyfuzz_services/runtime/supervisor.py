@@ -33,16 +33,20 @@ class RunSummary(Protocol):
     """The fields that the supervisor reads in the summary of a campaign or of a job."""
 
     @property
-    def id(self) -> str: ...
+    def id(self) -> str:
+        """The name of the campaign or the job."""
 
     @property
-    def status(self) -> Status: ...
+    def status(self) -> Status:
+        """The state of the run, such as "queued", "running" or "finished"."""
 
     @property
-    def reason(self) -> str: ...
+    def reason(self) -> str:
+        """Why the run ended; empty until then."""
 
     @property
-    def active(self) -> bool: ...
+    def active(self) -> bool:
+        """Whether the run is queued or running."""
 
 
 SummaryT = TypeVar("SummaryT", bound=RunSummary)

@@ -59,6 +59,7 @@ class GuardedSimulation(ForwardingSimulation):
         self._simulation, self._allowlist = simulation, allowlist
 
     def _service_for(self, env: EnvironmentSpec) -> Simulation:
+        """Returns the wrapped service, or raises if the allowlist refuses the environment."""
         self._allowlist.check(env)
         return self._simulation
 

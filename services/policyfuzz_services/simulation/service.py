@@ -98,9 +98,11 @@ class LocalSimulation:
         return [*loaded.ids, *loaded.factories]
 
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        """Returns the environment's spaces, horizon and defaults."""
         return self.environment(env).info
 
     def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
+        """Returns the environment's findings, with checks of a plug-in's declarations first."""
         environment = self.environment(env)
         is_plugin = not (afterwards or registry.is_built_in(env.name)) and registry.is_registered(
             env.name
@@ -109,6 +111,7 @@ class LocalSimulation:
         return [*declared, *environment.examine(afterwards)]
 
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
+        """Draws `count` random inputs from the seed, if such a batch is within the limits."""
         environment = self.environment(env)
         check_batch_size(count, environment.info)
         return environment.sample(count, np.random.default_rng(seed))
@@ -255,23 +258,29 @@ class ForwardingSimulation(ABC):
     """A simulation service that passes each call on to another, chosen by the environment."""
 
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        """Asks the environment's service for its spaces, horizon and defaults."""
         return self._call(self._service_for(env).describe, env)
 
     def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
+        """Has the environment's service test the environment, and returns the findings."""
         return self._call(self._service_for(env).examine, env, afterwards)
 
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
+        """Has the environment's service draw `count` random inputs."""
         return self._call(self._service_for(env).sample, env, count, seed)
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
+        """Has the environment's service start episodes, for the caller to step."""
         return self._call(self._service_for(env).reset, env, cases)
 
     def rollout(self, rollout: Rollout) -> Task[Results]:
+        """Returns the task in which the environment's service runs a policy on the cases."""
         return self._service_for(rollout.env).rollout(rollout)
 
     def film(
         self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
     ) -> Footage:
+        """Has the environment's service replay the actions on a case and take pictures."""
         return self._call(self._service_for(env).film, env, case, actions, shots)
 
     @abstractmethod
@@ -376,6 +385,7 @@ class _CheckedEpisodes(Episodes):
         self.first = episodes.first
 
     def step(self, rows: Array, actions: Array) -> Step:
+        """Checks the rows and the actions, refuses episodes that have ended, and steps."""
         check_rows(rows, len(self._outcomes))
         actions = _check_actions(actions, self._action, len(rows))
         if (self._outcomes[rows] != Outcome.RUNNING).any():
@@ -386,6 +396,7 @@ class _CheckedEpisodes(Episodes):
         return step
 
     def extras(self) -> Arrays:
+        """Returns the extra columns of the wrapped episodes."""
         return self._episodes.extras()
 
     def close(self) -> None:

@@ -61,21 +61,25 @@ class RemoteSimulation:
         self._sessions = pb_grpc.SimulationServiceStub(connection.session_channel)
 
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        """Asks the service for an environment's spaces, horizon and defaults."""
         response = self._connection.call(self._stub.Describe, pack(pb.DescribeRequest, env=env))
         return unpack(EnvironmentInfo, response.info)
 
     def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
+        """Has the service test an environment, and returns the findings."""
         request = pack(pb.ExamineRequest, env=env, afterwards=afterwards)
         response = self._connection.call(self._stub.Examine, request, SLOW_CALL_SECONDS)
         return [unpack(Finding, finding) for finding in response.findings]
 
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
+        """Has the service draw `count` random inputs of an environment."""
         request = pack(pb.SampleRequest, env=env, count=count, seed=seed)
         # An external simulator may have to load its map first.
         response = self._connection.call(self._stub.Sample, request, SLOW_CALL_SECONDS)
         return tensor_to_array(response.inputs, "inputs")
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
+        """Starts episodes on the service, which the caller steps over a stream."""
         stream: _PlayStream = BidirectionalStream(self._connection, self._sessions.Play)
         return _RemoteEpisodes(stream, env, cases)
 
@@ -100,6 +104,7 @@ class RemoteSimulation:
     def film(
         self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
     ) -> Footage:
+        """Has the service replay the actions on a case, and streams the pictures back."""
         request = pack(pb.FilmRequest, env=env, cases=case, actions=actions, shots=shots)
         responses = self._connection.responses(self._stub.Film, request, SLOW_CALL_SECONDS)
         speed = next(responses).steps_per_second
@@ -121,9 +126,11 @@ class RoutedSimulation(ForwardingSimulation):
         self._by_name = by_name
 
     def _service_for(self, env: EnvironmentSpec) -> Simulation:
+        """Returns the service that is routed for the environment's name, or the default one."""
         return self._by_name.get(env.name, self._default)
 
     def _call(self, method: Callable[..., T], *arguments: object) -> T:
+        """Calls the method, and retries while the service is unavailable if that is set up."""
         if self._retry_seconds:
             return make_retrier(self._retry_seconds)(method, *arguments)
         return method(*arguments)
@@ -136,14 +143,17 @@ class _Servicer(pb_grpc.SimulationServiceServicer):
         self._simulation = simulation
 
     def Describe(self, request: pb.DescribeRequest, _: grpc.ServicerContext) -> pb.DescribeResponse:
+        """Replies with an environment's spaces, horizon and defaults."""
         env = unpack(EnvironmentSpec, request.env)
         return pack(pb.DescribeResponse, info=self._simulation.describe(env))
 
     def Examine(self, request: pb.ExamineRequest, _: grpc.ServicerContext) -> pb.ExamineResponse:
+        """Tests an environment, and replies with the findings."""
         env = unpack(EnvironmentSpec, request.env)
         return pack(pb.ExamineResponse, findings=self._simulation.examine(env, request.afterwards))
 
     def Sample(self, request: pb.SampleRequest, _: grpc.ServicerContext) -> pb.SampleResponse:
+        """Replies with random inputs of an environment, drawn from the given seed."""
         env = unpack(EnvironmentSpec, request.env)
         inputs = self._simulation.sample(env, request.count, request.seed)
         return pack(pb.SampleResponse, inputs=inputs)
@@ -212,14 +222,17 @@ class _RemoteEpisodes(Episodes):
     """A batch of episodes that a remote simulation service steps, over one stream."""
 
     def __init__(self, stream: _PlayStream, env: EnvironmentSpec, cases: Cases) -> None:
+        """Has the service reset the episodes, and keeps their first step."""
         self._stream = stream
         self._seconds = CALL_SECONDS + env.step_timeout
         self.first = self._exchange(pack(pb.PlayRequest, reset={"env": env, "cases": cases}))
 
     def step(self, rows: Array, actions: Array) -> Step:
+        """Sends the actions of the episodes `rows`, and returns their new states."""
         return self._exchange(pack(pb.PlayRequest, advance={"rows": rows, "actions": actions}))
 
     def extras(self) -> Arrays:
+        """Returns the extra columns that came with the latest step."""
         return self._extras
 
     def close(self) -> None:

@@ -59,6 +59,7 @@ class QuadrupedTask(VecEnv):
         return self._robots.first.observations[OBSERVATION]
 
     def step_async(self, actions: Array) -> None:
+        """Keeps the actions for `step_wait`, which does the work."""
         self._actions = actions
 
     def step_wait(self) -> Any:
@@ -108,13 +109,17 @@ class QuadrupedTask(VecEnv):
         pass
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        """Returns None for each robot, since there are no separate environments to ask."""
         return [None] * self.num_envs
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        """Not supported, since the robots are one batch and not separate environments."""
         raise NotImplementedError
 
     def env_method(self, method_name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Not supported, since the robots are one batch and not separate environments."""
         raise NotImplementedError
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
+        """Returns False for each robot, since none has a wrapper."""
         return [False] * self.num_envs

@@ -159,6 +159,7 @@ class _StageCallback(BaseCallback):
         self._updates_from = start + stage.refill
 
     def _on_step(self) -> bool:
+        """Reports the steps, pauses or resumes updates, and saves a checkpoint if one is due."""
         self._on_steps(self.num_timesteps)
         if self._stage.refill:
             # `learning_starts` would fill the buffer with random actions instead of the policy's.

@@ -50,6 +50,7 @@ class RemoteValidation:
         self._stub = pb_grpc.ValidationServiceStub(connection.channel)
 
     def validate(self, claim: CrashClaim) -> Task[Verdicts]:
+        """Sends crashes to the service, yields its heartbeats, and returns the verdicts."""
         request = pack(pb.ValidateRequest, claim=claim)
         # Longer than the service's own wait for a silent simulation replica.
         for response in self._connection.responses(self._stub.Validate, request, 2 * CALL_SECONDS):

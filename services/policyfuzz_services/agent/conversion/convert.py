@@ -177,7 +177,7 @@ def convert_live_model(
     if not policy.statistics and not model.get_vec_normalize_env():
         last = LastObservations.from_attributes(vars(model))
         notices += vec_normalize_search.check_missing_statistics(subject, last, spaces)
-    # An empty list is the user's word that it needs none.
+    # With an empty list, the user states that the policy needs no wrappers.
     if target and policy.wrappers != []:
         notices += check_wrappers(model, target, subject)
     return ConvertedPolicy(bundle, notices + _check_action_bounds(policy, bundle, target, subject))

@@ -47,6 +47,7 @@ class GraphStructure:
     """The inputs, outputs and weights of an ONNX graph, and what its nodes show about them."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
+        """Indexes the graph's weights, inputs and outputs, and the node behind each value."""
         self._graph = graph
         self._producers = {name: node for node in graph.node for name in node.output}
         self.weights = {tensor.name for tensor in graph.initializer}

@@ -40,6 +40,7 @@ class _PlaceholderUnpickler(pickle.Unpickler):
     """An unpickler that replaces every class and function but OrderedDict by a placeholder."""
 
     def find_class(self, module: str, name: str) -> Any:
+        """Returns an inert placeholder for any class but `OrderedDict`, importing nothing."""
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         return type("Placeholder", (Placeholder,), {"reference": f"{module}.{name}"})

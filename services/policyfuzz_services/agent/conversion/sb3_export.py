@@ -93,6 +93,7 @@ class Actor(torch.nn.Module):
     """
 
     def __init__(self, policy: BasePolicy, policy_spaces: Spaces) -> None:
+        """Wraps the policy, and declares the extra inputs for its LSTM state and its noise."""
         super().__init__()
         self.policy: Any = policy
         self.policy_spaces = policy_spaces

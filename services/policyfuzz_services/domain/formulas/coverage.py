@@ -1,4 +1,4 @@
-"""Whether episodes put a requirement to the test, or met it only vacuously."""
+"""Whether episodes exercised a requirement, or met it only vacuously."""
 
 import functools
 from collections.abc import Iterator

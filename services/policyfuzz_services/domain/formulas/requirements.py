@@ -19,6 +19,7 @@ class Requirements:
     def __init__(
         self, requirements: Mapping[str, str], signals: Mapping[str, str], clock: Clock
     ) -> None:
+        """Parses and checks the formulas, and lists the signals that they need recorded."""
         self.clock = clock
         self.formulas = {n: Formula(f"The requirement {n!r}", t) for n, t in requirements.items()}
         self.signals = {n: Formula(f"The signal {n!r}", t) for n, t in signals.items()}
@@ -30,7 +31,7 @@ class Requirements:
         for formula in self.formulas.values():
             self._check_is_judged(formula)
         self.conjuncts = {n: _split_conjuncts(f, self.resolve) for n, f in self.formulas.items()}
-        """The parts of each requirement that have to be put to the test separately."""
+        """The parts of each requirement that have to be exercised separately."""
         # Named signals can be used many times over, so a plain recursion could take for ever.
         self.is_given = functools.cache(self._is_given)
         self.lookahead = functools.cache(self._lookahead)

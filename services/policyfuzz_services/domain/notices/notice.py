@@ -81,6 +81,7 @@ class NoticeKind:
     remedy: str = ""
 
     def __post_init__(self) -> None:
+        """Refuses a notice that can block a gate but offers no remedy."""
         if self.severity.startswith("blocks") and not self.remedy:
             raise ValueError(f"The notice {self.code} can block a gate, so it needs a remedy.")
 
@@ -101,6 +102,7 @@ class _FactFormatter(string.Formatter):
     """Formats the facts in a notice's template: lists with commas, and `%` as a percentage."""
 
     def format_field(self, value: Any, format_spec: str) -> str:
+        """Formats a value, joining a list with commas and showing `%` as a percentage."""
         if isinstance(value, list):
             value = ", ".join(map(str, value))
         return format_percent(value) if format_spec == "%" else format(value, format_spec)

@@ -96,6 +96,7 @@ class CmaEs(Strategy[CmaEsSettings]):
     )
 
     def __init__(self, context: Context, settings: CmaEsSettings) -> None:
+        """Starts with no local search running and no starting point chosen."""
         super().__init__(context, settings)
         self._cube = UnitCube(self.space)
         self._requirements = list(context.environment.requirements)

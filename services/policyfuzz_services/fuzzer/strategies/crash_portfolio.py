@@ -75,6 +75,7 @@ class CrashPortfolio(Strategy[PortfolioSettings]):
     saved = stored_keys(arms="_by_name", bandit="_bandit", tests="_tests", rewarded="_rewarded")
 
     def __init__(self, context: Context, settings: PortfolioSettings) -> None:
+        """Builds each arm's strategy, with random and screening always among them."""
         assert settings.arms is not None
         if "portfolio" in settings.arms:
             raise SetupError("A portfolio cannot be one of its own arms.")
@@ -146,6 +147,7 @@ class CrashPortfolio(Strategy[PortfolioSettings]):
         return stop
 
     def remarks(self) -> list[str]:
+        """Returns each arm's yield of distinct crashes, if `show_yields` is set."""
         if not self.settings.show_yields:
             return []
         return describe_yields("Distinct crashes", self._by_name, self._rewarded, self._tests)

@@ -50,6 +50,7 @@ class CureFuzz(slot_search.SlotSearch[CureFuzzSettings]):
     only_passes_start = False
 
     def __init__(self, context: Context, settings: CureFuzzSettings) -> None:
+        """Builds the curiosity networks, and the detectors of novel and divergent episodes."""
         super().__init__(context, settings)
         state_size = context.environment.state_size
         self._curiosity = Curiosity(state_size, settings.learning_rate, self.rng)
@@ -58,12 +59,14 @@ class CureFuzz(slot_search.SlotSearch[CureFuzzSettings]):
         self._far = slot_search.OutlierDetector(settings.far_above, settings.outlier_share)
 
     def learn_corpus(self, entries: SlotEntries, paths: Trajectories, first: bool) -> None:
+        """Trains curiosity on initial episodes; the first also set the standardisation."""
         if first and self.settings.standardise:
             self._states.add(paths.states)
             self._returns.add(entries.returns)
         self._mark_novel(paths)
 
     def weigh_probed(self, entries: SlotEntries, probes: SlotEntries) -> Array:
+        """Returns each input's log energy, using how far its probe mutant diverged from it."""
         divergences = self._divergence(entries, probes)
         self._far.observe(divergences)
         return self._log_energy(entries, divergences)
@@ -71,6 +74,7 @@ class CureFuzz(slot_search.SlotSearch[CureFuzzSettings]):
     def assess(
         self, parents: SlotEntries, children: SlotEntries, paths: Trajectories
     ) -> tuple[Array, Array]:
+        """Marks the children that are novel or far from their parents, and gives log energies."""
         divergences = self._divergence(parents, children)
         unusual = self._mark_novel(paths) | self._far.observe(divergences)
         return unusual, self._log_energy(children, divergences)
@@ -101,6 +105,8 @@ class Curiosity:
     saved = stored_keys(predictor="_predictor")
 
     def __init__(self, state_size: int, learning_rate: float, rng: np.random.Generator) -> None:
+        """Builds a fixed random target network, and a predictor that learns to imitate it."""
+
         def build() -> nn.Module:
             """Builds a network of the shape that the target and the predictor share."""
             return networks.perceptron(state_size, _HIDDEN, _OUTPUTS)

@@ -81,6 +81,7 @@ class GModel(Strategy[GModelSettings]):
     )
 
     def __init__(self, context: Context, settings: GModelSettings) -> None:
+        """Chooses the round size, and builds the untrained generator and the novelty grid."""
         self._round_size = settings.round_size or max(_LEAST_ROUND, context.batch_size)
         super().__init__(context, settings.replace(round_size=self._round_size))
         self.initial = InitialPhase(self.case_factory, self._round_size // 2)
@@ -200,6 +201,7 @@ class Diffusion:
     saved = stored_keys(learner="_learner")
 
     def __init__(self, size: int, learning_rate: float, rng: np.random.Generator) -> None:
+        """Builds the denoising network for vectors of `size` numbers, and its optimiser."""
         self._size = size
         self._rng = rng
         sizes = (size + _TIME_CODES.shape[1], *_HIDDEN, size)

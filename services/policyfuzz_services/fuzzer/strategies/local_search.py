@@ -53,6 +53,7 @@ class LocalSearch:
     )
 
     def __init__(self, cube: UnitCube, start: Array, margin: float) -> None:
+        """Starts a search at the point `start`, whose test had this margin."""
         self._cube = cube
         self.best, self.least = start, margin
         self.columns: Array = np.arange(0)

@@ -62,6 +62,7 @@ class MdpFuzz(Strategy[Model]):
             self._admit(entries[worse], weights[worse])
 
     def cautions(self) -> list[str]:
+        """Warns if no mutation has changed the return, which leaves the search unguided."""
         if len(self._pool) and not self._total_weight:
             return [
                 "No mutation has changed the return, so mdpfuzz has nothing to steer by and "
@@ -295,17 +296,20 @@ class MdpFuzzGmm(slot_search.SlotSearch[SettingsT]):
         self._freshness = Freshness(settings)
 
     def learn_corpus(self, entries: SlotEntries, paths: Trajectories, first: bool) -> None:
+        """Fits the freshness model to initial episodes; the first also calibrate it."""
         if first:
             self._freshness.calibrate(paths)
         self._freshness.observe(paths)
 
     def weigh_probed(self, entries: SlotEntries, probes: SlotEntries) -> Array:
+        """Returns log weights from the change in return per coordinate that a probe changed."""
         changed = np.maximum((entries.inputs != probes.inputs).sum(axis=1), 1)
         return slot_search.log_weights_of(np.abs(probes.returns - entries.returns) / changed)
 
     def assess(
         self, parents: SlotEntries, children: SlotEntries, paths: Trajectories
     ) -> tuple[Array, Array]:
+        """Marks the fresh children, and gives log weights from their change in return."""
         changes = np.abs(children.returns - parents.returns)
         return self._freshness.observe(paths), slot_search.log_weights_of(changes)
 

@@ -64,6 +64,7 @@ class Portfolio(Strategy[PortfolioSettings]):
         return cls if settings.get("arms") is None else crash_portfolio.CrashPortfolio
 
     def __init__(self, context: Context, settings: PortfolioSettings) -> None:
+        """Builds the arms' strategies, and gives each arm its usual share of the steps."""
         super().__init__(context, settings)
         self._failure_kinds = FailureKinds(context.environment)
         self._shrinker = FailureShrinker(self.case_factory, UnitCube(self.space))
@@ -77,6 +78,7 @@ class Portfolio(Strategy[PortfolioSettings]):
 
     @property
     def needs(self) -> Needs:
+        """The data that results must carry, which is what the screening arm needs."""
         return self._screening.needs
 
     @property
@@ -136,6 +138,7 @@ class Portfolio(Strategy[PortfolioSettings]):
         self._arm_finds += np.bincount(arms[reward > 0], minlength=len(_ARMS))
 
     def remarks(self) -> list[str]:
+        """Returns each arm's yield of new or milder failures, if `show_yields` is set."""
         if not self.settings.show_yields:
             return []
         what = "New or milder failures"

@@ -44,6 +44,7 @@ class QdFuzz(Strategy[QdFuzzSettings]):
 
     @property
     def needs(self) -> Needs:
+        """Results must carry each episode's behaviour descriptor."""
         return Needs(descriptors=True)
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
@@ -72,6 +73,7 @@ class QdFuzz(Strategy[QdFuzzSettings]):
             self._insert(entries, descriptors)
 
     def cautions(self) -> list[str]:
+        """Warns if all episodes fell into one cell, which leaves one input to mutate."""
         if len(self._cells) == 1:
             return [
                 "All episodes fell into one cell, so qdfuzz mutates a single input; "

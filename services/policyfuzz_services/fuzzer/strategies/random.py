@@ -11,7 +11,8 @@ class Random(Strategy[Model]):
     needs_coordinates = False
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
+        """Returns `count` new random inputs, with no notes."""
         return self.case_factory.fresh(count, Phase.SEARCH, NO_GENERATION), {}
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
-        pass
+        """Ignores the results, since random search learns nothing."""

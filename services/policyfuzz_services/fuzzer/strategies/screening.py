@@ -70,6 +70,7 @@ class Screening(Strategy[ScreeningSettings]):
 
     @property
     def needs(self) -> Needs:
+        """Results must carry each episode's behaviour descriptor."""
         return Needs(descriptors=True)
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:
@@ -87,6 +88,7 @@ class Screening(Strategy[ScreeningSettings]):
         return Proposals.concatenate([mutants, self._ask_generated(count - len(mutants))])
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
+        """Adds the batch's tests to the history."""
         self.learn(proposals, results)
 
     def learn(self, proposals: Proposals, results: Results) -> Array:

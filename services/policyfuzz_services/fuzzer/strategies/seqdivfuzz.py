@@ -93,6 +93,7 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
     )
 
     def __init__(self, context: Context, settings: SeqDivFuzzSettings) -> None:
+        """Chooses the step at which episodes are judged, and sets up an untrained classifier."""
         info = context.environment
         self._checkpoint = settings.checkpoint or max(1, int(_CHECKPOINT_SHARE * info.horizon))
         super().__init__(context, settings.replace(checkpoint=self._checkpoint))
@@ -110,6 +111,7 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
 
     @property
     def needs(self) -> Needs:
+        """Results must carry trajectories, and with `stop_early` episodes pause to be judged."""
         pause_step = self._checkpoint if self.settings.stop_early else None
         return super().needs.replace(pause_step=pause_step)
 
@@ -149,6 +151,7 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
             self._counts["audited_crashes"] += int(crashed[audited][flagged].sum())
 
     def remarks(self) -> list[str]:
+        """Says how many episodes crashed among those that were audited in place of stopped."""
         if not (audited := self._counts["audited"]):
             return []
         crashes = self._counts["audited_crashes"]
@@ -360,6 +363,7 @@ class _FullEncoder(nn.Module):
     """The published encoder: convolutions over random subsets of the channels, beside an LSTM."""
 
     def __init__(self, subsets: Array, state_size: int, kernel_sizes: Sequence[int]) -> None:
+        """Builds the convolutions over subsets of the state, the LSTM and the output layers."""
         super().__init__()
         self._subsets: list[list[int]] = subsets.tolist()
         channels = (subsets.shape[1], *_FILTERS)

@@ -63,6 +63,7 @@ class SlotSearch(Strategy[SettingsT]):
 
     @property
     def needs(self) -> Needs:
+        """Results must carry the trajectory of every episode."""
         return Needs(trajectories="all")
 
     def ask(self, count: int) -> tuple[Proposals, Notes]:

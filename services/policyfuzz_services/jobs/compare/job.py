@@ -165,6 +165,7 @@ def _race_agents(scorers: dict[str, Scorer], cases: Cases, context: JobContext) 
             is_first_round = False
 
     def expected_episodes() -> int:
+        """Returns the episodes that the race takes in all if no more agents drop out."""
         return sum(len(entrant.scores if entrant.worse else cases) for entrant in entrants)
 
     with context.counting("running the agents on the same cases", expected_episodes):
@@ -205,6 +206,7 @@ def _summarise(entrant: Entrant, first: Entrant, names: Sequence[str]) -> Ranked
     alpha = entrant.alpha if is_dropped else statistics.ALPHA
 
     def failure_rate(failed: Array) -> FailureRate:
+        """Returns the share of failures in a mask, with its Clopper-Pearson interval."""
         low, high = statistics.clopper_pearson_interval(int(failed.sum()), len(failed), alpha)
         return FailureRate(rate=failed.mean(), low=low, high=high)
 
@@ -229,6 +231,7 @@ def _differences(entrant: Entrant, first: Entrant, names: Sequence[str]) -> Diff
     (before, after), alpha = _common_scores(first, entrant), entrant.alpha
 
     def rate_change(old: Array, new: Array) -> Difference:
+        """Returns the paired difference in failure rate, with its confidence interval."""
         paired = PairedOutcomes.of(old, new)
         return statistics.rate_difference(paired.broken, paired.fixed, len(new), alpha)
 

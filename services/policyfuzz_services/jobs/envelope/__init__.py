@@ -27,9 +27,11 @@ class EnvelopeJob(Job[EnvelopeSpec, Envelope]):
     setup_overrides = ("seed", "tests")
 
     def request(self, arguments: dict[str, Any], server: str | None = None) -> "Request":
+        """Returns the request, and refuses a time budget in place of a number of tests."""
         if arguments.get("time") is not None:
             raise SetupError("An envelope needs a fixed number of tests; give one with --tests.")
         return super().request(arguments, server)
 
     def default_folder(self, setup: "Setup") -> str:
+        """Returns a new folder under campaigns/, so that an envelope is always stored."""
         return self.new_folder(setup)

@@ -33,7 +33,7 @@ _MAX_RECURRENCE_TESTS = 400
 
 @dataclass(frozen=True)
 class Pair:
-    """Two rays of different coordinates, a value on each, and the failures with both values."""
+    """Two coordinates, a value on one side of each, and the failures with both values."""
 
     rays: tuple[Ray, Ray]
     values: tuple[float, float]

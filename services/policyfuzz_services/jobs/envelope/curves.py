@@ -1,4 +1,4 @@
-"""Tests the rays in rounds, and gives each its curve and its limit."""
+"""Tests each ray (one side of a coordinate) in rounds, and finds its failure curve and limit."""
 
 import numpy as np
 
@@ -85,6 +85,7 @@ class Curves:
     def __init__(
         self, sweep: Sweep, checks: list[str], tolerate: float, budget: int, counts_repeats: bool
     ) -> None:
+        """Gives each ray the most precise claim that its share of the budget can test."""
         self._sweep, self._checks, self._tolerate, self._budget = sweep, checks, tolerate, budget
         per_ray = (1 - _NOMINAL_SHARE - _SURVEY_SHARE) * budget / len(sweep.rays)
         self.rays: list[RayTests] = []

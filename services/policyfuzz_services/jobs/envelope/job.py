@@ -50,7 +50,10 @@ def envelope(work: EnvelopeSpec, context: JobContext) -> Envelope:
 
 
 def measure_envelope(subject: Subject, options: EnvelopeOptions, context: JobContext) -> Envelope:
-    """Returns a subject's envelope with its notices and its identity, without storing it."""
+    """Measures how far each disturbance or input can go before the agent fails too often.
+
+    The result has its notices and says what it was measured on. The caller stores it.
+    """
     tolerate = options.tolerate or models.DEFAULT_TOLERATE
     spec, info = subject.manifest.spec, subject.manifest.environment
     rng, accept = stream_rng(spec.seed, RandomStream.ENVELOPE), [*spec.accept, *options.accept]
@@ -71,7 +74,7 @@ def min_envelope_tests(space: InputSpace) -> int:
 
 
 def _usual_budget(rays: int, tolerate: float) -> int:
-    """Returns the least budget that detects a failing window a tenth as wide as its ray."""
+    """Returns the least budget that detects failures on a tenth of a coordinate's side."""
     others = _MIN_KEPT_SHARE * (_SCREENING_SHARE + _MAP_SHARE + _MILDEST_SHARE)
     return math.ceil(rays * usual_tests_per_ray(tolerate) / (1 - others))
 

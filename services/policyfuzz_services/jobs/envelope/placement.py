@@ -1,4 +1,4 @@
-"""A Bayesian model of a ray's failure curve, and the placement of tests that it guides.
+"""A Bayesian model of the failure rate along a ray (one side of a coordinate), which places tests.
 
 The model is a hidden Markov model: from one grid point to the next the log odds of failing drift
 upward, wander, and now and then jump. So neighbours share their evidence, but a cliff or a window
@@ -186,7 +186,10 @@ def _shortfall_from_even_coverage(tests: Array, density: float) -> Array:
 
 
 def fair_allowance(costs: Array, budget: float) -> float:
-    """Returns the most tests that one ray may take, if cheaper rays leave it their surplus."""
+    """Returns the cap on tests per ray (a side of a coordinate) that uses up the budget.
+
+    A ray that costs less than the cap leaves its surplus to the others.
+    """
     costs = np.sort(costs)
     shares = (budget - (np.cumsum(costs) - costs)) / np.arange(len(costs), 0, -1)
     return float(shares.max())

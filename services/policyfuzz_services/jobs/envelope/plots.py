@@ -23,6 +23,7 @@ def plot_curves(envelope: Envelope) -> Plot:
     """Returns a figure of each coordinate's failure curve; of many, those that have a limit."""
 
     def has_no_limit(name: str) -> bool:
+        """Returns whether the agent tolerates the coordinate's whole tested range."""
         return all(side.beyond_range for side in envelope.limits[name].sides)
 
     chosen = set(sorted(envelope.limits, key=has_no_limit)[:_MAX_CURVES])

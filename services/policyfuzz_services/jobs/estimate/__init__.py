@@ -22,6 +22,7 @@ class EstimateJob(Job[EstimateSpec, Estimate]):
     setup_overrides = ("seed", "tests")
 
     def apply_gate(self, result: Estimate, flags: GateFlags) -> Estimate:
+        """Returns the result with pass or fail decided anew, if the flags waive notices."""
         if not (flags.accept and result.evidence):
             return result
         notices = flags.add_waivers(result.notices)
@@ -29,4 +30,5 @@ class EstimateJob(Job[EstimateSpec, Estimate]):
         return result.replace(notices=notices, gate=gate, passed=gate == "pass")
 
     def exit_status(self, result: Estimate, flags: GateFlags) -> int:
+        """Returns the exit status for the gate on the failure rate."""
         return gate_exit_status(result.gate)

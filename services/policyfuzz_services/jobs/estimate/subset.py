@@ -47,9 +47,11 @@ class SubsetResult:
 
 
 class SubsetSimulation:
-    """Estimates a rare failure rate by one descent for each check, and adds their rates up.
+    """Estimates a rare failure rate by subset simulation.
 
-    `random` holds independent random cases that ran to their end, which are the first level.
+    Each check (the crash rule or a requirement) gets its own simulation, called a descent, and
+    their rates are added up. `random` holds independent random cases that ran to their end, which
+    are the first level.
     """
 
     def __init__(
@@ -89,7 +91,7 @@ class SubsetSimulation:
         return self._combine([runs.get(pilot.check, pilot) for pilot in pilots], lower_bound)
 
     def _run_pilots(self, budget: int) -> list[Descent]:
-        """Runs a small descent on each check, to learn its rough rate and number of levels."""
+        """Runs a small subset simulation per check, for its rough rate and number of levels."""
         count = len(self._check_names)
         share = min(_PILOT_SHARE, _MAX_SHARE_OF_ALL_PILOTS / count)
         episodes = min(int(share * budget), _MAX_PILOT_EPISODES)
@@ -135,7 +137,10 @@ class SubsetSimulation:
         return scored
 
     def _combine(self, descents: list[Descent], lower_bound: float) -> SubsetResult:
-        """Adds up the checks' rates, unless the sum is unreliable or lies below `lower_bound`."""
+        """Adds up the estimated rates of breaking the crash rule and each requirement.
+
+        The result gives only a reason if the sum is unreliable or lies below `lower_bound`.
+        """
         rates = {d.check: rate for d in descents if (rate := d.estimate()).reliable}
         if not rates:
             return SubsetResult(reason=self._explain_failure(descents))
@@ -180,14 +185,14 @@ class SubsetSimulation:
         return any(row[0] and not any(row[c] for c in rates) for row in self._broken_together)
 
     def _bound_unknown_rate(self, descent: Descent) -> float:
-        """Returns an upper bound on the rate of a check whose descent gave no reliable one."""
+        """Returns an upper bound on a check's rate where its simulation gave no reliable one."""
         broken = self._first_level.scored.broken[:, descent.check]
         plain_high = clopper_pearson_interval(int(broken.sum()), len(broken))[1]
         # Its few episodes leave the level's own probability uncertain too.
         return min(plain_high, 10 * max(descent.rough_bound, descent.rate))
 
     def _explain_failure(self, descents: list[Descent]) -> str:
-        """Returns a clause that says why the most promising of the descents gave no rate."""
+        """Returns a clause that says why the most promising simulation gave no rate."""
         descent = min(descents, key=lambda descent: (not descent.rate, descent.probability))
         if descent.check:
             margin = f"the margin of {self._check_names[descent.check]}"

@@ -21,9 +21,11 @@ class _MonitorJob(Job[SpecT, Evaluations]):
     command_group_help = "Train and evaluate monitors that warn of a crash."
 
     def document(self, result: Evaluations, flags: GateFlags) -> list[dict[str, Any]]:
+        """Returns the monitors' evaluations as a list, for `--json`."""
         return [evaluation.model_dump(mode="json") for evaluation in result.evaluations]
 
     def return_value(self, result: Evaluations) -> list[Evaluation]:
+        """Returns the monitors' evaluations as a list, for the Python function."""
         return list(result.evaluations)
 
 

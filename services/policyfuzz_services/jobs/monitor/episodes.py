@@ -122,6 +122,7 @@ class EpisodeIndex:
     """
 
     def __init__(self, path: Path) -> None:
+        """Indexes the finished episodes of every campaign at `path`, and refuses if none."""
         self.path = path
         self.campaigns = find_campaigns(path)
         self.manifest = self.campaigns[0].manifest
@@ -190,6 +191,7 @@ class EpisodeLoader:
         episodes = {key: self._cache[key] for key in tests.hashes.tolist() if key in self._cache}
 
         def missing_tests() -> IndexedTests:
+            """Returns the tests whose episodes have not been loaded yet."""
             return tests[~np.isin(tests.hashes, np.fromiter(episodes, np.uint64))]
 
         self.context.progress(stage)

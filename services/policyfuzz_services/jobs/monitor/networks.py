@@ -42,6 +42,7 @@ class EarlyWarningNet(nn.Module):
     """A small perceptron on four recent steps, normalised as in the training episodes."""
 
     def __init__(self, training: JoinedEpisodes) -> None:
+        """Builds the layers, and takes the inputs' scaling from the training episodes."""
         super().__init__()
         rows = torch.from_numpy(training.rows)
         self._mean, self._deviation = rows.mean(0), rows.std(0) + 1e-6
@@ -116,6 +117,7 @@ class TodyNet(nn.Module):
     """
 
     def __init__(self, features: int) -> None:
+        """Builds the learnt graphs over `features` nodes, the blocks and the output layer."""
         super().__init__()
         nodes = [max(1, round(features * (1 - _POOLED_SHARE * depth))) for depth in range(4)]
         # Choosing the strongest edges passes no gradient back, so these stay as they are drawn.
@@ -161,6 +163,7 @@ class _Block(nn.Module):
     """One layer of TodyNet: a convolution over time, one over the graph, and pooling of nodes."""
 
     def __init__(self, kernel: int, channels: tuple[int, int], nodes: tuple[int, int]) -> None:
+        """Builds the layers. `channels` and `nodes` each give the size before and after."""
         super().__init__()
         width = channels[1]
         self.over_time = nn.Conv2d(*channels, (1, kernel), padding=(0, kernel // 2))

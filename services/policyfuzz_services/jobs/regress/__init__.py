@@ -18,6 +18,7 @@ class RegressJob(Job[RegressSpec, Regression]):
     builder = "request:regress_request"
 
     def apply_gate(self, result: Regression, flags: GateFlags) -> Regression:
+        """Returns the result with pass or fail decided anew, if the flags waive notices."""
         if not flags.accept:
             return result
         notices = flags.add_waivers(result.notices)
@@ -25,4 +26,5 @@ class RegressJob(Job[RegressSpec, Regression]):
         return result.replace(notices=notices, gate=gate, passed=gate == "pass")
 
     def exit_status(self, result: Regression, flags: GateFlags) -> int:
+        """Returns `BROKEN` if an episode ended in an error, and else the gate's status."""
         return BROKEN if result.errors else gate_exit_status(result.gate)

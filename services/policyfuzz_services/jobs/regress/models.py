@@ -144,7 +144,7 @@ class Regression(WithNotices):
     difference: Difference | None = None
     """The new agent's failure rate minus the old one's, with an interval of 95% or more."""
     smallest_visible_loss: float | None = None
-    """The rise of the rate that the test finds four times in five; None if there is none."""
+    """The smallest rise of the failure rate that is detected with 80% power; None if none is."""
     returns: ReturnChange | None = None
     requirements: dict[str, RateChange] = Field(default_factory=dict)
     """The change on each requirement, and on "crash rule" too if there is any requirement."""

@@ -88,7 +88,7 @@ def describe_checks(names: list[str]) -> str:
 
 
 def _fresh_case_lines(result: Regression) -> list[str]:
-    """Returns lines on how the failures and the return changed on the fresh cases."""
+    """Returns lines on how the failures and the return changed on new random cases."""
     paired, level = result.paired, f"{format_percent(1 - min(result.alpha, ALPHA))} interval"
     lines = [
         f"Of {format_count(paired.cases, 'fresh case')} the old agent fails {paired.before:,} and "

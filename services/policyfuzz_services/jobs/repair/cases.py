@@ -184,6 +184,7 @@ class TrainingRounds:
     saved: ClassVar = {"finished": "_finished", "rng": "_rng", "hard_cases": "_hard"}
 
     def __init__(self, splits: CaseSplits, crashes: Cases, episodes: int) -> None:
+        """Divides a budget of episodes into rounds, and takes the crashes as hard cases."""
         self._splits, self._episodes, self._tracks_crashes = splits, episodes, bool(crashes)
         self._rng = stream_rng(splits.seed, RandomStream.REPAIR_TRAINING)
         self._hard = HardCases(splits.reseed_crashes(crashes, self._rng))

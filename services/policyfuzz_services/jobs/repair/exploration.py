@@ -152,9 +152,11 @@ class _GaussianPolicy(ExplorationPolicy):
         return self._actor_outputs(inputs) + self._deviation * inputs[NOISE_INPUT]
 
     def distribution(self, inputs: Inputs) -> torch.Tensor:
+        """Returns the mean actions, in units of the noise's standard deviation."""
         return self._actor_outputs(inputs) / self._deviation
 
     def log_prob(self, distribution: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+        """Returns Gaussian log densities; an action at a bound gets the whole tail's mass."""
         actions = actions.flatten(1)
         offsets = actions / self._deviation - distribution
         # An action at a bound stands for all the draws that were clipped to it.
@@ -163,6 +165,7 @@ class _GaussianPolicy(ExplorationPolicy):
         return torch.where(side != 0, tails, -0.5 * offsets**2).sum(1)
 
     def kl_divergence(self, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        """Returns each row's KL divergence between two Gaussians of unit variance."""
         return 0.5 * (old - new).square().sum(1)
 
 
@@ -170,6 +173,7 @@ class _BoltzmannPolicy(ExplorationPolicy):
     """A softmax over the agent's scores, tuned so that a quarter of its choices explore."""
 
     def __init__(self, trainable: TrainablePolicy, typical: Inputs) -> None:
+        """Finds the temperature that gives the wanted exploration on the `typical` inputs."""
         super().__init__(trainable)
         self._choices = trainable.spaces.action.choices
         with torch.no_grad():
@@ -190,16 +194,19 @@ class _BoltzmannPolicy(ExplorationPolicy):
         return self._actor_outputs(self._name_inputs(given)) / self._temperature
 
     def distribution(self, inputs: Inputs) -> torch.Tensor:
+        """Returns the log probability of every choice, by a softmax at the temperature."""
         groups = (self._actor_outputs(inputs) / self._temperature).split(self._choices, dim=1)
         return torch.cat([group.log_softmax(1) for group in groups], dim=1)
 
     def log_prob(self, distribution: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+        """Returns each action's log probability, summed over its discrete elements."""
         first = torch.tensor(np.cumsum([0, *self._choices[:-1]]))
         lowest = torch.tensor(self._trainable.spaces.action.bounds()[0].ravel()).long()
         columns = actions.reshape(len(actions), -1).long() - lowest + first
         return distribution.gather(1, columns).sum(1)
 
     def kl_divergence(self, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        """Returns each row's KL divergence between two categorical distributions."""
         return (old.exp() * (old - new)).sum(1)
 
 

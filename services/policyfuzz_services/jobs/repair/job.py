@@ -217,6 +217,7 @@ def _without_local_paths(result: Repair, folder: Path, out: Path) -> Repair:
     base = folder if out.resolve().is_relative_to(folder.resolve()) else out.resolve().parent
 
     def reference(file: str | None) -> str | None:
+        """Returns a file's path relative to `base`, or no path if none is given."""
         return file and Path(file).resolve().relative_to(base.resolve()).as_posix()
 
     agents = [

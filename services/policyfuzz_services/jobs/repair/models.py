@@ -61,6 +61,7 @@ class RepairSpec(JobParameters):
     options: RepairOptions = RepairOptions()
 
     def refuse_existing_output(self, out: Path) -> None:
+        """Raises `ConflictError` if the output exists, or the wanted control's file does."""
         refuse_existing_file(out)
         if self.options.control:
             refuse_existing_file(control_file(out))

@@ -67,6 +67,7 @@ class PracticeTraining:
         episodes: int,
         settings: PracticeSettings | None = None,
     ) -> None:
+        """Builds the exploring policy, the critic and the optimiser, and scales the rewards."""
         self._trainable, self._spaces = trainable, splits.info.spaces
         self._settings = settings or PracticeSettings()
         typical = splits.typical_episodes
@@ -135,6 +136,7 @@ class PracticeTraining:
         policy, settings = self._policy, self._settings
 
         def distribution_at(rows: torch.Tensor) -> torch.Tensor:
+            """Returns the current policy's action distribution for these rows of the inputs."""
             return policy.distribution({name: tensor[rows] for name, tensor in inputs.items()})
 
         with torch.no_grad():

@@ -74,7 +74,7 @@ def _verdict_sentence(agent: RepairedAgent) -> str:
 
 
 def _failure_rates(agent: RepairedAgent) -> str:
-    """Returns the words "fails on X of N held-out cases, against Y before", with the test."""
+    """Returns the words "fails on X of N held-out cases, against Y before", with a p-value."""
     paired = agent.failures
     p_value = paired.p_worse if paired.broken > paired.fixed else paired.p_better
     before, after = (format_percent(n / paired.cases) for n in (paired.before, paired.after))

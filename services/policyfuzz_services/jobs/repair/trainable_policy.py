@@ -48,6 +48,7 @@ class TrainablePolicy:
     def __init__(
         self, original: Bundle, info: EnvironmentInfo, code: CodeAccess, source: str = ""
     ) -> None:
+        """Rebuilds the bundle's Stable-Baselines3 policy with its weights, if it can train."""
         _refuse_untrainable(original, info)
         assert original.description.spaces
         self.original, self.algorithm = original, original.description.algorithm

@@ -204,6 +204,7 @@ class _WeightSelector:
     """
 
     def __init__(self, trainable: TrainablePolicy, splits: CaseSplits) -> None:
+        """Runs the original agent on the selection cases, to learn its mean return."""
         self._trainable, self._splits = trainable, splits
         self._original_return = _mean_return(splits.run(splits.spec.agent, splits.selection))
         weights = trainable.copy_weights()
@@ -264,6 +265,7 @@ def _add_to_replay_buffer(
     terminal[trajectories.starts + lengths - 1] = lengths <= splits.info.horizon
 
     def observation_at(row: int) -> Any:
+        """Returns one row of the inputs as a batch of one observation."""
         observation = {name: array[row : row + 1] for name, array in inputs.items()}
         return observation if trainable.spaces.is_dict else observation[OBSERVATION]
 

@@ -21,6 +21,7 @@ class ReplayJob(Job[ReplaySpec, Replay]):
     has_viewer = True
 
     def request(self, arguments: dict[str, Any], server: str | None = None) -> "Request":
+        """Returns the request. Without ids, a video or a plot, it replays every crash."""
         is_recorded = bool(arguments.get("video") or arguments.get("plot"))
         if arguments.get("ids") is None:
             return super().request(arguments | {"every_crash": not is_recorded}, server)
@@ -32,4 +33,5 @@ class ReplayJob(Job[ReplaySpec, Replay]):
         return super().request(arguments | {"ids": ids}, server)
 
     def exit_status(self, result: Replay, flags: GateFlags) -> int:
+        """Returns `GATE_FAILED` if a replay differed although the environment is repeatable."""
         return GATE_FAILED if result.differing and result.repeatable else SUCCESS

@@ -26,6 +26,7 @@ class ReportSpec(JobParameters):
     """Cluster every crash, however many, and not a seeded sample; this is slow."""
 
     def refuse_existing_output(self, out: Path) -> None:
+        """Refuses an existing file at `out`, unless that file is an earlier report."""
         refuse_non_report_file(out)
 
 

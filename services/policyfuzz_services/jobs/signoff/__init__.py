@@ -36,14 +36,17 @@ class SignoffJob(Job[SignoffSpec, Signoff]):
     supersedes_report = True
 
     def default_folder(self, setup: "Setup") -> str:
+        """Returns the folder that the set-up names, or else a new one under campaigns/."""
         return setup.stated.out or self.new_folder(setup)
 
     def apply_gate(self, result: Signoff, flags: GateFlags) -> Signoff:
+        """Returns the result with pass or fail decided anew from its stages and the flags."""
         result = result.replace(notices=flags.add_waivers(result.notices))
         fail_on = flags.fail_on or result.fail_on
         return result.with_gate(fail_on, result.campaign, result.envelope, result.estimate)
 
     def exit_status(self, result: Signoff, flags: GateFlags) -> int:
+        """Returns `BROKEN` after triage errors, else the campaign's or the gate's status."""
         if result.triage.errors:
             return BROKEN
         return campaign_exit_status(result.campaign) or gate_exit_status(result.gate)
@@ -55,6 +58,7 @@ class SignoffJob(Job[SignoffSpec, Signoff]):
         return {key: value for stage in stages for key, value in stage.items()} | document
 
     def with_commands(self, result: Signoff, name_campaign: Callable[[Path], str]) -> Signoff:
+        """Returns the result with replay commands that name the sign-off's folder."""
         # Its campaign has been downloaded with it, so the commands need no server.
         folder = shell_quote(Path(result.directory))
         return result.replace(triage=TriageJob().with_commands(result.triage, lambda _: folder))

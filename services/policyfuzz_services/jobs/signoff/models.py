@@ -62,12 +62,15 @@ class SignoffSpec(MeasurementSpec):
 
     @property
     def created_folder(self) -> str | None:
+        """The folder `out`, in which the sign-off creates its campaign."""
         return self.out
 
     def with_default_output(self) -> Self:
+        """Returns the spec with a server's folder as `out`, if it has no folder or campaign."""
         return self if self.out or self.campaign else self.replace(out=f"{OUTPUT}/signoff")
 
     def refuse_existing_output(self, out: Path) -> None:
+        """Raises `ConflictError` if the folder `out` holds a manifest already."""
         refuse_existing_file(out / job_results.MANIFEST_FILE)
 
 

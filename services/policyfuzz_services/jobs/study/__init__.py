@@ -28,11 +28,14 @@ class StudyJob(Job[StudySpec, Study]):
     reports_campaigns = True
 
     def exit_status(self, result: Study, flags: GateFlags) -> int:
+        """Returns the highest exit status among the study's campaigns."""
         return max(campaign_exit_status(summary, flags) for summary in result.campaigns)
 
     def document(self, result: Study, flags: GateFlags) -> dict[str, Any]:
+        """Returns the study's report for `--json`, with the worst of its campaigns' gates."""
         gate = worst_gate(map(flags.decide, result.campaigns))
         return result.report.model_dump(mode="json") | {"gate": gate}
 
     def return_value(self, result: Study) -> Report:
+        """Returns the study's report, for the Python function."""
         return result.report

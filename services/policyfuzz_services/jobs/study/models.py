@@ -55,9 +55,11 @@ class StudySpec(JobParameters):
 
     @property
     def created_folder(self) -> str | None:
+        """The study's folder."""
         return self.folder
 
     def with_default_output(self) -> Self:
+        """Returns the spec with a server's own folder for the study, if it names none."""
         return self if self.folder else self.replace(folder=f"{input_folder(1)}/study")
 
 

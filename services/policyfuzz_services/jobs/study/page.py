@@ -225,7 +225,7 @@ def _rank_table(comparison: Comparison, folded: bool) -> Table:
 
 
 def _pair_table(comparison: Comparison) -> Table:
-    """Returns the table of the test between every pair of strategies on each metric."""
+    """Returns the table of significance tests between all pairs of strategies, by metric."""
     rows: list[list[Cell]] = [
         [METRICS[key].title, *pair, *_contrast_cells(ranking.contrasts[pair])]
         for key, ranking in comparison.rankings.items()

@@ -23,9 +23,11 @@ class TriageJob(Job[TriageSpec, Triage]):
     is_resumable = True
 
     def exit_status(self, result: Triage, flags: GateFlags) -> int:
+        """Returns `BROKEN` if an episode ended in an error, and otherwise `SUCCESS`."""
         return BROKEN if result.errors else SUCCESS
 
     def with_commands(self, result: Triage, name_campaign: Callable[[Path], str]) -> Triage:
+        """Returns the result with replay commands that name the campaign for this machine."""
         from policyfuzz_services.jobs.triage.report import with_replay_commands
 
         campaign = name_campaign(Path(result.folder).parent)
@@ -42,8 +44,10 @@ class ModeReplayJob(Job[ExampleSpec, ExampleReplay]):
     text = "report:example_replay_lines"
 
     def request(self, arguments: dict[str, Any], server: str | None = None) -> "Request":
+        """Returns the request, always for a single worker."""
         # One episode needs no more workers.
         return super().request(arguments | {"workers": 1}, server)
 
     def exit_status(self, result: ExampleReplay, flags: GateFlags) -> int:
+        """Returns `GATE_FAILED` if the replay differed although the environment is repeatable."""
         return GATE_FAILED if result.repeatable and not result.identical else SUCCESS

@@ -64,6 +64,7 @@ class Diagnosis:
     def __init__(
         self, directory: CampaignDirectory, tests: int, options: TriageOptions, context: JobContext
     ) -> None:
+        """Reads the crashes, and runs random cases for ordinary states and the base rate."""
         evaluator = context.campaign_evaluator(directory, seed=options.seed, keep_errors=True)
         info = evaluator.info
         self._space = info.input_space
@@ -228,6 +229,7 @@ class Diagnosis:
         start = evaluator.episodes
 
         def check_within_budget(cases: Cases) -> Checks:
+            """Runs cases and reports progress, or raises once the search's budget is spent."""
             if (spent := evaluator.episodes - start) >= budget:
                 raise _BudgetSpentError
             self._context.progress("shrinking crashes to their causes", spent / budget)

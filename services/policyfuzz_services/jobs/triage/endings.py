@@ -85,6 +85,7 @@ def cluster_endings(features: Array) -> Array:
     points = clustering.project_with_pca(different)
 
     def make_cluster(rows: Array) -> _Cluster:
+        """Returns the cluster of these rows, with their points and their count of cases."""
         return _Cluster(rows, points[rows], int(cases[rows].sum()))
 
     pieces = clustering.cluster_with_kmeans(points, min(_PIECES, len(points)))
@@ -151,6 +152,7 @@ def _has_valley(first: _Cluster, second: _Cluster) -> bool:
     places = (np.vstack([first.points, second.points]) - first.centre) @ axis / (axis @ axis)
 
     def emptiest_band_count(middles: Array) -> int:
+        """Returns the fewest points that lie in a band around any of these middles."""
         return int((np.abs(places - middles[:, None]) <= _BAND_HALF_WIDTH).sum(axis=1).min())
 
     valley, peak = emptiest_band_count(_VALLEY_PLACES), emptiest_band_count(np.array([0.0, 1.0]))

@@ -27,6 +27,7 @@ class NumericColumns:
     """Computes the export's numeric columns from as few stored columns as possible."""
 
     def __init__(self, directory: CampaignDirectory) -> None:
+        """Maps each name that a query may use to the stored column that it comes from."""
         self._info = info = directory.manifest.environment
         stored = directory.columns() or empty_table(info).column_names
         margins = {f"extra_{name}": name for name in map(margin_name, info.requirements)}
@@ -100,6 +101,7 @@ class _QueryScan:
     """Applies one query's filters and sort order to a campaign, a segment at a time."""
 
     def __init__(self, directory: CampaignDirectory, query: Query) -> None:
+        """Checks the names in the query, and lists the stored columns that it has to read."""
         self._directory, self._query = directory, query
         self._numbers = NumericColumns(directory)
         names = [query.sort, *(bounds.column for bounds in query.ranges)]

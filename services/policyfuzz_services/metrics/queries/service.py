@@ -43,19 +43,24 @@ class LocalQueries:
         self._trend_reader = lru_cache(_MOST_TRENDS)(TrendReader)
 
     def listing(self) -> list[Listing]:
+        """Returns an entry for each campaign in the catalogue."""
         return list(map(self._describe_for_listing, self._catalogue.campaigns()))
 
     def overview(self, campaign: str) -> Overview:
+        """Returns a campaign's manifest, summary and trend, from a cached reader."""
         overview = self._trend_reader(self._open_directory(campaign)).overview()
         return overview.replace(summary=overview.summary.replace(id=campaign))
 
     def tests(self, query: Query) -> QueryPage:
+        """Returns one page of the tests that match the query."""
         return query_page(self._open_directory(query.campaign), query)
 
     def outcomes(self, campaign: str, x: str | None = None, y: str | None = None) -> OutcomeMap:
+        """Counts a campaign's tests and crashes in bins of the coordinates `x` and `y`."""
         return outcome_map(self._open_directory(campaign), x, y)
 
     def artifacts(self, campaign: str) -> list[Artifact]:
+        """Lists a campaign's policy and result files, each with its size and version."""
         artifacts = []
         for name, file in self._artifact_files(campaign).items():
             # A user may remove a file meanwhile.
@@ -66,12 +71,14 @@ class LocalQueries:
         return artifacts
 
     def artifact(self, campaign: str, path: str) -> Iterator[bytes]:
+        """Yields the contents of one of the files that `artifacts` lists, in chunks."""
         if not (file := self._artifact_files(campaign).get(path)):
             raise NotFoundError(f"The campaign {campaign!r} has no file {path!r:.80}.")
         for chunk in transfer.read_chunks(file, path):
             yield chunk.data
 
     def export(self, campaign: str, format_name: str, crashes: bool = False) -> Iterator[bytes]:
+        """Yields a campaign's tests, or only its crashes, as a file of the named format."""
         # Opened anew, so that it is verified anew.
         directory = CampaignDirectory(self._catalogue.find(campaign))
         tables = export.export_tables(directory, crashes, actions=False)

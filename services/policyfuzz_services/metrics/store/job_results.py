@@ -103,6 +103,7 @@ class ResultSeries(SeriesFiles, Generic[ModelT]):
     """The fields that are shown but not stored, such as local paths, as pydantic's `exclude`."""
 
     def __post_init__(self) -> None:
+        """Refuses a series whose files would not be recognised as results."""
         # Otherwise no stored result would be found again, and each would overwrite the last.
         if not series_for_file(Path(self.within, f"{self.name}.json")):
             raise ValueError(f"A series cannot be {self.within}/{self.name}; put it in {RESULTS}.")

@@ -16,6 +16,7 @@ class PolicyFolder:
         self._folder = folder
 
     def put_policy(self, bundle: bytes) -> str:
+        """Writes a bundle under its SHA-256 hash, unless it is there, and returns the hash."""
         if len(bundle) > limits.BUNDLE_BYTES:
             raise LimitError(f"A policy bundle is at most {limits.BUNDLE_BYTES // limits.MIB} MiB.")
         policy = hashlib.sha256(bundle).hexdigest()
@@ -24,6 +25,7 @@ class PolicyFolder:
         return policy
 
     def get_policy(self, policy: str) -> bytes:
+        """Reads the bundle with this hash, and raises if it is missing or damaged."""
         try:
             bundle = self.path(policy).read_bytes()
         except FileNotFoundError as error:

@@ -100,6 +100,7 @@ class Disturbance(Stage):
         text: Mapping[str, str],
         only: Only,
     ) -> None:
+        """Works out when the disturbance acts in each episode, and then calls `prepare`."""
         self.context = context
         self.values = values
         """A column over all the episodes for each parameter that is given or has a default."""

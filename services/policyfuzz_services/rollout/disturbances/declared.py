@@ -57,6 +57,7 @@ class _ParameterValue:
     """What a spec gives for one parameter of a disturbance: a fixed value, or one that varies."""
 
     def __init__(self, name: str, parameter: Parameter, written: Any, clock: Clock) -> None:
+        """Parses and checks a parameter as it is written: a fixed value, a range or choices."""
         self._name, self._parameter, self._clock = name, parameter, clock
         self.varies = isinstance(written, dict)
         if isinstance(written, list) and not parameter.takes_any:
@@ -163,6 +164,7 @@ class DeclaredDisturbance:
     """One disturbance of a spec, checked against its kind."""
 
     def __init__(self, name: str, spec: DisturbanceSpec, clock: Clock) -> None:
+        """Looks up the disturbance's kind, and parses and checks the keys that it is given."""
         self.name, self._kind_name = name, spec.kind
         with self._prefix_errors_with_name():
             self.kind = kind = find_disturbance_kind(spec.kind)

@@ -114,10 +114,12 @@ class ObservationDisturbance(Elementwise):
     noun = "observation"
 
     def prepare(self) -> None:
+        """Selects the elements of the observation to disturb."""
         self._select_elements(self.context.spaces.observations, self.context.observation_groups)
         super().prepare()
 
     def observe(self, rows: Array, observations: Arrays) -> Arrays:
+        """Returns the observations, disturbed in the episodes where the disturbance is active."""
         return self._disturb_tensors(rows, observations)
 
 
@@ -127,10 +129,12 @@ class ActionDisturbance(Elementwise):
     noun = "action"
 
     def prepare(self) -> None:
+        """Selects the elements of the action to disturb."""
         self._select_elements([self.context.spaces.action], self.context.action_groups)
         super().prepare()
 
     def act(self, rows: Array, actions: Array) -> Array:
+        """Returns the actions, disturbed in the episodes where the disturbance is active."""
         name = self.context.spaces.action.name
         return self._disturb_tensors(rows, {name: actions})[name]
 
@@ -148,12 +152,15 @@ class _Noise(Elementwise):
     alternatives = ("deviation", "chance")
 
     def takes(self, spec: TensorSpec) -> bool:
+        """Returns whether the tensor suits the noise: a Box needs `deviation`, others `chance`."""
         return (spec.kind == "box") == ("deviation" in self.given)
 
     def advice(self) -> str:
+        """Returns the end of a refusal, which suggests the other of `chance` and `deviation`."""
         return f"; give {'chance' if 'deviation' in self.given else 'deviation'} instead"
 
     def disturb(self, rows: Array, values: Array) -> Array:
+        """Returns the values with Gaussian noise, or with some replaced by random choices."""
         size = self.elements.size
         if "deviation" in self.given:
             noise = self.noise.normal(rows, size)
@@ -189,6 +196,7 @@ class ActionNoise(ActionDisturbance, _Noise):
         return observations
 
     def random_choices(self, rows: Array) -> Array:
+        """Draws a random action for each episode, among those that its mask allows."""
         if self._masks is None:
             return super().random_choices(rows)
         scores = self.noise.uniform(rows, self._masks.shape[1])
@@ -202,6 +210,7 @@ class ObservationBias(ObservationDisturbance):
     parameters: ClassVar[Mapping[str, Parameter]] = {"by": Parameter()}
 
     def disturb(self, rows: Array, values: Array) -> Array:
+        """Returns the values plus `by`."""
         return np.asarray(values + self.column("by", rows))
 
 
@@ -211,6 +220,7 @@ class ActionScale(ActionDisturbance):
     parameters: ClassVar[Mapping[str, Parameter]] = {"by": Parameter(neutral=1)}
 
     def disturb(self, rows: Array, values: Array) -> Array:
+        """Returns the values times `by`."""
         return np.asarray(values * self.column("by", rows))
 
 
@@ -232,9 +242,11 @@ class _WithHistory(Elementwise):
         self._starts_at_zero = self.noun == "action" and self.context.spaces.action.kind == "box"
 
     def takes(self, spec: TensorSpec) -> bool:
+        """Returns true for any tensor but an action that has a mask."""
         return not (self.noun == "action" and self.context.spaces.action_mask)
 
     def advice(self) -> str:
+        """Returns the end of a refusal, which says why a masked action cannot be repeated."""
         return " with a mask, which may forbid an earlier action"
 
     def start_history(self, rows: Array, values: Array) -> Array:
@@ -261,6 +273,7 @@ class _Delay(_WithHistory):
         super().prepare()
 
     def disturb(self, rows: Array, values: Array) -> Array:
+        """Adds the values to the history, and returns those from the delay's whole steps ago."""
         steps = self.start_history(rows, values)
         self.history[rows, steps % self.length] = values
         return np.asarray(self.history[rows, (steps - self.delay_steps[rows]) % self.length])
@@ -272,6 +285,7 @@ class _Dropout(_WithHistory):
     parameters: ClassVar[Mapping[str, Parameter]] = {"chance": Parameter(least=0, most=1)}
 
     def disturb(self, rows: Array, values: Array) -> Array:
+        """Returns the latest values that arrived, after losing this step's by chance."""
         self.start_history(rows, values)
         is_lost = self.noise.uniform(rows, 1)[:, 0] < self.values["chance"][rows]
         arrived = ~(is_lost & self.active(rows))
@@ -291,6 +305,7 @@ class ObservationDelay(ObservationDisturbance, _Delay):
         return super().observe(rows, observations)
 
     def disturb(self, rows: Array, values: Array) -> Array:
+        """Returns the values delayed by any substeps first, and then by the whole steps."""
         if self.has_substep_delay:
             # The difference keeps what the disturbances before this one have added.
             current, earlier = self._substep_values

@@ -43,6 +43,7 @@ class PhysicalDisturbance(Disturbance):
         self._edges = set(np.maximum(edges, 0).tolist())
 
     def try_out(self, row: int, physics: Physics) -> None:
+        """Applies the change and undoes it at once, so that any error shows early."""
         self.apply(physics, self.values_of(row))()
 
     def values_of(self, row: int) -> Values:
@@ -50,6 +51,7 @@ class PhysicalDisturbance(Disturbance):
         return {name: column[row : row + 1].tolist()[0] for name, column in self.values.items()}
 
     def before_reset(self, row: int, physics: Physics) -> None:
+        """Applies a change that starts at step 0, if it must precede the first observation."""
         is_first = self.matters[row] and self.starts[row] == 0 < self.ends[row]
         if is_first and self.precedes_reset(physics):
             self._toggle(row, physics)
@@ -96,15 +98,18 @@ class Attribute(PhysicalDisturbance):
 
     @classmethod
     def neutral(cls, parameter: str, physics: Physics, text: Mapping[str, Any]) -> Any:
+        """Returns the attribute's own value in the environment."""
         original = physics.attribute(text["path"])
         return original.tolist() if isinstance(original, np.ndarray | np.generic) else original
 
     def prepare(self) -> None:
+        """Names the quantity that changes, so that overlapping changes are undone in order."""
         first = re.split(r"[.\[]", self.text["path"].strip())[0]
         self.quantity = "model" if first in ("model", "world") else f"attribute {first}"
         super().prepare()
 
     def apply(self, physics: Physics, values: Values) -> Undo:
+        """Sets the attribute to `value`, or scales it and adds to it; returns the undo."""
         path = self.text["path"]
         if "value" in values:
             return physics.set_attribute(path, values["value"])
@@ -122,6 +127,7 @@ class Push(PhysicalDisturbance):
     quantity = "force"
 
     def apply(self, physics: Physics, values: Values) -> Undo:
+        """Applies a constant force to the body, and returns the undo."""
         return physics.push(self.text.get("body"), _vector(values, "force"))
 
 
@@ -134,14 +140,17 @@ class Friction(PhysicalDisturbance):
 
     @classmethod
     def neutral(cls, parameter: str, physics: Physics, text: Mapping[str, Any]) -> Any:
+        """Returns the environment's own friction for the selected contacts."""
         return physics.friction(text["only"])
 
     def try_out(self, row: int, physics: Physics) -> None:
+        """Checks that the friction can be read, and then tries the change."""
         # This refuses a change that no contact would feel.
         physics.friction(self.only)
         super().try_out(row, physics)
 
     def apply(self, physics: Physics, values: Values) -> Undo:
+        """Sets the friction to `value` or scales it, and returns the undo."""
         scale = values["scale"]
         return physics.change_friction(lambda old: values.get("value", old * scale), self.only)
 
@@ -158,6 +167,7 @@ class Mass(PhysicalDisturbance):
     settings: ClassVar[Mapping[str, bool]] = {"body": False}
 
     def apply(self, physics: Physics, values: Values) -> Undo:
+        """Changes the body's mass and shifts its centre, and returns the undo."""
         body, shift = self.text.get("body"), _vector(values, "shift")
         return physics.change_mass(body, values["add"], values["scale"], shift)
 
@@ -169,6 +179,7 @@ class MotorStrength(PhysicalDisturbance):
     takes_only = True
 
     def apply(self, physics: Physics, values: Values) -> Undo:
+        """Scales the forces of the selected motors, and returns the undo."""
         return physics.scale_motors(values["scale"], self.only)
 
 
@@ -179,6 +190,7 @@ class Damping(PhysicalDisturbance):
     takes_only = True
 
     def apply(self, physics: Physics, values: Values) -> Undo:
+        """Scales the damping of the selected joints, and returns the undo."""
         return physics.scale_damping(values["scale"], self.only)
 
 
@@ -191,9 +203,11 @@ class Slope(PhysicalDisturbance):
     }
 
     def precedes_reset(self, physics: Physics) -> bool:
+        """Returns whether observations show the slope, so that the first one must too."""
         return physics.senses_slopes
 
     def apply(self, physics: Physics, values: Values) -> Undo:
+        """Tilts gravity as if the ground sloped, and returns the undo."""
         return physics.tilt_gravity(*map(math.radians, (values["degrees"], values["heading"])))
 
 
@@ -205,10 +219,12 @@ class Kick(Disturbance):
     needs_physics = True
 
     def before_reset(self, row: int, physics: Physics) -> None:
+        """Schedules a kick at step 0 for the end of the reset."""
         if self.starts[row] == 0:
             physics.kick(self._velocity(row), after_reset=True)
 
     def try_out(self, row: int, physics: Physics) -> None:
+        """Schedules one kick, so that any error shows early."""
         physics.kick(self._velocity(row), after_reset=False)
 
     def act(self, rows: Array, actions: Array) -> Array:
@@ -231,6 +247,7 @@ class Command(PhysicalDisturbance):
     is_observed = True
 
     def apply(self, physics: Physics, values: Values) -> Undo:
+        """Changes the commanded velocities that the spec gives, and returns the undo."""
         return physics.set_command({name: values[name] for name in COMMANDS if name in self.given})
 
 
@@ -247,6 +264,7 @@ class RoughGround(PhysicalDisturbance):
         self.values["seed"] = self.noise.uniform(np.arange(len(self.starts)), 1)[:, 0] * 2**52
 
     def apply(self, physics: Physics, values: Values) -> Undo:
+        """Adds random bumps to the ground, and returns the undo."""
         return physics.roughen(values["height"], int(values["seed"]))
 
 
@@ -263,6 +281,7 @@ class Steps(PhysicalDisturbance):
     is_observed, takes_window = True, False
 
     def apply(self, physics: Physics, values: Values) -> Undo:
+        """Lays a flight of stairs ahead of the robot, and returns the undo."""
         count = round(values["count"])
         return physics.add_steps(values["height"], count, values["distance"], values["depth"])
 

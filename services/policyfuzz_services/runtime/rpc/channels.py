@@ -95,6 +95,7 @@ class Alarm:
     _watchdog: threading.Thread | None = None
 
     def __init__(self, cancel: Callable[[], object]) -> None:
+        """Registers an unset alarm, and starts the shared thread if this is the first."""
         self._cancel = cancel
         self._deadline = math.inf
         with Alarm._lock:
@@ -193,6 +194,7 @@ class _ResponseStream(Generic[Response]):
     """The responses of a streaming call, with a deadline for each."""
 
     def __init__(self, connection: Connection, method: Callable[..., Any], request: Any) -> None:
+        """Starts the streaming call, with an alarm that can cancel it."""
         self._call, self._peer = method(request, metadata=connection.metadata()), connection.peer
         self._alarm = Alarm(self._call.cancel)
 

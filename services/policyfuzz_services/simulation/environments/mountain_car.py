@@ -62,11 +62,13 @@ class MountainCar(Environment):
         )
 
     def start(self, cases: Cases) -> Episodes:
+        """Starts a vectorised batch of cars at the cases' positions and velocities."""
         return _CarEpisodes(cases.inputs, self.info.horizon)
 
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
     ) -> Episodes:
+        """Starts cars whose constants `prepare` may change; a drawn one is Gymnasium's."""
         if drawn:
             from gymnasium.envs.classic_control import MountainCarEnv
 
@@ -92,9 +94,11 @@ class _CarPhysics(Physics):
         self._values = values
 
     def attribute(self, path: str) -> float:
+        """Returns this car's value of the constant that `path` names."""
         return float(self._values[self._index_of(path)])
 
     def set_attribute(self, path: str, value: Any) -> Undo:
+        """Sets one of this car's constants to a number, and returns the undo."""
         if type(value) not in (int, float):
             raise SetupError(f"{path!r} should be a number, not {value!r:.60}.")
         original, index = self.attribute(path), self._index_of(path)

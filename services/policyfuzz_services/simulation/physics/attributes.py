@@ -122,9 +122,11 @@ class AttributePhysics(Physics):
         self.root, self._unshare = root, unshare
 
     def attribute(self, path: str) -> Any:
+        """Returns the value at `path` within the environment object."""
         return _cached_path(path).get(self.root)
 
     def set_attribute(self, path: str, value: Any) -> Undo:
+        """Sets the value at `path` for this episode alone, and returns the undo."""
         place, original = _cached_path(path), copy.copy(self.attribute(path))
         place.set(self.root, value, self._unshare)
         return lambda: place.restore(self.root, original)

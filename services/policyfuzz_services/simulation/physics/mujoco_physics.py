@@ -37,6 +37,7 @@ class MujocoPhysics(AttributePhysics):
         return self.root.model
 
     def signal(self, path: Sequence[int | str]) -> Callable[[], float]:
+        """Returns a function that reads the element of MuJoCo's data that `path` names."""
         field, index = self.locate(path)
         return partial(getattr(self.root.data, field).item, index)
 
@@ -64,10 +65,12 @@ class MujocoPhysics(AttributePhysics):
         return field, indices[select_indices(keys, len(indices), {}, f"{first} element")[0]]
 
     def set_attribute(self, path: str, value: Any) -> Undo:
+        """Sets an attribute, refreshes any constants derived from it, and returns the undo."""
         undo = super().set_attribute(path, value)
         return self._refresh_constants(undo) if mujoco_model.affects_constants(path) else undo
 
     def push(self, body: str | None, force: Vector) -> Undo:
+        """Adds a force to the body's `xfrc_applied`, and returns the undo."""
         applied = self.root.data.xfrc_applied
         return _apply_changes((applied, (self._body_id(body), slice(3)), lambda old: old + force))
 
@@ -108,9 +111,11 @@ class MujocoPhysics(AttributePhysics):
         return np.array(select_indices(only, self.layout.ngeom, by_name, "geom or body"))
 
     def friction(self, only: Only = ()) -> float:
+        """Returns the nominal sliding friction of the ground contacts, or those of `only`."""
         return self.contact_friction.nominal(self.root.model, self.geoms(only) if only else None)
 
     def change_friction(self, change: Callable[[Any], Any], only: Only) -> Undo:
+        """Changes the sliding friction of all contacts or those of `only`; returns the undo."""
         model = self.root.model
         if only:
             return _apply_changes(*self.contact_friction.changes(model, change, self.geoms(only)))
@@ -190,6 +195,7 @@ class MujocoPhysics(AttributePhysics):
         return range(self.layout.nu)
 
     def scale_damping(self, scale: float, only: Only) -> Undo:
+        """Scales the damping of the selected joints and their actuators; returns the undo."""
         model, layout = self.root.model, self.layout
         by_name = mujoco_model.dof_indices_by_joint(layout) if only else {}
         dofs = select_indices(only, layout.nv, by_name, "joint")
@@ -206,6 +212,7 @@ class MujocoPhysics(AttributePhysics):
         return _apply_changes(*changes)
 
     def tilt_gravity(self, angle: float, heading: float) -> Undo:
+        """Rotates gravity, the magnetic field and the wind alike, and returns the undo."""
         axis, options = slope_axis(heading), self.root.model.opt
 
         def tilt(vector: Array) -> Array:
@@ -263,6 +270,7 @@ def _apply_changes(*changes: ArrayChange) -> Undo:
         array[index] = change(array[index])
 
     def undo() -> None:
+        """Restores the values that the changes replaced."""
         for array, index, original in before:
             array[index] = original
 

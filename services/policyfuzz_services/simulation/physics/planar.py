@@ -56,15 +56,18 @@ class PlanarPhysics(Physics, ABC):
                 self._add_velocity(body, kick)
 
     def push(self, body: str | None, force: Vector) -> Undo:
+        """Applies a force in the plane to a body before each step, and returns the undo."""
         pushed, planar = self._resolve_body(body), _to_planar(force, "force")
         return self._on_each_step(lambda: self._add_force(pushed, planar))
 
     def kick(self, velocity: Vector, after_reset: bool) -> None:
+        """Queues a change of velocity in the plane, unless it is zero."""
         # A reset ends with a step of the world.
         if any(velocity):
             self._kicks.append(_to_planar(velocity, "velocity"))
 
     def friction(self, only: Only = ()) -> float:
+        """Returns the geometric mean of the ground's and a body's friction, as Box2D does."""
         body = self._selected_bodies(only)[-1]
         return math.sqrt(self._ground_friction() * self._frictions(body)[0])
 
@@ -91,6 +94,7 @@ class PlanarPhysics(Physics, ABC):
         return lambda: apply(float)
 
     def change_mass(self, body: str | None, add: float, scale: float, shift: Vector) -> Undo:
+        """Changes a body's mass, centre and inertia, and returns the undo."""
         changed, offset = self._resolve_body(body), _to_planar(shift, "shift")
         original = self._mass(changed)
         mass, centre = float(np.float32(original.mass * scale + add)), original.centre + offset
@@ -102,6 +106,7 @@ class PlanarPhysics(Physics, ABC):
         return lambda: self._set_mass(changed, original)
 
     def tilt_gravity(self, angle: float, heading: float) -> Undo:
+        """Rotates gravity within the plane, and returns the undo. A sideways heading raises."""
         if abs(math.sin(heading)) > 1e-9:
             raise SetupError("This world is flat, so the heading can only be 0 or 180.")
         original, angle = self._gravity(), angle * math.cos(heading)
@@ -131,6 +136,7 @@ class PlanarPhysics(Physics, ABC):
         joints = select_indices(only, len(WALKER_JOINTS), WALKER_JOINTS, "joint")
 
         def weaken_all() -> None:
+            """Calls `weaken` on each selected joint."""
             for joint in joints:
                 weaken(joint)
 
@@ -207,9 +213,11 @@ class Box2DPhysics(PlanarPhysics, AttributePhysics):
         self._body(body).linearVelocity = (new.real, new.imag)
 
     def _frictions(self, part: str) -> list[float]:
+        """Returns the friction of each fixture of a body, or of the ground."""
         return [fixture.friction for fixture in self._fixtures(part)]
 
     def _set_frictions(self, part: str, frictions: list[float]) -> None:
+        """Sets the friction of each fixture, and updates the contacts that exist already."""
         for fixture, friction in zip(self._fixtures(part), frictions, strict=True):
             fixture.friction = friction
         # A contact keeps the friction that its fixtures had when it began.
@@ -217,6 +225,7 @@ class Box2DPhysics(PlanarPhysics, AttributePhysics):
             contact.ResetFriction()
 
     def _mass(self, body: str) -> Mass:
+        """Returns the body's mass, centre and inertia from Box2D's mass data."""
         data = self._body(body).massData
         return Mass(data.mass, complex(*data.center), data.I)
 
@@ -238,6 +247,8 @@ class WalkerPhysics(Box2DPhysics):
     bodies = WALKER_BODIES
 
     def scale_motors(self, scale: float, only: Only) -> Undo:
+        """Scales the selected joints' torque limits on each step, and returns the undo."""
+
         def weaken(index: int) -> None:
             """Scales the torque limit of the joint with this index."""
             joint = self.root.joints[index]
@@ -252,6 +263,7 @@ class LanderPhysics(Box2DPhysics):
     bodies = ("lander", "leg_1", "leg_2")
 
     def scale_motors(self, scale: float, only: Only) -> Undo:
+        """Scales the impulses of all the lander's engines together, and returns the undo."""
         if only:
             raise SetupError("The lander's engines can be scaled only together; leave out `only`.")
         lander = self.root.lander

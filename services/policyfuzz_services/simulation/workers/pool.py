@@ -74,6 +74,7 @@ class PooledSimulation:
             return list(run_task(worker.call(_LOADING, "load_environments")))
 
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
+        """Returns the environment's description, waiting for a worker if one must make it."""
         return run_task(self._describe_task(env))
 
     def examine(self, env: EnvironmentSpec, afterwards: bool = False) -> list[Finding]:
@@ -94,6 +95,7 @@ class PooledSimulation:
         return list(findings)
 
     def sample(self, env: EnvironmentSpec, count: int, seed: int) -> Array:
+        """Draws random inputs, in a worker only if the environment has its own sampler."""
         if self._can_run_in_process(env):
             return self._local.sample(env, count, seed)
         profile = run_task(self._profile(env))
@@ -103,6 +105,7 @@ class PooledSimulation:
         return profile.info.input_space.sample(count, np.random.default_rng(seed))
 
     def reset(self, env: EnvironmentSpec, cases: Cases) -> Episodes:
+        """Starts episodes here if that is safe, or else in a worker held until they close."""
         if self._can_run_in_process(env):
             return self._local.reset(env, cases)
         with ExitStack() as resources:
@@ -129,6 +132,7 @@ class PooledSimulation:
     def film(
         self, env: EnvironmentSpec, case: Cases, actions: Array, shots: FrameSelection
     ) -> Footage:
+        """Films a case in a camera process, or in this one for a built-in external simulator."""
         if not is_built_in(env.name) or not self.describe(env).external:
             return self._camera.film(run_task(self._profile(env)), env, case, actions, shots)
         return self._local.film(env, case, actions, shots)
@@ -197,6 +201,7 @@ class _WorkerPool:
     """Lends workers. It starts one whenever none is idle, and keeps up to `size` idle ones."""
 
     def __init__(self, setup: WorkerSetup, size: int, eager: bool = True) -> None:
+        """Starts all `size` workers now if `eager`, and otherwise none yet."""
         self._setup, self._size = setup, size
         self.idle = deque(Worker(setup) for _ in range(size if eager else 0))
         self._all = set(self.idle)
@@ -235,19 +240,23 @@ class _WorkerEpisodes(Episodes):
     resources: ExitStack
 
     def __init__(self, worker: Worker, env: EnvironmentSpec, cases: Cases) -> None:
+        """Has the worker reset the episodes, and keeps their first step."""
         self._worker = worker
         self._deadline = Deadline.for_step(env)
         self.first = self._exchange("reset", env, cases)
 
     def step(self, rows: Array, actions: Array) -> Step:
+        """Steps the episodes `rows` in the worker, and raises if the worker has died."""
         if not self._worker.is_alive:
             raise UnavailableError("The episodes have ended with their process; reset them.")
         return self._exchange("step", rows, actions)
 
     def extras(self) -> Arrays:
+        """Returns the extra columns that came with the latest step."""
         return self._extras
 
     def close(self) -> None:
+        """Ends the episodes and gives the worker back, restarted if its memory has grown."""
         with self.resources, suppress(PolicyfuzzError):
             if self._worker.is_alive:
                 run_task(self._worker.call(self._deadline, "end_episodes"))

@@ -107,6 +107,7 @@ def _refusing_factory(env_id: str, cause: str) -> Any:
     """Returns an entry point that raises an error saying why the id could not be sent."""
 
     def refuse(**_: Any) -> None:
+        """Raises `SetupError`, saying why the environment cannot be sent to the workers."""
         raise SetupError(
             f"The environment {env_id!r} cannot be sent to the workers ({cause}); define it in a "
             "module, or make what it holds inside its constructor."

@@ -97,6 +97,7 @@ class Worker:
     _baseline_memory: int
 
     def __init__(self, setup: WorkerSetup, variables: Mapping[str, str] | None = None) -> None:
+        """Starts the worker's process, with `variables` added to its environment."""
         program, self._first_message = setup.program, setup.first_message
         self._program = replace(program, variables={**program.variables, **(variables or {})})
         self._start()

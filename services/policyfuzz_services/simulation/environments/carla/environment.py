@@ -57,6 +57,7 @@ class Carla(Environment):
     """
 
     def __init__(self, spec: EnvironmentSpec) -> None:
+        """Checks the spec and that CARLA's client is installed, without connecting yet."""
         for key in ("inputs", "crash", "wrappers", "descriptor"):
             if getattr(spec, key):
                 raise SetupError(f"The benchmark 'carla' takes no {key!r}; leave that out.")
@@ -90,6 +91,7 @@ class Carla(Environment):
         )
 
     def sample(self, count: int, rng: np.random.Generator) -> Array:
+        """Draws `count` random scenes, from the spawn points of the first CARLA server."""
         (servers := named_servers()).open()
         return scenes.sample(_get_spawn_points(servers.all[0]), count, rng)
 
@@ -116,6 +118,7 @@ class Carla(Environment):
         return descriptors
 
     def examine(self, afterwards: bool) -> list[Finding]:
+        """Checks each CARLA server's fitness, or with `afterwards` what was left on it."""
         return acceptance.examine(named_servers(), afterwards)
 
     def film(self, inputs: Array, env_seed: int, actions: Array) -> Iterator[Array]:
@@ -134,6 +137,7 @@ class Carla(Environment):
         return 20.0
 
     def close(self) -> None:
+        """Releases the CARLA servers, until they are next needed."""
         named_servers().close()
 
 

@@ -216,6 +216,7 @@ class Episode(Episodes):
         return self._trip.step()
 
     def step(self, rows: Array, actions: Array) -> Step:
+        """Sends the car's controls to CARLA for one step, and returns the new state."""
         assert self._trip
         report = self._server.call("step", self._step_seconds, control=actions[0].tolist())
         self._trip.advance(Snapshot.of(report))
@@ -224,10 +225,12 @@ class Episode(Episodes):
         return self._trip.step()
 
     def extras(self) -> Arrays:
+        """Returns the trip's measurements and the number of other vehicles; NaN if unknown."""
         values = {"npcs": self._npcs, **(self._trip.extras() if self._trip else {})}
         return {name: np.array([values.get(name, np.nan)], dtype=np.float64) for name in EXTRAS}
 
     def stop_watching(self) -> None:
+        """Removes the episode's sensor from the world, ignoring a failure to do so."""
         self._call_ignoring_failure("remove_sensor")
 
     def close(self) -> None:

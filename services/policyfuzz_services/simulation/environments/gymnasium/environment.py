@@ -55,6 +55,7 @@ class GymnasiumEnvironment(Environment):
     def __init__(
         self, spec: EnvironmentSpec, code: CodeAccess, other_names: Sequence[str] = ()
     ) -> None:
+        """Makes one trial instance, to learn the spaces, the horizon and the crash rule."""
         self._spec = spec
         self._factory = find_factory(spec, code, other_names)
         self._wrappers = [(code.load(w.name), w.arguments) for w in spec.wrappers]
@@ -102,11 +103,14 @@ class GymnasiumEnvironment(Environment):
         )
 
     def start(self, cases: Cases) -> episodes.GymnasiumEpisodes:
+        """Makes and resets one Gymnasium instance for each case."""
         return self._start_episodes(cases, self._make_env)
 
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
     ) -> episodes.GymnasiumEpisodes:
+        """Makes an instance for each case, and hands its physics to `prepare` before reset."""
+
         def make(start: EpisodeStart) -> Env:
             """Returns a new instance, after handing its physics to `prepare`."""
             env = self._make_rendering_env(start) if drawn else self._make_env(start)
@@ -118,6 +122,10 @@ class GymnasiumEnvironment(Environment):
         return self._start_episodes(cases, make)
 
     def margins(self, trajectories: Trajectories, returns: Array, extras: Arrays) -> Array | None:
+        """Returns each episode's distance from the termination bounds or `return_below`.
+
+        The smaller distance counts where both apply. The result is None where neither does.
+        """
         assert self.rules
         margins = [self._bounds.distances(trajectories)] if self._bounds else []
         if (threshold := self.rules.crash.return_below) is not None:

@@ -142,9 +142,11 @@ class GymnasiumEpisodes(Episodes):
         )
 
     def flags(self) -> Array | None:
+        """Returns `RAN_ALONE` for every episode if instances share state, and else None."""
         return np.full(len(self.envs), Flag.RAN_ALONE, np.uint8) if self.shares_state else None
 
     def picture(self) -> Array:
+        """Returns the first instance's rendering as an RGB array."""
         return np.asarray(self.envs[0].render())
 
     def close(self) -> None:

@@ -75,6 +75,7 @@ class FirstObservation:
         recorded: dict[str, Any],
         changes: list[AttributeChange],
     ) -> None:
+        """Saves the reset's result, and finds out which ways to rebuild it reproduce it."""
         self._core, self._arguments, self._changes = core, arguments, changes
         self._stale, self._info = copy.deepcopy(reset[0]), reset[1]
         self._old = [flatten_numbers(change.path.get(core)) for change in changes]

@@ -112,6 +112,7 @@ class DeclaredInputs:
     """The inputs that a spec declares for a Gymnasium environment; with none, the seed."""
 
     def __init__(self, declared: dict[str, InputSpec]) -> None:
+        """Checks that each input has a target, and builds the space; by default a seed."""
         self._declared = declared
         for name, spec in declared.items():
             if not spec.targets:

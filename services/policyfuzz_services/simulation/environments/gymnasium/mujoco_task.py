@@ -22,6 +22,7 @@ class TaskPhysics(MujocoPhysics):
         return bool(self.layout.body_dofnum[self.base] >= _PLANAR_FREEDOM)
 
     def kick(self, velocity: Vector, after_reset: bool) -> None:
+        """Makes the next reset or step end with a kick, which its observation then shows."""
         if not any(velocity):
             return
         # On the innermost environment, so that wrappers see the observation after the kick.

@@ -134,6 +134,7 @@ class _InfoKeyRecorder(Stage):
         """The words that stand within an info's values, and under which key."""
 
     def judge(self, rows: Array, step: Step) -> Step:
+        """Records the keys and the words in each episode's info, and passes the step on."""
         assert isinstance(step, RawStep)
         self.steps += 1
         for *_, info in step.returned:

@@ -45,6 +45,7 @@ class OffScreenCanvas(Canvas):
         self._renderer = mujoco.Renderer(self.model, _HEIGHT, _WIDTH)
 
     def draw(self, robot: "DrawnRobot") -> Array:
+        """Renders the robot without shadows or reflections, and returns the RGB picture."""
         camera, options = mujoco.MjvCamera(), mujoco.MjvOption()
         robot.set_view(camera, options)
         robot.follow(camera)
@@ -63,6 +64,7 @@ class WindowCanvas(Canvas):
     """A canvas that shows the robot in MuJoCo's interactive viewer, in real time."""
 
     def __init__(self, scene: Any) -> None:
+        """Opens MuJoCo's viewer, or raises `CannotDrawError`."""
         from mujoco import viewer
 
         super().__init__(scene)
@@ -75,6 +77,7 @@ class WindowCanvas(Canvas):
         self._shown_at = 0.0
 
     def draw(self, robot: "DrawnRobot") -> Array:
+        """Shows the robot in the viewer at real-time speed, and returns a dummy picture."""
         viewer = self._viewer
         if not viewer.is_running():
             raise WindowClosedError("The viewer was closed.")
@@ -105,6 +108,7 @@ class DrawnRobot(RobotEpisodes):
         self._level: float | None = None
 
     def picture(self) -> Array:
+        """Copies the robot's pose to the canvas, and returns what the canvas draws."""
         data = self._canvas.data
         data.qpos, data.mocap_pos = self.batch.qpos[0], self.batch.mocap_pos[0]
         data.mocap_quat = self.batch.mocap_quat[0]
@@ -112,6 +116,7 @@ class DrawnRobot(RobotEpisodes):
         return self._canvas.draw(self)
 
     def close(self) -> None:
+        """Releases the episode and an off-screen canvas. A window stays open."""
         if isinstance(self._canvas, OffScreenCanvas):
             self._canvas.close()
         super().close()

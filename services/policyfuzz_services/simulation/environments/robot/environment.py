@@ -42,6 +42,7 @@ class RobotEnvironment(Environment):
     def __init__(
         self, spec: EnvironmentSpec, robot: RobotSpec, packed: bytes, code: CodeAccess
     ) -> None:
+        """Compiles the scene, and builds the robot's observation, actions and requirements."""
         for key in ("arguments", "inputs", "crash", "wrappers", "descriptor", "step_seconds"):
             if getattr(spec, key):
                 raise SetupError(
@@ -96,11 +97,13 @@ class RobotEnvironment(Environment):
         )
 
     def start(self, cases: Cases) -> Episodes:
+        """Starts one robot for each case, with no change to its physics."""
         return self.start_with_physics(cases, lambda _: None)
 
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
     ) -> RobotEpisodes:
+        """Sets each robot's command, hands its physics to `prepare`, and resets the batch."""
         coordinates = dict(zip(self._varying, cases.inputs.T.tolist(), strict=False))
         commands = np.zeros((len(cases), len(COMMANDS)))
         for column, (name, command) in enumerate(self._command.items()):
@@ -123,6 +126,7 @@ class RobotEnvironment(Environment):
 
     @contextmanager
     def on_screen(self) -> Iterator[None]:
+        """Keeps MuJoCo's viewer open for the episodes that are drawn within the block."""
         from policyfuzz_services.simulation.environments.robot.drawing import WindowCanvas
 
         with closing(WindowCanvas(self.setup.scene.model)) as self._window:
@@ -130,9 +134,11 @@ class RobotEnvironment(Environment):
         self._window = None
 
     def margins(self, trajectories: Trajectories, returns: Array, extras: Arrays) -> Array:
+        """Returns how far each episode stayed from a fall."""
         return extras["fall_margin"]
 
     def examine(self, afterwards: bool) -> list[Finding]:
+        """Returns the notices about the robot's set-up as findings; none `afterwards`."""
         return [] if afterwards else [Finding.of("robot", n) for n in self.setup.robot.notices]
 
     @property

@@ -57,6 +57,7 @@ class RobotEpisodes(Episodes, Substeps):
     """The values at the end of the last step, from which signals are computed."""
 
     def __init__(self, setup: RobotSetup, commands: Array, seeds: Array) -> None:
+        """Allocates the MuJoCo batch and the buffers for one episode per command."""
         self.setup, self.robot, self.scene = setup, setup.robot, setup.scene
         self.commands = commands
         count, joints, model = len(commands), len(self.robot.joints), self.robot.model
@@ -120,9 +121,11 @@ class RobotEpisodes(Episodes, Substeps):
         return self.expanded[field]
 
     def note_actions(self, rows: Array, actions: Array) -> None:
+        """Keeps the policy's undisturbed actions, which an observation may include."""
         self._last_actions[rows] = actions
 
     def present(self, rows: Array, observations: Arrays) -> Arrays:
+        """Adds the observations to each episode's history, and returns the policy's input."""
         return {OBSERVATION: self._history.add(rows, observations[OBSERVATION])}
 
     def step(self, rows: Array, actions: Array) -> Step:
@@ -169,6 +172,7 @@ class RobotEpisodes(Episodes, Substeps):
         return self._make_step(np.where(fell, Outcome.CRASH.value, ended).astype(np.int8), rewards)
 
     def extras(self) -> Arrays:
+        """Returns each robot's distance from its start, whether it fell, and its fall margin."""
         place = slice(self.robot.base_position, self.robot.base_position + 2)
         moved = self._qpos[:, place] - self.robot.start_qpos[place]
         return {
@@ -178,6 +182,7 @@ class RobotEpisodes(Episodes, Substeps):
         }
 
     def delay_actions(self, rows: Array, columns: Array, substeps: Array) -> None:
+        """Adds `substeps` physics steps of lag to these joints' targets in the coming step."""
         if self._lags is None:
             self._lags = np.zeros(self._last_actions.shape, np.int64)
         self._lags[rows[:, None], columns] += substeps[:, None]
@@ -199,6 +204,7 @@ class RobotEpisodes(Episodes, Substeps):
         return {OBSERVATION: frames}
 
     def close(self) -> None:
+        """Drops all attributes, so that the MuJoCo batch is freed at once."""
         # Its own references would keep the batch's memory until the garbage collector runs.
         vars(self).clear()
 

@@ -42,6 +42,7 @@ class Ground:
     """
 
     def __init__(self, model: Any, base: int) -> None:
+        """Finds the ground's geoms, and refuses a scene in which the robot touches none."""
         self._model, self._data = model, mujoco.MjData(model)
         mujoco.mj_kinematics(model, self._data)
         static, (moving, other) = contacts.is_ground(model), contacts.all_pairs(model)
@@ -173,6 +174,7 @@ class Stance:
     """
 
     def __init__(self, model: Any, data: Any, base: int, ground: Ground, start: StartPose) -> None:
+        """Places the robot on the ground, and measures its height, heading and axes there."""
         self._model, self._data, self._base, self._ground = model, data, base, ground
         self._z = model.jnt_qposadr[model.body_jntadr[base]] + 2
         self.notices: list[Notice] = []

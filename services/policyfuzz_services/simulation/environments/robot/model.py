@@ -30,6 +30,7 @@ class RobotModel:
     """A robot's MuJoCo model, set up for its policy, with joints in the policy's order."""
 
     def __init__(self, compiled: Any, spec: RobotSpec, added_actuators: int) -> None:
+        """Copies the model, sets its timing and its servos, and finds the robot's parts."""
         self.model = model = copy.copy(compiled)
         model.opt.timestep = spec.timestep or model.opt.timestep
         # A batch cannot hold a sleeping state, and a robot that is driven never has one.
@@ -160,6 +161,7 @@ class Servos:
     """
 
     def __init__(self, model: Any, notices: list[Notice]) -> None:
+        """Finds which of the model's actuators are position or velocity servos already."""
         self._model, self._notices = model, notices
         if model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL.value:
             # Otherwise the ranges that MuJoCo ignores would become limits on the forces.

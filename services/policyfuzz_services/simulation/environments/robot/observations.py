@@ -37,6 +37,7 @@ class ObservationTerms:
     """The terms of a robot's observation. One frame holds each term once, with no history."""
 
     def __init__(self, spec: RobotSpec, code: CodeAccess, example: RobotState) -> None:
+        """Builds a reader for each term, and learns its size from the state `example`."""
         if not spec.observation:
             raise SetupError("List the terms of the policy's observation under robot.observation.")
         self._clip, self._terms = spec.clip, spec.observation
@@ -93,6 +94,7 @@ class HistoryLayout:
     """The column in a frame and the age in steps of each element of the stacked observation."""
 
     def __init__(self, spec: RobotSpec, sizes: Sequence[int]) -> None:
+        """Works out the age and the source column of each element of the policy's input."""
         lengths = [term.history for term in spec.observation]
         if (size := spec.history * int(np.dot(lengths, sizes))) > limits.ROBOT_OBSERVATION:
             raise LimitError(

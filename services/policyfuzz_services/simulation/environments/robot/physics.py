@@ -34,6 +34,7 @@ class RobotPhysics(MujocoPhysics):
     senses_slopes = True
 
     def __init__(self, robots: RobotEpisodes, row: int) -> None:
+        """Presents one row of the batch as if it were a MuJoCo model with its data."""
         model = _RowView(robots.expand, MODEL_FIELDS, row)
         data = _RowView(robots.batch.bind, DATA_FIELDS, row)
         super().__init__(SimpleNamespace(model=model, data=data))
@@ -41,18 +42,22 @@ class RobotPhysics(MujocoPhysics):
 
     @property
     def layout(self) -> Any:
+        """The model that the batch shares, for names, sizes and all else that never changes."""
         return self._robots.robot.model
 
     @property
     def base(self) -> int:
+        """The id of the body at the root of the robot."""
         return self._robots.robot.base
 
     @property
     def trunk(self) -> int:
+        """The id of the body that takes loads and pushes by default."""
         return self._robots.robot.trunk
 
     @property
     def contact_friction(self) -> ContactFriction:
+        """The object that reads and changes the friction of the robot's contacts."""
         return self._robots.robot.friction
 
     def geoms(self, only: Only) -> Array:
@@ -62,13 +67,16 @@ class RobotPhysics(MujocoPhysics):
 
     @property
     def actuators(self) -> Mapping[str, list[int]]:
+        """The ids of the actuators, under their own names and those of their joints."""
         return self._robots.robot.actuators
 
     @property
     def driven(self) -> Sequence[int]:
+        """The id of the actuator of each element of the action."""
         return list(map(int, self._robots.robot.motors))
 
     def signal_of_all(self, path: Sequence[int | str]) -> Callable[[Array], Array]:
+        """Returns a function that reads a robot's or MuJoCo's signal for many rows at once."""
         name, robots = str(path[0]), self._robots
         if name not in SIGNALS:
             field, index = self.locate(path)
@@ -81,6 +89,7 @@ class RobotPhysics(MujocoPhysics):
         return lambda rows: SIGNALS[name](robots.step_signals)
 
     def kick(self, velocity: Vector, after_reset: bool) -> None:
+        """Queues a change of the base's velocity for the end of the reset or the next step."""
         self._robots.kicks.append(partial(self.add_velocity, velocity))
 
     def set_attribute(self, path: str, value: Any) -> Undo:
@@ -114,20 +123,24 @@ class RobotPhysics(MujocoPhysics):
         return chain_undos(frames.turn(self._row, slope_axis(heading), angle), undo)
 
     def set_constants(self) -> None:
+        """Recomputes what MuJoCo derives from masses and geometry, for this episode alone."""
         self._robots.batch.set_const([self._row])
 
     def set_command(self, changes: Mapping[str, float]) -> Undo:
+        """Changes this episode's commanded velocities, and returns the undo."""
         command = self._robots.commands[self._row]
         before = command.copy()
         command[[COMMANDS.index(name) for name in changes]] = list(changes.values())
         return partial(np.copyto, command, before)
 
     def roughen(self, height: float, seed: int) -> Undo:
+        """Adds `height` to the roughness of this episode's terrain, and returns the undo."""
         ground = self._robots.terrain
         ground.seeds[self._row] = seed
         return self._change_terrain(roughness=ground.roughness[self._row] + height)
 
     def add_steps(self, height: float, count: int, distance: float, depth: float) -> Undo:
+        """Lays this episode's only flight of stairs, and returns the undo."""
         if self._robots.terrain.count[self._row]:
             raise SetupError("There can be only one flight of steps.")
         return self._change_terrain(rise=height, count=count, edge=distance, depth=depth)
@@ -154,6 +167,7 @@ class _RowView:
         vars(self).update(_get=get, _names=names, _row=row, _prefix=prefix)
 
     def __getattr__(self, name: str) -> Any:
+        """Returns this row of the named field, or a nested view for `opt`."""
         members = vars(self)
         if name == "opt" and "opt.gravity" in members["_names"]:
             return _RowView(members["_get"], members["_names"], members["_row"], "opt.")
@@ -162,6 +176,7 @@ class _RowView:
         return members["_get"](members["_prefix"] + name)[members["_row"]]
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Writes this row of the named field. An assignment to `opt` itself is ignored."""
         if name != "opt":
             self._get(self._prefix + name)[self._row] = value
 

@@ -51,6 +51,7 @@ class SteadyIntervals:
     """
 
     def __init__(self, spec: EnvironmentSpec, horizon: int, clock: Clock) -> None:
+        """Collects the steps at which disturbances start or end, and the largest commands."""
         self.timed: list[str] = []
         """The disturbances that start or end within an episode."""
         self.largest_commands = dict.fromkeys(COMMANDS, 0.0)
@@ -102,6 +103,7 @@ class DefaultRequirements:
     """The formulas of the default requirements for one robot, horizon and set of disturbances."""
 
     def __init__(self, robot: RobotModel, settings: RobotSpec, spec: EnvironmentSpec) -> None:
+        """Writes the formulas for this horizon, and keeps those that apply to this robot."""
         assert spec.horizon
         self._step_seconds, self._horizon = float(robot.step_seconds), spec.horizon
         clock = Clock(robot.step_seconds, robot.decimation)

@@ -34,6 +34,7 @@ class ShakingMeter:
     """
 
     def __init__(self, robot: RobotModel, episodes: int) -> None:
+        """Computes the filter's coefficients for the control rate, and allocates its memory."""
         step, joints = robot.step_seconds, len(robot.joints)
         # A second-order Butterworth filter, by the bilinear transform.
         k = math.tan(math.pi * min(_CUTOFF_HERTZ * step, _HIGHEST_CUTOFF_SHARE))

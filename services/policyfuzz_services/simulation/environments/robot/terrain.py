@@ -85,6 +85,7 @@ class Terrain:
     """
 
     def __init__(self, count: int, stance: Stance) -> None:
+        """Starts `count` episodes on flat ground, in axes aligned with the robot's start."""
         self._origin, axes = stance.origin, stance.ground_axes
         self.normal, self.rotation, self.quaternion = axes[2], axes.T.ravel(), np.empty(4)
         mujoco.mju_mat2Quat(self.quaternion, self.rotation)
@@ -183,6 +184,7 @@ class LevelFrames:
         """Turns one episode's level frame about an axis, and returns the undo function."""
 
         def set_orientation(quaternion: Array) -> None:
+            """Rotates this episode's level frame about the pivot."""
             self._quaternions[row] = quaternion
             self._origins[row] = self._pivot - rotate_vectors(quaternion, self._pivot)
 

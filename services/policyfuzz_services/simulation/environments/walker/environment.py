@@ -74,6 +74,7 @@ class BipedalWalker(Environment):
     action_groups = WALKER_JOINTS
 
     def __init__(self, spec: EnvironmentSpec) -> None:
+        """Describes the benchmark, and starts trial episodes so that Numba compiles now."""
         refuse_gymnasium_settings(spec, "BipedalWalkerHardcore-v3")
         widest = {coordinate.name: (course.STUMP, course.PIT) for coordinate in _INPUTS.coordinates}
         self.info = EnvironmentInfo(
@@ -104,6 +105,7 @@ class BipedalWalker(Environment):
             self.start(Cases.of(np.ones((count, _OBSTACLES))))
 
     def start(self, cases: Cases) -> Episodes:
+        """Starts one walker for each case's obstacle course, in the Numba simulator."""
         return WalkerEpisodes(cases, self.info.horizon, worlds.NumbaWorlds)
 
     def start_with_physics(
@@ -145,6 +147,7 @@ class WalkerEpisodes(Episodes):
     """The episodes of a batch of walkers, which step side by side."""
 
     def __init__(self, cases: Cases, horizon: int, make_worlds: worlds.WorldsFactory) -> None:
+        """Builds each course, and takes one step without action, as Gymnasium's reset does."""
         count = len(cases)
         obstacles = cases.inputs.astype(int).tolist()
         courses = list(map(course.make_course, obstacles, cases.env_seeds.tolist()))
@@ -157,6 +160,7 @@ class WalkerEpisodes(Episodes):
         self.first = replace(first, rewards=np.zeros(count))
 
     def step(self, rows: Array, actions: Array) -> Step:
+        """Steps the walkers `rows`, casts their lidar, and returns states and rewards."""
         # Copies, since Numba would compile again for read-only arrays.
         rows, actions = rows.astype(np.int64), actions.astype(np.float32, order="C")
         readings = self._worlds.step(rows, actions)
@@ -168,6 +172,7 @@ class WalkerEpisodes(Episodes):
         )
 
     def extras(self) -> Arrays:
+        """Returns each walker's current and furthest distance along its course."""
         return {name: self._progress[name].copy() for name in ("distance", "furthest")}
 
 

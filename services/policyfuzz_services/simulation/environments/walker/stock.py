@@ -42,11 +42,13 @@ class Box2dWorlds:
     """Implements `Worlds` with one of Gymnasium's Box2D walkers for each case."""
 
     def __init__(self, cases: Cases, prepare: Callable[[Physics], None]) -> None:
+        """Makes Gymnasium's own walker for each case, and hands its physics to `prepare`."""
         self._envs = list(map(make_gymnasium_walker, cases.inputs, cases.env_seeds.tolist()))
         for env in self._envs:
             prepare(make_physics(env))
 
     def step(self, rows: Array, actions: Array) -> Array:
+        """Steps the Box2D walkers `rows` one by one, and returns a row of readings for each."""
         return np.array([_step_and_read(self._envs[row], actions[n]) for n, row in enumerate(rows)])
 
 

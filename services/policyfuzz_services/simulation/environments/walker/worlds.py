@@ -38,6 +38,7 @@ class NumbaWorlds:
     def __init__(
         self, courses: Sequence[Course], prepare: Callable[[Physics], None] | None = None
     ) -> None:
+        """Assembles a walker on each course, and hands its physics to `prepare`, if given."""
         self._walkers = walkers = np.zeros(len(courses), WALKER)
         self._workspace = mechanics.make_workspace()
         mechanics.assemble(walkers)
@@ -101,6 +102,7 @@ class _NumbaPhysics(PlanarPhysics):
         self._walker, self._bodies = walker, walker["bodies"][0]
 
     def scale_motors(self, scale: float, only: Only) -> Undo:
+        """Scales the selected joints' torque limits on each step, and returns the undo."""
         torques = self._walker["joints"]["motor_torque"][0]
 
         def weaken(joint: int) -> None:
@@ -120,6 +122,7 @@ class _NumbaPhysics(PlanarPhysics):
         self._get_body(body)["velocity"] = complex(self._get_body(body)["velocity"]) + velocity
 
     def _frictions(self, part: str) -> list[float]:
+        """Returns the friction of the ground or of a body, as a list of one."""
         if part == GROUND:
             return [float(self._walker["ground_friction"][0])]
         return [float(self._get_body(part)["friction"])]
@@ -131,6 +134,7 @@ class _NumbaPhysics(PlanarPhysics):
             self._get_body(part)["friction"] = frictions[0]
 
     def _mass(self, body: str) -> Mass:
+        """Returns the body's mass, its centre, and its inertia about the body's origin."""
         record = self._get_body(body)
         mass, centre, inertia = record["mass"], record["local_centre"], record["inertia"]
         inertia = inertia + mass * (centre.real * centre.real + centre.imag * centre.imag)
