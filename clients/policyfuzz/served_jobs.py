@@ -31,6 +31,7 @@ from policyfuzz_services.metrics.store.job_results import (
     refuse_non_report_file,
     series_for_file,
     tables_folder,
+    upgrade_folder,
 )
 from policyfuzz_services.reporting.phrases import shell_quote
 from policyfuzz_services.runtime.files import atomic_path, refuse_unwritable
@@ -191,11 +192,13 @@ class ServedJobs:
             if series := series_for_file(file):
                 series.add_bytes(file.parents[1], b"".join(data))
                 continue
-            if file.suffix.lower() in (".html", ".htm"):
+            if is_record:
+                upgrade_folder(file.parents[1])
+            elif file.suffix.lower() in (".html", ".htm"):
                 report = b"".join(data)
                 file = _make_room_for_report(reference, report, paths, supersedes_report)
                 data = iter([report])
-            elif file.exists() and not (paths.replaces_files or is_record):
+            elif file.exists() and not paths.replaces_files:
                 if file.read_bytes() == b"".join(data):
                     continue
                 raise ConflictError(

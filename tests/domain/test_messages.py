@@ -84,7 +84,9 @@ def records():
 def test_a_message_has_the_fields_of_its_record(records, message):
     candidates = records[RECORD_OF.get(message.name, message.name)]
     fields = set(message.fields_by_name) - ONLY_IN_MESSAGE.get(message.name, set())
-    assert fields in list(map(field_names, candidates))
+    # Of several classes with one name, the record is the one that shares the most fields.
+    record = max(candidates, key=lambda candidate: len(fields & field_names(candidate)))
+    assert fields == field_names(record)
 
 
 def test_a_field_that_its_message_lacks_is_an_error():

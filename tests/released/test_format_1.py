@@ -5,6 +5,7 @@ policy acting deterministically. The study was interrupted in its second campaig
 """
 
 import hashlib
+import json
 import shutil
 import struct
 from pathlib import Path
@@ -13,6 +14,8 @@ import gymnasium
 import pytest
 
 import policyfuzz
+from policyfuzz_services.domain.summary import FORMAT, Summary
+from policyfuzz_services.metrics.store.job_results import REPAIRS, Records
 from tests.support.studies import blank_plots
 
 # A report warns of its cautions, which these tests read from its notices.
@@ -88,3 +91,10 @@ def test_an_interrupted_study_goes_on_from_its_checkpoint(stored):
     after = campaign.tests().to_pylist()
     assert [own.metrics["tests"] for own in made.campaigns] == [600, 600]
     assert after[:320] == before and digest_of(after) == campaign.summary.digest
+
+
+def test_adding_a_record_upgrades_the_folder_that_an_older_release_would_misread(stored):
+    folder = next(file.parent for file in stored.glob("*/manifest.json"))
+    summary = policyfuzz.Campaign(folder).summary
+    Records(REPAIRS, Summary, "remove it").write(folder, "new", summary)
+    assert json.loads((folder / "manifest.json").read_text())["format"] == FORMAT

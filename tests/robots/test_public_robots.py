@@ -168,8 +168,8 @@ def test_the_preflight_names_a_mistake(local, example, monkeypatch, mistake, cod
         similar = "the joint order" if mistake is by_depth else change
         return [fix for index, fix in fixes if fix.advice.startswith(similar) or index % 20 == 5]
 
-    # Each fix costs a walk. The right adapter still meets all of them.
-    if mistake is not no_mistake:
+    # Each fix costs a walk. The right adapter and one mistake still meet all of them.
+    if mistake not in (no_mistake, swapped):
         monkeypatch.setattr(robot_preflight, "candidate_fixes", right_fix_and_some_others)
     spec = example("unitree_g1")
     joints = local.simulation.describe(spec.env).robot.joints

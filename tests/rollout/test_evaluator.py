@@ -262,3 +262,11 @@ def test_a_shared_sample_reaches_a_later_stage_of_any_attempt(attempt, manifest)
     for evaluator in (first, attempt(without_validator)):
         assert_equal(results, evaluator.shared_sample()[1])
     assert attempt(with_env(manifest, horizon=4)).shared_sample() is None
+
+
+def test_a_cache_that_fails_its_check_is_unused_even_if_it_cannot_be_removed(attempt, monkeypatch):
+    attempt().run(CASES)
+    monkeypatch.setattr(episode_cache.shutil, "rmtree", lambda *_, **__: None)
+    monkeypatch.setattr(Evaluator, "_batches_repeat", lambda *_: False)
+    (later := attempt()).run(CASES)
+    assert later.episodes_run == len(CASES)

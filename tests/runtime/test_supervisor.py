@@ -221,3 +221,26 @@ def test_unfinished_runs_are_taken_up_once_as_soon_as_their_store_answers(store,
         wait_for_start(run)
         supervisor.ensure_ready()
         assert (end(supervisor, run).status, len(attempts)) == ("finished", 3)
+
+
+def test_a_watch_that_begins_while_its_run_is_being_queued_follows_it_to_the_end(supervisor, store):
+    run, looked_up = WaitingRun("a", store), threading.Event()
+
+    class Runs(dict):
+        def get(self, name):
+            found = super().get(name)
+            looked_up.set()
+            return found
+
+    def create_and_let_a_watch_begin():
+        run.create()
+        watches.append(threads.submit(lambda: list(supervisor.watch("a"))))
+        assert looked_up.wait(GIVE_UP_SECONDS)
+        return run
+
+    supervisor._runs, watches = Runs(), []
+    with ThreadPoolExecutor(1) as threads:
+        supervisor.submit(create_and_let_a_watch_begin)
+        # A watch that has given up ends at once; one that follows the run waits for this.
+        threading.Timer(0.1, run.outcomes.put, [None]).start()
+        assert watches[0].result()[-1].status == "finished"

@@ -170,3 +170,9 @@ def test_a_bundle_from_a_campaign_keeps_the_doubts_of_its_conversion(cli):
         "estimate", beam, "--agent", bundle, "--at-most=0.1", "--tests=50", "--json", status=1
     )
     assert codes(found.json, severity="blocks-gate") == ["activation-guessed"]
+
+    # A user's own folder may look like a campaign's.
+    Path("mine/policies").mkdir(parents=True)
+    Path("mine/manifest.json").write_text("{}")
+    policy = Path("model_1.pt").rename("mine/policies/model_1.pt")
+    cli("estimate", beam, "--agent", policy, "--tests=5")

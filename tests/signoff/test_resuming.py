@@ -128,3 +128,33 @@ def test_an_interrupted_estimate_reuses_no_episode_of_other_weights(episodes_run
     Path("bias.txt").write_text("0.75")
     assert policyfuzz.estimate(own_agent, **options).rate == pytest.approx(0.5, abs=0.08)
     assert Path("e/signoff/estimate.json").is_file()
+
+
+@pytest.mark.slow
+def test_a_regression_reuses_no_stored_case_of_the_users_code(episodes_run):
+    """One stored case decides a strict gate, and the code's weights may have changed unseen."""
+    policyfuzz.run(file(gust=0.1), tests=300, strategy="random", out="c")
+    options = {"cases": 30, "strict": True, "trust_code": True}
+    with pytest.raises(KeyboardInterrupt):
+        stop = interrupt("running the new agent on stored cases", 0.9)
+        policyfuzz.regress("c", named("twin"), progress=stop, **options)
+    episodes_run()
+    policyfuzz.regress("c", named("twin"), **options)
+    assert episodes_run() >= 300
+
+
+@pytest.mark.slow
+def test_a_resumed_sign_off_checks_as_many_episodes_as_its_gate_needs(monkeypatch):
+    counts, recheck_count = [], evaluator.recheck_count
+    options = {"tests": 800, "at_most": 0.05, "out": "s"}
+    with pytest.raises(KeyboardInterrupt):
+        stop = interrupt("confirming the rules on fresh cases", 0)
+        policyfuzz.signoff(file(gust=0.1), progress=stop, **options)
+
+    def note_count(sensitivity):
+        counts.append(recheck_count(sensitivity))
+        return counts[-1]
+
+    monkeypatch.setattr(evaluator, "recheck_count", note_count)
+    policyfuzz.signoff("beam.json", **options)
+    assert min(counts) >= recheck_count(0.05) > recheck_count(None)

@@ -58,6 +58,16 @@ def test_a_stored_campaign_of_other_code_or_libraries_passes_no_gate(cli, own_ag
 
 
 @pytest.mark.slow
+def test_what_a_stale_sign_off_measured_does_not_count_once_the_change_is_undone(cli, own_agent):
+    good, bad = Path("bias.txt").read_text(), "0.7"
+    Path("bias.txt").write_text(bad)
+    cli("signoff", own_agent, "--tests=400", "--at-most=0.1", "--out=s", status=1)
+    for weights, gate in ((good, "inconclusive"), (bad, "fail")):
+        Path("bias.txt").write_text(weights)
+        assert cli("signoff", "s", "--trust-code", "--json", status=1).json["gate"] == gate
+
+
+@pytest.mark.slow
 def test_a_gate_notices_other_weights_in_as_few_cases_as_would_turn_it(cli, own_agent):
     gate = ("signoff", own_agent, "--tests=1600", "--at-most=0.02", "--strategy=random", "--out=s")
     Path("own_gains.py").write_text(

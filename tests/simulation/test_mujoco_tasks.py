@@ -40,9 +40,8 @@ def policy(local):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("field", "index", "as_input"), [("geom_size", (4, 0), False), ("body_mass", (4,), True)]
-)
+@pytest.mark.parametrize("as_input", [False, True])
+@pytest.mark.parametrize(("field", "index"), [("geom_size", (4, 0)), ("body_mass", (4,))])
 def test_a_changed_model_has_its_constants_set(local, policy, field, index, as_input):
     path = f"model.{field}{''.join(f'[{i}]' for i in index)}"
     value = {"range": [0.2, 0.4]}

@@ -276,7 +276,8 @@ def recorded_env_id(agent: PolicySource, trust_code: bool) -> tuple[str | None, 
 def _stored_conversion_doubts(bundle: Path) -> list[Notice]:
     """Returns the blocking notices of a bundle's first conversion, if it lies in a campaign."""
     folder = bundle.absolute().parent
-    if folder.name != "policies" or not (folder.parent / "manifest.json").is_file():
+    is_stored_bundle = bundle.suffix == ".safetensors" and folder.name == "policies"
+    if not (is_stored_bundle and (folder.parent / "manifest.json").is_file()):
         return []
     # Imported late, since the store's libraries would slow down the start of every command.
     from policyfuzz_services.metrics.store.directory import CampaignDirectory

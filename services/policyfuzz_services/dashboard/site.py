@@ -68,7 +68,8 @@ def live_summary(stored: Summary) -> Summary:
 
 def is_job_of(job: JobSummary, campaign: str, created: str) -> bool:
     """Returns whether a job belongs to this campaign, and not to an earlier one of its name."""
-    return job.campaign == campaign and job.created >= created
+    # A sign-off's job is older than the campaign that it makes, which has the job's id.
+    return job.campaign == campaign and (job.id == campaign or job.created >= created)
 
 
 def newest_first(jobs: Iterable[JobSummary]) -> list[JobSummary]:

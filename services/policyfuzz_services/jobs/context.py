@@ -49,6 +49,8 @@ class JobContext:
                 the job's working folder does not.
         """
         self.code, self.lasting_folder, self._kind = code, lasting_folder, kind
+        self.sensitivity: float | None = None
+        """The `sensitivity` for all evaluators, of which only the first checks a shared cache."""
         self._caches: dict[Path, EpisodeCache | None] = {}
         # Entered first, so that the caches close after everything that writes to them.
         self._cache_claims = opened.enter_context(ExitStack())
@@ -86,7 +88,7 @@ class JobContext:
             validation=self.backends.validation,
             cache=self.cache_in(folder) if cached else None,
             keep_errors=keep_errors,
-            sensitivity=sensitivity,
+            sensitivity=min(filter(None, [sensitivity, self.sensitivity]), default=None),
         )
 
     def campaign_evaluator(

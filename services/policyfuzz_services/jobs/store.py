@@ -274,6 +274,7 @@ def _add_result(file: Path, relative: Path, original: Path) -> None:
         # Another job may have added one under the same name meanwhile.
         series.add_bytes(original / relative.parents[1], file.read_bytes())
     elif relative.parts[0] in RESULT_FOLDERS:
+        upgrade_folder(original)
         with atomic_path(original / relative) as partial:
             _link_or_copy(file, partial)
 

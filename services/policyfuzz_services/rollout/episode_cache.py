@@ -63,7 +63,7 @@ class EpisodeCache:
         """The files that earlier attempts left in each open subfolder."""
         self._request_counts = Counter[Path]()
         self._free_bytes: int | None = None
-        self._has_evicted = False
+        self._has_evicted = self._is_cleared = False
 
     def subject_key(self, manifest: Manifest) -> str:
         """Returns a hash of the environment, the policies, and today's user code and libraries."""
@@ -100,7 +100,9 @@ class EpisodeCache:
 
     def load(self, file: Path) -> StoredBatch | None:
         """Returns the batch that an earlier attempt stored in a file of an open subfolder."""
-        return _read_batch(file) if file in self._earlier_files[file.parent] else None
+        # In a folder that cannot be written, the files outlast `clear`.
+        is_usable = not self._is_cleared and file in self._earlier_files[file.parent]
+        return _read_batch(file) if is_usable else None
 
     def store(self, file: Path, batch: StoredBatch) -> None:
         """Writes a batch, unless one of its episodes broke or the cache is full."""
@@ -118,7 +120,7 @@ class EpisodeCache:
         """Removes every subfolder, with its batches and its checkpoints."""
         for subfolder in list(self.folder.glob("[!.]*")):
             shutil.rmtree(subfolder, ignore_errors=True)
-        self._free_bytes = None
+        self._free_bytes, self._is_cleared = None, True
 
     def _reserve(self, size: int) -> bool:
         """Takes room for so many bytes, and returns whether there was enough.

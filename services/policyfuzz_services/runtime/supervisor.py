@@ -171,12 +171,17 @@ class Supervisor(Generic[SummaryT]):
 
         Raises `UnavailableError` if the supervisor shuts down before the run has ended.
         """
-        run = self._runs.get(name)
+        if not (run := self._runs.get(name)):
+            # Under the lock, since a run is stored a moment before it is queued.
+            with self._lock:
+                run = self._runs.get(name)
+                summary = run.summary if run else self._read_summary(name)
         while run and not run.ended.is_set():
             if (summary := run.summary).active:
                 yield summary
             run.ended.wait(_WATCH_SECONDS)
-        summary = run.summary if run else self.summary(name)
+        if run:
+            summary = run.summary
         if summary.reason == "shutdown" and self._closed.is_set():
             raise UnavailableError(
                 f"The {self._noun} service has stopped; the {self._noun} goes on when it is back."

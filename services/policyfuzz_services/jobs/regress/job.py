@@ -180,7 +180,9 @@ class _AgentPair:
         self, role: str, cases: Cases, is_fresh: bool = False
     ) -> tuple[Results, dict[int, str]]:
         """Runs the "old" or the "new" agent, and returns its results and its errors by row."""
-        results = self._evaluator.run(cases, policy=self._policies[role])
+        # One stored case decides a strict gate, and no check of a few episodes covers them all.
+        cached = is_fresh or not self._new_manifest.spec.names_code
+        results = self._evaluator.run(cases, policy=self._policies[role], cached=cached)
         evidence = count_evidence(results)
         self._evidence += evidence if is_fresh and role == "new" else crash_rule_evidence(evidence)
         errors = {

@@ -67,7 +67,7 @@ def signoff(work: SignoffSpec, context: JobContext) -> Signoff:
     notices = [*stages.notices, *stage_notices, *planning.overrun_notices(stages.plan)]
     verdict = models.Verdict(
         notices=apply_waivers(notices, accept),
-        identity=stages.plan.identity,
+        identity=stages.current_identity(),
         estimate=ESTIMATES.add(directory.path, estimate),
         envelope=stages.plan.results.get("envelope"),
         triage=stages.plan.results.get("triage"),
@@ -105,7 +105,8 @@ class _Stages:
         """Finishes the search if that is still to do, and returns the campaign's summary."""
         if self.plan.spec and "campaign" not in self.plan.spent:
             self._search(self.plan.spec, began)
-        self._update_plan(identity=self._current_identity())
+        # What a stale sign-off measures must not count once the change has been undone.
+        self._update_plan(identity=None if self._is_stale else self.current_identity())
         return self.directory.summary()
 
     def run_triage(self) -> Triage:
@@ -168,6 +169,7 @@ class _Stages:
         context.cache_in(self._folder)
         # A gate that fails on any crash is turned by a change in a single test.
         share = 1 / max(self.directory.summary().tests, 2) if options.fail_on else options.at_most
+        context.sensitivity = share
         changed = planning.setup_changes(self.plan, work.spec)
         changed += changes_since_campaign(self.directory, context, share)
         if changed:
@@ -179,10 +181,11 @@ class _Stages:
         elif changed:
             self.notices.append(STALE_CAMPAIGN(changed=changed))
             self.plan, self._is_stale = self.plan.reset_later_stages(), True
-        elif self.plan.identity != self._current_identity():
+        elif self.plan.identity != self.current_identity():
+            context.discard_cache()
             self.plan = self.plan.reset_later_stages()
 
-    def _current_identity(self) -> Identity:
+    def current_identity(self) -> Identity:
         """Returns the identity that a result on the campaign would have with today's code."""
         return with_current_versions(self.directory.manifest, self._context.code).identity
 

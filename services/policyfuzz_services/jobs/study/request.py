@@ -197,7 +197,8 @@ def _advice_to_continue(directory: StudyDirectory, server: str | None) -> Callab
 def _served_name(work: StudySpec) -> str:
     """Returns an id for the study's job, which stays the same until its results have come back."""
     directory = StudyDirectory(Path(work.folder or ""))
-    manifest = merge_manifest(directory, work)
+    # Always as format 1, so that a job is found again after an upgrade.
+    manifest = merge_manifest(directory, work).replace(format=1)
     summaries = (slot.summary() for slot in directory.slots())
     tests_done = [summary and summary.tests for summary in summaries]
     # The folder's name counts, since a job's files bear the name that the folder had.

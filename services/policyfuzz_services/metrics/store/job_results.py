@@ -152,6 +152,7 @@ class Records(Subfolder, Generic[ModelT]):
     def write(self, folder: Path, name: str, record: ModelT) -> None:
         """Stores a record, in place of any that has the name."""
         data = record.model_dump_json(indent=2).encode()
+        upgrade_folder(folder)
         write_atomically(self.path(folder, f"{name}.json"), data)
 
 
