@@ -56,7 +56,7 @@ def broken_counts(requirements: Mapping[str, str], evidence: Mapping[str, int]) 
 
 
 class SetupCautions:
-    """The open questions about a set-up, which the evidence of its episodes settles or adds to."""
+    """Builds the warnings about a set-up, from its declarations and what its episodes showed."""
 
     def __init__(self, manifest: Manifest, simulation: Simulation) -> None:
         """Has the simulation examine the environment's declarations, unless it is external."""
@@ -155,9 +155,10 @@ def _count_requirement_evidence(results: Results) -> Counter[str]:
 def _coverage_notice(
     name: str, subject: str, counts: Mapping[Coverage, int], broken: int
 ) -> Notice | None:
-    """Returns the notice for a requirement that was never or seldom tested, or often left open.
+    """Returns the notice for a requirement that was never or seldom tested, or often undecided.
 
-    An episode in which its condition never held is a true pass. An open one may be a failure.
+    An episode in which its condition never held is a true pass. An *open* episode ended before the
+    requirement was met or broken, and may be a failure.
     """
     episodes, still_open = sum(counts.values()), counts[Coverage.OPEN]
     breakable, met_early = counts[Coverage.BREAKABLE], counts[Coverage.MET_EARLY]

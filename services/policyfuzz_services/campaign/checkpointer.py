@@ -1,4 +1,7 @@
-"""Takes a campaign's finished tests to the metrics service, and decides when to checkpoint."""
+"""Takes a campaign's finished tests to the metrics service, and decides when to checkpoint.
+
+The metrics service writes the file, with `metrics/store/checkpoints.py`.
+"""
 
 import time
 from collections.abc import Callable

@@ -142,7 +142,8 @@ class Setup:
     def spec(self, upload: Callable[[bytes], str], describe: Describe) -> CampaignSpec:
         """Converts and uploads the policies and any robot's scene, and returns the campaign's spec.
 
-        `upload` stores a file and returns its hash. `describe` is a simulation service's.
+        `upload` stores a file and returns its hash. `describe` returns an environment's spaces
+        and other facts.
         """
         sources = {role: policy for role in ROLES if (policy := getattr(self.stated, role))}
         located = {role: conversion.locate_policy(sources[role].source) for role in sources}

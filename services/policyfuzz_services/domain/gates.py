@@ -52,7 +52,10 @@ def decide_gate(evidence: Gate, notices: Iterable[Notice]) -> Gate:
 def drop_settled_notices(
     estimate_notices: Sequence[Notice], search_notices: Sequence[Notice]
 ) -> list[Notice]:
-    """Returns an estimate's notices, without those that its campaign's search has settled."""
+    """Returns an estimate's notices, without warnings about the crash rule that the search refutes.
+
+    Such a warning says that the rule may never be met. It is kept only if the search gave it too.
+    """
     codes = {notice.code for notice in search_notices}
     # A search of a release without codes may have had the same doubt.
     settled = set() if EARLIER_CAUTION.code in codes else _CRASH_RULE_CODES - codes

@@ -211,7 +211,10 @@ class Results(Batch):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Prefixes(Batch):
-    """The first states of paused episodes, from which a strategy decides which to stop."""
+    """The first states of paused episodes, from which a strategy decides which to stop.
+
+    A *prefix* is one episode's states up to the step at which its rollout pauses.
+    """
 
     ids: Array
     states: Array
@@ -219,7 +222,10 @@ class Prefixes(Batch):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Proposals(Batch):
-    """The cases that a strategy wants tested, with the lineage of each."""
+    """The cases that a strategy wants tested, with the lineage of each.
+
+    A *lineage* is a first case, its *root*, and all the cases that descend from it by mutation.
+    """
 
     cases: Cases
     phases: Array

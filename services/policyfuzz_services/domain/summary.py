@@ -121,7 +121,7 @@ class Manifest(Model):
 
     @property
     def identity(self) -> Identity:
-        """The identity of what the campaign measures."""
+        """The hashes and library versions that identify what the campaign measures."""
         return Identity.of(self.spec, self.versions, self.code)
 
 

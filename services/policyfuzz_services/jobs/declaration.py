@@ -167,7 +167,7 @@ class Job(Generic[SpecT, ResultT]):
         return cast(type[Options], field.annotation) if field else Options
 
     def parameters(self) -> list[Parameter]:
-        """Returns what users can give to this job, apart from what its subject brings."""
+        """Returns what users can give to this job, apart from the campaign or set-up it runs on."""
         return [
             *list_parameters(self.spec, self.spec.inputs + self.spec.outputs),
             *list_parameters(self.arguments),

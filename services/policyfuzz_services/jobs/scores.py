@@ -104,7 +104,7 @@ class Scorer:
         return ScoredCases.of(cases, results, list(self.evaluator.info.requirements))
 
     def setup_notices(self) -> list[Notice]:
-        """Returns the doubts about the set-up that the episodes so far raise or leave open."""
+        """Returns the notices about the set-up, given what the episodes so far have shown."""
         cautions = SetupCautions(self.evaluator.manifest, self.evaluator.simulation)
         return cautions.notices(self._evidence)
 

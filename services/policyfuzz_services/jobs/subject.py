@@ -60,7 +60,7 @@ class Subject:
         return result.replace(folder=str(self.folder))
 
     def without_stale_search(self, context: JobContext) -> "Subject":
-        """Runs a stale campaign's preflight again, and returns its subject without the search."""
+        """Runs an outdated campaign's preflight again, and returns a copy without its search."""
         manifest = preflight.run_preflight(self.manifest, context.runner, has_gate=True)
         return Subject(manifest, self.folder)
 

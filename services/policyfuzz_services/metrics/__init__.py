@@ -1,1 +1,1 @@
-"""The metrics service: stores campaigns, answers queries about them, and analyses them."""
+"""The metrics service: writes campaigns and their checkpoints, answers queries, and analyses."""

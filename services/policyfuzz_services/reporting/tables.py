@@ -119,7 +119,10 @@ def format_cell(cell: Cell) -> str:
 
 
 def _csv_values(cell: Cell) -> list[str | float]:
-    """Returns the CSV values of a cell: four for a score, and an empty one for NaN or infinity."""
+    """Returns a cell's CSV values, with an empty one for NaN or infinity.
+
+    A `Score` gives its mean, relative standard deviation, number of repeats and group letter.
+    """
     if isinstance(cell, Score):
         parts = (cell.mean, cell.rsd, cell.count, cell.letter)
         return [value for part in parts for value in _csv_values(part)]

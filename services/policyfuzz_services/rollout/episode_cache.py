@@ -76,7 +76,7 @@ class EpisodeCache:
         return _digest(env, self._code_identities[names], *specs)
 
     def open(self, subject_key: str, are_valid: Callable[[Iterator[StoredBatch]], bool]) -> Path:
-        """Returns a subject's subfolder, and on the first call checks what is stored there.
+        """Returns the subfolder for one set-up, and on the first call checks what it holds.
 
         `are_valid` is given the stored batches, oldest first. If it returns False, something
         that no hash covers has changed, and the whole cache is emptied.

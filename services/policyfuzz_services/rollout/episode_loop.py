@@ -19,8 +19,8 @@ from policyfuzz_services.rollout.pipeline import start_episodes
 def run_episodes(environment: Environment, agent: Agent, rollout: Rollout) -> Task[Results]:
     """Runs a rollout's policy on its cases side by side, and returns their results.
 
-    The task yields a heartbeat after each tick, and the episodes' prefixes at the rollout's pause
-    step.
+    The task yields a heartbeat after each tick, and the episodes' first states at the rollout's
+    pause step.
     """
     environment = environment.without(rollout.disabled)
     spaces, cases = environment.info.spaces, rollout.cases

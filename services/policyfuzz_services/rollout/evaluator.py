@@ -148,7 +148,7 @@ class Evaluator:
         return self.manifest.with_spec(agent=policy or spec.agent, validator=validator)
 
     def _open_cache(self, subject: Manifest) -> Path | None:
-        """Returns the cache's subfolder for a subject; None if its episodes cannot be cached."""
+        """Returns the cache's subfolder for a manifest; None if its episodes cannot be cached."""
         # No hash covers the files that the user's code reads, and only a rerun would show a change.
         if not self._cache or (subject.spec.names_code and not self.info.repeatable):
             return None
@@ -194,7 +194,7 @@ class Evaluator:
         needs: Needs,
         judge: Callable[[Prefixes], Array] = never_stop,
     ) -> Results:
-        """Runs the subject's agent on a batch and its validator on the crashes, on all workers."""
+        """Runs the manifest's agent on a batch and its validator on the crashes, on all workers."""
 
         def run_shard(shard: Cases) -> Results:
             """Runs the agent on one shard, and any validator on its crashes."""

@@ -119,7 +119,7 @@ class CrashRuleStage(Stage):
         )
 
     def _decide_outcomes(self, rows: Array, step: RawStep) -> Array:
-        """Returns each episode's outcome after this step, and flags the doubtful passes."""
+        """Returns each episode's outcome after this step, and flags passes that may be failures."""
         rule, function, env_steps = self._rules.crash, self._rules.function, step.returned
         self._steps_left[rows] -= 1
         self._returns[rows] += step.rewards

@@ -145,7 +145,7 @@ def bundled_agents() -> dict[str, Path]:
 
 
 def generate_name(subject: str, strategy: str | None = None) -> str:
-    """Returns a unique name for a campaign or job, from its subject, strategy and the time."""
+    """Returns a unique name from `subject` (an environment or a job's kind), strategy and time."""
     unique = f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
     words = [subject.rpartition(":")[2], strategy, unique]
     return re.sub(r"[^\w.-]+", "_", "-".join(word[:60] for word in words if word))

@@ -84,7 +84,7 @@ class RemoteSimulation:
         return _RemoteEpisodes(stream, env, cases)
 
     def rollout(self, job: Rollout) -> Task[Results]:
-        """Runs a rollout over one stream, and passes its heartbeats and prefixes to the caller."""
+        """Runs a rollout over one stream, and yields heartbeats and paused episodes' states."""
         stream: BidirectionalStream[pb.RolloutRequest, pb.RolloutResponse]
         with closing(stream := BidirectionalStream(self._connection, self._sessions.Rollout)):
             stream.send(pack(pb.RolloutRequest, job=job))
@@ -181,7 +181,7 @@ class _Servicer(pb_grpc.SimulationServiceServicer):
     def Rollout(
         self, requests: Iterator[pb.RolloutRequest], _: grpc.ServicerContext
     ) -> Iterator[pb.RolloutResponse]:
-        """Runs a rollout, and streams heartbeats, prefixes to be judged and then the results."""
+        """Runs a rollout, and streams heartbeats, paused episodes' first states and the results."""
         job = unpack(Rollout, first_request(requests, "job").job)
         with closing(throttle_heartbeats(self._simulation.rollout(job), HEARTBEAT_SECONDS)) as task:
             stop = None

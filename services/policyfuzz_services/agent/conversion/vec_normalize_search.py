@@ -39,7 +39,7 @@ _Choice = tuple[Path | None, list[Notice]]
 
 
 def find_statistics(path: Path, zoo_record: ZooRecord, spaces: Spaces | None) -> _Choice:
-    """Returns the statistics file for a policy file, or None, and notices about any doubt.
+    """Returns the statistics file for a policy file, or None, and notices about any guess.
 
     `spaces` is given only for a Stable-Baselines3 checkpoint, whose surroundings are then searched.
     """

@@ -1,5 +1,7 @@
 """The portfolio with named arms, among which a bandit shares the tests by their distinct crashes.
 
+An *arm* is one search strategy within the portfolio.
+
 A test is rewarded only for a crash that counts and has a new trajectory, and the less the more
 earlier crashes behaved alike. The arms share one initial phase, and then each learns from its own
 tests. The default portfolio shares this module's settings and its way of building arms.

@@ -1,8 +1,8 @@
 """The default strategy, which spends the budget on failures of a new kind and on milder cases.
 
-It starts with severe cases. Then its arms share the simulated steps, and what one does not use goes
-to the others. A crash earns 1 if its kind is new and 0.25 if it is the mildest of its cause, and an
-arm's share follows its recent reward per step.
+The portfolio starts with severe cases. Then several search strategies, its *arms*, share the
+simulated steps, and what one does not use goes to the others. A crash earns 1 if its kind is new
+and 0.25 if it is the mildest of its cause, and an arm's share follows its recent reward per step.
 """
 
 from collections.abc import Callable, Mapping
@@ -162,7 +162,7 @@ class FailureShrinker:
         """The id of the last test that each lineage has in flight."""
 
     def tell(self, proposals: Proposals, results: Results, causes: Failures) -> None:
-        """Updates the cases to shrink from any arm's told batch, and the causes known after it."""
+        """Updates the cases to shrink from any arm's results, and the causes known after them."""
         batch = Entries.of(proposals, results)
         self._waiting = {root: test for root, test in self._waiting.items() if test > batch.ids[-1]}
         cases = Entries.concatenate([self._cases, batch]) if self._cases else batch

@@ -1,4 +1,4 @@
-"""Screening, an arm of the portfolios: predicts candidates' rewards, and runs the promising."""
+"""Screening, a strategy in the portfolios: predicts candidates' rewards, and runs the promising."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any

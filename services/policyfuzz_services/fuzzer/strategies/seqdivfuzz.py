@@ -1,4 +1,8 @@
-"""SeqDivFuzz, and the Siamese network that predicts a pass from an episode's first steps."""
+"""SeqDivFuzz, and the Siamese network that predicts a pass from an episode's first steps.
+
+A *prefix* is an episode's states up to the checkpoint step. An *audited* episode runs to its end
+even if it is predicted to pass, which measures how often stopping early hides a crash.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -124,7 +128,7 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
         return proposals, notes
 
     def judge(self, prefixes: Prefixes, notes: Notes) -> Array:
-        """Marks the paused episodes that begin like passes, except those that are audited."""
+        """Marks the paused episodes that begin like passes, except a random share that runs on."""
         if not notes.get("trained"):
             return super().judge(prefixes, notes)
         states = prefixes.states[:, self._classifier.steps_read]
@@ -133,7 +137,7 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
         return np.asarray(flagged & ~self._is_audited(keys))
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
-        """Updates the pool, keeps prefixes to train on, and counts the audited crashes."""
+        """Updates the pool, keeps episodes' first states to train on, and counts mispredictions."""
         super().tell(proposals, results, notes)
         if not self.settings.stop_early:
             return
@@ -151,7 +155,7 @@ class SeqDivFuzz(MdpFuzzGmm[SeqDivFuzzSettings]):
             self._counts["audited_crashes"] += int(crashed[audited][flagged].sum())
 
     def remarks(self) -> list[str]:
-        """Says how many episodes crashed among those that were audited in place of stopped."""
+        """Says how many episodes crashed among those that were predicted to pass but ran on."""
         if not (audited := self._counts["audited"]):
             return []
         crashes = self._counts["audited_crashes"]
@@ -230,7 +234,7 @@ class PrefixClassifier:
 
     @property
     def steps_read(self) -> Array:
-        """The positions in a whole prefix that the encoder reads, always with the last."""
+        """The indices of the evenly spaced steps that the encoder reads, up to the checkpoint."""
         most = _COMPACT_STEPS if self.settings.encoder == "compact" else self.checkpoint
         count = min(most, self.checkpoint)
         return np.arange(1, count + 1) * self.checkpoint // count - 1

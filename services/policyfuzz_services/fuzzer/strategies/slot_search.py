@@ -1,4 +1,9 @@
-"""The search that MDPFuzz-GMM, CureFuzz and SeqDivFuzz share. They admit different children."""
+"""The search that MDPFuzz-GMM, CureFuzz and SeqDivFuzz share. They admit different children.
+
+A *slot* is a place in the pool of inputs to mutate. It holds an initial input, and later the mutant
+(*child*) that was admitted in its place. A *probe* is one mutant of an initial input, whose result
+sets the weight with which that input is selected.
+"""
 
 import math
 from abc import abstractmethod
@@ -19,7 +24,7 @@ _OUTLIER_WINDOW = 1_000
 
 
 class SlotSettings(Model):
-    """The settings of every strategy that keeps a pool of slots."""
+    """The settings of every strategy whose pool replaces a parent input by its mutant."""
 
     tries: Count = 5
     """An input leaves the pool after so many children in a row that are not admitted."""

@@ -95,7 +95,7 @@ def compare(work: CompareSpec, context: JobContext) -> Ranking:
 def race(
     entrants: Sequence[Entrant], cases: Cases, after_round: Callable[[int], None] = lambda _: None
 ) -> None:
-    """Runs the entrants on the cases in doubling rounds, and drops each that is shown worse.
+    """Runs the agents on the cases in doubling rounds, and drops each that is shown worse.
 
     `after_round` is given the number of cases that the agents still in the race have run.
     """
@@ -183,7 +183,7 @@ def _setup_notices(scorers: dict[str, Scorer]) -> Iterator[Notice]:
 
 
 def _common_scores(first: Entrant, second: Entrant) -> tuple[Scores, Scores]:
-    """Returns both entrants' scores on the cases that both ran to their end."""
+    """Returns both agents' scores on the cases that both ran to their end."""
     one, other = first.scores, second.scores
     size = min(len(one), len(other))
     rows = np.flatnonzero(one.complete[:size] & other.complete[:size])
@@ -191,12 +191,12 @@ def _common_scores(first: Entrant, second: Entrant) -> tuple[Scores, Scores]:
 
 
 def _p_value_worse(entrant: Entrant, other: Entrant) -> float:
-    """Returns McNemar's one-sided p-value for the entrant failing more often than the other."""
+    """Returns McNemar's one-sided p-value for the first agent failing more often than `other`."""
     return PairedOutcomes.of(*(scores.failed for scores in _common_scores(other, entrant))).p_worse
 
 
 def _summarise(entrant: Entrant, first: Entrant, names: Sequence[str]) -> Ranked:
-    """Returns an entrant's row of the ranking, with its differences from the leader, `first`.
+    """Returns an agent's row of the ranking, with its differences from the leader, `first`.
 
     `names` lists the checks: the crash rule, and then each requirement.
     """
@@ -227,7 +227,7 @@ def _summarise(entrant: Entrant, first: Entrant, names: Sequence[str]) -> Ranked
 
 
 def _differences(entrant: Entrant, first: Entrant, names: Sequence[str]) -> Differences:
-    """Returns an entrant's rates, return and margins minus the first's, with their intervals."""
+    """Returns an agent's rates, return and margins minus the first's, with their intervals."""
     (before, after), alpha = _common_scores(first, entrant), entrant.alpha
 
     def rate_change(old: Array, new: Array) -> Difference:
@@ -250,7 +250,7 @@ def _differences(entrant: Entrant, first: Entrant, names: Sequence[str]) -> Diff
 
 
 def _margins_by_check(scores: Scores, names: Sequence[str]) -> dict[str, Array]:
-    """Returns each check's margins: NaN where one is infinite, or the crash rule has none."""
+    """Returns the crash rule's and each requirement's margins; NaN where infinite or undefined."""
     margins = np.where(np.abs(scores.margins) < UNBOUNDED, scores.margins, np.nan)
     margins[~scores.has_rule_margin, 0] = np.nan
     return dict(zip(names, margins.T, strict=True))

@@ -133,7 +133,7 @@ def _check_tables(result: Ranking) -> list[Table]:
 
 
 def _check_cells(row: Ranked, name: str) -> list[str]:
-    """Returns one agent's cells in the table of the check `name`."""
+    """Returns one agent's cells in the table of `name`, the crash rule or a requirement."""
     rate_change = margin_change = least = mean = ""
     if name in row.mean_margins:
         least, mean = format_number(row.least_margins[name]), format_number(row.mean_margins[name])

@@ -1,5 +1,8 @@
 """What a limit claims, and the tests of that claim. Neither assumes anything of the curve's shape.
 
+A *ray* is a grid of one coordinate's values, from nominal to one end of its range. Its *limit* is
+the farthest value up to which the tests show the failure rate to be tolerable.
+
 Each point of a ray begins two hypotheses: that the failure rate is more than tolerable throughout a
 wide stretch from there, and that it is several times that throughout a narrow one. The limit is the
 last point up to which all of them are rejected. To pass any true hypothesis, a limit must pass the

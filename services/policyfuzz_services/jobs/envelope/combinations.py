@@ -43,7 +43,7 @@ class Pair:
 def screen_pairs(
     sweep: Sweep, limits: dict[Ray, float], failing: Array, budget: int
 ) -> tuple[list[Pair], int]:
-    """Tests pairs of rays at both their limits, and halves the field each round.
+    """Tests pairs of coordinates at both their limits, and keeps the worst third each round.
 
     A few tests easily miss a rare failure, so the pairs within the input `failing` stay in.
     Returns the pairs, worst first, and how many more there are than the budget could try.
@@ -201,7 +201,10 @@ def _least_severity(sweep: Sweep) -> float:
 
 
 def _breed_cases(sweep: Sweep, parents: list[ScoredCases], severities: Array) -> Cases:
-    """Returns a new case at each severity, whose sides are a mutated crossover of two parents'."""
+    """Returns a new case at each severity, by crossover and mutation of two parents.
+
+    What is inherited is the direction from nominal in which each coordinate lies.
+    """
     rng, count = sweep.rng, len(severities)
     cases = sweep.draw_nominal_cases(count)
     known = ScoredCases.concatenate(parents).cases if parents else cases

@@ -74,7 +74,7 @@ def min_envelope_tests(space: InputSpace) -> int:
 
 
 def _usual_budget(rays: int, tolerate: float) -> int:
-    """Returns the least budget that detects failures on a tenth of a coordinate's side."""
+    """Returns the least budget that detects failures on a tenth of the way to a range's end."""
     others = _MIN_KEPT_SHARE * (_SCREENING_SHARE + _MAP_SHARE + _MILDEST_SHARE)
     return math.ceil(rays * usual_tests_per_ray(tolerate) / (1 - others))
 
@@ -148,7 +148,7 @@ def _run_sweep(
 
 
 def _coordinate_limits(curves: Curves, column: int) -> Limits:
-    """Returns the limits of the coordinate in a column, from the sides of its rays."""
+    """Returns the limits of the coordinate in a column, in each direction from nominal."""
     sides = {
         tested.ray: curves.side(tested) for tested in curves.rays if tested.ray.column == column
     }

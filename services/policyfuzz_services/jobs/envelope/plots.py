@@ -75,7 +75,7 @@ def _draw_curve(axes: Axes, limits: Limits, tolerate: float) -> None:
 
 
 def _draw_windows(axes: Axes, limits: Limits, rate: float) -> None:
-    """Draws, for each side, a bar as wide as the narrowest window that the tests would see."""
+    """Draws, each way from nominal, a bar as wide as the narrowest failing range the tests see."""
     for side in limits.sides:
         # On a logarithmic axis, the same window would look wider or narrower with its place.
         if side.window and side.limit is not None and not limits.log:

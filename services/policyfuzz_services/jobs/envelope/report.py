@@ -178,7 +178,7 @@ def _format_tolerated(limits: Limits) -> str:
 
 
 def _format_beyond(side: Side, unit: str) -> str:
-    """Returns a phrase for what is known beyond one side's limit."""
+    """Returns a phrase for what is known between a coordinate's limit and the end of its range."""
     if side.breaks == CRASH_RULE_MARGIN:
         verb = "crashes"
     else:

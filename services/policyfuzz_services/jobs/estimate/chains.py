@@ -2,6 +2,9 @@
 
 Markov chains sample the cases whose margin is at most each level, by the adaptive conditional
 sampling of Papaioannou, Betz, Zwirglmaier and Straub (2015).
+
+A *check* is the crash rule or one requirement. A *descent* is one subset simulation, which lowers
+the level of one check's margin step by step.
 """
 
 import math

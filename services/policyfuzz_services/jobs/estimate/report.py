@@ -113,7 +113,7 @@ def estimate_gate_sentence(estimate: Estimate) -> str:
 
 
 def rate_gate_reason(estimate: Estimate, is_stage: bool = False) -> str:
-    """Returns a clause on how the rate compares with its limit, and if that is open, what to do.
+    """Returns a clause on how the rate compares with its limit, with advice if undecided.
 
     `is_stage` is for a sign-off's estimate, which gets only a part of the budget.
     """
@@ -148,7 +148,7 @@ def estimate_suites(estimate: Estimate) -> dict[str, list[JunitCase]]:
 def rate_gate_suites(
     gate: Gate, evidence: Gate, sentence: str, estimate: Estimate, notices: list[Notice]
 ) -> dict[str, list[JunitCase]]:
-    """Returns JUnit suites with a case for the gate, for each check's rate, and for each notice."""
+    """Returns JUnit suites with a case for the gate, for each failure rate, and for each notice."""
     name = "failure rate" if estimate.at_most else "no failure"
     suites = {"gate": [JunitCase(name, "passed" if gate == "pass" else "failure", sentence)]}
     if limit := estimate.at_most:
@@ -161,7 +161,10 @@ def rate_gate_suites(
 
 
 def _rate_case(check: str, rate: FailureRate, limit: float, gate: Gate) -> JunitCase:
-    """Returns the JUnit case of one check's rate, skipped if it would contradict the gate."""
+    """Returns the JUnit case of the crash rule's or a requirement's rate.
+
+    The case is skipped if it would contradict the gate.
+    """
     message = f"Its rate is {rate_text(rate)}, and the limit {format_percent(limit)}."
     if rate.high >= limit:
         return JunitCase(check, "skipped" if gate == "pass" else "failure", message)

@@ -142,7 +142,7 @@ class Sampler:
 
     @property
     def rates(self) -> dict[str, FailureRate]:
-        """The failure rate of each check, by name."""
+        """The failure rate of the crash rule and of each requirement, by name."""
         subset, overall, rates = self.subset or SubsetResult(), self.overall, {}
         for check, name in enumerate(self._check_names):
             rate = subset.rates.get(check) or self._plain_rate(int(self.broken[check]))

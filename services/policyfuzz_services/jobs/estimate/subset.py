@@ -73,7 +73,7 @@ class SubsetSimulation:
         """Each combination of checks that some episode has broken."""
 
     def run(self, budget: int) -> SubsetResult:
-        """Spends a budget of episodes on pilots, on the main descents and on the cross-check."""
+        """Spends a budget on small trial simulations, the main ones, and importance sampling."""
         pilots = self._run_pilots(budget)
         if not (highest := max(pilot.rate for pilot in pilots)):
             return SubsetResult(reason=self._explain_failure(pilots))

@@ -161,7 +161,7 @@ def _score_windows(
 def _test_set_notices(
     monitor: Monitor, index: EpisodeIndex, held_out: IndexedTests
 ) -> list[Notice]:
-    """Returns notices if the held-out tests have one seed, another agent, or few lineages."""
+    """Returns notices if held-out tests have one seed, another agent, or few unrelated crashes."""
     notices = held_out_notices(index.manifest.spec, index.manifest.environment.input_space)
     if monitor.description.agent != index.manifest.spec.agent.policy:
         notices.append(MONITOR_OF_OTHER_AGENT())

@@ -162,7 +162,7 @@ class _AgentPair:
                 yield RerunTest(test, "error" if row in errors else change, detail)
 
     def setup_notices(self) -> list[Notice]:
-        """Returns the doubts about both set-ups, since a wrong old agent is too easy to match."""
+        """Returns the warnings about both set-ups, since a wrong old agent is too easy to match."""
         cautions = SetupCautions(self._new_manifest, self._evaluator.simulation)
         notices = cautions.notices(self._evidence)
         return notices + [

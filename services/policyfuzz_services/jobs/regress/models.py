@@ -99,7 +99,7 @@ class ModeChange(Model):
 
 
 class RateChange(Model):
-    """Both agents' failures on one check, and the change of its rate with an interval."""
+    """Both agents' failures of one kind, and the change of their rate with an interval."""
 
     paired: PairedOutcomes
     difference: Difference

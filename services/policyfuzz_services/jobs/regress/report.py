@@ -82,7 +82,7 @@ def regression_suites(
 
 
 def describe_checks(names: list[str]) -> str:
-    """Returns the checks as they read after "worse on", such as "the requirement upright"."""
+    """Returns the names as they read after "worse on", such as "the requirement upright"."""
     words = {models.ANY_FAILURE: "failures as a whole", CRASH_RULE_MARGIN: "the crash rule"}
     return join_words([words.get(name, f"the requirement {name}") for name in names])
 
@@ -106,7 +106,7 @@ def _fresh_case_lines(result: Regression) -> list[str]:
 
 
 def _format_change(change: RateChange) -> str:
-    """Returns a phrase with one check's failures under both agents, and their difference."""
+    """Returns a phrase with both agents' failures of one kind, and their difference."""
     counts = f"broken in {change.paired.before:,} before and in {change.paired.after:,} now"
     return f"{counts}, {format_difference(change.difference, 100, 'points')}"
 

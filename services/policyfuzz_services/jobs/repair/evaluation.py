@@ -49,7 +49,10 @@ class HeldOutComparison(NamedTuple):
 
 
 def compare_scores(before: Scores, after: Scores, names: Sequence[str]) -> HeldOutComparison:
-    """Compares the original's scores with a repaired agent's. `names` are those of the checks."""
+    """Compares the original's scores with a repaired agent's.
+
+    `names` lists the crash rule, and then each requirement.
+    """
     both, notices = before.complete & after.complete, []
     if unjudged := int(np.sum(before.complete & ~after.complete)):
         notices.append(NEW_AGENT_UNJUDGED(cases=unjudged))

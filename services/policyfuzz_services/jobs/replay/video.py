@@ -71,7 +71,7 @@ def refuse_unknown_formats(video: str | None, plot: str | None) -> None:
 
 
 def stored_test_pane(evaluator: Evaluator, test: pa.Table) -> Pane:
-    """Returns the agent's pane for a stored test: from its recording, or else from a new run."""
+    """Returns the agent's episode to film for a stored test: its recording, or else a new run."""
     info, agent = evaluator.info, evaluator.manifest.spec.agent
     if (recorded := segments.trajectories_from_table(test, info)).lengths[0]:
         return Pane("agent", agent, recorded, test["outcome"][0].as_py())

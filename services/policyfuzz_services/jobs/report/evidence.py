@@ -140,7 +140,10 @@ def estimates_table(evidence: Evidence) -> Table | None:
 
 @dataclass(frozen=True)
 class Verdicts:
-    """The verdict on the crash rule and on each requirement, from a search and its evidence."""
+    """The verdict on the crash rule and on each requirement, from a search and its evidence.
+
+    A *check* is the crash rule or one requirement.
+    """
 
     profile: Profile | Overview
     evidence: Evidence
@@ -176,7 +179,7 @@ class Verdicts:
 
     @property
     def _formulas(self) -> dict[str, str]:
-        """What each check asks, by its name: the crash rule first, and then the requirements."""
+        """The condition of the crash rule and then of each requirement, by name."""
         manifest = self.profile.manifest
         env, asks = manifest.spec.env, "no crash, as the environment defines one"
         if crash_is_fall(env):
@@ -234,7 +237,7 @@ class Verdicts:
 
 
 def _strongest_estimate(estimates: list[Estimate]) -> Estimate | None:
-    """Returns the largest estimate among those with the same identity and limit as the latest.
+    """Returns the largest estimate among those with the latest one's set-up, code and limit.
 
     A quick later estimate thus hides no thorough one.
     """

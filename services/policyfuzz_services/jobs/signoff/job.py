@@ -186,11 +186,11 @@ class _Stages:
             self.plan = self.plan.reset_later_stages()
 
     def current_identity(self) -> Identity:
-        """Returns the identity that a result on the campaign would have with today's code."""
+        """Returns the hashes and library versions that a result would record if measured now."""
         return with_current_versions(self.directory.manifest, self._context.code).identity
 
     def _load_subject(self) -> Subject:
-        """Returns the campaign as the subject of the envelope and of the estimate."""
+        """Loads the campaign's set-up and stored tests, for the envelope and the estimate."""
         work = MeasurementSpec(campaign=str(self._folder), fix_env_seed=self.plan.fix_env_seed)
         return load_subject(work, None, self._context)
 

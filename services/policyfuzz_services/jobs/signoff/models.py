@@ -82,7 +82,7 @@ class Spent(Model):
 
 
 class SignoffPlan(Model):
-    """What a sign-off has settled and done, which is stored so that it can resume."""
+    """A sign-off's options, budgets and finished stages, which are stored so that it can resume."""
 
     format: int = FORMAT
     spec: CampaignSpec | None

@@ -105,7 +105,7 @@ def setup_changes(plan: SignoffPlan, spec: CampaignSpec | None) -> list[str]:
 
 
 def move_aside(directory: CampaignDirectory, changed: list[str]) -> Notice:
-    """Renames the folder of a stale sign-off to make way for a new one, and returns a notice."""
+    """Renames an outdated sign-off's folder to make way for a new one, and returns a notice."""
     path = directory.path.absolute()
     names = (path.with_name(f"{path.name}-earlier-{number}") for number in itertools.count(1))
     kept = next(name for name in names if not name.exists())

@@ -69,7 +69,7 @@ def study(work: StudySpec, context: JobContext) -> Study:
 def _run_to_completion(
     slot: Slot, stage: str, campaigns: LocalCampaigns, context: JobContext
 ) -> Summary:
-    """Starts or resumes a slot's campaign, waits for its end, and returns its summary.
+    """Starts or resumes one campaign of a study, waits for its end, and returns its summary.
 
     A finished campaign does not run again, and gets a notice if its code has changed since.
     """

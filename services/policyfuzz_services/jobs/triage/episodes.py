@@ -64,7 +64,7 @@ class Checks(Batch):
 
     @classmethod
     def from_results(cls, results: Results, info: EnvironmentInfo) -> "Checks":
-        """Returns the checks of episodes whose crashes have the validator's verdict."""
+        """Returns what each episode broke. The crashes must have the validator's verdict."""
         return cls(
             complete=results.complete,
             broken=_broken_checks(results.crashed, results.extras, info),
@@ -95,7 +95,10 @@ class Checks(Batch):
         return np.asarray(self.complete & (failure.shared | ~self.shared))
 
     def filed_failures(self) -> list[Failure]:
-        """Returns the different failures that the crashes are filed under."""
+        """Returns the distinct failures among the crashes, counting one for each crash.
+
+        A crash that broke several checks counts under the first in declared order.
+        """
         pairs = np.column_stack([self.shared, self.broken.argmax(axis=1)])[self.crashed]
         return [Failure(bool(shared), int(check)) for shared, check in np.unique(pairs, axis=0)]
 
@@ -113,7 +116,11 @@ class CheckedInputs(Batch):
         return Share(count=self.checks.crashed.sum(), of=self.checks.complete.sum())
 
     def failure_share(self, failure: Failure) -> Share:
-        """Returns the episodes with this failure, among those that could have shown it."""
+        """Returns the episodes with this failure, among those that count toward its rate.
+
+        Those are the complete episodes. For a failure of the agent alone, the crashes that the
+        validator shares are left out.
+        """
         checks = self.checks
         return Share(count=checks.has_failure(failure).sum(), of=checks.could_show(failure).sum())
 

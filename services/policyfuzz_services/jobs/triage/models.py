@@ -70,7 +70,7 @@ class ExampleSpec(JobParameters):
 
 
 class Trigger(Model):
-    """A mode's rule, with the rates that were measured under it."""
+    """A rule on the inputs under which a failure mode occurs, with the rates measured under it."""
 
     text: str
     rule: Rule
@@ -181,7 +181,7 @@ class Mode(Model):
 
     @property
     def confirmed(self) -> Trigger | None:
-        """The trigger if fresh cases have confirmed it, and otherwise None.
+        """The rule on the inputs that triggers this mode, or None unless fresh cases confirm it.
 
         A stored triage may hold an unconfirmed trigger.
         """

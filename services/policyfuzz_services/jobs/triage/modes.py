@@ -147,7 +147,10 @@ class CrashGrouper:
         return CrashGroup(failure=failure, rows=no_rows, base=share, rate=rate, trigger=trigger)
 
     def _base_share(self, failure: Failure, among: Array) -> Share:
-        """Returns the share of random cases that are in a mask and filed under this failure."""
+        """Returns the share of random cases that are in `among` and count under this failure.
+
+        A crash with several failures counts under the first in declared order.
+        """
         count = int(np.sum(self.base.checks.is_filed_under(failure) & among))
         return Share(count=count, of=self.base.crash_share.of)
 

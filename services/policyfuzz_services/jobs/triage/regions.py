@@ -193,7 +193,10 @@ class Region:
         return (yield from self._rate_on(beyond)) if len(beyond) else 0.0
 
     def _rate_on(self, cases: Cases) -> Search[float]:
-        """Returns the failure's rate among those of the cases that could have shown it."""
+        """Runs the cases, and returns the share of their complete episodes that have the failure.
+
+        For a failure of the agent alone, the crashes that the validator shares are left out.
+        """
         checks = yield cases
         judged = checks.could_show(self.failure).sum()
         return float(checks.has_failure(self.failure).sum() / max(1, judged))

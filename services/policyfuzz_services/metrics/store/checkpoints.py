@@ -1,4 +1,4 @@
-"""The checkpoint file, which holds checksums of itself and of the segments that it commits."""
+"""Writes and reads the checkpoint file, with checksums of itself and of the segments it commits."""
 
 import json
 from dataclasses import dataclass

@@ -1,6 +1,7 @@
 """The program of a worker process: answers one call after another until its parent goes away.
 
-It sends None as a sign of life, `Prefixes` to be judged, and ends a call with (failed, value).
+The worker sends None as a heartbeat, and `Prefixes` (the first states of paused episodes) to ask
+which episodes to stop. It ends a call with (failed, value).
 """
 
 import faulthandler
@@ -39,7 +40,7 @@ class EnvironmentProfile:
 
 
 class Host:
-    """The methods that the parent can call in a worker. It holds the open episodes or film."""
+    """The methods that the parent can call in a worker, which holds running episodes or a video."""
 
     _episodes: Episodes
     _pictures: Iterator[Array]
@@ -67,7 +68,11 @@ class Host:
         )
 
     def rollout(self, rollout: Rollout, isolate: bool) -> Results:
-        """Runs a rollout, while sending heartbeats and prefixes to the parent."""
+        """Runs a rollout, sends heartbeats, and asks the parent which paused episodes to stop.
+
+        With `isolate`, a case that raises an `EpisodeError` ends as `ERROR` and the others get
+        results. Without it, the error is raised.
+        """
         task = throttle_heartbeats(self._simulation.rollout(rollout, isolate), HEARTBEAT_SECONDS)
         return run_task(task, self._ask_parent, on_heartbeat=lambda: self._pipes.send(None))
 
@@ -93,7 +98,7 @@ class Host:
         return next(self._pictures, None)
 
     def _ask_parent(self, prefixes: Prefixes) -> Array:
-        """Sends episode prefixes to the parent, and returns its mask of the episodes to stop."""
+        """Sends paused episodes' states to the parent, and returns its mask of those to stop."""
         self._pipes.send(prefixes)
         stop: Array = self._pipes.receive()
         return stop
