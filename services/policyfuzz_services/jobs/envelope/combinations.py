@@ -23,7 +23,7 @@ from policyfuzz_services.jobs.scores import ScoredCases, reported_value
 
 _MAX_MAPS = 3
 _MIN_TESTS_PER_MAP, _MAX_TESTS_PER_MAP = 50, 1_000
-_HALVINGS = 3
+_SCREENING_ROUNDS = 3
 _NEIGHBOURS, _CANDIDATES, _REFINEMENTS = 6, 8, 2
 _SEARCH_SHARE, _RECURRENCE_SHARE = 0.75, 0.15
 _ROUNDS, _MIN_TESTS_PER_ROUND = 10, 8
@@ -57,15 +57,15 @@ def screen_pairs(
         return not set(pair) <= set(needed), sum(limits[ray] == ray.values[-1] for ray in pair)
 
     every.sort(key=priority)
-    pairs = every[: budget // _HALVINGS]
+    pairs = every[: budget // _SCREENING_ROUNDS]
     if not pairs:
         return [], len(every)
     columns = np.array([[ray.column for ray in pair] for pair in pairs])
     values = np.array([[limits[ray] for ray in pair] for pair in pairs])
     tests, failures, order = np.zeros(len(pairs)), np.zeros(len(pairs)), np.arange(len(pairs))
     remaining, is_other = len(pairs), np.array([priority(pair)[0] for pair in pairs])
-    for _ in range(_HALVINGS):
-        rows = np.repeat(order[:remaining], budget // _HALVINGS // remaining)
+    for _ in range(_SCREENING_ROUNDS):
+        rows = np.repeat(order[:remaining], budget // _SCREENING_ROUNDS // remaining)
         scored = sweep.test_at(columns[rows], values[rows])
         np.add.at(tests, rows, scored.complete)
         np.add.at(failures, rows, scored.failed)
