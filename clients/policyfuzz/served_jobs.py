@@ -27,6 +27,7 @@ from policyfuzz_services.metrics.store.job_results import (
     REPORT,
     RESULT_FOLDERS,
     default_report_path,
+    holds_campaign_or_study,
     keep_earlier_report,
     refuse_non_report_file,
     series_for_file,
@@ -242,7 +243,7 @@ def _make_room_for_report(
 def _is_local_input(name: str) -> bool:
     """Returns whether a name is a file, a campaign or a study on this machine."""
     path = Path(name)
-    return any(file.is_file() for file in (path, path / "manifest.json", path / "study.json"))
+    return path.is_file() or holds_campaign_or_study(path)
 
 
 def _upload_name(path: Path) -> str:

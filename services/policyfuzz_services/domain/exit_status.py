@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
-from policyfuzz_services.domain.gates import CrashGate, Gate, apply_waivers
-from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.gates import CrashGate, Gate, apply_waivers, decide_gate
+from policyfuzz_services.domain.notices.notice import Notice, WithNotices
 from policyfuzz_services.domain.summary import Summary
 
 SUCCESS, GATE_FAILED, WRONG_INPUT, BROKEN, INTERRUPTED = 0, 1, 2, 3, 130
+
+GatedResult = TypeVar("GatedResult", bound=WithNotices)
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,14 @@ class GateFlags:
         """Returns the notices with the codes of `--accept` waived too."""
         already_waived = (notice.code for notice in notices if notice.accepted)
         return apply_waivers(notices, [*already_waived, *self.accept])
+
+    def decide_anew(self, result: GatedResult, evidence: Gate | None) -> GatedResult:
+        """Returns a result with its `gate` and `passed` decided again, if `--accept` was given."""
+        if not (self.accept and evidence):
+            return result
+        notices = self.add_waivers(result.notices)
+        gate = decide_gate(evidence, notices)
+        return result.replace(notices=notices, gate=gate, passed=gate == "pass")
 
     def apply_to(self, summary: Summary) -> Summary:
         """Returns a campaign's summary with the notices and waivers that these flags imply."""

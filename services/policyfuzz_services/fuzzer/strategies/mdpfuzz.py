@@ -195,7 +195,7 @@ class FreshnessSettings(Model):
     uses `fresh_share`.
     """
     update_below: Positive = 0.1
-    """With `fresh_below`: the density below which the mixtures learn a trajectory."""
+    """The density below which the mixtures learn a trajectory, if `fresh_below` is set."""
     fresh_share: Share = 0.1
     """A trajectory is fresh, and learned, if its log density per step is in this lowest
     share of the last 1,000. They come in bursts, since an update replaces much of the model.

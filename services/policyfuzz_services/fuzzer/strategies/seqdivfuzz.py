@@ -53,7 +53,7 @@ class ClassifierSettings(Model):
     one, which on the benchmarks costs more than the steps that it saves.
     """
     kernel_sizes: list[Count] = Field(default=[8, 5, 3], min_length=3, max_length=3)
-    """Of the `full` encoder."""
+    """The kernel sizes of the `full` encoder's three convolutions."""
     similar_above: Share = 0.43
     """The probability above which two prefixes look alike."""
     votes: Annotated[Count, Field(le=100)] = 3

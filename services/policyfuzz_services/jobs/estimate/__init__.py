@@ -1,7 +1,6 @@
 """The job that measures an agent's failure rate. See docs/signoff.md."""
 
 from policyfuzz_services.domain.exit_status import GateFlags, gate_exit_status
-from policyfuzz_services.domain.gates import decide_gate
 from policyfuzz_services.jobs.declaration import Job
 from policyfuzz_services.jobs.estimate.models import Estimate, EstimateSpec
 
@@ -23,11 +22,7 @@ class EstimateJob(Job[EstimateSpec, Estimate]):
 
     def apply_gate(self, result: Estimate, flags: GateFlags) -> Estimate:
         """Returns the result with pass or fail decided anew, if the flags waive notices."""
-        if not (flags.accept and result.evidence):
-            return result
-        notices = flags.add_waivers(result.notices)
-        gate = decide_gate(result.evidence, notices)
-        return result.replace(notices=notices, gate=gate, passed=gate == "pass")
+        return flags.decide_anew(result, result.evidence)
 
     def exit_status(self, result: Estimate, flags: GateFlags) -> int:
         """Returns the exit status for the gate on the failure rate."""

@@ -1,7 +1,6 @@
 """The job that tests whether a new agent is worse than a campaign's own. See docs/triage.md."""
 
 from policyfuzz_services.domain.exit_status import BROKEN, GateFlags, gate_exit_status
-from policyfuzz_services.domain.gates import decide_gate
 from policyfuzz_services.jobs.declaration import Job
 from policyfuzz_services.jobs.regress.models import RegressArguments, Regression, RegressSpec
 
@@ -19,11 +18,7 @@ class RegressJob(Job[RegressSpec, Regression]):
 
     def apply_gate(self, result: Regression, flags: GateFlags) -> Regression:
         """Returns the result with pass or fail decided anew, if the flags waive notices."""
-        if not flags.accept:
-            return result
-        notices = flags.add_waivers(result.notices)
-        gate = decide_gate(result.evidence, notices)
-        return result.replace(notices=notices, gate=gate, passed=gate == "pass")
+        return flags.decide_anew(result, result.evidence)
 
     def exit_status(self, result: Regression, flags: GateFlags) -> int:
         """Returns `BROKEN` if an episode ended in an error, and else the gate's status."""

@@ -20,7 +20,6 @@ class ReportJob(Job[ReportSpec, Report]):
     subject = "none"
 
     def request(self, arguments: dict[str, Any], server: str | None = None) -> "Request":
-        """Returns the request, in which a folder that was named twice appears once."""
-        # A folder that is named twice, in whatever spelling, counts once.
+        """Returns the request, in which a folder appears once, however often and however spelt."""
         folders = {expand_user_path(path).resolve(): path for path in arguments["folders"]}
         return super().request(arguments | {"folders": list(folders.values())}, server)

@@ -44,8 +44,7 @@ class ModeReplayJob(Job[ExampleSpec, ExampleReplay]):
     text = "report:example_replay_lines"
 
     def request(self, arguments: dict[str, Any], server: str | None = None) -> "Request":
-        """Returns the request, always for a single worker."""
-        # One episode needs no more workers.
+        """Returns the request, always for a single worker, since it runs one episode."""
         return super().request(arguments | {"workers": 1}, server)
 
     def exit_status(self, result: ExampleReplay, flags: GateFlags) -> int:
