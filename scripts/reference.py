@@ -16,11 +16,11 @@ from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.campaign_file.setup import CampaignFile
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.notices.notice import notice_kinds
-from policyfuzz_services.domain.robot import RobotSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.strategies.screening import ScreeningSettings
 from policyfuzz_services.jobs.registry import JOBS
+from policyfuzz_services.robot.spec import RobotSpec
 from policyfuzz_services.runtime.rpc import quotas
 from policyfuzz_services.simulation.environments.carla.episode import CarlaArguments
 from scripts import stub

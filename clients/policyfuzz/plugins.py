@@ -1,4 +1,4 @@
-"""The base classes for strategies, environments and disturbances of your own, and their records."""
+"""The base classes for strategies, environments, disturbances and robots' terms of your own."""
 
 from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, Step
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
@@ -19,6 +19,8 @@ from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, TensorSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.fuzzer.entries import Entries
 from policyfuzz_services.fuzzer.strategy import Strategy
+from policyfuzz_services.robot.state import RobotState
+from policyfuzz_services.robot.terms.registry import action_term, observation_term
 from policyfuzz_services.rollout.disturbances.base import Disturbance, Parameter
 from policyfuzz_services.rollout.disturbances.elementwise import (
     ActionDisturbance,
@@ -50,6 +52,7 @@ __all__ = [
     "Prefixes",
     "Proposals",
     "Results",
+    "RobotState",
     "Settings",
     "SetupError",
     "Spaces",
@@ -57,5 +60,7 @@ __all__ = [
     "Strategy",
     "TensorSpec",
     "Trajectories",
+    "action_term",
+    "observation_term",
     "with_ranges",
 ]

@@ -6,9 +6,9 @@ import pytest
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.formulas.requirements import Requirements
 from policyfuzz_services.domain.input_space import Varying
-from policyfuzz_services.domain.robot import RobotSpec
 from policyfuzz_services.domain.spec import CampaignSettings, DisturbanceSpec, EnvironmentSpec
 from policyfuzz_services.domain.times import Clock, parse_duration
+from policyfuzz_services.robot.spec import RobotSpec
 from policyfuzz_services.rollout.disturbances.declared import DeclaredDisturbance
 
 CLOCK = Clock(0.01)

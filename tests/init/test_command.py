@@ -8,6 +8,7 @@ import pytest
 
 from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.robot.quadruped import robot_settings
 from policyfuzz_services.runtime import quadruped
 from policyfuzz_services.runtime.yaml_files import read_yaml
 from tests.support.services import rollout
@@ -103,7 +104,7 @@ def test_the_quadruped_s_file_spells_out_the_built_in_one(cli, local):
     written, built_in = spec_of(local, "campaign.yaml"), spec_of(local, None, env="quadruped")
     assert not written.agent.notices
     assert written.env.disturbances == built_in.env.disturbances
-    assert quadruped.robot_settings(written.env) == quadruped.robot_settings(built_in.env)
+    assert robot_settings(written.env) == robot_settings(built_in.env)
     assert written.agent.policy == local.simulation.describe(built_in.env).default_agent
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.runtime.scenes import pack_scene
+from policyfuzz_services.robot.scene.packing import pack_scene
 
 LEGS = {"a": (0.18, 0.14), "b": (0.18, -0.14), "c": (-0.18, 0.14), "d": (-0.18, -0.14)}
 HEIGHT = 0.3

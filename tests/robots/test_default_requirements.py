@@ -12,8 +12,6 @@ import pytest
 import policyfuzz
 from benchmarks.sim2sim import ROBOTS
 from policyfuzz_services.agent.conversion.convert import function_bundle
-from policyfuzz_services.campaign import robot_preflight
-from policyfuzz_services.campaign.robot_mistakes import candidate_fixes
 from policyfuzz_services.domain.failures import (
     MET_CRASH_RULE,
     UNBOUNDED,
@@ -21,15 +19,18 @@ from policyfuzz_services.domain.failures import (
     margin_name,
 )
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.robot import RobotSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.robot.preflight.mistakes import candidate_fixes
+from policyfuzz_services.robot.quadruped import AGENT, SETTINGS
+from policyfuzz_services.robot.scene.compiling import compile_scene
+from policyfuzz_services.robot.scene.contacts import ContactCounters, body_geoms
+from policyfuzz_services.robot.scene.model import RobotModel
+from policyfuzz_services.robot.scene.packing import pack_scene
+from policyfuzz_services.robot.spec import RobotSpec
+from policyfuzz_services.robot.tasks.locomotion import preflight as robot_preflight
 from policyfuzz_services.runtime import quadruped
-from policyfuzz_services.runtime.scenes import pack_scene
-from policyfuzz_services.simulation.environments.robot.model import RobotModel
-from policyfuzz_services.simulation.environments.robot.scene import compile_scene
-from policyfuzz_services.simulation.environments.robot.signals import ContactCounters, body_geoms
 from tests.support.robots import walking_finding
 from tests.support.services import rollout
 
@@ -69,7 +70,7 @@ def broken(local, env, agent):
 def test_a_good_policy_meets_every_requirement(local, request, name, horizon, disturbances):
     command = {"forward": {"range": [0.4, 1]}, "turn": {"range": [-0.5, 0.5]}}
     if name == "quadruped":
-        env, agent = {"name": name, "robot": {"command": command}}, local.bundled(quadruped.AGENT)
+        env, agent = {"name": name, "robot": {"command": command}}, local.bundled(AGENT)
     else:
         spec = request.getfixturevalue("example")(name)
         env, agent = env_of(spec, command), spec.agent
@@ -194,10 +195,10 @@ def solid_quadruped(folder, more=""):
 )
 def test_a_robot_on_its_knees_breaks_no_body_contact(local, tmp_path, legs, expected):
     scene = local.metrics.put_policy(solid_quadruped(tmp_path))
-    robot = quadruped.ROBOT | {"stored_scene": scene, "command": {}, "action_offset": legs * 4}
+    robot = SETTINGS | {"stored_scene": scene, "command": {}, "action_offset": legs * 4}
     env = {"name": "robot", "robot": robot, "horizon": "3s"}
     env["disturbances"] = {"still": {"kind": "action_scale", "by": 0}}
-    assert broken(local, env, local.bundled(quadruped.AGENT)) == expected
+    assert broken(local, env, local.bundled(AGENT)) == expected
 
 
 BLOCKS = "".join(
@@ -208,7 +209,7 @@ BALL = '<body pos="0 0 .3"><freejoint/><geom size=".1"/></body>'
 
 @pytest.mark.parametrize("more", ["", BLOCKS, BLOCKS + BALL])
 def test_contacts_are_counted_as_in_a_plain_loop(tmp_path, more):
-    packed, settings = solid_quadruped(tmp_path, more), RobotSpec(**quadruped.ROBOT)
+    packed, settings = solid_quadruped(tmp_path, more), RobotSpec(**SETTINGS)
     robot = RobotModel(compile_scene(packed, False, False).model, settings, 0)
     counters = ContactCounters(robot, ["ground_contacts + body_contacts"])
     model = RobotModel(compile_scene(packed, False, False, len(counters)).model, settings, 0).model

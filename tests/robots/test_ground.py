@@ -6,9 +6,9 @@ import pytest
 
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.runtime import quadruped
-from policyfuzz_services.simulation.environments.robot import drawing
-from policyfuzz_services.simulation.environments.robot.physics import RobotPhysics
+from policyfuzz_services.robot import drawing
+from policyfuzz_services.robot.physics.disturbances import RobotPhysics
+from policyfuzz_services.robot.quadruped import robot_settings
 from tests.robots.stool import HEIGHT, PLANE, SEAT, Stool, coordinates, legs, plain_loop, scene
 
 QPOS = f"{coordinates.__module__}:coordinates"
@@ -199,7 +199,7 @@ def test_a_load_and_a_push_go_to_the_trunk_of_a_dummy_root(stool):
 )
 def test_an_empty_value_replaces_the_quadruped_s_own_also_once_stored(stated, key, expected):
     stored = EnvironmentSpec(name="quadruped", robot=stated).model_dump_json()
-    actual = getattr(quadruped.robot_settings(EnvironmentSpec.model_validate_json(stored)), key)
+    actual = getattr(robot_settings(EnvironmentSpec.model_validate_json(stored)), key)
     assert (dict(actual) if key == "start" else actual) == expected
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from benchmarks.sim2sim import ROBOTS, PlainRobot
-from policyfuzz_services.campaign import robot_preflight
-from policyfuzz_services.campaign.robot_mistakes import candidate_fixes
 from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.robot.preflight.mistakes import candidate_fixes
+from policyfuzz_services.robot.tasks.locomotion import preflight as robot_preflight
 from tests.support.robots import walking_finding
 from tests.support.services import rollout
 

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 from policyfuzz_services.agent.conversion.convert import function_bundle
-from policyfuzz_services.campaign import robot_preflight
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.robot.quadruped import AGENT, DISTURBANCES, SETTINGS
+from policyfuzz_services.robot.scene.packing import pack_scene
+from policyfuzz_services.robot.tasks.locomotion import preflight as robot_preflight
 from policyfuzz_services.runtime import quadruped
 from policyfuzz_services.runtime.files import bundled_agents
-from policyfuzz_services.runtime.scenes import pack_scene
 from tests.support.services import rollout, services_in
 
 pytestmark = pytest.mark.usefixtures("brief_repeatability_check")
@@ -37,7 +38,7 @@ def env_of(robot=(), **env):
 
 def walk(services, robot=(), seeds=(0,), **env):
     cases = Cases.of(np.array(seeds, float)[:, None])
-    agent = services.bundled(quadruped.AGENT)
+    agent = services.bundled(AGENT)
     return rollout(services, env_of(robot, **env), agent, cases, trajectories="all")
 
 
@@ -57,7 +58,7 @@ def test_it_follows_its_command(services):
 
 @pytest.mark.slow
 def test_an_episode_does_not_depend_on_its_batch(local):
-    disturbances = quadruped.DISTURBANCES | {
+    disturbances = DISTURBANCES | {
         "late": {"kind": "observation_delay", "by": {"choices": ["0ms", "5ms"]}},
         "bumps": {"kind": "rough_ground", "height": {"choices": [0, 0.03]}},
         "hill": {"kind": "slope", "degrees": {"choices": [0, 8]}},
@@ -66,7 +67,7 @@ def test_an_episode_does_not_depend_on_its_batch(local):
     env = {"name": "quadruped", "disturbances": disturbances, "horizon": "3s"}
     env["requirements"] = {"it": "mean(foot_slip + power) < 1e3"}
     inputs = local.simulation.sample(EnvironmentSpec(**env), 8, 0)
-    cases, agent = Cases.of(inputs, np.arange(8)), local.bundled(quadruped.AGENT)
+    cases, agent = Cases.of(inputs, np.arange(8)), local.bundled(AGENT)
     together = rollout(local, env, agent, cases)
     for row in range(8):
         alone = rollout(local, env, agent, cases[row : row + 1])
@@ -189,10 +190,10 @@ def test_a_served_campaign_has_the_embedded_digest(tmp_path):
     for over_grpc in (False, True):
         with services_in(tmp_path / str(over_grpc), over_grpc) as services:
             scene = services.campaigns.upload(pack_scene(quadruped.SCENE))
-            robot = quadruped.ROBOT | {"stored_scene": scene}
-            env = {"name": "robot", "robot": robot, "disturbances": quadruped.DISTURBANCES}
+            robot = SETTINGS | {"stored_scene": scene}
+            env = {"name": "robot", "robot": robot, "disturbances": DISTURBANCES}
             env["horizon"] = "4.5s"
-            agent = services.bundled(quadruped.AGENT)
+            agent = services.bundled(AGENT)
             options = {"tests": 20, "batch_size": 10, "force": True}
             summary = services.run(env=env, agent=agent, **options)
             assert summary.crashes
@@ -206,9 +207,9 @@ def test_a_campaign_keeps_its_scene_and_the_commands_work_on_it(cli, monkeypatch
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr(robot_preflight, "candidate_fixes", lambda *_, **__: [])
     shutil.copy(quadruped.SCENE, "dog.xml")
-    env = {"name": "robot", "robot": quadruped.ROBOT | {"scene": "dog.xml"}, "horizon": "3s"}
+    env = {"name": "robot", "robot": SETTINGS | {"scene": "dog.xml"}, "horizon": "3s"}
     env["disturbances"] = {"shove": {"kind": "kick", "velocity_y": {"range": [0, 3]}, "at": "1s"}}
-    agent = str(bundled_agents()[quadruped.AGENT])
+    agent = str(bundled_agents()[AGENT])
     Path("dog.json").write_text(json.dumps({"env": env, "agent": agent}))
     options = ("--strategy=random", "--tests=20", "--batch-size=20")
     summary = cli("run", "dog.json", *options, "--out=out", "--json").json
@@ -235,8 +236,8 @@ def test_the_preflight_says_that_uneven_ground_may_be_the_cause(cli, monkeypatch
     monkeypatch.setattr(robot_preflight, "candidate_fixes", lambda *_, **__: [])
     step = '<worldbody><geom type="box" size="0.1 5 0.1" pos="1 0 0" contype="1"/>'
     Path("dog.xml").write_text(quadruped.SCENE.read_text().replace("<worldbody>", step))
-    robot = quadruped.ROBOT | {"scene": "dog.xml", "kp": 0.1, "command": {"forward": 0.5}}
-    agent = str(bundled_agents()[quadruped.AGENT])
+    robot = SETTINGS | {"scene": "dog.xml", "kp": 0.1, "command": {"forward": 0.5}}
+    agent = str(bundled_agents()[AGENT])
     file = {"env": {"name": "robot", "robot": robot}, "agent": agent}
     Path("dog.json").write_text(json.dumps(file))
     message = " ".join(cli("check", "dog.json", "--strategy=random", status=2).stdout.split())

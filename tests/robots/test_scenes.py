@@ -7,8 +7,8 @@ import safetensors.numpy
 
 from policyfuzz_services.agent.bundle import validate_upload
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.runtime.scenes import MAIN_FILE, pack_scene
-from policyfuzz_services.simulation.environments.robot.scene import compile_scene
+from policyfuzz_services.robot.scene.compiling import compile_scene
+from policyfuzz_services.robot.scene.packing import MAIN_FILE, pack_scene
 
 WEDGE = "v 0 0 0\nv {0} 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n"
 FILES = {

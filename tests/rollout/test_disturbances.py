@@ -16,8 +16,8 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.physics.planar import LanderPhysics
 from policyfuzz_services.simulation.environments.walker.stock import make_gymnasium_walker
-from policyfuzz_services.simulation.physics.planar import LanderPhysics
 from tests.rollout import pilots
 from tests.simulation.rounding import exact_only
 from tests.support.services import rollout

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import LIVE_PREFIX, EnvironmentSpec, InputSpec
+from policyfuzz_services.physics.attributes import AttributePath
 from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.allowlist import Allowlist
 from policyfuzz_services.simulation.environments.gymnasium.inputs import DeclaredInputs
 from policyfuzz_services.simulation.environments.gymnasium.shared_objects import SharedObjects
 from policyfuzz_services.simulation.environments.registry import make_environment
-from policyfuzz_services.simulation.physics.attributes import AttributePath
 
 SEED = 3
 SETTINGS = {"physics": {"drag": 1.0}}

@@ -9,7 +9,7 @@ import onnxruntime
 
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.resolve import resolve
-from policyfuzz_services.campaign.robot_preflight import WalkingTest
+from policyfuzz_services.robot.tasks.locomotion.preflight import WalkingTest
 from policyfuzz_services.rollout.runner import Runner
 
 _LAST_ACTION, _COMMAND = slice(33, 45), slice(45, 48)

@@ -289,7 +289,7 @@ class TensorSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[TensorKind, str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., low: _Optional[_Iterable[float]] = ..., high: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class RobotInfo(_message.Message):
-    __slots__ = ("joints", "joint_ids", "actuator_ids", "depths", "term_sizes", "decimation", "timestep", "fallen_height", "is_flat")
+    __slots__ = ("joints", "joint_ids", "actuator_ids", "depths", "term_sizes", "decimation", "timestep", "fallen_height", "is_flat", "task", "endings", "motion_steps")
     JOINTS_FIELD_NUMBER: _ClassVar[int]
     JOINT_IDS_FIELD_NUMBER: _ClassVar[int]
     ACTUATOR_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -299,6 +299,9 @@ class RobotInfo(_message.Message):
     TIMESTEP_FIELD_NUMBER: _ClassVar[int]
     FALLEN_HEIGHT_FIELD_NUMBER: _ClassVar[int]
     IS_FLAT_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    ENDINGS_FIELD_NUMBER: _ClassVar[int]
+    MOTION_STEPS_FIELD_NUMBER: _ClassVar[int]
     joints: _containers.RepeatedScalarFieldContainer[str]
     joint_ids: _containers.RepeatedScalarFieldContainer[int]
     actuator_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -308,4 +311,7 @@ class RobotInfo(_message.Message):
     timestep: float
     fallen_height: float
     is_flat: bool
-    def __init__(self, joints: _Optional[_Iterable[str]] = ..., joint_ids: _Optional[_Iterable[int]] = ..., actuator_ids: _Optional[_Iterable[int]] = ..., depths: _Optional[_Iterable[int]] = ..., term_sizes: _Optional[_Iterable[int]] = ..., decimation: _Optional[int] = ..., timestep: _Optional[float] = ..., fallen_height: _Optional[float] = ..., is_flat: bool = ...) -> None: ...
+    task: str
+    endings: _containers.RepeatedScalarFieldContainer[str]
+    motion_steps: int
+    def __init__(self, joints: _Optional[_Iterable[str]] = ..., joint_ids: _Optional[_Iterable[int]] = ..., actuator_ids: _Optional[_Iterable[int]] = ..., depths: _Optional[_Iterable[int]] = ..., term_sizes: _Optional[_Iterable[int]] = ..., decimation: _Optional[int] = ..., timestep: _Optional[float] = ..., fallen_height: _Optional[float] = ..., is_flat: bool = ..., task: _Optional[str] = ..., endings: _Optional[_Iterable[str]] = ..., motion_steps: _Optional[int] = ...) -> None: ...

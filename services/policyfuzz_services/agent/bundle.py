@@ -18,8 +18,9 @@ from policyfuzz_services.domain.batches import Arrays
 from policyfuzz_services.domain.errors import SetupError, describe
 from policyfuzz_services.domain.model import Model, omitted_unless_set
 from policyfuzz_services.domain.spaces import Spaces
+from policyfuzz_services.robot.scene.packing import is_scene, unpack_scene
+from policyfuzz_services.robot.tasks.tracking.motion import Motion, is_motion
 from policyfuzz_services.runtime.files import parse_document
-from policyfuzz_services.runtime.scenes import is_scene, unpack_scene
 from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.environments.carla.driving import Driver
 
@@ -136,9 +137,12 @@ class Bundle:
 
 
 def validate_upload(data: bytes) -> None:
-    """Refuses an uploaded bundle or scene that is damaged, names code or refers to other files."""
+    """Refuses an uploaded bundle, scene or motion that is damaged, or names code or files."""
     if is_scene(data):
         unpack_scene(data)
+        return
+    if is_motion(data):
+        Motion.from_bytes(data)
         return
     bundle = Bundle.from_bytes(data)
     if function := bundle.description.function:

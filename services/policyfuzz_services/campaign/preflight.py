@@ -6,7 +6,6 @@ import numpy as np
 
 from policyfuzz_services.campaign.cautions import SetupCautions, count_evidence
 from policyfuzz_services.campaign.episode_checks import EffectCheck, check_repeatability
-from policyfuzz_services.campaign.robot_preflight import WalkingTest, describe_term_sizes
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.failures import UNBOUNDED, failure_masks, margin_name
 from policyfuzz_services.domain.notices.campaigns import ALWAYS_FAILS, RANGES_TOO_HARSH
@@ -15,6 +14,7 @@ from policyfuzz_services.domain.notices.notice import deduplicate_notices, notic
 from policyfuzz_services.domain.records import Cases, Outcome, Results
 from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.domain.summary import Finding, Manifest
+from policyfuzz_services.robot.tasks.locomotion.preflight import WalkingTest, describe_term_sizes
 from policyfuzz_services.rollout.random_cases import draw_sample_block
 from policyfuzz_services.rollout.runner import Runner, same_episodes
 

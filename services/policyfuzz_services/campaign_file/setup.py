@@ -25,7 +25,6 @@ from policyfuzz_services.domain.notices.notice import (
     parse_codes,
     unknown_code_message,
 )
-from policyfuzz_services.domain.robot import QUADRUPED, RobotSpec
 from policyfuzz_services.domain.spec import (
     ANY_NAME,
     LIVE_PREFIX,
@@ -35,9 +34,10 @@ from policyfuzz_services.domain.spec import (
     EnvironmentSpec,
     PolicySpec,
 )
-from policyfuzz_services.runtime import quadruped
+from policyfuzz_services.robot import files as robot_files
+from policyfuzz_services.robot.quadruped import DISTURBANCES
+from policyfuzz_services.robot.spec import QUADRUPED, RobotSpec
 from policyfuzz_services.runtime.files import bundled_agents, expand_user_path, resolve_in_folder
-from policyfuzz_services.runtime.scenes import pack_scene
 from policyfuzz_services.runtime.user_code import CodeAccess, anchor_code_name
 from policyfuzz_services.runtime.yaml_files import read_yaml
 
@@ -119,7 +119,7 @@ class Setup:
             elif not file:
                 raise SetupError("Name an environment with --env, such as --env mountain-car.")
         if isinstance(env, dict) and env.get("name") == QUADRUPED and "disturbances" not in env:
-            merged["env"] = env | {"disturbances": quadruped.DISTURBANCES}
+            merged["env"] = env | {"disturbances": DISTURBANCES}
         stated = _resolve_paths(kind.parse(merged, where), given, folder)
         if complaint := unknown_code_message(stated.accept):
             raise SetupError(complaint)
@@ -149,10 +149,8 @@ class Setup:
         located = {role: conversion.locate_policy(sources[role].source) for role in sources}
         agent_files = located.get("agent", LocatedPolicy())
         env = apply_recorded_env_kwargs(self.stated.env, agent_files.zoo_record, self.live)
-        if env.robot and env.robot.scene:
-            assets = Path(env.robot.assets) if env.robot.assets else None
-            stored = upload(pack_scene(Path(env.robot.scene), assets))
-            env = env.replace(robot=env.robot.replace(stored_scene=stored))
+        if env.robot:
+            env = env.replace(robot=robot_files.store_files(env.robot, agent_files.path, upload))
         robot_notices = list[Notice]()
         if source := sources.get("agent"):
             env, robot_notices = conversion.apply_robot_metadata(env, source, agent_files, describe)
@@ -391,14 +389,8 @@ def _resolve_paths(stated: CampaignFile, given: dict[str, Any], beside_file: Pat
     env, crash = stated.env, stated.env.crash
     if crash and crash.function:
         crash = crash.replace(function=anchor_code_name(crash.function, folder("crash")))
-    if robot := env.robot:
-        base, terms = folder("robot"), list(robot.observation)
-        for index, term in enumerate(terms):
-            if term.function:
-                terms[index] = term.replace(function=anchor_code_name(term.function, base))
-        scene = robot.scene and resolve_in_folder(base, robot.scene)
-        assets = robot.assets and resolve_in_folder(base, robot.assets)
-        env = env.replace(robot=robot.replace(scene=scene, assets=assets, observation=terms))
+    if env.robot:
+        env = env.replace(robot=robot_files.resolve_paths(env.robot, folder("robot")))
     env = env.replace(
         name=anchor_code_name(env.name, folder("name")),
         crash=crash,

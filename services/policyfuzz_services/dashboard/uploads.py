@@ -23,8 +23,8 @@ from policyfuzz_services.dashboard.site import current_site
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.services import Campaigns
 from policyfuzz_services.domain.spec import NO_POLICY, CampaignSpec, PolicySpec
+from policyfuzz_services.robot.scene.packing import pack_scene
 from policyfuzz_services.runtime.files import bundled_agents, generate_name, scratch_folder
-from policyfuzz_services.runtime.scenes import pack_scene
 from policyfuzz_services.runtime.yaml_files import read_yaml
 
 pages = flask.Blueprint("upload", __name__)

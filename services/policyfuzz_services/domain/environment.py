@@ -14,14 +14,30 @@ from policyfuzz_services.domain.batches import Array, Arrays, Batch
 from policyfuzz_services.domain.errors import CannotDrawError, EpisodeError
 from policyfuzz_services.domain.failures import CrashRule
 from policyfuzz_services.domain.input_space import InputSpace
-from policyfuzz_services.domain.model import Count, Model, Positive
+from policyfuzz_services.domain.model import Count, Model, Positive, omitted_unless_set
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results, Trajectories
-from policyfuzz_services.domain.robot import RobotInfo
 from policyfuzz_services.domain.spaces import Spaces
 
 if TYPE_CHECKING:
     from policyfuzz_services.domain.summary import Finding
+
+
+class RobotInfo(Model):
+    """How a robot's policy is connected to its scene. environment.proto specifies each field."""
+
+    joints: list[str]
+    joint_ids: list[int]
+    actuator_ids: list[int]
+    depths: list[int]
+    term_sizes: list[int]
+    decimation: int
+    timestep: float
+    fallen_height: float
+    is_flat: bool
+    task: str = omitted_unless_set("locomotion")
+    endings: list[str] = Field(default_factory=lambda: ["fall"])
+    motion_steps: int = omitted_unless_set(0)
 
 
 class EnvironmentInfo(Model):
@@ -260,6 +276,10 @@ class Environment(ABC):
     """Names for several elements of the flattened observation at once."""
     action_groups: Mapping[str, Sequence[int]] = {}
     """Names for elements of the action, such as those of their joints."""
+    plotted_signals: Sequence[str] = ()
+    """The signals that show how near an episode came to the crash rule, and are always recorded."""
+    ends_are_final: bool = True
+    """Whether an episode that passes before the horizon is over, and not merely cut off."""
 
     @abstractmethod
     def start(self, cases: Cases) -> Episodes:

@@ -20,6 +20,7 @@ CHUNK_BYTES = MIB
 ROLLOUT_BYTES = 256 * MIB  # the trajectories that one rollout holds while it runs
 SCENE_BYTES = 512 * MIB
 ROBOT_OBSERVATION = 65_536
+MOTION_FRAMES = 100_000  # in a motion's file, and again at the policy's rate
 DISTURBANCES = 64
 DELAY_STEPS = 1_000
 DELAY_BYTES = 4 * MIB  # what one delay holds for one episode

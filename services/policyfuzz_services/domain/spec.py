@@ -26,8 +26,8 @@ from policyfuzz_services.domain.model import (
     omitted_unless_set,
 )
 from policyfuzz_services.domain.notices.notice import UNCLASSIFIED, Codes, Notice
-from policyfuzz_services.domain.robot import QUADRUPED, ROBOT, RobotSpec
 from policyfuzz_services.domain.times import parse_duration
+from policyfuzz_services.robot.spec import QUADRUPED, ROBOT, RobotSpec
 
 LIVE_PREFIX = "live:"
 """Starts the name of a Python object that a script has passed in, and that is never stored."""
@@ -232,7 +232,7 @@ class EnvironmentSpec(_NamedSpec):
     @property
     def stored_files(self) -> list[str]:
         """The hashes of the files that the environment needs from the policy store."""
-        return [self.robot.stored_scene] if self.robot and self.robot.stored_scene else []
+        return self.robot.stored_files if self.robot else []
 
     @property
     def code_names(self) -> list[str]:
@@ -240,7 +240,7 @@ class EnvironmentSpec(_NamedSpec):
         factory = self.name if ":" in self.name else None
         names = [factory, self.descriptor, self.crash.function if self.crash else None]
         names += [wrapper.name for wrapper in self.wrappers]
-        names += [term.function for term in self.robot.observation] if self.robot else []
+        names += [term.function for term in self.robot.terms] if self.robot else []
         return [name for name in names if name]
 
     def with_wrappers_of(self, policy: "PolicySpec") -> Self:

@@ -4,11 +4,12 @@ import json
 import os
 import re
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from policyfuzz_services.domain.text import escape_control_characters
+from policyfuzz_services.robot.importers.assumptions import Assumptions
 
 _NEEDS_NO_QUOTES = re.compile(r"(\.\./|/)*[A-Za-z_][\w./-]*|\d[\d.]*m?s")
 _YAML_KEYWORDS = ("true", "false", "null")
@@ -36,15 +37,11 @@ _WIDTH = 96
 
 
 @dataclass
-class Draft:
+class Draft(Assumptions):
     """The keys of a new campaign file, with the guesses and choices that went into them."""
 
     env: dict[str, Any]
     agent: Path | str | None = None
-    guesses: dict[str, str] = field(default_factory=dict)
-    """A sentence on each guess that could make a verdict wrong, by the guessed key."""
-    remarks: list[str] = field(default_factory=list)
-    """Sentences about choices that cannot make a verdict wrong."""
     example_requirement: str = "steady: always(abs(observation[0]) < 1)"
 
     def text(self, file: Path) -> str:

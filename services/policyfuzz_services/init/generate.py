@@ -9,17 +9,18 @@ from typing import Any
 from policyfuzz_services.agent.conversion.policy_source import HUB, PolicySource
 from policyfuzz_services.agent.conversion.target_environment import MINIMAL_ROBOT, Describe
 from policyfuzz_services.campaign_file.setup import CampaignFile, recorded_env_id
+from policyfuzz_services.domain.environment import RobotInfo
 from policyfuzz_services.domain.errors import ConflictError, SetupError
 from policyfuzz_services.domain.notices.campaigns import INIT_CHOICE, UNCONFIRMED_SETTING
 from policyfuzz_services.domain.notices.notice import WithNotices
-from policyfuzz_services.domain.robot import QUADRUPED, ROBOT, RobotInfo, RobotSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.init.draft import Draft
-from policyfuzz_services.init.isaac_lab import IsaacLabFile, isaac_lab_robot
-from policyfuzz_services.init.legged_gym import LeggedGymFile, legged_gym_robot
-from policyfuzz_services.runtime import quadruped
+from policyfuzz_services.robot.importers.isaac_lab import IsaacLabFile, isaac_lab_robot
+from policyfuzz_services.robot.importers.legged_gym import LeggedGymFile, legged_gym_robot
+from policyfuzz_services.robot.quadruped import AGENT, DISTURBANCES, SETTINGS
+from policyfuzz_services.robot.scene.packing import pack_scene
+from policyfuzz_services.robot.spec import QUADRUPED, ROBOT, RobotSpec
 from policyfuzz_services.runtime.files import expand_user_path, write_atomically
-from policyfuzz_services.runtime.scenes import pack_scene
 from policyfuzz_services.runtime.yaml_files import read_yaml
 
 _LEGGED = re.compile(r"Hopper|Walker2d|HalfCheetah|Ant|Humanoid|BipedalWalker|bipedal-walker")
@@ -105,9 +106,9 @@ def environment_draft(name: str, agent: Path | str | None, describe: Describe) -
     if name == ROBOT:
         raise SetupError("For a robot, name its deployment file, or start from examples/robots.")
     if name == QUADRUPED:
-        robot = {"command": quadruped.ROBOT["command"]}
-        env = {"name": name, "robot": robot, "disturbances": quadruped.DISTURBANCES}
-        return Draft(env, agent or quadruped.AGENT, example_requirement=_ROBOT_REQUIREMENT)
+        robot = {"command": SETTINGS["command"]}
+        env = {"name": name, "robot": robot, "disturbances": DISTURBANCES}
+        return Draft(env, agent or AGENT, example_requirement=_ROBOT_REQUIREMENT)
     if ":" in name:
         # This names code, which init does not run, so its own time limit is unknown.
         _set_defaults(draft, "crash")

@@ -24,11 +24,11 @@ from policyfuzz_services.domain.formulas.syntax import KEYWORDS, format_signal_p
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.notices.environments import (
     DISTURBANCE_TOO_LATE,
+    SLOPE_UNSEEN,
     STEP_TIME_ASSUMED,
     WINDOW_CUT,
 )
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.notices.robots import SLOPE_UNSEEN
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.randomness import splitmix64
 from policyfuzz_services.domain.records import Cases, Outcome, Trajectories
@@ -94,7 +94,7 @@ class Scenario(Environment):
         requirements = self._declared.requirements
         recorder = SignalRecorder(requirements, context, disturbances)
         stages: list[Stage] = [context, recorder, *disturbances.values()]
-        interrupted = np.zeros(len(cases), dtype=bool)
+        interrupted = np.full(len(cases), not self._inner.ends_are_final)
         if rules := self._inner.rules:
             stages.append(crash_rule := CrashRuleStage(rules, len(cases)))
             interrupted = crash_rule.interrupted
@@ -215,10 +215,8 @@ class _Declarations:
         ]
         formulas = _effective_requirements(info.requirements, spec.requirements)
         self.requirements = Requirements(formulas, info.signals | spec.signals, self.clock)
-        if info.robot:
-            # For the plot of a fall.
-            paths = self.requirements.paths
-            paths += [path for path in (("tilt",), ("height",)) if path not in paths]
+        paths = self.requirements.paths
+        paths += [(name,) for name in environment.plotted_signals if (name,) not in paths]
         self._groups = _observation_groups(environment, spec)
         self._unseen_slopes: list[str] = []
 

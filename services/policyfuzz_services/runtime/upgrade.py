@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import PureWindowsPath
 from typing import Any, TypeAlias
 
+from policyfuzz_services.domain.notices.campaigns import EARLIER_REQUIREMENTS
 from policyfuzz_services.domain.notices.notice import EARLIER_CAUTION, EARLIER_REMARK
-from policyfuzz_services.domain.notices.robots import EARLIER_REQUIREMENTS
 from policyfuzz_services.domain.summary import FORMAT
 
 Document: TypeAlias = dict[str, Any]

@@ -13,11 +13,11 @@ from pydantic import JsonValue
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.spec import DisturbanceSpec, EnvironmentSpec
+from policyfuzz_services.physics.attributes import parse_path
 from policyfuzz_services.rollout.disturbances.declared import (
     find_disturbance_kind,
     is_built_in_disturbance,
 )
-from policyfuzz_services.simulation.physics.attributes import parse_path
 from policyfuzz_services.simulation.service import ForwardingSimulation
 
 

@@ -9,14 +9,15 @@ from stable_baselines3.common.vec_env import VecEnv
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.robot import QUADRUPED, RobotSpec
 from policyfuzz_services.domain.spaces import OBSERVATION
 from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.robot.environment import RobotEnvironment
+from policyfuzz_services.robot.quadruped import SETTINGS
+from policyfuzz_services.robot.scene.packing import pack_scene
+from policyfuzz_services.robot.spec import QUADRUPED, RobotSpec
+from policyfuzz_services.robot.terms.signals import speed_error
 from policyfuzz_services.runtime import quadruped
-from policyfuzz_services.runtime.scenes import pack_scene
 from policyfuzz_services.runtime.user_code import CodeAccess
-from policyfuzz_services.simulation.environments.robot.environment import RobotEnvironment
-from policyfuzz_services.simulation.environments.robot.signals import speed_error
 
 _EPISODE_STEPS, _GAIT_PERIOD = 300, 0.4
 _KICK_PROBABILITY, _MAX_KICK_SPEED = 0.008, 0.9
@@ -33,7 +34,7 @@ class QuadrupedTask(VecEnv):
     """
 
     def __init__(self, count: int, seed: int) -> None:
-        env, robot = EnvironmentSpec(name=QUADRUPED), RobotSpec.model_validate(quadruped.ROBOT)
+        env, robot = EnvironmentSpec(name=QUADRUPED), RobotSpec.model_validate(SETTINGS)
         self._environment = RobotEnvironment(env, robot, pack_scene(quadruped.SCENE), CodeAccess())
         self._rng, self._rows = np.random.default_rng(seed), np.arange(count)
         spaces = self._environment.info.spaces
@@ -85,14 +86,13 @@ class QuadrupedTask(VecEnv):
 
     def _rewards(self) -> Array:
         """Returns each robot's reward for following its command in a trot, less its penalties."""
-        signals = self._robots.step_signals
-        state = signals.state
+        state = self._robots.batch.state
         turn_error = state.angular_velocity[:, 2] - state.command[:, 2]
         phases = state.time[:, None] / _GAIT_PERIOD + _LEG_PHASES
         swing = np.maximum(np.sin(2 * np.pi * phases), 0)
         off_gait = state.joint_positions.reshape(-1, 4, 3) - swing[..., None] * _LIFT
         bonuses = (
-            np.exp(-(speed_error(state) ** 2) / 0.15)
+            np.exp(-(speed_error.function(state) ** 2) / 0.15)
             + 0.5 * np.exp(-(turn_error**2) / 0.25)
             + 0.6 * np.exp(-(off_gait**2 * [1.5, 0.3, 3]).sum(axis=(1, 2)))
         )
@@ -100,8 +100,8 @@ class QuadrupedTask(VecEnv):
             3 * state.tilt**2
             + 0.02 * (state.angular_velocity[:, :2] ** 2).sum(axis=1)
             + 0.5 * state.linear_velocity[:, 2] ** 2
-            + 0.4 * (signals.target_changes**2).sum(axis=1)
-            + 0.0005 * (signals.torques**2).sum(axis=1)
+            + 0.4 * (state.target_changes**2).sum(axis=1)
+            + 0.0005 * (state.joint_torques**2).sum(axis=1)
         )
         return np.asarray(0.05 * bonuses * np.exp(-costs / 2))
 

@@ -25,8 +25,8 @@ from policyfuzz_services.agent.notices import HUB_OFFLINE, RECORD_APPLIED, RECOR
 from policyfuzz_services.domain import spec
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.robot import ROBOT
 from policyfuzz_services.domain.spec import PCLA_PREFIX, EnvironmentSpec, looks_like_code
+from policyfuzz_services.robot.spec import ROBOT
 from policyfuzz_services.runtime.files import bundled_agents
 
 

@@ -11,10 +11,9 @@ from onnx import helper, numpy_helper
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from policyfuzz_services.agent.bundle import Bundle, BundleDescription, Ports
-from policyfuzz_services.agent.conversion import onnx_ports, onnx_robot_settings
+from policyfuzz_services.agent.conversion import onnx_ports
 from policyfuzz_services.agent.conversion.formats import refuse_large, refuse_on_error
 from policyfuzz_services.agent.conversion.onnx_batching import add_batch_axis
-from policyfuzz_services.agent.conversion.onnx_metadata import RobotRecord, read_metadata
 from policyfuzz_services.agent.conversion.onnx_ports import GraphStructure, Shape
 from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.agent.conversion.target_environment import Describe, TargetEnvironment
@@ -24,7 +23,9 @@ from policyfuzz_services.agent.notices import HISTORY_INPUT_GUESSED, RECORD_UNUS
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.robot import RobotSpec
+from policyfuzz_services.robot.importers import onnx_settings
+from policyfuzz_services.robot.importers.onnx_metadata import RobotRecord, read_metadata
+from policyfuzz_services.robot.spec import RobotSpec
 
 _STACKED_INPUT = "stacked_observations"
 _HISTORY_NAME = re.compile(r"hist|prev|past", re.IGNORECASE)
@@ -55,7 +56,7 @@ def read_onnx(
     ports = onnx_ports.find_ports(
         structure, stated, lambda: target.spaces if target else None, path
     )
-    notices = onnx_robot_settings.check_robot(target, record, label) if target else []
+    notices = onnx_settings.check_robot(target, record, label) if target else []
     if record.unused:
         notices.append(RECORD_UNUSED(record=label, keys=record.unused))
     frames = policy.frame_stack or 1
@@ -174,7 +175,7 @@ def fill_robot_from_file(
     outputs = GraphStructure(model.graph).outputs
     shape = outputs.get((policy.onnx and policy.onnx.action) or default_output(list(outputs)))
     actions = shape[-1] if shape else None
-    return onnx_robot_settings.fill_robot(robot, record, actions, describe, _metadata_label(path))
+    return onnx_settings.fill_robot(robot, record, actions, describe, _metadata_label(path))
 
 
 def _element_ages(target: TargetEnvironment, size: int, frame_stack: int) -> Array:

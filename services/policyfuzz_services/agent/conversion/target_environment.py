@@ -11,10 +11,10 @@ from policyfuzz_services.agent.notices import ACTION_BOUNDS_DIFFER, TANH_NOT_RES
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.robot import RobotSpec
 from policyfuzz_services.domain.spaces import Spaces, TensorSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec, WrapperSpec
-from policyfuzz_services.runtime import quadruped
+from policyfuzz_services.robot.quadruped import robot_settings
+from policyfuzz_services.robot.spec import RobotSpec
 
 Describe: TypeAlias = Callable[[EnvironmentSpec], EnvironmentInfo]
 """A simulation service's function that returns the spaces and other facts of an environment."""
@@ -53,7 +53,7 @@ class TargetEnvironment:
     @property
     def robot(self) -> RobotSpec | None:
         """The keys of the robot, if the environment is one."""
-        return quadruped.robot_settings(self.env) if self.env.is_robot else None
+        return robot_settings(self.env) if self.env.is_robot else None
 
     def non_unit_action_bounds(self) -> tuple[float, float] | None:
         """Returns the lowest and highest action bound if they are finite and not [-1, 1]."""

@@ -188,3 +188,12 @@ HELD_OUT_ONE_SEED = NoticeKind(
     "seed alone.",
     "For other seeds, run the campaign with --env-seed vary.",
 )
+
+EARLIER_REQUIREMENTS = NoticeKind(
+    "earlier-requirements",
+    "blocks-pass",
+    "A stored campaign of a robot has the laxer default requirements of an earlier release",
+    "This campaign has an earlier release's {requirements}, which let a robot pass that cannot be "
+    "steered or that shakes one joint.",
+    "Run it anew from its campaign file.",
+)

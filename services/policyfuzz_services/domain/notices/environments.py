@@ -155,3 +155,12 @@ BROKEN_UNDISTURBED = NoticeKind(
     "The agent breaks a requirement with no disturbance",
     "Undisturbed, the agent breaks {requirement!r} in {broken} of {cases} random cases{margins}.",
 )
+
+SLOPE_UNSEEN = NoticeKind(
+    "slope-unseen",
+    "blocks-pass",
+    "Outside a robot, the agent feels a slope but does not observe it",
+    "The slope {name!r} tilts gravity. This environment measures its angles and speeds against the "
+    "ground, so the agent feels the slope but does not see it, as an IMU would.",
+    "If the real agent also senses its attitude against the ground, accept slope-unseen.",
+)

@@ -20,10 +20,10 @@ from policyfuzz_services.domain.formulas.robustness import FormulaEvaluator
 from policyfuzz_services.domain.formulas.syntax import Node
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import Cases, Needs, Results
-from policyfuzz_services.domain.robot import FALLEN_TILT
 from policyfuzz_services.domain.text import escape_control_characters
 from policyfuzz_services.domain.times import Clock
 from policyfuzz_services.reporting import canvas
+from policyfuzz_services.robot.terms.endings import FALLEN_TILT
 from policyfuzz_services.rollout.evaluator import Evaluator
 from policyfuzz_services.rollout.observation_names import state_labels
 

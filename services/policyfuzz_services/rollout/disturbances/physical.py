@@ -10,7 +10,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.physics import Physics, Undo, Vector
-from policyfuzz_services.domain.robot import COMMANDS
+from policyfuzz_services.robot.spec import SPEED_COMMANDS
 from policyfuzz_services.rollout.disturbances.base import WINDOW, Disturbance, Parameter
 
 Values = Mapping[str, Any]
@@ -242,13 +242,17 @@ class Kick(Disturbance):
 class Command(PhysicalDisturbance):
     """Gives a robot another velocity command."""
 
-    parameters: ClassVar[Parameters] = {name: Parameter(is_circumstance=True) for name in COMMANDS}
+    parameters: ClassVar[Parameters] = {
+        name: Parameter(is_circumstance=True) for name in SPEED_COMMANDS
+    }
     quantity = "command"
     is_observed = True
 
     def apply(self, physics: Physics, values: Values) -> Undo:
         """Changes the commanded velocities that the spec gives, and returns the undo."""
-        return physics.set_command({name: values[name] for name in COMMANDS if name in self.given})
+        return physics.set_command(
+            {name: values[name] for name in SPEED_COMMANDS if name in self.given}
+        )
 
 
 class RoughGround(PhysicalDisturbance):

@@ -11,10 +11,10 @@ from policyfuzz_services.domain.errors import (
     size_limit_error,
 )
 from policyfuzz_services.domain.notices.environments import PLUGIN_SETTING_UNCONFIRMED
-from policyfuzz_services.domain.robot import QUADRUPED, ROBOT
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.domain.times import horizon_in_steps
+from policyfuzz_services.robot.spec import QUADRUPED, ROBOT
 from policyfuzz_services.runtime.user_code import CodeAccess, find_plugin, list_plugins
 
 _GROUP = "policyfuzz.environments"
@@ -92,7 +92,7 @@ def _make_by_name(spec: EnvironmentSpec, code: CodeAccess, fetch: Fetch | None) 
     """Returns the bare robot, benchmark, plug-in or Gymnasium environment that a spec names."""
     # Late, so that the vectorised benchmarks start without importing Gymnasium or MuJoCo.
     if spec.is_robot:
-        from policyfuzz_services.simulation.environments.robot import load_robot
+        from policyfuzz_services.robot.loading import load_robot
 
         return load_robot(spec, code, fetch)
     if entry := find_plugin(spec.name, _GROUP, _BUILT_IN):

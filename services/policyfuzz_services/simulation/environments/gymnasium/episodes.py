@@ -157,7 +157,7 @@ class GymnasiumEpisodes(Episodes):
         """Raises `UnstableError` if MuJoCo has warned in one of these episodes."""
         counts = np.array([self._warnings[row] for row in rows.tolist()])
         if counts.any():
-            from policyfuzz_services.simulation.physics.mujoco_warnings import refuse_warnings
+            from policyfuzz_services.physics.mujoco_warnings import refuse_warnings
 
             refuse_warnings(rows, counts)
 
@@ -244,7 +244,7 @@ def _mujoco_warning_counters(envs: list[Env]) -> list[Array]:
         if data is None:
             return []
         counters.append(data.warning.number)
-    from policyfuzz_services.simulation.physics.mujoco_warnings import log_warnings
+    from policyfuzz_services.physics.mujoco_warnings import log_warnings
 
     log_warnings()
     return counters

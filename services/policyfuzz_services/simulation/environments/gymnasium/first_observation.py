@@ -18,8 +18,8 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.physics.attributes import AttributePath, values_equal
 from policyfuzz_services.simulation.environments.gymnasium.shared_objects import has_finaliser
-from policyfuzz_services.simulation.physics.attributes import AttributePath, values_equal
 
 STATE_NAMES = ("state", "s")
 """The attribute that holds the state in Gymnasium's classic control and toy text tasks."""

@@ -15,11 +15,11 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.input_space import SEED, InputSpace
 from policyfuzz_services.domain.spec import INPUT_TARGETS, InputSpec
+from policyfuzz_services.physics.attributes import AttributePath, parse_path
 from policyfuzz_services.simulation.environments.gymnasium import first_observation
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env
 from policyfuzz_services.simulation.environments.gymnasium.physics import uses_mujoco
 from policyfuzz_services.simulation.environments.gymnasium.shared_objects import SharedObjects
-from policyfuzz_services.simulation.physics.attributes import AttributePath, parse_path
 
 _DISCRETE = (gymnasium.spaces.Discrete, gymnasium.spaces.MultiDiscrete)
 
@@ -143,10 +143,7 @@ def _update_mujoco_constants(core: Any, paths: Iterable[str]) -> bool:
     """Recomputes MuJoCo's derived constants if a path affects them, and returns whether so."""
     if not uses_mujoco(core):
         return False
-    from policyfuzz_services.simulation.physics.mujoco_model import (
-        affects_constants,
-        update_constants,
-    )
+    from policyfuzz_services.physics.mujoco_model import affects_constants, update_constants
 
     if is_needed := any(map(affects_constants, paths)):
         update_constants(core.model)

@@ -4,8 +4,8 @@ from typing import Any
 
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.physics import Vector
+from policyfuzz_services.physics.mujoco_physics import MujocoPhysics
 from policyfuzz_services.simulation.environments.gymnasium import first_observation
-from policyfuzz_services.simulation.physics.mujoco_physics import MujocoPhysics
 
 _PLANAR_FREEDOM = 3
 

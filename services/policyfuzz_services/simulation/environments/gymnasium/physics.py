@@ -9,10 +9,10 @@ from typing import Any
 import gymnasium
 
 from policyfuzz_services.domain.physics import Physics
+from policyfuzz_services.physics import planar
+from policyfuzz_services.physics.attributes import AttributePhysics
 from policyfuzz_services.simulation.environments.gymnasium.factory import Env
 from policyfuzz_services.simulation.environments.gymnasium.shared_objects import SharedObjects
-from policyfuzz_services.simulation.physics import planar
-from policyfuzz_services.simulation.physics.attributes import AttributePhysics
 
 _BOX2D = {"LunarLander": planar.LanderPhysics, "BipedalWalker": planar.WalkerPhysics}
 
@@ -40,7 +40,7 @@ def action_groups(env: Env) -> Mapping[str, Sequence[int]]:
     if env.action_space.shape != core.action_space.shape:
         return {}
     if uses_mujoco(core) and core.action_space.shape == (core.model.nu,):
-        from policyfuzz_services.simulation.physics.mujoco_model import actuator_ids_by_name
+        from policyfuzz_services.physics.mujoco_model import actuator_ids_by_name
 
         return actuator_ids_by_name(core.model)
     return planar.WALKER_JOINTS if box2d_physics_class(core) is planar.WalkerPhysics else {}

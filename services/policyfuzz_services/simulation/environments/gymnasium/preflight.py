@@ -25,12 +25,12 @@ from policyfuzz_services.domain.spaces import (
 )
 from policyfuzz_services.domain.spec import InputSpec
 from policyfuzz_services.domain.summary import CRASH_RULE, INFO_KEY, Finding
+from policyfuzz_services.physics.attributes import AttributePath
 from policyfuzz_services.rollout.pipeline import CrashRuleStage, Pipeline, Stage
 from policyfuzz_services.runtime.user_code import as_episode_error
 from policyfuzz_services.simulation.environments.gymnasium.episodes import reset_env
 from policyfuzz_services.simulation.environments.gymnasium.first_observation import flatten_numbers
 from policyfuzz_services.simulation.environments.gymnasium.inputs import EpisodeStart, MakeEnv
-from policyfuzz_services.simulation.physics.attributes import AttributePath
 from policyfuzz_services.simulation.shared_state import UserCode, state_digest
 
 _RANDOM_EPISODES = 16

@@ -20,6 +20,7 @@ from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Outcome, Trajectories
 from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, TensorSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.physics.planar import WALKER_JOINTS
 from policyfuzz_services.rollout.disturbances.declared import is_built_in_disturbance
 from policyfuzz_services.simulation.environments.benchmark import (
     PUBLISHED_SETTINGS,
@@ -29,7 +30,6 @@ from policyfuzz_services.simulation.environments.benchmark import (
 )
 from policyfuzz_services.simulation.environments.walker import course, worlds
 from policyfuzz_services.simulation.environments.walker.mechanics.state import FPS
-from policyfuzz_services.simulation.physics.planar import WALKER_JOINTS
 
 HORIZON = 300
 _OBSTACLES = 15

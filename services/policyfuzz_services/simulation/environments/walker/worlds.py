@@ -8,10 +8,10 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.physics import Only, Physics, Undo
+from policyfuzz_services.physics.planar import GROUND, WALKER_BODIES, Mass, PlanarPhysics
 from policyfuzz_services.simulation.environments.walker import mechanics
 from policyfuzz_services.simulation.environments.walker.course import Course, ground_arrays
 from policyfuzz_services.simulation.environments.walker.mechanics.state import HULL, JOINTS, WALKER
-from policyfuzz_services.simulation.physics.planar import GROUND, WALKER_BODIES, Mass, PlanarPhysics
 
 SENSORS = 14
 X, Y, FELL = range(SENSORS, SENSORS + 3)

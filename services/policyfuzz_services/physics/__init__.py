@@ -1,0 +1,1 @@
+"""What disturbances change and requirements read in each kind of simulator."""

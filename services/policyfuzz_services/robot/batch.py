@@ -1,0 +1,190 @@
+"""A batch of simulated robots: their start, and one step from actions to the next state."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
+from policyfuzz_services.robot.physics.backend import MujocoBackend
+from policyfuzz_services.robot.scene.heights import HeightMeter
+from policyfuzz_services.robot.scene.terrain import TILE_COUNT, LevelFrames, Terrain
+from policyfuzz_services.robot.setup import RobotSetup
+from policyfuzz_services.robot.state import RobotState
+from policyfuzz_services.robot.terms.commands import Commands
+from policyfuzz_services.robot.terms.shaking import ShakingMeter
+from policyfuzz_services.robot.terms.targets import JointTargets
+
+
+@dataclass(frozen=True)
+class Kick:
+    """A jump in the velocities of one episode, by degree of freedom."""
+
+    row: int
+    changes: dict[int, float]
+
+
+class RobotBatch:
+    """The robots of many episodes, which disturbances change before `reset` and between steps."""
+
+    state: RobotState
+    """The state after the reset, or of the episodes that took the last step."""
+
+    def __init__(self, setup: RobotSetup, amounts: Arrays, seeds: Array) -> None:
+        """Allocates one simulation for each seed. `amounts` has the setup's as columns."""
+        self.setup, self.robot, self.amounts, self._seeds = setup, setup.robot, amounts, seeds
+        count, robot = len(seeds), setup.robot
+        self.physics = physics = MujocoBackend(robot.model, count)
+        self.commands = Commands(setup.command_names, amounts)
+        self.targets = JointTargets(robot, count)
+        self.last_actions = np.zeros((count, len(robot.joints)))
+        self.steps = np.zeros(count, np.int64)
+        self.kicks: list[Kick] = []
+        """The kicks that wait for the end of the reset, or of the coming step."""
+        self.level_frames = None
+        if setup.scene.has_slope:
+            pivot = (
+                robot.stance.origin if robot.base.can_fall else robot.start.xpos[robot.base.body]
+            )
+            self.level_frames = LevelFrames(physics, pivot)
+        self._qpos, self._qvel, self._ctrl = map(physics.state, ("qpos", "qvel", "ctrl"))
+        motions = ("cvel", "subtree_com") if setup.scene.feet else ()
+        self._last_substep = {
+            name: physics.output(name).copy() for name in ("qfrc_actuator", "sensordata", *motions)
+        }
+        self._outputs_read: dict[str, None] = {}
+        self._is_recorded = False
+        self._records: Arrays = {}
+
+    @cached_property
+    def terrain(self) -> Terrain:
+        """The rough ground and the stairs of each episode."""
+        return Terrain(len(self.steps), self.robot.stance)
+
+    @cached_property
+    def heights(self) -> HeightMeter:
+        """The object that measures heights above the ground."""
+        return HeightMeter(self.physics, self.robot.stance, self.setup.scene.has_terrain)
+
+    @cached_property
+    def shaking_meter(self) -> ShakingMeter:
+        """The filters behind the signals of shaking."""
+        return ShakingMeter(self.robot, self.start_state.joint_velocities)
+
+    def reset(self) -> RobotState:
+        """Puts every robot at its start, applies the kicks at time 0, and returns the state."""
+        physics, robot, setup, rows = (
+            self.physics,
+            self.robot,
+            self.setup,
+            np.arange(len(self.steps)),
+        )
+        for name in ("qpos", "qvel", "ctrl", "act"):
+            physics.state(name)[:] = getattr(robot.start, name)
+        mocaps = slice(setup.scene.own_mocaps)
+        for name in ("mocap_pos", "mocap_quat"):
+            physics.state(name)[:, mocaps] = getattr(robot.start, name)[mocaps]
+        setup.starts.apply(physics, self.amounts)
+        setup.task.place(self)
+        angles = self._qpos[:, robot.positions]
+        self._ctrl[:, robot.motors] = self.targets.reset(angles, setup.task.starts_moving)
+        if noise := setup.spec.start.noise:
+            draws = EpisodeNoise(splitmix64(~self._seeds.astype(np.uint64)))
+            shares = draws.uniform(rows, len(robot.joints))
+            self._qpos[:, robot.positions] += noise * (2 * shares - 1)
+        if setup.scene.has_terrain:
+            physics.state("mocap_quat")[:, -TILE_COUNT:] = self.terrain.quaternion
+            robot.base.translate(
+                self._qpos, self.terrain.start_heights()[:, None] * self.terrain.normal
+            )
+            self._lay_tiles(self._make_state(rows))
+        self._apply_kicks()
+        physics.forward()
+        self._keep_last_substep(rows)
+        self.start_state = self.state = self._make_state(rows)
+        return self.state
+
+    def step(self, rows: Array, actions: Array) -> RobotState:
+        """Turns actions into targets, simulates one policy step, and returns the new state."""
+        before = self.state
+        if not np.array_equal(rows, before.rows):
+            before = self._make_state(rows)
+        self._ctrl[rows[:, None], self.robot.motors] = self.targets.update(before, actions)
+        if self.setup.scene.has_terrain:
+            self._lay_tiles(before)
+        controls = self.targets.delayed_controls(rows, before.steps, self._ctrl)
+        record = ("qpos", "qvel", *self._outputs_read) if self._is_recorded else ()
+        self._records = self.physics.step(rows, self.robot.decimation, controls, record)
+        self.steps[rows] += 1
+        self._keep_last_substep(rows)
+        self._apply_kicks()
+        self.state = self._make_state(rows)
+        return self.state
+
+    def earlier_state(self, substeps: Array) -> tuple[Array, RobotState | None]:
+        """Returns which rows of `state` have a lag in `substeps`, and their state that long ago.
+
+        The first call starts the records, so there is no earlier state before the next step.
+        """
+        self._is_recorded = True
+        current, late, records = self.state, np.flatnonzero(substeps), self._records
+        if not (len(late) and records):
+            return late, None
+        # A record holds the state after its physics step, and the outputs of before it.
+        done = self.robot.decimation - substeps[late]
+        last_substep = {name: values[late] for name, values in current.last_substep.items()}
+        if "sensordata" in records:
+            last_substep["sensordata"] = records["sensordata"][late, done]
+        return late, RobotState(
+            batch=self,
+            robot=self.robot,
+            rows=current.rows[late],
+            steps=current.steps[late],
+            time=current.time[late] - substeps[late] * self.robot.model.opt.timestep,
+            qpos=records["qpos"][late, done - 1],
+            qvel=records["qvel"][late, done - 1],
+            read_output=lambda name: records[name][late, done],
+            last_substep=last_substep,
+        )
+
+    def close(self) -> None:
+        """Drops all attributes, so that the simulations are freed at once."""
+        # The states refer back to the batch, which would live until the garbage collector runs.
+        vars(self).clear()
+
+    def _make_state(self, rows: Array) -> RobotState:
+        """Returns the present state of these episodes."""
+        steps = self.steps[rows]
+        return RobotState(
+            batch=self,
+            robot=self.robot,
+            rows=rows,
+            steps=steps,
+            time=steps * self.robot.step_seconds,
+            qpos=self._qpos[rows],
+            qvel=self._qvel[rows],
+            read_output=partial(self._read_output, rows),
+            last_substep={name: values[rows] for name, values in self._last_substep.items()},
+        )
+
+    def _read_output(self, rows: Array, name: str) -> Array:
+        """Returns a present output of MuJoCo's, and notes that delayed observations need it too."""
+        self._outputs_read[name] = None
+        return self.physics.current_output(name, rows)
+
+    def _keep_last_substep(self, rows: Array) -> None:
+        """Copies the outputs of the last physics step, which the next call would overwrite."""
+        for name, values in self._last_substep.items():
+            values[rows] = self.physics.output(name)[rows]
+
+    def _apply_kicks(self) -> None:
+        """Applies the kicks that are waiting."""
+        for kick in self.kicks:
+            self._qvel[kick.row, list(kick.changes)] += list(kick.changes.values())
+        self.kicks.clear()
+
+    def _lay_tiles(self, state: RobotState) -> None:
+        """Moves the terrain's tiles to surround each robot."""
+        tiles = self.terrain.tiles(state.rows, state.trunk_position)
+        self.physics.state("mocap_pos")[state.rows, -TILE_COUNT:] = tiles

@@ -1,0 +1,195 @@
+"""The environment `robot`: a policy on a MuJoCo scene, run as a sim2sim script would."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, RobotInfo
+from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.input_space import SEED, InputSpace, Varying
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.physics import Physics
+from policyfuzz_services.domain.records import Cases, Trajectories
+from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, TensorSpec
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.robot.batch import RobotBatch
+from policyfuzz_services.robot.episodes import RobotEpisodes, extra_names
+from policyfuzz_services.robot.notices import COMMAND_UNJUDGED, NO_COMMAND_JUDGED
+from policyfuzz_services.robot.physics.disturbances import RobotPhysics
+from policyfuzz_services.robot.setup import RobotSetup
+from policyfuzz_services.robot.spec import SPEED_COMMANDS, RobotSpec
+from policyfuzz_services.robot.state import RobotState
+from policyfuzz_services.robot.terms.commands import has_speed_commands
+from policyfuzz_services.robot.terms.endings import FALLEN_HEIGHT_SHARE, ending_margin_name
+from policyfuzz_services.robot.terms.frames import ObservationFrame
+from policyfuzz_services.runtime.user_code import CodeAccess
+
+
+class RobotEnvironment(Environment):
+    """A robot in a MuJoCo scene. The input sets up its task, and a crash is one of its endings."""
+
+    ends_are_final = False
+    _window: Any = None
+
+    def __init__(
+        self,
+        env: EnvironmentSpec,
+        spec: RobotSpec,
+        scene: bytes,
+        code: CodeAccess,
+        motion: bytes | None = None,
+    ) -> None:
+        """Sets the robot up from its packed scene and motion, and tries out its terms."""
+        for key in ("arguments", "inputs", "crash", "wrappers", "descriptor", "step_seconds"):
+            if getattr(env, key):
+                raise SetupError(
+                    f"A robot takes no env.{key}; vary it with robot.command, robot.start and "
+                    "disturbances, and judge it with robot.endings and requirements."
+                )
+        self.setup = setup = RobotSetup(env, spec, scene, motion, code)
+        self._varying = {k: v for k, v in setup.amounts.items() if isinstance(v, Varying)}
+        coordinates = [
+            v.coordinate(k).replace(role="circumstance") for k, v in self._varying.items()
+        ]
+        space = InputSpace(coordinates=coordinates or [SEED])
+        with closing(self._new_batch(Cases.of(space.sample(1, np.random.default_rng(0))))) as trial:
+            state = trial.reset()
+            self.frame = frame = ObservationFrame(spec, state)
+            self._notices = [*setup.notices, *self._try_terms(state)]
+        robot = setup.robot
+        self.step_seconds, self.substeps = robot.step_seconds, robot.decimation
+        self.code = list(setup.functions.values())
+        self.observation_groups = frame.groups
+        self.action_groups = {name: [index] for index, name in enumerate(robot.names)}
+        self.plotted_signals = setup.task.plotted_signals(list(setup.endings))
+        self.sensed = self._make_spaces({OBSERVATION: (len(frame.names),)})
+        self.info = self._describe(space)
+
+    def start(self, cases: Cases) -> Episodes:
+        """Starts one robot for each case, with no change to its physics."""
+        return RobotEpisodes(self._new_batch(cases), self.frame)
+
+    def start_with_physics(
+        self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
+    ) -> RobotEpisodes:
+        """Hands each robot's physics to `prepare`, and then resets the batch."""
+        batch = self._new_batch(cases)
+        for row in range(len(cases)):
+            prepare(RobotPhysics(batch, row))
+        if not drawn:
+            return RobotEpisodes(batch, self.frame)
+        from policyfuzz_services.robot.drawing import DrawnRobot
+
+        return DrawnRobot(batch, self.frame, self._window)
+
+    @contextmanager
+    def on_screen(self) -> Iterator[None]:
+        """Keeps MuJoCo's viewer open for the episodes that are drawn within the block."""
+        from policyfuzz_services.robot.drawing import WindowCanvas
+
+        with closing(WindowCanvas(self.setup.scene.model)) as self._window:
+            yield
+        self._window = None
+
+    def margins(self, trajectories: Trajectories, returns: Array, extras: Arrays) -> Array | None:
+        """Returns how far each episode stayed from all endings; None if there are none."""
+        margins = [extras[ending_margin_name(name)] for name in self.setup.endings]
+        return np.min(margins, axis=0) if margins else None
+
+    def examine(self, afterwards: bool) -> list[Finding]:
+        """Returns the notices about the robot's set-up as findings; none `afterwards`."""
+        return [] if afterwards else [Finding.of("robot", notice) for notice in self._notices]
+
+    @property
+    def frames_per_second(self) -> float:
+        return float(1 / self.setup.robot.step_seconds)
+
+    def _new_batch(self, cases: Cases) -> RobotBatch:
+        """Returns a batch that has each case's commands and start, and is not yet reset."""
+        stored, amounts = dict(zip(self._varying, cases.inputs.T.tolist(), strict=False)), {}
+        for name, amount in self.setup.amounts.items():
+            if isinstance(amount, Varying):
+                amounts[name] = np.array(list(map(amount.value, stored[name])), np.float64)
+            else:
+                amounts[name] = np.full(len(cases), amount, np.float64)
+        seeds = cases.env_seeds if self._varying else cases.inputs[:, 0]
+        return RobotBatch(self.setup, amounts, seeds)
+
+    def _try_terms(self, state: RobotState) -> list[Notice]:
+        """Computes what the observation has not, and returns the notices about the commands.
+
+        A command that the policy is never told is refused, since it is most likely misspelt.
+        """
+        setup, spec = self.setup, self.setup.spec
+        others = [name for name in setup.command_names if name not in SPEED_COMMANDS]
+        for name in others:
+            if name not in state.batch.commands.names_read and not setup.functions:
+                raise SetupError(
+                    f"No term observes the command {name!r}; add {{term: command, names: "
+                    f"[{name}]}} to the observation. If it is a speed, "
+                    f"{suggest(name, SPEED_COMMANDS)}"
+                )
+        conditions = [*filter(None, spec.endings.values()), *filter(None, [setup.task.success])]
+        for condition in conditions:
+            setup.expressions.margin(condition, state)
+        for text in spec.quantities.values():
+            setup.expressions.evaluate(text, state)
+        judged = " ".join([*setup.formulas, *conditions, *spec.quantities.values()])
+        unjudged = [
+            n for n in others if f"{n}_command" not in judged and f"command.{n}" not in judged
+        ]
+        if not unjudged:
+            return []
+        has_other_aim = has_speed_commands(spec) or spec.task_name != "locomotion"
+        is_blind = unjudged == others and not has_other_aim
+        return [(NO_COMMAND_JUDGED if is_blind else COMMAND_UNJUDGED)(commands=unjudged)]
+
+    def _make_spaces(self, shapes: Mapping[str, tuple[int, ...]]) -> Spaces:
+        """Returns the spaces of observations of these shapes, and of the clipped action."""
+        box = partial(TensorSpec, kind="box", dtype="float32")
+        low, high = self.setup.spec.action_clip or (-np.inf, np.inf)
+        observations = [
+            box(name=n, shape=s, low=[-np.inf], high=[np.inf]) for n, s in shapes.items()
+        ]
+        action = box(name="action", shape=(len(self.setup.robot.joints),), low=[low], high=[high])
+        return Spaces(observations=observations, action=action)
+
+    def _describe(self, space: InputSpace) -> EnvironmentInfo:
+        """Returns the description of this environment, which is stored with a campaign."""
+        setup, robot, names = self.setup, self.setup.robot, self.frame.names[: limits.STATE_SIZE]
+        stands = robot.base.can_fall
+        return EnvironmentInfo(
+            input_space=space,
+            spaces=self._make_spaces({n: layout.shape for n, layout in self.frame.layouts.items()}),
+            horizon=setup.horizon,
+            state_size=len(names),
+            state_low=[-np.inf] * len(names),
+            state_high=[np.inf] * len(names),
+            descriptor_size=2 * len(names),
+            extras=extra_names(setup),
+            parallel_episodes=256,
+            nominal_rate=10_000 / setup.horizon,
+            state_names=names,
+            requirements=setup.requirements.requirements,
+            signals=setup.requirements.signals,
+            robot=RobotInfo(
+                joints=robot.names,
+                joint_ids=robot.joints.tolist(),
+                actuator_ids=robot.motors.tolist(),
+                depths=robot.joint_depths(),
+                term_sizes=self.frame.term_sizes,
+                decimation=robot.decimation,
+                timestep=robot.model.opt.timestep,
+                fallen_height=FALLEN_HEIGHT_SHARE * robot.stance.height if stands else 0,
+                is_flat=not stands or robot.ground.is_planes,
+                task=setup.spec.task_name,
+                endings=list(setup.endings),
+                motion_steps=setup.task.motion_steps,
+            ),
+        )

@@ -1,0 +1,1 @@
+"""The back end that simulates a batch of robots, and what disturbances do to it."""

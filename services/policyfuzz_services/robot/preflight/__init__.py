@@ -1,0 +1,1 @@
+"""The trial that tells a wrongly connected policy from a weak one."""

@@ -1,0 +1,102 @@
+"""Rotations of many vectors and frames at once. Quaternions have w first.
+
+No bit of one row's result depends on the other rows, or on an array's layout in memory.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+
+_CONJUGATE = np.array([1.0, -1.0, -1.0, -1.0])
+
+
+def last_axis_sums(values: Array) -> Array:
+    """Returns the sums along the last axis, each added from its first element to its last."""
+    return np.asarray(np.cumsum(values, axis=-1)[..., -1])
+
+
+def norms(vectors: Array) -> Array:
+    """Returns the lengths of the vectors along the last axis."""
+    return np.asarray(np.sqrt(last_axis_sums(vectors * vectors)))
+
+
+def conjugate(quaternions: Array) -> Array:
+    """Returns the inverses of unit quaternions."""
+    return np.asarray(quaternions * _CONJUGATE)
+
+
+def quaternion_product(first: Array, second: Array) -> Array:
+    """Returns the products of two arrays of quaternions that have as many axes, or are single."""
+    (a, b, c, d), (w, x, y, z) = first.T, second.T
+    return np.array(
+        [
+            a * w - b * x - c * y - d * z,
+            a * x + b * w + c * z - d * y,
+            a * y - b * z + c * w + d * x,
+            a * z + b * y - c * x + d * w,
+        ]
+    ).T
+
+
+def rotate_vectors(quaternions: Array, vectors: Array) -> Array:
+    """Returns the vectors rotated by the unit quaternions."""
+    axes = quaternions[..., 1:]
+    twice = 2 * np.cross(axes, vectors)
+    return np.asarray(vectors + quaternions[..., :1] * twice + np.cross(axes, twice))
+
+
+def in_frame(quaternions: Array, vectors: Array) -> Array:
+    """Converts vectors from the world's frame to frames that have these orientations."""
+    return rotate_vectors(conjugate(quaternions), vectors)
+
+
+def rotation_matrices(quaternions: Array) -> Array:
+    """Returns the 3 x 3 matrix of each unit quaternion, on the last two axes."""
+    w, x, y, z = quaternions.T
+    columns = [
+        [1 - 2 * (y * y + z * z), 2 * (x * y + w * z), 2 * (x * z - w * y)],
+        [2 * (x * y - w * z), 1 - 2 * (x * x + z * z), 2 * (y * z + w * x)],
+        [2 * (x * z + w * y), 2 * (y * z - w * x), 1 - 2 * (x * x + y * y)],
+    ]
+    return np.array(columns).T
+
+
+def rotation_angles(first: Array, second: Array) -> Array:
+    """Returns the angle of the shortest rotation between two orientations, in rad."""
+    difference = quaternion_product(conjugate(first), second)
+    return np.asarray(2 * np.arctan2(norms(difference[..., 1:]), np.abs(difference[..., 0])))
+
+
+def euler_quaternions(roll: Array, pitch: Array, yaw: Array) -> Array:
+    """Returns the quaternions of turns about the fixed x, then y, and then z."""
+    turns = np.zeros((3, len(roll), 4))
+    for axis, angles in enumerate((roll, pitch, yaw)):
+        turns[axis, :, 0], turns[axis, :, 1 + axis] = np.cos(angles / 2), np.sin(angles / 2)
+    return quaternion_product(turns[2], quaternion_product(turns[1], turns[0]))
+
+
+def components_along(axes: Array | None, vectors: Array) -> Array:
+    """Returns the components of vectors along the rows of `axes`. None stands for x, y and z."""
+    return vectors if axes is None else np.asarray((vectors[..., None, :] * axes).sum(axis=-1))
+
+
+@dataclass(frozen=True)
+class ReferenceFrames:
+    """One coordinate frame for each episode, into which world coordinates can be converted."""
+
+    origins: Array
+    quaternions: Array
+
+    def vectors(self, vectors: Array) -> Array:
+        """Converts directions or velocities from the world's frame to these frames."""
+        return in_frame(self.quaternions, vectors)
+
+    def points(self, points: Array) -> Array:
+        """Converts positions from the world's frame to these frames."""
+        return self.vectors(points - self.origins)
+
+    def orientations(self, quaternions: Array) -> Array:
+        """Converts orientations, as quaternions, from the world's frame to these frames."""
+        return quaternion_product(conjugate(self.quaternions), quaternions)

@@ -1,0 +1,221 @@
+"""Rough ground, steps and slopes under the robots of a batch.
+
+A batch cannot give each episode a height field of its own, but it can move mocap bodies. So rough
+ground and steps are a grid of tiles, of which only those around the robot exist.
+
+A slope tilts gravity and leaves the ground where it is, so MuJoCo's world frame tilts with the
+ground. A mocap body stays level, and stands for the world in all that the robot senses.
+"""
+
+import copy
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.notices.notice import Notice
+from policyfuzz_services.domain.physics import Undo
+from policyfuzz_services.domain.randomness import splitmix64
+from policyfuzz_services.physics.mujoco_model import base_body
+from policyfuzz_services.robot.notices import TERRAIN_BURIED
+from policyfuzz_services.robot.physics.backend import MujocoBackend
+from policyfuzz_services.robot.rotations import (
+    ReferenceFrames,
+    components_along,
+    quaternion_product,
+    rotate_vectors,
+)
+from policyfuzz_services.robot.scene.ground import TILE_PREFIX, Ground, Stance
+
+_GRID_SIDE = 6
+TILE_COUNT = _GRID_SIDE * _GRID_SIDE
+TILE_SIZE = np.array([0.2, 0.2, 2.0])
+"""Half the length, the width and the height of a tile."""
+TILE_COLOUR = (0.55, 0.5, 0.42, 1)
+_FLAT_RADIUS = 0.65
+_PARKED_HEIGHT = -10.0
+_SHARED_FIELDS = ("condim", "friction", "solref", "solimp", "margin", "gap", "adhesion")
+CONTACT_FIELDS = (*_SHARED_FIELDS, "contype", "conaffinity", "priority", "solmix")
+"""The geom fields that a tile takes from the floor. Some are not in every release of MuJoCo."""
+_PAIR_FIELDS = (*_SHARED_FIELDS, "solreffriction")
+_SURVEY_RADIUS, _BURIED_DEPTH, _MAX_BURIED_SHARE = 3.0, 0.01, 0.1
+_LEVEL_BODY = "policyfuzz level"
+_BODY, _BODY_FRAME = mujoco.mjtObj.mjOBJ_BODY.value, mujoco.mjtObj.mjOBJ_XBODY.value
+_SITE = mujoco.mjtObj.mjOBJ_SITE.value
+
+
+def add_tiles(spec: Any, model: Any, geoms: dict[int, Any]) -> None:
+    """Adds the terrain's tiles as a scene's last mocap bodies, which collide as the floor does."""
+    base = base_body(model)
+    ground = Ground(copy.copy(model), model.body_rootid[base])
+    beneath = ground.beneath(model.body_pos[base] + model.body_ipos[base])
+    floor = geoms[beneath[1] if beneath else int(ground.geoms[0])]
+    pairs = [pair for pair in spec.pairs if floor.name in (pair.geomname1, pair.geomname2)]
+    for tile in range(TILE_COUNT):
+        body = spec.worldbody.add_body(mocap=True, pos=[tile, 0, _PARKED_HEIGHT])
+        geom = body.add_geom(
+            name=f"{TILE_PREFIX} {tile}",
+            type=mujoco.mjtGeom.mjGEOM_BOX,
+            size=TILE_SIZE,
+            rgba=TILE_COLOUR,
+            group=5,
+            **_existing_attributes(floor, CONTACT_FIELDS),
+        )
+        for pair in pairs:
+            other = pair.geomname2 if pair.geomname1 == floor.name else pair.geomname1
+            settings = _existing_attributes(pair, _PAIR_FIELDS)
+            spec.add_pair(geomname1=other, geomname2=geom.name, **settings)
+
+
+def buried_tile_notices(ground: Ground, stance: Stance) -> list[Notice]:
+    """Returns a notice if much of the scene's own ground is above the level of the tiles."""
+    grid = np.linspace(-_SURVEY_RADIUS, _SURVEY_RADIUS, 13)
+    places = stance.origin + np.array([(x, y, 0) for x in grid for y in grid]) @ stance.ground_axes
+    surfaces = [ground.beneath(place + np.array([0, 0, _SURVEY_RADIUS])) for place in places]
+    levels = np.array([surface[0] if surface else -np.inf for surface in surfaces])
+    share = np.mean(levels > places[:, 2] + _BURIED_DEPTH)
+    return [TERRAIN_BURIED(share=share, reach=_SURVEY_RADIUS)] if share > _MAX_BURIED_SHARE else []
+
+
+class Terrain:
+    """The rough ground and the stairs of each episode of a batch, on top of the scene's ground.
+
+    The grid lies along the ground at the start, and its x is the way in which the robot faces.
+    """
+
+    def __init__(self, count: int, stance: Stance) -> None:
+        """Starts `count` episodes on flat ground, in axes aligned with the robot's start."""
+        self._origin, axes = stance.origin, stance.ground_axes
+        self.normal, self.rotation, self.quaternion = axes[2], axes.T.ravel(), np.empty(4)
+        mujoco.mju_mat2Quat(self.quaternion, self.rotation)
+        is_turned = (axes != np.eye(3)).any()
+        self._to_grid: Array | None = axes if is_turned else None
+        self._to_world: Array | None = axes.T if is_turned else None
+        self.roughness, self.seeds = np.zeros(count), np.zeros(count, np.uint64)
+        self.rise, self.count = np.zeros(count), np.zeros(count)
+        self.edge, self.depth = np.full(count, TILE_SIZE[0]), np.full(count, 2 * TILE_SIZE[0])
+
+    def tiles(self, rows: Array, places: Array, side: int = _GRID_SIDE) -> Array:
+        """Returns the centres of the tiles around `places`, as (rows, tiles, 3).
+
+        A tile keeps its index while it exists, so that none moves under a foot.
+        """
+        edge, depth = self.edge[rows, None], self.depth[rows, None]
+        places = components_along(self._to_grid, places - self._origin)
+        ahead = _cell_window((places[:, :1] - edge) / depth, side)[:, :, None]
+        across = _cell_window(places[:, 1:2] / (2 * TILE_SIZE[1]) + 0.5, side)[:, None, :]
+        rise, edge, depth = self.rise[rows, None, None], edge[..., None], depth[..., None]
+        # On short steps the tiles overlap, and the lower one goes under the higher.
+        x = edge + ahead * depth + np.where(rise < 0, depth - TILE_SIZE[0], TILE_SIZE[0])
+        y = across * 2 * TILE_SIZE[1]
+        cells = (ahead.astype(np.int64) * 1_000_003 + across.astype(np.int64)).astype(np.uint64)
+        shares = splitmix64(splitmix64(cells) ^ self.seeds[rows, None, None]) / 2.0**64
+        bumps = self.roughness[rows, None, None] * shares * (np.hypot(x, y) > _FLAT_RADIUS)
+        heights = bumps + self._step_heights(rows, ahead)
+        z = np.where(heights > 0, heights - TILE_SIZE[2], _PARKED_HEIGHT)
+        centres = np.stack(np.broadcast_arrays(x, y, z), axis=-1).reshape(len(rows), -1, 3)
+        return np.asarray(components_along(self._to_world, centres) + self._origin)
+
+    def top(self, centre: Array) -> float:
+        """Returns the height of a tile's top above the ground at the start."""
+        return float((centre - self._origin) @ self.normal + TILE_SIZE[2])
+
+    def start_heights(self) -> Array:
+        """Returns the height at which each robot starts: on a platform if its steps lead down."""
+        return np.asarray(np.maximum(-self.rise, 0) * self.count)
+
+    def _step_heights(self, rows: Array, ahead: Array) -> Array:
+        """Returns the height of the stairs at each index of the grid ahead of the robot."""
+        rise, count = self.rise[rows, None, None], self.count[rows, None, None]
+        taken = np.clip(ahead + 1, 0, count)
+        return np.asarray(np.abs(rise) * np.where(rise < 0, count - taken, taken))
+
+
+def _sensor_types(*names: str) -> list[int]:
+    """Returns MuJoCo's numbers for the sensor types of these names."""
+    return [getattr(mujoco.mjtSensor, f"mjSENS_{name}").value for name in names]
+
+
+_WITH_REFERENCE = _sensor_types(
+    *("FRAMEPOS", "FRAMEQUAT", "FRAMEXAXIS", "FRAMEYAXIS", "FRAMEZAXIS"),
+    *("FRAMELINVEL", "FRAMEANGVEL"),
+)
+_WORLD_POINTS = _sensor_types("SUBTREECOM", "GEOMFROMTO")
+_WORLD_VECTORS = _sensor_types(
+    "FRAMELINACC", "FRAMEANGACC", "SUBTREELINVEL", "SUBTREEANGMOM", "GEOMNORMAL"
+)
+
+
+def add_level_body(spec: Any, model: Any) -> None:
+    """Adds the mocap body that stays level on a slope, with a copy of each of the world's sites."""
+    body = spec.worldbody.add_body(name=_LEVEL_BODY, mocap=True)
+    for site in np.flatnonzero(model.site_bodyid == 0):
+        body.add_site(pos=model.site_pos[site], quat=model.site_quat[site], group=5)
+
+
+def refer_to_level_body(model: Any) -> None:
+    """Makes the frame sensors that name the world, or no reference at all, name the mocap body."""
+    level = model.body(_LEVEL_BODY).id
+    sites, copies = (np.flatnonzero(model.site_bodyid == body).tolist() for body in (0, level))
+    copy_of = dict(zip(sites, copies, strict=True))
+    ends = ((model.sensor_objtype, model.sensor_objid), (model.sensor_reftype, model.sensor_refid))
+    for sensor in np.flatnonzero(np.isin(model.sensor_type, _WITH_REFERENCE)):
+        for types, ids in ends:
+            if ids[sensor] < 0 or (ids[sensor] == 0 and types[sensor] in (_BODY, _BODY_FRAME)):
+                types[sensor], ids[sensor] = _BODY_FRAME, level
+            elif types[sensor] == _SITE:
+                ids[sensor] = copy_of.get(ids[sensor], ids[sensor])
+
+
+class LevelFrames:
+    """The level frame of each episode of a batch. A slope turns it about the point `pivot`."""
+
+    def __init__(self, physics: MujocoBackend, pivot: Array) -> None:
+        model = physics.model
+        mocap = model.body_mocapid[model.body(_LEVEL_BODY).id]
+        self._pivot = pivot
+        self._origins = physics.state("mocap_pos")[:, mocap]
+        self._quaternions = physics.state("mocap_quat")[:, mocap]
+        types = np.repeat(model.sensor_type, model.sensor_dim)
+        self._points = np.flatnonzero(np.isin(types, _WORLD_POINTS)).reshape(-1, 3)
+        self._vectors = np.flatnonzero(np.isin(types, _WORLD_VECTORS)).reshape(-1, 3)
+
+    def turn(self, row: int, axis: Array, angle: float) -> Undo:
+        """Turns one episode's level frame about an axis, and returns the undo function."""
+
+        def set_orientation(quaternion: Array) -> None:
+            """Rotates this episode's level frame about the pivot."""
+            self._quaternions[row] = quaternion
+            self._origins[row] = self._pivot - rotate_vectors(quaternion, self._pivot)
+
+        before, turn = self._quaternions[row].copy(), np.empty(4)
+        mujoco.mju_axisAngle2Quat(turn, axis, angle)
+        set_orientation(quaternion_product(turn, before))
+        return lambda: set_orientation(before)
+
+    def poses(self, rows: Array) -> ReferenceFrames:
+        """Returns the origins and orientations of these episodes' level frames."""
+        return ReferenceFrames(self._origins[rows], self._quaternions[rows])
+
+    def level_sensors(self, rows: Array, sensors: Array) -> Array:
+        """Returns sensor data with the world's coordinates converted to the level frame."""
+        if not (len(self._points) or len(self._vectors)):
+            return sensors
+        frames, sensors = self.poses(rows), sensors.copy()
+        for columns in self._points:
+            sensors[:, columns] = frames.points(sensors[:, columns])
+        for columns in self._vectors:
+            sensors[:, columns] = frames.vectors(sensors[:, columns])
+        return sensors
+
+
+def _existing_attributes(element: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    """Returns the values of the named attributes that the element has."""
+    return {name: getattr(element, name) for name in names if hasattr(element, name)}
+
+
+def _cell_window(cells: Array, side: int) -> Array:
+    """Returns the `side` grid indices around each position, each cell in a fixed slot."""
+    first = np.floor(cells + 0.5) - side // 2
+    return np.asarray(first + (np.arange(side) - first) % side)

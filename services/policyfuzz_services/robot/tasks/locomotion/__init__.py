@@ -1,0 +1,1 @@
+"""Walking or rolling at a commanded speed."""

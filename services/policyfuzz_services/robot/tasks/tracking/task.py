@@ -1,0 +1,213 @@
+"""The task of following a reference motion, or the clock of one."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.input_space import Varying
+from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.times import horizon_in_steps
+from policyfuzz_services.robot.notices import MOTION_MISFIT, MOTION_TOO_SMALL, MOTION_UNJUDGED
+from policyfuzz_services.robot.rotations import rotation_angles
+from policyfuzz_services.robot.scene.model import RobotModel
+from policyfuzz_services.robot.spec import RobotSpec
+from policyfuzz_services.robot.state import RobotState
+from policyfuzz_services.robot.tasks.requirements import DefaultRequirements
+from policyfuzz_services.robot.tasks.task import Task
+from policyfuzz_services.robot.tasks.tracking import terms
+from policyfuzz_services.robot.tasks.tracking.motion import Motion
+from policyfuzz_services.robot.tasks.tracking.reference import Reference
+from policyfuzz_services.robot.tasks.tracking.spec import START_FRAME
+from policyfuzz_services.robot.terms import endings
+from policyfuzz_services.robot.values import Amount
+
+if TYPE_CHECKING:
+    from policyfuzz_services.robot.batch import RobotBatch
+
+FOLLOWS_MOTION = "follows_motion"
+# Beyond the first two, BeyondMimic and mjlab end an episode of training.
+_HEIGHT_LIMIT, _GRAVITY_LIMIT = 0.25, 0.8
+# These bound means over a second, and catch a robot that keeps its height and does something else.
+_JOINT_LIMIT, _ORIENTATION_LIMIT, _AVERAGING_SECONDS = 0.35, 1.0, 1.0
+_USUAL_SECONDS = 6.0
+_TIMING_SLACK_SECONDS = 0.5
+_MISFIT_LIMIT = 0.05
+_REWARD_SPREAD = 0.3
+
+
+class Tracking(Task):
+    """The robot starts in a frame of a motion, and follows it until the motion or the time ends."""
+
+    extra_names = ("start_frame",)
+
+    def __init__(self, spec: RobotSpec, robot: RobotModel, motion: bytes | None) -> None:
+        super().__init__(spec, robot, motion)
+        if not spec.motion or not (motion or spec.motion.duration):
+            raise SetupError("Give robot.motion: a file, or the duration of a phase clock.")
+        self._reference = None
+        if motion:
+            self._reference = reference = Reference(Motion.from_bytes(motion), spec.motion, robot)
+            self.phase_steps: float = len(reference) - 1
+            self.motion_steps, self.starts_moving = len(reference) - 1, True
+            self._fall_bounds = self._find_fall_bounds(reference)
+            if reference.misfit > _MISFIT_LIMIT:
+                self.notices.append(MOTION_MISFIT(distance=reference.misfit))
+            start = spec.start
+            moves_base = robot.body_names[robot.base.body] in start.bodies
+            if start.height is not None or start.pose or moves_base:
+                raise SetupError(
+                    "The robot starts in a frame of its motion, so robot.start cannot place it; "
+                    "choose the frame with robot.motion.start_frame."
+                )
+        elif spec.motion.duration:
+            self.phase_steps = spec.motion.duration / robot.step_seconds
+            self.motion_steps = horizon_in_steps(spec.motion.duration, robot.step_seconds)
+        self.amounts[START_FRAME] = self._checked_start(spec.motion.start_frame)
+        starts = _extremes(self.amounts[START_FRAME])
+        # By default the episodes together reach every frame after the earliest start.
+        after_first, after_last = (
+            self.motion_steps - np.array([min(starts), max(starts)])
+        ) * robot.step_seconds
+        self.default_seconds = float(max(after_last, min(after_first, _USUAL_SECONDS)))
+
+    @property
+    def reference(self) -> Reference:
+        """The motion to follow. A phase clock has none, and raises `SetupError`."""
+        if self._reference is None:
+            raise SetupError("The motion is only a clock, so it has no poses; name its file.")
+        return self._reference
+
+    def frames(self, state: RobotState) -> Array:
+        """Returns the frame of the motion at which each episode is."""
+        starts = state.batch.amounts[START_FRAME][state.rows].astype(np.int64)
+        return np.asarray(np.minimum(starts + state.steps, self.motion_steps))
+
+    def frames_ahead(self, state: RobotState, ahead: Sequence[int]) -> Array:
+        """Returns the frames so many steps after each episode's, within the motion, as columns."""
+        return np.asarray(np.clip(self.frames(state)[:, None] + ahead, 0, self.motion_steps))
+
+    def origins(self, batch: "RobotBatch") -> Array:
+        """Returns where the motion's origin lies in each episode, which starts on the same spot."""
+        starts = self.reference.base_positions[batch.amounts[START_FRAME].astype(np.int64)]
+        return np.asarray(self.robot.stance.origin - starts * [1, 1, 0])
+
+    def endings(self) -> dict[str, endings.Ending]:
+        return {endings.FALL: self._fall} if self._reference else super().endings()
+
+    def plotted_signals(self, ending_names: Sequence[str]) -> list[str]:
+        if self._reference is None:
+            return super().plotted_signals(ending_names)
+        return list(map(endings.ending_margin_name, ending_names))
+
+    def requirements(self, env: EnvironmentSpec) -> DefaultRequirements:
+        defaults = super().requirements(env)
+        window = min(defaults.to_steps(_AVERAGING_SECONDS), defaults.horizon - 1)
+        defaults.add(FOLLOWS_MOTION, self._follows_formula(defaults, window), self._reference)
+        if self._reference is None:
+            if not self.success and defaults.in_force.keys() <= defaults.requirements.keys():
+                defaults.notices.append(MOTION_UNJUDGED())
+        elif defaults.is_default(FOLLOWS_MOTION) and self._passes_standing_still(window):
+            defaults.notices.append(MOTION_TOO_SMALL())
+        return defaults
+
+    def place(self, batch: "RobotBatch") -> None:
+        """Gives each robot the pose and the velocities of its start frame."""
+        if reference := self._reference:
+            frames, model = batch.amounts[START_FRAME].astype(np.int64), self.robot.model
+            # Objects keep their own start.
+            is_robot = model.body_rootid[model.jnt_bodyid] == self.robot.base.root
+            places = np.repeat(is_robot, np.diff([*model.jnt_qposadr, model.nq]))
+            dofs, qpos = is_robot[model.dof_jntid], batch.physics.state("qpos")
+            qpos[:, places] = reference.qpos[frames][:, places]
+            batch.physics.state("qvel")[:, dofs] = reference.qvel[frames][:, dofs]
+            self.robot.base.translate(qpos, self.origins(batch))
+
+    def is_over(self, state: RobotState) -> Array:
+        return np.asarray(self.frames(state) == self.motion_steps)
+
+    def rewards(self, state: RobotState) -> Array:
+        """Returns the share of the step's seconds that counts as spent in the reference's pose."""
+        if self._reference is None:
+            return super().rewards(state)
+        errors = terms.joint_error.function(state) / _REWARD_SPREAD
+        return np.asarray(self.robot.step_seconds * np.exp(-(errors**2)))
+
+    def extras(self, batch: "RobotBatch") -> Arrays:
+        return {"start_frame": batch.amounts[START_FRAME].copy()}
+
+    def _checked_start(self, start: Amount) -> Amount:
+        """Returns the start frame as whole numbers, and refuses one outside the motion."""
+        frames = _extremes(start)
+        if min(frames) < 0 or max(frames) >= self.motion_steps or any(f % 1 for f in frames):
+            raise SetupError(
+                "robot.motion.start_frame counts policy steps, so it should be whole numbers from "
+                f"0 to {self.motion_steps - 1:,}."
+            )
+        return start.replace(integer=True) if isinstance(start, Varying) and start.range else start
+
+    def _find_fall_bounds(self, reference: Reference) -> Array:
+        """Returns the tilt and the height at which the robot has fallen in each frame, as columns.
+
+        A motion may turn over or lie down, and a robot may do so a little early or late.
+        """
+        slack = round(_TIMING_SLACK_SECONDS / self.robot.step_seconds)
+        tilts, heights = (
+            sliding_window_view(np.pad(values, slack, "edge"), 2 * slack + 1)
+            for values in (reference.tilts, reference.trunk_heights)
+        )
+        lowest = np.minimum(heights.min(axis=1), self.robot.stance.height)
+        return np.column_stack(
+            [endings.FALLEN_TILT + tilts.max(axis=1), endings.FALLEN_HEIGHT_SHARE * lowest]
+        )
+
+    def _fall(self, state: RobotState) -> Array:
+        """Returns the margin to a tilt of 60 degrees more than the motion's, or half its height."""
+        tilts, heights = self._fall_bounds[self.frames(state)].T
+        return np.asarray(np.minimum(tilts - state.tilt, state.height - heights))
+
+    def _observes_heading(self) -> bool:
+        """Whether the policy sees how it is turned from the reference, and so can correct that."""
+        return any(term.term == "motion_anchor_orientation" for term in self.spec.terms)
+
+    def _follows_formula(self, defaults: DefaultRequirements, window: int) -> str:
+        """Returns the formula that the robot stays near the reference, as shares of the limits."""
+        at_once = {
+            "anchor_height_error": _HEIGHT_LIMIT,
+            "limb_height_error": _HEIGHT_LIMIT,
+            "gravity_error": _GRAVITY_LIMIT,
+        }
+        on_average = {"joint_error": _JOINT_LIMIT}
+        if self._observes_heading():
+            on_average["anchor_orientation_error"] = _ORIENTATION_LIMIT
+        mean = f"mean[0, {defaults.format_time(window)}]"
+        shares = [f"{name} / {limit:g} < 1" for name, limit in at_once.items()]
+        shares += [f"{mean}({name}) / {limit:g} < 1" for name, limit in on_average.items()]
+        return f"always({' and '.join(shares)})"
+
+    def _passes_standing_still(self, window: int) -> bool:
+        """Whether a robot that stays in the motion's first frame would meet `follows_motion`."""
+        reference = self.reference
+        heights = np.column_stack([reference.anchor_positions[:, 2], reference.limb_heights])
+        upright = terms.uprightness(reference.anchor_quaternions)
+        angles = reference.qpos[:, self.robot.positions]
+        shares = [np.sqrt(((angles - angles[0]) ** 2).mean(axis=1)) / _JOINT_LIMIT]
+        if self._observes_heading():
+            quaternions = reference.anchor_quaternions
+            shares.append(rotation_angles(quaternions, quaternions[0]) / _ORIENTATION_LIMIT)
+        kernel = np.full(window + 1, 1 / (window + 1))
+        return bool(
+            np.abs(heights - heights[0]).max() < _HEIGHT_LIMIT
+            and np.abs(upright - upright[0]).max() < _GRAVITY_LIMIT
+            and all(np.convolve(share, kernel, "valid").max() < 1 for share in shares)
+        )
+
+
+def _extremes(amount: Amount) -> list[float]:
+    """Returns the choices or the bounds of an amount, or its one value."""
+    if not isinstance(amount, Varying):
+        return [amount]
+    return list(np.array(amount.choices or amount.bounds, float).tolist())

@@ -1,0 +1,57 @@
+"""The commands that a robot is given: three speeds, and any others by name."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.robot.spec import SPEED_COMMANDS, RobotSpec
+from policyfuzz_services.robot.values import Amount
+
+_PREFIX = "command."
+
+
+def command_names(spec: RobotSpec) -> list[str]:
+    """Returns the names of a robot's commands: the speeds, and then the others by the alphabet."""
+    return [*SPEED_COMMANDS, *sorted(spec.command.keys() - set(SPEED_COMMANDS))]
+
+
+def command_amounts(spec: RobotSpec) -> dict[str, Amount]:
+    """Returns each command's declared amount, under the name of its coordinate."""
+    return {_PREFIX + name: spec.command.get(name, 0.0) for name in command_names(spec)}
+
+
+def has_speed_commands(spec: RobotSpec) -> bool:
+    """Whether a robot is given a speed to follow, or observes one."""
+    observed = (
+        term.parameters.get("names", SPEED_COMMANDS)
+        for term in spec.terms
+        if term.term == "command"
+    )
+    return any(not set(SPEED_COMMANDS).isdisjoint(names) for names in (spec.command, *observed))
+
+
+class Commands:
+    """The present commands of each episode of a batch."""
+
+    def __init__(self, names: Sequence[str], amounts: Arrays) -> None:
+        self.names = names
+        self.values = np.column_stack([amounts[_PREFIX + name] for name in names])
+        """A row for each episode, which disturbances may change."""
+        self.names_read: set[str] = set()
+
+    def columns(self, names: Sequence[str]) -> list[int]:
+        """Returns the columns of the named commands in `values`, and refuses an unknown name."""
+        for name in names:
+            if name not in self.names:
+                raise SetupError(
+                    f"There is no command {name!r:.60} under robot.command; "
+                    f"{suggest(name, self.names)}"
+                )
+        return list(map(self.names.index, names))
+
+    def read(self, rows: Array, names: Sequence[str]) -> Array:
+        """Returns the named commands of these episodes, as columns."""
+        self.names_read.update(names)
+        return np.asarray(self.values[rows[:, None], self.columns(names)])

@@ -1,0 +1,81 @@
+"""What the names in an expression stand for: parts of the scene, commands, terms and signals."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.robot.rotations import rotation_matrices
+from policyfuzz_services.robot.state import Pose, RobotState
+from policyfuzz_services.robot.terms.registry import OBSERVATIONS, SIGNALS
+
+_FRAME_PARTS = ("position", "quaternion", "rotation", "linear_velocity", "angular_velocity")
+_PARTS = {"body": _FRAME_PARTS, "site": _FRAME_PARTS, "joint": ("angle", "velocity")}
+_NAMED_ONLY = ("sensor", "command")
+_PLAIN_NAMES = ("time", "pi", "qpos", "qvel")
+
+
+def path_length(first: str) -> int:
+    """Returns how many words a whole name has that begins with this one."""
+    return 3 if first in _PARTS else 2 if first in _NAMED_ONLY else 1
+
+
+def reserved_names() -> set[str]:
+    """Returns the first words that already have a meaning in an expression."""
+    return {*_PARTS, *_NAMED_ONLY, *_PLAIN_NAMES, *OBSERVATIONS.built_in, *SIGNALS.built_in}
+
+
+def read(path: Sequence[str], state: RobotState) -> Array:
+    """Returns the value in each episode of a name such as ("body", "cube", "position")."""
+    first, robot = path[0], state.robot
+    if first in _PARTS and (len(path) < 3 or path[2] not in _PARTS[first]):
+        raise SetupError(f"Write {first}.NAME and then one of .{', .'.join(_PARTS[first])}.")
+    match path:
+        case ["time"]:
+            return state.time
+        case ["pi"]:
+            return np.array([np.pi])
+        case ["qpos" | "qvel"]:
+            return state.level_coordinates()[first == "qvel"]
+        case ["sensor", name]:
+            return _squeezed(state.sensordata[:, robot.sensor_columns(name)])
+        case ["command", name]:
+            return state.commands([name])[:, 0]
+        case ["joint", name, "angle"]:
+            return _squeezed(state.qpos[:, robot.model.jnt_qposadr[robot.joints_named([name])]])
+        case ["joint", name, "velocity"]:
+            return _squeezed(state.qvel[:, robot.model.jnt_dofadr[robot.joints_named([name])]])
+        case ["body", name, part]:
+            return _frame_part(state, robot.body_named(name, "an expression"), None, part)
+        case ["site", name, part]:
+            site = robot.site_named(name)
+            return _frame_part(state, int(site.bodyid[0]), Pose(site.pos, site.quat), part)
+    return _term_value(first, state)
+
+
+def _frame_part(state: RobotState, body: int, offset: Pose | None, part: str) -> Array:
+    """Returns one of the `_FRAME_PARTS` of a body, or of a frame within it, in the world."""
+    if part.endswith("velocity"):
+        velocity = state.body_velocity(body, offset)
+        return velocity.linear if part == "linear_velocity" else velocity.angular
+    pose = state.body_pose(body, offset)
+    if part == "rotation":
+        return rotation_matrices(pose.quaternion)
+    return pose.position if part == "position" else pose.quaternion
+
+
+def _term_value(name: str, state: RobotState) -> Array:
+    """Returns the value of a signal, or of an observation term with its default parameters."""
+    signals = state.batch.setup.signal_names
+    if name in signals:
+        return SIGNALS.find(name).function(state)
+    if name not in OBSERVATIONS.built_in and name not in OBSERVATIONS.names():
+        known = [*reserved_names(), *signals, *state.batch.setup.expressions.quantities]
+        raise SetupError(f"There is no {name!r:.60}; {suggest(name, sorted(known))}")
+    return _squeezed(OBSERVATIONS.find(name).bind({}, f"The term {name}")(state))
+
+
+def _squeezed(values: Array) -> Array:
+    """Returns rows of one value as single numbers, and longer rows as they are."""
+    return values[:, 0] if values.shape[1] == 1 else values

@@ -1,1 +1,0 @@
-"""What disturbances change in each kind of simulator."""
