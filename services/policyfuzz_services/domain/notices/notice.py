@@ -28,6 +28,7 @@ _NOTICE_FILES = {
     "policyfuzz_services.domain.notices": "[!_]*.py",
     "policyfuzz_services": "*/notices.py",
     "policyfuzz_services.jobs": "*/notices.py",
+    "policyfuzz_services.robot": "*/**/notices.py",
 }
 
 
