@@ -14,7 +14,7 @@ from policyfuzz_services.domain.notices.notice import deduplicate_notices, notic
 from policyfuzz_services.domain.records import Cases, Outcome, Results
 from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.domain.summary import Finding, Manifest
-from policyfuzz_services.robot.tasks.locomotion.preflight import WalkingTest, describe_term_sizes
+from policyfuzz_services.robot.preflight.checks import check_adapter, describe_term_sizes
 from policyfuzz_services.rollout.random_cases import draw_sample_block
 from policyfuzz_services.rollout.runner import Runner, same_episodes
 
@@ -128,10 +128,10 @@ class _Preflight:
 
     def check_behaviour(self) -> Iterator[Finding]:
         """Yields the findings about repeatability, effects, declarations and failure rates."""
-        if self._info.robot:
-            yield (walking := WalkingTest(self.manifest, self._runner).finding())
-            # Everything else would only repeat that the robot falls.
-            if not walking.passed:
+        for finding in check_adapter(self.manifest, self._runner):
+            yield finding
+            # Everything else would only repeat that the robot fails.
+            if not finding.passed:
                 return
         if self._info.repeatable:
             yield (repeats := self.check_repeats())

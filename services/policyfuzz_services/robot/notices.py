@@ -77,31 +77,6 @@ TERRAIN_BURIED = NoticeKind(
     "within {reach:g} m is higher and would hide them.",
     "Use these disturbances on a scene with even ground.",
 )
-
-
-ADAPTER_SUSPECT = NoticeKind(
-    "adapter-suspect",
-    "blocks-gate",
-    "A robot walks badly, and clearly well after one change to its adapter",
-    "Undisturbed, the robot {problem}. It walks with {change}, so the adapter is probably wrong."
-    "{more}",
-    "Compare that setting with training's, and correct it.",
-)
-ADAPTER_IMPROVABLE = NoticeKind(
-    "adapter-improvable",
-    "caution",
-    "A robot walks well enough, and better after one change to its adapter",
-    "Undisturbed, the robot {gait}. It does better with {change}.",
-    "Compare that setting with training's.",
-)
-WALKS_BADLY = NoticeKind(
-    "walks-badly",
-    "caution",
-    "An undisturbed robot walks badly, and no usual mistake explains it",
-    "Undisturbed, the robot {problem}. None of {tried} usual mistakes explains that (joint order, "
-    "scales, order of terms, decimation), each tried alone; compare the gains, the default pose "
-    "and the terms with training's, or else the policy is that weak here.{more}",
-)
 STANDING_PASSES = NoticeKind(
     "standing-passes",
     "blocks-pass",

@@ -14,8 +14,12 @@ from policyfuzz_services.domain.input_space import Varying
 from policyfuzz_services.domain.records import Cases, Needs
 from policyfuzz_services.domain.spec import ResolvedSpec
 from policyfuzz_services.domain.summary import Finding, Manifest
-from policyfuzz_services.robot.notices import ADAPTER_IMPROVABLE, ADAPTER_SUSPECT, WALKS_BADLY
 from policyfuzz_services.robot.preflight.mistakes import Fix, candidate_fixes
+from policyfuzz_services.robot.preflight.notices import (
+    ADAPTER_IMPROVABLE,
+    ADAPTER_SUSPECT,
+    WALKS_BADLY,
+)
 from policyfuzz_services.robot.quadruped import robot_settings
 from policyfuzz_services.robot.spec import SPEED_COMMANDS, RobotSpec
 from policyfuzz_services.rollout.runner import Runner
@@ -72,22 +76,6 @@ class Gait:
     def is_clearly_better_than(self, other: "Gait") -> bool:
         """Whether this gait is clearly good, and much further from its limits than `other`."""
         return self.is_clearly_good and _CLEAR_GAIN * self.worst_share < other.worst_share
-
-
-def describe_term_sizes(manifest: Manifest) -> str:
-    """Returns a sentence with the sizes of a robot's observation terms; empty for no robot."""
-    info, robot = manifest.environment, robot_settings(manifest.spec.env)
-    if not info.robot:
-        return ""
-    sizes = [
-        f"{term.label} {size} x {term.history}" if term.history > 1 else f"{term.label} {size}"
-        for term, size in zip(robot.observation, info.robot.term_sizes, strict=True)
-    ]
-    history = f", all x {robot.history}" if robot.history > 1 else ""
-    return (
-        f" The terms give {info.spaces.observations[0].size} values ({', '.join(sizes)}{history}), "
-        f"and there are {len(info.robot.joints)} joints."
-    )
 
 
 class WalkingTest:
