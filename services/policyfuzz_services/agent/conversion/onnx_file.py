@@ -15,6 +15,7 @@ from policyfuzz_services.agent.conversion import onnx_ports
 from policyfuzz_services.agent.conversion.formats import refuse_large, refuse_on_error
 from policyfuzz_services.agent.conversion.onnx_batching import add_batch_axis
 from policyfuzz_services.agent.conversion.onnx_ports import GraphStructure, Shape
+from policyfuzz_services.agent.conversion.onnx_pruning import needed_values, prune
 from policyfuzz_services.agent.conversion.policy_source import PolicySource
 from policyfuzz_services.agent.conversion.target_environment import Describe, TargetEnvironment
 from policyfuzz_services.agent.conversion.vec_normalize_search import check_unused_statistics
@@ -26,6 +27,7 @@ from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.robot.importers import onnx_settings
 from policyfuzz_services.robot.importers.onnx_metadata import RobotRecord, read_metadata
 from policyfuzz_services.robot.spec import RobotSpec
+from policyfuzz_services.robot.tasks.tracking.motion_files import TIME_INPUT
 
 _STACKED_INPUT = "stacked_observations"
 _HISTORY_NAME = re.compile(r"hist|prev|past", re.IGNORECASE)
@@ -45,17 +47,20 @@ def read_onnx(
     """
     model, stated, label = _load_model(path), policy.onnx or Ports(), _metadata_label(path)
     structure, record = GraphStructure(model.graph), _read_robot_record(model, policy)
-    has_anchor = any(entry.key == "anchor_body_name" for entry in model.metadata_props)
-    takes_time = "time_step" in structure.inputs.keys() - {*stated.inputs, *stated.constants}
-    if has_anchor and takes_time and target and target.env.is_robot:
+    takes_time = TIME_INPUT in structure.inputs.keys() - {*stated.inputs, *stated.constants}
+    robot = target.robot if target else None
+    if takes_time and robot and robot.task_name != "tracking" and "joint_pos" in structure.outputs:
         raise SetupError(
-            f"{path} follows a recorded motion (its metadata has anchor_body_name, and it takes "
-            "time_step), but policyfuzz's robots follow a commanded speed; test it in a Gymnasium "
-            "environment of your own."
+            f"{path} follows a recorded motion, but the set-up has none; write `task: tracking` "
+            f"under env.robot, or let `policyfuzz init {path.name} --scene SCENE` write the file."
         )
     ports = onnx_ports.find_ports(
         structure, stated, lambda: target.spaces if target else None, path
     )
+    used = [str(ports.action), *ports.state.values()]
+    if takes_time and TIME_INPUT not in needed_values(model.graph, used):
+        prune(model.graph, used)
+        structure = GraphStructure(model.graph)
     notices = onnx_settings.check_robot(target, record, label) if target else []
     if record.unused:
         notices.append(RECORD_UNUSED(record=label, keys=record.unused))
