@@ -11,7 +11,7 @@ from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.domain.environment import RobotInfo
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.init.generate import robot_draft
+from policyfuzz_services.init.deployment import robot_draft
 from policyfuzz_services.robot.spec import RobotSpec
 from policyfuzz_services.runtime.yaml_files import read_yaml
 from tests.support.services import rollout

@@ -1,55 +1,29 @@
 """Writes a first campaign file, with mild disturbances, for whatever the user has named."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from policyfuzz_services.agent.conversion.policy_source import HUB, PolicySource
-from policyfuzz_services.agent.conversion.target_environment import MINIMAL_ROBOT, Describe
+from policyfuzz_services.agent.conversion.target_environment import Describe
 from policyfuzz_services.campaign_file.setup import CampaignFile, recorded_env_id
-from policyfuzz_services.domain.environment import RobotInfo
 from policyfuzz_services.domain.errors import ConflictError, SetupError
 from policyfuzz_services.domain.notices.campaigns import INIT_CHOICE, UNCONFIRMED_SETTING
 from policyfuzz_services.domain.notices.notice import WithNotices
 from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.init.deployment import DEPLOYMENT_SUFFIXES, robot_draft
 from policyfuzz_services.init.draft import Draft
-from policyfuzz_services.robot.importers.isaac_lab import IsaacLabFile, isaac_lab_robot
-from policyfuzz_services.robot.importers.legged_gym import LeggedGymFile, legged_gym_robot
+from policyfuzz_services.init.robot_loader import RobotLoader
+from policyfuzz_services.init.task_defaults import EXAMPLE_REQUIREMENTS, add_task_defaults
 from policyfuzz_services.robot.quadruped import AGENT, DISTURBANCES, SETTINGS
-from policyfuzz_services.robot.scene.packing import pack_scene
-from policyfuzz_services.robot.spec import QUADRUPED, ROBOT, RobotSpec
+from policyfuzz_services.robot.spec import QUADRUPED, ROBOT
 from policyfuzz_services.runtime.files import expand_user_path, write_atomically
-from policyfuzz_services.runtime.yaml_files import read_yaml
 
 _LEGGED = re.compile(r"Hopper|Walker2d|HalfCheetah|Ant|Humanoid|BipedalWalker|bipedal-walker")
-_ROBOT_REQUIREMENT = "level: always(tilt < 0.4)"
 _USUAL_HORIZON = 1_000
 _DEFAULTS = {"crash": "terminated", "horizon": _USUAL_HORIZON}
-
-
-DescribeScene = Callable[[Path], RobotInfo]
-"""A function that returns a scene's joints, in the order of its actuators, and its timestep."""
-
-_ROOT_VARIABLE = re.compile(r"^\$?\{\w+\}[/\\]?")
-_SEARCH_PATTERNS = {"scene": ("scene*.xml",), "agent": ("*.onnx", "*.pt", "../exported/*.onnx")}
-# Unitree's controller loads the policy from here.
-_EXPORTED_POLICY = "../exported/policy.onnx"
-_ROBOT_DISTURBANCES = {
-    "shove": {
-        "kind": "kick",
-        "velocity_x": {"range": [-0.4, 0.4]},
-        "velocity_y": {"range": [-0.4, 0.4]},
-        "at": {"range": ["1s", "4s"]},
-    },
-    "floor": {"kind": "friction", "value": {"range": [0.4, 1.2]}},
-    "load": {"kind": "mass", "scale": {"range": [0.9, 1.2]}},
-    "lag": {"kind": "action_delay", "by": {"range": ["0ms", "20ms"]}},
-}
-
-
-_DEPLOYMENT_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 class InitResult(WithNotices):
@@ -76,16 +50,10 @@ def write_campaign_file(
     if out.suffix.lower() == ".json":
         raise SetupError("The file has comments, so it is YAML; end its name in .yaml.")
 
-    def describe_robot(scene_file: Path, keys: dict[str, Any] = MINIMAL_ROBOT) -> RobotInfo:
-        """Loads a scene with the given robot keys, which fails if they do not fit it."""
-        robot = RobotSpec.parse(keys, source).replace(stored_scene=upload(pack_scene(scene_file)))
-        info = describe(EnvironmentSpec(name=ROBOT, robot=robot)).robot
-        assert info
-        return info
-
-    if (path := expand_user_path(source)).suffix.lower() in _DEPLOYMENT_SUFFIXES:
-        draft = robot_draft(path, _agent_path_or_name(agent), scene, describe_robot)
-        describe_robot(draft.env["robot"]["scene"], draft.env["robot"] | {"scene": None})
+    robots = RobotLoader(source, upload, describe)
+    if (path := expand_user_path(source)).suffix.lower() in DEPLOYMENT_SUFFIXES:
+        draft = robot_draft(path, _agent_path_or_name(agent), scene, robots.describe_scene)
+        add_task_defaults(draft, robots)
     elif scene:
         raise SetupError("--scene goes with a robot's deployment file.")
     elif source.startswith(HUB) or path.exists():
@@ -108,7 +76,7 @@ def environment_draft(name: str, agent: Path | str | None, describe: Describe) -
     if name == QUADRUPED:
         robot = {"command": SETTINGS["command"]}
         env = {"name": name, "robot": robot, "disturbances": DISTURBANCES}
-        return Draft(env, agent or AGENT, example_requirement=_ROBOT_REQUIREMENT)
+        return Draft(env, agent or AGENT, example_requirement=EXAMPLE_REQUIREMENTS["locomotion"])
     if ":" in name:
         # This names code, which init does not run, so its own time limit is unknown.
         _set_defaults(draft, "crash")
@@ -137,36 +105,6 @@ def environment_draft(name: str, agent: Path | str | None, describe: Describe) -
             describe(EnvironmentSpec.parse(disturbed, name))
             accepted[label] = disturbance
     draft.env["disturbances"] = accepted
-    return draft
-
-
-def robot_draft(
-    file: Path, agent: Path | str | None, scene: Path | None, describe: DescribeScene
-) -> Draft:
-    """Drafts a campaign file for a robot from its legged_gym or Isaac Lab deployment file."""
-    document = read_yaml(file, python_tags=True)
-    draft = Draft({"name": ROBOT, "horizon": "6s"}, example_requirement=_ROBOT_REQUIREMENT)
-    if "kps" not in document and "joint_ids_map" not in document:
-        raise SetupError(
-            f"{file} is no deployment file that policyfuzz knows: it has neither legged_gym's "
-            "`kps` nor Isaac Lab's `joint_ids_map`."
-        )
-    with _prefix_errors_with(file):
-        keys = LeggedGymFile.read(document) if "kps" in document else IsaacLabFile.read(document)
-    exported = file.absolute().parent / _EXPORTED_POLICY
-    if not agent and isinstance(keys, IsaacLabFile) and exported.is_file():
-        agent = exported
-    scene = scene or _find_scene_or_agent(file, document.get("xml_path"), "scene", draft)
-    draft.agent = agent or _find_scene_or_agent(file, document.get("policy_path"), "agent", draft)
-    info = describe(scene)
-    with _prefix_errors_with(file):
-        if isinstance(keys, LeggedGymFile):
-            robot = legged_gym_robot(keys, info, draft)
-        else:
-            robot = isaac_lab_robot(keys, info, draft)
-    stated = {key: value for key, value in robot.items() if value not in (None, {})}
-    draft.env |= {"robot": {"scene": scene, **stated}, "disturbances": _ROBOT_DISTURBANCES}
-    draft.remarks.append("The robot starts in its default pose, with its feet on the ground.")
     return draft
 
 
@@ -200,37 +138,6 @@ def _candidate_disturbances(name: str, horizon: int) -> dict[str, Any]:
     if _LEGGED.match(name):
         candidates["floor"] = {"kind": "friction", "scale": {"range": [0.8, 1.2]}}
     return candidates
-
-
-@contextmanager
-def _prefix_errors_with(file: Path) -> Iterator[None]:
-    """Puts the file's name before the message of any SetupError in the block."""
-    try:
-        yield
-    except SetupError as error:
-        raise SetupError(f"{file}: {error}") from error
-
-
-def _find_scene_or_agent(file: Path, named: str | None, option: str, draft: Draft) -> Path:
-    """Returns the file of the scene or the agent, as `option` says, for the deployment file `file`.
-
-    A `named` path may start in any folder above the file. Otherwise a lone match beside it is taken
-    as a guess.
-    """
-    folder = file.absolute().parent
-    if named:
-        relative = _ROOT_VARIABLE.sub("", named).replace("\\", "/")
-        for candidate in (parent / relative for parent in (folder, *folder.parents)):
-            if candidate.is_file():
-                return candidate
-    problem = f"names the {option} {named}, which is not here" if named else f"names no {option}"
-    matches = [path for pattern in _SEARCH_PATTERNS[option] for path in folder.glob(pattern)]
-    # Exporters write one policy in two formats, such as policy.onnx and policy.pt.
-    if len({path.with_suffix("") for path in matches}) != 1:
-        raise SetupError(f"{file} {problem}; give it with --{option}.")
-    reason = "was taken since it lies beside the deployment file"
-    draft.guesses[option] = f"{matches[0].name} {reason}. That file {problem}."
-    return matches[0]
 
 
 def _zoo_draft(source: str, agent: str | None, describe: Describe) -> Draft:
