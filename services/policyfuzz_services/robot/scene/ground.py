@@ -5,6 +5,7 @@ at its feet, weigh next to nothing, or have any axis upward.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import mujoco
@@ -23,10 +24,11 @@ from policyfuzz_services.robot.terms.endings import FALLEN_TILT
 TILE_PREFIX = "policyfuzz tile"
 """The start of the names of the geoms that terrain disturbances move."""
 _SCENE_GROUP, _TILE_GROUP = 5, 4
-_SCENE_GROUND_GROUPS = (np.arange(mujoco.mjNGROUP) == _SCENE_GROUP).astype(np.uint8)
+SCENE_GROUND_GROUPS = (np.arange(mujoco.mjNGROUP) == _SCENE_GROUP).astype(np.uint8)
+"""The groups of geoms for a ray that sees the ground without the tiles."""
 ALL_GROUND_GROUPS = np.isin(np.arange(mujoco.mjNGROUP), (_SCENE_GROUP, _TILE_GROUP))
 """The groups of geoms for a ray that sees all the ground."""
-_MIN_UPWARD = 0.2
+MIN_UPWARD = 0.2
 """A plane whose normal has a smaller vertical component is a wall."""
 _SKY = 1_000.0
 _SCAN_STEP, _MAX_SCAN_STEPS, _BISECTIONS = 0.02, 2_000, 20
@@ -71,7 +73,7 @@ class Ground:
         self._planes = [
             (int(geom), normal, float(sum(normal * self._data.geom_xpos[geom])))
             for geom in self.geoms[planar]
-            if (normal := self._data.geom_xmat[geom, 2::3].copy())[2] > _MIN_UPWARD
+            if (normal := self._data.geom_xmat[geom, 2::3].copy())[2] > MIN_UPWARD
         ]
 
     def plane_heights(self, points: Array) -> Array:
@@ -91,6 +93,23 @@ class Ground:
             heights = np.minimum(heights, points[:, 2] - level)
         return heights
 
+    def plane_distances(self, origins: Array, directions: Array, poses: Sequence[Array]) -> Array:
+        """Returns the distance along each ray to a plane; infinite if it meets none.
+
+        The rays' axes are (3, episodes, rays). If a disturbance may have moved the planes, `poses`
+        has each episode's `geom_xpos` and `geom_xmat`.
+        """
+        distances = np.full(origins.shape[1:], np.inf)
+        positions, rotations = poses or (self._data.geom_xpos[None], self._data.geom_xmat[None])
+        for geom, _, _ in self._planes:
+            point, normal = positions[:, geom].T[..., None], rotations[:, geom, 2::3].T[..., None]
+            heights, descents = sum((origins - point) * normal), -sum(directions * normal)
+            hits = heights / np.maximum(descents, 1e-12)
+            distances = np.where(
+                (hits >= 0) & (descents > 0), np.minimum(distances, hits), distances
+            )
+        return distances
+
     def beneath(self, point: Array) -> tuple[float, int] | None:
         """Returns the height and geom of the surface under a point, or else above it, or None."""
         surfaces = [
@@ -100,7 +119,7 @@ class Ground:
         for origin in (point, np.array([*point[:2], _SKY])):
             hit = np.zeros(1, np.int32)
             distance = mujoco.mj_ray(
-                self._model, self._data, origin, -contacts.UP, _SCENE_GROUND_GROUPS, True, -1, hit
+                self._model, self._data, origin, -contacts.UP, SCENE_GROUND_GROUPS, True, -1, hit
             )
             if distance >= 0 and not contacts.is_plane(self._model)[hit[0]]:
                 surfaces.append((origin[2] - distance, int(hit[0])))

@@ -26,12 +26,13 @@ from policyfuzz_services.robot.rotations import (
     quaternion_product,
     rotate_vectors,
 )
-from policyfuzz_services.robot.scene.ground import TILE_PREFIX, Ground, Stance
+from policyfuzz_services.robot.scene.ground import MIN_UPWARD, TILE_PREFIX, Ground, Stance
 
 _GRID_SIDE = 6
 TILE_COUNT = _GRID_SIDE * _GRID_SIDE
 TILE_SIZE = np.array([0.2, 0.2, 2.0])
 """Half the length, the width and the height of a tile."""
+_TILE_WIDTH = 2 * TILE_SIZE[1]
 TILE_COLOUR = (0.55, 0.5, 0.42, 1)
 _FLAT_RADIUS = 0.65
 _PARKED_HEIGHT = -10.0
@@ -104,18 +105,57 @@ class Terrain:
         edge, depth = self.edge[rows, None], self.depth[rows, None]
         places = components_along(self._to_grid, places - self._origin)
         ahead = _cell_window((places[:, :1] - edge) / depth, side)[:, :, None]
-        across = _cell_window(places[:, 1:2] / (2 * TILE_SIZE[1]) + 0.5, side)[:, None, :]
-        rise, edge, depth = self.rise[rows, None, None], edge[..., None], depth[..., None]
-        # On short steps the tiles overlap, and the lower one goes under the higher.
-        x = edge + ahead * depth + np.where(rise < 0, depth - TILE_SIZE[0], TILE_SIZE[0])
-        y = across * 2 * TILE_SIZE[1]
-        cells = (ahead.astype(np.int64) * 1_000_003 + across.astype(np.int64)).astype(np.uint64)
-        shares = splitmix64(splitmix64(cells) ^ self.seeds[rows, None, None]) / 2.0**64
-        bumps = self.roughness[rows, None, None] * shares * (np.hypot(x, y) > _FLAT_RADIUS)
-        heights = bumps + self._step_heights(rows, ahead)
+        across = _cell_window(places[:, 1:2] / _TILE_WIDTH + 0.5, side)[:, None, :]
+        x, y, heights = self._tile_tops(rows, ahead, across)
         z = np.where(heights > 0, heights - TILE_SIZE[2], _PARKED_HEIGHT)
         centres = np.stack(np.broadcast_arrays(x, y, z), axis=-1).reshape(len(rows), -1, 3)
         return np.asarray(components_along(self._to_world, centres) + self._origin)
+
+    def ray_distances(self, rows: Array, origins: Array, directions: Array) -> Array:
+        """Returns the distance along each ray to a tile, laid or not; infinite if it meets none.
+
+        `origins` has the axes (3, episodes, rays), and `directions` (3, episodes, 1).
+        """
+        origins = origins - self._origin[:, None, None]
+        if self._to_grid is not None:
+            origins, directions = (
+                np.array([sum(vectors * axis[:, None, None]) for axis in self._to_grid])
+                for vectors in (origins, directions)
+            )
+        # From here on, x and y count cells, so that neighbours share their edges without rounding.
+        edge, depth, rise = (values[rows, None] for values in (self.edge, self.depth, self.rise))
+        x, y, z = (origins[0] - edge) / depth, origins[1] / _TILE_WIDTH + 0.5, origins[2]
+        dx, dy, dz = directions[0] / depth, directions[1] / _TILE_WIDTH, directions[2]
+        # A tile that is longer than its step reaches under the next higher one.
+        overlap = 2 * TILE_SIZE[0] / depth - 1
+        behind, beyond = overlap * (rise < 0), overlap * (rise >= 0)
+        # The search ends at the ground, and a ray that runs nearly along it is not followed.
+        descent = np.where(-dz > MIN_UPWARD, -dz, np.inf)
+        tallest = self.roughness[rows, None] + np.abs(rise) * self.count[rows, None]
+        near, far = (z - tallest) / descent, z / descent
+        first_x, last_x = _cells_between(x + near * dx, x + far * dx, beyond, behind)
+        first_y, last_y = _cells_between(y + near * dy, y + far * dy, 0, 0)
+        least_x, least_y = first_x.min(1, keepdims=True), first_y.min(1, keepdims=True)
+        ahead = least_x + np.arange((last_x - least_x).max() + 1)
+        across = least_y + np.arange((last_y - least_y).max() + 1)
+        tops = self._tile_tops(rows, ahead[:, :, None], across[:, None, :])[2]
+        episodes = np.arange(len(rows))[:, None]
+        distances = np.full(z.shape, np.inf)
+        for shift_x in range((last_x - first_x).max() + 1):
+            i = np.minimum(first_x + shift_x, last_x)
+            enters_x, leaves_x = _crossing(i - behind - x, i + 1 + beyond - x, dx)
+            for shift_y in range((last_y - first_y).max() + 1):
+                j = np.minimum(first_y + shift_y, last_y)
+                enters_y, leaves_y = _crossing(j - y, j + 1 - y, dy)
+                top = tops[episodes, i - least_x, j - least_y]
+                enters_z, leaves_z = _crossing(top - 2 * TILE_SIZE[2] - z, top - z, dz)
+                enters = np.maximum(np.maximum(enters_x, enters_y), enters_z)
+                leaves = np.minimum(np.minimum(leaves_x, leaves_y), leaves_z)
+                # As in MuJoCo, a ray that starts inside a box meets its far side.
+                hits = np.where(enters >= 0, enters, leaves)
+                is_hit = (top > 0) & (enters < leaves) & (hits >= 0)
+                distances = np.where(is_hit, np.minimum(distances, hits), distances)
+        return distances
 
     def top(self, centre: Array) -> float:
         """Returns the height of a tile's top above the ground at the start."""
@@ -124,6 +164,17 @@ class Terrain:
     def start_heights(self) -> Array:
         """Returns the height at which each robot starts: on a platform if its steps lead down."""
         return np.asarray(np.maximum(-self.rise, 0) * self.count)
+
+    def _tile_tops(self, rows: Array, ahead: Array, across: Array) -> tuple[Array, Array, Array]:
+        """Returns x, y and the height of the tiles in cells of the grid, given with three axes."""
+        rise, edge, depth = (v[rows, None, None] for v in (self.rise, self.edge, self.depth))
+        # On short steps the tiles overlap, and the lower one goes under the higher.
+        x = edge + ahead * depth + np.where(rise < 0, depth - TILE_SIZE[0], TILE_SIZE[0])
+        y = across * _TILE_WIDTH
+        cells = (ahead.astype(np.int64) * 1_000_003 + across.astype(np.int64)).astype(np.uint64)
+        shares = splitmix64(splitmix64(cells) ^ self.seeds[rows, None, None]) / 2.0**64
+        bumps = self.roughness[rows, None, None] * shares * (np.hypot(x, y) > _FLAT_RADIUS)
+        return x, y, bumps + self._step_heights(rows, ahead)
 
     def _step_heights(self, rows: Array, ahead: Array) -> Array:
         """Returns the height of the stairs at each index of the grid ahead of the robot."""
@@ -213,6 +264,21 @@ class LevelFrames:
 def _existing_attributes(element: Any, names: tuple[str, ...]) -> dict[str, Any]:
     """Returns the values of the named attributes that the element has."""
     return {name: getattr(element, name) for name in names if hasattr(element, name)}
+
+
+def _cells_between(
+    start: Array, end: Array, before: Array | float, after: Array | float
+) -> tuple[Array, Array]:
+    """Returns the first and the last cell of a stretch that is extended `before` and `after`."""
+    low, high = np.minimum(start, end) - before, np.maximum(start, end) + after
+    return np.floor(low).astype(np.int64), np.floor(high).astype(np.int64)
+
+
+def _crossing(low: Array, high: Array, speed: Array) -> tuple[Array, Array]:
+    """Returns when a point that starts at 0 enters and leaves the interval [low, high)."""
+    slowness = 1 / np.where(np.abs(speed) < 1e-100, 1e-100, speed)
+    at_low, at_high = low * slowness, high * slowness
+    return np.minimum(at_low, at_high), np.maximum(at_low, at_high)
 
 
 def _cell_window(cells: Array, side: int) -> Array:

@@ -138,7 +138,9 @@ class Registry(Generic[Kind]):
 
 
 OBSERVATIONS = Registry(
-    ObservationTerm, "observation term", ["terms.observations", "tasks.tracking.terms"]
+    ObservationTerm,
+    "observation term",
+    ["terms.observations", "terms.height_scan", "tasks.tracking.terms"],
 )
 ACTIONS = Registry(ActionFunction, "action term", ["terms.actions", "tasks.tracking.terms"])
 SIGNALS = Registry(Signal, "signal", ["terms.signals", "tasks.tracking.terms"])
