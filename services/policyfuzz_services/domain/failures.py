@@ -16,6 +16,9 @@ BROKEN_AT = "broken_at"
 MET_CRASH_RULE = "met_crash_rule"
 """The extra that is 1 if the episode was a crash even without its requirements."""
 COVERAGE_PREFIX = "coverage_"
+FOLLOWS_MOTION = "follows_motion"
+OWN_BROKEN_AT = {FOLLOWS_MOTION: "motion_lost_at"}
+"""For the requirements that need one, the extra that holds `BROKEN_AT` of that one alone."""
 # No requirement can have these names.
 CRASH_RULE_MARGIN, RETURN_MARGIN = "crash rule", "episode return"
 UNBOUNDED = 1e9
@@ -108,7 +111,7 @@ def requirement_extras(conjuncts: Mapping[str, Sized]) -> list[str]:
     names = [*map(margin_name, conjuncts), BROKEN_AT, MET_CRASH_RULE]
     for requirement, parts in conjuncts.items():
         names += coverage_names(requirement, len(parts))
-    return names
+    return names + [extra for name, extra in OWN_BROKEN_AT.items() if name in conjuncts]
 
 
 def combine_margins(margins: list[Array], returns: Array, crashed: Array) -> Array:

@@ -134,11 +134,14 @@ class FormulaEvaluator:
         if node.operator != "always":
             return np.full(self._shape[0], count)
         first, last = self._requirements.window(node)
-        steps = np.arange(count)
-        broken = (self.margin(node.arguments[0]) < 0) & (steps >= first) & (steps <= last)
-        lookahead = min(self._requirements.lookahead(node.arguments[0]), count)
-        known = broken.argmax(axis=1) + 1 + lookahead
-        return np.asarray(np.where(broken.any(axis=1), np.minimum(known, count), count), np.int64)
+        steps, earliest = np.arange(count), np.full(self._shape[0], count, np.int64)
+        body = self._requirements.resolve(node.arguments[0])
+        # A part that looks far ahead must not delay the news that another part is broken.
+        for part in body.arguments if body.operator == "and" else [body]:
+            broken = (self.margin(part) < 0) & (steps >= first) & (steps <= last)
+            known = broken.argmax(axis=1) + 1 + min(self._requirements.lookahead(part), count)
+            earliest = np.minimum(earliest, np.where(broken.any(axis=1), known, count))
+        return earliest
 
     def _compute_value(self, node: Node) -> Array:
         """Computes a node's value at each step, without the cache."""
