@@ -1,7 +1,7 @@
 """A recorded motion, and the one file in which it is stored."""
 
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,18 @@ from safetensors import SafetensorError
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import LimitError, SetupError, describe
+from policyfuzz_services.robot.tasks.tracking.spec import MotionSpec, QuaternionOrder
 
 _FACTS = "policyfuzz motion"
+_FACT_NAMES = (
+    "fps",
+    "joints",
+    "bodies",
+    "anchor",
+    "poses_anchor",
+    "is_in_scene_order",
+    "quaternion_order",
+)
 _MIN_FRAMES, _MAX_FPS = 2, 10_000
 _UNIT_TOLERANCE = 0.01
 
@@ -36,6 +46,12 @@ class Motion:
     bodies: list[str] = field(default_factory=list)
     """The names of the bodies, if the file has them."""
     anchor: str | None = None
+    poses_anchor: bool = False
+    """Whether `base_positions` and `base_quaternions` are the anchor's, and the base's follow."""
+    is_in_scene_order: bool = False
+    """Whether joints without names are in the scene's order, and not in the policy's."""
+    quaternion_order: QuaternionOrder = "wxyz"
+    """The order in which the file was read. The arrays here always have w first."""
 
     def __post_init__(self) -> None:
         """Refuses arrays that do not fit each other, or that are no finite motion."""
@@ -46,6 +62,10 @@ class Motion:
                 f"The motion has {frames:,} frames; it may have from {_MIN_FRAMES} to "
                 f"{limits.MOTION_FRAMES:,}."
             )
+        if not joints:
+            raise SetupError("The motion has no joints.")
+        if len(set(self.joints)) < len(self.joints):
+            raise SetupError("The motion names a joint twice.")
         if self.fps is not None and not 0 < self.fps <= _MAX_FPS:
             raise SetupError(f"The motion has {self.fps:g} frames a second, which cannot be.")
         for name, values in self._arrays().items():
@@ -63,10 +83,23 @@ class Motion:
             if width == 4 and (abs(np.linalg.norm(values, axis=-1) - 1) > _UNIT_TOLERANCE).any():
                 raise SetupError(f"{subject} are not of unit length, so the columns are wrong.")
 
+    def reread(self, spec: MotionSpec) -> "Motion":
+        """Returns the motion as its file reads with the spec's rate and order of quaternions."""
+        motion = replace(self, fps=spec.fps or self.fps)
+        if spec.quaternion is None or spec.quaternion == self.quaternion_order:
+            return motion
+        shift = 1 if spec.quaternion == "xyzw" else -1
+        arrays: dict[str, Any] = {
+            name: np.roll(values, shift, axis=-1)
+            for name, values in self._arrays().items()
+            if name.endswith("quaternions")
+        }
+        return replace(motion, quaternion_order=spec.quaternion, **arrays)
+
     def to_bytes(self) -> bytes:
         """Returns the motion as one file. The same motion gives the same bytes."""
         arrays = {name: np.ascontiguousarray(a, np.float64) for name, a in self._arrays().items()}
-        facts = {name: getattr(self, name) for name in ("fps", "joints", "bodies", "anchor")}
+        facts = {name: getattr(self, name) for name in _FACT_NAMES}
         text = np.frombuffer(json.dumps(facts).encode(), np.uint8)
         return safetensors.numpy.save(arrays | {_FACTS: text})
 

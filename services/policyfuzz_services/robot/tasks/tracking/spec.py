@@ -11,6 +11,7 @@ from policyfuzz_services.robot.values import Amount, Names
 
 START_FRAME = "motion.start_frame"
 """The name of the coordinate that holds the start frame."""
+QuaternionOrder = Literal["wxyz", "xyzw"]
 
 
 class MotionSpec(Model):
@@ -24,10 +25,14 @@ class MotionSpec(Model):
     """The length of a motion that is only a phase clock, and has no file."""
     fps: Positive | None = omitted_unless_set(None)
     """The file's frames a second, if it does not say. Those of an ONNX file are policy steps."""
-    quaternion: Literal["wxyz", "xyzw"] | None = omitted_unless_set(None)
-    """The order in the file's quaternions; by default `xyzw` in a CSV, and else `wxyz`."""
+    quaternion: QuaternionOrder | None = omitted_unless_set(None)
+    """The order in the file's quaternions; by default `xyzw` in a CSV and in GMR's `root_rot`, and
+    else `wxyz`.
+    """
     joints: Names = omitted_unless_set([])
-    """The joints of the file's columns, if it does not name them; by default the policy's."""
+    """The joints of the file's columns, if it does not name them. By default they are in the
+    policy's order in a file of BeyondMimic or mjlab, and else in the scene's.
+    """
     anchor: str | None = omitted_unless_set(None)
     """The body whose pose is compared with the motion's; by default the file's, or the base."""
     limbs: Names = omitted_unless_set([])
