@@ -93,6 +93,8 @@ class Terrain:
         is_turned = (axes != np.eye(3)).any()
         self._to_grid: Array | None = axes if is_turned else None
         self._to_world: Array | None = axes.T if is_turned else None
+        self.tile_count = len(stance.ground.tiles)
+        """The number of tiles, which are the scene's last mocap bodies."""
         self.roughness, self.seeds = np.zeros(count), np.zeros(count, np.uint64)
         self.rise, self.count = np.zeros(count), np.zeros(count)
         self.edge, self.depth = np.full(count, TILE_SIZE[0]), np.full(count, 2 * TILE_SIZE[0])
