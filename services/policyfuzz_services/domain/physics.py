@@ -1,25 +1,32 @@
-"""What disturbances may change, and requirements may read, in one episode's simulator."""
+"""What disturbances may change, and requirements may read, in a simulator."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
 
-Undo: TypeAlias = Callable[[], None]
-Vector: TypeAlias = tuple[float, float, float]
+Rows: TypeAlias = int | Array
+"""One episode of a batch, or several in ascending order."""
+Number: TypeAlias = Any
+"""A float for one episode. For the `Physics` of several, it may be a column with one for each."""
+Vector: TypeAlias = tuple[Number, Number, Number]
 Only: TypeAlias = Sequence[int | str]
 """The indices and names that a disturbance is limited to. An empty sequence means all."""
-_NO_TERRAIN = "Only the environment `robot` has ground that policyfuzz can shape."
 
 
 class Physics:
-    """Access to one episode's simulator. A method that a subclass omits raises `SetupError`.
+    """Access to the simulator of some episodes. A method that a subclass omits raises `SetupError`.
 
-    A change holds until the function that it returns is called. Changes to one quantity are undone
-    in reverse order. `body` is a name, or None for the trunk.
+    A change holds until `restore` puts back the values that it overwrote. A method that takes a
+    `Number` also serves several episodes at once. `body` is a name, or None for the default.
     """
 
+    rows: Rows = 0
+    """The episodes that the methods act on, if the simulator runs a whole batch."""
+    author: Hashable = None
+    """The disturbance that makes the coming changes."""
     signal_names: Sequence[str] = ()
     """The first words of the paths that `signal` takes."""
     senses_slopes = False
@@ -30,65 +37,67 @@ class Physics:
         """Whether the base can pitch, and observations give that against the ground."""
         return not self.senses_slopes
 
-    def signal(self, path: Sequence[int | str]) -> Callable[[], float]:
-        """Returns a function that reads the current value of the signal at `path`."""
+    def select(self, rows: Rows) -> "Physics":
+        """Returns the physics of some episodes, if the simulator runs a whole batch."""
         raise NotImplementedError
 
-    def signal_of_all(self, path: Sequence[int | str]) -> Callable[[Any], Any] | None:
-        """Returns a function that reads a signal for many rows of the batch at once, or None."""
-        return None
+    def restore(self, author: Hashable) -> None:
+        """Puts back the values that the changes of one `author` have overwritten."""
+        raise SetupError(
+            f"{type(self).__name__} cannot end a change. Give it the method `restore`, which puts "
+            "back what was changed while `self.author` was the given one."
+        )
+
+    def signal(self, path: Sequence[int | str]) -> Callable[[], Number]:
+        """Returns a function that reads the signal at `path` in the episodes that are running."""
+        raise NotImplementedError
 
     def attribute(self, path: str) -> Any:
         """Returns the value of the environment's attribute at `path`."""
         raise _unsupported_error("attributes")
 
-    def set_attribute(self, path: str, value: Any) -> Undo:
+    def set_attribute(self, path: str, value: Any) -> None:
         """Sets the environment's attribute at `path`."""
         raise _unsupported_error("attributes")
 
-    def push(self, body: str | None, force: Vector) -> Undo:
+    def push(self, body: str | None, force: Vector) -> None:
         """Applies a constant force to a body, in newtons in the world's frame."""
         raise _unsupported_error("bodies")
 
     def kick(self, velocity: Vector, after_reset: bool) -> None:
-        """Adds to the base's velocity at the end of the reset or of the next step."""
+        """Adds to one episode's velocity at the end of the reset or of the next step."""
         raise _unsupported_error("bodies")
 
     def friction(self, only: Only = ()) -> float:
         """Returns the sliding friction of the feet on the ground, or of the contacts of `only`."""
         raise _unsupported_error("friction")
 
-    def change_friction(self, change: Callable[[Any], Any], only: Only) -> Undo:
-        """Maps the friction of the contacts of `only` from old values to new ones with `change`."""
+    def change_friction(self, change: Callable[[Any], Any], only: Only) -> None:
+        """Maps the friction of the contacts of `only` from old values to new ones with `change`.
+
+        With `only`, it serves one episode at a time.
+        """
         raise _unsupported_error("friction")
 
-    def change_mass(self, body: str | None, add: float, scale: float, shift: Vector) -> Undo:
+    def change_mass(self, body: str | None, add: Number, scale: Number, shift: Vector) -> None:
         """Adds to a body's mass or scales it, and shifts its centre."""
         raise _unsupported_error("bodies")
 
-    def scale_motors(self, scale: float, only: Only) -> Undo:
+    def scale_motors(self, scale: Number, only: Only) -> None:
         """Multiplies the forces of the motors, and their limits, by `scale`."""
         raise _unsupported_error("motors")
 
-    def scale_damping(self, scale: float, only: Only) -> Undo:
+    def damping(self, only: Only = ()) -> float:
+        """Returns the largest damping of the joints, or of those of `only`."""
+        raise _unsupported_error("damping")
+
+    def scale_damping(self, scale: Number, only: Only) -> None:
         """Multiplies the damping of the joints by `scale`."""
         raise _unsupported_error("damping")
 
-    def tilt_gravity(self, angle: float, heading: float) -> Undo:
+    def tilt_gravity(self, angle: float, heading: float) -> None:
         """Tilts gravity, in radians. A positive angle makes the ground rise along the heading."""
         raise _unsupported_error("gravity")
-
-    def set_command(self, changes: Mapping[str, float]) -> Undo:
-        """Changes the velocities that a robot is commanded to follow."""
-        raise SetupError("Only the environment `robot` has commands.")
-
-    def roughen(self, height: float, seed: int) -> Undo:
-        """Makes the ground uneven, with random bumps up to `height`."""
-        raise SetupError(_NO_TERRAIN)
-
-    def add_steps(self, height: float, count: int, distance: float, depth: float) -> Undo:
-        """Lays `count` stair steps on the ground, beginning `distance` ahead of the robot."""
-        raise SetupError(_NO_TERRAIN)
 
 
 def as_identifier(name: str) -> str:

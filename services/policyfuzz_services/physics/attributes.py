@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from policyfuzz_services.domain.errors import SetupError, describe, suggest
-from policyfuzz_services.domain.physics import Physics, Undo
+from policyfuzz_services.physics.saving import SavingPhysics
 
 _STEP = re.compile(
     r"""\.(?P<name>[^.\[\]()"'\s,]+)
@@ -91,9 +91,10 @@ class AttributePath:
         with self._as_setup_error(f"set {value!r:.40} as"):
             _assign_path(root, self.steps, value, unshare)
 
-    def restore(self, root: Any, value: Any) -> None:
-        """Puts back a value that `get` returned before `set`."""
-        self.set(root, _to_plain_value(value))
+    def fit(self, value: Any, current: Any) -> Any:
+        """Returns the value in the type and shape of `current`, which it replaces at this path."""
+        with self._as_setup_error(f"set {value!r:.40} as"):
+            return _fit_value(value, current)
 
     @contextmanager
     def _as_setup_error(self, action: str) -> Iterator[None]:
@@ -114,7 +115,7 @@ class AttributePath:
 _cached_path = lru_cache(maxsize=1_024)(AttributePath)
 
 
-class AttributePhysics(Physics):
+class AttributePhysics(SavingPhysics):
     """Physics that can only read and set attributes, for a simulator of unknown kind."""
 
     def __init__(self, root: Any, unshare: Callable[[Any], Any] = lambda item: item) -> None:
@@ -125,11 +126,13 @@ class AttributePhysics(Physics):
         """Returns the value at `path` within the environment object."""
         return _cached_path(path).get(self.root)
 
-    def set_attribute(self, path: str, value: Any) -> Undo:
-        """Sets the value at `path` for this episode alone, and returns the undo."""
-        place, original = _cached_path(path), copy.copy(self.attribute(path))
-        place.set(self.root, value, self._unshare)
-        return lambda: place.restore(self.root, original)
+    def set_attribute(self, path: str, value: Any) -> None:
+        """Sets the value at `path` for this episode alone."""
+        original = _to_plain_value(copy.copy(self.attribute(path)))
+        self.overwrite(self._write_attribute, path, old=original, new=value)
+
+    def _write_attribute(self, path: str, value: Any) -> None:
+        _cached_path(path).set(self.root, value, self._unshare)
 
 
 def values_equal(first: Any, second: Any) -> bool:

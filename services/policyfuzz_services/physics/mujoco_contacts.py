@@ -15,13 +15,16 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 
 UP = np.array([0.0, 0.0, 1.0])
-ArrayChange = tuple[Array, Any, Callable[[Any], Any]]
-"""An array, an index into it, and a function from the old value to the new."""
+FieldChange = tuple[str, Any, Callable[[Any], Any]]
+"""The name of a field of the model, an index into it, and a function from old values to new."""
+FieldReader = Callable[[str], Array]
+"""A function that returns a field of one episode's model by its name."""
 
 _MIXING_RULES = (np.maximum, lambda one, other: np.sqrt(one * other), np.minimum)
 _MIXED_FIELDS = ("geom_priority", "geom_condim", "geom_friction", "geom_solref", "geom_solimp")
 _SOLE_HEIGHT = 0.005
 """Geoms that end within so many metres of the lowest are feet."""
+_REACH = 10.0
 
 
 def can_collide(model: Any) -> Array:
@@ -73,13 +76,16 @@ def geom_bottoms(model: Any, data: Any, geoms: Array, up: Array = UP) -> Array:
 class ContactFriction:
     """Reads and changes the sliding friction of the contacts that a model can make.
 
-    The methods take an episode's own copy of the model.
+    Those that matter most are a held object's, or else those of the feet on the ground.
     """
 
-    def __init__(self, layout: Any, standing: Any, floor: int | None = None) -> None:
-        """Lists the model's possible contacts, and finds those of the feet on the ground.
+    def __init__(
+        self, layout: Any, standing: Any, floor: int | None = None, held: int | None = None
+    ) -> None:
+        """Lists the model's possible contacts, and finds those that matter most.
 
-        `standing` is data with the start pose, and `floor` the geom beneath it, if known.
+        `standing` is data with the start pose, and `floor` the geom beneath it, if known. `held` is
+        the body that the robot manipulates, if any.
         """
         self._layout, self._ground = layout, is_ground(layout)
         self._pairs = moving, other = all_pairs(layout)
@@ -90,33 +96,45 @@ class ContactFriction:
         on_floor = is_plane(layout)[other] if floor is None else other == floor
         if on_ground.any():
             heights -= heights.min(initial=np.inf, where=on_ground)
-        self._is_foot_pair = on_ground & (heights < _SOLE_HEIGHT)
-        self._is_robot = floor is not None
+        self._is_main_pair = on_ground & (heights < _SOLE_HEIGHT)
+        self._is_robot = floor is not None or held is not None
         # The pairs in the order in which a standing robot is likely to make them.
         self._order = np.lexsort((heights, ~on_floor, ~on_ground))
+        if held is not None:
+            is_held = layout.body_weldid[layout.geom_bodyid] == layout.body_weldid[held]
+            self._is_main_pair = is_held[self._pairs].any(axis=0)
+            gaps = np.full(len(moving), np.inf)
+            for pair in np.flatnonzero(self._is_main_pair):
+                gaps[pair] = mujoco.mj_geomDistance(
+                    layout, standing, moving[pair], other[pair], _REACH, None
+                )
+            # The object's contacts with what moves, nearest first, and then those with the rest.
+            self._order = np.lexsort((gaps, on_ground, ~self._is_main_pair))
 
-    def nominal(self, model: Any, geoms: Array | None) -> float:
-        """Returns the friction of the feet on the floor, or of the likeliest contact of `geoms`."""
+    def nominal(self, read: FieldReader, geoms: Array | None) -> float:
+        """Returns the friction of the likeliest main contact, or the likeliest one of `geoms`."""
         moving, other = self._implicit
-        priorities, dimensions = model.geom_priority, model.geom_condim
+        priorities, dimensions = read("geom_priority"), read("geom_condim")
         implicit = _mix_by_priority(np.maximum, dimensions, priorities, moving, other)
-        has_friction = np.concatenate([implicit, model.pair_dim]) > 1
+        has_friction = np.concatenate([implicit, read("pair_dim")]) > 1
         if geoms is not None:
             has_friction &= np.isin(self._pairs, geoms).any(axis=0)
         elif self._is_robot:
-            has_friction &= self._is_foot_pair
+            has_friction &= self._is_main_pair
         if not has_friction.any():
             raise SetupError(
                 "It would do nothing: it acts on no contact with friction, which needs a condim of "
                 "3 or more."
             )
         if overrides_friction(self._layout):
-            return float(model.opt.o_friction[0])
-        frictions = self._pair_frictions(model.geom_friction[:, 0], priorities)
+            return float(read("opt.o_friction")[0])
+        frictions = self._pair_frictions(read("geom_friction")[:, 0], priorities)
         likeliest = self._order[has_friction[self._order]][0]
-        return float(np.concatenate([frictions, model.pair_friction[:, 0]])[likeliest])
+        return float(np.concatenate([frictions, read("pair_friction")[:, 0]])[likeliest])
 
-    def changes(self, model: Any, change: Callable[[Any], Any], geoms: Array) -> list[ArrayChange]:
+    def changes(
+        self, read: FieldReader, change: Callable[[Any], Any], geoms: Array
+    ) -> list[FieldChange]:
         """Returns what changes the friction of the contacts of `geoms`, and of no others.
 
         The ways tried are to change those geoms, to change also all that they touch, and to give
@@ -124,36 +142,36 @@ class ContactFriction:
         """
         if overrides_friction(self._layout):
             raise SetupError("The model overrides all contacts' friction, so it takes no `only`.")
-        new_frictions, priorities = model.geom_friction[:, 0].copy(), model.geom_priority.copy()
+        new_frictions, priorities = read("geom_friction")[:, 0].copy(), read("geom_priority").copy()
         before = self._pair_frictions(new_frictions, priorities)
         is_selected = np.isin(self._implicit, geoms).any(axis=0)
         wanted = np.where(is_selected, change(before), before)
 
         def count_mistakes(frictions: Array, priorities: Array) -> tuple[int, int]:
-            """Returns how many foot contacts, and how many in all, would get a wrong friction."""
+            """Returns how many main contacts, and how many in all, would get a wrong friction."""
             is_wrong = np.abs(self._pair_frictions(frictions, priorities) - wanted) > 1e-9
-            return int((is_wrong & self._is_foot_pair[: len(wanted)]).sum()), int(is_wrong.sum())
+            return int((is_wrong & self._is_main_pair[: len(wanted)]).sum()), int(is_wrong.sum())
 
-        candidates: list[tuple[tuple[int, int], list[ArrayChange]]] = []
+        candidates: list[tuple[tuple[int, int], list[FieldChange]]] = []
         for changed in (geoms, np.union1d(geoms, self._implicit[:, is_selected])):
             frictions = new_frictions.copy()
             frictions[changed] = change(new_frictions[changed])
-            changes: list[ArrayChange] = [(model.geom_friction, (changed, 0), change)]
+            changes: list[FieldChange] = [("geom_friction", (changed, 0), change)]
             candidates.append((count_mistakes(frictions, priorities), changes))
         if all(any(count) for count, _ in candidates):
             leaders, pairs = self._likeliest_pairs(geoms)
             new_frictions[leaders] = wanted[pairs]
             priorities[leaders] = priorities.max() + 1 + self._ground[leaders]
-            changes = self._priority_changes(model, leaders, pairs, new_frictions, priorities)
+            changes = self._priority_changes(read, leaders, pairs, new_frictions, priorities)
             candidates.append((count_mistakes(new_frictions, priorities), changes))
-        (wrong_feet, _), changes = min(candidates, key=lambda way: way[0])
-        if wrong_feet:
+        (wrong_main_pairs, _), changes = min(candidates, key=lambda way: way[0])
+        if wrong_main_pairs:
             raise SetupError(
                 "These geoms' contacts differ in friction, so MuJoCo cannot scale just them; give "
                 "a `value`, or leave out `only`."
             )
         explicit = np.isin(self._pairs[:, len(wanted) :], geoms).any(axis=0)
-        return [*changes, (model.pair_friction, (explicit, slice(2)), change)]
+        return [*changes, ("pair_friction", (explicit, slice(2)), change)]
 
     def _pair_frictions(self, frictions: Array, priorities: Array) -> Array:
         """Returns the friction of each implicit pair, given each geom's friction and priority."""
@@ -168,15 +186,15 @@ class ContactFriction:
         return paired[is_selected], order[first[is_selected] // 2]
 
     def _priority_changes(
-        self, model: Any, leaders: Array, pairs: Array, frictions: Array, priorities: Array
-    ) -> list[ArrayChange]:
+        self, read: FieldReader, leaders: Array, pairs: Array, frictions: Array, priorities: Array
+    ) -> list[FieldChange]:
         """Returns the changes that give the `leaders` priority, so that their friction decides.
 
         A geom with priority also decides a contact's softness, so it takes that of its mixed
         contact.
         """
         names = [*_MIXED_FIELDS, *(["geom_solmix"] if hasattr(self._layout, "geom_solmix") else [])]
-        fields = {name: getattr(model, name)[self._implicit[:, pairs].T] for name in names}
+        fields = {name: read(name)[self._implicit[:, pairs].T] for name in names}
         # The sliding friction is set below, and would only defeat the cache.
         fields["geom_friction"][..., 0] = 1
         rules = tuple(getattr(self._layout.opt, name, None) for name in ("fricmix", "solmix"))
@@ -185,11 +203,11 @@ class ContactFriction:
         mixed = [_mixed_contact_parameters(key, rules) for key in keys]
         dimensions, others, solrefs, solimps = map(np.array, zip(*mixed, strict=True))
         return [
-            (model.geom_priority, leaders, lambda _: priorities[leaders]),
-            (model.geom_condim, leaders, lambda _: dimensions),
-            (model.geom_friction, leaders, lambda _: np.column_stack([frictions[leaders], others])),
-            (model.geom_solref, leaders, lambda _: solrefs),
-            (model.geom_solimp, leaders, lambda _: solimps),
+            ("geom_priority", leaders, lambda _: priorities[leaders]),
+            ("geom_condim", leaders, lambda _: dimensions),
+            ("geom_friction", leaders, lambda _: np.column_stack([frictions[leaders], others])),
+            ("geom_solref", leaders, lambda _: solrefs),
+            ("geom_solimp", leaders, lambda _: solimps),
         ]
 
 

@@ -1,9 +1,8 @@
-"""Disturbances and signals of a MuJoCo model and its data, which belong to one episode."""
+"""Disturbances and signals of MuJoCo, for one Gymnasium task and for a batch of robots."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from operator import mul
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import mujoco
@@ -12,36 +11,73 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.formulas.syntax import format_signal_path
-from policyfuzz_services.domain.physics import Only, Undo, Vector, select_indices
+from policyfuzz_services.domain.physics import Number, Only, Physics, Vector, select_indices
 from policyfuzz_services.physics import mujoco_model
-from policyfuzz_services.physics.attributes import AttributePhysics
-from policyfuzz_services.physics.mujoco_contacts import (
-    ArrayChange,
-    ContactFriction,
-    overrides_friction,
-)
+from policyfuzz_services.physics.mujoco_contacts import ContactFriction, overrides_friction
 
 
-class MujocoPhysics(AttributePhysics):
-    """The disturbances and signals of one MuJoCo episode, whose `root` has `model` and `data`.
+class MujocoPhysics(Physics, ABC):
+    """The disturbances of MuJoCo, as changes to the named fields of its model and its data.
 
-    A subclass implements `kick`, with `add_velocity`.
+    A field has MuJoCo's shape. For several episodes it has one more axis, at the end, along which a
+    column of amounts broadcasts. A subclass reads and writes the fields.
     """
 
     signal_names: Sequence[str] = ("qpos", "qvel", "sensor")
-    _had_damping = False
+
+    def __init__(self) -> None:
+        self._authors_of_constants: set[Hashable] = set()
 
     @property
+    @abstractmethod
     def layout(self) -> Any:
         """The model from which to read names, sizes and all else that no disturbance changes."""
-        return self.root.model
 
-    def signal(self, path: Sequence[int | str]) -> Callable[[], float]:
-        """Returns a function that reads the element of MuJoCo's data that `path` names."""
-        field, index = self.locate(path)
-        return partial(getattr(self.root.data, field).item, index)
+    @property
+    @abstractmethod
+    def default_body(self) -> int:
+        """The id of the body that takes loads and pushes by default."""
 
-    def locate(self, path: Sequence[int | str]) -> tuple[str, int]:
+    @property
+    @abstractmethod
+    def contact_friction(self) -> ContactFriction:
+        """The object that reads and changes the friction of this model's contacts."""
+
+    @abstractmethod
+    def read(self, name: str) -> Array:
+        """Returns the values of a field, such as `body_mass`, `opt.gravity` or `xfrc_applied`."""
+
+    @abstractmethod
+    def change(self, name: str, index: Any, function: Callable[[Any], Any]) -> None:
+        """Maps the elements of a field at `index` to new values, and saves the old ones."""
+
+    @abstractmethod
+    def restore_fields(self, author: Hashable) -> None:
+        """Puts back the values that were saved for an author."""
+
+    @abstractmethod
+    def set_constants(self) -> None:
+        """Recomputes what MuJoCo derives from the masses and the geometry."""
+
+    def assign(self, name: str, index: Any, value: Any) -> None:
+        """Sets the elements of a field at `index`, and saves the old ones."""
+        self.change(name, index, lambda _: value)
+
+    def multiply(self, name: str, index: Any, scale: Number) -> None:
+        """Scales the elements of a field at `index`, and saves the old ones."""
+        self.change(name, index, lambda old: old * scale)
+
+    def refresh_constants(self) -> None:
+        """Recomputes the derived constants, now and when this author's changes are restored."""
+        self._authors_of_constants.add(self.author)
+        self.set_constants()
+
+    def restore(self, author: Hashable) -> None:
+        self.restore_fields(author)
+        if author in self._authors_of_constants:
+            self.set_constants()
+
+    def locate_signal(self, path: Sequence[int | str]) -> tuple[str, int]:
         """Returns the field of `MjData` that holds a signal, and the signal's index in it."""
         model, first, keys = self.layout, path[0], path[1:]
         if first == "sensor":
@@ -64,39 +100,22 @@ class MujocoPhysics(AttributePhysics):
             )
         return field, indices[select_indices(keys, len(indices), {}, f"{first} element")[0]]
 
-    def set_attribute(self, path: str, value: Any) -> Undo:
-        """Sets an attribute, refreshes any constants derived from it, and returns the undo."""
-        undo = super().set_attribute(path, value)
-        return self._refresh_constants(undo) if mujoco_model.affects_constants(path) else undo
+    def push(self, body: str | None, force: Vector) -> None:
+        """Adds a force to the body's `xfrc_applied`."""
+        self.change("xfrc_applied", (self._body_id(body), slice(3)), lambda old: old + force)
 
-    def push(self, body: str | None, force: Vector) -> Undo:
-        """Adds a force to the body's `xfrc_applied`, and returns the undo."""
-        applied = self.root.data.xfrc_applied
-        return _apply_changes((applied, (self._body_id(body), slice(3)), lambda old: old + force))
-
-    def add_velocity(self, velocity: Vector) -> None:
-        """Adds to the base's linear velocity, or raises `SetupError` if it cannot move that way."""
-        axes = mujoco_model.base_slide_axes(self.layout, self.base)
-        for dof, change in velocity_changes(axes, velocity).items():
-            self.root.data.qvel[dof] += change
-
-    @property
-    def base(self) -> int:
-        """The id of the body at the root of the robot."""
-        return mujoco_model.base_body(self.layout)
-
-    @property
-    def trunk(self) -> int:
-        """The id of the body that takes loads and pushes by default."""
-        return mujoco_model.trunk_body(self.layout, self.base)
-
-    @property
-    def contact_friction(self) -> ContactFriction:
-        """The object that reads and changes the friction of this model's contacts."""
-        model, data = self.layout, mujoco_model.spare_data(self.layout)
-        data.qpos[:] = model.qpos0
-        mujoco.mj_kinematics(model, data)
-        return ContactFriction(model, data)
+    def velocity_changes(
+        self, body: int, axes: Mapping[int, Array], velocity: Vector
+    ) -> dict[int, float]:
+        """Returns a velocity's part along each of a body's slides, and refuses a remainder."""
+        changes = {dof: float(axis @ velocity) for dof, axis in axes.items()}
+        remainder = np.array(velocity) - sum(changes[dof] * axis for dof, axis in axes.items())
+        if np.abs(remainder).max() > 1e-9:
+            raise SetupError(
+                f"The body {self.layout.body(body).name!r} cannot move along "
+                f"{'xyz'[np.abs(remainder).argmax()]}, so it takes no such velocity; use a `push`."
+            )
+        return changes
 
     def geoms(self, only: Only) -> Array:
         """Returns the ids of the geoms that `only` selects, by index, name or body."""
@@ -105,49 +124,58 @@ class MujocoPhysics(AttributePhysics):
 
     def friction(self, only: Only = ()) -> float:
         """Returns the nominal sliding friction of the ground contacts, or those of `only`."""
-        return self.contact_friction.nominal(self.root.model, self.geoms(only) if only else None)
+        return self.contact_friction.nominal(self.read, self.geoms(only) if only else None)
 
-    def change_friction(self, change: Callable[[Any], Any], only: Only) -> Undo:
-        """Changes the sliding friction of all contacts or those of `only`; returns the undo."""
-        model = self.root.model
+    def change_friction(self, change: Callable[[Any], Any], only: Only) -> None:
+        """Changes the sliding friction of all contacts, or of those of `only`."""
         if only:
-            return _apply_changes(*self.contact_friction.changes(model, change, self.geoms(only)))
-        if overrides_friction(self.layout):
-            return _apply_changes((model.opt.o_friction, slice(2), change))
-        return _apply_changes(
-            (model.geom_friction, np.s_[:, 0], change), (model.pair_friction, np.s_[:, :2], change)
-        )
+            for field_change in self.contact_friction.changes(self.read, change, self.geoms(only)):
+                self.change(*field_change)
+        elif overrides_friction(self.layout):
+            self.change("opt.o_friction", slice(2), change)
+        else:
+            self.change("geom_friction", np.s_[:, 0], change)
+            self.change("pair_friction", np.s_[:, :2], change)
 
-    def change_mass(self, body: str | None, add: float, scale: float, shift: Vector) -> Undo:
-        """Changes a body's mass and centre, and returns the undo. Only `scale` affects inertia."""
-        model, index = self.root.model, self._body_id(body)
-        if (mass := model.body_mass[index]) * scale + add <= 0:
-            raise SetupError(f"It would leave no mass; the body has {mass:.3g} kg.")
-        changes: list[ArrayChange] = [
-            (model.body_mass, index, lambda old: old * scale + add),
-            (model.body_inertia, index, lambda old: old * scale),
-        ]
-        if any(shift):
+    def change_mass(self, body: str | None, add: Number, scale: Number, shift: Vector) -> None:
+        """Changes a body's mass and centre. Only `scale` affects its inertia."""
+        layout, index = self.layout, self._body_id(body)
+        if np.any((mass := self.read("body_mass")[index]) * scale + add <= 0):
+            raise SetupError(f"It would leave no mass; the body has {np.min(mass):.3g} kg.")
+        self.change("body_mass", index, lambda old: old * scale + add)
+        self.multiply("body_inertia", index, scale)
+        if (is_shifted := np.any(shift, axis=0)).any():
+            if layout.body_simple[index]:
+                raise SetupError("MuJoCo has simplified this body, so its centre cannot shift.")
+            self.change("body_ipos", index, lambda old: old + shift)
             # The compiler has noted where a centre of mass is at its body's origin, and MuJoCo
             # then does not read it.
-            body_geoms = self.layout.geom_bodyid == index
-            body_sites = self.layout.site_bodyid == index
-            changes += [
-                (model.body_ipos, index, lambda old: old + shift),
-                (model.body_sameframe, index, np.zeros_like),
-                (model.geom_sameframe, body_geoms, np.zeros_like),
-                (model.site_sameframe, body_sites, np.zeros_like),
-            ]
-            if self.layout.body_simple[index]:
-                raise SetupError("MuJoCo has simplified this body, so its centre cannot shift.")
-        return self._refresh_constants(_apply_changes(*changes))
+            self.multiply("body_sameframe", index, ~is_shifted)
+            self.multiply("geom_sameframe", layout.geom_bodyid == index, ~is_shifted)
+            self.multiply("site_sameframe", layout.site_bodyid == index, ~is_shifted)
+        self.refresh_constants()
 
-    def scale_motors(self, scale: float, only: Only) -> Undo:
-        """Scales plain motors' gears and servos' gains, with their limits, and returns the undo."""
-        model, layout, driven = self.root.model, self.layout, self.driven
+    def scale_motors(self, scale: Number, only: Only) -> None:
+        """Scales plain motors' gears and servos' gains, with their limits."""
+        layout, motors = self.layout, self.motors(only)
+        if (layout.actuator_biastype[motors] > mujoco.mjtBias.mjBIAS_AFFINE.value).any():
+            raise SetupError("Muscles and an actuator's own force law cannot be scaled.")
+        is_plain = layout.actuator_biastype[motors] == mujoco.mjtBias.mjBIAS_NONE.value
+        # A gear would also scale a rotor's armature and damping, by its square.
+        for rotor in ("actuator_armature", "actuator_damping"):
+            if hasattr(layout, rotor):
+                is_plain &= getattr(layout, rotor)[motors] == 0
+        self.multiply("actuator_gear", motors[is_plain], scale)
+        # A servo's gear would also scale the position that it measures.
+        for name in ("actuator_gainprm", "actuator_biasprm", "actuator_forcerange"):
+            self.multiply(name, motors[~is_plain], scale)
+        self.multiply("jnt_actfrcrange", mujoco_model.driven_joints(layout, motors), scale)
+
+    def motors(self, only: Only) -> Array:
+        """Returns the ids of the actuators that `only` selects, by name or as actions."""
+        layout, driven = self.layout, self.driven
         if not driven:
             raise SetupError("The model has no actuators.")
-        # An index is that of an action.
         named = [key for key in only if isinstance(key, str)]
         numbered = [key for key in only if not isinstance(key, str)]
         chosen = []
@@ -155,27 +183,7 @@ class MujocoPhysics(AttributePhysics):
             chosen += [driven[i] for i in select_indices(numbered, len(driven), {}, "joint")]
         if named or not only:
             chosen += select_indices(named, layout.nu, self.actuators if named else {}, "joint")
-        motors = np.unique(chosen)
-        joints = mujoco_model.driven_joints(layout, motors)
-        is_plain = layout.actuator_biastype[motors] == mujoco.mjtBias.mjBIAS_NONE.value
-        # A gear would also scale a rotor's armature and damping, by its square.
-        for rotor in ("actuator_armature", "actuator_damping"):
-            if hasattr(layout, rotor):
-                is_plain &= getattr(layout, rotor)[motors] == 0
-        if (layout.actuator_biastype[motors] > mujoco.mjtBias.mjBIAS_AFFINE.value).any():
-            raise SetupError("Muscles and an actuator's own force law cannot be scaled.")
-
-        scaled = partial(mul, scale)
-
-        # A servo's gear would also scale the position that it measures.
-        servos = motors[~is_plain]
-        return _apply_changes(
-            (model.actuator_gear, motors[is_plain], scaled),
-            (model.actuator_gainprm, servos, scaled),
-            (model.actuator_biasprm, servos, scaled),
-            (model.actuator_forcerange, servos, scaled),
-            (model.jnt_actfrcrange, joints, scaled),
-        )
+        return np.unique(chosen)
 
     @property
     def actuators(self) -> Mapping[str, list[int]]:
@@ -187,26 +195,19 @@ class MujocoPhysics(AttributePhysics):
         """The id of the actuator of each element of the action."""
         return range(self.layout.nu)
 
-    def scale_damping(self, scale: float, only: Only) -> Undo:
-        """Scales the damping of the selected joints and their actuators; returns the undo."""
-        model, layout = self.root.model, self.layout
-        by_name = mujoco_model.dof_indices_by_joint(layout) if only else {}
-        dofs = select_indices(only, layout.nv, by_name, "joint")
-        on_joint = layout.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT.value
-        motors = on_joint & np.isin(layout.actuator_trnid[:, 0], layout.dof_jntid[dofs])
-        # An actuator's rotor damps its joint too. Older releases of MuJoCo lack most of these.
-        places: dict[str, Any] = {"dof_damping": dofs, "dof_dampingpoly": dofs}
-        places |= {"actuator_damping": motors, "actuator_dampingpoly": motors}
-        damped = [name for name in places if hasattr(layout, name)]
-        changes = [(getattr(model, name), places[name], partial(mul, scale)) for name in damped]
-        if not (self._had_damping or any(array[index].any() for array, index, _ in changes)):
-            raise SetupError("These joints have no damping to scale.")
-        self._had_damping = True
-        return _apply_changes(*changes)
+    def damping(self, only: Only = ()) -> float:
+        """Returns the largest coefficient of damping of the selected joints and their actuators."""
+        places = self._damping_places(only).items()
+        return max(float(np.abs(self.read(name)[index]).max(initial=0)) for name, index in places)
 
-    def tilt_gravity(self, angle: float, heading: float) -> Undo:
-        """Rotates gravity, the magnetic field and the wind alike, and returns the undo."""
-        axis, options = slope_axis(heading), self.root.model.opt
+    def scale_damping(self, scale: Number, only: Only) -> None:
+        """Scales the damping of the selected joints and their actuators."""
+        for name, index in self._damping_places(only).items():
+            self.multiply(name, index, scale)
+
+    def tilt_gravity(self, angle: float, heading: float) -> None:
+        """Rotates gravity, the magnetic field and the wind alike."""
+        axis = slope_axis(heading)
 
         def tilt(vector: Array) -> Array:
             """Returns the vector rotated by the slope's angle about its axis."""
@@ -215,66 +216,37 @@ class MujocoPhysics(AttributePhysics):
             return np.asarray(vector * math.cos(angle) + across + along)
 
         # The ground keeps its place, so all else that is fixed in the world turns.
-        fields = (options.gravity, options.magnetic, options.wind)
-        return _apply_changes(*((field, slice(None), tilt) for field in fields))
+        for name in ("opt.gravity", "opt.magnetic", "opt.wind"):
+            self.change(name, slice(None), tilt)
+
+    def _damping_places(self, only: Only) -> dict[str, Any]:
+        """Returns the index of the selected joints in each field that damps them."""
+        layout = self.layout
+        by_name = mujoco_model.dof_indices_by_joint(layout) if only else {}
+        dofs = select_indices(only, layout.nv, by_name, "joint")
+        on_joint = layout.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT.value
+        motors = on_joint & np.isin(layout.actuator_trnid[:, 0], layout.dof_jntid[dofs])
+        # An actuator's rotor damps its joint too. Older releases of MuJoCo lack most of these.
+        places: dict[str, Any] = {"dof_damping": dofs, "dof_dampingpoly": dofs}
+        places |= {"actuator_damping": motors, "actuator_dampingpoly": motors}
+        return {name: index for name, index in places.items() if hasattr(layout, name)}
 
     def _body_id(self, name: str | None) -> int:
-        """Returns the id of a movable body by its name, or the trunk's for None."""
+        """Returns the id of a body by its name, or the default, and refuses one that is fixed."""
+        model, kind = self.layout, mujoco.mjtObj.mjOBJ_BODY
+        index = self.default_body if name is None else mujoco.mj_name2id(model, kind, name)
+        if index >= 0 and model.body_treeid[index] >= 0:
+            return int(index)
+        movable = filter(None, (model.body(i).name for i in np.flatnonzero(model.body_treeid >= 0)))
         if name is None:
-            return self.trunk
-        model = self.layout
-        index = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_BODY, name)
-        if index <= 0 or not model.body_weldid[index]:
-            movable = [model.body(i).name for i in np.flatnonzero(model.body_weldid)]
-            problem = "There is no body" if index < 0 else "Nothing can move the body"
-            raise SetupError(f"{problem} {name!r:.60}; {suggest(name, filter(None, movable))}")
-        return int(index)
-
-    def set_constants(self) -> None:
-        """Recomputes what MuJoCo derives from the masses and the geometry."""
-        mujoco_model.update_constants(self.root.model)
-
-    def _refresh_constants(self, undo: Undo) -> Undo:
-        """Recomputes the derived constants now, and returns an undo function that does so again."""
-
-        self.set_constants()
-        return chain_undos(undo, self.set_constants)
-
-
-def velocity_changes(axes: Mapping[int, Array], velocity: Vector) -> dict[int, float]:
-    """Returns a velocity's part along each sliding degree of freedom, and refuses a remainder."""
-    changes = {dof: float(axis @ velocity) for dof, axis in axes.items()}
-    remainder = np.array(velocity) - sum(changes[dof] * axis for dof, axis in axes.items())
-    if np.abs(remainder).max() > 1e-9:
-        axis_name = "xyz"[int(np.abs(remainder).argmax())]
-        raise SetupError(f"The base cannot move along {axis_name}, so it takes no such velocity.")
-    return changes
-
-
-def chain_undos(first: Undo, second: Undo) -> Undo:
-    """Returns an undo function that calls `first` and then `second`."""
-
-    def undo_both() -> None:
-        first()
-        second()
-
-    return undo_both
+            raise SetupError(
+                f"Nothing can move the body {model.body(index).name!r}, so give another as `body`; "
+                f"{suggest('', movable)}"
+            )
+        problem = "There is no body" if index < 0 else "Nothing can move the body"
+        raise SetupError(f"{problem} {name!r:.60}; {suggest(name, movable)}")
 
 
 def slope_axis(heading: float) -> Array:
     """Returns the axis about which gravity turns, for ground that rises along the heading."""
     return np.array([-math.sin(heading), math.cos(heading), 0])
-
-
-def _apply_changes(*changes: ArrayChange) -> Undo:
-    """Applies changes to arrays in place, and returns a function that restores the old values."""
-    before = [(array, index, np.copy(array[index])) for array, index, _ in changes]
-    for array, index, change in changes:
-        array[index] = change(array[index])
-
-    def undo() -> None:
-        """Restores the values that the changes replaced."""
-        for array, index, original in before:
-            array[index] = original
-
-    return undo

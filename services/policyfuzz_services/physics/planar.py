@@ -6,14 +6,17 @@ Vectors in the plane are complex numbers.
 import math
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from policyfuzz_services.domain.errors import SetupError, suggest
-from policyfuzz_services.domain.physics import Only, Physics, Undo, Vector, select_indices
+from policyfuzz_services.domain.physics import Only, Vector, select_indices
 from policyfuzz_services.physics.attributes import AttributePhysics
+from policyfuzz_services.physics.saving import SavingPhysics
 
 GROUND = "ground"
 WALKER_BODIES = ("hull", "thigh_1", "shin_1", "thigh_2", "shin_2")
@@ -29,7 +32,7 @@ class Mass(NamedTuple):
     """The moment of inertia about the body's origin."""
 
 
-class PlanarPhysics(Physics, ABC):
+class PlanarPhysics(SavingPhysics, ABC):
     """The disturbances of a two-dimensional world, built on reads and writes of its bodies.
 
     The owner of the world calls `before_step` and `after_step` around each of its steps.
@@ -39,13 +42,19 @@ class PlanarPhysics(Physics, ABC):
     """The names of the bodies. The base comes first, and a foot last."""
 
     def __init__(self) -> None:
-        self._before_step: dict[object, Callable[[], None]] = {}
+        self._before_step: dict[Hashable, list[Callable[[], None]]] = defaultdict(list)
+        """By author, the changes that must be made anew before each step."""
         self._kicks: list[complex] = []
+
+    def restore(self, author: Hashable) -> None:
+        self._before_step.pop(author, None)
+        super().restore(author)
 
     def before_step(self) -> None:
         """Applies the pushes and the weakened motors that are in force."""
-        for change in self._before_step.values():
-            change()
+        for changes in self._before_step.values():
+            for change in changes:
+                change()
 
     def after_step(self) -> None:
         """Applies the kicks that are waiting."""
@@ -55,10 +64,10 @@ class PlanarPhysics(Physics, ABC):
             for body in self.bodies:
                 self._add_velocity(body, kick)
 
-    def push(self, body: str | None, force: Vector) -> Undo:
-        """Applies a force in the plane to a body before each step, and returns the undo."""
+    def push(self, body: str | None, force: Vector) -> None:
+        """Applies a force in the plane to a body before each step."""
         pushed, planar = self._resolve_body(body), _to_planar(force, "force")
-        return self._on_each_step(lambda: self._add_force(pushed, planar))
+        self._before_step[self.author].append(partial(self._add_force, pushed, planar))
 
     def kick(self, velocity: Vector, after_reset: bool) -> None:
         """Queues a change of velocity in the plane, unless it is zero."""
@@ -71,30 +80,25 @@ class PlanarPhysics(Physics, ABC):
         body = self._selected_bodies(only)[-1]
         return math.sqrt(self._ground_friction() * self._frictions(body)[0])
 
-    def change_friction(self, change: Callable[[Any], Any], only: Only) -> Undo:
-        """Changes the friction of the selected bodies' contacts, and returns the undo function.
+    def change_friction(self, change: Callable[[Any], Any], only: Only) -> None:
+        """Changes the friction of the selected bodies' contacts.
 
         A contact's friction is the geometric mean of its two surfaces'.
         """
         bodies, ground = self._selected_bodies(only), self._ground_friction()
         is_everywhere = len(bodies) == len(self.bodies)
-        parts = [*bodies, GROUND] if is_everywhere else bodies
-        original = {part: self._frictions(part) for part in parts}
 
         def on_unchanged_ground(friction: float) -> float:
             """Returns the body's friction that gives the changed contact on this ground."""
             return change(math.sqrt(friction * ground)) ** 2 / ground if ground else friction
 
-        def apply(changed: Callable[[Any], Any]) -> None:
-            """Sets each surface's friction to `changed` of its original value."""
-            for part, frictions in original.items():
-                self._set_frictions(part, list(map(changed, frictions)))
+        for part in [*bodies, GROUND] if is_everywhere else bodies:
+            original = self._frictions(part)
+            changed = list(map(change if is_everywhere else on_unchanged_ground, original))
+            self.overwrite(self._set_frictions, part, old=original, new=changed)
 
-        apply(change if is_everywhere else on_unchanged_ground)
-        return lambda: apply(float)
-
-    def change_mass(self, body: str | None, add: float, scale: float, shift: Vector) -> Undo:
-        """Changes a body's mass, centre and inertia, and returns the undo."""
+    def change_mass(self, body: str | None, add: float, scale: float, shift: Vector) -> None:
+        """Changes a body's mass, centre and inertia."""
         changed, offset = self._resolve_body(body), _to_planar(shift, "shift")
         original = self._mass(changed)
         mass, centre = float(np.float32(original.mass * scale + add)), original.centre + offset
@@ -102,17 +106,16 @@ class PlanarPhysics(Physics, ABC):
             raise SetupError(f"It would leave no mass; the body has {original.mass:.3g} kg.")
         about_centre = original.inertia - original.mass * _squared_length(original.centre)
         inertia = about_centre * scale + mass * _squared_length(centre)
-        self._set_mass(changed, Mass(mass, centre, inertia))
-        return lambda: self._set_mass(changed, original)
+        self.overwrite(self._set_mass, changed, old=original, new=Mass(mass, centre, inertia))
 
-    def tilt_gravity(self, angle: float, heading: float) -> Undo:
-        """Rotates gravity within the plane, and returns the undo. A sideways heading raises."""
+    def tilt_gravity(self, angle: float, heading: float) -> None:
+        """Rotates gravity within the plane. A sideways heading raises."""
         if abs(math.sin(heading)) > 1e-9:
             raise SetupError("This world is flat, so the heading can only be 0 or 180.")
         original, angle = self._gravity(), angle * math.cos(heading)
         x, y, sine, cosine = original.real, original.imag, math.sin(angle), math.cos(angle)
-        self._set_gravity(complex(x * cosine + y * sine, y * cosine - x * sine))
-        return lambda: self._set_gravity(original)
+        tilted = complex(x * cosine + y * sine, y * cosine - x * sine)
+        self.overwrite(self._set_gravity, old=original, new=tilted)
 
     def _selected_bodies(self, only: Only) -> Sequence[str]:
         """Returns the bodies whose contacts `only` selects. Every contact is with the ground."""
@@ -128,24 +131,13 @@ class PlanarPhysics(Physics, ABC):
         """
         return statistics.median(self._frictions(GROUND))
 
-    def _weaken_joints(self, only: Only, weaken: Callable[[int], None]) -> Undo:
-        """Calls `weaken` on the walker's selected joints before each step, until it is undone.
+    def _weaken_joints(self, only: Only, weaken: Callable[[int], None]) -> None:
+        """Calls `weaken` on the walker's selected joints before each step.
 
         Once would not do, since each action sets the joints' torques anew.
         """
         joints = select_indices(only, len(WALKER_JOINTS), WALKER_JOINTS, "joint")
-
-        def weaken_all() -> None:
-            """Calls `weaken` on each selected joint."""
-            for joint in joints:
-                weaken(joint)
-
-        return self._on_each_step(weaken_all)
-
-    def _on_each_step(self, change: Callable[[], None]) -> Undo:
-        """Has `change` called before each step of the world, and returns the undo function."""
-        self._before_step[key := object()] = change
-        return lambda: self._before_step.__delitem__(key)
+        self._before_step[self.author] += [partial(weaken, joint) for joint in joints]
 
     def _resolve_body(self, name: str | None) -> str:
         """Returns the body's name, or the base's for None, and raises if there is no such body."""
@@ -246,15 +238,15 @@ class WalkerPhysics(Box2DPhysics):
 
     bodies = WALKER_BODIES
 
-    def scale_motors(self, scale: float, only: Only) -> Undo:
-        """Scales the selected joints' torque limits on each step, and returns the undo."""
+    def scale_motors(self, scale: float, only: Only) -> None:
+        """Scales the selected joints' torque limits on each step."""
 
         def weaken(index: int) -> None:
             """Scales the torque limit of the joint with this index."""
             joint = self.root.joints[index]
             joint.maxMotorTorque = joint.GetMaxMotorTorque() * scale
 
-        return self._weaken_joints(only, weaken)
+        self._weaken_joints(only, weaken)
 
 
 class LanderPhysics(Box2DPhysics):
@@ -262,8 +254,8 @@ class LanderPhysics(Box2DPhysics):
 
     bodies = ("lander", "leg_1", "leg_2")
 
-    def scale_motors(self, scale: float, only: Only) -> Undo:
-        """Scales the impulses of all the lander's engines together, and returns the undo."""
+    def scale_motors(self, scale: float, only: Only) -> None:
+        """Scales the impulses of all the lander's engines together."""
         if only:
             raise SetupError("The lander's engines can be scaled only together; leave out `only`.")
         lander = self.root.lander
@@ -272,8 +264,8 @@ class LanderPhysics(Box2DPhysics):
         def apply_scaled_impulse(impulse: Any, *where: Any) -> None:
             apply_impulse((impulse[0] * scale, impulse[1] * scale), *where)
 
-        vars(lander)["ApplyLinearImpulse"] = apply_scaled_impulse
-        return lambda: vars(lander).update(ApplyLinearImpulse=apply_impulse)
+        write = vars(lander).__setitem__
+        self.overwrite(write, "ApplyLinearImpulse", old=apply_impulse, new=apply_scaled_impulse)
 
 
 def _squared_length(vector: complex) -> float:

@@ -78,10 +78,9 @@ class RobotEnvironment(Environment):
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
     ) -> RobotEpisodes:
-        """Hands each robot's physics to `prepare`, and then resets the batch."""
+        """Hands the physics of all the robots to `prepare`, and then resets the batch."""
         batch = self._new_batch(cases)
-        for row in range(len(cases)):
-            prepare(RobotPhysics(batch, row))
+        prepare(RobotPhysics(batch, np.arange(len(cases))))
         if not drawn:
             return RobotEpisodes(batch, self.frame)
         from policyfuzz_services.robot.drawing import DrawnRobot

@@ -1,13 +1,15 @@
 """All that the episodes of one robot share: its model, its task and its terms."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.formulas.syntax import KEYWORDS
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.times import horizon_in_steps
+from policyfuzz_services.physics.mujoco_contacts import ContactFriction
+from policyfuzz_services.robot.physics.kinds import TERRAIN_KINDS
 from policyfuzz_services.robot.scene.compiling import compile_scene
 from policyfuzz_services.robot.scene.contacts import ContactCounters
 from policyfuzz_services.robot.scene.model import RobotModel
@@ -21,7 +23,6 @@ from policyfuzz_services.robot.terms.endings import Ending, ending_margin_name
 from policyfuzz_services.robot.terms.expression_names import reserved_names
 from policyfuzz_services.robot.terms.expressions import Expressions
 from policyfuzz_services.robot.terms.registry import SIGNALS
-from policyfuzz_services.rollout.disturbances.physical import TERRAIN_KINDS
 from policyfuzz_services.rollout.requirements import BUILT_IN_SIGNALS
 from policyfuzz_services.runtime.user_code import CodeAccess
 
@@ -75,6 +76,13 @@ class RobotSetup:
         self.notices = [*self.robot.notices, *self.task.notices, *self.requirements.notices]
         if has_terrain:
             self.notices += buried_tile_notices(self.robot.ground, self.robot.stance)
+
+    @cached_property
+    def friction(self) -> ContactFriction:
+        """The object that reads and changes the friction of the scene's contacts."""
+        robot = self.robot
+        floor = robot.stance.floor if robot.base.can_fall else None
+        return ContactFriction(robot.model, robot.standing, floor, robot.object)
 
     @property
     def readable_names(self) -> list[str]:

@@ -17,7 +17,7 @@ from policyfuzz_services.domain.formulas.coverage import CoverageAnalysis
 from policyfuzz_services.domain.formulas.requirements import Requirements
 from policyfuzz_services.domain.formulas.robustness import FormulaEvaluator
 from policyfuzz_services.domain.formulas.syntax import SignalPath, format_signal_path
-from policyfuzz_services.domain.physics import Physics, as_identifier, select_indices
+from policyfuzz_services.domain.physics import as_identifier, select_indices
 from policyfuzz_services.domain.records import Outcome
 from policyfuzz_services.domain.spaces import TensorSpec
 from policyfuzz_services.rollout.disturbances.base import BatchContext, Disturbance
@@ -110,12 +110,9 @@ class SignalRecorder(Stage):
             return lambda rows, step, actions: _read_infos(path, step)
         if path == ("reward",):
             return lambda rows, step, actions: step.rewards
-        physics = context.physics[0] if context.physics else Physics()
-        if first in physics.signal_names:
-            if read := physics.signal_of_all(path):
-                return lambda rows, step, actions: read(rows)
-            readers = [episode_physics.signal(path) for episode_physics in context.physics]
-            return lambda rows, step, actions: [readers[row]() for row in rows.tolist()]
+        if first in context.physics.signal_names:
+            read = context.physics.signal(path)
+            return lambda rows, step, actions: read(rows)
         elements = [
             as_identifier(n) for n, at in context.observation_groups.items() if len(at) == 1
         ]
@@ -125,7 +122,7 @@ class SignalRecorder(Stage):
         if first in names:
             usage = "info.KEY" if first == "info" else first
             raise SetupError(f"There is no signal {format_signal_path(path)!r}; write {usage}.")
-        known = [*names, *physics.signal_names, *elements]
+        known = [*names, *context.physics.signal_names, *elements]
         raise SetupError(f"There is no signal {first!r}; {suggest(first, known)}")
 
     def _is_derived(self, path: SignalPath) -> bool:

@@ -36,6 +36,7 @@ from policyfuzz_services.domain.spaces import idle_action
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.domain.times import Clock
+from policyfuzz_services.physics.simulators import Simulators
 from policyfuzz_services.rollout.disturbances.base import BatchContext, Disturbance
 from policyfuzz_services.rollout.disturbances.declared import DeclaredDisturbance
 from policyfuzz_services.rollout.disturbances.physical import Slope
@@ -236,10 +237,10 @@ class _Declarations:
         info, context = self._environment.info, self.context(np.zeros(1, np.uint64))
         if info.external:
             # A server of its own may not be there yet, and offers no physics.
-            context.physics.append(Physics())
+            context.physics.add(Physics())
             self._try_disturbances(context).check(_blank_step(info), idle_action(info.spaces))
             return
-        with closing(_start_valid_episode(self._environment, context.physics)) as episode:
+        with closing(_start_valid_episode(self._environment, context)) as episode:
             actions = idle_action(info.spaces, episode.first.observations)
             self._try_disturbances(context).check(episode.step(np.arange(1), actions), actions)
 
@@ -338,11 +339,11 @@ class _Captions:
 def _prepare_physics(
     context: BatchContext, disturbances: Mapping[str, Disturbance], physics: Physics
 ) -> None:
-    """Lets disturbances act before the next episode's reset, and keeps its `Physics`."""
-    for disturbance in disturbances.values():
-        if disturbance.needs_physics:
-            disturbance.before_reset(len(context.physics), physics)
-    context.physics.append(physics)
+    """Keeps the `Physics` of the next episodes, and lets disturbances act before their reset."""
+    acting = [disturbance for disturbance in disturbances.values() if disturbance.needs_physics]
+    for row in context.physics.add(physics):
+        for disturbance in acting:
+            disturbance.before_reset(row, context.physics[row])
 
 
 def _disturb_action(stages: Sequence[Stage], context: BatchContext, action: Array) -> Array:
@@ -413,11 +414,12 @@ def _blank_step(info: EnvironmentInfo) -> Step:
     )
 
 
-def _start_valid_episode(environment: Environment, physics: list[Physics]) -> Episodes:
-    """Starts one random case that the environment accepts, and puts its `Physics` in the list."""
+def _start_valid_episode(environment: Environment, context: BatchContext) -> Episodes:
+    """Starts one random case that the environment accepts, and gives the context its physics."""
     for seed, inputs in enumerate(environment.sample(_START_TRIES, np.random.default_rng(0))):
-        physics.clear()
-        episode = environment.start_with_physics(Cases.of(inputs[None], seed), physics.append)
+        context.physics = Simulators()
+        prepare = functools.partial(_prepare_physics, context, {})
+        episode = environment.start_with_physics(Cases.of(inputs[None], seed), prepare)
         if episode.first.outcomes[0] != Outcome.INVALID:
             return episode
         episode.close()

@@ -48,13 +48,13 @@ class QuadrupedTask(VecEnv):
         """Starts all robots anew with random commands and physics, and returns the observations."""
         rng, count = self._rng, self.num_envs
         inputs = self._environment.sample(count, rng) * (rng.random((count, 3)) < 0.85)
-        self._physics: list[Physics] = []
         cases = Cases.of(inputs, rng.integers(2**31, size=count))
-        self._robots = self._environment.start_with_physics(cases, self._physics.append)
-        for physics in self._physics:
-            friction = rng.uniform(0.3, 1.2)
-            physics.change_friction(lambda _, value=friction: value, ())  # type: ignore[misc]
-            physics.change_mass(None, rng.uniform(-1, 2), 1, (0, 0, 0))
+        prepared: list[Physics] = []
+        self._robots = self._environment.start_with_physics(cases, prepared.append)
+        (self._physics,) = prepared
+        frictions, loads = rng.uniform((0.3, -1), (1.2, 2), (count, 2)).T
+        self._physics.change_friction(lambda _: frictions, ())
+        self._physics.change_mass(None, loads, 1, (0, 0, 0))
         self._action_delays, self._steps = rng.integers(_MAX_ACTION_DELAY + 1, size=count), 0
         self._fallen = np.zeros(count, dtype=bool)
         return self._robots.first.observations[OBSERVATION]
@@ -68,7 +68,7 @@ class QuadrupedTask(VecEnv):
         robots, rows, rng = self._robots, self._rows, self._rng
         for row in np.flatnonzero(rng.random(len(rows)) < _KICK_PROBABILITY):
             forward, sideways = rng.uniform(-_MAX_KICK_SPEED, _MAX_KICK_SPEED, 2).tolist()
-            self._physics[row].kick((forward, sideways, 0.0), False)
+            self._physics.select(row).kick((forward, sideways, 0.0), False)
         robots.note_actions(rows, self._actions)
         robots.delay_actions(rows, np.arange(self._actions.shape[1]), self._action_delays)
         observations = robots.step(rows, self._actions).observations[OBSERVATION]

@@ -15,7 +15,6 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.physics import Undo
 from policyfuzz_services.domain.randomness import splitmix64
 from policyfuzz_services.physics.mujoco_model import base_body
 from policyfuzz_services.robot.notices import TERRAIN_BURIED
@@ -226,7 +225,8 @@ class LevelFrames:
 
     def __init__(self, physics: MujocoBackend, pivot: Array) -> None:
         model = physics.model
-        mocap = model.body_mocapid[model.body(_LEVEL_BODY).id]
+        self.mocap = mocap = model.body_mocapid[model.body(_LEVEL_BODY).id]
+        """The index of the level body among the mocap bodies."""
         self._pivot = pivot
         self._origins = physics.state("mocap_pos")[:, mocap]
         self._quaternions = physics.state("mocap_quat")[:, mocap]
@@ -234,18 +234,12 @@ class LevelFrames:
         self._points = np.flatnonzero(np.isin(types, _WORLD_POINTS)).reshape(-1, 3)
         self._vectors = np.flatnonzero(np.isin(types, _WORLD_VECTORS)).reshape(-1, 3)
 
-    def turn(self, row: int, axis: Array, angle: float) -> Undo:
-        """Turns one episode's level frame about an axis, and returns the undo function."""
-
-        def set_orientation(quaternion: Array) -> None:
-            """Rotates this episode's level frame about the pivot."""
-            self._quaternions[row] = quaternion
-            self._origins[row] = self._pivot - rotate_vectors(quaternion, self._pivot)
-
-        before, turn = self._quaternions[row].copy(), np.empty(4)
+    def turned(self, quaternion: Array, axis: Array, angle: float) -> tuple[Array, Array]:
+        """Returns the origin and the orientation of a level frame after a turn about an axis."""
+        turn = np.empty(4)
         mujoco.mju_axisAngle2Quat(turn, axis, angle)
-        set_orientation(quaternion_product(turn, before))
-        return lambda: set_orientation(before)
+        turned = quaternion_product(turn, quaternion)
+        return self._pivot - rotate_vectors(turned, self._pivot), turned
 
     def poses(self, rows: Array) -> ReferenceFrames:
         """Returns the origins and orientations of these episodes' level frames."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -14,6 +14,7 @@ from policyfuzz_services.domain.environment import Step, Substeps
 from policyfuzz_services.domain.physics import Only, Physics
 from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
 from policyfuzz_services.domain.spaces import Spaces
+from policyfuzz_services.physics.simulators import Simulators
 from policyfuzz_services.rollout.pipeline import Stage
 
 FOREVER = 2**61
@@ -54,7 +55,7 @@ class BatchContext(Stage):
     seeds: Array
     substeps_per_step: int = 1
     substeps: Substeps | None = None
-    physics: list[Physics] = field(default_factory=list)
+    physics: Simulators = field(default_factory=Simulators)
     changes: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     """The physical disturbances, by the quantity that they change."""
 
@@ -118,6 +119,11 @@ class Disturbance(Stage):
         self.matters = np.any(amounts, axis=0) if amounts else np.ones(len(self.starts), bool)
         """Marks the episodes in which not every amount is neutral."""
         self.prepare()
+
+    @classmethod
+    def parameters_for(cls, keys: Collection[str]) -> Mapping[str, Parameter]:
+        """Returns the parameters of a declaration that has these keys; by default `parameters`."""
+        return cls.parameters
 
     @classmethod
     def neutral(cls, parameter: str, physics: Physics, text: Mapping[str, Any]) -> Any:

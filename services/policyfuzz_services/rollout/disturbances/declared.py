@@ -19,16 +19,17 @@ from policyfuzz_services.runtime.user_code import find_plugin, list_plugins
 
 _GROUP = "policyfuzz.disturbances"
 _BUILT_IN = {
-    kind: f"{__package__}.{module}:{kind.title().replace('_', '')}"
+    kind: f"policyfuzz_services.{module}:{kind.title().replace('_', '')}"
     for module, kinds in {
-        "elementwise": (
+        "rollout.disturbances.elementwise": (
             *("observation_noise", "action_noise", "observation_bias", "action_scale"),
             *("observation_delay", "action_delay", "observation_dropout", "action_dropout"),
         ),
-        "physical": (
+        "rollout.disturbances.physical": (
             *("attribute", "push", "kick", "friction", "mass", "motor_strength", "damping"),
-            *("slope", "command", "rough_ground", "steps"),
+            "slope",
         ),
+        "robot.physics.kinds": ("command", "rough_ground", "steps"),
     }.items()
     for kind in kinds
 }
@@ -168,8 +169,8 @@ class DeclaredDisturbance:
         self.name, self._kind_name = name, spec.kind
         with self._prefix_errors_with_name():
             self.kind = kind = find_disturbance_kind(spec.kind)
-            self._parameters = {**kind.parameters, **kind.window}
             written = spec.parameters
+            self._parameters = {**kind.parameters_for(written), **kind.window}
             self._check_keys(written)
             self._text = {k: _parse_text(k, written[k]) for k in kind.settings if k in written}
             self._only = _parse_only(written["only"]) if "only" in written else ()
@@ -248,7 +249,7 @@ class DeclaredDisturbance:
         """Refuses unknown, missing and conflicting keys, and a declaration that does nothing."""
         kind = self.kind
         window = kind.window if kind.takes_window else ()
-        known = [*kind.parameters, *window, *kind.settings]
+        known = [*kind.parameters_for(written), *window, *kind.settings]
         if kind.takes_only:
             known.append("only")
         for key in written:

@@ -1,4 +1,4 @@
-"""Disturbances that change the simulator: forces, masses, friction, motors, commands and ground."""
+"""Disturbances that change the simulator: forces, masses, friction, motors and gravity."""
 
 import math
 import re
@@ -9,15 +9,12 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.physics import Physics, Undo, Vector
-from policyfuzz_services.robot.spec import SPEED_COMMANDS
+from policyfuzz_services.domain.physics import Physics, Rows, Vector
 from policyfuzz_services.rollout.disturbances.base import WINDOW, Disturbance, Parameter
 
 Values = Mapping[str, Any]
 Parameters = Mapping[str, Parameter]
 _SCALE = Parameter(neutral=1, least=0)
-
-TERRAIN_KINDS = ("rough_ground", "steps")
 
 
 class PhysicalDisturbance(Disturbance):
@@ -28,14 +25,15 @@ class PhysicalDisturbance(Disturbance):
     """What the disturbance changes. Those of one quantity build on each other, in written order."""
     is_observed = False
     """Whether the change is made before its first step is observed, and not after."""
+    takes_columns = False
+    """Whether `apply` can serve several episodes at once, with a column for each of its values."""
 
-    def apply(self, physics: Physics, values: Values) -> Undo:
-        """Makes the change in one episode, and returns the function that undoes it."""
+    def apply(self, physics: Physics, values: Values) -> None:
+        """Makes the change through the methods of `physics`, which saves the old values."""
         raise NotImplementedError
 
     def prepare(self) -> None:
         """Registers the disturbance with its quantity, and notes the steps at which it switches."""
-        self._undo: dict[int, Undo] = {}
         self._is_on = np.zeros(len(self.starts), dtype=bool)
         self.context.changes[self.quantity].append(self)
         ahead = int(self.is_observed)
@@ -43,18 +41,21 @@ class PhysicalDisturbance(Disturbance):
         self._edges = set(np.maximum(edges, 0).tolist())
 
     def try_out(self, row: int, physics: Physics) -> None:
-        """Applies the change and undoes it at once, so that any error shows early."""
-        self.apply(physics, self.values_of(row))()
+        """Makes the change and takes it back at once, so that any error shows early."""
+        self._apply_as_author(row, physics)
+        physics.restore(self)
 
-    def values_of(self, row: int) -> Values:
-        """Returns each parameter's value in one episode."""
-        return {name: column[row : row + 1].tolist()[0] for name, column in self.values.items()}
+    def values_of(self, rows: Rows) -> Values:
+        """Returns each parameter's value in one episode, or its column over several."""
+        if isinstance(rows, np.ndarray):
+            return {name: column[rows] for name, column in self.values.items()}
+        return {name: column.item(rows) for name, column in self.values.items()}
 
     def before_reset(self, row: int, physics: Physics) -> None:
         """Applies a change that starts at step 0, if it must precede the first observation."""
         is_first = self.matters[row] and self.starts[row] == 0 < self.ends[row]
         if is_first and self.precedes_reset(physics):
-            self._toggle(row, physics)
+            self._switch(np.array([row]))
 
     def precedes_reset(self, physics: Physics) -> bool:
         """Returns whether a change that starts at step 0 is made before the first observation."""
@@ -65,24 +66,29 @@ class PhysicalDisturbance(Disturbance):
         if self.context.is_in_step and self.context.ticks not in self._edges:
             return actions
         is_due = self.active(rows, int(self.is_observed)) & self.matters[rows]
-        for row in rows[is_due != self._is_on[rows]].tolist():
-            self._toggle(row, self.context.physics[row])
+        self._switch(rows[is_due != self._is_on[rows]])
         return actions
 
-    def _toggle(self, row: int, physics: Physics) -> None:
-        """Switches the change on or off in one episode.
+    def _switch(self, rows: Array) -> None:
+        """Switches the change on or off in these episodes.
 
-        Later disturbances of the same quantity are undone first, and applied again afterwards.
+        The quantity gets the values that it had before this disturbance. Then this one and the
+        later ones are applied to it, where they are on.
         """
-        self._is_on[row] ^= True
-        peers = self.context.changes[self.quantity]
+        simulators, peers = self.context.physics, self.context.changes[self.quantity]
         affected = peers[peers.index(self) :]
         for peer in reversed(affected):
-            if undo := peer._undo.pop(row, None):
-                undo()
+            for _, physics in simulators.split(rows[peer._is_on[rows]]):
+                physics.restore(peer)
+        self._is_on[rows] ^= True
         for peer in affected:
-            if peer._is_on[row]:
-                peer._undo[row] = peer.apply(physics, peer.values_of(row))
+            for part, physics in simulators.split(rows[peer._is_on[rows]], peer.takes_columns):
+                peer._apply_as_author(part, physics)
+
+    def _apply_as_author(self, rows: Rows, physics: Physics) -> None:
+        """Makes the change, and has the old values saved for this disturbance."""
+        physics.author = self
+        self.apply(physics, self.values_of(rows))
 
 
 class Attribute(PhysicalDisturbance):
@@ -103,20 +109,21 @@ class Attribute(PhysicalDisturbance):
         return original.tolist() if isinstance(original, np.ndarray | np.generic) else original
 
     def prepare(self) -> None:
-        """Names the quantity that changes, so that overlapping changes are undone in order."""
+        """Names the quantity that changes, so that overlapping changes build on each other."""
         first = re.split(r"[.\[]", self.text["path"].strip())[0]
         self.quantity = "model" if first in ("model", "world") else f"attribute {first}"
         super().prepare()
 
-    def apply(self, physics: Physics, values: Values) -> Undo:
-        """Sets the attribute to `value`, or scales it and adds to it; returns the undo."""
+    def apply(self, physics: Physics, values: Values) -> None:
+        """Sets the attribute to `value`, or scales it and adds to it."""
         path = self.text["path"]
         if "value" in values:
-            return physics.set_attribute(path, values["value"])
+            physics.set_attribute(path, values["value"])
+            return
         original = np.asarray(physics.attribute(path))
         if original.dtype.kind not in "iuf":
             raise SetupError(f"{path!r} holds no number, so it takes only `value`.")
-        return physics.set_attribute(path, (original * values["scale"] + values["add"]).tolist())
+        physics.set_attribute(path, (original * values["scale"] + values["add"]).tolist())
 
 
 class Push(PhysicalDisturbance):
@@ -124,11 +131,11 @@ class Push(PhysicalDisturbance):
 
     parameters: ClassVar[Parameters] = {f"force_{axis}": Parameter() for axis in "xyz"}
     settings: ClassVar[Mapping[str, bool]] = {"body": False}
-    quantity = "force"
+    quantity, takes_columns = "force", True
 
-    def apply(self, physics: Physics, values: Values) -> Undo:
-        """Applies a constant force to the body, and returns the undo."""
-        return physics.push(self.text.get("body"), _vector(values, "force"))
+    def apply(self, physics: Physics, values: Values) -> None:
+        """Applies a constant force to the body."""
+        physics.push(self.text.get("body"), _vector(values, "force"))
 
 
 class Friction(PhysicalDisturbance):
@@ -143,16 +150,21 @@ class Friction(PhysicalDisturbance):
         """Returns the environment's own friction for the selected contacts."""
         return physics.friction(text["only"])
 
+    def prepare(self) -> None:
+        """Notes that the way to change just some contacts must be found for each episode."""
+        self.takes_columns = not self.only
+        super().prepare()
+
     def try_out(self, row: int, physics: Physics) -> None:
         """Checks that the friction can be read, and then tries the change."""
         # This refuses a change that no contact would feel.
         physics.friction(self.only)
         super().try_out(row, physics)
 
-    def apply(self, physics: Physics, values: Values) -> Undo:
-        """Sets the friction to `value` or scales it, and returns the undo."""
+    def apply(self, physics: Physics, values: Values) -> None:
+        """Sets the friction to `value` or scales it."""
         scale = values["scale"]
-        return physics.change_friction(lambda old: values.get("value", old * scale), self.only)
+        physics.change_friction(lambda old: values.get("value", old * scale), self.only)
 
 
 class Mass(PhysicalDisturbance):
@@ -165,33 +177,40 @@ class Mass(PhysicalDisturbance):
     }
     alternatives = ("add", "scale")
     settings: ClassVar[Mapping[str, bool]] = {"body": False}
+    takes_columns = True
 
-    def apply(self, physics: Physics, values: Values) -> Undo:
-        """Changes the body's mass and shifts its centre, and returns the undo."""
+    def apply(self, physics: Physics, values: Values) -> None:
+        """Changes the body's mass and shifts its centre."""
         body, shift = self.text.get("body"), _vector(values, "shift")
-        return physics.change_mass(body, values["add"], values["scale"], shift)
+        physics.change_mass(body, values["add"], values["scale"], shift)
 
 
 class MotorStrength(PhysicalDisturbance):
     """Scales the motors' forces and their limits."""
 
     parameters: ClassVar[Parameters] = {"scale": _SCALE}
-    takes_only = True
+    takes_only = takes_columns = True
 
-    def apply(self, physics: Physics, values: Values) -> Undo:
-        """Scales the forces of the selected motors, and returns the undo."""
-        return physics.scale_motors(values["scale"], self.only)
+    def apply(self, physics: Physics, values: Values) -> None:
+        """Scales the forces of the selected motors."""
+        physics.scale_motors(values["scale"], self.only)
 
 
 class Damping(PhysicalDisturbance):
     """Scales the damping of joints."""
 
     parameters: ClassVar[Parameters] = {"scale": _SCALE}
-    takes_only = True
+    takes_only = takes_columns = True
 
-    def apply(self, physics: Physics, values: Values) -> Undo:
-        """Scales the damping of the selected joints, and returns the undo."""
-        return physics.scale_damping(values["scale"], self.only)
+    def try_out(self, row: int, physics: Physics) -> None:
+        """Checks that the joints are damped, and then tries the change."""
+        if not physics.damping(self.only):
+            raise SetupError("These joints have no damping to scale.")
+        super().try_out(row, physics)
+
+    def apply(self, physics: Physics, values: Values) -> None:
+        """Scales the damping of the selected joints."""
+        physics.scale_damping(values["scale"], self.only)
 
 
 class Slope(PhysicalDisturbance):
@@ -206,9 +225,9 @@ class Slope(PhysicalDisturbance):
         """Returns whether observations show the slope, so that the first one must too."""
         return physics.senses_slopes
 
-    def apply(self, physics: Physics, values: Values) -> Undo:
-        """Tilts gravity as if the ground sloped, and returns the undo."""
-        return physics.tilt_gravity(*map(math.radians, (values["degrees"], values["heading"])))
+    def apply(self, physics: Physics, values: Values) -> None:
+        """Tilts gravity as if the ground sloped."""
+        physics.tilt_gravity(*map(math.radians, (values["degrees"], values["heading"])))
 
 
 class Kick(Disturbance):
@@ -239,58 +258,7 @@ class Kick(Disturbance):
         return float(self.values["velocity_x"][row]), float(self.values["velocity_y"][row]), 0.0
 
 
-class Command(PhysicalDisturbance):
-    """Gives a robot another velocity command."""
-
-    parameters: ClassVar[Parameters] = {
-        name: Parameter(is_circumstance=True) for name in SPEED_COMMANDS
-    }
-    quantity = "command"
-    is_observed = True
-
-    def apply(self, physics: Physics, values: Values) -> Undo:
-        """Changes the commanded velocities that the spec gives, and returns the undo."""
-        return physics.set_command(
-            {name: values[name] for name in SPEED_COMMANDS if name in self.given}
-        )
-
-
-class RoughGround(PhysicalDisturbance):
-    """Makes a robot's ground uneven."""
-
-    parameters: ClassVar[Parameters] = {"height": Parameter(least=0, most=0.5)}
-    quantity = "ground"
-    is_observed, takes_window = True, False
-
-    def prepare(self) -> None:
-        """Draws a seed for each episode's terrain."""
-        super().prepare()
-        self.values["seed"] = self.noise.uniform(np.arange(len(self.starts)), 1)[:, 0] * 2**52
-
-    def apply(self, physics: Physics, values: Values) -> Undo:
-        """Adds random bumps to the ground, and returns the undo."""
-        return physics.roughen(values["height"], int(values["seed"]))
-
-
-class Steps(PhysicalDisturbance):
-    """Lays stairs on a robot's ground."""
-
-    parameters: ClassVar[Parameters] = {
-        "height": Parameter(least=-0.35, most=0.35),
-        "count": Parameter(neutral=4, least=1, most=10, is_circumstance=True),
-        "distance": Parameter(neutral=1, least=0.4, is_circumstance=True),
-        "depth": Parameter(neutral=0.3, least=0.25, most=0.4, is_circumstance=True),
-    }
-    quantity = "ground"
-    is_observed, takes_window = True, False
-
-    def apply(self, physics: Physics, values: Values) -> Undo:
-        """Lays a flight of stairs ahead of the robot, and returns the undo."""
-        count = round(values["count"])
-        return physics.add_steps(values["height"], count, values["distance"], values["depth"])
-
-
 def _vector(values: Values, name: str) -> Vector:
-    """Returns the parameters NAME_x, NAME_y and NAME_z as a vector, with 0 for a missing one."""
-    x, y, z = (values.get(f"{name}_{axis}", 0.0) for axis in "xyz")
+    """Returns the parameters NAME_x, NAME_y and NAME_z as a vector."""
+    x, y, z = (values[f"{name}_{axis}"] for axis in "xyz")
     return x, y, z

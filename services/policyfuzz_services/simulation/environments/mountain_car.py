@@ -9,10 +9,11 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, Step
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
-from policyfuzz_services.domain.physics import Physics, Undo
+from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Outcome, Trajectories
 from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, TensorSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.physics.saving import SavingPhysics
 from policyfuzz_services.simulation.environments import benchmark
 
 LEFT_WALL, RIGHT_WALL, GOAL = -1.2, 0.6, 0.5
@@ -86,7 +87,7 @@ class MountainCar(Environment):
         return np.asarray(trajectories.states[last_rows], dtype=np.float64)
 
 
-class _CarPhysics(Physics):
+class _CarPhysics(SavingPhysics):
     """Lets disturbances read and set a car's force, gravity and top speed, by Gymnasium's names."""
 
     def __init__(self, values: Array) -> None:
@@ -97,13 +98,11 @@ class _CarPhysics(Physics):
         """Returns this car's value of the constant that `path` names."""
         return float(self._values[self._index_of(path)])
 
-    def set_attribute(self, path: str, value: Any) -> Undo:
-        """Sets one of this car's constants to a number, and returns the undo."""
+    def set_attribute(self, path: str, value: Any) -> None:
+        """Sets one of this car's constants to a number."""
         if type(value) not in (int, float):
             raise SetupError(f"{path!r} should be a number, not {value!r:.60}.")
-        original, index = self.attribute(path), self._index_of(path)
-        self._values[index] = value
-        return lambda: self._values.put(index, original)
+        self.overwrite(self._values.put, self._index_of(path), old=self.attribute(path), new=value)
 
     def _index_of(self, path: str) -> int:
         """Returns the position of a named constant among the car's values."""

@@ -1,17 +1,72 @@
 """The physics of a Gymnasium environment that is built on MuJoCo."""
 
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
+import mujoco
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.physics import Vector
+from policyfuzz_services.physics import mujoco_model
+from policyfuzz_services.physics.attributes import AttributePhysics
+from policyfuzz_services.physics.mujoco_contacts import ContactFriction
 from policyfuzz_services.physics.mujoco_physics import MujocoPhysics
 from policyfuzz_services.simulation.environments.gymnasium import first_observation
 
 _PLANAR_FREEDOM = 3
 
 
-class TaskPhysics(MujocoPhysics):
-    """The disturbances of a Gymnasium environment that is built on MuJoCo."""
+class TaskPhysics(MujocoPhysics, AttributePhysics):
+    """The disturbances of one Gymnasium environment, which has MuJoCo's `model` and `data`."""
+
+    def __init__(self, root: Any, unshare: Callable[[Any], Any]) -> None:
+        MujocoPhysics.__init__(self)
+        AttributePhysics.__init__(self, root, unshare)
+
+    def read(self, name: str) -> Array:
+        owner = self.root.data if hasattr(mujoco.MjData, name) else self.root.model
+        return np.asarray(attrgetter(name)(owner))
+
+    def change(self, name: str, index: Any, function: Callable[[Any], Any]) -> None:
+        field = self.read(name)
+        original = field[index].copy()
+        self.overwrite(field.__setitem__, index, old=original, new=function(field[index]))
+
+    def restore_fields(self, author: Hashable) -> None:
+        AttributePhysics.restore(self, author)
+
+    def set_constants(self) -> None:
+        mujoco_model.update_constants(self.root.model)
+
+    @property
+    def layout(self) -> Any:
+        return self.root.model
+
+    @property
+    def default_body(self) -> int:
+        return mujoco_model.trunk_body(self.layout, mujoco_model.base_body(self.layout))
+
+    @property
+    def contact_friction(self) -> ContactFriction:
+        model, data = self.layout, mujoco_model.spare_data(self.layout)
+        data.qpos[:] = model.qpos0
+        mujoco.mj_kinematics(model, data)
+        return ContactFriction(model, data)
+
+    def signal(self, path: Sequence[int | str]) -> Callable[[], float]:
+        """Returns a function that reads the element of MuJoCo's data that `path` names."""
+        field, index = self.locate_signal(path)
+        return partial(self.read(field).item, index)
+
+    def set_attribute(self, path: str, value: Any) -> None:
+        """Sets an attribute, and refreshes any constants that are derived from it."""
+        super().set_attribute(path, value)
+        if mujoco_model.affects_constants(path):
+            self.refresh_constants()
 
     @property
     def hides_slopes(self) -> bool:
@@ -19,7 +74,7 @@ class TaskPhysics(MujocoPhysics):
 
         An arm or a cart on a rail has only its joints to sense, and those read the same.
         """
-        return bool(self.layout.body_dofnum[self.base] >= _PLANAR_FREEDOM)
+        return bool(self.layout.body_dofnum[mujoco_model.base_body(self.layout)] >= _PLANAR_FREEDOM)
 
     def kick(self, velocity: Vector, after_reset: bool) -> None:
         """Makes the next reset or step end with a kick, which its observation then shows."""
@@ -37,7 +92,10 @@ class TaskPhysics(MujocoPhysics):
                     f"A kick needs a new observation, and {type(core).__name__} has no method "
                     "that gives one, such as _get_obs. Use a push instead."
                 )
-            self.add_velocity(velocity)
+            base = mujoco_model.base_body(core.model)
+            axes = mujoco_model.base_slide_axes(core.model, base)
+            for dof, change in self.velocity_changes(base, axes, velocity).items():
+                core.data.qvel[dof] += change
             return observe(), *other_results
 
         first_observation.intercept_next_call(

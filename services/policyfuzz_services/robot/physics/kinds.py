@@ -1,0 +1,80 @@
+"""The kinds of disturbance that only robots have: commands, rough ground and steps."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, ClassVar, cast
+
+import numpy as np
+
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.physics import Physics
+from policyfuzz_services.robot.spec import SPEED_COMMANDS
+from policyfuzz_services.rollout.disturbances.base import Parameter
+from policyfuzz_services.rollout.disturbances.physical import (
+    Parameters,
+    PhysicalDisturbance,
+    Values,
+)
+
+# Another environment may name these kinds by mistake where MuJoCo is not installed.
+if TYPE_CHECKING:
+    from policyfuzz_services.robot.physics.disturbances import RobotPhysics
+
+TERRAIN_KINDS = ("rough_ground", "steps")
+
+
+class Command(PhysicalDisturbance):
+    """Gives a robot other values of some of its commands."""
+
+    quantity = "command"
+    is_observed = takes_columns = True
+
+    @classmethod
+    def parameters_for(cls, keys: Collection[str]) -> Parameters:
+        """Returns the speeds, and any other key as a command, which `apply` then looks up."""
+        others = sorted(set(keys) - {*SPEED_COMMANDS, *cls.window})
+        return dict.fromkeys([*SPEED_COMMANDS, *others], Parameter(is_circumstance=True))
+
+    def apply(self, physics: Physics, values: Values) -> None:
+        given = {name: values[name] for name in self.given if name not in self.window}
+        _as_robot(physics, "commands").set_command(given)
+
+
+class RoughGround(PhysicalDisturbance):
+    """Makes a robot's ground uneven."""
+
+    parameters: ClassVar[Parameters] = {"height": Parameter(least=0, most=0.5)}
+    quantity = "ground"
+    is_observed, takes_window = True, False
+
+    def prepare(self) -> None:
+        """Draws a seed for each episode's terrain."""
+        super().prepare()
+        self.values["seed"] = self.noise.uniform(np.arange(len(self.starts)), 1)[:, 0] * 2**52
+
+    def apply(self, physics: Physics, values: Values) -> None:
+        _as_robot(physics, "rough ground").roughen(values["height"], int(values["seed"]))
+
+
+class Steps(PhysicalDisturbance):
+    """Lays a flight of stairs ahead of a robot."""
+
+    parameters: ClassVar[Parameters] = {
+        "height": Parameter(least=-0.35, most=0.35),
+        "count": Parameter(neutral=4, least=1, most=10, is_circumstance=True),
+        "distance": Parameter(neutral=1, least=0.4, is_circumstance=True),
+        "depth": Parameter(neutral=0.3, least=0.25, most=0.4, is_circumstance=True),
+    }
+    quantity = "ground"
+    is_observed, takes_window = True, False
+
+    def apply(self, physics: Physics, values: Values) -> None:
+        _as_robot(physics, "steps").add_steps(
+            values["height"], round(values["count"]), values["distance"], values["depth"]
+        )
+
+
+def _as_robot(physics: Physics, feature: str) -> "RobotPhysics":
+    """Returns a robot's physics, and refuses any other for its lack of the `feature`."""
+    if not hasattr(physics, "set_command"):
+        raise SetupError(f"Only the environment `robot` has {feature}.")
+    return cast("RobotPhysics", physics)
