@@ -184,7 +184,10 @@ class RequirementsStage(Stage):
             self.extras[margin_name(name)][rows] = np.clip(margins, -UNBOUNDED, UNBOUNDED) + 0.0
             if (is_broken := margins < 0).any():
                 steps = evaluation.steps_until_broken(formula.root)
-                broken_at = np.fmin(broken_at, np.where(is_broken, steps, np.nan))
+                steps = np.where(is_broken, steps, np.nan)
+                broken_at = np.fmin(broken_at, steps)
+                if extra := failures.OWN_BROKEN_AT.get(name):
+                    self.extras[extra][rows] = steps
             conjuncts = self._requirements.conjuncts[name]
             extras = failures.coverage_names(name, len(conjuncts))
             for extra, conjunct in zip(extras, conjuncts, strict=True):
