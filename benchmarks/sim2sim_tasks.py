@@ -62,11 +62,16 @@ class PlainSpinKick(PlainLoop):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        facts = {e.key: e.value.split(",") for e in onnx.load(folder / "policy.onnx").metadata_props}
+        facts = {
+            e.key: e.value.split(",") for e in onnx.load(folder / "policy.onnx").metadata_props
+        }
         keys = ("joint_stiffness", "joint_damping", "default_joint_pos", "action_scale")
         kp, kd, self.pose, self._scale = (np.array(facts[key], float) for key in keys)
         self._bodies, model = facts["body_names"], self.model
-        model.actuator_forcerange[:], model.actuator_forcelimited[:] = model.actuator_ctrlrange, True
+        model.actuator_forcerange[:], model.actuator_forcelimited[:] = (
+            model.actuator_ctrlrange,
+            True,
+        )
         model.actuator_ctrllimited[:] = False
         model.actuator_biastype[:] = mujoco.mjtBias.mjBIAS_AFFINE.value
         model.actuator_gainprm[:, 0], model.actuator_biasprm[:, 1:3] = kp, -np.c_[kp, kd]
@@ -83,7 +88,9 @@ class PlainSpinKick(PlainLoop):
         """Puts the robot in a frame of the motion, above the origin."""
         mujoco.mj_resetData(self.model, self.data)
         self.frame, self._action, start = frame, np.zeros(self.model.nu), self.motion[frame]
-        self.data.qpos[2:] = np.r_[start["body_pos_w"][0, 2], start["body_quat_w"][0], start["joint_pos"]]
+        self.data.qpos[2:] = np.r_[
+            start["body_pos_w"][0, 2], start["body_quat_w"][0], start["joint_pos"]
+        ]
         spin = _matrix(start["body_quat_w"][0]).T @ start["body_ang_vel_w"][0]
         self.data.qvel[:] = np.r_[start["body_lin_vel_w"][0], spin, start["joint_vel"]]
 

@@ -5,6 +5,7 @@ each episode.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import mujoco
@@ -16,6 +17,8 @@ from policyfuzz_services.domain.errors import EpisodeError
 from policyfuzz_services.physics import mujoco_warnings
 
 _UP_TO_VELOCITIES = mujoco.mjtStage.mjSTAGE_VEL.value
+_BODY_POSES = ("xpos", "xquat")
+_KINEMATIC_FIELDS = frozenset(("qpos0", "body_pos", "body_quat", "jnt_pos", "jnt_axis"))
 
 
 class MujocoBackend:
@@ -26,7 +29,7 @@ class MujocoBackend:
         self.model, self._batch = model, Batch(model, count, nthread=1)
         self._model_fields: Arrays = {}
         self._outputs: Arrays = {}
-        self._is_current = np.zeros(count, bool)
+        self._is_current, self._has_current_poses = np.zeros((2, count), bool)
 
     def state(self, name: str) -> Array:
         """Returns a writable field of the simulations' state, such as `qpos` or `ctrl`."""
@@ -58,6 +61,8 @@ class MujocoBackend:
 
     def current_output(self, name: str, rows: Array) -> Array:
         """Returns a copy of a field that depends on positions and velocities, as they are now."""
+        if name in _BODY_POSES and _KINEMATIC_FIELDS.isdisjoint(self._model_fields):
+            return np.asarray(self._body_poses(rows)[name][rows])
         field = self.output(name)
         if not self._is_current[rows].all():
             self._batch.forward(rows, _UP_TO_VELOCITIES)
@@ -67,7 +72,7 @@ class MujocoBackend:
     def forward(self) -> None:
         """Computes all outputs of all episodes from their present state, forces included."""
         self._batch.forward()
-        self._is_current[:] = True
+        self._is_current[:], self._has_current_poses[:] = True, False
 
     def step(
         self, rows: Array, substeps: int, controls: Array | None = None, record: Sequence[str] = ()
@@ -76,7 +81,7 @@ class MujocoBackend:
 
         `controls` has the shape (rows, substeps, actuators); without it `ctrl` stays as it is.
         """
-        self._is_current[rows] = False
+        self._is_current[rows] = self._has_current_poses[rows] = False
         batch, records = self._batch, {}
         try:
             if controls is None and not record:
@@ -92,3 +97,28 @@ class MujocoBackend:
     def cast_rays(self, rows: Array, origins: Array, direction: Array, groups: Array) -> Array:
         """Returns the distance from each of (rows, rays) origins to a geom of `groups`, or -1."""
         return np.asarray(self._batch.ray(origins, direction, groups, ids=rows)[0])
+
+    @cached_property
+    def _kinematics(self) -> tuple[Any, Arrays]:
+        """Scratch data for one episode's kinematics, and the bodies' poses in all episodes."""
+        data, count = mujoco.MjData(self.model), len(self._is_current)
+        return data, {name: np.empty((count, *getattr(data, name).shape)) for name in _BODY_POSES}
+
+    def _body_poses(self, rows: Array) -> Arrays:
+        """Brings the bodies' poses in these episodes up to date, and returns those of all.
+
+        A batch can compute them only along with contacts and inertias, at four times the cost.
+        """
+        model, (data, poses) = self.model, self._kinematics
+        if self._has_current_poses[rows].all():
+            return poses
+        names = ("qpos", "mocap_pos", "mocap_quat") if model.nmocap else ("qpos",)
+        inputs = [(getattr(data, name), self.state(name)) for name in names]
+        (positions, quaternions), xpos, xquat = poses.values(), data.xpos, data.xquat
+        for row in rows.tolist():
+            for of_one, of_all in inputs:
+                of_one[:] = of_all[row]
+            mujoco.mj_kinematics(model, data)
+            positions[row], quaternions[row] = xpos, xquat
+        self._has_current_poses[rows] = True
+        return poses

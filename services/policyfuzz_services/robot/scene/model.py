@@ -21,6 +21,7 @@ from policyfuzz_services.robot.terms.targets import ActionLayout, joint_order
 from policyfuzz_services.robot.values import match_names, per_joint
 
 _DEFAULT_STEP_SECONDS = 0.02
+_LEAST_SPARSE_DOFS = 30
 _FREE, _SLIDE = mujoco.mjtJoint.mjJNT_FREE.value, mujoco.mjtJoint.mjJNT_SLIDE.value
 
 
@@ -35,6 +36,7 @@ class RobotModel:
         model.opt.enableflags &= ~mujoco.mjtEnableBit.mjENBL_SLEEP.value
         # Otherwise a simulation that blows up would start again, and pass.
         model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_AUTORESET.value
+        _choose_fast_solver_paths(model, spec)
         usual_decimation = max(1, round(_DEFAULT_STEP_SECONDS / model.opt.timestep))
         self.decimation = spec.decimation or usual_decimation
         self.step_seconds = round(self.decimation * model.opt.timestep, 12)
@@ -261,6 +263,20 @@ class RobotModel:
         held = np.concatenate([held, servos.hold_others(others, spec.other_joints)])
         self.start.ctrl[held] = self.start.qpos[model.jnt_qposadr[model.actuator_trnid[held, 0]]]
         return wheels
+
+
+def _choose_fast_solver_paths(model: Any, spec: RobotSpec) -> None:
+    """Has MuJoCo solve the same equations in the way that is fastest for this model."""
+    if model.opt.solver != mujoco.mjtSolver.mjSOL_NEWTON.value:
+        return
+    # One tree is always one island, and the search for islands takes 2% of a step.
+    if model.ntree == 1:
+        model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_ISLAND.value
+    # This saves 15% on a whole humanoid. It changes the rounding, so locomotion goes without, or
+    # the failures in stored campaigns would not recur.
+    is_open = model.opt.jacobian == mujoco.mjtJacobian.mjJAC_AUTO.value
+    if is_open and model.nv >= _LEAST_SPARSE_DOFS and spec.task_name != "locomotion":
+        model.opt.jacobian = mujoco.mjtJacobian.mjJAC_SPARSE.value
 
 
 def _find_motors(model: Any, joints: Sequence[str], own_actuators: int) -> Array:

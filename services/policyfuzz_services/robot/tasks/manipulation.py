@@ -22,6 +22,6 @@ class Manipulation(Task):
         # A grip presses with all its force, and fingers rest against their stops.
         for name in ("no_saturation", "off_joint_limits"):
             defaults.withdraw(name)
-        if not self.success and defaults.in_force.keys() <= defaults.requirements.keys():
+        if not (self.success or defaults.has_own_requirement):
             defaults.notices.append(SUCCESS_UNDECLARED())
         return defaults

@@ -6,7 +6,8 @@ from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.robot.scene.model import RobotModel
 
-_SHAKING_LIMIT, _CHATTER_LIMIT, _ACTION_RATE_LIMIT = 0.11, 0.03, 10
+ACTION_RATE_LIMIT = 10
+_SHAKING_LIMIT, _CHATTER_LIMIT = 0.11, 0.03
 _USUAL_STEP_SECONDS = 0.02
 
 
@@ -24,7 +25,7 @@ class DefaultRequirements:
         self.signals: dict[str, str] = {}
         """The signals that the formulas name, beside the robot's own."""
         self.notices: list[Notice] = []
-        self.add("no_shaking", self._no_shaking_formula())
+        self.add("no_shaking", f"{self.no_vibration_formula()} and {self._action_rate_formula()}")
         has_torque_limits = np.isfinite(robot.torque_limits).any()
         self.add("no_saturation", self._recovery_formula("torque_share", 0.5), has_torque_limits)
         has_ranges = robot.model.jnt_limited[robot.joints].any()
@@ -46,6 +47,11 @@ class DefaultRequirements:
         return name in self.in_force and name not in (self._spec.requirements or {})
 
     @property
+    def has_own_requirement(self) -> bool:
+        """Whether the spec declares a requirement beside the defaults."""
+        return not self.in_force.keys() <= self.requirements.keys()
+
+    @property
     def in_force(self) -> dict[str, str]:
         """The formulas that will be judged: the spec's, and the defaults that it leaves."""
         declared = self._spec.requirements
@@ -60,18 +66,19 @@ class DefaultRequirements:
         """Formats a number of steps as a time in a formula, such as "0.5s"."""
         return f"{steps * self.step_seconds:.8g}s"
 
-    def _no_shaking_formula(self) -> str:
-        """Returns the formula that bounds the joints' shaking and chatter, and the action rate."""
-        window = min(self.to_steps(1), self.horizon - 1)
-        last_start = self.format_time(self.horizon - 1 - window)
-        thrashing = f"rms[0, {self.format_time(window)}](action_rate) / {_ACTION_RATE_LIMIT}"
+    def no_vibration_formula(self) -> str:
+        """Returns the formula that bounds the joints' shaking and chatter."""
         # The longer a step, the more of a gait looks like a jump from one step to the next.
         widening = max(1, self.step_seconds / _USUAL_STEP_SECONDS)
         shaking, chatter = _SHAKING_LIMIT * widening, _CHATTER_LIMIT * widening
-        return (
-            f"always(joint_shaking / {shaking:.2g} < 1 and joint_chatter / {chatter:.2g} < 1) and "
-            f"always[0, {last_start}]({thrashing} < 1)"
-        )
+        return f"always(joint_shaking / {shaking:.2g} < 1 and joint_chatter / {chatter:.2g} < 1)"
+
+    def _action_rate_formula(self) -> str:
+        """Returns the formula that bounds how fast the targets move over any second."""
+        window = min(self.to_steps(1), self.horizon - 1)
+        last_start = self.format_time(self.horizon - 1 - window)
+        thrashing = f"rms[0, {self.format_time(window)}](action_rate) / {ACTION_RATE_LIMIT}"
+        return f"always[0, {last_start}]({thrashing} < 1)"
 
     def _recovery_formula(self, share: str, seconds: float) -> str:
         """Returns the formula that the signal `share` stays at its limit for `seconds` at most."""

@@ -34,8 +34,12 @@ class ShakingMeter:
             1 - math.exp(-step / seconds) for seconds in (_SHAKING_SECONDS, _CHATTER_SECONDS)
         ]
         self._target_scales = np.where(robot.wheels, _SPEED_TO_ANGLE, robot.has_angle_target)
-        self._speeds = start_speeds.copy()
-        self._memory = np.zeros((5, len(start_speeds), 2 * joints))
+        # The episodes are on the last axis, along which NumPy finds the worst joint much faster.
+        self._memory = np.zeros((6, 2 * joints, len(start_speeds)))
+        self._memory[-1, :joints] = start_speeds.T
+        self._rows = np.arange(len(start_speeds))
+        self._running = self._memory.copy()
+        """The memory of the episodes `_rows`, which is written back only when those change."""
 
     def update(self, rows: Array, target_changes: Array, speeds: Array) -> tuple[Array, Array]:
         """Takes one step, and returns the shaking and the chatter of the worst joint, in rad.
@@ -43,13 +47,18 @@ class ShakingMeter:
         Shaking is the mean size of what passes the filter. Chatter is the amplitude of the part
         that reverses at every step. A gait has almost none, so far less of it can be told.
         """
-        speed_changes = (speeds - self._speeds[rows]) * _SPEED_TO_ANGLE
-        self._speeds[rows] = speeds
-        changes = np.hstack([target_changes * self._target_scales, speed_changes])
-        last_changes, last, second_last, shaking, chatter = self._memory[:, rows]
+        if not np.array_equal(rows, self._rows):
+            self._memory[..., self._rows] = self._running
+            self._rows, self._running = rows, self._memory.take(rows, axis=-1)
+        last_changes, last, second_last, shaking, chatter, last_speeds = self._running
+        last_speeds = last_speeds[: speeds.shape[1]]
+        changes = np.empty_like(last_changes)
+        changes[: len(last_speeds)] = (target_changes * self._target_scales).T
+        changes[len(last_speeds) :] = (speeds.T - last_speeds) * _SPEED_TO_ANGLE
         passed = self._gain * (changes - last_changes)
         passed -= self._feedback[0] * last + self._feedback[1] * second_last
         shaking += self._weights[0] * (np.abs(passed) - shaking)
-        chatter = self._weights[1] * (passed + chatter) - chatter
-        self._memory[:, rows] = changes, passed, last, shaking, chatter
-        return shaking.max(axis=1), np.abs(chatter).max(axis=1)
+        chatter[:] = self._weights[1] * (passed + chatter) - chatter
+        second_last[:] = last
+        last_changes[:], last[:], last_speeds[:] = changes, passed, speeds.T
+        return shaking.max(axis=0), np.abs(chatter).max(axis=0)

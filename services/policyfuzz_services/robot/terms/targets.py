@@ -137,21 +137,22 @@ class JointTargets:
         if self._lags is None:
             return None
         lags, self._lags = self._lags[rows], None
-        robot = self._robot
-        whole_steps, extra_substeps = np.divmod(lags, robot.decimation)
-        # Within one step a late target changes at most once.
-        two_targets = np.repeat(ctrl[None, rows], 2, axis=0)
-        switches = np.zeros((len(rows), 1, robot.model.nu), np.int64)
-        joints = np.arange(lags.shape[1])
-        for age, controls in enumerate(two_targets):
-            slots = (steps[:, None] - whole_steps - age) % _KEPT_TARGETS
-            controls[:, robot.motors] = self._ring[rows[:, None], slots, joints]
-        switches[:, 0, robot.motors] = extra_substeps
+        robot, ring = self._robot, self._ring
         # In a buffer that is kept, since memory of this size would come fresh from the system.
         controls = self._late_controls[: len(rows)]
-        controls[:] = two_targets[0, :, None]
-        is_before_switch = np.arange(robot.decimation)[:, None] < switches
-        np.copyto(controls, two_targets[1, :, None], where=is_before_switch)
+        if len(robot.motors) < robot.model.nu:
+            controls[:] = ctrl[rows, None]
+        # At each physics step a joint gets the target of the policy step that was so long ago.
+        substeps = steps[:, None] * robot.decimation + np.arange(robot.decimation)
+        is_uniform = (lags == lags[:, :1]).all()
+        slots = (
+            substeps[..., None] - lags[:, None, : 1 if is_uniform else None]
+        ) // robot.decimation
+        slots %= _KEPT_TARGETS
+        if is_uniform:
+            controls[..., robot.motors] = ring[rows[:, None], slots[..., 0]]
+        else:
+            controls[..., robot.motors] = ring[rows[:, None, None], slots, np.arange(lags.shape[1])]
         return controls
 
 

@@ -11,8 +11,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.input_space import Varying
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.times import horizon_in_steps
-from policyfuzz_services.robot.notices import MOTION_MISFIT, MOTION_TOO_SMALL, MOTION_UNJUDGED
-from policyfuzz_services.robot.rotations import rotation_angles
+from policyfuzz_services.robot.notices import MOTION_MISFIT, MOTION_UNJUDGED
 from policyfuzz_services.robot.scene.model import RobotModel
 from policyfuzz_services.robot.spec import RobotSpec
 from policyfuzz_services.robot.state import RobotState
@@ -21,6 +20,7 @@ from policyfuzz_services.robot.tasks.task import Task
 from policyfuzz_services.robot.tasks.tracking import terms
 from policyfuzz_services.robot.tasks.tracking.motion import Motion
 from policyfuzz_services.robot.tasks.tracking.reference import Reference
+from policyfuzz_services.robot.tasks.tracking.requirements import TrackingRequirements
 from policyfuzz_services.robot.tasks.tracking.spec import START_FRAME
 from policyfuzz_services.robot.terms import endings
 from policyfuzz_services.robot.values import Amount
@@ -28,11 +28,6 @@ from policyfuzz_services.robot.values import Amount
 if TYPE_CHECKING:
     from policyfuzz_services.robot.batch import RobotBatch
 
-FOLLOWS_MOTION = "follows_motion"
-# Beyond the first two, BeyondMimic and mjlab end an episode of training.
-_HEIGHT_LIMIT, _GRAVITY_LIMIT = 0.25, 0.8
-# These bound means over a second, and catch a robot that keeps its height and does something else.
-_JOINT_LIMIT, _ORIENTATION_LIMIT, _AVERAGING_SECONDS = 0.35, 1.0, 1.0
 _USUAL_SECONDS = 6.0
 _TIMING_SLACK_SECONDS = 0.5
 _MISFIT_LIMIT = 0.05
@@ -104,15 +99,13 @@ class Tracking(Task):
         return list(map(endings.ending_margin_name, ending_names))
 
     def requirements(self, env: EnvironmentSpec) -> DefaultRequirements:
-        defaults = super().requirements(env)
-        window = min(defaults.to_steps(_AVERAGING_SECONDS), defaults.horizon - 1)
-        defaults.add(FOLLOWS_MOTION, self._follows_formula(defaults, window), self._reference)
-        if self._reference is None:
-            if not self.success and defaults.in_force.keys() <= defaults.requirements.keys():
-                defaults.notices.append(MOTION_UNJUDGED())
-        elif defaults.is_default(FOLLOWS_MOTION) and self._passes_standing_still(window):
-            defaults.notices.append(MOTION_TOO_SMALL())
-        return defaults
+        if self._reference:
+            defaults = TrackingRequirements(self.robot, self.spec, env, self._reference)
+            return self.with_success(defaults)
+        clock_defaults = super().requirements(env)
+        if not (self.success or clock_defaults.has_own_requirement):
+            clock_defaults.notices.append(MOTION_UNJUDGED())
+        return clock_defaults
 
     def place(self, batch: "RobotBatch") -> None:
         """Gives each robot the pose and the velocities of its start frame."""
@@ -168,42 +161,6 @@ class Tracking(Task):
         """Returns the margin to a tilt of 60 degrees more than the motion's, or half its height."""
         tilts, heights = self._fall_bounds[self.frames(state)].T
         return np.asarray(np.minimum(tilts - state.tilt, state.height - heights))
-
-    def _observes_heading(self) -> bool:
-        """Whether the policy sees how it is turned from the reference, and so can correct that."""
-        return any(term.term == "motion_anchor_orientation" for term in self.spec.terms)
-
-    def _follows_formula(self, defaults: DefaultRequirements, window: int) -> str:
-        """Returns the formula that the robot stays near the reference, as shares of the limits."""
-        at_once = {
-            "anchor_height_error": _HEIGHT_LIMIT,
-            "limb_height_error": _HEIGHT_LIMIT,
-            "gravity_error": _GRAVITY_LIMIT,
-        }
-        on_average = {"joint_error": _JOINT_LIMIT}
-        if self._observes_heading():
-            on_average["anchor_orientation_error"] = _ORIENTATION_LIMIT
-        mean = f"mean[0, {defaults.format_time(window)}]"
-        shares = [f"{name} / {limit:g} < 1" for name, limit in at_once.items()]
-        shares += [f"{mean}({name}) / {limit:g} < 1" for name, limit in on_average.items()]
-        return f"always({' and '.join(shares)})"
-
-    def _passes_standing_still(self, window: int) -> bool:
-        """Whether a robot that stays in the motion's first frame would meet `follows_motion`."""
-        reference = self.reference
-        heights = np.column_stack([reference.anchor_positions[:, 2], reference.limb_heights])
-        upright = terms.uprightness(reference.anchor_quaternions)
-        angles = reference.qpos[:, self.robot.positions]
-        shares = [np.sqrt(((angles - angles[0]) ** 2).mean(axis=1)) / _JOINT_LIMIT]
-        if self._observes_heading():
-            quaternions = reference.anchor_quaternions
-            shares.append(rotation_angles(quaternions, quaternions[0]) / _ORIENTATION_LIMIT)
-        kernel = np.full(window + 1, 1 / (window + 1))
-        return bool(
-            np.abs(heights - heights[0]).max() < _HEIGHT_LIMIT
-            and np.abs(upright - upright[0]).max() < _GRAVITY_LIMIT
-            and all(np.convolve(share, kernel, "valid").max() < 1 for share in shares)
-        )
 
 
 def _extremes(amount: Amount) -> list[float]:
