@@ -47,7 +47,7 @@ class Ground:
 
     def __init__(self, model: Any, base: int) -> None:
         """Finds the ground's geoms, and refuses a scene in which the robot touches none."""
-        self._model, self._data = model, mujoco.MjData(model)
+        self.model, self._data = model, mujoco.MjData(model)
         mujoco.mj_kinematics(model, self._data)
         static, (moving, other) = contacts.is_ground(model), contacts.all_pairs(model)
         if not static.any():
@@ -119,9 +119,9 @@ class Ground:
         for origin in (point, np.array([*point[:2], _SKY])):
             hit = np.zeros(1, np.int32)
             distance = mujoco.mj_ray(
-                self._model, self._data, origin, -contacts.UP, SCENE_GROUND_GROUPS, True, -1, hit
+                self.model, self._data, origin, -contacts.UP, SCENE_GROUND_GROUPS, True, -1, hit
             )
-            if distance >= 0 and not contacts.is_plane(self._model)[hit[0]]:
+            if distance >= 0 and not contacts.is_plane(self.model)[hit[0]]:
                 surfaces.append((origin[2] - distance, int(hit[0])))
             if surfaces:
                 level, geom = max(surfaces)
@@ -131,17 +131,17 @@ class Ground:
     def normal(self, geom: int) -> Array:
         """Returns the upward normal of a plane or a box's top, and the vertical for others."""
         axes = self._data.geom_xmat[geom].reshape(3, 3).T
-        if self._model.geom_type[geom] == mujoco.mjtGeom.mjGEOM_BOX.value:
+        if self.model.geom_type[geom] == mujoco.mjtGeom.mjGEOM_BOX.value:
             top = axes[np.abs(axes[:, 2]).argmax()]
             return np.asarray(top * np.sign(top[2]))
-        return np.array(axes[2] if contacts.is_plane(self._model)[geom] else contacts.UP)
+        return np.array(axes[2] if contacts.is_plane(self.model)[geom] else contacts.UP)
 
     def resting_height(self, data: Any, base: Base, centre: Array) -> float | None:
         """Returns the base's height at which the robot just touches the ground, if any.
 
         `data` has the robot's pose with its kinematics, and `centre` is a point of its trunk.
         """
-        model, base_height = self._model, base.height(data.qpos)
+        model, base_height = self.model, base.height(data.qpos)
         if (surface := self.beneath(centre)) is None:
             return None
         candidates = []
@@ -179,7 +179,7 @@ class Ground:
 
     def _penetrates(self, qpos: Array) -> bool:
         """Whether the robot in this pose reaches into the ground."""
-        model, data = self._model, self._data
+        model, data = self.model, self._data
         data.qpos[:] = qpos
         mujoco.mj_kinematics(model, data)
         mujoco.mj_collision(model, data)

@@ -16,6 +16,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.randomness import splitmix64
+from policyfuzz_services.physics.mujoco_contacts import geom_bottoms
 from policyfuzz_services.physics.mujoco_model import base_body
 from policyfuzz_services.robot.notices import TERRAIN_BURIED
 from policyfuzz_services.robot.physics.backend import MujocoBackend
@@ -86,7 +87,7 @@ class Terrain:
 
     def __init__(self, count: int, stance: Stance) -> None:
         """Starts `count` episodes on flat ground, in axes aligned with the robot's start."""
-        self._origin, axes = stance.origin, stance.ground_axes
+        self._ground, self._origin, axes = stance.ground, stance.origin, stance.ground_axes
         self.normal, self.rotation, self.quaternion = axes[2], axes.T.ravel(), np.empty(4)
         mujoco.mju_mat2Quat(self.quaternion, self.rotation)
         is_turned = (axes != np.eye(3)).any()
@@ -165,6 +166,24 @@ class Terrain:
     def start_heights(self) -> Array:
         """Returns the height at which each robot starts: on a platform if its steps lead down."""
         return np.asarray(np.maximum(-self.rise, 0) * self.count)
+
+    def clearing_lifts(self, qpos: Array, mocap_pos: Array) -> Array:
+        """Returns how far to raise each robot, so that no part of it starts inside a laid tile."""
+        model, tiles, normal = self._ground.model, self._ground.tiles, self.normal
+        data, lifts = mujoco.MjData(model), np.zeros(len(qpos))
+        data.mocap_quat[-self.tile_count :] = self.quaternion
+        for row, start in enumerate(self.start_heights()):
+            data.qpos[:], data.mocap_pos[:] = qpos[row], mocap_pos[row]
+            mujoco.mj_kinematics(model, data)
+            mujoco.mj_collision(model, data)
+            # The tiles are the last geoms.
+            for geom, tile in np.sort(data.contact.geom[data.contact.dist < 0]):
+                if tile in tiles and geom in self._ground.robot_geoms:
+                    bottom = geom_bottoms(model, data, np.array([geom]), normal)[0]
+                    # A start that is sunk into level ground is as the user stated it.
+                    level = max(bottom - self._origin @ normal, start)
+                    lifts[row] = max(lifts[row], self.top(data.geom_xpos[tile]) - level)
+        return np.where(lifts > 1e-9, lifts, 0)
 
     def _tile_tops(self, rows: Array, ahead: Array, across: Array) -> tuple[Array, Array, Array]:
         """Returns x, y and the height of the tiles in cells of the grid, given with three axes."""
