@@ -5,7 +5,7 @@ from contextlib import closing
 import mujoco
 import numpy as np
 
-from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.records import Cases, Outcome
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.robot.scene.packing import pack_scene
 
@@ -33,6 +33,11 @@ def scene(ground=PLANE, parts=None, base='pos="0 0 .3"', actuator="motor", more=
     )
 
 
+def wiggle(step):
+    """Returns a smooth action that differs between the legs, and is exact in 32 bits."""
+    return (0.3 * np.sin(0.4 * step + np.arange(4))).astype(np.float32).astype(float)
+
+
 def coordinates(state):
     return state.qpos
 
@@ -46,7 +51,7 @@ class Stool:
             folder / "a.xml",
         )
 
-    def env(self, text, disturbances=(), steps=40, **robot):
+    def env(self, text, disturbances=(), steps=40, requirements=(), **robot):
         self._file.write_text(text)
         keys = {
             "stored_scene": self._services.metrics.put_policy(pack_scene(self._file)),
@@ -64,18 +69,26 @@ class Stool:
             },
             horizon=steps,
             disturbances={f"d{i}": each for i, each in enumerate(disturbances)},
-            requirements={},
+            requirements=None if requirements is None else dict(requirements),
         )
 
-    def run(self, text, disturbances=(), action=0.0, **keys):
-        """Returns the observations, the first included. `self.fell` then says how it ended."""
+    def run(self, text, disturbances=(), action=0.0, inputs=(0,), **keys):
+        """Returns the observations, the first included. `action` may be a function of the step.
+
+        `self.steps`, `self.extras`, `self.crashed` and `self.fell` then say how it went.
+        """
         env, rows = self.env(text, disturbances, **keys), np.arange(1)
-        with closing(self.simulation.reset(env, Cases.of(np.zeros((1, 1))))) as episode:
-            steps = [episode.first]
+        with closing(self.simulation.reset(env, Cases.of(np.array([inputs], float)))) as episode:
+            self.steps = steps = [episode.first]
             while not steps[-1].outcomes[0]:
-                steps.append(episode.step(rows, np.full((1, 4), action, np.float32)))
-            self.fell = bool(episode.extras()["fell"][0])
-        return np.array([step.observations["observation"][0] for step in steps])
+                values = action(len(steps) - 1) if callable(action) else action
+                steps.append(episode.step(rows, np.full((1, 4), values, np.float32)))
+            self.extras = {name: column[0] for name, column in episode.extras().items()}
+        self.crashed, self.fell = steps[-1].outcomes[0] == Outcome.CRASH, self.extras.get("fell")
+        return np.array([next(iter(step.observations.values()))[0] for step in steps])
+
+    def store(self, data):
+        return self._services.metrics.put_policy(data)
 
     def notices(self, text, disturbances=(), **keys):
         findings = self.simulation.examine(self.env(text, disturbances, **keys))
@@ -91,10 +104,12 @@ def plain_loop(model, action=0.0, control=torques, velocity=(0, 0), steps=40, re
     model = mujoco.MjModel.from_xml_string(model) if isinstance(model, str) else model
     data, rows = mujoco.MjData(model), []
     data.qvel[:2] = velocity
-    for _ in range(steps + 1):
+    for step in range(steps + 1):
         mujoco.mj_forward(model, data)
         rows.append(np.array(read(data)))
         for _ in range(DECIMATION):
-            data.ctrl[:] = control(model, data, SCALE * np.asarray(action))
+            data.ctrl[:] = control(
+                model, data, SCALE * np.asarray(action(step) if callable(action) else action)
+            )
             mujoco.mj_step(model, data)
     return np.array(rows)
