@@ -85,14 +85,16 @@ class PlainSpinKick(PlainLoop):
             self.motion.append({n: o[0].astype(float) for n, o in zip(names, outputs, strict=True)})
 
     def reset(self, frame: int = 0) -> None:
-        """Puts the robot in a frame of the motion, above the origin."""
+        """Puts the robot in a frame of the motion, above the origin, and at rest in the first."""
         mujoco.mj_resetData(self.model, self.data)
         self.frame, self._action, start = frame, np.zeros(self.model.nu), self.motion[frame]
         self.data.qpos[2:] = np.r_[
             start["body_pos_w"][0, 2], start["body_quat_w"][0], start["joint_pos"]
         ]
         spin = _matrix(start["body_quat_w"][0]).T @ start["body_ang_vel_w"][0]
-        self.data.qvel[:] = np.r_[start["body_lin_vel_w"][0], spin, start["joint_vel"]]
+        self.data.qvel[:] = np.r_[start["body_lin_vel_w"][0], spin, start["joint_vel"]] * (
+            frame > 0
+        )
 
     def observe(self) -> Array:
         data, wanted = self.data, self.motion[self.frame]

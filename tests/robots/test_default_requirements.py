@@ -224,7 +224,7 @@ def test_contacts_are_counted_as_in_a_plain_loop(tmp_path, more):
             own
             for pair in data.contact.geom
             for own, other in (pair, pair[::-1])
-            if model.body_rootid[model.geom_bodyid[own]] == robot.base
+            if model.body_rootid[model.geom_bodyid[own]] == robot.base.root
             and model.body_dofnum[model.body_weldid[model.geom_bodyid[other]]] == 0
         ]
         expected = len(touching), sum(not is_shin[geom] for geom in touching)

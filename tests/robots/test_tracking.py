@@ -111,6 +111,16 @@ def test_an_episode_ends_with_the_motion_and_by_default_reaches_its_end(stool):
     )
 
 
+@pytest.mark.parametrize(
+    ("start", "seconds"),
+    [(0, 1.2), ({"range": [20, 60]}, 0.4), ({"choices": [0, 60]}, 0.4), ({"range": [0, 60]}, 0)],
+)
+def test_no_gate_passes_on_a_part_of_the_motion(stool, start, seconds):
+    notices = stool.notices(scene(), steps=40, **following(stool, motion(), start_frame=start))
+    notice = notices.get("motion-partly-played")
+    assert (notice.facts["seconds"] if notice and notice.can_block else 0) == pytest.approx(seconds)
+
+
 def test_losing_the_motion_and_falling_are_separate_failures(stool):
     heights = np.where(np.arange(101) < 20, 0.3, 0.6)
     jump = motion(base_positions=np.column_stack([0 * heights, 0 * heights, heights]))

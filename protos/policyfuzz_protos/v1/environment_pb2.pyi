@@ -153,7 +153,7 @@ class WrapperSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., arguments: _Optional[_Union[_common_pb2.Json, _Mapping]] = ...) -> None: ...
 
 class EnvironmentInfo(_message.Message):
-    __slots__ = ("input_space", "spaces", "horizon", "state_size", "state_low", "state_high", "descriptor_size", "extras", "progress_extra", "progress_margin", "low_return", "repeatable", "parallel_episodes", "initial_size", "nominal_rate", "default_agent", "default_validator", "strategy_settings", "external", "state_names", "step_seconds", "requirements", "signals", "recorded_signals", "robot")
+    __slots__ = ("input_space", "spaces", "horizon", "state_size", "state_low", "state_high", "descriptor_size", "extras", "progress_extra", "progress_margin", "low_return", "repeatable", "parallel_episodes", "initial_size", "nominal_rate", "default_agent", "default_validator", "strategy_settings", "external", "state_names", "step_seconds", "requirements", "signals", "recorded_signals", "robot", "efficient_batch_size", "step_cost", "independent_episodes")
     INPUT_SPACE_FIELD_NUMBER: _ClassVar[int]
     SPACES_FIELD_NUMBER: _ClassVar[int]
     HORIZON_FIELD_NUMBER: _ClassVar[int]
@@ -179,6 +179,9 @@ class EnvironmentInfo(_message.Message):
     SIGNALS_FIELD_NUMBER: _ClassVar[int]
     RECORDED_SIGNALS_FIELD_NUMBER: _ClassVar[int]
     ROBOT_FIELD_NUMBER: _ClassVar[int]
+    EFFICIENT_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    STEP_COST_FIELD_NUMBER: _ClassVar[int]
+    INDEPENDENT_EPISODES_FIELD_NUMBER: _ClassVar[int]
     input_space: InputSpace
     spaces: Spaces
     horizon: int
@@ -204,7 +207,10 @@ class EnvironmentInfo(_message.Message):
     signals: _common_pb2.Json
     recorded_signals: _containers.RepeatedScalarFieldContainer[str]
     robot: RobotInfo
-    def __init__(self, input_space: _Optional[_Union[InputSpace, _Mapping]] = ..., spaces: _Optional[_Union[Spaces, _Mapping]] = ..., horizon: _Optional[int] = ..., state_size: _Optional[int] = ..., state_low: _Optional[_Iterable[float]] = ..., state_high: _Optional[_Iterable[float]] = ..., descriptor_size: _Optional[int] = ..., extras: _Optional[_Iterable[str]] = ..., progress_extra: _Optional[str] = ..., progress_margin: _Optional[float] = ..., low_return: _Optional[float] = ..., repeatable: bool = ..., parallel_episodes: _Optional[int] = ..., initial_size: _Optional[int] = ..., nominal_rate: _Optional[float] = ..., default_agent: _Optional[str] = ..., default_validator: _Optional[str] = ..., strategy_settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., external: bool = ..., state_names: _Optional[_Iterable[str]] = ..., step_seconds: _Optional[float] = ..., requirements: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., signals: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., recorded_signals: _Optional[_Iterable[str]] = ..., robot: _Optional[_Union[RobotInfo, _Mapping]] = ...) -> None: ...
+    efficient_batch_size: int
+    step_cost: float
+    independent_episodes: bool
+    def __init__(self, input_space: _Optional[_Union[InputSpace, _Mapping]] = ..., spaces: _Optional[_Union[Spaces, _Mapping]] = ..., horizon: _Optional[int] = ..., state_size: _Optional[int] = ..., state_low: _Optional[_Iterable[float]] = ..., state_high: _Optional[_Iterable[float]] = ..., descriptor_size: _Optional[int] = ..., extras: _Optional[_Iterable[str]] = ..., progress_extra: _Optional[str] = ..., progress_margin: _Optional[float] = ..., low_return: _Optional[float] = ..., repeatable: bool = ..., parallel_episodes: _Optional[int] = ..., initial_size: _Optional[int] = ..., nominal_rate: _Optional[float] = ..., default_agent: _Optional[str] = ..., default_validator: _Optional[str] = ..., strategy_settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., external: bool = ..., state_names: _Optional[_Iterable[str]] = ..., step_seconds: _Optional[float] = ..., requirements: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., signals: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., recorded_signals: _Optional[_Iterable[str]] = ..., robot: _Optional[_Union[RobotInfo, _Mapping]] = ..., efficient_batch_size: _Optional[int] = ..., step_cost: _Optional[float] = ..., independent_episodes: bool = ...) -> None: ...
 
 class Finding(_message.Message):
     __slots__ = ("name", "passed", "detail", "infrastructure", "caution", "notice")
@@ -289,7 +295,7 @@ class TensorSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[TensorKind, str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., low: _Optional[_Iterable[float]] = ..., high: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class RobotInfo(_message.Message):
-    __slots__ = ("joints", "joint_ids", "actuator_ids", "depths", "term_sizes", "decimation", "timestep", "fallen_height", "is_flat", "task", "endings", "motion_steps")
+    __slots__ = ("joints", "joint_ids", "actuator_ids", "depths", "term_sizes", "decimation", "timestep", "fallen_height", "is_flat", "task", "endings", "motion_steps", "trunk_bodies")
     JOINTS_FIELD_NUMBER: _ClassVar[int]
     JOINT_IDS_FIELD_NUMBER: _ClassVar[int]
     ACTUATOR_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -302,6 +308,7 @@ class RobotInfo(_message.Message):
     TASK_FIELD_NUMBER: _ClassVar[int]
     ENDINGS_FIELD_NUMBER: _ClassVar[int]
     MOTION_STEPS_FIELD_NUMBER: _ClassVar[int]
+    TRUNK_BODIES_FIELD_NUMBER: _ClassVar[int]
     joints: _containers.RepeatedScalarFieldContainer[str]
     joint_ids: _containers.RepeatedScalarFieldContainer[int]
     actuator_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -314,4 +321,5 @@ class RobotInfo(_message.Message):
     task: str
     endings: _containers.RepeatedScalarFieldContainer[str]
     motion_steps: int
-    def __init__(self, joints: _Optional[_Iterable[str]] = ..., joint_ids: _Optional[_Iterable[int]] = ..., actuator_ids: _Optional[_Iterable[int]] = ..., depths: _Optional[_Iterable[int]] = ..., term_sizes: _Optional[_Iterable[int]] = ..., decimation: _Optional[int] = ..., timestep: _Optional[float] = ..., fallen_height: _Optional[float] = ..., is_flat: bool = ..., task: _Optional[str] = ..., endings: _Optional[_Iterable[str]] = ..., motion_steps: _Optional[int] = ...) -> None: ...
+    trunk_bodies: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, joints: _Optional[_Iterable[str]] = ..., joint_ids: _Optional[_Iterable[int]] = ..., actuator_ids: _Optional[_Iterable[int]] = ..., depths: _Optional[_Iterable[int]] = ..., term_sizes: _Optional[_Iterable[int]] = ..., decimation: _Optional[int] = ..., timestep: _Optional[float] = ..., fallen_height: _Optional[float] = ..., is_flat: bool = ..., task: _Optional[str] = ..., endings: _Optional[_Iterable[str]] = ..., motion_steps: _Optional[int] = ..., trunk_bodies: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -38,6 +38,7 @@ class RobotInfo(Model):
     task: str = omitted_unless_set("locomotion")
     endings: list[str] = Field(default_factory=lambda: ["fall"])
     motion_steps: int = omitted_unless_set(0)
+    trunk_bodies: list[str] = omitted_unless_set([])
 
 
 class EnvironmentInfo(Model):
@@ -68,6 +69,9 @@ class EnvironmentInfo(Model):
     signals: dict[str, str] = Field(default_factory=dict)
     recorded_signals: list[str] = Field(default_factory=list)
     robot: RobotInfo | None = None
+    efficient_batch_size: int = omitted_unless_set(1)
+    step_cost: float = omitted_unless_set(0.0)
+    independent_episodes: bool = omitted_unless_set(False)
 
     @property
     def trajectory_bytes(self) -> int:
@@ -288,10 +292,10 @@ class Environment(ABC):
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
     ) -> Episodes:
-        """Starts episodes, and hands each one's `Physics` to `prepare` before its reset.
+        """Starts episodes, and hands their `Physics` to `prepare` before the reset.
 
-        The calls come in the order of the cases. With `drawn` there is one case, and the episodes
-        have a `picture`.
+        There is one call for each case, in order, or one for a simulator that runs the whole batch.
+        With `drawn` there is one case, and the episodes have a `picture`.
         """
         if drawn:
             raise CannotDrawError("This environment cannot draw its episodes.")

@@ -9,7 +9,7 @@ from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
 from policyfuzz_services.robot.physics.backend import MujocoBackend
 from policyfuzz_services.robot.scene.heights import HeightMeter
-from policyfuzz_services.robot.scene.terrain import TILE_COUNT, LevelFrames, Terrain
+from policyfuzz_services.robot.scene.terrain import LevelFrames, Terrain
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.state import RobotState
 from policyfuzz_services.robot.terms.commands import Commands
@@ -94,7 +94,7 @@ class RobotBatch:
             shares = draws.uniform(rows, len(robot.joints))
             self._qpos[:, robot.positions] += noise * (2 * shares - 1)
         if setup.scene.has_terrain:
-            physics.state("mocap_quat")[:, -TILE_COUNT:] = self.terrain.quaternion
+            physics.state("mocap_quat")[:, -self.terrain.tile_count :] = self.terrain.quaternion
             robot.base.translate(
                 self._qpos, self.terrain.start_heights()[:, None] * self.terrain.normal
             )
@@ -187,4 +187,4 @@ class RobotBatch:
     def _lay_tiles(self, state: RobotState) -> None:
         """Moves the terrain's tiles to surround each robot."""
         tiles = self.terrain.tiles(state.rows, state.trunk_position)
-        self.physics.state("mocap_pos")[state.rows, -TILE_COUNT:] = tiles
+        self.physics.state("mocap_pos")[state.rows, -self.terrain.tile_count :] = tiles

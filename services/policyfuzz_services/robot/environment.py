@@ -30,6 +30,9 @@ from policyfuzz_services.robot.terms.endings import FALLEN_HEIGHT_SHARE, ending_
 from policyfuzz_services.robot.terms.frames import ObservationFrame
 from policyfuzz_services.runtime.user_code import CodeAccess
 
+# About what a physics step costs for each driven joint.
+_SECONDS_PER_JOINT = 2e-6
+
 
 class RobotEnvironment(Environment):
     """A robot in a MuJoCo scene. The input sets up its task, and a crash is one of its endings."""
@@ -174,6 +177,10 @@ class RobotEnvironment(Environment):
             extras=extra_names(setup),
             parallel_episodes=256,
             nominal_rate=10_000 / setup.horizon,
+            # Physics clears the caches, so the Python of each tick costs as much as ten robots.
+            efficient_batch_size=192,
+            step_cost=_SECONDS_PER_JOINT * len(robot.joints) * robot.decimation,
+            independent_episodes=True,
             state_names=names,
             requirements=setup.requirements.requirements,
             signals=setup.requirements.signals,
@@ -190,5 +197,6 @@ class RobotEnvironment(Environment):
                 task=setup.spec.task_name,
                 endings=list(setup.endings),
                 motion_steps=setup.task.motion_steps,
+                trunk_bodies=robot.trunk_bodies(),
             ),
         )

@@ -124,6 +124,13 @@ MOTION_TOO_SMALL = NoticeKind(
     "follows_motion.",
     "Write your own follows_motion with tighter limits, as on joint_error.",
 )
+MOTION_PARTLY_PLAYED = NoticeKind(
+    "motion-partly-played",
+    "blocks-pass",
+    "No episode reaches some part of a motion",
+    "No episode reaches {seconds:.3g} s of the motion's {length:.3g} s.",
+    "Let robot.motion.start_frame vary from 0 over the whole motion, or leave out the horizon.",
+)
 MOTION_MISFIT = NoticeKind(
     "motion-misfit",
     "blocks-gate",

@@ -11,7 +11,6 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.physics import mujoco_model
-from policyfuzz_services.physics.mujoco_contacts import ContactFriction
 from policyfuzz_services.robot.notices import CONTROL_RATE_GUESSED
 from policyfuzz_services.robot.scene.base import Base
 from policyfuzz_services.robot.scene.ground import Ground, Stance
@@ -93,13 +92,6 @@ class RobotModel:
     def axes(self) -> Array | None:
         """Forward, left and up in the base's frame, as rows; None if they are x, y and z."""
         return self._stance.axes if self._stance else None
-
-    @cached_property
-    def friction(self) -> ContactFriction:
-        """The object that reads and changes the friction of the robot's contacts."""
-        return ContactFriction(
-            self.model, self.standing, self._stance.floor if self._stance else None
-        )
 
     @cached_property
     def target_ranges(self) -> Array:
@@ -189,6 +181,13 @@ class RobotModel:
                 depth += 1
             depths.append(depth)
         return depths
+
+    def trunk_bodies(self) -> list[str]:
+        """Returns the names of the base, and of the bodies that carry several driven joints."""
+        model = self.model
+        carriers = model.body_weldid[model.body_parentid[np.unique(model.jnt_bodyid[self.joints])]]
+        bodies = {self.base.body, *np.flatnonzero(np.bincount(carriers) > 1).tolist()}
+        return [name for body in sorted(bodies) if body and (name := self.body_names[body])]
 
     def _find_object(self, spec: RobotSpec) -> int | None:
         """Returns the manipulated body: the stated one, or else the only free object, if any."""

@@ -118,12 +118,20 @@ def phase(
     order: _Waves = ("sin", "cos"),
     offsets: _Offsets = (0.0,),
     zero_below: Real | None = None,
+    resting: Real | None = None,
 ) -> Array:
-    """The sine and cosine of a gait's clock at each offset; 0 under a small enough command."""
+    """The sine and cosine of a gait's clock at each offset; 0 under a small enough command.
+
+    With `resting`, the clock then rests at that share of its period instead.
+    """
     angles = 2 * np.pi * ((state.time[:, None] / period + offsets) % 1)
     values = np.concatenate([getattr(np, name)(angles) for name in order], axis=1)
     if zero_below is not None:
-        values *= np.linalg.norm(state.command, axis=1, keepdims=True) > zero_below
+        is_moving = np.linalg.norm(state.command, axis=1, keepdims=True) > zero_below
+        values *= is_moving
+        if resting is not None:
+            at_rest = [getattr(np, name)(2 * np.pi * resting) for name in order]
+            values = np.where(is_moving, values, np.repeat(at_rest, len(offsets)))
     return np.asarray(values)
 
 

@@ -15,6 +15,7 @@ from policyfuzz_services.robot.tasks.tracking.spec import MotionSpec
 from policyfuzz_services.robot.values import match_names, name_stem
 
 _DOWN = np.array([0.0, 0.0, -1.0])
+_RANGE_SLACK = 0.3
 
 
 class Reference:
@@ -33,8 +34,7 @@ class Reference:
         quaternions = sample.spherical(motion.base_quaternions)
         self.qpos = np.tile(robot.start.qpos, (sample.count, 1))
         self.qpos[:, model.jnt_qposadr[self.joints]] = sample.linear(motion.joint_angles)
-        robot.base.set_pose(self.qpos, self.base_positions, quaternions)
-        self.qvel = self._velocities(motion, quaternions)
+        self._refuse_impossible_angles()
         anchor = spec.anchor or motion.anchor
         self.anchor = self._find_body(anchor, "robot.motion.anchor") if anchor else robot.base.body
         self.limbs = np.array(
@@ -42,7 +42,14 @@ class Reference:
             or _last_links(model, self.joints)
         )
         """The ids of the bodies whose heights are compared."""
-        positions, orientations = self._body_poses()
+        if motion.poses_anchor:
+            if not anchor:
+                raise SetupError("The motion has one body's pose; name it as robot.motion.anchor.")
+            posed = self._find_body(motion.anchor or anchor, "robot.motion.anchor")
+            self.base_positions, quaternions = self._base_poses(posed, quaternions)
+        robot.base.set_pose(self.qpos, self.base_positions, quaternions)
+        self.qvel = self._velocities(motion, quaternions)
+        positions, orientations = self._body_poses([self.anchor, *self.limbs])
         self.misfit = self._misfit(motion, positions[:, 1:])
         """How far, in metres, the scene's limbs usually lie from where the file has them."""
         stems = list(map(name_stem, motion.bodies))
@@ -72,12 +79,38 @@ class Reference:
         robot, columns = self._robot, motion.joint_angles.shape[1]
         names = spec.joints or _scene_names(motion.joints, robot.joint_names, "joint")
         joints = robot.joints_named(names)
+        if motion.is_in_scene_order and not names:
+            model = robot.model
+            is_robot = model.body_rootid[model.jnt_bodyid] == robot.base.root
+            hinges = np.flatnonzero(is_robot & (model.jnt_type == mujoco.mjtJoint.mjJNT_HINGE))
+            joints = hinges if len(hinges) == columns else np.sort(joints)
         if len(joints) != columns:
             raise SetupError(
                 f"The motion has {columns} joints, and not {len(joints)}; list those of its "
                 "columns under robot.motion.joints."
             )
         return joints
+
+    def _refuse_impossible_angles(self) -> None:
+        """Refuses a motion that has a joint far outside its range for much of the time."""
+        model, joints = self._robot.model, self.joints
+        angles, (lows, highs) = self.qpos[:, model.jnt_qposadr[joints]], model.jnt_range[joints].T
+        excess = np.quantile(np.maximum(lows - angles, angles - highs), 0.9, axis=0)
+        excess *= model.jnt_limited[joints]
+        if excess.max() > _RANGE_SLACK:
+            raise SetupError(
+                f"The motion takes {self._robot.joint_names[joints[excess.argmax()]]!r} "
+                f"{excess.max():.2g} rad beyond its range. Check that its angles are radians of "
+                "this robot, and list the joints of its columns under robot.motion.joints."
+            )
+
+    def _base_poses(self, body: int, quaternions: Array) -> tuple[Array, Array]:
+        """Returns the base's poses that put a body at `base_positions` with these quaternions."""
+        unturned = np.tile([1.0, 0.0, 0.0, 0.0], (len(self), 1))
+        self._robot.base.set_pose(self.qpos, np.zeros((len(self), 3)), unturned)
+        offsets, turns = self._body_poses([body])
+        of_base = rotations.quaternion_product(quaternions, rotations.conjugate(turns))
+        return self.base_positions - rotations.rotate_vectors(of_base, offsets[:, 0]), of_base
 
     def _find_body(self, name: str, key: str) -> int:
         """Returns the id of a body by its name in the motion or in the scene."""
@@ -101,15 +134,15 @@ class Reference:
         robot.base.set_velocity(qvel, quaternions, linear, angular)
         return qvel
 
-    def _body_poses(self) -> tuple[Array, Array]:
-        """Returns the positions of the anchor and the limbs, and the anchor's quaternions."""
-        model, bodies = self._robot.model, [self.anchor, *self.limbs]
+    def _body_poses(self, bodies: list[int]) -> tuple[Array, Array]:
+        """Returns the positions of some bodies in each frame, and the first one's quaternions."""
+        model = self._robot.model
         data = mujoco.MjData(model)
         positions, quaternions = np.empty((len(self), len(bodies), 3)), np.empty((len(self), 4))
         for frame, qpos in enumerate(self.qpos):
             data.qpos[:] = qpos
             mujoco.mj_kinematics(model, data)
-            positions[frame], quaternions[frame] = data.xpos[bodies], data.xquat[self.anchor]
+            positions[frame], quaternions[frame] = data.xpos[bodies], data.xquat[bodies[0]]
         return positions, quaternions
 
     def _misfit(self, motion: Motion, limbs: Array) -> float:

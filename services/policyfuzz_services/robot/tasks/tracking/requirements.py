@@ -3,6 +3,7 @@
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.failures import FOLLOWS_MOTION
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.robot.notices import MOTION_TOO_SMALL
 from policyfuzz_services.robot.rotations import rotation_angles
@@ -12,7 +13,6 @@ from policyfuzz_services.robot.tasks.requirements import ACTION_RATE_LIMIT, Defa
 from policyfuzz_services.robot.tasks.tracking.reference import Reference
 from policyfuzz_services.robot.tasks.tracking.terms import uprightness
 
-FOLLOWS_MOTION = "follows_motion"
 # Beyond these, BeyondMimic and mjlab end an episode of training.
 _HEIGHT_LIMIT, _GRAVITY_LIMIT = 0.25, 0.8
 # These bound means over a second, and catch a robot that keeps its height and does something else.

@@ -11,7 +11,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.input_space import Varying
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.times import horizon_in_steps
-from policyfuzz_services.robot.notices import MOTION_MISFIT, MOTION_UNJUDGED
+from policyfuzz_services.robot.notices import MOTION_MISFIT, MOTION_PARTLY_PLAYED, MOTION_UNJUDGED
 from policyfuzz_services.robot.scene.model import RobotModel
 from policyfuzz_services.robot.spec import RobotSpec
 from policyfuzz_services.robot.state import RobotState
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _USUAL_SECONDS = 6.0
 _TIMING_SLACK_SECONDS = 0.5
-_MISFIT_LIMIT = 0.05
+_MISFIT_LIMIT, _NEGLIGIBLE_SECONDS = 0.05, 0.1
 _REWARD_SPREAD = 0.3
 
 
@@ -45,7 +45,8 @@ class Tracking(Task):
             raise SetupError("Give robot.motion: a file, or the duration of a phase clock.")
         self._reference = None
         if motion:
-            self._reference = reference = Reference(Motion.from_bytes(motion), spec.motion, robot)
+            recorded = Motion.from_bytes(motion).reread(spec.motion)
+            self._reference = reference = Reference(recorded, spec.motion, robot)
             self.phase_steps: float = len(reference) - 1
             self.motion_steps, self.starts_moving = len(reference) - 1, True
             self._fall_bounds = self._find_fall_bounds(reference)
@@ -99,16 +100,24 @@ class Tracking(Task):
         return list(map(endings.ending_margin_name, ending_names))
 
     def requirements(self, env: EnvironmentSpec) -> DefaultRequirements:
+        defaults: DefaultRequirements
         if self._reference:
             defaults = TrackingRequirements(self.robot, self.spec, env, self._reference)
-            return self.with_success(defaults)
-        clock_defaults = super().requirements(env)
-        if not (self.success or clock_defaults.has_own_requirement):
-            clock_defaults.notices.append(MOTION_UNJUDGED())
-        return clock_defaults
+        else:
+            defaults = DefaultRequirements(self.robot, env)
+            if not (self.success or defaults.has_own_requirement):
+                defaults.notices.append(MOTION_UNJUDGED())
+        seconds = self._steps_never_played(defaults.horizon) * self.robot.step_seconds
+        if seconds > _NEGLIGIBLE_SECONDS:
+            length = self.motion_steps * self.robot.step_seconds
+            defaults.notices.append(MOTION_PARTLY_PLAYED(seconds=seconds, length=length))
+        return self.with_success(defaults)
 
     def place(self, batch: "RobotBatch") -> None:
-        """Gives each robot the pose and the velocities of its start frame."""
+        """Gives each robot the pose and the velocities of its start frame.
+
+        In the first frame the robot is at rest, as a real one is when the motion begins.
+        """
         if reference := self._reference:
             frames, model = batch.amounts[START_FRAME].astype(np.int64), self.robot.model
             # Objects keep their own start.
@@ -116,7 +125,9 @@ class Tracking(Task):
             places = np.repeat(is_robot, np.diff([*model.jnt_qposadr, model.nq]))
             dofs, qpos = is_robot[model.dof_jntid], batch.physics.state("qpos")
             qpos[:, places] = reference.qpos[frames][:, places]
-            batch.physics.state("qvel")[:, dofs] = reference.qvel[frames][:, dofs]
+            batch.physics.state("qvel")[:, dofs] = (
+                reference.qvel[frames][:, dofs] * (frames > 0)[:, None]
+            )
             self.robot.base.translate(qpos, self.origins(batch))
 
     def is_over(self, state: RobotState) -> Array:
@@ -131,6 +142,15 @@ class Tracking(Task):
 
     def extras(self, batch: "RobotBatch") -> Arrays:
         return {"start_frame": batch.amounts[START_FRAME].copy()}
+
+    def _steps_never_played(self, horizon: int) -> int:
+        """Returns how many steps of the motion no episode of this horizon can reach."""
+        start, is_played = self.amounts[START_FRAME], np.zeros(self.motion_steps, bool)
+        frames = list(map(int, _extremes(start)))
+        is_range = isinstance(start, Varying) and not start.choices
+        for first, last in [frames] if is_range else zip(frames, frames, strict=True):
+            is_played[first : last + horizon] = True
+        return int((~is_played).sum())
 
     def _checked_start(self, start: Amount) -> Amount:
         """Returns the start frame as whole numbers, and refuses one outside the motion."""
